@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Makes .venv, with Despina and the given extras (default: server,audio). Quick when nothing has changed.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+extras=${1:-server,audio}
+stamp=.venv/.installed-$extras-$({ pwd; cat pyproject.toml constraints.txt; } | cksum | cut -d' ' -f1)
+[[ -e $stamp ]] && exit
+
+if [[ ! -x .venv/bin/pip ]]; then
+    for python in ${PYTHON:-python3 python3.12 python3.11} ""; do
+        [[ $python ]] || { echo "Python 3.11 or 3.12 is needed; set PYTHON to name one." >&2; exit 1; }
+        "$python" -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null && break
+    done
+    "$python" -m venv .venv
+fi
+.venv/bin/pip install --constraint constraints.txt --editable ".[$extras]"
+touch "$stamp"

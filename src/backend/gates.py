@@ -1,0 +1,33 @@
+"""Whether the installed libraries can serve each media input. Imports none of them."""
+
+from importlib import metadata
+
+from packaging.version import InvalidVersion, Version
+
+# Input -> distribution -> the oldest version that works.
+GATES = {
+    "image": {"transformers": "5.17", "pillow": "10.3", "torchvision": "0.26"},
+    "audio": {"transformers": "5.17", "av": "14", "soxr": "0.5"},
+}
+
+
+def _shortfall(distribution: str, needed: str) -> str | None:
+    try:
+        found = metadata.version(distribution)
+        # By release number, so that a vendor's build such as 0.26.0a0+nv counts as 0.26.
+        if Version(Version(found).base_version) >= Version(needed):
+            return None
+    except metadata.PackageNotFoundError:
+        found = "none"
+    except InvalidVersion:
+        pass
+    return f"needs {distribution} {needed} or newer, found {found}"
+
+
+def closed_gates() -> dict[str, str]:
+    """Each input that cannot be served, and why."""
+    causes = {
+        name: "; ".join(filter(None, (_shortfall(*need) for need in needs.items())))
+        for name, needs in GATES.items()
+    }
+    return {name: f"the `{name}` input is off: it {cause}" for name, cause in causes.items() if cause}

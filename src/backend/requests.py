@@ -1,0 +1,76 @@
+"""Reads a Triton request's tensors."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import triton_python_backend_utils as pb_utils
+
+from despina.backend.schema import OPTIONAL_OUTPUTS
+from despina.engine.prompt import Question
+from despina.engine.sampling_params import SamplingParams, parse_sampling_params
+from despina.errors import InvalidRequest
+
+_MAX_PARAMETER_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    stream: bool = False
+    echo: str = ""  # goes before the answer
+    outputs: frozenset[str] = frozenset()  # the optional ones that were asked for
+    shows_logprobs: bool = False
+
+
+def _elements(request: Any, name: str) -> list[Any]:
+    tensor = pb_utils.get_input_tensor_by_name(request, name)
+    return [] if tensor is None else tensor.as_numpy().ravel().tolist()
+
+
+def _single(request: Any, name: str) -> Any:
+    elements = _elements(request, name)
+    if len(elements) > 1:
+        raise InvalidRequest(f"`{name}` has {len(elements)} elements, but takes one")
+    return elements[0] if elements else None
+
+
+def _text(request: Any, name: str) -> str:
+    try:
+        return (_single(request, name) or b"").decode()
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"`{name}` is not valid UTF-8, at byte {error.start}") from error
+
+
+def _parameters(request: Any) -> SamplingParams:
+    text = _text(request, "sampling_parameters") or request.parameters() or "{}"
+    if len(text) > _MAX_PARAMETER_BYTES:
+        raise InvalidRequest(
+            f"`sampling_parameters` has {len(text)} bytes, over the limit of {_MAX_PARAMETER_BYTES}"
+        )
+    try:
+        values = json.loads(text)
+    except (RecursionError, ValueError) as error:
+        raise InvalidRequest(f"`sampling_parameters` is not valid JSON: {error}") from error
+    if not isinstance(values, dict):
+        raise InvalidRequest("`sampling_parameters` must be a JSON object")
+    return parse_sampling_params(values)
+
+
+def read_request(request: Any) -> tuple[Question, SamplingParams, ReplyFormat]:
+    question = Question(
+        _text(request, "text_input"), _elements(request, "image"), _elements(request, "audio")
+    )
+    stream, exclude_input = bool(_single(request, "stream")), _single(request, "exclude_input_in_output")
+    if stream and exclude_input is False:
+        raise InvalidRequest("When streaming, `exclude_input_in_output` = False is not allowed.")
+    params = _parameters(request)
+    reply = ReplyFormat(
+        stream=stream,
+        echo="" if stream or exclude_input else question.text,
+        outputs=frozenset(name for name in OPTIONAL_OUTPUTS if _single(request, f"return_{name}")),
+        shows_logprobs=params.logprobs is not None,
+    )
+    if "cumulative_logprob" in reply.outputs and params.logprobs is None:
+        params = msgspec.structs.replace(params, logprobs=0)
+    return question, params, reply

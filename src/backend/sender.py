@@ -1,0 +1,107 @@
+"""The one thread that touches Triton's response senders. Each request gets exactly one FINAL."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from despina.backend.requests import ReplyFormat
+from despina.backend.responses import cancelled_response, data_response, error_response
+from despina.engine.output import Output, join_outputs
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1  # for cancellations; each look is a round trip to the server
+
+
+@dataclass(eq=False)
+class Reply:
+    triton_sender: Any  # None after FINAL: it must not be touched again, and a live one blocks unloading
+    format: ReplyFormat = field(default_factory=ReplyFormat)
+    stop_work: Callable[[], None] = lambda: None
+    pieces: list[Output] = field(default_factory=list)  # not yet sent
+    error: Exception | None = None
+
+
+class Sender:
+    def __init__(self) -> None:
+        self._events: SimpleQueue[tuple[Reply, Output | Exception | None] | None] = SimpleQueue()
+        self._open: set[Reply] = set()
+        self._thread = threading.Thread(target=self._run, name="despina-sender", daemon=True)
+        self._thread.start()
+
+    def put(self, reply: Reply, event: Output | Exception | None = None) -> None:
+        """From any thread. With no event, the reply is only watched for cancellation."""
+        self._events.put((reply, event))
+
+    def close(self) -> None:
+        """Sends what was put before."""
+        self._events.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        next_poll, is_closing = 0.0, False
+        while not is_closing:
+            touched, is_closing = self._collect()
+            for reply in touched:
+                self._guarded(self._flush, reply)
+            if time.monotonic() >= next_poll:
+                for reply in list(self._open):
+                    self._guarded(self._check_cancelled, reply)
+                next_poll = time.monotonic() + _POLL_SECONDS
+
+    def _collect(self) -> tuple[list[Reply], bool]:
+        """Take all that waits. When we fall behind, a request's pieces thus leave as one response."""
+        try:
+            events = [self._events.get(timeout=_POLL_SECONDS if self._open else None)]
+        except Empty:
+            return [], False
+        events += [self._events.get() for _ in range(self._events.qsize())]
+        touched: dict[Reply, None] = {}
+        for reply, event in filter(None, events):
+            if reply.triton_sender is None:
+                continue
+            self._open.add(reply)
+            touched[reply] = None
+            if isinstance(event, Output):
+                reply.pieces.append(event)
+            elif event is not None:
+                reply.error = event
+        return list(touched), any(event is None for event in events)
+
+    def _flush(self, reply: Reply) -> None:
+        is_finished = bool(reply.pieces and reply.pieces[-1].finish_reason)
+        if is_finished or (reply.pieces and reply.format.stream):
+            response, reply.pieces = data_response(join_outputs(reply.pieces), reply.format), []
+            self._send(reply, response, is_final=is_finished)
+        if reply.error and not is_finished:
+            self._send(reply, error_response(reply.error), is_final=True)
+
+    def _check_cancelled(self, reply: Reply) -> None:
+        if reply.triton_sender.is_cancelled():
+            reply.stop_work()
+            self._send(reply, cancelled_response(), is_final=True)
+
+    def _send(self, reply: Reply, response: Any, is_final: bool) -> None:
+        triton_sender = reply.triton_sender
+        if is_final:
+            reply.triton_sender = None
+            self._open.discard(reply)
+        triton_sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if is_final else 0)
+
+    def _guarded(self, action: Callable[[Reply], None], reply: Reply) -> None:
+        """A fault with one reply, such as full shared memory, must not end the thread that serves all."""
+        try:
+            action(reply)
+        except Exception as error:
+            logger.exception("Sending a response failed")
+            reply.stop_work()
+            if reply.triton_sender is not None:
+                with contextlib.suppress(Exception):
+                    self._send(reply, error_response(error), is_final=True)

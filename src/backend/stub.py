@@ -1,0 +1,55 @@
+"""Makes the interpreter that Triton embeds, its "stub", fit to run the engine."""
+
+import contextlib
+import locale
+import logging
+import sys
+from pathlib import Path
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+from packaging.version import Version
+
+from despina.errors import LoadError
+
+
+def use_utf8() -> None:
+    """The stub starts in ASCII whatever the environment says, and parts of torch then fail to import."""
+    with contextlib.suppress(locale.Error):
+        locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
+
+
+class _TritonHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = (
+            "error"
+            if record.levelno >= logging.ERROR
+            else "warn"
+            if record.levelno >= logging.WARNING
+            else "info"
+        )
+        getattr(pb_utils.Logger, f"log_{level}")(f"[despina] {self.format(record)}")
+
+
+def forward_logs() -> None:
+    logger = logging.getLogger("despina")
+    if not logger.handlers:
+        logger.addHandler(_TritonHandler())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+
+
+def check_numpy() -> None:
+    """A stub built for NumPy 1 starts under NumPy 2, reports ready, and aborts at the first request.
+
+    Trying a tensor could abort too, so read the stub's program: pybind11 named NumPy 1's module in full
+    until it learnt to choose between the two.
+    """
+    if Version(np.__version__).major < 2:
+        return
+    program = Path("/proc/self/exe").read_bytes()
+    if b"numpy.core.multiarray" in program and b"numpy._core" not in program:
+        raise LoadError(
+            "this Triton's Python backend was built for NumPy 1, and cannot work with "
+            f"NumPy {np.__version__}. Install NumPy 1: {sys.executable} -m pip install 'numpy<2'"
+        )

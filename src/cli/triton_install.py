@@ -1,0 +1,99 @@
+"""Finds a Triton server, and lays out a backend directory that has Despina in it."""
+
+import hashlib
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from despina.errors import LoadError
+
+BACKEND_NAMES = ("despina", "vllm")
+_BACKEND_SOURCE = "from despina.model import TritonPythonModel\n"
+_STUB = "triton_python_backend_stub"
+
+
+@dataclass(frozen=True)
+class TritonInstall:
+    binary: Path
+    backends: Path
+    stub: Path | None = None  # where the Python backend comes without one
+    library_dirs: tuple[Path, ...] = ()
+
+    def environment(self) -> dict[str, str]:
+        def led_by(variable: str, *folders: Path) -> str:
+            return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))
+
+        # The stub takes its packages from the first python3 on PATH.
+        path = led_by("PATH", Path(sys.executable).parent)
+        return os.environ | {"PATH": path, "LD_LIBRARY_PATH": led_by("LD_LIBRARY_PATH", *self.library_dirs)}
+
+
+def _libpython_dir() -> Path:
+    version = sysconfig.get_python_version()
+    name, libdir = f"libpython{version}.so.1.0", Path(sysconfig.get_config_var("LIBDIR"))
+    for folder in (
+        Path(sys.base_prefix) / "lib",
+        libdir,
+        libdir / (sysconfig.get_config_var("MULTIARCH") or ""),
+    ):
+        if (folder / name).exists():
+            return folder
+    raise LoadError(
+        f"Triton needs {name}, which this Python lacks. On Debian or Ubuntu: apt install libpython{version}"
+    )
+
+
+def find_triton() -> TritonInstall:
+    """The one on PATH, else the one in the `server` extra."""
+    if on_path := shutil.which("tritonserver"):
+        binary = Path(on_path).resolve()
+        beside = binary.parent.parent / "backends"
+        return TritonInstall(binary, beside if beside.is_dir() else Path("/opt/tritonserver/backends"))
+    package = importlib.util.find_spec("pytriton")
+    if package is None or package.origin is None:
+        raise LoadError(
+            "found no Triton: put `tritonserver` on PATH, or install Despina with its `server` extra"
+        )
+    root = Path(package.origin).parent / "tritonserver"
+    stub = root / "python_backend_stubs" / sysconfig.get_python_version() / _STUB
+    if not stub.exists():
+        raise LoadError(
+            f"the `server` extra has no Python backend for Python {sysconfig.get_python_version()}"
+        )
+    libraries = (root.parent.parent / "nvidia_pytriton.libs", _libpython_dir())
+    return TritonInstall(root / "bin" / "tritonserver", root / "backends", stub, libraries)
+
+
+def prepare_backends(install: TritonInstall) -> Path:
+    """A directory in the user's cache with links to the install's backends. The install is left as it is."""
+    if not (install.backends / "python").is_dir():
+        raise LoadError(
+            f"{install.backends} has no Python backend; name the right folder with --backend-directory"
+        )
+    links = {entry.name: entry for entry in install.backends.iterdir() if entry.name not in BACKEND_NAMES}
+    if install.stub:
+        python_backend = links.pop("python")
+        links |= {f"python/{entry.name}": entry for entry in python_backend.iterdir() if entry.is_file()}
+        links[f"python/{_STUB}"] = install.stub
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "despina"
+    folder = cache / f"backends-{hashlib.sha256(repr(sorted(links.items())).encode()).hexdigest()[:16]}"
+    if folder.is_dir():
+        return folder
+    cache.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(dir=cache))
+    for name, target in links.items():
+        (draft / name).parent.mkdir(exist_ok=True)
+        (draft / name).symlink_to(target)
+    for name in BACKEND_NAMES:
+        (draft / name).mkdir()
+        (draft / name / "model.py").write_text(_BACKEND_SOURCE)
+    try:
+        draft.rename(folder)
+    except OSError:  # another server got there first
+        shutil.rmtree(draft)
+    return folder

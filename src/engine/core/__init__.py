@@ -1,0 +1,1 @@
+"""What runs in each step, and in which KV blocks. No tensors."""

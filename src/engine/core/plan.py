@@ -1,0 +1,40 @@
+"""What the scheduler asks of the runner in one step, and the runner's reply. Plain data.
+
+A running request holds a seat: its row in the runner's tables. The runner remembers a seat's tokens and
+blocks, so a plan carries only what changed.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from despina.engine.core.request import RankedToken, Request
+
+
+class Admission(NamedTuple):
+    seat: int
+    request: Request
+    output_ids: list[int]  # not empty after a preemption
+    block_ids: list[int]
+
+
+class Chunk(NamedTuple):
+    seat: int
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class StepPlan:
+    vacated: list[int] = field(default_factory=list)  # seats; applied before the admissions
+    admissions: list[Admission] = field(default_factory=list)
+    new_blocks: list[tuple[int, int]] = field(default_factory=list)  # (seat, block id)
+    chunks: list[Chunk] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class StepResult:
+    """Keyed by seat. A chunk yields a token if it ends at its request's last token."""
+
+    token_ids: dict[int, int] = field(default_factory=dict)
+    logprobs: dict[int, list[RankedToken]] = field(default_factory=dict)
+    failures: dict[int, str] = field(default_factory=dict)

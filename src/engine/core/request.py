@@ -1,0 +1,67 @@
+"""A request as the step loop sees it, and what the loop reports back. Plain data."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+FinishReason = Literal["stop", "length", "repetition"]
+
+
+class Span(NamedTuple):
+    start: int
+    end: int  # exclusive
+
+
+@dataclass(frozen=True, slots=True)
+class MediaItem:
+    key: bytes  # a hash of the content and of the settings that it was processed with
+    inputs: dict[str, np.ndarray]  # for the family's encoder
+    positions: np.ndarray  # ascending: where in the prompt its embeddings stand
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    token_ids: list[int]
+    media: list[MediaItem] = field(default_factory=list)
+    two_way_spans: list[Span] = field(default_factory=list)  # their tokens all see each other
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    num_logprobs: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: int
+    prompt: Prompt
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()
+
+
+class RankedToken(NamedTuple):
+    token_id: int
+    logprob: float
+    rank: int
+
+
+class NewToken(NamedTuple):
+    request_id: int
+    token_id: int
+    logprobs: list[RankedToken] | None  # the chosen token, then the likeliest
+    finish_reason: FinishReason | None
+
+
+class StepOutput(NamedTuple):
+    tokens: list[NewToken]
+    failures: dict[int, str]  # request id -> cause

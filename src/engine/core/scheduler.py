@@ -1,0 +1,174 @@
+"""Continuous batching under one token budget, first come, first served.
+
+Admission stops at the first prompt that a step cannot finish. So only the newest running request is ever
+part-way through its prompt, and all the others decode, one token each, ahead of it.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from despina.engine.core.block_pool import BlockPool
+from despina.engine.core.plan import Admission, Chunk, StepPlan, StepResult
+from despina.engine.core.request import NewToken, Request, StepOutput
+from despina.engine.core.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class SchedulerLimits:
+    num_blocks: int
+    block_size: int
+    num_seats: int
+    token_budget: int
+    prefix_caching: bool = True
+    chunked_prefill: bool = True
+
+
+@dataclass
+class SchedulerCounts:
+    num_preemptions: int = 0
+    num_cached_tokens: int = 0
+
+
+class Scheduler:
+    """Each request must fit the pool alone. The oldest can then always go on, and none starves."""
+
+    def __init__(self, limits: SchedulerLimits) -> None:
+        self.limits = limits
+        self.pool = BlockPool(limits.num_blocks)
+        self.counts = SchedulerCounts()
+        self._sequences: dict[int, Sequence] = {}  # by request id
+        self._waiting: deque[Sequence] = deque()
+        self._running: dict[int, Sequence] = {}  # by seat, oldest first
+        self._free_seats = list(reversed(range(limits.num_seats)))
+        self._plan = StepPlan()  # the next one; seats are also vacated between steps
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._sequences or self._plan.vacated)
+
+    def add(self, request: Request) -> None:
+        sequence = self._sequences[request.id] = Sequence(request, self.limits.block_size)
+        self._waiting.append(sequence)
+
+    def remove(self, request_id: int) -> None:
+        """Forget a request, in any state. It may have ended already."""
+        if (sequence := self._sequences.pop(request_id, None)) is None:
+            return
+        if sequence.seat >= 0:
+            self._unseat(sequence)
+        else:
+            self._waiting.remove(sequence)
+
+    def schedule(self) -> StepPlan:
+        """Plan a step. `update` must follow before any other call."""
+        budget = self.limits.token_budget
+        may_stretch = True
+        for sequence in list(self._running.values()):
+            if sequence.seat < 0 or not self._grow(sequence):
+                break
+            start = sequence.num_computed
+            if start == len(sequence.token_ids) - 1:
+                self._plan.chunks.append(Chunk(sequence.seat, start, start + 1))
+                budget -= 1
+            else:
+                end = self._chunk_end(sequence, start, budget, may_stretch)
+                budget = self._plan_prefill(sequence, end, budget)
+                may_stretch = False
+        while self._waiting and self._free_seats and budget > 0:
+            sequence = self._waiting[0]
+            cached = self._cached_prefix(sequence)
+            end = self._chunk_end(sequence, len(cached) * self.limits.block_size, budget, may_stretch)
+            if end == len(cached) * self.limits.block_size or not self._admit(sequence, cached):
+                break
+            budget = self._plan_prefill(sequence, end, budget)
+            may_stretch = False
+        plan, self._plan = self._plan, StepPlan()
+        return plan
+
+    def update(self, plan: StepPlan, result: StepResult) -> StepOutput:
+        output = StepOutput([], {})
+        for seat, _, end in plan.chunks:
+            sequence = self._running[seat]
+            request_id = sequence.request.id
+            if seat in result.failures:
+                output.failures[request_id] = result.failures[seat]
+                self.remove(request_id)
+                continue
+            self._advance(sequence, end)
+            if (token_id := result.token_ids.get(seat)) is not None:
+                finish_reason = sequence.append(token_id)
+                output.tokens.append(NewToken(request_id, token_id, result.logprobs.get(seat), finish_reason))
+                if finish_reason:
+                    self.remove(request_id)
+        return output
+
+    def _chunk_end(self, sequence: Sequence, start: int, budget: int, may_stretch: bool) -> int:
+        """Where the next chunk ends: never inside a span that has to be computed at once."""
+        num_tokens = len(sequence.token_ids)
+        end = min(start + budget, num_tokens)
+        spans = sequence.request.prompt.two_way_spans if self.limits.chunked_prefill else [(0, num_tokens)]
+        for span_start, span_end in spans:
+            if span_start < end < span_end:
+                if span_start > start:
+                    return span_start
+                # A step's first prompt may exceed the budget. It would otherwise wait for ever.
+                return span_end if may_stretch else start
+        return end
+
+    def _plan_prefill(self, sequence: Sequence, end: int, budget: int) -> int:
+        """Returns the budget that is left for later prompts."""
+        self._plan.chunks.append(Chunk(sequence.seat, sequence.num_computed, end))
+        return budget - (end - sequence.num_computed) if end == len(sequence.token_ids) else 0
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        if not self.limits.prefix_caching:
+            return []
+        # The last token is always computed: its logits are not cached.
+        keys = sequence.block_keys.of_full_blocks(sequence.token_ids, len(sequence.token_ids) - 1)
+        return self.pool.find_prefix(keys)
+
+    def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
+        """Seat the first waiting request, with blocks for all its tokens: a prefill never runs dry."""
+        num_blocks = -(-len(sequence.token_ids) // self.limits.block_size)
+        if (blocks := self.pool.acquire(num_blocks - len(cached), cached)) is None:
+            return False
+        self._waiting.popleft()
+        sequence.seat = self._free_seats.pop()
+        sequence.block_ids = blocks
+        sequence.num_computed = len(cached) * self.limits.block_size
+        self.counts.num_cached_tokens += sequence.num_computed
+        self._running[sequence.seat] = sequence
+        admission = Admission(sequence.seat, sequence.request, sequence.output_ids, list(blocks))
+        self._plan.admissions.append(admission)
+        return True
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Make room for its newest token, at the cost of the newest requests. False if it is one of them."""
+        if len(sequence.token_ids) <= len(sequence.block_ids) * self.limits.block_size:
+            return True
+        while (blocks := self.pool.acquire(1, [])) is None:
+            newest = next(reversed(self._running.values()))
+            self._unseat(newest)
+            self._waiting.appendleft(newest)
+            self.counts.num_preemptions += 1
+            if newest is sequence:
+                return False
+        sequence.block_ids += blocks
+        self._plan.new_blocks.append((sequence.seat, blocks[0]))
+        return True
+
+    def _advance(self, sequence: Sequence, num_computed: int) -> None:
+        size = self.limits.block_size
+        first_block, end_block = sequence.num_computed // size, num_computed // size
+        sequence.num_computed = num_computed
+        if self.limits.prefix_caching and first_block < end_block:
+            keys = sequence.block_keys.of_full_blocks(sequence.token_ids, num_computed)
+            for index in range(first_block, end_block):
+                self.pool.publish(sequence.block_ids[index], keys[index])
+
+    def _unseat(self, sequence: Sequence) -> None:
+        del self._running[sequence.seat]
+        self._free_seats.append(sequence.seat)
+        self._plan.vacated.append(sequence.seat)
+        self.pool.release(sequence.block_ids)
+        sequence.seat, sequence.block_ids, sequence.num_computed = -1, [], 0

@@ -1,0 +1,86 @@
+"""The engine as a library."""
+
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from queue import SimpleQueue
+from typing import Any, Self
+
+from despina.engine.front import Front
+from despina.engine.output import Output, join_outputs
+from despina.engine.prompt import Question
+from despina.engine.sampling_params import SamplingParams, parse_sampling_params
+from despina.engine.settings import parse_settings
+from despina.errors import DespinaError, InvalidRequest
+
+Media = Sequence[bytes | str]
+
+
+class Stream(Iterator[Output]):
+    """The pieces of one answer. The request is under way from the moment that this exists."""
+
+    def __init__(self, engine: "Engine", question: Question, params: SamplingParams) -> None:
+        self._engine = engine  # which closes once nothing refers to it
+        self._events: SimpleQueue[Output | DespinaError | None] = SimpleQueue()
+        self._is_over = False
+        self._id = engine._front.submit(question, params, self._events.put)
+
+    def __next__(self) -> Output:
+        event = None if self._is_over else self._events.get()
+        self._is_over = not isinstance(event, Output) or event.finish_reason is not None
+        if event is None:
+            raise StopIteration
+        if isinstance(event, DespinaError):
+            raise event
+        return event
+
+    def result(self) -> Output:
+        """Wait for the end, and join the pieces not yet read."""
+        try:
+            pieces = list(self)
+        finally:
+            self.cancel()  # after Ctrl-C
+        if not pieces:
+            raise DespinaError("this stream was cancelled, or has been read to its end")
+        return join_outputs(pieces)
+
+    def cancel(self) -> None:
+        self._engine._front.cancel(self._id)
+        self._events.put(None)
+
+
+class Engine:
+    """One loaded model. Requests that are open at the same time, from any threads, share its batches.
+
+    `settings` are the keys of `model.json`. With `own_process`, the step loop runs in a child process.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        own_process: bool = False,
+        **settings: Any,
+    ) -> None:
+        self._front = Front(parse_settings({"model": os.fspath(model), **settings}), device, own_process)
+        self._close = weakref.finalize(self, self._front.close)
+
+    def stream(self, text: str = "", *, images: Media = (), audio: Media = (), **sampling: Any) -> Stream:
+        """Start a request. A media item is a file's bytes, its base64 or a data URL."""
+        for name, items in (("images", images), ("audio", audio)):
+            if isinstance(items, bytes | str) or not all(isinstance(item, bytes | str) for item in items):
+                raise InvalidRequest(f"`{name}` must be a list, each item a file's bytes or its base64")
+        return Stream(self, Question(text, tuple(images), tuple(audio)), parse_sampling_params(sampling))
+
+    def generate(self, text: str = "", *, images: Media = (), audio: Media = (), **sampling: Any) -> Output:
+        return self.stream(text, images=images, audio=audio, **sampling).result()
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""One decoder, and one file for each model family."""

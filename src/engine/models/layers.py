@@ -1,0 +1,103 @@
+"""The parts of a decoder layer. Parameters start empty, and are named as transformers names Llama's."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from despina.engine.models.spec import DecoderSpec
+from despina.engine.ops.interface import AttentionBatch, Ops, PagedKV
+
+
+@dataclass
+class StepInputs:
+    """The tokens of all the sequences in a step, end to end. Tensors are int32 [tokens]."""
+
+    token_ids: Tensor
+    positions: Tensor
+    slots: Tensor  # where each token's KV goes
+    attention: AttentionBatch
+    windowed_attention: AttentionBatch
+
+
+def empty_parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape), requires_grad=False)
+
+
+class Linear(nn.Module):
+    """`parts` names and sizes the checkpoint's matrices, where this one stacks several."""
+
+    def __init__(self, in_size: int, out_size: int | dict[str, int], bias: bool) -> None:
+        super().__init__()
+        self.parts = out_size if isinstance(out_size, dict) else {}
+        num_rows = sum(out_size.values()) if isinstance(out_size, dict) else out_size
+        self.weight = empty_parameter(num_rows, in_size)
+        self.bias = empty_parameter(num_rows) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+class Norm(nn.Module):
+    def __init__(self, size: int, spec: DecoderSpec, ops: Ops) -> None:
+        super().__init__()
+        self.ops, self.style = ops, spec.norm_style
+        self.weight = empty_parameter(size)
+        self.bias = empty_parameter(size) if self.style.centred else None
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return self.ops.norm(x, residual, self.weight, self.bias, self.style)
+
+
+class Mlp(nn.Module):
+    def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
+        super().__init__()
+        self.spec, self.ops = spec, ops
+        parts = {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size}
+        self.in_proj = Linear(spec.hidden_size, parts, spec.mlp_bias)
+        self.down_proj = Linear(spec.mlp_size, spec.hidden_size, spec.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.ops.activate(self.in_proj(x), self.spec.activation, True))
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, spec: DecoderSpec, ops: Ops, windowed: bool) -> None:
+        super().__init__()
+        self.spec, self.ops, self.windowed = spec, ops, windowed
+        query_size, kv_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
+        parts = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
+        self.qkv_proj = Linear(spec.hidden_size, parts, spec.qkv_bias)
+        self.o_proj = Linear(query_size, spec.hidden_size, spec.output_bias)
+        if spec.head_norms:
+            self.q_norm = Norm(spec.head_size, spec, ops)
+            self.k_norm = Norm(spec.head_size, spec, ops)
+
+    def forward(self, x: Tensor, cos_sin: Tensor, inputs: StepInputs, cache: PagedKV) -> Tensor:
+        spec = self.spec
+        heads = self.qkv_proj(x).view(x.shape[0], -1, spec.head_size)
+        queries, keys, values = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
+        if spec.head_norms:
+            queries, keys = self.q_norm(queries)[0], self.k_norm(keys)[0]
+        queries = self.ops.rotate_and_store(queries, keys, values, cos_sin, inputs.slots, cache)
+        batch = inputs.windowed_attention if self.windowed else inputs.attention
+        attended = self.ops.attend(queries, cache, batch, spec.head_size**-0.5, None)
+        return self.o_proj(attended.flatten(1))
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
+        super().__init__()
+        self.input_layernorm = Norm(spec.hidden_size, spec, ops)
+        self.self_attn = SelfAttention(spec, ops, windowed=index in spec.windowed_layers)
+        self.post_attention_layernorm = Norm(spec.hidden_size, spec, ops)
+        self.mlp = Mlp(spec, ops)
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: StepInputs, cache: PagedKV
+    ) -> tuple[Tensor, Tensor]:
+        """The layer's output is the sum of the two results. The next norm adds them as it reads."""
+        x, summed = self.input_layernorm(x, residual)
+        x, summed = self.post_attention_layernorm(self.self_attn(x, cos_sin, inputs, cache), summed)
+        return self.mlp(x), summed

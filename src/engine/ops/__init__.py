@@ -1,0 +1,1 @@
+"""The operations that have more than one implementation."""

@@ -1,0 +1,134 @@
+"""Small seeded workloads, one for each op, that show whether two implementations agree."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from despina.engine.ops.interface import Activation, AttentionBatch, NormStyle, Ops, PagedKV
+from despina.engine.ops.reference import REFERENCE_OPS
+
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+_NUM_TOKENS = 5
+
+
+@dataclass(frozen=True)
+class OpShapes:
+    """How one model uses the ops. Kernels are compiled for these, so a probe also warms them up."""
+
+    device: torch.device
+    dtype: torch.dtype
+    block_size: int
+    hidden_size: int
+    mlp_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    rotary_size: int
+    norm_style: NormStyle
+    head_norms: bool
+    activation: Activation
+    gated: bool
+    soft_cap: float | None
+
+
+class _Inputs:
+    def __init__(self, shapes: OpShapes) -> None:
+        self.shapes = shapes
+        self._generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self.shapes.device, self.shapes.dtype)
+
+    def integers(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.shapes.device)
+
+    def shuffled(self, count: int) -> list[int]:
+        return torch.randperm(count, generator=self._generator).tolist()
+
+    def cache(self, num_blocks: int) -> PagedKV:
+        shape = (num_blocks, self.shapes.block_size, self.shapes.num_kv_heads, self.shapes.head_size)
+        return PagedKV(self.normal(*shape), self.normal(*shape))
+
+    def projections(self) -> tuple[Tensor, ...]:
+        heads = [self.shapes.num_heads, self.shapes.num_kv_heads, self.shapes.num_kv_heads]
+        return self.normal(_NUM_TOKENS, sum(heads), self.shapes.head_size).split(heads, dim=1)
+
+
+def _probe_norm(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+    def run(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        style, size = inputs.shapes.norm_style, x.shape[-1]
+        return ops.norm(
+            x, residual, inputs.normal(size), inputs.normal(size) if style.centred else None, style
+        )
+
+    x, residual = (inputs.normal(_NUM_TOKENS, inputs.shapes.hidden_size) + 0.5 for _ in range(2))
+    heads = inputs.projections()[:2] if inputs.shapes.head_norms else ()
+    return [*run(x, None), *run(x, residual), *(run(part, None)[0] for part in heads)]
+
+
+def _probe_activate(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+    shapes = inputs.shapes
+    x = inputs.normal(_NUM_TOKENS, shapes.mlp_size * (2 if shapes.gated else 1))
+    return [ops.activate(2 * x, shapes.activation, shapes.gated)]
+
+
+def _probe_rotate_and_store(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+    cache = inputs.cache(_NUM_TOKENS)
+    slots = inputs.integers(inputs.shuffled(_NUM_TOKENS * inputs.shapes.block_size)[:_NUM_TOKENS])
+    angles = inputs.normal(_NUM_TOKENS, inputs.shapes.rotary_size // 2).float()
+    queries, keys, values = inputs.projections()
+    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=-1)
+    return [ops.rotate_and_store(queries, keys, values, cos_sin, slots, cache), *cache]
+
+
+def _probe_attend(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+    def run(sequences: list[list[tuple[int, int]]]) -> Tensor:
+        shapes = inputs.shapes
+        ranges = [key_range for sequence in sequences for key_range in sequence]
+        table_sizes = [max(end for _, end in sequence) // shapes.block_size + 1 for sequence in sequences]
+        batch = AttentionBatch(
+            query_starts=inputs.integers([0, *accumulate(map(len, sequences))]),
+            key_starts=inputs.integers([start for start, _ in ranges]),
+            key_ends=inputs.integers([end for _, end in ranges]),
+            block_ids=inputs.integers(inputs.shuffled(sum(table_sizes))),
+            table_starts=inputs.integers([0, *accumulate(table_sizes[:-1])]),
+            num_decodes=sum(len(sequence) == 1 for sequence in sequences),
+            max_queries=max(map(len, sequences)),
+            max_keys=max(end for _, end in ranges),
+        )
+        # Sharp weights: flat ones average the values to about zero, whatever the mask.
+        queries = 3 * inputs.normal(len(ranges), shapes.num_heads, shapes.head_size)
+        return ops.attend(
+            queries, inputs.cache(sum(table_sizes)), batch, shapes.head_size**-0.5, shapes.soft_cap
+        )
+
+    # The key range of each query of each sequence.
+    decodes = [[(0, 1)], [(0, 0)], [(21, 90)]]
+    causal_chunk = [(0, end) for end in range(40, 90)]
+    windowed = [(max(0, end - 9), end) for end in range(1, 20)]
+    two_way_span = [(0, 1), *[(0, 7)] * 6, (0, 8)]
+    cross_attention = [(0, 0), (0, 75), (0, 25), (25, 50)]
+    mixed = run([*decodes, causal_chunk, windowed, two_way_span, cross_attention])
+    return [mixed, run([[(3, 530)]]), run([[(0, 0)], [(0, 257)]])]  # the last two are split
+
+
+PROBES: dict[str, Callable[[Ops, _Inputs], list[Tensor]]] = {
+    "norm": _probe_norm,
+    "activate": _probe_activate,
+    "rotate_and_store": _probe_rotate_and_store,
+    "attend": _probe_attend,
+}
+
+
+def run_probe(name: str, ops: Ops, shapes: OpShapes) -> list[Tensor]:
+    return PROBES[name](ops, _Inputs(shapes))
+
+
+def compare_with_reference(name: str, ops: Ops, shapes: OpShapes) -> None:
+    """Raises if the op called `name` fails, or differs from the reference by more than rounding."""
+    tolerance = _TOLERANCE[shapes.dtype]
+    actual, expected = run_probe(name, ops, shapes), run_probe(name, REFERENCE_OPS, shapes)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)

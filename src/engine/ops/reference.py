@@ -1,0 +1,102 @@
+"""The ops in plain PyTorch, on any device. They define what the others must compute."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from despina.engine.ops.interface import Activation, AttentionBatch, NormStyle, Ops, PagedKV
+
+# Bounds the score matrix of a long prompt.
+_MAX_SCORES = 1 << 25
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+}
+
+
+def norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, style: NormStyle
+) -> tuple[Tensor, Tensor]:
+    if residual is not None:
+        x = x + residual
+    scale = weight.float() + style.weight_offset if style.weight_offset else weight.float()
+    normalise = F.layer_norm if style.centred else F.rms_norm
+    normed = normalise(x.float(), x.shape[-1:], scale, eps=style.eps)
+    return (normed if bias is None else normed + bias).to(x.dtype), x
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    if not gated:
+        return _ACTIVATIONS[activation](x)
+    gate, up = x.chunk(2, dim=-1)
+    return _ACTIVATIONS[activation](gate) * up
+
+
+def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
+    half = cos_sin.shape[-1] // 2
+    cos, sin = cos_sin[:, None, :half], cos_sin[:, None, half:]
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
+
+
+def store(keys: Tensor, values: Tensor, slots: Tensor, cache: PagedKV) -> None:
+    cache.keys.flatten(0, 1)[slots] = keys
+    cache.values.flatten(0, 1)[slots] = values
+
+
+def rotate_and_store(
+    queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor, slots: Tensor, cache: PagedKV
+) -> Tensor:
+    store(_rotate(keys, cos_sin), values, slots, cache)
+    return _rotate(queries, cos_sin)
+
+
+def slots_of(batch: AttentionBatch, table_starts: Tensor, key_indices: Tensor, block_size: int) -> Tensor:
+    """Look keys up in the block tables that begin at `table_starts`."""
+    blocks = batch.block_ids[table_starts + key_indices // block_size]
+    return blocks.long() * block_size + key_indices % block_size
+
+
+def masked_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, soft_cap: float | None
+) -> Tensor:
+    """Dense attention in float32 over [..., length, head_size]. A query that sees nothing gives zeros."""
+    scores = queries.float() @ keys.float().mT * scale
+    if soft_cap is not None:
+        scores = torch.tanh(scores / soft_cap) * soft_cap
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1).masked_fill(~visible, 0)
+    return (weights @ values.float()).to(queries.dtype)
+
+
+def attend(
+    queries: Tensor, cache: PagedKV, batch: AttentionBatch, scale: float, soft_cap: float | None
+) -> Tensor:
+    _, block_size, num_kv_heads, _ = cache.keys.shape
+    group_size = queries.shape[1] // num_kv_heads
+    output = torch.zeros_like(queries)
+    bounds = batch.query_starts.tolist()
+    num_at_once = max(1, _MAX_SCORES // (queries.shape[1] * max(batch.max_keys, 1)))
+    for seq in range(batch.num_seqs):
+        for first in range(bounds[seq], bounds[seq + 1], num_at_once):
+            rows = slice(first, min(first + num_at_once, bounds[seq + 1]))
+            starts, ends = batch.key_starts[rows, None], batch.key_ends[rows, None]
+            indices = torch.arange(int(starts.min()), int(ends.max()), device=queries.device)
+            slots = slots_of(batch, batch.table_starts[seq], indices, block_size)
+            keys, values = (
+                part.flatten(0, 1)[slots].repeat_interleave(group_size, dim=1).transpose(0, 1)
+                for part in cache
+            )
+            visible = (starts <= indices) & (indices < ends)
+            attended = masked_attention(queries[rows].transpose(0, 1), keys, values, visible, scale, soft_cap)
+            output[rows] = attended.transpose(0, 1)
+    return output
+
+
+REFERENCE_OPS = Ops(norm, activate, rotate_and_store, attend)

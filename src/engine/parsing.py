@@ -1,0 +1,59 @@
+"""Reads settings and parameters as people write them: numbers, booleans and JSON may come in strings."""
+
+import difflib
+import re
+from collections.abc import Collection, Mapping
+from functools import cache
+from typing import Annotated, Any
+
+import msgspec
+import msgspec.inspect
+
+from despina.errors import DespinaError
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+PositiveCount = Annotated[int, msgspec.Meta(ge=1, lt=2**62)]
+Seed = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+def field_types(struct: type[msgspec.Struct]) -> dict[str, Any]:
+    return {field.name: field.type for field in msgspec.structs.fields(struct)}
+
+
+@cache
+def _kinds(annotation: Any) -> frozenset[type]:
+    info = msgspec.inspect.type_info(annotation)
+    return frozenset(map(type, info.types if isinstance(info, msgspec.inspect.UnionType) else [info]))
+
+
+def _convert(value: Any, annotation: Any) -> Any:
+    kinds = _kinds(annotation)
+    is_container = kinds & {msgspec.inspect.DictType, msgspec.inspect.ListType, msgspec.inspect.StructType}
+    # Triton's request parameters are scalars, so a list or an object can only come as JSON text.
+    if isinstance(value, str) and is_container and msgspec.inspect.StrType not in kinds:
+        return msgspec.json.decode(value, type=annotation, strict=False)
+    return msgspec.convert(value, annotation, strict=False)
+
+
+def _unknown_key(key: str, known: Collection[str]) -> str:
+    if nearest := difflib.get_close_matches(key[:100], known, n=1):
+        return f"unknown key `{key:.100}`; did you mean `{nearest[0]}`?"
+    return f"unknown key `{key:.100}`; known keys: {', '.join(known) or 'none'}"
+
+
+def parse_fields(
+    values: Mapping[str, Any], types: Mapping[str, Any], source: str, error_type: type[DespinaError]
+) -> dict[str, Any]:
+    """Check and convert each value. A null means the default, and is left out."""
+    parsed = {}
+    for key, value in values.items():
+        if key not in types:
+            raise error_type(f"{source}: {_unknown_key(key, types)}")
+        if value is None:
+            continue
+        try:
+            parsed[key] = _convert(value, types[key])
+        except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
+            cause = re.sub(r" - at `\$(.*)`", rf" at `{key}\1`", str(error))
+            raise error_type(f"{source}: `{key}` cannot be {value!r:.100}: {cause}") from error
+    return {key: value for key, value in parsed.items() if value is not None}

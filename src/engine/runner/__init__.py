@@ -1,0 +1,1 @@
+"""Carries out the scheduler's plans on a device."""

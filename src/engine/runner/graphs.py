@@ -1,0 +1,80 @@
+"""Decode steps as CUDA graphs: one launch in place of hundreds."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from despina.engine.runner.kv_pool import KVPool
+from despina.engine.runner.layout import StepArrays, step_inputs
+from despina.engine.runner.weights import Model
+
+# Takes a step, and returns what repeats its work on the same memory.
+Recorder = Callable[[Callable[[], None]], Callable[[], None]]
+
+_MAX_ROWS = 512  # past this, the GPU takes longer than the launches anyway
+
+
+def cuda_recorder() -> Recorder:
+    pool = torch.cuda.graph_pool_handle()  # shared, since only one graph runs at a time
+    stream = torch.cuda.Stream()
+
+    def record(step: Callable[[], None]) -> Callable[[], None]:
+        # A first run compiles kernels and sets up cuBLAS for this stream. Neither can be captured.
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()
+        torch.cuda.current_stream().wait_stream(stream)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            step()
+        return graph.replay
+
+    return record
+
+
+def graph_sizes(num_seats: int) -> list[int]:
+    largest = min(num_seats, _MAX_ROWS)
+    return [size for size in (1, 2, 4, *range(8, 128, 8), *range(128, largest, 32)) if size < largest] + [
+        largest
+    ]
+
+
+class DecodeGraphs:
+    """A graph for each of some batch sizes. A step is padded to the next one."""
+
+    def __init__(
+        self, model: Model, pool: KVPool, num_seats: int, context_length: int, record: Recorder
+    ) -> None:
+        self._model, self._pool, self._context_length = model, pool, context_length
+        self._scratch_slot = pool.scratch_block * pool.block_size
+        self._sizes = graph_sizes(num_seats)
+        self.max_rows = self._sizes[-1]
+        max_block_ids = self.max_rows * -(-context_length // pool.block_size)
+        buffer_size = StepArrays.buffer_size(self.max_rows, max_block_ids)
+        self._buffer = torch.zeros(buffer_size, dtype=torch.int32, device=model.device)
+        hidden_size = model.decoder.spec.hidden_size
+        self._hidden = torch.zeros(self.max_rows, hidden_size, dtype=model.dtype, device=model.device)
+        # Largest first, so that the others fit in its memory.
+        sizes = tqdm(self._sizes[::-1], desc="Capturing CUDA graphs", unit="graph", mininterval=1)
+        self._replays = {size: record(self._step(size)) for size in sizes}
+
+    def _step(self, size: int) -> Callable[[], None]:
+        tensors = StepArrays.of_padding(size, self._scratch_slot).send(self._model.device, self._buffer)
+        inputs = step_inputs(tensors, num_decodes=size, max_queries=1, max_keys=self._context_length)
+        decoder = self._model.decoder
+
+        def step() -> None:
+            self._hidden[:size].copy_(decoder(decoder.embed(inputs.token_ids), inputs, self._pool.layers))
+
+        return step
+
+    def run(self, arrays: StepArrays) -> Tensor:
+        """The hidden states [rows, hidden]. They hold until the next call."""
+        num_rows = len(arrays.token_ids)
+        size = self._sizes[bisect_left(self._sizes, num_rows)]
+        arrays.padded(size, self._scratch_slot).send(self._model.device, self._buffer)
+        self._replays[size]()
+        return self._hidden[:num_rows]

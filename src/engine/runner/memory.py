@@ -1,0 +1,85 @@
+"""How large the KV pool may be."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from despina.engine.core.plan import Admission, Chunk, StepPlan
+from despina.engine.core.request import MediaItem, Prompt, Request, Sampling
+from despina.engine.models.family import Family, VisionFamily
+from despina.engine.runner.encoder_cache import ENCODER_CACHE_BYTES
+from despina.engine.runner.runner import Runner
+from despina.engine.runner.weights import Model
+from despina.engine.settings import Settings
+from despina.errors import LoadError
+
+_CPU_POOL_BYTES = 4 << 30
+_GPU_RESERVE_BYTES = 768 << 20  # CUDA graphs, library workspaces and fragmentation
+_COSTLIEST_SAMPLING = Sampling(
+    temperature=1.0, top_p=0.9, min_p=0.01, repetition_penalty=1.1, num_logprobs=20
+)
+
+
+def cpu_pool_bytes() -> int:
+    return min(_CPU_POOL_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
+
+
+def heaviest_step(family: Family, settings: Settings, token_budget: int, context_length: int) -> StepPlan:
+    """The token budget, shared by as many sampled requests as may run, plus what may come on top of it."""
+    num_seats = min(settings.max_num_seqs, token_budget)
+    share = min(-(-token_budget // num_seats), context_length - 1)
+    prompts = [Prompt([0] * share)] * num_seats
+    if isinstance(family, VisionFamily) and settings.media_limit("image") > 0:
+        largest = family.process(*family.largest_image(family.default_options(settings)))
+        item = MediaItem(b"largest", largest.inputs, largest.embedding_offsets)
+        prompts.append(Prompt(largest.token_ids[: context_length - 1], [item]))
+    if not settings.enable_chunked_prefill:
+        prompts.append(Prompt([0] * (context_length - 1)))
+    plan = StepPlan()
+    for seat, prompt in enumerate(prompts):
+        blocks = [0] * -(-len(prompt.token_ids) // settings.block_size)  # only the memory matters here
+        plan.admissions.append(Admission(seat, Request(seat, prompt, 1, _COSTLIEST_SAMPLING), [], blocks))
+        plan.chunks.append(Chunk(seat, 0, len(prompt.token_ids)))
+    return plan
+
+
+def rehearse(model: Model, plan: StepPlan, block_size: int) -> None:
+    """Run `plan` on a pool of one block."""
+    longest = max(chunk.end for chunk in plan.chunks)
+    result = Runner(model, 1, block_size, len(plan.chunks), longest + 1).execute(plan)
+    if result.failures:
+        raise LoadError(f"on the largest media item, {next(iter(result.failures.values()))}")
+
+
+@dataclass(frozen=True)
+class GpuProfile:
+    """In bytes."""
+
+    total: int
+    free: int  # with the weights loaded
+    weights: int
+    activations: int  # the peak of the heaviest step
+
+    def pool_bytes(self, utilization: float, has_encoder: bool) -> int:
+        """What is left of our share of the GPU, or of its free memory if others hold more than the rest."""
+        room = min(int(utilization * self.total) - self.weights, self.free)
+        return room - self.activations - _GPU_RESERVE_BYTES - (ENCODER_CACHE_BYTES if has_encoder else 0)
+
+
+def profile_gpu(model: Model, plan: StepPlan, block_size: int) -> GpuProfile:
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        rehearse(model, plan, block_size)
+    except torch.OutOfMemoryError as error:
+        raise LoadError(
+            "the heaviest step does not fit the GPU beside the weights; "
+            "lower `max_num_batched_tokens`, `max_num_seqs` or `max_model_len`"
+        ) from error
+    torch.cuda.synchronize()
+    peak = torch.cuda.max_memory_reserved()
+    torch.cuda.empty_cache()
+    weights = torch.cuda.memory_reserved()
+    free, total = torch.cuda.mem_get_info()
+    return GpuProfile(total, free, weights, peak - weights)

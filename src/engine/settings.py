@@ -1,0 +1,117 @@
+"""The engine's settings: the keys of `model.json`, under vLLM's names."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from despina.engine.parsing import Count, PositiveCount, Seed, field_types, parse_fields
+from despina.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_MEDIA_LIMIT = 64
+_PATH_KEYS = ("model", "tokenizer", "download_dir", "generation_config", "chat_template")
+
+# vLLM's keys that cannot change a result.
+IGNORED_KEYS = (
+    "compilation_config",
+    "disable_async_output_proc",
+    "disable_custom_all_reduce",
+    "disable_log_requests",
+    "disable_log_stats",
+    "distributed_executor_backend",
+    "enable_log_requests",
+    "max_log_len",
+    "max_seq_len_to_capture",
+    "served_model_name",
+    "swap_space",
+    "trust_remote_code",
+    "use_tqdm_on_load",
+)
+# vLLM's keys that are accepted at the one value that describes what we do.
+FIXED_KEYS: dict[str, Any] = {
+    "cpu_offload_gb": 0,
+    "data_parallel_size": 1,
+    "enable_lora": False,
+    "kv_cache_dtype": "auto",
+    "pipeline_parallel_size": 1,
+    "quantization": None,
+    "tensor_parallel_size": 1,
+}
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    model: Annotated[str, Meta(min_length=1)]
+    tokenizer: str | None = None
+    tokenizer_mode: Literal["auto"] = "auto"
+    revision: str | None = None
+    download_dir: str | None = None
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    dtype: Literal["auto", "float32", "float", "float16", "half", "bfloat16"] = "auto"
+    seed: Seed | None = None
+    max_model_len: Annotated[int, Meta(ge=2)] | None = None
+    max_num_seqs: PositiveCount = 256
+    max_num_batched_tokens: PositiveCount | None = None
+    block_size: Annotated[int, Meta(ge=1, le=1024)] = 16
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.9
+    kv_cache_memory_bytes: PositiveCount | None = None
+    num_gpu_blocks_override: PositiveCount | None = None
+    enable_prefix_caching: bool = True
+    enable_chunked_prefill: bool = True
+    enforce_eager: bool = False
+    limit_mm_per_prompt: dict[Literal["image", "audio", "video"], Count] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
+    mm_processor_cache_gb: Annotated[float, Meta(ge=0, le=1024)] = 1.0
+    generation_config: str = "auto"
+    override_generation_config: dict[str, Any] = {}
+    chat_template: str | None = None
+
+    def media_limit(self, modality: Literal["image", "audio"]) -> int:
+        return self.limit_mm_per_prompt.get(modality, _DEFAULT_MEDIA_LIMIT)
+
+
+def _check_fixed(key: str, value: Any) -> None:
+    fixed = FIXED_KEYS[key]
+    given = parse_fields({key: value}, {key: Any if fixed is None else type(fixed)}, "settings", LoadError)
+    if given.get(key, fixed) != fixed:
+        raise LoadError(f"settings: `{key}` cannot be {value!r}; only {json.dumps(fixed)} is supported")
+
+
+def parse_settings(values: Mapping[str, Any]) -> Settings:
+    for key in FIXED_KEYS.keys() & values.keys():
+        _check_fixed(key, values[key])
+    if unused := [key for key in values if key in IGNORED_KEYS or key in FIXED_KEYS]:
+        logger.info("These vLLM settings change nothing here: %s", ", ".join(unused))
+    ours = {key: value for key, value in values.items() if key not in unused}
+    parsed = parse_fields(ours, field_types(Settings), "settings", LoadError)
+    if "model" not in parsed:
+        raise LoadError("settings: `model` is missing; give a Hugging Face model id or a folder")
+    return Settings(**parsed)
+
+
+def is_path(candidate: Path) -> bool:
+    try:
+        return candidate.exists()
+    except OSError:  # a template's own text can be too long for a file name
+        return False
+
+
+def read_model_json(path: Path) -> dict[str, Any]:
+    """Its keys and values. A relative path that exists beside the file is made absolute."""
+    try:
+        values = json.loads(path.read_bytes())  # from bytes, json copes with a byte-order mark
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise LoadError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(values, dict):
+        raise LoadError(f"{path} must hold a JSON object")
+    for key in _PATH_KEYS:
+        if isinstance(value := values.get(key), str) and value and is_path(path.parent / value):
+            values[key] = str((path.parent / value).absolute())
+    return values

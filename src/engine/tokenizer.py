@@ -1,0 +1,87 @@
+"""Text to tokens and back, safe to share among threads."""
+
+import re
+import uuid
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from despina.errors import LoadError
+
+
+def _unbounded_copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    copy = tokenizers.Tokenizer.from_str(backend.to_str())
+    copy.no_truncation()
+    copy.no_padding()
+    return copy
+
+
+class Tokenizer:
+    """Works on its own copy: transformers changes a tokenizer's settings in each call."""
+
+    def __init__(self, source: Any) -> None:
+        if not hasattr(source, "backend_tokenizer"):
+            raise LoadError(
+                f"{type(source).__name__} is not supported; the checkpoint needs a tokenizer.json"
+            )
+        self._backend = _unbounded_copy(source.backend_tokenizer)
+        self.bos: str = source.bos_token or ""
+        self.eos_id: int | None = source.eos_token_id
+        added = self._backend.get_added_tokens_decoder()
+        self._special = {token_id: token for token_id, token in added.items() if token.special}
+        self.special_ids = frozenset(self._special)
+        longest_first = sorted((token.content for token in self._special.values()), key=len, reverse=True)
+        self._special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._anchor = self.encode("a", add_special_tokens=False)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch call is the one that releases the GIL.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, token_ids: list[int]) -> str:
+        return self._backend.decode(token_ids, skip_special_tokens=False)
+
+    def token_id(self, token: str) -> int:
+        if (token_id := self._backend.token_to_id(token)) is None:
+            raise LoadError(f"the tokenizer has no token {token}")
+        return token_id
+
+    def token_text(self, token_id: int) -> str:
+        """As it reads inside a text. Some tokenizers drop the first token's leading space."""
+        return self.decode([*self._anchor, token_id]).removeprefix(self.decode(self._anchor))
+
+    def special_tokens_in(self, text: str) -> list[str]:
+        return self._special_pattern.findall(text)
+
+    def encode_template(
+        self, render: Callable[[str], str], user_text: str, add_special_tokens: bool
+    ) -> list[int]:
+        """The tokens of `render(user_text)`, with special-token strings in the user's text left as text."""
+        if not self._special_pattern.search(user_text):
+            return self.encode(render(user_text), add_special_tokens)
+        plain, nonce, real_ids = self._plain
+        hidden = self._special_pattern.sub(lambda match: f"{match[0][0]}{nonce}~{match[0][1:]}", user_text)
+        text = self._special_pattern.sub(lambda match: f"{nonce}<{self.token_id(match[0])}>", render(hidden))
+        encoding = plain.encode_batch_fast(
+            [text.replace(f"{nonce}~", "")], add_special_tokens=add_special_tokens
+        )
+        return [real_ids.get(token_id, token_id) for token_id in encoding[0].ids]
+
+    @cached_property
+    def _plain(self) -> tuple[tokenizers.Tokenizer, str, dict[int, int]]:
+        """A copy that reads special tokens as text, and has a secret stand-in for each.
+
+        Encoding the pieces apart would be simpler, but changes how the spaces at their seams are read.
+        """
+        plain, nonce = _unbounded_copy(self._backend), uuid.uuid4().hex
+        stand_ins = {
+            token_id: tokenizers.AddedToken(
+                f"{nonce}<{token_id}>", lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+            )
+            for token_id, token in self._special.items()
+        }
+        plain.add_tokens(list(stand_ins.values()))
+        plain.encode_special_tokens = True
+        return plain, nonce, {plain.token_to_id(token.content): real for real, token in stand_ins.items()}

@@ -1,0 +1,26 @@
+"""The errors that Despina raises on purpose."""
+
+
+class DespinaError(Exception):
+    """The base of the others."""
+
+
+class LoadError(DespinaError):
+    """The model, its settings or the installation cannot be served."""
+
+
+class InvalidRequest(DespinaError):
+    """The request cannot be served as it was sent."""
+
+
+class EngineError(DespinaError):
+    """The engine failed while it served a valid request."""
+
+
+class EngineUnavailable(EngineError):
+    """The engine has stopped, and serves no request."""
+
+
+def describe(error: BaseException) -> str:
+    """Our own messages stand alone. Others often mean little without their type."""
+    return str(error) if isinstance(error, DespinaError) else f"{type(error).__name__}: {error}"

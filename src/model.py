@@ -1,0 +1,36 @@
+"""The model that Triton's Python backend loads. A `model.py` of one line is enough to use it:
+
+from despina.model import TritonPythonModel
+"""
+
+from typing import Any
+
+from despina.backend import schema, stub
+
+stub.use_utf8()
+
+
+class TritonPythonModel:
+    @staticmethod
+    def auto_complete_config(config: Any) -> Any:
+        stub.forward_logs()
+        return schema.complete(config)
+
+    def initialize(self, args: dict[str, str]) -> None:
+        stub.forward_logs()
+        stub.check_numpy()
+        # Not at the top: auto-complete runs in an interpreter of its own, which needs no torch.
+        from despina.backend.service import Service
+
+        self._service = Service(args)
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            self._service.accept(request)
+
+    def is_ready(self) -> bool:
+        return self._service.is_healthy
+
+    def finalize(self) -> None:
+        if hasattr(self, "_service"):  # Triton also calls this after a failed load
+            self._service.close()

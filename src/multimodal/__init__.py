@@ -1,0 +1,1 @@
+"""From the bytes that users send to images and waveforms."""

@@ -1,0 +1,156 @@
+"""The contract with clients, through the real server, on a tiny vision model."""
+
+import base64
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from tritonclient.utils import InferenceServerException
+
+from despina.backend.schema import OPTIONAL_OUTPUTS
+from tests.support.cases import CASES, SQUARE
+from tests.support.media import SPEECH
+from tests.support.server import EVERY_OUTPUT, assert_responses_match, text_of
+
+EIGHT = {"max_tokens": 8, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def model(server, tiny):
+    with server.serving("protocol", tiny("idefics3")) as name:
+        yield name
+
+
+def test_a_bare_config_is_completed(server, model):
+    config = server.client.get_model_config(model, as_json=True)["config"]
+    assert config["model_transaction_policy"] == {"decoupled": True}
+    assert config.get("max_batch_size", 0) == 0
+    inputs = {tensor.pop("name"): tensor for tensor in config["input"]}
+    assert all(tensor["optional"] for tensor in inputs.values())
+    assert (
+        inputs["image"] == inputs["audio"] == {"data_type": "TYPE_STRING", "dims": ["-1"], "optional": True}
+    )
+    assert inputs.keys() >= {
+        "text_input",
+        "stream",
+        "sampling_parameters",
+        "exclude_input_in_output",
+        *EVERY_OUTPUT,
+    }
+    assert {tensor["name"]: (tensor["data_type"], *tensor["dims"]) for tensor in config["output"]} == {
+        "text_output": ("TYPE_STRING", "-1"),
+        "finish_reason": ("TYPE_STRING", "-1"),
+        "cumulative_logprob": ("TYPE_FP32", "-1"),
+        "logprobs": ("TYPE_STRING", "-1"),
+        "num_input_tokens": ("TYPE_UINT32", "1"),
+        "num_output_tokens": ("TYPE_UINT32", "-1"),
+    }
+
+
+def test_concurrent_requests_on_every_route_match_transformers(server, model, oracle):
+    work = [(route, case) for route in ("grpc", "generate", "generate_stream") for case in CASES["idefics3"]]
+    with ThreadPoolExecutor(len(work)) as pool:
+        answers = list(pool.map(lambda job: server.ask_by(job[0], model, job[1], **EIGHT), work))
+    for (_, case), responses in zip(work, answers, strict=True):
+        assert_responses_match(responses, oracle("idefics3").answer(case, 8))
+
+
+def test_streamed_pieces_join_to_the_whole_answer(server, model):
+    request = {
+        "text_input": "the",
+        "sampling": {"max_tokens": 200, "ignore_eos": True, "logprobs": 0},
+        **EVERY_OUTPUT,
+    }
+    pieces = server.ask(model, stream=True, **request)
+    (whole,) = server.ask(model, exclude_input_in_output=True, **request)
+    assert len(pieces) > 1 and text_of(pieces) == whole["text_output"]
+    assert [piece["finish_reason"] for piece in pieces] == ["None"] * (len(pieces) - 1) + ["length"]
+    assert min(piece["num_output_tokens"] for piece in pieces) >= 1
+    assert sum(piece["num_output_tokens"] for piece in pieces) == whole["num_output_tokens"] == 200
+    total = 0
+    for piece in pieces:
+        total += sum(entry["logprob"] for step in json.loads(piece["logprobs"]) for entry in step.values())
+        assert piece["cumulative_logprob"] == pytest.approx(total, rel=1e-5)
+
+
+def test_the_input_is_echoed_as_sent_unless_excluded(server, model):
+    request = {"text_input": "Ünï?", "image": [SQUARE], "sampling": EIGHT}
+    answer = text_of(server.ask(model, exclude_input_in_output=True, **request))
+    assert text_of(server.ask(model, **request)) == "Ünï?" + answer
+    assert text_of(server.ask(model, exclude_input_in_output=False, **request)) == "Ünï?" + answer
+
+
+@pytest.mark.parametrize("name", OPTIONAL_OUTPUTS)
+def test_each_return_input_adds_just_its_output(server, model, name):
+    flags = dict.fromkeys(EVERY_OUTPUT, False) | {f"return_{name}": True}
+    for response in server.ask(model, text_input="the", stream=True, sampling=EIGHT, **flags):
+        assert response.keys() == {"text_output", name}
+
+
+def test_logprobs_are_null_unless_asked_for_but_their_sum_is_real(server, model):
+    (plain,) = server.ask(model, text_input="the", sampling=EIGHT, **EVERY_OUTPUT)
+    (asked,) = server.ask(model, text_input="the", sampling=EIGHT | {"logprobs": 2}, **EVERY_OUTPUT)
+    assert plain["logprobs"] == "null"
+    assert plain["cumulative_logprob"] == pytest.approx(asked["cumulative_logprob"], abs=1e-3)
+    step = json.loads(asked["logprobs"])[0]
+    assert [entry["rank"] for entry in step.values()] == [1, 2]
+    assert all(entry.keys() == {"logprob", "rank", "decoded_token"} for entry in step.values())
+
+
+def test_parameters_come_from_the_tensor_or_else_from_the_request(server, model):
+    def count(**request):
+        return server.ask(model, text_input="the", return_num_output_tokens=True, **request)[0][
+            "num_output_tokens"
+        ]
+
+    parameters = {"max_tokens": "3", "ignore_eos": "true"}
+    assert count(parameters=parameters) == 3
+    assert count(parameters=parameters, sampling=EIGHT) == 8
+    assert count(sampling={"ignore_eos": True}) == 16
+    body = {
+        "text_input": "the",
+        "return_num_output_tokens": True,
+        "parameters": {"stream": False, "temperature": 0, **EIGHT},
+    }
+    assert server.post(model, "generate", body)[1][0]["num_output_tokens"] == 8
+
+
+def test_each_spelling_of_an_image_gives_the_same_answer(server, model):
+    encoded = base64.b64encode(SQUARE)
+    spellings = [SQUARE, encoded, b"data:image/png;base64," + encoded]
+    assert len({text_of(server.ask(model, image=[image], sampling=EIGHT)) for image in spellings}) == 1
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        (
+            {"text_input": "a", "stream": True, "exclude_input_in_output": False},
+            "^Error generating stream: When streaming, `exclude_input_in_output` = False is not allowed.$",
+        ),
+        ({"stream": True}, "the prompt is empty"),
+        ({"text_input": b"\xff"}, "`text_input` is not valid UTF-8"),
+        ({"text_input": "a", "sampling_parameters": "{"}, "not valid JSON"),
+        ({"text_input": "a", "sampling_parameters": "[]"}, "must be a JSON object"),
+        ({"text_input": "a", "sampling": {"temprature": 1}}, "did you mean `temperature`"),
+        ({"text_input": "a", "sampling": {"\ud800": 1}}, "unknown key"),
+        ({"text_input": "a", "image": [SQUARE, SQUARE[:80]]}, "image 1: the image cannot be decoded"),
+        ({"text_input": "<image><image>", "image": [SQUARE]}, "2 <image> markers, but 1 images"),
+        ({"text_input": "a", "audio": [SPEECH]}, "takes no `audio` input"),
+        ({"text_input": "z" * 1500}, "1501 tokens.*holds 1024"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause_and_harms_no_other_request(
+    server, model, oracle, inputs, message
+):
+    case = CASES["idefics3"][3]
+    other = server.start(model, text_input=case.text, sampling=EIGHT | {"logprobs": 1}, **EVERY_OUTPUT)
+    with pytest.raises(InferenceServerException, match=message):
+        server.ask(model, **inputs)
+    assert_responses_match(other.rest(), oracle("idefics3").answer(case, 8))
+
+
+@pytest.mark.parametrize("route", ["generate", "generate_stream"])
+def test_bad_input_has_http_status_400(server, model, route):
+    status, (response,) = server.post(model, route, {"text_input": "a", "image": "bm90IGFuIGltYWdl"})
+    assert status == 400 and "image 0: this is not an image" in response["error"]

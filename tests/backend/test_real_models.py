@@ -1,0 +1,113 @@
+"""Published weights through the real server, with the model repository that ships."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.media import CAT, ROOT
+from tests.support.real_models import SMOLLM2, SMOLVLM, TEXT_CASES, VISION_CASES
+from tests.support.server import DESPINA, Server, assert_responses_match, text_of
+
+ROUTES = ["grpc", "generate", "generate_stream"]
+
+
+@pytest.fixture(scope="module")
+def shipped(tmp_path_factory):
+    """A copy that asks for float32, which a GPU would not choose by itself."""
+    repository = tmp_path_factory.mktemp("shipped")
+    shutil.copytree(ROOT / "model_repository", repository, dirs_exist_ok=True)
+    for path in repository.glob("*/1/model.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"dtype": "float32"}))
+    with Server(repository) as server:
+        yield server
+
+
+def check(server, route, model, case, expected, max_tokens):
+    responses = server.ask_by(route, model, case, max_tokens=max_tokens)
+    assert_responses_match(responses, expected)
+    assert text_of(responses) == expected.text
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("kind", VISION_CASES)
+def test_smolvlm_gives_transformers_tokens(shipped, oracle, route, kind):
+    case = VISION_CASES[kind]
+    check(shipped, route, "smolvlm", case, oracle(SMOLVLM).answer(case, 10, ignore_eos=False), 10)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("kind", TEXT_CASES)
+def test_smollm2_gives_transformers_tokens(shipped, oracle, route, kind):
+    case = TEXT_CASES[kind]
+    check(shipped, route, "smollm2", case, oracle(SMOLLM2).answer(case, 10, ignore_eos=False), 10)
+
+
+def test_a_bare_question_is_answered_and_the_answer_stops(shipped):
+    responses = shipped.ask(
+        "smolvlm", text_input="What animal is this?", image=[CAT], stream=True, return_finish_reason=True
+    )
+    assert "cat" in text_of(responses).lower()
+    assert responses[-1]["finish_reason"] == "stop"
+
+
+def run(*command, **options):
+    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=180, **options)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
+
+
+def test_despina_ask(shipped):
+    ask = [
+        DESPINA,
+        "ask",
+        "--url",
+        shipped.grpc_url,
+        "What animal is this?",
+        "--image",
+        "samples/media/cat.jpg",
+    ]
+    assert run(*ask, "--model", "smolvlm") == "Cat.\n"
+    for flags, cause in [
+        ([], "choose a model with --model; ready: smollm2, smolvlm"),
+        (["--model=smolvlm", "--audio=samples/media/speech.wav"], "this model takes no `audio` input"),
+        (["--image=missing.png"], "cannot read missing.png"),
+    ]:
+        refused = subprocess.run([*ask, *flags], cwd=ROOT, capture_output=True, text=True)
+        assert refused.returncode == 1 and cause in refused.stderr and "Traceback" not in refused.stderr
+
+
+@pytest.mark.parametrize("client", ["grpc", "http"])
+def test_sample_clients(shipped, client):
+    url = getattr(shipped, f"{client}_url")
+    assert run(sys.executable, f"samples/{client}_client.py", "--url", url).strip() == "Cat."
+
+
+def test_the_library_sample():
+    assert run(sys.executable, "samples/library.py").strip() == "Cat."
+
+
+def test_perf_analyzer_drives_the_model_with_an_image(shipped, tmp_path):
+    data = json.loads((ROOT / "samples/perf_analyzer_image.json").read_text())
+    assert data["data"][0]["image"]["content"]
+    export = tmp_path / "profile.json"
+    flags = [
+        "-m",
+        "smolvlm",
+        "-u",
+        shipped.grpc_url,
+        "-i",
+        "grpc",
+        "--async",
+        "--streaming",
+        "--request-count",
+        "4",
+    ]
+    flags += ["--input-data", "samples/perf_analyzer_image.json", "--profile-export-file", export]
+    assert "Throughput" in run("ci/perf_analyzer.sh", *flags)
+    requests = json.loads(export.read_text())["experiments"][0]["requests"]
+    assert len(requests) == 4
+    for request in requests:
+        assert "Cat" in "".join(response["text_output"] for response in request["response_outputs"])

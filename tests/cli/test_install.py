@@ -1,0 +1,75 @@
+"""Despina installed as a user would, in an environment and a folder outside the checkout."""
+
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from tests.support.media import ROOT
+from tests.support.server import Server, add_model
+
+
+def run(*command, cwd=None):
+    finished = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
+
+
+def pip(environment, *arguments):
+    run(sys.executable, "-m", "pip", "--python", environment / "bin/python", *arguments)
+
+
+def new_environment(folder, *requirements):
+    """It borrows our dependencies, which take gigabytes, but not our editable install of Despina."""
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    pip(folder, "install", "--no-deps", "--no-compile", *requirements)
+    packages = folder / f"lib/python{sysconfig.get_python_version()}/site-packages"
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    assert run(folder / "bin/python", "-c", "import despina; print(despina.__file__)", cwd=folder).startswith(
+        str(folder)
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """A repository of the working tree, so that uncommitted changes are tested too."""
+    folder = tmp_path_factory.mktemp("clone")
+    shutil.copytree(ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
+        run("git", *command, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(clone, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, clone)
+    return next(folder.glob("despina-*.whl"))
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_serves_the_photo(source, clone, wheel, tmp_path):
+    environment = new_environment(tmp_path / "env", wheel if source == "wheel" else f"git+file://{clone}")
+    shutil.copytree(ROOT / "model_repository/smolvlm", tmp_path / "models/smolvlm")
+    shutil.copy(ROOT / "samples/media/cat.jpg", tmp_path)
+    despina = environment / "bin/despina"
+    with Server("models", command=despina, cwd=tmp_path) as server:
+        (engine,) = server.engine_processes()
+        assert engine.cmdline()[0].startswith(str(environment))
+        question = ["--url", server.grpc_url, "--image", "cat.jpg", "What animal is this?"]
+        assert run(despina, "ask", *question, cwd=tmp_path) == "Cat.\n"
+
+
+def test_numpy_2_fails_the_load_and_says_what_to_install(wheel, tiny, tmp_path):
+    environment = new_environment(tmp_path / "env", wheel, "numpy>=2")
+    add_model(tmp_path / "models", "model", {"model": tiny("llama")})
+    with Server(tmp_path / "models", "--exit-on-error=false", command=environment / "bin/despina") as server:
+        assert not server.client.is_model_ready("model")
+        assert f"Install NumPy 1: {environment}/bin/python3 -m pip install 'numpy<2'" in server.log

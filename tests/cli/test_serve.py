@@ -1,0 +1,81 @@
+import os
+import shutil
+import subprocess
+
+import psutil
+import pytest
+
+from despina.cli.triton_install import find_triton
+from tests.support.harness import SMALL
+from tests.support.server import DESPINA, Server, add_model, free_ports, is_gone, wait_for
+
+
+def test_the_server_listens_on_loopback_at_the_given_ports(server):
+    listening = [
+        entry for entry in psutil.Process(server.process.pid).net_connections() if entry.status == "LISTEN"
+    ]
+    assert {entry.laddr.port for entry in listening} == set(server.ports)
+    assert {entry.laddr.ip.removeprefix("::ffff:") for entry in listening} == {"127.0.0.1"}
+
+
+@pytest.fixture
+def triton_on_path(tmp_path):
+    """Stands in for an installed Triton. It prints its arguments."""
+    for backend in ("python", "onnxruntime", "vllm"):
+        (tmp_path / "triton/backends" / backend).mkdir(parents=True)
+    binary = tmp_path / "triton/bin/tritonserver"
+    binary.parent.mkdir()
+    binary.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    binary.chmod(0o755)
+    return os.environ | {
+        "PATH": f"{binary.parent}:{os.environ['PATH']}",
+        "XDG_CACHE_HOME": str(tmp_path / "cache"),
+    }
+
+
+def test_a_triton_on_path_is_preferred_and_left_untouched(triton_on_path, tmp_path):
+    flags = ["--model-repository", ".", "--host=127.0.0.2", "--grpc-address=127.0.0.3", "--log-verbose", "1"]
+    printed = subprocess.check_output([DESPINA, "serve", *flags], cwd=tmp_path, env=triton_on_path, text=True)
+    (backends,) = (tmp_path / "cache/despina").iterdir()
+    assert printed.splitlines() == [
+        f"--model-repository={tmp_path}",
+        f"--backend-directory={backends}",
+        "--http-address=127.0.0.2",
+        "--metrics-address=127.0.0.2",
+        "--grpc-address=127.0.0.3",
+        "--log-verbose",
+        "1",
+    ]
+    assert (backends / "onnxruntime").resolve() == tmp_path / "triton/backends/onnxruntime"
+    assert "despina.model" in (backends / "vllm/model.py").read_text()
+    assert not list((tmp_path / "triton/backends/vllm").iterdir())
+
+
+def test_mistakes_get_a_message_and_no_traceback():
+    for command, message in [
+        (["serve", "--model-repository=nowhere"], "the model repository nowhere is not a folder"),
+        (["ask", "Hello", f"--url=127.0.0.1:{free_ports(1)[0]}"], "no server answers at 127.0.0.1"),
+    ]:
+        finished = subprocess.run([DESPINA, *command], capture_output=True, text=True)
+        assert finished.returncode == 1 and finished.stderr.startswith(f"despina: {message}")
+
+
+def test_a_python_model_needs_no_despina_backend_and_leaves_no_process_when_killed(tiny, tmp_path):
+    """Started as plain `tritonserver`, with only the Python backend."""
+    install = find_triton()
+    shutil.copytree(install.backends / "python", tmp_path / "backends/python")
+    if install.stub:
+        shutil.copy(install.stub, tmp_path / "backends/python")
+    launcher = tmp_path / "launch"
+    launcher.write_text(
+        f'#!/bin/sh\nshift\nexec {install.binary} --backend-directory={tmp_path}/backends "$@"\n'
+    )
+    launcher.chmod(0o755)
+    add_model(tmp_path / "models", "plain", {"model": tiny("llama"), **SMALL}, backend="python")
+    addresses = [f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")]
+    with Server(tmp_path / "models", *addresses, command=launcher, env=install.environment()) as server:
+        assert server.ask("plain", text_input="the")[0]["text_output"].startswith("the")
+        (engine,) = server.engine_processes()
+        engine.parent().kill()
+        wait_for(lambda: is_gone(engine), seconds=5)
+        server.process.kill()

@@ -1,0 +1,120 @@
+"""Every family against transformers, on tiny checkpoints, under every way of scheduling a request."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from despina import Engine
+from tests.support.cases import CASES, SQUARE
+from tests.support.checkpoints import VISION_MODELS
+from tests.support.harness import SMALL, Harness
+from tests.support.media import picture
+from tests.support.oracle import assert_output_matches
+
+pytestmark = pytest.mark.device
+every_model = pytest.mark.parametrize("name", CASES)
+every_vision_model = pytest.mark.parametrize("name", VISION_MODELS)
+STEPS = 12
+
+
+@pytest.fixture(scope="module")
+def harness(tiny):
+    return cache(lambda name: Harness(tiny(name)))
+
+
+@every_model
+def test_alone_and_in_a_mixed_batch(name, harness, oracle):
+    for cases in [*([case] for case in CASES[name]), CASES[name]]:
+        harness(name).check(harness(name).new_loop(), cases, oracle(name), STEPS)
+
+
+@every_model
+def test_the_answers_are_varied_enough_to_show_a_fault(name, oracle):
+    assert len({token for case in CASES[name] for token in oracle(name).answer(case, STEPS).token_ids}) >= 6
+
+
+@every_model
+@pytest.mark.parametrize("block_size", [1, 5, 16])
+def test_every_chunk_size(name, block_size, harness, oracle):
+    for token_budget in {1: (1, 6, 29), 5: (2, 5, 7, 16), 16: (3, 4, 13, 17, 64)}[block_size]:
+        loop = harness(name).new_loop(2048 // block_size, block_size, token_budget=token_budget)
+        harness(name).check(loop, CASES[name], oracle(name), STEPS)
+
+
+@every_model
+@pytest.mark.parametrize("prefix_caching", [False, True])
+@pytest.mark.parametrize("token_budget", [24, 2048])
+def test_forced_preemption(name, prefix_caching, token_budget, harness, oracle):
+    loop = harness(name).tight_loop(CASES[name], 2, prefix_caching=prefix_caching, token_budget=token_budget)
+    harness(name).check(loop, CASES[name], oracle(name), 3 * STEPS)
+    assert loop.scheduler.counts.num_preemptions > 0
+
+
+@every_model
+def test_a_second_round_comes_from_the_caches(name, harness, oracle):
+    loop = harness(name).new_loop(1024, block_size=4)
+    harness(name).check(loop, CASES[name], oracle(name), STEPS)
+    num_encoded = loop.runner.encoder_cache.num_encoded
+    harness(name).check(loop, CASES[name], oracle(name), STEPS)
+    assert loop.scheduler.counts.num_cached_tokens >= sum(
+        len(harness(name).prompt(c).token_ids) - 4 for c in CASES[name]
+    )
+    assert loop.runner.encoder_cache.num_encoded == num_encoded
+
+
+@every_vision_model
+def test_one_prompt_with_two_images_gives_two_answers(name, harness, oracle):
+    first = replace(CASES[name][0], images=(SQUARE,))
+    second = replace(first, images=(picture(96, 96, 9),))
+    expected = [oracle(name).answer(case, STEPS) for case in (first, second)]
+    assert expected[0].prompt_ids == expected[1].prompt_ids
+    assert (expected[0].logprobs[0] - expected[1].logprobs[0]).abs().max() > 0.1
+    loop = harness(name).new_loop(1024, block_size=4)
+    for cases in ([first], [second], [second, first]):
+        harness(name).check(loop, cases, oracle(name), STEPS)
+
+
+@every_vision_model
+def test_an_image_is_encoded_once_however_it_is_cut(name, harness, oracle):
+    loop = harness(name).new_loop(token_budget=3, prefix_caching=False)
+    case = CASES[name][0]
+    harness(name).check(loop, [case, replace(case, text=case.text + " And why?")], oracle(name), STEPS)
+    assert loop.runner.encoder_cache.num_encoded == 1
+
+
+@every_model
+def test_on_the_kernels(name, tiny, oracle, kernels):
+    harness = Harness(tiny(name))
+    assert harness.model.decoder.norm.ops.capturable
+    harness.check(harness.new_loop(token_budget=48), CASES[name][-3:], oracle(name), 3)
+
+
+@every_model
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"enable_prefix_caching": False, "mm_processor_cache_gb": 0},
+        {"enable_chunked_prefill": False, "max_num_batched_tokens": 2},
+    ],
+    ids=["default", "no caches", "unchunked"],
+)
+def test_through_the_library(name, settings, tiny, oracle):
+    with Engine(tiny(name), **SMALL, **settings) as engine:
+        options = {"max_tokens": STEPS, "logprobs": 5, "ignore_eos": True}
+        streams = [
+            engine.stream(case.text, images=case.images, mm_processor_kwargs=case.options, **options)
+            for case in CASES[name] * 2
+        ]
+        for case, stream in zip(CASES[name] * 2, streams, strict=True):
+            assert_output_matches(stream.result(), oracle(name).answer(case, STEPS))
+
+
+@every_model
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.05), ("bfloat16", 0.4)])
+def test_16_bit_types_stay_close(name, dtype, tolerance, tiny, oracle):
+    case = CASES[name][0]
+    with Engine(tiny(name), **SMALL | {"dtype": dtype}) as engine:
+        output = engine.generate(case.text, images=case.images, max_tokens=STEPS, logprobs=5, ignore_eos=True)
+    assert_output_matches(output, oracle(name).score(case, output.token_ids), tolerance)

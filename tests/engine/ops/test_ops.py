@@ -1,0 +1,111 @@
+"""The numbers: the reference against first principles, and the other ops against the reference."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from despina import LoadError
+from despina.engine.ops import reference
+from despina.engine.ops.cpu import CPU_OPS
+from despina.engine.ops.cuda import kernels as kernel_module
+from despina.engine.ops.cuda.kernels import KERNEL_OPS
+from despina.engine.ops.interface import AttentionBatch, NormStyle, PagedKV
+from despina.engine.ops.probes import PROBES, compare_with_reference
+from despina.engine.ops.selection import checked_kernels
+from tests.support.shapes import DEVICE, SMALL_SHAPES, real_shapes
+
+pytestmark = pytest.mark.device
+
+
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@pytest.mark.parametrize("soft_cap", [None, 2.0])
+def test_reference_attention_is_dense_attention_over_each_range(soft_cap):
+    torch.manual_seed(0)
+    keys, values, queries = torch.randn(12, 2, 8), torch.randn(12, 2, 8), torch.randn(4, 6, 8)
+    table, ranges = [4, 0, 2], [(0, 3), (2, 9), (5, 5), (0, 12)]
+    cache = PagedKV(*torch.full((2, 5, 4, 2, 8), torch.nan))
+    cache.keys[table], cache.values[table] = keys.view(3, 4, 2, 8), values.view(3, 4, 2, 8)
+    starts, ends = map(integers, zip(*ranges, strict=True))
+    batch = AttentionBatch(integers([0, 4]), starts, ends, integers([3, *table]), integers([1]), 0, 4, 12)
+    output = reference.attend(queries, cache, batch, 0.7, soft_cap)
+    for row, (start, end) in enumerate(ranges):
+        for head in range(6):
+            scores = keys[start:end, head // 3] @ queries[row, head] * 0.7
+            weights = F.softmax(soft_cap * torch.tanh(scores / soft_cap) if soft_cap else scores, dim=0)
+            torch.testing.assert_close(output[row, head], weights @ values[start:end, head // 3])
+
+
+@pytest.mark.parametrize("name", PROBES)
+@pytest.mark.parametrize("shapes", SMALL_SHAPES.values(), ids=SMALL_SHAPES)
+def test_kernels_agree_with_the_reference(name, shapes):
+    compare_with_reference(name, KERNEL_OPS, shapes)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu", "relu2"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_every_activation(activation, gated):
+    shapes = replace(SMALL_SHAPES["plain"], activation=activation, gated=gated, mlp_size=1100)
+    compare_with_reference("activate", KERNEL_OPS, shapes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PROBES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_kernels_agree_at_real_sizes(name, dtype, head_size):
+    compare_with_reference(name, KERNEL_OPS, real_shapes(head_size, dtype, DEVICE))
+
+
+@pytest.mark.parametrize("shapes", SMALL_SHAPES.values(), ids=SMALL_SHAPES)
+def test_cpu_attention_agrees_with_the_reference(shapes):
+    compare_with_reference("attend", CPU_OPS, replace(shapes, device=torch.device("cpu")))
+
+
+def test_cpu_attention_takes_a_decode_batch_in_a_few_calls(monkeypatch):
+    calls, attention = [], F.scaled_dot_product_attention
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or attention(*a, **k)
+    )
+    ends = torch.arange(1, 501, dtype=torch.int32)
+    zeros = torch.zeros_like(ends)
+    batch = AttentionBatch(torch.arange(501), zeros, ends, torch.arange(32), zeros, 500, 1, 500)
+    cache, queries = PagedKV(*torch.randn(2, 32, 16, 1, 8)), torch.randn(500, 2, 8)
+    output = CPU_OPS.attend(queries, cache, batch, 1.0, None)
+    assert len(calls) == 3  # up to 128, 256 and 512 keys
+    torch.testing.assert_close(output, reference.attend(queries, cache, batch, 1.0, None))
+
+
+def ignores_the_window(queries, cache, batch, scale, soft_cap):
+    return reference.attend(queries, cache, replace(batch, key_starts=0 * batch.key_starts), scale, soft_cap)
+
+
+def does_not_compile(*_):
+    raise RuntimeError("out of resource: shared memory")
+
+
+def wrong_norm(x, residual, weight, bias, style):
+    return reference.norm(x, residual, weight, bias, NormStyle(style.eps, centred=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "broken"), [("attend", ignores_the_window), ("activate", does_not_compile), ("norm", wrong_norm)]
+)
+def test_a_faulty_kernel_is_logged_and_replaced_or_fails_the_load(name, broken, monkeypatch, caplog):
+    sound = replace(CPU_OPS if DEVICE.type == "cpu" else KERNEL_OPS, capturable=True)
+    monkeypatch.setattr(kernel_module, "KERNEL_OPS", replace(sound, **{name: broken}))
+    monkeypatch.setenv("DESPINA_OPS", "auto")
+    ops = checked_kernels(SMALL_SHAPES["plain"])
+    assert ops == replace(sound, capturable=False, **{name: getattr(reference, name)})
+    assert [(record.levelno, f"`{name}`" in record.message) for record in caplog.records] == [
+        (logging.ERROR, True)
+    ]
+
+    monkeypatch.setenv("DESPINA_OPS", "kernels")
+    with pytest.raises(LoadError, match=f"`{name}`.*no fallback"):
+        checked_kernels(SMALL_SHAPES["plain"])

@@ -1,0 +1,95 @@
+"""Steps on tensors that claim to be on a GPU and hold no data: mixing devices raises, as does any wait."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+
+from despina.engine.core.plan import Admission, Chunk, StepPlan
+from despina.engine.core.request import Prompt, Request, Sampling
+from despina.engine.ops.cuda import activation, attention, norm, rotary
+from despina.engine.ops.cuda.kernels import KERNEL_OPS
+from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.runner.layout import StepLayout
+from despina.engine.runner.runner import Runner
+from despina.engine.runner.sampler import sample
+from despina.engine.runner.weights import build_model
+from tests.support.cases import CASES
+from tests.support.harness import Harness
+
+KERNELS = {
+    "attention_kernel": attention,
+    "merge_kernel": attention,
+    "rotate_and_store_kernel": rotary,
+    "norm_kernel": norm,
+    "activation_kernel": activation,
+}
+EVERY_OPTION = Sampling(0.8, 5, 0.9, 0.1, 1, 0.5, 0.5, 1.2, 3)
+
+
+class LaunchSpy:
+    def __init__(self, name, launched):
+        self.name, self.launched = name, launched
+
+    def __getitem__(self, grid):
+        assert all(type(size) is int and size > 0 for size in grid)
+        return self.launch
+
+    def launch(self, *arguments, **_):
+        assert {argument.device.type for argument in arguments if torch.is_tensor(argument)} == {"cuda"}
+        self.launched.add(self.name)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    names = set()
+    for name, module in KERNELS.items():
+        monkeypatch.setattr(module, name, LaunchSpy(name, names))
+    monkeypatch.setattr(attention, "_programs_to_fill", lambda _: 528)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    # Fake tensors keep the value of a single number, and would really send it to the GPU.
+    from_numpy = torch.from_numpy
+    monkeypatch.setattr(
+        torch,
+        "from_numpy",
+        lambda array: torch.empty_like(from_numpy(array.repeat(2))[::2]).view(array.shape),
+    )
+    return names
+
+
+def run_fake_steps(harness, prompt, ops):
+    """Captures the graphs, then runs a step of a prompt and a decode, and a replayed step."""
+    spec = harness.family.decoder_spec()
+    harness.family.decoder_spec = lambda: spec  # it reads the values of tensors
+    with FakeTensorMode(), torch.inference_mode():
+        model = build_model(harness.family, ops, torch.device("cuda", 0), torch.bfloat16, stores_head=False)
+        runner = Runner(model, num_blocks=64, block_size=16, num_seats=2, context_length=1024)
+        runner.capture_graphs(lambda step: step)
+        # Towers are transformers' own and may wait, so the result of ours is made up.
+        runner.encoder_cache._encode = lambda item: model.decoder.norm.weight.new_empty(
+            len(item.positions), spec.hidden_size
+        )
+        requests = [Request(0, prompt, 4, EVERY_OPTION), Request(1, Prompt([5]), 4)]
+        plan = StepPlan(admissions=[Admission(r.id, r, [], list(range(32))) for r in requests])
+        runner.seats.apply(plan)
+        length = len(prompt.token_ids)
+        for chunks in ([Chunk(0, 0, length), Chunk(1, 0, 1)], [Chunk(0, length, length + 1), Chunk(1, 1, 2)]):
+            layout, failures = StepLayout(chunks, runner.seats, 16, spec.window), {}
+            hidden = runner._forward(layout, failures)
+            sampled = sample(model.decoder.logits(hidden[:2]), runner.seats, layout.sampled_seats)
+            assert not failures and sampled.token_ids.device.type == "cuda"
+            runner.seats.append(layout.sampled_seats, [1, 1])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_step_keeps_to_its_device_and_never_waits_for_it(name, tiny, launched):
+    harness = Harness(tiny(name), load_format="dummy")
+    run_fake_steps(harness, harness.prompt(CASES[name][0]), KERNEL_OPS)
+    assert launched == KERNELS.keys()
+
+
+def test_the_check_notices_a_wait(tiny, launched):
+    harness = Harness(tiny("llama"), load_format="dummy")
+    with pytest.raises((DataDependentOutputException, RuntimeError), match=r"_local_scalar_dense|tolist"):
+        run_fake_steps(harness, Prompt([1, 2]), replace(KERNEL_OPS, attend=REFERENCE_OPS.attend))

@@ -1,0 +1,84 @@
+"""Drives the scheduler and the runner by hand, so that a test decides exactly what shares a batch."""
+
+from dataclasses import dataclass, field
+
+from despina.engine.checkpoint import Checkpoint
+from despina.engine.core.request import Request, Sampling
+from despina.engine.core.scheduler import Scheduler, SchedulerLimits
+from despina.engine.models.registry import load_family
+from despina.engine.prompt import Question, prompt_builder
+from despina.engine.runner.runner import Runner
+from despina.engine.settings import parse_settings
+from despina.engine.step_loop import StepLoop, load_step_loop
+from tests.support.oracle import assert_matches
+
+# On a GPU, the default pool would take nearly all its memory, and the default batch many graphs.
+SMALL = {"dtype": "float32", "num_gpu_blocks_override": 256, "max_num_seqs": 8}
+CONTEXT_LENGTH = 2048
+GREEDY = Sampling(num_logprobs=20)
+
+
+@dataclass
+class Answer:
+    token_ids: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    failure: str | None = None
+
+
+class Harness:
+    def __init__(self, model, **settings):
+        self.settings = parse_settings({"model": str(model), **SMALL, "enforce_eager": True, **settings})
+        self.family = load_family(Checkpoint.open(self.settings))
+        self.builder = prompt_builder(self.family, self.settings)
+        self.model = load_step_loop(self.family, self.settings, "auto").runner.model
+
+    def prompt(self, case):
+        return self.builder.build(Question(case.text, case.images), case.options, CONTEXT_LENGTH).prompt
+
+    def new_loop(self, num_blocks=256, block_size=16, num_seats=8, token_budget=CONTEXT_LENGTH, **switches):
+        runner = Runner(self.model, num_blocks, block_size, num_seats, CONTEXT_LENGTH)
+        for layer in runner.pool.layers:
+            for part in layer:
+                part.fill_(float("nan"))  # so that reading a slot before it is written cannot go unseen
+        limits = SchedulerLimits(num_blocks, block_size, num_seats, token_budget, **switches)
+        return StepLoop(Scheduler(limits), runner, CONTEXT_LENGTH)
+
+    def run(self, loop, cases, max_tokens, sampling=GREEDY):
+        return run_prompts(loop, [self.prompt(case) for case in cases], max_tokens, sampling)
+
+    def check(self, loop, cases, oracle, max_tokens):
+        """Run the cases together. Each must have transformers' prompt, tokens and log-probabilities."""
+        for case, answer in zip(cases, self.run(loop, cases, max_tokens), strict=True):
+            expected = oracle.answer(case, max_tokens)
+            assert self.prompt(case).token_ids == expected.prompt_ids
+            assert answer.failure is None
+            assert_matches(answer.token_ids, answer.logprobs, expected)
+
+    def tight_loop(self, cases, block_size, **options):
+        """A pool that holds all the prompts at once, and no block more: decoding has to preempt."""
+        probe = self.new_loop(num_blocks=4096 // block_size, block_size=block_size, prefix_caching=False)
+        for index, case in enumerate(cases):
+            probe.scheduler.add(Request(index, self.prompt(case), 1))
+        assert len(probe.scheduler.schedule().admissions) == len(cases)
+        pool = probe.scheduler.pool
+        return self.new_loop(pool.num_blocks - pool.num_free, block_size, **options)
+
+
+def run_prompts(loop, prompts, max_tokens, sampling=GREEDY):
+    answers = [Answer() for _ in prompts]
+    for index, prompt in enumerate(prompts):
+        loop.scheduler.add(Request(index, prompt, max_tokens, sampling))
+    for _ in range(100_000):
+        if not loop.scheduler.has_work:
+            break
+        output = loop.step()
+        for token in output.tokens:
+            answers[token.request_id].token_ids.append(token.token_id)
+            answers[token.request_id].logprobs.append(
+                {id_: logprob for id_, logprob, _ in token.logprobs or ()}
+            )
+        for index, cause in output.failures.items():
+            answers[index].failure = cause
+    assert loop.scheduler.pool.num_free == loop.scheduler.pool.num_blocks
+    assert not loop.runner.seats.prompts
+    return answers

@@ -1,0 +1,95 @@
+"""What transformers makes of a request, in float32 on the CPU."""
+
+import io
+from dataclasses import dataclass, field
+
+import torch
+import transformers as hf
+from PIL import Image
+
+
+@dataclass
+class Case:
+    text: str
+    images: tuple = ()
+    is_bare: bool = False  # a question, which the chat template wraps
+    options: dict = field(default_factory=dict)  # mm_processor_kwargs
+
+
+@dataclass
+class Expected:
+    prompt_ids: list
+    token_ids: list
+    logprobs: torch.Tensor  # [tokens, vocabulary]
+    text: str
+
+
+class Oracle:
+    def __init__(self, source):
+        is_vision = hasattr(hf.AutoConfig.from_pretrained(source), "text_config")
+        model_class = hf.AutoModelForImageTextToText if is_vision else hf.AutoModelForCausalLM
+        self.model = model_class.from_pretrained(source, dtype=torch.float32)
+        self.processor = (hf.AutoProcessor if is_vision else hf.AutoTokenizer).from_pretrained(source)
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        self._answers = {}
+
+    def inputs(self, case):
+        text, options = case.text, dict(case.options)
+        if case.is_bare:
+            content = [*({"type": "image"} for _ in case.images), {"type": "text", "text": text}]
+            text = self.processor.apply_chat_template(
+                [{"role": "user", "content": content}], add_generation_prompt=True
+            )
+        if self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token):
+            options["add_special_tokens"] = False
+        if not case.images:
+            encoded = self.tokenizer(
+                text, return_tensors="pt", add_special_tokens=options.get("add_special_tokens", True)
+            )
+            return {name: encoded[name] for name in ("input_ids", "attention_mask")}
+        images = [Image.open(io.BytesIO(data)).convert("RGB") for data in case.images]
+        return self.processor(text=text, images=[images], return_tensors="pt", **options)
+
+    def answer(self, case, max_tokens, ignore_eos=True):
+        key = (repr(case), max_tokens, ignore_eos)
+        if key not in self._answers:
+            self._answers[key] = self.generate(
+                case, max_tokens, **({"eos_token_id": None} if ignore_eos else {})
+            )
+        return self._answers[key]
+
+    def score(self, case, token_ids):
+        """The log-probabilities along tokens that were chosen elsewhere."""
+        forced = iter(token_ids)
+        options = {"eos_token_id": None, "prefix_allowed_tokens_fn": lambda *_: [next(forced)]}
+        return self.generate(case, len(token_ids), **options)
+
+    def generate(self, case, max_tokens, **options):
+        inputs = self.inputs(case)
+        output = self.model.generate(
+            **inputs,
+            max_new_tokens=max_tokens,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+            **options,
+        )
+        prompt_ids = inputs["input_ids"][0].tolist()
+        token_ids = output.sequences[0, len(prompt_ids) :].tolist()
+        text = self.tokenizer.decode(token_ids, skip_special_tokens=True)
+        return Expected(prompt_ids, token_ids, torch.cat(output.logits).log_softmax(dim=-1), text)
+
+
+def assert_matches(token_ids, logprobs, expected, tolerance=1e-3):
+    """`logprobs` maps, for each step, some token ids to their log-probabilities."""
+    assert token_ids == expected.token_ids
+    for step, (actual, wanted) in enumerate(zip(logprobs, expected.logprobs, strict=True)):
+        assert token_ids[step] in actual
+        worst = max(abs(logprob - wanted[token_id].item()) for token_id, logprob in actual.items())
+        assert worst < tolerance, f"step {step}"
+
+
+def assert_output_matches(output, expected, tolerance=1e-3):
+    assert output.num_input_tokens == len(expected.prompt_ids)
+    logprobs = [{token_id: entry.logprob for token_id, entry in step.items()} for step in output.logprobs]
+    assert_matches(output.token_ids, logprobs, expected, tolerance)

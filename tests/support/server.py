@@ -1,0 +1,209 @@
+"""A real tritonserver on loopback, and real clients for it."""
+
+import base64
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from queue import SimpleQueue
+
+import numpy as np
+import psutil
+import tritonclient.grpc as grpc
+
+from tests.support.harness import SMALL
+from tests.support.oracle import assert_matches
+
+DESPINA = str(Path(sys.executable).parent / "despina")
+MODEL_PY = "from despina.model import TritonPythonModel\n"
+TIMEOUT = 180
+EVERY_OUTPUT = {
+    f"return_{name}": True
+    for name in ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
+}
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [opened.getsockname()[1] for opened in sockets]
+
+
+def wait_for(condition, seconds=TIMEOUT):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def add_model(repository, name, settings, backend="despina", config="", source=MODEL_PY):
+    version = repository / name / "1"
+    version.mkdir(parents=True)
+    (version / "model.json").write_text(json.dumps(settings, default=str))
+    (version.parent / "config.pbtxt").write_text(f'backend: "{backend}"\n{config}\n')
+    if backend == "python":
+        (version / "model.py").write_text(source)
+
+
+def _tensor(name, value):
+    items = value if isinstance(value, list) else [value]
+    array = np.array(items, bool if isinstance(value, bool) else object)
+    return grpc.InferInput(name, [len(items)], grpc.np_to_triton_dtype(array.dtype)).set_data_from_numpy(
+        array
+    )
+
+
+def _plain(array):
+    return [item.decode() if isinstance(item, bytes) else item for item in array.tolist()]
+
+
+class Call:
+    """One request on a gRPC stream of its own. A response is a dict of its tensors' single elements."""
+
+    def __init__(self, url, model, inputs, parameters=None):
+        self._events = SimpleQueue()
+        self._client = grpc.InferenceServerClient(url)
+        self._client.start_stream(lambda result, error: self._events.put((result, error)))
+        tensors = [_tensor(name, value) for name, value in inputs.items()]
+        self._client.async_stream_infer(
+            model, tensors, parameters=parameters, enable_empty_final_response=True
+        )
+        self.is_over = False
+
+    def next(self):
+        result, error = self._events.get(timeout=TIMEOUT)
+        if error:
+            raise error
+        response = result.get_response()
+        self.is_over = response.parameters["triton_final_response"].bool_param
+        assert all(list(output.shape) == [1] for output in response.outputs)
+        return {output.name: _plain(result.as_numpy(output.name))[0] for output in response.outputs}
+
+    def rest(self):
+        try:
+            responses = []
+            while not self.is_over:
+                responses.append(self.next())
+            return responses
+        finally:
+            self.cancel()
+
+    def cancel(self):
+        self._client.stop_stream(cancel_requests=True)
+        self._client.close()
+
+
+class Server:
+    def __init__(self, repository, *flags, command=DESPINA, **popen_options):
+        self.repository = repository
+        self.ports = free_ports(3)
+        self.http_url, self.grpc_url = f"127.0.0.1:{self.ports[0]}", f"127.0.0.1:{self.ports[1]}"
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        ports = [
+            f"--{name}-port={port}"
+            for name, port in zip(("http", "grpc", "metrics"), self.ports, strict=True)
+        ]
+        self.process = subprocess.Popen(
+            [command, "serve", "--model-repository", repository, *ports, *flags],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            **popen_options,
+        )
+
+    def __enter__(self):
+        try:
+            wait_for(lambda: self.process.poll() is not None or "Started Metrics Service" in self.log)
+            assert self.process.poll() is None, self.log
+        except BaseException:
+            self.__exit__()
+            raise
+        self.client = grpc.InferenceServerClient(self.grpc_url)
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        try:
+            self.process.wait(60)
+        finally:
+            self.process.kill()
+            self._log.close()
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def engine_processes(self):
+        children = psutil.Process(self.process.pid).children(recursive=True)
+        return {
+            child for child in children if not is_gone(child) and "despina.engine.worker" in child.cmdline()
+        }
+
+    def load(self, name, model, settings=SMALL, **options):
+        add_model(self.repository, name, {"model": os.fspath(model), **settings}, **options)
+        self.client.load_model(name)
+
+    @contextmanager
+    def serving(self, name, model, settings=SMALL, **options):
+        self.load(name, model, settings, **options)
+        try:
+            yield name
+        finally:
+            self.client.unload_model(name)
+
+    def start(self, model, parameters=None, sampling=None, **inputs):
+        if sampling is not None:
+            inputs["sampling_parameters"] = json.dumps(sampling)
+        return Call(self.grpc_url, model, inputs, parameters)
+
+    def ask(self, model, **request):
+        return self.start(model, **request).rest()
+
+    def post(self, model, route, body):
+        """The HTTP status, and the responses."""
+        request = urllib.request.Request(
+            f"http://{self.http_url}/v2/models/{model}/{route}", json.dumps(body).encode()
+        )
+        try:
+            with urllib.request.urlopen(request, timeout=TIMEOUT) as reply:
+                status, text = reply.status, reply.read().decode()
+        except urllib.error.HTTPError as error:
+            status, text = error.code, error.read().decode()
+        return status, [json.loads(line.removeprefix("data: ")) for line in text.split("\n") if line]
+
+    def ask_by(self, route, model, case, **sampling):
+        """Send a case over gRPC, `generate` or `generate_stream`, and ask for every output."""
+        sampling |= {"logprobs": 5, "mm_processor_kwargs": case.options}
+        inputs = {"text_input": case.text, "sampling_parameters": json.dumps(sampling), **EVERY_OUTPUT}
+        inputs |= {"stream": route != "generate", "exclude_input_in_output": True}
+        if case.images:
+            inputs["image"] = [base64.b64encode(image).decode() for image in case.images]
+        if route == "grpc":
+            return self.ask(model, **inputs)
+        status, responses = self.post(model, route, inputs)
+        assert status == 200, responses
+        return responses
+
+
+def text_of(responses):
+    return "".join(response["text_output"] for response in responses)
+
+
+def assert_responses_match(responses, expected):
+    steps = [step for response in responses for step in json.loads(response["logprobs"])]
+    logprobs = [{int(token_id): entry["logprob"] for token_id, entry in step.items()} for step in steps]
+    assert_matches([next(iter(step)) for step in logprobs], logprobs, expected)  # the chosen token is first
+    assert {response["num_input_tokens"] for response in responses} == {len(expected.prompt_ids)}

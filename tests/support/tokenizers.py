@@ -1,0 +1,40 @@
+"""Small tokenizers of the two common kinds."""
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+MERGES = [("t", "h"), ("th", "e"), ("i", "n"), ("a", "t"), ("i", "s")]
+
+
+def _wrap(backend, specials, bos, eos, adds_bos, **options):
+    backend.add_special_tokens([bos, eos, "<pad>", *specials])
+    if adds_bos:
+        backend.post_processor = processors.TemplateProcessing(
+            single=f"{bos} $A", pair=f"{bos} $A $B:1", special_tokens=[(bos, backend.token_to_id(bos))]
+        )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=bos, eos_token=eos, pad_token="<pad>", **options
+    )
+
+
+def _bpe(alphabet, merges, **options):
+    tokens = [*alphabet, *("".join(pair) for pair in merges)]
+    return Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges, **options))
+
+
+def byte_level(specials=(), bos="<s>", eos="</s>", adds_bos=True, **options):
+    """Like GPT-2's. One token, as in real vocabularies, is a full stop and half a character."""
+    backend = _bpe(sorted(pre_tokenizers.ByteLevel.alphabet()), [*MERGES, (".", "Ã")])
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    return _wrap(backend, specials, bos, eos, adds_bos, **options)
+
+
+def sentence_piece(specials=(), bos="<s>", eos="</s>", adds_bos=True, **options):
+    """Like Llama 2's: a space before the first word, and byte tokens for rare characters."""
+    alphabet = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", *map(chr, range(33, 127))]
+    backend = _bpe(alphabet, [*MERGES, ("▁", "the"), ("▁", "a")], byte_fallback=True)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    return _wrap(backend, specials, bos, eos, adds_bos, **options)
