@@ -82,8 +82,11 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         client.async_stream_infer(model, inputs)
         _print_answer(events)
-    finally:
+    except (KeyboardInterrupt, OSError):
+        # Not after the end: a cancellation that crosses the last response keeps Triton 2.51 from unloading.
         client.stop_stream(cancel_requests=True)
+        raise
+    finally:
         client.close()
 
 

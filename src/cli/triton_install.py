@@ -70,25 +70,26 @@ def find_triton() -> TritonInstall:
 
 
 def prepare_backends(install: TritonInstall) -> Path:
-    """A directory in the user's cache with links to the install's backends. The install is left as it is."""
+    """A directory in the user's cache with the install's backends and ours. The install is left as it is."""
     if not (install.backends / "python").is_dir():
         raise LoadError(
             f"{install.backends} has no Python backend; name the right folder with --backend-directory"
         )
-    links = {entry.name: entry for entry in install.backends.iterdir() if entry.name not in BACKEND_NAMES}
-    if install.stub:
-        python_backend = links.pop("python")
-        links |= {f"python/{entry.name}": entry for entry in python_backend.iterdir() if entry.is_file()}
-        links[f"python/{_STUB}"] = install.stub
+    backends = sorted(entry for entry in install.backends.iterdir() if entry.name not in BACKEND_NAMES)
+    identity = repr([(path, path.lstat().st_mtime_ns) for path in filter(None, [*backends, install.stub])])
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "despina"
-    folder = cache / f"backends-{hashlib.sha256(repr(sorted(links.items())).encode()).hexdigest()[:16]}"
+    folder = cache / f"backends-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     if folder.is_dir():
         return folder
     cache.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(dir=cache))
-    for name, target in links.items():
-        (draft / name).parent.mkdir(exist_ok=True)
-        (draft / name).symlink_to(target)
+    for backend in backends:
+        if backend.name == "python" and install.stub:
+            # Copies, since Triton refuses a library that is a link out of its backend's folder.
+            shutil.copytree(backend, draft / "python")
+            shutil.copy(install.stub, draft / "python")
+        else:
+            (draft / backend.name).symlink_to(backend)
     for name in BACKEND_NAMES:
         (draft / name).mkdir()
         (draft / name / "model.py").write_text(_BACKEND_SOURCE)

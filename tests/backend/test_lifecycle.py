@@ -67,7 +67,8 @@ def test_a_killed_engine_fails_open_and_later_requests(server, long_context):
     message = "^Model is unavailable due to unhealthy vLLM engine: .* killed by signal 9"
     with pytest.raises(InferenceServerException, match=message):
         call.rest()
-    assert server.post("killed", "generate", {"text_input": "the"})[0] == 503
+    with pytest.raises(InferenceServerException, match=message):
+        server.ask("killed", text_input="the")
     server.client.unload_model("killed")
 
 

@@ -60,7 +60,7 @@ def test_an_installed_copy_serves_the_photo(source, clone, wheel, tmp_path):
     shutil.copytree(ROOT / "model_repository/smolvlm", tmp_path / "models/smolvlm")
     shutil.copy(ROOT / "samples/media/cat.jpg", tmp_path)
     despina = environment / "bin/despina"
-    with Server("models", command=despina, cwd=tmp_path) as server:
+    with Server("models", command=[despina, "serve"], cwd=tmp_path) as server:
         (engine,) = server.engine_processes()
         assert engine.cmdline()[0].startswith(str(environment))
         question = ["--url", server.grpc_url, "--image", "cat.jpg", "What animal is this?"]
@@ -70,6 +70,8 @@ def test_an_installed_copy_serves_the_photo(source, clone, wheel, tmp_path):
 def test_numpy_2_fails_the_load_and_says_what_to_install(wheel, tiny, tmp_path):
     environment = new_environment(tmp_path / "env", wheel, "numpy>=2")
     add_model(tmp_path / "models", "model", {"model": tiny("llama")})
-    with Server(tmp_path / "models", "--exit-on-error=false", command=environment / "bin/despina") as server:
+    with Server(
+        tmp_path / "models", "--exit-on-error=false", command=[environment / "bin/despina", "serve"]
+    ) as server:
         assert not server.client.is_model_ready("model")
         assert f"Install NumPy 1: {environment}/bin/python3 -m pip install 'numpy<2'" in server.log

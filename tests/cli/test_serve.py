@@ -60,21 +60,41 @@ def test_mistakes_get_a_message_and_no_traceback():
         assert finished.returncode == 1 and finished.stderr.startswith(f"despina: {message}")
 
 
-def test_a_python_model_needs_no_despina_backend_and_leaves_no_process_when_killed(tiny, tmp_path):
-    """Started as plain `tritonserver`, with only the Python backend."""
+@pytest.fixture
+def stock_triton(tmp_path):
+    """The real server, laid out as NVIDIA installs it, with only the Python backend. Returns its binary."""
     install = find_triton()
-    shutil.copytree(install.backends / "python", tmp_path / "backends/python")
+    shutil.copytree(install.backends / "python", tmp_path / "stock/backends/python")
     if install.stub:
-        shutil.copy(install.stub, tmp_path / "backends/python")
-    launcher = tmp_path / "launch"
-    launcher.write_text(
-        f'#!/bin/sh\nshift\nexec {install.binary} --backend-directory={tmp_path}/backends "$@"\n'
-    )
-    launcher.chmod(0o755)
-    add_model(tmp_path / "models", "plain", {"model": tiny("llama"), **SMALL}, backend="python")
-    addresses = [f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")]
-    with Server(tmp_path / "models", *addresses, command=launcher, env=install.environment()) as server:
-        assert server.ask("plain", text_input="the")[0]["text_output"].startswith("the")
+        shutil.copy(install.stub, tmp_path / "stock/backends/python")
+    binary = tmp_path / "stock/bin/tritonserver"
+    binary.parent.mkdir()
+    libraries = install.environment()["LD_LIBRARY_PATH"]
+    binary.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={libraries} exec {install.binary} "$@"\n')
+    binary.chmod(0o755)
+    return binary
+
+
+def test_a_vllm_model_runs_on_a_triton_from_path(stock_triton, tiny, tmp_path):
+    add_model(tmp_path / "models", "model", {"model": tiny("llama"), **SMALL}, backend="vllm")
+    environment = os.environ | {
+        "PATH": f"{stock_triton.parent}:{os.environ['PATH']}",
+        "XDG_CACHE_HOME": str(tmp_path),
+    }
+    with Server(tmp_path / "models", env=environment) as server:
+        assert server.ask("model", text_input="the")[0]["text_output"].startswith("the")
+    (backends,) = (tmp_path / "despina").iterdir()
+    assert (backends / "python").resolve() == tmp_path / "stock/backends/python"
+
+
+def test_a_python_model_runs_on_plain_tritonserver_and_dies_with_its_stub(stock_triton, tiny, tmp_path):
+    add_model(tmp_path / "models", "model", {"model": tiny("llama"), **SMALL}, backend="python")
+    flags = [f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")]
+    flags.append(f"--backend-directory={tmp_path}/stock/backends")
+    with Server(
+        tmp_path / "models", *flags, command=[stock_triton], env=find_triton().environment()
+    ) as server:
+        assert server.ask("model", text_input="the")[0]["text_output"].startswith("the")
         (engine,) = server.engine_processes()
         engine.parent().kill()
         wait_for(lambda: is_gone(engine), seconds=5)

@@ -87,6 +87,7 @@ class Call:
     def next(self):
         result, error = self._events.get(timeout=TIMEOUT)
         if error:
+            self._client.close()
             raise error
         response = result.get_response()
         self.is_over = response.parameters["triton_final_response"].bool_param
@@ -94,13 +95,11 @@ class Call:
         return {output.name: _plain(result.as_numpy(output.name))[0] for output in response.outputs}
 
     def rest(self):
-        try:
-            responses = []
-            while not self.is_over:
-                responses.append(self.next())
-            return responses
-        finally:
-            self.cancel()
+        responses = []
+        while not self.is_over:
+            responses.append(self.next())
+        self._client.close()
+        return responses
 
     def cancel(self):
         self._client.stop_stream(cancel_requests=True)
@@ -108,7 +107,7 @@ class Call:
 
 
 class Server:
-    def __init__(self, repository, *flags, command=DESPINA, **popen_options):
+    def __init__(self, repository, *flags, command=(DESPINA, "serve"), **popen_options):
         self.repository = repository
         self.ports = free_ports(3)
         self.http_url, self.grpc_url = f"127.0.0.1:{self.ports[0]}", f"127.0.0.1:{self.ports[1]}"
@@ -118,23 +117,24 @@ class Server:
             for name, port in zip(("http", "grpc", "metrics"), self.ports, strict=True)
         ]
         self.process = subprocess.Popen(
-            [command, "serve", "--model-repository", repository, *ports, *flags],
+            [*command, "--model-repository", repository, *ports, *flags],
             stdout=self._log,
             stderr=subprocess.STDOUT,
             **popen_options,
         )
 
     def __enter__(self):
+        self.client = grpc.InferenceServerClient(self.grpc_url)  # it connects on first use
         try:
             wait_for(lambda: self.process.poll() is not None or "Started Metrics Service" in self.log)
             assert self.process.poll() is None, self.log
         except BaseException:
             self.__exit__()
             raise
-        self.client = grpc.InferenceServerClient(self.grpc_url)
         return self
 
     def __exit__(self, *_):
+        self.client.close()  # Triton waits for open connections
         self.process.terminate()
         try:
             self.process.wait(60)

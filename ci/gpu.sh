@@ -1,0 +1,62 @@
+#!/usr/bin/env bash
+# Checks and times the GPU path from the source tree. Needs no network, weights or Triton server.
+#
+#   ci/gpu.sh [kernels] [graphs] [parity] [speed]   those parts; all of them by default
+#   ci/gpu.sh --cpu [...]                           a tiny form, on interpreted kernels, with no GPU
+#   ci/gpu.sh --fetch                               with a network: put the small dependencies that GPU
+#                                                   images often lack into .whl/, to be taken along
+set -euo pipefail
+cd "$(dirname "$0")/.."
+if [[ -z ${PYTHON:-} ]]; then
+    PYTHON=$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)
+fi
+small=(cachetools msgspec num2words)
+
+if [[ ${1:-} == --fetch ]]; then
+    for version in 3.11 3.12; do
+        "$PYTHON" -m pip download --quiet --no-deps --only-binary=:all: --python-version $version \
+            --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 --dest .whl "${small[@]}"
+    done
+    exit
+fi
+
+packages=$(mktemp -d)
+trap 'rm -rf "$packages"' EXIT
+ln -s "$PWD/src" "$packages/despina"
+export PYTHONPATH=$packages${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+for name in "${small[@]}"; do
+    "$PYTHON" -c "import $name" 2>/dev/null ||
+        "$PYTHON" -m pip install --quiet --no-index --no-deps --find-links .whl --target "$packages" "$name" ||
+        { echo "$name is missing: run ci/gpu.sh --fetch where there is a network, and bring .whl/" >&2; exit 1; }
+done
+
+select=() speed=()
+if [[ ${1:-} == --cpu ]]; then
+    shift
+    export CUDA_VISIBLE_DEVICES=
+    select=(-k "(kernels_agree and plain) or (replays and qwen2) or (16_bit and idefics3)")
+    speed=(--shape tiny --batch-sizes 1 4 --context 32 --steps 4 --prefill 64)
+else
+    "$PYTHON" -c 'import sys, torch; torch.cuda.is_available() or sys.exit("No GPU. The tiny form is ci/gpu.sh --cpu")'
+fi
+
+tests=() timed=false
+for part in ${@:-kernels graphs parity speed}; do
+    case $part in
+        kernels) tests+=(tests/engine/ops/test_ops.py tests/engine/runner/test_sampler.py) ;;
+        graphs) tests+=(tests/engine/runner/test_graphs.py tests/engine/runner/test_memory.py) ;;
+        parity) tests+=(tests/engine/models/test_parity.py) ;;
+        speed) timed=true ;;
+        *) echo "Unknown part: $part" >&2; exit 2 ;;
+    esac
+done
+
+status=0
+if ((${#tests[@]})); then
+    "$PYTHON" -m pytest -q -p no:cacheprovider -m device "${select[@]}" "${tests[@]}" || status=1
+fi
+if $timed; then
+    # SPEED_FLAGS="--shape llama-1b" suits a GPU of under 32 GB.
+    "$PYTHON" benchmarks/engine_speed.py "${speed[@]}" ${SPEED_FLAGS:-} || status=1
+fi
+exit $status

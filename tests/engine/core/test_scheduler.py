@@ -1,0 +1,174 @@
+"""The scheduler against a runner whose "KV" is a record of everything that each token could see."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from despina.engine.core.block_pool import BlockPool
+from despina.engine.core.plan import StepResult
+from despina.engine.core.request import MediaItem, Prompt, Request, Span
+from despina.engine.core.scheduler import Scheduler, SchedulerLimits
+
+
+def visible_content(prompt, token_ids, position):
+    end = next((end for start, end in prompt.two_way_spans if start <= position < end), position + 1)
+    media = tuple((item.key, int(item.positions[0])) for item in prompt.media if item.positions[0] < end)
+    spans = tuple(span for span in prompt.two_way_spans if span.start < end)
+    return hash((position, tuple(token_ids[:end]), media, spans))
+
+
+def next_token(prompt, token_ids):
+    return visible_content(prompt, token_ids, len(token_ids) - 1) % 3
+
+
+def solo_answer(request):
+    token_ids = list(request.prompt.token_ids)
+    for _ in range(request.max_tokens):
+        token_ids.append(next_token(request.prompt, token_ids))
+        if token_ids[-1] in request.stop_token_ids:
+            break
+    return token_ids[len(request.prompt.token_ids) :]
+
+
+class RecordingRunner:
+    def __init__(self, limits, doomed=()):
+        self.limits, self.doomed = limits, doomed
+        self.seats, self.slots = {}, {}
+
+    def execute(self, plan):
+        for seat in plan.vacated:
+            del self.seats[seat]
+        for seat, request, output_ids, block_ids in plan.admissions:
+            assert seat not in self.seats and 0 <= seat < self.limits.num_seats
+            self.seats[seat] = (request, request.prompt.token_ids + output_ids, block_ids)
+        for seat, block_id in plan.new_blocks:
+            self.seats[seat][2].append(block_id)
+        self.check_budget(plan)
+        for seat, start, end in plan.chunks:
+            request, token_ids, _ = self.seats[seat]
+            assert start < end and not any(
+                span.start < end < span.end for span in request.prompt.two_way_spans
+            )
+            for position in range(start, end):
+                content = visible_content(request.prompt, token_ids, position)
+                self.slots[self.slot(seat, position)] = "garbage" if request.id in self.doomed else content
+        result = StepResult()
+        for seat, _, end in plan.chunks:
+            request, token_ids, _ = self.seats[seat]
+            if request.id in self.doomed:
+                result.failures[seat] = "doomed"
+                continue
+            for position in range(end):
+                assert self.slots[self.slot(seat, position)] == visible_content(
+                    request.prompt, token_ids, position
+                )
+            if end == len(token_ids):
+                token_ids.append(next_token(request.prompt, token_ids))
+                result.token_ids[seat] = token_ids[-1]
+        return result
+
+    def slot(self, seat, position):
+        index, offset = divmod(position, self.limits.block_size)
+        assert 0 <= self.seats[seat][2][index] < self.limits.num_blocks
+        return self.seats[seat][2][index], offset
+
+    def check_budget(self, plan):
+        """Only one piece that cannot be split may go over."""
+        if sum(end - start for _, start, end in plan.chunks) > self.limits.token_budget:
+            ((seat, start, end),) = [chunk for chunk in plan.chunks if chunk.end - chunk.start > 1]
+            spans = self.seats[seat][0].prompt.two_way_spans
+            assert not self.limits.chunked_prefill or any(
+                span.start <= start and span.end == end for span in spans
+            )
+
+
+def random_request(rng, request_id, capacity):
+    """From few ingredients, so that many requests nearly share a prefix."""
+    length = rng.randint(1, min(capacity, 24))
+    token_ids = [int(rng.random() < 0.05) for _ in range(length)]
+    start = rng.randrange(min(length, 6))
+    end = min(length, start + rng.choice([3, 9]))
+    media = [MediaItem(rng.choice([b"cat", b"dog"]), {}, np.arange(start, end))] if rng.random() < 0.4 else []
+    spans = rng.choice([[], [], [Span(start, end)], [Span(0, length)]])
+    max_tokens = rng.randint(1, min(capacity + 1 - length, 20))
+    return Request(
+        request_id,
+        Prompt(token_ids, media, spans),
+        max_tokens,
+        stop_token_ids=frozenset(rng.choice([[], [2]])),
+    )
+
+
+def random_limits(rng):
+    return SchedulerLimits(
+        num_blocks=rng.choice([1, 3, 8, 20, 100]),
+        block_size=rng.choice([1, 2, 4, 7]),
+        num_seats=rng.choice([1, 3, 16]),
+        token_budget=rng.choice([1, 2, 5, 16, 200]),
+        prefix_caching=rng.random() < 0.8,
+        chunked_prefill=rng.random() < 0.8,
+    )
+
+
+def simulate(seed):
+    rng = random.Random(seed)
+    limits = random_limits(rng)
+    requests = [random_request(rng, index, limits.num_blocks * limits.block_size) for index in range(40)]
+    doomed = {request.id for request in requests if rng.random() < 0.05}
+    scheduler, runner = Scheduler(limits), RecordingRunner(limits, doomed)
+    arriving, unfinished, answers = list(requests), [], {request.id: [] for request in requests}
+    while arriving or scheduler.has_work:
+        for _ in range(min(len(arriving), rng.choice([0, 0, 1, 5]))):
+            scheduler.add(request := arriving.pop(0))
+            unfinished.append(request.id)
+        if unfinished and rng.random() < 0.03:
+            scheduler.remove(unfinished.pop(rng.randrange(len(unfinished))))
+        plan = scheduler.schedule()
+        output = scheduler.update(plan, runner.execute(plan))
+        # No starving: the oldest request advances in every step, whatever else arrives.
+        assert not unfinished or unfinished[0] in {runner.seats[chunk.seat][0].id for chunk in plan.chunks}
+        for request_id, token_id, _, finish_reason in output.tokens:
+            answers[request_id].append(token_id)
+            if finish_reason:
+                assert answers[request_id] == solo_answer(requests[request_id])
+                unfinished.remove(request_id)
+        for request_id in output.failures:
+            assert request_id in doomed
+            unfinished.remove(request_id)
+    assert not unfinished and not runner.seats
+    assert sorted(scheduler.pool.acquire(limits.num_blocks, [])) == list(range(limits.num_blocks))
+    return scheduler.counts
+
+
+def test_no_block_leaks_no_request_starves_and_no_stale_kv_is_read():
+    totals = Counter()
+    for seed in range(500):
+        totals.update(vars(simulate(seed)))
+    assert totals["num_preemptions"] > 500 and totals["num_cached_tokens"] > 5000
+
+
+def test_running_requests_decode_before_a_long_prompt_takes_the_rest_of_the_budget():
+    limits = SchedulerLimits(num_blocks=100, block_size=4, num_seats=4, token_budget=10)
+    scheduler, runner = Scheduler(limits), RecordingRunner(limits)
+    for request_id, length in enumerate([2, 20, 1]):
+        scheduler.add(Request(request_id, Prompt([request_id] * length), 9))
+    steps = []
+    for _ in range(3):
+        plan = scheduler.schedule()
+        scheduler.update(plan, runner.execute(plan))
+        steps.append(plan.chunks)
+    assert steps == [[(0, 0, 2), (1, 0, 8)], [(0, 2, 3), (1, 8, 17)], [(0, 3, 4), (1, 17, 20), (2, 0, 1)]]
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_the_pool_reuses_touched_blocks_first_and_evicts_cached_ones_last(is_cached):
+    pool = BlockPool(4)
+    first = pool.acquire(2, [])
+    if is_cached:
+        pool.publish(0, b"head")
+        pool.publish(1, b"tail")
+    pool.release(first)
+    assert pool.acquire(3, []) == ([2, 3, 1] if is_cached else [0, 1, 2])
+    assert pool.find_prefix([b"head", b"tail"]) == ([0] if is_cached else [])

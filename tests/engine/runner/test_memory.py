@@ -1,0 +1,69 @@
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+
+from despina import LoadError
+from despina.engine.runner.memory import GpuProfile, heaviest_step, profile_gpu, rehearse
+from despina.engine.runner.runner import Runner
+from despina.engine.step_loop import load_step_loop
+from tests.support.cases import CASES
+from tests.support.checkpoints import VISION_MODELS
+from tests.support.harness import Harness
+from tests.support.media import picture
+
+GIB = 1 << 30
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("name", VISION_MODELS)
+def test_the_heaviest_step_is_the_budget_plus_the_largest_image(name, tiny):
+    harness = Harness(tiny(name))
+    plan = heaviest_step(harness.family, harness.settings, token_budget=64, context_length=1024)
+    (largest,) = [item for admission in plan.admissions for item in admission.request.prompt.media]
+    for size in [(900, 900), (1920, 1080), (2000, 60), (60, 2000), (8, 8)]:
+        (item,) = harness.prompt(replace(CASES[name][0], images=(picture(*size),))).media
+        assert len(item.positions) <= len(largest.positions)
+    assert sum(chunk.end for chunk in plan.chunks) >= 64 + len(largest.positions)
+    assert len(plan.chunks) > harness.settings.max_num_seqs
+    rehearse(harness.model, plan, 16)
+
+
+def test_the_heaviest_step_holds_a_whole_context_when_prompts_are_not_chunked(tiny):
+    harness = Harness(tiny("llama"), enable_chunked_prefill=False)
+    assert heaviest_step(harness.family, harness.settings, 64, 1000).chunks[-1].end == 999
+
+
+def test_the_pool_takes_what_is_left_of_our_share_or_of_the_free_memory():
+    alone = GpuProfile(total=80 * GIB, free=63 * GIB, weights=16 * GIB, activations=2 * GIB)
+    assert alone.pool_bytes(0.5, has_encoder=False) == (40 - 16 - 2 - 0.75) * GIB
+    assert alone.pool_bytes(0.5, has_encoder=True) == (40 - 16 - 2 - 1) * GIB
+    assert replace(alone, free=10 * GIB).pool_bytes(0.9, has_encoder=True) == (10 - 2 - 1) * GIB
+
+
+def test_the_profile_reads_the_peak_of_the_rehearsal(tiny, monkeypatch):
+    harness = Harness(tiny("llama"))
+    plan = heaviest_step(harness.family, harness.settings, 64, 1000)
+    readings = {"max_memory_reserved": 7, "memory_reserved": 4, "mem_get_info": (90, 100)}
+    for name in (*readings, "empty_cache", "reset_peak_memory_stats", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, lambda name=name: readings.get(name))
+    assert profile_gpu(harness.model, plan, 16) == GpuProfile(total=100, free=90, weights=4, activations=3)
+
+    def runs_out(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(harness.model.decoder, "forward", runs_out)
+    with pytest.raises(LoadError, match="lower `max_num_batched_tokens`"):
+        profile_gpu(harness.model, plan, 16)
+
+
+def test_a_cpu_pool_is_bounded_untouched_and_needs_no_profile(tiny, monkeypatch):
+    harness = Harness(tiny("idefics3"), num_gpu_blocks_override=None)
+    monkeypatch.setenv("DESPINA_OPS", "auto")
+    monkeypatch.setattr(Runner, "execute", None)
+    before = psutil.Process().memory_info().rss
+    loop = load_step_loop(harness.family, harness.settings, "cpu")
+    pool_bytes = sum(part.nbytes for layer in loop.runner.pool.layers for part in layer)
+    assert 1 * GIB < pool_bytes < 4.01 * GIB
+    assert psutil.Process().memory_info().rss - before < pool_bytes / 20

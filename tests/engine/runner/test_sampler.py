@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+from despina.engine.core.plan import Admission, StepPlan
+from despina.engine.core.request import Prompt, Request, Sampling
+from despina.engine.runner.noise import draw
+from despina.engine.runner.sampler import sample, shaped_logits
+from despina.engine.runner.seats import Seats
+from tests.support.shapes import DEVICE
+
+pytestmark = pytest.mark.device
+VOCAB_SIZE = 700
+MIXED = [
+    Sampling(0.7, seed=1),
+    Sampling(1.3, top_k=5, seed=2),
+    Sampling(1.0, top_p=0.6, seed=3, num_logprobs=3),
+    Sampling(0.9, top_k=40, top_p=0.8, min_p=0.02, seed=4),
+    Sampling(2.0, top_k=10**9, min_p=0.3, seed=-5, num_logprobs=0),
+    Sampling(1.0, top_p=1e-9),
+]
+
+
+def seated(samplings, prompt_ids=(0,), output_ids=()):
+    table = Seats(len(samplings), 32, 16)
+    requests = [
+        Request(seat, Prompt(list(prompt_ids)), 9, sampling) for seat, sampling in enumerate(samplings)
+    ]
+    table.apply(
+        StepPlan(admissions=[Admission(request.id, request, list(output_ids), []) for request in requests])
+    )
+    return table, np.arange(len(samplings))
+
+
+def random_logits(num_rows):
+    return 3 * torch.randn(num_rows, VOCAB_SIZE, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+
+
+def test_each_row_is_shaped_as_transformers_would_shape_it():
+    logits = random_logits(len(MIXED))
+    shaped = shaped_logits(logits, seated(MIXED)[0].sampling)
+    for row, sampling in enumerate(MIXED):
+        warpers = hf.LogitsProcessorList(
+            [hf.TemperatureLogitsWarper(sampling.temperature), hf.MinPLogitsWarper(sampling.min_p)]
+        )
+        warpers += [hf.TopKLogitsWarper(sampling.top_k or VOCAB_SIZE), hf.TopPLogitsWarper(sampling.top_p)]
+        expected = warpers(None, logits[row, None].cpu())[0]
+        assert torch.equal(shaped[row].isinf().cpu(), expected.isinf())
+        torch.testing.assert_close(shaped[row].softmax(-1).cpu(), expected.softmax(-1))
+
+
+@pytest.mark.parametrize("varying", ["seeds", "steps"])
+def test_draws_follow_the_softmax(varying):
+    count, logits = 20_000, random_logits(1)
+    logits[0, 256:512] = -torch.inf  # a whole group
+    numbers, zeros = torch.arange(count, device=DEVICE), torch.zeros(count, dtype=torch.int64, device=DEVICE)
+    tokens = draw(logits.expand(count, -1), *((numbers, zeros) if varying == "seeds" else (zeros, numbers)))
+    observed, expected = tokens.bincount(minlength=VOCAB_SIZE), logits[0].softmax(-1) * count
+    assert observed[256:512].sum() == 0
+    common = expected > 10
+    chi_square = ((observed - expected)[common] ** 2 / expected[common]).sum()
+    assert common.sum() > 40 and chi_square < common.sum() + 4 * (2 * common.sum()) ** 0.5
+
+
+def test_a_row_does_not_depend_on_its_batch():
+    samplings = [*MIXED, Sampling(), Sampling(repetition_penalty=2.0)]
+    logits = random_logits(len(samplings))
+    together = sample(logits.clone(), *seated(samplings)).token_ids.tolist()
+    assert together == [
+        sample(logits[row, None].clone(), *seated([one])).token_ids.item()
+        for row, one in enumerate(samplings)
+    ]
+    assert together[5:7] == logits[5:7].argmax(-1).tolist()
+
+
+def test_nan_logits_stay_in_the_vocabulary():
+    logits = torch.full((len(MIXED), VOCAB_SIZE), torch.nan, device=DEVICE)
+    assert all(0 <= token < VOCAB_SIZE for token in sample(logits, *seated(MIXED)).token_ids.tolist())
+
+
+def test_penalties_and_the_logprobs_before_them():
+    sampling = Sampling(presence_penalty=0.5, frequency_penalty=0.25, repetition_penalty=2.0, num_logprobs=2)
+    logits = torch.tensor([[8.0, -1.0, 9.0, 4.5, 6.0]], device=DEVICE)
+    before = logits[0].log_softmax(-1).tolist()
+    # Token 7 has an embedding, but no row in the head.
+    table, seats = seated([sampling], prompt_ids=[0, 1, 7], output_ids=[2, 2, 4])
+    sampled = sample(logits, table, seats)
+    assert logits[0].tolist() == [4.0, -2.0, 4.5 - 0.5 - 0.5, 4.5, 3.0 - 0.25 - 0.5]
+    expected = [
+        (3, pytest.approx(before[3]), 4),
+        (2, pytest.approx(before[2]), 1),
+        (0, pytest.approx(before[0]), 2),
+    ]
+    assert sampled.ranked_tokens(np.array([2])) == {0: expected}
