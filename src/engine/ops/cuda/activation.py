@@ -12,7 +12,7 @@ _TILE = 1024
 @triton.jit
 def activation_kernel(
     output: tl.tensor,
-    x,
+    x: tl.tensor,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
     ACTIVATION: tl.constexpr,
