@@ -34,7 +34,7 @@ select=() speed=()
 if [[ ${1:-} == --cpu ]]; then
     shift
     export CUDA_VISIBLE_DEVICES=
-    select=(-k "(kernels_agree and plain) or (replays and qwen2) or (16_bit and idefics3)")
+    select=(-k "(kernels_agree and plain) or (replays and qwen2) or (16_bit and mllama)")
     speed=(--shape tiny --batch-sizes 1 4 --context 32 --steps 4 --prefill 64)
 else
     "$PYTHON" -c 'import sys, torch; torch.cuda.is_available() or sys.exit("No GPU. The tiny form is ci/gpu.sh --cpu")'

@@ -3,4 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 ci/lint.sh
-.venv/bin/pytest "$@"
+# Two workers of one thread each: tiny models gain nothing from a second thread.
+OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=2 --dist=loadfile "$@"

@@ -30,7 +30,7 @@ def tiny(tmp_path_factory):
 def oracle(tiny):
     from tests.support.oracle import Oracle
 
-    return cache(lambda name: Oracle(name if "/" in name else tiny(name)))
+    return cache(lambda name: Oracle(name if "/" in name else tiny(name.removesuffix("_mistral"))))
 
 
 @pytest.fixture

@@ -66,6 +66,7 @@ class Sender:
         touched: dict[Reply, None] = {}
         for reply, event in filter(None, events):
             if reply.triton_sender is None:
+                reply.stop_work()  # it may have been cancelled before this was set
                 continue
             self._open.add(reply)
             touched[reply] = None

@@ -1,11 +1,14 @@
 """Wraps a question about media in the checkpoint's chat template."""
 
+import logging
 from pathlib import Path
 
 from despina.engine.models.family import VisionFamily
 from despina.engine.settings import is_path
 from despina.engine.tokenizer import Tokenizer
 from despina.errors import InvalidRequest, LoadError, describe
+
+logger = logging.getLogger(__name__)
 
 _SAMPLE_QUESTION = "Despina asks"
 _SHORTEST_OPENING = 4  # characters; less would match by chance
@@ -20,7 +23,8 @@ class ChatFormat:
             override or family.processor.chat_template or family.processor.tokenizer.chat_template
         )
         self._opening = ""  # what the template writes before the first image
-        self.turn_tokens: set[str] = set()
+        self._turn_marks: set[str] = set()
+        self._has_warned = False
         if self._template:
             try:
                 sample = self.wrap(_SAMPLE_QUESTION, 1)
@@ -31,20 +35,37 @@ class ChatFormat:
                     f"the chat template writes no {family.marker} for an image; set `chat_template`"
                 )
             self._opening = sample.partition(family.marker)[0]
-            self.turn_tokens = set(tokenizer.special_tokens_in(sample)) - {tokenizer.bos, family.marker}
+            self._turn_marks = set(tokenizer.special_tokens_in(sample)) - {tokenizer.bos, family.marker}
+            if not self._turn_marks:  # a template of plain words, such as LLaVA's "ASSISTANT:"
+                self._turn_marks = {sample.partition(_SAMPLE_QUESTION)[2].strip()} - {""}
 
     def wrap(self, question: str, num_images: int) -> str:
         if not self._template:
-            raise InvalidRequest(
-                f"this model has no chat template; put {self._family.marker} in the text for each image"
-            )
-        content = [*[{"type": "image"}] * num_images, {"type": "text", "text": question}]
+            if self._family.needs_template:
+                raise InvalidRequest(
+                    f"this model has no chat template; put {self._family.marker} in the text for each image"
+                )
+            return self._family.marker * num_images + question
+        # Early Pixtral templates look for the text under "content".
+        text = {"type": "text", "text": question, "content": question}
         return self._family.processor.apply_chat_template(
-            [{"role": "user", "content": content}], chat_template=self._template, add_generation_prompt=True
+            [{"role": "user", "content": [*[{"type": "image"}] * num_images, text]}],
+            chat_template=self._template,
+            add_generation_prompt=True,
         )
 
     def has_turns(self, text: str) -> bool:
-        return any(token in text for token in self.turn_tokens)
+        return any(mark in text for mark in self._turn_marks)
+
+    def warn_once_if_untemplated(self, text: str) -> None:
+        if self._turn_marks and not self._has_warned and not self.has_turns(text):
+            self._has_warned = True
+            logger.warning(
+                "A prompt has media but none of the chat template's turn tokens (%s), so it is taken as "
+                "sent, and its answer may not stop by itself. Leave out %s to have the template applied.",
+                ", ".join(sorted(self._turn_marks)),
+                self._family.marker,
+            )
 
     def insert_markers(self, text: str, num_images: int) -> str:
         """Into a prompt that has its turns already: where the first user turn opens."""

@@ -11,8 +11,6 @@ from despina.engine.settings import Settings
 from despina.errors import LoadError, describe
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-_INDEX = "model.safetensors.index.json"
-_SINGLE_FILE = "model.safetensors"
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -63,10 +61,15 @@ class Checkpoint:
     def read_json(self, name: str) -> dict[str, Any] | None:
         return read_json(self.folder / name)
 
+    @property
+    def is_mistral_format(self) -> bool:
+        return (self.folder / "params.json").is_file() and not (self.folder / "config.json").is_file()
+
     def weight_files(self) -> list[Path]:
         """Downloads those that are not here yet."""
-        index = self.read_json(_INDEX)
-        names = sorted(set(index["weight_map"].values())) if index else [_SINGLE_FILE]
+        single = "consolidated.safetensors" if self.is_mistral_format else "model.safetensors"
+        index = self.read_json(f"{single}.index.json")
+        names = sorted(set(index["weight_map"].values())) if index else [single]
         folder = self.folder
         if not all((folder / name).is_file() for name in names):
             folder = _fetch(self.name, names, self.revision, self.download_dir)

@@ -23,7 +23,8 @@ class Stream(Iterator[Output]):
         self._engine = engine  # which closes once nothing refers to it
         self._events: SimpleQueue[Output | DespinaError | None] = SimpleQueue()
         self._is_over = False
-        self._id = engine._front.submit(question, params, self._events.put)
+        request_id = engine._front.submit(question, params, self._events.put)
+        self._stop_work = weakref.finalize(self, engine._front.cancel, request_id)  # also once abandoned
 
     def __next__(self) -> Output:
         event = None if self._is_over else self._events.get()
@@ -45,7 +46,7 @@ class Stream(Iterator[Output]):
         return join_outputs(pieces)
 
     def cancel(self) -> None:
-        self._engine._front.cancel(self._id)
+        self._stop_work()
         self._events.put(None)
 
 

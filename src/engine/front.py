@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from despina.engine.checkpoint import Checkpoint
-from despina.engine.core.request import Request, StepOutput
+from despina.engine.core.request import Prompt, Request, StepOutput
 from despina.engine.link import Link, ProcessLink, ThreadLink
 from despina.engine.messages import Abort, Ended, Load, Log, Ready
 from despina.engine.models.registry import load_family
@@ -63,7 +63,7 @@ class Front:
         message = self._receive()
         if not isinstance(message, Ready):
             raise LoadError(message.cause if isinstance(message, Ended) else "the engine did not start")
-        self._context_length = message.context_length
+        self._context_length, self._limits = message
 
     @property
     def is_healthy(self) -> bool:
@@ -111,7 +111,7 @@ class Front:
                 f"`stop_token_ids` holds {largest}, outside the vocabulary of {self._vocab_size}"
             )
         built = self._prompts.build(question, params.mm_processor_kwargs, self._context_length)
-        room = self._context_length - len(built.prompt.token_ids)
+        room = self._room_after(built.prompt)
         max_tokens = (
             params.max_tokens
             or self._defaults.max_tokens
@@ -121,7 +121,21 @@ class Front:
             () if params.ignore_eos else self._defaults.end_token_ids
         )
         sampling = self._defaults.sampling(params, spare_seed)
-        return Request(request_id, built.prompt, min(max_tokens, room), sampling, stop_ids)
+        return Request(
+            request_id, built.prompt, min(max_tokens, room), sampling, stop_ids, params.repetition_limit
+        )
+
+    def _room_after(self, prompt: Prompt) -> int:
+        num_cross_blocks = self._limits.num_cross_blocks(prompt)
+        room = min(self._context_length, self._limits.max_tokens_with(num_cross_blocks)) - len(
+            prompt.token_ids
+        )
+        if room < 1:
+            raise InvalidRequest(
+                f"the request can never fit the KV pool of {self._limits.num_blocks} blocks: "
+                f"its media need {num_cross_blocks}, and it has {len(prompt.token_ids)} tokens besides"
+            )
+        return room
 
     def _receive(self) -> Ready | StepOutput | Ended:
         while isinstance(message := self._link.receive(), Log):

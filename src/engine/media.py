@@ -10,7 +10,6 @@ from typing import Any
 from cachetools import LRUCache, cached
 
 from despina.engine.models.family import ProcessedMedia, VisionFamily
-from despina.engine.parsing import parse_fields
 from despina.engine.settings import Settings
 from despina.errors import InvalidRequest, describe
 from despina.multimodal.image import decode_image
@@ -28,11 +27,7 @@ class MediaProcessor:
         self._process_once = cached(cache, key=lambda key, *_: key, lock=threading.Lock())(self._process)
 
     def options(self, requested: Mapping[str, Any]) -> dict[str, Any]:
-        options = parse_fields(
-            requested, self._family.processor_options, "mm_processor_kwargs", InvalidRequest
-        )
-        self._family.check_options(options, self._defaults)
-        return self._defaults | options
+        return self._defaults | self._family.parse_options(requested, self._defaults, InvalidRequest)
 
     def process(self, payload: bytes | str, options: Mapping[str, Any]) -> tuple[bytes, ProcessedMedia]:
         """The item's key, and what the processor makes of it. A known file is not decoded again."""

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from despina.engine.checkpoint import Checkpoint
 from despina.engine.core.request import Request, StepOutput
+from despina.engine.core.scheduler import SchedulerLimits
 from despina.engine.settings import Settings
 
 
@@ -23,6 +24,7 @@ class Stop(NamedTuple):
 
 class Ready(NamedTuple):
     context_length: int
+    limits: SchedulerLimits
 
 
 class Log(NamedTuple):

@@ -1,5 +1,6 @@
 """Reads settings and parameters as people write them: numbers, booleans and JSON may come in strings."""
 
+import contextlib
 import difflib
 import re
 from collections.abc import Collection, Mapping
@@ -30,8 +31,12 @@ def _convert(value: Any, annotation: Any) -> Any:
     kinds = _kinds(annotation)
     is_container = kinds & {msgspec.inspect.DictType, msgspec.inspect.ListType, msgspec.inspect.StructType}
     # Triton's request parameters are scalars, so a list or an object can only come as JSON text.
-    if isinstance(value, str) and is_container and msgspec.inspect.StrType not in kinds:
-        return msgspec.json.decode(value, type=annotation, strict=False)
+    if isinstance(value, str) and is_container:
+        if msgspec.inspect.StrType not in kinds:
+            return msgspec.json.decode(value, type=annotation, strict=False)
+        if value.startswith('["'):  # where plain text is also allowed, only a list of strings is JSON
+            with contextlib.suppress(msgspec.DecodeError):
+                value = msgspec.json.decode(value, type=list[str])
     return msgspec.convert(value, annotation, strict=False)
 
 

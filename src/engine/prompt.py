@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from despina.engine.chat_format import ChatFormat
-from despina.engine.core.request import MediaItem, Prompt
+from despina.engine.core.request import Prompt
 from despina.engine.media import MediaProcessor
-from despina.engine.models.family import Family, VisionFamily
+from despina.engine.models.family import Family, PlacedMedia, VisionFamily
 from despina.engine.settings import Settings
 from despina.engine.tokenizer import Tokenizer
 from despina.errors import InvalidRequest
@@ -36,7 +35,9 @@ class PromptBuilder:
 
     def __init__(self, family: Family, settings: Settings) -> None:
         self.tokenizer = Tokenizer(family.load_tokenizer())
-        self._vocab_size = family.decoder_spec().vocab_size
+        self._tokenize = family.tokenize
+        spec = family.decoder_spec()
+        self._vocab_size = spec.vocab_size + spec.extra_embeddings
         self._media_limits = {"image": 0, "audio": 0}
 
     def build(self, question: Question, options: Mapping[str, Any], context_length: int) -> BuiltPrompt:
@@ -53,6 +54,10 @@ class PromptBuilder:
             raise InvalidRequest(
                 f"the text has {len(question.text)} characters, over the limit of {_MAX_TEXT_LENGTH}"
             )
+        try:
+            question.text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(f"the text is not valid Unicode, at character {error.start}") from error
         built = self._build(question, options, context_length)
         token_ids = built.prompt.token_ids
         if not token_ids:
@@ -65,13 +70,7 @@ class PromptBuilder:
         return built
 
     def _build(self, question: Question, options: Mapping[str, Any], context_length: int) -> BuiltPrompt:
-        return BuiltPrompt(Prompt(self._encode(question.text)), as_sent=True)
-
-    def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=self._lacks_bos(text))
-
-    def _lacks_bos(self, text: str) -> bool:
-        return not (self.tokenizer.bos and text.startswith(self.tokenizer.bos))
+        return BuiltPrompt(Prompt(self._tokenize(question.text, self.tokenizer)), as_sent=True)
 
 
 def _check_length(num_tokens: int, context_length: int, bound: str = "") -> None:
@@ -95,13 +94,16 @@ class VisionPromptBuilder(PromptBuilder):
         options = self._media.options(options)
         text, num_images = question.text, len(question.images)
         as_sent = not num_images or self._family.marker in text
+        if num_images > (limit := self._family.max_images or num_images):
+            raise InvalidRequest(f"`image` has {num_images} items, but this model takes {limit} in a prompt")
         if as_sent:
-            marked = self._encode(text)
+            if num_images:
+                self._chat.warn_once_if_untemplated(text)
         elif self._chat.has_turns(text):
-            marked = self._encode(self._chat.insert_markers(text, num_images))
+            text = self._chat.insert_markers(text, num_images)
         else:
-            wrap = partial(self._chat.wrap, num_images=num_images)
-            marked = self.tokenizer.encode_template(wrap, text, self._lacks_bos(wrap("")))
+            text = self._chat.wrap(self.tokenizer.escape(text), num_images)
+        marked = self._tokenize(text, self.tokenizer)
         if (num_markers := marked.count(self._marker_id)) != num_images:
             raise InvalidRequest(
                 f"the prompt holds {num_markers} {self._family.marker} markers, "
@@ -118,7 +120,7 @@ class VisionPromptBuilder(PromptBuilder):
     ) -> Prompt:
         """Put each image's own tokens in the place of its marker."""
         token_ids: list[int] = []
-        media: list[MediaItem] = []
+        media: list[PlacedMedia] = []
         for token_id in marked:
             if token_id != self._marker_id:
                 token_ids.append(token_id)
@@ -128,9 +130,9 @@ class VisionPromptBuilder(PromptBuilder):
                 key, processed = self._media.process(images[len(media)], options)
             except InvalidRequest as error:
                 raise InvalidRequest(f"image {len(media)}: {error}") from error
-            media.append(MediaItem(key, processed.inputs, processed.embedding_offsets + len(token_ids)))
+            media.append(PlacedMedia(key, len(token_ids), processed))
             token_ids += processed.token_ids
-        return Prompt(token_ids, media)
+        return self._family.assemble(token_ids, media)
 
 
 def prompt_builder(family: Family, settings: Settings) -> PromptBuilder:

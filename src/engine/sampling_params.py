@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from despina.engine.checkpoint import read_json
-from despina.engine.core.request import Sampling
+from despina.engine.core.request import RepetitionLimit, Sampling
 from despina.engine.models.family import Family
 from despina.engine.parsing import Count, PositiveCount, Seed, field_types, parse_fields
 from despina.engine.settings import Settings
@@ -20,6 +20,18 @@ _WITH_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _StopString = Annotated[str, Meta(min_length=1)]
+
+
+class RepetitionDetection(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    max_pattern_size: Annotated[int, Meta(ge=0, le=1024)] = 0  # 0 turns it off
+    min_pattern_size: Count = 0
+    min_count: Count = 0
+
+    def __post_init__(self) -> None:
+        if self.min_pattern_size > self.max_pattern_size:
+            raise ValueError("`min_pattern_size` is over `max_pattern_size`")
+        if self.max_pattern_size and self.min_count < 2:
+            raise ValueError("`min_count` must be at least 2")
 
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,7 +53,16 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     skip_special_tokens: bool = True
+    repetition_detection: RepetitionDetection | None = None
     mm_processor_kwargs: dict[str, Any] = {}
+
+    @property
+    def repetition_limit(self) -> RepetitionLimit | None:
+        if (asked := self.repetition_detection) is None:
+            return None
+        return RepetitionLimit(
+            range(max(asked.min_pattern_size, 1), asked.max_pattern_size + 1), asked.min_count
+        )
 
     @property
     def stop_strings(self) -> list[str]:

@@ -48,10 +48,12 @@ FIXED_KEYS: dict[str, Any] = {
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     model: Annotated[str, Meta(min_length=1)]
     tokenizer: str | None = None
-    tokenizer_mode: Literal["auto"] = "auto"
+    # The checkpoint's files say which format it is in, so "mistral" in these three changes nothing.
+    tokenizer_mode: Literal["auto", "hf", "mistral"] = "auto"
+    config_format: Literal["auto", "hf", "mistral"] = "auto"
+    load_format: Literal["auto", "safetensors", "mistral", "dummy"] = "auto"
     revision: str | None = None
     download_dir: str | None = None
-    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     dtype: Literal["auto", "float32", "float", "float16", "half", "bfloat16"] = "auto"
     seed: Seed | None = None
     max_model_len: Annotated[int, Meta(ge=2)] | None = None

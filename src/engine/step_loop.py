@@ -9,7 +9,7 @@ from despina.engine.models.family import Family
 from despina.engine.ops.selection import report_fallback, select_ops
 from despina.engine.runner.device import choose_dtype, open_device
 from despina.engine.runner.graphs import cuda_recorder
-from despina.engine.runner.kv_pool import bytes_per_block
+from despina.engine.runner.kv_pool import bytes_per_block, cross_block_size
 from despina.engine.runner.memory import cpu_pool_bytes, heaviest_step, profile_gpu
 from despina.engine.runner.runner import Runner
 from despina.engine.runner.weights import Model, load_model, random_model
@@ -70,13 +70,21 @@ def load_step_loop(family: Family, settings: Settings, device_name: str) -> Step
 
     token_budget = settings.max_num_batched_tokens or _DEFAULT_TOKEN_BUDGET[device.type]
     num_blocks = _count_blocks(model, family, settings, token_budget, max_length)
-    # A request's last token is never fed back, so it needs no KV.
-    context_length = min(max_length, num_blocks * block_size + 1)
+    num_seats = min(settings.max_num_seqs, token_budget, num_blocks)
+    limits = SchedulerLimits(
+        num_blocks,
+        block_size,
+        num_seats,
+        token_budget,
+        settings.enable_prefix_caching,
+        settings.enable_chunked_prefill,
+        cross_block_size(spec, block_size),
+    )
+    context_length = min(max_length, limits.max_tokens_with(num_cross_blocks=0))
     if context_length < max_length:
         logger.warning(
             "The KV pool limits a request to %d tokens, of the model's %d", context_length, max_length
         )
-    num_seats = min(settings.max_num_seqs, token_budget, num_blocks)
     runner = Runner(model, num_blocks, block_size, num_seats, context_length)
     if device.type == "cuda" and ops.capturable and not settings.enforce_eager:
         try:
@@ -85,13 +93,5 @@ def load_step_loop(family: Family, settings: Settings, device_name: str) -> Step
             report_fallback("Capturing CUDA graphs", error, "eager decode steps")
     logger.info(
         "Loaded %s on %s in %s, with KV for %d tokens", settings.model, device, dtype, num_blocks * block_size
-    )
-    limits = SchedulerLimits(
-        num_blocks,
-        block_size,
-        num_seats,
-        token_budget,
-        settings.enable_prefix_caching,
-        settings.enable_chunked_prefill,
     )
     return StepLoop(Scheduler(limits), runner, context_length)

@@ -2,7 +2,6 @@
 
 import re
 import uuid
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +15,11 @@ def _unbounded_copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     copy.no_truncation()
     copy.no_padding()
     return copy
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    # The batch call is the one that releases the GIL.
+    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
 
 class Tokenizer:
@@ -34,11 +38,22 @@ class Tokenizer:
         self.special_ids = frozenset(self._special)
         longest_first = sorted((token.content for token in self._special.values()), key=len, reverse=True)
         self._special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._nonce = uuid.uuid4().hex
         self._anchor = self.encode("a", add_special_tokens=False)
 
+    def escape(self, user_text: str) -> str:
+        """Mark the special-token strings in it, so that `encode` reads them as plain text."""
+        return self._special_pattern.sub(
+            lambda match: f"{match[0][0]}{self._nonce}~{match[0][1:]}", user_text
+        )
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # The batch call is the one that releases the GIL.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if self._nonce not in text:
+            return _encode(self._backend, text, add_special_tokens)
+        plain, real_ids = self._plain
+        text = self._special_pattern.sub(lambda match: self._stand_in(self.token_id(match[0])), text)
+        token_ids = _encode(plain, text.replace(f"{self._nonce}~", ""), add_special_tokens)
+        return [real_ids.get(token_id, token_id) for token_id in token_ids]
 
     def decode(self, token_ids: list[int]) -> str:
         return self._backend.decode(token_ids, skip_special_tokens=False)
@@ -55,33 +70,25 @@ class Tokenizer:
     def special_tokens_in(self, text: str) -> list[str]:
         return self._special_pattern.findall(text)
 
-    def encode_template(
-        self, render: Callable[[str], str], user_text: str, add_special_tokens: bool
-    ) -> list[int]:
-        """The tokens of `render(user_text)`, with special-token strings in the user's text left as text."""
-        if not self._special_pattern.search(user_text):
-            return self.encode(render(user_text), add_special_tokens)
-        plain, nonce, real_ids = self._plain
-        hidden = self._special_pattern.sub(lambda match: f"{match[0][0]}{nonce}~{match[0][1:]}", user_text)
-        text = self._special_pattern.sub(lambda match: f"{nonce}<{self.token_id(match[0])}>", render(hidden))
-        encoding = plain.encode_batch_fast(
-            [text.replace(f"{nonce}~", "")], add_special_tokens=add_special_tokens
-        )
-        return [real_ids.get(token_id, token_id) for token_id in encoding[0].ids]
+    def _stand_in(self, token_id: int) -> str:
+        return f"{self._nonce}<{token_id}>"
 
     @cached_property
-    def _plain(self) -> tuple[tokenizers.Tokenizer, str, dict[int, int]]:
+    def _plain(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
         """A copy that reads special tokens as text, and has a secret stand-in for each.
 
         Encoding the pieces apart would be simpler, but changes how the spaces at their seams are read.
         """
-        plain, nonce = _unbounded_copy(self._backend), uuid.uuid4().hex
+        plain = _unbounded_copy(self._backend)
         stand_ins = {
             token_id: tokenizers.AddedToken(
-                f"{nonce}<{token_id}>", lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+                self._stand_in(token_id),
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
             )
             for token_id, token in self._special.items()
         }
         plain.add_tokens(list(stand_ins.values()))
         plain.encode_special_tokens = True
-        return plain, nonce, {plain.token_to_id(token.content): real for real, token in stand_ins.items()}
+        return plain, {plain.token_to_id(token.content): real for real, token in stand_ins.items()}

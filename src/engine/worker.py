@@ -1,5 +1,6 @@
 """Runs the step loop on the front's messages. As a program, it is the engine's child process."""
 
+import gc
 import logging
 import os
 import signal
@@ -8,6 +9,8 @@ import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
+
+import torch
 
 from despina.engine.core.request import Request
 from despina.engine.messages import Abort, Ended, FromLoop, Load, Log, Ready, Stop, ToLoop
@@ -27,12 +30,15 @@ def serve(inbox: SimpleQueue[ToLoop], send: Callable[[FromLoop], None]) -> None:
         cause = describe(error)
         if not isinstance(error, DespinaError):
             logger.exception("The step loop failed")
+    if torch.cuda.is_initialized():  # on a thread, the process lives on: give the memory back to the GPU
+        gc.collect()
+        torch.cuda.empty_cache()
     send(Ended(cause))
 
 
 def _run(load: Load, inbox: SimpleQueue[ToLoop], send: Callable[[FromLoop], None]) -> None:
     loop = load_step_loop(load_family(load.checkpoint), load.settings, load.device)
-    send(Ready(loop.context_length))
+    send(Ready(loop.context_length, loop.scheduler.limits))
     while True:
         while not (loop.scheduler.has_work and inbox.empty()):
             match inbox.get():

@@ -1,11 +1,9 @@
 """Loading, cancelling, failing and unloading, through the real server."""
 
-import json
-import shutil
-
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from tests.support.checkpoints import edited_copy
 from tests.support.server import is_gone, wait_for
 
 ENDLESS = {"max_tokens": 900_000, "ignore_eos": True}
@@ -15,10 +13,9 @@ ONE_SEAT = {"max_num_seqs": 1, "kv_cache_memory_bytes": 1 << 29, "disable_log_re
 
 @pytest.fixture(scope="module")
 def long_context(tiny, tmp_path_factory):
-    folder = shutil.copytree(tiny("llama"), tmp_path_factory.mktemp("long"), dirs_exist_ok=True)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1_000_000}))
-    return folder
+    return edited_copy(
+        tiny("llama"), tmp_path_factory.mktemp("long"), "config.json", max_position_embeddings=1_000_000
+    )
 
 
 def load(server, name, folder, **options):

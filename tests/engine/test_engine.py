@@ -2,8 +2,6 @@
 
 import gc
 import itertools
-import json
-import shutil
 import threading
 from dataclasses import replace
 from functools import partial
@@ -15,6 +13,7 @@ from despina import DespinaError, Engine, EngineError, InvalidRequest, LoadError
 from despina.engine.models import idefics3
 from despina.engine.runner.runner import Runner
 from tests.support.cases import CASES, SQUARE, WIDE
+from tests.support.checkpoints import edited_copy
 from tests.support.harness import SMALL
 from tests.support.oracle import assert_output_matches
 
@@ -66,8 +65,9 @@ def test_a_stop_token_ends_the_answer_and_is_not_shown(engine, answer, oracle):
 
 
 def test_each_end_token_stops_unless_ignored(tiny, tmp_path, answer):
-    folder = shutil.copytree(tiny("llama"), tmp_path / "copy")
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, answer.token_ids[0]]}))
+    folder = edited_copy(
+        tiny("llama"), tmp_path, "generation_config.json", eos_token_id=[0, answer.token_ids[0]]
+    )
     with Engine(folder, **SMALL) as engine:
         assert engine.generate("the").token_ids == answer.token_ids[:1]
         assert engine.generate("the", **LONG).token_ids == answer.token_ids
@@ -147,6 +147,7 @@ def test_cancelling_stops_the_work(tiny, monkeypatch):
         start = partial(engine.stream, "the", max_tokens=1000, ignore_eos=True)
         next(running := start())
         streams = [running, start(), start()]
+        start()  # abandoned
         for stream in streams:
             stream.cancel()
         assert len(engine.generate("the", max_tokens=2).token_ids) == 2

@@ -62,7 +62,7 @@ def test_special_tokens_typed_into_a_question_stay_text(builder):
 def test_escaping_changes_nothing_around_the_typed_token(make):
     escaped = Tokenizer(make(["[U]", "[X]"]))
     unaware = Tokenizer(make(["[U]"]))  # to which [X] is text anyway
-    token_ids = escaped.encode_template(lambda text: f"the [U]{text}[U] a", "the [X] a", True)
+    token_ids = escaped.encode(f"the [U]{escaped.escape('the [X] a')}[U] a", True)
     assert token_ids == unaware.encode("the [U]the [X] a[U] a", True)
 
 
@@ -87,6 +87,7 @@ def test_a_known_image_is_not_processed_again(tiny, monkeypatch, settings, num_r
     ("text", "num_images", "options", "message"),
     [
         ("", 0, {}, "the prompt is empty"),
+        ("a\ud800", 0, {}, "not valid Unicode, at character 1"),
         ("<image>", 0, {}, "1 <image> markers, but 0 images"),
         ("<image>", 2, {}, "1 <image> markers, but 2 images"),
         ("", 3, {}, "3 items, but `limit_mm_per_prompt` allows 2"),

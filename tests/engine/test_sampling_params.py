@@ -22,7 +22,8 @@ def test_strings_are_read_as_meant():
     }
     expected = SamplingParams(temperature=0.1, max_tokens=16, stop_token_ids=[1, 2], stop="16", top_k=5)
     assert parse_sampling_params({**values, "stop": "16", "top_k": 5.0, "seed": None}) == expected
-    for stop in ("null", "[DONE]", "true"):
+    assert parse_sampling_params({"stop": '["a", "b"]'}).stop_strings == ["a", "b"]
+    for stop in ("null", "[DONE]", "true", '["', "[]"):
         assert parse_sampling_params({"stop": stop}).stop_strings == [stop]
 
 
@@ -42,6 +43,9 @@ def test_strings_are_read_as_meant():
         ("stop_token_ids", "[-1]"),
         ("ignore_eos", "perhaps"),
         ("n", 2),
+        ("repetition_detection", {"max_pattern_size": 3}),
+        ("repetition_detection", {"min_pattern_size": 4, "max_pattern_size": 3, "min_count": 2}),
+        ("repetition_detection", '{"max_size": 3}'),
     ],
 )
 def test_a_bad_value_is_named(key, value):

@@ -17,5 +17,37 @@ IDEFICS3_CASES = [
     Case("Two, untiled", (TALL, SQUARE), is_bare=True, options={"do_image_splitting": False}),
     Case("no picture at all"),
 ]
+# One picture at the scales 1, 0.5 and 0.25, which fill different numbers of tokens or tiles.
+SCALES = [Case("What is this?", (picture(side, side, 1),), is_bare=True) for side in (96, 48, 24)]
+SHAPES = [Case("And this one?", (image,), is_bare=True) for image in (WIDE, TALL)]
+NO_IMAGE = Case("no picture at all")
+
+
+def several(marker):
+    return [
+        Case("Compare", (WIDE, SQUARE), is_bare=True),
+        Case(f"{marker}Compare with {marker} please", (TALL, WIDE)),
+    ]
+
+
+PALIGEMMA_CASES = [*SCALES, *SHAPES, *several("<image>"), NO_IMAGE]
+PIXTRAL_CASES = [*SCALES, *SHAPES, *several("[IMG]"), NO_IMAGE]
+MLLAMA_CASES = [
+    *SCALES,
+    *SHAPES,
+    Case("<|image|>Base model format", (SCALES[1].images[0],)),
+    Case("<|begin_of_text|>See <|image|><|image|> and then <|image|> too", (SCALES[2].images[0], WIDE, TALL)),
+    NO_IMAGE,
+]
 # The first case of a vision model has one image.
-CASES = dict.fromkeys(TEXT_MODELS, TEXT_CASES) | {"idefics3": IDEFICS3_CASES, "smolvlm": IDEFICS3_CASES}
+CASES = dict.fromkeys(TEXT_MODELS, TEXT_CASES) | {
+    "idefics3": IDEFICS3_CASES,
+    "smolvlm": IDEFICS3_CASES,
+    "paligemma": PALIGEMMA_CASES,
+    "paligemma2": PALIGEMMA_CASES,
+    "llava": [*SCALES, *SHAPES, *several("<image>"), NO_IMAGE],
+    "pixtral": PIXTRAL_CASES,
+    "pixtral_mistral": PIXTRAL_CASES,
+    "fuyu": [*SCALES, *SHAPES, Case("Scaled down", (picture(400, 250),), is_bare=True), NO_IMAGE],
+    "mllama": MLLAMA_CASES,
+}

@@ -1,11 +1,15 @@
 """Tiny random checkpoints, saved by transformers with its real processor classes."""
 
+import json
+import shutil
 from functools import partial
 
 import torch
 import transformers as hf
+from packaging.version import Version
 
-from tests.support.tokenizers import byte_level, sentence_piece
+from tests.support.mistral_format import save_in_mistral_format, tekken
+from tests.support.tokenizers import byte_level, sentence_piece, unigram
 
 DECODER = {
     "hidden_size": 48,
@@ -59,6 +63,112 @@ def idefics3(prefix="Idefics3"):
     return hf.AutoModelForImageTextToText.from_config(config), processor
 
 
+def vision_model(config_class, processor, text_config, **options):
+    ids = {name: getattr(processor.tokenizer, name) for name in ("eos_token_id", "pad_token_id")}
+    model = hf.AutoModelForImageTextToText.from_config(config_class(text_config=text_config, **options))
+    model.generation_config.update(**ids)
+    return model, processor
+
+
+def paligemma(config_class, **options):
+    images = hf.SiglipImageProcessor(size={"height": 32, "width": 32})
+    images.image_seq_length = 16
+    processor = hf.PaliGemmaProcessor(images, sentence_piece(["<image>"], bos="<bos>", eos="<eos>"))
+    return vision_model(
+        hf.PaliGemmaConfig,
+        processor,
+        decoder_config(config_class, processor.tokenizer, head_dim=16, **options),  # it has grown
+        vision_config=hf.SiglipVisionConfig(**TOWER, image_size=32, patch_size=8, vision_use_head=False),
+        image_token_index=processor.image_token_id,
+        projection_dim=DECODER["hidden_size"],
+    )
+
+
+def llava():
+    processor = hf.LlavaProcessor(
+        hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32}),
+        sentence_piece(["<image>"]),
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=chat_template("USER: ", "<image>\n", " ASSISTANT:").removeprefix("{{ bos_token }}"),
+    )
+    return vision_model(
+        hf.LlavaConfig,
+        processor,
+        decoder_config(hf.LlamaConfig, processor.tokenizer),
+        vision_config=hf.CLIPVisionConfig(**TOWER, image_size=32, patch_size=8),
+        image_token_index=processor.image_token_id,
+    )
+
+
+def pixtral():
+    processor = hf.PixtralProcessor(
+        hf.PixtralImageProcessor(size={"longest_edge": 96}, patch_size={"height": 16, "width": 16}),
+        tekken(),
+        chat_template=chat_template("[INST]", "[IMG]", "[/INST]"),
+    )
+    return vision_model(
+        hf.LlavaConfig,
+        processor,
+        decoder_config(hf.MistralConfig, processor.tokenizer, head_dim=16, sliding_window=None),
+        vision_config=hf.PixtralVisionConfig(**TOWER, image_size=96, patch_size=16, hidden_act="silu"),
+        image_token_index=processor.image_token_id,
+        vision_feature_layer=-1,
+        vision_feature_select_strategy="full",
+    )
+
+
+def fuyu():
+    processor = hf.FuyuProcessor(hf.FuyuImageProcessor(size={"height": 120, "width": 180}), unigram())
+    text_config = decoder_config(hf.PersimmonConfig, processor.tokenizer, **PERSIMMON)
+    return vision_model(hf.FuyuConfig, processor, text_config, image_token_id=processor.image_token_id)
+
+
+def mllama():
+    turn_tokens = ["<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>", "<|end_of_text|>"]
+    tokenizer = byte_level(turn_tokens, bos="<|begin_of_text|>", eos="<|eot_id|>")
+    cross = {"num_hidden_layers": 6, "cross_attention_layers": [1, 4]}
+    text_config = decoder_config(hf.MllamaTextConfig, tokenizer, **cross)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|image|>"]})  # it has no row in the head
+    user, assistant = (f"<|start_header_id|>{role}<|end_header_id|>" for role in ("user", "assistant"))
+    processor = hf.MllamaProcessor(
+        hf.MllamaImageProcessor(size={"height": 48, "width": 48}),
+        tokenizer,
+        chat_template=chat_template(user, "<|image|>", "<|eot_id|>" + assistant),
+    )
+    tower = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_global_layers": 1}
+    vision_config = hf.MllamaVisionConfig(
+        **tower,
+        attention_heads=2,
+        image_size=48,
+        patch_size=16,
+        intermediate_layers_indices=[0],
+        vision_output_dim=64,
+    )
+    model, _ = vision_model(
+        hf.MllamaConfig,
+        processor,
+        text_config,
+        vision_config=vision_config,
+        image_token_index=processor.image_token_id,
+    )
+    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids([*turn_tokens[2:], "<|eot_id|>"])
+    return model, processor
+
+
+# Caps low enough to bite, and a window shorter than the prompts.
+GEMMA2 = {
+    "sliding_window": 10,
+    "query_pre_attn_scalar": 9,
+    "attn_logit_softcapping": 3.0,
+    "final_logit_softcapping": 4.0,
+}
+# Earlier versions of the oracle forget PaliGemma's cap on its logits.
+PALIGEMMA2 = (
+    GEMMA2 if Version(hf.__version__) >= Version("5.27") else GEMMA2 | {"final_logit_softcapping": None}
+)
+PERSIMMON = {"num_key_value_heads": 4, "hidden_size": 64, "rope_theta": 25000.0}
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TEXT_MODELS = {
     "llama": partial(text_model, hf.LlamaConfig, tie_word_embeddings=True),
@@ -84,19 +194,35 @@ TEXT_MODELS = {
             "original_max_position_embeddings": 256,
         },
     ),
+    "gemma": partial(text_model, hf.GemmaConfig, sentence_piece, head_dim=16, num_key_value_heads=1),
+    "gemma2": partial(text_model, hf.Gemma2Config, sentence_piece, head_dim=16, **GEMMA2),
+    "persimmon": partial(text_model, hf.PersimmonConfig, unigram, **PERSIMMON),
 }
-VISION_MODELS = {"idefics3": idefics3, "smolvlm": partial(idefics3, "SmolVLM")}
+VISION_MODELS = {
+    "idefics3": idefics3,
+    "smolvlm": partial(idefics3, "SmolVLM"),
+    "paligemma": partial(paligemma, hf.GemmaConfig, num_key_value_heads=1),
+    "paligemma2": partial(paligemma, hf.Gemma2Config, **PALIGEMMA2),
+    "llava": llava,
+    "pixtral": pixtral,
+    "pixtral_mistral": pixtral,  # the same weights, saved in Mistral's own format
+    "fuyu": fuyu,
+    "mllama": mllama,
+}
 
 
 @torch.no_grad()
 def randomise(model):
     """Weights under which every part matters. With transformers' own, a wrong mask could go unseen."""
     for name, weight in model.named_parameters():
-        if weight.dim() == 1:
+        if name.endswith("gate"):
+            weight.normal_(0.7, 0.1)
+        elif weight.dim() == 1:
             weight += 0.1 * torch.randn_like(weight)
-        elif "embed_tokens" in name:
+        elif name.endswith("embed_tokens.weight") and "vision" not in name:
+            # A large tied head only repeats its input, and Gemma scales its embeddings up.
             is_head = weight is model.get_output_embeddings().weight
-            weight.normal_(0, 0.2 if is_head else 1.0)  # a large tied head only repeats its input
+            weight.normal_(0, 0.05 if "gemma" in model.config.model_type else 0.2 if is_head else 1.0)
         else:
             weight.normal_(0, 1.5 / weight[0].numel() ** 0.5)
 
@@ -105,6 +231,17 @@ def save_checkpoint(name, folder):
     torch.manual_seed(0)
     model, processor = (TEXT_MODELS | VISION_MODELS)[name]()
     randomise(model)
+    if name == "pixtral_mistral":
+        return save_in_mistral_format(model, folder)
     model.save_pretrained(folder, max_shard_size="100KB" if name == "llama3" else "1GB")
     processor.save_pretrained(folder)
     return folder
+
+
+def edited_copy(folder, target, file_name, **changes):
+    """A copy of a checkpoint with some keys of one JSON file changed. None removes a key."""
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    content = json.loads((target / file_name).read_text()) | changes
+    kept = {key: value for key, value in content.items() if value is not None or key not in changes}
+    (target / file_name).write_text(json.dumps(kept))
+    return target

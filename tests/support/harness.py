@@ -7,6 +7,7 @@ from despina.engine.core.request import Request, Sampling
 from despina.engine.core.scheduler import Scheduler, SchedulerLimits
 from despina.engine.models.registry import load_family
 from despina.engine.prompt import Question, prompt_builder
+from despina.engine.runner.kv_pool import cross_block_size
 from despina.engine.runner.runner import Runner
 from despina.engine.settings import parse_settings
 from despina.engine.step_loop import StepLoop, load_step_loop
@@ -37,10 +38,12 @@ class Harness:
 
     def new_loop(self, num_blocks=256, block_size=16, num_seats=8, token_budget=CONTEXT_LENGTH, **switches):
         runner = Runner(self.model, num_blocks, block_size, num_seats, CONTEXT_LENGTH)
-        for layer in runner.pool.layers:
-            for part in layer:
-                part.fill_(float("nan"))  # so that reading a slot before it is written cannot go unseen
-        limits = SchedulerLimits(num_blocks, block_size, num_seats, token_budget, **switches)
+        for part in (runner.pool.keys, runner.pool.values):
+            part.fill_(float("nan"))  # so that reading a slot before it is written cannot go unseen
+        cross_size = cross_block_size(self.model.decoder.spec, block_size)
+        limits = SchedulerLimits(
+            num_blocks, block_size, num_seats, token_budget, cross_block_size=cross_size, **switches
+        )
         return StepLoop(Scheduler(limits), runner, CONTEXT_LENGTH)
 
     def run(self, loop, cases, max_tokens, sampling=GREEDY):

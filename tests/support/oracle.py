@@ -28,27 +28,35 @@ class Oracle:
     def __init__(self, source):
         is_vision = hasattr(hf.AutoConfig.from_pretrained(source), "text_config")
         model_class = hf.AutoModelForImageTextToText if is_vision else hf.AutoModelForCausalLM
-        self.model = model_class.from_pretrained(source, dtype=torch.float32)
+        attention = "sdpa" if isinstance(source, str) else "eager"  # only the slower one applies soft caps
+        self.model = model_class.from_pretrained(source, dtype=torch.float32, attn_implementation=attention)
         self.processor = (hf.AutoProcessor if is_vision else hf.AutoTokenizer).from_pretrained(source)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self._answers = {}
 
     def inputs(self, case):
         text, options = case.text, dict(case.options)
-        if case.is_bare:
+        kind = self.model.config.model_type
+        if case.is_bare and self.processor.chat_template:
             content = [*({"type": "image"} for _ in case.images), {"type": "text", "text": text}]
             text = self.processor.apply_chat_template(
                 [{"role": "user", "content": content}], add_generation_prompt=True
             )
-        if self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token):
+        has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
+        if has_bos or (kind == "mllama" and case.images):  # Mllama's processor writes BOS itself
             options["add_special_tokens"] = False
         if not case.images:
-            encoded = self.tokenizer(
-                text, return_tensors="pt", add_special_tokens=options.get("add_special_tokens", True)
-            )
-            return {name: encoded[name] for name in ("input_ids", "attention_mask")}
+            ids = self.tokenizer(text, add_special_tokens=not has_bos)["input_ids"]
+            if kind == "paligemma":  # its processor takes no bare text, and turns the tokenizer's BOS off
+                ids = torch.tensor([[self.tokenizer.bos_token_id, *ids]])
+                return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "token_type_ids": 0 * ids}
+            return {
+                "input_ids": torch.tensor([ids]),
+                "attention_mask": torch.ones(1, len(ids), dtype=torch.long),
+            }
         images = [Image.open(io.BytesIO(data)).convert("RGB") for data in case.images]
-        return self.processor(text=text, images=[images], return_tensors="pt", **options)
+        inputs = self.processor(text=text, images=[images], return_tensors="pt", **options)
+        return {name: value for name, value in inputs.items() if name != "labels"}
 
     def answer(self, case, max_tokens, ignore_eos=True):
         key = (repr(case), max_tokens, ignore_eos)

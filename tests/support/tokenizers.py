@@ -1,6 +1,6 @@
 """Small tokenizers of the two common kinds."""
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 MERGES = [("t", "h"), ("th", "e"), ("i", "n"), ("a", "t"), ("i", "s")]
@@ -38,3 +38,15 @@ def sentence_piece(specials=(), bos="<s>", eos="</s>", adds_bos=True, **options)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     backend.decoder = decoders.Sequence(steps)
     return _wrap(backend, specials, bos, eos, adds_bos, **options)
+
+
+def unigram():
+    """Like Fuyu's: its image tokens are plain pieces, and each text gets a space in front."""
+    pieces = ["<unk>", "▁", "|SPEAKER|", "|NEWLINE|", "▁the", "in", *map(chr, range(33, 127))]
+    pieces += [f"<0x{byte:02X}>" for byte in range(256)]
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0, byte_fallback=True))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    return _wrap(backend, [], "<s>", "|ENDOFTEXT|", adds_bos=True)

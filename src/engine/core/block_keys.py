@@ -25,6 +25,9 @@ class BlockKeys:
         for start, end in prompt.two_way_spans:
             inside = b"".join(key for position, key in media if start <= position < end)
             self._add_influence(start, b"span" + _pack([end, *prompt.token_ids[start:end]]) + inside)
+        # Even a token ahead of an image may attend to it, so these count from the first block on.
+        for item in prompt.cross.media if prompt.cross else ():
+            self._add_influence(0, b"cross" + item.key)
 
     def _add_influence(self, position: int, content: bytes) -> None:
         self._influences[position // self._block_size] += hashlib.sha256(_pack([position]) + content).digest()

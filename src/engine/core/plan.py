@@ -4,6 +4,7 @@ A running request holds a seat: its row in the runner's tables. The runner remem
 blocks, so a plan carries only what changed.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ class Admission(NamedTuple):
     request: Request
     output_ids: list[int]  # not empty after a preemption
     block_ids: list[int]
+    cross_block_ids: Sequence[int] = ()
 
 
 class Chunk(NamedTuple):

@@ -17,7 +17,28 @@ class Span(NamedTuple):
 class MediaItem:
     key: bytes  # a hash of the content and of the settings that it was processed with
     inputs: dict[str, np.ndarray]  # for the family's encoder
-    positions: np.ndarray  # ascending: where in the prompt its embeddings stand
+    positions: np.ndarray  # ascending: where its embeddings stand, in the prompt or among the cross keys
+
+
+class CrossView(NamedTuple):
+    """The cross keys that tokens see, from `position` on and up to the next view."""
+
+    position: int
+    key_start: int
+    key_end: int
+    runs_mlp: bool = True  # in a gated cross-attention layer
+
+
+@dataclass(frozen=True, slots=True)
+class CrossAttention:
+    """Media that the decoder reads through cross-attention. Their KV is made at admission."""
+
+    media: list[MediaItem]
+    views: list[CrossView]  # the first is at position 0, and the last also serves the output
+
+    @property
+    def num_keys(self) -> int:
+        return sum(len(item.positions) for item in self.media)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +46,11 @@ class Prompt:
     token_ids: list[int]
     media: list[MediaItem] = field(default_factory=list)
     two_way_spans: list[Span] = field(default_factory=list)  # their tokens all see each other
+    cross: CrossAttention | None = None
+
+    @property
+    def num_cross_keys(self) -> int:
+        return self.cross.num_keys if self.cross else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +66,11 @@ class Sampling:
     num_logprobs: int | None = None
 
 
+class RepetitionLimit(NamedTuple):
+    pattern_sizes: range
+    min_count: int
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     id: int
@@ -47,6 +78,7 @@ class Request:
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
+    repetition_limit: RepetitionLimit | None = None
 
 
 class RankedToken(NamedTuple):

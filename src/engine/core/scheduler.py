@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from despina.engine.core.block_pool import BlockPool
 from despina.engine.core.plan import Admission, Chunk, StepPlan, StepResult
-from despina.engine.core.request import NewToken, Request, StepOutput
+from despina.engine.core.request import NewToken, Prompt, Request, StepOutput
 from despina.engine.core.sequence import Sequence
 
 
@@ -21,6 +21,14 @@ class SchedulerLimits:
     token_budget: int
     prefix_caching: bool = True
     chunked_prefill: bool = True
+    cross_block_size: int = 1  # cross keys in a block
+
+    def num_cross_blocks(self, prompt: Prompt) -> int:
+        return -(-prompt.num_cross_keys // self.cross_block_size)
+
+    def max_tokens_with(self, num_cross_blocks: int) -> int:
+        """The longest request that the pool holds. Its last token is never fed back, and needs no KV."""
+        return (self.num_blocks - num_cross_blocks) * self.block_size + 1
 
 
 @dataclass
@@ -80,7 +88,8 @@ class Scheduler:
             end = self._chunk_end(sequence, len(cached) * self.limits.block_size, budget, may_stretch)
             if end == len(cached) * self.limits.block_size or not self._admit(sequence, cached):
                 break
-            budget = self._plan_prefill(sequence, end, budget)
+            # Cross keys cost an encoder run, so they count against further admissions.
+            budget = self._plan_prefill(sequence, end, budget) - sequence.request.prompt.num_cross_keys
             may_stretch = False
         plan, self._plan = self._plan, StepPlan()
         return plan
@@ -130,16 +139,20 @@ class Scheduler:
     def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
         """Seat the first waiting request, with blocks for all its tokens: a prefill never runs dry."""
         num_blocks = -(-len(sequence.token_ids) // self.limits.block_size)
-        if (blocks := self.pool.acquire(num_blocks - len(cached), cached)) is None:
+        num_new = num_blocks - len(cached) + self.limits.num_cross_blocks(sequence.request.prompt)
+        if (blocks := self.pool.acquire(num_new, cached)) is None:
             return False
         self._waiting.popleft()
         sequence.seat = self._free_seats.pop()
-        sequence.block_ids = blocks
+        sequence.block_ids, sequence.cross_block_ids = blocks[:num_blocks], blocks[num_blocks:]
         sequence.num_computed = len(cached) * self.limits.block_size
         self.counts.num_cached_tokens += sequence.num_computed
         self._running[sequence.seat] = sequence
-        admission = Admission(sequence.seat, sequence.request, sequence.output_ids, list(blocks))
-        self._plan.admissions.append(admission)
+        self._plan.admissions.append(
+            Admission(
+                sequence.seat, sequence.request, sequence.output_ids, blocks[:num_blocks], blocks[num_blocks:]
+            )
+        )
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
@@ -170,5 +183,6 @@ class Scheduler:
         del self._running[sequence.seat]
         self._free_seats.append(sequence.seat)
         self._plan.vacated.append(sequence.seat)
-        self.pool.release(sequence.block_ids)
-        sequence.seat, sequence.block_ids, sequence.num_computed = -1, [], 0
+        self.pool.release(sequence.block_ids + sequence.cross_block_ids)
+        sequence.seat, sequence.num_computed = -1, 0
+        sequence.block_ids, sequence.cross_block_ids = [], []

@@ -13,6 +13,7 @@ class Sequence:
         # These hold while it runs.
         self.seat = -1
         self.block_ids: list[int] = []
+        self.cross_block_ids: list[int] = []
         self.num_computed = 0  # tokens whose KV is in the pool
 
     @property
@@ -25,4 +26,16 @@ class Sequence:
             return "stop"
         if len(self.token_ids) - self.num_prompt_tokens >= self.request.max_tokens:
             return "length"
+        if self.request.repetition_limit and self._is_looping(*self.request.repetition_limit):
+            return "repetition"
         return None
+
+    def _is_looping(self, pattern_sizes: range, min_count: int) -> bool:
+        """Whether the output ends in one pattern, `min_count` times in a row."""
+        tokens = self.token_ids
+        for size in pattern_sizes:
+            if size * min_count > len(tokens) - self.num_prompt_tokens:
+                break
+            if tokens[-1] == tokens[-1 - size] and tokens[-size * min_count :] == tokens[-size:] * min_count:
+                return True
+        return False

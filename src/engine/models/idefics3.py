@@ -2,25 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar
 
-import msgspec
+import torch
 from PIL import Image
 from torch import Tensor, nn
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolVLMVisionTransformer
 
-from despina.engine.models.family import ProcessedMedia, VisionFamily
+from despina.engine.models.family import LongestEdge, VisionFamily
 from despina.engine.models.llama import llama_spec
 from despina.engine.models.spec import DecoderSpec
-from despina.errors import InvalidRequest
 
 _TOWERS = {
     "idefics3": (Idefics3VisionTransformer, Idefics3Connector),
     "smolvlm": (SmolVLMVisionTransformer, SmolVLMConnector),
 }
-_Edge = Annotated[int, msgspec.Meta(ge=1)]
-_Size = Annotated[dict[Literal["longest_edge"], _Edge], msgspec.Meta(min_length=1)]
+
+
+def _in_order(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+    """A full tile's patch positions. transformers 5.17 derives them in 16 bits, and misplaces many."""
+    (position_ids,) = arguments
+    return torch.arange(position_ids.shape[1], device=position_ids.device).expand_as(position_ids)
 
 
 class _Encoder(nn.Module):
@@ -29,6 +32,7 @@ class _Encoder(nn.Module):
         tower, connector = _TOWERS[config.model_type]
         self.vision_model = tower(config.vision_config)
         self.connector = connector(config)
+        self.vision_model.embeddings.position_embedding.register_forward_pre_hook(_in_order)
 
     def forward(self, pixel_values: Tensor) -> Tensor:
         # [1, tiles, 3, side, side]. Each tile is resized to the full square, so no pixel needs a mask.
@@ -42,28 +46,19 @@ class Idefics3(VisionFamily):
         (r"^lm_head\.", "decoder.lm_head."),
         (r"^model\.", "encoder."),
     )
-    processor_options: ClassVar = {"size": _Size, "do_image_splitting": bool}
+    processor_options: ClassVar = {"size": LongestEdge, "do_image_splitting": bool}
 
     def decoder_spec(self) -> DecoderSpec:
         return replace(llama_spec(self.config.text_config), tied_head=self.config.tie_word_embeddings)
 
-    def process(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
-        return self.expand_marker(image, ["pixel_values"], **options)
-
-    def _longest_edge(self, defaults: Mapping[str, Any]) -> int:
+    def longest_edge(self, defaults: Mapping[str, Any]) -> int:
+        """A larger image is only more tiles, so `model.json` may raise the checkpoint's limit."""
         own = self.processor.image_processor.size["longest_edge"]
         return max(own, defaults["size"]["longest_edge"]) if "size" in defaults else own
 
     def largest_image(self, defaults: Mapping[str, Any]) -> tuple[Image.Image, Mapping[str, Any]]:
-        edge = self._longest_edge(defaults)
-        return Image.new("RGB", (edge, edge)), {"size": {"longest_edge": edge}, "do_image_splitting": True}
-
-    def check_options(self, options: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-        if "size" in options and options["size"]["longest_edge"] > (limit := self._longest_edge(defaults)):
-            edge = options["size"]["longest_edge"]
-            raise InvalidRequest(
-                f"`mm_processor_kwargs`: `longest_edge` is {edge}, over this model's {limit}"
-            )
+        image, _ = super().largest_image(defaults)
+        return image, {"size": {"longest_edge": image.width}, "do_image_splitting": True}
 
     def build_encoder(self) -> nn.Module:
         return _Encoder(self.config)

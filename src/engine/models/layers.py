@@ -1,6 +1,7 @@
 """The parts of a decoder layer. Parameters start empty, and are named as transformers names Llama's."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,15 @@ class StepInputs:
     slots: Tensor  # where each token's KV goes
     attention: AttentionBatch
     windowed_attention: AttentionBatch
+    cross_attention: AttentionBatch | None  # None if no request of the step has cross keys
+    runs_cross_mlp: Tensor
+
+
+class LayerKV(NamedTuple):
+    """A layer's parts of the pool, for the kinds of attention that it has."""
+
+    text: PagedKV | None
+    cross: PagedKV | None
 
 
 def empty_parameter(*shape: int) -> nn.Parameter:
@@ -54,12 +64,12 @@ class Mlp(nn.Module):
     def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
         self.spec, self.ops = spec, ops
-        parts = {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size}
-        self.in_proj = Linear(spec.hidden_size, parts, spec.mlp_bias)
+        parts = ("gate_proj", "up_proj") if spec.gated_mlp else ("up_proj",)
+        self.in_proj = Linear(spec.hidden_size, dict.fromkeys(parts, spec.mlp_size), spec.mlp_bias)
         self.down_proj = Linear(spec.mlp_size, spec.hidden_size, spec.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.ops.activate(self.in_proj(x), self.spec.activation, True))
+        return self.down_proj(self.ops.activate(self.in_proj(x), self.spec.activation, self.spec.gated_mlp))
 
 
 class SelfAttention(nn.Module):
@@ -82,22 +92,30 @@ class SelfAttention(nn.Module):
             queries, keys = self.q_norm(queries)[0], self.k_norm(keys)[0]
         queries = self.ops.rotate_and_store(queries, keys, values, cos_sin, inputs.slots, cache)
         batch = inputs.windowed_attention if self.windowed else inputs.attention
-        attended = self.ops.attend(queries, cache, batch, spec.head_size**-0.5, None)
-        return self.o_proj(attended.flatten(1))
+        scale = spec.attention_scale or spec.head_size**-0.5
+        return self.o_proj(self.ops.attend(queries, cache, batch, scale, spec.attention_soft_cap).flatten(1))
 
 
 class DecoderLayer(nn.Module):
     def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
         super().__init__()
+        self.has_output_norms = spec.output_norms
         self.input_layernorm = Norm(spec.hidden_size, spec, ops)
         self.self_attn = SelfAttention(spec, ops, windowed=index in spec.windowed_layers)
         self.post_attention_layernorm = Norm(spec.hidden_size, spec, ops)
         self.mlp = Mlp(spec, ops)
+        if spec.output_norms:
+            self.pre_feedforward_layernorm = Norm(spec.hidden_size, spec, ops)
+            self.post_feedforward_layernorm = Norm(spec.hidden_size, spec, ops)
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: StepInputs, cache: PagedKV
-    ) -> tuple[Tensor, Tensor]:
+        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: StepInputs, kv: LayerKV
+    ) -> tuple[Tensor, Tensor | None]:
         """The layer's output is the sum of the two results. The next norm adds them as it reads."""
-        x, summed = self.input_layernorm(x, residual)
-        x, summed = self.post_attention_layernorm(self.self_attn(x, cos_sin, inputs, cache), summed)
-        return self.mlp(x), summed
+        x, residual = self.input_layernorm(x, residual)
+        x = self.self_attn(x, cos_sin, inputs, kv.text)
+        if self.has_output_norms:
+            x, residual = self.pre_feedforward_layernorm(self.post_attention_layernorm(x)[0], residual)
+            return self.post_feedforward_layernorm(self.mlp(x))[0], residual
+        x, residual = self.post_attention_layernorm(x, residual)
+        return self.mlp(x), residual

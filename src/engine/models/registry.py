@@ -8,16 +8,25 @@ from despina.errors import LoadError
 
 # Imported on use: a family pulls in its part of transformers.
 FAMILIES = {
+    "FuyuForCausalLM": "fuyu.Fuyu",
+    "Gemma2ForCausalLM": "gemma.Gemma",
+    "GemmaForCausalLM": "gemma.Gemma",
     "Idefics3ForConditionalGeneration": "idefics3.Idefics3",
     "LlamaForCausalLM": "llama.Llama",
+    "LlavaForConditionalGeneration": "llava.Llava",
     "MistralForCausalLM": "llama.Llama",
+    "MllamaForConditionalGeneration": "mllama.Mllama",
+    "PaliGemmaForConditionalGeneration": "paligemma.PaliGemma",
+    "PersimmonForCausalLM": "persimmon.Persimmon",
     "Qwen2ForCausalLM": "llama.Llama",
     "Qwen3ForCausalLM": "llama.Llama",
     "SmolVLMForConditionalGeneration": "idefics3.Idefics3",
 }
 
 
-def load_family(checkpoint: Checkpoint) -> Family:
+def _family_path(checkpoint: Checkpoint) -> str:
+    if checkpoint.is_mistral_format:
+        return "pixtral_mistral_format.MistralFormatPixtral"
     config = checkpoint.read_json("config.json")
     if config is None:
         raise LoadError(f"{checkpoint.name} has no config.json")
@@ -29,5 +38,14 @@ def load_family(checkpoint: Checkpoint) -> Family:
         )
     if config.get("quantization_config"):
         raise LoadError(f"{checkpoint.name} is quantised; only unquantised weights are supported")
-    module, name = FAMILIES[architecture].split(".")
+    if (
+        FAMILIES[architecture] == "llava.Llava"
+        and config.get("vision_config", {}).get("model_type") == "pixtral"
+    ):
+        return "pixtral.Pixtral"  # it has no architecture name of its own
+    return FAMILIES[architecture]
+
+
+def load_family(checkpoint: Checkpoint) -> Family:
+    module, name = _family_path(checkpoint).split(".")
     return getattr(importlib.import_module(f"despina.engine.models.{module}"), name)(checkpoint)

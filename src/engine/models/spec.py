@@ -27,6 +27,35 @@ def activation_named(name: Any) -> Activation:
     return _ACTIVATIONS[name]
 
 
+def shared_fields(config: Any) -> dict[str, Any]:
+    """The fields of a DecoderSpec that transformers' rotary decoders all name alike."""
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return {
+        "vocab_size": config.vocab_size,
+        "max_positions": config.max_position_embeddings,
+        "num_layers": config.num_hidden_layers,
+        "hidden_size": config.hidden_size,
+        "mlp_size": config.intermediate_size,
+        "num_heads": config.num_attention_heads,
+        "num_kv_heads": getattr(config, "num_key_value_heads", config.num_attention_heads),
+        "head_size": head_size,
+        "rotary": Rotary.from_config(config, head_size),
+        "tied_head": getattr(config, "tie_word_embeddings", False),
+    }
+
+
+def sliding_layers(config: Any) -> frozenset[int]:
+    return frozenset(index for index, kind in enumerate(config.layer_types) if kind == "sliding_attention")
+
+
+def require_model_type(config: Any, *supported: str) -> None:
+    """For the parts of a composite model, whose architecture does not say what they are."""
+    if config.model_type not in supported:
+        raise LoadError(
+            f"a {config.model_type!r} part is not supported in this family; supported: {', '.join(supported)}"
+        )
+
+
 @dataclass(frozen=True)
 class DecoderSpec:
     vocab_size: int
@@ -41,12 +70,28 @@ class DecoderSpec:
     norm_style: NormStyle
     activation: Activation
     tied_head: bool
+    extra_embeddings: int = 0  # rows past the vocabulary, which the head lacks
+    embedding_scale: float = 1.0
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+    gated_mlp: bool = True
     head_norms: bool = False  # on each head's query and key
+    output_norms: bool = False  # on the outputs of attention and of the MLP
+    attention_scale: float | None = None  # by default 1 / sqrt(head_size)
+    attention_soft_cap: float | None = None
+    logit_soft_cap: float | None = None
     window: int | None = None
     windowed_layers: frozenset[int] = frozenset()
+    gated_cross_layers: frozenset[int] = frozenset()  # these attend to the media, not to the text
+
+    @property
+    def num_self_layers(self) -> int:
+        return self.num_layers - len(self.gated_cross_layers)
+
+    @property
+    def num_cross_layers(self) -> int:
+        return len(self.gated_cross_layers)
 
     def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes:
         return OpShapes(
@@ -60,8 +105,8 @@ class DecoderSpec:
             head_size=self.head_size,
             rotary_size=2 * len(self.rotary.frequencies),
             norm_style=self.norm_style,
-            head_norms=self.head_norms,
+            head_norms=self.head_norms or bool(self.gated_cross_layers),
             activation=self.activation,
-            gated=True,
-            soft_cap=None,
+            gated=self.gated_mlp,
+            soft_cap=self.attention_soft_cap,
         )

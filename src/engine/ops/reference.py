@@ -89,13 +89,12 @@ def attend(
             starts, ends = batch.key_starts[rows, None], batch.key_ends[rows, None]
             indices = torch.arange(int(starts.min()), int(ends.max()), device=queries.device)
             slots = slots_of(batch, batch.table_starts[seq], indices, block_size)
-            keys, values = (
-                part.flatten(0, 1)[slots].repeat_interleave(group_size, dim=1).transpose(0, 1)
-                for part in cache
-            )
-            visible = (starts <= indices) & (indices < ends)
-            attended = masked_attention(queries[rows].transpose(0, 1), keys, values, visible, scale, soft_cap)
-            output[rows] = attended.transpose(0, 1)
+            # [kv_heads, keys, head_size]; a group's heads are further queries of one KV head.
+            keys, values = (part.flatten(0, 1)[slots].transpose(0, 1) for part in cache)
+            asked = queries[rows].unflatten(1, (num_kv_heads, group_size)).transpose(0, 1).flatten(1, 2)
+            visible = ((starts <= indices) & (indices < ends)).repeat_interleave(group_size, dim=0)
+            attended = masked_attention(asked, keys, values, visible, scale, soft_cap)
+            output[rows] = attended.unflatten(1, (-1, group_size)).transpose(0, 1).flatten(1, 2)
     return output
 
 

@@ -32,7 +32,8 @@ def report_fallback(what: str, error: Exception, instead: str) -> None:
 def select_ops(shapes: OpShapes) -> Ops:
     if _choice() == "reference":
         return REFERENCE_OPS
-    if _choice() == "auto" and shapes.device.type == "cpu":
+    is_interpreting = _choice() == "kernels" and os.environ.get("TRITON_INTERPRET") == "1"
+    if shapes.device.type == "cpu" and not is_interpreting:
         return CPU_OPS
     return checked_kernels(shapes)
 

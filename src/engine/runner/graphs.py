@@ -8,7 +8,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from despina.engine.runner.kv_pool import KVPool
-from despina.engine.runner.layout import StepArrays, step_inputs
+from despina.engine.runner.layout import StepArrays, StepBounds, step_inputs
 from despina.engine.runner.weights import Model
 
 # Takes a step, and returns what repeats its work on the same memory.
@@ -52,7 +52,7 @@ class DecodeGraphs:
         self._scratch_slot = pool.scratch_block * pool.block_size
         self._sizes = graph_sizes(num_seats)
         self.max_rows = self._sizes[-1]
-        max_block_ids = self.max_rows * -(-context_length // pool.block_size)
+        max_block_ids = self.max_rows * -(-context_length // pool.block_size) + pool.max_cross_pages
         buffer_size = StepArrays.buffer_size(self.max_rows, max_block_ids)
         self._buffer = torch.zeros(buffer_size, dtype=torch.int32, device=model.device)
         hidden_size = model.decoder.spec.hidden_size
@@ -63,7 +63,8 @@ class DecodeGraphs:
 
     def _step(self, size: int) -> Callable[[], None]:
         tensors = StepArrays.of_padding(size, self._scratch_slot).send(self._model.device, self._buffer)
-        inputs = step_inputs(tensors, num_decodes=size, max_queries=1, max_keys=self._context_length)
+        max_cross_keys = self._pool.max_cross_pages * self._pool.block_size
+        inputs = step_inputs(tensors, StepBounds(size, 1, self._context_length, max_cross_keys))
         decoder = self._model.decoder
 
         def step() -> None:

@@ -1,7 +1,7 @@
 """From a plan's chunks to the decoder's inputs: arrays built on the host, sent in one transfer."""
 
 from dataclasses import dataclass, fields
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from despina.engine.core.plan import Chunk
+from despina.engine.core.request import CrossView, Span
 from despina.engine.models.layers import StepInputs
 from despina.engine.ops.interface import AttentionBatch
 from despina.engine.runner.device import upload
@@ -25,17 +26,27 @@ class PromptChunk(NamedTuple):
     end: int
     row_offset: int
 
+    def rows(self, start: int, end: int) -> slice:
+        """Those of the positions from `start` to `end` that are in this chunk."""
+        return slice(
+            *(min(max(position, self.start), self.end) + self.row_offset for position in (start, end))
+        )
+
 
 @dataclass
 class StepArrays:
-    token_ids: np.ndarray  # [tokens], as are the next five
+    token_ids: np.ndarray  # [tokens], as are all before query_starts
     positions: np.ndarray
     slots: np.ndarray
+    key_starts: np.ndarray
     window_starts: np.ndarray
     key_ends: np.ndarray
-    key_starts: np.ndarray
+    cross_starts: np.ndarray
+    cross_ends: np.ndarray
+    runs_cross_mlp: np.ndarray
     query_starts: np.ndarray  # [seqs + 1]
     table_starts: np.ndarray  # [seqs]
+    cross_table_starts: np.ndarray  # [seqs]
     block_ids: np.ndarray  # last: the places of the others then depend only on the batch's size
 
     @classmethod
@@ -73,21 +84,38 @@ class StepArrays:
         return len(fields(StepArrays)) * (num_rows + _ALIGNMENT) + max_block_ids
 
 
-def step_inputs(tensors: dict[str, Tensor], num_decodes: int, max_queries: int, max_keys: int) -> StepInputs:
-    def attention(key_starts: Tensor) -> AttentionBatch:
+class StepBounds(NamedTuple):
+    """What the host knows of a step. A CUDA graph is fixed to one set of these."""
+
+    num_decodes: int
+    max_queries: int
+    max_keys: int
+    max_cross_keys: int
+
+
+def step_inputs(tensors: dict[str, Tensor], bounds: StepBounds) -> StepInputs:
+    def attention(starts: str, ends: str, tables: str, max_keys: int) -> AttentionBatch:
         return AttentionBatch(
             tensors["query_starts"],
-            key_starts,
-            tensors["key_ends"],
+            tensors[starts],
+            tensors[ends],
             tensors["block_ids"],
-            tensors["table_starts"],
-            num_decodes,
-            max_queries,
+            tensors[tables],
+            bounds.num_decodes,
+            bounds.max_queries,
             max_keys,
         )
 
-    full, windowed = attention(tensors["key_starts"]), attention(tensors["window_starts"])
-    return StepInputs(tensors["token_ids"], tensors["positions"], tensors["slots"], full, windowed)
+    cross = attention("cross_starts", "cross_ends", "cross_table_starts", bounds.max_cross_keys)
+    return StepInputs(
+        tensors["token_ids"],
+        tensors["positions"],
+        tensors["slots"],
+        attention("key_starts", "key_ends", "table_starts", bounds.max_keys),
+        attention("window_starts", "key_ends", "table_starts", bounds.max_keys),
+        cross if bounds.max_cross_keys else None,
+        tensors["runs_cross_mlp"],
+    )
 
 
 class StepLayout:
@@ -102,23 +130,25 @@ class StepLayout:
         row_offsets = query_starts[:-1] - starts
         positions = np.arange(query_starts[-1]) - row_offsets.repeat(counts)
         row_seats = seats.repeat(counts)
-        num_blocks = table.num_blocks[seats]
-        width = num_blocks.max()
+        block_ids, table_starts = table.blocks.joined(seats)
+        cross_pages, cross_table_starts = table.cross_pages.joined(seats)
+        cross_starts, cross_ends, runs_cross_mlp = table.last_cross_view[row_seats].T
 
         self.arrays = StepArrays(
             token_ids=table.token_ids[row_seats, positions],
             positions=positions,
-            slots=table.block_ids[row_seats, positions // block_size] * block_size + positions % block_size,
+            slots=table.blocks.slots(row_seats, positions, block_size),
+            key_starts=np.zeros_like(positions),
             window_starts=(positions + 1 - window).clip(min=0) if window else np.zeros_like(positions),
             key_ends=positions + 1,
-            key_starts=np.zeros_like(positions),
+            cross_starts=cross_starts,
+            cross_ends=cross_ends,
+            runs_cross_mlp=runs_cross_mlp,
             query_starts=query_starts,
-            table_starts=num_blocks.cumsum() - num_blocks,
-            block_ids=table.block_ids[seats, :width][np.arange(width) < num_blocks[:, None]],
+            table_starts=table_starts,
+            cross_table_starts=cross_table_starts + len(block_ids),
+            block_ids=np.concatenate([block_ids, cross_pages]),
         )
-        self.num_decodes = int((counts == 1).sum())
-        self.max_queries = int(counts.max())
-        self.max_keys = int(ends.max())
         is_sampled = ends == table.num_tokens[seats]
         self.sampled_seats = seats[is_sampled]
         self.sampled_rows = query_starts[1:][is_sampled] - 1
@@ -126,19 +156,28 @@ class StepLayout:
         columns = np.stack([seats, starts, ends, row_offsets], axis=1)
         self.prompt_chunks = [PromptChunk(*row) for row in columns[in_prompt].tolist()]
         for chunk in self.prompt_chunks:
-            self._open_two_way_spans(chunk, table)
+            prompt = table.prompts[chunk.seat]
+            self._open_two_way_spans(chunk, prompt.two_way_spans)
+            self._apply_cross_views(chunk, prompt.cross.views if prompt.cross else [])
+        self.bounds = StepBounds(
+            int((counts == 1).sum()), int(counts.max()), int(ends.max()), int(cross_ends.max())
+        )
 
     @property
     def is_plain_decode(self) -> bool:
-        return self.max_queries == 1 and not self.prompt_chunks
+        return self.bounds.max_queries == 1 and not self.prompt_chunks
 
-    def _open_two_way_spans(self, chunk: PromptChunk, table: Seats) -> None:
+    def _open_two_way_spans(self, chunk: PromptChunk, spans: list[Span]) -> None:
         """A token in such a span sees all of it, whatever the window."""
-        for start, end in table.prompts[chunk.seat].two_way_spans:
-            if start < chunk.end and chunk.start < end:
-                rows = slice(max(start, chunk.start) + chunk.row_offset, end + chunk.row_offset)
-                self.arrays.key_ends[rows] = end
-                self.arrays.window_starts[rows] = self.arrays.window_starts[rows].clip(max=start)
+        for start, end in spans:
+            rows = chunk.rows(start, end)
+            self.arrays.key_ends[rows] = end
+            self.arrays.window_starts[rows] = self.arrays.window_starts[rows].clip(max=start)
+
+    def _apply_cross_views(self, chunk: PromptChunk, views: list[CrossView]) -> None:
+        for view, following in pairwise(views):
+            rows, arrays = chunk.rows(view.position, following.position), self.arrays
+            arrays.cross_starts[rows], arrays.cross_ends[rows], arrays.runs_cross_mlp[rows] = view[1:]
 
     def inputs(self, device: torch.device) -> StepInputs:
-        return step_inputs(self.arrays.send(device), self.num_decodes, self.max_queries, self.max_keys)
+        return step_inputs(self.arrays.send(device), self.bounds)

@@ -1,13 +1,13 @@
 """How large the KV pool may be."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from despina.engine.core.plan import Admission, Chunk, StepPlan
-from despina.engine.core.request import MediaItem, Prompt, Request, Sampling
-from despina.engine.models.family import Family, VisionFamily
+from despina.engine.core.request import Prompt, Request, Sampling
+from despina.engine.models.family import Family, PlacedMedia, VisionFamily
 from despina.engine.runner.encoder_cache import ENCODER_CACHE_BYTES
 from despina.engine.runner.runner import Runner
 from despina.engine.runner.weights import Model
@@ -32,14 +32,19 @@ def heaviest_step(family: Family, settings: Settings, token_budget: int, context
     prompts = [Prompt([0] * share)] * num_seats
     if isinstance(family, VisionFamily) and settings.media_limit("image") > 0:
         largest = family.process(*family.largest_image(family.default_options(settings)))
-        item = MediaItem(b"largest", largest.inputs, largest.embedding_offsets)
-        prompts.append(Prompt(largest.token_ids[: context_length - 1], [item]))
-    if not settings.enable_chunked_prefill:
+        prompt = family.assemble(largest.token_ids, [PlacedMedia(b"largest", 0, largest)])
+        prompts.append(replace(prompt, token_ids=prompt.token_ids[: context_length - 1], two_way_spans=[]))
+    if family.two_way_prompt or not settings.enable_chunked_prefill:
         prompts.append(Prompt([0] * (context_length - 1)))
     plan = StepPlan()
     for seat, prompt in enumerate(prompts):
-        blocks = [0] * -(-len(prompt.token_ids) // settings.block_size)  # only the memory matters here
-        plan.admissions.append(Admission(seat, Request(seat, prompt, 1, _COSTLIEST_SAMPLING), [], blocks))
+        # All in block 0: only the memory that the step takes matters here.
+        blocks, cross_blocks = (
+            [0] * -(-n // settings.block_size) for n in (len(prompt.token_ids), prompt.num_cross_keys)
+        )
+        plan.admissions.append(
+            Admission(seat, Request(seat, prompt, 1, _COSTLIEST_SAMPLING), [], blocks, cross_blocks)
+        )
         plan.chunks.append(Chunk(seat, 0, len(prompt.token_ids)))
     return plan
 

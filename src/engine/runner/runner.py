@@ -1,6 +1,8 @@
 """Carries out one plan: inputs, media, decoder, sampler."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -17,6 +19,16 @@ from despina.engine.runner.weights import Model
 from despina.errors import describe
 
 logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def _failing_alone(seat: int, failures: dict[int, str]) -> Iterator[None]:
+    """The seat's rows go through the step with the others, and the scheduler then drops them."""
+    try:
+        yield
+    except Exception as error:
+        failures[seat] = f"the media encoder failed: {describe(error)}"
+        logger.exception("The media encoder failed")
 
 
 class Runner:
@@ -36,8 +48,8 @@ class Runner:
 
     @torch.inference_mode()
     def execute(self, plan: StepPlan) -> StepResult:
-        self.seats.apply(plan)
         result = StepResult()
+        self._seat(plan, result.failures)
         if not plan.chunks:
             return result
         layout = StepLayout(plan.chunks, self.seats, self.pool.block_size, self.model.decoder.spec.window)
@@ -54,16 +66,24 @@ class Runner:
             result.logprobs = {int(seats[row]): tokens for row, tokens in ranked.items()}
         return result
 
+    def _seat(self, plan: StepPlan, failures: dict[int, str]) -> None:
+        self.seats.apply(plan)
+        for seat, request, _, _, cross_block_ids in plan.admissions:
+            self.seats.cross_pages.assign(seat, self.pool.cross_pages(cross_block_ids))
+            with _failing_alone(seat, failures):
+                for item in request.prompt.cross.media if request.prompt.cross else ():
+                    slots = self.seats.cross_pages.slots(seat, item.positions, self.pool.block_size)
+                    features = self.encoder_cache.embeddings_of(item)
+                    self.model.decoder.store_cross_keys(
+                        features, upload(slots, features.device), self.pool.layers
+                    )
+
     def _forward(self, layout: StepLayout, failures: dict[int, str]) -> Tensor:
-        if self.graphs and layout.is_plain_decode and layout.num_decodes <= self.graphs.max_rows:
+        if self.graphs and layout.is_plain_decode and layout.bounds.num_decodes <= self.graphs.max_rows:
             return self.graphs.run(layout.arrays)
         inputs = layout.inputs(self.model.device)
         embeddings = self.model.decoder.embed(inputs.token_ids)
         for chunk in layout.prompt_chunks:
-            try:
+            with _failing_alone(chunk.seat, failures):
                 self.encoder_cache.overlay(embeddings, chunk, self.seats.prompts[chunk.seat])
-            except Exception as error:
-                # Its rows go through the step with the others, and the scheduler then drops them.
-                failures[chunk.seat] = f"the media encoder failed: {describe(error)}"
-                logger.exception("The media encoder failed")
         return self.model.decoder(embeddings, inputs, self.pool.layers)

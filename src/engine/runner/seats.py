@@ -1,5 +1,6 @@
 """What the runner remembers of each running request, in tables that a whole batch can index at once."""
 
+from collections.abc import Sequence
 from dataclasses import astuple, replace
 
 import numpy as np
@@ -23,14 +24,42 @@ SAMPLING_ROW = np.dtype(
 )
 
 
+class BlockTables:
+    """One list of blocks for each seat."""
+
+    def __init__(self, num_seats: int, width: int) -> None:
+        self.ids = np.zeros((num_seats, width), np.int32)
+        self._lengths = np.zeros(num_seats, np.int32)
+
+    def assign(self, seat: int, block_ids: Sequence[int] | np.ndarray) -> None:
+        if (missing := len(block_ids) - self.ids.shape[1]) > 0:
+            self.ids = np.pad(self.ids, [(0, 0), (0, missing)])
+        self.ids[seat, : len(block_ids)] = block_ids
+        self._lengths[seat] = len(block_ids)
+
+    def append(self, seat: int, block_id: int) -> None:
+        self.ids[seat, self._lengths[seat]] = block_id
+        self._lengths[seat] += 1
+
+    def slots(self, seats: np.ndarray | int, indices: np.ndarray, block_size: int) -> np.ndarray:
+        return self.ids[seats, indices // block_size] * block_size + indices % block_size
+
+    def joined(self, seats: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The seats' lists end to end, and where each starts."""
+        lengths = self._lengths[seats]
+        width = lengths.max()
+        return self.ids[seats, :width][np.arange(width) < lengths[:, None]], lengths.cumsum() - lengths
+
+
 class Seats:
     def __init__(self, num_seats: int, context_length: int, block_size: int) -> None:
         self.prompts: dict[int, Prompt] = {}
         self.token_ids = np.zeros((num_seats, context_length), np.int32)
         self.num_tokens = np.zeros(num_seats, np.int32)
         self.num_prompt_tokens = np.zeros(num_seats, np.int32)
-        self.block_ids = np.zeros((num_seats, -(-context_length // block_size)), np.int32)
-        self.num_blocks = np.zeros(num_seats, np.int32)
+        self.blocks = BlockTables(num_seats, -(-context_length // block_size))
+        self.cross_pages = BlockTables(num_seats, 0)
+        self.last_cross_view = np.zeros((num_seats, 3), np.int32)  # a CrossView, less its position
         self.sampling = np.zeros(num_seats, SAMPLING_ROW)
 
     def apply(self, plan: StepPlan) -> None:
@@ -39,23 +68,21 @@ class Seats:
         for admission in plan.admissions:
             self._admit(admission)
         for seat, block_id in plan.new_blocks:
-            self.block_ids[seat, self.num_blocks[seat]] = block_id
-            self.num_blocks[seat] += 1
+            self.blocks.append(seat, block_id)
 
     def append(self, seats: np.ndarray, token_ids: np.ndarray) -> None:
         self.token_ids[seats, self.num_tokens[seats]] = token_ids
         self.num_tokens[seats] += 1
 
     def _admit(self, admission: Admission) -> None:
-        seat, request, output_ids, block_ids = admission
-        token_ids = request.prompt.token_ids + output_ids
-        self.prompts[seat] = request.prompt
+        seat, prompt, sampling = admission.seat, admission.request.prompt, admission.request.sampling
+        token_ids = prompt.token_ids + admission.output_ids
+        self.prompts[seat] = prompt
         self.token_ids[seat, : len(token_ids)] = token_ids
         self.num_tokens[seat] = len(token_ids)
-        self.num_prompt_tokens[seat] = len(request.prompt.token_ids)
-        self.block_ids[seat, : len(block_ids)] = block_ids
-        self.num_blocks[seat] = len(block_ids)
-        sampling = request.sampling
+        self.num_prompt_tokens[seat] = len(prompt.token_ids)
+        self.blocks.assign(seat, admission.block_ids)
+        self.last_cross_view[seat] = prompt.cross.views[-1][1:] if prompt.cross else 0
         self.sampling[seat] = astuple(
             replace(sampling, num_logprobs=-1) if sampling.num_logprobs is None else sampling
         )

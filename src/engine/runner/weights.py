@@ -88,13 +88,14 @@ def fill_weights(model: Model, family: Family, weights: Iterable[tuple[str, Tens
     for stored_name, weight in weights:
         if _DERIVED.search(stored_name):
             continue
-        if (target := targets.pop(_our_name(family, stored_name), None)) is None:
-            left_over.append(stored_name)
-        elif target.shape != weight.shape:
-            shapes = f"{list(weight.shape)}, but the config implies {list(target.shape)}"
-            raise LoadError(f"the weight {stored_name} has the shape {shapes}")
-        else:
-            target.copy_(weight)
+        for name, part in family.convert_weight(_our_name(family, stored_name), weight):
+            if (target := targets.pop(name, None)) is None:
+                left_over.append(stored_name)
+            elif target.shape != part.shape:
+                shapes = f"{list(part.shape)}, but the config implies {list(target.shape)}"
+                raise LoadError(f"the weight {stored_name} has the shape {shapes}")
+            else:
+                target.copy_(part)
     faults = {"missing": list(targets), "left over": left_over}
     if listed := "; ".join(f"{fault}: {_some(names)}" for fault, names in faults.items() if names):
         raise LoadError(f"the weights of {family.checkpoint.name} do not match its config; {listed}")

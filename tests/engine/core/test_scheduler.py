@@ -8,7 +8,7 @@ import pytest
 
 from despina.engine.core.block_pool import BlockPool
 from despina.engine.core.plan import StepResult
-from despina.engine.core.request import MediaItem, Prompt, Request, Span
+from despina.engine.core.request import CrossAttention, MediaItem, Prompt, Request, Span
 from despina.engine.core.scheduler import Scheduler, SchedulerLimits
 
 
@@ -16,7 +16,7 @@ def visible_content(prompt, token_ids, position):
     end = next((end for start, end in prompt.two_way_spans if start <= position < end), position + 1)
     media = tuple((item.key, int(item.positions[0])) for item in prompt.media if item.positions[0] < end)
     spans = tuple(span for span in prompt.two_way_spans if span.start < end)
-    return hash((position, tuple(token_ids[:end]), media, spans))
+    return hash((position, tuple(token_ids[:end]), media, spans, prompt.cross and prompt.cross.media[0].key))
 
 
 def next_token(prompt, token_ids):
@@ -35,14 +35,19 @@ def solo_answer(request):
 class RecordingRunner:
     def __init__(self, limits, doomed=()):
         self.limits, self.doomed = limits, doomed
-        self.seats, self.slots = {}, {}
+        self.seats, self.slots, self.cross_slots = {}, {}, {}
 
     def execute(self, plan):
         for seat in plan.vacated:
             del self.seats[seat]
-        for seat, request, output_ids, block_ids in plan.admissions:
+        for seat, request, output_ids, block_ids, cross_block_ids in plan.admissions:
             assert seat not in self.seats and 0 <= seat < self.limits.num_seats
             self.seats[seat] = (request, request.prompt.token_ids + output_ids, block_ids)
+            assert len(cross_block_ids) == request.prompt.num_cross_keys
+            self.cross_slots[seat] = [
+                (block, at) for block in cross_block_ids for at in range(self.limits.block_size)
+            ]
+            self.slots.update(dict.fromkeys(self.cross_slots[seat], request.id))
         for seat, block_id in plan.new_blocks:
             self.seats[seat][2].append(block_id)
         self.check_budget(plan)
@@ -64,6 +69,7 @@ class RecordingRunner:
                 assert self.slots[self.slot(seat, position)] == visible_content(
                     request.prompt, token_ids, position
                 )
+            assert all(self.slots[slot] == request.id for slot in self.cross_slots[seat])
             if end == len(token_ids):
                 token_ids.append(next_token(request.prompt, token_ids))
                 result.token_ids[seat] = token_ids[-1]
@@ -84,8 +90,11 @@ class RecordingRunner:
             )
 
 
-def random_request(rng, request_id, capacity):
+def random_request(rng, request_id, limits):
     """From few ingredients, so that many requests nearly share a prefix."""
+    num_cross_keys = min(rng.choice([0, 0, 0, 2]), limits.num_blocks - 1)
+    cross = CrossAttention([MediaItem(rng.choice([b"cat", b"dog"]), {}, np.arange(num_cross_keys))], [])
+    capacity = limits.max_tokens_with(num_cross_keys) - 1
     length = rng.randint(1, min(capacity, 24))
     token_ids = [int(rng.random() < 0.05) for _ in range(length)]
     start = rng.randrange(min(length, 6))
@@ -95,7 +104,7 @@ def random_request(rng, request_id, capacity):
     max_tokens = rng.randint(1, min(capacity + 1 - length, 20))
     return Request(
         request_id,
-        Prompt(token_ids, media, spans),
+        Prompt(token_ids, media, spans, cross if num_cross_keys else None),
         max_tokens,
         stop_token_ids=frozenset(rng.choice([[], [2]])),
     )
@@ -115,7 +124,7 @@ def random_limits(rng):
 def simulate(seed):
     rng = random.Random(seed)
     limits = random_limits(rng)
-    requests = [random_request(rng, index, limits.num_blocks * limits.block_size) for index in range(40)]
+    requests = [random_request(rng, index, limits) for index in range(40)]
     doomed = {request.id for request in requests if rng.random() < 0.05}
     scheduler, runner = Scheduler(limits), RecordingRunner(limits, doomed)
     arriving, unfinished, answers = list(requests), [], {request.id: [] for request in requests}

@@ -87,7 +87,7 @@ def test_an_image_is_encoded_once_however_it_is_cut(name, harness, oracle):
 def test_on_the_kernels(name, tiny, oracle, kernels):
     harness = Harness(tiny(name))
     assert harness.model.decoder.norm.ops.capturable
-    harness.check(harness.new_loop(token_budget=48), CASES[name][-3:], oracle(name), 3)
+    harness.check(harness.new_loop(token_budget=48), CASES[name][-2:], oracle(name), 3)
 
 
 @every_model

@@ -71,11 +71,11 @@ def run_fake_steps(harness, prompt, ops):
             len(item.positions), spec.hidden_size
         )
         requests = [Request(0, prompt, 4, EVERY_OPTION), Request(1, Prompt([5]), 4)]
-        plan = StepPlan(admissions=[Admission(r.id, r, [], list(range(32))) for r in requests])
-        runner.seats.apply(plan)
+        plan = StepPlan(admissions=[Admission(r.id, r, [], list(range(32)), range(32, 40)) for r in requests])
+        runner._seat(plan, failures := {})
         length = len(prompt.token_ids)
         for chunks in ([Chunk(0, 0, length), Chunk(1, 0, 1)], [Chunk(0, length, length + 1), Chunk(1, 1, 2)]):
-            layout, failures = StepLayout(chunks, runner.seats, 16, spec.window), {}
+            layout = StepLayout(chunks, runner.seats, 16, spec.window)
             hidden = runner._forward(layout, failures)
             sampled = sample(model.decoder.logits(hidden[:2]), runner.seats, layout.sampled_seats)
             assert not failures and sampled.token_ids.device.type == "cuda"

@@ -17,7 +17,7 @@ def test_graph_sizes_cover_every_batch():
     assert graph_sizes(5000)[-2:] == [480, 512]
 
 
-@pytest.mark.parametrize("name", ["qwen2", "idefics3"])
+@pytest.mark.parametrize("name", ["qwen2", "mllama"])
 def test_padded_replays_give_the_same_tokens(name, tiny, oracle, kernels):
     """With no GPU, a replay is the recorded step run again: it too sees only the static buffers."""
     harness, replays = Harness(tiny(name)), []
@@ -41,7 +41,7 @@ def test_a_gpu_gets_a_profiled_pool_and_graphs(tiny):
     )
     loop = load_step_loop(harness.family, harness.settings, "cuda")
     assert loop.runner.graphs is not None
-    pool_bytes = sum(part.nbytes for layer in loop.runner.pool.layers for part in layer)
+    pool_bytes = 2 * loop.runner.pool.keys.nbytes
     assert 0.05 < pool_bytes / torch.cuda.mem_get_info()[1] < 0.2
 
 

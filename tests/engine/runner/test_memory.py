@@ -16,22 +16,27 @@ from tests.support.media import picture
 GIB = 1 << 30
 
 
+def items_of(prompt):
+    return prompt.cross.media if prompt.cross else prompt.media
+
+
 @pytest.mark.device
 @pytest.mark.parametrize("name", VISION_MODELS)
 def test_the_heaviest_step_is_the_budget_plus_the_largest_image(name, tiny):
     harness = Harness(tiny(name))
     plan = heaviest_step(harness.family, harness.settings, token_budget=64, context_length=1024)
-    (largest,) = [item for admission in plan.admissions for item in admission.request.prompt.media]
+    (largest,) = [item for admission in plan.admissions for item in items_of(admission.request.prompt)]
     for size in [(900, 900), (1920, 1080), (2000, 60), (60, 2000), (8, 8)]:
-        (item,) = harness.prompt(replace(CASES[name][0], images=(picture(*size),))).media
+        (item,) = items_of(harness.prompt(replace(CASES[name][0], images=(picture(*size),))))
         assert len(item.positions) <= len(largest.positions)
-    assert sum(chunk.end for chunk in plan.chunks) >= 64 + len(largest.positions)
+    assert sum(chunk.end for chunk in plan.chunks) >= 64 + (1 if name == "mllama" else len(largest.positions))
     assert len(plan.chunks) > harness.settings.max_num_seqs
     rehearse(harness.model, plan, 16)
 
 
-def test_the_heaviest_step_holds_a_whole_context_when_prompts_are_not_chunked(tiny):
-    harness = Harness(tiny("llama"), enable_chunked_prefill=False)
+@pytest.mark.parametrize(("name", "chunked"), [("llama", False), ("paligemma", True)])
+def test_the_heaviest_step_holds_a_whole_context_when_a_prompt_cannot_be_split(tiny, name, chunked):
+    harness = Harness(tiny(name), enable_chunked_prefill=chunked)
     assert heaviest_step(harness.family, harness.settings, 64, 1000).chunks[-1].end == 999
 
 
@@ -64,6 +69,6 @@ def test_a_cpu_pool_is_bounded_untouched_and_needs_no_profile(tiny, monkeypatch)
     monkeypatch.setattr(Runner, "execute", None)
     before = psutil.Process().memory_info().rss
     loop = load_step_loop(harness.family, harness.settings, "cpu")
-    pool_bytes = sum(part.nbytes for layer in loop.runner.pool.layers for part in layer)
+    pool_bytes = 2 * loop.runner.pool.keys.nbytes
     assert 1 * GIB < pool_bytes < 4.01 * GIB
     assert psutil.Process().memory_info().rss - before < pool_bytes / 20

@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 import sys
@@ -8,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from despina import Engine, LoadError
+from tests.support.checkpoints import edited_copy
 from tests.support.harness import SMALL, Harness
 from tests.support.real_models import SMOLLM2
 
@@ -81,12 +81,9 @@ def test_missing_and_broken_files_are_named_and_dummy_weights_need_none(folder):
         ({"hidden_act": "mish"}, "activation 'mish' is not supported"),
     ],
 )
-def test_what_we_cannot_compute_is_refused(folder, changes, message):
-    (folder / "config.json").write_text(
-        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
-    )
+def test_what_we_cannot_compute_is_refused(tiny, tmp_path, changes, message):
     with pytest.raises(LoadError, match=message):
-        Engine(folder, **SMALL)
+        Engine(edited_copy(tiny("llama"), tmp_path, "config.json", **changes), **SMALL)
 
 
 def test_loading_holds_no_second_copy_and_shows_progress():

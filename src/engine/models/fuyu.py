@@ -1,0 +1,67 @@
+"""Fuyu: a Persimmon decoder that reads an image's patches through one linear layer."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor, nn
+
+from despina.engine.models.family import ProcessedMedia, VisionFamily
+from despina.engine.models.persimmon import DECODER_RENAMES, persimmon_spec, restore_rope_theta, split_qkv
+from despina.engine.models.spec import DecoderSpec
+from despina.engine.tokenizer import Tokenizer
+
+_START_OF_ANSWER = "<0x04>"
+
+
+class _Encoder(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.vision_embed_tokens = nn.Linear(
+            config.patch_size**2 * config.num_channels, config.text_config.hidden_size
+        )
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return self.vision_embed_tokens(patches)
+
+
+class Fuyu(VisionFamily):
+    weight_renames = VisionFamily.weight_renames + DECODER_RENAMES
+    needs_template = False
+    max_images = 1
+
+    def load_config(self) -> Any:
+        config, stored = super().load_config(), self.checkpoint.read_json("config.json") or {}
+        restore_rope_theta(config.text_config, stored.get("text_config") or {}, stored)
+        return config
+
+    def decoder_spec(self) -> DecoderSpec:
+        return persimmon_spec(self.config.text_config)
+
+    def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
+        return split_qkv(name, weight, self.config.text_config.num_attention_heads)
+
+    def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
+        """The text after the image is read as a text of its own, with the space that starts one."""
+        if self.marker not in text:
+            return super().tokenize(text, tokenizer)
+        first, *others = (
+            tokenizer.encode(part, False) for part in (text + _START_OF_ANSWER).split(self.marker)
+        )
+        return first + [token for part in others for token in (self.processor.image_token_id, *part)]
+
+    def process(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
+        output = self.processor(text="", images=[image], return_tensors="pt")
+        token_ids = output["input_ids"][0].numpy()
+        offsets = np.flatnonzero(token_ids == self.processor.image_token_id)
+        patches = output["pixel_values" if "pixel_values" in output else "image_patches"].flatten(0, -2)
+        # The image's own tokens end with the last row's newline and <s>.
+        return ProcessedMedia(token_ids[: offsets[-1] + 3].tolist(), offsets, {"patches": patches.numpy()})
+
+    def largest_image(self, defaults: Mapping[str, Any]) -> tuple[Image.Image, Mapping[str, Any]]:
+        size = self.processor.image_processor.size
+        return Image.new("RGB", (size["width"], size["height"])), {}
+
+    def build_encoder(self) -> nn.Module:
+        return _Encoder(self.config)

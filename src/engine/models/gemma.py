@@ -1,0 +1,47 @@
+"""Gemma 1 and 2."""
+
+from dataclasses import replace
+from typing import Any
+
+from despina.engine.models.family import Family
+from despina.engine.models.spec import (
+    DecoderSpec,
+    activation_named,
+    require_model_type,
+    shared_fields,
+    sliding_layers,
+)
+from despina.engine.ops.interface import NormStyle
+
+
+def gemma_spec(config: Any) -> DecoderSpec:
+    require_model_type(config, "gemma", "gemma2")
+    spec = DecoderSpec(
+        **shared_fields(config),
+        norm_style=NormStyle(config.rms_norm_eps, weight_offset=1.0),
+        activation="gelu_tanh",  # the first configs say "gelu", and mean this
+        embedding_scale=config.hidden_size**0.5,
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+    )
+    if config.model_type == "gemma":
+        return (
+            spec
+            if config.hidden_act == "gelu"
+            else replace(spec, activation=activation_named(config.hidden_act))
+        )
+    return replace(
+        spec,
+        activation=activation_named(config.hidden_activation),
+        output_norms=True,
+        attention_scale=config.query_pre_attn_scalar**-0.5,
+        attention_soft_cap=config.attn_logit_softcapping,
+        logit_soft_cap=config.final_logit_softcapping,
+        window=config.sliding_window,
+        windowed_layers=sliding_layers(config),
+    )
+
+
+class Gemma(Family):
+    def decoder_spec(self) -> DecoderSpec:
+        return gemma_spec(self.config)

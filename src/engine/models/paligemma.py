@@ -1,0 +1,54 @@
+"""PaliGemma 1 and 2: a SigLIP tower, a Gemma decoder, and a prompt that attends both ways."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor, nn
+from transformers import AutoModel
+from transformers.models.paligemma.modeling_paligemma import PaliGemmaMultiModalProjector
+
+from despina.engine.models.family import ProcessedMedia, VisionFamily
+from despina.engine.models.gemma import gemma_spec
+from despina.engine.models.spec import DecoderSpec
+from despina.engine.tokenizer import Tokenizer
+
+
+class _Encoder(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.vision_tower = AutoModel.from_config(config.vision_config, dtype=None)
+        self.multi_modal_projector = PaliGemmaMultiModalProjector(config)
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        return self.multi_modal_projector(self.vision_tower(pixel_values).last_hidden_state[0])
+
+
+class PaliGemma(VisionFamily):
+    two_way_prompt = True
+    needs_template = False
+
+    def decoder_spec(self) -> DecoderSpec:
+        return gemma_spec(self.config.text_config)
+
+    def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
+        """Images, BOS, the text, a newline. A prompt that has its BOS gets only what it lacks."""
+        images, marker, rest = text.rpartition(self.marker)
+        has_bos = rest.startswith(tokenizer.bos)
+        if not marker:
+            return [tokenizer.token_id(tokenizer.bos)] * (not has_bos) + tokenizer.encode(text, False)
+        newline = "" if has_bos and rest.endswith("\n") else "\n"
+        return tokenizer.encode(
+            images + marker + tokenizer.bos + rest.removeprefix(tokenizer.bos) + newline, False
+        )
+
+    def process(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
+        pixel_values = self.processor.image_processor(image, return_tensors="pt")["pixel_values"].numpy()
+        count = self.processor.image_seq_length
+        return ProcessedMedia(
+            [self.processor.image_token_id] * count, np.arange(count), {"pixel_values": pixel_values}
+        )
+
+    def build_encoder(self) -> nn.Module:
+        return _Encoder(self.config)

@@ -1,0 +1,70 @@
+"""Persimmon: biased LayerNorm, an ungated MLP, and rotary on half of each head."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from despina.engine.models.family import Family
+from despina.engine.models.spec import DecoderSpec, activation_named, require_model_type, shared_fields
+from despina.engine.ops.interface import NormStyle
+
+# transformers 4, for which these checkpoints were written, assumed this. transformers 5 assumes 10,000.
+_ROPE_THETA = 25_000.0
+
+DECODER_RENAMES = (
+    (r"\.final_layernorm\.", ".norm."),
+    (r"\.([qk])_layernorm\.", r".\1_norm."),
+    (r"\.dense\.", ".o_proj."),
+    (r"\.dense_h_to_4h\.", ".up_proj."),
+    (r"\.dense_4h_to_h\.", ".down_proj."),
+)
+
+
+def restore_rope_theta(config: Any, *stored_configs: dict[str, Any]) -> None:
+    """Take the value of the first config.json level that names one."""
+    named = (
+        (stored.get("rope_parameters") or {}).get("rope_theta", stored.get("rope_theta"))
+        for stored in stored_configs
+    )
+    config.rope_parameters["rope_theta"] = next(filter(None, named), _ROPE_THETA)
+
+
+def persimmon_spec(config: Any) -> DecoderSpec:
+    require_model_type(config, "persimmon")
+    return DecoderSpec(
+        **shared_fields(config),
+        norm_style=NormStyle(config.layer_norm_eps, centred=True),
+        activation=activation_named(config.hidden_act),
+        gated_mlp=False,
+        qkv_bias=True,
+        output_bias=True,
+        mlp_bias=True,
+        head_norms=config.qk_layernorm,
+    )
+
+
+def split_qkv(name: str, weight: Tensor, num_heads: int) -> Iterable[tuple[str, Tensor]]:
+    """The stored rows run [head, 3, dimension]."""
+    if ".query_key_value." not in name:
+        return [(name, weight)]
+    parts = weight.unflatten(0, (num_heads, 3, -1)).unbind(1)
+    return [
+        (name.replace("query_key_value", f"{kind}_proj"), part.flatten(0, 1))
+        for kind, part in zip("qkv", parts, strict=True)
+    ]
+
+
+class Persimmon(Family):
+    weight_renames = Family.weight_renames + DECODER_RENAMES
+
+    def load_config(self) -> Any:
+        config = super().load_config()
+        restore_rope_theta(config, self.checkpoint.read_json("config.json") or {})
+        return config
+
+    def decoder_spec(self) -> DecoderSpec:
+        return persimmon_spec(self.config)
+
+    def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
+        return split_qkv(name, weight, self.config.num_attention_heads)

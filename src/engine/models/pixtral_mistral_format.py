@@ -1,0 +1,116 @@
+"""Pixtral as Mistral publishes it: params.json, consolidated.safetensors and tekken.json."""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+from transformers import (
+    LlavaConfig,
+    MistralConfig,
+    PixtralImageProcessor,
+    PixtralProcessor,
+    PixtralVisionConfig,
+)
+from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+from despina.engine.models.pixtral import Pixtral
+from despina.errors import LoadError
+
+# The format has no template: mistral-common builds this prompt in code.
+_CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}[INST]{% for part in message.content %}"
+    "{{ '[IMG]' if part.type == 'image' else part.text }}{% endfor %}[/INST]{% endfor %}"
+)
+_DEFAULT_POSITIONS = 128_000
+# What later Mistral models add to params.json. Ignoring any of them would give wrong answers.
+_UNSUPPORTED = (
+    "moe",
+    "yarn",
+    "quantization",
+    "quantization_config",
+    "add_pre_mm_projector_layer_norm",
+    "sliding_window",
+)
+_ROTATED = re.compile(r"^(decoder|encoder)\..*\.[qk]_proj\.weight$")
+
+
+class MistralFormatPixtral(Pixtral):
+    weight_renames = (
+        (r"^vision_encoder\.", "encoder.vision_tower."),
+        (r"^vision_language_adapter\.w_in\.", "encoder.multi_modal_projector.linear_1."),
+        (r"^vision_language_adapter\.w_out\.", "encoder.multi_modal_projector.linear_2."),
+        (r"^tok_embeddings\.", "decoder.embed_tokens."),
+        (r"^output\.", "decoder.lm_head."),
+        (r"^(layers|norm)\.", r"decoder.\1."),
+        (r"\.w([qkvo])\.", r".\1_proj."),
+        (r"\.w1\.", ".gate_proj."),
+        (r"\.w2\.", ".down_proj."),
+        (r"\.w3\.", ".up_proj."),
+        (r"^(decoder\..*)\.attention\.", r"\1.self_attn."),
+        (r"^(decoder\..*)\.feed_forward\.", r"\1.mlp."),
+        (r"^(decoder\..*)\.attention_norm\.", r"\1.input_layernorm."),
+        (r"^(decoder\..*)\.ffn_norm\.", r"\1.post_attention_layernorm."),
+    )
+
+    def load_config(self) -> Any:
+        text = self.checkpoint.read_json("params.json") or {}
+        if not (vision := text.get("vision_encoder")):
+            raise LoadError(
+                "in Mistral's own format only Pixtral is supported, and params.json has no `vision_encoder`"
+            )
+        if found := [key for key in _UNSUPPORTED if text.get(key) or vision.get(key)]:
+            raise LoadError(f"params.json has {', '.join(found)}, which Pixtral has not; it is not supported")
+        sizes = (
+            "hidden_size",
+            "intermediate_size",
+            "num_hidden_layers",
+            "num_attention_heads",
+            "image_size",
+            "patch_size",
+        )
+        return LlavaConfig(
+            text_config=MistralConfig(
+                vocab_size=text["vocab_size"],
+                hidden_size=text["dim"],
+                intermediate_size=text["hidden_dim"],
+                num_hidden_layers=text["n_layers"],
+                num_attention_heads=text["n_heads"],
+                num_key_value_heads=text["n_kv_heads"],
+                head_dim=text["head_dim"],
+                rms_norm_eps=text["norm_eps"],
+                rope_theta=text["rope_theta"],
+                max_position_embeddings=text.get("max_position_embeddings", _DEFAULT_POSITIONS),
+                sliding_window=None,
+            ),
+            vision_config=PixtralVisionConfig(
+                **{key: vision[key] for key in sizes}, rope_theta=vision["rope_theta"], hidden_act="silu"
+            ),
+            image_token_index=vision.get("image_token_id", 10),
+            vision_feature_layer=-1,
+            vision_feature_select_strategy="full",
+            multimodal_projector_bias=vision.get("adapter_bias", True),
+        )
+
+    @cached_property
+    def processor(self) -> Any:
+        try:
+            tokenizer = convert_tekken_tokenizer(str(self.checkpoint.folder / "tekken.json"), _CHAT_TEMPLATE)
+        except ImportError as error:
+            raise LoadError(
+                "this tekken.json needs Despina's `mistral` extra: pip install mistral-common"
+            ) from error
+        tokenizer.add_bos_token = True
+        edge, patch = self.config.vision_config.image_size, self.config.vision_config.patch_size
+        images = PixtralImageProcessor(
+            size={"longest_edge": edge}, patch_size={"height": patch, "width": patch}
+        )
+        return PixtralProcessor(images, tokenizer, patch_size=patch, chat_template=_CHAT_TEMPLATE)
+
+    def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
+        """Mistral rotates neighbouring dimensions of a head. We rotate the first half against the second."""
+        if match := _ROTATED.match(name):
+            config = self.config.text_config if match[1] == "decoder" else self.config.vision_config
+            weight = weight.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return [(name, weight)]
