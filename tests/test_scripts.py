@@ -7,9 +7,9 @@ from tests.support.media import ROOT
 
 
 def run(*command):
-    environment = {name: value for name, value in os.environ.items() if name != "DESPINA_OPS"} | {
-        "PYTHON": sys.executable
-    }
+    environment = {
+        name: value for name, value in os.environ.items() if name not in ("DESPINA_OPS", "PYTEST_ADDOPTS")
+    } | {"PYTHON": sys.executable}
     finished = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return finished.stdout

@@ -47,7 +47,7 @@ class Service:
         try:
             question, params, reply.format = read_request(request)
             # A config.pbtxt may declare an input that auto-complete left out.
-            for name, items in (("image", question.images), ("audio", question.audio)):
+            for name, items in question.media.items():
                 if items and name in self._closed_gates:
                     raise InvalidRequest(self._closed_gates[name])
             request_id = self._front.submit(question, params, partial(self._sender.put, reply))

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from despina.engine.models.family import VisionFamily
+from despina.engine.models.media_family import MediaFamily
 from despina.engine.settings import is_path
 from despina.engine.tokenizer import Tokenizer
 from despina.errors import InvalidRequest, LoadError, describe
@@ -15,14 +15,14 @@ _SHORTEST_OPENING = 4  # characters; less would match by chance
 
 
 class ChatFormat:
-    def __init__(self, family: VisionFamily, tokenizer: Tokenizer, override: str | None) -> None:
+    def __init__(self, family: MediaFamily, tokenizer: Tokenizer, override: str | None) -> None:
         self._family, self._bos = family, tokenizer.bos
         if override and is_path(Path(override)):
             override = Path(override).read_text(encoding="utf-8-sig")
         self._template = (
             override or family.processor.chat_template or family.processor.tokenizer.chat_template
         )
-        self._opening = ""  # what the template writes before the first image
+        self._opening = ""  # what the template writes before the first item
         self._turn_marks: set[str] = set()
         self._has_warned = False
         if self._template:
@@ -32,24 +32,25 @@ class ChatFormat:
                 raise LoadError(f"the chat template cannot be applied: {describe(error)}") from error
             if family.marker not in sample:
                 raise LoadError(
-                    f"the chat template writes no {family.marker} for an image; set `chat_template`"
+                    f"the chat template writes no {family.marker} for an item; set `chat_template`"
                 )
-            self._opening = sample.partition(family.marker)[0]
+            self._opening = family.user_turn or sample.partition(family.marker)[0]
             self._turn_marks = set(tokenizer.special_tokens_in(sample)) - {tokenizer.bos, family.marker}
             if not self._turn_marks:  # a template of plain words, such as LLaVA's "ASSISTANT:"
                 self._turn_marks = {sample.partition(_SAMPLE_QUESTION)[2].strip()} - {""}
 
-    def wrap(self, question: str, num_images: int) -> str:
+    def wrap(self, question: str, count: int) -> str:
         if not self._template:
             if self._family.needs_template:
                 raise InvalidRequest(
-                    f"this model has no chat template; put {self._family.marker} in the text for each image"
+                    f"this model has no chat template; put {self._family.marker} in the text for each item"
                 )
-            return self._family.marker * num_images + question
-        # Early Pixtral templates look for the text under "content".
+            return self._family.marker * count + question
+        # Early templates look for Pixtral's text under "content", and know Qwen's audio by its "audio_url".
+        item = {"type": "image"} if self._family.modality == "image" else {"type": "audio", "audio_url": ""}
         text = {"type": "text", "text": question, "content": question}
         return self._family.processor.apply_chat_template(
-            [{"role": "user", "content": [*[{"type": "image"}] * num_images, text]}],
+            [{"role": "user", "content": [*[item] * count, text]}],
             chat_template=self._template,
             add_generation_prompt=True,
         )
@@ -67,7 +68,7 @@ class ChatFormat:
                 self._family.marker,
             )
 
-    def insert_markers(self, text: str, num_images: int) -> str:
+    def insert_markers(self, text: str, count: int) -> str:
         """Into a prompt that has its turns already: where the first user turn opens."""
         opening = self._opening.rstrip()
         tails = (opening[start:] for start in range(len(opening) - _SHORTEST_OPENING + 1))
@@ -77,4 +78,4 @@ class ChatFormat:
                 at += len(spacing)
         else:
             at = len(self._bos) if text.startswith(self._bos) else 0
-        return text[:at] + self._family.marker * num_images + text[at:]
+        return text[:at] + self._family.markers(count) + text[at:]

@@ -15,7 +15,7 @@ from despina.engine.messages import Ended, FromLoop, Stop, ToLoop
 
 class Link(Protocol):
     def send(self, message: ToLoop) -> None:
-        """From any thread. If the loop is gone, the message is dropped and `receive` says why."""
+        """From any thread, without waiting. If the loop is gone, `receive` says why."""
 
     def receive(self) -> FromLoop:
         """From one thread at a time. `Ended` comes last."""
@@ -61,11 +61,19 @@ class ProcessLink:
             )
         ours.setblocking(True)
         self._connection = Connection(ours.detach())
-        self._sending = threading.Lock()
+        # A writer of its own, so that nobody waits while megabytes of pixels go through.
+        self._outbox: SimpleQueue[ToLoop] = SimpleQueue()
+        self._writer = threading.Thread(target=self._write, name="despina-link", daemon=True)
+        self._writer.start()
 
     def send(self, message: ToLoop) -> None:
-        with self._sending, contextlib.suppress(OSError):
-            self._connection.send(message)
+        self._outbox.put(message)
+
+    def _write(self) -> None:
+        while not isinstance(message := self._outbox.get(), Stop):
+            with contextlib.suppress(OSError):
+                self._connection.send(message)
+            del message  # its pixels
 
     def receive(self) -> FromLoop:
         try:
@@ -78,3 +86,5 @@ class ProcessLink:
     def close(self) -> None:
         self._process.kill()  # it holds nothing that needs saving
         self._process.wait()
+        self._outbox.put(Stop())
+        self._writer.join()

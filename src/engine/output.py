@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from despina.engine.core.request import FinishReason, NewToken, Request
+from despina.engine.core.request import FinishReason, NewToken
 from despina.engine.detokenizer import Detokenizer, StopStrings
 from despina.engine.sampling_params import SamplingParams
 from despina.engine.tokenizer import Tokenizer
@@ -41,21 +41,27 @@ def join_outputs(pieces: Sequence[Output]) -> Output:
 
 
 class AnswerWriter:
-    """Makes one piece for each of a request's tokens."""
+    """Makes one piece for each token, over all the parts of an answer."""
 
-    def __init__(self, tokenizer: Tokenizer, request: Request, params: SamplingParams) -> None:
-        self._tokenizer = tokenizer
-        self._num_input_tokens = len(request.prompt.token_ids)
-        self._keeps_stop = params.include_stop_str_in_output
-        self._detokenizer = Detokenizer(tokenizer, request.prompt.token_ids, params.skip_special_tokens)
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+        self._tokenizer, self._params = tokenizer, params
         self._stop_strings = StopStrings(params.stop_strings, params.include_stop_str_in_output)
+        self._detokenizer: Detokenizer | None = None  # that of the current part
+        self._num_input_tokens = self._num_output_tokens = 0
         self._cumulative_logprob = 0.0
+        self._first_cut: FinishReason | None = None  # why a part did not come to its own end
 
-    def add(self, token: NewToken) -> Output:
-        is_last = token.finish_reason is not None
-        is_hidden = token.finish_reason == "stop" and not self._keeps_stop
+    def add(self, token: NewToken, prompt_ids: list[int], is_last_part: bool) -> Output:
+        if self._detokenizer is None:
+            self._detokenizer = Detokenizer(self._tokenizer, prompt_ids, self._params.skip_special_tokens)
+            self._num_input_tokens += len(prompt_ids)
+        self._num_output_tokens += 1
+        finish_reason = self._finish_reason(token, is_last_part)
+        is_hidden = token.finish_reason == "stop" and not self._params.include_stop_str_in_output
         text = "" if is_hidden else self._detokenizer.add(token.token_id)
-        text, stopped = self._stop_strings.add(text + self._detokenizer.flush() if is_last else text, is_last)
+        if token.finish_reason or finish_reason:
+            text, self._detokenizer = text + self._detokenizer.flush(), None
+        text, stopped = self._stop_strings.add(text, is_last=finish_reason is not None)
         logprobs = None
         if token.logprobs is not None:
             self._cumulative_logprob += token.logprobs[0].logprob
@@ -64,8 +70,16 @@ class AnswerWriter:
         return Output(
             text=text,
             token_ids=[token.token_id],
-            finish_reason="stop" if stopped else token.finish_reason,
+            finish_reason="stop" if stopped else finish_reason,
             num_input_tokens=self._num_input_tokens,
             logprobs=logprobs,
             cumulative_logprob=self._cumulative_logprob if logprobs else None,
         )
+
+    def _finish_reason(self, token: NewToken, is_last_part: bool) -> FinishReason | None:
+        """That of the whole answer. The request's own limits hold across its parts."""
+        if token.finish_reason != "stop":
+            self._first_cut = self._first_cut or token.finish_reason
+        if token.finish_reason and (is_last_part or token.token_id in self._params.stop_token_ids):
+            return self._first_cut or "stop"
+        return "length" if self._num_output_tokens == self._params.max_tokens else None

@@ -55,6 +55,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     skip_special_tokens: bool = True
     repetition_detection: RepetitionDetection | None = None
     mm_processor_kwargs: dict[str, Any] = {}
+    language: str | None = None
+    task: Literal["transcribe", "translate"] | None = None
 
     @property
     def repetition_limit(self) -> RepetitionLimit | None:

@@ -14,6 +14,8 @@ from despina.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
+Modality = Literal["image", "audio"]
+
 _DEFAULT_MEDIA_LIMIT = 64
 _PATH_KEYS = ("model", "tokenizer", "download_dir", "generation_config", "chat_template")
 
@@ -73,7 +75,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     override_generation_config: dict[str, Any] = {}
     chat_template: str | None = None
 
-    def media_limit(self, modality: Literal["image", "audio"]) -> int:
+    def media_limit(self, modality: Modality) -> int:
         return self.limit_mm_per_prompt.get(modality, _DEFAULT_MEDIA_LIMIT)
 
 

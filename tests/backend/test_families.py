@@ -19,6 +19,7 @@ NAMES = [
     "gemma",
     "gemma2",
     "persimmon",
+    "qwen2_audio",
 ]
 
 

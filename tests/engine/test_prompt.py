@@ -4,10 +4,12 @@ import shutil
 import pytest
 
 from despina import InvalidRequest, LoadError
-from despina.engine import media
 from despina.engine.checkpoint import Checkpoint
+from despina.engine.models import media_family
 from despina.engine.models.registry import load_family
-from despina.engine.prompt import Question, prompt_builder
+from despina.engine.prompt import Question
+from despina.engine.request_maker import prompt_builder
+from despina.engine.sampling_params import SamplingParams
 from despina.engine.settings import parse_settings
 from despina.engine.tokenizer import Tokenizer
 from tests.support.cases import SQUARE, WIDE
@@ -29,7 +31,9 @@ def builder(tiny):
 
 
 def build(builder, text, *images, **options):
-    return builder.build(Question(text, images), options, 200)
+    (part,) = builder.parts(Question(text, images), SamplingParams(mm_processor_kwargs=options), 200)
+    builder.check(part.prompt, 200)
+    return part
 
 
 @pytest.mark.parametrize(
@@ -76,8 +80,8 @@ def test_media_keys_follow_the_content_and_the_processor_settings(builder):
 
 @pytest.mark.parametrize(("settings", "num_runs"), [({}, 1), ({"mm_processor_cache_gb": 0}, 2)])
 def test_a_known_image_is_not_processed_again(tiny, monkeypatch, settings, num_runs):
-    builder, runs, decode = new_builder(tiny("idefics3"), **settings), [], media.decode_image
-    monkeypatch.setattr(media, "decode_image", lambda data: runs.append(1) or decode(data))
+    builder, runs, decode = new_builder(tiny("idefics3"), **settings), [], media_family.decode_image
+    monkeypatch.setattr(media_family, "decode_image", lambda data: runs.append(1) or decode(data))
     build(builder, "One", SQUARE)
     build(builder, "Two", SQUARE)
     assert len(runs) == num_runs
@@ -88,8 +92,8 @@ def test_a_known_image_is_not_processed_again(tiny, monkeypatch, settings, num_r
     [
         ("", 0, {}, "the prompt is empty"),
         ("a\ud800", 0, {}, "not valid Unicode, at character 1"),
-        ("<image>", 0, {}, "1 <image> markers, but 0 images"),
-        ("<image>", 2, {}, "1 <image> markers, but 2 images"),
+        ("<image>", 0, {}, "1 <image> markers, but `image` has 0"),
+        ("<image>", 2, {}, "1 <image> markers, but `image` has 2"),
         ("", 3, {}, "3 items, but `limit_mm_per_prompt` allows 2"),
         ("z" * 199, 0, {}, "has 200 tokens.*holds 200"),
         ("z" * 195 + "<image>", 1, {}, "has 203 tokens.*holds 200"),

@@ -3,6 +3,7 @@
 from tests.support.checkpoints import TEXT_MODELS
 from tests.support.media import picture
 from tests.support.oracle import Case
+from tests.support.sound import melody
 
 SQUARE, WIDE, TALL = picture(96, 96, 1), picture(120, 50, 2), picture(44, 110, 3)
 
@@ -39,7 +40,19 @@ MLLAMA_CASES = [
     Case("<|begin_of_text|>See <|image|><|image|> and then <|image|> too", (SCALES[2].images[0], WIDE, TALL)),
     NO_IMAGE,
 ]
-# The first case of a vision model has one image.
+CLIPS = [melody(seconds, seed) for seed, seconds in enumerate([1.0, 3.0, 0.33])]
+QWEN2_AUDIO_CASES = [
+    *(Case("What is this?", audio=(clip,), is_bare=True) for clip in CLIPS[:2]),
+    Case("Compare", audio=(CLIPS[2], CLIPS[0]), is_bare=True),
+    Case("Is <|audio_bos|><|AUDIO|><|audio_eos|> like <|AUDIO|> at all?", audio=(CLIPS[0], CLIPS[2])),
+    Case("no sound at all"),
+]
+WHISPER_CASES = [
+    Case("", audio=(CLIPS[0],), language="en"),
+    Case("Some words of context.", audio=(CLIPS[1],), language="german", task="translate"),
+    Case("<|startoftranscript|><|zh|><|transcribe|><|notimestamps|>Go on", audio=(CLIPS[2],)),
+]
+# The first case of a model with media has one item.
 CASES = dict.fromkeys(TEXT_MODELS, TEXT_CASES) | {
     "idefics3": IDEFICS3_CASES,
     "smolvlm": IDEFICS3_CASES,
@@ -50,4 +63,6 @@ CASES = dict.fromkeys(TEXT_MODELS, TEXT_CASES) | {
     "pixtral_mistral": PIXTRAL_CASES,
     "fuyu": [*SCALES, *SHAPES, Case("Scaled down", (picture(400, 250),), is_bare=True), NO_IMAGE],
     "mllama": MLLAMA_CASES,
+    "qwen2_audio": QWEN2_AUDIO_CASES,
+    "whisper": WHISPER_CASES,
 }

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import transformers as hf
 from packaging.version import Version
+from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.support.mistral_format import save_in_mistral_format, tekken
 from tests.support.tokenizers import byte_level, sentence_piece, unigram
@@ -157,6 +158,55 @@ def mllama():
     return model, processor
 
 
+def qwen2_audio():
+    specials = ["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>", "<|im_start|>"]
+    tokenizer = byte_level(specials, eos="<|im_end|>", adds_bos=False)
+    processor = hf.Qwen2AudioProcessor(hf.WhisperFeatureExtractor(feature_size=16, chunk_length=3), tokenizer)
+    tower = {"d_model": 32, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 48}
+    config = hf.Qwen2AudioConfig(
+        audio_config={**tower, "num_mel_bins": 16, "max_source_positions": 150},
+        text_config=decoder_config(hf.Qwen2Config, tokenizer),
+        audio_token_index=processor.audio_token_id,
+    )
+    return hf.Qwen2AudioForConditionalGeneration(config), processor
+
+
+def whisper():
+    """Its window is 3 s."""
+    names = ["startoftranscript", "en", "zh", "de", "translate", "transcribe", "startofprev", "notimestamps"]
+    specials = [f"<|{name}|>" for name in names]
+    vocabulary = {piece: index for index, piece in enumerate(sorted(ByteLevel.alphabet()))}
+    tokenizer = hf.WhisperTokenizer(vocab=vocabulary, merges=[], additional_special_tokens=specials)
+    ids = dict(zip(names, tokenizer.convert_tokens_to_ids(specials), strict=True))
+    ends = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], tokenizer.eos_token_id)
+    ends["decoder_start_token_id"] = ids["startoftranscript"]
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
+    config = hf.WhisperConfig(
+        **{f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in sizes.items()},
+        **{
+            "vocab_size": len(tokenizer),
+            "d_model": 32,
+            "num_mel_bins": 16,
+            "max_source_positions": 150,
+            **ends,
+        },
+        begin_suppress_tokens=None,
+    )
+    model = hf.WhisperForConditionalGeneration(config)
+    model.generation_config = hf.GenerationConfig(
+        **ends,
+        is_multilingual=True,
+        lang_to_id={f"<|{code}|>": ids[code] for code in ("en", "zh", "de")},
+        task_to_id={task: ids[task] for task in ("translate", "transcribe")},
+        no_timestamps_token_id=ids["notimestamps"],
+        prev_sot_token_id=ids["startofprev"],
+        # So many that they change most answers.
+        suppress_tokens=[*range(0, 256, 2), *ids.values()],
+        begin_suppress_tokens=[*range(1, 200, 2), tokenizer.eos_token_id],
+    )
+    return model, hf.WhisperProcessor(hf.WhisperFeatureExtractor(feature_size=16, chunk_length=3), tokenizer)
+
+
 # Caps low enough to bite, and a window shorter than the prompts.
 GEMMA2 = {
     "sliding_window": 10,
@@ -209,6 +259,7 @@ VISION_MODELS = {
     "fuyu": fuyu,
     "mllama": mllama,
 }
+MEDIA_MODELS = VISION_MODELS | {"qwen2_audio": qwen2_audio, "whisper": whisper}
 
 
 @torch.no_grad()
@@ -229,7 +280,7 @@ def randomise(model):
 
 def save_checkpoint(name, folder):
     torch.manual_seed(0)
-    model, processor = (TEXT_MODELS | VISION_MODELS)[name]()
+    model, processor = (TEXT_MODELS | MEDIA_MODELS)[name]()
     randomise(model)
     if name == "pixtral_mistral":
         return save_in_mistral_format(model, folder)

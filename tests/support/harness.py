@@ -6,9 +6,11 @@ from despina.engine.checkpoint import Checkpoint
 from despina.engine.core.request import Request, Sampling
 from despina.engine.core.scheduler import Scheduler, SchedulerLimits
 from despina.engine.models.registry import load_family
-from despina.engine.prompt import Question, prompt_builder
+from despina.engine.prompt import Question
+from despina.engine.request_maker import prompt_builder
 from despina.engine.runner.kv_pool import cross_block_size
 from despina.engine.runner.runner import Runner
+from despina.engine.sampling_params import parse_sampling_params
 from despina.engine.settings import parse_settings
 from despina.engine.step_loop import StepLoop, load_step_loop
 from tests.support.oracle import assert_matches
@@ -33,8 +35,13 @@ class Harness:
         self.builder = prompt_builder(self.family, self.settings)
         self.model = load_step_loop(self.family, self.settings, "auto").runner.model
 
+    def part(self, case):
+        params = parse_sampling_params(case.sampling)
+        (part,) = self.builder.parts(Question(case.text, case.images, case.audio), params, CONTEXT_LENGTH)
+        return part
+
     def prompt(self, case):
-        return self.builder.build(Question(case.text, case.images), case.options, CONTEXT_LENGTH).prompt
+        return self.part(case).prompt
 
     def new_loop(self, num_blocks=256, block_size=16, num_seats=8, token_budget=CONTEXT_LENGTH, **switches):
         runner = Runner(self.model, num_blocks, block_size, num_seats, CONTEXT_LENGTH)
@@ -47,7 +54,8 @@ class Harness:
         return StepLoop(Scheduler(limits), runner, CONTEXT_LENGTH)
 
     def run(self, loop, cases, max_tokens, sampling=GREEDY):
-        return run_prompts(loop, [self.prompt(case) for case in cases], max_tokens, sampling)
+        parts = [self.part(case) for case in cases]
+        return run_prompts(loop, [part.prompt for part in parts], max_tokens, sampling, parts[0].filters)
 
     def check(self, loop, cases, oracle, max_tokens):
         """Run the cases together. Each must have transformers' prompt, tokens and log-probabilities."""
@@ -57,20 +65,20 @@ class Harness:
             assert answer.failure is None
             assert_matches(answer.token_ids, answer.logprobs, expected)
 
-    def tight_loop(self, cases, block_size, **options):
-        """A pool that holds all the prompts at once, and no block more: decoding has to preempt."""
-        probe = self.new_loop(num_blocks=4096 // block_size, block_size=block_size, prefix_caching=False)
+    def tight_loop(self, cases, block_size, spare_blocks=0, **options):
+        """A pool that holds all the prompts at once, and hardly more: decoding has to preempt."""
+        probe = self.new_loop(token_budget=10**6, num_blocks=4096 // block_size, block_size=block_size, prefix_caching=False)
         for index, case in enumerate(cases):
             probe.scheduler.add(Request(index, self.prompt(case), 1))
         assert len(probe.scheduler.schedule().admissions) == len(cases)
         pool = probe.scheduler.pool
-        return self.new_loop(pool.num_blocks - pool.num_free, block_size, **options)
+        return self.new_loop(pool.num_blocks - pool.num_free + spare_blocks, block_size, **options)
 
 
-def run_prompts(loop, prompts, max_tokens, sampling=GREEDY):
+def run_prompts(loop, prompts, max_tokens, sampling=GREEDY, filters=(None, None)):
     answers = [Answer() for _ in prompts]
     for index, prompt in enumerate(prompts):
-        loop.scheduler.add(Request(index, prompt, max_tokens, sampling))
+        loop.scheduler.add(Request(index, prompt, max_tokens, sampling, filters=filters))
     for _ in range(100_000):
         if not loop.scheduler.has_work:
             break

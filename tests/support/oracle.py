@@ -7,6 +7,8 @@ import torch
 import transformers as hf
 from PIL import Image
 
+from tests.support.sound import RATE, samples_of
+
 
 @dataclass
 class Case:
@@ -14,6 +16,18 @@ class Case:
     images: tuple = ()
     is_bare: bool = False  # a question, which the chat template wraps
     options: dict = field(default_factory=dict)  # mm_processor_kwargs
+    audio: tuple = ()  # 16 kHz WAV files
+    language: str | None = None
+    task: str | None = None
+
+    @property
+    def sampling(self):
+        return {"mm_processor_kwargs": self.options, "language": self.language, "task": self.task}
+
+    @property
+    def request(self):
+        """As arguments for the library."""
+        return {"text": self.text, "images": self.images, "audio": self.audio, **self.sampling}
 
 
 @dataclass
@@ -26,25 +40,30 @@ class Expected:
 
 class Oracle:
     def __init__(self, source):
-        is_vision = hasattr(hf.AutoConfig.from_pretrained(source), "text_config")
-        model_class = hf.AutoModelForImageTextToText if is_vision else hf.AutoModelForCausalLM
+        self.kind = kind = (config := hf.AutoConfig.from_pretrained(source)).model_type
+        model_class = getattr(hf, config.architectures[0])
         attention = "sdpa" if isinstance(source, str) else "eager"  # only the slower one applies soft caps
         self.model = model_class.from_pretrained(source, dtype=torch.float32, attn_implementation=attention)
-        self.processor = (hf.AutoProcessor if is_vision else hf.AutoTokenizer).from_pretrained(source)
+        has_media = hasattr(config, "text_config") or kind == "whisper"
+        self.processor = (hf.AutoProcessor if has_media else hf.AutoTokenizer).from_pretrained(source)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self._answers = {}
 
     def inputs(self, case):
         text, options = case.text, dict(case.options)
-        kind = self.model.config.model_type
+        kind = self.kind
         if case.is_bare and self.processor.chat_template:
-            content = [*({"type": "image"} for _ in case.images), {"type": "text", "text": text}]
+            media = [{"type": "image"}] * len(case.images) + [{"type": "audio"}] * len(case.audio)
+            content = [*media, {"type": "text", "text": text}]
             text = self.processor.apply_chat_template(
                 [{"role": "user", "content": content}], add_generation_prompt=True
             )
         has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
         if has_bos or (kind == "mllama" and case.images):  # Mllama's processor writes BOS itself
             options["add_special_tokens"] = False
+        if case.audio:
+            clips = [samples_of(clip) for clip in case.audio]
+            return self.processor(text=text, audio=clips, sampling_rate=RATE, return_tensors="pt")
         if not case.images:
             ids = self.tokenizer(text, add_special_tokens=not has_bos)["input_ids"]
             if kind == "paligemma":  # its processor takes no bare text, and turns the tokenizer's BOS off
@@ -72,9 +91,24 @@ class Oracle:
         options = {"eos_token_id": None, "prefix_allowed_tokens_fn": lambda *_: [next(forced)]}
         return self.generate(case, len(token_ids), **options)
 
+    def whisper_inputs(self, case):
+        """Whisper's own `generate` chooses the prompt. The plain one decodes, since it returns logits."""
+        (clip,) = case.audio
+        features = self.processor(samples_of(clip), sampling_rate=RATE, return_tensors="pt").input_features
+        if "<|startoftranscript|>" in case.text:
+            prompt_ids = self.tokenizer(case.text, add_special_tokens=False, return_tensors="pt").input_ids
+        else:
+            context = self.tokenizer.get_prompt_ids(case.text, return_tensors="pt") if case.text else None
+            choices = {"language": case.language, "task": case.task or "transcribe", "prompt_ids": context}
+            prompt_ids = self.model.generate(
+                features, max_new_tokens=1, force_unique_generate_call=True, **choices
+            )[:, :-1]
+        return {"input_features": features, "decoder_input_ids": prompt_ids}
+
     def generate(self, case, max_tokens, **options):
-        inputs = self.inputs(case)
-        output = self.model.generate(
+        inputs = self.whisper_inputs(case) if self.kind == "whisper" else self.inputs(case)
+        output = hf.GenerationMixin.generate(
+            self.model,
             **inputs,
             max_new_tokens=max_tokens,
             do_sample=False,
@@ -82,7 +116,7 @@ class Oracle:
             return_dict_in_generate=True,
             **options,
         )
-        prompt_ids = inputs["input_ids"][0].tolist()
+        prompt_ids = inputs["decoder_input_ids" if self.kind == "whisper" else "input_ids"][0].tolist()
         token_ids = output.sequences[0, len(prompt_ids) :].tolist()
         text = self.tokenizer.decode(token_ids, skip_special_tokens=True)
         return Expected(prompt_ids, token_ids, torch.cat(output.logits).log_softmax(dim=-1), text)

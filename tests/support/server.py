@@ -186,11 +186,11 @@ class Server:
 
     def ask_by(self, route, model, case, **sampling):
         """Send a case over gRPC, `generate` or `generate_stream`, and ask for every output."""
-        sampling |= {"logprobs": 5, "mm_processor_kwargs": case.options}
+        sampling |= {"logprobs": 5, **case.sampling}
         inputs = {"text_input": case.text, "sampling_parameters": json.dumps(sampling), **EVERY_OUTPUT}
         inputs |= {"stream": route != "generate", "exclude_input_in_output": True}
-        if case.images:
-            inputs["image"] = [base64.b64encode(image).decode() for image in case.images]
+        for name, files in (("image", case.images), ("audio", case.audio)):
+            inputs |= {name: [base64.b64encode(file).decode() for file in files]} if files else {}
         if route == "grpc":
             return self.ask(model, **inputs)
         status, responses = self.post(model, route, inputs)

@@ -66,6 +66,11 @@ class Sampling:
     num_logprobs: int | None = None
 
 
+class TokenFilter(NamedTuple):
+    token_ids: tuple[int, ...]
+    keep: bool = False  # only these may be chosen; otherwise all but these
+
+
 class RepetitionLimit(NamedTuple):
     pattern_sizes: range
     min_count: int
@@ -79,6 +84,7 @@ class Request:
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
     repetition_limit: RepetitionLimit | None = None
+    filters: tuple[TokenFilter | None, TokenFilter | None] = (None, None)  # for the first token, and the rest
 
 
 class RankedToken(NamedTuple):

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from despina.engine.models.layers import LayerKV, Linear, Mlp, Norm, StepInputs, empty_parameter
+from despina.engine.models.layers import DecoderLayer, LayerKV, Linear, Mlp, Norm, StepInputs, empty_parameter
 from despina.engine.models.spec import DecoderSpec
 from despina.engine.ops.interface import AttentionBatch, Ops, PagedKV
 from despina.engine.ops.reference import store
@@ -52,3 +52,23 @@ class GatedCrossLayer(nn.Module):
         x, residual = self.post_attention_layernorm(x, residual)
         x = self.mlp(x) * self.cross_attn_mlp_gate.tanh()
         return x.masked_fill_(inputs.runs_cross_mlp[:, None] == 0, 0), residual
+
+
+class EncoderDecoderLayer(DecoderLayer):
+    """Self-attention, cross-attention, then the MLP."""
+
+    def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
+        super().__init__(spec, ops, index)
+        self.cross_attn_layernorm = Norm(spec.hidden_size, spec, ops)
+        self.cross_attn = CrossAttention(spec, ops, head_norms=False)
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: StepInputs, kv: LayerKV
+    ) -> tuple[Tensor, Tensor | None]:
+        x, residual = self.input_layernorm(x, residual)
+        x = self.self_attn(x, cos_sin, inputs, kv.text)
+        if inputs.cross_attention is not None:
+            x, residual = self.cross_attn_layernorm(x, residual)
+            x = self.cross_attn(x, inputs.cross_attention, kv.cross)
+        x, residual = self.post_attention_layernorm(x, residual)
+        return self.mlp(x), residual

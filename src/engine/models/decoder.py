@@ -4,11 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from despina.engine.models.cross_attention import CrossAttention, GatedCrossLayer
+from despina.engine.models.cross_attention import CrossAttention, EncoderDecoderLayer, GatedCrossLayer
 from despina.engine.models.layers import DecoderLayer, LayerKV, Linear, Norm, StepInputs
 from despina.engine.models.rotary import cos_sin
 from despina.engine.models.spec import DecoderSpec
 from despina.engine.ops.interface import Ops
+
+
+def _layer(spec: DecoderSpec, ops: Ops, index: int) -> nn.Module:
+    if index in spec.gated_cross_layers:
+        return GatedCrossLayer(spec, ops)
+    return (EncoderDecoderLayer if spec.cross_attention_in_each_layer else DecoderLayer)(spec, ops, index)
 
 
 class Decoder(nn.Module):
@@ -19,10 +25,10 @@ class Decoder(nn.Module):
         super().__init__()
         self.spec = spec
         self.embed_tokens = Linear(spec.hidden_size, spec.vocab_size + spec.extra_embeddings, bias=False)
-        self.layers = nn.ModuleList(
-            GatedCrossLayer(spec, ops) if index in spec.gated_cross_layers else DecoderLayer(spec, ops, index)
-            for index in range(spec.num_layers)
+        self.embed_positions = (
+            Linear(spec.hidden_size, spec.max_positions, bias=False) if spec.learned_positions else None
         )
+        self.layers = nn.ModuleList(_layer(spec, ops, index) for index in range(spec.num_layers))
         self.norm = Norm(spec.hidden_size, spec, ops)
         self.lm_head = None if spec.tied_head else Linear(spec.hidden_size, spec.vocab_size, bias=False)
         frequencies = torch.tensor(spec.rotary.frequencies, dtype=torch.float32)
@@ -44,6 +50,8 @@ class Decoder(nn.Module):
 
     def forward(self, x: Tensor, inputs: StepInputs, pool: list[LayerKV]) -> Tensor:
         """From embeddings to final hidden states, both [tokens, hidden]."""
+        if self.embed_positions:
+            x = x + F.embedding(inputs.positions, self.embed_positions.weight)
         rotation = cos_sin(inputs.positions, self.frequencies, self.spec.rotary.amplitude)
         residual = None
         for layer, kv in zip(self.layers, pool, strict=True):

@@ -1,13 +1,13 @@
 """Fuyu: a Persimmon decoder that reads an image's patches through one linear layer."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
-from despina.engine.models.family import ProcessedMedia, VisionFamily
+from despina.engine.models.media_family import Options, ProcessedMedia, VisionFamily
 from despina.engine.models.persimmon import DECODER_RENAMES, persimmon_spec, restore_rope_theta, split_qkv
 from despina.engine.models.spec import DecoderSpec
 from despina.engine.tokenizer import Tokenizer
@@ -29,7 +29,7 @@ class _Encoder(nn.Module):
 class Fuyu(VisionFamily):
     weight_renames = VisionFamily.weight_renames + DECODER_RENAMES
     needs_template = False
-    max_images = 1
+    max_items = 1
 
     def load_config(self) -> Any:
         config, stored = super().load_config(), self.checkpoint.read_json("config.json") or {}
@@ -51,7 +51,7 @@ class Fuyu(VisionFamily):
         )
         return first + [token for part in others for token in (self.processor.image_token_id, *part)]
 
-    def process(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
+    def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
         output = self.processor(text="", images=[image], return_tensors="pt")
         token_ids = output["input_ids"][0].numpy()
         offsets = np.flatnonzero(token_ids == self.processor.image_token_id)
@@ -59,9 +59,9 @@ class Fuyu(VisionFamily):
         # The image's own tokens end with the last row's newline and <s>.
         return ProcessedMedia(token_ids[: offsets[-1] + 3].tolist(), offsets, {"patches": patches.numpy()})
 
-    def largest_image(self, defaults: Mapping[str, Any]) -> tuple[Image.Image, Mapping[str, Any]]:
+    def largest_item(self, defaults: Options) -> ProcessedMedia:
         size = self.processor.image_processor.size
-        return Image.new("RGB", (size["width"], size["height"])), {}
+        return self.process(Image.new("RGB", (size["width"], size["height"])), {})
 
     def build_encoder(self) -> nn.Module:
         return _Encoder(self.config)

@@ -1,6 +1,5 @@
 """Idefics3 and SmolVLM: a Llama decoder, and an image cut into square tiles."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -10,8 +9,8 @@ from torch import Tensor, nn
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolVLMVisionTransformer
 
-from despina.engine.models.family import LongestEdge, VisionFamily
 from despina.engine.models.llama import llama_spec
+from despina.engine.models.media_family import LongestEdge, Options, ProcessedMedia, VisionFamily
 from despina.engine.models.spec import DecoderSpec
 
 _TOWERS = {
@@ -51,14 +50,16 @@ class Idefics3(VisionFamily):
     def decoder_spec(self) -> DecoderSpec:
         return replace(llama_spec(self.config.text_config), tied_head=self.config.tie_word_embeddings)
 
-    def longest_edge(self, defaults: Mapping[str, Any]) -> int:
+    def longest_edge(self, defaults: Options) -> int:
         """A larger image is only more tiles, so `model.json` may raise the checkpoint's limit."""
         own = self.processor.image_processor.size["longest_edge"]
         return max(own, defaults["size"]["longest_edge"]) if "size" in defaults else own
 
-    def largest_image(self, defaults: Mapping[str, Any]) -> tuple[Image.Image, Mapping[str, Any]]:
-        image, _ = super().largest_image(defaults)
-        return image, {"size": {"longest_edge": image.width}, "do_image_splitting": True}
+    def largest_item(self, defaults: Options) -> ProcessedMedia:
+        edge = self.longest_edge(defaults)
+        return self.process(
+            Image.new("RGB", (edge, edge)), {"size": {"longest_edge": edge}, "do_image_splitting": True}
+        )
 
     def build_encoder(self) -> nn.Module:
         return _Encoder(self.config)

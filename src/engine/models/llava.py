@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from transformers import AutoModel
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
-from despina.engine.models.family import VisionFamily
 from despina.engine.models.llama import llama_spec
+from despina.engine.models.media_family import VisionFamily
 from despina.engine.models.spec import DecoderSpec, require_model_type
 
 

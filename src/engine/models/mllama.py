@@ -1,6 +1,5 @@
 """Llama 3.2 Vision: an image is one token, and some layers attend to its tiles."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from transformers import MllamaVisionModel
 
 from despina.engine.core.request import CrossAttention, CrossView, MediaItem, Prompt
-from despina.engine.models.family import PlacedMedia, ProcessedMedia, VisionFamily
+from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
 from despina.engine.models.spec import DecoderSpec, activation_named, shared_fields
 from despina.engine.ops.interface import NormStyle
 from despina.engine.tokenizer import Tokenizer
@@ -34,7 +33,7 @@ class Mllama(VisionFamily):
     def decoder_spec(self) -> DecoderSpec:
         config = self.config.text_config
         return DecoderSpec(
-            **shared_fields(config) | {"tied_head": False},
+            **shared_fields(config),
             norm_style=NormStyle(config.rms_norm_eps),
             activation=activation_named(config.hidden_act),
             extra_embeddings=8,
@@ -51,7 +50,7 @@ class Mllama(VisionFamily):
             text = text[:at] + tokenizer.bos + text[at:]
         return tokenizer.encode(text, add_special_tokens=False)
 
-    def process(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
+    def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
         output = self.processor.image_processor([[image]], return_tensors="pt")
         inputs = {name: np.asarray(output[name]) for name in _INPUTS}
         return ProcessedMedia([self.processor.image_token_id], np.arange(0), inputs)

@@ -1,6 +1,5 @@
 """PaliGemma 1 and 2: a SigLIP tower, a Gemma decoder, and a prompt that attends both ways."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,8 @@ from torch import Tensor, nn
 from transformers import AutoModel
 from transformers.models.paligemma.modeling_paligemma import PaliGemmaMultiModalProjector
 
-from despina.engine.models.family import ProcessedMedia, VisionFamily
 from despina.engine.models.gemma import gemma_spec
+from despina.engine.models.media_family import Options, ProcessedMedia, VisionFamily
 from despina.engine.models.spec import DecoderSpec
 from despina.engine.tokenizer import Tokenizer
 
@@ -43,7 +42,7 @@ class PaliGemma(VisionFamily):
             images + marker + tokenizer.bos + rest.removeprefix(tokenizer.bos) + newline, False
         )
 
-    def process(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
+    def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
         pixel_values = self.processor.image_processor(image, return_tensors="pt")["pixel_values"].numpy()
         count = self.processor.image_seq_length
         return ProcessedMedia(

@@ -4,15 +4,14 @@ Each row of [IMG] tokens ends in [IMG_BREAK], and the last in [IMG_END]. Those t
 embeddings. Images are encoded singly and unpadded, so the tower reads each one's size from its shape.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from despina.engine.models.family import LongestEdge
 from despina.engine.models.llava import Llava
+from despina.engine.models.media_family import LongestEdge, Options
 
 
 class Pixtral(Llava):
     processor_options: ClassVar = {"size": LongestEdge}
 
-    def longest_edge(self, defaults: Mapping[str, Any]) -> int:
+    def longest_edge(self, defaults: Options) -> int:
         return int(self.processor.image_processor.size["longest_edge"])

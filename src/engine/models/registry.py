@@ -18,9 +18,11 @@ FAMILIES = {
     "MllamaForConditionalGeneration": "mllama.Mllama",
     "PaliGemmaForConditionalGeneration": "paligemma.PaliGemma",
     "PersimmonForCausalLM": "persimmon.Persimmon",
+    "Qwen2AudioForConditionalGeneration": "qwen2_audio.Qwen2Audio",
     "Qwen2ForCausalLM": "llama.Llama",
     "Qwen3ForCausalLM": "llama.Llama",
     "SmolVLMForConditionalGeneration": "idefics3.Idefics3",
+    "WhisperForConditionalGeneration": "whisper.Whisper",
 }
 
 

@@ -72,6 +72,7 @@ class DecoderSpec:
     tied_head: bool
     extra_embeddings: int = 0  # rows past the vocabulary, which the head lacks
     embedding_scale: float = 1.0
+    learned_positions: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
@@ -84,6 +85,7 @@ class DecoderSpec:
     window: int | None = None
     windowed_layers: frozenset[int] = frozenset()
     gated_cross_layers: frozenset[int] = frozenset()  # these attend to the media, not to the text
+    cross_attention_in_each_layer: bool = False  # after its self-attention
 
     @property
     def num_self_layers(self) -> int:
@@ -91,7 +93,7 @@ class DecoderSpec:
 
     @property
     def num_cross_layers(self) -> int:
-        return len(self.gated_cross_layers)
+        return self.num_layers if self.cross_attention_in_each_layer else len(self.gated_cross_layers)
 
     def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes:
         return OpShapes(

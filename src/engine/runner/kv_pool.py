@@ -47,7 +47,9 @@ class KVPool:
             for planes in zip(keys.split(share), values.split(share), strict=True)
         )
         self.layers = [
-            LayerKV(None, next(cross)) if index in spec.gated_cross_layers else LayerKV(next(text), None)
+            LayerKV(None, next(cross))
+            if index in spec.gated_cross_layers
+            else LayerKV(next(text), next(cross) if spec.cross_attention_in_each_layer else None)
             for index in range(spec.num_layers)
         ]
 

@@ -7,7 +7,8 @@ import torch
 
 from despina.engine.core.plan import Admission, Chunk, StepPlan
 from despina.engine.core.request import Prompt, Request, Sampling
-from despina.engine.models.family import Family, PlacedMedia, VisionFamily
+from despina.engine.models.family import Family
+from despina.engine.models.media_family import MediaFamily, PlacedMedia
 from despina.engine.runner.encoder_cache import ENCODER_CACHE_BYTES
 from despina.engine.runner.runner import Runner
 from despina.engine.runner.weights import Model
@@ -30,8 +31,8 @@ def heaviest_step(family: Family, settings: Settings, token_budget: int, context
     num_seats = min(settings.max_num_seqs, token_budget)
     share = min(-(-token_budget // num_seats), context_length - 1)
     prompts = [Prompt([0] * share)] * num_seats
-    if isinstance(family, VisionFamily) and settings.media_limit("image") > 0:
-        largest = family.process(*family.largest_image(family.default_options(settings)))
+    if isinstance(family, MediaFamily) and settings.media_limit(family.modality) > 0:
+        largest = family.largest_item(family.default_options(settings))
         prompt = family.assemble(largest.token_ids, [PlacedMedia(b"largest", 0, largest)])
         prompts.append(replace(prompt, token_ids=prompt.token_ids[: context_length - 1], two_way_spans=[]))
     if family.two_way_prompt or not settings.enable_chunked_prefill:

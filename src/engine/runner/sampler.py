@@ -56,6 +56,17 @@ def _penalised(logits: Tensor, table: Seats, seats: np.ndarray) -> Tensor:
     return logits - (counts > 0) * _column(options, "presence_penalty", device)
 
 
+def _filter(logits: Tensor, table: Seats, seats: np.ndarray) -> None:
+    has_output = table.num_tokens[seats] > table.num_prompt_tokens[seats]
+    numbers = table.filter_numbers[seats, has_output.astype(int)]
+    for token_filter, number in table.filters.items():
+        if token_filter and (is_filtered := numbers == number).any():
+            is_banned = np.full(logits.shape[1], token_filter.keep)
+            is_banned[[id_ for id_ in token_filter.token_ids if id_ < len(is_banned)]] = not token_filter.keep
+            rows, columns = upload(is_filtered, logits.device), upload(is_banned, logits.device)
+            logits.masked_fill_(rows[:, None] & columns, -torch.inf)
+
+
 def _truncated(logits: Tensor, options: np.ndarray) -> Tensor:
     """Top-k, then top-p. Ties with the last token kept are kept too."""
     device, vocab_size = logits.device, logits.shape[1]
@@ -91,6 +102,8 @@ def sample(logits: Tensor, table: Seats, seats: np.ndarray) -> Sampled:
     if len(penalised := np.flatnonzero(has_penalty | (options["repetition_penalty"] != 1))):
         rows = upload(penalised, device)
         logits[rows] = _penalised(logits[rows], table, seats[penalised])
+
+    _filter(logits, table, seats)
 
     token_ids = logits.argmax(dim=-1)
     if len(drawing := np.flatnonzero(options["temperature"] > 0)):

@@ -6,7 +6,7 @@ from dataclasses import astuple, replace
 import numpy as np
 
 from despina.engine.core.plan import Admission, StepPlan
-from despina.engine.core.request import Prompt
+from despina.engine.core.request import Prompt, TokenFilter
 
 # The fields of core.request.Sampling, in order. No logprobs is -1.
 SAMPLING_ROW = np.dtype(
@@ -61,6 +61,9 @@ class Seats:
         self.cross_pages = BlockTables(num_seats, 0)
         self.last_cross_view = np.zeros((num_seats, 3), np.int32)  # a CrossView, less its position
         self.sampling = np.zeros(num_seats, SAMPLING_ROW)
+        # Filters come from the model, not from requests, so there are only a few. Each gets a number.
+        self.filters: dict[TokenFilter | None, int] = {None: 0}
+        self.filter_numbers = np.zeros((num_seats, 2), np.int32)
 
     def apply(self, plan: StepPlan) -> None:
         for seat in plan.vacated:
@@ -83,6 +86,9 @@ class Seats:
         self.num_prompt_tokens[seat] = len(prompt.token_ids)
         self.blocks.assign(seat, admission.block_ids)
         self.last_cross_view[seat] = prompt.cross.views[-1][1:] if prompt.cross else 0
+        self.filter_numbers[seat] = [
+            self.filters.setdefault(one, len(self.filters)) for one in admission.request.filters
+        ]
         self.sampling[seat] = astuple(
             replace(sampling, num_logprobs=-1) if sampling.num_logprobs is None else sampling
         )

@@ -13,8 +13,9 @@ from tqdm import tqdm
 from transformers.initialization import no_init_weights
 
 from despina.engine.models.decoder import Decoder
-from despina.engine.models.family import Family, VisionFamily
+from despina.engine.models.family import Family
 from despina.engine.models.layers import Linear
+from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.interface import Ops
 from despina.errors import LoadError
 
@@ -54,7 +55,7 @@ def build_model(
     spec = family.decoder_spec()
     spec = replace(spec, tied_head=spec.tied_head and not stores_head)
     with device, _default_dtype(dtype), no_init_weights():
-        encoder = family.build_encoder() if isinstance(family, VisionFamily) else None
+        encoder = family.build_encoder() if isinstance(family, MediaFamily) else None
         return Model(Decoder(spec, ops), encoder).eval().requires_grad_(False)
 
 

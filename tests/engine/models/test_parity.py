@@ -6,15 +6,16 @@ from functools import cache
 import pytest
 
 from despina import Engine
-from tests.support.cases import CASES, SQUARE
-from tests.support.checkpoints import VISION_MODELS
+from tests.support.cases import CASES
+from tests.support.checkpoints import MEDIA_MODELS
 from tests.support.harness import SMALL, Harness
 from tests.support.media import picture
 from tests.support.oracle import assert_output_matches
+from tests.support.sound import melody
 
 pytestmark = pytest.mark.device
 every_model = pytest.mark.parametrize("name", CASES)
-every_vision_model = pytest.mark.parametrize("name", VISION_MODELS)
+every_media_model = pytest.mark.parametrize("name", MEDIA_MODELS)
 STEPS = 12
 
 
@@ -46,7 +47,7 @@ def test_every_chunk_size(name, block_size, harness, oracle):
 @pytest.mark.parametrize("prefix_caching", [False, True])
 @pytest.mark.parametrize("token_budget", [24, 2048])
 def test_forced_preemption(name, prefix_caching, token_budget, harness, oracle):
-    loop = harness(name).tight_loop(CASES[name], 2, prefix_caching=prefix_caching, token_budget=token_budget)
+    loop = harness(name).tight_loop(CASES[name], 2, spare_blocks=3, prefix_caching=prefix_caching, token_budget=token_budget)
     harness(name).check(loop, CASES[name], oracle(name), 3 * STEPS)
     assert loop.scheduler.counts.num_preemptions > 0
 
@@ -63,10 +64,14 @@ def test_a_second_round_comes_from_the_caches(name, harness, oracle):
     assert loop.runner.encoder_cache.num_encoded == num_encoded
 
 
-@every_vision_model
-def test_one_prompt_with_two_images_gives_two_answers(name, harness, oracle):
-    first = replace(CASES[name][0], images=(SQUARE,))
-    second = replace(first, images=(picture(96, 96, 9),))
+@every_media_model
+def test_one_prompt_with_other_media_gives_another_answer(name, harness, oracle):
+    first = CASES[name][0]
+    second = (
+        replace(first, images=(picture(96, 96, 9),))
+        if first.images
+        else replace(first, audio=(melody(1.0, 9),))
+    )
     expected = [oracle(name).answer(case, STEPS) for case in (first, second)]
     assert expected[0].prompt_ids == expected[1].prompt_ids
     assert (expected[0].logprobs[0] - expected[1].logprobs[0]).abs().max() > 0.1
@@ -75,8 +80,8 @@ def test_one_prompt_with_two_images_gives_two_answers(name, harness, oracle):
         harness(name).check(loop, cases, oracle(name), STEPS)
 
 
-@every_vision_model
-def test_an_image_is_encoded_once_however_it_is_cut(name, harness, oracle):
+@every_media_model
+def test_an_item_is_encoded_once_however_it_is_cut(name, harness, oracle):
     loop = harness(name).new_loop(token_budget=3, prefix_caching=False)
     case = CASES[name][0]
     harness(name).check(loop, [case, replace(case, text=case.text + " And why?")], oracle(name), STEPS)
@@ -103,10 +108,7 @@ def test_on_the_kernels(name, tiny, oracle, kernels):
 def test_through_the_library(name, settings, tiny, oracle):
     with Engine(tiny(name), **SMALL, **settings) as engine:
         options = {"max_tokens": STEPS, "logprobs": 5, "ignore_eos": True}
-        streams = [
-            engine.stream(case.text, images=case.images, mm_processor_kwargs=case.options, **options)
-            for case in CASES[name] * 2
-        ]
+        streams = [engine.stream(**case.request, **options) for case in CASES[name] * 2]
         for case, stream in zip(CASES[name] * 2, streams, strict=True):
             assert_output_matches(stream.result(), oracle(name).answer(case, STEPS))
 
@@ -116,5 +118,5 @@ def test_through_the_library(name, settings, tiny, oracle):
 def test_16_bit_types_stay_close(name, dtype, tolerance, tiny, oracle):
     case = CASES[name][0]
     with Engine(tiny(name), **SMALL | {"dtype": dtype}) as engine:
-        output = engine.generate(case.text, images=case.images, max_tokens=STEPS, logprobs=5, ignore_eos=True)
+        output = engine.generate(**case.request, max_tokens=STEPS, logprobs=5, ignore_eos=True)
     assert_output_matches(output, oracle(name).score(case, output.token_ids), tolerance)

@@ -52,7 +52,7 @@ CONFIGS = {
     "pixtral": (pixtral, 12.7),
     "llava": (hf.LlavaConfig, 7.1),
     "fuyu": (hf.FuyuConfig, 9.4),
-    "mllama": (hf.MllamaConfig, 10.7),
+    "mllama": (lambda: hf.MllamaConfig(vision_config={"image_size": 560}), 10.7),
     "gemma": (hf.GemmaConfig, 8.5),
     "gemma2": (hf.Gemma2Config, 2.6),
     "persimmon": (hf.PersimmonConfig, 9.4),

@@ -1,0 +1,141 @@
+"""One open question: feeds its parts to the step loop, and gives their tokens out in order."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from despina.engine.core.request import NewToken, Request
+from despina.engine.messages import Abort, ToLoop
+from despina.engine.output import AnswerWriter, Output
+from despina.engine.prompt import Part, Parts
+from despina.errors import DespinaError, EngineError, describe
+
+logger = logging.getLogger(__name__)
+
+# The windows of a long recording share batches, but only so many are decoded and held at a time.
+_MAX_OPEN_PARTS = 8
+_PART_BITS = 24
+
+# Called on the engine's threads, so it must be quick. An error, or a piece with a finish reason, is the last.
+Listener = Callable[[Output | DespinaError], None]
+
+
+def answer_id_of(request_id: int) -> int:
+    return request_id >> _PART_BITS
+
+
+class Wiring(NamedTuple):
+    """What an answer needs of the front."""
+
+    send: Callable[[ToLoop], None]
+    run_on_worker: Callable[[Callable[[], None]], object]
+    forget: Callable[[int], object]
+
+
+@dataclass
+class _OpenPart:
+    request_id: int
+    prompt_ids: list[int]
+    tokens: deque[NewToken]  # not yet given out
+
+
+class Answer:
+    """Any thread may call it. One lock keeps the pieces in order, with nothing after the end."""
+
+    def __init__(
+        self,
+        answer_id: int,
+        parts: Parts,
+        make_request: Callable[[int, Part], Request],
+        writer: AnswerWriter,
+        listener: Listener,
+        wiring: Wiring,
+    ) -> None:
+        self._id, self._parts, self._make_request = answer_id, parts, make_request
+        self._writer, self._listener, self._wiring = writer, listener, wiring
+        self._lock = threading.RLock()  # a listener may cancel, and so may the garbage collector
+        self._next_request_id = answer_id << _PART_BITS
+        self._open: dict[int, _OpenPart] = {}  # oldest first
+        self._probe_id: int | None = None
+        self._is_feeding = self._has_all_parts = self._is_over = False
+
+    def start(self) -> None:
+        with self._lock:
+            if not (self._is_feeding or self._has_all_parts or self._is_over):
+                self._is_feeding = True
+                self._wiring.run_on_worker(self._feed)
+
+    def take(self, token: NewToken) -> None:
+        with self._lock:
+            if self._is_over:
+                return
+            if token.request_id == self._probe_id:
+                self._probe_id = None
+                self._wiring.run_on_worker(lambda: self._feed(token.token_id))
+            else:
+                self._open[token.request_id].tokens.append(token)
+                self._give_out()
+
+    def end(self, error: Exception | None = None) -> None:
+        """Stop whatever still runs. With no error, the listener hears nothing more."""
+        with self._lock:
+            if self._is_over:
+                return
+            self._is_over = True
+            self._wiring.forget(self._id)
+            for request_id in [*self._open, *([] if self._probe_id is None else [self._probe_id])]:
+                self._wiring.send(Abort(request_id))
+            if error is not None:
+                if not isinstance(error, DespinaError):
+                    logger.error("A request failed", exc_info=error)
+                self._listener(error if isinstance(error, DespinaError) else EngineError(describe(error)))
+
+    def _feed(self, probed: int | None = None) -> None:
+        """On a worker. Building a part is the slow work, so it is done outside the lock."""
+        try:
+            while not self._is_over:
+                part = next(self._parts) if probed is None else self._parts.send(probed)
+                probed, request = None, self._make_request(self._next_request_id, part)
+                self._next_request_id += 1
+                if not self._submit(request, part.is_probe):
+                    return
+        except StopIteration:
+            with self._lock:
+                self._has_all_parts = True
+                self._give_out()
+        except Exception as error:
+            self.end(error)
+
+    def _submit(self, request: Request, is_probe: bool) -> bool:
+        """Returns whether to go on feeding."""
+        with self._lock:
+            if self._is_over:
+                return False
+            self._wiring.send(request)
+            if is_probe:
+                self._probe_id = request.id
+                return False  # its token resumes the feeding
+            self._open[request.id] = _OpenPart(request.id, request.prompt.token_ids, deque())
+            self._is_feeding = len(self._open) < _MAX_OPEN_PARTS
+            self._give_out()
+            return self._is_feeding
+
+    def _give_out(self) -> None:
+        try:
+            while not self._is_over and self._open and (part := next(iter(self._open.values()))).tokens:
+                ends_part, is_only_part = part.tokens[0].finish_reason is not None, len(self._open) == 1
+                if ends_part and is_only_part and not self._has_all_parts:
+                    return  # whether this also ends the answer is not known yet
+                piece = self._writer.add(part.tokens.popleft(), part.prompt_ids, is_last_part=is_only_part)
+                if ends_part:
+                    del self._open[part.request_id]
+                if piece.finish_reason:
+                    self.end()
+                elif ends_part:
+                    self.start()
+                self._listener(piece)
+        except Exception as error:
+            self.end(error)

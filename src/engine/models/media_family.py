@@ -1,0 +1,161 @@
+"""What a family that takes images or audio tells the engine, beyond what every family does."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+from msgspec import Meta
+from PIL import Image
+from torch import nn
+from transformers import AutoProcessor
+
+from despina.engine.core.request import MediaItem, Prompt, Span
+from despina.engine.models.family import LOADING_OPTIONS, Family
+from despina.engine.parsing import PositiveCount, parse_fields
+from despina.engine.settings import Modality, Settings
+from despina.errors import DespinaError, LoadError
+from despina.multimodal.audio import decode_audio
+from despina.multimodal.image import decode_image
+
+Options = Mapping[str, Any]  # mm_processor_kwargs
+# The value of the option `size`, for the families that have it.
+LongestEdge = Annotated[dict[Literal["longest_edge"], PositiveCount], Meta(min_length=1)]
+
+
+@dataclass(frozen=True)
+class ProcessedMedia:
+    token_ids: list[int]  # they take the marker's place in the prompt
+    embedding_offsets: np.ndarray  # into token_ids: the tokens that the encoder's rows replace
+    inputs: dict[str, np.ndarray]  # keyword arguments of the encoder
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(array.nbytes for array in self.inputs.values())
+
+
+class PlacedMedia(NamedTuple):
+    key: bytes
+    start: int  # of its tokens, in the prompt
+    media: ProcessedMedia
+
+
+class MediaFamily(Family):
+    modality: ClassVar[Modality]
+    # Published checkpoints, and those that transformers saves, differ in the optional parts.
+    weight_renames: ClassVar[tuple[tuple[str, str], ...]] = (
+        (r"^(model\.)?language_model\.(model\.)*", "decoder."),
+        (r"^lm_head\.", "decoder.lm_head."),
+        (r"^(model\.)?(?!decoder\.)", "encoder."),
+        (r"\.vision_tower\.vision_model\.", ".vision_tower."),
+    )
+    processor_options: ClassVar[Options] = {}  # each that may be set, with a msgspec type for its value
+    needs_template: ClassVar[bool] = True  # if not, markers and a question are a whole prompt
+    max_items: ClassVar[int | None] = None  # in one prompt
+    user_turn: ClassVar[str | None] = None  # how one opens, where that is not the text before a marker
+
+    @cached_property
+    def processor(self) -> Any:
+        return AutoProcessor.from_pretrained(self.checkpoint.folder, **LOADING_OPTIONS)
+
+    @property
+    def marker(self) -> str:
+        """The token that stands for one item in a prompt."""
+        return str(getattr(self.processor, f"{self.modality}_token"))
+
+    def load_tokenizer(self) -> Any:
+        # A processor may add tokens to its tokenizer.
+        is_own = self.checkpoint.tokenizer_folder == self.checkpoint.folder
+        return self.processor.tokenizer if is_own else super().load_tokenizer()
+
+    @abstractmethod
+    def build_encoder(self) -> nn.Module:
+        """A module from the inputs of one item to its [embeddings, hidden]."""
+
+    @abstractmethod
+    def decode(self, data: bytes) -> Any:
+        """From a file's bytes to what `process` takes."""
+
+    @abstractmethod
+    def process(self, media: Any, options: Options) -> ProcessedMedia:
+        """Run the checkpoint's processor on one item."""
+
+    @abstractmethod
+    def largest_item(self, defaults: Options) -> ProcessedMedia:
+        """The one that costs the most, where `model.json` gives the options `defaults`."""
+
+    def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
+        """Say how the decoder reads the media."""
+        items = [
+            MediaItem(key, media.inputs, media.embedding_offsets + start) for key, start, media in placed
+        ]
+        return Prompt(token_ids, items, [Span(0, len(token_ids))] if self.two_way_prompt else [])
+
+    def markers(self, count: int) -> str:
+        """What goes into a prompt that has its turns, but no marker."""
+        return self.marker * count
+
+    def default_options(self, settings: Settings) -> dict[str, Any]:
+        return self.parse_options(settings.mm_processor_kwargs, None, LoadError)
+
+    def parse_options(
+        self, values: Options, defaults: Options | None, error_type: type[DespinaError]
+    ) -> dict[str, Any]:
+        return parse_fields(values, self.processor_options, "mm_processor_kwargs", error_type)
+
+
+class VisionFamily(MediaFamily):
+    modality = "image"
+
+    def decode(self, data: bytes) -> Image.Image:
+        return decode_image(data)
+
+    def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
+        """Serves where the processor turns a lone marker into just the image's tokens."""
+        output = self.processor(
+            text=self.marker, images=[image], add_special_tokens=False, return_tensors="pt", **options
+        )
+        token_ids = output["input_ids"][0].numpy()
+        offsets = np.flatnonzero(token_ids == self.config.image_token_id)
+        return ProcessedMedia(token_ids.tolist(), offsets, {"pixel_values": output["pixel_values"].numpy()})
+
+    def longest_edge(self, defaults: Options) -> int:
+        return int(self.config.vision_config.image_size)
+
+    def largest_item(self, defaults: Options) -> ProcessedMedia:
+        return self.process(Image.new("RGB", (self.longest_edge(defaults),) * 2), {})
+
+    def parse_options(
+        self, values: Options, defaults: Options | None, error_type: type[DespinaError]
+    ) -> dict[str, Any]:
+        """Refuses a size that could make an image cost more than the largest."""
+        options = super().parse_options(values, defaults, error_type)
+        if "size" in options:
+            edge, limit = (
+                options["size"]["longest_edge"],
+                self.longest_edge(options if defaults is None else defaults),
+            )
+            if edge > limit:
+                raise error_type(f"mm_processor_kwargs: `longest_edge` is {edge}, over this model's {limit}")
+        return options
+
+
+class AudioFamily(MediaFamily):
+    modality = "audio"
+
+    @property
+    def sample_rate(self) -> int:
+        return int(self.processor.feature_extractor.sampling_rate)
+
+    @property
+    def max_samples(self) -> int:
+        """Of what the encoder takes at once."""
+        return int(self.processor.feature_extractor.n_samples)
+
+    def decode(self, data: bytes) -> np.ndarray:
+        return decode_audio(data, self.sample_rate, self.max_samples / self.sample_rate)
+
+    def largest_item(self, defaults: Options) -> ProcessedMedia:
+        return self.process(np.zeros(self.max_samples, np.float32), {})
