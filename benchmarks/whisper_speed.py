@@ -1,7 +1,7 @@
 """Whisper on the library: speed beside transformers' `generate`, and memory for a long recording.
 
-    python benchmarks/whisper_speed.py speed
-    python benchmarks/whisper_speed.py memory
+python benchmarks/whisper_speed.py speed
+python benchmarks/whisper_speed.py memory
 """
 
 import argparse
@@ -60,7 +60,10 @@ def compare_speed(model_name: str, clips: list[bytes], num_rounds: int) -> None:
     processor = WhisperProcessor.from_pretrained(model_name)
     engine = Engine(model_name, gpu_memory_utilization=0.5, **SETTINGS)
     seconds = [len(decode_audio(clip, RATE, 30)) / RATE for clip in clips]
-    print(f"{model_name} on {device}: {len(clips)} clips of {min(seconds):.1f} to {max(seconds):.1f} s, {sum(seconds):.0f} s in all")
+    print(
+        f"{model_name} on {device}: {len(clips)} clips "
+        f"of {min(seconds):.1f} to {max(seconds):.1f} s, {sum(seconds):.0f} s in all"
+    )
 
     for language in (None, "en"):
 
@@ -75,11 +78,16 @@ def compare_speed(model_name: str, clips: list[bytes], num_rounds: int) -> None:
             return [stream.result().text for stream in streams]
 
         rounds = [(timed(theirs), timed(ours)) for _ in range(1 + num_rounds)][1:]  # in turn, after a warm-up
-        their_speed, our_speed = (sum(seconds) / statistics.median(one[side][0] for one in rounds) for side in (0, 1))
+        their_speed, our_speed = (
+            sum(seconds) / statistics.median(one[side][0] for one in rounds) for side in (0, 1)
+        )
         (_, their_texts), (_, our_texts) = rounds[-1]
-        num_equal = sum(one.strip() == other.strip() for one, other in zip(their_texts, our_texts, strict=True))
+        num_equal = sum(
+            one.strip() == other.strip() for one, other in zip(their_texts, our_texts, strict=True)
+        )
         print(
-            f"language {language or 'detected'}: transformers {their_speed:.1f}, Despina {our_speed:.1f} audio s/s, "
+            f"language {language or 'detected'}: transformers {their_speed:.1f}, "
+            f"Despina {our_speed:.1f} audio s/s, "
             f"{our_speed / their_speed:.2f} times; {num_equal} of {len(clips)} texts equal, "
             f"{sum(len(text.split()) for text in our_texts)} words"
         )
@@ -96,14 +104,19 @@ def peak_memory(model_name: str, minutes: float) -> None:
     with Engine(model_name) as engine:
         seconds, (text,) = timed(lambda: [engine.generate(audio=[recording]).text])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(f"{minutes:g} min, {len(recording) / 2**20:.1f} MiB of MP3: peak {peak:.0f} MiB, {seconds:.0f} s, {len(text.split())} words")
+    print(
+        f"{minutes:g} min, {len(recording) / 2**20:.1f} MiB of MP3: "
+        f"peak {peak:.0f} MiB, {seconds:.0f} s, {len(text.split())} words"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["speed", "memory"])
     parser.add_argument("--model", default="openai/whisper-tiny")
-    parser.add_argument("--clips", nargs="+", type=Path, help="files of up to 30 s; by default, made from the sample")
+    parser.add_argument(
+        "--clips", nargs="+", type=Path, help="files of up to 30 s; by default, made from the sample"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--minutes", type=float, help="measure just this length")
     arguments = parser.parse_args()
@@ -111,8 +124,15 @@ def main() -> None:
         os.environ["DESPINA_OPS"] = "kernels"  # a fallback must fail, not be measured
     if arguments.what == "speed":
         rng = np.random.default_rng(0)
-        made = (audio_file([sentence(rng) for _ in range(1 + index % 8)], "wav", "pcm_s16le") for index in range(16))
-        compare_speed(arguments.model, [path.read_bytes() for path in arguments.clips or ()] or list(made), arguments.rounds)
+        made = (
+            audio_file([sentence(rng) for _ in range(1 + index % 8)], "wav", "pcm_s16le")
+            for index in range(16)
+        )
+        compare_speed(
+            arguments.model,
+            [path.read_bytes() for path in arguments.clips or ()] or list(made),
+            arguments.rounds,
+        )
     elif arguments.minutes:
         peak_memory(arguments.model, arguments.minutes)
     else:

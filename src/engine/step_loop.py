@@ -67,6 +67,7 @@ def load_step_loop(family: Family, settings: Settings, device_name: str) -> Step
         model = random_model(family, ops, device, dtype, settings.seed or 0)
     else:
         model = load_model(family, ops, device, dtype)
+    model.decoder.pack_weights(ops)
 
     token_budget = settings.max_num_batched_tokens or _DEFAULT_TOKEN_BUDGET[device.type]
     num_blocks = _count_blocks(model, family, settings, token_budget, max_length)

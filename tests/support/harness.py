@@ -67,7 +67,9 @@ class Harness:
 
     def tight_loop(self, cases, block_size, spare_blocks=0, **options):
         """A pool that holds all the prompts at once, and hardly more: decoding has to preempt."""
-        probe = self.new_loop(token_budget=10**6, num_blocks=4096 // block_size, block_size=block_size, prefix_caching=False)
+        probe = self.new_loop(
+            token_budget=10**6, num_blocks=4096 // block_size, block_size=block_size, prefix_caching=False
+        )
         for index, case in enumerate(cases):
             probe.scheduler.add(Request(index, self.prompt(case), 1))
         assert len(probe.scheduler.schedule().admissions) == len(cases)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from despina.engine.models.spec import DecoderSpec
-from despina.engine.ops.interface import AttentionBatch, Ops, PagedKV
+from despina.engine.ops.interface import AttentionBatch, Ops, PagedKV, Product
 
 
 @dataclass
@@ -44,9 +44,10 @@ class Linear(nn.Module):
         num_rows = sum(out_size.values()) if isinstance(out_size, dict) else out_size
         self.weight = empty_parameter(num_rows, in_size)
         self.bias = empty_parameter(num_rows) if bias else None
+        self.packed: Product | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return self.packed(x) if self.packed else F.linear(x, self.weight, self.bias)
 
 
 class Norm(nn.Module):

@@ -1,5 +1,6 @@
-"""Paged attention for CPUs: gather each batch of sequences from the pool, then one fused attention call."""
+"""Paged attention and matrix products for CPUs."""
 
+import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.engine.ops.interface import AttentionBatch, PagedKV
+from despina.engine.ops.interface import AttentionBatch, PagedKV, Product
 from despina.engine.ops.reference import REFERENCE_OPS, masked_attention, slots_of
 
 _SHORTEST_CLASS = 128  # keys; below this, padding costs less than another call
@@ -50,34 +51,92 @@ def _plan_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
     return groups
 
 
+def _gathered(group: _Group, queries: Tensor, cache: PagedKV, scale: float, soft_cap: float | None) -> Tensor:
+    """Copy the keys and values out of the pool. With many queries, that costs little beside the scores."""
+    num_seqs, _, num_queries, num_keys = group.visible.shape
+    _, _, num_kv_heads, head_size = cache.keys.shape
+    keys, values = (
+        part.flatten(0, 1)
+        .index_select(0, group.slots)
+        .view(num_seqs, num_keys, -1, head_size)
+        .transpose(1, 2)
+        for part in cache
+    )  # [seqs, kv_heads, keys, head_size]
+    queries = queries.view(num_seqs, num_queries, -1, head_size).transpose(1, 2)
+    if soft_cap is None:
+        attended = F.scaled_dot_product_attention(
+            queries, keys, values, group.visible, scale=scale, enable_gqa=True
+        )
+    else:
+        grouped, visible = queries.unflatten(1, (num_kv_heads, -1)), group.visible[:, None]
+        attended = masked_attention(
+            grouped, keys[:, :, None], values[:, :, None], visible, scale, soft_cap
+        ).flatten(1, 2)
+    return attended.transpose(1, 2).flatten(0, 1)
+
+
+def _read_pattern(group: _Group, queries: Tensor, cache: PagedKV) -> Tensor | None:
+    """For float32 decodes: a sparse matrix from each query head to the rows of the pool that it reads."""
+    num_seqs, _, num_queries, num_keys = group.visible.shape
+    if num_queries > 1 or queries.dtype != torch.float32:
+        return None
+    num_heads, num_kv_heads = queries.shape[1], cache.keys.shape[2]
+    kv_heads = torch.arange(num_heads) // (num_heads // num_kv_heads)
+    columns = (group.slots.view(num_seqs, 1, num_keys) * num_kv_heads + kv_heads[:, None]).flatten()
+    row_starts = torch.arange(num_seqs * num_heads + 1) * num_keys
+    size = (num_seqs * num_heads, cache.keys.shape[:3].numel())
+    with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
+        return torch.sparse_csr_tensor(
+            row_starts, columns, torch.zeros(len(columns)), size, check_invariants=False
+        )
+
+
+def _in_place(
+    group: _Group, pattern: Tensor, queries: Tensor, cache: PagedKV, scale: float, soft_cap: float | None
+) -> Tensor:
+    """Read the pool where it lies: a decode is bound by memory, and a copy would triple its traffic."""
+    num_seqs, num_heads, head_size = queries.shape
+    keys, values = (part.view(-1, head_size) for part in cache)
+    scores = torch.sparse.sampled_addmm(pattern, queries.view(-1, head_size), keys.T, alpha=scale).values()
+    if soft_cap is not None:
+        scores = torch.tanh(scores / soft_cap) * soft_cap
+    weights = scores.view(num_seqs, num_heads, -1).where(group.visible[:, 0], -torch.inf).softmax(dim=-1)
+    rows, starts = pattern.col_indices(), pattern.crow_indices()[:-1]
+    return F.embedding_bag(rows, values, starts, mode="sum", per_sample_weights=weights.flatten()).view_as(
+        queries
+    )
+
+
 def attend(
     queries: Tensor, cache: PagedKV, batch: AttentionBatch, scale: float, soft_cap: float | None
 ) -> Tensor:
-    _, block_size, num_kv_heads, head_size = cache.keys.shape
     if batch.memo is None:
-        batch.memo = _plan_groups(batch, block_size)
+        batch.memo = [
+            (group, _read_pattern(group, queries, cache))
+            for group in _plan_groups(batch, cache.keys.shape[1])
+        ]
     output = torch.zeros_like(queries)
-    for rows, slots, visible in batch.memo:
-        num_seqs, _, num_queries, num_keys = visible.shape
-        keys, values = (
-            part.flatten(0, 1).index_select(0, slots).view(num_seqs, num_keys, -1, head_size).transpose(1, 2)
-            for part in cache
-        )  # [seqs, kv_heads, keys, head_size]
-        asked = queries.index_select(0, rows).view(num_seqs, num_queries, -1, head_size).transpose(1, 2)
-        if soft_cap is not None:
-            grouped = asked.unflatten(1, (num_kv_heads, -1))
-            attended = masked_attention(
-                grouped, keys[:, :, None], values[:, :, None], visible[:, None], scale, soft_cap
-            )
+    for group, pattern in batch.memo:
+        asked = queries.index_select(0, group.rows)
+        if pattern is None:
+            attended = _gathered(group, asked, cache, scale, soft_cap)
         else:
-            if num_queries == 1:  # the heads of a group stand in as queries, and share one pass over KV
-                asked = asked.reshape(num_seqs, num_kv_heads, -1, head_size)
-            attended = F.scaled_dot_product_attention(
-                asked, keys, values, visible, scale=scale, enable_gqa=num_queries > 1
-            )
-        attended = attended.reshape(num_seqs, -1, num_queries, head_size).transpose(1, 2)
-        output.index_copy_(0, rows, attended.flatten(0, 1))
+            attended = _in_place(group, pattern, asked, cache, scale, soft_cap)
+        output.index_copy_(0, group.rows, attended)
     return output
 
 
-CPU_OPS = replace(REFERENCE_OPS, attend=attend)
+def pack_linear(weight: Tensor, bias: Tensor | None) -> Product | None:
+    """oneDNN's packed layout, in which a few rows multiply about twice as fast as with `F.linear`."""
+    if weight.dtype != torch.float32:
+        return None
+    try:
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+        multiply = torch.ops.mkldnn._linear_pointwise.default
+        multiply(weight[:1], packed, bias, "none", [], "")
+    except (AttributeError, RuntimeError):  # these ops are private, and not in every build
+        return None
+    return lambda x: multiply(x, packed, bias, "none", [], "")
+
+
+CPU_OPS = replace(REFERENCE_OPS, attend=attend, pack_linear=pack_linear)

@@ -1,11 +1,13 @@
 """The contract that each implementation of the ops keeps. `reference.py` defines the results."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
+Product = Callable[[Tensor], Tensor]
 
 
 class PagedKV(NamedTuple):
@@ -80,4 +82,6 @@ class Ops:
     activate: Activate
     rotate_and_store: RotateAndStore
     attend: Attend
+    # From a weight and a bias to their product with [tokens, size], in a faster layout; or to None.
+    pack_linear: Callable[[Tensor, Tensor | None], Product | None] | None = None
     capturable: bool = False  # no op waits for the device, so a step can be a CUDA graph

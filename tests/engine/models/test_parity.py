@@ -47,7 +47,9 @@ def test_every_chunk_size(name, block_size, harness, oracle):
 @pytest.mark.parametrize("prefix_caching", [False, True])
 @pytest.mark.parametrize("token_budget", [24, 2048])
 def test_forced_preemption(name, prefix_caching, token_budget, harness, oracle):
-    loop = harness(name).tight_loop(CASES[name], 2, spare_blocks=3, prefix_caching=prefix_caching, token_budget=token_budget)
+    loop = harness(name).tight_loop(
+        CASES[name], 2, spare_blocks=3, prefix_caching=prefix_caching, token_budget=token_budget
+    )
     harness(name).check(loop, CASES[name], oracle(name), 3 * STEPS)
     assert loop.scheduler.counts.num_preemptions > 0
 

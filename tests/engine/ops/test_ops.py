@@ -68,10 +68,8 @@ def test_cpu_attention_agrees_with_the_reference(shapes):
 
 
 def test_cpu_attention_takes_a_decode_batch_in_a_few_calls(monkeypatch):
-    calls, attention = [], F.scaled_dot_product_attention
-    monkeypatch.setattr(
-        F, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or attention(*a, **k)
-    )
+    calls, attention = [], F.embedding_bag
+    monkeypatch.setattr(F, "embedding_bag", lambda *a, **k: calls.append(1) or attention(*a, **k))
     ends = torch.arange(1, 501, dtype=torch.int32)
     zeros = torch.zeros_like(ends)
     batch = AttentionBatch(torch.arange(501), zeros, ends, torch.arange(32), zeros, 500, 1, 500)
@@ -79,6 +77,14 @@ def test_cpu_attention_takes_a_decode_batch_in_a_few_calls(monkeypatch):
     output = CPU_OPS.attend(queries, cache, batch, 1.0, None)
     assert len(calls) == 3  # up to 128, 256 and 512 keys
     torch.testing.assert_close(output, reference.attend(queries, cache, batch, 1.0, None))
+
+
+def test_packed_products_agree_and_give_way_where_torch_lacks_them(monkeypatch):
+    weight, bias, x = torch.randn(70, 48), torch.randn(70), torch.randn(3, 48)
+    torch.testing.assert_close(CPU_OPS.pack_linear(weight, bias)(x), F.linear(x, weight, bias))
+    assert CPU_OPS.pack_linear(weight.bfloat16(), None) is None
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    assert CPU_OPS.pack_linear(weight, bias) is None
 
 
 def ignores_the_window(queries, cache, batch, scale, soft_cap):

@@ -63,7 +63,9 @@ def run_fake_steps(harness, prompt, ops):
     """Captures the graphs, then runs a step of a prompt and a decode, and a replayed step."""
     spec = harness.family.decoder_spec()
     harness.family.decoder_spec = lambda: spec  # it reads the values of tensors
-    no_constants = patch.object(torch, "tensor", lambda values, **options: torch.empty(len(values), **options))
+    no_constants = patch.object(
+        torch, "tensor", lambda values, **options: torch.empty(len(values), **options)
+    )
     with FakeTensorMode(), torch.inference_mode(), no_constants:
         model = build_model(harness.family, ops, torch.device("cuda", 0), torch.bfloat16, stores_head=False)
         runner = Runner(model, num_blocks=64, block_size=16, num_seats=2, context_length=1024)
@@ -72,7 +74,10 @@ def run_fake_steps(harness, prompt, ops):
         runner.encoder_cache._encode = lambda item: model.decoder.norm.weight.new_empty(
             len(item.positions), spec.hidden_size
         )
-        requests = [Request(0, prompt, 4, EVERY_OPTION, filters=(TokenFilter((1, 2)), None)), Request(1, Prompt([5]), 4)]
+        requests = [
+            Request(0, prompt, 4, EVERY_OPTION, filters=(TokenFilter((1, 2)), None)),
+            Request(1, Prompt([5]), 4),
+        ]
         plan = StepPlan(admissions=[Admission(r.id, r, [], list(range(32)), range(32, 40)) for r in requests])
         runner._seat(plan, failures := {})
         length = len(prompt.token_ids)

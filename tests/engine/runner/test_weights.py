@@ -56,7 +56,8 @@ def test_derived_tensors_are_skipped_and_a_stored_head_is_shared_only_if_equal(f
     )
     assert Harness(folder).model.decoder.lm_head is None
     edit_weights(folder, {"lm_head.weight": -embeddings})
-    assert torch.equal(Harness(folder).model.decoder.lm_head.weight.cpu(), -embeddings)
+    model = Harness(folder).model
+    torch.testing.assert_close(model.decoder.logits(torch.eye(48, device=model.device)).cpu(), -embeddings.T)
 
 
 def test_missing_and_broken_files_are_named_and_dummy_weights_need_none(folder):
