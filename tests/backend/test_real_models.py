@@ -71,7 +71,7 @@ def test_despina_ask(shipped):
     ]
     assert run(*ask, "--model", "smolvlm") == "Cat.\n"
     for flags, cause in [
-        ([], "choose a model with --model; ready: smollm2, smolvlm"),
+        ([], "choose a model with --model; ready: smollm2, smolvlm, whisper"),
         (["--model=smolvlm", "--audio=samples/media/speech.wav"], "this model takes no `audio` input"),
         (["--image=missing.png"], "cannot read missing.png"),
     ]:

@@ -41,6 +41,12 @@ def pixtral():
     return hf.LlavaConfig(text_config={"model_type": "mistral", **text}, vision_config=tower)
 
 
+def qwen2_audio():
+    return hf.Qwen2AudioConfig(
+        text_config={"model_type": "qwen2", "intermediate_size": 11008, "vocab_size": 156032}
+    )
+
+
 GEMMA = sizes(2048, 18, 8, 16384, num_key_value_heads=1, head_dim=256, vocab_size=257216)
 # The config, and the billions of parameters that show it to be the real one.
 CONFIGS = {
@@ -53,6 +59,7 @@ CONFIGS = {
     "llava": (hf.LlavaConfig, 7.1),
     "fuyu": (hf.FuyuConfig, 9.4),
     "mllama": (lambda: hf.MllamaConfig(vision_config={"image_size": 560}), 10.7),
+    "qwen2_audio": (qwen2_audio, 8.4),
     "gemma": (hf.GemmaConfig, 8.5),
     "gemma2": (hf.Gemma2Config, 2.6),
     "persimmon": (hf.PersimmonConfig, 9.4),
@@ -62,8 +69,13 @@ CONFIGS = {
 def meta_model(name):
     config = CONFIGS[name][0]()
     with torch.device("meta"):
-        is_vision = hasattr(config, "text_config")
-        model = (hf.AutoModelForImageTextToText if is_vision else hf.AutoModelForCausalLM).from_config(config)
+        if name == "qwen2_audio":
+            model = hf.Qwen2AudioForConditionalGeneration(config)
+        else:
+            is_vision = hasattr(config, "text_config")
+            model = (hf.AutoModelForImageTextToText if is_vision else hf.AutoModelForCausalLM).from_config(
+                config
+            )
     config.architectures = [type(model).__name__]
     return model
 

@@ -1,0 +1,84 @@
+"""whisper-tiny through the real server."""
+
+import json
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.support.media import ROOT, SPEECH
+from tests.support.oracle import Case
+from tests.support.server import DESPINA, assert_responses_match, text_of
+from tests.support.sound import FORMATS, RATE, encoded, samples_of, wav_of
+
+WHISPER = "openai/whisper-tiny"
+SENTENCE = samples_of(SPEECH)
+# The model hears "leads" for "leaves", as it does in transformers.
+HEARD = r" [Tt]he train to the city lea(?:d|ve)s at (?:7|seven) in the morning\."
+
+
+@pytest.fixture(scope="module")
+def model(server):
+    settings = json.loads((ROOT / "model_repository/whisper/1/model.json").read_text())
+    assert settings.pop("model") == WHISPER
+    with server.serving("whisper", WHISPER, settings | {"dtype": "float32"}) as name:
+        yield name
+
+
+def transcribe(server, *clips):
+    responses = server.ask("whisper", audio=list(clips), stream=True, return_finish_reason=True)
+    assert responses[-1]["finish_reason"] == "stop"
+    return text_of(responses)
+
+
+def test_transformers_tokens_alone_and_among_clips_of_other_lengths(server, model, oracle):
+    others = [SENTENCE[: int(1.3 * RATE)], np.concatenate([SENTENCE[RATE:], np.zeros(4 * RATE), SENTENCE])]
+    cases = [Case("", audio=(SPEECH,)), *(Case("", audio=(wav_of(samples),)) for samples in others)]
+    cases += [
+        Case("The train leaves.", audio=(SPEECH,)),
+        Case("", audio=(SPEECH,), language="fr", task="translate"),
+    ]
+    answers = [server.ask_by("generate", model, cases[0])]
+    with ThreadPoolExecutor(len(cases)) as pool:
+        answers += pool.map(lambda case: server.ask_by("grpc", model, case), cases)
+    for case, responses in zip([cases[0], *cases], answers, strict=True):
+        expected = oracle(WHISPER).answer(case, 60, ignore_eos=False)
+        assert_responses_match(responses, expected)
+        assert text_of(responses) == expected.text
+
+    # And what Whisper's own `generate` gives, left to itself.
+    features = oracle(WHISPER).processor(SENTENCE, sampling_rate=RATE, return_tensors="pt").input_features
+    assert text_of(answers[0]) == oracle(WHISPER).tokenizer.decode(
+        oracle(WHISPER).model.generate(features)[0]
+    )
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_sentence_is_heard_in_each_format(server, model, name):
+    assert re.fullmatch(HEARD, transcribe(server, encoded(SENTENCE, *FORMATS[name])))
+
+
+@pytest.mark.parametrize("hiss", [0, 0.002])
+def test_a_62_second_recording_yields_each_sentence_once(server, model, hiss):
+    recording = np.random.default_rng(0).normal(0, hiss, 62 * RATE)
+    for start in (0, 30 * RATE - len(SENTENCE) // 2, len(recording) - len(SENTENCE)):
+        recording[start : start + len(SENTENCE)] += SENTENCE
+    assert re.fullmatch(HEARD * 3, transcribe(server, wav_of(recording)))
+
+
+def test_silence_yields_no_text_and_clips_keep_their_order(server, model):
+    silence, start = wav_of(np.zeros(5 * RATE)), wav_of(SENTENCE[: int(1.3 * RATE)])
+    assert transcribe(server, silence) == ""
+    assert transcribe(server, start, silence, SPEECH) == transcribe(server, start) + transcribe(
+        server, SPEECH
+    )
+
+
+def test_despina_ask_and_the_sample_client(server, model):
+    ask = [DESPINA, "ask", "--model", model, "--audio", "samples/media/speech.wav"]
+    for command in (ask, [sys.executable, "samples/audio_client.py", "--language", "en"]):
+        printed = subprocess.check_output([*command, "--url", server.grpc_url], cwd=ROOT, text=True)
+        assert re.fullmatch(HEARD, " " + printed.strip())

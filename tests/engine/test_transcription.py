@@ -1,0 +1,136 @@
+"""Answers of several parts, on a tiny Whisper whose window is 3 s."""
+
+import time
+
+import numpy as np
+import pytest
+
+from despina import Engine, EngineError, InvalidRequest
+from despina.engine.models import whisper
+from tests.support.cases import CLIPS, SQUARE
+from tests.support.checkpoints import edited_copy
+from tests.support.harness import SMALL, Harness
+from tests.support.oracle import Case, assert_output_matches
+from tests.support.sound import RATE, melody, wav_of
+
+SILENCE = wav_of(np.zeros(7 * RATE))
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    """A short context, since random weights never end a window."""
+    with Engine(tiny("whisper"), max_model_len=24, **SMALL) as engine:
+        yield engine
+
+
+def test_the_language_is_detected_as_transformers_detects_it(engine, oracle):
+    languages = set()
+    for seed in range(12):
+        case = Case("Hi" * (seed % 2), audio=(melody(0.25 * (seed + 1), seed),))
+        expected = oracle("whisper").answer(case, 5)
+        assert_output_matches(
+            engine.generate(**case.request, max_tokens=5, logprobs=1, ignore_eos=True), expected
+        )
+        languages.add(expected.prompt_ids[-3])
+    assert languages <= set(oracle("whisper").model.generation_config.lang_to_id.values())
+
+
+def test_clips_are_transcribed_in_order_however_many_run_at_once(engine):
+    clips = [melody(0.3 + 0.2 * seed, seed) for seed in range(12)]
+    alone = [engine.generate(audio=[clip], logprobs=0) for clip in clips]
+    assert len({output.text for output in alone}) > 6
+    pieces = list(engine.stream(audio=[SILENCE, *clips, SILENCE], logprobs=0))
+    assert [piece.token_ids[0] for piece in pieces] == [
+        token for output in alone for token in output.token_ids
+    ]
+    assert "".join(piece.text for piece in pieces) == "".join(output.text for output in alone)
+    assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
+    assert pieces[-1].num_input_tokens == 4 * len(clips)
+    assert pieces[-1].cumulative_logprob == pytest.approx(
+        sum(output.cumulative_logprob for output in alone), rel=1e-4
+    )
+
+
+def test_a_requests_limits_hold_for_the_whole_answer(engine):
+    whole = engine.generate(audio=CLIPS, ignore_eos=True)
+    assert len(whole.token_ids) == 3 * 20
+    limited = engine.generate(audio=CLIPS, ignore_eos=True, max_tokens=27)
+    assert (limited.token_ids, limited.finish_reason) == (whole.token_ids[:27], "length")
+    stopped = engine.generate(audio=CLIPS, stop_token_ids=whole.token_ids[:1])
+    assert (stopped.token_ids, stopped.finish_reason) == (whole.token_ids[:1], "stop")
+
+
+def test_silence_is_one_end_token_and_no_text(engine, oracle):
+    output = engine.generate(audio=[SILENCE, SILENCE])
+    assert (output.text, output.token_ids, output.finish_reason) == (
+        "",
+        [oracle("whisper").tokenizer.eos_token_id],
+        "stop",
+    )
+
+
+def test_only_a_few_windows_are_held_and_cancelling_stops_the_decoding(tiny, monkeypatch):
+    made, process = [], whisper.Whisper.process
+    monkeypatch.setattr(whisper.Whisper, "process", lambda *arguments: made.append(1) or process(*arguments))
+    with Engine(tiny("whisper"), **SMALL) as engine:
+        stream = engine.stream(audio=[melody(300, 0)], ignore_eos=True)
+        for _ in range(100):
+            next(stream)
+        stream.cancel()
+        assert engine.generate(audio=CLIPS[:1], max_tokens=1).token_ids
+        num_made = len(made)
+        time.sleep(0.3)
+        assert len(made) == num_made < 30
+
+
+def test_a_fault_in_one_window_ends_the_answer_once(engine, monkeypatch):
+    monkeypatch.setattr(whisper._Encoder, "forward", lambda *_, **__: 1 / 0)
+    for language in (None, "en"):
+        stream = engine.stream(audio=[melody(8, 77)], language=language)
+        with pytest.raises(EngineError, match="ZeroDivisionError"):
+            stream.result()
+    assert not engine._front._answers
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        ({"text": "Hello"}, "send `audio`"),
+        ({"images": [SQUARE]}, "takes no `image` input"),
+        ({"audio": [CLIPS[0], CLIPS[1][:9000]]}, "audio 1: the audio is cut off"),
+        (
+            {"audio": CLIPS, "language": "Klingon"},
+            "`language` cannot be 'Klingon'; this model knows en, zh, de",
+        ),
+        ({"audio": CLIPS, "task": "sing"}, "`task` cannot be 'sing'"),
+        ({"audio": CLIPS, "text": "z" * 300}, "has 302 tokens, over Whisper's 224"),
+        ({"audio": CLIPS, "text": "<|startoftranscript|>", "language": "en"}, "is taken as sent"),
+        ({"audio": CLIPS, "mm_processor_kwargs": {"size": 1}}, "unknown key `size`"),
+    ],
+)
+def test_refusals_come_before_any_text(engine, request_, message):
+    with pytest.raises(InvalidRequest, match=message):
+        next(engine.stream(**request_))
+
+
+def test_control_tokens_typed_into_the_context_stay_text(tiny):
+    harness = Harness(tiny("whisper"))
+    token_ids = harness.prompt(Case("a <|de|> b", audio=CLIPS[:1], language="<|en|>")).token_ids
+    assert harness.builder.tokenizer.token_id("<|de|>") not in token_ids
+    expected = "<|startofprev|> a <|de|> b<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
+    assert harness.builder.tokenizer.decode(token_ids) == expected
+
+
+def test_an_english_only_model_gets_no_language_or_task(tiny, tmp_path):
+    harness = Harness(edited_copy(tiny("whisper"), tmp_path, "generation_config.json", is_multilingual=False))
+    for language in (None, "English"):
+        token_ids = harness.prompt(Case("", audio=CLIPS[:1], language=language)).token_ids
+        assert harness.builder.tokenizer.decode(token_ids) == "<|startoftranscript|><|notimestamps|>"
+    for choice in ({"language": "de"}, {"task": "translate"}):
+        with pytest.raises(InvalidRequest, match="knows"):
+            harness.prompt(Case("", audio=CLIPS[:1], **choice))
+
+
+def test_other_models_refuse_a_language(tiny):
+    with pytest.raises(InvalidRequest, match="for a model that transcribes"):
+        Harness(tiny("llama")).prompt(Case("Hi", language="en"))

@@ -1,0 +1,108 @@
+import select
+import socket
+import struct
+
+import numpy as np
+import pytest
+
+from despina import InvalidRequest
+from despina.multimodal import audio
+from despina.multimodal.audio import check_audio, decode_audio, stream_audio
+from despina.multimodal.payload import file_bytes
+from tests.support.media import CAT, SPEECH
+from tests.support.sound import FORMATS, RATE, encoded, samples_of, wav_of
+
+SAMPLES = samples_of(SPEECH)
+
+
+def tone(hertz, rate, seconds=1):
+    return 0.5 * np.sin(2 * np.pi * hertz * np.arange(rate * seconds) / rate)
+
+
+def test_a_wav_at_the_models_rate_is_read_exactly():
+    np.testing.assert_array_equal(decode_audio(SPEECH, RATE, 30), SAMPLES)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_gives_the_same_sound_and_is_refused_when_cut_off(name):
+    data = encoded(SAMPLES, *FORMATS[name])
+    decoded = decode_audio(file_bytes(data), RATE, 30)
+    assert abs(len(decoded) - len(SAMPLES)) < 0.03 * RATE
+    length = min(len(decoded), len(SAMPLES))
+    assert np.corrcoef(decoded[:length], SAMPLES[:length])[0, 1] > 0.9
+    for size in (40, len(data) // 2):
+        with pytest.raises(InvalidRequest, match=r"cut off|not a whole audio file"):
+            check_audio(data[:size])
+
+
+def test_recordings_whose_header_has_no_length_are_whole():
+    streamed_wav = SPEECH[:40] + struct.pack("<I", 0xFFFFFFFF) + SPEECH[44:]
+    fragmented_m4a = encoded(SAMPLES, *FORMATS["M4A"], movflags="frag_keyframe+empty_moov")
+    live_webm, bare_mp3 = (
+        encoded(SAMPLES, *FORMATS["WebM"], live="1"),
+        encoded(SAMPLES, *FORMATS["MP3"], write_xing="0"),
+    )
+    for data in (streamed_wav, fragmented_m4a, live_webm, bare_mp3):
+        assert len(decode_audio(data, RATE, 30)) == pytest.approx(len(SAMPLES), abs=0.06 * RATE)
+        with pytest.raises(InvalidRequest, match=r"lasts 2\.\d\d s, over the limit of 2 s"):
+            check_audio(data, 2)
+
+
+@pytest.mark.parametrize("rate", [8000, 22050, 44100, 96000])
+def test_resampling_keeps_a_tone_and_folds_none_back(rate):
+    too_high = 0.8 * tone(11000, rate) if rate > 22050 else 0  # plain decimation would make it 5 kHz
+    decoded = decode_audio(wav_of(tone(1000, rate) + too_high, rate), RATE, 30)
+    np.testing.assert_allclose(decoded[200:-200], tone(1000, RATE)[200:-200], atol=1e-3)
+
+
+@pytest.mark.parametrize("num_channels", [2, 3, 6, 11])
+def test_every_channel_counts_alike(num_channels):
+    for channel in (0, num_channels // 2, num_channels - 1):
+        frames = np.zeros((len(SAMPLES), num_channels))
+        frames[:, channel] = SAMPLES
+        np.testing.assert_allclose(decode_audio(wav_of(frames), RATE, 30), SAMPLES / num_channels, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (wav_of(np.zeros(0)), "is empty"),
+        (CAT, "not a whole audio file"),
+        (bytes(5000), "not a whole audio file"),
+    ],
+    ids=["no samples", "a photo", "zeros"],
+)
+def test_what_holds_no_audio_is_refused(data, message):
+    with pytest.raises(InvalidRequest, match=message):
+        check_audio(data)
+
+
+def test_an_over_long_file_is_refused_without_decoding(monkeypatch):
+    monkeypatch.setattr(audio, "_mono_frames", None)
+    with pytest.raises(InvalidRequest, match=r"lasts 7201\.00 s, over the limit of 7200 s"):
+        check_audio(wav_of(np.zeros(7201 * 1000), rate=1000))
+
+
+def test_one_sample_too_many_is_refused_and_never_dropped():
+    assert len(decode_audio(wav_of(np.zeros(3 * RATE)), RATE, 3)) == 3 * RATE
+    with pytest.raises(InvalidRequest, match="over the limit of 3 s"):
+        decode_audio(wav_of(np.zeros(3 * RATE + 1)), RATE, 3)
+
+
+def test_a_long_file_comes_in_small_pieces():
+    assert max(map(len, stream_audio(wav_of(np.zeros(600 * 8000), 8000), RATE))) < 5 * RATE
+
+
+def test_nothing_that_the_bytes_name_is_opened(tmp_path, monkeypatch):
+    (tmp_path / "secret.wav").write_bytes(SPEECH)
+    monkeypatch.chdir(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/secret.wav"
+        playlists = [
+            f"#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\n{name}\n#EXT-X-ENDLIST\n"
+            for name in (url, "secret.wav")
+        ]
+        for script in [*playlists, "ffconcat version 1.0\nfile secret.wav\n"]:
+            with pytest.raises(InvalidRequest, match="not a whole audio file"):
+                check_audio(script.encode())
+        assert select.select([listener], [], [], 0)[0] == []
