@@ -24,15 +24,13 @@ def engine(tiny):
 
 
 def test_the_language_is_detected_as_transformers_detects_it(engine, oracle):
-    languages = set()
     for seed in range(12):
         case = Case("Hi" * (seed % 2), audio=(melody(0.25 * (seed + 1), seed),))
         expected = oracle("whisper").answer(case, 5)
+        assert oracle("whisper").tokenizer.decode(expected.prompt_ids[-3]) != "<|en|>"  # not just the default
         assert_output_matches(
             engine.generate(**case.request, max_tokens=5, logprobs=1, ignore_eos=True), expected
         )
-        languages.add(expected.prompt_ids[-3])
-    assert languages <= set(oracle("whisper").model.generation_config.lang_to_id.values())
 
 
 def test_clips_are_transcribed_in_order_however_many_run_at_once(engine):
