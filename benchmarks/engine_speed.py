@@ -1,6 +1,7 @@
 """Decode and prefill speed of the step loop, on random weights. Needs no network and no server."""
 
 import argparse
+import gc
 import itertools
 import os
 import random
@@ -100,6 +101,7 @@ def main() -> None:
     if torch.cuda.is_available():
         os.environ["DESPINA_OPS"] = "kernels"  # a fallback must fail, not be measured
     loop = load(arguments.shape, arguments.dtype, max(arguments.batch_sizes), arguments.prefill)
+    gc.freeze()  # as the engine process does
     model = loop.runner.model
     device_name = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "CPU"
     print(f"{arguments.shape}, {model.dtype}, {device_name}")

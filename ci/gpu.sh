@@ -10,12 +10,13 @@ cd "$(dirname "$0")/.."
 if [[ -z ${PYTHON:-} ]]; then
     PYTHON=$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)
 fi
-small=(cachetools msgspec num2words)
+small=(av cachetools msgspec num2words psutil soxr)
 
 if [[ ${1:-} == --fetch ]]; then
     for version in 3.11 3.12; do
         "$PYTHON" -m pip download --quiet --no-deps --only-binary=:all: --python-version $version \
-            --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 --dest .whl "${small[@]}"
+            --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 --dest .whl \
+            --constraint constraints.txt "${small[@]}"
     done
     exit
 fi
@@ -45,7 +46,7 @@ for part in ${@:-kernels graphs parity speed}; do
     case $part in
         kernels) tests+=(tests/engine/ops/test_ops.py tests/engine/runner/test_sampler.py) ;;
         graphs) tests+=(tests/engine/runner/test_graphs.py tests/engine/runner/test_memory.py) ;;
-        parity) tests+=(tests/engine/models/test_parity.py) ;;
+        parity) tests+=(tests/engine/models/test_{parity,idefics3}.py) ;;
         speed) timed=true ;;
         *) echo "Unknown part: $part" >&2; exit 2 ;;
     esac

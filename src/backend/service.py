@@ -1,5 +1,6 @@
 """One model instance: joins Triton's requests to the engine, and the engine's answers to the sender."""
 
+import gc
 import json
 from functools import partial
 from pathlib import Path
@@ -36,6 +37,7 @@ class Service:
         self._closed_gates = closed_gates()
         self._front = Front(settings, _device(args), own_process=True)
         self._sender = Sender()
+        gc.freeze()  # a full collection over all that torch imports would stall the streams
 
     @property
     def is_healthy(self) -> bool:

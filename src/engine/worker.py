@@ -79,7 +79,13 @@ def main() -> None:
     package_logger.addHandler(_Forwarder(connection.send))
     package_logger.setLevel(logging.INFO)
     package_logger.propagate = False
-    serve(inbox, connection.send)
+
+    def send(message: FromLoop) -> None:
+        if isinstance(message, Ready):
+            gc.freeze()  # a full collection over all that torch imports would stall a step
+        connection.send(message)
+
+    serve(inbox, send)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ import io
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import groupby
-from operator import itemgetter
+from itertools import chain, groupby
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ MAX_SECONDS = 2 * 3600
 _OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg,mov,matroska", "protocol_whitelist": "none"}
 _RATES = range(1000, 768_001)
 _HEADER_SLACK = 0.25  # seconds by which a whole file's header may overstate its length
+_MAX_PADDING = 0.13  # seconds: an AAC frame at 8 kHz
 
 
 @contextmanager
@@ -25,8 +26,10 @@ def _opened(data: bytes) -> Iterator[tuple[Any, Any]]:
     """The container and its first audio stream."""
     import av
 
+    # Before PyAV 19, a tag that is not UTF-8 fails the whole file unless this is set.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        container = av.open(io.BytesIO(data), "r", container_options=dict(_OPTIONS), metadata_errors="ignore")
+        container = av.open(io.BytesIO(data), "r", container_options=dict(_OPTIONS), **lenient)
     except (av.FFmpegError, OSError, ValueError) as error:
         raise InvalidRequest("this is not a whole audio file in WAV, FLAC, MP3, Ogg, M4A or WebM") from error
     try:
@@ -41,30 +44,58 @@ def _opened(data: bytes) -> Iterator[tuple[Any, Any]]:
         container.close()
 
 
-def _check_length(seconds: float, max_seconds: float, bound: str = "") -> None:
-    if seconds > max_seconds:
-        raise InvalidRequest(f"the audio lasts {bound}{seconds:.2f} s, over the limit of {max_seconds:g} s")
+def _check_length(seconds: float, max_seconds: float, slack: float = 0.0, bound: str = "") -> None:
+    if seconds > max_seconds + slack:
+        shown = max(seconds, max_seconds + 0.01)  # so that rounding never makes the two look equal
+        raise InvalidRequest(f"the audio lasts {bound}{shown:.2f} s, over the limit of {max_seconds:g} s")
+
+
+def _wav_lacks_its_end(data: bytes) -> bool:
+    at = 12
+    while at + 8 <= len(data):
+        name, size = struct.unpack_from("<4sI", data, at)
+        if name == b"data":
+            # A recorder that streams writes a huge size, and a careless one counts the header in.
+            return len(data) < size < 0x7FFF_0000
+        at += 8 + size + size % 2
+    return False
 
 
 def _lacks_its_end(data: bytes) -> bool:
     """For the two formats whose length FFmpeg takes from what is there, and so cannot find cut off."""
-    if data.startswith(b"RIFF") and (at := data.find(b"data", 12, 1 << 16)) >= 0 and len(data) >= at + 8:
-        (size,) = struct.unpack_from("<I", data, at + 4)
-        return len(data) < at + 8 + size and size < 0x7FFF_0000  # a recorder that streams writes a huge size
     if data.startswith(b"OggS"):
         page = data[data.rfind(b"OggS") :]
         return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
-    return False
+    return data.startswith(b"RIFF") and _wav_lacks_its_end(data)
 
 
-def check_audio(data: bytes, max_seconds: float = MAX_SECONDS) -> None:
-    """Refuse an empty, cut-off or over-long file from its header and its packets, without decoding them."""
+def _mp3_states_its_length(data: bytes) -> bool:
+    """It does so in a tag in its first frame, which follows any ID3 block."""
+    at = 10 + sum(byte << 7 * (3 - n) for n, byte in enumerate(data[6:10])) if data.startswith(b"ID3") else 0
+    return any(tag in data[at : at + 64] for tag in (b"Xing", b"Info", b"VBRI"))
+
+
+def _declared_seconds(data: bytes, container: Any, stream: Any) -> float:
+    """Zero where the header does not say. FFmpeg then guesses, or for Ogg takes the last timestamp."""
+    if container.format.name == "ogg" or (
+        container.format.name == "mp3" and not _mp3_states_its_length(data)
+    ):
+        return 0.0
+    if stream.duration:
+        return float(stream.duration * stream.time_base)
+    if not container.duration or len(container.streams) > 1:  # it may be a video track's
+        return 0.0
+    return (container.duration - (container.start_time or 0)) / 1e6
+
+
+def check_audio(data: bytes, max_seconds: float = MAX_SECONDS) -> float:
+    """Refuse an empty, cut-off or over-long file from its header and its packets, without decoding them.
+
+    Returns the length that the header gives, or zero.
+    """
     with _opened(data) as (container, stream):
-        # An MP3 without this tag has no length in its header, and FFmpeg guesses one.
-        is_guess = container.format.name == "mp3" and b"Xing" not in data and b"Info" not in data
-        declared = 0.0 if is_guess else _declared_seconds(container, stream)
-        if declared > max_seconds + _HEADER_SLACK:
-            _check_length(declared, max_seconds)
+        declared = _declared_seconds(data, container, stream)
+        _check_length(declared, max_seconds, _HEADER_SLACK)
         first = end = None
         for packet in container.demux(stream):
             if packet.pts is not None:
@@ -75,36 +106,46 @@ def check_audio(data: bytes, max_seconds: float = MAX_SECONDS) -> None:
         seconds = float((end - first) * stream.time_base)
         if _lacks_its_end(data) or seconds < declared - _HEADER_SLACK:
             raise InvalidRequest(f"the audio is cut off, after {seconds:.2f} s")
-        if seconds > max_seconds + _HEADER_SLACK:  # closer than that, only decoding can tell
-            _check_length(seconds, max_seconds)
+        _check_length(seconds, max_seconds, _HEADER_SLACK)
+        return declared
 
 
-def _declared_seconds(container: Any, stream: Any) -> float:
-    if stream.duration:
-        return float(stream.duration * stream.time_base)
-    # The container's length may be that of a video track, and counts from zero, not from the first packet.
-    return (
-        (container.duration - (container.start_time or 0)) / 1e6
-        if container.duration and len(container.streams) == 1
-        else 0.0
-    )
+def _frames(container: Any, stream: Any) -> Iterator[Any]:
+    """Skips a few packets that are no audio, as players do: MP3s often hold tags or padding."""
+    import av
+
+    num_skipped = 0
+    for index, packet in enumerate(container.demux(stream)):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            num_skipped += 1
+            if num_skipped > 2 + index // 100:
+                raise
+
+
+def _to_mono(samples: np.ndarray) -> np.ndarray:
+    """From [samples, channels]. Not FFmpeg's downmix, which drops channels and changes the level."""
+    samples = np.nan_to_num(samples, posinf=0, neginf=0)
+    if samples.shape[1] == 1:
+        return samples[:, 0]
+    mean = samples.mean(axis=1)
+    # A balanced microphone on a stereo input gives two channels that cancel.
+    cancels = samples.shape[1] == 2 and 100 * (mean @ mean) < samples[:, 0] @ samples[:, 0]
+    return samples[:, 0].copy() if cancels else mean
 
 
 def _mono_frames(container: Any, stream: Any) -> Iterator[tuple[int, np.ndarray]]:
     """(rate, samples). Rate and channels may change within a file."""
     import av
 
-    converter, converts = None, None
-    for frame in container.decode(stream):
-        if frame.sample_rate not in _RATES:
-            raise InvalidRequest(f"the audio has a sample rate of {frame.sample_rate} Hz")
-        if converts != (kind := (frame.format.name, frame.layout.name, frame.sample_rate)):
-            converter, converts = av.AudioResampler("flt"), kind
-        assert converter is not None
-        for packed in converter.resample(frame):
-            # Not FFmpeg's downmix, which drops channels and changes the level.
-            samples = packed.to_ndarray().reshape(packed.samples, -1)
-            yield frame.sample_rate, np.nan_to_num(samples.mean(axis=1), posinf=0, neginf=0)
+    kind_of = attrgetter("sample_rate", "format.name", "layout.name")
+    for (rate, *_), frames in groupby(_frames(container, stream), key=kind_of):
+        if rate not in _RATES:
+            raise InvalidRequest(f"the audio has a sample rate of {rate} Hz")
+        converter = av.AudioResampler("flt")
+        for packed in chain.from_iterable(map(converter.resample, frames)):
+            yield rate, _to_mono(packed.to_ndarray().reshape(packed.samples, -1))
 
 
 def stream_audio(data: bytes, rate: int, max_seconds: float = MAX_SECONDS) -> Iterator[np.ndarray]:
@@ -113,7 +154,7 @@ def stream_audio(data: bytes, rate: int, max_seconds: float = MAX_SECONDS) -> It
     with _opened(data) as (container, stream):
         for piece in _resampled(_mono_frames(container, stream), rate):
             num_samples += len(piece)
-            _check_length(num_samples / rate, max_seconds, "at least ")  # timestamps can lie
+            _check_length(num_samples / rate, max_seconds, _HEADER_SLACK, "at least ")  # timestamps can lie
             yield piece
     if not num_samples:
         raise InvalidRequest("the audio is empty")
@@ -132,5 +173,8 @@ def _resampled(frames: Iterator[tuple[int, np.ndarray]], rate: int) -> Iterator[
 
 
 def decode_audio(data: bytes, rate: int, max_seconds: float) -> np.ndarray:
-    check_audio(data, max_seconds)
-    return np.concatenate(list(stream_audio(data, rate, max_seconds)))
+    declared = check_audio(data, max_seconds)
+    samples = np.concatenate(list(stream_audio(data, rate, max_seconds)))
+    # Where the header says that the sound fits, what is over is the codec's padding of its last frame.
+    _check_length(len(samples) / rate, max_seconds, _MAX_PADDING if 0 < declared <= max_seconds else 0.0)
+    return samples[: round(max_seconds * rate)]

@@ -7,19 +7,24 @@ import numpy as np
 _FRAMES_PER_SECOND = 50
 _PAUSE_FRAMES = 20  # longer than the gaps inside a word
 _LEAD_FRAMES = 10  # of silence kept ahead of a sound
-_INAUDIBLE = 10 ** (-70 / 10)  # powers, from decibels under full scale
+_INAUDIBLE = 10 ** (-80 / 10)  # powers, from decibels under full scale
 _FAINT = 10 ** (-35 / 10)
-_RISE = 10 ** (9 / 10)  # over the noise floor; syllables rise far more, and hiss or hum far less
+_RISE = 10 ** (9 / 10)  # over the noise floor; syllables rise far more, and hiss far less
 
 
 def _frame_powers(samples: np.ndarray, rate: int) -> np.ndarray:
+    """Of the change from sample to sample, in which hum and rumble cannot drown quiet speech."""
     size = min(rate // _FRAMES_PER_SECOND, len(samples))
-    return samples[: len(samples) // size * size].reshape(-1, size).var(axis=1)  # so an offset is no sound
+    changes = np.diff(samples, prepend=samples[0])[: len(samples) // size * size]
+    return np.square(changes).reshape(-1, size).mean(axis=1)
 
 
 def _audible_frames(samples: np.ndarray, rate: int) -> np.ndarray:
     powers = _frame_powers(samples, rate)
-    return np.flatnonzero(powers > np.clip(np.percentile(powers, 10) * _RISE, _INAUDIBLE, _FAINT))
+    live = powers[powers > _INAUDIBLE]  # a stretch of zeros says nothing of the noise elsewhere
+    return np.flatnonzero(
+        powers > (min(np.percentile(live, 10) * _RISE, _FAINT) if len(live) else _INAUDIBLE)
+    )
 
 
 def is_silent(samples: np.ndarray, rate: int) -> bool:
@@ -35,9 +40,11 @@ def _quietest_point(samples: np.ndarray, rate: int) -> int:
 
 
 def _leading_silence(samples: np.ndarray, rate: int) -> int:
-    audible = _audible_frames(samples, rate)
-    first = audible[0] if len(audible) else len(samples) * _FRAMES_PER_SECOND // rate
-    return max(0, int(first) - _LEAD_FRAMES) * (rate // _FRAMES_PER_SECOND)
+    """How many samples can go: none, unless it is a second or more."""
+    size, audible = rate // _FRAMES_PER_SECOND, _audible_frames(samples, rate)
+    end = (int(audible[0]) if len(audible) else len(samples) // size) - _LEAD_FRAMES
+    # Judged by itself too: beside a loud voice, a soft one can pass for the noise floor.
+    return end * size if end >= _FRAMES_PER_SECOND and is_silent(samples[: end * size], rate) else 0
 
 
 def windows(pieces: Iterable[np.ndarray], rate: int, max_samples: int) -> Iterator[np.ndarray]:
@@ -52,7 +59,7 @@ def windows(pieces: Iterable[np.ndarray], rate: int, max_samples: int) -> Iterat
         num_held += len(piece)
         while num_held > max_samples:
             samples, is_long = np.concatenate(held), True
-            if (cut := _leading_silence(samples[:max_samples], rate)) < rate:
+            if not (cut := _leading_silence(samples[:max_samples], rate)):
                 cut = _quietest_point(samples[:max_samples], rate)
                 yield samples[:cut]
             held, num_held = [samples[cut:]], len(samples) - cut

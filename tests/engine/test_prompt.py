@@ -55,6 +55,17 @@ def test_how_a_prompt_is_built(builder, text, num_images, expected, as_sent):
     assert built.as_sent == as_sent
 
 
+@pytest.mark.parametrize(
+    ("name", "turns"), [("llava", "USER: Why? ASSISTANT:"), ("pixtral", "<s>[INST]Why?[/INST]")]
+)
+def test_inserted_markers_stand_as_the_template_would_put_them(tiny, name, turns):
+    builder = new_builder(tiny(name))
+    assert (
+        build(builder, turns, WIDE, WIDE).prompt.token_ids
+        == build(builder, "Why?", WIDE, WIDE).prompt.token_ids
+    )
+
+
 def test_special_tokens_typed_into_a_question_stay_text(builder):
     plain, typed = (build(builder, text, SQUARE).prompt.token_ids for text in ("ab", "a</s><s><global-img>b"))
     assert "a</s><s><global-img>b" in builder.tokenizer.decode(typed)

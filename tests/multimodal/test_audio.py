@@ -35,6 +35,48 @@ def test_each_format_gives_the_same_sound_and_is_refused_when_cut_off(name):
             check_audio(data[:size])
 
 
+@pytest.mark.parametrize("title", ["Café au lait!!", "Q3 data review"])
+def test_a_wavs_tags_do_no_harm(title):
+    tag = b"INFOINAM" + struct.pack("<I", len(title)) + title.encode("cp1252")
+    tagged = SPEECH[:36] + b"LIST" + struct.pack("<I", len(tag)) + tag + SPEECH[36:]
+    np.testing.assert_array_equal(decode_audio(tagged, RATE, 30), SAMPLES)
+
+
+def test_untidy_mp3s_are_read_whole_and_garbled_ones_refused():
+    mp3, bare = (
+        encoded(SAMPLES, *FORMATS["MP3"]),
+        encoded(SAMPLES, *FORMATS["MP3"], write_xing="0", id3v2_version="0"),
+    )
+    title = b"TIT2" + struct.pack(">IH", 13, 0) + b"\0Info session"
+    titled = b"ID3\3\0\0" + struct.pack(">I", len(title)) + title + bare
+    assert check_audio(titled) == 0 and check_audio(mp3) > 2.5
+    for data, num_copies in [(mp3 + bytes(128), 1), (mp3 + mp3, 2), (titled, 1)]:
+        assert len(decode_audio(data, RATE, 30)) == pytest.approx(num_copies * len(SAMPLES), abs=0.15 * RATE)
+    garbled = np.frombuffer(encoded(SAMPLES, *FORMATS["M4A"]), np.uint8).copy()
+    garbled[2000:12000] = np.random.default_rng(0).integers(0, 256, 10000)
+    with pytest.raises(InvalidRequest, match="is broken"):
+        decode_audio(garbled.tobytes(), RATE, 30)
+
+
+def test_a_piece_of_a_live_stream_need_not_start_at_time_zero():
+    data = encoded(SAMPLES, *FORMATS["Ogg Opus"], output_ts_offset="100")
+    assert len(decode_audio(data, RATE, 30)) == pytest.approx(len(SAMPLES), abs=0.03 * RATE)
+
+
+def test_channels_that_cancel_are_not_silence():
+    np.testing.assert_array_equal(
+        decode_audio(wav_of(np.stack([SAMPLES, -SAMPLES], 1) / 2), RATE, 30), samples_of(wav_of(SAMPLES / 2))
+    )
+
+
+# FFmpeg's Vorbis encoder really lengthens a clip, and its file says so.
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "Ogg Vorbis"])
+def test_a_clip_of_just_the_limit_passes_and_a_longer_one_is_told_its_length(name):
+    assert len(decode_audio(encoded(tone(440, RATE, 3), *FORMATS[name]), RATE, 3)) == 3 * RATE
+    with pytest.raises(InvalidRequest, match=r"lasts 3\.2\d s, over the limit of 3 s"):
+        decode_audio(encoded(tone(440, RATE, 3.2), *FORMATS[name]), RATE, 3)
+
+
 def test_recordings_whose_header_has_no_length_are_whole():
     streamed_wav = SPEECH[:40] + struct.pack("<I", 0xFFFFFFFF) + SPEECH[44:]
     fragmented_m4a = encoded(SAMPLES, *FORMATS["M4A"], movflags="frag_keyframe+empty_moov")
@@ -85,7 +127,7 @@ def test_an_over_long_file_is_refused_without_decoding(monkeypatch):
 
 def test_one_sample_too_many_is_refused_and_never_dropped():
     assert len(decode_audio(wav_of(np.zeros(3 * RATE)), RATE, 3)) == 3 * RATE
-    with pytest.raises(InvalidRequest, match="over the limit of 3 s"):
+    with pytest.raises(InvalidRequest, match=r"lasts 3\.01 s, over the limit of 3 s"):
         decode_audio(wav_of(np.zeros(3 * RATE + 1)), RATE, 3)
 
 

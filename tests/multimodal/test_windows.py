@@ -51,3 +51,10 @@ def test_silence_is_faint_and_steady_and_faint_speech_is_not_silence():
     assert not any(
         is_silent(sound, RATE) for sound in (SENTENCE, 0.01 * SENTENCE, 0.2 * in_a_long_pause + hiss)
     )
+    assert is_silent(np.pad(hiss[: 4 * RATE] / 4, (RATE, 0)), RATE)  # a recorder that starts up
+    assert not is_silent(0.03 * SENTENCE + hum[: len(SENTENCE)], RATE)
+
+
+def test_a_soft_voice_ahead_of_a_loud_one_is_kept():
+    recording = np.concatenate([0.004 * SENTENCE, np.tile(SENTENCE, 15)])
+    np.testing.assert_array_equal(np.concatenate(cut(recording, np.random.default_rng(0))), recording)

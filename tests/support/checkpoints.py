@@ -123,7 +123,8 @@ def pixtral():
 def fuyu():
     processor = hf.FuyuProcessor(hf.FuyuImageProcessor(size={"height": 120, "width": 180}), unigram())
     text_config = decoder_config(hf.PersimmonConfig, processor.tokenizer, **PERSIMMON)
-    return vision_model(hf.FuyuConfig, processor, text_config, image_token_id=processor.image_token_id)
+    ids_and_size = {"image_token_id": processor.image_token_id, "hidden_size": text_config.hidden_size}
+    return vision_model(hf.FuyuConfig, processor, text_config, **ids_and_size)
 
 
 def mllama():

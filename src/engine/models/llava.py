@@ -37,5 +37,8 @@ class Llava(VisionFamily):
         spec = llama_spec(self.config.text_config)
         return replace(spec, tied_head=spec.tied_head or self.config.tie_word_embeddings)
 
+    def markers(self, count: int) -> str:
+        return f"{self.marker}\n" * count
+
     def build_encoder(self) -> nn.Module:
         return _Encoder(self.config)

@@ -15,3 +15,6 @@ class Pixtral(Llava):
 
     def longest_edge(self, defaults: Options) -> int:
         return int(self.processor.image_processor.size["longest_edge"])
+
+    def markers(self, count: int) -> str:
+        return self.marker * count

@@ -78,7 +78,8 @@ def _gathered(group: _Group, queries: Tensor, cache: PagedKV, scale: float, soft
 def _read_pattern(group: _Group, queries: Tensor, cache: PagedKV) -> Tensor | None:
     """For float32 decodes: a sparse matrix from each query head to the rows of the pool that it reads."""
     num_seqs, _, num_queries, num_keys = group.visible.shape
-    if num_queries > 1 or queries.dtype != torch.float32:
+    # A sparse row cannot be longer than the pool, as it is in a rehearsal that reuses one block.
+    if num_queries > 1 or queries.dtype != torch.float32 or num_keys > cache.keys.shape[:2].numel():
         return None
     num_heads, num_kv_heads = queries.shape[1], cache.keys.shape[2]
     kv_heads = torch.arange(num_heads) // (num_heads // num_kv_heads)

@@ -17,7 +17,7 @@ def test_graph_sizes_cover_every_batch():
     assert graph_sizes(5000)[-2:] == [480, 512]
 
 
-@pytest.mark.parametrize("name", ["qwen2", "mllama"])
+@pytest.mark.parametrize("name", ["qwen2", "mllama", "whisper"])
 def test_padded_replays_give_the_same_tokens(name, tiny, oracle, kernels):
     """With no GPU, a replay is the recorded step run again: it too sees only the static buffers."""
     harness, replays = Harness(tiny(name)), []
@@ -27,7 +27,7 @@ def test_padded_replays_give_the_same_tokens(name, tiny, oracle, kernels):
         replay = record(step)
         return lambda: (replays.append(1), replay())
 
-    loop = harness.new_loop(block_size=4, num_seats=4, num_blocks=512)
+    loop = harness.new_loop(block_size=4, num_seats=4, num_blocks=512, prefix_caching=False)
     loop.runner.capture_graphs(counting)
     for cases in (CASES[name][-3:], CASES[name][-1:]):  # three rows in a graph of four, then one
         harness.check(loop, cases, oracle(name), 4)

@@ -34,6 +34,17 @@ def test_the_heaviest_step_is_the_budget_plus_the_largest_image(name, tiny):
     rehearse(harness.model, plan, 16)
 
 
+@pytest.mark.device
+@pytest.mark.parametrize(("name", "num_embeddings"), [("whisper", 150), ("qwen2_audio", 75)])
+def test_the_heaviest_step_has_the_longest_clip(name, num_embeddings, tiny):
+    harness = Harness(tiny(name))
+    plan = heaviest_step(harness.family, harness.settings, token_budget=64, context_length=448)
+    assert [len(item.positions) for one in plan.admissions for item in items_of(one.request.prompt)] == [
+        num_embeddings
+    ]
+    rehearse(harness.model, plan, 16)
+
+
 @pytest.mark.parametrize(("name", "chunked"), [("llama", False), ("paligemma", True)])
 def test_the_heaviest_step_holds_a_whole_context_when_a_prompt_cannot_be_split(tiny, name, chunked):
     harness = Harness(tiny(name), enable_chunked_prefill=chunked)
