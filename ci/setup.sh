@@ -13,5 +13,6 @@ if [[ ! -x .venv/bin/pip ]]; then
     done
     "$python" -m venv .venv
 fi
-.venv/bin/pip install --constraint constraints.txt --editable ".[$extras]"
+# Python compiles what it imports. Compiling all of torch beforehand takes longer.
+.venv/bin/pip install --no-compile --constraint constraints.txt --editable ".[$extras]"
 touch "$stamp"

@@ -3,30 +3,20 @@
 import argparse
 import asyncio
 import json
-from collections.abc import AsyncIterator
 from pathlib import Path
 
 import numpy as np
-import tritonclient.grpc.aio as grpc
-from grpc_client import tensor
+from grpc_client import print_answer, tensor
 
 
 async def transcribe(url: str, model: str, files: list[Path], language: str | None, task: str | None) -> None:
-    async def requests() -> AsyncIterator[dict]:
-        parameters = json.dumps({"language": language, "task": task}).encode()
-        inputs = [
-            tensor("audio", "BYTES", np.array([file.read_bytes() for file in files], object)),
-            tensor("sampling_parameters", "BYTES", np.array([parameters], object)),
-            tensor("stream", "BOOL", np.array([True])),
-        ]
-        yield {"model_name": model, "inputs": inputs}
-
-    async with grpc.InferenceServerClient(url) as client:
-        async for result, error in client.stream_infer(requests()):
-            if error:
-                raise error
-            print(result.as_numpy("text_output")[0].decode(), end="", flush=True)
-    print()
+    parameters = json.dumps({"language": language, "task": task}).encode()
+    inputs = [
+        tensor("audio", "BYTES", np.array([file.read_bytes() for file in files], object)),
+        tensor("sampling_parameters", "BYTES", np.array([parameters], object)),
+        tensor("stream", "BOOL", np.array([True])),
+    ]
+    await print_answer(url, model, inputs)
 
 
 if __name__ == "__main__":

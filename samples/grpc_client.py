@@ -14,14 +14,8 @@ def tensor(name: str, data_type: str, array: np.ndarray) -> grpc.InferInput:
     return grpc.InferInput(name, list(array.shape), data_type).set_data_from_numpy(array)
 
 
-async def ask(url: str, model: str, question: str, image: Path) -> None:
+async def print_answer(url: str, model: str, inputs: list[grpc.InferInput]) -> None:
     async def requests() -> AsyncIterator[dict]:
-        inputs = [
-            tensor("text_input", "BYTES", np.array([question.encode()], object)),
-            tensor("image", "BYTES", np.array([base64.b64encode(image.read_bytes())], object)),
-            tensor("sampling_parameters", "BYTES", np.array([b'{"max_tokens": 100}'], object)),
-            tensor("stream", "BOOL", np.array([True])),
-        ]
         yield {"model_name": model, "inputs": inputs}
 
     async with grpc.InferenceServerClient(url) as client:
@@ -30,6 +24,16 @@ async def ask(url: str, model: str, question: str, image: Path) -> None:
                 raise error
             print(result.as_numpy("text_output")[0].decode(), end="", flush=True)
     print()
+
+
+async def ask(url: str, model: str, question: str, image: Path) -> None:
+    inputs = [
+        tensor("text_input", "BYTES", np.array([question.encode()], object)),
+        tensor("image", "BYTES", np.array([base64.b64encode(image.read_bytes())], object)),
+        tensor("sampling_parameters", "BYTES", np.array([b'{"max_tokens": 100}'], object)),
+        tensor("stream", "BOOL", np.array([True])),
+    ]
+    await print_answer(url, model, inputs)
 
 
 if __name__ == "__main__":

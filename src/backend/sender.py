@@ -92,7 +92,7 @@ class Sender:
     def _send(self, reply: Reply, response: Any, is_final: bool) -> None:
         triton_sender = reply.triton_sender
         if is_final:
-            reply.triton_sender = None
+            reply.triton_sender = reply.error = None  # an error's traceback holds the Triton request
             self._open.discard(reply)
         triton_sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if is_final else 0)
 

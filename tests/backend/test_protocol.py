@@ -10,7 +10,7 @@ from tritonclient.utils import InferenceServerException
 from despina.backend.schema import OPTIONAL_OUTPUTS
 from tests.support.cases import CASES, SQUARE
 from tests.support.media import SPEECH
-from tests.support.server import EVERY_OUTPUT, assert_responses_match, text_of
+from tests.support.server import EVERY_OUTPUT, assert_responses_match, text_of, wait_for
 
 EIGHT = {"max_tokens": 8, "ignore_eos": True}
 
@@ -19,6 +19,7 @@ EIGHT = {"max_tokens": 8, "ignore_eos": True}
 def model(server, tiny):
     with server.serving("protocol", tiny("idefics3")) as name:
         yield name
+    wait_for(lambda: "successfully unloaded 'protocol'" in server.log, 30)  # no refusal has held it back
 
 
 def test_a_bare_config_is_completed(server, model):

@@ -78,7 +78,7 @@ def run_fake_steps(harness, prompt, ops):
             Request(0, prompt, 4, EVERY_OPTION, filters=(TokenFilter((1, 2)), None)),
             Request(1, Prompt([5]), 4),
         ]
-        plan = StepPlan(admissions=[Admission(r.id, r, [], list(range(32)), range(32, 40)) for r in requests])
+        plan = StepPlan(admissions=[Admission(r.id, r, [], list(range(32)), range(32, 48)) for r in requests])
         runner._seat(plan, failures := {})
         length = len(prompt.token_ids)
         for chunks in ([Chunk(0, 0, length), Chunk(1, 0, 1)], [Chunk(0, length, length + 1), Chunk(1, 1, 2)]):
