@@ -2,6 +2,8 @@
 # Installs what is needed, lints, and runs the tests. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+# Without cached bytecode, every server and engine process compiles torch and transformers anew.
+unset PYTHONDONTWRITEBYTECODE
 ci/lint.sh
 # Two workers of one thread each: tiny models gain nothing from a second thread.
 OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=2 --dist=loadfile "$@"

@@ -11,6 +11,7 @@ from despina.engine.runner.device import choose_dtype, open_device
 from despina.engine.runner.graphs import cuda_recorder
 from despina.engine.runner.kv_pool import bytes_per_block, cross_block_size
 from despina.engine.runner.memory import cpu_pool_bytes, heaviest_step, profile_gpu
+from despina.engine.runner.packing import pack_weights
 from despina.engine.runner.runner import Runner
 from despina.engine.runner.weights import Model, load_model, random_model
 from despina.engine.settings import Settings
@@ -67,7 +68,7 @@ def load_step_loop(family: Family, settings: Settings, device_name: str) -> Step
         model = random_model(family, ops, device, dtype, settings.seed or 0)
     else:
         model = load_model(family, ops, device, dtype)
-    model.decoder.pack_weights(ops)
+    pack_weights(model, ops)
 
     token_budget = settings.max_num_batched_tokens or _DEFAULT_TOKEN_BUDGET[device.type]
     num_blocks = _count_blocks(model, family, settings, token_budget, max_length)

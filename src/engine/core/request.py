@@ -47,6 +47,8 @@ class Prompt:
     media: list[MediaItem] = field(default_factory=list)
     two_way_spans: list[Span] = field(default_factory=list)  # their tokens all see each other
     cross: CrossAttention | None = None
+    # [3, tokens + 1]: rotary position minus index, in time, height and width. The last serves the output.
+    position_shifts: np.ndarray | None = None
 
     @property
     def num_cross_keys(self) -> int:

@@ -38,15 +38,6 @@ class Decoder(nn.Module):
             "embedding_scale", torch.tensor([spec.embedding_scale] * spec.hidden_size), persistent=False
         )
 
-    def pack_weights(self, ops: Ops) -> None:
-        """Once they are loaded. A packed matrix replaces its weight, unless that is also the embeddings."""
-        head = self.lm_head or self.embed_tokens
-        for linear in (head, *self.layers.modules()):
-            if isinstance(linear, Linear) and ops.pack_linear:
-                linear.packed = ops.pack_linear(linear.weight, linear.bias)
-                if linear.packed and linear is not self.embed_tokens:
-                    del linear.weight
-
     def embed(self, token_ids: Tensor) -> Tensor:
         x = F.embedding(token_ids, self.embed_tokens.weight)
         return x if self.spec.embedding_scale == 1 else x * self.embedding_scale

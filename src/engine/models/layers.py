@@ -17,6 +17,7 @@ class StepInputs:
 
     token_ids: Tensor
     positions: Tensor
+    position_shifts: Tensor  # [3, tokens]; see Prompt
     slots: Tensor  # where each token's KV goes
     attention: AttentionBatch
     windowed_attention: AttentionBatch

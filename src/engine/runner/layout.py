@@ -35,7 +35,7 @@ class PromptChunk(NamedTuple):
 
 @dataclass
 class StepArrays:
-    token_ids: np.ndarray  # [tokens], as are all before query_starts
+    token_ids: np.ndarray  # [tokens], as are all before position_shifts
     positions: np.ndarray
     slots: np.ndarray
     key_starts: np.ndarray
@@ -44,6 +44,7 @@ class StepArrays:
     cross_starts: np.ndarray
     cross_ends: np.ndarray
     runs_cross_mlp: np.ndarray
+    position_shifts: np.ndarray  # [tokens, 3], flat
     query_starts: np.ndarray  # [seqs + 1]
     table_starts: np.ndarray  # [seqs]
     cross_table_starts: np.ndarray  # [seqs]
@@ -54,6 +55,7 @@ class StepArrays:
         """A decode step whose rows see no key and write to the scratch block."""
         arrays = cls(**{field.name: np.zeros(size, np.int32) for field in fields(cls)})
         arrays.slots += scratch_slot
+        arrays.position_shifts = np.zeros(3 * size, np.int32)
         arrays.query_starts = np.arange(size + 1)
         return arrays
 
@@ -81,7 +83,7 @@ class StepArrays:
     @staticmethod
     def buffer_size(num_rows: int, max_block_ids: int) -> int:
         """Room for any decode step of `num_rows`."""
-        return len(fields(StepArrays)) * (num_rows + _ALIGNMENT) + max_block_ids
+        return (len(fields(StepArrays)) + 2) * (num_rows + _ALIGNMENT) + max_block_ids
 
 
 class StepBounds(NamedTuple):
@@ -110,6 +112,7 @@ def step_inputs(tensors: dict[str, Tensor], bounds: StepBounds) -> StepInputs:
     return StepInputs(
         tensors["token_ids"],
         tensors["positions"],
+        tensors["position_shifts"].view(-1, 3).T,
         tensors["slots"],
         attention("key_starts", "key_ends", "table_starts", bounds.max_keys),
         attention("window_starts", "key_ends", "table_starts", bounds.max_keys),
@@ -144,6 +147,7 @@ class StepLayout:
             cross_starts=cross_starts,
             cross_ends=cross_ends,
             runs_cross_mlp=runs_cross_mlp,
+            position_shifts=table.last_position_shifts[row_seats].ravel(),
             query_starts=query_starts,
             table_starts=table_starts,
             cross_table_starts=cross_table_starts + len(block_ids),
@@ -159,6 +163,9 @@ class StepLayout:
             prompt = table.prompts[chunk.seat]
             self._open_two_way_spans(chunk, prompt.two_way_spans)
             self._apply_cross_views(chunk, prompt.cross.views if prompt.cross else [])
+            if prompt.position_shifts is not None:
+                shifts = prompt.position_shifts[:, :-1].T[chunk.start : chunk.end]
+                self.arrays.position_shifts.reshape(-1, 3)[chunk.rows(0, len(prompt.token_ids))] = shifts
         self.bounds = StepBounds(
             int((counts == 1).sum()), int(counts.max()), int(ends.max()), int(cross_ends.max())
         )

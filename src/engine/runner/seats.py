@@ -60,6 +60,7 @@ class Seats:
         self.blocks = BlockTables(num_seats, -(-context_length // block_size))
         self.cross_pages = BlockTables(num_seats, 0)
         self.last_cross_view = np.zeros((num_seats, 3), np.int32)  # a CrossView, less its position
+        self.last_position_shifts = np.zeros((num_seats, 3), np.int32)
         self.sampling = np.zeros(num_seats, SAMPLING_ROW)
         # Filters come from the model, not from requests, so there are only a few. Each gets a number.
         self.filters: dict[TokenFilter | None, int] = {None: 0}
@@ -86,6 +87,8 @@ class Seats:
         self.num_prompt_tokens[seat] = len(prompt.token_ids)
         self.blocks.assign(seat, admission.block_ids)
         self.last_cross_view[seat] = prompt.cross.views[-1][1:] if prompt.cross else 0
+        shifts = prompt.position_shifts
+        self.last_position_shifts[seat] = 0 if shifts is None else shifts[:, -1]
         self.filter_numbers[seat] = [
             self.filters.setdefault(one, len(self.filters)) for one in admission.request.filters
         ]

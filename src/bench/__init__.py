@@ -1,0 +1,1 @@
+"""`despina bench`: loads a running server, and reports its speed."""
