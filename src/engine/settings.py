@@ -25,7 +25,6 @@ IGNORED_KEYS = (
     "disable_async_output_proc",
     "disable_custom_all_reduce",
     "disable_log_requests",
-    "disable_log_stats",
     "distributed_executor_backend",
     "enable_log_requests",
     "max_log_len",
@@ -39,11 +38,9 @@ IGNORED_KEYS = (
 FIXED_KEYS: dict[str, Any] = {
     "cpu_offload_gb": 0,
     "data_parallel_size": 1,
-    "enable_lora": False,
     "kv_cache_dtype": "auto",
     "pipeline_parallel_size": 1,
     "quantization": None,
-    "tensor_parallel_size": 1,
 }
 
 
@@ -74,6 +71,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     generation_config: str = "auto"
     override_generation_config: dict[str, Any] = {}
     chat_template: str | None = None
+    enable_lora: bool = False
+    max_loras: PositiveCount | None = None
+    max_lora_rank: PositiveCount | None = None
+    tensor_parallel_size: PositiveCount = 1
+    disable_log_stats: bool = False
+    max_waiting_requests: PositiveCount = 4096
+    max_waiting_media_bytes: PositiveCount = 2 << 30
 
     def media_limit(self, modality: Modality) -> int:
         return self.limit_mm_per_prompt.get(modality, _DEFAULT_MEDIA_LIMIT)
