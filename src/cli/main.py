@@ -3,8 +3,10 @@
 import argparse
 import sys
 
-from despina.cli import ask, serve
+from despina.cli import ask, bench, serve
 from despina.errors import DespinaError
+
+_COMMANDS = {"serve": serve, "ask": ask, "bench": bench}
 
 
 def main() -> None:
@@ -12,10 +14,11 @@ def main() -> None:
         prog="despina", description="Serve models on Triton, and ask them questions."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    serve.add_arguments(
-        commands.add_parser("serve", help=serve.__doc__, description=serve.__doc__, allow_abbrev=False)
-    )
-    ask.add_arguments(commands.add_parser("ask", help=ask.__doc__, description=ask.__doc__))
+    for name, module in _COMMANDS.items():
+        text = module.__doc__
+        # A flag that `serve` does not know is Triton's, so it must not pass for an abbreviation.
+        command = commands.add_parser(name, help=text, description=text, allow_abbrev=module is not serve)
+        module.add_arguments(command)
     arguments, other_flags = parser.parse_known_args()
     try:
         if arguments.command == "serve":
@@ -23,7 +26,7 @@ def main() -> None:
         elif other_flags:
             parser.error(f"unrecognized arguments: {' '.join(other_flags)}")
         else:
-            ask.run(arguments)
+            _COMMANDS[arguments.command].run(arguments)
     except DespinaError as error:
         sys.exit(f"despina: {error}")
     except KeyboardInterrupt:

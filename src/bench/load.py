@@ -1,0 +1,103 @@
+"""Sends jobs at a concurrency or a rate, and notes when their tokens arrive."""
+
+import asyncio
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from tqdm import tqdm
+
+from despina.bench.workload import Job
+from despina.errors import DespinaError, describe
+
+
+@dataclass
+class Trace:
+    """One request. Times are `time.perf_counter`'s."""
+
+    start: float
+    times: list[float] = field(default_factory=list)  # of each response that carried tokens
+    counts: list[int] = field(default_factory=list)  # how many it carried
+    input_tokens: int | None = None
+    error: str | None = None
+
+    def add(self, count: int) -> None:
+        if count > 0:
+            self.times.append(time.perf_counter())
+            self.counts.append(count)
+
+
+@dataclass(frozen=True)
+class Run:
+    traces: list[Trace]  # in the order of the jobs
+    start: float
+    seconds: float
+    client_cpu_seconds: float
+
+
+class Client(Protocol):
+    model: str  # known after `open`
+
+    async def open(self) -> None:
+        """Raises DespinaError if the server or the model is not there."""
+
+    async def stream(self, job: Job, trace: Trace) -> None:
+        """Asks for exactly `job.max_tokens` greedy tokens. Raises if the request fails."""
+
+    async def close(self) -> None: ...
+
+
+def run_load(
+    client: Client,
+    jobs: Sequence[Job],
+    *,
+    concurrency: int = 1,
+    rate: float | None = None,
+    warm_up: int = 0,
+    seed: int = 0,
+    timeout: float = 600,
+    progress: bool = False,
+) -> Run:
+    """The first `warm_up` jobs are not measured. A `rate`, in requests a second, replaces `concurrency`."""
+
+    async def send(job: Job, seats: asyncio.Semaphore, bar: tqdm) -> Trace:
+        trace = Trace(time.perf_counter())
+        try:
+            async with asyncio.timeout(timeout):
+                await client.stream(job, trace)
+            trace.error = None if trace.counts else "the answer had no tokens"
+        except TimeoutError:
+            trace.error = f"the answer took over {timeout:g} s"
+        except Exception as error:
+            trace.error = describe(error)
+        seats.release()
+        bar.update()
+        return trace
+
+    async def send_all(label: str, jobs: Sequence[Job], rate: float | None) -> Run:
+        seats, gaps, tasks = asyncio.Semaphore(len(jobs) if rate else concurrency), random.Random(seed), []
+        with tqdm(desc=label, total=len(jobs), unit="request", leave=False, disable=not progress) as bar:
+            cpu_start = time.process_time()
+            start = due = time.perf_counter()
+            for job in jobs:
+                if rate:  # by the clock, so that a slow server does not lower the rate
+                    await asyncio.sleep(due - time.perf_counter())
+                    due += gaps.expovariate(rate)
+                await seats.acquire()
+                tasks.append(asyncio.create_task(send(job, seats, bar)))
+            traces = await asyncio.gather(*tasks)
+            return Run(traces, start, time.perf_counter() - start, time.process_time() - cpu_start)
+
+    async def main() -> Run:
+        try:
+            await client.open()
+            warmed = await send_all("warm-up", jobs[:warm_up], None)
+            if warmed.traces and all(trace.error for trace in warmed.traces):
+                raise DespinaError(f"the warm-up failed: {warmed.traces[0].error}")
+            return await send_all("measuring", jobs[warm_up:], rate)
+        finally:
+            await client.close()
+
+    return asyncio.run(main())
