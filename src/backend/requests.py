@@ -2,17 +2,20 @@
 
 import json
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import msgspec
 import triton_python_backend_utils as pb_utils
 
+from despina.backend.gates import closed_gates
 from despina.backend.schema import OPTIONAL_OUTPUTS
 from despina.engine.prompt import Question
 from despina.engine.sampling_params import SamplingParams, parse_sampling_params
 from despina.errors import InvalidRequest
 
 _MAX_PARAMETER_BYTES = 1 << 20
+_closed_gates = cache(closed_gates)
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,11 @@ def _parameters(request: Any) -> SamplingParams:
 
 def read_request(request: Any) -> tuple[Question, SamplingParams, ReplyFormat]:
     question = Question(
-        _text(request, "text_input"), _elements(request, "image"), _elements(request, "audio")
+        _text(request, "text_input"),
+        _elements(request, "image"),
+        _elements(request, "audio"),
+        _single(request, "messages") or b"",
+        _closed_gates(),
     )
     stream, exclude_input = bool(_single(request, "stream")), _single(request, "exclude_input_in_output")
     if stream and exclude_input is False:

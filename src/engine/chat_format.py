@@ -1,12 +1,12 @@
-"""Wraps a question about media in the checkpoint's chat template."""
+"""Recognises a prompt that has the chat template's turns already, and finds the place for its media."""
 
 import logging
-from pathlib import Path
 
+from despina.engine.chat_messages import Attachment, Turn
+from despina.engine.chat_template import ChatTemplate
 from despina.engine.models.media_family import MediaFamily
-from despina.engine.settings import is_path
 from despina.engine.tokenizer import Tokenizer
-from despina.errors import InvalidRequest, LoadError, describe
+from despina.errors import InvalidRequest, LoadError
 
 logger = logging.getLogger(__name__)
 
@@ -15,21 +15,16 @@ _SHORTEST_OPENING = 4  # characters; less would match by chance
 
 
 class ChatFormat:
-    def __init__(self, family: MediaFamily, tokenizer: Tokenizer, override: str | None) -> None:
+    def __init__(self, family: MediaFamily, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self._family, self._bos = family, tokenizer.bos
-        if override and is_path(Path(override)):
-            override = Path(override).read_text(encoding="utf-8-sig")
-        self._template = (
-            override or family.processor.chat_template or family.processor.tokenizer.chat_template
-        )
         self._opening = ""  # what the template writes before the first item
         self._turn_marks: set[str] = set()
         self._has_warned = False
-        if self._template:
+        if template.exists:
             try:
-                sample = self.wrap(_SAMPLE_QUESTION, 1)
-            except Exception as error:
-                raise LoadError(f"the chat template cannot be applied: {describe(error)}") from error
+                sample = template.render([Turn("user", [Attachment(family.modality, b""), _SAMPLE_QUESTION])])
+            except InvalidRequest as error:
+                raise LoadError(f"the chat template cannot be applied: {error.__cause__}") from error
             if family.marker not in sample:
                 raise LoadError(
                     f"the chat template writes no {family.marker} for an item; set `chat_template`"
@@ -38,22 +33,6 @@ class ChatFormat:
             self._turn_marks = set(tokenizer.special_tokens_in(sample)) - {tokenizer.bos, family.marker}
             if not self._turn_marks:  # a template of plain words, such as LLaVA's "ASSISTANT:"
                 self._turn_marks = {sample.partition(_SAMPLE_QUESTION)[2].strip()} - {""}
-
-    def wrap(self, question: str, count: int) -> str:
-        if not self._template:
-            if self._family.needs_template:
-                raise InvalidRequest(
-                    f"this model has no chat template; put {self._family.marker} in the text for each item"
-                )
-            return self._family.marker * count + question
-        # Early templates look for Pixtral's text under "content", and know Qwen's audio by its "audio_url".
-        item = {"type": "image"} if self._family.modality == "image" else {"type": "audio", "audio_url": ""}
-        text = {"type": "text", "text": question, "content": question}
-        return self._family.processor.apply_chat_template(
-            [{"role": "user", "content": [*[item] * count, text]}],
-            chat_template=self._template,
-            add_generation_prompt=True,
-        )
 
     def has_turns(self, text: str) -> bool:
         return any(mark in text for mark in self._turn_marks)

@@ -2,9 +2,11 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any, Self
+
+import msgspec
 
 from despina.engine.front import Front
 from despina.engine.output import Output, join_outputs
@@ -14,6 +16,22 @@ from despina.engine.settings import parse_settings
 from despina.errors import DespinaError, InvalidRequest
 
 Media = Sequence[bytes | str]
+Messages = Sequence[Mapping[str, Any]] | str | bytes
+
+
+def _json_of(messages: Messages | None) -> bytes:
+    try:
+        if isinstance(messages, str):
+            return messages.encode()
+        return (
+            b""
+            if messages is None
+            else messages
+            if isinstance(messages, bytes)
+            else msgspec.json.encode(messages)
+        )
+    except (msgspec.EncodeError, RecursionError, TypeError, UnicodeError) as error:
+        raise InvalidRequest(f"`messages` cannot be written as JSON: {error}") from error
 
 
 class Stream(Iterator[Output]):
@@ -67,15 +85,37 @@ class Engine:
         self._front = Front(parse_settings({"model": os.fspath(model), **settings}), device, own_process)
         self._close = weakref.finalize(self, self._front.close)
 
-    def stream(self, text: str = "", *, images: Media = (), audio: Media = (), **sampling: Any) -> Stream:
-        """Start a request. A media item is a file's bytes, its base64 or a data URL."""
+    def stream(
+        self,
+        text: str = "",
+        *,
+        images: Media = (),
+        audio: Media = (),
+        messages: Messages | None = None,
+        **sampling: Any,
+    ) -> Stream:
+        """Start a request. A media item is a file's bytes, its base64 or a data URL.
+
+        `messages` are OpenAI-style chat messages, or their JSON, in place of the text and the media.
+        """
+        if not isinstance(text, str):
+            raise InvalidRequest(f"`text` must be a string, not {type(text).__name__}; is it `messages`?")
         for name, items in (("images", images), ("audio", audio)):
             if isinstance(items, bytes | str) or not all(isinstance(item, bytes | str) for item in items):
                 raise InvalidRequest(f"`{name}` must be a list, each item a file's bytes or its base64")
-        return Stream(self, Question(text, tuple(images), tuple(audio)), parse_sampling_params(sampling))
+        question = Question(text, tuple(images), tuple(audio), _json_of(messages))
+        return Stream(self, question, parse_sampling_params(sampling))
 
-    def generate(self, text: str = "", *, images: Media = (), audio: Media = (), **sampling: Any) -> Output:
-        return self.stream(text, images=images, audio=audio, **sampling).result()
+    def generate(
+        self,
+        text: str = "",
+        *,
+        images: Media = (),
+        audio: Media = (),
+        messages: Messages | None = None,
+        **sampling: Any,
+    ) -> Output:
+        return self.stream(text, images=images, audio=audio, messages=messages, **sampling).result()
 
     def close(self) -> None:
         self._close()

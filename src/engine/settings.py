@@ -11,10 +11,13 @@ from msgspec import Meta
 
 from despina.engine.parsing import Count, PositiveCount, Seed, field_types, parse_fields
 from despina.errors import LoadError
+from despina.multimodal.payload import MAX_ITEM_BYTES
 
 logger = logging.getLogger(__name__)
 
 Modality = Literal["image", "audio"]
+# A name or an address, with no scheme, port or wildcard.
+_Host = Annotated[str, Meta(pattern=r"^([\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*)$")]
 
 _DEFAULT_MEDIA_LIMIT = 64
 _PATH_KEYS = ("model", "tokenizer", "download_dir", "generation_config", "chat_template")
@@ -76,6 +79,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_lora_rank: PositiveCount | None = None
     tensor_parallel_size: PositiveCount = 1
     disable_log_stats: bool = False
+    allowed_media_domains: list[_Host] = []
+    media_fetch_seconds: Annotated[float, Meta(gt=0, le=3600)] = 10.0
+    max_media_bytes: PositiveCount = MAX_ITEM_BYTES
+    max_image_pixels: PositiveCount = 250_000_000
+    max_audio_seconds: Annotated[float, Meta(gt=0, le=1e9)] = 7200.0
+    max_text_bytes: PositiveCount = 16 << 20
+    max_parameter_bytes: PositiveCount = 1 << 20
+    max_parameter_depth: PositiveCount = 64
+    max_n: Annotated[int, Meta(ge=1, le=128)] = 128
+    max_logprobs: Annotated[int, Meta(ge=0, le=20)] = 20
     max_waiting_requests: PositiveCount = 4096
     max_waiting_media_bytes: PositiveCount = 2 << 30
 

@@ -2,6 +2,7 @@
 
 import re
 import uuid
+from bisect import bisect_right
 from functools import cached_property
 from typing import Any
 
@@ -38,14 +39,22 @@ class Tokenizer:
         self.special_ids = frozenset(self._special)
         longest_first = sorted((token.content for token in self._special.values()), key=len, reverse=True)
         self._special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._sorted_specials = sorted(longest_first)
+        self._longest_special = len(longest_first[0]) if longest_first else 0
         self._nonce = uuid.uuid4().hex
         self._anchor = self.encode("a", add_special_tokens=False)
 
     def escape(self, user_text: str) -> str:
         """Mark the special-token strings in it, so that `encode` reads them as plain text."""
-        return self._special_pattern.sub(
-            lambda match: f"{match[0][0]}{self._nonce}~{match[0][1:]}", user_text
-        )
+        mark = f"{self._nonce}~"
+        text = self._special_pattern.sub(lambda match: match[0][0] + mark + match[0][1:], user_text)
+        # The start of one at the end, which the next part could complete once a template has trimmed both.
+        end = len(text.rstrip())
+        for start in reversed(range(max(0, end - self._longest_special), end)):
+            at = bisect_right(self._sorted_specials, tail := text[start:end])
+            if at < len(self._sorted_specials) and self._sorted_specials[at].startswith(tail):
+                return text[:end] + mark + text[end:]
+        return text
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self._nonce not in text:

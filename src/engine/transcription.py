@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
+from despina.engine.chat_messages import Attachment
 from despina.engine.core.request import TokenFilter
 from despina.engine.models.media_family import AudioFamily, PlacedMedia
 from despina.engine.prompt import Part, Parts, PromptBuilder, Question, naming_item
@@ -14,7 +15,6 @@ from despina.engine.sampling_params import SamplingParams
 from despina.engine.settings import Settings
 from despina.errors import InvalidRequest
 from despina.multimodal.audio import check_audio, stream_audio
-from despina.multimodal.payload import file_bytes
 from despina.multimodal.windows import is_silent, windows
 
 _START, _CONTEXT, _NO_TIMESTAMPS = "<|startoftranscript|>", "<|startofprev|>", "<|notimestamps|>"
@@ -46,15 +46,15 @@ class TranscriptionPromptBuilder(PromptBuilder):
             raise InvalidRequest("this model transcribes speech: send `audio`")
         self._parse_options(params.mm_processor_kwargs)
         head, asked_language, tail = self._control_tokens(question.text, params)
-        clips = []
-        for index, payload in enumerate(question.audio):  # all of them, before any answer starts
-            with naming_item("audio", index):
-                clips.append(file_bytes(payload))
-                check_audio(clips[-1])
+        clips, items, files = [], question.attachments, self._new_file_reader()
+        for index, item in enumerate(items):  # all of them, before any answer starts
+            with naming_item(item, index):
+                clips.append(files.read(item.payload))
+                check_audio(clips[-1], self.settings.max_audio_seconds)
         has_spoken = False
         for index, clip in enumerate(clips):
             language = asked_language
-            for samples in self._windows(index, clip):
+            for samples in self._windows(items[index], index, clip):
                 if is_silent(samples, self._family.sample_rate):
                     continue
                 has_spoken, prompt_of = True, partial(self._family.assemble, placed=[self._placed(samples)])
@@ -68,10 +68,11 @@ class TranscriptionPromptBuilder(PromptBuilder):
             end = TokenFilter((self._family.config.eos_token_id,), keep=True)
             yield Part(self._family.assemble([self.tokenizer.token_id(_START)], silence), filters=(end, end))
 
-    def _windows(self, index: int, clip: bytes) -> Iterator[np.ndarray]:
+    def _windows(self, item: Attachment, index: int, clip: bytes) -> Iterator[np.ndarray]:
         rate = self._family.sample_rate
-        with naming_item("audio", index):
-            yield from windows(stream_audio(clip, rate), rate, self._family.max_samples)
+        with naming_item(item, index):
+            pieces = stream_audio(clip, rate, self.settings.max_audio_seconds)
+            yield from windows(pieces, rate, self._family.max_samples)
 
     def _placed(self, samples: np.ndarray) -> PlacedMedia:
         return PlacedMedia(

@@ -7,36 +7,43 @@ from despina.errors import InvalidRequest
 
 MAX_ITEM_BYTES = 64 << 20
 
-_DATA_URL = re.compile(rb"\s*data:[^,]{0,256};base64,", re.IGNORECASE)
-_LOCATION = re.compile(rb"\s*([a-z][a-z0-9+.-]*://|[^\x00-\x1f]{1,4096}\.[a-z0-9]{3,4}\s*$)", re.IGNORECASE)
+_DATA_URL = re.compile(rb"data:[^,]{0,256};base64,", re.IGNORECASE)
+_LOCATION = re.compile(rb"[a-z][a-z0-9+.-]{0,31}://|[^\x00-\x1f]{1,4096}\.[a-z0-9]{3,4}$", re.IGNORECASE)
 _WHITESPACE = b" \t\r\n"
 _TEXT = bytes(range(0x20, 0x7F)) + _WHITESPACE
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
-def _check_size(num_bytes: int) -> None:
-    if num_bytes > MAX_ITEM_BYTES:
-        raise InvalidRequest(f"the file has about {num_bytes} bytes, over the limit of {MAX_ITEM_BYTES}")
+def check_size(num_bytes: int, max_bytes: int, bound: str = "") -> None:
+    if num_bytes > max_bytes:
+        raise InvalidRequest(
+            f"the file has {bound}{num_bytes} bytes, over the limit of {max_bytes} (`max_media_bytes`)"
+        )
 
 
-def file_bytes(payload: bytes | str) -> bytes:
-    data = payload.encode() if isinstance(payload, str) else payload
-    # Every media format has a byte that is not text in its header.
-    if isinstance(payload, str) or not data[:256].translate(None, _TEXT):
-        data = _from_base64(data)
-    _check_size(len(data))
+def file_bytes(payload: bytes | str, max_bytes: int = MAX_ITEM_BYTES) -> bytes:
+    if len(payload) > 2 * max_bytes + 1024:  # too long in any spelling, so not worth a copy
+        check_size(len(payload), max_bytes, "up to ")
+    data = payload.encode(errors="replace") if isinstance(payload, str) else payload
+    head = data[:8192].removeprefix(_BYTE_ORDER_MARK).strip()
+    prefix = _DATA_URL.match(head)
+    if not prefix and _LOCATION.match(head):
+        raise InvalidRequest("this is a URL or a path; send the file's content, as base64 or as raw bytes")
+    # Every media format has a byte that is not text in its header. SVG and PostScript go on to be named.
+    is_text = isinstance(payload, str) or not head[:256].translate(None, _TEXT)
+    if prefix or (is_text and not head.startswith((b"<", b"%"))):
+        start = data.index(b",") + 1 if prefix else 0
+        data = _from_base64(data[start:].removeprefix(_BYTE_ORDER_MARK), max_bytes)
+    check_size(len(data), max_bytes)
     if not data:
         raise InvalidRequest("the file is empty")
     return data
 
 
-def _from_base64(text: bytes) -> bytes:
-    if prefix := _DATA_URL.match(text):
-        text = text[prefix.end() :]
-    elif _LOCATION.match(text[:8192]):
-        raise InvalidRequest("this is a URL or a path; send the file's content, as base64 or as raw bytes")
+def _from_base64(text: bytes, max_bytes: int) -> bytes:
     digits = text.translate(_FROM_URL_SAFE, _WHITESPACE).rstrip(b"=")
-    _check_size(len(digits) * 3 // 4)
+    check_size(len(digits) * 3 // 4, max_bytes)
     try:
         return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
     except binascii.Error as error:

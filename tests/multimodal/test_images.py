@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 from despina import InvalidRequest
-from despina.multimodal import payload
 from despina.multimodal.image import decode_image
 from despina.multimodal.payload import file_bytes
 from tests.support.media import CAT, file_of
@@ -29,7 +28,7 @@ def test_each_spelling_gives_the_file(spelling):
     ("element", "message"),
     [
         (b"", "the file is empty"),
-        (b"https://example.com/cat", "a URL or a path"),
+        (b"https://localhost/cat", "a URL or a path"),
         ("/photos/my cat.jpeg", "a URL or a path"),
         (b"not base64!", "not base64"),
         (base64.b64encode(b"plain words"), "not an image"),
@@ -44,10 +43,10 @@ def test_what_is_no_image_is_refused(element, message):
 
 
 @pytest.mark.parametrize("spelling", ["raw", "base64"])
-def test_a_file_over_the_limit_is_refused(spelling, monkeypatch):
-    monkeypatch.setattr(payload, "MAX_ITEM_BYTES", len(CAT) - 1)
-    with pytest.raises(InvalidRequest, match="over the limit"):
-        file_bytes(SPELLINGS[spelling])
+def test_a_file_over_the_limit_is_refused(spelling):
+    assert file_bytes(SPELLINGS[spelling], len(CAT)) == CAT
+    with pytest.raises(InvalidRequest, match=f"has {len(CAT)} bytes, over the limit"):
+        file_bytes(SPELLINGS[spelling], len(CAT) - 1)
 
 
 @pytest.mark.parametrize(

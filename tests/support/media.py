@@ -1,3 +1,4 @@
+import base64
 import io
 from functools import cache
 from pathlib import Path
@@ -22,3 +23,19 @@ def picture(width, height, seed=0):
     """A PNG of coloured blotches, which survive any resizing."""
     colours = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), np.uint8)
     return file_of(Image.fromarray(colours).resize((width, height), Image.Resampling.NEAREST))
+
+
+def image_part(file):
+    """Of a chat message. `file` is bytes or a URL."""
+    url = file if isinstance(file, str) else f"data:image/png;base64,{base64.b64encode(file).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def text_part(text):
+    return {"type": "text", "text": text}
+
+
+def turn(role, *parts):
+    """A chat message with a list of parts: text, a file's bytes or a finished part."""
+    makers = {str: text_part, bytes: image_part, dict: dict}
+    return {"role": role, "content": [makers[type(part)](part) for part in parts]}
