@@ -20,6 +20,9 @@ NAMES = [
     "gemma2",
     "persimmon",
     "qwen2_audio",
+    "opt",
+    "gemma3",
+    "qwen2_5_vl",
 ]
 
 

@@ -40,6 +40,13 @@ MLLAMA_CASES = [
     Case("<|begin_of_text|>See <|image|><|image|> and then <|image|> too", (SCALES[2].images[0], WIDE, TALL)),
     NO_IMAGE,
 ]
+GEMMA3_CASES = [SCALES[0], NO_IMAGE, *several("<start_of_image>")]
+QWEN_VL_CASES = [
+    SCALES[0],
+    NO_IMAGE,
+    Case("Small", (WIDE, TALL), is_bare=True, options={"min_pixels": 512, "max_pixels": 2048}),
+    several("<|vision_start|><|image_pad|><|vision_end|>")[1],
+]
 CLIPS = [melody(seconds, seed) for seed, seconds in enumerate([1.0, 3.0, 0.33])]
 QWEN2_AUDIO_CASES = [
     *(Case("What is this?", audio=(clip,), is_bare=True) for clip in CLIPS[:2]),
@@ -63,6 +70,9 @@ CASES = dict.fromkeys(TEXT_MODELS, TEXT_CASES) | {
     "pixtral_mistral": PIXTRAL_CASES,
     "fuyu": [*SCALES, *SHAPES, Case("Scaled down", (picture(400, 250),), is_bare=True), NO_IMAGE],
     "mllama": MLLAMA_CASES,
+    "gemma3": GEMMA3_CASES,
+    "qwen2_vl": QWEN_VL_CASES,
+    "qwen2_5_vl": QWEN_VL_CASES,
     "qwen2_audio": QWEN2_AUDIO_CASES,
     "whisper": WHISPER_CASES,
 }

@@ -10,7 +10,7 @@ from packaging.version import Version
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.support.mistral_format import save_in_mistral_format, tekken
-from tests.support.tokenizers import byte_level, sentence_piece, unigram
+from tests.support.tokenizers import OptFiles, byte_level, gemma3_pieces, sentence_piece, unigram
 
 DECODER = {
     "hidden_size": 48,
@@ -159,6 +159,45 @@ def mllama():
     return model, processor
 
 
+def gemma3():
+    template = chat_template(
+        "<start_of_turn>user\n", "<start_of_image>", "<end_of_turn>\n<start_of_turn>model\n"
+    )
+    images, tokenizer = hf.Gemma3ImageProcessor(size={"height": 48, "width": 48}), gemma3_pieces()
+    return vision_model(
+        hf.Gemma3Config,
+        hf.Gemma3Processor(images, tokenizer, chat_template=template, image_seq_length=9),
+        decoder_config(hf.Gemma3TextConfig, tokenizer, **GEMMA3),
+        vision_config=hf.SiglipVisionConfig(**TOWER, image_size=48, patch_size=8, vision_use_head=False),
+        mm_tokens_per_image=9,
+        **{f"{name}_token_index": getattr(tokenizer, f"{name}_token_id") for name in ("boi", "eoi", "image")},
+    )
+
+
+def qwen_vl(prefix, tower, **options):
+    """A token is 16x16 pixels, and an image has 4 to 24 of them."""
+    names = ["image_pad", "video_pad", "vision_start", "vision_end", "im_start"]
+    tokenizer = byte_level([f"<|{name}|>" for name in names], eos="<|im_end|>", adds_bos=False)
+    marker = "<|vision_start|><|image_pad|><|vision_end|>"
+    template = chat_template("<|im_start|>user\n", marker, "<|im_end|>\n<|im_start|>assistant\n")
+    processor = getattr(hf, f"{prefix}Processor")(
+        hf.Qwen2VLImageProcessor(size={"shortest_edge": 4 * 256, "longest_edge": 24 * 256}, patch_size=8),
+        tokenizer,
+        hf.Qwen2VLVideoProcessor(),
+        chat_template=template.removeprefix("{{ bos_token }}"),
+    )
+    # A low base, so that the slow frequencies, which follow height and width, also turn.
+    rope = {"rope_type": "default", "rope_theta": 20.0, "mrope_section": [1, 2, 3]}
+    return vision_model(
+        getattr(hf, f"{prefix}Config"),
+        processor,
+        decoder_config(getattr(hf, f"{prefix}TextConfig"), tokenizer, rope_parameters=rope),
+        vision_config={"depth": 2, "num_heads": 2, "patch_size": 8, **tower},
+        **{f"{name.removesuffix('_pad')}_token_id": tokenizer.vocab[f"<|{name}|>"] for name in names[:4]},
+        **options,
+    )
+
+
 def qwen2_audio():
     specials = ["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>", "<|im_start|>"]
     tokenizer = byte_level(specials, eos="<|im_end|>", adds_bos=False)
@@ -219,6 +258,23 @@ GEMMA2 = {
 PALIGEMMA2 = (
     GEMMA2 if Version(hf.__version__) >= Version("5.27") else GEMMA2 | {"final_logit_softcapping": None}
 )
+GEMMA3 = {
+    "head_dim": 16,
+    "sliding_window": 10,
+    "query_pre_attn_scalar": 9,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0},
+    },
+}
+QWEN2_5_TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "out_hidden_size": 48,
+    "window_size": 32,
+    "fullatt_block_indexes": [1],
+}
 PERSIMMON = {"num_key_value_heads": 4, "hidden_size": 64, "rope_theta": 25000.0}
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TEXT_MODELS = {
@@ -248,6 +304,13 @@ TEXT_MODELS = {
     "gemma": partial(text_model, hf.GemmaConfig, sentence_piece, head_dim=16, num_key_value_heads=1),
     "gemma2": partial(text_model, hf.Gemma2Config, sentence_piece, head_dim=16, **GEMMA2),
     "persimmon": partial(text_model, hf.PersimmonConfig, unigram, **PERSIMMON),
+    "gemma3_text": partial(
+        text_model, hf.Gemma3TextConfig, gemma3_pieces, **GEMMA3, final_logit_softcapping=4.0
+    ),
+    "opt": partial(text_model, hf.OPTConfig, OptFiles, ffn_dim=80),
+    "opt_350m": partial(
+        text_model, hf.OPTConfig, OptFiles, ffn_dim=80, word_embed_proj_dim=24, do_layer_norm_before=False
+    ),
 }
 VISION_MODELS = {
     "idefics3": idefics3,
@@ -259,6 +322,9 @@ VISION_MODELS = {
     "pixtral_mistral": pixtral,  # the same weights, saved in Mistral's own format
     "fuyu": fuyu,
     "mllama": mllama,
+    "gemma3": gemma3,
+    "qwen2_vl": partial(qwen_vl, "Qwen2VL", {"embed_dim": 32, "hidden_size": 48}, tie_word_embeddings=True),
+    "qwen2_5_vl": partial(qwen_vl, "Qwen2_5_VL", QWEN2_5_TOWER),
 }
 MEDIA_MODELS = VISION_MODELS | {"qwen2_audio": qwen2_audio, "whisper": whisper}
 

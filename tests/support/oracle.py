@@ -52,6 +52,10 @@ class Oracle:
     def inputs(self, case):
         text, options = case.text, dict(case.options)
         kind = self.kind
+        if "max_pixels" in options:  # transformers now calls these areas edges
+            options = {
+                "size": {"shortest_edge": options["min_pixels"], "longest_edge": options["max_pixels"]}
+            }
         if case.is_bare and self.processor.chat_template:
             media = [{"type": "image"}] * len(case.images) + [{"type": "audio"}] * len(case.audio)
             content = [*media, {"type": "text", "text": text}]

@@ -1,5 +1,7 @@
 """Small tokenizers of the two common kinds."""
 
+import json
+
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
@@ -38,6 +40,51 @@ def sentence_piece(specials=(), bos="<s>", eos="</s>", adds_bos=True, **options)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     backend.decoder = decoders.Sequence(steps)
     return _wrap(backend, specials, bos, eos, adds_bos, **options)
+
+
+def gemma3_pieces():
+    """Like Gemma 3's: no space before the first word, and one token for a run of newlines."""
+    alphabet = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "\n", *map(chr, range(33, 127))]
+    newlines = [("\n", "\n"), ("\n\n", "\n\n"), ("\n\n", "\n")]
+    backend = _bpe(alphabet, [*MERGES, *newlines], byte_fallback=True)
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    named = {
+        "boi_token": "<start_of_image>",
+        "eoi_token": "<end_of_image>",
+        "image_token": "<image_soft_token>",
+    }
+    specials = ["<start_of_turn>", "<end_of_turn>", *named.values()]
+    return _wrap(backend, specials, "<bos>", "<eos>", adds_bos=True, extra_special_tokens=named)
+
+
+class OptFiles:
+    """Saves as OPT's was published: a vocabulary and merges, with no tokenizer.json and no class name."""
+
+    pad_token_id, bos_token_id, eos_token_id = 1, 2, 2
+    tokens = (
+        "<s>",
+        "<pad>",
+        "</s>",
+        "<unk>",
+        *sorted(pre_tokenizers.ByteLevel.alphabet()),
+        *map("".join, MERGES),
+    )
+
+    def __len__(self):
+        return len(self.tokens)
+
+    def save_pretrained(self, folder):
+        specials = {"bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "<pad>"}
+        config = {
+            name: {"content": text, "normalized": True, "__type": "AddedToken"}
+            for name, text in specials.items()
+        }
+        (folder / "tokenizer_config.json").write_text(json.dumps(config | {"add_bos_token": True}))
+        (folder / "vocab.json").write_text(json.dumps({token: id_ for id_, token in enumerate(self.tokens)}))
+        (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *map(" ".join, MERGES), ""]))
 
 
 def unigram():

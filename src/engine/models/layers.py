@@ -121,3 +121,22 @@ class DecoderLayer(nn.Module):
             return self.post_feedforward_layernorm(self.mlp(x))[0], residual
         x, residual = self.post_attention_layernorm(x, residual)
         return self.mlp(x), residual
+
+
+class PostNormLayer(nn.Module):
+    """Normalises the stream after each sum. The norm after the MLP is the next layer's, or the decoder's."""
+
+    def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
+        super().__init__()
+        self.input_layernorm = Norm(spec.hidden_size, spec, ops) if index else None
+        self.self_attn = SelfAttention(spec, ops, windowed=index in spec.windowed_layers)
+        self.post_attention_layernorm = Norm(spec.hidden_size, spec, ops)
+        self.mlp = Mlp(spec, ops)
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: StepInputs, kv: LayerKV
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.input_layernorm:
+            x = self.input_layernorm(x, residual)[0]
+        x = self.post_attention_layernorm(self.self_attn(x, cos_sin, inputs, kv.text), x)[0]
+        return self.mlp(x), x

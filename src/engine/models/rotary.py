@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from despina.errors import LoadError
@@ -19,13 +19,15 @@ _PLAIN_TYPES = ("default", "dynamic")
 class Rotary:
     frequencies: tuple[float, ...]  # one for each pair of rotated dimensions
     amplitude: float = 1.0
+    axes: tuple[int, ...] = ()  # where positions have three: the one that each frequency follows
 
     @classmethod
-    def from_config(cls, config: Any, head_size: int) -> "Rotary":
-        parameters = config.rope_parameters
+    def from_config(cls, config: Any, head_size: int, layer_type: str | None = None) -> "Rotary":
+        """`layer_type` is for a config that has parameters for each."""
+        parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
         rope_type = parameters["rope_type"]
         if rope_type in _SCALED_TYPES:
-            frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope_type](config)
+            frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=layer_type)
             return cls(tuple(frequencies.tolist()), amplitude)
         if rope_type not in _PLAIN_TYPES:
             supported = ", ".join(_PLAIN_TYPES + _SCALED_TYPES)
@@ -35,8 +37,25 @@ class Rotary:
         return cls(tuple((1.0 / parameters["rope_theta"] ** exponents).tolist()))
 
 
-def cos_sin(positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
-    """[tokens, rotary_size]. Made once a step: a table for a million positions would cost more."""
-    angles = positions[:, None].float() * frequencies
-    table = torch.cat([angles.cos(), angles.sin()], dim=-1)
-    return table if amplitude == 1 else table * amplitude
+class Rotation(nn.Module):
+    """Makes a step's cosines and sines. A table for a million positions would cost more."""
+
+    frequencies: Tensor
+    axes: Tensor | None
+
+    def __init__(self, rotary: Rotary) -> None:
+        super().__init__()
+        self.amplitude = rotary.amplitude
+        frequencies = torch.tensor(rotary.frequencies, dtype=torch.float32)
+        self.register_buffer("frequencies", frequencies, persistent=False)
+        axes = torch.tensor(rotary.axes, dtype=torch.int64) if rotary.axes else None
+        self.register_buffer("axes", axes, persistent=False)
+
+    def forward(self, positions: Tensor, shifts: Tensor) -> Tensor:
+        """From [tokens] and [3, tokens] to [tokens, rotary_size]."""
+        positions = positions[:, None]
+        if self.axes is not None:
+            positions = positions + shifts.T.index_select(1, self.axes)
+        angles = positions.float() * self.frequencies
+        table = torch.cat([angles.cos(), angles.sin()], dim=-1)
+        return table if self.amplitude == 1 else table * self.amplitude

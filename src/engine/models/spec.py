@@ -27,7 +27,7 @@ def activation_named(name: Any) -> Activation:
     return _ACTIVATIONS[name]
 
 
-def shared_fields(config: Any) -> dict[str, Any]:
+def shared_fields(config: Any, layer_type: str | None = None) -> dict[str, Any]:
     """The fields of a DecoderSpec that transformers' rotary decoders all name alike."""
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return {
@@ -39,7 +39,7 @@ def shared_fields(config: Any) -> dict[str, Any]:
         "num_heads": config.num_attention_heads,
         "num_kv_heads": getattr(config, "num_key_value_heads", config.num_attention_heads),
         "head_size": head_size,
-        "rotary": Rotary.from_config(config, head_size),
+        "rotary": Rotary.from_config(config, head_size, layer_type),
         "tied_head": getattr(config, "tie_word_embeddings", False),
     }
 
@@ -72,6 +72,7 @@ class DecoderSpec:
     tied_head: bool
     extra_embeddings: int = 0  # rows past the vocabulary, which the head lacks
     embedding_scale: float = 1.0
+    embedding_size: int | None = None  # where embeddings and the head are projected to and from hidden_size
     learned_positions: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
@@ -79,11 +80,13 @@ class DecoderSpec:
     gated_mlp: bool = True
     head_norms: bool = False  # on each head's query and key
     output_norms: bool = False  # on the outputs of attention and of the MLP
+    norms_after_residual: bool = False  # they normalise the stream itself, not a copy that a branch reads
     attention_scale: float | None = None  # by default 1 / sqrt(head_size)
     attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None
     window: int | None = None
     windowed_layers: frozenset[int] = frozenset()
+    windowed_rotary: Rotary | None = None  # where the windowed layers have their own
     gated_cross_layers: frozenset[int] = frozenset()  # these attend to the media, not to the text
     cross_attention_in_each_layer: bool = False  # after its self-attention
 

@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 
 from despina import Engine
+from despina.engine.ops import selection
 from tests.support.cases import CASES
 from tests.support.checkpoints import MEDIA_MODELS
 from tests.support.harness import SMALL, Harness
@@ -17,6 +18,8 @@ pytestmark = pytest.mark.device
 every_model = pytest.mark.parametrize("name", CASES)
 every_media_model = pytest.mark.parametrize("name", MEDIA_MODELS)
 STEPS = 12
+# Interpreting the probes takes far longer than the model, and many families share their shapes.
+checked_once = cache(selection.checked_kernels)
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +94,8 @@ def test_an_item_is_encoded_once_however_it_is_cut(name, harness, oracle):
 
 
 @every_model
-def test_on_the_kernels(name, tiny, oracle, kernels):
+def test_on_the_kernels(name, tiny, oracle, kernels, monkeypatch):
+    monkeypatch.setattr(selection, "checked_kernels", checked_once)
     harness = Harness(tiny(name))
     assert harness.model.decoder.norm.ops.capturable
     harness.check(harness.new_loop(token_budget=48), CASES[name][-2:], oracle(name), 3)

@@ -1,5 +1,7 @@
 """Weight names and shapes at the published sizes, on the meta device."""
 
+import copy
+import json
 import re
 
 import pytest
@@ -47,6 +49,53 @@ def qwen2_audio():
     )
 
 
+# These are laid out as published, which transformers converts on reading.
+MROPE = {"rope_theta": 1e6, "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}}
+PUBLISHED = {
+    "qwen2_vl": {
+        "model_type": "qwen2_vl",
+        **sizes(1536, 28, 12, 8960, num_key_value_heads=2, vocab_size=151936, **MROPE),
+        "tie_word_embeddings": True,
+        "use_sliding_window": False,
+        "sliding_window": 32768,
+        "vision_config": {"embed_dim": 1280, "hidden_size": 1536, "in_chans": 3},
+    },
+    "qwen2_5_vl": {
+        "model_type": "qwen2_5_vl",
+        **sizes(3584, 28, 28, 18944, num_key_value_heads=4, vocab_size=152064, **MROPE),
+        "vision_config": {"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584},
+    },
+    "gemma3": {
+        "model_type": "gemma3",
+        "text_config": {
+            "model_type": "gemma3_text",
+            **sizes(2560, 34, 8, 10240, sliding_window=1024),
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+        "vision_config": sizes(
+            1152,
+            27,
+            16,
+            4304,
+            model_type="siglip_vision_model",
+            image_size=896,
+            patch_size=14,
+            vision_use_head=False,
+        ),
+    },
+    "gemma3_text": {
+        "model_type": "gemma3_text",
+        **sizes(1152, 26, 4, 6912, num_key_value_heads=1, vocab_size=262144, sliding_window=512),
+        **{"rope_theta": 1e6, "rope_local_base_freq": 1e4, "rope_scaling": None, "sliding_window_pattern": 6},
+    },
+}
+
+
+def published(name):
+    return lambda: hf.AutoConfig.for_model(**copy.deepcopy(PUBLISHED[name]))
+
+
+OPT_350M = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "ffn_dim": 4096}
 GEMMA = sizes(2048, 18, 8, 16384, num_key_value_heads=1, head_dim=256, vocab_size=257216)
 # The config, and the billions of parameters that show it to be the real one.
 CONFIGS = {
@@ -63,6 +112,12 @@ CONFIGS = {
     "gemma": (hf.GemmaConfig, 8.5),
     "gemma2": (hf.Gemma2Config, 2.6),
     "persimmon": (hf.PersimmonConfig, 9.4),
+    "opt": (hf.OPTConfig, 0.1),
+    "opt_350m": (lambda: hf.OPTConfig(**OPT_350M, word_embed_proj_dim=512, do_layer_norm_before=False), 0.3),
+    "qwen2_vl": (published("qwen2_vl"), 2.2),
+    "qwen2_5_vl": (published("qwen2_5_vl"), 8.3),
+    "gemma3": (published("gemma3"), 4.3),
+    "gemma3_text": (published("gemma3_text"), 1.0),
 }
 
 
@@ -81,6 +136,10 @@ def meta_model(name):
 
 
 def published_name(name, model):
+    if model.config.model_type == "opt":
+        return name.removeprefix("model.")
+    if model.config.model_type in ("qwen2_vl", "qwen2_5_vl"):
+        return name.replace("model.visual.", "visual.").replace("language_model.", "")
     if not hasattr(model.config, "text_config"):
         return name
     name = re.sub(
@@ -136,6 +195,22 @@ def test_pixtral_loads_in_mistrals_own_spelling(tmp_path):
         "output.weight",
     }
     assert load(tmp_path, weights.items()) == 12.7
+
+
+def test_the_published_layouts_give_the_right_positions(tmp_path):
+    def spec_of(name, architecture):
+        (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name] | {"architectures": [architecture]}))
+        return family_in(tmp_path).decoder_spec()
+
+    for name, prefix in [("qwen2_vl", "Qwen2VL"), ("qwen2_5_vl", "Qwen2_5_VL")]:
+        qwen = spec_of(name, f"{prefix}ForConditionalGeneration")
+        assert qwen.rotary.axes == (0,) * 16 + (1,) * 24 + (2,) * 24
+        assert qwen.rotary.frequencies[32] == pytest.approx(1e-3)
+        assert (qwen.window, qwen.tied_head) == (None, name == "qwen2_vl")
+    gemma = spec_of("gemma3", "Gemma3ForConditionalGeneration")
+    assert gemma.rotary.frequencies[64] == pytest.approx(1e-3 / 8)
+    assert gemma.windowed_rotary.frequencies[64] == pytest.approx(1e-2)
+    assert set(range(34)) - gemma.windowed_layers == {5, 11, 17, 23, 29}
 
 
 def test_kv_costs(tmp_path):

@@ -1,0 +1,87 @@
+"""Gemma 3: windowed and global layers with a rotary each, and a SigLIP tower whose tokens see each other."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor, nn
+from transformers import AutoModel
+from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
+
+from despina.engine.core.request import Prompt, Span
+from despina.engine.models.family import Family
+from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
+from despina.engine.models.rotary import Rotary
+from despina.engine.models.spec import DecoderSpec, activation_named, shared_fields, sliding_layers
+from despina.engine.ops.interface import NormStyle
+from despina.engine.tokenizer import Tokenizer
+from despina.errors import LoadError
+
+
+def _spec(config: Any) -> DecoderSpec:
+    """As in transformers, `attn_logit_softcapping` has no effect."""
+    if config.use_bidirectional_attention:
+        raise LoadError("Gemma 3 with `use_bidirectional_attention` is an encoder, and is not supported")
+    return DecoderSpec(
+        **shared_fields(config, "full_attention"),
+        norm_style=NormStyle(config.rms_norm_eps, weight_offset=1.0),
+        activation=activation_named(config.hidden_activation),
+        embedding_scale=config.hidden_size**0.5,
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        head_norms=True,
+        output_norms=True,
+        attention_scale=config.query_pre_attn_scalar**-0.5,
+        window=config.sliding_window,
+        windowed_layers=sliding_layers(config),
+        windowed_rotary=Rotary.from_config(config, config.head_dim, "sliding_attention"),
+    )
+
+
+class Gemma3Text(Family):
+    def decoder_spec(self) -> DecoderSpec:
+        return replace(_spec(self.config), logit_soft_cap=self.config.final_logit_softcapping)
+
+
+class _Encoder(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.vision_tower = AutoModel.from_config(config.vision_config, dtype=None)
+        self.multi_modal_projector = Gemma3MultiModalProjector(config)
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        return self.multi_modal_projector(self.vision_tower(pixel_values).last_hidden_state)[0]
+
+
+class Gemma3(VisionFamily):
+    def decoder_spec(self) -> DecoderSpec:
+        spec, image_tokens = _spec(self.config.text_config), self.config.mm_tokens_per_image
+        # transformers lets the window cut into an image, and a two-way span is never cut.
+        if spec.window and spec.window < image_tokens:
+            raise LoadError(
+                f"a `sliding_window` of {spec.window}, under an image's {image_tokens} tokens, "
+                "is not supported"
+            )
+        return replace(spec, tied_head=self.config.tie_word_embeddings)
+
+    def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
+        """The blank lines around an image go in as text: they merge with the newlines beside them."""
+        return super().tokenize(text.replace(self.marker, f"\n\n{self.marker}\n\n"), tokenizer)
+
+    def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
+        config, count = self.config, self.config.mm_tokens_per_image
+        output = self.processor.image_processor(image, do_pan_and_scan=False, return_tensors="pt")
+        return ProcessedMedia(
+            [config.boi_token_id, *[config.image_token_id] * count, config.eoi_token_id],
+            np.arange(1, count + 1),
+            {"pixel_values": output["pixel_values"].numpy()},
+        )
+
+    def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
+        prompt = super().assemble(token_ids, placed)
+        spans = [Span(int(item.positions[0]), int(item.positions[-1]) + 1) for item in prompt.media]
+        return replace(prompt, two_way_spans=spans)
+
+    def build_encoder(self) -> nn.Module:
+        return _Encoder(self.config)
