@@ -40,12 +40,19 @@ MLLAMA_CASES = [
     Case("<|begin_of_text|>See <|image|><|image|> and then <|image|> too", (SCALES[2].images[0], WIDE, TALL)),
     NO_IMAGE,
 ]
-GEMMA3_CASES = [SCALES[0], NO_IMAGE, *several("<start_of_image>")]
+# The last two of each are short: they also run on the interpreted kernels.
+GEMMA3_CASES = [
+    SCALES[0],
+    several("<start_of_image>")[0],
+    Case("<start_of_image>or<start_of_image>?", (TALL, WIDE)),
+    Case("no picture"),
+]
+QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 QWEN_VL_CASES = [
     SCALES[0],
-    NO_IMAGE,
-    Case("Small", (WIDE, TALL), is_bare=True, options={"min_pixels": 512, "max_pixels": 2048}),
-    several("<|vision_start|><|image_pad|><|vision_end|>")[1],
+    several(QWEN_IMAGE)[0],
+    Case("no picture"),
+    Case(f"{QWEN_IMAGE}or{QWEN_IMAGE}?", (TALL, WIDE), options={"min_pixels": 512, "max_pixels": 3072}),
 ]
 CLIPS = [melody(seconds, seed) for seed, seconds in enumerate([1.0, 3.0, 0.33])]
 QWEN2_AUDIO_CASES = [
