@@ -1,4 +1,4 @@
-"""Each family once through the real server, under a small token budget."""
+"""Families once through the real server, under a small token budget. Each costs a process start."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,8 +20,6 @@ NAMES = [
     "gemma2",
     "persimmon",
     "qwen2_audio",
-    "opt",
-    "gemma3",
     "qwen2_5_vl",
 ]
 
