@@ -1,6 +1,5 @@
 """Reads a Triton request's tensors."""
 
-import json
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -10,11 +9,12 @@ import triton_python_backend_utils as pb_utils
 
 from despina.backend.gates import closed_gates
 from despina.backend.schema import OPTIONAL_OUTPUTS
+from despina.engine.parsing import read_parameters
 from despina.engine.prompt import Question
 from despina.engine.sampling_params import SamplingParams, parse_sampling_params
+from despina.engine.settings import Settings
 from despina.errors import InvalidRequest
 
-_MAX_PARAMETER_BYTES = 1 << 20
 _closed_gates = cache(closed_gates)
 
 
@@ -45,22 +45,16 @@ def _text(request: Any, name: str) -> str:
         raise InvalidRequest(f"`{name}` is not valid UTF-8, at byte {error.start}") from error
 
 
-def _parameters(request: Any) -> SamplingParams:
-    text = _text(request, "sampling_parameters") or request.parameters() or "{}"
-    if len(text) > _MAX_PARAMETER_BYTES:
-        raise InvalidRequest(
-            f"`sampling_parameters` has {len(text)} bytes, over the limit of {_MAX_PARAMETER_BYTES}"
+def _parameters(request: Any, settings: Settings) -> SamplingParams:
+    data = _single(request, "sampling_parameters") or request.parameters().encode() or b"{}"
+    return parse_sampling_params(
+        read_parameters(
+            data, "sampling_parameters", settings.max_parameter_bytes, settings.max_parameter_depth
         )
-    try:
-        values = json.loads(text)
-    except (RecursionError, ValueError) as error:
-        raise InvalidRequest(f"`sampling_parameters` is not valid JSON: {error}") from error
-    if not isinstance(values, dict):
-        raise InvalidRequest("`sampling_parameters` must be a JSON object")
-    return parse_sampling_params(values)
+    )
 
 
-def read_request(request: Any) -> tuple[Question, SamplingParams, ReplyFormat]:
+def read_request(request: Any, settings: Settings) -> tuple[Question, SamplingParams, ReplyFormat]:
     question = Question(
         _text(request, "text_input"),
         _elements(request, "image"),
@@ -71,7 +65,7 @@ def read_request(request: Any) -> tuple[Question, SamplingParams, ReplyFormat]:
     stream, exclude_input = bool(_single(request, "stream")), _single(request, "exclude_input_in_output")
     if stream and exclude_input is False:
         raise InvalidRequest("When streaming, `exclude_input_in_output` = False is not allowed.")
-    params = _parameters(request)
+    params = _parameters(request, settings)
     reply = ReplyFormat(
         stream=stream,
         echo="" if stream or exclude_input else question.text,

@@ -47,7 +47,7 @@ class Service:
         """Never raises: an exception out of `execute` would fail the other requests of that call."""
         reply = Reply(request.get_response_sender())
         try:
-            question, params, reply.format = read_request(request)
+            question, params, reply.format = read_request(request, self._front._maker.prompts.settings)
             # A config.pbtxt may declare an input that auto-complete left out.
             for name, items in question.media.items():
                 if items and name in self._closed_gates:

@@ -108,7 +108,7 @@ def _read_turn(message: _Message, place: str) -> Turn:
     return Turn(_ROLES[message.role], [part for part in parts if part] or "")
 
 
-def read_messages(data: bytes, settings: Settings) -> list[Turn]:
+def read_messages(data: bytes, settings: Settings, context_length: int) -> list[Turn]:
     _check_size(data, settings)
     try:
         messages = _decode(data)
@@ -117,6 +117,9 @@ def read_messages(data: bytes, settings: Settings) -> list[Turn]:
     except (msgspec.DecodeError, RecursionError) as error:
         cause = str(error).replace(" - at `$", " at `messages")
         raise InvalidRequest(f"`messages` must be a JSON list of chat messages: {cause}") from error
+    count = sum(len(m.content) or 1 if isinstance(m.content, list) else 1 for m in messages)
+    if count >= context_length:  # each makes a token or more, and a template takes long over so many
+        raise InvalidRequest(f"`messages` has {count} parts, but the context holds {context_length} tokens")
     turns = [_read_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
     if not any(turn.content for turn in turns):
         raise InvalidRequest("the prompt is empty: `messages` holds no text and no media")

@@ -1,73 +1,66 @@
 """Turns tokens into text one at a time, and never takes back what it has given."""
 
-from despina.engine.tokenizer import Tokenizer
+from bisect import bisect_left
+from codecs import utf_8_decode
 
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
-_MAX_CONTEXT = 8
+from despina.engine.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours, so each is decoded behind some context."""
+    """Reads the tokens' bytes as UTF-8.
+
+    A tokenizer's own `decode` would not do: after one invalid byte, byte fallback also replaces the valid
+    characters before it, which have been given by then.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: list[int], skip_special_tokens: bool) -> None:
-        self._decode = tokenizer.decode
+        self._tokenizer, self._bytes_of = tokenizer, tokenizer.token_bytes
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
-        self._window: list[int] = []  # the context, then the tokens not yet given in full
-        self._num_given = 0  # characters of the window's text
-        self._restart([token_id for token_id in prompt_ids[-_MAX_CONTEXT:] if token_id not in self._skipped])
+        self._is_first = self._skipped.issuperset(prompt_ids)  # of the whole text
+        self._held = b""  # the start of a character
 
     def add(self, token_id: int) -> str:
         if token_id in self._skipped:
             return ""
-        self._window.append(token_id)
-        text = self._decode(self._window)
-        new_text = text.rstrip(_UNFINISHED)[self._num_given :]
-        self._num_given += len(new_text)
-        if not text.endswith(_UNFINISHED):
-            self._restart(self._window)
-        return new_text
+        data = self._held + self._bytes_of(token_id)
+        if self._is_first:
+            self._is_first = False
+            if not self._tokenizer.decode([token_id]).startswith(" "):  # some drop a text's leading space
+                data = data.removeprefix(b" ")
+        text, num_read = utf_8_decode(data, "replace", False)
+        self._held = data[num_read:]
+        return text
 
     def flush(self) -> str:
         """The broken character that the answer ends in, if any."""
-        return self._decode(self._window)[self._num_given :]
-
-    def _restart(self, token_ids: list[int]) -> None:
-        """Shrink the window to the shortest tail that reads as whole characters, if there is one."""
-        for length in range(1, min(len(token_ids), _MAX_CONTEXT) + 1):
-            text = self._decode(token_ids[-length:])
-            if text and _UNFINISHED not in (text[0], text[-1]):
-                self._window, self._num_given = token_ids[-length:], len(text)
-                return
+        return self._held.decode(errors="replace")
 
 
 class StopStrings:
-    """Ends the text at the first stop string, and holds back what could be the start of one."""
+    """Ends the text at the first stop string, and holds back what could be the start of one.
+
+    One thread serves every stream, so the work must not grow with the number of stop strings.
+    """
 
     def __init__(self, stops: list[str], include: bool) -> None:
-        self._stops, self._include = stops, include
-        self._held = ""
+        self._stops, self._include = sorted(stops), include
+        self._initials = {stop[0] for stop in stops}
+        self._starts: list[str] = []  # the text's tails that start a stop string, longest first
 
     def add(self, new_text: str, is_last: bool) -> tuple[str, bool]:
         """The text that is safe to give, and whether a stop string was found."""
-        text = self._held + new_text
+        if not self._starts and self._initials.isdisjoint(new_text):
+            return new_text, False
+        text = (self._starts[0] if self._starts else "") + new_text
         # The one that is complete first wins, so that the result does not depend on how tokens cut the text.
-        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            end, start = min(found)
-            return text[: end if self._include else start], True
-        safe = (
-            len(text)
-            if is_last
-            else min((_start_of_tail(text, stop) for stop in self._stops), default=len(text))
-        )
-        self._held = text[safe:]
-        return text[:safe], False
-
-
-def _start_of_tail(text: str, stop: str) -> int:
-    """Where the longest tail of `text` begins that `stop` starts with."""
-    at = max(0, len(text) - len(stop) + 1)
-    while (at := text.find(stop[0], at)) >= 0:
-        if stop.startswith(text[at:]):
-            return at
-        at += 1
-    return len(text)
+        for end, character in enumerate(new_text, len(text) - len(new_text) + 1):
+            tails, self._starts = [start + character for start in (*self._starts, "")], []
+            for tail in tails:
+                at = bisect_left(self._stops, tail)
+                if at < len(self._stops) and self._stops[at].startswith(tail):
+                    if self._stops[at] == tail:
+                        return text[: end if self._include else end - len(tail)], True
+                    self._starts.append(tail)
+        if is_last:
+            self._starts = []
+        return text[: len(text) - len(self._starts[0])] if self._starts else text, False

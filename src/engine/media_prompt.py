@@ -3,8 +3,10 @@
 import hashlib
 import json
 import threading
+from typing import Any
 
 from cachetools import LRUCache, cached
+from PIL import Image
 
 from despina.engine.chat_format import ChatFormat
 from despina.engine.chat_messages import Attachment, Turn, attachments_in
@@ -14,6 +16,8 @@ from despina.engine.prompt import Part, Parts, PromptBuilder, Question, check_le
 from despina.engine.sampling_params import SamplingParams
 from despina.engine.settings import Settings
 from despina.errors import InvalidRequest, describe
+from despina.multimodal.budget import Budget
+from despina.multimodal.image import thickened
 
 
 class MediaPromptBuilder(PromptBuilder):
@@ -23,6 +27,7 @@ class MediaPromptBuilder(PromptBuilder):
         self._chat = ChatFormat(family, self.tokenizer, self._template)
         self._marker_id = self.tokenizer.token_id(family.marker)
         self._default_options = family.default_options(settings)
+        self._pixels = Budget(settings.max_image_pixels)  # of all the images being decoded and processed
         cache: LRUCache[bytes, ProcessedMedia] = LRUCache(
             int(settings.mm_processor_cache_gb * 2**30), lambda media: media.num_bytes
         )
@@ -82,10 +87,16 @@ class MediaPromptBuilder(PromptBuilder):
         return self._family.assemble(token_ids, placed)
 
     def _process(self, key: bytes, data: bytes, options: Options) -> ProcessedMedia:
-        media = self._family.decode(data)
+        with self._pixels.holding(self._family.check(data, self.settings)):
+            return self._run_processor(self._family.decode(data), options)
+
+    def _run_processor(self, media: Any, options: Options) -> ProcessedMedia:
         try:
             return self._family.process(media, options)
         except InvalidRequest:
             raise
         except Exception as error:
+            # Some processors scale a sliver's short edge to nothing, and some refuse its proportions.
+            if isinstance(media, Image.Image) and (thicker := thickened(media)):
+                return self._run_processor(thicker, options)
             raise InvalidRequest(f"the model's processor cannot take it: {describe(error)}") from error

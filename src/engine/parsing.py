@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import json
 import re
 from collections.abc import Collection, Mapping
 from functools import cache
@@ -10,11 +11,42 @@ from typing import Annotated, Any
 import msgspec
 import msgspec.inspect
 
-from despina.errors import DespinaError
+from despina.errors import DespinaError, InvalidRequest
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 PositiveCount = Annotated[int, msgspec.Meta(ge=1, lt=2**62)]
 Seed = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+def _is_deeper(value: Any, max_depth: int) -> bool:
+    level = [value]
+    for _ in range(max_depth):
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return False
+    return True
+
+
+def read_parameters(data: bytes, name: str, max_bytes: int, max_depth: int) -> dict[str, Any]:
+    """A request's JSON object."""
+    if len(data) > max_bytes:
+        raise InvalidRequest(
+            f"`{name}` has {len(data)} bytes, over the limit of {max_bytes} (`max_parameter_bytes`)"
+        )
+    too_deep = f"`{name}` is nested deeper than the limit of {max_depth} (`max_parameter_depth`)"
+    try:
+        values = json.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"`{name}` is not valid UTF-8, at byte {error.start}") from error
+    except RecursionError as error:
+        raise InvalidRequest(too_deep) from error
+    except ValueError as error:
+        raise InvalidRequest(f"`{name}` is not valid JSON: {error}") from error
+    if not isinstance(values, dict):
+        raise InvalidRequest(f"`{name}` must be a JSON object")
+    if _is_deeper(values, max_depth):
+        raise InvalidRequest(too_deep)
+    return values
 
 
 def field_types(struct: type[msgspec.Struct]) -> dict[str, Any]:

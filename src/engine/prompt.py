@@ -156,10 +156,9 @@ class PromptBuilder:
             raise InvalidRequest("`messages` is the whole prompt: send no `text_input`, `image` or `audio`")
         if self._transcribes:
             raise InvalidRequest("this model transcribes speech: send `audio`, not `messages`")
-        turns = read_messages(question.messages, self.settings)
+        turns = read_messages(question.messages, self.settings, context_length)
         modalities, texts = [item.modality for item in attachments_in(turns)], texts_in(turns)
         self._check_counts({name: modalities.count(name) for name in question.media}, question)
-        check_length(len(turns), context_length, "at least ")
         self._check_long_text("".join(texts), context_length)
         return turns
 

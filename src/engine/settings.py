@@ -1,7 +1,9 @@
 """The engine's settings: the keys of `model.json`, under vLLM's names."""
 
+import contextlib
 import json
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -86,7 +88,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_audio_seconds: Annotated[float, Meta(gt=0, le=1e9)] = 7200.0
     max_text_bytes: PositiveCount = 16 << 20
     max_parameter_bytes: PositiveCount = 1 << 20
-    max_parameter_depth: PositiveCount = 64
+    max_parameter_depth: Annotated[int, Meta(ge=1, le=256)] = 64
     max_n: Annotated[int, Meta(ge=1, le=128)] = 128
     max_logprobs: Annotated[int, Meta(ge=0, le=20)] = 20
     max_waiting_requests: PositiveCount = 4096
@@ -122,17 +124,34 @@ def is_path(candidate: Path) -> bool:
         return False
 
 
+def _located(value: str, folder: Path) -> str:
+    try:
+        os.fsencode(value)
+    except UnicodeEncodeError:
+        # Triton's interpreter has ASCII file names, and the tokenizers library takes no escaped ones. A
+        # descriptor, open for the life of the process, gives the file a name that all can spell.
+        for start in (folder, Path.cwd()):
+            with contextlib.suppress(OSError, ValueError):
+                name = os.path.join(os.fsencode(start), os.path.expanduser(value.encode()))
+                return f"/proc/{os.getpid()}/fd/{os.open(name, os.O_PATH)}"
+    return str((folder / value).absolute()) if is_path(folder / value) else value
+
+
 def read_model_json(path: Path) -> dict[str, Any]:
     """Its keys and values. A relative path that exists beside the file is made absolute."""
     try:
         values = json.loads(path.read_bytes())  # from bytes, json copes with a byte-order mark
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+    except UnicodeDecodeError as error:
+        lines = error.object[: error.start].split(b"\n")
+        place = f"line {len(lines)} column {len(lines[-1]) + 1}"
+        raise LoadError(f"{path} is not valid {error.encoding}, at {place}; save it as UTF-8") from error
+    except (RecursionError, ValueError) as error:
         raise LoadError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(values, dict):
         raise LoadError(f"{path} must hold a JSON object")
     for key in _PATH_KEYS:
-        if isinstance(value := values.get(key), str) and value and is_path(path.parent / value):
-            values[key] = str((path.parent / value).absolute())
+        if isinstance(value := values.get(key), str) and value:
+            values[key] = _located(value, path.parent)
     return values

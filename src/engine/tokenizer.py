@@ -10,6 +10,13 @@ import tokenizers
 
 from despina.errors import LoadError
 
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level vocabularies spell a visible byte as its Latin-1 character, and the others from U+0100 on.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
+_SPELT_BYTES = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+
 
 def _unbounded_copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     copy = tokenizers.Tokenizer.from_str(backend.to_str())
@@ -43,6 +50,8 @@ class Tokenizer:
         self._longest_special = len(longest_first[0]) if longest_first else 0
         self._nonce = uuid.uuid4().hex
         self._anchor = self.encode("a", add_special_tokens=False)
+        self._anchor_text = self.decode(self._anchor)
+        self._bytes: dict[int, bytes] = {}
 
     def escape(self, user_text: str) -> str:
         """Mark the special-token strings in it, so that `encode` reads them as plain text."""
@@ -74,7 +83,22 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         """As it reads inside a text. Some tokenizers drop the first token's leading space."""
-        return self.decode([*self._anchor, token_id]).removeprefix(self.decode(self._anchor))
+        return self.decode([*self._anchor, token_id]).removeprefix(self._anchor_text)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Its text in UTF-8, which may hold only a part of a character."""
+        if (known := self._bytes.get(token_id)) is None:
+            known = self._bytes[token_id] = self._read_bytes(token_id)
+        return known
+
+    def _read_bytes(self, token_id: int) -> bytes:
+        text, spelling = self.token_text(token_id), self._backend.id_to_token(token_id)
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            if match := _BYTE_TOKEN.fullmatch(spelling):
+                return bytes.fromhex(match[1])
+            if all(character in _SPELT_BYTES for character in spelling):
+                return bytes(_SPELT_BYTES[character] for character in spelling)
+        return text.encode()
 
     def special_tokens_in(self, text: str) -> list[str]:
         return self._special_pattern.findall(text)

@@ -18,6 +18,7 @@ MAX_SECONDS = 2 * 3600
 _OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg,mov,matroska", "protocol_whitelist": "none"}
 _RATES = range(1000, 768_001)
 _HEADER_SLACK = 0.25  # seconds by which a whole file's header may overstate its length
+_TOLD_EXACTLY = 60  # seconds over the limit, past which the rest of a file is not even counted
 _MAX_PADDING = 0.13  # seconds: an AAC frame at 8 kHz
 
 
@@ -96,11 +97,17 @@ def check_audio(data: bytes, max_seconds: float = MAX_SECONDS) -> float:
     with _opened(data) as (container, stream):
         declared = _declared_seconds(data, container, stream)
         _check_length(declared, max_seconds, _HEADER_SLACK)
+        if container.format.name == "ogg" and stream.duration:  # its last timestamp spares the counting
+            span = (stream.duration - max(stream.start_time or 0, 0)) * stream.time_base
+            _check_length(float(span), max_seconds, _HEADER_SLACK)
         first = end = None
+        hopeless = int((max_seconds + _TOLD_EXACTLY) / stream.time_base)
         for packet in container.demux(stream):
             if packet.pts is not None:
                 first = packet.pts if first is None else first
                 end = packet.pts + (packet.duration or 0)
+                if end - first > hopeless:
+                    _check_length(float((end - first) * stream.time_base), max_seconds, bound="at least ")
         if first is None or end is None:
             raise InvalidRequest("the audio is empty")
         seconds = float((end - first) * stream.time_base)

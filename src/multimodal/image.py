@@ -1,33 +1,115 @@
 """From a file's bytes to the upright RGB image that a person would see."""
 
+import contextlib
 import io
+import re
+from collections.abc import Iterator
+from functools import cache
 
-import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from despina.errors import InvalidRequest
+from despina.multimodal.colour import to_srgb
 
 # Pillow reads more, and starts Ghostscript for some.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+# What people send that Pillow does not know.
+_SIGNATURES = {
+    "SVG": rb"\s*(<\?xml.*|<!.*)?<svg",
+    "HTML": rb"(?i)\s*<(!doctype )?html",
+    "PDF": rb"%PDF",
+    "JPEG XL": rb"\xff\x0a|....JXL ",
+    "HEIF (it needs Despina's `heic` extra)": rb"....ftyp(hei|hev)",
+    "AVIF (it needs a newer Pillow)": rb"....ftypavi",
+    "MP4": rb"....ftyp(iso|mp4|qt)",
+}
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_THICKENED_SIZE = (2048, 64)
 
 
-def decode_image(data: bytes) -> Image.Image:
+@cache
+def _formats() -> list[str]:
     Image.init()
-    formats = [name for name in _FORMATS if name in Image.OPEN]
+    with contextlib.suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+def _why_unread(data: bytes) -> str:
+    """From the signature alone: no other format's parser sees the file."""
+    known = [
+        name for name, (_, accepts) in Image.OPEN.items() if accepts and accepts(data[:16].ljust(16)) is True
+    ]
+    if ours := [name for name in known if name in _formats()]:
+        return f"the image cannot be decoded (its {ours[-1]} header is broken or cut off)"
+    names = [name for name, start in _SIGNATURES.items() if re.match(start, data[:1024], re.DOTALL)] + known
+    found = f"; it looks like {names[0]}" if names else ""
+    return f"this is not an image in one of the formats {', '.join(_formats())}{found}"
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
     try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=formats)
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        yield Image.open(io.BytesIO(data), formats=_formats())
     except UnidentifiedImageError as error:
-        raise InvalidRequest(f"this is not an image in one of the formats {', '.join(formats)}") from error
+        raise InvalidRequest(_why_unread(data)) from error
     except Exception as error:  # a broken file can raise nearly anything in Pillow
         raise InvalidRequest(f"the image cannot be decoded ({error})") from error
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-        image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+def check_pixels(num_pixels: int, max_pixels: int, what: str = "has") -> None:
+    if num_pixels > max_pixels:
+        raise InvalidRequest(
+            f"the image {what} {num_pixels} pixels, over the limit of {max_pixels} (`max_image_pixels`)"
+        )
+
+
+def check_image(data: bytes, max_pixels: int) -> tuple[int, int]:
+    """Refuse too large an image from its header. Returns its size."""
+    # Pillow's own limit is twice this global, and by default under ours. It has to stay on: a GIF's
+    # header alone can make Pillow allocate.
+    if Image.MAX_IMAGE_PIXELS is not None and max_pixels > 2 * Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = (max_pixels + 1) // 2
+    try:
+        with _opened(data) as image:
+            width, height = image.size
+    except InvalidRequest as error:
+        is_bomb = isinstance(error.__cause__, Image.DecompressionBombError)
+        if is_bomb and (count := re.search(r"\d+", str(error.__cause__))):
+            check_pixels(int(count[0]), max_pixels)
+        raise
+    check_pixels(width * height, max_pixels)
+    return width, height
+
+
+def decode_image(data: bytes) -> Image.Image:
+    """The first frame."""
+    with _opened(data) as image:
+        image.load()
+        turn = None
+        # Not Pillow's `exif_transpose`, which also writes the tags back, and fails on untidy ones.
+        with contextlib.suppress(Exception):
+            turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        image = to_srgb(image)
+        image.info = {}  # or a processor may turn it again
+        return image if turn is None else image.transpose(turn)
+
+
+def thickened(image: Image.Image) -> Image.Image | None:
+    """A sliver stretched to a shape that every processor takes. None for an image that is no sliver."""
+    long, short = _THICKENED_SIZE
+    if max(image.size) * short <= min(image.size) * long:
+        return None
+    length = min(long, max(image.size))
+    size = (length, -(-length * short // long))
+    return image.resize(size if image.width > image.height else size[::-1])

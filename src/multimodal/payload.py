@@ -13,6 +13,7 @@ _WHITESPACE = b" \t\r\n"
 _TEXT = bytes(range(0x20, 0x7F)) + _WHITESPACE
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_NO_DIGITS = _WHITESPACE + b"=" + _BYTE_ORDER_MARK
 
 
 def check_size(num_bytes: int, max_bytes: int, bound: str = "") -> None:
@@ -34,16 +35,18 @@ def file_bytes(payload: bytes | str, max_bytes: int = MAX_ITEM_BYTES) -> bytes:
     is_text = isinstance(payload, str) or not head[:256].translate(None, _TEXT)
     if prefix or (is_text and not head.startswith((b"<", b"%"))):
         start = data.index(b",") + 1 if prefix else 0
-        data = _from_base64(data[start:].removeprefix(_BYTE_ORDER_MARK), max_bytes)
+        if (len(data) - start) * 3 // 4 > max_bytes:  # it may be too large: count before any copy is made
+            others = sum(data.count(mark, start) for mark in _NO_DIGITS if data.find(mark, start) >= 0)
+            check_size((len(data) - start - others) * 3 // 4, max_bytes)
+        data = _from_base64(data[start:].removeprefix(_BYTE_ORDER_MARK))
     check_size(len(data), max_bytes)
     if not data:
         raise InvalidRequest("the file is empty")
     return data
 
 
-def _from_base64(text: bytes, max_bytes: int) -> bytes:
+def _from_base64(text: bytes) -> bytes:
     digits = text.translate(_FROM_URL_SAFE, _WHITESPACE).rstrip(b"=")
-    check_size(len(digits) * 3 // 4, max_bytes)
     try:
         return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
     except binascii.Error as error:

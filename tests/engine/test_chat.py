@@ -142,6 +142,7 @@ def test_an_answer_can_be_sent_back_as_the_client_got_it(builder):
             r"image 1 \(`messages\[1\].content\[1\]`\): this is",
         ),
         ([turn("user", *[b"\0"] * 65)], "65 items, but `limit_mm_per_prompt` allows 64"),
+        ([turn("user", "a", "b")] * 1000, "has 2000 parts, but the context holds 2000"),
         ([turn("user", *[b"\0"] * 500)], "more than 128 media items"),
     ],
 )

@@ -1,10 +1,13 @@
 import random
+import sys
 
 import pytest
+from transformers import AutoTokenizer
 
 from despina.engine.detokenizer import Detokenizer, StopStrings
 from despina.engine.tokenizer import Tokenizer
-from tests.support.tokenizers import byte_level, sentence_piece
+from tests.support.real_models import SMOLLM2
+from tests.support.tokenizers import byte_level, sentence_piece, unigram
 
 WORDS = [
     "the",
@@ -49,15 +52,50 @@ def test_a_character_is_given_when_its_last_byte_comes(tokenizer):
     assert set(detokenizer.flush()) == {"\N{REPLACEMENT CHARACTER}"}
 
 
-def test_the_work_for_a_token_does_not_grow_with_the_answer(tokenizer, monkeypatch):
-    lengths, decode = [], tokenizer.decode
-    monkeypatch.setattr(
-        tokenizer, "decode", lambda token_ids: lengths.append(len(token_ids)) or decode(token_ids)
-    )
-    detokenizer = Detokenizer(tokenizer, [], True)
-    for token_id in tokenizer.encode("the 東京 🌧 " * 100, False):
-        detokenizer.add(token_id)
-    assert max(lengths) <= 12
+def test_a_token_is_decoded_only_once(tokenizer, monkeypatch):
+    token_ids = tokenizer.encode("the 東京 🌧 " * 100, False)
+    first = list(map(Detokenizer(tokenizer, token_ids, True).add, token_ids))
+    monkeypatch.setattr(tokenizer, "decode", None)
+    assert list(map(Detokenizer(tokenizer, token_ids, True).add, token_ids)) == first
+
+
+@pytest.mark.parametrize("make", [sentence_piece, unigram])
+def test_an_invalid_byte_costs_one_replacement_and_spares_its_neighbours(make):
+    tokenizer, rng = Tokenizer(make()), random.Random(2)
+    pieces = [*(word.encode() for word in WORDS), b"\xff", b"\x80", b"\xe6\x9d", b"\xed\xa0\x80", b"\xf0"]
+    for data in ["東".encode() + b"\xff", *(b"".join(rng.choices(pieces, k=6)) for _ in range(500))]:
+        detokenizer = Detokenizer(tokenizer, tokenizer.encode("the", True), True)
+        given = [detokenizer.add(tokenizer.token_id(f"<0x{byte:02X}>")) for byte in data]
+        assert "".join(given) + detokenizer.flush() == data.decode(errors="replace")
+
+
+@pytest.mark.parametrize("make", [byte_level, lambda: AutoTokenizer.from_pretrained(SMOLLM2)])
+def test_any_tokens_read_as_transformers_reads_them(make):
+    source, rng = make(), random.Random(3)
+    tokenizer = Tokenizer(source)
+    for _ in range(2000):  # the first tokens are the single bytes, and the last few do not exist
+        token_ids = [rng.randrange(rng.choice([300, len(source) + 3])) for _ in range(8)]
+        detokenizer = Detokenizer(tokenizer, [], False)
+        assert "".join(map(detokenizer.add, token_ids)) + detokenizer.flush() == source.decode(token_ids)
+
+
+@pytest.mark.parametrize("make", [byte_level, sentence_piece, unigram])
+def test_a_text_that_starts_with_the_answer_has_the_tokenizers_leading_space(make):
+    tokenizer = Tokenizer(make())
+    for text in ("the a", " the a", "東"):
+        bos, *token_ids = tokenizer.encode(text, True)
+        assert "".join(map(Detokenizer(tokenizer, [bos], True).add, token_ids)) == tokenizer.decode(token_ids)
+
+
+def test_the_work_for_a_token_does_not_grow_with_the_stop_strings():
+    def count_calls(num_stops):
+        calls, matcher = [], StopStrings([f"the {number}" for number in range(num_stops)], False)
+        sys.setprofile(lambda *_: calls.append(1))
+        result = matcher.add("on the th", is_last=False)
+        sys.setprofile(None)
+        return result, len(calls)
+
+    assert count_calls(1) == count_calls(10_000)
 
 
 def test_a_tokens_text_keeps_its_leading_space():

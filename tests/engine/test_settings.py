@@ -42,6 +42,7 @@ def test_harmless_vllm_keys_are_accepted_with_one_log_line(caplog):
         ({"max_modle_len": 5}, "unknown key `max_modle_len`; did you mean `max_model_len`"),
         ({"quantization": "awq"}, "`quantization` cannot be 'awq'; only null"),
         ({"kv_cache_dtype": "fp8"}, "`kv_cache_dtype` cannot be 'fp8'"),
+        ({"allowed_media_domains": ["https://localhost"]}, "`allowed_media_domains` cannot be"),
         ({"dtype": "int8"}, "`dtype` cannot be 'int8'"),
         ({"max_num_seqs": 0}, "`max_num_seqs` cannot be 0"),
         ({"enforce_eager": "maybe"}, "`enforce_eager` cannot be 'maybe'"),
@@ -71,3 +72,28 @@ def test_a_broken_file_is_named(tmp_path, content, message):
     with pytest.raises(LoadError, match=message) as raised:
         read_model_json(tmp_path / "model.json")
     assert "model.json" in str(raised.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_model_json_as_windows_and_editors_save_it(tmp_path, encoding, newline):
+    (tmp_path / "modèles 猫").mkdir()
+    text = '{\n\t"model": "modèles 猫",\n\t"max_model_len": "512",\n\t"enforce_eager": "True"\n}\n\n'
+    (tmp_path / "model.json").write_text(text, encoding, newline=newline)
+    expected = {"model": str(tmp_path / "modèles 猫"), "max_model_len": 512, "enforce_eager": True}
+    assert parse_settings(read_model_json(tmp_path / "model.json")) == parse_settings(expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{\r\n"model": "modèles"}'.encode("cp1252"), "line 2 column 14; save it as UTF-8"),
+        (rb'{"model": "C:\models"}', "escape: line 1 column 14"),
+        (b"[" * 10**5, "not valid JSON"),
+    ],
+    ids=["code page", "backslash", "deep"],
+)
+def test_what_cannot_be_read_has_its_place_named(tmp_path, content, message):
+    (tmp_path / "model.json").write_bytes(content)
+    with pytest.raises(LoadError, match=f"model.json .*{message}"):
+        read_model_json(tmp_path / "model.json")

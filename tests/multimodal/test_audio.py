@@ -125,6 +125,12 @@ def test_an_over_long_file_is_refused_without_decoding(monkeypatch):
         check_audio(wav_of(np.zeros(7201 * 1000), rate=1000))
 
 
+def test_a_file_that_states_no_length_is_not_counted_far_past_the_limit():
+    data = encoded(np.zeros(70 * RATE), "mp3", "libmp3lame", 8000, write_xing="0")
+    with pytest.raises(InvalidRequest, match=r"lasts at least 61\.\d\d s, over the limit of 1 s"):
+        check_audio(data, 1)
+
+
 def test_one_sample_too_many_is_refused_and_never_dropped():
     assert len(decode_audio(wav_of(np.zeros(3 * RATE)), RATE, 3)) == 3 * RATE
     with pytest.raises(InvalidRequest, match=r"lasts 3\.01 s, over the limit of 3 s"):

@@ -1,5 +1,7 @@
 import base64
 import io
+import struct
+import zlib
 from functools import cache
 from pathlib import Path
 
@@ -23,6 +25,13 @@ def picture(width, height, seed=0):
     """A PNG of coloured blotches, which survive any resizing."""
     colours = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), np.uint8)
     return file_of(Image.fromarray(colours).resize((width, height), Image.Resampling.NEAREST))
+
+
+def png_header(width, height):
+    """A small PNG that claims this size."""
+    file = picture(1, 1)
+    chunk = b"IHDR" + struct.pack(">II", width, height) + file[24:29]
+    return file[:12] + chunk + struct.pack(">I", zlib.crc32(chunk)) + file[33:]
 
 
 def image_part(file):

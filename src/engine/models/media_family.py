@@ -17,8 +17,8 @@ from despina.engine.models.family import LOADING_OPTIONS, Family
 from despina.engine.parsing import PositiveCount, parse_fields
 from despina.engine.settings import Modality, Settings
 from despina.errors import DespinaError, LoadError
-from despina.multimodal.audio import decode_audio
-from despina.multimodal.image import decode_image
+from despina.multimodal.audio import check_audio, decode_audio
+from despina.multimodal.image import check_image, check_pixels, decode_image
 
 Options = Mapping[str, Any]  # mm_processor_kwargs
 # The value of the option `size`, for the families that have it.
@@ -75,6 +75,10 @@ class MediaFamily(Family):
         """A module from the inputs of one item to its [embeddings, hidden]."""
 
     @abstractmethod
+    def check(self, data: bytes, settings: Settings) -> int:
+        """Refuse a file that is past a limit, without decoding it. Returns how many pixels it will need."""
+
+    @abstractmethod
     def decode(self, data: bytes) -> Any:
         """From a file's bytes to what `process` takes."""
 
@@ -108,6 +112,15 @@ class MediaFamily(Family):
 
 class VisionFamily(MediaFamily):
     modality = "image"
+
+    def check(self, data: bytes, settings: Settings) -> int:
+        short, long = sorted(check_image(data, settings.max_image_pixels))
+        # A processor that scales the short edge up before it crops, as CLIP's does, makes a sliver huge.
+        size = dict(getattr(self.processor.image_processor, "size", None) or {})
+        edge = 0 if size.get("longest_edge") else size.get("shortest_edge") or 0
+        scaled = edge * edge * long // short
+        check_pixels(scaled, settings.max_image_pixels, "is so thin that this model would scale it to")
+        return max(short * long, scaled)
 
     def decode(self, data: bytes) -> Image.Image:
         return decode_image(data)
@@ -153,6 +166,11 @@ class AudioFamily(MediaFamily):
     def max_samples(self) -> int:
         """Of what the encoder takes at once."""
         return int(self.processor.feature_extractor.n_samples)
+
+    def check(self, data: bytes, settings: Settings) -> int:
+        if settings.max_audio_seconds < self.max_samples / self.sample_rate:  # else `decode` is stricter
+            check_audio(data, settings.max_audio_seconds)
+        return 0
 
     def decode(self, data: bytes) -> np.ndarray:
         return decode_audio(data, self.sample_rate, self.max_samples / self.sample_rate)

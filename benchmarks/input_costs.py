@@ -1,0 +1,176 @@
+"""What input costs ahead of the engine: past each limit, and at ten times its usual size.
+
+Each case runs in a fresh child process, with the default settings. Times are CPU seconds, and memory is the
+rise in the peak resident size. Linux only. No weights are loaded.
+"""
+
+import argparse
+import base64
+import io
+import json
+import multiprocessing
+import re
+import resource
+import struct
+import sys
+import time
+import wave
+import zlib
+from functools import partial
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+from PIL import Image
+
+from despina import InvalidRequest
+from despina.engine.checkpoint import Checkpoint
+from despina.engine.models.registry import load_family
+from despina.engine.parsing import read_parameters
+from despina.engine.prompt import Question
+from despina.engine.request_maker import prompt_builder
+from despina.engine.sampling_params import parse_sampling_params
+from despina.engine.settings import parse_settings
+
+MIB = 1 << 20
+MEMORY_CAP = 512 * MIB  # for a refusal, on top of the process and the request
+CAT = Path(__file__).parents[1] / "samples/media/cat.jpg"
+
+
+def status(key):
+    return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def ask(builder, question, parameters=b"{}", context_length=8192):
+    limits = builder.settings.max_parameter_bytes, builder.settings.max_parameter_depth
+    params = parse_sampling_params(read_parameters(parameters, "sampling_parameters", *limits))
+    for part in builder.parts(question, params, context_length):
+        builder.check(part.prompt, context_length)
+
+
+def measure(work, cap=None):
+    """Seconds, bytes, and the refusal if there is one."""
+
+    def child():
+        if cap:
+            resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + cap,) * 2)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        resident, started, refusal = status("VmRSS"), time.process_time(), None
+        try:
+            work()
+        except InvalidRequest as error:
+            refusal = str(error)
+        theirs.send((time.process_time() - started, status("VmHWM") - resident, refusal))
+
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    theirs.close()
+    process.join()
+    return ours.recv()
+
+
+def photo(width, height):
+    buffer = io.BytesIO()
+    Image.open(CAT).resize((width, height)).save(buffer, "JPEG")
+    return buffer.getvalue()
+
+
+def blank_png(width, height):
+    """A whole file, made without the memory that it takes to decode."""
+    packer, row = zlib.compressobj(1), bytes(1 + -(-width // 8))
+    pixels = b"".join(packer.compress(row) for _ in range(height)) + packer.flush()
+    chunks = [b"IHDR" + struct.pack(">IIBBBBB", width, height, 1, 0, 0, 0, 0), b"IDAT" + pixels, b"IEND"]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
+
+
+def noise(seconds, rate):
+    buffer = io.BytesIO()
+    with wave.open(buffer, "wb") as file:
+        file.setparams((1, 1, rate, 0, "NONE", ""))
+        file.writeframes(np.random.default_rng(0).bytes(seconds * rate))
+    return buffer.getvalue()
+
+
+def silent_ogg(seconds):
+    """It states no length, so its packets have to be counted."""
+    buffer, frame = io.BytesIO(), av.AudioFrame.from_ndarray(np.zeros((1, 960), np.int16), "s16", "mono")
+    frame.sample_rate = 48000
+    with av.open(buffer, "w", format="ogg") as file:
+        stream = file.add_stream("libopus", rate=48000, layout="mono")
+        (sample,) = stream.encode(frame)
+        for index in range(seconds * 50):
+            packet = av.Packet(bytes(sample))
+            packet.stream, packet.time_base, packet.duration = stream, sample.time_base, 960
+            packet.pts = packet.dts = index * 960
+            file.mux(packet)
+    return buffer.getvalue()
+
+
+def chat(content, count=1):
+    message = json.dumps({"role": "user", "content": content}).encode()
+    return Question("", messages=b"[" + b",".join([message] * count) + b"]")
+
+
+def past_each_limit(see, hear):
+    """The case, words of its refusal, and the work."""
+    big, hello = bytes(65 * MIB), Question("Hello")
+    yield "65 MiB file", "max_media_bytes", partial(see, Question("", [big]))
+    text = base64.b64encode(big)
+    yield "the same in base64", "max_media_bytes", partial(see, Question("", [text]))
+    part = {"type": "image_url", "image_url": {"url": "data:;base64," + text.decode()}}
+    yield "the same in messages", "max_media_bytes", partial(see, chat([part]))
+    yield "256 megapixels", "max_image_pixels", partial(see, Question("", [blank_png(16000, 16000)]))
+    yield "2 h 1 s of WAV", "limit of 7200 s", partial(hear, Question("", audio=[noise(7201, 8000)]))
+    yield "2 h 1 s of Ogg", "limit of 7200 s", partial(hear, Question("", audio=[silent_ogg(7201)]))
+    yield "65 images", "limit_mm_per_prompt", partial(see, Question("", [CAT.read_bytes()] * 65))
+    yield "17 MiB of text", "max_text_bytes", partial(see, Question("a " * (17 * MIB // 2)))
+    yield "120 MiB of tiny turns", "max_text_bytes", partial(see, chat("a", 4_000_000))
+    yield "15 MiB of text", "the context", partial(see, Question("a " * (15 * MIB // 2)))
+    yield "15 MiB of tiny turns", "the context", partial(see, chat("a", 470_000))
+    yield "2 MiB of parameters", "max_parameter_bytes", partial(see, hello, b" " * 2 * MIB)
+    yield "100,000 levels", "max_parameter_depth", partial(see, hello, b"[" * 100_000)
+    yield "n 129", "`n`", partial(see, hello, b'{"n": 129}')
+    yield "logprobs 21", "`logprobs`", partial(see, hello, b'{"logprobs": 21}')
+
+
+def usual_and_tenfold(see, hear):
+    read = partial(see, context_length=10**6)
+    for name, size in (("12 megapixels", (4000, 3000)), ("120 megapixels", (12650, 9487))):
+        yield name, partial(see, Question("Why?", [photo(*size)]))
+    for minutes in (3, 30):
+        clip = Question("", audio=[noise(60 * minutes, 22050)])
+        yield f"{minutes} minutes of audio", partial(hear, clip, b'{"language": "en"}')
+    for count in (10_000, 100_000):
+        yield f"{count} words", partial(read, Question("The rain is thin. " * (count // 4)))
+    for count in (1000, 10_000):
+        yield f"{count} turns", partial(read, chat("The rain is thin.", count))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["refusals", "growth"])
+    parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    parser.add_argument("--speech-model", default="openai/whisper-tiny")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)  # as in the server
+    all_settings = [parse_settings({"model": m}) for m in (arguments.vision_model, arguments.speech_model)]
+    see, hear = (partial(ask, prompt_builder(load_family(Checkpoint.open(s)), s)) for s in all_settings)
+    if arguments.what == "growth":
+        cases, cap = ((name, None, work) for name, work in usual_and_tenfold(see, hear)), None
+    else:
+        cases, cap = past_each_limit(see, hear), MEMORY_CAP
+    num_wrong = 0
+    for name, words, work in cases:
+        seconds, memory, refusal = measure(work, cap)
+        is_right = refusal is None if words is None else words in (refusal or "") and seconds < 1
+        num_wrong += not is_right
+        print(f"{name:24} {seconds:6.2f} s {memory / MIB:6.0f} MiB", "" if is_right else f"WRONG: {refusal}")
+    sys.exit(bool(num_wrong))
+
+
+if __name__ == "__main__":
+    main()
