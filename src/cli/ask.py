@@ -52,14 +52,21 @@ def _inputs(grpc: Any, arguments: argparse.Namespace) -> list[Any]:
     ]
 
 
-def _ready_models(grpc: Any, url: str, wait: float) -> list[str]:
+def _streams(client: Any, name: str) -> bool:
+    config = client.get_model_config(name, client_timeout=_CHECK_SECONDS).config
+    return config.model_transaction_policy.decoupled
+
+
+def _ready_models(grpc: Any, url: str, wait: float, wanted: str | None) -> list[str]:
+    """Those that stream, and the wanted one. A repository's other models are seldom ours."""
     deadline = time.monotonic() + wait
     while True:
         try:
             # A new channel each time: an old one backs off for up to two minutes.
             with grpc.InferenceServerClient(url) as client:
                 index = client.get_model_repository_index(client_timeout=_CHECK_SECONDS)
-            return sorted({model.name for model in index.models if model.state == "READY"})
+                ready = sorted({model.name for model in index.models if model.state == "READY"})
+                return [name for name in ready if name == wanted or _streams(client, name)]
         except grpc.InferenceServerException as error:
             if time.monotonic() >= deadline:
                 raise DespinaError(f"no server answers at {url}; start one with `despina serve`") from error
@@ -72,7 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
     except (ImportError, RuntimeError) as error:
         raise DespinaError("`despina ask` needs a client: pip install 'tritonclient[grpc]'") from error
     inputs = _inputs(grpc, arguments)
-    models = _ready_models(grpc, arguments.url, arguments.wait)
+    models = _ready_models(grpc, arguments.url, arguments.wait, arguments.model)
     model = arguments.model or (models[0] if len(models) == 1 else None)
     if model not in models:
         raise DespinaError(f"choose a model with --model; ready: {', '.join(models) or 'none'}")

@@ -1,0 +1,124 @@
+"""A model that gives one response, for `tritonclient.http`. It calls a streaming one through BLS."""
+
+import json
+import re
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from despina.backend import schema, stub
+from despina.errors import LoadError, describe
+
+_MAX_OPEN = 1024  # later callers wait in Triton's queue
+# Until its first response, a BLS call holds one of the 32 threads that Triton also sends our answers with.
+_MAX_STARTING = 24
+# BLS in Triton 2.51 makes every error INTERNAL, so the words must tell the status. The first match counts.
+_STATUSES = {
+    r"Model is unavailable": "UNAVAILABLE",
+    r"Error generating stream: ([\w ]+ failed: )?\w*(Error|Exception): ": "INTERNAL",
+    r"Error generating stream: ": "INVALID_ARG",
+}
+
+
+def _with_status(error: Any) -> Any:
+    for words, status in _STATUSES.items():
+        if re.match(words, error.message()):
+            return pb_utils.TritonError(error.message(), getattr(pb_utils.TritonError, status))
+    return error
+
+
+def _join(name: str, pieces: tuple[Any, ...]) -> Any:
+    """One choice's element of an output, from those of all the responses."""
+    if name == "text_output":
+        return b"".join(pieces)
+    if name == "num_output_tokens":
+        return sum(pieces)
+    if name == "logprobs" and (lists := [json.loads(piece) for piece in pieces if piece != b"null"]):
+        return json.dumps([token for tokens in lists for token in tokens]).encode()
+    return pieces[-1]
+
+
+def _as_stream(request: Any) -> tuple[list[Any], bytes]:
+    """The inputs to pass on, and the echo that then falls to us. A stream frees Triton's thread at once."""
+    inputs = {tensor.name(): tensor for tensor in request.inputs()}
+
+    def single(name: str) -> Any:
+        return inputs[name].as_numpy().item() if name in inputs else None
+
+    if single("stream") or single("embedding_request"):
+        return list(inputs.values()), b""
+    echo = b"" if single("exclude_input_in_output") else single("text_input") or b""
+    inputs.pop("exclude_input_in_output", None)
+    inputs["stream"] = pb_utils.Tensor("stream", np.array([True]))
+    return list(inputs.values()), echo
+
+
+class TritonPythonModel:
+    @staticmethod
+    def auto_complete_config(config: Any) -> Any:
+        config.set_model_transaction_policy({"decoupled": False})
+        return schema.complete(config)
+
+    def initialize(self, args: dict[str, str]) -> None:
+        parameters = json.loads(args["model_config"]).get("parameters", {})
+        self._target = parameters.get("model", {}).get("string_value")
+        if self._target in (None, "", args["model_name"]):
+            raise LoadError(
+                "name the streaming model in config.pbtxt: "
+                'parameters { key: "model" value: { string_value: "NAME" } }'
+            )
+        stub.check_numpy()
+        self._open, self._starting = threading.Semaphore(_MAX_OPEN), threading.Semaphore(_MAX_STARTING)
+        self._callers = ThreadPoolExecutor(_MAX_OPEN, "despina-front")
+
+    def execute(self, requests: list[Any]) -> None:
+        """Returns before the answers do. Otherwise Triton would hand over one request at a time."""
+        for request in requests:
+            self._open.acquire()
+            self._callers.submit(self._serve, request, request.get_response_sender())
+
+    def _serve(self, request: Any, sender: Any) -> None:
+        try:
+            response = self._call(request)
+        except Exception as error:
+            response = pb_utils.InferenceResponse([], pb_utils.TritonError(describe(error)))
+        self._open.release()
+        sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+    def _call(self, request: Any) -> Any:
+        inputs, echo = _as_stream(request)
+        parameters = {  # BLS takes no floats
+            key: str(value) if isinstance(value, float) else value
+            for key, value in json.loads(request.parameters() or "{}").items()
+        }
+        call = pb_utils.InferenceRequest(
+            model_name=self._target,
+            inputs=inputs,
+            requested_output_names=[],
+            request_id=request.request_id(),
+            parameters=parameters,
+            trace=request.trace(),
+        )
+        with self._starting:
+            responses = call.exec(decoupled=True)
+        pieces = defaultdict(list)
+        for response in responses:
+            if response.has_error():
+                return pb_utils.InferenceResponse([], _with_status(response.error()))
+            for tensor in response.output_tensors():
+                pieces[tensor.name()].append(tensor.as_numpy())
+        outputs = []
+        for name in pieces.keys() & request.requested_output_names():
+            elements = [_join(name, choice) for choice in zip(*pieces[name], strict=True)]
+            if name == "text_output":
+                elements = [echo + text for text in elements]
+            outputs.append(pb_utils.Tensor(name, np.array(elements, pieces[name][0].dtype)))
+        return pb_utils.InferenceResponse(outputs)
+
+    def finalize(self) -> None:
+        if hasattr(self, "_callers"):  # Triton also calls this after a failed load
+            self._callers.shutdown()

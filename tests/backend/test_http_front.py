@@ -1,0 +1,131 @@
+"""The shipped front model, with `tritonclient.http` and `perf_analyzer`, before a tiny vision model."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tritonclient.http as http
+from tritonclient.utils import InferenceServerException
+
+from tests.support.cases import SQUARE
+from tests.support.checkpoints import edited_copy
+from tests.support.media import ROOT
+from tests.support.perf_analyzer import perf_analyzer
+from tests.support.server import EVERY_OUTPUT, TIMEOUT, wait_for
+
+EIGHT = {"max_tokens": 8, "ignore_eos": True}
+
+
+def add_front(server, name, target):
+    folder = shutil.copytree(ROOT / "model_repository/smolvlm_http", server.repository / name)
+    config = folder / "config.pbtxt"
+    config.write_text(config.read_text().replace('"smolvlm"', f'"{target}"'))
+    server.client.load_model(name)
+
+
+@pytest.fixture(scope="module")
+def client(server, tiny, tmp_path_factory):
+    text_config = json.loads((tiny("idefics3") / "config.json").read_text())["text_config"]
+    text_config["max_position_embeddings"] = 100_000
+    folder = edited_copy(
+        tiny("idefics3"), tmp_path_factory.mktemp("long"), "config.json", text_config=text_config
+    )
+    with server.serving("behind", folder, {"kv_cache_memory_bytes": 1 << 28}):
+        add_front(server, "front", "behind")
+        with http.InferenceServerClient(server.http_url, concurrency=64, network_timeout=TIMEOUT) as client:
+            yield client
+        server.client.unload_model("front")
+    wait_for(lambda: all(f"successfully unloaded '{name}'" in server.log for name in ("front", "behind")), 30)
+
+
+def tensors(**inputs):
+    arrays = {
+        name: np.array([value], bool if isinstance(value, bool) else object) for name, value in inputs.items()
+    }
+    return [
+        http.InferInput(name, [1], "BOOL" if array.dtype == bool else "BYTES").set_data_from_numpy(array)
+        for name, array in arrays.items()
+    ]
+
+
+def outputs_of(result):
+    arrays = {entry["name"]: result.as_numpy(entry["name"]) for entry in result.get_response()["outputs"]}
+    return {
+        name: [x.decode() if isinstance(x, bytes) else x for x in array.tolist()]
+        for name, array in arrays.items()
+    }
+
+
+def test_it_has_the_same_tensors_and_is_not_decoupled(client):
+    front, behind = map(client.get_model_config, ("front", "behind"))
+    assert (front["input"], front["output"]) == (behind["input"], behind["output"])
+    assert not front.get("model_transaction_policy", {}).get("decoupled")
+    with pytest.raises(InferenceServerException, match="decoupled"):
+        client.infer("behind", tensors(text_input="the"))
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"text_input": "the café"},
+        {"text_input": "what is this", "image": SQUARE, "exclude_input_in_output": True},
+        {"text_input": "the", "exclude_input_in_output": False, "stream": False},
+        {"messages": json.dumps([{"role": "user", "content": "the"}])},
+    ],
+    ids=["text", "image", "flags", "messages"],
+)
+def test_the_answer_is_that_of_the_model_behind(server, client, inputs):
+    inputs = inputs | EVERY_OUTPUT | {"sampling_parameters": json.dumps(EIGHT | {"logprobs": 2})}
+    (expected,) = server.ask("behind", **inputs)
+    found = {name: value for name, (value,) in outputs_of(client.infer("front", tensors(**inputs))).items()}
+    for answer in (expected, found):  # the second one comes from the prefix cache, and rounds otherwise
+        answer["logprobs"] = str([list(token) for token in json.loads(answer["logprobs"])])
+    assert found == pytest.approx(expected, abs=1e-3) and found["num_output_tokens"] == 8
+
+
+def test_request_parameters_and_the_choice_of_outputs_are_honoured(client):
+    result = client.infer(
+        "front",
+        tensors(text_input="the", stream=True, **EVERY_OUTPUT),
+        outputs=[http.InferRequestedOutput("num_output_tokens")],
+        parameters={"max_tokens": 5, "ignore_eos": True, "temperature": "0.5"},
+    )
+    assert outputs_of(result) == {"num_output_tokens": [5]}
+
+
+def test_a_refusal_keeps_its_words_and_its_status(client):
+    with pytest.raises(InferenceServerException, match=r"Error generating stream: image 0") as caught:
+        client.infer("front", tensors(text_input="the", image=b"no image"))
+    assert caught.value.status() == "400"
+
+
+def test_long_answers_hold_up_no_other_caller(server, client):
+    """More of them than Triton has threads for BLS."""
+
+    def count(model):
+        return int(client.get_inference_statistics(model)["model_stats"][0]["execution_count"])
+
+    before = count("behind")
+    inputs = tensors(text_input="the", return_num_output_tokens=True)
+    slow = [client.async_infer("front", inputs, parameters=EIGHT | {"max_tokens": 400}) for _ in range(40)]
+    wait_for(lambda: count("behind") == before + 40)
+    client.infer("front", inputs, parameters=EIGHT)
+    assert not any(call._greenlet.ready() for call in slow)  # tritonclient has no public way to ask
+    assert all(outputs_of(call.get_result())["num_output_tokens"] == [400] for call in slow)
+
+
+def test_a_wrong_target_is_named(server, client):
+    with pytest.raises(InferenceServerException, match="name the streaming model in config"):
+        add_front(server, "circular", "circular")
+    add_front(server, "astray", "absent")
+    with pytest.raises(InferenceServerException, match="absent"):
+        client.infer("astray", tensors(text_input="the"))
+    server.client.unload_model("astray")
+
+
+@pytest.mark.parametrize("kind", ["text", "image"])
+def test_perf_analyzer_over_http(server, client, kind, tmp_path):
+    flags = ["-m", "front", "-u", server.http_url, "-i", "http", "--concurrency-range", "2"]
+    for answer in perf_analyzer(kind, flags, tmp_path):
+        assert len(answer) > 8

@@ -1,0 +1,18 @@
+import json
+import subprocess
+
+from tests.support.media import ROOT
+
+
+def perf_analyzer(kind, flags, folder):
+    """Sends four requests from samples/perf_analyzer_KIND.json. Returns the text of each answer."""
+    export = folder / f"{kind}.json"
+    command = ["ci/perf_analyzer.sh", *flags, "--request-count", "4"]
+    command += ["--input-data", f"samples/perf_analyzer_{kind}.json", "--profile-export-file", export]
+    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=180)
+    assert finished.returncode == 0 and "Throughput" in finished.stdout, (
+        finished.stdout + finished.stderr[:2000]
+    )
+    requests = json.loads(export.read_bytes().decode(errors="replace"))["experiments"][0]["requests"]
+    assert len(requests) == 4
+    return ["".join(part["text_output"] for part in request["response_outputs"]) for request in requests]
