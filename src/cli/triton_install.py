@@ -13,7 +13,7 @@ from pathlib import Path
 from despina.errors import LoadError
 
 BACKEND_NAMES = ("despina", "vllm")
-_BACKEND_SOURCE = "from despina.model import TritonPythonModel\n"
+BACKEND_SOURCE = "from despina.model import TritonPythonModel\n"
 _STUB = "triton_python_backend_stub"
 
 
@@ -92,7 +92,7 @@ def prepare_backends(install: TritonInstall) -> Path:
             (draft / backend.name).symlink_to(backend)
     for name in BACKEND_NAMES:
         (draft / name).mkdir()
-        (draft / name / "model.py").write_text(_BACKEND_SOURCE)
+        (draft / name / "model.py").write_text(BACKEND_SOURCE)
     try:
         draft.rename(folder)
     except OSError:  # another server got there first
