@@ -1,0 +1,142 @@
+"""Starts each server of peers.py on loopback, in float32 (llama.cpp: F16) and with every core."""
+
+import ctypes.util
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+from peers_install import CORES
+
+from despina.bench.load import Client
+from despina.bench.openai_client import OpenAIClient
+from despina.bench.triton_client import TritonClient
+from despina.errors import DespinaError
+
+ONE_TILE = {"size": {"longest_edge": 512}, "do_image_splitting": False}
+_START_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Launch:
+    folder: Path  # of the peers
+    checkpoint: str
+    has_images: bool
+    is_eager: bool
+    vllm_executor: str
+
+    @property
+    def settings(self) -> dict:
+        """Despina and vLLM name them alike."""
+        common = {"dtype": "float32", "max_model_len": 2048, "kv_cache_memory_bytes": 2 << 30}
+        images = {"mm_processor_kwargs": ONE_TILE, "limit_mm_per_prompt": {"image": 1}}
+        return common | (images if self.has_images else {})
+
+
+Started = Iterator[tuple[Client, float | None]]  # and the seconds until it was ready
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [opened.getsockname()[1] for opened in sockets]
+
+
+@contextmanager
+def _process(command: list, ready_url: str, log: Path, **variables: str) -> Iterator[float]:
+    # Each engine picks its own thread count, and none compiles its Python anew at every start.
+    dropped = ("OMP_NUM_THREADS", "PYTHONDONTWRITEBYTECODE")
+    environment = {name: value for name, value in os.environ.items() if name not in dropped}
+    environment |= {"CUDA_VISIBLE_DEVICES": "", **variables}
+    with log.open("w") as output, httpx.Client(trust_env=False) as http:
+
+        def is_ready() -> bool:
+            try:
+                return http.get(ready_url).is_success
+            except httpx.TransportError:
+                return False
+
+        start = time.perf_counter()
+        process = subprocess.Popen(
+            [*map(str, command)], env=environment, stdout=output, stderr=output, start_new_session=True
+        )
+        try:
+            while not is_ready():
+                if process.poll() is not None or time.perf_counter() > start + _START_SECONDS:
+                    raise DespinaError(f"it did not start; see {log}")
+                time.sleep(0.1)
+            yield time.perf_counter() - start
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            with suppress(ProcessLookupError):  # a worker that stayed would slow the next engine
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+@contextmanager
+def despina(launch: Launch) -> Started:
+    http, grpc, metrics = _free_ports(3)
+    with tempfile.TemporaryDirectory() as repository:
+        version = Path(repository, "model/1")
+        version.mkdir(parents=True)
+        (version / "model.json").write_text(json.dumps({"model": launch.checkpoint, **launch.settings}))
+        config = 'backend: "despina"\ninstance_group [{ kind: KIND_CPU }]\n'
+        (version.parent / "config.pbtxt").write_text(config)
+        command = [Path(sys.executable).parent / "despina", "serve", "--model-repository", repository]
+        command += [f"--http-port={http}", f"--grpc-port={grpc}", f"--metrics-port={metrics}"]
+        ready_url = f"http://127.0.0.1:{http}/v2/models/model/ready"
+        with _process(command, ready_url, launch.folder / "despina.log") as seconds:
+            yield TritonClient(f"127.0.0.1:{grpc}"), seconds
+
+
+@contextmanager
+def vllm(launch: Launch) -> Started:
+    (port,), home = _free_ports(1), launch.folder / "vllm"
+    # The wheel's `vllm` command fails: it looks for a distribution of that name.
+    command = [home / "bin/python", "-m", "vllm.entrypoints.openai.api_server"]
+    command += ["--model", launch.checkpoint, "--host=127.0.0.1", f"--port={port}"]
+    for name, value in launch.settings.items():
+        command.append(
+            f"--{name.replace('_', '-')}={json.dumps(value) if isinstance(value, dict) else value}"
+        )
+    command += [f"--distributed-executor-backend={launch.vllm_executor}", "--disable-uvicorn-access-log"]
+    command += ["--enforce-eager"] * launch.is_eager
+    # vLLM's CPU guide asks for both libraries.
+    libraries = [ctypes.util.find_library("tcmalloc_minimal"), *home.glob("lib/libiomp5.so")]
+    variables = {
+        "PATH": f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}",
+        "LD_PRELOAD": ":".join(map(str, filter(None, libraries))),
+        "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",  # or it keeps one core from its worker
+        "VLLM_CACHE_ROOT": str(home / "cache"),
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+    if launch.vllm_executor == "uni":  # vLLM then sets up no threads, and would switch back to `mp`
+        variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(CORES)}
+        variables |= {"KMP_BLOCKTIME": "5", "KMP_TPAUSE": "0"}  # as it does for a worker
+    url = f"http://127.0.0.1:{port}"
+    with _process(command, f"{url}/health", launch.folder / "vllm.log", **variables) as seconds:
+        yield OpenAIClient(url), seconds
+
+
+@contextmanager
+def llama_cpp(launch: Launch) -> Started:
+    (port,), home = _free_ports(1), launch.folder / "llama.cpp"
+    command = [home / "build/bin/llama-server", "--model", home / "model-f16.gguf"]
+    command += ["--host", "127.0.0.1", "--port", port, "--threads", CORES, "--threads-batch", CORES]
+    # One KV pool lets any slots share a batch. No prompt repeats, so saving old ones would only cost.
+    command += ["--parallel", 32, "--ctx-size", 32 * 512, "--kv-unified", "--cache-ram", 0]
+    url = f"http://127.0.0.1:{port}"
+    with _process(command, f"{url}/health", launch.folder / "llama.cpp.log") as seconds:
+        yield OpenAIClient(url), seconds
