@@ -98,6 +98,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return self.limit_mm_per_prompt.get(modality, _DEFAULT_MEDIA_LIMIT)
 
 
+_TYPES = field_types(Settings)
+
+
 def _check_fixed(key: str, value: Any) -> None:
     fixed = FIXED_KEYS[key]
     given = parse_fields({key: value}, {key: Any if fixed is None else type(fixed)}, "settings", LoadError)
@@ -111,7 +114,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     if unused := [key for key in values if key in IGNORED_KEYS or key in FIXED_KEYS]:
         logger.info("These vLLM settings change nothing here: %s", ", ".join(unused))
     ours = {key: value for key, value in values.items() if key not in unused}
-    parsed = parse_fields(ours, field_types(Settings), "settings", LoadError)
+    parsed = parse_fields(ours, _TYPES, "settings", LoadError)
     if "model" not in parsed:
         raise LoadError("settings: `model` is missing; give a Hugging Face model id or a folder")
     return Settings(**parsed)

@@ -77,7 +77,7 @@ def test_smolvlm_gets_transformers_tokens_with_parts_in_any_order():
     assert tokens(new_builder(SMOLVLM, mm_processor_kwargs=ONE_TILE), chat(image_part)) == list(expected)
 
 
-@pytest.mark.parametrize("name", ["paligemma", "fuyu", "llava", "pixtral", "mllama"])
+@pytest.mark.parametrize("name", ["paligemma", "fuyu", "llava", "pixtral", "mllama", "gemma3", "qwen2_vl"])
 def test_one_turn_has_the_processors_tokens_with_or_without_a_template(tiny, oracle, name):
     (expected,) = oracle(name).inputs(Case("Why?", (WIDE,), is_bare=True))["input_ids"].tolist()
     builder = new_builder(tiny(name))
