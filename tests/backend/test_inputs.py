@@ -26,6 +26,7 @@ LIMITS = {
     "max_parameter_bytes": 50_000,
     "max_parameter_depth": 8,
     "max_logprobs": 10,
+    "num_gpu_blocks_override": 60,
     "limit_mm_per_prompt": {"image": 3},
 }
 PRIVATE = "Zanzibar"  # in every bad request, and so in no log
@@ -150,7 +151,8 @@ REFUSALS = [
     ({"image": [f"/photos/{PRIVATE}.jpg"]}, "image 0: .* a path; send the file's content"),
     ({"text_input": f"{PRIVATE}<image>", "image": [SQUARE] * 2}, "1 <image> markers, but `image` has 2"),
     ({"text_input": f"{PRIVATE}<image>"}, "1 <image> markers, but `image` has 0"),
-    ({"text_input": PRIVATE * 200}, "has 1601 tokens.*holds 1024"),
+    ({"text_input": PRIVATE * 200}, "has 1601 tokens.*holds 961"),
+    ({"text_input": PRIVATE * 125}, "has 1001 tokens.*KV pool.*holds 961"),  # the model itself has room
     ({"text_input": ""}, "the prompt is empty"),
     ({"text_input": f"{PRIVATE}<stray>"}, r"holds token (\d+), outside the vocabulary of \1"),
     ({"text_input": PRIVATE.encode() + b"\xff"}, "`text_input` is not valid UTF-8, at byte 8"),

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from tritonclient.utils import InferenceServerException
 
 from tests.support.media import ROOT, SPEECH
 from tests.support.oracle import Case
@@ -75,6 +76,16 @@ def test_silence_yields_no_text_and_clips_keep_their_order(server, model):
     assert transcribe(server, start, silence, SPEECH) == transcribe(server, start) + transcribe(
         server, SPEECH
     )
+
+
+def test_a_bad_clip_is_refused_by_its_index(server, model):
+    for clip, cause in [
+        (b"", "the file is empty"),
+        (SPEECH[:9000], "the audio is cut off"),
+        (wav_of(np.zeros(7201 * 1000), rate=1000), "the audio lasts 7201.00 s, over the limit of 7200 s"),
+    ]:
+        with pytest.raises(InferenceServerException, match=f"audio 1: {cause}"):
+            transcribe(server, SPEECH, clip)
 
 
 def test_despina_ask_and_the_sample_client(server, model):
