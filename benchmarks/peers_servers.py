@@ -61,7 +61,8 @@ def _process(command: list, ready_url: str, log: Path, **variables: str) -> Iter
 
         def is_ready() -> bool:
             try:
-                return http.get(ready_url).is_success
+                # Triton's shutdown waits for open connections.
+                return http.get(ready_url, headers={"Connection": "close"}).is_success
             except httpx.TransportError:
                 return False
 
