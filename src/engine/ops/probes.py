@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from despina.engine.ops.interface import Activation, AttentionBatch, NormStyle, Ops, PagedKV
@@ -107,12 +108,23 @@ def _probe_attend(ops: Ops, inputs: _Inputs) -> list[Tensor]:
 
     # The key range of each query of each sequence.
     decodes = [[(0, 1)], [(0, 0)], [(21, 90)]]
-    causal_chunk = [(0, end) for end in range(40, 90)]
+    causal_chunk = [(0, end) for end in range(20, 90)]
     windowed = [(max(0, end - 9), end) for end in range(1, 20)]
     two_way_span = [(0, 1), *[(0, 7)] * 6, (0, 8)]
     cross_attention = [(0, 0), (0, 75), (0, 25), (25, 50)]
     mixed = run([*decodes, causal_chunk, windowed, two_way_span, cross_attention])
-    return [mixed, run([[(3, 530)]]), run([[(0, 0)], [(0, 257)]])]  # the last two are split
+    short = run([decodes[0], two_way_span, cross_attention])  # a CPU has a path for short prompts
+    return [mixed, short, run([[(3, 530)]]), run([[(0, 0)], [(0, 257)]])]  # a GPU splits the last two
+
+
+def _probe_pack_linear(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+    results = []
+    for storage in (torch.float32, torch.bfloat16, torch.float16):
+        weight, bias = inputs.normal(70, 48).to(storage).to(inputs.shapes.dtype), inputs.normal(70)
+        product = ops.pack_linear and ops.pack_linear(weight, bias)
+        for x in map(inputs.normal, range(1, 8), [48] * 7):
+            results.append(product(x) if product else F.linear(x, weight, bias))
+    return results
 
 
 PROBES: dict[str, Callable[[Ops, _Inputs], list[Tensor]]] = {
@@ -124,7 +136,7 @@ PROBES: dict[str, Callable[[Ops, _Inputs], list[Tensor]]] = {
 
 
 def run_probe(name: str, ops: Ops, shapes: OpShapes) -> list[Tensor]:
-    return PROBES[name](ops, _Inputs(shapes))
+    return (PROBES | {"pack_linear": _probe_pack_linear})[name](ops, _Inputs(shapes))
 
 
 def compare_with_reference(name: str, ops: Ops, shapes: OpShapes) -> None:

@@ -4,7 +4,9 @@ import logging
 import os
 from dataclasses import replace
 
-from despina.engine.ops.cpu import CPU_OPS
+import torch
+
+from despina.engine.ops.cpu.portable import PORTABLE_OPS
 from despina.engine.ops.interface import Ops
 from despina.engine.ops.probes import PROBES, OpShapes, compare_with_reference
 from despina.engine.ops.reference import REFERENCE_OPS
@@ -34,8 +36,20 @@ def select_ops(shapes: OpShapes) -> Ops:
         return REFERENCE_OPS
     is_interpreting = _choice() == "kernels" and os.environ.get("TRITON_INTERPRET") == "1"
     if shapes.device.type == "cpu" and not is_interpreting:
-        return CPU_OPS
+        return checked_cpu_kernels(shapes) if shapes.dtype == torch.float32 else PORTABLE_OPS
     return checked_kernels(shapes)
+
+
+def checked_cpu_kernels(shapes: OpShapes) -> Ops:
+    try:
+        from despina.engine.ops.cpu.native import NATIVE_OPS
+
+        for name in [*PROBES, "pack_linear"]:
+            compare_with_reference(name, NATIVE_OPS, shapes)
+    except Exception as error:
+        report_fallback("Building the CPU kernels with gcc", error, "PyTorch's slower ops")
+        return PORTABLE_OPS
+    return NATIVE_OPS
 
 
 def checked_kernels(shapes: OpShapes) -> Ops:

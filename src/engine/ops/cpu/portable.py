@@ -1,6 +1,5 @@
-"""Paged attention and matrix products for CPUs."""
+"""Paged attention and matrix products for CPUs, in PyTorch alone."""
 
-import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -33,16 +32,18 @@ def _group(batch: AttentionBatch, seqs: Tensor, rows: Tensor, block_size: int) -
     return _Group(rows.flatten(), slots.flatten(), visible[:, None])
 
 
-def _plan_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
-    groups = []
+def _decode_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
+    """By the power of two of their length, so that one long request does not pad all the others."""
     lengths = batch.key_ends - batch.key_starts
-    # Decodes go by the power of two of their length, so one long request does not pad all the others.
     decodes = lengths[: batch.num_decodes].nonzero()[:, 0]
     classes = lengths[decodes].clamp(min=_SHORTEST_CLASS).log2().ceil()
-    for length_class in classes.unique():
-        seqs = decodes[classes == length_class]
-        groups.append(_group(batch, seqs, seqs[:, None], block_size))
-    bounds = batch.query_starts.tolist()
+    members = (decodes[classes == length_class] for length_class in classes.unique())
+    return [_group(batch, seqs, seqs[:, None], block_size) for seqs in members]
+
+
+def _prompt_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
+    groups = []
+    lengths, bounds = batch.key_ends - batch.key_starts, batch.query_starts.tolist()
     for seq in range(batch.num_decodes, batch.num_seqs):
         seeing = bounds[seq] + lengths[bounds[seq] : bounds[seq + 1]].nonzero()[:, 0]
         for first in range(0, len(seeing), _MAX_QUERIES):
@@ -75,55 +76,30 @@ def _gathered(group: _Group, queries: Tensor, cache: PagedKV, scale: float, soft
     return attended.transpose(1, 2).flatten(0, 1)
 
 
-def _read_pattern(group: _Group, queries: Tensor, cache: PagedKV) -> Tensor | None:
-    """For float32 decodes: a sparse matrix from each query head to the rows of the pool that it reads."""
-    num_seqs, _, num_queries, num_keys = group.visible.shape
-    # A sparse row cannot be longer than the pool, as it is in a rehearsal that reuses one block.
-    if num_queries > 1 or queries.dtype != torch.float32 or num_keys > cache.keys.shape[:2].numel():
-        return None
-    num_heads, num_kv_heads = queries.shape[1], cache.keys.shape[2]
-    kv_heads = torch.arange(num_heads) // (num_heads // num_kv_heads)
-    columns = (group.slots.view(num_seqs, 1, num_keys) * num_kv_heads + kv_heads[:, None]).flatten()
-    row_starts = torch.arange(num_seqs * num_heads + 1) * num_keys
-    size = (num_seqs * num_heads, cache.keys.shape[:3].numel())
-    with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
-        return torch.sparse_csr_tensor(
-            row_starts, columns, torch.zeros(len(columns)), size, check_invariants=False
-        )
-
-
-def _in_place(
-    group: _Group, pattern: Tensor, queries: Tensor, cache: PagedKV, scale: float, soft_cap: float | None
-) -> Tensor:
-    """Read the pool where it lies: a decode is bound by memory, and a copy would triple its traffic."""
-    num_seqs, num_heads, head_size = queries.shape
-    keys, values = (part.view(-1, head_size) for part in cache)
-    scores = torch.sparse.sampled_addmm(pattern, queries.view(-1, head_size), keys.T, alpha=scale).values()
-    if soft_cap is not None:
-        scores = torch.tanh(scores / soft_cap) * soft_cap
-    weights = scores.view(num_seqs, num_heads, -1).where(group.visible[:, 0], -torch.inf).softmax(dim=-1)
-    rows, starts = pattern.col_indices(), pattern.crow_indices()[:-1]
-    return F.embedding_bag(rows, values, starts, mode="sum", per_sample_weights=weights.flatten()).view_as(
-        queries
-    )
+def attend_into(
+    output: Tensor,
+    queries: Tensor,
+    cache: PagedKV,
+    batch: AttentionBatch,
+    scale: float,
+    soft_cap: float | None,
+    with_decodes: bool,
+) -> None:
+    """Rows that see no key are left as they are."""
+    if batch.memo is None:
+        block_size = cache.keys.shape[1]
+        batch.memo = _prompt_groups(batch, block_size)
+        batch.memo += _decode_groups(batch, block_size) if with_decodes else []
+    for group in batch.memo:
+        asked = queries.index_select(0, group.rows)
+        output.index_copy_(0, group.rows, _gathered(group, asked, cache, scale, soft_cap))
 
 
 def attend(
     queries: Tensor, cache: PagedKV, batch: AttentionBatch, scale: float, soft_cap: float | None
 ) -> Tensor:
-    if batch.memo is None:
-        batch.memo = [
-            (group, _read_pattern(group, queries, cache))
-            for group in _plan_groups(batch, cache.keys.shape[1])
-        ]
     output = torch.zeros_like(queries)
-    for group, pattern in batch.memo:
-        asked = queries.index_select(0, group.rows)
-        if pattern is None:
-            attended = _gathered(group, asked, cache, scale, soft_cap)
-        else:
-            attended = _in_place(group, pattern, asked, cache, scale, soft_cap)
-        output.index_copy_(0, group.rows, attended)
+    attend_into(output, queries, cache, batch, scale, soft_cap, with_decodes=True)
     return output
 
 
@@ -140,4 +116,4 @@ def pack_linear(weight: Tensor, bias: Tensor | None) -> Product | None:
     return lambda x: multiply(x, packed, bias, "none", [], "")
 
 
-CPU_OPS = replace(REFERENCE_OPS, attend=attend, pack_linear=pack_linear)
+PORTABLE_OPS = replace(REFERENCE_OPS, attend=attend, pack_linear=pack_linear)

@@ -1,0 +1,40 @@
+"""Compiles the C kernels for this processor, once, into the user's cache."""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+# GCC by name: its OpenMP runtime is the one that PyTorch loads, so the two share one pool of threads.
+_COMMAND = ("gcc", "-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-fPIC")
+_SOURCES = [Path(__file__).with_name(name) for name in ("linear.c", "layer.c")]
+
+
+def _gcc(*arguments: str | Path) -> bytes:
+    result = subprocess.run([*_COMMAND, *arguments], capture_output=True, stdin=subprocess.DEVNULL)
+    if result.returncode:
+        raise OSError(f"gcc failed: {result.stderr.decode(errors='replace')[-500:]}")
+    return result.stdout
+
+
+def _build(folder: Path) -> ctypes.CDLL:
+    # The compiler's own macros name its version and each feature of this processor.
+    macros = sorted(_gcc("-dM", "-E", "-x", "c", os.devnull).splitlines())
+    identity = repr([_COMMAND, macros, *map(Path.read_bytes, _SOURCES)]).encode()
+    library = folder / f"kernels-{hashlib.sha256(identity).hexdigest()[:16]}.so"
+    if not library.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as draft:  # another process may be doing the same
+            _gcc("-shared", "-o", Path(draft) / library.name, *_SOURCES, "-lm")
+            (Path(draft) / library.name).replace(library)
+    return ctypes.CDLL(str(library))
+
+
+def load_kernels() -> ctypes.CDLL:
+    try:
+        return _build(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "despina")
+    except (OSError, RuntimeError):  # a home that is read-only, or none
+        with tempfile.TemporaryDirectory() as folder:
+            return _build(Path(folder))

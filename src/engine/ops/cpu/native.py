@@ -1,0 +1,147 @@
+"""The C kernels as ops on float32 tensors. Importing this compiles them, if the cache lacks them."""
+
+import ctypes
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from despina.engine.ops import reference
+from despina.engine.ops.cpu.compiler import load_kernels
+from despina.engine.ops.cpu.portable import attend_into
+from despina.engine.ops.interface import Activation, AttentionBatch, NormStyle, Ops, PagedKV, Product
+
+_STORAGES = (torch.float32, torch.bfloat16, torch.float16)  # as linear.c numbers them
+_SIGMOID_FORMS = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216057308, 1.5957691216057308 * 0.044715)}
+_MAX_QUERIES_IN_PLACE = 64  # with more, it pays to copy a prompt's keys out and multiply matrices
+_C_TYPES = {"p": ctypes.c_void_p, "l": ctypes.c_long, "i": ctypes.c_int, "f": ctypes.c_float}
+_library = load_kernels()
+
+
+def _bind(name: str, signature: str) -> Any:
+    return ctypes.CFUNCTYPE(None, *(_C_TYPES[letter] for letter in signature))((name, _library))
+
+
+_linear = _bind("linear", "pplpplli")
+_norm = _bind("norm", "ppppppllllfif")
+_activate = _bind("activate", "pplliff")
+_rotate_and_store = _bind("rotate_and_store", "ppppppppllllllll")
+_attend = _bind("attend", "ppppppppplllllff")
+
+
+def norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, style: NormStyle
+) -> tuple[Tensor, Tensor]:
+    shape = x.shape
+    normed = x.new_empty(shape)
+    summed = x if residual is None else x.new_empty(shape)
+    _norm(
+        normed.data_ptr(),
+        summed.data_ptr(),
+        x.data_ptr(),
+        None if residual is None else residual.data_ptr(),
+        weight.data_ptr(),
+        None if bias is None else bias.data_ptr(),
+        shape[0],
+        shape[1] if len(shape) == 3 else 1,
+        shape[-1],
+        x.stride(0),
+        *style,
+    )
+    return normed, summed
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    if activation not in _SIGMOID_FORMS:
+        return reference.activate(x, activation, gated)
+    num_tokens, width = x.shape
+    size = width // 2 if gated else width
+    output = x.new_empty((num_tokens, size))
+    _activate(output.data_ptr(), x.data_ptr(), num_tokens, size, gated, *_SIGMOID_FORMS[activation])
+    return output
+
+
+def rotate_and_store(
+    queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor, slots: Tensor, cache: PagedKV
+) -> Tensor:
+    num_tokens, num_heads, head_size = shape = queries.shape
+    rotated, cos_sin = queries.new_empty(shape), cos_sin.contiguous()
+    _rotate_and_store(
+        *map(Tensor.data_ptr, (rotated, *cache, queries, keys, values, cos_sin, slots)),
+        queries.stride(0),
+        keys.stride(0),
+        values.stride(0),
+        num_tokens,
+        num_heads,
+        keys.shape[1],
+        head_size,
+        cos_sin.shape[1] // 2,
+    )
+    return rotated
+
+
+def attend(
+    queries: Tensor, cache: PagedKV, batch: AttentionBatch, scale: float, soft_cap: float | None
+) -> Tensor:
+    _, block_size, num_kv_heads, head_size = cache.keys.shape
+    if batch.max_queries <= _MAX_QUERIES_IN_PLACE:
+        output, num_seqs = torch.empty_like(queries), batch.num_seqs
+    else:
+        output, num_seqs = torch.zeros_like(queries), batch.num_decodes
+        attend_into(output, queries, cache, batch, scale, soft_cap, with_decodes=False)
+    tables = (batch.query_starts, batch.key_starts, batch.key_ends, batch.block_ids, batch.table_starts)
+    _attend(
+        *map(Tensor.data_ptr, (output, queries, *cache, *tables)),
+        num_seqs,
+        queries.shape[1],
+        num_kv_heads,
+        head_size,
+        block_size,
+        scale,
+        soft_cap or 0.0,
+    )
+    return output
+
+
+def _narrowest(weight: Tensor) -> Tensor:
+    """In 16 bits where that changes no value, as for a checkpoint that was stored so."""
+    for dtype in _STORAGES[1 : 2 + _library.reads_float16()]:
+        if torch.equal((narrow := weight.to(dtype)).float(), weight):
+            return narrow
+    return weight
+
+
+def pack_linear(weight: Tensor, bias: Tensor | None) -> Product | None:
+    out_size, in_size = weight.shape
+    if in_size % 2:
+        return None
+    width = _library.panel_width()
+    narrow = F.pad(_narrowest(weight), (0, 0, 0, -out_size % width))
+    # [panels, in_size, width], where bfloat16 pairs the two halves of a panel
+    order = (0, 3, 2, 1) if narrow.dtype == torch.bfloat16 else (0, 3, 1, 2)
+    panels = narrow.view(-1, 2, width // 2, in_size).permute(order).contiguous()
+    padded_bias = None if bias is None else F.pad(bias, (0, -out_size % width))
+    storage = _STORAGES.index(panels.dtype)
+
+    def multiply(x: Tensor) -> Tensor:
+        if x.shape[-1] != in_size or x.dtype != torch.float32:  # C would read past its end
+            raise ValueError(f"expected float32 rows of {in_size}, got {x.dtype} {list(x.shape)}")
+        x = x.contiguous()
+        output = x.new_empty((*x.shape[:-1], out_size))
+        _linear(
+            output.data_ptr(),
+            x.data_ptr(),
+            x.numel() // in_size,
+            panels.data_ptr(),
+            None if padded_bias is None else padded_bias.data_ptr(),
+            in_size,
+            out_size,
+            storage,
+        )
+        return output
+
+    return multiply
+
+
+NATIVE_OPS = Ops(norm, activate, rotate_and_store, attend, pack_linear)
