@@ -21,6 +21,10 @@ class EngineUnavailable(EngineError):
     """The engine has stopped, and serves no request."""
 
 
+class Overloaded(EngineError):
+    """Too much is waiting. The same request may succeed later."""
+
+
 def describe(error: BaseException) -> str:
     """Our own messages stand alone. Others often mean little without their type."""
     return str(error) if isinstance(error, DespinaError) else f"{type(error).__name__}: {error}"

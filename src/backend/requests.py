@@ -54,7 +54,8 @@ def _parameters(request: Any, settings: Settings) -> SamplingParams:
     )
 
 
-def read_request(request: Any, settings: Settings) -> tuple[Question, SamplingParams, ReplyFormat]:
+def read_request(request: Any, settings: Settings) -> tuple[Question | bytes, SamplingParams, ReplyFormat]:
+    """In place of a question, an embedding request's JSON."""
     question = Question(
         _text(request, "text_input"),
         _elements(request, "image"),
@@ -72,6 +73,11 @@ def read_request(request: Any, settings: Settings) -> tuple[Question, SamplingPa
         outputs=frozenset(name for name in OPTIONAL_OUTPUTS if _single(request, f"return_{name}")),
         shows_logprobs=params.logprobs is not None,
     )
+    if (embedding := _single(request, "embedding_request")) is not None:
+        # Clients of the vLLM backend have to send a `text_input` beside it, which means nothing.
+        if question.images or question.audio or question.messages:
+            raise InvalidRequest("`embedding_request` takes text or token ids: send no media or `messages`")
+        return embedding, SamplingParams(lora_name=params.lora_name), ReplyFormat(outputs=reply.outputs)
     if "cumulative_logprob" in reply.outputs and params.logprobs is None:
         params = msgspec.structs.replace(params, logprobs=0)
     return question, params, reply

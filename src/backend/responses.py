@@ -1,6 +1,7 @@
 """Builds Triton responses."""
 
 import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,29 +10,33 @@ import triton_python_backend_utils as pb_utils
 from despina.backend.requests import ReplyFormat
 from despina.backend.schema import OUTPUTS
 from despina.engine.output import Output
-from despina.errors import EngineUnavailable, InvalidRequest, describe
+from despina.errors import EngineUnavailable, InvalidRequest, Overloaded, describe
 
 _NUMPY_TYPES = {"TYPE_STRING": np.object_, "TYPE_FP32": np.float32, "TYPE_UINT32": np.uint32}
 
 
 def _logprobs_json(output: Output, reply: ReplyFormat) -> str:
-    if output.logprobs is None or not reply.shows_logprobs:
+    if not reply.shows_logprobs:
         return "null"
-    return json.dumps([{id_: entry._asdict() for id_, entry in token.items()} for token in output.logprobs])
+    tokens = output.logprobs or ()
+    return json.dumps([{id_: entry._asdict() for id_, entry in token.items()} for token in tokens])
 
 
-def data_response(output: Output, reply: ReplyFormat) -> Any:
-    values = {
-        "text_output": (reply.echo + output.text).encode(),
-        "finish_reason": str(output.finish_reason).encode(),
-        "cumulative_logprob": output.cumulative_logprob,
-        "logprobs": _logprobs_json(output, reply).encode(),
-        "num_input_tokens": output.num_input_tokens,
-        "num_output_tokens": len(output.token_ids),
+def data_response(choices: Sequence[Output], reply: ReplyFormat) -> Any:
+    values: dict[str, Callable[[Output], object]] = {
+        "text_output": lambda output: (reply.echo + output.text).encode(),
+        "finish_reason": lambda output: str(output.finish_reason).encode(),
+        "cumulative_logprob": lambda output: output.cumulative_logprob or 0.0,
+        "logprobs": lambda output: _logprobs_json(output, reply).encode(),
+        "num_input_tokens": lambda output: output.num_input_tokens,
+        "num_output_tokens": lambda output: len(output.token_ids),
     }
     tensors = [
-        pb_utils.Tensor(name, np.array([values[name]], _NUMPY_TYPES[data_type]))
-        for name, (data_type, _) in OUTPUTS.items()
+        pb_utils.Tensor(
+            name,
+            np.array(list(map(values[name], choices if size < 0 else choices[:1])), _NUMPY_TYPES[data_type]),
+        )
+        for name, (data_type, size) in OUTPUTS.items()
         if name == "text_output" or name in reply.outputs
     ]
     return pb_utils.InferenceResponse(output_tensors=tensors)
@@ -47,8 +52,10 @@ def error_response(error: Exception) -> Any:
     codes = pb_utils.TritonError
     if isinstance(error, EngineUnavailable):
         return _failure(f"Model is unavailable due to unhealthy vLLM engine: {error}", codes.UNAVAILABLE)
-    code = codes.INVALID_ARG if isinstance(error, InvalidRequest) else codes.INTERNAL
-    return _failure(f"Error generating stream: {describe(error)}", code)
+    if isinstance(error, InvalidRequest) and str(error).startswith("LoRA "):
+        return _failure(str(error), codes.INVALID_ARG)
+    kinds: dict[type, Any] = {InvalidRequest: codes.INVALID_ARG, Overloaded: codes.UNAVAILABLE}
+    return _failure(f"Error generating stream: {describe(error)}", kinds.get(type(error), codes.INTERNAL))
 
 
 def cancelled_response() -> Any:

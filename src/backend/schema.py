@@ -21,6 +21,7 @@ INPUTS = {
     "image": ("TYPE_STRING", -1),
     "audio": ("TYPE_STRING", -1),
     "messages": ("TYPE_STRING", 1),
+    "embedding_request": ("TYPE_STRING", 1),
     "stream": ("TYPE_BOOL", 1),
     "sampling_parameters": ("TYPE_STRING", 1),
     "exclude_input_in_output": ("TYPE_BOOL", 1),

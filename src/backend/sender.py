@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -18,15 +18,41 @@ from despina.engine.output import Output, join_outputs
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1  # for cancellations; each look is a round trip to the server
+_NO_TOKENS = Output(
+    text="", token_ids=[], finish_reason=None, num_input_tokens=0, logprobs=None, cumulative_logprob=None
+)
+
+
+def _nothing() -> None:
+    pass
 
 
 @dataclass(eq=False)
 class Reply:
     triton_sender: Any  # None after FINAL: it must not be touched again, and a live one blocks unloading
     format: ReplyFormat = field(default_factory=ReplyFormat)
-    stop_work: Callable[[], None] = lambda: None
+    stop_work: Callable[[], None] = _nothing
     pieces: list[Output] = field(default_factory=list)  # not yet sent
     error: Exception | None = None
+    choices: list[Output] = field(
+        default_factory=lambda: [_NO_TOKENS]
+    )  # where each stood at the last response
+    num_finished: int = 0
+
+    def expect(self, num_choices: int) -> None:
+        self.choices = [_NO_TOKENS] * num_choices
+
+    def take_pieces(self) -> list[Output]:
+        """Joined, one for each choice. A choice with none says only where it stands."""
+        by_choice: list[list[Output]] = [[] for _ in self.choices]
+        for piece in self.pieces:
+            by_choice[piece.index].append(piece)
+        self.pieces = []
+        self.choices = [
+            join_outputs(pieces) if pieces else replace(last, text="", token_ids=[], logprobs=None)
+            for pieces, last in zip(by_choice, self.choices, strict=True)
+        ]
+        return self.choices
 
 
 class Sender:
@@ -72,21 +98,20 @@ class Sender:
             touched[reply] = None
             if isinstance(event, Output):
                 reply.pieces.append(event)
+                reply.num_finished += event.finish_reason is not None
             elif event is not None:
                 reply.error = event
         return list(touched), any(event is None for event in events)
 
     def _flush(self, reply: Reply) -> None:
-        is_finished = bool(reply.pieces and reply.pieces[-1].finish_reason)
+        is_finished = reply.num_finished == len(reply.choices)
         if is_finished or (reply.pieces and reply.format.stream):
-            response, reply.pieces = data_response(join_outputs(reply.pieces), reply.format), []
-            self._send(reply, response, is_final=is_finished)
+            self._send(reply, data_response(reply.take_pieces(), reply.format), is_final=is_finished)
         if reply.error and not is_finished:
             self._send(reply, error_response(reply.error), is_final=True)
 
     def _check_cancelled(self, reply: Reply) -> None:
         if reply.triton_sender.is_cancelled():
-            reply.stop_work()
             self._send(reply, cancelled_response(), is_final=True)
 
     def _send(self, reply: Reply, response: Any, is_final: bool) -> None:
@@ -94,6 +119,8 @@ class Sender:
         if is_final:
             reply.triton_sender = reply.error = None  # an error's traceback holds the Triton request
             self._open.discard(reply)
+            reply.stop_work()
+            reply.stop_work = _nothing  # it refers back to the reply
         triton_sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if is_final else 0)
 
     def _guarded(self, action: Callable[[Reply], None], reply: Reply) -> None:
@@ -102,7 +129,6 @@ class Sender:
             action(reply)
         except Exception as error:
             logger.exception("Sending a response failed")
-            reply.stop_work()
             if reply.triton_sender is not None:
                 with contextlib.suppress(Exception):
                     self._send(reply, error_response(error), is_final=True)

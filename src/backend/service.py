@@ -1,42 +1,38 @@
 """One model instance: joins Triton's requests to the engine, and the engine's answers to the sender."""
 
 import gc
-import json
+import logging
+import threading
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import triton_python_backend_utils as pb_utils
 
-from despina.backend.gates import closed_gates
+from despina.backend.instance import Instance
+from despina.backend.metrics import open_metrics
 from despina.backend.requests import read_request
 from despina.backend.sender import Reply, Sender
+from despina.engine.answer import Listener
 from despina.engine.front import Front
-from despina.engine.settings import parse_settings, read_model_json
-from despina.errors import InvalidRequest, LoadError
 
+logger = logging.getLogger(__name__)
 
-def _device(args: dict[str, str]) -> str:
-    kind = args["model_instance_kind"]
-    return f"cuda:{args['model_instance_device_id']}" if kind == "GPU" else "cpu" if kind == "CPU" else "auto"
-
-
-def _check_config(config: dict[str, Any]) -> None:
-    if not pb_utils.using_decoupled_model_transaction_policy(config):
-        raise LoadError("the model streams its answers: set `model_transaction_policy { decoupled: true }`")
-    if config["max_batch_size"]:
-        raise LoadError("the engine forms its own batches: set `max_batch_size: 0`")
+_TICK_SECONDS = 0.1
 
 
 class Service:
     def __init__(self, args: dict[str, str]) -> None:
-        _check_config(json.loads(args["model_config"]))
-        settings = parse_settings(read_model_json(Path(pb_utils.get_model_dir()) / "model.json"))
+        self._instance = instance = Instance(args)
         torch.set_num_threads(1)  # for the media processors here; the cores are the step loop's
-        self._closed_gates = closed_gates()
-        self._front = Front(settings, _device(args), own_process=True)
+        self._front = Front(
+            instance.settings, instance.device, True, instance.adapters, instance.num_on_device
+        )
         self._sender = Sender()
+        self._metrics = open_metrics(instance, self._front)
+        self._is_closing = threading.Event()
+        self._monitor = threading.Thread(target=self._watch, name="despina-monitor", daemon=True)
+        self._monitor.start()
         gc.freeze()  # a full collection over all that torch imports would stall the streams
 
     @property
@@ -46,19 +42,46 @@ class Service:
     def accept(self, request: Any) -> None:
         """Never raises: an exception out of `execute` would fail the other requests of that call."""
         reply = Reply(request.get_response_sender())
+        listener: Listener = partial(self._sender.put, reply)
         try:
-            question, params, reply.format = read_request(request, self._front._maker.prompts.settings)
-            # A config.pbtxt may declare an input that auto-complete left out.
-            for name, items in question.media.items():
-                if items and name in self._closed_gates:
-                    raise InvalidRequest(self._closed_gates[name])
-            request_id = self._front.submit(question, params, partial(self._sender.put, reply))
+            question, params, reply.format = read_request(request, self._instance.settings)
+            if self._metrics:
+                listener = self._metrics.timing(listener, params.n)
+            if isinstance(question, bytes):
+                reply.stop_work = self._front.embed(question, params.lora_name, listener)
+            else:
+                reply.expect(params.n)
+                reply.stop_work = self._front.submit(question, params, listener)
         except Exception as error:
+            if self._metrics:
+                self._metrics.note_error(error)
             self._sender.put(reply, error)
         else:
-            reply.stop_work = partial(self._front.cancel, request_id)
             self._sender.put(reply)
 
     def close(self) -> None:
+        self._is_closing.set()
+        self._monitor.join()
         self._front.close()
         self._sender.close()
+        if self._metrics:
+            self._metrics.close()
+
+    def _watch(self) -> None:
+        unloads_when_dead = self._instance.is_on("ENABLE_VLLM_HEALTH_CHECK")
+        while not self._is_closing.wait(_TICK_SECONDS):
+            if self._metrics:
+                self._metrics.publish()
+            if unloads_when_dead and not self.is_healthy:
+                unloads_when_dead = False
+                # On a thread of its own, since unloading waits for this one.
+                threading.Thread(target=self._unload, daemon=True).start()
+
+    def _unload(self) -> None:
+        logger.error("Unloading %s, whose engine cannot be brought back", self._instance.name)
+        try:
+            pb_utils.unload_model(self._instance.name)
+        except pb_utils.TritonModelException as error:
+            logger.error(
+                "Triton did not unload it, as it does only in explicit model control mode: %s", error
+            )

@@ -3,10 +3,10 @@
 import argparse
 import sys
 
-from despina.cli import ask, bench, install_backend, serve
+from despina.cli import ask, bench, install_backend, plan, serve
 from despina.errors import DespinaError
 
-_COMMANDS = {"serve": serve, "ask": ask, "bench": bench, "install-backend": install_backend}
+_COMMANDS = {"serve": serve, "ask": ask, "bench": bench, "plan": plan, "install-backend": install_backend}
 
 
 def main() -> None:

@@ -1,16 +1,17 @@
 """One open question: feeds its parts to the step loop, and gives their tokens out in order."""
 
 import logging
-import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from despina.engine.core.request import NewToken, Request
 from despina.engine.messages import Abort, ToLoop
-from despina.engine.output import AnswerWriter, Output
+from despina.engine.output import Output
 from despina.engine.prompt import Part, Parts
+from despina.engine.waiting_room import WaitingRoom
 from despina.errors import DespinaError, EngineError, describe
 
 logger = logging.getLogger(__name__)
@@ -27,17 +28,22 @@ def answer_id_of(request_id: int) -> int:
     return request_id >> _PART_BITS
 
 
+class Writer(Protocol):
+    def add(self, token: NewToken, prompt_ids: list[int], is_last_part: bool) -> Output: ...
+
+
 class Wiring(NamedTuple):
     """What an answer needs of the front."""
 
     send: Callable[[ToLoop], None]
     run_on_worker: Callable[[Callable[[], None]], object]
     forget: Callable[[int], object]
+    room: WaitingRoom
+    holds_pixels: bool
 
 
 @dataclass
 class _OpenPart:
-    request_id: int
     prompt_ids: list[int]
     tokens: deque[NewToken]  # not yet given out
 
@@ -50,28 +56,30 @@ class Answer:
         answer_id: int,
         parts: Parts,
         make_request: Callable[[int, Part], Request],
-        writer: AnswerWriter,
+        writer: Writer,
         listener: Listener,
         wiring: Wiring,
+        lock: AbstractContextManager[object],
     ) -> None:
         self._id, self._parts, self._make_request = answer_id, parts, make_request
         self._writer, self._listener, self._wiring = writer, listener, wiring
-        self._lock = threading.RLock()  # a listener may cancel, and so may the garbage collector
+        self._lock = lock
         self._next_request_id = answer_id << _PART_BITS
         self._open: dict[int, _OpenPart] = {}  # oldest first
         self._probe_id: int | None = None
-        self._is_feeding = self._has_all_parts = self._is_over = False
+        self._is_feeding = self._has_all_parts = self.is_over = False
 
     def start(self) -> None:
         with self._lock:
-            if not (self._is_feeding or self._has_all_parts or self._is_over):
+            if not (self._is_feeding or self._has_all_parts or self.is_over):
                 self._is_feeding = True
                 self._wiring.run_on_worker(self._feed)
 
     def take(self, token: NewToken) -> None:
         with self._lock:
-            if self._is_over:
+            if self.is_over:
                 return
+            self._wiring.room.release_pixels(token.request_id)
             if token.request_id == self._probe_id:
                 self._probe_id = None
                 self._wiring.run_on_worker(lambda: self._feed(token.token_id))
@@ -82,11 +90,12 @@ class Answer:
     def end(self, error: Exception | None = None) -> None:
         """Stop whatever still runs. With no error, the listener hears nothing more."""
         with self._lock:
-            if self._is_over:
+            if self.is_over:
                 return
-            self._is_over = True
+            self.is_over = True
             self._wiring.forget(self._id)
             for request_id in [*self._open, *([] if self._probe_id is None else [self._probe_id])]:
+                self._wiring.room.release_pixels(request_id)
                 self._wiring.send(Abort(request_id))
             if error is not None:
                 if not isinstance(error, DespinaError):
@@ -96,7 +105,9 @@ class Answer:
     def _feed(self, probed: int | None = None) -> None:
         """On a worker. Building a part is the slow work, so it is done outside the lock."""
         try:
-            while not self._is_over:
+            if self._wiring.holds_pixels and not self.is_over:
+                self._wiring.room.await_room_for_pixels()
+            while not self.is_over:
                 part = next(self._parts) if probed is None else self._parts.send(probed)
                 probed, request = None, self._make_request(self._next_request_id, part)
                 self._next_request_id += 1
@@ -112,26 +123,31 @@ class Answer:
     def _submit(self, request: Request, is_probe: bool) -> bool:
         """Returns whether to go on feeding."""
         with self._lock:
-            if self._is_over:
+            if self.is_over:
                 return False
+            if media := request.prompt.all_media:
+                self._wiring.room.hold_pixels(request.id, sum(item.num_bytes for item in media))
             self._wiring.send(request)
             if is_probe:
                 self._probe_id = request.id
                 return False  # its token resumes the feeding
-            self._open[request.id] = _OpenPart(request.id, request.prompt.token_ids, deque())
+            self._open[request.id] = _OpenPart(request.prompt.token_ids, deque())
             self._is_feeding = len(self._open) < _MAX_OPEN_PARTS
             self._give_out()
             return self._is_feeding
 
     def _give_out(self) -> None:
         try:
-            while not self._is_over and self._open and (part := next(iter(self._open.values()))).tokens:
+            while not self.is_over and self._open:
+                request_id, part = next(iter(self._open.items()))
+                if not part.tokens:
+                    return
                 ends_part, is_only_part = part.tokens[0].finish_reason is not None, len(self._open) == 1
                 if ends_part and is_only_part and not self._has_all_parts:
                     return  # whether this also ends the answer is not known yet
                 piece = self._writer.add(part.tokens.popleft(), part.prompt_ids, is_last_part=is_only_part)
                 if ends_part:
-                    del self._open[part.request_id]
+                    del self._open[request_id]
                 if piece.finish_reason:
                     self.end()
                 elif ends_part:

@@ -74,5 +74,8 @@ class Checkpoint:
         if not all((folder / name).is_file() for name in names):
             folder = _fetch(self.name, names, self.revision, self.download_dir)
         if missing := [name for name in names if not (folder / name).is_file()]:
-            raise LoadError(f"{self.name} lacks {', '.join(missing)}; only safetensors weights are read")
+            raise LoadError(
+                f"{self.name} lacks {', '.join(missing)}; only safetensors weights are read. "
+                "To convert others, load the model with transformers and call `save_pretrained`"
+            )
         return [folder / name for name in names]

@@ -41,8 +41,10 @@ class Stream(Iterator[Output]):
         self._engine = engine  # which closes once nothing refers to it
         self._events: SimpleQueue[Output | DespinaError | None] = SimpleQueue()
         self._is_over = False
-        request_id = engine._front.submit(question, params, self._events.put)
-        self._stop_work = weakref.finalize(self, engine._front.cancel, request_id)  # also once abandoned
+        if params.n > 1:
+            raise InvalidRequest("the library gives one answer for each call, so `n` must be 1")
+        cancel = engine._front.submit(question, params, self._events.put)
+        self._stop_work = weakref.finalize(self, cancel)  # also once abandoned
 
     def __next__(self) -> Output:
         event = None if self._is_over else self._events.get()

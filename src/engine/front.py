@@ -1,115 +1,173 @@
 """Takes questions from any thread, and calls back with the pieces of their answers."""
 
 import itertools
-import logging
+import os
 import random
-import threading
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from despina.engine.answer import Answer, Listener, Wiring, answer_id_of
+from despina.engine.answer import Answer, Listener, Wiring, Writer, answer_id_of
 from despina.engine.checkpoint import Checkpoint
-from despina.engine.core.request import StepOutput
-from despina.engine.link import Link, ProcessLink, ThreadLink
-from despina.engine.messages import Ended, Load, Log, Ready
+from despina.engine.choices import Choices
+from despina.engine.core.request import Request, StepOutput
+from despina.engine.embedding import Embedding
+from despina.engine.messages import Load
 from despina.engine.models.registry import load_family
 from despina.engine.output import AnswerWriter
-from despina.engine.prompt import Question
+from despina.engine.prompt import Part, Parts, Question
 from despina.engine.request_maker import RequestMaker
 from despina.engine.sampling_params import SamplingParams
 from despina.engine.settings import Settings
-from despina.errors import DespinaError, EngineError, EngineUnavailable, LoadError, describe
+from despina.engine.supervisor import Supervisor
+from despina.engine.waiting_room import WaitingRoom
+from despina.errors import DespinaError, EngineUnavailable, InvalidRequest, LoadError, describe
 
-logger = logging.getLogger(__name__)
+_NUM_FETCHERS = 16
+_LONG_TEXT = 1 << 16
+_MEDIA_NICENESS = 10
 
-_NUM_WORKERS = 2
+
+def _yield_to_the_step_loop() -> None:
+    os.nice(_MEDIA_NICENESS)  # on Linux, of this thread alone
 
 
 class Front:
-    def __init__(self, settings: Settings, device: str, own_process: bool) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        device: str,
+        own_process: bool,
+        adapters: Mapping[str, str] | None = None,
+        num_instances: int = 1,
+    ) -> None:
+        self.supervisor = Supervisor(own_process or settings.tensor_parallel_size > 1)
+        self.room = WaitingRoom(settings)
         self._answers: dict[int, Answer] = {}  # the open ones
-        self._lock = threading.Lock()  # so that none opens after the engine has ended
-        self._end_cause: str | None = None
+        self.media_seconds = 0.0
         self._ids = itertools.count()
         self._seeds = random.Random(settings.seed)
-        self._link: Link = ProcessLink() if own_process else ThreadLink()
         try:
-            self._load(settings, device)
+            self._load(settings, device, dict(adapters or {}), num_instances)
         except BaseException as error:
-            self._link.close()
+            self.supervisor.close()
             if isinstance(error, Exception) and not isinstance(error, DespinaError):
                 raise LoadError(f"cannot load {settings.model}: {describe(error)}") from error
             raise
-        self._workers = ThreadPoolExecutor(_NUM_WORKERS, thread_name_prefix="despina-prompt")
-        self._wiring = Wiring(self._link.send, self._workers.submit, self._answers.pop)
-        self._reader = threading.Thread(target=self._read, name="despina-output", daemon=True)
-        self._reader.start()
+        # Apart, so that a short text waits neither for a large image nor for the network.
+        num_decoders = max(2, len(os.sched_getaffinity(0)) // 2)
+        self._workers = {
+            "text": ThreadPoolExecutor(2, "despina-text"),
+            "media": ThreadPoolExecutor(min(num_decoders, 8), "despina-media", _yield_to_the_step_loop),
+            "urls": ThreadPoolExecutor(_NUM_FETCHERS, "despina-urls", _yield_to_the_step_loop),
+        }
 
-    def _load(self, settings: Settings, device: str) -> None:
+    def _load(self, settings: Settings, device: str, adapters: dict[str, str], num_instances: int) -> None:
         checkpoint = Checkpoint.open(settings)
-        family = load_family(checkpoint)
-        self._maker = RequestMaker(family, settings)
-        self._link.send(Load(settings, checkpoint, device))
-        message = self._receive()
-        if not isinstance(message, Ready):
-            raise LoadError(message.cause if isinstance(message, Ended) else "the engine did not start")
-        self._loop = message
+        self._family = load_family(checkpoint)
+        self._maker = maker = RequestMaker(self._family, settings, list(adapters))
+        vocabulary = (maker.prompts.tokenizer.to_json(), maker.defaults.end_token_ids)
+        load = Load(settings, checkpoint, device, adapters, num_instances, *vocabulary)
+        self.loop = self.supervisor.start(load, self._deliver, self._lose_answers)
 
     @property
     def is_healthy(self) -> bool:
-        return self._end_cause is None
+        return self.supervisor.end_cause is None
 
-    def submit(self, question: Question, params: SamplingParams, listener: Listener) -> int:
-        """Returns at once, with an id for `cancel`."""
+    def submit(self, question: Question, params: SamplingParams, listener: Listener) -> Callable[[], None]:
+        """Returns at once, with what cancels the work. After that, the listener hears nothing more."""
         prompts = self._maker.prompts
-        parts = prompts.parts(question, params, self._loop.context_length)
-        writer = AnswerWriter(prompts.tokenizer, params)
-        with self._lock:
-            if self._end_cause is not None:
-                raise EngineUnavailable(self._end_cause)
-            answer_id, spare_seed = next(self._ids), self._seeds.getrandbits(63)
-            make_request = partial(self._maker.request, params=params, spare_seed=spare_seed, loop=self._loop)
-            answer = self._answers[answer_id] = Answer(
-                answer_id, parts, make_request, writer, listener, self._wiring
-            )
-        answer.start()
-        return answer_id
+        num_bytes = len(question.messages) + sum(
+            len(item) for items in question.media.values() for item in items
+        )
+        is_light = not (question.images or question.audio) and num_bytes + len(question.text) < _LONG_TEXT
+        return self._open(
+            partial(prompts.parts, question, params, self.loop.context_length),
+            [AnswerWriter(prompts.tokenizer, params, index) for index in range(params.n)],
+            params,
+            listener,
+            workers="urls" if prompts.may_fetch(question) else "text" if is_light else "media",
+            num_bytes=num_bytes,
+        )
 
-    def cancel(self, answer_id: int) -> None:
-        """Stop the work. The listener hears nothing more."""
-        if answer := self._answers.get(answer_id):
-            answer.end()
+    def embed(self, request_json: bytes, lora_name: str | None, listener: Listener) -> Callable[[], None]:
+        """As `submit`. The one piece's text is the vector, as JSON."""
+        if self._family.transcribes:
+            raise InvalidRequest("this model transcribes speech, and makes no embeddings")
+        embedding = Embedding(request_json, self._maker.embedding_size)
+        parts = partial(embedding.parts, self._maker.prompts, self.loop.context_length)
+        params = SamplingParams(max_tokens=1, temperature=0, lora_name=lora_name)
+        return self._open(parts, [embedding], params, listener, workers="text", num_bytes=0)
 
     def close(self) -> None:
         """Open requests get an error."""
-        self._end("the engine was closed")
-        self._link.close()
-        self._workers.shutdown(cancel_futures=True)
-        self._reader.join()
+        self.supervisor.close()
+        for workers in self._workers.values():
+            workers.shutdown(cancel_futures=True)
 
-    def _receive(self) -> Ready | StepOutput | Ended:
-        while isinstance(message := self._link.receive(), Log):
-            logging.getLogger(message.logger_name).log(message.level, "%s", message.text)
-        return message
+    def _open(
+        self,
+        new_parts: Callable[[], Parts],
+        writers: list[Writer],
+        params: SamplingParams,
+        listener: Listener,
+        workers: str,
+        num_bytes: int,
+    ) -> Callable[[], None]:
+        self._maker.check(params)
+        send, forget = self.supervisor.send, self._answers.pop
+        wiring = Wiring(
+            send, partial(self._run_on, workers), forget, self.room, holds_pixels=workers != "text"
+        )
+        # Without prefix caching, a salt of their own still lets the choices share their prompt's blocks.
+        salt = os.urandom(16) if len(writers) > 1 and not self.loop.limits.prefix_caching else b""
+        embeds = isinstance(writers[0], Embedding)
 
-    def _read(self) -> None:
-        while not isinstance(message := self._receive(), Ended):
-            if isinstance(message, StepOutput):
-                self._deliver(message)
-        if self.is_healthy:
-            logger.error("The engine has stopped: %s", message.cause)
-        self._end(message.cause)
+        def make_request(index: int, spare_seed: int, request_id: int, part: Part) -> Request:
+            return self._maker.request(request_id, part, params, self.loop, spare_seed, index, salt, embeds)
+
+        with self.supervisor.lock:
+            if cause := self.supervisor.end_cause:
+                raise EngineUnavailable(cause)
+            ids = list(itertools.islice(self._ids, len(writers)))
+            self.room.enter(ids[0], num_bytes)
+            choices = Choices(listener, partial(self.room.leave, ids[0]))
+            for index, (answer_id, writer) in enumerate(zip(ids, writers, strict=True)):
+                if len(writers) == 1 or self._family.transcribes:
+                    parts = new_parts()
+                else:
+                    parts = choices.following() if index else choices.leading(new_parts())
+                maker = partial(make_request, index, self._seeds.getrandbits(63))
+                answer = Answer(answer_id, parts, maker, writer, choices.hear, wiring, choices.lock)
+                self._answers[answer_id] = answer
+                choices.answers.append(answer)
+            first = choices.answers[0]
+        first.start()
+        return choices.end
+
+    def _run_on(self, workers: str, work: Callable[[], None]) -> None:
+        def timed() -> None:
+            start = time.thread_time()
+            work()
+            spent = time.thread_time() - start
+            self.media_seconds += spent
+
+        self._workers[workers].submit(work if workers == "text" else timed)
 
     def _deliver(self, output: StepOutput) -> None:
-        for request_id, cause in output.failures.items():
+        for request_id, error in output.failures.items():
             if answer := self._answers.get(answer_id_of(request_id)):
-                answer.end(EngineError(cause))
+                answer.end(error)
         for token in output.tokens:
             if answer := self._answers.get(answer_id_of(token.request_id)):
                 answer.take(token)
 
-    def _end(self, cause: str) -> None:
-        with self._lock:
-            self._end_cause = self._end_cause or cause
-        for answer in list(self._answers.values()):
-            answer.end(EngineUnavailable(self._end_cause))
+    def _lose_answers(self, cause: str) -> Callable[[], None]:
+        lost = list(self._answers.values())
+
+        def fail() -> None:
+            for answer in lost:
+                answer.end(EngineUnavailable(cause))
+
+        return fail

@@ -3,14 +3,18 @@
 import contextlib
 import os
 import socket
+import struct
 import subprocess
 import sys
 import threading
-from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Protocol
 
-from despina.engine.messages import Ended, FromLoop, Stop, ToLoop
+from despina.engine.channel import Channel
+from despina.engine.lifetime import describe_exit
+from despina.engine.messages import Ended, FromLoop, Ready, Stop, ToLoop
+
+_SILENCE_SECONDS = 10  # a loaded engine process reports several times a second, even inside a step
 
 
 class Link(Protocol):
@@ -26,12 +30,12 @@ class Link(Protocol):
 
 class ThreadLink:
     def __init__(self) -> None:
-        from despina.engine.worker import serve  # a front with a child process needs no runner
+        from despina.engine.loop_server import LoopServer  # a front with a child process needs no runner
 
-        self._inbox: SimpleQueue[ToLoop] = SimpleQueue()
         self._outbox: SimpleQueue[FromLoop] = SimpleQueue()
-        arguments = (self._inbox, self._outbox.put)
-        self._thread = threading.Thread(target=serve, args=arguments, name="despina-loop", daemon=True)
+        server = LoopServer(self._outbox.put)
+        self._inbox = server.inbox
+        self._thread = threading.Thread(target=server.serve, name="despina-loop", daemon=True)
         self._thread.start()
 
     def send(self, message: ToLoop) -> None:
@@ -46,8 +50,6 @@ class ThreadLink:
 
 
 class ProcessLink:
-    """Messages are pickled, over a socket pair that only the two processes hold."""
-
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         # The child must import what we import, however an embedding program has set the path up.
@@ -60,7 +62,7 @@ class ProcessLink:
                 env=environment,
             )
         ours.setblocking(True)
-        self._connection = Connection(ours.detach())
+        self._channel = Channel(ours)
         # A writer of its own, so that nobody waits while megabytes of pixels go through.
         self._outbox: SimpleQueue[ToLoop] = SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="despina-link", daemon=True)
@@ -72,19 +74,27 @@ class ProcessLink:
     def _write(self) -> None:
         while not isinstance(message := self._outbox.get(), Stop):
             with contextlib.suppress(OSError):
-                self._connection.send(message)
+                self._channel.send(message)
             del message  # its pixels
 
     def receive(self) -> FromLoop:
         try:
-            return self._connection.recv()
+            message = self._channel.receive()
+        except BlockingIOError:
+            return Ended(f"the engine process has not answered for {_SILENCE_SECONDS} s")
         except (EOFError, OSError):
-            status = self._process.wait()
-            how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-            return Ended(f"the engine process {how}")
+            return Ended(f"the engine process {describe_exit(self._process.wait())}")
+        if isinstance(message, Ready):
+            timeout = struct.pack("ll", _SILENCE_SECONDS, 0)
+            self._channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
+        return message
 
     def close(self) -> None:
         self._process.kill()  # it holds nothing that needs saving
         self._process.wait()
         self._outbox.put(Stop())
         self._writer.join()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_channel"):
+            self._channel.socket.close()

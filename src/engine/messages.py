@@ -12,6 +12,10 @@ class Load(NamedTuple):
     settings: Settings
     checkpoint: Checkpoint
     device: str
+    adapters: dict[str, str]  # names and folders, in the order of their numbers
+    num_instances: int  # of this model, that share the device's memory
+    tokenizer_json: str  # this and the next are for grammars
+    end_token_ids: frozenset[int]
 
 
 class Abort(NamedTuple):
@@ -27,6 +31,18 @@ class Ready(NamedTuple):
     limits: SchedulerLimits
 
 
+class Stats(NamedTuple):
+    """Sent at a steady pace, so it is also the sign of life. All but the first three count from the load."""
+
+    num_running: int = 0
+    num_waiting: int = 0
+    kv_usage: float = 0.0
+    num_cached_tokens: int = 0
+    num_preemptions: int = 0
+    num_encoder_hits: int = 0
+    encoder_seconds: float = 0.0
+
+
 class Log(NamedTuple):
     logger_name: str
     level: int
@@ -40,4 +56,4 @@ class Ended(NamedTuple):
 
 
 ToLoop = Load | Request | Abort | Stop
-FromLoop = Ready | StepOutput | Log | Ended
+FromLoop = Ready | StepOutput | Stats | Log | Ended

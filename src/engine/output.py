@@ -24,10 +24,13 @@ class Output:
     num_input_tokens: int
     logprobs: list[dict[int, Logprob]] | None  # for each token, if the request has `logprobs`
     cumulative_logprob: float | None  # likewise; of the whole answer so far
+    index: int = 0  # which of the `n` choices
 
 
 def join_outputs(pieces: Sequence[Output]) -> Output:
     last = pieces[-1]
+    if len(pieces) == 1:
+        return last
     return Output(
         text="".join(piece.text for piece in pieces),
         token_ids=[token_id for piece in pieces for token_id in piece.token_ids],
@@ -37,14 +40,16 @@ def join_outputs(pieces: Sequence[Output]) -> Output:
         if last.logprobs is None
         else [entry for piece in pieces for entry in piece.logprobs or ()],
         cumulative_logprob=last.cumulative_logprob,
+        index=last.index,
     )
 
 
 class AnswerWriter:
     """Makes one piece for each token, over all the parts of an answer."""
 
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
-        self._tokenizer, self._params = tokenizer, params
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, index: int = 0) -> None:
+        self._tokenizer, self._params, self._index = tokenizer, params, index
+        self._follows_special = False
         self._stop_strings = StopStrings(params.stop_strings, params.include_stop_str_in_output)
         self._detokenizer: Detokenizer | None = None  # that of the current part
         self._num_input_tokens = self._num_output_tokens = 0
@@ -61,7 +66,13 @@ class AnswerWriter:
         text = "" if is_hidden else self._detokenizer.add(token.token_id)
         if token.finish_reason or finish_reason:
             text, self._detokenizer = text + self._detokenizer.flush(), None
-        text, stopped = self._stop_strings.add(text, is_last=finish_reason is not None)
+        if not self._params.spaces_between_special_tokens:
+            is_special = token.token_id in self._tokenizer.special_ids
+            text = text.lstrip(" ") if is_special and self._follows_special else text
+            self._follows_special = is_special
+        stopped = False
+        if self._params.stop and self._num_output_tokens > self._params.min_tokens:
+            text, stopped = self._stop_strings.add(text, is_last=finish_reason is not None)
         logprobs = None
         if token.logprobs is not None:
             self._cumulative_logprob += token.logprobs[0].logprob
@@ -74,6 +85,7 @@ class AnswerWriter:
             num_input_tokens=self._num_input_tokens,
             logprobs=logprobs,
             cumulative_logprob=self._cumulative_logprob if logprobs else None,
+            index=self._index,
         )
 
     def _finish_reason(self, token: NewToken, is_last_part: bool) -> FinishReason | None:

@@ -12,6 +12,7 @@ from despina.engine.core.request import RepetitionLimit, Sampling
 from despina.engine.models.family import Family
 from despina.engine.parsing import Count, PositiveCount, Seed, field_types, parse_fields
 from despina.engine.settings import Settings
+from despina.engine.structured_outputs import StructuredOutputs
 from despina.errors import InvalidRequest, LoadError
 
 _COLDEST = 1e-5  # a lower temperature is greedy
@@ -37,7 +38,7 @@ class RepetitionDetection(msgspec.Struct, frozen=True, forbid_unknown_fields=Tru
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     """None leaves the choice to the checkpoint's generation config."""
 
-    n: Literal[1] = 1
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1, lt=2**62)] | None = None
@@ -47,12 +48,21 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     frequency_penalty: _Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
     max_tokens: PositiveCount | None = None
+    min_tokens: Count = 0
     stop: str | list[_StopString] = []
     stop_token_ids: list[Count] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    logit_bias: dict[Count, Annotated[float, Meta(ge=-1e308, le=1e308)]] = {}
+    allowed_token_ids: Annotated[list[Count], Meta(min_length=1)] | None = None
+    bad_words: Annotated[
+        list[Annotated[str, Meta(pattern=r"\S", max_length=1024)]], Meta(max_length=128)
+    ] = []
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    lora_name: str | None = None
+    structured_outputs: StructuredOutputs | None = None
     repetition_detection: RepetitionDetection | None = None
     mm_processor_kwargs: dict[str, Any] = {}
     language: str | None = None
@@ -115,13 +125,15 @@ class GenerationDefaults:
             _token_ids(self._values.get("eos_token_id")) | _token_ids(tokenizer_eos_id)
         )
 
-    def sampling(self, params: SamplingParams, spare_seed: int) -> Sampling:
+    def sampling(self, params: SamplingParams, spare_seed: int, choice: int = 0) -> Sampling:
         def chosen(name: str, neutral: float) -> Any:
             own = getattr(params, name)
             return self._values.get(name, neutral) if own is None else own
 
-        samples = self._values.get("do_sample") or any(
-            getattr(params, name) is not None for name in _TURN_SAMPLING_ON
+        samples = (
+            self._values.get("do_sample")
+            or params.n > 1
+            or any(getattr(params, name) is not None for name in _TURN_SAMPLING_ON)
         )
         temperature = chosen("temperature", 1.0) if samples else 0.0
         return Sampling(
@@ -129,7 +141,7 @@ class GenerationDefaults:
             top_k=max(chosen("top_k", 0), 0),
             top_p=chosen("top_p", 1.0),
             min_p=chosen("min_p", 0.0),
-            seed=spare_seed if params.seed is None else params.seed,
+            seed=spare_seed if params.seed is None else (params.seed + choice + 2**63) % 2**64 - 2**63,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=chosen("repetition_penalty", 1.0),

@@ -80,6 +80,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_loras: PositiveCount | None = None
     max_lora_rank: PositiveCount | None = None
     tensor_parallel_size: PositiveCount = 1
+    nnodes: PositiveCount = 1
+    master_addr: str = "127.0.0.1"
+    master_port: Annotated[int, Meta(ge=1, le=65535)] = 29501
+    max_step_seconds: Annotated[float, Meta(gt=0)] | None = None
+    # Every decoder both generates and embeds, so these three change nothing.
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    convert: Literal["auto", "none", "embed"] = "auto"
+    task: Literal["auto", "generate", "embed", "embedding", "transcription"] = "auto"
     disable_log_stats: bool = False
     allowed_media_domains: list[_Host] = []
     media_fetch_seconds: Annotated[float, Meta(gt=0, le=3600)] = 10.0
@@ -140,8 +148,7 @@ def _located(value: str, folder: Path) -> str:
     return str((folder / value).absolute()) if is_path(folder / value) else value
 
 
-def read_model_json(path: Path) -> dict[str, Any]:
-    """Its keys and values. A relative path that exists beside the file is made absolute."""
+def _read_object(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(path.read_bytes())  # from bytes, json copes with a byte-order mark
     except OSError as error:
@@ -154,6 +161,21 @@ def read_model_json(path: Path) -> dict[str, Any]:
         raise LoadError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(values, dict):
         raise LoadError(f"{path} must hold a JSON object")
+    return values
+
+
+def read_multi_lora_json(path: Path) -> dict[str, str]:
+    """The adapters' names and folders."""
+    folders = _read_object(path)
+    for name, folder in folders.items():
+        if not isinstance(folder, str) or not folder:
+            raise LoadError(f"{path}: the adapter {name!r} needs the path of its folder, not {folder!r}")
+    return {name: _located(folder, path.parent) for name, folder in folders.items()}
+
+
+def read_model_json(path: Path) -> dict[str, Any]:
+    """Its keys and values. A relative path that exists beside the file is made absolute."""
+    values = _read_object(path)
     for key in _PATH_KEYS:
         if isinstance(value := values.get(key), str) and value:
             values[key] = _located(value, path.parent)

@@ -53,6 +53,9 @@ class Tokenizer:
         self._anchor_text = self.decode(self._anchor)
         self._bytes: dict[int, bytes] = {}
 
+    def to_json(self) -> str:
+        return self._backend.to_str()
+
     def escape(self, user_text: str) -> str:
         """Mark the special-token strings in it, so that `encode` reads them as plain text."""
         mark = f"{self._nonce}~"

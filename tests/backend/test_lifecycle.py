@@ -1,10 +1,14 @@
 """Loading, cancelling, failing and unloading, through the real server."""
 
+import time
+
 import pytest
+from psutil import Process
 from tritonclient.utils import InferenceServerException
 
 from tests.support.checkpoints import edited_copy
-from tests.support.server import is_gone, wait_for
+from tests.support.metrics import parameter
+from tests.support.server import Server, add_model, is_gone, wait_for
 
 ENDLESS = {"max_tokens": 900_000, "ignore_eos": True}
 # With one seat, a request can only be answered once the one before it is gone.
@@ -57,16 +61,42 @@ def test_a_vllm_model_cancels_and_unloads(server, long_context):
     )
 
 
-def test_a_killed_engine_fails_open_and_later_requests(server, long_context):
-    engine = load(server, "killed", long_context, config="instance_group [{ kind: KIND_CPU }]")
-    call = start_endless(server, "killed")
+def test_a_failed_engine_restarts_until_it_has_failed_too_often(server, long_context):
+    config = f"instance_group [{{ kind: KIND_CPU }}] {parameter('ENABLE_VLLM_HEALTH_CHECK')}"
+    others = server.engine_processes()
+    engine = load(server, "killed", long_context, config=config)
+    answer = server.ask("killed", text_input="the")
+    unhealthy = "^Model is unavailable due to unhealthy vLLM engine: .*"
+    for fail, cause in [(Process.kill, "killed by signal 9"), (Process.suspend, "has not answered for 10 s")]:
+        calls = [start_endless(server, "killed"), server.start("killed", text_input="waiting")]
+        time.sleep(0.5)
+        fail(engine)
+        for call in calls:
+            with pytest.raises(InferenceServerException, match=unhealthy + cause):
+                call.rest()
+        assert server.ask("killed", text_input="the") == answer  # it waits for the new engine
+        assert is_gone(engine)
+        (engine,) = server.engine_processes() - others
+
     engine.kill()
-    message = "^Model is unavailable due to unhealthy vLLM engine: .* killed by signal 9"
-    with pytest.raises(InferenceServerException, match=message):
-        call.rest()
-    with pytest.raises(InferenceServerException, match=message):
-        server.ask("killed", text_input="the")
-    server.client.unload_model("killed")
+    wait_for(lambda: server.engine_processes() - others - {engine})
+    assert server.client.is_model_ready("killed")
+    (server.engine_processes() - others - {engine}).pop().kill()  # while it loads
+    wait_for(lambda: "successfully unloaded 'killed'" in server.log, 30)
+    assert not server.client.is_model_ready("killed") and server.engine_processes() <= others
+
+
+@pytest.mark.parametrize("ending", ["stub", "server", "sigterm"])
+def test_no_process_outlives_the_stub_or_the_server(ending, long_context, tmp_path):
+    add_model(tmp_path, "doomed", {"model": long_context, **ONE_SEAT})
+    with Server(tmp_path, "--exit-timeout-secs=2") as own:
+        (engine,) = own.engine_processes()
+        stub, call = engine.parent(), start_endless(own, "doomed")
+        {"stub": stub.kill, "server": own.process.kill, "sigterm": own.process.terminate}[ending]()
+        wait_for(lambda: is_gone(engine) and is_gone(stub), 30)
+        own.process.kill()
+        with pytest.raises(InferenceServerException):
+            call.rest()
 
 
 def test_unloading_under_load_ends_the_open_request(server, long_context):

@@ -141,8 +141,8 @@ def test_an_encoder_fault_fails_its_request_alone_and_poisons_no_cache(tiny, ora
 
 
 def test_cancelling_stops_the_work(tiny, monkeypatch):
-    steps, execute = [], Runner.execute
-    monkeypatch.setattr(Runner, "execute", lambda self, plan: steps.append(1) or execute(self, plan))
+    steps, launch = [], Runner.launch
+    monkeypatch.setattr(Runner, "launch", lambda self, plan: steps.append(1) or launch(self, plan))
     with Engine(tiny("llama"), **SMALL | {"max_num_seqs": 1}) as engine:
         start = partial(engine.stream, "the", max_tokens=1000, ignore_eos=True)
         next(running := start())

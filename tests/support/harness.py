@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from despina.engine.checkpoint import Checkpoint
-from despina.engine.core.request import Request, Sampling
+from despina.engine.core.request import Request, Sampling, TokenRules
 from despina.engine.core.scheduler import Scheduler, SchedulerLimits
 from despina.engine.models.registry import load_family
 from despina.engine.prompt import Question
@@ -29,11 +29,12 @@ class Answer:
 
 
 class Harness:
-    def __init__(self, model, **settings):
+    def __init__(self, model, adapters=None, **settings):
         self.settings = parse_settings({"model": str(model), **SMALL, "enforce_eager": True, **settings})
         self.family = load_family(Checkpoint.open(self.settings))
         self.builder = prompt_builder(self.family, self.settings)
-        self.model = load_step_loop(self.family, self.settings, "auto").runner.model
+        runner = load_step_loop(self.family, self.settings, "auto", adapters).runner
+        self.model, self.adapters = runner.model, runner.adapters
 
     def part(self, case):
         params = parse_sampling_params(case.sampling)
@@ -43,15 +44,26 @@ class Harness:
     def prompt(self, case):
         return self.part(case).prompt
 
-    def new_loop(self, num_blocks=256, block_size=16, num_seats=8, token_budget=CONTEXT_LENGTH, **switches):
-        runner = Runner(self.model, num_blocks, block_size, num_seats, CONTEXT_LENGTH)
+    def new_loop(
+        self,
+        num_blocks=256,
+        block_size=16,
+        num_seats=8,
+        token_budget=CONTEXT_LENGTH,
+        overlaps=None,
+        **switches,
+    ):
+        """Steps overlap, as on a GPU, for half of the block sizes and budgets that tests use."""
+        overlaps = (block_size + token_budget) % 2 == 0 if overlaps is None else overlaps
+        runner = Runner(self.model, num_blocks, block_size, num_seats, CONTEXT_LENGTH, self.adapters)
         for part in (runner.pool.keys, runner.pool.values):
             part.fill_(float("nan"))  # so that reading a slot before it is written cannot go unseen
+        switches["num_adapter_slots"] = self.adapters.num_slots if self.adapters else 0
         cross_size = cross_block_size(self.model.decoder.spec, block_size)
         limits = SchedulerLimits(
             num_blocks, block_size, num_seats, token_budget, cross_block_size=cross_size, **switches
         )
-        return StepLoop(Scheduler(limits), runner, CONTEXT_LENGTH)
+        return StepLoop(Scheduler(limits), runner, CONTEXT_LENGTH, overlaps)
 
     def run(self, loop, cases, max_tokens, sampling=GREEDY):
         parts = [self.part(case) for case in cases]
@@ -77,10 +89,13 @@ class Harness:
         return self.new_loop(pool.num_blocks - pool.num_free + spare_blocks, block_size, **options)
 
 
-def run_prompts(loop, prompts, max_tokens, sampling=GREEDY, filters=(None, None)):
+def run_prompts(loop, prompts, max_tokens, sampling=GREEDY, filters=(None, None), adapters=None):
     answers = [Answer() for _ in prompts]
     for index, prompt in enumerate(prompts):
-        loop.scheduler.add(Request(index, prompt, max_tokens, sampling, filters=filters))
+        adapter = adapters[index] if adapters else 0
+        loop.scheduler.add(
+            Request(index, prompt, max_tokens, sampling, rules=TokenRules(filters), adapter=adapter)
+        )
     for _ in range(100_000):
         if not loop.scheduler.has_work:
             break
@@ -91,7 +106,7 @@ def run_prompts(loop, prompts, max_tokens, sampling=GREEDY, filters=(None, None)
                 {id_: logprob for id_, logprob, _ in token.logprobs or ()}
             )
         for index, cause in output.failures.items():
-            answers[index].failure = cause
+            answers[index].failure = str(cause)
     assert loop.scheduler.pool.num_free == loop.scheduler.pool.num_blocks
     assert not loop.runner.seats.prompts
     return answers

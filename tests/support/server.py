@@ -84,20 +84,23 @@ class Call:
         )
         self.is_over = False
 
-    def next(self):
+    def next(self, whole=False):
+        """With `whole`, each tensor is a list, as for several choices."""
         result, error = self._events.get(timeout=TIMEOUT)
         if error:
             self._client.close()
             raise error
         response = result.get_response()
         self.is_over = response.parameters["triton_final_response"].bool_param
+        if whole:
+            return {output.name: _plain(result.as_numpy(output.name)) for output in response.outputs}
         assert all(list(output.shape) == [1] for output in response.outputs)
         return {output.name: _plain(result.as_numpy(output.name))[0] for output in response.outputs}
 
-    def rest(self):
+    def rest(self, whole=False):
         responses = []
         while not self.is_over:
-            responses.append(self.next())
+            responses.append(self.next(whole))
         self._client.close()
         return responses
 
@@ -109,6 +112,7 @@ class Call:
 class Server:
     def __init__(self, repository, *flags, command=(DESPINA, "serve"), **popen_options):
         self.repository = repository
+        self._last_start = "Started HTTPService" if "--allow-metrics=false" in flags else "Started Metrics"
         self.ports = free_ports(3)
         self.http_url, self.grpc_url = f"127.0.0.1:{self.ports[0]}", f"127.0.0.1:{self.ports[1]}"
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
@@ -126,7 +130,7 @@ class Server:
     def __enter__(self):
         self.client = grpc.InferenceServerClient(self.grpc_url)  # it connects on first use
         try:
-            wait_for(lambda: self.process.poll() is not None or "Started Metrics Service" in self.log)
+            wait_for(lambda: self.process.poll() is not None or self._last_start in self.log)
             assert self.process.poll() is None, self.log
         except BaseException:
             self.__exit__()

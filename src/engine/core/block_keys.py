@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections import defaultdict
 
-from despina.engine.core.request import Prompt
+from despina.engine.core.request import Request
 
 
 def _pack(numbers: list[int]) -> bytes:
@@ -14,11 +14,13 @@ def _pack(numbers: list[int]) -> bytes:
 class BlockKeys:
     """A block's key hashes its parent's key, its tokens and whatever else starts to influence it."""
 
-    def __init__(self, prompt: Prompt, block_size: int) -> None:
+    def __init__(self, request: Request, block_size: int) -> None:
+        prompt = request.prompt
         self._block_size = block_size
         self._keys: list[bytes] = []
         # The chain carries an influence on to later blocks, so only the first block needs it.
         self._influences: defaultdict[int, bytes] = defaultdict(bytes)
+        self._add_influence(0, b"owner" + _pack([request.adapter]) + request.cache_salt)
         media = [(int(item.positions[0]), item.key) for item in prompt.media]
         for start, key in media:
             self._add_influence(start, b"media" + key)

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from despina.engine.core.request import RankedToken, Request
+from despina.errors import DespinaError
 
 
 class Admission(NamedTuple):
@@ -19,14 +22,12 @@ class Admission(NamedTuple):
     cross_block_ids: Sequence[int] = ()
 
 
-class Chunk(NamedTuple):
-    seat: int
-    start: int
-    end: int
+Chunk = tuple[int, int, int]  # seat, start, end; a plain tuple, since each request makes one in each step
 
 
 @dataclass(slots=True)
 class StepPlan:
+    number: int = 0
     vacated: list[int] = field(default_factory=list)  # seats; applied before the admissions
     admissions: list[Admission] = field(default_factory=list)
     new_blocks: list[tuple[int, int]] = field(default_factory=list)  # (seat, block id)
@@ -39,4 +40,5 @@ class StepResult:
 
     token_ids: dict[int, int] = field(default_factory=dict)
     logprobs: dict[int, list[RankedToken]] = field(default_factory=dict)
-    failures: dict[int, str] = field(default_factory=dict)
+    embeddings: dict[int, np.ndarray] = field(default_factory=dict)
+    failures: dict[int, DespinaError] = field(default_factory=dict)

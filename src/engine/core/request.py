@@ -1,9 +1,12 @@
 """A request as the step loop sees it, and what the loop reports back. Plain data."""
 
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
+
+from despina.errors import DespinaError
 
 FinishReason = Literal["stop", "length", "repetition"]
 
@@ -18,6 +21,10 @@ class MediaItem:
     key: bytes  # a hash of the content and of the settings that it was processed with
     inputs: dict[str, np.ndarray]  # for the family's encoder
     positions: np.ndarray  # ascending: where its embeddings stand, in the prompt or among the cross keys
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(array.nbytes for array in self.inputs.values())
 
 
 class CrossView(NamedTuple):
@@ -54,6 +61,14 @@ class Prompt:
     def num_cross_keys(self) -> int:
         return self.cross.num_keys if self.cross else 0
 
+    @property
+    def all_media(self) -> list[MediaItem]:
+        return self.media + (self.cross.media if self.cross else [])
+
+    def with_media(self, change: Callable[[MediaItem], MediaItem]) -> "Prompt":
+        cross = self.cross and replace(self.cross, media=list(map(change, self.cross.media)))
+        return replace(self, media=list(map(change, self.media)), cross=cross)
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -73,6 +88,29 @@ class TokenFilter(NamedTuple):
     keep: bool = False  # only these may be chosen; otherwise all but these
 
 
+class LogitBias(NamedTuple):
+    token_ids: np.ndarray  # int64, each once
+    values: np.ndarray  # float32
+
+
+class GrammarMatcher(Protocol):
+    def next_bits(self, output_ids: np.ndarray, num_bytes: int) -> np.ndarray:
+        """A bit for each token that may follow."""
+
+
+@dataclass(frozen=True, slots=True)
+class TokenRules:
+    """Which tokens may be chosen, for the few requests that care."""
+
+    filters: tuple[TokenFilter | None, TokenFilter | None] = (None, None)  # for the first token, and the rest
+    bias: LogitBias | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    min_tokens: int = 0
+    end_token_ids: frozenset[int] = frozenset()  # banned before `min_tokens`
+    grammar: str | None = None  # in llguidance's format
+    matcher: GrammarMatcher | None = None  # the loop's side compiles it
+
+
 class RepetitionLimit(NamedTuple):
     pattern_sizes: range
     min_count: int
@@ -86,7 +124,11 @@ class Request:
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
     repetition_limit: RepetitionLimit | None = None
-    filters: tuple[TokenFilter | None, TokenFilter | None] = (None, None)  # for the first token, and the rest
+    rules: TokenRules | None = None
+    adapter: int = 0  # a LoRA adapter's number; 0 is the base model
+    embeds: bool = False  # report the last token's hidden state
+    # Only requests with the same salt share KV blocks. With one, they do even without prefix caching.
+    cache_salt: bytes = b""
 
 
 class RankedToken(NamedTuple):
@@ -100,8 +142,9 @@ class NewToken(NamedTuple):
     token_id: int
     logprobs: list[RankedToken] | None  # the chosen token, then the likeliest
     finish_reason: FinishReason | None
+    embedding: np.ndarray | None = None
 
 
 class StepOutput(NamedTuple):
     tokens: list[NewToken]
-    failures: dict[int, str]  # request id -> cause
+    failures: dict[int, DespinaError]  # by request id

@@ -2,13 +2,16 @@
 
 Admission stops at the first prompt that a step cannot finish. So only the newest running request is ever
 part-way through its prompt, and all the others decode, one token each, ahead of it.
+
+A step may be planned while the one before still runs. A request that turns out to have stopped then takes
+part in one more step, whose result is dropped.
 """
 
 from collections import deque
 from dataclasses import dataclass
 
 from despina.engine.core.block_pool import BlockPool
-from despina.engine.core.plan import Admission, Chunk, StepPlan, StepResult
+from despina.engine.core.plan import Admission, StepPlan, StepResult
 from despina.engine.core.request import NewToken, Prompt, Request, StepOutput
 from despina.engine.core.sequence import Sequence
 
@@ -22,6 +25,7 @@ class SchedulerLimits:
     prefix_caching: bool = True
     chunked_prefill: bool = True
     cross_block_size: int = 1  # cross keys in a block
+    num_adapter_slots: int = 0
 
     def num_cross_blocks(self, prompt: Prompt) -> int:
         return -(-prompt.num_cross_keys // self.cross_block_size)
@@ -54,6 +58,14 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._sequences or self._plan.vacated)
 
+    @property
+    def num_running(self) -> int:
+        return len(self._running)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
     def add(self, request: Request) -> None:
         sequence = self._sequences[request.id] = Sequence(request, self.limits.block_size)
         self._waiting.append(sequence)
@@ -68,22 +80,27 @@ class Scheduler:
             self._waiting.remove(sequence)
 
     def schedule(self) -> StepPlan:
-        """Plan a step. `update` must follow before any other call."""
-        budget = self.limits.token_budget
+        """Plan a step. At most one earlier plan may still await its `update`."""
+        budget, block_size, chunks = self.limits.token_budget, self.limits.block_size, self._plan.chunks
         may_stretch = True
         for sequence in list(self._running.values()):
-            if sequence.seat < 0 or not self._grow(sequence):
+            if sequence.seat < 0:  # preempted just now, as are all after it
                 break
-            start = sequence.num_computed
-            if start == len(sequence.token_ids) - 1:
-                self._plan.chunks.append(Chunk(sequence.seat, start, start + 1))
-                budget -= 1
-            else:
+            start = sequence.num_planned
+            if start < len(sequence.token_ids) - 1:
                 end = self._chunk_end(sequence, start, budget, may_stretch)
                 budget = self._plan_prefill(sequence, end, budget)
                 may_stretch = False
+            elif start + 1 < sequence.max_length:  # else its last token is under way
+                if start == len(sequence.block_ids) * block_size and not self._grow(sequence):
+                    break
+                sequence.num_planned = start + 1
+                chunks.append((sequence.seat, start, start + 1))
+                budget -= 1
         while self._waiting and self._free_seats and budget > 0:
             sequence = self._waiting[0]
+            if not self._has_slot_for(sequence.request.adapter):
+                break
             cached = self._cached_prefix(sequence)
             end = self._chunk_end(sequence, len(cached) * self.limits.block_size, budget, may_stretch)
             if end == len(cached) * self.limits.block_size or not self._admit(sequence, cached):
@@ -91,23 +108,28 @@ class Scheduler:
             # Cross keys cost an encoder run, so they count against further admissions.
             budget = self._plan_prefill(sequence, end, budget) - sequence.request.prompt.num_cross_keys
             may_stretch = False
-        plan, self._plan = self._plan, StepPlan()
+        plan, self._plan = self._plan, StepPlan(self._plan.number + 1)
         return plan
 
     def update(self, plan: StepPlan, result: StepResult) -> StepOutput:
-        output = StepOutput([], {})
-        for seat, _, end in plan.chunks:
-            sequence = self._running[seat]
+        output, block_size = StepOutput([], {}), self.limits.block_size
+        for seat, start, end in plan.chunks:
+            sequence = self._running.get(seat)
+            if sequence is None or sequence.first_step > plan.number:  # it has left its seat since
+                continue
             request_id = sequence.request.id
             if seat in result.failures:
                 output.failures[request_id] = result.failures[seat]
                 self.remove(request_id)
                 continue
-            self._advance(sequence, end)
+            if start // block_size < end // block_size:
+                self._publish(sequence, start // block_size, end)
             if (token_id := result.token_ids.get(seat)) is not None:
-                finish_reason = sequence.append(token_id)
-                output.tokens.append(NewToken(request_id, token_id, result.logprobs.get(seat), finish_reason))
-                if finish_reason:
+                reason, logprobs = sequence.append(token_id), result.logprobs.get(seat)
+                output.tokens.append(
+                    NewToken(request_id, token_id, logprobs, reason, result.embeddings.get(seat))
+                )
+                if reason:
                     self.remove(request_id)
         return output
 
@@ -126,11 +148,21 @@ class Scheduler:
 
     def _plan_prefill(self, sequence: Sequence, end: int, budget: int) -> int:
         """Returns the budget that is left for later prompts."""
-        self._plan.chunks.append(Chunk(sequence.seat, sequence.num_computed, end))
-        return budget - (end - sequence.num_computed) if end == len(sequence.token_ids) else 0
+        start, sequence.num_planned = sequence.num_planned, end
+        self._plan.chunks.append((sequence.seat, start, end))
+        return budget - (end - start) if end == len(sequence.token_ids) else 0
+
+    def _has_slot_for(self, adapter: int) -> bool:
+        if not adapter:
+            return True
+        in_use = {sequence.request.adapter for sequence in self._running.values()} - {0}
+        return adapter in in_use or len(in_use) < self.limits.num_adapter_slots
+
+    def _shares_blocks(self, sequence: Sequence) -> bool:
+        return self.limits.prefix_caching or bool(sequence.request.cache_salt)
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        if not self.limits.prefix_caching:
+        if not self._shares_blocks(sequence):
             return []
         # The last token is always computed: its logits are not cached.
         keys = sequence.block_keys.of_full_blocks(sequence.token_ids, len(sequence.token_ids) - 1)
@@ -143,10 +175,10 @@ class Scheduler:
         if (blocks := self.pool.acquire(num_new, cached)) is None:
             return False
         self._waiting.popleft()
-        sequence.seat = self._free_seats.pop()
+        sequence.seat, sequence.first_step = self._free_seats.pop(), self._plan.number
         sequence.block_ids, sequence.cross_block_ids = blocks[:num_blocks], blocks[num_blocks:]
-        sequence.num_computed = len(cached) * self.limits.block_size
-        self.counts.num_cached_tokens += sequence.num_computed
+        sequence.num_planned = len(cached) * self.limits.block_size
+        self.counts.num_cached_tokens += sequence.num_planned
         self._running[sequence.seat] = sequence
         self._plan.admissions.append(
             Admission(
@@ -156,9 +188,7 @@ class Scheduler:
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Make room for its newest token, at the cost of the newest requests. False if it is one of them."""
-        if len(sequence.token_ids) <= len(sequence.block_ids) * self.limits.block_size:
-            return True
+        """Add a block, at the cost of the newest requests. False if it is one of them."""
         while (blocks := self.pool.acquire(1, [])) is None:
             newest = next(reversed(self._running.values()))
             self._unseat(newest)
@@ -170,13 +200,10 @@ class Scheduler:
         self._plan.new_blocks.append((sequence.seat, blocks[0]))
         return True
 
-    def _advance(self, sequence: Sequence, num_computed: int) -> None:
-        size = self.limits.block_size
-        first_block, end_block = sequence.num_computed // size, num_computed // size
-        sequence.num_computed = num_computed
-        if self.limits.prefix_caching and first_block < end_block:
+    def _publish(self, sequence: Sequence, first_block: int, num_computed: int) -> None:
+        if self._shares_blocks(sequence):
             keys = sequence.block_keys.of_full_blocks(sequence.token_ids, num_computed)
-            for index in range(first_block, end_block):
+            for index in range(first_block, len(keys)):
                 self.pool.publish(sequence.block_ids[index], keys[index])
 
     def _unseat(self, sequence: Sequence) -> None:
@@ -184,5 +211,5 @@ class Scheduler:
         self._free_seats.append(sequence.seat)
         self._plan.vacated.append(sequence.seat)
         self.pool.release(sequence.block_ids + sequence.cross_block_ids)
-        sequence.seat, sequence.num_computed = -1, 0
+        sequence.seat = -1
         sequence.block_ids, sequence.cross_block_ids = [], []

@@ -9,12 +9,14 @@ class Sequence:
         self.request = request
         self.token_ids = list(request.prompt.token_ids)  # the prompt, then the output
         self.num_prompt_tokens = len(self.token_ids)
-        self.block_keys = BlockKeys(request.prompt, block_size)
+        self.max_length = self.num_prompt_tokens + request.max_tokens
+        self.block_keys = BlockKeys(request, block_size)
         # These hold while it runs.
         self.seat = -1
         self.block_ids: list[int] = []
         self.cross_block_ids: list[int] = []
-        self.num_computed = 0  # tokens whose KV is in the pool
+        self.first_step = 0  # the number of the plan that seated it
+        self.num_planned = 0  # tokens whose KV is in the pool, or will be after the steps under way
 
     @property
     def output_ids(self) -> list[int]:
@@ -24,7 +26,7 @@ class Sequence:
         self.token_ids.append(token_id)
         if token_id in self.request.stop_token_ids:
             return "stop"
-        if len(self.token_ids) - self.num_prompt_tokens >= self.request.max_tokens:
+        if len(self.token_ids) >= self.max_length:
             return "length"
         if self.request.repetition_limit and self._is_looping(*self.request.repetition_limit):
             return "repetition"
@@ -32,7 +34,9 @@ class Sequence:
 
     def _is_looping(self, pattern_sizes: range, min_count: int) -> bool:
         """Whether the output ends in one pattern, `min_count` times in a row."""
-        tokens = self.token_ids
+        tokens, rules = self.token_ids, self.request.rules
+        if rules and len(tokens) - self.num_prompt_tokens < rules.min_tokens:
+            return False
         for size in pattern_sizes:
             if size * min_count > len(tokens) - self.num_prompt_tokens:
                 break

@@ -70,7 +70,10 @@ class Decoder(nn.Module):
         """What transformers calls the last hidden state."""
         return self.project_out(hidden) if self.project_out else hidden
 
+    def head(self, hidden: Tensor) -> Tensor:
+        return (self.lm_head or self.embed_tokens)(self.head_input(hidden))
+
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = (self.lm_head or self.embed_tokens)(self.head_input(hidden)).float()
+        logits = self.head(hidden).float()
         cap = self.spec.logit_soft_cap
         return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)

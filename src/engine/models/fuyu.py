@@ -16,6 +16,8 @@ _START_OF_ANSWER = "<0x04>"
 
 
 class _Encoder(nn.Module):
+    stacks = True
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.vision_embed_tokens = nn.Linear(

@@ -26,6 +26,8 @@ def _in_order(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
 
 
 class _Encoder(nn.Module):
+    stacks = True
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         tower, connector = _TOWERS[config.model_type]
@@ -34,8 +36,8 @@ class _Encoder(nn.Module):
         self.vision_model.embeddings.position_embedding.register_forward_pre_hook(_in_order)
 
     def forward(self, pixel_values: Tensor) -> Tensor:
-        # [1, tiles, 3, side, side]. Each tile is resized to the full square, so no pixel needs a mask.
-        features = self.vision_model(pixel_values=pixel_values[0]).last_hidden_state
+        # [images, tiles, 3, side, side]. Each tile is resized to the full square, so no pixel needs a mask.
+        features = self.vision_model(pixel_values=pixel_values.flatten(0, 1)).last_hidden_state
         return self.connector(features).flatten(0, 1)
 
 

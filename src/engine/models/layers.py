@@ -1,6 +1,7 @@
 """The parts of a decoder layer. Parameters start empty, and are named as transformers names Llama's."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ class StepInputs:
     windowed_attention: AttentionBatch
     cross_attention: AttentionBatch | None  # None if no request of the step has cross keys
     runs_cross_mlp: Tensor
+    adapters: Tensor  # each token's LoRA adapter
 
 
 class LayerKV(NamedTuple):
@@ -43,12 +45,21 @@ class Linear(nn.Module):
         super().__init__()
         self.parts = out_size if isinstance(out_size, dict) else {}
         num_rows = sum(out_size.values()) if isinstance(out_size, dict) else out_size
+        self.in_size, self.out_size = in_size, num_rows
         self.weight = empty_parameter(num_rows, in_size)
         self.bias = empty_parameter(num_rows) if bias else None
         self.packed: Product | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         return self.packed(x) if self.packed else F.linear(x, self.weight, self.bias)
+
+    def product(self) -> Product:
+        return self.packed or partial(F.linear, weight=self.weight, bias=self.bias)
+
+    def stored_rows(self, path: str) -> dict[str, int]:
+        """The checkpoint's matrices that the module at `path` stacks, and their heights."""
+        parent = path.rpartition(".")[0]
+        return {f"{parent}.{part}": size for part, size in self.parts.items()} or {path: self.out_size}
 
 
 class Norm(nn.Module):

@@ -18,6 +18,7 @@ class _Encoder(nn.Module):
         super().__init__()
         self.vision_tower = AutoModel.from_config(config.vision_config, dtype=None)
         self.multi_modal_projector = LlavaMultiModalProjector(config)
+        self.stacks = config.vision_config.model_type != "pixtral"  # which masks a batch as one dense whole
         layers = config.vision_feature_layer
         self.layers = [layers] if isinstance(layers, int) else layers
         self.first_row = (
@@ -27,7 +28,7 @@ class _Encoder(nn.Module):
     def forward(self, pixel_values: Tensor) -> Tensor:
         states = self.vision_tower(pixel_values, output_hidden_states=True).hidden_states
         return self.multi_modal_projector(
-            torch.cat([states[layer][0, self.first_row :] for layer in self.layers], dim=-1)
+            torch.cat([states[layer][:, self.first_row :] for layer in self.layers], dim=-1).flatten(0, 1)
         )
 
 

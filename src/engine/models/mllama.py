@@ -17,6 +17,8 @@ _INPUTS = ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")
 
 
 class _Encoder(nn.Module):
+    stacks = True
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.vision_model = MllamaVisionModel(config.vision_config)
@@ -25,7 +27,7 @@ class _Encoder(nn.Module):
         )
 
     def forward(self, **inputs: Tensor) -> Tensor:
-        # [1, 1, tiles, patches, size]; the real tiles come first, then the padding ones.
+        # [images, 1, tiles, patches, size]; the real tiles come first, then the padding ones.
         return self.multi_modal_projector(self.vision_model(**inputs).last_hidden_state.flatten(0, 3))
 
 

@@ -15,13 +15,15 @@ from despina.engine.tokenizer import Tokenizer
 
 
 class _Encoder(nn.Module):
+    stacks = True
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.vision_tower = AutoModel.from_config(config.vision_config, dtype=None)
         self.multi_modal_projector = PaliGemmaMultiModalProjector(config)
 
     def forward(self, pixel_values: Tensor) -> Tensor:
-        return self.multi_modal_projector(self.vision_tower(pixel_values).last_hidden_state[0])
+        return self.multi_modal_projector(self.vision_tower(pixel_values).last_hidden_state.flatten(0, 1))
 
 
 class PaliGemma(VisionFamily):

@@ -15,8 +15,10 @@ from despina.engine.ops.interface import NormStyle
 
 
 class _Encoder(WhisperEncoder):
+    stacks = True
+
     def forward(self, input_features: Tensor) -> Tensor:
-        return super().forward(input_features).last_hidden_state[0]
+        return super().forward(input_features).last_hidden_state.flatten(0, 1)
 
 
 class Whisper(AudioFamily):

@@ -76,12 +76,21 @@ class Attend(Protocol):
         """`queries` and the result are contiguous [tokens, heads, head_size]."""
 
 
+class Truncate(Protocol):
+    def __call__(self, logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+        """Apply top-k, then top-p, in place: the rest become -inf. Ties with the last token kept stay.
+
+        `logits` is contiguous float32 [rows, vocabulary], and each row's largest is 0. `top_k` is int32.
+        """
+
+
 @dataclass(frozen=True)
 class Ops:
     norm: Norm
     activate: Activate
     rotate_and_store: RotateAndStore
     attend: Attend
+    truncate: Truncate
     # From a weight and a bias to their product with [tokens, size], in a faster layout; or to None.
     pack_linear: Callable[[Tensor, Tensor | None], Product | None] | None = None
     capturable: bool = False  # no op waits for the device, so a step can be a CUDA graph

@@ -117,6 +117,17 @@ def _probe_attend(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     return [mixed, short, run([[(3, 530)]]), run([[(0, 0)], [(0, 257)]])]  # a GPU splits the last two
 
 
+def _probe_truncate(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+    size = 4112
+    limits = [(size, 1.0), (1, 1.0), (40, 0.8), (size, 0.6), (size, 1e-9), (9, 1.0)]
+    logits = (12 * inputs.normal(len(limits), size).float()).round() / 4  # with many ties
+    logits[-1, 5:] = -torch.inf
+    logits -= logits.amax(dim=-1, keepdim=True)
+    top_p = logits.new_tensor([share for _, share in limits])
+    ops.truncate(logits, inputs.integers([count for count, _ in limits]), top_p)
+    return [logits]
+
+
 def _probe_pack_linear(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     results = []
     for storage in (torch.float32, torch.bfloat16, torch.float16):
@@ -132,6 +143,7 @@ PROBES: dict[str, Callable[[Ops, _Inputs], list[Tensor]]] = {
     "activate": _probe_activate,
     "rotate_and_store": _probe_rotate_and_store,
     "attend": _probe_attend,
+    "truncate": _probe_truncate,
 }
 
 

@@ -98,4 +98,13 @@ def attend(
     return output
 
 
-REFERENCE_OPS = Ops(norm, activate, rotate_and_store, attend)
+def truncate(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+    best = logits.sort(dim=-1, descending=True).values
+    within_k = best >= best.gather(1, top_k.long()[:, None] - 1)
+    probabilities = best.masked_fill(~within_k, -torch.inf).softmax(dim=-1)
+    within_p = (probabilities.cumsum(dim=-1) - probabilities < top_p[:, None]) | (top_p[:, None] >= 1)
+    num_kept = (within_k & within_p).sum(dim=-1, keepdim=True).clamp(min=1)
+    logits.masked_fill_(logits < best.gather(1, num_kept - 1), -torch.inf)
+
+
+REFERENCE_OPS = Ops(norm, activate, rotate_and_store, attend, truncate)

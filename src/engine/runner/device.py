@@ -1,8 +1,6 @@
-"""Choosing the device and the number type, and moving arrays there."""
+"""Choosing the device and the number type."""
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from despina.errors import LoadError
 
@@ -35,14 +33,3 @@ def choose_dtype(name: str, stored: torch.dtype | None, device: torch.device) ->
         return torch.float32  # most CPUs multiply 16-bit matrices several times slower
     has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
-
-
-def upload(array: np.ndarray, device: torch.device, into: Tensor | None = None) -> Tensor:
-    """Copy without waiting for the device. With `into`, to the start of that buffer, which is returned."""
-    tensor = torch.from_numpy(array)
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()  # torch keeps the pinned copy until the transfer is over
-    if into is None:
-        return tensor.to(device, non_blocking=True)
-    into[: len(tensor)].copy_(tensor, non_blocking=True)
-    return into

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from despina.engine.runner.adapters import Adapters
 from despina.engine.runner.kv_pool import KVPool
-from despina.engine.runner.layout import StepArrays, StepBounds, step_inputs
+from despina.engine.runner.layout import StepArrays, StepBounds, step_inputs, with_sampled_tokens
+from despina.engine.runner.transfer import Transfer
 from despina.engine.runner.weights import Model
 
 # Takes a step, and returns what repeats its work on the same memory.
@@ -46,11 +48,19 @@ class DecodeGraphs:
     """A graph for each of some batch sizes. A step is padded to the next one."""
 
     def __init__(
-        self, model: Model, pool: KVPool, num_seats: int, context_length: int, record: Recorder
+        self,
+        model: Model,
+        pool: KVPool,
+        transfer: Transfer,
+        sampled: Tensor,
+        context_length: int,
+        adapters: Adapters | None,
+        record: Recorder,
     ) -> None:
         self._model, self._pool, self._context_length = model, pool, context_length
         self._scratch_slot = pool.scratch_block * pool.block_size
-        self._sizes = graph_sizes(num_seats)
+        self._sizes = graph_sizes(len(sampled))
+        self._transfer, self._sampled, self._adapters = transfer, sampled, adapters
         self.max_rows = self._sizes[-1]
         max_block_ids = self.max_rows * -(-context_length // pool.block_size) + pool.max_cross_pages
         buffer_size = StepArrays.buffer_size(self.max_rows, max_block_ids)
@@ -59,16 +69,21 @@ class DecodeGraphs:
         self._hidden = torch.zeros(self.max_rows, hidden_size, dtype=model.dtype, device=model.device)
         # Largest first, so that the others fit in its memory.
         sizes = tqdm(self._sizes[::-1], desc="Capturing CUDA graphs", unit="graph", mininterval=1)
-        self._replays = {size: record(self._step(size)) for size in sizes}
+        kinds = (True, False) if adapters else (False,)  # a step of the base model alone skips LoRA
+        self._replays = {(size, kind): record(self._step(size, kind)) for size in sizes for kind in kinds}
+        transfer.download([])()  # the first step may reuse the buffers that these uploads went through
 
-    def _step(self, size: int) -> Callable[[], None]:
-        tensors = StepArrays.of_padding(size, self._scratch_slot).send(self._model.device, self._buffer)
+    def _step(self, size: int, is_adapted: bool) -> Callable[[], None]:
+        tensors = StepArrays.of_padding(size, self._scratch_slot).send(self._transfer, self._buffer)
         max_cross_keys = self._pool.max_cross_pages * self._pool.block_size
         inputs = step_inputs(tensors, StepBounds(size, 1, self._context_length, max_cross_keys))
         decoder = self._model.decoder
 
         def step() -> None:
-            self._hidden[:size].copy_(decoder(decoder.embed(inputs.token_ids), inputs, self._pool.layers))
+            if self._adapters:
+                self._adapters.select(inputs.adapters if is_adapted else None)
+            embeddings = decoder.embed(with_sampled_tokens(inputs.token_ids, self._sampled))
+            self._hidden[:size].copy_(decoder(embeddings, inputs, self._pool.layers))
 
         return step
 
@@ -76,6 +91,6 @@ class DecodeGraphs:
         """The hidden states [rows, hidden]. They hold until the next call."""
         num_rows = len(arrays.token_ids)
         size = self._sizes[bisect_left(self._sizes, num_rows)]
-        arrays.padded(size, self._scratch_slot).send(self._model.device, self._buffer)
-        self._replays[size]()
+        arrays.padded(size, self._scratch_slot).send(self._transfer, self._buffer)
+        self._replays[size, bool(arrays.adapters.any())]()
         return self._hidden[:num_rows]

@@ -1,7 +1,7 @@
 """From a plan's chunks to the decoder's inputs: arrays built on the host, sent in one transfer."""
 
 from dataclasses import dataclass, fields
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from despina.engine.core.plan import Chunk
-from despina.engine.core.request import CrossView, Span
+from despina.engine.core.request import CrossView, MediaItem, Span
 from despina.engine.models.layers import StepInputs
 from despina.engine.ops.interface import AttentionBatch
-from despina.engine.runner.device import upload
 from despina.engine.runner.seats import Seats
+from despina.engine.runner.transfer import Transfer
 
 _ALIGNMENT = 4  # of each array, in int32: Triton compiles a kernel anew for an unaligned pointer
 
@@ -32,6 +32,10 @@ class PromptChunk(NamedTuple):
             *(min(max(position, self.start), self.end) + self.row_offset for position in (start, end))
         )
 
+    def reaches(self, item: MediaItem) -> bool:
+        first, end = item.positions.searchsorted([self.start, self.end])
+        return bool(first < end)
+
 
 @dataclass
 class StepArrays:
@@ -44,6 +48,7 @@ class StepArrays:
     cross_starts: np.ndarray
     cross_ends: np.ndarray
     runs_cross_mlp: np.ndarray
+    adapters: np.ndarray
     position_shifts: np.ndarray  # [tokens, 3], flat
     query_starts: np.ndarray  # [seqs + 1]
     table_starts: np.ndarray  # [seqs]
@@ -67,14 +72,14 @@ class StepArrays:
             getattr(padded, name)[: len(array)] = array
         return padded
 
-    def send(self, device: torch.device, into: Tensor | None = None) -> dict[str, Tensor]:
+    def send(self, transfer: Transfer, into: Tensor | None = None) -> dict[str, Tensor]:
         """Views of one device buffer. `block_ids` runs on to the buffer's end."""
         arrays = vars(self)
         offsets = [0, *accumulate(-(-len(array) // _ALIGNMENT) * _ALIGNMENT for array in arrays.values())]
         packed = np.zeros(offsets[-1], np.int32)
         for array, offset in zip(arrays.values(), offsets, strict=False):
             packed[offset : offset + len(array)] = array
-        buffer = upload(packed, device, into)
+        buffer = transfer.upload(packed, into)
         return {
             name: buffer[offset:] if name == "block_ids" else buffer[offset : offset + len(array)]
             for (name, array), offset in zip(arrays.items(), offsets, strict=False)
@@ -118,14 +123,20 @@ def step_inputs(tensors: dict[str, Tensor], bounds: StepBounds) -> StepInputs:
         attention("window_starts", "key_ends", "table_starts", bounds.max_keys),
         cross if bounds.max_cross_keys else None,
         tensors["runs_cross_mlp"],
+        tensors["adapters"],
     )
+
+
+def with_sampled_tokens(token_ids: Tensor, sampled: Tensor) -> Tensor:
+    """Put each seat's latest token, which has not left the device, in the place of `~seat`."""
+    return torch.where(token_ids < 0, sampled.index_select(0, (~token_ids).clamp(min=0)), token_ids)
 
 
 class StepLayout:
     """One step's rows: first the sequences with a single token, then the longer chunks."""
 
     def __init__(self, chunks: list[Chunk], table: Seats, block_size: int, window: int | None) -> None:
-        seats, starts, ends = np.array(chunks, np.int32).T
+        seats, starts, ends = np.fromiter(chain.from_iterable(chunks), np.int32).reshape(-1, 3).T
         order = np.argsort(ends - starts > 1, kind="stable")
         seats, starts, ends = seats[order], starts[order], ends[order]
         counts = ends - starts
@@ -147,6 +158,7 @@ class StepLayout:
             cross_starts=cross_starts,
             cross_ends=cross_ends,
             runs_cross_mlp=runs_cross_mlp,
+            adapters=table.adapters[row_seats],
             position_shifts=table.last_position_shifts[row_seats].ravel(),
             query_starts=query_starts,
             table_starts=table_starts,
@@ -170,10 +182,6 @@ class StepLayout:
             int((counts == 1).sum()), int(counts.max()), int(ends.max()), int(cross_ends.max())
         )
 
-    @property
-    def is_plain_decode(self) -> bool:
-        return self.bounds.max_queries == 1 and not self.prompt_chunks
-
     def _open_two_way_spans(self, chunk: PromptChunk, spans: list[Span]) -> None:
         """A token in such a span sees all of it, whatever the window."""
         for start, end in spans:
@@ -186,5 +194,5 @@ class StepLayout:
             rows, arrays = chunk.rows(view.position, following.position), self.arrays
             arrays.cross_starts[rows], arrays.cross_ends[rows], arrays.runs_cross_mlp[rows] = view[1:]
 
-    def inputs(self, device: torch.device) -> StepInputs:
-        return step_inputs(self.arrays.send(device), self.bounds)
+    def inputs(self, transfer: Transfer) -> StepInputs:
+        return step_inputs(self.arrays.send(transfer), self.bounds)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from despina.engine.core.plan import Admission, Chunk, StepPlan
+from despina.engine.core.plan import Admission, StepPlan
 from despina.engine.core.request import Prompt, Request, Sampling
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, PlacedMedia
@@ -26,14 +26,23 @@ def cpu_pool_bytes() -> int:
     return min(_CPU_POOL_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
 
 
+def gpu_share(utilization: float, num_instances: int) -> float:
+    """As in vLLM, the setting is each instance's own. Where that cannot fit, they divide it."""
+    return utilization if utilization * num_instances <= 0.98 else utilization / num_instances
+
+
+def largest_media_prompt(family: MediaFamily, settings: Settings) -> Prompt:
+    largest = family.largest_item(family.default_options(settings))
+    return family.assemble(largest.token_ids, [PlacedMedia(b"largest", 0, largest)])
+
+
 def heaviest_step(family: Family, settings: Settings, token_budget: int, context_length: int) -> StepPlan:
     """The token budget, shared by as many sampled requests as may run, plus what may come on top of it."""
     num_seats = min(settings.max_num_seqs, token_budget)
     share = min(-(-token_budget // num_seats), context_length - 1)
     prompts = [Prompt([0] * share)] * num_seats
     if isinstance(family, MediaFamily) and settings.media_limit(family.modality) > 0:
-        largest = family.largest_item(family.default_options(settings))
-        prompt = family.assemble(largest.token_ids, [PlacedMedia(b"largest", 0, largest)])
+        prompt = largest_media_prompt(family, settings)
         prompts.append(replace(prompt, token_ids=prompt.token_ids[: context_length - 1], two_way_spans=[]))
     if family.two_way_prompt or not settings.enable_chunked_prefill:
         prompts.append(Prompt([0] * (context_length - 1)))
@@ -46,14 +55,19 @@ def heaviest_step(family: Family, settings: Settings, token_budget: int, context
         plan.admissions.append(
             Admission(seat, Request(seat, prompt, 1, _COSTLIEST_SAMPLING), [], blocks, cross_blocks)
         )
-        plan.chunks.append(Chunk(seat, 0, len(prompt.token_ids)))
+        plan.chunks.append((seat, 0, len(prompt.token_ids)))
     return plan
 
 
-def rehearse(model: Model, plan: StepPlan, block_size: int) -> None:
-    """Run `plan` on a pool of one block."""
-    longest = max(chunk.end for chunk in plan.chunks)
-    result = Runner(model, 1, block_size, len(plan.chunks), longest + 1).execute(plan)
+def rehearse(model: Model, plan: StepPlan, block_size: int, runner_type: type[Runner] = Runner) -> None:
+    """Run `plan` on a pool of one block, then the largest batch of its media."""
+    runner = runner_type(model, 1, block_size, len(plan.chunks), max(end for _, _, end in plan.chunks) + 1)
+    result = runner.execute(plan)
+    media = [item for admission in plan.admissions for item in admission.request.prompt.all_media]
+    for item in media if model.encoder else ():
+        batch = [(0, replace(item, key=b"%d" % n)) for n in range(runner.encoder_cache.batch_size(item))]
+        with torch.inference_mode():
+            runner.encoder_cache.fetch(batch, result.failures)
     if result.failures:
         raise LoadError(f"on the largest media item, {next(iter(result.failures.values()))}")
 
@@ -73,11 +87,13 @@ class GpuProfile:
         return room - self.activations - _GPU_RESERVE_BYTES - (ENCODER_CACHE_BYTES if has_encoder else 0)
 
 
-def profile_gpu(model: Model, plan: StepPlan, block_size: int) -> GpuProfile:
+def profile_gpu(
+    model: Model, plan: StepPlan, block_size: int, runner_type: type[Runner] = Runner
+) -> GpuProfile:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     try:
-        rehearse(model, plan, block_size)
+        rehearse(model, plan, block_size, runner_type)
     except torch.OutOfMemoryError as error:
         raise LoadError(
             "the heaviest step does not fit the GPU beside the weights; "

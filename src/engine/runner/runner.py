@@ -1,89 +1,159 @@
-"""Carries out one plan: inputs, media, decoder, sampler."""
+"""Carries out plans: inputs, media, decoder, sampler."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from despina.engine.core.plan import StepPlan, StepResult
-from despina.engine.runner.device import upload
+from despina.engine.core.request import MediaItem
+from despina.engine.runner.adapters import Adapters
 from despina.engine.runner.encoder_cache import EncoderCache
 from despina.engine.runner.graphs import DecodeGraphs, Recorder
 from despina.engine.runner.kv_pool import KVPool
-from despina.engine.runner.layout import StepLayout
-from despina.engine.runner.sampler import sample
+from despina.engine.runner.layout import StepLayout, with_sampled_tokens
+from despina.engine.runner.sampler import Sampler, ranked_tokens
 from despina.engine.runner.seats import Seats
+from despina.engine.runner.transfer import Transfer
 from despina.engine.runner.weights import Model
-from despina.errors import describe
-
-logger = logging.getLogger(__name__)
-
-
-@contextmanager
-def _failing_alone(seat: int, failures: dict[int, str]) -> Iterator[None]:
-    """The seat's rows go through the step with the others, and the scheduler then drops them."""
-    try:
-        yield
-    except Exception as error:
-        failures[seat] = f"the media encoder failed: {describe(error)}"
-        logger.exception("The media encoder failed")
+from despina.errors import DespinaError
 
 
 class Runner:
     def __init__(
-        self, model: Model, num_blocks: int, block_size: int, num_seats: int, context_length: int
+        self,
+        model: Model,
+        num_blocks: int,
+        block_size: int,
+        num_seats: int,
+        context_length: int,
+        adapters: Adapters | None = None,
     ) -> None:
-        self.model = model
+        self.model, self.adapters, self.context_length = model, adapters, context_length
+        self.transfer = Transfer(model.device)
         self.pool = KVPool(model.decoder.spec, num_blocks, block_size, model.device, model.dtype)
-        self.seats = Seats(num_seats, context_length, block_size)
-        self.encoder_cache = EncoderCache(model)
+        self.seats = Seats(num_seats, context_length, block_size, self.pool.cross_pages)
+        self.sampler = Sampler(self.seats, self.transfer, model.ops)
+        self.encoder_cache = EncoderCache(model, self.transfer)
         self.graphs: DecodeGraphs | None = None
+        self._sampled = torch.zeros(num_seats, dtype=torch.int32, device=model.device)  # each seat's latest
+        self._collect: Callable[[], StepResult] = StepResult
 
     @torch.inference_mode()
     def capture_graphs(self, record: Recorder) -> None:
-        num_seats, context_length = self.seats.token_ids.shape
-        self.graphs = DecodeGraphs(self.model, self.pool, num_seats, context_length, record)
+        self.graphs = DecodeGraphs(
+            self.model, self.pool, self.transfer, self._sampled, self.context_length, self.adapters, record
+        )
+
+    def execute(self, plan: StepPlan) -> StepResult:
+        self.launch(plan)
+        return self.collect()
 
     @torch.inference_mode()
-    def execute(self, plan: StepPlan) -> StepResult:
-        result = StepResult()
-        self._seat(plan, result.failures)
-        if not plan.chunks:
-            return result
-        layout = StepLayout(plan.chunks, self.seats, self.pool.block_size, self.model.decoder.spec.window)
-        hidden = self._forward(layout, result.failures)
-        if len(seats := layout.sampled_seats):
-            # Logits only for the rows that are sampled: a prompt's would take gigabytes.
-            if len(seats) < len(hidden):
-                hidden = hidden[upload(layout.sampled_rows, hidden.device)]
-            sampled = sample(self.model.decoder.logits(hidden), self.seats, seats)
-            token_ids = sampled.token_ids.cpu().numpy()  # the step's one wait for the device
-            self.seats.append(seats, token_ids)
-            result.token_ids = dict(zip(seats.tolist(), token_ids.tolist(), strict=True))
-            ranked = sampled.ranked_tokens(self.seats.sampling["num_logprobs"][seats])
-            result.logprobs = {int(seats[row]): tokens for row, tokens in ranked.items()}
-        return result
+    def launch(self, plan: StepPlan) -> StepResult:
+        """Start a step, and return the result of the one before.
 
-    def _seat(self, plan: StepPlan, failures: dict[int, str]) -> None:
+        The decoder is queued before that result is awaited, so the device is never idle. The sampler is
+        queued after it, so penalties and grammars know every token.
+        """
+        self.transfer.next_step()
         self.seats.apply(plan)
-        for seat, request, _, _, cross_block_ids in plan.admissions:
-            self.seats.cross_pages.assign(seat, self.pool.cross_pages(cross_block_ids))
-            with _failing_alone(seat, failures):
-                for item in request.prompt.cross.media if request.prompt.cross else ():
-                    slots = self.seats.cross_pages.slots(seat, item.positions, self.pool.block_size)
-                    features = self.encoder_cache.embeddings_of(item)
-                    self.model.decoder.store_cross_keys(
-                        features, upload(slots, features.device), self.pool.layers
-                    )
+        if self.adapters and plan.admissions:
+            self.adapters.hold(set(self.seats.adapters.tolist()))
+        if not plan.chunks:
+            return self.collect()
+        layout = StepLayout(plan.chunks, self.seats, self.pool.block_size, self.model.decoder.spec.window)
+        result = StepResult()
+        hidden = self._forward(plan, layout, result.failures)
+        # Logits only for the rows that are sampled: a prompt's would take gigabytes.
+        if len(layout.sampled_seats) < len(hidden):
+            hidden = hidden[self.transfer.upload(layout.sampled_rows)]
+        logits = self.model.decoder.logits(hidden)
+        previous = self.collect()
+        self._collect = self._sample(hidden, logits, layout.sampled_seats, result)
+        return previous
 
-    def _forward(self, layout: StepLayout, failures: dict[int, str]) -> Tensor:
-        if self.graphs and layout.is_plain_decode and layout.bounds.num_decodes <= self.graphs.max_rows:
+    def collect(self) -> StepResult:
+        """Wait for the step that was launched last."""
+        collect, self._collect = self._collect, StepResult
+        return collect()
+
+    def _forward(self, plan: StepPlan, layout: StepLayout, failures: dict[int, DespinaError]) -> Tensor:
+        decoder, upload = self.model.decoder, self.transfer.upload
+        is_plain_decode = layout.bounds.max_queries == 1 and not (plan.admissions or layout.prompt_chunks)
+        if is_plain_decode and self.graphs and len(plan.chunks) <= self.graphs.max_rows:
             return self.graphs.run(layout.arrays)
-        inputs = layout.inputs(self.model.device)
-        embeddings = self.model.decoder.embed(inputs.token_ids)
-        for chunk in layout.prompt_chunks:
-            with _failing_alone(chunk.seat, failures):
-                self.encoder_cache.overlay(embeddings, chunk, self.seats.prompts[chunk.seat])
-        return self.model.decoder(embeddings, inputs, self.pool.layers)
+        cross = [
+            (seat, item)
+            for seat, request, *_ in plan.admissions
+            if request.prompt.cross
+            for item in request.prompt.cross.media
+        ]
+        inline = [
+            (chunk, item)
+            for chunk in layout.prompt_chunks
+            for item in self.seats.prompts[chunk.seat].media
+            if chunk.reaches(item)
+        ]
+        # A seat whose media fail goes through the step with the others, and the scheduler then drops it.
+        encoded = self._encode(cross + [(chunk.seat, item) for chunk, item in inline], failures)
+        for seat, item in cross:
+            if seat not in failures:
+                slots = self.seats.cross_pages.slots(seat, item.positions, self.pool.block_size)
+                self._select(np.full(len(slots), self.seats.adapters[seat]))
+                decoder.store_cross_keys(encoded[item.key], upload(slots), self.pool.layers)
+        inputs = layout.inputs(self.transfer)
+        embeddings = decoder.embed(with_sampled_tokens(inputs.token_ids, self._sampled))
+        for chunk, item in inline:
+            if chunk.seat not in failures:
+                first, end = item.positions.searchsorted([chunk.start, chunk.end])
+                embeddings[upload(item.positions[first:end] + chunk.row_offset)] = encoded[item.key][
+                    first:end
+                ]
+        self._select(layout.arrays.adapters)
+        return decoder(embeddings, inputs, self.pool.layers)
+
+    def _select(self, row_adapters: np.ndarray) -> None:
+        if self.adapters:
+            self.adapters.select(self.transfer.upload(row_adapters) if row_adapters.any() else None)
+
+    def _encode(
+        self, wanted: list[tuple[int, MediaItem]], failures: dict[int, DespinaError]
+    ) -> dict[bytes, Tensor]:
+        return self.encoder_cache.fetch(wanted, failures)
+
+    def _choose(
+        self, logits: Tensor, seats: np.ndarray, failures: dict[int, DespinaError]
+    ) -> tuple[Tensor, list[Tensor]]:
+        return self.sampler.sample(logits, seats, failures)
+
+    def _sample(
+        self, hidden: Tensor, logits: Tensor, seats: np.ndarray, result: StepResult
+    ) -> Callable[[], StepResult]:
+        """Returns what waits for the tokens, and completes `result`."""
+        token_ids, ranking = self._choose(logits, seats, result.failures)
+        self._sampled[self.transfer.upload(seats)] = token_ids.int()
+        positions = self.seats.await_tokens(seats)
+        num_logprobs = self.seats.sampling["num_logprobs"][seats]
+        pooled = np.flatnonzero(self.seats.embeds[seats])
+        vectors = (
+            [self.model.decoder.head_input(hidden[self.transfer.upload(pooled)]).float()]
+            if len(pooled)
+            else []
+        )
+        wait = self.transfer.download([token_ids, *ranking, *vectors])
+
+        def collect() -> StepResult:
+            chosen, *others = wait()
+            self.seats.fill_tokens(seats, positions, chosen)
+            result.token_ids = dict(zip(seats.tolist(), chosen.tolist(), strict=True))
+            if vectors:
+                result.embeddings = dict(zip(seats[pooled].tolist(), others.pop(), strict=True))
+            if ranking:
+                asking = num_logprobs >= 0
+                ranked = ranked_tokens(num_logprobs[asking], *others)
+                result.logprobs = dict(zip(seats[asking].tolist(), ranked, strict=True))
+            return result
+
+        return collect

@@ -1,122 +1,123 @@
 """Chooses the next token of a whole batch. Each stage runs only on the rows that ask for it."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from despina.engine.core.request import RankedToken
-from despina.engine.runner.device import upload
+from despina.engine.ops.interface import Ops
 from despina.engine.runner.noise import draw
 from despina.engine.runner.seats import Seats
+from despina.engine.runner.token_mask import allowed_bits
+from despina.engine.runner.transfer import Transfer
+from despina.errors import DespinaError, InvalidRequest
+
+_BIT_VALUES = 1 << np.arange(8, dtype=np.uint8)
 
 
-class Sampled(NamedTuple):
-    """On the device, so that nothing has waited for it yet."""
-
-    token_ids: Tensor  # [rows]
-    logprob_rows: np.ndarray  # [asking]
-    ranked_ids: Tensor | None = None  # [asking, 1 + most asked for]: the chosen token, then the likeliest
-    logprobs: Tensor | None = None  # the same shape
-    chosen_ranks: Tensor | None = None  # [asking]
-
-    def ranked_tokens(self, num_asked: np.ndarray) -> dict[int, list[RankedToken]]:
-        """By row, on the host. The chosen token is listed once."""
-        if self.ranked_ids is None or self.logprobs is None or self.chosen_ranks is None:
-            return {}
-        columns = (self.logprob_rows, self.ranked_ids, self.logprobs, self.chosen_ranks)
-        result = {}
-        for row, ids, logprobs, rank in zip(*(column.tolist() for column in columns), strict=True):
-            top = [
-                RankedToken(ids[n], logprobs[n], n) for n in range(1, num_asked[row] + 1) if ids[n] != ids[0]
-            ]
-            result[row] = [RankedToken(ids[0], logprobs[0], rank), *top]
-        return result
+def ranked_tokens(
+    num_asked: np.ndarray, token_ids: np.ndarray, logprobs: np.ndarray, chosen_ranks: np.ndarray
+) -> list[list[RankedToken]]:
+    """From a ranking that has reached the host. The chosen token is listed once."""
+    columns = (column.tolist() for column in (num_asked, token_ids, logprobs, chosen_ranks))
+    return [
+        [
+            RankedToken(ids[0], values[0], rank),
+            *(RankedToken(ids[n], values[n], n) for n in range(1, count + 1) if ids[n] != ids[0]),
+        ]
+        for count, ids, values, rank in zip(*columns, strict=True)
+    ]
 
 
-def _column(options: np.ndarray, name: str, device: torch.device) -> Tensor:
-    return upload(options[name].copy(), device)[:, None]
+class Sampler:
+    def __init__(self, table: Seats, transfer: Transfer, ops: Ops) -> None:
+        self._table, self._upload, self._ops = table, transfer.upload, ops
 
+    def sample(
+        self, logits: Tensor, seats: np.ndarray, failures: dict[int, DespinaError]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The tokens, and the ranking of the rows that ask for one. Nothing waits for the device.
 
-def _penalised(logits: Tensor, table: Seats, seats: np.ndarray) -> Tensor:
-    """Repetition counts the prompt and the output; presence and frequency count the output alone."""
-    device, vocab_size, options = logits.device, logits.shape[1], table.sampling[seats]
-    positions = np.arange(table.num_tokens[seats].max())
-    token_ids = table.token_ids[seats, : len(positions)].astype(np.int64)
-    # One spare column takes the padding, and tokens that the head has no row for.
-    token_ids[(positions >= table.num_tokens[seats, None]) | (token_ids > vocab_size)] = vocab_size
-    is_output = (positions >= table.num_prompt_tokens[seats, None]).astype(np.float32)
-    indices, zeros = upload(token_ids, device), logits.new_zeros(len(seats), vocab_size + 1)
-    seen = zeros.scatter(1, indices, 1.0)[:, :-1] > 0
-    counts = zeros.scatter_add(1, indices, upload(is_output, device))[:, :-1]
-    repetition = _column(options, "repetition_penalty", device)
-    logits = torch.where(seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
-    logits -= counts * _column(options, "frequency_penalty", device)
-    return logits - (counts > 0) * _column(options, "presence_penalty", device)
+        `logits` is float32 [seats, vocabulary], and is overwritten. The stages are in vLLM's order.
+        """
+        table, upload = self._table, self._upload
+        options = table.sampling[seats]
+        asking = np.flatnonzero(options["num_logprobs"] >= 0)
+        logprobs = logits[upload(asking)].log_softmax(dim=-1) if len(asking) else None
 
+        if table.rules:
+            self._apply_rules(logits, seats, failures)
+        has_penalty = (options["presence_penalty"] != 0) | (options["frequency_penalty"] != 0)
+        if len(penalised := np.flatnonzero(has_penalty | (options["repetition_penalty"] != 1))):
+            rows = upload(penalised)
+            logits[rows] = self._penalised(logits[rows], seats[penalised])
 
-def _filter(logits: Tensor, table: Seats, seats: np.ndarray) -> None:
-    has_output = table.num_tokens[seats] > table.num_prompt_tokens[seats]
-    numbers = table.filter_numbers[seats, has_output.astype(int)]
-    for token_filter, number in table.filters.items():
-        if token_filter and (is_filtered := numbers == number).any():
-            is_banned = np.full(logits.shape[1], token_filter.keep)
-            is_banned[[id_ for id_ in token_filter.token_ids if id_ < len(is_banned)]] = not token_filter.keep
-            rows, columns = upload(is_filtered, logits.device), upload(is_banned, logits.device)
-            logits.masked_fill_(rows[:, None] & columns, -torch.inf)
+        token_ids = logits.argmax(dim=-1)
+        if len(drawing := np.flatnonzero(options["temperature"] > 0)):
+            rows = upload(drawing)
+            steps = (table.num_tokens - table.num_prompt_tokens)[seats[drawing]].astype(np.int64)
+            shaped = self.shaped(logits[rows], options[drawing])
+            token_ids[rows] = draw(shaped, upload(options["seed"][drawing]), upload(steps))
 
+        if logprobs is None:
+            return token_ids, []
+        likeliest = logprobs.topk(int(options["num_logprobs"].max()), dim=-1).indices
+        ranked_ids = torch.cat([token_ids[upload(asking), None], likeliest], dim=1)
+        ranked_logprobs = logprobs.gather(1, ranked_ids)
+        return token_ids, [ranked_ids, ranked_logprobs, (logprobs > ranked_logprobs[:, :1]).sum(dim=-1) + 1]
 
-def _truncated(logits: Tensor, options: np.ndarray) -> Tensor:
-    """Top-k, then top-p. Ties with the last token kept are kept too."""
-    device, vocab_size = logits.device, logits.shape[1]
-    top_k = np.where(options["top_k"] > 0, options["top_k"].clip(max=vocab_size), vocab_size)
-    best = logits.topk(int(top_k.max()), dim=-1).values
-    within_k = torch.arange(best.shape[1], device=device) < upload(top_k, device)[:, None]
-    probabilities = best.masked_fill(~within_k, -torch.inf).softmax(dim=-1)
-    top_p = _column(options, "top_p", device)
-    within_p = (probabilities.cumsum(dim=-1) - probabilities < top_p) | (top_p >= 1)
-    num_kept = (within_k & within_p).sum(dim=-1, keepdim=True).clamp(min=1)
-    return logits.masked_fill(logits < best.gather(1, num_kept - 1), -torch.inf)
+    def shaped(self, logits: Tensor, options: np.ndarray) -> Tensor:
+        """Temperature, min-p, top-k and top-p."""
+        logits = (logits - logits.amax(dim=-1, keepdim=True)) / self._column(options, "temperature")
+        if options["min_p"].any():
+            logits.masked_fill_(logits < self._column(options, "min_p").log(), -torch.inf)
+        vocab_size = logits.shape[1]
+        top_k = np.where(options["top_k"] > 0, options["top_k"].clip(max=vocab_size), vocab_size)
+        if ((top_k < vocab_size) | (options["top_p"] < 1)).any():
+            self._ops.truncate(
+                logits, self._upload(top_k.astype(np.int32)), self._column(options, "top_p")[:, 0]
+            )
+        return logits
 
+    def _column(self, options: np.ndarray, name: str) -> Tensor:
+        return self._upload(options[name].copy())[:, None]
 
-def shaped_logits(logits: Tensor, options: np.ndarray) -> Tensor:
-    """Temperature, min-p, top-k and top-p, in vLLM's order."""
-    device = logits.device
-    logits = (logits - logits.amax(dim=-1, keepdim=True)) / _column(options, "temperature", device)
-    if options["min_p"].any():
-        logits.masked_fill_(logits < _column(options, "min_p", device).log(), -torch.inf)
-    if len(cut := np.flatnonzero((options["top_k"] > 0) | (options["top_p"] < 1))):
-        rows = upload(cut, device)
-        logits[rows] = _truncated(logits[rows], options[cut])
-    return logits
+    def _apply_rules(self, logits: Tensor, seats: np.ndarray, failures: dict[int, DespinaError]) -> None:
+        table, upload, vocab_size = self._table, self._upload, logits.shape[1]
+        masks, cells, biases = {}, [], []
+        for row, seat in enumerate(seats.tolist()):
+            if (rules := table.rules.get(seat)) is None:
+                continue
+            if rules.bias:
+                cells.append(rules.bias.token_ids + row * vocab_size)
+                biases.append(rules.bias.values)
+            try:
+                if (bits := allowed_bits(rules, table.output_ids(seat), vocab_size)) is not None:
+                    masks[row] = bits
+            except InvalidRequest as error:
+                failures[seat] = error
+        if cells:
+            logits.view(-1).index_add_(0, upload(np.concatenate(cells)), upload(np.concatenate(biases)))
+        if masks:
+            rows, packed = upload(np.array(list(masks))), upload(np.stack(list(masks.values())))
+            is_banned = (packed[:, :, None] & upload(_BIT_VALUES)).flatten(1)[:, :vocab_size] == 0
+            logits[rows] = logits[rows].masked_fill_(is_banned, -torch.inf)
 
-
-def sample(logits: Tensor, table: Seats, seats: np.ndarray) -> Sampled:
-    """`logits` is float32 [seats, vocabulary], and is overwritten."""
-    device, options = logits.device, table.sampling[seats]
-    asking = np.flatnonzero(options["num_logprobs"] >= 0)
-    logprobs = logits[upload(asking, device)].log_softmax(dim=-1) if len(asking) else None
-
-    has_penalty = (options["presence_penalty"] != 0) | (options["frequency_penalty"] != 0)
-    if len(penalised := np.flatnonzero(has_penalty | (options["repetition_penalty"] != 1))):
-        rows = upload(penalised, device)
-        logits[rows] = _penalised(logits[rows], table, seats[penalised])
-
-    _filter(logits, table, seats)
-
-    token_ids = logits.argmax(dim=-1)
-    if len(drawing := np.flatnonzero(options["temperature"] > 0)):
-        rows = upload(drawing, device)
-        steps = (table.num_tokens - table.num_prompt_tokens)[seats[drawing]].astype(np.int64)
-        seeds = upload(options["seed"][drawing], device)
-        token_ids[rows] = draw(shaped_logits(logits[rows], options[drawing]), seeds, upload(steps, device))
-
-    if logprobs is None:
-        return Sampled(token_ids, asking)
-    chosen = token_ids[upload(asking, device), None]
-    likeliest = logprobs.topk(int(options["num_logprobs"].max()), dim=-1).indices
-    ranked_ids = torch.cat([chosen, likeliest], dim=1)
-    ranked_logprobs = logprobs.gather(1, ranked_ids)
-    chosen_ranks = (logprobs > ranked_logprobs[:, :1]).sum(dim=-1) + 1
-    return Sampled(token_ids, asking, ranked_ids, ranked_logprobs, chosen_ranks)
+    def _penalised(self, logits: Tensor, seats: np.ndarray) -> Tensor:
+        """Repetition counts the prompt and the output; presence and frequency count the output alone."""
+        table, upload = self._table, self._upload
+        vocab_size, options, lengths = logits.shape[1], table.sampling[seats], table.num_tokens[seats]
+        token_ids = upload(table.token_ids[seats, : lengths.max()]).long()
+        positions = torch.arange(token_ids.shape[1], device=logits.device)
+        # One spare column takes the padding, and tokens that the head has no row for.
+        token_ids = token_ids.clamp(max=vocab_size).masked_fill_(
+            positions >= upload(lengths)[:, None], vocab_size
+        )
+        is_output = positions >= upload(table.num_prompt_tokens[seats])[:, None]
+        zeros = logits.new_zeros(len(seats), vocab_size + 1)
+        seen = zeros.scatter(1, token_ids, 1.0)[:, :-1] > 0
+        counts = zeros.scatter_add(1, token_ids, is_output.float())[:, :-1]
+        repetition = self._column(options, "repetition_penalty")
+        logits = torch.where(seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
+        logits -= counts * self._column(options, "frequency_penalty")
+        return logits - (counts > 0) * self._column(options, "presence_penalty")

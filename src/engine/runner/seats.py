@@ -1,12 +1,11 @@
 """What the runner remembers of each running request, in tables that a whole batch can index at once."""
 
-from collections.abc import Sequence
-from dataclasses import astuple, replace
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from despina.engine.core.plan import Admission, StepPlan
-from despina.engine.core.request import Prompt, TokenFilter
+from despina.engine.core.request import Prompt, TokenRules
 
 # The fields of core.request.Sampling, in order. No logprobs is -1.
 SAMPLING_ROW = np.dtype(
@@ -52,8 +51,16 @@ class BlockTables:
 
 
 class Seats:
-    def __init__(self, num_seats: int, context_length: int, block_size: int) -> None:
+    def __init__(
+        self,
+        num_seats: int,
+        context_length: int,
+        block_size: int,
+        cross_pages_of: Callable[[Sequence[int]], np.ndarray] = np.array,
+    ) -> None:
+        self._pages_of = cross_pages_of
         self.prompts: dict[int, Prompt] = {}
+        # A token that is still on the device stands here as `~seat`.
         self.token_ids = np.zeros((num_seats, context_length), np.int32)
         self.num_tokens = np.zeros(num_seats, np.int32)
         self.num_prompt_tokens = np.zeros(num_seats, np.int32)
@@ -62,36 +69,49 @@ class Seats:
         self.last_cross_view = np.zeros((num_seats, 3), np.int32)  # a CrossView, less its position
         self.last_position_shifts = np.zeros((num_seats, 3), np.int32)
         self.sampling = np.zeros(num_seats, SAMPLING_ROW)
-        # Filters come from the model, not from requests, so there are only a few. Each gets a number.
-        self.filters: dict[TokenFilter | None, int] = {None: 0}
-        self.filter_numbers = np.zeros((num_seats, 2), np.int32)
+        self.rules: dict[int, TokenRules] = {}
+        self.adapters = np.zeros(num_seats, np.int32)
+        self.embeds = np.zeros(num_seats, bool)
 
     def apply(self, plan: StepPlan) -> None:
         for seat in plan.vacated:
             del self.prompts[seat]
+            self.rules.pop(seat, None)
+            self.adapters[seat] = 0
         for admission in plan.admissions:
             self._admit(admission)
         for seat, block_id in plan.new_blocks:
             self.blocks.append(seat, block_id)
 
-    def append(self, seats: np.ndarray, token_ids: np.ndarray) -> None:
-        self.token_ids[seats, self.num_tokens[seats]] = token_ids
+    def await_tokens(self, seats: np.ndarray) -> np.ndarray:
+        """Give each seat one more token, not yet known to the host. Returns their positions."""
+        positions = self.num_tokens[seats]
+        self.token_ids[seats, positions] = ~seats
         self.num_tokens[seats] += 1
+        return positions
+
+    def fill_tokens(self, seats: np.ndarray, positions: np.ndarray, token_ids: np.ndarray) -> None:
+        stored = self.token_ids[seats, positions]  # a token of the seat's next request, if it has one by now
+        self.token_ids[seats, positions] = np.where(stored < 0, token_ids, stored)
+
+    def output_ids(self, seat: int) -> np.ndarray:
+        return self.token_ids[seat, self.num_prompt_tokens[seat] : self.num_tokens[seat]]
 
     def _admit(self, admission: Admission) -> None:
-        seat, prompt, sampling = admission.seat, admission.request.prompt, admission.request.sampling
+        seat, request = admission.seat, admission.request
+        prompt, sampling = request.prompt, request.sampling
         token_ids = prompt.token_ids + admission.output_ids
         self.prompts[seat] = prompt
         self.token_ids[seat, : len(token_ids)] = token_ids
         self.num_tokens[seat] = len(token_ids)
         self.num_prompt_tokens[seat] = len(prompt.token_ids)
         self.blocks.assign(seat, admission.block_ids)
+        self.cross_pages.assign(seat, self._pages_of(admission.cross_block_ids))
         self.last_cross_view[seat] = prompt.cross.views[-1][1:] if prompt.cross else 0
         shifts = prompt.position_shifts
         self.last_position_shifts[seat] = 0 if shifts is None else shifts[:, -1]
-        self.filter_numbers[seat] = [
-            self.filters.setdefault(one, len(self.filters)) for one in admission.request.filters
-        ]
-        self.sampling[seat] = astuple(
-            replace(sampling, num_logprobs=-1) if sampling.num_logprobs is None else sampling
-        )
+        self.adapters[seat], self.embeds[seat] = request.adapter, request.embeds
+        if request.rules:
+            self.rules[seat] = request.rules
+        options = (getattr(sampling, name) for name in SAMPLING_ROW.names or ())
+        self.sampling[seat] = tuple(-1 if option is None else option for option in options)

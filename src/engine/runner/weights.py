@@ -16,6 +16,8 @@ from despina.engine.models.decoder import Decoder
 from despina.engine.models.family import Family
 from despina.engine.models.layers import Linear
 from despina.engine.models.media_family import MediaFamily
+from despina.engine.models.sharded_decoder import ShardedDecoder
+from despina.engine.models.sharding import Shard
 from despina.engine.ops.interface import Ops
 from despina.errors import LoadError
 
@@ -25,9 +27,14 @@ _HEAD = "decoder.lm_head.weight"
 
 
 class Model(nn.Module):
-    def __init__(self, decoder: Decoder, encoder: nn.Module | None) -> None:
+    def __init__(self, decoder: Decoder, encoder: nn.Module | None, ops: Ops, shard: Shard) -> None:
         super().__init__()
-        self.decoder, self.encoder = decoder, encoder
+        self.decoder, self.encoder, self.ops, self.shard = decoder, encoder, ops, shard
+
+    @property
+    def num_decoder_weights(self) -> int:
+        """Of its matrices, packed or not."""
+        return sum(one.in_size * one.out_size for one in self.decoder.modules() if isinstance(one, Linear))
 
     @property
     def device(self) -> torch.device:
@@ -49,14 +56,20 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 
 def build_model(
-    family: Family, ops: Ops, device: torch.device, dtype: torch.dtype, stores_head: bool
+    family: Family,
+    ops: Ops,
+    device: torch.device,
+    dtype: torch.dtype,
+    stores_head: bool,
+    shard: Shard | None = None,
 ) -> Model:
     """With empty weights. A head that the checkpoint stores is used, whatever its config says of tying."""
-    spec = family.decoder_spec()
-    spec = replace(spec, tied_head=spec.tied_head and not stores_head)
+    shard = shard or Shard(family.decoder_spec())
+    shard = replace(shard, whole=replace(shard.whole, tied_head=shard.whole.tied_head and not stores_head))
     with device, _default_dtype(dtype), no_init_weights():
-        encoder = family.build_encoder() if isinstance(family, MediaFamily) else None
-        return Model(Decoder(spec, ops), encoder).eval().requires_grad_(False)
+        encoder = family.build_encoder() if isinstance(family, MediaFamily) and shard.rank == 0 else None
+        decoder = ShardedDecoder(shard, ops) if shard.num_ranks > 1 else Decoder(shard.whole, ops)
+        return Model(decoder, encoder, ops, shard).eval().requires_grad_(False)
 
 
 def _targets(model: Model) -> dict[str, Tensor]:
@@ -66,20 +79,18 @@ def _targets(model: Model) -> dict[str, Tensor]:
         if isinstance(module, Linear) and module.parts:
             for kind, _ in module.named_parameters():
                 rows = targets.pop(f"{path}.{kind}").split(list(module.parts.values()))
-                parent = path.rpartition(".")[0]
-                targets.update(
-                    (f"{parent}.{part}.{kind}", view) for part, view in zip(module.parts, rows, strict=True)
-                )
+                names = (f"{name}.{kind}" for name in module.stored_rows(path))
+                targets.update(zip(names, rows, strict=True))
     return targets
 
 
-def _our_name(family: Family, name: str) -> str:
+def our_name(family: Family, name: str) -> str:
     for pattern, replacement in family.weight_renames:
         name = re.sub(pattern, replacement, name)
     return name
 
 
-def _some(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
@@ -87,9 +98,11 @@ def fill_weights(model: Model, family: Family, weights: Iterable[tuple[str, Tens
     """Raises unless each parameter is filled exactly once and no weight is left over."""
     targets, left_over = _targets(model), []
     for stored_name, weight in weights:
-        if _DERIVED.search(stored_name):
+        renamed = our_name(family, stored_name)
+        if _DERIVED.search(stored_name) or (model.shard.rank and renamed.startswith("encoder.")):
             continue
-        for name, part in family.convert_weight(_our_name(family, stored_name), weight):
+        for name, whole in family.convert_weight(renamed, weight):
+            part = model.shard.of_weight(name, whole)
             if (target := targets.pop(name, None)) is None:
                 left_over.append(stored_name)
             elif target.shape != part.shape:
@@ -98,8 +111,8 @@ def fill_weights(model: Model, family: Family, weights: Iterable[tuple[str, Tens
             else:
                 target.copy_(part)
     faults = {"missing": list(targets), "left over": left_over}
-    if listed := "; ".join(f"{fault}: {_some(names)}" for fault, names in faults.items() if names):
-        raise LoadError(f"the weights of {family.checkpoint.name} do not match its config; {listed}")
+    if found := "; ".join(f"{fault}: {listed(names)}" for fault, names in faults.items() if names):
+        raise LoadError(f"the weights of {family.checkpoint.name} do not match its config; {found}")
 
 
 def _stored_names(files: list[Path]) -> dict[str, Path]:
@@ -120,9 +133,12 @@ def _read(names: dict[str, Path]) -> Iterator[tuple[str, Tensor]]:
             yield name, opened.get_tensor(name)
 
 
-def load_model(family: Family, ops: Ops, device: torch.device, dtype: torch.dtype) -> Model:
+def load_model(
+    family: Family, ops: Ops, device: torch.device, dtype: torch.dtype, shard: Shard | None = None
+) -> Model:
     names = _stored_names(family.checkpoint.weight_files())
-    model = build_model(family, ops, device, dtype, any(_our_name(family, name) == _HEAD for name in names))
+    stores_head = any(our_name(family, name) == _HEAD for name in names)
+    model = build_model(family, ops, device, dtype, stores_head, shard)
     fill_weights(model, family, _read(names))
     decoder = model.decoder
     if decoder.lm_head and torch.equal(decoder.lm_head.weight, decoder.embed_tokens.weight):
@@ -130,8 +146,10 @@ def load_model(family: Family, ops: Ops, device: torch.device, dtype: torch.dtyp
     return model
 
 
-def random_model(family: Family, ops: Ops, device: torch.device, dtype: torch.dtype, seed: int) -> Model:
-    model = build_model(family, ops, device, dtype, stores_head=False)
+def random_model(
+    family: Family, ops: Ops, device: torch.device, dtype: torch.dtype, seed: int, shard: Shard | None = None
+) -> Model:
+    model = build_model(family, ops, device, dtype, stores_head=False, shard=shard)
     generator = torch.Generator(device).manual_seed(seed)
     for name, parameter in model.named_parameters():
         is_scale = parameter.dim() == 1 and name.endswith("weight")

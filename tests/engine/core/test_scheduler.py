@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from despina.engine.core.block_pool import BlockPool
-from despina.engine.core.plan import StepResult
+from despina.engine.core.plan import StepPlan, StepResult
 from despina.engine.core.request import CrossAttention, MediaItem, Prompt, Request, Span
 from despina.engine.core.scheduler import Scheduler, SchedulerLimits
 
@@ -83,7 +83,7 @@ class RecordingRunner:
     def check_budget(self, plan):
         """Only one piece that cannot be split may go over."""
         if sum(end - start for _, start, end in plan.chunks) > self.limits.token_budget:
-            ((seat, start, end),) = [chunk for chunk in plan.chunks if chunk.end - chunk.start > 1]
+            ((seat, start, end),) = [chunk for chunk in plan.chunks if chunk[2] - chunk[1] > 1]
             spans = self.seats[seat][0].prompt.two_way_spans
             assert not self.limits.chunked_prefill or any(
                 span.start <= start and span.end == end for span in spans
@@ -121,13 +121,14 @@ def random_limits(rng):
     )
 
 
-def simulate(seed):
+def simulate(seed, overlaps):
     rng = random.Random(seed)
     limits = random_limits(rng)
     requests = [random_request(rng, index, limits) for index in range(40)]
     doomed = {request.id for request in requests if rng.random() < 0.05}
     scheduler, runner = Scheduler(limits), RecordingRunner(limits, doomed)
     arriving, unfinished, answers = list(requests), [], {request.id: [] for request in requests}
+    under_way = (StepPlan(), StepResult())
     while arriving or scheduler.has_work:
         for _ in range(min(len(arriving), rng.choice([0, 0, 1, 5]))):
             scheduler.add(request := arriving.pop(0))
@@ -135,10 +136,14 @@ def simulate(seed):
         if unfinished and rng.random() < 0.03:
             scheduler.remove(unfinished.pop(rng.randrange(len(unfinished))))
         plan = scheduler.schedule()
-        output = scheduler.update(plan, runner.execute(plan))
+        previous, under_way = under_way, (plan, runner.execute(plan))
+        output = scheduler.update(*(previous if overlaps else under_way))
         # No starving: the oldest request advances in every step, whatever else arrives.
-        assert not unfinished or unfinished[0] in {runner.seats[chunk.seat][0].id for chunk in plan.chunks}
-        for request_id, token_id, _, finish_reason in output.tokens:
+        advancing = {runner.seats[seat][0].id for seat, _, _ in plan.chunks}
+        assert not unfinished or unfinished[0] in advancing | output.failures.keys() | {
+            token[0] for token in output.tokens
+        }
+        for request_id, token_id, _, finish_reason, _ in output.tokens:
             answers[request_id].append(token_id)
             if finish_reason:
                 assert answers[request_id] == solo_answer(requests[request_id])
@@ -151,10 +156,11 @@ def simulate(seed):
     return scheduler.counts
 
 
-def test_no_block_leaks_no_request_starves_and_no_stale_kv_is_read():
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_no_block_leaks_no_request_starves_and_no_stale_kv_is_read(overlaps):
     totals = Counter()
     for seed in range(500):
-        totals.update(vars(simulate(seed)))
+        totals.update(vars(simulate(seed, overlaps)))
     assert totals["num_preemptions"] > 500 and totals["num_cached_tokens"] > 5000
 
 

@@ -13,7 +13,9 @@ CASES = {
 }
 # A GeForce card or an L4 has less than an A100, and runs the same code.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
-KERNELS = {"attention_kernel", "merge_kernel", "rotate_and_store_kernel", "norm_kernel", "activation_kernel"}
+KERNELS = {
+    f"{op}_kernel" for op in ("attention", "merge", "rotate_and_store", "norm", "activation", "truncate")
+}
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """The numbers: the reference against first principles, and the other ops against the reference."""
 
 import logging
+import sys
 from dataclasses import replace
 
 import pytest
@@ -9,12 +10,14 @@ import torch.nn.functional as F
 
 from despina import LoadError
 from despina.engine.ops import reference
-from despina.engine.ops.cpu import CPU_OPS
+from despina.engine.ops.cpu import compiler
+from despina.engine.ops.cpu.native import NATIVE_OPS
+from despina.engine.ops.cpu.portable import PORTABLE_OPS
 from despina.engine.ops.cuda import kernels as kernel_module
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.interface import AttentionBatch, NormStyle, PagedKV
 from despina.engine.ops.probes import PROBES, compare_with_reference
-from despina.engine.ops.selection import checked_kernels
+from despina.engine.ops.selection import checked_cpu_kernels, checked_kernels
 from tests.support.shapes import DEVICE, SMALL_SHAPES, real_shapes
 
 pytestmark = pytest.mark.device
@@ -62,29 +65,40 @@ def test_kernels_agree_at_real_sizes(name, dtype, head_size):
     compare_with_reference(name, KERNEL_OPS, real_shapes(head_size, dtype, DEVICE))
 
 
-@pytest.mark.parametrize("shapes", SMALL_SHAPES.values(), ids=SMALL_SHAPES)
-def test_cpu_attention_agrees_with_the_reference(shapes):
-    compare_with_reference("attend", CPU_OPS, replace(shapes, device=torch.device("cpu")))
+@pytest.mark.parametrize("name", [*PROBES, "pack_linear"])
+@pytest.mark.parametrize(
+    "shapes", [*SMALL_SHAPES.values(), real_shapes(128, None, None)], ids=[*SMALL_SHAPES, "real"]
+)
+def test_cpu_ops_agree_with_the_reference(name, shapes):
+    shapes = replace(shapes, device=torch.device("cpu"))
+    compare_with_reference(name, NATIVE_OPS, replace(shapes, dtype=torch.float32))
+    compare_with_reference(name, PORTABLE_OPS, replace(shapes, dtype=shapes.dtype or torch.bfloat16))
 
 
-def test_cpu_attention_takes_a_decode_batch_in_a_few_calls(monkeypatch):
-    calls, attention = [], F.embedding_bag
-    monkeypatch.setattr(F, "embedding_bag", lambda *a, **k: calls.append(1) or attention(*a, **k))
-    ends = torch.arange(1, 501, dtype=torch.int32)
-    zeros = torch.zeros_like(ends)
-    batch = AttentionBatch(torch.arange(501), zeros, ends, torch.arange(32), zeros, 500, 1, 500)
-    cache, queries = PagedKV(*torch.randn(2, 32, 16, 1, 8)), torch.randn(500, 2, 8)
-    output = CPU_OPS.attend(queries, cache, batch, 1.0, None)
-    assert len(calls) == 3  # up to 128, 256 and 512 keys
-    torch.testing.assert_close(output, reference.attend(queries, cache, batch, 1.0, None))
+@pytest.mark.parametrize("storage", [torch.float32, torch.bfloat16, torch.float16])
+def test_packing_changes_no_weight(storage):
+    weight = (torch.randn(37, 300) * torch.logspace(-9, 3, 300)).to(storage).float()
+    assert torch.equal(NATIVE_OPS.pack_linear(weight, None)(torch.eye(300)), weight.T)
 
 
-def test_packed_products_agree_and_give_way_where_torch_lacks_them(monkeypatch):
-    weight, bias, x = torch.randn(70, 48), torch.randn(70), torch.randn(3, 48)
-    torch.testing.assert_close(CPU_OPS.pack_linear(weight, bias)(x), F.linear(x, weight, bias))
-    assert CPU_OPS.pack_linear(weight.bfloat16(), None) is None
+def test_packed_products_take_any_rows_and_refuse_other_widths():
+    weight, bias = torch.randn(70, 2048) / 45, torch.randn(70)
+    product = NATIVE_OPS.pack_linear(weight, bias)
+    for x in (torch.randn(0, 2048), torch.randn(2048, 131).T, torch.randn(2, 3, 2048)):
+        torch.testing.assert_close(product(x), F.linear(x, weight, bias), atol=1e-4, rtol=1e-4)
+    with pytest.raises(ValueError, match="rows of 2048"):
+        product(torch.randn(3, 2047))
+
+
+def test_without_a_compiler_or_onednn_the_cpu_still_serves(monkeypatch, caplog):
+    shapes = replace(SMALL_SHAPES["plain"], device=torch.device("cpu"))
+    monkeypatch.setenv("DESPINA_OPS", "auto")
+    assert checked_cpu_kernels(shapes) is NATIVE_OPS
+    monkeypatch.delitem(sys.modules, "despina.engine.ops.cpu.native")
+    monkeypatch.setattr(compiler, "_COMMAND", ("no-such-gcc",))
+    assert checked_cpu_kernels(shapes) is PORTABLE_OPS and "no-such-gcc" in caplog.text
     monkeypatch.setattr(torch.ops, "mkldnn", object())
-    assert CPU_OPS.pack_linear(weight, bias) is None
+    assert PORTABLE_OPS.pack_linear(torch.randn(4, 4), None) is None
 
 
 def ignores_the_window(queries, cache, batch, scale, soft_cap):
@@ -103,7 +117,7 @@ def wrong_norm(x, residual, weight, bias, style):
     ("name", "broken"), [("attend", ignores_the_window), ("activate", does_not_compile), ("norm", wrong_norm)]
 )
 def test_a_faulty_kernel_is_logged_and_replaced_or_fails_the_load(name, broken, monkeypatch, caplog):
-    sound = replace(CPU_OPS if DEVICE.type == "cpu" else KERNEL_OPS, capturable=True)
+    sound = replace(PORTABLE_OPS if DEVICE.type == "cpu" else KERNEL_OPS, capturable=True)
     monkeypatch.setattr(kernel_module, "KERNEL_OPS", replace(sound, **{name: broken}))
     monkeypatch.setenv("DESPINA_OPS", "auto")
     ops = checked_kernels(SMALL_SHAPES["plain"])

@@ -3,18 +3,18 @@
 from dataclasses import replace
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
-from despina.engine.core.plan import Admission, Chunk, StepPlan
-from despina.engine.core.request import Prompt, Request, Sampling, TokenFilter
-from despina.engine.ops.cuda import activation, attention, norm, rotary
+from despina.engine.core.plan import Admission, StepPlan
+from despina.engine.core.request import LogitBias, Prompt, Request, Sampling, TokenFilter, TokenRules
+from despina.engine.ops.cuda import activation, attention, norm, rotary, truncation
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.reference import REFERENCE_OPS
-from despina.engine.runner.layout import StepLayout
 from despina.engine.runner.runner import Runner
-from despina.engine.runner.sampler import sample
+from despina.engine.runner.transfer import Transfer
 from despina.engine.runner.weights import build_model
 from tests.support.cases import CASES
 from tests.support.harness import Harness
@@ -25,8 +25,16 @@ KERNELS = {
     "rotate_and_store_kernel": rotary,
     "norm_kernel": norm,
     "activation_kernel": activation,
+    "truncate_kernel": truncation,
 }
 EVERY_OPTION = Sampling(0.8, 5, 0.9, 0.1, 1, 0.5, 0.5, 1.2, 3)
+EVERY_RULE = TokenRules(
+    (TokenFilter((1, 2)), None),
+    LogitBias(np.array([3]), np.ones(1, np.float32)),
+    ((4, 5),),
+    3,
+    frozenset([6]),
+)
 
 
 class LaunchSpy:
@@ -49,6 +57,10 @@ def launched(monkeypatch):
         monkeypatch.setattr(module, name, LaunchSpy(name, names))
     monkeypatch.setattr(attention, "_programs_to_fill", lambda _: 528)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    # The one wait of a step, for the tokens of the step before.
+    monkeypatch.setattr(
+        Transfer, "download", lambda _, tensors: lambda: [np.ones(tensor.shape, int) for tensor in tensors]
+    )
     # Fake tensors keep the value of a single number, and would really send it to the GPU.
     from_numpy = torch.from_numpy
     monkeypatch.setattr(
@@ -71,22 +83,19 @@ def run_fake_steps(harness, prompt, ops):
         runner = Runner(model, num_blocks=64, block_size=16, num_seats=2, context_length=1024)
         runner.capture_graphs(lambda step: step)
         # Towers are transformers' own and may wait, so the result of ours is made up.
-        runner.encoder_cache._encode = lambda item: model.decoder.norm.weight.new_empty(
-            len(item.positions), spec.hidden_size
-        )
-        requests = [
-            Request(0, prompt, 4, EVERY_OPTION, filters=(TokenFilter((1, 2)), None)),
-            Request(1, Prompt([5]), 4),
+        runner.encoder_cache._encode = lambda items: [
+            runner.graphs._hidden.new_empty(len(item.positions), spec.hidden_size) for item in items
         ]
-        plan = StepPlan(admissions=[Admission(r.id, r, [], list(range(32)), range(32, 48)) for r in requests])
-        runner._seat(plan, failures := {})
+        requests = [
+            Request(0, prompt, 4, EVERY_OPTION, rules=EVERY_RULE),
+            Request(1, Prompt([5]), 4, embeds=True),
+        ]
+        admissions = [Admission(r.id, r, [], list(range(32)), range(32, 48)) for r in requests]
         length = len(prompt.token_ids)
-        for chunks in ([Chunk(0, 0, length), Chunk(1, 0, 1)], [Chunk(0, length, length + 1), Chunk(1, 1, 2)]):
-            layout = StepLayout(chunks, runner.seats, 16, spec.window)
-            hidden = runner._forward(layout, failures)
-            sampled = sample(model.decoder.logits(hidden[:2]), runner.seats, layout.sampled_seats)
-            assert not failures and sampled.token_ids.device.type == "cuda"
-            runner.seats.append(layout.sampled_seats, [1, 1])
+        runner.launch(StepPlan(admissions=admissions, chunks=[(0, 0, length), (1, 0, 1)]))
+        first = runner.launch(StepPlan(chunks=[(0, length, length + 1), (1, 1, 2)]))
+        for result in (first, runner.collect()):
+            assert not result.failures and result.token_ids.keys() == {0, 1}
 
 
 @pytest.mark.parametrize("name", CASES)

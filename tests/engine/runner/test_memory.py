@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from despina import LoadError
-from despina.engine.runner.memory import GpuProfile, heaviest_step, profile_gpu, rehearse
+from despina.engine.runner.memory import GpuProfile, gpu_share, heaviest_step, profile_gpu, rehearse
 from despina.engine.runner.runner import Runner
 from despina.engine.step_loop import load_step_loop
 from tests.support.cases import CASES
@@ -16,20 +16,16 @@ from tests.support.media import picture
 GIB = 1 << 30
 
 
-def items_of(prompt):
-    return prompt.cross.media if prompt.cross else prompt.media
-
-
 @pytest.mark.device
 @pytest.mark.parametrize("name", VISION_MODELS)
 def test_the_heaviest_step_is_the_budget_plus_the_largest_image(name, tiny):
     harness = Harness(tiny(name))
     plan = heaviest_step(harness.family, harness.settings, token_budget=64, context_length=1024)
-    (largest,) = [item for admission in plan.admissions for item in items_of(admission.request.prompt)]
+    (largest,) = [item for admission in plan.admissions for item in admission.request.prompt.all_media]
     for size in [(900, 900), (1920, 1080), (2000, 60), (60, 2000), (8, 8)]:
-        (item,) = items_of(harness.prompt(replace(CASES[name][0], images=(picture(*size),))))
+        (item,) = harness.prompt(replace(CASES[name][0], images=(picture(*size),))).all_media
         assert len(item.positions) <= len(largest.positions)
-    assert sum(chunk.end for chunk in plan.chunks) >= 64 + (1 if name == "mllama" else len(largest.positions))
+    assert sum(end for _, _, end in plan.chunks) >= 64 + (1 if name == "mllama" else len(largest.positions))
     assert len(plan.chunks) > harness.settings.max_num_seqs
     rehearse(harness.model, plan, 16)
 
@@ -39,7 +35,7 @@ def test_the_heaviest_step_is_the_budget_plus_the_largest_image(name, tiny):
 def test_the_heaviest_step_has_the_longest_clip(name, num_embeddings, tiny):
     harness = Harness(tiny(name))
     plan = heaviest_step(harness.family, harness.settings, token_budget=64, context_length=448)
-    assert [len(item.positions) for one in plan.admissions for item in items_of(one.request.prompt)] == [
+    assert [len(item.positions) for one in plan.admissions for item in one.request.prompt.all_media] == [
         num_embeddings
     ]
     rehearse(harness.model, plan, 16)
@@ -48,7 +44,7 @@ def test_the_heaviest_step_has_the_longest_clip(name, num_embeddings, tiny):
 @pytest.mark.parametrize(("name", "chunked"), [("llama", False), ("paligemma", True)])
 def test_the_heaviest_step_holds_a_whole_context_when_a_prompt_cannot_be_split(tiny, name, chunked):
     harness = Harness(tiny(name), enable_chunked_prefill=chunked)
-    assert heaviest_step(harness.family, harness.settings, 64, 1000).chunks[-1].end == 999
+    assert heaviest_step(harness.family, harness.settings, 64, 1000).chunks[-1][2] == 999
 
 
 def test_the_pool_takes_what_is_left_of_our_share_or_of_the_free_memory():
@@ -56,6 +52,10 @@ def test_the_pool_takes_what_is_left_of_our_share_or_of_the_free_memory():
     assert alone.pool_bytes(0.5, has_encoder=False) == (40 - 16 - 2 - 0.75) * GIB
     assert alone.pool_bytes(0.5, has_encoder=True) == (40 - 16 - 2 - 1) * GIB
     assert replace(alone, free=10 * GIB).pool_bytes(0.9, has_encoder=True) == (10 - 2 - 1) * GIB
+
+
+def test_instances_divide_the_gpu_only_where_their_own_shares_cannot_fit():
+    assert [gpu_share(0.9, 1), gpu_share(0.9, 2), gpu_share(0.4, 2), gpu_share(1.0, 1)] == [0.9, 0.45, 0.4, 1]
 
 
 def test_the_profile_reads_the_peak_of_the_rehearsal(tiny, monkeypatch):

@@ -5,13 +5,18 @@ import transformers as hf
 
 from despina.engine.core.plan import Admission, StepPlan
 from despina.engine.core.request import Prompt, Request, Sampling
+from despina.engine.ops.cpu.native import NATIVE_OPS
+from despina.engine.ops.cuda.kernels import KERNEL_OPS
+from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.runner.noise import draw
-from despina.engine.runner.sampler import sample, shaped_logits
+from despina.engine.runner.sampler import Sampler, ranked_tokens
 from despina.engine.runner.seats import Seats
+from despina.engine.runner.transfer import Transfer
 from tests.support.shapes import DEVICE
 
 pytestmark = pytest.mark.device
 VOCAB_SIZE = 700
+OPS = KERNEL_OPS if DEVICE.type == "cuda" else NATIVE_OPS
 MIXED = [
     Sampling(0.7, seed=1),
     Sampling(1.3, top_k=5, seed=2),
@@ -33,13 +38,18 @@ def seated(samplings, prompt_ids=(0,), output_ids=()):
     return table, np.arange(len(samplings))
 
 
+def sample(logits, table, seats):
+    return Sampler(table, Transfer(DEVICE), OPS).sample(logits, seats, {})
+
+
 def random_logits(num_rows):
     return 3 * torch.randn(num_rows, VOCAB_SIZE, generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
 
-def test_each_row_is_shaped_as_transformers_would_shape_it():
+@pytest.mark.parametrize("ops", [REFERENCE_OPS, OPS, KERNEL_OPS], ids=["reference", "default", "kernels"])
+def test_each_row_is_shaped_as_transformers_would_shape_it(ops):
     logits = random_logits(len(MIXED))
-    shaped = shaped_logits(logits, seated(MIXED)[0].sampling)
+    shaped = Sampler(None, Transfer(DEVICE), ops).shaped(logits, seated(MIXED)[0].sampling)
     for row, sampling in enumerate(MIXED):
         warpers = hf.LogitsProcessorList(
             [hf.TemperatureLogitsWarper(sampling.temperature), hf.MinPLogitsWarper(sampling.min_p)]
@@ -66,17 +76,16 @@ def test_draws_follow_the_softmax(varying):
 def test_a_row_does_not_depend_on_its_batch():
     samplings = [*MIXED, Sampling(), Sampling(repetition_penalty=2.0)]
     logits = random_logits(len(samplings))
-    together = sample(logits.clone(), *seated(samplings)).token_ids.tolist()
+    together = sample(logits.clone(), *seated(samplings))[0].tolist()
     assert together == [
-        sample(logits[row, None].clone(), *seated([one])).token_ids.item()
-        for row, one in enumerate(samplings)
+        sample(logits[row, None].clone(), *seated([one]))[0].item() for row, one in enumerate(samplings)
     ]
     assert together[5:7] == logits[5:7].argmax(-1).tolist()
 
 
 def test_nan_logits_stay_in_the_vocabulary():
     logits = torch.full((len(MIXED), VOCAB_SIZE), torch.nan, device=DEVICE)
-    assert all(0 <= token < VOCAB_SIZE for token in sample(logits, *seated(MIXED)).token_ids.tolist())
+    assert all(0 <= token < VOCAB_SIZE for token in sample(logits, *seated(MIXED))[0].tolist())
 
 
 def test_penalties_and_the_logprobs_before_them():
@@ -85,11 +94,11 @@ def test_penalties_and_the_logprobs_before_them():
     before = logits[0].log_softmax(-1).tolist()
     # Token 7 has an embedding, but no row in the head.
     table, seats = seated([sampling], prompt_ids=[0, 1, 7], output_ids=[2, 2, 4])
-    sampled = sample(logits, table, seats)
+    _, ranking = sample(logits, table, seats)
     assert logits[0].tolist() == [4.0, -2.0, 4.5 - 0.5 - 0.5, 4.5, 3.0 - 0.25 - 0.5]
     expected = [
         (3, pytest.approx(before[3]), 4),
         (2, pytest.approx(before[2]), 1),
         (0, pytest.approx(before[0]), 2),
     ]
-    assert sampled.ranked_tokens(np.array([2])) == {0: expected}
+    assert ranked_tokens(np.array([2]), *ranking) == [expected]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 # GCC by name: its OpenMP runtime is the one that PyTorch loads, so the two share one pool of threads.
 _COMMAND = ("gcc", "-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-fPIC")
-_SOURCES = [Path(__file__).with_name(name) for name in ("linear.c", "layer.c")]
+_SOURCES = sorted(Path(__file__).parent.glob("*.c"))
 
 
 def _gcc(*arguments: str | Path) -> bytes:

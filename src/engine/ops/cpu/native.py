@@ -28,6 +28,7 @@ _norm = _bind("norm", "ppppppllllfif")
 _activate = _bind("activate", "pplliff")
 _rotate_and_store = _bind("rotate_and_store", "ppppppppllllllll")
 _attend = _bind("attend", "ppppppppplllllff")
+_truncate = _bind("truncate_rows", "pppppll")
 
 
 def norm(
@@ -104,6 +105,11 @@ def attend(
     return output
 
 
+def truncate(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+    tensors = (logits, logits.exp(), logits.new_ones(logits.shape[1]), top_k, top_p)
+    _truncate(*map(Tensor.data_ptr, tensors), *logits.shape)
+
+
 def _narrowest(weight: Tensor) -> Tensor:
     """In 16 bits where that changes no value, as for a checkpoint that was stored so."""
     for dtype in _STORAGES[1 : 2 + _library.reads_float16()]:
@@ -144,4 +150,4 @@ def pack_linear(weight: Tensor, bias: Tensor | None) -> Product | None:
     return multiply
 
 
-NATIVE_OPS = Ops(norm, activate, rotate_and_store, attend, pack_linear)
+NATIVE_OPS = Ops(norm, activate, rotate_and_store, attend, truncate, pack_linear)

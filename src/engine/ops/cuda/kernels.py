@@ -4,6 +4,7 @@ from despina.engine.ops.cuda.activation import activate
 from despina.engine.ops.cuda.attention import attend
 from despina.engine.ops.cuda.norm import norm
 from despina.engine.ops.cuda.rotary import rotate_and_store
+from despina.engine.ops.cuda.truncation import truncate
 from despina.engine.ops.interface import Ops
 
-KERNEL_OPS = Ops(norm, activate, rotate_and_store, attend, capturable=True)
+KERNEL_OPS = Ops(norm, activate, rotate_and_store, attend, truncate, capturable=True)

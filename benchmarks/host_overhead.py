@@ -1,0 +1,73 @@
+"""What the host spends on a decode step when the model costs nothing.
+
+That is all of the engine process's work but the decoder: scheduling, laying out the inputs, the sampler's
+calls on a vocabulary of eight, reading the result, and pickling it for the front.
+"""
+
+import argparse
+import gc
+import pickle
+import random
+import statistics
+import tempfile
+import time
+
+import torch
+from transformers import LlamaConfig
+
+from despina.engine.checkpoint import Checkpoint
+from despina.engine.core.request import Prompt, Request
+from despina.engine.models.registry import load_family
+from despina.engine.settings import Settings
+from despina.engine.step_loop import StepLoop, load_step_loop
+
+
+def free_loop(num_requests: int) -> StepLoop:
+    sizes = {"hidden_size": 2, "intermediate_size": 2, "num_hidden_layers": 1, "num_attention_heads": 1}
+    with tempfile.TemporaryDirectory() as folder:
+        LlamaConfig(architectures=["LlamaForCausalLM"], vocab_size=8, **sizes).save_pretrained(folder)
+        settings = Settings(
+            model=folder,
+            load_format="dummy",
+            max_num_seqs=num_requests,
+            max_num_batched_tokens=8192,
+            num_gpu_blocks_override=128 * num_requests,
+        )
+        loop = load_step_loop(load_family(Checkpoint.open(settings)), settings, "cpu")
+    loop.runner.model.decoder.forward = lambda embeddings, *_: embeddings
+    loop.overlaps = True
+    return loop
+
+
+def step_milliseconds(num_requests: int, num_steps: int) -> float:
+    """The mean, so that the steps which take new blocks count too."""
+    loop, rng = free_loop(num_requests), random.Random(0)
+    for request_id in range(num_requests):
+        token_ids = rng.choices(range(8), k=rng.randint(100, 1024))
+        loop.scheduler.add(Request(request_id, Prompt(token_ids), 1000))
+    while len(loop.step().tokens) < num_requests:
+        pass
+    gc.freeze()  # as the engine process does
+    times = []
+    for _ in range(num_steps):
+        start = time.perf_counter()
+        pickle.dumps(output := loop.step(), protocol=5)
+        times.append(time.perf_counter() - start)
+        assert len(output.tokens) == num_requests
+    return 1000 * statistics.mean(times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, nargs="+", default=[256, 2560])
+    parser.add_argument("--steps", type=int, default=400)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    results = {count: step_milliseconds(count, arguments.steps) for count in arguments.requests}
+    for count, milliseconds in results.items():
+        ratio = milliseconds / results[arguments.requests[0]]
+        print(f"{count} requests: {milliseconds:.2f} ms a step, {ratio:.1f} times the first")
+
+
+if __name__ == "__main__":
+    main()

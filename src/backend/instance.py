@@ -1,0 +1,46 @@
+"""What Triton and the model's folder say about one instance."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from despina.engine.settings import parse_settings, read_model_json, read_multi_lora_json
+from despina.errors import LoadError
+
+
+def _check_config(config: dict[str, Any]) -> None:
+    if not pb_utils.using_decoupled_model_transaction_policy(config):
+        raise LoadError("the model streams its answers: set `model_transaction_policy { decoupled: true }`")
+    if config["max_batch_size"]:
+        raise LoadError("the engine forms its own batches: set `max_batch_size: 0`")
+
+
+class Instance:
+    def __init__(self, args: dict[str, str]) -> None:
+        self.name, self.version = args["model_name"], args["model_version"]
+        self._config = json.loads(args["model_config"])
+        _check_config(self._config)
+        folder = Path(pb_utils.get_model_dir())
+        self.settings = parse_settings(read_model_json(folder / "model.json"))
+        self.adapters = read_multi_lora_json(folder / "multi_lora.json") if self.settings.enable_lora else {}
+
+        kind, gpu = args["model_instance_kind"], int(args["model_instance_device_id"])
+        if kind == "GPU" and self.settings.tensor_parallel_size > 1:
+            raise LoadError(
+                f"KIND_GPU gives an instance one GPU, but `tensor_parallel_size` is "
+                f"{self.settings.tensor_parallel_size}: set `instance_group [{{ kind: KIND_MODEL }}]`"
+            )
+        self.device = f"cuda:{gpu}" if kind == "GPU" else "cpu" if kind == "CPU" else "auto"
+        groups = self._config["instance_group"]
+        self.num_instances = sum(group["count"] * max(1, len(group["gpus"])) for group in groups)
+        self.num_on_device = sum(
+            group["count"]
+            for group in groups
+            if group["kind"] == f"KIND_{kind}" and (kind != "GPU" or gpu in group["gpus"])
+        )
+
+    def is_on(self, parameter: str) -> bool:
+        """One of config.pbtxt's `parameters`."""
+        return self._config.get("parameters", {}).get(parameter, {}).get("string_value", "").lower() == "true"

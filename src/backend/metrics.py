@@ -1,0 +1,149 @@
+"""Reports to Triton's metrics. Each call is a round trip to the server, so one thread makes them all."""
+
+import logging
+import os
+import random
+import re
+import threading
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from despina.backend.instance import Instance
+from despina.backend.metric_names import COUNTERS, GAUGES, HISTOGRAMS
+from despina.engine.answer import Listener
+from despina.engine.front import Front
+from despina.engine.output import Output
+from despina.errors import DespinaError, InvalidRequest, Overloaded
+
+logger = logging.getLogger(__name__)
+
+# In one round. A GPU makes more tokens than Triton can observe, so beyond this a sample stands for them.
+_MAX_TOKEN_GAPS = 200
+
+
+def _token_buckets(limit: int) -> list[float]:
+    return [size for power in range(10) for digit in (1, 2, 5) if (size := digit * 10**power) <= limit]
+
+
+class Metrics:
+    def __init__(self, instance: Instance, front: Front) -> None:
+        self._front, self._num_instances = front, instance.num_instances
+        self._lock = threading.Lock()
+        self._counts: Counter[str] = Counter()
+        self._observations: defaultdict[str, list[float]] = defaultdict(list)
+        self._published: defaultdict[str, float] = defaultdict(float)
+        self._families: list[Any] = []
+        self._metrics: dict[str, Any] = {}
+        labels, kinds = {"model": instance.name, "version": instance.version}, pb_utils.MetricFamily
+        for kind, texts in ((kinds.COUNTER, COUNTERS), (kinds.GAUGE, GAUGES)):
+            for name, text in texts.items():
+                self._add(name, text, kind, labels=labels)
+        if not hasattr(kinds, "HISTOGRAM"):
+            logger.warning("This Triton has no histograms, so only counters and gauges are reported")
+            return
+        for name, (text, buckets) in HISTOGRAMS.items():
+            edges = list(buckets) or _token_buckets(front.loop.context_length)
+            self._add(name, text, kinds.HISTOGRAM, labels=labels, buckets=edges)
+
+    def _add(self, name: str, text: str, kind: Any, **options: Any) -> None:
+        self._families.append(pb_utils.MetricFamily(name=name, description=text, kind=kind))
+        self._metrics[name] = self._families[-1].Metric(**options)
+
+    def timing(self, listener: Listener, num_choices: int) -> Listener:
+        """`listener`, and notes on what it hears."""
+        start, latest, num_tokens = time.monotonic(), [0.0] * num_choices, [0] * num_choices
+        unfinished = set(range(num_choices))
+
+        def hear(event: Output | DespinaError) -> None:
+            listener(event)
+            if not isinstance(event, Output):
+                return self.note_error(event)
+            now, choice, seen = time.monotonic(), event.index, self._observations
+            with self._lock:
+                if latest[choice]:
+                    seen["vllm:time_per_output_token_seconds"].append(now - latest[choice])
+                else:
+                    seen["vllm:time_to_first_token_seconds"].append(now - start)
+                    self._counts["vllm:prompt_tokens_total"] += event.num_input_tokens
+                latest[choice] = now
+                num_tokens[choice] += len(event.token_ids)
+                self._counts["vllm:generation_tokens_total"] += len(event.token_ids)
+                if event.finish_reason:
+                    seen["vllm:e2e_request_latency_seconds"].append(now - start)
+                    seen["vllm:request_prompt_tokens"].append(event.num_input_tokens)
+                    seen["vllm:request_generation_tokens"].append(num_tokens[choice])
+                    unfinished.remove(choice)
+                    if not unfinished:
+                        seen["vllm:request_params_n"].append(num_choices)
+
+        return hear
+
+    def note_error(self, error: Exception) -> None:
+        with self._lock:
+            self._counts["despina:refusals_total"] += isinstance(error, InvalidRequest | Overloaded)
+
+    def publish(self) -> None:
+        with self._lock:
+            totals, observations = {**self._counts, **self._readings()}, dict(self._observations)
+            self._observations.clear()
+        if len(gaps := observations.get("vllm:time_per_output_token_seconds", [])) > _MAX_TOKEN_GAPS:
+            gaps[:] = random.sample(gaps, _MAX_TOKEN_GAPS)
+        try:
+            self._move_to(totals)
+            for name in observations.keys() & self._metrics.keys():
+                for value in observations[name]:
+                    self._metrics[name].observe(value)
+        except pb_utils.TritonModelException as error:
+            logger.warning("Triton did not take a metric: %s", error)
+
+    def close(self) -> None:
+        self._move_to(dict.fromkeys(GAUGES, 0))
+        self._metrics.clear()  # Triton refuses to delete a family ahead of its metrics
+        self._families.clear()
+
+    def _readings(self) -> dict[str, float]:
+        front, stats = self._front, self._front.supervisor.stats
+        return {
+            "despina:prefix_cache_hit_tokens_total": stats.num_cached_tokens,
+            "despina:encoder_cache_hits_total": stats.num_encoder_hits,
+            "despina:preemptions_total": stats.num_preemptions,
+            "despina:engine_restarts_total": front.supervisor.num_restarts,
+            "despina:media_decoding_seconds_total": front.media_seconds,
+            "despina:encoder_seconds_total": stats.encoder_seconds,
+            "despina:num_requests_running": stats.num_running,
+            "despina:num_requests_waiting": max(stats.num_waiting, len(front.room)),
+            "despina:kv_cache_usage_ratio": stats.kv_usage / self._num_instances,
+        }
+
+    def _move_to(self, totals: dict[str, float]) -> None:
+        """By differences, since a model's instances share each metric. A new engine counts from zero."""
+        for name, total in totals.items():
+            change, self._published[name] = total - self._published[name], total
+            if change > 0 or (change and name in GAUGES):
+                self._metrics[name].increment(change)
+
+
+def _server_has_metrics_off() -> bool:
+    """Triton then still takes metrics, and shows them nowhere. Only its command line tells."""
+    try:
+        command = Path(f"/proc/{os.getppid()}/cmdline").read_bytes()
+    except OSError:
+        return False
+    return bool(re.search(rb"--allow-metrics[=\0](false|off|0)\0", command, re.IGNORECASE))
+
+
+def open_metrics(instance: Instance, front: Front) -> Metrics | None:
+    if not instance.is_on("REPORT_CUSTOM_METRICS") or instance.settings.disable_log_stats:
+        return None
+    if _server_has_metrics_off():
+        logger.warning("No metrics are reported, since the server has them off")
+        return None
+    try:
+        return Metrics(instance, front)
+    except pb_utils.TritonModelException as error:
+        logger.warning("No metrics are reported, since this Triton does not take them: %s", error)
+        return None

@@ -1,0 +1,78 @@
+"""Say what a model needs of a GPU's memory in 16 bits, and how many requests fit. Reads no weights."""
+
+import argparse
+
+from despina.errors import DespinaError, LoadError, describe
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face model id or a folder")
+    parser.add_argument(
+        "--gpu-memory", type=float, default=80, metavar="GIB", help="of each GPU (default: 80)"
+    )
+    parser.add_argument(
+        "--ranks", type=int, default=1, metavar="N", help="`tensor_parallel_size` (default: 1)"
+    )
+    parser.add_argument(
+        "--tokens",
+        type=int,
+        default=2048,
+        metavar="N",
+        help="of a request's text, in and out (default: 2048)",
+    )
+    parser.add_argument(
+        "--utilization",
+        type=float,
+        default=0.9,
+        metavar="SHARE",
+        help="`gpu_memory_utilization` (default: 0.9)",
+    )
+
+
+def _lines(arguments: argparse.Namespace) -> list[str]:
+    from despina.engine.checkpoint import Checkpoint
+    from despina.engine.models.media_family import MediaFamily
+    from despina.engine.models.registry import load_family
+    from despina.engine.runner.memory import largest_media_prompt
+    from despina.engine.settings import parse_settings
+    from despina.engine.sizing import Sizing
+
+    given = {"tensor_parallel_size": arguments.ranks, "gpu_memory_utilization": arguments.utilization}
+    settings = parse_settings({"model": arguments.model, **given})
+    family = load_family(Checkpoint.open(settings))
+    sizing = Sizing.of(family, settings)
+    num_blocks = sizing.num_blocks(int(arguments.gpu_memory * 2**30), settings.gpu_memory_utilization)
+    weights, own = (f"{size / 2**30:.1f} GiB" for size in (sizing.weights, sizing.rank_weights))
+    pool = f"{num_blocks * sizing.block_size:,} tokens" if num_blocks else "none; the model does not fit"
+    count = num_blocks // sizing.blocks_of(arguments.tokens)
+    lines = [
+        f"Weights: {weights}, of which {own} on rank 0",
+        f"KV for each token: {sizing.rank_kv_per_token / 2**10:g} KiB on each rank",
+        f"KV pool on {arguments.ranks} x {arguments.gpu_memory:g} GiB: {pool}",
+        f"Requests of {arguments.tokens:,} tokens that fit: {count:,}",
+    ]
+    if not isinstance(family, MediaFamily):
+        return lines
+    item = "image" if family.modality == "image" else "clip"
+    try:
+        media = largest_media_prompt(family, settings)
+    except (OSError, TypeError, ValueError):
+        return [*lines, f"Largest {item}: not known, since the checkpoint's processor files cannot be read"]
+    size = (
+        f"{media.num_cross_keys:,} cross-attention keys"
+        if media.cross
+        else f"{len(media.token_ids):,} tokens"
+    )
+    count = num_blocks // sizing.blocks_of(arguments.tokens, media)
+    return [*lines, f"Largest {item}: {size}", f"Requests that fit with one each: {count:,}"]
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.tokens < 1 or not 0 < arguments.gpu_memory < 1e6:
+        raise DespinaError("--tokens and --gpu-memory must be above 0")
+    try:
+        print("\n".join(_lines(arguments)))
+    except DespinaError:
+        raise
+    except Exception as error:
+        raise LoadError(f"cannot read {arguments.model}: {describe(error)}") from error

@@ -1,0 +1,57 @@
+"""Shares the cores out among the engines that are busy at the same time.
+
+Threads that wait for each other after every op crawl once there are more of them than cores. So a busy
+engine holds a lock on one byte of this file, and counts the locks of the others. The system drops the lock
+of one that dies.
+"""
+
+import contextlib
+import fcntl
+import os
+import struct
+import time
+import zlib
+
+import torch
+
+_FILE_LOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, process
+_PROCESS_BITS = 22
+_RECOUNT_SECONDS = 0.1
+
+
+class CoreShare:
+    def __init__(self) -> None:
+        self._file = open(__file__, "rb")  # noqa: SIM115
+        self._num_threads = torch.get_num_threads()
+        # Engines that are bound to other cores are no rivals.
+        cores = sorted(os.sched_getaffinity(0))
+        self._num_cores, self._first = len(cores), zlib.crc32(repr(cores).encode()) << _PROCESS_BITS
+        self._next_count = 0.0
+
+    def work(self) -> None:
+        """Before each step."""
+        if time.monotonic() < self._next_count:
+            return
+        self._next_count = time.monotonic() + _RECOUNT_SECONDS
+        with contextlib.suppress(OSError):  # a file system without locks
+            self._lock(fcntl.F_OFD_SETLK, fcntl.F_RDLCK, self._first + os.getpid(), 1)
+            num_busy = 1 + self._count_others(self._first, self._first + (1 << _PROCESS_BITS))
+            share = max(1, min(self._num_threads, self._num_cores // num_busy))
+            if share != torch.get_num_threads():
+                torch.set_num_threads(share)
+
+    def rest(self) -> None:
+        self._next_count = 0.0
+        with contextlib.suppress(OSError):
+            self._lock(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)
+
+    def _lock(self, command: int, kind: int, start: int, length: int) -> tuple[int, ...]:
+        return _FILE_LOCK.unpack(fcntl.fcntl(self._file, command, _FILE_LOCK.pack(kind, 0, start, length, 0)))
+
+    def _count_others(self, start: int, end: int) -> int:
+        if start >= end:
+            return 0
+        kind, _, found, length, _ = self._lock(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, start, end - start)
+        if kind == fcntl.F_UNLCK or length != 1:
+            return 0
+        return 1 + self._count_others(start, found) + self._count_others(found + 1, end)

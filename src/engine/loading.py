@@ -1,0 +1,117 @@
+"""Puts a runner together on one device: ops, weights, adapters, the KV pool and CUDA graphs."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from despina.engine.core.scheduler import SchedulerLimits
+from despina.engine.models.family import Family
+from despina.engine.models.sharding import Shard
+from despina.engine.ops.selection import report_fallback, select_ops
+from despina.engine.parallel.group import least_of_all
+from despina.engine.parallel.rank_runner import RankRunner
+from despina.engine.runner.adapters import Adapters
+from despina.engine.runner.device import choose_dtype
+from despina.engine.runner.graphs import cuda_recorder
+from despina.engine.runner.kv_pool import bytes_per_block, cross_block_size
+from despina.engine.runner.memory import cpu_pool_bytes, gpu_share, heaviest_step, profile_gpu
+from despina.engine.runner.packing import pack_weights
+from despina.engine.runner.runner import Runner
+from despina.engine.runner.weights import Model, load_model, random_model
+from despina.engine.settings import Settings
+from despina.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
+# On a CPU a larger step is no more efficient, and keeps the running streams waiting.
+DEFAULT_TOKEN_BUDGET = {"cpu": 512, "cuda": 8192}
+
+
+def _runner_type(model: Model) -> type[Runner]:
+    return RankRunner if model.shard.num_ranks > 1 else Runner
+
+
+def _count_blocks(
+    model: Model, family: Family, settings: Settings, token_budget: int, max_length: int, num_instances: int
+) -> int:
+    if settings.num_gpu_blocks_override:
+        return settings.num_gpu_blocks_override
+    if settings.kv_cache_memory_bytes:
+        pool_bytes, remedy = settings.kv_cache_memory_bytes, "raise `kv_cache_memory_bytes`"
+    elif model.device.type == "cpu":
+        pool_bytes, remedy = cpu_pool_bytes() // num_instances // model.shard.num_ranks, "lower `block_size`"
+    else:
+        plan = heaviest_step(family, settings, token_budget, max_length)
+        profile = profile_gpu(model, plan, settings.block_size, _runner_type(model))
+        share = gpu_share(settings.gpu_memory_utilization, num_instances)
+        pool_bytes = profile.pool_bytes(share, model.encoder is not None)
+        sizes = ", ".join(f"{name} {size / 2**30:.1f} GiB" for name, size in vars(profile).items())
+        logger.info("GPU memory: %s", sizes)
+        remedy = f"raise `gpu_memory_utilization` or lower `max_num_batched_tokens` (GPU memory: {sizes})"
+    num_blocks = pool_bytes // bytes_per_block(model.decoder.spec, settings.block_size, model.dtype)
+    if num_blocks < 1:
+        raise LoadError(f"there is no memory left for the KV pool; {remedy}")
+    return num_blocks
+
+
+def _load_model(family: Family, settings: Settings, device: torch.device, shard: Shard) -> Model:
+    dtype = choose_dtype(settings.dtype, family.config.dtype, device)
+    ops = select_ops(shard.spec.op_shapes(device, dtype, settings.block_size))
+    if settings.load_format == "dummy":
+        model = random_model(family, ops, device, dtype, settings.seed or 0, shard)
+    else:
+        model = load_model(family, ops, device, dtype, shard)
+    pack_weights(model)
+    return model
+
+
+def load_runner(
+    family: Family,
+    settings: Settings,
+    device: torch.device,
+    adapters: Mapping[str, str],
+    num_instances: int = 1,
+    rank: int = 0,
+) -> tuple[Runner, SchedulerLimits]:
+    """Every rank runs this at the same time."""
+    spec, block_size = family.decoder_spec(), settings.block_size
+    agreed = least_of_all if settings.tensor_parallel_size > 1 else int
+    max_length = settings.max_model_len or spec.max_positions
+    if max_length > spec.max_positions:
+        raise LoadError(f"`max_model_len` is {max_length}, but the model has {spec.max_positions} positions")
+    model = _load_model(family, settings, device, Shard(spec, rank, settings.tensor_parallel_size))
+    folders = {name: Path(folder) for name, folder in adapters.items()}
+    lora = Adapters(model, family, settings, folders) if folders else None
+
+    token_budget = settings.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET[device.type]
+    num_blocks = agreed(_count_blocks(model, family, settings, token_budget, max_length, num_instances))
+    limits = SchedulerLimits(
+        num_blocks,
+        block_size,
+        min(settings.max_num_seqs, token_budget, num_blocks),
+        token_budget,
+        settings.enable_prefix_caching,
+        settings.enable_chunked_prefill,
+        cross_block_size(spec, block_size),
+        lora.num_slots if lora else 0,
+    )
+    context_length = min(max_length, limits.max_tokens_with(num_cross_blocks=0))
+    if context_length < max_length:
+        logger.warning(
+            "The KV pool limits a request to %d tokens, of the model's %d", context_length, max_length
+        )
+    runner = _runner_type(model)(model, num_blocks, block_size, limits.num_seats, context_length, lora)
+    if device.type == "cuda" and not settings.enforce_eager and agreed(model.ops.capturable):
+        try:
+            runner.capture_graphs(cuda_recorder())
+        except Exception as error:
+            if model.shard.num_ranks > 1:  # the others are waiting inside a collective
+                raise LoadError(f"capturing CUDA graphs failed; try `enforce_eager`: {error}") from error
+            report_fallback("Capturing CUDA graphs", error, "eager decode steps")
+    logger.info(
+        "Loaded %s on %s in %s, with %s of the decoder's weights and KV for %d tokens",
+        *(settings.model, device, model.dtype, f"{model.num_decoder_weights:,}", num_blocks * block_size),
+    )
+    return runner, limits

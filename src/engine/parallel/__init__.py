@@ -1,0 +1,1 @@
+"""Tensor parallelism: the ranks beyond the first, and how the first leads them."""

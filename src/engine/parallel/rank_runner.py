@@ -1,0 +1,64 @@
+"""The runner of one rank among several. Rank 0 alone plans, encodes media and samples, and tells the rest."""
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from despina.engine.core.plan import StepPlan
+from despina.engine.core.request import MediaItem
+from despina.engine.parallel.wire import decode_plan, encode_plan
+from despina.engine.runner.runner import Runner
+from despina.errors import DespinaError
+
+_FRAME_BYTES = 8 << 10  # holds a decode step of some 700 requests
+_LENGTH_BYTES = 8
+
+
+def send_plan(plan: StepPlan) -> None:
+    """One broadcast, and a second only for what a step with long new prompts has beyond the frame."""
+    data = encode_plan(plan)
+    message = bytearray(len(data).to_bytes(_LENGTH_BYTES, "little") + data).ljust(_FRAME_BYTES, b"\0")
+    whole = torch.frombuffer(message, dtype=torch.uint8)
+    dist.broadcast(whole[:_FRAME_BYTES], 0)
+    if len(whole) > _FRAME_BYTES:
+        dist.broadcast(whole[_FRAME_BYTES:], 0)
+
+
+def _receive(num_bytes: int) -> bytes:
+    dist.broadcast(buffer := torch.empty(num_bytes, dtype=torch.uint8), 0)
+    return buffer.numpy().tobytes()
+
+
+def receive_plan() -> StepPlan:
+    message = _receive(_FRAME_BYTES)
+    end = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES], "little")
+    if end > _FRAME_BYTES:
+        message += _receive(end - _FRAME_BYTES)
+    return decode_plan(message[_LENGTH_BYTES:end])
+
+
+class RankRunner(Runner):
+    def _encode(
+        self, wanted: list[tuple[int, MediaItem]], failures: dict[int, DespinaError]
+    ) -> dict[bytes, Tensor]:
+        """An item that fails goes out as zeros: only rank 0 needs to know, since it drops the request."""
+        decoder = self.model.decoder
+        encoded = super()._encode(wanted, failures) if self.model.shard.rank == 0 else {}
+        for key, item in {item.key: item for _, item in wanted}.items():
+            if key not in encoded:
+                encoded[key] = decoder.norm.weight.new_zeros(len(item.positions), decoder.spec.hidden_size)
+            encoded[key] = encoded[key].contiguous()
+            dist.broadcast(encoded[key], 0)
+        return encoded
+
+    def _choose(
+        self, logits: Tensor, seats: np.ndarray, failures: dict[int, DespinaError]
+    ) -> tuple[Tensor, list[Tensor]]:
+        if self.model.shard.rank == 0:
+            token_ids, ranking = super()._choose(logits, seats, failures)
+        else:
+            token_ids, ranking = logits.new_empty(len(seats), dtype=torch.int64), []
+        if len(seats):
+            dist.broadcast(token_ids, 0)
+        return token_ids, ranking

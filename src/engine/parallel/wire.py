@@ -1,0 +1,66 @@
+"""A plan as the other ranks get it: typed MessagePack, so nothing from the network is unpickled."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from despina.engine.core.plan import Admission, Chunk, StepPlan
+from despina.engine.core.request import Prompt, Request
+
+
+class _Admission(msgspec.Struct, array_like=True):
+    seat: int
+    prompt: Prompt  # without pixels
+    adapter: int
+    output_ids: list[int]
+    block_ids: list[int]
+    cross_block_ids: list[int]
+
+
+class _Plan(msgspec.Struct, array_like=True):
+    vacated: list[int]
+    admissions: list[_Admission]
+    new_blocks: list[tuple[int, int]]
+    chunks: list[Chunk]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise NotImplementedError(type(value))
+
+
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=_plain)
+_DECODER = msgspec.msgpack.Decoder(_Plan, dec_hook=lambda _, numbers: np.array(numbers, np.int64))
+
+
+def encode_plan(plan: StepPlan) -> bytes:
+    admissions = [
+        _Admission(
+            seat,
+            request.prompt.with_media(lambda item: replace(item, inputs={})),
+            request.adapter,
+            output_ids,
+            block_ids,
+            list(cross_block_ids),
+        )
+        for seat, request, output_ids, block_ids, cross_block_ids in plan.admissions
+    ]
+    return _ENCODER.encode(_Plan(plan.vacated, admissions, plan.new_blocks, plan.chunks))
+
+
+def decode_plan(data: bytes) -> StepPlan:
+    plan = _DECODER.decode(data)
+    admissions = [
+        Admission(
+            one.seat,
+            Request(0, one.prompt, 1, adapter=one.adapter),
+            one.output_ids,
+            one.block_ids,
+            one.cross_block_ids,
+        )
+        for one in plan.admissions
+    ]
+    return StepPlan(0, plan.vacated, admissions, plan.new_blocks, plan.chunks)

@@ -1,0 +1,62 @@
+"""A tensor-parallel rank beyond the first: it joins rank 0, loads its share, and repeats each step."""
+
+import argparse
+import gc
+import logging
+import os
+import sys
+from typing import NoReturn
+
+import msgspec
+import torch.distributed as dist
+
+from despina.engine.checkpoint import Checkpoint
+from despina.engine.lifetime import die_with_parent
+from despina.engine.loading import load_runner
+from despina.engine.models.registry import load_family
+from despina.engine.parallel.group import JOIN_TIMEOUT, Invitation, join
+from despina.engine.parallel.rank_runner import receive_plan
+from despina.engine.runner.device import open_device
+from despina.errors import LoadError, describe
+
+
+def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoReturn:
+    host, _, port = address.rpartition(":")
+    if not port.isdecimal():
+        raise LoadError(f"{address!r} is not HOST:PORT")
+    store = dist.TCPStore(host, int(port), timeout=JOIN_TIMEOUT)
+    invitation = msgspec.json.decode(store.get("invitation"), type=Invitation)
+    settings = msgspec.structs.replace(invitation.settings, model=model or invitation.settings.model)
+    device = open_device(f"cuda:{gpu}" if invitation.device_type == "cuda" else "cpu")
+    family = load_family(Checkpoint.open(settings))
+    rank = rank or invitation.num_local_ranks - 1 + store.add("joined", 1)
+    if rank >= settings.tensor_parallel_size:
+        raise LoadError(f"the group at {address} already has its {settings.tensor_parallel_size} ranks")
+    store.set(f"present/{rank}", "")
+    join(store, rank, invitation, device)
+    runner, _ = load_runner(family, settings, device, invitation.adapters, rank=rank)
+    gc.freeze()
+    while True:
+        runner.launch(receive_plan())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="torchrun ... -m despina.engine.rank", description=__doc__)
+    parser.add_argument("address", metavar="HOST:PORT", help="the model's `master_addr` and `master_port`")
+    parser.add_argument("--model", help="where the checkpoint is here, if not where rank 0 has it")
+    parser.add_argument("--gpu", type=int, default=os.environ.get("LOCAL_RANK", "0"), help=argparse.SUPPRESS)
+    parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--parent", type=int, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.parent:
+        die_with_parent(arguments.parent)
+    logging.basicConfig(level=logging.WARNING)
+    try:
+        follow(arguments.address, arguments.rank, arguments.gpu, arguments.model)
+    except Exception as error:
+        print(f"despina: this rank has stopped: {describe(error)}", file=sys.stderr, flush=True)
+        os._exit(1)  # a broken group can hang an orderly exit; torchrun starts a failed rank again
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Structured output: llguidance's matchers, compiled away from the step loop."""
+
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from despina.errors import InvalidRequest, describe
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class Matcher:
+    """One answer's way through its grammar. It outlives a preemption."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher, self._num_consumed = matcher, 0
+
+    def next_bits(self, output_ids: np.ndarray, num_bytes: int) -> np.ndarray:
+        self._matcher.consume_tokens(output_ids[self._num_consumed :].tolist())
+        self._num_consumed = len(output_ids)
+        bits = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise InvalidRequest(f"`structured_outputs` cannot be followed: {self._matcher.get_error():.500}")
+        return np.frombuffer(bits[:num_bytes].ljust(num_bytes, b"\0"), np.uint8)
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer_json: str, end_token_ids: Collection[int]) -> None:
+        self._workers = ThreadPoolExecutor(2, thread_name_prefix="despina-grammar")
+        # Now, while the weights load: it holds the interpreter's lock for up to a second.
+        self._tokenizer = self._workers.submit(
+            LLTokenizer, tokenizer_json, eos_token=sorted(end_token_ids) or None
+        )
+
+    def compile(self, grammar: str) -> Future[Matcher]:
+        return self._workers.submit(self._compile, grammar)
+
+    def close(self) -> None:
+        self._workers.shutdown(cancel_futures=True)
+
+    def _compile(self, grammar: str) -> Matcher:
+        if error := self._tokenizer.exception():
+            raise InvalidRequest(f"`structured_outputs` cannot work with this tokenizer: {describe(error)}")
+        matcher = LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # the first mask builds much of the lexer
+        if matcher.is_error():
+            raise InvalidRequest(f"`structured_outputs` is not valid: {matcher.get_error():.500}")
+        return Matcher(matcher)

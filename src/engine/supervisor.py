@@ -1,0 +1,101 @@
+"""Keeps a step loop running: loads it, passes its messages on, and replaces a child process that fails."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from despina.engine.core.request import StepOutput
+from despina.engine.link import Link, ProcessLink, ThreadLink
+from despina.engine.messages import Ended, Load, Log, Ready, Stats, ToLoop
+from despina.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
+_MAX_RESTARTS = 3  # in a row
+_SECONDS_TO_FORGIVE = 300  # of serving, after which earlier failures no longer count
+
+
+class Supervisor:
+    def __init__(self, own_process: bool) -> None:
+        """Starts the process at once, so that it imports while the front gets ready."""
+        self.end_cause: str | None = None  # set once there will be no more loop
+        self.stats, self.num_restarts = Stats(), 0
+        self.lock = threading.RLock()  # under it, the loop is neither replaced nor ended
+        self._own_process = own_process
+        self._link: Link = ProcessLink() if own_process else ThreadLink()
+        self._reader: threading.Thread | None = None
+
+    def start(
+        self, load: Load, deliver: Callable[[StepOutput], None], on_loss: Callable[[str], Callable[[], None]]
+    ) -> Ready:
+        """`on_loss` is called under the lock when a loop's requests are lost, and its result outside it."""
+        self._deliver, self._on_loss = deliver, on_loss
+        self._link.send(load)
+        if isinstance(ready := self._read_until_change(), Ended):
+            raise LoadError(ready.cause)
+        # Open requests were checked against this pool, so a new loop must have the same.
+        pinned = msgspec.structs.replace(load.settings, num_gpu_blocks_override=ready.limits.num_blocks)
+        self._reload = load._replace(settings=pinned)
+        self._reader = threading.Thread(target=self._watch, name="despina-output", daemon=True)
+        self._reader.start()
+        return ready
+
+    def send(self, message: ToLoop) -> None:
+        self._link.send(message)
+
+    def close(self) -> None:
+        with self.lock:
+            self.end_cause = self.end_cause or "the engine was closed"
+        self._link.close()
+        if self._reader and self._reader is not threading.current_thread():
+            self._reader.join()
+
+    def _read_until_change(self) -> Ready | Ended:
+        while True:
+            match message := self._link.receive():
+                case StepOutput():
+                    self._deliver(message)
+                case Stats():
+                    self.stats = message
+                case Log(logger_name, level, text):
+                    logging.getLogger(logger_name).log(level, "%s", text)
+                case _:
+                    return message
+
+    def _watch(self) -> None:
+        num_failures, ready_since = 0, time.monotonic()
+        while True:
+            if isinstance(change := self._read_until_change(), Ready):
+                logger.info("The engine has restarted")
+                ready_since = time.monotonic()
+                continue
+            num_failures = 1 if time.monotonic() - ready_since > _SECONDS_TO_FORGIVE else num_failures + 1
+            ready_since, self.stats = float("inf"), Stats()
+            if not self._replace(
+                change.cause, may_restart=self._own_process and num_failures <= _MAX_RESTARTS
+            ):
+                return
+
+    def _replace(self, cause: str, may_restart: bool) -> bool:
+        failed, successor = self._link, None
+        with self.lock:
+            if self.end_cause is None:
+                logger.error(
+                    "The engine has stopped%s: %s", ", and restarts" if may_restart else " for good", cause
+                )
+                try:
+                    successor = ProcessLink() if may_restart else None
+                except OSError as error:
+                    cause += f", and no new one starts: {error}"
+                if successor:
+                    self._link, self.num_restarts = successor, self.num_restarts + 1
+                    successor.send(self._reload)
+                else:
+                    self.end_cause = cause
+            fail_requests = self._on_loss(self.end_cause or cause)
+        fail_requests()
+        failed.close()
+        return successor is not None

@@ -1,0 +1,104 @@
+"""Tensor parallelism on Gloo, through the real server."""
+
+import json
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from tritonclient.utils import InferenceServerException
+
+from tests.support.adapters import adapted_oracle
+from tests.support.cases import CASES
+from tests.support.harness import SMALL
+from tests.support.media import ROOT
+from tests.support.oracle import Case
+from tests.support.server import add_model, assert_responses_match, free_ports, is_gone, wait_for
+
+TWO_RANKS = SMALL | {"tensor_parallel_size": 2, "max_num_batched_tokens": 29}
+LONG = {"max_tokens": 900, "n": 128, "ignore_eos": True}
+
+
+def ranks_under(process_id):
+    children = psutil.Process(process_id).children(recursive=True)
+    return [child for child in children if not is_gone(child) and "despina.engine.rank" in child.cmdline()]
+
+
+def check(server, model, cases, oracle, **sampling):
+    def ask(case):
+        return server.ask_by("grpc", model, case, max_tokens=8, ignore_eos=True, **sampling)
+
+    with ThreadPoolExecutor(8) as pool:
+        for case, responses in zip(cases, pool.map(ask, cases), strict=True):
+            assert_responses_match(responses, oracle.answer(case, 8))
+
+
+def share_held(server, whole_decoder):
+    """By rank 0, of the decoder's matrices."""
+    held = int(re.findall(r"with ([\d,]+) of the decoder's weights", server.log)[-1].replace(",", ""))
+    return held / sum(weight.numel() for weight in whole_decoder if weight.dim() == 2)
+
+
+def decoder_weights(model):
+    return {*model.model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+
+
+@pytest.mark.parametrize("name", ["paligemma", "pixtral", "fuyu", "mllama"])
+def test_two_ranks_answer_as_one_does_with_half_the_weights_each(server, tiny, oracle, name, tmp_path):
+    adapted = adapted_oracle(tiny(name), tmp_path, 0)
+    add_model(
+        server.repository, model := f"{name}_ranks", {"model": tiny(name), "enable_lora": True, **TWO_RANKS}
+    )
+    (server.repository / model / "1" / "multi_lora.json").write_text(json.dumps({"own": str(tmp_path)}))
+    server.client.load_model(model)
+    try:
+        (rank,) = ranks_under(server.process.pid)
+        check(server, model, CASES[name], oracle(name))
+        check(server, model, CASES[name][:1], adapted, lora_name="own")
+        assert 0.5 <= share_held(server, decoder_weights(oracle(name).model)) < 0.56
+    finally:
+        server.client.unload_model(model)
+    wait_for(lambda: is_gone(rank), 30)
+
+
+def test_smolvlm_on_three_ranks(server, oracle):
+    name, one_tile = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
+    case = Case("What is this?", ((ROOT / "samples/media/cat.jpg").read_bytes(),), True, one_tile)
+    with server.serving("three_ranks", name, SMALL | {"tensor_parallel_size": 3}):
+        check(server, "three_ranks", [case], oracle(name))
+        assert share_held(server, decoder_weights(oracle(name).model)) == pytest.approx(1 / 3, abs=0.01)
+
+
+def test_a_rank_that_is_killed_or_hangs_fails_the_open_requests_and_the_group_restarts(server, tiny, oracle):
+    with server.serving("frail", tiny("llama"), TWO_RANKS | {"max_step_seconds": 5}):
+        for fail, cause in [("kill", "rank 1 was killed|by peer"), ("suspend", "a step took over 5 s")]:
+            (rank,) = ranks_under(server.process.pid)
+            call = server.start("frail", text_input="the", sampling=LONG, stream=True)
+            call.next(whole=True)
+            getattr(rank, fail)()
+            with pytest.raises(InferenceServerException, match=f"^Model is unavailable.*({cause})"):
+                call.rest(whole=True)
+            check(server, "frail", CASES["llama"], oracle("llama"))
+            assert is_gone(rank)
+
+
+def test_a_rank_from_torchrun_joins_serves_and_ends_with_the_model(server, tiny, oracle):
+    port, own_port = free_ports(2)
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=1",
+        f"--master-port={own_port}",
+    ]
+    command += ["--master-addr=127.0.0.1", "-m", "despina.engine.rank", f"127.0.0.1:{port}"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as torchrun:
+        try:
+            with server.serving("apart", tiny("opt"), TWO_RANKS | {"nnodes": 2, "master_port": port}):
+                assert not ranks_under(server.process.pid) and ranks_under(torchrun.pid)
+                check(server, "apart", CASES["opt"], oracle("opt"))
+            torchrun.wait(30)
+        finally:
+            torchrun.terminate()
