@@ -180,7 +180,7 @@ def test_a_later_turn_reuses_the_earlier_turns_kv_and_image_embeddings(tiny, ora
 
     def counting(self):
         plan = schedule(self)
-        counts.extend(chunk.end - chunk.start for chunk in plan.chunks)
+        counts.extend(end - start for _, start, end in plan.chunks)
         return plan
 
     monkeypatch.setattr(idefics3._Encoder, "forward", lambda *a, **k: encodings.append(1) or forward(*a, **k))
