@@ -1,12 +1,18 @@
 """Start Triton on a model repository. Flags not listed here go to tritonserver."""
 
 import argparse
+import multiprocessing
 import os
 from dataclasses import replace
 from pathlib import Path
 
 from despina.cli.triton_install import find_triton, prepare_backends
+from despina.engine.lifetime import die_with_parent
 from despina.errors import LoadError
+from despina.gateway import launch
+
+_TRUE = ("true", "on", "1")  # as Triton reads a flag
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1", "[::]": "::1"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +21,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backend-directory", type=Path, metavar="DIR", help="where Triton's own backends are"
     )
+    launch.add_arguments(parser)
+
+
+def _grpc_url(host: str, triton_flags: list[str]) -> str:
+    """Where Triton will listen. The flags are only looked at, and stay Triton's."""
+    parser = argparse.ArgumentParser(prog="despina serve", add_help=False, allow_abbrev=False)
+    defaults = {"grpc-address": host, "grpc-port": "8001", "allow-grpc": "true", "grpc-use-ssl": "false"}
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", default=default)
+    flags, _ = parser.parse_known_args(triton_flags)
+    if flags.allow_grpc.lower() not in _TRUE or flags.grpc_use_ssl.lower() in _TRUE:
+        raise LoadError("--openai-port needs Triton's plain gRPC: leave out --allow-grpc and --grpc-use-ssl")
+    return launch.with_port(_LOOPBACK_FOR.get(flags.grpc_address, flags.grpc_address), flags.grpc_port)
+
+
+def _start_gateway(arguments: argparse.Namespace, triton_url: str) -> None:
+    """As a child of this process, and so of Triton, which keeps our process id."""
+    server_id = os.getpid()
+
+    def run_gateway() -> None:
+        die_with_parent(server_id)
+        launch.run(arguments, listener, triton_url)
+
+    with launch.listen(arguments) as listener:
+        multiprocessing.get_context("fork").Process(target=run_gateway, name="gateway", daemon=True).start()
 
 
 def run(arguments: argparse.Namespace, triton_flags: list[str]) -> None:
@@ -41,4 +72,6 @@ def run(arguments: argparse.Namespace, triton_flags: list[str]) -> None:
         *(f"{flag}={arguments.host}" for flag in addresses if flag not in given),
         *triton_flags,
     ]
+    if arguments.openai_port is not None:
+        _start_gateway(arguments, _grpc_url(arguments.host, triton_flags))
     os.execve(install.binary, command, install.environment())

@@ -1,0 +1,24 @@
+"""Serve OpenAI's API in front of a Triton that is started some other way."""
+
+import argparse
+import sys
+
+from despina.errors import DespinaError
+from despina.gateway import launch
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m despina.gateway", description=__doc__)
+    parser.add_argument(
+        "--url", default="127.0.0.1:8001", help="Triton's gRPC address (default: %(default)s)"
+    )
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    launch.add_arguments(parser)
+    arguments = parser.parse_args()
+    if arguments.openai_port is None:
+        parser.error("--openai-port is required")
+    try:
+        launch.run(arguments, launch.listen(arguments), arguments.url)
+    except DespinaError as error:
+        sys.exit(f"despina: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

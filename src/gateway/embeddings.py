@@ -1,0 +1,36 @@
+"""/v1/embeddings."""
+
+import base64
+import struct
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from despina.gateway.errors import ApiError
+from despina.gateway.fields import MAX_INPUTS, Fields
+from despina.gateway.triton import Exchange, Usage
+
+
+def _as_base64(vector_json: str) -> str:
+    vector = msgspec.json.decode(vector_json)
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+
+
+async def embed(fields: Fields, exchange: Exchange) -> dict[str, Any]:
+    model, given = fields.take("model", str), fields.take("input", str | list[str | int | list[int]])
+    inputs = [given] if isinstance(given, str) or all(isinstance(one, int) for one in given) else given
+    if len(inputs) > MAX_INPUTS:
+        raise ApiError(400, f"`input` has {len(inputs)} items, over the limit of {MAX_INPUTS}", "input")
+    pooling = {"dimensions": fields.take("dimensions", Annotated[int, Meta(ge=1)], None)}
+    is_base64 = fields.take("encoding_format", Literal["float", "base64"], "float") == "base64"
+    parameters = msgspec.json.encode({"lora_name": fields.take("lora_name", str, None)})
+    fields.refuse_the_rest()
+    requests = [msgspec.json.encode({"input": one, "pooling_params": pooling}) for one in inputs]
+    questions = [{"embedding_request": request, "sampling_parameters": parameters} for request in requests]
+    vectors, usage = {}, Usage()
+    async for piece in exchange.ask(model, questions):
+        usage.add(piece)
+        vectors[piece.question] = _as_base64(piece.text) if is_base64 else msgspec.Raw(piece.text)
+    data = [{"object": "embedding", "index": index, "embedding": vectors[index]} for index in sorted(vectors)]
+    return {"object": "list", "model": model, "data": data, "usage": usage.as_json("prompt_tokens")}

@@ -1,0 +1,63 @@
+"""The gateway's flags, and its start. What can fail is checked before the web framework is imported."""
+
+import argparse
+import importlib.util
+import os
+import socket
+import sys
+
+from despina.errors import LoadError
+
+_KEY_VARIABLE = "DESPINA_API_KEY"
+_MODULES = ("grpc", "python_multipart", "starlette", "tritonclient", "uvicorn")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--openai-port", type=int, metavar="N", help="serve OpenAI's API on this port")
+    parser.add_argument(
+        "--openai-api-key", metavar="KEY", help=f"which its clients must send (default: ${_KEY_VARIABLE})"
+    )
+    parser.add_argument(
+        "--openai-max-body-bytes",
+        type=int,
+        default=128 << 20,  # holds the largest default media file in base64
+        metavar="N",
+        help="its largest request (default: %(default)s)",
+    )
+
+
+def with_port(host: str, port: int | str) -> str:
+    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _api_key(arguments: argparse.Namespace) -> str | None:
+    return os.environ.get(_KEY_VARIABLE) if arguments.openai_api_key is None else arguments.openai_api_key
+
+
+def listen(arguments: argparse.Namespace) -> socket.socket:
+    if missing := [name for name in _MODULES if not importlib.util.find_spec(name)]:
+        raise LoadError(f"--openai-port needs {', '.join(missing)}: install Despina with its `openai` extra")
+    if _api_key(arguments) == "":  # most likely an unset shell variable, which must not open the server
+        raise LoadError(f"the API key is empty; give one, or leave out --openai-api-key and {_KEY_VARIABLE}")
+    if arguments.openai_max_body_bytes < 1:
+        raise LoadError("--openai-max-body-bytes must be 1 or more")
+    host, port = arguments.host.strip("[]"), arguments.openai_port
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except (OSError, OverflowError) as error:
+        raise LoadError(f"--openai-port: cannot listen on {with_port(host, port)}: {error}") from error
+    # Connections inherit it. asyncio sets it only on its own sockets, and without it tokens wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    address = with_port(host, listener.getsockname()[1])
+    print(f"despina: OpenAI's API is at http://{address}/v1", file=sys.stderr, flush=True)
+    return listener
+
+
+def run(arguments: argparse.Namespace, listener: socket.socket, triton_url: str) -> None:
+    import asyncio
+
+    from despina.gateway.app import serve
+
+    asyncio.run(serve(listener, triton_url, _api_key(arguments), arguments.openai_max_body_bytes))

@@ -1,0 +1,40 @@
+"""/v1/audio/transcriptions."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from despina.gateway.errors import ApiError
+from despina.gateway.fields import Fields
+from despina.gateway.triton import Exchange, Piece, Usage
+
+_Json = dict[str, Any]
+
+
+async def _events(pieces: AsyncIterator[Piece]) -> AsyncIterator[_Json]:
+    deltas: list[str] = []
+    usage = Usage()
+    async for piece in pieces:
+        usage.add(piece)
+        if delta := piece.text if deltas else piece.text.lstrip():  # OpenAI's transcripts start with a word
+            deltas.append(delta)
+            yield {"type": "transcript.text.delta", "delta": delta}
+    counts = {"type": "tokens", **usage.as_json("input_tokens", "output_tokens")}
+    yield {"type": "transcript.text.done", "text": "".join(deltas), "usage": counts}
+
+
+async def transcribe(fields: Fields, exchange: Exchange) -> _Json | str | AsyncIterator[_Json]:
+    if "file" not in fields.files:
+        raise ApiError(400, "`file` is required, as an uploaded file", "file")
+    model, streams = fields.take("model", str), fields.take("stream", bool, False)
+    if (shape := fields.take("response_format", str, "json")) not in ("json", "text"):
+        message = f"`response_format` {shape:.50} is not supported: there are no timestamps. Use json or text"
+        raise ApiError(400, message, "response_format", "unsupported_parameter")
+    fields.refuse("n", ["1"])  # the reply has no place for what these two would add
+    fields.refuse("logprobs", [])
+    question = {"audio": fields.files["file"], "text_input": fields.take("prompt", str, "").encode()}
+    question |= {"stream": streams, "sampling_parameters": fields.sampling_parameters()}
+    events = _events(exchange.ask(model, [question]))
+    if streams:
+        return events
+    done = [event async for event in events][-1]
+    return f"{done['text']}\n" if shape == "text" else {"text": done["text"], "usage": done["usage"]}

@@ -1,0 +1,199 @@
+"""The gRPC client. It reads the protobuf messages itself, which costs far less than tritonclient's arrays."""
+
+import asyncio
+import contextlib
+import struct
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import grpc  # type: ignore[import-untyped]
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from despina.gateway.errors import ApiError, from_triton
+
+Inputs = Mapping[str, bytes | bool]
+
+_CHECK_SECONDS = 10
+_MAX_OPEN_CALLS = 64  # of one HTTP request
+_GRACE_SECONDS = 0.1  # before a cancellation, to read the responses that are already on their way
+_ALWAYS = {
+    "exclude_input_in_output": True,
+    **{f"return_{name}": True for name in ("finish_reason", "num_input_tokens", "num_output_tokens")},
+}
+_CHANNEL_OPTIONS = {
+    "grpc.max_receive_message_length": -1,
+    "grpc.enable_http_proxy": 0,
+    # Triton listens only once its models are loaded, and by then gRPC would wait minutes between tries.
+    "grpc.initial_reconnect_backoff_ms": 250,
+    "grpc.max_reconnect_backoff_ms": 250,
+}
+
+
+class Piece(NamedTuple):
+    """One choice's part of a response."""
+
+    question: int
+    place: int  # among the choices of all the questions
+    text: str
+    finish_reason: str | None
+    logprobs: bytes | None  # the backend's JSON
+    num_input_tokens: int
+    num_output_tokens: int
+
+
+class Usage:
+    """A question's prompt counts once, however many choices it has."""
+
+    def __init__(self) -> None:
+        self.num_input_tokens = self.num_output_tokens = 0
+        self._by_question: dict[int, int] = {}
+
+    def add(self, piece: Piece) -> None:
+        self.num_input_tokens += piece.num_input_tokens - self._by_question.get(piece.question, 0)
+        self._by_question[piece.question] = piece.num_input_tokens
+        self.num_output_tokens += piece.num_output_tokens
+
+    def as_json(self, input_name: str, output_name: str | None = None) -> dict[str, int]:
+        output = {output_name: self.num_output_tokens} if output_name else {}
+        total = self.num_input_tokens + self.num_output_tokens
+        return {input_name: self.num_input_tokens, **output, "total_tokens": total}
+
+
+def _request(model: str, inputs: Inputs) -> Any:
+    request = service_pb2.ModelInferRequest(model_name=model)
+    for name, value in {**_ALWAYS, **inputs}.items():
+        request.inputs.add(name=name, datatype="BOOL" if isinstance(value, bool) else "BYTES", shape=[1])
+        request.raw_input_contents.append(
+            bytes([value]) if isinstance(value, bool) else len(value).to_bytes(4, "little") + value
+        )
+    return request
+
+
+def _strings(content: bytes) -> Iterator[bytes]:
+    end = 0
+    while end < len(content):
+        start = end + 4
+        end = start + int.from_bytes(content[end:start], "little")
+        yield content[start:end]
+
+
+def _pieces(response: Any, question: int) -> Iterator[Piece]:
+    raw = {one.name: data for one, data in zip(response.outputs, response.raw_output_contents, strict=True)}
+    texts, reasons = list(_strings(raw["text_output"])), list(_strings(raw["finish_reason"]))
+    logprobs = list(_strings(raw.get("logprobs", b"")))
+    for choice, (num_output_tokens,) in enumerate(struct.iter_unpack("<I", raw["num_output_tokens"])):
+        yield Piece(
+            question,
+            question * len(texts) + choice,
+            texts[choice].decode(),
+            None if reasons[choice] == b"None" else reasons[choice].decode(),
+            logprobs[choice] if logprobs else None,
+            int.from_bytes(raw["num_input_tokens"], "little"),
+            num_output_tokens,
+        )
+
+
+def _failure(error: Any) -> ApiError:
+    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+        return ApiError(503, f"Triton does not answer; it may be starting or stopping: {error.details()}")
+    return from_triton(error.details() or error.code().name)
+
+
+class Triton:
+    def __init__(self, url: str) -> None:
+        self._channel = grpc.aio.insecure_channel(url, list(_CHANNEL_OPTIONS.items()))
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._tasks: set[asyncio.Task[None]] = set()  # the event loop holds only weak references
+        # A stream for each question. On a shared one, none could be cancelled alone.
+        self.start_call = self._channel.unary_stream(
+            "/inference.GRPCInferenceService/ModelStreamInfer",
+            request_serializer=service_pb2.ModelInferRequest.SerializeToString,
+            response_deserializer=service_pb2.ModelStreamInferResponse.FromString,
+        )
+
+    def run_apart(self, work: Coroutine[Any, Any, None]) -> None:
+        """It outlasts the HTTP request that began it."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def streaming_models(self) -> list[str]:
+        try:
+            request = service_pb2.RepositoryIndexRequest(ready=True)
+            index = await self._stub.RepositoryIndex(request, timeout=_CHECK_SECONDS)
+        except grpc.RpcError as error:
+            raise _failure(error) from error
+        return [name for name in sorted({model.name for model in index.models}) if await self._streams(name)]
+
+    async def _streams(self, name: str) -> bool:
+        with contextlib.suppress(grpc.RpcError):  # it has just been unloaded
+            request = service_pb2.ModelConfigRequest(name=name)
+            reply = await self._stub.ModelConfig(request, timeout=_CHECK_SECONDS)
+            return reply.config.model_transaction_policy.decoupled
+        return False
+
+    async def close(self) -> None:
+        await self._channel.close(grace=_CHECK_SECONDS)
+
+
+class Exchange:
+    """The calls of one HTTP request.
+
+    A cancellation that crosses a call's last response keeps Triton 2.51 from ever unloading the model. So
+    each call is read to its end, however slow the HTTP client, and only unfinished ones are cancelled.
+    """
+
+    def __init__(self, triton: Triton) -> None:
+        self._triton = triton
+        self._events: asyncio.Queue[Piece | Exception | None] = asyncio.Queue()  # None ends a question
+        self._cancellable: set[Any] = set()
+        self._is_closed = False
+
+    async def ask(self, model: str, questions: Sequence[Inputs]) -> AsyncIterator[Piece]:
+        waiting, num_open = enumerate(questions), len(questions)
+        for _ in range(min(num_open, _MAX_OPEN_CALLS)):
+            self._triton.run_apart(self._call_in_turn(model, waiting))
+        while num_open:
+            event = await self._events.get()
+            if event is None:
+                num_open -= 1
+            elif isinstance(event, Exception):
+                raise event
+            else:
+                yield event
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._events.put_nowait(ApiError(499, "the client has left"))
+        if self._cancellable:
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._cancel)
+
+    def _cancel(self) -> None:
+        while self._cancellable:
+            self._cancellable.pop().cancel()
+
+    async def _call_in_turn(self, model: str, waiting: Iterator[tuple[int, Inputs]]) -> None:
+        try:
+            while not self._is_closed and (question := next(waiting, None)):
+                await self._call(model, *question)
+        except Exception as error:
+            self._events.put_nowait(_failure(error) if isinstance(error, grpc.RpcError) else error)
+
+    async def _call(self, model: str, question: int, inputs: Inputs) -> None:
+        call, is_over = self._triton.start_call(_request(model, inputs)), False
+        if "embedding_request" not in inputs:  # whose first response is its last
+            self._cancellable.add(call)
+        while (message := await call.read()) is not grpc.aio.EOF:
+            response = message.infer_response
+            is_over = bool(message.error_message) or response.parameters["triton_final_response"].bool_param
+            if is_over:
+                self._cancellable.discard(call)
+            if message.error_message:
+                self._events.put_nowait(from_triton(message.error_message))
+                continue
+            for piece in _pieces(response, question):
+                self._events.put_nowait(piece)
+            if is_over:
+                self._events.put_nowait(None)
+        if not is_over:
+            raise ApiError(500, "Triton ended the stream before the answer was complete")
