@@ -1,16 +1,18 @@
 #!/usr/bin/env bash
 # Checks and times the GPU path from the source tree. Needs no network, weights or Triton server.
 #
-#   ci/gpu.sh [kernels] [graphs] [parity] [speed]   those parts; all of them by default
-#   ci/gpu.sh --cpu [...]                           a tiny form, on interpreted kernels, with no GPU
-#   ci/gpu.sh --fetch                               with a network: put the small dependencies that GPU
-#                                                   images often lack into .whl/, to be taken along
+#   ci/gpu.sh [PART...]         all parts by default; each ends within 8 minutes
+#       tests:   kernels graphs parity
+#       targets: limits llama paligemma pixtral fuyu mllama, or speed for all six
+#   ci/gpu.sh --cpu [PART...]   a tiny form, on interpreted kernels, with no GPU
+#   ci/gpu.sh --fetch           with a network: put the small dependencies that GPU images often lack
+#                               into .whl/, to be taken along
 set -euo pipefail
 cd "$(dirname "$0")/.."
 if [[ -z ${PYTHON:-} ]]; then
     PYTHON=$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)
 fi
-small=(av cachetools msgspec num2words psutil soxr)
+small=(av cachetools llguidance msgspec num2words psutil soxr)
 
 if [[ ${1:-} == --fetch ]]; then
     for version in 3.11 3.12; do
@@ -35,29 +37,30 @@ select=() speed=()
 if [[ ${1:-} == --cpu ]]; then
     shift
     export CUDA_VISIBLE_DEVICES=
-    select=(-k "(kernels_agree and plain) or (replays and qwen2) or (16_bit and mllama)")
-    speed=(--shape tiny --batch-sizes 1 4 --context 32 --steps 4 --prefill 64)
+    select=(-k "(kernels_agree and plain) or (slots and graphs) or (16_bit and mllama)")
+    speed=(--tiny)
 else
     "$PYTHON" -c 'import sys, torch; torch.cuda.is_available() or sys.exit("No GPU. The tiny form is ci/gpu.sh --cpu")'
 fi
 
-tests=() timed=false
+status=0
+run() { timeout 470 "$PYTHON" "$@" || status=1; }
+run_tests() { run -m pytest -q -p no:cacheprovider -m device "${select[@]}" "$@"; }
+
+tests=() targets=()
 for part in ${@:-kernels graphs parity speed}; do
     case $part in
-        kernels) tests+=(tests/engine/ops/test_ops.py tests/engine/runner/test_sampler.py) ;;
-        graphs) tests+=(tests/engine/runner/test_graphs.py tests/engine/runner/test_memory.py) ;;
-        parity) tests+=(tests/engine/models/test_{parity,idefics3}.py) ;;
-        speed) timed=true ;;
+        kernels) tests+=("tests/engine/ops/test_ops.py tests/engine/runner/test_sampler.py") ;;
+        graphs) tests+=("$(echo tests/engine/runner/test_{graphs,memory,adapters,encoder_cache}.py)") ;;
+        parity) tests+=("$(echo tests/engine/models/test_{parity,idefics3}.py)") ;;
+        limits | llama | paligemma | pixtral | fuyu | mllama) targets+=("$part") ;;
+        speed) targets+=(limits llama paligemma pixtral fuyu mllama) ;;
         *) echo "Unknown part: $part" >&2; exit 2 ;;
     esac
 done
-
-status=0
-if ((${#tests[@]})); then
-    "$PYTHON" -m pytest -q -p no:cacheprovider -m device "${select[@]}" "${tests[@]}" || status=1
+if ((${#speed[@]})); then # the tiny form needs no fresh process for each part
+    tests=(${tests:+"${tests[*]}"}) targets=(${targets:+"${targets[*]}"})
 fi
-if $timed; then
-    # SPEED_FLAGS="--shape llama-1b" suits a GPU of under 32 GB.
-    "$PYTHON" benchmarks/engine_speed.py "${speed[@]}" ${SPEED_FLAGS:-} || status=1
-fi
+for files in "${tests[@]}"; do run_tests $files; done
+for parts in "${targets[@]}"; do run -m benchmarks.gpu $parts "${speed[@]}"; done
 exit $status

@@ -18,9 +18,9 @@ _MAX_OPEN = 1024  # later callers wait in Triton's queue
 _MAX_STARTING = 24
 # BLS in Triton 2.51 makes every error INTERNAL, so the words must tell the status. The first match counts.
 _STATUSES = {
-    r"Model is unavailable": "UNAVAILABLE",
+    r"Model is unavailable|Error generating stream: \d+ .* are waiting.*try again later$": "UNAVAILABLE",
     r"Error generating stream: ([\w ]+ failed: )?\w*(Error|Exception): ": "INTERNAL",
-    r"Error generating stream: ": "INVALID_ARG",
+    r"Error generating stream: |LoRA ": "INVALID_ARG",
 }
 
 

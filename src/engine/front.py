@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,7 @@ from despina.errors import DespinaError, EngineUnavailable, InvalidRequest, Load
 
 _NUM_FETCHERS = 16
 _LONG_TEXT = 1 << 16
+_MEDIA_PART = re.compile(rb'"(image_url|input_audio)"')
 _MEDIA_NICENESS = 10
 
 
@@ -81,7 +83,8 @@ class Front:
         num_bytes = len(question.messages) + sum(
             len(item) for items in question.media.values() for item in items
         )
-        is_light = not (question.images or question.audio) and num_bytes + len(question.text) < _LONG_TEXT
+        is_short = num_bytes + len(question.text) < _LONG_TEXT
+        is_light = is_short and not (question.images or question.audio or _MEDIA_PART.search(question.messages))
         return self._open(
             partial(prompts.parts, question, params, self.loop.context_length),
             [AnswerWriter(prompts.tokenizer, params, index) for index in range(params.n)],

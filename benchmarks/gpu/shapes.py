@@ -1,0 +1,64 @@
+"""Checkpoint folders without weights: real configs and image sizes, around the tests' small tokenizers."""
+
+from pathlib import Path
+
+import transformers as hf
+
+from tests.support import checkpoints
+
+
+def _sizes(hidden: int, layers: int, heads: int, mlp: int, **more: object) -> dict:
+    names = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
+    return dict(zip(names, (hidden, layers, heads, mlp), strict=True)) | more
+
+
+_LLAMA = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192}
+
+
+def _llama(_: object) -> tuple[hf.PretrainedConfig, object]:
+    return hf.LlamaConfig(**_sizes(4096, 32, 32, 14336, **_LLAMA)), None
+
+
+def _paligemma(small: hf.PaliGemmaProcessor) -> tuple[hf.PretrainedConfig, object]:
+    images = hf.SiglipImageProcessor(size={"height": 224, "width": 224})
+    images.image_seq_length = 256
+    text = _sizes(2048, 18, 8, 16384, model_type="gemma", num_key_value_heads=1, head_dim=256, vocab_size=257216)
+    tower = _sizes(1152, 27, 16, 4304, model_type="siglip_vision_model", patch_size=14, vision_use_head=False)
+    config = hf.PaliGemmaConfig(text_config=text, vision_config=tower, image_token_index=small.image_token_id)
+    return config, hf.PaliGemmaProcessor(images, small.tokenizer)
+
+
+def _pixtral(small: hf.PixtralProcessor) -> tuple[hf.PretrainedConfig, object]:
+    text = _sizes(5120, 40, 32, 14336, model_type="mistral", head_dim=128, sliding_window=None, **_LLAMA)
+    config = hf.LlavaConfig(
+        text_config=text | {"vocab_size": 131072},
+        vision_config=_sizes(1024, 24, 16, 4096, model_type="pixtral", hidden_act="silu"),
+        image_token_index=small.image_token_id,
+        vision_feature_layer=-1,
+        vision_feature_select_strategy="full",
+    )
+    small.image_processor = hf.PixtralImageProcessor()
+    return config, small
+
+
+def _fuyu(small: hf.FuyuProcessor) -> tuple[hf.PretrainedConfig, object]:
+    small.image_processor = hf.FuyuImageProcessor()
+    return hf.FuyuConfig(image_token_id=small.image_token_id), small
+
+
+def _mllama(small: hf.MllamaProcessor) -> tuple[hf.PretrainedConfig, object]:
+    small.image_processor = hf.MllamaImageProcessor(size={"height": 560, "width": 560})
+    text = {"max_position_embeddings": 8192}
+    return hf.MllamaConfig({"image_size": 560}, text, image_token_index=small.image_token_id), small
+
+
+REAL = {"llama": _llama, "paligemma": _paligemma, "pixtral": _pixtral, "fuyu": _fuyu, "mllama": _mllama}
+
+
+def write_checkpoint(name: str, folder: Path, is_tiny: bool) -> Path:
+    model, processor = (checkpoints.TEXT_MODELS | checkpoints.MEDIA_MODELS)[name]()
+    config, real_processor = (model.config, None) if is_tiny else REAL[name](processor)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    (real_processor or processor).save_pretrained(folder)
+    return folder
