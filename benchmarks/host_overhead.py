@@ -5,7 +5,6 @@ calls on a vocabulary of eight, reading the result, and pickling it for the fron
 """
 
 import argparse
-import gc
 import pickle
 import random
 import statistics
@@ -17,6 +16,7 @@ from transformers import LlamaConfig
 
 from despina.engine.checkpoint import Checkpoint
 from despina.engine.core.request import Prompt, Request
+from despina.engine.lifetime import settle_collector
 from despina.engine.models.registry import load_family
 from despina.engine.settings import Settings
 from despina.engine.step_loop import StepLoop, load_step_loop
@@ -29,6 +29,7 @@ def free_loop(num_requests: int) -> StepLoop:
         settings = Settings(
             model=folder,
             load_format="dummy",
+            enforce_eager=True,
             max_num_seqs=num_requests,
             max_num_batched_tokens=8192,
             num_gpu_blocks_override=128 * num_requests,
@@ -45,15 +46,15 @@ def step_milliseconds(num_requests: int, num_steps: int) -> float:
     for request_id in range(num_requests):
         token_ids = rng.choices(range(8), k=rng.randint(100, 1024))
         loop.scheduler.add(Request(request_id, Prompt(token_ids), 1000))
-    while len(loop.step().tokens) < num_requests:
+    while len(loop.step().rows) < num_requests:
         pass
-    gc.freeze()  # as the engine process does
+    settle_collector()  # as the engine process does
     times = []
     for _ in range(num_steps):
         start = time.perf_counter()
         pickle.dumps(output := loop.step(), protocol=5)
         times.append(time.perf_counter() - start)
-        assert len(output.tokens) == num_requests
+        assert len(output.rows) == num_requests
     return 1000 * statistics.mean(times)
 
 

@@ -3,6 +3,7 @@
 from despina.model import TritonPythonModel
 """
 
+import gc
 from typing import Any
 
 from despina.backend import schema, stub
@@ -19,10 +20,18 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         stub.forward_logs()
         stub.check_numpy()
-        # Not at the top: auto-complete runs in an interpreter of its own, which needs no torch.
+        # Not at the top: auto-complete runs in an interpreter of its own, which needs none of these.
+        from despina.backend.instance import Instance
+        from despina.engine.lifetime import settle_collector
+        from despina.engine.supervisor import Supervisor
+
+        gc.disable()
+        instance = Instance(args)
+        supervisor = Supervisor(own_process=True)  # first, so that the two processes import side by side
         from despina.backend.service import Service
 
-        self._service = Service(args)
+        self._service = Service(instance, supervisor)
+        settle_collector()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:

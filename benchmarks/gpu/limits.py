@@ -1,6 +1,5 @@
 """The device's two ceilings, and how near the step loop and the attention kernel come to them."""
 
-import gc
 import itertools
 import random
 import statistics
@@ -12,6 +11,7 @@ import torch
 
 from despina.engine.checkpoint import Checkpoint
 from despina.engine.core.request import Prompt, Request
+from despina.engine.lifetime import settle_collector
 from despina.engine.models.registry import load_family
 from despina.engine.ops.interface import AttentionBatch, PagedKV
 from despina.engine.runner.graphs import cuda_recorder
@@ -55,7 +55,7 @@ def token_times(loop: StepLoop) -> list[float]:
     """Runs until nothing is left. Each time is from the start."""
     start, times = time.perf_counter(), []
     while loop.scheduler.has_work:
-        count = len(loop.step().tokens)
+        count = len(loop.step().rows)
         times += [time.perf_counter() - start] * count
     return times
 
@@ -101,7 +101,7 @@ def measure(folder: Path, is_tiny: bool) -> None:
         model=str(folder), load_format="dummy", max_num_seqs=8, num_gpu_blocks_override=2 * length // 16
     )
     loop = load_step_loop(load_family(Checkpoint.open(settings)), settings, "auto")
-    gc.freeze()  # as the engine process does
+    settle_collector()  # as the engine process does
     model = loop.runner.model
     bandwidth, rate = ceilings(model.device, model.dtype, 256 if is_tiny else 8192)
     print(f"Copy bandwidth: {bandwidth / 1e9:,.0f} GB/s. Matrix rate: {rate / 1e12:,.2f} TFLOP/s, in {model.dtype}")

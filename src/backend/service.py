@@ -1,7 +1,7 @@
 """One model instance: joins Triton's requests to the engine, and the engine's answers to the sender."""
 
-import gc
 import logging
+import sys
 import threading
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from despina.backend.requests import read_request
 from despina.backend.sender import Reply, Sender
 from despina.engine.answer import Listener
 from despina.engine.front import Front
+from despina.engine.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 
@@ -22,18 +23,19 @@ _TICK_SECONDS = 0.1
 
 
 class Service:
-    def __init__(self, args: dict[str, str]) -> None:
-        self._instance = instance = Instance(args)
+    def __init__(self, instance: Instance, supervisor: Supervisor) -> None:
+        self._instance = instance
         torch.set_num_threads(1)  # for the media processors here; the cores are the step loop's
         self._front = Front(
-            instance.settings, instance.device, True, instance.adapters, instance.num_on_device
+            instance.settings, instance.device, supervisor, instance.adapters, instance.num_on_device
         )
+        # The sender gives the interpreter's lock up in each call to Triton, and would wait 5 ms to get it back.
+        sys.setswitchinterval(0.0005)
         self._sender = Sender()
         self._metrics = open_metrics(instance, self._front)
         self._is_closing = threading.Event()
         self._monitor = threading.Thread(target=self._watch, name="despina-monitor", daemon=True)
         self._monitor.start()
-        gc.freeze()  # a full collection over all that torch imports would stall the streams
 
     @property
     def is_healthy(self) -> bool:

@@ -13,6 +13,7 @@ from despina.engine.output import Output, join_outputs
 from despina.engine.prompt import Question
 from despina.engine.sampling_params import SamplingParams, parse_sampling_params
 from despina.engine.settings import parse_settings
+from despina.engine.supervisor import Supervisor
 from despina.errors import DespinaError, InvalidRequest
 
 Media = Sequence[bytes | str]
@@ -84,7 +85,8 @@ class Engine:
         own_process: bool = False,
         **settings: Any,
     ) -> None:
-        self._front = Front(parse_settings({"model": os.fspath(model), **settings}), device, own_process)
+        parsed = parse_settings({"model": os.fspath(model), **settings})
+        self._front = Front(parsed, device, Supervisor(own_process or parsed.tensor_parallel_size > 1))
         self._close = weakref.finalize(self, self._front.close)
 
     def stream(

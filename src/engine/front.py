@@ -40,11 +40,11 @@ class Front:
         self,
         settings: Settings,
         device: str,
-        own_process: bool,
+        supervisor: Supervisor,
         adapters: Mapping[str, str] | None = None,
         num_instances: int = 1,
     ) -> None:
-        self.supervisor = Supervisor(own_process or settings.tensor_parallel_size > 1)
+        self.supervisor = supervisor
         self.room = WaitingRoom(settings)
         self._answers: dict[int, Answer] = {}  # the open ones
         self.media_seconds = 0.0

@@ -1,10 +1,21 @@
-"""How child processes end."""
+"""How our processes start and end."""
 
 import ctypes
+import gc
 import os
 import signal
 
 _PR_SET_PDEATHSIG = 1
+
+
+def settle_collector() -> None:
+    """Once loaded. The collector is off until then, which saves a sixth of the imports' time.
+
+    A full collection over all that torch imports would stall the streams, so that is left out from now on.
+    """
+    gc.freeze()
+    gc.set_threshold(20_000)  # a step's short-lived tuples should not start one
+    gc.enable()
 
 
 def describe_exit(status: int) -> str:

@@ -15,6 +15,14 @@ from despina.engine.lifetime import describe_exit
 from despina.engine.messages import Ended, FromLoop, Ready, Stop, ToLoop
 
 _SILENCE_SECONDS = 10  # a loaded engine process reports several times a second, even inside a step
+# Defaults for the child's libraries, which read them as it starts.
+_TUNING = {
+    # Large tensors reuse memory, where the system would otherwise clear new pages for each.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    # A waiting thread soon sleeps. By default it spins for milliseconds on a core that others need.
+    "GOMP_SPINCOUNT": "10000",
+}
 
 
 class Link(Protocol):
@@ -53,7 +61,7 @@ class ProcessLink:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         # The child must import what we import, however an embedding program has set the path up.
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        environment = _TUNING | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "despina.engine.worker", str(theirs.fileno())],

@@ -67,6 +67,19 @@ def _load_model(family: Family, settings: Settings, device: torch.device, shard:
     return model
 
 
+def _capture_graphs(runner: Runner, can_capture: bool) -> None:
+    is_alone = runner.model.shard.num_ranks == 1
+    try:
+        if can_capture:
+            runner.capture_graphs(cuda_recorder())
+        elif runner.model.ops.record and is_alone:  # Gloo's collectives cannot be replayed
+            runner.capture_graphs(runner.model.ops.record)
+    except Exception as error:
+        if not is_alone:  # the others are waiting inside a collective
+            raise LoadError(f"capturing CUDA graphs failed; try `enforce_eager`: {error}") from error
+        report_fallback("Capturing graphs", error, "eager decode steps")
+
+
 def load_runner(
     family: Family,
     settings: Settings,
@@ -103,13 +116,8 @@ def load_runner(
             "The KV pool limits a request to %d tokens, of the model's %d", context_length, max_length
         )
     runner = _runner_type(model)(model, num_blocks, block_size, limits.num_seats, context_length, lora)
-    if device.type == "cuda" and not settings.enforce_eager and agreed(model.ops.capturable):
-        try:
-            runner.capture_graphs(cuda_recorder())
-        except Exception as error:
-            if model.shard.num_ranks > 1:  # the others are waiting inside a collective
-                raise LoadError(f"capturing CUDA graphs failed; try `enforce_eager`: {error}") from error
-            report_fallback("Capturing CUDA graphs", error, "eager decode steps")
+    if not settings.enforce_eager:
+        _capture_graphs(runner, can_capture=device.type == "cuda" and bool(agreed(model.ops.capturable)))
     logger.info(
         "Loaded %s on %s in %s, with %s of the decoder's weights and KV for %d tokens",
         *(settings.model, device, model.dtype, f"{model.num_decoder_weights:,}", num_blocks * block_size),

@@ -76,7 +76,7 @@ class LoopServer:
             self.step_start = time.monotonic()
             output = loop.step()
             self.step_start = None
-            if output.tokens or output.failures:
+            if output.rows or output.failures:
                 self._send(output)
 
     def _end_early(self, cause: str) -> None:

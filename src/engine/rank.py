@@ -7,20 +7,22 @@ import os
 import sys
 from typing import NoReturn
 
-import msgspec
-import torch.distributed as dist
-
-from despina.engine.checkpoint import Checkpoint
-from despina.engine.lifetime import die_with_parent
-from despina.engine.loading import load_runner
-from despina.engine.models.registry import load_family
-from despina.engine.parallel.group import JOIN_TIMEOUT, Invitation, join
-from despina.engine.parallel.rank_runner import receive_plan
-from despina.engine.runner.device import open_device
+from despina.engine.lifetime import die_with_parent, settle_collector
 from despina.errors import LoadError, describe
 
 
 def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoReturn:
+    gc.disable()
+    import msgspec
+    import torch.distributed as dist
+
+    from despina.engine.checkpoint import Checkpoint
+    from despina.engine.loading import load_runner
+    from despina.engine.models.registry import load_family
+    from despina.engine.parallel.group import JOIN_TIMEOUT, Invitation, join
+    from despina.engine.parallel.rank_runner import receive_plan
+    from despina.engine.runner.device import open_device
+
     host, _, port = address.rpartition(":")
     if not port.isdecimal():
         raise LoadError(f"{address!r} is not HOST:PORT")
@@ -35,7 +37,7 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
     store.set(f"present/{rank}", "")
     join(store, rank, invitation, device)
     runner, _ = load_runner(family, settings, device, invitation.adapters, rank=rank)
-    gc.freeze()
+    settle_collector()
     while True:
         runner.launch(receive_plan())
 

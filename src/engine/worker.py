@@ -8,11 +8,14 @@ import socket
 import sys
 import threading
 import time
+from typing import TYPE_CHECKING
 
 from despina.engine.channel import Channel
-from despina.engine.cores import CoreShare
-from despina.engine.loop_server import LoopServer
+from despina.engine.lifetime import settle_collector
 from despina.engine.messages import Ended, FromLoop, Log, Ready
+
+if TYPE_CHECKING:
+    from despina.engine.loop_server import LoopServer
 
 _REPORT_SECONDS = 0.25
 
@@ -26,7 +29,7 @@ class _Forwarder(logging.Handler):
         self._channel.send(Log(record.name, record.levelno, self.format(record)))
 
 
-def _listen(channel: Channel, server: LoopServer) -> None:
+def _listen(channel: Channel, server: "LoopServer") -> None:
     try:
         while True:
             server.inbox.put(channel.receive())
@@ -34,7 +37,7 @@ def _listen(channel: Channel, server: LoopServer) -> None:
         os._exit(0)  # the parent has closed its end, or died; the loop may be deep in a step
 
 
-def _report(channel: Channel, server: LoopServer) -> None:
+def _report(channel: Channel, server: "LoopServer") -> None:
     while loop := server.loop:
         started = server.step_start
         if started is not None and time.monotonic() - started > loop.max_step_seconds:
@@ -46,6 +49,10 @@ def _report(channel: Channel, server: LoopServer) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent ends us
+    gc.disable()
+    from despina.engine.cores import CoreShare
+    from despina.engine.loop_server import LoopServer
+
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     package_logger = logging.getLogger("despina")
     package_logger.addHandler(_Forwarder(channel))
@@ -55,7 +62,7 @@ def main() -> None:
     def send(message: FromLoop) -> None:
         channel.send(message)
         if isinstance(message, Ready):
-            gc.freeze()  # a full collection over all that torch imports would stall a step
+            settle_collector()
             threading.Thread(target=_report, args=(channel, server), daemon=True).start()
 
     server = LoopServer(send, CoreShare())

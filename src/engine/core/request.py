@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -146,5 +146,9 @@ class NewToken(NamedTuple):
 
 
 class StepOutput(NamedTuple):
-    tokens: list[NewToken]
+    rows: list[tuple[Any, ...]]  # NewTokens as plain tuples, which are far cheaper to make and pickle
     failures: dict[int, DespinaError]  # by request id
+
+    @property
+    def tokens(self) -> list[NewToken]:
+        return list(map(NewToken._make, self.rows))

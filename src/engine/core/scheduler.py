@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from despina.engine.core.block_pool import BlockPool
 from despina.engine.core.plan import Admission, StepPlan, StepResult
-from despina.engine.core.request import NewToken, Prompt, Request, StepOutput
+from despina.engine.core.request import Prompt, Request, StepOutput
 from despina.engine.core.sequence import Sequence
 
 
@@ -112,25 +112,23 @@ class Scheduler:
         return plan
 
     def update(self, plan: StepPlan, result: StepResult) -> StepOutput:
-        output, block_size = StepOutput([], {}), self.limits.block_size
+        output, block_size, running = StepOutput([], {}), self.limits.block_size, self._running
+        token_ids, logprobs, embeddings = result.token_ids, result.logprobs, result.embeddings
+        for seat, error in result.failures.items():
+            if (sequence := running.get(seat)) and sequence.first_step <= plan.number:
+                output.failures[sequence.request_id] = error
+                self.remove(sequence.request_id)
         for seat, start, end in plan.chunks:
-            sequence = self._running.get(seat)
+            sequence = running.get(seat)
             if sequence is None or sequence.first_step > plan.number:  # it has left its seat since
-                continue
-            request_id = sequence.request.id
-            if seat in result.failures:
-                output.failures[request_id] = result.failures[seat]
-                self.remove(request_id)
                 continue
             if start // block_size < end // block_size:
                 self._publish(sequence, start // block_size, end)
-            if (token_id := result.token_ids.get(seat)) is not None:
-                reason, logprobs = sequence.append(token_id), result.logprobs.get(seat)
-                output.tokens.append(
-                    NewToken(request_id, token_id, logprobs, reason, result.embeddings.get(seat))
-                )
+            if (token_id := token_ids.get(seat)) is not None:
+                reason = sequence.append(token_id)
+                output.rows.append((sequence.request_id, token_id, logprobs.get(seat), reason, embeddings.get(seat)))
                 if reason:
-                    self.remove(request_id)
+                    self.remove(sequence.request_id)
         return output
 
     def _chunk_end(self, sequence: Sequence, start: int, budget: int, may_stretch: bool) -> int:

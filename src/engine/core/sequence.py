@@ -5,8 +5,12 @@ from despina.engine.core.request import FinishReason, Request
 
 
 class Sequence:
+    # Every step reads each sequence, so what it needs lies together.
+    __slots__ = ("_repetition_limit", "_stop_token_ids", "block_ids", "block_keys", "cross_block_ids", "first_step", "max_length", "num_planned", "num_prompt_tokens", "request", "request_id", "seat", "token_ids")
+
     def __init__(self, request: Request, block_size: int) -> None:
-        self.request = request
+        self.request, self.request_id = request, request.id
+        self._stop_token_ids, self._repetition_limit = request.stop_token_ids, request.repetition_limit
         self.token_ids = list(request.prompt.token_ids)  # the prompt, then the output
         self.num_prompt_tokens = len(self.token_ids)
         self.max_length = self.num_prompt_tokens + request.max_tokens
@@ -24,11 +28,11 @@ class Sequence:
 
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)
-        if token_id in self.request.stop_token_ids:
+        if token_id in self._stop_token_ids:
             return "stop"
         if len(self.token_ids) >= self.max_length:
             return "length"
-        if self.request.repetition_limit and self._is_looping(*self.request.repetition_limit):
+        if self._repetition_limit and self._is_looping(*self._repetition_limit):
             return "repetition"
         return None
 

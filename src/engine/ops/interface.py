@@ -8,6 +8,8 @@ from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 Product = Callable[[Tensor], Tensor]
+# Takes a step, and returns what repeats its work on the same memory.
+Recorder = Callable[[Callable[[], None]], Callable[[], None]]
 
 
 class PagedKV(NamedTuple):
@@ -94,3 +96,4 @@ class Ops:
     # From a weight and a bias to their product with [tokens, size], in a faster layout; or to None.
     pack_linear: Callable[[Tensor, Tensor | None], Product | None] | None = None
     capturable: bool = False  # no op waits for the device, so a step can be a CUDA graph
+    record: Recorder | None = None  # for a CPU, in place of a CUDA graph

@@ -1,4 +1,4 @@
-"""Decode steps as CUDA graphs: one launch in place of hundreds."""
+"""Decode steps as graphs: one launch in place of hundreds."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from despina.engine.ops.interface import Recorder
 from despina.engine.runner.adapters import Adapters
 from despina.engine.runner.kv_pool import KVPool
 from despina.engine.runner.layout import StepArrays, StepBounds, step_inputs, with_sampled_tokens
 from despina.engine.runner.transfer import Transfer
 from despina.engine.runner.weights import Model
 
-# Takes a step, and returns what repeats its work on the same memory.
-Recorder = Callable[[Callable[[], None]], Callable[[], None]]
-
-_MAX_ROWS = 512  # past this, the GPU takes longer than the launches anyway
+# Past these, the kernels take far longer than their launches, and a CPU pays in full for padding.
+_MAX_ROWS = {"cuda": 512, "cpu": 8}
 
 
 def cuda_recorder() -> Recorder:
@@ -37,8 +36,8 @@ def cuda_recorder() -> Recorder:
     return record
 
 
-def graph_sizes(num_seats: int) -> list[int]:
-    largest = min(num_seats, _MAX_ROWS)
+def graph_sizes(num_seats: int, device_type: str = "cuda") -> list[int]:
+    largest = min(num_seats, _MAX_ROWS[device_type])
     return [size for size in (1, 2, 4, *range(8, 128, 8), *range(128, largest, 32)) if size < largest] + [
         largest
     ]
@@ -59,7 +58,7 @@ class DecodeGraphs:
     ) -> None:
         self._model, self._pool, self._context_length = model, pool, context_length
         self._scratch_slot = pool.scratch_block * pool.block_size
-        self._sizes = graph_sizes(len(sampled))
+        self._sizes = graph_sizes(len(sampled), model.device.type)
         self._transfer, self._sampled, self._adapters = transfer, sampled, adapters
         self.max_rows = self._sizes[-1]
         max_block_ids = self.max_rows * -(-context_length // pool.block_size) + pool.max_cross_pages
@@ -68,7 +67,7 @@ class DecodeGraphs:
         hidden_size = model.decoder.spec.hidden_size
         self._hidden = torch.zeros(self.max_rows, hidden_size, dtype=model.dtype, device=model.device)
         # Largest first, so that the others fit in its memory.
-        sizes = tqdm(self._sizes[::-1], desc="Capturing CUDA graphs", unit="graph", mininterval=1)
+        sizes = tqdm(self._sizes[::-1], desc="Capturing graphs", unit="graph", mininterval=1, delay=1)
         kinds = (True, False) if adapters else (False,)  # a step of the base model alone skips LoRA
         self._replays = {(size, kind): record(self._step(size, kind)) for size in sizes for kind in kinds}
         transfer.download([])()  # the first step may reuse the buffers that these uploads went through

@@ -1,5 +1,6 @@
 """Puts a loaded model's matrices into the layout that its ops multiply fastest."""
 
+import torch
 from torch import nn
 
 from despina.engine.models.layers import Linear
@@ -20,3 +21,5 @@ def pack_weights(model: Model) -> None:
         if type(module) is nn.Linear and (product := pack(module.weight, module.bias)):
             module.forward = product  # type: ignore[assignment]
             module.weight.data = module.weight.new_empty(0)  # transformers reads its type and device
+        elif type(module).__name__ == "GELUTanh" and model.dtype == torch.float32:  # PyTorch's is slow
+            module.forward = lambda x: model.ops.activate(x.flatten(0, -2).contiguous(), "gelu_tanh", False).view_as(x)

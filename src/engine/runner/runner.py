@@ -8,9 +8,10 @@ from torch import Tensor
 
 from despina.engine.core.plan import StepPlan, StepResult
 from despina.engine.core.request import MediaItem
+from despina.engine.ops.interface import Recorder
 from despina.engine.runner.adapters import Adapters
 from despina.engine.runner.encoder_cache import EncoderCache
-from despina.engine.runner.graphs import DecodeGraphs, Recorder
+from despina.engine.runner.graphs import DecodeGraphs
 from despina.engine.runner.kv_pool import KVPool
 from despina.engine.runner.layout import StepLayout, with_sampled_tokens
 from despina.engine.runner.sampler import Sampler, ranked_tokens

@@ -52,7 +52,8 @@ class Sampler:
             rows = upload(penalised)
             logits[rows] = self._penalised(logits[rows], seats[penalised])
 
-        token_ids = logits.argmax(dim=-1)
+        # On a CPU, NumPy's is ten times as fast.
+        token_ids = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(dim=-1)
         if len(drawing := np.flatnonzero(options["temperature"] > 0)):
             rows = upload(drawing)
             steps = (table.num_tokens - table.num_prompt_tokens)[seats[drawing]].astype(np.int64)

@@ -47,7 +47,7 @@ def test_adapters_and_the_base_model_share_a_batch_but_no_blocks(name, tiny, ora
 def test_more_adapters_than_slots_take_turns_inside_graphs(tiny, oracle, tmp_path):
     harness, oracles = adapt("llama", tiny, oracle, tmp_path, max_loras=2)
     loop, replays = harness.new_loop(num_seats=4), []
-    record = cuda_recorder() if DEVICE.type == "cuda" else lambda step: step
+    record = cuda_recorder() if DEVICE.type == "cuda" else harness.model.ops.record
 
     def counting(step):
         replay = record(step)

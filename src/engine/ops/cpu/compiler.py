@@ -9,7 +9,7 @@ from pathlib import Path
 
 # GCC by name: its OpenMP runtime is the one that PyTorch loads, so the two share one pool of threads.
 _COMMAND = ("gcc", "-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-fPIC")
-_SOURCES = sorted(Path(__file__).parent.glob("*.c"))
+_SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 
 
 def _gcc(*arguments: str | Path) -> bytes:
@@ -27,7 +27,7 @@ def _build(folder: Path) -> ctypes.CDLL:
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as draft:  # another process may be doing the same
-            _gcc("-shared", "-o", Path(draft) / library.name, *_SOURCES, "-lm")
+            _gcc("-shared", "-o", Path(draft) / library.name, *(path for path in _SOURCES if path.suffix == ".c"), "-lm")
             (Path(draft) / library.name).replace(library)
     return ctypes.CDLL(str(library))
 

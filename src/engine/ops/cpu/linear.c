@@ -1,23 +1,14 @@
 // Matrix products in float32, on weights that stay as narrow as the checkpoint stored them.
-#include <stdint.h>
 #ifdef __F16C__
 #include <immintrin.h>
 #endif
 
-#if defined(__AVX512F__)
-#define LANES 16
-#elif defined(__AVX__)
-#define LANES 8
-#else
-#define LANES 4
-#endif
+#include "vectors.h"
+
 #define PANEL (2 * LANES)        // columns of the result that one pass makes
 #define TILE_ROWS 6              // 12 sums, 2 weights and an input fill AVX2's 16 registers
 #define BLOCK_BYTES (192 << 10)  // of input rows, which then stay in the second-level cache
-#define INLINE static inline __attribute__((always_inline))
 
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 enum storage { FLOAT32, BFLOAT16, FLOAT16 };
 
 int panel_width(void) { return PANEL; }

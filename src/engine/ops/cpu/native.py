@@ -10,6 +10,7 @@ from torch import Tensor
 from despina.engine.ops import reference
 from despina.engine.ops.cpu.compiler import load_kernels
 from despina.engine.ops.cpu.portable import attend_into
+from despina.engine.ops.cpu.replay import record, recordable
 from despina.engine.ops.interface import Activation, AttentionBatch, NormStyle, Ops, PagedKV, Product
 
 _STORAGES = (torch.float32, torch.bfloat16, torch.float16)  # as linear.c numbers them
@@ -20,7 +21,7 @@ _library = load_kernels()
 
 
 def _bind(name: str, signature: str) -> Any:
-    return ctypes.CFUNCTYPE(None, *(_C_TYPES[letter] for letter in signature))((name, _library))
+    return recordable(ctypes.CFUNCTYPE(None, *(_C_TYPES[letter] for letter in signature))((name, _library)))
 
 
 _linear = _bind("linear", "pplpplli")
@@ -150,4 +151,4 @@ def pack_linear(weight: Tensor, bias: Tensor | None) -> Product | None:
     return multiply
 
 
-NATIVE_OPS = Ops(norm, activate, rotate_and_store, attend, truncate, pack_linear)
+NATIVE_OPS = Ops(norm, activate, rotate_and_store, attend, truncate, pack_linear, record=record)

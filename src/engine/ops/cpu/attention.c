@@ -1,0 +1,146 @@
+// Paged attention in float32, which reads the pool where it lies.
+#include <math.h>
+#include <string.h>
+
+#include "vectors.h"
+
+#define TILE_KEYS 32  // a tile's keys and values stay in the first-level cache for all the heads of a group
+
+struct group {  // the query heads of one token that share a KV head
+    float *output;
+    const float *queries, *keys, *values;
+    const int32_t *table;
+    long size, start, end, block_size, slot_size;
+    float scale, soft_cap;
+};
+
+INLINE void fetch(const float *row, long size) {
+    for (long i = 0; i < size; i += 16) __builtin_prefetch(row + i, 0, 2);
+}
+
+// Lane i of the result is the sum of all of parts[i]. Each round adds neighbouring lanes of two vectors.
+INLINE floats lane_sums(floats parts[LANES]) {
+    words evens;
+    for (int lane = 0; lane < LANES; lane++) evens[lane] = 2 * lane;
+#pragma GCC unroll 4
+    for (int count = LANES / 2; count > 0; count /= 2)
+#pragma GCC unroll 8
+        for (int i = 0; i < count; i++)
+            parts[i] = __builtin_shuffle(parts[2 * i], parts[2 * i + 1], evens) +
+                       __builtin_shuffle(parts[2 * i], parts[2 * i + 1], evens + 1);
+    return parts[0];
+}
+
+// The scores of LANES keys.
+INLINE floats score(const float *query, const float *keys, const long *offsets, long head_size) {
+    floats parts[LANES] = {0};
+    long dim = 0;
+    for (; dim + LANES <= head_size; dim += LANES)
+#pragma GCC unroll 16
+        for (int key = 0; key < LANES; key++)
+            parts[key] += *(const floats *)(query + dim) * *(const floats *)(keys + offsets[key] + dim);
+    floats scores = lane_sums(parts);
+    for (; dim < head_size; dim++)
+        for (int key = 0; key < LANES; key++) scores[key] += query[dim] * keys[offsets[key] + dim];
+    return scores;
+}
+
+// output = (output * decay + weights @ values) * scale, for `width` vectors of the dimensions.
+INLINE void add_values(float *output, const float *values, const long *offsets, const float *weights, long count,
+                       float decay, float scale, int width) {
+    floats sums[8];
+#pragma GCC unroll 8
+    for (int i = 0; i < width; i++) sums[i] = ((floats *)output)[i] * decay;
+    for (long key = 0; key < count; key++)
+#pragma GCC unroll 8
+        for (int i = 0; i < width; i++) sums[i] += weights[key] * ((const floats *)(values + offsets[key]))[i];
+#pragma GCC unroll 8
+    for (int i = 0; i < width; i++) ((floats *)output)[i] = sums[i] * scale;
+}
+
+// Where the keys from `first` on lie. Past the end, the last is repeated: an unwritten slot may hold NaN.
+static void locate(const struct group *group, long first, long offsets[TILE_KEYS]) {
+    long block = first / group->block_size, within = first % group->block_size;
+    for (long key = 0; key < TILE_KEYS; key++) {
+        offsets[key] = first + key < group->end
+                           ? (group->table[block] * group->block_size + within) * group->slot_size
+                           : offsets[key - 1];
+        if (++within == group->block_size) within = 0, block++;
+    }
+}
+
+INLINE void attend_group(struct group group, long head_size) {
+    float top[group.size], total[group.size], weights[TILE_KEYS];
+    long offsets[TILE_KEYS], next[TILE_KEYS];
+    for (long head = 0; head < group.size; head++) top[head] = -INFINITY, total[head] = 0;
+    memset(group.output, 0, 4 * group.size * head_size);
+    if (group.start < group.end) locate(&group, group.start, next);
+    for (long first = group.start; first < group.end; first += TILE_KEYS) {
+        const long left = group.end - first, count = left < TILE_KEYS ? left : TILE_KEYS;
+        memcpy(offsets, next, sizeof next);
+        if (left > TILE_KEYS) locate(&group, first + TILE_KEYS, next);
+        for (long head = 0; head < group.size; head++) {
+            float *output = group.output + head * head_size, new_top = top[head], sum = 0;
+            for (long key = 0; key < TILE_KEYS; key += LANES) {
+                // The heads share out the fetching of the next tile, which spreads it over this one's time.
+                for (long ahead = key + head; ahead < key + LANES; ahead += group.size) {
+                    fetch(group.keys + next[ahead], head_size);
+                    fetch(group.values + next[ahead], head_size);
+                }
+                const float *query = group.queries + head * head_size;
+                *(floats *)(weights + key) = score(query, group.keys, offsets + key, head_size) * group.scale;
+            }
+            for (long key = 0; group.soft_cap && key < TILE_KEYS; key++)
+                weights[key] = tanhf(weights[key] / group.soft_cap) * group.soft_cap;
+            for (long key = 0; key < TILE_KEYS; key++) new_top = weights[key] > new_top ? weights[key] : new_top;
+            for (long key = 0; key < TILE_KEYS; key++) weights[key] = exponential(weights[key] - new_top);
+            for (long key = 0; key < count; key++) sum += weights[key];
+            const float decay = exponential(top[head] - new_top);
+            top[head] = new_top, total[head] = total[head] * decay + sum;
+            const float scale = left <= TILE_KEYS ? 1 / total[head] : 1;
+            long dim = 0;
+            for (; dim + 8 * LANES <= head_size; dim += 8 * LANES)
+                add_values(output + dim, group.values + dim, offsets, weights, count, decay, scale, 8);
+            for (; dim + LANES <= head_size; dim += LANES)
+                add_values(output + dim, group.values + dim, offsets, weights, count, decay, scale, 1);
+            for (; dim < head_size; dim++) {
+                float value = output[dim] * decay;
+                for (long key = 0; key < count; key++) value += weights[key] * group.values[offsets[key] + dim];
+                output[dim] = value * scale;
+            }
+        }
+    }
+}
+
+// For the queries of the first `num_seqs` sequences.
+void attend(float *output, const float *queries, const float *keys, const float *values,
+            const int32_t *query_starts, const int32_t *key_starts, const int32_t *key_ends,
+            const int32_t *block_ids, const int32_t *table_starts, long num_seqs, long num_heads,
+            long num_kv_heads, long head_size, long block_size, float scale, float soft_cap) {
+    const long group_size = num_heads / num_kv_heads;
+#pragma omp parallel for schedule(dynamic)
+    for (long task = 0; task < query_starts[num_seqs] * num_kv_heads; task++) {
+        const long token = task / num_kv_heads, kv_head = task % num_kv_heads;
+        long seq = token < num_seqs ? token : num_seqs - 1;  // each sequence has at least one query
+        while (query_starts[seq] > token) seq--;
+        struct group group = {
+            .output = output + task * group_size * head_size,
+            .queries = queries + task * group_size * head_size,
+            .keys = keys + kv_head * head_size,
+            .values = values + kv_head * head_size,
+            .table = block_ids + table_starts[seq],
+            .size = group_size,
+            .start = key_starts[token],
+            .end = key_ends[token],
+            .block_size = block_size,
+            .slot_size = num_kv_heads * head_size,
+            .scale = scale,
+            .soft_cap = soft_cap,
+        };
+        switch (head_size) {  // the usual sizes get unrolled code
+            case 64: attend_group(group, 64); break;
+            case 128: attend_group(group, 128); break;
+            default: attend_group(group, head_size);
+        }
+    }
+}
