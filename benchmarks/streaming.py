@@ -45,8 +45,15 @@ def delivery(server: Server, folder: Path) -> None:
         processes = [psutil.Process(server.process.pid), *psutil.Process(server.process.pid).children(True)]
         before = [sum(process.cpu_times()[:2]) for process in processes]
         summary = measure(server, "free", Workload((32, 128), (1000, 1000)), streams=256, rounds=2)
-        used = [(sum(one.cpu_times()[:2]) - start) / summary["seconds"] for one, start in zip(processes, before, strict=True)]
-    print("Cores used: Triton {:.2f}, front {:.2f}, engine {:.2f}, client {:.2f}".format(*used, summary["client_cores"]))
+        used = [
+            (sum(one.cpu_times()[:2]) - start) / summary["seconds"]
+            for one, start in zip(processes, before, strict=True)
+        ]
+    print(
+        "Cores used: Triton {:.2f}, front {:.2f}, engine {:.2f}, client {:.2f}".format(
+            *used, summary["client_cores"]
+        )
+    )
     print(
         "256 streams: {tokens_per_second:,.0f} tok/s, {output_tokens:,} tokens in {responses:,} responses; "
         "between responses: {inter_response_ms[p50]:.0f} ms at the median".format_map(summary)

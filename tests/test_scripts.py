@@ -33,7 +33,8 @@ def test_the_gpu_script_in_its_tiny_form():
 
 
 @pytest.mark.parametrize(
-    ("name", "billions"), [("llama", 8.0), ("paligemma", 2.9), ("pixtral", 12.7), ("fuyu", 9.4), ("mllama", 10.7)]
+    ("name", "billions"),
+    [("llama", 8.0), ("paligemma", 2.9), ("pixtral", 12.7), ("fuyu", 9.4), ("mllama", 10.7)],
 )
 def test_the_gpu_targets_have_real_shapes_and_prompts(name, billions, tmp_path):
     settings = Settings(model=str(write_checkpoint(name, tmp_path, is_tiny=False)))
@@ -43,7 +44,9 @@ def test_the_gpu_targets_have_real_shapes_and_prompts(name, billions, tmp_path):
     question = Question(job.text, [job.file] if job.media else [])
     (part,) = prompt_builder(family, settings).parts(question, SamplingParams(), 8192)
     sizes = [len(item.positions) for item in part.prompt.all_media]
-    assert sizes == {"llama": [], "paligemma": [256], "pixtral": [1024], "fuyu": [324], "mllama": [6404]}[name]
+    assert (
+        sizes == {"llama": [], "paligemma": [256], "pixtral": [1024], "fuyu": [324], "mllama": [6404]}[name]
+    )
     assert job.media or len(part.prompt.token_ids) == len(job.text) + 1
 
 

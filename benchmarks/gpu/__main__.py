@@ -14,7 +14,9 @@ from benchmarks.gpu.shapes import REAL, write_checkpoint
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=["limits", *REAL])
-    parser.add_argument("--tiny", action="store_true", help="tiny models and few requests; the figures mean nothing")
+    parser.add_argument(
+        "--tiny", action="store_true", help="tiny models and few requests; the figures mean nothing"
+    )
     arguments = parser.parse_args()
     if torch.cuda.is_available():
         os.environ["DESPINA_OPS"] = "kernels"  # a fallback must fail, not be measured

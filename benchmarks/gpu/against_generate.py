@@ -26,15 +26,25 @@ def jobs_for(name: str, is_tiny: bool) -> list[Job]:
         outputs, side = ((4, 4), 64) if is_tiny else ((128, 128), 512)
         jobs = Workload((16, 16), outputs, "image", image_size=(side, side)).jobs(3 + (2 if is_tiny else 64))
     spelt = ("".join("qxzjkv"[sum(word.encode()) % 6] for word in job.text.split()) for job in jobs)
-    return [Job(_MARKERS.get(name, "") + text, job.max_tokens, job.media, job.file) for text, job in zip(spelt, jobs, strict=True)]
+    return [
+        Job(_MARKERS.get(name, "") + text, job.max_tokens, job.media, job.file)
+        for text, job in zip(spelt, jobs, strict=True)
+    ]
 
 
 def despina_seconds(folder: Path, jobs: list[Job]) -> float:
-    with Engine(folder, own_process=_HAS_GPU, load_format="dummy", dtype=str(_DTYPE).removeprefix("torch.")) as engine:
+    with Engine(
+        folder, own_process=_HAS_GPU, load_format="dummy", dtype=str(_DTYPE).removeprefix("torch.")
+    ) as engine:
         for batch in (jobs[:3], jobs[3:]):
             start = time.perf_counter()
             streams = [
-                engine.stream(job.text, images=[job.file] if job.media else [], max_tokens=job.max_tokens, ignore_eos=True)
+                engine.stream(
+                    job.text,
+                    images=[job.file] if job.media else [],
+                    max_tokens=job.max_tokens,
+                    ignore_eos=True,
+                )
                 for job in batch
             ]
             assert [len(stream.result().token_ids) for stream in streams] == [job.max_tokens for job in batch]

@@ -48,7 +48,9 @@ def ceilings(device: torch.device, dtype: torch.dtype, side: int) -> tuple[float
 
 def add_request(loop: StepLoop, length: int, max_tokens: int) -> None:
     request_id, vocabulary = next(_request_ids), range(loop.runner.model.decoder.spec.vocab_size)
-    loop.scheduler.add(Request(request_id, Prompt(random.Random(request_id).choices(vocabulary, k=length)), max_tokens))
+    loop.scheduler.add(
+        Request(request_id, Prompt(random.Random(request_id).choices(vocabulary, k=length)), max_tokens)
+    )
 
 
 def token_times(loop: StepLoop) -> list[float]:
@@ -65,7 +67,9 @@ def one_stream(loop: StepLoop, num_tokens: int) -> tuple[float, float]:
     add_request(loop, 32, num_tokens)
     times, model = token_times(loop)[num_tokens // 8 :], loop.runner.model
     unread = model.decoder.embed_tokens.weight.numel() if model.decoder.lm_head else 0
-    return (len(times) - 1) / (times[-1] - times[0]), (model.num_decoder_weights - unread) * model.dtype.itemsize
+    return (len(times) - 1) / (times[-1] - times[0]), (
+        model.num_decoder_weights - unread
+    ) * model.dtype.itemsize
 
 
 def prefill(loop: StepLoop, length: int) -> tuple[float, float]:
@@ -75,7 +79,9 @@ def prefill(loop: StepLoop, length: int) -> tuple[float, float]:
         add_request(loop, length, max_tokens=1)
         times += token_times(loop)
     spec = decoder.spec
-    num_weights = loop.runner.model.num_decoder_weights - spec.vocab_size * spec.hidden_size * (2 - spec.tied_head)
+    num_weights = loop.runner.model.num_decoder_weights - spec.vocab_size * spec.hidden_size * (
+        2 - spec.tied_head
+    )
     attention = 2 * length**2 * spec.num_heads * spec.head_size * spec.num_layers
     return statistics.median(times[1:]), 2 * num_weights * length + attention
 
@@ -85,10 +91,14 @@ def decode_attention(loop: StepLoop, num_requests: int, length: int) -> float:
     model, block_size = loop.runner.model, loop.runner.pool.block_size
     spec, like = model.decoder.spec, {"device": model.device, "dtype": model.dtype}
     width = length // block_size
-    cache = PagedKV(*torch.randn(2, num_requests * width, block_size, spec.num_kv_heads, spec.head_size, **like))
+    cache = PagedKV(
+        *torch.randn(2, num_requests * width, block_size, spec.num_kv_heads, spec.head_size, **like)
+    )
     counting = torch.arange(num_requests + 1, dtype=torch.int32, device=model.device)
     zeros, blocks = 0 * counting[1:], torch.randperm(num_requests * width).to(counting)
-    batch = AttentionBatch(counting, zeros, zeros + length, blocks, counting[:-1] * width, num_requests, 1, length)
+    batch = AttentionBatch(
+        counting, zeros, zeros + length, blocks, counting[:-1] * width, num_requests, 1, length
+    )
     queries = torch.randn(num_requests, spec.num_heads, spec.head_size, **like)
     seconds = seconds_of(lambda: model.ops.attend(queries, cache, batch, 0.1, None), model.device)
     return 2 * cache.keys.nbytes / seconds
@@ -104,11 +114,17 @@ def measure(folder: Path, is_tiny: bool) -> None:
     settle_collector()  # as the engine process does
     model = loop.runner.model
     bandwidth, rate = ceilings(model.device, model.dtype, 256 if is_tiny else 8192)
-    print(f"Copy bandwidth: {bandwidth / 1e9:,.0f} GB/s. Matrix rate: {rate / 1e12:,.2f} TFLOP/s, in {model.dtype}")
+    print(
+        f"Copy bandwidth: {bandwidth / 1e9:,.0f} GB/s. Matrix rate: {rate / 1e12:,.2f} TFLOP/s, in {model.dtype}"
+    )
     speed, num_bytes = one_stream(loop, 16 if is_tiny else 256)
-    print(f"One stream: {speed:,.1f} tok/s, {speed * num_bytes / bandwidth:.0%} of the bandwidth (target 75%)")
+    print(
+        f"One stream: {speed:,.1f} tok/s, {speed * num_bytes / bandwidth:.0%} of the bandwidth (target 75%)"
+    )
     share = decode_attention(loop, num_requests, context) / bandwidth
     print(f"Decode attention, {num_requests} x {context} tokens: {share:.0%} of the bandwidth (target 80%)")
     seconds, operations = prefill(loop, length)
     share = operations / seconds / rate
-    print(f"Prefill of {length} tokens: {1000 * seconds:,.1f} ms, {share:.0%} of the matrix rate (target 60%)")
+    print(
+        f"Prefill of {length} tokens: {1000 * seconds:,.1f} ms, {share:.0%} of the matrix rate (target 60%)"
+    )

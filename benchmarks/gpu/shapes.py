@@ -22,7 +22,9 @@ def _llama(_: object) -> tuple[hf.PretrainedConfig, object]:
 def _paligemma(small: hf.PaliGemmaProcessor) -> tuple[hf.PretrainedConfig, object]:
     images = hf.SiglipImageProcessor(size={"height": 224, "width": 224})
     images.image_seq_length = 256
-    text = _sizes(2048, 18, 8, 16384, model_type="gemma", num_key_value_heads=1, head_dim=256, vocab_size=257216)
+    text = _sizes(
+        2048, 18, 8, 16384, model_type="gemma", num_key_value_heads=1, head_dim=256, vocab_size=257216
+    )
     tower = _sizes(1152, 27, 16, 4304, model_type="siglip_vision_model", patch_size=14, vision_use_head=False)
     config = hf.PaliGemmaConfig(text_config=text, vision_config=tower, image_token_index=small.image_token_id)
     return config, hf.PaliGemmaProcessor(images, small.tokenizer)

@@ -84,7 +84,9 @@ class Front:
             len(item) for items in question.media.values() for item in items
         )
         is_short = num_bytes + len(question.text) < _LONG_TEXT
-        is_light = is_short and not (question.images or question.audio or _MEDIA_PART.search(question.messages))
+        is_light = is_short and not (
+            question.images or question.audio or _MEDIA_PART.search(question.messages)
+        )
         return self._open(
             partial(prompts.parts, question, params, self.loop.context_length),
             [AnswerWriter(prompts.tokenizer, params, index) for index in range(params.n)],

@@ -20,8 +20,8 @@ _TUNING = {
     # Large tensors reuse memory, where the system would otherwise clear new pages for each.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
-    # A waiting thread soon sleeps. By default it spins for milliseconds on a core that others need.
-    "GOMP_SPINCOUNT": "10000",
+    # A waiting thread sleeps after about a millisecond. By default it spins far longer on a core that others need.
+    "GOMP_SPINCOUNT": "50000",
 }
 
 
@@ -61,7 +61,9 @@ class ProcessLink:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         # The child must import what we import, however an embedding program has set the path up.
-        environment = _TUNING | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        environment = (
+            _TUNING | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        )
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "despina.engine.worker", str(theirs.fileno())],

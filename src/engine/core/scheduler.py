@@ -126,7 +126,9 @@ class Scheduler:
                 self._publish(sequence, start // block_size, end)
             if (token_id := token_ids.get(seat)) is not None:
                 reason = sequence.append(token_id)
-                output.rows.append((sequence.request_id, token_id, logprobs.get(seat), reason, embeddings.get(seat)))
+                output.rows.append(
+                    (sequence.request_id, token_id, logprobs.get(seat), reason, embeddings.get(seat))
+                )
                 if reason:
                     self.remove(sequence.request_id)
         return output

@@ -6,7 +6,21 @@ from despina.engine.core.request import FinishReason, Request
 
 class Sequence:
     # Every step reads each sequence, so what it needs lies together.
-    __slots__ = ("_repetition_limit", "_stop_token_ids", "block_ids", "block_keys", "cross_block_ids", "first_step", "max_length", "num_planned", "num_prompt_tokens", "request", "request_id", "seat", "token_ids")
+    __slots__ = (
+        "_repetition_limit",
+        "_stop_token_ids",
+        "block_ids",
+        "block_keys",
+        "cross_block_ids",
+        "first_step",
+        "max_length",
+        "num_planned",
+        "num_prompt_tokens",
+        "request",
+        "request_id",
+        "seat",
+        "token_ids",
+    )
 
     def __init__(self, request: Request, block_size: int) -> None:
         self.request, self.request_id = request, request.id

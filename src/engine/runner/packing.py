@@ -22,4 +22,6 @@ def pack_weights(model: Model) -> None:
             module.forward = product  # type: ignore[assignment]
             module.weight.data = module.weight.new_empty(0)  # transformers reads its type and device
         elif type(module).__name__ == "GELUTanh" and model.dtype == torch.float32:  # PyTorch's is slow
-            module.forward = lambda x: model.ops.activate(x.flatten(0, -2).contiguous(), "gelu_tanh", False).view_as(x)
+            module.forward = lambda x: model.ops.activate(
+                x.flatten(0, -2).contiguous(), "gelu_tanh", False
+            ).view_as(x)

@@ -27,7 +27,13 @@ def _build(folder: Path) -> ctypes.CDLL:
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as draft:  # another process may be doing the same
-            _gcc("-shared", "-o", Path(draft) / library.name, *(path for path in _SOURCES if path.suffix == ".c"), "-lm")
+            _gcc(
+                "-shared",
+                "-o",
+                Path(draft) / library.name,
+                *(path for path in _SOURCES if path.suffix == ".c"),
+                "-lm",
+            )
             (Path(draft) / library.name).replace(library)
     return ctypes.CDLL(str(library))
 
