@@ -114,9 +114,7 @@ def measure(folder: Path, is_tiny: bool) -> None:
     settle_collector()  # as the engine process does
     model = loop.runner.model
     bandwidth, rate = ceilings(model.device, model.dtype, 256 if is_tiny else 8192)
-    print(
-        f"Copy bandwidth: {bandwidth / 1e9:,.0f} GB/s. Matrix rate: {rate / 1e12:,.2f} TFLOP/s, in {model.dtype}"
-    )
+    print(f"Copy bandwidth: {bandwidth / 1e9:,.0f} GB/s. Matrix rate: {rate / 1e12:,.2f} TFLOP/s")
     speed, num_bytes = one_stream(loop, 16 if is_tiny else 256)
     print(
         f"One stream: {speed:,.1f} tok/s, {speed * num_bytes / bandwidth:.0%} of the bandwidth (target 75%)"

@@ -29,7 +29,7 @@ class Service:
         self._front = Front(
             instance.settings, instance.device, supervisor, instance.adapters, instance.num_on_device
         )
-        # The sender gives the interpreter's lock up in each call to Triton, and would wait 5 ms to get it back.
+        # The sender gives up the GIL in each call to Triton, and would wait 5 ms to get it back.
         sys.setswitchinterval(0.0005)
         self._sender = Sender()
         self._metrics = open_metrics(instance, self._front)

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from despina.engine.core.request import NewToken, Prompt
+from despina.engine.core.request import NewToken
 from despina.engine.output import Output
 from despina.engine.parsing import Count, PositiveCount
 from despina.engine.prompt import Part, Parts, PromptBuilder, Question
@@ -48,7 +48,7 @@ class Embedding:
         if isinstance(request.input, str):
             yield from prompts.parts(Question(request.input), SamplingParams(), context_length)
         else:
-            yield Part(Prompt(request.input))
+            yield Part(prompts.of_tokens(request.input))
 
     def add(self, token: NewToken, prompt_ids: list[int], is_last_part: bool) -> Output:
         assert token.embedding is not None

@@ -20,7 +20,7 @@ _TUNING = {
     # Large tensors reuse memory, where the system would otherwise clear new pages for each.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
-    # A waiting thread sleeps after about a millisecond. By default it spins far longer on a core that others need.
+    # A waiting thread sleeps after about a millisecond. By default it spins on, and keeps its core.
     "GOMP_SPINCOUNT": "50000",
 }
 

@@ -33,6 +33,9 @@ class MediaPromptBuilder(PromptBuilder):
         )
         self._process_once = cached(cache, key=lambda key, *_: key, lock=threading.Lock())(self._process)
 
+    def of_tokens(self, token_ids: list[int]) -> Prompt:
+        return self._family.assemble(token_ids, [])
+
     def _parts(self, question: Question, params: SamplingParams, context_length: int) -> Parts:
         text, items = question.text, question.attachments
         if as_sent := not items or self._family.marker in text:

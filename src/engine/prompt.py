@@ -112,6 +112,9 @@ class PromptBuilder:
             logger.error("Building a prompt failed with %s:\n%s", type(error).__name__, frames)
             raise EngineError(describe(error)) from error
 
+    def of_tokens(self, token_ids: list[int]) -> Prompt:
+        return Prompt(token_ids)
+
     def may_fetch(self, question: Question) -> bool:
         """Whether its parts may wait for the network, and so should not hold a worker that others need."""
         return bool(self.settings.allowed_media_domains) and (

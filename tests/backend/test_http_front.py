@@ -94,6 +94,14 @@ def test_request_parameters_and_the_choice_of_outputs_are_honoured(client):
     assert outputs_of(result) == {"num_output_tokens": [5]}
 
 
+def test_choices_and_embeddings_pass_through(server, client):
+    sampled = {"text_input": "the", "sampling_parameters": json.dumps(EIGHT | {"n": 3, "seed": 0})}
+    for inputs in (sampled, {"embedding_request": '{"input": "the"}'}):
+        assert [outputs_of(client.infer("front", tensors(**inputs)))] == server.start(
+            "behind", **inputs
+        ).rest(whole=True)
+
+
 def test_a_refusal_keeps_its_words_and_its_status(client):
     with pytest.raises(InferenceServerException, match=r"Error generating stream: image 0") as caught:
         client.infer("front", tensors(text_input="the", image=b"no image"))

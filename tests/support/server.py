@@ -59,7 +59,7 @@ def add_model(repository, name, settings, backend="despina", config="", source=M
         (version / "model.py").write_text(source)
 
 
-def _tensor(name, value):
+def tensor(name, value):
     items = value if isinstance(value, list) else [value]
     array = np.array(items, bool if isinstance(value, bool) else object)
     return grpc.InferInput(name, [len(items)], grpc.np_to_triton_dtype(array.dtype)).set_data_from_numpy(
@@ -78,7 +78,7 @@ class Call:
         self._events = SimpleQueue()
         self._client = grpc.InferenceServerClient(url)
         self._client.start_stream(lambda result, error: self._events.put((result, error)))
-        tensors = [_tensor(name, value) for name, value in inputs.items()]
+        tensors = [tensor(name, value) for name, value in inputs.items()]
         self._client.async_stream_infer(
             model, tensors, parameters=parameters, enable_empty_final_response=True
         )
@@ -103,6 +103,11 @@ class Call:
             responses.append(self.next(whole))
         self._client.close()
         return responses
+
+    @property
+    def is_drained(self):
+        """After `rest`, which waits for the stream to close: nothing came after the end."""
+        return self._events.empty()
 
     def cancel(self):
         self._client.stop_stream(cancel_requests=True)

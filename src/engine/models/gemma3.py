@@ -45,13 +45,15 @@ class Gemma3Text(Family):
 
 
 class _Encoder(nn.Module):
+    stacks = True
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.vision_tower = AutoModel.from_config(config.vision_config, dtype=None)
         self.multi_modal_projector = Gemma3MultiModalProjector(config)
 
     def forward(self, pixel_values: Tensor) -> Tensor:
-        return self.multi_modal_projector(self.vision_tower(pixel_values).last_hidden_state)[0]
+        return self.multi_modal_projector(self.vision_tower(pixel_values).last_hidden_state).flatten(0, 1)
 
 
 class Gemma3(VisionFamily):

@@ -22,7 +22,7 @@ def alike(name):
     ]
 
 
-@pytest.mark.parametrize("name", ["idefics3", "paligemma", "llava", "fuyu", "mllama", "whisper"])
+@pytest.mark.parametrize("name", ["idefics3", "paligemma", "llava", "fuyu", "mllama", "gemma3", "whisper"])
 def test_items_of_one_shape_share_a_call(name, tiny, oracle):
     harness, calls = Harness(tiny(name)), []
     harness.model.encoder.register_forward_hook(lambda *_: calls.append(1))

@@ -34,6 +34,16 @@ def test_padded_replays_give_the_same_tokens(name, tiny, oracle, kernels):
     assert len(replays) == 6
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_every_family_replays_its_decode_steps(name, tiny, oracle):
+    harness, calls = Harness(tiny(name)), []
+    loop = harness.new_loop(num_seats=4, num_blocks=512)
+    loop.runner.capture_graphs(cuda_recorder() if DEVICE.type == "cuda" else harness.model.ops.record)
+    harness.model.decoder.register_forward_hook(lambda *_: calls.append(1))
+    harness.check(loop, CASES[name][:3], oracle(name), 12)
+    assert len(calls) <= 3  # the prompts
+
+
 @pytest.mark.gpu
 def test_a_gpu_gets_a_profiled_pool_and_graphs(tiny):
     harness = Harness(

@@ -1,0 +1,163 @@
+"""A bounded soak on loopback: good, bad and cancelled requests, with the engine process killed twice.
+
+Run it from the repository's root: python -m benchmarks.soak
+"""
+
+import argparse
+import json
+import random
+import statistics
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+from tqdm import tqdm
+from tritonclient.utils import InferenceServerException
+
+from tests.support.checkpoints import save_checkpoint
+from tests.support.media import image_part, picture, turn
+from tests.support.metrics import parameter, read_metrics
+from tests.support.server import Server, add_model, is_gone, text_of, wait_for
+
+MODEL = "soaked"
+# A pool that the clients overfill, so that requests are preempted too.
+SETTINGS = {"dtype": "float32", "num_gpu_blocks_override": 200, "max_num_seqs": 48}
+KILLS_AT = (0.15, 0.35)  # of the requests, so that the second half is left to show the memory
+MAX_GROWTH = 0.02
+BAD = [
+    ({"image": [b"not an image"]}, "image 0"),
+    ({"image": [picture(64, 64)[:200]]}, "image 0"),
+    ({"text_input": "<image><image>", "image": [picture(8, 8)]}, "markers"),
+    ({"text_input": "z" * 5000}, "the context"),
+    ({"text_input": "a", "sampling": {"temprature": 1}}, "did you mean"),
+    ({"text_input": "a", "sampling": {"structured_outputs": {"regex": "("}}}, "is not valid"),
+    ({"messages": "["}, "messages"),
+    ({"text_input": b"\xff"}, "UTF-8"),
+]
+
+
+def good_request(seed: int) -> dict:
+    rng = random.Random(seed)
+    images = [
+        picture(rng.randint(20, 120), rng.randint(20, 120), seed) for _ in range(rng.choice([0, 1, 1, 2]))
+    ]
+    text = " ".join(rng.choices(["the", "rain", "is", "thin", "at", "dawn"], k=rng.randint(1, 12)))
+    options = [
+        {},
+        {},
+        {"seed": seed, "top_p": 0.9},
+        {"stop": "e"},
+        {"structured_outputs": {"regex": "[a-z]{9}"}},
+    ]
+    request = {
+        "sampling": {"max_tokens": rng.randint(1, 24), **rng.choice(options)},
+        "stream": rng.random() < 0.7,
+    }
+    if rng.random() < 0.3:
+        return request | {"messages": json.dumps([turn("user", *map(image_part, images), text)])}
+    return request | {"text_input": text, **({"image": images} if images else {})}
+
+
+class Soak:
+    def __init__(self, server: Server, num_requests: int) -> None:
+        self.server, self.num_requests = server, num_requests
+        self.good = [good_request(seed) for seed in range(60)]
+        self.solo = [text_of(server.ask(MODEL, **request)) for request in self.good]
+        self.kills: list[float] = []
+        self.memory: list[int] = []  # over the second half
+        self.processes = set(self.family())
+        self._kill_lock = threading.Lock()
+
+    def family(self) -> list[psutil.Process]:
+        server = psutil.Process(self.server.process.pid)
+        return [server, *(child for child in server.children(recursive=True) if not is_gone(child))]
+
+    def kill_engine(self) -> None:
+        with self._kill_lock:
+            wait_for(lambda: self.server.log.count("The engine has restarted") == len(self.kills))
+            (engine,) = self.server.engine_processes()
+            self.processes.add(engine)
+            self.kills.append(time.monotonic())
+            engine.kill()
+
+    def send(self, number: int) -> str:
+        """How the request ended. Raises if that is not as it should be."""
+        if number in [int(share * self.num_requests) for share in KILLS_AT]:
+            self.kill_engine()
+        if number >= self.num_requests // 2 and number % max(1, self.num_requests // 100) == 0:
+            self.memory.append(sum(process.memory_info().rss for process in self.family()))
+        rng, start = random.Random(number), time.monotonic()
+        kind, index = rng.choices(["good", "bad", "cancelled"], [8, 1, 1])[0], rng.randrange(len(self.good))
+        request, cause = rng.choice(BAD) if kind == "bad" else (self.good[index], None)
+        try:
+            if kind == "cancelled":
+                self.cancel(request, rng)
+            else:
+                call = self.server.start(MODEL, **request)
+                assert text_of(call.rest()) == self.solo[index] and kind == "good", (number, request)
+                assert call.is_drained, f"request {number} went on after its end"
+        except InferenceServerException as error:
+            if error.message().startswith("Model is unavailable"):
+                assert any(start - 2 < kill < time.monotonic() for kill in self.kills), error
+                return "hit by a kill"
+            assert cause and cause in error.message(), (number, error)
+        return kind
+
+    def cancel(self, request: dict, rng: random.Random) -> None:
+        """Waiting, in prefill or in decode; far from the answer's end."""
+        endless = {"sampling": {"max_tokens": 900, "ignore_eos": True}, "stream": True}
+        call = self.server.start(MODEL, **request | endless)
+        time.sleep(rng.choice([0, 0.002, 0.02]))
+        for _ in range(rng.choice([0, 0, 1, 3])):
+            if not call.is_over:
+                call.next()
+        call.cancel()
+
+
+def run(folder: Path, num_requests: int, num_clients: int) -> None:
+    (repository := folder / "repository").mkdir()
+    settings = SETTINGS | {"model": save_checkpoint("idefics3", folder / "checkpoint")}
+    add_model(repository, MODEL, settings, config=parameter("REPORT_CUSTOM_METRICS"))
+    with Server(repository, "--exit-timeout-secs=5") as server:
+        soak, start = Soak(server, num_requests), time.monotonic()
+        with ThreadPoolExecutor(num_clients) as clients:
+            ends = Counter(
+                tqdm(clients.map(soak.send, range(num_requests)), total=num_requests, mininterval=10)
+            )
+        print(f"{ends.total()} requests in {time.monotonic() - start:.0f} s: {dict(sorted(ends.items()))}")
+        assert ends["hit by a kill"] <= 2 * num_clients * len(KILLS_AT)
+
+        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_ratio")
+        assert text_of(server.ask(MODEL, **soak.good[0])) == soak.solo[0]
+        time.sleep(1)  # for the engine's next report
+        wait_for(
+            lambda: all(abs(read_metrics(server, MODEL)[f"despina:{name}"]) < 1e-9 for name in gauges), 20
+        )
+        metrics = read_metrics(server, MODEL)
+        assert metrics["despina:engine_restarts_total"] == len(KILLS_AT)
+        print(f"All blocks are back, after {metrics['despina:preemptions_total']:.0f} preemptions")
+
+        fifth = max(1, len(soak.memory) // 5)
+        first, last = (statistics.median(part) for part in (soak.memory[:fifth], soak.memory[-fifth:]))
+        print(f"Memory over the second half: {first / 2**20:.0f} MiB, then {last / 2**20:.0f} MiB")
+        assert last < first * (1 + MAX_GROWTH)
+        soak.processes.update(soak.family())
+    wait_for(lambda: all(map(is_gone, soak.processes)), 30)
+    print(f"No process is left; the server's exit status was {server.process.returncode}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--clients", type=int, default=64)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        run(Path(scratch), arguments.requests, arguments.clients)
+
+
+if __name__ == "__main__":
+    main()

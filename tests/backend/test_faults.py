@@ -1,0 +1,94 @@
+"""Faults in one request's media, overload and reloading, through the real server."""
+
+import json
+import shutil
+
+import pytest
+from tritonclient.utils import InferenceServerException
+
+from tests.support.cases import CASES, SQUARE, TALL, WIDE
+from tests.support.checkpoints import edited_copy
+from tests.support.harness import SMALL
+from tests.support.media import ROOT
+from tests.support.metrics import parameter, read_metrics
+from tests.support.server import MODEL_PY, assert_responses_match, is_gone, tensor, wait_for
+
+ENDLESS = {"max_tokens": 90_000, "ignore_eos": True}
+# Both of the model's processes run this. It breaks the processor on tall images, and the encoder on wide ones.
+SABOTAGE = """
+from despina.engine.models import idefics3
+
+process, forward = idefics3.Idefics3.process, idefics3._Encoder.forward
+idefics3.Idefics3.process = lambda self, image, options: (
+    1 / 0 if image.height > image.width else process(self, image, options)
+)
+idefics3._Encoder.forward = lambda self, pixel_values: (
+    [][0] if pixel_values.shape[1] == 3 else forward(self, pixel_values)
+)
+"""
+
+
+@pytest.fixture(scope="module")
+def model(server, tiny, tmp_path_factory):
+    (hooks := tmp_path_factory.mktemp("hooks")).joinpath("sitecustomize.py").write_text(SABOTAGE)
+    source = f"{MODEL_PY}import sys\nsys.path.insert(0, {str(hooks)!r})\n{SABOTAGE}"
+    text_config = json.loads((tiny("idefics3") / "config.json").read_text())["text_config"]
+    longer = text_config | {"max_position_embeddings": 100_000}
+    folder = edited_copy(tiny("idefics3"), tmp_path_factory.mktemp("long"), "config.json", text_config=longer)
+    settings = SMALL | {"max_num_seqs": 2, "max_waiting_requests": 3, "num_gpu_blocks_override": 8192}
+    options = {"backend": "python", "source": source, "config": parameter("REPORT_CUSTOM_METRICS")}
+    with server.serving("faulty", folder, settings, **options) as name:
+        yield name
+
+
+def gauge(server, name):
+    return read_metrics(server, "faulty")[f"despina:{name}"]
+
+
+def test_a_processor_or_an_encoder_that_raises_fails_its_request_alone(server, model, oracle):
+    calls = [server.start(model, text_input="Why?", image=[image]) for image in (TALL, WIDE)]
+    answer = server.ask_by("grpc", model, CASES["idefics3"][0], max_tokens=8, ignore_eos=True)
+    assert_responses_match(answer, oracle("idefics3").answer(CASES["idefics3"][0], 8))
+    for call, cause in zip(calls, ("image 0.*ZeroDivisionError", "encoder failed: IndexError"), strict=True):
+        with pytest.raises(InferenceServerException, match=cause):
+            call.rest()
+    assert gauge(server, "engine_restarts_total") == 0
+
+
+def test_overload_is_refused_as_unavailable_and_cancelling_frees_everything(server, model):
+    front = shutil.copytree(ROOT / "model_repository/smolvlm_http", server.repository / "faulty_http")
+    (front / "config.pbtxt").write_text((front / "config.pbtxt").read_text().replace('"smolvlm"', '"faulty"'))
+    server.client.load_model("faulty_http")
+    calls = []
+    for is_running in (True, True, False, False, False):
+        calls.append(server.start(model, text_input="Why?", image=[SQUARE], sampling=ENDLESS, stream=True))
+        assert not is_running or calls[-1].next()
+    wait_for(lambda: gauge(server, "num_requests_waiting") == 3, 30)
+    for name in (model, "faulty_http"):
+        _, (refusal,) = server.post(name, "generate", {"text_input": "the"})
+        assert "3 requests are waiting (`max_waiting_requests`)" in refusal["error"]
+    with pytest.raises(InferenceServerException) as caught:
+        server.client.infer("faulty_http", [tensor("text_input", "the")])
+    assert caught.value.status() == "StatusCode.UNAVAILABLE"
+    server.client.unload_model("faulty_http")
+
+    for call in calls:
+        call.cancel()
+    gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_ratio")
+    wait_for(lambda: all(abs(gauge(server, name)) < 1e-9 for name in gauges), 30)
+    assert server.ask(model, text_input="the")
+
+
+def test_reloading_under_load_ends_the_open_request_and_the_old_processes(server, model):
+    before = server.engine_processes()
+    call = server.start(model, text_input="the", sampling=ENDLESS | {"max_tokens": 20_000}, stream=True)
+    call.next()
+    (server.repository / model / "1/model.json").touch()
+    server.client.load_model(model)
+    try:
+        call.rest()
+    except InferenceServerException as error:
+        assert "the engine was closed" in error.message()
+    wait_for(lambda: any(map(is_gone, before)), 60)
+    assert server.ask(model, text_input="the") and len(server.engine_processes()) == len(before)
+    wait_for(lambda: abs(gauge(server, "kv_cache_usage_ratio")) < 1e-9, 10)
