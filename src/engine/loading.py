@@ -1,7 +1,9 @@
 """Puts a runner together on one device: ops, weights, adapters, the KV pool and CUDA graphs."""
 
+import fcntl
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -35,9 +37,11 @@ def _runner_type(model: Model) -> type[Runner]:
 
 def _count_blocks(
     model: Model, family: Family, settings: Settings, token_budget: int, max_length: int, num_instances: int
-) -> int:
+) -> tuple[int, int]:
+    """The pool's blocks, and the bytes that steps will need beside them, where those were measured."""
+    headroom = 0
     if settings.num_gpu_blocks_override:
-        return settings.num_gpu_blocks_override
+        return settings.num_gpu_blocks_override, headroom
     if settings.kv_cache_memory_bytes:
         pool_bytes, remedy = settings.kv_cache_memory_bytes, "raise `kv_cache_memory_bytes`"
     elif model.device.type == "cpu":
@@ -47,13 +51,17 @@ def _count_blocks(
         profile = profile_gpu(model, plan, settings.block_size, _runner_type(model))
         share = gpu_share(settings.gpu_memory_utilization, num_instances)
         pool_bytes = profile.pool_bytes(share, model.encoder is not None)
+        headroom = profile.headroom(model.encoder is not None)
         sizes = ", ".join(f"{name} {size / 2**30:.1f} GiB" for name, size in vars(profile).items())
         logger.info("GPU memory: %s", sizes)
-        remedy = f"raise `gpu_memory_utilization` or lower `max_num_batched_tokens` (GPU memory: {sizes})"
+        remedy = (
+            "raise `gpu_memory_utilization`, lower that of other models on this GPU, "
+            f"or lower `max_num_batched_tokens` (GPU memory: {sizes})"
+        )
     num_blocks = pool_bytes // bytes_per_block(model.decoder.spec, settings.block_size, model.dtype)
     if num_blocks < 1:
         raise LoadError(f"there is no memory left for the KV pool; {remedy}")
-    return num_blocks
+    return num_blocks, headroom
 
 
 def _load_model(family: Family, settings: Settings, device: torch.device, shard: Shard) -> Model:
@@ -80,6 +88,15 @@ def _capture_graphs(runner: Runner, can_capture: bool) -> None:
         report_fallback("Capturing graphs", error, "eager decode steps")
 
 
+@contextmanager
+def _turn_at_the_gpu() -> Iterator[None]:
+    """Triton loads models side by side, and each would count the same free memory as its own."""
+    with open(__file__, "rb") as file:
+        with suppress(OSError):  # a file system without locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
 def load_runner(
     family: Family,
     settings: Settings,
@@ -88,7 +105,20 @@ def load_runner(
     num_instances: int = 1,
     rank: int = 0,
 ) -> tuple[Runner, SchedulerLimits]:
-    """Every rank runs this at the same time."""
+    """Every rank runs this at the same time, so ranks cannot take turns."""
+    takes_turns = device.type == "cuda" and settings.tensor_parallel_size == 1
+    with _turn_at_the_gpu() if takes_turns else nullcontext():
+        return _load_runner(family, settings, device, adapters, num_instances, rank)
+
+
+def _load_runner(
+    family: Family,
+    settings: Settings,
+    device: torch.device,
+    adapters: Mapping[str, str],
+    num_instances: int,
+    rank: int,
+) -> tuple[Runner, SchedulerLimits]:
     spec, block_size = family.decoder_spec(), settings.block_size
     agreed = least_of_all if settings.tensor_parallel_size > 1 else int
     max_length = settings.max_model_len or spec.max_positions
@@ -97,9 +127,11 @@ def load_runner(
     model = _load_model(family, settings, device, Shard(spec, rank, settings.tensor_parallel_size))
     folders = {name: Path(folder) for name, folder in adapters.items()}
     lora = Adapters(model, family, settings, folders) if folders else None
+    agreed(0)  # by Gloo, which notices a rank whose load has failed; NCCL would wait for it
 
     token_budget = settings.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET[device.type]
-    num_blocks = agreed(_count_blocks(model, family, settings, token_budget, max_length, num_instances))
+    own_blocks, headroom = _count_blocks(model, family, settings, token_budget, max_length, num_instances)
+    num_blocks = agreed(own_blocks)
     limits = SchedulerLimits(
         num_blocks,
         block_size,
@@ -118,6 +150,9 @@ def load_runner(
     runner = _runner_type(model)(model, num_blocks, block_size, limits.num_seats, context_length, lora)
     if not settings.enforce_eager:
         _capture_graphs(runner, can_capture=device.type == "cuda" and bool(agreed(model.ops.capturable)))
+    torch.empty(
+        headroom, dtype=torch.uint8, device=device
+    )  # the allocator keeps it, out of other models' sight
     logger.info(
         "Loaded %s on %s in %s, with %s of the decoder's weights and KV for %d tokens",
         *(settings.model, device, model.dtype, f"{model.num_decoder_weights:,}", num_blocks * block_size),

@@ -2,10 +2,11 @@
 
 import gc
 import logging
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
@@ -48,9 +49,11 @@ class LoopServer:
             if not isinstance(error, DespinaError):
                 logger.exception("The step loop failed")
         self.loop = None
-        if torch.cuda.is_initialized():  # on a thread, the process lives on: give the memory back to the GPU
+        # On a thread, the process lives on: give the memory back to the GPU, if that still works.
+        if threading.current_thread() is not threading.main_thread() and torch.cuda.is_initialized():
             gc.collect()
-            torch.cuda.empty_cache()
+            with suppress(Exception):
+                torch.cuda.empty_cache()
         self._send(Ended(cause))
 
     def _run(self, load: Load, grammars: GrammarCompiler) -> None:

@@ -4,11 +4,14 @@ import argparse
 import gc
 import logging
 import os
+import signal
 import sys
 from typing import NoReturn
 
 from despina.engine.lifetime import die_with_parent, settle_collector
 from despina.errors import LoadError, describe
+
+_GRACE_SECONDS = 10
 
 
 def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoReturn:
@@ -38,7 +41,10 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
     join(store, rank, invitation, device)
     runner, _ = load_runner(family, settings, device, invitation.adapters, rank=rank)
     settle_collector()
+    patience = settings.step_seconds(device.type) + _GRACE_SECONDS
     while True:
+        # Rank 0 sends a plan each second even when idle. SIGALRM ends us however deep in a collective.
+        signal.setitimer(signal.ITIMER_REAL, patience)
         runner.launch(receive_plan())
 
 

@@ -83,7 +83,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     nnodes: PositiveCount = 1
     master_addr: str = "127.0.0.1"
     master_port: Annotated[int, Meta(ge=1, le=65535)] = 29501
-    max_step_seconds: Annotated[float, Meta(gt=0)] | None = None
+    max_step_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     # Every decoder both generates and embeds, so these three change nothing.
     runner: Literal["auto", "generate", "pooling"] = "auto"
     convert: Literal["auto", "none", "embed"] = "auto"
@@ -101,6 +101,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_logprobs: Annotated[int, Meta(ge=0, le=20)] = 20
     max_waiting_requests: PositiveCount = 4096
     max_waiting_media_bytes: PositiveCount = 2 << 30
+
+    def step_seconds(self, device_type: str) -> float:
+        return self.max_step_seconds or (120.0 if device_type == "cuda" else 1800.0)
 
     def media_limit(self, modality: Modality) -> int:
         return self.limit_mm_per_prompt.get(modality, _DEFAULT_MEDIA_LIMIT)

@@ -17,8 +17,6 @@ from despina.engine.runner.device import open_device
 from despina.engine.runner.runner import Runner
 from despina.engine.settings import Settings
 
-_DEFAULT_STEP_SECONDS = {"cpu": 1800.0, "cuda": 120.0}
-
 
 @dataclass
 class StepLoop:
@@ -69,5 +67,5 @@ def load_step_loop(
         check_divisible(family.decoder_spec(), settings.tensor_parallel_size)
         host_group(settings, folders, device, on_rank_loss)
     runner, limits = load_runner(family, settings, device, folders, num_instances)
-    max_step_seconds = settings.max_step_seconds or _DEFAULT_STEP_SECONDS[device.type]
+    max_step_seconds = settings.step_seconds(device.type)
     return StepLoop(Scheduler(limits), runner, runner.context_length, device.type == "cuda", max_step_seconds)

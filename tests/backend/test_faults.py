@@ -14,7 +14,7 @@ from tests.support.metrics import parameter, read_metrics
 from tests.support.server import MODEL_PY, assert_responses_match, is_gone, tensor, wait_for
 
 ENDLESS = {"max_tokens": 90_000, "ignore_eos": True}
-# Both of the model's processes run this. It breaks the processor on tall images, and the encoder on wide ones.
+# Both processes run this. It breaks the processor on tall images, and the encoder on wide ones.
 SABOTAGE = """
 from despina.engine.models import idefics3
 

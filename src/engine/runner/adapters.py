@@ -27,6 +27,8 @@ class _Adapted:
 
     def __init__(self, linear: Linear, by_adapter: list[Factors], num_slots: int, like: Tensor) -> None:
         self._stored = [Factors(*(factor.to(like.dtype) for factor in pair)) for pair in by_adapter]
+        if like.is_cuda:  # so that filling a slot does not wait for the step under way
+            self._stored = [Factors(down.pin_memory(), up.pin_memory()) for down, up in self._stored]
         rank = -(-max(len(pair.down) for pair in by_adapter) // 8) * 8  # tensor cores want multiples of 8
         self._down = like.new_zeros(num_slots, rank, linear.in_size)
         self._up = like.new_zeros(linear.out_size, num_slots, rank)

@@ -84,7 +84,10 @@ class GpuProfile:
     def pool_bytes(self, utilization: float, has_encoder: bool) -> int:
         """What is left of our share of the GPU, or of its free memory if others hold more than the rest."""
         room = min(int(utilization * self.total) - self.weights, self.free)
-        return room - self.activations - _GPU_RESERVE_BYTES - (ENCODER_CACHE_BYTES if has_encoder else 0)
+        return room - self.headroom(has_encoder) - _GPU_RESERVE_BYTES
+
+    def headroom(self, has_encoder: bool) -> int:
+        return self.activations + (ENCODER_CACHE_BYTES if has_encoder else 0)
 
 
 def profile_gpu(

@@ -20,6 +20,8 @@ from despina.engine.runner.transfer import Transfer
 from despina.engine.runner.weights import Model
 from despina.errors import DespinaError
 
+_CROSS_KEYS_AT_ONCE = 1 << 14
+
 
 class Runner:
     def __init__(
@@ -85,12 +87,7 @@ class Runner:
         is_plain_decode = layout.bounds.max_queries == 1 and not (plan.admissions or layout.prompt_chunks)
         if is_plain_decode and self.graphs and len(plan.chunks) <= self.graphs.max_rows:
             return self.graphs.run(layout.arrays)
-        cross = [
-            (seat, item)
-            for seat, request, *_ in plan.admissions
-            if request.prompt.cross
-            for item in request.prompt.cross.media
-        ]
+        self._store_cross_keys(plan, failures)
         inline = [
             (chunk, item)
             for chunk in layout.prompt_chunks
@@ -98,12 +95,7 @@ class Runner:
             if chunk.reaches(item)
         ]
         # A seat whose media fail goes through the step with the others, and the scheduler then drops it.
-        encoded = self._encode(cross + [(chunk.seat, item) for chunk, item in inline], failures)
-        for seat, item in cross:
-            if seat not in failures:
-                slots = self.seats.cross_pages.slots(seat, item.positions, self.pool.block_size)
-                self._select(np.full(len(slots), self.seats.adapters[seat]))
-                decoder.store_cross_keys(encoded[item.key], upload(slots), self.pool.layers)
+        encoded = self._encode([(chunk.seat, item) for chunk, item in inline], failures)
         inputs = layout.inputs(self.transfer)
         embeddings = decoder.embed(with_sampled_tokens(inputs.token_ids, self._sampled))
         for chunk, item in inline:
@@ -114,6 +106,26 @@ class Runner:
                 ]
         self._select(layout.arrays.adapters)
         return decoder(embeddings, inputs, self.pool.layers)
+
+    def _store_cross_keys(self, plan: StepPlan, failures: dict[int, DespinaError]) -> None:
+        """A few items at a time: the embeddings of a request's 64 images would take gigabytes."""
+        wanted = [
+            (seat, item)
+            for seat, request, *_ in plan.admissions
+            if request.prompt.cross
+            for item in request.prompt.cross.media
+        ]
+        while wanted:
+            count = max(1, _CROSS_KEYS_AT_ONCE // len(wanted[0][1].positions))
+            some, wanted = wanted[:count], wanted[count:]
+            encoded = self._encode(some, failures)
+            for seat, item in some:
+                if seat not in failures:
+                    slots = self.seats.cross_pages.slots(seat, item.positions, self.pool.block_size)
+                    self._select(np.full(len(slots), self.seats.adapters[seat]))
+                    self.model.decoder.store_cross_keys(
+                        encoded[item.key], self.transfer.upload(slots), self.pool.layers
+                    )
 
     def _select(self, row_adapters: np.ndarray) -> None:
         if self.adapters:

@@ -108,16 +108,17 @@ class Sampler:
         """Repetition counts the prompt and the output; presence and frequency count the output alone."""
         table, upload = self._table, self._upload
         vocab_size, options, lengths = logits.shape[1], table.sampling[seats], table.num_tokens[seats]
-        token_ids = upload(table.token_ids[seats, : lengths.max()]).long()
-        positions = torch.arange(token_ids.shape[1], device=logits.device)
-        # One spare column takes the padding, and tokens that the head has no row for.
-        token_ids = token_ids.clamp(max=vocab_size).masked_fill_(
-            positions >= upload(lengths)[:, None], vocab_size
-        )
-        is_output = positions >= upload(table.num_prompt_tokens[seats])[:, None]
-        zeros = logits.new_zeros(len(seats), vocab_size + 1)
-        seen = zeros.scatter(1, token_ids, 1.0)[:, :-1] > 0
-        counts = zeros.scatter_add(1, token_ids, is_output.float())[:, :-1]
+        # The rows' tokens end to end, so that one long request does not pad the others.
+        histories = [table.token_ids[seat, :length] for seat, length in zip(seats, lengths, strict=True)]
+        token_ids, ends = upload(np.concatenate(histories)), lengths.cumsum(dtype=np.int64)
+        places = torch.arange(len(token_ids), device=logits.device)
+        rows = torch.searchsorted(upload(ends), places, right=True)
+        is_output = places >= upload(ends - lengths + table.num_prompt_tokens[seats]).index_select(0, rows)
+        # One spare column takes the tokens that the head has no row for.
+        cells = rows * (vocab_size + 1) + token_ids.clamp(max=vocab_size)
+        zeros = logits.new_zeros(len(seats) * (vocab_size + 1))
+        seen = zeros.scatter(0, cells, 1.0).view(len(seats), -1)[:, :-1] > 0
+        counts = zeros.scatter_add(0, cells, is_output.float()).view(len(seats), -1)[:, :-1]
         repetition = self._column(options, "repetition_penalty")
         logits = torch.where(seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
         logits -= counts * self._column(options, "frequency_penalty")

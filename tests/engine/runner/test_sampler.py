@@ -83,6 +83,18 @@ def test_a_row_does_not_depend_on_its_batch():
     assert together[5:7] == logits[5:7].argmax(-1).tolist()
 
 
+def test_penalties_keep_each_rows_own_history():
+    table = Seats(3, 32, 16)
+    sampling, histories = (
+        Sampling(frequency_penalty=1.0, repetition_penalty=2.0),
+        [([0], [1, 1]), ([2, 3], []), ([1], [3])],
+    )
+    requests = [(Request(0, Prompt(prompt), 9, sampling), output) for prompt, output in histories]
+    table.apply(StepPlan(admissions=[Admission(seat, *pair, []) for seat, pair in enumerate(requests)]))
+    sample(logits := torch.full((3, 4), 8.0, device=DEVICE), table, np.array([2, 0, 1]))
+    assert logits.tolist() == [[8, 4, 8, 3], [4, 2, 8, 8], [8, 8, 4, 4]]
+
+
 def test_nan_logits_stay_in_the_vocabulary():
     logits = torch.full((len(MIXED), VOCAB_SIZE), torch.nan, device=DEVICE)
     assert all(0 <= token < VOCAB_SIZE for token in sample(logits, *seated(MIXED))[0].tolist())
