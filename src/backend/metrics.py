@@ -1,5 +1,6 @@
 """Reports to Triton's metrics. Each call is a round trip to the server, so one thread makes them all."""
 
+import ctypes
 import logging
 import os
 import random
@@ -36,7 +37,6 @@ class Metrics:
         self._counts: Counter[str] = Counter()
         self._observations: defaultdict[str, list[float]] = defaultdict(list)
         self._published: defaultdict[str, float] = defaultdict(float)
-        self._families: list[Any] = []
         self._metrics: dict[str, Any] = {}
         labels, kinds = {"model": instance.name, "version": instance.version}, pb_utils.MetricFamily
         for kind, texts in ((kinds.COUNTER, COUNTERS), (kinds.GAUGE, GAUGES)):
@@ -50,8 +50,10 @@ class Metrics:
             self._add(name, text, kinds.HISTOGRAM, labels=labels, buckets=edges)
 
     def _add(self, name: str, text: str, kind: Any, **options: Any) -> None:
-        self._families.append(pb_utils.MetricFamily(name=name, description=text, kind=kind))
-        self._metrics[name] = self._families[-1].Metric(**options)
+        family = pb_utils.MetricFamily(name=name, description=text, kind=kind)
+        self._metrics[name] = family.Metric(**options)
+        # Never deleted. Triton would free the series for all who share it: other instances, or a reload.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((family, self._metrics[name])))
 
     def timing(self, listener: Listener, num_choices: int) -> Listener:
         """`listener`, and notes on what it hears."""
@@ -102,8 +104,6 @@ class Metrics:
 
     def close(self) -> None:
         self._move_to(dict.fromkeys(GAUGES, 0))
-        self._metrics.clear()  # Triton refuses to delete a family ahead of its metrics
-        self._families.clear()
 
     def _readings(self) -> dict[str, float]:
         front, stats = self._front, self._front.supervisor.stats

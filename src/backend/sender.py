@@ -18,6 +18,7 @@ from despina.engine.output import Output, join_outputs
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1  # for cancellations; each look is a round trip to the server
+_POLLS_AT_ONCE = 256  # so that a long queue does not hold up the running streams
 _NO_TOKENS = Output(
     text="", token_ids=[], finish_reason=None, num_input_tokens=0, logprobs=None, cumulative_logprob=None
 )
@@ -73,19 +74,23 @@ class Sender:
 
     def _run(self) -> None:
         next_poll, is_closing = 0.0, False
+        unpolled: list[Reply] = []
         while not is_closing:
-            touched, is_closing = self._collect()
+            touched, is_closing = self._collect(0 if unpolled else _POLL_SECONDS if self._open else None)
             for reply in touched:
                 self._guarded(self._flush, reply)
-            if time.monotonic() >= next_poll:
-                for reply in list(self._open):
+            if not unpolled and time.monotonic() >= next_poll:
+                unpolled = list(self._open)
+            if unpolled:
+                polled, unpolled = unpolled[:_POLLS_AT_ONCE], unpolled[_POLLS_AT_ONCE:]
+                for reply in self._open.intersection(polled):
                     self._guarded(self._check_cancelled, reply)
                 next_poll = time.monotonic() + _POLL_SECONDS
 
-    def _collect(self) -> tuple[list[Reply], bool]:
+    def _collect(self, timeout: float | None) -> tuple[list[Reply], bool]:
         """Take all that waits. When we fall behind, a request's pieces thus leave as one response."""
         try:
-            events = [self._events.get(timeout=_POLL_SECONDS if self._open else None)]
+            events = [self._events.get(timeout=timeout)]
         except Empty:
             return [], False
         events += [self._events.get() for _ in range(self._events.qsize())]

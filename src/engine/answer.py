@@ -28,6 +28,10 @@ def answer_id_of(request_id: int) -> int:
     return request_id >> _PART_BITS
 
 
+def _no_parts() -> Parts:
+    yield from ()
+
+
 class Writer(Protocol):
     def add(self, token: NewToken, prompt_ids: list[int], is_last_part: bool) -> Output: ...
 
@@ -93,6 +97,7 @@ class Answer:
             if self.is_over:
                 return
             self.is_over = True
+            self._parts = _no_parts()  # the files go now, though a worker's queue may still refer to us
             self._wiring.forget(self._id)
             for request_id in [*self._open, *([] if self._probe_id is None else [self._probe_id])]:
                 self._wiring.room.release_pixels(request_id)

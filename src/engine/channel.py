@@ -10,28 +10,46 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache
 
-from despina.engine.core.request import MediaItem, Request
+from despina.engine.core.request import MediaItem, Prompt, Request
 
 _HEADER = struct.Struct("QQ")  # the pickle's size, and how many arrays follow it
 _KEPT_MEDIA_BYTES = 128 << 20
 
 
+class _MediaRecord:
+    """The latest items to have gone through. Both ends note the same prompts, so their records agree."""
+
+    def __init__(self) -> None:
+        self._recent: LRUCache[bytes, MediaItem] = LRUCache(_KEPT_MEDIA_BYTES, lambda item: item.num_bytes)
+        self._oversized: dict[bytes, MediaItem] = {}  # of one prompt, whose further choices may follow
+
+    def find(self, key: bytes) -> MediaItem | None:
+        return self._oversized.get(key) or self._recent.get(key)
+
+    def note(self, prompt: Prompt) -> None:
+        items = {item.key: item for item in prompt.all_media}
+        if sum(item.num_bytes for item in items.values()) > _KEPT_MEDIA_BYTES:
+            self._oversized = items
+        else:
+            self._recent.update(items)
+
+
 class Channel:
     """Arrays go straight from their memory into new memory, without holding the interpreter's lock.
 
-    Both ends keep the same record of the latest media, so a known item's pixels are not sent again.
+    A known item's pixels are not sent again.
     """
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._send_lock = threading.Lock()
-        self._sent: LRUCache[bytes, int] = LRUCache(_KEPT_MEDIA_BYTES, int)
-        self._received: LRUCache[bytes, MediaItem] = LRUCache(_KEPT_MEDIA_BYTES, lambda item: item.num_bytes)
+        self._media = _MediaRecord()  # requests go one way only
 
     def send(self, message: object) -> None:
         with self._send_lock:
             if isinstance(message, Request):
-                message = replace(message, prompt=message.prompt.with_media(self._outgoing))
+                whole, message = message, replace(message, prompt=message.prompt.with_media(self._outgoing))
+                self._media.note(whole.prompt)
             buffers: list[pickle.PickleBuffer] = []
             data = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
             arrays = [buffer.raw() for buffer in buffers]
@@ -47,7 +65,8 @@ class Channel:
         arrays = [self._read(size) for size in struct.unpack_from(f"{num_arrays}Q", body)]
         message = pickle.loads(body[8 * num_arrays :], buffers=arrays)
         if isinstance(message, Request):
-            return replace(message, prompt=message.prompt.with_media(self._incoming))
+            message = replace(message, prompt=message.prompt.with_media(self._incoming))
+            self._media.note(message.prompt)
         return message
 
     def _read(self, size: int) -> memoryview:
@@ -59,15 +78,7 @@ class Channel:
         return whole
 
     def _outgoing(self, item: MediaItem) -> MediaItem:
-        if self._sent.get(item.key) is not None:
-            return replace(item, inputs={})
-        if item.num_bytes <= _KEPT_MEDIA_BYTES:
-            self._sent[item.key] = item.num_bytes
-        return item
+        return replace(item, inputs={}) if self._media.find(item.key) else item
 
     def _incoming(self, item: MediaItem) -> MediaItem:
-        if (known := self._received.get(item.key)) is not None:
-            return replace(item, inputs=known.inputs)
-        if item.num_bytes <= _KEPT_MEDIA_BYTES:
-            self._received[item.key] = item
-        return item
+        return replace(item, inputs=known.inputs) if (known := self._media.find(item.key)) else item

@@ -44,23 +44,26 @@ class StopStrings:
 
     def __init__(self, stops: list[str], include: bool) -> None:
         self._stops, self._include = sorted(stops), include
-        self._initials = {stop[0] for stop in stops}
-        self._starts: list[str] = []  # the text's tails that start a stop string, longest first
+        self._initials, self._finals = ({stop[at] for stop in stops} for at in (0, -1))
+        self._whole, self._lengths = set(stops), sorted({len(stop) for stop in stops}, reverse=True)
+        self._held = ""  # the text's longest tail that starts a stop string
 
     def add(self, new_text: str, is_last: bool) -> tuple[str, bool]:
         """The text that is safe to give, and whether a stop string was found."""
-        if not self._starts and self._initials.isdisjoint(new_text):
+        if not self._held and self._initials.isdisjoint(new_text):
             return new_text, False
-        text = (self._starts[0] if self._starts else "") + new_text
+        text, start = self._held + new_text, 0
         # The one that is complete first wins, so that the result does not depend on how tokens cut the text.
-        for end, character in enumerate(new_text, len(text) - len(new_text) + 1):
-            tails, self._starts = [start + character for start in (*self._starts, "")], []
-            for tail in tails:
-                at = bisect_left(self._stops, tail)
-                if at < len(self._stops) and self._stops[at].startswith(tail):
-                    if self._stops[at] == tail:
-                        return text[: end if self._include else end - len(tail)], True
-                    self._starts.append(tail)
-        if is_last:
-            self._starts = []
-        return text[: len(text) - len(self._starts[0])] if self._starts else text, False
+        for end in range(len(self._held) + 1, len(text) + 1):
+            while start < end and not self._starts_a_stop(text[start:end]):
+                start += 1
+            for length in self._lengths if text[end - 1] in self._finals else ():
+                if length <= end - start and text[end - length : end] in self._whole:
+                    return text[: end if self._include else end - length], True
+        safe = len(text) if is_last else start
+        self._held = text[safe:]
+        return text[:safe], False
+
+    def _starts_a_stop(self, tail: str) -> bool:
+        at = bisect_left(self._stops, tail)
+        return at < len(self._stops) and self._stops[at].startswith(tail)

@@ -7,12 +7,13 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 
 from despina.engine.answer import Answer, Listener, Wiring, Writer, answer_id_of
 from despina.engine.checkpoint import Checkpoint
 from despina.engine.choices import Choices
-from despina.engine.core.request import Request, StepOutput
+from despina.engine.core.request import Request, StepOutput, TokenRules
 from despina.engine.embedding import Embedding
 from despina.engine.messages import Load
 from despina.engine.models.registry import load_family
@@ -26,7 +27,7 @@ from despina.engine.waiting_room import WaitingRoom
 from despina.errors import DespinaError, EngineUnavailable, InvalidRequest, LoadError, describe
 
 _NUM_FETCHERS = 16
-_LONG_TEXT = 1 << 16
+_LONG_TEXT = 1 << 16  # from here on, a text is treated as media are
 _MEDIA_PART = re.compile(rb'"(image_url|input_audio)"')
 _MEDIA_NICENESS = 10
 
@@ -80,19 +81,15 @@ class Front:
     def submit(self, question: Question, params: SamplingParams, listener: Listener) -> Callable[[], None]:
         """Returns at once, with what cancels the work. After that, the listener hears nothing more."""
         prompts = self._maker.prompts
-        num_bytes = len(question.messages) + sum(
-            len(item) for items in question.media.values() for item in items
-        )
-        is_short = num_bytes + len(question.text) < _LONG_TEXT
-        is_light = is_short and not (
-            question.images or question.audio or _MEDIA_PART.search(question.messages)
-        )
+        has_media = question.images or question.audio or _MEDIA_PART.search(question.messages)
+        sizes = [len(question.text), len(question.messages), *map(len, [*question.images, *question.audio])]
+        num_bytes = sum(sizes) if has_media or sum(sizes) >= _LONG_TEXT else 0
         return self._open(
             partial(prompts.parts, question, params, self.loop.context_length),
-            [AnswerWriter(prompts.tokenizer, params, index) for index in range(params.n)],
+            list(map(AnswerWriter(prompts.tokenizer, params).for_choice, range(params.n))),
             params,
             listener,
-            workers="urls" if prompts.may_fetch(question) else "text" if is_light else "media",
+            workers="urls" if prompts.may_fetch(question) else "media" if num_bytes else "text",
             num_bytes=num_bytes,
         )
 
@@ -103,7 +100,8 @@ class Front:
         embedding = Embedding(request_json, self._maker.embedding_size)
         parts = partial(embedding.parts, self._maker.prompts, self.loop.context_length)
         params = SamplingParams(max_tokens=1, temperature=0, lora_name=lora_name)
-        return self._open(parts, [embedding], params, listener, workers="text", num_bytes=0)
+        num_bytes = len(request_json) if len(request_json) >= _LONG_TEXT else 0
+        return self._open(parts, [embedding], params, listener, "media" if num_bytes else "text", num_bytes)
 
     def close(self) -> None:
         """Open requests get an error."""
@@ -128,9 +126,12 @@ class Front:
         # Without prefix caching, a salt of their own still lets the choices share their prompt's blocks.
         salt = os.urandom(16) if len(writers) > 1 and not self.loop.limits.prefix_caching else b""
         embeds = isinstance(writers[0], Embedding)
+        rules_for = cache(partial(self._maker.rules, params))  # once for all choices
 
         def make_request(index: int, spare_seed: int, request_id: int, part: Part) -> Request:
-            return self._maker.request(request_id, part, params, self.loop, spare_seed, index, salt, embeds)
+            request = self._maker.request(request_id, part, params, self.loop, spare_seed, index)
+            rules = TokenRules(part.filters) if part.is_probe else rules_for(part.filters)
+            return replace(request, rules=rules, embeds=embeds, cache_salt=salt)
 
         with self.supervisor.lock:
             if cause := self.supervisor.end_cause:

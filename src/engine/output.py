@@ -1,6 +1,7 @@
 """An answer, or a piece of one, and how it is made from the step loop's tokens."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,14 +48,20 @@ def join_outputs(pieces: Sequence[Output]) -> Output:
 class AnswerWriter:
     """Makes one piece for each token, over all the parts of an answer."""
 
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, index: int = 0) -> None:
-        self._tokenizer, self._params, self._index = tokenizer, params, index
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+        self._tokenizer, self._params, self._index = tokenizer, params, 0
         self._follows_special = False
         self._stop_strings = StopStrings(params.stop_strings, params.include_stop_str_in_output)
         self._detokenizer: Detokenizer | None = None  # that of the current part
         self._num_input_tokens = self._num_output_tokens = 0
         self._cumulative_logprob = 0.0
         self._first_cut: FinishReason | None = None  # why a part did not come to its own end
+
+    def for_choice(self, index: int) -> "AnswerWriter":
+        """Before any token. The copies share their tables of stop strings."""
+        writer = copy(self)
+        writer._index, writer._stop_strings = index, copy(self._stop_strings)
+        return writer
 
     def add(self, token: NewToken, prompt_ids: list[int], is_last_part: bool) -> Output:
         if self._detokenizer is None:

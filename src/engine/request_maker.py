@@ -70,21 +70,13 @@ class RequestMaker:
         loop: Ready,
         spare_seed: int,
         choice: int,
-        cache_salt: bytes,
-        embeds: bool,
     ) -> Request:
+        """Without its rules."""
         self.prompts.check(part.prompt, loop.context_length)
         room = _room_after(part.prompt, loop)
-        request = Request(
-            request_id,
-            part.prompt,
-            1,
-            adapter=self._adapter(params.lora_name),
-            embeds=embeds,
-            cache_salt=cache_salt,
-        )
+        request = Request(request_id, part.prompt, 1, adapter=self._adapter(params.lora_name))
         if part.is_probe:
-            return replace(request, rules=TokenRules(part.filters))
+            return request
         default = self.defaults.max_tokens or (_RAW_PROMPT_MAX_TOKENS if part.as_sent else room)
         end_ids = self.defaults.end_token_ids
         return replace(
@@ -93,11 +85,12 @@ class RequestMaker:
             sampling=self.defaults.sampling(params, spare_seed, choice),
             stop_token_ids=frozenset(params.stop_token_ids).union(() if params.ignore_eos else end_ids),
             repetition_limit=params.repetition_limit,
-            rules=self._rules(part, params),
         )
 
-    def _rules(self, part: Part, params: SamplingParams) -> TokenRules | None:
-        first, later = (_narrowed(one, params.allowed_token_ids) for one in part.filters)
+    def rules(
+        self, params: SamplingParams, filters: tuple[TokenFilter | None, TokenFilter | None]
+    ) -> TokenRules | None:
+        first, later = (_narrowed(one, params.allowed_token_ids) for one in filters)
         rules = TokenRules(
             (first, later),
             bad_words=self._bad_words(params.bad_words),

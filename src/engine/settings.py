@@ -32,6 +32,8 @@ IGNORED_KEYS = (
     "disable_log_requests",
     "distributed_executor_backend",
     "enable_log_requests",
+    "fully_sharded_loras",
+    "max_cpu_loras",
     "max_log_len",
     "max_seq_len_to_capture",
     "served_model_name",

@@ -33,7 +33,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     if image.mode == "F":  # from 0 to 1 by convention, but tools also write the values of integer formats
         values = np.nan_to_num(values, posinf=0, neginf=0)
         peak = float(values.max())
-        values *= 255 / next((top for top in (1, 255, 65535) if peak <= top), peak)
+        values *= 255 / next((top for top in (1, 255, 65535) if peak <= 2 * top), peak)  # filters overshoot
         return Image.fromarray(values.round(out=values).clip(0, 255, out=values).astype(np.uint8))
     tags = getattr(image, "tag_v2", {})
     bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]

@@ -38,11 +38,12 @@ def through(ends, message):
         return ends[1].receive()
 
 
-def test_a_known_items_pixels_are_not_sent_again(ends):
-    request = Request(0, Prompt([1], [item(8)]), 1)
+@pytest.mark.parametrize("numbers", [[8], [8, 9, 10]], ids=["small", "more than is kept"])
+def test_a_known_items_pixels_are_not_sent_again(ends, numbers):
+    request = Request(0, Prompt([1], list(map(item, numbers))), 1)
     first, second = (through(ends, request).prompt.media[0].inputs["pixels"] for _ in range(2))
     assert first is second and first.flags.writeable
-    assert 600_000 < ends[0].socket.num_sent < 610_000
+    assert 0 < ends[0].socket.num_sent - 75_000 * sum(numbers) < 10_000
 
 
 def test_both_ends_agree_on_what_is_known_through_any_evictions(ends):

@@ -1,5 +1,6 @@
 import random
 import sys
+import time
 
 import pytest
 from transformers import AutoTokenizer
@@ -121,3 +122,10 @@ def test_stop_strings_give_the_same_text_however_it_is_cut(include):
             held = text[len(given) : at]
             assert stopped or not held or any(stop.startswith(held) for stop in stops)
         assert (given, stopped) == (text if end is None else text[: end - hidden], end is not None)
+
+
+def test_a_long_periodic_stop_string_costs_little():
+    matcher, start = StopStrings(["=" * 100_000], False), time.process_time()
+    assert {matcher.add("=" * 16, False) for _ in range(1000)} == {("", False)}
+    assert matcher.add("!", False) == ("=" * 16_000 + "!", False)
+    assert time.process_time() - start < 2

@@ -153,6 +153,7 @@ def grey(value, dtype):
         (file_of(grey(0x4000_0000, np.int32), "TIFF"), (64,) * 3),
         (file_of(grey(0.25, np.float32), "TIFF"), (64,) * 3),
         (file_of(grey(64, np.float32), "TIFF"), (64,) * 3),
+        (file_of(grey(1.01, np.float32), "TIFF"), (255,) * 3),
     ],
     ids=lambda value: str(value[:4]),
 )
