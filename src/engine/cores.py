@@ -6,6 +6,7 @@ of one that dies.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import struct
@@ -19,13 +20,29 @@ _PROCESS_BITS = 22
 _RECOUNT_SECONDS = 0.1
 
 
+def _keep_apart(cores: list[int], num_threads: int) -> None:
+    """Give each of this thread's OpenMP team its own part of the cores.
+
+    In a virtual machine, Linux can wake two of them on one core and leave them there. Each then spins while
+    it waits for the other, and a step takes five times as long.
+    """
+    openmp = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD)  # PyTorch's
+
+    def bind(_: object) -> None:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, cores[openmp.omp_get_thread_num() :: num_threads])
+
+    openmp.GOMP_parallel(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(bind), None, num_threads, 0)
+
+
 class CoreShare:
     def __init__(self) -> None:
         self._file = open(__file__, "rb")  # noqa: SIM115
         self._num_threads = torch.get_num_threads()
         # Engines that are bound to other cores are no rivals.
-        cores = sorted(os.sched_getaffinity(0))
-        self._num_cores, self._first = len(cores), zlib.crc32(repr(cores).encode()) << _PROCESS_BITS
+        self._cores = sorted(os.sched_getaffinity(0))
+        self._first = zlib.crc32(repr(self._cores).encode()) << _PROCESS_BITS
+        self._share = 0
         self._next_count = 0.0
 
     def work(self) -> None:
@@ -33,12 +50,15 @@ class CoreShare:
         if time.monotonic() < self._next_count:
             return
         self._next_count = time.monotonic() + _RECOUNT_SECONDS
+        num_busy = 1
         with contextlib.suppress(OSError):  # a file system without locks
             self._lock(fcntl.F_OFD_SETLK, fcntl.F_RDLCK, self._first + os.getpid(), 1)
-            num_busy = 1 + self._count_others(self._first, self._first + (1 << _PROCESS_BITS))
-            share = max(1, min(self._num_threads, self._num_cores // num_busy))
-            if share != torch.get_num_threads():
-                torch.set_num_threads(share)
+            num_busy += self._count_others(self._first, self._first + (1 << _PROCESS_BITS))
+        if (share := max(1, min(self._num_threads, len(self._cores) // num_busy))) != self._share:
+            self._share = share
+            torch.set_num_threads(share)
+            with contextlib.suppress(OSError):  # a PyTorch with another OpenMP
+                _keep_apart(self._cores, share)
 
     def rest(self) -> None:
         self._next_count = 0.0

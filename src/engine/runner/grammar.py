@@ -1,5 +1,6 @@
 """Structured output: llguidance's matchers, compiled away from the step loop."""
 
+import os
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -28,7 +29,12 @@ class Matcher:
 
 class GrammarCompiler:
     def __init__(self, tokenizer_json: str, end_token_ids: Collection[int]) -> None:
-        self._workers = ThreadPoolExecutor(2, thread_name_prefix="despina-grammar")
+        self._workers = ThreadPoolExecutor(
+            2,
+            "despina-grammar",
+            os.sched_setaffinity,
+            (0, os.sched_getaffinity(0)),  # not the loop's own core
+        )
         # Now, while the weights load: it holds the interpreter's lock for up to a second.
         self._tokenizer = self._workers.submit(
             LLTokenizer, tokenizer_json, eos_token=sorted(end_token_ids) or None
