@@ -13,6 +13,22 @@ else:
 pytest.register_assert_rewrite("tests.support")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    from tests.support.thorough import is_thorough
+
+    for item in items:
+        if is_thorough(item.name):
+            item.add_marker("thorough")
+    # Long files first, so that both workers end together.
+    items.sort(
+        key=lambda item: (
+            item.path.stem != "test_parity",
+            item.nodeid.startswith(("tests/engine", "tests/multi")),
+        )
+    )
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")

@@ -32,6 +32,10 @@ def test_the_gpu_script_in_its_tiny_form():
     assert re.findall(r"\(target (\d+)", printed) == ["75", "80", "60", "10", "5", "5", "5", "5"]
 
 
+def test_the_gpu_script_measures_its_limits_in_tiny_form():
+    assert re.findall(r"\(target (\d+)", run("ci/gpu.sh", "--cpu", "limits")) == ["75", "80", "60"]
+
+
 @pytest.mark.parametrize(
     ("name", "billions"),
     [("llama", 8.0), ("paligemma", 2.9), ("pixtral", 12.7), ("fuyu", 9.4), ("mllama", 10.7)],

@@ -51,7 +51,9 @@ def _fuyu(small: hf.FuyuProcessor) -> tuple[hf.PretrainedConfig, object]:
 def _mllama(small: hf.MllamaProcessor) -> tuple[hf.PretrainedConfig, object]:
     small.image_processor = hf.MllamaImageProcessor(size={"height": 560, "width": 560})
     text = {"max_position_embeddings": 8192}
-    return hf.MllamaConfig({"image_size": 560}, text, image_token_index=small.image_token_id), small
+    return hf.MllamaConfig(
+        vision_config={"image_size": 560}, text_config=text, image_token_index=small.image_token_id
+    ), small
 
 
 REAL = {"llama": _llama, "paligemma": _paligemma, "pixtral": _pixtral, "fuyu": _fuyu, "mllama": _mllama}

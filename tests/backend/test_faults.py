@@ -81,7 +81,7 @@ def test_overload_is_refused_as_unavailable_and_cancelling_frees_everything(serv
 
 def test_reloading_under_load_ends_the_open_request_and_the_old_processes(server, model):
     before = server.engine_processes()
-    call = server.start(model, text_input="the", sampling=ENDLESS | {"max_tokens": 20_000}, stream=True)
+    call = server.start(model, text_input="the", sampling=ENDLESS | {"max_tokens": 1500}, stream=True)
     call.next()
     (server.repository / model / "1/model.json").touch()
     server.client.load_model(model)

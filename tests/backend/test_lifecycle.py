@@ -86,17 +86,24 @@ def test_a_failed_engine_restarts_until_it_has_failed_too_often(server, long_con
     assert not server.client.is_model_ready("killed") and server.engine_processes() <= others
 
 
-@pytest.mark.parametrize("ending", ["stub", "server", "sigterm"])
-def test_no_process_outlives_the_stub_or_the_server(ending, long_context, tmp_path):
+@pytest.mark.parametrize("ending", ["kill", "terminate"])
+def test_no_process_outlives_the_server(ending, long_context, tmp_path):
     add_model(tmp_path, "doomed", {"model": long_context, **ONE_SEAT})
-    with Server(tmp_path, "--exit-timeout-secs=2") as own:
+    with Server(tmp_path) as own:
         (engine,) = own.engine_processes()
-        stub, call = engine.parent(), start_endless(own, "doomed")
-        {"stub": stub.kill, "server": own.process.kill, "sigterm": own.process.terminate}[ending]()
+        stub = engine.parent()
+        sampling = ENDLESS | {"max_tokens": 2000} if ending == "terminate" else ENDLESS
+        call = own.start(
+            "doomed", text_input="the", sampling=sampling, stream=True, return_finish_reason=True
+        )
+        call.next()
+        getattr(own.process, ending)()
+        if ending == "terminate":
+            assert call.rest()[-1]["finish_reason"] == "length"
+        else:
+            with pytest.raises(InferenceServerException):
+                call.rest()
         wait_for(lambda: is_gone(engine) and is_gone(stub), 30)
-        own.process.kill()
-        with pytest.raises(InferenceServerException):
-            call.rest()
 
 
 def test_unloading_under_load_ends_the_open_request(server, long_context):

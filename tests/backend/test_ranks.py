@@ -69,19 +69,23 @@ def test_smolvlm_on_three_ranks(server, oracle):
     with server.serving("three_ranks", name, SMALL | {"tensor_parallel_size": 3}):
         check(server, "three_ranks", [case], oracle(name))
         assert share_held(server, decoder_weights(oracle(name).model)) == pytest.approx(1 / 3, abs=0.01)
+    wait_for(lambda: not ranks_under(server.process.pid), 30)
 
 
-def test_a_rank_that_is_killed_or_hangs_fails_the_open_requests_and_the_group_restarts(server, tiny, oracle):
-    with server.serving("frail", tiny("llama"), TWO_RANKS | {"max_step_seconds": 5}):
-        for fail, cause in [("kill", "rank 1 was killed|by peer"), ("suspend", "a step took over 5 s")]:
-            (rank,) = ranks_under(server.process.pid)
-            call = server.start("frail", text_input="the", sampling=LONG, stream=True)
-            call.next(whole=True)
-            getattr(rank, fail)()
-            with pytest.raises(InferenceServerException, match=f"^Model is unavailable.*({cause})"):
-                call.rest(whole=True)
-            check(server, "frail", CASES["llama"], oracle("llama"))
-            assert is_gone(rank)
+@pytest.mark.parametrize(
+    ("fail", "cause"), [("kill", "rank 1 was killed|by peer"), ("suspend", "a step took over 5 s")]
+)
+def test_a_rank_that_is_killed_or_hangs_fails_open_requests_and_restarts(server, tiny, oracle, fail, cause):
+    with server.serving(f"frail_{fail}", tiny("llama"), TWO_RANKS | {"max_step_seconds": 5}) as model:
+        (rank,) = ranks_under(server.process.pid)
+        call = server.start(model, text_input="the", sampling=LONG, stream=True)
+        call.next(whole=True)
+        getattr(rank, fail)()
+        with pytest.raises(InferenceServerException, match=f"^Model is unavailable.*({cause})"):
+            call.rest(whole=True)
+        check(server, model, CASES["llama"], oracle("llama"))
+        assert is_gone(rank)
+    wait_for(lambda: not ranks_under(server.process.pid), 30)
 
 
 def test_a_rank_from_torchrun_joins_serves_and_ends_with_the_model(server, tiny, oracle):

@@ -83,7 +83,7 @@ def test_a_vllm_model_runs_on_a_triton_from_path(stock_triton, tiny, tmp_path):
     }
     with Server(tmp_path / "models", env=environment) as server:
         assert server.ask("model", text_input="the")[0]["text_output"].startswith("the")
-    (backends,) = (tmp_path / "despina").iterdir()
+    (backends,) = (tmp_path / "despina").glob("backends-*")
     assert (backends / "python").resolve() == tmp_path / "stock/backends/python"
 
 

@@ -38,7 +38,7 @@ def test_token_counts_follow_the_image_and_memory_is_planned_for_the_largest(ful
         processed = harness.family.process(decode_image(picture(*size)), {})
         assert len(processed.token_ids) == rows * (columns + 1) + 1  # a newline a row, and <s>
     plan = heaviest_step(harness.family, harness.settings, token_budget=64, context_length=16384)
-    assert max(chunk.end for chunk in plan.chunks) == 2340 + 1
+    assert max(end for _, _, end in plan.chunks) == 2340 + 1
 
 
 def test_logits_are_computed_only_where_a_token_is_sampled(tiny, monkeypatch):

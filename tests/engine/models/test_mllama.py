@@ -29,7 +29,7 @@ def harness(tiny):
 
 
 def test_requests_with_and_without_images_share_steps_and_cross_kv_returns_to_the_pool(harness):
-    loop = harness.new_loop(num_blocks=64, block_size=4, prefix_caching=False)
+    loop = harness.new_loop(num_blocks=64, block_size=4, prefix_caching=False, overlaps=False)
     prompts = [harness.prompt(case) for case in (CASES["mllama"][0], NO_IMAGE)]
     for request_id, prompt in enumerate(prompts):
         loop.scheduler.add(Request(request_id, prompt, 3))

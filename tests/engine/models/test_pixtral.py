@@ -11,7 +11,7 @@ from mistral_common.tokens.tokenizers import image as mistral_image
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from despina import Engine, InvalidRequest, LoadError
-from despina.engine.models.rotary import cos_sin
+from despina.engine.models.rotary import Rotary, Rotation
 from despina.engine.ops.reference import _rotate
 from despina.engine.runner.memory import heaviest_step, rehearse
 from despina.multimodal.image import decode_image
@@ -92,7 +92,8 @@ def test_converted_projections_score_as_mistrals_complex_rotation_does(tiny):
         dict(family.convert_weight("decoder.layers.0.self_attn.k_proj.weight", w)).popitem()[1]
         for w in weights
     ]
-    ours = [_rotate((x @ w.T).view(5, 2, 16), cos_sin(torch.arange(5), frequencies, 1.0)) for w in converted]
+    cos_sin = Rotation(Rotary(tuple(frequencies.tolist())))(torch.arange(5), None)
+    ours = [_rotate((x @ w.T).view(5, 2, 16), cos_sin) for w in converted]
     torch.testing.assert_close(
         *(torch.einsum("qhd,khd->hqk", *pair) for pair in (ours, theirs)), rtol=1e-4, atol=1e-2
     )

@@ -92,12 +92,12 @@ def test_loading_holds_no_second_copy_and_shows_progress():
 import psutil, torch
 from despina.engine.checkpoint import Checkpoint
 from despina.engine.models.registry import load_family
-from despina.engine.ops.cpu import CPU_OPS
+from despina.engine.ops.cpu.portable import PORTABLE_OPS
 from despina.engine.runner.weights import load_model
 from despina.engine.settings import Settings
 family = load_family(Checkpoint.open(Settings(model={SMOLLM2!r})))
 before = psutil.Process().memory_info().rss
-model = load_model(family, CPU_OPS, torch.device("cpu"), torch.bfloat16)
+model = load_model(family, PORTABLE_OPS, torch.device("cpu"), torch.bfloat16)
 peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
 print((peak - before) / sum(weight.nbytes for weight in model.parameters()))
 """
