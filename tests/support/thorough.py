@@ -1,4 +1,4 @@
-"""Costly repeats of checks that the usual run makes on another model or variant. `ci/test.sh --all` adds them.
+"""Costly repeats of checks that the usual run makes on another variant. `ci/test.sh --all` adds them.
 
 Most of their time is a server's processes importing torch and transformers.
 """
