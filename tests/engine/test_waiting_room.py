@@ -34,7 +34,8 @@ def test_requests_past_the_limit_are_refused_until_others_start_or_leave(tiny, g
 
 def test_files_are_refused_and_pixels_are_made_in_turn(tiny, gate):
     files = [picture(96, 96, seed) for seed in range(12)]
-    with Engine(tiny("idefics3"), max_waiting_media_bytes=sum(map(len, files)), **SMALL) as engine:
+    limit = sum(len(file) + len("Why?") for file in files)  # a text counts with its media
+    with Engine(tiny("idefics3"), max_waiting_media_bytes=limit, **SMALL) as engine:
         streams, room = (
             [engine.stream("Why?", images=[file], max_tokens=1) for file in files],
             engine._front.room,
