@@ -24,7 +24,6 @@ from tests.support.metrics import parameter, read_metrics
 from tests.support.server import Server, add_model, is_gone, text_of, wait_for
 
 MODEL = "soaked"
-# A pool that the clients overfill, so that requests are preempted too.
 SETTINGS = {"dtype": "float32", "num_gpu_blocks_override": 200, "max_num_seqs": 48}
 KILLS_AT = (0.15, 0.35)  # of the requests, so that the second half is left to show the memory
 MAX_GROWTH = 0.02
