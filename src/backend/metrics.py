@@ -65,15 +65,18 @@ class Metrics:
             if not isinstance(event, Output):
                 return self.note_error(event)
             now, choice, seen = time.monotonic(), event.index, self._observations
+            count = len(event.token_ids)
             with self._lock:
-                if latest[choice]:
-                    seen["vllm:time_per_output_token_seconds"].append(now - latest[choice])
+                if latest[choice]:  # the tokens of one piece share the wait for it
+                    gaps = [(now - latest[choice]) / count] * count
                 else:
+                    gaps = [0.0] * (count - 1)
                     seen["vllm:time_to_first_token_seconds"].append(now - start)
                     self._counts["vllm:prompt_tokens_total"] += event.num_input_tokens
+                seen["vllm:time_per_output_token_seconds"] += gaps
                 latest[choice] = now
-                num_tokens[choice] += len(event.token_ids)
-                self._counts["vllm:generation_tokens_total"] += len(event.token_ids)
+                num_tokens[choice] += count
+                self._counts["vllm:generation_tokens_total"] += count
                 if event.finish_reason:
                     seen["vllm:e2e_request_latency_seconds"].append(now - start)
                     seen["vllm:request_prompt_tokens"].append(event.num_input_tokens)

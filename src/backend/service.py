@@ -28,7 +28,12 @@ class Service:
         self._instance = instance
         torch.set_num_threads(1)  # for the media processors here; the cores are the step loop's
         self._front = Front(
-            instance.settings, instance.device, supervisor, instance.adapters, instance.num_on_device
+            instance.settings,
+            instance.device,
+            supervisor,
+            instance.adapters,
+            instance.num_on_device,
+            joins_tokens=True,
         )
         # The sender gives up the GIL in each call to Triton, and would wait 5 ms to get it back.
         sys.setswitchinterval(0.0005)

@@ -1,7 +1,6 @@
 """One open question: feeds its parts to the step loop, and gives their tokens out in order."""
 
 import logging
-from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -33,7 +32,8 @@ def _no_parts() -> Parts:
 
 
 class Writer(Protocol):
-    def add(self, token: NewToken, prompt_ids: list[int], is_last_part: bool) -> Output: ...
+    def add(self, tokens: list[NewToken], prompt_ids: list[int], is_last_part: bool) -> Output:
+        """One piece from tokens of one part. Those after the answer's end are dropped."""
 
 
 class Wiring(NamedTuple):
@@ -44,12 +44,13 @@ class Wiring(NamedTuple):
     forget: Callable[[int], object]
     room: WaitingRoom
     holds_pixels: bool
+    joins_tokens: bool
 
 
 @dataclass
 class _OpenPart:
     prompt_ids: list[int]
-    tokens: deque[NewToken]  # not yet given out
+    tokens: list[NewToken]  # not yet given out
 
 
 class Answer:
@@ -79,16 +80,16 @@ class Answer:
                 self._is_feeding = True
                 self._wiring.run_on_worker(self._feed)
 
-    def take(self, token: NewToken) -> None:
+    def take(self, request_id: int, tokens: list[NewToken]) -> None:
         with self._lock:
             if self.is_over:
                 return
-            self._wiring.room.release_pixels(token.request_id)
-            if token.request_id == self._probe_id:
+            self._wiring.room.release_pixels(request_id)
+            if request_id == self._probe_id:
                 self._probe_id = None
-                self._wiring.run_on_worker(lambda: self._feed(token.token_id))
+                self._wiring.run_on_worker(lambda: self._feed(tokens[0].token_id))
             else:
-                self._open[token.request_id].tokens.append(token)
+                self._open[request_id].tokens += tokens
                 self._give_out()
 
     def end(self, error: Exception | None = None) -> None:
@@ -136,7 +137,7 @@ class Answer:
             if is_probe:
                 self._probe_id = request.id
                 return False  # its token resumes the feeding
-            self._open[request.id] = _OpenPart(request.prompt.token_ids, deque())
+            self._open[request.id] = _OpenPart(request.prompt.token_ids, [])
             self._is_feeding = len(self._open) < _MAX_OPEN_PARTS
             self._give_out()
             return self._is_feeding
@@ -145,13 +146,15 @@ class Answer:
         try:
             while not self.is_over and self._open:
                 request_id, part = next(iter(self._open.items()))
-                if not part.tokens:
+                count, is_only_part = len(part.tokens), len(self._open) == 1
+                if count and part.tokens[-1].finish_reason and is_only_part and not self._has_all_parts:
+                    count -= 1  # whether the last also ends the answer is not known yet
+                if not count:
                     return
-                ends_part, is_only_part = part.tokens[0].finish_reason is not None, len(self._open) == 1
-                if ends_part and is_only_part and not self._has_all_parts:
-                    return  # whether this also ends the answer is not known yet
-                piece = self._writer.add(part.tokens.popleft(), part.prompt_ids, is_last_part=is_only_part)
-                if ends_part:
+                tokens = part.tokens[: count if self._wiring.joins_tokens else 1]
+                del part.tokens[: len(tokens)]
+                piece = self._writer.add(tokens, part.prompt_ids, is_last_part=is_only_part)
+                if ends_part := tokens[-1].finish_reason is not None:
                     del self._open[request_id]
                 if piece.finish_reason:
                     self.end()

@@ -50,7 +50,8 @@ class Embedding:
         else:
             yield Part(prompts.of_tokens(request.input))
 
-    def add(self, token: NewToken, prompt_ids: list[int], is_last_part: bool) -> Output:
+    def add(self, tokens: list[NewToken], prompt_ids: list[int], is_last_part: bool) -> Output:
+        (token,) = tokens
         assert token.embedding is not None
         vector = token.embedding[: self._size]
         return Output(

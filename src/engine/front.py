@@ -5,6 +5,7 @@ import os
 import random
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,7 +14,7 @@ from functools import cache, partial
 from despina.engine.answer import Answer, Listener, Wiring, Writer, answer_id_of
 from despina.engine.checkpoint import Checkpoint
 from despina.engine.choices import Choices
-from despina.engine.core.request import Request, StepOutput, TokenRules
+from despina.engine.core.request import NewToken, Request, StepOutput, TokenRules
 from despina.engine.embedding import Embedding
 from despina.engine.messages import Load
 from despina.engine.models.registry import load_family
@@ -44,8 +45,10 @@ class Front:
         supervisor: Supervisor,
         adapters: Mapping[str, str] | None = None,
         num_instances: int = 1,
+        joins_tokens: bool = False,
     ) -> None:
-        self.supervisor = supervisor
+        """With `joins_tokens`, the tokens that wait for a listener reach it as one piece."""
+        self.supervisor, self._joins_tokens = supervisor, joins_tokens
         self.room = WaitingRoom(settings)
         self._answers: dict[int, Answer] = {}  # the open ones
         self.media_seconds = 0.0
@@ -72,7 +75,7 @@ class Front:
         self._maker = maker = RequestMaker(self._family, settings, list(adapters))
         vocabulary = (maker.prompts.tokenizer.to_json(), maker.defaults.end_token_ids)
         load = Load(settings, checkpoint, device, adapters, num_instances, *vocabulary)
-        self.loop = self.supervisor.start(load, self._deliver, self._lose_answers)
+        self.loop = self.supervisor.start(load, self._deliver, lambda: list(self._answers.values()))
 
     @property
     def is_healthy(self) -> bool:
@@ -83,14 +86,13 @@ class Front:
         prompts = self._maker.prompts
         has_media = question.images or question.audio or _MEDIA_PART.search(question.messages)
         sizes = [len(question.text), len(question.messages), *map(len, [*question.images, *question.audio])]
-        num_bytes = sum(sizes) if has_media or sum(sizes) >= _LONG_TEXT else 0
         return self._open(
             partial(prompts.parts, question, params, self.loop.context_length),
             list(map(AnswerWriter(prompts.tokenizer, params).for_choice, range(params.n))),
             params,
             listener,
-            workers="urls" if prompts.may_fetch(question) else "media" if num_bytes else "text",
-            num_bytes=num_bytes,
+            sum(sizes),
+            workers="urls" if prompts.may_fetch(question) else "media" if has_media else "text",
         )
 
     def embed(self, request_json: bytes, lora_name: str | None, listener: Listener) -> Callable[[], None]:
@@ -100,8 +102,7 @@ class Front:
         embedding = Embedding(request_json, self._maker.embedding_size)
         parts = partial(embedding.parts, self._maker.prompts, self.loop.context_length)
         params = SamplingParams(max_tokens=1, temperature=0, lora_name=lora_name)
-        num_bytes = len(request_json) if len(request_json) >= _LONG_TEXT else 0
-        return self._open(parts, [embedding], params, listener, "media" if num_bytes else "text", num_bytes)
+        return self._open(parts, [embedding], params, listener, len(request_json), "text")
 
     def close(self) -> None:
         """Open requests get an error."""
@@ -115,13 +116,19 @@ class Front:
         writers: list[Writer],
         params: SamplingParams,
         listener: Listener,
-        workers: str,
         num_bytes: int,
+        workers: str,
     ) -> Callable[[], None]:
         self._maker.check(params)
-        send, forget = self.supervisor.send, self._answers.pop
+        if workers == "text":
+            workers, num_bytes = ("media", num_bytes) if num_bytes >= _LONG_TEXT else ("text", 0)
         wiring = Wiring(
-            send, partial(self._run_on, workers), forget, self.room, holds_pixels=workers != "text"
+            self.supervisor.send,
+            partial(self._run_on, workers),
+            self._answers.pop,
+            self.room,
+            holds_pixels=workers != "text",
+            joins_tokens=self._joins_tokens,
         )
         # Without prefix caching, a salt of their own still lets the choices share their prompt's blocks.
         salt = os.urandom(16) if len(writers) > 1 and not self.loop.limits.prefix_caching else b""
@@ -161,19 +168,15 @@ class Front:
 
         self._workers[workers].submit(work if workers == "text" else timed)
 
-    def _deliver(self, output: StepOutput) -> None:
-        for request_id, error in output.failures.items():
+    def _deliver(self, steps: list[StepOutput]) -> None:
+        by_request: defaultdict[int, list[NewToken]] = defaultdict(list)
+        for step in steps:
+            for token in step.tokens:
+                by_request[token.request_id].append(token)
+        for request_id, tokens in by_request.items():
             if answer := self._answers.get(answer_id_of(request_id)):
-                answer.end(error)
-        for token in output.tokens:
-            if answer := self._answers.get(answer_id_of(token.request_id)):
-                answer.take(token)
-
-    def _lose_answers(self, cause: str) -> Callable[[], None]:
-        lost = list(self._answers.values())
-
-        def fail() -> None:
-            for answer in lost:
-                answer.end(EngineUnavailable(cause))
-
-        return fail
+                answer.take(request_id, tokens)
+        for step in steps:
+            for request_id, error in step.failures.items():
+                if answer := self._answers.get(answer_id_of(request_id)):
+                    answer.end(error)

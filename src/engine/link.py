@@ -32,6 +32,8 @@ class Link(Protocol):
     def receive(self) -> FromLoop:
         """From one thread at a time. `Ended` comes last."""
 
+    def has_message(self) -> bool: ...
+
     def close(self) -> None:
         """End the loop and wait for it."""
 
@@ -51,6 +53,9 @@ class ThreadLink:
 
     def receive(self) -> FromLoop:
         return self._outbox.get()
+
+    def has_message(self) -> bool:
+        return not self._outbox.empty()
 
     def close(self) -> None:
         self._inbox.put(Stop())
@@ -98,6 +103,9 @@ class ProcessLink:
             timeout = struct.pack("ll", _SILENCE_SECONDS, 0)
             self._channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
         return message
+
+    def has_message(self) -> bool:
+        return self._channel.has_message()
 
     def close(self) -> None:
         self._process.kill()  # it holds nothing that needs saving

@@ -150,9 +150,8 @@ def _load_runner(
     runner = _runner_type(model)(model, num_blocks, block_size, limits.num_seats, context_length, lora)
     if not settings.enforce_eager:
         _capture_graphs(runner, can_capture=device.type == "cuda" and bool(agreed(model.ops.capturable)))
-    torch.empty(
-        headroom, dtype=torch.uint8, device=device
-    )  # the allocator keeps it, out of other models' sight
+    # The allocator keeps this, out of other models' sight.
+    torch.empty(headroom, dtype=torch.uint8, device=device)
     logger.info(
         "Loaded %s on %s in %s, with %s of the decoder's weights and KV for %d tokens",
         *(settings.model, device, model.dtype, f"{model.num_decoder_weights:,}", num_blocks * block_size),

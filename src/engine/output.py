@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from despina.engine.core.request import FinishReason, NewToken
+from despina.engine.core.request import FinishReason, NewToken, RankedToken
 from despina.engine.detokenizer import Detokenizer, StopStrings
 from despina.engine.sampling_params import SamplingParams
 from despina.engine.tokenizer import Tokenizer
@@ -46,7 +46,7 @@ def join_outputs(pieces: Sequence[Output]) -> Output:
 
 
 class AnswerWriter:
-    """Makes one piece for each token, over all the parts of an answer."""
+    """Makes the pieces of an answer, over all its parts."""
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
         self._tokenizer, self._params, self._index = tokenizer, params, 0
@@ -63,37 +63,53 @@ class AnswerWriter:
         writer._index, writer._stop_strings = index, copy(self._stop_strings)
         return writer
 
-    def add(self, token: NewToken, prompt_ids: list[int], is_last_part: bool) -> Output:
+    def add(self, tokens: list[NewToken], prompt_ids: list[int], is_last_part: bool) -> Output:
         if self._detokenizer is None:
             self._detokenizer = Detokenizer(self._tokenizer, prompt_ids, self._params.skip_special_tokens)
             self._num_input_tokens += len(prompt_ids)
-        self._num_output_tokens += 1
-        finish_reason = self._finish_reason(token, is_last_part)
-        is_hidden = token.finish_reason == "stop" and not self._params.include_stop_str_in_output
-        text = "" if is_hidden else self._detokenizer.add(token.token_id)
-        if token.finish_reason or finish_reason:
-            text, self._detokenizer = text + self._detokenizer.flush(), None
-        if not self._params.spaces_between_special_tokens:
-            is_special = token.token_id in self._tokenizer.special_ids
-            text = text.lstrip(" ") if is_special and self._follows_special else text
-            self._follows_special = is_special
-        stopped = False
-        if self._params.stop and self._num_output_tokens > self._params.min_tokens:
-            text, stopped = self._stop_strings.add(text, is_last=finish_reason is not None)
-        logprobs = None
-        if token.logprobs is not None:
-            self._cumulative_logprob += token.logprobs[0].logprob
-            text_of = self._tokenizer.token_text
-            logprobs = [{id_: Logprob(logprob, rank, text_of(id_)) for id_, logprob, rank in token.logprobs}]
+        texts = []
+        for token in tokens:
+            text, finish_reason = self._read(token, self._detokenizer, is_last_part)
+            texts.append(text)
+            if finish_reason:
+                break
+        if token.finish_reason:
+            self._detokenizer = None
+        tokens = tokens[: len(texts)]
+        logprobs = [self._note_logprobs(token.logprobs) for token in tokens if token.logprobs]
         return Output(
-            text=text,
-            token_ids=[token.token_id],
-            finish_reason="stop" if stopped else finish_reason,
+            text="".join(texts),
+            token_ids=[token.token_id for token in tokens],
+            finish_reason=finish_reason,
             num_input_tokens=self._num_input_tokens,
-            logprobs=logprobs,
+            logprobs=logprobs or None,
             cumulative_logprob=self._cumulative_logprob if logprobs else None,
             index=self._index,
         )
+
+    def _read(
+        self, token: NewToken, detokenizer: Detokenizer, is_last_part: bool
+    ) -> tuple[str, FinishReason | None]:
+        """The text that this token releases, and why it ends the answer, if it does."""
+        params = self._params
+        self._num_output_tokens += 1
+        finish_reason = self._finish_reason(token, is_last_part)
+        is_hidden = token.finish_reason == "stop" and not params.include_stop_str_in_output
+        text = "" if is_hidden else detokenizer.add(token.token_id)
+        if token.finish_reason or finish_reason:
+            text += detokenizer.flush()
+        if not params.spaces_between_special_tokens:
+            is_special = token.token_id in self._tokenizer.special_ids
+            text = text.lstrip(" ") if is_special and self._follows_special else text
+            self._follows_special = is_special
+        if params.stop and self._num_output_tokens > params.min_tokens:
+            text, stopped = self._stop_strings.add(text, is_last=finish_reason is not None)
+            return text, "stop" if stopped else finish_reason
+        return text, finish_reason
+
+    def _note_logprobs(self, ranked: list[RankedToken]) -> dict[int, Logprob]:
+        self._cumulative_logprob += ranked[0].logprob
+        return {id_: Logprob(logprob, rank, self._tokenizer.token_text(id_)) for id_, logprob, rank in ranked}
 
     def _finish_reason(self, token: NewToken, is_last_part: bool) -> FinishReason | None:
         """That of the whole answer. The request's own limits hold across its parts."""

@@ -3,19 +3,26 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import msgspec
 
 from despina.engine.core.request import StepOutput
 from despina.engine.link import Link, ProcessLink, ThreadLink
 from despina.engine.messages import Ended, Load, Log, Ready, Stats, ToLoop
-from despina.errors import LoadError
+from despina.errors import EngineUnavailable, LoadError
 
 logger = logging.getLogger(__name__)
 
 _MAX_RESTARTS = 3  # in a row
 _SECONDS_TO_FORGIVE = 300  # of serving, after which earlier failures no longer count
+_MAX_STEPS_AT_ONCE = 64
+_REST_SECONDS = (0.001, 0.02)  # the shortest that is worth taking, and the longest
+
+
+class Work(Protocol):
+    def end(self, error: Exception) -> None: ...
 
 
 class Supervisor:
@@ -29,10 +36,13 @@ class Supervisor:
         self._reader: threading.Thread | None = None
 
     def start(
-        self, load: Load, deliver: Callable[[StepOutput], None], on_loss: Callable[[str], Callable[[], None]]
+        self,
+        load: Load,
+        deliver: Callable[[list[StepOutput]], None],
+        open_work: Callable[[], Sequence[Work]],
     ) -> Ready:
-        """`on_loss` is called under the lock when a loop's requests are lost, and its result outside it."""
-        self._deliver, self._on_loss = deliver, on_loss
+        """`deliver` gets all the steps that wait. When a loop is lost, its `open_work` is ended."""
+        self._deliver, self._open_work = deliver, open_work
         self._link.send(load)
         if isinstance(ready := self._read_until_change(), Ended):
             raise LoadError(ready.cause)
@@ -54,16 +64,29 @@ class Supervisor:
             self._reader.join()
 
     def _read_until_change(self) -> Ready | Ended:
+        steps: list[StepOutput] = []
         while True:
+            if steps and (len(steps) == _MAX_STEPS_AT_ONCE or not self._link.has_message()):
+                self._deliver_and_rest(steps)
+                steps = []
             match message := self._link.receive():
                 case StepOutput():
-                    self._deliver(message)
+                    steps.append(message)
                 case Stats():
                     self.stats = message
                 case Log(logger_name, level, text):
                     logging.getLogger(logger_name).log(level, "%s", text)
                 case _:
+                    self._deliver(steps)
                     return message
+
+    def _deliver_and_rest(self, steps: list[StepOutput]) -> None:
+        """The rest leaves the interpreter to those who send the tokens on. Steps that pile up cost less."""
+        start = time.thread_time()
+        self._deliver(steps)
+        shortest, longest = _REST_SECONDS
+        if (rest := 2 * (time.thread_time() - start)) > shortest:
+            time.sleep(min(rest, longest))
 
     def _watch(self) -> None:
         num_failures, ready_since = 0, time.monotonic()
@@ -95,7 +118,8 @@ class Supervisor:
                     successor.send(self._reload)
                 else:
                     self.end_cause = cause
-            fail_requests = self._on_loss(self.end_cause or cause)
-        fail_requests()
+            lost, cause = self._open_work(), self.end_cause or cause
+        for work in lost:
+            work.end(EngineUnavailable(cause))
         failed.close()
         return successor is not None

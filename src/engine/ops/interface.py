@@ -8,8 +8,9 @@ from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 Product = Callable[[Tensor], Tensor]
-# Takes a step, and returns what repeats its work on the same memory.
-Recorder = Callable[[Callable[[], None]], Callable[[], None]]
+# Repeats a step's work on the same memory, for at least this many of its rows.
+Replay = Callable[[int], None]
+Recorder = Callable[[Callable[[], None], int], Replay]  # takes the step, and its number of rows
 
 
 class PagedKV(NamedTuple):

@@ -7,22 +7,22 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from despina.engine.ops.interface import Recorder
+from despina.engine.ops.interface import Recorder, Replay
 from despina.engine.runner.adapters import Adapters
 from despina.engine.runner.kv_pool import KVPool
 from despina.engine.runner.layout import StepArrays, StepBounds, step_inputs, with_sampled_tokens
 from despina.engine.runner.transfer import Transfer
 from despina.engine.runner.weights import Model
 
-# Past these, the kernels take far longer than their launches, and a CPU pays in full for padding.
-_MAX_ROWS = {"cuda": 512, "cpu": 8}
+# Past the largest, the kernels take far longer than their launches. A CPU's kernels skip the padding.
+_SIZES = {"cuda": (1, 2, 4, *range(8, 128, 8), *range(128, 513, 32)), "cpu": (1, 4, 16, 64)}
 
 
 def cuda_recorder() -> Recorder:
     pool = torch.cuda.graph_pool_handle()  # shared, since only one graph runs at a time
     stream = torch.cuda.Stream()
 
-    def record(step: Callable[[], None]) -> Callable[[], None]:
+    def record(step: Callable[[], None], max_rows: int) -> Replay:
         # A first run compiles kernels and sets up cuBLAS for this stream. Neither can be captured.
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
@@ -31,16 +31,13 @@ def cuda_recorder() -> Recorder:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
             step()
-        return graph.replay
+        return lambda num_rows: graph.replay()
 
     return record
 
 
 def graph_sizes(num_seats: int, device_type: str = "cuda") -> list[int]:
-    largest = min(num_seats, _MAX_ROWS[device_type])
-    return [size for size in (1, 2, 4, *range(8, 128, 8), *range(128, largest, 32)) if size < largest] + [
-        largest
-    ]
+    return sorted({min(size, num_seats) for size in _SIZES[device_type]})
 
 
 class DecodeGraphs:
@@ -69,7 +66,9 @@ class DecodeGraphs:
         # Largest first, so that the others fit in its memory.
         sizes = tqdm(self._sizes[::-1], desc="Capturing graphs", unit="graph", mininterval=1, delay=1)
         kinds = (True, False) if adapters else (False,)  # a step of the base model alone skips LoRA
-        self._replays = {(size, kind): record(self._step(size, kind)) for size in sizes for kind in kinds}
+        self._replays = {
+            (size, kind): record(self._step(size, kind), size) for size in sizes for kind in kinds
+        }
         transfer.download([])()  # the first step may reuse the buffers that these uploads went through
 
     def _step(self, size: int, is_adapted: bool) -> Callable[[], None]:
@@ -91,5 +90,5 @@ class DecodeGraphs:
         num_rows = len(arrays.token_ids)
         size = self._sizes[bisect_left(self._sizes, num_rows)]
         arrays.padded(size, self._scratch_slot).send(self._transfer, self._buffer)
-        self._replays[size, bool(arrays.adapters.any())]()
+        self._replays[size, bool(arrays.adapters.any())](num_rows)
         return self._hidden[:num_rows]

@@ -14,6 +14,7 @@ from tests.support.checkpoints import edited_copy
 from tests.support.harness import Harness, run_prompts
 from tests.support.media import picture
 from tests.support.oracle import Case, assert_matches
+from tests.support.replays import counting, run_again
 from tests.support.shapes import DEVICE
 
 both = pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl"])
@@ -49,14 +50,9 @@ def test_a_replayed_step_reads_each_rows_own_shift(tiny, oracle, monkeypatch):
     if DEVICE.type == "cpu":  # the CPU's own ops keep what they derive from a step, so cannot replay it
         monkeypatch.setenv("DESPINA_OPS", "reference")
     harness, replays = Harness(tiny("qwen2_vl")), []
-    record = cuda_recorder() if DEVICE.type == "cuda" else lambda step: step
-
-    def counting(step):
-        replay = record(step)
-        return lambda: (replays.append(1), replay())
-
+    record = cuda_recorder() if DEVICE.type == "cuda" else run_again
     loop = harness.new_loop(num_seats=4)
-    loop.runner.capture_graphs(counting)
+    loop.runner.capture_graphs(counting(record, replays))
     harness.check(loop, CASES["qwen2_vl"][:3], oracle("qwen2_vl"), 3)  # three shifts, and a row of padding
     assert len(replays) == 2
 

@@ -10,6 +10,7 @@ from tests.support.adapters import adapted_oracle
 from tests.support.cases import CASES
 from tests.support.harness import Harness, run_prompts
 from tests.support.oracle import assert_matches
+from tests.support.replays import counting
 from tests.support.shapes import DEVICE
 
 pytestmark = [pytest.mark.device, pytest.mark.filterwarnings("ignore:The following .*_pattern keys")]
@@ -49,11 +50,7 @@ def test_more_adapters_than_slots_take_turns_inside_graphs(tiny, oracle, tmp_pat
     loop, replays = harness.new_loop(num_seats=4), []
     record = cuda_recorder() if DEVICE.type == "cuda" else harness.model.ops.record
 
-    def counting(step):
-        replay = record(step)
-        return lambda: replays.append(replay())
-
-    loop.runner.capture_graphs(counting)
+    loop.runner.capture_graphs(counting(record, replays))
     check(harness, loop, CASES["llama"][2], oracles, [1, 0, 2, 3, 1], steps=3)
     check(harness, loop, CASES["llama"][2], oracles, [0], steps=2)
     assert len(replays) >= 5

@@ -6,6 +6,7 @@ from despina.engine.runner.graphs import cuda_recorder, graph_sizes
 from despina.engine.step_loop import load_step_loop
 from tests.support.cases import CASES
 from tests.support.harness import Harness
+from tests.support.replays import counting, run_again
 from tests.support.shapes import DEVICE
 
 pytestmark = pytest.mark.device
@@ -19,16 +20,10 @@ def test_graph_sizes_cover_every_batch():
 
 @pytest.mark.parametrize("name", ["qwen2", "mllama", "whisper"])
 def test_padded_replays_give_the_same_tokens(name, tiny, oracle, kernels):
-    """With no GPU, a replay is the recorded step run again: it too sees only the static buffers."""
     harness, replays = Harness(tiny(name)), []
-    record = cuda_recorder() if DEVICE.type == "cuda" else lambda step: step
-
-    def counting(step):
-        replay = record(step)
-        return lambda: (replays.append(1), replay())
-
+    record = cuda_recorder() if DEVICE.type == "cuda" else run_again
     loop = harness.new_loop(block_size=4, num_seats=4, num_blocks=512, prefix_caching=False)
-    loop.runner.capture_graphs(counting)
+    loop.runner.capture_graphs(counting(record, replays))
     for cases in (CASES[name][-3:], CASES[name][-1:]):  # three rows in a graph of four, then one
         harness.check(loop, cases, oracle(name), 4)
     assert len(replays) == 6

@@ -113,9 +113,9 @@ INLINE void attend_group(struct group group, long head_size) {
 }
 
 // For the queries of the first `num_seqs` sequences.
-void attend(float *output, const float *queries, const float *keys, const float *values,
+void attend(long num_seqs, float *output, const float *queries, const float *keys, const float *values,
             const int32_t *query_starts, const int32_t *key_starts, const int32_t *key_ends,
-            const int32_t *block_ids, const int32_t *table_starts, long num_seqs, long num_heads,
+            const int32_t *block_ids, const int32_t *table_starts, long num_heads,
             long num_kv_heads, long head_size, long block_size, float scale, float soft_cap) {
     const long group_size = num_heads / num_kv_heads;
 #pragma omp parallel for schedule(dynamic)

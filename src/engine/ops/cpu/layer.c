@@ -6,8 +6,8 @@
 
 #define WORTH_THREADS 16384  // numbers; fewer are done before another thread has started
 
-void norm(float *normed, float *summed, const float *x, const float *residual, const float *weight,
-          const float *bias, long num_tokens, long num_heads, long size, long x_stride, float eps, int centred,
+void norm(long num_tokens, float *normed, float *summed, const float *x, const float *residual,
+          const float *weight, const float *bias, long num_heads, long size, long x_stride, float eps, int centred,
           float weight_offset) {
 #pragma omp parallel for if (num_tokens * num_heads * size > WORTH_THREADS)
     for (long row = 0; row < num_tokens * num_heads; row++) {
@@ -32,7 +32,7 @@ void norm(float *normed, float *summed, const float *x, const float *residual, c
 }
 
 // x * sigmoid(linear * x + cubic * x^3), which is SiLU or the tanh form of GELU.
-void activate(float *output, const float *x, long num_tokens, long size, int gated, float linear, float cubic) {
+void activate(long num_tokens, float *output, const float *x, long size, int gated, float linear, float cubic) {
 #pragma omp parallel for if (num_tokens * size > WORTH_THREADS)
     for (long token = 0; token < num_tokens; token++) {
         const float *source = x + token * size * (gated ? 2 : 1);
@@ -57,10 +57,10 @@ static void rotate(float *target, const float *source, const float *cos_sin, lon
     }
 }
 
-void rotate_and_store(float *rotated, float *key_cache, float *value_cache, const float *queries,
+void rotate_and_store(long num_tokens, float *rotated, float *key_cache, float *value_cache, const float *queries,
                       const float *keys, const float *values, const float *cos_sin, const int32_t *slots,
-                      long query_stride, long key_stride, long value_stride, long num_tokens, long num_heads,
-                      long num_kv_heads, long head_size, long half) {
+                      long query_stride, long key_stride, long value_stride, long num_heads, long num_kv_heads,
+                      long head_size, long half) {
 #pragma omp parallel for if (num_tokens * num_heads * head_size > WORTH_THREADS)
     for (long token = 0; token < num_tokens; token++) {
         const float *angles = cos_sin + token * 2 * half;

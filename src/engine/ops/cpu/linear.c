@@ -100,7 +100,7 @@ INLINE void multiply_rows(struct tile tile, long num_rows, enum storage storage)
 }
 
 // `weights` is [panels, in_size, PANEL] and `bias` is [panels * PANEL] or null. `in_size` is even.
-void linear(float *output, const float *x, long num_rows, const char *weights, const float *bias, long in_size,
+void linear(long num_rows, float *output, const float *x, const char *weights, const float *bias, long in_size,
             long out_size, enum storage storage) {
     const long step = PANEL * (storage == FLOAT32 ? 4 : 2), panel_bytes = in_size * step;
     const long num_panels = (out_size + PANEL - 1) / PANEL, num_tiles = (num_rows + TILE_ROWS - 1) / TILE_ROWS;

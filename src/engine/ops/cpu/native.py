@@ -24,12 +24,12 @@ def _bind(name: str, signature: str) -> Any:
     return recordable(ctypes.CFUNCTYPE(None, *(_C_TYPES[letter] for letter in signature))((name, _library)))
 
 
-_linear = _bind("linear", "pplpplli")
-_norm = _bind("norm", "ppppppllllfif")
-_activate = _bind("activate", "pplliff")
-_rotate_and_store = _bind("rotate_and_store", "ppppppppllllllll")
-_attend = _bind("attend", "ppppppppplllllff")
-_truncate = _bind("truncate_rows", "pppppll")
+_linear = _bind("linear", "lpppplli")
+_norm = _bind("norm", "lpppppplllfif")
+_activate = _bind("activate", "lppliff")
+_rotate_and_store = _bind("rotate_and_store", "lpppppppplllllll")
+_attend = _bind("attend", "lpppppppppllllff")
+_truncate = _bind("truncate_rows", "lpppppl")
 
 
 def norm(
@@ -39,13 +39,13 @@ def norm(
     normed = x.new_empty(shape)
     summed = x if residual is None else x.new_empty(shape)
     _norm(
+        shape[0],
         normed.data_ptr(),
         summed.data_ptr(),
         x.data_ptr(),
         None if residual is None else residual.data_ptr(),
         weight.data_ptr(),
         None if bias is None else bias.data_ptr(),
-        shape[0],
         shape[1] if len(shape) == 3 else 1,
         shape[-1],
         x.stride(0),
@@ -60,7 +60,7 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     num_tokens, width = x.shape
     size = width // 2 if gated else width
     output = x.new_empty((num_tokens, size))
-    _activate(output.data_ptr(), x.data_ptr(), num_tokens, size, gated, *_SIGMOID_FORMS[activation])
+    _activate(num_tokens, output.data_ptr(), x.data_ptr(), size, gated, *_SIGMOID_FORMS[activation])
     return output
 
 
@@ -70,11 +70,11 @@ def rotate_and_store(
     num_tokens, num_heads, head_size = shape = queries.shape
     rotated, cos_sin = queries.new_empty(shape), cos_sin.contiguous()
     _rotate_and_store(
+        num_tokens,
         *map(Tensor.data_ptr, (rotated, *cache, queries, keys, values, cos_sin, slots)),
         queries.stride(0),
         keys.stride(0),
         values.stride(0),
-        num_tokens,
         num_heads,
         keys.shape[1],
         head_size,
@@ -94,8 +94,8 @@ def attend(
         attend_into(output, queries, cache, batch, scale, soft_cap, with_decodes=False)
     tables = (batch.query_starts, batch.key_starts, batch.key_ends, batch.block_ids, batch.table_starts)
     _attend(
-        *map(Tensor.data_ptr, (output, queries, *cache, *tables)),
         num_seqs,
+        *map(Tensor.data_ptr, (output, queries, *cache, *tables)),
         queries.shape[1],
         num_kv_heads,
         head_size,
@@ -108,7 +108,7 @@ def attend(
 
 def truncate(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
     tensors = (logits, logits.exp(), logits.new_ones(logits.shape[1]), top_k, top_p)
-    _truncate(*map(Tensor.data_ptr, tensors), *logits.shape)
+    _truncate(len(logits), *map(Tensor.data_ptr, tensors), logits.shape[1])
 
 
 def _narrowest(weight: Tensor) -> Tensor:
@@ -137,9 +137,9 @@ def pack_linear(weight: Tensor, bias: Tensor | None) -> Product | None:
         x = x.contiguous()
         output = x.new_empty((*x.shape[:-1], out_size))
         _linear(
+            x.numel() // in_size,
             output.data_ptr(),
             x.data_ptr(),
-            x.numel() // in_size,
             panels.data_ptr(),
             None if padded_bias is None else padded_bias.data_ptr(),
             in_size,

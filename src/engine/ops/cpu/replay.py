@@ -1,33 +1,23 @@
 """A CPU's counterpart of a CUDA graph: a step's calls, noted once and repeated on the same memory.
 
-Each product pushes the interpreter out of the caches, so with few rows the Python between two kernels
-costs half as much as the kernels do.
+Each product pushes the interpreter out of the caches, which makes the Python between two kernels slow.
 """
 
+import ctypes
 import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-
-class _Recording(threading.local):
-    calls: list[Callable[[], object]] | None = None
-
-
-_recording = _Recording()
-
-
-def recordable(kernel: Callable[..., None]) -> Callable[..., None]:
-    def call(*arguments: object) -> None:
-        kernel(*arguments)
-        if _recording.calls is not None:
-            _recording.calls.append(partial(kernel, *arguments))
-
-    return call
+from despina.engine.ops.interface import Replay
 
 
 def _storages(values: Any) -> set[int]:
@@ -35,33 +25,68 @@ def _storages(values: Any) -> set[int]:
 
 
 class _Recorder(TorchDispatchMode):
-    """Notes PyTorch's own ops among the kernels, and keeps every tensor, so that all addresses hold."""
+    """Notes PyTorch's own ops among the kernels, and owns the memory that the kernels write to."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_rows: int) -> None:
         super().__init__()
-        self.calls: list[Callable[[], object]] = []
-        self.tensors: list[object] = []
+        self._max_rows = max_rows
+        self._num_rows = ctypes.c_long()  # the kernels read it at each call, and so skip the padding
+        self._calls: list[Callable[[], object]] = []
+        self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # by size
+
+    def add_kernel(self, kernel: Callable[..., None], num_rows: int, *arguments: object) -> None:
+        rows = self._num_rows if num_rows == self._max_rows else num_rows
+        self._calls.append(partial(kernel, rows, *arguments))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(op, *args, **kwargs or {})
-        self.tensors.append(result := call())
+        result = call()
         if op._schema.is_mutable:
-            self.calls.append(call)
-        elif "empty" not in op.name() and not _storages(result) <= _storages(args):  # else only a view
-            self.calls.append(lambda: result.copy_(call()))
+            self._calls.append(call)
+        elif "empty" in op.name():
+            return self._lend(result)
+        elif not _storages(result) <= _storages(args):  # else only a view
+            self._calls.append(lambda: result.copy_(call()))
         return result
 
-    def replay(self) -> None:
-        for call in self.calls:
+    def _lend(self, like: Tensor) -> Tensor:
+        """Once the step has dropped it, its memory serves a later layer, and so stays in the caches."""
+        spare = self._spare[like.nbytes]
+        memory = spare.pop() if spare else torch.zeros(like.nbytes, dtype=torch.uint8).numpy()
+        loan = memory.view()
+        weakref.finalize(loan, spare.append, memory)
+        return torch.from_numpy(loan).view(like.dtype).as_strided(like.shape, like.stride())
+
+    def replay(self, num_rows: int) -> None:
+        self._num_rows.value = num_rows
+        for call in self._calls:
             call()
 
 
-def record(step: Callable[[], None]) -> Callable[[], None]:
-    recorder = _Recorder()
-    _recording.calls = recorder.calls
+class _Current(threading.local):
+    recorder: _Recorder | None = None
+
+
+_current = _Current()
+
+
+def recordable(kernel: Callable[..., None]) -> Callable[..., None]:
+    """For a kernel whose first argument counts its rows. While a step is recorded, it does not run."""
+
+    def call(num_rows: int, *arguments: object) -> None:
+        if recorder := _current.recorder:
+            recorder.add_kernel(kernel, num_rows, *arguments)
+        else:
+            kernel(num_rows, *arguments)
+
+    return call
+
+
+def record(step: Callable[[], None], max_rows: int) -> Replay:
+    _current.recorder = recorder = _Recorder(max_rows)
     try:
         with recorder:
             step()
     finally:
-        _recording.calls = None
+        _current.recorder = None
     return recorder.replay
