@@ -1,7 +1,6 @@
 """A model that gives one response, for `tritonclient.http`. It calls a streaming one through BLS."""
 
 import json
-import re
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -11,23 +10,17 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from despina.backend import schema, stub
+from despina.error_wording import TRITON_STATUSES, kind_of
 from despina.errors import LoadError, describe
 
 _MAX_OPEN = 1024  # later callers wait in Triton's queue
 # Until its first response, a BLS call holds one of the 32 threads that Triton also sends our answers with.
 _MAX_STARTING = 24
-# BLS in Triton 2.51 makes every error INTERNAL, so the words must tell the status. The first match counts.
-_STATUSES = {
-    r"Model is unavailable|Error generating stream: \d+ .* are waiting.*try again later$": "UNAVAILABLE",
-    r"Error generating stream: ([\w ]+ failed: )?\w*(Error|Exception): ": "INTERNAL",
-    r"Error generating stream: |LoRA ": "INVALID_ARG",
-}
 
 
 def _with_status(error: Any) -> Any:
-    for words, status in _STATUSES.items():
-        if re.match(words, error.message()):
-            return pb_utils.TritonError(error.message(), getattr(pb_utils.TritonError, status))
+    if (kind := kind_of(error.message())) in TRITON_STATUSES:
+        return pb_utils.TritonError(error.message(), getattr(pb_utils.TritonError, TRITON_STATUSES[kind]))
     return error
 
 

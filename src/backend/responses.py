@@ -10,7 +10,7 @@ import triton_python_backend_utils as pb_utils
 from despina.backend.requests import ReplyFormat
 from despina.backend.schema import OUTPUTS
 from despina.engine.output import Output
-from despina.errors import EngineUnavailable, InvalidRequest, Overloaded, describe
+from despina.error_wording import TRITON_STATUSES, wording_of
 
 _NUMPY_TYPES = {"TYPE_STRING": np.object_, "TYPE_FP32": np.float32, "TYPE_UINT32": np.uint32}
 
@@ -48,14 +48,8 @@ def _failure(message: str, code: Any) -> Any:
 
 
 def error_response(error: Exception) -> Any:
-    """Clients of the vLLM backend match on these words."""
-    codes = pb_utils.TritonError
-    if isinstance(error, EngineUnavailable):
-        return _failure(f"Model is unavailable due to unhealthy vLLM engine: {error}", codes.UNAVAILABLE)
-    if isinstance(error, InvalidRequest) and str(error).startswith("LoRA "):
-        return _failure(str(error), codes.INVALID_ARG)
-    kinds: dict[type, Any] = {InvalidRequest: codes.INVALID_ARG, Overloaded: codes.UNAVAILABLE}
-    return _failure(f"Error generating stream: {describe(error)}", kinds.get(type(error), codes.INTERNAL))
+    status = TRITON_STATUSES.get(type(error), "INTERNAL")
+    return _failure(wording_of(error), getattr(pb_utils.TritonError, status))
 
 
 def cancelled_response() -> Any:

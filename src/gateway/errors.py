@@ -3,16 +3,18 @@
 import re
 from typing import Any
 
-from despina.errors import DespinaError
+from despina.error_wording import PREFIX, kind_of
+from despina.errors import DespinaError, EngineUnavailable, InvalidRequest, Overloaded
 
-_PREFIX = "Error generating stream: "
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-# An error in a gRPC stream has no status, so the words must tell it. The first match counts.
-_STATUSES = {
-    rf"{_PREFIX}\d+ [^`]*\(`max_waiting_\w+`\); try again later": (429, "overloaded"),
-    rf"{_PREFIX}([\w ]+ failed: )?\w*(Error|Exception): ": (500, None),
-    rf"{_PREFIX}|LoRA ": (400, None),
-    r"Model is unavailable|Server (not ready|exiting|is stopping)": (503, None),
+_Status = tuple[int, str | None]  # and OpenAI's code
+_OUR_STATUSES: dict[type[DespinaError], _Status] = {
+    InvalidRequest: (400, None),
+    Overloaded: (429, "overloaded"),
+    EngineUnavailable: (503, None),
+}
+_TRITONS_STATUSES: dict[str, _Status] = {
+    r"Server (not ready|exiting|is stopping)": (503, None),
     r"Request for unknown model": (404, "model_not_found"),
     r"(\[request id: \S+ )?(unexpected inference (in|out)put|expected .*inputs)": (400, None),
 }
@@ -30,5 +32,9 @@ class ApiError(DespinaError):
 
 
 def from_triton(message: str) -> ApiError:
-    status, code = next((kind for words, kind in _STATUSES.items() if re.match(words, message)), (500, None))
-    return ApiError(status, message.removeprefix(_PREFIX), code=code)
+    if kind := kind_of(message):
+        status = _OUR_STATUSES.get(kind)
+    else:
+        status = next((one for words, one in _TRITONS_STATUSES.items() if re.match(words, message)), None)
+    number, code = status or (500, None)
+    return ApiError(number, message.removeprefix(PREFIX), code=code)

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch import Tensor, nn
-from transformers import AutoModel
+from torch import nn
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 
 from despina.engine.core.request import Prompt, Span
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
+from despina.engine.models.projected_tower import ProjectedTower
 from despina.engine.models.rotary import Rotary
 from despina.engine.models.spec import DecoderSpec, activation_named, shared_fields, sliding_layers
 from despina.engine.ops.interface import NormStyle
@@ -44,18 +44,6 @@ class Gemma3Text(Family):
         return replace(_spec(self.config), logit_soft_cap=self.config.final_logit_softcapping)
 
 
-class _Encoder(nn.Module):
-    stacks = True
-
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        self.vision_tower = AutoModel.from_config(config.vision_config, dtype=None)
-        self.multi_modal_projector = Gemma3MultiModalProjector(config)
-
-    def forward(self, pixel_values: Tensor) -> Tensor:
-        return self.multi_modal_projector(self.vision_tower(pixel_values).last_hidden_state).flatten(0, 1)
-
-
 class Gemma3(VisionFamily):
     def decoder_spec(self) -> DecoderSpec:
         spec, image_tokens = _spec(self.config.text_config), self.config.mm_tokens_per_image
@@ -86,4 +74,4 @@ class Gemma3(VisionFamily):
         return replace(prompt, two_way_spans=spans)
 
     def build_encoder(self) -> nn.Module:
-        return _Encoder(self.config)
+        return ProjectedTower(self.config, Gemma3MultiModalProjector(self.config))

@@ -1,29 +1,16 @@
 """PaliGemma 1 and 2: a SigLIP tower, a Gemma decoder, and a prompt that attends both ways."""
 
-from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch import Tensor, nn
-from transformers import AutoModel
+from torch import nn
 from transformers.models.paligemma.modeling_paligemma import PaliGemmaMultiModalProjector
 
 from despina.engine.models.gemma import gemma_spec
 from despina.engine.models.media_family import Options, ProcessedMedia, VisionFamily
+from despina.engine.models.projected_tower import ProjectedTower
 from despina.engine.models.spec import DecoderSpec
 from despina.engine.tokenizer import Tokenizer
-
-
-class _Encoder(nn.Module):
-    stacks = True
-
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        self.vision_tower = AutoModel.from_config(config.vision_config, dtype=None)
-        self.multi_modal_projector = PaliGemmaMultiModalProjector(config)
-
-    def forward(self, pixel_values: Tensor) -> Tensor:
-        return self.multi_modal_projector(self.vision_tower(pixel_values).last_hidden_state.flatten(0, 1))
 
 
 class PaliGemma(VisionFamily):
@@ -52,4 +39,4 @@ class PaliGemma(VisionFamily):
         )
 
     def build_encoder(self) -> nn.Module:
-        return _Encoder(self.config)
+        return ProjectedTower(self.config, PaliGemmaMultiModalProjector(self.config))
