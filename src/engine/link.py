@@ -20,6 +20,8 @@ _TUNING = {
     # Large tensors reuse memory, where the system would otherwise clear new pages for each.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    # Huge pages for the weights and the KV pool. A CPU step of many rows is a tenth faster.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     # A waiting thread sleeps after about a millisecond. By default it spins on, and keeps its core.
     "GOMP_SPINCOUNT": "50000",
 }
