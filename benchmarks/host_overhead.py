@@ -21,6 +21,8 @@ from despina.engine.models.registry import load_family
 from despina.engine.settings import Settings
 from despina.engine.step_loop import StepLoop, load_step_loop
 
+NUM_ROUNDS = 10
+
 
 def free_loop(num_requests: int) -> StepLoop:
     sizes = {"hidden_size": 2, "intermediate_size": 2, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -40,22 +42,23 @@ def free_loop(num_requests: int) -> StepLoop:
     return loop
 
 
-def step_milliseconds(num_requests: int, num_steps: int) -> float:
-    """The mean, so that the steps which take new blocks count too."""
+def decoding_loop(num_requests: int) -> StepLoop:
     loop, rng = free_loop(num_requests), random.Random(0)
     for request_id in range(num_requests):
         token_ids = rng.choices(range(8), k=rng.randint(100, 1024))
         loop.scheduler.add(Request(request_id, Prompt(token_ids), 1000))
     while len(loop.step().rows) < num_requests:
         pass
-    settle_collector()  # as the engine process does
-    times = []
+    return loop
+
+
+def step_milliseconds(loop: StepLoop, num_steps: int) -> float:
+    """The mean, so that the steps which take new blocks count too."""
+    start, num_requests = time.perf_counter(), loop.scheduler.num_running
     for _ in range(num_steps):
-        start = time.perf_counter()
         pickle.dumps(output := loop.step(), protocol=5)
-        times.append(time.perf_counter() - start)
         assert len(output.rows) == num_requests
-    return 1000 * statistics.mean(times)
+    return 1000 * (time.perf_counter() - start) / num_steps
 
 
 def main() -> None:
@@ -64,10 +67,19 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=400)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    results = {count: step_milliseconds(count, arguments.steps) for count in arguments.requests}
-    for count, milliseconds in results.items():
-        ratio = milliseconds / results[arguments.requests[0]]
-        print(f"{count} requests: {milliseconds:.2f} ms a step, {ratio:.1f} times the first")
+    loops = {count: decoding_loop(count) for count in arguments.requests}
+    settle_collector()  # as the engine process does
+    rounds: dict[int, list[float]] = {count: [] for count in loops}
+    for _ in range(NUM_ROUNDS):  # in turn, so that a slow spell of the machine meets every size
+        for count, loop in loops.items():
+            rounds[count].append(step_milliseconds(loop, -(-arguments.steps // NUM_ROUNDS)))
+    for count, times in rounds.items():
+        mean = statistics.mean(times)
+        ratio = mean / statistics.mean(rounds[arguments.requests[0]])
+        print(
+            f"{count} requests: {mean:.2f} ms a step (rounds from {min(times):.2f} to {max(times):.2f}), "
+            f"{ratio:.1f} times the first"
+        )
 
 
 if __name__ == "__main__":
