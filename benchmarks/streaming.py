@@ -1,9 +1,10 @@
-"""Streams through a real server: how many tokens it can deliver, and whether large images hold them up.
+"""Streams through a real server: how many tokens it delivers, and what large images and long queues cost.
 
 Run it from the repository's root: python -m benchmarks.streaming
 """
 
 import argparse
+import re
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from tests.support.server import Server
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PHOTO_SIZE = (6000, 4000)
+FREE_SETTINGS = {"load_format": "dummy", "max_model_len": 2048, "max_num_batched_tokens": 8192}
 
 
 def measure(server: Server, model: str, workload: Workload, streams: int, rounds: int = 1) -> dict:
@@ -30,7 +32,7 @@ def measure(server: Server, model: str, workload: Workload, streams: int, rounds
     return summary
 
 
-def delivery(server: Server, folder: Path) -> None:
+def write_free_model(folder: Path) -> None:
     """A real tokenizer, and a model so small that the server is all that costs."""
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "sliding_window": 4}
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
@@ -40,9 +42,17 @@ def delivery(server: Server, folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(TEXT_MODEL)
     words = [job.text for job in Workload().jobs(100)]
     tokenizer.train_new_from_iterator(words, 1024, show_progress=False).save_pretrained(folder)
-    settings = {"load_format": "dummy", "max_model_len": 2048, "max_num_batched_tokens": 8192}
-    with server.serving("free", folder, settings):
-        processes = [psutil.Process(server.process.pid), *psutil.Process(server.process.pid).children(True)]
+
+
+def processes_of(server: Server) -> list[psutil.Process]:
+    triton = psutil.Process(server.process.pid)
+    return [triton, *triton.children(recursive=True)]
+
+
+def delivery(server: Server, folder: Path) -> None:
+    write_free_model(folder)
+    with server.serving("free", folder, FREE_SETTINGS):
+        processes = processes_of(server)
         before = [sum(process.cpu_times()[:2]) for process in processes]
         summary = measure(server, "free", Workload((32, 128), (1000, 1000)), streams=256, rounds=2)
         used = [
@@ -58,6 +68,26 @@ def delivery(server: Server, folder: Path) -> None:
         "256 streams: {tokens_per_second:,.0f} tok/s, {output_tokens:,} tokens in {responses:,} responses; "
         "between responses: {inter_response_ms[p50]:.0f} ms at the median".format_map(summary)
     )
+
+
+def long_queue(server: Server, folder: Path) -> None:
+    """All the requests arrive at once, and four run at a time."""
+    write_free_model(folder)
+    with server.serving("queue", folder, FREE_SETTINGS | {"max_num_seqs": 4, "num_gpu_blocks_override": 64}):
+        processes = processes_of(server)
+
+        def kibibytes(key: str) -> int:
+            statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in processes)
+            return sum(int(re.search(rf"{key}:\s*(\d+)", status)[1]) for status in statuses)
+
+        measure(server, "queue", Workload(), streams=4)
+        resident = kibibytes("VmRSS")
+        for process in processes:
+            Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
+        for count in (400, 4000):
+            summary = measure(server, "queue", Workload((32, 128), (16, 16), seed=count), count)
+            rise = (kibibytes("VmHWM") - resident) / 1024
+            print(f"{count} requests at once: {summary['seconds']:.1f} s, {rise:.0f} MiB more at the peak")
 
 
 def beside_images(server: Server, folder: Path) -> None:
@@ -93,7 +123,7 @@ def beside_images(server: Server, folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {"delivery": delivery, "images": beside_images}
+    parts = {"delivery": delivery, "images": beside_images, "queue": long_queue}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()

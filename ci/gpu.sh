@@ -52,7 +52,7 @@ for part in ${@:-kernels graphs parity speed}; do
     case $part in
         kernels) tests+=("tests/engine/ops/test_ops.py tests/engine/runner/test_sampler.py") ;;
         graphs) tests+=("$(echo tests/engine/runner/test_{graphs,memory,adapters,encoder_cache}.py)") ;;
-        parity) tests+=("$(echo tests/engine/models/test_{parity,idefics3}.py)") ;;
+        parity) tests+=("$(echo tests/engine/models/test_{parity,idefics3,qwen_vl}.py)") ;;
         limits | llama | paligemma | pixtral | fuyu | mllama) targets+=("$part") ;;
         speed) targets+=(limits llama paligemma pixtral fuyu mllama) ;;
         *) echo "Unknown part: $part" >&2; exit 2 ;;

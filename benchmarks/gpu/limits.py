@@ -10,14 +10,16 @@ from pathlib import Path
 import torch
 
 from despina.engine.checkpoint import Checkpoint
-from despina.engine.core.request import Prompt, Request
+from despina.engine.core.request import Prompt, Request, Sampling
 from despina.engine.lifetime import settle_collector
 from despina.engine.models.registry import load_family
 from despina.engine.ops.interface import AttentionBatch, PagedKV
 from despina.engine.runner.graphs import cuda_recorder
 from despina.engine.settings import Settings
 from despina.engine.step_loop import StepLoop, load_step_loop
+from tests.support.replays import run_again
 
+GREEDY, NUCLEUS = Sampling(), Sampling(temperature=0.6, top_p=0.9)
 _request_ids = itertools.count()
 
 
@@ -28,10 +30,11 @@ def seconds_of(work: Callable[[], object], device: torch.device, repeats: int = 
         for _ in range(repeats):
             work()
 
-    run, times = cuda_recorder()(batch) if device.type == "cuda" else batch, []
+    record = cuda_recorder() if device.type == "cuda" else run_again
+    replay, times = record(batch, 1), []
     for _ in range(6):
         start = time.perf_counter()
-        run()
+        replay(1)
         if device.type == "cuda":
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
@@ -46,11 +49,10 @@ def ceilings(device: torch.device, dtype: torch.dtype, side: int) -> tuple[float
     return bandwidth, 2 * side**3 / seconds_of(lambda: torch.mm(left, right, out=product), device)
 
 
-def add_request(loop: StepLoop, length: int, max_tokens: int) -> None:
+def add_request(loop: StepLoop, length: int, max_tokens: int, sampling: Sampling = GREEDY) -> None:
     request_id, vocabulary = next(_request_ids), range(loop.runner.model.decoder.spec.vocab_size)
-    loop.scheduler.add(
-        Request(request_id, Prompt(random.Random(request_id).choices(vocabulary, k=length)), max_tokens)
-    )
+    prompt = Prompt(random.Random(request_id).choices(vocabulary, k=length))
+    loop.scheduler.add(Request(request_id, prompt, max_tokens, sampling))
 
 
 def token_times(loop: StepLoop) -> list[float]:
@@ -62,9 +64,9 @@ def token_times(loop: StepLoop) -> list[float]:
     return times
 
 
-def one_stream(loop: StepLoop, num_tokens: int) -> tuple[float, float]:
+def one_stream(loop: StepLoop, num_tokens: int, sampling: Sampling) -> tuple[float, float]:
     """Tokens a second, and the bytes of weights that each reads."""
-    add_request(loop, 32, num_tokens)
+    add_request(loop, 32, num_tokens, sampling)
     times, model = token_times(loop)[num_tokens // 8 :], loop.runner.model
     unread = model.decoder.embed_tokens.weight.numel() if model.decoder.lm_head else 0
     return (len(times) - 1) / (times[-1] - times[0]), (
@@ -115,10 +117,10 @@ def measure(folder: Path, is_tiny: bool) -> None:
     model = loop.runner.model
     bandwidth, rate = ceilings(model.device, model.dtype, 256 if is_tiny else 8192)
     print(f"Copy bandwidth: {bandwidth / 1e9:,.0f} GB/s. Matrix rate: {rate / 1e12:,.2f} TFLOP/s")
-    speed, num_bytes = one_stream(loop, 16 if is_tiny else 256)
-    print(
-        f"One stream: {speed:,.1f} tok/s, {speed * num_bytes / bandwidth:.0%} of the bandwidth (target 75%)"
-    )
+    for label, sampling, target in (("greedy", GREEDY, " (target 75%)"), ("top-p", NUCLEUS, "")):
+        speed, num_bytes = one_stream(loop, 16 if is_tiny else 256, sampling)
+        share = speed * num_bytes / bandwidth
+        print(f"One stream, {label}: {speed:,.1f} tok/s, {share:.0%} of the bandwidth{target}")
     share = decode_attention(loop, num_requests, context) / bandwidth
     print(f"Decode attention, {num_requests} x {context} tokens: {share:.0%} of the bandwidth (target 80%)")
     seconds, operations = prefill(loop, length)

@@ -26,12 +26,26 @@ idefics3._Encoder.forward = lambda self, pixel_values: (
     [][0] if pixel_values.shape[1] == 3 else forward(self, pixel_values)
 )
 """
+# Triton 2.51 never calls `is_ready`, so each request does.
+LOG_READINESS = """
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel(TritonPythonModel):
+    def execute(self, requests):
+        pb_utils.Logger.log_info(f"is_ready: {self.is_ready()}")
+        super().execute(requests)
+"""
 
 
 @pytest.fixture(scope="module")
-def model(server, tiny, tmp_path_factory):
+def other_engines(server):
+    return server.engine_processes()
+
+
+@pytest.fixture(scope="module")
+def model(server, tiny, tmp_path_factory, other_engines):
     (hooks := tmp_path_factory.mktemp("hooks")).joinpath("sitecustomize.py").write_text(SABOTAGE)
-    source = f"{MODEL_PY}import sys\nsys.path.insert(0, {str(hooks)!r})\n{SABOTAGE}"
+    source = f"{MODEL_PY}import sys\nsys.path.insert(0, {str(hooks)!r})\n{SABOTAGE}{LOG_READINESS}"
     text_config = json.loads((tiny("idefics3") / "config.json").read_text())["text_config"]
     longer = text_config | {"max_position_embeddings": 100_000}
     folder = edited_copy(tiny("idefics3"), tmp_path_factory.mktemp("long"), "config.json", text_config=longer)
@@ -79,6 +93,15 @@ def test_overload_is_refused_as_unavailable_and_cancelling_frees_everything(serv
     assert server.ask(model, text_input="the")
 
 
+def test_cancelling_in_the_middle_of_a_prompt_stops_it_and_frees_its_blocks(server, model):
+    call = server.start(model, text_input=" the" * 45_000, stream=True)
+    wait_for(lambda: gauge(server, "kv_cache_usage_ratio") > 0.5, 30)
+    made = read_metrics(server, model)["vllm:generation_tokens_total"]
+    call.cancel()
+    wait_for(lambda: abs(gauge(server, "kv_cache_usage_ratio")) < 1e-9, 10)
+    assert read_metrics(server, model)["vllm:generation_tokens_total"] == made
+
+
 def test_reloading_under_load_ends_the_open_request_and_the_old_processes(server, model):
     before = server.engine_processes()
     call = server.start(model, text_input="the", sampling=ENDLESS | {"max_tokens": 1500}, stream=True)
@@ -92,3 +115,18 @@ def test_reloading_under_load_ends_the_open_request_and_the_old_processes(server
     wait_for(lambda: any(map(is_gone, before)), 60)
     assert server.ask(model, text_input="the") and len(server.engine_processes()) == len(before)
     wait_for(lambda: abs(gauge(server, "kv_cache_usage_ratio")) < 1e-9, 10)
+
+
+def test_an_engine_that_keeps_dying_stays_down_and_is_not_ready(server, model, other_engines):
+    assert server.ask(model, text_input="the") and "is_ready: False" not in server.log
+    seen, log_start = set(other_engines), len(server.log)
+    for _ in range(4):
+        wait_for(lambda: server.engine_processes() - seen)
+        (engine,) = server.engine_processes() - seen
+        engine.kill()
+        seen.add(engine)
+    wait_for(lambda: "stopped for good" in server.log[log_start:])
+    with pytest.raises(InferenceServerException, match=r"^Model is unavailable.*killed by signal 9"):
+        server.ask(model, text_input="the")
+    wait_for(lambda: "is_ready: False" in server.log)
+    assert server.engine_processes() <= other_engines

@@ -7,7 +7,7 @@ A step may be planned while the one before still runs. A request that turns out 
 part in one more step, whose result is dropped.
 """
 
-from collections import deque
+from collections import OrderedDict
 from dataclasses import dataclass
 
 from despina.engine.core.block_pool import BlockPool
@@ -49,7 +49,7 @@ class Scheduler:
         self.pool = BlockPool(limits.num_blocks)
         self.counts = SchedulerCounts()
         self._sequences: dict[int, Sequence] = {}  # by request id
-        self._waiting: deque[Sequence] = deque()
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()  # any one can leave at no cost
         self._running: dict[int, Sequence] = {}  # by seat, oldest first
         self._free_seats = list(reversed(range(limits.num_seats)))
         self._plan = StepPlan()  # the next one; seats are also vacated between steps
@@ -68,7 +68,7 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         sequence = self._sequences[request.id] = Sequence(request, self.limits.block_size)
-        self._waiting.append(sequence)
+        self._waiting[sequence] = None
 
     def remove(self, request_id: int) -> None:
         """Forget a request, in any state. It may have ended already."""
@@ -77,7 +77,7 @@ class Scheduler:
         if sequence.seat >= 0:
             self._unseat(sequence)
         else:
-            self._waiting.remove(sequence)
+            del self._waiting[sequence]
 
     def schedule(self) -> StepPlan:
         """Plan a step. At most one earlier plan may still await its `update`."""
@@ -98,7 +98,7 @@ class Scheduler:
                 chunks.append((sequence.seat, start, start + 1))
                 budget -= 1
         while self._waiting and self._free_seats and budget > 0:
-            sequence = self._waiting[0]
+            sequence = next(iter(self._waiting))
             if not self._has_slot_for(sequence.request.adapter):
                 break
             cached = self._cached_prefix(sequence)
@@ -174,7 +174,7 @@ class Scheduler:
         num_new = num_blocks - len(cached) + self.limits.num_cross_blocks(sequence.request.prompt)
         if (blocks := self.pool.acquire(num_new, cached)) is None:
             return False
-        self._waiting.popleft()
+        del self._waiting[sequence]
         sequence.seat, sequence.first_step = self._free_seats.pop(), self._plan.number
         sequence.block_ids, sequence.cross_block_ids = blocks[:num_blocks], blocks[num_blocks:]
         sequence.num_planned = len(cached) * self.limits.block_size
@@ -192,7 +192,8 @@ class Scheduler:
         while (blocks := self.pool.acquire(1, [])) is None:
             newest = next(reversed(self._running.values()))
             self._unseat(newest)
-            self._waiting.appendleft(newest)
+            self._waiting[newest] = None
+            self._waiting.move_to_end(newest, last=False)
             self.counts.num_preemptions += 1
             if newest is sequence:
                 return False

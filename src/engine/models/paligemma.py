@@ -1,6 +1,5 @@
 """PaliGemma 1 and 2: a SigLIP tower, a Gemma decoder, and a prompt that attends both ways."""
 
-
 import numpy as np
 from PIL import Image
 from torch import nn

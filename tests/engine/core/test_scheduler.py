@@ -13,10 +13,12 @@ from despina.engine.core.scheduler import Scheduler, SchedulerLimits
 
 
 def visible_content(prompt, token_ids, position):
+    """Of integers alone: the hashes of bytes and of None differ between runs."""
     end = next((end for start, end in prompt.two_way_spans if start <= position < end), position + 1)
-    media = tuple((item.key, int(item.positions[0])) for item in prompt.media if item.positions[0] < end)
+    media = tuple((*item.key, int(item.positions[0])) for item in prompt.media if item.positions[0] < end)
     spans = tuple(span for span in prompt.two_way_spans if span.start < end)
-    return hash((position, tuple(token_ids[:end]), media, spans, prompt.cross and prompt.cross.media[0].key))
+    cross = tuple(prompt.cross.media[0].key if prompt.cross else ())
+    return hash((position, tuple(token_ids[:end]), media, spans, cross))
 
 
 def next_token(prompt, token_ids):

@@ -18,6 +18,7 @@ from despina.engine.runner.transfer import Transfer
 from despina.engine.runner.weights import build_model
 from tests.support.cases import CASES
 from tests.support.harness import Harness
+from tests.support.replays import run_again
 
 KERNELS = {
     "attention_kernel": attention,
@@ -81,7 +82,7 @@ def run_fake_steps(harness, prompt, ops):
     with FakeTensorMode(), torch.inference_mode(), no_constants:
         model = build_model(harness.family, ops, torch.device("cuda", 0), torch.bfloat16, stores_head=False)
         runner = Runner(model, num_blocks=64, block_size=16, num_seats=2, context_length=1024)
-        runner.capture_graphs(lambda step: step)
+        runner.capture_graphs(run_again)
         # Towers are transformers' own and may wait, so the result of ours is made up.
         runner.encoder_cache._encode = lambda items: [
             runner.graphs._hidden.new_empty(len(item.positions), spec.hidden_size) for item in items
