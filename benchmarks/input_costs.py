@@ -95,17 +95,18 @@ def noise(seconds, rate):
     return buffer.getvalue()
 
 
-def silent_ogg(seconds):
-    """It states no length, so its packets have to be counted."""
-    buffer, frame = io.BytesIO(), av.AudioFrame.from_ndarray(np.zeros((1, 960), np.int16), "s16", "mono")
-    frame.sample_rate = 48000
-    with av.open(buffer, "w", format="ogg") as file:
-        stream = file.add_stream("libopus", rate=48000, layout="mono")
-        (sample,) = stream.encode(frame)
-        for index in range(seconds * 50):
+def silence(seconds, container, codec, **options):
+    """In a file that states no length."""
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format=container, options=options) as file:
+        stream = file.add_stream(codec, rate=48000, layout="mono", bit_rate=32000)
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 9600), np.int16), "s16", "mono")
+        frame.sample_rate = 48000
+        sample, size = [*stream.encode(frame), *stream.encode(None)][0], stream.codec_context.frame_size
+        for start in range(0, seconds * 48000, size):
             packet = av.Packet(bytes(sample))
-            packet.stream, packet.time_base, packet.duration = stream, sample.time_base, 960
-            packet.pts = packet.dts = index * 960
+            packet.stream, packet.time_base, packet.duration = stream, sample.time_base, size
+            packet.pts = packet.dts = start
             file.mux(packet)
     return buffer.getvalue()
 
@@ -125,7 +126,12 @@ def past_each_limit(see, hear):
     yield "the same in messages", "max_media_bytes", partial(see, chat([part]))
     yield "256 megapixels", "max_image_pixels", partial(see, Question("", [blank_png(16000, 16000)]))
     yield "2 h 1 s of WAV", "limit of 7200 s", partial(hear, Question("", audio=[noise(7201, 8000)]))
-    yield "2 h 1 s of Ogg", "limit of 7200 s", partial(hear, Question("", audio=[silent_ogg(7201)]))
+    for name, clip in (
+        ("Ogg", silence(7201, "ogg", "libopus")),
+        ("live WebM", silence(7201, "webm", "libopus", live="1")),
+        ("bare MP3", silence(7201, "mp3", "libmp3lame", write_xing="0")),
+    ):
+        yield f"2 h 1 s of {name}", "limit of 7200 s", partial(hear, Question("", audio=[clip]))
     yield "65 images", "limit_mm_per_prompt", partial(see, Question("", [CAT.read_bytes()] * 65))
     yield "17 MiB of text", "max_text_bytes", partial(see, Question("a " * (17 * MIB // 2)))
     yield "120 MiB of tiny turns", "max_text_bytes", partial(see, chat("a", 4_000_000))

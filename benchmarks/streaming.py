@@ -84,7 +84,7 @@ def long_queue(server: Server, folder: Path) -> None:
         resident = kibibytes("VmRSS")
         for process in processes:
             Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
-        for count in (400, 4000):
+        for count in (400, 2000, 4000):
             summary = measure(server, "queue", Workload((32, 128), (16, 16), seed=count), count)
             rise = (kibibytes("VmHWM") - resident) / 1024
             print(f"{count} requests at once: {summary['seconds']:.1f} s, {rise:.0f} MiB more at the peak")

@@ -3,7 +3,7 @@
 import io
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, groupby
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -16,6 +16,7 @@ MAX_SECONDS = 2 * 3600
 
 # FFmpeg also reads playlists and scripts, which name other files. It gets these demuxers and no protocol.
 _OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg,mov,matroska", "protocol_whitelist": "none"}
+_WALKED_FORMATS = ("mp3", "matroska,webm")  # with no stated length, only all their packets tell it
 _RATES = range(1000, 768_001)
 _HEADER_SLACK = 0.25  # seconds by which a whole file's header may overstate its length
 _TOLD_EXACTLY = 60  # seconds over the limit, past which the rest of a file is not even counted
@@ -89,6 +90,26 @@ def _declared_seconds(data: bytes, container: Any, stream: Any) -> float:
     return (container.duration - (container.start_time or 0)) / 1e6
 
 
+def _timed_packets(container: Any, stream: Any) -> Iterator[Any]:
+    return (packet for packet in container.demux(stream) if packet.pts is not None)
+
+
+def _counted_seconds(container: Any, stream: Any, max_seconds: float, may_skip: bool) -> float:
+    """From the packets' timestamps."""
+    import av
+
+    if (first := next(_timed_packets(container, stream), None)) is None:
+        raise InvalidRequest("the audio is empty")
+    if may_skip:  # FFmpeg walks to the limit five times as fast as we can
+        with suppress(av.FFmpegError):
+            container.seek(first.pts + int(max_seconds / stream.time_base), stream=stream)
+    hopeless = int((max_seconds + _TOLD_EXACTLY) / stream.time_base)
+    for packet in chain([first], _timed_packets(container, stream)):
+        if (length := packet.pts + (packet.duration or 0) - first.pts) > hopeless:
+            _check_length(float(length * stream.time_base), max_seconds, bound="at least ")
+    return float(length * stream.time_base)
+
+
 def check_audio(data: bytes, max_seconds: float = MAX_SECONDS) -> float:
     """Refuse an empty, cut-off or over-long file from its header and its packets, without decoding them.
 
@@ -100,17 +121,8 @@ def check_audio(data: bytes, max_seconds: float = MAX_SECONDS) -> float:
         if container.format.name == "ogg" and stream.duration:  # its last timestamp spares the counting
             span = (stream.duration - max(stream.start_time or 0, 0)) * stream.time_base
             _check_length(float(span), max_seconds, _HEADER_SLACK)
-        first = end = None
-        hopeless = int((max_seconds + _TOLD_EXACTLY) / stream.time_base)
-        for packet in container.demux(stream):
-            if packet.pts is not None:
-                first = packet.pts if first is None else first
-                end = packet.pts + (packet.duration or 0)
-                if end - first > hopeless:
-                    _check_length(float((end - first) * stream.time_base), max_seconds, bound="at least ")
-        if first is None or end is None:
-            raise InvalidRequest("the audio is empty")
-        seconds = float((end - first) * stream.time_base)
+        may_skip = not declared and container.format.name in _WALKED_FORMATS
+        seconds = _counted_seconds(container, stream, max_seconds, may_skip)
         if _lacks_its_end(data) or seconds < declared - _HEADER_SLACK:
             raise InvalidRequest(f"the audio is cut off, after {seconds:.2f} s")
         _check_length(seconds, max_seconds, _HEADER_SLACK)
