@@ -1,8 +1,10 @@
 """The numbers: the reference against first principles, and the other ops against the reference."""
 
 import logging
+import random
 import sys
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 import torch
@@ -73,6 +75,37 @@ def test_cpu_ops_agree_with_the_reference(name, shapes):
     shapes = replace(shapes, device=torch.device("cpu"))
     compare_with_reference(name, NATIVE_OPS, replace(shapes, dtype=torch.float32))
     compare_with_reference(name, PORTABLE_OPS, replace(shapes, dtype=shapes.dtype or torch.bfloat16))
+
+
+def random_attention(rng):
+    """Any ranges, in a pool that holds NaN wherever no key was written."""
+    kv_heads, group, head_size = rng.choice([1, 3]), rng.choice([1, 3, 20]), rng.choice([6, 24, 64, 128])
+    block_size, counts = rng.choice([1, 5, 16]), sorted(rng.choices([1, 1, 2, 17, 70], k=rng.randint(1, 4)))
+    width = 100 // block_size + 1
+    tables = torch.randperm(len(counts) * width).view(-1, width)
+    pool, ranges = torch.full((2, tables.numel(), block_size, kv_heads, head_size), torch.nan), []
+    for table, count in zip(tables, counts, strict=True):
+        places = torch.arange(length := rng.randint(1, 100))
+        pool[:, table[places // block_size], places % block_size] = torch.randn(
+            2, length, kv_heads, head_size
+        )
+        ranges += sorted(sorted(rng.choices(range(length + 1), k=2)) for _ in range(count))
+    starts, ends = map(integers, zip(*ranges, strict=True))
+    batch = AttentionBatch(
+        *(integers([0, *accumulate(counts)]), starts, ends, tables.flatten().int()),
+        *(integers(range(0, tables.numel(), width)), counts.count(1), counts[-1], 100),
+    )
+    queries = 3 * torch.randn(len(ranges), kv_heads * group, head_size)
+    return queries, PagedKV(*pool), batch, head_size**-0.5, rng.choice([None, 3.0])
+
+
+def test_cpu_attention_takes_any_ranges_and_reads_no_unwritten_slot():
+    torch.manual_seed(0)
+    for seed in range(150):
+        arguments = random_attention(random.Random(seed))
+        torch.testing.assert_close(
+            NATIVE_OPS.attend(*arguments), reference.attend(*arguments), atol=2e-5, rtol=1e-4
+        )
 
 
 @pytest.mark.parametrize("storage", [torch.float32, torch.bfloat16, torch.float16])

@@ -9,13 +9,11 @@ from torch import Tensor
 
 from despina.engine.ops import reference
 from despina.engine.ops.cpu.compiler import load_kernels
-from despina.engine.ops.cpu.portable import attend_into
 from despina.engine.ops.cpu.replay import record, recordable
 from despina.engine.ops.interface import Activation, AttentionBatch, NormStyle, Ops, PagedKV, Product
 
 _STORAGES = (torch.float32, torch.bfloat16, torch.float16)  # as linear.c numbers them
 _SIGMOID_FORMS = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216057308, 1.5957691216057308 * 0.044715)}
-_MAX_QUERIES_IN_PLACE = 64  # with more, it pays to copy a prompt's keys out and multiply matrices
 _C_TYPES = {"p": ctypes.c_void_p, "l": ctypes.c_long, "i": ctypes.c_int, "f": ctypes.c_float}
 _library = load_kernels()
 
@@ -28,7 +26,8 @@ _linear = _bind("linear", "lpppplli")
 _norm = _bind("norm", "lpppppplllfif")
 _activate = _bind("activate", "lppliff")
 _rotate_and_store = _bind("rotate_and_store", "lpppppppplllllll")
-_attend = _bind("attend", "lpppppppppllllff")
+_attend_decodes = _bind("attend_decodes", "lppppppppllllff")
+_attend_prompts = _bind("attend_prompts", "lppppppppllllffp")
 _truncate = _bind("truncate_rows", "lpppppl")
 
 
@@ -87,22 +86,14 @@ def attend(
     queries: Tensor, cache: PagedKV, batch: AttentionBatch, scale: float, soft_cap: float | None
 ) -> Tensor:
     _, block_size, num_kv_heads, head_size = cache.keys.shape
-    if batch.max_queries <= _MAX_QUERIES_IN_PLACE:
-        output, num_seqs = torch.empty_like(queries), batch.num_seqs
-    else:
-        output, num_seqs = torch.zeros_like(queries), batch.num_decodes
-        attend_into(output, queries, cache, batch, scale, soft_cap, with_decodes=False)
-    tables = (batch.query_starts, batch.key_starts, batch.key_ends, batch.block_ids, batch.table_starts)
-    _attend(
-        num_seqs,
-        *map(Tensor.data_ptr, (output, queries, *cache, *tables)),
-        queries.shape[1],
-        num_kv_heads,
-        head_size,
-        block_size,
-        scale,
-        soft_cap or 0.0,
-    )
+    output, first = torch.empty_like(queries), batch.num_decodes
+    tensors = (output, queries, *cache, batch.key_starts, batch.key_ends, batch.block_ids)
+    pointers = list(map(Tensor.data_ptr, tensors))
+    sizes = (queries.shape[1], num_kv_heads, head_size, block_size, scale, soft_cap or 0.0)
+    _attend_decodes(first, *pointers, batch.table_starts.data_ptr(), *sizes)
+    if num_prompts := batch.num_seqs - first:
+        tables, query_starts = batch.table_starts[first:], batch.query_starts[first:]
+        _attend_prompts(num_prompts, *pointers, tables.data_ptr(), *sizes, query_starts.data_ptr())
     return output
 
 

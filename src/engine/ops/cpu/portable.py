@@ -76,30 +76,16 @@ def _gathered(group: _Group, queries: Tensor, cache: PagedKV, scale: float, soft
     return attended.transpose(1, 2).flatten(0, 1)
 
 
-def attend_into(
-    output: Tensor,
-    queries: Tensor,
-    cache: PagedKV,
-    batch: AttentionBatch,
-    scale: float,
-    soft_cap: float | None,
-    with_decodes: bool,
-) -> None:
-    """Rows that see no key are left as they are."""
-    if batch.memo is None:
-        block_size = cache.keys.shape[1]
-        batch.memo = _prompt_groups(batch, block_size)
-        batch.memo += _decode_groups(batch, block_size) if with_decodes else []
-    for group in batch.memo:
-        asked = queries.index_select(0, group.rows)
-        output.index_copy_(0, group.rows, _gathered(group, asked, cache, scale, soft_cap))
-
-
 def attend(
     queries: Tensor, cache: PagedKV, batch: AttentionBatch, scale: float, soft_cap: float | None
 ) -> Tensor:
-    output = torch.zeros_like(queries)
-    attend_into(output, queries, cache, batch, scale, soft_cap, with_decodes=True)
+    if batch.memo is None:
+        block_size = cache.keys.shape[1]
+        batch.memo = _prompt_groups(batch, block_size) + _decode_groups(batch, block_size)
+    output = torch.zeros_like(queries)  # for the rows that see no key
+    for group in batch.memo:
+        asked = queries.index_select(0, group.rows)
+        output.index_copy_(0, group.rows, _gathered(group, asked, cache, scale, soft_cap))
     return output
 
 

@@ -1,16 +1,15 @@
-// Paged attention in float32, which reads the pool where it lies.
+// Paged attention in float32 for sequences with one query. It is bound by reading the pool.
 #include <math.h>
+#include <omp.h>
 #include <string.h>
 
-#include "vectors.h"
-
-#define TILE_KEYS 32  // a tile's keys and values stay in the first-level cache for all the heads of a group
+#include "paged.h"
 
 struct group {  // the query heads of one token that share a KV head
     float *output;
-    const float *queries, *keys, *values;
-    const int32_t *table;
-    long size, start, end, block_size, slot_size;
+    const float *queries;
+    struct paged kv;
+    long size, start, end;
     float scale, soft_cap;
 };
 
@@ -58,82 +57,70 @@ INLINE void add_values(float *output, const float *values, const long *offsets, 
     for (int i = 0; i < width; i++) ((floats *)output)[i] = sums[i] * scale;
 }
 
-// Where the keys from `first` on lie. Past the end, the last is repeated: an unwritten slot may hold NaN.
-static void locate(const struct group *group, long first, long offsets[TILE_KEYS]) {
-    long block = first / group->block_size, within = first % group->block_size;
-    for (long key = 0; key < TILE_KEYS; key++) {
-        offsets[key] = first + key < group->end
-                           ? (group->table[block] * group->block_size + within) * group->slot_size
-                           : offsets[key - 1];
-        if (++within == group->block_size) within = 0, block++;
-    }
-}
-
 INLINE void attend_group(struct group group, long head_size) {
     float top[group.size], total[group.size], weights[TILE_KEYS];
     long offsets[TILE_KEYS], next[TILE_KEYS];
     for (long head = 0; head < group.size; head++) top[head] = -INFINITY, total[head] = 0;
     memset(group.output, 0, 4 * group.size * head_size);
-    if (group.start < group.end) locate(&group, group.start, next);
+    if (group.start < group.end) locate(&group.kv, group.start, group.end, next);
     for (long first = group.start; first < group.end; first += TILE_KEYS) {
         const long left = group.end - first, count = left < TILE_KEYS ? left : TILE_KEYS;
         memcpy(offsets, next, sizeof next);
-        if (left > TILE_KEYS) locate(&group, first + TILE_KEYS, next);
+        if (left > TILE_KEYS) locate(&group.kv, first + TILE_KEYS, group.end, next);
         for (long head = 0; head < group.size; head++) {
             float *output = group.output + head * head_size, new_top = top[head], sum = 0;
             for (long key = 0; key < TILE_KEYS; key += LANES) {
                 // The heads share out the fetching of the next tile, which spreads it over this one's time.
                 for (long ahead = key + head; ahead < key + LANES; ahead += group.size) {
-                    fetch(group.keys + next[ahead], head_size);
-                    fetch(group.values + next[ahead], head_size);
+                    fetch(group.kv.keys + next[ahead], head_size);
+                    fetch(group.kv.values + next[ahead], head_size);
                 }
                 const float *query = group.queries + head * head_size;
-                *(floats *)(weights + key) = score(query, group.keys, offsets + key, head_size) * group.scale;
+                *(floats *)(weights + key) = score(query, group.kv.keys, offsets + key, head_size) * group.scale;
             }
             for (long key = 0; group.soft_cap && key < TILE_KEYS; key++)
                 weights[key] = tanhf(weights[key] / group.soft_cap) * group.soft_cap;
-            for (long key = 0; key < TILE_KEYS; key++) new_top = weights[key] > new_top ? weights[key] : new_top;
-            for (long key = 0; key < TILE_KEYS; key++) weights[key] = exponential(weights[key] - new_top);
-            for (long key = 0; key < count; key++) sum += weights[key];
+#pragma omp simd reduction(max : new_top)
+            for (int key = 0; key < TILE_KEYS; key++) new_top = weights[key] > new_top ? weights[key] : new_top;
+#pragma omp simd reduction(+ : sum)
+            for (int key = 0; key < TILE_KEYS; key++) {
+                weights[key] = exponential(weights[key] - new_top);
+                sum += key < (int)count ? weights[key] : 0;
+            }
             const float decay = exponential(top[head] - new_top);
             top[head] = new_top, total[head] = total[head] * decay + sum;
             const float scale = left <= TILE_KEYS ? 1 / total[head] : 1;
             long dim = 0;
             for (; dim + 8 * LANES <= head_size; dim += 8 * LANES)
-                add_values(output + dim, group.values + dim, offsets, weights, count, decay, scale, 8);
+                add_values(output + dim, group.kv.values + dim, offsets, weights, count, decay, scale, 8);
             for (; dim + LANES <= head_size; dim += LANES)
-                add_values(output + dim, group.values + dim, offsets, weights, count, decay, scale, 1);
+                add_values(output + dim, group.kv.values + dim, offsets, weights, count, decay, scale, 1);
             for (; dim < head_size; dim++) {
                 float value = output[dim] * decay;
-                for (long key = 0; key < count; key++) value += weights[key] * group.values[offsets[key] + dim];
+                for (long key = 0; key < count; key++) value += weights[key] * group.kv.values[offsets[key] + dim];
                 output[dim] = value * scale;
             }
         }
     }
 }
 
-// For the queries of the first `num_seqs` sequences.
-void attend(long num_seqs, float *output, const float *queries, const float *keys, const float *values,
-            const int32_t *query_starts, const int32_t *key_starts, const int32_t *key_ends,
-            const int32_t *block_ids, const int32_t *table_starts, long num_heads,
-            long num_kv_heads, long head_size, long block_size, float scale, float soft_cap) {
+void attend_decodes(long num_seqs, float *output, const float *queries, const float *keys, const float *values,
+                    const int32_t *key_starts, const int32_t *key_ends, const int32_t *block_ids,
+                    const int32_t *table_starts, long num_heads, long num_kv_heads, long head_size,
+                    long block_size, float scale, float soft_cap) {
     const long group_size = num_heads / num_kv_heads;
-#pragma omp parallel for schedule(dynamic)
-    for (long task = 0; task < query_starts[num_seqs] * num_kv_heads; task++) {
-        const long token = task / num_kv_heads, kv_head = task % num_kv_heads;
-        long seq = token < num_seqs ? token : num_seqs - 1;  // each sequence has at least one query
-        while (query_starts[seq] > token) seq--;
+    // A sequence's KV heads lie side by side, so one thread takes them all if there is work enough.
+#pragma omp parallel for schedule(dynamic, num_seqs >= 4 * omp_get_max_threads() ? num_kv_heads : 1)
+    for (long task = 0; task < num_seqs * num_kv_heads; task++) {
+        const long seq = task / num_kv_heads, kv_head = task % num_kv_heads;
         struct group group = {
             .output = output + task * group_size * head_size,
             .queries = queries + task * group_size * head_size,
-            .keys = keys + kv_head * head_size,
-            .values = values + kv_head * head_size,
-            .table = block_ids + table_starts[seq],
+            .kv = {keys + kv_head * head_size, values + kv_head * head_size, block_ids + table_starts[seq],
+                   block_size, num_kv_heads * head_size},
             .size = group_size,
-            .start = key_starts[token],
-            .end = key_ends[token],
-            .block_size = block_size,
-            .slot_size = num_kv_heads * head_size,
+            .start = key_starts[seq],
+            .end = key_ends[seq],
             .scale = scale,
             .soft_cap = soft_cap,
         };

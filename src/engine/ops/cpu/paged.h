@@ -1,0 +1,20 @@
+// One KV head of one sequence, where it lies in the pool.
+#include "vectors.h"
+
+#define TILE_KEYS 32  // a tile's keys and values stay in the first-level cache for all the rows that see them
+
+struct paged {
+    const float *keys, *values;
+    const int32_t *table;
+    long block_size, slot_size;
+};
+
+// Where the keys from `first` on lie. Past `end`, the last is repeated: an unwritten slot may hold NaN.
+static void locate(const struct paged *kv, long first, long end, long offsets[TILE_KEYS]) {
+    long block = first / kv->block_size, within = first % kv->block_size;
+    for (long key = 0; key < TILE_KEYS; key++) {
+        offsets[key] =
+            first + key < end ? (kv->table[block] * kv->block_size + within) * kv->slot_size : offsets[key - 1];
+        if (++within == kv->block_size) within = 0, block++;
+    }
+}
