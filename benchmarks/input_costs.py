@@ -96,7 +96,7 @@ def noise(seconds, rate):
 
 
 def silence(seconds, container, codec, **options):
-    """In a file that states no length."""
+    """One packet, over and over: encoding hours would take minutes."""
     buffer = io.BytesIO()
     with av.open(buffer, "w", format=container, options=options) as file:
         stream = file.add_stream(codec, rate=48000, layout="mono", bit_rate=32000)
@@ -126,10 +126,12 @@ def past_each_limit(see, hear):
     yield "the same in messages", "max_media_bytes", partial(see, chat([part]))
     yield "256 megapixels", "max_image_pixels", partial(see, Question("", [blank_png(16000, 16000)]))
     yield "2 h 1 s of WAV", "limit of 7200 s", partial(hear, Question("", audio=[noise(7201, 8000)]))
+    bare_mp3 = silence(7201, "mp3", "libmp3lame", write_xing="0", id3v2_version="0")
     for name, clip in (
         ("Ogg", silence(7201, "ogg", "libopus")),
         ("live WebM", silence(7201, "webm", "libopus", live="1")),
-        ("bare MP3", silence(7201, "mp3", "libmp3lame", write_xing="0")),
+        ("bare MP3", bare_mp3),
+        ("joined MP3s", silence(1, "mp3", "libmp3lame") + bare_mp3),
     ):
         yield f"2 h 1 s of {name}", "limit of 7200 s", partial(hear, Question("", audio=[clip]))
     yield "65 images", "limit_mm_per_prompt", partial(see, Question("", [CAT.read_bytes()] * 65))

@@ -16,7 +16,7 @@ MAX_SECONDS = 2 * 3600
 
 # FFmpeg also reads playlists and scripts, which name other files. It gets these demuxers and no protocol.
 _OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg,mov,matroska", "protocol_whitelist": "none"}
-_WALKED_FORMATS = ("mp3", "matroska,webm")  # with no stated length, only all their packets tell it
+_WALKED_FORMATS = ("mp3", "matroska,webm")  # only their packets may tell their length
 _RATES = range(1000, 768_001)
 _HEADER_SLACK = 0.25  # seconds by which a whole file's header may overstate its length
 _TOLD_EXACTLY = 60  # seconds over the limit, past which the rest of a file is not even counted
@@ -94,20 +94,26 @@ def _timed_packets(container: Any, stream: Any) -> Iterator[Any]:
     return (packet for packet in container.demux(stream) if packet.pts is not None)
 
 
-def _counted_seconds(container: Any, stream: Any, max_seconds: float, may_skip: bool) -> float:
-    """From the packets' timestamps."""
-    import av
-
+def _counted_seconds(container: Any, stream: Any, max_seconds: float, skips_to_limit: bool = False) -> float:
+    """From the packets' timestamps. Refuses a file that they show to be too long."""
     if (first := next(_timed_packets(container, stream), None)) is None:
         raise InvalidRequest("the audio is empty")
-    if may_skip:  # FFmpeg walks to the limit five times as fast as we can
-        with suppress(av.FFmpegError):
-            container.seek(first.pts + int(max_seconds / stream.time_base), stream=stream)
+    if skips_to_limit:
+        container.seek(first.pts + int(max_seconds / stream.time_base), stream=stream)
     hopeless = int((max_seconds + _TOLD_EXACTLY) / stream.time_base)
     for packet in chain([first], _timed_packets(container, stream)):
         if (length := packet.pts + (packet.duration or 0) - first.pts) > hopeless:
             _check_length(float(length * stream.time_base), max_seconds, bound="at least ")
-    return float(length * stream.time_base)
+    _check_length(seconds := float(length * stream.time_base), max_seconds, _HEADER_SLACK)
+    return seconds
+
+
+def _refuse_early_if_too_long(data: bytes, max_seconds: float) -> None:
+    """FFmpeg walks to the limit five times as fast as we count. What it cannot tell is left to the count."""
+    import av
+
+    with _opened(data) as (container, stream), suppress(av.FFmpegError):
+        _counted_seconds(container, stream, max_seconds, skips_to_limit=True)
 
 
 def check_audio(data: bytes, max_seconds: float = MAX_SECONDS) -> float:
@@ -121,11 +127,11 @@ def check_audio(data: bytes, max_seconds: float = MAX_SECONDS) -> float:
         if container.format.name == "ogg" and stream.duration:  # its last timestamp spares the counting
             span = (stream.duration - max(stream.start_time or 0, 0)) * stream.time_base
             _check_length(float(span), max_seconds, _HEADER_SLACK)
-        may_skip = not declared and container.format.name in _WALKED_FORMATS
-        seconds = _counted_seconds(container, stream, max_seconds, may_skip)
+        if container.format.name in _WALKED_FORMATS:
+            _refuse_early_if_too_long(data, max_seconds)
+        seconds = _counted_seconds(container, stream, max_seconds)
         if _lacks_its_end(data) or seconds < declared - _HEADER_SLACK:
             raise InvalidRequest(f"the audio is cut off, after {seconds:.2f} s")
-        _check_length(seconds, max_seconds, _HEADER_SLACK)
         return declared
 
 

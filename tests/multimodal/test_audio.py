@@ -135,12 +135,13 @@ def test_a_file_that_states_no_length_is_not_counted_far_past_the_limit():
     ("kind", "options"),
     [(("mp3", "libmp3lame", 44100), {"write_xing": "0"}), (("webm", "libopus", 48000), {"live": "1"})],
 )
-def test_a_file_that_states_no_length_is_measured_without_reading_each_packet(kind, options, monkeypatch):
+def test_a_file_that_states_no_length_is_refused_without_reading_each_packet(kind, options, monkeypatch):
     data, read, packets = encoded(np.zeros(31 * RATE), *kind, **options), [], audio._timed_packets
     monkeypatch.setattr(audio, "_timed_packets", lambda *both: (read.append(1) or p for p in packets(*both)))
     with pytest.raises(InvalidRequest, match=r"lasts 31\.0\d s, over the limit of 30 s"):
         check_audio(data, 30)
-    assert check_audio(data, 31) == check_audio(data, 7200) == 0 and len(read) < 100
+    assert len(read) < 100
+    assert check_audio(data, 31) == check_audio(data, 7200) == 0
 
 
 def test_one_sample_too_many_is_refused_and_never_dropped():

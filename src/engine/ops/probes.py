@@ -113,8 +113,7 @@ def _probe_attend(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     two_way_span = [(0, 1), *[(0, 7)] * 6, (0, 8)]
     cross_attention = [(0, 0), (0, 75), (0, 25), (25, 50)]
     mixed = run([*decodes, causal_chunk, windowed, two_way_span, cross_attention])
-    short = run([decodes[0], two_way_span, cross_attention])  # a CPU has a path for short prompts
-    return [mixed, short, run([[(3, 530)]]), run([[(0, 0)], [(0, 257)]])]  # a GPU splits the last two
+    return [mixed, run([[(3, 530)]]), run([[(0, 0)], [(0, 257)]])]  # a GPU splits the last two
 
 
 def _probe_truncate(ops: Ops, inputs: _Inputs) -> list[Tensor]:
