@@ -118,7 +118,7 @@ def beside_images(server: Server, folder: Path) -> None:
             )
             count = sum(one.result() for one in sent)
             print(
-                f"4 streams {label}: ms between tokens: {gaps}; {count} photos in {summary['seconds']:.1f} s"
+                f"4 streams {label}: ms between responses: {gaps}; {count} photos in {summary['seconds']:.1f} s"
             )
 
 
