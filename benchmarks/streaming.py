@@ -116,10 +116,8 @@ def beside_images(server: Server, folder: Path) -> None:
             gaps = ", ".join(
                 f"{name} {summary['inter_response_ms'][name]:.0f}" for name in ("p50", "p99", "max")
             )
-            count = sum(one.result() for one in sent)
-            print(
-                f"4 streams {label}: ms between responses: {gaps}; {count} photos in {summary['seconds']:.1f} s"
-            )
+            decoded = f"{sum(one.result() for one in sent)} photos in {summary['seconds']:.1f} s"
+            print(f"4 streams {label}: ms between responses: {gaps}; {decoded}")
 
 
 def main() -> None:
