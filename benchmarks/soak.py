@@ -14,7 +14,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 from tqdm import tqdm
 from tritonclient.utils import InferenceServerException
 
@@ -68,12 +67,8 @@ class Soak:
         self.solo = [text_of(server.ask(MODEL, **request)) for request in self.good]
         self.kills: list[float] = []
         self.memory: list[int] = []  # over the second half
-        self.processes = set(self.family())
+        self.processes = set(self.server.processes())
         self._kill_lock = threading.Lock()
-
-    def family(self) -> list[psutil.Process]:
-        server = psutil.Process(self.server.process.pid)
-        return [server, *(child for child in server.children(recursive=True) if not is_gone(child))]
 
     def kill_engine(self) -> None:
         with self._kill_lock:
@@ -88,7 +83,7 @@ class Soak:
         if number in [int(share * self.num_requests) for share in KILLS_AT]:
             self.kill_engine()
         if number >= self.num_requests // 2 and number % max(1, self.num_requests // 100) == 0:
-            self.memory.append(sum(process.memory_info().rss for process in self.family()))
+            self.memory.append(sum(process.memory_info().rss for process in self.server.processes()))
         rng, start = random.Random(number), time.monotonic()
         kind, index = rng.choices(["good", "bad", "cancelled"], [8, 1, 1])[0], rng.randrange(len(self.good))
         request, cause = rng.choice(BAD) if kind == "bad" else (self.good[index], None)
@@ -144,7 +139,7 @@ def run(folder: Path, num_requests: int, num_clients: int) -> None:
         first, last = (statistics.median(part) for part in (soak.memory[:fifth], soak.memory[-fifth:]))
         print(f"Memory over the second half: {first / 2**20:.0f} MiB, then {last / 2**20:.0f} MiB")
         assert last < first * (1 + MAX_GROWTH)
-        soak.processes.update(soak.family())
+        soak.processes.update(soak.server.processes())
     wait_for(lambda: all(map(is_gone, soak.processes)), 30)
     print(f"No process is left; the server's exit status was {server.process.returncode}")
 

@@ -10,7 +10,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 from transformers import AutoTokenizer, MistralConfig
 
 from despina.bench.load import run_load
@@ -44,15 +43,10 @@ def write_free_model(folder: Path) -> None:
     tokenizer.train_new_from_iterator(words, 1024, show_progress=False).save_pretrained(folder)
 
 
-def processes_of(server: Server) -> list[psutil.Process]:
-    triton = psutil.Process(server.process.pid)
-    return [triton, *triton.children(recursive=True)]
-
-
 def delivery(server: Server, folder: Path) -> None:
     write_free_model(folder)
     with server.serving("free", folder, FREE_SETTINGS):
-        processes = processes_of(server)
+        processes = server.processes()
         before = [sum(process.cpu_times()[:2]) for process in processes]
         summary = measure(server, "free", Workload((32, 128), (1000, 1000)), streams=256, rounds=2)
         used = [
@@ -74,7 +68,7 @@ def long_queue(server: Server, folder: Path) -> None:
     """All the requests arrive at once, and four run at a time."""
     write_free_model(folder)
     with server.serving("queue", folder, FREE_SETTINGS | {"max_num_seqs": 4, "num_gpu_blocks_override": 64}):
-        processes = processes_of(server)
+        processes = server.processes()
 
         def kibibytes(key: str) -> int:
             statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in processes)

@@ -155,11 +155,13 @@ class Server:
     def log(self):
         return Path(self._log.name).read_text(errors="replace")
 
+    def processes(self):
+        """Triton, then all that it has started and that still lives."""
+        triton = psutil.Process(self.process.pid)
+        return [triton, *(child for child in triton.children(recursive=True) if not is_gone(child))]
+
     def engine_processes(self):
-        children = psutil.Process(self.process.pid).children(recursive=True)
-        return {
-            child for child in children if not is_gone(child) and "despina.engine.worker" in child.cmdline()
-        }
+        return {child for child in self.processes()[1:] if "despina.engine.worker" in child.cmdline()}
 
     def load(self, name, model, settings=SMALL, **options):
         add_model(self.repository, name, {"model": os.fspath(model), **settings}, **options)
