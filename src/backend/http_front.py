@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from despina.backend import schema, stub
+from despina.backend import bls, schema, stub
 from despina.error_wording import TRITON_STATUSES, kind_of
 from despina.errors import LoadError, describe
 
@@ -76,13 +76,13 @@ class TritonPythonModel:
 
     def _serve(self, request: Any, sender: Any) -> None:
         try:
-            response = self._call(request)
+            response = self._call(request, sender)
         except Exception as error:
             response = pb_utils.InferenceResponse([], pb_utils.TritonError(describe(error)))
         self._open.release()
         sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
-    def _call(self, request: Any) -> Any:
+    def _call(self, request: Any, sender: Any) -> Any:
         inputs, echo = _as_stream(request)
         parameters = {  # BLS takes no floats
             key: str(value) if isinstance(value, float) else value
@@ -93,13 +93,12 @@ class TritonPythonModel:
             inputs=inputs,
             requested_output_names=[],
             request_id=request.request_id(),
+            correlation_id=schema.FRONT_CORRELATION_ID,
             parameters=parameters,
             trace=request.trace(),
         )
-        with self._starting:
-            responses = call.exec(decoupled=True)
         pieces = defaultdict(list)
-        for response in responses:
+        for response in bls.responses_to(call, sender, self._starting):
             if response.has_error():
                 return pb_utils.InferenceResponse([], _with_status(response.error()))
             for tensor in response.output_tensors():

@@ -37,7 +37,7 @@ def data_response(choices: Sequence[Output], reply: ReplyFormat) -> Any:
             np.array(list(map(values[name], choices if size < 0 else choices[:1])), _NUMPY_TYPES[data_type]),
         )
         for name, (data_type, size) in OUTPUTS.items()
-        if name == "text_output" or name in reply.outputs
+        if name in reply.outputs
     ]
     return pb_utils.InferenceResponse(output_tensors=tensors)
 

@@ -112,6 +112,8 @@ class Sender:
         is_finished = reply.num_finished == len(reply.choices)
         if is_finished or (reply.pieces and reply.format.stream):
             self._send(reply, data_response(reply.take_pieces(), reply.format), is_final=is_finished)
+            if reply.format.streams_once:
+                reply.format = replace(reply.format, stream=False)
         if reply.error and not is_finished:
             self._send(reply, error_response(reply.error), is_final=True)
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -108,19 +109,39 @@ def test_a_refusal_keeps_its_words_and_its_status(client):
     assert caught.value.status() == "400"
 
 
-def test_long_answers_hold_up_no_other_caller(server, client):
-    """More of them than Triton has threads for BLS."""
+def test_long_answers_hold_up_no_other_caller_and_end_with_the_engine(server, client):
+    """More of them than Triton has threads for BLS, and too long to end by themselves."""
 
     def count(model):
         return int(client.get_inference_statistics(model)["model_stats"][0]["execution_count"])
 
     before = count("behind")
-    inputs = tensors(text_input="the", return_num_output_tokens=True)
-    slow = [client.async_infer("front", inputs, parameters=EIGHT | {"max_tokens": 400}) for _ in range(40)]
-    wait_for(lambda: count("behind") == before + 40)
-    client.infer("front", inputs, parameters=EIGHT)
-    assert not any(call._greenlet.ready() for call in slow)  # tritonclient has no public way to ask
-    assert all(outputs_of(call.get_result())["num_output_tokens"] == [400] for call in slow)
+    inputs, endless = tensors(text_input="the"), EIGHT | {"max_tokens": 90_000}
+    slow = [client.async_infer("front", inputs, parameters=endless) for _ in range(40)]
+    try:
+        wait_for(lambda: count("behind") == before + 40)
+        client.infer("front", inputs, parameters=EIGHT)
+        assert not any(call._greenlet.ready() for call in slow)  # tritonclient has no public way to ask
+    finally:
+        (engine,) = server.engine_processes()
+        engine.kill()
+    for call in slow:
+        with pytest.raises(InferenceServerException, match="Model is unavailable"):
+            call.get_result()
+
+
+def test_many_short_answers_pass_beside_long_ones(server, client):
+    """This mix meets both races of BLS that `despina.backend.bls` steers round."""
+    lengths = ([300] + [1, 2, 3] * 20) * 20
+
+    def length_found(length):
+        inputs = tensors(text_input="the", **EVERY_OUTPUT)
+        with http.InferenceServerClient(server.http_url, network_timeout=TIMEOUT) as own:  # one to a thread
+            result = own.infer("front", inputs, parameters=EIGHT | {"max_tokens": length})
+        return outputs_of(result)["num_output_tokens"][0]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(length_found, lengths)) == lengths
 
 
 def test_a_wrong_target_is_named(server, client):

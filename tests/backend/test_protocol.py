@@ -5,12 +5,13 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from tritonclient.grpc import InferRequestedOutput
 from tritonclient.utils import InferenceServerException
 
-from despina.backend.schema import OPTIONAL_OUTPUTS
+from despina.backend.schema import FRONT_CORRELATION_ID, OPTIONAL_OUTPUTS
 from tests.support.cases import CASES, SQUARE
 from tests.support.media import SPEECH
-from tests.support.server import EVERY_OUTPUT, assert_responses_match, text_of, wait_for
+from tests.support.server import EVERY_OUTPUT, Call, assert_responses_match, text_of, wait_for
 
 EIGHT = {"max_tokens": 8, "ignore_eos": True}
 
@@ -86,6 +87,20 @@ def test_each_return_input_adds_just_its_output(server, model, name):
     flags = dict.fromkeys(EVERY_OUTPUT, False) | {f"return_{name}": True}
     for response in server.ask(model, text_input="the", stream=True, sampling=EIGHT, **flags):
         assert response.keys() == {"text_output", name}
+
+
+def test_a_client_that_chooses_its_outputs_gets_just_those(server, model):
+    inputs = {"text_input": "the", **EVERY_OUTPUT}
+    call = Call(server.grpc_url, model, inputs, EIGHT, outputs=[InferRequestedOutput("finish_reason")])
+    assert call.rest() == [{"finish_reason": "length"}]
+
+
+def test_the_front_models_streams_come_in_two_responses_at_most(server, model):
+    inputs = {"text_input": "the", "stream": True, **EVERY_OUTPUT}
+    parameters = EIGHT | {"max_tokens": 400, "temperature": "0"}
+    pieces = Call(server.grpc_url, model, inputs, parameters, sequence_id=FRONT_CORRELATION_ID).rest()
+    assert len(pieces) <= 2 and sum(piece["num_output_tokens"] for piece in pieces) == 400
+    assert text_of(pieces) == text_of(server.ask(model, parameters=parameters, **inputs))
 
 
 def test_logprobs_are_null_unless_asked_for_but_their_sum_is_real(server, model):

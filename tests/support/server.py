@@ -74,13 +74,13 @@ def _plain(array):
 class Call:
     """One request on a gRPC stream of its own. A response is a dict of its tensors' single elements."""
 
-    def __init__(self, url, model, inputs, parameters=None):
+    def __init__(self, url, model, inputs, parameters=None, **options):
         self._events = SimpleQueue()
         self._client = grpc.InferenceServerClient(url)
         self._client.start_stream(lambda result, error: self._events.put((result, error)))
         tensors = [tensor(name, value) for name, value in inputs.items()]
         self._client.async_stream_infer(
-            model, tensors, parameters=parameters, enable_empty_final_response=True
+            model, tensors, parameters=parameters, enable_empty_final_response=True, **options
         )
         self.is_over = False
 
