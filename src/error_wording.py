@@ -1,6 +1,6 @@
 """How an error is worded for Triton's clients, and how its kind is read back from those words.
 
-A gRPC stream gives an error no status, and BLS in Triton 2.51 makes every status INTERNAL.
+A gRPC stream gives an error no status.
 """
 
 import re
@@ -8,11 +8,6 @@ import re
 from despina.errors import DespinaError, EngineError, EngineUnavailable, InvalidRequest, Overloaded, describe
 
 PREFIX = "Error generating stream: "
-TRITON_STATUSES: dict[type[Exception], str] = {  # all others are INTERNAL
-    InvalidRequest: "INVALID_ARG",
-    Overloaded: "UNAVAILABLE",
-    EngineUnavailable: "UNAVAILABLE",
-}
 _KINDS: dict[str, type[DespinaError]] = {  # the first match counts
     r"Model is unavailable": EngineUnavailable,
     rf"{PREFIX}\d+ [^`]*\(`max_waiting_\w+`\); try again later": Overloaded,

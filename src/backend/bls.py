@@ -1,12 +1,34 @@
-"""Calls a streaming model through BLS, from many threads at once. Triton's stub has three races there.
+"""How the HTTP front calls a streaming model through BLS, from many threads at once.
 
-One is not ours to avoid here: a thread that wakes in the iterator keeps its mutex while it waits for the GIL.
-If a further response comes just then, and a thread with the GIL starts a call, all three wait for ever. So
-the model behind must send at most one response after the first.
+The model behind knows such a call by its correlation id, and keeps it from two faults of Triton 2.51's stub:
+
+- It sends at most one response after the first. A thread that wakes in the iterator keeps its mutex while it
+  waits for the GIL. If a further response comes then, while a thread with the GIL starts a call, all hang.
+- It sends an error as text. An error response loses its status and its call's id, so one that comes after
+  the first response never reaches the caller.
 """
 
 from contextlib import AbstractContextManager
 from typing import Any
+
+CORRELATION_ID = int.from_bytes(b"despina")
+_ERROR_MARK = b"\xff"  # never part of UTF-8
+
+
+def is_from_front(request: Any) -> bool:
+    return request.correlation_id() == CORRELATION_ID and "text_output" in request.requested_output_names()
+
+
+def error_as_text(message: str, status: str) -> bytes:
+    return _ERROR_MARK + f"{status} {message}".encode()
+
+
+def error_in(text: bytes) -> tuple[str, str] | None:
+    """Its message and status."""
+    if not text.startswith(_ERROR_MARK):
+        return None
+    status, _, message = text.removeprefix(_ERROR_MARK).decode().partition(" ")
+    return message, status
 
 
 def responses_to(call: Any, own_sender: Any, starting: AbstractContextManager[Any]) -> list[Any]:

@@ -10,7 +10,6 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from despina.backend import bls, schema, stub
-from despina.error_wording import TRITON_STATUSES, kind_of
 from despina.errors import LoadError, describe
 
 _MAX_OPEN = 1024  # later callers wait in Triton's queue
@@ -18,10 +17,9 @@ _MAX_OPEN = 1024  # later callers wait in Triton's queue
 _MAX_STARTING = 24
 
 
-def _with_status(error: Any) -> Any:
-    if (kind := kind_of(error.message())) in TRITON_STATUSES:
-        return pb_utils.TritonError(error.message(), getattr(pb_utils.TritonError, TRITON_STATUSES[kind]))
-    return error
+def _failure(message: str, status: str = "INTERNAL") -> Any:
+    error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, status))
+    return pb_utils.InferenceResponse([], error)
 
 
 def _join(name: str, pieces: tuple[Any, ...]) -> Any:
@@ -78,7 +76,7 @@ class TritonPythonModel:
         try:
             response = self._call(request, sender)
         except Exception as error:
-            response = pb_utils.InferenceResponse([], pb_utils.TritonError(describe(error)))
+            response = _failure(describe(error))
         self._open.release()
         sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
@@ -93,16 +91,18 @@ class TritonPythonModel:
             inputs=inputs,
             requested_output_names=[],
             request_id=request.request_id(),
-            correlation_id=schema.FRONT_CORRELATION_ID,
+            correlation_id=bls.CORRELATION_ID,
             parameters=parameters,
             trace=request.trace(),
         )
         pieces = defaultdict(list)
         for response in bls.responses_to(call, sender, self._starting):
             if response.has_error():
-                return pb_utils.InferenceResponse([], _with_status(response.error()))
+                return pb_utils.InferenceResponse([], response.error())
             for tensor in response.output_tensors():
                 pieces[tensor.name()].append(tensor.as_numpy())
+        if error := bls.error_in(pieces["text_output"][-1][0]):
+            return _failure(*error)
         outputs = []
         for name in pieces.keys() & request.requested_output_names():
             elements = [_join(name, choice) for choice in zip(*pieces[name], strict=True)]

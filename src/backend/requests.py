@@ -8,7 +8,7 @@ import msgspec
 import triton_python_backend_utils as pb_utils
 
 from despina.backend.gates import closed_gates
-from despina.backend.schema import FRONT_CORRELATION_ID, OPTIONAL_OUTPUTS
+from despina.backend.schema import OPTIONAL_OUTPUTS
 from despina.engine.parsing import read_parameters
 from despina.engine.prompt import Question
 from despina.engine.sampling_params import SamplingParams, parse_sampling_params
@@ -21,7 +21,6 @@ _closed_gates = cache(closed_gates)
 @dataclass(frozen=True)
 class ReplyFormat:
     stream: bool = False
-    streams_once: bool = False  # after the first response, the rest is held until the end
     echo: str = ""  # goes before the answer
     outputs: frozenset[str] = frozenset()
     shows_logprobs: bool = False
@@ -76,7 +75,6 @@ def read_request(request: Any, settings: Settings) -> tuple[Question | bytes, Sa
     params = _parameters(request, settings)
     reply = ReplyFormat(
         stream=stream,
-        streams_once=request.correlation_id() == FRONT_CORRELATION_ID,
         echo="" if stream or exclude_input else question.text,
         outputs=_outputs(request),
         shows_logprobs=params.logprobs is not None,

@@ -7,12 +7,19 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from despina.backend.bls import error_as_text
 from despina.backend.requests import ReplyFormat
 from despina.backend.schema import OUTPUTS
 from despina.engine.output import Output
-from despina.error_wording import TRITON_STATUSES, wording_of
+from despina.error_wording import wording_of
+from despina.errors import EngineUnavailable, InvalidRequest, Overloaded
 
 _NUMPY_TYPES = {"TYPE_STRING": np.object_, "TYPE_FP32": np.float32, "TYPE_UINT32": np.uint32}
+_STATUSES: dict[type[Exception], str] = {
+    InvalidRequest: "INVALID_ARG",
+    Overloaded: "UNAVAILABLE",
+    EngineUnavailable: "UNAVAILABLE",
+}
 
 
 def _logprobs_json(output: Output, reply: ReplyFormat) -> str:
@@ -42,15 +49,18 @@ def data_response(choices: Sequence[Output], reply: ReplyFormat) -> Any:
     return pb_utils.InferenceResponse(output_tensors=tensors)
 
 
-def _failure(message: str, code: Any) -> Any:
+def _failure(message: str, status: str, as_text: bool) -> Any:
     printable = message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
-    return pb_utils.InferenceResponse(output_tensors=[], error=pb_utils.TritonError(printable, code))
+    if as_text:
+        text = np.array([error_as_text(printable, status)], np.object_)
+        return pb_utils.InferenceResponse(output_tensors=[pb_utils.Tensor("text_output", text)])
+    error = pb_utils.TritonError(printable, getattr(pb_utils.TritonError, status))
+    return pb_utils.InferenceResponse(output_tensors=[], error=error)
 
 
-def error_response(error: Exception) -> Any:
-    status = TRITON_STATUSES.get(type(error), "INTERNAL")
-    return _failure(wording_of(error), getattr(pb_utils.TritonError, status))
+def error_response(error: Exception, as_text: bool) -> Any:
+    return _failure(wording_of(error), _STATUSES.get(type(error), "INTERNAL"), as_text)
 
 
-def cancelled_response() -> Any:
-    return _failure("Request was cancelled", pb_utils.TritonError.CANCELLED)
+def cancelled_response(as_text: bool) -> Any:
+    return _failure("Request was cancelled", "CANCELLED", as_text)

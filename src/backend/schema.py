@@ -27,8 +27,6 @@ INPUTS = {
     "exclude_input_in_output": ("TYPE_BOOL", 1),
     **{f"return_{name}": ("TYPE_BOOL", 1) for name in OPTIONAL_OUTPUTS},
 }
-# Marks the HTTP front's calls. Their streams come in two responses at most; `bls.py` says why.
-FRONT_CORRELATION_ID = int.from_bytes(b"despina")
 
 
 def complete(config: Any) -> Any:

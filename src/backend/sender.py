@@ -31,6 +31,7 @@ def _nothing() -> None:
 @dataclass(eq=False)
 class Reply:
     triton_sender: Any  # None after FINAL: it must not be touched again, and a live one blocks unloading
+    is_for_front: bool = False  # `bls.py` says what that changes, and why
     format: ReplyFormat = field(default_factory=ReplyFormat)
     stop_work: Callable[[], None] = _nothing
     pieces: list[Output] = field(default_factory=list)  # not yet sent
@@ -112,14 +113,14 @@ class Sender:
         is_finished = reply.num_finished == len(reply.choices)
         if is_finished or (reply.pieces and reply.format.stream):
             self._send(reply, data_response(reply.take_pieces(), reply.format), is_final=is_finished)
-            if reply.format.streams_once:
+            if reply.is_for_front:
                 reply.format = replace(reply.format, stream=False)
         if reply.error and not is_finished:
-            self._send(reply, error_response(reply.error), is_final=True)
+            self._send(reply, error_response(reply.error, reply.is_for_front), is_final=True)
 
     def _check_cancelled(self, reply: Reply) -> None:
         if reply.triton_sender.is_cancelled():
-            self._send(reply, cancelled_response(), is_final=True)
+            self._send(reply, cancelled_response(reply.is_for_front), is_final=True)
 
     def _send(self, reply: Reply, response: Any, is_final: bool) -> None:
         triton_sender = reply.triton_sender
@@ -138,4 +139,4 @@ class Sender:
             logger.exception("Sending a response failed")
             if reply.triton_sender is not None:
                 with contextlib.suppress(Exception):
-                    self._send(reply, error_response(error), is_final=True)
+                    self._send(reply, error_response(error, reply.is_for_front), is_final=True)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import triton_python_backend_utils as pb_utils
 
+from despina.backend.bls import is_from_front
 from despina.backend.instance import Instance
 from despina.backend.metrics import open_metrics
 from despina.backend.requests import read_request
@@ -49,7 +50,7 @@ class Service:
 
     def accept(self, request: Any) -> None:
         """Never raises: an exception out of `execute` would fail the other requests of that call."""
-        reply = Reply(request.get_response_sender())
+        reply = Reply(request.get_response_sender(), is_for_front=is_from_front(request))
         listener: Listener = partial(self._sender.put, reply)
         try:
             question, params, reply.format = read_request(request, self._instance.settings)

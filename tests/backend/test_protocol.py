@@ -8,7 +8,8 @@ import pytest
 from tritonclient.grpc import InferRequestedOutput
 from tritonclient.utils import InferenceServerException
 
-from despina.backend.schema import FRONT_CORRELATION_ID, OPTIONAL_OUTPUTS
+from despina.backend import bls
+from despina.backend.schema import OPTIONAL_OUTPUTS
 from tests.support.cases import CASES, SQUARE
 from tests.support.media import SPEECH
 from tests.support.server import EVERY_OUTPUT, Call, assert_responses_match, text_of, wait_for
@@ -98,7 +99,7 @@ def test_a_client_that_chooses_its_outputs_gets_just_those(server, model):
 def test_the_front_models_streams_come_in_two_responses_at_most(server, model):
     inputs = {"text_input": "the", "stream": True, **EVERY_OUTPUT}
     parameters = EIGHT | {"max_tokens": 400, "temperature": "0"}
-    pieces = Call(server.grpc_url, model, inputs, parameters, sequence_id=FRONT_CORRELATION_ID).rest()
+    pieces = Call(server.grpc_url, model, inputs, parameters, sequence_id=bls.CORRELATION_ID).rest()
     assert len(pieces) <= 2 and sum(piece["num_output_tokens"] for piece in pieces) == 400
     assert text_of(pieces) == text_of(server.ask(model, parameters=parameters, **inputs))
 

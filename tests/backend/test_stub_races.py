@@ -50,7 +50,6 @@ def test_a_response_holds_no_tensor_that_triton_would_drop(pb_utils, chosen):
     request = SimpleNamespace(
         tensors=dict.fromkeys(EVERY_OUTPUT, SimpleNamespace(as_numpy=lambda: np.array([True]))),
         parameters=str,
-        correlation_id=int,
         requested_output_names=lambda: set(chosen),
     )
     *_, reply = requests.read_request(request, parse_settings({"model": "any"}))
