@@ -95,11 +95,11 @@ def noise(seconds, rate):
     return buffer.getvalue()
 
 
-def silence(seconds, container, codec, **options):
+def silence(seconds, container, codec, codec_options=None, **options):
     """One packet, over and over: encoding hours would take minutes."""
     buffer = io.BytesIO()
     with av.open(buffer, "w", format=container, options=options) as file:
-        stream = file.add_stream(codec, rate=48000, layout="mono", bit_rate=32000)
+        stream = file.add_stream(codec, rate=48000, layout="mono", bit_rate=32000, options=codec_options)
         frame = av.AudioFrame.from_ndarray(np.zeros((1, 9600), np.int16), "s16", "mono")
         frame.sample_rate = 48000
         sample, size = [*stream.encode(frame), *stream.encode(None)][0], stream.codec_context.frame_size
@@ -130,6 +130,7 @@ def past_each_limit(see, hear):
     for name, clip in (
         ("Ogg", silence(7201, "ogg", "libopus")),
         ("live WebM", silence(7201, "webm", "libopus", live="1")),
+        ("2.5 ms WebM", silence(7201, "webm", "libopus", {"frame_duration": "2.5"}, live="1")),
         ("bare MP3", bare_mp3),
         ("joined MP3s", silence(1, "mp3", "libmp3lame") + bare_mp3),
     ):

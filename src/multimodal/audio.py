@@ -2,6 +2,7 @@
 
 import io
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, groupby
@@ -16,7 +17,9 @@ MAX_SECONDS = 2 * 3600
 
 # FFmpeg also reads playlists and scripts, which name other files. It gets these demuxers and no protocol.
 _OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg,mov,matroska", "protocol_whitelist": "none"}
-_WALKED_FORMATS = ("mp3", "matroska,webm")  # only their packets may tell their length
+_WEBM = "matroska,webm"
+_WEBM_CLUSTER = b"\x1f\x43\xb6\x75"  # starts a few seconds of packets, with their time
+_WALKED_FORMATS = ("mp3", "flac", _WEBM)  # only their packets may tell their length
 _RATES = range(1000, 768_001)
 _HEADER_SLACK = 0.25  # seconds by which a whole file's header may overstate its length
 _TOLD_EXACTLY = 60  # seconds over the limit, past which the rest of a file is not even counted
@@ -116,6 +119,18 @@ def _refuse_early_if_too_long(data: bytes, max_seconds: float) -> None:
         _counted_seconds(container, stream, max_seconds, skips_to_limit=True)
 
 
+def _webm_seconds_from_its_ends(data: bytes) -> float:
+    """With the middle cut out, as even FFmpeg's walk is slow on tiny packets. Zero where that fails."""
+    with suppress(InvalidRequest, StopIteration):
+        with _opened(data) as (container, stream):
+            second = data.find(_WEBM_CLUSTER, next(_timed_packets(container, stream)).pos)
+        last_but_one = data.rfind(_WEBM_CLUSTER, 0, data.rfind(_WEBM_CLUSTER))  # the last may be cut off
+        if 0 < second < last_but_one:
+            with _opened(data[:second] + data[last_but_one:]) as (container, stream):
+                return _counted_seconds(container, stream, max_seconds=sys.maxsize)
+    return 0.0
+
+
 def check_audio(data: bytes, max_seconds: float = MAX_SECONDS) -> float:
     """Refuse an empty, cut-off or over-long file from its header and its packets, without decoding them.
 
@@ -127,6 +142,8 @@ def check_audio(data: bytes, max_seconds: float = MAX_SECONDS) -> float:
         if container.format.name == "ogg" and stream.duration:  # its last timestamp spares the counting
             span = (stream.duration - max(stream.start_time or 0, 0)) * stream.time_base
             _check_length(float(span), max_seconds, _HEADER_SLACK)
+        if container.format.name == _WEBM:
+            _check_length(_webm_seconds_from_its_ends(data), max_seconds, _HEADER_SLACK)
         if container.format.name in _WALKED_FORMATS:
             _refuse_early_if_too_long(data, max_seconds)
         seconds = _counted_seconds(container, stream, max_seconds)

@@ -133,15 +133,44 @@ def test_a_file_that_states_no_length_is_not_counted_far_past_the_limit():
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [(("mp3", "libmp3lame", 44100), {"write_xing": "0"}), (("webm", "libopus", 48000), {"live": "1"})],
+    [
+        (("mp3", "libmp3lame", 44100), {"write_xing": "0"}),
+        (("webm", "libopus", 48000), {"live": "1", "cluster_time_limit": "500"}),
+        (("flac", "flac", 16000), {}),
+    ],
 )
 def test_a_file_that_states_no_length_is_refused_without_reading_each_packet(kind, options, monkeypatch):
     data, read, packets = encoded(np.zeros(31 * RATE), *kind, **options), [], audio._timed_packets
+    if data.startswith(b"fLaC"):
+        data = data[:22] + bytes(4) + data[26:]  # the count of samples, as a pipe leaves it
     monkeypatch.setattr(audio, "_timed_packets", lambda *both: (read.append(1) or p for p in packets(*both)))
     with pytest.raises(InvalidRequest, match=r"lasts 31\.0\d s, over the limit of 30 s"):
         check_audio(data, 30)
     assert len(read) < 100
     assert check_audio(data, 31) == check_audio(data, 7200) == 0
+
+
+def test_a_live_webm_is_refused_from_its_ends_wherever_it_is_cut(monkeypatch):
+    rng = np.random.default_rng(0)
+    data = encoded(rng.normal(0, 0.1, 40 * RATE), *FORMATS["WebM"], live="1", cluster_time_limit="1000")
+    last_cluster = data.rfind(audio._WEBM_CLUSTER)
+    monkeypatch.setattr(audio, "_refuse_early_if_too_long", None)
+    for end in [*rng.integers(len(data) // 2, len(data), 20), *range(last_cluster, last_cluster + 20)]:
+        with audio._opened(data[:end]) as (container, stream):
+            seconds = audio._counted_seconds(container, stream, 7200)
+        with pytest.raises(InvalidRequest, match=f"lasts {seconds:.2f} s, over the limit of 10 s"):
+            check_audio(data[:end], 10)
+
+
+def test_sound_that_looks_like_a_webm_cluster_is_not_refused():
+    rng = np.random.default_rng(0)
+    pcm = bytearray(rng.bytes(2 * 8 * RATE))
+    for at in rng.integers(0, len(pcm) - 4, 200):
+        pcm[at : at + 4] = audio._WEBM_CLUSTER
+    samples = np.frombuffer(pcm, "<i2") / 32768
+    data = encoded(samples, "matroska", "pcm_s16le", live="1")
+    assert data.count(audio._WEBM_CLUSTER) > 150
+    np.testing.assert_array_equal(decode_audio(data, RATE, 8), samples)
 
 
 def test_one_sample_too_many_is_refused_and_never_dropped():
