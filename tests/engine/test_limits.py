@@ -103,6 +103,6 @@ def test_input_past_each_default_limit_costs_under_a_cpu_second_and_fits_a_memor
     models = ["--vision-model", tiny("idefics3"), "--speech-model", tiny("whisper")]
     command = [sys.executable, ROOT / "benchmarks/input_costs.py", "refusals", *models]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert (finished.returncode, finished.stdout.count(" MiB \n")) == (0, 18), (
+    assert (finished.returncode, finished.stdout.count(" MiB \n")) == (0, 19), (
         finished.stdout + finished.stderr
     )
