@@ -20,7 +20,7 @@ from tritonclient.utils import InferenceServerException
 from tests.support.checkpoints import save_checkpoint
 from tests.support.media import image_part, picture, turn
 from tests.support.metrics import parameter, read_metrics
-from tests.support.server import Server, add_model, is_gone, text_of, wait_for
+from tests.support.server import Server, add_model, is_gone, readings, text_of, wait_for
 
 MODEL = "soaked"
 SETTINGS = {"dtype": "float32", "num_gpu_blocks_override": 200, "max_num_seqs": 48}
@@ -83,7 +83,8 @@ class Soak:
         if number in [int(share * self.num_requests) for share in KILLS_AT]:
             self.kill_engine()
         if number >= self.num_requests // 2 and number % max(1, self.num_requests // 100) == 0:
-            self.memory.append(sum(process.memory_info().rss for process in self.server.processes()))
+            sizes = readings(self.server.processes(), lambda process: process.memory_info().rss)
+            self.memory.append(sum(sizes.values()))
         rng, start = random.Random(number), time.monotonic()
         kind, index = rng.choices(["good", "bad", "cancelled"], [8, 1, 1])[0], rng.randrange(len(self.good))
         request, cause = rng.choice(BAD) if kind == "bad" else (self.good[index], None)

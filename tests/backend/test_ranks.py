@@ -15,15 +15,14 @@ from tests.support.cases import CASES
 from tests.support.harness import SMALL
 from tests.support.media import ROOT
 from tests.support.oracle import Case
-from tests.support.server import add_model, assert_responses_match, free_ports, is_gone, wait_for
+from tests.support.server import add_model, assert_responses_match, free_ports, is_gone, running, wait_for
 
 TWO_RANKS = SMALL | {"tensor_parallel_size": 2, "max_num_batched_tokens": 29}
 LONG = {"max_tokens": 900, "n": 128, "ignore_eos": True}
 
 
 def ranks_under(process_id):
-    children = psutil.Process(process_id).children(recursive=True)
-    return [child for child in children if not is_gone(child) and "despina.engine.rank" in child.cmdline()]
+    return running("despina.engine.rank", psutil.Process(process_id).children(recursive=True))
 
 
 def check(server, model, cases, oracle, **sampling):

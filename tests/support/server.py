@@ -10,7 +10,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -48,6 +48,21 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def readings(processes, read):
+    """Of those that still live: one may die between being listed and being read."""
+    found = {}
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found[process] = read(process)
+    return found
+
+
+def running(module, processes):
+    return [
+        process for process, words in readings(processes, psutil.Process.cmdline).items() if module in words
+    ]
 
 
 def add_model(repository, name, settings, backend="despina", config="", source=MODEL_PY):
@@ -161,7 +176,7 @@ class Server:
         return [triton, *(child for child in triton.children(recursive=True) if not is_gone(child))]
 
     def engine_processes(self):
-        return {child for child in self.processes()[1:] if "despina.engine.worker" in child.cmdline()}
+        return set(running("despina.engine.worker", self.processes()))
 
     def load(self, name, model, settings=SMALL, **options):
         add_model(self.repository, name, {"model": os.fspath(model), **settings}, **options)
