@@ -2,7 +2,6 @@
 
 import io
 import struct
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, groupby
@@ -121,14 +120,17 @@ def _refuse_early_if_too_long(data: bytes, max_seconds: float) -> None:
 
 def _webm_seconds_from_its_ends(data: bytes) -> float:
     """With the middle cut out, as even FFmpeg's walk is slow on tiny packets. Zero where that fails."""
+    seconds = 0.0
     with suppress(InvalidRequest, StopIteration):
         with _opened(data) as (container, stream):
-            second = data.find(_WEBM_CLUSTER, next(_timed_packets(container, stream)).pos)
+            first = next(_timed_packets(container, stream))
+        header_end = data.rfind(_WEBM_CLUSTER, 0, first.pos)
         last_but_one = data.rfind(_WEBM_CLUSTER, 0, data.rfind(_WEBM_CLUSTER))  # the last may be cut off
-        if 0 < second < last_but_one:
-            with _opened(data[:second] + data[last_but_one:]) as (container, stream):
-                return _counted_seconds(container, stream, max_seconds=sys.maxsize)
-    return 0.0
+        if 0 < header_end < last_but_one:
+            with _opened(data[:header_end] + data[last_but_one:]) as (container, stream):
+                for packet in _timed_packets(container, stream):
+                    seconds = float((packet.pts + (packet.duration or 0) - first.pts) * stream.time_base)
+    return seconds
 
 
 def check_audio(data: bytes, max_seconds: float = MAX_SECONDS) -> float:

@@ -132,17 +132,19 @@ def test_a_file_that_states_no_length_is_not_counted_far_past_the_limit():
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"),
+    ("kind", "options", "edit"),
     [
-        (("mp3", "libmp3lame", 44100), {"write_xing": "0"}),
-        (("webm", "libopus", 48000), {"live": "1", "cluster_time_limit": "500"}),
-        (("flac", "flac", 16000), {}),
+        (("mp3", "libmp3lame", 44100), {"write_xing": "0"}, bytes),
+        (("webm", "libopus", 48000), {"live": "1"}, bytes),
+        (("webm", "libopus", 48000), {"live": "1"}, lambda data: data + 2 * audio._WEBM_CLUSTER),
+        (("flac", "flac", 16000), {}, lambda data: data[:22] + bytes(4) + data[26:]),
     ],
+    ids=["MP3", "WebM", "WebM with a junk end", "FLAC with no count of samples"],
 )
-def test_a_file_that_states_no_length_is_refused_without_reading_each_packet(kind, options, monkeypatch):
-    data, read, packets = encoded(np.zeros(31 * RATE), *kind, **options), [], audio._timed_packets
-    if data.startswith(b"fLaC"):
-        data = data[:22] + bytes(4) + data[26:]  # the count of samples, as a pipe leaves it
+def test_a_file_that_states_no_length_is_refused_without_reading_each_packet(
+    kind, options, edit, monkeypatch
+):
+    data, read, packets = edit(encoded(np.zeros(31 * RATE), *kind, **options)), [], audio._timed_packets
     monkeypatch.setattr(audio, "_timed_packets", lambda *both: (read.append(1) or p for p in packets(*both)))
     with pytest.raises(InvalidRequest, match=r"lasts 31\.0\d s, over the limit of 30 s"):
         check_audio(data, 30)
