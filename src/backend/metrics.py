@@ -120,6 +120,7 @@ class Metrics:
             "despina:num_requests_running": stats.num_running,
             "despina:num_requests_waiting": max(stats.num_waiting, len(front.room)),
             "despina:kv_cache_usage_ratio": stats.kv_usage / self._num_instances,
+            "despina:slow_fallbacks": stats.num_fallbacks,
         }
 
     def _move_to(self, totals: dict[str, float]) -> None:

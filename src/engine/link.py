@@ -45,13 +45,12 @@ class ThreadLink:
         from despina.engine.loop_server import LoopServer  # a front with a child process needs no runner
 
         self._outbox: SimpleQueue[FromLoop] = SimpleQueue()
-        server = LoopServer(self._outbox.put)
-        self._inbox = server.inbox
+        self._server = server = LoopServer(self._outbox.put)
         self._thread = threading.Thread(target=server.serve, name="despina-loop", daemon=True)
         self._thread.start()
 
     def send(self, message: ToLoop) -> None:
-        self._inbox.put(message)
+        self._server.receive(message)
 
     def receive(self) -> FromLoop:
         return self._outbox.get()
@@ -60,7 +59,7 @@ class ThreadLink:
         return not self._outbox.empty()
 
     def close(self) -> None:
-        self._inbox.put(Stop())
+        self._server.receive(Stop())
         self._thread.join()
 
 

@@ -38,6 +38,12 @@ class LoopServer:
         self._send, self._cores = send, cores
         self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}
 
+    def receive(self, message: ToLoop) -> None:
+        """Queue `message` for the loop. The calling thread stages a request's pixels, so no step has to."""
+        if isinstance(message, Request) and message.prompt.all_media and (loop := self.loop):
+            message = replace(message, prompt=message.prompt.with_media(loop.runner.encoder_cache.stage))
+        self.inbox.put(message)
+
     def serve(self) -> None:
         cause = "the engine was closed"
         try:

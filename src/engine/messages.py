@@ -32,7 +32,7 @@ class Ready(NamedTuple):
 
 
 class Stats(NamedTuple):
-    """Sent at a steady pace, so it is also the sign of life. All but the first three count from the load."""
+    """Sent at a steady pace, so it is also the sign of life. The counts run from the load."""
 
     num_running: int = 0
     num_waiting: int = 0
@@ -41,6 +41,7 @@ class Stats(NamedTuple):
     num_preemptions: int = 0
     num_encoder_hits: int = 0
     encoder_seconds: float = 0.0
+    num_fallbacks: int = 0
 
 
 class Log(NamedTuple):

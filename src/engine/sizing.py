@@ -11,7 +11,7 @@ from despina.engine.models.media_family import MediaFamily
 from despina.engine.models.sharding import Shard, check_divisible
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.runner.kv_pool import bytes_per_block, cross_block_size
-from despina.engine.runner.memory import GpuProfile
+from despina.engine.runner.memory import MAX_CONTEXT_BYTES, GpuProfile
 from despina.engine.runner.weights import build_model
 from despina.engine.settings import Settings
 
@@ -60,7 +60,7 @@ class Sizing:
         )
 
     def num_blocks(self, gpu_bytes: int, utilization: float) -> int:
-        profile = GpuProfile(gpu_bytes, gpu_bytes, self.rank_weights, self.activations)
+        profile = GpuProfile(gpu_bytes, gpu_bytes, self.rank_weights, self.activations, MAX_CONTEXT_BYTES)
         return max(
             0, profile.pool_bytes(utilization, self.has_encoder) // (self.rank_kv_per_token * self.block_size)
         )

@@ -13,7 +13,7 @@ from despina.engine.models.family import Family
 from despina.engine.models.sharding import check_divisible
 from despina.engine.parallel.group import host_group
 from despina.engine.parallel.rank_runner import send_plan
-from despina.engine.runner.device import open_device
+from despina.engine.runner.device import open_device, unusable_gpu
 from despina.engine.runner.runner import Runner
 from despina.engine.settings import Settings
 
@@ -25,6 +25,7 @@ class StepLoop:
     context_length: int  # the longest request, prompt and output, that the model and the pool both hold
     overlaps: bool = False  # plan a step while the one before runs; a step's output then comes one call late
     max_step_seconds: float = math.inf
+    num_fallbacks: int = 0  # slow paths that serve in place of fast ones
     _under_way: StepPlan = field(default_factory=StepPlan)
 
     @property
@@ -51,7 +52,17 @@ class StepLoop:
             scheduler.counts.num_preemptions,
             encoder_cache.num_hits,
             encoder_cache.seconds,
+            self.num_fallbacks,
         )
+
+
+def _count_fallbacks(runner: Runner, settings: Settings, device_name: str) -> int:
+    """Count the slow paths in use: the CPU for a GPU, PyTorch's ops for kernels, eager steps for graphs."""
+    model, is_alone = runner.model, runner.model.shard.num_ranks == 1
+    has_kernels = model.ops.capturable or model.ops.record is not None
+    wants_graphs = has_kernels and not settings.enforce_eager and (is_alone or model.device.type == "cuda")
+    lacks_gpu = device_name == "auto" and unusable_gpu() is not None
+    return lacks_gpu + (not has_kernels) + (wants_graphs and runner.graphs is None)
 
 
 def load_step_loop(
@@ -68,4 +79,7 @@ def load_step_loop(
         host_group(settings, folders, device, on_rank_loss)
     runner, limits = load_runner(family, settings, device, folders, num_instances)
     max_step_seconds = settings.step_seconds(device.type)
-    return StepLoop(Scheduler(limits), runner, runner.context_length, device.type == "cuda", max_step_seconds)
+    scheduler = Scheduler(limits, runner.encoder_cache.cost)
+    num_fallbacks = _count_fallbacks(runner, settings, device_name)
+    overlaps = device.type == "cuda"
+    return StepLoop(scheduler, runner, runner.context_length, overlaps, max_step_seconds, num_fallbacks)

@@ -32,7 +32,7 @@ class _Forwarder(logging.Handler):
 def _listen(channel: Channel, server: "LoopServer") -> None:
     try:
         while True:
-            server.inbox.put(channel.receive())
+            server.receive(channel.receive())
     finally:
         os._exit(0)  # the parent has closed its end, or died; the loop may be deep in a step
 

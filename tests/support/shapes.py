@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from despina.engine.ops.interface import NormStyle
-from despina.engine.ops.probes import OpShapes
+from despina.engine.ops.interface import NormStyle, OpShapes
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 _PLAIN = OpShapes(

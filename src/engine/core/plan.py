@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from despina.engine.core.request import RankedToken, Request
+from despina.engine.core.request import MediaItem, RankedToken, Request
 from despina.errors import DespinaError
 
 
@@ -32,6 +32,9 @@ class StepPlan:
     admissions: list[Admission] = field(default_factory=list)
     new_blocks: list[tuple[int, int]] = field(default_factory=list)  # (seat, block id)
     chunks: list[Chunk] = field(default_factory=list)
+    # Media that the next prompt chunk waits for, and how much work to spend on them now, in tokens.
+    encode_ahead: list[MediaItem] = field(default_factory=list)
+    encoder_budget: float = 0
 
 
 @dataclass(slots=True)

@@ -26,6 +26,11 @@ class MediaItem:
     def num_bytes(self) -> int:
         return sum(array.nbytes for array in self.inputs.values())
 
+    def overlaps(self, start: int, end: int) -> bool:
+        """Whether any of its embeddings stands at a position from `start` up to `end`."""
+        first, last = self.positions.searchsorted([start, end])
+        return bool(first < last)
+
 
 class CrossView(NamedTuple):
     """The cross keys that tokens see, from `position` on and up to the next view."""

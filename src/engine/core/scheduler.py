@@ -3,16 +3,21 @@
 Admission stops at the first prompt that a step cannot finish. So only the newest running request is ever
 part-way through its prompt, and all the others decode, one token each, ahead of it.
 
+While requests decode, a step's other work is bounded, so that their tokens keep coming: prompts get smaller
+chunks, and a large image is encoded over several steps before its chunk is scheduled.
+
 A step may be planned while the one before still runs. A request that turns out to have stopped then takes
 part in one more step, whose result is dropped.
 """
 
+import math
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from despina.engine.core.block_pool import BlockPool
 from despina.engine.core.plan import Admission, StepPlan, StepResult
-from despina.engine.core.request import Prompt, Request, StepOutput
+from despina.engine.core.request import MediaItem, Prompt, Request, StepOutput
 from despina.engine.core.sequence import Sequence
 
 
@@ -26,6 +31,8 @@ class SchedulerLimits:
     chunked_prefill: bool = True
     cross_block_size: int = 1  # cross keys in a block
     num_adapter_slots: int = 0
+    # The most prompt tokens in a step that also has decodes. Encoder work counts, as tokens of equal cost.
+    prefill_budget: float = math.inf
 
     def num_cross_blocks(self, prompt: Prompt) -> int:
         return -(-prompt.num_cross_keys // self.cross_block_size)
@@ -41,11 +48,23 @@ class SchedulerCounts:
     num_cached_tokens: int = 0
 
 
+@dataclass(slots=True)
+class _Budget:
+    """What is left for the prompts of the step being planned."""
+
+    tokens: int
+    work: float  # of `prefill_budget`
+    is_first: bool = True  # no prompt has been planned yet
+
+
 class Scheduler:
     """Each request must fit the pool alone. The oldest can then always go on, and none starves."""
 
-    def __init__(self, limits: SchedulerLimits) -> None:
-        self.limits = limits
+    def __init__(
+        self, limits: SchedulerLimits, encoder_cost: Callable[[MediaItem], float] = lambda _: 0
+    ) -> None:
+        """`encoder_cost` gives the work that an item's embeddings still need, in tokens."""
+        self.limits, self._encoder_cost = limits, encoder_cost
         self.pool = BlockPool(limits.num_blocks)
         self.counts = SchedulerCounts()
         self._sequences: dict[int, Sequence] = {}  # by request id
@@ -53,6 +72,8 @@ class Scheduler:
         self._running: dict[int, Sequence] = {}  # by seat, oldest first
         self._free_seats = list(reversed(range(limits.num_seats)))
         self._plan = StepPlan()  # the next one; seats are also vacated between steps
+        # By plan number: the keys of the prompt blocks that are being computed, and for whom.
+        self._computing: dict[int, dict[bytes, Sequence]] = {}
 
     @property
     def has_work(self) -> bool:
@@ -81,39 +102,34 @@ class Scheduler:
 
     def schedule(self) -> StepPlan:
         """Plan a step. At most one earlier plan may still await its `update`."""
-        budget, block_size, chunks = self.limits.token_budget, self.limits.block_size, self._plan.chunks
-        may_stretch = True
-        for sequence in list(self._running.values()):
-            if sequence.seat < 0:  # preempted just now, as are all after it
-                break
-            start = sequence.num_planned
-            if start < len(sequence.token_ids) - 1:
-                end = self._chunk_end(sequence, start, budget, may_stretch)
-                budget = self._plan_prefill(sequence, end, budget)
-                may_stretch = False
-            elif start + 1 < sequence.max_length:  # else its last token is under way
-                if start == len(sequence.block_ids) * block_size and not self._grow(sequence):
-                    break
-                sequence.num_planned = start + 1
-                chunks.append((sequence.seat, start, start + 1))
-                budget -= 1
-        while self._waiting and self._free_seats and budget > 0:
+        limits, chunks = self.limits, self._plan.chunks
+        unfinished = self._plan_decodes()
+        budget = _Budget(limits.token_budget - len(chunks), limits.prefill_budget if chunks else math.inf)
+        if unfinished:
+            self._plan_prefill(
+                unfinished, self._next_chunk(unfinished, unfinished.num_planned, budget), budget
+            )
+        while self._waiting and self._free_seats and budget.tokens > 0 and budget.work >= 1:
             sequence = next(iter(self._waiting))
             if not self._has_slot_for(sequence.request.adapter):
                 break
-            cached = self._cached_prefix(sequence)
-            end = self._chunk_end(sequence, len(cached) * self.limits.block_size, budget, may_stretch)
-            if end == len(cached) * self.limits.block_size or not self._admit(sequence, cached):
+            if (cached := self._cached_prefix(sequence)) is None:
                 break
-            # Cross keys cost an encoder run, so they count against further admissions.
-            budget = self._plan_prefill(sequence, end, budget) - sequence.request.prompt.num_cross_keys
-            may_stretch = False
+            start = len(cached) * limits.block_size
+            if (end := self._next_chunk(sequence, start, budget)) == start or not self._admit(
+                sequence, cached
+            ):
+                break
+            self._plan_prefill(sequence, end, budget)
+            budget.tokens -= sequence.request.prompt.num_cross_keys  # they cost a projection in each layer
         plan, self._plan = self._plan, StepPlan(self._plan.number + 1)
         return plan
 
     def update(self, plan: StepPlan, result: StepResult) -> StepOutput:
         output, block_size, running = StepOutput([], {}), self.limits.block_size, self._running
         token_ids, logprobs, embeddings = result.token_ids, result.logprobs, result.embeddings
+        if plan.chunks:
+            self._computing.pop(plan.number, None)
         for seat, error in result.failures.items():
             if (sequence := running.get(seat)) and sequence.first_step <= plan.number:
                 output.failures[sequence.request_id] = error
@@ -133,6 +149,41 @@ class Scheduler:
                     self.remove(sequence.request_id)
         return output
 
+    def _plan_decodes(self) -> Sequence | None:
+        """Give each running request its next token. Returns the one that is still in its prompt, if any."""
+        block_size, chunks = self.limits.block_size, self._plan.chunks
+        for sequence in list(self._running.values()):
+            if sequence.seat < 0:  # preempted just now, as are all after it
+                break
+            start = sequence.num_planned
+            if start < len(sequence.token_ids) - 1:
+                return sequence
+            if start + 1 < sequence.max_length:  # else its last token is under way
+                if start == len(sequence.block_ids) * block_size and not self._grow(sequence):
+                    break
+                sequence.num_planned = start + 1
+                chunks.append((sequence.seat, start, start + 1))
+        return None
+
+    def _next_chunk(self, sequence: Sequence, start: int, budget: _Budget) -> int:
+        """Find where the next chunk ends, and charge for its media. It is empty if it has to wait."""
+        end = self._chunk_end(sequence, start, int(min(budget.tokens, budget.work)), budget.is_first)
+        prompt, costs = sequence.request.prompt, {}
+        needed = [item for item in prompt.media if item.overlaps(start, end)]
+        needed += prompt.cross.media if prompt.cross and sequence.seat < 0 else []
+        for item in needed if budget.work < math.inf else ():
+            if item.key not in sequence.encoded_keys and (cost := self._encoder_cost(item)):
+                costs[item.key] = cost
+            else:  # for good, or media that the encoder cache cannot hold together would never all be ready
+                sequence.encoded_keys.add(item.key)
+        if costs and sum(costs.values()) + end - start > budget.work:
+            if budget.is_first:
+                self._plan.encode_ahead = [item for item in needed if item.key in costs]
+                self._plan.encoder_budget = budget.work
+            return start
+        budget.work -= sum(costs.values())
+        return end
+
     def _chunk_end(self, sequence: Sequence, start: int, budget: int, may_stretch: bool) -> int:
         """Where the next chunk ends: never inside a span that has to be computed at once."""
         num_tokens = len(sequence.token_ids)
@@ -146,11 +197,18 @@ class Scheduler:
                 return span_end if may_stretch else start
         return end
 
-    def _plan_prefill(self, sequence: Sequence, end: int, budget: int) -> int:
-        """Returns the budget that is left for later prompts."""
+    def _plan_prefill(self, sequence: Sequence, end: int, budget: _Budget) -> None:
         start, sequence.num_planned = sequence.num_planned, end
+        budget.tokens = budget.tokens - (end - start) if end == len(sequence.token_ids) else 0
+        budget.work, budget.is_first = budget.work - (end - start), False
+        if start == end:
+            return
         self._plan.chunks.append((sequence.seat, start, end))
-        return budget - (end - start) if end == len(sequence.token_ids) else 0
+        if self._shares_blocks(sequence):
+            keys = sequence.block_keys.of_full_blocks(sequence.token_ids, end)[
+                start // self.limits.block_size :
+            ]
+            self._computing.setdefault(self._plan.number, {}).update(dict.fromkeys(keys, sequence))
 
     def _has_slot_for(self, adapter: int) -> bool:
         if not adapter:
@@ -161,12 +219,17 @@ class Scheduler:
     def _shares_blocks(self, sequence: Sequence) -> bool:
         return self.limits.prefix_caching or bool(sequence.request.cache_salt)
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+    def _cached_prefix(self, sequence: Sequence) -> list[int] | None:
+        """Find the blocks that it can reuse. None if it should wait for a step that computes more of them."""
         if not self._shares_blocks(sequence):
             return []
         # The last token is always computed: its logits are not cached.
         keys = sequence.block_keys.of_full_blocks(sequence.token_ids, len(sequence.token_ids) - 1)
-        return self.pool.find_prefix(keys)
+        cached = self.pool.find_prefix(keys)
+        for computing in self._computing.values() if len(cached) < len(keys) else ():
+            if (owner := computing.get(keys[len(cached)])) and owner.seat >= 0:
+                return None
+        return cached
 
     def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
         """Seat the first waiting request, with blocks for all its tokens: a prefill never runs dry."""

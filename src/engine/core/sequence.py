@@ -12,6 +12,7 @@ class Sequence:
         "block_ids",
         "block_keys",
         "cross_block_ids",
+        "encoded_keys",
         "first_step",
         "max_length",
         "num_planned",
@@ -29,6 +30,7 @@ class Sequence:
         self.num_prompt_tokens = len(self.token_ids)
         self.max_length = self.num_prompt_tokens + request.max_tokens
         self.block_keys = BlockKeys(request, block_size)
+        self.encoded_keys: set[bytes] = set()  # of the media that it no longer waits for
         # These hold while it runs.
         self.seat = -1
         self.block_ids: list[int] = []

@@ -62,7 +62,7 @@ class EncoderDecoderLayer(DecoderLayer):
         self.cross_attn_layernorm = Norm(spec.hidden_size, spec, ops)
         self.cross_attn = CrossAttention(spec, ops, head_norms=False)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: StepInputs, kv: LayerKV
     ) -> tuple[Tensor, Tensor | None]:
         x, residual = self.input_layernorm(x, residual)

@@ -74,6 +74,6 @@ class Decoder(nn.Module):
         return (self.lm_head or self.embed_tokens)(self.head_input(hidden))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.head(hidden).float()
-        cap = self.spec.logit_soft_cap
-        return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
+        """In the model's dtype, or in float32 if they are soft-capped."""
+        logits, cap = self.head(hidden), self.spec.logit_soft_cap
+        return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)

@@ -5,27 +5,32 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
+from despina.engine.models.layers import Linear
 from despina.engine.models.media_family import Options, ProcessedMedia, VisionFamily
 from despina.engine.models.persimmon import DECODER_RENAMES, persimmon_spec, restore_rope_theta, split_qkv
+from despina.engine.models.pixels import RAW_PIXELS
 from despina.engine.models.spec import DecoderSpec
+from despina.engine.models.tower import Encoder, Inputs, Layers, TowerLayout
+from despina.engine.ops.interface import Ops
 from despina.engine.tokenizer import Tokenizer
 
 _START_OF_ANSWER = "<0x04>"
 
 
-class _Encoder(nn.Module):
-    stacks = True
-
+class _Encoder(Encoder):
     def __init__(self, config: Any) -> None:
-        super().__init__()
-        self.vision_embed_tokens = nn.Linear(
-            config.patch_size**2 * config.num_channels, config.text_config.hidden_size
-        )
+        super().__init__(None)
+        patch_size = config.patch_size**2 * config.num_channels
+        self.vision_embed_tokens = Linear(patch_size, config.text_config.hidden_size, bias=True)
 
-    def forward(self, patches: Tensor) -> Tensor:
-        return self.vision_embed_tokens(patches)
+    def layout(self, inputs: Inputs) -> TowerLayout:
+        return TowerLayout(np.array([len(one["pixel_values"]) for one in inputs]))
+
+    def forward(self, attention: None, pixel_values: Tensor) -> Layers:
+        yield from ()  # it has no layers to pause after
+        return self.vision_embed_tokens(pixel_values.mT.flatten(1))  # its weights have the channels last
 
 
 class Fuyu(VisionFamily):
@@ -54,16 +59,20 @@ class Fuyu(VisionFamily):
         return first + [token for part in others for token in (self.processor.image_token_id, *part)]
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
-        output = self.processor(text="", images=[image], return_tensors="pt")
+        output = self.processor(text="", images=[image], return_tensors="pt", **RAW_PIXELS)
         token_ids = output["input_ids"][0].numpy()
         offsets = np.flatnonzero(token_ids == self.processor.image_token_id)
         patches = output["pixel_values" if "pixel_values" in output else "image_patches"].flatten(0, -2)
+        inputs = self.pixel_inputs(patches.unflatten(1, (-1, 3)).mT)
         # The image's own tokens end with the last row's newline and <s>.
-        return ProcessedMedia(token_ids[: offsets[-1] + 3].tolist(), offsets, {"patches": patches.numpy()})
+        return ProcessedMedia(token_ids[: offsets[-1] + 3].tolist(), offsets, inputs)
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
         size = self.processor.image_processor.size
         return self.process(Image.new("RGB", (size["width"], size["height"])), {})
 
-    def build_encoder(self) -> nn.Module:
+    def tower_spec(self) -> None:
+        return None
+
+    def build_encoder(self, ops: Ops) -> Encoder:
         return _Encoder(self.config)

@@ -34,6 +34,7 @@ def gemma_spec(config: Any) -> DecoderSpec:
         spec,
         activation=activation_named(config.hidden_activation),
         output_norms=True,
+        overflows_float16=True,
         attention_scale=config.query_pre_attn_scalar**-0.5,
         attention_soft_cap=config.attn_logit_softcapping,
         logit_soft_cap=config.final_logit_softcapping,

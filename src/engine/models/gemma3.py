@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch import nn
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 
 from despina.engine.core.request import Prompt, Span
 from despina.engine.models.family import Family
-from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
-from despina.engine.models.projected_tower import ProjectedTower
+from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia
+from despina.engine.models.pixels import RAW_PIXELS
 from despina.engine.models.rotary import Rotary
+from despina.engine.models.siglip import SiglipEncoder, SiglipFamily
 from despina.engine.models.spec import DecoderSpec, activation_named, shared_fields, sliding_layers
-from despina.engine.ops.interface import NormStyle
+from despina.engine.ops.interface import NormStyle, Ops
 from despina.engine.tokenizer import Tokenizer
 from despina.errors import LoadError
 
@@ -32,6 +32,7 @@ def _spec(config: Any) -> DecoderSpec:
         output_bias=config.attention_bias,
         head_norms=True,
         output_norms=True,
+        overflows_float16=True,
         attention_scale=config.query_pre_attn_scalar**-0.5,
         window=config.sliding_window,
         windowed_layers=sliding_layers(config),
@@ -44,7 +45,7 @@ class Gemma3Text(Family):
         return replace(_spec(self.config), logit_soft_cap=self.config.final_logit_softcapping)
 
 
-class Gemma3(VisionFamily):
+class Gemma3(SiglipFamily):
     def decoder_spec(self) -> DecoderSpec:
         spec, image_tokens = _spec(self.config.text_config), self.config.mm_tokens_per_image
         # transformers lets the window cut into an image, and a two-way span is never cut.
@@ -61,11 +62,13 @@ class Gemma3(VisionFamily):
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
         config, count = self.config, self.config.mm_tokens_per_image
-        output = self.processor.image_processor(image, do_pan_and_scan=False, return_tensors="pt")
+        output = self.processor.image_processor(
+            image, do_pan_and_scan=False, return_tensors="pt", **RAW_PIXELS
+        )
         return ProcessedMedia(
             [config.boi_token_id, *[config.image_token_id] * count, config.eoi_token_id],
             np.arange(1, count + 1),
-            {"pixel_values": output["pixel_values"].numpy()},
+            self.pixel_inputs(output["pixel_values"]),
         )
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
@@ -73,5 +76,5 @@ class Gemma3(VisionFamily):
         spans = [Span(int(item.positions[0]), int(item.positions[-1]) + 1) for item in prompt.media]
         return replace(prompt, two_way_spans=spans)
 
-    def build_encoder(self) -> nn.Module:
-        return ProjectedTower(self.config, Gemma3MultiModalProjector(self.config))
+    def build_encoder(self, ops: Ops) -> SiglipEncoder:
+        return SiglipEncoder(self.config.vision_config, ops, Gemma3MultiModalProjector(self.config))

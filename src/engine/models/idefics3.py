@@ -1,51 +1,25 @@
 """Idefics3 and SmolVLM: a Llama decoder, and an image cut into square tiles."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import torch
 from PIL import Image
-from torch import Tensor, nn
-from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
-from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolVLMVisionTransformer
+from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
 
 from despina.engine.models.llama import llama_spec
 from despina.engine.models.media_family import LongestEdge, Options, ProcessedMedia, VisionFamily
+from despina.engine.models.siglip import VIT_RENAMES, SiglipEncoder, vit_spec
 from despina.engine.models.spec import DecoderSpec
-
-_TOWERS = {
-    "idefics3": (Idefics3VisionTransformer, Idefics3Connector),
-    "smolvlm": (SmolVLMVisionTransformer, SmolVLMConnector),
-}
-
-
-def _in_order(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
-    """A full tile's patch positions. transformers 5.17 derives them in 16 bits, and misplaces many."""
-    (position_ids,) = arguments
-    return torch.arange(position_ids.shape[1], device=position_ids.device).expand_as(position_ids)
-
-
-class _Encoder(nn.Module):
-    stacks = True
-
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        tower, connector = _TOWERS[config.model_type]
-        self.vision_model = tower(config.vision_config)
-        self.connector = connector(config)
-        self.vision_model.embeddings.position_embedding.register_forward_pre_hook(_in_order)
-
-    def forward(self, pixel_values: Tensor) -> Tensor:
-        # [images, tiles, 3, side, side]. Each tile is resized to the full square, so no pixel needs a mask.
-        features = self.vision_model(pixel_values=pixel_values.flatten(0, 1)).last_hidden_state
-        return self.connector(features).flatten(0, 1)
+from despina.engine.ops.interface import Ops
 
 
 class Idefics3(VisionFamily):
     weight_renames = (
         (r"^model\.text_model\.", "decoder."),
         (r"^lm_head\.", "decoder.lm_head."),
+        (r"^model\.connector\.", "encoder.multi_modal_projector."),
         (r"^model\.", "encoder."),
+        *VIT_RENAMES,
     )
     processor_options: ClassVar = {"size": LongestEdge, "do_image_splitting": bool}
 
@@ -63,5 +37,9 @@ class Idefics3(VisionFamily):
             Image.new("RGB", (edge, edge)), {"size": {"longest_edge": edge}, "do_image_splitting": True}
         )
 
-    def build_encoder(self) -> nn.Module:
-        return _Encoder(self.config)
+    def tower_spec(self) -> DecoderSpec:
+        return vit_spec(self.config.vision_config)
+
+    def build_encoder(self, ops: Ops) -> SiglipEncoder:
+        """Each tile is resized to the full square, so the tower is SigLIP's, with no mask."""
+        return SiglipEncoder(self.config.vision_config, ops, Idefics3Connector(self.config))

@@ -13,15 +13,21 @@ from despina.engine.ops.interface import AttentionBatch, Ops, PagedKV, Product
 
 
 @dataclass
-class StepInputs:
+class AttentionInputs:
+    """What self-attention needs to know of a batch, in the decoder or in a tower."""
+
+    slots: Tensor  # int32 [tokens]: where each token's KV goes
+    attention: AttentionBatch
+    windowed_attention: AttentionBatch
+
+
+@dataclass
+class StepInputs(AttentionInputs):
     """The tokens of all the sequences in a step, end to end. Tensors are int32 [tokens]."""
 
     token_ids: Tensor
     positions: Tensor
     position_shifts: Tensor  # [3, tokens]; see Prompt
-    slots: Tensor  # where each token's KV goes
-    attention: AttentionBatch
-    windowed_attention: AttentionBatch
     cross_attention: AttentionBatch | None  # None if no request of the step has cross keys
     runs_cross_mlp: Tensor
     adapters: Tensor  # each token's LoRA adapter
@@ -97,7 +103,7 @@ class SelfAttention(nn.Module):
             self.q_norm = Norm(spec.head_size, spec, ops)
             self.k_norm = Norm(spec.head_size, spec, ops)
 
-    def forward(self, x: Tensor, cos_sin: Tensor, inputs: StepInputs, cache: PagedKV) -> Tensor:
+    def forward(self, x: Tensor, cos_sin: Tensor, inputs: AttentionInputs, cache: PagedKV) -> Tensor:
         spec = self.spec
         heads = self.qkv_proj(x).view(x.shape[0], -1, spec.head_size)
         queries, keys, values = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
@@ -122,7 +128,7 @@ class DecoderLayer(nn.Module):
             self.post_feedforward_layernorm = Norm(spec.hidden_size, spec, ops)
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: StepInputs, kv: LayerKV
+        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
     ) -> tuple[Tensor, Tensor | None]:
         """The layer's output is the sum of the two results. The next norm adds them as it reads."""
         x, residual = self.input_layernorm(x, residual)
@@ -145,7 +151,7 @@ class PostNormLayer(nn.Module):
         self.mlp = Mlp(spec, ops)
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: StepInputs, kv: LayerKV
+        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
     ) -> tuple[Tensor, Tensor | None]:
         if self.input_layernorm:
             x = self.input_layernorm(x, residual)[0]

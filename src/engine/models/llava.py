@@ -5,34 +5,48 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
+from despina.engine.models.layers import AttentionInputs, empty_parameter
 from despina.engine.models.llama import llama_spec
 from despina.engine.models.media_family import VisionFamily
+from despina.engine.models.siglip import VIT_RENAMES, VitEncoder, vit_spec
 from despina.engine.models.spec import DecoderSpec, require_model_type
+from despina.engine.models.tower import Encoder, Layers
+from despina.engine.ops.interface import Ops
 
 
-class _Encoder(nn.Module):
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        self.vision_tower = AutoModel.from_config(config.vision_config, dtype=None)
+def feature_depths(config: Any) -> list[int]:
+    """List after how many of the tower's layers the projector takes its features."""
+    layers, depths = config.vision_feature_layer, range(config.vision_config.num_hidden_layers + 1)
+    return [depths[layer] for layer in ([layers] if isinstance(layers, int) else layers)]
+
+
+class _ClipEncoder(VitEncoder):
+    def __init__(self, config: Any, ops: Ops) -> None:
+        super().__init__(vision := config.vision_config, ops, has_class_token=True)
+        self.class_embedding = empty_parameter(vision.hidden_size)
+        self.pre_layrnorm = nn.LayerNorm(vision.hidden_size, vision.layer_norm_eps)
         self.multi_modal_projector = LlavaMultiModalProjector(config)
-        self.stacks = config.vision_config.model_type != "pixtral"  # which masks a batch as one dense whole
-        layers = config.vision_feature_layer
-        self.layers = [layers] if isinstance(layers, int) else layers
+        self.depths = feature_depths(config)
         self.first_row = (
             1 if config.vision_feature_select_strategy == "default" else 0
         )  # past the class token
 
-    def forward(self, pixel_values: Tensor) -> Tensor:
-        states = self.vision_tower(pixel_values, output_hidden_states=True).hidden_states
-        return self.multi_modal_projector(
-            torch.cat([states[layer][:, self.first_row :] for layer in self.layers], dim=-1).flatten(0, 1)
+    def forward(self, attention: AttentionInputs, pixel_values: Tensor) -> Layers:
+        class_tokens = self.class_embedding.expand(len(pixel_values), 1, -1)
+        x = (
+            torch.cat([class_tokens, self.embed_patches(pixel_values)], dim=1)
+            + self.position_embedding.weight
         )
+        states = yield from self.tower(self.pre_layrnorm(x).flatten(0, 1), attention, depths=self.depths)
+        features = torch.cat(states, dim=-1).unflatten(0, (len(pixel_values), -1))[:, self.first_row :]
+        return self.multi_modal_projector(features.flatten(0, 1))
 
 
 class Llava(VisionFamily):
+    weight_renames = VisionFamily.weight_renames + VIT_RENAMES
+
     def decoder_spec(self) -> DecoderSpec:
         require_model_type(self.config.vision_config, "clip_vision_model", "pixtral")
         spec = llama_spec(self.config.text_config)
@@ -41,5 +55,8 @@ class Llava(VisionFamily):
     def markers(self, count: int) -> str:
         return f"{self.marker}\n" * count
 
-    def build_encoder(self) -> nn.Module:
-        return _Encoder(self.config)
+    def tower_spec(self) -> DecoderSpec:
+        return vit_spec(self.config.vision_config)
+
+    def build_encoder(self, ops: Ops) -> Encoder:
+        return _ClipEncoder(self.config, ops)

@@ -1,19 +1,24 @@
 """What a family that takes images or audio tells the engine, beyond what every family does."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
+import torch
 from msgspec import Meta
 from PIL import Image
-from torch import nn
+from torch import Tensor
 from transformers import AutoProcessor
 
 from despina.engine.core.request import MediaItem, Prompt, Span
 from despina.engine.models.family import LOADING_OPTIONS, Family
+from despina.engine.models.pixels import PIXEL_TABLE, RAW_PIXELS, pixel_table
+from despina.engine.models.spec import DecoderSpec
+from despina.engine.models.tower import Encoder
+from despina.engine.ops.interface import Ops
 from despina.engine.parsing import PositiveCount, parse_fields
 from despina.engine.settings import Modality, Settings
 from despina.errors import DespinaError, LoadError
@@ -71,8 +76,15 @@ class MediaFamily(Family):
         return self.processor.tokenizer if is_own else super().load_tokenizer()
 
     @abstractmethod
-    def build_encoder(self) -> nn.Module:
-        """A module from the inputs of one item to its [embeddings, hidden]."""
+    def tower_spec(self) -> DecoderSpec | None:
+        """Describe the encoder's transformer layers, if it has any."""
+
+    @abstractmethod
+    def build_encoder(self, ops: Ops) -> Encoder: ...
+
+    def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
+        """Flatten the encoder's convolutions. They run as matrix products, which need no cuDNN plans."""
+        return [(name, weight.flatten(1) if name.startswith("encoder.") and weight.dim() > 2 else weight)]
 
     @abstractmethod
     def check(self, data: bytes, settings: Settings) -> int:
@@ -89,6 +101,10 @@ class MediaFamily(Family):
     @abstractmethod
     def largest_item(self, defaults: Options) -> ProcessedMedia:
         """The one that costs the most, where `model.json` gives the options `defaults`."""
+
+    def small_item(self, defaults: Options) -> ProcessedMedia:
+        """Make an item to warm the encoder up with. It must fit where the largest may not."""
+        return self.largest_item(defaults)
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         """Say how the decoder reads the media."""
@@ -128,11 +144,26 @@ class VisionFamily(MediaFamily):
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
         """Serves where the processor turns a lone marker into just the image's tokens."""
         output = self.processor(
-            text=self.marker, images=[image], add_special_tokens=False, return_tensors="pt", **options
+            text=self.marker,
+            images=[image],
+            add_special_tokens=False,
+            return_tensors="pt",
+            **RAW_PIXELS,
+            **options,
         )
         token_ids = output["input_ids"][0].numpy()
         offsets = np.flatnonzero(token_ids == self.config.image_token_id)
-        return ProcessedMedia(token_ids.tolist(), offsets, {"pixel_values": output["pixel_values"].numpy()})
+        return ProcessedMedia(
+            token_ids.tolist(), offsets, self.pixel_inputs(output["pixel_values"].flatten(0, -4))
+        )
+
+    def pixel_inputs(self, pixels: Tensor) -> dict[str, np.ndarray]:
+        """Pack the processor's raw [any, 3, ...] as bytes, with the table that normalises them."""
+        table = pixel_table(self.processor.image_processor)
+        return {"pixel_values": pixels.to(torch.uint8).contiguous().numpy(), PIXEL_TABLE: table}
+
+    def small_item(self, defaults: Options) -> ProcessedMedia:
+        return self.process(Image.new("RGB", (64, 64)), defaults)
 
     def longest_edge(self, defaults: Options) -> int:
         return int(self.config.vision_config.image_size)

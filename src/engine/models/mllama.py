@@ -1,37 +1,20 @@
 """Llama 3.2 Vision: an image is one token, and some layers attend to its tiles."""
 
-from typing import Any
-
 import numpy as np
 from PIL import Image
-from torch import Tensor, nn
-from transformers import MllamaVisionModel
 
 from despina.engine.core.request import CrossAttention, CrossView, MediaItem, Prompt
 from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
+from despina.engine.models.mllama_tower import MLLAMA_TOWER_RENAMES, MllamaEncoder, mllama_tower_spec
+from despina.engine.models.pixels import RAW_PIXELS
 from despina.engine.models.spec import DecoderSpec, activation_named, shared_fields
-from despina.engine.ops.interface import NormStyle
+from despina.engine.ops.interface import NormStyle, Ops
 from despina.engine.tokenizer import Tokenizer
-
-_INPUTS = ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")
-
-
-class _Encoder(nn.Module):
-    stacks = True
-
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        self.vision_model = MllamaVisionModel(config.vision_config)
-        self.multi_modal_projector = nn.Linear(
-            config.vision_config.vision_output_dim, config.text_config.hidden_size
-        )
-
-    def forward(self, **inputs: Tensor) -> Tensor:
-        # [images, 1, tiles, patches, size]; the real tiles come first, then the padding ones.
-        return self.multi_modal_projector(self.vision_model(**inputs).last_hidden_state.flatten(0, 3))
 
 
 class Mllama(VisionFamily):
+    weight_renames = VisionFamily.weight_renames + MLLAMA_TOWER_RENAMES
+
     def decoder_spec(self) -> DecoderSpec:
         config = self.config.text_config
         return DecoderSpec(
@@ -53,8 +36,9 @@ class Mllama(VisionFamily):
         return tokenizer.encode(text, add_special_tokens=False)
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
-        output = self.processor.image_processor([[image]], return_tensors="pt")
-        inputs = {name: np.asarray(output[name]) for name in _INPUTS}
+        output = self.processor.image_processor([[image]], return_tensors="pt", **RAW_PIXELS)
+        inputs = self.pixel_inputs(output["pixel_values"][0, 0])
+        inputs |= {name: np.asarray(output[name])[0] for name in ("aspect_ratio_ids", "aspect_ratio_mask")}
         return ProcessedMedia([self.processor.image_token_id], np.arange(0), inputs)
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
@@ -84,5 +68,8 @@ class Mllama(VisionFamily):
             )
         return Prompt(token_ids, cross=CrossAttention(items, views))
 
-    def build_encoder(self) -> nn.Module:
-        return _Encoder(self.config)
+    def tower_spec(self) -> DecoderSpec:
+        return mllama_tower_spec(self.config.vision_config)
+
+    def build_encoder(self, ops: Ops) -> MllamaEncoder:
+        return MllamaEncoder(self.config, ops)

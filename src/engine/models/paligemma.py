@@ -2,17 +2,18 @@
 
 import numpy as np
 from PIL import Image
-from torch import nn
 from transformers.models.paligemma.modeling_paligemma import PaliGemmaMultiModalProjector
 
 from despina.engine.models.gemma import gemma_spec
-from despina.engine.models.media_family import Options, ProcessedMedia, VisionFamily
-from despina.engine.models.projected_tower import ProjectedTower
+from despina.engine.models.media_family import Options, ProcessedMedia
+from despina.engine.models.pixels import RAW_PIXELS
+from despina.engine.models.siglip import SiglipEncoder, SiglipFamily
 from despina.engine.models.spec import DecoderSpec
+from despina.engine.ops.interface import Ops
 from despina.engine.tokenizer import Tokenizer
 
 
-class PaliGemma(VisionFamily):
+class PaliGemma(SiglipFamily):
     two_way_prompt = True
     needs_template = False
 
@@ -31,11 +32,11 @@ class PaliGemma(VisionFamily):
         )
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
-        pixel_values = self.processor.image_processor(image, return_tensors="pt")["pixel_values"].numpy()
+        pixels = self.processor.image_processor(image, return_tensors="pt", **RAW_PIXELS)["pixel_values"]
         count = self.processor.image_seq_length
         return ProcessedMedia(
-            [self.processor.image_token_id] * count, np.arange(count), {"pixel_values": pixel_values}
+            [self.processor.image_token_id] * count, np.arange(count), self.pixel_inputs(pixels)
         )
 
-    def build_encoder(self) -> nn.Module:
-        return ProjectedTower(self.config, PaliGemmaMultiModalProjector(self.config))
+    def build_encoder(self, ops: Ops) -> SiglipEncoder:
+        return SiglipEncoder(self.config.vision_config, ops, PaliGemmaMultiModalProjector(self.config))

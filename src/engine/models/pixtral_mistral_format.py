@@ -15,7 +15,7 @@ from transformers import (
 )
 from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
-from despina.engine.models.pixtral import Pixtral
+from despina.engine.models.pixtral import TOWER_RENAMES, Pixtral
 from despina.errors import LoadError
 
 # The format has no template: mistral-common builds this prompt in code.
@@ -48,10 +48,7 @@ class MistralFormatPixtral(Pixtral):
         (r"\.w1\.", ".gate_proj."),
         (r"\.w2\.", ".down_proj."),
         (r"\.w3\.", ".up_proj."),
-        (r"^(decoder\..*)\.attention\.", r"\1.self_attn."),
-        (r"^(decoder\..*)\.feed_forward\.", r"\1.mlp."),
-        (r"^(decoder\..*)\.attention_norm\.", r"\1.input_layernorm."),
-        (r"^(decoder\..*)\.ffn_norm\.", r"\1.post_attention_layernorm."),
+        *TOWER_RENAMES,  # the decoder's layers are named as the tower's are
     )
 
     def load_config(self) -> Any:
@@ -113,4 +110,4 @@ class MistralFormatPixtral(Pixtral):
         if match := _ROTATED.match(name):
             config = self.config.text_config if match[1] == "decoder" else self.config.vision_config
             weight = weight.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-        return [(name, weight)]
+        return super().convert_weight(name, weight)

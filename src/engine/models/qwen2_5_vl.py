@@ -1,9 +1,49 @@
-"""Qwen2.5-VL: Qwen2-VL with another tower, most of whose layers attend within windows."""
+"""Qwen2.5-VL: Qwen2-VL with RMSNorm, a gated MLP and attention windows in its tower."""
 
-from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
+from collections.abc import Iterable
+
+import torch.nn.functional as F
+from torch import Tensor
 
 from despina.engine.models.qwen2_vl import Qwen2VL
+from despina.engine.models.qwen_tower import qwen_rotary
+from despina.engine.models.spec import DecoderSpec
+from despina.engine.models.tower import tower_spec
+from despina.engine.ops.interface import NormStyle
+
+# The published MLP is 3,420 wide, and cuBLAS has its fast kernels only for aligned rows. Zeros pad it.
+_MLP_ALIGNMENT = 64
 
 
 class Qwen25VL(Qwen2VL):
-    tower_class = Qwen2_5_VisionTransformerPretrainedModel
+    @property
+    def window_size(self) -> int:
+        return int(self.config.vision_config.window_size // self._token_side)
+
+    @property
+    def _mlp_padding(self) -> int:
+        return int(-self.config.vision_config.intermediate_size % _MLP_ALIGNMENT)
+
+    def tower_spec(self) -> DecoderSpec:
+        config = self.config.vision_config
+        return tower_spec(
+            *(
+                config.depth,
+                config.hidden_size,
+                config.num_heads,
+                config.intermediate_size + self._mlp_padding,
+            ),
+            config.hidden_act,
+            norm_style=NormStyle(1e-6),
+            rotary=qwen_rotary(config, config.hidden_size),
+            gated_mlp=True,
+            windowed_layers=frozenset(range(config.depth)).difference(config.fullatt_block_indexes),
+        )
+
+    def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
+        if name.startswith("encoder.tower."):
+            if name.endswith(".down_proj.weight"):
+                weight = F.pad(weight, (0, self._mlp_padding))
+            elif ".gate_proj." in name or ".up_proj." in name:
+                weight = F.pad(weight, (0, 0) * (weight.dim() - 1) + (0, self._mlp_padding))
+        return super().convert_weight(name, weight)

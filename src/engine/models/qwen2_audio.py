@@ -1,38 +1,45 @@
 """Qwen2-Audio: a Whisper-style tower, whose output stands in a Qwen2 decoder's prompt."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers.models.qwen2_audio.modeling_qwen2_audio import (
-    Qwen2AudioEncoder,
-    Qwen2AudioMultiModalProjector,
-)
+from torch import Tensor
+from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioMultiModalProjector
 
+from despina.engine.models.audio_tower import WHISPER_RENAMES, AudioEncoder, audio_tower_spec, with_key_bias
+from despina.engine.models.layers import AttentionInputs
 from despina.engine.models.llama import llama_spec
 from despina.engine.models.media_family import AudioFamily, Options, ProcessedMedia
 from despina.engine.models.spec import DecoderSpec
+from despina.engine.models.tower import Encoder, Inputs, Layers, TowerLayout
+from despina.engine.ops.interface import Ops
 from despina.errors import InvalidRequest
 
 
-class _Encoder(nn.Module):
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        self.audio_tower = Qwen2AudioEncoder(config.audio_config)
+class _Encoder(AudioEncoder):
+    """No row sees a clip's padding, so the tower's layers leave it out."""
+
+    host_inputs = ("length",)
+
+    def __init__(self, config: Any, ops: Ops) -> None:
+        super().__init__(config.audio_config, ops)
         self.multi_modal_projector = Qwen2AudioMultiModalProjector(config)
 
-    def forward(self, input_features: Tensor, is_padding: Tensor, kept_rows: Tensor) -> Tensor:
-        mask = input_features.new_zeros(len(is_padding)).masked_fill(
-            is_padding, torch.finfo(input_features.dtype).min
-        )
-        mask = mask.expand(1, 1, len(mask), -1)
-        return self.multi_modal_projector(
-            self.audio_tower(input_features, mask).last_hidden_state[0, kept_rows]
-        )
+    def layout(self, inputs: Inputs) -> TowerLayout:
+        return TowerLayout(np.concatenate([one["length"] for one in inputs]))
+
+    def forward(self, attention: AttentionInputs, input_features: Tensor, length: list[int]) -> Layers:
+        clips = self.embed_frames(input_features).chunk(len(length))
+        sound = torch.cat([clip[:count] for clip, count in zip(clips, length, strict=True)])
+        (x,) = yield from self.tower(sound, attention)
+        pairs = torch.cat([clip[: len(clip) // 2 * 2] for clip in x.split(length)]).unflatten(0, (-1, 2))
+        return self.multi_modal_projector(self.layer_norm(pairs.mean(dim=1)))
 
 
 class Qwen2Audio(AudioFamily):
+    weight_renames = (*AudioFamily.weight_renames, (r"^encoder\.audio_tower\.", "encoder."), *WHISPER_RENAMES)
     user_turn = "<|im_start|>user\n"
 
     def decoder_spec(self) -> DecoderSpec:
@@ -56,12 +63,16 @@ class Qwen2Audio(AudioFamily):
             raise InvalidRequest(
                 f"the audio lasts {len(samples) / self.sample_rate:.3f} s, too short for one token"
             )
-        inputs = {
-            "input_features": output["input_features"],
-            "is_padding": np.arange(self.config.audio_config.max_source_positions) >= num_positions,
-            "kept_rows": np.arange(num_tokens),
-        }
+        inputs = {"input_features": output["input_features"], "length": np.array([num_positions])}
         return ProcessedMedia([self.processor.audio_token_id] * num_tokens, np.arange(num_tokens), inputs)
 
-    def build_encoder(self) -> nn.Module:
-        return _Encoder(self.config)
+    def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
+        if name.startswith("encoder.") and name.endswith(".k_proj.weight"):
+            return with_key_bias(name, weight)
+        return super().convert_weight(name, weight)
+
+    def tower_spec(self) -> DecoderSpec:
+        return audio_tower_spec(self.config.audio_config)
+
+    def build_encoder(self, ops: Ops) -> Encoder:
+        return _Encoder(self.config, ops)

@@ -6,14 +6,17 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from PIL import Image
-from torch import Tensor, nn
-from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
+from torch import Tensor
 
 from despina.engine.core.request import Prompt
 from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
+from despina.engine.models.pixels import RAW_PIXELS
+from despina.engine.models.qwen_tower import QWEN_TOWER_RENAMES, QwenEncoder, arrange_patches, qwen_rotary
 from despina.engine.models.spec import DecoderSpec, activation_named, shared_fields, sliding_layers
-from despina.engine.ops.interface import NormStyle
+from despina.engine.models.tower import tower_spec
+from despina.engine.ops.interface import NormStyle, Ops
 from despina.engine.parsing import PositiveCount
 from despina.engine.settings import Settings
 from despina.errors import DespinaError, LoadError
@@ -24,28 +27,14 @@ _MAX_ASPECT_RATIO = 200  # the processor refuses more
 _ROUNDING_MARGIN = 8
 
 
-class _Encoder(nn.Module):
-    def __init__(self, tower: Any) -> None:
-        super().__init__()
-        self.visual = tower
-        # A convolution whose kernel is its whole input is a matrix product, which has faster kernels.
-        weight = tower.patch_embed.proj.weight
-        tower.patch_embed = nn.Linear(weight[0].numel(), len(weight), bias=False)
-
-    def forward(self, pixel_values: Tensor, grid_thw: Tensor) -> Tensor:
-        return self.visual(pixel_values, grid_thw).pooler_output
-
-
 class Qwen2VL(VisionFamily):
     weight_renames = (
-        (r"^(model\.)?visual\.", "encoder.visual."),
+        *QWEN_TOWER_RENAMES,
         (r"^model\.(language_model\.)?", "decoder."),
         (r"^lm_head\.", "decoder.lm_head."),
-        (r"\.patch_embed\.proj\.", ".patch_embed."),
     )
     processor_options: ClassVar = {"min_pixels": PositiveCount, "max_pixels": PositiveCount}
     user_turn = "<|im_start|>user\n"
-    tower_class: ClassVar[type] = Qwen2VisionTransformerPretrainedModel
 
     def decoder_spec(self) -> DecoderSpec:
         config = self.config.text_config
@@ -64,7 +53,10 @@ class Qwen2VL(VisionFamily):
         return replace(spec, rotary=replace(spec.rotary, axes=axes))
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
-        return [(name, weight.flatten(1) if name.endswith(".patch_embed.weight") else weight)]
+        if ".qkv." in name:
+            names = (name.replace(".qkv.", f".{part}_proj.") for part in "qkv")
+            return zip(names, weight.tensor_split(3), strict=True)
+        return super().convert_weight(name, weight)
 
     def markers(self, count: int) -> str:
         return f"<|vision_start|>{self.marker}<|vision_end|>" * count
@@ -73,6 +65,11 @@ class Qwen2VL(VisionFamily):
     def _token_side(self) -> int:
         """In pixels."""
         return int(self.config.vision_config.patch_size * self.config.vision_config.spatial_merge_size)
+
+    @property
+    def window_size(self) -> int | None:
+        """The side of the tower's attention windows, in tokens."""
+        return None
 
     def default_options(self, settings: Settings) -> dict[str, Any]:
         """Left alone, a photo takes up to 16,384 tokens, and a short context would refuse it."""
@@ -102,12 +99,15 @@ class Qwen2VL(VisionFamily):
         # Its "edges" are areas.
         most = options.get("max_pixels", processor.size["longest_edge"])
         least = min(options.get("min_pixels", processor.size["shortest_edge"]), most)
-        output = processor(image, size={"shortest_edge": least, "longest_edge": most}, return_tensors="pt")
-        inputs = {
-            "pixel_values": output["pixel_values"].numpy(),
-            "grid_thw": output["image_grid_thw"].numpy(),
-        }
-        count = len(inputs["pixel_values"]) // processor.merge_size**2
+        size = {"shortest_edge": least, "longest_edge": most}
+        output = processor(image, size=size, return_tensors="pt", **RAW_PIXELS)
+        merge_size = processor.merge_size
+        rows, columns = (output["image_grid_thw"][0, 1:] // merge_size).tolist()
+        order, inputs = arrange_patches(rows, columns, merge_size, self.window_size or max(rows, columns))
+        # [tokens, patches, 3, frames, pixels], whose frames are all the same
+        patches = output["pixel_values"].view(len(order), merge_size**2, 3, processor.temporal_patch_size, -1)
+        inputs |= self.pixel_inputs(patches[torch.from_numpy(order), :, :, 0].flatten(0, 1))
+        count = len(order)
         return ProcessedMedia([self.config.image_token_id] * count, np.arange(count), inputs)
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
@@ -119,11 +119,22 @@ class Qwen2VL(VisionFamily):
         """An image's tokens share a time and count rows and columns from it. Text goes on past them all."""
         shifts = np.zeros((3, len(token_ids) + 1), np.int32)
         for _, start, media in placed:
-            _, rows, columns = media.inputs["grid_thw"][0] // self.config.vision_config.spatial_merge_size
+            rows, columns = media.inputs["grid"][0]
             end = start + rows * columns
             shifts[:, start:end] += np.indices((1, rows, columns)).reshape(3, -1) - np.arange(end - start)
             shifts[:, end:] += max(rows, columns) - rows * columns
         return replace(super().assemble(token_ids, placed), position_shifts=shifts if placed else None)
 
-    def build_encoder(self) -> nn.Module:
-        return _Encoder(self.tower_class(self.config.vision_config))
+    def tower_spec(self) -> DecoderSpec:
+        config = self.config.vision_config
+        return tower_spec(
+            *(config.depth, config.embed_dim, config.num_heads, int(config.embed_dim * config.mlp_ratio)),
+            config.hidden_act,
+            norm_style=NormStyle(1e-6, centred=True),
+            rotary=qwen_rotary(config, config.embed_dim),
+        )
+
+    def build_encoder(self, ops: Ops) -> QwenEncoder:
+        return QwenEncoder(
+            self.config.vision_config, self.tower_spec(), ops, self.config.text_config.hidden_size
+        )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -19,7 +20,14 @@ _PLAIN_TYPES = ("default", "dynamic")
 class Rotary:
     frequencies: tuple[float, ...]  # one for each pair of rotated dimensions
     amplitude: float = 1.0
-    axes: tuple[int, ...] = ()  # where positions have three: the one that each frequency follows
+    axes: tuple[int, ...] = ()  # where positions have several: the one that each frequency follows
+
+    @classmethod
+    def axial(cls, theta: float, row_exponents: np.ndarray, column_exponents: np.ndarray) -> "Rotary":
+        """For a tower: the first frequencies follow a patch's row, and the others its column."""
+        exponents = np.concatenate([row_exponents, column_exponents]).astype(np.float32)
+        axes = (0,) * len(row_exponents) + (1,) * len(column_exponents)
+        return cls(tuple((1 / np.float32(theta) ** exponents).tolist()), axes=axes)
 
     @classmethod
     def from_config(cls, config: Any, head_size: int, layer_type: str | None = None) -> "Rotary":
@@ -56,6 +64,14 @@ class Rotation(nn.Module):
         positions = positions[:, None]
         if self.axes is not None:
             positions = positions + shifts.T.index_select(1, self.axes)
+        return self._table(positions)
+
+    def of_coordinates(self, coordinates: Tensor) -> Tensor:
+        """From patches' rows and columns, [patches, 2], to [patches, rotary_size]."""
+        assert self.axes is not None
+        return self._table(coordinates.index_select(1, self.axes))
+
+    def _table(self, positions: Tensor) -> Tensor:
         angles = positions.float() * self.frequencies
         table = torch.cat([angles.cos(), angles.sin()], dim=-1)
         return table if self.amplitude == 1 else table * self.amplitude

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from despina.engine.models.rotary import Rotary
-from despina.engine.ops.interface import Activation, NormStyle
-from despina.engine.ops.probes import OpShapes
+from despina.engine.ops.interface import Activation, NormStyle, OpShapes
 from despina.errors import LoadError
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -16,6 +15,8 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
     "relu": "relu",
     "relu2": "relu2",
 }
@@ -89,6 +90,7 @@ class DecoderSpec:
     windowed_rotary: Rotary | None = None  # where the windowed layers have their own
     gated_cross_layers: frozenset[int] = frozenset()  # these attend to the media, not to the text
     cross_attention_in_each_layer: bool = False  # after its self-attention
+    overflows_float16: bool = False  # its activations are known to pass 65,504
 
     @property
     def num_self_layers(self) -> int:

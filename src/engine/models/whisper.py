@@ -1,24 +1,30 @@
 """Whisper: each decoder layer attends to the encoding of one window of sound."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from transformers.models.whisper.modeling_whisper import WhisperEncoder
+from torch import Tensor
 
 from despina.engine.core.request import CrossAttention, CrossView, MediaItem, Prompt
+from despina.engine.models.audio_tower import WHISPER_RENAMES, AudioEncoder, audio_tower_spec, with_key_bias
+from despina.engine.models.layers import AttentionInputs
 from despina.engine.models.media_family import AudioFamily, Options, PlacedMedia, ProcessedMedia
 from despina.engine.models.rotary import Rotary
 from despina.engine.models.spec import DecoderSpec, activation_named
-from despina.engine.ops.interface import NormStyle
+from despina.engine.models.tower import Encoder, Layers
+from despina.engine.ops.interface import NormStyle, Ops
 
 
-class _Encoder(WhisperEncoder):
-    stacks = True
+class _Encoder(AudioEncoder):
+    def __init__(self, config: Any, ops: Ops) -> None:
+        super().__init__(config, ops)
+        self.fixed_rows = config.max_source_positions
+        self.fixed_input = ("input_features", (config.num_mel_bins, 2 * self.fixed_rows))
 
-    def forward(self, input_features: Tensor) -> Tensor:
-        return super().forward(input_features).last_hidden_state.flatten(0, 1)
+    def forward(self, attention: AttentionInputs, input_features: Tensor) -> Layers:
+        (x,) = yield from self.tower(self.embed_frames(input_features), attention)
+        return self.layer_norm(x)
 
 
 class Whisper(AudioFamily):
@@ -27,13 +33,9 @@ class Whisper(AudioFamily):
         (r"^model\.", ""),
         (r"^proj_out\.", "decoder.lm_head."),
         (r"^decoder\.layer_norm\.", "decoder.norm."),
-        (r"^(decoder\..*)\.self_attn_layer_norm\.", r"\1.input_layernorm."),
-        (r"^(decoder\..*)\.encoder_attn_layer_norm\.", r"\1.cross_attn_layernorm."),
-        (r"^(decoder\..*)\.final_layer_norm\.", r"\1.post_attention_layernorm."),
-        (r"^(decoder\..*)\.encoder_attn\.", r"\1.cross_attn."),
-        (r"^(decoder\..*)\.out_proj\.", r"\1.o_proj."),
-        (r"^(decoder\..*)\.fc1\.", r"\1.mlp.up_proj."),
-        (r"^(decoder\..*)\.fc2\.", r"\1.mlp.down_proj."),
+        (r"\.encoder_attn_layer_norm\.", ".cross_attn_layernorm."),
+        (r"\.encoder_attn\.", ".cross_attn."),
+        *WHISPER_RENAMES,
     )
 
     def decoder_spec(self) -> DecoderSpec:
@@ -60,10 +62,11 @@ class Whisper(AudioFamily):
         )
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
-        """Keys have no bias, but share a fused projection with values, which do."""
-        if name.startswith("decoder.") and name.endswith(".k_proj.weight"):
-            return [(name, weight), (name.replace(".weight", ".bias"), torch.zeros(len(weight)))]
-        return [(name, weight)]
+        return (
+            with_key_bias(name, weight)
+            if name.endswith(".k_proj.weight")
+            else super().convert_weight(name, weight)
+        )
 
     def process(self, samples: np.ndarray, options: Options) -> ProcessedMedia:
         output = self.processor.feature_extractor(
@@ -81,5 +84,8 @@ class Whisper(AudioFamily):
         )
         return Prompt(token_ids, cross=cross)
 
-    def build_encoder(self) -> nn.Module:
-        return _Encoder(self.config)
+    def tower_spec(self) -> DecoderSpec:
+        return audio_tower_spec(self.config)
+
+    def build_encoder(self, ops: Ops) -> Encoder:
+        return _Encoder(self.config, ops)

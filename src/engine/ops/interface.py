@@ -4,13 +4,28 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
 Product = Callable[[Tensor], Tensor]
+Upload = Callable[[np.ndarray], Tensor]  # copies an array to the device, without waiting for it
 # Repeats a step's work on the same memory, for at least this many of its rows.
 Replay = Callable[[int], None]
 Recorder = Callable[[Callable[[], None], int], Replay]  # takes the step, and its number of rows
+
+# One row's sampling parameters. The GPU kernels read it as eight 32-bit words.
+SAMPLING_OPTIONS = np.dtype(
+    [
+        ("seed", np.int64),
+        ("step", np.int64),  # how many tokens the request has made
+        ("temperature", np.float32),  # 0 is greedy
+        ("min_p", np.float32),
+        ("top_p", np.float32),
+        ("top_k", np.int32),  # from 1 to the size of the vocabulary
+    ]
+)
 
 
 class PagedKV(NamedTuple):
@@ -18,6 +33,30 @@ class PagedKV(NamedTuple):
 
     keys: Tensor  # [blocks, block_size, kv_heads, head_size]
     values: Tensor
+
+
+class KeyRanges(NamedTuple):
+    """The host's copy of an AttentionBatch's arrays of the same names."""
+
+    query_starts: np.ndarray
+    key_starts: np.ndarray
+    key_ends: np.ndarray
+    table_starts: np.ndarray
+
+
+class AttentionPlan(NamedTuple):
+    """How a kernel divides one step's attention among its programs. All layers share it."""
+
+    work: Tensor
+    launch: Any  # the kernel's grids and buffer sizes, which a CUDA graph fixes
+
+
+class AttentionPlanner(Protocol):
+    def plan(self, ranges: KeyRanges, upload: Upload) -> AttentionPlan:
+        """Divide the work of one step."""
+
+    def reserve(self, max_tokens: int, max_queries: int) -> AttentionPlan:
+        """Make an empty plan for a graph. Any step within these bounds can upload its own work into it."""
 
 
 @dataclass
@@ -36,7 +75,24 @@ class AttentionBatch:
     num_decodes: int  # the sequences with a single query; they come first
     max_queries: int  # of any one sequence
     max_keys: int  # an upper bound on key_ends
+    plan: AttentionPlan | None = None  # for the ops that have a planner
     memo: Any = field(default=None, repr=False)  # what an implementation derives once for all layers
+
+    @classmethod
+    def from_host(
+        cls, ranges: KeyRanges, block_ids: np.ndarray, planner: AttentionPlanner | None, upload: Upload
+    ) -> "AttentionBatch":
+        """Upload `ranges` and `block_ids`, and plan their work."""
+        arrays = (*ranges[:3], block_ids, ranges.table_starts)
+        query_starts, key_starts, key_ends, blocks, tables = (upload(one.astype(np.int32)) for one in arrays)
+        counts = np.diff(ranges.query_starts)
+        return cls(
+            *(query_starts, key_starts, key_ends, blocks, tables),
+            num_decodes=int(np.cumprod(counts == 1).sum()),
+            max_queries=int(counts.max()),
+            max_keys=int(ranges.key_ends.max()),
+            plan=planner.plan(ranges, upload) if planner else None,
+        )
 
     @property
     def num_seqs(self) -> int:
@@ -47,6 +103,26 @@ class NormStyle(NamedTuple):
     eps: float
     centred: bool = False  # LayerNorm, not RMSNorm
     weight_offset: float = 0.0  # Gemma scales by 1 + weight
+
+
+@dataclass(frozen=True)
+class OpShapes:
+    """How one model uses the ops. Kernels are compiled for these, so a probe also warms them up."""
+
+    device: torch.device
+    dtype: torch.dtype
+    block_size: int
+    hidden_size: int
+    mlp_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    rotary_size: int
+    norm_style: NormStyle
+    head_norms: bool
+    activation: Activation
+    gated: bool
+    soft_cap: float | None
 
 
 class Norm(Protocol):
@@ -79,11 +155,11 @@ class Attend(Protocol):
         """`queries` and the result are contiguous [tokens, heads, head_size]."""
 
 
-class Truncate(Protocol):
-    def __call__(self, logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
-        """Apply top-k, then top-p, in place: the rest become -inf. Ties with the last token kept stay.
+class Sample(Protocol):
+    def __call__(self, logits: Tensor, options: np.ndarray, upload: Upload) -> Tensor:
+        """Choose a token for each row of `logits`, by that row of `options`, an array of SAMPLING_OPTIONS.
 
-        `logits` is contiguous float32 [rows, vocabulary], and each row's largest is 0. `top_k` is int32.
+        `logits` is contiguous [rows, vocabulary], in any float type. The result is int64.
         """
 
 
@@ -93,8 +169,12 @@ class Ops:
     activate: Activate
     rotate_and_store: RotateAndStore
     attend: Attend
-    truncate: Truncate
+    sample: Sample
     # From a weight and a bias to their product with [tokens, size], in a faster layout; or to None.
     pack_linear: Callable[[Tensor, Tensor | None], Product | None] | None = None
     capturable: bool = False  # no op waits for the device, so a step can be a CUDA graph
     record: Recorder | None = None  # for a CPU, in place of a CUDA graph
+    attention_planner: Callable[[OpShapes], AttentionPlanner] | None = None
+
+    def planner_for(self, shapes: OpShapes) -> AttentionPlanner | None:
+        return self.attention_planner(shapes) if self.attention_planner else None

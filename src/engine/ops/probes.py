@@ -1,38 +1,17 @@
 """Small seeded workloads, one for each op, that show whether two implementations agree."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import accumulate
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.engine.ops.interface import Activation, AttentionBatch, NormStyle, Ops, PagedKV
+from despina.engine.ops.interface import SAMPLING_OPTIONS, AttentionBatch, KeyRanges, Ops, OpShapes, PagedKV
 from despina.engine.ops.reference import REFERENCE_OPS
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _NUM_TOKENS = 5
-
-
-@dataclass(frozen=True)
-class OpShapes:
-    """How one model uses the ops. Kernels are compiled for these, so a probe also warms them up."""
-
-    device: torch.device
-    dtype: torch.dtype
-    block_size: int
-    hidden_size: int
-    mlp_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    rotary_size: int
-    norm_style: NormStyle
-    head_norms: bool
-    activation: Activation
-    gated: bool
-    soft_cap: float | None
 
 
 class _Inputs:
@@ -45,6 +24,9 @@ class _Inputs:
 
     def integers(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.shapes.device)
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.shapes.device)
 
     def shuffled(self, count: int) -> list[int]:
         return torch.randperm(count, generator=self._generator).tolist()
@@ -90,15 +72,13 @@ def _probe_attend(ops: Ops, inputs: _Inputs) -> list[Tensor]:
         shapes = inputs.shapes
         ranges = [key_range for sequence in sequences for key_range in sequence]
         table_sizes = [max(end for _, end in sequence) // shapes.block_size + 1 for sequence in sequences]
-        batch = AttentionBatch(
-            query_starts=inputs.integers([0, *accumulate(map(len, sequences))]),
-            key_starts=inputs.integers([start for start, _ in ranges]),
-            key_ends=inputs.integers([end for _, end in ranges]),
-            block_ids=inputs.integers(inputs.shuffled(sum(table_sizes))),
-            table_starts=inputs.integers([0, *accumulate(table_sizes[:-1])]),
-            num_decodes=sum(len(sequence) == 1 for sequence in sequences),
-            max_queries=max(map(len, sequences)),
-            max_keys=max(end for _, end in ranges),
+        query_starts = np.cumsum([0, *map(len, sequences)])
+        starts, ends = np.array(ranges).T
+        batch = AttentionBatch.from_host(
+            KeyRanges(query_starts, starts, ends, np.cumsum([0, *table_sizes[:-1]])),
+            np.array(inputs.shuffled(sum(table_sizes))),
+            ops.planner_for(shapes),
+            inputs.upload,
         )
         # Sharp weights: flat ones average the values to about zero, whatever the mask.
         queries = 3 * inputs.normal(len(ranges), shapes.num_heads, shapes.head_size)
@@ -113,18 +93,22 @@ def _probe_attend(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     two_way_span = [(0, 1), *[(0, 7)] * 6, (0, 8)]
     cross_attention = [(0, 0), (0, 75), (0, 25), (25, 50)]
     mixed = run([*decodes, causal_chunk, windowed, two_way_span, cross_attention])
-    return [mixed, run([[(3, 530)]]), run([[(0, 0)], [(0, 257)]])]  # a GPU splits the last two
+    # A GPU splits these keys, and masks only their first and last tiles.
+    long_prefix = [(5, end) for end in range(520, 537)]
+    return [mixed, run([[(3, 530)]]), run([[(0, 0)], [(0, 257)], long_prefix])]
 
 
-def _probe_truncate(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+def _probe_sample(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     size = 4112
-    limits = [(size, 1.0), (1, 1.0), (40, 0.8), (size, 0.6), (size, 1e-9), (9, 1.0)]
-    logits = (12 * inputs.normal(len(limits), size).float()).round() / 4  # with many ties
+    # Temperature, min-p, top-p and top-k. The rows are so flat that a wrong cut-off gives another token.
+    rows = [(0, 0, 1, size), (0.7, 0, 1, size), (9, 0, 1, 1), (9, 0, 0.8, 40), (9, 0, 0.1, size)]
+    rows += [(9, 0, 1e-9, size), (9, 0.6, 0.5, size), (9, 0, 1, 9)]
+    options = np.array([(n - 3 << 40, 1000 * n, *row) for n, row in enumerate(rows)], SAMPLING_OPTIONS)
+    logits = (12 * inputs.normal(len(rows), size)).round() / 4  # with many ties
     logits[-1, 5:] = -torch.inf
-    logits -= logits.amax(dim=-1, keepdim=True)
-    top_p = logits.new_tensor([share for _, share in limits])
-    ops.truncate(logits, inputs.integers([count for count, _ in limits]), top_p)
-    return [logits]
+    # Penalties and logprobs widen the logits to float32 first.
+    dtypes = dict.fromkeys([inputs.shapes.dtype, torch.float32])
+    return [ops.sample(logits.to(dtype), options, inputs.upload) for dtype in dtypes]
 
 
 def _probe_pack_linear(ops: Ops, inputs: _Inputs) -> list[Tensor]:
@@ -142,7 +126,7 @@ PROBES: dict[str, Callable[[Ops, _Inputs], list[Tensor]]] = {
     "activate": _probe_activate,
     "rotate_and_store": _probe_rotate_and_store,
     "attend": _probe_attend,
-    "truncate": _probe_truncate,
+    "sample": _probe_sample,
 }
 
 
@@ -152,6 +136,6 @@ def run_probe(name: str, ops: Ops, shapes: OpShapes) -> list[Tensor]:
 
 def compare_with_reference(name: str, ops: Ops, shapes: OpShapes) -> None:
     """Raises if the op called `name` fails, or differs from the reference by more than rounding."""
-    tolerance = _TOLERANCE[shapes.dtype]
+    tolerance = 0 if name == "sample" else _TOLERANCE[shapes.dtype]  # token ids are equal or wrong
     actual, expected = run_probe(name, ops, shapes), run_probe(name, REFERENCE_OPS, shapes)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)

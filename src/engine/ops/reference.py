@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from despina.engine.ops.interface import Activation, AttentionBatch, NormStyle, Ops, PagedKV
+from despina.engine.ops.sampling import sample
 
 # Bounds the score matrix of a long prompt.
 _MAX_SCORES = 1 << 25
@@ -16,6 +17,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "relu": F.relu,
     "relu2": lambda x: F.relu(x).square(),
 }
@@ -98,13 +100,4 @@ def attend(
     return output
 
 
-def truncate(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
-    best = logits.sort(dim=-1, descending=True).values
-    within_k = best >= best.gather(1, top_k.long()[:, None] - 1)
-    probabilities = best.masked_fill(~within_k, -torch.inf).softmax(dim=-1)
-    within_p = (probabilities.cumsum(dim=-1) - probabilities < top_p[:, None]) | (top_p[:, None] >= 1)
-    num_kept = (within_k & within_p).sum(dim=-1, keepdim=True).clamp(min=1)
-    logits.masked_fill_(logits < best.gather(1, num_kept - 1), -torch.inf)
-
-
-REFERENCE_OPS = Ops(norm, activate, rotate_and_store, attend, truncate)
+REFERENCE_OPS = Ops(norm, activate, rotate_and_store, attend, sample)

@@ -2,13 +2,18 @@
 
 import logging
 import os
+import shutil
+import sys
+import sysconfig
 from dataclasses import replace
+from itertools import product
+from pathlib import Path
 
 import torch
 
 from despina.engine.ops.cpu.portable import PORTABLE_OPS
-from despina.engine.ops.interface import Ops
-from despina.engine.ops.probes import PROBES, OpShapes, compare_with_reference
+from despina.engine.ops.interface import Ops, OpShapes
+from despina.engine.ops.probes import PROBES, compare_with_reference
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.errors import LoadError, describe
 
@@ -22,48 +27,66 @@ def _choice() -> str:
     return choice
 
 
-def report_fallback(what: str, error: Exception, instead: str) -> None:
-    """A slow server beats none, unless DESPINA_OPS=kernels asks for the fast path or nothing."""
+def report_fallback(what: str, error: Exception, instead: str, remedy: str) -> None:
+    """Log that a slow path serves, and how to mend that. With DESPINA_OPS=kernels, fail the load instead."""
     if _choice() == "kernels":
-        raise LoadError(
-            f"{what} failed, and DESPINA_OPS=kernels allows no fallback: {describe(error)}"
-        ) from error
-    logger.error("%s failed; using %s. %s", what, instead, describe(error))
+        message = f"{what} failed, and DESPINA_OPS=kernels allows no fallback. To mend it, {remedy}"
+        raise LoadError(f"{message}. The cause: {describe(error)}") from error
+    logger.error("%s failed, so %s. To mend it, %s. The cause: %s", what, instead, remedy, describe(error))
 
 
-def select_ops(shapes: OpShapes) -> Ops:
+def _gpu_kernel_remedy() -> str:
+    """Triton builds a small C module for each kernel, so it needs a compiler and Python's headers."""
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    has_headers = (Path(sysconfig.get_path("include")) / "Python.h").exists()
+    packages = {"gcc libc6-dev": has_compiler, f"python3.{sys.version_info.minor}-dev": has_headers}
+    if missing := [name for name, is_there in packages.items() if not is_there]:
+        return f"run `apt-get install {' '.join(missing)}`"
+    version = torch.__version__.partition("+")[0]
+    return f"install the triton that torch was built for: `{sys.executable} -m pip install torch=={version}`"
+
+
+def select_ops(*shapes: OpShapes) -> Ops:
+    """Choose the ops for a model whose decoder and tower have these `shapes`."""
     if _choice() == "reference":
         return REFERENCE_OPS
     is_interpreting = _choice() == "kernels" and os.environ.get("TRITON_INTERPRET") == "1"
-    if shapes.device.type == "cpu" and not is_interpreting:
-        return checked_cpu_kernels(shapes) if shapes.dtype == torch.float32 else PORTABLE_OPS
-    return checked_kernels(shapes)
+    if shapes[0].device.type == "cuda" or is_interpreting:
+        return checked_kernels(*shapes)
+    if shapes[0].dtype == torch.float32:
+        return checked_cpu_kernels(*shapes)
+    logger.warning(
+        'The CPU kernels take only float32, so PyTorch\'s slower ops serve. To mend it, set "dtype": "auto"'
+    )
+    return PORTABLE_OPS
 
 
-def checked_cpu_kernels(shapes: OpShapes) -> Ops:
+def checked_cpu_kernels(*shapes: OpShapes) -> Ops:
     try:
         from despina.engine.ops.cpu.native import NATIVE_OPS
 
-        for name in [*PROBES, "pack_linear"]:
-            compare_with_reference(name, NATIVE_OPS, shapes)
+        for name, one in product([*PROBES, "pack_linear"], shapes):
+            compare_with_reference(name, NATIVE_OPS, one)
     except Exception as error:
-        report_fallback("Building the CPU kernels with gcc", error, "PyTorch's slower ops")
+        remedy = "run `apt-get install gcc libc6-dev`"
+        report_fallback("Building the CPU kernels with gcc", error, "PyTorch's slower ops serve", remedy)
         return PORTABLE_OPS
     return NATIVE_OPS
 
 
-def checked_kernels(shapes: OpShapes) -> Ops:
-    instead = "the reference ops, without CUDA graphs"
+def checked_kernels(*shapes: OpShapes) -> Ops:
+    instead = "the much slower reference ops serve, without CUDA graphs"
     try:
         from despina.engine.ops.cuda.kernels import KERNEL_OPS
     except Exception as error:
-        report_fallback("Importing the GPU kernels", error, instead)
+        report_fallback("Importing the GPU kernels", error, instead, _gpu_kernel_remedy())
         return REFERENCE_OPS
     ops = KERNEL_OPS
     for name in PROBES:
         try:
-            compare_with_reference(name, KERNEL_OPS, shapes)
+            for one in shapes:
+                compare_with_reference(name, KERNEL_OPS, one)
         except Exception as error:
-            report_fallback(f"The check of the GPU kernel `{name}`", error, instead)
+            report_fallback(f"The check of the GPU kernel `{name}`", error, instead, _gpu_kernel_remedy())
             ops = replace(ops, capturable=False, **{name: getattr(REFERENCE_OPS, name)})
     return ops

@@ -1,8 +1,14 @@
 """Choosing the device and the number type."""
 
+import logging
+import sys
+from pathlib import Path
+
 import torch
 
-from despina.errors import LoadError
+from despina.errors import LoadError, describe
+
+logger = logging.getLogger(__name__)
 
 _DTYPES = {
     "float32": torch.float32,
@@ -13,8 +19,31 @@ _DTYPES = {
 }
 
 
+def unusable_gpu() -> str | None:
+    """If this machine has a GPU that PyTorch cannot use, say why, and how to mend that."""
+    pip = f"{sys.executable} -m pip install --force-reinstall torch torchvision"
+    if torch.version.cuda is None:
+        is_there = Path("/dev/nvidiactl").exists()
+        return f"this PyTorch was built without CUDA. To mend it, run `{pip}`" if is_there else None
+    if torch.cuda.is_available() or not torch.cuda.device_count():  # the count comes from NVML, not from CUDA
+        return None
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return (
+            f"CUDA {torch.version.cuda} does not start. To mend it, update the NVIDIA driver, or install a "
+            f"PyTorch for the CUDA version that `nvidia-smi` shows, as in `{pip} --index-url "
+            f"https://download.pytorch.org/whl/cu126`. The cause: {describe(error)}"
+        )
+    return None
+
+
 def open_device(name: str) -> torch.device:
     """`name` is auto, cpu, cuda or cuda:N. The GPU becomes the calling thread's current one."""
+    if name != "cpu" and (cause := unusable_gpu()):
+        if name != "auto":
+            raise LoadError(f"the GPU cannot be used: {cause}")
+        logger.error("The GPU cannot be used, so the far slower CPU serves: %s", cause)
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     kind, _, number = name.partition(":")
@@ -26,10 +55,16 @@ def open_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def choose_dtype(name: str, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
+def choose_dtype(
+    name: str, stored: torch.dtype | None, device: torch.device, overflows_float16: bool = False
+) -> torch.dtype:
     if name != "auto":
+        if overflows_float16 and _DTYPES[name] == torch.float16:
+            logger.warning('This model can overflow in float16 and give wrong answers. Set "dtype": "auto"')
         return _DTYPES[name]
     if device.type == "cpu":
         return torch.float32  # most CPUs multiply 16-bit matrices several times slower
     has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    if overflows_float16:
+        return torch.bfloat16 if has_bfloat16 else torch.float32
     return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16

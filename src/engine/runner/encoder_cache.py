@@ -1,15 +1,16 @@
-"""Runs the media encoder, and keeps its results by content."""
+"""Keeps the media encoder's results by content, and encodes the items that it lacks."""
 
 import logging
+import math
 import time
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
+from dataclasses import replace
 
-import torch
 from cachetools import LRUCache
 from torch import Tensor
 
 from despina.engine.core.request import MediaItem
+from despina.engine.runner.encoder_runner import EncoderRunner
 from despina.engine.runner.transfer import Transfer
 from despina.engine.runner.weights import Model
 from despina.errors import DespinaError, EngineError, describe
@@ -17,74 +18,140 @@ from despina.errors import DespinaError, EngineError, describe
 logger = logging.getLogger(__name__)
 
 ENCODER_CACHE_BYTES = 256 << 20
-# Of the inputs of one call. One real image already keeps a CPU busy.
-_MAX_BATCH_BYTES = {"cpu": 1 << 20, "cuda": 32 << 20}
+
+
+class _Job:
+    """One encoder call on a batch of items, which can be spread over several steps."""
+
+    def __init__(self, runner: EncoderRunner, items: list[MediaItem], budget: float) -> None:
+        self.items, self.keys = items, {item.key for item in items}
+        self.embeddings: dict[bytes, Tensor] = {}  # all of them once it is done, and none if it has failed
+        self.is_over = False
+        cost, self._layers_left = sum(map(runner.cost, items)), runner.encoder.num_layers
+        self._layer_cost = cost / max(self._layers_left, 1)
+        self._layers = runner.start(items, may_replay=cost <= budget)
+
+    @property
+    def cost_left(self) -> float:
+        return 0 if self.is_over else self._layers_left * self._layer_cost
+
+    def advance(self, budget: float) -> None:
+        """Run as many layers as `budget` pays for, and at least one."""
+        try:
+            while True:
+                next(self._layers)
+                self._layers_left, budget = self._layers_left - 1, budget - self._layer_cost
+                if self._layers_left and budget < self._layer_cost:
+                    return
+        except StopIteration as end:
+            self.is_over, rows, sizes = True, end.value, [len(item.positions) for item in self.items]
+        except Exception:
+            self.is_over = True
+            raise
+        if len(rows) != sum(sizes):
+            raise ValueError(f"the encoder made {len(rows)} embeddings for {sum(sizes)} tokens")
+        # Copies, since a view would keep its whole batch in memory.
+        parts = [rows] if len(sizes) == 1 else [part.clone() for part in rows.split(sizes)]
+        self.embeddings = {item.key: part for item, part in zip(self.items, parts, strict=True)}
 
 
 class EncoderCache:
-    """Nothing is pinned, so nothing can leak or block a request.
+    """No entry is held for a request, so nothing can leak or block one.
 
     Rows are copied out in the step that fetches them. An item that a chunk cuts belongs to the one
     unfinished prompt, so it is among the most recently used when the next chunk needs it.
     """
 
     def __init__(self, model: Model, transfer: Transfer) -> None:
-        self._model, self._transfer = model, transfer
+        self.runner, self._transfer = EncoderRunner(model, transfer), transfer
         self._embeddings: LRUCache[bytes, Tensor] = LRUCache(ENCODER_CACHE_BYTES, lambda rows: rows.nbytes)
+        self._job: _Job | None = None  # the latest that was started ahead of its chunk
+        self._unused: set[bytes] = set()  # encoded ahead, so their first use is no cache hit
         self.num_encoded = self.num_hits = 0
         self.seconds = 0.0
 
-    def batch_size(self, item: MediaItem) -> int:
-        """An encoder that `stacks` takes items of one shape joined along their first dimension."""
-        if not getattr(self._model.encoder, "stacks", False):
-            return 1
-        return max(1, _MAX_BATCH_BYTES[self._model.device.type] // item.num_bytes)
+    def stage(self, item: MediaItem) -> MediaItem:
+        """Put the inputs of an item that will need encoding into pinned memory. On any thread."""
+        if item.key in self._embeddings:
+            return item
+        return replace(item, inputs={name: self._transfer.pin(array) for name, array in item.inputs.items()})
+
+    def cost(self, item: MediaItem) -> float:
+        """Estimate the work that `item`'s embeddings still need, in decoder tokens."""
+        if item.key in self._embeddings:
+            return 0
+        if self._job and item.key in self._job.keys:
+            return self._job.cost_left / len(self._job.keys)
+        return self.runner.cost(item)
+
+    def advance(self, items: list[MediaItem], budget: float) -> None:
+        """Spend `budget` on the first of `items`. A failure is left for `fetch` to find and report."""
+        if not (items := [item for item in items if self.cost(item)]):
+            return
+        if not (self._job and items[0].key in self._job.keys):
+            self._job = _Job(self.runner, self._batches(items)[0], budget)
+        if self._run(self._job, budget) is None and self._job.is_over:
+            self._unused = self._job.keys | (self._unused & self._embeddings.keys())
+            self._keep(self._job.embeddings)
+
+    def drop_job(self) -> None:
+        """Free a paused job's activations, if no request may be waiting for it."""
+        self._job = None
 
     def fetch(
         self, wanted: list[tuple[int, MediaItem]], failures: dict[int, DespinaError]
     ) -> dict[bytes, Tensor]:
         """The embeddings of (seat, item) pairs, by key. An item that cannot be encoded fails its seats."""
-        found = {item.key: self._embeddings[item.key] for _, item in wanted if item.key in self._embeddings}
-        missing = {item.key: item for _, item in wanted if item.key not in found}
-        self.num_hits += len(wanted) - len(missing)
-        batches = list(self._batches(list(missing.values())))
+        items = {item.key: item for _, item in wanted}
+        found = {key: self._embeddings[key] for key in items if key in self._embeddings}
+        self.num_hits += len(wanted) - len(items) + len(found.keys() - self._unused)
+        self._unused -= items.keys()
+        if (job := self._job) and not job.keys.isdisjoint(items):
+            self._job = None
+            self._run(job, math.inf)
+            found |= job.embeddings
+        batches = self._batches(item for key, item in items.items() if key not in found)
         while batches:
-            batch = batches.pop(0)
-            try:
-                found.update(zip((item.key for item in batch), self._encode(batch), strict=True))
-            except Exception as error:
-                if len(batch) > 1:  # find the one at fault
-                    batches += [[item] for item in batch]
-                    continue
-                logger.exception("The media encoder failed")
-                seats = (seat for seat, item in wanted if item.key == batch[0].key)
+            job = _Job(self.runner, batches.pop(0), math.inf)
+            if (error := self._run(job, math.inf)) is None:
+                found |= job.embeddings
+            elif len(job.items) > 1:  # find the one at fault
+                batches += [[item] for item in job.items]
+            else:
+                logger.error("The media encoder failed", exc_info=error)
+                seats = (seat for seat, item in wanted if item.key in job.keys)
                 failures.update(
                     dict.fromkeys(seats, EngineError(f"the media encoder failed: {describe(error)}"))
                 )
-        for _, item in wanted:
-            if item.key in found and found[item.key].nbytes <= self._embeddings.maxsize:
-                self._embeddings[item.key] = found[item.key]
+        # In the prompts' order, so that an item which the step's last chunk cuts is evicted last.
+        self._keep({key: found[key] for key in [*found.keys() - items, *items] if key in found})
         return found
 
-    def _batches(self, items: list[MediaItem]) -> Iterator[list[MediaItem]]:
-        by_shape = defaultdict(list)
-        for item in items:
-            by_shape[len(item.positions), *(array.shape for array in item.inputs.values())].append(item)
-        for alike in by_shape.values():
-            size = self.batch_size(alike[0])
-            yield from (alike[first : first + size] for first in range(0, len(alike), size))
+    def _keep(self, embeddings: dict[bytes, Tensor]) -> None:
+        for key, rows in embeddings.items():
+            if rows.nbytes <= self._embeddings.maxsize:
+                self._embeddings[key] = rows
 
-    def _encode(self, batch: list[MediaItem]) -> list[Tensor]:
-        model, start, inputs = self._model, time.perf_counter(), {}
-        assert model.encoder is not None
-        for name in batch[0].inputs:
-            parts = [self._transfer.upload(item.inputs[name]) for item in batch]
-            joined = parts[0] if len(parts) == 1 else torch.cat(parts)
-            inputs[name] = joined.to(model.dtype) if joined.is_floating_point() else joined
-        embeddings = model.encoder(**inputs)
-        if len(embeddings) != (num_tokens := sum(len(item.positions) for item in batch)):
-            raise ValueError(f"the encoder made {len(embeddings)} embeddings for {num_tokens} tokens")
-        self.num_encoded += len(batch)
+    def _batches(self, items: Iterable[MediaItem]) -> list[list[MediaItem]]:
+        batches: list[list[MediaItem]] = []
+        room = 0
+        for item in {item.key: item for item in items}.values():
+            if (num_rows := self.runner.num_rows(item)) > room or not batches:
+                batches.append([])
+                room = self.runner.max_batch_rows
+            batches[-1].append(item)
+            room -= num_rows
+        return batches
+
+    def _run(self, job: _Job, budget: float) -> Exception | None:
+        """Advance `job`. Returns what it raised."""
+        if job.is_over:
+            return None
+        start = time.perf_counter()
+        try:
+            job.advance(budget)
+        except Exception as error:
+            return error
+        self.num_encoded += len(job.embeddings)
         self.seconds += time.perf_counter() - start
-        # Copies, since a view would keep its whole batch in memory.
-        return [embeddings] if len(batch) == 1 else [rows.clone() for rows in embeddings.chunk(len(batch))]
+        return None

@@ -1,53 +1,61 @@
-"""Decode steps as graphs: one launch in place of hundreds."""
+"""The decoder's steps as graphs: one launch in place of hundreds."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from functools import partial
+from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from despina.engine.ops.interface import Recorder, Replay
+from despina.engine.ops.interface import AttentionPlan, AttentionPlanner, Recorder, Replay
 from despina.engine.runner.adapters import Adapters
 from despina.engine.runner.kv_pool import KVPool
-from despina.engine.runner.layout import StepArrays, StepBounds, step_inputs, with_sampled_tokens
+from despina.engine.runner.layout import (
+    StepArrays,
+    StepBounds,
+    StepLayout,
+    attention_kinds,
+    step_inputs,
+    with_sampled_tokens,
+)
 from despina.engine.runner.transfer import Transfer
 from despina.engine.runner.weights import Model
 
 # Past the largest, the kernels take far longer than their launches. A CPU's kernels skip the padding.
 _SIZES = {"cuda": (1, 2, 4, *range(8, 128, 8), *range(128, 513, 32)), "cpu": (1, 4, 16, 64)}
-
-
-def cuda_recorder() -> Recorder:
-    pool = torch.cuda.graph_pool_handle()  # shared, since only one graph runs at a time
-    stream = torch.cuda.Stream()
-
-    def record(step: Callable[[], None], max_rows: int) -> Replay:
-        # A first run compiles kernels and sets up cuBLAS for this stream. Neither can be captured.
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            step()
-        torch.cuda.current_stream().wait_stream(stream)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-            step()
-        return lambda num_rows: graph.replay()
-
-    return record
+MIXED_SIZES = (16, 32, 48, *range(64, 513, 32))
 
 
 def graph_sizes(num_seats: int, device_type: str = "cuda") -> list[int]:
     return sorted({min(size, num_seats) for size in _SIZES[device_type]})
 
 
-class DecodeGraphs:
-    """A graph for each of some batch sizes. A step is padded to the next one."""
+class _Key(NamedTuple):
+    num_rows: int
+    is_mixed: bool  # has prompt tokens. The runner then makes the embeddings, since media may replace some
+    is_adapted: bool  # a step of the base model alone skips LoRA
+    has_cross_keys: bool  # a step without them skips the cross-attention layers
+
+
+class _Graph(NamedTuple):
+    replay: Replay
+    plans: dict[str, AttentionPlan]
+
+
+class DecoderGraphs:
+    """A graph for each of some numbers of tokens. A step is padded to the next one.
+
+    Attention reads its work from a table on the device, so even a mixed step is one graph, not pieces.
+    """
 
     def __init__(
         self,
         model: Model,
         pool: KVPool,
         transfer: Transfer,
+        planner: AttentionPlanner | None,
         sampled: Tensor,
         context_length: int,
         adapters: Adapters | None,
@@ -55,40 +63,66 @@ class DecodeGraphs:
     ) -> None:
         self._model, self._pool, self._context_length = model, pool, context_length
         self._scratch_slot = pool.scratch_block * pool.block_size
-        self._sizes = graph_sizes(len(sampled), model.device.type)
-        self._transfer, self._sampled, self._adapters = transfer, sampled, adapters
-        self.max_rows = self._sizes[-1]
-        max_block_ids = self.max_rows * -(-context_length // pool.block_size) + pool.max_cross_pages
-        buffer_size = StepArrays.buffer_size(self.max_rows, max_block_ids)
+        self._transfer, self._planner, self._sampled, self._adapters = transfer, planner, sampled, adapters
+        decode_sizes, spec = graph_sizes(len(sampled), model.device.type), model.decoder.spec
+        self._sizes = {False: decode_sizes, True: list(MIXED_SIZES) if planner else []}  # by `is_mixed`
+        max_rows = max(decode_sizes + self._sizes[True])
+        max_block_ids = min(max_rows, len(sampled)) * -(-context_length // pool.block_size)
+        buffer_size = StepArrays.buffer_size(max_rows, max_block_ids + pool.max_cross_pages)
         self._buffer = torch.zeros(buffer_size, dtype=torch.int32, device=model.device)
-        hidden_size = model.decoder.spec.hidden_size
-        self._hidden = torch.zeros(self.max_rows, hidden_size, dtype=model.dtype, device=model.device)
+        # A mixed step's embeddings on the way in, and any step's hidden states on the way out.
+        self._hidden = torch.zeros(max_rows, spec.hidden_size, dtype=model.dtype, device=model.device)
+        lora = {False, adapters is not None}
+        cross = {spec.cross_attention_in_each_layer, spec.num_cross_layers > 0}
+        keys = [
+            _Key(size, is_mixed, *flags)
+            for is_mixed, sizes in self._sizes.items()
+            for size, *flags in product(sizes, lora, cross)
+        ]
         # Largest first, so that the others fit in its memory.
-        sizes = tqdm(self._sizes[::-1], desc="Capturing graphs", unit="graph", mininterval=1, delay=1)
-        kinds = (True, False) if adapters else (False,)  # a step of the base model alone skips LoRA
-        self._replays = {
-            (size, kind): record(self._step(size, kind), size) for size in sizes for kind in kinds
-        }
+        keys = tqdm(sorted(keys, reverse=True), desc="Capturing graphs", unit="graph", mininterval=1, delay=1)
+        self._graphs = {key: self._capture(key, record) for key in keys}
         transfer.download([])()  # the first step may reuse the buffers that these uploads went through
 
-    def _step(self, size: int, is_adapted: bool) -> Callable[[], None]:
+    def _capture(self, key: _Key, record: Recorder) -> _Graph:
+        size, decoder = key.num_rows, self._model.decoder
+        max_queries = size if key.is_mixed else 1
+        kinds = attention_kinds(decoder.spec, key.has_cross_keys)
+        plans = {kind: self._planner.reserve(size, max_queries) for kind in kinds} if self._planner else {}
         tensors = StepArrays.of_padding(size, self._scratch_slot).send(self._transfer, self._buffer)
-        max_cross_keys = self._pool.max_cross_pages * self._pool.block_size
-        inputs = step_inputs(tensors, StepBounds(size, 1, self._context_length, max_cross_keys))
-        decoder = self._model.decoder
+        max_cross_keys = self._pool.max_cross_pages * self._pool.block_size if key.has_cross_keys else 0
+        inputs = step_inputs(
+            tensors, StepBounds(size, max_queries, self._context_length, max_cross_keys), plans
+        )
 
         def step() -> None:
             if self._adapters:
-                self._adapters.select(inputs.adapters if is_adapted else None)
-            embeddings = decoder.embed(with_sampled_tokens(inputs.token_ids, self._sampled))
-            self._hidden[:size].copy_(decoder(embeddings, inputs, self._pool.layers))
+                self._adapters.select(inputs.adapters if key.is_adapted else None)
+            embeddings = hidden = self._hidden[:size]
+            if not key.is_mixed:
+                embeddings = decoder.embed(with_sampled_tokens(inputs.token_ids, self._sampled))
+            hidden.copy_(decoder(embeddings, inputs, self._pool.layers))
 
-        return step
+        return _Graph(record(step, size), plans)
 
-    def run(self, arrays: StepArrays) -> Tensor:
-        """The hidden states [rows, hidden]. They hold until the next call."""
-        num_rows = len(arrays.token_ids)
-        size = self._sizes[bisect_left(self._sizes, num_rows)]
-        arrays.padded(size, self._scratch_slot).send(self._transfer, self._buffer)
-        self._replays[size, bool(arrays.adapters.any())](num_rows)
-        return self._hidden[:num_rows]
+    def covers(self, layout: StepLayout, is_mixed: bool) -> bool:
+        return self._key(layout, is_mixed) in self._graphs
+
+    def run(self, layout: StepLayout, embeddings: Tensor | None = None) -> Tensor:
+        """Replay a step, a mixed one on its `embeddings`. The hidden states hold until the next call."""
+        arrays, key = layout.arrays, self._key(layout, is_mixed=embeddings is not None)
+        graph, num_rows = self._graphs[key], len(arrays.token_ids)
+        arrays.padded(key.num_rows, self._scratch_slot).send(self._transfer, self._buffer)
+        for kind, plan in graph.plans.items():
+            assert self._planner is not None
+            self._planner.plan(arrays.key_ranges(kind), partial(self._transfer.upload, into=plan.work))
+        hidden = self._hidden[:num_rows]
+        if embeddings is not None:
+            hidden.copy_(embeddings)
+        graph.replay(num_rows)
+        return hidden
+
+    def _key(self, layout: StepLayout, is_mixed: bool) -> _Key:
+        sizes, num_rows = self._sizes[is_mixed], len(layout.arrays.token_ids)
+        size = sizes[bisect_left(sizes, num_rows)] if sizes and num_rows <= sizes[-1] else 0
+        return _Key(size, is_mixed, bool(layout.arrays.adapters.any()), layout.bounds.max_cross_keys > 0)

@@ -9,13 +9,27 @@ import torch
 from torch import Tensor
 
 from despina.engine.core.plan import Chunk
-from despina.engine.core.request import CrossView, MediaItem, Span
+from despina.engine.core.request import CrossView, Span
 from despina.engine.models.layers import StepInputs
-from despina.engine.ops.interface import AttentionBatch
+from despina.engine.models.spec import DecoderSpec
+from despina.engine.ops.interface import AttentionBatch, AttentionPlan, KeyRanges
 from despina.engine.runner.seats import Seats
 from despina.engine.runner.transfer import Transfer
 
 _ALIGNMENT = 4  # of each array, in int32: Triton compiles a kernel anew for an unaligned pointer
+# The arrays that give each kind of attention its key starts, key ends and table starts.
+_ATTENTION_ARRAYS = {
+    "full": ("key_starts", "key_ends", "table_starts"),
+    "windowed": ("window_starts", "key_ends", "table_starts"),
+    "cross": ("cross_starts", "cross_ends", "cross_table_starts"),
+}
+
+
+def attention_kinds(spec: DecoderSpec, has_cross_keys: bool) -> list[str]:
+    """List the kinds of attention that a step runs. Each needs a plan."""
+    num_windowed = len(spec.windowed_layers)
+    is_used = {"full": num_windowed < spec.num_self_layers, "windowed": num_windowed, "cross": has_cross_keys}
+    return [kind for kind in _ATTENTION_ARRAYS if is_used[kind]]
 
 
 class PromptChunk(NamedTuple):
@@ -31,10 +45,6 @@ class PromptChunk(NamedTuple):
         return slice(
             *(min(max(position, self.start), self.end) + self.row_offset for position in (start, end))
         )
-
-    def reaches(self, item: MediaItem) -> bool:
-        first, end = item.positions.searchsorted([self.start, self.end])
-        return bool(first < end)
 
 
 @dataclass
@@ -57,7 +67,7 @@ class StepArrays:
 
     @classmethod
     def of_padding(cls, size: int, scratch_slot: int) -> "StepArrays":
-        """A decode step whose rows see no key and write to the scratch block."""
+        """A step whose rows see no key and write to the scratch block."""
         arrays = cls(**{field.name: np.zeros(size, np.int32) for field in fields(cls)})
         arrays.slots += scratch_slot
         arrays.position_shifts = np.zeros(3 * size, np.int32)
@@ -65,12 +75,15 @@ class StepArrays:
         return arrays
 
     def padded(self, size: int, scratch_slot: int) -> "StepArrays":
-        """This decode step, grown to `size` rows."""
+        """This step, grown to `size` rows."""
         padded = StepArrays.of_padding(size, scratch_slot)
         padded.block_ids = self.block_ids
         for name, array in vars(self).items():
             getattr(padded, name)[: len(array)] = array
         return padded
+
+    def key_ranges(self, kind: str) -> KeyRanges:
+        return KeyRanges(self.query_starts, *(getattr(self, name) for name in _ATTENTION_ARRAYS[kind]))
 
     def send(self, transfer: Transfer, into: Tensor | None = None) -> dict[str, Tensor]:
         """Views of one device buffer. `block_ids` runs on to the buffer's end."""
@@ -87,7 +100,7 @@ class StepArrays:
 
     @staticmethod
     def buffer_size(num_rows: int, max_block_ids: int) -> int:
-        """Room for any decode step of `num_rows`."""
+        """Room for any step of `num_rows`."""
         return (len(fields(StepArrays)) + 2) * (num_rows + _ALIGNMENT) + max_block_ids
 
 
@@ -100,35 +113,34 @@ class StepBounds(NamedTuple):
     max_cross_keys: int
 
 
-def step_inputs(tensors: dict[str, Tensor], bounds: StepBounds) -> StepInputs:
-    def attention(starts: str, ends: str, tables: str, max_keys: int) -> AttentionBatch:
+def step_inputs(
+    tensors: dict[str, Tensor], bounds: StepBounds, plans: dict[str, AttentionPlan]
+) -> StepInputs:
+    def attention(kind: str, max_keys: int) -> AttentionBatch:
+        starts, ends, tables = (tensors[name] for name in _ATTENTION_ARRAYS[kind])
         return AttentionBatch(
-            tensors["query_starts"],
-            tensors[starts],
-            tensors[ends],
-            tensors["block_ids"],
-            tensors[tables],
-            bounds.num_decodes,
-            bounds.max_queries,
-            max_keys,
+            *(tensors["query_starts"], starts, ends, tensors["block_ids"], tables),
+            num_decodes=bounds.num_decodes,
+            max_queries=bounds.max_queries,
+            max_keys=max_keys,
+            plan=plans.get(kind),
         )
 
-    cross = attention("cross_starts", "cross_ends", "cross_table_starts", bounds.max_cross_keys)
     return StepInputs(
+        tensors["slots"],
+        attention("full", bounds.max_keys),
+        attention("windowed", bounds.max_keys),
         tensors["token_ids"],
         tensors["positions"],
         tensors["position_shifts"].view(-1, 3).T,
-        tensors["slots"],
-        attention("key_starts", "key_ends", "table_starts", bounds.max_keys),
-        attention("window_starts", "key_ends", "table_starts", bounds.max_keys),
-        cross if bounds.max_cross_keys else None,
+        attention("cross", bounds.max_cross_keys) if bounds.max_cross_keys else None,
         tensors["runs_cross_mlp"],
         tensors["adapters"],
     )
 
 
 def with_sampled_tokens(token_ids: Tensor, sampled: Tensor) -> Tensor:
-    """Put each seat's latest token, which has not left the device, in the place of `~seat`."""
+    """Put the last step's samples, which have not left the device, in the places marked `~row`."""
     return torch.where(token_ids < 0, sampled.index_select(0, (~token_ids).clamp(min=0)), token_ids)
 
 
@@ -193,6 +205,3 @@ class StepLayout:
         for view, following in pairwise(views):
             rows, arrays = chunk.rows(view.position, following.position), self.arrays
             arrays.cross_starts[rows], arrays.cross_ends[rows], arrays.runs_cross_mlp[rows] = view[1:]
-
-    def inputs(self, transfer: Transfer) -> StepInputs:
-        return step_inputs(self.arrays.send(transfer), self.bounds)

@@ -5,18 +5,20 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from despina.engine.core.plan import Admission, StepPlan
-from despina.engine.core.request import Prompt, Request, Sampling
+from despina.engine.core.plan import StepPlan
+from despina.engine.core.request import Prompt, Sampling
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, PlacedMedia
 from despina.engine.runner.encoder_cache import ENCODER_CACHE_BYTES
 from despina.engine.runner.runner import Runner
+from despina.engine.runner.warm_up import admit_to_block_zero
 from despina.engine.runner.weights import Model
 from despina.engine.settings import Settings
 from despina.errors import LoadError
 
 _CPU_POOL_BYTES = 4 << 30
 _GPU_RESERVE_BYTES = 768 << 20  # CUDA graphs, library workspaces and fragmentation
+MAX_CONTEXT_BYTES = 640 << 20  # what a CUDA context is taken to need, where that cannot be measured
 _COSTLIEST_SAMPLING = Sampling(
     temperature=1.0, top_p=0.9, min_p=0.01, repetition_penalty=1.1, num_logprobs=20
 )
@@ -47,27 +49,24 @@ def heaviest_step(family: Family, settings: Settings, token_budget: int, context
     if family.two_way_prompt or not settings.enable_chunked_prefill:
         prompts.append(Prompt([0] * (context_length - 1)))
     plan = StepPlan()
-    for seat, prompt in enumerate(prompts):
-        # All in block 0: only the memory that the step takes matters here.
-        blocks, cross_blocks = (
-            [0] * -(-n // settings.block_size) for n in (len(prompt.token_ids), prompt.num_cross_keys)
-        )
-        plan.admissions.append(
-            Admission(seat, Request(seat, prompt, 1, _COSTLIEST_SAMPLING), [], blocks, cross_blocks)
-        )
-        plan.chunks.append((seat, 0, len(prompt.token_ids)))
+    for prompt in prompts:
+        admit_to_block_zero(plan, prompt, _COSTLIEST_SAMPLING, settings.block_size)
     return plan
 
 
 def rehearse(model: Model, plan: StepPlan, block_size: int, runner_type: type[Runner] = Runner) -> None:
-    """Run `plan` on a pool of one block, then the largest batch of its media."""
+    """Run `plan` on a pool of one block, then the largest batch of its media, beside a paused one."""
     runner = runner_type(model, 1, block_size, len(plan.chunks), max(end for _, _, end in plan.chunks) + 1)
-    result = runner.execute(plan)
     media = [item for admission in plan.admissions for item in admission.request.prompt.all_media]
-    for item in media if model.encoder else ():
-        batch = [(0, replace(item, key=b"%d" % n)) for n in range(runner.encoder_cache.batch_size(item))]
+    batch, cache = [], runner.encoder_cache
+    for item in media[:1] if model.encoder else ():
+        count = max(1, cache.runner.max_batch_rows // cache.runner.num_rows(item))
         with torch.inference_mode():
-            runner.encoder_cache.fetch(batch, result.failures)
+            cache.advance([replace(item, key=b"paused %d" % n) for n in range(count)], budget=0)
+        batch = [(0, replace(item, key=b"%d" % n)) for n in range(count)]
+    result = runner.execute(plan)
+    with torch.inference_mode():
+        cache.fetch(batch, result.failures)
     if result.failures:
         raise LoadError(f"on the largest media item, {next(iter(result.failures.values()))}")
 
@@ -80,19 +79,27 @@ class GpuProfile:
     free: int  # with the weights loaded
     weights: int
     activations: int  # the peak of the heaviest step
+    overhead: int = 0  # ours, outside torch's allocator: the CUDA context, kernels and NCCL's buffers
 
     def pool_bytes(self, utilization: float, has_encoder: bool) -> int:
         """What is left of our share of the GPU, or of its free memory if others hold more than the rest."""
-        room = min(int(utilization * self.total) - self.weights, self.free)
+        room = min(int(utilization * self.total) - self.weights - self.overhead, self.free)
         return room - self.headroom(has_encoder) - _GPU_RESERVE_BYTES
 
     def headroom(self, has_encoder: bool) -> int:
         return self.activations + (ENCODER_CACHE_BYTES if has_encoder else 0)
 
 
+def used_outside_torch() -> int:
+    """Count the bytes of the GPU that anyone holds, less those in this process's allocator."""
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
+
+
 def profile_gpu(
-    model: Model, plan: StepPlan, block_size: int, runner_type: type[Runner] = Runner
+    model: Model, plan: StepPlan, block_size: int, used_at_start: int, runner_type: type[Runner] = Runner
 ) -> GpuProfile:
+    """`used_at_start` is what `used_outside_torch` gave before the load: our context, and other processes."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     try:
@@ -107,4 +114,5 @@ def profile_gpu(
     torch.cuda.empty_cache()
     weights = torch.cuda.memory_reserved()
     free, total = torch.cuda.mem_get_info()
-    return GpuProfile(total, free, weights, peak - weights)
+    overhead = min(used_at_start, MAX_CONTEXT_BYTES) + max(0, used_outside_torch() - used_at_start)
+    return GpuProfile(total, free, weights, peak - weights, overhead)

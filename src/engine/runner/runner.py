@@ -11,9 +11,9 @@ from despina.engine.core.request import MediaItem
 from despina.engine.ops.interface import Recorder
 from despina.engine.runner.adapters import Adapters
 from despina.engine.runner.encoder_cache import EncoderCache
-from despina.engine.runner.graphs import DecodeGraphs
+from despina.engine.runner.graphs import DecoderGraphs
 from despina.engine.runner.kv_pool import KVPool
-from despina.engine.runner.layout import StepLayout, with_sampled_tokens
+from despina.engine.runner.layout import StepLayout, attention_kinds, step_inputs, with_sampled_tokens
 from despina.engine.runner.sampler import Sampler, ranked_tokens
 from despina.engine.runner.seats import Seats
 from despina.engine.runner.transfer import Transfer
@@ -39,14 +39,23 @@ class Runner:
         self.seats = Seats(num_seats, context_length, block_size, self.pool.cross_pages)
         self.sampler = Sampler(self.seats, self.transfer, model.ops)
         self.encoder_cache = EncoderCache(model, self.transfer)
-        self.graphs: DecodeGraphs | None = None
-        self._sampled = torch.zeros(num_seats, dtype=torch.int32, device=model.device)  # each seat's latest
+        self.graphs: DecoderGraphs | None = None
+        self._planner = model.ops.planner_for(
+            model.decoder.spec.op_shapes(model.device, model.dtype, block_size)
+        )
+        self._sampled = torch.zeros(
+            num_seats, dtype=torch.int32, device=model.device
+        )  # the last step's tokens
         self._collect: Callable[[], StepResult] = StepResult
 
     @torch.inference_mode()
     def capture_graphs(self, record: Recorder) -> None:
-        self.graphs = DecodeGraphs(
-            self.model, self.pool, self.transfer, self._sampled, self.context_length, self.adapters, record
+        if self.model.ops.capturable:
+            self.encoder_cache.runner.capture_graphs(record)
+        self.graphs = DecoderGraphs(
+            *(self.model, self.pool, self.transfer, self._planner, self._sampled, self.context_length),
+            self.adapters,
+            record,
         )
 
     def execute(self, plan: StepPlan) -> StepResult:
@@ -65,6 +74,7 @@ class Runner:
         if self.adapters and plan.admissions:
             self.adapters.hold(set(self.seats.adapters.tolist()))
         if not plan.chunks:
+            self.encoder_cache.drop_job()
             return self.collect()
         layout = StepLayout(plan.chunks, self.seats, self.pool.block_size, self.model.decoder.spec.window)
         result = StepResult()
@@ -73,6 +83,8 @@ class Runner:
         if len(layout.sampled_seats) < len(hidden):
             hidden = hidden[self.transfer.upload(layout.sampled_rows)]
         logits = self.model.decoder.logits(hidden)
+        if plan.encode_ahead:
+            self.encoder_cache.advance(plan.encode_ahead, plan.encoder_budget)
         previous = self.collect()
         self._collect = self._sample(hidden, logits, layout.sampled_seats, result)
         return previous
@@ -83,29 +95,46 @@ class Runner:
         return collect()
 
     def _forward(self, plan: StepPlan, layout: StepLayout, failures: dict[int, DespinaError]) -> Tensor:
-        decoder, upload = self.model.decoder, self.transfer.upload
-        is_plain_decode = layout.bounds.max_queries == 1 and not (plan.admissions or layout.prompt_chunks)
-        if is_plain_decode and self.graphs and len(plan.chunks) <= self.graphs.max_rows:
-            return self.graphs.run(layout.arrays)
+        """Run the decoder, as a graph where there is one for the step."""
+        is_mixed = layout.bounds.max_queries > 1 or bool(plan.admissions or layout.prompt_chunks)
+        graphs = self.graphs if self.graphs and self.graphs.covers(layout, is_mixed) else None
+        if graphs and not is_mixed:
+            return graphs.run(layout)
         self._store_cross_keys(plan, failures)
+        embeddings = self._embed(layout, failures)
+        if graphs:
+            return graphs.run(layout, embeddings)
+        arrays, decoder, planner = layout.arrays, self.model.decoder, self._planner
+        kinds = attention_kinds(decoder.spec, layout.bounds.max_cross_keys > 0)
+        plans = {
+            kind: planner.plan(arrays.key_ranges(kind), self.transfer.upload) for kind in kinds if planner
+        }
+        self._select(arrays.adapters)
+        return decoder(
+            embeddings, step_inputs(arrays.send(self.transfer), layout.bounds, plans), self.pool.layers
+        )
+
+    def _embed(self, layout: StepLayout, failures: dict[int, DespinaError]) -> Tensor:
+        """Embed the step's tokens, and put the media's embeddings in their places."""
+        upload = self.transfer.upload
         inline = [
             (chunk, item)
             for chunk in layout.prompt_chunks
             for item in self.seats.prompts[chunk.seat].media
-            if chunk.reaches(item)
+            if item.overlaps(chunk.start, chunk.end)
         ]
         # A seat whose media fail goes through the step with the others, and the scheduler then drops it.
         encoded = self._encode([(chunk.seat, item) for chunk, item in inline], failures)
-        inputs = layout.inputs(self.transfer)
-        embeddings = decoder.embed(with_sampled_tokens(inputs.token_ids, self._sampled))
+        embeddings = self.model.decoder.embed(
+            with_sampled_tokens(upload(layout.arrays.token_ids), self._sampled)
+        )
         for chunk, item in inline:
             if chunk.seat not in failures:
                 first, end = item.positions.searchsorted([chunk.start, chunk.end])
                 embeddings[upload(item.positions[first:end] + chunk.row_offset)] = encoded[item.key][
                     first:end
                 ]
-        self._select(layout.arrays.adapters)
-        return decoder(embeddings, inputs, self.pool.layers)
+        return embeddings
 
     def _store_cross_keys(self, plan: StepPlan, failures: dict[int, DespinaError]) -> None:
         """A few items at a time: the embeddings of a request's 64 images would take gigabytes."""
@@ -146,7 +175,7 @@ class Runner:
     ) -> Callable[[], StepResult]:
         """Returns what waits for the tokens, and completes `result`."""
         token_ids, ranking = self._choose(logits, seats, result.failures)
-        self._sampled[self.transfer.upload(seats)] = token_ids.int()
+        self._sampled[: len(seats)].copy_(token_ids)
         positions = self.seats.await_tokens(seats)
         num_logprobs = self.seats.sampling["num_logprobs"][seats]
         pooled = np.flatnonzero(self.seats.embeds[seats])

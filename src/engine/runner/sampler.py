@@ -5,8 +5,7 @@ import torch
 from torch import Tensor
 
 from despina.engine.core.request import RankedToken
-from despina.engine.ops.interface import Ops
-from despina.engine.runner.noise import draw
+from despina.engine.ops.interface import SAMPLING_OPTIONS, Ops
 from despina.engine.runner.seats import Seats
 from despina.engine.runner.token_mask import allowed_bits
 from despina.engine.runner.transfer import Transfer
@@ -29,6 +28,16 @@ def ranked_tokens(
     ]
 
 
+def sampling_options(table: Seats, seats: np.ndarray, vocab_size: int) -> np.ndarray:
+    """Gather what the `sample` op needs to know of each seat."""
+    stored, options = table.sampling[seats], np.empty(len(seats), SAMPLING_OPTIONS)
+    for name in ("seed", "temperature", "min_p", "top_p"):
+        options[name] = stored[name]
+    options["top_k"] = np.where(stored["top_k"] > 0, np.minimum(stored["top_k"], vocab_size), vocab_size)
+    options["step"] = table.num_tokens[seats] - table.num_prompt_tokens[seats]
+    return options
+
+
 class Sampler:
     def __init__(self, table: Seats, transfer: Transfer, ops: Ops) -> None:
         self._table, self._upload, self._ops = table, transfer.upload, ops
@@ -38,27 +47,21 @@ class Sampler:
     ) -> tuple[Tensor, list[Tensor]]:
         """The tokens, and the ranking of the rows that ask for one. Nothing waits for the device.
 
-        `logits` is float32 [seats, vocabulary], and is overwritten. The stages are in vLLM's order.
+        `logits` is [seats, vocabulary], and may be overwritten. The stages are in vLLM's order.
         """
         table, upload = self._table, self._upload
         options = table.sampling[seats]
         asking = np.flatnonzero(options["num_logprobs"] >= 0)
-        logprobs = logits[upload(asking)].log_softmax(dim=-1) if len(asking) else None
+        logprobs = logits[upload(asking)].float().log_softmax(dim=-1) if len(asking) else None
 
-        if table.rules:
+        if table.rules and not table.rules.keys().isdisjoint(seats.tolist()):
+            logits = logits.float()
             self._apply_rules(logits, seats, failures)
         has_penalty = (options["presence_penalty"] != 0) | (options["frequency_penalty"] != 0)
         if len(penalised := np.flatnonzero(has_penalty | (options["repetition_penalty"] != 1))):
-            rows = upload(penalised)
+            logits, rows = logits.float(), upload(penalised)
             logits[rows] = self._penalised(logits[rows], seats[penalised])
-
-        # On a CPU, NumPy's is ten times as fast.
-        token_ids = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(dim=-1)
-        if len(drawing := np.flatnonzero(options["temperature"] > 0)):
-            rows = upload(drawing)
-            steps = (table.num_tokens - table.num_prompt_tokens)[seats[drawing]].astype(np.int64)
-            shaped = self.shaped(logits[rows], options[drawing])
-            token_ids[rows] = draw(shaped, upload(options["seed"][drawing]), upload(steps))
+        token_ids = self._ops.sample(logits, sampling_options(table, seats, logits.shape[1]), upload)
 
         if logprobs is None:
             return token_ids, []
@@ -66,19 +69,6 @@ class Sampler:
         ranked_ids = torch.cat([token_ids[upload(asking), None], likeliest], dim=1)
         ranked_logprobs = logprobs.gather(1, ranked_ids)
         return token_ids, [ranked_ids, ranked_logprobs, (logprobs > ranked_logprobs[:, :1]).sum(dim=-1) + 1]
-
-    def shaped(self, logits: Tensor, options: np.ndarray) -> Tensor:
-        """Temperature, min-p, top-k and top-p."""
-        logits = (logits - logits.amax(dim=-1, keepdim=True)) / self._column(options, "temperature")
-        if options["min_p"].any():
-            logits.masked_fill_(logits < self._column(options, "min_p").log(), -torch.inf)
-        vocab_size = logits.shape[1]
-        top_k = np.where(options["top_k"] > 0, options["top_k"].clip(max=vocab_size), vocab_size)
-        if ((top_k < vocab_size) | (options["top_p"] < 1)).any():
-            self._ops.truncate(
-                logits, self._upload(top_k.astype(np.int32)), self._column(options, "top_p")[:, 0]
-            )
-        return logits
 
     def _column(self, options: np.ndarray, name: str) -> Tensor:
         return self._upload(options[name].copy())[:, None]

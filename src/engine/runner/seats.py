@@ -60,7 +60,7 @@ class Seats:
     ) -> None:
         self._pages_of = cross_pages_of
         self.prompts: dict[int, Prompt] = {}
-        # A token that is still on the device stands here as `~seat`.
+        # A token that is still on the device stands here as `~row`, its row among the last step's samples.
         self.token_ids = np.zeros((num_seats, context_length), np.int32)
         self.num_tokens = np.zeros(num_seats, np.int32)
         self.num_prompt_tokens = np.zeros(num_seats, np.int32)
@@ -86,7 +86,7 @@ class Seats:
     def await_tokens(self, seats: np.ndarray) -> np.ndarray:
         """Give each seat one more token, not yet known to the host. Returns their positions."""
         positions = self.num_tokens[seats]
-        self.token_ids[seats, positions] = ~seats
+        self.token_ids[seats, positions] = ~np.arange(len(seats))
         self.num_tokens[seats] += 1
         return positions
 

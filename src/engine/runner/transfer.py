@@ -1,5 +1,6 @@
 """Moves a step's arrays to the device and its results back, without waiting for the device."""
 
+import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -8,6 +9,8 @@ from torch import Tensor
 
 _STAGING_BYTES = 16 << 20
 _ALIGNMENT = 16
+_LEAST_PINNED_BYTES = 64 << 10  # a smaller array is copied to the staging buffer in no time
+_MAX_PINNED_BYTES = 1 << 30  # for all requests' media
 
 
 class Transfer:
@@ -20,17 +23,35 @@ class Transfer:
             torch.empty(_STAGING_BYTES, dtype=torch.uint8).pin_memory() for _ in range(num_buffers)
         ]
         self._num_used = 0
+        self._in_use: list[list[Tensor]] = [[], []]  # pinned media that this step and the last one upload
+        self._pinned_sizes: dict[int, int] = {}  # of the arrays from `pin` that are alive, by address
+
+    def pin(self, array: np.ndarray) -> np.ndarray:
+        """Copy `array` to pinned memory, so that a step can upload it as it is. Any thread may call this."""
+        is_worth_it = self._staging and array.nbytes >= _LEAST_PINNED_BYTES
+        if not is_worth_it or sum(self._pinned_sizes.copy().values()) + array.nbytes > _MAX_PINNED_BYTES:
+            return array
+        try:
+            pinned = torch.from_numpy(array).pin_memory().numpy()
+        except RuntimeError:  # the system has no more to pin
+            return array
+        self._pinned_sizes[pinned.ctypes.data] = pinned.nbytes
+        weakref.finalize(pinned, self._pinned_sizes.pop, pinned.ctypes.data, None)
+        return pinned
 
     def next_step(self) -> None:
         """The step before the last must be over."""
         self._staging.reverse()
+        self._in_use = [[], self._in_use[0]]
         self._num_used = 0
 
     def upload(self, array: np.ndarray, into: Tensor | None = None) -> Tensor:
         """With `into`, to the start of that buffer, which is returned."""
         tensor = torch.from_numpy(array)
-        if self._staging:
-            tensor = self._pinned(tensor)
+        if array.nbytes >= _LEAST_PINNED_BYTES and array.ctypes.data in self._pinned_sizes:
+            self._in_use[0].append(tensor)  # its request may end before the copy does
+        elif self._staging:
+            tensor = self._staged(tensor)
         if into is None:
             return tensor.to(self.device, non_blocking=True)
         into[: len(tensor)].copy_(tensor, non_blocking=True)
@@ -48,9 +69,9 @@ class Transfer:
 
         return wait
 
-    def _pinned(self, tensor: Tensor) -> Tensor:
+    def _staged(self, tensor: Tensor) -> Tensor:
         start, end = self._num_used, self._num_used + tensor.nbytes
         if tensor.nbytes > _STAGING_BYTES // 4 or end > _STAGING_BYTES:
-            return tensor.pin_memory()  # pixels; torch keeps the copy until the transfer is over
+            return tensor.pin_memory()  # torch keeps the copy until the transfer is over
         self._num_used = end + -end % _ALIGNMENT
         return self._staging[0][start:end].view(tensor.dtype).view(tensor.shape).copy_(tensor)

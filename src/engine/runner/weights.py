@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from despina.engine.models.layers import Linear
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.models.sharded_decoder import ShardedDecoder
 from despina.engine.models.sharding import Shard
+from despina.engine.models.tower import Encoder
 from despina.engine.ops.interface import Ops
 from despina.errors import LoadError
 
@@ -27,7 +29,7 @@ _HEAD = "decoder.lm_head.weight"
 
 
 class Model(nn.Module):
-    def __init__(self, decoder: Decoder, encoder: nn.Module | None, ops: Ops, shard: Shard) -> None:
+    def __init__(self, decoder: Decoder, encoder: Encoder | None, ops: Ops, shard: Shard) -> None:
         super().__init__()
         self.decoder, self.encoder, self.ops, self.shard = decoder, encoder, ops, shard
 
@@ -35,6 +37,11 @@ class Model(nn.Module):
     def num_decoder_weights(self) -> int:
         """Of its matrices, packed or not."""
         return sum(one.in_size * one.out_size for one in self.decoder.modules() if isinstance(one, Linear))
+
+    @cached_property
+    def flops_per_token(self) -> int:
+        """Roughly, in this rank's decoder."""
+        return 2 * self.num_decoder_weights
 
     @property
     def device(self) -> torch.device:
@@ -67,7 +74,7 @@ def build_model(
     shard = shard or Shard(family.decoder_spec())
     shard = replace(shard, whole=replace(shard.whole, tied_head=shard.whole.tied_head and not stores_head))
     with device, _default_dtype(dtype), no_init_weights():
-        encoder = family.build_encoder() if isinstance(family, MediaFamily) and shard.rank == 0 else None
+        encoder = family.build_encoder(ops) if isinstance(family, MediaFamily) and shard.rank == 0 else None
         decoder = ShardedDecoder(shard, ops) if shard.num_ranks > 1 else Decoder(shard.whole, ops)
         return Model(decoder, encoder, ops, shard).eval().requires_grad_(False)
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from despina import LoadError
-from despina.engine.runner.graphs import cuda_recorder
+from despina.engine.runner.recorder import cuda_recorder
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import CASES
 from tests.support.harness import Harness, run_prompts

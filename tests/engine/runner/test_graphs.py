@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from despina import Engine
-from despina.engine.runner.graphs import cuda_recorder, graph_sizes
+from despina.engine.runner.graphs import graph_sizes
+from despina.engine.runner.recorder import cuda_recorder
 from despina.engine.step_loop import load_step_loop
 from tests.support.cases import CASES
 from tests.support.harness import Harness

@@ -31,7 +31,7 @@ void norm(long num_tokens, float *normed, float *summed, const float *x, const f
     }
 }
 
-// x * sigmoid(linear * x + cubic * x^3), which is SiLU or the tanh form of GELU.
+// x * sigmoid(linear * x + cubic * x^3), which is SiLU, or the quick or tanh form of GELU.
 void activate(long num_tokens, float *output, const float *x, long size, int gated, float linear, float cubic) {
 #pragma omp parallel for if (num_tokens * size > WORTH_THREADS)
     for (long token = 0; token < num_tokens; token++) {

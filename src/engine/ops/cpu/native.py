@@ -1,19 +1,24 @@
 """The C kernels as ops on float32 tensors. Importing this compiles them, if the cache lacks them."""
 
 import ctypes
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.engine.ops import reference
+from despina.engine.ops import reference, sampling
 from despina.engine.ops.cpu.compiler import load_kernels
 from despina.engine.ops.cpu.replay import record, recordable
 from despina.engine.ops.interface import Activation, AttentionBatch, NormStyle, Ops, PagedKV, Product
 
 _STORAGES = (torch.float32, torch.bfloat16, torch.float16)  # as linear.c numbers them
-_SIGMOID_FORMS = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216057308, 1.5957691216057308 * 0.044715)}
+_SIGMOID_FORMS = {
+    "silu": (1.0, 0.0),
+    "quick_gelu": (1.702, 0.0),
+    "gelu_tanh": (1.5957691216057308, 1.5957691216057308 * 0.044715),
+}
 _C_TYPES = {"p": ctypes.c_void_p, "l": ctypes.c_long, "i": ctypes.c_int, "f": ctypes.c_float}
 _library = load_kernels()
 
@@ -97,7 +102,7 @@ def attend(
     return output
 
 
-def truncate(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+def top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
     tensors = (logits, logits.exp(), logits.new_ones(logits.shape[1]), top_k, top_p)
     _truncate(len(logits), *map(Tensor.data_ptr, tensors), logits.shape[1])
 
@@ -142,4 +147,5 @@ def pack_linear(weight: Tensor, bias: Tensor | None) -> Product | None:
     return multiply
 
 
-NATIVE_OPS = Ops(norm, activate, rotate_and_store, attend, truncate, pack_linear, record=record)
+sample = partial(sampling.sample, truncate=top_k_top_p)
+NATIVE_OPS = Ops(norm, activate, rotate_and_store, attend, sample, pack_linear, record=record)

@@ -19,7 +19,8 @@ class _Group(NamedTuple):
 
     rows: Tensor  # [seqs * queries]
     slots: Tensor  # [seqs * keys]
-    visible: Tensor  # [seqs, 1, queries, keys]
+    num_seqs: int
+    visible: Tensor | None  # [seqs, 1, queries, keys]; None if every query sees every key, as in a tower
 
 
 def _group(batch: AttentionBatch, seqs: Tensor, rows: Tensor, block_size: int) -> _Group:
@@ -28,8 +29,10 @@ def _group(batch: AttentionBatch, seqs: Tensor, rows: Tensor, block_size: int) -
     indices = first + torch.arange(int((end - first).max()))
     # Padding repeats a real key. A slot that was never written may hold NaN, which no mask hides.
     slots = slots_of(batch, batch.table_starts[seqs, None], indices.minimum(end - 1), block_size)
+    if bool((starts == first[..., None]).all() & (ends - starts == indices.shape[1]).all()):
+        return _Group(rows.flatten(), slots.flatten(), len(seqs), None)
     visible = (starts <= indices[:, None]) & (indices[:, None] < ends)
-    return _Group(rows.flatten(), slots.flatten(), visible[:, None])
+    return _Group(rows.flatten(), slots.flatten(), len(seqs), visible[:, None])
 
 
 def _decode_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
@@ -54,7 +57,8 @@ def _prompt_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
 
 def _gathered(group: _Group, queries: Tensor, cache: PagedKV, scale: float, soft_cap: float | None) -> Tensor:
     """Copy the keys and values out of the pool. With many queries, that costs little beside the scores."""
-    num_seqs, _, num_queries, num_keys = group.visible.shape
+    num_seqs = group.num_seqs
+    num_queries, num_keys = len(group.rows) // num_seqs, len(group.slots) // num_seqs
     _, _, num_kv_heads, head_size = cache.keys.shape
     keys, values = (
         part.flatten(0, 1)
@@ -69,7 +73,8 @@ def _gathered(group: _Group, queries: Tensor, cache: PagedKV, scale: float, soft
             queries, keys, values, group.visible, scale=scale, enable_gqa=True
         )
     else:
-        grouped, visible = queries.unflatten(1, (num_kv_heads, -1)), group.visible[:, None]
+        grouped = queries.unflatten(1, (num_kv_heads, -1))
+        visible = torch.tensor(True) if group.visible is None else group.visible[:, None]
         attended = masked_attention(
             grouped, keys[:, :, None], values[:, :, None], visible, scale, soft_cap
         ).flatten(1, 2)

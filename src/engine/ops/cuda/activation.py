@@ -25,6 +25,8 @@ def activation_kernel(
     value = tl.load(x + dims, mask=is_dim, other=0.0).to(tl.float32)
     if ACTIVATION == "silu":
         value *= tl.sigmoid(value)
+    elif ACTIVATION == "quick_gelu":
+        value *= tl.sigmoid(1.702 * value)
     elif ACTIVATION == "gelu":
         value *= 0.5 + 0.5 * tl.erf(value * 0.7071067811865476)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 = sigmoid(2y), and 2 sqrt(2 / pi) = 1.5957...

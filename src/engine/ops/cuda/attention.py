@@ -1,228 +1,215 @@
-"""Paged attention. One kernel, launched once for a step's decodes and once for its prompts."""
-
-from functools import cache as memoise
-from typing import NamedTuple
+"""Paged attention over the work items of a plan, and the merge of split key ranges (split-KV)."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from despina.engine.ops.cuda import attention_plan
+from despina.engine.ops.cuda.tiling import head_parts
 from despina.engine.ops.interface import AttentionBatch, PagedKV
 
-_MAX_SPLITS = 32
-_MIN_KEYS_PER_SPLIT = 128
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_ROW_SIZE = tl.constexpr(attention_plan.ROW_SIZE)
+_MERGE_SECTION = tl.constexpr(2)
+_SPLITS_AT_ONCE = tl.constexpr(32)
 
 
-@triton.jit(do_not_specialize=["first_seq", "num_splits"])
+@triton.jit
+def _load_heads(
+    heads: tl.tensor, is_head: tl.tensor, FIRST: tl.constexpr, WIDTH: tl.constexpr, HEAD_SIZE: tl.constexpr
+) -> tl.tensor:
+    """Load WIDTH dimensions, from FIRST on, of the heads that `heads` points to. The padding is zero."""
+    dims = FIRST + tl.arange(0, WIDTH)[None, :]
+    return tl.load(heads[:, None] + dims, mask=is_head[:, None] & (dims < HEAD_SIZE), other=0.0)
+
+
+@triton.jit
+def _store_heads(
+    heads: tl.tensor, is_head: tl.tensor, part: tl.tensor, FIRST: tl.constexpr, HEAD_SIZE: tl.constexpr
+) -> None:
+    dims = FIRST + tl.arange(0, part.shape[1])[None, :]
+    tl.store(heads[:, None] + dims, part, mask=is_head[:, None] & (dims < HEAD_SIZE))
+
+
+@triton.jit
+def _look_up(table: tl.tensor, indices: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
+    """Load the blocks that hold the keys `indices`. Unsigned division by a power of two is one shift."""
+    entries = (indices.to(tl.uint32) // BLOCK_SIZE).to(tl.int32)
+    return tl.load(table + entries, mask=indices < end, other=0).to(tl.uint32)
+
+
+@triton.jit(do_not_specialize=["section"])
 def attention_kernel(
-    output: tl.tensor,  # [tokens, heads, head_size]; with SPLIT, float32 [tokens, heads, splits, head_size]
-    log_sums: tl.tensor,  # with SPLIT, [tokens, heads, splits]
+    output: tl.tensor,  # [tokens, heads, head_size]
+    partials: tl.tensor,  # [partials, heads, head_size]
+    log_sums: tl.tensor,  # float32 [partials, heads]: each partial's softmax denominator, as a log2
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    query_starts: tl.tensor,
     key_starts: tl.tensor,
     key_ends: tl.tensor,
     block_ids: tl.tensor,
-    table_starts: tl.tensor,
+    work: tl.tensor,
+    section: tl.tensor,
     scale: tl.tensor,
     soft_cap: tl.tensor,
-    first_seq: tl.tensor,
-    num_splits: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
-    HEAD_PAD: tl.constexpr,
+    MAIN: tl.constexpr,  # a head is MAIN + TAIL dimensions, padding included
+    TAIL: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     CAPPED: tl.constexpr,
-    SPLIT: tl.constexpr,
 ) -> None:
-    """One program takes one KV head of one sequence, and a tile of its queries or a split of its keys.
+    """Attend one KV head of a work item. A graph's grid is fixed, so a program may take several or none.
 
     A tile's rows are (query, head of the group) pairs, so the group shares each load of K and V.
     """
-    seq = first_seq + tl.program_id(2)
-    kv_head = tl.program_id(1)
-    # A prompt's last tiles see the most keys, so they start first.
-    tile = 0 if SPLIT else tl.num_programs(0) - 1 - tl.program_id(0)
-    first_token = tl.load(query_starts + seq)
-    num_rows = (tl.load(query_starts + seq + 1) - first_token) * GROUP
-    if tile * TILE_ROWS >= num_rows:
-        return
+    kv_head = tl.program_id(0) % KV_HEADS
+    first_item = tl.load(work + section) + tl.program_id(0) // KV_HEADS
+    end_item, stride = tl.load(work + section + 1), tl.num_programs(0) // KV_HEADS
+    # Values hoisted out of this loop would hold registers all through the inner one.
+    for item in tl.range(first_item, end_item, stride, disable_licm=True):
+        fields = work + item * _ROW_SIZE  # as in WorkItems
+        first_token, num_tokens, table = tl.load(fields), tl.load(fields + 1), block_ids + tl.load(fields + 2)
+        start, end = tl.load(fields + 3), tl.load(fields + 4)
+        unmasked_start, unmasked_end = tl.load(fields + 5), tl.minimum(tl.load(fields + 6), end)
 
-    rows = tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    is_row = rows < num_rows
-    tokens = first_token + rows // GROUP
-    heads = tokens.to(tl.int64) * (KV_HEADS * GROUP) + kv_head * GROUP + rows % GROUP
-    dims = tl.arange(0, HEAD_PAD)
-    is_dim = dims < HEAD_SIZE
-    is_cell = is_row[:, None] & is_dim[None, :]
-    query = tl.load(queries + heads[:, None] * HEAD_SIZE + dims[None, :], mask=is_cell, other=0.0)
+        rows = tl.arange(0, TILE_ROWS)
+        is_row = rows < num_tokens * GROUP
+        heads = (rows // GROUP * KV_HEADS + kv_head) * GROUP + rows % GROUP  # from the tile's first
+        first_head = first_token.to(tl.int64) * (KV_HEADS * GROUP)
+        asked = queries + first_head * HEAD_SIZE + heads * HEAD_SIZE
+        query = _load_heads(asked, is_row, 0, MAIN, HEAD_SIZE)
+        total = tl.zeros([TILE_ROWS, MAIN], tl.float32)
+        if TAIL > 0:
+            query_tail = _load_heads(asked, is_row, MAIN, TAIL, HEAD_SIZE)
+            total_tail = tl.zeros([TILE_ROWS, TAIL], tl.float32)
+        # Finite, so that a row which has seen no key yet needs no case of its own.
+        row_max = tl.full([TILE_ROWS], -1e30, tl.float32)
+        row_sum = tl.zeros([TILE_ROWS], tl.float32)
+        to_log2 = soft_cap * _LOG2_E if CAPPED else scale * _LOG2_E
 
-    starts = tl.load(key_starts + tokens, mask=is_row, other=0)
-    ends = tl.load(key_ends + tokens, mask=is_row, other=0)
-    end = tl.max(ends, axis=0)
-    start = tl.min(tl.where(starts < ends, starts, end), axis=0)
-    if SPLIT:
-        share = tl.cdiv(tl.cdiv(end - start, num_splits), TILE_KEYS) * TILE_KEYS
-        start += tl.program_id(0) * share
-        end = tl.minimum(end, start + share)
-        ends = tl.minimum(ends, end)
+        # The block table is read one tile ahead. Inside the tile, that load would use up pipeline stages.
+        columns = tl.arange(0, TILE_KEYS)
+        blocks = _look_up(table, start + columns, end, BLOCK_SIZE)
+        for tile_start in range(start, end, TILE_KEYS):
+            indices = tile_start + columns
+            is_key = indices < end
+            slots = blocks * BLOCK_SIZE + indices.to(tl.uint32) % BLOCK_SIZE
+            offsets = slots.to(tl.int64) * (KV_HEADS * HEAD_SIZE) + kv_head * HEAD_SIZE
+            blocks = _look_up(table, indices + TILE_KEYS, end, BLOCK_SIZE)
 
-    table = block_ids + tl.load(table_starts + seq)
-    row_max = tl.full([TILE_ROWS], float("-inf"), tl.float32)
-    row_sum = tl.zeros([TILE_ROWS], tl.float32)
-    total = tl.zeros([TILE_ROWS, HEAD_PAD], tl.float32)
-    for tile_start in range(start, end, TILE_KEYS):
-        indices = tile_start + tl.arange(0, TILE_KEYS)
-        is_key = indices < end
-        blocks = tl.load(table + indices // BLOCK_SIZE, mask=is_key, other=0)
-        slots = blocks.to(tl.int64) * BLOCK_SIZE + indices % BLOCK_SIZE
-        offsets = (slots[:, None] * KV_HEADS + kv_head) * HEAD_SIZE + dims[None, :]
-        is_stored = is_key[:, None] & is_dim[None, :]
-        key = tl.load(keys + offsets, mask=is_stored, other=0.0)
-        value = tl.load(values + offsets, mask=is_stored, other=0.0)
+            # The pool may be in a narrower type than the queries.
+            key = _load_heads(keys + offsets, is_key, 0, MAIN, HEAD_SIZE).to(query.dtype)
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+            if TAIL > 0:
+                key_tail = _load_heads(keys + offsets, is_key, MAIN, TAIL, HEAD_SIZE).to(query.dtype)
+                scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
+            if CAPPED:  # tanh(x) = 2 sigmoid(2x) - 1
+                scores = 2 * tl.sigmoid(scores * (2 * scale / soft_cap)) - 1
+            if (tile_start < unmasked_start) | (tile_start + TILE_KEYS > unmasked_end):
+                tokens = first_token + tl.minimum(rows // GROUP, num_tokens - 1)
+                starts = tl.load(key_starts + tokens)
+                lengths = tl.maximum(tl.minimum(tl.load(key_ends + tokens), end) - starts, 0)
+                # Unsigned, so that one comparison checks both ends.
+                visible = (indices[None, :] - starts[:, None]).to(tl.uint32) < lengths[:, None].to(tl.uint32)
+                scores = tl.where(visible, scores, float("-inf"))
 
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-        if CAPPED:  # tanh(x) = 2 sigmoid(2x) - 1
-            scores = (2 * tl.sigmoid(scores * (2 * scale / soft_cap)) - 1) * (soft_cap * _LOG2_E)
-        else:
-            scores *= scale * _LOG2_E
-        visible = (starts[:, None] <= indices[None, :]) & (indices[None, :] < ends[:, None])
-        scores = tl.where(visible, scores, float("-inf"))
+            new_max = tl.maximum(row_max, tl.max(scores, axis=1) * to_log2)
+            weights = tl.exp2(scores * to_log2 - new_max[:, None])
+            decay = tl.exp2(row_max - new_max)
+            row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, axis=1)
+            shares = weights.to(query.dtype)
+            value = _load_heads(values + offsets, is_key, 0, MAIN, HEAD_SIZE).to(query.dtype)
+            total = tl.dot(shares, value, total * decay[:, None], input_precision="ieee")
+            if TAIL > 0:
+                value_tail = _load_heads(values + offsets, is_key, MAIN, TAIL, HEAD_SIZE).to(query.dtype)
+                total_tail = tl.dot(shares, value_tail, total_tail * decay[:, None], input_precision="ieee")
 
-        new_max = tl.maximum(row_max, tl.max(scores, axis=1))
-        shift = tl.where(new_max == float("-inf"), 0.0, new_max)  # a row may have seen no key yet
-        weights = tl.exp2(scores - shift[:, None])
-        decay = tl.exp2(row_max - shift)
-        row_sum = row_sum * decay + tl.sum(weights, axis=1)
-        total = tl.dot(weights.to(value.dtype), value, total * decay[:, None], input_precision="ieee")
-        row_max = new_max
-
-    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
-    if SPLIT:
-        heads = heads * num_splits + tl.program_id(0)
-        tl.store(log_sums + heads, row_max + tl.log2(row_sum), mask=is_row)
-    attended = (total / row_sum[:, None]).to(output.dtype.element_ty)
-    tl.store(output + heads[:, None] * HEAD_SIZE + dims[None, :], attended, mask=is_cell)
+        row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+        target = output + first_head * HEAD_SIZE
+        first_partial = tl.load(fields + 7)
+        if first_partial >= 0:
+            first_slot = first_partial.to(tl.int64) * (KV_HEADS * GROUP)
+            target = partials + first_slot * HEAD_SIZE
+            tl.store(log_sums + first_slot + heads, row_max + tl.log2(row_sum), mask=is_row)
+        attended = (total / row_sum[:, None]).to(query.dtype)
+        _store_heads(target + heads * HEAD_SIZE, is_row, attended, 0, HEAD_SIZE)
+        if TAIL > 0:
+            attended_tail = (total_tail / row_sum[:, None]).to(query.dtype)
+            _store_heads(target + heads * HEAD_SIZE, is_row, attended_tail, MAIN, HEAD_SIZE)
 
 
-@triton.jit(do_not_specialize=["num_splits"])
+@triton.jit
 def merge_kernel(
     output: tl.tensor,
     partials: tl.tensor,
     log_sums: tl.tensor,
-    num_splits: tl.tensor,
+    work: tl.tensor,
+    HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     HEAD_PAD: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
 ) -> None:
-    """Weigh the splits of one head of one token by their shares of the softmax."""
-    head = tl.program_id(0).to(tl.int64)
-    splits = tl.arange(0, MAX_SPLITS)
-    dims = tl.arange(0, HEAD_PAD)
-    is_split, is_dim = splits < num_splits, dims < HEAD_SIZE
-    parts = head * num_splits + splits
-    log_sum = tl.load(log_sums + parts, mask=is_split, other=float("-inf"))
-    top = tl.max(log_sum, axis=0)
-    weights = tl.exp2(log_sum - tl.where(top == float("-inf"), 0.0, top))
-    is_cell = is_split[:, None] & is_dim[None, :]
-    partial = tl.load(partials + parts[:, None] * HEAD_SIZE + dims[None, :], mask=is_cell, other=0.0)
-    # The top split weighs 1, so the sum is below 1 only where there was no key at all.
-    merged = tl.sum(partial * weights[:, None], axis=0) / tl.maximum(tl.sum(weights, axis=0), 1.0)
-    tl.store(output + head * HEAD_SIZE + dims, merged.to(output.dtype.element_ty), mask=is_dim)
-
-
-class _Tiling(NamedTuple):
-    rows: int
-    keys: int
-    num_warps: int
-    num_stages: int
-
-
-def _tiling(head_bytes: int, group_size: int, decoding: bool) -> _Tiling:
-    """Each fits the 99 KiB of shared memory that the smallest GPUs since Ampere give a program."""
-    keys = 64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16
-    if decoding:
-        return _Tiling(max(16, triton.next_power_of_2(group_size)), keys, 4, 2)
-    if head_bytes <= 256:
-        return _Tiling(128, keys, 4 if head_bytes <= 128 else 8, 2)
-    return _Tiling(64 if head_bytes <= 512 else 32, keys, 4, 2)
-
-
-@memoise
-def _programs_to_fill(device: torch.device) -> int:
-    num_processors = (
-        torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
-    )
-    return 4 * num_processors
+    """Sum the partial results of one head of a token, each weighted by its share of the softmax."""
+    head, dims = tl.program_id(0) % HEADS, tl.arange(0, HEAD_PAD)
+    first_merge = tl.load(work + _MERGE_SECTION) + tl.program_id(0) // HEADS
+    for merge in range(first_merge, tl.load(work + _MERGE_SECTION + 1), tl.num_programs(0) // HEADS):
+        fields = work + merge * _ROW_SIZE
+        token, first_partial = tl.load(fields).to(tl.int64), tl.load(fields + 1).to(tl.int64)
+        stride, num_splits = tl.load(fields + 2), tl.load(fields + 3)
+        top, weight_sum = tl.full([1], -1e30, tl.float32), tl.zeros([1], tl.float32)
+        total = tl.zeros([HEAD_PAD], tl.float32)
+        for first in range(0, num_splits, _SPLITS_AT_ONCE):
+            splits = first + tl.arange(0, _SPLITS_AT_ONCE)
+            parts = (first_partial + splits * stride) * HEADS + head
+            log_sum = tl.load(log_sums + parts, mask=splits < num_splits, other=float("-inf"))
+            partial = _load_heads(partials + parts * HEAD_SIZE, splits < num_splits, 0, HEAD_PAD, HEAD_SIZE)
+            new_top = tl.maximum(top, tl.max(log_sum, axis=0))
+            weights, decay = tl.exp2(log_sum - new_top), tl.exp2(top - new_top)
+            top, weight_sum = new_top, weight_sum * decay + tl.sum(weights, axis=0)
+            total = total * decay + tl.sum(partial.to(tl.float32) * weights[:, None], axis=0)
+        merged = (total / weight_sum).to(output.dtype.element_ty)
+        tl.store(output + (token * HEADS + head) * HEAD_SIZE + dims, merged, mask=dims < HEAD_SIZE)
 
 
 def attend(
     queries: Tensor, cache: PagedKV, batch: AttentionBatch, scale: float, soft_cap: float | None
 ) -> Tensor:
+    """Rows that the plan does not cover, such as a graph's padding, are left unwritten."""
+    assert batch.plan is not None
+    work, launch = batch.plan
     _, num_heads, head_size = queries.shape
     _, block_size, num_kv_heads, _ = cache.keys.shape
-    group_size = num_heads // num_kv_heads
-    head_pad = max(16, triton.next_power_of_2(head_size))
-    head_bytes = head_pad * queries.element_size()
+    main, tail = head_parts(head_size)
     output = torch.empty_like(queries)
-
-    def launch(target: Tensor, log_sums: Tensor | None, seqs: range, width: int, tiling: _Tiling) -> None:
-        attention_kernel[(width, num_kv_heads, len(seqs))](
-            target,
-            log_sums,
-            queries,
-            cache.keys,
-            cache.values,
-            batch.query_starts,
-            batch.key_starts,
-            batch.key_ends,
-            batch.block_ids,
-            batch.table_starts,
-            scale,
-            soft_cap or 1.0,
-            seqs.start,
-            width,
-            KV_HEADS=num_kv_heads,
-            GROUP=group_size,
-            HEAD_SIZE=head_size,
-            HEAD_PAD=head_pad,
-            BLOCK_SIZE=block_size,
-            TILE_ROWS=tiling.rows,
-            TILE_KEYS=tiling.keys,
-            CAPPED=soft_cap is not None,
-            SPLIT=log_sums is not None,
-            num_warps=tiling.num_warps,
-            num_stages=tiling.num_stages,
-        )
-
-    if num_decodes := batch.num_decodes:
-        tiling = _tiling(head_bytes, group_size, decoding=True)
-        # A few long contexts would leave most of the GPU idle, so their keys are shared out.
-        wanted = _programs_to_fill(queries.device) // (num_decodes * num_kv_heads)
-        num_splits = min(wanted, _MAX_SPLITS, batch.max_keys // _MIN_KEYS_PER_SPLIT)
-        if num_splits <= 1:
-            launch(output, None, range(num_decodes), 1, tiling)
-        else:
-            log_sums = queries.new_empty((num_decodes, num_heads, num_splits), dtype=torch.float32)
-            partials = log_sums.new_empty((*log_sums.shape, head_size))
-            launch(partials, log_sums, range(num_decodes), num_splits, tiling)
-            merge_kernel[(num_decodes * num_heads,)](
-                output,
-                partials,
-                log_sums,
-                num_splits,
+    partials = queries.new_empty((max(launch.num_partials, 1), num_heads, head_size))
+    log_sums = queries.new_empty(partials.shape[:2], dtype=torch.float32)
+    for section, (tiling, num_items) in enumerate(zip(launch.tilings, launch.num_items, strict=True)):
+        if num_items:
+            attention_kernel[(num_items * num_kv_heads,)](
+                *(output, partials, log_sums, queries, cache.keys, cache.values),
+                *(batch.key_starts, batch.key_ends, batch.block_ids, work, section, scale, soft_cap or 1.0),
+                KV_HEADS=num_kv_heads,
+                GROUP=num_heads // num_kv_heads,
                 HEAD_SIZE=head_size,
-                HEAD_PAD=head_pad,
-                MAX_SPLITS=_MAX_SPLITS,
+                MAIN=main,
+                TAIL=tail,
+                BLOCK_SIZE=block_size,
+                TILE_ROWS=tiling.rows,
+                TILE_KEYS=tiling.keys,
+                CAPPED=soft_cap is not None,
+                num_warps=tiling.num_warps,
+                num_stages=tiling.num_stages,
             )
-    if batch.num_seqs > num_decodes:
-        tiling = _tiling(head_bytes, group_size, decoding=False)
-        num_tiles = triton.cdiv(batch.max_queries * group_size, tiling.rows)
-        launch(output, None, range(num_decodes, batch.num_seqs), num_tiles, tiling)
+    if launch.num_merges:
+        merge_kernel[(launch.num_merges * num_heads,)](
+            *(output, partials, log_sums, work),
+            HEADS=num_heads,
+            HEAD_SIZE=head_size,
+            HEAD_PAD=triton.next_power_of_2(head_size),
+        )
     return output

@@ -2,9 +2,12 @@
 
 from despina.engine.ops.cuda.activation import activate
 from despina.engine.ops.cuda.attention import attend
+from despina.engine.ops.cuda.attention_plan import SplitKVPlanner
 from despina.engine.ops.cuda.norm import norm
 from despina.engine.ops.cuda.rotary import rotate_and_store
-from despina.engine.ops.cuda.truncation import truncate
+from despina.engine.ops.cuda.sampling import sample
 from despina.engine.ops.interface import Ops
 
-KERNEL_OPS = Ops(norm, activate, rotate_and_store, attend, truncate, capturable=True)
+KERNEL_OPS = Ops(
+    norm, activate, rotate_and_store, attend, sample, capturable=True, attention_planner=SplitKVPlanner
+)

@@ -1,0 +1,119 @@
+"""Llama 3.2 Vision's encoder: a local tower and a gated global one, each over all of an image's tiles."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.models.mllama.modeling_mllama import (
+    MllamaPrecomputedAspectRatioEmbedding,
+    MllamaPrecomputedPositionEmbedding,
+)
+
+from despina.engine.models.layers import AttentionInputs, DecoderLayer, LayerKV, Linear, empty_parameter
+from despina.engine.models.pixels import patchify
+from despina.engine.models.spec import DecoderSpec
+from despina.engine.models.tower import Encoder, Inputs, Layers, Tower, TowerLayout, tower_spec
+from despina.engine.ops.interface import NormStyle, Ops
+
+MLLAMA_TOWER_RENAMES = (
+    (r"^encoder\.vision_model\.", "encoder."),
+    (r"\.fc1\.", ".up_proj."),
+    (r"\.fc2\.", ".down_proj."),
+)
+_TILE_ALIGNMENT = 8  # rows; real rows attend to the padding, so it is part of the model
+
+
+def mllama_tower_spec(config: Any) -> DecoderSpec:
+    return tower_spec(
+        *(config.num_hidden_layers, config.hidden_size, config.attention_heads, config.intermediate_size),
+        config.hidden_act,
+        norm_style=NormStyle(config.norm_eps, centred=True),
+        qkv_bias=False,
+        output_bias=False,
+    )
+
+
+class _GatedLayer(DecoderLayer):
+    def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
+        super().__init__(spec, ops, index)
+        self.gate_attn, self.gate_ffn = empty_parameter(1), empty_parameter(1)
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
+    ) -> tuple[Tensor, Tensor | None]:
+        x, residual = self.input_layernorm(x, residual)
+        x = self.self_attn(x, cos_sin, inputs, kv.text) * self.gate_attn.tanh()
+        x, residual = self.post_attention_layernorm(x, residual)
+        return self.mlp(x) * self.gate_ffn.tanh(), residual
+
+
+class MllamaEncoder(Encoder):
+    def __init__(self, config: Any, ops: Ops) -> None:
+        vision = config.vision_config
+        super().__init__(spec := mllama_tower_spec(vision))
+        self.patch_size, self.num_patches = (
+            vision.patch_size,
+            (vision.image_size // vision.patch_size) ** 2 + 1,
+        )
+        self.tile_rows = self.num_patches + -self.num_patches % _TILE_ALIGNMENT
+        depths = range(1, spec.num_layers + 1)
+        self.depths = [spec.num_layers, *(depths[index] for index in vision.intermediate_layers_indices)]
+        self.patch_embedding = Linear(3 * vision.patch_size**2, spec.hidden_size, bias=False)
+        self.class_embedding = empty_parameter(spec.hidden_size)
+        self.pre_tile_positional_embedding = MllamaPrecomputedAspectRatioEmbedding(vision, is_gated=True)
+        self.gated_positional_embedding = MllamaPrecomputedPositionEmbedding(vision)
+        self.layernorm_pre = nn.LayerNorm(spec.hidden_size)
+        self.transformer = Tower(spec, ops)
+        self.layernorm_post = nn.LayerNorm(spec.hidden_size)
+        self.post_tile_positional_embedding = MllamaPrecomputedAspectRatioEmbedding(vision, is_gated=True)
+        self.global_transformer = Tower(replace(spec, num_layers=vision.num_global_layers), ops, _GatedLayer)
+        self.multi_modal_projector = Linear(
+            vision.vision_output_dim, config.text_config.hidden_size, bias=True
+        )
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.transformer.layers) + len(self.global_transformer.layers)
+
+    def layout(self, inputs: Inputs) -> TowerLayout:
+        """Real rows see all of their image, and padding sees only real rows. So the real keys go first."""
+        is_real_tile = np.concatenate([one["aspect_ratio_mask"] for one in inputs]) > 0  # [images, tiles]
+        is_real = (is_real_tile[:, :, None] & (np.arange(self.tile_rows) < self.num_patches)).reshape(
+            len(inputs), -1
+        )
+        length = is_real.shape[1]
+        starts = length * np.arange(len(inputs))[:, None]
+        slots = starts + np.argsort(~is_real, axis=1, kind="stable").argsort(axis=1)
+        key_ends = starts + np.where(is_real, length, is_real.sum(axis=1, keepdims=True))
+        return TowerLayout(np.full(len(inputs), length), slots=slots.ravel(), key_ends=key_ends.ravel())
+
+    def forward(
+        self,
+        attention: AttentionInputs,
+        pixel_values: Tensor,
+        aspect_ratio_ids: Tensor,
+        aspect_ratio_mask: Tensor,
+    ) -> Layers:
+        """`pixel_values` is [images * tiles, 3, side, side]. An image's real tiles come first."""
+        tiles = aspect_ratio_mask.shape  # [images, tiles]
+        pixel_values = pixel_values * aspect_ratio_mask.view(-1, 1, 1, 1)  # padding is zero after normalising
+        x = self.patch_embedding(patchify(pixel_values, self.patch_size).flatten(1)).unflatten(
+            0, (*tiles, -1)
+        )
+        x = self.pre_tile_positional_embedding(x, aspect_ratio_ids)
+        x = torch.cat([self.class_embedding.expand(*tiles, 1, -1), x], dim=2)
+        x = self.layernorm_pre(self.gated_positional_embedding(x, aspect_ratio_ids))
+        x = F.pad(x, (0, 0, 0, self.tile_rows - self.num_patches)).flatten(0, 2)
+
+        x, *earlier = yield from self.transformer(x, attention, depths=self.depths)
+        x = self.post_tile_positional_embedding(
+            self.layernorm_post(x).unflatten(0, (*tiles, -1)), aspect_ratio_ids
+        )
+        (x,) = yield from self.global_transformer(x.flatten(0, 2), attention)
+        features = torch.cat([x, torch.stack(earlier, dim=-1).flatten(1)], dim=-1)
+        return self.multi_modal_projector(
+            features.unflatten(0, (-1, self.tile_rows))[:, : self.num_patches].flatten(0, 1)
+        )

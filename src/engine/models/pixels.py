@@ -1,0 +1,33 @@
+"""Pixels travel as bytes, a quarter of their size as floats, and are normalised on the device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Makes transformers' image processors stop before they turn bytes into floats.
+RAW_PIXELS = {"do_rescale": False, "do_normalize": False}
+PIXEL_TABLE = "pixel_table"  # the input that goes with an item's bytes
+
+
+def pixel_table(image_processor: Any) -> np.ndarray:
+    """Ask the processor what it makes of each byte in each channel: float32 [3, 256]."""
+    names = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+    settings = (getattr(image_processor, name) for name in names)
+    levels = torch.arange(256).to(torch.uint8).expand(1, 3, 1, 256)
+    hashable = (tuple(value) if isinstance(value, list) else value for value in settings)
+    return image_processor.rescale_and_normalize(levels, *hashable).float().reshape(3, 256).numpy()
+
+
+def normalise(pixels: Tensor, table: Tensor) -> Tensor:
+    """Look bytes [any, 3, ...] up in `table`. Unlike arithmetic, that gives the processor's very numbers."""
+    channel_starts = torch.arange(0, 3 * 256, 256, dtype=torch.int32, device=pixels.device)
+    indices = pixels.flatten(2) + channel_starts[:, None]
+    return table.flatten().index_select(0, indices.flatten()).view(pixels.shape)
+
+
+def patchify(images: Tensor, patch_size: int) -> Tensor:
+    """Cut [images, 3, height, width] into [patches, 3, patch_size ** 2], row by row."""
+    patches = images.unfold(2, patch_size, patch_size).unfold(3, patch_size, patch_size)
+    return patches.permute(0, 2, 3, 1, 4, 5).reshape(-1, 3, patch_size**2)

@@ -1,0 +1,77 @@
+"""SigLIP's vision tower, and what CLIP's shares with it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from despina.engine.models.layers import AttentionInputs, Linear
+from despina.engine.models.media_family import VisionFamily
+from despina.engine.models.pixels import patchify
+from despina.engine.models.spec import DecoderSpec, require_model_type
+from despina.engine.models.tower import Encoder, Layers, Tower, tower_spec
+from despina.engine.ops.interface import NormStyle, Ops
+
+VIT_RENAMES = (
+    (r"^encoder\.vision_(tower|model)\.encoder\.", "encoder.tower."),
+    (r"^encoder\.vision_(tower|model)\.(embeddings\.)?", "encoder."),
+    (r"^(encoder\.tower\..*)\.layer_norm1\.", r"\1.input_layernorm."),
+    (r"^(encoder\.tower\..*)\.layer_norm2\.", r"\1.post_attention_layernorm."),
+    (r"^(encoder\.tower\..*)\.out_proj\.", r"\1.o_proj."),
+    (r"^(encoder\.tower\..*)\.fc1\.", r"\1.up_proj."),
+    (r"^(encoder\.tower\..*)\.fc2\.", r"\1.down_proj."),
+)
+
+
+def vit_spec(config: Any) -> DecoderSpec:
+    sizes = (
+        config.num_hidden_layers,
+        config.hidden_size,
+        config.num_attention_heads,
+        config.intermediate_size,
+    )
+    return tower_spec(*sizes, config.hidden_act, norm_style=NormStyle(config.layer_norm_eps, centred=True))
+
+
+class VitEncoder(Encoder):
+    """The parts of a tower for square images of one size."""
+
+    def __init__(self, config: Any, ops: Ops, has_class_token: bool) -> None:
+        super().__init__(spec := vit_spec(config))
+        self.patch_size = config.patch_size
+        self.fixed_input = ("pixel_values", (3, config.image_size, config.image_size))
+        self.fixed_rows = (config.image_size // config.patch_size) ** 2 + has_class_token
+        self.patch_embedding = Linear(3 * config.patch_size**2, spec.hidden_size, bias=not has_class_token)
+        self.position_embedding = nn.Embedding(self.fixed_rows, spec.hidden_size)
+        self.tower = Tower(spec, ops)
+        self.post_layernorm = nn.LayerNorm(spec.hidden_size, config.layer_norm_eps)
+
+    def embed_patches(self, pixel_values: Tensor) -> Tensor:
+        """From [images, 3, side, side] to [images, patches, hidden]."""
+        patches = patchify(pixel_values, self.patch_size).flatten(1)
+        return self.patch_embedding(patches).unflatten(0, (len(pixel_values), -1))
+
+
+class SiglipEncoder(VitEncoder):
+    def __init__(self, config: Any, ops: Ops, projector: nn.Module) -> None:
+        """`projector` takes the tower's [images, patches, hidden]."""
+        super().__init__(config, ops, has_class_token=False)
+        self.multi_modal_projector = projector
+
+    def forward(self, attention: AttentionInputs, pixel_values: Tensor) -> Layers:
+        x = self.embed_patches(pixel_values) + self.position_embedding.weight
+        (x,) = yield from self.tower(x.flatten(0, 1), attention)
+        features = self.post_layernorm(x).unflatten(0, (len(pixel_values), -1))
+        return self.multi_modal_projector(features).flatten(0, 1)
+
+
+class SiglipFamily(VisionFamily):
+    weight_renames = VisionFamily.weight_renames + VIT_RENAMES
+
+    def tower_spec(self) -> DecoderSpec:
+        require_model_type(self.config.vision_config, "siglip_vision_model")
+        return vit_spec(self.config.vision_config)
+
+    def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
+        """Drop the tower's pooling head, which some checkpoints keep and none uses."""
+        return [] if name.startswith("encoder.head.") else super().convert_weight(name, weight)

@@ -1,0 +1,79 @@
+"""The attention kernel's tile sizes and pipeline stages, for each GPU architecture."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+
+
+class Gpu(NamedTuple):
+    capability: int  # 90 for sm_90
+    num_processors: int
+
+
+H100 = Gpu(90, 132)
+
+
+@cache
+def gpu_of(device: torch.device) -> Gpu:
+    """Describe `device`. Triton's interpreter, on the CPU, divides its work as an H100 would."""
+    if device.type != "cuda":
+        return H100
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+class Tiling(NamedTuple):
+    rows: int  # (query token, head of the group) pairs
+    keys: int
+    num_warps: int
+    num_stages: int
+    programs_per_processor: int  # that a launch needs to keep the GPU busy
+
+
+# (decodes, prompts) for heads of up to 128 dimensions, then for wider ones. Each is the largest that
+# compiles without spills and fits the shared memory. Three stages give two buffers for K and for V, or three
+# where the matrix instructions read shared memory themselves.
+_WITH_99_KIB = (  # sm_86, sm_89 and sm_120, and any that is not listed
+    (Tiling(16, 32, 4, 3, 4), Tiling(128, 32, 8, 3, 2)),
+    (Tiling(16, 16, 4, 3, 4), Tiling(64, 16, 4, 3, 2)),
+)
+_BY_ARCHITECTURE = {
+    80: (
+        (Tiling(16, 64, 4, 3, 4), Tiling(128, 64, 8, 3, 2)),
+        (Tiling(16, 32, 4, 3, 4), Tiling(64, 32, 4, 3, 2)),
+    ),
+    90: (
+        (Tiling(16, 64, 4, 3, 3), Tiling(128, 128, 8, 3, 2)),
+        (Tiling(16, 32, 4, 3, 3), Tiling(128, 32, 8, 3, 2)),
+    ),
+    100: (
+        (Tiling(16, 64, 4, 3, 3), Tiling(128, 64, 8, 3, 2)),
+        (Tiling(16, 32, 4, 3, 3), Tiling(128, 32, 8, 3, 2)),
+    ),
+}
+# Triton uses none before sm_80, and exact float32 can use none.
+_WITHOUT_TENSOR_CORES = (
+    (Tiling(16, 32, 8, 3, 4), Tiling(64, 16, 8, 3, 2)),
+    (Tiling(16, 16, 8, 3, 4), Tiling(16, 16, 8, 3, 2)),
+)
+
+
+def head_parts(head_size: int) -> tuple[int, int]:
+    """Cover a head with two powers of two: 80 is 64 + 16, where padding to 128 would waste over a third."""
+    padded = max(16, triton.next_power_of_2(head_size))
+    tail = max(16, triton.next_power_of_2(head_size - padded // 2))
+    return (padded // 2, tail) if tail < padded // 2 else (padded, 0)
+
+
+def tilings(capability: int, head_size: int, dtype: torch.dtype, group_size: int) -> tuple[Tiling, Tiling]:
+    """Choose the tiling for sequences with a few queries (decodes), and that for longer ones (prompts)."""
+    width = sum(head_parts(head_size))
+    if capability < 80 or dtype == torch.float32 or width > 256:
+        table = _WITHOUT_TENSOR_CORES
+    else:
+        table = _BY_ARCHITECTURE.get(capability, _WITH_99_KIB)
+    least_rows = triton.next_power_of_2(group_size)  # a tile holds whole tokens
+    decode, prompt = (tiling._replace(rows=max(tiling.rows, least_rows)) for tiling in table[width > 128])
+    return decode, prompt

@@ -1,0 +1,111 @@
+"""Runs a media encoder on a batch of items: whole, a few layers at a time, or as a graph."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from despina.engine.core.request import MediaItem
+from despina.engine.models.layers import AttentionInputs
+from despina.engine.models.pixels import PIXEL_TABLE, normalise
+from despina.engine.models.tower import BLOCK_SIZE, Encoder, Layers
+from despina.engine.ops.interface import Recorder, Replay
+from despina.engine.runner.transfer import Transfer
+from despina.engine.runner.weights import Model
+
+# Of one call. One real image already keeps a CPU busy.
+_MAX_BATCH_ROWS = {"cpu": 1 << 10, "cuda": 1 << 15}
+# With more rows, a layer's kernels take longer than their launches.
+_MAX_GRAPH_ROWS = 4096
+_MAX_GRAPHS = 16
+
+
+def run_to_end(layers: Layers) -> Tensor:
+    try:
+        while True:
+            next(layers)
+    except StopIteration as end:
+        return end.value
+
+
+class _Graph(NamedTuple):
+    replay: Replay
+    inputs: Tensor
+    attention: AttentionInputs  # the graph reads this memory
+    embeddings: Tensor
+
+
+class EncoderRunner:
+    def __init__(self, model: Model, transfer: Transfer) -> None:
+        self._model, self._transfer = model, transfer
+        self._graphs: dict[int, _Graph] = {}  # by the number of images, tiles or clips
+        self.max_batch_rows = _MAX_BATCH_ROWS[model.device.type]
+        spec = model.encoder.spec if model.encoder else None
+        self._planner = spec and model.ops.planner_for(spec.op_shapes(model.device, model.dtype, BLOCK_SIZE))
+
+    @property
+    def encoder(self) -> Encoder:
+        assert self._model.encoder is not None
+        return self._model.encoder
+
+    def num_rows(self, item: MediaItem) -> int:
+        return int(self.encoder.layout([item.inputs]).lengths.sum())
+
+    def cost(self, item: MediaItem) -> float:
+        """Estimate the tower's work on `item`, as the number of tokens that cost the decoder as much."""
+        return self.encoder.flops(self.encoder.layout([item.inputs])) / self._model.flops_per_token
+
+    def start(self, items: Sequence[MediaItem], may_replay: bool = True) -> Layers:
+        """Encode `items` together, pausing after each layer. A graph runs them all at once."""
+        inputs, encoder = self._upload([item.inputs for item in items]), self.encoder
+        if encoder.fixed_input and may_replay:
+            name, shape = encoder.fixed_input
+            if inputs[name].shape[1:] == shape and (graph := self._graphs.get(len(inputs[name]))):
+                graph.inputs.copy_(inputs[name])
+                graph.replay(len(graph.inputs))
+                return graph.embeddings.clone()
+        return (yield from encoder(self._attention([item.inputs for item in items]), **inputs))
+
+    def capture_graphs(self, record: Recorder) -> None:
+        """Record a tower of fixed shape, for each small number of images, tiles or clips."""
+        if not (self._model.encoder and self.encoder.fixed_input):
+            return
+        (name, shape), model = self.encoder.fixed_input, self._model
+        one = {name: np.empty((1, *shape), np.uint8)}
+        most = min(_MAX_GRAPHS, _MAX_GRAPH_ROWS // int(self.encoder.layout([one]).lengths.sum()))
+        if not most:
+            return
+        inputs = torch.zeros(most, *shape, dtype=model.dtype, device=model.device)
+        outputs = run_to_end(self.encoder(self._attention([one] * most), **{name: inputs}))
+
+        def step(attention: AttentionInputs, count: int, embeddings: Tensor) -> None:
+            embeddings.copy_(run_to_end(self.encoder(attention, **{name: inputs[:count]})))
+
+        for count in range(most, 0, -1):  # largest first, so that the others fit in its memory
+            attention, embeddings = self._attention([one] * count), outputs[: len(outputs) // most * count]
+            assert attention is not None
+            replay = record(partial(step, attention, count, embeddings), count)
+            self._graphs[count] = _Graph(replay, inputs[:count], attention, embeddings)
+
+    def _attention(self, inputs: list[dict[str, np.ndarray]]) -> AttentionInputs | None:
+        if self.encoder.spec is None:
+            return None
+        return self.encoder.layout(inputs).attention_inputs(self._planner, self._transfer.upload)
+
+    def _upload(self, batch: list[dict[str, np.ndarray]]) -> dict[str, Any]:
+        """Join the items' inputs on the device, and normalise their pixels there."""
+        inputs: dict[str, Any] = {}
+        upload, dtype = self._transfer.upload, self._model.dtype
+        for name in batch[0].keys() - {PIXEL_TABLE}:
+            if name in self.encoder.host_inputs:
+                inputs[name] = [value for one in batch for value in one[name].tolist()]
+                continue
+            parts = [upload(one[name]) for one in batch]
+            joined = parts[0] if len(parts) == 1 else torch.cat(parts)
+            if joined.dtype == torch.uint8:
+                joined = normalise(joined, upload(batch[0][PIXEL_TABLE]).to(dtype))
+            inputs[name] = joined.to(dtype) if joined.is_floating_point() else joined
+        return inputs
