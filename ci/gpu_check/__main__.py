@@ -1,0 +1,55 @@
+"""Check and time the GPU path from the source tree. Relative paths start at the repository's root."""
+
+import argparse
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from ci.gpu_check import wheels
+from ci.gpu_check.environment import describe_machine, prepare_environment
+from ci.gpu_check.parts import GROUPS, NAMES, select_parts
+from ci.gpu_check.results import Results
+from ci.gpu_check.runner import run_parts
+
+
+def _parse_arguments() -> argparse.Namespace:
+    groups = "; ".join(f"{name}: {' '.join(parts)}" for name, parts in GROUPS.items())
+    parser = argparse.ArgumentParser("ci/gpu.sh", description=__doc__, epilog=f"Groups of parts. {groups}.")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="parts or groups; by default all")
+    parser.add_argument("--cpu", action="store_true", help="the tiny form, whose figures mean nothing")
+    parser.add_argument("--fetch", action="store_true", help="download the wheels to take along, and exit")
+    parser.add_argument("--wheels", type=Path, default=Path(".whl"), help="their folder (%(default)s)")
+    parser.add_argument(
+        "--results", type=Path, default=Path("gpu-results.json"), help="the file to write (%(default)s)"
+    )
+    parser.add_argument("--limit", type=float, metavar="SECONDS", help="for each part, in place of its own")
+    parser.add_argument("--workers", type=int, help="of pytest; by default half of the cores, up to 8")
+    arguments = parser.parse_intermixed_args()
+    if unknown := [name for name in arguments.parts if name not in (*NAMES, *GROUPS)]:
+        parser.error(f"unknown part {unknown[0]}; choose from {' '.join([*NAMES, *GROUPS])}")
+    if arguments.workers is None:
+        arguments.workers = 1 if arguments.cpu else min(8, len(os.sched_getaffinity(0)) // 2)
+    return arguments
+
+
+def main() -> int:
+    arguments = _parse_arguments()
+    if arguments.fetch:
+        print(f"{arguments.wheels} holds {wheels.fetch(arguments.wheels) / 2**20:.1f} MiB")
+        return 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # end as on Ctrl-C
+    parts = select_parts(arguments.parts, arguments.cpu, arguments.workers, arguments.limit)
+    results = Results(arguments.results, [part.name for part in parts], arguments.cpu)
+    with tempfile.TemporaryDirectory() as packages:
+        wheels.install_missing(arguments.wheels, Path(packages))
+        environment = prepare_environment(Path(packages), arguments.cpu)
+        results.describe(machine := describe_machine(environment))
+        if not (arguments.cpu or machine["card"]):
+            sys.exit("No GPU. The tiny form is ci/gpu.sh --cpu")
+        return 0 if run_parts(parts, environment, results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,58 @@
+"""The parts of the check: their order, commands and time limits."""
+
+import sys
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+
+_AGAINST_GENERATE = ("llama", "paligemma", "pixtral", "fuyu", "mllama")
+GROUPS = {
+    # Correctness from end to end and of each kernel, then every figure of the target table.
+    "first": ("serve", "kernels", "attention", "limits", "tower", "stall"),
+    # These load dozens of tiny models, each with kernels to compile, or wait for `generate`.
+    "rest": ("graphs", "parity", *_AGAINST_GENERATE),
+    "speed": ("attention", "limits", "tower", "stall", *_AGAINST_GENERATE),
+}
+NAMES = GROUPS["first"] + GROUPS["rest"]
+# A part's folder of tests, and the few of them that the tiny form runs.
+TESTS = {
+    "kernels": ("tests/engine/ops", "kernels_agree and plain"),
+    "graphs": ("tests/engine/runner", "slots and graphs"),
+    "parity": ("tests/engine/models", "16_bit and mllama"),
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    command: list[str]
+    limit_seconds: float
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+def pytest_part(name: str, selection: list[str], num_workers: int, limit_seconds: float) -> Part:
+    """Make a part of the tests that the pytest arguments in `selection` choose."""
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
+    command += ["-p", "no:cacheprovider", "-p", "ci.gpu_check.pytest_plugin"]
+    if num_workers > 1 and find_spec("xdist"):  # they compile side by side, into Triton's one cache on disk
+        command += ["-p", "xdist.plugin", f"--numprocesses={num_workers}"]
+    variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "2"}
+    return Part(name, command + selection, limit_seconds, variables)
+
+
+def _part(name: str, is_tiny: bool, num_workers: int, limit_seconds: float | None) -> Part:
+    # One early part that hangs must leave time for the others.
+    limit_seconds = limit_seconds or (240 if name in GROUPS["first"] else 480)
+    if name not in TESTS:
+        command = [sys.executable, "-m", "benchmarks.gpu", name, *(["--tiny"] if is_tiny else [])]
+        return Part(name, command, limit_seconds)
+    folder, few = TESTS[name]
+    selection = [folder, "-m", "device or gpu", *(["-k", few] if is_tiny else [])]
+    return pytest_part(name, selection, num_workers, limit_seconds)
+
+
+def select_parts(
+    names: list[str], is_tiny: bool, num_workers: int, limit_seconds: float | None
+) -> list[Part]:
+    """Return the parts and groups in `names`, in that order and each once. No name means all."""
+    chosen = dict.fromkeys(part for name in names or NAMES for part in GROUPS.get(name, [name]))
+    return [_part(name, is_tiny, num_workers, limit_seconds) for name in chosen]
