@@ -1,34 +1,32 @@
-"""The GPU targets, on random weights of real shapes. ci/gpu.sh runs this, one part a process."""
+"""Run one part of the GPU check, on random weights. ci/gpu.sh starts a process of this for each."""
 
 import argparse
+import importlib
 import os
+import sys
 import tempfile
 from pathlib import Path
 
-import torch
+from benchmarks.gpu.report import Report
 
-from benchmarks.gpu import against_generate, limits
-from benchmarks.gpu.shapes import REAL, write_checkpoint
+_MODULES = {name: name for name in ("serve", "attention", "limits", "tower", "stall")}
+_MODULES |= dict.fromkeys(("llama", "paligemma", "pixtral", "fuyu", "mllama"), "against_generate")
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=["limits", *REAL])
+    parser.add_argument("part", choices=_MODULES)
     parser.add_argument(
         "--tiny", action="store_true", help="tiny models and few requests; the figures mean nothing"
     )
     arguments = parser.parse_args()
-    if torch.cuda.is_available():
-        os.environ["DESPINA_OPS"] = "kernels"  # a fallback must fail, not be measured
-    for part in arguments.parts:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = write_checkpoint("llama" if part == "limits" else part, Path(scratch), arguments.tiny)
-            if part == "limits":
-                print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU")
-                limits.measure(folder, arguments.tiny)
-            else:
-                against_generate.measure(part, folder, arguments.tiny)
+    os.environ["DESPINA_OPS"] = "kernels"  # a fallback must fail, not be measured
+    report = Report(arguments.part, arguments.tiny)
+    with tempfile.TemporaryDirectory() as scratch, report.attempt(arguments.part):
+        module = importlib.import_module(f"benchmarks.gpu.{_MODULES[arguments.part]}")
+        module.run(report, Path(scratch))
+    return int(report.has_failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

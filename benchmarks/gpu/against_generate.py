@@ -9,11 +9,12 @@ import torch
 import transformers as hf
 from PIL import Image
 
+from benchmarks.gpu.report import Report
+from benchmarks.gpu.shapes import write_checkpoint
+from benchmarks.gpu.timing import DEVICE, DTYPE, HAS_GPU
 from despina import Engine
 from despina.bench.workload import Job, Workload
 
-_HAS_GPU = torch.cuda.is_available()
-_DEVICE, _DTYPE = ("cuda", torch.bfloat16) if _HAS_GPU else ("cpu", torch.float32)
 _MARKERS = {"paligemma": "<image>", "pixtral": "[IMG]", "fuyu": "", "mllama": "<|image|>"}
 
 
@@ -34,7 +35,7 @@ def jobs_for(name: str, is_tiny: bool) -> list[Job]:
 
 def despina_seconds(folder: Path, jobs: list[Job]) -> float:
     with Engine(
-        folder, own_process=_HAS_GPU, load_format="dummy", dtype=str(_DTYPE).removeprefix("torch.")
+        folder, own_process=HAS_GPU, load_format="dummy", dtype=str(DTYPE).removeprefix("torch.")
     ) as engine:
         for batch in (jobs[:3], jobs[3:]):
             start = time.perf_counter()
@@ -55,7 +56,7 @@ def _generate(model: hf.PreTrainedModel, processor: object, jobs: list[Job]) -> 
     images = {"images": [[Image.open(io.BytesIO(job.file))] for job in jobs]} if jobs[0].media else {}
     inputs = processor(text=[job.text for job in jobs], padding=True, return_tensors="pt", **images)
     inputs.pop("labels", None)
-    inputs = inputs.to(_DEVICE, _DTYPE) if images else inputs.to(_DEVICE)
+    inputs = inputs.to(DEVICE, DTYPE) if images else inputs.to(DEVICE)
     count = max(job.max_tokens for job in jobs)
     output = model.generate(**inputs, max_new_tokens=count, do_sample=False, eos_token_id=None).cpu()
     assert output.shape[1] == inputs["input_ids"].shape[1] + count
@@ -63,9 +64,11 @@ def _generate(model: hf.PreTrainedModel, processor: object, jobs: list[Job]) -> 
 
 def generate_seconds(folder: Path, jobs: list[Job]) -> tuple[float, int]:
     """In padded batches of 64, or of the largest half of that which fits. Returns that size too."""
+    # cuDNN's attention builds a plan for each new shape, so at every token. That would flatter our ratio.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     config = hf.AutoConfig.from_pretrained(folder)
-    with torch.device(_DEVICE):
-        model = getattr(hf, config.architectures[0])._from_config(config, dtype=_DTYPE).eval()
+    with torch.device(DEVICE):
+        model = getattr(hf, config.architectures[0])._from_config(config, dtype=DTYPE).eval()
     processor = (hf.AutoProcessor if jobs[0].media else hf.AutoTokenizer).from_pretrained(folder)
     tokenizer = getattr(processor, "tokenizer", processor)
     tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
@@ -79,15 +82,15 @@ def generate_seconds(folder: Path, jobs: list[Job]) -> tuple[float, int]:
             return time.perf_counter() - start, size
         except torch.OutOfMemoryError:
             gc.collect()
-    raise SystemExit("not even one request fits for `generate`")
+    raise MemoryError("not even one request fits for `generate`")
 
 
-def measure(name: str, folder: Path, is_tiny: bool) -> None:
-    jobs = jobs_for(name, is_tiny)
+def run(report: Report, scratch: Path) -> None:
+    is_tiny = report.is_tiny
+    name = report.part
+    folder, jobs = write_checkpoint(name, scratch, is_tiny), jobs_for(name, is_tiny)
     num_tokens, ours = sum(job.max_tokens for job in jobs[3:]), despina_seconds(folder, jobs)
-    print(f"{name}, {len(jobs) - 3} requests: Despina {num_tokens / ours:,.0f} tok/s", flush=True)
+    report.figure(f"Despina, {len(jobs) - 3} requests", num_tokens / ours, "tok/s")
     theirs, size = generate_seconds(folder, jobs)
-    print(
-        f"{name}: generate {num_tokens / theirs:,.0f} tok/s in batches of {size}; "
-        f"Despina is {theirs / ours:.1f} times that (target {10 if name == 'llama' else 5})"
-    )
+    report.figure(f"generate, in batches of {size}", num_tokens / theirs, "tok/s")
+    report.figure("Despina beside generate", theirs / ours, "times", at_least=10 if name == "llama" else 5)

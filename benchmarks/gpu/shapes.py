@@ -4,6 +4,7 @@ from pathlib import Path
 
 import transformers as hf
 
+from despina.bench.workload import Workload
 from tests.support import checkpoints
 
 
@@ -16,7 +17,7 @@ _LLAMA = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddin
 
 
 def _llama(_: object) -> tuple[hf.PretrainedConfig, object]:
-    return hf.LlamaConfig(**_sizes(4096, 32, 32, 14336, **_LLAMA)), None
+    return hf.LlamaConfig(**_sizes(4096, 32, 32, 14336, **_LLAMA | {"max_position_embeddings": 131072})), None
 
 
 def _paligemma(small: hf.PaliGemmaProcessor) -> tuple[hf.PretrainedConfig, object]:
@@ -56,7 +57,24 @@ def _mllama(small: hf.MllamaProcessor) -> tuple[hf.PretrainedConfig, object]:
     ), small
 
 
-REAL = {"llama": _llama, "paligemma": _paligemma, "pixtral": _pixtral, "fuyu": _fuyu, "mllama": _mllama}
+def _qwen2_5_vl(small: hf.Qwen2_5_VLProcessor) -> tuple[hf.PretrainedConfig, object]:
+    small.image_processor = hf.Qwen2VLImageProcessor(size={"shortest_edge": 3136, "longest_edge": 12845056})
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+    text = _sizes(3584, 28, 28, 18944, num_key_value_heads=4, vocab_size=152064, rope_parameters=rope)
+    tower = {"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584}
+    return hf.Qwen2_5_VLConfig(
+        text_config=text, vision_config=tower, image_token_id=small.image_token_id
+    ), small
+
+
+REAL = {
+    "llama": _llama,
+    "paligemma": _paligemma,
+    "pixtral": _pixtral,
+    "fuyu": _fuyu,
+    "mllama": _mllama,
+    "qwen2_5_vl": _qwen2_5_vl,
+}
 
 
 def write_checkpoint(name: str, folder: Path, is_tiny: bool) -> Path:
@@ -66,3 +84,9 @@ def write_checkpoint(name: str, folder: Path, is_tiny: bool) -> Path:
     config.save_pretrained(folder)
     (real_processor or processor).save_pretrained(folder)
     return folder
+
+
+def photos(count: int, is_tiny: bool) -> list[bytes]:
+    """Make different JPEGs of 1080p, or of a twentieth of its sides."""
+    workload = Workload(media="image", image_size=(96, 54) if is_tiny else (1920, 1080))
+    return [job.file for job in workload.jobs(count)]
