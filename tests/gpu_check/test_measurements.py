@@ -1,0 +1,217 @@
+"""What the GPU benchmarks count and compare, checked on the CPU."""
+
+import copy
+import importlib.machinery
+import itertools
+import json
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from torch.utils.flop_counter import FlopCounterMode
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
+
+from benchmarks.gpu import limits, serve
+from benchmarks.gpu.attention import Measured, measure_peer, our_attention
+from benchmarks.gpu.attention_inputs import AttentionInputs, Heads
+from benchmarks.gpu.attention_peers import installed_peers
+from benchmarks.gpu.report import Report
+from benchmarks.gpu.shapes import photos, write_checkpoint
+from benchmarks.gpu.stall import waits_during
+from benchmarks.gpu.tower import image_operations, tower_operations
+from ci.gpu_check.events import PATH_VARIABLE
+from despina.engine.checkpoint import Checkpoint
+from despina.engine.models.registry import load_family
+from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.prompt import Question
+from despina.engine.request_maker import prompt_builder
+from despina.engine.sampling_params import SamplingParams
+from despina.engine.settings import Settings
+from despina.engine.sizing import Sizing
+from tests.support import pb_utils
+from tests.support.checkpoints import QWEN2_5_TOWER
+from tests.support.harness import Harness
+
+UNEVEN = [(1, 20), (1, 20), (1, 75), (5, 37), (40, 40)]
+
+
+def causal(queries, keys, values, scale, is_aligned=True):
+    """For one sequence. Unless `is_aligned`, the mask starts at the top left."""
+    visible = torch.ones(len(queries), len(keys), dtype=torch.bool, device=queries.device)
+    mask = visible.tril(len(keys) - len(queries) if is_aligned else 0)
+    by_head = [tensor.transpose(0, 1) for tensor in (queries, keys, values)]
+    return F.scaled_dot_product_attention(*by_head, mask, scale=scale, enable_gqa=True).transpose(0, 1)
+
+
+def pieces(tokens, starts):
+    return [tokens[start:end] for start, end in itertools.pairwise(starts.tolist())]
+
+
+@pytest.fixture
+def ours():
+    inputs = AttentionInputs(UNEVEN, Heads(6, 2, 16), num_layers=2)
+    return Measured(inputs, our_attention(REFERENCE_OPS, inputs)(0), seconds=1.0)
+
+
+@pytest.fixture
+def flash_on_the_cpu():
+    """Gives torch's op a CPU kernel, so that a call goes through its real schema."""
+
+    def forward(query, key, value, cum_q, cum_k, max_q, max_k, dropout, is_causal, debug, *, scale):
+        if cum_q is not None:
+            query, key, value = pieces(query, cum_q), pieces(key, cum_k), pieces(value, cum_k)
+        assert (max_q, max_k) == (max(map(len, query)), max(map(len, key))) and is_causal and not dropout
+        outputs = [causal(*sequence, scale) for sequence in zip(query, key, value, strict=True)]
+        return (torch.stack if cum_q is None else torch.cat)(outputs), *torch.empty(4, 1)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_flash_attention_forward", forward, "CPU")
+    yield
+    library._destroy()
+
+
+def fake_vllm(version, is_aligned):
+    """Its functions take those of vLLM's arguments that it requires, and those that we use."""
+
+    def plan(
+        batch_size, max_seqlen_q, max_seqlen_k, num_heads_q, num_heads_kv, headdim, cache_seqlens, *,
+        qkv_dtype, cu_seqlens_q, page_size, causal,
+    ):  # fmt: skip
+        return batch_size, max_seqlen_q, max_seqlen_k, num_heads_q, page_size, num_heads_kv, headdim
+
+    def attend(
+        q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, *,
+        seqused_k, softmax_scale, block_table, fa_version, scheduler_metadata=None, **options,
+    ):  # fmt: skip
+        planned = (len(seqused_k), max_seqlen_q, max_seqlen_k, q.shape[1], *k.shape[1:])
+        assert (fa_version, options) == (version, {"causal": True})
+        assert scheduler_metadata == (planned if version == 3 else None)
+        assert {block_table.dtype, seqused_k.dtype, cu_seqlens_q.dtype} == {torch.int32}
+        sequences = zip(pieces(q, cu_seqlens_q), block_table, seqused_k, strict=True)
+        return torch.cat(
+            [
+                causal(
+                    query,
+                    *(paged[table].flatten(0, 1)[:count] for paged in (k, v)),
+                    softmax_scale,
+                    is_aligned,
+                )
+                for query, table, count in sequences
+            ]
+        )
+
+    module = types.ModuleType("vllm")
+    module.__spec__ = importlib.machinery.ModuleSpec("vllm", None)
+    module.vllm_flash_attn = types.SimpleNamespace(
+        flash_attn_varlen_func=attend,
+        get_scheduler_metadata=plan,
+        is_fa_version_supported=lambda n: n <= version,
+    )
+    return module
+
+
+@pytest.mark.parametrize(("version", "is_aligned"), [(2, True), (3, True), (3, False)])
+def test_a_peer_is_timed_only_if_it_agrees(
+    version, is_aligned, ours, flash_on_the_cpu, monkeypatch, tmp_path
+):
+    monkeypatch.setitem(sys.modules, "vllm", fake_vllm(version, is_aligned))
+    monkeypatch.setenv(PATH_VARIABLE, str(tmp_path / "events"))
+    for name, prepare in installed_peers().items():
+        measure_peer(Report("attention", is_tiny=True), name, prepare, ours)
+    events = [json.loads(line) for line in (tmp_path / "events").read_text().splitlines()]
+    vllm = ["figure"] * 2 if is_aligned else ["peer_failure"]
+    assert [kind for kind, _ in events] == ["figure"] * 4 + vllm, events
+    assert is_aligned or "differs from ours" in events[-1][1]["error"]
+
+
+@pytest.mark.parametrize("fault", [1.05, torch.nan])
+def test_a_wrong_token_of_ours_is_noticed(fault, ours):
+    ours.inputs.check(ours.output)
+    ours.output[2] *= fault
+    with pytest.raises(ValueError, match="differs from float32"):
+        ours.inputs.check(ours.output)
+
+
+def test_attentions_bytes_and_operations(ours):
+    inputs = ours.inputs
+    assert inputs.kv_bytes == sum(inputs.contiguous(paged).nbytes for paged in inputs.layers[0])
+    assert inputs.num_operations == 4 * 6 * 16 * (20 + 20 + 75 + sum(range(33, 38)) + sum(range(1, 41)))
+
+
+@pytest.mark.parametrize("grid", [(8, 8), (6, 14)])
+def test_the_towers_operations_are_those_that_torch_counts(grid):
+    config = hf.Qwen2_5_VLConfig(vision_config={"depth": 3, "num_heads": 2, "patch_size": 8, **QWEN2_5_TOWER})
+    tower = Qwen2_5_VisionTransformerPretrainedModel._from_config(
+        config.vision_config, attn_implementation="eager"
+    )
+    with FlopCounterMode(display=False) as counter:
+        tower(torch.randn(grid[0] * grid[1], 3 * 2 * 8 * 8), torch.tensor([[1, *grid]]))
+    assert tower_operations(config.vision_config, *grid) == pytest.approx(counter.get_total_flops(), rel=1e-3)
+
+
+def test_the_real_qwen_has_its_size_and_takes_1080p_whole(tmp_path):
+    settings = Settings(
+        model=str(write_checkpoint("qwen2_5_vl", tmp_path, is_tiny=False)), max_model_len=8192
+    )
+    family, (file,) = load_family(Checkpoint.open(settings)), photos(1, is_tiny=False)
+    assert Sizing.of(family, settings).weights / 2e9 == pytest.approx(8.3, abs=0.06)
+    (part,) = prompt_builder(family, settings).parts(Question("What?", [file]), SamplingParams(), 8192)
+    (item,) = part.prompt.all_media
+    assert len(item.positions) == 39 * 69
+    assert image_operations(tmp_path, file, item) == pytest.approx(16.2e12, rel=0.01)
+
+
+def test_steps_are_timed_when_they_overlap_as_on_a_gpu(tiny, monkeypatch):
+    loop, steps = Harness(tiny("llama")).new_loop(token_budget=32, overlaps=True), []
+    step = loop.step
+    monkeypatch.setattr(loop, "step", lambda: (steps.append(1), step())[1])
+    monkeypatch.setattr(limits, "time", types.SimpleNamespace(perf_counter=lambda: len(steps)))
+    assert limits.decode_seconds(loop, [100, 20, 20], max_tokens=16) == 1
+    assert limits.first_token_seconds(loop, [], 96, repeats=2) == 3 + 1  # its token comes a call late
+    assert limits.first_token_seconds(loop, limits.random_tokens(loop, 96), 5, repeats=2) == 1 + 1
+
+
+def test_a_chat_turn_that_misses_the_cache_is_not_reported(tiny):
+    loop = Harness(tiny("llama")).new_loop(prefix_caching=False)
+    with pytest.raises(ValueError, match="0 tokens came from the prefix cache, not 32"):
+        limits.first_token_seconds(loop, limits.random_tokens(loop, 32), 5, repeats=1)
+
+
+def test_a_wait_that_crosses_either_end_of_the_period_counts():
+    assert waits_during([0, 9, 12, 13, 25, 50], start=10, end=20) == [3, 1, 12]
+
+
+def response(**outputs):
+    return pb_utils.InferenceResponse(
+        [pb_utils.Tensor(name, np.array([value], np.object_)) for name, value in outputs.items()]
+    )
+
+
+@pytest.mark.parametrize("flags", [[1], [0, 0], [0, 1, 1], [0, 1, 0]])
+def test_serve_wants_several_responses_and_one_final_at_the_end(flags):
+    serve.check_stream([(response(), 0), (response(), 1)])
+    with pytest.raises(AssertionError):
+        serve.check_stream([(response(), flag) for flag in flags])
+
+
+def test_serve_notices_a_wrong_answer(oracle, monkeypatch):
+    monkeypatch.setattr(serve, "NUM_TOKENS", 4)
+    judge, case = oracle("qwen2_5_vl"), serve.CASES[0]
+
+    def check(answer):
+        rows = zip(answer.token_ids, answer.logprobs, strict=True)
+        logprobs = json.dumps([{token: {"logprob": row[token].item()}} for token, row in rows])
+        outputs = {"text_output": answer.text.encode(), "num_input_tokens": len(answer.prompt_ids)}
+        serve.check_answer([response(logprobs=logprobs, **outputs)], case, judge)
+
+    check(right := judge.answer(case, 4))
+    shifted, garbled = copy.copy(right), copy.copy(right)
+    shifted.logprobs, garbled.text = right.logprobs + 0.01, right.text + "!"
+    unlikely = judge.score(case, [*right.token_ids[:3], right.logprobs[3].argmin().item()])
+    for wrong, cause in [(shifted, "step 0"), (garbled, "the text is"), (unlikely, "token 3 is not")]:
+        with pytest.raises(AssertionError, match=cause):
+            check(wrong)
