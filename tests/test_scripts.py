@@ -1,7 +1,6 @@
 import json
 import math
 import os
-import re
 import subprocess
 import sys
 import venv
@@ -15,7 +14,7 @@ from packaging.requirements import Requirement
 from benchmarks.gpu.against_generate import jobs_for
 from benchmarks.gpu.shapes import write_checkpoint
 from ci.gpu_check import wheels
-from ci.gpu_check.parts import TESTS
+from ci.gpu_check.parts import marked_files, select_parts
 from despina.engine.checkpoint import Checkpoint
 from despina.engine.models.registry import load_family
 from despina.engine.prompt import Question
@@ -90,14 +89,13 @@ def test_the_gpu_script_refuses_an_unknown_part():
     assert finished.returncode == 2 and "unknown part kernel" in finished.stderr
 
 
-def test_the_gpu_script_reaches_every_file_of_device_tests():
-    marked = [
-        file
-        for file in ROOT.glob("tests/**/test_*.py")
-        if re.search(r"mark\.(device|gpu)\b", file.read_text())
+def test_the_gpu_script_runs_every_file_of_device_tests_and_no_other():
+    files = [
+        word for part in select_parts([], False, 1, None) for word in part.command if word.endswith(".py")
     ]
-    folders = [ROOT / folder for folder, _ in TESTS.values()]
-    assert marked and [file for file in marked if not any(map(file.is_relative_to, folders))] == []
+    assert sorted(files) == sorted(marked_files("tests"))
+    assert "tests/engine/models/test_parity.py" in files
+    assert "tests/engine/models/test_real_sizes.py" not in files
 
 
 @pytest.fixture(scope="module")

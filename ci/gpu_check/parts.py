@@ -1,8 +1,11 @@
 """The parts of the check: their order, commands and time limits."""
 
+import re
 import sys
 from dataclasses import dataclass, field
 from importlib.util import find_spec
+
+from ci.gpu_check.environment import ROOT
 
 _AGAINST_GENERATE = ("llama", "paligemma", "pixtral", "fuyu", "mllama")
 GROUPS = {
@@ -29,6 +32,14 @@ class Part:
     variables: dict[str, str] = field(default_factory=dict)
 
 
+def marked_files(folder: str) -> list[str]:
+    """Find the test files that use the `device` or `gpu` mark. The others may import what GPU images lack."""
+    files = sorted((ROOT / folder).rglob("test_*.py"))
+    return [
+        str(file.relative_to(ROOT)) for file in files if re.search(r"mark\.(device|gpu)\b", file.read_text())
+    ]
+
+
 def pytest_part(name: str, selection: list[str], num_workers: int, limit_seconds: float) -> Part:
     """Make a part of the tests that the pytest arguments in `selection` choose."""
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
@@ -46,7 +57,7 @@ def _part(name: str, is_tiny: bool, num_workers: int, limit_seconds: float | Non
         command = [sys.executable, "-m", "benchmarks.gpu", name, *(["--tiny"] if is_tiny else [])]
         return Part(name, command, limit_seconds)
     folder, few = TESTS[name]
-    selection = [folder, "-m", "device or gpu", *(["-k", few] if is_tiny else [])]
+    selection = [*marked_files(folder), "-m", "device or gpu", *(["-k", few] if is_tiny else [])]
     return pytest_part(name, selection, num_workers, limit_seconds)
 
 
