@@ -2,18 +2,21 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.attention_inputs import AttentionInputs, Heads, integers, require_close, starts_of
+from benchmarks.gpu.attention_inputs import AttentionInputs, Heads, require_close
 from benchmarks.gpu.attention_peers import PeerCall, installed_peers
 from benchmarks.gpu.report import Report
-from benchmarks.gpu.timing import HAS_GPU, Ceilings, kernel_seconds, measure_ceilings
+from benchmarks.gpu.timing import DEVICE, DTYPE, HAS_GPU, Ceilings, kernel_seconds, measure_ceilings
 from ci.gpu_check.interpreter import mend_interpreter
-from despina.engine.ops.interface import AttentionBatch, Ops
+from despina.engine.ops.interface import AttentionBatch, KeyRanges, Ops
+from tests.support.shapes import real_shapes
 
 K = 1024
 _NUM_LAYERS = 8  # the smallest decode row then reads 1 GiB before it comes back to a key
@@ -37,16 +40,15 @@ ROWS = [
 
 def our_attention(ops: Ops, inputs: AttentionInputs) -> Callable[[int], Tensor]:
     """Prepare a step's attention as the runner does, and return the call for a layer."""
-    key_ends = [end + 1 for queries, keys in inputs.sequences for end in range(keys - queries, keys)]
-    batch = AttentionBatch(
-        query_starts=starts_of(inputs.query_counts),
-        key_starts=integers([0] * len(key_ends)),
-        key_ends=integers(key_ends),
-        block_ids=torch.cat(inputs.tables),
-        table_starts=starts_of([len(table) for table in inputs.tables[:-1]]),
-        num_decodes=inputs.query_counts.count(1),
-        max_queries=max(inputs.query_counts),
-        max_keys=max(inputs.key_counts),
+    key_ends = np.array(
+        [end + 1 for queries, keys in inputs.sequences for end in range(keys - queries, keys)]
+    )
+    table_starts = np.cumsum([0, *map(len, inputs.tables[:-1])])
+    ranges = KeyRanges(np.cumsum([0, *inputs.query_counts]), 0 * key_ends, key_ends, table_starts)
+    planner = ops.planner_for(replace(real_shapes(128, DTYPE, DEVICE), **inputs.heads._asdict()))
+    block_ids = torch.cat(inputs.tables).cpu().numpy()
+    batch = AttentionBatch.from_host(
+        ranges, block_ids, planner, lambda array: torch.from_numpy(array).to(DEVICE)
     )
     return lambda layer: ops.attend(inputs.queries, inputs.layers[layer], batch, inputs.scale, None)
 

@@ -18,12 +18,12 @@ ENDLESS = {"max_tokens": 90_000, "ignore_eos": True}
 SABOTAGE = """
 from despina.engine.models import idefics3
 
-process, forward = idefics3.Idefics3.process, idefics3._Encoder.forward
+process, forward = idefics3.Idefics3.process, idefics3.SiglipEncoder.forward
 idefics3.Idefics3.process = lambda self, image, options: (
     1 / 0 if image.height > image.width else process(self, image, options)
 )
-idefics3._Encoder.forward = lambda self, pixel_values: (
-    [][0] if pixel_values.shape[1] == 3 else forward(self, pixel_values)
+idefics3.SiglipEncoder.forward = lambda self, attention, pixel_values: (
+    [][0] if len(pixel_values) % 5 == 3 else forward(self, attention, pixel_values)
 )
 """
 # Triton 2.51 never calls `is_ready`, so each request does.

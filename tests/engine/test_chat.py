@@ -176,14 +176,16 @@ def test_what_a_template_lacks_or_refuses_is_named(tiny):
 
 
 def test_a_later_turn_reuses_the_earlier_turns_kv_and_image_embeddings(tiny, oracle, monkeypatch):
-    encodings, counts, forward, schedule = [], [], idefics3._Encoder.forward, Scheduler.schedule
+    encodings, counts, forward, schedule = [], [], idefics3.SiglipEncoder.forward, Scheduler.schedule
 
     def counting(self):
         plan = schedule(self)
         counts.extend(end - start for _, start, end in plan.chunks)
         return plan
 
-    monkeypatch.setattr(idefics3._Encoder, "forward", lambda *a, **k: encodings.append(1) or forward(*a, **k))
+    monkeypatch.setattr(
+        idefics3.SiglipEncoder, "forward", lambda *a, **k: encodings.append(1) or forward(*a, **k)
+    )
     monkeypatch.setattr(Scheduler, "schedule", counting)
     sampling = {"max_tokens": 1, "logprobs": 3}
     with Engine(tiny("idefics3"), block_size=4, **SMALL) as engine:

@@ -118,12 +118,12 @@ def test_what_could_never_fit_the_pool_is_refused(tiny):
 
 
 def test_an_encoder_fault_fails_its_request_alone_and_poisons_no_cache(tiny, oracle, monkeypatch):
-    forward = idefics3._Encoder.forward
+    forward = idefics3.SiglipEncoder.forward
 
-    def fails_on_wide_images(self, pixel_values):
-        if pixel_values.shape[1] == 3:
+    def fails_on_wide_images(self, attention, pixel_values):
+        if len(pixel_values) % 5 == 3:  # its three tiles, alone or with the five of a square
             raise RuntimeError("bad pixels")
-        return forward(self, pixel_values)
+        return forward(self, attention, pixel_values)
 
     good, bad = CASES["idefics3"][0], replace(CASES["idefics3"][0], images=(WIDE,))
     with Engine(tiny("idefics3"), block_size=4, **SMALL) as engine:
@@ -132,7 +132,7 @@ def test_an_encoder_fault_fails_its_request_alone_and_poisons_no_cache(tiny, ora
             return engine.stream(case.text, images=case.images, max_tokens=8, logprobs=1, ignore_eos=True)
 
         with monkeypatch.context() as patch:
-            patch.setattr(idefics3._Encoder, "forward", fails_on_wide_images)
+            patch.setattr(idefics3.SiglipEncoder, "forward", fails_on_wide_images)
             streams = [start(good), start(bad)]
             with pytest.raises(EngineError, match="bad pixels"):
                 streams[1].result()

@@ -5,7 +5,10 @@ because a process that interprets kernels cannot also compile them.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -13,13 +16,24 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from despina.engine.ops.cuda import attention
+from despina.engine.ops.cuda import attention_plan
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
+from despina.engine.ops.cuda.tiling import Gpu
 from despina.engine.ops.probes import PROBES, run_probe
 from tests.support.shapes import real_shapes
 
 
-def compile_all(capability, shapes):
+def resources(kernel):
+    """Registers for each thread, and the bytes of them that are spilled."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"]), file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+
+
+def compile_all(capability, shapes, names):
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -30,20 +44,28 @@ def compile_all(capability, shapes):
 
     def compile_only(self, *arguments, **options):
         kernel = launch(self, *arguments, **options | {"warmup": True})
-        ptx = kernel.asm["ptx"]
+        ptx, (registers, spilled_bytes) = kernel.asm["ptx"], resources(kernel)
         compiled[kernel.hash] = {
             "name": kernel.name,
             "shared_bytes": kernel.metadata.shared,
-            "tensor_cores": "mma.sync" in ptx or "wgmma" in ptx,
+            "tensor_cores": any(name in ptx for name in ("mma.sync", "wgmma", "tcgen05.mma")),
+            "registers": registers,
+            "spilled_bytes": spilled_bytes,
+            # A pipelined load has shared memory of [buffers, keys, dimensions].
+            "buffers": list(
+                map(
+                    int, re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x", kernel.asm["ttgir"])
+                )
+            ),
+            "waits_for_all_loads": bool(re.search(r"async_wait %.*num = 0", kernel.asm["ttgir"])),
             "target": f"sm_{capability}" in ptx,
         }
 
-    # As many programs as an H100 wants, so that long contexts are split.
     with (
         patch.object(triton.JITFunction, "run", compile_only),
-        patch.object(attention, "_programs_to_fill", lambda _: 528),
+        patch.object(attention_plan, "gpu_of", lambda _: Gpu(capability, 132)),
     ):
-        for name in PROBES:
+        for name in names:
             run_probe(name, KERNEL_OPS, shapes)
     return list(compiled.values())
 
@@ -52,7 +74,7 @@ if __name__ == "__main__":
     capability, *cases = sys.argv[1:]
     results = {}
     for case in cases:
-        dtype, head_size = case.split("-")
+        dtype, head_size, ops = case.split("-")
         shapes = real_shapes(int(head_size), getattr(torch, dtype), torch.device("cpu"))
-        results[case] = compile_all(int(capability), shapes)
+        results[case] = compile_all(int(capability), shapes, PROBES if ops == "all" else [ops])
     print(json.dumps(results))

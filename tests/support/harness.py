@@ -63,7 +63,7 @@ class Harness:
         limits = SchedulerLimits(
             num_blocks, block_size, num_seats, token_budget, cross_block_size=cross_size, **switches
         )
-        return StepLoop(Scheduler(limits), runner, CONTEXT_LENGTH, overlaps)
+        return StepLoop(Scheduler(limits, runner.encoder_cache.cost), runner, CONTEXT_LENGTH, overlaps)
 
     def run(self, loop, cases, max_tokens, sampling=GREEDY):
         parts = [self.part(case) for case in cases]

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import torch
 
+from despina.engine.ops.cuda.tiling import Gpu
 from despina.engine.ops.interface import NormStyle, OpShapes
 
+H100 = Gpu(90, 132)
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 _PLAIN = OpShapes(
     device=DEVICE,
@@ -38,16 +40,18 @@ SMALL_SHAPES = {
         _PLAIN, block_size=5, hidden_size=72, num_heads=9, num_kv_heads=3, head_size=24, rotary_size=24
     ),
     "half rotary": replace(_PLAIN, num_heads=2, hidden_size=40, rotary_size=8, block_size=1, **_LAYER_NORM),
+    "head of two parts": replace(_PLAIN, num_heads=1, num_kv_heads=1, head_size=72, rotary_size=72),
     "one big group": replace(_PLAIN, num_heads=20, num_kv_heads=1, rotary_size=0, **_GEMMA),
 }
 
 
 def real_shapes(head_size, dtype, device):
-    """Those of Fuyu 8B, Llama 3 8B and Gemma 2 9B."""
+    """Those of Fuyu 8B, Qwen2.5-VL's tower, Llama 3 8B and Gemma 2 9B."""
     common = replace(_PLAIN, device=device, dtype=dtype, head_size=head_size, rotary_size=head_size)
     common = replace(common, hidden_size=4096, mlp_size=14336)
     return {
         64: replace(common, num_heads=64, num_kv_heads=64, rotary_size=32, **_LAYER_NORM),
+        80: replace(common, num_heads=16, num_kv_heads=16, hidden_size=1280, mlp_size=3456),
         128: replace(common, num_heads=32, num_kv_heads=8),
         256: replace(common, num_heads=16, num_kv_heads=8, hidden_size=3584, **_GEMMA),
     }[head_size]

@@ -25,7 +25,7 @@ class BlockKeys:
         for start, key in media:
             self._add_influence(start, b"media" + key)
         for start, end in prompt.two_way_spans:
-            inside = b"".join(key for position, key in media if start <= position < end)
+            inside = b"".join(_pack([position]) + key for position, key in media if start <= position < end)
             self._add_influence(start, b"span" + _pack([end, *prompt.token_ids[start:end]]) + inside)
         # Even a token ahead of an image may attend to it, so these count from the first block on.
         for item in prompt.cross.media if prompt.cross else ():

@@ -33,7 +33,12 @@ def tower_spec(
     num_layers: int, hidden_size: int, num_heads: int, mlp_size: int, activation: str, **fields: Any
 ) -> DecoderSpec:
     """Describe a tower. By default it has LayerNorm, biases, a plain MLP and no rotary positions."""
-    defaults = {"norm_style": NormStyle(1e-5, centred=True), "rotary": Rotary(()), "gated_mlp": False}
+    defaults: dict[str, Any] = {
+        "norm_style": NormStyle(1e-5, centred=True),
+        "rotary": Rotary(()),
+        "gated_mlp": False,
+    }
+    defaults |= {"qkv_bias": True, "output_bias": True, "mlp_bias": True}
     return DecoderSpec(
         vocab_size=0,
         max_positions=0,
@@ -45,7 +50,7 @@ def tower_spec(
         num_kv_heads=num_heads,
         head_size=hidden_size // num_heads,
         activation=activation_named(activation),
-        **defaults | {"qkv_bias": True, "output_bias": True, "mlp_bias": True} | fields,
+        **defaults | fields,
     )
 
 

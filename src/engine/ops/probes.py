@@ -101,9 +101,17 @@ def _probe_attend(ops: Ops, inputs: _Inputs) -> list[Tensor]:
 def _probe_sample(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     size = 4112
     # Temperature, min-p, top-p and top-k. The rows are so flat that a wrong cut-off gives another token.
-    rows = [(0, 0, 1, size), (0.7, 0, 1, size), (9, 0, 1, 1), (9, 0, 0.8, 40), (9, 0, 0.1, size)]
-    rows += [(9, 0, 1e-9, size), (9, 0.6, 0.5, size), (9, 0, 1, 9)]
-    options = np.array([(n - 3 << 40, 1000 * n, *row) for n, row in enumerate(rows)], SAMPLING_OPTIONS)
+    rows = [
+        (0, 0, 1, size),
+        (0.7, 0, 1, size),
+        (9, 0, 1, 1),
+        (9, 0, 0.8, 40),
+        (9, 0, 0.1, size),
+        (9, 0, 1e-9, size),
+        (9, 0.6, 0.5, size),
+        (9, 0, 1, 9),
+    ]
+    options = np.array([((n - 3) << 40, 1000 * n, *row) for n, row in enumerate(rows)], SAMPLING_OPTIONS)
     logits = (12 * inputs.normal(len(rows), size)).round() / 4  # with many ties
     logits[-1, 5:] = -torch.inf
     # Penalties and logprobs widen the logits to float32 first.

@@ -40,9 +40,7 @@ def unusable_gpu() -> str | None:
 
 def open_device(name: str) -> torch.device:
     """`name` is auto, cpu, cuda or cuda:N. The GPU becomes the calling thread's current one."""
-    if name != "cpu" and (cause := unusable_gpu()):
-        if name != "auto":
-            raise LoadError(f"the GPU cannot be used: {cause}")
+    if name == "auto" and (cause := unusable_gpu()):
         logger.error("The GPU cannot be used, so the far slower CPU serves: %s", cause)
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
@@ -50,8 +48,12 @@ def open_device(name: str) -> torch.device:
     if kind not in ("auto", "cuda") or not (number or "0").isdecimal():
         raise LoadError(f"device {name!r} is not one of auto, cpu, cuda and cuda:N")
     if (index := int(number or 0)) >= torch.cuda.device_count():
-        raise LoadError(f"GPU {index} was asked for, but PyTorch sees {torch.cuda.device_count()} GPUs")
-    torch.cuda.set_device(index)
+        cause = unusable_gpu() or f"PyTorch sees {torch.cuda.device_count()} GPUs"
+        raise LoadError(f"GPU {index} was asked for, but {cause}")
+    try:
+        torch.cuda.set_device(index)
+    except RuntimeError as error:
+        raise LoadError(f"GPU {index} was asked for, but {unusable_gpu() or describe(error)}") from error
     return torch.device("cuda", index)
 
 

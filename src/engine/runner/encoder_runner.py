@@ -44,7 +44,8 @@ class EncoderRunner:
         self._graphs: dict[int, _Graph] = {}  # by the number of images, tiles or clips
         self.max_batch_rows = _MAX_BATCH_ROWS[model.device.type]
         spec = model.encoder.spec if model.encoder else None
-        self._planner = spec and model.ops.planner_for(spec.op_shapes(model.device, model.dtype, BLOCK_SIZE))
+        shapes = spec.op_shapes(model.device, model.dtype, BLOCK_SIZE) if spec else None
+        self._planner = model.ops.planner_for(shapes) if shapes else None
 
     @property
     def encoder(self) -> Encoder:
@@ -79,13 +80,14 @@ class EncoderRunner:
         if not most:
             return
         inputs = torch.zeros(most, *shape, dtype=model.dtype, device=model.device)
-        outputs = run_to_end(self.encoder(self._attention([one] * most), **{name: inputs}))
+        output = run_to_end(self.encoder(self._attention([one]), **{name: inputs[:1]}))
+        outputs = output.new_empty(most * len(output), output.shape[1])
 
         def step(attention: AttentionInputs, count: int, embeddings: Tensor) -> None:
             embeddings.copy_(run_to_end(self.encoder(attention, **{name: inputs[:count]})))
 
         for count in range(most, 0, -1):  # largest first, so that the others fit in its memory
-            attention, embeddings = self._attention([one] * count), outputs[: len(outputs) // most * count]
+            attention, embeddings = self._attention([one] * count), outputs[: count * len(output)]
             assert attention is not None
             replay = record(partial(step, attention, count, embeddings), count)
             self._graphs[count] = _Graph(replay, inputs[:count], attention, embeddings)

@@ -80,8 +80,9 @@ class DecoderGraphs:
             for size, *flags in product(sizes, lora, cross)
         ]
         # Largest first, so that the others fit in its memory.
-        keys = tqdm(sorted(keys, reverse=True), desc="Capturing graphs", unit="graph", mininterval=1, delay=1)
-        self._graphs = {key: self._capture(key, record) for key in keys}
+        keys.sort(reverse=True)
+        progress = tqdm(keys, desc="Capturing graphs", unit="graph", mininterval=1, delay=1)
+        self._graphs = {key: self._capture(key, record) for key in progress}
         transfer.download([])()  # the first step may reuse the buffers that these uploads went through
 
     def _capture(self, key: _Key, record: Recorder) -> _Graph:

@@ -1,11 +1,13 @@
 """The scheduler against a runner whose "KV" is a record of everything that each token could see."""
 
+import math
 import random
 from collections import Counter
 
 import numpy as np
 import pytest
 
+from despina.engine.core.block_keys import BlockKeys
 from despina.engine.core.block_pool import BlockPool
 from despina.engine.core.plan import StepPlan, StepResult
 from despina.engine.core.request import CrossAttention, MediaItem, Prompt, Request, Span
@@ -38,8 +40,16 @@ class RecordingRunner:
     def __init__(self, limits, doomed=()):
         self.limits, self.doomed = limits, doomed
         self.seats, self.slots, self.cross_slots = {}, {}, {}
+        self.media_cost = 0  # of each item, in tokens
+        self.encoding = (None, 0)  # it keeps only its latest item: the key, and the work that is left
+
+    def encoder_cost(self, item):
+        return self.encoding[1] if item.key == self.encoding[0] else self.media_cost
 
     def execute(self, plan):
+        for item in plan.encode_ahead[:1]:
+            assert plan.chunks and 1 <= plan.encoder_budget <= self.limits.prefill_budget
+            self.encoding = (item.key, max(0, self.encoder_cost(item) - plan.encoder_budget))
         for seat in plan.vacated:
             del self.seats[seat]
         for seat, request, output_ids, block_ids, cross_block_ids in plan.admissions:
@@ -112,7 +122,7 @@ def random_request(rng, request_id, limits):
     )
 
 
-def random_limits(rng):
+def random_limits(rng, bounds_prefill):
     return SchedulerLimits(
         num_blocks=rng.choice([1, 3, 8, 20, 100]),
         block_size=rng.choice([1, 2, 4, 7]),
@@ -120,15 +130,17 @@ def random_limits(rng):
         token_budget=rng.choice([1, 2, 5, 16, 200]),
         prefix_caching=rng.random() < 0.8,
         chunked_prefill=rng.random() < 0.8,
+        prefill_budget=rng.choice([1, 3, 12]) if bounds_prefill else math.inf,
     )
 
 
-def simulate(seed, overlaps):
+def simulate(seed, overlaps, bounds_prefill):
     rng = random.Random(seed)
-    limits = random_limits(rng)
+    limits = random_limits(rng, bounds_prefill)
     requests = [random_request(rng, index, limits) for index in range(40)]
     doomed = {request.id for request in requests if rng.random() < 0.05}
-    scheduler, runner = Scheduler(limits), RecordingRunner(limits, doomed)
+    runner = RecordingRunner(limits, doomed)
+    scheduler, runner.media_cost = Scheduler(limits, runner.encoder_cost), 7
     arriving, unfinished, answers = list(requests), [], {request.id: [] for request in requests}
     under_way = (StepPlan(), StepResult())
     while arriving or scheduler.has_work:
@@ -159,11 +171,75 @@ def simulate(seed, overlaps):
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
-def test_no_block_leaks_no_request_starves_and_no_stale_kv_is_read(overlaps):
+@pytest.mark.parametrize("bounds_prefill", [False, True])
+def test_no_block_leaks_no_request_starves_and_no_stale_kv_is_read(overlaps, bounds_prefill):
     totals = Counter()
-    for seed in range(500):
-        totals.update(vars(simulate(seed, overlaps)))
+    for seed in range(600):
+        totals.update(vars(simulate(seed, overlaps, bounds_prefill)))
     assert totals["num_preemptions"] > 500 and totals["num_cached_tokens"] > 5000
+
+
+def test_the_first_block_of_a_two_way_span_depends_on_where_its_media_stand():
+    def first_key(position):
+        prompt = Prompt([0] * 9, [MediaItem(b"dog", {}, np.array([position]))], [Span(0, 9)])
+        return BlockKeys(Request(0, prompt, 1), block_size=2).of_full_blocks(prompt.token_ids, 2)
+
+    assert first_key(4) == first_key(4) != first_key(5)
+
+
+def run_to_the_end(scheduler, runner, overlaps):
+    plans, under_way = [], (StepPlan(), StepResult())
+    while scheduler.has_work:
+        plans.append(plan := scheduler.schedule())
+        previous, under_way = under_way, (plan, runner.execute(plan))
+        scheduler.update(*(previous if overlaps else under_way))
+    return plans
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("token_budget", [50, 512, 8192])
+def test_eight_simultaneous_requests_compute_their_common_prefix_once(overlaps, token_budget):
+    limits = SchedulerLimits(num_blocks=200, block_size=16, num_seats=8, token_budget=token_budget)
+    scheduler = Scheduler(limits)
+    for request_id in range(8):
+        scheduler.add(Request(request_id, Prompt([*range(160), *[request_id] * 5]), 3))
+    plans = run_to_the_end(scheduler, RecordingRunner(limits), overlaps)
+    in_prefix = [min(end, 160) - start for plan in plans for _, start, end in plan.chunks if start < 160]
+    assert sum(in_prefix) == 160 and scheduler.counts.num_cached_tokens == 7 * 160
+
+
+def test_requests_with_nothing_in_common_do_not_wait_for_each_other():
+    scheduler = Scheduler(SchedulerLimits(num_blocks=99, block_size=16, num_seats=8, token_budget=8192))
+    for request_id in range(8):
+        scheduler.add(Request(request_id, Prompt([request_id] * 99), 3))
+    assert len(scheduler.schedule().admissions) == 8
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_request_computes_the_prefix_itself_if_the_one_it_waited_for_fails(overlaps):
+    limits = SchedulerLimits(num_blocks=99, block_size=4, num_seats=8, token_budget=99)
+    scheduler = Scheduler(limits)
+    for request_id in range(3):
+        scheduler.add(Request(request_id, Prompt(list(range(9))), 1))
+    plans = run_to_the_end(scheduler, RecordingRunner(limits, doomed={0}), overlaps)
+    assert [chunk[1:] for plan in plans for chunk in plan.chunks] == [(0, 9), (0, 9), (8, 9)]
+
+
+def test_beside_a_decode_an_image_is_encoded_and_read_in_bounded_steps():
+    limits = SchedulerLimits(num_blocks=99, block_size=4, num_seats=4, token_budget=99, prefill_budget=10)
+    runner = RecordingRunner(limits)
+    scheduler, runner.media_cost = Scheduler(limits, runner.encoder_cost), 25
+    images = [Prompt([1] * 22, [MediaItem(key, {}, np.arange(1, 21))]) for key in (b"cat", b"dog")]
+    scheduler.add(Request(0, images[0], 9))
+    scheduler.update(plan := scheduler.schedule(), runner.execute(plan))
+    assert (plan.chunks, plan.encode_ahead) == ([(0, 0, 22)], [])  # nobody waits, so nothing is bounded
+    scheduler.add(Request(1, images[1], 1))
+    steps = [(plan.chunks, plan.encoder_budget) for plan in run_to_the_end(scheduler, runner, False)[:6]]
+    assert [chunks[0] for chunks, _ in steps] == [(0, at, at + 1) for at in range(22, 28)]
+    assert [(chunks[1:], work) for chunks, work in steps] == [
+        *[([], 10)] * 3,
+        *[([(1, 0, 10)], 0), ([(1, 10, 20)], 0), ([(1, 20, 22)], 0)],
+    ]
 
 
 def test_running_requests_decode_before_a_long_prompt_takes_the_rest_of_the_budget():

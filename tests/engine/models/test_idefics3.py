@@ -2,21 +2,25 @@ import pytest
 import torch
 import transformers as hf
 
-from despina.engine.models.idefics3 import _Encoder
+from despina.engine.models.siglip import SiglipEncoder
+from despina.engine.ops.reference import REFERENCE_OPS
 from tests.support.checkpoints import DECODER, TOWER
 
 
 @pytest.mark.device
 @pytest.mark.parametrize("config_class", [hf.Idefics3Config, hf.SmolVLMConfig])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@torch.inference_mode()
 def test_patches_keep_their_positions_in_16_bits(config_class, dtype):
     """With 27 patches a side, as in SmolVLM 2.2B, fractions of the side do not fit 16 bits."""
     config = config_class(
         text_config=DECODER, vision_config=TOWER | {"image_size": 54, "patch_size": 2}, scale_factor=3
     )
-    encoder, positions = _Encoder(config).to(dtype), []
-    encoder.vision_model.embeddings.position_embedding.register_forward_hook(
-        lambda _, ids, __: positions.append(ids[0])
+    encoder, rows = SiglipEncoder(config.vision_config, REFERENCE_OPS, None).to(dtype), []
+    for parameter in encoder.patch_embedding.parameters():
+        parameter.zero_()
+    encoder.tower.layers[0].forward = lambda x, *_: (rows.append(x), (x, x))[1]
+    next(encoder(None, torch.zeros(2, 3, 54, 54, dtype=dtype)))
+    assert (
+        torch.equal(rows[0], encoder.position_embedding.weight.repeat(2, 1)) and len(rows[0]) == 2 * 27 * 27
     )
-    encoder(torch.zeros(1, 2, 3, 54, 54, dtype=dtype))
-    assert positions[0].tolist() == [list(range(27 * 27))] * 2

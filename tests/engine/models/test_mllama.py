@@ -102,7 +102,7 @@ def test_cross_keys_count_against_the_pool(tiny):
 
 
 def test_a_tower_fault_harms_no_other_request(tiny, oracle, monkeypatch):
-    monkeypatch.setattr(mllama._Encoder, "forward", lambda self, **_: 1 / 0)
+    monkeypatch.setattr(mllama.MllamaEncoder, "forward", lambda self, *_, **__: 1 / 0)
     with Engine(tiny("mllama"), **SMALL) as engine:
         other = engine.stream(NO_IMAGE.text, max_tokens=36, logprobs=1, ignore_eos=True)
         with pytest.raises(EngineError, match="ZeroDivisionError"):

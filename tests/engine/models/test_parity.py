@@ -69,6 +69,17 @@ def test_a_second_round_comes_from_the_caches(name, harness, oracle):
     assert loop.runner.encoder_cache.num_encoded == num_encoded
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen2_5_vl"])
+def test_simultaneous_requests_compute_their_common_prefix_once(name, harness, oracle):
+    first = CASES[name][0]
+    cases = [replace(first, text=f"{first.text} {letter}") for letter in "bcfjkqvz"]
+    prompts = [harness(name).prompt(case).token_ids for case in cases]
+    num_common = next(at for at, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1)
+    loop = harness(name).new_loop(1024, block_size=4)
+    harness(name).check(loop, cases, oracle(name), 3)
+    assert loop.scheduler.counts.num_cached_tokens == 7 * (num_common // 4 * 4) > 0
+
+
 @every_media_model
 def test_one_prompt_with_other_media_gives_another_answer(name, harness, oracle):
     first = CASES[name][0]

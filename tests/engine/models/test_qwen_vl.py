@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from despina.engine.core.request import MediaItem
 from despina.engine.runner.recorder import cuda_recorder
 from despina.errors import InvalidRequest, LoadError
 from tests.support.cases import CASES, SQUARE
@@ -54,7 +55,7 @@ def test_a_replayed_step_reads_each_rows_own_shift(tiny, oracle, monkeypatch):
     loop = harness.new_loop(num_seats=4)
     loop.runner.capture_graphs(counting(record, replays))
     harness.check(loop, CASES["qwen2_vl"][:3], oracle("qwen2_vl"), 3)  # three shifts, and a row of padding
-    assert len(replays) == 2
+    assert replays[-2:] == [3, 3]
 
 
 @both
@@ -119,10 +120,12 @@ class LargestTensor(TorchDispatchMode):
 @both
 def test_the_tower_makes_no_matrix_of_all_pairs_of_patches(name, harness):
     family = harness(name).family
-    inputs = family.largest_item({"max_pixels": 64 * TOKEN}).inputs
-    with LargestTensor() as largest:
-        harness(name).model.encoder(**{key: torch.from_numpy(x).to(DEVICE) for key, x in inputs.items()})
-    assert len(inputs["pixel_values"]) < largest.size < len(inputs["pixel_values"]) ** 2
+    media = family.largest_item({"max_pixels": 64 * TOKEN})
+    cache, failures = harness(name).new_loop().runner.encoder_cache, {}
+    with torch.inference_mode(), LargestTensor() as largest:
+        cache.fetch([(0, MediaItem(b"key", media.inputs, media.embedding_offsets))], failures)
+    num_patches = len(media.inputs["pixel_values"])
+    assert not failures and num_patches < largest.size < num_patches**2
 
 
 def test_sections_that_do_not_fill_a_head_are_refused(tiny, tmp_path):

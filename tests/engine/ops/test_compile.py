@@ -1,44 +1,52 @@
+"""What the compiler makes of the kernels for each architecture. It says nothing of time."""
+
 import json
 import os
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 
 from tests.support.media import ROOT
 
+SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that a program may have
+# A dtype, a head size and the ops. Before sm_80 there is no bfloat16, and Gemma's heads of 256 get float32.
 CASES = {
-    80: ["bfloat16-64", "bfloat16-128", "bfloat16-256", "float16-128"],
-    90: ["bfloat16-64", "bfloat16-128", "bfloat16-256"],
-}
-# A GeForce card or an L4 has less than an A100, and runs the same code.
-SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
-KERNELS = {
-    f"{op}_kernel" for op in ("attention", "merge", "rotate_and_store", "norm", "activation", "truncate")
-}
+    capability: ["bfloat16-128-all", *(f"bfloat16-{size}-attend" for size in (64, 80, 256))]
+    for capability in SHARED_KIB
+} | {75: ["float16-128-all", "float16-64-attend", "float16-80-attend", "float32-256-attend"]}
+CASES[80] += ["float16-128-all", "bfloat16-64-all", "bfloat16-256-all"]
+CASES[89] += ["float32-128-attend", "float32-256-attend"]
+CASES[90] += ["bfloat16-64-all", "bfloat16-256-all"]
+ATTENTION = {"attention_kernel", "merge_kernel"}
+OTHERS = {f"{op}_kernel" for op in ("rotate_and_store", "norm", "activation", "cutoff", "draw")}
 
 
-@pytest.fixture(scope="module")
-def compiled():
+@cache
+def compiled(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.compile_kernels"]
-    runs = {
-        capability: subprocess.Popen(
-            [*command, str(capability), *cases], cwd=ROOT, env=environment, stdout=subprocess.PIPE
-        )
-        for capability, cases in CASES.items()
-    }
-    outputs = {capability: run.communicate()[0] for capability, run in runs.items()}
-    assert [run.returncode for run in runs.values()] == [0, 0]
-    return {capability: json.loads(output) for capability, output in outputs.items()}
+    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), *CASES[capability]]
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
 
 
 @pytest.mark.parametrize(
     ("capability", "case"), [(key, case) for key, cases in CASES.items() for case in cases]
 )
-def test_kernels_compile_use_tensor_cores_and_fit_shared_memory(compiled, capability, case):
-    kernels = compiled[capability][case]
-    assert {kernel["name"] for kernel in kernels} == KERNELS
-    assert all(kernel["target"] and kernel["shared_bytes"] <= SHARED_BYTES[capability] for kernel in kernels)
-    attention = [kernel["tensor_cores"] for kernel in kernels if kernel["name"] == "attention_kernel"]
-    assert attention == [True] * 3  # prefill, decode, split decode
+def test_kernels_fit_shared_memory_use_tensor_cores_and_load_ahead(capability, case):
+    kernels = compiled(capability)[case]
+    assert {kernel["name"] for kernel in kernels} == ATTENTION | (OTHERS if case.endswith("all") else set())
+    assert all(
+        kernel["target"] and kernel["shared_bytes"] <= SHARED_KIB[capability] << 10 for kernel in kernels
+    )
+    if "16-128-" in case:
+        assert [kernel["name"] for kernel in kernels if kernel["spilled_bytes"]] == []
+    attention = [kernel for kernel in kernels if kernel["name"] == "attention_kernel"]
+    assert len(attention) == (
+        1 if case == "float32-256-attend" else 2
+    )  # there, both tilings are the smallest
+    if capability >= 80:
+        for kernel in attention:
+            assert kernel["tensor_cores"] != case.startswith("float32")
+            assert len(kernel["buffers"]) >= 2 and min(kernel["buffers"]) >= 2  # for keys and for values
+            assert not kernel["waits_for_all_loads"]

@@ -52,17 +52,18 @@ def test_kernels_agree_with_the_reference(name, shapes):
     compare_with_reference(name, KERNEL_OPS, shapes)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu", "relu2"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_every_activation(activation, gated):
     shapes = replace(SMALL_SHAPES["plain"], activation=activation, gated=gated, mlp_size=1100)
     compare_with_reference("activate", KERNEL_OPS, shapes)
+    compare_with_reference("activate", NATIVE_OPS, replace(shapes, device=torch.device("cpu")))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PROBES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("head_size", [64, 80, 128, 256])
 def test_kernels_agree_at_real_sizes(name, dtype, head_size):
     compare_with_reference(name, KERNEL_OPS, real_shapes(head_size, dtype, DEVICE))
 
@@ -130,6 +131,7 @@ def test_without_a_compiler_or_onednn_the_cpu_still_serves(monkeypatch, caplog):
     monkeypatch.delitem(sys.modules, "despina.engine.ops.cpu.native")
     monkeypatch.setattr(compiler, "_COMMAND", ("no-such-gcc",))
     assert checked_cpu_kernels(shapes) is PORTABLE_OPS and "no-such-gcc" in caplog.text
+    assert "apt-get install gcc" in caplog.text
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     assert PORTABLE_OPS.pack_linear(torch.randn(4, 4), None) is None
 

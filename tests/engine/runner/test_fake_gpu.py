@@ -1,33 +1,45 @@
 """Steps on tensors that claim to be on a GPU and hold no data: mixing devices raises, as does any wait."""
 
+from collections import Counter
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from despina.engine.core.plan import Admission, StepPlan
-from despina.engine.core.request import LogitBias, Prompt, Request, Sampling, TokenFilter, TokenRules
-from despina.engine.ops.cuda import activation, attention, norm, rotary, truncation
+from benchmarks.gpu.shapes import write_checkpoint
+from despina.engine import loading
+from despina.engine.checkpoint import Checkpoint
+from despina.engine.core.plan import Admission, StepPlan, StepResult
+from despina.engine.core.request import (
+    LogitBias,
+    MediaItem,
+    Prompt,
+    Request,
+    Sampling,
+    TokenFilter,
+    TokenRules,
+)
+from despina.engine.models.registry import load_family
+from despina.engine.ops.cuda import attention_plan
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.runner.runner import Runner
 from despina.engine.runner.transfer import Transfer
 from despina.engine.runner.weights import build_model
+from despina.engine.settings import Settings
 from tests.support.cases import CASES
 from tests.support.harness import Harness
+from tests.support.kernels import KERNELS
 from tests.support.replays import run_again
+from tests.support.shapes import H100
 
-KERNELS = {
-    "attention_kernel": attention,
-    "merge_kernel": attention,
-    "rotate_and_store_kernel": rotary,
-    "norm_kernel": norm,
-    "activation_kernel": activation,
-    "truncate_kernel": truncation,
-}
 EVERY_OPTION = Sampling(0.8, 5, 0.9, 0.1, 1, 0.5, 0.5, 1.2, 3)
 EVERY_RULE = TokenRules(
     (TokenFilter((1, 2)), None),
@@ -48,45 +60,68 @@ class LaunchSpy:
 
     def launch(self, *arguments, **_):
         assert {argument.device.type for argument in arguments if torch.is_tensor(argument)} == {"cuda"}
-        self.launched.add(self.name)
+        self.launched[self.name] += 1
 
 
 @pytest.fixture
 def launched(monkeypatch):
-    names = set()
+    names = Counter()
     for name, module in KERNELS.items():
         monkeypatch.setattr(module, name, LaunchSpy(name, names))
-    monkeypatch.setattr(attention, "_programs_to_fill", lambda _: 528)
+    monkeypatch.setattr(attention_plan, "gpu_of", lambda _: H100)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     # The one wait of a step, for the tokens of the step before.
     monkeypatch.setattr(
         Transfer, "download", lambda _, tensors: lambda: [np.ones(tensor.shape, int) for tensor in tensors]
     )
-    # Fake tensors keep the value of a single number, and would really send it to the GPU.
-    from_numpy = torch.from_numpy
-    monkeypatch.setattr(
-        torch,
-        "from_numpy",
-        lambda array: torch.empty_like(from_numpy(array.repeat(2))[::2]).view(array.shape),
-    )
     return names
 
 
-def run_fake_steps(harness, prompt, ops):
-    """Captures the graphs, then runs a step of a prompt and a decode, and a replayed step."""
-    spec = harness.family.decoder_spec()
-    harness.family.decoder_spec = lambda: spec  # it reads the values of tensors
+class OpCounter(TorchDispatchMode):
+    """Counts PyTorch's ops that make the GPU work, and raises on one that copies a result to the host."""
+
+    def __init__(self, launched):
+        super().__init__()
+        self.launched = launched
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "prim":
+            return op(*args, **kwargs or {})
+        with self:  # a composite op, such as `reshape` or `linear`, counts as its parts
+            if (result := op.decompose(*args, **kwargs or {})) is not NotImplemented:
+                return result
+        result = op(*args, **kwargs or {})
+        reads, writes = (
+            {x.device.type for x in tree_leaves(side) if torch.is_tensor(x)} for side in (args, result)
+        )
+        assert not ("cuda" in reads and "cpu" in writes), f"{op} waits for the device"
+        assert "cudnn" not in op.name() and "convolution" not in op.name() and "scaled_dot" not in op.name()
+        if "cuda" in writes and not (op.is_view or "empty" in op.name() or "_unsafe_view" in op.name()):
+            self.launched[op.name()] += 1
+        return result
+
+
+@contextmanager
+def fake_runner(family, ops=KERNEL_OPS, num_seats=2):
+    spec = family.decoder_spec()
+    family.decoder_spec = lambda: spec  # it reads the values of tensors
     no_constants = patch.object(
         torch, "tensor", lambda values, **options: torch.empty(len(values), **options)
     )
-    with FakeTensorMode(), torch.inference_mode(), no_constants:
-        model = build_model(harness.family, ops, torch.device("cuda", 0), torch.bfloat16, stores_head=False)
-        runner = Runner(model, num_blocks=64, block_size=16, num_seats=2, context_length=1024)
+    # Fake tensors keep the value of a single number, and would really send it to the GPU.
+    from_numpy = torch.from_numpy
+    no_values = patch.object(
+        torch, "from_numpy", lambda array: torch.empty(array.shape, dtype=from_numpy(array.ravel()[:0]).dtype)
+    )
+    with FakeTensorMode(), torch.inference_mode(), no_constants, no_values:
+        model = build_model(family, ops, torch.device("cuda", 0), torch.bfloat16, stores_head=False)
+        yield Runner(model, num_blocks=64, block_size=16, num_seats=num_seats, context_length=1024)
+
+
+def run_fake_steps(harness, prompt, ops):
+    """Replays a step of a prompt and a decode, then one of two decodes, and then runs a step eagerly."""
+    with fake_runner(harness.family, ops) as runner, OpCounter(Counter()):
         runner.capture_graphs(run_again)
-        # Towers are transformers' own and may wait, so the result of ours is made up.
-        runner.encoder_cache._encode = lambda items: [
-            runner.graphs._hidden.new_empty(len(item.positions), spec.hidden_size) for item in items
-        ]
         requests = [
             Request(0, prompt, 4, EVERY_OPTION, rules=EVERY_RULE),
             Request(1, Prompt([5]), 4, embeds=True),
@@ -95,7 +130,9 @@ def run_fake_steps(harness, prompt, ops):
         length = len(prompt.token_ids)
         runner.launch(StepPlan(admissions=admissions, chunks=[(0, 0, length), (1, 0, 1)]))
         first = runner.launch(StepPlan(chunks=[(0, length, length + 1), (1, 1, 2)]))
-        for result in (first, runner.collect()):
+        runner.graphs = None
+        second = runner.launch(StepPlan(chunks=[(0, 0, length + 2), (1, 2, 3)]))
+        for result in (first, second, runner.collect()):
             assert not result.failures and result.token_ids.keys() == {0, 1}
 
 
@@ -103,10 +140,62 @@ def run_fake_steps(harness, prompt, ops):
 def test_a_step_keeps_to_its_device_and_never_waits_for_it(name, tiny, launched):
     harness = Harness(tiny(name), load_format="dummy")
     run_fake_steps(harness, harness.prompt(CASES[name][0]), KERNEL_OPS)
-    assert launched == KERNELS.keys()
+    assert launched.keys() == KERNELS.keys()
 
 
 def test_the_check_notices_a_wait(tiny, launched):
     harness = Harness(tiny("llama"), load_format="dummy")
     with pytest.raises((DataDependentOutputException, RuntimeError), match=r"_local_scalar_dense|tolist"):
         run_fake_steps(harness, Prompt([1, 2]), replace(KERNEL_OPS, attend=REFERENCE_OPS.attend))
+
+
+def test_qwens_tower_makes_under_700_launches_at_1080p_and_never_waits(tmp_path, launched):
+    family = load_family(
+        Checkpoint.open(Settings(model=str(write_checkpoint("qwen2_5_vl", tmp_path, False))))
+    )
+    media, failures = family.process(Image.new("RGB", (1920, 1080)), {}), {}
+    assert len(media.token_ids) == 39 * 69 and media.num_bytes < 1920 * 1080 * 3.2
+    with fake_runner(family) as runner, OpCounter(launched):
+        assert len(runner.model.encoder.tower.layers) == 32
+        encoded = runner.encoder_cache.fetch(
+            [(0, MediaItem(b"", media.inputs, media.embedding_offsets))], failures
+        )
+    assert not failures and encoded[b""].shape == (39 * 69, 3584)
+    assert 32 * 9 < launched.total() < 700, launched
+    assert launched["rotate_and_store_kernel"] == 32 <= launched["attention_kernel"] <= 2 * 32
+
+
+@pytest.mark.parametrize(
+    "usual",
+    [Sampling(), Sampling(0.7), Sampling(0.7, top_k=40), Sampling(0.6, top_p=0.9), Sampling(1, 9, 0.9, 0.1)],
+)
+def test_the_usual_sampling_takes_at_most_five_launches(usual, tiny, launched):
+    with fake_runner(Harness(tiny("llama"), load_format="dummy").family) as runner:
+        requests = [Request(0, Prompt([5]), 4, usual), Request(1, Prompt([5]), 4)]
+        runner.seats.apply(StepPlan(admissions=[Admission(one.id, one, [], [0]) for one in requests]))
+        hidden = runner.model.decoder.norm.weight.new_empty(2, runner.model.decoder.spec.hidden_size)
+        logits = runner.model.decoder.logits(hidden)
+        with OpCounter(launched):
+            runner._sample(hidden, logits, np.arange(2), StepResult())
+    assert 2 <= launched.total() + 1 <= 5, launched  # with the download, which the fixture leaves out
+
+
+@pytest.mark.parametrize(("num_tokens", "is_replayed"), [(2, True), (31, True), (511, True), (512, False)])
+def test_a_mixed_step_of_up_to_512_tokens_is_one_graph(num_tokens, is_replayed, tiny, launched):
+    replays = []
+    with fake_runner(Harness(tiny("llama"), load_format="dummy").family) as runner:
+        runner.capture_graphs(lambda step, max_rows: replays.append)
+        requests = [Request(0, Prompt([5]), 4), Request(1, Prompt([5] * num_tokens), 4)]
+        first, second = (Admission(one.id, one, [], list(range(32))) for one in requests)
+        runner.execute(StepPlan(admissions=[first], chunks=[(0, 0, 1)]))
+        replays.clear(), launched.clear()
+        runner.launch(StepPlan(admissions=[second], chunks=[(0, 1, 2), (1, 0, num_tokens)]))
+    assert (replays, bool(launched)) == (([1 + num_tokens], False) if is_replayed else ([], True))
+
+
+def test_a_fixed_pool_gets_the_warm_up_too(tiny, launched):
+    """As does a restart, which fixes the pool at its former size."""
+    harness = Harness(tiny("llama"), load_format="dummy", num_gpu_blocks_override=8)
+    with fake_runner(harness.family) as runner:
+        loading._build_runner(runner.model, harness.family, harness.settings, {}, 64, 1, 0)
+    assert launched.keys() == KERNELS.keys() - {"merge_kernel"}

@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from despina import Engine
-from despina.engine.runner.graphs import graph_sizes
+from despina.engine.models.cross_attention import CrossAttention
+from despina.engine.runner.graphs import MIXED_SIZES, graph_sizes
 from despina.engine.runner.recorder import cuda_recorder
 from despina.engine.step_loop import load_step_loop
-from tests.support.cases import CASES
+from tests.support.cases import CASES, NO_IMAGE
 from tests.support.harness import Harness
 from tests.support.replays import counting, run_again
 from tests.support.shapes import DEVICE
@@ -21,13 +22,40 @@ def test_graph_sizes_cover_every_batch():
 
 @pytest.mark.parametrize("name", ["qwen2", "mllama", "whisper"])
 def test_padded_replays_give_the_same_tokens(name, tiny, oracle, kernels):
-    harness, replays = Harness(tiny(name)), []
+    harness, replays, padded = Harness(tiny(name)), [], []
     record = cuda_recorder() if DEVICE.type == "cuda" else run_again
     loop = harness.new_loop(block_size=4, num_seats=4, num_blocks=512, prefix_caching=False)
     loop.runner.capture_graphs(counting(record, replays))
+    harness.model.decoder.register_forward_pre_hook(lambda _, inputs: padded.append(len(inputs[0])))
     for cases in (CASES[name][-3:], CASES[name][-1:]):  # three rows in a graph of four, then one
         harness.check(loop, cases, oracle(name), 4)
-    assert len(replays) == 6
+        num_tokens = sum(len(harness.prompt(case).token_ids) for case in cases)
+        assert replays[-4:] == [num_tokens, *[len(cases)] * 3]
+    assert DEVICE.type == "cuda" or (padded[0] in MIXED_SIZES and padded[1:4] == [4] * 3)
+
+
+def test_prompts_and_decodes_share_a_graph(tiny, oracle, kernels):
+    """Gemma 2 has layers with a window and layers without, so each step has two plans."""
+    harness, replays, cases = Harness(tiny("gemma2")), [], CASES["gemma2"][1:]
+    loop = harness.new_loop(num_seats=2, token_budget=len(harness.prompt(cases[0]).token_ids) + 2)
+    loop.runner.capture_graphs(counting(cuda_recorder() if DEVICE.type == "cuda" else run_again, replays))
+    harness.check(loop, cases, oracle("gemma2"), 3)
+    lengths = [len(harness.prompt(case).token_ids) for case in cases]
+    assert replays == [lengths[0] + 2, 1 + lengths[1] - 2, 2, 1]
+
+
+def test_a_batch_with_no_image_skips_the_cross_attention_layers(tiny, oracle, monkeypatch):
+    if DEVICE.type == "cpu":  # the CPU's own ops keep what they derive from a step, so cannot replay it
+        monkeypatch.setenv("DESPINA_OPS", "reference")
+    harness, calls, replays = Harness(tiny("mllama")), [], []
+    (layer, *_) = (module for module in harness.model.decoder.modules() if isinstance(module, CrossAttention))
+    layer.register_forward_hook(lambda *_: calls.append(1))
+    loop = harness.new_loop(num_seats=1)
+    loop.runner.capture_graphs(counting(run_again, replays))
+    harness.check(loop, [NO_IMAGE], oracle("mllama"), 3)
+    assert replays[-2:] == [1, 1] and not calls
+    harness.check(loop, CASES["mllama"][:1], oracle("mllama"), 3)
+    assert len(calls) == 3
 
 
 @pytest.mark.parametrize("name", CASES)

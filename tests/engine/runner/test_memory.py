@@ -52,6 +52,7 @@ def test_the_pool_takes_what_is_left_of_our_share_or_of_the_free_memory():
     assert alone.pool_bytes(0.5, has_encoder=False) == (40 - 16 - 2 - 0.75) * GIB
     assert alone.pool_bytes(0.5, has_encoder=True) == (40 - 16 - 2 - 1) * GIB
     assert replace(alone, free=10 * GIB).pool_bytes(0.9, has_encoder=True) == (10 - 2 - 1) * GIB
+    assert replace(alone, overhead=3 * GIB).pool_bytes(0.5, has_encoder=True) == (40 - 16 - 3 - 2 - 1) * GIB
 
 
 def test_instances_divide_the_gpu_only_where_their_own_shares_cannot_fit():
@@ -61,17 +62,25 @@ def test_instances_divide_the_gpu_only_where_their_own_shares_cannot_fit():
 def test_the_profile_reads_the_peak_of_the_rehearsal(tiny, monkeypatch):
     harness = Harness(tiny("llama"))
     plan = heaviest_step(harness.family, harness.settings, 64, 1000)
-    readings = {"max_memory_reserved": 7, "memory_reserved": 4, "mem_get_info": (90, 100)}
+    mib = 1 << 20
+    readings = {
+        "max_memory_reserved": 7000 * mib,
+        "memory_reserved": 4000 * mib,
+        "mem_get_info": (9000 * mib, 16000 * mib),
+    }
     for name in (*readings, "empty_cache", "reset_peak_memory_stats", "synchronize"):
         monkeypatch.setattr(torch.cuda, name, lambda name=name: readings.get(name))
-    assert profile_gpu(harness.model, plan, 16) == GpuProfile(total=100, free=90, weights=4, activations=3)
+    # 3,000 MiB are in use outside torch. What was there before the load is our context, then others'.
+    for used_at_start, overhead in [(500, 3000), (2800, 640 + 200), (5000, 640)]:
+        expected = GpuProfile(*(size * mib for size in (16000, 9000, 4000, 3000, overhead)))
+        assert profile_gpu(harness.model, plan, 16, used_at_start * mib) == expected
 
     def runs_out(*_):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(harness.model.decoder, "forward", runs_out)
     with pytest.raises(LoadError, match="lower `max_num_batched_tokens`"):
-        profile_gpu(harness.model, plan, 16)
+        profile_gpu(harness.model, plan, 16, 0)
 
 
 def test_a_cpu_pool_is_bounded_untouched_and_needs_no_profile(tiny, monkeypatch):

@@ -5,11 +5,14 @@ import transformers as hf
 
 from despina.engine.core.plan import Admission, StepPlan
 from despina.engine.core.request import Prompt, Request, Sampling
+from despina.engine.ops import sampling as reference
+from despina.engine.ops.cpu import native
 from despina.engine.ops.cpu.native import NATIVE_OPS
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
+from despina.engine.ops.cuda.sampling import find_cutoffs
 from despina.engine.ops.reference import REFERENCE_OPS
-from despina.engine.runner.noise import draw
-from despina.engine.runner.sampler import Sampler, ranked_tokens
+from despina.engine.ops.sampling import draw
+from despina.engine.runner.sampler import Sampler, ranked_tokens, sampling_options
 from despina.engine.runner.seats import Seats
 from despina.engine.runner.transfer import Transfer
 from tests.support.shapes import DEVICE
@@ -38,18 +41,28 @@ def seated(samplings, prompt_ids=(0,), output_ids=()):
     return table, np.arange(len(samplings))
 
 
-def sample(logits, table, seats):
-    return Sampler(table, Transfer(DEVICE), OPS).sample(logits, seats, {})
+def sample(logits, table, seats, ops=OPS):
+    return Sampler(table, Transfer(DEVICE), ops).sample(logits, seats, {})
 
 
 def random_logits(num_rows):
     return 3 * torch.randn(num_rows, VOCAB_SIZE, generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
 
-@pytest.mark.parametrize("ops", [REFERENCE_OPS, OPS, KERNEL_OPS], ids=["reference", "default", "kernels"])
-def test_each_row_is_shaped_as_transformers_would_shape_it(ops):
+def cut_by_the_kernel(logits, options, upload):
+    tops, cutoffs = find_cutoffs(logits, upload(options.view(np.int32))).split(1, dim=1)
+    scaled = (logits.float() - tops) / upload(options["temperature"].copy())[:, None]
+    return scaled.masked_fill(logits < cutoffs, -torch.inf)
+
+
+def cut_in_c(logits, options, _):
+    return reference.process_logits(logits.cpu(), options, torch.from_numpy, native.top_k_top_p)
+
+
+@pytest.mark.parametrize("process", [reference.process_logits, cut_in_c, cut_by_the_kernel])
+def test_each_row_is_shaped_as_transformers_would_shape_it(process):
     logits = random_logits(len(MIXED))
-    shaped = Sampler(None, Transfer(DEVICE), ops).shaped(logits, seated(MIXED)[0].sampling)
+    shaped = process(logits, sampling_options(*seated(MIXED), VOCAB_SIZE), Transfer(DEVICE).upload)
     for row, sampling in enumerate(MIXED):
         warpers = hf.LogitsProcessorList(
             [hf.TemperatureLogitsWarper(sampling.temperature), hf.MinPLogitsWarper(sampling.min_p)]
@@ -58,6 +71,22 @@ def test_each_row_is_shaped_as_transformers_would_shape_it(ops):
         expected = warpers(None, logits[row, None].cpu())[0]
         assert torch.equal(shaped[row].isinf().cpu(), expected.isinf())
         torch.testing.assert_close(shaped[row].softmax(-1).cpu(), expected.softmax(-1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("size", "mean"), [(5, 0), (VOCAB_SIZE, -40), (9001, 2)])
+def test_the_kernels_keep_and_draw_the_references_tokens(dtype, size, mean):
+    """Logits of both signs, with the ties that 16 bits bring, and a largest one in two groups."""
+    samplings = [*MIXED, Sampling(1e-5, seed=7), Sampling(1e6, top_k=3), Sampling(1.0, min_p=1.0), Sampling()]
+    options, upload = sampling_options(*seated(samplings), size), Transfer(DEVICE).upload
+    options["step"] = 1000 * np.arange(len(options))
+    logits = mean + 3 * torch.randn(len(options), size, generator=torch.Generator().manual_seed(size))
+    logits[-4:, [3, -1]] = mean + 20.0
+    logits = logits.to(DEVICE, dtype)
+    kept = cut_by_the_kernel(logits[:-1], options[:-1], upload).isfinite()
+    assert torch.equal(kept, reference.process_logits(logits[:-1].float(), options[:-1], upload).isfinite())
+    tokens = KERNEL_OPS.sample(logits, options, upload).tolist()
+    assert tokens == REFERENCE_OPS.sample(logits, options, upload).tolist() and tokens[-1] == 3
 
 
 @pytest.mark.parametrize("varying", ["seeds", "steps"])
@@ -95,9 +124,12 @@ def test_penalties_keep_each_rows_own_history():
     assert logits.tolist() == [[8, 4, 8, 3], [4, 2, 8, 8], [8, 8, 4, 4]]
 
 
-def test_nan_logits_stay_in_the_vocabulary():
-    logits = torch.full((len(MIXED), VOCAB_SIZE), torch.nan, device=DEVICE)
-    assert all(0 <= token < VOCAB_SIZE for token in sample(logits, *seated(MIXED))[0].tolist())
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("ops", [OPS, KERNEL_OPS], ids=["default", "kernels"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_nan_logits_stay_in_the_vocabulary(ops, value):
+    logits = torch.full((len(MIXED), VOCAB_SIZE), value, device=DEVICE)
+    assert all(0 <= token < VOCAB_SIZE for token in sample(logits, *seated(MIXED), ops)[0].tolist())
 
 
 def test_penalties_and_the_logprobs_before_them():

@@ -14,6 +14,7 @@ from despina.engine.ops.interface import SAMPLING_OPTIONS, Upload
 
 _TILE = tl.constexpr(4096)
 _PIVOTS = tl.constexpr(8)
+_SEARCH_TILE = tl.constexpr(2048)  # each pivot keeps a tile of sums in registers
 _GROUP_SIZE = tl.constexpr(sampling.GROUP_SIZE)
 # Where a row's options lie, in 32-bit words.
 _WORDS = tl.constexpr(SAMPLING_OPTIONS.itemsize // 4)
@@ -32,6 +33,11 @@ def _load_logits(row: tl.tensor, columns: tl.tensor, size: tl.tensor) -> tl.tens
 @triton.jit
 def _load_float(word: tl.tensor) -> tl.tensor:
     return tl.load(word).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _scaled(logits: tl.tensor, top: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    return tl.where(logits == top, 0.0, (logits - top) / temperature)  # also for a `top` that has overflowed
 
 
 @triton.jit
@@ -65,9 +71,9 @@ def _raise_cutoff(
         stride = tl.cdiv(high - low, _PIVOTS + 1)
         pivots = tl.minimum(low + stride * (tl.arange(0, _PIVOTS) + 1), high - 1)
         thresholds = _value_of(pivots, ZERO_BITS)[:, None]
-        sums = tl.zeros([_PIVOTS, _TILE], tl.float32)
-        for first in tl.range(0, size, _TILE, num_stages=3):
-            logits = _load_logits(row, first + tl.arange(0, _TILE)[None, :], size)
+        sums = tl.zeros([_PIVOTS, _SEARCH_TILE], tl.float32)
+        for first in tl.range(0, size, _SEARCH_TILE, num_stages=4):
+            logits = _load_logits(row, first + tl.arange(0, _SEARCH_TILE)[None, :], size)
             weights = tl.exp((logits - top) / temperature) if BY_MASS else 1.0
             sums = tl.where(logits >= thresholds, sums + weights, sums)
         low = tl.max(tl.where(tl.sum(sums, axis=1) >= target, pivots, low), axis=0)
@@ -77,18 +83,18 @@ def _raise_cutoff(
 
 @triton.jit
 def cutoff_kernel(
-    bounds: tl.tensor, logits: tl.tensor, options: tl.tensor, size: tl.tensor, ZERO_BITS: tl.constexpr
+    bounds: tl.tensor, logits: tl.tensor, words: tl.tensor, size: tl.tensor, ZERO_BITS: tl.constexpr
 ) -> None:
     """Write a row's largest logit, and the least that min-p, top-k and top-p keep."""
-    row, options = logits + tl.program_id(0).to(tl.int64) * size, options + tl.program_id(0) * _WORDS
+    row, words = logits + tl.program_id(0).to(tl.int64) * size, words + tl.program_id(0) * _WORDS
     tops = tl.full([_TILE], float("-inf"), tl.float32)
     for first in tl.range(0, size, _TILE, num_stages=4):
         tops = tl.maximum(tops, _load_logits(row, first + tl.arange(0, _TILE), size))
     top = tl.max(tops, axis=0)
-    cutoff, temperature = top, _load_float(options + _TEMPERATURE)
+    cutoff, temperature = top, _load_float(words + _TEMPERATURE)
     if temperature > 0:
-        min_p, top_p = _load_float(options + _MIN_P), _load_float(options + _TOP_P)
-        top_k = tl.load(options + _TOP_K)
+        min_p, top_p = _load_float(words + _MIN_P), _load_float(words + _TOP_P)
+        top_k = tl.load(words + _TOP_K)
         cutoff = tl.full([], float("-inf"), tl.float32)
         if min_p > 0:
             cutoff = top + temperature * tl.log(min_p)
@@ -129,22 +135,22 @@ def _gumbel(state: tl.tensor, counters: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def draw_kernel(
-    token_ids: tl.tensor, bounds: tl.tensor, logits: tl.tensor, options: tl.tensor, size: tl.tensor
+    token_ids: tl.tensor, bounds: tl.tensor, logits: tl.tensor, words: tl.tensor, size: tl.tensor
 ) -> None:
     """Draw a group of tokens by its mass, then a token within it. A greedy row takes its first largest."""
-    row, options = logits + tl.program_id(0).to(tl.int64) * size, options + tl.program_id(0) * _WORDS
+    row, words = logits + tl.program_id(0).to(tl.int64) * size, words + tl.program_id(0) * _WORDS
     top, cutoff = tl.load(bounds + 2 * tl.program_id(0)), tl.load(bounds + 2 * tl.program_id(0) + 1)
-    is_greedy = _load_float(options + _TEMPERATURE) == 0
-    temperature = tl.where(is_greedy, 1.0, _load_float(options + _TEMPERATURE))
-    seed = tl.load((options + _SEED).to(tl.pointer_type(tl.uint64)))
-    state = _mix(seed, tl.load((options + _STEP).to(tl.pointer_type(tl.uint64))))
+    is_greedy = _load_float(words + _TEMPERATURE) == 0
+    temperature = tl.where(is_greedy, 1.0, _load_float(words + _TEMPERATURE))
+    seed = tl.load((words + _SEED).to(tl.pointer_type(tl.uint64)))
+    state = _mix(seed, tl.load((words + _STEP).to(tl.pointer_type(tl.uint64))))
 
     members, lanes = tl.arange(0, _GROUP_SIZE), tl.arange(0, _TILE // _GROUP_SIZE)
     best_scores, best_groups = tl.full(lanes.shape, float("-inf"), tl.float32), lanes * 0
     for first in tl.range(0, size, _TILE, num_stages=3):
         groups = lanes + first // _GROUP_SIZE
         values = _load_logits(row, groups[:, None] * _GROUP_SIZE + members[None, :], size)
-        masses = tl.sum(tl.where(values >= cutoff, tl.exp((values - top) / temperature), 0.0), axis=1)
+        masses = tl.sum(tl.where(values >= cutoff, tl.exp(_scaled(values, top, temperature)), 0.0), axis=1)
         noisy = tl.log(tl.maximum(masses, 1e-37)) + _gumbel(state, groups + _GROUP_SIZE)
         scores = tl.where(masses > 0, tl.where(is_greedy, 0.0, noisy), float("-inf"))
         best_groups = tl.where(scores > best_scores, groups, best_groups)
@@ -154,17 +160,20 @@ def draw_kernel(
     candidates = _load_logits(row, group * _GROUP_SIZE + members, size)
     noise = tl.where(is_greedy, 0.0, _gumbel(state, members))
     member = tl.argmax(
-        tl.where(candidates >= cutoff, (candidates - top) / temperature + noise, float("-inf")), 0
+        tl.where(candidates >= cutoff, _scaled(candidates, top, temperature) + noise, float("-inf")), 0
     )
     # NaN logits must not leave the vocabulary.
     tl.store(token_ids + tl.program_id(0), tl.minimum(group * _GROUP_SIZE + member, size - 1))
 
 
-def find_cutoffs(logits: Tensor, options: Tensor) -> Tensor:
-    """Return float32 [rows, 2]: each row's largest logit, and the least that may be drawn."""
+def find_cutoffs(logits: Tensor, words: Tensor) -> Tensor:
+    """Return float32 [rows, 2]: each row's largest logit, and the least that may be drawn.
+
+    `words` is the rows' SAMPLING_OPTIONS, as int32.
+    """
     bounds = logits.new_empty((len(logits), 2), dtype=torch.float32)
     cutoff_kernel[(len(logits),)](
-        bounds, logits, options, logits.shape[1], ZERO_BITS=_ZERO_BITS[logits.dtype], num_warps=16
+        bounds, logits, words, logits.shape[1], ZERO_BITS=_ZERO_BITS[logits.dtype], num_warps=16
     )
     return bounds
 

@@ -12,14 +12,11 @@ class Gpu(NamedTuple):
     num_processors: int
 
 
-H100 = Gpu(90, 132)
-
-
 @cache
 def gpu_of(device: torch.device) -> Gpu:
-    """Describe `device`. Triton's interpreter, on the CPU, divides its work as an H100 would."""
+    """Describe `device`. Triton's interpreter, on the CPU, stands for a small Hopper."""
     if device.type != "cuda":
-        return H100
+        return Gpu(90, 4)
     properties = torch.cuda.get_device_properties(device)
     return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
 

@@ -1,0 +1,13 @@
+"""Each GPU kernel, and the module whose launcher looks it up."""
+
+from despina.engine.ops.cuda import activation, attention, norm, rotary, sampling
+
+KERNELS = {
+    "attention_kernel": attention,
+    "merge_kernel": attention,
+    "rotate_and_store_kernel": rotary,
+    "norm_kernel": norm,
+    "activation_kernel": activation,
+    "cutoff_kernel": sampling,
+    "draw_kernel": sampling,
+}
