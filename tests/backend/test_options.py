@@ -284,12 +284,23 @@ def test_gauges_follow_the_load_and_media_have_their_counters(server):
     before = settled_metrics(server)
     sampling = {"n": 128, "max_tokens": 900, "ignore_eos": True}
     call = server.start("options", text_input="Why?", image=[picture(90, 90, 77)], sampling=sampling)
-    wait_for(lambda: all(read_metrics(server, "options")[name] > 0 for name in GAUGES), 30)
+    of_the_load = GAUGES.keys() - {"despina:slow_fallbacks"}
+    wait_for(lambda: all(read_metrics(server, "options")[name] > 0 for name in of_the_load), 30)
+    assert read_metrics(server, "options")["despina:slow_fallbacks"] == 0
     wait_for(lambda: read_metrics(server, "options")["despina:preemptions_total"] > 0, 60)
     call.cancel()
     wait_for(lambda: all(abs(read_metrics(server, "options")[name]) < 1e-9 for name in GAUGES), 30)
     grown = settled_metrics(server) - before
     assert all(grown[f"despina:{name}_total"] for name in ("media_decoding_seconds", "encoder_seconds"))
+
+
+def test_a_slow_path_shows_in_the_log_and_in_a_metric(server, tiny):
+    settings, config = SMALL | {"dtype": "bfloat16"}, parameter("REPORT_CUSTOM_METRICS")
+    with server.serving(
+        "slow", tiny("llama"), settings, config="instance_group [{ kind: KIND_CPU }]\n" + config
+    ):
+        wait_for(lambda: read_metrics(server, "slow")["despina:slow_fallbacks"] == 1, 30)
+    assert 'slower ops serve. To mend it, set "dtype": "auto"' in server.log
 
 
 def test_a_server_without_metrics_still_serves(tiny, tmp_path):
