@@ -14,12 +14,12 @@ import time
 import torch
 from transformers import LlamaConfig
 
-from despina.engine.checkpoint import Checkpoint
-from despina.engine.core.request import Prompt, Request
-from despina.engine.lifetime import settle_collector
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.settings import Settings
+from despina.engine.executor.core import StepLoop, load_step_loop
 from despina.engine.models.registry import load_family
-from despina.engine.settings import Settings
-from despina.engine.step_loop import StepLoop, load_step_loop
+from despina.engine.scheduler.request import Prompt, Request
+from despina.engine.system.lifetime import settle_collector
 
 NUM_ROUNDS = 10
 

@@ -25,13 +25,13 @@ import torch
 from PIL import Image
 
 from despina import InvalidRequest
-from despina.engine.checkpoint import Checkpoint
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.parsing import read_parameters
+from despina.engine.config.settings import parse_settings
+from despina.engine.inputs.input_processor import prompt_builder
+from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.sampling_params import parse_sampling_params
 from despina.engine.models.registry import load_family
-from despina.engine.parsing import read_parameters
-from despina.engine.prompt import Question
-from despina.engine.request_maker import prompt_builder
-from despina.engine.sampling_params import parse_sampling_params
-from despina.engine.settings import parse_settings
 
 MIB = 1 << 20
 MEMORY_CAP = 512 * MIB  # for a refusal, on top of the process and the request

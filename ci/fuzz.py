@@ -18,7 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from despina.engine import chat_messages, parsing, sampling_params, settings
+from despina.engine.config import parsing, settings
+from despina.engine.inputs import chat_messages, sampling_params
 from despina.errors import InvalidRequest, LoadError
 from despina.multimodal import payload
 

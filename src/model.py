@@ -22,8 +22,8 @@ class TritonPythonModel:
         stub.check_numpy()
         # Not at the top: auto-complete runs in an interpreter of its own, which needs none of these.
         from despina.backend.instance import Instance
-        from despina.engine.lifetime import settle_collector
-        from despina.engine.supervisor import Supervisor
+        from despina.engine.executor.supervisor import Supervisor
+        from despina.engine.system.lifetime import settle_collector
 
         gc.disable()
         instance = Instance(args)

@@ -1,7 +1,7 @@
 import pytest
 
-from despina.engine.settings import Settings
-from despina.engine.waiting_room import WaitingRoom
+from despina.engine.config.settings import Settings
+from despina.engine.frontend.admission import WaitingRoom
 from despina.error_wording import kind_of, wording_of
 from despina.errors import EngineError, EngineUnavailable, InvalidRequest, Overloaded
 

@@ -15,13 +15,13 @@ from benchmarks.gpu.against_generate import jobs_for
 from benchmarks.gpu.shapes import write_checkpoint
 from ci.gpu_check import wheels
 from ci.gpu_check.parts import marked_files, select_parts
-from despina.engine.checkpoint import Checkpoint
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.settings import Settings
+from despina.engine.inputs.input_processor import prompt_builder
+from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.registry import load_family
-from despina.engine.prompt import Question
-from despina.engine.request_maker import prompt_builder
-from despina.engine.sampling_params import SamplingParams
-from despina.engine.settings import Settings
-from despina.engine.sizing import Sizing
+from despina.engine.startup.sizing import Sizing
 from tests.support.media import ROOT
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.shapes import write_checkpoint
 from benchmarks.gpu.timing import measure_ceilings
-from despina.engine.checkpoint import Checkpoint
-from despina.engine.core.request import Prompt, Request, Sampling
-from despina.engine.lifetime import settle_collector
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.settings import Settings
+from despina.engine.executor.core import StepLoop, load_step_loop
 from despina.engine.models.registry import load_family
-from despina.engine.settings import Settings
-from despina.engine.step_loop import StepLoop, load_step_loop
+from despina.engine.scheduler.request import Prompt, Request, Sampling
+from despina.engine.system.lifetime import settle_collector
 
 GREEDY, NUCLEUS = Sampling(), Sampling(temperature=0.6, top_p=0.9)
 _request_ids, _random = itertools.count(), random.Random(0)

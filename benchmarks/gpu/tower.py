@@ -12,15 +12,15 @@ from PIL import Image
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.shapes import photos, write_checkpoint
 from benchmarks.gpu.timing import measure_ceilings, median_seconds
-from despina.engine.checkpoint import Checkpoint
-from despina.engine.core.request import MediaItem
-from despina.engine.lifetime import settle_collector
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.settings import Settings
+from despina.engine.executor.core import StepLoop, load_step_loop
+from despina.engine.inputs.input_processor import prompt_builder
+from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.registry import load_family
-from despina.engine.prompt import Question
-from despina.engine.request_maker import prompt_builder
-from despina.engine.sampling_params import SamplingParams
-from despina.engine.settings import Settings
-from despina.engine.step_loop import StepLoop, load_step_loop
+from despina.engine.scheduler.request import MediaItem
+from despina.engine.system.lifetime import settle_collector
 
 
 def tower_operations(config: hf.PretrainedConfig, rows: int, columns: int) -> int:

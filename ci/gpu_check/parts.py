@@ -16,11 +16,11 @@ GROUPS = {
     "speed": ("attention", "limits", "tower", "stall", *_AGAINST_GENERATE),
 }
 NAMES = GROUPS["first"] + GROUPS["rest"]
-# A part's folder of tests, and the few of them that the tiny form runs.
+# A part's folders of tests, and the few of them that the tiny form runs.
 TESTS = {
-    "kernels": ("tests/engine/ops", "kernels_agree and plain"),
-    "graphs": ("tests/engine/runner", "slots and graphs"),
-    "parity": ("tests/engine/models", "16_bit and mllama"),
+    "kernels": (["tests/engine/ops"], "kernels_agree and plain"),
+    "graphs": (["tests/engine/runner", "tests/engine/startup"], "slots and graphs"),
+    "parity": (["tests/engine/models"], "16_bit and mllama"),
 }
 
 
@@ -32,9 +32,9 @@ class Part:
     variables: dict[str, str] = field(default_factory=dict)
 
 
-def marked_files(folder: str) -> list[str]:
+def marked_files(*folders: str) -> list[str]:
     """Find the test files that use the `device` or `gpu` mark. The others may import what GPU images lack."""
-    files = sorted((ROOT / folder).rglob("test_*.py"))
+    files = sorted(file for folder in folders for file in (ROOT / folder).rglob("test_*.py"))
     return [
         str(file.relative_to(ROOT)) for file in files if re.search(r"mark\.(device|gpu)\b", file.read_text())
     ]
@@ -56,8 +56,8 @@ def _part(name: str, is_tiny: bool, num_workers: int, limit_seconds: float | Non
     if name not in TESTS:
         command = [sys.executable, "-m", "benchmarks.gpu", name, *(["--tiny"] if is_tiny else [])]
         return Part(name, command, limit_seconds)
-    folder, few = TESTS[name]
-    selection = [*marked_files(folder), "-m", "device or gpu", *(["-k", few] if is_tiny else [])]
+    folders, few = TESTS[name]
+    selection = [*marked_files(*folders), "-m", "device or gpu", *(["-k", few] if is_tiny else [])]
     return pytest_part(name, selection, num_workers, limit_seconds)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from despina.engine.settings import parse_settings, read_model_json, read_multi_lora_json
+from despina.engine.config.settings import parse_settings, read_model_json, read_multi_lora_json
 from despina.errors import LoadError
 
 

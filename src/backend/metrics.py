@@ -15,9 +15,9 @@ import triton_python_backend_utils as pb_utils
 
 from despina.backend.instance import Instance
 from despina.backend.metric_names import COUNTERS, GAUGES, HISTOGRAMS
-from despina.engine.answer import Listener
-from despina.engine.front import Front
-from despina.engine.output import Output
+from despina.engine.frontend.frontend import Front
+from despina.engine.frontend.output import Output
+from despina.engine.frontend.request_state import Listener
 from despina.errors import DespinaError, InvalidRequest, Overloaded
 
 logger = logging.getLogger(__name__)

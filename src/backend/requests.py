@@ -9,10 +9,10 @@ import triton_python_backend_utils as pb_utils
 
 from despina.backend.gates import closed_gates
 from despina.backend.schema import OPTIONAL_OUTPUTS
-from despina.engine.parsing import read_parameters
-from despina.engine.prompt import Question
-from despina.engine.sampling_params import SamplingParams, parse_sampling_params
-from despina.engine.settings import Settings
+from despina.engine.config.parsing import read_parameters
+from despina.engine.config.settings import Settings
+from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
 from despina.errors import InvalidRequest
 
 _closed_gates = cache(closed_gates)

@@ -10,7 +10,7 @@ import triton_python_backend_utils as pb_utils
 from despina.backend.bls import error_as_text
 from despina.backend.requests import ReplyFormat
 from despina.backend.schema import OUTPUTS
-from despina.engine.output import Output
+from despina.engine.frontend.output import Output
 from despina.error_wording import wording_of
 from despina.errors import EngineUnavailable, InvalidRequest, Overloaded
 

@@ -15,9 +15,9 @@ from despina.backend.instance import Instance
 from despina.backend.metrics import open_metrics
 from despina.backend.requests import read_request
 from despina.backend.sender import Reply, Sender
-from despina.engine.answer import Listener
-from despina.engine.front import Front
-from despina.engine.supervisor import Supervisor
+from despina.engine.executor.supervisor import Supervisor
+from despina.engine.frontend.frontend import Front
+from despina.engine.frontend.request_state import Listener
 
 logger = logging.getLogger(__name__)
 

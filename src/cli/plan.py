@@ -30,12 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _lines(arguments: argparse.Namespace) -> list[str]:
-    from despina.engine.checkpoint import Checkpoint
+    from despina.engine.config.checkpoint import Checkpoint
+    from despina.engine.config.settings import parse_settings
     from despina.engine.models.media_family import MediaFamily
     from despina.engine.models.registry import load_family
-    from despina.engine.runner.memory import largest_media_prompt
-    from despina.engine.settings import parse_settings
-    from despina.engine.sizing import Sizing
+    from despina.engine.startup.memory import largest_media_prompt
+    from despina.engine.startup.sizing import Sizing
 
     given = {"tensor_parallel_size": arguments.ranks, "gpu_memory_utilization": arguments.utilization}
     settings = parse_settings({"model": arguments.model, **given})

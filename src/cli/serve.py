@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from despina.cli.triton_install import find_triton, prepare_backends
-from despina.engine.lifetime import die_with_parent
+from despina.engine.system.lifetime import die_with_parent
 from despina.errors import LoadError
 from despina.gateway import launch
 

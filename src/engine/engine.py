@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import msgspec
 
-from despina.engine.front import Front
-from despina.engine.output import Output, join_outputs
-from despina.engine.prompt import Question
-from despina.engine.sampling_params import SamplingParams, parse_sampling_params
-from despina.engine.settings import parse_settings
-from despina.engine.supervisor import Supervisor
+from despina.engine.config.settings import parse_settings
+from despina.engine.executor.supervisor import Supervisor
+from despina.engine.frontend.frontend import Front
+from despina.engine.frontend.output import Output, join_outputs
+from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
 from despina.errors import DespinaError, InvalidRequest
 
 Media = Sequence[bytes | str]

@@ -8,7 +8,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from despina.engine.lifetime import die_with_parent, settle_collector
+from despina.engine.system.lifetime import die_with_parent, settle_collector
 from despina.errors import LoadError, describe
 
 _GRACE_SECONDS = 10
@@ -19,12 +19,12 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
     import msgspec
     import torch.distributed as dist
 
-    from despina.engine.checkpoint import Checkpoint
-    from despina.engine.loading import load_runner
+    from despina.engine.config.checkpoint import Checkpoint
     from despina.engine.models.registry import load_family
     from despina.engine.parallel.group import JOIN_TIMEOUT, Invitation, join
     from despina.engine.parallel.rank_runner import receive_plan
-    from despina.engine.runner.device import open_device
+    from despina.engine.startup.device import open_device
+    from despina.engine.startup.loading import load_runner
 
     host, _, port = address.rpartition(":")
     if not port.isdecimal():

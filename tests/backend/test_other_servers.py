@@ -9,7 +9,7 @@ from unittest.mock import MagicMock
 import pytest
 
 from despina import LoadError, Output
-from despina.engine.messages import Stats
+from despina.engine.executor.messages import Stats
 
 GPUS = [{"kind": "KIND_GPU", "count": 2, "gpus": [0, 1]}, {"kind": "KIND_GPU", "count": 1, "gpus": [1]}]
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from despina.backend.bls import responses_to
-from despina.engine.output import Output
-from despina.engine.settings import parse_settings
+from despina.engine.config.settings import parse_settings
+from despina.engine.frontend.output import Output
 from tests.support.server import EVERY_OUTPUT
 
 

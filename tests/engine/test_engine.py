@@ -11,7 +11,7 @@ import pytest
 
 from despina import DespinaError, Engine, EngineError, InvalidRequest, LoadError
 from despina.engine.models import idefics3
-from despina.engine.runner.runner import Runner
+from despina.engine.runner.model_runner import Runner
 from tests.support.cases import CASES, SQUARE, WIDE
 from tests.support.checkpoints import edited_copy
 from tests.support.harness import SMALL

@@ -24,14 +24,14 @@ from benchmarks.gpu.shapes import photos, write_checkpoint
 from benchmarks.gpu.stall import waits_during
 from benchmarks.gpu.tower import image_operations, tower_operations
 from ci.gpu_check.events import PATH_VARIABLE
-from despina.engine.checkpoint import Checkpoint
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.settings import Settings
+from despina.engine.inputs.input_processor import prompt_builder
+from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.registry import load_family
 from despina.engine.ops.reference import REFERENCE_OPS
-from despina.engine.prompt import Question
-from despina.engine.request_maker import prompt_builder
-from despina.engine.sampling_params import SamplingParams
-from despina.engine.settings import Settings
-from despina.engine.sizing import Sizing
+from despina.engine.startup.sizing import Sizing
 from tests.support import pb_utils
 from tests.support.checkpoints import QWEN2_5_TOWER
 from tests.support.harness import Harness

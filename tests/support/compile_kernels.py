@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from despina.engine.ops.cuda import attention_plan
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.tiling import Gpu
-from despina.engine.ops.probes import PROBES, run_probe
+from despina.engine.ops.self_test import PROBES, run_probe
 from tests.support.shapes import real_shapes
 
 

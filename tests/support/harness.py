@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from despina.engine.checkpoint import Checkpoint
-from despina.engine.core.request import Request, Sampling, TokenRules
-from despina.engine.core.scheduler import Scheduler, SchedulerLimits
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.settings import parse_settings
+from despina.engine.executor.core import StepLoop, load_step_loop
+from despina.engine.inputs.input_processor import prompt_builder
+from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.sampling_params import parse_sampling_params
 from despina.engine.models.registry import load_family
-from despina.engine.prompt import Question
-from despina.engine.request_maker import prompt_builder
 from despina.engine.runner.kv_pool import cross_block_size
-from despina.engine.runner.runner import Runner
-from despina.engine.sampling_params import parse_sampling_params
-from despina.engine.settings import parse_settings
-from despina.engine.step_loop import StepLoop, load_step_loop
+from despina.engine.runner.model_runner import Runner
+from despina.engine.scheduler.request import Request, Sampling, TokenRules
+from despina.engine.scheduler.scheduler import Scheduler, SchedulerLimits
 from tests.support.oracle import assert_matches
 
 # On a GPU, the default pool would take nearly all its memory, and the default batch many graphs.

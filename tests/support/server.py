@@ -176,7 +176,7 @@ class Server:
         return [triton, *(child for child in triton.children(recursive=True) if not is_gone(child))]
 
     def engine_processes(self):
-        return set(running("despina.engine.worker", self.processes()))
+        return set(running("despina.engine.executor.worker", self.processes()))
 
     def load(self, name, model, settings=SMALL, **options):
         add_model(self.repository, name, {"model": os.fspath(model), **settings}, **options)

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-from despina.engine.checkpoint import Checkpoint
-from despina.engine.models.spec import DecoderSpec
-from despina.engine.tokenizer import Tokenizer
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.layers.spec import DecoderSpec
+from despina.engine.tokenization.tokenizer import Tokenizer
 
 # With mistral-common installed, transformers would prefer a tokenizer that has no `tokenizers` backend.
 LOADING_OPTIONS = {"trust_remote_code": False, "mistral_format": False}

@@ -7,14 +7,14 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from despina.engine.models.layers import Linear
+from despina.engine.layers.pixels import RAW_PIXELS
+from despina.engine.layers.spec import DecoderSpec
+from despina.engine.layers.tower import Encoder, Inputs, Layers, TowerLayout
+from despina.engine.layers.transformer import Linear
 from despina.engine.models.media_family import Options, ProcessedMedia, VisionFamily
 from despina.engine.models.persimmon import DECODER_RENAMES, persimmon_spec, restore_rope_theta, split_qkv
-from despina.engine.models.pixels import RAW_PIXELS
-from despina.engine.models.spec import DecoderSpec
-from despina.engine.models.tower import Encoder, Inputs, Layers, TowerLayout
 from despina.engine.ops.interface import Ops
-from despina.engine.tokenizer import Tokenizer
+from despina.engine.tokenization.tokenizer import Tokenizer
 
 _START_OF_ANSWER = "<0x04>"
 

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from despina.engine.models.family import Family
-from despina.engine.models.spec import (
+from despina.engine.layers.spec import (
     DecoderSpec,
     activation_named,
     require_model_type,
     shared_fields,
     sliding_layers,
 )
+from despina.engine.models.family import Family
 from despina.engine.ops.interface import NormStyle
 
 

@@ -7,15 +7,15 @@ import numpy as np
 from PIL import Image
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 
-from despina.engine.core.request import Prompt, Span
+from despina.engine.layers.pixels import RAW_PIXELS
+from despina.engine.layers.rotary import Rotary
+from despina.engine.layers.spec import DecoderSpec, activation_named, shared_fields, sliding_layers
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia
-from despina.engine.models.pixels import RAW_PIXELS
-from despina.engine.models.rotary import Rotary
 from despina.engine.models.siglip import SiglipEncoder, SiglipFamily
-from despina.engine.models.spec import DecoderSpec, activation_named, shared_fields, sliding_layers
 from despina.engine.ops.interface import NormStyle, Ops
-from despina.engine.tokenizer import Tokenizer
+from despina.engine.scheduler.request import Prompt, Span
+from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import LoadError
 
 

@@ -6,10 +6,10 @@ from typing import ClassVar
 from PIL import Image
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
 
+from despina.engine.layers.spec import DecoderSpec
 from despina.engine.models.llama import llama_spec
 from despina.engine.models.media_family import LongestEdge, Options, ProcessedMedia, VisionFamily
 from despina.engine.models.siglip import VIT_RENAMES, SiglipEncoder, vit_spec
-from despina.engine.models.spec import DecoderSpec
 from despina.engine.ops.interface import Ops
 
 

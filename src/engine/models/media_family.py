@@ -13,14 +13,14 @@ from PIL import Image
 from torch import Tensor
 from transformers import AutoProcessor
 
-from despina.engine.core.request import MediaItem, Prompt, Span
+from despina.engine.config.parsing import PositiveCount, parse_fields
+from despina.engine.config.settings import Modality, Settings
+from despina.engine.layers.pixels import PIXEL_TABLE, RAW_PIXELS, pixel_table
+from despina.engine.layers.spec import DecoderSpec
+from despina.engine.layers.tower import Encoder
 from despina.engine.models.family import LOADING_OPTIONS, Family
-from despina.engine.models.pixels import PIXEL_TABLE, RAW_PIXELS, pixel_table
-from despina.engine.models.spec import DecoderSpec
-from despina.engine.models.tower import Encoder
 from despina.engine.ops.interface import Ops
-from despina.engine.parsing import PositiveCount, parse_fields
-from despina.engine.settings import Modality, Settings
+from despina.engine.scheduler.request import MediaItem, Prompt, Span
 from despina.errors import DespinaError, LoadError
 from despina.multimodal.audio import check_audio, decode_audio
 from despina.multimodal.image import check_image, check_pixels, decode_image

@@ -3,13 +3,13 @@
 import numpy as np
 from PIL import Image
 
-from despina.engine.core.request import CrossAttention, CrossView, MediaItem, Prompt
+from despina.engine.layers.pixels import RAW_PIXELS
+from despina.engine.layers.spec import DecoderSpec, activation_named, shared_fields
 from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
 from despina.engine.models.mllama_tower import MLLAMA_TOWER_RENAMES, MllamaEncoder, mllama_tower_spec
-from despina.engine.models.pixels import RAW_PIXELS
-from despina.engine.models.spec import DecoderSpec, activation_named, shared_fields
 from despina.engine.ops.interface import NormStyle, Ops
-from despina.engine.tokenizer import Tokenizer
+from despina.engine.scheduler.request import CrossAttention, CrossView, MediaItem, Prompt
+from despina.engine.tokenization.tokenizer import Tokenizer
 
 
 class Mllama(VisionFamily):

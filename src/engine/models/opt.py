@@ -9,9 +9,9 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from despina.engine.layers.rotary import Rotary
+from despina.engine.layers.spec import DecoderSpec, activation_named
 from despina.engine.models.family import Family
-from despina.engine.models.rotary import Rotary
-from despina.engine.models.spec import DecoderSpec, activation_named
 from despina.engine.ops.interface import NormStyle
 from despina.errors import LoadError
 

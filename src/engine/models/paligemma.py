@@ -4,13 +4,13 @@ import numpy as np
 from PIL import Image
 from transformers.models.paligemma.modeling_paligemma import PaliGemmaMultiModalProjector
 
+from despina.engine.layers.pixels import RAW_PIXELS
+from despina.engine.layers.spec import DecoderSpec
 from despina.engine.models.gemma import gemma_spec
 from despina.engine.models.media_family import Options, ProcessedMedia
-from despina.engine.models.pixels import RAW_PIXELS
 from despina.engine.models.siglip import SiglipEncoder, SiglipFamily
-from despina.engine.models.spec import DecoderSpec
 from despina.engine.ops.interface import Ops
-from despina.engine.tokenizer import Tokenizer
+from despina.engine.tokenization.tokenizer import Tokenizer
 
 
 class PaliGemma(SiglipFamily):

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from despina.engine.layers.spec import DecoderSpec, activation_named, require_model_type, shared_fields
 from despina.engine.models.family import Family
-from despina.engine.models.spec import DecoderSpec, activation_named, require_model_type, shared_fields
 from despina.engine.ops.interface import NormStyle
 
 # transformers 4, for which these checkpoints were written, assumed this. transformers 5 assumes 10,000.

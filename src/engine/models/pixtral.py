@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
-from despina.engine.models.layers import AttentionInputs, Linear, Norm
+from despina.engine.layers.pixels import patchify
+from despina.engine.layers.rotary import Rotary, Rotation
+from despina.engine.layers.spec import DecoderSpec
+from despina.engine.layers.tower import Encoder, Inputs, Layers, Tower, TowerLayout, tower_spec
+from despina.engine.layers.transformer import AttentionInputs, Linear, Norm
 from despina.engine.models.llava import Llava, feature_depths
 from despina.engine.models.media_family import LongestEdge, Options, VisionFamily
-from despina.engine.models.pixels import patchify
-from despina.engine.models.rotary import Rotary, Rotation
-from despina.engine.models.spec import DecoderSpec
-from despina.engine.models.tower import Encoder, Inputs, Layers, Tower, TowerLayout, tower_spec
 from despina.engine.ops.interface import NormStyle, Ops
 
 TOWER_RENAMES = (

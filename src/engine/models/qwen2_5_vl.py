@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import torch.nn.functional as F
 from torch import Tensor
 
+from despina.engine.layers.spec import DecoderSpec
+from despina.engine.layers.tower import tower_spec
 from despina.engine.models.qwen2_vl import Qwen2VL
 from despina.engine.models.qwen_tower import qwen_rotary
-from despina.engine.models.spec import DecoderSpec
-from despina.engine.models.tower import tower_spec
 from despina.engine.ops.interface import NormStyle
 
 # The published MLP is 3,420 wide, and cuBLAS has its fast kernels only for aligned rows. Zeros pad it.

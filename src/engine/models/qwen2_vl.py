@@ -10,15 +10,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from despina.engine.core.request import Prompt
+from despina.engine.config.parsing import PositiveCount
+from despina.engine.config.settings import Settings
+from despina.engine.layers.pixels import RAW_PIXELS
+from despina.engine.layers.spec import DecoderSpec, activation_named, shared_fields, sliding_layers
+from despina.engine.layers.tower import tower_spec
 from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
-from despina.engine.models.pixels import RAW_PIXELS
 from despina.engine.models.qwen_tower import QWEN_TOWER_RENAMES, QwenEncoder, arrange_patches, qwen_rotary
-from despina.engine.models.spec import DecoderSpec, activation_named, shared_fields, sliding_layers
-from despina.engine.models.tower import tower_spec
 from despina.engine.ops.interface import NormStyle, Ops
-from despina.engine.parsing import PositiveCount
-from despina.engine.settings import Settings
+from despina.engine.scheduler.request import Prompt
 from despina.errors import DespinaError, LoadError
 
 _MAX_ASPECT_RATIO = 200  # the processor refuses more

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from despina.engine.models.layers import AttentionInputs, Linear, Norm
-from despina.engine.models.rotary import Rotary, Rotation
-from despina.engine.models.spec import DecoderSpec
-from despina.engine.models.tower import Encoder, Inputs, Layers, Tower, TowerLayout
+from despina.engine.layers.rotary import Rotary, Rotation
+from despina.engine.layers.spec import DecoderSpec
+from despina.engine.layers.tower import Encoder, Inputs, Layers, Tower, TowerLayout
+from despina.engine.layers.transformer import AttentionInputs, Linear, Norm
 from despina.engine.ops.interface import Ops
 
 QWEN_TOWER_RENAMES = (

@@ -2,7 +2,7 @@
 
 import importlib
 
-from despina.engine.checkpoint import Checkpoint
+from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.models.family import Family
 from despina.errors import LoadError
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from despina.engine.core.request import CrossAttention, CrossView, MediaItem, Prompt
+from despina.engine.layers.rotary import Rotary
+from despina.engine.layers.spec import DecoderSpec, activation_named
+from despina.engine.layers.tower import Encoder, Layers
+from despina.engine.layers.transformer import AttentionInputs
 from despina.engine.models.audio_tower import WHISPER_RENAMES, AudioEncoder, audio_tower_spec, with_key_bias
-from despina.engine.models.layers import AttentionInputs
 from despina.engine.models.media_family import AudioFamily, Options, PlacedMedia, ProcessedMedia
-from despina.engine.models.rotary import Rotary
-from despina.engine.models.spec import DecoderSpec, activation_named
-from despina.engine.models.tower import Encoder, Layers
 from despina.engine.ops.interface import NormStyle, Ops
+from despina.engine.scheduler.request import CrossAttention, CrossView, MediaItem, Prompt
 
 
 class _Encoder(AudioEncoder):

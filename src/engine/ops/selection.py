@@ -13,8 +13,8 @@ import torch
 
 from despina.engine.ops.cpu.portable import PORTABLE_OPS
 from despina.engine.ops.interface import Ops, OpShapes
-from despina.engine.ops.probes import PROBES, compare_with_reference
 from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.ops.self_test import PROBES, compare_with_reference
 from despina.errors import LoadError, describe
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from despina.engine.lifetime import describe_exit
-from despina.engine.settings import Settings
+from despina.engine.config.settings import Settings
+from despina.engine.system.lifetime import describe_exit
 from despina.errors import LoadError
 
 logger = logging.getLogger(__name__)

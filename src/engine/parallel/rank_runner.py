@@ -5,10 +5,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from despina.engine.core.plan import StepPlan
-from despina.engine.core.request import MediaItem
 from despina.engine.parallel.wire import decode_plan, encode_plan
-from despina.engine.runner.runner import Runner
+from despina.engine.runner.model_runner import Runner
+from despina.engine.scheduler.output import StepPlan
+from despina.engine.scheduler.request import MediaItem
 from despina.errors import DespinaError
 
 _FRAME_BYTES = 8 << 10  # holds a decode step of some 700 requests

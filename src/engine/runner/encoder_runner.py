@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from despina.engine.core.request import MediaItem
-from despina.engine.models.layers import AttentionInputs
-from despina.engine.models.pixels import PIXEL_TABLE, normalise
-from despina.engine.models.tower import BLOCK_SIZE, Encoder, Layers
+from despina.engine.layers.pixels import PIXEL_TABLE, normalise
+from despina.engine.layers.tower import BLOCK_SIZE, Encoder, Layers
+from despina.engine.layers.transformer import AttentionInputs
 from despina.engine.ops.interface import Recorder, Replay
 from despina.engine.runner.transfer import Transfer
-from despina.engine.runner.weights import Model
+from despina.engine.scheduler.request import MediaItem
+from despina.engine.weights.loader import Model
 
 # Of one call. One real image already keeps a CPU busy.
 _MAX_BATCH_ROWS = {"cpu": 1 << 10, "cuda": 1 << 15}

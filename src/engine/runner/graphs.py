@@ -10,7 +10,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 from despina.engine.ops.interface import AttentionPlan, AttentionPlanner, Recorder, Replay
-from despina.engine.runner.adapters import Adapters
 from despina.engine.runner.kv_pool import KVPool
 from despina.engine.runner.layout import (
     StepArrays,
@@ -20,8 +19,9 @@ from despina.engine.runner.layout import (
     step_inputs,
     with_sampled_tokens,
 )
+from despina.engine.runner.lora_manager import Adapters
 from despina.engine.runner.transfer import Transfer
-from despina.engine.runner.weights import Model
+from despina.engine.weights.loader import Model
 
 # Past the largest, the kernels take far longer than their launches. A CPU's kernels skip the padding.
 _SIZES = {"cuda": (1, 2, 4, *range(8, 128, 8), *range(128, 513, 32)), "cpu": (1, 4, 16, 64)}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from despina.engine.models.layers import LayerKV
-from despina.engine.models.spec import DecoderSpec
+from despina.engine.layers.spec import DecoderSpec
+from despina.engine.layers.transformer import LayerKV
 from despina.engine.ops.interface import PagedKV
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from despina.engine.core.plan import Chunk
-from despina.engine.core.request import CrossView, Span
-from despina.engine.models.layers import StepInputs
-from despina.engine.models.spec import DecoderSpec
+from despina.engine.layers.spec import DecoderSpec
+from despina.engine.layers.transformer import StepInputs
 from despina.engine.ops.interface import AttentionBatch, AttentionPlan, KeyRanges
-from despina.engine.runner.seats import Seats
+from despina.engine.runner.request_table import Seats
 from despina.engine.runner.transfer import Transfer
+from despina.engine.scheduler.output import Chunk
+from despina.engine.scheduler.request import CrossView, Span
 
 _ALIGNMENT = 4  # of each array, in int32: Triton compiles a kernel anew for an unaligned pointer
 # The arrays that give each kind of attention its key starts, key ends and table starts.

@@ -4,7 +4,7 @@ import pytest
 import transformers as hf
 
 from despina import Engine, InvalidRequest
-from despina.engine.runner.memory import heaviest_step
+from despina.engine.startup.memory import heaviest_step
 from despina.multimodal.image import decode_image
 from tests.support.cases import CASES, SQUARE
 from tests.support.checkpoints import edited_copy

@@ -11,9 +11,9 @@ from mistral_common.tokens.tokenizers import image as mistral_image
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from despina import Engine, InvalidRequest, LoadError
-from despina.engine.models.rotary import Rotary, Rotation
+from despina.engine.layers.rotary import Rotary, Rotation
 from despina.engine.ops.reference import _rotate
-from despina.engine.runner.memory import heaviest_step, rehearse
+from despina.engine.startup.memory import heaviest_step, rehearse
 from despina.multimodal.image import decode_image
 from tests.support.cases import SCALES, SHAPES, SQUARE, TALL, WIDE
 from tests.support.checkpoints import edited_copy

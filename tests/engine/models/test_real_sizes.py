@@ -8,12 +8,12 @@ import pytest
 import torch
 import transformers as hf
 
-from despina.engine.checkpoint import Checkpoint
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.settings import parse_settings, read_model_json
 from despina.engine.models.registry import load_family
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.runner.kv_pool import bytes_per_block, cross_block_size
-from despina.engine.runner.weights import build_model, fill_weights
-from despina.engine.settings import parse_settings, read_model_json
+from despina.engine.weights.loader import build_model, fill_weights
 from tests.support.media import ROOT
 from tests.support.mistral_format import mistral_weights, write_params
 

@@ -18,8 +18,8 @@ from despina.engine.ops.cpu.portable import PORTABLE_OPS
 from despina.engine.ops.cuda import kernels as kernel_module
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.interface import AttentionBatch, NormStyle, PagedKV
-from despina.engine.ops.probes import PROBES, compare_with_reference
 from despina.engine.ops.selection import checked_cpu_kernels, checked_kernels
+from despina.engine.ops.self_test import PROBES, compare_with_reference
 from tests.support.shapes import DEVICE, SMALL_SHAPES, real_shapes
 
 pytestmark = pytest.mark.device

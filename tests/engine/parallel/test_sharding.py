@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from despina import LoadError
-from despina.engine.core.plan import Admission, StepPlan
-from despina.engine.core.request import Request
-from despina.engine.models.sharding import Shard, check_divisible
+from despina.engine.executor.core import load_step_loop
+from despina.engine.layers.sharding import Shard, check_divisible
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.parallel import rank_runner
 from despina.engine.parallel.wire import decode_plan, encode_plan
-from despina.engine.runner.weights import load_model
-from despina.engine.step_loop import load_step_loop
+from despina.engine.scheduler.output import Admission, StepPlan
+from despina.engine.scheduler.request import Request
+from despina.engine.weights.loader import load_model
 from tests.support.cases import CASES
 from tests.support.harness import Harness
 

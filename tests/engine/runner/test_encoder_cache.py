@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from despina.engine.core.request import Prompt, Request
-from despina.engine.models.pixels import PIXEL_TABLE, RAW_PIXELS, normalise
+from despina.engine.layers.pixels import PIXEL_TABLE, RAW_PIXELS, normalise
 from despina.engine.runner import encoder_cache
 from despina.engine.runner.recorder import cuda_recorder
+from despina.engine.scheduler.request import Prompt, Request
 from tests.support.cases import CASES
 from tests.support.checkpoints import MEDIA_MODELS, VISION_MODELS
 from tests.support.harness import Harness, run_prompts

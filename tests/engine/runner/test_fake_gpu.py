@@ -14,10 +14,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu.shapes import write_checkpoint
-from despina.engine import loading
-from despina.engine.checkpoint import Checkpoint
-from despina.engine.core.plan import Admission, StepPlan, StepResult
-from despina.engine.core.request import (
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.settings import Settings
+from despina.engine.models.registry import load_family
+from despina.engine.ops.cuda import attention_plan
+from despina.engine.ops.cuda.kernels import KERNEL_OPS
+from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.runner.model_runner import Runner
+from despina.engine.runner.transfer import Transfer
+from despina.engine.scheduler.output import Admission, StepPlan, StepResult
+from despina.engine.scheduler.request import (
     LogitBias,
     MediaItem,
     Prompt,
@@ -26,14 +32,8 @@ from despina.engine.core.request import (
     TokenFilter,
     TokenRules,
 )
-from despina.engine.models.registry import load_family
-from despina.engine.ops.cuda import attention_plan
-from despina.engine.ops.cuda.kernels import KERNEL_OPS
-from despina.engine.ops.reference import REFERENCE_OPS
-from despina.engine.runner.runner import Runner
-from despina.engine.runner.transfer import Transfer
-from despina.engine.runner.weights import build_model
-from despina.engine.settings import Settings
+from despina.engine.startup import loading
+from despina.engine.weights.loader import build_model
 from tests.support.cases import CASES
 from tests.support.harness import Harness
 from tests.support.kernels import KERNELS

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from despina import Engine
-from despina.engine.models.cross_attention import CrossAttention
+from despina.engine.executor.core import load_step_loop
+from despina.engine.layers.cross_attention import CrossAttention
 from despina.engine.runner.graphs import MIXED_SIZES, graph_sizes
 from despina.engine.runner.recorder import cuda_recorder
-from despina.engine.step_loop import load_step_loop
 from tests.support.cases import CASES, NO_IMAGE
 from tests.support.harness import Harness
 from tests.support.replays import counting, run_again

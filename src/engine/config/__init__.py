@@ -1,0 +1,1 @@
+"""The settings in `model.json`, and the checkpoint's files."""

@@ -1,0 +1,187 @@
+"""The engine's settings: the keys of `model.json`, under vLLM's names."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from despina.engine.config.parsing import Count, PositiveCount, Seed, field_types, parse_fields
+from despina.errors import LoadError
+from despina.multimodal.payload import MAX_ITEM_BYTES
+
+logger = logging.getLogger(__name__)
+
+Modality = Literal["image", "audio"]
+# A name or an address, with no scheme, port or wildcard.
+_Host = Annotated[str, Meta(pattern=r"^([\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*)$")]
+
+_DEFAULT_MEDIA_LIMIT = 64
+_PATH_KEYS = ("model", "tokenizer", "download_dir", "generation_config", "chat_template")
+
+# vLLM's keys that cannot change a result.
+IGNORED_KEYS = (
+    "compilation_config",
+    "disable_async_output_proc",
+    "disable_custom_all_reduce",
+    "disable_log_requests",
+    "distributed_executor_backend",
+    "enable_log_requests",
+    "fully_sharded_loras",
+    "max_cpu_loras",
+    "max_log_len",
+    "max_seq_len_to_capture",
+    "served_model_name",
+    "swap_space",
+    "trust_remote_code",
+    "use_tqdm_on_load",
+)
+# vLLM's keys that are accepted at the one value that describes what we do.
+FIXED_KEYS: dict[str, Any] = {
+    "cpu_offload_gb": 0,
+    "data_parallel_size": 1,
+    "kv_cache_dtype": "auto",
+    "pipeline_parallel_size": 1,
+    "quantization": None,
+}
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    model: Annotated[str, Meta(min_length=1)]
+    tokenizer: str | None = None
+    # The checkpoint's files say which format it is in, so "mistral" in these three changes nothing.
+    tokenizer_mode: Literal["auto", "hf", "mistral"] = "auto"
+    config_format: Literal["auto", "hf", "mistral"] = "auto"
+    load_format: Literal["auto", "safetensors", "mistral", "dummy"] = "auto"
+    revision: str | None = None
+    download_dir: str | None = None
+    dtype: Literal["auto", "float32", "float", "float16", "half", "bfloat16"] = "auto"
+    seed: Seed | None = None
+    max_model_len: Annotated[int, Meta(ge=2)] | None = None
+    max_num_seqs: PositiveCount = 256
+    max_num_batched_tokens: PositiveCount | None = None
+    block_size: Annotated[int, Meta(ge=1, le=1024)] = 16
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.9
+    kv_cache_memory_bytes: PositiveCount | None = None
+    num_gpu_blocks_override: PositiveCount | None = None
+    enable_prefix_caching: bool = True
+    enable_chunked_prefill: bool = True
+    enforce_eager: bool = False
+    limit_mm_per_prompt: dict[Literal["image", "audio", "video"], Count] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
+    mm_processor_cache_gb: Annotated[float, Meta(ge=0, le=1024)] = 1.0
+    generation_config: str = "auto"
+    override_generation_config: dict[str, Any] = {}
+    chat_template: str | None = None
+    enable_lora: bool = False
+    max_loras: PositiveCount | None = None
+    max_lora_rank: PositiveCount | None = None
+    tensor_parallel_size: PositiveCount = 1
+    nnodes: PositiveCount = 1
+    master_addr: str = "127.0.0.1"
+    master_port: Annotated[int, Meta(ge=1, le=65535)] = 29501
+    max_step_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    # Every decoder both generates and embeds, so these three change nothing.
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    convert: Literal["auto", "none", "embed"] = "auto"
+    task: Literal["auto", "generate", "embed", "embedding", "transcription"] = "auto"
+    disable_log_stats: bool = False
+    allowed_media_domains: list[_Host] = []
+    media_fetch_seconds: Annotated[float, Meta(gt=0, le=3600)] = 10.0
+    max_media_bytes: PositiveCount = MAX_ITEM_BYTES
+    max_image_pixels: PositiveCount = 250_000_000
+    max_audio_seconds: Annotated[float, Meta(gt=0, le=1e9)] = 7200.0
+    max_text_bytes: PositiveCount = 16 << 20
+    max_parameter_bytes: PositiveCount = 1 << 20
+    max_parameter_depth: Annotated[int, Meta(ge=1, le=256)] = 64
+    max_n: Annotated[int, Meta(ge=1, le=128)] = 128
+    max_logprobs: Annotated[int, Meta(ge=0, le=20)] = 20
+    max_waiting_requests: PositiveCount = 4096
+    max_waiting_media_bytes: PositiveCount = 2 << 30
+
+    def step_seconds(self, device_type: str) -> float:
+        return self.max_step_seconds or (120.0 if device_type == "cuda" else 1800.0)
+
+    def media_limit(self, modality: Modality) -> int:
+        return self.limit_mm_per_prompt.get(modality, _DEFAULT_MEDIA_LIMIT)
+
+
+_TYPES = field_types(Settings)
+
+
+def _check_fixed(key: str, value: Any) -> None:
+    fixed = FIXED_KEYS[key]
+    given = parse_fields({key: value}, {key: Any if fixed is None else type(fixed)}, "settings", LoadError)
+    if given.get(key, fixed) != fixed:
+        raise LoadError(f"settings: `{key}` cannot be {value!r}; only {json.dumps(fixed)} is supported")
+
+
+def parse_settings(values: Mapping[str, Any]) -> Settings:
+    for key in FIXED_KEYS.keys() & values.keys():
+        _check_fixed(key, values[key])
+    if unused := [key for key in values if key in IGNORED_KEYS or key in FIXED_KEYS]:
+        logger.info("These vLLM settings change nothing here: %s", ", ".join(unused))
+    ours = {key: value for key, value in values.items() if key not in unused}
+    parsed = parse_fields(ours, _TYPES, "settings", LoadError)
+    if "model" not in parsed:
+        raise LoadError("settings: `model` is missing; give a Hugging Face model id or a folder")
+    return Settings(**parsed)
+
+
+def is_path(candidate: Path) -> bool:
+    try:
+        return candidate.exists()
+    except OSError:  # a template's own text can be too long for a file name
+        return False
+
+
+def _located(value: str, folder: Path) -> str:
+    try:
+        os.fsencode(value)
+    except UnicodeEncodeError:
+        # Triton's interpreter has ASCII file names, and the tokenizers library takes no escaped ones. A
+        # descriptor, open for the life of the process, gives the file a name that all can spell.
+        for start in (folder, Path.cwd()):
+            with contextlib.suppress(OSError, ValueError):
+                name = os.path.join(os.fsencode(start), os.path.expanduser(value.encode()))
+                return f"/proc/{os.getpid()}/fd/{os.open(name, os.O_PATH)}"
+    return str((folder / value).absolute()) if is_path(folder / value) else value
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())  # from bytes, json copes with a byte-order mark
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        lines = error.object[: error.start].split(b"\n")
+        place = f"line {len(lines)} column {len(lines[-1]) + 1}"
+        raise LoadError(f"{path} is not valid {error.encoding}, at {place}; save it as UTF-8") from error
+    except (RecursionError, ValueError) as error:
+        raise LoadError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(values, dict):
+        raise LoadError(f"{path} must hold a JSON object")
+    return values
+
+
+def read_multi_lora_json(path: Path) -> dict[str, str]:
+    """The adapters' names and folders."""
+    folders = _read_object(path)
+    for name, folder in folders.items():
+        if not isinstance(folder, str) or not folder:
+            raise LoadError(f"{path}: the adapter {name!r} needs the path of its folder, not {folder!r}")
+    return {name: _located(folder, path.parent) for name, folder in folders.items()}
+
+
+def read_model_json(path: Path) -> dict[str, Any]:
+    """Its keys and values. A relative path that exists beside the file is made absolute."""
+    values = _read_object(path)
+    for key in _PATH_KEYS:
+        if isinstance(value := values.get(key), str) and value:
+            values[key] = _located(value, path.parent)
+    return values

@@ -1,0 +1,1 @@
+"""The engine core, the process that it runs in, and the connection to it."""

@@ -1,0 +1,85 @@
+"""The scheduler and the runner, put together for one model on one device."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from despina.engine.config.settings import Settings
+from despina.engine.executor.messages import Stats
+from despina.engine.layers.sharding import check_divisible
+from despina.engine.models.family import Family
+from despina.engine.parallel.group import host_group
+from despina.engine.parallel.rank_runner import send_plan
+from despina.engine.runner.model_runner import Runner
+from despina.engine.scheduler.output import StepPlan
+from despina.engine.scheduler.request import StepOutput
+from despina.engine.scheduler.scheduler import Scheduler
+from despina.engine.startup.device import open_device, unusable_gpu
+from despina.engine.startup.loading import load_runner
+
+
+@dataclass
+class StepLoop:
+    scheduler: Scheduler
+    runner: Runner
+    context_length: int  # the longest request, prompt and output, that the model and the pool both hold
+    overlaps: bool = False  # plan a step while the one before runs; a step's output then comes one call late
+    max_step_seconds: float = math.inf
+    num_fallbacks: int = 0  # slow paths that serve in place of fast ones
+    _under_way: StepPlan = field(default_factory=StepPlan)
+
+    @property
+    def leads_ranks(self) -> bool:
+        return self.runner.model.shard.num_ranks > 1
+
+    def step(self) -> StepOutput:
+        plan = self.scheduler.schedule()
+        if self.leads_ranks:
+            send_plan(plan)
+        if not self.overlaps:
+            return self.scheduler.update(plan, self.runner.execute(plan))
+        previous, self._under_way = self._under_way, plan
+        return self.scheduler.update(previous, self.runner.launch(plan))
+
+    def stats(self) -> Stats:
+        """From any thread."""
+        scheduler, encoder_cache = self.scheduler, self.runner.encoder_cache
+        return Stats(
+            scheduler.num_running,
+            scheduler.num_waiting,
+            1 - scheduler.pool.num_free / scheduler.pool.num_blocks,
+            scheduler.counts.num_cached_tokens,
+            scheduler.counts.num_preemptions,
+            encoder_cache.num_hits,
+            encoder_cache.seconds,
+            self.num_fallbacks,
+        )
+
+
+def _count_fallbacks(runner: Runner, settings: Settings, device_name: str) -> int:
+    """Count the slow paths in use: the CPU for a GPU, PyTorch's ops for kernels, eager steps for graphs."""
+    model, is_alone = runner.model, runner.model.shard.num_ranks == 1
+    has_kernels = model.ops.capturable or model.ops.record is not None
+    wants_graphs = has_kernels and not settings.enforce_eager and (is_alone or model.device.type == "cuda")
+    lacks_gpu = device_name == "auto" and unusable_gpu() is not None
+    return lacks_gpu + (not has_kernels) + (wants_graphs and runner.graphs is None)
+
+
+def load_step_loop(
+    family: Family,
+    settings: Settings,
+    device_name: str,
+    adapters: Mapping[str, str] | None = None,
+    num_instances: int = 1,
+    on_rank_loss: Callable[[str], None] = print,
+) -> StepLoop:
+    device, folders = open_device(device_name), dict(adapters or {})
+    if settings.tensor_parallel_size > 1:
+        check_divisible(family.decoder_spec(), settings.tensor_parallel_size)
+        host_group(settings, folders, device, on_rank_loss)
+    runner, limits = load_runner(family, settings, device, folders, num_instances)
+    max_step_seconds = settings.step_seconds(device.type)
+    scheduler = Scheduler(limits, runner.encoder_cache.cost)
+    num_fallbacks = _count_fallbacks(runner, settings, device_name)
+    overlaps = device.type == "cuda"
+    return StepLoop(scheduler, runner, runner.context_length, overlaps, max_step_seconds, num_fallbacks)

@@ -1,0 +1,121 @@
+"""The front's end of the step loop, which runs on a thread or in a child process."""
+
+import contextlib
+import os
+import socket
+import struct
+import subprocess
+import sys
+import threading
+from queue import SimpleQueue
+from typing import Protocol
+
+from despina.engine.executor.channel import Channel
+from despina.engine.executor.messages import Ended, FromLoop, Ready, Stop, ToLoop
+from despina.engine.system.lifetime import describe_exit
+
+_SILENCE_SECONDS = 10  # a loaded engine process reports several times a second, even inside a step
+# Defaults for the child's libraries, which read them as it starts.
+_TUNING = {
+    # Large tensors reuse memory, where the system would otherwise clear new pages for each.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    # Huge pages for the weights and the KV pool. A CPU step of many rows is a tenth faster.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    # A waiting thread sleeps after about a millisecond. By default it spins on, and keeps its core.
+    "GOMP_SPINCOUNT": "50000",
+}
+
+
+class Link(Protocol):
+    def send(self, message: ToLoop) -> None:
+        """From any thread, without waiting. If the loop is gone, `receive` says why."""
+
+    def receive(self) -> FromLoop:
+        """From one thread at a time. `Ended` comes last."""
+
+    def has_message(self) -> bool: ...
+
+    def close(self) -> None:
+        """End the loop and wait for it."""
+
+
+class ThreadLink:
+    def __init__(self) -> None:
+        from despina.engine.executor.core_server import (
+            LoopServer,  # a front with a child process needs no runner
+        )
+
+        self._outbox: SimpleQueue[FromLoop] = SimpleQueue()
+        self._server = server = LoopServer(self._outbox.put)
+        self._thread = threading.Thread(target=server.serve, name="despina-loop", daemon=True)
+        self._thread.start()
+
+    def send(self, message: ToLoop) -> None:
+        self._server.receive(message)
+
+    def receive(self) -> FromLoop:
+        return self._outbox.get()
+
+    def has_message(self) -> bool:
+        return not self._outbox.empty()
+
+    def close(self) -> None:
+        self._server.receive(Stop())
+        self._thread.join()
+
+
+class ProcessLink:
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        # The child must import what we import, however an embedding program has set the path up.
+        environment = (
+            _TUNING | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        )
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "despina.engine.executor.worker", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                env=environment,
+            )
+        ours.setblocking(True)
+        self._channel = Channel(ours)
+        # A writer of its own, so that nobody waits while megabytes of pixels go through.
+        self._outbox: SimpleQueue[ToLoop] = SimpleQueue()
+        self._writer = threading.Thread(target=self._write, name="despina-link", daemon=True)
+        self._writer.start()
+
+    def send(self, message: ToLoop) -> None:
+        self._outbox.put(message)
+
+    def _write(self) -> None:
+        while not isinstance(message := self._outbox.get(), Stop):
+            with contextlib.suppress(OSError):
+                self._channel.send(message)
+            del message  # its pixels
+
+    def receive(self) -> FromLoop:
+        try:
+            message = self._channel.receive()
+        except BlockingIOError:
+            return Ended(f"the engine process has not answered for {_SILENCE_SECONDS} s")
+        except (EOFError, OSError):
+            return Ended(f"the engine process {describe_exit(self._process.wait())}")
+        if isinstance(message, Ready):
+            timeout = struct.pack("ll", _SILENCE_SECONDS, 0)
+            self._channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
+        return message
+
+    def has_message(self) -> bool:
+        return self._channel.has_message()
+
+    def close(self) -> None:
+        self._process.kill()  # it holds nothing that needs saving
+        self._process.wait()
+        self._outbox.put(Stop())
+        self._writer.join()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_channel"):
+            self._channel.socket.close()

@@ -1,0 +1,60 @@
+"""What the front and the step loop say to each other, besides requests and step outputs."""
+
+from typing import NamedTuple
+
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.settings import Settings
+from despina.engine.scheduler.request import Request, StepOutput
+from despina.engine.scheduler.scheduler import SchedulerLimits
+
+
+class Load(NamedTuple):
+    settings: Settings
+    checkpoint: Checkpoint
+    device: str
+    adapters: dict[str, str]  # names and folders, in the order of their numbers
+    num_instances: int  # of this model, that share the device's memory
+    tokenizer_json: str  # this and the next are for grammars
+    end_token_ids: frozenset[int]
+
+
+class Abort(NamedTuple):
+    request_id: int
+
+
+class Stop(NamedTuple):
+    pass
+
+
+class Ready(NamedTuple):
+    context_length: int
+    limits: SchedulerLimits
+
+
+class Stats(NamedTuple):
+    """Sent at a steady pace, so it is also the sign of life. The counts run from the load."""
+
+    num_running: int = 0
+    num_waiting: int = 0
+    kv_usage: float = 0.0
+    num_cached_tokens: int = 0
+    num_preemptions: int = 0
+    num_encoder_hits: int = 0
+    encoder_seconds: float = 0.0
+    num_fallbacks: int = 0
+
+
+class Log(NamedTuple):
+    logger_name: str
+    level: int
+    text: str
+
+
+class Ended(NamedTuple):
+    """The loop's last message."""
+
+    cause: str
+
+
+ToLoop = Load | Request | Abort | Stop
+FromLoop = Ready | StepOutput | Stats | Log | Ended

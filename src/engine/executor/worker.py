@@ -1,0 +1,74 @@
+"""The engine's child process: the step loop, and the threads that keep it in touch with the front."""
+
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from despina.engine.executor.channel import Channel
+from despina.engine.executor.messages import Ended, FromLoop, Log, Ready
+from despina.engine.system.lifetime import settle_collector
+
+if TYPE_CHECKING:
+    from despina.engine.executor.core_server import LoopServer
+
+_REPORT_SECONDS = 0.25
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel = channel
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._channel.send(Log(record.name, record.levelno, self.format(record)))
+
+
+def _listen(channel: Channel, server: "LoopServer") -> None:
+    try:
+        while True:
+            server.receive(channel.receive())
+    finally:
+        os._exit(0)  # the parent has closed its end, or died; the loop may be deep in a step
+
+
+def _report(channel: Channel, server: "LoopServer") -> None:
+    while loop := server.loop:
+        started = server.step_start
+        if started is not None and time.monotonic() - started > loop.max_step_seconds:
+            channel.send(Ended(f"a step took over {loop.max_step_seconds:g} s (`max_step_seconds`)"))
+            return
+        channel.send(loop.stats())
+        time.sleep(_REPORT_SECONDS)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent ends us
+    gc.disable()
+    from despina.engine.executor.core_server import LoopServer
+    from despina.engine.system.cores import CoreShare
+
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    package_logger = logging.getLogger("despina")
+    package_logger.addHandler(_Forwarder(channel))
+    package_logger.setLevel(logging.INFO)
+    package_logger.propagate = False
+
+    def send(message: FromLoop) -> None:
+        channel.send(message)
+        if isinstance(message, Ready):
+            settle_collector()
+            threading.Thread(target=_report, args=(channel, server), daemon=True).start()
+
+    server = LoopServer(send, CoreShare())
+    threading.Thread(target=_listen, args=(channel, server), daemon=True).start()
+    server.serve()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""An answer, or a piece of one, and how it is made from the step loop's tokens."""
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.scheduler.request import FinishReason, NewToken, RankedToken
+from despina.engine.tokenization.detokenizer import Detokenizer, StopStrings
+from despina.engine.tokenization.tokenizer import Tokenizer
+
+
+class Logprob(NamedTuple):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Output:
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None  # None until the end
+    num_input_tokens: int
+    logprobs: list[dict[int, Logprob]] | None  # for each token, if the request has `logprobs`
+    cumulative_logprob: float | None  # likewise; of the whole answer so far
+    index: int = 0  # which of the `n` choices
+
+
+def join_outputs(pieces: Sequence[Output]) -> Output:
+    last = pieces[-1]
+    if len(pieces) == 1:
+        return last
+    return Output(
+        text="".join(piece.text for piece in pieces),
+        token_ids=[token_id for piece in pieces for token_id in piece.token_ids],
+        finish_reason=last.finish_reason,
+        num_input_tokens=last.num_input_tokens,
+        logprobs=None
+        if last.logprobs is None
+        else [entry for piece in pieces for entry in piece.logprobs or ()],
+        cumulative_logprob=last.cumulative_logprob,
+        index=last.index,
+    )
+
+
+class AnswerWriter:
+    """Makes the pieces of an answer, over all its parts."""
+
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+        self._tokenizer, self._params, self._index = tokenizer, params, 0
+        self._follows_special = False
+        self._stop_strings = StopStrings(params.stop_strings, params.include_stop_str_in_output)
+        self._detokenizer: Detokenizer | None = None  # that of the current part
+        self._num_input_tokens = self._num_output_tokens = 0
+        self._cumulative_logprob = 0.0
+        self._first_cut: FinishReason | None = None  # why a part did not come to its own end
+
+    def for_choice(self, index: int) -> "AnswerWriter":
+        """Before any token. The copies share their tables of stop strings."""
+        writer = copy(self)
+        writer._index, writer._stop_strings = index, copy(self._stop_strings)
+        return writer
+
+    def add(self, tokens: list[NewToken], prompt_ids: list[int], is_last_part: bool) -> Output:
+        if self._detokenizer is None:
+            self._detokenizer = Detokenizer(self._tokenizer, prompt_ids, self._params.skip_special_tokens)
+            self._num_input_tokens += len(prompt_ids)
+        texts = []
+        for token in tokens:
+            text, finish_reason = self._read(token, self._detokenizer, is_last_part)
+            texts.append(text)
+            if finish_reason:
+                break
+        if token.finish_reason:
+            self._detokenizer = None
+        tokens = tokens[: len(texts)]
+        logprobs = [self._note_logprobs(token.logprobs) for token in tokens if token.logprobs]
+        return Output(
+            text="".join(texts),
+            token_ids=[token.token_id for token in tokens],
+            finish_reason=finish_reason,
+            num_input_tokens=self._num_input_tokens,
+            logprobs=logprobs or None,
+            cumulative_logprob=self._cumulative_logprob if logprobs else None,
+            index=self._index,
+        )
+
+    def _read(
+        self, token: NewToken, detokenizer: Detokenizer, is_last_part: bool
+    ) -> tuple[str, FinishReason | None]:
+        """The text that this token releases, and why it ends the answer, if it does."""
+        params = self._params
+        self._num_output_tokens += 1
+        finish_reason = self._finish_reason(token, is_last_part)
+        is_hidden = token.finish_reason == "stop" and not params.include_stop_str_in_output
+        text = "" if is_hidden else detokenizer.add(token.token_id)
+        if token.finish_reason or finish_reason:
+            text += detokenizer.flush()
+        if not params.spaces_between_special_tokens:
+            is_special = token.token_id in self._tokenizer.special_ids
+            text = text.lstrip(" ") if is_special and self._follows_special else text
+            self._follows_special = is_special
+        if params.stop and self._num_output_tokens > params.min_tokens:
+            text, stopped = self._stop_strings.add(text, is_last=finish_reason is not None)
+            return text, "stop" if stopped else finish_reason
+        return text, finish_reason
+
+    def _note_logprobs(self, ranked: list[RankedToken]) -> dict[int, Logprob]:
+        self._cumulative_logprob += ranked[0].logprob
+        return {id_: Logprob(logprob, rank, self._tokenizer.token_text(id_)) for id_, logprob, rank in ranked}
+
+    def _finish_reason(self, token: NewToken, is_last_part: bool) -> FinishReason | None:
+        """That of the whole answer. The request's own limits hold across its parts."""
+        if token.finish_reason != "stop":
+            self._first_cut = self._first_cut or token.finish_reason
+        if token.finish_reason and (is_last_part or token.token_id in self._params.stop_token_ids):
+            return self._first_cut or "stop"
+        return "length" if self._num_output_tokens == self._params.max_tokens else None

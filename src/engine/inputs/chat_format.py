@@ -1,0 +1,60 @@
+"""Recognises a prompt that has the chat template's turns already, and finds the place for its media."""
+
+import logging
+
+from despina.engine.inputs.chat_messages import Attachment, Turn
+from despina.engine.inputs.chat_template import ChatTemplate
+from despina.engine.models.media_family import MediaFamily
+from despina.engine.tokenization.tokenizer import Tokenizer
+from despina.errors import InvalidRequest, LoadError
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE_QUESTION = "Despina asks"
+_SHORTEST_OPENING = 4  # characters; less would match by chance
+
+
+class ChatFormat:
+    def __init__(self, family: MediaFamily, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+        self._family, self._bos = family, tokenizer.bos
+        self._opening = ""  # what the template writes before the first item
+        self._turn_marks: set[str] = set()
+        self._has_warned = False
+        if template.exists:
+            try:
+                sample = template.render([Turn("user", [Attachment(family.modality, b""), _SAMPLE_QUESTION])])
+            except InvalidRequest as error:
+                raise LoadError(f"the chat template cannot be applied: {error.__cause__}") from error
+            if family.marker not in sample:
+                raise LoadError(
+                    f"the chat template writes no {family.marker} for an item; set `chat_template`"
+                )
+            self._opening = family.user_turn or sample.partition(family.marker)[0]
+            self._turn_marks = set(tokenizer.special_tokens_in(sample)) - {tokenizer.bos, family.marker}
+            if not self._turn_marks:  # a template of plain words, such as LLaVA's "ASSISTANT:"
+                self._turn_marks = {sample.partition(_SAMPLE_QUESTION)[2].strip()} - {""}
+
+    def has_turns(self, text: str) -> bool:
+        return any(mark in text for mark in self._turn_marks)
+
+    def warn_once_if_untemplated(self, text: str) -> None:
+        if self._turn_marks and not self._has_warned and not self.has_turns(text):
+            self._has_warned = True
+            logger.warning(
+                "A prompt has media but none of the chat template's turn tokens (%s), so it is taken as "
+                "sent, and its answer may not stop by itself. Leave out %s to have the template applied.",
+                ", ".join(sorted(self._turn_marks)),
+                self._family.marker,
+            )
+
+    def insert_markers(self, text: str, count: int) -> str:
+        """Into a prompt that has its turns already: where the first user turn opens."""
+        opening = self._opening.rstrip()
+        tails = (opening[start:] for start in range(len(opening) - _SHORTEST_OPENING + 1))
+        if tail := next((tail for tail in tails if tail in text), None):
+            at = text.index(tail) + len(tail)
+            if text.startswith(spacing := self._opening[len(opening) :], at):
+                at += len(spacing)
+        else:
+            at = len(self._bos) if text.startswith(self._bos) else 0
+        return text[:at] + self._family.markers(count) + text[at:]

@@ -1,0 +1,111 @@
+"""Applies a checkpoint's chat template, giving it each turn in the form that it expects."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from despina.engine.config.settings import is_path
+from despina.engine.inputs.chat_messages import Attachment, Role, Turn, parts_of
+from despina.engine.models.family import Family
+from despina.engine.models.media_family import MediaFamily
+from despina.engine.tokenization.tokenizer import Tokenizer
+from despina.errors import InvalidRequest, LoadError, describe
+
+_SAMPLES = ("Despina asks", "and asks again")
+_TRIALS: dict[Role, list[Role]] = {
+    "user": ["user"],
+    "system": ["system", "user"],
+    "assistant": ["user", "assistant", "user"],
+}
+
+
+def _as_list(parts: list[str | Attachment]) -> list[dict[str, str]]:
+    # Early templates look for Pixtral's text under "content", and know Qwen's audio by its "audio_url".
+    items = {"image": {"type": "image"}, "audio": {"type": "audio", "audio_url": ""}}
+    return [
+        {"type": "text", "text": part, "content": part} if isinstance(part, str) else items[part.modality]
+        for part in parts
+    ]
+
+
+class ChatTemplate:
+    def __init__(self, family: Family, source: Any, tokenizer: Tokenizer, override: str | None) -> None:
+        """`source` is transformers' tokenizer."""
+        self._source, self._escape = source, tokenizer.escape
+        self._family = family if isinstance(family, MediaFamily) else None
+        if override and is_path(Path(override)):
+            override = Path(override).read_text(encoding="utf-8-sig")
+        owners = (
+            [self._family.processor, source, self._family.processor.tokenizer] if self._family else [source]
+        )
+        own = next((owner.chat_template for owner in owners if owner.chat_template), None)
+        self._template: str | None = override or (own.get("default") if isinstance(own, dict) else own)
+        if override and not self._family and not self._forms["user"]:
+            raise LoadError("`chat_template` is no file, and no template that writes a user's text")
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._template)
+
+    def render(self, turns: list[Turn]) -> str:
+        """Special-token strings in the turns come out escaped, and each attachment as one marker."""
+        if not self._template:
+            return self._own_format(turns)
+        messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]
+        try:
+            return self._apply(messages)
+        except Exception as error:  # such as its own "roles must alternate"
+            raise InvalidRequest(f"the chat template refuses the messages: {describe(error):.300}") from error
+
+    def _apply(self, messages: list[dict[str, Any]]) -> str:
+        return self._source.apply_chat_template(
+            messages, chat_template=self._template, add_generation_prompt=True, tokenize=False
+        )
+
+    def _own_format(self, turns: list[Turn]) -> str:
+        """It knows no turns: the media, then each text on a line of its own."""
+        if self._family is None or self._family.needs_template:
+            marker = f", with {self._family.marker} for each item" if self._family else ""
+            raise InvalidRequest(
+                f"this model has no chat template; set `chat_template`, or send the prompt as text{marker}"
+            )
+        parts = [part for turn in turns for part in parts_of(turn)]
+        texts = [part for part in parts if isinstance(part, str)]
+        return self._family.marker * (len(parts) - len(texts)) + self._escape("\n".join(texts))
+
+    def _content(self, turn: Turn) -> str | list[dict[str, str]]:
+        """In the form that it was sent in, where the template takes that."""
+        forms = self._forms[turn.role]
+        if not forms and turn.role != "user":  # a template may drop such a turn in silence
+            raise InvalidRequest(f"this model's chat template takes no `{turn.role}` turn")
+        parts = [self._escape(part) if isinstance(part, str) else part for part in parts_of(turn)]
+        if str not in forms or (list in forms and not isinstance(turn.content, str)):
+            return _as_list(parts)
+        marker = self._family.markers(1) if self._family else ""
+        text, follows_text = [], False
+        for part in parts:
+            text.append("\n" * follows_text + part if isinstance(part, str) else marker)
+            follows_text = isinstance(part, str)
+        return "".join(text)
+
+    @cached_property
+    def _forms(self) -> dict[Role, list[type]]:
+        """Which of a string and a list of parts the template writes out in each role, found by trial."""
+        forms: dict[Role, list[type]] = {}
+        for role, roles in _TRIALS.items():
+            filler = "Hello" if str in forms.get("user", ()) else _as_list(["Hello"])
+            forms[role] = [
+                type(content)
+                for content in (" ".join(_SAMPLES), _as_list([*_SAMPLES]))
+                if self._writes([{"role": r, "content": content if r == role else filler} for r in roles])
+            ]
+        return forms
+
+    def _writes(self, messages: list[dict[str, Any]]) -> bool:
+        try:
+            text = self._apply(messages)
+        except Exception:
+            return False
+        # One that wants a string may print a list as Python or JSON does.
+        is_dumped = any(quote + _SAMPLES[0] + quote in text for quote in "'\"")
+        return all(sample in text for sample in _SAMPLES) and not is_dumped

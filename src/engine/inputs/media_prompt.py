@@ -1,0 +1,105 @@
+"""Prompts in which markers stand for images or audio clips."""
+
+import hashlib
+import json
+import threading
+from typing import Any
+
+from cachetools import LRUCache, cached
+from PIL import Image
+
+from despina.engine.config.settings import Settings
+from despina.engine.inputs.chat_format import ChatFormat
+from despina.engine.inputs.chat_messages import Attachment, Turn, attachments_in
+from despina.engine.inputs.prompt import Part, Parts, PromptBuilder, Question, check_length, naming_item
+from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.models.media_family import MediaFamily, Options, PlacedMedia, ProcessedMedia
+from despina.engine.scheduler.request import Prompt
+from despina.errors import InvalidRequest, describe
+from despina.multimodal.budget import Budget
+from despina.multimodal.image import thickened
+
+
+class MediaPromptBuilder(PromptBuilder):
+    def __init__(self, family: MediaFamily, settings: Settings) -> None:
+        super().__init__(family, settings)
+        self._family = family
+        self._chat = ChatFormat(family, self.tokenizer, self._template)
+        self._marker_id = self.tokenizer.token_id(family.marker)
+        self._default_options = family.default_options(settings)
+        self._pixels = Budget(settings.max_image_pixels)  # of all the images being decoded and processed
+        cache: LRUCache[bytes, ProcessedMedia] = LRUCache(
+            int(settings.mm_processor_cache_gb * 2**30), lambda media: media.num_bytes
+        )
+        self._process_once = cached(cache, key=lambda key, *_: key, lock=threading.Lock())(self._process)
+
+    def of_tokens(self, token_ids: list[int]) -> Prompt:
+        return self._family.assemble(token_ids, [])
+
+    def _parts(self, question: Question, params: SamplingParams, context_length: int) -> Parts:
+        text, items = question.text, question.attachments
+        if as_sent := not items or self._family.marker in text:
+            if items:
+                self._chat.warn_once_if_untemplated(text)
+        elif self._chat.has_turns(text):
+            text = self._chat.insert_markers(text, len(items))
+        else:
+            text = self._render([Turn("user", [*items, text])])
+        yield Part(self._prompt(text, items, params, context_length), as_sent)
+
+    def _chat_part(self, turns: list[Turn], params: SamplingParams, context_length: int) -> Part:
+        return Part(self._prompt(self._render(turns), attachments_in(turns), params, context_length))
+
+    def _render(self, turns: list[Turn]) -> str:
+        text, bos = self._template.render(turns), self.tokenizer.bos
+        # Behind a stray line break, the template's BOS would get a second one in front.
+        return text.lstrip() if bos and text.lstrip().startswith(bos) else text
+
+    def _prompt(
+        self, text: str, items: list[Attachment], params: SamplingParams, context_length: int
+    ) -> Prompt:
+        family = self._family
+        options = self._default_options | family.parse_options(
+            params.mm_processor_kwargs, self._default_options, InvalidRequest
+        )
+        sent = f"`{family.modality}` has {len(items)} items"
+        if family.max_items and len(items) > family.max_items:
+            raise InvalidRequest(f"{sent}, but this model takes {family.max_items} in a prompt")
+        marked = self._tokenize(text, self.tokenizer)
+        if (num_markers := marked.count(self._marker_id)) != len(items):
+            raise InvalidRequest(f"the prompt holds {num_markers} {family.marker} markers, but {sent}")
+        return self._expand(marked, items, options, context_length)
+
+    def _expand(
+        self, marked: list[int], items: list[Attachment], options: Options, context_length: int
+    ) -> Prompt:
+        """Put each item's own tokens in the place of its marker."""
+        token_ids: list[int] = []
+        placed: list[PlacedMedia] = []
+        settings, files = json.dumps(options, sort_keys=True).encode(), self._new_file_reader()
+        for token_id in marked:
+            if token_id != self._marker_id:
+                token_ids.append(token_id)
+                continue
+            check_length(len(token_ids), context_length, "more than ")  # before more costly work
+            with naming_item(items[len(placed)], len(placed)):
+                data = files.read(items[len(placed)].payload)
+                key = self._media_key(hashlib.sha256(hashlib.sha256(data).digest() + settings).digest())
+                placed.append(PlacedMedia(key, len(token_ids), self._process_once(key, data, options)))
+            token_ids += placed[-1].media.token_ids
+        return self._family.assemble(token_ids, placed)
+
+    def _process(self, key: bytes, data: bytes, options: Options) -> ProcessedMedia:
+        with self._pixels.holding(self._family.check(data, self.settings)):
+            return self._run_processor(self._family.decode(data), options)
+
+    def _run_processor(self, media: Any, options: Options) -> ProcessedMedia:
+        try:
+            return self._family.process(media, options)
+        except InvalidRequest:
+            raise
+        except Exception as error:
+            # Some processors scale a sliver's short edge to nothing, and some refuse its proportions.
+            if isinstance(media, Image.Image) and (thicker := thickened(media)):
+                return self._run_processor(thicker, options)
+            raise InvalidRequest(f"the model's processor cannot take it: {describe(error)}") from error

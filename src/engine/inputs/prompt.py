@@ -1,0 +1,200 @@
+"""From a request's text to the tokens that the model reads, and the checks that every prompt passes."""
+
+import logging
+import os
+import re
+import traceback
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from despina.engine.config.settings import Modality, Settings
+from despina.engine.inputs.chat_messages import Attachment, Turn, attachments_in, read_messages, texts_in
+from despina.engine.inputs.chat_template import ChatTemplate
+from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.models.family import Family
+from despina.engine.models.media_family import MediaFamily
+from despina.engine.scheduler.request import Prompt, TokenFilter
+from despina.engine.tokenization.tokenizer import Tokenizer
+from despina.errors import DespinaError, EngineError, InvalidRequest, describe
+from despina.multimodal.files import FileReader, is_url
+
+logger = logging.getLogger(__name__)
+
+_URL_IN_JSON = re.compile(rb'"\s{0,64}http', re.IGNORECASE)
+_PIECE_LENGTH = 1 << 15  # characters, of a long text whose tokens are counted
+_SEAM_TOKENS = 32  # at most so many are added by cutting a text
+
+
+@dataclass(frozen=True)
+class Question:
+    """As it was sent. A media item is a file's bytes, its base64, a data URL or a URL."""
+
+    text: str
+    images: Sequence[bytes | str] = ()
+    audio: Sequence[bytes | str] = ()
+    messages: bytes = b""  # JSON, in place of the three above; it is parsed on a worker
+    closed_inputs: Mapping[str, str] = field(default_factory=dict)  # media that cannot be served, and why
+
+    @property
+    def media(self) -> dict[Modality, Sequence[bytes | str]]:
+        """Without those inside `messages`."""
+        return {"image": self.images, "audio": self.audio}
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        return [Attachment(modality, item) for modality, items in self.media.items() for item in items]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One request to the step loop. Most answers are one part; a transcription has one for each window."""
+
+    prompt: Prompt
+    as_sent: bool = False  # we added no template and no marker
+    filters: tuple[TokenFilter | None, TokenFilter | None] = (None, None)  # for the first token, and the rest
+    is_probe: bool = False  # its one token is not part of the answer, and is sent back into the generator
+
+
+Parts = Generator[Part, int, None]
+
+
+@contextmanager
+def naming_item(item: Attachment, index: int) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        place = f" (`{item.place}`)" if item.place else ""
+        raise InvalidRequest(f"{item.modality} {index}{place}: {error}") from error
+
+
+def check_length(num_tokens: int, context_length: int, bound: str = "") -> None:
+    if num_tokens >= context_length:
+        raise InvalidRequest(
+            f"the prompt has {bound}{num_tokens} tokens, but the context (`max_model_len`, or the KV pool "
+            f"if that is smaller) holds {context_length}, and the answer needs at least one"
+        )
+
+
+class PromptBuilder:
+    """For a model that takes text alone."""
+
+    def __init__(self, family: Family, settings: Settings) -> None:
+        source = family.load_tokenizer()
+        self.settings, self.tokenizer = settings, Tokenizer(source)
+        self._template = ChatTemplate(family, source, self.tokenizer, settings.chat_template)
+        self._tokenize, self._transcribes = family.tokenize, family.transcribes
+        spec = family.decoder_spec()
+        self._vocab_size = spec.vocab_size + spec.extra_embeddings
+        self._media_limits = (
+            {family.modality: settings.media_limit(family.modality)}
+            if isinstance(family, MediaFamily)
+            else {}
+        )
+        # As in vLLM, with both of these off nothing is reused, the encoder's results included.
+        self._reuses_media = settings.mm_processor_cache_gb > 0 or settings.enable_prefix_caching
+
+    def parts(self, question: Question, params: SamplingParams, context_length: int) -> Parts:
+        """The work is done as the parts are asked for."""
+        try:
+            self._check_params(params)
+            if question.messages:
+                turns = self._checked_turns(question, context_length)
+                yield self._chat_part(turns, params, context_length)
+            else:
+                self._check_question(question, context_length)
+                yield from self._parts(question, params, context_length)
+        except DespinaError:
+            raise
+        except Exception as error:
+            # Its message may quote the input, so only the client sees that.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("Building a prompt failed with %s:\n%s", type(error).__name__, frames)
+            raise EngineError(describe(error)) from error
+
+    def of_tokens(self, token_ids: list[int]) -> Prompt:
+        return Prompt(token_ids)
+
+    def may_fetch(self, question: Question) -> bool:
+        """Whether its parts may wait for the network, and so should not hold a worker that others need."""
+        return bool(self.settings.allowed_media_domains) and (
+            any(is_url(item) for items in question.media.values() for item in items)
+            or bool(_URL_IN_JSON.search(question.messages))
+        )
+
+    def check(self, prompt: Prompt, context_length: int) -> None:
+        if not prompt.token_ids:
+            raise InvalidRequest("the prompt is empty: its text makes no token")
+        check_length(len(prompt.token_ids), context_length)
+        if (largest := max(prompt.token_ids)) >= self._vocab_size:
+            raise InvalidRequest(
+                f"the prompt holds token {largest}, outside the vocabulary of {self._vocab_size}"
+            )
+
+    def _check_params(self, params: SamplingParams) -> None:
+        for name in ("n", "logprobs"):
+            value, limit = getattr(params, name) or 0, getattr(self.settings, f"max_{name}")
+            if value > limit:
+                raise InvalidRequest(f"`{name}` is {value}, over the limit of {limit} (`max_{name}`)")
+        if (params.language or params.task) and not self._transcribes:
+            raise InvalidRequest("`language` and `task` are for a model that transcribes, such as Whisper")
+
+    def _check_question(self, question: Question, context_length: int) -> None:
+        self._check_counts({name: len(items) for name, items in question.media.items()}, question)
+        if not (question.text or question.images or question.audio):
+            raise InvalidRequest("the prompt is empty: send `text_input`, media or `messages`")
+        text, limit = question.text, self.settings.max_text_bytes
+        try:
+            num_bytes = len(text) if len(text) > limit else len(text.encode())
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(f"the text is not valid Unicode, at character {error.start}") from error
+        if num_bytes > limit:
+            raise InvalidRequest(
+                f"the text has at least {num_bytes} bytes, over the limit of {limit} (`max_text_bytes`)"
+            )
+        self._check_long_text(text, context_length)
+
+    def _checked_turns(self, question: Question, context_length: int) -> list[Turn]:
+        if question.text or question.images or question.audio:
+            raise InvalidRequest("`messages` is the whole prompt: send no `text_input`, `image` or `audio`")
+        if self._transcribes:
+            raise InvalidRequest("this model transcribes speech: send `audio`, not `messages`")
+        turns = read_messages(question.messages, self.settings, context_length)
+        modalities, texts = [item.modality for item in attachments_in(turns)], texts_in(turns)
+        self._check_counts({name: modalities.count(name) for name in question.media}, question)
+        self._check_long_text("".join(texts), context_length)
+        return turns
+
+    def _check_counts(self, counts: Mapping[Modality, int], question: Question) -> None:
+        for name, count in counts.items():
+            if count and name in question.closed_inputs:
+                raise InvalidRequest(question.closed_inputs[name])
+            if count and not self._media_limits.get(name):
+                raise InvalidRequest(f"this model takes no `{name}` input")
+            if count > (limit := self._media_limits.get(name, 0)):
+                raise InvalidRequest(f"`{name}` has {count} items, but `limit_mm_per_prompt` allows {limit}")
+
+    def _check_long_text(self, text: str, context_length: int) -> None:
+        """Tokenising megabytes takes seconds and gigabytes, so stop as soon as the context is full."""
+        if len(text) > max(_PIECE_LENGTH, 4 * context_length):
+            num_tokens = 0
+            for start in range(0, len(text), _PIECE_LENGTH):
+                num_tokens += len(self.tokenizer.encode(text[start : start + _PIECE_LENGTH], False))
+                num_tokens -= _SEAM_TOKENS
+                check_length(num_tokens, context_length, "more than ")
+
+    def _chat_part(self, turns: list[Turn], params: SamplingParams, context_length: int) -> Part:
+        # As in transformers, a text model's template writes every special token, BOS included.
+        return Part(Prompt(self.tokenizer.encode(self._template.render(turns), add_special_tokens=False)))
+
+    def _new_file_reader(self) -> FileReader:
+        settings = self.settings
+        return FileReader(
+            settings.max_media_bytes, settings.allowed_media_domains, settings.media_fetch_seconds
+        )
+
+    def _parts(self, question: Question, params: SamplingParams, context_length: int) -> Parts:
+        yield Part(Prompt(self._tokenize(question.text, self.tokenizer)), as_sent=True)
+
+    def _media_key(self, content_hash: bytes) -> bytes:
+        return content_hash if self._reuses_media else os.urandom(32)

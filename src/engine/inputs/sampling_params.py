@@ -1,0 +1,149 @@
+"""A request's sampling parameters, and the checkpoint's defaults for them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from despina.engine.config.checkpoint import read_json
+from despina.engine.config.parsing import Count, PositiveCount, Seed, field_types, parse_fields
+from despina.engine.config.settings import Settings
+from despina.engine.inputs.structured_outputs import StructuredOutputs
+from despina.engine.models.family import Family
+from despina.engine.scheduler.request import RepetitionLimit, Sampling
+from despina.errors import InvalidRequest, LoadError
+
+_COLDEST = 1e-5  # a lower temperature is greedy
+_TURN_SAMPLING_ON = ("temperature", "top_p", "top_k", "min_p", "seed")
+_WITH_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_StopString = Annotated[str, Meta(min_length=1)]
+
+
+class RepetitionDetection(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    max_pattern_size: Annotated[int, Meta(ge=0, le=1024)] = 0  # 0 turns it off
+    min_pattern_size: Count = 0
+    min_count: Count = 0
+
+    def __post_init__(self) -> None:
+        if self.min_pattern_size > self.max_pattern_size:
+            raise ValueError("`min_pattern_size` is over `max_pattern_size`")
+        if self.max_pattern_size and self.min_count < 2:
+            raise ValueError("`min_count` must be at least 2")
+
+
+class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
+    """None leaves the choice to the checkpoint's generation config."""
+
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, lt=2**62)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    seed: Seed | None = None
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
+    max_tokens: PositiveCount | None = None
+    min_tokens: Count = 0
+    stop: str | list[_StopString] = []
+    stop_token_ids: list[Count] = []
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    logit_bias: dict[Count, Annotated[float, Meta(ge=-1e308, le=1e308)]] = {}
+    allowed_token_ids: Annotated[list[Count], Meta(min_length=1)] | None = None
+    bad_words: Annotated[
+        list[Annotated[str, Meta(pattern=r"\S", max_length=1024)]], Meta(max_length=128)
+    ] = []
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    lora_name: str | None = None
+    structured_outputs: StructuredOutputs | None = None
+    repetition_detection: RepetitionDetection | None = None
+    mm_processor_kwargs: dict[str, Any] = {}
+    language: str | None = None
+    task: Literal["transcribe", "translate"] | None = None
+
+    @property
+    def repetition_limit(self) -> RepetitionLimit | None:
+        if (asked := self.repetition_detection) is None:
+            return None
+        return RepetitionLimit(
+            range(max(asked.min_pattern_size, 1), asked.max_pattern_size + 1), asked.min_count
+        )
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return self.stop if isinstance(self.stop, list) else [self.stop] if self.stop else []
+
+
+_TYPES = field_types(SamplingParams)
+
+
+def parse_sampling_params(values: Mapping[str, Any]) -> SamplingParams:
+    return SamplingParams(**parse_fields(values, _TYPES, "sampling parameters", InvalidRequest))
+
+
+def _token_ids(value: int | list[int] | None) -> set[int]:
+    return set() if value is None else {value} if isinstance(value, int) else set(value)
+
+
+class GenerationDefaults:
+    def __init__(self, family: Family, settings: Settings, tokenizer_eos_id: int | None) -> None:
+        config = family.checkpoint.read_json("generation_config.json")
+        if settings.generation_config not in ("auto", "vllm"):
+            path = Path(settings.generation_config) / "generation_config.json"
+            if (config := read_json(path)) is None:
+                raise LoadError(
+                    f"settings: `generation_config` must be auto, vllm or a folder; there is no {path}"
+                )
+        if config is None:
+            own_ids = getattr(family.config, "eos_token_id", None)
+            config = {
+                "eos_token_id": family.config.get_text_config().eos_token_id if own_ids is None else own_ids
+            }
+
+        types = {key: _TYPES[key] for key in _WITH_DEFAULTS}
+        types |= {"do_sample": bool, "eos_token_id": Count | list[Count]}
+        known = {key: config[key] for key in types if key in config}
+        values = parse_fields(known, types, "generation_config.json", LoadError)
+        if settings.generation_config == "vllm":
+            values = {"do_sample": True, "eos_token_id": values.get("eos_token_id")}
+        types["max_new_tokens"] = PositiveCount
+        overrides = parse_fields(
+            settings.override_generation_config, types, "override_generation_config", LoadError
+        )
+        if overrides.keys() & _TURN_SAMPLING_ON:
+            values["do_sample"] = True
+        self._values = values | overrides
+        self.max_tokens: int | None = overrides.get("max_new_tokens")
+        self.end_token_ids = frozenset(
+            _token_ids(self._values.get("eos_token_id")) | _token_ids(tokenizer_eos_id)
+        )
+
+    def sampling(self, params: SamplingParams, spare_seed: int, choice: int = 0) -> Sampling:
+        def chosen(name: str, neutral: float) -> Any:
+            own = getattr(params, name)
+            return self._values.get(name, neutral) if own is None else own
+
+        samples = (
+            self._values.get("do_sample")
+            or params.n > 1
+            or any(getattr(params, name) is not None for name in _TURN_SAMPLING_ON)
+        )
+        temperature = chosen("temperature", 1.0) if samples else 0.0
+        return Sampling(
+            temperature=temperature if temperature >= _COLDEST else 0.0,
+            top_k=max(chosen("top_k", 0), 0),
+            top_p=chosen("top_p", 1.0),
+            min_p=chosen("min_p", 0.0),
+            seed=spare_seed if params.seed is None else (params.seed + choice + 2**63) % 2**64 - 2**63,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=chosen("repetition_penalty", 1.0),
+            num_logprobs=params.logprobs,
+        )

@@ -1,0 +1,114 @@
+"""Whisper's prompts: one for each window of each clip, behind a probe for the clip's language."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+from despina.engine.config.settings import Settings
+from despina.engine.inputs.chat_messages import Attachment
+from despina.engine.inputs.prompt import Part, Parts, PromptBuilder, Question, naming_item
+from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.models.media_family import AudioFamily, PlacedMedia
+from despina.engine.scheduler.request import TokenFilter
+from despina.errors import InvalidRequest
+from despina.multimodal.audio import check_audio, stream_audio
+from despina.multimodal.windows import is_silent, windows
+
+_START, _CONTEXT, _NO_TIMESTAMPS = "<|startoftranscript|>", "<|startofprev|>", "<|notimestamps|>"
+_SMALLEST_MULTILINGUAL_VOCABULARY = 51865
+
+
+class TranscriptionPromptBuilder(PromptBuilder):
+    def __init__(self, family: AudioFamily, settings: Settings) -> None:
+        super().__init__(family, settings)
+        self._family = family
+        self._parse_options = partial(family.parse_options, defaults={}, error_type=InvalidRequest)
+        family.default_options(settings)  # there are none to set, so any fails the load
+        self._generation = generation = (
+            family.checkpoint.read_json("generation_config.json") or family.config.to_dict()
+        )
+        self._is_multilingual = generation.get(
+            "is_multilingual", self._vocab_size >= _SMALLEST_MULTILINGUAL_VOCABULARY
+        )
+        codes = LANGUAGES if self._is_multilingual else ["en"]
+        known = {code: self.tokenizer.encode(f"<|{code}|>", add_special_tokens=False) for code in codes}
+        self._language_ids = {code: ids[0] for code, ids in known.items() if len(ids) == 1}
+        always, at_first = (
+            tuple(generation.get(key) or ()) for key in ("suppress_tokens", "begin_suppress_tokens")
+        )
+        self._filters = (TokenFilter(always + at_first), TokenFilter(always))
+
+    def _parts(self, question: Question, params: SamplingParams, context_length: int) -> Parts:
+        if not question.audio:
+            raise InvalidRequest("this model transcribes speech: send `audio`")
+        self._parse_options(params.mm_processor_kwargs)
+        head, asked_language, tail = self._control_tokens(question.text, params)
+        clips, items, files = [], question.attachments, self._new_file_reader()
+        for index, item in enumerate(items):  # all of them, before any answer starts
+            with naming_item(item, index):
+                clips.append(files.read(item.payload))
+                check_audio(clips[-1], self.settings.max_audio_seconds)
+        has_spoken = False
+        for index, clip in enumerate(clips):
+            language = asked_language
+            for samples in self._windows(items[index], index, clip):
+                if is_silent(samples, self._family.sample_rate):
+                    continue
+                has_spoken, prompt_of = True, partial(self._family.assemble, placed=[self._placed(samples)])
+                if language is None:
+                    languages = TokenFilter(tuple(self._language_ids.values()), keep=True)
+                    probe = prompt_of([self.tokenizer.token_id(_START)])
+                    language = [(yield Part(probe, filters=(languages, None), is_probe=True))]
+                yield Part(prompt_of([*head, *language, *tail]), filters=self._filters)
+        if not has_spoken:  # an answer has at least one token, so make it the end
+            silence = [self._placed(np.zeros(1, np.float32))]
+            end = TokenFilter((self._family.config.eos_token_id,), keep=True)
+            yield Part(self._family.assemble([self.tokenizer.token_id(_START)], silence), filters=(end, end))
+
+    def _windows(self, item: Attachment, index: int, clip: bytes) -> Iterator[np.ndarray]:
+        rate = self._family.sample_rate
+        with naming_item(item, index):
+            pieces = stream_audio(clip, rate, self.settings.max_audio_seconds)
+            yield from windows(pieces, rate, self._family.max_samples)
+
+    def _placed(self, samples: np.ndarray) -> PlacedMedia:
+        return PlacedMedia(
+            self._media_key(hashlib.sha256(samples.tobytes()).digest()), 0, self._family.process(samples, {})
+        )
+
+    def _control_tokens(
+        self, text: str, params: SamplingParams
+    ) -> tuple[list[int], list[int] | None, list[int]]:
+        """The prompt before the language, the language (None to detect it), and the prompt after."""
+        encode = partial(self.tokenizer.encode, add_special_tokens=False)
+        if _START in text:
+            if params.language or params.task:
+                raise InvalidRequest(
+                    f"a prompt with {_START} is taken as sent, so `language` and `task` cannot be set"
+                )
+            return encode(text), [], []
+        context = encode(f"{_CONTEXT} {self.tokenizer.escape(text.strip())}") if text.strip() else []
+        if len(context) > (limit := self._family.config.max_target_positions // 2):
+            raise InvalidRequest(
+                f"the context in `text_input` has {len(context)} tokens, over Whisper's {limit}"
+            )
+        name = params.language or self._generation.get("language")
+        task = params.task or self._generation.get("task") or "transcribe"
+        code = self._language_code(name) if name else None
+        if self._is_multilingual:
+            language = None if code is None else [self._language_ids[code]]
+            return context + encode(_START), language, encode(f"<|{task}|>{_NO_TIMESTAMPS}")
+        if task != "transcribe":
+            raise InvalidRequest("this model knows only English, so `task` must be transcribe")
+        return context + encode(_START), [], encode(_NO_TIMESTAMPS)
+
+    def _language_code(self, name: str) -> str:
+        bare = name.lower().strip("<|> ")
+        if (code := TO_LANGUAGE_CODE.get(bare, bare)) not in self._language_ids:
+            raise InvalidRequest(
+                f"`language` cannot be {name!r:.50}; this model knows {', '.join(self._language_ids)}"
+            )
+        return code

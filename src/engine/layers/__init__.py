@@ -1,0 +1,1 @@
+"""The modules that model families are made of."""

@@ -1,0 +1,82 @@
+"""Attention from the text to an encoder's output, whose KV is computed once and lives in the pool."""
+
+from torch import Tensor, nn
+
+from despina.engine.layers.spec import DecoderSpec
+from despina.engine.layers.transformer import (
+    DecoderLayer,
+    LayerKV,
+    Linear,
+    Mlp,
+    Norm,
+    StepInputs,
+    empty_parameter,
+)
+from despina.engine.ops.interface import AttentionBatch, Ops, PagedKV
+from despina.engine.ops.reference import store
+
+
+class CrossAttention(nn.Module):
+    def __init__(self, spec: DecoderSpec, ops: Ops, head_norms: bool) -> None:
+        super().__init__()
+        self.spec, self.ops = spec, ops
+        query_size, kv_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
+        self.q_proj = Linear(spec.hidden_size, query_size, spec.qkv_bias)
+        self.kv_proj = Linear(spec.hidden_size, {"k_proj": kv_size, "v_proj": kv_size}, spec.qkv_bias)
+        self.o_proj = Linear(query_size, spec.hidden_size, spec.output_bias)
+        self.q_norm = Norm(spec.head_size, spec, ops) if head_norms else None
+        self.k_norm = Norm(spec.head_size, spec, ops) if head_norms else None
+
+    def store(self, features: Tensor, slots: Tensor, cache: PagedKV) -> None:
+        keys, values = self.kv_proj(features).view(len(features), -1, self.spec.head_size).chunk(2, dim=1)
+        store(self.k_norm(keys)[0] if self.k_norm else keys, values, slots, cache)
+
+    def forward(self, x: Tensor, batch: AttentionBatch, cache: PagedKV) -> Tensor:
+        queries = self.q_proj(x).view(len(x), -1, self.spec.head_size)
+        if self.q_norm:
+            queries = self.q_norm(queries)[0]
+        return self.o_proj(self.ops.attend(queries, cache, batch, self.spec.head_size**-0.5, None).flatten(1))
+
+
+class GatedCrossLayer(nn.Module):
+    """A layer with no self-attention. It adds nothing to a request that has no media."""
+
+    def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
+        super().__init__()
+        self.input_layernorm = Norm(spec.hidden_size, spec, ops)
+        self.cross_attn = CrossAttention(spec, ops, head_norms=True)
+        self.cross_attn_attn_gate = empty_parameter(1)
+        self.post_attention_layernorm = Norm(spec.hidden_size, spec, ops)
+        self.mlp = Mlp(spec, ops)
+        self.cross_attn_mlp_gate = empty_parameter(1)
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: StepInputs, kv: LayerKV
+    ) -> tuple[Tensor, Tensor | None]:
+        if inputs.cross_attention is None:
+            return x, residual
+        x, residual = self.input_layernorm(x, residual)
+        x = self.cross_attn(x, inputs.cross_attention, kv.cross) * self.cross_attn_attn_gate.tanh()
+        x, residual = self.post_attention_layernorm(x, residual)
+        x = self.mlp(x) * self.cross_attn_mlp_gate.tanh()
+        return x.masked_fill_(inputs.runs_cross_mlp[:, None] == 0, 0), residual
+
+
+class EncoderDecoderLayer(DecoderLayer):
+    """Self-attention, cross-attention, then the MLP."""
+
+    def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
+        super().__init__(spec, ops, index)
+        self.cross_attn_layernorm = Norm(spec.hidden_size, spec, ops)
+        self.cross_attn = CrossAttention(spec, ops, head_norms=False)
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: StepInputs, kv: LayerKV
+    ) -> tuple[Tensor, Tensor | None]:
+        x, residual = self.input_layernorm(x, residual)
+        x = self.self_attn(x, cos_sin, inputs, kv.text)
+        if inputs.cross_attention is not None:
+            x, residual = self.cross_attn_layernorm(x, residual)
+            x = self.cross_attn(x, inputs.cross_attention, kv.cross)
+        x, residual = self.post_attention_layernorm(x, residual)
+        return self.mlp(x), residual

@@ -1,0 +1,79 @@
+"""The one decoder, shaped by a DecoderSpec."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from despina.engine.layers.cross_attention import CrossAttention, EncoderDecoderLayer, GatedCrossLayer
+from despina.engine.layers.rotary import Rotation
+from despina.engine.layers.spec import DecoderSpec
+from despina.engine.layers.transformer import DecoderLayer, LayerKV, Linear, Norm, PostNormLayer, StepInputs
+from despina.engine.ops.interface import Ops
+
+
+def _layer(spec: DecoderSpec, ops: Ops, index: int) -> nn.Module:
+    if index in spec.gated_cross_layers:
+        return GatedCrossLayer(spec, ops)
+    if spec.norms_after_residual:
+        return PostNormLayer(spec, ops, index)
+    return (EncoderDecoderLayer if spec.cross_attention_in_each_layer else DecoderLayer)(spec, ops, index)
+
+
+class Decoder(nn.Module):
+    embedding_scale: Tensor
+
+    def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
+        super().__init__()
+        self.spec = spec
+        width = spec.embedding_size or spec.hidden_size
+        self.embed_tokens = Linear(width, spec.vocab_size + spec.extra_embeddings, bias=False)
+        self.project_in = Linear(width, spec.hidden_size, bias=False) if spec.embedding_size else None
+        self.project_out = Linear(spec.hidden_size, width, bias=False) if spec.embedding_size else None
+        self.embed_positions = (
+            Linear(spec.hidden_size, spec.max_positions, bias=False) if spec.learned_positions else None
+        )
+        self.layers = nn.ModuleList(_layer(spec, ops, index) for index in range(spec.num_layers))
+        self.norm = Norm(spec.hidden_size, spec, ops)
+        self.lm_head = None if spec.tied_head else Linear(width, spec.vocab_size, bias=False)
+        self.rotation = Rotation(spec.rotary)
+        self.windowed_rotation = Rotation(spec.windowed_rotary) if spec.windowed_rotary else None
+        # Rounded to the model's number type, as it was in training.
+        self.register_buffer(
+            "embedding_scale", torch.tensor([spec.embedding_scale] * spec.hidden_size), persistent=False
+        )
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        x = F.embedding(token_ids, self.embed_tokens.weight)
+        if self.project_in:
+            x = self.project_in(x)
+        return x if self.spec.embedding_scale == 1 else x * self.embedding_scale
+
+    def store_cross_keys(self, features: Tensor, slots: Tensor, pool: list[LayerKV]) -> None:
+        """Project an encoder's [keys, hidden] into each cross-attention layer's KV."""
+        attentions = (module for module in self.modules() if isinstance(module, CrossAttention))
+        for attention, cache in zip(attentions, (kv.cross for kv in pool if kv.cross), strict=True):
+            attention.store(features, slots, cache)
+
+    def forward(self, x: Tensor, inputs: StepInputs, pool: list[LayerKV]) -> Tensor:
+        """From embeddings to final hidden states, both [tokens, hidden]."""
+        if self.embed_positions:
+            x = x + F.embedding(inputs.positions, self.embed_positions.weight)
+        cos_sin = windowed_cos_sin = self.rotation(inputs.positions, inputs.position_shifts)
+        if self.windowed_rotation:
+            windowed_cos_sin = self.windowed_rotation(inputs.positions, inputs.position_shifts)
+        residual, windowed = None, self.spec.windowed_layers
+        for index, (layer, kv) in enumerate(zip(self.layers, pool, strict=True)):
+            x, residual = layer(x, residual, windowed_cos_sin if index in windowed else cos_sin, inputs, kv)
+        return self.norm(x, residual)[0]
+
+    def head_input(self, hidden: Tensor) -> Tensor:
+        """What transformers calls the last hidden state."""
+        return self.project_out(hidden) if self.project_out else hidden
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return (self.lm_head or self.embed_tokens)(self.head_input(hidden))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """In the model's dtype, or in float32 if they are soft-capped."""
+        logits, cap = self.head(hidden), self.spec.logit_soft_cap
+        return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)

@@ -1,0 +1,119 @@
+"""Everything in which one decoder differs from another, as data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from despina.engine.layers.rotary import Rotary
+from despina.engine.ops.interface import Activation, NormStyle, OpShapes
+from despina.errors import LoadError
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+    "relu2": "relu2",
+}
+
+
+def activation_named(name: Any) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise LoadError(f"activation {name!r} is not supported; supported: {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def shared_fields(config: Any, layer_type: str | None = None) -> dict[str, Any]:
+    """The fields of a DecoderSpec that transformers' rotary decoders all name alike."""
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return {
+        "vocab_size": config.vocab_size,
+        "max_positions": config.max_position_embeddings,
+        "num_layers": config.num_hidden_layers,
+        "hidden_size": config.hidden_size,
+        "mlp_size": config.intermediate_size,
+        "num_heads": config.num_attention_heads,
+        "num_kv_heads": getattr(config, "num_key_value_heads", config.num_attention_heads),
+        "head_size": head_size,
+        "rotary": Rotary.from_config(config, head_size, layer_type),
+        "tied_head": getattr(config, "tie_word_embeddings", False),
+    }
+
+
+def sliding_layers(config: Any) -> frozenset[int]:
+    return frozenset(index for index, kind in enumerate(config.layer_types) if kind == "sliding_attention")
+
+
+def require_model_type(config: Any, *supported: str) -> None:
+    """For the parts of a composite model, whose architecture does not say what they are."""
+    if config.model_type not in supported:
+        raise LoadError(
+            f"a {config.model_type!r} part is not supported in this family; supported: {', '.join(supported)}"
+        )
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    vocab_size: int
+    max_positions: int
+    num_layers: int
+    hidden_size: int
+    mlp_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    rotary: Rotary
+    norm_style: NormStyle
+    activation: Activation
+    tied_head: bool
+    extra_embeddings: int = 0  # rows past the vocabulary, which the head lacks
+    embedding_scale: float = 1.0
+    embedding_size: int | None = None  # where embeddings and the head are projected to and from hidden_size
+    learned_positions: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    gated_mlp: bool = True
+    head_norms: bool = False  # on each head's query and key
+    output_norms: bool = False  # on the outputs of attention and of the MLP
+    norms_after_residual: bool = False  # they normalise the stream itself, not a copy that a branch reads
+    attention_scale: float | None = None  # by default 1 / sqrt(head_size)
+    attention_soft_cap: float | None = None
+    logit_soft_cap: float | None = None
+    window: int | None = None
+    windowed_layers: frozenset[int] = frozenset()
+    windowed_rotary: Rotary | None = None  # where the windowed layers have their own
+    gated_cross_layers: frozenset[int] = frozenset()  # these attend to the media, not to the text
+    cross_attention_in_each_layer: bool = False  # after its self-attention
+    overflows_float16: bool = False  # its activations are known to pass 65,504
+
+    @property
+    def num_self_layers(self) -> int:
+        return self.num_layers - len(self.gated_cross_layers)
+
+    @property
+    def num_cross_layers(self) -> int:
+        return self.num_layers if self.cross_attention_in_each_layer else len(self.gated_cross_layers)
+
+    def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes:
+        return OpShapes(
+            device=device,
+            dtype=dtype,
+            block_size=block_size,
+            hidden_size=self.hidden_size,
+            mlp_size=self.mlp_size,
+            num_heads=self.num_heads,
+            num_kv_heads=self.num_kv_heads,
+            head_size=self.head_size,
+            rotary_size=2 * len(self.rotary.frequencies),
+            norm_style=self.norm_style,
+            head_norms=self.head_norms or bool(self.gated_cross_layers),
+            activation=self.activation,
+            gated=self.gated_mlp,
+            soft_cap=self.attention_soft_cap,
+        )

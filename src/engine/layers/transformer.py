@@ -1,0 +1,159 @@
+"""The parts of a decoder layer. Parameters start empty, and are named as transformers names Llama's."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from despina.engine.layers.spec import DecoderSpec
+from despina.engine.ops.interface import AttentionBatch, Ops, PagedKV, Product
+
+
+@dataclass
+class AttentionInputs:
+    """What self-attention needs to know of a batch, in the decoder or in a tower."""
+
+    slots: Tensor  # int32 [tokens]: where each token's KV goes
+    attention: AttentionBatch
+    windowed_attention: AttentionBatch
+
+
+@dataclass
+class StepInputs(AttentionInputs):
+    """The tokens of all the sequences in a step, end to end. Tensors are int32 [tokens]."""
+
+    token_ids: Tensor
+    positions: Tensor
+    position_shifts: Tensor  # [3, tokens]; see Prompt
+    cross_attention: AttentionBatch | None  # None if no request of the step has cross keys
+    runs_cross_mlp: Tensor
+    adapters: Tensor  # each token's LoRA adapter
+
+
+class LayerKV(NamedTuple):
+    """A layer's parts of the pool, for the kinds of attention that it has."""
+
+    text: PagedKV | None
+    cross: PagedKV | None
+
+
+def empty_parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape), requires_grad=False)
+
+
+class Linear(nn.Module):
+    """`parts` names and sizes the checkpoint's matrices, where this one stacks several."""
+
+    def __init__(self, in_size: int, out_size: int | dict[str, int], bias: bool) -> None:
+        super().__init__()
+        self.parts = out_size if isinstance(out_size, dict) else {}
+        num_rows = sum(out_size.values()) if isinstance(out_size, dict) else out_size
+        self.in_size, self.out_size = in_size, num_rows
+        self.weight = empty_parameter(num_rows, in_size)
+        self.bias = empty_parameter(num_rows) if bias else None
+        self.packed: Product | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.packed(x) if self.packed else F.linear(x, self.weight, self.bias)
+
+    def product(self) -> Product:
+        return self.packed or partial(F.linear, weight=self.weight, bias=self.bias)
+
+    def stored_rows(self, path: str) -> dict[str, int]:
+        """The checkpoint's matrices that the module at `path` stacks, and their heights."""
+        parent = path.rpartition(".")[0]
+        return {f"{parent}.{part}": size for part, size in self.parts.items()} or {path: self.out_size}
+
+
+class Norm(nn.Module):
+    def __init__(self, size: int, spec: DecoderSpec, ops: Ops) -> None:
+        super().__init__()
+        self.ops, self.style = ops, spec.norm_style
+        self.weight = empty_parameter(size)
+        self.bias = empty_parameter(size) if self.style.centred else None
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return self.ops.norm(x, residual, self.weight, self.bias, self.style)
+
+
+class Mlp(nn.Module):
+    def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
+        super().__init__()
+        self.spec, self.ops = spec, ops
+        parts = ("gate_proj", "up_proj") if spec.gated_mlp else ("up_proj",)
+        self.in_proj = Linear(spec.hidden_size, dict.fromkeys(parts, spec.mlp_size), spec.mlp_bias)
+        self.down_proj = Linear(spec.mlp_size, spec.hidden_size, spec.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.ops.activate(self.in_proj(x), self.spec.activation, self.spec.gated_mlp))
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, spec: DecoderSpec, ops: Ops, windowed: bool) -> None:
+        super().__init__()
+        self.spec, self.ops, self.windowed = spec, ops, windowed
+        query_size, kv_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
+        parts = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
+        self.qkv_proj = Linear(spec.hidden_size, parts, spec.qkv_bias)
+        self.o_proj = Linear(query_size, spec.hidden_size, spec.output_bias)
+        if spec.head_norms:
+            self.q_norm = Norm(spec.head_size, spec, ops)
+            self.k_norm = Norm(spec.head_size, spec, ops)
+
+    def forward(self, x: Tensor, cos_sin: Tensor, inputs: AttentionInputs, cache: PagedKV) -> Tensor:
+        spec = self.spec
+        heads = self.qkv_proj(x).view(x.shape[0], -1, spec.head_size)
+        queries, keys, values = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
+        if spec.head_norms:
+            queries, keys = self.q_norm(queries)[0], self.k_norm(keys)[0]
+        queries = self.ops.rotate_and_store(queries, keys, values, cos_sin, inputs.slots, cache)
+        batch = inputs.windowed_attention if self.windowed else inputs.attention
+        scale = spec.attention_scale or spec.head_size**-0.5
+        return self.o_proj(self.ops.attend(queries, cache, batch, scale, spec.attention_soft_cap).flatten(1))
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
+        super().__init__()
+        self.has_output_norms = spec.output_norms
+        self.input_layernorm = Norm(spec.hidden_size, spec, ops)
+        self.self_attn = SelfAttention(spec, ops, windowed=index in spec.windowed_layers)
+        self.post_attention_layernorm = Norm(spec.hidden_size, spec, ops)
+        self.mlp = Mlp(spec, ops)
+        if spec.output_norms:
+            self.pre_feedforward_layernorm = Norm(spec.hidden_size, spec, ops)
+            self.post_feedforward_layernorm = Norm(spec.hidden_size, spec, ops)
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
+    ) -> tuple[Tensor, Tensor | None]:
+        """The layer's output is the sum of the two results. The next norm adds them as it reads."""
+        x, residual = self.input_layernorm(x, residual)
+        x = self.self_attn(x, cos_sin, inputs, kv.text)
+        if self.has_output_norms:
+            x, residual = self.pre_feedforward_layernorm(self.post_attention_layernorm(x)[0], residual)
+            return self.post_feedforward_layernorm(self.mlp(x))[0], residual
+        x, residual = self.post_attention_layernorm(x, residual)
+        return self.mlp(x), residual
+
+
+class PostNormLayer(nn.Module):
+    """Normalises the stream after each sum. The norm after the MLP is the next layer's, or the decoder's."""
+
+    def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
+        super().__init__()
+        self.input_layernorm = Norm(spec.hidden_size, spec, ops) if index else None
+        self.self_attn = SelfAttention(spec, ops, windowed=index in spec.windowed_layers)
+        self.post_attention_layernorm = Norm(spec.hidden_size, spec, ops)
+        self.mlp = Mlp(spec, ops)
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.input_layernorm:
+            x = self.input_layernorm(x, residual)[0]
+        x = self.post_attention_layernorm(self.self_attn(x, cos_sin, inputs, kv.text), x)[0]
+        return self.mlp(x), x

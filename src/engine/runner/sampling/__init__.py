@@ -1,0 +1,1 @@
+"""Chooses each request's next token from its logits."""

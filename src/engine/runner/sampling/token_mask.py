@@ -1,0 +1,44 @@
+"""Which tokens a request's rules allow next: one bit for each, the lowest bit first."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from despina.engine.scheduler.request import TokenFilter, TokenRules
+from despina.errors import InvalidRequest
+
+
+@lru_cache(maxsize=512)
+def _filter_bits(token_filter: TokenFilter, vocab_size: int) -> np.ndarray:
+    is_allowed = np.full(vocab_size, not token_filter.keep)
+    is_allowed[[id_ for id_ in token_filter.token_ids if id_ < vocab_size]] = token_filter.keep
+    return np.packbits(is_allowed, bitorder="little")
+
+
+def _without(bits: np.ndarray, token_ids: list[int], vocab_size: int) -> np.ndarray:
+    banned, bits = np.array([id_ for id_ in token_ids if id_ < vocab_size], np.int64), bits.copy()
+    np.bitwise_and.at(bits, banned // 8, ~(1 << banned % 8).astype(np.uint8))
+    return bits
+
+
+def allowed_bits(rules: TokenRules, output_ids: np.ndarray, vocab_size: int) -> np.ndarray | None:
+    """None allows all. Raises if the rules allow none."""
+    token_filter = rules.filters[len(output_ids) > 0]
+    tail = tuple(output_ids[-max(map(len, rules.bad_words), default=1) :].tolist())
+    bad_ids = [word[-1] for word in rules.bad_words if len(word) == 1 or tail[1 - len(word) :] == word[:-1]]
+    is_too_early = len(output_ids) < rules.min_tokens
+    if not (token_filter or bad_ids or is_too_early or rules.matcher):
+        return None
+    bits = _filter_bits(token_filter or TokenFilter(()), vocab_size)
+    if rules.matcher:
+        bits = bits & rules.matcher.next_bits(output_ids, len(bits))
+    if bad_ids:
+        bits = _without(bits, bad_ids, vocab_size)
+    if not bits.any():
+        raise InvalidRequest(
+            "`structured_outputs`, `allowed_token_ids` and `bad_words` leave no token to choose"
+        )
+    # A grammar that is complete ends the answer, whatever `min_tokens` says.
+    if is_too_early and (longer := _without(bits, list(rules.end_token_ids), vocab_size)).any():
+        return longer
+    return bits

@@ -1,0 +1,47 @@
+"""What the scheduler asks of the runner in one step, and the runner's reply. Plain data.
+
+A running request holds a seat: its row in the runner's tables. The runner remembers a seat's tokens and
+blocks, so a plan carries only what changed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from despina.engine.scheduler.request import MediaItem, RankedToken, Request
+from despina.errors import DespinaError
+
+
+class Admission(NamedTuple):
+    seat: int
+    request: Request
+    output_ids: list[int]  # not empty after a preemption
+    block_ids: list[int]
+    cross_block_ids: Sequence[int] = ()
+
+
+Chunk = tuple[int, int, int]  # seat, start, end; a plain tuple, since each request makes one in each step
+
+
+@dataclass(slots=True)
+class StepPlan:
+    number: int = 0
+    vacated: list[int] = field(default_factory=list)  # seats; applied before the admissions
+    admissions: list[Admission] = field(default_factory=list)
+    new_blocks: list[tuple[int, int]] = field(default_factory=list)  # (seat, block id)
+    chunks: list[Chunk] = field(default_factory=list)
+    # Media that the next prompt chunk waits for, and how much work to spend on them now, in tokens.
+    encode_ahead: list[MediaItem] = field(default_factory=list)
+    encoder_budget: float = 0
+
+
+@dataclass(slots=True)
+class StepResult:
+    """Keyed by seat. A chunk yields a token if it ends at its request's last token."""
+
+    token_ids: dict[int, int] = field(default_factory=dict)
+    logprobs: dict[int, list[RankedToken]] = field(default_factory=dict)
+    embeddings: dict[int, np.ndarray] = field(default_factory=dict)
+    failures: dict[int, DespinaError] = field(default_factory=dict)

@@ -1,0 +1,65 @@
+"""One request's progress through the scheduler."""
+
+from despina.engine.scheduler.block_hashes import BlockKeys
+from despina.engine.scheduler.request import FinishReason, Request
+
+
+class Sequence:
+    # Every step reads each sequence, so what it needs lies together.
+    __slots__ = (
+        "_repetition_limit",
+        "_stop_token_ids",
+        "block_ids",
+        "block_keys",
+        "cross_block_ids",
+        "encoded_keys",
+        "first_step",
+        "max_length",
+        "num_planned",
+        "num_prompt_tokens",
+        "request",
+        "request_id",
+        "seat",
+        "token_ids",
+    )
+
+    def __init__(self, request: Request, block_size: int) -> None:
+        self.request, self.request_id = request, request.id
+        self._stop_token_ids, self._repetition_limit = request.stop_token_ids, request.repetition_limit
+        self.token_ids = list(request.prompt.token_ids)  # the prompt, then the output
+        self.num_prompt_tokens = len(self.token_ids)
+        self.max_length = self.num_prompt_tokens + request.max_tokens
+        self.block_keys = BlockKeys(request, block_size)
+        self.encoded_keys: set[bytes] = set()  # of the media that it no longer waits for
+        # These hold while it runs.
+        self.seat = -1
+        self.block_ids: list[int] = []
+        self.cross_block_ids: list[int] = []
+        self.first_step = 0  # the number of the plan that seated it
+        self.num_planned = 0  # tokens whose KV is in the pool, or will be after the steps under way
+
+    @property
+    def output_ids(self) -> list[int]:
+        return self.token_ids[self.num_prompt_tokens :]
+
+    def append(self, token_id: int) -> FinishReason | None:
+        self.token_ids.append(token_id)
+        if token_id in self._stop_token_ids:
+            return "stop"
+        if len(self.token_ids) >= self.max_length:
+            return "length"
+        if self._repetition_limit and self._is_looping(*self._repetition_limit):
+            return "repetition"
+        return None
+
+    def _is_looping(self, pattern_sizes: range, min_count: int) -> bool:
+        """Whether the output ends in one pattern, `min_count` times in a row."""
+        tokens, rules = self.token_ids, self.request.rules
+        if rules and len(tokens) - self.num_prompt_tokens < rules.min_tokens:
+            return False
+        for size in pattern_sizes:
+            if size * min_count > len(tokens) - self.num_prompt_tokens:
+                break
+            if tokens[-1] == tokens[-1 - size] and tokens[-size * min_count :] == tokens[-size:] * min_count:
+                return True
+        return False

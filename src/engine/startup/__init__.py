@@ -1,0 +1,1 @@
+"""Builds a model runner: the device, the weights, the size of the KV pool and the warm-up."""

@@ -1,0 +1,207 @@
+"""Puts a runner together on one device: ops, weights, adapters, the KV pool and CUDA graphs."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from despina.engine.config.settings import Settings
+from despina.engine.layers.sharding import Shard
+from despina.engine.layers.tower import BLOCK_SIZE
+from despina.engine.models.family import Family
+from despina.engine.models.media_family import MediaFamily
+from despina.engine.ops.interface import Ops
+from despina.engine.ops.selection import report_fallback, select_ops
+from despina.engine.parallel.group import least_of_all
+from despina.engine.parallel.rank_runner import RankRunner
+from despina.engine.runner.kv_pool import bytes_per_block, cross_block_size
+from despina.engine.runner.lora_manager import Adapters
+from despina.engine.runner.model_runner import Runner
+from despina.engine.runner.recorder import cuda_recorder
+from despina.engine.scheduler.scheduler import SchedulerLimits
+from despina.engine.startup.device import choose_dtype
+from despina.engine.startup.memory import (
+    cpu_pool_bytes,
+    gpu_share,
+    heaviest_step,
+    profile_gpu,
+    used_outside_torch,
+)
+from despina.engine.startup.warm_up import warm_up
+from despina.engine.weights.loader import Model, load_model, random_model
+from despina.engine.weights.packing import pack_weights
+from despina.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
+# On a CPU a larger step is no more efficient, and keeps the running streams waiting.
+DEFAULT_TOKEN_BUDGET = {"cpu": 512, "cuda": 8192}
+# The prompt and encoder work that a step may add to its decodes: about 35 ms on an H100, 1 s on two cores.
+_PREFILL_FLOPS = {"cpu": 1e11, "cuda": 2e13}
+_MIN_PREFILL_TOKENS = 512  # smaller products would run below the device's rate
+
+
+def prefill_budget(model: Model, settings: Settings) -> int:
+    """Bound a step's prompt work beside decodes, in tokens. A token budget that the user set is never cut."""
+    affordable = int(_PREFILL_FLOPS[model.device.type] / model.flops_per_token) // 128 * 128
+    return max(affordable, settings.max_num_batched_tokens or _MIN_PREFILL_TOKENS)
+
+
+def _runner_type(model: Model) -> type[Runner]:
+    return RankRunner if model.shard.num_ranks > 1 else Runner
+
+
+def _count_blocks(
+    model: Model,
+    family: Family,
+    settings: Settings,
+    token_budget: int,
+    max_length: int,
+    num_instances: int,
+    used_at_start: int,
+) -> tuple[int, int]:
+    """The pool's blocks, and the bytes that steps will need beside them, where those were measured."""
+    headroom = 0
+    if settings.num_gpu_blocks_override:
+        return settings.num_gpu_blocks_override, headroom
+    if settings.kv_cache_memory_bytes:
+        pool_bytes, remedy = settings.kv_cache_memory_bytes, "raise `kv_cache_memory_bytes`"
+    elif model.device.type == "cpu":
+        pool_bytes, remedy = cpu_pool_bytes() // num_instances // model.shard.num_ranks, "lower `block_size`"
+    else:
+        plan = heaviest_step(family, settings, token_budget, max_length)
+        profile = profile_gpu(model, plan, settings.block_size, used_at_start, _runner_type(model))
+        share = gpu_share(settings.gpu_memory_utilization, num_instances)
+        pool_bytes = profile.pool_bytes(share, model.encoder is not None)
+        headroom = profile.headroom(model.encoder is not None)
+        sizes = ", ".join(f"{name} {size / 2**30:.1f} GiB" for name, size in vars(profile).items())
+        logger.info("GPU memory: %s", sizes)
+        remedy = (
+            "raise `gpu_memory_utilization`, lower that of other models on this GPU, "
+            f"or lower `max_num_batched_tokens` (GPU memory: {sizes})"
+        )
+    num_blocks = pool_bytes // bytes_per_block(model.decoder.spec, settings.block_size, model.dtype)
+    if num_blocks < 1:
+        raise LoadError(f"there is no memory left for the KV pool; {remedy}")
+    return num_blocks, headroom
+
+
+def _choose_ops(
+    family: Family, settings: Settings, device: torch.device, shard: Shard
+) -> tuple[Ops, torch.dtype]:
+    dtype = choose_dtype(settings.dtype, family.config.dtype, device, shard.whole.overflows_float16)
+    shapes = [shard.spec.op_shapes(device, dtype, settings.block_size)]
+    if isinstance(family, MediaFamily) and (tower := family.tower_spec()) and shard.rank == 0:
+        shapes.append(tower.op_shapes(device, dtype, BLOCK_SIZE))
+    return select_ops(*shapes), dtype
+
+
+def _load_model(
+    family: Family, settings: Settings, device: torch.device, shard: Shard, ops: Ops, dtype: torch.dtype
+) -> Model:
+    if settings.load_format == "dummy":
+        model = random_model(family, ops, device, dtype, settings.seed or 0, shard)
+    else:
+        model = load_model(family, ops, device, dtype, shard)
+    pack_weights(model)
+    return model
+
+
+def _capture_graphs(runner: Runner, can_capture: bool) -> None:
+    is_alone = runner.model.shard.num_ranks == 1
+    try:
+        if can_capture:
+            runner.capture_graphs(cuda_recorder())
+        elif runner.model.ops.record and is_alone:  # Gloo's collectives cannot be replayed
+            runner.capture_graphs(runner.model.ops.record)
+    except Exception as error:
+        if not is_alone:  # the others are waiting inside a collective
+            raise LoadError(f"capturing CUDA graphs failed; try `enforce_eager`: {error}") from error
+        remedy = 'leave more memory free by lowering "gpu_memory_utilization", or set "enforce_eager": true'
+        report_fallback("Capturing graphs", error, "every step launches its kernels one by one", remedy)
+
+
+@contextmanager
+def gpu_load_lock(device: torch.device) -> Iterator[None]:
+    """Wait for other loads onto the same GPU. Each would count the same free memory as its own."""
+    name = f"despina-{os.getuid()}-{torch.cuda.get_device_properties(device).uuid}.lock"
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # no folder to write to, or one without locks
+            stack.enter_context(FileLock(Path(tempfile.gettempdir()) / name))
+        yield
+
+
+def load_runner(
+    family: Family,
+    settings: Settings,
+    device: torch.device,
+    adapters: Mapping[str, str],
+    num_instances: int = 1,
+    rank: int = 0,
+) -> tuple[Runner, SchedulerLimits]:
+    spec = family.decoder_spec()
+    max_length = settings.max_model_len or spec.max_positions
+    if max_length > spec.max_positions:
+        raise LoadError(f"`max_model_len` is {max_length}, but the model has {spec.max_positions} positions")
+    shard = Shard(spec, rank, settings.tensor_parallel_size)
+    ops, dtype = _choose_ops(family, settings, device, shard)  # compiles kernels, which needs no lock
+    # Every rank loads at the same time, so ranks cannot take turns.
+    with gpu_load_lock(device) if device.type == "cuda" and shard.num_ranks == 1 else nullcontext():
+        used_at_start = used_outside_torch() if device.type == "cuda" else 0
+        model = _load_model(family, settings, device, shard, ops, dtype)
+        return _build_runner(model, family, settings, adapters, max_length, num_instances, used_at_start)
+
+
+def _build_runner(
+    model: Model,
+    family: Family,
+    settings: Settings,
+    adapters: Mapping[str, str],
+    max_length: int,
+    num_instances: int,
+    used_at_start: int,
+) -> tuple[Runner, SchedulerLimits]:
+    spec, device, block_size = model.shard.whole, model.device, settings.block_size
+    agreed = least_of_all if settings.tensor_parallel_size > 1 else int
+    folders = {name: Path(folder) for name, folder in adapters.items()}
+    lora = Adapters(model, family, settings, folders) if folders else None
+    agreed(0)  # by Gloo, which notices a rank whose load has failed; NCCL would wait for it
+
+    if device.type == "cuda":
+        warm_up(model, family, settings, max_length, _runner_type(model))
+    token_budget = settings.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET[device.type]
+    own_blocks, headroom = _count_blocks(
+        model, family, settings, token_budget, max_length, num_instances, used_at_start
+    )
+    num_blocks = agreed(own_blocks)
+    limits = SchedulerLimits(
+        num_blocks,
+        block_size,
+        min(settings.max_num_seqs, token_budget, num_blocks),
+        token_budget,
+        settings.enable_prefix_caching,
+        settings.enable_chunked_prefill,
+        cross_block_size(spec, block_size),
+        lora.num_slots if lora else 0,
+        prefill_budget(model, settings),
+    )
+    context_length = min(max_length, limits.max_tokens_with(num_cross_blocks=0))
+    if context_length < max_length:
+        logger.warning(
+            "The KV pool limits a request to %d tokens, of the model's %d", context_length, max_length
+        )
+    runner = _runner_type(model)(model, num_blocks, block_size, limits.num_seats, context_length, lora)
+    if not settings.enforce_eager:
+        _capture_graphs(runner, can_capture=device.type == "cuda" and bool(agreed(model.ops.capturable)))
+    # Reserve the activation peak in torch's allocator, so that later models do not count it as free.
+    torch.empty(headroom, dtype=torch.uint8, device=device)
+    logger.info(
+        "Loaded %s on %s in %s, with %s of the decoder's weights and KV for %d tokens",
+        *(settings.model, device, model.dtype, f"{model.num_decoder_weights:,}", num_blocks * block_size),
+    )
+    return runner, limits

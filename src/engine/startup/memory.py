@@ -1,0 +1,118 @@
+"""How large the KV pool may be."""
+
+import os
+from dataclasses import dataclass, replace
+
+import torch
+
+from despina.engine.config.settings import Settings
+from despina.engine.models.family import Family
+from despina.engine.models.media_family import MediaFamily, PlacedMedia
+from despina.engine.runner.encoder_cache import ENCODER_CACHE_BYTES
+from despina.engine.runner.model_runner import Runner
+from despina.engine.scheduler.output import StepPlan
+from despina.engine.scheduler.request import Prompt, Sampling
+from despina.engine.startup.warm_up import admit_to_block_zero
+from despina.engine.weights.loader import Model
+from despina.errors import LoadError
+
+_CPU_POOL_BYTES = 4 << 30
+_GPU_RESERVE_BYTES = 768 << 20  # CUDA graphs, library workspaces and fragmentation
+MAX_CONTEXT_BYTES = 640 << 20  # what a CUDA context is taken to need, where that cannot be measured
+_COSTLIEST_SAMPLING = Sampling(
+    temperature=1.0, top_p=0.9, min_p=0.01, repetition_penalty=1.1, num_logprobs=20
+)
+
+
+def cpu_pool_bytes() -> int:
+    return min(_CPU_POOL_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
+
+
+def gpu_share(utilization: float, num_instances: int) -> float:
+    """As in vLLM, the setting is each instance's own. Where that cannot fit, they divide it."""
+    return utilization if utilization * num_instances <= 0.98 else utilization / num_instances
+
+
+def largest_media_prompt(family: MediaFamily, settings: Settings) -> Prompt:
+    largest = family.largest_item(family.default_options(settings))
+    return family.assemble(largest.token_ids, [PlacedMedia(b"largest", 0, largest)])
+
+
+def heaviest_step(family: Family, settings: Settings, token_budget: int, context_length: int) -> StepPlan:
+    """The token budget, shared by as many sampled requests as may run, plus what may come on top of it."""
+    num_seats = min(settings.max_num_seqs, token_budget)
+    share = min(-(-token_budget // num_seats), context_length - 1)
+    prompts = [Prompt([0] * share)] * num_seats
+    if isinstance(family, MediaFamily) and settings.media_limit(family.modality) > 0:
+        prompt = largest_media_prompt(family, settings)
+        prompts.append(replace(prompt, token_ids=prompt.token_ids[: context_length - 1], two_way_spans=[]))
+    if family.two_way_prompt or not settings.enable_chunked_prefill:
+        prompts.append(Prompt([0] * (context_length - 1)))
+    plan = StepPlan()
+    for prompt in prompts:
+        admit_to_block_zero(plan, prompt, _COSTLIEST_SAMPLING, settings.block_size)
+    return plan
+
+
+def rehearse(model: Model, plan: StepPlan, block_size: int, runner_type: type[Runner] = Runner) -> None:
+    """Run `plan` on a pool of one block, then the largest batch of its media, beside a paused one."""
+    runner = runner_type(model, 1, block_size, len(plan.chunks), max(end for _, _, end in plan.chunks) + 1)
+    media = [item for admission in plan.admissions for item in admission.request.prompt.all_media]
+    batch, cache = [], runner.encoder_cache
+    for item in media[:1] if model.encoder else ():
+        count = max(1, cache.runner.max_batch_rows // cache.runner.num_rows(item))
+        with torch.inference_mode():
+            cache.advance([replace(item, key=b"paused %d" % n) for n in range(count)], budget=0)
+        batch = [(0, replace(item, key=b"%d" % n)) for n in range(count)]
+    result = runner.execute(plan)
+    with torch.inference_mode():
+        cache.fetch(batch, result.failures)
+    if result.failures:
+        raise LoadError(f"on the largest media item, {next(iter(result.failures.values()))}")
+
+
+@dataclass(frozen=True)
+class GpuProfile:
+    """In bytes."""
+
+    total: int
+    free: int  # with the weights loaded
+    weights: int
+    activations: int  # the peak of the heaviest step
+    overhead: int = 0  # ours, outside torch's allocator: the CUDA context, kernels and NCCL's buffers
+
+    def pool_bytes(self, utilization: float, has_encoder: bool) -> int:
+        """What is left of our share of the GPU, or of its free memory if others hold more than the rest."""
+        room = min(int(utilization * self.total) - self.weights - self.overhead, self.free)
+        return room - self.headroom(has_encoder) - _GPU_RESERVE_BYTES
+
+    def headroom(self, has_encoder: bool) -> int:
+        return self.activations + (ENCODER_CACHE_BYTES if has_encoder else 0)
+
+
+def used_outside_torch() -> int:
+    """Count the bytes of the GPU that anyone holds, less those in this process's allocator."""
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
+
+
+def profile_gpu(
+    model: Model, plan: StepPlan, block_size: int, used_at_start: int, runner_type: type[Runner] = Runner
+) -> GpuProfile:
+    """`used_at_start` is what `used_outside_torch` gave before the load: our context, and other processes."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        rehearse(model, plan, block_size, runner_type)
+    except torch.OutOfMemoryError as error:
+        raise LoadError(
+            "the heaviest step does not fit the GPU beside the weights; "
+            "lower `max_num_batched_tokens`, `max_num_seqs` or `max_model_len`"
+        ) from error
+    torch.cuda.synchronize()
+    peak = torch.cuda.max_memory_reserved()
+    torch.cuda.empty_cache()
+    weights = torch.cuda.memory_reserved()
+    free, total = torch.cuda.mem_get_info()
+    overhead = min(used_at_start, MAX_CONTEXT_BYTES) + max(0, used_outside_torch() - used_at_start)
+    return GpuProfile(total, free, weights, peak - weights, overhead)

@@ -1,0 +1,73 @@
+"""What a model needs of a GPU's memory, worked out without its weights."""
+
+from dataclasses import dataclass
+
+import torch
+
+from despina.engine.config.settings import Settings
+from despina.engine.layers.sharding import Shard, check_divisible
+from despina.engine.models.family import Family
+from despina.engine.models.media_family import MediaFamily
+from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.runner.kv_pool import bytes_per_block, cross_block_size
+from despina.engine.scheduler.request import Prompt
+from despina.engine.startup.loading import DEFAULT_TOKEN_BUDGET
+from despina.engine.startup.memory import MAX_CONTEXT_BYTES, GpuProfile
+from despina.engine.weights.loader import build_model
+
+_DTYPE = torch.bfloat16
+_LOGIT_COPIES = 6  # that the costliest sampling holds at once
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """In bytes. Rank 0 also holds the encoder, so it has the least room, and sizes the pool."""
+
+    weights: int
+    rank_weights: int
+    rank_kv_per_token: int
+    activations: int
+    block_size: int
+    cross_block_size: int
+    has_encoder: bool
+
+    @classmethod
+    def of(cls, family: Family, settings: Settings) -> "Sizing":
+        whole, num_ranks, block_size = (
+            family.decoder_spec(),
+            settings.tensor_parallel_size,
+            settings.block_size,
+        )
+        check_divisible(whole, num_ranks)
+        shard = Shard(whole, 0, num_ranks)
+
+        def weight_bytes(share: Shard) -> int:
+            model = build_model(family, REFERENCE_OPS, torch.device("meta"), _DTYPE, False, share)
+            return sum(parameter.nbytes for parameter in model.parameters())
+
+        # An estimate, where a real load measures: a layer's widest moment, and the logits.
+        layer_width = 4 * whole.hidden_size + 3 * shard.spec.mlp_size
+        activations = DEFAULT_TOKEN_BUDGET["cuda"] * layer_width * _DTYPE.itemsize
+        activations += settings.max_num_seqs * whole.vocab_size * 4 * _LOGIT_COPIES
+        return cls(
+            weight_bytes(Shard(whole)),
+            weight_bytes(shard),
+            bytes_per_block(shard.spec, 1, _DTYPE),
+            activations,
+            block_size,
+            cross_block_size(whole, block_size),
+            isinstance(family, MediaFamily),
+        )
+
+    def num_blocks(self, gpu_bytes: int, utilization: float) -> int:
+        profile = GpuProfile(gpu_bytes, gpu_bytes, self.rank_weights, self.activations, MAX_CONTEXT_BYTES)
+        return max(
+            0, profile.pool_bytes(utilization, self.has_encoder) // (self.rank_kv_per_token * self.block_size)
+        )
+
+    def blocks_of(self, num_tokens: int, media: Prompt | None = None) -> int:
+        """Of a request with that much text, in and out."""
+        num_tokens, num_keys = (
+            (num_tokens + len(media.token_ids), media.num_cross_keys) if media else (num_tokens, 0)
+        )
+        return -(-num_tokens // self.block_size) - (-num_keys // self.cross_block_size)

@@ -1,0 +1,43 @@
+"""Runs each kind of step once, so that no kernel compiles while requests wait."""
+
+from dataclasses import replace
+
+from despina.engine.config.settings import Settings
+from despina.engine.models.family import Family
+from despina.engine.models.media_family import MediaFamily, PlacedMedia
+from despina.engine.runner.model_runner import Runner
+from despina.engine.scheduler.output import Admission, StepPlan
+from despina.engine.scheduler.request import Prompt, Request, Sampling
+from despina.engine.weights.loader import Model
+from despina.errors import LoadError
+
+_PROMPT_LENGTH = 40
+# Greedy; drawn from the head's own logits; drawn from float32 ones, after penalties and logprobs.
+_SAMPLINGS = (Sampling(), Sampling(1.0, top_p=0.9), Sampling(1.0, repetition_penalty=1.1, num_logprobs=1))
+
+
+def admit_to_block_zero(plan: StepPlan, prompt: Prompt, sampling: Sampling, block_size: int) -> None:
+    """Add a whole prompt to a plan whose results do not matter, so that a pool of one block will do."""
+    seat, lengths = len(plan.chunks), (len(prompt.token_ids), prompt.num_cross_keys)
+    blocks, cross_blocks = ([0] * -(-length // block_size) for length in lengths)
+    plan.admissions.append(Admission(seat, Request(seat, prompt, 1, sampling), [], blocks, cross_blocks))
+    plan.chunks.append((seat, 0, len(prompt.token_ids)))
+
+
+def warm_up(
+    model: Model, family: Family, settings: Settings, max_length: int, runner_type: type[Runner] = Runner
+) -> None:
+    """The ops' self-test has compiled the attention kernels. This adds those that depend on the rest."""
+    prompts = [Prompt([0]), Prompt([0] * min(_PROMPT_LENGTH, max_length - 1))]
+    if isinstance(family, MediaFamily) and settings.media_limit(family.modality) > 0:
+        item = family.small_item(family.default_options(settings))
+        prompt = family.assemble(item.token_ids, [PlacedMedia(b"small", 0, item)])
+        prompts.append(replace(prompt, token_ids=prompt.token_ids[: max_length - 1], two_way_spans=[]))
+    longest = max(len(prompt.token_ids) for prompt in prompts)
+    runner = runner_type(model, 1, settings.block_size, len(prompts), longest + 1)
+    for sampling in _SAMPLINGS:
+        plan = StepPlan()
+        for prompt in prompts:
+            admit_to_block_zero(plan, prompt, sampling, settings.block_size)
+        if failures := runner.execute(plan).failures:
+            raise LoadError(f"in the warm-up, {next(iter(failures.values()))}")

@@ -1,0 +1,1 @@
+"""Processes, the garbage collector and CPU cores."""

@@ -1,0 +1,1 @@
+"""Converts between text and tokens."""

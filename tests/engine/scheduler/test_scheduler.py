@@ -1,0 +1,267 @@
+"""The scheduler against a runner whose "KV" is a record of everything that each token could see."""
+
+import math
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from despina.engine.scheduler.block_hashes import BlockKeys
+from despina.engine.scheduler.block_pool import BlockPool
+from despina.engine.scheduler.output import StepPlan, StepResult
+from despina.engine.scheduler.request import CrossAttention, MediaItem, Prompt, Request, Span
+from despina.engine.scheduler.scheduler import Scheduler, SchedulerLimits
+
+
+def visible_content(prompt, token_ids, position):
+    """Of integers alone: the hashes of bytes and of None differ between runs."""
+    end = next((end for start, end in prompt.two_way_spans if start <= position < end), position + 1)
+    media = tuple((*item.key, int(item.positions[0])) for item in prompt.media if item.positions[0] < end)
+    spans = tuple(span for span in prompt.two_way_spans if span.start < end)
+    cross = tuple(prompt.cross.media[0].key if prompt.cross else ())
+    return hash((position, tuple(token_ids[:end]), media, spans, cross))
+
+
+def next_token(prompt, token_ids):
+    return visible_content(prompt, token_ids, len(token_ids) - 1) % 3
+
+
+def solo_answer(request):
+    token_ids = list(request.prompt.token_ids)
+    for _ in range(request.max_tokens):
+        token_ids.append(next_token(request.prompt, token_ids))
+        if token_ids[-1] in request.stop_token_ids:
+            break
+    return token_ids[len(request.prompt.token_ids) :]
+
+
+class RecordingRunner:
+    def __init__(self, limits, doomed=()):
+        self.limits, self.doomed = limits, doomed
+        self.seats, self.slots, self.cross_slots = {}, {}, {}
+        self.media_cost = 0  # of each item, in tokens
+        self.encoding = (None, 0)  # it keeps only its latest item: the key, and the work that is left
+
+    def encoder_cost(self, item):
+        return self.encoding[1] if item.key == self.encoding[0] else self.media_cost
+
+    def execute(self, plan):
+        for item in plan.encode_ahead[:1]:
+            assert plan.chunks and 1 <= plan.encoder_budget <= self.limits.prefill_budget
+            self.encoding = (item.key, max(0, self.encoder_cost(item) - plan.encoder_budget))
+        for seat in plan.vacated:
+            del self.seats[seat]
+        for seat, request, output_ids, block_ids, cross_block_ids in plan.admissions:
+            assert seat not in self.seats and 0 <= seat < self.limits.num_seats
+            self.seats[seat] = (request, request.prompt.token_ids + output_ids, block_ids)
+            assert len(cross_block_ids) == request.prompt.num_cross_keys
+            self.cross_slots[seat] = [
+                (block, at) for block in cross_block_ids for at in range(self.limits.block_size)
+            ]
+            self.slots.update(dict.fromkeys(self.cross_slots[seat], request.id))
+        for seat, block_id in plan.new_blocks:
+            self.seats[seat][2].append(block_id)
+        self.check_budget(plan)
+        for seat, start, end in plan.chunks:
+            request, token_ids, _ = self.seats[seat]
+            assert start < end and not any(
+                span.start < end < span.end for span in request.prompt.two_way_spans
+            )
+            for position in range(start, end):
+                content = visible_content(request.prompt, token_ids, position)
+                self.slots[self.slot(seat, position)] = "garbage" if request.id in self.doomed else content
+        result = StepResult()
+        for seat, _, end in plan.chunks:
+            request, token_ids, _ = self.seats[seat]
+            if request.id in self.doomed:
+                result.failures[seat] = "doomed"
+                continue
+            for position in range(end):
+                assert self.slots[self.slot(seat, position)] == visible_content(
+                    request.prompt, token_ids, position
+                )
+            assert all(self.slots[slot] == request.id for slot in self.cross_slots[seat])
+            if end == len(token_ids):
+                token_ids.append(next_token(request.prompt, token_ids))
+                result.token_ids[seat] = token_ids[-1]
+        return result
+
+    def slot(self, seat, position):
+        index, offset = divmod(position, self.limits.block_size)
+        assert 0 <= self.seats[seat][2][index] < self.limits.num_blocks
+        return self.seats[seat][2][index], offset
+
+    def check_budget(self, plan):
+        """Only one piece that cannot be split may go over."""
+        if sum(end - start for _, start, end in plan.chunks) > self.limits.token_budget:
+            ((seat, start, end),) = [chunk for chunk in plan.chunks if chunk[2] - chunk[1] > 1]
+            spans = self.seats[seat][0].prompt.two_way_spans
+            assert not self.limits.chunked_prefill or any(
+                span.start <= start and span.end == end for span in spans
+            )
+
+
+def random_request(rng, request_id, limits):
+    """From few ingredients, so that many requests nearly share a prefix."""
+    num_cross_keys = min(rng.choice([0, 0, 0, 2]), limits.num_blocks - 1)
+    cross = CrossAttention([MediaItem(rng.choice([b"cat", b"dog"]), {}, np.arange(num_cross_keys))], [])
+    capacity = limits.max_tokens_with(num_cross_keys) - 1
+    length = rng.randint(1, min(capacity, 24))
+    token_ids = [int(rng.random() < 0.05) for _ in range(length)]
+    start = rng.randrange(min(length, 6))
+    end = min(length, start + rng.choice([3, 9]))
+    media = [MediaItem(rng.choice([b"cat", b"dog"]), {}, np.arange(start, end))] if rng.random() < 0.4 else []
+    spans = rng.choice([[], [], [Span(start, end)], [Span(0, length)]])
+    max_tokens = rng.randint(1, min(capacity + 1 - length, 20))
+    return Request(
+        request_id,
+        Prompt(token_ids, media, spans, cross if num_cross_keys else None),
+        max_tokens,
+        stop_token_ids=frozenset(rng.choice([[], [2]])),
+    )
+
+
+def random_limits(rng, bounds_prefill):
+    return SchedulerLimits(
+        num_blocks=rng.choice([1, 3, 8, 20, 100]),
+        block_size=rng.choice([1, 2, 4, 7]),
+        num_seats=rng.choice([1, 3, 16]),
+        token_budget=rng.choice([1, 2, 5, 16, 200]),
+        prefix_caching=rng.random() < 0.8,
+        chunked_prefill=rng.random() < 0.8,
+        prefill_budget=rng.choice([1, 3, 12]) if bounds_prefill else math.inf,
+    )
+
+
+def simulate(seed, overlaps, bounds_prefill):
+    rng = random.Random(seed)
+    limits = random_limits(rng, bounds_prefill)
+    requests = [random_request(rng, index, limits) for index in range(40)]
+    doomed = {request.id for request in requests if rng.random() < 0.05}
+    runner = RecordingRunner(limits, doomed)
+    scheduler, runner.media_cost = Scheduler(limits, runner.encoder_cost), 7
+    arriving, unfinished, answers = list(requests), [], {request.id: [] for request in requests}
+    under_way = (StepPlan(), StepResult())
+    while arriving or scheduler.has_work:
+        for _ in range(min(len(arriving), rng.choice([0, 0, 1, 5]))):
+            scheduler.add(request := arriving.pop(0))
+            unfinished.append(request.id)
+        if unfinished and rng.random() < 0.03:
+            scheduler.remove(unfinished.pop(rng.randrange(len(unfinished))))
+        plan = scheduler.schedule()
+        previous, under_way = under_way, (plan, runner.execute(plan))
+        output = scheduler.update(*(previous if overlaps else under_way))
+        # No starving: the oldest request advances in every step, whatever else arrives.
+        advancing = {runner.seats[seat][0].id for seat, _, _ in plan.chunks}
+        assert not unfinished or unfinished[0] in advancing | output.failures.keys() | {
+            token[0] for token in output.tokens
+        }
+        for request_id, token_id, _, finish_reason, _ in output.tokens:
+            answers[request_id].append(token_id)
+            if finish_reason:
+                assert answers[request_id] == solo_answer(requests[request_id])
+                unfinished.remove(request_id)
+        for request_id in output.failures:
+            assert request_id in doomed
+            unfinished.remove(request_id)
+    assert not unfinished and not runner.seats
+    assert sorted(scheduler.pool.acquire(limits.num_blocks, [])) == list(range(limits.num_blocks))
+    return scheduler.counts
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("bounds_prefill", [False, True])
+def test_no_block_leaks_no_request_starves_and_no_stale_kv_is_read(overlaps, bounds_prefill):
+    totals = Counter()
+    for seed in range(600):
+        totals.update(vars(simulate(seed, overlaps, bounds_prefill)))
+    assert totals["num_preemptions"] > 500 and totals["num_cached_tokens"] > 5000
+
+
+def test_the_first_block_of_a_two_way_span_depends_on_where_its_media_stand():
+    def first_key(position):
+        prompt = Prompt([0] * 9, [MediaItem(b"dog", {}, np.array([position]))], [Span(0, 9)])
+        return BlockKeys(Request(0, prompt, 1), block_size=2).of_full_blocks(prompt.token_ids, 2)
+
+    assert first_key(4) == first_key(4) != first_key(5)
+
+
+def run_to_the_end(scheduler, runner, overlaps):
+    plans, under_way = [], (StepPlan(), StepResult())
+    while scheduler.has_work:
+        plans.append(plan := scheduler.schedule())
+        previous, under_way = under_way, (plan, runner.execute(plan))
+        scheduler.update(*(previous if overlaps else under_way))
+    return plans
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("token_budget", [50, 512, 8192])
+def test_eight_simultaneous_requests_compute_their_common_prefix_once(overlaps, token_budget):
+    limits = SchedulerLimits(num_blocks=200, block_size=16, num_seats=8, token_budget=token_budget)
+    scheduler = Scheduler(limits)
+    for request_id in range(8):
+        scheduler.add(Request(request_id, Prompt([*range(160), *[request_id] * 5]), 3))
+    plans = run_to_the_end(scheduler, RecordingRunner(limits), overlaps)
+    in_prefix = [min(end, 160) - start for plan in plans for _, start, end in plan.chunks if start < 160]
+    assert sum(in_prefix) == 160 and scheduler.counts.num_cached_tokens == 7 * 160
+
+
+def test_requests_with_nothing_in_common_do_not_wait_for_each_other():
+    scheduler = Scheduler(SchedulerLimits(num_blocks=99, block_size=16, num_seats=8, token_budget=8192))
+    for request_id in range(8):
+        scheduler.add(Request(request_id, Prompt([request_id] * 99), 3))
+    assert len(scheduler.schedule().admissions) == 8
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_request_computes_the_prefix_itself_if_the_one_it_waited_for_fails(overlaps):
+    limits = SchedulerLimits(num_blocks=99, block_size=4, num_seats=8, token_budget=99)
+    scheduler = Scheduler(limits)
+    for request_id in range(3):
+        scheduler.add(Request(request_id, Prompt(list(range(9))), 1))
+    plans = run_to_the_end(scheduler, RecordingRunner(limits, doomed={0}), overlaps)
+    assert [chunk[1:] for plan in plans for chunk in plan.chunks] == [(0, 9), (0, 9), (8, 9)]
+
+
+def test_beside_a_decode_an_image_is_encoded_and_read_in_bounded_steps():
+    limits = SchedulerLimits(num_blocks=99, block_size=4, num_seats=4, token_budget=99, prefill_budget=10)
+    runner = RecordingRunner(limits)
+    scheduler, runner.media_cost = Scheduler(limits, runner.encoder_cost), 25
+    images = [Prompt([1] * 22, [MediaItem(key, {}, np.arange(1, 21))]) for key in (b"cat", b"dog")]
+    scheduler.add(Request(0, images[0], 9))
+    scheduler.update(plan := scheduler.schedule(), runner.execute(plan))
+    assert (plan.chunks, plan.encode_ahead) == ([(0, 0, 22)], [])  # nobody waits, so nothing is bounded
+    scheduler.add(Request(1, images[1], 1))
+    steps = [(plan.chunks, plan.encoder_budget) for plan in run_to_the_end(scheduler, runner, False)[:6]]
+    assert [chunks[0] for chunks, _ in steps] == [(0, at, at + 1) for at in range(22, 28)]
+    assert [(chunks[1:], work) for chunks, work in steps] == [
+        *[([], 10)] * 3,
+        *[([(1, 0, 10)], 0), ([(1, 10, 20)], 0), ([(1, 20, 22)], 0)],
+    ]
+
+
+def test_running_requests_decode_before_a_long_prompt_takes_the_rest_of_the_budget():
+    limits = SchedulerLimits(num_blocks=100, block_size=4, num_seats=4, token_budget=10)
+    scheduler, runner = Scheduler(limits), RecordingRunner(limits)
+    for request_id, length in enumerate([2, 20, 1]):
+        scheduler.add(Request(request_id, Prompt([request_id] * length), 9))
+    steps = []
+    for _ in range(3):
+        plan = scheduler.schedule()
+        scheduler.update(plan, runner.execute(plan))
+        steps.append(plan.chunks)
+    assert steps == [[(0, 0, 2), (1, 0, 8)], [(0, 2, 3), (1, 8, 17)], [(0, 3, 4), (1, 17, 20), (2, 0, 1)]]
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_the_pool_reuses_touched_blocks_first_and_evicts_cached_ones_last(is_cached):
+    pool = BlockPool(4)
+    first = pool.acquire(2, [])
+    if is_cached:
+        pool.publish(0, b"head")
+        pool.publish(1, b"tail")
+    pool.release(first)
+    assert pool.acquire(3, []) == ([2, 3, 1] if is_cached else [0, 1, 2])
+    assert pool.find_prefix([b"head", b"tail"]) == ([0] if is_cached else [])

@@ -1,0 +1,108 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from despina import Engine, LoadError
+from tests.support.checkpoints import edited_copy
+from tests.support.harness import SMALL, Harness
+from tests.support.real_models import SMOLLM2
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny("llama"), tmp_path / "copy")
+
+
+def edit_weights(folder, changes):
+    weights = load_file(folder / "model.safetensors") | changes
+    save_file(
+        {name: weight.clone() for name, weight in weights.items() if weight is not None}, folder / "edited"
+    )
+    (folder / "edited").replace(folder / "model.safetensors")
+
+
+def test_one_of_the_parity_checkpoints_is_sharded(tiny):
+    assert len(Harness(tiny("llama3")).family.checkpoint.weight_files()) > 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"model.layers.1.self_attn.k_proj.weight": None},
+            "missing: decoder.layers.1.self_attn.k_proj.weight",
+        ),
+        ({"model.layers.0.mlp.up_proj.bias": torch.zeros(80)}, "left over: model.layers.0.mlp.up_proj.bias"),
+        (
+            {"model.norm.weight": torch.zeros(1)},
+            r"model.norm.weight has the shape \[1\], but the config implies \[48\]",
+        ),
+    ],
+)
+def test_weights_that_do_not_match_the_config_fail_the_load(folder, changes, message):
+    edit_weights(folder, changes)
+    with pytest.raises(LoadError, match=message):
+        Engine(folder, **SMALL)
+
+
+def test_derived_tensors_are_skipped_and_a_stored_head_is_shared_only_if_equal(folder):
+    embeddings = load_file(folder / "model.safetensors")["model.embed_tokens.weight"].clone()
+    edit_weights(
+        folder, {"lm_head.weight": embeddings, "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(6)}
+    )
+    assert Harness(folder).model.decoder.lm_head is None
+    edit_weights(folder, {"lm_head.weight": -embeddings})
+    model = Harness(folder).model
+    torch.testing.assert_close(model.decoder.logits(torch.eye(48, device=model.device)).cpu(), -embeddings.T)
+
+
+def test_missing_and_broken_files_are_named_and_dummy_weights_need_none(folder):
+    (folder / "model.safetensors").write_bytes(b"cut off")
+    with pytest.raises(LoadError, match=r"cannot read .*model\.safetensors"):
+        Engine(folder, **SMALL)
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(LoadError, match="only safetensors weights are read"):
+        Engine(folder, **SMALL)
+    with Engine(folder, load_format="dummy", **SMALL) as engine:
+        assert -100 < engine.generate("the", logprobs=0).cumulative_logprob < 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"architectures": ["MambaForCausalLM"]},
+            "MambaForCausalLM, is not supported. Supported: .*Qwen3ForCausalLM",
+        ),
+        ({"quantization_config": {"quant_method": "awq"}}, "is quantised"),
+        ({"hidden_act": "mish"}, "activation 'mish' is not supported"),
+    ],
+)
+def test_what_we_cannot_compute_is_refused(tiny, tmp_path, changes, message):
+    with pytest.raises(LoadError, match=message):
+        Engine(edited_copy(tiny("llama"), tmp_path, "config.json", **changes), **SMALL)
+
+
+def test_loading_holds_no_second_copy_and_shows_progress():
+    program = f"""
+import psutil, torch
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.models.registry import load_family
+from despina.engine.ops.cpu.portable import PORTABLE_OPS
+from despina.engine.weights.loader import load_model
+from despina.engine.config.settings import Settings
+family = load_family(Checkpoint.open(Settings(model={SMOLLM2!r})))
+before = psutil.Process().memory_info().rss
+model = load_model(family, PORTABLE_OPS, torch.device("cpu"), torch.bfloat16)
+peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
+print((peak - before) / sum(weight.nbytes for weight in model.parameters()))
+"""
+    finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert (
+        0.9 < float(finished.stdout) < 1.4
+    )  # the embeddings, a fifth of it all, are mapped while they are copied
+    assert "Loading weights: 100%" in finished.stderr
