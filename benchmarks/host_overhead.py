@@ -16,15 +16,15 @@ from transformers import LlamaConfig
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
-from despina.engine.executor.core import StepLoop, load_step_loop
+from despina.engine.executor.core import EngineCore, load_engine_core
 from despina.engine.models.registry import load_family
 from despina.engine.scheduler.request import Prompt, Request
-from despina.engine.system.lifetime import settle_collector
+from despina.engine.system.lifetime import freeze_gc
 
 NUM_ROUNDS = 10
 
 
-def free_loop(num_requests: int) -> StepLoop:
+def free_core(num_requests: int) -> EngineCore:
     sizes = {"hidden_size": 2, "intermediate_size": 2, "num_hidden_layers": 1, "num_attention_heads": 1}
     with tempfile.TemporaryDirectory() as folder:
         LlamaConfig(architectures=["LlamaForCausalLM"], vocab_size=8, **sizes).save_pretrained(folder)
@@ -36,27 +36,27 @@ def free_loop(num_requests: int) -> StepLoop:
             max_num_batched_tokens=8192,
             num_gpu_blocks_override=128 * num_requests,
         )
-        loop = load_step_loop(load_family(Checkpoint.open(settings)), settings, "cpu")
-    loop.runner.model.decoder.forward = lambda embeddings, *_: embeddings
-    loop.overlaps = True
-    return loop
+        core = load_engine_core(load_family(Checkpoint.open(settings)), settings, "cpu")
+    core.runner.model.decoder.forward = lambda embeddings, *_: embeddings
+    core.overlaps = True
+    return core
 
 
-def decoding_loop(num_requests: int) -> StepLoop:
-    loop, rng = free_loop(num_requests), random.Random(0)
+def decoding_core(num_requests: int) -> EngineCore:
+    core, rng = free_core(num_requests), random.Random(0)
     for request_id in range(num_requests):
         token_ids = rng.choices(range(8), k=rng.randint(100, 1024))
-        loop.scheduler.add(Request(request_id, Prompt(token_ids), 1000))
-    while len(loop.step().rows) < num_requests:
+        core.scheduler.add(Request(request_id, Prompt(token_ids), 1000))
+    while len(core.step().rows) < num_requests:
         pass
-    return loop
+    return core
 
 
-def step_milliseconds(loop: StepLoop, num_steps: int) -> float:
+def step_milliseconds(core: EngineCore, num_steps: int) -> float:
     """The mean, so that the steps which take new blocks count too."""
-    start, num_requests = time.perf_counter(), loop.scheduler.num_running
+    start, num_requests = time.perf_counter(), core.scheduler.num_running
     for _ in range(num_steps):
-        pickle.dumps(output := loop.step(), protocol=5)
+        pickle.dumps(output := core.step(), protocol=5)
         assert len(output.rows) == num_requests
     return 1000 * (time.perf_counter() - start) / num_steps
 
@@ -67,12 +67,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=400)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    loops = {count: decoding_loop(count) for count in arguments.requests}
-    settle_collector()  # as the engine process does
-    rounds: dict[int, list[float]] = {count: [] for count in loops}
+    engines = {count: decoding_core(count) for count in arguments.requests}
+    freeze_gc()  # as the engine process does
+    rounds: dict[int, list[float]] = {count: [] for count in engines}
     for _ in range(NUM_ROUNDS):  # in turn, so that a slow spell of the machine meets every size
-        for count, loop in loops.items():
-            rounds[count].append(step_milliseconds(loop, -(-arguments.steps // NUM_ROUNDS)))
+        for count, core in engines.items():
+            rounds[count].append(step_milliseconds(core, -(-arguments.steps // NUM_ROUNDS)))
     for count, times in rounds.items():
         mean = statistics.mean(times)
         ratio = mean / statistics.mean(rounds[arguments.requests[0]])

@@ -29,7 +29,7 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.parsing import read_parameters
 from despina.engine.config.settings import parse_settings
 from despina.engine.inputs.input_processor import prompt_builder
-from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import parse_sampling_params
 from despina.engine.models.registry import load_family
 
@@ -42,10 +42,10 @@ def status(key):
     return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def ask(builder, question, parameters=b"{}", context_length=8192):
+def ask(builder, raw_input, parameters=b"{}", context_length=8192):
     limits = builder.settings.max_parameter_bytes, builder.settings.max_parameter_depth
     params = parse_sampling_params(read_parameters(parameters, "sampling_parameters", *limits))
-    for part in builder.parts(question, params, context_length):
+    for part in builder.build(raw_input, params, context_length):
         builder.check(part.prompt, context_length)
 
 
@@ -113,19 +113,19 @@ def silence(seconds, container, codec, codec_options=None, **options):
 
 def chat(content, count=1):
     message = json.dumps({"role": "user", "content": content}).encode()
-    return Question("", messages=b"[" + b",".join([message] * count) + b"]")
+    return RawInput("", messages=b"[" + b",".join([message] * count) + b"]")
 
 
 def past_each_limit(see, hear):
     """The case, words of its refusal, and the work."""
-    big, hello = bytes(65 * MIB), Question("Hello")
-    yield "65 MiB file", "max_media_bytes", partial(see, Question("", [big]))
+    big, hello = bytes(65 * MIB), RawInput("Hello")
+    yield "65 MiB file", "max_media_bytes", partial(see, RawInput("", [big]))
     text = base64.b64encode(big)
-    yield "the same in base64", "max_media_bytes", partial(see, Question("", [text]))
+    yield "the same in base64", "max_media_bytes", partial(see, RawInput("", [text]))
     part = {"type": "image_url", "image_url": {"url": "data:;base64," + text.decode()}}
     yield "the same in messages", "max_media_bytes", partial(see, chat([part]))
-    yield "256 megapixels", "max_image_pixels", partial(see, Question("", [blank_png(16000, 16000)]))
-    yield "2 h 1 s of WAV", "limit of 7200 s", partial(hear, Question("", audio=[noise(7201, 8000)]))
+    yield "256 megapixels", "max_image_pixels", partial(see, RawInput("", [blank_png(16000, 16000)]))
+    yield "2 h 1 s of WAV", "limit of 7200 s", partial(hear, RawInput("", audio=[noise(7201, 8000)]))
     bare_mp3 = silence(7201, "mp3", "libmp3lame", write_xing="0", id3v2_version="0")
     for name, clip in (
         ("Ogg", silence(7201, "ogg", "libopus")),
@@ -134,11 +134,11 @@ def past_each_limit(see, hear):
         ("bare MP3", bare_mp3),
         ("joined MP3s", silence(1, "mp3", "libmp3lame") + bare_mp3),
     ):
-        yield f"2 h 1 s of {name}", "limit of 7200 s", partial(hear, Question("", audio=[clip]))
-    yield "65 images", "limit_mm_per_prompt", partial(see, Question("", [CAT.read_bytes()] * 65))
-    yield "17 MiB of text", "max_text_bytes", partial(see, Question("a " * (17 * MIB // 2)))
+        yield f"2 h 1 s of {name}", "limit of 7200 s", partial(hear, RawInput("", audio=[clip]))
+    yield "65 images", "limit_mm_per_prompt", partial(see, RawInput("", [CAT.read_bytes()] * 65))
+    yield "17 MiB of text", "max_text_bytes", partial(see, RawInput("a " * (17 * MIB // 2)))
     yield "120 MiB of tiny turns", "max_text_bytes", partial(see, chat("a", 4_000_000))
-    yield "15 MiB of text", "the context", partial(see, Question("a " * (15 * MIB // 2)))
+    yield "15 MiB of text", "the context", partial(see, RawInput("a " * (15 * MIB // 2)))
     yield "15 MiB of tiny turns", "the context", partial(see, chat("a", 470_000))
     yield "2 MiB of parameters", "max_parameter_bytes", partial(see, hello, b" " * 2 * MIB)
     yield "100,000 levels", "max_parameter_depth", partial(see, hello, b"[" * 100_000)
@@ -149,12 +149,12 @@ def past_each_limit(see, hear):
 def usual_and_tenfold(see, hear):
     read = partial(see, context_length=10**6)
     for name, size in (("12 megapixels", (4000, 3000)), ("120 megapixels", (12650, 9487))):
-        yield name, partial(see, Question("Why?", [photo(*size)]))
+        yield name, partial(see, RawInput("Why?", [photo(*size)]))
     for minutes in (3, 30):
-        clip = Question("", audio=[noise(60 * minutes, 22050)])
+        clip = RawInput("", audio=[noise(60 * minutes, 22050)])
         yield f"{minutes} minutes of audio", partial(hear, clip, b'{"language": "en"}')
     for count in (10_000, 100_000):
-        yield f"{count} words", partial(read, Question("The rain is thin. " * (count // 4)))
+        yield f"{count} words", partial(read, RawInput("The rain is thin. " * (count // 4)))
     for count in (1000, 10_000):
         yield f"{count} turns", partial(read, chat("The rain is thin.", count))
 

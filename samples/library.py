@@ -10,6 +10,6 @@ one_tile = {"size": {"longest_edge": 512}, "do_image_splitting": False}
 with Engine(
     "HuggingFaceTB/SmolVLM-256M-Instruct", mm_processor_kwargs=one_tile, kv_cache_memory_bytes=2**30
 ) as engine:
-    for piece in engine.stream("What animal is this?", images=[photo]):
-        print(piece.text, end="", flush=True)
+    for delta in engine.stream("What animal is this?", images=[photo]):
+        print(delta.text, end="", flush=True)
 print()

@@ -23,7 +23,7 @@ class TritonPythonModel:
         # Not at the top: auto-complete runs in an interpreter of its own, which needs none of these.
         from despina.backend.instance import Instance
         from despina.engine.executor.supervisor import Supervisor
-        from despina.engine.system.lifetime import settle_collector
+        from despina.engine.system.lifetime import freeze_gc
 
         gc.disable()
         instance = Instance(args)
@@ -31,7 +31,7 @@ class TritonPythonModel:
         from despina.backend.service import Service
 
         self._service = Service(instance, supervisor)
-        settle_collector()
+        freeze_gc()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:

@@ -1,7 +1,7 @@
 import pytest
 
 from despina.engine.config.settings import Settings
-from despina.engine.frontend.admission import WaitingRoom
+from despina.engine.frontend.admission import AdmissionController
 from despina.error_wording import kind_of, wording_of
 from despina.errors import EngineError, EngineUnavailable, InvalidRequest, Overloaded
 
@@ -23,7 +23,7 @@ def test_an_errors_kind_can_be_read_from_its_words(error, kind):
 
 @pytest.mark.parametrize("limit", ["max_waiting_requests", "max_waiting_media_bytes"])
 def test_both_limits_on_waiting_read_as_overload(limit):
-    room = WaitingRoom(Settings(model="m", **{limit: 1}))
+    room = AdmissionController(Settings(model="m", **{limit: 1}))
     room.enter(0, 1)
     with pytest.raises(Overloaded) as caught:
         room.enter(1, 1)

@@ -18,7 +18,7 @@ from ci.gpu_check.parts import marked_files, select_parts
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.input_processor import prompt_builder
-from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.registry import load_family
 from despina.engine.startup.sizing import Sizing
@@ -170,8 +170,8 @@ def test_the_gpu_targets_have_real_shapes_and_prompts(name, billions, tmp_path):
     family = load_family(Checkpoint.open(settings))
     assert Sizing.of(family, settings).weights / 2e9 == pytest.approx(billions, abs=0.06)
     job = jobs_for(name, is_tiny=False)[0]
-    question = Question(job.text, [job.file] if job.media else [])
-    (part,) = prompt_builder(family, settings).parts(question, SamplingParams(), 8192)
+    raw_input = RawInput(job.text, [job.file] if job.media else [])
+    (part,) = prompt_builder(family, settings).build(raw_input, SamplingParams(), 8192)
     sizes = [len(item.positions) for item in part.prompt.all_media]
     assert (
         sizes == {"llama": [], "paligemma": [256], "pixtral": [1024], "fuyu": [324], "mllama": [6404]}[name]

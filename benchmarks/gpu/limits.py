@@ -11,30 +11,30 @@ from benchmarks.gpu.shapes import write_checkpoint
 from benchmarks.gpu.timing import measure_ceilings
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
-from despina.engine.executor.core import StepLoop, load_step_loop
+from despina.engine.executor.core import EngineCore, load_engine_core
 from despina.engine.models.registry import load_family
 from despina.engine.scheduler.request import Prompt, Request, Sampling
-from despina.engine.system.lifetime import settle_collector
+from despina.engine.system.lifetime import freeze_gc
 
 GREEDY, NUCLEUS = Sampling(), Sampling(temperature=0.6, top_p=0.9)
 _request_ids, _random = itertools.count(), random.Random(0)
 
 
-def random_tokens(loop: StepLoop, count: int) -> list[int]:
-    return _random.choices(range(loop.runner.model.decoder.spec.vocab_size), k=count)
+def random_tokens(core: EngineCore, count: int) -> list[int]:
+    return _random.choices(range(core.runner.model.decoder.spec.vocab_size), k=count)
 
 
 def run_requests(
-    loop: StepLoop, prompts: list[list[int]], max_tokens: int, sampling: Sampling = GREEDY
+    core: EngineCore, prompts: list[list[int]], max_tokens: int, sampling: Sampling = GREEDY
 ) -> list[tuple[float, int]]:
     """Run `prompts` to their end. Return when each step gave tokens, from the start, and how many."""
-    if loop.scheduler.has_work:
+    if core.scheduler.has_work:
         raise RuntimeError("an earlier failure has left requests in the loop")
     start, steps = time.perf_counter(), []
     for token_ids in prompts:
-        loop.scheduler.add(Request(next(_request_ids), Prompt(token_ids), max_tokens, sampling))
-    while loop.scheduler.has_work:
-        output = loop.step()
+        core.scheduler.add(Request(next(_request_ids), Prompt(token_ids), max_tokens, sampling))
+    while core.scheduler.has_work:
+        output = core.step()
         if output.failures:
             raise next(iter(output.failures.values()))
         if output.rows:
@@ -42,40 +42,42 @@ def run_requests(
     return steps
 
 
-def decode_seconds(loop: StepLoop, lengths: list[int], max_tokens: int, sampling: Sampling = GREEDY) -> float:
+def decode_seconds(
+    core: EngineCore, lengths: list[int], max_tokens: int, sampling: Sampling = GREEDY
+) -> float:
     """Return the mean time of a step in which requests with prompts of all these `lengths` decode."""
-    steps = run_requests(loop, [random_tokens(loop, length) for length in lengths], max_tokens, sampling)
+    steps = run_requests(core, [random_tokens(core, length) for length in lengths], max_tokens, sampling)
     times = [seconds for seconds, count in steps if count == len(lengths)]
     times = times[len(times) // 8 :]  # the first may compile
     return (times[-1] - times[0]) / (len(times) - 1)
 
 
-def first_token_seconds(loop: StepLoop, cached: list[int], num_new: int, repeats: int) -> float:
+def first_token_seconds(core: EngineCore, cached: list[int], num_new: int, repeats: int) -> float:
     """Return the median time to the first token, for `num_new` tokens after a `cached` prefix."""
-    times, counts = [], loop.scheduler.counts
+    times, counts = [], core.scheduler.counts
     if cached:
-        run_requests(loop, [cached], max_tokens=1)
+        run_requests(core, [cached], max_tokens=1)
     for _ in range(1 + repeats):
         num_before = counts.num_cached_tokens
-        ((seconds, _),) = run_requests(loop, [cached + random_tokens(loop, num_new)], max_tokens=1)
+        ((seconds, _),) = run_requests(core, [cached + random_tokens(core, num_new)], max_tokens=1)
         if (num_reused := counts.num_cached_tokens - num_before) != len(cached):
             raise ValueError(f"{num_reused} tokens came from the prefix cache, not {len(cached)}")
         times.append(seconds)
     return statistics.median(times[1:])
 
 
-def _num_weights(loop: StepLoop) -> tuple[int, int]:
+def _num_weights(core: EngineCore) -> tuple[int, int]:
     """Count the weights of the layers, and those of the head."""
-    spec = loop.runner.model.decoder.spec
+    spec = core.runner.model.decoder.spec
     head = spec.vocab_size * spec.hidden_size
-    return loop.runner.model.num_decoder_weights - head * (1 if spec.tied_head else 2), head
+    return core.runner.model.num_decoder_weights - head * (1 if spec.tied_head else 2), head
 
 
-def prefill_operations(loop: StepLoop, length: int) -> int:
+def prefill_operations(core: EngineCore, length: int) -> int:
     """Count the operations of the layers' products and of causal attention."""
-    spec = loop.runner.model.decoder.spec
+    spec = core.runner.model.decoder.spec
     attention = 2 * length**2 * spec.num_heads * spec.head_size * spec.num_layers
-    return 2 * _num_weights(loop)[0] * length + attention
+    return 2 * _num_weights(core)[0] * length + attention
 
 
 def run(report: Report, scratch: Path) -> None:
@@ -88,26 +90,26 @@ def run(report: Report, scratch: Path) -> None:
         max_num_seqs=64,
         num_gpu_blocks_override=512 if is_tiny else 8192,  # the uneven batch fits with room to decode
     )
-    loop = load_step_loop(load_family(Checkpoint.open(settings)), settings, "auto")
-    settle_collector()  # as the engine process does
+    core = load_engine_core(load_family(Checkpoint.open(settings)), settings, "auto")
+    freeze_gc()  # as the engine process does
 
-    weight_bytes = sum(_num_weights(loop)) * loop.runner.model.dtype.itemsize
+    weight_bytes = sum(_num_weights(core)) * core.runner.model.dtype.itemsize
     for label, sampling in (("greedy", GREEDY), ("top-p", NUCLEUS)):
         with report.attempt(name := f"One stream, {label}"):
-            seconds = decode_seconds(loop, [32], 16 if is_tiny else 256, sampling)
+            seconds = decode_seconds(core, [32], 16 if is_tiny else 256, sampling)
             share = 100 * weight_bytes / seconds / ceilings.bandwidth
             report.figure(name, share, "% of bandwidth", at_least=80)
             report.figure(f"{name}, speed", 1 / seconds, "tok/s")
     for size, repeats, target in ((4, 5, 70), (32, 3, 60)):
         with report.attempt(name := f"Prefill of {size}k"):
-            seconds = first_token_seconds(loop, [], size * k, repeats)
-            share = 100 * prefill_operations(loop, size * k) / seconds / ceilings.matrix_rate
+            seconds = first_token_seconds(core, [], size * k, repeats)
+            share = 100 * prefill_operations(core, size * k) / seconds / ceilings.matrix_rate
             report.figure(name, share, "% of matrix rate", at_least=target)
             report.figure(f"{name}, time", 1000 * seconds, "ms")
     with report.attempt(name := "A step of 63 contexts of 1k and one of 32k"):
         # The long one goes first, so that the others do not decode while it is being read.
-        report.figure(name, 1000 * decode_seconds(loop, [32 * k] + [k] * 63, 16 if is_tiny else 256), "ms")
+        report.figure(name, 1000 * decode_seconds(core, [32 * k] + [k] * 63, 16 if is_tiny else 256), "ms")
     with report.attempt(name := "First token for 30 new tokens on 32k cached"):
-        report.figure(name, 1000 * first_token_seconds(loop, random_tokens(loop, 32 * k), 30, 9), "ms")
+        report.figure(name, 1000 * first_token_seconds(core, random_tokens(core, 32 * k), 30, 9), "ms")
     with report.attempt(name := "First token for a prompt of 30 tokens"):
-        report.figure(name, 1000 * first_token_seconds(loop, [], 30, 9), "ms")
+        report.figure(name, 1000 * first_token_seconds(core, [], 30, 9), "ms")

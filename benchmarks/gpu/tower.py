@@ -14,13 +14,13 @@ from benchmarks.gpu.shapes import photos, write_checkpoint
 from benchmarks.gpu.timing import measure_ceilings, median_seconds
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
-from despina.engine.executor.core import StepLoop, load_step_loop
+from despina.engine.executor.core import EngineCore, load_engine_core
 from despina.engine.inputs.input_processor import prompt_builder
-from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.registry import load_family
 from despina.engine.scheduler.request import MediaItem
-from despina.engine.system.lifetime import settle_collector
+from despina.engine.system.lifetime import freeze_gc
 
 
 def tower_operations(config: hf.PretrainedConfig, rows: int, columns: int) -> int:
@@ -50,9 +50,9 @@ def image_operations(folder: Path, file: bytes, item: MediaItem) -> int:
 
 
 @torch.inference_mode()
-def _encode_anew(loop: StepLoop, item: MediaItem) -> None:
+def _encode_anew(core: EngineCore, item: MediaItem) -> None:
     item, failures = replace(item, key=os.urandom(len(item.key))), {}
-    embeddings = loop.runner.encoder_cache.fetch([(0, item)], failures)
+    embeddings = core.runner.encoder_cache.fetch([(0, item)], failures)
     if failures:
         raise failures[0]
     if len(embeddings[item.key]) != len(item.positions):
@@ -70,12 +70,12 @@ def run(report: Report, scratch: Path) -> None:
         num_gpu_blocks_override=512,
     )
     family, (file,) = load_family(Checkpoint.open(settings)), photos(1, is_tiny)
-    loop = load_step_loop(family, settings, "auto")
-    question = Question("What is this?", [file])
-    (part,) = prompt_builder(family, settings).parts(question, SamplingParams(), loop.context_length)
+    core = load_engine_core(family, settings, "auto")
+    raw_input = RawInput("What is this?", [file])
+    (part,) = prompt_builder(family, settings).build(raw_input, SamplingParams(), core.context_length)
     (item,) = part.prompt.all_media
     operations = image_operations(folder, file, item)
-    settle_collector()  # as the engine process does
-    seconds, name = median_seconds(lambda: _encode_anew(loop, item)), "Qwen2.5-VL-7B's tower, one 1080p image"
+    freeze_gc()  # as the engine process does
+    seconds, name = median_seconds(lambda: _encode_anew(core, item)), "Qwen2.5-VL-7B's tower, one 1080p image"
     report.figure(name, 100 * operations / seconds / ceilings.matrix_rate, "% of matrix rate", at_least=50)
     report.figure(f"{name}, time", 1000 * seconds, "ms")

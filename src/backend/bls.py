@@ -15,7 +15,7 @@ CORRELATION_ID = int.from_bytes(b"despina")
 _ERROR_MARK = b"\xff"  # never part of UTF-8
 
 
-def is_from_front(request: Any) -> bool:
+def is_from_proxy(request: Any) -> bool:
     return request.correlation_id() == CORRELATION_ID and "text_output" in request.requested_output_names()
 
 

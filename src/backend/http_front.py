@@ -22,15 +22,15 @@ def _failure(message: str, status: str = "INTERNAL") -> Any:
     return pb_utils.InferenceResponse([], error)
 
 
-def _join(name: str, pieces: tuple[Any, ...]) -> Any:
+def _join(name: str, deltas: tuple[Any, ...]) -> Any:
     """One choice's element of an output, from those of all the responses."""
     if name == "text_output":
-        return b"".join(pieces)
+        return b"".join(deltas)
     if name == "num_output_tokens":
-        return sum(pieces)
-    if name == "logprobs" and (lists := [json.loads(piece) for piece in pieces if piece != b"null"]):
+        return sum(deltas)
+    if name == "logprobs" and (lists := [json.loads(delta) for delta in deltas if delta != b"null"]):
         return json.dumps([token for tokens in lists for token in tokens]).encode()
-    return pieces[-1]
+    return deltas[-1]
 
 
 def _as_stream(request: Any) -> tuple[list[Any], bytes]:
@@ -95,20 +95,20 @@ class TritonPythonModel:
             parameters=parameters,
             trace=request.trace(),
         )
-        pieces = defaultdict(list)
+        deltas = defaultdict(list)
         for response in bls.responses_to(call, sender, self._starting):
             if response.has_error():
                 return pb_utils.InferenceResponse([], response.error())
             for tensor in response.output_tensors():
-                pieces[tensor.name()].append(tensor.as_numpy())
-        if error := bls.error_in(pieces["text_output"][-1][0]):
+                deltas[tensor.name()].append(tensor.as_numpy())
+        if error := bls.error_in(deltas["text_output"][-1][0]):
             return _failure(*error)
         outputs = []
-        for name in pieces.keys() & request.requested_output_names():
-            elements = [_join(name, choice) for choice in zip(*pieces[name], strict=True)]
+        for name in deltas.keys() & request.requested_output_names():
+            elements = [_join(name, choice) for choice in zip(*deltas[name], strict=True)]
             if name == "text_output":
                 elements = [echo + text for text in elements]
-            outputs.append(pb_utils.Tensor(name, np.array(elements, pieces[name][0].dtype)))
+            outputs.append(pb_utils.Tensor(name, np.array(elements, deltas[name][0].dtype)))
         return pb_utils.InferenceResponse(outputs)
 
     def finalize(self) -> None:

@@ -15,9 +15,9 @@ import triton_python_backend_utils as pb_utils
 
 from despina.backend.instance import Instance
 from despina.backend.metric_names import COUNTERS, GAUGES, HISTOGRAMS
-from despina.engine.frontend.frontend import Front
+from despina.engine.frontend.frontend import Frontend
 from despina.engine.frontend.output import Output
-from despina.engine.frontend.request_state import Listener
+from despina.engine.frontend.request_state import OutputCallback
 from despina.errors import DespinaError, InvalidRequest, Overloaded
 
 logger = logging.getLogger(__name__)
@@ -31,8 +31,8 @@ def _token_buckets(limit: int) -> list[float]:
 
 
 class Metrics:
-    def __init__(self, instance: Instance, front: Front) -> None:
-        self._front, self._num_instances = front, instance.num_instances
+    def __init__(self, instance: Instance, frontend: Frontend) -> None:
+        self._frontend, self._num_instances = frontend, instance.num_instances
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
         self._observations: defaultdict[str, list[float]] = defaultdict(list)
@@ -46,7 +46,7 @@ class Metrics:
             logger.warning("This Triton has no histograms, so only counters and gauges are reported")
             return
         for name, (text, buckets) in HISTOGRAMS.items():
-            edges = list(buckets) or _token_buckets(front.loop.context_length)
+            edges = list(buckets) or _token_buckets(frontend.core.context_length)
             self._add(name, text, kinds.HISTOGRAM, labels=labels, buckets=edges)
 
     def _add(self, name: str, text: str, kind: Any, **options: Any) -> None:
@@ -55,13 +55,13 @@ class Metrics:
         # Never deleted. Triton would free the series for all who share it: other instances, or a reload.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((family, self._metrics[name])))
 
-    def timing(self, listener: Listener, num_choices: int) -> Listener:
+    def timing(self, callback: OutputCallback, num_choices: int) -> OutputCallback:
         """`listener`, and notes on what it hears."""
         start, latest, num_tokens = time.monotonic(), [0.0] * num_choices, [0] * num_choices
         unfinished = set(range(num_choices))
 
         def hear(event: Output | DespinaError) -> None:
-            listener(event)
+            callback(event)
             if not isinstance(event, Output):
                 return self.note_error(event)
             now, choice, seen = time.monotonic(), event.index, self._observations
@@ -109,16 +109,16 @@ class Metrics:
         self._move_to(dict.fromkeys(GAUGES, 0))
 
     def _readings(self) -> dict[str, float]:
-        front, stats = self._front, self._front.supervisor.stats
+        frontend, stats = self._frontend, self._frontend.supervisor.stats
         return {
             "despina:prefix_cache_hit_tokens_total": stats.num_cached_tokens,
             "despina:encoder_cache_hits_total": stats.num_encoder_hits,
             "despina:preemptions_total": stats.num_preemptions,
-            "despina:engine_restarts_total": front.supervisor.num_restarts,
-            "despina:media_decoding_seconds_total": front.media_seconds,
+            "despina:engine_restarts_total": frontend.supervisor.num_restarts,
+            "despina:media_decoding_seconds_total": frontend.media_seconds,
             "despina:encoder_seconds_total": stats.encoder_seconds,
             "despina:num_requests_running": stats.num_running,
-            "despina:num_requests_waiting": max(stats.num_waiting, len(front.room)),
+            "despina:num_requests_waiting": max(stats.num_waiting, len(frontend.room)),
             "despina:kv_cache_usage_ratio": stats.kv_usage / self._num_instances,
             "despina:slow_fallbacks": stats.num_fallbacks,
         }
@@ -140,14 +140,14 @@ def _server_has_metrics_off() -> bool:
     return bool(re.search(rb"--allow-metrics[=\0](false|off|0)\0", command, re.IGNORECASE))
 
 
-def open_metrics(instance: Instance, front: Front) -> Metrics | None:
+def open_metrics(instance: Instance, frontend: Frontend) -> Metrics | None:
     if not instance.is_on("REPORT_CUSTOM_METRICS") or instance.settings.disable_log_stats:
         return None
     if _server_has_metrics_off():
         logger.warning("No metrics are reported, since the server has them off")
         return None
     try:
-        return Metrics(instance, front)
+        return Metrics(instance, frontend)
     except pb_utils.TritonModelException as error:
         logger.warning("No metrics are reported, since this Triton does not take them: %s", error)
         return None

@@ -11,7 +11,7 @@ from despina.backend.gates import closed_gates
 from despina.backend.schema import OPTIONAL_OUTPUTS
 from despina.engine.config.parsing import read_parameters
 from despina.engine.config.settings import Settings
-from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
 from despina.errors import InvalidRequest
 
@@ -60,9 +60,9 @@ def _outputs(request: Any) -> frozenset[str]:
     return frozenset(returned.intersection(request.requested_output_names()))
 
 
-def read_request(request: Any, settings: Settings) -> tuple[Question | bytes, SamplingParams, ReplyFormat]:
+def read_request(request: Any, settings: Settings) -> tuple[RawInput | bytes, SamplingParams, ReplyFormat]:
     """In place of a question, an embedding request's JSON."""
-    question = Question(
+    raw_input = RawInput(
         _text(request, "text_input"),
         _elements(request, "image"),
         _elements(request, "audio"),
@@ -75,15 +75,15 @@ def read_request(request: Any, settings: Settings) -> tuple[Question | bytes, Sa
     params = _parameters(request, settings)
     reply = ReplyFormat(
         stream=stream,
-        echo="" if stream or exclude_input else question.text,
+        echo="" if stream or exclude_input else raw_input.text,
         outputs=_outputs(request),
         shows_logprobs=params.logprobs is not None,
     )
     if (embedding := _single(request, "embedding_request")) is not None:
         # Clients of the vLLM backend have to send a `text_input` beside it, which means nothing.
-        if question.images or question.audio or question.messages:
+        if raw_input.images or raw_input.audio or raw_input.messages:
             raise InvalidRequest("`embedding_request` takes text or token ids: send no media or `messages`")
         return embedding, SamplingParams(lora_name=params.lora_name), ReplyFormat(outputs=reply.outputs)
     if "cumulative_logprob" in reply.outputs and params.logprobs is None:
         params = msgspec.structs.replace(params, logprobs=0)
-    return question, params, reply
+    return raw_input, params, reply

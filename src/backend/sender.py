@@ -31,10 +31,10 @@ def _nothing() -> None:
 @dataclass(eq=False)
 class Reply:
     triton_sender: Any  # None after FINAL: it must not be touched again, and a live one blocks unloading
-    is_for_front: bool = False  # `bls.py` says what that changes, and why
+    is_for_proxy: bool = False  # `bls.py` says what that changes, and why
     format: ReplyFormat = field(default_factory=ReplyFormat)
     stop_work: Callable[[], None] = _nothing
-    pieces: list[Output] = field(default_factory=list)  # not yet sent
+    deltas: list[Output] = field(default_factory=list)  # not yet sent
     error: Exception | None = None
     choices: list[Output] = field(
         default_factory=lambda: [_NO_TOKENS]
@@ -44,15 +44,15 @@ class Reply:
     def expect(self, num_choices: int) -> None:
         self.choices = [_NO_TOKENS] * num_choices
 
-    def take_pieces(self) -> list[Output]:
+    def take_deltas(self) -> list[Output]:
         """Joined, one for each choice. A choice with none says only where it stands."""
         by_choice: list[list[Output]] = [[] for _ in self.choices]
-        for piece in self.pieces:
-            by_choice[piece.index].append(piece)
-        self.pieces = []
+        for delta in self.deltas:
+            by_choice[delta.index].append(delta)
+        self.deltas = []
         self.choices = [
-            join_outputs(pieces) if pieces else replace(last, text="", token_ids=[], logprobs=None)
-            for pieces, last in zip(by_choice, self.choices, strict=True)
+            join_outputs(deltas) if deltas else replace(last, text="", token_ids=[], logprobs=None)
+            for deltas, last in zip(by_choice, self.choices, strict=True)
         ]
         return self.choices
 
@@ -103,7 +103,7 @@ class Sender:
             self._open.add(reply)
             touched[reply] = None
             if isinstance(event, Output):
-                reply.pieces.append(event)
+                reply.deltas.append(event)
                 reply.num_finished += event.finish_reason is not None
             elif event is not None:
                 reply.error = event
@@ -111,16 +111,16 @@ class Sender:
 
     def _flush(self, reply: Reply) -> None:
         is_finished = reply.num_finished == len(reply.choices)
-        if is_finished or (reply.pieces and reply.format.stream):
-            self._send(reply, data_response(reply.take_pieces(), reply.format), is_final=is_finished)
-            if reply.is_for_front:
+        if is_finished or (reply.deltas and reply.format.stream):
+            self._send(reply, data_response(reply.take_deltas(), reply.format), is_final=is_finished)
+            if reply.is_for_proxy:
                 reply.format = replace(reply.format, stream=False)
         if reply.error and not is_finished:
-            self._send(reply, error_response(reply.error, reply.is_for_front), is_final=True)
+            self._send(reply, error_response(reply.error, reply.is_for_proxy), is_final=True)
 
     def _check_cancelled(self, reply: Reply) -> None:
         if reply.triton_sender.is_cancelled():
-            self._send(reply, cancelled_response(reply.is_for_front), is_final=True)
+            self._send(reply, cancelled_response(reply.is_for_proxy), is_final=True)
 
     def _send(self, reply: Reply, response: Any, is_final: bool) -> None:
         triton_sender = reply.triton_sender
@@ -139,4 +139,4 @@ class Sender:
             logger.exception("Sending a response failed")
             if reply.triton_sender is not None:
                 with contextlib.suppress(Exception):
-                    self._send(reply, error_response(error, reply.is_for_front), is_final=True)
+                    self._send(reply, error_response(error, reply.is_for_proxy), is_final=True)

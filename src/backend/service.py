@@ -10,14 +10,14 @@ from typing import Any
 import torch
 import triton_python_backend_utils as pb_utils
 
-from despina.backend.bls import is_from_front
+from despina.backend.bls import is_from_proxy
 from despina.backend.instance import Instance
 from despina.backend.metrics import open_metrics
 from despina.backend.requests import read_request
 from despina.backend.sender import Reply, Sender
 from despina.engine.executor.supervisor import Supervisor
-from despina.engine.frontend.frontend import Front
-from despina.engine.frontend.request_state import Listener
+from despina.engine.frontend.frontend import Frontend
+from despina.engine.frontend.request_state import OutputCallback
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Service:
     def __init__(self, instance: Instance, supervisor: Supervisor) -> None:
         self._instance = instance
         torch.set_num_threads(1)  # for the media processors here; the cores are the step loop's
-        self._front = Front(
+        self._frontend = Frontend(
             instance.settings,
             instance.device,
             supervisor,
@@ -39,28 +39,28 @@ class Service:
         # The sender gives up the GIL in each call to Triton, and would wait 5 ms to get it back.
         sys.setswitchinterval(0.0005)
         self._sender = Sender()
-        self._metrics = open_metrics(instance, self._front)
+        self._metrics = open_metrics(instance, self._frontend)
         self._is_closing = threading.Event()
         self._monitor = threading.Thread(target=self._watch, name="despina-monitor", daemon=True)
         self._monitor.start()
 
     @property
     def is_healthy(self) -> bool:
-        return self._front.is_healthy
+        return self._frontend.is_healthy
 
     def accept(self, request: Any) -> None:
         """Never raises: an exception out of `execute` would fail the other requests of that call."""
-        reply = Reply(request.get_response_sender(), is_for_front=is_from_front(request))
-        listener: Listener = partial(self._sender.put, reply)
+        reply = Reply(request.get_response_sender(), is_for_proxy=is_from_proxy(request))
+        callback: OutputCallback = partial(self._sender.put, reply)
         try:
-            question, params, reply.format = read_request(request, self._instance.settings)
+            raw_input, params, reply.format = read_request(request, self._instance.settings)
             if self._metrics:
-                listener = self._metrics.timing(listener, params.n)
-            if isinstance(question, bytes):
-                reply.stop_work = self._front.embed(question, params.lora_name, listener)
+                callback = self._metrics.timing(callback, params.n)
+            if isinstance(raw_input, bytes):
+                reply.stop_work = self._frontend.embed(raw_input, params.lora_name, callback)
             else:
                 reply.expect(params.n)
-                reply.stop_work = self._front.submit(question, params, listener)
+                reply.stop_work = self._frontend.submit(raw_input, params, callback)
         except Exception as error:
             if self._metrics:
                 self._metrics.note_error(error)
@@ -71,7 +71,7 @@ class Service:
     def close(self) -> None:
         self._is_closing.set()
         self._monitor.join()
-        self._front.close()
+        self._frontend.close()
         self._sender.close()
         if self._metrics:
             self._metrics.close()

@@ -10,9 +10,9 @@ import msgspec
 
 from despina.engine.config.settings import parse_settings
 from despina.engine.executor.supervisor import Supervisor
-from despina.engine.frontend.frontend import Front
+from despina.engine.frontend.frontend import Frontend
 from despina.engine.frontend.output import Output, join_outputs
-from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
 from despina.errors import DespinaError, InvalidRequest
 
@@ -38,13 +38,13 @@ def _json_of(messages: Messages | None) -> bytes:
 class Stream(Iterator[Output]):
     """The pieces of one answer. The request is under way from the moment that this exists."""
 
-    def __init__(self, engine: "Engine", question: Question, params: SamplingParams) -> None:
+    def __init__(self, engine: "Engine", raw_input: RawInput, params: SamplingParams) -> None:
         self._engine = engine  # which closes once nothing refers to it
         self._events: SimpleQueue[Output | DespinaError | None] = SimpleQueue()
         self._is_over = False
         if params.n > 1:
             raise InvalidRequest("the library gives one answer for each call, so `n` must be 1")
-        cancel = engine._front.submit(question, params, self._events.put)
+        cancel = engine._frontend.submit(raw_input, params, self._events.put)
         self._stop_work = weakref.finalize(self, cancel)  # also once abandoned
 
     def __next__(self) -> Output:
@@ -59,12 +59,12 @@ class Stream(Iterator[Output]):
     def result(self) -> Output:
         """Wait for the end, and join the pieces not yet read."""
         try:
-            pieces = list(self)
+            deltas = list(self)
         finally:
             self.cancel()  # after Ctrl-C
-        if not pieces:
+        if not deltas:
             raise DespinaError("this stream was cancelled, or has been read to its end")
-        return join_outputs(pieces)
+        return join_outputs(deltas)
 
     def cancel(self) -> None:
         self._stop_work()
@@ -86,8 +86,8 @@ class Engine:
         **settings: Any,
     ) -> None:
         parsed = parse_settings({"model": os.fspath(model), **settings})
-        self._front = Front(parsed, device, Supervisor(own_process or parsed.tensor_parallel_size > 1))
-        self._close = weakref.finalize(self, self._front.close)
+        self._frontend = Frontend(parsed, device, Supervisor(own_process or parsed.tensor_parallel_size > 1))
+        self._close = weakref.finalize(self, self._frontend.close)
 
     def stream(
         self,
@@ -107,8 +107,8 @@ class Engine:
         for name, items in (("images", images), ("audio", audio)):
             if isinstance(items, bytes | str) or not all(isinstance(item, bytes | str) for item in items):
                 raise InvalidRequest(f"`{name}` must be a list, each item a file's bytes or its base64")
-        question = Question(text, tuple(images), tuple(audio), _json_of(messages))
-        return Stream(self, question, parse_sampling_params(sampling))
+        raw_input = RawInput(text, tuple(images), tuple(audio), _json_of(messages))
+        return Stream(self, raw_input, parse_sampling_params(sampling))
 
     def generate(
         self,

@@ -8,7 +8,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from despina.engine.system.lifetime import die_with_parent, settle_collector
+from despina.engine.system.lifetime import die_with_parent, freeze_gc
 from despina.errors import LoadError, describe
 
 _GRACE_SECONDS = 10
@@ -21,8 +21,8 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
 
     from despina.engine.config.checkpoint import Checkpoint
     from despina.engine.models.registry import load_family
-    from despina.engine.parallel.group import JOIN_TIMEOUT, Invitation, join
-    from despina.engine.parallel.rank_runner import receive_plan
+    from despina.engine.parallel.group import JOIN_TIMEOUT, RankConfig, join
+    from despina.engine.parallel.rank_runner import receive_step
     from despina.engine.startup.device import open_device
     from despina.engine.startup.loading import load_runner
 
@@ -30,22 +30,22 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
     if not port.isdecimal():
         raise LoadError(f"{address!r} is not HOST:PORT")
     store = dist.TCPStore(host, int(port), timeout=JOIN_TIMEOUT)
-    invitation = msgspec.json.decode(store.get("invitation"), type=Invitation)
-    settings = msgspec.structs.replace(invitation.settings, model=model or invitation.settings.model)
-    device = open_device(f"cuda:{gpu}" if invitation.device_type == "cuda" else "cpu")
+    rank_config = msgspec.json.decode(store.get("rank_config"), type=RankConfig)
+    settings = msgspec.structs.replace(rank_config.settings, model=model or rank_config.settings.model)
+    device = open_device(f"cuda:{gpu}" if rank_config.device_type == "cuda" else "cpu")
     family = load_family(Checkpoint.open(settings))
-    rank = rank or invitation.num_local_ranks - 1 + store.add("joined", 1)
+    rank = rank or rank_config.num_local_ranks - 1 + store.add("joined", 1)
     if rank >= settings.tensor_parallel_size:
         raise LoadError(f"the group at {address} already has its {settings.tensor_parallel_size} ranks")
     store.set(f"present/{rank}", "")
-    join(store, rank, invitation, device)
-    runner, _ = load_runner(family, settings, device, invitation.adapters, rank=rank)
-    settle_collector()
+    join(store, rank, rank_config, device)
+    runner, _ = load_runner(family, settings, device, rank_config.adapters, rank=rank)
+    freeze_gc()
     patience = settings.step_seconds(device.type) + _GRACE_SECONDS
     while True:
         # Rank 0 sends a plan each second even when idle. SIGALRM ends us however deep in a collective.
         signal.setitimer(signal.ITIMER_REAL, patience)
-        runner.launch(receive_plan())
+        runner.launch(receive_step())
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from msgspec import Meta
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import MAX_INPUTS, Fields
 from despina.gateway.logprobs import chat_logprobs, text_logprobs
-from despina.gateway.triton import Exchange, Inputs, Piece, Usage
+from despina.gateway.triton import Delta, Exchange, Inputs, Usage
 
 _Json = dict[str, Any]
 _Prompts = str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
@@ -65,22 +65,22 @@ class _Completion:
         self._usage = Usage()
 
     async def reply(
-        self, exchange: Exchange, questions: list[Inputs], kind: str, content: Callable[[Piece], _Json]
+        self, exchange: Exchange, questions: list[Inputs], kind: str, content: Callable[[Delta], _Json]
     ) -> _Json | AsyncIterator[_Json]:
-        pieces = exchange.ask(self._model, [{**self._inputs, **question} for question in questions])
-        choices, head = self._choices(pieces, content), self._head | {"object": kind}
+        deltas = exchange.ask(self._model, [{**self._inputs, **question} for question in questions])
+        choices, head = self._choices(deltas, content), self._head | {"object": kind}
         if self.streams:
             return self._chunks(head, choices)
         ordered = sorted([choice async for choice in choices], key=lambda choice: choice["index"])
         return head | {"choices": ordered, "usage": self._usage_so_far()}
 
     async def _choices(
-        self, pieces: AsyncIterator[Piece], content: Callable[[Piece], _Json]
+        self, deltas: AsyncIterator[Delta], content: Callable[[Delta], _Json]
     ) -> AsyncIterator[_Json]:
-        async for piece in pieces:
-            if piece.num_output_tokens:  # otherwise the response is another choice's
-                self._usage.add(piece)
-                yield {"index": piece.place, **content(piece), "finish_reason": piece.finish_reason}
+        async for delta in deltas:
+            if delta.num_output_tokens:  # otherwise the response is another choice's
+                self._usage.add(delta)
+                yield {"index": delta.place, **content(delta), "finish_reason": delta.finish_reason}
 
     async def _chunks(self, head: _Json, choices: AsyncIterator[_Json]) -> AsyncIterator[_Json]:
         async for choice in choices:
@@ -103,10 +103,10 @@ async def complete_chat(fields: Fields, exchange: Exchange) -> _Json | AsyncIter
     completion = _Completion(fields, "chatcmpl-", num_top if shows_logprobs else None)
     begun: set[int] = set()
 
-    def content(piece: Piece) -> _Json:
-        message = {"content": piece.text} | ({} if piece.place in begun else {"role": "assistant"})
-        begun.add(piece.place)
-        logprobs = chat_logprobs(piece.logprobs, num_top) if piece.logprobs else None
+    def content(delta: Delta) -> _Json:
+        message = {"content": delta.text} | ({} if delta.place in begun else {"role": "assistant"})
+        begun.add(delta.place)
+        logprobs = chat_logprobs(delta.logprobs, num_top) if delta.logprobs else None
         return {"delta" if completion.streams else "message": message, "logprobs": logprobs}
 
     kind = "chat.completion.chunk" if completion.streams else "chat.completion"
@@ -125,12 +125,12 @@ async def complete_text(fields: Fields, exchange: Exchange) -> _Json | AsyncIter
         raise ApiError(400, "`echo` with `logprobs` is not supported: a prompt's tokens have none", "echo")
     offsets: dict[int, int] = {}  # of each begun choice's next token
 
-    def content(piece: Piece) -> _Json:
-        echo = prompts[piece.question] if echoes and piece.place not in offsets else ""
-        offset, logprobs = offsets.setdefault(piece.place, len(prompts[piece.question])), None
-        if piece.logprobs:
-            logprobs, offsets[piece.place] = text_logprobs(piece.logprobs, offset)
-        return {"text": echo + piece.text, "logprobs": logprobs}
+    def content(delta: Delta) -> _Json:
+        echo = prompts[delta.question] if echoes and delta.place not in offsets else ""
+        offset, logprobs = offsets.setdefault(delta.place, len(prompts[delta.question])), None
+        if delta.logprobs:
+            logprobs, offsets[delta.place] = text_logprobs(delta.logprobs, offset)
+        return {"text": echo + delta.text, "logprobs": logprobs}
 
     questions: list[Inputs] = [{"text_input": one.encode()} for one in prompts]
     return await _Completion(fields, "cmpl-", num_logprobs).reply(

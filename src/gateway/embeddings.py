@@ -29,8 +29,8 @@ async def embed(fields: Fields, exchange: Exchange) -> dict[str, Any]:
     requests = [msgspec.json.encode({"input": one, "pooling_params": pooling}) for one in inputs]
     questions = [{"embedding_request": request, "sampling_parameters": parameters} for request in requests]
     vectors, usage = {}, Usage()
-    async for piece in exchange.ask(model, questions):
-        usage.add(piece)
-        vectors[piece.question] = _as_base64(piece.text) if is_base64 else msgspec.Raw(piece.text)
+    async for delta in exchange.ask(model, questions):
+        usage.add(delta)
+        vectors[delta.question] = _as_base64(delta.text) if is_base64 else msgspec.Raw(delta.text)
     data = [{"object": "embedding", "index": index, "embedding": vectors[index]} for index in sorted(vectors)]
     return {"object": "list", "model": model, "data": data, "usage": usage.as_json("prompt_tokens")}

@@ -5,21 +5,21 @@ from typing import Any
 
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import Fields
-from despina.gateway.triton import Exchange, Piece, Usage
+from despina.gateway.triton import Delta, Exchange, Usage
 
 _Json = dict[str, Any]
 
 
-async def _events(pieces: AsyncIterator[Piece]) -> AsyncIterator[_Json]:
-    deltas: list[str] = []
+async def _events(deltas: AsyncIterator[Delta]) -> AsyncIterator[_Json]:
+    texts: list[str] = []
     usage = Usage()
-    async for piece in pieces:
-        usage.add(piece)
-        if delta := piece.text if deltas else piece.text.lstrip():  # OpenAI's transcripts start with a word
-            deltas.append(delta)
-            yield {"type": "transcript.text.delta", "delta": delta}
+    async for delta in deltas:
+        usage.add(delta)
+        if text := delta.text if texts else delta.text.lstrip():  # OpenAI's transcripts start with a word
+            texts.append(text)
+            yield {"type": "transcript.text.delta", "delta": text}
     counts = {"type": "tokens", **usage.as_json("input_tokens", "output_tokens")}
-    yield {"type": "transcript.text.done", "text": "".join(deltas), "usage": counts}
+    yield {"type": "transcript.text.done", "text": "".join(texts), "usage": counts}
 
 
 async def transcribe(fields: Fields, exchange: Exchange) -> _Json | str | AsyncIterator[_Json]:

@@ -29,7 +29,7 @@ _CHANNEL_OPTIONS = {
 }
 
 
-class Piece(NamedTuple):
+class Delta(NamedTuple):
     """One choice's part of a response."""
 
     question: int
@@ -48,10 +48,10 @@ class Usage:
         self.num_input_tokens = self.num_output_tokens = 0
         self._by_question: dict[int, int] = {}
 
-    def add(self, piece: Piece) -> None:
-        self.num_input_tokens += piece.num_input_tokens - self._by_question.get(piece.question, 0)
-        self._by_question[piece.question] = piece.num_input_tokens
-        self.num_output_tokens += piece.num_output_tokens
+    def add(self, delta: Delta) -> None:
+        self.num_input_tokens += delta.num_input_tokens - self._by_question.get(delta.question, 0)
+        self._by_question[delta.question] = delta.num_input_tokens
+        self.num_output_tokens += delta.num_output_tokens
 
     def as_json(self, input_name: str, output_name: str | None = None) -> dict[str, int]:
         output = {output_name: self.num_output_tokens} if output_name else {}
@@ -77,12 +77,12 @@ def _strings(content: bytes) -> Iterator[bytes]:
         yield content[start:end]
 
 
-def _pieces(response: Any, question: int) -> Iterator[Piece]:
+def _deltas(response: Any, question: int) -> Iterator[Delta]:
     raw = {one.name: data for one, data in zip(response.outputs, response.raw_output_contents, strict=True)}
     texts, reasons = list(_strings(raw["text_output"])), list(_strings(raw["finish_reason"]))
     logprobs = list(_strings(raw.get("logprobs", b"")))
     for choice, (num_output_tokens,) in enumerate(struct.iter_unpack("<I", raw["num_output_tokens"])):
-        yield Piece(
+        yield Delta(
             question,
             question * len(texts) + choice,
             texts[choice].decode(),
@@ -145,11 +145,11 @@ class Exchange:
 
     def __init__(self, triton: Triton) -> None:
         self._triton = triton
-        self._events: asyncio.Queue[Piece | Exception | None] = asyncio.Queue()  # None ends a question
+        self._events: asyncio.Queue[Delta | Exception | None] = asyncio.Queue()  # None ends a question
         self._cancellable: set[Any] = set()
         self._is_closed = False
 
-    async def ask(self, model: str, questions: Sequence[Inputs]) -> AsyncIterator[Piece]:
+    async def ask(self, model: str, questions: Sequence[Inputs]) -> AsyncIterator[Delta]:
         waiting, num_open = enumerate(questions), len(questions)
         for _ in range(min(num_open, _MAX_OPEN_CALLS)):
             self._triton.run_apart(self._call_in_turn(model, waiting))
@@ -191,8 +191,8 @@ class Exchange:
             if message.error_message:
                 self._events.put_nowait(from_triton(message.error_message))
                 continue
-            for piece in _pieces(response, question):
-                self._events.put_nowait(piece)
+            for delta in _deltas(response, question):
+                self._events.put_nowait(delta)
             if is_over:
                 self._events.put_nowait(None)
         if not is_over:

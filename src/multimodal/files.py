@@ -46,11 +46,11 @@ class FileReader:
         try:
             # httpx's own limits are for each read, which a dripping server never reaches; a task can be
             # cancelled anywhere. Unlike `asyncio.run`, this does not then wait for a slow name lookup.
-            with closing(asyncio.new_event_loop()) as loop:
+            with closing(asyncio.new_event_loop()) as core:
                 try:
-                    data = loop.run_until_complete(self._fetch(_as_text(payload).strip()))
+                    data = core.run_until_complete(self._fetch(_as_text(payload).strip()))
                 finally:
-                    loop.run_until_complete(loop.shutdown_asyncgens())
+                    core.run_until_complete(core.shutdown_asyncgens())
         except TimeoutError as error:
             raise InvalidRequest(
                 f"the request's URLs took over {self._seconds:g} s (`media_fetch_seconds`)"

@@ -18,7 +18,7 @@ from tests.support.server import EVERY_OUTPUT, TIMEOUT, wait_for
 EIGHT = {"max_tokens": 8, "ignore_eos": True}
 
 
-def add_front(server, name, target):
+def add_proxy(server, name, target):
     folder = shutil.copytree(ROOT / "model_repository/smolvlm_http", server.repository / name)
     config = folder / "config.pbtxt"
     config.write_text(config.read_text().replace('"smolvlm"', f'"{target}"'))
@@ -33,7 +33,7 @@ def client(server, tiny, tmp_path_factory):
         tiny("idefics3"), tmp_path_factory.mktemp("long"), "config.json", text_config=text_config
     )
     with server.serving("behind", folder, {"kv_cache_memory_bytes": 1 << 28}):
-        add_front(server, "front", "behind")
+        add_proxy(server, "front", "behind")
         with http.InferenceServerClient(server.http_url, concurrency=64, network_timeout=TIMEOUT) as client:
             yield client
         server.client.unload_model("front")
@@ -146,8 +146,8 @@ def test_many_short_answers_pass_beside_long_ones(server, client):
 
 def test_a_wrong_target_is_named(server, client):
     with pytest.raises(InferenceServerException, match="name the streaming model in config"):
-        add_front(server, "circular", "circular")
-    add_front(server, "astray", "absent")
+        add_proxy(server, "circular", "circular")
+    add_proxy(server, "astray", "absent")
     with pytest.raises(InferenceServerException, match="absent"):
         client.infer("astray", tensors(text_input="the"))
     server.client.unload_model("astray")

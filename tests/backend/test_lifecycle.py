@@ -12,7 +12,7 @@ from tests.support.server import Server, add_model, is_gone, wait_for
 
 ENDLESS = {"max_tokens": 900_000, "ignore_eos": True}
 # With one seat, a request can only be answered once the one before it is gone.
-ONE_SEAT = {"max_num_seqs": 1, "kv_cache_memory_bytes": 1 << 29, "disable_log_requests": "true"}
+ONE_REQUEST = {"max_num_seqs": 1, "kv_cache_memory_bytes": 1 << 29, "disable_log_requests": "true"}
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def long_context(tiny, tmp_path_factory):
 def load(server, name, folder, **options):
     """Returns the model's engine process."""
     before = server.engine_processes()
-    server.load(name, folder, ONE_SEAT, **options)
+    server.load(name, folder, ONE_REQUEST, **options)
     (process,) = server.engine_processes() - before
     return process
 
@@ -88,7 +88,7 @@ def test_a_failed_engine_restarts_until_it_has_failed_too_often(server, long_con
 
 @pytest.mark.parametrize("ending", ["kill", "terminate"])
 def test_no_process_outlives_the_server(ending, long_context, tmp_path):
-    add_model(tmp_path, "doomed", {"model": long_context, **ONE_SEAT})
+    add_model(tmp_path, "doomed", {"model": long_context, **ONE_REQUEST})
     with Server(tmp_path) as own:
         (engine,) = own.engine_processes()
         stub = engine.parent()

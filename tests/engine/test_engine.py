@@ -11,7 +11,7 @@ import pytest
 
 from despina import DespinaError, Engine, EngineError, InvalidRequest, LoadError
 from despina.engine.models import idefics3
-from despina.engine.runner.model_runner import Runner
+from despina.engine.runner.model_runner import ModelRunner
 from tests.support.cases import CASES, SQUARE, WIDE
 from tests.support.checkpoints import edited_copy
 from tests.support.harness import SMALL
@@ -34,7 +34,7 @@ def answer(engine):
 def test_the_text_is_the_tokenizers(engine, answer, oracle):
     assert answer.text == oracle("llama").tokenizer.decode(answer.token_ids, skip_special_tokens=True)
     assert (answer.finish_reason, len(answer.token_ids), answer.logprobs) == ("length", 60, None)
-    assert "".join(piece.text for piece in engine.stream("the", **LONG)) == answer.text
+    assert "".join(delta.text for delta in engine.stream("the", **LONG)) == answer.text
 
 
 def test_a_stop_string_ends_the_answer(engine, answer):
@@ -141,8 +141,10 @@ def test_an_encoder_fault_fails_its_request_alone_and_poisons_no_cache(tiny, ora
 
 
 def test_cancelling_stops_the_work(tiny, monkeypatch):
-    steps, launch = [], Runner.launch
-    monkeypatch.setattr(Runner, "launch", lambda self, plan: steps.append(1) or launch(self, plan))
+    steps, launch = [], ModelRunner.launch
+    monkeypatch.setattr(
+        ModelRunner, "launch", lambda self, scheduled: steps.append(1) or launch(self, scheduled)
+    )
     with Engine(tiny("llama"), **SMALL | {"max_num_seqs": 1}) as engine:
         start = partial(engine.stream, "the", max_tokens=1000, ignore_eos=True)
         next(running := start())

@@ -27,7 +27,7 @@ from ci.gpu_check.events import PATH_VARIABLE
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.input_processor import prompt_builder
-from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.registry import load_family
 from despina.engine.ops.reference import REFERENCE_OPS
@@ -159,26 +159,26 @@ def test_the_real_qwen_has_its_size_and_takes_1080p_whole(tmp_path):
     )
     family, (file,) = load_family(Checkpoint.open(settings)), photos(1, is_tiny=False)
     assert Sizing.of(family, settings).weights / 2e9 == pytest.approx(8.3, abs=0.06)
-    (part,) = prompt_builder(family, settings).parts(Question("What?", [file]), SamplingParams(), 8192)
+    (part,) = prompt_builder(family, settings).build(RawInput("What?", [file]), SamplingParams(), 8192)
     (item,) = part.prompt.all_media
     assert len(item.positions) == 39 * 69
     assert image_operations(tmp_path, file, item) == pytest.approx(16.2e12, rel=0.01)
 
 
 def test_steps_are_timed_when_they_overlap_as_on_a_gpu(tiny, monkeypatch):
-    loop, steps = Harness(tiny("llama")).new_loop(token_budget=32, overlaps=True), []
-    step = loop.step
-    monkeypatch.setattr(loop, "step", lambda: (steps.append(1), step())[1])
+    core, steps = Harness(tiny("llama")).new_core(token_budget=32, overlaps=True), []
+    step = core.step
+    monkeypatch.setattr(core, "step", lambda: (steps.append(1), step())[1])
     monkeypatch.setattr(limits, "time", types.SimpleNamespace(perf_counter=lambda: len(steps)))
-    assert limits.decode_seconds(loop, [100, 20, 20], max_tokens=16) == 1
-    assert limits.first_token_seconds(loop, [], 96, repeats=2) == 3 + 1  # its token comes a call late
-    assert limits.first_token_seconds(loop, limits.random_tokens(loop, 96), 5, repeats=2) == 1 + 1
+    assert limits.decode_seconds(core, [100, 20, 20], max_tokens=16) == 1
+    assert limits.first_token_seconds(core, [], 96, repeats=2) == 3 + 1  # its token comes a call late
+    assert limits.first_token_seconds(core, limits.random_tokens(core, 96), 5, repeats=2) == 1 + 1
 
 
 def test_a_chat_turn_that_misses_the_cache_is_not_reported(tiny):
-    loop = Harness(tiny("llama")).new_loop(prefix_caching=False)
+    core = Harness(tiny("llama")).new_core(prefix_caching=False)
     with pytest.raises(ValueError, match="0 tokens came from the prefix cache, not 32"):
-        limits.first_token_seconds(loop, limits.random_tokens(loop, 32), 5, repeats=1)
+        limits.first_token_seconds(core, limits.random_tokens(core, 32), 5, repeats=1)
 
 
 def test_a_wait_that_crosses_either_end_of_the_period_counts():

@@ -24,10 +24,10 @@ SHAPES = [Case("And this one?", (image,), is_bare=True) for image in (WIDE, TALL
 NO_IMAGE = Case("no picture at all")
 
 
-def several(marker):
+def several(placeholder):
     return [
         Case("Compare", (WIDE, SQUARE), is_bare=True),
-        Case(f"{marker}Compare with {marker} please", (TALL, WIDE)),
+        Case(f"{placeholder}Compare with {placeholder} please", (TALL, WIDE)),
     ]
 
 

@@ -23,10 +23,10 @@ DECODER = {
 TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
-def chat_template(start, marker, end):
+def chat_template(start, placeholder, end):
     return (
         "{{ bos_token }}{% for message in messages %}" + start + "{% for part in message['content'] %}"
-        "{% if part['type'] == 'image' %}" + marker + "{% else %}{{ part['text'] }}{% endif %}"
+        "{% if part['type'] == 'image' %}" + placeholder + "{% else %}{{ part['text'] }}{% endif %}"
         "{% endfor %}{% endfor %}" + end
     )
 
@@ -178,8 +178,8 @@ def qwen_vl(prefix, tower, **options):
     """A token is 16x16 pixels, and an image has 4 to 24 of them."""
     names = ["image_pad", "video_pad", "vision_start", "vision_end", "im_start"]
     tokenizer = byte_level([f"<|{name}|>" for name in names], eos="<|im_end|>", adds_bos=False)
-    marker = "<|vision_start|><|image_pad|><|vision_end|>"
-    template = chat_template("<|im_start|>user\n", marker, "<|im_end|>\n<|im_start|>assistant\n")
+    placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
+    template = chat_template("<|im_start|>user\n", placeholder, "<|im_end|>\n<|im_start|>assistant\n")
     processor = getattr(hf, f"{prefix}Processor")(
         hf.Qwen2VLImageProcessor(size={"shortest_edge": 4 * 256, "longest_edge": 24 * 256}, patch_size=8),
         tokenizer,

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from despina.engine.ops.cuda import attention_plan
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.tiling import Gpu
-from despina.engine.ops.self_test import PROBES, run_probe
+from despina.engine.ops.self_test import SELF_TESTS, run_self_test
 from tests.support.shapes import real_shapes
 
 
@@ -66,7 +66,7 @@ def compile_all(capability, shapes, names):
         patch.object(attention_plan, "gpu_of", lambda _: Gpu(capability, 132)),
     ):
         for name in names:
-            run_probe(name, KERNEL_OPS, shapes)
+            run_self_test(name, KERNEL_OPS, shapes)
     return list(compiled.values())
 
 
@@ -76,5 +76,5 @@ if __name__ == "__main__":
     for case in cases:
         dtype, head_size, ops = case.split("-")
         shapes = real_shapes(int(head_size), getattr(torch, dtype), torch.device("cpu"))
-        results[case] = compile_all(int(capability), shapes, PROBES if ops == "all" else [ops])
+        results[case] = compile_all(int(capability), shapes, SELF_TESTS if ops == "all" else [ops])
     print(json.dumps(results))

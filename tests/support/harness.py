@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
-from despina.engine.executor.core import StepLoop, load_step_loop
+from despina.engine.executor.core import EngineCore, load_engine_core
 from despina.engine.inputs.input_processor import prompt_builder
-from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import parse_sampling_params
 from despina.engine.models.registry import load_family
 from despina.engine.runner.kv_pool import cross_block_size
-from despina.engine.runner.model_runner import Runner
-from despina.engine.scheduler.request import Request, Sampling, TokenRules
+from despina.engine.runner.model_runner import ModelRunner
+from despina.engine.scheduler.request import LogitsProcessors, Request, Sampling
 from despina.engine.scheduler.scheduler import Scheduler, SchedulerLimits
 from tests.support.oracle import assert_matches
 
@@ -33,73 +33,80 @@ class Harness:
         self.settings = parse_settings({"model": str(model), **SMALL, "enforce_eager": True, **settings})
         self.family = load_family(Checkpoint.open(self.settings))
         self.builder = prompt_builder(self.family, self.settings)
-        runner = load_step_loop(self.family, self.settings, "auto", adapters).runner
+        runner = load_engine_core(self.family, self.settings, "auto", adapters).runner
         self.model, self.adapters = runner.model, runner.adapters
 
     def part(self, case):
         params = parse_sampling_params(case.sampling)
-        (part,) = self.builder.parts(Question(case.text, case.images, case.audio), params, CONTEXT_LENGTH)
+        (part,) = self.builder.build(RawInput(case.text, case.images, case.audio), params, CONTEXT_LENGTH)
         return part
 
     def prompt(self, case):
         return self.part(case).prompt
 
-    def new_loop(
+    def new_core(
         self,
         num_blocks=256,
         block_size=16,
-        num_seats=8,
+        max_num_reqs=8,
         token_budget=CONTEXT_LENGTH,
         overlaps=None,
         **switches,
     ):
         """Steps overlap, as on a GPU, for half of the block sizes and budgets that tests use."""
         overlaps = (block_size + token_budget) % 2 == 0 if overlaps is None else overlaps
-        runner = Runner(self.model, num_blocks, block_size, num_seats, CONTEXT_LENGTH, self.adapters)
+        runner = ModelRunner(self.model, num_blocks, block_size, max_num_reqs, CONTEXT_LENGTH, self.adapters)
         for part in (runner.pool.keys, runner.pool.values):
             part.fill_(float("nan"))  # so that reading a slot before it is written cannot go unseen
         switches["num_adapter_slots"] = self.adapters.num_slots if self.adapters else 0
         cross_size = cross_block_size(self.model.decoder.spec, block_size)
         limits = SchedulerLimits(
-            num_blocks, block_size, num_seats, token_budget, cross_block_size=cross_size, **switches
+            num_blocks, block_size, max_num_reqs, token_budget, cross_block_size=cross_size, **switches
         )
-        return StepLoop(Scheduler(limits, runner.encoder_cache.cost), runner, CONTEXT_LENGTH, overlaps)
+        return EngineCore(Scheduler(limits, runner.encoder_cache.cost), runner, CONTEXT_LENGTH, overlaps)
 
-    def run(self, loop, cases, max_tokens, sampling=GREEDY):
+    def run(self, core, cases, max_tokens, sampling=GREEDY):
         parts = [self.part(case) for case in cases]
-        return run_prompts(loop, [part.prompt for part in parts], max_tokens, sampling, parts[0].filters)
+        return run_prompts(core, [part.prompt for part in parts], max_tokens, sampling, parts[0].filters)
 
-    def check(self, loop, cases, oracle, max_tokens):
+    def check(self, core, cases, oracle, max_tokens):
         """Run the cases together. Each must have transformers' prompt, tokens and log-probabilities."""
-        for case, answer in zip(cases, self.run(loop, cases, max_tokens), strict=True):
+        for case, answer in zip(cases, self.run(core, cases, max_tokens), strict=True):
             expected = oracle.answer(case, max_tokens)
             assert self.prompt(case).token_ids == expected.prompt_ids
             assert answer.failure is None
             assert_matches(answer.token_ids, answer.logprobs, expected)
 
-    def tight_loop(self, cases, block_size, spare_blocks=0, **options):
+    def tight_core(self, cases, block_size, spare_blocks=0, **options):
         """A pool that holds all the prompts at once, and hardly more: decoding has to preempt."""
-        probe = self.new_loop(
+        probe = self.new_core(
             token_budget=10**6, num_blocks=4096 // block_size, block_size=block_size, prefix_caching=False
         )
         for index, case in enumerate(cases):
             probe.scheduler.add(Request(index, self.prompt(case), 1))
         assert len(probe.scheduler.schedule().admissions) == len(cases)
         pool = probe.scheduler.pool
-        return self.new_loop(pool.num_blocks - pool.num_free + spare_blocks, block_size, **options)
+        return self.new_core(pool.num_blocks - pool.num_free + spare_blocks, block_size, **options)
 
 
-def run_prompts(loop, prompts, max_tokens, sampling=GREEDY, filters=(None, None), adapters=None):
+def run_prompts(core, prompts, max_tokens, sampling=GREEDY, filters=(None, None), adapters=None):
     answers = [Answer() for _ in prompts]
     for index, prompt in enumerate(prompts):
         adapter = adapters[index] if adapters else 0
-        loop.scheduler.add(
-            Request(index, prompt, max_tokens, sampling, rules=TokenRules(filters), adapter=adapter)
+        core.scheduler.add(
+            Request(
+                index,
+                prompt,
+                max_tokens,
+                sampling,
+                logits_processors=LogitsProcessors(filters),
+                adapter=adapter,
+            )
         )
     for _ in range(100_000):
-        if not loop.scheduler.has_work:
+        if not core.scheduler.has_work:
             break
-        output = loop.step()
+        output = core.step()
         for token in output.tokens:
             answers[token.request_id].token_ids.append(token.token_id)
             answers[token.request_id].logprobs.append(
@@ -107,6 +114,6 @@ def run_prompts(loop, prompts, max_tokens, sampling=GREEDY, filters=(None, None)
             )
         for index, cause in output.failures.items():
             answers[index].failure = str(cause)
-    assert loop.scheduler.pool.num_free == loop.scheduler.pool.num_blocks
-    assert not loop.runner.seats.prompts
+    assert core.scheduler.pool.num_free == core.scheduler.pool.num_blocks
+    assert not core.runner.request_table.prompts
     return answers

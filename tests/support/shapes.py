@@ -20,14 +20,14 @@ _PLAIN = OpShapes(
     head_size=16,
     rotary_size=16,
     norm_style=NormStyle(1e-5),
-    head_norms=False,
+    qk_norm=False,
     activation="silu",
     gated=True,
     soft_cap=None,
 )
 _LAYER_NORM = {
     "norm_style": NormStyle(1e-5, centred=True),
-    "head_norms": True,
+    "qk_norm": True,
     "activation": "relu2",
     "gated": False,
 }
@@ -35,7 +35,7 @@ _GEMMA = {"norm_style": NormStyle(1e-6, weight_offset=1.0), "activation": "gelu_
 # No bfloat16: the interpreter's products in it are wrong.
 SMALL_SHAPES = {
     "plain": _PLAIN,
-    "float16": replace(_PLAIN, dtype=torch.float16, head_size=64, rotary_size=64, head_norms=True),
+    "float16": replace(_PLAIN, dtype=torch.float16, head_size=64, rotary_size=64, qk_norm=True),
     "odd sizes": replace(
         _PLAIN, block_size=5, hidden_size=72, num_heads=9, num_kv_heads=3, head_size=24, rotary_size=24
     ),

@@ -9,37 +9,37 @@ from despina.engine.executor.messages import Stats
 from despina.engine.layers.sharding import check_divisible
 from despina.engine.models.family import Family
 from despina.engine.parallel.group import host_group
-from despina.engine.parallel.rank_runner import send_plan
-from despina.engine.runner.model_runner import Runner
-from despina.engine.scheduler.output import StepPlan
-from despina.engine.scheduler.request import StepOutput
+from despina.engine.parallel.rank_runner import broadcast_step
+from despina.engine.runner.model_runner import ModelRunner
+from despina.engine.scheduler.output import SchedulerOutput
+from despina.engine.scheduler.request import EngineCoreOutputs
 from despina.engine.scheduler.scheduler import Scheduler
 from despina.engine.startup.device import open_device, unusable_gpu
 from despina.engine.startup.loading import load_runner
 
 
 @dataclass
-class StepLoop:
+class EngineCore:
     scheduler: Scheduler
-    runner: Runner
+    runner: ModelRunner
     context_length: int  # the longest request, prompt and output, that the model and the pool both hold
     overlaps: bool = False  # plan a step while the one before runs; a step's output then comes one call late
     max_step_seconds: float = math.inf
     num_fallbacks: int = 0  # slow paths that serve in place of fast ones
-    _under_way: StepPlan = field(default_factory=StepPlan)
+    _under_way: SchedulerOutput = field(default_factory=SchedulerOutput)
 
     @property
     def leads_ranks(self) -> bool:
         return self.runner.model.shard.num_ranks > 1
 
-    def step(self) -> StepOutput:
-        plan = self.scheduler.schedule()
+    def step(self) -> EngineCoreOutputs:
+        scheduled = self.scheduler.schedule()
         if self.leads_ranks:
-            send_plan(plan)
+            broadcast_step(scheduled)
         if not self.overlaps:
-            return self.scheduler.update(plan, self.runner.execute(plan))
-        previous, self._under_way = self._under_way, plan
-        return self.scheduler.update(previous, self.runner.launch(plan))
+            return self.scheduler.update(scheduled, self.runner.execute(scheduled))
+        previous, self._under_way = self._under_way, scheduled
+        return self.scheduler.update(previous, self.runner.launch(scheduled))
 
     def stats(self) -> Stats:
         """From any thread."""
@@ -56,7 +56,7 @@ class StepLoop:
         )
 
 
-def _count_fallbacks(runner: Runner, settings: Settings, device_name: str) -> int:
+def _count_fallbacks(runner: ModelRunner, settings: Settings, device_name: str) -> int:
     """Count the slow paths in use: the CPU for a GPU, PyTorch's ops for kernels, eager steps for graphs."""
     model, is_alone = runner.model, runner.model.shard.num_ranks == 1
     has_kernels = model.ops.capturable or model.ops.record is not None
@@ -65,14 +65,14 @@ def _count_fallbacks(runner: Runner, settings: Settings, device_name: str) -> in
     return lacks_gpu + (not has_kernels) + (wants_graphs and runner.graphs is None)
 
 
-def load_step_loop(
+def load_engine_core(
     family: Family,
     settings: Settings,
     device_name: str,
     adapters: Mapping[str, str] | None = None,
     num_instances: int = 1,
     on_rank_loss: Callable[[str], None] = print,
-) -> StepLoop:
+) -> EngineCore:
     device, folders = open_device(device_name), dict(adapters or {})
     if settings.tensor_parallel_size > 1:
         check_divisible(family.decoder_spec(), settings.tensor_parallel_size)
@@ -82,4 +82,4 @@ def load_step_loop(
     scheduler = Scheduler(limits, runner.encoder_cache.cost)
     num_fallbacks = _count_fallbacks(runner, settings, device_name)
     overlaps = device.type == "cuda"
-    return StepLoop(scheduler, runner, runner.context_length, overlaps, max_step_seconds, num_fallbacks)
+    return EngineCore(scheduler, runner, runner.context_length, overlaps, max_step_seconds, num_fallbacks)

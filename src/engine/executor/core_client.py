@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import Protocol
 
 from despina.engine.executor.channel import Channel
-from despina.engine.executor.messages import Ended, FromLoop, Ready, Stop, ToLoop
+from despina.engine.executor.messages import Ended, FromCore, Ready, Stop, ToCore
 from despina.engine.system.lifetime import describe_exit
 
 _SILENCE_SECONDS = 10  # a loaded engine process reports several times a second, even inside a step
@@ -27,11 +27,11 @@ _TUNING = {
 }
 
 
-class Link(Protocol):
-    def send(self, message: ToLoop) -> None:
+class EngineCoreClient(Protocol):
+    def send(self, message: ToCore) -> None:
         """From any thread, without waiting. If the loop is gone, `receive` says why."""
 
-    def receive(self) -> FromLoop:
+    def receive(self) -> FromCore:
         """From one thread at a time. `Ended` comes last."""
 
     def has_message(self) -> bool: ...
@@ -40,21 +40,21 @@ class Link(Protocol):
         """End the loop and wait for it."""
 
 
-class ThreadLink:
+class InprocClient:
     def __init__(self) -> None:
         from despina.engine.executor.core_server import (
-            LoopServer,  # a front with a child process needs no runner
+            EngineCoreServer,  # a front with a child process needs no runner
         )
 
-        self._outbox: SimpleQueue[FromLoop] = SimpleQueue()
-        self._server = server = LoopServer(self._outbox.put)
+        self._outbox: SimpleQueue[FromCore] = SimpleQueue()
+        self._server = server = EngineCoreServer(self._outbox.put)
         self._thread = threading.Thread(target=server.serve, name="despina-loop", daemon=True)
         self._thread.start()
 
-    def send(self, message: ToLoop) -> None:
+    def send(self, message: ToCore) -> None:
         self._server.receive(message)
 
-    def receive(self) -> FromLoop:
+    def receive(self) -> FromCore:
         return self._outbox.get()
 
     def has_message(self) -> bool:
@@ -65,7 +65,7 @@ class ThreadLink:
         self._thread.join()
 
 
-class ProcessLink:
+class MPClient:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         # The child must import what we import, however an embedding program has set the path up.
@@ -82,11 +82,11 @@ class ProcessLink:
         ours.setblocking(True)
         self._channel = Channel(ours)
         # A writer of its own, so that nobody waits while megabytes of pixels go through.
-        self._outbox: SimpleQueue[ToLoop] = SimpleQueue()
+        self._outbox: SimpleQueue[ToCore] = SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="despina-link", daemon=True)
         self._writer.start()
 
-    def send(self, message: ToLoop) -> None:
+    def send(self, message: ToCore) -> None:
         self._outbox.put(message)
 
     def _write(self) -> None:
@@ -95,7 +95,7 @@ class ProcessLink:
                 self._channel.send(message)
             del message  # its pixels
 
-    def receive(self) -> FromLoop:
+    def receive(self) -> FromCore:
         try:
             message = self._channel.receive()
         except BlockingIOError:

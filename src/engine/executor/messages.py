@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
-from despina.engine.scheduler.request import Request, StepOutput
+from despina.engine.scheduler.request import EngineCoreOutputs, Request
 from despina.engine.scheduler.scheduler import SchedulerLimits
 
 
@@ -56,5 +56,5 @@ class Ended(NamedTuple):
     cause: str
 
 
-ToLoop = Load | Request | Abort | Stop
-FromLoop = Ready | StepOutput | Stats | Log | Ended
+ToCore = Load | Request | Abort | Stop
+FromCore = Ready | EngineCoreOutputs | Stats | Log | Ended

@@ -8,9 +8,9 @@ from typing import Protocol
 
 import msgspec
 
-from despina.engine.executor.core_client import Link, ProcessLink, ThreadLink
-from despina.engine.executor.messages import Ended, Load, Log, Ready, Stats, ToLoop
-from despina.engine.scheduler.request import StepOutput
+from despina.engine.executor.core_client import EngineCoreClient, InprocClient, MPClient
+from despina.engine.executor.messages import Ended, Load, Log, Ready, Stats, ToCore
+from despina.engine.scheduler.request import EngineCoreOutputs
 from despina.errors import EngineUnavailable, LoadError
 
 logger = logging.getLogger(__name__)
@@ -32,18 +32,18 @@ class Supervisor:
         self.stats, self.num_restarts = Stats(), 0
         self.lock = threading.RLock()  # under it, the loop is neither replaced nor ended
         self._own_process = own_process
-        self._link: Link = ProcessLink() if own_process else ThreadLink()
+        self._client: EngineCoreClient = MPClient() if own_process else InprocClient()
         self._reader: threading.Thread | None = None
 
     def start(
         self,
         load: Load,
-        deliver: Callable[[list[StepOutput]], None],
+        deliver: Callable[[list[EngineCoreOutputs]], None],
         open_work: Callable[[], Sequence[Work]],
     ) -> Ready:
         """`deliver` gets all the steps that wait. When a loop is lost, its `open_work` is ended."""
         self._deliver, self._open_work = deliver, open_work
-        self._link.send(load)
+        self._client.send(load)
         if isinstance(ready := self._read_until_change(), Ended):
             raise LoadError(ready.cause)
         # Open requests were checked against this pool, so a new loop must have the same.
@@ -53,24 +53,24 @@ class Supervisor:
         self._reader.start()
         return ready
 
-    def send(self, message: ToLoop) -> None:
-        self._link.send(message)
+    def send(self, message: ToCore) -> None:
+        self._client.send(message)
 
     def close(self) -> None:
         with self.lock:
             self.end_cause = self.end_cause or "the engine was closed"
-        self._link.close()
+        self._client.close()
         if self._reader and self._reader is not threading.current_thread():
             self._reader.join()
 
     def _read_until_change(self) -> Ready | Ended:
-        steps: list[StepOutput] = []
+        steps: list[EngineCoreOutputs] = []
         while True:
-            if steps and (len(steps) == _MAX_STEPS_AT_ONCE or not self._link.has_message()):
+            if steps and (len(steps) == _MAX_STEPS_AT_ONCE or not self._client.has_message()):
                 self._deliver_and_rest(steps)
                 steps = []
-            match message := self._link.receive():
-                case StepOutput():
+            match message := self._client.receive():
+                case EngineCoreOutputs():
                     steps.append(message)
                 case Stats():
                     self.stats = message
@@ -80,7 +80,7 @@ class Supervisor:
                     self._deliver(steps)
                     return message
 
-    def _deliver_and_rest(self, steps: list[StepOutput]) -> None:
+    def _deliver_and_rest(self, steps: list[EngineCoreOutputs]) -> None:
         """The rest leaves the interpreter to those who send the tokens on. Steps that pile up cost less."""
         start = time.thread_time()
         self._deliver(steps)
@@ -103,18 +103,18 @@ class Supervisor:
                 return
 
     def _replace(self, cause: str, may_restart: bool) -> bool:
-        failed, successor = self._link, None
+        failed, successor = self._client, None
         with self.lock:
             if self.end_cause is None:
                 logger.error(
                     "The engine has stopped%s: %s", ", and restarts" if may_restart else " for good", cause
                 )
                 try:
-                    successor = ProcessLink() if may_restart else None
+                    successor = MPClient() if may_restart else None
                 except OSError as error:
                     cause += f", and no new one starts: {error}"
                 if successor:
-                    self._link, self.num_restarts = successor, self.num_restarts + 1
+                    self._client, self.num_restarts = successor, self.num_restarts + 1
                     successor.send(self._reload)
                 else:
                     self.end_cause = cause

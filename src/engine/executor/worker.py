@@ -11,11 +11,11 @@ import time
 from typing import TYPE_CHECKING
 
 from despina.engine.executor.channel import Channel
-from despina.engine.executor.messages import Ended, FromLoop, Log, Ready
-from despina.engine.system.lifetime import settle_collector
+from despina.engine.executor.messages import Ended, FromCore, Log, Ready
+from despina.engine.system.lifetime import freeze_gc
 
 if TYPE_CHECKING:
-    from despina.engine.executor.core_server import LoopServer
+    from despina.engine.executor.core_server import EngineCoreServer
 
 _REPORT_SECONDS = 0.25
 
@@ -29,7 +29,7 @@ class _Forwarder(logging.Handler):
         self._channel.send(Log(record.name, record.levelno, self.format(record)))
 
 
-def _listen(channel: Channel, server: "LoopServer") -> None:
+def _listen(channel: Channel, server: "EngineCoreServer") -> None:
     try:
         while True:
             server.receive(channel.receive())
@@ -37,20 +37,20 @@ def _listen(channel: Channel, server: "LoopServer") -> None:
         os._exit(0)  # the parent has closed its end, or died; the loop may be deep in a step
 
 
-def _report(channel: Channel, server: "LoopServer") -> None:
-    while loop := server.loop:
+def _report(channel: Channel, server: "EngineCoreServer") -> None:
+    while core := server.core:
         started = server.step_start
-        if started is not None and time.monotonic() - started > loop.max_step_seconds:
-            channel.send(Ended(f"a step took over {loop.max_step_seconds:g} s (`max_step_seconds`)"))
+        if started is not None and time.monotonic() - started > core.max_step_seconds:
+            channel.send(Ended(f"a step took over {core.max_step_seconds:g} s (`max_step_seconds`)"))
             return
-        channel.send(loop.stats())
+        channel.send(core.stats())
         time.sleep(_REPORT_SECONDS)
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent ends us
     gc.disable()
-    from despina.engine.executor.core_server import LoopServer
+    from despina.engine.executor.core_server import EngineCoreServer
     from despina.engine.system.cores import CoreShare
 
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
@@ -59,13 +59,13 @@ def main() -> None:
     package_logger.setLevel(logging.INFO)
     package_logger.propagate = False
 
-    def send(message: FromLoop) -> None:
+    def send(message: FromCore) -> None:
         channel.send(message)
         if isinstance(message, Ready):
-            settle_collector()
+            freeze_gc()
             threading.Thread(target=_report, args=(channel, server), daemon=True).start()
 
-    server = LoopServer(send, CoreShare())
+    server = EngineCoreServer(send, CoreShare())
     threading.Thread(target=_listen, args=(channel, server), daemon=True).start()
     server.serve()
 

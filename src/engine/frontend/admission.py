@@ -6,7 +6,7 @@ from despina.engine.config.settings import Settings
 from despina.errors import Overloaded
 
 
-class WaitingRoom:
+class AdmissionController:
     """Files past the limit are refused. Their pixels can be far larger, so those are only made in turn."""
 
     def __init__(self, settings: Settings) -> None:

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from despina.engine.config.parsing import Count, PositiveCount
 from despina.engine.frontend.output import Output
-from despina.engine.inputs.prompt import Part, Parts, PromptBuilder, Question
+from despina.engine.inputs.prompt import ChildPrompt, Parts, PromptBuilder, RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.scheduler.request import NewToken
 from despina.errors import InvalidRequest
@@ -46,9 +46,9 @@ class Embedding:
         if not request.input:
             raise InvalidRequest("`embedding_request` has an empty `input`")
         if isinstance(request.input, str):
-            yield from prompts.parts(Question(request.input), SamplingParams(), context_length)
+            yield from prompts.build(RawInput(request.input), SamplingParams(), context_length)
         else:
-            yield Part(prompts.of_tokens(request.input))
+            yield ChildPrompt(prompts.of_tokens(request.input))
 
     def add(self, tokens: list[NewToken], prompt_ids: list[int], is_last_part: bool) -> Output:
         (token,) = tokens

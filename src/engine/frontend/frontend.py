@@ -15,16 +15,16 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.executor.messages import Load
 from despina.engine.executor.supervisor import Supervisor
-from despina.engine.frontend.admission import WaitingRoom
+from despina.engine.frontend.admission import AdmissionController
 from despina.engine.frontend.embedding import Embedding
-from despina.engine.frontend.output import AnswerWriter
+from despina.engine.frontend.output import OutputWriter
 from despina.engine.frontend.parent_request import Choices
-from despina.engine.frontend.request_state import Answer, Listener, Wiring, Writer, answer_id_of
-from despina.engine.inputs.input_processor import RequestMaker
-from despina.engine.inputs.prompt import Part, Parts, Question
+from despina.engine.frontend.request_state import Answer, OutputCallback, Wiring, Writer, answer_id_of
+from despina.engine.inputs.input_processor import InputProcessor
+from despina.engine.inputs.prompt import ChildPrompt, Parts, RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.registry import load_family
-from despina.engine.scheduler.request import NewToken, Request, StepOutput, TokenRules
+from despina.engine.scheduler.request import EngineCoreOutputs, LogitsProcessors, NewToken, Request
 from despina.errors import DespinaError, EngineUnavailable, InvalidRequest, LoadError, describe
 
 _NUM_FETCHERS = 16
@@ -37,7 +37,7 @@ def _yield_to_the_step_loop() -> None:
     os.nice(_MEDIA_NICENESS)  # on Linux, of this thread alone
 
 
-class Front:
+class Frontend:
     def __init__(
         self,
         settings: Settings,
@@ -49,7 +49,7 @@ class Front:
     ) -> None:
         """With `joins_tokens`, the tokens that wait for a listener reach it as one piece."""
         self.supervisor, self._joins_tokens = supervisor, joins_tokens
-        self.room = WaitingRoom(settings)
+        self.room = AdmissionController(settings)
         self._answers: dict[int, Answer] = {}  # the open ones
         self.media_seconds = 0.0
         self._ids = itertools.count()
@@ -72,37 +72,45 @@ class Front:
     def _load(self, settings: Settings, device: str, adapters: dict[str, str], num_instances: int) -> None:
         checkpoint = Checkpoint.open(settings)
         self._family = load_family(checkpoint)
-        self._maker = maker = RequestMaker(self._family, settings, list(adapters))
+        self._maker = maker = InputProcessor(self._family, settings, list(adapters))
         vocabulary = (maker.prompts.tokenizer.to_json(), maker.defaults.end_token_ids)
         load = Load(settings, checkpoint, device, adapters, num_instances, *vocabulary)
-        self.loop = self.supervisor.start(load, self._deliver, lambda: list(self._answers.values()))
+        self.core = self.supervisor.start(load, self._deliver, lambda: list(self._answers.values()))
 
     @property
     def is_healthy(self) -> bool:
         return self.supervisor.end_cause is None
 
-    def submit(self, question: Question, params: SamplingParams, listener: Listener) -> Callable[[], None]:
+    def submit(
+        self, raw_input: RawInput, params: SamplingParams, callback: OutputCallback
+    ) -> Callable[[], None]:
         """Returns at once, with what cancels the work. After that, the listener hears nothing more."""
         prompts = self._maker.prompts
-        has_media = question.images or question.audio or _MEDIA_PART.search(question.messages)
-        sizes = [len(question.text), len(question.messages), *map(len, [*question.images, *question.audio])]
+        has_media = raw_input.images or raw_input.audio or _MEDIA_PART.search(raw_input.messages)
+        sizes = [
+            len(raw_input.text),
+            len(raw_input.messages),
+            *map(len, [*raw_input.images, *raw_input.audio]),
+        ]
         return self._open(
-            partial(prompts.parts, question, params, self.loop.context_length),
-            list(map(AnswerWriter(prompts.tokenizer, params).for_choice, range(params.n))),
+            partial(prompts.build, raw_input, params, self.core.context_length),
+            list(map(OutputWriter(prompts.tokenizer, params).for_choice, range(params.n))),
             params,
-            listener,
+            callback,
             sum(sizes),
-            workers="urls" if prompts.may_fetch(question) else "media" if has_media else "text",
+            workers="urls" if prompts.may_fetch(raw_input) else "media" if has_media else "text",
         )
 
-    def embed(self, request_json: bytes, lora_name: str | None, listener: Listener) -> Callable[[], None]:
+    def embed(
+        self, request_json: bytes, lora_name: str | None, callback: OutputCallback
+    ) -> Callable[[], None]:
         """As `submit`. The one piece's text is the vector, as JSON."""
         if self._family.transcribes:
             raise InvalidRequest("this model transcribes speech, and makes no embeddings")
         embedding = Embedding(request_json, self._maker.embedding_size)
-        parts = partial(embedding.parts, self._maker.prompts, self.loop.context_length)
+        parts = partial(embedding.parts, self._maker.prompts, self.core.context_length)
         params = SamplingParams(max_tokens=1, temperature=0, lora_name=lora_name)
-        return self._open(parts, [embedding], params, listener, len(request_json), "text")
+        return self._open(parts, [embedding], params, callback, len(request_json), "text")
 
     def close(self) -> None:
         """Open requests get an error."""
@@ -115,7 +123,7 @@ class Front:
         new_parts: Callable[[], Parts],
         writers: list[Writer],
         params: SamplingParams,
-        listener: Listener,
+        callback: OutputCallback,
         num_bytes: int,
         workers: str,
     ) -> Callable[[], None]:
@@ -131,21 +139,21 @@ class Front:
             joins_tokens=self._joins_tokens,
         )
         # Without prefix caching, a salt of their own still lets the choices share their prompt's blocks.
-        salt = os.urandom(16) if len(writers) > 1 and not self.loop.limits.prefix_caching else b""
+        salt = os.urandom(16) if len(writers) > 1 and not self.core.limits.prefix_caching else b""
         embeds = isinstance(writers[0], Embedding)
-        rules_for = cache(partial(self._maker.rules, params))  # once for all choices
+        rules_for = cache(partial(self._maker.logits_processors, params))  # once for all choices
 
-        def make_request(index: int, spare_seed: int, request_id: int, part: Part) -> Request:
-            request = self._maker.request(request_id, part, params, self.loop, spare_seed, index)
-            rules = TokenRules(part.filters) if part.is_probe else rules_for(part.filters)
-            return replace(request, rules=rules, embeds=embeds, cache_salt=salt)
+        def make_request(index: int, spare_seed: int, request_id: int, part: ChildPrompt) -> Request:
+            request = self._maker.request(request_id, part, params, self.core, spare_seed, index)
+            processors = LogitsProcessors(part.filters) if part.is_probe else rules_for(part.filters)
+            return replace(request, logits_processors=processors, embeds=embeds, cache_salt=salt)
 
         with self.supervisor.lock:
             if cause := self.supervisor.end_cause:
                 raise EngineUnavailable(cause)
             ids = list(itertools.islice(self._ids, len(writers)))
             self.room.enter(ids[0], num_bytes)
-            choices = Choices(listener, partial(self.room.leave, ids[0]))
+            choices = Choices(callback, partial(self.room.leave, ids[0]))
             for index, (answer_id, writer) in enumerate(zip(ids, writers, strict=True)):
                 if len(writers) == 1 or self._family.transcribes:
                     parts = new_parts()
@@ -168,7 +176,7 @@ class Front:
 
         self._workers[workers].submit(work if workers == "text" else timed)
 
-    def _deliver(self, steps: list[StepOutput]) -> None:
+    def _deliver(self, steps: list[EngineCoreOutputs]) -> None:
         by_request: defaultdict[int, list[NewToken]] = defaultdict(list)
         for step in steps:
             for token in step.tokens:

@@ -28,24 +28,24 @@ class Output:
     index: int = 0  # which of the `n` choices
 
 
-def join_outputs(pieces: Sequence[Output]) -> Output:
-    last = pieces[-1]
-    if len(pieces) == 1:
+def join_outputs(deltas: Sequence[Output]) -> Output:
+    last = deltas[-1]
+    if len(deltas) == 1:
         return last
     return Output(
-        text="".join(piece.text for piece in pieces),
-        token_ids=[token_id for piece in pieces for token_id in piece.token_ids],
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
         finish_reason=last.finish_reason,
         num_input_tokens=last.num_input_tokens,
         logprobs=None
         if last.logprobs is None
-        else [entry for piece in pieces for entry in piece.logprobs or ()],
+        else [entry for delta in deltas for entry in delta.logprobs or ()],
         cumulative_logprob=last.cumulative_logprob,
         index=last.index,
     )
 
 
-class AnswerWriter:
+class OutputWriter:
     """Makes the pieces of an answer, over all its parts."""
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
@@ -57,7 +57,7 @@ class AnswerWriter:
         self._cumulative_logprob = 0.0
         self._first_cut: FinishReason | None = None  # why a part did not come to its own end
 
-    def for_choice(self, index: int) -> "AnswerWriter":
+    def for_choice(self, index: int) -> "OutputWriter":
         """Before any token. The copies share their tables of stop strings."""
         writer = copy(self)
         writer._index, writer._stop_strings = index, copy(self._stop_strings)

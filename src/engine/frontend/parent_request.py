@@ -4,19 +4,19 @@ import threading
 from collections.abc import Callable
 
 from despina.engine.frontend.output import Output
-from despina.engine.frontend.request_state import Answer, Listener
-from despina.engine.inputs.prompt import Part, Parts
+from despina.engine.frontend.request_state import Answer, OutputCallback
+from despina.engine.inputs.prompt import ChildPrompt, Parts
 from despina.errors import DespinaError
 
 
 class Choices:
     """The others start at the first one's first token: its prompt's blocks are then there to share."""
 
-    def __init__(self, listener: Listener, on_start_or_end: Callable[[], None]) -> None:
+    def __init__(self, callback: OutputCallback, on_start_or_end: Callable[[], None]) -> None:
         self.answers: list[Answer] = []
         self.lock = threading.RLock()  # of all the answers; a listener may cancel, and so may the collector
-        self._listener, self._on_start_or_end = listener, on_start_or_end
-        self._first_part: Part | None = None
+        self._listener, self._on_start_or_end = callback, on_start_or_end
+        self._first_part: ChildPrompt | None = None
         self._has_started = self._is_over = False
 
     def leading(self, parts: Parts) -> Parts:

@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from despina.engine.executor.messages import Abort, ToLoop
-from despina.engine.frontend.admission import WaitingRoom
+from despina.engine.executor.messages import Abort, ToCore
+from despina.engine.frontend.admission import AdmissionController
 from despina.engine.frontend.output import Output
-from despina.engine.inputs.prompt import Part, Parts
+from despina.engine.inputs.prompt import ChildPrompt, Parts
 from despina.engine.scheduler.request import NewToken, Request
 from despina.errors import DespinaError, EngineError, describe
 
@@ -20,7 +20,7 @@ _MAX_OPEN_PARTS = 8
 _PART_BITS = 24
 
 # Called on the engine's threads, so it must be quick. An error, or a piece with a finish reason, is the last.
-Listener = Callable[[Output | DespinaError], None]
+OutputCallback = Callable[[Output | DespinaError], None]
 
 
 def answer_id_of(request_id: int) -> int:
@@ -39,10 +39,10 @@ class Writer(Protocol):
 class Wiring(NamedTuple):
     """What an answer needs of the front."""
 
-    send: Callable[[ToLoop], None]
+    send: Callable[[ToCore], None]
     run_on_worker: Callable[[Callable[[], None]], object]
     forget: Callable[[int], object]
-    room: WaitingRoom
+    room: AdmissionController
     holds_pixels: bool
     joins_tokens: bool
 
@@ -60,14 +60,14 @@ class Answer:
         self,
         answer_id: int,
         parts: Parts,
-        make_request: Callable[[int, Part], Request],
+        make_request: Callable[[int, ChildPrompt], Request],
         writer: Writer,
-        listener: Listener,
+        callback: OutputCallback,
         wiring: Wiring,
         lock: AbstractContextManager[object],
     ) -> None:
         self._id, self._parts, self._make_request = answer_id, parts, make_request
-        self._writer, self._listener, self._wiring = writer, listener, wiring
+        self._writer, self._listener, self._wiring = writer, callback, wiring
         self._lock = lock
         self._next_request_id = answer_id << _PART_BITS
         self._open: dict[int, _OpenPart] = {}  # oldest first
@@ -153,13 +153,13 @@ class Answer:
                     return
                 tokens = part.tokens[: count if self._wiring.joins_tokens else 1]
                 del part.tokens[: len(tokens)]
-                piece = self._writer.add(tokens, part.prompt_ids, is_last_part=is_only_part)
+                delta = self._writer.add(tokens, part.prompt_ids, is_last_part=is_only_part)
                 if ends_part := tokens[-1].finish_reason is not None:
                     del self._open[request_id]
-                if piece.finish_reason:
+                if delta.finish_reason:
                     self.end()
                 elif ends_part:
                     self.start()
-                self._listener(piece)
+                self._listener(delta)
         except Exception as error:
             self.end(error)

@@ -2,7 +2,7 @@
 
 import logging
 
-from despina.engine.inputs.chat_messages import Attachment, Turn
+from despina.engine.inputs.chat_messages import Attachment, ChatMessage
 from despina.engine.inputs.chat_template import ChatTemplate
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.tokenization.tokenizer import Tokenizer
@@ -22,15 +22,17 @@ class ChatFormat:
         self._has_warned = False
         if template.exists:
             try:
-                sample = template.render([Turn("user", [Attachment(family.modality, b""), _SAMPLE_QUESTION])])
+                sample = template.render(
+                    [ChatMessage("user", [Attachment(family.modality, b""), _SAMPLE_QUESTION])]
+                )
             except InvalidRequest as error:
                 raise LoadError(f"the chat template cannot be applied: {error.__cause__}") from error
-            if family.marker not in sample:
+            if family.placeholder not in sample:
                 raise LoadError(
-                    f"the chat template writes no {family.marker} for an item; set `chat_template`"
+                    f"the chat template writes no {family.placeholder} for an item; set `chat_template`"
                 )
-            self._opening = family.user_turn or sample.partition(family.marker)[0]
-            self._turn_marks = set(tokenizer.special_tokens_in(sample)) - {tokenizer.bos, family.marker}
+            self._opening = family.user_turn or sample.partition(family.placeholder)[0]
+            self._turn_marks = set(tokenizer.special_tokens_in(sample)) - {tokenizer.bos, family.placeholder}
             if not self._turn_marks:  # a template of plain words, such as LLaVA's "ASSISTANT:"
                 self._turn_marks = {sample.partition(_SAMPLE_QUESTION)[2].strip()} - {""}
 
@@ -44,10 +46,10 @@ class ChatFormat:
                 "A prompt has media but none of the chat template's turn tokens (%s), so it is taken as "
                 "sent, and its answer may not stop by itself. Leave out %s to have the template applied.",
                 ", ".join(sorted(self._turn_marks)),
-                self._family.marker,
+                self._family.placeholder,
             )
 
-    def insert_markers(self, text: str, count: int) -> str:
+    def insert_placeholders(self, text: str, count: int) -> str:
         """Into a prompt that has its turns already: where the first user turn opens."""
         opening = self._opening.rstrip()
         tails = (opening[start:] for start in range(len(opening) - _SHORTEST_OPENING + 1))
@@ -57,4 +59,4 @@ class ChatFormat:
                 at += len(spacing)
         else:
             at = len(self._bos) if text.startswith(self._bos) else 0
-        return text[:at] + self._family.markers(count) + text[at:]
+        return text[:at] + self._family.placeholders(count) + text[at:]

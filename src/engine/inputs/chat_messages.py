@@ -26,7 +26,7 @@ class Attachment(NamedTuple):
     place: str = ""  # in the messages
 
 
-class Turn(NamedTuple):
+class ChatMessage(NamedTuple):
     role: Role
     content: str | list[str | Attachment]
 
@@ -46,7 +46,7 @@ class _Part(msgspec.Struct, gc=False):
     input_audio: _Audio | None = None
 
 
-class _Message(msgspec.Struct, gc=False):
+class _SentMessage(msgspec.Struct, gc=False):
     """Other keys pass, since clients send an answer back with all the keys that it came with."""
 
     role: str
@@ -56,7 +56,7 @@ class _Message(msgspec.Struct, gc=False):
     audio: msgspec.Raw = msgspec.Raw()
 
 
-_decode = msgspec.json.Decoder(list[_Message]).decode
+_decode = msgspec.json.Decoder(list[_SentMessage]).decode
 
 
 def _check_size(data: bytes, settings: Settings) -> None:
@@ -92,7 +92,7 @@ def _read_part(part: _Part, place: str) -> str | Attachment:
     )
 
 
-def _read_turn(message: _Message, place: str) -> Turn:
+def _read_message(message: _SentMessage, place: str) -> ChatMessage:
     if message.role not in _ROLES:
         raise InvalidRequest(
             f"`{place}`: the role `{message.role:.50}` is not supported; use one of {', '.join(_ROLES)}"
@@ -103,12 +103,12 @@ def _read_turn(message: _Message, place: str) -> Turn:
     if message.content is None:
         raise InvalidRequest(f"`{place}` has no `content`")
     if isinstance(message.content, str):
-        return Turn(_ROLES[message.role], message.content)
+        return ChatMessage(_ROLES[message.role], message.content)
     parts = (_read_part(part, f"{place}.content[{index}]") for index, part in enumerate(message.content))
-    return Turn(_ROLES[message.role], [part for part in parts if part] or "")
+    return ChatMessage(_ROLES[message.role], [part for part in parts if part] or "")
 
 
-def read_messages(data: bytes, settings: Settings, context_length: int) -> list[Turn]:
+def read_messages(data: bytes, settings: Settings, context_length: int) -> list[ChatMessage]:
     _check_size(data, settings)
     try:
         messages = _decode(data)
@@ -120,19 +120,19 @@ def read_messages(data: bytes, settings: Settings, context_length: int) -> list[
     count = sum(len(m.content) or 1 if isinstance(m.content, list) else 1 for m in messages)
     if count >= context_length:  # each makes a token or more, and a template takes long over so many
         raise InvalidRequest(f"`messages` has {count} parts, but the context holds {context_length} tokens")
-    turns = [_read_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    turns = [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
     if not any(turn.content for turn in turns):
         raise InvalidRequest("the prompt is empty: `messages` holds no text and no media")
     return turns
 
 
-def parts_of(turn: Turn) -> list[str | Attachment]:
+def parts_of(turn: ChatMessage) -> list[str | Attachment]:
     return [turn.content] if isinstance(turn.content, str) else turn.content
 
 
-def texts_in(turns: list[Turn]) -> list[str]:
+def texts_in(turns: list[ChatMessage]) -> list[str]:
     return [part for turn in turns for part in parts_of(turn) if isinstance(part, str)]
 
 
-def attachments_in(turns: list[Turn]) -> list[Attachment]:
+def attachments_in(turns: list[ChatMessage]) -> list[Attachment]:
     return [part for turn in turns for part in parts_of(turn) if isinstance(part, Attachment)]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from despina.engine.config.settings import is_path
-from despina.engine.inputs.chat_messages import Attachment, Role, Turn, parts_of
+from despina.engine.inputs.chat_messages import Attachment, ChatMessage, Role, parts_of
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.tokenization.tokenizer import Tokenizer
@@ -47,7 +47,7 @@ class ChatTemplate:
     def exists(self) -> bool:
         return bool(self._template)
 
-    def render(self, turns: list[Turn]) -> str:
+    def render(self, turns: list[ChatMessage]) -> str:
         """Special-token strings in the turns come out escaped, and each attachment as one marker."""
         if not self._template:
             return self._own_format(turns)
@@ -62,18 +62,18 @@ class ChatTemplate:
             messages, chat_template=self._template, add_generation_prompt=True, tokenize=False
         )
 
-    def _own_format(self, turns: list[Turn]) -> str:
+    def _own_format(self, turns: list[ChatMessage]) -> str:
         """It knows no turns: the media, then each text on a line of its own."""
         if self._family is None or self._family.needs_template:
-            marker = f", with {self._family.marker} for each item" if self._family else ""
+            placeholder = f", with {self._family.placeholder} for each item" if self._family else ""
             raise InvalidRequest(
-                f"this model has no chat template; set `chat_template`, or send the prompt as text{marker}"
+                f"this model has no chat template; set `chat_template`, or send the prompt as text{placeholder}"
             )
         parts = [part for turn in turns for part in parts_of(turn)]
         texts = [part for part in parts if isinstance(part, str)]
-        return self._family.marker * (len(parts) - len(texts)) + self._escape("\n".join(texts))
+        return self._family.placeholder * (len(parts) - len(texts)) + self._escape("\n".join(texts))
 
-    def _content(self, turn: Turn) -> str | list[dict[str, str]]:
+    def _content(self, turn: ChatMessage) -> str | list[dict[str, str]]:
         """In the form that it was sent in, where the template takes that."""
         forms = self._forms[turn.role]
         if not forms and turn.role != "user":  # a template may drop such a turn in silence
@@ -81,10 +81,10 @@ class ChatTemplate:
         parts = [self._escape(part) if isinstance(part, str) else part for part in parts_of(turn)]
         if str not in forms or (list in forms and not isinstance(turn.content, str)):
             return _as_list(parts)
-        marker = self._family.markers(1) if self._family else ""
+        placeholder = self._family.placeholders(1) if self._family else ""
         text, follows_text = [], False
         for part in parts:
-            text.append("\n" * follows_text + part if isinstance(part, str) else marker)
+            text.append("\n" * follows_text + part if isinstance(part, str) else placeholder)
             follows_text = isinstance(part, str)
         return "".join(text)
 

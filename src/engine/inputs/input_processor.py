@@ -7,12 +7,12 @@ import numpy as np
 from despina.engine.config.settings import Settings
 from despina.engine.executor.messages import Ready
 from despina.engine.inputs.media_prompt import MediaPromptBuilder
-from despina.engine.inputs.prompt import Part, PromptBuilder
+from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder
 from despina.engine.inputs.sampling_params import GenerationDefaults, SamplingParams
 from despina.engine.inputs.transcription import TranscriptionPromptBuilder
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import AudioFamily, MediaFamily
-from despina.engine.scheduler.request import LogitBias, Prompt, Request, TokenFilter, TokenRules
+from despina.engine.scheduler.request import LogitBias, LogitsProcessors, Prompt, Request, TokenFilter
 from despina.errors import InvalidRequest
 
 _RAW_PROMPT_MAX_TOKENS = 16  # vLLM's default
@@ -29,7 +29,7 @@ def prompt_builder(family: Family, settings: Settings) -> PromptBuilder:
     )
 
 
-class RequestMaker:
+class InputProcessor:
     def __init__(self, family: Family, settings: Settings, adapter_names: list[str]) -> None:
         self._adapter_names = adapter_names if settings.enable_lora else None
         self.prompts = prompt_builder(family, settings)
@@ -65,15 +65,15 @@ class RequestMaker:
     def request(
         self,
         request_id: int,
-        part: Part,
+        part: ChildPrompt,
         params: SamplingParams,
-        loop: Ready,
+        core: Ready,
         spare_seed: int,
         choice: int,
     ) -> Request:
         """Without its rules."""
-        self.prompts.check(part.prompt, loop.context_length)
-        room = _room_after(part.prompt, loop)
+        self.prompts.check(part.prompt, core.context_length)
+        room = _room_after(part.prompt, core)
         request = Request(request_id, part.prompt, 1, adapter=self._adapter(params.lora_name))
         if part.is_probe:
             return request
@@ -87,21 +87,21 @@ class RequestMaker:
             repetition_limit=params.repetition_limit,
         )
 
-    def rules(
+    def logits_processors(
         self, params: SamplingParams, filters: tuple[TokenFilter | None, TokenFilter | None]
-    ) -> TokenRules | None:
+    ) -> LogitsProcessors | None:
         first, later = (_narrowed(one, params.allowed_token_ids) for one in filters)
-        rules = TokenRules(
+        processors = LogitsProcessors(
             (first, later),
             bad_words=self._bad_words(params.bad_words),
             min_tokens=params.min_tokens,
             grammar=params.structured_outputs.to_grammar() if params.structured_outputs else None,
         )
-        if rules == TokenRules() and not params.logit_bias:
+        if processors == LogitsProcessors() and not params.logit_bias:
             return None
         biases = np.array(list(params.logit_bias.values())).clip(-_MAX_BIAS, _MAX_BIAS).astype(np.float32)
         return replace(
-            rules,
+            processors,
             bias=LogitBias(np.array(list(params.logit_bias)), biases) if params.logit_bias else None,
             end_token_ids=self.defaults.end_token_ids.union(params.stop_token_ids),
         )
@@ -120,12 +120,12 @@ def _narrowed(own: TokenFilter | None, allowed_ids: list[int] | None) -> TokenFi
     return TokenFilter(tuple(set(allowed_ids).difference(own.token_ids if own else ())), keep=True)
 
 
-def _room_after(prompt: Prompt, loop: Ready) -> int:
-    num_cross_blocks = loop.limits.num_cross_blocks(prompt)
-    room = min(loop.context_length, loop.limits.max_tokens_with(num_cross_blocks)) - len(prompt.token_ids)
+def _room_after(prompt: Prompt, core: Ready) -> int:
+    num_cross_blocks = core.limits.num_cross_blocks(prompt)
+    room = min(core.context_length, core.limits.max_tokens_with(num_cross_blocks)) - len(prompt.token_ids)
     if room < 1:
         raise InvalidRequest(
-            f"the request can never fit the KV pool of {loop.limits.num_blocks} blocks: "
+            f"the request can never fit the KV pool of {core.limits.num_blocks} blocks: "
             f"its media need {num_cross_blocks}, and it has {len(prompt.token_ids)} tokens besides"
         )
     return room

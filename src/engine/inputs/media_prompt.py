@@ -10,8 +10,15 @@ from PIL import Image
 
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.chat_format import ChatFormat
-from despina.engine.inputs.chat_messages import Attachment, Turn, attachments_in
-from despina.engine.inputs.prompt import Part, Parts, PromptBuilder, Question, check_length, naming_item
+from despina.engine.inputs.chat_messages import Attachment, ChatMessage, attachments_in
+from despina.engine.inputs.prompt import (
+    ChildPrompt,
+    Parts,
+    PromptBuilder,
+    RawInput,
+    check_length,
+    naming_item,
+)
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.media_family import MediaFamily, Options, PlacedMedia, ProcessedMedia
 from despina.engine.scheduler.request import Prompt
@@ -25,7 +32,7 @@ class MediaPromptBuilder(PromptBuilder):
         super().__init__(family, settings)
         self._family = family
         self._chat = ChatFormat(family, self.tokenizer, self._template)
-        self._marker_id = self.tokenizer.token_id(family.marker)
+        self._placeholder_id = self.tokenizer.token_id(family.placeholder)
         self._default_options = family.default_options(settings)
         self._pixels = Budget(settings.max_image_pixels)  # of all the images being decoded and processed
         cache: LRUCache[bytes, ProcessedMedia] = LRUCache(
@@ -36,22 +43,26 @@ class MediaPromptBuilder(PromptBuilder):
     def of_tokens(self, token_ids: list[int]) -> Prompt:
         return self._family.assemble(token_ids, [])
 
-    def _parts(self, question: Question, params: SamplingParams, context_length: int) -> Parts:
-        text, items = question.text, question.attachments
-        if as_sent := not items or self._family.marker in text:
+    def _build(self, raw_input: RawInput, params: SamplingParams, context_length: int) -> Parts:
+        text, items = raw_input.text, raw_input.attachments
+        if as_sent := not items or self._family.placeholder in text:
             if items:
                 self._chat.warn_once_if_untemplated(text)
         elif self._chat.has_turns(text):
-            text = self._chat.insert_markers(text, len(items))
+            text = self._chat.insert_placeholders(text, len(items))
         else:
-            text = self._render([Turn("user", [*items, text])])
-        yield Part(self._prompt(text, items, params, context_length), as_sent)
+            text = self._render([ChatMessage("user", [*items, text])])
+        yield ChildPrompt(self._prompt(text, items, params, context_length), as_sent)
 
-    def _chat_part(self, turns: list[Turn], params: SamplingParams, context_length: int) -> Part:
-        return Part(self._prompt(self._render(turns), attachments_in(turns), params, context_length))
+    def _chat_prompt(
+        self, messages: list[ChatMessage], params: SamplingParams, context_length: int
+    ) -> ChildPrompt:
+        return ChildPrompt(
+            self._prompt(self._render(messages), attachments_in(messages), params, context_length)
+        )
 
-    def _render(self, turns: list[Turn]) -> str:
-        text, bos = self._template.render(turns), self.tokenizer.bos
+    def _render(self, messages: list[ChatMessage]) -> str:
+        text, bos = self._template.render(messages), self.tokenizer.bos
         # Behind a stray line break, the template's BOS would get a second one in front.
         return text.lstrip() if bos and text.lstrip().startswith(bos) else text
 
@@ -66,8 +77,10 @@ class MediaPromptBuilder(PromptBuilder):
         if family.max_items and len(items) > family.max_items:
             raise InvalidRequest(f"{sent}, but this model takes {family.max_items} in a prompt")
         marked = self._tokenize(text, self.tokenizer)
-        if (num_markers := marked.count(self._marker_id)) != len(items):
-            raise InvalidRequest(f"the prompt holds {num_markers} {family.marker} markers, but {sent}")
+        if (num_placeholders := marked.count(self._placeholder_id)) != len(items):
+            raise InvalidRequest(
+                f"the prompt holds {num_placeholders} {family.placeholder} markers, but {sent}"
+            )
         return self._expand(marked, items, options, context_length)
 
     def _expand(
@@ -78,7 +91,7 @@ class MediaPromptBuilder(PromptBuilder):
         placed: list[PlacedMedia] = []
         settings, files = json.dumps(options, sort_keys=True).encode(), self._new_file_reader()
         for token_id in marked:
-            if token_id != self._marker_id:
+            if token_id != self._placeholder_id:
                 token_ids.append(token_id)
                 continue
             check_length(len(token_ids), context_length, "more than ")  # before more costly work

@@ -9,7 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from despina.engine.config.settings import Modality, Settings
-from despina.engine.inputs.chat_messages import Attachment, Turn, attachments_in, read_messages, texts_in
+from despina.engine.inputs.chat_messages import (
+    Attachment,
+    ChatMessage,
+    attachments_in,
+    read_messages,
+    texts_in,
+)
 from despina.engine.inputs.chat_template import ChatTemplate
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.family import Family
@@ -27,7 +33,7 @@ _SEAM_TOKENS = 32  # at most so many are added by cutting a text
 
 
 @dataclass(frozen=True)
-class Question:
+class RawInput:
     """As it was sent. A media item is a file's bytes, its base64, a data URL or a URL."""
 
     text: str
@@ -47,7 +53,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Part:
+class ChildPrompt:
     """One request to the step loop. Most answers are one part; a transcription has one for each window."""
 
     prompt: Prompt
@@ -56,7 +62,7 @@ class Part:
     is_probe: bool = False  # its one token is not part of the answer, and is sent back into the generator
 
 
-Parts = Generator[Part, int, None]
+Parts = Generator[ChildPrompt, int, None]
 
 
 @contextmanager
@@ -94,16 +100,16 @@ class PromptBuilder:
         # As in vLLM, with both of these off nothing is reused, the encoder's results included.
         self._reuses_media = settings.mm_processor_cache_gb > 0 or settings.enable_prefix_caching
 
-    def parts(self, question: Question, params: SamplingParams, context_length: int) -> Parts:
+    def build(self, raw_input: RawInput, params: SamplingParams, context_length: int) -> Parts:
         """The work is done as the parts are asked for."""
         try:
             self._check_params(params)
-            if question.messages:
-                turns = self._checked_turns(question, context_length)
-                yield self._chat_part(turns, params, context_length)
+            if raw_input.messages:
+                messages = self._checked_messages(raw_input, context_length)
+                yield self._chat_prompt(messages, params, context_length)
             else:
-                self._check_question(question, context_length)
-                yield from self._parts(question, params, context_length)
+                self._check_input(raw_input, context_length)
+                yield from self._build(raw_input, params, context_length)
         except DespinaError:
             raise
         except Exception as error:
@@ -115,11 +121,11 @@ class PromptBuilder:
     def of_tokens(self, token_ids: list[int]) -> Prompt:
         return Prompt(token_ids)
 
-    def may_fetch(self, question: Question) -> bool:
+    def may_fetch(self, raw_input: RawInput) -> bool:
         """Whether its parts may wait for the network, and so should not hold a worker that others need."""
         return bool(self.settings.allowed_media_domains) and (
-            any(is_url(item) for items in question.media.values() for item in items)
-            or bool(_URL_IN_JSON.search(question.messages))
+            any(is_url(item) for items in raw_input.media.values() for item in items)
+            or bool(_URL_IN_JSON.search(raw_input.messages))
         )
 
     def check(self, prompt: Prompt, context_length: int) -> None:
@@ -139,11 +145,11 @@ class PromptBuilder:
         if (params.language or params.task) and not self._transcribes:
             raise InvalidRequest("`language` and `task` are for a model that transcribes, such as Whisper")
 
-    def _check_question(self, question: Question, context_length: int) -> None:
-        self._check_counts({name: len(items) for name, items in question.media.items()}, question)
-        if not (question.text or question.images or question.audio):
+    def _check_input(self, raw_input: RawInput, context_length: int) -> None:
+        self._check_counts({name: len(items) for name, items in raw_input.media.items()}, raw_input)
+        if not (raw_input.text or raw_input.images or raw_input.audio):
             raise InvalidRequest("the prompt is empty: send `text_input`, media or `messages`")
-        text, limit = question.text, self.settings.max_text_bytes
+        text, limit = raw_input.text, self.settings.max_text_bytes
         try:
             num_bytes = len(text) if len(text) > limit else len(text.encode())
         except UnicodeEncodeError as error:
@@ -154,21 +160,21 @@ class PromptBuilder:
             )
         self._check_long_text(text, context_length)
 
-    def _checked_turns(self, question: Question, context_length: int) -> list[Turn]:
-        if question.text or question.images or question.audio:
+    def _checked_messages(self, raw_input: RawInput, context_length: int) -> list[ChatMessage]:
+        if raw_input.text or raw_input.images or raw_input.audio:
             raise InvalidRequest("`messages` is the whole prompt: send no `text_input`, `image` or `audio`")
         if self._transcribes:
             raise InvalidRequest("this model transcribes speech: send `audio`, not `messages`")
-        turns = read_messages(question.messages, self.settings, context_length)
-        modalities, texts = [item.modality for item in attachments_in(turns)], texts_in(turns)
-        self._check_counts({name: modalities.count(name) for name in question.media}, question)
+        messages = read_messages(raw_input.messages, self.settings, context_length)
+        modalities, texts = [item.modality for item in attachments_in(messages)], texts_in(messages)
+        self._check_counts({name: modalities.count(name) for name in raw_input.media}, raw_input)
         self._check_long_text("".join(texts), context_length)
-        return turns
+        return messages
 
-    def _check_counts(self, counts: Mapping[Modality, int], question: Question) -> None:
+    def _check_counts(self, counts: Mapping[Modality, int], raw_input: RawInput) -> None:
         for name, count in counts.items():
-            if count and name in question.closed_inputs:
-                raise InvalidRequest(question.closed_inputs[name])
+            if count and name in raw_input.closed_inputs:
+                raise InvalidRequest(raw_input.closed_inputs[name])
             if count and not self._media_limits.get(name):
                 raise InvalidRequest(f"this model takes no `{name}` input")
             if count > (limit := self._media_limits.get(name, 0)):
@@ -183,9 +189,13 @@ class PromptBuilder:
                 num_tokens -= _SEAM_TOKENS
                 check_length(num_tokens, context_length, "more than ")
 
-    def _chat_part(self, turns: list[Turn], params: SamplingParams, context_length: int) -> Part:
+    def _chat_prompt(
+        self, messages: list[ChatMessage], params: SamplingParams, context_length: int
+    ) -> ChildPrompt:
         # As in transformers, a text model's template writes every special token, BOS included.
-        return Part(Prompt(self.tokenizer.encode(self._template.render(turns), add_special_tokens=False)))
+        return ChildPrompt(
+            Prompt(self.tokenizer.encode(self._template.render(messages), add_special_tokens=False))
+        )
 
     def _new_file_reader(self) -> FileReader:
         settings = self.settings
@@ -193,8 +203,8 @@ class PromptBuilder:
             settings.max_media_bytes, settings.allowed_media_domains, settings.media_fetch_seconds
         )
 
-    def _parts(self, question: Question, params: SamplingParams, context_length: int) -> Parts:
-        yield Part(Prompt(self._tokenize(question.text, self.tokenizer)), as_sent=True)
+    def _build(self, raw_input: RawInput, params: SamplingParams, context_length: int) -> Parts:
+        yield ChildPrompt(Prompt(self._tokenize(raw_input.text, self.tokenizer)), as_sent=True)
 
     def _media_key(self, content_hash: bytes) -> bytes:
         return content_hash if self._reuses_media else os.urandom(32)

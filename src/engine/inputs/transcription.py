@@ -9,7 +9,7 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.chat_messages import Attachment
-from despina.engine.inputs.prompt import Part, Parts, PromptBuilder, Question, naming_item
+from despina.engine.inputs.prompt import ChildPrompt, Parts, PromptBuilder, RawInput, naming_item
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.media_family import AudioFamily, PlacedMedia
 from despina.engine.scheduler.request import TokenFilter
@@ -41,12 +41,12 @@ class TranscriptionPromptBuilder(PromptBuilder):
         )
         self._filters = (TokenFilter(always + at_first), TokenFilter(always))
 
-    def _parts(self, question: Question, params: SamplingParams, context_length: int) -> Parts:
-        if not question.audio:
+    def _build(self, raw_input: RawInput, params: SamplingParams, context_length: int) -> Parts:
+        if not raw_input.audio:
             raise InvalidRequest("this model transcribes speech: send `audio`")
         self._parse_options(params.mm_processor_kwargs)
-        head, asked_language, tail = self._control_tokens(question.text, params)
-        clips, items, files = [], question.attachments, self._new_file_reader()
+        head, asked_language, tail = self._control_tokens(raw_input.text, params)
+        clips, items, files = [], raw_input.attachments, self._new_file_reader()
         for index, item in enumerate(items):  # all of them, before any answer starts
             with naming_item(item, index):
                 clips.append(files.read(item.payload))
@@ -61,12 +61,14 @@ class TranscriptionPromptBuilder(PromptBuilder):
                 if language is None:
                     languages = TokenFilter(tuple(self._language_ids.values()), keep=True)
                     probe = prompt_of([self.tokenizer.token_id(_START)])
-                    language = [(yield Part(probe, filters=(languages, None), is_probe=True))]
-                yield Part(prompt_of([*head, *language, *tail]), filters=self._filters)
+                    language = [(yield ChildPrompt(probe, filters=(languages, None), is_probe=True))]
+                yield ChildPrompt(prompt_of([*head, *language, *tail]), filters=self._filters)
         if not has_spoken:  # an answer has at least one token, so make it the end
             silence = [self._placed(np.zeros(1, np.float32))]
             end = TokenFilter((self._family.config.eos_token_id,), keep=True)
-            yield Part(self._family.assemble([self.tokenizer.token_id(_START)], silence), filters=(end, end))
+            yield ChildPrompt(
+                self._family.assemble([self.tokenizer.token_id(_START)], silence), filters=(end, end)
+            )
 
     def _windows(self, item: Attachment, index: int, clip: bytes) -> Iterator[np.ndarray]:
         rate = self._family.sample_rate

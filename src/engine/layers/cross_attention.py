@@ -17,15 +17,15 @@ from despina.engine.ops.reference import store
 
 
 class CrossAttention(nn.Module):
-    def __init__(self, spec: DecoderSpec, ops: Ops, head_norms: bool) -> None:
+    def __init__(self, spec: DecoderSpec, ops: Ops, qk_norm: bool) -> None:
         super().__init__()
         self.spec, self.ops = spec, ops
         query_size, kv_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
         self.q_proj = Linear(spec.hidden_size, query_size, spec.qkv_bias)
         self.kv_proj = Linear(spec.hidden_size, {"k_proj": kv_size, "v_proj": kv_size}, spec.qkv_bias)
         self.o_proj = Linear(query_size, spec.hidden_size, spec.output_bias)
-        self.q_norm = Norm(spec.head_size, spec, ops) if head_norms else None
-        self.k_norm = Norm(spec.head_size, spec, ops) if head_norms else None
+        self.q_norm = Norm(spec.head_size, spec, ops) if qk_norm else None
+        self.k_norm = Norm(spec.head_size, spec, ops) if qk_norm else None
 
     def store(self, features: Tensor, slots: Tensor, cache: PagedKV) -> None:
         keys, values = self.kv_proj(features).view(len(features), -1, self.spec.head_size).chunk(2, dim=1)
@@ -44,7 +44,7 @@ class GatedCrossLayer(nn.Module):
     def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
         self.input_layernorm = Norm(spec.hidden_size, spec, ops)
-        self.cross_attn = CrossAttention(spec, ops, head_norms=True)
+        self.cross_attn = CrossAttention(spec, ops, qk_norm=True)
         self.cross_attn_attn_gate = empty_parameter(1)
         self.post_attention_layernorm = Norm(spec.hidden_size, spec, ops)
         self.mlp = Mlp(spec, ops)
@@ -68,7 +68,7 @@ class EncoderDecoderLayer(DecoderLayer):
     def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
         super().__init__(spec, ops, index)
         self.cross_attn_layernorm = Norm(spec.hidden_size, spec, ops)
-        self.cross_attn = CrossAttention(spec, ops, head_norms=False)
+        self.cross_attn = CrossAttention(spec, ops, qk_norm=False)
 
     def forward(  # type: ignore[override]
         self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: StepInputs, kv: LayerKV

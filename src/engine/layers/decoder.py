@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from despina.engine.layers.cross_attention import CrossAttention, EncoderDecoderLayer, GatedCrossLayer
-from despina.engine.layers.rotary import Rotation
+from despina.engine.layers.rotary import RotaryEmbedding
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.transformer import DecoderLayer, LayerKV, Linear, Norm, PostNormLayer, StepInputs
 from despina.engine.ops.interface import Ops
@@ -35,8 +35,8 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(_layer(spec, ops, index) for index in range(spec.num_layers))
         self.norm = Norm(spec.hidden_size, spec, ops)
         self.lm_head = None if spec.tied_head else Linear(width, spec.vocab_size, bias=False)
-        self.rotation = Rotation(spec.rotary)
-        self.windowed_rotation = Rotation(spec.windowed_rotary) if spec.windowed_rotary else None
+        self.rotation = RotaryEmbedding(spec.rotary)
+        self.sliding_rotation = RotaryEmbedding(spec.sliding_rotary) if spec.sliding_rotary else None
         # Rounded to the model's number type, as it was in training.
         self.register_buffer(
             "embedding_scale", torch.tensor([spec.embedding_scale] * spec.hidden_size), persistent=False
@@ -58,12 +58,12 @@ class Decoder(nn.Module):
         """From embeddings to final hidden states, both [tokens, hidden]."""
         if self.embed_positions:
             x = x + F.embedding(inputs.positions, self.embed_positions.weight)
-        cos_sin = windowed_cos_sin = self.rotation(inputs.positions, inputs.position_shifts)
-        if self.windowed_rotation:
-            windowed_cos_sin = self.windowed_rotation(inputs.positions, inputs.position_shifts)
-        residual, windowed = None, self.spec.windowed_layers
+        cos_sin = sliding_cos_sin = self.rotation(inputs.positions, inputs.position_shifts)
+        if self.sliding_rotation:
+            sliding_cos_sin = self.sliding_rotation(inputs.positions, inputs.position_shifts)
+        residual, sliding = None, self.spec.sliding_layers
         for index, (layer, kv) in enumerate(zip(self.layers, pool, strict=True)):
-            x, residual = layer(x, residual, windowed_cos_sin if index in windowed else cos_sin, inputs, kv)
+            x, residual = layer(x, residual, sliding_cos_sin if index in sliding else cos_sin, inputs, kv)
         return self.norm(x, residual)[0]
 
     def head_input(self, hidden: Tensor) -> Tensor:

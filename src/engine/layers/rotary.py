@@ -45,7 +45,7 @@ class Rotary:
         return cls(tuple((1.0 / parameters["rope_theta"] ** exponents).tolist()))
 
 
-class Rotation(nn.Module):
+class RotaryEmbedding(nn.Module):
     """Makes a step's cosines and sines. A table for a million positions would cost more."""
 
     frequencies: Tensor

@@ -45,7 +45,7 @@ def shared_fields(config: Any, layer_type: str | None = None) -> dict[str, Any]:
     }
 
 
-def sliding_layers(config: Any) -> frozenset[int]:
+def sliding_layers_of(config: Any) -> frozenset[int]:
     return frozenset(index for index, kind in enumerate(config.layer_types) if kind == "sliding_attention")
 
 
@@ -79,15 +79,15 @@ class DecoderSpec:
     output_bias: bool = False
     mlp_bias: bool = False
     gated_mlp: bool = True
-    head_norms: bool = False  # on each head's query and key
-    output_norms: bool = False  # on the outputs of attention and of the MLP
+    qk_norm: bool = False  # on each head's query and key
+    sandwich_norms: bool = False  # on the outputs of attention and of the MLP
     norms_after_residual: bool = False  # they normalise the stream itself, not a copy that a branch reads
     attention_scale: float | None = None  # by default 1 / sqrt(head_size)
     attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None
-    window: int | None = None
-    windowed_layers: frozenset[int] = frozenset()
-    windowed_rotary: Rotary | None = None  # where the windowed layers have their own
+    sliding_window: int | None = None
+    sliding_layers: frozenset[int] = frozenset()
+    sliding_rotary: Rotary | None = None  # where the windowed layers have their own
     gated_cross_layers: frozenset[int] = frozenset()  # these attend to the media, not to the text
     cross_attention_in_each_layer: bool = False  # after its self-attention
     overflows_float16: bool = False  # its activations are known to pass 65,504
@@ -112,7 +112,7 @@ class DecoderSpec:
             head_size=self.head_size,
             rotary_size=2 * len(self.rotary.frequencies),
             norm_style=self.norm_style,
-            head_norms=self.head_norms or bool(self.gated_cross_layers),
+            qk_norm=self.qk_norm or bool(self.gated_cross_layers),
             activation=self.activation,
             gated=self.gated_mlp,
             soft_cap=self.attention_soft_cap,

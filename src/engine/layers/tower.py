@@ -131,9 +131,9 @@ class Encoder(nn.Module):
         """Count the operations of the tower's products and attention."""
         if (spec := self.spec) is None:
             return 0
-        lengths, num_windowed = layout.lengths.astype(float), len(spec.windowed_layers)
+        lengths, num_sliding = layout.lengths.astype(float), len(spec.sliding_layers)
         num_weights = spec.hidden_size * (4 * spec.hidden_size + (2 + spec.gated_mlp) * spec.mlp_size)
-        num_pairs = (self.num_layers - num_windowed) * (lengths**2).sum()
+        num_pairs = (self.num_layers - num_sliding) * (lengths**2).sum()
         if layout.window_lengths is not None:
-            num_pairs += num_windowed * (layout.window_lengths.astype(float) ** 2).sum()
+            num_pairs += num_sliding * (layout.window_lengths.astype(float) ** 2).sum()
         return float(2 * num_weights * self.num_layers * lengths.sum() + 4 * spec.hidden_size * num_pairs)

@@ -18,7 +18,7 @@ class AttentionInputs:
 
     slots: Tensor  # int32 [tokens]: where each token's KV goes
     attention: AttentionBatch
-    windowed_attention: AttentionBatch
+    sliding_attention: AttentionBatch
 
 
 @dataclass
@@ -92,14 +92,14 @@ class Mlp(nn.Module):
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, spec: DecoderSpec, ops: Ops, windowed: bool) -> None:
+    def __init__(self, spec: DecoderSpec, ops: Ops, sliding: bool) -> None:
         super().__init__()
-        self.spec, self.ops, self.windowed = spec, ops, windowed
+        self.spec, self.ops, self.sliding = spec, ops, sliding
         query_size, kv_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
         parts = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
         self.qkv_proj = Linear(spec.hidden_size, parts, spec.qkv_bias)
         self.o_proj = Linear(query_size, spec.hidden_size, spec.output_bias)
-        if spec.head_norms:
+        if spec.qk_norm:
             self.q_norm = Norm(spec.head_size, spec, ops)
             self.k_norm = Norm(spec.head_size, spec, ops)
 
@@ -107,10 +107,10 @@ class SelfAttention(nn.Module):
         spec = self.spec
         heads = self.qkv_proj(x).view(x.shape[0], -1, spec.head_size)
         queries, keys, values = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
-        if spec.head_norms:
+        if spec.qk_norm:
             queries, keys = self.q_norm(queries)[0], self.k_norm(keys)[0]
         queries = self.ops.rotate_and_store(queries, keys, values, cos_sin, inputs.slots, cache)
-        batch = inputs.windowed_attention if self.windowed else inputs.attention
+        batch = inputs.sliding_attention if self.sliding else inputs.attention
         scale = spec.attention_scale or spec.head_size**-0.5
         return self.o_proj(self.ops.attend(queries, cache, batch, scale, spec.attention_soft_cap).flatten(1))
 
@@ -118,12 +118,12 @@ class SelfAttention(nn.Module):
 class DecoderLayer(nn.Module):
     def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
         super().__init__()
-        self.has_output_norms = spec.output_norms
+        self.has_sandwich_norms = spec.sandwich_norms
         self.input_layernorm = Norm(spec.hidden_size, spec, ops)
-        self.self_attn = SelfAttention(spec, ops, windowed=index in spec.windowed_layers)
+        self.self_attn = SelfAttention(spec, ops, sliding=index in spec.sliding_layers)
         self.post_attention_layernorm = Norm(spec.hidden_size, spec, ops)
         self.mlp = Mlp(spec, ops)
-        if spec.output_norms:
+        if spec.sandwich_norms:
             self.pre_feedforward_layernorm = Norm(spec.hidden_size, spec, ops)
             self.post_feedforward_layernorm = Norm(spec.hidden_size, spec, ops)
 
@@ -133,7 +133,7 @@ class DecoderLayer(nn.Module):
         """The layer's output is the sum of the two results. The next norm adds them as it reads."""
         x, residual = self.input_layernorm(x, residual)
         x = self.self_attn(x, cos_sin, inputs, kv.text)
-        if self.has_output_norms:
+        if self.has_sandwich_norms:
             x, residual = self.pre_feedforward_layernorm(self.post_attention_layernorm(x)[0], residual)
             return self.post_feedforward_layernorm(self.mlp(x))[0], residual
         x, residual = self.post_attention_layernorm(x, residual)
@@ -146,7 +146,7 @@ class PostNormLayer(nn.Module):
     def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
         super().__init__()
         self.input_layernorm = Norm(spec.hidden_size, spec, ops) if index else None
-        self.self_attn = SelfAttention(spec, ops, windowed=index in spec.windowed_layers)
+        self.self_attn = SelfAttention(spec, ops, sliding=index in spec.sliding_layers)
         self.post_attention_layernorm = Norm(spec.hidden_size, spec, ops)
         self.mlp = Mlp(spec, ops)
 

@@ -22,7 +22,7 @@ class Family(ABC):
         (r"^model\.", "decoder."),
         (r"^lm_head\.", "decoder.lm_head."),
     )
-    two_way_prompt: ClassVar[bool] = False  # all the prompt's tokens see each other
+    bidirectional_prompt: ClassVar[bool] = False  # all the prompt's tokens see each other
     transcribes: ClassVar[bool] = False  # its prompts are Whisper's
 
     def __init__(self, checkpoint: Checkpoint) -> None:

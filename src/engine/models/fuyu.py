@@ -51,10 +51,10 @@ class Fuyu(VisionFamily):
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
         """The text after the image is read as a text of its own, with the space that starts one."""
-        if self.marker not in text:
+        if self.placeholder not in text:
             return super().tokenize(text, tokenizer)
         first, *others = (
-            tokenizer.encode(part, False) for part in (text + _START_OF_ANSWER).split(self.marker)
+            tokenizer.encode(part, False) for part in (text + _START_OF_ANSWER).split(self.placeholder)
         )
         return first + [token for part in others for token in (self.processor.image_token_id, *part)]
 

@@ -8,7 +8,7 @@ from despina.engine.layers.spec import (
     activation_named,
     require_model_type,
     shared_fields,
-    sliding_layers,
+    sliding_layers_of,
 )
 from despina.engine.models.family import Family
 from despina.engine.ops.interface import NormStyle
@@ -33,13 +33,13 @@ def gemma_spec(config: Any) -> DecoderSpec:
     return replace(
         spec,
         activation=activation_named(config.hidden_activation),
-        output_norms=True,
+        sandwich_norms=True,
         overflows_float16=True,
         attention_scale=config.query_pre_attn_scalar**-0.5,
         attention_soft_cap=config.attn_logit_softcapping,
         logit_soft_cap=config.final_logit_softcapping,
-        window=config.sliding_window,
-        windowed_layers=sliding_layers(config),
+        sliding_window=config.sliding_window,
+        sliding_layers=sliding_layers_of(config),
     )
 
 

@@ -9,7 +9,7 @@ from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 
 from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.rotary import Rotary
-from despina.engine.layers.spec import DecoderSpec, activation_named, shared_fields, sliding_layers
+from despina.engine.layers.spec import DecoderSpec, activation_named, shared_fields, sliding_layers_of
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia
 from despina.engine.models.siglip import SiglipEncoder, SiglipFamily
@@ -30,13 +30,13 @@ def _spec(config: Any) -> DecoderSpec:
         embedding_scale=config.hidden_size**0.5,
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,
-        head_norms=True,
-        output_norms=True,
+        qk_norm=True,
+        sandwich_norms=True,
         overflows_float16=True,
         attention_scale=config.query_pre_attn_scalar**-0.5,
-        window=config.sliding_window,
-        windowed_layers=sliding_layers(config),
-        windowed_rotary=Rotary.from_config(config, config.head_dim, "sliding_attention"),
+        sliding_window=config.sliding_window,
+        sliding_layers=sliding_layers_of(config),
+        sliding_rotary=Rotary.from_config(config, config.head_dim, "sliding_attention"),
     )
 
 
@@ -49,16 +49,16 @@ class Gemma3(SiglipFamily):
     def decoder_spec(self) -> DecoderSpec:
         spec, image_tokens = _spec(self.config.text_config), self.config.mm_tokens_per_image
         # transformers lets the window cut into an image, and a two-way span is never cut.
-        if spec.window and spec.window < image_tokens:
+        if spec.sliding_window and spec.sliding_window < image_tokens:
             raise LoadError(
-                f"a `sliding_window` of {spec.window}, under an image's {image_tokens} tokens, "
+                f"a `sliding_window` of {spec.sliding_window}, under an image's {image_tokens} tokens, "
                 "is not supported"
             )
         return replace(spec, tied_head=self.config.tie_word_embeddings)
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
         """The blank lines around an image go in as text: they merge with the newlines beside them."""
-        return super().tokenize(text.replace(self.marker, f"\n\n{self.marker}\n\n"), tokenizer)
+        return super().tokenize(text.replace(self.placeholder, f"\n\n{self.placeholder}\n\n"), tokenizer)
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
         config, count = self.config, self.config.mm_tokens_per_image
@@ -74,7 +74,7 @@ class Gemma3(SiglipFamily):
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         prompt = super().assemble(token_ids, placed)
         spans = [Span(int(item.positions[0]), int(item.positions[-1]) + 1) for item in prompt.media]
-        return replace(prompt, two_way_spans=spans)
+        return replace(prompt, bidirectional_spans=spans)
 
     def build_encoder(self, ops: Ops) -> SiglipEncoder:
         return SiglipEncoder(self.config.vision_config, ops, Gemma3MultiModalProjector(self.config))

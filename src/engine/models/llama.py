@@ -7,24 +7,24 @@ from despina.engine.layers.spec import (
     activation_named,
     require_model_type,
     shared_fields,
-    sliding_layers,
+    sliding_layers_of,
 )
 from despina.engine.models.family import Family
 from despina.engine.ops.interface import NormStyle
 
 
-def _windowed_layers(config: Any) -> frozenset[int]:
+def _sliding_layers(config: Any) -> frozenset[int]:
     if config.model_type == "llama" or getattr(config, "sliding_window", None) is None:
         return frozenset()
     if config.model_type == "mistral":
         return frozenset(range(config.num_hidden_layers))
-    return sliding_layers(config)
+    return sliding_layers_of(config)
 
 
 def llama_spec(config: Any) -> DecoderSpec:
     require_model_type(config, "llama", "mistral", "ministral", "qwen2", "qwen3")
     attention_bias = config.model_type in ("llama", "qwen3") and config.attention_bias
-    windowed_layers = _windowed_layers(config)
+    sliding_layers = _sliding_layers(config)
     return DecoderSpec(
         **shared_fields(config),
         norm_style=NormStyle(config.rms_norm_eps),
@@ -32,9 +32,9 @@ def llama_spec(config: Any) -> DecoderSpec:
         qkv_bias=attention_bias or config.model_type == "qwen2",
         output_bias=attention_bias,
         mlp_bias=config.model_type == "llama" and config.mlp_bias,
-        head_norms=config.model_type == "qwen3",
-        window=config.sliding_window if windowed_layers else None,
-        windowed_layers=windowed_layers,
+        qk_norm=config.model_type == "qwen3",
+        sliding_window=config.sliding_window if sliding_layers else None,
+        sliding_layers=sliding_layers,
     )
 
 

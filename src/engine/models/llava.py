@@ -52,8 +52,8 @@ class Llava(VisionFamily):
         spec = llama_spec(self.config.text_config)
         return replace(spec, tied_head=spec.tied_head or self.config.tie_word_embeddings)
 
-    def markers(self, count: int) -> str:
-        return f"{self.marker}\n" * count
+    def placeholders(self, count: int) -> str:
+        return f"{self.placeholder}\n" * count
 
     def tower_spec(self) -> DecoderSpec:
         return vit_spec(self.config.vision_config)

@@ -66,7 +66,7 @@ class MediaFamily(Family):
         return AutoProcessor.from_pretrained(self.checkpoint.folder, **LOADING_OPTIONS)
 
     @property
-    def marker(self) -> str:
+    def placeholder(self) -> str:
         """The token that stands for one item in a prompt."""
         return str(getattr(self.processor, f"{self.modality}_token"))
 
@@ -111,11 +111,11 @@ class MediaFamily(Family):
         items = [
             MediaItem(key, media.inputs, media.embedding_offsets + start) for key, start, media in placed
         ]
-        return Prompt(token_ids, items, [Span(0, len(token_ids))] if self.two_way_prompt else [])
+        return Prompt(token_ids, items, [Span(0, len(token_ids))] if self.bidirectional_prompt else [])
 
-    def markers(self, count: int) -> str:
+    def placeholders(self, count: int) -> str:
         """What goes into a prompt that has its turns, but no marker."""
-        return self.marker * count
+        return self.placeholder * count
 
     def default_options(self, settings: Settings) -> dict[str, Any]:
         return self.parse_options(settings.mm_processor_kwargs, None, LoadError)
@@ -144,7 +144,7 @@ class VisionFamily(MediaFamily):
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
         """Serves where the processor turns a lone marker into just the image's tokens."""
         output = self.processor(
-            text=self.marker,
+            text=self.placeholder,
             images=[image],
             add_special_tokens=False,
             return_tensors="pt",

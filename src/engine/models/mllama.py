@@ -30,8 +30,8 @@ class Mllama(VisionFamily):
         """As in the base model's format, BOS follows the images that start a prompt."""
         if tokenizer.bos not in text:
             at = 0
-            while text.startswith(self.marker, at):
-                at += len(self.marker)
+            while text.startswith(self.placeholder, at):
+                at += len(self.placeholder)
             text = text[:at] + tokenizer.bos + text[at:]
         return tokenizer.encode(text, add_special_tokens=False)
 

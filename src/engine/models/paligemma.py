@@ -14,7 +14,7 @@ from despina.engine.tokenization.tokenizer import Tokenizer
 
 
 class PaliGemma(SiglipFamily):
-    two_way_prompt = True
+    bidirectional_prompt = True
     needs_template = False
 
     def decoder_spec(self) -> DecoderSpec:
@@ -22,13 +22,13 @@ class PaliGemma(SiglipFamily):
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
         """Images, BOS, the text, a newline. A prompt that has its BOS gets only what it lacks."""
-        images, marker, rest = text.rpartition(self.marker)
+        images, placeholder, rest = text.rpartition(self.placeholder)
         has_bos = rest.startswith(tokenizer.bos)
-        if not marker:
+        if not placeholder:
             return [tokenizer.token_id(tokenizer.bos)] * (not has_bos) + tokenizer.encode(text, False)
         newline = "" if has_bos and rest.endswith("\n") else "\n"
         return tokenizer.encode(
-            images + marker + tokenizer.bos + rest.removeprefix(tokenizer.bos) + newline, False
+            images + placeholder + tokenizer.bos + rest.removeprefix(tokenizer.bos) + newline, False
         )
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:

@@ -40,7 +40,7 @@ def persimmon_spec(config: Any) -> DecoderSpec:
         qkv_bias=True,
         output_bias=True,
         mlp_bias=True,
-        head_norms=config.qk_layernorm,
+        qk_norm=config.qk_layernorm,
     )
 
 

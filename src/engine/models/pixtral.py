@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from despina.engine.layers.pixels import patchify
-from despina.engine.layers.rotary import Rotary, Rotation
+from despina.engine.layers.rotary import Rotary, RotaryEmbedding
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder, Inputs, Layers, Tower, TowerLayout, tower_spec
 from despina.engine.layers.transformer import AttentionInputs, Linear, Norm
@@ -34,7 +34,7 @@ class _Encoder(Encoder):
         super().__init__(spec)
         self.patch_conv = Linear(3 * config.vision_config.patch_size**2, spec.hidden_size, bias=False)
         self.ln_pre = Norm(spec.hidden_size, spec, ops)
-        self.rotation = Rotation(spec.rotary)
+        self.rotation = RotaryEmbedding(spec.rotary)
         self.tower = Tower(spec, ops)
         self.multi_modal_projector = LlavaMultiModalProjector(config)
         self.depths = feature_depths(config)
@@ -55,8 +55,8 @@ class Pixtral(Llava):
     def longest_edge(self, defaults: Options) -> int:
         return int(self.processor.image_processor.size["longest_edge"])
 
-    def markers(self, count: int) -> str:
-        return self.marker * count
+    def placeholders(self, count: int) -> str:
+        return self.placeholder * count
 
     def pixel_inputs(self, pixels: Tensor) -> dict[str, np.ndarray]:
         """Cut the image into patches, so that images of any sizes can be joined."""

@@ -37,7 +37,7 @@ class Qwen25VL(Qwen2VL):
             norm_style=NormStyle(1e-6),
             rotary=qwen_rotary(config, config.hidden_size),
             gated_mlp=True,
-            windowed_layers=frozenset(range(config.depth)).difference(config.fullatt_block_indexes),
+            sliding_layers=frozenset(range(config.depth)).difference(config.fullatt_block_indexes),
         )
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:

@@ -45,8 +45,8 @@ class Qwen2Audio(AudioFamily):
     def decoder_spec(self) -> DecoderSpec:
         return llama_spec(self.config.text_config)
 
-    def markers(self, count: int) -> str:
-        clip = self.processor.audio_bos_token + self.marker + self.processor.audio_eos_token
+    def placeholders(self, count: int) -> str:
+        clip = self.processor.audio_bos_token + self.placeholder + self.processor.audio_eos_token
         return "".join(f"Audio {number}: {clip}\n" for number in range(1, count + 1))
 
     def process(self, samples: np.ndarray, options: Options) -> ProcessedMedia:

@@ -13,7 +13,7 @@ from torch import Tensor
 from despina.engine.config.parsing import PositiveCount
 from despina.engine.config.settings import Settings
 from despina.engine.layers.pixels import RAW_PIXELS
-from despina.engine.layers.spec import DecoderSpec, activation_named, shared_fields, sliding_layers
+from despina.engine.layers.spec import DecoderSpec, activation_named, shared_fields, sliding_layers_of
 from despina.engine.layers.tower import tower_spec
 from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
 from despina.engine.models.qwen_tower import QWEN_TOWER_RENAMES, QwenEncoder, arrange_patches, qwen_rotary
@@ -43,8 +43,8 @@ class Qwen2VL(VisionFamily):
             norm_style=NormStyle(config.rms_norm_eps),
             activation=activation_named(config.hidden_act),
             qkv_bias=True,
-            window=config.sliding_window,
-            windowed_layers=sliding_layers(config),
+            sliding_window=config.sliding_window,
+            sliding_layers=sliding_layers_of(config),
         )
         sections = config.rope_parameters.get("mrope_section", [16, 24, 24])
         axes = tuple(index % 3 for index, size in enumerate(sections) for _ in range(size))
@@ -58,8 +58,8 @@ class Qwen2VL(VisionFamily):
             return zip(names, weight.tensor_split(3), strict=True)
         return super().convert_weight(name, weight)
 
-    def markers(self, count: int) -> str:
-        return f"<|vision_start|>{self.marker}<|vision_end|>" * count
+    def placeholders(self, count: int) -> str:
+        return f"<|vision_start|>{self.placeholder}<|vision_end|>" * count
 
     @property
     def _token_side(self) -> int:

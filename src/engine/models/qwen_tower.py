@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from despina.engine.layers.rotary import Rotary, Rotation
+from despina.engine.layers.rotary import Rotary, RotaryEmbedding
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder, Inputs, Layers, Tower, TowerLayout
 from despina.engine.layers.transformer import AttentionInputs, Linear, Norm
@@ -62,7 +62,7 @@ class QwenEncoder(Encoder):
             spec.hidden_size * config.spatial_merge_size**2,
         )
         self.patch_embed = Linear(3 * self.num_frames * config.patch_size**2, spec.hidden_size, bias=False)
-        self.rotation = Rotation(spec.rotary)
+        self.rotation = RotaryEmbedding(spec.rotary)
         self.tower = Tower(spec, ops)
         self.ln_q = Norm(spec.hidden_size, spec, ops)
         self.mlp = nn.Sequential(
@@ -73,7 +73,7 @@ class QwenEncoder(Encoder):
 
     def layout(self, inputs: Inputs) -> TowerLayout:
         lengths = np.array([len(one["pixel_values"]) for one in inputs])
-        has_windows = self.tower.spec.windowed_layers
+        has_windows = self.tower.spec.sliding_layers
         return TowerLayout(
             lengths, np.concatenate([one["window_lengths"] for one in inputs]) if has_windows else None
         )

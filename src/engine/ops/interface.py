@@ -119,7 +119,7 @@ class OpShapes:
     head_size: int
     rotary_size: int
     norm_style: NormStyle
-    head_norms: bool
+    qk_norm: bool
     activation: Activation
     gated: bool
     soft_cap: float | None

@@ -64,7 +64,7 @@ def top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
 
 
 def process_logits(
-    logits: Tensor, options: np.ndarray, upload: Upload, truncate: TopKTopP = top_k_top_p
+    logits: Tensor, options: np.ndarray, upload: Upload, mask_tail: TopKTopP = top_k_top_p
 ) -> Tensor:
     """Apply each row's temperature, min-p, top-k and top-p to float32 `logits`."""
 
@@ -75,16 +75,16 @@ def process_logits(
     if options["min_p"].any():
         logits.masked_fill_(logits < column("min_p").log()[:, None], -torch.inf)
     if ((options["top_k"] < logits.shape[1]) | (options["top_p"] < 1)).any():
-        truncate(logits, column("top_k"), column("top_p"))
+        mask_tail(logits, column("top_k"), column("top_p"))
     return logits
 
 
-def sample(logits: Tensor, options: np.ndarray, upload: Upload, truncate: TopKTopP = top_k_top_p) -> Tensor:
+def sample(logits: Tensor, options: np.ndarray, upload: Upload, mask_tail: TopKTopP = top_k_top_p) -> Tensor:
     logits = logits.float()
     # On a CPU, NumPy's is ten times as fast.
     token_ids = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(dim=-1)
     if len(drawing := np.flatnonzero(options["temperature"] > 0)):
         rows = upload(drawing)
-        processed = process_logits(logits[rows], options[drawing], upload, truncate)
+        processed = process_logits(logits[rows], options[drawing], upload, mask_tail)
         token_ids[rows] = draw(processed, upload(options["seed"][drawing]), upload(options["step"][drawing]))
     return token_ids

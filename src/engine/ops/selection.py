@@ -14,7 +14,7 @@ import torch
 from despina.engine.ops.cpu.portable import PORTABLE_OPS
 from despina.engine.ops.interface import Ops, OpShapes
 from despina.engine.ops.reference import REFERENCE_OPS
-from despina.engine.ops.self_test import PROBES, compare_with_reference
+from despina.engine.ops.self_test import SELF_TESTS, compare_with_reference
 from despina.errors import LoadError, describe
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def checked_cpu_kernels(*shapes: OpShapes) -> Ops:
     try:
         from despina.engine.ops.cpu.native import NATIVE_OPS
 
-        for name, one in product([*PROBES, "pack_linear"], shapes):
+        for name, one in product([*SELF_TESTS, "pack_linear"], shapes):
             compare_with_reference(name, NATIVE_OPS, one)
     except Exception as error:
         remedy = "run `apt-get install gcc libc6-dev`"
@@ -82,7 +82,7 @@ def checked_kernels(*shapes: OpShapes) -> Ops:
         report_fallback("Importing the GPU kernels", error, instead, _gpu_kernel_remedy())
         return REFERENCE_OPS
     ops = KERNEL_OPS
-    for name in PROBES:
+    for name in SELF_TESTS:
         try:
             for one in shapes:
                 compare_with_reference(name, KERNEL_OPS, one)

@@ -40,7 +40,7 @@ class _Inputs:
         return self.normal(_NUM_TOKENS, sum(heads), self.shapes.head_size).split(heads, dim=1)
 
 
-def _probe_norm(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+def _test_norm(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     def run(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         style, size = inputs.shapes.norm_style, x.shape[-1]
         return ops.norm(
@@ -48,17 +48,17 @@ def _probe_norm(ops: Ops, inputs: _Inputs) -> list[Tensor]:
         )
 
     x, residual = (inputs.normal(_NUM_TOKENS, inputs.shapes.hidden_size) + 0.5 for _ in range(2))
-    heads = inputs.projections()[:2] if inputs.shapes.head_norms else ()
+    heads = inputs.projections()[:2] if inputs.shapes.qk_norm else ()
     return [*run(x, None), *run(x, residual), *(run(part, None)[0] for part in heads)]
 
 
-def _probe_activate(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+def _test_activate(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     shapes = inputs.shapes
     x = inputs.normal(_NUM_TOKENS, shapes.mlp_size * (2 if shapes.gated else 1))
     return [ops.activate(2 * x, shapes.activation, shapes.gated)]
 
 
-def _probe_rotate_and_store(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+def _test_rotate_and_store(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     cache = inputs.cache(_NUM_TOKENS)
     slots = inputs.integers(inputs.shuffled(_NUM_TOKENS * inputs.shapes.block_size)[:_NUM_TOKENS])
     angles = inputs.normal(_NUM_TOKENS, inputs.shapes.rotary_size // 2).float()
@@ -67,7 +67,7 @@ def _probe_rotate_and_store(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     return [ops.rotate_and_store(queries, keys, values, cos_sin, slots, cache), *cache]
 
 
-def _probe_attend(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+def _test_attend(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     def run(sequences: list[list[tuple[int, int]]]) -> Tensor:
         shapes = inputs.shapes
         ranges = [key_range for sequence in sequences for key_range in sequence]
@@ -89,16 +89,16 @@ def _probe_attend(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     # The key range of each query of each sequence.
     decodes = [[(0, 1)], [(0, 0)], [(21, 90)]]
     causal_chunk = [(0, end) for end in range(20, 90)]
-    windowed = [(max(0, end - 9), end) for end in range(1, 20)]
-    two_way_span = [(0, 1), *[(0, 7)] * 6, (0, 8)]
+    sliding = [(max(0, end - 9), end) for end in range(1, 20)]
+    bidirectional_span = [(0, 1), *[(0, 7)] * 6, (0, 8)]
     cross_attention = [(0, 0), (0, 75), (0, 25), (25, 50)]
-    mixed = run([*decodes, causal_chunk, windowed, two_way_span, cross_attention])
+    mixed = run([*decodes, causal_chunk, sliding, bidirectional_span, cross_attention])
     # A GPU splits these keys, and masks only their first and last tiles.
     long_prefix = [(5, end) for end in range(520, 537)]
     return [mixed, run([[(3, 530)]]), run([[(0, 0)], [(0, 257)], long_prefix])]
 
 
-def _probe_sample(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+def _test_sample(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     size = 4112
     # Temperature, min-p, top-p and top-k. The rows are so flat that a wrong cut-off gives another token.
     rows = [
@@ -119,7 +119,7 @@ def _probe_sample(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     return [ops.sample(logits.to(dtype), options, inputs.upload) for dtype in dtypes]
 
 
-def _probe_pack_linear(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+def _test_pack_linear(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     results = []
     for storage in (torch.float32, torch.bfloat16, torch.float16):
         weight, bias = inputs.normal(70, 48).to(storage).to(inputs.shapes.dtype), inputs.normal(70)
@@ -129,21 +129,21 @@ def _probe_pack_linear(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     return results
 
 
-PROBES: dict[str, Callable[[Ops, _Inputs], list[Tensor]]] = {
-    "norm": _probe_norm,
-    "activate": _probe_activate,
-    "rotate_and_store": _probe_rotate_and_store,
-    "attend": _probe_attend,
-    "sample": _probe_sample,
+SELF_TESTS: dict[str, Callable[[Ops, _Inputs], list[Tensor]]] = {
+    "norm": _test_norm,
+    "activate": _test_activate,
+    "rotate_and_store": _test_rotate_and_store,
+    "attend": _test_attend,
+    "sample": _test_sample,
 }
 
 
-def run_probe(name: str, ops: Ops, shapes: OpShapes) -> list[Tensor]:
-    return (PROBES | {"pack_linear": _probe_pack_linear})[name](ops, _Inputs(shapes))
+def run_self_test(name: str, ops: Ops, shapes: OpShapes) -> list[Tensor]:
+    return (SELF_TESTS | {"pack_linear": _test_pack_linear})[name](ops, _Inputs(shapes))
 
 
 def compare_with_reference(name: str, ops: Ops, shapes: OpShapes) -> None:
     """Raises if the op called `name` fails, or differs from the reference by more than rounding."""
     tolerance = 0 if name == "sample" else _TOLERANCE[shapes.dtype]  # token ids are equal or wrong
-    actual, expected = run_probe(name, ops, shapes), run_probe(name, REFERENCE_OPS, shapes)
+    actual, expected = run_self_test(name, ops, shapes), run_self_test(name, REFERENCE_OPS, shapes)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)

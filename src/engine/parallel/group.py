@@ -24,7 +24,7 @@ LOAD_TIMEOUT = timedelta(hours=1)
 JOIN_TIMEOUT = timedelta(minutes=10)
 
 
-class Invitation(msgspec.Struct):
+class RankConfig(msgspec.Struct):
     """What a rank needs in order to load. It travels as JSON."""
 
     settings: Settings
@@ -45,20 +45,20 @@ def _local_ranks(settings: Settings, device: torch.device) -> int:
     return size // num_nodes
 
 
-def join(store: dist.Store, rank: int, invitation: Invitation, device: torch.device) -> None:
-    if invitation.settings.master_addr.startswith("127."):  # nothing then listens beyond this machine
+def join(store: dist.Store, rank: int, rank_config: RankConfig, device: torch.device) -> None:
+    if rank_config.settings.master_addr.startswith("127."):  # nothing then listens beyond this machine
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",  # plans always go by Gloo
         store=dist.PrefixStore("group", store),
         rank=rank,
-        world_size=invitation.settings.tensor_parallel_size,
+        world_size=rank_config.settings.tensor_parallel_size,
         timeout=LOAD_TIMEOUT,
     )
 
 
-def least_of_all(value: int) -> int:
+def all_reduce_min(value: int) -> int:
     dist.all_reduce(agreed := torch.tensor([value]), dist.ReduceOp.MIN)
     return int(agreed)
 
@@ -77,8 +77,8 @@ def host_group(
     store = dist.TCPStore(
         host, port, None, True, JOIN_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    invitation = Invitation(settings, adapters, device.type, num_local)
-    store.set("invitation", msgspec.json.encode(invitation).decode())
+    rank_config = RankConfig(settings, adapters, device.type, num_local)
+    store.set("rank_config", msgspec.json.encode(rank_config).decode())
     if device.type == "cpu":
         torch.set_num_threads(max(1, torch.get_num_threads() // num_local))
     for rank in range(1, num_local):
@@ -93,7 +93,7 @@ def host_group(
         store.wait([f"present/{rank}" for rank in range(1, size)])
     except dist.DistError as error:
         raise LoadError(f"not all {size} ranks joined at {host}:{port} within {JOIN_TIMEOUT}") from error
-    join(store, 0, invitation, device)
+    join(store, 0, rank_config, device)
 
 
 def _watch(process: subprocess.Popen[bytes], rank: int, on_loss: Callable[[str], None]) -> None:

@@ -5,9 +5,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from despina.engine.parallel.wire import decode_plan, encode_plan
-from despina.engine.runner.model_runner import Runner
-from despina.engine.scheduler.output import StepPlan
+from despina.engine.parallel.wire import decode_step, encode_step
+from despina.engine.runner.model_runner import ModelRunner
+from despina.engine.scheduler.output import SchedulerOutput
 from despina.engine.scheduler.request import MediaItem
 from despina.errors import DespinaError
 
@@ -15,9 +15,9 @@ _FRAME_BYTES = 8 << 10  # holds a decode step of some 700 requests
 _LENGTH_BYTES = 8
 
 
-def send_plan(plan: StepPlan) -> None:
+def broadcast_step(scheduled: SchedulerOutput) -> None:
     """One broadcast, and a second only for what a step with long new prompts has beyond the frame."""
-    data = encode_plan(plan)
+    data = encode_step(scheduled)
     message = bytearray(len(data).to_bytes(_LENGTH_BYTES, "little") + data).ljust(_FRAME_BYTES, b"\0")
     whole = torch.frombuffer(message, dtype=torch.uint8)
     dist.broadcast(whole[:_FRAME_BYTES], 0)
@@ -30,15 +30,15 @@ def _receive(num_bytes: int) -> bytes:
     return buffer.numpy().tobytes()
 
 
-def receive_plan() -> StepPlan:
+def receive_step() -> SchedulerOutput:
     message = _receive(_FRAME_BYTES)
     end = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES], "little")
     if end > _FRAME_BYTES:
         message += _receive(end - _FRAME_BYTES)
-    return decode_plan(message[_LENGTH_BYTES:end])
+    return decode_step(message[_LENGTH_BYTES:end])
 
 
-class RankRunner(Runner):
+class RankRunner(ModelRunner):
     def _encode(
         self, wanted: list[tuple[int, MediaItem]], failures: dict[int, DespinaError]
     ) -> dict[bytes, Tensor]:
@@ -53,12 +53,12 @@ class RankRunner(Runner):
         return encoded
 
     def _choose(
-        self, logits: Tensor, seats: np.ndarray, failures: dict[int, DespinaError]
+        self, logits: Tensor, req_indices: np.ndarray, failures: dict[int, DespinaError]
     ) -> tuple[Tensor, list[Tensor]]:
         if self.model.shard.rank == 0:
-            token_ids, ranking = super()._choose(logits, seats, failures)
+            token_ids, ranking = super()._choose(logits, req_indices, failures)
         else:
-            token_ids, ranking = logits.new_empty(len(seats), dtype=torch.int64), []
-        if len(seats):
+            token_ids, ranking = logits.new_empty(len(req_indices), dtype=torch.int64), []
+        if len(req_indices):
             dist.broadcast(token_ids, 0)
         return token_ids, ranking

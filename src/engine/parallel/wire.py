@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from despina.engine.scheduler.output import Admission, Chunk, StepPlan
+from despina.engine.scheduler.output import Admission, Chunk, SchedulerOutput
 from despina.engine.scheduler.request import Prompt, Request
 
 
 class _Admission(msgspec.Struct, array_like=True):
-    seat: int
+    req_index: int
     prompt: Prompt  # without pixels
     adapter: int
     output_ids: list[int]
@@ -19,7 +19,7 @@ class _Admission(msgspec.Struct, array_like=True):
     cross_block_ids: list[int]
 
 
-class _Plan(msgspec.Struct, array_like=True):
+class _Step(msgspec.Struct, array_like=True):
     vacated: list[int]
     admissions: list[_Admission]
     new_blocks: list[tuple[int, int]]
@@ -33,34 +33,34 @@ def _plain(value: Any) -> Any:
 
 
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=_plain)
-_DECODER = msgspec.msgpack.Decoder(_Plan, dec_hook=lambda _, numbers: np.array(numbers, np.int64))
+_DECODER = msgspec.msgpack.Decoder(_Step, dec_hook=lambda _, numbers: np.array(numbers, np.int64))
 
 
-def encode_plan(plan: StepPlan) -> bytes:
+def encode_step(scheduled: SchedulerOutput) -> bytes:
     admissions = [
         _Admission(
-            seat,
+            req_index,
             request.prompt.with_media(lambda item: replace(item, inputs={})),
             request.adapter,
             output_ids,
             block_ids,
             list(cross_block_ids),
         )
-        for seat, request, output_ids, block_ids, cross_block_ids in plan.admissions
+        for req_index, request, output_ids, block_ids, cross_block_ids in scheduled.admissions
     ]
-    return _ENCODER.encode(_Plan(plan.vacated, admissions, plan.new_blocks, plan.chunks))
+    return _ENCODER.encode(_Step(scheduled.vacated, admissions, scheduled.new_blocks, scheduled.chunks))
 
 
-def decode_plan(data: bytes) -> StepPlan:
-    plan = _DECODER.decode(data)
+def decode_step(data: bytes) -> SchedulerOutput:
+    scheduled = _DECODER.decode(data)
     admissions = [
         Admission(
-            one.seat,
+            one.req_index,
             Request(0, one.prompt, 1, adapter=one.adapter),
             one.output_ids,
             one.block_ids,
             one.cross_block_ids,
         )
-        for one in plan.admissions
+        for one in scheduled.admissions
     ]
-    return StepPlan(0, plan.vacated, admissions, plan.new_blocks, plan.chunks)
+    return SchedulerOutput(0, scheduled.vacated, admissions, scheduled.new_blocks, scheduled.chunks)

@@ -119,9 +119,9 @@ class EncoderCache:
                 batches += [[item] for item in job.items]
             else:
                 logger.error("The media encoder failed", exc_info=error)
-                seats = (seat for seat, item in wanted if item.key in job.keys)
+                req_indices = (req_index for req_index, item in wanted if item.key in job.keys)
                 failures.update(
-                    dict.fromkeys(seats, EngineError(f"the media encoder failed: {describe(error)}"))
+                    dict.fromkeys(req_indices, EngineError(f"the media encoder failed: {describe(error)}"))
                 )
         # In the prompts' order, so that an item which the step's last chunk cuts is evicted last.
         self._keep({key: found[key] for key in [*found.keys() - items, *items] if key in found})

@@ -19,7 +19,7 @@ from despina.engine.runner.layout import (
     step_inputs,
     with_sampled_tokens,
 )
-from despina.engine.runner.lora_manager import Adapters
+from despina.engine.runner.lora_manager import LoRAManager
 from despina.engine.runner.transfer import Transfer
 from despina.engine.weights.loader import Model
 
@@ -28,8 +28,8 @@ _SIZES = {"cuda": (1, 2, 4, *range(8, 128, 8), *range(128, 513, 32)), "cpu": (1,
 MIXED_SIZES = (16, 32, 48, *range(64, 513, 32))
 
 
-def graph_sizes(num_seats: int, device_type: str = "cuda") -> list[int]:
-    return sorted({min(size, num_seats) for size in _SIZES[device_type]})
+def graph_sizes(max_num_reqs: int, device_type: str = "cuda") -> list[int]:
+    return sorted({min(size, max_num_reqs) for size in _SIZES[device_type]})
 
 
 class _Key(NamedTuple):
@@ -58,7 +58,7 @@ class DecoderGraphs:
         planner: AttentionPlanner | None,
         sampled: Tensor,
         context_length: int,
-        adapters: Adapters | None,
+        adapters: LoRAManager | None,
         record: Recorder,
     ) -> None:
         self._model, self._pool, self._context_length = model, pool, context_length

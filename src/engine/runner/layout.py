@@ -11,7 +11,7 @@ from torch import Tensor
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.transformer import StepInputs
 from despina.engine.ops.interface import AttentionBatch, AttentionPlan, KeyRanges
-from despina.engine.runner.request_table import Seats
+from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import Chunk
 from despina.engine.scheduler.request import CrossView, Span
@@ -20,22 +20,22 @@ _ALIGNMENT = 4  # of each array, in int32: Triton compiles a kernel anew for an 
 # The arrays that give each kind of attention its key starts, key ends and table starts.
 _ATTENTION_ARRAYS = {
     "full": ("key_starts", "key_ends", "table_starts"),
-    "windowed": ("window_starts", "key_ends", "table_starts"),
+    "sliding": ("window_starts", "key_ends", "table_starts"),
     "cross": ("cross_starts", "cross_ends", "cross_table_starts"),
 }
 
 
 def attention_kinds(spec: DecoderSpec, has_cross_keys: bool) -> list[str]:
     """List the kinds of attention that a step runs. Each needs a plan."""
-    num_windowed = len(spec.windowed_layers)
-    is_used = {"full": num_windowed < spec.num_self_layers, "windowed": num_windowed, "cross": has_cross_keys}
+    num_sliding = len(spec.sliding_layers)
+    is_used = {"full": num_sliding < spec.num_self_layers, "sliding": num_sliding, "cross": has_cross_keys}
     return [kind for kind in _ATTENTION_ARRAYS if is_used[kind]]
 
 
 class PromptChunk(NamedTuple):
     """A chunk that holds prompt tokens. Position p is row `p + row_offset` of the step."""
 
-    seat: int
+    req_index: int
     start: int
     end: int
     row_offset: int
@@ -129,7 +129,7 @@ def step_inputs(
     return StepInputs(
         tensors["slots"],
         attention("full", bounds.max_keys),
-        attention("windowed", bounds.max_keys),
+        attention("sliding", bounds.max_keys),
         tensors["token_ids"],
         tensors["positions"],
         tensors["position_shifts"].view(-1, 3).T,
@@ -147,45 +147,45 @@ def with_sampled_tokens(token_ids: Tensor, sampled: Tensor) -> Tensor:
 class StepLayout:
     """One step's rows: first the sequences with a single token, then the longer chunks."""
 
-    def __init__(self, chunks: list[Chunk], table: Seats, block_size: int, window: int | None) -> None:
-        seats, starts, ends = np.fromiter(chain.from_iterable(chunks), np.int32).reshape(-1, 3).T
+    def __init__(self, chunks: list[Chunk], table: RequestTable, block_size: int, window: int | None) -> None:
+        req_indices, starts, ends = np.fromiter(chain.from_iterable(chunks), np.int32).reshape(-1, 3).T
         order = np.argsort(ends - starts > 1, kind="stable")
-        seats, starts, ends = seats[order], starts[order], ends[order]
+        req_indices, starts, ends = req_indices[order], starts[order], ends[order]
         counts = ends - starts
         query_starts = np.concatenate([[0], counts.cumsum()])
         row_offsets = query_starts[:-1] - starts
         positions = np.arange(query_starts[-1]) - row_offsets.repeat(counts)
-        row_seats = seats.repeat(counts)
-        block_ids, table_starts = table.blocks.joined(seats)
-        cross_pages, cross_table_starts = table.cross_pages.joined(seats)
-        cross_starts, cross_ends, runs_cross_mlp = table.last_cross_view[row_seats].T
+        row_requests = req_indices.repeat(counts)
+        block_ids, table_starts = table.blocks.joined(req_indices)
+        cross_pages, cross_table_starts = table.cross_pages.joined(req_indices)
+        cross_starts, cross_ends, runs_cross_mlp = table.last_cross_view[row_requests].T
 
         self.arrays = StepArrays(
-            token_ids=table.token_ids[row_seats, positions],
+            token_ids=table.token_ids[row_requests, positions],
             positions=positions,
-            slots=table.blocks.slots(row_seats, positions, block_size),
+            slots=table.blocks.slots(row_requests, positions, block_size),
             key_starts=np.zeros_like(positions),
             window_starts=(positions + 1 - window).clip(min=0) if window else np.zeros_like(positions),
             key_ends=positions + 1,
             cross_starts=cross_starts,
             cross_ends=cross_ends,
             runs_cross_mlp=runs_cross_mlp,
-            adapters=table.adapters[row_seats],
-            position_shifts=table.last_position_shifts[row_seats].ravel(),
+            adapters=table.adapters[row_requests],
+            position_shifts=table.last_position_shifts[row_requests].ravel(),
             query_starts=query_starts,
             table_starts=table_starts,
             cross_table_starts=cross_table_starts + len(block_ids),
             block_ids=np.concatenate([block_ids, cross_pages]),
         )
-        is_sampled = ends == table.num_tokens[seats]
-        self.sampled_seats = seats[is_sampled]
+        is_sampled = ends == table.num_tokens[req_indices]
+        self.sampled_requests = req_indices[is_sampled]
         self.sampled_rows = query_starts[1:][is_sampled] - 1
-        in_prompt = starts < table.num_prompt_tokens[seats]
-        columns = np.stack([seats, starts, ends, row_offsets], axis=1)
+        in_prompt = starts < table.num_prompt_tokens[req_indices]
+        columns = np.stack([req_indices, starts, ends, row_offsets], axis=1)
         self.prompt_chunks = [PromptChunk(*row) for row in columns[in_prompt].tolist()]
         for chunk in self.prompt_chunks:
-            prompt = table.prompts[chunk.seat]
-            self._open_two_way_spans(chunk, prompt.two_way_spans)
+            prompt = table.prompts[chunk.req_index]
+            self._open_bidirectional_spans(chunk, prompt.bidirectional_spans)
             self._apply_cross_views(chunk, prompt.cross.views if prompt.cross else [])
             if prompt.position_shifts is not None:
                 shifts = prompt.position_shifts[:, :-1].T[chunk.start : chunk.end]
@@ -194,7 +194,7 @@ class StepLayout:
             int((counts == 1).sum()), int(counts.max()), int(ends.max()), int(cross_ends.max())
         )
 
-    def _open_two_way_spans(self, chunk: PromptChunk, spans: list[Span]) -> None:
+    def _open_bidirectional_spans(self, chunk: PromptChunk, spans: list[Span]) -> None:
         """A token in such a span sees all of it, whatever the window."""
         for start, end in spans:
             rows = chunk.rows(start, end)

@@ -16,7 +16,7 @@ from despina.engine.layers.sharding import Shard
 from despina.engine.layers.transformer import Linear
 from despina.engine.models.family import Family
 from despina.engine.weights.loader import Model
-from despina.engine.weights.peft_files import Factors, read_adapter
+from despina.engine.weights.peft_files import LoRAWeights, read_adapter
 from despina.errors import LoadError
 
 _DEFAULT_SLOTS = 8
@@ -25,10 +25,10 @@ _DEFAULT_SLOTS = 8
 class _Adapted:
     """One matrix's factors: every adapter's on the host, and the slots' on the device."""
 
-    def __init__(self, linear: Linear, by_adapter: list[Factors], num_slots: int, like: Tensor) -> None:
-        self._stored = [Factors(*(factor.to(like.dtype) for factor in pair)) for pair in by_adapter]
+    def __init__(self, linear: Linear, by_adapter: list[LoRAWeights], num_slots: int, like: Tensor) -> None:
+        self._stored = [LoRAWeights(*(factor.to(like.dtype) for factor in pair)) for pair in by_adapter]
         if like.is_cuda:  # so that filling a slot does not wait for the step under way
-            self._stored = [Factors(down.pin_memory(), up.pin_memory()) for down, up in self._stored]
+            self._stored = [LoRAWeights(down.pin_memory(), up.pin_memory()) for down, up in self._stored]
         rank = -(-max(len(pair.down) for pair in by_adapter) // 8) * 8  # tensor cores want multiples of 8
         self._down = like.new_zeros(num_slots, rank, linear.in_size)
         self._up = like.new_zeros(linear.out_size, num_slots, rank)
@@ -43,18 +43,20 @@ class _Adapted:
         return output.addmm_(narrow.masked_fill_(is_foreign, 0).flatten(1), self._up.flatten(1).T)
 
 
-def _stacked(linear: Linear, sizes: dict[str, int], own: dict[str, Factors]) -> Factors:
+def _stacked(linear: Linear, sizes: dict[str, int], own: dict[str, LoRAWeights]) -> LoRAWeights:
     """For a matrix that stacks several of the checkpoint's: each part's factors reach only its own rows."""
     pairs = [
-        own.get(name, Factors(torch.zeros(0, linear.in_size), torch.zeros(size, 0)))
+        own.get(name, LoRAWeights(torch.zeros(0, linear.in_size), torch.zeros(size, 0)))
         for name, size in sizes.items()
     ]
-    return Factors(torch.cat([pair.down for pair in pairs]), torch.block_diag(*(pair.up for pair in pairs)))
+    return LoRAWeights(
+        torch.cat([pair.down for pair in pairs]), torch.block_diag(*(pair.up for pair in pairs))
+    )
 
 
 def _own_share(
-    factors: dict[str, Factors], shapes: dict[str, tuple[int, int]], shard: Shard, max_rank: int | None
-) -> dict[str, Factors]:
+    factors: dict[str, LoRAWeights], shapes: dict[str, tuple[int, int]], shard: Shard, max_rank: int | None
+) -> dict[str, LoRAWeights]:
     shares = {}
     for name, (down, up) in factors.items():
         if len(down) > (max_rank or len(down)):
@@ -62,11 +64,11 @@ def _own_share(
         up, down = shard.of_factors(name, up, down)
         if (len(up), down.shape[1]) != shapes[name]:
             raise LoadError(f"its factors for {name} do not have this model's shape")
-        shares[name] = Factors(down, up)
+        shares[name] = LoRAWeights(down, up)
     return shares
 
 
-class Adapters:
+class LoRAManager:
     def __init__(self, model: Model, family: Family, settings: Settings, folders: Mapping[str, Path]) -> None:
         self.num_slots = min(len(folders), settings.max_loras or _DEFAULT_SLOTS)
         self._holders = np.full(self.num_slots, -1, np.int32)  # adapter numbers; none is -1
@@ -93,7 +95,7 @@ class Adapters:
             if any(sizes.keys() & own.keys() for own in adapters)
         ]
 
-    def _attach(self, linear: Linear, by_adapter: list[Factors], like: Tensor) -> _Adapted:
+    def _attach(self, linear: Linear, by_adapter: list[LoRAWeights], like: Tensor) -> _Adapted:
         adapted, base = _Adapted(linear, by_adapter, self.num_slots, like), linear.product()
         linear.packed = lambda x: (
             base(x) if self._is_foreign is None else adapted.add_to(base(x), x, self._is_foreign)

@@ -11,11 +11,11 @@ from despina.engine.runner.encoder_cache import EncoderCache
 from despina.engine.runner.graphs import DecoderGraphs
 from despina.engine.runner.kv_pool import KVPool
 from despina.engine.runner.layout import StepLayout, attention_kinds, step_inputs, with_sampled_tokens
-from despina.engine.runner.lora_manager import Adapters
-from despina.engine.runner.request_table import Seats
+from despina.engine.runner.lora_manager import LoRAManager
+from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.sampling.sampler import Sampler, ranked_tokens
 from despina.engine.runner.transfer import Transfer
-from despina.engine.scheduler.output import StepPlan, StepResult
+from despina.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from despina.engine.scheduler.request import MediaItem
 from despina.engine.weights.loader import Model
 from despina.errors import DespinaError
@@ -23,30 +23,30 @@ from despina.errors import DespinaError
 _CROSS_KEYS_AT_ONCE = 1 << 14
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self,
         model: Model,
         num_blocks: int,
         block_size: int,
-        num_seats: int,
+        max_num_reqs: int,
         context_length: int,
-        adapters: Adapters | None = None,
+        adapters: LoRAManager | None = None,
     ) -> None:
         self.model, self.adapters, self.context_length = model, adapters, context_length
         self.transfer = Transfer(model.device)
         self.pool = KVPool(model.decoder.spec, num_blocks, block_size, model.device, model.dtype)
-        self.seats = Seats(num_seats, context_length, block_size, self.pool.cross_pages)
-        self.sampler = Sampler(self.seats, self.transfer, model.ops)
+        self.request_table = RequestTable(max_num_reqs, context_length, block_size, self.pool.cross_pages)
+        self.sampler = Sampler(self.request_table, self.transfer, model.ops)
         self.encoder_cache = EncoderCache(model, self.transfer)
         self.graphs: DecoderGraphs | None = None
         self._planner = model.ops.planner_for(
             model.decoder.spec.op_shapes(model.device, model.dtype, block_size)
         )
         self._sampled = torch.zeros(
-            num_seats, dtype=torch.int32, device=model.device
+            max_num_reqs, dtype=torch.int32, device=model.device
         )  # the last step's tokens
-        self._collect: Callable[[], StepResult] = StepResult
+        self._collect: Callable[[], ModelRunnerOutput] = ModelRunnerOutput
 
     @torch.inference_mode()
     def capture_graphs(self, record: Recorder) -> None:
@@ -58,49 +58,53 @@ class Runner:
             record,
         )
 
-    def execute(self, plan: StepPlan) -> StepResult:
-        self.launch(plan)
+    def execute(self, scheduled: SchedulerOutput) -> ModelRunnerOutput:
+        self.launch(scheduled)
         return self.collect()
 
     @torch.inference_mode()
-    def launch(self, plan: StepPlan) -> StepResult:
+    def launch(self, scheduled: SchedulerOutput) -> ModelRunnerOutput:
         """Start a step, and return the result of the one before.
 
         The decoder is queued before that result is awaited, so the device is never idle. The sampler is
         queued after it, so penalties and grammars know every token.
         """
         self.transfer.next_step()
-        self.seats.apply(plan)
-        if self.adapters and plan.admissions:
-            self.adapters.hold(set(self.seats.adapters.tolist()))
-        if not plan.chunks:
+        self.request_table.apply(scheduled)
+        if self.adapters and scheduled.admissions:
+            self.adapters.hold(set(self.request_table.adapters.tolist()))
+        if not scheduled.chunks:
             self.encoder_cache.drop_job()
             return self.collect()
-        layout = StepLayout(plan.chunks, self.seats, self.pool.block_size, self.model.decoder.spec.window)
-        result = StepResult()
-        hidden = self._forward(plan, layout, result.failures)
+        layout = StepLayout(
+            scheduled.chunks, self.request_table, self.pool.block_size, self.model.decoder.spec.sliding_window
+        )
+        result = ModelRunnerOutput()
+        hidden = self._forward(scheduled, layout, result.failures)
         # Logits only for the rows that are sampled: a prompt's would take gigabytes.
-        if len(layout.sampled_seats) < len(hidden):
+        if len(layout.sampled_requests) < len(hidden):
             hidden = hidden[self.transfer.upload(layout.sampled_rows)]
         logits = self.model.decoder.logits(hidden)
-        if plan.encode_ahead:
-            self.encoder_cache.advance(plan.encode_ahead, plan.encoder_budget)
+        if scheduled.encode_ahead:
+            self.encoder_cache.advance(scheduled.encode_ahead, scheduled.encoder_budget)
         previous = self.collect()
-        self._collect = self._sample(hidden, logits, layout.sampled_seats, result)
+        self._collect = self._sample(hidden, logits, layout.sampled_requests, result)
         return previous
 
-    def collect(self) -> StepResult:
+    def collect(self) -> ModelRunnerOutput:
         """Wait for the step that was launched last."""
-        collect, self._collect = self._collect, StepResult
+        collect, self._collect = self._collect, ModelRunnerOutput
         return collect()
 
-    def _forward(self, plan: StepPlan, layout: StepLayout, failures: dict[int, DespinaError]) -> Tensor:
+    def _forward(
+        self, scheduled: SchedulerOutput, layout: StepLayout, failures: dict[int, DespinaError]
+    ) -> Tensor:
         """Run the decoder, as a graph where there is one for the step."""
-        is_mixed = layout.bounds.max_queries > 1 or bool(plan.admissions or layout.prompt_chunks)
+        is_mixed = layout.bounds.max_queries > 1 or bool(scheduled.admissions or layout.prompt_chunks)
         graphs = self.graphs if self.graphs and self.graphs.covers(layout, is_mixed) else None
         if graphs and not is_mixed:
             return graphs.run(layout)
-        self._store_cross_keys(plan, failures)
+        self._store_cross_keys(scheduled, failures)
         embeddings = self._embed(layout, failures)
         if graphs:
             return graphs.run(layout, embeddings)
@@ -120,27 +124,27 @@ class Runner:
         inline = [
             (chunk, item)
             for chunk in layout.prompt_chunks
-            for item in self.seats.prompts[chunk.seat].media
+            for item in self.request_table.prompts[chunk.req_index].media
             if item.overlaps(chunk.start, chunk.end)
         ]
         # A seat whose media fail goes through the step with the others, and the scheduler then drops it.
-        encoded = self._encode([(chunk.seat, item) for chunk, item in inline], failures)
+        encoded = self._encode([(chunk.req_index, item) for chunk, item in inline], failures)
         embeddings = self.model.decoder.embed(
             with_sampled_tokens(upload(layout.arrays.token_ids), self._sampled)
         )
         for chunk, item in inline:
-            if chunk.seat not in failures:
+            if chunk.req_index not in failures:
                 first, end = item.positions.searchsorted([chunk.start, chunk.end])
                 embeddings[upload(item.positions[first:end] + chunk.row_offset)] = encoded[item.key][
                     first:end
                 ]
         return embeddings
 
-    def _store_cross_keys(self, plan: StepPlan, failures: dict[int, DespinaError]) -> None:
+    def _store_cross_keys(self, scheduled: SchedulerOutput, failures: dict[int, DespinaError]) -> None:
         """A few items at a time: the embeddings of a request's 64 images would take gigabytes."""
         wanted = [
-            (seat, item)
-            for seat, request, *_ in plan.admissions
+            (req_index, item)
+            for req_index, request, *_ in scheduled.admissions
             if request.prompt.cross
             for item in request.prompt.cross.media
         ]
@@ -148,10 +152,12 @@ class Runner:
             count = max(1, _CROSS_KEYS_AT_ONCE // len(wanted[0][1].positions))
             some, wanted = wanted[:count], wanted[count:]
             encoded = self._encode(some, failures)
-            for seat, item in some:
-                if seat not in failures:
-                    slots = self.seats.cross_pages.slots(seat, item.positions, self.pool.block_size)
-                    self._select(np.full(len(slots), self.seats.adapters[seat]))
+            for req_index, item in some:
+                if req_index not in failures:
+                    slots = self.request_table.cross_pages.slots(
+                        req_index, item.positions, self.pool.block_size
+                    )
+                    self._select(np.full(len(slots), self.request_table.adapters[req_index]))
                     self.model.decoder.store_cross_keys(
                         encoded[item.key], self.transfer.upload(slots), self.pool.layers
                     )
@@ -166,19 +172,19 @@ class Runner:
         return self.encoder_cache.fetch(wanted, failures)
 
     def _choose(
-        self, logits: Tensor, seats: np.ndarray, failures: dict[int, DespinaError]
+        self, logits: Tensor, req_indices: np.ndarray, failures: dict[int, DespinaError]
     ) -> tuple[Tensor, list[Tensor]]:
-        return self.sampler.sample(logits, seats, failures)
+        return self.sampler.sample(logits, req_indices, failures)
 
     def _sample(
-        self, hidden: Tensor, logits: Tensor, seats: np.ndarray, result: StepResult
-    ) -> Callable[[], StepResult]:
+        self, hidden: Tensor, logits: Tensor, req_indices: np.ndarray, result: ModelRunnerOutput
+    ) -> Callable[[], ModelRunnerOutput]:
         """Returns what waits for the tokens, and completes `result`."""
-        token_ids, ranking = self._choose(logits, seats, result.failures)
-        self._sampled[: len(seats)].copy_(token_ids)
-        positions = self.seats.await_tokens(seats)
-        num_logprobs = self.seats.sampling["num_logprobs"][seats]
-        pooled = np.flatnonzero(self.seats.embeds[seats])
+        token_ids, ranking = self._choose(logits, req_indices, result.failures)
+        self._sampled[: len(req_indices)].copy_(token_ids)
+        positions = self.request_table.await_tokens(req_indices)
+        num_logprobs = self.request_table.sampling["num_logprobs"][req_indices]
+        pooled = np.flatnonzero(self.request_table.embeds[req_indices])
         vectors = (
             [self.model.decoder.head_input(hidden[self.transfer.upload(pooled)]).float()]
             if len(pooled)
@@ -186,16 +192,16 @@ class Runner:
         )
         wait = self.transfer.download([token_ids, *ranking, *vectors])
 
-        def collect() -> StepResult:
+        def collect() -> ModelRunnerOutput:
             chosen, *others = wait()
-            self.seats.fill_tokens(seats, positions, chosen)
-            result.token_ids = dict(zip(seats.tolist(), chosen.tolist(), strict=True))
+            self.request_table.fill_tokens(req_indices, positions, chosen)
+            result.token_ids = dict(zip(req_indices.tolist(), chosen.tolist(), strict=True))
             if vectors:
-                result.embeddings = dict(zip(seats[pooled].tolist(), others.pop(), strict=True))
+                result.embeddings = dict(zip(req_indices[pooled].tolist(), others.pop(), strict=True))
             if ranking:
                 asking = num_logprobs >= 0
                 ranked = ranked_tokens(num_logprobs[asking], *others)
-                result.logprobs = dict(zip(seats[asking].tolist(), ranked, strict=True))
+                result.logprobs = dict(zip(req_indices[asking].tolist(), ranked, strict=True))
             return result
 
         return collect

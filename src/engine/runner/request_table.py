@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from despina.engine.scheduler.output import Admission, StepPlan
-from despina.engine.scheduler.request import Prompt, TokenRules
+from despina.engine.scheduler.output import Admission, SchedulerOutput
+from despina.engine.scheduler.request import LogitsProcessors, Prompt
 
 # The fields of core.request.Sampling, in order. No logprobs is -1.
 SAMPLING_ROW = np.dtype(
@@ -26,34 +26,34 @@ SAMPLING_ROW = np.dtype(
 class BlockTables:
     """One list of blocks for each seat."""
 
-    def __init__(self, num_seats: int, width: int) -> None:
-        self.ids = np.zeros((num_seats, width), np.int32)
-        self._lengths = np.zeros(num_seats, np.int32)
+    def __init__(self, max_num_reqs: int, width: int) -> None:
+        self.ids = np.zeros((max_num_reqs, width), np.int32)
+        self._lengths = np.zeros(max_num_reqs, np.int32)
 
-    def assign(self, seat: int, block_ids: Sequence[int] | np.ndarray) -> None:
+    def assign(self, req_index: int, block_ids: Sequence[int] | np.ndarray) -> None:
         if (missing := len(block_ids) - self.ids.shape[1]) > 0:
             self.ids = np.pad(self.ids, [(0, 0), (0, missing)])
-        self.ids[seat, : len(block_ids)] = block_ids
-        self._lengths[seat] = len(block_ids)
+        self.ids[req_index, : len(block_ids)] = block_ids
+        self._lengths[req_index] = len(block_ids)
 
-    def append(self, seat: int, block_id: int) -> None:
-        self.ids[seat, self._lengths[seat]] = block_id
-        self._lengths[seat] += 1
+    def append(self, req_index: int, block_id: int) -> None:
+        self.ids[req_index, self._lengths[req_index]] = block_id
+        self._lengths[req_index] += 1
 
-    def slots(self, seats: np.ndarray | int, indices: np.ndarray, block_size: int) -> np.ndarray:
-        return self.ids[seats, indices // block_size] * block_size + indices % block_size
+    def slots(self, req_indices: np.ndarray | int, indices: np.ndarray, block_size: int) -> np.ndarray:
+        return self.ids[req_indices, indices // block_size] * block_size + indices % block_size
 
-    def joined(self, seats: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def joined(self, req_indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The seats' lists end to end, and where each starts."""
-        lengths = self._lengths[seats]
+        lengths = self._lengths[req_indices]
         width = lengths.max()
-        return self.ids[seats, :width][np.arange(width) < lengths[:, None]], lengths.cumsum() - lengths
+        return self.ids[req_indices, :width][np.arange(width) < lengths[:, None]], lengths.cumsum() - lengths
 
 
-class Seats:
+class RequestTable:
     def __init__(
         self,
-        num_seats: int,
+        max_num_reqs: int,
         context_length: int,
         block_size: int,
         cross_pages_of: Callable[[Sequence[int]], np.ndarray] = np.array,
@@ -61,57 +61,59 @@ class Seats:
         self._pages_of = cross_pages_of
         self.prompts: dict[int, Prompt] = {}
         # A token that is still on the device stands here as `~row`, its row among the last step's samples.
-        self.token_ids = np.zeros((num_seats, context_length), np.int32)
-        self.num_tokens = np.zeros(num_seats, np.int32)
-        self.num_prompt_tokens = np.zeros(num_seats, np.int32)
-        self.blocks = BlockTables(num_seats, -(-context_length // block_size))
-        self.cross_pages = BlockTables(num_seats, 0)
-        self.last_cross_view = np.zeros((num_seats, 3), np.int32)  # a CrossView, less its position
-        self.last_position_shifts = np.zeros((num_seats, 3), np.int32)
-        self.sampling = np.zeros(num_seats, SAMPLING_ROW)
-        self.rules: dict[int, TokenRules] = {}
-        self.adapters = np.zeros(num_seats, np.int32)
-        self.embeds = np.zeros(num_seats, bool)
+        self.token_ids = np.zeros((max_num_reqs, context_length), np.int32)
+        self.num_tokens = np.zeros(max_num_reqs, np.int32)
+        self.num_prompt_tokens = np.zeros(max_num_reqs, np.int32)
+        self.blocks = BlockTables(max_num_reqs, -(-context_length // block_size))
+        self.cross_pages = BlockTables(max_num_reqs, 0)
+        self.last_cross_view = np.zeros((max_num_reqs, 3), np.int32)  # a CrossView, less its position
+        self.last_position_shifts = np.zeros((max_num_reqs, 3), np.int32)
+        self.sampling = np.zeros(max_num_reqs, SAMPLING_ROW)
+        self.logits_processors: dict[int, LogitsProcessors] = {}
+        self.adapters = np.zeros(max_num_reqs, np.int32)
+        self.embeds = np.zeros(max_num_reqs, bool)
 
-    def apply(self, plan: StepPlan) -> None:
-        for seat in plan.vacated:
-            del self.prompts[seat]
-            self.rules.pop(seat, None)
-            self.adapters[seat] = 0
-        for admission in plan.admissions:
+    def apply(self, scheduled: SchedulerOutput) -> None:
+        for req_index in scheduled.vacated:
+            del self.prompts[req_index]
+            self.logits_processors.pop(req_index, None)
+            self.adapters[req_index] = 0
+        for admission in scheduled.admissions:
             self._admit(admission)
-        for seat, block_id in plan.new_blocks:
-            self.blocks.append(seat, block_id)
+        for req_index, block_id in scheduled.new_blocks:
+            self.blocks.append(req_index, block_id)
 
-    def await_tokens(self, seats: np.ndarray) -> np.ndarray:
+    def await_tokens(self, req_indices: np.ndarray) -> np.ndarray:
         """Give each seat one more token, not yet known to the host. Returns their positions."""
-        positions = self.num_tokens[seats]
-        self.token_ids[seats, positions] = ~np.arange(len(seats))
-        self.num_tokens[seats] += 1
+        positions = self.num_tokens[req_indices]
+        self.token_ids[req_indices, positions] = ~np.arange(len(req_indices))
+        self.num_tokens[req_indices] += 1
         return positions
 
-    def fill_tokens(self, seats: np.ndarray, positions: np.ndarray, token_ids: np.ndarray) -> None:
-        stored = self.token_ids[seats, positions]  # a token of the seat's next request, if it has one by now
-        self.token_ids[seats, positions] = np.where(stored < 0, token_ids, stored)
+    def fill_tokens(self, req_indices: np.ndarray, positions: np.ndarray, token_ids: np.ndarray) -> None:
+        stored = self.token_ids[
+            req_indices, positions
+        ]  # a token of the seat's next request, if it has one by now
+        self.token_ids[req_indices, positions] = np.where(stored < 0, token_ids, stored)
 
-    def output_ids(self, seat: int) -> np.ndarray:
-        return self.token_ids[seat, self.num_prompt_tokens[seat] : self.num_tokens[seat]]
+    def output_ids(self, req_index: int) -> np.ndarray:
+        return self.token_ids[req_index, self.num_prompt_tokens[req_index] : self.num_tokens[req_index]]
 
     def _admit(self, admission: Admission) -> None:
-        seat, request = admission.seat, admission.request
+        req_index, request = admission.req_index, admission.request
         prompt, sampling = request.prompt, request.sampling
         token_ids = prompt.token_ids + admission.output_ids
-        self.prompts[seat] = prompt
-        self.token_ids[seat, : len(token_ids)] = token_ids
-        self.num_tokens[seat] = len(token_ids)
-        self.num_prompt_tokens[seat] = len(prompt.token_ids)
-        self.blocks.assign(seat, admission.block_ids)
-        self.cross_pages.assign(seat, self._pages_of(admission.cross_block_ids))
-        self.last_cross_view[seat] = prompt.cross.views[-1][1:] if prompt.cross else 0
+        self.prompts[req_index] = prompt
+        self.token_ids[req_index, : len(token_ids)] = token_ids
+        self.num_tokens[req_index] = len(token_ids)
+        self.num_prompt_tokens[req_index] = len(prompt.token_ids)
+        self.blocks.assign(req_index, admission.block_ids)
+        self.cross_pages.assign(req_index, self._pages_of(admission.cross_block_ids))
+        self.last_cross_view[req_index] = prompt.cross.views[-1][1:] if prompt.cross else 0
         shifts = prompt.position_shifts
-        self.last_position_shifts[seat] = 0 if shifts is None else shifts[:, -1]
-        self.adapters[seat], self.embeds[seat] = request.adapter, request.embeds
-        if request.rules:
-            self.rules[seat] = request.rules
+        self.last_position_shifts[req_index] = 0 if shifts is None else shifts[:, -1]
+        self.adapters[req_index], self.embeds[req_index] = request.adapter, request.embeds
+        if request.logits_processors:
+            self.logits_processors[req_index] = request.logits_processors
         options = (getattr(sampling, name) for name in SAMPLING_ROW.names or ())
-        self.sampling[seat] = tuple(-1 if option is None else option for option in options)
+        self.sampling[req_index] = tuple(-1 if option is None else option for option in options)

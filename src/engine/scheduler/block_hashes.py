@@ -11,7 +11,7 @@ def _pack(numbers: list[int]) -> bytes:
     return array("q", numbers).tobytes()
 
 
-class BlockKeys:
+class BlockHashes:
     """A block's key hashes its parent's key, its tokens and whatever else starts to influence it."""
 
     def __init__(self, request: Request, block_size: int) -> None:
@@ -19,20 +19,20 @@ class BlockKeys:
         self._block_size = block_size
         self._keys: list[bytes] = []
         # The chain carries an influence on to later blocks, so only the first block needs it.
-        self._influences: defaultdict[int, bytes] = defaultdict(bytes)
-        self._add_influence(0, b"owner" + _pack([request.adapter]) + request.cache_salt)
+        self._extra_keys: defaultdict[int, bytes] = defaultdict(bytes)
+        self._add_extra_key(0, b"owner" + _pack([request.adapter]) + request.cache_salt)
         media = [(int(item.positions[0]), item.key) for item in prompt.media]
         for start, key in media:
-            self._add_influence(start, b"media" + key)
-        for start, end in prompt.two_way_spans:
+            self._add_extra_key(start, b"media" + key)
+        for start, end in prompt.bidirectional_spans:
             inside = b"".join(_pack([position]) + key for position, key in media if start <= position < end)
-            self._add_influence(start, b"span" + _pack([end, *prompt.token_ids[start:end]]) + inside)
+            self._add_extra_key(start, b"span" + _pack([end, *prompt.token_ids[start:end]]) + inside)
         # Even a token ahead of an image may attend to it, so these count from the first block on.
         for item in prompt.cross.media if prompt.cross else ():
-            self._add_influence(0, b"cross" + item.key)
+            self._add_extra_key(0, b"cross" + item.key)
 
-    def _add_influence(self, position: int, content: bytes) -> None:
-        self._influences[position // self._block_size] += hashlib.sha256(_pack([position]) + content).digest()
+    def _add_extra_key(self, position: int, content: bytes) -> None:
+        self._extra_keys[position // self._block_size] += hashlib.sha256(_pack([position]) + content).digest()
 
     def of_full_blocks(self, token_ids: list[int], num_tokens: int) -> list[bytes]:
         """The keys of the blocks that the first `num_tokens` fill. `token_ids` may only ever grow."""
@@ -40,5 +40,5 @@ class BlockKeys:
         for index in range(len(keys), num_tokens // size):
             parent = keys[-1] if keys else bytes(32)
             tokens = _pack(token_ids[index * size : (index + 1) * size])
-            keys.append(hashlib.sha256(parent + tokens + self._influences.get(index, b"")).digest())
+            keys.append(hashlib.sha256(parent + tokens + self._extra_keys.get(index, b"")).digest())
         return keys[: num_tokens // size]

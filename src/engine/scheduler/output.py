@@ -15,7 +15,7 @@ from despina.errors import DespinaError
 
 
 class Admission(NamedTuple):
-    seat: int
+    req_index: int
     request: Request
     output_ids: list[int]  # not empty after a preemption
     block_ids: list[int]
@@ -26,7 +26,7 @@ Chunk = tuple[int, int, int]  # seat, start, end; a plain tuple, since each requ
 
 
 @dataclass(slots=True)
-class StepPlan:
+class SchedulerOutput:
     number: int = 0
     vacated: list[int] = field(default_factory=list)  # seats; applied before the admissions
     admissions: list[Admission] = field(default_factory=list)
@@ -38,7 +38,7 @@ class StepPlan:
 
 
 @dataclass(slots=True)
-class StepResult:
+class ModelRunnerOutput:
     """Keyed by seat. A chunk yields a token if it ends at its request's last token."""
 
     token_ids: dict[int, int] = field(default_factory=dict)

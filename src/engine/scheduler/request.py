@@ -57,7 +57,7 @@ class CrossAttention:
 class Prompt:
     token_ids: list[int]
     media: list[MediaItem] = field(default_factory=list)
-    two_way_spans: list[Span] = field(default_factory=list)  # their tokens all see each other
+    bidirectional_spans: list[Span] = field(default_factory=list)  # their tokens all see each other
     cross: CrossAttention | None = None
     # [3, tokens + 1]: rotary position minus index, in time, height and width. The last serves the output.
     position_shifts: np.ndarray | None = None
@@ -104,7 +104,7 @@ class GrammarMatcher(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class TokenRules:
+class LogitsProcessors:
     """Which tokens may be chosen, for the few requests that care."""
 
     filters: tuple[TokenFilter | None, TokenFilter | None] = (None, None)  # for the first token, and the rest
@@ -129,7 +129,7 @@ class Request:
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
     repetition_limit: RepetitionLimit | None = None
-    rules: TokenRules | None = None
+    logits_processors: LogitsProcessors | None = None
     adapter: int = 0  # a LoRA adapter's number; 0 is the base model
     embeds: bool = False  # report the last token's hidden state
     # Only requests with the same salt share KV blocks. With one, they do even without prefix caching.
@@ -150,7 +150,7 @@ class NewToken(NamedTuple):
     embedding: np.ndarray | None = None
 
 
-class StepOutput(NamedTuple):
+class EngineCoreOutputs(NamedTuple):
     rows: list[tuple[Any, ...]]  # NewTokens as plain tuples, which are far cheaper to make and pickle
     failures: dict[int, DespinaError]  # by request id
 

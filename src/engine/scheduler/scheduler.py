@@ -16,8 +16,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from despina.engine.scheduler.block_pool import BlockPool
-from despina.engine.scheduler.output import Admission, StepPlan, StepResult
-from despina.engine.scheduler.request import MediaItem, Prompt, Request, StepOutput
+from despina.engine.scheduler.output import Admission, ModelRunnerOutput, SchedulerOutput
+from despina.engine.scheduler.request import EngineCoreOutputs, MediaItem, Prompt, Request
 from despina.engine.scheduler.sequence import Sequence
 
 
@@ -25,7 +25,7 @@ from despina.engine.scheduler.sequence import Sequence
 class SchedulerLimits:
     num_blocks: int
     block_size: int
-    num_seats: int
+    max_num_reqs: int
     token_budget: int
     prefix_caching: bool = True
     chunked_prefill: bool = True
@@ -70,14 +70,14 @@ class Scheduler:
         self._sequences: dict[int, Sequence] = {}  # by request id
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()  # any one can leave at no cost
         self._running: dict[int, Sequence] = {}  # by seat, oldest first
-        self._free_seats = list(reversed(range(limits.num_seats)))
-        self._plan = StepPlan()  # the next one; seats are also vacated between steps
+        self._free_indices = list(reversed(range(limits.max_num_reqs)))
+        self._scheduled = SchedulerOutput()  # the next one; seats are also vacated between steps
         # By plan number: the keys of the prompt blocks that are being computed, and for whom.
         self._computing: dict[int, dict[bytes, Sequence]] = {}
 
     @property
     def has_work(self) -> bool:
-        return bool(self._sequences or self._plan.vacated)
+        return bool(self._sequences or self._scheduled.vacated)
 
     @property
     def num_running(self) -> int:
@@ -95,21 +95,21 @@ class Scheduler:
         """Forget a request, in any state. It may have ended already."""
         if (sequence := self._sequences.pop(request_id, None)) is None:
             return
-        if sequence.seat >= 0:
-            self._unseat(sequence)
+        if sequence.req_index >= 0:
+            self._free(sequence)
         else:
             del self._waiting[sequence]
 
-    def schedule(self) -> StepPlan:
+    def schedule(self) -> SchedulerOutput:
         """Plan a step. At most one earlier plan may still await its `update`."""
-        limits, chunks = self.limits, self._plan.chunks
-        unfinished = self._plan_decodes()
+        limits, chunks = self.limits, self._scheduled.chunks
+        unfinished = self._schedule_decodes()
         budget = _Budget(limits.token_budget - len(chunks), limits.prefill_budget if chunks else math.inf)
         if unfinished:
-            self._plan_prefill(
-                unfinished, self._next_chunk(unfinished, unfinished.num_planned, budget), budget
+            self._schedule_prefill(
+                unfinished, self._next_chunk(unfinished, unfinished.num_scheduled, budget), budget
             )
-        while self._waiting and self._free_seats and budget.tokens > 0 and budget.work >= 1:
+        while self._waiting and self._free_indices and budget.tokens > 0 and budget.work >= 1:
             sequence = next(iter(self._waiting))
             if not self._has_slot_for(sequence.request.adapter):
                 break
@@ -120,49 +120,55 @@ class Scheduler:
                 sequence, cached
             ):
                 break
-            self._plan_prefill(sequence, end, budget)
+            self._schedule_prefill(sequence, end, budget)
             budget.tokens -= sequence.request.prompt.num_cross_keys  # they cost a projection in each layer
-        plan, self._plan = self._plan, StepPlan(self._plan.number + 1)
-        return plan
+        scheduled, self._scheduled = self._scheduled, SchedulerOutput(self._scheduled.number + 1)
+        return scheduled
 
-    def update(self, plan: StepPlan, result: StepResult) -> StepOutput:
-        output, block_size, running = StepOutput([], {}), self.limits.block_size, self._running
+    def update(self, scheduled: SchedulerOutput, result: ModelRunnerOutput) -> EngineCoreOutputs:
+        output, block_size, running = EngineCoreOutputs([], {}), self.limits.block_size, self._running
         token_ids, logprobs, embeddings = result.token_ids, result.logprobs, result.embeddings
-        if plan.chunks:
-            self._computing.pop(plan.number, None)
-        for seat, error in result.failures.items():
-            if (sequence := running.get(seat)) and sequence.first_step <= plan.number:
+        if scheduled.chunks:
+            self._computing.pop(scheduled.number, None)
+        for req_index, error in result.failures.items():
+            if (sequence := running.get(req_index)) and sequence.first_step <= scheduled.number:
                 output.failures[sequence.request_id] = error
                 self.remove(sequence.request_id)
-        for seat, start, end in plan.chunks:
-            sequence = running.get(seat)
-            if sequence is None or sequence.first_step > plan.number:  # it has left its seat since
+        for req_index, start, end in scheduled.chunks:
+            sequence = running.get(req_index)
+            if sequence is None or sequence.first_step > scheduled.number:  # it has left its seat since
                 continue
             if start // block_size < end // block_size:
-                self._publish(sequence, start // block_size, end)
-            if (token_id := token_ids.get(seat)) is not None:
+                self._cache_full_blocks(sequence, start // block_size, end)
+            if (token_id := token_ids.get(req_index)) is not None:
                 reason = sequence.append(token_id)
                 output.rows.append(
-                    (sequence.request_id, token_id, logprobs.get(seat), reason, embeddings.get(seat))
+                    (
+                        sequence.request_id,
+                        token_id,
+                        logprobs.get(req_index),
+                        reason,
+                        embeddings.get(req_index),
+                    )
                 )
                 if reason:
                     self.remove(sequence.request_id)
         return output
 
-    def _plan_decodes(self) -> Sequence | None:
+    def _schedule_decodes(self) -> Sequence | None:
         """Give each running request its next token. Returns the one that is still in its prompt, if any."""
-        block_size, chunks = self.limits.block_size, self._plan.chunks
+        block_size, chunks = self.limits.block_size, self._scheduled.chunks
         for sequence in list(self._running.values()):
-            if sequence.seat < 0:  # preempted just now, as are all after it
+            if sequence.req_index < 0:  # preempted just now, as are all after it
                 break
-            start = sequence.num_planned
+            start = sequence.num_scheduled
             if start < len(sequence.token_ids) - 1:
                 return sequence
             if start + 1 < sequence.max_length:  # else its last token is under way
                 if start == len(sequence.block_ids) * block_size and not self._grow(sequence):
                     break
-                sequence.num_planned = start + 1
-                chunks.append((sequence.seat, start, start + 1))
+                sequence.num_scheduled = start + 1
+                chunks.append((sequence.req_index, start, start + 1))
         return None
 
     def _next_chunk(self, sequence: Sequence, start: int, budget: _Budget) -> int:
@@ -170,7 +176,7 @@ class Scheduler:
         end = self._chunk_end(sequence, start, int(min(budget.tokens, budget.work)), budget.is_first)
         prompt, costs = sequence.request.prompt, {}
         needed = [item for item in prompt.media if item.overlaps(start, end)]
-        needed += prompt.cross.media if prompt.cross and sequence.seat < 0 else []
+        needed += prompt.cross.media if prompt.cross and sequence.req_index < 0 else []
         for item in needed if budget.work < math.inf else ():
             if item.key not in sequence.encoded_keys and (cost := self._encoder_cost(item)):
                 costs[item.key] = cost
@@ -178,8 +184,8 @@ class Scheduler:
                 sequence.encoded_keys.add(item.key)
         if costs and sum(costs.values()) + end - start > budget.work:
             if budget.is_first:
-                self._plan.encode_ahead = [item for item in needed if item.key in costs]
-                self._plan.encoder_budget = budget.work
+                self._scheduled.encode_ahead = [item for item in needed if item.key in costs]
+                self._scheduled.encoder_budget = budget.work
             return start
         budget.work -= sum(costs.values())
         return end
@@ -188,7 +194,9 @@ class Scheduler:
         """Where the next chunk ends: never inside a span that has to be computed at once."""
         num_tokens = len(sequence.token_ids)
         end = min(start + budget, num_tokens)
-        spans = sequence.request.prompt.two_way_spans if self.limits.chunked_prefill else [(0, num_tokens)]
+        spans = (
+            sequence.request.prompt.bidirectional_spans if self.limits.chunked_prefill else [(0, num_tokens)]
+        )
         for span_start, span_end in spans:
             if span_start < end < span_end:
                 if span_start > start:
@@ -197,18 +205,18 @@ class Scheduler:
                 return span_end if may_stretch else start
         return end
 
-    def _plan_prefill(self, sequence: Sequence, end: int, budget: _Budget) -> None:
-        start, sequence.num_planned = sequence.num_planned, end
+    def _schedule_prefill(self, sequence: Sequence, end: int, budget: _Budget) -> None:
+        start, sequence.num_scheduled = sequence.num_scheduled, end
         budget.tokens = budget.tokens - (end - start) if end == len(sequence.token_ids) else 0
         budget.work, budget.is_first = budget.work - (end - start), False
         if start == end:
             return
-        self._plan.chunks.append((sequence.seat, start, end))
+        self._scheduled.chunks.append((sequence.req_index, start, end))
         if self._shares_blocks(sequence):
-            keys = sequence.block_keys.of_full_blocks(sequence.token_ids, end)[
+            keys = sequence.block_hashes.of_full_blocks(sequence.token_ids, end)[
                 start // self.limits.block_size :
             ]
-            self._computing.setdefault(self._plan.number, {}).update(dict.fromkeys(keys, sequence))
+            self._computing.setdefault(self._scheduled.number, {}).update(dict.fromkeys(keys, sequence))
 
     def _has_slot_for(self, adapter: int) -> bool:
         if not adapter:
@@ -224,10 +232,10 @@ class Scheduler:
         if not self._shares_blocks(sequence):
             return []
         # The last token is always computed: its logits are not cached.
-        keys = sequence.block_keys.of_full_blocks(sequence.token_ids, len(sequence.token_ids) - 1)
+        keys = sequence.block_hashes.of_full_blocks(sequence.token_ids, len(sequence.token_ids) - 1)
         cached = self.pool.find_prefix(keys)
         for computing in self._computing.values() if len(cached) < len(keys) else ():
-            if (owner := computing.get(keys[len(cached)])) and owner.seat >= 0:
+            if (owner := computing.get(keys[len(cached)])) and owner.req_index >= 0:
                 return None
         return cached
 
@@ -238,14 +246,18 @@ class Scheduler:
         if (blocks := self.pool.acquire(num_new, cached)) is None:
             return False
         del self._waiting[sequence]
-        sequence.seat, sequence.first_step = self._free_seats.pop(), self._plan.number
+        sequence.req_index, sequence.first_step = self._free_indices.pop(), self._scheduled.number
         sequence.block_ids, sequence.cross_block_ids = blocks[:num_blocks], blocks[num_blocks:]
-        sequence.num_planned = len(cached) * self.limits.block_size
-        self.counts.num_cached_tokens += sequence.num_planned
-        self._running[sequence.seat] = sequence
-        self._plan.admissions.append(
+        sequence.num_scheduled = len(cached) * self.limits.block_size
+        self.counts.num_cached_tokens += sequence.num_scheduled
+        self._running[sequence.req_index] = sequence
+        self._scheduled.admissions.append(
             Admission(
-                sequence.seat, sequence.request, sequence.output_ids, blocks[:num_blocks], blocks[num_blocks:]
+                sequence.req_index,
+                sequence.request,
+                sequence.output_ids,
+                blocks[:num_blocks],
+                blocks[num_blocks:],
             )
         )
         return True
@@ -254,26 +266,26 @@ class Scheduler:
         """Add a block, at the cost of the newest requests. False if it is one of them."""
         while (blocks := self.pool.acquire(1, [])) is None:
             newest = next(reversed(self._running.values()))
-            self._unseat(newest)
+            self._free(newest)
             self._waiting[newest] = None
             self._waiting.move_to_end(newest, last=False)
             self.counts.num_preemptions += 1
             if newest is sequence:
                 return False
         sequence.block_ids += blocks
-        self._plan.new_blocks.append((sequence.seat, blocks[0]))
+        self._scheduled.new_blocks.append((sequence.req_index, blocks[0]))
         return True
 
-    def _publish(self, sequence: Sequence, first_block: int, num_computed: int) -> None:
+    def _cache_full_blocks(self, sequence: Sequence, first_block: int, num_computed: int) -> None:
         if self._shares_blocks(sequence):
-            keys = sequence.block_keys.of_full_blocks(sequence.token_ids, num_computed)
+            keys = sequence.block_hashes.of_full_blocks(sequence.token_ids, num_computed)
             for index in range(first_block, len(keys)):
-                self.pool.publish(sequence.block_ids[index], keys[index])
+                self.pool.cache_full_block(sequence.block_ids[index], keys[index])
 
-    def _unseat(self, sequence: Sequence) -> None:
-        del self._running[sequence.seat]
-        self._free_seats.append(sequence.seat)
-        self._plan.vacated.append(sequence.seat)
+    def _free(self, sequence: Sequence) -> None:
+        del self._running[sequence.req_index]
+        self._free_indices.append(sequence.req_index)
+        self._scheduled.vacated.append(sequence.req_index)
         self.pool.release(sequence.block_ids + sequence.cross_block_ids)
-        sequence.seat = -1
+        sequence.req_index = -1
         sequence.block_ids, sequence.cross_block_ids = [], []

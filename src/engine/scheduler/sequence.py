@@ -1,6 +1,6 @@
 """One request's progress through the scheduler."""
 
-from despina.engine.scheduler.block_hashes import BlockKeys
+from despina.engine.scheduler.block_hashes import BlockHashes
 from despina.engine.scheduler.request import FinishReason, Request
 
 
@@ -9,17 +9,17 @@ class Sequence:
     __slots__ = (
         "_repetition_limit",
         "_stop_token_ids",
+        "block_hashes",
         "block_ids",
-        "block_keys",
         "cross_block_ids",
         "encoded_keys",
         "first_step",
         "max_length",
-        "num_planned",
         "num_prompt_tokens",
+        "num_scheduled",
+        "req_index",
         "request",
         "request_id",
-        "seat",
         "token_ids",
     )
 
@@ -29,14 +29,14 @@ class Sequence:
         self.token_ids = list(request.prompt.token_ids)  # the prompt, then the output
         self.num_prompt_tokens = len(self.token_ids)
         self.max_length = self.num_prompt_tokens + request.max_tokens
-        self.block_keys = BlockKeys(request, block_size)
+        self.block_hashes = BlockHashes(request, block_size)
         self.encoded_keys: set[bytes] = set()  # of the media that it no longer waits for
         # These hold while it runs.
-        self.seat = -1
+        self.req_index = -1
         self.block_ids: list[int] = []
         self.cross_block_ids: list[int] = []
         self.first_step = 0  # the number of the plan that seated it
-        self.num_planned = 0  # tokens whose KV is in the pool, or will be after the steps under way
+        self.num_scheduled = 0  # tokens whose KV is in the pool, or will be after the steps under way
 
     @property
     def output_ids(self) -> list[int]:
@@ -54,8 +54,8 @@ class Sequence:
 
     def _is_looping(self, pattern_sizes: range, min_count: int) -> bool:
         """Whether the output ends in one pattern, `min_count` times in a row."""
-        tokens, rules = self.token_ids, self.request.rules
-        if rules and len(tokens) - self.num_prompt_tokens < rules.min_tokens:
+        tokens, processors = self.token_ids, self.request.logits_processors
+        if processors and len(tokens) - self.num_prompt_tokens < processors.min_tokens:
             return False
         for size in pattern_sizes:
             if size * min_count > len(tokens) - self.num_prompt_tokens:

@@ -17,18 +17,18 @@ from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.interface import Ops
 from despina.engine.ops.selection import report_fallback, select_ops
-from despina.engine.parallel.group import least_of_all
+from despina.engine.parallel.group import all_reduce_min
 from despina.engine.parallel.rank_runner import RankRunner
 from despina.engine.runner.kv_pool import bytes_per_block, cross_block_size
-from despina.engine.runner.lora_manager import Adapters
-from despina.engine.runner.model_runner import Runner
+from despina.engine.runner.lora_manager import LoRAManager
+from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.runner.recorder import cuda_recorder
 from despina.engine.scheduler.scheduler import SchedulerLimits
 from despina.engine.startup.device import choose_dtype
 from despina.engine.startup.memory import (
     cpu_pool_bytes,
+    dummy_batch,
     gpu_share,
-    heaviest_step,
     profile_gpu,
     used_outside_torch,
 )
@@ -52,8 +52,8 @@ def prefill_budget(model: Model, settings: Settings) -> int:
     return max(affordable, settings.max_num_batched_tokens or _MIN_PREFILL_TOKENS)
 
 
-def _runner_type(model: Model) -> type[Runner]:
-    return RankRunner if model.shard.num_ranks > 1 else Runner
+def _runner_type(model: Model) -> type[ModelRunner]:
+    return RankRunner if model.shard.num_ranks > 1 else ModelRunner
 
 
 def _count_blocks(
@@ -74,8 +74,8 @@ def _count_blocks(
     elif model.device.type == "cpu":
         pool_bytes, remedy = cpu_pool_bytes() // num_instances // model.shard.num_ranks, "lower `block_size`"
     else:
-        plan = heaviest_step(family, settings, token_budget, max_length)
-        profile = profile_gpu(model, plan, settings.block_size, used_at_start, _runner_type(model))
+        scheduled = dummy_batch(family, settings, token_budget, max_length)
+        profile = profile_gpu(model, scheduled, settings.block_size, used_at_start, _runner_type(model))
         share = gpu_share(settings.gpu_memory_utilization, num_instances)
         pool_bytes = profile.pool_bytes(share, model.encoder is not None)
         headroom = profile.headroom(model.encoder is not None)
@@ -112,7 +112,7 @@ def _load_model(
     return model
 
 
-def _capture_graphs(runner: Runner, can_capture: bool) -> None:
+def _capture_graphs(runner: ModelRunner, can_capture: bool) -> None:
     is_alone = runner.model.shard.num_ranks == 1
     try:
         if can_capture:
@@ -143,7 +143,7 @@ def load_runner(
     adapters: Mapping[str, str],
     num_instances: int = 1,
     rank: int = 0,
-) -> tuple[Runner, SchedulerLimits]:
+) -> tuple[ModelRunner, SchedulerLimits]:
     spec = family.decoder_spec()
     max_length = settings.max_model_len or spec.max_positions
     if max_length > spec.max_positions:
@@ -165,11 +165,11 @@ def _build_runner(
     max_length: int,
     num_instances: int,
     used_at_start: int,
-) -> tuple[Runner, SchedulerLimits]:
+) -> tuple[ModelRunner, SchedulerLimits]:
     spec, device, block_size = model.shard.whole, model.device, settings.block_size
-    agreed = least_of_all if settings.tensor_parallel_size > 1 else int
+    agreed = all_reduce_min if settings.tensor_parallel_size > 1 else int
     folders = {name: Path(folder) for name, folder in adapters.items()}
-    lora = Adapters(model, family, settings, folders) if folders else None
+    lora = LoRAManager(model, family, settings, folders) if folders else None
     agreed(0)  # by Gloo, which notices a rank whose load has failed; NCCL would wait for it
 
     if device.type == "cuda":
@@ -195,7 +195,7 @@ def _build_runner(
         logger.warning(
             "The KV pool limits a request to %d tokens, of the model's %d", context_length, max_length
         )
-    runner = _runner_type(model)(model, num_blocks, block_size, limits.num_seats, context_length, lora)
+    runner = _runner_type(model)(model, num_blocks, block_size, limits.max_num_reqs, context_length, lora)
     if not settings.enforce_eager:
         _capture_graphs(runner, can_capture=device.type == "cuda" and bool(agreed(model.ops.capturable)))
     # Reserve the activation peak in torch's allocator, so that later models do not count it as free.

@@ -9,8 +9,8 @@ from despina.engine.config.settings import Settings
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, PlacedMedia
 from despina.engine.runner.encoder_cache import ENCODER_CACHE_BYTES
-from despina.engine.runner.model_runner import Runner
-from despina.engine.scheduler.output import StepPlan
+from despina.engine.runner.model_runner import ModelRunner
+from despina.engine.scheduler.output import SchedulerOutput
 from despina.engine.scheduler.request import Prompt, Sampling
 from despina.engine.startup.warm_up import admit_to_block_zero
 from despina.engine.weights.loader import Model
@@ -38,33 +38,41 @@ def largest_media_prompt(family: MediaFamily, settings: Settings) -> Prompt:
     return family.assemble(largest.token_ids, [PlacedMedia(b"largest", 0, largest)])
 
 
-def heaviest_step(family: Family, settings: Settings, token_budget: int, context_length: int) -> StepPlan:
+def dummy_batch(
+    family: Family, settings: Settings, token_budget: int, context_length: int
+) -> SchedulerOutput:
     """The token budget, shared by as many sampled requests as may run, plus what may come on top of it."""
-    num_seats = min(settings.max_num_seqs, token_budget)
-    share = min(-(-token_budget // num_seats), context_length - 1)
-    prompts = [Prompt([0] * share)] * num_seats
+    max_num_reqs = min(settings.max_num_seqs, token_budget)
+    share = min(-(-token_budget // max_num_reqs), context_length - 1)
+    prompts = [Prompt([0] * share)] * max_num_reqs
     if isinstance(family, MediaFamily) and settings.media_limit(family.modality) > 0:
         prompt = largest_media_prompt(family, settings)
-        prompts.append(replace(prompt, token_ids=prompt.token_ids[: context_length - 1], two_way_spans=[]))
-    if family.two_way_prompt or not settings.enable_chunked_prefill:
+        prompts.append(
+            replace(prompt, token_ids=prompt.token_ids[: context_length - 1], bidirectional_spans=[])
+        )
+    if family.bidirectional_prompt or not settings.enable_chunked_prefill:
         prompts.append(Prompt([0] * (context_length - 1)))
-    plan = StepPlan()
+    scheduled = SchedulerOutput()
     for prompt in prompts:
-        admit_to_block_zero(plan, prompt, _COSTLIEST_SAMPLING, settings.block_size)
-    return plan
+        admit_to_block_zero(scheduled, prompt, _COSTLIEST_SAMPLING, settings.block_size)
+    return scheduled
 
 
-def rehearse(model: Model, plan: StepPlan, block_size: int, runner_type: type[Runner] = Runner) -> None:
+def profile_run(
+    model: Model, scheduled: SchedulerOutput, block_size: int, runner_type: type[ModelRunner] = ModelRunner
+) -> None:
     """Run `plan` on a pool of one block, then the largest batch of its media, beside a paused one."""
-    runner = runner_type(model, 1, block_size, len(plan.chunks), max(end for _, _, end in plan.chunks) + 1)
-    media = [item for admission in plan.admissions for item in admission.request.prompt.all_media]
+    runner = runner_type(
+        model, 1, block_size, len(scheduled.chunks), max(end for _, _, end in scheduled.chunks) + 1
+    )
+    media = [item for admission in scheduled.admissions for item in admission.request.prompt.all_media]
     batch, cache = [], runner.encoder_cache
     for item in media[:1] if model.encoder else ():
         count = max(1, cache.runner.max_batch_rows // cache.runner.num_rows(item))
         with torch.inference_mode():
             cache.advance([replace(item, key=b"paused %d" % n) for n in range(count)], budget=0)
         batch = [(0, replace(item, key=b"%d" % n)) for n in range(count)]
-    result = runner.execute(plan)
+    result = runner.execute(scheduled)
     with torch.inference_mode():
         cache.fetch(batch, result.failures)
     if result.failures:
@@ -97,13 +105,17 @@ def used_outside_torch() -> int:
 
 
 def profile_gpu(
-    model: Model, plan: StepPlan, block_size: int, used_at_start: int, runner_type: type[Runner] = Runner
+    model: Model,
+    scheduled: SchedulerOutput,
+    block_size: int,
+    used_at_start: int,
+    runner_type: type[ModelRunner] = ModelRunner,
 ) -> GpuProfile:
     """`used_at_start` is what `used_outside_torch` gave before the load: our context, and other processes."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     try:
-        rehearse(model, plan, block_size, runner_type)
+        profile_run(model, scheduled, block_size, runner_type)
     except torch.OutOfMemoryError as error:
         raise LoadError(
             "the heaviest step does not fit the GPU beside the weights; "

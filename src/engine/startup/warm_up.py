@@ -5,8 +5,8 @@ from dataclasses import replace
 from despina.engine.config.settings import Settings
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, PlacedMedia
-from despina.engine.runner.model_runner import Runner
-from despina.engine.scheduler.output import Admission, StepPlan
+from despina.engine.runner.model_runner import ModelRunner
+from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.engine.scheduler.request import Prompt, Request, Sampling
 from despina.engine.weights.loader import Model
 from despina.errors import LoadError
@@ -16,28 +16,36 @@ _PROMPT_LENGTH = 40
 _SAMPLINGS = (Sampling(), Sampling(1.0, top_p=0.9), Sampling(1.0, repetition_penalty=1.1, num_logprobs=1))
 
 
-def admit_to_block_zero(plan: StepPlan, prompt: Prompt, sampling: Sampling, block_size: int) -> None:
+def admit_to_block_zero(
+    scheduled: SchedulerOutput, prompt: Prompt, sampling: Sampling, block_size: int
+) -> None:
     """Add a whole prompt to a plan whose results do not matter, so that a pool of one block will do."""
-    seat, lengths = len(plan.chunks), (len(prompt.token_ids), prompt.num_cross_keys)
+    req_index, lengths = len(scheduled.chunks), (len(prompt.token_ids), prompt.num_cross_keys)
     blocks, cross_blocks = ([0] * -(-length // block_size) for length in lengths)
-    plan.admissions.append(Admission(seat, Request(seat, prompt, 1, sampling), [], blocks, cross_blocks))
-    plan.chunks.append((seat, 0, len(prompt.token_ids)))
+    scheduled.admissions.append(
+        Admission(req_index, Request(req_index, prompt, 1, sampling), [], blocks, cross_blocks)
+    )
+    scheduled.chunks.append((req_index, 0, len(prompt.token_ids)))
 
 
 def warm_up(
-    model: Model, family: Family, settings: Settings, max_length: int, runner_type: type[Runner] = Runner
+    model: Model,
+    family: Family,
+    settings: Settings,
+    max_length: int,
+    runner_type: type[ModelRunner] = ModelRunner,
 ) -> None:
     """The ops' self-test has compiled the attention kernels. This adds those that depend on the rest."""
     prompts = [Prompt([0]), Prompt([0] * min(_PROMPT_LENGTH, max_length - 1))]
     if isinstance(family, MediaFamily) and settings.media_limit(family.modality) > 0:
         item = family.small_item(family.default_options(settings))
         prompt = family.assemble(item.token_ids, [PlacedMedia(b"small", 0, item)])
-        prompts.append(replace(prompt, token_ids=prompt.token_ids[: max_length - 1], two_way_spans=[]))
+        prompts.append(replace(prompt, token_ids=prompt.token_ids[: max_length - 1], bidirectional_spans=[]))
     longest = max(len(prompt.token_ids) for prompt in prompts)
     runner = runner_type(model, 1, settings.block_size, len(prompts), longest + 1)
     for sampling in _SAMPLINGS:
-        plan = StepPlan()
+        scheduled = SchedulerOutput()
         for prompt in prompts:
-            admit_to_block_zero(plan, prompt, sampling, settings.block_size)
-        if failures := runner.execute(plan).failures:
+            admit_to_block_zero(scheduled, prompt, sampling, settings.block_size)
+        if failures := runner.execute(scheduled).failures:
             raise LoadError(f"in the warm-up, {next(iter(failures.values()))}")

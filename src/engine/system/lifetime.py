@@ -8,7 +8,7 @@ import signal
 _PR_SET_PDEATHSIG = 1
 
 
-def settle_collector() -> None:
+def freeze_gc() -> None:
     """Once loaded. The collector is off until then, which saves a sixth of the imports' time.
 
     A full collection over all that torch imports would stall the streams, so that is left out from now on.

@@ -27,7 +27,7 @@ _UNSUPPORTED_OPTIONS = (
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-class Factors(NamedTuple):
+class LoRAWeights(NamedTuple):
     down: Tensor  # [rank, in_size]
     up: Tensor  # [out_size, rank], scaled
 
@@ -52,7 +52,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def read_adapter(folder: Path, family: Family, targets: Collection[str]) -> dict[str, Factors]:
+def read_adapter(folder: Path, family: Family, targets: Collection[str]) -> dict[str, LoRAWeights]:
     """By the name of the weight that each pair adds to. Raises unless every weight has its use."""
     config = _read_config(folder)
     try:
@@ -67,7 +67,7 @@ def read_adapter(folder: Path, family: Family, targets: Collection[str]) -> dict
             continue
         scaled = up.float() * _scale(config, match[1], len(down))
         converted = family.convert_weight(our_name(family, f"{match[1]}.weight"), scaled)
-        parts = {name: Factors(down, part) for name, part in converted if name.endswith(".weight")}
+        parts = {name: LoRAWeights(down, part) for name, part in converted if name.endswith(".weight")}
         if all(name in targets for name in parts):
             factors.update(parts)
             left_over.difference_update(names)

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from despina import Engine, EngineError
-from despina.engine.runner.model_runner import Runner
+from despina.engine.runner.model_runner import ModelRunner
 from tests.support.cases import SQUARE
 from tests.support.harness import SMALL
 from tests.support.media import picture
@@ -16,8 +16,10 @@ from tests.support.server import wait_for
 @pytest.fixture
 def gate(monkeypatch):
     """No step runs until it is set."""
-    gate, launch = threading.Event(), Runner.launch
-    monkeypatch.setattr(Runner, "launch", lambda self, plan: gate.wait(60) and launch(self, plan))
+    gate, launch = threading.Event(), ModelRunner.launch
+    monkeypatch.setattr(
+        ModelRunner, "launch", lambda self, scheduled: gate.wait(60) and launch(self, scheduled)
+    )
     return gate
 
 
@@ -29,7 +31,7 @@ def test_requests_past_the_limit_are_refused_until_others_start_or_leave(tiny, g
         streams.pop().cancel()
         streams.append(engine.stream("the"))
         gate.set()
-        assert len({stream.result().text for stream in streams}) == 1 and len(engine._front.room) == 0
+        assert len({stream.result().text for stream in streams}) == 1 and len(engine._frontend.room) == 0
 
 
 def test_files_are_refused_and_pixels_are_made_in_turn(tiny, gate):
@@ -38,7 +40,7 @@ def test_files_are_refused_and_pixels_are_made_in_turn(tiny, gate):
     with Engine(tiny("idefics3"), max_waiting_media_bytes=limit, **SMALL) as engine:
         streams, room = (
             [engine.stream("Why?", images=[file], max_tokens=1) for file in files],
-            engine._front.room,
+            engine._frontend.room,
         )
         with pytest.raises(EngineError, match="max_waiting_media_bytes"):
             engine.stream("Why?", images=[SQUARE])

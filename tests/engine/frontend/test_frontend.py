@@ -7,9 +7,9 @@ import pytest
 
 from despina.engine.config.settings import parse_settings
 from despina.engine.executor.supervisor import Supervisor
-from despina.engine.frontend.frontend import Front
+from despina.engine.frontend.frontend import Frontend
 from despina.engine.frontend.output import join_outputs
-from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.scheduler.scheduler import Scheduler
 from tests.support.cases import CASES
@@ -20,12 +20,14 @@ from tests.support.server import wait_for
 
 @pytest.mark.parametrize("joins_tokens", [True, False])
 def test_waiting_tokens_are_joined_only_on_request(tiny, oracle, monkeypatch, joins_tokens):
-    pieces, is_made, remove = [], threading.Event(), Scheduler.remove
+    deltas, is_made, remove = [], threading.Event(), Scheduler.remove
     monkeypatch.setattr(Scheduler, "remove", lambda *arguments: (remove(*arguments), is_made.set()))
     case, settings = CASES["llama"][0], parse_settings({"model": str(tiny("llama")), **SMALL})
     params = SamplingParams(max_tokens=12, ignore_eos=True, temperature=0, logprobs=5)
-    with closing(Front(settings, "cpu", Supervisor(own_process=False), joins_tokens=joins_tokens)) as front:
-        front.submit(Question(case.text), params, lambda piece: (is_made.wait(30), pieces.append(piece)))
-        wait_for(lambda: pieces and pieces[-1].finish_reason)
-    assert len(pieces) <= 3 if joins_tokens else len(pieces) == 12
-    assert_output_matches(join_outputs(pieces), oracle("llama").answer(case, 12))
+    with closing(
+        Frontend(settings, "cpu", Supervisor(own_process=False), joins_tokens=joins_tokens)
+    ) as frontend:
+        frontend.submit(RawInput(case.text), params, lambda delta: (is_made.wait(30), deltas.append(delta)))
+        wait_for(lambda: deltas and deltas[-1].finish_reason)
+    assert len(deltas) <= 3 if joins_tokens else len(deltas) == 12
+    assert_output_matches(join_outputs(deltas), oracle("llama").answer(case, 12))

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
-from despina.engine.frontend.output import AnswerWriter, join_outputs
+from despina.engine.frontend.output import OutputWriter, join_outputs
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.scheduler.request import NewToken, RankedToken
 from despina.engine.tokenization.tokenizer import Tokenizer
@@ -18,7 +18,7 @@ def test_spaces_between_special_tokens(spaces, expected):
     """With no decoder of its own, a tokenizer joins all its tokens by spaces."""
     words = Backend(WordLevel({"a": 0, "<s>": 1, "</s>": 2}, "a"))
     tokenizer = Tokenizer(PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>", eos_token="</s>"))
-    writer = AnswerWriter(
+    writer = OutputWriter(
         tokenizer, SamplingParams(skip_special_tokens=False, spaces_between_special_tokens=spaces)
     )
     assert (
@@ -28,11 +28,11 @@ def test_spaces_between_special_tokens(spaces, expected):
 
 
 def written(tokenizer, params, tokens, cuts):
-    writer, pieces = AnswerWriter(tokenizer, params), []
+    writer, deltas = OutputWriter(tokenizer, params), []
     for start, end in pairwise([0, *cuts, len(tokens)]):
-        pieces.append(writer.add(tokens[start:end], [0], True))
-        if pieces[-1].finish_reason:
-            return join_outputs(pieces)
+        deltas.append(writer.add(tokens[start:end], [0], True))
+        if deltas[-1].finish_reason:
+            return join_outputs(deltas)
     raise AssertionError("the answer did not end")
 
 

@@ -9,7 +9,7 @@ import transformers as hf
 from PIL import Image
 
 from despina import Engine, InvalidRequest, LoadError
-from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models import idefics3
 from despina.engine.scheduler.scheduler import Scheduler
@@ -40,7 +40,7 @@ TEMPLATES = {
 
 
 def tokens(builder, messages):
-    (part,) = builder.parts(Question("", messages=json.dumps(messages).encode()), SamplingParams(), 2000)
+    (part,) = builder.build(RawInput("", messages=json.dumps(messages).encode()), SamplingParams(), 2000)
     assert not part.as_sent
     return part.prompt.token_ids
 
@@ -179,9 +179,9 @@ def test_a_later_turn_reuses_the_earlier_turns_kv_and_image_embeddings(tiny, ora
     encodings, counts, forward, schedule = [], [], idefics3.SiglipEncoder.forward, Scheduler.schedule
 
     def counting(self):
-        plan = schedule(self)
-        counts.extend(end - start for _, start, end in plan.chunks)
-        return plan
+        scheduled = schedule(self)
+        counts.extend(end - start for _, start, end in scheduled.chunks)
+        return scheduled
 
     monkeypatch.setattr(
         idefics3.SiglipEncoder, "forward", lambda *a, **k: encodings.append(1) or forward(*a, **k)
@@ -199,7 +199,7 @@ def test_a_later_turn_reuses_the_earlier_turns_kv_and_image_embeddings(tiny, ora
         whole = "<s>User:<image>What is this?User:Hello.User:Why?<end_of_utterance>Assistant:"
         assert_output_matches(second, oracle("idefics3").answer(Case(whole, (SQUARE,)), 1))
         num_shared = first.num_input_tokens - len(
-            engine._front._maker.prompts.tokenizer.encode("</s>Assistant:", False)
+            engine._frontend._maker.prompts.tokenizer.encode("</s>Assistant:", False)
         )
         assert (len(encodings), sum(counts)) == (1, second.num_input_tokens - num_shared // 4 * 4)
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from despina import EngineError, InvalidRequest
-from despina.engine.inputs.prompt import Question
+from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.multimodal.budget import Budget
 from tests.engine.inputs.test_prompt import build, new_builder
@@ -18,7 +18,7 @@ from tests.support.media import ROOT, picture, png_header
 
 
 def parts(builder, text="", context_length=10**5, **media):
-    return list(builder.parts(Question(text, **media), SamplingParams(), context_length))
+    return list(builder.build(RawInput(text, **media), SamplingParams(), context_length))
 
 
 @pytest.mark.parametrize("name", VISION_MODELS)
@@ -92,11 +92,11 @@ def test_a_fault_that_quotes_the_input_is_logged_without_it(tiny, monkeypatch, c
 def test_only_a_request_with_a_url_may_wait_for_the_network(tiny):
     open_, closed = (new_builder(tiny("llama"), allowed_media_domains=hosts) for hosts in (["localhost"], []))
     for question in (
-        Question("", [b"http://localhost/a"]),
-        Question("", messages=b'{"url": "HTTPS:\\/\\/a"}'),
+        RawInput("", [b"http://localhost/a"]),
+        RawInput("", messages=b'{"url": "HTTPS:\\/\\/a"}'),
     ):
         assert open_.may_fetch(question) and not closed.may_fetch(question)
-    assert not open_.may_fetch(Question("http://localhost", [SQUARE]))
+    assert not open_.may_fetch(RawInput("http://localhost", [SQUARE]))
 
 
 def test_input_past_each_default_limit_costs_under_a_cpu_second_and_fits_a_memory_cap(tiny):

@@ -37,14 +37,14 @@ def test_clips_are_transcribed_in_order_however_many_run_at_once(engine):
     clips = [melody(0.3 + 0.2 * seed, seed) for seed in range(12)]
     alone = [engine.generate(audio=[clip], logprobs=0) for clip in clips]
     assert len({output.text for output in alone}) > 6
-    pieces = list(engine.stream(audio=[SILENCE, *clips, SILENCE], logprobs=0))
-    assert [piece.token_ids[0] for piece in pieces] == [
+    deltas = list(engine.stream(audio=[SILENCE, *clips, SILENCE], logprobs=0))
+    assert [delta.token_ids[0] for delta in deltas] == [
         token for output in alone for token in output.token_ids
     ]
-    assert "".join(piece.text for piece in pieces) == "".join(output.text for output in alone)
-    assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
-    assert pieces[-1].num_input_tokens == 4 * len(clips)
-    assert pieces[-1].cumulative_logprob == pytest.approx(
+    assert "".join(delta.text for delta in deltas) == "".join(output.text for output in alone)
+    assert [delta.finish_reason for delta in deltas] == [None] * (len(deltas) - 1) + ["length"]
+    assert deltas[-1].num_input_tokens == 4 * len(clips)
+    assert deltas[-1].cumulative_logprob == pytest.approx(
         sum(output.cumulative_logprob for output in alone), rel=1e-4
     )
 
@@ -87,7 +87,7 @@ def test_a_fault_in_one_window_ends_the_answer_once(engine, monkeypatch):
         stream = engine.stream(audio=[melody(8, 77)], language=language)
         with pytest.raises(EngineError, match="ZeroDivisionError"):
             stream.result()
-    assert not engine._front._answers
+    assert not engine._frontend._answers
 
 
 @pytest.mark.parametrize(

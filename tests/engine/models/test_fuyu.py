@@ -4,7 +4,7 @@ import pytest
 import transformers as hf
 
 from despina import Engine, InvalidRequest
-from despina.engine.startup.memory import heaviest_step
+from despina.engine.startup.memory import dummy_batch
 from despina.multimodal.image import decode_image
 from tests.support.cases import CASES, SQUARE
 from tests.support.checkpoints import edited_copy
@@ -37,8 +37,8 @@ def test_token_counts_follow_the_image_and_memory_is_planned_for_the_largest(ful
     ]:
         processed = harness.family.process(decode_image(picture(*size)), {})
         assert len(processed.token_ids) == rows * (columns + 1) + 1  # a newline a row, and <s>
-    plan = heaviest_step(harness.family, harness.settings, token_budget=64, context_length=16384)
-    assert max(end for _, _, end in plan.chunks) == 2340 + 1
+    scheduled = dummy_batch(harness.family, harness.settings, token_budget=64, context_length=16384)
+    assert max(end for _, _, end in scheduled.chunks) == 2340 + 1
 
 
 def test_logits_are_computed_only_where_a_token_is_sampled(tiny, monkeypatch):
@@ -47,7 +47,7 @@ def test_logits_are_computed_only_where_a_token_is_sampled(tiny, monkeypatch):
     monkeypatch.setattr(
         harness.model.decoder, "logits", lambda hidden: num_rows.append(len(hidden)) or logits(hidden)
     )
-    harness.run(harness.new_loop(token_budget=10), CASES["fuyu"], max_tokens=2)
+    harness.run(harness.new_core(token_budget=10), CASES["fuyu"], max_tokens=2)
     assert sum(num_rows) == 2 * len(CASES["fuyu"])
 
 

@@ -22,14 +22,14 @@ def with_window(folder, target, window):
 
 def test_a_causal_image_would_not_pass_for_right(harness, oracle):
     case = CASES["gemma3"][0]
-    (causal,) = run_prompts(harness.new_loop(), [replace(harness.prompt(case), two_way_spans=[])], 12)
+    (causal,) = run_prompts(harness.new_core(), [replace(harness.prompt(case), bidirectional_spans=[])], 12)
     with pytest.raises(AssertionError):
         assert_matches(causal.token_ids, causal.logprobs, oracle("gemma3").answer(case, 12))
 
 
 def test_the_window_may_be_as_short_as_an_image_and_no_shorter(tiny, tmp_path):
     harness = Harness(with_window(tiny("gemma3"), tmp_path, 9))
-    harness.check(harness.new_loop(token_budget=4), CASES["gemma3"][-1:], Oracle(tmp_path), 4)
+    harness.check(harness.new_core(token_budget=4), CASES["gemma3"][-1:], Oracle(tmp_path), 4)
     with pytest.raises(LoadError, match="`sliding_window` of 8, under an image's 9 tokens"):
         Harness(with_window(tiny("gemma3"), tmp_path, 8))
 
@@ -42,11 +42,11 @@ def test_the_newlines_around_an_image_merge_as_in_the_processor(harness, oracle)
 
 
 def test_another_question_resumes_inside_a_cached_image(harness, oracle):
-    loop = harness.new_loop(block_size=4)
+    core = harness.new_core(block_size=4)
     for text in ("Why?", "How?"):
-        harness.check(loop, [case := Case(text, (SQUARE,), is_bare=True)], oracle("gemma3"), 4)
-    ((start, end),) = harness.prompt(case).two_way_spans
-    assert start < loop.scheduler.counts.num_cached_tokens < end
+        harness.check(core, [case := Case(text, (SQUARE,), is_bare=True)], oracle("gemma3"), 4)
+    ((start, end),) = harness.prompt(case).bidirectional_spans
+    assert start < core.scheduler.counts.num_cached_tokens < end
 
 
 def test_what_we_lack_is_refused_by_name(harness, tiny, tmp_path):

@@ -29,33 +29,33 @@ def harness(tiny):
 
 
 def test_requests_with_and_without_images_share_steps_and_cross_kv_returns_to_the_pool(harness):
-    loop = harness.new_loop(num_blocks=64, block_size=4, prefix_caching=False, overlaps=False)
+    core = harness.new_core(num_blocks=64, block_size=4, prefix_caching=False, overlaps=False)
     prompts = [harness.prompt(case) for case in (CASES["mllama"][0], NO_IMAGE)]
     for request_id, prompt in enumerate(prompts):
-        loop.scheduler.add(Request(request_id, prompt, 3))
-    assert len(loop.step().tokens) == 2
+        core.scheduler.add(Request(request_id, prompt, 3))
+    assert len(core.step().tokens) == 2
     # Four text layers and two cross layers: a block holds 4 tokens, or 8 cross keys.
     num_text_blocks = sum(-(-len(prompt.token_ids) // 4) for prompt in prompts)
-    assert loop.scheduler.pool.num_free == 64 - num_text_blocks - KEYS_PER_IMAGE // 8
+    assert core.scheduler.pool.num_free == 64 - num_text_blocks - KEYS_PER_IMAGE // 8
     storages = {
         part.untyped_storage().data_ptr()
-        for layer in loop.runner.pool.layers
+        for layer in core.runner.pool.layers
         for part in layer.text or layer.cross
     }
     assert len(storages) == 2  # keys and values
-    assert [len(loop.step().tokens) for _ in range(2)] == [2, 2]
-    assert loop.scheduler.pool.num_free == 64
+    assert [len(core.step().tokens) for _ in range(2)] == [2, 2]
+    assert core.scheduler.pool.num_free == 64
 
 
 def test_text_ahead_of_an_image_is_not_shared_with_another_image(harness, oracle):
-    loop = harness.new_loop(block_size=4)
+    core = harness.new_core(block_size=4)
     cases = [
         Case("<|begin_of_text|>A long lead-in, the same in both <|image|>Why?", (image,))
         for image in (WIDE, TALL)
     ]
     for case in cases:
-        harness.check(loop, [case], oracle("mllama"), 4)
-    assert loop.scheduler.counts.num_cached_tokens == 0
+        harness.check(core, [case], oracle("mllama"), 4)
+    assert core.scheduler.counts.num_cached_tokens == 0
 
 
 def test_a_bare_question_gets_the_template_and_each_end_token_stops_it(tiny, oracle, monkeypatch):

@@ -24,7 +24,7 @@ def test_weights_load_with_no_prefix_and_a_stored_head(name, tiny, oracle, tmp_p
     save_file(weights | {"lm_head.weight": weights["decoder.embed_tokens.weight"].clone()}, file)
     harness = Harness(tmp_path)
     assert harness.model.decoder.lm_head is None
-    harness.check(harness.new_loop(), CASES[name], oracle(name), 12)
+    harness.check(harness.new_core(), CASES[name], oracle(name), 12)
 
 
 @pytest.mark.parametrize(

@@ -19,25 +19,25 @@ def harness(tiny):
 def test_a_causal_prompt_would_not_pass_for_right(harness, oracle):
     case = CASES["paligemma"][0]
     prompt = harness.prompt(case)
-    assert prompt.two_way_spans == [(0, len(prompt.token_ids))]
-    (causal,) = run_prompts(harness.new_loop(), [replace(prompt, two_way_spans=[])], 12)
+    assert prompt.bidirectional_spans == [(0, len(prompt.token_ids))]
+    (causal,) = run_prompts(harness.new_core(), [replace(prompt, bidirectional_spans=[])], 12)
     with pytest.raises(AssertionError):
         assert_matches(causal.token_ids, causal.logprobs, oracle("paligemma").answer(case, 12))
 
 
 def test_another_question_about_a_cached_image_reuses_none_of_its_kv(harness, oracle):
-    loop = harness.new_loop(block_size=4)
+    core = harness.new_core(block_size=4)
     for text in ("caption en", "caption es", "caption en please"):
-        harness.check(loop, [Case(text, (SQUARE,), is_bare=True)], oracle("paligemma"), 8)
-    assert (loop.scheduler.counts.num_cached_tokens, loop.runner.encoder_cache.num_encoded) == (0, 1)
+        harness.check(core, [Case(text, (SQUARE,), is_bare=True)], oracle("paligemma"), 8)
+    assert (core.scheduler.counts.num_cached_tokens, core.runner.encoder_cache.num_encoded) == (0, 1)
 
 
 def test_an_answer_sent_back_as_prompt_attends_both_ways_in_its_turn(harness):
-    prompt, loop = harness.prompt(CASES["paligemma"][0]), harness.new_loop(block_size=4)
-    (answer,) = run_prompts(loop, [prompt], 8)
+    prompt, core = harness.prompt(CASES["paligemma"][0]), harness.new_core(block_size=4)
+    (answer,) = run_prompts(core, [prompt], 8)
     token_ids = prompt.token_ids + answer.token_ids
-    run_prompts(loop, [replace(prompt, token_ids=token_ids, two_way_spans=[(0, len(token_ids))])], 1)
-    assert loop.scheduler.counts.num_cached_tokens == 0
+    run_prompts(core, [replace(prompt, token_ids=token_ids, bidirectional_spans=[(0, len(token_ids))])], 1)
+    assert core.scheduler.counts.num_cached_tokens == 0
 
 
 @pytest.mark.parametrize(

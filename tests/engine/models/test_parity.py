@@ -30,7 +30,7 @@ def harness(tiny):
 @every_model
 def test_alone_and_in_a_mixed_batch(name, harness, oracle):
     for cases in [*([case] for case in CASES[name]), CASES[name]]:
-        harness(name).check(harness(name).new_loop(), cases, oracle(name), STEPS)
+        harness(name).check(harness(name).new_core(), cases, oracle(name), STEPS)
 
 
 @every_model
@@ -42,31 +42,31 @@ def test_the_answers_are_varied_enough_to_show_a_fault(name, oracle):
 @pytest.mark.parametrize("block_size", [1, 5, 16])
 def test_every_chunk_size(name, block_size, harness, oracle):
     for token_budget in {1: (1, 6, 29), 5: (2, 5, 7, 16), 16: (3, 4, 13, 17, 64)}[block_size]:
-        loop = harness(name).new_loop(2048 // block_size, block_size, token_budget=token_budget)
-        harness(name).check(loop, CASES[name], oracle(name), STEPS)
+        core = harness(name).new_core(2048 // block_size, block_size, token_budget=token_budget)
+        harness(name).check(core, CASES[name], oracle(name), STEPS)
 
 
 @every_model
 @pytest.mark.parametrize("prefix_caching", [False, True])
 @pytest.mark.parametrize("token_budget", [24, 2048])
 def test_forced_preemption(name, prefix_caching, token_budget, harness, oracle):
-    loop = harness(name).tight_loop(
+    core = harness(name).tight_core(
         CASES[name], 2, spare_blocks=3, prefix_caching=prefix_caching, token_budget=token_budget
     )
-    harness(name).check(loop, CASES[name], oracle(name), 3 * STEPS)
-    assert loop.scheduler.counts.num_preemptions > 0
+    harness(name).check(core, CASES[name], oracle(name), 3 * STEPS)
+    assert core.scheduler.counts.num_preemptions > 0
 
 
 @every_model
 def test_a_second_round_comes_from_the_caches(name, harness, oracle):
-    loop = harness(name).new_loop(1024, block_size=4)
-    harness(name).check(loop, CASES[name], oracle(name), STEPS)
-    num_encoded = loop.runner.encoder_cache.num_encoded
-    harness(name).check(loop, CASES[name], oracle(name), STEPS)
-    assert loop.scheduler.counts.num_cached_tokens >= sum(
+    core = harness(name).new_core(1024, block_size=4)
+    harness(name).check(core, CASES[name], oracle(name), STEPS)
+    num_encoded = core.runner.encoder_cache.num_encoded
+    harness(name).check(core, CASES[name], oracle(name), STEPS)
+    assert core.scheduler.counts.num_cached_tokens >= sum(
         len(harness(name).prompt(c).token_ids) - 4 for c in CASES[name]
     )
-    assert loop.runner.encoder_cache.num_encoded == num_encoded
+    assert core.runner.encoder_cache.num_encoded == num_encoded
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2_5_vl"])
@@ -75,9 +75,9 @@ def test_simultaneous_requests_compute_their_common_prefix_once(name, harness, o
     cases = [replace(first, text=f"{first.text} {letter}") for letter in "bcfjkqvz"]
     prompts = [harness(name).prompt(case).token_ids for case in cases]
     num_common = next(at for at, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1)
-    loop = harness(name).new_loop(1024, block_size=4)
-    harness(name).check(loop, cases, oracle(name), 3)
-    assert loop.scheduler.counts.num_cached_tokens == 7 * (num_common // 4 * 4) > 0
+    core = harness(name).new_core(1024, block_size=4)
+    harness(name).check(core, cases, oracle(name), 3)
+    assert core.scheduler.counts.num_cached_tokens == 7 * (num_common // 4 * 4) > 0
 
 
 @every_media_model
@@ -91,17 +91,17 @@ def test_one_prompt_with_other_media_gives_another_answer(name, harness, oracle)
     expected = [oracle(name).answer(case, STEPS) for case in (first, second)]
     assert expected[0].prompt_ids == expected[1].prompt_ids
     assert (expected[0].logprobs[0] - expected[1].logprobs[0]).abs().max() > 0.1
-    loop = harness(name).new_loop(1024, block_size=4)
+    core = harness(name).new_core(1024, block_size=4)
     for cases in ([first], [second], [second, first]):
-        harness(name).check(loop, cases, oracle(name), STEPS)
+        harness(name).check(core, cases, oracle(name), STEPS)
 
 
 @every_media_model
 def test_an_item_is_encoded_once_however_it_is_cut(name, harness, oracle):
-    loop = harness(name).new_loop(token_budget=3, prefix_caching=False)
+    core = harness(name).new_core(token_budget=3, prefix_caching=False)
     case = CASES[name][0]
-    harness(name).check(loop, [case, replace(case, text=case.text + " And why?")], oracle(name), STEPS)
-    assert loop.runner.encoder_cache.num_encoded == 1
+    harness(name).check(core, [case, replace(case, text=case.text + " And why?")], oracle(name), STEPS)
+    assert core.runner.encoder_cache.num_encoded == 1
 
 
 @every_model
@@ -109,7 +109,7 @@ def test_on_the_kernels(name, tiny, oracle, kernels, monkeypatch):
     monkeypatch.setattr(selection, "checked_kernels", checked_once)
     harness = Harness(tiny(name))
     assert harness.model.decoder.norm.ops.capturable
-    harness.check(harness.new_loop(token_budget=48), CASES[name][-2:], oracle(name), 3)
+    harness.check(harness.new_core(token_budget=48), CASES[name][-2:], oracle(name), 3)
 
 
 @every_model

@@ -11,9 +11,9 @@ from mistral_common.tokens.tokenizers import image as mistral_image
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from despina import Engine, InvalidRequest, LoadError
-from despina.engine.layers.rotary import Rotary, Rotation
+from despina.engine.layers.rotary import Rotary, RotaryEmbedding
 from despina.engine.ops.reference import _rotate
-from despina.engine.startup.memory import heaviest_step, rehearse
+from despina.engine.startup.memory import dummy_batch, profile_run
 from despina.multimodal.image import decode_image
 from tests.support.cases import SCALES, SHAPES, SQUARE, TALL, WIDE
 from tests.support.checkpoints import edited_copy
@@ -31,8 +31,8 @@ def test_any_combination_of_settings_loads_profiles_and_serves(
     settings = {"max_num_batched_tokens": budget, "limit_mm_per_prompt": limit, "max_model_len": max_length}
     settings |= {"enable_chunked_prefill": chunked, **SMALL}
     harness, case = Harness(tiny("pixtral"), **settings), SCALES[0]
-    rehearse(
-        harness.model, heaviest_step(harness.family, harness.settings, budget or 512, max_length or 1024), 16
+    profile_run(
+        harness.model, dummy_batch(harness.family, harness.settings, budget or 512, max_length or 1024), 16
     )
     with Engine(tiny("pixtral"), **settings) as engine:
         output = engine.generate(case.text, images=case.images, max_tokens=3, logprobs=1, ignore_eos=True)
@@ -41,7 +41,7 @@ def test_any_combination_of_settings_loads_profiles_and_serves(
 
 def test_a_context_too_short_for_the_largest_image_still_loads_and_serves_a_small_one(tiny):
     harness = Harness(tiny("pixtral"), max_model_len=30)
-    rehearse(harness.model, heaviest_step(harness.family, harness.settings, 16, 30), 16)
+    profile_run(harness.model, dummy_batch(harness.family, harness.settings, 16, 30), 16)
     with Engine(tiny("pixtral"), max_model_len=30, **SMALL) as engine:
         assert engine.generate(images=SCALES[2].images, max_tokens=1).num_input_tokens == 9
         with pytest.raises(InvalidRequest, match=r"has 45 tokens.*holds 30"):
@@ -53,15 +53,15 @@ def test_an_image_can_be_cut_at_every_token(tiny, oracle):
     prompt = harness.prompt(SCALES[0])
     assert harness.builder.tokenizer.decode(prompt.token_ids).count("[IMG]" * 6 + "[IMG_BREAK]") == 5
     for token_budget in range(1, len(prompt.token_ids) + 1):
-        harness.check(harness.new_loop(16, token_budget=token_budget), [SCALES[0]], oracle("pixtral"), 2)
+        harness.check(harness.new_core(16, token_budget=token_budget), [SCALES[0]], oracle("pixtral"), 2)
     for case, token_budget in itertools.product(SHAPES, range(1, 9)):
-        harness.check(harness.new_loop(16, token_budget=token_budget), [case], oracle("pixtral"), 2)
+        harness.check(harness.new_core(16, token_budget=token_budget), [case], oracle("pixtral"), 2)
 
 
 def test_a_request_may_lower_the_resolution_but_not_raise_it(tiny, oracle):
     harness, smaller = Harness(tiny("pixtral")), Case("Why?", (SQUARE,), True, {"size": {"longest_edge": 32}})
     assert len(harness.prompt(smaller).media[0].positions) == 4
-    harness.check(harness.new_loop(), [smaller], oracle("pixtral"), 4)
+    harness.check(harness.new_core(), [smaller], oracle("pixtral"), 4)
     with pytest.raises(LoadError, match="is 97, over this model's 96"):
         Harness(tiny("pixtral"), mm_processor_kwargs={"size": {"longest_edge": 97}})
 
@@ -92,7 +92,7 @@ def test_converted_projections_score_as_mistrals_complex_rotation_does(tiny):
         dict(family.convert_weight("decoder.layers.0.self_attn.k_proj.weight", w)).popitem()[1]
         for w in weights
     ]
-    cos_sin = Rotation(Rotary(tuple(frequencies.tolist())))(torch.arange(5), None)
+    cos_sin = RotaryEmbedding(Rotary(tuple(frequencies.tolist())))(torch.arange(5), None)
     ours = [_rotate((x @ w.T).view(5, 2, 16), cos_sin) for w in converted]
     torch.testing.assert_close(
         *(torch.einsum("qhd,khd->hqk", *pair) for pair in (ours, theirs)), rtol=1e-4, atol=1e-2

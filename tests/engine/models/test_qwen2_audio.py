@@ -17,13 +17,13 @@ def test_a_clip_can_be_cut_at_every_token(harness, oracle):
     (item,) = harness.prompt(case).media
     assert len(item.positions) == 25
     for token_budget in item.positions[1:].tolist():
-        harness.check(harness.new_loop(16, token_budget=token_budget), [case], oracle("qwen2_audio"), 2)
+        harness.check(harness.new_core(16, token_budget=token_budget), [case], oracle("qwen2_audio"), 2)
 
 
 @pytest.mark.parametrize("seconds", [0.07, 0.08, 0.09, 0.1, 2.99])
 def test_token_counts_round_as_the_processors_do(harness, oracle, seconds):
     case = Case("Why?", audio=(melody(seconds, 0),), is_bare=True)
-    harness.check(harness.new_loop(), [case], oracle("qwen2_audio"), 2)
+    harness.check(harness.new_core(), [case], oracle("qwen2_audio"), 2)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_wrong_positions_would_not_pass_for_right(fault, harness, oracle):
         "rows for columns": prompt.position_shifts[[0, 2, 1]],
         "none for the output": np.pad(prompt.position_shifts[:, :-1], [(0, 0), (0, 1)]),
     }[fault]
-    (answer,) = run_prompts(harness().new_loop(), [replace(prompt, position_shifts=shifts)], 12)
+    (answer,) = run_prompts(harness().new_core(), [replace(prompt, position_shifts=shifts)], 12)
     with pytest.raises(AssertionError):
         assert_matches(answer.token_ids, answer.logprobs, oracle("qwen2_vl").answer(case, 12))
 
@@ -52,9 +52,9 @@ def test_a_replayed_step_reads_each_rows_own_shift(tiny, oracle, monkeypatch):
         monkeypatch.setenv("DESPINA_OPS", "reference")
     harness, replays = Harness(tiny("qwen2_vl")), []
     record = cuda_recorder() if DEVICE.type == "cuda" else run_again
-    loop = harness.new_loop(num_seats=4)
-    loop.runner.capture_graphs(counting(record, replays))
-    harness.check(loop, CASES["qwen2_vl"][:3], oracle("qwen2_vl"), 3)  # three shifts, and a row of padding
+    core = harness.new_core(max_num_reqs=4)
+    core.runner.capture_graphs(counting(record, replays))
+    harness.check(core, CASES["qwen2_vl"][:3], oracle("qwen2_vl"), 3)  # three shifts, and a row of padding
     assert replays[-2:] == [3, 3]
 
 
@@ -63,8 +63,8 @@ def test_tiny_and_thin_images_get_an_answer(name, harness, oracle):
     cases = [
         Case("What?", (picture(*size),), is_bare=True) for size in [(1, 1), (3, 600), (1100, 5), (1, 9000)]
     ]
-    harness(name).check(harness(name).new_loop(), cases[:2], oracle(name), 2)  # transformers refuses the rest
-    for answer in harness(name).run(harness(name).new_loop(), cases[2:], 2):
+    harness(name).check(harness(name).new_core(), cases[:2], oracle(name), 2)  # transformers refuses the rest
+    for answer in harness(name).run(harness(name).new_core(), cases[2:], 2):
         assert (answer.failure, len(answer.token_ids)) == (None, 2)
 
 
@@ -121,7 +121,7 @@ class LargestTensor(TorchDispatchMode):
 def test_the_tower_makes_no_matrix_of_all_pairs_of_patches(name, harness):
     family = harness(name).family
     media = family.largest_item({"max_pixels": 64 * TOKEN})
-    cache, failures = harness(name).new_loop().runner.encoder_cache, {}
+    cache, failures = harness(name).new_core().runner.encoder_cache, {}
     with torch.inference_mode(), LargestTensor() as largest:
         cache.fetch([(0, MediaItem(b"key", media.inputs, media.embedding_offsets))], failures)
     num_patches = len(media.inputs["pixel_values"])

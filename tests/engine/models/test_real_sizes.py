@@ -206,11 +206,11 @@ def test_the_published_layouts_give_the_right_positions(tmp_path):
         qwen = spec_of(name, f"{prefix}ForConditionalGeneration")
         assert qwen.rotary.axes == (0,) * 16 + (1,) * 24 + (2,) * 24
         assert qwen.rotary.frequencies[32] == pytest.approx(1e-3)
-        assert (qwen.window, qwen.tied_head) == (None, name == "qwen2_vl")
+        assert (qwen.sliding_window, qwen.tied_head) == (None, name == "qwen2_vl")
     gemma = spec_of("gemma3", "Gemma3ForConditionalGeneration")
     assert gemma.rotary.frequencies[64] == pytest.approx(1e-3 / 8)
-    assert gemma.windowed_rotary.frequencies[64] == pytest.approx(1e-2)
-    assert set(range(34)) - gemma.windowed_layers == {5, 11, 17, 23, 29}
+    assert gemma.sliding_rotary.frequencies[64] == pytest.approx(1e-2)
+    assert set(range(34)) - gemma.sliding_layers == {5, 11, 17, 23, 29}
 
 
 def test_kv_costs(tmp_path):

@@ -14,10 +14,10 @@ CASES = {
 @pytest.mark.parametrize("model", CASES)
 def test_the_same_tokens_however_they_are_scheduled(model, oracle):
     harness, cases = Harness(model), CASES[model]
-    cached, tight = harness.new_loop(256, block_size=4), harness.tight_loop(cases, block_size=4)
-    sweep = [harness.new_loop(64, token_budget=budget, prefix_caching=False) for budget in (9, 37, 64)]
-    for loop in (cached, cached, tight, *sweep):
-        loop.runner.encoder_cache = cached.runner.encoder_cache  # the tower is slow, and not under test here
-        harness.check(loop, cases, oracle(model), 6)
+    cached, tight = harness.new_core(256, block_size=4), harness.tight_core(cases, block_size=4)
+    sweep = [harness.new_core(64, token_budget=budget, prefix_caching=False) for budget in (9, 37, 64)]
+    for core in (cached, cached, tight, *sweep):
+        core.runner.encoder_cache = cached.runner.encoder_cache  # the tower is slow, and not under test here
+        harness.check(core, cases, oracle(model), 6)
     assert cached.scheduler.counts.num_cached_tokens > 0
     assert tight.scheduler.counts.num_preemptions > 0

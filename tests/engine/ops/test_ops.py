@@ -19,7 +19,7 @@ from despina.engine.ops.cuda import kernels as kernel_module
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.interface import AttentionBatch, NormStyle, PagedKV
 from despina.engine.ops.selection import checked_cpu_kernels, checked_kernels
-from despina.engine.ops.self_test import PROBES, compare_with_reference
+from despina.engine.ops.self_test import SELF_TESTS, compare_with_reference
 from tests.support.shapes import DEVICE, SMALL_SHAPES, real_shapes
 
 pytestmark = pytest.mark.device
@@ -46,7 +46,7 @@ def test_reference_attention_is_dense_attention_over_each_range(soft_cap):
             torch.testing.assert_close(output[row, head], weights @ values[start:end, head // 3])
 
 
-@pytest.mark.parametrize("name", PROBES)
+@pytest.mark.parametrize("name", SELF_TESTS)
 @pytest.mark.parametrize("shapes", SMALL_SHAPES.values(), ids=SMALL_SHAPES)
 def test_kernels_agree_with_the_reference(name, shapes):
     compare_with_reference(name, KERNEL_OPS, shapes)
@@ -61,14 +61,14 @@ def test_every_activation(activation, gated):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", PROBES)
+@pytest.mark.parametrize("name", SELF_TESTS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("head_size", [64, 80, 128, 256])
 def test_kernels_agree_at_real_sizes(name, dtype, head_size):
     compare_with_reference(name, KERNEL_OPS, real_shapes(head_size, dtype, DEVICE))
 
 
-@pytest.mark.parametrize("name", [*PROBES, "pack_linear"])
+@pytest.mark.parametrize("name", [*SELF_TESTS, "pack_linear"])
 @pytest.mark.parametrize(
     "shapes", [*SMALL_SHAPES.values(), real_shapes(128, None, None)], ids=[*SMALL_SHAPES, "real"]
 )

@@ -31,10 +31,10 @@ def upload(array):
     return torch.from_numpy(array).to(DEVICE)
 
 
-def causal(sequences, window=None):
+def causal(sequences, sliding_window=None):
     """The ranges of each query, for (queries, keys) pairs."""
     return [
-        [(max(0, end - (window or end)), end) for end in range(keys - queries + 1, keys + 1)]
+        [(max(0, end - (sliding_window or end)), end) for end in range(keys - queries + 1, keys + 1)]
         for queries, keys in sequences
     ]
 
@@ -114,7 +114,7 @@ def test_any_step_fits_the_plan_that_its_graph_reserved(monkeypatch):
         assert all(grid or not count for count, grid in zip(needed, launched, strict=True))
 
 
-def attend_both_ways(shapes, sequences, kv_dtype=None, change_plan=lambda planner, plan: plan):
+def attend_both_ways(shapes, sequences, kv_dtype=None, change_step=lambda planner, plan: plan):
     """The kernel's result and the reference's, from a pool that holds NaN wherever no key was written."""
     torch.manual_seed(0)
     ranges, widths = key_ranges(sequences, size := shapes.block_size)
@@ -128,7 +128,7 @@ def attend_both_ways(shapes, sequences, kv_dtype=None, change_plan=lambda planne
         DEVICE, shapes.dtype
     )
     batch = AttentionBatch.from_host(ranges, block_ids.numpy(), planner := SplitKVPlanner(shapes), upload)
-    batch.plan = change_plan(planner, batch.plan)
+    batch.plan = change_step(planner, batch.plan)
     arguments = (batch, shapes.head_size**-0.5, shapes.soft_cap)
     expected = reference.attend(queries, PagedKV(*pool.to(shapes.dtype)), *arguments)
     return attend(queries, PagedKV(*pool), *arguments), expected, batch.plan
@@ -138,7 +138,7 @@ UNEVEN = {
     "short decodes and a long one": causal([(1, 40)] * 7 + [(1, 4500)]),
     "a few new tokens on a long prefix": causal([(1, 9), (30, 1100)]),
     "a few tokens for each request": causal([(1, 300), (3, 700), (5, 20), (4, 4)]),
-    "a window": causal([(1, 900), (40, 700)], window=560),
+    "a window": causal([(1, 900), (40, 700)], sliding_window=560),
 }
 
 
@@ -162,7 +162,7 @@ def test_a_graphs_fixed_grid_gives_the_references_numbers_on_any_ranges(seed):
 
     shapes = SMALL_SHAPES[["odd sizes", "head of two parts", "one big group"][seed % 3]]
     sequences = random_sequences(random.Random(seed), 48, 48, 700)
-    actual, expected, _ = attend_both_ways(shapes, sequences, change_plan=into_a_graph)
+    actual, expected, _ = attend_both_ways(shapes, sequences, change_step=into_a_graph)
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
 
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from despina import LoadError
-from despina.engine.executor.core import load_step_loop
+from despina.engine.executor.core import load_engine_core
 from despina.engine.layers.sharding import Shard, check_divisible
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.parallel import rank_runner
-from despina.engine.parallel.wire import decode_plan, encode_plan
-from despina.engine.scheduler.output import Admission, StepPlan
+from despina.engine.parallel.wire import decode_step, encode_step
+from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.engine.scheduler.request import Request
 from despina.engine.weights.loader import load_model
 from tests.support.cases import CASES
@@ -32,14 +32,14 @@ def test_every_family_loads_in_shares_and_its_plans_cross_the_wire(name, tiny):
     assert models[0].num_decoder_weights == pytest.approx(models[1].num_decoder_weights, rel=0.01)
 
     prompt = harness.prompt(CASES[name][0])
-    plan = StepPlan(
+    scheduled = SchedulerOutput(
         0, [3], [Admission(1, Request(0, prompt, 1, adapter=2), [7], [4, 5], [6])], [(2, 9)], [(1, 0, 5)]
     )
-    received = decode_plan(data := encode_plan(plan))
-    assert encode_plan(received) == data and len(data) < 4096
+    received = decode_step(data := encode_step(scheduled))
+    assert encode_step(received) == data and len(data) < 4096
     assert (received.vacated, received.new_blocks, received.chunks) == ([3], [(2, 9)], [(1, 0, 5)])
     got = received.admissions[0].request.prompt
-    assert (got.token_ids, got.two_way_spans) == (prompt.token_ids, prompt.two_way_spans)
+    assert (got.token_ids, got.bidirectional_spans) == (prompt.token_ids, prompt.bidirectional_spans)
     np.testing.assert_array_equal(got.position_shifts, prompt.position_shifts)
     for sent, item in zip(prompt.all_media, got.all_media, strict=True):
         assert not item.inputs and np.array_equal(sent.positions, item.positions)
@@ -49,14 +49,14 @@ def test_a_decode_step_is_one_broadcast_and_a_long_admission_two(monkeypatch, ti
     sent = []
     monkeypatch.setattr(rank_runner.dist, "broadcast", lambda tensor, _: sent.append(tensor.clone()))
     prompt = replace(Harness(tiny("llama")).prompt(CASES["llama"][0]), token_ids=list(range(20_000)))
-    decode = StepPlan(chunks=[(seat, 5000, 5001) for seat in range(512)])
-    admission = StepPlan(admissions=[Admission(0, Request(0, prompt, 1), [], [1], [])])
-    rank_runner.send_plan(decode)
+    decode = SchedulerOutput(chunks=[(req_index, 5000, 5001) for req_index in range(512)])
+    admission = SchedulerOutput(admissions=[Admission(0, Request(0, prompt, 1), [], [1], [])])
+    rank_runner.broadcast_step(decode)
     assert len(sent) == 1
-    rank_runner.send_plan(admission)
+    rank_runner.broadcast_step(admission)
     assert len(sent) == 3
     monkeypatch.setattr(rank_runner.dist, "broadcast", lambda tensor, _: tensor.copy_(sent.pop(0)))
-    assert [rank_runner.receive_plan(), rank_runner.receive_plan()] == [decode, admission]
+    assert [rank_runner.receive_step(), rank_runner.receive_step()] == [decode, admission]
 
 
 def test_kv_heads_are_replicated_and_the_vocabulary_is_padded(tiny):
@@ -87,4 +87,4 @@ def test_too_few_gpus_or_uneven_machines_fail_the_load(tiny, monkeypatch):
     ]:
         settings = msgspec.structs.replace(harness.settings, tensor_parallel_size=2, **changes)
         with pytest.raises(LoadError, match=message):
-            load_step_loop(harness.family, settings, "cuda:0")
+            load_engine_core(harness.family, settings, "cuda:0")

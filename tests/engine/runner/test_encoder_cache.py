@@ -36,9 +36,9 @@ def alike(name):
 def test_items_of_one_shape_share_a_call(name, tiny, oracle):
     harness, calls = Harness(tiny(name)), []
     harness.model.encoder.register_forward_hook(lambda *_: calls.append(1))
-    loop = harness.new_loop()
-    harness.check(loop, alike(name), oracle(name), 3)
-    assert (len(calls), loop.runner.encoder_cache.num_encoded) == (1, 3)
+    core = harness.new_core()
+    harness.check(core, alike(name), oracle(name), 3)
+    assert (len(calls), core.runner.encoder_cache.num_encoded) == (1, 3)
 
 
 def test_an_item_that_breaks_its_batch_fails_alone(tiny, oracle):
@@ -50,7 +50,7 @@ def test_an_item_that_breaks_its_batch_fails_alone(tiny, oracle):
         assert not (inputs["pixel_values"].flatten(2).diff() == 0).flatten(1).all(1).any(), "bad pixels"
 
     harness.model.encoder.register_forward_pre_hook(refuse, with_kwargs=True)
-    answers = run_prompts(harness.new_loop(), prompts, 3)
+    answers = run_prompts(harness.new_core(), prompts, 3)
     assert "bad pixels" in answers[1].failure
     for index in (0, 2):
         assert answers[index].token_ids == oracle("paligemma").answer(cases[index], 3).token_ids
@@ -64,10 +64,10 @@ def test_items_of_any_sizes_share_a_call_and_one_attention_for_each_layer(name, 
     for module in encoder.modules():
         if hasattr(module, "qkv_proj"):
             module.register_forward_hook(lambda *_: attentions.append(1))
-    loop = harness.new_loop(512, prefix_caching=False, token_budget=10_000)
-    loop.runner.encoder_cache.runner.max_batch_rows = 1 << 15
-    harness.check(loop, cases, oracle(name), 2)
-    assert len(calls) == 1 < loop.runner.encoder_cache.num_encoded and len(attentions) <= encoder.num_layers
+    core = harness.new_core(512, prefix_caching=False, token_budget=10_000)
+    core.runner.encoder_cache.runner.max_batch_rows = 1 << 15
+    harness.check(core, cases, oracle(name), 2)
+    assert len(calls) == 1 < core.runner.encoder_cache.num_encoded and len(attentions) <= encoder.num_layers
 
 
 @pytest.mark.parametrize("name", VISION_MODELS)
@@ -88,9 +88,9 @@ def test_pixels_travel_as_bytes_and_become_the_processors_very_numbers(name, tin
     assert torch.equal(normalise(raw.to(DEVICE, torch.uint8), table).cpu(), expected)
 
 
-def run_beside_a_stream(harness, loop, cases):
+def run_beside_a_stream(harness, core, cases):
     """Start `cases` while another request decodes. Returns their answers, and the tower's layers by step."""
-    layers_by_step, step = [], loop.step
+    layers_by_step, step = [], core.step
     for module in harness.model.encoder.modules():
         if hasattr(module, "qkv_proj"):
             module.register_forward_hook(lambda *_: layers_by_step[-1].append(1))
@@ -99,51 +99,51 @@ def run_beside_a_stream(harness, loop, cases):
         layers_by_step.append([])
         output = step()
         assert len(layers_by_step) < 400
-        assert len(layers_by_step) < 3 or not loop.scheduler.has_work or output.rows[0][0] == -1
-        if loop.scheduler.num_running + loop.scheduler.num_waiting == 1 and len(layers_by_step) > 2:
-            loop.scheduler.remove(-1)
+        assert len(layers_by_step) < 3 or not core.scheduler.has_work or output.rows[0][0] == -1
+        if core.scheduler.num_running + core.scheduler.num_waiting == 1 and len(layers_by_step) > 2:
+            core.scheduler.remove(-1)
         return output._replace(rows=[row for row in output.rows if row[0] >= 0])
 
-    loop.scheduler.add(Request(-1, Prompt([5]), 440))
+    core.scheduler.add(Request(-1, Prompt([5]), 440))
     watched_step(), watched_step()
-    loop.step = lambda: watched_step() if loop.scheduler.num_running else step()
-    return harness.run(loop, cases, 4), [len(layers) for layers in layers_by_step]
+    core.step = lambda: watched_step() if core.scheduler.num_running else step()
+    return harness.run(core, cases, 4), [len(layers) for layers in layers_by_step]
 
 
 @pytest.mark.parametrize("name", [name for name in MEDIA_MODELS if name != "fuyu"])
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_a_stream_gets_a_token_in_every_step_while_media_are_encoded(name, overlaps, tiny, oracle):
     harness, cases = Harness(tiny(name)), CASES[name]
-    loop = harness.new_loop(512, overlaps=overlaps, prefill_budget=2, num_seats=16)
+    core = harness.new_core(512, overlaps=overlaps, prefill_budget=2, max_num_reqs=16)
     cases = [cases[0], cases[-2]]
-    answers, layers_by_step = run_beside_a_stream(harness, loop, cases)
+    answers, layers_by_step = run_beside_a_stream(harness, core, cases)
     for case, answer in zip(cases, answers, strict=True):
         assert_matches(answer.token_ids, answer.logprobs, oracle(name).answer(case, 4))
     assert max(layers_by_step) == 1
     keys = {item.key for case in cases for item in harness.prompt(case).all_media}
-    assert loop.runner.encoder_cache.num_encoded == len(keys)
+    assert core.runner.encoder_cache.num_encoded == len(keys)
 
 
 def test_an_item_that_was_encoded_ahead_is_no_cache_hit(tiny):
     harness = Harness(tiny("mllama"))
-    loop = harness.new_loop(prefill_budget=2, prefix_caching=False)
-    run_beside_a_stream(harness, loop, CASES["mllama"][:1] * 2)
-    assert (loop.runner.encoder_cache.num_encoded, loop.runner.encoder_cache.num_hits) == (1, 1)
+    core = harness.new_core(prefill_budget=2, prefix_caching=False)
+    run_beside_a_stream(harness, core, CASES["mllama"][:1] * 2)
+    assert (core.runner.encoder_cache.num_encoded, core.runner.encoder_cache.num_hits) == (1, 1)
 
 
 def test_media_that_the_cache_cannot_hold_together_are_served_beside_a_stream(tiny, oracle, monkeypatch):
     monkeypatch.setattr(encoder_cache, "ENCODER_CACHE_BYTES", 100)
     harness, case = Harness(tiny("mllama")), CASES["mllama"][-2]
-    loop = harness.new_loop(prefill_budget=2)
-    loop.runner.encoder_cache.runner.max_batch_rows = 1
-    (answer,), _ = run_beside_a_stream(harness, loop, [case])
+    core = harness.new_core(prefill_budget=2)
+    core.runner.encoder_cache.runner.max_batch_rows = 1
+    (answer,), _ = run_beside_a_stream(harness, core, [case])
     assert_matches(answer.token_ids, answer.logprobs, oracle("mllama").answer(case, 4))
 
 
 def test_a_tower_that_fails_half_way_fails_its_request_and_not_the_stream(tiny):
     harness = Harness(tiny("paligemma"))
     harness.model.encoder.tower.layers[1].forward = lambda *_: 1 / 0
-    answers, _ = run_beside_a_stream(harness, harness.new_loop(prefill_budget=2), CASES["paligemma"][::7])
+    answers, _ = run_beside_a_stream(harness, harness.new_core(prefill_budget=2), CASES["paligemma"][::7])
     assert "ZeroDivisionError" in answers[0].failure and len(answers[1].token_ids) == 4
 
 
@@ -152,11 +152,11 @@ def test_a_tower_of_fixed_shape_replays_a_graph(name, tiny, oracle, monkeypatch)
     if DEVICE.type == "cpu":
         monkeypatch.setenv("DESPINA_OPS", "reference")
     harness, replays = Harness(tiny(name)), []
-    loop = harness.new_loop()
+    core = harness.new_core()
     with torch.inference_mode():
         record = cuda_recorder() if DEVICE.type == "cuda" else run_again
-        loop.runner.encoder_cache.runner.capture_graphs(counting(record, replays))
+        core.runner.encoder_cache.runner.capture_graphs(counting(record, replays))
     first, *others = alike(name)
     for cases in ([first], others, [replace(first, text="Again?")]):  # the last needs the first's embeddings
-        harness.check(loop, cases, oracle(name), 3)
+        harness.check(core, cases, oracle(name), 3)
     assert replays == ([5, 10] if name == "idefics3" else [1, 2])

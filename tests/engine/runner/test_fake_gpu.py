@@ -20,17 +20,17 @@ from despina.engine.models.registry import load_family
 from despina.engine.ops.cuda import attention_plan
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.reference import REFERENCE_OPS
-from despina.engine.runner.model_runner import Runner
+from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.runner.transfer import Transfer
-from despina.engine.scheduler.output import Admission, StepPlan, StepResult
+from despina.engine.scheduler.output import Admission, ModelRunnerOutput, SchedulerOutput
 from despina.engine.scheduler.request import (
     LogitBias,
+    LogitsProcessors,
     MediaItem,
     Prompt,
     Request,
     Sampling,
     TokenFilter,
-    TokenRules,
 )
 from despina.engine.startup import loading
 from despina.engine.weights.loader import build_model
@@ -41,7 +41,7 @@ from tests.support.replays import run_again
 from tests.support.shapes import H100
 
 EVERY_OPTION = Sampling(0.8, 5, 0.9, 0.1, 1, 0.5, 0.5, 1.2, 3)
-EVERY_RULE = TokenRules(
+EVERY_RULE = LogitsProcessors(
     (TokenFilter((1, 2)), None),
     LogitBias(np.array([3]), np.ones(1, np.float32)),
     ((4, 5),),
@@ -102,7 +102,7 @@ class OpCounter(TorchDispatchMode):
 
 
 @contextmanager
-def fake_runner(family, ops=KERNEL_OPS, num_seats=2):
+def fake_runner(family, ops=KERNEL_OPS, max_num_reqs=2):
     spec = family.decoder_spec()
     family.decoder_spec = lambda: spec  # it reads the values of tensors
     no_constants = patch.object(
@@ -115,7 +115,7 @@ def fake_runner(family, ops=KERNEL_OPS, num_seats=2):
     )
     with FakeTensorMode(), torch.inference_mode(), no_constants, no_values:
         model = build_model(family, ops, torch.device("cuda", 0), torch.bfloat16, stores_head=False)
-        yield Runner(model, num_blocks=64, block_size=16, num_seats=num_seats, context_length=1024)
+        yield ModelRunner(model, num_blocks=64, block_size=16, max_num_reqs=max_num_reqs, context_length=1024)
 
 
 def run_fake_steps(harness, prompt, ops):
@@ -123,15 +123,15 @@ def run_fake_steps(harness, prompt, ops):
     with fake_runner(harness.family, ops) as runner, OpCounter(Counter()):
         runner.capture_graphs(run_again)
         requests = [
-            Request(0, prompt, 4, EVERY_OPTION, rules=EVERY_RULE),
+            Request(0, prompt, 4, EVERY_OPTION, logits_processors=EVERY_RULE),
             Request(1, Prompt([5]), 4, embeds=True),
         ]
         admissions = [Admission(r.id, r, [], list(range(32)), range(32, 48)) for r in requests]
         length = len(prompt.token_ids)
-        runner.launch(StepPlan(admissions=admissions, chunks=[(0, 0, length), (1, 0, 1)]))
-        first = runner.launch(StepPlan(chunks=[(0, length, length + 1), (1, 1, 2)]))
+        runner.launch(SchedulerOutput(admissions=admissions, chunks=[(0, 0, length), (1, 0, 1)]))
+        first = runner.launch(SchedulerOutput(chunks=[(0, length, length + 1), (1, 1, 2)]))
         runner.graphs = None
-        second = runner.launch(StepPlan(chunks=[(0, 0, length + 2), (1, 2, 3)]))
+        second = runner.launch(SchedulerOutput(chunks=[(0, 0, length + 2), (1, 2, 3)]))
         for result in (first, second, runner.collect()):
             assert not result.failures and result.token_ids.keys() == {0, 1}
 
@@ -172,11 +172,13 @@ def test_qwens_tower_makes_under_700_launches_at_1080p_and_never_waits(tmp_path,
 def test_the_usual_sampling_takes_at_most_five_launches(usual, tiny, launched):
     with fake_runner(Harness(tiny("llama"), load_format="dummy").family) as runner:
         requests = [Request(0, Prompt([5]), 4, usual), Request(1, Prompt([5]), 4)]
-        runner.seats.apply(StepPlan(admissions=[Admission(one.id, one, [], [0]) for one in requests]))
+        runner.request_table.apply(
+            SchedulerOutput(admissions=[Admission(one.id, one, [], [0]) for one in requests])
+        )
         hidden = runner.model.decoder.norm.weight.new_empty(2, runner.model.decoder.spec.hidden_size)
         logits = runner.model.decoder.logits(hidden)
         with OpCounter(launched):
-            runner._sample(hidden, logits, np.arange(2), StepResult())
+            runner._sample(hidden, logits, np.arange(2), ModelRunnerOutput())
     assert 2 <= launched.total() + 1 <= 5, launched  # with the download, which the fixture leaves out
 
 
@@ -187,9 +189,9 @@ def test_a_mixed_step_of_up_to_512_tokens_is_one_graph(num_tokens, is_replayed, 
         runner.capture_graphs(lambda step, max_rows: replays.append)
         requests = [Request(0, Prompt([5]), 4), Request(1, Prompt([5] * num_tokens), 4)]
         first, second = (Admission(one.id, one, [], list(range(32))) for one in requests)
-        runner.execute(StepPlan(admissions=[first], chunks=[(0, 0, 1)]))
+        runner.execute(SchedulerOutput(admissions=[first], chunks=[(0, 0, 1)]))
         replays.clear(), launched.clear()
-        runner.launch(StepPlan(admissions=[second], chunks=[(0, 1, 2), (1, 0, num_tokens)]))
+        runner.launch(SchedulerOutput(admissions=[second], chunks=[(0, 1, 2), (1, 0, num_tokens)]))
     assert (replays, bool(launched)) == (([1 + num_tokens], False) if is_replayed else ([], True))
 
 

@@ -21,9 +21,9 @@ VARIANTS = {
 }
 
 
-def check(harness, loop, case, oracles, numbers, steps=6):
+def check(harness, core, case, oracles, numbers, steps=6):
     part = harness.part(case)
-    answers = run_prompts(loop, [part.prompt] * len(numbers), steps, filters=part.filters, adapters=numbers)
+    answers = run_prompts(core, [part.prompt] * len(numbers), steps, filters=part.filters, adapters=numbers)
     for number, answer in zip(numbers, answers, strict=True):
         assert_matches(answer.token_ids, answer.logprobs, oracles[number].answer(case, steps))
 
@@ -40,19 +40,19 @@ def test_adapters_and_the_base_model_share_a_batch_but_no_blocks(name, tiny, ora
     harness, oracles = adapt(name, tiny, oracle, tmp_path)
     first_steps = [one.answer(CASES[name][0], 6).logprobs[0] for one in oracles]
     assert all((step - first_steps[0]).abs().max() > 0.01 for step in first_steps[1:])
-    loop = harness.new_loop(1024, block_size=4)
+    core = harness.new_core(1024, block_size=4)
     for numbers in ([0], [1, 0, 2, 3], [3, 2]):
-        check(harness, loop, CASES[name][0], oracles, numbers)
+        check(harness, core, CASES[name][0], oracles, numbers)
 
 
 def test_more_adapters_than_slots_take_turns_inside_graphs(tiny, oracle, tmp_path):
     harness, oracles = adapt("llama", tiny, oracle, tmp_path, max_loras=2)
-    loop, replays = harness.new_loop(num_seats=4), []
+    core, replays = harness.new_core(max_num_reqs=4), []
     record = cuda_recorder() if DEVICE.type == "cuda" else harness.model.ops.record
 
-    loop.runner.capture_graphs(counting(record, replays))
-    check(harness, loop, CASES["llama"][2], oracles, [1, 0, 2, 3, 1], steps=3)
-    check(harness, loop, CASES["llama"][2], oracles, [0], steps=2)
+    core.runner.capture_graphs(counting(record, replays))
+    check(harness, core, CASES["llama"][2], oracles, [1, 0, 2, 3, 1], steps=3)
+    check(harness, core, CASES["llama"][2], oracles, [0], steps=2)
     assert len(replays) >= 5
 
 

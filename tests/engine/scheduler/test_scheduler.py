@@ -7,18 +7,18 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from despina.engine.scheduler.block_hashes import BlockKeys
+from despina.engine.scheduler.block_hashes import BlockHashes
 from despina.engine.scheduler.block_pool import BlockPool
-from despina.engine.scheduler.output import StepPlan, StepResult
+from despina.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from despina.engine.scheduler.request import CrossAttention, MediaItem, Prompt, Request, Span
 from despina.engine.scheduler.scheduler import Scheduler, SchedulerLimits
 
 
 def visible_content(prompt, token_ids, position):
     """Of integers alone: the hashes of bytes and of None differ between runs."""
-    end = next((end for start, end in prompt.two_way_spans if start <= position < end), position + 1)
+    end = next((end for start, end in prompt.bidirectional_spans if start <= position < end), position + 1)
     media = tuple((*item.key, int(item.positions[0])) for item in prompt.media if item.positions[0] < end)
-    spans = tuple(span for span in prompt.two_way_spans if span.start < end)
+    spans = tuple(span for span in prompt.bidirectional_spans if span.start < end)
     cross = tuple(prompt.cross.media[0].key if prompt.cross else ())
     return hash((position, tuple(token_ids[:end]), media, spans, cross))
 
@@ -39,64 +39,66 @@ def solo_answer(request):
 class RecordingRunner:
     def __init__(self, limits, doomed=()):
         self.limits, self.doomed = limits, doomed
-        self.seats, self.slots, self.cross_slots = {}, {}, {}
+        self.request_table, self.slots, self.cross_slots = {}, {}, {}
         self.media_cost = 0  # of each item, in tokens
         self.encoding = (None, 0)  # it keeps only its latest item: the key, and the work that is left
 
     def encoder_cost(self, item):
         return self.encoding[1] if item.key == self.encoding[0] else self.media_cost
 
-    def execute(self, plan):
-        for item in plan.encode_ahead[:1]:
-            assert plan.chunks and 1 <= plan.encoder_budget <= self.limits.prefill_budget
-            self.encoding = (item.key, max(0, self.encoder_cost(item) - plan.encoder_budget))
-        for seat in plan.vacated:
-            del self.seats[seat]
-        for seat, request, output_ids, block_ids, cross_block_ids in plan.admissions:
-            assert seat not in self.seats and 0 <= seat < self.limits.num_seats
-            self.seats[seat] = (request, request.prompt.token_ids + output_ids, block_ids)
+    def execute(self, scheduled):
+        for item in scheduled.encode_ahead[:1]:
+            assert scheduled.chunks and 1 <= scheduled.encoder_budget <= self.limits.prefill_budget
+            self.encoding = (item.key, max(0, self.encoder_cost(item) - scheduled.encoder_budget))
+        for req_index in scheduled.vacated:
+            del self.request_table[req_index]
+        for req_index, request, output_ids, block_ids, cross_block_ids in scheduled.admissions:
+            assert req_index not in self.request_table and 0 <= req_index < self.limits.max_num_reqs
+            self.request_table[req_index] = (request, request.prompt.token_ids + output_ids, block_ids)
             assert len(cross_block_ids) == request.prompt.num_cross_keys
-            self.cross_slots[seat] = [
+            self.cross_slots[req_index] = [
                 (block, at) for block in cross_block_ids for at in range(self.limits.block_size)
             ]
-            self.slots.update(dict.fromkeys(self.cross_slots[seat], request.id))
-        for seat, block_id in plan.new_blocks:
-            self.seats[seat][2].append(block_id)
-        self.check_budget(plan)
-        for seat, start, end in plan.chunks:
-            request, token_ids, _ = self.seats[seat]
+            self.slots.update(dict.fromkeys(self.cross_slots[req_index], request.id))
+        for req_index, block_id in scheduled.new_blocks:
+            self.request_table[req_index][2].append(block_id)
+        self.check_budget(scheduled)
+        for req_index, start, end in scheduled.chunks:
+            request, token_ids, _ = self.request_table[req_index]
             assert start < end and not any(
-                span.start < end < span.end for span in request.prompt.two_way_spans
+                span.start < end < span.end for span in request.prompt.bidirectional_spans
             )
             for position in range(start, end):
                 content = visible_content(request.prompt, token_ids, position)
-                self.slots[self.slot(seat, position)] = "garbage" if request.id in self.doomed else content
-        result = StepResult()
-        for seat, _, end in plan.chunks:
-            request, token_ids, _ = self.seats[seat]
+                self.slots[self.slot(req_index, position)] = (
+                    "garbage" if request.id in self.doomed else content
+                )
+        result = ModelRunnerOutput()
+        for req_index, _, end in scheduled.chunks:
+            request, token_ids, _ = self.request_table[req_index]
             if request.id in self.doomed:
-                result.failures[seat] = "doomed"
+                result.failures[req_index] = "doomed"
                 continue
             for position in range(end):
-                assert self.slots[self.slot(seat, position)] == visible_content(
+                assert self.slots[self.slot(req_index, position)] == visible_content(
                     request.prompt, token_ids, position
                 )
-            assert all(self.slots[slot] == request.id for slot in self.cross_slots[seat])
+            assert all(self.slots[slot] == request.id for slot in self.cross_slots[req_index])
             if end == len(token_ids):
                 token_ids.append(next_token(request.prompt, token_ids))
-                result.token_ids[seat] = token_ids[-1]
+                result.token_ids[req_index] = token_ids[-1]
         return result
 
-    def slot(self, seat, position):
+    def slot(self, req_index, position):
         index, offset = divmod(position, self.limits.block_size)
-        assert 0 <= self.seats[seat][2][index] < self.limits.num_blocks
-        return self.seats[seat][2][index], offset
+        assert 0 <= self.request_table[req_index][2][index] < self.limits.num_blocks
+        return self.request_table[req_index][2][index], offset
 
-    def check_budget(self, plan):
+    def check_budget(self, scheduled):
         """Only one piece that cannot be split may go over."""
-        if sum(end - start for _, start, end in plan.chunks) > self.limits.token_budget:
-            ((seat, start, end),) = [chunk for chunk in plan.chunks if chunk[2] - chunk[1] > 1]
-            spans = self.seats[seat][0].prompt.two_way_spans
+        if sum(end - start for _, start, end in scheduled.chunks) > self.limits.token_budget:
+            ((req_index, start, end),) = [chunk for chunk in scheduled.chunks if chunk[2] - chunk[1] > 1]
+            spans = self.request_table[req_index][0].prompt.bidirectional_spans
             assert not self.limits.chunked_prefill or any(
                 span.start <= start and span.end == end for span in spans
             )
@@ -126,7 +128,7 @@ def random_limits(rng, bounds_prefill):
     return SchedulerLimits(
         num_blocks=rng.choice([1, 3, 8, 20, 100]),
         block_size=rng.choice([1, 2, 4, 7]),
-        num_seats=rng.choice([1, 3, 16]),
+        max_num_reqs=rng.choice([1, 3, 16]),
         token_budget=rng.choice([1, 2, 5, 16, 200]),
         prefix_caching=rng.random() < 0.8,
         chunked_prefill=rng.random() < 0.8,
@@ -142,18 +144,18 @@ def simulate(seed, overlaps, bounds_prefill):
     runner = RecordingRunner(limits, doomed)
     scheduler, runner.media_cost = Scheduler(limits, runner.encoder_cost), 7
     arriving, unfinished, answers = list(requests), [], {request.id: [] for request in requests}
-    under_way = (StepPlan(), StepResult())
+    under_way = (SchedulerOutput(), ModelRunnerOutput())
     while arriving or scheduler.has_work:
         for _ in range(min(len(arriving), rng.choice([0, 0, 1, 5]))):
             scheduler.add(request := arriving.pop(0))
             unfinished.append(request.id)
         if unfinished and rng.random() < 0.03:
             scheduler.remove(unfinished.pop(rng.randrange(len(unfinished))))
-        plan = scheduler.schedule()
-        previous, under_way = under_way, (plan, runner.execute(plan))
+        scheduled = scheduler.schedule()
+        previous, under_way = under_way, (scheduled, runner.execute(scheduled))
         output = scheduler.update(*(previous if overlaps else under_way))
         # No starving: the oldest request advances in every step, whatever else arrives.
-        advancing = {runner.seats[seat][0].id for seat, _, _ in plan.chunks}
+        advancing = {runner.request_table[req_index][0].id for req_index, _, _ in scheduled.chunks}
         assert not unfinished or unfinished[0] in advancing | output.failures.keys() | {
             token[0] for token in output.tokens
         }
@@ -165,7 +167,7 @@ def simulate(seed, overlaps, bounds_prefill):
         for request_id in output.failures:
             assert request_id in doomed
             unfinished.remove(request_id)
-    assert not unfinished and not runner.seats
+    assert not unfinished and not runner.request_table
     assert sorted(scheduler.pool.acquire(limits.num_blocks, [])) == list(range(limits.num_blocks))
     return scheduler.counts
 
@@ -182,34 +184,36 @@ def test_no_block_leaks_no_request_starves_and_no_stale_kv_is_read(overlaps, bou
 def test_the_first_block_of_a_two_way_span_depends_on_where_its_media_stand():
     def first_key(position):
         prompt = Prompt([0] * 9, [MediaItem(b"dog", {}, np.array([position]))], [Span(0, 9)])
-        return BlockKeys(Request(0, prompt, 1), block_size=2).of_full_blocks(prompt.token_ids, 2)
+        return BlockHashes(Request(0, prompt, 1), block_size=2).of_full_blocks(prompt.token_ids, 2)
 
     assert first_key(4) == first_key(4) != first_key(5)
 
 
 def run_to_the_end(scheduler, runner, overlaps):
-    plans, under_way = [], (StepPlan(), StepResult())
+    steps, under_way = [], (SchedulerOutput(), ModelRunnerOutput())
     while scheduler.has_work:
-        plans.append(plan := scheduler.schedule())
-        previous, under_way = under_way, (plan, runner.execute(plan))
+        steps.append(scheduled := scheduler.schedule())
+        previous, under_way = under_way, (scheduled, runner.execute(scheduled))
         scheduler.update(*(previous if overlaps else under_way))
-    return plans
+    return steps
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("token_budget", [50, 512, 8192])
 def test_eight_simultaneous_requests_compute_their_common_prefix_once(overlaps, token_budget):
-    limits = SchedulerLimits(num_blocks=200, block_size=16, num_seats=8, token_budget=token_budget)
+    limits = SchedulerLimits(num_blocks=200, block_size=16, max_num_reqs=8, token_budget=token_budget)
     scheduler = Scheduler(limits)
     for request_id in range(8):
         scheduler.add(Request(request_id, Prompt([*range(160), *[request_id] * 5]), 3))
-    plans = run_to_the_end(scheduler, RecordingRunner(limits), overlaps)
-    in_prefix = [min(end, 160) - start for plan in plans for _, start, end in plan.chunks if start < 160]
+    steps = run_to_the_end(scheduler, RecordingRunner(limits), overlaps)
+    in_prefix = [
+        min(end, 160) - start for scheduled in steps for _, start, end in scheduled.chunks if start < 160
+    ]
     assert sum(in_prefix) == 160 and scheduler.counts.num_cached_tokens == 7 * 160
 
 
 def test_requests_with_nothing_in_common_do_not_wait_for_each_other():
-    scheduler = Scheduler(SchedulerLimits(num_blocks=99, block_size=16, num_seats=8, token_budget=8192))
+    scheduler = Scheduler(SchedulerLimits(num_blocks=99, block_size=16, max_num_reqs=8, token_budget=8192))
     for request_id in range(8):
         scheduler.add(Request(request_id, Prompt([request_id] * 99), 3))
     assert len(scheduler.schedule().admissions) == 8
@@ -217,24 +221,30 @@ def test_requests_with_nothing_in_common_do_not_wait_for_each_other():
 
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_a_request_computes_the_prefix_itself_if_the_one_it_waited_for_fails(overlaps):
-    limits = SchedulerLimits(num_blocks=99, block_size=4, num_seats=8, token_budget=99)
+    limits = SchedulerLimits(num_blocks=99, block_size=4, max_num_reqs=8, token_budget=99)
     scheduler = Scheduler(limits)
     for request_id in range(3):
         scheduler.add(Request(request_id, Prompt(list(range(9))), 1))
-    plans = run_to_the_end(scheduler, RecordingRunner(limits, doomed={0}), overlaps)
-    assert [chunk[1:] for plan in plans for chunk in plan.chunks] == [(0, 9), (0, 9), (8, 9)]
+    steps = run_to_the_end(scheduler, RecordingRunner(limits, doomed={0}), overlaps)
+    assert [chunk[1:] for scheduled in steps for chunk in scheduled.chunks] == [(0, 9), (0, 9), (8, 9)]
 
 
 def test_beside_a_decode_an_image_is_encoded_and_read_in_bounded_steps():
-    limits = SchedulerLimits(num_blocks=99, block_size=4, num_seats=4, token_budget=99, prefill_budget=10)
+    limits = SchedulerLimits(num_blocks=99, block_size=4, max_num_reqs=4, token_budget=99, prefill_budget=10)
     runner = RecordingRunner(limits)
     scheduler, runner.media_cost = Scheduler(limits, runner.encoder_cost), 25
     images = [Prompt([1] * 22, [MediaItem(key, {}, np.arange(1, 21))]) for key in (b"cat", b"dog")]
     scheduler.add(Request(0, images[0], 9))
-    scheduler.update(plan := scheduler.schedule(), runner.execute(plan))
-    assert (plan.chunks, plan.encode_ahead) == ([(0, 0, 22)], [])  # nobody waits, so nothing is bounded
+    scheduler.update(scheduled := scheduler.schedule(), runner.execute(scheduled))
+    assert (scheduled.chunks, scheduled.encode_ahead) == (
+        [(0, 0, 22)],
+        [],
+    )  # nobody waits, so nothing is bounded
     scheduler.add(Request(1, images[1], 1))
-    steps = [(plan.chunks, plan.encoder_budget) for plan in run_to_the_end(scheduler, runner, False)[:6]]
+    steps = [
+        (scheduled.chunks, scheduled.encoder_budget)
+        for scheduled in run_to_the_end(scheduler, runner, False)[:6]
+    ]
     assert [chunks[0] for chunks, _ in steps] == [(0, at, at + 1) for at in range(22, 28)]
     assert [(chunks[1:], work) for chunks, work in steps] == [
         *[([], 10)] * 3,
@@ -243,15 +253,15 @@ def test_beside_a_decode_an_image_is_encoded_and_read_in_bounded_steps():
 
 
 def test_running_requests_decode_before_a_long_prompt_takes_the_rest_of_the_budget():
-    limits = SchedulerLimits(num_blocks=100, block_size=4, num_seats=4, token_budget=10)
+    limits = SchedulerLimits(num_blocks=100, block_size=4, max_num_reqs=4, token_budget=10)
     scheduler, runner = Scheduler(limits), RecordingRunner(limits)
     for request_id, length in enumerate([2, 20, 1]):
         scheduler.add(Request(request_id, Prompt([request_id] * length), 9))
     steps = []
     for _ in range(3):
-        plan = scheduler.schedule()
-        scheduler.update(plan, runner.execute(plan))
-        steps.append(plan.chunks)
+        scheduled = scheduler.schedule()
+        scheduler.update(scheduled, runner.execute(scheduled))
+        steps.append(scheduled.chunks)
     assert steps == [[(0, 0, 2), (1, 0, 8)], [(0, 2, 3), (1, 8, 17)], [(0, 3, 4), (1, 17, 20), (2, 0, 1)]]
 
 
@@ -260,8 +270,8 @@ def test_the_pool_reuses_touched_blocks_first_and_evicts_cached_ones_last(is_cac
     pool = BlockPool(4)
     first = pool.acquire(2, [])
     if is_cached:
-        pool.publish(0, b"head")
-        pool.publish(1, b"tail")
+        pool.cache_full_block(0, b"head")
+        pool.cache_full_block(1, b"tail")
     pool.release(first)
     assert pool.acquire(3, []) == ([2, 3, 1] if is_cached else [0, 1, 2])
     assert pool.find_prefix([b"head", b"tail"]) == ([0] if is_cached else [])

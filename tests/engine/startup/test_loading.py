@@ -12,10 +12,10 @@ import torch
 
 from despina import LoadError
 from despina.engine.config.settings import Settings
-from despina.engine.executor.core import load_step_loop
+from despina.engine.executor.core import load_engine_core
 from despina.engine.ops import selection
 from despina.engine.ops.cuda import kernels
-from despina.engine.runner.model_runner import Runner
+from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.runner.recorder import cuda_recorder
 from despina.engine.startup import loading
 from despina.engine.startup.device import choose_dtype, open_device
@@ -111,7 +111,7 @@ def test_a_driver_too_old_is_logged_counted_and_fails_a_load_that_names_the_gpu(
     (record,) = (one for one in caplog.records if one.levelno == logging.ERROR)
     assert "too old" in record.message and "pip install" in record.message
     for device, count in (("auto", 1), ("cpu", 0)):
-        assert load_step_loop(harness.family, harness.settings, device).stats().num_fallbacks == count
+        assert load_engine_core(harness.family, harness.settings, device).stats().num_fallbacks == count
     with pytest.raises(LoadError, match=r"GPU 0 was asked for.*update the NVIDIA driver.*too old"):
         open_device("cuda")
 
@@ -121,11 +121,11 @@ def test_each_slow_path_is_counted_and_says_how_to_mend_it(tiny, monkeypatch, ca
 
     def num_fallbacks(**settings):
         harness = Harness(tiny("llama"), **settings)
-        return load_step_loop(harness.family, harness.settings, "cpu").stats().num_fallbacks
+        return load_engine_core(harness.family, harness.settings, "cpu").stats().num_fallbacks
 
     assert num_fallbacks(enforce_eager=False) == num_fallbacks() == 0 and "To mend" not in caplog.text
     assert num_fallbacks(dtype="bfloat16") == 1 and 'To mend it, set "dtype": "auto"' in caplog.text
-    monkeypatch.setattr(Runner, "capture_graphs", lambda *_: 1 / 0)
+    monkeypatch.setattr(ModelRunner, "capture_graphs", lambda *_: 1 / 0)
     assert num_fallbacks(enforce_eager=False) == 1 and '"enforce_eager": true' in caplog.text
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from despina import LoadError
-from despina.engine.executor.core import load_step_loop
-from despina.engine.runner.model_runner import Runner
-from despina.engine.startup.memory import GpuProfile, gpu_share, heaviest_step, profile_gpu, rehearse
+from despina.engine.executor.core import load_engine_core
+from despina.engine.runner.model_runner import ModelRunner
+from despina.engine.startup.memory import GpuProfile, dummy_batch, gpu_share, profile_gpu, profile_run
 from tests.support.cases import CASES
 from tests.support.checkpoints import VISION_MODELS
 from tests.support.harness import Harness
@@ -20,31 +20,33 @@ GIB = 1 << 30
 @pytest.mark.parametrize("name", VISION_MODELS)
 def test_the_heaviest_step_is_the_budget_plus_the_largest_image(name, tiny):
     harness = Harness(tiny(name))
-    plan = heaviest_step(harness.family, harness.settings, token_budget=64, context_length=1024)
-    (largest,) = [item for admission in plan.admissions for item in admission.request.prompt.all_media]
+    scheduled = dummy_batch(harness.family, harness.settings, token_budget=64, context_length=1024)
+    (largest,) = [item for admission in scheduled.admissions for item in admission.request.prompt.all_media]
     for size in [(900, 900), (1920, 1080), (2000, 60), (60, 2000), (8, 8)]:
         (item,) = harness.prompt(replace(CASES[name][0], images=(picture(*size),))).all_media
         assert len(item.positions) <= len(largest.positions)
-    assert sum(end for _, _, end in plan.chunks) >= 64 + (1 if name == "mllama" else len(largest.positions))
-    assert len(plan.chunks) > harness.settings.max_num_seqs
-    rehearse(harness.model, plan, 16)
+    assert sum(end for _, _, end in scheduled.chunks) >= 64 + (
+        1 if name == "mllama" else len(largest.positions)
+    )
+    assert len(scheduled.chunks) > harness.settings.max_num_seqs
+    profile_run(harness.model, scheduled, 16)
 
 
 @pytest.mark.device
 @pytest.mark.parametrize(("name", "num_embeddings"), [("whisper", 150), ("qwen2_audio", 75)])
 def test_the_heaviest_step_has_the_longest_clip(name, num_embeddings, tiny):
     harness = Harness(tiny(name))
-    plan = heaviest_step(harness.family, harness.settings, token_budget=64, context_length=448)
-    assert [len(item.positions) for one in plan.admissions for item in one.request.prompt.all_media] == [
+    scheduled = dummy_batch(harness.family, harness.settings, token_budget=64, context_length=448)
+    assert [len(item.positions) for one in scheduled.admissions for item in one.request.prompt.all_media] == [
         num_embeddings
     ]
-    rehearse(harness.model, plan, 16)
+    profile_run(harness.model, scheduled, 16)
 
 
 @pytest.mark.parametrize(("name", "chunked"), [("llama", False), ("paligemma", True)])
 def test_the_heaviest_step_holds_a_whole_context_when_a_prompt_cannot_be_split(tiny, name, chunked):
     harness = Harness(tiny(name), enable_chunked_prefill=chunked)
-    assert heaviest_step(harness.family, harness.settings, 64, 1000).chunks[-1][2] == 999
+    assert dummy_batch(harness.family, harness.settings, 64, 1000).chunks[-1][2] == 999
 
 
 def test_the_pool_takes_what_is_left_of_our_share_or_of_the_free_memory():
@@ -61,7 +63,7 @@ def test_instances_divide_the_gpu_only_where_their_own_shares_cannot_fit():
 
 def test_the_profile_reads_the_peak_of_the_rehearsal(tiny, monkeypatch):
     harness = Harness(tiny("llama"))
-    plan = heaviest_step(harness.family, harness.settings, 64, 1000)
+    scheduled = dummy_batch(harness.family, harness.settings, 64, 1000)
     mib = 1 << 20
     readings = {
         "max_memory_reserved": 7000 * mib,
@@ -73,22 +75,22 @@ def test_the_profile_reads_the_peak_of_the_rehearsal(tiny, monkeypatch):
     # 3,000 MiB are in use outside torch. What was there before the load is our context, then others'.
     for used_at_start, overhead in [(500, 3000), (2800, 640 + 200), (5000, 640)]:
         expected = GpuProfile(*(size * mib for size in (16000, 9000, 4000, 3000, overhead)))
-        assert profile_gpu(harness.model, plan, 16, used_at_start * mib) == expected
+        assert profile_gpu(harness.model, scheduled, 16, used_at_start * mib) == expected
 
     def runs_out(*_):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(harness.model.decoder, "forward", runs_out)
     with pytest.raises(LoadError, match="lower `max_num_batched_tokens`"):
-        profile_gpu(harness.model, plan, 16, 0)
+        profile_gpu(harness.model, scheduled, 16, 0)
 
 
 def test_a_cpu_pool_is_bounded_untouched_and_needs_no_profile(tiny, monkeypatch):
     harness = Harness(tiny("idefics3"), num_gpu_blocks_override=None)
     monkeypatch.setenv("DESPINA_OPS", "auto")
-    monkeypatch.setattr(Runner, "execute", None)
+    monkeypatch.setattr(ModelRunner, "execute", None)
     before = psutil.Process().memory_info().rss
-    loop = load_step_loop(harness.family, harness.settings, "cpu")
-    pool_bytes = 2 * loop.runner.pool.keys.nbytes
+    core = load_engine_core(harness.family, harness.settings, "cpu")
+    pool_bytes = 2 * core.runner.pool.keys.nbytes
     assert 1 * GIB < pool_bytes < 4.01 * GIB
     assert psutil.Process().memory_info().rss - before < pool_bytes / 20

@@ -5,7 +5,7 @@ import torch
 
 from despina.engine.layers.tower import BLOCK_SIZE
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
-from despina.engine.ops.self_test import PROBES, run_probe
+from despina.engine.ops.self_test import SELF_TESTS, run_self_test
 from despina.engine.scheduler.request import Sampling
 from despina.engine.startup.warm_up import warm_up
 from despina.engine.weights.loader import random_model
@@ -42,12 +42,12 @@ def test_serving_needs_no_kernel_variant_that_the_load_did_not_run(name, tiny, m
         monkeypatch.setattr(module, kernel, VariantSpy(kernel, variants))
     family, where = harness.family, (torch.device("cpu"), torch.bfloat16)
     for spec in filter(None, [family.decoder_spec(), getattr(family, "tower_spec", lambda: None)()]):
-        for probe in PROBES:
-            run_probe(probe, KERNEL_OPS, spec.op_shapes(*where, BLOCK_SIZE))
+        for probe in SELF_TESTS:
+            run_self_test(probe, KERNEL_OPS, spec.op_shapes(*where, BLOCK_SIZE))
     harness.model = random_model(family, KERNEL_OPS, *where, seed=0)
     warm_up(harness.model, family, harness.settings, 448)
     at_load = set(variants)
     for sampling in SAMPLINGS:
         for cases in (CASES[name], CASES[name][-1:]):
-            harness.run(harness.new_loop(512), cases, 2, sampling)
+            harness.run(harness.new_core(512), cases, 2, sampling)
     assert variants == at_load

@@ -63,8 +63,8 @@ def test_a_token_is_decoded_only_once(tokenizer, monkeypatch):
 @pytest.mark.parametrize("make", [sentence_piece, unigram])
 def test_an_invalid_byte_costs_one_replacement_and_spares_its_neighbours(make):
     tokenizer, rng = Tokenizer(make()), random.Random(2)
-    pieces = [*(word.encode() for word in WORDS), b"\xff", b"\x80", b"\xe6\x9d", b"\xed\xa0\x80", b"\xf0"]
-    for data in ["東".encode() + b"\xff", *(b"".join(rng.choices(pieces, k=6)) for _ in range(500))]:
+    deltas = [*(word.encode() for word in WORDS), b"\xff", b"\x80", b"\xe6\x9d", b"\xed\xa0\x80", b"\xf0"]
+    for data in ["東".encode() + b"\xff", *(b"".join(rng.choices(deltas, k=6)) for _ in range(500))]:
         detokenizer = Detokenizer(tokenizer, tokenizer.encode("the", True), True)
         given = [detokenizer.add(tokenizer.token_id(f"<0x{byte:02X}>")) for byte in data]
         assert "".join(given) + detokenizer.flush() == data.decode(errors="replace")
@@ -117,8 +117,8 @@ def test_stop_strings_give_the_same_text_however_it_is_cut(include):
         matcher, given, at, stopped = StopStrings(stops, include), "", 0, False
         while at < len(text) and not stopped:
             size = rng.randint(1, 4)
-            piece, stopped = matcher.add(text[at : at + size], is_last=at + size >= len(text))
-            given, at = given + piece, at + size
+            delta, stopped = matcher.add(text[at : at + size], is_last=at + size >= len(text))
+            given, at = given + delta, at + size
             held = text[len(given) : at]
             assert stopped or not held or any(stop.startswith(held) for stop in stops)
         assert (given, stopped) == (text if end is None else text[: end - hidden], end is not None)

@@ -33,7 +33,7 @@ _activate = _bind("activate", "lppliff")
 _rotate_and_store = _bind("rotate_and_store", "lpppppppplllllll")
 _attend_decodes = _bind("attend_decodes", "lppppppppllllff")
 _attend_prompts = _bind("attend_prompts", "lppppppppllllffp")
-_truncate = _bind("truncate_rows", "lpppppl")
+_top_k_top_p = _bind("top_k_top_p", "lpppppl")
 
 
 def norm(
@@ -104,7 +104,7 @@ def attend(
 
 def top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
     tensors = (logits, logits.exp(), logits.new_ones(logits.shape[1]), top_k, top_p)
-    _truncate(len(logits), *map(Tensor.data_ptr, tensors), logits.shape[1])
+    _top_k_top_p(len(logits), *map(Tensor.data_ptr, tensors), logits.shape[1])
 
 
 def _narrowest(weight: Tensor) -> Tensor:
@@ -147,5 +147,5 @@ def pack_linear(weight: Tensor, bias: Tensor | None) -> Product | None:
     return multiply
 
 
-sample = partial(sampling.sample, truncate=top_k_top_p)
+sample = partial(sampling.sample, mask_tail=top_k_top_p)
 NATIVE_OPS = Ops(norm, activate, rotate_and_store, attend, sample, pack_linear, record=record)

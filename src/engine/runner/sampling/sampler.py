@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from despina.engine.ops.interface import SAMPLING_OPTIONS, Ops
-from despina.engine.runner.request_table import Seats
+from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.sampling.token_mask import allowed_bits
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.request import RankedToken
@@ -28,40 +28,40 @@ def ranked_tokens(
     ]
 
 
-def sampling_options(table: Seats, seats: np.ndarray, vocab_size: int) -> np.ndarray:
+def sampling_options(table: RequestTable, req_indices: np.ndarray, vocab_size: int) -> np.ndarray:
     """Gather what the `sample` op needs to know of each seat."""
-    stored, options = table.sampling[seats], np.empty(len(seats), SAMPLING_OPTIONS)
+    stored, options = table.sampling[req_indices], np.empty(len(req_indices), SAMPLING_OPTIONS)
     for name in ("seed", "temperature", "min_p", "top_p"):
         options[name] = stored[name]
     options["top_k"] = np.where(stored["top_k"] > 0, np.minimum(stored["top_k"], vocab_size), vocab_size)
-    options["step"] = table.num_tokens[seats] - table.num_prompt_tokens[seats]
+    options["step"] = table.num_tokens[req_indices] - table.num_prompt_tokens[req_indices]
     return options
 
 
 class Sampler:
-    def __init__(self, table: Seats, transfer: Transfer, ops: Ops) -> None:
+    def __init__(self, table: RequestTable, transfer: Transfer, ops: Ops) -> None:
         self._table, self._upload, self._ops = table, transfer.upload, ops
 
     def sample(
-        self, logits: Tensor, seats: np.ndarray, failures: dict[int, DespinaError]
+        self, logits: Tensor, req_indices: np.ndarray, failures: dict[int, DespinaError]
     ) -> tuple[Tensor, list[Tensor]]:
         """The tokens, and the ranking of the rows that ask for one. Nothing waits for the device.
 
         `logits` is [seats, vocabulary], and may be overwritten. The stages are in vLLM's order.
         """
         table, upload = self._table, self._upload
-        options = table.sampling[seats]
+        options = table.sampling[req_indices]
         asking = np.flatnonzero(options["num_logprobs"] >= 0)
         logprobs = logits[upload(asking)].float().log_softmax(dim=-1) if len(asking) else None
 
-        if table.rules and not table.rules.keys().isdisjoint(seats.tolist()):
+        if table.logits_processors and not table.logits_processors.keys().isdisjoint(req_indices.tolist()):
             logits = logits.float()
-            self._apply_rules(logits, seats, failures)
+            self._apply_processors(logits, req_indices, failures)
         has_penalty = (options["presence_penalty"] != 0) | (options["frequency_penalty"] != 0)
         if len(penalised := np.flatnonzero(has_penalty | (options["repetition_penalty"] != 1))):
             logits, rows = logits.float(), upload(penalised)
-            logits[rows] = self._penalised(logits[rows], seats[penalised])
-        token_ids = self._ops.sample(logits, sampling_options(table, seats, logits.shape[1]), upload)
+            logits[rows] = self._penalised(logits[rows], req_indices[penalised])
+        token_ids = self._ops.sample(logits, sampling_options(table, req_indices, logits.shape[1]), upload)
 
         if logprobs is None:
             return token_ids, []
@@ -73,20 +73,22 @@ class Sampler:
     def _column(self, options: np.ndarray, name: str) -> Tensor:
         return self._upload(options[name].copy())[:, None]
 
-    def _apply_rules(self, logits: Tensor, seats: np.ndarray, failures: dict[int, DespinaError]) -> None:
+    def _apply_processors(
+        self, logits: Tensor, req_indices: np.ndarray, failures: dict[int, DespinaError]
+    ) -> None:
         table, upload, vocab_size = self._table, self._upload, logits.shape[1]
         masks, cells, biases = {}, [], []
-        for row, seat in enumerate(seats.tolist()):
-            if (rules := table.rules.get(seat)) is None:
+        for row, req_index in enumerate(req_indices.tolist()):
+            if (processors := table.logits_processors.get(req_index)) is None:
                 continue
-            if rules.bias:
-                cells.append(rules.bias.token_ids + row * vocab_size)
-                biases.append(rules.bias.values)
+            if processors.bias:
+                cells.append(processors.bias.token_ids + row * vocab_size)
+                biases.append(processors.bias.values)
             try:
-                if (bits := allowed_bits(rules, table.output_ids(seat), vocab_size)) is not None:
+                if (bits := allowed_bits(processors, table.output_ids(req_index), vocab_size)) is not None:
                     masks[row] = bits
             except InvalidRequest as error:
-                failures[seat] = error
+                failures[req_index] = error
         if cells:
             logits.view(-1).index_add_(0, upload(np.concatenate(cells)), upload(np.concatenate(biases)))
         if masks:
@@ -94,21 +96,30 @@ class Sampler:
             is_banned = (packed[:, :, None] & upload(_BIT_VALUES)).flatten(1)[:, :vocab_size] == 0
             logits[rows] = logits[rows].masked_fill_(is_banned, -torch.inf)
 
-    def _penalised(self, logits: Tensor, seats: np.ndarray) -> Tensor:
+    def _penalised(self, logits: Tensor, req_indices: np.ndarray) -> Tensor:
         """Repetition counts the prompt and the output; presence and frequency count the output alone."""
         table, upload = self._table, self._upload
-        vocab_size, options, lengths = logits.shape[1], table.sampling[seats], table.num_tokens[seats]
+        vocab_size, options, lengths = (
+            logits.shape[1],
+            table.sampling[req_indices],
+            table.num_tokens[req_indices],
+        )
         # The rows' tokens end to end, so that one long request does not pad the others.
-        histories = [table.token_ids[seat, :length] for seat, length in zip(seats, lengths, strict=True)]
+        histories = [
+            table.token_ids[req_index, :length]
+            for req_index, length in zip(req_indices, lengths, strict=True)
+        ]
         token_ids, ends = upload(np.concatenate(histories)), lengths.cumsum(dtype=np.int64)
         places = torch.arange(len(token_ids), device=logits.device)
         rows = torch.searchsorted(upload(ends), places, right=True)
-        is_output = places >= upload(ends - lengths + table.num_prompt_tokens[seats]).index_select(0, rows)
+        is_output = places >= upload(ends - lengths + table.num_prompt_tokens[req_indices]).index_select(
+            0, rows
+        )
         # One spare column takes the tokens that the head has no row for.
         cells = rows * (vocab_size + 1) + token_ids.clamp(max=vocab_size)
-        zeros = logits.new_zeros(len(seats) * (vocab_size + 1))
-        seen = zeros.scatter(0, cells, 1.0).view(len(seats), -1)[:, :-1] > 0
-        counts = zeros.scatter_add(0, cells, is_output.float()).view(len(seats), -1)[:, :-1]
+        zeros = logits.new_zeros(len(req_indices) * (vocab_size + 1))
+        seen = zeros.scatter(0, cells, 1.0).view(len(req_indices), -1)[:, :-1] > 0
+        counts = zeros.scatter_add(0, cells, is_output.float()).view(len(req_indices), -1)[:, :-1]
         repetition = self._column(options, "repetition_penalty")
         logits = torch.where(seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
         logits -= counts * self._column(options, "frequency_penalty")

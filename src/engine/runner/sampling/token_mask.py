@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from despina.engine.scheduler.request import TokenFilter, TokenRules
+from despina.engine.scheduler.request import LogitsProcessors, TokenFilter
 from despina.errors import InvalidRequest
 
 
@@ -21,17 +21,19 @@ def _without(bits: np.ndarray, token_ids: list[int], vocab_size: int) -> np.ndar
     return bits
 
 
-def allowed_bits(rules: TokenRules, output_ids: np.ndarray, vocab_size: int) -> np.ndarray | None:
+def allowed_bits(processors: LogitsProcessors, output_ids: np.ndarray, vocab_size: int) -> np.ndarray | None:
     """None allows all. Raises if the rules allow none."""
-    token_filter = rules.filters[len(output_ids) > 0]
-    tail = tuple(output_ids[-max(map(len, rules.bad_words), default=1) :].tolist())
-    bad_ids = [word[-1] for word in rules.bad_words if len(word) == 1 or tail[1 - len(word) :] == word[:-1]]
-    is_too_early = len(output_ids) < rules.min_tokens
-    if not (token_filter or bad_ids or is_too_early or rules.matcher):
+    token_filter = processors.filters[len(output_ids) > 0]
+    tail = tuple(output_ids[-max(map(len, processors.bad_words), default=1) :].tolist())
+    bad_ids = [
+        word[-1] for word in processors.bad_words if len(word) == 1 or tail[1 - len(word) :] == word[:-1]
+    ]
+    is_too_early = len(output_ids) < processors.min_tokens
+    if not (token_filter or bad_ids or is_too_early or processors.matcher):
         return None
     bits = _filter_bits(token_filter or TokenFilter(()), vocab_size)
-    if rules.matcher:
-        bits = bits & rules.matcher.next_bits(output_ids, len(bits))
+    if processors.matcher:
+        bits = bits & processors.matcher.next_bits(output_ids, len(bits))
     if bad_ids:
         bits = _without(bits, bad_ids, vocab_size)
     if not bits.any():
@@ -39,6 +41,6 @@ def allowed_bits(rules: TokenRules, output_ids: np.ndarray, vocab_size: int) -> 
             "`structured_outputs`, `allowed_token_ids` and `bad_words` leave no token to choose"
         )
     # A grammar that is complete ends the answer, whatever `min_tokens` says.
-    if is_too_early and (longer := _without(bits, list(rules.end_token_ids), vocab_size)).any():
+    if is_too_early and (longer := _without(bits, list(processors.end_token_ids), vocab_size)).any():
         return longer
     return bits

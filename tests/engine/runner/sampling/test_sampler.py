@@ -10,10 +10,10 @@ from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.sampling import find_cutoffs
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.ops.sampling import draw
-from despina.engine.runner.request_table import Seats
+from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.sampling.sampler import Sampler, ranked_tokens, sampling_options
 from despina.engine.runner.transfer import Transfer
-from despina.engine.scheduler.output import Admission, StepPlan
+from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.engine.scheduler.request import Prompt, Request, Sampling
 from tests.support.shapes import DEVICE
 
@@ -30,19 +30,22 @@ MIXED = [
 ]
 
 
-def seated(samplings, prompt_ids=(0,), output_ids=()):
-    table = Seats(len(samplings), 32, 16)
+def table_of(samplings, prompt_ids=(0,), output_ids=()):
+    table = RequestTable(len(samplings), 32, 16)
     requests = [
-        Request(seat, Prompt(list(prompt_ids)), 9, sampling) for seat, sampling in enumerate(samplings)
+        Request(req_index, Prompt(list(prompt_ids)), 9, sampling)
+        for req_index, sampling in enumerate(samplings)
     ]
     table.apply(
-        StepPlan(admissions=[Admission(request.id, request, list(output_ids), []) for request in requests])
+        SchedulerOutput(
+            admissions=[Admission(request.id, request, list(output_ids), []) for request in requests]
+        )
     )
     return table, np.arange(len(samplings))
 
 
-def sample(logits, table, seats, ops=OPS):
-    return Sampler(table, Transfer(DEVICE), ops).sample(logits, seats, {})
+def sample(logits, table, req_indices, ops=OPS):
+    return Sampler(table, Transfer(DEVICE), ops).sample(logits, req_indices, {})
 
 
 def random_logits(num_rows):
@@ -62,7 +65,7 @@ def cut_in_c(logits, options, _):
 @pytest.mark.parametrize("process", [reference.process_logits, cut_in_c, cut_by_the_kernel])
 def test_each_row_is_shaped_as_transformers_would_shape_it(process):
     logits = random_logits(len(MIXED))
-    shaped = process(logits, sampling_options(*seated(MIXED), VOCAB_SIZE), Transfer(DEVICE).upload)
+    shaped = process(logits, sampling_options(*table_of(MIXED), VOCAB_SIZE), Transfer(DEVICE).upload)
     for row, sampling in enumerate(MIXED):
         warpers = hf.LogitsProcessorList(
             [hf.TemperatureLogitsWarper(sampling.temperature), hf.MinPLogitsWarper(sampling.min_p)]
@@ -78,7 +81,7 @@ def test_each_row_is_shaped_as_transformers_would_shape_it(process):
 def test_the_kernels_keep_and_draw_the_references_tokens(dtype, size, mean):
     """Logits of both signs, with the ties that 16 bits bring, and a largest one in two groups."""
     samplings = [*MIXED, Sampling(1e-5, seed=7), Sampling(1e6, top_k=3), Sampling(1.0, min_p=1.0), Sampling()]
-    options, upload = sampling_options(*seated(samplings), size), Transfer(DEVICE).upload
+    options, upload = sampling_options(*table_of(samplings), size), Transfer(DEVICE).upload
     options["step"] = 1000 * np.arange(len(options))
     logits = mean + 3 * torch.randn(len(options), size, generator=torch.Generator().manual_seed(size))
     logits[-4:, [3, -1]] = mean + 20.0
@@ -105,21 +108,25 @@ def test_draws_follow_the_softmax(varying):
 def test_a_row_does_not_depend_on_its_batch():
     samplings = [*MIXED, Sampling(), Sampling(repetition_penalty=2.0)]
     logits = random_logits(len(samplings))
-    together = sample(logits.clone(), *seated(samplings))[0].tolist()
+    together = sample(logits.clone(), *table_of(samplings))[0].tolist()
     assert together == [
-        sample(logits[row, None].clone(), *seated([one]))[0].item() for row, one in enumerate(samplings)
+        sample(logits[row, None].clone(), *table_of([one]))[0].item() for row, one in enumerate(samplings)
     ]
     assert together[5:7] == logits[5:7].argmax(-1).tolist()
 
 
 def test_penalties_keep_each_rows_own_history():
-    table = Seats(3, 32, 16)
+    table = RequestTable(3, 32, 16)
     sampling, histories = (
         Sampling(frequency_penalty=1.0, repetition_penalty=2.0),
         [([0], [1, 1]), ([2, 3], []), ([1], [3])],
     )
     requests = [(Request(0, Prompt(prompt), 9, sampling), output) for prompt, output in histories]
-    table.apply(StepPlan(admissions=[Admission(seat, *pair, []) for seat, pair in enumerate(requests)]))
+    table.apply(
+        SchedulerOutput(
+            admissions=[Admission(req_index, *pair, []) for req_index, pair in enumerate(requests)]
+        )
+    )
     sample(logits := torch.full((3, 4), 8.0, device=DEVICE), table, np.array([2, 0, 1]))
     assert logits.tolist() == [[8, 4, 8, 3], [4, 2, 8, 8], [8, 8, 4, 4]]
 
@@ -129,7 +136,7 @@ def test_penalties_keep_each_rows_own_history():
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_nan_logits_stay_in_the_vocabulary(ops, value):
     logits = torch.full((len(MIXED), VOCAB_SIZE), value, device=DEVICE)
-    assert all(0 <= token < VOCAB_SIZE for token in sample(logits, *seated(MIXED), ops)[0].tolist())
+    assert all(0 <= token < VOCAB_SIZE for token in sample(logits, *table_of(MIXED), ops)[0].tolist())
 
 
 def test_penalties_and_the_logprobs_before_them():
@@ -137,8 +144,8 @@ def test_penalties_and_the_logprobs_before_them():
     logits = torch.tensor([[8.0, -1.0, 9.0, 4.5, 6.0]], device=DEVICE)
     before = logits[0].log_softmax(-1).tolist()
     # Token 7 has an embedding, but no row in the head.
-    table, seats = seated([sampling], prompt_ids=[0, 1, 7], output_ids=[2, 2, 4])
-    _, ranking = sample(logits, table, seats)
+    table, req_indices = table_of([sampling], prompt_ids=[0, 1, 7], output_ids=[2, 2, 4])
+    _, ranking = sample(logits, table, req_indices)
     assert logits[0].tolist() == [4.0, -2.0, 4.5 - 0.5 - 0.5, 4.5, 3.0 - 0.25 - 0.5]
     expected = [
         (3, pytest.approx(before[3]), 4),

@@ -24,7 +24,7 @@ static int32_t least_depth(const bits *row, const float *weights, long size, int
 }
 
 // `probabilities` is the exponential of `logits`, and `ones` is one row of ones.
-void truncate_rows(long num_rows, float *logits, const float *probabilities, const float *ones,
+void top_k_top_p(long num_rows, float *logits, const float *probabilities, const float *ones,
                    const int32_t *top_k, const float *top_p, long size) {
 #pragma omp parallel for schedule(dynamic) if (num_rows > 1)
     for (long index = 0; index < num_rows; index++) {
