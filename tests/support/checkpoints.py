@@ -145,7 +145,7 @@ def mllama():
         attention_heads=2,
         image_size=48,
         patch_size=16,
-        intermediate_layers_indices=[0],
+        intermediate_layers_indices=[1],
         vision_output_dim=64,
     )
     model, _ = vision_model(

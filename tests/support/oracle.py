@@ -44,6 +44,9 @@ class Oracle:
         model_class = getattr(hf, config.architectures[0])
         attention = "sdpa" if isinstance(source, str) else "eager"  # only the slower one applies soft caps
         self.model = model_class.from_pretrained(source, dtype=torch.float32, attn_implementation=attention)
+        if kind == "mllama":  # Meta's code takes these layers' inputs, and transformers 5 their outputs
+            tower = self.model.model.vision_model
+            tower.intermediate_layers_indices = [index - 1 for index in tower.intermediate_layers_indices]
         has_media = hasattr(config, "text_config") or kind == "whisper"
         self.processor = (hf.AutoProcessor if has_media else hf.AutoTokenizer).from_pretrained(source)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)

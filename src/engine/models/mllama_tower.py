@@ -59,8 +59,8 @@ class MllamaEncoder(Encoder):
             (vision.image_size // vision.patch_size) ** 2 + 1,
         )
         self.tile_rows = self.num_patches + -self.num_patches % _TILE_ALIGNMENT
-        depths = range(1, spec.num_layers + 1)
-        self.depths = [spec.num_layers, *(depths[index] for index in vision.intermediate_layers_indices)]
+        # These layers' inputs, as in Meta's code. transformers 5 takes their outputs.
+        self.depths = [spec.num_layers, *vision.intermediate_layers_indices]
         self.patch_embedding = Linear(3 * vision.patch_size**2, spec.hidden_size, bias=False)
         self.class_embedding = empty_parameter(spec.hidden_size)
         self.pre_tile_positional_embedding = MllamaPrecomputedAspectRatioEmbedding(vision, is_gated=True)
