@@ -46,11 +46,12 @@ SMALL_SHAPES = {
 
 
 def real_shapes(head_size, dtype, device):
-    """Those of Fuyu 8B, Qwen2.5-VL's tower, Llama 3 8B and Gemma 2 9B."""
+    """Those of Fuyu 8B, SigLIP, Qwen2.5-VL's tower, Llama 3 8B and Gemma 2 9B."""
     common = replace(_PLAIN, device=device, dtype=dtype, head_size=head_size, rotary_size=head_size)
     common = replace(common, hidden_size=4096, mlp_size=14336)
     return {
         64: replace(common, num_heads=64, num_kv_heads=64, rotary_size=32, **_LAYER_NORM),
+        72: replace(common, num_heads=16, num_kv_heads=16, hidden_size=1152, mlp_size=4304),
         80: replace(common, num_heads=16, num_kv_heads=16, hidden_size=1280, mlp_size=3456),
         128: replace(common, num_heads=32, num_kv_heads=8),
         256: replace(common, num_heads=16, num_kv_heads=8, hidden_size=3584, **_GEMMA),

@@ -100,6 +100,11 @@ class DecoderSpec:
     def num_cross_layers(self) -> int:
         return self.num_layers if self.cross_attention_in_each_layer else len(self.gated_cross_layers)
 
+    @property
+    def flops_per_key(self) -> int:
+        """Count the operations of one query on one key, in the layers that see the whole context."""
+        return 4 * max(1, self.num_self_layers - len(self.sliding_layers)) * self.num_heads * self.head_size
+
     def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes:
         return OpShapes(
             device=device,

@@ -41,7 +41,7 @@ class _Graph(NamedTuple):
 class EncoderRunner:
     def __init__(self, model: Model, transfer: Transfer) -> None:
         self._model, self._transfer = model, transfer
-        self._graphs: dict[int, _Graph] = {}  # by the number of images, tiles or clips
+        self.graphs: dict[int, _Graph] = {}  # by the number of images, tiles or clips
         self.max_batch_rows = _MAX_BATCH_ROWS[model.device.type]
         spec = model.encoder.spec if model.encoder else None
         shapes = spec.op_shapes(model.device, model.dtype, BLOCK_SIZE) if spec else None
@@ -64,7 +64,7 @@ class EncoderRunner:
         inputs, encoder = self._upload([item.inputs for item in items]), self.encoder
         if encoder.fixed_input and may_replay:
             name, shape = encoder.fixed_input
-            if inputs[name].shape[1:] == shape and (graph := self._graphs.get(len(inputs[name]))):
+            if inputs[name].shape[1:] == shape and (graph := self.graphs.get(len(inputs[name]))):
                 graph.inputs.copy_(inputs[name])
                 graph.replay(len(graph.inputs))
                 return graph.embeddings.clone()
@@ -90,7 +90,7 @@ class EncoderRunner:
             attention, embeddings = self._attention([one] * count), outputs[: count * len(output)]
             assert attention is not None
             replay = record(partial(step, attention, count, embeddings), count)
-            self._graphs[count] = _Graph(replay, inputs[:count], attention, embeddings)
+            self.graphs[count] = _Graph(replay, inputs[:count], attention, embeddings)
 
     def _attention(self, inputs: list[dict[str, np.ndarray]]) -> AttentionInputs | None:
         if self.encoder.spec is None:

@@ -14,11 +14,15 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 
 from despina.engine.scheduler.block_pool import BlockPool
 from despina.engine.scheduler.output import Admission, ModelRunnerOutput, SchedulerOutput
 from despina.engine.scheduler.request import EngineCoreOutputs, MediaItem, Prompt, Request
 from despina.engine.scheduler.sequence import Sequence
+
+_LOOK_AHEAD = 32  # waiting requests
+_TOKENS_WORTH_A_WAIT = 512  # their prefill costs a GPU about as much as the two steps of a wait
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,10 @@ class SchedulerLimits:
     num_adapter_slots: int = 0
     # The most prompt tokens in a step that also has decodes. Encoder work counts, as tokens of equal cost.
     prefill_budget: float = math.inf
+    keys_per_token: float = math.inf  # attending to so many keys costs as much as one more token
+
+    def token_cost(self, position: int) -> float:
+        return 1 + position / self.keys_per_token
 
     def num_cross_blocks(self, prompt: Prompt) -> int:
         return -(-prompt.num_cross_keys // self.cross_block_size)
@@ -173,7 +181,8 @@ class Scheduler:
 
     def _next_chunk(self, sequence: Sequence, start: int, budget: _Budget) -> int:
         """Find where the next chunk ends, and charge for its media. It is empty if it has to wait."""
-        end = self._chunk_end(sequence, start, int(min(budget.tokens, budget.work)), budget.is_first)
+        affordable = max(1, budget.work / self.limits.token_cost(start))
+        end = self._chunk_end(sequence, start, int(min(budget.tokens, affordable)), budget.is_first)
         prompt, costs = sequence.request.prompt, {}
         needed = [item for item in prompt.media if item.overlaps(start, end)]
         needed += prompt.cross.media if prompt.cross and sequence.req_index < 0 else []
@@ -208,7 +217,7 @@ class Scheduler:
     def _schedule_prefill(self, sequence: Sequence, end: int, budget: _Budget) -> None:
         start, sequence.num_scheduled = sequence.num_scheduled, end
         budget.tokens = budget.tokens - (end - start) if end == len(sequence.token_ids) else 0
-        budget.work, budget.is_first = budget.work - (end - start), False
+        budget.work, budget.is_first = budget.work - (end - start) * self.limits.token_cost(start), False
         if start == end:
             return
         self._scheduled.chunks.append((sequence.req_index, start, end))
@@ -227,17 +236,28 @@ class Scheduler:
     def _shares_blocks(self, sequence: Sequence) -> bool:
         return self.limits.prefix_caching or bool(sequence.request.cache_salt)
 
+    def _prompt_hashes(self, sequence: Sequence) -> list[bytes]:
+        """Hash the blocks that `sequence` could reuse. Its last token is always computed, for the logits."""
+        num_tokens = len(sequence.token_ids) - 1 if self._shares_blocks(sequence) else 0
+        return sequence.block_hashes.of_full_blocks(sequence.token_ids, num_tokens)
+
     def _cached_prefix(self, sequence: Sequence) -> list[int] | None:
         """Find the blocks that it can reuse. None if it should wait for a step that computes more of them."""
-        if not self._shares_blocks(sequence):
-            return []
-        # The last token is always computed: its logits are not cached.
-        keys = sequence.block_hashes.of_full_blocks(sequence.token_ids, len(sequence.token_ids) - 1)
-        cached = self.pool.find_prefix(keys)
-        for computing in self._computing.values() if len(cached) < len(keys) else ():
-            if (owner := computing.get(keys[len(cached)])) and owner.req_index >= 0:
-                return None
-        return cached
+        cached = self.pool.find_prefix(hashes := self._prompt_hashes(sequence))
+        if len(cached) == len(hashes) or not self._is_computing(hashes[len(cached)]):
+            return cached
+        # Those behind it wait too, so a short shared prefix is rather computed twice.
+        saved = held_up = 0
+        for other in islice(self._waiting, _LOOK_AHEAD):
+            num_shared = sum(map(self._is_computing, self._prompt_hashes(other)))
+            saved += num_shared * self.limits.block_size
+            held_up += 0 if num_shared else len(other.token_ids)
+        return None if saved >= min(held_up, _TOKENS_WORTH_A_WAIT) else cached
+
+    def _is_computing(self, block_hash: bytes) -> bool:
+        return any(
+            block_hash in step and step[block_hash].req_index >= 0 for step in self._computing.values()
+        )
 
     def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
         """Seat the first waiting request, with blocks for all its tokens: a prefill never runs dry."""

@@ -1,6 +1,7 @@
 """Puts a runner together on one device: ops, weights, adapters, the KV pool and CUDA graphs."""
 
 import logging
+import math
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -120,6 +121,7 @@ def _capture_graphs(runner: ModelRunner, can_capture: bool) -> None:
         elif runner.model.ops.record and is_alone:  # Gloo's collectives cannot be replayed
             runner.capture_graphs(runner.model.ops.record)
     except Exception as error:
+        runner.encoder_cache.runner.graphs.clear()  # the failed graphs took their shared cuBLAS workspace along
         if not is_alone:  # the others are waiting inside a collective
             raise LoadError(f"capturing CUDA graphs failed; try `enforce_eager`: {error}") from error
         remedy = 'leave more memory free by lowering "gpu_memory_utilization", or set "enforce_eager": true'
@@ -189,6 +191,9 @@ def _build_runner(
         cross_block_size(spec, block_size),
         lora.num_slots if lora else 0,
         prefill_budget(model, settings),
+        math.inf
+        if settings.max_num_batched_tokens
+        else model.flops_per_token / model.decoder.spec.flops_per_key,
     )
     context_length = min(max_length, limits.max_tokens_with(num_cross_blocks=0))
     if context_length < max_length:

@@ -18,7 +18,7 @@ CASES = {
 } | {75: ["float16-128-all", "float16-64-attend", "float16-80-attend", "float32-256-attend"]}
 CASES[80] += ["float16-128-all", "bfloat16-64-all", "bfloat16-256-all"]
 CASES[89] += ["float32-128-attend", "float32-256-attend"]
-CASES[90] += ["bfloat16-64-all", "bfloat16-256-all"]
+CASES[90] += ["bfloat16-64-all", "bfloat16-256-all", "bfloat16-72-attend", "float32-128-attend"]
 ATTENTION = {"attention_kernel", "merge_kernel"}
 OTHERS = {f"{op}_kernel" for op in ("rotate_and_store", "norm", "activation", "cutoff", "draw")}
 

@@ -212,6 +212,27 @@ def test_eight_simultaneous_requests_compute_their_common_prefix_once(overlaps, 
     assert sum(in_prefix) == 160 and scheduler.counts.num_cached_tokens == 7 * 160
 
 
+@pytest.mark.parametrize(("num_shared", "num_admitted"), [(16, 39), (496, 39), (512, 1)])
+def test_only_a_long_shared_prefix_holds_up_the_queue(num_shared, num_admitted):
+    """The last request holds nobody up, so it always waits."""
+    scheduler = Scheduler(
+        SchedulerLimits(num_blocks=9999, block_size=16, max_num_reqs=40, token_budget=10**5)
+    )
+    for request_id in range(40):  # in pairs
+        scheduler.add(Request(request_id, Prompt([request_id // 2] * num_shared + [request_id] * 9), 3))
+    assert len(scheduler.schedule().admissions) == num_admitted
+
+
+def test_beside_a_decode_chunks_shrink_as_attention_gets_costlier():
+    limits = SchedulerLimits(99, 4, 4, token_budget=99, prefill_budget=12, keys_per_token=12)
+    scheduler, runner = Scheduler(limits), RecordingRunner(limits)
+    scheduler.add(Request(0, Prompt([0]), 9))
+    scheduler.update(scheduled := scheduler.schedule(), runner.execute(scheduled))
+    scheduler.add(Request(1, Prompt([1] * 26), 1))
+    chunks = [step.chunks[1][1:] for step in run_to_the_end(scheduler, runner, False)[:4]]
+    assert chunks == [(0, 12), (12, 18), (18, 22), (22, 26)]
+
+
 def test_requests_with_nothing_in_common_do_not_wait_for_each_other():
     scheduler = Scheduler(SchedulerLimits(num_blocks=99, block_size=16, max_num_reqs=8, token_budget=8192))
     for request_id in range(8):

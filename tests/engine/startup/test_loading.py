@@ -129,6 +129,17 @@ def test_each_slow_path_is_counted_and_says_how_to_mend_it(tiny, monkeypatch, ca
     assert num_fallbacks(enforce_eager=False) == 1 and '"enforce_eager": true' in caplog.text
 
 
+def test_a_failed_capture_drops_the_towers_graphs_too(tiny, monkeypatch):
+    def fails_after_the_tower(runner, _):
+        runner.encoder_cache.runner.graphs[1] = "captured"
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setenv("DESPINA_OPS", "auto")
+    monkeypatch.setattr(ModelRunner, "capture_graphs", fails_after_the_tower)
+    harness = Harness(tiny("idefics3"), enforce_eager=False)
+    assert not load_engine_core(harness.family, harness.settings, "cpu").runner.encoder_cache.runner.graphs
+
+
 @pytest.mark.parametrize(
     ("has_gcc", "has_headers", "command"),
     [
