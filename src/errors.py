@@ -13,6 +13,10 @@ class InvalidRequest(DespinaError):
     """The request cannot be served as it was sent."""
 
 
+class UnknownLoRA(InvalidRequest):
+    """The request names a LoRA adapter that is not served."""
+
+
 class EngineError(DespinaError):
     """The engine failed while it served a valid request."""
 
@@ -28,3 +32,7 @@ class Overloaded(EngineError):
 def describe(error: BaseException) -> str:
     """Our own messages stand alone. Others often mean little without their type."""
     return str(error) if isinstance(error, DespinaError) else f"{type(error).__name__}: {error}"
+
+
+def as_despina_error(error: BaseException) -> DespinaError:
+    return error if isinstance(error, DespinaError) else EngineError(describe(error))

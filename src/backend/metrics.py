@@ -16,8 +16,7 @@ import triton_python_backend_utils as pb_utils
 from despina.backend.instance import Instance
 from despina.backend.metric_names import COUNTERS, GAUGES, HISTOGRAMS
 from despina.engine.frontend.frontend import Frontend
-from despina.engine.frontend.output import Output
-from despina.engine.frontend.request_state import OutputCallback
+from despina.engine.frontend.output import Output, OutputCallback
 from despina.errors import DespinaError, InvalidRequest, Overloaded
 
 logger = logging.getLogger(__name__)
@@ -115,10 +114,10 @@ class Metrics:
             "despina:encoder_cache_hits_total": stats.num_encoder_hits,
             "despina:preemptions_total": stats.num_preemptions,
             "despina:engine_restarts_total": frontend.supervisor.num_restarts,
-            "despina:media_decoding_seconds_total": frontend.media_seconds,
+            "despina:media_decoding_seconds_total": frontend.input_workers.media_seconds,
             "despina:encoder_seconds_total": stats.encoder_seconds,
             "despina:num_requests_running": stats.num_running,
-            "despina:num_requests_waiting": max(stats.num_waiting, len(frontend.room)),
+            "despina:num_requests_waiting": max(stats.num_waiting, len(frontend.admission)),
             "despina:kv_cache_usage_ratio": stats.kv_usage / self._num_instances,
             "despina:slow_fallbacks": stats.num_fallbacks,
         }

@@ -60,8 +60,7 @@ def _outputs(request: Any) -> frozenset[str]:
     return frozenset(returned.intersection(request.requested_output_names()))
 
 
-def read_request(request: Any, settings: Settings) -> tuple[RawInput | bytes, SamplingParams, ReplyFormat]:
-    """In place of a question, an embedding request's JSON."""
+def read_request(request: Any, settings: Settings) -> tuple[RawInput, SamplingParams, ReplyFormat]:
     raw_input = RawInput(
         _text(request, "text_input"),
         _elements(request, "image"),
@@ -83,7 +82,8 @@ def read_request(request: Any, settings: Settings) -> tuple[RawInput | bytes, Sa
         # Clients of the vLLM backend have to send a `text_input` beside it, which means nothing.
         if raw_input.images or raw_input.audio or raw_input.messages:
             raise InvalidRequest("`embedding_request` takes text or token ids: send no media or `messages`")
-        return embedding, SamplingParams(lora_name=params.lora_name), ReplyFormat(outputs=reply.outputs)
+        params = SamplingParams(max_tokens=1, temperature=0, lora_name=params.lora_name)
+        return RawInput("", embedding_request=embedding), params, ReplyFormat(outputs=reply.outputs)
     if "cumulative_logprob" in reply.outputs and params.logprobs is None:
         params = msgspec.structs.replace(params, logprobs=0)
     return raw_input, params, reply

@@ -19,9 +19,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1  # for cancellations; each look is a round trip to the server
 _POLLS_AT_ONCE = 256  # so that a long queue does not hold up the running streams
-_NO_TOKENS = Output(
-    text="", token_ids=[], finish_reason=None, num_input_tokens=0, logprobs=None, cumulative_logprob=None
-)
+_NO_TOKENS = Output(text="", token_ids=[], finish_reason=None, num_input_tokens=0)
 
 
 def _nothing() -> None:

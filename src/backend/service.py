@@ -17,7 +17,7 @@ from despina.backend.requests import read_request
 from despina.backend.sender import Reply, Sender
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
-from despina.engine.frontend.request_state import OutputCallback
+from despina.engine.frontend.output import OutputCallback
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Service:
 
     @property
     def is_healthy(self) -> bool:
-        return self._frontend.is_healthy
+        return self._frontend.supervisor.end_cause is None
 
     def accept(self, request: Any) -> None:
         """Never raises: an exception out of `execute` would fail the other requests of that call."""
@@ -56,11 +56,8 @@ class Service:
             raw_input, params, reply.format = read_request(request, self._instance.settings)
             if self._metrics:
                 callback = self._metrics.timing(callback, params.n)
-            if isinstance(raw_input, bytes):
-                reply.stop_work = self._frontend.embed(raw_input, params.lora_name, callback)
-            else:
-                reply.expect(params.n)
-                reply.stop_work = self._frontend.submit(raw_input, params, callback)
+            reply.expect(params.n)
+            reply.stop_work = self._frontend.submit(raw_input, params, callback)
         except Exception as error:
             if self._metrics:
                 self._metrics.note_error(error)

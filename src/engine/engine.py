@@ -24,13 +24,7 @@ def _json_of(messages: Messages | None) -> bytes:
     try:
         if isinstance(messages, str):
             return messages.encode()
-        return (
-            b""
-            if messages is None
-            else messages
-            if isinstance(messages, bytes)
-            else msgspec.json.encode(messages)
-        )
+        return messages or b"" if isinstance(messages, bytes | None) else msgspec.json.encode(messages)
     except (msgspec.EncodeError, RecursionError, TypeError, UnicodeError) as error:
         raise InvalidRequest(f"`messages` cannot be written as JSON: {error}") from error
 

@@ -1,7 +1,6 @@
 """Pickled messages over a socket that only the front and its child process hold."""
 
 import pickle
-import select
 import socket
 import struct
 import threading
@@ -69,12 +68,6 @@ class Channel:
             message = replace(message, prompt=message.prompt.with_media(self._incoming))
             self._media.note(message.prompt)
         return message
-
-    def has_message(self) -> bool:
-        """Whether `receive` has something to start on, be it only the end."""
-        poll = select.poll()
-        poll.register(self.socket, select.POLLIN)
-        return bool(poll.poll(0))
 
     def _read(self, size: int) -> memoryview:
         rest = whole = np.empty(size, np.uint8).data

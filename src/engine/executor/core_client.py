@@ -34,8 +34,6 @@ class EngineCoreClient(Protocol):
     def receive(self) -> FromCore:
         """From one thread at a time. `Ended` comes last."""
 
-    def has_message(self) -> bool: ...
-
     def close(self) -> None:
         """End the loop and wait for it."""
 
@@ -56,9 +54,6 @@ class InprocClient:
 
     def receive(self) -> FromCore:
         return self._outbox.get()
-
-    def has_message(self) -> bool:
-        return not self._outbox.empty()
 
     def close(self) -> None:
         self._server.receive(Stop())
@@ -106,9 +101,6 @@ class MPClient:
             timeout = struct.pack("ll", _SILENCE_SECONDS, 0)
             self._channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
         return message
-
-    def has_message(self) -> bool:
-        return self._channel.has_message()
 
     def close(self) -> None:
         self._process.kill()  # it holds nothing that needs saving

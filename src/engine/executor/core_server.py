@@ -19,7 +19,7 @@ from despina.engine.models.registry import load_family
 from despina.engine.runner.sampling.grammar import GrammarCompiler, Matcher
 from despina.engine.scheduler.request import EngineCoreOutputs, Request
 from despina.engine.system.cores import CoreShare
-from despina.errors import DespinaError, EngineError, describe
+from despina.errors import DespinaError, as_despina_error, describe
 
 logger = logging.getLogger(__name__)
 
@@ -104,15 +104,10 @@ class EngineCoreServer:
             case _Compiled(request_id) if request_id in self._compiling:
                 request, future = self._compiling.pop(request_id)
                 if error := future.exception():
-                    failure = error if isinstance(error, DespinaError) else EngineError(describe(error))
-                    self._send(EngineCoreOutputs([], {request_id: failure}))
-                elif request.logits_processors:
-                    core.scheduler.add(
-                        replace(
-                            request,
-                            logits_processors=replace(request.logits_processors, matcher=future.result()),
-                        )
-                    )
+                    self._send(EngineCoreOutputs([], {request_id: as_despina_error(error)}))
+                elif processors := request.logits_processors:
+                    compiled = replace(processors, matcher=future.result())
+                    core.scheduler.add(replace(request, logits_processors=compiled))
             case Abort(request_id):
                 core.scheduler.remove(request_id)
                 if compiling := self._compiling.pop(request_id, None):

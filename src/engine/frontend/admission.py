@@ -3,51 +3,57 @@
 import threading
 
 from despina.engine.config.settings import Settings
+from despina.engine.scheduler.request import Request
 from despina.errors import Overloaded
 
 
 class AdmissionController:
-    """Files past the limit are refused. Their pixels can be far larger, so those are only made in turn."""
+    """Refuses files past the limit. Their pixels can be far larger, so workers wait for room to make them."""
 
     def __init__(self, settings: Settings) -> None:
         self._max_requests, self._max_bytes = settings.max_waiting_requests, settings.max_waiting_media_bytes
-        self._changed = threading.Condition()
-        self._file_bytes: dict[int, int] = {}  # by answer id
+        self._changed, self._is_closed = threading.Condition(), False
+        self._file_bytes: dict[int, int] = {}  # by parent id
         self._pixel_bytes: dict[int, int] = {}  # by request id
         self._num_file_bytes = self._num_pixel_bytes = 0
 
     def __len__(self) -> int:
         return len(self._file_bytes)
 
-    def enter(self, answer_id: int, num_bytes: int) -> None:
+    def enter(self, parent_id: int, num_bytes: int) -> None:
         with self._changed:
-            if len(self) >= self._max_requests:
-                raise Overloaded(
-                    f"{len(self)} requests are waiting (`max_waiting_requests`); try again later"
-                )
+            if (count := len(self)) >= self._max_requests:
+                raise Overloaded(f"{count} requests are waiting (`max_waiting_requests`); try again later")
             if self._num_file_bytes and num_bytes and self._num_file_bytes + num_bytes > self._max_bytes:
                 raise Overloaded(
                     f"{self._num_file_bytes} bytes of media are waiting, and {num_bytes} more would pass the "
                     f"limit of {self._max_bytes} (`max_waiting_media_bytes`); try again later"
                 )
-            self._file_bytes[answer_id] = num_bytes
+            self._file_bytes[parent_id] = num_bytes
             self._num_file_bytes += num_bytes
 
-    def leave(self, answer_id: int) -> None:
+    def leave(self, parent_id: int) -> None:
         with self._changed:
-            self._num_file_bytes -= self._file_bytes.pop(answer_id, 0)
+            self._num_file_bytes -= self._file_bytes.pop(parent_id, 0)
 
     def await_room_for_pixels(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._num_pixel_bytes < self._max_bytes)
+            self._changed.wait_for(lambda: self._num_pixel_bytes < self._max_bytes or self._is_closed)
 
-    def hold_pixels(self, request_id: int, num_bytes: int) -> None:
-        with self._changed:
-            self._pixel_bytes[request_id] = num_bytes
-            self._num_pixel_bytes += num_bytes
+    def hold_pixels(self, request: Request) -> None:
+        if num_bytes := sum(item.num_bytes for item in request.prompt.all_media):
+            with self._changed:
+                self._pixel_bytes[request.id] = num_bytes
+                self._num_pixel_bytes += num_bytes
 
     def release_pixels(self, request_id: int) -> None:
-        if request_id in self._pixel_bytes:  # asked for every token, and seldom so
+        if request_id in self._pixel_bytes:  # this runs for every token, and is seldom true
             with self._changed:
                 self._num_pixel_bytes -= self._pixel_bytes.pop(request_id, 0)
                 self._changed.notify_all()
+
+    def close(self) -> None:
+        """Wake the workers that wait for room."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()

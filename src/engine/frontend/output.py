@@ -1,14 +1,18 @@
 """An answer, or a piece of one, and how it is made from the step loop's tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import msgspec
+import numpy as np
 
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.scheduler.request import FinishReason, NewToken, RankedToken
 from despina.engine.tokenization.detokenizer import Detokenizer, StopStrings
 from despina.engine.tokenization.tokenizer import Tokenizer
+from despina.errors import DespinaError
 
 
 class Logprob(NamedTuple):
@@ -23,9 +27,13 @@ class Output:
     token_ids: list[int]
     finish_reason: FinishReason | None  # None until the end
     num_input_tokens: int
-    logprobs: list[dict[int, Logprob]] | None  # for each token, if the request has `logprobs`
-    cumulative_logprob: float | None  # likewise; of the whole answer so far
+    logprobs: list[dict[int, Logprob]] | None = None  # for each token, if the request has `logprobs`
+    cumulative_logprob: float | None = None  # likewise; of the whole answer so far
     index: int = 0  # which of the `n` choices
+
+
+# Runs on the output thread, so it must be quick. A choice ends with a finish reason, and all with an error.
+OutputCallback = Callable[[Output | DespinaError], None]
 
 
 def join_outputs(deltas: Sequence[Output]) -> Output:
@@ -63,13 +71,17 @@ class OutputWriter:
         writer._index, writer._stop_strings = index, copy(self._stop_strings)
         return writer
 
-    def add(self, tokens: list[NewToken], prompt_ids: list[int], is_last_part: bool) -> Output:
+    def add(self, tokens: list[NewToken], prompt_ids: list[int], is_last_child: bool) -> Output:
+        """Make one delta from `tokens` of one child request. Any after the choice's end are dropped."""
+        if (vector := tokens[0].embedding) is not None:
+            text = msgspec.json.encode((vector / max(np.linalg.norm(vector), 1e-12)).tolist()).decode()
+            return Output(text=text, token_ids=[], finish_reason="stop", num_input_tokens=len(prompt_ids))
         if self._detokenizer is None:
             self._detokenizer = Detokenizer(self._tokenizer, prompt_ids, self._params.skip_special_tokens)
             self._num_input_tokens += len(prompt_ids)
         texts = []
         for token in tokens:
-            text, finish_reason = self._read(token, self._detokenizer, is_last_part)
+            text, finish_reason = self._read(token, self._detokenizer, is_last_child)
             texts.append(text)
             if finish_reason:
                 break
@@ -88,12 +100,12 @@ class OutputWriter:
         )
 
     def _read(
-        self, token: NewToken, detokenizer: Detokenizer, is_last_part: bool
+        self, token: NewToken, detokenizer: Detokenizer, is_last_child: bool
     ) -> tuple[str, FinishReason | None]:
         """The text that this token releases, and why it ends the answer, if it does."""
         params = self._params
         self._num_output_tokens += 1
-        finish_reason = self._finish_reason(token, is_last_part)
+        finish_reason = self._finish_reason(token, is_last_child)
         is_hidden = token.finish_reason == "stop" and not params.include_stop_str_in_output
         text = "" if is_hidden else detokenizer.add(token.token_id)
         if token.finish_reason or finish_reason:
@@ -111,10 +123,10 @@ class OutputWriter:
         self._cumulative_logprob += ranked[0].logprob
         return {id_: Logprob(logprob, rank, self._tokenizer.token_text(id_)) for id_, logprob, rank in ranked}
 
-    def _finish_reason(self, token: NewToken, is_last_part: bool) -> FinishReason | None:
+    def _finish_reason(self, token: NewToken, is_last_child: bool) -> FinishReason | None:
         """That of the whole answer. The request's own limits hold across its parts."""
         if token.finish_reason != "stop":
             self._first_cut = self._first_cut or token.finish_reason
-        if token.finish_reason and (is_last_part or token.token_id in self._params.stop_token_ids):
+        if token.finish_reason and (is_last_child or token.token_id in self._params.stop_token_ids):
             return self._first_cut or "stop"
         return "length" if self._num_output_tokens == self._params.max_tokens else None

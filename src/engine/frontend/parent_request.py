@@ -1,50 +1,102 @@
-"""The `n` answers to one question, which end together on an error or a cancellation."""
+"""The state of one client request, which the engine core serves as child requests.
 
-import threading
-from collections.abc import Callable
+There is a child for each of the `n` choices, and for each window of a transcription. A probe is a child
+whose one token goes into the prompts after it, as Whisper's language does.
+"""
 
-from despina.engine.frontend.output import Output
-from despina.engine.frontend.request_state import Answer, OutputCallback
-from despina.engine.inputs.prompt import ChildPrompt, Parts
-from despina.errors import DespinaError
+from collections import deque
+from dataclasses import replace
+
+from despina.engine.executor.messages import Abort
+from despina.engine.frontend.input_workers import InputJob
+from despina.engine.frontend.output import Output, OutputCallback, OutputWriter
+from despina.engine.frontend.request_state import Child, RequestState
+from despina.engine.inputs.input_processor import ChildInput
+from despina.engine.scheduler.request import NewToken, Request
+
+MAX_OPEN_CHILDREN = 8  # of a choice; a long recording's later windows are decoded as earlier ones finish
 
 
-class Choices:
-    """The others start at the first one's first token: its prompt's blocks are then there to share."""
+class ParentRequest:
+    """Calls nothing outside itself. What the engine core should get is left in `to_core`."""
 
-    def __init__(self, callback: OutputCallback, on_start_or_end: Callable[[], None]) -> None:
-        self.answers: list[Answer] = []
-        self.lock = threading.RLock()  # of all the answers; a listener may cancel, and so may the collector
-        self._listener, self._on_start_or_end = callback, on_start_or_end
-        self._first_part: ChildPrompt | None = None
-        self._has_started = self._is_over = False
+    def __init__(self, job: InputJob, writers: list[OutputWriter], callback: OutputCallback) -> None:
+        self.job, self.callback = job, callback
+        self.choices = {index: RequestState(writer) for index, writer in enumerate(writers)}  # the unfinished
+        self.to_core: list[Request | Abort] = []
+        self.has_started = self._has_all_inputs = False
+        self._choice_of: dict[int, RequestState] = {}  # by request id
+        self._inputs: deque[ChildInput] = deque()  # these wait for a probe's token
+        self._num_ordered = MAX_OPEN_CHILDREN  # inputs that a worker has yet to post
+        self._probe_id: int | None = None
+        self._probed_token = 0
+        # The further choices start at the first token, and then find their prompt in the prefix cache.
+        self._siblings: list[Request] = []
 
-    def leading(self, parts: Parts) -> Parts:
-        """For a question of one part, which `following` then repeats."""
-        self._first_part = next(parts)
-        yield self._first_part
+    def add_input(self, child_input: ChildInput | None) -> None:
+        if child_input is None:
+            self._has_all_inputs = True
+        else:
+            self._num_ordered -= 1
+            self._inputs.append(child_input)
+            self._start_children()
 
-    def following(self) -> Parts:
-        assert self._first_part is not None
-        yield self._first_part
+    def add_tokens(self, request_id: int, tokens: list[NewToken]) -> None:
+        if request_id == self._probe_id:
+            self._probe_id, self._probed_token = None, tokens[0].token_id
+            self._start_children()
+        elif child := self._choice_of[request_id].children.get(request_id):
+            child.tokens.extend(tokens)
+            if not self.has_started:
+                self.to_core += self._siblings
+                self.has_started, self._siblings = True, []
 
-    def hear(self, event: Output | DespinaError) -> None:
-        if self._is_over:
-            return
-        if not isinstance(event, Output):
-            self.end()
-        elif not self._has_started:
-            self._has_started = True
-            self._on_start_or_end()
-            for answer in self.answers[1:]:
-                answer.start()
-        self._listener(event)
-        if not self._is_over and isinstance(event, Output) and event.finish_reason:
-            self.answers = [answer for answer in self.answers if not answer.is_over]  # they refer to us
+    def take_deltas(self, joins_tokens: bool) -> list[Output]:
+        """Collect the deltas that are ready, and drop the choices that they finish."""
+        has_all = self._has_all_inputs and not self._inputs
+        deltas = [
+            one for choice in self.choices.values() for one in choice.take_deltas(has_all, joins_tokens)
+        ]
+        for delta in deltas:
+            if delta.finish_reason:
+                self._drop(delta.index)
+        return deltas
 
-    def end(self) -> None:
-        with self.lock:
-            answers, self.answers, self._is_over = self.answers, [], True
-            self._on_start_or_end()
-            for answer in answers:
-                answer.end()
+    def order_inputs(self) -> int:
+        """Return how many further inputs a worker should make now."""
+        if self._has_all_inputs or self._num_ordered:
+            return 0
+        num_open = len(self._inputs) + max(len(choice.children) for choice in self.choices.values())
+        self._num_ordered = MAX_OPEN_CHILDREN - num_open
+        return self._num_ordered
+
+    def abort(self) -> None:
+        for index in list(self.choices):
+            self._drop(index)
+        self.to_core += [Abort(child_input.requests[0].id) for child_input in self._inputs]
+        self.to_core += [] if self._probe_id is None else [Abort(self._probe_id)]
+
+    def _drop(self, index: int) -> None:
+        children = self.choices.pop(index).children
+        self.to_core += map(Abort, children)
+        children.clear()
+
+    def _start_children(self) -> None:
+        while self._inputs and self._probe_id is None:
+            requests, is_probe, probe_position = self._inputs.popleft()
+            if is_probe:
+                self._probe_id = requests[0].id
+                self.to_core.append(requests[0])
+                return
+            prompt = requests[0].prompt
+            if probe_position is not None:
+                prompt = replace(prompt, token_ids=list(prompt.token_ids))
+                prompt.token_ids[probe_position] = self._probed_token
+            for index, request in enumerate(requests):
+                if (choice := self.choices.get(index)) is None:
+                    self.to_core.append(Abort(request.id))  # which releases its pixels
+                    continue
+                self._choice_of[request.id] = choice
+                choice.children[request.id] = Child(prompt.token_ids, [])
+                queue = self._siblings if index and not self.has_started else self.to_core
+                queue.append(replace(request, prompt=prompt))

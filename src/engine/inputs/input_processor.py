@@ -1,41 +1,67 @@
-"""Turns a question into the requests that the step loop runs."""
+"""Turns a client's input and sampling parameters into requests for the engine core."""
 
+import itertools
+import os
+import random
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from despina.engine.config.settings import Settings
 from despina.engine.executor.messages import Ready
+from despina.engine.inputs.embedding import embedding_prompt
 from despina.engine.inputs.media_prompt import MediaPromptBuilder
-from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder
+from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput
 from despina.engine.inputs.sampling_params import GenerationDefaults, SamplingParams
 from despina.engine.inputs.transcription import TranscriptionPromptBuilder
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import AudioFamily, MediaFamily
-from despina.engine.scheduler.request import LogitBias, LogitsProcessors, Prompt, Request, TokenFilter
-from despina.errors import InvalidRequest
+from despina.engine.scheduler.request import (
+    LogitBias,
+    LogitsProcessors,
+    Prompt,
+    Request,
+    Sampling,
+    TokenFilter,
+)
+from despina.errors import InvalidRequest, UnknownLoRA
 
 _RAW_PROMPT_MAX_TOKENS = 16  # vLLM's default
 _MAX_BIAS = 100
+_CHILD_BITS = 32  # of a request id; those above them are its parent's id
+
+
+class ChildInput(NamedTuple):
+    """One ChildPrompt, ready for the engine core."""
+
+    requests: list[Request]  # one for each choice; a probe has only one
+    is_probe: bool
+    probe_position: int | None
+
+
+def parent_id_of(request_id: int) -> int:
+    return request_id >> _CHILD_BITS
 
 
 def prompt_builder(family: Family, settings: Settings) -> PromptBuilder:
     if isinstance(family, AudioFamily) and family.transcribes:
         return TranscriptionPromptBuilder(family, settings)
-    return (
-        MediaPromptBuilder(family, settings)
-        if isinstance(family, MediaFamily)
-        else PromptBuilder(family, settings)
-    )
+    if isinstance(family, MediaFamily):
+        return MediaPromptBuilder(family, settings)
+    return PromptBuilder(family, settings)
 
 
 class InputProcessor:
     def __init__(self, family: Family, settings: Settings, adapter_names: list[str]) -> None:
         self._adapter_names = adapter_names if settings.enable_lora else None
+        self._seeds = random.Random(settings.seed)
         self.prompts = prompt_builder(family, settings)
         self.defaults = GenerationDefaults(family, settings, self.prompts.tokenizer.eos_id)
         spec = family.decoder_spec()
-        self._vocab_size, self.embedding_size = spec.vocab_size, spec.embedding_size or spec.hidden_size
+        self._vocab_size, self._embedding_size = spec.vocab_size, spec.embedding_size or spec.hidden_size
 
     def check(self, params: SamplingParams) -> None:
         """What can be refused ahead of any costly work."""
@@ -50,44 +76,67 @@ class InputProcessor:
             )
         self._adapter(params.lora_name)
 
+    def process(
+        self, parent_id: int, raw: RawInput, params: SamplingParams, core: Ready
+    ) -> Iterator[ChildInput]:
+        """Draw the request's seeds now. The costly work is done as the iterator is read."""
+        seeds = [self._seeds.getrandbits(63) for _ in range(params.n)]
+        samplings = [self.defaults.sampling(params, seed, choice) for choice, seed in enumerate(seeds)]
+        return self._children(itertools.count(parent_id << _CHILD_BITS), raw, params, samplings, core)
+
+    def _children(
+        self,
+        ids: Iterator[int],
+        raw: RawInput,
+        params: SamplingParams,
+        samplings: list[Sampling],
+        core: Ready,
+    ) -> Iterator[ChildInput]:
+        # Without prefix caching, a salt of their own still lets the choices share their prompt's blocks.
+        salt = os.urandom(16) if params.n > 1 and not core.limits.prefix_caching else b""
+        processors_for = cache(partial(self._logits_processors, params))  # once for all windows
+        end_ids = frozenset(params.stop_token_ids).union(
+            () if params.ignore_eos else self.defaults.end_token_ids
+        )
+        for child in self._prompts(raw, params, core.context_length):
+            self.prompts.check(child.prompt, core.context_length)
+            room = _room_after(child.prompt, core)
+            request = Request(
+                next(ids), child.prompt, 1, adapter=self._adapter(params.lora_name), cache_salt=salt
+            )
+            if child.is_probe:
+                yield ChildInput(
+                    [replace(request, logits_processors=LogitsProcessors(child.filters))], True, None
+                )
+                continue
+            default = self.defaults.max_tokens or (_RAW_PROMPT_MAX_TOKENS if child.as_sent else room)
+            request = replace(
+                request,
+                max_tokens=min(params.max_tokens or max(default, params.min_tokens), room),
+                stop_token_ids=end_ids,
+                repetition_limit=params.repetition_limit,
+                logits_processors=processors_for(child.filters),
+                embedding_size=child.embedding_size,
+            )
+            choices = [replace(request, id=next(ids), sampling=sampling) for sampling in samplings]
+            yield ChildInput(choices, False, child.probe_position)
+
+    def _prompts(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterable[ChildPrompt]:
+        if raw.embedding_request is None:
+            return self.prompts.build(raw, params, context_length)
+        return [embedding_prompt(raw.embedding_request, self.prompts, self._embedding_size, context_length)]
+
     def _adapter(self, name: str | None) -> int:
-        """Clients of the vLLM backend match on these words."""
+        """Return the number of the LoRA adapter called `name`. vLLM's clients match on these messages."""
         if name is None:
             return 0
-        if self._adapter_names is None:
-            raise InvalidRequest("LoRA feature is not enabled.")
-        if name not in self._adapter_names:
-            raise InvalidRequest(
-                f"LoRA {name:.200} is not supported, we currently support {self._adapter_names}"
-            )
-        return self._adapter_names.index(name) + 1
+        if (names := self._adapter_names) is None:
+            raise UnknownLoRA("LoRA feature is not enabled.")
+        if name not in names:
+            raise UnknownLoRA(f"LoRA {name:.200} is not supported, we currently support {names}")
+        return names.index(name) + 1
 
-    def request(
-        self,
-        request_id: int,
-        part: ChildPrompt,
-        params: SamplingParams,
-        core: Ready,
-        spare_seed: int,
-        choice: int,
-    ) -> Request:
-        """Without its rules."""
-        self.prompts.check(part.prompt, core.context_length)
-        room = _room_after(part.prompt, core)
-        request = Request(request_id, part.prompt, 1, adapter=self._adapter(params.lora_name))
-        if part.is_probe:
-            return request
-        default = self.defaults.max_tokens or (_RAW_PROMPT_MAX_TOKENS if part.as_sent else room)
-        end_ids = self.defaults.end_token_ids
-        return replace(
-            request,
-            max_tokens=min(params.max_tokens or max(default, params.min_tokens), room),
-            sampling=self.defaults.sampling(params, spare_seed, choice),
-            stop_token_ids=frozenset(params.stop_token_ids).union(() if params.ignore_eos else end_ids),
-            repetition_limit=params.repetition_limit,
-        )
-
-    def logits_processors(
+    def _logits_processors(
         self, params: SamplingParams, filters: tuple[TokenFilter | None, TokenFilter | None]
     ) -> LogitsProcessors | None:
         first, later = (_narrowed(one, params.allowed_token_ids) for one in filters)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from cachetools import LRUCache, cached
@@ -13,7 +14,6 @@ from despina.engine.inputs.chat_format import ChatFormat
 from despina.engine.inputs.chat_messages import Attachment, ChatMessage, attachments_in
 from despina.engine.inputs.prompt import (
     ChildPrompt,
-    Parts,
     PromptBuilder,
     RawInput,
     check_length,
@@ -43,7 +43,9 @@ class MediaPromptBuilder(PromptBuilder):
     def of_tokens(self, token_ids: list[int]) -> Prompt:
         return self._family.assemble(token_ids, [])
 
-    def _build(self, raw_input: RawInput, params: SamplingParams, context_length: int) -> Parts:
+    def _build(
+        self, raw_input: RawInput, params: SamplingParams, context_length: int
+    ) -> Iterator[ChildPrompt]:
         text, items = raw_input.text, raw_input.attachments
         if as_sent := not items or self._family.placeholder in text:
             if items:

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import traceback
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -41,6 +41,7 @@ class RawInput:
     audio: Sequence[bytes | str] = ()
     messages: bytes = b""  # JSON, in place of the three above; it is parsed on a worker
     closed_inputs: Mapping[str, str] = field(default_factory=dict)  # media that cannot be served, and why
+    embedding_request: bytes | None = None  # JSON, in place of all the rest
 
     @property
     def media(self) -> dict[Modality, Sequence[bytes | str]]:
@@ -54,15 +55,14 @@ class RawInput:
 
 @dataclass(frozen=True)
 class ChildPrompt:
-    """One request to the step loop. Most answers are one part; a transcription has one for each window."""
+    """The prompt of one child request. Most inputs make one; a transcription makes one for each window."""
 
     prompt: Prompt
-    as_sent: bool = False  # we added no template and no marker
+    as_sent: bool = False  # we added no template and no placeholder
     filters: tuple[TokenFilter | None, TokenFilter | None] = (None, None)  # for the first token, and the rest
-    is_probe: bool = False  # its one token is not part of the answer, and is sent back into the generator
-
-
-Parts = Generator[ChildPrompt, int, None]
+    is_probe: bool = False  # its one token is no output, but goes into later prompts
+    probe_position: int | None = None  # where this prompt takes the latest probe's token
+    embedding_size: int = 0  # above 0, the output is an embedding
 
 
 @contextmanager
@@ -89,7 +89,7 @@ class PromptBuilder:
         source = family.load_tokenizer()
         self.settings, self.tokenizer = settings, Tokenizer(source)
         self._template = ChatTemplate(family, source, self.tokenizer, settings.chat_template)
-        self._tokenize, self._transcribes = family.tokenize, family.transcribes
+        self._tokenize, self.transcribes = family.tokenize, family.transcribes
         spec = family.decoder_spec()
         self._vocab_size = spec.vocab_size + spec.extra_embeddings
         self._media_limits = (
@@ -100,7 +100,9 @@ class PromptBuilder:
         # As in vLLM, with both of these off nothing is reused, the encoder's results included.
         self._reuses_media = settings.mm_processor_cache_gb > 0 or settings.enable_prefix_caching
 
-    def build(self, raw_input: RawInput, params: SamplingParams, context_length: int) -> Parts:
+    def build(
+        self, raw_input: RawInput, params: SamplingParams, context_length: int
+    ) -> Iterator[ChildPrompt]:
         """The work is done as the parts are asked for."""
         try:
             self._check_params(params)
@@ -142,7 +144,7 @@ class PromptBuilder:
             value, limit = getattr(params, name) or 0, getattr(self.settings, f"max_{name}")
             if value > limit:
                 raise InvalidRequest(f"`{name}` is {value}, over the limit of {limit} (`max_{name}`)")
-        if (params.language or params.task) and not self._transcribes:
+        if (params.language or params.task) and not self.transcribes:
             raise InvalidRequest("`language` and `task` are for a model that transcribes, such as Whisper")
 
     def _check_input(self, raw_input: RawInput, context_length: int) -> None:
@@ -163,7 +165,7 @@ class PromptBuilder:
     def _checked_messages(self, raw_input: RawInput, context_length: int) -> list[ChatMessage]:
         if raw_input.text or raw_input.images or raw_input.audio:
             raise InvalidRequest("`messages` is the whole prompt: send no `text_input`, `image` or `audio`")
-        if self._transcribes:
+        if self.transcribes:
             raise InvalidRequest("this model transcribes speech: send `audio`, not `messages`")
         messages = read_messages(raw_input.messages, self.settings, context_length)
         modalities, texts = [item.modality for item in attachments_in(messages)], texts_in(messages)
@@ -203,7 +205,9 @@ class PromptBuilder:
             settings.max_media_bytes, settings.allowed_media_domains, settings.media_fetch_seconds
         )
 
-    def _build(self, raw_input: RawInput, params: SamplingParams, context_length: int) -> Parts:
+    def _build(
+        self, raw_input: RawInput, params: SamplingParams, context_length: int
+    ) -> Iterator[ChildPrompt]:
         yield ChildPrompt(Prompt(self._tokenize(raw_input.text, self.tokenizer)), as_sent=True)
 
     def _media_key(self, content_hash: bytes) -> bytes:

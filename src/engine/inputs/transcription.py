@@ -9,7 +9,7 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.chat_messages import Attachment
-from despina.engine.inputs.prompt import ChildPrompt, Parts, PromptBuilder, RawInput, naming_item
+from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput, naming_item
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.media_family import AudioFamily, PlacedMedia
 from despina.engine.scheduler.request import TokenFilter
@@ -41,34 +41,35 @@ class TranscriptionPromptBuilder(PromptBuilder):
         )
         self._filters = (TokenFilter(always + at_first), TokenFilter(always))
 
-    def _build(self, raw_input: RawInput, params: SamplingParams, context_length: int) -> Parts:
+    def _build(
+        self, raw_input: RawInput, params: SamplingParams, context_length: int
+    ) -> Iterator[ChildPrompt]:
         if not raw_input.audio:
             raise InvalidRequest("this model transcribes speech: send `audio`")
         self._parse_options(params.mm_processor_kwargs)
-        head, asked_language, tail = self._control_tokens(raw_input.text, params)
+        head, language, tail = self._control_tokens(raw_input.text, params)
         clips, items, files = [], raw_input.attachments, self._new_file_reader()
         for index, item in enumerate(items):  # all of them, before any answer starts
             with naming_item(item, index):
                 clips.append(files.read(item.payload))
                 check_audio(clips[-1], self.settings.max_audio_seconds)
-        has_spoken = False
+        has_spoken, start = False, self.tokenizer.token_id(_START)
+        token_ids = [*head, *([start] if language is None else language), *tail]
+        probe_position = len(head) if language is None else None
         for index, clip in enumerate(clips):
-            language = asked_language
+            needs_probe = language is None
             for samples in self._windows(items[index], index, clip):
                 if is_silent(samples, self._family.sample_rate):
                     continue
                 has_spoken, prompt_of = True, partial(self._family.assemble, placed=[self._placed(samples)])
-                if language is None:
-                    languages = TokenFilter(tuple(self._language_ids.values()), keep=True)
-                    probe = prompt_of([self.tokenizer.token_id(_START)])
-                    language = [(yield ChildPrompt(probe, filters=(languages, None), is_probe=True))]
-                yield ChildPrompt(prompt_of([*head, *language, *tail]), filters=self._filters)
-        if not has_spoken:  # an answer has at least one token, so make it the end
+                if needs_probe:
+                    needs_probe, languages = False, TokenFilter(tuple(self._language_ids.values()), keep=True)
+                    yield ChildPrompt(prompt_of([start]), filters=(languages, None), is_probe=True)
+                yield ChildPrompt(prompt_of(token_ids), filters=self._filters, probe_position=probe_position)
+        if not has_spoken:  # an output has at least one token, so make it the end token
             silence = [self._placed(np.zeros(1, np.float32))]
             end = TokenFilter((self._family.config.eos_token_id,), keep=True)
-            yield ChildPrompt(
-                self._family.assemble([self.tokenizer.token_id(_START)], silence), filters=(end, end)
-            )
+            yield ChildPrompt(self._family.assemble([start], silence), filters=(end, end))
 
     def _windows(self, item: Attachment, index: int, clip: bytes) -> Iterator[np.ndarray]:
         rate = self._family.sample_rate

@@ -182,22 +182,20 @@ class ModelRunner:
         """Returns what waits for the tokens, and completes `result`."""
         token_ids, ranking = self._choose(logits, req_indices, result.failures)
         self._sampled[: len(req_indices)].copy_(token_ids)
-        positions = self.request_table.await_tokens(req_indices)
-        num_logprobs = self.request_table.sampling["num_logprobs"][req_indices]
-        pooled = np.flatnonzero(self.request_table.embeds[req_indices])
-        vectors = (
-            [self.model.decoder.head_input(hidden[self.transfer.upload(pooled)]).float()]
-            if len(pooled)
-            else []
-        )
+        table, decoder = self.request_table, self.model.decoder
+        positions = table.await_tokens(req_indices)
+        num_logprobs, sizes = table.sampling["num_logprobs"][req_indices], table.embedding_sizes[req_indices]
+        pooled = np.flatnonzero(sizes)
+        vectors = [decoder.head_input(hidden[self.transfer.upload(pooled)]).float()] if len(pooled) else []
         wait = self.transfer.download([token_ids, *ranking, *vectors])
 
         def collect() -> ModelRunnerOutput:
             chosen, *others = wait()
-            self.request_table.fill_tokens(req_indices, positions, chosen)
+            table.fill_tokens(req_indices, positions, chosen)
             result.token_ids = dict(zip(req_indices.tolist(), chosen.tolist(), strict=True))
             if vectors:
-                result.embeddings = dict(zip(req_indices[pooled].tolist(), others.pop(), strict=True))
+                for row, vector in zip(pooled, others.pop(), strict=True):
+                    result.embeddings[int(req_indices[row])] = vector[: sizes[row]]
             if ranking:
                 asking = num_logprobs >= 0
                 ranked = ranked_tokens(num_logprobs[asking], *others)

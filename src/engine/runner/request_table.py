@@ -71,7 +71,7 @@ class RequestTable:
         self.sampling = np.zeros(max_num_reqs, SAMPLING_ROW)
         self.logits_processors: dict[int, LogitsProcessors] = {}
         self.adapters = np.zeros(max_num_reqs, np.int32)
-        self.embeds = np.zeros(max_num_reqs, bool)
+        self.embedding_sizes = np.zeros(max_num_reqs, np.int32)
 
     def apply(self, scheduled: SchedulerOutput) -> None:
         for req_index in scheduled.vacated:
@@ -112,7 +112,7 @@ class RequestTable:
         self.last_cross_view[req_index] = prompt.cross.views[-1][1:] if prompt.cross else 0
         shifts = prompt.position_shifts
         self.last_position_shifts[req_index] = 0 if shifts is None else shifts[:, -1]
-        self.adapters[req_index], self.embeds[req_index] = request.adapter, request.embeds
+        self.adapters[req_index], self.embedding_sizes[req_index] = request.adapter, request.embedding_size
         if request.logits_processors:
             self.logits_processors[req_index] = request.logits_processors
         options = (getattr(sampling, name) for name in SAMPLING_ROW.names or ())

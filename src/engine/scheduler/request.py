@@ -131,7 +131,7 @@ class Request:
     repetition_limit: RepetitionLimit | None = None
     logits_processors: LogitsProcessors | None = None
     adapter: int = 0  # a LoRA adapter's number; 0 is the base model
-    embeds: bool = False  # report the last token's hidden state
+    embedding_size: int = 0  # report so many dimensions of the last token's hidden state
     # Only requests with the same salt share KV blocks. With one, they do even without prefix caching.
     cache_salt: bytes = b""
 

@@ -31,7 +31,7 @@ def test_requests_past_the_limit_are_refused_until_others_start_or_leave(tiny, g
         streams.pop().cancel()
         streams.append(engine.stream("the"))
         gate.set()
-        assert len({stream.result().text for stream in streams}) == 1 and len(engine._frontend.room) == 0
+        assert len({stream.result().text for stream in streams}) == 1 and len(engine._frontend.admission) == 0
 
 
 def test_files_are_refused_and_pixels_are_made_in_turn(tiny, gate):
@@ -40,7 +40,7 @@ def test_files_are_refused_and_pixels_are_made_in_turn(tiny, gate):
     with Engine(tiny("idefics3"), max_waiting_media_bytes=limit, **SMALL) as engine:
         streams, room = (
             [engine.stream("Why?", images=[file], max_tokens=1) for file in files],
-            engine._frontend.room,
+            engine._frontend.admission,
         )
         with pytest.raises(EngineError, match="max_waiting_media_bytes"):
             engine.stream("Why?", images=[SQUARE])

@@ -199,7 +199,7 @@ def test_a_later_turn_reuses_the_earlier_turns_kv_and_image_embeddings(tiny, ora
         whole = "<s>User:<image>What is this?User:Hello.User:Why?<end_of_utterance>Assistant:"
         assert_output_matches(second, oracle("idefics3").answer(Case(whole, (SQUARE,)), 1))
         num_shared = first.num_input_tokens - len(
-            engine._frontend._maker.prompts.tokenizer.encode("</s>Assistant:", False)
+            engine._frontend.input_processor.prompts.tokenizer.encode("</s>Assistant:", False)
         )
         assert (len(encodings), sum(counts)) == (1, second.num_input_tokens - num_shared // 4 * 4)
 

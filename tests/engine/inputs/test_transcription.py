@@ -87,7 +87,7 @@ def test_a_fault_in_one_window_ends_the_answer_once(engine, monkeypatch):
         stream = engine.stream(audio=[melody(8, 77)], language=language)
         with pytest.raises(EngineError, match="ZeroDivisionError"):
             stream.result()
-    assert not engine._frontend._answers
+    assert not engine._frontend.output_processor.parents
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ def run_fake_steps(harness, prompt, ops):
         runner.capture_graphs(run_again)
         requests = [
             Request(0, prompt, 4, EVERY_OPTION, logits_processors=EVERY_RULE),
-            Request(1, Prompt([5]), 4, embeds=True),
+            Request(1, Prompt([5]), 4, embedding_size=8),
         ]
         admissions = [Admission(r.id, r, [], list(range(32)), range(32, 48)) for r in requests]
         length = len(prompt.token_ids)

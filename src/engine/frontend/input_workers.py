@@ -1,0 +1,79 @@
+"""Thread pools that run the input processor, and post what it makes to the output processor."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from despina.engine.frontend.admission import AdmissionController
+from despina.engine.inputs.input_processor import ChildInput
+from despina.engine.inputs.prompt import RawInput
+
+_LONG_TEXT = 1 << 16  # bytes; from here on, a text is treated as media are
+_MEDIA_PART = re.compile(rb'"(image_url|input_audio)"')
+
+
+@dataclass
+class InputJob:
+    parent_id: int
+    pool: str
+    inputs: Iterator[ChildInput] | None  # None once the request has ended, which frees its files
+
+
+class NewInput(NamedTuple):
+    parent_id: int
+    child_input: ChildInput | None  # None after the last
+
+
+class EndRequest(NamedTuple):
+    parent_id: int
+    error: Exception | None = None  # None if it was cancelled
+
+
+def choose_pool(raw: RawInput, may_fetch: bool) -> tuple[str, int]:
+    """Return the pool for a request, and the bytes that it counts against `max_waiting_media_bytes`."""
+    num_bytes = sum(map(len, [raw.text, raw.messages, raw.embedding_request or b"", *raw.images, *raw.audio]))
+    is_heavy = raw.images or raw.audio or num_bytes >= _LONG_TEXT or _MEDIA_PART.search(raw.messages)
+    return ("urls", num_bytes) if may_fetch else ("media", num_bytes) if is_heavy else ("text", 0)
+
+
+class InputWorkers:
+    """Keeps three pools, so that a short text waits neither for a large image nor for the network."""
+
+    def __init__(self, admission: AdmissionController, post: Callable[[NewInput | EndRequest], None]) -> None:
+        self._admission, self._post = admission, post
+        self.media_seconds = 0.0
+        num_decoders = min(max(2, len(os.sched_getaffinity(0)) // 2), 8)
+        yields_to_the_core = (os.nice, (10,))  # on Linux, that lowers the calling thread's priority alone
+        self._pools = {
+            "text": ThreadPoolExecutor(2, "despina-text"),
+            "media": ThreadPoolExecutor(num_decoders, "despina-media", *yields_to_the_core),
+            "urls": ThreadPoolExecutor(16, "despina-urls", *yields_to_the_core),
+        }
+
+    def prepare(self, job: InputJob, count: int) -> None:
+        """Make up to `count` more of the job's inputs. Call it again only once those have been posted."""
+        self._pools[job.pool].submit(self._prepare, job, count)
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(cancel_futures=True)
+
+    def _prepare(self, job: InputJob, count: int) -> None:
+        start, has_media = time.thread_time(), job.pool != "text"
+        try:
+            if has_media and job.inputs:
+                self._admission.await_room_for_pixels()
+            for _ in range(count):
+                if child_input := next(job.inputs or iter(()), None):
+                    self._admission.hold_pixels(child_input.requests[0])
+                self._post(NewInput(job.parent_id, child_input))
+                if child_input is None:
+                    break
+        except Exception as error:
+            self._post(EndRequest(job.parent_id, error))
+        spent = time.thread_time() - start
+        self.media_seconds += spent * has_media

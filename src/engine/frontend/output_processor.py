@@ -1,0 +1,134 @@
+"""The thread that owns every open request's state. Other threads only post events to it."""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from queue import Empty, SimpleQueue
+
+from despina.engine.executor.messages import Abort, Ended, Stop
+from despina.engine.executor.supervisor import Supervisor
+from despina.engine.frontend.admission import AdmissionController
+from despina.engine.frontend.input_workers import EndRequest, InputWorkers, NewInput
+from despina.engine.frontend.parent_request import ParentRequest
+from despina.engine.inputs.input_processor import parent_id_of
+from despina.engine.scheduler.request import EngineCoreOutputs, NewToken
+from despina.errors import EngineUnavailable, as_despina_error
+
+logger = logging.getLogger(__name__)
+
+Event = ParentRequest | NewInput | EndRequest | EngineCoreOutputs | Ended | Stop
+_PAUSE_SECONDS = (0.001, 0.02)  # between two deliveries: the shortest that is worth making, and the longest
+
+
+class OutputProcessor:
+    def __init__(
+        self,
+        events: SimpleQueue[Event],
+        core: Supervisor,
+        workers: InputWorkers,
+        admission: AdmissionController,
+        joins_tokens: bool,
+    ) -> None:
+        self._events, self._core, self._workers, self._admission = events, core, workers, admission
+        self._joins_tokens = joins_tokens
+        self.parents: dict[int, ParentRequest] = {}  # the open ones, by id
+        self._steps: list[EngineCoreOutputs] = []  # not yet delivered
+        self._next_delivery = 0.0
+        self._thread = threading.Thread(target=self._run, name="despina-output", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Handle the events that were posted before, and stop."""
+        self._events.put(Stop())
+        if self._thread is not threading.current_thread():  # the garbage collector may close an engine
+            self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            pause = max(0, self._next_delivery - time.monotonic()) if self._steps else None
+            try:
+                for _ in range(max(1, self._events.qsize())):
+                    if not self._handle(self._events.get(timeout=pause)):
+                        return
+            except Empty:
+                pass
+            if self._steps and time.monotonic() >= self._next_delivery:
+                self._deliver()
+
+    def _handle(self, event: Event) -> bool:
+        """Act on `event`, and return whether to go on."""
+        match event:
+            case EngineCoreOutputs():
+                self._steps.append(event)
+            case ParentRequest():
+                self.parents[event.job.parent_id] = event
+            case NewInput(parent_id, child_input) if parent_id in self.parents:
+                self.parents[parent_id].add_input(child_input)
+                self._advance(self.parents[parent_id])
+            case NewInput(_, child_input) if child_input:
+                self._admission.release_pixels(child_input.requests[0].id)
+            case EndRequest(parent_id, error):
+                self._end(parent_id, error)
+            case Ended(cause):
+                self._deliver()
+                for parent_id in list(self.parents):
+                    self._end(parent_id, EngineUnavailable(cause))
+        return not isinstance(event, Stop)
+
+    def _deliver(self) -> None:
+        """Give out all the waiting steps' tokens. The pause after it leaves the GIL to those who send them."""
+        start, steps, self._steps = time.thread_time(), self._steps, []
+        by_request: defaultdict[int, list[NewToken]] = defaultdict(list)
+        for step in steps:
+            for token in step.tokens:
+                by_request[token.request_id].append(token)
+        touched: dict[ParentRequest, None] = {}
+        for request_id, tokens in by_request.items():
+            self._admission.release_pixels(request_id)
+            if parent := self.parents.get(parent_id_of(request_id)):
+                had_started, touched[parent] = parent.has_started, None
+                parent.add_tokens(request_id, tokens)
+                if parent.has_started and not had_started:
+                    self._admission.leave(parent.job.parent_id)
+        for parent in touched:
+            self._advance(parent)
+        for step in steps:
+            for request_id, error in step.failures.items():
+                self._end(parent_id_of(request_id), error)
+        shortest, longest = _PAUSE_SECONDS
+        if (pause := 2 * (time.thread_time() - start)) > shortest:
+            self._next_delivery = time.monotonic() + min(pause, longest)
+
+    def _advance(self, parent: ParentRequest) -> None:
+        try:
+            deltas = parent.take_deltas(self._joins_tokens)
+            if not parent.choices:
+                self._end(parent.job.parent_id)
+            elif count := parent.order_inputs():
+                self._workers.prepare(parent.job, count)
+            self._send(parent)
+            for delta in deltas:
+                parent.callback(delta)
+        except Exception as error:
+            self._end(parent.job.parent_id, error)
+
+    def _end(self, parent_id: int, error: Exception | None = None) -> None:
+        """Forget a request, stop what still runs for it, and report `error`. It may have ended already."""
+        if (parent := self.parents.pop(parent_id, None)) is None:
+            return
+        parent.job.inputs = None
+        parent.abort()
+        self._send(parent)
+        self._admission.leave(parent_id)
+        if error is not None:
+            if (reported := as_despina_error(error)) is not error:
+                logger.error("A request failed", exc_info=error)
+            parent.callback(reported)
+
+    def _send(self, parent: ParentRequest) -> None:
+        for message in parent.to_core:
+            self._core.send(message)
+            if isinstance(message, Abort):
+                self._admission.release_pixels(message.request_id)
+        parent.to_core.clear()

@@ -1,0 +1,42 @@
+"""Reads the `embedding_request` input."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from despina.engine.config.parsing import Count, PositiveCount
+from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput
+from despina.engine.inputs.sampling_params import SamplingParams
+from despina.errors import InvalidRequest
+
+
+class _Pooling(msgspec.Struct, forbid_unknown_fields=True):
+    dimensions: Annotated[list[PositiveCount], Meta(min_length=1, max_length=1)] | PositiveCount | None = None
+
+
+class _Request(msgspec.Struct, forbid_unknown_fields=True):
+    input: str | list[Count]
+    pooling_params: _Pooling | None = None
+
+
+def embedding_prompt(data: bytes, prompts: PromptBuilder, max_size: int, context_length: int) -> ChildPrompt:
+    """Build the prompt of the JSON in `data`, for a model whose vectors have `max_size` dimensions."""
+    if prompts.transcribes:
+        raise InvalidRequest("this model transcribes speech, and makes no embeddings")
+    if len(data) > (limit := prompts.settings.max_text_bytes):
+        raise InvalidRequest(f"`embedding_request` has {len(data)} bytes, over `max_text_bytes` of {limit}")
+    try:
+        request = msgspec.json.decode(data, type=_Request, strict=False)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise InvalidRequest(f"`embedding_request` is not valid: {error}") from error
+    asked = (request.pooling_params and request.pooling_params.dimensions) or max_size
+    if (size := asked if isinstance(asked, int) else asked[0]) > max_size:
+        raise InvalidRequest(f"`dimensions` is {size}, but this model's vectors have {max_size}")
+    if not request.input:
+        raise InvalidRequest("`embedding_request` has an empty `input`")
+    if isinstance(request.input, list):
+        return ChildPrompt(prompts.of_tokens(request.input), embedding_size=size)
+    (child,) = prompts.build(RawInput(request.input), SamplingParams(), context_length)
+    return replace(child, embedding_size=size)
