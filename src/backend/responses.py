@@ -11,8 +11,8 @@ from despina.backend.bls import error_as_text
 from despina.backend.requests import ReplyFormat
 from despina.backend.schema import OUTPUTS
 from despina.engine.frontend.output import Output
-from despina.error_wording import wording_of
 from despina.errors import EngineUnavailable, InvalidRequest, Overloaded
+from despina.wire_errors import kind_of, message_of
 
 _NUMPY_TYPES = {"TYPE_STRING": np.object_, "TYPE_FP32": np.float32, "TYPE_UINT32": np.uint32}
 _STATUSES: dict[type[Exception], str] = {
@@ -58,8 +58,8 @@ def _failure(message: str, status: str, as_text: bool) -> Any:
     return pb_utils.InferenceResponse(output_tensors=[], error=error)
 
 
-def error_response(error: Exception, as_text: bool) -> Any:
-    return _failure(wording_of(error), _STATUSES.get(type(error), "INTERNAL"), as_text)
+def error_response(error: Exception, as_text: bool, with_kind: bool) -> Any:
+    return _failure(message_of(error, with_kind), _STATUSES.get(kind_of(error), "INTERNAL"), as_text)
 
 
 def cancelled_response(as_text: bool) -> Any:

@@ -30,13 +30,12 @@ def _nothing() -> None:
 class Reply:
     triton_sender: Any  # None after FINAL: it must not be touched again, and a live one blocks unloading
     is_for_proxy: bool = False  # `bls.py` says what that changes, and why
+    is_for_gateway: bool = False  # its errors then carry their kind
     format: ReplyFormat = field(default_factory=ReplyFormat)
     stop_work: Callable[[], None] = _nothing
     deltas: list[Output] = field(default_factory=list)  # not yet sent
     error: Exception | None = None
-    choices: list[Output] = field(
-        default_factory=lambda: [_NO_TOKENS]
-    )  # where each stood at the last response
+    choices: list[Output] = field(default_factory=lambda: [_NO_TOKENS])  # as of the last response
     num_finished: int = 0
 
     def expect(self, num_choices: int) -> None:
@@ -114,7 +113,10 @@ class Sender:
             if reply.is_for_proxy:
                 reply.format = replace(reply.format, stream=False)
         if reply.error and not is_finished:
-            self._send(reply, error_response(reply.error, reply.is_for_proxy), is_final=True)
+            self._fail(reply, reply.error)
+
+    def _fail(self, reply: Reply, error: Exception) -> None:
+        self._send(reply, error_response(error, reply.is_for_proxy, reply.is_for_gateway), is_final=True)
 
     def _check_cancelled(self, reply: Reply) -> None:
         if reply.triton_sender.is_cancelled():
@@ -137,4 +139,4 @@ class Sender:
             logger.exception("Sending a response failed")
             if reply.triton_sender is not None:
                 with contextlib.suppress(Exception):
-                    self._send(reply, error_response(error, reply.is_for_proxy), is_final=True)
+                    self._fail(reply, error)

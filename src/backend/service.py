@@ -18,6 +18,7 @@ from despina.backend.sender import Reply, Sender
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
 from despina.engine.frontend.output import OutputCallback
+from despina.wire_errors import GATEWAY_CORRELATION_ID
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,8 @@ class Service:
 
     def accept(self, request: Any) -> None:
         """Never raises: an exception out of `execute` would fail the other requests of that call."""
-        reply = Reply(request.get_response_sender(), is_for_proxy=is_from_proxy(request))
+        is_from_gateway = request.correlation_id() == GATEWAY_CORRELATION_ID
+        reply = Reply(request.get_response_sender(), is_from_proxy(request), is_from_gateway)
         callback: OutputCallback = partial(self._sender.put, reply)
         try:
             raw_input, params, reply.format = read_request(request, self._instance.settings)

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from despina.error_wording import PREFIX, kind_of
 from despina.errors import DespinaError, EngineUnavailable, InvalidRequest, Overloaded
+from despina.wire_errors import PREFIX, split_kind
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _Status = tuple[int, str | None]  # and OpenAI's code
@@ -32,7 +32,8 @@ class ApiError(DespinaError):
 
 
 def from_triton(message: str) -> ApiError:
-    if kind := kind_of(message):
+    message, kind = split_kind(message)
+    if kind:
         status = _OUR_STATUSES.get(kind)
     else:
         status = next((one for words, one in _TRITONS_STATUSES.items() if re.match(words, message)), None)

@@ -10,6 +10,7 @@ import grpc  # type: ignore[import-untyped]
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from despina.gateway.errors import ApiError, from_triton
+from despina.wire_errors import GATEWAY_CORRELATION_ID
 
 Inputs = Mapping[str, bytes | bool]
 
@@ -61,6 +62,7 @@ class Usage:
 
 def _request(model: str, inputs: Inputs) -> Any:
     request = service_pb2.ModelInferRequest(model_name=model)
+    request.parameters["sequence_id"].int64_param = GATEWAY_CORRELATION_ID
     for name, value in {**_ALWAYS, **inputs}.items():
         request.inputs.add(name=name, datatype="BOOL" if isinstance(value, bool) else "BYTES", shape=[1])
         request.raw_input_contents.append(

@@ -1,0 +1,35 @@
+"""An error's message for Triton's clients, and the tag on it that tells the gateway its kind.
+
+A gRPC stream gives an error no status. So a call with the gateway's correlation id gets the kind as a tag at
+the end of the message. Other clients get the messages of the vLLM backend, whose openings they match on.
+"""
+
+from despina.errors import (
+    DespinaError,
+    EngineError,
+    EngineUnavailable,
+    InvalidRequest,
+    Overloaded,
+    UnknownLoRA,
+    describe,
+)
+
+GATEWAY_CORRELATION_ID = int.from_bytes(b"gateway")
+PREFIX = "Error generating stream: "
+_OPENINGS = {EngineUnavailable: "Model is unavailable due to unhealthy vLLM engine: ", UnknownLoRA: ""}
+_TAGS = {kind: f" [{kind.__name__}]" for kind in (InvalidRequest, Overloaded, EngineUnavailable, EngineError)}
+
+
+def kind_of(error: Exception) -> type[DespinaError]:
+    return next((kind for kind in _TAGS if isinstance(error, kind)), EngineError)
+
+
+def message_of(error: Exception, with_kind: bool) -> str:
+    opening = next((words for kind, words in _OPENINGS.items() if isinstance(error, kind)), PREFIX)
+    return opening + describe(error) + _TAGS[kind_of(error)] * with_kind
+
+
+def split_kind(message: str) -> tuple[str, type[DespinaError] | None]:
+    """Take the tag off `message`. Triton's own messages have none."""
+    kind = next((kind for kind, tag in _TAGS.items() if message.endswith(tag)), None)
+    return message.removesuffix(_TAGS[kind]) if kind else message, kind
