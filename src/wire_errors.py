@@ -17,7 +17,8 @@ from despina.errors import (
 GATEWAY_CORRELATION_ID = int.from_bytes(b"gateway")
 PREFIX = "Error generating stream: "
 _OPENINGS = {EngineUnavailable: "Model is unavailable due to unhealthy vLLM engine: ", UnknownLoRA: ""}
-_TAGS = {kind: f" [{kind.__name__}]" for kind in (InvalidRequest, Overloaded, EngineUnavailable, EngineError)}
+_KINDS: list[type[DespinaError]] = [InvalidRequest, Overloaded, EngineUnavailable, EngineError]
+_TAGS = {kind: f" [{kind.__name__}]" for kind in _KINDS}
 
 
 def kind_of(error: Exception) -> type[DespinaError]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from despina.engine.config.settings import Settings
 from despina.engine.executor.messages import Stats
-from despina.engine.layers.sharding import check_divisible
+from despina.engine.layers.spec import Shard
 from despina.engine.models.family import Family
 from despina.engine.parallel.group import host_group
 from despina.engine.parallel.rank_runner import broadcast_step
@@ -75,7 +75,9 @@ def load_engine_core(
 ) -> EngineCore:
     device, folders = open_device(device_name), dict(adapters or {})
     if settings.tensor_parallel_size > 1:
-        check_divisible(family.decoder_spec(), settings.tensor_parallel_size)
+        family.decoder_spec().sharded(
+            Shard(0, settings.tensor_parallel_size)
+        )  # raises before any rank starts
         host_group(settings, folders, device, on_rank_loss)
     runner, limits = load_runner(family, settings, device, folders, num_instances)
     max_step_seconds = settings.step_seconds(device.type)

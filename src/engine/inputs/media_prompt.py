@@ -12,13 +12,7 @@ from PIL import Image
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.chat_format import ChatFormat
 from despina.engine.inputs.chat_messages import Attachment, ChatMessage, attachments_in
-from despina.engine.inputs.prompt import (
-    ChildPrompt,
-    PromptBuilder,
-    RawInput,
-    check_length,
-    naming_item,
-)
+from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput, check_length, naming_item
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.media_family import MediaFamily, Options, PlacedMedia, ProcessedMedia
 from despina.engine.scheduler.request import Prompt

@@ -2,16 +2,9 @@
 
 from torch import Tensor, nn
 
+from despina.engine.layers.linear import ColumnParallelLinear, RowParallelLinear, empty_parameter
 from despina.engine.layers.spec import DecoderSpec
-from despina.engine.layers.transformer import (
-    DecoderLayer,
-    LayerKV,
-    Linear,
-    Mlp,
-    Norm,
-    StepInputs,
-    empty_parameter,
-)
+from despina.engine.layers.transformer import DecoderLayer, LayerKV, Mlp, Norm, StepInputs
 from despina.engine.ops.interface import AttentionBatch, Ops, PagedKV
 from despina.engine.ops.reference import store
 
@@ -21,9 +14,12 @@ class CrossAttention(nn.Module):
         super().__init__()
         self.spec, self.ops = spec, ops
         query_size, kv_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
-        self.q_proj = Linear(spec.hidden_size, query_size, spec.qkv_bias)
-        self.kv_proj = Linear(spec.hidden_size, {"k_proj": kv_size, "v_proj": kv_size}, spec.qkv_bias)
-        self.o_proj = Linear(query_size, spec.hidden_size, spec.output_bias)
+        by_heads = (spec.qkv_bias, spec.shard, spec.head_size)
+        self.q_proj = ColumnParallelLinear(spec.hidden_size, query_size, *by_heads)
+        self.kv_proj = ColumnParallelLinear(
+            spec.hidden_size, {"k_proj": kv_size, "v_proj": kv_size}, *by_heads
+        )
+        self.o_proj = RowParallelLinear(query_size, spec.hidden_size, spec.output_bias, spec.shard)
         self.q_norm = Norm(spec.head_size, spec, ops) if qk_norm else None
         self.k_norm = Norm(spec.head_size, spec, ops) if qk_norm else None
 

@@ -1,13 +1,13 @@
 """The one decoder, shaped by a DecoderSpec."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from despina.engine.layers.cross_attention import CrossAttention, EncoderDecoderLayer, GatedCrossLayer
+from despina.engine.layers.linear import Linear, VocabParallelEmbedding
 from despina.engine.layers.rotary import RotaryEmbedding
 from despina.engine.layers.spec import DecoderSpec
-from despina.engine.layers.transformer import DecoderLayer, LayerKV, Linear, Norm, PostNormLayer, StepInputs
+from despina.engine.layers.transformer import DecoderLayer, LayerKV, Norm, PostNormLayer, StepInputs
 from despina.engine.ops.interface import Ops
 
 
@@ -26,15 +26,19 @@ class Decoder(nn.Module):
         super().__init__()
         self.spec = spec
         width = spec.embedding_size or spec.hidden_size
-        self.embed_tokens = Linear(width, spec.vocab_size + spec.extra_embeddings, bias=False)
+        self.embed_tokens = VocabParallelEmbedding(
+            width, spec.vocab_size + spec.extra_embeddings, False, spec.shard
+        )
         self.project_in = Linear(width, spec.hidden_size, bias=False) if spec.embedding_size else None
         self.project_out = Linear(spec.hidden_size, width, bias=False) if spec.embedding_size else None
         self.embed_positions = (
-            Linear(spec.hidden_size, spec.max_positions, bias=False) if spec.learned_positions else None
+            nn.Embedding(spec.max_positions, spec.hidden_size) if spec.learned_positions else None
         )
         self.layers = nn.ModuleList(_layer(spec, ops, index) for index in range(spec.num_layers))
         self.norm = Norm(spec.hidden_size, spec, ops)
-        self.lm_head = None if spec.tied_head else Linear(width, spec.vocab_size, bias=False)
+        self.lm_head = (
+            None if spec.tied_head else VocabParallelEmbedding(width, spec.vocab_size, False, spec.shard)
+        )
         self.rotation = RotaryEmbedding(spec.rotary)
         self.sliding_rotation = RotaryEmbedding(spec.sliding_rotary) if spec.sliding_rotary else None
         # Rounded to the model's number type, as it was in training.
@@ -43,7 +47,7 @@ class Decoder(nn.Module):
         )
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        x = F.embedding(token_ids, self.embed_tokens.weight)
+        x = self.embed_tokens.embed(token_ids)
         if self.project_in:
             x = self.project_in(x)
         return x if self.spec.embedding_scale == 1 else x * self.embedding_scale
@@ -57,7 +61,7 @@ class Decoder(nn.Module):
     def forward(self, x: Tensor, inputs: StepInputs, pool: list[LayerKV]) -> Tensor:
         """From embeddings to final hidden states, both [tokens, hidden]."""
         if self.embed_positions:
-            x = x + F.embedding(inputs.positions, self.embed_positions.weight)
+            x = x + self.embed_positions(inputs.positions)
         cos_sin = sliding_cos_sin = self.rotation(inputs.positions, inputs.position_shifts)
         if self.sliding_rotation:
             sliding_cos_sin = self.sliding_rotation(inputs.positions, inputs.position_shifts)
@@ -70,10 +74,7 @@ class Decoder(nn.Module):
         """What transformers calls the last hidden state."""
         return self.project_out(hidden) if self.project_out else hidden
 
-    def head(self, hidden: Tensor) -> Tensor:
-        return (self.lm_head or self.embed_tokens)(self.head_input(hidden))
-
     def logits(self, hidden: Tensor) -> Tensor:
         """In the model's dtype, or in float32 if they are soft-capped."""
-        logits, cap = self.head(hidden), self.spec.logit_soft_cap
+        logits, cap = (self.lm_head or self.embed_tokens)(self.head_input(hidden)), self.spec.logit_soft_cap
         return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)

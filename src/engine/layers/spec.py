@@ -1,7 +1,7 @@
 """Everything in which one decoder differs from another, as data."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -57,6 +57,21 @@ def require_model_type(config: Any, *supported: str) -> None:
         )
 
 
+class Shard(NamedTuple):
+    """One rank's place in tensor parallelism."""
+
+    rank: int = 0
+    num_ranks: int = 1
+
+    def share_of(self, count: int) -> range:
+        """Return this rank's part of `count` items. With fewer items than ranks, several ranks share each."""
+        start = self.rank * count // self.num_ranks
+        return range(start, max(start + 1, (self.rank + 1) * count // self.num_ranks))
+
+
+_ALONE = Shard()
+
+
 @dataclass(frozen=True)
 class DecoderSpec:
     vocab_size: int
@@ -91,6 +106,25 @@ class DecoderSpec:
     gated_cross_layers: frozenset[int] = frozenset()  # these attend to the media, not to the text
     cross_attention_in_each_layer: bool = False  # after its self-attention
     overflows_float16: bool = False  # its activations are known to pass 65,504
+    shard: Shard = _ALONE  # the sizes above are those of the whole model
+
+    def sharded(self, shard: Shard) -> "DecoderSpec":
+        """Return the spec of one rank. Raises if the heads cannot be shared out among so many."""
+        heads, kv_heads = self.num_heads, self.num_kv_heads
+        sizes = [
+            n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)
+        ]
+        if shard.num_ranks not in sizes:
+            raise LoadError(
+                f"`tensor_parallel_size` is {shard.num_ranks}, which does not divide the model's {heads} "
+                f"heads and {kv_heads} KV heads; these sizes do: {', '.join(map(str, sizes))}"
+            )
+        return replace(self, shard=shard)
+
+    @property
+    def local_heads(self) -> tuple[int, int]:
+        """This rank's numbers of query heads and KV heads."""
+        return self.num_heads // self.shard.num_ranks, len(self.shard.share_of(self.num_kv_heads))
 
     @property
     def num_self_layers(self) -> int:
@@ -103,7 +137,9 @@ class DecoderSpec:
     @property
     def flops_per_key(self) -> int:
         """Count the operations of one query on one key, in the layers that see the whole context."""
-        return 4 * max(1, self.num_self_layers - len(self.sliding_layers)) * self.num_heads * self.head_size
+        return (
+            4 * max(1, self.num_self_layers - len(self.sliding_layers)) * self.local_heads[0] * self.head_size
+        )
 
     def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes:
         return OpShapes(
@@ -111,9 +147,9 @@ class DecoderSpec:
             dtype=dtype,
             block_size=block_size,
             hidden_size=self.hidden_size,
-            mlp_size=self.mlp_size,
-            num_heads=self.num_heads,
-            num_kv_heads=self.num_kv_heads,
+            mlp_size=len(self.shard.share_of(self.mlp_size)),
+            num_heads=self.local_heads[0],
+            num_kv_heads=self.local_heads[1],
             head_size=self.head_size,
             rotary_size=2 * len(self.rotary.frequencies),
             norm_style=self.norm_style,

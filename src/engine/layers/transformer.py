@@ -1,15 +1,13 @@
 """The parts of a decoder layer. Parameters start empty, and are named as transformers names Llama's."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from despina.engine.layers.linear import ColumnParallelLinear, RowParallelLinear, empty_parameter
 from despina.engine.layers.spec import DecoderSpec
-from despina.engine.ops.interface import AttentionBatch, Ops, PagedKV, Product
+from despina.engine.ops.interface import AttentionBatch, Ops, PagedKV
 
 
 @dataclass
@@ -40,34 +38,6 @@ class LayerKV(NamedTuple):
     cross: PagedKV | None
 
 
-def empty_parameter(*shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape), requires_grad=False)
-
-
-class Linear(nn.Module):
-    """`parts` names and sizes the checkpoint's matrices, where this one stacks several."""
-
-    def __init__(self, in_size: int, out_size: int | dict[str, int], bias: bool) -> None:
-        super().__init__()
-        self.parts = out_size if isinstance(out_size, dict) else {}
-        num_rows = sum(out_size.values()) if isinstance(out_size, dict) else out_size
-        self.in_size, self.out_size = in_size, num_rows
-        self.weight = empty_parameter(num_rows, in_size)
-        self.bias = empty_parameter(num_rows) if bias else None
-        self.packed: Product | None = None
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.packed(x) if self.packed else F.linear(x, self.weight, self.bias)
-
-    def product(self) -> Product:
-        return self.packed or partial(F.linear, weight=self.weight, bias=self.bias)
-
-    def stored_rows(self, path: str) -> dict[str, int]:
-        """The checkpoint's matrices that the module at `path` stacks, and their heights."""
-        parent = path.rpartition(".")[0]
-        return {f"{parent}.{part}": size for part, size in self.parts.items()} or {path: self.out_size}
-
-
 class Norm(nn.Module):
     def __init__(self, size: int, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
@@ -83,9 +53,9 @@ class Mlp(nn.Module):
     def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
         self.spec, self.ops = spec, ops
-        parts = ("gate_proj", "up_proj") if spec.gated_mlp else ("up_proj",)
-        self.in_proj = Linear(spec.hidden_size, dict.fromkeys(parts, spec.mlp_size), spec.mlp_bias)
-        self.down_proj = Linear(spec.mlp_size, spec.hidden_size, spec.mlp_bias)
+        heights = dict.fromkeys(["gate_proj", "up_proj"] if spec.gated_mlp else ["up_proj"], spec.mlp_size)
+        self.in_proj = ColumnParallelLinear(spec.hidden_size, heights, spec.mlp_bias, spec.shard)
+        self.down_proj = RowParallelLinear(spec.mlp_size, spec.hidden_size, spec.mlp_bias, spec.shard)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.ops.activate(self.in_proj(x), self.spec.activation, self.spec.gated_mlp))
@@ -97,8 +67,11 @@ class SelfAttention(nn.Module):
         self.spec, self.ops, self.sliding = spec, ops, sliding
         query_size, kv_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
         parts = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
-        self.qkv_proj = Linear(spec.hidden_size, parts, spec.qkv_bias)
-        self.o_proj = Linear(query_size, spec.hidden_size, spec.output_bias)
+        self.qkv_proj = ColumnParallelLinear(
+            spec.hidden_size, parts, spec.qkv_bias, spec.shard, spec.head_size
+        )
+        self.o_proj = RowParallelLinear(query_size, spec.hidden_size, spec.output_bias, spec.shard)
+        self._num_heads = [*spec.local_heads, spec.local_heads[1]]  # of queries, keys and values
         if spec.qk_norm:
             self.q_norm = Norm(spec.head_size, spec, ops)
             self.k_norm = Norm(spec.head_size, spec, ops)
@@ -106,7 +79,7 @@ class SelfAttention(nn.Module):
     def forward(self, x: Tensor, cos_sin: Tensor, inputs: AttentionInputs, cache: PagedKV) -> Tensor:
         spec = self.spec
         heads = self.qkv_proj(x).view(x.shape[0], -1, spec.head_size)
-        queries, keys, values = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
+        queries, keys, values = heads.split(self._num_heads, dim=1)
         if spec.qk_norm:
             queries, keys = self.q_norm(queries)[0], self.k_norm(keys)[0]
         queries = self.ops.rotate_and_store(queries, keys, values, cos_sin, inputs.slots, cache)

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from despina.engine.layers.linear import Linear
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder, Tower, tower_spec
-from despina.engine.layers.transformer import Linear
 from despina.engine.ops.interface import Ops
 
 # For the layers of the tower and of Whisper's decoder.

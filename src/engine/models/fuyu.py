@@ -7,10 +7,10 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from despina.engine.layers.linear import Linear
 from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder, Inputs, Layers, TowerLayout
-from despina.engine.layers.transformer import Linear
 from despina.engine.models.media_family import Options, ProcessedMedia, VisionFamily
 from despina.engine.models.persimmon import DECODER_RENAMES, persimmon_spec, restore_rope_theta, split_qkv
 from despina.engine.ops.interface import Ops

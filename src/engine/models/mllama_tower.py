@@ -12,10 +12,11 @@ from transformers.models.mllama.modeling_mllama import (
     MllamaPrecomputedPositionEmbedding,
 )
 
+from despina.engine.layers.linear import Linear, empty_parameter
 from despina.engine.layers.pixels import patchify
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder, Inputs, Layers, Tower, TowerLayout, tower_spec
-from despina.engine.layers.transformer import AttentionInputs, DecoderLayer, LayerKV, Linear, empty_parameter
+from despina.engine.layers.transformer import AttentionInputs, DecoderLayer, LayerKV
 from despina.engine.ops.interface import NormStyle, Ops
 
 MLLAMA_TOWER_RENAMES = (

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
+from despina.engine.layers.linear import Linear
 from despina.engine.layers.pixels import patchify
 from despina.engine.layers.rotary import Rotary, RotaryEmbedding
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder, Inputs, Layers, Tower, TowerLayout, tower_spec
-from despina.engine.layers.transformer import AttentionInputs, Linear, Norm
+from despina.engine.layers.transformer import AttentionInputs, Norm
 from despina.engine.models.llava import Llava, feature_depths
 from despina.engine.models.media_family import LongestEdge, Options, VisionFamily
 from despina.engine.ops.interface import NormStyle, Ops

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from despina.engine.layers.linear import Linear
 from despina.engine.layers.rotary import Rotary, RotaryEmbedding
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder, Inputs, Layers, Tower, TowerLayout
-from despina.engine.layers.transformer import AttentionInputs, Linear, Norm
+from despina.engine.layers.transformer import AttentionInputs, Norm
 from despina.engine.ops.interface import Ops
 
 QWEN_TOWER_RENAMES = (

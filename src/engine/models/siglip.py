@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from despina.engine.layers.linear import Linear
 from despina.engine.layers.pixels import patchify
 from despina.engine.layers.spec import DecoderSpec, require_model_type
 from despina.engine.layers.tower import Encoder, Layers, Tower, tower_spec
-from despina.engine.layers.transformer import AttentionInputs, Linear
+from despina.engine.layers.transformer import AttentionInputs
 from despina.engine.models.media_family import VisionFamily
 from despina.engine.ops.interface import NormStyle, Ops
 

@@ -15,7 +15,7 @@ def _num_planes(spec: DecoderSpec) -> int:
 
 
 def bytes_per_block(spec: DecoderSpec, block_size: int, dtype: torch.dtype) -> int:
-    return 2 * _num_planes(spec) * block_size * spec.num_kv_heads * spec.head_size * dtype.itemsize
+    return 2 * _num_planes(spec) * block_size * spec.local_heads[1] * spec.head_size * dtype.itemsize
 
 
 def cross_block_size(spec: DecoderSpec, block_size: int) -> int:
@@ -37,7 +37,7 @@ class KVPool:
         self._share = share = cross_block_size(spec, block_size) // block_size
         self.max_cross_pages = num_blocks * share if spec.num_cross_layers else 0
         # Left empty: on a CPU, the system then backs a page only when a request first writes to it.
-        shape = (_num_planes(spec), num_blocks + 1, block_size, spec.num_kv_heads, spec.head_size)
+        shape = (_num_planes(spec), num_blocks + 1, block_size, spec.local_heads[1], spec.head_size)
         self.keys, self.values = keys, values = [
             torch.empty(shape, device=device, dtype=dtype) for _ in range(2)
         ]

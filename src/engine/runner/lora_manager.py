@@ -1,8 +1,4 @@
-"""LoRA: several adapters and the base model in one batch.
-
-The adapters in use sit in slots. Each adapted matrix multiplies by the factors of all slots at once, and
-zeroes what is not a row's own. So a step has one shape whoever takes part, and can be a CUDA graph.
-"""
+"""Loads LoRA adapters, wraps the layers that they change, and assigns them to slots."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,109 +8,58 @@ import torch
 from torch import Tensor
 
 from despina.engine.config.settings import Settings
-from despina.engine.layers.sharding import Shard
-from despina.engine.layers.transformer import Linear
+from despina.engine.layers.linear import Linear, MatrixShard
+from despina.engine.layers.lora import LoRALinear, LoRAMapping, LoRAWeights
 from despina.engine.models.family import Family
 from despina.engine.weights.loader import Model
-from despina.engine.weights.peft_files import LoRAWeights, read_adapter
+from despina.engine.weights.peft_files import read_adapter
 from despina.errors import LoadError
 
 _DEFAULT_SLOTS = 8
 
 
-class _Adapted:
-    """One matrix's factors: every adapter's on the host, and the slots' on the device."""
-
-    def __init__(self, linear: Linear, by_adapter: list[LoRAWeights], num_slots: int, like: Tensor) -> None:
-        self._stored = [LoRAWeights(*(factor.to(like.dtype) for factor in pair)) for pair in by_adapter]
-        if like.is_cuda:  # so that filling a slot does not wait for the step under way
-            self._stored = [LoRAWeights(down.pin_memory(), up.pin_memory()) for down, up in self._stored]
-        rank = -(-max(len(pair.down) for pair in by_adapter) // 8) * 8  # tensor cores want multiples of 8
-        self._down = like.new_zeros(num_slots, rank, linear.in_size)
-        self._up = like.new_zeros(linear.out_size, num_slots, rank)
-
-    def fill(self, slot: int, adapter: int) -> None:
-        down, up = self._stored[adapter - 1]
-        self._down[slot].zero_()[: len(down)].copy_(down, non_blocking=True)
-        self._up[:, slot].zero_()[:, : len(down)].copy_(up, non_blocking=True)
-
-    def add_to(self, output: Tensor, x: Tensor, is_foreign: Tensor) -> Tensor:
-        narrow = (x @ self._down.flatten(0, 1).T).view(len(x), *self._down.shape[:2])
-        return output.addmm_(narrow.masked_fill_(is_foreign, 0).flatten(1), self._up.flatten(1).T)
-
-
-def _stacked(linear: Linear, sizes: dict[str, int], own: dict[str, LoRAWeights]) -> LoRAWeights:
-    """For a matrix that stacks several of the checkpoint's: each part's factors reach only its own rows."""
-    pairs = [
-        own.get(name, LoRAWeights(torch.zeros(0, linear.in_size), torch.zeros(size, 0)))
-        for name, size in sizes.items()
-    ]
-    return LoRAWeights(
-        torch.cat([pair.down for pair in pairs]), torch.block_diag(*(pair.up for pair in pairs))
-    )
-
-
-def _own_share(
-    factors: dict[str, LoRAWeights], shapes: dict[str, tuple[int, int]], shard: Shard, max_rank: int | None
-) -> dict[str, LoRAWeights]:
-    shares = {}
-    for name, (down, up) in factors.items():
-        if len(down) > (max_rank or len(down)):
-            raise LoadError(f"its rank is {len(down)}, over `max_lora_rank` of {max_rank}")
-        up, down = shard.of_factors(name, up, down)
-        if (len(up), down.shape[1]) != shapes[name]:
-            raise LoadError(f"its factors for {name} do not have this model's shape")
-        shares[name] = LoRAWeights(down, up)
-    return shares
+def _stacked(matrices: dict[str, MatrixShard], adapter: dict[str, LoRAWeights]) -> LoRAWeights:
+    """Join this rank's share of `adapter` for one layer. Each matrix's weights reach only its own rows."""
+    parts = []
+    for name, ((height, width), rows, columns) in matrices.items():
+        a, b = adapter.get(name, (torch.zeros(0, width), torch.zeros(height, 0)))
+        parts.append((a[:, columns], b[rows]))
+    return LoRAWeights(torch.cat([a for a, _ in parts]), torch.block_diag(*(b for _, b in parts)))
 
 
 class LoRAManager:
     def __init__(self, model: Model, family: Family, settings: Settings, folders: Mapping[str, Path]) -> None:
         self.num_slots = min(len(folders), settings.max_loras or _DEFAULT_SLOTS)
-        self._holders = np.full(self.num_slots, -1, np.int32)  # adapter numbers; none is -1
-        self._device_holders = torch.full((self.num_slots,), -1, dtype=torch.int32, device=model.device)
-        self._is_foreign: Tensor | None = None  # [tokens, slots, 1]
-        linears = {
-            linear: {f"{name}.weight": size for name, size in linear.stored_rows(path).items()}
-            for path, linear in model.decoder.layers.named_modules(prefix="decoder.layers")
-            if isinstance(linear, Linear)
-        }
-        shapes = {name: (size, one.in_size) for one, sizes in linears.items() for name, size in sizes.items()}
+        self._in_slot = np.full(self.num_slots, -1, np.int32)  # adapter numbers; none is -1
+        self._device_in_slot = torch.full((self.num_slots,), -1, dtype=torch.int32, device=model.device)
+        self._mapping, self._layers = LoRAMapping(), []
+        modules = model.decoder.layers.named_modules(prefix="decoder.layers")
+        linears = {path: module for path, module in modules if isinstance(module, Linear)}
+        shapes = {name: one.shape for path in linears for name, one in linears[path].matrices(path).items()}
         adapters = []
         for name, folder in folders.items():
             try:
-                factors = read_adapter(folder, family, shapes)
-                adapters.append(_own_share(factors, shapes, model.shard, settings.max_lora_rank))
+                adapters.append(read_adapter(folder, family, shapes, settings.max_lora_rank))
             except LoadError as error:
                 raise LoadError(f"the LoRA adapter {name!r} cannot be used: {error}") from error
-        self._adapted = [
-            self._attach(
-                linear, [_stacked(linear, sizes, own) for own in adapters], model.decoder.norm.weight
-            )
-            for linear, sizes in linears.items()
-            if any(sizes.keys() & own.keys() for own in adapters)
-        ]
+        for path, linear in linears.items():
+            if any(linear.matrices(path).keys() & adapter.keys() for adapter in adapters):
+                weights = [_stacked(linear.matrices(path), adapter) for adapter in adapters]
+                layer = LoRALinear(linear, weights, self.num_slots, self._mapping, model.decoder.norm.weight)
+                model.set_submodule(path, layer)
+                self._layers.append(layer)
 
-    def _attach(self, linear: Linear, by_adapter: list[LoRAWeights], like: Tensor) -> _Adapted:
-        adapted, base = _Adapted(linear, by_adapter, self.num_slots, like), linear.product()
-        linear.packed = lambda x: (
-            base(x) if self._is_foreign is None else adapted.add_to(base(x), x, self._is_foreign)
-        )
-        return adapted
+    def activate(self, in_use: set[int]) -> None:
+        """Give each adapter of `in_use` a slot. The scheduler never runs more than there are."""
+        for adapter in in_use.difference(held := self._in_slot, [0]):
+            slot = min(range(self.num_slots), key=lambda at: (held[at] in in_use, held[at] > 0))
+            held[slot] = adapter
+            self._device_in_slot[slot : slot + 1].fill_(adapter)
+            for layer in self._layers:
+                layer.fill(slot, adapter)
 
-    def hold(self, in_use: set[int]) -> None:
-        """Give each a slot. The scheduler never runs more than there are."""
-        for adapter in in_use.difference(self._holders.tolist(), [0]):
-            slot = min(
-                range(self.num_slots), key=lambda at: (self._holders[at] in in_use, self._holders[at] > 0)
-            )
-            self._holders[slot] = adapter
-            self._device_holders[slot : slot + 1].fill_(adapter)
-            for adapted in self._adapted:
-                adapted.fill(slot, adapter)
-
-    def select(self, row_adapters: Tensor | None) -> None:
-        """For the products that follow. None leaves them to the base model, at no cost."""
-        self._is_foreign = (
-            None if row_adapters is None else (row_adapters[:, None] != self._device_holders)[:, :, None]
+    def select(self, adapters: Tensor | None) -> None:
+        """Set each token's adapter for the products that follow. None is the base model, at no cost."""
+        self._mapping.is_foreign = (
+            None if adapters is None else (adapters[:, None] != self._device_in_slot)[..., None]
         )

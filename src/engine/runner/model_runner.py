@@ -72,7 +72,7 @@ class ModelRunner:
         self.transfer.next_step()
         self.request_table.apply(scheduled)
         if self.adapters and scheduled.admissions:
-            self.adapters.hold(set(self.request_table.adapters.tolist()))
+            self.adapters.activate(set(self.request_table.adapters.tolist()))
         if not scheduled.chunks:
             self.encoder_cache.drop_job()
             return self.collect()

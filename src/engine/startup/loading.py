@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock
 
 from despina.engine.config.settings import Settings
-from despina.engine.layers.sharding import Shard
+from despina.engine.layers.spec import DecoderSpec, Shard
 from despina.engine.layers.tower import BLOCK_SIZE
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
@@ -35,7 +35,6 @@ from despina.engine.startup.memory import (
 )
 from despina.engine.startup.warm_up import warm_up
 from despina.engine.weights.loader import Model, load_model, random_model
-from despina.engine.weights.packing import pack_weights
 from despina.errors import LoadError
 
 logger = logging.getLogger(__name__)
@@ -93,11 +92,11 @@ def _count_blocks(
 
 
 def _choose_ops(
-    family: Family, settings: Settings, device: torch.device, shard: Shard
+    family: Family, settings: Settings, device: torch.device, spec: DecoderSpec
 ) -> tuple[Ops, torch.dtype]:
-    dtype = choose_dtype(settings.dtype, family.config.dtype, device, shard.whole.overflows_float16)
-    shapes = [shard.spec.op_shapes(device, dtype, settings.block_size)]
-    if isinstance(family, MediaFamily) and (tower := family.tower_spec()) and shard.rank == 0:
+    dtype = choose_dtype(settings.dtype, family.config.dtype, device, spec.overflows_float16)
+    shapes = [spec.op_shapes(device, dtype, settings.block_size)]
+    if isinstance(family, MediaFamily) and (tower := family.tower_spec()) and spec.shard.rank == 0:
         shapes.append(tower.op_shapes(device, dtype, BLOCK_SIZE))
     return select_ops(*shapes), dtype
 
@@ -109,7 +108,7 @@ def _load_model(
         model = random_model(family, ops, device, dtype, settings.seed or 0, shard)
     else:
         model = load_model(family, ops, device, dtype, shard)
-    pack_weights(model)
+    model.process_weights_after_loading()
     return model
 
 
@@ -146,12 +145,11 @@ def load_runner(
     num_instances: int = 1,
     rank: int = 0,
 ) -> tuple[ModelRunner, SchedulerLimits]:
-    spec = family.decoder_spec()
+    spec = family.decoder_spec().sharded(shard := Shard(rank, settings.tensor_parallel_size))
     max_length = settings.max_model_len or spec.max_positions
     if max_length > spec.max_positions:
         raise LoadError(f"`max_model_len` is {max_length}, but the model has {spec.max_positions} positions")
-    shard = Shard(spec, rank, settings.tensor_parallel_size)
-    ops, dtype = _choose_ops(family, settings, device, shard)  # compiles kernels, which needs no lock
+    ops, dtype = _choose_ops(family, settings, device, spec)  # compiles kernels, which needs no lock
     # Every rank loads at the same time, so ranks cannot take turns.
     with gpu_load_lock(device) if device.type == "cuda" and shard.num_ranks == 1 else nullcontext():
         used_at_start = used_outside_torch() if device.type == "cuda" else 0
@@ -168,7 +166,7 @@ def _build_runner(
     num_instances: int,
     used_at_start: int,
 ) -> tuple[ModelRunner, SchedulerLimits]:
-    spec, device, block_size = model.shard.whole, model.device, settings.block_size
+    spec, device, block_size = model.decoder.spec, model.device, settings.block_size
     agreed = all_reduce_min if settings.tensor_parallel_size > 1 else int
     folders = {name: Path(folder) for name, folder in adapters.items()}
     lora = LoRAManager(model, family, settings, folders) if folders else None
@@ -191,9 +189,7 @@ def _build_runner(
         cross_block_size(spec, block_size),
         lora.num_slots if lora else 0,
         prefill_budget(model, settings),
-        math.inf
-        if settings.max_num_batched_tokens
-        else model.flops_per_token / model.decoder.spec.flops_per_key,
+        math.inf if settings.max_num_batched_tokens else model.flops_per_token / spec.flops_per_key,
     )
     context_length = min(max_length, limits.max_tokens_with(num_cross_blocks=0))
     if context_length < max_length:

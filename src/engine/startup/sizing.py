@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from despina.engine.config.settings import Settings
-from despina.engine.layers.sharding import Shard, check_divisible
+from despina.engine.layers.spec import Shard
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.reference import REFERENCE_OPS
@@ -33,29 +33,23 @@ class Sizing:
 
     @classmethod
     def of(cls, family: Family, settings: Settings) -> "Sizing":
-        whole, num_ranks, block_size = (
-            family.decoder_spec(),
-            settings.tensor_parallel_size,
-            settings.block_size,
-        )
-        check_divisible(whole, num_ranks)
-        shard = Shard(whole, 0, num_ranks)
+        spec = family.decoder_spec().sharded(Shard(0, settings.tensor_parallel_size))
 
         def weight_bytes(share: Shard) -> int:
             model = build_model(family, REFERENCE_OPS, torch.device("meta"), _DTYPE, False, share)
             return sum(parameter.nbytes for parameter in model.parameters())
 
         # An estimate, where a real load measures: a layer's widest moment, and the logits.
-        layer_width = 4 * whole.hidden_size + 3 * shard.spec.mlp_size
+        layer_width = 4 * spec.hidden_size + 3 * len(spec.shard.share_of(spec.mlp_size))
         activations = DEFAULT_TOKEN_BUDGET["cuda"] * layer_width * _DTYPE.itemsize
-        activations += settings.max_num_seqs * whole.vocab_size * 4 * _LOGIT_COPIES
+        activations += settings.max_num_seqs * spec.vocab_size * 4 * _LOGIT_COPIES
         return cls(
-            weight_bytes(Shard(whole)),
-            weight_bytes(shard),
-            bytes_per_block(shard.spec, 1, _DTYPE),
+            weight_bytes(Shard()),
+            weight_bytes(spec.shard),
+            bytes_per_block(spec, 1, _DTYPE),
             activations,
-            block_size,
-            cross_block_size(whole, block_size),
+            settings.block_size,
+            cross_block_size(spec, settings.block_size),
             isinstance(family, MediaFamily),
         )
 

@@ -14,10 +14,9 @@ from tqdm import tqdm
 from transformers.initialization import no_init_weights
 
 from despina.engine.layers.decoder import Decoder
-from despina.engine.layers.sharded_decoder import ShardedDecoder
-from despina.engine.layers.sharding import Shard
+from despina.engine.layers.linear import Linear, WeightSlot
+from despina.engine.layers.spec import Shard
 from despina.engine.layers.tower import Encoder
-from despina.engine.layers.transformer import Linear
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.interface import Ops
@@ -29,9 +28,9 @@ _HEAD = "decoder.lm_head.weight"
 
 
 class Model(nn.Module):
-    def __init__(self, decoder: Decoder, encoder: Encoder | None, ops: Ops, shard: Shard) -> None:
+    def __init__(self, decoder: Decoder, encoder: Encoder | None, ops: Ops) -> None:
         super().__init__()
-        self.decoder, self.encoder, self.ops, self.shard = decoder, encoder, ops, shard
+        self.decoder, self.encoder, self.ops, self.shard = decoder, encoder, ops, decoder.spec.shard
 
     @property
     def num_decoder_weights(self) -> int:
@@ -42,6 +41,13 @@ class Model(nn.Module):
     def flops_per_token(self) -> int:
         """Roughly, in this rank's decoder."""
         return 2 * self.num_decoder_weights
+
+    def process_weights_after_loading(self) -> None:
+        """Let each linear layer repack its weights. The embeddings are also looked up, so theirs stay."""
+        table = self.decoder.embed_tokens
+        for layer in self.modules():
+            if isinstance(layer, Linear) and not (layer is table and self.decoder.lm_head):
+                layer.method.process_weights_after_loading(layer, self.ops, keeps_weight=layer is table)
 
     @property
     def device(self) -> torch.device:
@@ -68,27 +74,27 @@ def build_model(
     device: torch.device,
     dtype: torch.dtype,
     stores_head: bool,
-    shard: Shard | None = None,
+    shard: Shard = Shard(),
 ) -> Model:
-    """With empty weights. A head that the checkpoint stores is used, whatever its config says of tying."""
-    shard = shard or Shard(family.decoder_spec())
-    shard = replace(shard, whole=replace(shard.whole, tied_head=shard.whole.tied_head and not stores_head))
+    """Build the modules, with empty weights. A stored head is used, whatever the config says of tying."""
+    spec = family.decoder_spec().sharded(shard)
     with device, _default_dtype(dtype), no_init_weights():
         encoder = family.build_encoder(ops) if isinstance(family, MediaFamily) and shard.rank == 0 else None
-        decoder = ShardedDecoder(shard, ops) if shard.num_ranks > 1 else Decoder(shard.whole, ops)
-        return Model(decoder, encoder, ops, shard).eval().requires_grad_(False)
+        model = Model(Decoder(replace(spec, tied_head=spec.tied_head and not stores_head), ops), encoder, ops)
+        for path, module in list(model.named_modules()):
+            if type(module) is nn.Linear:  # in one of transformers' projectors
+                model.set_submodule(
+                    path, Linear(module.in_features, module.out_features, module.bias is not None)
+                )
+        return model.eval().requires_grad_(False)
 
 
-def _targets(model: Model) -> dict[str, Tensor]:
-    """Where each of the checkpoint's weights goes: a parameter, or some rows of a fused one."""
-    targets = dict(model.state_dict())
-    for path, module in model.named_modules():
-        if isinstance(module, Linear) and module.parts:
-            for kind, _ in module.named_parameters():
-                rows = targets.pop(f"{path}.{kind}").split(list(module.parts.values()))
-                names = (f"{name}.{kind}" for name in module.stored_rows(path))
-                targets.update(zip(names, rows, strict=True))
-    return targets
+def _weight_slots(model: Model) -> dict[str, WeightSlot]:
+    """Say where each of the checkpoint's tensors goes. Outside the linear layers, all are replicated."""
+    linears = {path: module for path, module in model.named_modules() if isinstance(module, Linear)}
+    others = (item for item in model.state_dict().items() if item[0].rpartition(".")[0] not in linears)
+    slots = {name: WeightSlot(tensor, tensor.shape) for name, tensor in others}
+    return slots | {name: slot for path in linears for name, slot in linears[path].weight_slots(path).items()}
 
 
 def our_name(family: Family, name: str) -> str:
@@ -103,21 +109,20 @@ def listed(names: list[str]) -> str:
 
 def fill_weights(model: Model, family: Family, weights: Iterable[tuple[str, Tensor]]) -> None:
     """Raises unless each parameter is filled exactly once and no weight is left over."""
-    targets, left_over = _targets(model), []
+    slots, left_over = _weight_slots(model), []
     for stored_name, weight in weights:
         renamed = our_name(family, stored_name)
         if _DERIVED.search(stored_name) or (model.shard.rank and renamed.startswith("encoder.")):
             continue
-        for name, whole in family.convert_weight(renamed, weight):
-            part = model.shard.of_weight(name, whole)
-            if (target := targets.pop(name, None)) is None:
+        for name, tensor in family.convert_weight(renamed, weight):
+            if (slot := slots.pop(name, None)) is None:
                 left_over.append(stored_name)
-            elif target.shape != part.shape:
-                shapes = f"{list(part.shape)}, but the config implies {list(target.shape)}"
+            elif tensor.shape != slot.stored_shape:
+                shapes = f"{list(tensor.shape)}, but the config implies {list(slot.stored_shape)}"
                 raise LoadError(f"the weight {stored_name} has the shape {shapes}")
             else:
-                target.copy_(part)
-    faults = {"missing": list(targets), "left over": left_over}
+                slot.load(tensor)
+    faults = {"missing": list(slots), "left over": left_over}
     if found := "; ".join(f"{fault}: {listed(names)}" for fault, names in faults.items() if names):
         raise LoadError(f"the weights of {family.checkpoint.name} do not match its config; {found}")
 
@@ -141,7 +146,7 @@ def _read(names: dict[str, Path]) -> Iterator[tuple[str, Tensor]]:
 
 
 def load_model(
-    family: Family, ops: Ops, device: torch.device, dtype: torch.dtype, shard: Shard | None = None
+    family: Family, ops: Ops, device: torch.device, dtype: torch.dtype, shard: Shard = Shard()
 ) -> Model:
     names = _stored_names(family.checkpoint.weight_files())
     stores_head = any(our_name(family, name) == _HEAD for name in names)
@@ -154,7 +159,7 @@ def load_model(
 
 
 def random_model(
-    family: Family, ops: Ops, device: torch.device, dtype: torch.dtype, seed: int, shard: Shard | None = None
+    family: Family, ops: Ops, device: torch.device, dtype: torch.dtype, seed: int, shard: Shard = Shard()
 ) -> Model:
     model = build_model(family, ops, device, dtype, stores_head=False, shard=shard)
     generator = torch.Generator(device).manual_seed(seed)

@@ -2,20 +2,20 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor
 
 from despina.engine.config.checkpoint import read_json
+from despina.engine.layers.lora import LoRAWeights
 from despina.engine.models.family import Family
 from despina.engine.weights.loader import listed, our_name
 from despina.errors import LoadError
 
-_FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
+_LORA_A = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
 # With these, an adapter is more than a sum on the checkpoint's own weights.
 _UNSUPPORTED_OPTIONS = (
     "use_dora",
@@ -25,11 +25,6 @@ _UNSUPPORTED_OPTIONS = (
     "arrow_config",
 )
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-
-
-class LoRAWeights(NamedTuple):
-    down: Tensor  # [rank, in_size]
-    up: Tensor  # [out_size, rank], scaled
 
 
 def _scale(config: dict[str, Any], module: str, rank: int) -> float:
@@ -52,28 +47,36 @@ def _read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def read_adapter(folder: Path, family: Family, targets: Collection[str]) -> dict[str, LoRAWeights]:
-    """By the name of the weight that each pair adds to. Raises unless every weight has its use."""
+def read_adapter(
+    folder: Path, family: Family, shapes: Mapping[str, tuple[int, int]], max_rank: int | None
+) -> dict[str, LoRAWeights]:
+    """Read the weights for each of the matrices in `shapes` that has some. Raises if any are left over."""
     config = _read_config(folder)
     try:
         stored = load_file(folder / "adapter_model.safetensors")
     except (OSError, SafetensorError) as error:
         raise LoadError(f"cannot read adapter_model.safetensors in {folder}: {error}") from error
-    factors, left_over = {}, set(stored)
-    for match in filter(None, map(_FACTOR.fullmatch, stored)):
+    weights: dict[str, LoRAWeights] = {}
+    left_over = set(stored)
+    for match in filter(None, map(_LORA_A.fullmatch, stored)):
         names = match[0], match[0].replace(".lora_A.", ".lora_B.")
-        down, up = stored[names[0]].float(), stored.get(names[1])
-        if up is None or down.dim() != 2 or up.shape[1:] != down.shape[:1] or not len(down):
+        a, b = stored[names[0]].float(), stored.get(names[1])
+        if b is None or a.dim() != 2 or b.shape[1:] != a.shape[:1] or not len(a):
             continue
-        scaled = up.float() * _scale(config, match[1], len(down))
+        scaled = b.float() * _scale(config, match[1], len(a))
         converted = family.convert_weight(our_name(family, f"{match[1]}.weight"), scaled)
-        parts = {name: LoRAWeights(down, part) for name, part in converted if name.endswith(".weight")}
-        if all(name in targets for name in parts):
-            factors.update(parts)
+        parts = {name.removesuffix(".weight"): b for name, b in converted if name.endswith(".weight")}
+        if parts.keys() <= shapes.keys():
+            weights |= {name: LoRAWeights(a, b) for name, b in parts.items()}
             left_over.difference_update(names)
-    if left_over or not factors:
+    if left_over or not weights:
         raise LoadError(
             "only pairs of factors on the language model's attention and MLP can be applied, "
             f"but it holds {listed(sorted(left_over)) or 'no weights'}"
         )
-    return factors
+    for name, (a, b) in weights.items():
+        if len(a) > (max_rank or len(a)):
+            raise LoadError(f"its rank is {len(a)}, over `max_lora_rank` of {max_rank}")
+        if (len(b), a.shape[1]) != shapes[name]:
+            raise LoadError(f"its factors for {name}.weight do not have this model's shape")
+    return weights

@@ -9,7 +9,9 @@ import torch
 
 from despina import LoadError
 from despina.engine.executor.core import load_engine_core
-from despina.engine.layers.sharding import Shard, check_divisible
+from despina.engine.layers.decoder import Decoder
+from despina.engine.layers.linear import Linear, LinearMethod, RowParallelLinear, WeightSlot
+from despina.engine.layers.spec import Shard
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.parallel import rank_runner
 from despina.engine.parallel.wire import decode_step, encode_step
@@ -23,9 +25,8 @@ from tests.support.harness import Harness
 @pytest.mark.parametrize("name", CASES)
 def test_every_family_loads_in_shares_and_its_plans_cross_the_wire(name, tiny):
     harness = Harness(tiny(name))
-    spec = harness.family.decoder_spec()
     models = [
-        load_model(harness.family, REFERENCE_OPS, torch.device("cpu"), torch.float32, Shard(spec, rank, 2))
+        load_model(harness.family, REFERENCE_OPS, torch.device("cpu"), torch.float32, Shard(rank, 2))
         for rank in range(2)
     ]
     assert models[1].encoder is None
@@ -63,18 +64,43 @@ def test_kv_heads_are_replicated_and_the_vocabulary_is_padded(tiny):
     sizes = {"num_heads": 8, "num_kv_heads": 2, "head_size": 1, "vocab_size": 10, "mlp_size": 7}
     spec = replace(Harness(tiny("llama")).family.decoder_spec(), **sizes)
 
+    specs = [spec.sharded(Shard(rank, 4)) for rank in range(4)]
+
+    def share(rank_spec, module, height):
+        layers = Decoder(replace(rank_spec, tied_head=False), REFERENCE_OPS).named_modules(prefix="decoder")
+        slots = (one.weight_slots(path).items() for path, one in layers if isinstance(one, Linear))
+        slot = next(slot for some in slots for name, slot in some if name.endswith(f"{module}.weight"))
+        slot.load(1 + torch.arange(height)[:, None])
+        return slot.target[:, 0].tolist()
+
     def shares(module, height):
-        weight = 1 + torch.arange(height)[:, None]
-        return [
-            Shard(spec, n, 4).of_weight(f"decoder.{module}.weight", weight)[:, 0].tolist() for n in range(4)
-        ]
+        return [share(rank_spec, module, height) for rank_spec in specs]
 
     assert shares("q_proj", 8) == [[1, 2], [3, 4], [5, 6], [7, 8]]
     assert shares("k_proj", 2) == [[1], [1], [2], [2]]
     assert shares("lm_head", 10) == [[1, 2, 3], [4, 5, 6], [7, 8, 9], [10, 0, 0]]
-    assert [len(rows) for rows in shares("up_proj", 7)] == [Shard(spec, n, 4).spec.mlp_size for n in range(4)]
+    assert [len(rows) for rows in shares("up_proj", 7)] == [
+        one.op_shapes(None, None, 1).mlp_size for one in specs
+    ]
     with pytest.raises(LoadError, match=r"is 3, which does not divide the model's 8 heads.*do: 1, 2, 4, 8$"):
-        check_divisible(spec, 3)
+        spec.sharded(Shard(0, 3))
+
+
+def test_a_method_shards_its_own_tensors(monkeypatch):
+    """A scale for each row has one column, which a row-parallel layer must not cut."""
+
+    def weight_slots(_, layer, matrix, rows):
+        return {"scale": WeightSlot(torch.empty(4, 1)[rows], (matrix.shape[0], 1), (matrix.rows,))}
+
+    monkeypatch.setattr(LinearMethod, "weight_slots", weight_slots)
+    for rank, bias in enumerate([[1] * 4, [0] * 4]):
+        slots = RowParallelLinear(6, 4, True, Shard(rank, 2)).weight_slots("o_proj")
+        for slot in slots.values():
+            slot.load(torch.ones(slot.stored_shape))
+        assert (slots["o_proj.scale"].target.tolist(), slots["o_proj.bias"].target.tolist()) == (
+            [[1]] * 4,
+            bias,
+        )
 
 
 def test_too_few_gpus_or_uneven_machines_fail_the_load(tiny, monkeypatch):

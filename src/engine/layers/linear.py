@@ -1,0 +1,170 @@
+"""Linear layers. A layer's type says how ranks share it, and its method how the weights are held."""
+
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from despina.engine.layers.spec import Shard
+from despina.engine.ops.interface import Ops, Product
+
+_ALL, _NONE = slice(None), slice(0)
+
+
+def empty_parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape), requires_grad=False)
+
+
+class MatrixShard(NamedTuple):
+    """One of the checkpoint's matrices, and the rectangle of it that this rank holds."""
+
+    shape: tuple[int, int]
+    rows: slice  # may pass the matrix's end, and is then padded with zeros
+    columns: slice
+
+
+class WeightSlot(NamedTuple):
+    """Where one of the checkpoint's tensors goes."""
+
+    target: Tensor
+    stored_shape: tuple[int, ...]
+    part: tuple[slice, ...] = (_ALL,)
+
+    def load(self, stored: Tensor) -> None:
+        share = stored[self.part]  # a view, so the rest of a mapped file is never read
+        self.target[: len(share)].copy_(share)
+        self.target[len(share) :].zero_()
+
+
+class LinearMethod:
+    """Holds a layer's weights as one dense matrix. Other formats override these four."""
+
+    def create_weights(self, layer: "Linear") -> None:
+        layer.weight = empty_parameter(layer.out_size, layer.in_size)
+
+    def weight_slots(self, layer: "Linear", matrix: MatrixShard, rows: slice) -> dict[str, WeightSlot]:
+        """Say where the tensors of `matrix` go, by their names. It fills these `rows` of the layer."""
+        return {"weight": WeightSlot(layer.weight[rows], matrix.shape, (matrix.rows, matrix.columns))}
+
+    def process_weights_after_loading(self, layer: "Linear", ops: Ops, keeps_weight: bool) -> None:
+        if ops.pack_linear and (product := ops.pack_linear(layer.weight, layer.bias)):
+            layer.method = PackedLinearMethod(product)
+            if not keeps_weight:
+                del layer.weight
+
+    def apply(self, layer: "Linear", x: Tensor) -> Tensor:
+        return F.linear(x, layer.weight, layer.bias)
+
+
+class PackedLinearMethod(LinearMethod):
+    """Holds a loaded matrix in the layout that the CPU's kernels multiply fastest."""
+
+    def __init__(self, product: Product) -> None:
+        self._product = product
+
+    def apply(self, layer: "Linear", x: Tensor) -> Tensor:
+        return self._product(x)
+
+
+class Linear(nn.Module):
+    """Replicated: every rank holds it whole. A dict of `out_size` names the matrices that it stacks."""
+
+    weight: Tensor
+
+    def __init__(
+        self, in_size: int, out_size: int | dict[str, int], bias: bool, shard: Shard = Shard()
+    ) -> None:
+        super().__init__()
+        self.shard, self.method = shard, LinearMethod()
+        heights = out_size if isinstance(out_size, dict) else {"": out_size}
+        self._matrices = {
+            name: MatrixShard((height, in_size), self._rows(height), self._columns(in_size))
+            for name, height in heights.items()
+        }
+        self.in_size = len(range(in_size)[self._columns(in_size)])  # these two are this rank's
+        self.out_size = sum(matrix.rows.stop - matrix.rows.start for matrix in self._matrices.values())
+        self.method.create_weights(self)
+        self.bias = empty_parameter(self.out_size) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.join_ranks(self.method.apply(self, x))
+
+    def join_ranks(self, output: Tensor) -> Tensor:
+        return output
+
+    def matrices(self, path: str) -> dict[str, MatrixShard]:
+        """List the checkpoint's matrices that the layer at `path` stacks, by their paths."""
+        parent = path.rpartition(".")[0]
+        return {f"{parent}.{name}" if name else path: matrix for name, matrix in self._matrices.items()}
+
+    def weight_slots(self, path: str) -> dict[str, WeightSlot]:
+        slots: dict[str, WeightSlot] = {}
+        rows = slice(0, 0)
+        for name, matrix in self.matrices(path).items():
+            rows = slice(rows.stop, rows.stop + matrix.rows.stop - matrix.rows.start)
+            own = self.method.weight_slots(self, matrix, rows)
+            if self.bias is not None:  # where the ranks' outputs are summed, only the first adds it
+                part = _NONE if matrix.columns.start else matrix.rows
+                own["bias"] = WeightSlot(self.bias[rows], matrix.shape[:1], (part,))
+            slots |= {f"{name}.{kind}": slot for kind, slot in own.items()}
+        return slots
+
+    def _rows(self, height: int) -> slice:
+        return slice(0, height)
+
+    def _columns(self, width: int) -> slice:
+        return _ALL
+
+
+class ColumnParallelLinear(Linear):
+    """Each rank computes some of the outputs, in whole units such as heads. Too few units are replicated."""
+
+    def __init__(
+        self, in_size: int, out_size: int | dict[str, int], bias: bool, shard: Shard, unit: int = 1
+    ) -> None:
+        self._unit = unit
+        super().__init__(in_size, out_size, bias, shard)
+
+    def _rows(self, height: int) -> slice:
+        units = self.shard.share_of(height // self._unit)
+        return slice(units.start * self._unit, units.stop * self._unit)
+
+
+class RowParallelLinear(Linear):
+    """Each rank multiplies some of the inputs, and the results are summed."""
+
+    def join_ranks(self, output: Tensor) -> Tensor:
+        if self.shard.num_ranks > 1:
+            dist.all_reduce(output)
+        return output
+
+    def _columns(self, width: int) -> slice:
+        share = self.shard.share_of(width)
+        return slice(share.start, share.stop)
+
+
+class VocabParallelEmbedding(Linear):
+    """Embeddings or a head. Each rank holds as many tokens, so that their logits can be gathered."""
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        if self.shard.num_ranks == 1:
+            return F.embedding(token_ids, self.weight)
+        rows = token_ids - self._matrices[""].rows.start
+        x = F.embedding(rows.clamp(0, self.out_size - 1), self.weight)
+        dist.all_reduce(x.masked_fill_(((rows < 0) | (rows >= self.out_size))[:, None], 0))
+        return x
+
+    def join_ranks(self, output: Tensor) -> Tensor:
+        if (num_ranks := self.shard.num_ranks) == 1:
+            return output
+        gathered = output.new_empty((num_ranks * len(output), self.out_size))
+        if len(output):
+            dist.all_gather_into_tensor(gathered, output)
+        joined = gathered.view(num_ranks, *output.shape).transpose(0, 1).flatten(1)
+        return joined[:, : self._matrices[""].shape[0]].contiguous()
+
+    def _rows(self, height: int) -> slice:
+        size = -(-height // self.shard.num_ranks)
+        return slice(self.shard.rank * size, (self.shard.rank + 1) * size)
