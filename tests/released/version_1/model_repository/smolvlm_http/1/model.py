@@ -1,0 +1,1 @@
+from despina.backend.http_front import TritonPythonModel  # noqa: F401
