@@ -25,15 +25,10 @@ def _fetch(name: str, patterns: list[str], revision: str | None, download_dir: s
     if (folder := Path(name).expanduser()).is_dir():
         return folder.absolute()
     try:
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision,
-                cache_dir=download_dir,
-                allow_patterns=patterns,
-                ignore_patterns="*/*",
-            )
+        snapshot = snapshot_download(
+            name, revision=revision, cache_dir=download_dir, allow_patterns=patterns, ignore_patterns="*/*"
         )
+        return Path(snapshot)
     except Exception as error:
         raise LoadError(
             f"{name!r} is no folder, and the hub did not provide it. {describe(error)}"
@@ -51,9 +46,8 @@ class Checkpoint:
     @classmethod
     def open(cls, settings: Settings) -> "Checkpoint":
         """Fetches no weights, so that a model we cannot serve is refused before gigabytes arrive."""
-        folder = tokenizer_folder = _fetch(
-            settings.model, _SMALL_FILES, settings.revision, settings.download_dir
-        )
+        folder = _fetch(settings.model, _SMALL_FILES, settings.revision, settings.download_dir)
+        tokenizer_folder = folder
         if settings.tokenizer not in (None, settings.model):
             tokenizer_folder = _fetch(str(settings.tokenizer), _SMALL_FILES, None, settings.download_dir)
         return cls(settings.model, folder, tokenizer_folder, settings.revision, settings.download_dir)

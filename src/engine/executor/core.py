@@ -75,9 +75,8 @@ def load_engine_core(
 ) -> EngineCore:
     device, folders = open_device(device_name), dict(adapters or {})
     if settings.tensor_parallel_size > 1:
-        family.decoder_spec().sharded(
-            Shard(0, settings.tensor_parallel_size)
-        )  # raises before any rank starts
+        # If the model cannot be sharded, this raises before any rank starts.
+        family.decoder_spec().sharded(Shard(0, settings.tensor_parallel_size))
         host_group(settings, folders, device, on_rank_loss)
     runner, limits = load_runner(family, settings, device, folders, num_instances)
     max_step_seconds = settings.step_seconds(device.type)

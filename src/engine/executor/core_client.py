@@ -40,9 +40,8 @@ class EngineCoreClient(Protocol):
 
 class InprocClient:
     def __init__(self) -> None:
-        from despina.engine.executor.core_server import (
-            EngineCoreServer,  # a front with a child process needs no runner
-        )
+        # Imported here, since a frontend with a child process needs no model runner.
+        from despina.engine.executor.core_server import EngineCoreServer
 
         self._outbox: SimpleQueue[FromCore] = SimpleQueue()
         self._server = server = EngineCoreServer(self._outbox.put)
@@ -64,15 +63,13 @@ class MPClient:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         # The child must import what we import, however an embedding program has set the path up.
-        environment = (
-            _TUNING | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        )
+        python_path = os.pathsep.join(map(os.path.abspath, sys.path))
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "despina.engine.executor.worker", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                env=environment,
+                env=_TUNING | dict(os.environ) | {"PYTHONPATH": python_path},
             )
         ours.setblocking(True)
         self._channel = Channel(ours)

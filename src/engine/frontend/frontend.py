@@ -63,9 +63,8 @@ class Frontend:
             if cause := self.supervisor.end_cause:
                 raise EngineUnavailable(cause)
             self.admission.enter(parent_id := next(self._ids), num_bytes)
-            job = InputJob(
-                parent_id, pool, self.input_processor.process(parent_id, raw_input, params, self.core)
-            )
+            inputs = self.input_processor.process(parent_id, raw_input, params, self.core)
+            job = InputJob(parent_id, pool, inputs)
             self._events.put(ParentRequest(job, writers, callback))
             self.input_workers.prepare(job, MAX_OPEN_CHILDREN)
         return partial(self._cancel, job)

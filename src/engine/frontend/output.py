@@ -40,14 +40,13 @@ def join_outputs(deltas: Sequence[Output]) -> Output:
     last = deltas[-1]
     if len(deltas) == 1:
         return last
+    logprobs = None if last.logprobs is None else [one for delta in deltas for one in delta.logprobs or ()]
     return Output(
         text="".join(delta.text for delta in deltas),
         token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
         finish_reason=last.finish_reason,
         num_input_tokens=last.num_input_tokens,
-        logprobs=None
-        if last.logprobs is None
-        else [entry for delta in deltas for entry in delta.logprobs or ()],
+        logprobs=logprobs,
         cumulative_logprob=last.cumulative_logprob,
         index=last.index,
     )

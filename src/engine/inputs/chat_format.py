@@ -21,10 +21,9 @@ class ChatFormat:
         self._turn_marks: set[str] = set()
         self._has_warned = False
         if template.exists:
+            message = ChatMessage("user", [Attachment(family.modality, b""), _SAMPLE_QUESTION])
             try:
-                sample = template.render(
-                    [ChatMessage("user", [Attachment(family.modality, b""), _SAMPLE_QUESTION])]
-                )
+                sample = template.render([message])
             except InvalidRequest as error:
                 raise LoadError(f"the chat template cannot be applied: {error.__cause__}") from error
             if family.placeholder not in sample:

@@ -93,7 +93,7 @@ def _read_part(part: _Part, place: str) -> str | Attachment:
 
 
 def _read_message(message: _SentMessage, place: str) -> ChatMessage:
-    if message.role not in _ROLES:
+    if (role := _ROLES.get(message.role)) is None:
         raise InvalidRequest(
             f"`{place}`: the role `{message.role:.50}` is not supported; use one of {', '.join(_ROLES)}"
         )
@@ -103,9 +103,9 @@ def _read_message(message: _SentMessage, place: str) -> ChatMessage:
     if message.content is None:
         raise InvalidRequest(f"`{place}` has no `content`")
     if isinstance(message.content, str):
-        return ChatMessage(_ROLES[message.role], message.content)
+        return ChatMessage(role, message.content)
     parts = (_read_part(part, f"{place}.content[{index}]") for index, part in enumerate(message.content))
-    return ChatMessage(_ROLES[message.role], [part for part in parts if part] or "")
+    return ChatMessage(role, [part for part in parts if part] or "")
 
 
 def read_messages(data: bytes, settings: Settings, context_length: int) -> list[ChatMessage]:

@@ -32,12 +32,10 @@ class ChatTemplate:
     def __init__(self, family: Family, source: Any, tokenizer: Tokenizer, override: str | None) -> None:
         """`source` is transformers' tokenizer."""
         self._source, self._escape = source, tokenizer.escape
-        self._family = family if isinstance(family, MediaFamily) else None
+        self._family = media = family if isinstance(family, MediaFamily) else None
         if override and is_path(Path(override)):
             override = Path(override).read_text(encoding="utf-8-sig")
-        owners = (
-            [self._family.processor, source, self._family.processor.tokenizer] if self._family else [source]
-        )
+        owners = [media.processor, source, media.processor.tokenizer] if media else [source]
         own = next((owner.chat_template for owner in owners if owner.chat_template), None)
         self._template: str | None = override or (own.get("default") if isinstance(own, dict) else own)
         if override and not self._family and not self._forms["user"]:

@@ -66,14 +66,10 @@ class InputProcessor:
     def check(self, params: SamplingParams) -> None:
         """What can be refused ahead of any costly work."""
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            if (largest := max(getattr(params, name) or [0])) >= self._vocab_size:
-                raise InvalidRequest(
-                    f"`{name}` holds {largest}, outside the vocabulary of {self._vocab_size}"
-                )
-        if params.max_tokens and params.min_tokens > params.max_tokens:
-            raise InvalidRequest(
-                f"`min_tokens` is {params.min_tokens}, over `max_tokens` of {params.max_tokens}"
-            )
+            if (largest := max(getattr(params, name) or [0])) >= (size := self._vocab_size):
+                raise InvalidRequest(f"`{name}` holds {largest}, outside the vocabulary of {size}")
+        if (limit := params.max_tokens) and params.min_tokens > limit:
+            raise InvalidRequest(f"`min_tokens` is {params.min_tokens}, over `max_tokens` of {limit}")
         self._adapter(params.lora_name)
 
     def process(
@@ -82,32 +78,24 @@ class InputProcessor:
         """Draw the request's seeds now. The costly work is done as the iterator is read."""
         seeds = [self._seeds.getrandbits(63) for _ in range(params.n)]
         samplings = [self.defaults.sampling(params, seed, choice) for choice, seed in enumerate(seeds)]
-        return self._children(itertools.count(parent_id << _CHILD_BITS), raw, params, samplings, core)
+        return self._children(parent_id, raw, params, samplings, core)
 
     def _children(
-        self,
-        ids: Iterator[int],
-        raw: RawInput,
-        params: SamplingParams,
-        samplings: list[Sampling],
-        core: Ready,
+        self, parent_id: int, raw: RawInput, params: SamplingParams, samplings: list[Sampling], core: Ready
     ) -> Iterator[ChildInput]:
+        ids, adapter = itertools.count(parent_id << _CHILD_BITS), self._adapter(params.lora_name)
         # Without prefix caching, a salt of their own still lets the choices share their prompt's blocks.
         salt = os.urandom(16) if params.n > 1 and not core.limits.prefix_caching else b""
         processors_for = cache(partial(self._logits_processors, params))  # once for all windows
-        end_ids = frozenset(params.stop_token_ids).union(
-            () if params.ignore_eos else self.defaults.end_token_ids
-        )
+        eos_ids = () if params.ignore_eos else self.defaults.end_token_ids
+        end_ids = frozenset(params.stop_token_ids).union(eos_ids)
         for child in self._prompts(raw, params, core.context_length):
             self.prompts.check(child.prompt, core.context_length)
             room = _room_after(child.prompt, core)
-            request = Request(
-                next(ids), child.prompt, 1, adapter=self._adapter(params.lora_name), cache_salt=salt
-            )
+            request = Request(next(ids), child.prompt, 1, adapter=adapter, cache_salt=salt)
             if child.is_probe:
-                yield ChildInput(
-                    [replace(request, logits_processors=LogitsProcessors(child.filters))], True, None
-                )
+                request = replace(request, logits_processors=LogitsProcessors(child.filters))
+                yield ChildInput([request], True, None)
                 continue
             default = self.defaults.max_tokens or (_RAW_PROMPT_MAX_TOKENS if child.as_sent else room)
             request = replace(

@@ -37,10 +37,8 @@ class MediaPromptBuilder(PromptBuilder):
     def of_tokens(self, token_ids: list[int]) -> Prompt:
         return self._family.assemble(token_ids, [])
 
-    def _build(
-        self, raw_input: RawInput, params: SamplingParams, context_length: int
-    ) -> Iterator[ChildPrompt]:
-        text, items = raw_input.text, raw_input.attachments
+    def _build(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterator[ChildPrompt]:
+        text, items = raw.text, raw.attachments
         if as_sent := not items or self._family.placeholder in text:
             if items:
                 self._chat.warn_once_if_untemplated(text)
@@ -53,9 +51,8 @@ class MediaPromptBuilder(PromptBuilder):
     def _chat_prompt(
         self, messages: list[ChatMessage], params: SamplingParams, context_length: int
     ) -> ChildPrompt:
-        return ChildPrompt(
-            self._prompt(self._render(messages), attachments_in(messages), params, context_length)
-        )
+        text, items = self._render(messages), attachments_in(messages)
+        return ChildPrompt(self._prompt(text, items, params, context_length))
 
     def _render(self, messages: list[ChatMessage]) -> str:
         text, bos = self._template.render(messages), self.tokenizer.bos

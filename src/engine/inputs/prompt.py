@@ -92,26 +92,22 @@ class PromptBuilder:
         self._tokenize, self.transcribes = family.tokenize, family.transcribes
         spec = family.decoder_spec()
         self._vocab_size = spec.vocab_size + spec.extra_embeddings
-        self._media_limits = (
-            {family.modality: settings.media_limit(family.modality)}
-            if isinstance(family, MediaFamily)
-            else {}
-        )
+        self._media_limits: dict[Modality, int] = {}
+        if isinstance(family, MediaFamily):
+            self._media_limits[family.modality] = settings.media_limit(family.modality)
         # As in vLLM, with both of these off nothing is reused, the encoder's results included.
         self._reuses_media = settings.mm_processor_cache_gb > 0 or settings.enable_prefix_caching
 
-    def build(
-        self, raw_input: RawInput, params: SamplingParams, context_length: int
-    ) -> Iterator[ChildPrompt]:
+    def build(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterator[ChildPrompt]:
         """The work is done as the parts are asked for."""
         try:
             self._check_params(params)
-            if raw_input.messages:
-                messages = self._checked_messages(raw_input, context_length)
+            if raw.messages:
+                messages = self._checked_messages(raw, context_length)
                 yield self._chat_prompt(messages, params, context_length)
             else:
-                self._check_input(raw_input, context_length)
-                yield from self._build(raw_input, params, context_length)
+                self._check_input(raw, context_length)
+                yield from self._build(raw, params, context_length)
         except DespinaError:
             raise
         except Exception as error:
@@ -123,21 +119,19 @@ class PromptBuilder:
     def of_tokens(self, token_ids: list[int]) -> Prompt:
         return Prompt(token_ids)
 
-    def may_fetch(self, raw_input: RawInput) -> bool:
+    def may_fetch(self, raw: RawInput) -> bool:
         """Whether its parts may wait for the network, and so should not hold a worker that others need."""
         return bool(self.settings.allowed_media_domains) and (
-            any(is_url(item) for items in raw_input.media.values() for item in items)
-            or bool(_URL_IN_JSON.search(raw_input.messages))
+            any(is_url(item) for items in raw.media.values() for item in items)
+            or bool(_URL_IN_JSON.search(raw.messages))
         )
 
     def check(self, prompt: Prompt, context_length: int) -> None:
         if not prompt.token_ids:
             raise InvalidRequest("the prompt is empty: its text makes no token")
         check_length(len(prompt.token_ids), context_length)
-        if (largest := max(prompt.token_ids)) >= self._vocab_size:
-            raise InvalidRequest(
-                f"the prompt holds token {largest}, outside the vocabulary of {self._vocab_size}"
-            )
+        if (largest := max(prompt.token_ids)) >= (size := self._vocab_size):
+            raise InvalidRequest(f"the prompt holds token {largest}, outside the vocabulary of {size}")
 
     def _check_params(self, params: SamplingParams) -> None:
         for name in ("n", "logprobs"):
@@ -147,11 +141,11 @@ class PromptBuilder:
         if (params.language or params.task) and not self.transcribes:
             raise InvalidRequest("`language` and `task` are for a model that transcribes, such as Whisper")
 
-    def _check_input(self, raw_input: RawInput, context_length: int) -> None:
-        self._check_counts({name: len(items) for name, items in raw_input.media.items()}, raw_input)
-        if not (raw_input.text or raw_input.images or raw_input.audio):
+    def _check_input(self, raw: RawInput, context_length: int) -> None:
+        self._check_counts({name: len(items) for name, items in raw.media.items()}, raw)
+        if not (raw.text or raw.images or raw.audio):
             raise InvalidRequest("the prompt is empty: send `text_input`, media or `messages`")
-        text, limit = raw_input.text, self.settings.max_text_bytes
+        text, limit = raw.text, self.settings.max_text_bytes
         try:
             num_bytes = len(text) if len(text) > limit else len(text.encode())
         except UnicodeEncodeError as error:
@@ -162,21 +156,21 @@ class PromptBuilder:
             )
         self._check_long_text(text, context_length)
 
-    def _checked_messages(self, raw_input: RawInput, context_length: int) -> list[ChatMessage]:
-        if raw_input.text or raw_input.images or raw_input.audio:
+    def _checked_messages(self, raw: RawInput, context_length: int) -> list[ChatMessage]:
+        if raw.text or raw.images or raw.audio:
             raise InvalidRequest("`messages` is the whole prompt: send no `text_input`, `image` or `audio`")
         if self.transcribes:
             raise InvalidRequest("this model transcribes speech: send `audio`, not `messages`")
-        messages = read_messages(raw_input.messages, self.settings, context_length)
+        messages = read_messages(raw.messages, self.settings, context_length)
         modalities, texts = [item.modality for item in attachments_in(messages)], texts_in(messages)
-        self._check_counts({name: modalities.count(name) for name in raw_input.media}, raw_input)
+        self._check_counts({name: modalities.count(name) for name in raw.media}, raw)
         self._check_long_text("".join(texts), context_length)
         return messages
 
-    def _check_counts(self, counts: Mapping[Modality, int], raw_input: RawInput) -> None:
+    def _check_counts(self, counts: Mapping[Modality, int], raw: RawInput) -> None:
         for name, count in counts.items():
-            if count and name in raw_input.closed_inputs:
-                raise InvalidRequest(raw_input.closed_inputs[name])
+            if count and name in raw.closed_inputs:
+                raise InvalidRequest(raw.closed_inputs[name])
             if count and not self._media_limits.get(name):
                 raise InvalidRequest(f"this model takes no `{name}` input")
             if count > (limit := self._media_limits.get(name, 0)):
@@ -195,9 +189,8 @@ class PromptBuilder:
         self, messages: list[ChatMessage], params: SamplingParams, context_length: int
     ) -> ChildPrompt:
         # As in transformers, a text model's template writes every special token, BOS included.
-        return ChildPrompt(
-            Prompt(self.tokenizer.encode(self._template.render(messages), add_special_tokens=False))
-        )
+        token_ids = self.tokenizer.encode(self._template.render(messages), add_special_tokens=False)
+        return ChildPrompt(Prompt(token_ids))
 
     def _new_file_reader(self) -> FileReader:
         settings = self.settings
@@ -205,10 +198,8 @@ class PromptBuilder:
             settings.max_media_bytes, settings.allowed_media_domains, settings.media_fetch_seconds
         )
 
-    def _build(
-        self, raw_input: RawInput, params: SamplingParams, context_length: int
-    ) -> Iterator[ChildPrompt]:
-        yield ChildPrompt(Prompt(self._tokenize(raw_input.text, self.tokenizer)), as_sent=True)
+    def _build(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterator[ChildPrompt]:
+        yield ChildPrompt(Prompt(self._tokenize(raw.text, self.tokenizer)), as_sent=True)
 
     def _media_key(self, content_hash: bytes) -> bytes:
         return content_hash if self._reuses_media else os.urandom(32)

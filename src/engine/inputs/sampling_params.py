@@ -21,6 +21,7 @@ _WITH_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _StopString = Annotated[str, Meta(min_length=1)]
+_BadWord = Annotated[str, Meta(pattern=r"\S", max_length=1024)]
 
 
 class RepetitionDetection(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -56,9 +57,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     logit_bias: dict[Count, Annotated[float, Meta(ge=-1e308, le=1e308)]] = {}
     allowed_token_ids: Annotated[list[Count], Meta(min_length=1)] | None = None
-    bad_words: Annotated[
-        list[Annotated[str, Meta(pattern=r"\S", max_length=1024)]], Meta(max_length=128)
-    ] = []
+    bad_words: Annotated[list[_BadWord], Meta(max_length=128)] = []
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     lora_name: str | None = None
@@ -72,9 +71,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     def repetition_limit(self) -> RepetitionLimit | None:
         if (asked := self.repetition_detection) is None:
             return None
-        return RepetitionLimit(
-            range(max(asked.min_pattern_size, 1), asked.max_pattern_size + 1), asked.min_count
-        )
+        pattern_sizes = range(max(asked.min_pattern_size, 1), asked.max_pattern_size + 1)
+        return RepetitionLimit(pattern_sizes, asked.min_count)
 
     @property
     def stop_strings(self) -> list[str]:
@@ -88,8 +86,8 @@ def parse_sampling_params(values: Mapping[str, Any]) -> SamplingParams:
     return SamplingParams(**parse_fields(values, _TYPES, "sampling parameters", InvalidRequest))
 
 
-def _token_ids(value: int | list[int] | None) -> set[int]:
-    return set() if value is None else {value} if isinstance(value, int) else set(value)
+def _token_ids(value: int | list[int] | None) -> frozenset[int]:
+    return frozenset([value] if isinstance(value, int) else value or [])
 
 
 class GenerationDefaults:
@@ -102,10 +100,9 @@ class GenerationDefaults:
                     f"settings: `generation_config` must be auto, vllm or a folder; there is no {path}"
                 )
         if config is None:
-            own_ids = getattr(family.config, "eos_token_id", None)
-            config = {
-                "eos_token_id": family.config.get_text_config().eos_token_id if own_ids is None else own_ids
-            }
+            if (eos_ids := getattr(family.config, "eos_token_id", None)) is None:
+                eos_ids = family.config.get_text_config().eos_token_id
+            config = {"eos_token_id": eos_ids}
 
         types = {key: _TYPES[key] for key in _WITH_DEFAULTS}
         types |= {"do_sample": bool, "eos_token_id": Count | list[Count]}
@@ -121,21 +118,15 @@ class GenerationDefaults:
             values["do_sample"] = True
         self._values = values | overrides
         self.max_tokens: int | None = overrides.get("max_new_tokens")
-        self.end_token_ids = frozenset(
-            _token_ids(self._values.get("eos_token_id")) | _token_ids(tokenizer_eos_id)
-        )
+        self.end_token_ids = _token_ids(self._values.get("eos_token_id")) | _token_ids(tokenizer_eos_id)
 
     def sampling(self, params: SamplingParams, spare_seed: int, choice: int = 0) -> Sampling:
         def chosen(name: str, neutral: float) -> Any:
             own = getattr(params, name)
             return self._values.get(name, neutral) if own is None else own
 
-        samples = (
-            self._values.get("do_sample")
-            or params.n > 1
-            or any(getattr(params, name) is not None for name in _TURN_SAMPLING_ON)
-        )
-        temperature = chosen("temperature", 1.0) if samples else 0.0
+        is_requested = params.n > 1 or any(getattr(params, name) is not None for name in _TURN_SAMPLING_ON)
+        temperature = chosen("temperature", 1.0) if self._values.get("do_sample") or is_requested else 0.0
         return Sampling(
             temperature=temperature if temperature >= _COLDEST else 0.0,
             top_k=max(chosen("top_k", 0), 0),

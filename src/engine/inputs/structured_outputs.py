@@ -53,10 +53,8 @@ class StructuredOutputs(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     def _json_grammar(self) -> str:
         schema = {"type": "object"} if self.json is None else self.json
         schema = msgspec.json.decode(schema, type=dict) if isinstance(schema, str) else schema
-        options: Any = (
-            {"whitespace_flexible": False}
-            if self.disable_any_whitespace
-            else {"whitespace_pattern": self.whitespace_pattern or _WHITESPACE}
-        )
+        options: Any = {"whitespace_pattern": self.whitespace_pattern or _WHITESPACE}
+        if self.disable_any_whitespace:
+            options = {"whitespace_flexible": False}
         schema = _closed(schema) if self.disable_additional_properties else schema
         return llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=options)

@@ -27,28 +27,22 @@ class TranscriptionPromptBuilder(PromptBuilder):
         self._family = family
         self._parse_options = partial(family.parse_options, defaults={}, error_type=InvalidRequest)
         family.default_options(settings)  # there are none to set, so any fails the load
-        self._generation = generation = (
-            family.checkpoint.read_json("generation_config.json") or family.config.to_dict()
-        )
-        self._is_multilingual = generation.get(
-            "is_multilingual", self._vocab_size >= _SMALLEST_MULTILINGUAL_VOCABULARY
-        )
+        self._generation = family.checkpoint.read_json("generation_config.json") or family.config.to_dict()
+        looks_multilingual = self._vocab_size >= _SMALLEST_MULTILINGUAL_VOCABULARY
+        self._is_multilingual = self._generation.get("is_multilingual", looks_multilingual)
         codes = LANGUAGES if self._is_multilingual else ["en"]
         known = {code: self.tokenizer.encode(f"<|{code}|>", add_special_tokens=False) for code in codes}
         self._language_ids = {code: ids[0] for code, ids in known.items() if len(ids) == 1}
-        always, at_first = (
-            tuple(generation.get(key) or ()) for key in ("suppress_tokens", "begin_suppress_tokens")
-        )
+        always = tuple(self._generation.get("suppress_tokens") or ())
+        at_first = tuple(self._generation.get("begin_suppress_tokens") or ())
         self._filters = (TokenFilter(always + at_first), TokenFilter(always))
 
-    def _build(
-        self, raw_input: RawInput, params: SamplingParams, context_length: int
-    ) -> Iterator[ChildPrompt]:
-        if not raw_input.audio:
+    def _build(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterator[ChildPrompt]:
+        if not raw.audio:
             raise InvalidRequest("this model transcribes speech: send `audio`")
         self._parse_options(params.mm_processor_kwargs)
-        head, language, tail = self._control_tokens(raw_input.text, params)
-        clips, items, files = [], raw_input.attachments, self._new_file_reader()
+        head, language, tail = self._control_tokens(raw.text, params)
+        clips, items, files = [], raw.attachments, self._new_file_reader()
         for index, item in enumerate(items):  # all of them, before any answer starts
             with naming_item(item, index):
                 clips.append(files.read(item.payload))
@@ -78,9 +72,8 @@ class TranscriptionPromptBuilder(PromptBuilder):
             yield from windows(pieces, rate, self._family.max_samples)
 
     def _placed(self, samples: np.ndarray) -> PlacedMedia:
-        return PlacedMedia(
-            self._media_key(hashlib.sha256(samples.tobytes()).digest()), 0, self._family.process(samples, {})
-        )
+        key = self._media_key(hashlib.sha256(samples.tobytes()).digest())
+        return PlacedMedia(key, 0, self._family.process(samples, {}))
 
     def _control_tokens(
         self, text: str, params: SamplingParams
@@ -94,10 +87,8 @@ class TranscriptionPromptBuilder(PromptBuilder):
                 )
             return encode(text), [], []
         context = encode(f"{_CONTEXT} {self.tokenizer.escape(text.strip())}") if text.strip() else []
-        if len(context) > (limit := self._family.config.max_target_positions // 2):
-            raise InvalidRequest(
-                f"the context in `text_input` has {len(context)} tokens, over Whisper's {limit}"
-            )
+        if (count := len(context)) > (limit := self._family.config.max_target_positions // 2):
+            raise InvalidRequest(f"the context in `text_input` has {count} tokens, over Whisper's {limit}")
         name = params.language or self._generation.get("language")
         task = params.task or self._generation.get("task") or "transcribe"
         code = self._language_code(name) if name else None

@@ -35,9 +35,8 @@ class Tokenizer:
 
     def __init__(self, source: Any) -> None:
         if not hasattr(source, "backend_tokenizer"):
-            raise LoadError(
-                f"{type(source).__name__} is not supported; the checkpoint needs a tokenizer.json"
-            )
+            name = type(source).__name__
+            raise LoadError(f"{name} is not supported; the checkpoint needs a tokenizer.json")
         self._backend = _unbounded_copy(source.backend_tokenizer)
         self.bos: str = source.bos_token or ""
         self.eos_id: int | None = source.eos_token_id
@@ -117,13 +116,10 @@ class Tokenizer:
         """
         plain = _unbounded_copy(self._backend)
         stand_ins = {
-            token_id: tokenizers.AddedToken(
-                self._stand_in(token_id),
-                lstrip=token.lstrip,
-                rstrip=token.rstrip,
-                normalized=token.normalized,
+            id_: tokenizers.AddedToken(
+                self._stand_in(id_), lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
             )
-            for token_id, token in self._special.items()
+            for id_, token in self._special.items()
         }
         plain.add_tokens(list(stand_ins.values()))
         plain.encode_special_tokens = True
