@@ -29,7 +29,7 @@ MAX_GROWTH = 0.02
 BAD = [
     ({"image": [b"not an image"]}, "image 0"),
     ({"image": [picture(64, 64)[:200]]}, "image 0"),
-    ({"text_input": "<image><image>", "image": [picture(8, 8)]}, "markers"),
+    ({"text_input": "<image><image>", "image": [picture(8, 8)]}, "placeholders"),
     ({"text_input": "z" * 5000}, "the context"),
     ({"text_input": "a", "sampling": {"temprature": 1}}, "did you mean"),
     ({"text_input": "a", "sampling": {"structured_outputs": {"regex": "("}}}, "is not valid"),

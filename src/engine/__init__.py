@@ -1,1 +1,1 @@
-"""The engine. Its front lives here: settings, prompts, detokenising and the link to the step loop."""
+"""The engine. A frontend prepares requests and detokenises outputs; an engine core runs the model."""

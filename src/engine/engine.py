@@ -20,7 +20,7 @@ Media = Sequence[bytes | str]
 Messages = Sequence[Mapping[str, Any]] | str | bytes
 
 
-def _json_of(messages: Messages | None) -> bytes:
+def _encode_messages(messages: Messages | None) -> bytes:
     try:
         if isinstance(messages, str):
             return messages.encode()
@@ -30,20 +30,20 @@ def _json_of(messages: Messages | None) -> bytes:
 
 
 class Stream(Iterator[Output]):
-    """The pieces of one answer. The request is under way from the moment that this exists."""
+    """An iterator over one request's output deltas. Creating it submits the request."""
 
     def __init__(self, engine: "Engine", raw_input: RawInput, params: SamplingParams) -> None:
-        self._engine = engine  # which closes once nothing refers to it
+        self._engine = engine  # keeps it alive: an unreferenced engine closes
         self._events: SimpleQueue[Output | DespinaError | None] = SimpleQueue()
-        self._is_over = False
+        self._is_finished = False
         if params.n > 1:
-            raise InvalidRequest("the library gives one answer for each call, so `n` must be 1")
+            raise InvalidRequest("the library gives one output for each call, so `n` must be 1")
         cancel = engine._frontend.submit(raw_input, params, self._events.put)
-        self._stop_work = weakref.finalize(self, cancel)  # also once abandoned
+        self._cancel_request = weakref.finalize(self, cancel)  # also runs if the stream is dropped
 
     def __next__(self) -> Output:
-        event = None if self._is_over else self._events.get()
-        self._is_over = not isinstance(event, Output) or event.finish_reason is not None
+        event = None if self._is_finished else self._events.get()
+        self._is_finished = not isinstance(event, Output) or event.finish_reason is not None
         if event is None:
             raise StopIteration
         if isinstance(event, DespinaError):
@@ -51,7 +51,7 @@ class Stream(Iterator[Output]):
         return event
 
     def result(self) -> Output:
-        """Wait for the end, and join the pieces not yet read."""
+        """Wait for the request to finish, and join the unread deltas into one output."""
         try:
             deltas = list(self)
         finally:
@@ -61,14 +61,14 @@ class Stream(Iterator[Output]):
         return join_outputs(deltas)
 
     def cancel(self) -> None:
-        self._stop_work()
+        self._cancel_request()
         self._events.put(None)
 
 
 class Engine:
     """One loaded model. Requests that are open at the same time, from any threads, share its batches.
 
-    `settings` are the keys of `model.json`. With `own_process`, the step loop runs in a child process.
+    `settings` are the keys of `model.json`. With `own_process`, the engine core runs in a child process.
     """
 
     def __init__(
@@ -101,7 +101,7 @@ class Engine:
         for name, items in (("images", images), ("audio", audio)):
             if isinstance(items, bytes | str) or not all(isinstance(item, bytes | str) for item in items):
                 raise InvalidRequest(f"`{name}` must be a list, each item a file's bytes or its base64")
-        raw_input = RawInput(text, tuple(images), tuple(audio), _json_of(messages))
+        raw_input = RawInput(text, tuple(images), tuple(audio), _encode_messages(messages))
         return Stream(self, raw_input, parse_sampling_params(sampling))
 
     def generate(

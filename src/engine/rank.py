@@ -1,4 +1,4 @@
-"""A tensor-parallel rank beyond the first: it joins rank 0, loads its share, and repeats each step."""
+"""A tensor-parallel rank other than 0: it joins rank 0, loads its shard, and runs each broadcast step."""
 
 import argparse
 import gc
@@ -41,10 +41,10 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
     join(store, rank, rank_config, device)
     runner, _ = load_runner(family, settings, device, rank_config.adapters, rank=rank)
     freeze_gc()
-    patience = settings.step_seconds(device.type) + _GRACE_SECONDS
+    timeout = settings.step_seconds(device.type) + _GRACE_SECONDS
     while True:
-        # Rank 0 sends a plan each second even when idle. SIGALRM ends us however deep in a collective.
-        signal.setitimer(signal.ITIMER_REAL, patience)
+        # Rank 0 broadcasts a step each second, even when idle. SIGALRM kills us even inside a collective.
+        signal.setitimer(signal.ITIMER_REAL, timeout)
         runner.launch(receive_step())
 
 

@@ -149,8 +149,8 @@ REFUSALS = [
     ({"image": [base64.b64encode(PRIVATE.encode())]}, "image 0: this is not an image"),
     ({"image": [f"<svg>{PRIVATE}</svg>"]}, "image 0: .* looks like SVG"),
     ({"image": [f"/photos/{PRIVATE}.jpg"]}, "image 0: .* a path; send the file's content"),
-    ({"text_input": f"{PRIVATE}<image>", "image": [SQUARE] * 2}, "1 <image> markers, but `image` has 2"),
-    ({"text_input": f"{PRIVATE}<image>"}, "1 <image> markers, but `image` has 0"),
+    ({"text_input": f"{PRIVATE}<image>", "image": [SQUARE] * 2}, "1 <image> placeholders, but `image` has 2"),
+    ({"text_input": f"{PRIVATE}<image>"}, "1 <image> placeholders, but `image` has 0"),
     ({"text_input": PRIVATE * 200}, "has 1601 tokens.*holds 961"),
     ({"text_input": PRIVATE * 125}, "has 1001 tokens.*KV pool.*holds 961"),  # the model itself has room
     ({"text_input": ""}, "the prompt is empty"),

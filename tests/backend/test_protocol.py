@@ -152,7 +152,7 @@ def test_each_spelling_of_an_image_gives_the_same_answer(server, model):
         ({"text_input": "a", "sampling": {"temprature": 1}}, "did you mean `temperature`"),
         ({"text_input": "a", "sampling": {"\ud800": 1}}, "unknown key"),
         ({"text_input": "a", "image": [SQUARE, SQUARE[:80]]}, "image 1: the image cannot be decoded"),
-        ({"text_input": "<image><image>", "image": [SQUARE]}, "2 <image> markers, but `image` has 1"),
+        ({"text_input": "<image><image>", "image": [SQUARE]}, "2 <image> placeholders, but `image` has 1"),
         ({"text_input": "a", "audio": [SPEECH]}, "takes no `audio` input"),
         ({"text_input": "z" * 1500}, "1501 tokens.*holds 1024"),
     ],

@@ -14,7 +14,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """None if there is no such file."""
+    """Return the JSON object in `path`, or None if there is no such file."""
     try:
         return dict(json.loads(path.read_bytes())) if path.is_file() else None
     except (OSError, TypeError, ValueError) as error:
@@ -45,7 +45,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, settings: Settings) -> "Checkpoint":
-        """Fetches no weights, so that a model we cannot serve is refused before gigabytes arrive."""
+        """Fetch the config and tokenizer files only, so a model is refused before gigabytes arrive."""
         folder = _fetch(settings.model, _SMALL_FILES, settings.revision, settings.download_dir)
         tokenizer_folder = folder
         if settings.tokenizer not in (None, settings.model):
@@ -60,7 +60,7 @@ class Checkpoint:
         return (self.folder / "params.json").is_file() and not (self.folder / "config.json").is_file()
 
     def weight_files(self) -> list[Path]:
-        """Downloads those that are not here yet."""
+        """Return the paths of the safetensors files, downloading any that are missing."""
         single = "consolidated.safetensors" if self.is_mistral_format else "model.safetensors"
         index = self.read_json(f"{single}.index.json")
         names = sorted(set(index["weight_map"].values())) if index else [single]

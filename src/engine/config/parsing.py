@@ -28,7 +28,7 @@ def _is_deeper(value: Any, max_depth: int) -> bool:
 
 
 def read_parameters(data: bytes, name: str, max_bytes: int, max_depth: int) -> dict[str, Any]:
-    """A request's JSON object."""
+    """Parse `data`, the request input called `name`, as a JSON object of bounded size and depth."""
     if len(data) > max_bytes:
         raise InvalidRequest(
             f"`{name}` has {len(data)} bytes, over the limit of {max_bytes} (`max_parameter_bytes`)"
@@ -81,7 +81,7 @@ def _unknown_key(key: str, known: Collection[str]) -> str:
 def parse_fields(
     values: Mapping[str, Any], types: Mapping[str, Any], source: str, error_type: type[DespinaError]
 ) -> dict[str, Any]:
-    """Check and convert each value. A null means the default, and is left out."""
+    """Check `values` and convert them to `types`. A null means the default, and is left out."""
     parsed = {}
     for key, value in values.items():
         if key not in types:

@@ -41,7 +41,7 @@ IGNORED_KEYS = (
     "trust_remote_code",
     "use_tqdm_on_load",
 )
-# vLLM's keys that are accepted at the one value that describes what we do.
+# vLLM's keys that are accepted at the one value that this engine supports.
 FIXED_KEYS: dict[str, Any] = {
     "cpu_offload_gb": 0,
     "data_parallel_size": 1,
@@ -140,12 +140,12 @@ def is_path(candidate: Path) -> bool:
         return False
 
 
-def _located(value: str, folder: Path) -> str:
+def _resolve_path(value: str, folder: Path) -> str:
     try:
         os.fsencode(value)
     except UnicodeEncodeError:
         # Triton's interpreter has ASCII file names, and the tokenizers library takes no escaped ones. A
-        # descriptor, open for the life of the process, gives the file a name that all can spell.
+        # descriptor, open for the life of the process, gives the file an ASCII name.
         for start in (folder, Path.cwd()):
             with contextlib.suppress(OSError, ValueError):
                 name = os.path.join(os.fsencode(start), os.path.expanduser(value.encode()))
@@ -170,18 +170,18 @@ def _read_object(path: Path) -> dict[str, Any]:
 
 
 def read_multi_lora_json(path: Path) -> dict[str, str]:
-    """The adapters' names and folders."""
+    """Return each LoRA adapter's folder by name, from the `multi_lora.json` at `path`."""
     folders = _read_object(path)
     for name, folder in folders.items():
         if not isinstance(folder, str) or not folder:
             raise LoadError(f"{path}: the adapter {name!r} needs the path of its folder, not {folder!r}")
-    return {name: _located(folder, path.parent) for name, folder in folders.items()}
+    return {name: _resolve_path(folder, path.parent) for name, folder in folders.items()}
 
 
 def read_model_json(path: Path) -> dict[str, Any]:
-    """Its keys and values. A relative path that exists beside the file is made absolute."""
+    """Return the settings in `path`. A relative path that exists beside the file is made absolute."""
     values = _read_object(path)
     for key in _PATH_KEYS:
         if isinstance(value := values.get(key), str) and value:
-            values[key] = _located(value, path.parent)
+            values[key] = _resolve_path(value, path.parent)
     return values

@@ -1,4 +1,4 @@
-"""The scheduler and the runner, put together for one model on one device."""
+"""The engine core: the scheduler and the model runner for one model on one device."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -22,11 +22,11 @@ from despina.engine.startup.loading import load_runner
 class EngineCore:
     scheduler: Scheduler
     runner: ModelRunner
-    context_length: int  # the longest request, prompt and output, that the model and the pool both hold
-    overlaps: bool = False  # plan a step while the one before runs; a step's output then comes one call late
+    context_length: int  # the longest request, prompt and output, that the model and the KV pool hold
+    overlaps: bool = False  # schedule a step while the previous one runs; outputs then come one call late
     max_step_seconds: float = math.inf
     num_fallbacks: int = 0  # slow paths that serve in place of fast ones
-    _under_way: SchedulerOutput = field(default_factory=SchedulerOutput)
+    _in_flight: SchedulerOutput = field(default_factory=SchedulerOutput)
 
     @property
     def leads_ranks(self) -> bool:
@@ -38,11 +38,11 @@ class EngineCore:
             broadcast_step(scheduled)
         if not self.overlaps:
             return self.scheduler.update(scheduled, self.runner.execute(scheduled))
-        previous, self._under_way = self._under_way, scheduled
+        previous, self._in_flight = self._in_flight, scheduled
         return self.scheduler.update(previous, self.runner.launch(scheduled))
 
     def stats(self) -> Stats:
-        """From any thread."""
+        """Return the current gauges and counters. Any thread may call this."""
         scheduler, encoder_cache = self.scheduler, self.runner.encoder_cache
         return Stats(
             scheduler.num_running,

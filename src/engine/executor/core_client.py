@@ -1,4 +1,4 @@
-"""The front's end of the step loop, which runs on a thread or in a child process."""
+"""The frontend's clients for an engine core that runs on a thread or in a child process."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from despina.engine.system.lifetime import describe_exit
 
 _SILENCE_SECONDS = 10  # a loaded engine process reports several times a second, even inside a step
 # Defaults for the child's libraries, which read them as it starts.
-_TUNING = {
+_CHILD_ENV_DEFAULTS = {
     # Large tensors reuse memory, where the system would otherwise clear new pages for each.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
@@ -29,13 +29,13 @@ _TUNING = {
 
 class EngineCoreClient(Protocol):
     def send(self, message: ToCore) -> None:
-        """From any thread, without waiting. If the loop is gone, `receive` says why."""
+        """Queue `message` without blocking, from any thread. If the core is gone, `receive` says why."""
 
     def receive(self) -> FromCore:
-        """From one thread at a time. `Ended` comes last."""
+        """Wait for the core's next message, from one thread at a time. `Ended` comes last."""
 
     def close(self) -> None:
-        """End the loop and wait for it."""
+        """Stop the engine core and wait for it."""
 
 
 class InprocClient:
@@ -69,11 +69,11 @@ class MPClient:
                 [sys.executable, "-P", "-m", "despina.engine.executor.worker", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                env=_TUNING | dict(os.environ) | {"PYTHONPATH": python_path},
+                env=_CHILD_ENV_DEFAULTS | dict(os.environ) | {"PYTHONPATH": python_path},
             )
         ours.setblocking(True)
         self._channel = Channel(ours)
-        # A writer of its own, so that nobody waits while megabytes of pixels go through.
+        # A writer thread, so that no caller blocks while megabytes of pixels are sent.
         self._outbox: SimpleQueue[ToCore] = SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="despina-link", daemon=True)
         self._writer.start()
@@ -85,7 +85,7 @@ class MPClient:
         while not isinstance(message := self._outbox.get(), Stop):
             with contextlib.suppress(OSError):
                 self._channel.send(message)
-            del message  # its pixels
+            del message  # free its pixels before waiting for the next
 
     def receive(self) -> FromCore:
         try:

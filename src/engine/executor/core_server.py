@@ -1,4 +1,4 @@
-"""Runs the step loop on the front's messages."""
+"""Runs the engine core's busy loop: handles the frontend's messages, steps, and sends the outputs back."""
 
 import gc
 import logging
@@ -39,7 +39,7 @@ class EngineCoreServer:
         self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}
 
     def receive(self, message: ToCore) -> None:
-        """Queue `message` for the loop. The calling thread stages a request's pixels, so no step has to."""
+        """Queue `message` for the core. The calling thread stages a request's pixels, so no step has to."""
         if isinstance(message, Request) and message.prompt.all_media and (core := self.core):
             message = replace(message, prompt=message.prompt.with_media(core.runner.encoder_cache.stage))
         self.inbox.put(message)
@@ -53,7 +53,7 @@ class EngineCoreServer:
         except Exception as error:
             cause = describe(error)
             if not isinstance(error, DespinaError):
-                logger.exception("The step loop failed")
+                logger.exception("The engine core failed")
         self.core = None
         # On a thread, the process lives on: give the memory back to the GPU, if that still works.
         if threading.current_thread() is not threading.main_thread() and torch.cuda.is_initialized():
@@ -65,7 +65,7 @@ class EngineCoreServer:
     def _run(self, load: Load, grammars: GrammarCompiler) -> None:
         family = load_family(load.checkpoint)
         self.core = core = load_engine_core(
-            family, load.settings, load.device, load.adapters, load.num_instances, self._end_early
+            family, load.settings, load.device, load.adapters, load.num_instances, self._report_rank_loss
         )
         is_alone_on_cpu = core.runner.model.device.type == "cpu" and not core.leads_ranks
         cores = self._cores if is_alone_on_cpu else None
@@ -78,7 +78,7 @@ class EngineCoreServer:
                     message = self.inbox.get(timeout=_IDLE_STEP_SECONDS if core.leads_ranks else None)
                 except Empty:
                     break
-                if not self._take(message, core, grammars):
+                if not self._handle(message, core, grammars):
                     return
             if cores:
                 cores.work()
@@ -88,12 +88,12 @@ class EngineCoreServer:
             if output.rows or output.failures:
                 self._send(output)
 
-    def _end_early(self, cause: str) -> None:
-        """From another thread, while the loop may hang. The front then ends this process."""
+    def _report_rank_loss(self, cause: str) -> None:
+        """Send `Ended` from another thread, as a step may hang. The frontend then kills this process."""
         self._send(Ended(cause))
 
-    def _take(self, message: ToCore | _Compiled, core: EngineCore, grammars: GrammarCompiler) -> bool:
-        """Returns whether to go on."""
+    def _handle(self, message: ToCore | _Compiled, core: EngineCore, grammars: GrammarCompiler) -> bool:
+        """Act on `message`, and return whether to keep running."""
         match message:
             case Request(id=request_id, logits_processors=processors) if processors and processors.grammar:
                 future = grammars.compile(processors.grammar)

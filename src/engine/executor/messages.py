@@ -1,4 +1,4 @@
-"""What the front and the step loop say to each other, besides requests and step outputs."""
+"""The messages between the frontend and the engine core, besides `Request` and `EngineCoreOutputs`."""
 
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class Ready(NamedTuple):
 
 
 class Stats(NamedTuple):
-    """Sent at a steady pace, so it is also the sign of life. The counts run from the load."""
+    """The core's gauges, and its counters since the load. Sent periodically, so it is also the heartbeat."""
 
     num_running: int = 0
     num_waiting: int = 0
@@ -51,7 +51,7 @@ class Log(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """The loop's last message."""
+    """The engine core's last message."""
 
     cause: str
 

@@ -15,7 +15,7 @@ from despina.errors import LoadError
 logger = logging.getLogger(__name__)
 
 _MAX_RESTARTS = 3  # in a row
-_SECONDS_TO_FORGIVE = 300  # of serving, after which earlier failures no longer count
+_HEALTHY_SECONDS = 300  # of serving, after which earlier failures no longer count
 
 
 class Supervisor:
@@ -23,7 +23,7 @@ class Supervisor:
         """Start the process at once, so that it imports while the frontend gets ready."""
         self.end_cause: str | None = None  # set once there will be no further engine core
         self.stats, self.num_restarts = Stats(), 0
-        # While it is held, the core is neither replaced nor ended. The garbage collector may re-enter `close`.
+        # While it is held, the core is neither replaced nor stopped. Reentrant: the GC may call `close`.
         self.lock = threading.RLock()
         self._own_process = own_process
         self._client: EngineCoreClient = MPClient() if own_process else InprocClient()
@@ -35,7 +35,7 @@ class Supervisor:
         self._client.send(load)
         if isinstance(ready := self._read_until_change(), Ended):
             raise LoadError(ready.cause)
-        # Open requests were checked against this pool, so a new core must have the same.
+        # Open requests were checked against this KV pool's size, so a restarted core must have the same.
         pinned = msgspec.structs.replace(load.settings, num_gpu_blocks_override=ready.limits.num_blocks)
         self._reload = load._replace(settings=pinned)
         self._reader = threading.Thread(target=self._watch, name="despina-supervisor", daemon=True)
@@ -71,7 +71,7 @@ class Supervisor:
                 logger.info("The engine has restarted")
                 ready_since = time.monotonic()
                 continue
-            num_failures = 1 if time.monotonic() - ready_since > _SECONDS_TO_FORGIVE else num_failures + 1
+            num_failures = 1 if time.monotonic() - ready_since > _HEALTHY_SECONDS else num_failures + 1
             ready_since, self.stats = float("inf"), Stats()
             if not self._replace(change.cause, self._own_process and num_failures <= _MAX_RESTARTS):
                 return

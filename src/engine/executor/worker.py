@@ -1,4 +1,4 @@
-"""The engine's child process: the step loop, and the threads that keep it in touch with the front."""
+"""The engine's child process: the engine core, and the threads that connect it to the frontend."""
 
 import gc
 import logging
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _REPORT_SECONDS = 0.25
 
 
-class _Forwarder(logging.Handler):
+class _LogForwarder(logging.Handler):
     def __init__(self, channel: Channel) -> None:
         super().__init__()
         self._channel = channel
@@ -34,7 +34,7 @@ def _listen(channel: Channel, server: "EngineCoreServer") -> None:
         while True:
             server.receive(channel.receive())
     finally:
-        os._exit(0)  # the parent has closed its end, or died; the loop may be deep in a step
+        os._exit(0)  # the parent has closed its end, or died; the core may be inside a step
 
 
 def _report(channel: Channel, server: "EngineCoreServer") -> None:
@@ -55,7 +55,7 @@ def main() -> None:
 
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     package_logger = logging.getLogger("despina")
-    package_logger.addHandler(_Forwarder(channel))
+    package_logger.addHandler(_LogForwarder(channel))
     package_logger.setLevel(logging.INFO)
     package_logger.propagate = False
 

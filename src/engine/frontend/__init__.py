@@ -1,1 +1,1 @@
-"""A request's life, from its arrival to its last output."""
+"""The frontend, which handles a request from its arrival to its last output."""

@@ -8,7 +8,7 @@ from despina.errors import Overloaded
 
 
 class AdmissionController:
-    """Refuses files past the limit. Their pixels can be far larger, so workers wait for room to make them."""
+    """Refuses requests and files past the limits. Pixels can be far larger, so decoding waits for room."""
 
     def __init__(self, settings: Settings) -> None:
         self._max_requests, self._max_bytes = settings.max_waiting_requests, settings.max_waiting_media_bytes

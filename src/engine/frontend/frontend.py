@@ -59,7 +59,7 @@ class Frontend:
         self.input_processor.check(params)
         pool, num_bytes = choose_pool(raw_input, prompts.may_fetch(raw_input))
         writers = list(map(OutputWriter(prompts.tokenizer, params).for_choice, range(params.n)))
-        with self.supervisor.lock:  # so that the news of a lost engine core comes after this request
+        with self.supervisor.lock:  # so that a lost engine core's `Ended` is queued after this request
             if cause := self.supervisor.end_cause:
                 raise EngineUnavailable(cause)
             self.admission.enter(parent_id := next(self._ids), num_bytes)

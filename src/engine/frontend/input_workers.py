@@ -12,7 +12,7 @@ from despina.engine.frontend.admission import AdmissionController
 from despina.engine.inputs.input_processor import ChildInput
 from despina.engine.inputs.prompt import RawInput
 
-_LONG_TEXT = 1 << 16  # bytes; from here on, a text is treated as media are
+_LONG_TEXT = 1 << 16  # bytes; a text this long goes to the media pool
 _MEDIA_PART = re.compile(rb'"(image_url|input_audio)"')
 
 
@@ -34,7 +34,7 @@ class EndRequest(NamedTuple):
 
 
 def choose_pool(raw: RawInput, may_fetch: bool) -> tuple[str, int]:
-    """Return the pool for a request, and the bytes that it counts against `max_waiting_media_bytes`."""
+    """Return the thread pool for `raw`, and the bytes that it counts against `max_waiting_media_bytes`."""
     num_bytes = sum(map(len, [raw.text, raw.messages, raw.embedding_request or b"", *raw.images, *raw.audio]))
     is_heavy = raw.images or raw.audio or num_bytes >= _LONG_TEXT or _MEDIA_PART.search(raw.messages)
     return ("urls", num_bytes) if may_fetch else ("media", num_bytes) if is_heavy else ("text", 0)
@@ -47,11 +47,11 @@ class InputWorkers:
         self._admission, self._post = admission, post
         self.media_seconds = 0.0
         num_decoders = min(max(2, len(os.sched_getaffinity(0)) // 2), 8)
-        yields_to_the_core = (os.nice, (10,))  # on Linux, that lowers the calling thread's priority alone
+        low_priority = (os.nice, (10,))  # yield to the engine core; on Linux, nice affects only its thread
         self._pools = {
             "text": ThreadPoolExecutor(2, "despina-text"),
-            "media": ThreadPoolExecutor(num_decoders, "despina-media", *yields_to_the_core),
-            "urls": ThreadPoolExecutor(16, "despina-urls", *yields_to_the_core),
+            "media": ThreadPoolExecutor(num_decoders, "despina-media", *low_priority),
+            "urls": ThreadPoolExecutor(16, "despina-urls", *low_priority),
         }
 
     def prepare(self, job: InputJob, count: int) -> None:

@@ -1,4 +1,4 @@
-"""An answer, or a piece of one, and how it is made from the step loop's tokens."""
+"""A request's output, whole or as a delta, and how it is made from the engine core's tokens."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -28,11 +28,11 @@ class Output:
     finish_reason: FinishReason | None  # None until the end
     num_input_tokens: int
     logprobs: list[dict[int, Logprob]] | None = None  # for each token, if the request has `logprobs`
-    cumulative_logprob: float | None = None  # likewise; of the whole answer so far
+    cumulative_logprob: float | None = None  # likewise; of the whole output so far
     index: int = 0  # which of the `n` choices
 
 
-# Runs on the output thread, so it must be quick. A choice ends with a finish reason, and all with an error.
+# Runs on the output thread, so it must be quick. A finish reason ends one choice; an error ends all.
 OutputCallback = Callable[[Output | DespinaError], None]
 
 
@@ -53,19 +53,19 @@ def join_outputs(deltas: Sequence[Output]) -> Output:
 
 
 class OutputWriter:
-    """Makes the pieces of an answer, over all its parts."""
+    """Makes the output deltas of one choice, across all its child requests."""
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
         self._tokenizer, self._params, self._index = tokenizer, params, 0
         self._follows_special = False
         self._stop_strings = StopStrings(params.stop_strings, params.include_stop_str_in_output)
-        self._detokenizer: Detokenizer | None = None  # that of the current part
+        self._detokenizer: Detokenizer | None = None  # of the current child request
         self._num_input_tokens = self._num_output_tokens = 0
         self._cumulative_logprob = 0.0
-        self._first_cut: FinishReason | None = None  # why a part did not come to its own end
+        self._cutoff_reason: FinishReason | None = None  # of the first child request that was cut short
 
     def for_choice(self, index: int) -> "OutputWriter":
-        """Before any token. The copies share their tables of stop strings."""
+        """Copy this unused writer for choice `index`. The copies share their tables of stop strings."""
         writer = copy(self)
         writer._index, writer._stop_strings = index, copy(self._stop_strings)
         return writer
@@ -80,14 +80,14 @@ class OutputWriter:
             self._num_input_tokens += len(prompt_ids)
         texts = []
         for token in tokens:
-            text, finish_reason = self._read(token, self._detokenizer, is_last_child)
+            text, finish_reason = self._decode(token, self._detokenizer, is_last_child)
             texts.append(text)
             if finish_reason:
                 break
         if token.finish_reason:
             self._detokenizer = None
         tokens = tokens[: len(texts)]
-        logprobs = [self._note_logprobs(token.logprobs) for token in tokens if token.logprobs]
+        logprobs = [self._record_logprobs(token.logprobs) for token in tokens if token.logprobs]
         return Output(
             text="".join(texts),
             token_ids=[token.token_id for token in tokens],
@@ -98,10 +98,10 @@ class OutputWriter:
             index=self._index,
         )
 
-    def _read(
+    def _decode(
         self, token: NewToken, detokenizer: Detokenizer, is_last_child: bool
     ) -> tuple[str, FinishReason | None]:
-        """The text that this token releases, and why it ends the answer, if it does."""
+        """Return the text that `token` releases, and the choice's finish reason if it ends here."""
         params = self._params
         self._num_output_tokens += 1
         finish_reason = self._finish_reason(token, is_last_child)
@@ -118,14 +118,14 @@ class OutputWriter:
             return text, "stop" if stopped else finish_reason
         return text, finish_reason
 
-    def _note_logprobs(self, ranked: list[RankedToken]) -> dict[int, Logprob]:
+    def _record_logprobs(self, ranked: list[RankedToken]) -> dict[int, Logprob]:
         self._cumulative_logprob += ranked[0].logprob
         return {id_: Logprob(logprob, rank, self._tokenizer.token_text(id_)) for id_, logprob, rank in ranked}
 
     def _finish_reason(self, token: NewToken, is_last_child: bool) -> FinishReason | None:
-        """That of the whole answer. The request's own limits hold across its parts."""
+        """Return the whole choice's finish reason at `token`. The request's limits span its children."""
         if token.finish_reason != "stop":
-            self._first_cut = self._first_cut or token.finish_reason
+            self._cutoff_reason = self._cutoff_reason or token.finish_reason
         if token.finish_reason and (is_last_child or token.token_id in self._params.stop_token_ids):
-            return self._first_cut or "stop"
+            return self._cutoff_reason or "stop"
         return "length" if self._num_output_tokens == self._params.max_tokens else None

@@ -18,7 +18,7 @@ from despina.errors import EngineUnavailable, as_despina_error
 logger = logging.getLogger(__name__)
 
 Event = ParentRequest | NewInput | EndRequest | EngineCoreOutputs | Ended | Stop
-_PAUSE_SECONDS = (0.001, 0.02)  # between two deliveries: the shortest that is worth making, and the longest
+_PAUSE_SECONDS = (0.001, 0.02)  # between two deliveries: the shortest worthwhile pause, and the longest
 
 
 class OutputProcessor:
@@ -77,7 +77,7 @@ class OutputProcessor:
         return not isinstance(event, Stop)
 
     def _deliver(self) -> None:
-        """Give out all the waiting steps' tokens. The pause after it leaves the GIL to those who send them."""
+        """Deliver the pending steps' tokens, then schedule a pause that leaves the GIL to sending threads."""
         start, steps, self._steps = time.thread_time(), self._steps, []
         by_request: defaultdict[int, list[NewToken]] = defaultdict(list)
         for step in steps:
@@ -105,7 +105,7 @@ class OutputProcessor:
             deltas = parent.take_deltas(self._joins_tokens)
             if not parent.choices:
                 self._end(parent.job.parent_id)
-            elif count := parent.order_inputs():
+            elif count := parent.reserve_inputs():
                 self._workers.prepare(parent.job, count)
             self._send(parent)
             for delta in deltas:

@@ -1,7 +1,7 @@
 """The state of one client request, which the engine core serves as child requests.
 
-There is a child for each of the `n` choices, and for each window of a transcription. A probe is a child
-whose one token goes into the prompts after it, as Whisper's language does.
+There is a child for each of the `n` choices, and for each window of a transcription. Whisper's language
+detection is a child too: its one token is not output, but goes into the prompts after it.
 """
 
 from collections import deque
@@ -18,7 +18,7 @@ MAX_OPEN_CHILDREN = 8  # of a choice; a long recording's later windows are decod
 
 
 class ParentRequest:
-    """Calls nothing outside itself. What the engine core should get is left in `to_core`."""
+    """Tracks one request's children. It sends nothing: messages for the engine core collect in `to_core`."""
 
     def __init__(self, job: InputJob, writers: list[OutputWriter], callback: OutputCallback) -> None:
         self.job, self.callback = job, callback
@@ -26,10 +26,10 @@ class ParentRequest:
         self.to_core: list[Request | Abort] = []
         self.has_started = self._has_all_inputs = False
         self._choice_of: dict[int, RequestState] = {}  # by request id
-        self._inputs: deque[ChildInput] = deque()  # these wait for a probe's token
-        self._num_ordered = MAX_OPEN_CHILDREN  # inputs that a worker has yet to post
-        self._probe_id: int | None = None
-        self._probed_token = 0
+        self._inputs: deque[ChildInput] = deque()  # these wait for the detected language
+        self._num_reserved = MAX_OPEN_CHILDREN  # inputs that a worker has yet to post
+        self._detection_id: int | None = None
+        self._language_token = 0
         # The further choices start at the first token, and then find their prompt in the prefix cache.
         self._siblings: list[Request] = []
 
@@ -37,13 +37,13 @@ class ParentRequest:
         if child_input is None:
             self._has_all_inputs = True
         else:
-            self._num_ordered -= 1
+            self._num_reserved -= 1
             self._inputs.append(child_input)
             self._start_children()
 
     def add_tokens(self, request_id: int, tokens: list[NewToken]) -> None:
-        if request_id == self._probe_id:
-            self._probe_id, self._probed_token = None, tokens[0].token_id
+        if request_id == self._detection_id:
+            self._detection_id, self._language_token = None, tokens[0].token_id
             self._start_children()
         elif child := self._choice_of[request_id].children.get(request_id):
             child.tokens.extend(tokens)
@@ -62,19 +62,19 @@ class ParentRequest:
                 self._drop(delta.index)
         return deltas
 
-    def order_inputs(self) -> int:
-        """Return how many further inputs a worker should make now."""
-        if self._has_all_inputs or self._num_ordered:
+    def reserve_inputs(self) -> int:
+        """Return how many more inputs a worker should make, and count them as pending."""
+        if self._has_all_inputs or self._num_reserved:
             return 0
         num_open = len(self._inputs) + max(len(choice.children) for choice in self.choices.values())
-        self._num_ordered = MAX_OPEN_CHILDREN - num_open
-        return self._num_ordered
+        self._num_reserved = MAX_OPEN_CHILDREN - num_open
+        return self._num_reserved
 
     def abort(self) -> None:
         for index in list(self.choices):
             self._drop(index)
         self.to_core += [Abort(child_input.requests[0].id) for child_input in self._inputs]
-        self.to_core += [] if self._probe_id is None else [Abort(self._probe_id)]
+        self.to_core += [] if self._detection_id is None else [Abort(self._detection_id)]
 
     def _drop(self, index: int) -> None:
         children = self.choices.pop(index).children
@@ -82,16 +82,16 @@ class ParentRequest:
         children.clear()
 
     def _start_children(self) -> None:
-        while self._inputs and self._probe_id is None:
-            requests, is_probe, probe_position = self._inputs.popleft()
-            if is_probe:
-                self._probe_id = requests[0].id
+        while self._inputs and self._detection_id is None:
+            requests, detects_language, language_position = self._inputs.popleft()
+            if detects_language:
+                self._detection_id = requests[0].id
                 self.to_core.append(requests[0])
                 return
             prompt = requests[0].prompt
-            if probe_position is not None:
+            if language_position is not None:
                 prompt = replace(prompt, token_ids=list(prompt.token_ids))
-                prompt.token_ids[probe_position] = self._probed_token
+                prompt.token_ids[language_position] = self._language_token
             for index, request in enumerate(requests):
                 if (choice := self.choices.get(index)) is None:
                     self.to_core.append(Abort(request.id))  # which releases its pixels

@@ -9,7 +9,7 @@ from despina.engine.scheduler.request import NewToken
 
 class Child(NamedTuple):
     prompt_ids: list[int]
-    tokens: list[NewToken]  # not yet given out
+    tokens: list[NewToken]  # not yet delivered
 
 
 class RequestState:

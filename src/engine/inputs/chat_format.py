@@ -1,4 +1,4 @@
-"""Recognises a prompt that has the chat template's turns already, and finds the place for its media."""
+"""Recognises a prompt that has the chat template applied already, and inserts its media placeholders."""
 
 import logging
 
@@ -10,7 +10,7 @@ from despina.errors import InvalidRequest, LoadError
 
 logger = logging.getLogger(__name__)
 
-_SAMPLE_QUESTION = "Despina asks"
+_SAMPLE_TEXT = "Despina asks"
 _SHORTEST_OPENING = 4  # characters; less would match by chance
 
 
@@ -18,10 +18,10 @@ class ChatFormat:
     def __init__(self, family: MediaFamily, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self._family, self._bos = family, tokenizer.bos
         self._opening = ""  # what the template writes before the first item
-        self._turn_marks: set[str] = set()
+        self._role_tokens: set[str] = set()
         self._has_warned = False
         if template.exists:
-            message = ChatMessage("user", [Attachment(family.modality, b""), _SAMPLE_QUESTION])
+            message = ChatMessage("user", [Attachment(family.modality, b""), _SAMPLE_TEXT])
             try:
                 sample = template.render([message])
             except InvalidRequest as error:
@@ -31,25 +31,25 @@ class ChatFormat:
                     f"the chat template writes no {family.placeholder} for an item; set `chat_template`"
                 )
             self._opening = family.user_turn or sample.partition(family.placeholder)[0]
-            self._turn_marks = set(tokenizer.special_tokens_in(sample)) - {tokenizer.bos, family.placeholder}
-            if not self._turn_marks:  # a template of plain words, such as LLaVA's "ASSISTANT:"
-                self._turn_marks = {sample.partition(_SAMPLE_QUESTION)[2].strip()} - {""}
+            self._role_tokens = set(tokenizer.special_tokens_in(sample)) - {tokenizer.bos, family.placeholder}
+            if not self._role_tokens:  # a template of plain words, such as LLaVA's "ASSISTANT:"
+                self._role_tokens = {sample.partition(_SAMPLE_TEXT)[2].strip()} - {""}
 
-    def has_turns(self, text: str) -> bool:
-        return any(mark in text for mark in self._turn_marks)
+    def is_templated(self, text: str) -> bool:
+        return any(token in text for token in self._role_tokens)
 
     def warn_once_if_untemplated(self, text: str) -> None:
-        if self._turn_marks and not self._has_warned and not self.has_turns(text):
+        if self._role_tokens and not self._has_warned and not self.is_templated(text):
             self._has_warned = True
             logger.warning(
                 "A prompt has media but none of the chat template's turn tokens (%s), so it is taken as "
-                "sent, and its answer may not stop by itself. Leave out %s to have the template applied.",
-                ", ".join(sorted(self._turn_marks)),
+                "sent, and its output may not stop by itself. Leave out %s to have the template applied.",
+                ", ".join(sorted(self._role_tokens)),
                 self._family.placeholder,
             )
 
     def insert_placeholders(self, text: str, count: int) -> str:
-        """Into a prompt that has its turns already: where the first user turn opens."""
+        """Insert `count` placeholders into the templated `text`, at the start of its first user message."""
         opening = self._opening.rstrip()
         tails = (opening[start:] for start in range(len(opening) - _SHORTEST_OPENING + 1))
         if tail := next((tail for tail in tails if tail in text), None):

@@ -47,7 +47,7 @@ class _Part(msgspec.Struct, gc=False):
 
 
 class _SentMessage(msgspec.Struct, gc=False):
-    """Other keys pass, since clients send an answer back with all the keys that it came with."""
+    """A message as sent. Unknown keys are ignored, since clients send a response back with all its keys."""
 
     role: str
     content: str | list[_Part] | None = None
@@ -60,7 +60,7 @@ _decode = msgspec.json.Decoder(list[_SentMessage]).decode
 
 
 def _check_size(data: bytes, settings: Settings) -> None:
-    """Before parsing, which can take many times the memory of the text. Steps over the media."""
+    """Check the media count and text size of `data` before parsing, which can take many times its memory."""
     most_items = settings.media_limit("image") + settings.media_limit("audio")
     at, room, num_items = 0, settings.max_text_bytes, 0
     while match := _MEDIA_VALUE.search(data, at, at + room):
@@ -111,28 +111,28 @@ def _read_message(message: _SentMessage, place: str) -> ChatMessage:
 def read_messages(data: bytes, settings: Settings, context_length: int) -> list[ChatMessage]:
     _check_size(data, settings)
     try:
-        messages = _decode(data)
+        sent = _decode(data)
     except UnicodeDecodeError as error:
         raise InvalidRequest("`messages` is not valid UTF-8") from error
     except (msgspec.DecodeError, RecursionError) as error:
         cause = str(error).replace(" - at `$", " at `messages")
         raise InvalidRequest(f"`messages` must be a JSON list of chat messages: {cause}") from error
-    count = sum(len(m.content) or 1 if isinstance(m.content, list) else 1 for m in messages)
+    count = sum(len(m.content) or 1 if isinstance(m.content, list) else 1 for m in sent)
     if count >= context_length:  # each makes a token or more, and a template takes long over so many
         raise InvalidRequest(f"`messages` has {count} parts, but the context holds {context_length} tokens")
-    turns = [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    if not any(turn.content for turn in turns):
+    messages = [_read_message(message, f"messages[{index}]") for index, message in enumerate(sent)]
+    if not any(message.content for message in messages):
         raise InvalidRequest("the prompt is empty: `messages` holds no text and no media")
-    return turns
+    return messages
 
 
-def parts_of(turn: ChatMessage) -> list[str | Attachment]:
-    return [turn.content] if isinstance(turn.content, str) else turn.content
+def parts_of(message: ChatMessage) -> list[str | Attachment]:
+    return [message.content] if isinstance(message.content, str) else message.content
 
 
-def texts_in(turns: list[ChatMessage]) -> list[str]:
-    return [part for turn in turns for part in parts_of(turn) if isinstance(part, str)]
+def texts_in(messages: list[ChatMessage]) -> list[str]:
+    return [part for message in messages for part in parts_of(message) if isinstance(part, str)]
 
 
-def attachments_in(turns: list[ChatMessage]) -> list[Attachment]:
-    return [part for turn in turns for part in parts_of(turn) if isinstance(part, Attachment)]
+def attachments_in(messages: list[ChatMessage]) -> list[Attachment]:
+    return [part for message in messages for part in parts_of(message) if isinstance(part, Attachment)]

@@ -1,4 +1,4 @@
-"""Applies a checkpoint's chat template, giving it each turn in the form that it expects."""
+"""Applies a checkpoint's chat template, giving it each message in the form that it expects."""
 
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest, LoadError, describe
 
 _SAMPLES = ("Despina asks", "and asks again")
-_TRIALS: dict[Role, list[Role]] = {
+_TRIAL_ROLES: dict[Role, list[Role]] = {
     "user": ["user"],
     "system": ["system", "user"],
     "assistant": ["user", "assistant", "user"],
@@ -30,7 +30,7 @@ def _as_list(parts: list[str | Attachment]) -> list[dict[str, str]]:
 
 class ChatTemplate:
     def __init__(self, family: Family, source: Any, tokenizer: Tokenizer, override: str | None) -> None:
-        """`source` is transformers' tokenizer."""
+        """Use `override` (a path or text), else the checkpoint's. `source` is transformers' tokenizer."""
         self._source, self._escape = source, tokenizer.escape
         self._family = media = family if isinstance(family, MediaFamily) else None
         if override and is_path(Path(override)):
@@ -45,13 +45,13 @@ class ChatTemplate:
     def exists(self) -> bool:
         return bool(self._template)
 
-    def render(self, turns: list[ChatMessage]) -> str:
-        """Special-token strings in the turns come out escaped, and each attachment as one marker."""
+    def render(self, messages: list[ChatMessage]) -> str:
+        """Render `messages` with special-token strings escaped, and one placeholder for each attachment."""
         if not self._template:
-            return self._own_format(turns)
-        messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]
+            return self._render_without_template(messages)
+        conversation = [{"role": message.role, "content": self._content(message)} for message in messages]
         try:
-            return self._apply(messages)
+            return self._apply(conversation)
         except Exception as error:  # such as its own "roles must alternate"
             raise InvalidRequest(f"the chat template refuses the messages: {describe(error):.300}") from error
 
@@ -60,24 +60,24 @@ class ChatTemplate:
             messages, chat_template=self._template, add_generation_prompt=True, tokenize=False
         )
 
-    def _own_format(self, turns: list[ChatMessage]) -> str:
-        """It knows no turns: the media, then each text on a line of its own."""
+    def _render_without_template(self, messages: list[ChatMessage]) -> str:
+        """Render `messages` without roles: the placeholders, then each text on a line of its own."""
         if self._family is None or self._family.needs_template:
-            placeholder = f", with {self._family.placeholder} for each item" if self._family else ""
+            hint = f", with {self._family.placeholder} for each item" if self._family else ""
             raise InvalidRequest(
-                f"this model has no chat template; set `chat_template`, or send the prompt as text{placeholder}"
+                f"this model has no chat template; set `chat_template`, or send the prompt as text{hint}"
             )
-        parts = [part for turn in turns for part in parts_of(turn)]
+        parts = [part for message in messages for part in parts_of(message)]
         texts = [part for part in parts if isinstance(part, str)]
         return self._family.placeholder * (len(parts) - len(texts)) + self._escape("\n".join(texts))
 
-    def _content(self, turn: ChatMessage) -> str | list[dict[str, str]]:
-        """In the form that it was sent in, where the template takes that."""
-        forms = self._forms[turn.role]
-        if not forms and turn.role != "user":  # a template may drop such a turn in silence
-            raise InvalidRequest(f"this model's chat template takes no `{turn.role}` turn")
-        parts = [self._escape(part) if isinstance(part, str) else part for part in parts_of(turn)]
-        if str not in forms or (list in forms and not isinstance(turn.content, str)):
+    def _content(self, message: ChatMessage) -> str | list[dict[str, str]]:
+        """Return `message`'s content as a string or a list: as it was sent, if the template allows."""
+        forms = self._forms[message.role]
+        if not forms and message.role != "user":  # a template may silently drop such a message
+            raise InvalidRequest(f"this model's chat template takes no `{message.role}` message")
+        parts = [self._escape(part) if isinstance(part, str) else part for part in parts_of(message)]
+        if str not in forms or (list in forms and not isinstance(message.content, str)):
             return _as_list(parts)
         placeholder = self._family.placeholders(1) if self._family else ""
         text, follows_text = [], False
@@ -88,9 +88,9 @@ class ChatTemplate:
 
     @cached_property
     def _forms(self) -> dict[Role, list[type]]:
-        """Which of a string and a list of parts the template writes out in each role, found by trial."""
+        """Find by trial which content types (`str`, `list`) the template renders for each role."""
         forms: dict[Role, list[type]] = {}
-        for role, roles in _TRIALS.items():
+        for role, roles in _TRIAL_ROLES.items():
             filler = "Hello" if str in forms.get("user", ()) else _as_list(["Hello"])
             forms[role] = [
                 type(content)
@@ -104,6 +104,6 @@ class ChatTemplate:
             text = self._apply(messages)
         except Exception:
             return False
-        # One that wants a string may print a list as Python or JSON does.
+        # A template that wants a string may print a list as Python or JSON does.
         is_dumped = any(quote + _SAMPLES[0] + quote in text for quote in "'\"")
         return all(sample in text for sample in _SAMPLES) and not is_dumped

@@ -37,9 +37,9 @@ _CHILD_BITS = 32  # of a request id; those above them are its parent's id
 class ChildInput(NamedTuple):
     """One ChildPrompt, ready for the engine core."""
 
-    requests: list[Request]  # one for each choice; a probe has only one
-    is_probe: bool
-    probe_position: int | None
+    requests: list[Request]  # one for each choice; language detection has only one
+    detects_language: bool
+    language_position: int | None
 
 
 def parent_id_of(request_id: int) -> int:
@@ -64,7 +64,7 @@ class InputProcessor:
         self._vocab_size, self._embedding_size = spec.vocab_size, spec.embedding_size or spec.hidden_size
 
     def check(self, params: SamplingParams) -> None:
-        """What can be refused ahead of any costly work."""
+        """Refuse invalid `params` before any costly work."""
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             if (largest := max(getattr(params, name) or [0])) >= (size := self._vocab_size):
                 raise InvalidRequest(f"`{name}` holds {largest}, outside the vocabulary of {size}")
@@ -75,7 +75,7 @@ class InputProcessor:
     def process(
         self, parent_id: int, raw: RawInput, params: SamplingParams, core: Ready
     ) -> Iterator[ChildInput]:
-        """Draw the request's seeds now. The costly work is done as the iterator is read."""
+        """Return the request's child inputs. Seeds are drawn at once; the costly work is done lazily."""
         seeds = [self._seeds.getrandbits(63) for _ in range(params.n)]
         samplings = [self.defaults.sampling(params, seed, choice) for choice, seed in enumerate(seeds)]
         return self._children(parent_id, raw, params, samplings, core)
@@ -93,7 +93,7 @@ class InputProcessor:
             self.prompts.check(child.prompt, core.context_length)
             room = _room_after(child.prompt, core)
             request = Request(next(ids), child.prompt, 1, adapter=adapter, cache_salt=salt)
-            if child.is_probe:
+            if child.detects_language:
                 request = replace(request, logits_processors=LogitsProcessors(child.filters))
                 yield ChildInput([request], True, None)
                 continue
@@ -107,7 +107,7 @@ class InputProcessor:
                 embedding_size=child.embedding_size,
             )
             choices = [replace(request, id=next(ids), sampling=sampling) for sampling in samplings]
-            yield ChildInput(choices, False, child.probe_position)
+            yield ChildInput(choices, False, child.language_position)
 
     def _prompts(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterable[ChildPrompt]:
         if raw.embedding_request is None:
@@ -127,7 +127,7 @@ class InputProcessor:
     def _logits_processors(
         self, params: SamplingParams, filters: tuple[TokenFilter | None, TokenFilter | None]
     ) -> LogitsProcessors | None:
-        first, later = (_narrowed(one, params.allowed_token_ids) for one in filters)
+        first, later = (_restrict_filter(one, params.allowed_token_ids) for one in filters)
         processors = LogitsProcessors(
             (first, later),
             bad_words=self._bad_words(params.bad_words),
@@ -144,14 +144,14 @@ class InputProcessor:
         )
 
     def _bad_words(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
-        """A word has other tokens at the start of a text than after a space."""
+        """Tokenise each of `words` with and without a leading space, since the tokens differ."""
         spellings = {space + word.lstrip() for word in words for space in ("", " ")}
         encode = self.prompts.tokenizer.encode
         return tuple(filter(None, {tuple(encode(text, add_special_tokens=False)) for text in spellings}))
 
 
-def _narrowed(own: TokenFilter | None, allowed_ids: list[int] | None) -> TokenFilter | None:
-    """The model's own filter, less what the request does not allow. One that forces a token stays."""
+def _restrict_filter(own: TokenFilter | None, allowed_ids: list[int] | None) -> TokenFilter | None:
+    """Restrict the model's filter `own` to `allowed_ids`. A filter that forces a token is left as it is."""
     if allowed_ids is None or (own and own.keep):
         return own
     return TokenFilter(tuple(set(allowed_ids).difference(own.token_ids if own else ())), keep=True)

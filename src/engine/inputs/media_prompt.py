@@ -1,4 +1,4 @@
-"""Prompts in which markers stand for images or audio clips."""
+"""Prompts in which placeholders stand for images or audio clips."""
 
 import hashlib
 import json
@@ -42,7 +42,7 @@ class MediaPromptBuilder(PromptBuilder):
         if as_sent := not items or self._family.placeholder in text:
             if items:
                 self._chat.warn_once_if_untemplated(text)
-        elif self._chat.has_turns(text):
+        elif self._chat.is_templated(text):
             text = self._chat.insert_placeholders(text, len(items))
         else:
             text = self._render([ChatMessage("user", [*items, text])])
@@ -56,7 +56,7 @@ class MediaPromptBuilder(PromptBuilder):
 
     def _render(self, messages: list[ChatMessage]) -> str:
         text, bos = self._template.render(messages), self.tokenizer.bos
-        # Behind a stray line break, the template's BOS would get a second one in front.
+        # If a stray line break preceded the template's BOS, a second BOS would be prepended.
         return text.lstrip() if bos and text.lstrip().startswith(bos) else text
 
     def _prompt(
@@ -69,21 +69,21 @@ class MediaPromptBuilder(PromptBuilder):
         sent = f"`{family.modality}` has {len(items)} items"
         if family.max_items and len(items) > family.max_items:
             raise InvalidRequest(f"{sent}, but this model takes {family.max_items} in a prompt")
-        marked = self._tokenize(text, self.tokenizer)
-        if (num_placeholders := marked.count(self._placeholder_id)) != len(items):
+        text_ids = self._tokenize(text, self.tokenizer)
+        if (num_placeholders := text_ids.count(self._placeholder_id)) != len(items):
             raise InvalidRequest(
-                f"the prompt holds {num_placeholders} {family.placeholder} markers, but {sent}"
+                f"the prompt holds {num_placeholders} {family.placeholder} placeholders, but {sent}"
             )
-        return self._expand(marked, items, options, context_length)
+        return self._expand(text_ids, items, options, context_length)
 
     def _expand(
-        self, marked: list[int], items: list[Attachment], options: Options, context_length: int
+        self, text_ids: list[int], items: list[Attachment], options: Options, context_length: int
     ) -> Prompt:
-        """Put each item's own tokens in the place of its marker."""
+        """Replace each placeholder in `text_ids` with the tokens of the next of `items`."""
         token_ids: list[int] = []
         placed: list[PlacedMedia] = []
         settings, files = json.dumps(options, sort_keys=True).encode(), self._new_file_reader()
-        for token_id in marked:
+        for token_id in text_ids:
             if token_id != self._placeholder_id:
                 token_ids.append(token_id)
                 continue
@@ -105,7 +105,7 @@ class MediaPromptBuilder(PromptBuilder):
         except InvalidRequest:
             raise
         except Exception as error:
-            # Some processors scale a sliver's short edge to nothing, and some refuse its proportions.
+            # Some processors scale a thin image's short edge to zero, and some refuse its aspect ratio.
             if isinstance(media, Image.Image) and (thicker := thickened(media)):
                 return self._run_processor(thicker, options)
             raise InvalidRequest(f"the model's processor cannot take it: {describe(error)}") from error

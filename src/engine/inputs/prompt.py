@@ -1,4 +1,4 @@
-"""From a request's text to the tokens that the model reads, and the checks that every prompt passes."""
+"""Builds a prompt's tokens from a request's text, and checks every prompt."""
 
 import logging
 import os
@@ -28,13 +28,13 @@ from despina.multimodal.files import FileReader, is_url
 logger = logging.getLogger(__name__)
 
 _URL_IN_JSON = re.compile(rb'"\s{0,64}http', re.IGNORECASE)
-_PIECE_LENGTH = 1 << 15  # characters, of a long text whose tokens are counted
-_SEAM_TOKENS = 32  # at most so many are added by cutting a text
+_CHUNK_LENGTH = 1 << 15  # characters, of a long text whose tokens are counted
+_BOUNDARY_TOKENS = 32  # the most tokens that cutting a text into two chunks can add
 
 
 @dataclass(frozen=True)
 class RawInput:
-    """As it was sent. A media item is a file's bytes, its base64, a data URL or a URL."""
+    """A request's input, as it was sent. A media item is a file's bytes, its base64, a data URL or a URL."""
 
     text: str
     images: Sequence[bytes | str] = ()
@@ -45,7 +45,7 @@ class RawInput:
 
     @property
     def media(self) -> dict[Modality, Sequence[bytes | str]]:
-        """Without those inside `messages`."""
+        """Return the media items by modality, not counting those inside `messages`."""
         return {"image": self.images, "audio": self.audio}
 
     @property
@@ -60,8 +60,8 @@ class ChildPrompt:
     prompt: Prompt
     as_sent: bool = False  # we added no template and no placeholder
     filters: tuple[TokenFilter | None, TokenFilter | None] = (None, None)  # for the first token, and the rest
-    is_probe: bool = False  # its one token is no output, but goes into later prompts
-    probe_position: int | None = None  # where this prompt takes the latest probe's token
+    detects_language: bool = False  # its one token is not output, but goes into later prompts
+    language_position: int | None = None  # where this prompt takes the detected language's token
     embedding_size: int = 0  # above 0, the output is an embedding
 
 
@@ -78,12 +78,12 @@ def check_length(num_tokens: int, context_length: int, bound: str = "") -> None:
     if num_tokens >= context_length:
         raise InvalidRequest(
             f"the prompt has {bound}{num_tokens} tokens, but the context (`max_model_len`, or the KV pool "
-            f"if that is smaller) holds {context_length}, and the answer needs at least one"
+            f"if that is smaller) holds {context_length}, and the output needs at least one"
         )
 
 
 class PromptBuilder:
-    """For a model that takes text alone."""
+    """Builds prompts for a text-only model. Subclasses add media."""
 
     def __init__(self, family: Family, settings: Settings) -> None:
         source = family.load_tokenizer()
@@ -99,7 +99,7 @@ class PromptBuilder:
         self._reuses_media = settings.mm_processor_cache_gb > 0 or settings.enable_prefix_caching
 
     def build(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterator[ChildPrompt]:
-        """The work is done as the parts are asked for."""
+        """Check `raw` and yield its child prompts. The work is done lazily, as they are read."""
         try:
             self._check_params(params)
             if raw.messages:
@@ -120,7 +120,7 @@ class PromptBuilder:
         return Prompt(token_ids)
 
     def may_fetch(self, raw: RawInput) -> bool:
-        """Whether its parts may wait for the network, and so should not hold a worker that others need."""
+        """Return whether `raw` may wait on the network, and so should not hold a worker that others need."""
         return bool(self.settings.allowed_media_domains) and (
             any(is_url(item) for items in raw.media.values() for item in items)
             or bool(_URL_IN_JSON.search(raw.messages))
@@ -177,12 +177,12 @@ class PromptBuilder:
                 raise InvalidRequest(f"`{name}` has {count} items, but `limit_mm_per_prompt` allows {limit}")
 
     def _check_long_text(self, text: str, context_length: int) -> None:
-        """Tokenising megabytes takes seconds and gigabytes, so stop as soon as the context is full."""
-        if len(text) > max(_PIECE_LENGTH, 4 * context_length):
+        """Refuse an over-long `text` chunk by chunk: tokenising megabytes takes seconds and gigabytes."""
+        if len(text) > max(_CHUNK_LENGTH, 4 * context_length):
             num_tokens = 0
-            for start in range(0, len(text), _PIECE_LENGTH):
-                num_tokens += len(self.tokenizer.encode(text[start : start + _PIECE_LENGTH], False))
-                num_tokens -= _SEAM_TOKENS
+            for start in range(0, len(text), _CHUNK_LENGTH):
+                num_tokens += len(self.tokenizer.encode(text[start : start + _CHUNK_LENGTH], False))
+                num_tokens -= _BOUNDARY_TOKENS
                 check_length(num_tokens, context_length, "more than ")
 
     def _chat_prompt(

@@ -15,7 +15,7 @@ from despina.engine.models.family import Family
 from despina.engine.scheduler.request import RepetitionLimit, Sampling
 from despina.errors import InvalidRequest, LoadError
 
-_COLDEST = 1e-5  # a lower temperature is greedy
+_MIN_TEMPERATURE = 1e-5  # a lower temperature is greedy
 _TURN_SAMPLING_ON = ("temperature", "top_p", "top_k", "min_p", "seed")
 _WITH_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -37,7 +37,7 @@ class RepetitionDetection(msgspec.Struct, frozen=True, forbid_unknown_fields=Tru
 
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
-    """None leaves the choice to the checkpoint's generation config."""
+    """A request's sampling parameters. None leaves the choice to the checkpoint's generation config."""
 
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
@@ -128,7 +128,7 @@ class GenerationDefaults:
         is_requested = params.n > 1 or any(getattr(params, name) is not None for name in _TURN_SAMPLING_ON)
         temperature = chosen("temperature", 1.0) if self._values.get("do_sample") or is_requested else 0.0
         return Sampling(
-            temperature=temperature if temperature >= _COLDEST else 0.0,
+            temperature=temperature if temperature >= _MIN_TEMPERATURE else 0.0,
             top_k=max(chosen("top_k", 0), 0),
             top_p=chosen("top_p", 1.0),
             min_p=chosen("min_p", 0.0),

@@ -13,14 +13,14 @@ _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _WHITESPACE = r"[ \t\r\n]{1,32}"
 
 
-def _closed(schema: Any) -> Any:
-    """With no properties but the listed ones, unless it says otherwise."""
+def _strict(schema: Any) -> Any:
+    """Return `schema` with `additionalProperties` false by default on each object that lists properties."""
     if isinstance(schema, list):
-        return list(map(_closed, schema))
+        return list(map(_strict, schema))
     if not isinstance(schema, dict):
         return schema
     is_open = schema.get("type") == "object" and "properties" in schema
-    return ({"additionalProperties": False} if is_open else {}) | {k: _closed(v) for k, v in schema.items()}
+    return ({"additionalProperties": False} if is_open else {}) | {k: _strict(v) for k, v in schema.items()}
 
 
 class StructuredOutputs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -38,7 +38,7 @@ class StructuredOutputs(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
             raise ValueError(f"give exactly one of {', '.join(_KINDS)}")
 
     def to_grammar(self) -> str:
-        """In llguidance's format. Most faults only show when that is compiled."""
+        """Return the grammar in llguidance's format. Most errors only show when it is compiled."""
         try:
             if self.regex is not None:
                 return llguidance.grammar_from("regex", self.regex)
@@ -56,5 +56,5 @@ class StructuredOutputs(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
         options: Any = {"whitespace_pattern": self.whitespace_pattern or _WHITESPACE}
         if self.disable_any_whitespace:
             options = {"whitespace_flexible": False}
-        schema = _closed(schema) if self.disable_additional_properties else schema
+        schema = _strict(schema) if self.disable_additional_properties else schema
         return llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=options)

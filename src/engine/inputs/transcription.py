@@ -1,4 +1,4 @@
-"""Whisper's prompts: one for each window of each clip, behind a probe for the clip's language."""
+"""Whisper's prompts: one for each window of each clip, after one that detects the clip's language."""
 
 import hashlib
 from collections.abc import Iterator
@@ -43,24 +43,25 @@ class TranscriptionPromptBuilder(PromptBuilder):
         self._parse_options(params.mm_processor_kwargs)
         head, language, tail = self._control_tokens(raw.text, params)
         clips, items, files = [], raw.attachments, self._new_file_reader()
-        for index, item in enumerate(items):  # all of them, before any answer starts
+        for index, item in enumerate(items):  # all of them, before any output starts
             with naming_item(item, index):
                 clips.append(files.read(item.payload))
                 check_audio(clips[-1], self.settings.max_audio_seconds)
-        has_spoken, start = False, self.tokenizer.token_id(_START)
+        has_speech, start = False, self.tokenizer.token_id(_START)
         token_ids = [*head, *([start] if language is None else language), *tail]
-        probe_position = len(head) if language is None else None
+        position = len(head) if language is None else None  # of the detected language's token
         for index, clip in enumerate(clips):
-            needs_probe = language is None
+            needs_language = language is None
             for samples in self._windows(items[index], index, clip):
                 if is_silent(samples, self._family.sample_rate):
                     continue
-                has_spoken, prompt_of = True, partial(self._family.assemble, placed=[self._placed(samples)])
-                if needs_probe:
-                    needs_probe, languages = False, TokenFilter(tuple(self._language_ids.values()), keep=True)
-                    yield ChildPrompt(prompt_of([start]), filters=(languages, None), is_probe=True)
-                yield ChildPrompt(prompt_of(token_ids), filters=self._filters, probe_position=probe_position)
-        if not has_spoken:  # an output has at least one token, so make it the end token
+                has_speech, prompt_of = True, partial(self._family.assemble, placed=[self._placed(samples)])
+                if needs_language:
+                    needs_language = False
+                    languages = TokenFilter(tuple(self._language_ids.values()), keep=True)
+                    yield ChildPrompt(prompt_of([start]), filters=(languages, None), detects_language=True)
+                yield ChildPrompt(prompt_of(token_ids), filters=self._filters, language_position=position)
+        if not has_speech:  # an output has at least one token, so make it the end token
             silence = [self._placed(np.zeros(1, np.float32))]
             end = TokenFilter((self._family.config.eos_token_id,), keep=True)
             yield ChildPrompt(self._family.assemble([start], silence), filters=(end, end))
@@ -68,8 +69,8 @@ class TranscriptionPromptBuilder(PromptBuilder):
     def _windows(self, item: Attachment, index: int, clip: bytes) -> Iterator[np.ndarray]:
         rate = self._family.sample_rate
         with naming_item(item, index):
-            pieces = stream_audio(clip, rate, self.settings.max_audio_seconds)
-            yield from windows(pieces, rate, self._family.max_samples)
+            chunks = stream_audio(clip, rate, self.settings.max_audio_seconds)
+            yield from windows(chunks, rate, self._family.max_samples)
 
     def _placed(self, samples: np.ndarray) -> PlacedMedia:
         key = self._media_key(hashlib.sha256(samples.tobytes()).digest())
@@ -78,7 +79,7 @@ class TranscriptionPromptBuilder(PromptBuilder):
     def _control_tokens(
         self, text: str, params: SamplingParams
     ) -> tuple[list[int], list[int] | None, list[int]]:
-        """The prompt before the language, the language (None to detect it), and the prompt after."""
+        """Return the tokens before the language, the language's own (None to detect it), and those after."""
         encode = partial(self.tokenizer.encode, add_special_tokens=False)
         if _START in text:
             if params.language or params.task:

@@ -1,1 +1,1 @@
-"""Processes, the garbage collector and CPU cores."""
+"""Helpers for processes, the garbage collector and CPU cores."""

@@ -1,8 +1,8 @@
-"""Shares the cores out among the engines that are busy at the same time.
+"""Divides the CPU cores among the engines that are busy at the same time.
 
 Threads that wait for each other after every op crawl once there are more of them than cores. So a busy
-engine holds a lock on one byte of this file, and counts the locks of the others. The system drops the lock
-of one that dies.
+engine holds a lock on one byte of this file, and counts the locks of the others. The kernel drops the lock
+of an engine that dies.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _RECOUNT_SECONDS = 0.1
 
 
 def _keep_apart(cores: list[int], num_threads: int) -> None:
-    """Give each of this thread's OpenMP team its own part of the cores.
+    """Pin each of the `num_threads` threads of this thread's OpenMP team to its own subset of `cores`.
 
     In a virtual machine, Linux can wake two of them on one core and leave them there. Each then spins while
     it waits for the other, and a step takes five times as long.
@@ -39,14 +39,14 @@ class CoreShare:
     def __init__(self) -> None:
         self._file = open(__file__, "rb")  # noqa: SIM115
         self._num_threads = torch.get_num_threads()
-        # Engines that are bound to other cores are no rivals.
+        # Engines that are bound to other cores do not compete, so each set of cores has its own bytes.
         self._cores = sorted(os.sched_getaffinity(0))
         self._first = zlib.crc32(repr(self._cores).encode()) << _PROCESS_BITS
         self._share = 0
         self._next_count = 0.0
 
     def work(self) -> None:
-        """Before each step."""
+        """Mark this engine as busy, and set torch's thread count to its share. Call before each step."""
         if time.monotonic() < self._next_count:
             return
         self._next_count = time.monotonic() + _RECOUNT_SECONDS
@@ -61,6 +61,7 @@ class CoreShare:
                 _keep_apart(self._cores, share)
 
     def rest(self) -> None:
+        """Mark this engine as idle, so that the others take its cores."""
         self._next_count = 0.0
         with contextlib.suppress(OSError):
             self._lock(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)

@@ -1,4 +1,4 @@
-"""How our processes start and end."""
+"""Helpers for the start and the exit of the engine's processes."""
 
 import ctypes
 import gc
@@ -9,12 +9,13 @@ _PR_SET_PDEATHSIG = 1
 
 
 def freeze_gc() -> None:
-    """Once loaded. The collector is off until then, which saves a sixth of the imports' time.
+    """Freeze all live objects and enable the garbage collector. Call once the model has loaded.
 
-    A full collection over all that torch imports would stall the streams, so that is left out from now on.
+    The collector is off until then, which saves a sixth of the import time. Freezing keeps all that torch
+    imports out of full collections, which would stall the streams.
     """
     gc.freeze()
-    gc.set_threshold(20_000)  # a step's short-lived tuples should not start one
+    gc.set_threshold(20_000)  # a step's short-lived tuples should not start a collection
     gc.enable()
 
 
@@ -23,9 +24,9 @@ def describe_exit(status: int) -> str:
 
 
 def die_with_parent(parent_id: int) -> None:
-    """By the system's hand, so even if this process hangs or is stopped.
+    """Ask the kernel to kill this process when its parent dies (PR_SET_PDEATHSIG), even if hung or stopped.
 
-    The system watches the thread that started it, which must therefore live as long as the parent.
+    The kernel watches the thread that started this process, which must therefore live as long as the parent.
     """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent ends us
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Turns tokens into text one at a time, and never takes back what it has given."""
+"""Incremental detokenisation: turns tokens into text one at a time, and never revises emitted text."""
 
 from bisect import bisect_left
 from codecs import utf_8_decode
@@ -10,7 +10,7 @@ class Detokenizer:
     """Reads the tokens' bytes as UTF-8.
 
     A tokenizer's own `decode` would not do: after one invalid byte, byte fallback also replaces the valid
-    characters before it, which have been given by then.
+    characters before it, which have been emitted by then.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: list[int], skip_special_tokens: bool) -> None:
@@ -32,7 +32,7 @@ class Detokenizer:
         return text
 
     def flush(self) -> str:
-        """The broken character that the answer ends in, if any."""
+        """Return the replacement for an incomplete character at the end of the output, if there is one."""
         return self._held.decode(errors="replace")
 
 
@@ -49,7 +49,7 @@ class StopStrings:
         self._held = ""  # the text's longest tail that starts a stop string
 
     def add(self, new_text: str, is_last: bool) -> tuple[str, bool]:
-        """The text that is safe to give, and whether a stop string was found."""
+        """Append `new_text`, and return the text that is safe to emit and whether a stop string was found."""
         if not self._held and self._initials.isdisjoint(new_text):
             return new_text, False
         text, start = self._held + new_text, 0

@@ -31,7 +31,7 @@ def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) 
 
 
 class Tokenizer:
-    """Works on its own copy: transformers changes a tokenizer's settings in each call."""
+    """Wraps a private copy of the tokenizer, since transformers changes its settings in each call."""
 
     def __init__(self, source: Any) -> None:
         if not hasattr(source, "backend_tokenizer"):
@@ -56,10 +56,10 @@ class Tokenizer:
         return self._backend.to_str()
 
     def escape(self, user_text: str) -> str:
-        """Mark the special-token strings in it, so that `encode` reads them as plain text."""
+        """Mark the special-token strings in `user_text`, so that `encode` reads them as plain text."""
         mark = f"{self._nonce}~"
         text = self._special_pattern.sub(lambda match: match[0][0] + mark + match[0][1:], user_text)
-        # The start of one at the end, which the next part could complete once a template has trimmed both.
+        # Also mark a partial one at the end: the next part could complete it once a template trims both.
         end = len(text.rstrip())
         for start in reversed(range(max(0, end - self._longest_special), end)):
             at = bisect_right(self._sorted_specials, tail := text[start:end])
@@ -84,11 +84,11 @@ class Tokenizer:
         return token_id
 
     def token_text(self, token_id: int) -> str:
-        """As it reads inside a text. Some tokenizers drop the first token's leading space."""
+        """Return `token_id`'s text as it reads mid-text. Some tokenizers drop a text's leading space."""
         return self.decode([*self._anchor, token_id]).removeprefix(self._anchor_text)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Its text in UTF-8, which may hold only a part of a character."""
+        """Return `token_id`'s text in UTF-8, which may hold only a part of a character."""
         if (known := self._bytes.get(token_id)) is None:
             known = self._bytes[token_id] = self._read_bytes(token_id)
         return known
@@ -110,9 +110,9 @@ class Tokenizer:
 
     @cached_property
     def _plain(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """A copy that reads special tokens as text, and has a secret stand-in for each.
+        """Return a copy that reads special tokens as text, and the real id of its secret stand-in for each.
 
-        Encoding the pieces apart would be simpler, but changes how the spaces at their seams are read.
+        Encoding the chunks separately would be simpler, but changes how spaces at their boundaries are read.
         """
         plain = _unbounded_copy(self._backend)
         stand_ins = {

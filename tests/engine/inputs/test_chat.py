@@ -169,7 +169,7 @@ def test_what_a_template_lacks_or_refuses_is_named(tiny):
         "CONTENT", "{{ m.content if m.role != 'system' }}"
     )
     builder = new_builder(tiny("llama"), chat_template=picky)
-    with pytest.raises(InvalidRequest, match="takes no `system` turn"):
+    with pytest.raises(InvalidRequest, match="takes no `system` message"):
         tokens(builder, CHAT[:2])
     with pytest.raises(InvalidRequest, match="too chatty"):
         tokens(builder, CHAT[1:] * 2)

@@ -103,8 +103,8 @@ def test_a_known_image_is_not_processed_again(tiny, monkeypatch, settings, num_r
     [
         ("", 0, {}, "the prompt is empty"),
         ("a\ud800", 0, {}, "not valid Unicode, at character 1"),
-        ("<image>", 0, {}, "1 <image> markers, but `image` has 0"),
-        ("<image>", 2, {}, "1 <image> markers, but `image` has 2"),
+        ("<image>", 0, {}, "1 <image> placeholders, but `image` has 0"),
+        ("<image>", 2, {}, "1 <image> placeholders, but `image` has 2"),
         ("", 3, {}, "3 items, but `limit_mm_per_prompt` allows 2"),
         ("z" * 199, 0, {}, "has 200 tokens.*holds 200"),
         ("z" * 195 + "<image>", 1, {}, "has 203 tokens.*holds 200"),
