@@ -14,7 +14,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """None if there is no such file."""
+    """Return the JSON object in `path`, or None if there is no such file."""
     try:
         return dict(json.loads(path.read_bytes())) if path.is_file() else None
     except (OSError, TypeError, ValueError) as error:
@@ -25,15 +25,10 @@ def _fetch(name: str, patterns: list[str], revision: str | None, download_dir: s
     if (folder := Path(name).expanduser()).is_dir():
         return folder.absolute()
     try:
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision,
-                cache_dir=download_dir,
-                allow_patterns=patterns,
-                ignore_patterns="*/*",
-            )
+        snapshot = snapshot_download(
+            name, revision=revision, cache_dir=download_dir, allow_patterns=patterns, ignore_patterns="*/*"
         )
+        return Path(snapshot)
     except Exception as error:
         raise LoadError(
             f"{name!r} is no folder, and the hub did not provide it. {describe(error)}"
@@ -50,10 +45,9 @@ class Checkpoint:
 
     @classmethod
     def open(cls, settings: Settings) -> "Checkpoint":
-        """Fetches no weights, so that a model we cannot serve is refused before gigabytes arrive."""
-        folder = tokenizer_folder = _fetch(
-            settings.model, _SMALL_FILES, settings.revision, settings.download_dir
-        )
+        """Fetch the config and tokenizer files only, so a model is refused before gigabytes arrive."""
+        folder = _fetch(settings.model, _SMALL_FILES, settings.revision, settings.download_dir)
+        tokenizer_folder = folder
         if settings.tokenizer not in (None, settings.model):
             tokenizer_folder = _fetch(str(settings.tokenizer), _SMALL_FILES, None, settings.download_dir)
         return cls(settings.model, folder, tokenizer_folder, settings.revision, settings.download_dir)
@@ -66,7 +60,7 @@ class Checkpoint:
         return (self.folder / "params.json").is_file() and not (self.folder / "config.json").is_file()
 
     def weight_files(self) -> list[Path]:
-        """Downloads those that are not here yet."""
+        """Return the paths of the safetensors files, downloading any that are missing."""
         single = "consolidated.safetensors" if self.is_mistral_format else "model.safetensors"
         index = self.read_json(f"{single}.index.json")
         names = sorted(set(index["weight_map"].values())) if index else [single]

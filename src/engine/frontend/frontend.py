@@ -59,13 +59,12 @@ class Frontend:
         self.input_processor.check(params)
         pool, num_bytes = choose_pool(raw_input, prompts.may_fetch(raw_input))
         writers = list(map(OutputWriter(prompts.tokenizer, params).for_choice, range(params.n)))
-        with self.supervisor.lock:  # so that the news of a lost engine core comes after this request
+        with self.supervisor.lock:  # so that a lost engine core's `Ended` is queued after this request
             if cause := self.supervisor.end_cause:
                 raise EngineUnavailable(cause)
             self.admission.enter(parent_id := next(self._ids), num_bytes)
-            job = InputJob(
-                parent_id, pool, self.input_processor.process(parent_id, raw_input, params, self.core)
-            )
+            inputs = self.input_processor.process(parent_id, raw_input, params, self.core)
+            job = InputJob(parent_id, pool, inputs)
             self._events.put(ParentRequest(job, writers, callback))
             self.input_workers.prepare(job, MAX_OPEN_CHILDREN)
         return partial(self._cancel, job)

@@ -31,13 +31,12 @@ def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) 
 
 
 class Tokenizer:
-    """Works on its own copy: transformers changes a tokenizer's settings in each call."""
+    """Wraps a private copy of the tokenizer, since transformers changes its settings in each call."""
 
     def __init__(self, source: Any) -> None:
         if not hasattr(source, "backend_tokenizer"):
-            raise LoadError(
-                f"{type(source).__name__} is not supported; the checkpoint needs a tokenizer.json"
-            )
+            name = type(source).__name__
+            raise LoadError(f"{name} is not supported; the checkpoint needs a tokenizer.json")
         self._backend = _unbounded_copy(source.backend_tokenizer)
         self.bos: str = source.bos_token or ""
         self.eos_id: int | None = source.eos_token_id
@@ -57,10 +56,10 @@ class Tokenizer:
         return self._backend.to_str()
 
     def escape(self, user_text: str) -> str:
-        """Mark the special-token strings in it, so that `encode` reads them as plain text."""
+        """Mark the special-token strings in `user_text`, so that `encode` reads them as plain text."""
         mark = f"{self._nonce}~"
         text = self._special_pattern.sub(lambda match: match[0][0] + mark + match[0][1:], user_text)
-        # The start of one at the end, which the next part could complete once a template has trimmed both.
+        # Also mark a partial one at the end: the next part could complete it once a template trims both.
         end = len(text.rstrip())
         for start in reversed(range(max(0, end - self._longest_special), end)):
             at = bisect_right(self._sorted_specials, tail := text[start:end])
@@ -85,11 +84,11 @@ class Tokenizer:
         return token_id
 
     def token_text(self, token_id: int) -> str:
-        """As it reads inside a text. Some tokenizers drop the first token's leading space."""
+        """Return `token_id`'s text as it reads mid-text. Some tokenizers drop a text's leading space."""
         return self.decode([*self._anchor, token_id]).removeprefix(self._anchor_text)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Its text in UTF-8, which may hold only a part of a character."""
+        """Return `token_id`'s text in UTF-8, which may hold only a part of a character."""
         if (known := self._bytes.get(token_id)) is None:
             known = self._bytes[token_id] = self._read_bytes(token_id)
         return known
@@ -111,19 +110,16 @@ class Tokenizer:
 
     @cached_property
     def _plain(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """A copy that reads special tokens as text, and has a secret stand-in for each.
+        """Return a copy that reads special tokens as text, and the real id of its secret stand-in for each.
 
-        Encoding the pieces apart would be simpler, but changes how the spaces at their seams are read.
+        Encoding the chunks separately would be simpler, but changes how spaces at their boundaries are read.
         """
         plain = _unbounded_copy(self._backend)
         stand_ins = {
-            token_id: tokenizers.AddedToken(
-                self._stand_in(token_id),
-                lstrip=token.lstrip,
-                rstrip=token.rstrip,
-                normalized=token.normalized,
+            id_: tokenizers.AddedToken(
+                self._stand_in(id_), lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
             )
-            for token_id, token in self._special.items()
+            for id_, token in self._special.items()
         }
         plain.add_tokens(list(stand_ins.values()))
         plain.encode_special_tokens = True
