@@ -1,1 +1,1 @@
-"""What runs in each step, and in which KV blocks. No tensors."""
+"""The scheduler, which decides what runs in each step and in which KV blocks. It uses no tensors."""

@@ -1,4 +1,4 @@
-"""Content keys for KV blocks: two blocks with one key hold the same keys and values."""
+"""Block hashes for prefix caching: two KV blocks with the same hash hold the same keys and values."""
 
 import hashlib
 from array import array
@@ -12,13 +12,13 @@ def _pack(numbers: list[int]) -> bytes:
 
 
 class BlockHashes:
-    """A block's key hashes its parent's key, its tokens and whatever else starts to influence it."""
+    """One request's block hashes. Each covers the parent's hash, the block's tokens and its extra keys."""
 
     def __init__(self, request: Request, block_size: int) -> None:
         prompt = request.prompt
         self._block_size = block_size
-        self._keys: list[bytes] = []
-        # The chain carries an influence on to later blocks, so only the first block needs it.
+        self._hashes: list[bytes] = []
+        # By block index. Hashes are chained, so an extra key goes only into the first block that it affects.
         self._extra_keys: defaultdict[int, bytes] = defaultdict(bytes)
         self._add_extra_key(0, b"owner" + _pack([request.adapter]) + request.cache_salt)
         media = [(int(item.positions[0]), item.key) for item in prompt.media]
@@ -35,10 +35,10 @@ class BlockHashes:
         self._extra_keys[position // self._block_size] += hashlib.sha256(_pack([position]) + content).digest()
 
     def of_full_blocks(self, token_ids: list[int], num_tokens: int) -> list[bytes]:
-        """The keys of the blocks that the first `num_tokens` fill. `token_ids` may only ever grow."""
-        size, keys = self._block_size, self._keys
-        for index in range(len(keys), num_tokens // size):
-            parent = keys[-1] if keys else bytes(32)
+        """Return the hashes of the blocks that the first `num_tokens` fill. `token_ids` may only grow."""
+        size, hashes = self._block_size, self._hashes
+        for index in range(len(hashes), num_tokens // size):
+            parent = hashes[-1] if hashes else bytes(32)
             tokens = _pack(token_ids[index * size : (index + 1) * size])
-            keys.append(hashlib.sha256(parent + tokens + self._extra_keys.get(index, b"")).digest())
-        return keys[: num_tokens // size]
+            hashes.append(hashlib.sha256(parent + tokens + self._extra_keys.get(index, b"")).digest())
+        return hashes[: num_tokens // size]

@@ -1,7 +1,7 @@
-"""What the scheduler asks of the runner in one step, and the runner's reply. Plain data.
+"""The scheduler's output for one step, and the model runner's. Plain data.
 
-A running request holds a seat: its row in the runner's tables. The runner remembers a seat's tokens and
-blocks, so a plan carries only what changed.
+A running request has a request index: its row in the runner's request table. The table keeps each request's
+tokens and blocks, so a scheduler output carries only what changed.
 """
 
 from collections.abc import Sequence
@@ -22,24 +22,24 @@ class Admission(NamedTuple):
     cross_block_ids: Sequence[int] = ()
 
 
-Chunk = tuple[int, int, int]  # seat, start, end; a plain tuple, since each request makes one in each step
+Chunk = tuple[int, int, int]  # request index, start, end; a plain tuple, as each request makes one per step
 
 
 @dataclass(slots=True)
 class SchedulerOutput:
     number: int = 0
-    vacated: list[int] = field(default_factory=list)  # seats; applied before the admissions
+    vacated: list[int] = field(default_factory=list)  # freed request indices; applied before the admissions
     admissions: list[Admission] = field(default_factory=list)
-    new_blocks: list[tuple[int, int]] = field(default_factory=list)  # (seat, block id)
+    new_blocks: list[tuple[int, int]] = field(default_factory=list)  # (request index, block id)
     chunks: list[Chunk] = field(default_factory=list)
-    # Media that the next prompt chunk waits for, and how much work to spend on them now, in tokens.
+    # Media that the next prompt chunk waits for, and how much work to spend on them in this step, in tokens.
     encode_ahead: list[MediaItem] = field(default_factory=list)
     encoder_budget: float = 0
 
 
 @dataclass(slots=True)
 class ModelRunnerOutput:
-    """Keyed by seat. A chunk yields a token if it ends at its request's last token."""
+    """A step's results, by request index. A chunk yields a token if it ends at its request's last token."""
 
     token_ids: dict[int, int] = field(default_factory=dict)
     logprobs: dict[int, list[RankedToken]] = field(default_factory=dict)

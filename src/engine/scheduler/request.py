@@ -1,4 +1,4 @@
-"""A request as the step loop sees it, and what the loop reports back. Plain data."""
+"""A request as the engine core sees it, and the core's outputs. Plain data."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -20,14 +20,14 @@ class Span(NamedTuple):
 class MediaItem:
     key: bytes  # a hash of the content and of the settings that it was processed with
     inputs: dict[str, np.ndarray]  # for the family's encoder
-    positions: np.ndarray  # ascending: where its embeddings stand, in the prompt or among the cross keys
+    positions: np.ndarray  # ascending: where its embeddings go, in the prompt or among the cross keys
 
     @property
     def num_bytes(self) -> int:
         return sum(array.nbytes for array in self.inputs.values())
 
     def overlaps(self, start: int, end: int) -> bool:
-        """Whether any of its embeddings stands at a position from `start` up to `end`."""
+        """Return whether any of the item's positions is in [`start`, `end`)."""
         first, last = self.positions.searchsorted([start, end])
         return bool(first < last)
 
@@ -43,7 +43,7 @@ class CrossView(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CrossAttention:
-    """Media that the decoder reads through cross-attention. Their KV is made at admission."""
+    """Media that the decoder reads through cross-attention. Their KV is computed at admission."""
 
     media: list[MediaItem]
     views: list[CrossView]  # the first is at position 0, and the last also serves the output
@@ -100,12 +100,12 @@ class LogitBias(NamedTuple):
 
 class GrammarMatcher(Protocol):
     def next_bits(self, output_ids: np.ndarray, num_bytes: int) -> np.ndarray:
-        """A bit for each token that may follow."""
+        """Return a bitmask of `num_bytes`, with a bit set for each token that may follow `output_ids`."""
 
 
 @dataclass(frozen=True, slots=True)
 class LogitsProcessors:
-    """Which tokens may be chosen, for the few requests that care."""
+    """A request's constraints and bias on the next token. Most requests have none."""
 
     filters: tuple[TokenFilter | None, TokenFilter | None] = (None, None)  # for the first token, and the rest
     bias: LogitBias | None = None
@@ -113,7 +113,7 @@ class LogitsProcessors:
     min_tokens: int = 0
     end_token_ids: frozenset[int] = frozenset()  # banned before `min_tokens`
     grammar: str | None = None  # in llguidance's format
-    matcher: GrammarMatcher | None = None  # the loop's side compiles it
+    matcher: GrammarMatcher | None = None  # compiled from `grammar` in the engine core's process
 
 
 class RepetitionLimit(NamedTuple):
@@ -131,7 +131,7 @@ class Request:
     repetition_limit: RepetitionLimit | None = None
     logits_processors: LogitsProcessors | None = None
     adapter: int = 0  # a LoRA adapter's number; 0 is the base model
-    embedding_size: int = 0  # report so many dimensions of the last token's hidden state
+    embedding_size: int = 0  # return this many dimensions of the last token's hidden state
     # Only requests with the same salt share KV blocks. With one, they do even without prefix caching.
     cache_salt: bytes = b""
 

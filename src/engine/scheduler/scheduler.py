@@ -6,7 +6,7 @@ part-way through its prompt, and all the others decode, one token each, ahead of
 While requests decode, a step's other work is bounded, so that their tokens keep coming: prompts get smaller
 chunks, and a large image is encoded over several steps before its chunk is scheduled.
 
-A step may be planned while the one before still runs. A request that turns out to have stopped then takes
+A step may be scheduled while the one before still runs. A request that turns out to have stopped then takes
 part in one more step, whose result is dropped.
 """
 
@@ -37,7 +37,7 @@ class SchedulerLimits:
     num_adapter_slots: int = 0
     # The most prompt tokens in a step that also has decodes. Encoder work counts, as tokens of equal cost.
     prefill_budget: float = math.inf
-    keys_per_token: float = math.inf  # attending to so many keys costs as much as one more token
+    keys_per_token: float = math.inf  # attending to this many keys costs as much as one more token
 
     def token_cost(self, position: int) -> float:
         return 1 + position / self.keys_per_token
@@ -46,7 +46,7 @@ class SchedulerLimits:
         return -(-prompt.num_cross_keys // self.cross_block_size)
 
     def max_tokens_with(self, num_cross_blocks: int) -> int:
-        """The longest request that the pool holds. Its last token is never fed back, and needs no KV."""
+        """Return the longest request that fits beside `num_cross_blocks`. Its last token needs no KV."""
         return (self.num_blocks - num_cross_blocks) * self.block_size + 1
 
 
@@ -58,15 +58,15 @@ class SchedulerCounts:
 
 @dataclass(slots=True)
 class _Budget:
-    """What is left for the prompts of the step being planned."""
+    """The budget that is left for prefills in the step being scheduled."""
 
     tokens: int
     work: float  # of `prefill_budget`
-    is_first: bool = True  # no prompt has been planned yet
+    is_first: bool = True  # no prefill has been scheduled yet
 
 
 class Scheduler:
-    """Each request must fit the pool alone. The oldest can then always go on, and none starves."""
+    """The scheduler. Each request must fit the pool alone, so the oldest can always run and none starves."""
 
     def __init__(
         self, limits: SchedulerLimits, encoder_cost: Callable[[MediaItem], float] = lambda _: 0
@@ -77,10 +77,10 @@ class Scheduler:
         self.counts = SchedulerCounts()
         self._sequences: dict[int, Sequence] = {}  # by request id
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()  # any one can leave at no cost
-        self._running: dict[int, Sequence] = {}  # by seat, oldest first
+        self._running: dict[int, Sequence] = {}  # by request index, oldest first
         self._free_indices = list(reversed(range(limits.max_num_reqs)))
-        self._scheduled = SchedulerOutput()  # the next one; seats are also vacated between steps
-        # By plan number: the keys of the prompt blocks that are being computed, and for whom.
+        self._scheduled = SchedulerOutput()  # the next one; request indices are also freed between steps
+        # By step number: the hashes of the prompt blocks that are being computed, and for which sequence.
         self._computing: dict[int, dict[bytes, Sequence]] = {}
 
     @property
@@ -100,7 +100,7 @@ class Scheduler:
         self._waiting[sequence] = None
 
     def remove(self, request_id: int) -> None:
-        """Forget a request, in any state. It may have ended already."""
+        """Remove the request `request_id`, whether waiting or running. It may have finished already."""
         if (sequence := self._sequences.pop(request_id, None)) is None:
             return
         if sequence.req_index >= 0:
@@ -109,24 +109,22 @@ class Scheduler:
             del self._waiting[sequence]
 
     def schedule(self) -> SchedulerOutput:
-        """Plan a step. At most one earlier plan may still await its `update`."""
+        """Schedule a step. At most one earlier step may still await its `update`."""
         limits, chunks = self.limits, self._scheduled.chunks
         unfinished = self._schedule_decodes()
         budget = _Budget(limits.token_budget - len(chunks), limits.prefill_budget if chunks else math.inf)
         if unfinished:
-            self._schedule_prefill(
-                unfinished, self._next_chunk(unfinished, unfinished.num_scheduled, budget), budget
-            )
+            end = self._next_chunk(unfinished, unfinished.num_scheduled, budget)
+            self._schedule_prefill(unfinished, end, budget)
         while self._waiting and self._free_indices and budget.tokens > 0 and budget.work >= 1:
             sequence = next(iter(self._waiting))
-            if not self._has_slot_for(sequence.request.adapter):
+            if not self._has_lora_slot(sequence.request.adapter):
                 break
             if (cached := self._cached_prefix(sequence)) is None:
                 break
             start = len(cached) * limits.block_size
-            if (end := self._next_chunk(sequence, start, budget)) == start or not self._admit(
-                sequence, cached
-            ):
+            end = self._next_chunk(sequence, start, budget)
+            if end == start or not self._admit(sequence, cached):
                 break
             self._schedule_prefill(sequence, end, budget)
             budget.tokens -= sequence.request.prompt.num_cross_keys  # they cost a projection in each layer
@@ -144,35 +142,28 @@ class Scheduler:
                 self.remove(sequence.request_id)
         for req_index, start, end in scheduled.chunks:
             sequence = running.get(req_index)
-            if sequence is None or sequence.first_step > scheduled.number:  # it has left its seat since
+            if sequence is None or sequence.first_step > scheduled.number:  # removed or preempted since
                 continue
             if start // block_size < end // block_size:
                 self._cache_full_blocks(sequence, start // block_size, end)
             if (token_id := token_ids.get(req_index)) is not None:
-                reason = sequence.append(token_id)
-                output.rows.append(
-                    (
-                        sequence.request_id,
-                        token_id,
-                        logprobs.get(req_index),
-                        reason,
-                        embeddings.get(req_index),
-                    )
-                )
+                request_id, reason = sequence.request_id, sequence.append(token_id)
+                row = (request_id, token_id, logprobs.get(req_index), reason, embeddings.get(req_index))
+                output.rows.append(row)
                 if reason:
-                    self.remove(sequence.request_id)
+                    self.remove(request_id)
         return output
 
     def _schedule_decodes(self) -> Sequence | None:
-        """Give each running request its next token. Returns the one that is still in its prompt, if any."""
+        """Schedule a token for each decoding request, and return the one that is still in prefill, if any."""
         block_size, chunks = self.limits.block_size, self._scheduled.chunks
         for sequence in list(self._running.values()):
-            if sequence.req_index < 0:  # preempted just now, as are all after it
+            if sequence.req_index < 0:  # preempted in this loop, as are all after it
                 break
             start = sequence.num_scheduled
             if start < len(sequence.token_ids) - 1:
                 return sequence
-            if start + 1 < sequence.max_length:  # else its last token is under way
+            if start + 1 < sequence.max_length:  # else its last token is in flight
                 if start == len(sequence.block_ids) * block_size and not self._grow(sequence):
                     break
                 sequence.num_scheduled = start + 1
@@ -180,7 +171,7 @@ class Scheduler:
         return None
 
     def _next_chunk(self, sequence: Sequence, start: int, budget: _Budget) -> int:
-        """Find where the next chunk ends, and charge for its media. It is empty if it has to wait."""
+        """Return the next chunk's end, or `start` if it has to wait. Charge `budget` for its media."""
         affordable = max(1, budget.work / self.limits.token_cost(start))
         end = self._chunk_end(sequence, start, int(min(budget.tokens, affordable)), budget.is_first)
         prompt, costs = sequence.request.prompt, {}
@@ -200,12 +191,10 @@ class Scheduler:
         return end
 
     def _chunk_end(self, sequence: Sequence, start: int, budget: int, may_stretch: bool) -> int:
-        """Where the next chunk ends: never inside a span that has to be computed at once."""
-        num_tokens = len(sequence.token_ids)
+        """Return the end of a chunk of up to `budget` tokens, never inside a span that cannot be split."""
+        prompt, num_tokens = sequence.request.prompt, len(sequence.token_ids)
         end = min(start + budget, num_tokens)
-        spans = (
-            sequence.request.prompt.bidirectional_spans if self.limits.chunked_prefill else [(0, num_tokens)]
-        )
+        spans = prompt.bidirectional_spans if self.limits.chunked_prefill else [(0, num_tokens)]
         for span_start, span_end in spans:
             if span_start < end < span_end:
                 if span_start > start:
@@ -222,12 +211,11 @@ class Scheduler:
             return
         self._scheduled.chunks.append((sequence.req_index, start, end))
         if self._shares_blocks(sequence):
-            keys = sequence.block_hashes.of_full_blocks(sequence.token_ids, end)[
-                start // self.limits.block_size :
-            ]
-            self._computing.setdefault(self._scheduled.number, {}).update(dict.fromkeys(keys, sequence))
+            hashes = sequence.block_hashes.of_full_blocks(sequence.token_ids, end)
+            computing = self._computing.setdefault(self._scheduled.number, {})
+            computing.update(dict.fromkeys(hashes[start // self.limits.block_size :], sequence))
 
-    def _has_slot_for(self, adapter: int) -> bool:
+    def _has_lora_slot(self, adapter: int) -> bool:
         if not adapter:
             return True
         in_use = {sequence.request.adapter for sequence in self._running.values()} - {0}
@@ -242,11 +230,11 @@ class Scheduler:
         return sequence.block_hashes.of_full_blocks(sequence.token_ids, num_tokens)
 
     def _cached_prefix(self, sequence: Sequence) -> list[int] | None:
-        """Find the blocks that it can reuse. None if it should wait for a step that computes more of them."""
+        """Return the blocks that `sequence` can reuse, or None to wait for a step that computes more."""
         cached = self.pool.find_prefix(hashes := self._prompt_hashes(sequence))
         if len(cached) == len(hashes) or not self._is_computing(hashes[len(cached)]):
             return cached
-        # Those behind it wait too, so a short shared prefix is rather computed twice.
+        # The requests behind it would wait too, so a short shared prefix is better computed twice.
         saved = held_up = 0
         for other in islice(self._waiting, _LOOK_AHEAD):
             num_shared = sum(map(self._is_computing, self._prompt_hashes(other)))
@@ -260,30 +248,24 @@ class Scheduler:
         )
 
     def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
-        """Seat the first waiting request, with blocks for all its tokens: a prefill never runs dry."""
+        """Admit `sequence` if there are blocks for all its tokens, so that its prefill never runs out."""
         num_blocks = -(-len(sequence.token_ids) // self.limits.block_size)
         num_new = num_blocks - len(cached) + self.limits.num_cross_blocks(sequence.request.prompt)
         if (blocks := self.pool.acquire(num_new, cached)) is None:
             return False
         del self._waiting[sequence]
-        sequence.req_index, sequence.first_step = self._free_indices.pop(), self._scheduled.number
-        sequence.block_ids, sequence.cross_block_ids = blocks[:num_blocks], blocks[num_blocks:]
+        req_index, block_ids, cross_ids = self._free_indices.pop(), blocks[:num_blocks], blocks[num_blocks:]
+        sequence.req_index, sequence.first_step = req_index, self._scheduled.number
+        sequence.block_ids, sequence.cross_block_ids = block_ids.copy(), cross_ids.copy()
         sequence.num_scheduled = len(cached) * self.limits.block_size
         self.counts.num_cached_tokens += sequence.num_scheduled
-        self._running[sequence.req_index] = sequence
-        self._scheduled.admissions.append(
-            Admission(
-                sequence.req_index,
-                sequence.request,
-                sequence.output_ids,
-                blocks[:num_blocks],
-                blocks[num_blocks:],
-            )
-        )
+        self._running[req_index] = sequence
+        admission = Admission(req_index, sequence.request, sequence.output_ids, block_ids, cross_ids)
+        self._scheduled.admissions.append(admission)
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Add a block, at the cost of the newest requests. False if it is one of them."""
+        """Add a block to `sequence`, preempting the newest requests. Return False if it is one of them."""
         while (blocks := self.pool.acquire(1, [])) is None:
             newest = next(reversed(self._running.values()))
             self._free(newest)
@@ -298,9 +280,9 @@ class Scheduler:
 
     def _cache_full_blocks(self, sequence: Sequence, first_block: int, num_computed: int) -> None:
         if self._shares_blocks(sequence):
-            keys = sequence.block_hashes.of_full_blocks(sequence.token_ids, num_computed)
-            for index in range(first_block, len(keys)):
-                self.pool.cache_full_block(sequence.block_ids[index], keys[index])
+            hashes = sequence.block_hashes.of_full_blocks(sequence.token_ids, num_computed)
+            for index in range(first_block, len(hashes)):
+                self.pool.cache_full_block(sequence.block_ids[index], hashes[index])
 
     def _free(self, sequence: Sequence) -> None:
         del self._running[sequence.req_index]

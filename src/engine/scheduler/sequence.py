@@ -5,7 +5,7 @@ from despina.engine.scheduler.request import FinishReason, Request
 
 
 class Sequence:
-    # Every step reads each sequence, so what it needs lies together.
+    # Every step reads each sequence, so the fields that it needs are kept together in memory.
     __slots__ = (
         "_repetition_limit",
         "_stop_token_ids",
@@ -30,13 +30,13 @@ class Sequence:
         self.num_prompt_tokens = len(self.token_ids)
         self.max_length = self.num_prompt_tokens + request.max_tokens
         self.block_hashes = BlockHashes(request, block_size)
-        self.encoded_keys: set[bytes] = set()  # of the media that it no longer waits for
-        # These hold while it runs.
+        self.encoded_keys: set[bytes] = set()  # of the media items that it no longer waits for
+        # These are valid only while it runs.
         self.req_index = -1
         self.block_ids: list[int] = []
         self.cross_block_ids: list[int] = []
-        self.first_step = 0  # the number of the plan that seated it
-        self.num_scheduled = 0  # tokens whose KV is in the pool, or will be after the steps under way
+        self.first_step = 0  # the number of the step that admitted it
+        self.num_scheduled = 0  # tokens whose KV is in the pool, or will be after the steps in flight
 
     @property
     def output_ids(self) -> list[int]:
@@ -53,7 +53,7 @@ class Sequence:
         return None
 
     def _is_looping(self, pattern_sizes: range, min_count: int) -> bool:
-        """Whether the output ends in one pattern, `min_count` times in a row."""
+        """Return whether the output ends in a pattern that is repeated `min_count` times in a row."""
         tokens, processors = self.token_ids, self.request.logits_processors
         if processors and len(tokens) - self.num_prompt_tokens < processors.min_tokens:
             return False
