@@ -1,1 +1,1 @@
-"""Tensor parallelism: the ranks beyond the first, and how the first leads them."""
+"""Tensor parallelism: the process group, and how rank 0 drives the other ranks."""

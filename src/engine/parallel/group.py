@@ -19,7 +19,7 @@ from despina.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
-# Ranks wait for each other while they load. Once they serve, rank 0's limit on a step comes first.
+# Ranks wait for each other while they load. Once they serve, rank 0's step timeout comes first.
 LOAD_TIMEOUT = timedelta(hours=1)
 JOIN_TIMEOUT = timedelta(minutes=10)
 
@@ -50,7 +50,7 @@ def join(store: dist.Store, rank: int, rank_config: RankConfig, device: torch.de
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",  # plans always go by Gloo
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",  # scheduler outputs always use Gloo
         store=dist.PrefixStore("group", store),
         rank=rank,
         world_size=rank_config.settings.tensor_parallel_size,
@@ -66,16 +66,16 @@ def all_reduce_min(value: int) -> int:
 def host_group(
     settings: Settings, adapters: dict[str, str], device: torch.device, on_loss: Callable[[str], None]
 ) -> None:
-    """As rank 0. Returns once all have joined. `on_loss` hears of a rank of this machine that ends."""
+    """As rank 0, start the local ranks and wait for all to join. Call `on_loss` if a local one exits."""
     num_local, size = _local_ranks(settings, device), settings.tensor_parallel_size
     address = (settings.master_addr, settings.master_port if settings.nnodes > 1 else 0)
     try:
-        listener = socket.create_server(address)  # by itself, the store would listen on every interface
+        server_socket = socket.create_server(address)  # by itself, the store would listen on every interface
     except OSError as error:
         raise LoadError(f"cannot listen on `master_addr` and `master_port`, {address}: {error}") from error
-    host, port = listener.getsockname()
+    host, port = server_socket.getsockname()
     store = dist.TCPStore(
-        host, port, None, True, JOIN_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+        host, port, None, True, JOIN_TIMEOUT, wait_for_workers=False, master_listen_fd=server_socket.detach()
     )
     rank_config = RankConfig(settings, adapters, device.type, num_local)
     store.set("rank_config", msgspec.json.encode(rank_config).decode())

@@ -1,4 +1,4 @@
-"""The runner of one rank among several. Rank 0 alone plans, encodes media and samples, and tells the rest."""
+"""A tensor-parallel rank's runner. Rank 0 alone schedules, encodes and samples, then broadcasts."""
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ _LENGTH_BYTES = 8
 
 
 def broadcast_step(scheduled: SchedulerOutput) -> None:
-    """One broadcast, and a second only for what a step with long new prompts has beyond the frame."""
+    """Broadcast `scheduled` in one frame. Only long new prompts overflow it and need a second broadcast."""
     data = encode_step(scheduled)
     message = bytearray(len(data).to_bytes(_LENGTH_BYTES, "little") + data).ljust(_FRAME_BYTES, b"\0")
     whole = torch.frombuffer(message, dtype=torch.uint8)
@@ -42,7 +42,7 @@ class RankRunner(ModelRunner):
     def _encode(
         self, wanted: list[tuple[int, MediaItem]], failures: dict[int, DespinaError]
     ) -> dict[bytes, Tensor]:
-        """An item that fails goes out as zeros: only rank 0 needs to know, since it drops the request."""
+        """Encode `wanted` on rank 0 and broadcast it. A failed item is zeros; rank 0 drops its request."""
         decoder = self.model.decoder
         encoded = super()._encode(wanted, failures) if self.model.shard.rank == 0 else {}
         for key, item in {item.key: item for _, item in wanted}.items():
@@ -52,11 +52,11 @@ class RankRunner(ModelRunner):
             dist.broadcast(encoded[key], 0)
         return encoded
 
-    def _choose(
+    def _run_sampler(
         self, logits: Tensor, req_indices: np.ndarray, failures: dict[int, DespinaError]
     ) -> tuple[Tensor, list[Tensor]]:
         if self.model.shard.rank == 0:
-            token_ids, ranking = super()._choose(logits, req_indices, failures)
+            token_ids, ranking = super()._run_sampler(logits, req_indices, failures)
         else:
             token_ids, ranking = logits.new_empty(len(req_indices), dtype=torch.int64), []
         if len(req_indices):

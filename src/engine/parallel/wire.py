@@ -1,4 +1,4 @@
-"""A plan as the other ranks get it: typed MessagePack, so nothing from the network is unpickled."""
+"""A scheduler output's wire format between ranks: typed MessagePack, so no network data is unpickled."""
 
 from dataclasses import replace
 from typing import Any
@@ -37,30 +37,19 @@ _DECODER = msgspec.msgpack.Decoder(_Step, dec_hook=lambda _, numbers: np.array(n
 
 
 def encode_step(scheduled: SchedulerOutput) -> bytes:
-    admissions = [
-        _Admission(
-            req_index,
-            request.prompt.with_media(lambda item: replace(item, inputs={})),
-            request.adapter,
-            output_ids,
-            block_ids,
-            list(cross_block_ids),
-        )
-        for req_index, request, output_ids, block_ids, cross_block_ids in scheduled.admissions
-    ]
+    admissions = []
+    for req_index, request, output_ids, block_ids, cross_ids in scheduled.admissions:
+        prompt = request.prompt.with_media(lambda item: replace(item, inputs={}))
+        admission = _Admission(req_index, prompt, request.adapter, output_ids, block_ids, list(cross_ids))
+        admissions.append(admission)
     return _ENCODER.encode(_Step(scheduled.vacated, admissions, scheduled.new_blocks, scheduled.chunks))
 
 
 def decode_step(data: bytes) -> SchedulerOutput:
     scheduled = _DECODER.decode(data)
-    admissions = [
-        Admission(
-            one.req_index,
-            Request(0, one.prompt, 1, adapter=one.adapter),
-            one.output_ids,
-            one.block_ids,
-            one.cross_block_ids,
-        )
-        for one in scheduled.admissions
-    ]
+    admissions = []
+    for one in scheduled.admissions:
+        request = Request(0, one.prompt, 1, adapter=one.adapter)
+        admission = Admission(one.req_index, request, one.output_ids, one.block_ids, one.cross_block_ids)
+        admissions.append(admission)
     return SchedulerOutput(0, scheduled.vacated, admissions, scheduled.new_blocks, scheduled.chunks)

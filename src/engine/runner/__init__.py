@@ -1,1 +1,1 @@
-"""Carries out the scheduler's plans on a device."""
+"""The model runner, which executes the scheduler's output on a device."""

@@ -26,14 +26,14 @@ class _Job:
     def __init__(self, runner: EncoderRunner, items: list[MediaItem], budget: float) -> None:
         self.items, self.keys = items, {item.key for item in items}
         self.embeddings: dict[bytes, Tensor] = {}  # all of them once it is done, and none if it has failed
-        self.is_over = False
+        self.is_finished = False
         cost, self._layers_left = sum(map(runner.cost, items)), runner.encoder.num_layers
         self._layer_cost = cost / max(self._layers_left, 1)
         self._layers = runner.start(items, may_replay=cost <= budget)
 
     @property
     def cost_left(self) -> float:
-        return 0 if self.is_over else self._layers_left * self._layer_cost
+        return 0 if self.is_finished else self._layers_left * self._layer_cost
 
     def advance(self, budget: float) -> None:
         """Run as many layers as `budget` pays for, and at least one."""
@@ -44,9 +44,9 @@ class _Job:
                 if self._layers_left and budget < self._layer_cost:
                     return
         except StopIteration as end:
-            self.is_over, rows, sizes = True, end.value, [len(item.positions) for item in self.items]
+            self.is_finished, rows, sizes = True, end.value, [len(item.positions) for item in self.items]
         except Exception:
-            self.is_over = True
+            self.is_finished = True
             raise
         if len(rows) != sum(sizes):
             raise ValueError(f"the encoder made {len(rows)} embeddings for {sum(sizes)} tokens")
@@ -56,9 +56,9 @@ class _Job:
 
 
 class EncoderCache:
-    """No entry is held for a request, so nothing can leak or block one.
+    """An LRU cache of media embeddings. Requests hold no references, so nothing can leak or block one.
 
-    Rows are copied out in the step that fetches them. An item that a chunk cuts belongs to the one
+    Rows are copied out in the step that fetches them. An item split between chunks belongs to the one
     unfinished prompt, so it is among the most recently used when the next chunk needs it.
     """
 
@@ -71,7 +71,7 @@ class EncoderCache:
         self.seconds = 0.0
 
     def stage(self, item: MediaItem) -> MediaItem:
-        """Put the inputs of an item that will need encoding into pinned memory. On any thread."""
+        """Return `item` with its inputs in pinned memory, unless it is cached. Any thread may call this."""
         if item.key in self._embeddings:
             return item
         return replace(item, inputs={name: self._transfer.pin(array) for name, array in item.inputs.items()})
@@ -90,18 +90,18 @@ class EncoderCache:
             return
         if not (self._job and items[0].key in self._job.keys):
             self._job = _Job(self.runner, self._batches(items)[0], budget)
-        if self._run(self._job, budget) is None and self._job.is_over:
+        if self._run(self._job, budget) is None and self._job.is_finished:
             self._unused = self._job.keys | (self._unused & self._embeddings.keys())
             self._keep(self._job.embeddings)
 
     def drop_job(self) -> None:
-        """Free a paused job's activations, if no request may be waiting for it."""
+        """Free a paused job's activations. Call this only when no request may be waiting for it."""
         self._job = None
 
     def fetch(
         self, wanted: list[tuple[int, MediaItem]], failures: dict[int, DespinaError]
     ) -> dict[bytes, Tensor]:
-        """The embeddings of (seat, item) pairs, by key. An item that cannot be encoded fails its seats."""
+        """Return `wanted`'s embeddings by key. An item that cannot be encoded fails its request indices."""
         items = {item.key: item for _, item in wanted}
         found = {key: self._embeddings[key] for key in items if key in self._embeddings}
         self.num_hits += len(wanted) - len(items) + len(found.keys() - self._unused)
@@ -119,11 +119,9 @@ class EncoderCache:
                 batches += [[item] for item in job.items]
             else:
                 logger.error("The media encoder failed", exc_info=error)
-                req_indices = (req_index for req_index, item in wanted if item.key in job.keys)
-                failures.update(
-                    dict.fromkeys(req_indices, EngineError(f"the media encoder failed: {describe(error)}"))
-                )
-        # In the prompts' order, so that an item which the step's last chunk cuts is evicted last.
+                failure = EngineError(f"the media encoder failed: {describe(error)}")
+                failures.update({req_index: failure for req_index, item in wanted if item.key in job.keys})
+        # In the prompts' order, so that an item which the step's last chunk splits is evicted last.
         self._keep({key: found[key] for key in [*found.keys() - items, *items] if key in found})
         return found
 
@@ -144,8 +142,8 @@ class EncoderCache:
         return batches
 
     def _run(self, job: _Job, budget: float) -> Exception | None:
-        """Advance `job`. Returns what it raised."""
-        if job.is_over:
+        """Advance `job` by `budget`, and return the exception that it raised, if any."""
+        if job.is_finished:
             return None
         start = time.perf_counter()
         try:

@@ -16,7 +16,7 @@ from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.request import MediaItem
 from despina.engine.weights.loader import Model
 
-# Of one call. One real image already keeps a CPU busy.
+# The most rows in one encoder call. One real image already keeps a CPU busy.
 _MAX_BATCH_ROWS = {"cpu": 1 << 10, "cuda": 1 << 15}
 # With more rows, a layer's kernels take longer than their launches.
 _MAX_GRAPH_ROWS = 4096
@@ -61,32 +61,33 @@ class EncoderRunner:
 
     def start(self, items: Sequence[MediaItem], may_replay: bool = True) -> Layers:
         """Encode `items` together, pausing after each layer. A graph runs them all at once."""
-        inputs, encoder = self._upload([item.inputs for item in items]), self.encoder
+        batch = [item.inputs for item in items]
+        inputs, encoder = self._upload(batch), self.encoder
         if encoder.fixed_input and may_replay:
             name, shape = encoder.fixed_input
             if inputs[name].shape[1:] == shape and (graph := self.graphs.get(len(inputs[name]))):
                 graph.inputs.copy_(inputs[name])
                 graph.replay(len(graph.inputs))
                 return graph.embeddings.clone()
-        return (yield from encoder(self._attention([item.inputs for item in items]), **inputs))
+        return (yield from encoder(self._attention(batch), **inputs))
 
     def capture_graphs(self, record: Recorder) -> None:
-        """Record a tower of fixed shape, for each small number of images, tiles or clips."""
+        """Capture a tower whose input has a fixed shape, for each small number of images, tiles or clips."""
         if not (self._model.encoder and self.encoder.fixed_input):
             return
         (name, shape), model = self.encoder.fixed_input, self._model
         one = {name: np.empty((1, *shape), np.uint8)}
-        most = min(_MAX_GRAPHS, _MAX_GRAPH_ROWS // int(self.encoder.layout([one]).lengths.sum()))
-        if not most:
+        max_count = min(_MAX_GRAPHS, _MAX_GRAPH_ROWS // int(self.encoder.layout([one]).lengths.sum()))
+        if not max_count:
             return
-        inputs = torch.zeros(most, *shape, dtype=model.dtype, device=model.device)
+        inputs = torch.zeros(max_count, *shape, dtype=model.dtype, device=model.device)
         output = run_to_end(self.encoder(self._attention([one]), **{name: inputs[:1]}))
-        outputs = output.new_empty(most * len(output), output.shape[1])
+        outputs = output.new_empty(max_count * len(output), output.shape[1])
 
         def step(attention: AttentionInputs, count: int, embeddings: Tensor) -> None:
             embeddings.copy_(run_to_end(self.encoder(attention, **{name: inputs[:count]})))
 
-        for count in range(most, 0, -1):  # largest first, so that the others fit in its memory
+        for count in range(max_count, 0, -1):  # largest first, so that the others fit in its memory
             attention, embeddings = self._attention([one] * count), outputs[: count * len(output)]
             assert attention is not None
             replay = record(partial(step, attention, count, embeddings), count)
@@ -98,7 +99,7 @@ class EncoderRunner:
         return self.encoder.layout(inputs).attention_inputs(self._planner, self._transfer.upload)
 
     def _upload(self, batch: list[dict[str, np.ndarray]]) -> dict[str, Any]:
-        """Join the items' inputs on the device, and normalise their pixels there."""
+        """Concatenate `batch`'s inputs on the device, and normalise their pixels there."""
         inputs: dict[str, Any] = {}
         upload, dtype = self._transfer.upload, self._model.dtype
         for name in batch[0].keys() - {PIXEL_TABLE}:

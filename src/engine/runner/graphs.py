@@ -35,7 +35,7 @@ def graph_sizes(max_num_reqs: int, device_type: str = "cuda") -> list[int]:
 class _Key(NamedTuple):
     num_rows: int
     is_mixed: bool  # has prompt tokens. The runner then makes the embeddings, since media may replace some
-    is_adapted: bool  # a step of the base model alone skips LoRA
+    has_lora: bool  # a step of the base model alone skips LoRA
     has_cross_keys: bool  # a step without them skips the cross-attention layers
 
 
@@ -45,9 +45,9 @@ class _Graph(NamedTuple):
 
 
 class DecoderGraphs:
-    """A graph for each of some numbers of tokens. A step is padded to the next one.
+    """The decoder's graphs, captured at several numbers of tokens. A step is padded to the next size.
 
-    Attention reads its work from a table on the device, so even a mixed step is one graph, not pieces.
+    Attention reads its work from a table on the device, so even a mixed step is one graph, not piecewise.
     """
 
     def __init__(
@@ -92,13 +92,12 @@ class DecoderGraphs:
         plans = {kind: self._planner.reserve(size, max_queries) for kind in kinds} if self._planner else {}
         tensors = StepArrays.of_padding(size, self._scratch_slot).send(self._transfer, self._buffer)
         max_cross_keys = self._pool.max_cross_pages * self._pool.block_size if key.has_cross_keys else 0
-        inputs = step_inputs(
-            tensors, StepBounds(size, max_queries, self._context_length, max_cross_keys), plans
-        )
+        bounds = StepBounds(size, max_queries, self._context_length, max_cross_keys)
+        inputs = step_inputs(tensors, bounds, plans)
 
         def step() -> None:
             if self._adapters:
-                self._adapters.select(inputs.adapters if key.is_adapted else None)
+                self._adapters.select(inputs.adapters if key.has_lora else None)
             embeddings = hidden = self._hidden[:size]
             if not key.is_mixed:
                 embeddings = decoder.embed(with_sampled_tokens(inputs.token_ids, self._sampled))
@@ -110,7 +109,7 @@ class DecoderGraphs:
         return self._key(layout, is_mixed) in self._graphs
 
     def run(self, layout: StepLayout, embeddings: Tensor | None = None) -> Tensor:
-        """Replay a step, a mixed one on its `embeddings`. The hidden states hold until the next call."""
+        """Replay `layout`'s graph. A mixed step needs `embeddings`. The next call overwrites the result."""
         arrays, key = layout.arrays, self._key(layout, is_mixed=embeddings is not None)
         graph, num_rows = self._graphs[key], len(arrays.token_ids)
         arrays.padded(key.num_rows, self._scratch_slot).send(self._transfer, self._buffer)

@@ -23,7 +23,7 @@ def cross_block_size(spec: DecoderSpec, block_size: int) -> int:
 
 
 class KVPool:
-    """A block is one page in each plane. For text, a plane is a layer.
+    """The KV cache. A block is one page in each plane. For text, a plane is a layer.
 
     A block of cross keys shares its planes out among the cross-attention layers. Where those are few, each
     gets several pages, and none of the block is wasted.
@@ -38,13 +38,11 @@ class KVPool:
         self.max_cross_pages = num_blocks * share if spec.num_cross_layers else 0
         # Left empty: on a CPU, the system then backs a page only when a request first writes to it.
         shape = (_num_planes(spec), num_blocks + 1, block_size, spec.local_heads[1], spec.head_size)
-        self.keys, self.values = keys, values = [
-            torch.empty(shape, device=device, dtype=dtype) for _ in range(2)
-        ]
-        text = map(PagedKV, keys, values)
+        self.keys, self.values = (torch.empty(shape, device=device, dtype=dtype) for _ in range(2))
+        text = map(PagedKV, self.keys, self.values)
         cross = (
             PagedKV(*(part.flatten(0, 1) for part in planes))
-            for planes in zip(keys.split(share), values.split(share), strict=True)
+            for planes in zip(self.keys.split(share), self.values.split(share), strict=True)
         )
         self.layers = [
             LayerKV(None, next(cross))
@@ -54,6 +52,6 @@ class KVPool:
         ]
 
     def cross_pages(self, block_ids: Sequence[int]) -> np.ndarray:
-        """The block table that a cross-attention layer reads through."""
+        """Expand `block_ids` to their pages: the block table that a cross-attention layer reads."""
         plane_starts = np.arange(self._share) * (self.scratch_block + 1)
         return (np.array(block_ids, np.int64)[:, None] + plane_starts).ravel()

@@ -1,4 +1,4 @@
-"""From a plan's chunks to the decoder's inputs: arrays built on the host, sent in one transfer."""
+"""Builds the decoder's inputs from a step's chunks, as host arrays that are uploaded in one transfer."""
 
 from dataclasses import dataclass, fields
 from itertools import accumulate, chain, pairwise
@@ -26,7 +26,7 @@ _ATTENTION_ARRAYS = {
 
 
 def attention_kinds(spec: DecoderSpec, has_cross_keys: bool) -> list[str]:
-    """List the kinds of attention that a step runs. Each needs a plan."""
+    """List the kinds of attention that a step runs. Each needs an attention plan."""
     num_sliding = len(spec.sliding_layers)
     is_used = {"full": num_sliding < spec.num_self_layers, "sliding": num_sliding, "cross": has_cross_keys}
     return [kind for kind in _ATTENTION_ARRAYS if is_used[kind]]
@@ -41,10 +41,9 @@ class PromptChunk(NamedTuple):
     row_offset: int
 
     def rows(self, start: int, end: int) -> slice:
-        """Those of the positions from `start` to `end` that are in this chunk."""
-        return slice(
-            *(min(max(position, self.start), self.end) + self.row_offset for position in (start, end))
-        )
+        """Return the step's rows for the positions from `start` to `end` that are in this chunk."""
+        start, end = (min(max(position, self.start), self.end) for position in (start, end))
+        return slice(start + self.row_offset, end + self.row_offset)
 
 
 @dataclass
@@ -63,11 +62,11 @@ class StepArrays:
     query_starts: np.ndarray  # [seqs + 1]
     table_starts: np.ndarray  # [seqs]
     cross_table_starts: np.ndarray  # [seqs]
-    block_ids: np.ndarray  # last: the places of the others then depend only on the batch's size
+    block_ids: np.ndarray  # last, so that the others' offsets depend only on the batch's size
 
     @classmethod
     def of_padding(cls, size: int, scratch_slot: int) -> "StepArrays":
-        """A step whose rows see no key and write to the scratch block."""
+        """Make a step of `size` padding rows, which see no key and write to `scratch_slot`."""
         arrays = cls(**{field.name: np.zeros(size, np.int32) for field in fields(cls)})
         arrays.slots += scratch_slot
         arrays.position_shifts = np.zeros(3 * size, np.int32)
@@ -75,7 +74,7 @@ class StepArrays:
         return arrays
 
     def padded(self, size: int, scratch_slot: int) -> "StepArrays":
-        """This step, grown to `size` rows."""
+        """Return this step, padded to `size` rows."""
         padded = StepArrays.of_padding(size, scratch_slot)
         padded.block_ids = self.block_ids
         for name, array in vars(self).items():
@@ -86,7 +85,7 @@ class StepArrays:
         return KeyRanges(self.query_starts, *(getattr(self, name) for name in _ATTENTION_ARRAYS[kind]))
 
     def send(self, transfer: Transfer, into: Tensor | None = None) -> dict[str, Tensor]:
-        """Views of one device buffer. `block_ids` runs on to the buffer's end."""
+        """Upload the arrays in one buffer, and return views of it. `block_ids` runs to the buffer's end."""
         arrays = vars(self)
         offsets = [0, *accumulate(-(-len(array) // _ALIGNMENT) * _ALIGNMENT for array in arrays.values())]
         packed = np.zeros(offsets[-1], np.int32)
@@ -100,12 +99,12 @@ class StepArrays:
 
     @staticmethod
     def buffer_size(num_rows: int, max_block_ids: int) -> int:
-        """Room for any step of `num_rows`."""
+        """Return the number of int32s that `send` needs for any step of `num_rows`."""
         return (len(fields(StepArrays)) + 2) * (num_rows + _ALIGNMENT) + max_block_ids
 
 
 class StepBounds(NamedTuple):
-    """What the host knows of a step. A CUDA graph is fixed to one set of these."""
+    """A step's sizes, as known on the host. A CUDA graph is fixed to one set of these."""
 
     num_decodes: int
     max_queries: int
@@ -118,13 +117,8 @@ def step_inputs(
 ) -> StepInputs:
     def attention(kind: str, max_keys: int) -> AttentionBatch:
         starts, ends, tables = (tensors[name] for name in _ATTENTION_ARRAYS[kind])
-        return AttentionBatch(
-            *(tensors["query_starts"], starts, ends, tensors["block_ids"], tables),
-            num_decodes=bounds.num_decodes,
-            max_queries=bounds.max_queries,
-            max_keys=max_keys,
-            plan=plans.get(kind),
-        )
+        arrays = tensors["query_starts"], starts, ends, tensors["block_ids"], tables
+        return AttentionBatch(*arrays, bounds.num_decodes, bounds.max_queries, max_keys, plans.get(kind))
 
     return StepInputs(
         tensors["slots"],
@@ -140,7 +134,7 @@ def step_inputs(
 
 
 def with_sampled_tokens(token_ids: Tensor, sampled: Tensor) -> Tensor:
-    """Put the last step's samples, which have not left the device, in the places marked `~row`."""
+    """Replace each `~row` placeholder in `token_ids` with the last step's `sampled[row]`, on the device."""
     return torch.where(token_ids < 0, sampled.index_select(0, (~token_ids).clamp(min=0)), token_ids)
 
 
@@ -185,7 +179,7 @@ class StepLayout:
         self.prompt_chunks = [PromptChunk(*row) for row in columns[in_prompt].tolist()]
         for chunk in self.prompt_chunks:
             prompt = table.prompts[chunk.req_index]
-            self._open_bidirectional_spans(chunk, prompt.bidirectional_spans)
+            self._apply_bidirectional_spans(chunk, prompt.bidirectional_spans)
             self._apply_cross_views(chunk, prompt.cross.views if prompt.cross else [])
             if prompt.position_shifts is not None:
                 shifts = prompt.position_shifts[:, :-1].T[chunk.start : chunk.end]
@@ -194,8 +188,8 @@ class StepLayout:
             int((counts == 1).sum()), int(counts.max()), int(ends.max()), int(cross_ends.max())
         )
 
-    def _open_bidirectional_spans(self, chunk: PromptChunk, spans: list[Span]) -> None:
-        """A token in such a span sees all of it, whatever the window."""
+    def _apply_bidirectional_spans(self, chunk: PromptChunk, spans: list[Span]) -> None:
+        """Let each token in one of `spans` see the whole span, whatever the sliding window."""
         for start, end in spans:
             rows = chunk.rows(start, end)
             self.arrays.key_ends[rows] = end

@@ -19,7 +19,7 @@ _DEFAULT_SLOTS = 8
 
 
 def _stacked(matrices: dict[str, MatrixShard], adapter: dict[str, LoRAWeights]) -> LoRAWeights:
-    """Join this rank's share of `adapter` for one layer. Each matrix's weights reach only its own rows."""
+    """Stack this rank's shard of `adapter` for one layer. B is block-diagonal, with a block per matrix."""
     parts = []
     for name, ((height, width), rows, columns) in matrices.items():
         a, b = adapter.get(name, (torch.zeros(0, width), torch.zeros(height, 0)))
@@ -59,7 +59,7 @@ class LoRAManager:
                 layer.fill(slot, adapter)
 
     def select(self, adapters: Tensor | None) -> None:
-        """Set each token's adapter for the products that follow. None is the base model, at no cost."""
+        """Set each token's adapter for the next forward pass. None is the base model, at no cost."""
         self._mapping.is_foreign = (
             None if adapters is None else (adapters[:, None] != self._device_in_slot)[..., None]
         )

@@ -1,4 +1,4 @@
-"""Carries out plans: inputs, media, decoder, sampler."""
+"""Executes a scheduler output: prepares the inputs, then runs the encoder, the decoder and the sampler."""
 
 from collections.abc import Callable
 
@@ -34,18 +34,15 @@ class ModelRunner:
         adapters: LoRAManager | None = None,
     ) -> None:
         self.model, self.adapters, self.context_length = model, adapters, context_length
-        self.transfer = Transfer(model.device)
-        self.pool = KVPool(model.decoder.spec, num_blocks, block_size, model.device, model.dtype)
+        spec, device = model.decoder.spec, model.device
+        self.transfer = Transfer(device)
+        self.pool = KVPool(spec, num_blocks, block_size, device, model.dtype)
         self.request_table = RequestTable(max_num_reqs, context_length, block_size, self.pool.cross_pages)
         self.sampler = Sampler(self.request_table, self.transfer, model.ops)
         self.encoder_cache = EncoderCache(model, self.transfer)
         self.graphs: DecoderGraphs | None = None
-        self._planner = model.ops.planner_for(
-            model.decoder.spec.op_shapes(model.device, model.dtype, block_size)
-        )
-        self._sampled = torch.zeros(
-            max_num_reqs, dtype=torch.int32, device=model.device
-        )  # the last step's tokens
+        self._planner = model.ops.planner_for(spec.op_shapes(device, model.dtype, block_size))
+        self._sampled = torch.zeros(max_num_reqs, dtype=torch.int32, device=device)  # the last step's tokens
         self._collect: Callable[[], ModelRunnerOutput] = ModelRunnerOutput
 
     @torch.inference_mode()
@@ -76,9 +73,8 @@ class ModelRunner:
         if not scheduled.chunks:
             self.encoder_cache.drop_job()
             return self.collect()
-        layout = StepLayout(
-            scheduled.chunks, self.request_table, self.pool.block_size, self.model.decoder.spec.sliding_window
-        )
+        window = self.model.decoder.spec.sliding_window
+        layout = StepLayout(scheduled.chunks, self.request_table, self.pool.block_size, window)
         result = ModelRunnerOutput()
         hidden = self._forward(scheduled, layout, result.failures)
         # Logits only for the rows that are sampled: a prompt's would take gigabytes.
@@ -108,40 +104,34 @@ class ModelRunner:
         embeddings = self._embed(layout, failures)
         if graphs:
             return graphs.run(layout, embeddings)
-        arrays, decoder, planner = layout.arrays, self.model.decoder, self._planner
+        arrays, decoder, planner, transfer = layout.arrays, self.model.decoder, self._planner, self.transfer
         kinds = attention_kinds(decoder.spec, layout.bounds.max_cross_keys > 0)
-        plans = {
-            kind: planner.plan(arrays.key_ranges(kind), self.transfer.upload) for kind in kinds if planner
-        }
-        self._select(arrays.adapters)
-        return decoder(
-            embeddings, step_inputs(arrays.send(self.transfer), layout.bounds, plans), self.pool.layers
-        )
+        plans = {kind: planner.plan(arrays.key_ranges(kind), transfer.upload) for kind in kinds if planner}
+        self._select_adapters(arrays.adapters)
+        return decoder(embeddings, step_inputs(arrays.send(transfer), layout.bounds, plans), self.pool.layers)
 
     def _embed(self, layout: StepLayout, failures: dict[int, DespinaError]) -> Tensor:
-        """Embed the step's tokens, and put the media's embeddings in their places."""
-        upload = self.transfer.upload
+        """Embed the step's tokens, and write the media's embeddings over their placeholders."""
+        upload, decoder = self.transfer.upload, self.model.decoder
         inline = [
             (chunk, item)
             for chunk in layout.prompt_chunks
             for item in self.request_table.prompts[chunk.req_index].media
             if item.overlaps(chunk.start, chunk.end)
         ]
-        # A seat whose media fail goes through the step with the others, and the scheduler then drops it.
+        # A request whose media fail goes through the step with the others, and the scheduler then drops it.
         encoded = self._encode([(chunk.req_index, item) for chunk, item in inline], failures)
-        embeddings = self.model.decoder.embed(
-            with_sampled_tokens(upload(layout.arrays.token_ids), self._sampled)
-        )
+        embeddings = decoder.embed(with_sampled_tokens(upload(layout.arrays.token_ids), self._sampled))
         for chunk, item in inline:
             if chunk.req_index not in failures:
                 first, end = item.positions.searchsorted([chunk.start, chunk.end])
-                embeddings[upload(item.positions[first:end] + chunk.row_offset)] = encoded[item.key][
-                    first:end
-                ]
+                rows = upload(item.positions[first:end] + chunk.row_offset)
+                embeddings[rows] = encoded[item.key][first:end]
         return embeddings
 
     def _store_cross_keys(self, scheduled: SchedulerOutput, failures: dict[int, DespinaError]) -> None:
-        """A few items at a time: the embeddings of a request's 64 images would take gigabytes."""
+        """Store new requests' cross-attention KV a few items at a time: 64 images' embeddings take GBs."""
+        table, decoder, pool = self.request_table, self.model.decoder, self.pool
         wanted = [
             (req_index, item)
             for req_index, request, *_ in scheduled.admissions
@@ -150,19 +140,15 @@ class ModelRunner:
         ]
         while wanted:
             count = max(1, _CROSS_KEYS_AT_ONCE // len(wanted[0][1].positions))
-            some, wanted = wanted[:count], wanted[count:]
-            encoded = self._encode(some, failures)
-            for req_index, item in some:
+            batch, wanted = wanted[:count], wanted[count:]
+            encoded = self._encode(batch, failures)
+            for req_index, item in batch:
                 if req_index not in failures:
-                    slots = self.request_table.cross_pages.slots(
-                        req_index, item.positions, self.pool.block_size
-                    )
-                    self._select(np.full(len(slots), self.request_table.adapters[req_index]))
-                    self.model.decoder.store_cross_keys(
-                        encoded[item.key], self.transfer.upload(slots), self.pool.layers
-                    )
+                    slots = table.cross_pages.slots(req_index, item.positions, pool.block_size)
+                    self._select_adapters(np.full(len(slots), table.adapters[req_index]))
+                    decoder.store_cross_keys(encoded[item.key], self.transfer.upload(slots), pool.layers)
 
-    def _select(self, row_adapters: np.ndarray) -> None:
+    def _select_adapters(self, row_adapters: np.ndarray) -> None:
         if self.adapters:
             self.adapters.select(self.transfer.upload(row_adapters) if row_adapters.any() else None)
 
@@ -171,7 +157,7 @@ class ModelRunner:
     ) -> dict[bytes, Tensor]:
         return self.encoder_cache.fetch(wanted, failures)
 
-    def _choose(
+    def _run_sampler(
         self, logits: Tensor, req_indices: np.ndarray, failures: dict[int, DespinaError]
     ) -> tuple[Tensor, list[Tensor]]:
         return self.sampler.sample(logits, req_indices, failures)
@@ -179,11 +165,11 @@ class ModelRunner:
     def _sample(
         self, hidden: Tensor, logits: Tensor, req_indices: np.ndarray, result: ModelRunnerOutput
     ) -> Callable[[], ModelRunnerOutput]:
-        """Returns what waits for the tokens, and completes `result`."""
-        token_ids, ranking = self._choose(logits, req_indices, result.failures)
+        """Start sampling from `logits`. Return a function that waits for the tokens and fills `result`."""
+        token_ids, ranking = self._run_sampler(logits, req_indices, result.failures)
         self._sampled[: len(req_indices)].copy_(token_ids)
         table, decoder = self.request_table, self.model.decoder
-        positions = table.await_tokens(req_indices)
+        positions = table.append_placeholders(req_indices)
         num_logprobs, sizes = table.sampling["num_logprobs"][req_indices], table.embedding_sizes[req_indices]
         pooled = np.flatnonzero(sizes)
         vectors = [decoder.head_input(hidden[self.transfer.upload(pooled)]).float()] if len(pooled) else []
@@ -191,15 +177,15 @@ class ModelRunner:
 
         def collect() -> ModelRunnerOutput:
             chosen, *others = wait()
-            table.fill_tokens(req_indices, positions, chosen)
+            table.fill_placeholders(req_indices, positions, chosen)
             result.token_ids = dict(zip(req_indices.tolist(), chosen.tolist(), strict=True))
             if vectors:
                 for row, vector in zip(pooled, others.pop(), strict=True):
                     result.embeddings[int(req_indices[row])] = vector[: sizes[row]]
             if ranking:
-                asking = num_logprobs >= 0
-                ranked = ranked_tokens(num_logprobs[asking], *others)
-                result.logprobs = dict(zip(req_indices[asking].tolist(), ranked, strict=True))
+                wants_logprobs = num_logprobs >= 0
+                ranked = ranked_tokens(num_logprobs[wants_logprobs], *others)
+                result.logprobs = dict(zip(req_indices[wants_logprobs].tolist(), ranked, strict=True))
             return result
 
         return collect

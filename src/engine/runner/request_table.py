@@ -1,4 +1,4 @@
-"""What the runner remembers of each running request, in tables that a whole batch can index at once."""
+"""The runner's state for each running request, in tables that a whole batch can index at once."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,7 @@ import numpy as np
 from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.engine.scheduler.request import LogitsProcessors, Prompt
 
-# The fields of core.request.Sampling, in order. No logprobs is -1.
+# The fields of scheduler.request.Sampling, in order. No logprobs is -1.
 SAMPLING_ROW = np.dtype(
     [
         ("temperature", np.float32),
@@ -24,7 +24,7 @@ SAMPLING_ROW = np.dtype(
 
 
 class BlockTables:
-    """One list of blocks for each seat."""
+    """One block table for each request index."""
 
     def __init__(self, max_num_reqs: int, width: int) -> None:
         self.ids = np.zeros((max_num_reqs, width), np.int32)
@@ -44,7 +44,7 @@ class BlockTables:
         return self.ids[req_indices, indices // block_size] * block_size + indices % block_size
 
     def joined(self, req_indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The seats' lists end to end, and where each starts."""
+        """Return the block tables of `req_indices`, concatenated, and where each starts."""
         lengths = self._lengths[req_indices]
         width = lengths.max()
         return self.ids[req_indices, :width][np.arange(width) < lengths[:, None]], lengths.cumsum() - lengths
@@ -60,7 +60,7 @@ class RequestTable:
     ) -> None:
         self._pages_of = cross_pages_of
         self.prompts: dict[int, Prompt] = {}
-        # A token that is still on the device stands here as `~row`, its row among the last step's samples.
+        # A token that is still on the device is a placeholder here: `~row` of the last step's samples.
         self.token_ids = np.zeros((max_num_reqs, context_length), np.int32)
         self.num_tokens = np.zeros(max_num_reqs, np.int32)
         self.num_prompt_tokens = np.zeros(max_num_reqs, np.int32)
@@ -83,17 +83,17 @@ class RequestTable:
         for req_index, block_id in scheduled.new_blocks:
             self.blocks.append(req_index, block_id)
 
-    def await_tokens(self, req_indices: np.ndarray) -> np.ndarray:
-        """Give each seat one more token, not yet known to the host. Returns their positions."""
+    def append_placeholders(self, req_indices: np.ndarray) -> np.ndarray:
+        """Append a placeholder to each of `req_indices`, for its sampled token. Return their positions."""
         positions = self.num_tokens[req_indices]
         self.token_ids[req_indices, positions] = ~np.arange(len(req_indices))
         self.num_tokens[req_indices] += 1
         return positions
 
-    def fill_tokens(self, req_indices: np.ndarray, positions: np.ndarray, token_ids: np.ndarray) -> None:
-        stored = self.token_ids[
-            req_indices, positions
-        ]  # a token of the seat's next request, if it has one by now
+    def fill_placeholders(
+        self, req_indices: np.ndarray, positions: np.ndarray, token_ids: np.ndarray
+    ) -> None:
+        stored = self.token_ids[req_indices, positions]  # a real token if another request has taken the row
         self.token_ids[req_indices, positions] = np.where(stored < 0, token_ids, stored)
 
     def output_ids(self, req_index: int) -> np.ndarray:

@@ -9,26 +9,24 @@ from torch import Tensor
 
 _STAGING_BYTES = 16 << 20
 _ALIGNMENT = 16
-_LEAST_PINNED_BYTES = 64 << 10  # a smaller array is copied to the staging buffer in no time
+_MIN_PINNED_BYTES = 64 << 10  # a smaller array is copied to the staging buffer in no time
 _MAX_PINNED_BYTES = 1 << 30  # for all requests' media
 
 
 class Transfer:
-    """Uploads pass through two pinned buffers, which steps take in turn: at most two are under way."""
+    """Copies to and from the device. Steps alternate between two pinned buffers, as two may be in flight."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        num_buffers = 2 if device.type == "cuda" else 0
-        self._staging = [
-            torch.empty(_STAGING_BYTES, dtype=torch.uint8).pin_memory() for _ in range(num_buffers)
-        ]
+        count = 2 if device.type == "cuda" else 0
+        self._staging = [torch.empty(_STAGING_BYTES, dtype=torch.uint8).pin_memory() for _ in range(count)]
         self._num_used = 0
         self._in_use: list[list[Tensor]] = [[], []]  # pinned media that this step and the last one upload
         self._pinned_sizes: dict[int, int] = {}  # of the arrays from `pin` that are alive, by address
 
     def pin(self, array: np.ndarray) -> np.ndarray:
         """Copy `array` to pinned memory, so that a step can upload it as it is. Any thread may call this."""
-        is_worth_it = self._staging and array.nbytes >= _LEAST_PINNED_BYTES
+        is_worth_it = self._staging and array.nbytes >= _MIN_PINNED_BYTES
         if not is_worth_it or sum(self._pinned_sizes.copy().values()) + array.nbytes > _MAX_PINNED_BYTES:
             return array
         try:
@@ -40,15 +38,15 @@ class Transfer:
         return pinned
 
     def next_step(self) -> None:
-        """The step before the last must be over."""
+        """Switch to the other staging buffer. The step before the last must have finished."""
         self._staging.reverse()
         self._in_use = [[], self._in_use[0]]
         self._num_used = 0
 
     def upload(self, array: np.ndarray, into: Tensor | None = None) -> Tensor:
-        """With `into`, to the start of that buffer, which is returned."""
+        """Start copying `array` to the device. With `into`, copy to its start and return all of `into`."""
         tensor = torch.from_numpy(array)
-        if array.nbytes >= _LEAST_PINNED_BYTES and array.ctypes.data in self._pinned_sizes:
+        if array.nbytes >= _MIN_PINNED_BYTES and array.ctypes.data in self._pinned_sizes:
             self._in_use[0].append(tensor)  # its request may end before the copy does
         elif self._staging:
             tensor = self._staged(tensor)
@@ -58,7 +56,7 @@ class Transfer:
         return into
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
-        """Start the copies. The result waits for them and for the work before, not for later work."""
+        """Start copying `tensors` to the host. Return a function that awaits all work up to the copies."""
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
         event = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
 

@@ -1,4 +1,4 @@
-"""Structured output: llguidance's matchers, compiled away from the step loop."""
+"""Structured output: llguidance's matchers, compiled off the engine core's thread."""
 
 import os
 from collections.abc import Collection
@@ -13,7 +13,7 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 
 
 class Matcher:
-    """One answer's way through its grammar. It outlives a preemption."""
+    """One request's state in its grammar. It survives a preemption."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher, self._num_consumed = matcher, 0
@@ -29,16 +29,11 @@ class Matcher:
 
 class GrammarCompiler:
     def __init__(self, tokenizer_json: str, end_token_ids: Collection[int]) -> None:
-        self._workers = ThreadPoolExecutor(
-            2,
-            "despina-grammar",
-            os.sched_setaffinity,
-            (0, os.sched_getaffinity(0)),  # not the loop's own core
-        )
-        # Now, while the weights load: it holds the interpreter's lock for up to a second.
-        self._tokenizer = self._workers.submit(
-            LLTokenizer, tokenizer_json, eos_token=sorted(end_token_ids) or None
-        )
+        cpus = os.sched_getaffinity(0)  # read here, so that workers do not inherit the engine core's pinning
+        self._workers = ThreadPoolExecutor(2, "despina-grammar", os.sched_setaffinity, (0, cpus))
+        eos_ids = sorted(end_token_ids) or None
+        # Built while the weights load, since it holds the GIL for up to a second.
+        self._tokenizer = self._workers.submit(LLTokenizer, tokenizer_json, eos_token=eos_ids)
 
     def compile(self, grammar: str) -> Future[Matcher]:
         return self._workers.submit(self._compile, grammar)

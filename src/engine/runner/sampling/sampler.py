@@ -17,7 +17,7 @@ _BIT_VALUES = 1 << np.arange(8, dtype=np.uint8)
 def ranked_tokens(
     num_asked: np.ndarray, token_ids: np.ndarray, logprobs: np.ndarray, chosen_ranks: np.ndarray
 ) -> list[list[RankedToken]]:
-    """From a ranking that has reached the host. The chosen token is listed once."""
+    """List each row's chosen token, then its `num_asked` likeliest. The chosen one is listed only once."""
     columns = (column.tolist() for column in (num_asked, token_ids, logprobs, chosen_ranks))
     return [
         [
@@ -29,7 +29,7 @@ def ranked_tokens(
 
 
 def sampling_options(table: RequestTable, req_indices: np.ndarray, vocab_size: int) -> np.ndarray:
-    """Gather what the `sample` op needs to know of each seat."""
+    """Gather what the `sample` op needs to know of each of `req_indices`."""
     stored, options = table.sampling[req_indices], np.empty(len(req_indices), SAMPLING_OPTIONS)
     for name in ("seed", "temperature", "min_p", "top_p"):
         options[name] = stored[name]
@@ -45,14 +45,14 @@ class Sampler:
     def sample(
         self, logits: Tensor, req_indices: np.ndarray, failures: dict[int, DespinaError]
     ) -> tuple[Tensor, list[Tensor]]:
-        """The tokens, and the ranking of the rows that ask for one. Nothing waits for the device.
+        """Return the sampled tokens, and the logprobs of the rows that want them. Never wait for the device.
 
-        `logits` is [seats, vocabulary], and may be overwritten. The stages are in vLLM's order.
+        `logits` is [requests, vocabulary], and may be overwritten. The stages are in vLLM's order.
         """
         table, upload = self._table, self._upload
         options = table.sampling[req_indices]
-        asking = np.flatnonzero(options["num_logprobs"] >= 0)
-        logprobs = logits[upload(asking)].float().log_softmax(dim=-1) if len(asking) else None
+        logprob_rows = np.flatnonzero(options["num_logprobs"] >= 0)
+        logprobs = logits[upload(logprob_rows)].float().log_softmax(dim=-1) if len(logprob_rows) else None
 
         if table.logits_processors and not table.logits_processors.keys().isdisjoint(req_indices.tolist()):
             logits = logits.float()
@@ -60,13 +60,13 @@ class Sampler:
         has_penalty = (options["presence_penalty"] != 0) | (options["frequency_penalty"] != 0)
         if len(penalised := np.flatnonzero(has_penalty | (options["repetition_penalty"] != 1))):
             logits, rows = logits.float(), upload(penalised)
-            logits[rows] = self._penalised(logits[rows], req_indices[penalised])
+            logits[rows] = self._apply_penalties(logits[rows], req_indices[penalised])
         token_ids = self._ops.sample(logits, sampling_options(table, req_indices, logits.shape[1]), upload)
 
         if logprobs is None:
             return token_ids, []
         likeliest = logprobs.topk(int(options["num_logprobs"].max()), dim=-1).indices
-        ranked_ids = torch.cat([token_ids[upload(asking), None], likeliest], dim=1)
+        ranked_ids = torch.cat([token_ids[upload(logprob_rows), None], likeliest], dim=1)
         ranked_logprobs = logprobs.gather(1, ranked_ids)
         return token_ids, [ranked_ids, ranked_logprobs, (logprobs > ranked_logprobs[:, :1]).sum(dim=-1) + 1]
 
@@ -96,25 +96,17 @@ class Sampler:
             is_banned = (packed[:, :, None] & upload(_BIT_VALUES)).flatten(1)[:, :vocab_size] == 0
             logits[rows] = logits[rows].masked_fill_(is_banned, -torch.inf)
 
-    def _penalised(self, logits: Tensor, req_indices: np.ndarray) -> Tensor:
-        """Repetition counts the prompt and the output; presence and frequency count the output alone."""
-        table, upload = self._table, self._upload
-        vocab_size, options, lengths = (
-            logits.shape[1],
-            table.sampling[req_indices],
-            table.num_tokens[req_indices],
-        )
+    def _apply_penalties(self, logits: Tensor, req_indices: np.ndarray) -> Tensor:
+        """Penalise `logits`: repetition over prompt and output, presence and frequency over the output."""
+        table, upload, vocab_size = self._table, self._upload, logits.shape[1]
+        options, lengths = table.sampling[req_indices], table.num_tokens[req_indices]
         # The rows' tokens end to end, so that one long request does not pad the others.
-        histories = [
-            table.token_ids[req_index, :length]
-            for req_index, length in zip(req_indices, lengths, strict=True)
-        ]
+        histories = [table.token_ids[row, :length] for row, length in zip(req_indices, lengths, strict=True)]
         token_ids, ends = upload(np.concatenate(histories)), lengths.cumsum(dtype=np.int64)
-        places = torch.arange(len(token_ids), device=logits.device)
-        rows = torch.searchsorted(upload(ends), places, right=True)
-        is_output = places >= upload(ends - lengths + table.num_prompt_tokens[req_indices]).index_select(
-            0, rows
-        )
+        offsets = torch.arange(len(token_ids), device=logits.device)
+        rows = torch.searchsorted(upload(ends), offsets, right=True)
+        output_starts = upload(ends - lengths + table.num_prompt_tokens[req_indices])
+        is_output = offsets >= output_starts.index_select(0, rows)
         # One spare column takes the tokens that the head has no row for.
         cells = rows * (vocab_size + 1) + token_ids.clamp(max=vocab_size)
         zeros = logits.new_zeros(len(req_indices) * (vocab_size + 1))

@@ -1,4 +1,4 @@
-"""Which tokens a request's rules allow next: one bit for each, the lowest bit first."""
+"""The bitmask of the tokens that a request's logits processors allow next, lowest bit first."""
 
 from functools import lru_cache
 
@@ -22,12 +22,11 @@ def _without(bits: np.ndarray, token_ids: list[int], vocab_size: int) -> np.ndar
 
 
 def allowed_bits(processors: LogitsProcessors, output_ids: np.ndarray, vocab_size: int) -> np.ndarray | None:
-    """None allows all. Raises if the rules allow none."""
+    """Return the bitmask of the tokens that may follow `output_ids`, or None for all. Raise if none may."""
     token_filter = processors.filters[len(output_ids) > 0]
-    tail = tuple(output_ids[-max(map(len, processors.bad_words), default=1) :].tolist())
-    bad_ids = [
-        word[-1] for word in processors.bad_words if len(word) == 1 or tail[1 - len(word) :] == word[:-1]
-    ]
+    bad_words = processors.bad_words
+    tail = tuple(output_ids[-max(map(len, bad_words), default=1) :].tolist())
+    bad_ids = [word[-1] for word in bad_words if len(word) == 1 or tail[1 - len(word) :] == word[:-1]]
     is_too_early = len(output_ids) < processors.min_tokens
     if not (token_filter or bad_ids or is_too_early or processors.matcher):
         return None
@@ -40,7 +39,7 @@ def allowed_bits(processors: LogitsProcessors, output_ids: np.ndarray, vocab_siz
         raise InvalidRequest(
             "`structured_outputs`, `allowed_token_ids` and `bad_words` leave no token to choose"
         )
-    # A grammar that is complete ends the answer, whatever `min_tokens` says.
+    # A grammar that is complete ends the output, whatever `min_tokens` says.
     if is_too_early and (longer := _without(bits, list(processors.end_token_ids), vocab_size)).any():
         return longer
     return bits
