@@ -1,4 +1,4 @@
-"""Choosing the device and the number type."""
+"""Chooses the device and the dtype."""
 
 import logging
 import sys
@@ -20,7 +20,7 @@ _DTYPES = {
 
 
 def unusable_gpu() -> str | None:
-    """If this machine has a GPU that PyTorch cannot use, say why, and how to mend that."""
+    """If this machine has a GPU that PyTorch cannot use, say why, and how to fix that."""
     pip = f"{sys.executable} -m pip install --force-reinstall torch torchvision"
     if torch.version.cuda is None:
         is_there = Path("/dev/nvidiactl").exists()
@@ -39,7 +39,7 @@ def unusable_gpu() -> str | None:
 
 
 def open_device(name: str) -> torch.device:
-    """`name` is auto, cpu, cuda or cuda:N. The GPU becomes the calling thread's current one."""
+    """Return the device for `name`: auto, cpu, cuda or cuda:N. A GPU becomes this thread's current device."""
     if name == "auto" and (cause := unusable_gpu()):
         logger.error("The GPU cannot be used, so the far slower CPU serves: %s", cause)
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
@@ -62,7 +62,7 @@ def choose_dtype(
 ) -> torch.dtype:
     if name != "auto":
         if overflows_float16 and _DTYPES[name] == torch.float16:
-            logger.warning('This model can overflow in float16 and give wrong answers. Set "dtype": "auto"')
+            logger.warning('This model can overflow in float16 and give wrong outputs. Set "dtype": "auto"')
         return _DTYPES[name]
     if device.type == "cpu":
         return torch.float32  # most CPUs multiply 16-bit matrices several times slower

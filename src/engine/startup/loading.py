@@ -1,4 +1,4 @@
-"""Puts a runner together on one device: ops, weights, adapters, the KV pool and CUDA graphs."""
+"""Builds a model runner on one device: ops, weights, adapters, the KV pool and CUDA graphs."""
 
 import logging
 import math
@@ -43,7 +43,7 @@ logger = logging.getLogger(__name__)
 DEFAULT_TOKEN_BUDGET = {"cpu": 512, "cuda": 8192}
 # The prompt and encoder work that a step may add to its decodes: about 35 ms on an H100, 1 s on two cores.
 _PREFILL_FLOPS = {"cpu": 1e11, "cuda": 2e13}
-_MIN_PREFILL_TOKENS = 512  # smaller products would run below the device's rate
+_MIN_PREFILL_TOKENS = 512  # smaller matrix multiplications would not saturate the device
 
 
 def prefill_budget(model: Model, settings: Settings) -> int:
@@ -65,7 +65,7 @@ def _count_blocks(
     num_instances: int,
     used_at_start: int,
 ) -> tuple[int, int]:
-    """The pool's blocks, and the bytes that steps will need beside them, where those were measured."""
+    """Return the KV pool's number of blocks, and the bytes that steps need beside it (0 if not profiled)."""
     headroom = 0
     if settings.num_gpu_blocks_override:
         return settings.num_gpu_blocks_override, headroom
@@ -113,15 +113,15 @@ def _load_model(
 
 
 def _capture_graphs(runner: ModelRunner, can_capture: bool) -> None:
-    is_alone = runner.model.shard.num_ranks == 1
+    is_single_rank = runner.model.shard.num_ranks == 1
     try:
         if can_capture:
             runner.capture_graphs(cuda_recorder())
-        elif runner.model.ops.record and is_alone:  # Gloo's collectives cannot be replayed
+        elif runner.model.ops.record and is_single_rank:  # Gloo's collectives cannot be replayed
             runner.capture_graphs(runner.model.ops.record)
     except Exception as error:
-        runner.encoder_cache.runner.graphs.clear()  # the failed graphs took their shared cuBLAS workspace along
-        if not is_alone:  # the others are waiting inside a collective
+        runner.encoder_cache.runner.graphs.clear()  # their cuBLAS workspace was freed with the failed graphs
+        if not is_single_rank:  # the others are waiting inside a collective
             raise LoadError(f"capturing CUDA graphs failed; try `enforce_eager`: {error}") from error
         remedy = 'leave more memory free by lowering "gpu_memory_utilization", or set "enforce_eager": true'
         report_fallback("Capturing graphs", error, "every step launches its kernels one by one", remedy)
@@ -167,10 +167,10 @@ def _build_runner(
     used_at_start: int,
 ) -> tuple[ModelRunner, SchedulerLimits]:
     spec, device, block_size = model.decoder.spec, model.device, settings.block_size
-    agreed = all_reduce_min if settings.tensor_parallel_size > 1 else int
+    min_of_ranks = all_reduce_min if settings.tensor_parallel_size > 1 else int
     folders = {name: Path(folder) for name, folder in adapters.items()}
     lora = LoRAManager(model, family, settings, folders) if folders else None
-    agreed(0)  # by Gloo, which notices a rank whose load has failed; NCCL would wait for it
+    min_of_ranks(0)  # a barrier on Gloo, which notices a rank whose load has failed; NCCL would wait for it
 
     if device.type == "cuda":
         warm_up(model, family, settings, max_length, _runner_type(model))
@@ -178,7 +178,7 @@ def _build_runner(
     own_blocks, headroom = _count_blocks(
         model, family, settings, token_budget, max_length, num_instances, used_at_start
     )
-    num_blocks = agreed(own_blocks)
+    num_blocks = min_of_ranks(own_blocks)
     limits = SchedulerLimits(
         num_blocks,
         block_size,
@@ -193,12 +193,12 @@ def _build_runner(
     )
     context_length = min(max_length, limits.max_tokens_with(num_cross_blocks=0))
     if context_length < max_length:
-        logger.warning(
-            "The KV pool limits a request to %d tokens, of the model's %d", context_length, max_length
-        )
+        message = "The KV pool limits a request to %d tokens, of the model's %d"
+        logger.warning(message, context_length, max_length)
     runner = _runner_type(model)(model, num_blocks, block_size, limits.max_num_reqs, context_length, lora)
     if not settings.enforce_eager:
-        _capture_graphs(runner, can_capture=device.type == "cuda" and bool(agreed(model.ops.capturable)))
+        can_capture = device.type == "cuda" and bool(min_of_ranks(model.ops.capturable))
+        _capture_graphs(runner, can_capture)
     # Reserve the activation peak in torch's allocator, so that later models do not count it as free.
     torch.empty(headroom, dtype=torch.uint8, device=device)
     logger.info(

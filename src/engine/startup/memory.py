@@ -1,4 +1,4 @@
-"""How large the KV pool may be."""
+"""Sizes the KV pool: from a profile run on a GPU, and from the machine's memory on a CPU."""
 
 import os
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ def cpu_pool_bytes() -> int:
 
 
 def gpu_share(utilization: float, num_instances: int) -> float:
-    """As in vLLM, the setting is each instance's own. Where that cannot fit, they divide it."""
+    """Return one instance's share of the GPU: `utilization`, as in vLLM, divided if they cannot all fit."""
     return utilization if utilization * num_instances <= 0.98 else utilization / num_instances
 
 
@@ -41,15 +41,14 @@ def largest_media_prompt(family: MediaFamily, settings: Settings) -> Prompt:
 def dummy_batch(
     family: Family, settings: Settings, token_budget: int, context_length: int
 ) -> SchedulerOutput:
-    """The token budget, shared by as many sampled requests as may run, plus what may come on top of it."""
+    """Build the costliest step: `token_budget` over the most requests, plus prompts that may exceed it."""
     max_num_reqs = min(settings.max_num_seqs, token_budget)
     share = min(-(-token_budget // max_num_reqs), context_length - 1)
     prompts = [Prompt([0] * share)] * max_num_reqs
     if isinstance(family, MediaFamily) and settings.media_limit(family.modality) > 0:
         prompt = largest_media_prompt(family, settings)
-        prompts.append(
-            replace(prompt, token_ids=prompt.token_ids[: context_length - 1], bidirectional_spans=[])
-        )
+        token_ids = prompt.token_ids[: context_length - 1]
+        prompts.append(replace(prompt, token_ids=token_ids, bidirectional_spans=[]))
     if family.bidirectional_prompt or not settings.enable_chunked_prefill:
         prompts.append(Prompt([0] * (context_length - 1)))
     scheduled = SchedulerOutput()
@@ -61,10 +60,9 @@ def dummy_batch(
 def profile_run(
     model: Model, scheduled: SchedulerOutput, block_size: int, runner_type: type[ModelRunner] = ModelRunner
 ) -> None:
-    """Run `plan` on a pool of one block, then the largest batch of its media, beside a paused one."""
-    runner = runner_type(
-        model, 1, block_size, len(scheduled.chunks), max(end for _, _, end in scheduled.chunks) + 1
-    )
+    """Run `scheduled` on a one-block pool, then a full encoder batch of its media beside a paused batch."""
+    longest = max(end for _, _, end in scheduled.chunks)
+    runner = runner_type(model, 1, block_size, len(scheduled.chunks), longest + 1)
     media = [item for admission in scheduled.admissions for item in admission.request.prompt.all_media]
     batch, cache = [], runner.encoder_cache
     for item in media[:1] if model.encoder else ():
@@ -81,16 +79,16 @@ def profile_run(
 
 @dataclass(frozen=True)
 class GpuProfile:
-    """In bytes."""
+    """The GPU's memory use in a profile run, in bytes."""
 
     total: int
     free: int  # with the weights loaded
     weights: int
-    activations: int  # the peak of the heaviest step
+    activations: int  # the peak of the profile run
     overhead: int = 0  # ours, outside torch's allocator: the CUDA context, kernels and NCCL's buffers
 
     def pool_bytes(self, utilization: float, has_encoder: bool) -> int:
-        """What is left of our share of the GPU, or of its free memory if others hold more than the rest."""
+        """Return the bytes left for the KV pool, of the `utilization` share or of free memory if less."""
         room = min(int(utilization * self.total) - self.weights - self.overhead, self.free)
         return room - self.headroom(has_encoder) - _GPU_RESERVE_BYTES
 
@@ -111,14 +109,17 @@ def profile_gpu(
     used_at_start: int,
     runner_type: type[ModelRunner] = ModelRunner,
 ) -> GpuProfile:
-    """`used_at_start` is what `used_outside_torch` gave before the load: our context, and other processes."""
+    """Measure the GPU's memory in a profile run of `scheduled`.
+
+    `used_at_start` is what `used_outside_torch` gave before the load: our context, and other processes.
+    """
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     try:
         profile_run(model, scheduled, block_size, runner_type)
     except torch.OutOfMemoryError as error:
         raise LoadError(
-            "the heaviest step does not fit the GPU beside the weights; "
+            "the heaviest step (the profile run) does not fit the GPU beside the weights; "
             "lower `max_num_batched_tokens`, `max_num_seqs` or `max_model_len`"
         ) from error
     torch.cuda.synchronize()

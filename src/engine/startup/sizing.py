@@ -1,4 +1,4 @@
-"""What a model needs of a GPU's memory, worked out without its weights."""
+"""Estimates the GPU memory that a model needs, without loading its weights."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ _LOGIT_COPIES = 6  # that the costliest sampling holds at once
 
 @dataclass(frozen=True)
 class Sizing:
-    """In bytes. Rank 0 also holds the encoder, so it has the least room, and sizes the pool."""
+    """A model's memory needs, in bytes. Rank 0 sizes the pool, as the encoder leaves it the least room."""
 
     weights: int
     rank_weights: int
@@ -35,11 +35,11 @@ class Sizing:
     def of(cls, family: Family, settings: Settings) -> "Sizing":
         spec = family.decoder_spec().sharded(Shard(0, settings.tensor_parallel_size))
 
-        def weight_bytes(share: Shard) -> int:
-            model = build_model(family, REFERENCE_OPS, torch.device("meta"), _DTYPE, False, share)
+        def weight_bytes(shard: Shard) -> int:
+            model = build_model(family, REFERENCE_OPS, torch.device("meta"), _DTYPE, False, shard)
             return sum(parameter.nbytes for parameter in model.parameters())
 
-        # An estimate, where a real load measures: a layer's widest moment, and the logits.
+        # An estimate, where a real load measures: a layer's peak activations, and the logits.
         layer_width = 4 * spec.hidden_size + 3 * len(spec.shard.share_of(spec.mlp_size))
         activations = DEFAULT_TOKEN_BUDGET["cuda"] * layer_width * _DTYPE.itemsize
         activations += settings.max_num_seqs * spec.vocab_size * 4 * _LOGIT_COPIES
@@ -55,13 +55,11 @@ class Sizing:
 
     def num_blocks(self, gpu_bytes: int, utilization: float) -> int:
         profile = GpuProfile(gpu_bytes, gpu_bytes, self.rank_weights, self.activations, MAX_CONTEXT_BYTES)
-        return max(
-            0, profile.pool_bytes(utilization, self.has_encoder) // (self.rank_kv_per_token * self.block_size)
-        )
+        pool_bytes = profile.pool_bytes(utilization, self.has_encoder)
+        return max(0, pool_bytes // (self.rank_kv_per_token * self.block_size))
 
     def blocks_of(self, num_tokens: int, media: Prompt | None = None) -> int:
-        """Of a request with that much text, in and out."""
-        num_tokens, num_keys = (
-            (num_tokens + len(media.token_ids), media.num_cross_keys) if media else (num_tokens, 0)
-        )
+        """Count the blocks of a request with `media` and `num_tokens` of text, prompt and output."""
+        num_tokens += len(media.token_ids) if media else 0
+        num_keys = media.num_cross_keys if media else 0
         return -(-num_tokens // self.block_size) - (-num_keys // self.cross_block_size)

@@ -19,12 +19,11 @@ _SAMPLINGS = (Sampling(), Sampling(1.0, top_p=0.9), Sampling(1.0, repetition_pen
 def admit_to_block_zero(
     scheduled: SchedulerOutput, prompt: Prompt, sampling: Sampling, block_size: int
 ) -> None:
-    """Add a whole prompt to a plan whose results do not matter, so that a pool of one block will do."""
+    """Add all of `prompt` to `scheduled` in block 0. The results are garbage, but one block is enough."""
     req_index, lengths = len(scheduled.chunks), (len(prompt.token_ids), prompt.num_cross_keys)
     blocks, cross_blocks = ([0] * -(-length // block_size) for length in lengths)
-    scheduled.admissions.append(
-        Admission(req_index, Request(req_index, prompt, 1, sampling), [], blocks, cross_blocks)
-    )
+    request = Request(req_index, prompt, 1, sampling)
+    scheduled.admissions.append(Admission(req_index, request, [], blocks, cross_blocks))
     scheduled.chunks.append((req_index, 0, len(prompt.token_ids)))
 
 
@@ -35,7 +34,7 @@ def warm_up(
     max_length: int,
     runner_type: type[ModelRunner] = ModelRunner,
 ) -> None:
-    """The ops' self-test has compiled the attention kernels. This adds those that depend on the rest."""
+    """Run a few small steps to compile the kernels. The ops' self-test has compiled those for attention."""
     prompts = [Prompt([0]), Prompt([0] * min(_PROMPT_LENGTH, max_length - 1))]
     if isinstance(family, MediaFamily) and settings.media_limit(family.modality) > 0:
         item = family.small_item(family.default_options(settings))

@@ -34,12 +34,12 @@ class Model(nn.Module):
 
     @property
     def num_decoder_weights(self) -> int:
-        """Of its matrices, packed or not."""
+        """Count the weights in the decoder's linear layers, packed or not."""
         return sum(one.in_size * one.out_size for one in self.decoder.modules() if isinstance(one, Linear))
 
     @cached_property
     def flops_per_token(self) -> int:
-        """Roughly, in this rank's decoder."""
+        """Estimate the FLOPs that one token costs this rank's decoder."""
         return 2 * self.num_decoder_weights
 
     def process_weights_after_loading(self) -> None:
@@ -83,9 +83,8 @@ def build_model(
         model = Model(Decoder(replace(spec, tied_head=spec.tied_head and not stores_head), ops), encoder, ops)
         for path, module in list(model.named_modules()):
             if type(module) is nn.Linear:  # in one of transformers' projectors
-                model.set_submodule(
-                    path, Linear(module.in_features, module.out_features, module.bias is not None)
-                )
+                linear = Linear(module.in_features, module.out_features, module.bias is not None)
+                model.set_submodule(path, linear)
         return model.eval().requires_grad_(False)
 
 
@@ -97,21 +96,21 @@ def _weight_slots(model: Model) -> dict[str, WeightSlot]:
     return slots | {name: slot for path in linears for name, slot in linears[path].weight_slots(path).items()}
 
 
-def our_name(family: Family, name: str) -> str:
+def rename_weight(family: Family, name: str) -> str:
     for pattern, replacement in family.weight_renames:
         name = re.sub(pattern, replacement, name)
     return name
 
 
-def listed(names: list[str]) -> str:
+def format_names(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def fill_weights(model: Model, family: Family, weights: Iterable[tuple[str, Tensor]]) -> None:
-    """Raises unless each parameter is filled exactly once and no weight is left over."""
+    """Load `weights` into `model`. Raise unless they fill each parameter exactly once, with none extra."""
     slots, left_over = _weight_slots(model), []
     for stored_name, weight in weights:
-        renamed = our_name(family, stored_name)
+        renamed = rename_weight(family, stored_name)
         if _DERIVED.search(stored_name) or (model.shard.rank and renamed.startswith("encoder.")):
             continue
         for name, tensor in family.convert_weight(renamed, weight):
@@ -123,7 +122,7 @@ def fill_weights(model: Model, family: Family, weights: Iterable[tuple[str, Tens
             else:
                 slot.load(tensor)
     faults = {"missing": list(slots), "left over": left_over}
-    if found := "; ".join(f"{fault}: {listed(names)}" for fault, names in faults.items() if names):
+    if found := "; ".join(f"{fault}: {format_names(names)}" for fault, names in faults.items() if names):
         raise LoadError(f"the weights of {family.checkpoint.name} do not match its config; {found}")
 
 
@@ -149,7 +148,7 @@ def load_model(
     family: Family, ops: Ops, device: torch.device, dtype: torch.dtype, shard: Shard = Shard()
 ) -> Model:
     names = _stored_names(family.checkpoint.weight_files())
-    stores_head = any(our_name(family, name) == _HEAD for name in names)
+    stores_head = any(rename_weight(family, name) == _HEAD for name in names)
     model = build_model(family, ops, device, dtype, stores_head, shard)
     fill_weights(model, family, _read(names))
     decoder = model.decoder

@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from despina.engine.config.checkpoint import read_json
 from despina.engine.layers.lora import LoRAWeights
 from despina.engine.models.family import Family
-from despina.engine.weights.loader import listed, our_name
+from despina.engine.weights.loader import format_names, rename_weight
 from despina.errors import LoadError
 
 _LORA_A = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
-# With these, an adapter is more than a sum on the checkpoint's own weights.
+# With these, an adapter is more than a delta added to the checkpoint's own weights.
 _UNSUPPORTED_OPTIONS = (
     "use_dora",
     "alora_invocation_tokens",
@@ -24,7 +24,7 @@ _UNSUPPORTED_OPTIONS = (
     "use_qalora",
     "arrow_config",
 )
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def _scale(config: dict[str, Any], module: str, rank: int) -> float:
@@ -40,9 +40,9 @@ def _read_config(folder: Path) -> dict[str, Any]:
         raise LoadError(f"it is of the type {config['peft_type']}; only LORA is supported")
     if options := [name for name in _UNSUPPORTED_OPTIONS if config.get(name)]:
         raise LoadError(f"`{options[0]}` is not supported")
-    if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+    if (init := config.get("init_lora_weights", True)) not in _SUPPORTED_INITS:
         raise LoadError(
-            f"`init_lora_weights` is {start}, which changes the base weights; save it as plain LoRA"
+            f"`init_lora_weights` is {init}, which changes the base weights; save it as plain LoRA"
         )
     return config
 
@@ -50,7 +50,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
 def read_adapter(
     folder: Path, family: Family, shapes: Mapping[str, tuple[int, int]], max_rank: int | None
 ) -> dict[str, LoRAWeights]:
-    """Read the weights for each of the matrices in `shapes` that has some. Raises if any are left over."""
+    """Read the weights for each of the matrices in `shapes` that has some. Raise if any are left over."""
     config = _read_config(folder)
     try:
         stored = load_file(folder / "adapter_model.safetensors")
@@ -64,15 +64,15 @@ def read_adapter(
         if b is None or a.dim() != 2 or b.shape[1:] != a.shape[:1] or not len(a):
             continue
         scaled = b.float() * _scale(config, match[1], len(a))
-        converted = family.convert_weight(our_name(family, f"{match[1]}.weight"), scaled)
+        converted = family.convert_weight(rename_weight(family, f"{match[1]}.weight"), scaled)
         parts = {name.removesuffix(".weight"): b for name, b in converted if name.endswith(".weight")}
         if parts.keys() <= shapes.keys():
             weights |= {name: LoRAWeights(a, b) for name, b in parts.items()}
             left_over.difference_update(names)
     if left_over or not weights:
         raise LoadError(
-            "only pairs of factors on the language model's attention and MLP can be applied, "
-            f"but it holds {listed(sorted(left_over)) or 'no weights'}"
+            "only pairs of LoRA matrices on the language model's attention and MLP can be applied, "
+            f"but it holds {format_names(sorted(left_over)) or 'no weights'}"
         )
     for name, (a, b) in weights.items():
         if len(a) > (max_rank or len(a)):
