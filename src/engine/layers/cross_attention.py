@@ -16,9 +16,8 @@ class CrossAttention(nn.Module):
         query_size, kv_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
         by_heads = (spec.qkv_bias, spec.shard, spec.head_size)
         self.q_proj = ColumnParallelLinear(spec.hidden_size, query_size, *by_heads)
-        self.kv_proj = ColumnParallelLinear(
-            spec.hidden_size, {"k_proj": kv_size, "v_proj": kv_size}, *by_heads
-        )
+        kv_sizes = {"k_proj": kv_size, "v_proj": kv_size}
+        self.kv_proj = ColumnParallelLinear(spec.hidden_size, kv_sizes, *by_heads)
         self.o_proj = RowParallelLinear(query_size, spec.hidden_size, spec.output_bias, spec.shard)
         self.q_norm = Norm(spec.head_size, spec, ops) if qk_norm else None
         self.k_norm = Norm(spec.head_size, spec, ops) if qk_norm else None

@@ -26,9 +26,8 @@ class Decoder(nn.Module):
         super().__init__()
         self.spec = spec
         width = spec.embedding_size or spec.hidden_size
-        self.embed_tokens = VocabParallelEmbedding(
-            width, spec.vocab_size + spec.extra_embeddings, False, spec.shard
-        )
+        num_embeddings = spec.vocab_size + spec.extra_embeddings
+        self.embed_tokens = VocabParallelEmbedding(width, num_embeddings, False, spec.shard)
         self.project_in = Linear(width, spec.hidden_size, bias=False) if spec.embedding_size else None
         self.project_out = Linear(spec.hidden_size, width, bias=False) if spec.embedding_size else None
         self.embed_positions = (
@@ -42,9 +41,8 @@ class Decoder(nn.Module):
         self.rotation = RotaryEmbedding(spec.rotary)
         self.sliding_rotation = RotaryEmbedding(spec.sliding_rotary) if spec.sliding_rotary else None
         # Rounded to the model's number type, as it was in training.
-        self.register_buffer(
-            "embedding_scale", torch.tensor([spec.embedding_scale] * spec.hidden_size), persistent=False
-        )
+        scale = torch.tensor([spec.embedding_scale] * spec.hidden_size)
+        self.register_buffer("embedding_scale", scale, persistent=False)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         x = self.embed_tokens.embed(token_ids)

@@ -137,9 +137,8 @@ class DecoderSpec:
     @property
     def flops_per_key(self) -> int:
         """Count the operations of one query on one key, in the layers that see the whole context."""
-        return (
-            4 * max(1, self.num_self_layers - len(self.sliding_layers)) * self.local_heads[0] * self.head_size
-        )
+        num_full_layers = max(1, self.num_self_layers - len(self.sliding_layers))
+        return 4 * num_full_layers * self.local_heads[0] * self.head_size
 
     def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes:
         return OpShapes(

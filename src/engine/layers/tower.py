@@ -33,12 +33,8 @@ def tower_spec(
     num_layers: int, hidden_size: int, num_heads: int, mlp_size: int, activation: str, **fields: Any
 ) -> DecoderSpec:
     """Describe a tower. By default it has LayerNorm, biases, a plain MLP and no rotary positions."""
-    defaults: dict[str, Any] = {
-        "norm_style": NormStyle(1e-5, centred=True),
-        "rotary": Rotary(()),
-        "gated_mlp": False,
-    }
-    defaults |= {"qkv_bias": True, "output_bias": True, "mlp_bias": True}
+    defaults: dict[str, Any] = {"norm_style": NormStyle(1e-5, centred=True), "rotary": Rotary(())}
+    defaults |= {"gated_mlp": False, "qkv_bias": True, "output_bias": True, "mlp_bias": True}
     return DecoderSpec(
         vocab_size=0,
         max_positions=0,
@@ -74,9 +70,8 @@ class TowerLayout(NamedTuple):
 
         slots = upload((np.arange(num_rows) if self.slots is None else self.slots).astype(np.int32))
         full = attention(self.lengths, self.key_ends)
-        return AttentionInputs(
-            slots, full, full if self.window_lengths is None else attention(self.window_lengths, None)
-        )
+        sliding = full if self.window_lengths is None else attention(self.window_lengths, None)
+        return AttentionInputs(slots, full, sliding)
 
 
 class Tower(nn.Module):

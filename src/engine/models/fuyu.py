@@ -53,9 +53,8 @@ class Fuyu(VisionFamily):
         """The text after the image is read as a text of its own, with the space that starts one."""
         if self.placeholder not in text:
             return super().tokenize(text, tokenizer)
-        first, *others = (
-            tokenizer.encode(part, False) for part in (text + _START_OF_ANSWER).split(self.placeholder)
-        )
+        parts = (text + _START_OF_ANSWER).split(self.placeholder)
+        first, *others = (tokenizer.encode(part, False) for part in parts)
         return first + [token for part in others for token in (self.processor.image_token_id, *part)]
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:

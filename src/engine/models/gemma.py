@@ -25,11 +25,9 @@ def gemma_spec(config: Any) -> DecoderSpec:
         output_bias=config.attention_bias,
     )
     if config.model_type == "gemma":
-        return (
-            spec
-            if config.hidden_act == "gelu"
-            else replace(spec, activation=activation_named(config.hidden_act))
-        )
+        if config.hidden_act == "gelu":
+            return spec
+        return replace(spec, activation=activation_named(config.hidden_act))
     return replace(
         spec,
         activation=activation_named(config.hidden_activation),

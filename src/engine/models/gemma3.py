@@ -62,14 +62,10 @@ class Gemma3(SiglipFamily):
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
         config, count = self.config, self.config.mm_tokens_per_image
-        output = self.processor.image_processor(
-            image, do_pan_and_scan=False, return_tensors="pt", **RAW_PIXELS
-        )
-        return ProcessedMedia(
-            [config.boi_token_id, *[config.image_token_id] * count, config.eoi_token_id],
-            np.arange(1, count + 1),
-            self.pixel_inputs(output["pixel_values"]),
-        )
+        processor = self.processor.image_processor
+        output = processor(image, do_pan_and_scan=False, return_tensors="pt", **RAW_PIXELS)
+        token_ids = [config.boi_token_id, *[config.image_token_id] * count, config.eoi_token_id]
+        return ProcessedMedia(token_ids, np.arange(1, count + 1), self.pixel_inputs(output["pixel_values"]))
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         prompt = super().assemble(token_ids, placed)

@@ -33,9 +33,8 @@ class Idefics3(VisionFamily):
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
         edge = self.longest_edge(defaults)
-        return self.process(
-            Image.new("RGB", (edge, edge)), {"size": {"longest_edge": edge}, "do_image_splitting": True}
-        )
+        options = {"size": {"longest_edge": edge}, "do_image_splitting": True}
+        return self.process(Image.new("RGB", (edge, edge)), options)
 
     def tower_spec(self) -> DecoderSpec:
         return vit_spec(self.config.vision_config)

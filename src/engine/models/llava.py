@@ -30,16 +30,13 @@ class _ClipEncoder(VitEncoder):
         self.pre_layrnorm = nn.LayerNorm(vision.hidden_size, vision.layer_norm_eps)
         self.multi_modal_projector = LlavaMultiModalProjector(config)
         self.depths = feature_depths(config)
-        self.first_row = (
-            1 if config.vision_feature_select_strategy == "default" else 0
-        )  # past the class token
+        # The "default" strategy drops the class token.
+        self.first_row = 1 if config.vision_feature_select_strategy == "default" else 0
 
     def forward(self, attention: AttentionInputs, pixel_values: Tensor) -> Layers:
         class_tokens = self.class_embedding.expand(len(pixel_values), 1, -1)
-        x = (
-            torch.cat([class_tokens, self.embed_patches(pixel_values)], dim=1)
-            + self.position_embedding.weight
-        )
+        x = torch.cat([class_tokens, self.embed_patches(pixel_values)], dim=1)
+        x = x + self.position_embedding.weight
         states = yield from self.tower(self.pre_layrnorm(x).flatten(0, 1), attention, depths=self.depths)
         features = torch.cat(states, dim=-1).unflatten(0, (len(pixel_values), -1))[:, self.first_row :]
         return self.multi_modal_projector(features.flatten(0, 1))

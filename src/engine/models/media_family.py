@@ -108,9 +108,7 @@ class MediaFamily(Family):
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         """Say how the decoder reads the media."""
-        items = [
-            MediaItem(key, media.inputs, media.embedding_offsets + start) for key, start, media in placed
-        ]
+        items = [MediaItem(key, item.inputs, item.embedding_offsets + start) for key, start, item in placed]
         return Prompt(token_ids, items, [Span(0, len(token_ids))] if self.bidirectional_prompt else [])
 
     def placeholders(self, count: int) -> str:
@@ -153,9 +151,8 @@ class VisionFamily(MediaFamily):
         )
         token_ids = output["input_ids"][0].numpy()
         offsets = np.flatnonzero(token_ids == self.config.image_token_id)
-        return ProcessedMedia(
-            token_ids.tolist(), offsets, self.pixel_inputs(output["pixel_values"].flatten(0, -4))
-        )
+        inputs = self.pixel_inputs(output["pixel_values"].flatten(0, -4))
+        return ProcessedMedia(token_ids.tolist(), offsets, inputs)
 
     def pixel_inputs(self, pixels: Tensor) -> dict[str, np.ndarray]:
         """Pack the processor's raw [any, 3, ...] as bytes, with the table that normalises them."""
@@ -177,10 +174,8 @@ class VisionFamily(MediaFamily):
         """Refuses a size that could make an image cost more than the largest."""
         options = super().parse_options(values, defaults, error_type)
         if "size" in options:
-            edge, limit = (
-                options["size"]["longest_edge"],
-                self.longest_edge(options if defaults is None else defaults),
-            )
+            edge = options["size"]["longest_edge"]
+            limit = self.longest_edge(options if defaults is None else defaults)
             if edge > limit:
                 raise error_type(f"mm_processor_kwargs: `longest_edge` is {edge}, over this model's {limit}")
         return options

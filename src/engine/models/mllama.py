@@ -47,25 +47,18 @@ class Mllama(VisionFamily):
             return Prompt(token_ids)
         vision = self.config.vision_config
         keys_per_tile = (vision.image_size // vision.patch_size) ** 2 + 1
-        is_real = np.stack(
-            [media.inputs["aspect_ratio_mask"].ravel().repeat(keys_per_tile) for _, _, media in placed]
-        )
+        tile_masks = [media.inputs["aspect_ratio_mask"].ravel() for _, _, media in placed]
+        is_real = np.stack([mask.repeat(keys_per_tile) for mask in tile_masks])
         key_indices = np.argsort(1 - is_real.ravel(), kind="stable").argsort().reshape(is_real.shape)
-        items = [
-            MediaItem(key, media.inputs, row)
-            for (key, _, media), row in zip(placed, key_indices, strict=True)
-        ]
-
+        items = []
         # transformers, like the training code, lets the tokens before the first image see every tile.
         views = [CrossView(0, 0, is_real.size, runs_mlp=False)]
-        for (_, position, _), row, num_real in zip(placed, key_indices, is_real.sum(axis=1), strict=True):
+        for (key, position, media), row, count in zip(placed, key_indices, is_real.sum(axis=1), strict=True):
+            items.append(MediaItem(key, media.inputs, row))
             # A token sees the latest image, or the latest run of adjacent ones.
             is_adjacent = len(views) > 1 and views[-1].position == position - 1
-            views.append(
-                CrossView(
-                    position, views[-1].key_start if is_adjacent else int(row[0]), int(row[0] + num_real)
-                )
-            )
+            key_start = views[-1].key_start if is_adjacent else int(row[0])
+            views.append(CrossView(position, key_start, int(row[0] + count)))
         return Prompt(token_ids, cross=CrossAttention(items, views))
 
     def tower_spec(self) -> DecoderSpec:

@@ -28,13 +28,9 @@ _TILE_ALIGNMENT = 8  # rows; real rows attend to the padding, so it is part of t
 
 
 def mllama_tower_spec(config: Any) -> DecoderSpec:
-    return tower_spec(
-        *(config.num_hidden_layers, config.hidden_size, config.attention_heads, config.intermediate_size),
-        config.hidden_act,
-        norm_style=NormStyle(config.norm_eps, centred=True),
-        qkv_bias=False,
-        output_bias=False,
-    )
+    sizes = (config.num_hidden_layers, config.hidden_size, config.attention_heads, config.intermediate_size)
+    norm_style = NormStyle(config.norm_eps, centred=True)
+    return tower_spec(*sizes, config.hidden_act, norm_style=norm_style, qkv_bias=False, output_bias=False)
 
 
 class _GatedLayer(DecoderLayer):
@@ -53,12 +49,10 @@ class _GatedLayer(DecoderLayer):
 
 class MllamaEncoder(Encoder):
     def __init__(self, config: Any, ops: Ops) -> None:
-        vision = config.vision_config
+        vision, text = config.vision_config, config.text_config
         super().__init__(spec := mllama_tower_spec(vision))
-        self.patch_size, self.num_patches = (
-            vision.patch_size,
-            (vision.image_size // vision.patch_size) ** 2 + 1,
-        )
+        self.patch_size = vision.patch_size
+        self.num_patches = (vision.image_size // vision.patch_size) ** 2 + 1
         self.tile_rows = self.num_patches + -self.num_patches % _TILE_ALIGNMENT
         # These layers' inputs, as in Meta's code. transformers 5 takes their outputs.
         self.depths = [spec.num_layers, *vision.intermediate_layers_indices]
@@ -71,9 +65,7 @@ class MllamaEncoder(Encoder):
         self.layernorm_post = nn.LayerNorm(spec.hidden_size)
         self.post_tile_positional_embedding = MllamaPrecomputedAspectRatioEmbedding(vision, is_gated=True)
         self.global_transformer = Tower(replace(spec, num_layers=vision.num_global_layers), ops, _GatedLayer)
-        self.multi_modal_projector = Linear(
-            vision.vision_output_dim, config.text_config.hidden_size, bias=True
-        )
+        self.multi_modal_projector = Linear(vision.vision_output_dim, text.hidden_size, bias=True)
 
     @property
     def num_layers(self) -> int:
@@ -82,9 +74,8 @@ class MllamaEncoder(Encoder):
     def layout(self, inputs: Inputs) -> TowerLayout:
         """Real rows see all of their image, and padding sees only real rows. So the real keys go first."""
         is_real_tile = np.concatenate([one["aspect_ratio_mask"] for one in inputs]) > 0  # [images, tiles]
-        is_real = (is_real_tile[:, :, None] & (np.arange(self.tile_rows) < self.num_patches)).reshape(
-            len(inputs), -1
-        )
+        is_real_row = np.arange(self.tile_rows) < self.num_patches
+        is_real = (is_real_tile[:, :, None] & is_real_row).reshape(len(inputs), -1)
         length = is_real.shape[1]
         starts = length * np.arange(len(inputs))[:, None]
         slots = starts + np.argsort(~is_real, axis=1, kind="stable").argsort(axis=1)
@@ -101,20 +92,16 @@ class MllamaEncoder(Encoder):
         """`pixel_values` is [images * tiles, 3, side, side]. An image's real tiles come first."""
         tiles = aspect_ratio_mask.shape  # [images, tiles]
         pixel_values = pixel_values * aspect_ratio_mask.view(-1, 1, 1, 1)  # padding is zero after normalising
-        x = self.patch_embedding(patchify(pixel_values, self.patch_size).flatten(1)).unflatten(
-            0, (*tiles, -1)
-        )
-        x = self.pre_tile_positional_embedding(x, aspect_ratio_ids)
+        x = self.patch_embedding(patchify(pixel_values, self.patch_size).flatten(1))
+        x = self.pre_tile_positional_embedding(x.unflatten(0, (*tiles, -1)), aspect_ratio_ids)
         x = torch.cat([self.class_embedding.expand(*tiles, 1, -1), x], dim=2)
         x = self.layernorm_pre(self.gated_positional_embedding(x, aspect_ratio_ids))
         x = F.pad(x, (0, 0, 0, self.tile_rows - self.num_patches)).flatten(0, 2)
 
         x, *earlier = yield from self.transformer(x, attention, depths=self.depths)
-        x = self.post_tile_positional_embedding(
-            self.layernorm_post(x).unflatten(0, (*tiles, -1)), aspect_ratio_ids
-        )
+        x = self.layernorm_post(x).unflatten(0, (*tiles, -1))
+        x = self.post_tile_positional_embedding(x, aspect_ratio_ids)
         (x,) = yield from self.global_transformer(x.flatten(0, 2), attention)
         features = torch.cat([x, torch.stack(earlier, dim=-1).flatten(1)], dim=-1)
-        return self.multi_modal_projector(
-            features.unflatten(0, (-1, self.tile_rows))[:, : self.num_patches].flatten(0, 1)
-        )
+        unpadded = features.unflatten(0, (-1, self.tile_rows))[:, : self.num_patches]
+        return self.multi_modal_projector(unpadded.flatten(0, 1))

@@ -27,16 +27,13 @@ class PaliGemma(SiglipFamily):
         if not placeholder:
             return [tokenizer.token_id(tokenizer.bos)] * (not has_bos) + tokenizer.encode(text, False)
         newline = "" if has_bos and rest.endswith("\n") else "\n"
-        return tokenizer.encode(
-            images + placeholder + tokenizer.bos + rest.removeprefix(tokenizer.bos) + newline, False
-        )
+        prompt = images + placeholder + tokenizer.bos + rest.removeprefix(tokenizer.bos) + newline
+        return tokenizer.encode(prompt, False)
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
         pixels = self.processor.image_processor(image, return_tensors="pt", **RAW_PIXELS)["pixel_values"]
-        count = self.processor.image_seq_length
-        return ProcessedMedia(
-            [self.processor.image_token_id] * count, np.arange(count), self.pixel_inputs(pixels)
-        )
+        token_ids = [self.processor.image_token_id] * self.processor.image_seq_length
+        return ProcessedMedia(token_ids, np.arange(len(token_ids)), self.pixel_inputs(pixels))
 
     def build_encoder(self, ops: Ops) -> SiglipEncoder:
         return SiglipEncoder(self.config.vision_config, ops, PaliGemmaMultiModalProjector(self.config))

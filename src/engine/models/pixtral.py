@@ -62,9 +62,8 @@ class Pixtral(Llava):
     def pixel_inputs(self, pixels: Tensor) -> dict[str, np.ndarray]:
         """Cut the image into patches, so that images of any sizes can be joined."""
         size = self.config.vision_config.patch_size
-        coordinates = (
-            np.indices([side // size for side in pixels.shape[2:]], np.int32).reshape(2, -1).T.copy()
-        )
+        grid = [side // size for side in pixels.shape[2:]]
+        coordinates = np.indices(grid, np.int32).reshape(2, -1).T.copy()
         return super().pixel_inputs(patchify(pixels, size)) | {"coordinates": coordinates}
 
     def tower_spec(self) -> DecoderSpec:
@@ -72,12 +71,10 @@ class Pixtral(Llava):
         head_size = config.hidden_size // config.num_attention_heads
         exponents = np.arange(0, head_size, 2) / head_size
         return tower_spec(
-            *(
-                config.num_hidden_layers,
-                config.hidden_size,
-                config.num_attention_heads,
-                config.intermediate_size,
-            ),
+            config.num_hidden_layers,
+            config.hidden_size,
+            config.num_attention_heads,
+            config.intermediate_size,
             config.hidden_act,
             norm_style=NormStyle(1e-5),
             rotary=Rotary.axial(config.rope_parameters["rope_theta"], exponents[::2], exponents[1::2]),

@@ -59,14 +59,6 @@ class MistralFormatPixtral(Pixtral):
             )
         if found := [key for key in _UNSUPPORTED if text.get(key) or vision.get(key)]:
             raise LoadError(f"params.json has {', '.join(found)}, which Pixtral has not; it is not supported")
-        sizes = (
-            "hidden_size",
-            "intermediate_size",
-            "num_hidden_layers",
-            "num_attention_heads",
-            "image_size",
-            "patch_size",
-        )
         return LlavaConfig(
             text_config=MistralConfig(
                 vocab_size=text["vocab_size"],
@@ -82,7 +74,14 @@ class MistralFormatPixtral(Pixtral):
                 sliding_window=None,
             ),
             vision_config=PixtralVisionConfig(
-                **{key: vision[key] for key in sizes}, rope_theta=vision["rope_theta"], hidden_act="silu"
+                hidden_size=vision["hidden_size"],
+                intermediate_size=vision["intermediate_size"],
+                num_hidden_layers=vision["num_hidden_layers"],
+                num_attention_heads=vision["num_attention_heads"],
+                image_size=vision["image_size"],
+                patch_size=vision["patch_size"],
+                rope_theta=vision["rope_theta"],
+                hidden_act="silu",
             ),
             image_token_index=vision.get("image_token_id", 10),
             vision_feature_layer=-1,
@@ -100,9 +99,8 @@ class MistralFormatPixtral(Pixtral):
             ) from error
         tokenizer.add_bos_token = True
         edge, patch = self.config.vision_config.image_size, self.config.vision_config.patch_size
-        images = PixtralImageProcessor(
-            size={"longest_edge": edge}, patch_size={"height": patch, "width": patch}
-        )
+        patch_size = {"height": patch, "width": patch}
+        images = PixtralImageProcessor(size={"longest_edge": edge}, patch_size=patch_size)
         return PixtralProcessor(images, tokenizer, patch_size=patch, chat_template=_CHAT_TEMPLATE)
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:

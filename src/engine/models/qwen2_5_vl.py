@@ -27,12 +27,10 @@ class Qwen25VL(Qwen2VL):
     def tower_spec(self) -> DecoderSpec:
         config = self.config.vision_config
         return tower_spec(
-            *(
-                config.depth,
-                config.hidden_size,
-                config.num_heads,
-                config.intermediate_size + self._mlp_padding,
-            ),
+            config.depth,
+            config.hidden_size,
+            config.num_heads,
+            config.intermediate_size + self._mlp_padding,
             config.hidden_act,
             norm_style=NormStyle(1e-6),
             rotary=qwen_rotary(config, config.hidden_size),

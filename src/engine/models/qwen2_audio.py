@@ -60,9 +60,8 @@ class Qwen2Audio(AudioFamily):
         # The tower's second convolution halves the frames, and its pooling halves them again.
         num_positions = (int(output["attention_mask"].sum()) + 1) // 2
         if not (num_tokens := num_positions // 2):
-            raise InvalidRequest(
-                f"the audio lasts {len(samples) / self.sample_rate:.3f} s, too short for one token"
-            )
+            seconds = len(samples) / self.sample_rate
+            raise InvalidRequest(f"the audio lasts {seconds:.3f} s, too short for one token")
         inputs = {"input_features": output["input_features"], "length": np.array([num_positions])}
         return ProcessedMedia([self.processor.audio_token_id] * num_tokens, np.arange(num_tokens), inputs)
 

@@ -76,8 +76,7 @@ class Qwen2VL(VisionFamily):
         context_length = settings.max_model_len or self.config.text_config.max_position_embeddings
         fitting = max(context_length // 2, 1) * self._token_side**2
         limit = {"max_pixels": min(self.processor.image_processor.size["longest_edge"], fitting)}
-        options = super().default_options(settings)
-        return self.parse_options(limit | options, None, LoadError)
+        return self.parse_options(limit | super().default_options(settings), None, LoadError)
 
     def parse_options(
         self, values: Options, defaults: Options | None, error_type: type[DespinaError]
@@ -107,8 +106,7 @@ class Qwen2VL(VisionFamily):
         # [tokens, patches, 3, frames, pixels], whose frames are all the same
         patches = output["pixel_values"].view(len(order), merge_size**2, 3, processor.temporal_patch_size, -1)
         inputs |= self.pixel_inputs(patches[torch.from_numpy(order), :, :, 0].flatten(0, 1))
-        count = len(order)
-        return ProcessedMedia([self.config.image_token_id] * count, np.arange(count), inputs)
+        return ProcessedMedia([self.config.image_token_id] * len(order), np.arange(len(order)), inputs)
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
         tokens_a_side = math.ceil(defaults["max_pixels"] ** 0.5 / self._token_side) + _ROUNDING_MARGIN
@@ -127,14 +125,10 @@ class Qwen2VL(VisionFamily):
 
     def tower_spec(self) -> DecoderSpec:
         config = self.config.vision_config
-        return tower_spec(
-            *(config.depth, config.embed_dim, config.num_heads, int(config.embed_dim * config.mlp_ratio)),
-            config.hidden_act,
-            norm_style=NormStyle(1e-6, centred=True),
-            rotary=qwen_rotary(config, config.embed_dim),
-        )
+        sizes = (config.depth, config.embed_dim, config.num_heads, int(config.embed_dim * config.mlp_ratio))
+        rotary = qwen_rotary(config, config.embed_dim)
+        return tower_spec(*sizes, config.hidden_act, norm_style=NormStyle(1e-6, centred=True), rotary=rotary)
 
     def build_encoder(self, ops: Ops) -> QwenEncoder:
-        return QwenEncoder(
-            self.config.vision_config, self.tower_spec(), ops, self.config.text_config.hidden_size
-        )
+        output_size = self.config.text_config.hidden_size
+        return QwenEncoder(self.config.vision_config, self.tower_spec(), ops, output_size)

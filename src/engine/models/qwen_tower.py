@@ -58,10 +58,8 @@ class QwenEncoder(Encoder):
 
     def __init__(self, config: Any, spec: DecoderSpec, ops: Ops, output_size: int) -> None:
         super().__init__(spec)
-        self.num_frames, self.token_size = (
-            config.temporal_patch_size,
-            spec.hidden_size * config.spatial_merge_size**2,
-        )
+        self.num_frames = config.temporal_patch_size
+        self.token_size = spec.hidden_size * config.spatial_merge_size**2
         self.patch_embed = Linear(3 * self.num_frames * config.patch_size**2, spec.hidden_size, bias=False)
         self.rotation = RotaryEmbedding(spec.rotary)
         self.tower = Tower(spec, ops)
@@ -74,18 +72,12 @@ class QwenEncoder(Encoder):
 
     def layout(self, inputs: Inputs) -> TowerLayout:
         lengths = np.array([len(one["pixel_values"]) for one in inputs])
-        has_windows = self.tower.spec.sliding_layers
-        return TowerLayout(
-            lengths, np.concatenate([one["window_lengths"] for one in inputs]) if has_windows else None
-        )
+        if not self.tower.spec.sliding_layers:
+            return TowerLayout(lengths)
+        return TowerLayout(lengths, np.concatenate([one["window_lengths"] for one in inputs]))
 
     def forward(
-        self,
-        attention: AttentionInputs,
-        pixel_values: Tensor,
-        coordinates: Tensor,
-        moves: Tensor,
-        **_: object,
+        self, attention: AttentionInputs, pixel_values: Tensor, coordinates: Tensor, moves: Tensor, **_: Any
     ) -> Layers:
         # [patches, 3, pixels]. To the tower, an image is a clip of equal frames.
         x = self.patch_embed(pixel_values[:, :, None].expand(-1, -1, self.num_frames, -1).flatten(1))

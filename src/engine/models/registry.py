@@ -45,12 +45,10 @@ def _family_path(checkpoint: Checkpoint) -> str:
         )
     if config.get("quantization_config"):
         raise LoadError(f"{checkpoint.name} is quantised; only unquantised weights are supported")
-    if (
-        FAMILIES[architecture] == "llava.Llava"
-        and config.get("vision_config", {}).get("model_type") == "pixtral"
-    ):
+    path = FAMILIES[architecture]
+    if path == "llava.Llava" and config.get("vision_config", {}).get("model_type") == "pixtral":
         return "pixtral.Pixtral"  # it has no architecture name of its own
-    return FAMILIES[architecture]
+    return path
 
 
 def load_family(checkpoint: Checkpoint) -> Family:

@@ -25,12 +25,7 @@ VIT_RENAMES = (
 
 
 def vit_spec(config: Any) -> DecoderSpec:
-    sizes = (
-        config.num_hidden_layers,
-        config.hidden_size,
-        config.num_attention_heads,
-        config.intermediate_size,
-    )
+    sizes = config.num_hidden_layers, config.hidden_size, config.num_attention_heads, config.intermediate_size
     return tower_spec(*sizes, config.hidden_act, norm_style=NormStyle(config.layer_norm_eps, centred=True))
 
 

@@ -62,27 +62,21 @@ class Whisper(AudioFamily):
         )
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
-        return (
-            with_key_bias(name, weight)
-            if name.endswith(".k_proj.weight")
-            else super().convert_weight(name, weight)
-        )
+        if name.endswith(".k_proj.weight"):
+            return with_key_bias(name, weight)
+        return super().convert_weight(name, weight)
 
     def process(self, samples: np.ndarray, options: Options) -> ProcessedMedia:
-        output = self.processor.feature_extractor(
-            samples, sampling_rate=self.sample_rate, return_tensors="np"
-        )
+        extractor = self.processor.feature_extractor
+        features = extractor(samples, sampling_rate=self.sample_rate, return_tensors="np")["input_features"]
         # No token stands for the sound. This one only keeps a prompt of nothing else from being empty.
-        return ProcessedMedia(
-            [self.config.decoder_start_token_id], np.arange(0), {"input_features": output["input_features"]}
-        )
+        token_ids = [self.config.decoder_start_token_id]
+        return ProcessedMedia(token_ids, np.arange(0), {"input_features": features})
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         ((key, _, media),), num_keys = placed, self.config.max_source_positions
-        cross = CrossAttention(
-            [MediaItem(key, media.inputs, np.arange(num_keys))], [CrossView(0, 0, num_keys)]
-        )
-        return Prompt(token_ids, cross=cross)
+        item = MediaItem(key, media.inputs, np.arange(num_keys))
+        return Prompt(token_ids, cross=CrossAttention([item], [CrossView(0, 0, num_keys)]))
 
     def tower_spec(self) -> DecoderSpec:
         return audio_tower_spec(self.config)

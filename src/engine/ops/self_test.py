@@ -43,9 +43,8 @@ class _Inputs:
 def _test_norm(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     def run(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         style, size = inputs.shapes.norm_style, x.shape[-1]
-        return ops.norm(
-            x, residual, inputs.normal(size), inputs.normal(size) if style.centred else None, style
-        )
+        weight, bias = inputs.normal(size), inputs.normal(size) if style.centred else None
+        return ops.norm(x, residual, weight, bias, style)
 
     x, residual = (inputs.normal(_NUM_TOKENS, inputs.shapes.hidden_size) + 0.5 for _ in range(2))
     heads = inputs.projections()[:2] if inputs.shapes.qk_norm else ()
@@ -74,17 +73,13 @@ def _test_attend(ops: Ops, inputs: _Inputs) -> list[Tensor]:
         table_sizes = [max(end for _, end in sequence) // shapes.block_size + 1 for sequence in sequences]
         query_starts = np.cumsum([0, *map(len, sequences)])
         starts, ends = np.array(ranges).T
-        batch = AttentionBatch.from_host(
-            KeyRanges(query_starts, starts, ends, np.cumsum([0, *table_sizes[:-1]])),
-            np.array(inputs.shuffled(sum(table_sizes))),
-            ops.planner_for(shapes),
-            inputs.upload,
-        )
+        key_ranges = KeyRanges(query_starts, starts, ends, np.cumsum([0, *table_sizes[:-1]]))
+        block_ids = np.array(inputs.shuffled(sum(table_sizes)))
+        batch = AttentionBatch.from_host(key_ranges, block_ids, ops.planner_for(shapes), inputs.upload)
         # Sharp weights: flat ones average the values to about zero, whatever the mask.
         queries = 3 * inputs.normal(len(ranges), shapes.num_heads, shapes.head_size)
-        return ops.attend(
-            queries, inputs.cache(sum(table_sizes)), batch, shapes.head_size**-0.5, shapes.soft_cap
-        )
+        cache = inputs.cache(len(block_ids))
+        return ops.attend(queries, cache, batch, shapes.head_size**-0.5, shapes.soft_cap)
 
     # The key range of each query of each sequence.
     decodes = [[(0, 1)], [(0, 0)], [(21, 90)]]

@@ -27,14 +27,9 @@ def _build(folder: Path) -> ctypes.CDLL:
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as draft:  # another process may be doing the same
-            _gcc(
-                "-shared",
-                "-o",
-                Path(draft) / library.name,
-                *(path for path in _SOURCES if path.suffix == ".c"),
-                "-lm",
-            )
-            (Path(draft) / library.name).replace(library)
+            output = Path(draft) / library.name
+            _gcc("-shared", "-o", output, *(path for path in _SOURCES if path.suffix == ".c"), "-lm")
+            output.replace(library)
     return ctypes.CDLL(str(library))
 
 

@@ -60,13 +60,9 @@ def _gathered(group: _Group, queries: Tensor, cache: PagedKV, scale: float, soft
     num_seqs = group.num_seqs
     num_queries, num_keys = len(group.rows) // num_seqs, len(group.slots) // num_seqs
     _, _, num_kv_heads, head_size = cache.keys.shape
-    keys, values = (
-        part.flatten(0, 1)
-        .index_select(0, group.slots)
-        .view(num_seqs, num_keys, -1, head_size)
-        .transpose(1, 2)
-        for part in cache
-    )  # [seqs, kv_heads, keys, head_size]
+    gathered = (part.flatten(0, 1).index_select(0, group.slots) for part in cache)
+    # [seqs, kv_heads, keys, head_size]
+    keys, values = (part.view(num_seqs, num_keys, -1, head_size).transpose(1, 2) for part in gathered)
     queries = queries.view(num_seqs, num_queries, -1, head_size).transpose(1, 2)
     if soft_cap is None:
         attended = F.scaled_dot_product_attention(
@@ -75,9 +71,8 @@ def _gathered(group: _Group, queries: Tensor, cache: PagedKV, scale: float, soft
     else:
         grouped = queries.unflatten(1, (num_kv_heads, -1))
         visible = torch.tensor(True) if group.visible is None else group.visible[:, None]
-        attended = masked_attention(
-            grouped, keys[:, :, None], values[:, :, None], visible, scale, soft_cap
-        ).flatten(1, 2)
+        keys, values = keys[:, :, None], values[:, :, None]
+        attended = masked_attention(grouped, keys, values, visible, scale, soft_cap).flatten(1, 2)
     return attended.transpose(1, 2).flatten(0, 1)
 
 

@@ -75,9 +75,8 @@ class SplitKVPlanner:
         header = np.zeros((1, ROW_SIZE), np.int32)
         header[0, :4] = np.cumsum([1, *sizes])
         work = np.concatenate([header, *sections], dtype=np.int32)
-        return AttentionPlan(
-            upload(work), Launch(self._tilings, (sizes[0], sizes[1]), sizes[2], num_partials)
-        )
+        launch = Launch(self._tilings, (sizes[0], sizes[1]), sizes[2], num_partials)
+        return AttentionPlan(upload(work), launch)
 
     def reserve(self, max_tokens: int, max_queries: int) -> AttentionPlan:
         # Splitting adds at most the wanted number of items, and at least doubles those that it touches.
@@ -127,9 +126,8 @@ class SplitKVPlanner:
             return tiles.T, [], first_partial
         tile, tile_keys = WorkItems(*tiles), self._tilings[kind].keys
         sizes = -((tile.key_start - tile.key_end) // tile_keys)  # in steps of the kernel's loop
-        share = max(
-            _ceil_div(int(sizes.sum()), self._wanted_items[kind]), _MIN_KEYS_PER_SPLIT[kind] // tile_keys
-        )
+        even_share = _ceil_div(int(sizes.sum()), self._wanted_items[kind])
+        share = max(even_share, _MIN_KEYS_PER_SPLIT[kind] // tile_keys)
         merges = []
         if sizes.max() > share:
             num_splits = (-(-sizes // share)).clip(min=1)
@@ -147,10 +145,8 @@ class SplitKVPlanner:
             # A merge row is a token, its first partial, the distance between its partials, and their number.
             leaders, offsets = _enumerate_parts(item.num_tokens * (is_split & (indices == 0)))
             columns = np.zeros((ROW_SIZE, len(leaders)), np.int32)
-            columns[0], columns[1] = (
-                item.first_token[leaders] + offsets,
-                item.first_partial[leaders] + offsets,
-            )
+            columns[0] = item.first_token[leaders] + offsets
+            columns[1] = item.first_partial[leaders] + offsets
             columns[2], columns[3] = item.num_tokens[leaders], num_splits[owners[leaders]]
             merges.append(columns.T)
         # Largest first, so that the launch ends on small items.
