@@ -1,4 +1,4 @@
-"""Attention from the text to an encoder's output, whose KV is computed once and lives in the pool."""
+"""Cross-attention from the text to an encoder's output, whose KV is computed once and kept in the KV pool."""
 
 from torch import Tensor, nn
 
@@ -34,7 +34,7 @@ class CrossAttention(nn.Module):
 
 
 class GatedCrossLayer(nn.Module):
-    """A layer with no self-attention. It adds nothing to a request that has no media."""
+    """A layer with gated cross-attention in place of self-attention. A no-op for requests without media."""
 
     def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ class GatedCrossLayer(nn.Module):
 
 
 class EncoderDecoderLayer(DecoderLayer):
-    """Self-attention, cross-attention, then the MLP."""
+    """A decoder layer that runs self-attention, cross-attention, then the MLP."""
 
     def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
         super().__init__(spec, ops, index)

@@ -1,4 +1,4 @@
-"""The one decoder, shaped by a DecoderSpec."""
+"""The decoder that all model families share, configured by a DecoderSpec."""
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +40,7 @@ class Decoder(nn.Module):
         )
         self.rotation = RotaryEmbedding(spec.rotary)
         self.sliding_rotation = RotaryEmbedding(spec.sliding_rotary) if spec.sliding_rotary else None
-        # Rounded to the model's number type, as it was in training.
+        # Rounded to the model's dtype, as it was in training.
         scale = torch.tensor([spec.embedding_scale] * spec.hidden_size)
         self.register_buffer("embedding_scale", scale, persistent=False)
 
@@ -51,13 +51,13 @@ class Decoder(nn.Module):
         return x if self.spec.embedding_scale == 1 else x * self.embedding_scale
 
     def store_cross_keys(self, features: Tensor, slots: Tensor, pool: list[LayerKV]) -> None:
-        """Project an encoder's [keys, hidden] into each cross-attention layer's KV."""
+        """Project the encoder's `features` [keys, hidden] into `slots` of each cross-attention layer's KV."""
         attentions = (module for module in self.modules() if isinstance(module, CrossAttention))
         for attention, cache in zip(attentions, (kv.cross for kv in pool if kv.cross), strict=True):
             attention.store(features, slots, cache)
 
     def forward(self, x: Tensor, inputs: StepInputs, pool: list[LayerKV]) -> Tensor:
-        """From embeddings to final hidden states, both [tokens, hidden]."""
+        """Turn the embeddings `x` into the final hidden states. Both are [tokens, hidden]."""
         if self.embed_positions:
             x = x + self.embed_positions(inputs.positions)
         cos_sin = sliding_cos_sin = self.rotation(inputs.positions, inputs.position_shifts)
@@ -69,10 +69,10 @@ class Decoder(nn.Module):
         return self.norm(x, residual)[0]
 
     def head_input(self, hidden: Tensor) -> Tensor:
-        """What transformers calls the last hidden state."""
+        """Project `hidden` to the LM head's width, which gives transformers' last hidden state."""
         return self.project_out(hidden) if self.project_out else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """In the model's dtype, or in float32 if they are soft-capped."""
+        """Return the logits of `hidden`, in the model's dtype, or in float32 if they are soft-capped."""
         logits, cap = (self.lm_head or self.embed_tokens)(self.head_input(hidden)), self.spec.logit_soft_cap
         return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)

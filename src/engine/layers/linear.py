@@ -1,4 +1,4 @@
-"""Linear layers. A layer's type says how ranks share it, and its method how the weights are held."""
+"""Linear layers. A layer's class says how it is sharded, and its LinearMethod how its weights are stored."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ def empty_parameter(*shape: int) -> nn.Parameter:
 
 
 class MatrixShard(NamedTuple):
-    """One of the checkpoint's matrices, and the rectangle of it that this rank holds."""
+    """One of the checkpoint's matrices, and the rows and columns of it that this rank holds."""
 
     shape: tuple[int, int]
     rows: slice  # may pass the matrix's end, and is then padded with zeros
@@ -26,26 +26,26 @@ class MatrixShard(NamedTuple):
 
 
 class WeightSlot(NamedTuple):
-    """Where one of the checkpoint's tensors goes."""
+    """The destination of one checkpoint tensor, and the part of that tensor that this rank loads."""
 
     target: Tensor
     stored_shape: tuple[int, ...]
     part: tuple[slice, ...] = (_ALL,)
 
     def load(self, stored: Tensor) -> None:
-        share = stored[self.part]  # a view, so the rest of a mapped file is never read
-        self.target[: len(share)].copy_(share)
-        self.target[len(share) :].zero_()
+        shard = stored[self.part]  # a view, so the rest of a mapped file is never read
+        self.target[: len(shard)].copy_(shard)
+        self.target[len(shard) :].zero_()
 
 
 class LinearMethod:
-    """Holds a layer's weights as one dense matrix. Other formats override these four."""
+    """Holds a layer's weights as one dense matrix. Other formats override these four methods."""
 
     def create_weights(self, layer: "Linear") -> None:
         layer.weight = empty_parameter(layer.out_size, layer.in_size)
 
     def weight_slots(self, layer: "Linear", matrix: MatrixShard, rows: slice) -> dict[str, WeightSlot]:
-        """Say where the tensors of `matrix` go, by their names. It fills these `rows` of the layer."""
+        """Map the name of each tensor of `matrix` to its destination, in these `rows` of `layer`."""
         return {"weight": WeightSlot(layer.weight[rows], matrix.shape, (matrix.rows, matrix.columns))}
 
     def process_weights_after_loading(self, layer: "Linear", ops: Ops, keeps_weight: bool) -> None:
@@ -69,7 +69,7 @@ class PackedLinearMethod(LinearMethod):
 
 
 class Linear(nn.Module):
-    """Replicated: every rank holds it whole. A dict of `out_size` names the matrices that it stacks."""
+    """A linear layer replicated on every rank. A dict as `out_size` names the matrices that it fuses."""
 
     weight: Tensor
 
@@ -83,7 +83,7 @@ class Linear(nn.Module):
             name: MatrixShard((height, in_size), self._rows(height), self._columns(in_size))
             for name, height in heights.items()
         }
-        self.in_size = len(range(in_size)[self._columns(in_size)])  # these two are this rank's
+        self.in_size = len(range(in_size)[self._columns(in_size)])  # in_size and out_size are per rank
         self.out_size = sum(matrix.rows.stop - matrix.rows.start for matrix in self._matrices.values())
         self.method.create_weights(self)
         self.bias = empty_parameter(self.out_size) if bias else None
@@ -95,7 +95,7 @@ class Linear(nn.Module):
         return output
 
     def matrices(self, path: str) -> dict[str, MatrixShard]:
-        """List the checkpoint's matrices that the layer at `path` stacks, by their paths."""
+        """Return the checkpoint's matrices that the layer at `path` fuses, by their paths."""
         parent = path.rpartition(".")[0]
         return {f"{parent}.{name}" if name else path: matrix for name, matrix in self._matrices.items()}
 
@@ -105,7 +105,7 @@ class Linear(nn.Module):
         for name, matrix in self.matrices(path).items():
             rows = slice(rows.stop, rows.stop + matrix.rows.stop - matrix.rows.start)
             own = self.method.weight_slots(self, matrix, rows)
-            if self.bias is not None:  # where the ranks' outputs are summed, only the first adds it
+            if self.bias is not None:  # where the ranks' outputs are summed, only rank 0 adds the bias
                 part = _NONE if matrix.columns.start else matrix.rows
                 own["bias"] = WeightSlot(self.bias[rows], matrix.shape[:1], (part,))
             slots |= {f"{name}.{kind}": slot for kind, slot in own.items()}
@@ -119,7 +119,7 @@ class Linear(nn.Module):
 
 
 class ColumnParallelLinear(Linear):
-    """Each rank computes some of the outputs, in whole units such as heads. Too few units are replicated."""
+    """A linear layer sharded by outputs, in whole units such as heads. Ranks replicate units if too few."""
 
     def __init__(
         self, in_size: int, out_size: int | dict[str, int], bias: bool, shard: Shard, unit: int = 1
@@ -133,7 +133,7 @@ class ColumnParallelLinear(Linear):
 
 
 class RowParallelLinear(Linear):
-    """Each rank multiplies some of the inputs, and the results are summed."""
+    """A linear layer sharded by inputs. An all-reduce sums the ranks' results."""
 
     def join_ranks(self, output: Tensor) -> Tensor:
         if self.shard.num_ranks > 1:
@@ -146,7 +146,7 @@ class RowParallelLinear(Linear):
 
 
 class VocabParallelEmbedding(Linear):
-    """Embeddings or a head. Each rank holds as many tokens, so that their logits can be gathered."""
+    """Embeddings or an LM head, sharded by token. Shards are padded to one size, to all-gather the logits."""
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self.shard.num_ranks == 1:

@@ -1,7 +1,7 @@
 """A linear layer with LoRA, for several adapters and the base model in one batch.
 
 The adapters in use sit in slots. A layer multiplies by the weights of all slots at once, and zeroes what is
-not a row's own. So a step has one shape whoever takes part, and can be a CUDA graph.
+not a token's own. So a step's shapes do not depend on its adapters, and a CUDA graph can capture it.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class LoRAMapping:
 
 
 class LoRALinear(nn.Module):
-    """Wraps `base`. Keeps every adapter's weights on the host, and the slots' on the device of `like`."""
+    """Adds LoRA to `base`. All adapters' weights stay on the host; the slots are on the device of `like`."""
 
     def __init__(
         self, base: Linear, adapters: list[LoRAWeights], num_slots: int, mapping: LoRAMapping, like: Tensor
@@ -45,6 +45,6 @@ class LoRALinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         output = self.base.method.apply(self.base, x)
         if (is_foreign := self._mapping.is_foreign) is not None:
-            narrow = (x @ self._a.flatten(0, 1).T).view(len(x), *self._a.shape[:2])
-            output.addmm_(narrow.masked_fill_(is_foreign, 0).flatten(1), self._b.flatten(1).T)
+            low_rank = (x @ self._a.flatten(0, 1).T).view(len(x), *self._a.shape[:2])
+            output.addmm_(low_rank.masked_fill_(is_foreign, 0).flatten(1), self._b.flatten(1).T)
         return self.base.join_ranks(output)

@@ -1,4 +1,4 @@
-"""Pixels travel as bytes, a quarter of their size as floats, and are normalised on the device."""
+"""Pixel helpers. Pixels are sent as uint8, a quarter of float32's size, and normalised on the device."""
 
 from typing import Any
 
@@ -8,11 +8,11 @@ from torch import Tensor
 
 # Makes transformers' image processors stop before they turn bytes into floats.
 RAW_PIXELS = {"do_rescale": False, "do_normalize": False}
-PIXEL_TABLE = "pixel_table"  # the input that goes with an item's bytes
+PIXEL_TABLE = "pixel_table"  # the name of the input that holds an item's lookup table
 
 
 def pixel_table(image_processor: Any) -> np.ndarray:
-    """Ask the processor what it makes of each byte in each channel: float32 [3, 256]."""
+    """Return float32 [3, 256]: the value that `image_processor` gives each byte in each channel."""
     names = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
     settings = (getattr(image_processor, name) for name in names)
     levels = torch.arange(256).to(torch.uint8).expand(1, 3, 1, 256)
@@ -21,7 +21,7 @@ def pixel_table(image_processor: Any) -> np.ndarray:
 
 
 def normalise(pixels: Tensor, table: Tensor) -> Tensor:
-    """Look bytes [any, 3, ...] up in `table`. Unlike arithmetic, that gives the processor's very numbers."""
+    """Look uint8 `pixels` [any, 3, ...] up in `table`. Unlike arithmetic, that equals the processor."""
     channel_starts = torch.arange(0, 3 * 256, 256, dtype=torch.int32, device=pixels.device)
     indices = pixels.flatten(2) + channel_starts[:, None]
     return table.flatten().index_select(0, indices.flatten()).view(pixels.shape)

@@ -1,4 +1,4 @@
-"""Rotary position frequencies."""
+"""Rotary position embeddings (RoPE): their frequencies, cosines and sines."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from despina.errors import LoadError
 
-# The others change with the sequence's length, which would spoil the keys already stored.
+# Other rope types change with the sequence's length, which would invalidate the keys already cached.
 # "dynamic" starts to do so only past the context that we serve.
 _SCALED_TYPES = ("linear", "llama3", "yarn")
 _PLAIN_TYPES = ("default", "dynamic")
@@ -20,18 +20,18 @@ _PLAIN_TYPES = ("default", "dynamic")
 class Rotary:
     frequencies: tuple[float, ...]  # one for each pair of rotated dimensions
     amplitude: float = 1.0
-    axes: tuple[int, ...] = ()  # where positions have several: the one that each frequency follows
+    axes: tuple[int, ...] = ()  # for M-RoPE and 2-D RoPE: the position axis that each frequency follows
 
     @classmethod
     def axial(cls, theta: float, row_exponents: np.ndarray, column_exponents: np.ndarray) -> "Rotary":
-        """For a tower: the first frequencies follow a patch's row, and the others its column."""
+        """Build a tower's 2-D RoPE: the first frequencies follow a patch's row, the others its column."""
         exponents = np.concatenate([row_exponents, column_exponents]).astype(np.float32)
         axes = (0,) * len(row_exponents) + (1,) * len(column_exponents)
         return cls(tuple((1 / np.float32(theta) ** exponents).tolist()), axes=axes)
 
     @classmethod
     def from_config(cls, config: Any, head_size: int, layer_type: str | None = None) -> "Rotary":
-        """`layer_type` is for a config that has parameters for each."""
+        """Read the RoPE parameters of `config`. Pass `layer_type` if it has a set for each type of layer."""
         parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
         rope_type = parameters["rope_type"]
         if rope_type in _SCALED_TYPES:
@@ -46,7 +46,7 @@ class Rotary:
 
 
 class RotaryEmbedding(nn.Module):
-    """Makes a step's cosines and sines. A table for a million positions would cost more."""
+    """Computes the cosines and sines in each step. A table for a million positions would cost more."""
 
     frequencies: Tensor
     axes: Tensor | None
@@ -60,14 +60,14 @@ class RotaryEmbedding(nn.Module):
         self.register_buffer("axes", axes, persistent=False)
 
     def forward(self, positions: Tensor, shifts: Tensor) -> Tensor:
-        """From [tokens] and [3, tokens] to [tokens, rotary_size]."""
+        """Return cos and sin [tokens, rotary_size] for `positions` [tokens] and `shifts` [3, tokens]."""
         positions = positions[:, None]
         if self.axes is not None:
             positions = positions + shifts.T.index_select(1, self.axes)
         return self._table(positions)
 
     def of_coordinates(self, coordinates: Tensor) -> Tensor:
-        """From patches' rows and columns, [patches, 2], to [patches, rotary_size]."""
+        """Return cos and sin [patches, rotary_size] for `coordinates` [patches, 2], as (row, column)."""
         assert self.axes is not None
         return self._table(coordinates.index_select(1, self.axes))
 

@@ -1,4 +1,4 @@
-"""Everything in which one decoder differs from another, as data."""
+"""DecoderSpec, which holds all that differs between decoders, and helpers that read it from a config."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ def activation_named(name: Any) -> Activation:
 
 
 def shared_fields(config: Any, layer_type: str | None = None) -> dict[str, Any]:
-    """The fields of a DecoderSpec that transformers' rotary decoders all name alike."""
+    """Read the DecoderSpec fields that all of transformers' RoPE decoders name alike in `config`."""
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return {
         "vocab_size": config.vocab_size,
@@ -50,7 +50,7 @@ def sliding_layers_of(config: Any) -> frozenset[int]:
 
 
 def require_model_type(config: Any, *supported: str) -> None:
-    """For the parts of a composite model, whose architecture does not say what they are."""
+    """Check that a sub-model's `config` has a `supported` type, which the architecture does not imply."""
     if config.model_type not in supported:
         raise LoadError(
             f"a {config.model_type!r} part is not supported in this family; supported: {', '.join(supported)}"
@@ -58,7 +58,7 @@ def require_model_type(config: Any, *supported: str) -> None:
 
 
 class Shard(NamedTuple):
-    """One rank's place in tensor parallelism."""
+    """A tensor-parallel rank, and the number of ranks."""
 
     rank: int = 0
     num_ranks: int = 1
@@ -96,20 +96,20 @@ class DecoderSpec:
     gated_mlp: bool = True
     qk_norm: bool = False  # on each head's query and key
     sandwich_norms: bool = False  # on the outputs of attention and of the MLP
-    norms_after_residual: bool = False  # they normalise the stream itself, not a copy that a branch reads
+    norms_after_residual: bool = False  # post-norm: on the residual stream itself, not on a branch's input
     attention_scale: float | None = None  # by default 1 / sqrt(head_size)
     attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None
     sliding_window: int | None = None
     sliding_layers: frozenset[int] = frozenset()
-    sliding_rotary: Rotary | None = None  # where the windowed layers have their own
+    sliding_rotary: Rotary | None = None  # where the sliding-window layers have their own
     gated_cross_layers: frozenset[int] = frozenset()  # these attend to the media, not to the text
     cross_attention_in_each_layer: bool = False  # after its self-attention
     overflows_float16: bool = False  # its activations are known to pass 65,504
     shard: Shard = _ALONE  # the sizes above are those of the whole model
 
     def sharded(self, shard: Shard) -> "DecoderSpec":
-        """Return the spec of one rank. Raises if the heads cannot be shared out among so many."""
+        """Return the spec for `shard`. Raises if the heads cannot be divided among its number of ranks."""
         heads, kv_heads = self.num_heads, self.num_kv_heads
         sizes = [
             n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)
@@ -136,7 +136,7 @@ class DecoderSpec:
 
     @property
     def flops_per_key(self) -> int:
-        """Count the operations of one query on one key, in the layers that see the whole context."""
+        """The FLOPs of one query on one key, summed over the full-attention layers."""
         num_full_layers = max(1, self.num_self_layers - len(self.sliding_layers))
         return 4 * num_full_layers * self.local_heads[0] * self.head_size
 

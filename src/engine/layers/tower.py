@@ -1,4 +1,4 @@
-"""What the vision and audio encoders share: transformer layers over all of a batch's rows, end to end.
+"""The base of the vision and audio encoders: transformer layers over a batch's concatenated rows.
 
 They are the decoder's layers and run on its ops. An image, a window or a clip is one range of keys, so a
 layer makes one attention call whatever the batch holds.
@@ -32,7 +32,7 @@ Inputs = Sequence[dict[str, np.ndarray]]  # of each item of a batch
 def tower_spec(
     num_layers: int, hidden_size: int, num_heads: int, mlp_size: int, activation: str, **fields: Any
 ) -> DecoderSpec:
-    """Describe a tower. By default it has LayerNorm, biases, a plain MLP and no rotary positions."""
+    """Build a tower's spec. By default it has LayerNorm, biases, a plain MLP and no rotary positions."""
     defaults: dict[str, Any] = {"norm_style": NormStyle(1e-5, centred=True), "rotary": Rotary(())}
     defaults |= {"gated_mlp": False, "qkv_bias": True, "output_bias": True, "mlp_bias": True}
     return DecoderSpec(
@@ -51,11 +51,11 @@ def tower_spec(
 
 
 class TowerLayout(NamedTuple):
-    """Which rows of a batch see each other."""
+    """Which rows of a batch attend to each other."""
 
     lengths: np.ndarray  # of each image, tile or clip
-    window_lengths: np.ndarray | None = None  # for the windowed layers
-    # For rows that see only a part of their image: the place of each row's key, and where its range ends.
+    window_lengths: np.ndarray | None = None  # for the layers with window attention
+    # For rows that see only a part of their image: the slot of each row's key, and where its range ends.
     slots: np.ndarray | None = None
     key_ends: np.ndarray | None = None
 
@@ -100,9 +100,9 @@ class Tower(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Turns a batch of media items into embeddings. Their inputs arrive joined along the first dimension.
+    """Turns a batch of media items into embeddings. Their inputs arrive concatenated along dimension 0.
 
-    `forward(attention, **inputs)` is a generator of `Layers`. Inputs that were bytes arrive normalised.
+    `forward(attention, **inputs)` is a generator of `Layers`. Inputs that were uint8 arrive normalised.
     """
 
     host_inputs: ClassVar[tuple[str, ...]] = ()  # small ones that stay on the host, and arrive as lists
@@ -110,9 +110,9 @@ class Encoder(nn.Module):
     def __init__(self, spec: DecoderSpec | None) -> None:
         super().__init__()
         self.spec = spec  # of its tower, if it has one
-        # For a tower that can be a graph: its only input's name, and the shape of one image, tile or clip.
+        # For graph capture: the name of the tower's only input, and the shape of one image, tile or clip.
         self.fixed_input: tuple[str, tuple[int, ...]] | None = None
-        self.fixed_rows = 0  # of one such
+        self.fixed_rows = 0  # the tower's rows for one image, tile or clip
 
     @property
     def num_layers(self) -> int:
@@ -123,7 +123,7 @@ class Encoder(nn.Module):
         return TowerLayout(np.full(sum(len(one[self.fixed_input[0]]) for one in inputs), self.fixed_rows))
 
     def flops(self, layout: TowerLayout) -> float:
-        """Count the operations of the tower's products and attention."""
+        """Count the FLOPs of the tower's matrix products and attention for `layout`."""
         if (spec := self.spec) is None:
             return 0
         lengths, num_sliding = layout.lengths.astype(float), len(spec.sliding_layers)

@@ -12,7 +12,7 @@ from despina.engine.ops.interface import AttentionBatch, Ops, PagedKV
 
 @dataclass
 class AttentionInputs:
-    """What self-attention needs to know of a batch, in the decoder or in a tower."""
+    """A batch's metadata for self-attention, in the decoder or in a tower."""
 
     slots: Tensor  # int32 [tokens]: where each token's KV goes
     attention: AttentionBatch
@@ -21,7 +21,7 @@ class AttentionInputs:
 
 @dataclass
 class StepInputs(AttentionInputs):
-    """The tokens of all the sequences in a step, end to end. Tensors are int32 [tokens]."""
+    """The concatenated tokens of all the sequences in a step. Tensors are int32 [tokens]."""
 
     token_ids: Tensor
     positions: Tensor
@@ -32,7 +32,7 @@ class StepInputs(AttentionInputs):
 
 
 class LayerKV(NamedTuple):
-    """A layer's parts of the pool, for the kinds of attention that it has."""
+    """A layer's parts of the KV pool, for the kinds of attention that it has."""
 
     text: PagedKV | None
     cross: PagedKV | None
@@ -103,7 +103,7 @@ class DecoderLayer(nn.Module):
     def forward(
         self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
     ) -> tuple[Tensor, Tensor | None]:
-        """The layer's output is the sum of the two results. The next norm adds them as it reads."""
+        """Return (x, residual), whose sum is the layer's output. The next norm fuses that addition."""
         x, residual = self.input_layernorm(x, residual)
         x = self.self_attn(x, cos_sin, inputs, kv.text)
         if self.has_sandwich_norms:
@@ -114,7 +114,7 @@ class DecoderLayer(nn.Module):
 
 
 class PostNormLayer(nn.Module):
-    """Normalises the stream after each sum. The norm after the MLP is the next layer's, or the decoder's."""
+    """A layer that normalises after each residual sum. The next layer, or the decoder, has the MLP's norm."""
 
     def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
         super().__init__()

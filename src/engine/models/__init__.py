@@ -1,1 +1,1 @@
-"""One decoder, and one file for each model family."""
+"""The model families, one in each file. All of them run on the same decoder."""

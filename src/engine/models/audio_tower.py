@@ -30,7 +30,7 @@ def audio_tower_spec(config: Any) -> DecoderSpec:
 
 
 def with_key_bias(name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
-    """Add a bias of zeros. Whisper's keys have none, but share a fused projection with values, which do."""
+    """Return `weight` and a zero bias. Whisper's k_proj has none, but is fused with v_proj, which has one."""
     return [(name, weight), (name.replace(".weight", ".bias"), torch.zeros(len(weight)))]
 
 
@@ -49,6 +49,6 @@ class AudioEncoder(Encoder):
         self.layer_norm = nn.LayerNorm(spec.hidden_size)
 
     def embed_frames(self, input_features: Tensor) -> Tensor:
-        """From [clips, mel bins, frames] to [clips * frames / 2, hidden]."""
+        """Embed `input_features` [clips, mel bins, frames] as [clips * frames / 2, hidden]."""
         x = _convolve(self.conv2, _convolve(self.conv1, input_features.mT, stride=1), stride=2)
         return (x + self.embed_positions.weight).flatten(0, 1)

@@ -1,4 +1,4 @@
-"""What a model family tells the engine."""
+"""The base class of model families, which adapt a checkpoint's config, weights and prompts to the engine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -16,13 +16,13 @@ LOADING_OPTIONS = {"trust_remote_code": False, "mistral_format": False}
 
 
 class Family(ABC):
-    # (pattern, replacement), applied in turn to each of the checkpoint's weight names. Ours start with
+    # (pattern, replacement), applied in order to each of the checkpoint's weight names. Ours start with
     # `decoder.` or `encoder.`.
     weight_renames: ClassVar[tuple[tuple[str, str], ...]] = (
         (r"^model\.", "decoder."),
         (r"^lm_head\.", "decoder.lm_head."),
     )
-    bidirectional_prompt: ClassVar[bool] = False  # all the prompt's tokens see each other
+    bidirectional_prompt: ClassVar[bool] = False  # all the prompt's tokens attend to each other
     transcribes: ClassVar[bool] = False  # its prompts are Whisper's
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -39,10 +39,10 @@ class Family(ABC):
         return AutoTokenizer.from_pretrained(self.checkpoint.tokenizer_folder, **LOADING_OPTIONS)
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
-        """Rearrange or split a weight, after its renaming."""
+        """Rearrange or split `weight`, whose `name` has been through `weight_renames`."""
         return [(name, weight)]
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
-        """A prompt's tokens, with what the family puts around any prompt. A marker stays one token."""
+        """Tokenize `text`, adding the family's special tokens. A placeholder stays one token."""
         has_bos = tokenizer.bos and text.startswith(tokenizer.bos)
         return tokenizer.encode(text, add_special_tokens=not has_bos)

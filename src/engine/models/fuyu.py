@@ -50,7 +50,7 @@ class Fuyu(VisionFamily):
         return split_qkv(name, weight, self.config.text_config.num_attention_heads)
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
-        """The text after the image is read as a text of its own, with the space that starts one."""
+        """Tokenize the parts of `text` around the image separately, so that each gets a leading space."""
         if self.placeholder not in text:
             return super().tokenize(text, tokenizer)
         parts = (text + _START_OF_ANSWER).split(self.placeholder)

@@ -1,4 +1,4 @@
-"""Gemma 3: windowed and global layers with a rotary each, and a SigLIP tower whose tokens see each other."""
+"""Gemma 3: sliding-window and global layers with a RoPE each, SigLIP, and bidirectional image tokens."""
 
 from dataclasses import replace
 from typing import Any
@@ -20,7 +20,7 @@ from despina.errors import LoadError
 
 
 def _spec(config: Any) -> DecoderSpec:
-    """As in transformers, `attn_logit_softcapping` has no effect."""
+    """Build the decoder's spec from `config`. As in transformers, `attn_logit_softcapping` has no effect."""
     if config.use_bidirectional_attention:
         raise LoadError("Gemma 3 with `use_bidirectional_attention` is an encoder, and is not supported")
     return DecoderSpec(
@@ -48,7 +48,7 @@ class Gemma3Text(Family):
 class Gemma3(SiglipFamily):
     def decoder_spec(self) -> DecoderSpec:
         spec, image_tokens = _spec(self.config.text_config), self.config.mm_tokens_per_image
-        # transformers lets the window cut into an image, and a two-way span is never cut.
+        # transformers lets the window cut into an image, and a bidirectional span is never cut.
         if spec.sliding_window and spec.sliding_window < image_tokens:
             raise LoadError(
                 f"a `sliding_window` of {spec.sliding_window}, under an image's {image_tokens} tokens, "
@@ -57,7 +57,7 @@ class Gemma3(SiglipFamily):
         return replace(spec, tied_head=self.config.tie_word_embeddings)
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
-        """The blank lines around an image go in as text: they merge with the newlines beside them."""
+        """Tokenize `text` with blank lines around each image. Added as text, they merge with newlines."""
         return super().tokenize(text.replace(self.placeholder, f"\n\n{self.placeholder}\n\n"), tokenizer)
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:

@@ -27,7 +27,7 @@ class Idefics3(VisionFamily):
         return replace(llama_spec(self.config.text_config), tied_head=self.config.tie_word_embeddings)
 
     def longest_edge(self, defaults: Options) -> int:
-        """A larger image is only more tiles, so `model.json` may raise the checkpoint's limit."""
+        """Return the checkpoint's limit, or a higher one in `defaults`: a larger image is only more tiles."""
         own = self.processor.image_processor.size["longest_edge"]
         return max(own, defaults["size"]["longest_edge"]) if "size" in defaults else own
 
@@ -40,5 +40,5 @@ class Idefics3(VisionFamily):
         return vit_spec(self.config.vision_config)
 
     def build_encoder(self, ops: Ops) -> SiglipEncoder:
-        """Each tile is resized to the full square, so the tower is SigLIP's, with no mask."""
+        """Build a plain SigLIP encoder. It needs no mask, as each tile is resized to the full square."""
         return SiglipEncoder(self.config.vision_config, ops, Idefics3Connector(self.config))

@@ -1,4 +1,4 @@
-"""Llama and its close kin: Mistral, Qwen2, Qwen3 and SmolLM2."""
+"""Llama and its close relatives: Mistral, Qwen2, Qwen3 and SmolLM2."""
 
 from typing import Any
 

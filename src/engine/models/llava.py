@@ -1,4 +1,4 @@
-"""LLaVA 1.5: some layers' output of a CLIP tower, projected into a Llama decoder."""
+"""LLaVA 1.5: hidden states of a CLIP tower, projected into a Llama decoder."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,7 @@ from despina.engine.ops.interface import Ops
 
 
 def feature_depths(config: Any) -> list[int]:
-    """List after how many of the tower's layers the projector takes its features."""
+    """Return the depths, in tower layers, at which the projector takes its features."""
     layers, depths = config.vision_feature_layer, range(config.vision_config.num_hidden_layers + 1)
     return [depths[layer] for layer in ([layers] if isinstance(layers, int) else layers)]
 

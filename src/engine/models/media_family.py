@@ -1,4 +1,4 @@
-"""What a family that takes images or audio tells the engine, beyond what every family does."""
+"""The base classes of the model families that take images or audio."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
@@ -32,7 +32,7 @@ LongestEdge = Annotated[dict[Literal["longest_edge"], PositiveCount], Meta(min_l
 
 @dataclass(frozen=True)
 class ProcessedMedia:
-    token_ids: list[int]  # they take the marker's place in the prompt
+    token_ids: list[int]  # they replace the placeholder in the prompt
     embedding_offsets: np.ndarray  # into token_ids: the tokens that the encoder's rows replace
     inputs: dict[str, np.ndarray]  # keyword arguments of the encoder
 
@@ -57,9 +57,9 @@ class MediaFamily(Family):
         (r"\.vision_tower\.vision_model\.", ".vision_tower."),
     )
     processor_options: ClassVar[Options] = {}  # each that may be set, with a msgspec type for its value
-    needs_template: ClassVar[bool] = True  # if not, markers and a question are a whole prompt
+    needs_template: ClassVar[bool] = True  # if not, placeholders and plain text are a whole prompt
     max_items: ClassVar[int | None] = None  # in one prompt
-    user_turn: ClassVar[str | None] = None  # how one opens, where that is not the text before a marker
+    user_turn: ClassVar[str | None] = None  # a user message's opening, if not the text before a placeholder
 
     @cached_property
     def processor(self) -> Any:
@@ -77,7 +77,7 @@ class MediaFamily(Family):
 
     @abstractmethod
     def tower_spec(self) -> DecoderSpec | None:
-        """Describe the encoder's transformer layers, if it has any."""
+        """Return the spec of the encoder's transformer layers, if it has any."""
 
     @abstractmethod
     def build_encoder(self, ops: Ops) -> Encoder: ...
@@ -88,11 +88,11 @@ class MediaFamily(Family):
 
     @abstractmethod
     def check(self, data: bytes, settings: Settings) -> int:
-        """Refuse a file that is past a limit, without decoding it. Returns how many pixels it will need."""
+        """Check the file `data` against the limits, without decoding it. Return the pixels it will need."""
 
     @abstractmethod
     def decode(self, data: bytes) -> Any:
-        """From a file's bytes to what `process` takes."""
+        """Decode the file `data` into what `process` takes."""
 
     @abstractmethod
     def process(self, media: Any, options: Options) -> ProcessedMedia:
@@ -100,19 +100,19 @@ class MediaFamily(Family):
 
     @abstractmethod
     def largest_item(self, defaults: Options) -> ProcessedMedia:
-        """The one that costs the most, where `model.json` gives the options `defaults`."""
+        """Make the most expensive item that is allowed. `defaults` are the options from `model.json`."""
 
     def small_item(self, defaults: Options) -> ProcessedMedia:
         """Make an item to warm the encoder up with. It must fit where the largest may not."""
         return self.largest_item(defaults)
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
-        """Say how the decoder reads the media."""
+        """Build the Prompt from `token_ids` and `placed`. It says how the decoder reads the media."""
         items = [MediaItem(key, item.inputs, item.embedding_offsets + start) for key, start, item in placed]
         return Prompt(token_ids, items, [Span(0, len(token_ids))] if self.bidirectional_prompt else [])
 
     def placeholders(self, count: int) -> str:
-        """What goes into a prompt that has its turns, but no marker."""
+        """Return the text to insert for `count` items into a chat-formatted prompt without placeholders."""
         return self.placeholder * count
 
     def default_options(self, settings: Settings) -> dict[str, Any]:
@@ -129,7 +129,7 @@ class VisionFamily(MediaFamily):
 
     def check(self, data: bytes, settings: Settings) -> int:
         short, long = sorted(check_image(data, settings.max_image_pixels))
-        # A processor that scales the short edge up before it crops, as CLIP's does, makes a sliver huge.
+        # A processor that scales the short edge up before it crops, like CLIP's, makes a thin image huge.
         size = dict(getattr(self.processor.image_processor, "size", None) or {})
         edge = 0 if size.get("longest_edge") else size.get("shortest_edge") or 0
         scaled = edge * edge * long // short
@@ -140,7 +140,7 @@ class VisionFamily(MediaFamily):
         return decode_image(data)
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
-        """Serves where the processor turns a lone marker into just the image's tokens."""
+        """Process `image`, for a processor that expands a lone placeholder into just the image's tokens."""
         output = self.processor(
             text=self.placeholder,
             images=[image],
@@ -155,7 +155,7 @@ class VisionFamily(MediaFamily):
         return ProcessedMedia(token_ids.tolist(), offsets, inputs)
 
     def pixel_inputs(self, pixels: Tensor) -> dict[str, np.ndarray]:
-        """Pack the processor's raw [any, 3, ...] as bytes, with the table that normalises them."""
+        """Pack the processor's raw `pixels` [any, 3, ...] as uint8, with the table that normalises them."""
         table = pixel_table(self.processor.image_processor)
         return {"pixel_values": pixels.to(torch.uint8).contiguous().numpy(), PIXEL_TABLE: table}
 
@@ -171,7 +171,7 @@ class VisionFamily(MediaFamily):
     def parse_options(
         self, values: Options, defaults: Options | None, error_type: type[DespinaError]
     ) -> dict[str, Any]:
-        """Refuses a size that could make an image cost more than the largest."""
+        """Parse `values`, and refuse a `size` that could make an image cost more than `largest_item`."""
         options = super().parse_options(values, defaults, error_type)
         if "size" in options:
             edge = options["size"]["longest_edge"]
@@ -190,7 +190,7 @@ class AudioFamily(MediaFamily):
 
     @property
     def max_samples(self) -> int:
-        """Of what the encoder takes at once."""
+        """The most audio samples that the encoder takes at once."""
         return int(self.processor.feature_extractor.n_samples)
 
     def check(self, data: bytes, settings: Settings) -> int:

@@ -1,4 +1,4 @@
-"""Llama 3.2 Vision: an image is one token, and some layers attend to its tiles."""
+"""Llama 3.2 Vision: an image is one token, and some layers cross-attend to its tiles."""
 
 import numpy as np
 from PIL import Image
@@ -27,7 +27,7 @@ class Mllama(VisionFamily):
         )
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
-        """As in the base model's format, BOS follows the images that start a prompt."""
+        """Tokenize `text`. A missing BOS goes after any leading images, as in the base model's format."""
         if tokenizer.bos not in text:
             at = 0
             while text.startswith(self.placeholder, at):
@@ -42,7 +42,7 @@ class Mllama(VisionFamily):
         return ProcessedMedia([self.processor.image_token_id], np.arange(0), inputs)
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
-        """All real tiles stand before all padding tiles, so that each token sees one range of keys."""
+        """Build the Prompt with all real tiles before all padding tiles, so each token sees one key range."""
         if not placed:
             return Prompt(token_ids)
         vision = self.config.vision_config

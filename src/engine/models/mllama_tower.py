@@ -72,7 +72,7 @@ class MllamaEncoder(Encoder):
         return len(self.transformer.layers) + len(self.global_transformer.layers)
 
     def layout(self, inputs: Inputs) -> TowerLayout:
-        """Real rows see all of their image, and padding sees only real rows. So the real keys go first."""
+        """Put the real rows' keys first: real rows see all of their image, and padding only real rows."""
         is_real_tile = np.concatenate([one["aspect_ratio_mask"] for one in inputs]) > 0  # [images, tiles]
         is_real_row = np.arange(self.tile_rows) < self.num_patches
         is_real = (is_real_tile[:, :, None] & is_real_row).reshape(len(inputs), -1)
@@ -89,7 +89,7 @@ class MllamaEncoder(Encoder):
         aspect_ratio_ids: Tensor,
         aspect_ratio_mask: Tensor,
     ) -> Layers:
-        """`pixel_values` is [images * tiles, 3, side, side]. An image's real tiles come first."""
+        """Encode `pixel_values` [images * tiles, 3, side, side]. An image's real tiles come first."""
         tiles = aspect_ratio_mask.shape  # [images, tiles]
         pixel_values = pixel_values * aspect_ratio_mask.view(-1, 1, 1, 1)  # padding is zero after normalising
         x = self.patch_embedding(patchify(pixel_values, self.patch_size).flatten(1))

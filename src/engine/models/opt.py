@@ -66,7 +66,7 @@ class Opt(Family):
         return [(name, weight)]
 
     def _norm_path(self, layer: int, is_of_mlp: bool) -> str:
-        """Our norms are named by where they stand, so one after the MLP belongs to what follows it."""
+        """Return our path for a norm of `layer`. A norm after the MLP belongs to the module that follows."""
         if is_of_mlp == self.config.do_layer_norm_before:
             return f"layers.{layer}.post_attention_layernorm"
         following = layer + is_of_mlp

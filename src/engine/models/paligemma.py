@@ -1,4 +1,4 @@
-"""PaliGemma 1 and 2: a SigLIP tower, a Gemma decoder, and a prompt that attends both ways."""
+"""PaliGemma 1 and 2: a SigLIP tower, a Gemma decoder, and bidirectional attention over the prompt."""
 
 import numpy as np
 from PIL import Image
@@ -21,7 +21,7 @@ class PaliGemma(SiglipFamily):
         return gemma_spec(self.config.text_config)
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
-        """Images, BOS, the text, a newline. A prompt that has its BOS gets only what it lacks."""
+        """Tokenize `text` as images, BOS, text, newline. A prompt with its BOS gets only what it lacks."""
         images, placeholder, rest = text.rpartition(self.placeholder)
         has_bos = rest.startswith(tokenizer.bos)
         if not placeholder:

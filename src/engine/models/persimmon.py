@@ -22,7 +22,7 @@ DECODER_RENAMES = (
 
 
 def restore_rope_theta(config: Any, *stored_configs: dict[str, Any]) -> None:
-    """Take the value of the first config.json level that names one."""
+    """Set `config`'s rope_theta from the first of `stored_configs` that has one, or to the old default."""
     named = (
         (stored.get("rope_parameters") or {}).get("rope_theta", stored.get("rope_theta"))
         for stored in stored_configs
@@ -45,7 +45,7 @@ def persimmon_spec(config: Any) -> DecoderSpec:
 
 
 def split_qkv(name: str, weight: Tensor, num_heads: int) -> Iterable[tuple[str, Tensor]]:
-    """The stored rows run [head, 3, dimension]."""
+    """Split a fused QKV `weight`, whose rows are ordered [head, 3, dimension]. Others pass unchanged."""
     if ".query_key_value." not in name:
         return [(name, weight)]
     parts = weight.unflatten(0, (num_heads, 3, -1)).unbind(1)

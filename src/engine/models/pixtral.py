@@ -60,7 +60,7 @@ class Pixtral(Llava):
         return self.placeholder * count
 
     def pixel_inputs(self, pixels: Tensor) -> dict[str, np.ndarray]:
-        """Cut the image into patches, so that images of any sizes can be joined."""
+        """Cut the image into patches, so that images of any sizes can be concatenated."""
         size = self.config.vision_config.patch_size
         grid = [side // size for side in pixels.shape[2:]]
         coordinates = np.indices(grid, np.int32).reshape(2, -1).T.copy()

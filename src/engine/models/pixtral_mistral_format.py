@@ -24,7 +24,7 @@ _CHAT_TEMPLATE = (
     "{{ '[IMG]' if part.type == 'image' else part.text }}{% endfor %}[/INST]{% endfor %}"
 )
 _DEFAULT_POSITIONS = 128_000
-# What later Mistral models add to params.json. Ignoring any of them would give wrong answers.
+# What later Mistral models add to params.json. Ignoring any of them would give wrong outputs.
 _UNSUPPORTED = (
     "moe",
     "yarn",
@@ -104,7 +104,7 @@ class MistralFormatPixtral(Pixtral):
         return PixtralProcessor(images, tokenizer, patch_size=patch, chat_template=_CHAT_TEMPLATE)
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
-        """Mistral rotates neighbouring dimensions of a head. We rotate the first half against the second."""
+        """Permute Q and K weights from Mistral's interleaved RoPE to ours, which pairs a head's halves."""
         if match := _ROTATED.match(name):
             config = self.config.text_config if match[1] == "decoder" else self.config.vision_config
             weight = weight.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)

@@ -1,4 +1,4 @@
-"""Qwen2-Audio: a Whisper-style tower, whose output stands in a Qwen2 decoder's prompt."""
+"""Qwen2-Audio: a Whisper-style tower, whose output is embedded in a Qwen2 decoder's prompt."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -19,7 +19,7 @@ from despina.errors import InvalidRequest
 
 
 class _Encoder(AudioEncoder):
-    """No row sees a clip's padding, so the tower's layers leave it out."""
+    """The audio encoder. Its layers skip a clip's padding, to which no row attends."""
 
     host_inputs = ("length",)
 
@@ -32,8 +32,8 @@ class _Encoder(AudioEncoder):
 
     def forward(self, attention: AttentionInputs, input_features: Tensor, length: list[int]) -> Layers:
         clips = self.embed_frames(input_features).chunk(len(length))
-        sound = torch.cat([clip[:count] for clip, count in zip(clips, length, strict=True)])
-        (x,) = yield from self.tower(sound, attention)
+        unpadded = torch.cat([clip[:count] for clip, count in zip(clips, length, strict=True)])
+        (x,) = yield from self.tower(unpadded, attention)
         pairs = torch.cat([clip[: len(clip) // 2 * 2] for clip in x.split(length)]).unflatten(0, (-1, 2))
         return self.multi_modal_projector(self.layer_norm(pairs.mean(dim=1)))
 

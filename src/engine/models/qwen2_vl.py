@@ -1,4 +1,4 @@
-"""Qwen2-VL: a tower that takes an image at its own size, and rotary positions in time, height and width."""
+"""Qwen2-VL: a tower that takes an image at its own size, and M-RoPE over time, height and width."""
 
 import math
 from collections.abc import Iterable
@@ -63,7 +63,7 @@ class Qwen2VL(VisionFamily):
 
     @property
     def _token_side(self) -> int:
-        """In pixels."""
+        """The side of the square that one token covers, in pixels."""
         return int(self.config.vision_config.patch_size * self.config.vision_config.spatial_merge_size)
 
     @property
@@ -72,7 +72,7 @@ class Qwen2VL(VisionFamily):
         return None
 
     def default_options(self, settings: Settings) -> dict[str, Any]:
-        """Left alone, a photo takes up to 16,384 tokens, and a short context would refuse it."""
+        """Default `max_pixels` to at most half the context, as a photo can take up to 16,384 tokens."""
         context_length = settings.max_model_len or self.config.text_config.max_position_embeddings
         fitting = max(context_length // 2, 1) * self._token_side**2
         limit = {"max_pixels": min(self.processor.image_processor.size["longest_edge"], fitting)}
@@ -96,9 +96,9 @@ class Qwen2VL(VisionFamily):
             image = image.resize((min(image.width, longest), min(image.height, longest)))
         processor = self.processor.image_processor
         # Its "edges" are areas.
-        most = options.get("max_pixels", processor.size["longest_edge"])
-        least = min(options.get("min_pixels", processor.size["shortest_edge"]), most)
-        size = {"shortest_edge": least, "longest_edge": most}
+        max_pixels = options.get("max_pixels", processor.size["longest_edge"])
+        min_pixels = min(options.get("min_pixels", processor.size["shortest_edge"]), max_pixels)
+        size = {"shortest_edge": min_pixels, "longest_edge": max_pixels}
         output = processor(image, size=size, return_tensors="pt", **RAW_PIXELS)
         merge_size = processor.merge_size
         rows, columns = (output["image_grid_thw"][0, 1:] // merge_size).tolist()
@@ -114,7 +114,11 @@ class Qwen2VL(VisionFamily):
         return self.process(Image.new("RGB", (side, side)), {"max_pixels": side**2})
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
-        """An image's tokens share a time and count rows and columns from it. Text goes on past them all."""
+        """Build the Prompt with M-RoPE position shifts.
+
+        An image's tokens share one time position, and count rows and columns from it. The text after an
+        image continues past its largest position.
+        """
         shifts = np.zeros((3, len(token_ids) + 1), np.int32)
         for _, start, media in placed:
             rows, columns = media.inputs["grid"][0]

@@ -48,7 +48,7 @@ def arrange_patches(
         "grid": np.array([[rows, columns]]),
         "window_lengths": np.unique(windows, return_counts=True)[1] * merge_size**2,
         "coordinates": (merge_size * grid[order, None] + within_token).reshape(-1, 2),
-        # How far sorting has moved each token. Unlike an index, that holds when images are joined.
+        # How far sorting has moved each token. Unlike an index, that holds when images are concatenated.
         "moves": np.argsort(order) - np.arange(len(order)),
     }
 

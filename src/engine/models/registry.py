@@ -1,4 +1,4 @@
-"""Which family serves which architecture."""
+"""The registry that maps a checkpoint's architecture to its model family."""
 
 import importlib
 

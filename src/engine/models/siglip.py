@@ -43,14 +43,14 @@ class VitEncoder(Encoder):
         self.post_layernorm = nn.LayerNorm(spec.hidden_size, config.layer_norm_eps)
 
     def embed_patches(self, pixel_values: Tensor) -> Tensor:
-        """From [images, 3, side, side] to [images, patches, hidden]."""
+        """Embed `pixel_values` [images, 3, side, side] as [images, patches, hidden]."""
         patches = patchify(pixel_values, self.patch_size).flatten(1)
         return self.patch_embedding(patches).unflatten(0, (len(pixel_values), -1))
 
 
 class SiglipEncoder(VitEncoder):
     def __init__(self, config: Any, ops: Ops, projector: nn.Module) -> None:
-        """`projector` takes the tower's [images, patches, hidden]."""
+        """Build the tower, followed by `projector`, which takes [images, patches, hidden]."""
         super().__init__(config, ops, has_class_token=False)
         self.multi_modal_projector = projector
 

@@ -1,4 +1,4 @@
-"""Whisper: each decoder layer attends to the encoding of one window of sound."""
+"""Whisper: each decoder layer cross-attends to the encoding of one window of audio."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -69,7 +69,7 @@ class Whisper(AudioFamily):
     def process(self, samples: np.ndarray, options: Options) -> ProcessedMedia:
         extractor = self.processor.feature_extractor
         features = extractor(samples, sampling_rate=self.sample_rate, return_tensors="np")["input_features"]
-        # No token stands for the sound. This one only keeps a prompt of nothing else from being empty.
+        # No token stands for the audio. This one only keeps an audio-only prompt from being empty.
         token_ids = [self.config.decoder_start_token_id]
         return ProcessedMedia(token_ids, np.arange(0), {"input_features": features})
 

@@ -1,4 +1,4 @@
-"""The contract that each implementation of the ops keeps. `reference.py` defines the results."""
+"""The interface that each implementation of the ops follows. `reference.py` defines the results."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ Recorder = Callable[[Callable[[], None], int], Replay]  # takes the step, and it
 SAMPLING_OPTIONS = np.dtype(
     [
         ("seed", np.int64),
-        ("step", np.int64),  # how many tokens the request has made
+        ("step", np.int64),  # how many tokens the request has generated
         ("temperature", np.float32),  # 0 is greedy
         ("min_p", np.float32),
         ("top_p", np.float32),
@@ -29,7 +29,7 @@ SAMPLING_OPTIONS = np.dtype(
 
 
 class PagedKV(NamedTuple):
-    """One layer's part of the pool. Slot `block * block_size + offset` holds one token."""
+    """One layer's part of the KV pool. Slot `block * block_size + offset` holds one token."""
 
     keys: Tensor  # [blocks, block_size, kv_heads, head_size]
     values: Tensor
@@ -53,24 +53,24 @@ class AttentionPlan(NamedTuple):
 
 class AttentionPlanner(Protocol):
     def plan(self, ranges: KeyRanges, upload: Upload) -> AttentionPlan:
-        """Divide the work of one step."""
+        """Divide the attention over one step's `ranges` among the kernel's programs."""
 
     def reserve(self, max_tokens: int, max_queries: int) -> AttentionPlan:
-        """Make an empty plan for a graph. Any step within these bounds can upload its own work into it."""
+        """Allocate an empty plan for a CUDA graph. Any step within these bounds can upload its work to it."""
 
 
 @dataclass
 class AttentionBatch:
     """Which keys each query of a step sees. Tensors are int32.
 
-    A query sees one range of its sequence's keys. Causal order, a sliding window, a span that attends
-    both ways and cross-attention are all just different ranges. An empty range gives zeros.
+    A query sees one range of its sequence's keys. Causal order, a sliding window, a bidirectional
+    span and cross-attention are all just different ranges. An empty range gives zeros.
     """
 
     query_starts: Tensor  # [seqs + 1]
     key_starts: Tensor  # [tokens]
     key_ends: Tensor  # [tokens], exclusive
-    block_ids: Tensor  # the block tables of all sequences, end to end
+    block_ids: Tensor  # the block tables of all sequences, concatenated
     table_starts: Tensor  # [seqs], into block_ids
     num_decodes: int  # the sequences with a single query; they come first
     max_queries: int  # of any one sequence
@@ -107,7 +107,7 @@ class NormStyle(NamedTuple):
 
 @dataclass(frozen=True)
 class OpShapes:
-    """How one model uses the ops. Kernels are compiled for these, so a probe also warms them up."""
+    """How one model uses the ops. Kernels are compiled for these, so the self-test also warms them up."""
 
     device: torch.device
     dtype: torch.dtype
@@ -129,12 +129,12 @@ class Norm(Protocol):
     def __call__(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, style: NormStyle
     ) -> tuple[Tensor, Tensor]:
-        """The norm of `x + residual`, and that sum. `x` is [tokens, size] or [tokens, heads, size]."""
+        """Return the norm of `x + residual`, and that sum. `x` is [tokens, size] or [tokens, heads, size]."""
 
 
 class Activate(Protocol):
     def __call__(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        """`x` is [tokens, size], or [tokens, 2 * size] with the gate first."""
+        """Apply `activation` to `x`: [tokens, size], or if gated, [tokens, 2 * size] with the gate first."""
 
 
 class RotateAndStore(Protocol):
@@ -152,14 +152,14 @@ class Attend(Protocol):
     def __call__(
         self, queries: Tensor, cache: PagedKV, batch: AttentionBatch, scale: float, soft_cap: float | None
     ) -> Tensor:
-        """`queries` and the result are contiguous [tokens, heads, head_size]."""
+        """Run paged attention. `queries` and the result are contiguous [tokens, heads, head_size]."""
 
 
 class Sample(Protocol):
     def __call__(self, logits: Tensor, options: np.ndarray, upload: Upload) -> Tensor:
         """Choose a token for each row of `logits`, by that row of `options`, an array of SAMPLING_OPTIONS.
 
-        `logits` is contiguous [rows, vocabulary], in any float type. The result is int64.
+        `logits` is contiguous [rows, vocabulary], in any float dtype. The result is int64.
         """
 
 
@@ -170,7 +170,7 @@ class Ops:
     rotate_and_store: RotateAndStore
     attend: Attend
     sample: Sample
-    # From a weight and a bias to their product with [tokens, size], in a faster layout; or to None.
+    # Repacks a weight and a bias, and returns their faster product with [tokens, size]; None if it cannot.
     pack_linear: Callable[[Tensor, Tensor | None], Product | None] | None = None
     capturable: bool = False  # no op waits for the device, so a step can be a CUDA graph
     record: Recorder | None = None  # for a CPU, in place of a CUDA graph

@@ -61,7 +61,7 @@ def rotate_and_store(
 
 
 def slots_of(batch: AttentionBatch, table_starts: Tensor, key_indices: Tensor, block_size: int) -> Tensor:
-    """Look keys up in the block tables that begin at `table_starts`."""
+    """Return the KV slots of `key_indices`, from the block tables that begin at `table_starts`."""
     blocks = batch.block_ids[table_starts + key_indices // block_size]
     return blocks.long() * block_size + key_indices % block_size
 
@@ -69,7 +69,7 @@ def slots_of(batch: AttentionBatch, table_starts: Tensor, key_indices: Tensor, b
 def masked_attention(
     queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, soft_cap: float | None
 ) -> Tensor:
-    """Dense attention in float32 over [..., length, head_size]. A query that sees nothing gives zeros."""
+    """Compute dense attention in float32 over [..., length, head_size]. A fully masked query gives zeros."""
     scores = queries.float() @ keys.float().mT * scale
     if soft_cap is not None:
         scores = torch.tanh(scores / soft_cap) * soft_cap
@@ -93,9 +93,9 @@ def attend(
             slots = slots_of(batch, batch.table_starts[seq], indices, block_size)
             # [kv_heads, keys, head_size]; a group's heads are further queries of one KV head.
             keys, values = (part.flatten(0, 1)[slots].transpose(0, 1) for part in cache)
-            asked = queries[rows].unflatten(1, (num_kv_heads, group_size)).transpose(0, 1).flatten(1, 2)
+            grouped = queries[rows].unflatten(1, (num_kv_heads, group_size)).transpose(0, 1).flatten(1, 2)
             visible = ((starts <= indices) & (indices < ends)).repeat_interleave(group_size, dim=0)
-            attended = masked_attention(asked, keys, values, visible, scale, soft_cap)
+            attended = masked_attention(grouped, keys, values, visible, scale, soft_cap)
             output[rows] = attended.unflatten(1, (-1, group_size)).transpose(0, 1).flatten(1, 2)
     return output
 

@@ -1,7 +1,7 @@
 """Sampling in plain PyTorch: temperature, min-p, top-k and top-p, then a Gumbel-max draw.
 
-The noise depends only on a request's seed and on how many tokens it has made. So a sample is the same in any
-batch and after a preemption, and no generator state is kept.
+The Gumbel noise depends only on a request's seed and on how many tokens it has generated. So a sample is the
+same in any batch and after a preemption, and no generator state is kept.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def _shifted(x: Tensor, bits: int) -> Tensor:
 
 
 def _mix(x: Tensor, counter: Tensor) -> Tensor:
-    """Output number `counter` of the SplitMix64 generator seeded with `x`. Its constants, as int64."""
+    """Return output number `counter` of SplitMix64 seeded with `x`. The constants are written as int64."""
     x = x + (counter + 1) * -0x61C8864680B583EB
     x = (x ^ _shifted(x, 30)) * -0x40A7B892E31B1A47
     x = (x ^ _shifted(x, 27)) * -0x6B2FB644ECCEEE15
@@ -36,7 +36,7 @@ def _gumbel(seeds: Tensor, steps: Tensor, count: int) -> Tensor:
 
 
 def draw(logits: Tensor, seeds: Tensor, steps: Tensor) -> Tensor:
-    """One token from the softmax of each row.
+    """Sample one token from the softmax of each row of `logits`.
 
     Gumbel-max picks a group of tokens by its total mass, then a token within it. That is exact, and needs
     a few hundred random numbers a row where the plain method needs one for each token of the vocabulary.
@@ -81,10 +81,10 @@ def process_logits(
 
 def sample(logits: Tensor, options: np.ndarray, upload: Upload, mask_tail: TopKTopP = top_k_top_p) -> Tensor:
     logits = logits.float()
-    # On a CPU, NumPy's is ten times as fast.
+    # On a CPU, NumPy's argmax is ten times as fast.
     token_ids = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(dim=-1)
-    if len(drawing := np.flatnonzero(options["temperature"] > 0)):
-        rows = upload(drawing)
-        processed = process_logits(logits[rows], options[drawing], upload, mask_tail)
-        token_ids[rows] = draw(processed, upload(options["seed"][drawing]), upload(options["step"][drawing]))
+    if len(sampled := np.flatnonzero(options["temperature"] > 0)):
+        rows = upload(sampled)
+        processed = process_logits(logits[rows], options[sampled], upload, mask_tail)
+        token_ids[rows] = draw(processed, upload(options["seed"][sampled]), upload(options["step"][sampled]))
     return token_ids

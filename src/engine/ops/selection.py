@@ -1,4 +1,4 @@
-"""Chooses the ops for a device, and checks each kernel before trusting it."""
+"""Chooses the ops for a device, and self-tests each kernel before using it."""
 
 import logging
 import os
@@ -28,7 +28,7 @@ def _choice() -> str:
 
 
 def report_fallback(what: str, error: Exception, instead: str, remedy: str) -> None:
-    """Log that a slow path serves, and how to mend that. With DESPINA_OPS=kernels, fail the load instead."""
+    """Log that `what` failed, what runs `instead`, and the `remedy`. With DESPINA_OPS=kernels, raise."""
     if _choice() == "kernels":
         message = f"{what} failed, and DESPINA_OPS=kernels allows no fallback. To mend it, {remedy}"
         raise LoadError(f"{message}. The cause: {describe(error)}") from error
@@ -36,7 +36,7 @@ def report_fallback(what: str, error: Exception, instead: str, remedy: str) -> N
 
 
 def _gpu_kernel_remedy() -> str:
-    """Triton builds a small C module for each kernel, so it needs a compiler and Python's headers."""
+    """Say how to fix the GPU kernels. Triton builds a C module for each, with a compiler and Python.h."""
     has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     has_headers = (Path(sysconfig.get_path("include")) / "Python.h").exists()
     packages = {"gcc libc6-dev": has_compiler, f"python3.{sys.version_info.minor}-dev": has_headers}

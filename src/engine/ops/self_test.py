@@ -1,4 +1,4 @@
-"""Small seeded workloads, one for each op, that show whether two implementations agree."""
+"""Kernel self-tests: small seeded workloads, one for each op, that show whether two implementations agree."""
 
 from collections.abc import Callable
 
@@ -138,7 +138,7 @@ def run_self_test(name: str, ops: Ops, shapes: OpShapes) -> list[Tensor]:
 
 
 def compare_with_reference(name: str, ops: Ops, shapes: OpShapes) -> None:
-    """Raises if the op called `name` fails, or differs from the reference by more than rounding."""
+    """Raise if the op called `name` fails, or differs from the reference by more than rounding."""
     tolerance = 0 if name == "sample" else _TOLERANCE[shapes.dtype]  # token ids are equal or wrong
     actual, expected = run_self_test(name, ops, shapes), run_self_test(name, REFERENCE_OPS, shapes)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)

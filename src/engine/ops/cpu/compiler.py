@@ -36,6 +36,6 @@ def _build(folder: Path) -> ctypes.CDLL:
 def load_kernels() -> ctypes.CDLL:
     try:
         return _build(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "despina")
-    except (OSError, RuntimeError):  # a home that is read-only, or none
+    except (OSError, RuntimeError):  # the home directory is read-only or missing
         with tempfile.TemporaryDirectory() as folder:
             return _build(Path(folder))

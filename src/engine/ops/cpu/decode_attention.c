@@ -1,4 +1,4 @@
-// Paged attention in float32 for sequences with one query. It is bound by reading the pool.
+// Paged attention in float32 for sequences with one query (decodes). Reading the KV pool is the bottleneck.
 #include <math.h>
 #include <omp.h>
 #include <string.h>
@@ -30,7 +30,7 @@ INLINE floats lane_sums(floats parts[LANES]) {
     return parts[0];
 }
 
-// The scores of LANES keys.
+// Return the dot products of `query` with LANES keys.
 INLINE floats score(const float *query, const float *keys, const long *offsets, long head_size) {
     floats parts[LANES] = {0};
     long dim = 0;
@@ -70,7 +70,7 @@ INLINE void attend_group(struct group group, long head_size) {
         for (long head = 0; head < group.size; head++) {
             float *output = group.output + head * head_size, new_top = top[head], sum = 0;
             for (long key = 0; key < TILE_KEYS; key += LANES) {
-                // The heads share out the fetching of the next tile, which spreads it over this one's time.
+                // Each head prefetches part of the next tile, which spreads the loads over this tile's time.
                 for (long ahead = key + head; ahead < key + LANES; ahead += group.size) {
                     fetch(group.kv.keys + next[ahead], head_size);
                     fetch(group.kv.values + next[ahead], head_size);

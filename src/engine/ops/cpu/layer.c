@@ -4,7 +4,7 @@
 
 #include "vectors.h"
 
-#define WORTH_THREADS 16384  // numbers; fewer are done before another thread has started
+#define WORTH_THREADS 16384  // elements; fewer are done before another thread has started
 
 void norm(long num_tokens, float *normed, float *summed, const float *x, const float *residual,
           const float *weight, const float *bias, long num_heads, long size, long x_stride, float eps, int centred,

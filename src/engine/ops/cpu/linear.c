@@ -1,4 +1,4 @@
-// Matrix products in float32, on weights that stay as narrow as the checkpoint stored them.
+// Matrix products in float32, on weights that stay in 16 bits if the checkpoint stored them so.
 #ifdef __F16C__
 #include <immintrin.h>
 #endif
@@ -7,7 +7,7 @@
 
 #define PANEL (2 * LANES)        // columns of the result that one pass makes
 #define TILE_ROWS 6              // 12 sums, 2 weights and an input fill AVX2's 16 registers
-#define BLOCK_BYTES (192 << 10)  // of input rows, which then stay in the second-level cache
+#define BLOCK_BYTES (192 << 10)  // of input rows, which then stay in the L2 cache
 
 enum storage { FLOAT32, BFLOAT16, FLOAT16 };
 
@@ -21,7 +21,7 @@ int reads_float16(void) {
 #endif
 }
 
-// One input's weights for a panel. In bfloat16, word i holds the columns i and LANES + i.
+// Load one input's weights for a panel as float32. In bfloat16, word i holds the columns i and LANES + i.
 INLINE void widen(const char *weights, enum storage storage, floats *low, floats *high) {
     if (storage == BFLOAT16) {
         words pairs = *(const words *)weights;
@@ -45,7 +45,7 @@ INLINE void widen(const char *weights, enum storage storage, floats *low, floats
 struct tile {
     float *output;
     const float *x, *bias;
-    const char *weights, *ahead;  // `ahead` is this tile's share of the next panel, to be fetched meanwhile
+    const char *weights, *ahead;  // `ahead` is this tile's share of the next panel, to prefetch
     long in_size, out_size, ahead_step, num_columns;
 };
 
@@ -99,6 +99,7 @@ INLINE void multiply_rows(struct tile tile, long num_rows, enum storage storage)
     }
 }
 
+// output = x @ weights + bias.
 // `weights` is [panels, in_size, PANEL] and `bias` is [panels * PANEL] or null. `in_size` is even.
 void linear(long num_rows, float *output, const float *x, const char *weights, const float *bias, long in_size,
             long out_size, enum storage storage) {

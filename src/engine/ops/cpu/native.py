@@ -108,7 +108,7 @@ def top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
 
 
 def _narrowest(weight: Tensor) -> Tensor:
-    """In 16 bits where that changes no value, as for a checkpoint that was stored so."""
+    """Return `weight` in a 16-bit dtype if that is lossless, as for a checkpoint stored in 16 bits."""
     for dtype in _STORAGES[1 : 2 + _library.reads_float16()]:
         if torch.equal((narrow := weight.to(dtype)).float(), weight):
             return narrow

@@ -1,7 +1,7 @@
-// One KV head of one sequence, where it lies in the pool.
+// One KV head of one sequence, located in the KV pool.
 #include "vectors.h"
 
-#define TILE_KEYS 32  // a tile's keys and values stay in the first-level cache for all the rows that see them
+#define TILE_KEYS 32  // a tile's keys and values stay in the L1 cache for all the rows that see them
 
 struct paged {
     const float *keys, *values;
@@ -9,7 +9,7 @@ struct paged {
     long block_size, slot_size;
 };
 
-// Where the keys from `first` on lie. Past `end`, the last is repeated: an unwritten slot may hold NaN.
+// Find the offsets of the keys from `first` on. Past `end`, repeat the last: an unwritten slot may hold NaN.
 static void locate(const struct paged *kv, long first, long end, long offsets[TILE_KEYS]) {
     long block = first / kv->block_size, within = first % kv->block_size;
     for (long key = 0; key < TILE_KEYS; key++) {

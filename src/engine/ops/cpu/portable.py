@@ -10,7 +10,7 @@ from torch import Tensor
 from despina.engine.ops.interface import AttentionBatch, PagedKV, Product
 from despina.engine.ops.reference import REFERENCE_OPS, masked_attention, slots_of
 
-_SHORTEST_CLASS = 128  # keys; below this, padding costs less than another call
+_SMALLEST_BUCKET = 128  # keys; below this, padding costs less than another call
 _MAX_QUERIES = 512  # of a prompt in one call; later keys are then not scored at all
 
 
@@ -36,11 +36,11 @@ def _group(batch: AttentionBatch, seqs: Tensor, rows: Tensor, block_size: int) -
 
 
 def _decode_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
-    """By the power of two of their length, so that one long request does not pad all the others."""
+    """Bucket the decodes by the power of two of their length, so that a long one does not pad the others."""
     lengths = batch.key_ends - batch.key_starts
     decodes = lengths[: batch.num_decodes].nonzero()[:, 0]
-    classes = lengths[decodes].clamp(min=_SHORTEST_CLASS).log2().ceil()
-    members = (decodes[classes == length_class] for length_class in classes.unique())
+    buckets = lengths[decodes].clamp(min=_SMALLEST_BUCKET).log2().ceil()
+    members = (decodes[buckets == bucket] for bucket in buckets.unique())
     return [_group(batch, seqs, seqs[:, None], block_size) for seqs in members]
 
 
@@ -48,15 +48,15 @@ def _prompt_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
     groups = []
     lengths, bounds = batch.key_ends - batch.key_starts, batch.query_starts.tolist()
     for seq in range(batch.num_decodes, batch.num_seqs):
-        seeing = bounds[seq] + lengths[bounds[seq] : bounds[seq + 1]].nonzero()[:, 0]
-        for first in range(0, len(seeing), _MAX_QUERIES):
-            rows = seeing[None, first : first + _MAX_QUERIES]
+        rows_with_keys = bounds[seq] + lengths[bounds[seq] : bounds[seq + 1]].nonzero()[:, 0]
+        for first in range(0, len(rows_with_keys), _MAX_QUERIES):
+            rows = rows_with_keys[None, first : first + _MAX_QUERIES]
             groups.append(_group(batch, torch.tensor([seq]), rows, block_size))
     return groups
 
 
 def _gathered(group: _Group, queries: Tensor, cache: PagedKV, scale: float, soft_cap: float | None) -> Tensor:
-    """Copy the keys and values out of the pool. With many queries, that costs little beside the scores."""
+    """Attend `group` over a copy of its KV. With many queries, the copy costs little beside the scores."""
     num_seqs = group.num_seqs
     num_queries, num_keys = len(group.rows) // num_seqs, len(group.slots) // num_seqs
     _, _, num_kv_heads, head_size = cache.keys.shape
@@ -84,13 +84,13 @@ def attend(
         batch.memo = _prompt_groups(batch, block_size) + _decode_groups(batch, block_size)
     output = torch.zeros_like(queries)  # for the rows that see no key
     for group in batch.memo:
-        asked = queries.index_select(0, group.rows)
-        output.index_copy_(0, group.rows, _gathered(group, asked, cache, scale, soft_cap))
+        group_queries = queries.index_select(0, group.rows)
+        output.index_copy_(0, group.rows, _gathered(group, group_queries, cache, scale, soft_cap))
     return output
 
 
 def pack_linear(weight: Tensor, bias: Tensor | None) -> Product | None:
-    """oneDNN's packed layout, in which a few rows multiply about twice as fast as with `F.linear`."""
+    """Pack `weight` in oneDNN's layout, where a few rows multiply about twice as fast as with `F.linear`."""
     if weight.dtype != torch.float32:
         return None
     try:

@@ -1,5 +1,5 @@
-// Paged attention in float32 for sequences with many queries. Each lane of a vector is one row: a head of a
-// token. The softmax then needs no sums across lanes, and keys and values are read one number at a time.
+// Paged attention in float32 for sequences with many queries (prefill). A vector lane is one row: a head of
+// a token. The softmax then needs no sums across lanes, and keys and values are read one element at a time.
 #include <math.h>
 #include <string.h>
 
@@ -36,7 +36,7 @@ INLINE void accumulate(column *results, const float *factors, long i_stride, lon
     for (int i = 0; i < width; i++) ((floats *)results[i])[0] = sums[i][0], ((floats *)results[i])[1] = sums[i][1];
 }
 
-// Turns a tile's scores into weights, and gives the factor by which the earlier tiles' weights shrink.
+// Online softmax: turn a tile's `scores` into weights, and set `decay`, which rescales the earlier tiles.
 INLINE void weigh(struct rows *restrict rows, column *restrict scores, int first, int count, float *restrict decay) {
     column top;
     memcpy(top, rows->top, sizeof top);
@@ -60,7 +60,7 @@ INLINE void weigh(struct rows *restrict rows, column *restrict scores, int first
         }
 }
 
-// `keys` and `values` are [TILE_KEYS, head_size], and begin at the key `first`.
+// Attend `rows` to one tile. `keys` and `values` are [TILE_KEYS, head_size], and begin at the key `first`.
 static void add_tile(struct rows *rows, const float *keys, const float *values, long first, long head_size,
                      float soft_cap) {
     const long count = rows->end - first < TILE_KEYS ? rows->end - first : TILE_KEYS;
@@ -90,7 +90,7 @@ static void attend_sets(struct rows sets[SETS], const struct paged *kv, long hea
         }
         start = rows->start < start ? rows->start : start, end = rows->end > end ? rows->end : end;
     }
-    // Copies: in the pool, keys can be 4 KiB apart, and would then share one set of the cache.
+    // Copied, because keys in the pool can be 4 KiB apart, and would then map to the same CPU cache set.
     float keys[TILE_KEYS][head_size] ALIGNED, values[TILE_KEYS][head_size] ALIGNED;
     for (long first = start; first < end; first += TILE_KEYS) {
         locate(kv, first, end, offsets);

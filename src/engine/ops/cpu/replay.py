@@ -1,6 +1,6 @@
-"""A CPU's counterpart of a CUDA graph: a step's calls, noted once and repeated on the same memory.
+"""A CPU's counterpart of a CUDA graph: a step's calls, recorded once and replayed on the same memory.
 
-Each product pushes the interpreter out of the caches, which makes the Python between two kernels slow.
+Each matrix product evicts the interpreter from the CPU's caches, which slows the Python between two kernels.
 """
 
 import ctypes
@@ -25,7 +25,7 @@ def _storages(values: Any) -> set[int]:
 
 
 class _Recorder(TorchDispatchMode):
-    """Notes PyTorch's own ops among the kernels, and owns the memory that the kernels write to."""
+    """Records PyTorch's ops and the C kernels in order, and owns the memory that the kernels write to."""
 
     def __init__(self, max_rows: int) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def _lend(self, like: Tensor) -> Tensor:
-        """Once the step has dropped it, its memory serves a later layer, and so stays in the caches."""
+        """Allocate a tensor like `like`. Once it is dropped, a later layer reuses its cache-warm memory."""
         spare = self._spare[like.nbytes]
         memory = spare.pop() if spare else torch.zeros(like.nbytes, dtype=torch.uint8).numpy()
         loan = memory.view()
@@ -71,7 +71,7 @@ _current = _Current()
 
 
 def recordable(kernel: Callable[..., None]) -> Callable[..., None]:
-    """For a kernel whose first argument counts its rows. While a step is recorded, it does not run."""
+    """Wrap `kernel`, whose first argument counts rows, so that `record` records it without running it."""
 
     def call(num_rows: int, *arguments: object) -> None:
         if recorder := _current.recorder:

@@ -7,6 +7,7 @@ typedef int32_t bits __attribute__((may_alias));
 // Logits are at most 0, and the bits of their magnitudes order them as integers.
 #define DEPTH(logit_bits) ((logit_bits) & 0x7FFFFFFF)
 
+// Sum the `weights` of the tokens whose DEPTH is at most `depth`.
 static float weight_within(const bits *row, const float *weights, long size, int32_t depth) {
     float sum = 0;
 #pragma omp simd reduction(+ : sum)
@@ -14,6 +15,7 @@ static float weight_within(const bits *row, const float *weights, long size, int
     return sum;
 }
 
+// Bisect for the least depth, up to `high`, within which the weights add up to `target`.
 static int32_t least_depth(const bits *row, const float *weights, long size, int32_t high, float target) {
     for (int32_t low = -1; high - low > 1;) {
         const int32_t middle = low + (high - low) / 2;

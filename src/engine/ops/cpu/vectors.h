@@ -1,4 +1,4 @@
-// The processor's widest vector, in the notation that GCC has for all of them.
+// The processor's widest vector, in GCC's portable vector extensions.
 #include <stdint.h>
 
 #if defined(__AVX512F__)
@@ -13,10 +13,10 @@
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-// libm's expf is a call, which keeps a loop from using vectors. This is 2^n times a Taylor series.
+// libm's expf is a call, which keeps a loop from being vectorised. This is 2^n times a Taylor series.
 INLINE float exponential(float x) {
     x = x < -87.0f ? -87.0f : x > 88.0f ? 88.0f : x;
-    union { float value; uint32_t bits; } power = {x * 1.44269504f + 12582912.0f};  // n is now in the low bits
+    union { float value; uint32_t bits; } power = {x * 1.44269504f + 12582912.0f};  // puts n in the low bits
     float n = power.value - 12582912.0f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
     power.bits = (power.bits + 127) << 23;
     float tail = 1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)));

@@ -64,7 +64,7 @@ def attention_kernel(
     TILE_KEYS: tl.constexpr,
     CAPPED: tl.constexpr,
 ) -> None:
-    """Attend one KV head of a work item. A graph's grid is fixed, so a program may take several or none.
+    """Attend one KV head of a work item. A CUDA graph's grid is fixed: a program may take several or none.
 
     A tile's rows are (query, head of the group) pairs, so the group shares each load of K and V.
     """
@@ -82,11 +82,11 @@ def attention_kernel(
         is_row = rows < num_tokens * GROUP
         heads = (rows // GROUP * KV_HEADS + kv_head) * GROUP + rows % GROUP  # from the tile's first
         first_head = first_token.to(tl.int64) * (KV_HEADS * GROUP)
-        asked = queries + first_head * HEAD_SIZE + heads * HEAD_SIZE
-        query = _load_heads(asked, is_row, 0, MAIN, HEAD_SIZE)
+        query_ptrs = queries + first_head * HEAD_SIZE + heads * HEAD_SIZE
+        query = _load_heads(query_ptrs, is_row, 0, MAIN, HEAD_SIZE)
         total = tl.zeros([TILE_ROWS, MAIN], tl.float32)
         if TAIL > 0:
-            query_tail = _load_heads(asked, is_row, MAIN, TAIL, HEAD_SIZE)
+            query_tail = _load_heads(query_ptrs, is_row, MAIN, TAIL, HEAD_SIZE)
             total_tail = tl.zeros([TILE_ROWS, TAIL], tl.float32)
         # Finite, so that a row which has seen no key yet needs no case of its own.
         row_max = tl.full([TILE_ROWS], -1e30, tl.float32)
@@ -103,7 +103,7 @@ def attention_kernel(
             offsets = slots.to(tl.int64) * (KV_HEADS * HEAD_SIZE) + kv_head * HEAD_SIZE
             blocks = _look_up(table, indices + TILE_KEYS, end, BLOCK_SIZE)
 
-            # The pool may be in a narrower type than the queries.
+            # The pool may be in a narrower dtype than the queries.
             key = _load_heads(keys + offsets, is_key, 0, MAIN, HEAD_SIZE).to(query.dtype)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             if TAIL > 0:
@@ -179,7 +179,7 @@ def merge_kernel(
 def attend(
     queries: Tensor, cache: PagedKV, batch: AttentionBatch, scale: float, soft_cap: float | None
 ) -> Tensor:
-    """Rows that the plan does not cover, such as a graph's padding, are left unwritten."""
+    """Run the work items of `batch.plan`. Rows outside it, such as a CUDA graph's padding, stay unwritten."""
     assert batch.plan is not None
     work, launch = batch.plan
     _, num_heads, head_size = queries.shape

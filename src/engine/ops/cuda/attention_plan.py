@@ -17,8 +17,8 @@ from despina.engine.ops.interface import AttentionPlan, KeyRanges, OpShapes, Upl
 # decode items, the prompt items and the merges.
 ROW_SIZE = 8
 _MIN_KEYS_PER_SPLIT = (128, 512)  # for decodes and prompts; with fewer, merging costs more than it saves
-_SPARE_TILES = 8  # of a graph's grid, for prompts that end inside a tile; a program loops over any further
-_MAX_MERGE_PROGRAMS = 8  # for each processor, in a graph
+_SPARE_TILES = 8  # in a CUDA graph's grid, for prompts that end inside a tile; programs loop over any more
+_MAX_MERGE_PROGRAMS = 8  # for each SM, in a CUDA graph
 
 
 class WorkItems(NamedTuple):
@@ -97,7 +97,7 @@ class SplitKVPlanner:
         return AttentionPlan(work, Launch(self._tilings, num_items, num_merges, num_partials))
 
     def _tiles(self, ranges: KeyRanges) -> tuple[np.ndarray, np.ndarray]:
-        """Cut the sequences into tiles. Returns them as unsplit items, by column, and which are prompts'."""
+        """Cut `ranges` into tiles. Return them as unsplit work items, by column, and an is-prompt mask."""
         query_starts, starts, ends, table_starts = ranges
         counts = np.diff(query_starts)
         is_prompt = counts > self._tile_tokens[0]
@@ -121,7 +121,7 @@ class SplitKVPlanner:
     def _split(
         self, tiles: np.ndarray, kind: int, first_partial: int
     ) -> tuple[np.ndarray, list[np.ndarray], int]:
-        """Split the tiles of one launch. Returns its item rows, its merge rows and the next free partial."""
+        """Split the `tiles` of one launch. Return its item rows, its merge rows and the next free partial."""
         if not tiles.size:
             return tiles.T, [], first_partial
         tile, tile_keys = WorkItems(*tiles), self._tilings[kind].keys

@@ -1,4 +1,4 @@
-"""The kernels as one set of ops."""
+"""The GPU kernels as one set of ops."""
 
 from despina.engine.ops.cuda.activation import activate
 from despina.engine.ops.cuda.attention import attend

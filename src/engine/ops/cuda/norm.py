@@ -24,7 +24,7 @@ def norm_kernel(
     SIZE_PAD: tl.constexpr,
     CENTRED: tl.constexpr,
 ) -> None:
-    """One program takes one token: a single vector, or one for each head."""
+    """Add the residual and normalise. A program takes one token: a single vector, or one for each head."""
     token = tl.program_id(0).to(tl.int64)
     heads, dims = tl.arange(0, HEADS_PAD)[:, None], tl.arange(0, SIZE_PAD)[None, :]
     is_cell = (heads < HEADS) & (dims < SIZE)

@@ -1,6 +1,6 @@
 """Sampling in two launches, with no sort: a search for each row's cut-off, then a Gumbel-max draw.
 
-`ops/sampling.py` defines the result, noise included.
+`ops/sampling.py` defines the result, Gumbel noise included.
 """
 
 import numpy as np
@@ -21,7 +21,7 @@ _WORDS = tl.constexpr(SAMPLING_OPTIONS.itemsize // 4)
 _SEED, _STEP, _TEMPERATURE, _MIN_P, _TOP_P, _TOP_K = (
     tl.constexpr(offset // 4) for _, offset, *_ in (SAMPLING_OPTIONS.fields or {}).values()
 )
-# The low bits of a float32 that are zero if it came from this type. The search skips them.
+# The low bits of a float32 that are zero if it came from this dtype. The search skips them.
 _ZERO_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}
 
 
@@ -42,7 +42,7 @@ def _scaled(logits: tl.tensor, top: tl.tensor, temperature: tl.tensor) -> tl.ten
 
 @triton.jit
 def _rank_of(value: tl.tensor, ZERO_BITS: tl.constexpr) -> tl.tensor:
-    """Number the floats in their order."""
+    """Map the float `value` to an integer that sorts in the same order."""
     bits = value.to(tl.int32, bitcast=True)
     magnitude = ((bits & 0x7FFFFFFF) >> ZERO_BITS).to(tl.int64)
     return tl.where(bits < 0, -magnitude, magnitude)
@@ -65,7 +65,7 @@ def _raise_cutoff(
     BY_MASS: tl.constexpr,
     ZERO_BITS: tl.constexpr,
 ) -> tl.tensor:
-    """Find the highest cut-off that keeps `target` tokens, or that much mass. A pass tries eight."""
+    """Find the highest cut-off that keeps `target` tokens, or that much mass. A pass tries eight pivots."""
     low, high = _rank_of(cutoff, ZERO_BITS), _rank_of(top, ZERO_BITS) + 1
     while high - low > 1:
         stride = tl.cdiv(high - low, _PIVOTS + 1)
@@ -115,7 +115,7 @@ def cutoff_kernel(
 
 @triton.jit
 def _mix(x: tl.tensor, counter: tl.tensor) -> tl.tensor:
-    """Give output number `counter` of the SplitMix64 generator seeded with `x`."""
+    """Return output number `counter` of the SplitMix64 generator seeded with `x`."""
     x = x + (counter.to(tl.uint64) + 1) * 0x9E3779B97F4A7C15
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
@@ -137,7 +137,7 @@ def _gumbel(state: tl.tensor, counters: tl.tensor) -> tl.tensor:
 def draw_kernel(
     token_ids: tl.tensor, bounds: tl.tensor, logits: tl.tensor, words: tl.tensor, size: tl.tensor
 ) -> None:
-    """Draw a group of tokens by its mass, then a token within it. A greedy row takes its first largest."""
+    """Draw a group of tokens by its mass, then a token within it. A greedy row takes its first argmax."""
     row, words = logits + tl.program_id(0).to(tl.int64) * size, words + tl.program_id(0) * _WORDS
     top, cutoff = tl.load(bounds + 2 * tl.program_id(0)), tl.load(bounds + 2 * tl.program_id(0) + 1)
     is_greedy = _load_float(words + _TEMPERATURE) == 0

@@ -14,7 +14,7 @@ class Gpu(NamedTuple):
 
 @cache
 def gpu_of(device: torch.device) -> Gpu:
-    """Describe `device`. Triton's interpreter, on the CPU, stands for a small Hopper."""
+    """Describe `device`. The CPU, where Triton's interpreter runs, counts as a small Hopper GPU."""
     if device.type != "cuda":
         return Gpu(90, 4)
     properties = torch.cuda.get_device_properties(device)
@@ -50,7 +50,7 @@ _BY_ARCHITECTURE = {
         (Tiling(16, 32, 4, 3, 3), Tiling(128, 32, 8, 3, 2)),
     ),
 }
-# Triton uses none before sm_80, and exact float32 can use none.
+# Triton uses no tensor cores before sm_80, and exact float32 cannot use them.
 _WITHOUT_TENSOR_CORES = (
     (Tiling(16, 32, 8, 3, 4), Tiling(64, 16, 8, 3, 2)),
     (Tiling(16, 16, 8, 3, 4), Tiling(16, 16, 8, 3, 2)),
