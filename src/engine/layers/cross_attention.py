@@ -1,4 +1,4 @@
-"""Attention from the text to an encoder's output, whose KV is computed once and lives in the pool."""
+"""Cross-attention from the text to an encoder's output, whose KV is computed once and kept in the KV pool."""
 
 from torch import Tensor, nn
 
@@ -16,9 +16,8 @@ class CrossAttention(nn.Module):
         query_size, kv_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
         by_heads = (spec.qkv_bias, spec.shard, spec.head_size)
         self.q_proj = ColumnParallelLinear(spec.hidden_size, query_size, *by_heads)
-        self.kv_proj = ColumnParallelLinear(
-            spec.hidden_size, {"k_proj": kv_size, "v_proj": kv_size}, *by_heads
-        )
+        kv_sizes = {"k_proj": kv_size, "v_proj": kv_size}
+        self.kv_proj = ColumnParallelLinear(spec.hidden_size, kv_sizes, *by_heads)
         self.o_proj = RowParallelLinear(query_size, spec.hidden_size, spec.output_bias, spec.shard)
         self.q_norm = Norm(spec.head_size, spec, ops) if qk_norm else None
         self.k_norm = Norm(spec.head_size, spec, ops) if qk_norm else None
@@ -35,7 +34,7 @@ class CrossAttention(nn.Module):
 
 
 class GatedCrossLayer(nn.Module):
-    """A layer with no self-attention. It adds nothing to a request that has no media."""
+    """A layer with gated cross-attention in place of self-attention. A no-op for requests without media."""
 
     def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
@@ -59,7 +58,7 @@ class GatedCrossLayer(nn.Module):
 
 
 class EncoderDecoderLayer(DecoderLayer):
-    """Self-attention, cross-attention, then the MLP."""
+    """A decoder layer that runs self-attention, cross-attention, then the MLP."""
 
     def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
         super().__init__(spec, ops, index)

@@ -50,12 +50,11 @@ class Fuyu(VisionFamily):
         return split_qkv(name, weight, self.config.text_config.num_attention_heads)
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
-        """The text after the image is read as a text of its own, with the space that starts one."""
+        """Tokenize the parts of `text` around the image separately, so that each gets a leading space."""
         if self.placeholder not in text:
             return super().tokenize(text, tokenizer)
-        first, *others = (
-            tokenizer.encode(part, False) for part in (text + _START_OF_ANSWER).split(self.placeholder)
-        )
+        parts = (text + _START_OF_ANSWER).split(self.placeholder)
+        first, *others = (tokenizer.encode(part, False) for part in parts)
         return first + [token for part in others for token in (self.processor.image_token_id, *part)]
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:

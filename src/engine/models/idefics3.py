@@ -27,19 +27,18 @@ class Idefics3(VisionFamily):
         return replace(llama_spec(self.config.text_config), tied_head=self.config.tie_word_embeddings)
 
     def longest_edge(self, defaults: Options) -> int:
-        """A larger image is only more tiles, so `model.json` may raise the checkpoint's limit."""
+        """Return the checkpoint's limit, or a higher one in `defaults`: a larger image is only more tiles."""
         own = self.processor.image_processor.size["longest_edge"]
         return max(own, defaults["size"]["longest_edge"]) if "size" in defaults else own
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
         edge = self.longest_edge(defaults)
-        return self.process(
-            Image.new("RGB", (edge, edge)), {"size": {"longest_edge": edge}, "do_image_splitting": True}
-        )
+        options = {"size": {"longest_edge": edge}, "do_image_splitting": True}
+        return self.process(Image.new("RGB", (edge, edge)), options)
 
     def tower_spec(self) -> DecoderSpec:
         return vit_spec(self.config.vision_config)
 
     def build_encoder(self, ops: Ops) -> SiglipEncoder:
-        """Each tile is resized to the full square, so the tower is SigLIP's, with no mask."""
+        """Build a plain SigLIP encoder. It needs no mask, as each tile is resized to the full square."""
         return SiglipEncoder(self.config.vision_config, ops, Idefics3Connector(self.config))

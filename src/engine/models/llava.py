@@ -1,4 +1,4 @@
-"""LLaVA 1.5: some layers' output of a CLIP tower, projected into a Llama decoder."""
+"""LLaVA 1.5: hidden states of a CLIP tower, projected into a Llama decoder."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,7 @@ from despina.engine.ops.interface import Ops
 
 
 def feature_depths(config: Any) -> list[int]:
-    """List after how many of the tower's layers the projector takes its features."""
+    """Return the depths, in tower layers, at which the projector takes its features."""
     layers, depths = config.vision_feature_layer, range(config.vision_config.num_hidden_layers + 1)
     return [depths[layer] for layer in ([layers] if isinstance(layers, int) else layers)]
 
@@ -30,16 +30,13 @@ class _ClipEncoder(VitEncoder):
         self.pre_layrnorm = nn.LayerNorm(vision.hidden_size, vision.layer_norm_eps)
         self.multi_modal_projector = LlavaMultiModalProjector(config)
         self.depths = feature_depths(config)
-        self.first_row = (
-            1 if config.vision_feature_select_strategy == "default" else 0
-        )  # past the class token
+        # The "default" strategy drops the class token.
+        self.first_row = 1 if config.vision_feature_select_strategy == "default" else 0
 
     def forward(self, attention: AttentionInputs, pixel_values: Tensor) -> Layers:
         class_tokens = self.class_embedding.expand(len(pixel_values), 1, -1)
-        x = (
-            torch.cat([class_tokens, self.embed_patches(pixel_values)], dim=1)
-            + self.position_embedding.weight
-        )
+        x = torch.cat([class_tokens, self.embed_patches(pixel_values)], dim=1)
+        x = x + self.position_embedding.weight
         states = yield from self.tower(self.pre_layrnorm(x).flatten(0, 1), attention, depths=self.depths)
         features = torch.cat(states, dim=-1).unflatten(0, (len(pixel_values), -1))[:, self.first_row :]
         return self.multi_modal_projector(features.flatten(0, 1))

@@ -1,4 +1,4 @@
-"""Llama 3.2 Vision: an image is one token, and some layers attend to its tiles."""
+"""Llama 3.2 Vision: an image is one token, and some layers cross-attend to its tiles."""
 
 import numpy as np
 from PIL import Image
@@ -27,7 +27,7 @@ class Mllama(VisionFamily):
         )
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
-        """As in the base model's format, BOS follows the images that start a prompt."""
+        """Tokenize `text`. A missing BOS goes after any leading images, as in the base model's format."""
         if tokenizer.bos not in text:
             at = 0
             while text.startswith(self.placeholder, at):
@@ -42,30 +42,23 @@ class Mllama(VisionFamily):
         return ProcessedMedia([self.processor.image_token_id], np.arange(0), inputs)
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
-        """All real tiles stand before all padding tiles, so that each token sees one range of keys."""
+        """Build the Prompt with all real tiles before all padding tiles, so each token sees one key range."""
         if not placed:
             return Prompt(token_ids)
         vision = self.config.vision_config
         keys_per_tile = (vision.image_size // vision.patch_size) ** 2 + 1
-        is_real = np.stack(
-            [media.inputs["aspect_ratio_mask"].ravel().repeat(keys_per_tile) for _, _, media in placed]
-        )
+        tile_masks = [media.inputs["aspect_ratio_mask"].ravel() for _, _, media in placed]
+        is_real = np.stack([mask.repeat(keys_per_tile) for mask in tile_masks])
         key_indices = np.argsort(1 - is_real.ravel(), kind="stable").argsort().reshape(is_real.shape)
-        items = [
-            MediaItem(key, media.inputs, row)
-            for (key, _, media), row in zip(placed, key_indices, strict=True)
-        ]
-
+        items = []
         # transformers, like the training code, lets the tokens before the first image see every tile.
         views = [CrossView(0, 0, is_real.size, runs_mlp=False)]
-        for (_, position, _), row, num_real in zip(placed, key_indices, is_real.sum(axis=1), strict=True):
+        for (key, position, media), row, count in zip(placed, key_indices, is_real.sum(axis=1), strict=True):
+            items.append(MediaItem(key, media.inputs, row))
             # A token sees the latest image, or the latest run of adjacent ones.
             is_adjacent = len(views) > 1 and views[-1].position == position - 1
-            views.append(
-                CrossView(
-                    position, views[-1].key_start if is_adjacent else int(row[0]), int(row[0] + num_real)
-                )
-            )
+            key_start = views[-1].key_start if is_adjacent else int(row[0])
+            views.append(CrossView(position, key_start, int(row[0] + count)))
         return Prompt(token_ids, cross=CrossAttention(items, views))
 
     def tower_spec(self) -> DecoderSpec:

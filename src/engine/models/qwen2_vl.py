@@ -1,4 +1,4 @@
-"""Qwen2-VL: a tower that takes an image at its own size, and rotary positions in time, height and width."""
+"""Qwen2-VL: a tower that takes an image at its own size, and M-RoPE over time, height and width."""
 
 import math
 from collections.abc import Iterable
@@ -63,7 +63,7 @@ class Qwen2VL(VisionFamily):
 
     @property
     def _token_side(self) -> int:
-        """In pixels."""
+        """The side of the square that one token covers, in pixels."""
         return int(self.config.vision_config.patch_size * self.config.vision_config.spatial_merge_size)
 
     @property
@@ -72,12 +72,11 @@ class Qwen2VL(VisionFamily):
         return None
 
     def default_options(self, settings: Settings) -> dict[str, Any]:
-        """Left alone, a photo takes up to 16,384 tokens, and a short context would refuse it."""
+        """Default `max_pixels` to at most half the context, as a photo can take up to 16,384 tokens."""
         context_length = settings.max_model_len or self.config.text_config.max_position_embeddings
         fitting = max(context_length // 2, 1) * self._token_side**2
         limit = {"max_pixels": min(self.processor.image_processor.size["longest_edge"], fitting)}
-        options = super().default_options(settings)
-        return self.parse_options(limit | options, None, LoadError)
+        return self.parse_options(limit | super().default_options(settings), None, LoadError)
 
     def parse_options(
         self, values: Options, defaults: Options | None, error_type: type[DespinaError]
@@ -97,9 +96,9 @@ class Qwen2VL(VisionFamily):
             image = image.resize((min(image.width, longest), min(image.height, longest)))
         processor = self.processor.image_processor
         # Its "edges" are areas.
-        most = options.get("max_pixels", processor.size["longest_edge"])
-        least = min(options.get("min_pixels", processor.size["shortest_edge"]), most)
-        size = {"shortest_edge": least, "longest_edge": most}
+        max_pixels = options.get("max_pixels", processor.size["longest_edge"])
+        min_pixels = min(options.get("min_pixels", processor.size["shortest_edge"]), max_pixels)
+        size = {"shortest_edge": min_pixels, "longest_edge": max_pixels}
         output = processor(image, size=size, return_tensors="pt", **RAW_PIXELS)
         merge_size = processor.merge_size
         rows, columns = (output["image_grid_thw"][0, 1:] // merge_size).tolist()
@@ -107,8 +106,7 @@ class Qwen2VL(VisionFamily):
         # [tokens, patches, 3, frames, pixels], whose frames are all the same
         patches = output["pixel_values"].view(len(order), merge_size**2, 3, processor.temporal_patch_size, -1)
         inputs |= self.pixel_inputs(patches[torch.from_numpy(order), :, :, 0].flatten(0, 1))
-        count = len(order)
-        return ProcessedMedia([self.config.image_token_id] * count, np.arange(count), inputs)
+        return ProcessedMedia([self.config.image_token_id] * len(order), np.arange(len(order)), inputs)
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
         tokens_a_side = math.ceil(defaults["max_pixels"] ** 0.5 / self._token_side) + _ROUNDING_MARGIN
@@ -116,7 +114,11 @@ class Qwen2VL(VisionFamily):
         return self.process(Image.new("RGB", (side, side)), {"max_pixels": side**2})
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
-        """An image's tokens share a time and count rows and columns from it. Text goes on past them all."""
+        """Build the Prompt with M-RoPE position shifts.
+
+        An image's tokens share one time position, and count rows and columns from it. The text after an
+        image continues past its largest position.
+        """
         shifts = np.zeros((3, len(token_ids) + 1), np.int32)
         for _, start, media in placed:
             rows, columns = media.inputs["grid"][0]
@@ -127,14 +129,10 @@ class Qwen2VL(VisionFamily):
 
     def tower_spec(self) -> DecoderSpec:
         config = self.config.vision_config
-        return tower_spec(
-            *(config.depth, config.embed_dim, config.num_heads, int(config.embed_dim * config.mlp_ratio)),
-            config.hidden_act,
-            norm_style=NormStyle(1e-6, centred=True),
-            rotary=qwen_rotary(config, config.embed_dim),
-        )
+        sizes = (config.depth, config.embed_dim, config.num_heads, int(config.embed_dim * config.mlp_ratio))
+        rotary = qwen_rotary(config, config.embed_dim)
+        return tower_spec(*sizes, config.hidden_act, norm_style=NormStyle(1e-6, centred=True), rotary=rotary)
 
     def build_encoder(self, ops: Ops) -> QwenEncoder:
-        return QwenEncoder(
-            self.config.vision_config, self.tower_spec(), ops, self.config.text_config.hidden_size
-        )
+        output_size = self.config.text_config.hidden_size
+        return QwenEncoder(self.config.vision_config, self.tower_spec(), ops, output_size)

@@ -27,20 +27,15 @@ def _build(folder: Path) -> ctypes.CDLL:
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as draft:  # another process may be doing the same
-            _gcc(
-                "-shared",
-                "-o",
-                Path(draft) / library.name,
-                *(path for path in _SOURCES if path.suffix == ".c"),
-                "-lm",
-            )
-            (Path(draft) / library.name).replace(library)
+            output = Path(draft) / library.name
+            _gcc("-shared", "-o", output, *(path for path in _SOURCES if path.suffix == ".c"), "-lm")
+            output.replace(library)
     return ctypes.CDLL(str(library))
 
 
 def load_kernels() -> ctypes.CDLL:
     try:
         return _build(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "despina")
-    except (OSError, RuntimeError):  # a home that is read-only, or none
+    except (OSError, RuntimeError):  # the home directory is read-only or missing
         with tempfile.TemporaryDirectory() as folder:
             return _build(Path(folder))

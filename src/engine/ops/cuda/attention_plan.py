@@ -17,8 +17,8 @@ from despina.engine.ops.interface import AttentionPlan, KeyRanges, OpShapes, Upl
 # decode items, the prompt items and the merges.
 ROW_SIZE = 8
 _MIN_KEYS_PER_SPLIT = (128, 512)  # for decodes and prompts; with fewer, merging costs more than it saves
-_SPARE_TILES = 8  # of a graph's grid, for prompts that end inside a tile; a program loops over any further
-_MAX_MERGE_PROGRAMS = 8  # for each processor, in a graph
+_SPARE_TILES = 8  # in a CUDA graph's grid, for prompts that end inside a tile; programs loop over any more
+_MAX_MERGE_PROGRAMS = 8  # for each SM, in a CUDA graph
 
 
 class WorkItems(NamedTuple):
@@ -75,9 +75,8 @@ class SplitKVPlanner:
         header = np.zeros((1, ROW_SIZE), np.int32)
         header[0, :4] = np.cumsum([1, *sizes])
         work = np.concatenate([header, *sections], dtype=np.int32)
-        return AttentionPlan(
-            upload(work), Launch(self._tilings, (sizes[0], sizes[1]), sizes[2], num_partials)
-        )
+        launch = Launch(self._tilings, (sizes[0], sizes[1]), sizes[2], num_partials)
+        return AttentionPlan(upload(work), launch)
 
     def reserve(self, max_tokens: int, max_queries: int) -> AttentionPlan:
         # Splitting adds at most the wanted number of items, and at least doubles those that it touches.
@@ -98,7 +97,7 @@ class SplitKVPlanner:
         return AttentionPlan(work, Launch(self._tilings, num_items, num_merges, num_partials))
 
     def _tiles(self, ranges: KeyRanges) -> tuple[np.ndarray, np.ndarray]:
-        """Cut the sequences into tiles. Returns them as unsplit items, by column, and which are prompts'."""
+        """Cut `ranges` into tiles. Return them as unsplit work items, by column, and an is-prompt mask."""
         query_starts, starts, ends, table_starts = ranges
         counts = np.diff(query_starts)
         is_prompt = counts > self._tile_tokens[0]
@@ -122,14 +121,13 @@ class SplitKVPlanner:
     def _split(
         self, tiles: np.ndarray, kind: int, first_partial: int
     ) -> tuple[np.ndarray, list[np.ndarray], int]:
-        """Split the tiles of one launch. Returns its item rows, its merge rows and the next free partial."""
+        """Split the `tiles` of one launch. Return its item rows, its merge rows and the next free partial."""
         if not tiles.size:
             return tiles.T, [], first_partial
         tile, tile_keys = WorkItems(*tiles), self._tilings[kind].keys
         sizes = -((tile.key_start - tile.key_end) // tile_keys)  # in steps of the kernel's loop
-        share = max(
-            _ceil_div(int(sizes.sum()), self._wanted_items[kind]), _MIN_KEYS_PER_SPLIT[kind] // tile_keys
-        )
+        even_share = _ceil_div(int(sizes.sum()), self._wanted_items[kind])
+        share = max(even_share, _MIN_KEYS_PER_SPLIT[kind] // tile_keys)
         merges = []
         if sizes.max() > share:
             num_splits = (-(-sizes // share)).clip(min=1)
@@ -147,10 +145,8 @@ class SplitKVPlanner:
             # A merge row is a token, its first partial, the distance between its partials, and their number.
             leaders, offsets = _enumerate_parts(item.num_tokens * (is_split & (indices == 0)))
             columns = np.zeros((ROW_SIZE, len(leaders)), np.int32)
-            columns[0], columns[1] = (
-                item.first_token[leaders] + offsets,
-                item.first_partial[leaders] + offsets,
-            )
+            columns[0] = item.first_token[leaders] + offsets
+            columns[1] = item.first_partial[leaders] + offsets
             columns[2], columns[3] = item.num_tokens[leaders], num_splits[owners[leaders]]
             merges.append(columns.T)
         # Largest first, so that the launch ends on small items.
