@@ -47,11 +47,8 @@ def _text(request: Any, name: str) -> str:
 
 def _parameters(request: Any, settings: Settings) -> SamplingParams:
     data = _single(request, "sampling_parameters") or request.parameters().encode() or b"{}"
-    return parse_sampling_params(
-        read_parameters(
-            data, "sampling_parameters", settings.max_parameter_bytes, settings.max_parameter_depth
-        )
-    )
+    max_bytes, max_depth = settings.max_parameter_bytes, settings.max_parameter_depth
+    return parse_sampling_params(read_parameters(data, "sampling_parameters", max_bytes, max_depth))
 
 
 def _outputs(request: Any) -> frozenset[str]:
@@ -72,12 +69,8 @@ def read_request(request: Any, settings: Settings) -> tuple[RawInput, SamplingPa
     if stream and exclude_input is False:
         raise InvalidRequest("When streaming, `exclude_input_in_output` = False is not allowed.")
     params = _parameters(request, settings)
-    reply = ReplyFormat(
-        stream=stream,
-        echo="" if stream or exclude_input else raw_input.text,
-        outputs=_outputs(request),
-        shows_logprobs=params.logprobs is not None,
-    )
+    echo = "" if stream or exclude_input else raw_input.text
+    reply = ReplyFormat(stream, echo, _outputs(request), shows_logprobs=params.logprobs is not None)
     if (embedding := _single(request, "embedding_request")) is not None:
         # Clients of the vLLM backend have to send a `text_input` beside it, which means nothing.
         if raw_input.images or raw_input.audio or raw_input.messages:

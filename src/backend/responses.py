@@ -38,14 +38,11 @@ def data_response(choices: Sequence[Output], reply: ReplyFormat) -> Any:
         "num_input_tokens": lambda output: output.num_input_tokens,
         "num_output_tokens": lambda output: len(output.token_ids),
     }
-    tensors = [
-        pb_utils.Tensor(
-            name,
-            np.array(list(map(values[name], choices if size < 0 else choices[:1])), _NUMPY_TYPES[data_type]),
-        )
-        for name, (data_type, size) in OUTPUTS.items()
-        if name in reply.outputs
-    ]
+    tensors = []
+    for name, (data_type, size) in OUTPUTS.items():
+        if name in reply.outputs:
+            elements = list(map(values[name], choices if size < 0 else choices[:1]))
+            tensors.append(pb_utils.Tensor(name, np.array(elements, _NUMPY_TYPES[data_type])))
     return pb_utils.InferenceResponse(output_tensors=tensors)
 
 

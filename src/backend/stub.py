@@ -21,14 +21,13 @@ def use_utf8() -> None:
 
 class _TritonHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        level = (
-            "error"
-            if record.levelno >= logging.ERROR
-            else "warn"
-            if record.levelno >= logging.WARNING
-            else "info"
-        )
-        getattr(pb_utils.Logger, f"log_{level}")(f"[despina] {self.format(record)}")
+        message = f"[despina] {self.format(record)}"
+        if record.levelno >= logging.ERROR:
+            pb_utils.Logger.log_error(message)
+        elif record.levelno >= logging.WARNING:
+            pb_utils.Logger.log_warn(message)
+        else:
+            pb_utils.Logger.log_info(message)
 
 
 def forward_logs() -> None:

@@ -62,7 +62,7 @@ def run_load(
 ) -> Run:
     """The first `warm_up` jobs are not measured. A `rate`, in requests a second, replaces `concurrency`."""
 
-    async def send(job: Job, req_indices: asyncio.Semaphore, bar: tqdm) -> Trace:
+    async def send(job: Job, semaphore: asyncio.Semaphore, bar: tqdm) -> Trace:
         trace = Trace(time.perf_counter())
         try:
             async with asyncio.timeout(timeout):
@@ -72,16 +72,13 @@ def run_load(
             trace.error = f"the answer took over {timeout:g} s"
         except Exception as error:
             trace.error = describe(error)
-        req_indices.release()
+        semaphore.release()
         bar.update()
         return trace
 
     async def send_all(label: str, jobs: Sequence[Job], rate: float | None) -> Run:
-        req_indices, gaps, tasks = (
-            asyncio.Semaphore(len(jobs) if rate else concurrency),
-            random.Random(seed),
-            [],
-        )
+        semaphore = asyncio.Semaphore(len(jobs) if rate else concurrency)
+        gaps, tasks = random.Random(seed), []
         with tqdm(desc=label, total=len(jobs), unit="request", leave=False, disable=not progress) as bar:
             cpu_start = time.process_time()
             start = due = time.perf_counter()
@@ -89,8 +86,8 @@ def run_load(
                 if rate:  # by the clock, so that a slow server does not lower the rate
                     await asyncio.sleep(due - time.perf_counter())
                     due += gaps.expovariate(rate)
-                await req_indices.acquire()
-                tasks.append(asyncio.create_task(send(job, req_indices, bar)))
+                await semaphore.acquire()
+                tasks.append(asyncio.create_task(send(job, semaphore, bar)))
             traces = await asyncio.gather(*tasks)
             return Run(traces, start, time.perf_counter() - start, time.process_time() - cpu_start)
 

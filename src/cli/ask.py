@@ -13,22 +13,15 @@ _CHECK_SECONDS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("question", nargs="?", default="")
-    parser.add_argument(
-        "--image", action="append", default=[], type=Path, metavar="FILE", help="may be repeated"
-    )
-    parser.add_argument(
-        "--audio", action="append", default=[], type=Path, metavar="FILE", help="may be repeated"
-    )
-    parser.add_argument("--model", help="needed if the server has several")
-    parser.add_argument(
-        "--url", default="127.0.0.1:8001", help="Triton's gRPC address (default: %(default)s)"
-    )
-    parser.add_argument("--max-tokens", type=int, metavar="N")
-    parser.add_argument("--temperature", type=float, metavar="T")
-    parser.add_argument(
-        "--wait", type=float, default=0, metavar="SECONDS", help="for a server that is starting"
-    )
+    add = parser.add_argument
+    add("question", nargs="?", default="")
+    add("--image", action="append", default=[], type=Path, metavar="FILE", help="may be repeated")
+    add("--audio", action="append", default=[], type=Path, metavar="FILE", help="may be repeated")
+    add("--model", help="needed if the server has several")
+    add("--url", default="127.0.0.1:8001", help="Triton's gRPC address (default: %(default)s)")
+    add("--max-tokens", type=int, metavar="N")
+    add("--temperature", type=float, metavar="T")
+    add("--wait", type=float, default=0, metavar="SECONDS", help="for a server that is starting")
 
 
 def _inputs(grpc: Any, arguments: argparse.Namespace) -> list[Any]:

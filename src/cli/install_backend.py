@@ -5,18 +5,15 @@ import re
 import shutil
 from pathlib import Path
 
-from despina.cli.triton_install import BACKEND_SOURCE, find_triton
+from despina.cli.triton_install import BACKEND_SOURCE, check_python_backend, find_triton
 from despina.errors import DespinaError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--name", default="despina", help="`vllm` serves that backend's models (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--backend-directory", type=Path, metavar="DIR", help="default: that of the tritonserver on PATH"
-    )
-    parser.add_argument("--replace", action="store_true", help="another backend of this name; a copy is kept")
+    add = parser.add_argument
+    add("--name", default="despina", help="`vllm` serves that backend's models (default: %(default)s)")
+    add("--backend-directory", type=Path, metavar="DIR", help="default: that of the tritonserver on PATH")
+    add("--replace", action="store_true", help="another backend of this name; a copy is kept")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -26,10 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.backend_directory and not shutil.which("tritonserver"):
         raise DespinaError("no tritonserver is on PATH: give --backend-directory, or use `despina serve`")
     backends = arguments.backend_directory or find_triton().backends
-    if not (backends / "python").is_dir():
-        raise DespinaError(
-            f"{backends} has no Python backend; name the right folder with --backend-directory"
-        )
+    check_python_backend(backends)
     folder = backends / name
     if name == "python" or (folder / f"libtriton_{name}.so").exists():
         raise DespinaError(

@@ -6,21 +6,18 @@ from despina.errors import DespinaError, LoadError, describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face model id or a folder")
-    parser.add_argument(
-        "--gpu-memory", type=float, default=80, metavar="GIB", help="of each GPU (default: 80)"
-    )
-    parser.add_argument(
-        "--ranks", type=int, default=1, metavar="N", help="`tensor_parallel_size` (default: 1)"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face model id or a folder")
+    add("--gpu-memory", type=float, default=80, metavar="GIB", help="of each GPU (default: 80)")
+    add("--ranks", type=int, default=1, metavar="N", help="`tensor_parallel_size` (default: 1)")
+    add(
         "--tokens",
         type=int,
         default=2048,
         metavar="N",
         help="of a request's text, in and out (default: 2048)",
     )
-    parser.add_argument(
+    add(
         "--utilization",
         type=float,
         default=0.9,
@@ -58,11 +55,10 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
         media = largest_media_prompt(family, settings)
     except (OSError, TypeError, ValueError):
         return [*lines, f"Largest {item}: not known, since the checkpoint's processor files cannot be read"]
-    size = (
-        f"{media.num_cross_keys:,} cross-attention keys"
-        if media.cross
-        else f"{len(media.token_ids):,} tokens"
-    )
+    if media.cross:
+        size = f"{media.num_cross_keys:,} cross-attention keys"
+    else:
+        size = f"{len(media.token_ids):,} tokens"
     count = num_blocks // sizing.blocks_of(arguments.tokens, media)
     return [*lines, f"Largest {item}: {size}", f"Requests that fit with one each: {count:,}"]
 

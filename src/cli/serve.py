@@ -16,11 +16,10 @@ _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1", "[::]": "::1"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model-repository", action="append", required=True, metavar="DIR")
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    parser.add_argument(
-        "--backend-directory", type=Path, metavar="DIR", help="where Triton's own backends are"
-    )
+    add = parser.add_argument
+    add("--model-repository", action="append", required=True, metavar="DIR")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--backend-directory", type=Path, metavar="DIR", help="where Triton's own backends are")
     launch.add_arguments(parser)
 
 

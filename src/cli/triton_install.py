@@ -36,11 +36,8 @@ class TritonInstall:
 def _libpython_dir() -> Path:
     version = sysconfig.get_python_version()
     name, libdir = f"libpython{version}.so.1.0", Path(sysconfig.get_config_var("LIBDIR"))
-    for folder in (
-        Path(sys.base_prefix) / "lib",
-        libdir,
-        libdir / (sysconfig.get_config_var("MULTIARCH") or ""),
-    ):
+    multiarch = sysconfig.get_config_var("MULTIARCH") or ""
+    for folder in (Path(sys.base_prefix) / "lib", libdir, libdir / multiarch):
         if (folder / name).exists():
             return folder
     raise LoadError(
@@ -60,21 +57,22 @@ def find_triton() -> TritonInstall:
             "found no Triton: put `tritonserver` on PATH, or install Despina with its `server` extra"
         )
     root = Path(package.origin).parent / "tritonserver"
-    stub = root / "python_backend_stubs" / sysconfig.get_python_version() / _STUB
+    version = sysconfig.get_python_version()
+    stub = root / "python_backend_stubs" / version / _STUB
     if not stub.exists():
-        raise LoadError(
-            f"the `server` extra has no Python backend for Python {sysconfig.get_python_version()}"
-        )
+        raise LoadError(f"the `server` extra has no Python backend for Python {version}")
     libraries = (root.parent.parent / "nvidia_pytriton.libs", _libpython_dir())
     return TritonInstall(root / "bin" / "tritonserver", root / "backends", stub, libraries)
 
 
+def check_python_backend(backends: Path) -> None:
+    if not (backends / "python").is_dir():
+        raise LoadError(f"{backends} has no Python backend; name the right folder with --backend-directory")
+
+
 def prepare_backends(install: TritonInstall) -> Path:
     """A directory in the user's cache with the install's backends and ours. The install is left as it is."""
-    if not (install.backends / "python").is_dir():
-        raise LoadError(
-            f"{install.backends} has no Python backend; name the right folder with --backend-directory"
-        )
+    check_python_backend(install.backends)
     backends = sorted(entry for entry in install.backends.iterdir() if entry.name not in BACKEND_NAMES)
     identity = repr([(path, path.lstat().st_mtime_ns) for path in filter(None, [*backends, install.stub])])
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "despina"

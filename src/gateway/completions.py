@@ -133,6 +133,5 @@ async def complete_text(fields: Fields, exchange: Exchange) -> _Json | AsyncIter
         return {"text": echo + delta.text, "logprobs": logprobs}
 
     questions: list[Inputs] = [{"text_input": one.encode()} for one in prompts]
-    return await _Completion(fields, "cmpl-", num_logprobs).reply(
-        exchange, questions, "text_completion", content
-    )
+    completion = _Completion(fields, "cmpl-", num_logprobs)
+    return await completion.reply(exchange, questions, "text_completion", content)

@@ -13,11 +13,10 @@ _MODULES = ("grpc", "python_multipart", "starlette", "tritonclient", "uvicorn")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--openai-port", type=int, metavar="N", help="serve OpenAI's API on this port")
-    parser.add_argument(
-        "--openai-api-key", metavar="KEY", help=f"which its clients must send (default: ${_KEY_VARIABLE})"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("--openai-port", type=int, metavar="N", help="serve OpenAI's API on this port")
+    add("--openai-api-key", metavar="KEY", help=f"which its clients must send (default: ${_KEY_VARIABLE})")
+    add(
         "--openai-max-body-bytes",
         type=int,
         default=128 << 20,  # holds the largest default media file in base64
@@ -42,10 +41,9 @@ def listen(arguments: argparse.Namespace) -> socket.socket:
     if arguments.openai_max_body_bytes < 1:
         raise LoadError("--openai-max-body-bytes must be 1 or more")
     host, port = arguments.host.strip("[]"), arguments.openai_port
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        listener = socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
         raise LoadError(f"--openai-port: cannot listen on {with_port(host, port)}: {error}") from error
     # Connections inherit it. asyncio sets it only on its own sockets, and without it tokens wait 40 ms.

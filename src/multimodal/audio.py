@@ -41,9 +41,8 @@ def _opened(data: bytes) -> Iterator[tuple[Any, Any]]:
             raise InvalidRequest("the file has no audio track that can be decoded")
         yield container, container.streams.audio[0]
     except (av.FFmpegError, OSError, ValueError) as error:
-        raise InvalidRequest(
-            f"the audio is broken or cut off ({getattr(error, 'strerror', error)})"
-        ) from error
+        cause = getattr(error, "strerror", error)
+        raise InvalidRequest(f"the audio is broken or cut off ({cause})") from error
     finally:
         container.close()
 
@@ -81,9 +80,8 @@ def _mp3_states_its_length(data: bytes) -> bool:
 
 def _declared_seconds(data: bytes, container: Any, stream: Any) -> float:
     """Zero where the header does not say. FFmpeg then guesses, or for Ogg takes the last timestamp."""
-    if container.format.name == "ogg" or (
-        container.format.name == "mp3" and not _mp3_states_its_length(data)
-    ):
+    format_name = container.format.name
+    if format_name == "ogg" or (format_name == "mp3" and not _mp3_states_its_length(data)):
         return 0.0
     if stream.duration:
         return float(stream.duration * stream.time_base)

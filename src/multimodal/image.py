@@ -47,9 +47,8 @@ def _formats() -> list[str]:
 
 def _why_unread(data: bytes) -> str:
     """From the signature alone: no other format's parser sees the file."""
-    known = [
-        name for name, (_, accepts) in Image.OPEN.items() if accepts and accepts(data[:16].ljust(16)) is True
-    ]
+    head = data[:16].ljust(16)
+    known = [name for name, (_, accepts) in Image.OPEN.items() if accepts and accepts(head) is True]
     if ours := [name for name in known if name in _formats()]:
         return f"the image cannot be decoded (its {ours[-1]} header is broken or cut off)"
     names = [name for name, start in _SIGNATURES.items() if re.match(start, data[:1024], re.DOTALL)] + known

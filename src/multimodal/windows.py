@@ -22,9 +22,8 @@ def _frame_powers(samples: np.ndarray, rate: int) -> np.ndarray:
 def _audible_frames(samples: np.ndarray, rate: int) -> np.ndarray:
     powers = _frame_powers(samples, rate)
     live = powers[powers > _INAUDIBLE]  # a stretch of zeros says nothing of the noise elsewhere
-    return np.flatnonzero(
-        powers > (min(np.percentile(live, 10) * _RISE, _FAINT) if len(live) else _INAUDIBLE)
-    )
+    threshold = min(np.percentile(live, 10) * _RISE, _FAINT) if len(live) else _INAUDIBLE
+    return np.flatnonzero(powers > threshold)
 
 
 def is_silent(samples: np.ndarray, rate: int) -> bool:
