@@ -2,7 +2,7 @@
 
 
 class DespinaError(Exception):
-    """The base of the others."""
+    """The base class of Despina's errors."""
 
 
 class LoadError(DespinaError):
@@ -26,11 +26,11 @@ class EngineUnavailable(EngineError):
 
 
 class Overloaded(EngineError):
-    """Too much is waiting. The same request may succeed later."""
+    """The waiting requests are at a limit. The same request may succeed later."""
 
 
 def describe(error: BaseException) -> str:
-    """Our own messages stand alone. Others often mean little without their type."""
+    """Return the message of `error`, with its type unless it is ours: others often mean little without it."""
     return str(error) if isinstance(error, DespinaError) else f"{type(error).__name__}: {error}"
 
 

@@ -1,4 +1,4 @@
-"""An error's message for Triton's clients, and the tag on it that tells the gateway its kind.
+"""Error messages for Triton's clients, and the tag that tells the gateway an error's kind.
 
 A gRPC stream gives an error no status. So a call with the gateway's correlation id gets the kind as a tag at
 the end of the message. Other clients get the messages of the vLLM backend, whose openings they match on.
@@ -31,6 +31,6 @@ def message_of(error: Exception, with_kind: bool) -> str:
 
 
 def split_kind(message: str) -> tuple[str, type[DespinaError] | None]:
-    """Take the tag off `message`. Triton's own messages have none."""
+    """Split `message` into its text and its tagged kind, which is None for Triton's own messages."""
     kind = next((kind for kind, tag in _TAGS.items() if message.endswith(tag)), None)
     return message.removesuffix(_TAGS[kind]) if kind else message, kind

@@ -1,1 +1,1 @@
-"""Everything that knows Triton's Python backend API."""
+"""All the code that uses Triton's Python backend API."""

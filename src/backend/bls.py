@@ -1,6 +1,6 @@
-"""How the HTTP front calls a streaming model through BLS, from many threads at once.
+"""Helpers for the unary proxy's BLS calls to a streaming model, made from many threads at once.
 
-The model behind knows such a call by its correlation id, and keeps it from two faults of Triton 2.51's stub:
+The streaming model knows such a call by its correlation id, and works around two bugs in Triton 2.51's stub:
 
 - It sends at most one response after the first. A thread that wakes in the iterator keeps its mutex while it
   waits for the GIL. If a further response comes then, while a thread with the GIL starts a call, all hang.
@@ -24,7 +24,7 @@ def error_as_text(message: str, status: str) -> bytes:
 
 
 def error_in(text: bytes) -> tuple[str, str] | None:
-    """Its message and status."""
+    """Return the message and status that `error_as_text` encoded in `text`, or None for ordinary text."""
     if not text.startswith(_ERROR_MARK):
         return None
     status, _, message = text.removeprefix(_ERROR_MARK).decode().partition(" ")
@@ -32,13 +32,13 @@ def error_in(text: bytes) -> tuple[str, str] | None:
 
 
 def responses_to(call: Any, own_sender: Any, starting: AbstractContextManager[Any]) -> list[Any]:
-    """All of them. `starting` is held until the first; `own_sender` has not yet sent its last response."""
+    """Return all responses to `call`, holding `starting` until the first. `own_sender` must still be open."""
     responses: list[Any] = []
     while not responses:  # calls that fail to start share one id, and can take each other's error
         with starting:
             iterator = call.exec(decoupled=True)
         responses = list(iterator)
         # A clean-up thread now drops Triton's reference to the iterator. Were that the last, it would free
-        # NumPy arrays without the GIL. The same thread answers this question, and in order.
+        # NumPy arrays without the GIL. The same thread serves this call, in order, so this waits for it.
         own_sender.is_cancelled()
     return responses

@@ -1,4 +1,4 @@
-"""Whether the installed libraries can serve each media input. Imports none of them."""
+"""Version gates: whether the installed libraries can serve each media input. Imports none of them."""
 
 from importlib import metadata
 
@@ -11,7 +11,7 @@ GATES = {
 }
 
 
-def _shortfall(distribution: str, needed: str) -> str | None:
+def _unmet_requirement(distribution: str, needed: str) -> str | None:
     try:
         found = metadata.version(distribution)
         # By release number, so that a vendor's build such as 0.26.0a0+nv counts as 0.26.
@@ -25,9 +25,9 @@ def _shortfall(distribution: str, needed: str) -> str | None:
 
 
 def closed_gates() -> dict[str, str]:
-    """Each input that cannot be served, and why."""
+    """Return each media input that cannot be served, with the reason."""
     causes = {
-        name: "; ".join(filter(None, (_shortfall(*need) for need in needs.items())))
+        name: "; ".join(filter(None, (_unmet_requirement(*need) for need in needs.items())))
         for name, needs in GATES.items()
     }
     return {name: f"the `{name}` input is off: it {cause}" for name, cause in causes.items() if cause}

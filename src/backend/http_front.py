@@ -1,4 +1,4 @@
-"""A model that gives one response, for `tritonclient.http`. It calls a streaming one through BLS."""
+"""The unary proxy: a model that gives `tritonclient.http` one response, from a streaming model via BLS."""
 
 import json
 import threading
@@ -13,7 +13,7 @@ from despina.backend import bls, schema, stub
 from despina.errors import LoadError, describe
 
 _MAX_OPEN = 1024  # later callers wait in Triton's queue
-# Until its first response, a BLS call holds one of the 32 threads that Triton also sends our answers with.
+# Until its first response, a BLS call holds one of the 32 threads that Triton also sends our responses with.
 _MAX_STARTING = 24
 
 
@@ -23,7 +23,7 @@ def _failure(message: str, status: str = "INTERNAL") -> Any:
 
 
 def _join(name: str, deltas: tuple[Any, ...]) -> Any:
-    """One choice's element of an output, from those of all the responses."""
+    """Join one choice's `deltas` of the output `name`, one from each response, into one element."""
     if name == "text_output":
         return b"".join(deltas)
     if name == "num_output_tokens":
@@ -34,7 +34,7 @@ def _join(name: str, deltas: tuple[Any, ...]) -> Any:
 
 
 def _as_stream(request: Any) -> tuple[list[Any], bytes]:
-    """The inputs to pass on, and the echo that then falls to us. A stream frees Triton's thread at once."""
+    """Return `request`'s inputs with streaming on, and the prompt that the proxy must then echo itself."""
     inputs = {tensor.name(): tensor for tensor in request.inputs()}
 
     def single(name: str) -> Any:
@@ -44,7 +44,7 @@ def _as_stream(request: Any) -> tuple[list[Any], bytes]:
         return list(inputs.values()), b""
     echo = b"" if single("exclude_input_in_output") else single("text_input") or b""
     inputs.pop("exclude_input_in_output", None)
-    inputs["stream"] = pb_utils.Tensor("stream", np.array([True]))
+    inputs["stream"] = pb_utils.Tensor("stream", np.array([True]))  # a stream frees Triton's thread at once
     return list(inputs.values()), echo
 
 
@@ -64,10 +64,10 @@ class TritonPythonModel:
             )
         stub.check_numpy()
         self._open, self._starting = threading.Semaphore(_MAX_OPEN), threading.Semaphore(_MAX_STARTING)
-        self._callers = ThreadPoolExecutor(_MAX_OPEN, "despina-front")
+        self._callers = ThreadPoolExecutor(_MAX_OPEN, "despina-proxy")
 
     def execute(self, requests: list[Any]) -> None:
-        """Returns before the answers do. Otherwise Triton would hand over one request at a time."""
+        """Start `requests` without waiting for responses, or Triton would hand over one at a time."""
         for request in requests:
             self._open.acquire()
             self._callers.submit(self._serve, request, request.get_response_sender())

@@ -1,4 +1,4 @@
-"""What Triton and the model's folder say about one instance."""
+"""The configuration of one model instance, from Triton's arguments and the model's folder."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ from despina.errors import LoadError
 
 def _check_config(config: dict[str, Any]) -> None:
     if not pb_utils.using_decoupled_model_transaction_policy(config):
-        raise LoadError("the model streams its answers: set `model_transaction_policy { decoupled: true }`")
+        raise LoadError("the model streams its responses: set `model_transaction_policy { decoupled: true }`")
     if config["max_batch_size"]:
         raise LoadError("the engine forms its own batches: set `max_batch_size: 0`")
 
@@ -42,5 +42,5 @@ class Instance:
         )
 
     def is_on(self, parameter: str) -> bool:
-        """One of config.pbtxt's `parameters`."""
+        """Return whether `parameter` is "true" in config.pbtxt's `parameters`."""
         return self._config.get("parameters", {}).get(parameter, {}).get("string_value", "").lower() == "true"

@@ -5,17 +5,17 @@ COUNTERS = {
     "vllm:generation_tokens_total": "Tokens generated",
     "despina:prefix_cache_hit_tokens_total": "Prompt tokens whose KV came from the cache",
     "despina:encoder_cache_hits_total": "Uses of a media item that needed no encoder run",
-    "despina:preemptions_total": "Requests set back for lack of KV blocks",
+    "despina:preemptions_total": "Requests preempted for lack of KV blocks",
     "despina:refusals_total": "Requests refused for bad input or overload",
     "despina:engine_restarts_total": "Restarts of the engine process",
     "despina:media_decoding_seconds_total": "CPU time spent on prompts with media, ahead of the engine",
-    "despina:encoder_seconds_total": "Time that the step loop spent calling the media encoder",
+    "despina:encoder_seconds_total": "Time that the engine core spent calling the media encoder",
 }
 GAUGES = {
     "despina:num_requests_running": "Requests in the batch",
-    "despina:num_requests_waiting": "Requests that have no first token yet, or were set back",
+    "despina:num_requests_waiting": "Requests that have no first token yet, or were preempted",
     "despina:kv_cache_usage_ratio": "The share of the KV pool that requests hold",
-    "despina:slow_fallbacks": "Slow paths that serve in place of fast ones; the log says how to mend each",
+    "despina:slow_fallbacks": "Slow paths that serve in place of fast ones; the log says how to fix each",
 }
 # With no buckets, they are 1, 2, 5, 10 and so on up to the context length.
 HISTOGRAMS: dict[str, tuple[str, tuple[float, ...]]] = {
@@ -28,7 +28,7 @@ HISTOGRAMS: dict[str, tuple[str, tuple[float, ...]]] = {
         (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5),
     ),
     "vllm:e2e_request_latency_seconds": ("Time to the last token", (1, 2.5, 5, 10, 15, 20, 30, 40, 50, 60)),
-    "vllm:request_prompt_tokens": ("Prompt tokens of a finished answer", ()),
-    "vllm:request_generation_tokens": ("Generated tokens of a finished answer", ()),
+    "vllm:request_prompt_tokens": ("Prompt tokens of a finished choice", ()),
+    "vllm:request_generation_tokens": ("Generated tokens of a finished choice", ()),
     "vllm:request_params_n": ("The `n` of a finished request", (1, 2, 5, 10, 20)),
 }

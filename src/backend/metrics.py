@@ -1,4 +1,4 @@
-"""Reports to Triton's metrics. Each call is a round trip to the server, so one thread makes them all."""
+"""Custom Triton metrics. Each update is a round trip to the server, so one thread makes them all."""
 
 import ctypes
 import logging
@@ -21,7 +21,7 @@ from despina.errors import DespinaError, InvalidRequest, Overloaded
 
 logger = logging.getLogger(__name__)
 
-# In one round. A GPU makes more tokens than Triton can observe, so beyond this a sample stands for them.
+# Per `publish` call. A GPU makes more tokens than Triton can observe, so beyond this they are sampled.
 _MAX_TOKEN_GAPS = 200
 
 
@@ -35,7 +35,7 @@ class Metrics:
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
         self._observations: defaultdict[str, list[float]] = defaultdict(list)
-        self._published: defaultdict[str, float] = defaultdict(float)
+        self._reported: defaultdict[str, float] = defaultdict(float)
         self._metrics: dict[str, Any] = {}
         labels, kinds = {"model": instance.name, "version": instance.version}, pb_utils.MetricFamily
         for kind, texts in ((kinds.COUNTER, COUNTERS), (kinds.GAUGE, GAUGES)):
@@ -55,38 +55,38 @@ class Metrics:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((family, self._metrics[name])))
 
     def timing(self, callback: OutputCallback, num_choices: int) -> OutputCallback:
-        """`listener`, and notes on what it hears."""
+        """Wrap `callback` to record latency and token metrics for a request with `num_choices` choices."""
         start, latest, num_tokens = time.monotonic(), [0.0] * num_choices, [0] * num_choices
         unfinished = set(range(num_choices))
 
-        def hear(event: Output | DespinaError) -> None:
+        def record(event: Output | DespinaError) -> None:
             callback(event)
             if not isinstance(event, Output):
-                return self.note_error(event)
-            now, choice, seen = time.monotonic(), event.index, self._observations
+                return self.record_error(event)
+            now, choice, observed = time.monotonic(), event.index, self._observations
             count = len(event.token_ids)
             with self._lock:
-                if latest[choice]:  # the tokens of one piece share the wait for it
+                if latest[choice]:  # the tokens of one delta share the wait for it
                     gaps = [(now - latest[choice]) / count] * count
                 else:
                     gaps = [0.0] * (count - 1)
-                    seen["vllm:time_to_first_token_seconds"].append(now - start)
+                    observed["vllm:time_to_first_token_seconds"].append(now - start)
                     self._counts["vllm:prompt_tokens_total"] += event.num_input_tokens
-                seen["vllm:time_per_output_token_seconds"] += gaps
+                observed["vllm:time_per_output_token_seconds"] += gaps
                 latest[choice] = now
                 num_tokens[choice] += count
                 self._counts["vllm:generation_tokens_total"] += count
                 if event.finish_reason:
-                    seen["vllm:e2e_request_latency_seconds"].append(now - start)
-                    seen["vllm:request_prompt_tokens"].append(event.num_input_tokens)
-                    seen["vllm:request_generation_tokens"].append(num_tokens[choice])
+                    observed["vllm:e2e_request_latency_seconds"].append(now - start)
+                    observed["vllm:request_prompt_tokens"].append(event.num_input_tokens)
+                    observed["vllm:request_generation_tokens"].append(num_tokens[choice])
                     unfinished.remove(choice)
                     if not unfinished:
-                        seen["vllm:request_params_n"].append(num_choices)
+                        observed["vllm:request_params_n"].append(num_choices)
 
-        return hear
+        return record
 
-    def note_error(self, error: Exception) -> None:
+    def record_error(self, error: Exception) -> None:
         with self._lock:
             self._counts["despina:refusals_total"] += isinstance(error, InvalidRequest | Overloaded)
 
@@ -97,7 +97,7 @@ class Metrics:
         if len(gaps := observations.get("vllm:time_per_output_token_seconds", [])) > _MAX_TOKEN_GAPS:
             gaps[:] = random.sample(gaps, _MAX_TOKEN_GAPS)
         try:
-            self._move_to(totals)
+            self._report_totals(totals)
             for name in observations.keys() & self._metrics.keys():
                 for value in observations[name]:
                     self._metrics[name].observe(value)
@@ -105,7 +105,7 @@ class Metrics:
             logger.warning("Triton did not take a metric: %s", error)
 
     def close(self) -> None:
-        self._move_to(dict.fromkeys(GAUGES, 0))
+        self._report_totals(dict.fromkeys(GAUGES, 0))
 
     def _readings(self) -> dict[str, float]:
         frontend, stats = self._frontend, self._frontend.supervisor.stats
@@ -122,16 +122,16 @@ class Metrics:
             "despina:slow_fallbacks": stats.num_fallbacks,
         }
 
-    def _move_to(self, totals: dict[str, float]) -> None:
-        """By differences, since a model's instances share each metric. A new engine counts from zero."""
+    def _report_totals(self, totals: dict[str, float]) -> None:
+        """Report `totals` as increments, since a model's instances share each metric."""
         for name, total in totals.items():
-            change, self._published[name] = total - self._published[name], total
-            if change > 0 or (change and name in GAUGES):
+            change, self._reported[name] = total - self._reported[name], total
+            if change > 0 or (change and name in GAUGES):  # a counter falls when a new engine starts at zero
                 self._metrics[name].increment(change)
 
 
 def _server_has_metrics_off() -> bool:
-    """Triton then still takes metrics, and shows them nowhere. Only its command line tells."""
+    """Return whether Triton's command line turns metrics off. Its API still accepts them, and drops them."""
     try:
         command = Path(f"/proc/{os.getppid()}/cmdline").read_bytes()
     except OSError:

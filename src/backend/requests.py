@@ -1,4 +1,4 @@
-"""Reads a Triton request's tensors."""
+"""Parsing of a Triton request's input tensors."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -21,7 +21,7 @@ _closed_gates = cache(closed_gates)
 @dataclass(frozen=True)
 class ReplyFormat:
     stream: bool = False
-    echo: str = ""  # goes before the answer
+    echo: str = ""  # goes before the generated text
     outputs: frozenset[str] = frozenset()
     shows_logprobs: bool = False
 
@@ -52,28 +52,25 @@ def _parameters(request: Any, settings: Settings) -> SamplingParams:
 
 
 def _outputs(request: Any) -> frozenset[str]:
-    """Only those that Triton will pass on. 2.51 frees any other without the GIL, which corrupts the heap."""
+    """Return the names of the outputs to send: only those that Triton will pass on to the client."""
+    # Triton 2.51 frees any other output without the GIL, which corrupts the heap.
     returned = {"text_output", *(name for name in OPTIONAL_OUTPUTS if _single(request, f"return_{name}"))}
     return frozenset(returned.intersection(request.requested_output_names()))
 
 
 def read_request(request: Any, settings: Settings) -> tuple[RawInput, SamplingParams, ReplyFormat]:
-    raw_input = RawInput(
-        _text(request, "text_input"),
-        _elements(request, "image"),
-        _elements(request, "audio"),
-        _single(request, "messages") or b"",
-        _closed_gates(),
-    )
+    text, messages = _text(request, "text_input"), _single(request, "messages") or b""
+    images, audio = _elements(request, "image"), _elements(request, "audio")
+    raw_input = RawInput(text, images, audio, messages, _closed_gates())
     stream, exclude_input = bool(_single(request, "stream")), _single(request, "exclude_input_in_output")
     if stream and exclude_input is False:
         raise InvalidRequest("When streaming, `exclude_input_in_output` = False is not allowed.")
     params = _parameters(request, settings)
-    echo = "" if stream or exclude_input else raw_input.text
+    echo = "" if stream or exclude_input else text
     reply = ReplyFormat(stream, echo, _outputs(request), shows_logprobs=params.logprobs is not None)
     if (embedding := _single(request, "embedding_request")) is not None:
         # Clients of the vLLM backend have to send a `text_input` beside it, which means nothing.
-        if raw_input.images or raw_input.audio or raw_input.messages:
+        if images or audio or messages:
             raise InvalidRequest("`embedding_request` takes text or token ids: send no media or `messages`")
         params = SamplingParams(max_tokens=1, temperature=0, lora_name=params.lora_name)
         return RawInput("", embedding_request=embedding), params, ReplyFormat(outputs=reply.outputs)

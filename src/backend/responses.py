@@ -1,4 +1,4 @@
-"""Builds Triton responses."""
+"""Builders of Triton responses."""
 
 import json
 from collections.abc import Callable, Sequence

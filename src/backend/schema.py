@@ -30,7 +30,7 @@ INPUTS = {
 
 
 def complete(config: Any) -> Any:
-    """Adds only what is missing: Triton raises on any conflict with the user's own entries."""
+    """Add to `config` only what it lacks, since Triton raises on any conflict with the user's entries."""
     given = config.as_dict()
     closed = closed_gates()
     for cause in closed.values():

@@ -17,7 +17,7 @@ from despina.engine.frontend.output import Output, join_outputs
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.1  # for cancellations; each look is a round trip to the server
+_POLL_SECONDS = 0.1  # for cancellations; each poll is a round trip to the server
 _POLLS_AT_ONCE = 256  # so that a long queue does not hold up the running streams
 _NO_TOKENS = Output(text="", token_ids=[], finish_reason=None, num_input_tokens=0)
 
@@ -42,7 +42,7 @@ class Reply:
         self.choices = [_NO_TOKENS] * num_choices
 
     def take_deltas(self) -> list[Output]:
-        """Joined, one for each choice. A choice with none says only where it stands."""
+        """Pop the unsent deltas, joined per choice. A choice with none repeats its state, with no tokens."""
         by_choice: list[list[Output]] = [[] for _ in self.choices]
         for delta in self.deltas:
             by_choice[delta.index].append(delta)
@@ -62,11 +62,11 @@ class Sender:
         self._thread.start()
 
     def put(self, reply: Reply, event: Output | Exception | None = None) -> None:
-        """From any thread. With no event, the reply is only watched for cancellation."""
+        """Queue `event` for `reply`, from any thread. With no event, only watch `reply` for cancellation."""
         self._events.put((reply, event))
 
     def close(self) -> None:
-        """Sends what was put before."""
+        """Send what is already queued, then stop the thread."""
         self._events.put(None)
         self._thread.join()
 
@@ -86,11 +86,12 @@ class Sender:
                 next_poll = time.monotonic() + _POLL_SECONDS
 
     def _collect(self, timeout: float | None) -> tuple[list[Reply], bool]:
-        """Take all that waits. When we fall behind, a request's pieces thus leave as one response."""
+        """Drain the event queue, and return the replies that had events and whether to close."""
         try:
             events = [self._events.get(timeout=timeout)]
         except Empty:
             return [], False
+        # All at once, so that when we fall behind, a request's deltas leave as one response.
         events += [self._events.get() for _ in range(self._events.qsize())]
         touched: dict[Reply, None] = {}
         for reply, event in filter(None, events):
@@ -132,7 +133,7 @@ class Sender:
         triton_sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if is_final else 0)
 
     def _guarded(self, action: Callable[[Reply], None], reply: Reply) -> None:
-        """A fault with one reply, such as full shared memory, must not end the thread that serves all."""
+        """Run `action` on `reply`. An error, such as full shared memory, fails `reply` but not the thread."""
         try:
             action(reply)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""One model instance: joins Triton's requests to the engine, and the engine's answers to the sender."""
+"""One model instance: passes Triton's requests to the engine, and the engine's outputs to the sender."""
 
 import logging
 import os
@@ -28,7 +28,7 @@ _TICK_SECONDS = 0.1
 class Service:
     def __init__(self, instance: Instance, supervisor: Supervisor) -> None:
         self._instance = instance
-        torch.set_num_threads(1)  # for the media processors here; the cores are the step loop's
+        torch.set_num_threads(1)  # for the media processors here; the engine core needs the CPUs
         self._frontend = Frontend(
             instance.settings,
             instance.device,
@@ -50,7 +50,7 @@ class Service:
         return self._frontend.supervisor.end_cause is None
 
     def accept(self, request: Any) -> None:
-        """Never raises: an exception out of `execute` would fail the other requests of that call."""
+        """Submit `request` to the engine. Never raises, as that would fail all of `execute`'s requests."""
         is_from_gateway = request.correlation_id() == GATEWAY_CORRELATION_ID
         reply = Reply(request.get_response_sender(), is_from_proxy(request), is_from_gateway)
         callback: OutputCallback = partial(self._sender.put, reply)
@@ -62,7 +62,7 @@ class Service:
             reply.stop_work = self._frontend.submit(raw_input, params, callback)
         except Exception as error:
             if self._metrics:
-                self._metrics.note_error(error)
+                self._metrics.record_error(error)
             self._sender.put(reply, error)
         else:
             self._sender.put(reply)
@@ -89,7 +89,7 @@ class Service:
                 threading.Thread(target=self._unload, daemon=True).start()
 
     def _unload(self) -> None:
-        logger.error("Unloading %s, whose engine cannot be brought back", self._instance.name)
+        logger.error("Unloading %s, whose engine cannot be restarted", self._instance.name)
         try:
             pb_utils.unload_model(self._instance.name)
         except pb_utils.TritonModelException as error:

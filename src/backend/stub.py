@@ -1,4 +1,4 @@
-"""Makes the interpreter that Triton embeds, its "stub", fit to run the engine."""
+"""Setup and checks for the Python interpreter that Triton embeds, its "stub"."""
 
 import contextlib
 import locale
@@ -14,7 +14,7 @@ from despina.errors import LoadError
 
 
 def use_utf8() -> None:
-    """The stub starts in ASCII whatever the environment says, and parts of torch then fail to import."""
+    """Set a UTF-8 locale. The stub always starts in ASCII, in which parts of torch fail to import."""
     with contextlib.suppress(locale.Error):
         locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
 
@@ -39,10 +39,10 @@ def forward_logs() -> None:
 
 
 def check_numpy() -> None:
-    """A stub built for NumPy 1 starts under NumPy 2, reports ready, and aborts at the first request.
+    """Raise LoadError if a stub built for NumPy 1 runs under NumPy 2: it would abort at the first request.
 
-    Trying a tensor could abort too, so read the stub's program: pybind11 named NumPy 1's module in full
-    until it learnt to choose between the two.
+    Such a stub starts and reports ready. Trying a tensor could abort too, so search the stub's executable:
+    a pybind11 that supports only NumPy 1 names that version's module in full.
     """
     if Version(np.__version__).major < 2:
         return

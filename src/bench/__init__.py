@@ -1,1 +1,1 @@
-"""`despina bench`: loads a running server, and reports its speed."""
+"""`despina bench`: a load generator that reports a running server's speed."""

@@ -1,4 +1,4 @@
-"""Sends jobs at a concurrency or a rate, and notes when their tokens arrive."""
+"""The load generator: sends jobs at a concurrency or a rate, and records when their tokens arrive."""
 
 import asyncio
 import random
@@ -15,7 +15,7 @@ from despina.errors import DespinaError, describe
 
 @dataclass
 class Trace:
-    """One request. Times are `time.perf_counter`'s."""
+    """The timings and token counts of one request. Times are from `time.perf_counter`."""
 
     start: float
     times: list[float] = field(default_factory=list)  # of each response that carried tokens
@@ -41,10 +41,10 @@ class Client(Protocol):
     model: str  # known after `open`
 
     async def open(self) -> None:
-        """Raises DespinaError if the server or the model is not there."""
+        """Connect to the server. Raise DespinaError if the server or the model is not there."""
 
     async def stream(self, job: Job, trace: Trace) -> None:
-        """Asks for exactly `job.max_tokens` greedy tokens. Raises if the request fails."""
+        """Request exactly `job.max_tokens` greedy tokens, and record them in `trace`. Raise on failure."""
 
     async def close(self) -> None: ...
 
@@ -60,7 +60,7 @@ def run_load(
     timeout: float = 600,
     progress: bool = False,
 ) -> Run:
-    """The first `warm_up` jobs are not measured. A `rate`, in requests a second, replaces `concurrency`."""
+    """Send `jobs`, and time all but the first `warm_up`. A `rate` (requests/s) replaces `concurrency`."""
 
     async def send(job: Job, semaphore: asyncio.Semaphore, bar: tqdm) -> Trace:
         trace = Trace(time.perf_counter())

@@ -1,4 +1,4 @@
-"""Streams from an OpenAI-compatible server."""
+"""The benchmark's streaming client for an OpenAI-compatible server."""
 
 import base64
 import os
@@ -15,7 +15,7 @@ _CHECK_SECONDS = 10
 
 
 def _request(model: str, job: Job) -> tuple[str, dict[str, Any]]:
-    """The route and the body. As on Triton, text is a raw prompt, and a question about media is a chat."""
+    """Return the route and body for `job`. As on Triton, text alone is a raw prompt, and media is a chat."""
     body = {
         "model": model,
         "max_tokens": job.max_tokens,
@@ -42,7 +42,7 @@ def _has_text(choice: dict[str, Any]) -> bool:
 
 
 def _spread(total: int, trace: Trace) -> None:
-    """Where only the total is known, the chunks share it evenly."""
+    """Spread `total` tokens evenly over the chunks of `trace`, for when only the total is known."""
     chunks = len(trace.counts)
     trace.counts = [total * (index + 1) // chunks - total * index // chunks for index in range(chunks)]
 
@@ -66,7 +66,7 @@ async def _read_events(response: httpx.Response, trace: Trace) -> None:
             if is_finished and not trace.counts:
                 trace.add(1)
     if not is_finished:
-        raise DespinaError("the stream ended before the answer did")
+        raise DespinaError("the stream ended before the output did")
     if not total:
         raise DespinaError("the server reports no `usage`, so its tokens cannot be counted")
     if total != sum(trace.counts):
@@ -75,7 +75,7 @@ async def _read_events(response: httpx.Response, trace: Trace) -> None:
 
 class OpenAIClient:
     def __init__(self, url: str, model: str | None = None) -> None:
-        """`url` is the base that ends in /v1. A bare host gets that added."""
+        """Use `url` as the API's base, which ends in /v1. That is added to a bare host."""
         try:
             self.url = url.rstrip("/") + ("/v1" if httpx.URL(url).path == "/" else "")
         except httpx.InvalidURL as error:

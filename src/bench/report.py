@@ -1,4 +1,4 @@
-"""The figures of a run, as data, as text and as a plot."""
+"""The statistics of a benchmark run, as data, as text and as a plot."""
 
 from collections import Counter
 from pathlib import Path
@@ -39,7 +39,7 @@ def _statistics(values: np.ndarray) -> dict[str, float] | None:
 
 
 def summarise(run: Run) -> dict[str, Any]:
-    """A failed request adds to the time, but its tokens do not count."""
+    """Return the statistics of `run`. A failed request adds to the time, but its tokens do not count."""
     good = [trace for trace in run.traces if not trace.error]
     output_tokens = sum(sum(trace.counts) for trace in good)
     return {

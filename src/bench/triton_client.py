@@ -1,4 +1,4 @@
-"""Streams from a Triton model over gRPC."""
+"""The benchmark's streaming client for a Triton model, over gRPC."""
 
 import json
 
@@ -28,7 +28,7 @@ def _request(model: str, job: Job) -> bytes:
 
 
 class TritonClient:
-    """Reads the protobuf messages itself: tritonclient's wrappers and arrays would cost more than gRPC."""
+    """A client that reads raw protobuf messages: tritonclient's wrappers and arrays cost more than gRPC."""
 
     def __init__(self, url: str, model: str | None = None) -> None:
         self.url, self.model = url, model or ""
@@ -56,7 +56,7 @@ class TritonClient:
     async def stream(self, job: Job, trace: Trace) -> None:
         call, failure = self._infer(_request(self.model, job)), None
         try:
-            # To the end even after an error: a late cancellation keeps Triton 2.51 from unloading.
+            # Read to the end even after an error: a late cancellation keeps Triton 2.51 from unloading.
             while (message := await call.read()) is not grpc.aio.EOF:
                 failure = failure or message.error_message
                 response = message.infer_response

@@ -30,7 +30,7 @@ class Workload:
     input_tokens: tuple[int, int] = (32, 128)  # both ends included; media tokens come on top
     output_tokens: tuple[int, int] = (32, 128)
     media: Literal["image", "audio"] | None = None
-    same_media: bool = False  # one file, with a new question each time
+    same_media: bool = False  # one file, with a new prompt each time
     image_size: tuple[int, int] = (512, 512)
     audio_seconds: float = 5.0
     seed: int = 0

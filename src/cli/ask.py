@@ -1,4 +1,4 @@
-"""Send a question to a running server, and print the answer as it streams."""
+"""Send a prompt to a running server, and print the output as it streams."""
 
 import argparse
 import json
@@ -45,13 +45,13 @@ def _inputs(grpc: Any, arguments: argparse.Namespace) -> list[Any]:
     ]
 
 
-def _streams(client: Any, name: str) -> bool:
+def _is_decoupled(client: Any, name: str) -> bool:
     config = client.get_model_config(name, client_timeout=_CHECK_SECONDS).config
     return config.model_transaction_policy.decoupled
 
 
 def _ready_models(grpc: Any, url: str, wait: float, wanted: str | None) -> list[str]:
-    """Those that stream, and the wanted one. A repository's other models are seldom ours."""
+    """Return the ready models that stream or are named `wanted`. A repository's others are seldom ours."""
     deadline = time.monotonic() + wait
     while True:
         try:
@@ -59,7 +59,7 @@ def _ready_models(grpc: Any, url: str, wait: float, wanted: str | None) -> list[
             with grpc.InferenceServerClient(url) as client:
                 index = client.get_model_repository_index(client_timeout=_CHECK_SECONDS)
                 ready = sorted({model.name for model in index.models if model.state == "READY"})
-                return [name for name in ready if name == wanted or _streams(client, name)]
+                return [name for name in ready if name == wanted or _is_decoupled(client, name)]
         except grpc.InferenceServerException as error:
             if time.monotonic() >= deadline:
                 raise DespinaError(f"no server answers at {url}; start one with `despina serve`") from error
@@ -81,7 +81,7 @@ def run(arguments: argparse.Namespace) -> None:
     client.start_stream(lambda result, error: events.put((result, error)))
     try:
         client.async_stream_infer(model, inputs)
-        _print_answer(events)
+        _print_output(events)
     except (KeyboardInterrupt, OSError):
         # Not after the end: a cancellation that crosses the last response keeps Triton 2.51 from unloading.
         client.stop_stream(cancel_requests=True)
@@ -90,7 +90,7 @@ def run(arguments: argparse.Namespace) -> None:
         client.close()
 
 
-def _print_answer(events: SimpleQueue[tuple[Any, Any]]) -> None:
+def _print_output(events: SimpleQueue[tuple[Any, Any]]) -> None:
     has_begun = is_final = False
     while not is_final:
         result, error = events.get()

@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--input-tokens", "LOW-HIGH", _range(0), "32-128", "of text")
     add("--output-tokens", "LOW-HIGH", _range(1), "32-128", "the model's end tokens are ignored")
     parser.add_argument("--media", choices=["image", "audio"], help="one new file in each request")
-    parser.add_argument("--same-media", action="store_true", help="one file in all, with new questions")
+    parser.add_argument("--same-media", action="store_true", help="one file in all, with new prompts")
     add("--image-size", "WxH", _size, "512x512", "in pixels")
     add("--audio-seconds", "S", _number(float), "5", "of each clip")
     add("--seed", "N", _number(int, zero=True), "0", "change it to miss the caches of an earlier run")
@@ -70,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    """Before the run, which may be long."""
+    """Validate `arguments` before the run, which may be long."""
     if arguments.same_media and not arguments.media:
         raise DespinaError("--same-media needs --media")
     if not arguments.input_tokens[0] and not arguments.media:

@@ -10,9 +10,7 @@ _COMMANDS = {"serve": serve, "ask": ask, "bench": bench, "plan": plan, "install-
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="despina", description="Serve models on Triton, and ask them questions."
-    )
+    parser = argparse.ArgumentParser(prog="despina", description="Serve models on Triton, and query them.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         text = module.__doc__

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _grpc_url(host: str, triton_flags: list[str]) -> str:
-    """Where Triton will listen. The flags are only looked at, and stay Triton's."""
+    """Return the gRPC address that Triton will listen on. `triton_flags` are read, but not consumed."""
     parser = argparse.ArgumentParser(prog="despina serve", add_help=False, allow_abbrev=False)
     defaults = {"grpc-address": host, "grpc-port": "8001", "allow-grpc": "true", "grpc-use-ssl": "false"}
     for name, default in defaults.items():
@@ -36,7 +36,7 @@ def _grpc_url(host: str, triton_flags: list[str]) -> str:
 
 
 def _start_gateway(arguments: argparse.Namespace, triton_url: str) -> None:
-    """As a child of this process, and so of Triton, which keeps our process id."""
+    """Fork the gateway. It ends up as Triton's child, since Triton keeps our process id."""
     server_id = os.getpid()
 
     def run_gateway() -> None:
@@ -48,7 +48,7 @@ def _start_gateway(arguments: argparse.Namespace, triton_url: str) -> None:
 
 
 def run(arguments: argparse.Namespace, triton_flags: list[str]) -> None:
-    """Becomes the server, so that signals and the exit status are Triton's own."""
+    """Replace this process with tritonserver, so that signals and the exit status are Triton's own."""
     repositories = []
     for repository in arguments.model_repository:
         is_remote = "://" in repository

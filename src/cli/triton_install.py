@@ -1,4 +1,4 @@
-"""Finds a Triton server, and lays out a backend directory that has Despina in it."""
+"""Helpers that find a Triton server, and lay out a backend directory with Despina in it."""
 
 import hashlib
 import importlib.util
@@ -25,12 +25,12 @@ class TritonInstall:
     library_dirs: tuple[Path, ...] = ()
 
     def environment(self) -> dict[str, str]:
-        def led_by(variable: str, *folders: Path) -> str:
+        def prepend(variable: str, *folders: Path) -> str:
             return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))
 
         # The stub takes its packages from the first python3 on PATH.
-        path = led_by("PATH", Path(sys.executable).parent)
-        return os.environ | {"PATH": path, "LD_LIBRARY_PATH": led_by("LD_LIBRARY_PATH", *self.library_dirs)}
+        path = prepend("PATH", Path(sys.executable).parent)
+        return os.environ | {"PATH": path, "LD_LIBRARY_PATH": prepend("LD_LIBRARY_PATH", *self.library_dirs)}
 
 
 def _libpython_dir() -> Path:
@@ -46,7 +46,7 @@ def _libpython_dir() -> Path:
 
 
 def find_triton() -> TritonInstall:
-    """The one on PATH, else the one in the `server` extra."""
+    """Return the Triton install on PATH, else the one in the `server` extra."""
     if on_path := shutil.which("tritonserver"):
         binary = Path(on_path).resolve()
         beside = binary.parent.parent / "backends"
@@ -71,7 +71,7 @@ def check_python_backend(backends: Path) -> None:
 
 
 def prepare_backends(install: TritonInstall) -> Path:
-    """A directory in the user's cache with the install's backends and ours. The install is left as it is."""
+    """Return a directory in the user's cache with `install`'s backends and ours. `install` is unchanged."""
     check_python_backend(install.backends)
     backends = sorted(entry for entry in install.backends.iterdir() if entry.name not in BACKEND_NAMES)
     identity = repr([(path, path.lstat().st_mtime_ns) for path in filter(None, [*backends, install.stub])])

@@ -8,10 +8,9 @@ from despina.gateway import launch
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m despina.gateway", description=__doc__)
-    parser.add_argument(
-        "--url", default="127.0.0.1:8001", help="Triton's gRPC address (default: %(default)s)"
-    )
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add = parser.add_argument
+    add("--url", default="127.0.0.1:8001", help="Triton's gRPC address (default: %(default)s)")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     launch.add_arguments(parser)
     arguments = parser.parse_args()
     if arguments.openai_port is None:

@@ -1,4 +1,4 @@
-"""The HTTP side: routes, the API key, the body's limit, event streams and errors."""
+"""The HTTP side: routes, the API key, the body size limit, event streams and errors."""
 
 import hmac
 import os
@@ -22,10 +22,10 @@ from despina.gateway.embeddings import embed
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import Fields, read_form, read_json
 from despina.gateway.transcriptions import transcribe
-from despina.gateway.triton import Exchange, Triton
+from despina.gateway.triton import CallGroup, Triton
 
 _Reader = Callable[[Request], Awaitable[Fields]]
-_Handler = Callable[[Fields, Exchange], Awaitable[Any]]  # gives a JSON object, text, or a stream of events
+_Handler = Callable[[Fields, CallGroup], Awaitable[Any]]  # gives a JSON object, text, or a stream of events
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed as they reuse it
 
@@ -64,11 +64,11 @@ async def _error_response(request: Request, error: Exception) -> Response:
     return _json(error.body, error.status, headers)
 
 
-async def _close_at_end(request: Request, exchange: Exchange) -> None:
-    """ASGI reports a disconnection when the client leaves, and also once the response is complete."""
+async def _close_at_end(request: Request, calls: CallGroup) -> None:
+    """Close `calls` on ASGI's disconnect, which comes when the client leaves or the response is complete."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    exchange.close()
+    calls.close()
 
 
 class _Gateway:
@@ -101,9 +101,9 @@ class _Gateway:
     def _post(self, path: str, read: _Reader, handle: _Handler) -> Route:
         async def endpoint(request: Request) -> Response:
             self._check_key(request)
-            fields, exchange = await read(self._limited(request)), Exchange(self._triton)
-            self._triton.run_apart(_close_at_end(request, exchange))
-            reply = await handle(fields, exchange)
+            fields, calls = await read(self._limited(request)), CallGroup(self._triton)
+            self._triton.run_in_background(_close_at_end(request, calls))
+            reply = await handle(fields, calls)
             if isinstance(reply, AsyncIterator):
                 return await _event_stream(reply)
             return PlainTextResponse(reply) if isinstance(reply, str) else _json(reply)
@@ -119,7 +119,7 @@ class _Gateway:
             raise ApiError(401, message, code="invalid_api_key")
 
     def _limited(self, request: Request) -> Request:
-        """A chunked body states no length, so the bytes are also counted as they come."""
+        """Wrap `request` to limit its body size. Bytes are counted too: a chunked body states no length."""
         stated, received = int(request.headers.get("content-length", 0)), 0
 
         def check(size: int) -> None:

@@ -11,7 +11,7 @@ from msgspec import Meta
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import MAX_INPUTS, Fields
 from despina.gateway.logprobs import chat_logprobs, text_logprobs
-from despina.gateway.triton import Delta, Exchange, Inputs, Usage
+from despina.gateway.triton import CallGroup, Delta, Inputs, Usage
 
 _Json = dict[str, Any]
 _Prompts = str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
@@ -46,7 +46,7 @@ def _structured_outputs(fields: Fields) -> _Json | None:
 
 
 class _Completion:
-    """What the two routes share. It takes all the fields that are left."""
+    """The logic that the two routes share. Its constructor consumes all the remaining `fields`."""
 
     def __init__(self, fields: Fields, id_prefix: str, num_logprobs: int | None) -> None:
         self._model, self.streams = fields.take("model", str), fields.take("stream", bool, False)
@@ -65,9 +65,9 @@ class _Completion:
         self._usage = Usage()
 
     async def reply(
-        self, exchange: Exchange, questions: list[Inputs], kind: str, content: Callable[[Delta], _Json]
+        self, calls: CallGroup, requests: list[Inputs], kind: str, content: Callable[[Delta], _Json]
     ) -> _Json | AsyncIterator[_Json]:
-        deltas = exchange.ask(self._model, [{**self._inputs, **question} for question in questions])
+        deltas = calls.infer(self._model, [{**self._inputs, **request} for request in requests])
         choices, head = self._choices(deltas, content), self._head | {"object": kind}
         if self.streams:
             return self._chunks(head, choices)
@@ -80,7 +80,7 @@ class _Completion:
         async for delta in deltas:
             if delta.num_output_tokens:  # otherwise the response is another choice's
                 self._usage.add(delta)
-                yield {"index": delta.place, **content(delta), "finish_reason": delta.finish_reason}
+                yield {"index": delta.choice_index, **content(delta), "finish_reason": delta.finish_reason}
 
     async def _chunks(self, head: _Json, choices: AsyncIterator[_Json]) -> AsyncIterator[_Json]:
         async for choice in choices:
@@ -93,7 +93,7 @@ class _Completion:
         return self._usage.as_json("prompt_tokens", "completion_tokens")
 
 
-async def complete_chat(fields: Fields, exchange: Exchange) -> _Json | AsyncIterator[_Json]:
+async def complete_chat(fields: Fields, calls: CallGroup) -> _Json | AsyncIterator[_Json]:
     messages = bytes(fields.take("messages", msgspec.Raw))
     fields.refuse("echo", [False])
     shows_logprobs = fields.take("logprobs", bool, False)
@@ -104,16 +104,16 @@ async def complete_chat(fields: Fields, exchange: Exchange) -> _Json | AsyncIter
     begun: set[int] = set()
 
     def content(delta: Delta) -> _Json:
-        message = {"content": delta.text} | ({} if delta.place in begun else {"role": "assistant"})
-        begun.add(delta.place)
+        message = {"content": delta.text} | ({} if delta.choice_index in begun else {"role": "assistant"})
+        begun.add(delta.choice_index)
         logprobs = chat_logprobs(delta.logprobs, num_top) if delta.logprobs else None
         return {"delta" if completion.streams else "message": message, "logprobs": logprobs}
 
     kind = "chat.completion.chunk" if completion.streams else "chat.completion"
-    return await completion.reply(exchange, [{"messages": messages}], kind, content)
+    return await completion.reply(calls, [{"messages": messages}], kind, content)
 
 
-async def complete_text(fields: Fields, exchange: Exchange) -> _Json | AsyncIterator[_Json]:
+async def complete_text(fields: Fields, calls: CallGroup) -> _Json | AsyncIterator[_Json]:
     prompt = fields.take("prompt", _Prompts)
     prompts = [prompt] if isinstance(prompt, str) else prompt
     if not all(isinstance(one, str) for one in prompts):
@@ -126,12 +126,12 @@ async def complete_text(fields: Fields, exchange: Exchange) -> _Json | AsyncIter
     offsets: dict[int, int] = {}  # of each begun choice's next token
 
     def content(delta: Delta) -> _Json:
-        echo = prompts[delta.question] if echoes and delta.place not in offsets else ""
-        offset, logprobs = offsets.setdefault(delta.place, len(prompts[delta.question])), None
+        echo = prompts[delta.prompt_index] if echoes and delta.choice_index not in offsets else ""
+        offset, logprobs = offsets.setdefault(delta.choice_index, len(prompts[delta.prompt_index])), None
         if delta.logprobs:
-            logprobs, offsets[delta.place] = text_logprobs(delta.logprobs, offset)
+            logprobs, offsets[delta.choice_index] = text_logprobs(delta.logprobs, offset)
         return {"text": echo + delta.text, "logprobs": logprobs}
 
-    questions: list[Inputs] = [{"text_input": one.encode()} for one in prompts]
+    requests: list[Inputs] = [{"text_input": one.encode()} for one in prompts]
     completion = _Completion(fields, "cmpl-", num_logprobs)
-    return await completion.reply(exchange, questions, "text_completion", content)
+    return await completion.reply(calls, requests, "text_completion", content)

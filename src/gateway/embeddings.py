@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import MAX_INPUTS, Fields
-from despina.gateway.triton import Exchange, Usage
+from despina.gateway.triton import CallGroup, Usage
 
 
 def _as_base64(vector_json: str) -> str:
@@ -17,7 +17,7 @@ def _as_base64(vector_json: str) -> str:
     return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
-async def embed(fields: Fields, exchange: Exchange) -> dict[str, Any]:
+async def embed(fields: Fields, calls: CallGroup) -> dict[str, Any]:
     model, given = fields.take("model", str), fields.take("input", str | list[str | int | list[int]])
     inputs = [given] if isinstance(given, str) or all(isinstance(one, int) for one in given) else given
     if len(inputs) > MAX_INPUTS:
@@ -26,11 +26,11 @@ async def embed(fields: Fields, exchange: Exchange) -> dict[str, Any]:
     is_base64 = fields.take("encoding_format", Literal["float", "base64"], "float") == "base64"
     parameters = msgspec.json.encode({"lora_name": fields.take("lora_name", str, None)})
     fields.refuse_the_rest()
-    requests = [msgspec.json.encode({"input": one, "pooling_params": pooling}) for one in inputs]
-    questions = [{"embedding_request": request, "sampling_parameters": parameters} for request in requests]
+    bodies = [msgspec.json.encode({"input": one, "pooling_params": pooling}) for one in inputs]
+    requests = [{"embedding_request": body, "sampling_parameters": parameters} for body in bodies]
     vectors, usage = {}, Usage()
-    async for delta in exchange.ask(model, questions):
+    async for delta in calls.infer(model, requests):
         usage.add(delta)
-        vectors[delta.question] = _as_base64(delta.text) if is_base64 else msgspec.Raw(delta.text)
+        vectors[delta.prompt_index] = _as_base64(delta.text) if is_base64 else msgspec.Raw(delta.text)
     data = [{"object": "embedding", "index": index, "embedding": vectors[index]} for index in sorted(vectors)]
     return {"object": "list", "model": model, "data": data, "usage": usage.as_json("prompt_tokens")}

@@ -1,4 +1,4 @@
-"""OpenAI's error shape, and the status that belongs to each of Triton's messages."""
+"""OpenAI's error shape, and the HTTP status for each of Triton's error messages."""
 
 import re
 from typing import Any
@@ -7,7 +7,7 @@ from despina.errors import DespinaError, EngineUnavailable, InvalidRequest, Over
 from despina.wire_errors import PREFIX, split_kind
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-_Status = tuple[int, str | None]  # and OpenAI's code
+_Status = tuple[int, str | None]  # the HTTP status and OpenAI's error code
 _OUR_STATUSES: dict[type[DespinaError], _Status] = {
     InvalidRequest: (400, None),
     Overloaded: (429, "overloaded"),

@@ -10,7 +10,7 @@ from despina.gateway.errors import ApiError
 
 MAX_INPUTS = 2048  # prompts or texts to embed, in one request
 
-_WITHOUT_EFFECT = (
+_IGNORED = (
     "metadata",
     "parallel_tool_calls",
     "prediction",
@@ -21,8 +21,8 @@ _WITHOUT_EFFECT = (
     "service_tier",
     "user",
 )
-# OpenAI's options that we lack, with the values that ask for nothing.
-_LACKING: dict[str, list[Any]] = {
+# OpenAI's options that we lack, each with the no-op values that are still accepted.
+_UNSUPPORTED: dict[str, list[Any]] = {
     "audio": [],
     "best_of": [1],
     "chunking_strategy": ["auto"],
@@ -54,9 +54,9 @@ class Fields:
         self._values = {
             name: value
             for name, value in values.items()
-            if memoryview(value) != b"null" and name not in _WITHOUT_EFFECT
+            if memoryview(value) != b"null" and name not in _IGNORED
         }
-        for name, neutral in _LACKING.items():
+        for name, neutral in _UNSUPPORTED.items():
             self.refuse(name, neutral)
 
     def take(self, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
@@ -81,7 +81,7 @@ class Fields:
             raise ApiError(400, f"`{name:.100}` is not supported here", name[:100], "unsupported_parameter")
 
     def sampling_parameters(self, **translated: Any) -> bytes:
-        """All that was not taken. The backend checks them, and names a key that it does not know."""
+        """Encode the remaining fields and `translated` as JSON. The backend checks the keys and values."""
         stop = self.take("stop", str | list[str], None) or None
         # In a list, since the backend would read a string that looks like one as JSON.
         translated["stop"] = [stop] if isinstance(stop, str) else stop

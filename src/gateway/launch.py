@@ -1,4 +1,4 @@
-"""The gateway's flags, and its start. What can fail is checked before the web framework is imported."""
+"""The gateway's flags and startup. What can fail is checked before the web framework is imported."""
 
 import argparse
 import importlib.util

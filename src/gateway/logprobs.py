@@ -10,7 +10,7 @@ _Entry = tuple[str, float]
 
 
 def _steps(backend_json: bytes) -> list[list[_Entry]]:
-    """For each new token, that token and then the likeliest others."""
+    """Parse `backend_json` into a list for each new token: that token, and then the likeliest others."""
     return [
         [(entry["decoded_token"], max(_LOWEST, entry["logprob"])) for entry in step.values()]
         for step in json.loads(backend_json)  # unlike msgspec, it reads -Infinity
@@ -36,13 +36,13 @@ def chat_logprobs(backend_json: bytes, num_top: int) -> dict[str, Any]:
 
 
 def text_logprobs(backend_json: bytes, offset: int) -> tuple[dict[str, Any], int]:
-    """With the offset of the next token."""
+    """Return the /v1/completions `logprobs` of tokens that start at `offset`, and the next token's offset."""
     steps = _steps(backend_json)
     *offsets, next_offset = accumulate((len(step[0][0]) for step in steps), initial=offset)
     return {
         "tokens": [step[0][0] for step in steps],
         "token_logprobs": [step[0][1] for step in steps],
-        # Of tokens that read alike, the likeliest stays.
+        # Of tokens with the same text, the likeliest stays.
         "top_logprobs": [dict(reversed(_likeliest_first(step))) for step in steps],
         "text_offset": offsets,
     }, next_offset

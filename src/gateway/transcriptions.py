@@ -5,7 +5,7 @@ from typing import Any
 
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import Fields
-from despina.gateway.triton import Delta, Exchange, Usage
+from despina.gateway.triton import CallGroup, Delta, Usage
 
 _Json = dict[str, Any]
 
@@ -22,7 +22,7 @@ async def _events(deltas: AsyncIterator[Delta]) -> AsyncIterator[_Json]:
     yield {"type": "transcript.text.done", "text": "".join(texts), "usage": counts}
 
 
-async def transcribe(fields: Fields, exchange: Exchange) -> _Json | str | AsyncIterator[_Json]:
+async def transcribe(fields: Fields, calls: CallGroup) -> _Json | str | AsyncIterator[_Json]:
     if "file" not in fields.files:
         raise ApiError(400, "`file` is required, as an uploaded file", "file")
     model, streams = fields.take("model", str), fields.take("stream", bool, False)
@@ -31,9 +31,9 @@ async def transcribe(fields: Fields, exchange: Exchange) -> _Json | str | AsyncI
         raise ApiError(400, message, "response_format", "unsupported_parameter")
     fields.refuse("n", ["1"])  # the reply has no place for what these two would add
     fields.refuse("logprobs", [])
-    question = {"audio": fields.files["file"], "text_input": fields.take("prompt", str, "").encode()}
-    question |= {"stream": streams, "sampling_parameters": fields.sampling_parameters()}
-    events = _events(exchange.ask(model, [question]))
+    inputs = {"audio": fields.files["file"], "text_input": fields.take("prompt", str, "").encode()}
+    inputs |= {"stream": streams, "sampling_parameters": fields.sampling_parameters()}
+    events = _events(calls.infer(model, [inputs]))
     if streams:
         return events
     done = [event async for event in events][-1]

@@ -33,8 +33,8 @@ _CHANNEL_OPTIONS = {
 class Delta(NamedTuple):
     """One choice's part of a response."""
 
-    question: int
-    place: int  # among the choices of all the questions
+    prompt_index: int
+    choice_index: int  # among the choices of all the prompts
     text: str
     finish_reason: str | None
     logprobs: bytes | None  # the backend's JSON
@@ -43,15 +43,15 @@ class Delta(NamedTuple):
 
 
 class Usage:
-    """A question's prompt counts once, however many choices it has."""
+    """The token counts of one HTTP request. A prompt counts once, however many choices it has."""
 
     def __init__(self) -> None:
         self.num_input_tokens = self.num_output_tokens = 0
-        self._by_question: dict[int, int] = {}
+        self._prompt_lengths: dict[int, int] = {}
 
     def add(self, delta: Delta) -> None:
-        self.num_input_tokens += delta.num_input_tokens - self._by_question.get(delta.question, 0)
-        self._by_question[delta.question] = delta.num_input_tokens
+        self.num_input_tokens += delta.num_input_tokens - self._prompt_lengths.get(delta.prompt_index, 0)
+        self._prompt_lengths[delta.prompt_index] = delta.num_input_tokens
         self.num_output_tokens += delta.num_output_tokens
 
     def as_json(self, input_name: str, output_name: str | None = None) -> dict[str, int]:
@@ -79,14 +79,14 @@ def _strings(content: bytes) -> Iterator[bytes]:
         yield content[start:end]
 
 
-def _deltas(response: Any, question: int) -> Iterator[Delta]:
+def _deltas(response: Any, prompt_index: int) -> Iterator[Delta]:
     raw = {one.name: data for one, data in zip(response.outputs, response.raw_output_contents, strict=True)}
     texts, reasons = list(_strings(raw["text_output"])), list(_strings(raw["finish_reason"]))
     logprobs = list(_strings(raw.get("logprobs", b"")))
     for choice, (num_output_tokens,) in enumerate(struct.iter_unpack("<I", raw["num_output_tokens"])):
         yield Delta(
-            question,
-            question * len(texts) + choice,
+            prompt_index,
+            prompt_index * len(texts) + choice,
             texts[choice].decode(),
             None if reasons[choice] == b"None" else reasons[choice].decode(),
             logprobs[choice] if logprobs else None,
@@ -106,15 +106,15 @@ class Triton:
         self._channel = grpc.aio.insecure_channel(url, list(_CHANNEL_OPTIONS.items()))
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._tasks: set[asyncio.Task[None]] = set()  # the event loop holds only weak references
-        # A stream for each question. On a shared one, none could be cancelled alone.
+        # A stream for each prompt. On a shared one, none could be cancelled alone.
         self.start_call = self._channel.unary_stream(
             "/inference.GRPCInferenceService/ModelStreamInfer",
             request_serializer=service_pb2.ModelInferRequest.SerializeToString,
             response_deserializer=service_pb2.ModelStreamInferResponse.FromString,
         )
 
-    def run_apart(self, work: Coroutine[Any, Any, None]) -> None:
-        """It outlasts the HTTP request that began it."""
+    def run_in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run `work` as a task that outlives the HTTP request that started it."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -125,9 +125,10 @@ class Triton:
             index = await self._stub.RepositoryIndex(request, timeout=_CHECK_SECONDS)
         except grpc.RpcError as error:
             raise _failure(error) from error
-        return [name for name in sorted({model.name for model in index.models}) if await self._streams(name)]
+        ready = sorted({model.name for model in index.models})
+        return [name for name in ready if await self._is_decoupled(name)]
 
-    async def _streams(self, name: str) -> bool:
+    async def _is_decoupled(self, name: str) -> bool:
         with contextlib.suppress(grpc.RpcError):  # it has just been unloaded
             request = service_pb2.ModelConfigRequest(name=name)
             reply = await self._stub.ModelConfig(request, timeout=_CHECK_SECONDS)
@@ -138,8 +139,8 @@ class Triton:
         await self._channel.close(grace=_CHECK_SECONDS)
 
 
-class Exchange:
-    """The calls of one HTTP request.
+class CallGroup:
+    """The gRPC calls of one HTTP request, one for each prompt.
 
     A cancellation that crosses a call's last response keeps Triton 2.51 from ever unloading the model. So
     each call is read to its end, however slow the HTTP client, and only unfinished ones are cancelled.
@@ -147,14 +148,14 @@ class Exchange:
 
     def __init__(self, triton: Triton) -> None:
         self._triton = triton
-        self._events: asyncio.Queue[Delta | Exception | None] = asyncio.Queue()  # None ends a question
+        self._events: asyncio.Queue[Delta | Exception | None] = asyncio.Queue()  # None ends a call
         self._cancellable: set[Any] = set()
         self._is_closed = False
 
-    async def ask(self, model: str, questions: Sequence[Inputs]) -> AsyncIterator[Delta]:
-        waiting, num_open = enumerate(questions), len(questions)
+    async def infer(self, model: str, requests: Sequence[Inputs]) -> AsyncIterator[Delta]:
+        waiting, num_open = enumerate(requests), len(requests)
         for _ in range(min(num_open, _MAX_OPEN_CALLS)):
-            self._triton.run_apart(self._call_in_turn(model, waiting))
+            self._triton.run_in_background(self._call_sequentially(model, waiting))
         while num_open:
             event = await self._events.get()
             if event is None:
@@ -174,14 +175,14 @@ class Exchange:
         while self._cancellable:
             self._cancellable.pop().cancel()
 
-    async def _call_in_turn(self, model: str, waiting: Iterator[tuple[int, Inputs]]) -> None:
+    async def _call_sequentially(self, model: str, waiting: Iterator[tuple[int, Inputs]]) -> None:
         try:
-            while not self._is_closed and (question := next(waiting, None)):
-                await self._call(model, *question)
+            while not self._is_closed and (request := next(waiting, None)):
+                await self._call(model, *request)
         except Exception as error:
             self._events.put_nowait(_failure(error) if isinstance(error, grpc.RpcError) else error)
 
-    async def _call(self, model: str, question: int, inputs: Inputs) -> None:
+    async def _call(self, model: str, prompt_index: int, inputs: Inputs) -> None:
         call, is_over = self._triton.start_call(_request(model, inputs)), False
         if "embedding_request" not in inputs:  # whose first response is its last
             self._cancellable.add(call)
@@ -193,9 +194,9 @@ class Exchange:
             if message.error_message:
                 self._events.put_nowait(from_triton(message.error_message))
                 continue
-            for delta in _deltas(response, question):
+            for delta in _deltas(response, prompt_index):
                 self._events.put_nowait(delta)
             if is_over:
                 self._events.put_nowait(None)
         if not is_over:
-            raise ApiError(500, "Triton ended the stream before the answer was complete")
+            raise ApiError(500, "Triton ended the stream before the output was complete")

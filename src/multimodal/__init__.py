@@ -1,1 +1,1 @@
-"""From the bytes that users send to images and waveforms."""
+"""Decoding of the files that users send into images and waveforms."""

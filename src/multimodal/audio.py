@@ -1,4 +1,4 @@
-"""From a file's bytes to mono samples, a piece at a time, so that hours of sound need little memory."""
+"""Audio decoding to mono samples, a chunk at a time, so that hours of sound need little memory."""
 
 import io
 import struct
@@ -18,16 +18,16 @@ MAX_SECONDS = 2 * 3600
 _OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg,mov,matroska", "protocol_whitelist": "none"}
 _WEBM = "matroska,webm"
 _WEBM_CLUSTER = b"\x1f\x43\xb6\x75"  # starts a few seconds of packets, with their time
-_WALKED_FORMATS = ("mp3", "flac", _WEBM)  # only their packets may tell their length
+_SCANNED_FORMATS = ("mp3", "flac", _WEBM)  # only their packets may tell their length
 _RATES = range(1000, 768_001)
 _HEADER_SLACK = 0.25  # seconds by which a whole file's header may overstate its length
-_TOLD_EXACTLY = 60  # seconds over the limit, past which the rest of a file is not even counted
+_COUNT_MARGIN = 60  # seconds over the limit, past which the rest of a file is not even counted
 _MAX_PADDING = 0.13  # seconds: an AAC frame at 8 kHz
 
 
 @contextmanager
 def _opened(data: bytes) -> Iterator[tuple[Any, Any]]:
-    """The container and its first audio stream."""
+    """Open `data`, and yield the container and its first audio stream."""
     import av
 
     # Before PyAV 19, a tag that is not UTF-8 fails the whole file unless this is set.
@@ -53,7 +53,7 @@ def _check_length(seconds: float, max_seconds: float, slack: float = 0.0, bound:
         raise InvalidRequest(f"the audio lasts {bound}{shown:.2f} s, over the limit of {max_seconds:g} s")
 
 
-def _wav_lacks_its_end(data: bytes) -> bool:
+def _wav_is_truncated(data: bytes) -> bool:
     at = 12
     while at + 8 <= len(data):
         name, size = struct.unpack_from("<4sI", data, at)
@@ -64,22 +64,22 @@ def _wav_lacks_its_end(data: bytes) -> bool:
     return False
 
 
-def _lacks_its_end(data: bytes) -> bool:
-    """For the two formats whose length FFmpeg takes from what is there, and so cannot find cut off."""
+def _is_truncated(data: bytes) -> bool:
+    """Return whether `data` is a cut-off Ogg or WAV. FFmpeg cannot tell: it measures what is there."""
     if data.startswith(b"OggS"):
         page = data[data.rfind(b"OggS") :]
         return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
-    return data.startswith(b"RIFF") and _wav_lacks_its_end(data)
+    return data.startswith(b"RIFF") and _wav_is_truncated(data)
 
 
 def _mp3_states_its_length(data: bytes) -> bool:
-    """It does so in a tag in its first frame, which follows any ID3 block."""
+    """Return whether the MP3 has a length tag in its first frame, which follows any ID3 block."""
     at = 10 + sum(byte << 7 * (3 - n) for n, byte in enumerate(data[6:10])) if data.startswith(b"ID3") else 0
     return any(tag in data[at : at + 64] for tag in (b"Xing", b"Info", b"VBRI"))
 
 
 def _declared_seconds(data: bytes, container: Any, stream: Any) -> float:
-    """Zero where the header does not say. FFmpeg then guesses, or for Ogg takes the last timestamp."""
+    """Return the length in the header, or zero if FFmpeg would guess it or take Ogg's last timestamp."""
     format_name = container.format.name
     if format_name == "ogg" or (format_name == "mp3" and not _mp3_states_its_length(data)):
         return 0.0
@@ -95,36 +95,37 @@ def _timed_packets(container: Any, stream: Any) -> Iterator[Any]:
 
 
 def _counted_seconds(container: Any, stream: Any, max_seconds: float, skips_to_limit: bool = False) -> float:
-    """From the packets' timestamps. Refuses a file that they show to be too long."""
+    """Return the length from the packets' timestamps, and refuse a file that is over `max_seconds`."""
     if (first := next(_timed_packets(container, stream), None)) is None:
         raise InvalidRequest("the audio is empty")
     if skips_to_limit:
         container.seek(first.pts + int(max_seconds / stream.time_base), stream=stream)
-    hopeless = int((max_seconds + _TOLD_EXACTLY) / stream.time_base)
+    max_counted = int((max_seconds + _COUNT_MARGIN) / stream.time_base)
     for packet in chain([first], _timed_packets(container, stream)):
-        if (length := packet.pts + (packet.duration or 0) - first.pts) > hopeless:
+        if (length := packet.pts + (packet.duration or 0) - first.pts) > max_counted:
             _check_length(float(length * stream.time_base), max_seconds, bound="at least ")
     _check_length(seconds := float(length * stream.time_base), max_seconds, _HEADER_SLACK)
     return seconds
 
 
 def _refuse_early_if_too_long(data: bytes, max_seconds: float) -> None:
-    """FFmpeg walks to the limit five times as fast as we count. What it cannot tell is left to the count."""
+    """Seek to `max_seconds`, and refuse a file that goes on past it."""
     import av
 
+    # FFmpeg seeks five times as fast as we count packets. If it fails, the full count decides.
     with _opened(data) as (container, stream), suppress(av.FFmpegError):
         _counted_seconds(container, stream, max_seconds, skips_to_limit=True)
 
 
 def _webm_seconds_from_its_ends(data: bytes) -> float:
-    """With the middle cut out, as even FFmpeg's walk is slow on tiny packets. Zero where that fails."""
+    """Return a WebM's length from its first packet and last clusters, or zero if that fails."""
     seconds = 0.0
     with suppress(InvalidRequest, StopIteration):
         with _opened(data) as (container, stream):
             first = next(_timed_packets(container, stream))
         header_end = data.rfind(_WEBM_CLUSTER, 0, first.pos)
         last_but_one = data.rfind(_WEBM_CLUSTER, 0, data.rfind(_WEBM_CLUSTER))  # the last may be cut off
-        if 0 < header_end < last_but_one:
+        if 0 < header_end < last_but_one:  # cut out the middle: even FFmpeg's seek is slow on tiny packets
             with _opened(data[:header_end] + data[last_but_one:]) as (container, stream):
                 for packet in _timed_packets(container, stream):
                     seconds = float((packet.pts + (packet.duration or 0) - first.pts) * stream.time_base)
@@ -144,16 +145,16 @@ def check_audio(data: bytes, max_seconds: float = MAX_SECONDS) -> float:
             _check_length(float(span), max_seconds, _HEADER_SLACK)
         if container.format.name == _WEBM:
             _check_length(_webm_seconds_from_its_ends(data), max_seconds, _HEADER_SLACK)
-        if container.format.name in _WALKED_FORMATS:
+        if container.format.name in _SCANNED_FORMATS:
             _refuse_early_if_too_long(data, max_seconds)
         seconds = _counted_seconds(container, stream, max_seconds)
-        if _lacks_its_end(data) or seconds < declared - _HEADER_SLACK:
+        if _is_truncated(data) or seconds < declared - _HEADER_SLACK:
             raise InvalidRequest(f"the audio is cut off, after {seconds:.2f} s")
         return declared
 
 
 def _frames(container: Any, stream: Any) -> Iterator[Any]:
-    """Skips a few packets that are no audio, as players do: MP3s often hold tags or padding."""
+    """Yield decoded frames. Skip a few invalid packets, as players do: MP3s often hold tags or padding."""
     import av
 
     num_skipped = 0
@@ -167,7 +168,7 @@ def _frames(container: Any, stream: Any) -> Iterator[Any]:
 
 
 def _to_mono(samples: np.ndarray) -> np.ndarray:
-    """From [samples, channels]. Not FFmpeg's downmix, which drops channels and changes the level."""
+    """Mix [samples, channels] down to mono. FFmpeg's own downmix drops channels and changes the level."""
     samples = np.nan_to_num(samples, posinf=0, neginf=0)
     if samples.shape[1] == 1:
         return samples[:, 0]
@@ -178,7 +179,7 @@ def _to_mono(samples: np.ndarray) -> np.ndarray:
 
 
 def _mono_frames(container: Any, stream: Any) -> Iterator[tuple[int, np.ndarray]]:
-    """(rate, samples). Rate and channels may change within a file."""
+    """Yield (sample rate, mono samples) for each frame. Rate and channels may change within a file."""
     import av
 
     kind_of = attrgetter("sample_rate", "format.name", "layout.name")
@@ -191,13 +192,13 @@ def _mono_frames(container: Any, stream: Any) -> Iterator[tuple[int, np.ndarray]
 
 
 def stream_audio(data: bytes, rate: int, max_seconds: float = MAX_SECONDS) -> Iterator[np.ndarray]:
-    """Float32 pieces at `rate`."""
+    """Decode `data`, and yield mono float32 chunks resampled to `rate`."""
     num_samples = 0
     with _opened(data) as (container, stream):
-        for piece in _resampled(_mono_frames(container, stream), rate):
-            num_samples += len(piece)
+        for chunk in _resampled(_mono_frames(container, stream), rate):
+            num_samples += len(chunk)
             _check_length(num_samples / rate, max_seconds, _HEADER_SLACK, "at least ")  # timestamps can lie
-            yield piece
+            yield chunk
     if not num_samples:
         raise InvalidRequest("the audio is empty")
 

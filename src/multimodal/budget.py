@@ -1,4 +1,4 @@
-"""Bounds what several threads hold at once."""
+"""A weighted semaphore, which bounds the total amount that threads hold at once."""
 
 import threading
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ class Budget:
     def __init__(self, total: int) -> None:
         self._free = total
         self._changed = threading.Condition()
-        self._next_in_line = threading.Lock()  # so that small amounts cannot pass a large one for ever
+        self._next_in_line = threading.Lock()  # so that small amounts cannot starve a large one
 
     @contextmanager
     def holding(self, amount: int) -> Iterator[None]:
-        """Waits until it is free. It must not be over the total."""
+        """Wait until `amount` is free, and hold it for the block. `amount` must not exceed the total."""
         with self._next_in_line, self._changed:
             self._changed.wait_for(lambda: amount <= self._free)
             self._free -= amount

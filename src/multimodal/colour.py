@@ -1,4 +1,4 @@
-"""From any of Pillow's kinds of pixel to 8-bit sRGB, on white."""
+"""Conversion of any Pillow image mode to 8-bit sRGB, on a white background."""
 
 import io
 import re
@@ -28,7 +28,7 @@ def to_srgb(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Deep grey, which `convert` would clip."""
+    """Scale an integer or float greyscale `image` to 8 bits. Pillow's `convert` would clip it."""
     values = np.asarray(image)
     if image.mode == "F":  # from 0 to 1 by convention, but tools also write the values of integer formats
         values = np.nan_to_num(values, posinf=0, neginf=0)
@@ -50,7 +50,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
 
 
 def _from_profile(image: Image.Image, profile: bytes) -> Image.Image:
-    """As viewers do, this ignores a profile that is broken or made for another kind of pixel."""
+    """Convert `image` from its ICC `profile` to sRGB. Like viewers, ignore a broken or mismatched profile."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if _IS_SRGB.match(source.profile.profile_description or ""):

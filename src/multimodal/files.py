@@ -1,4 +1,4 @@
-"""Gets the files of one request: from the request itself, or from the hosts that are allowed."""
+"""The reader of one request's media files, which are inline or at URLs on allowed hosts."""
 
 import asyncio
 import re
@@ -32,7 +32,7 @@ def is_url(payload: bytes | str) -> bool:
 
 class FileReader:
     def __init__(self, max_bytes: int, allowed_hosts: Collection[str], seconds: float) -> None:
-        """`seconds` is for all its URLs together."""
+        """Limit each file to `max_bytes`, and the fetching of all URLs together to `seconds`."""
         self._max_bytes = max_bytes
         self._hosts = {host.lower().rstrip(".") for host in allowed_hosts}
         self._seconds = self._seconds_left = seconds
@@ -44,13 +44,13 @@ class FileReader:
             raise InvalidRequest(f"the URL has {len(payload)} characters, over {_MAX_URL_LENGTH}")
         started = time.monotonic()
         try:
-            # httpx's own limits are for each read, which a dripping server never reaches; a task can be
+            # httpx's timeouts are per read, so a server that trickles never hits them; a task can be
             # cancelled anywhere. Unlike `asyncio.run`, this does not then wait for a slow name lookup.
-            with closing(asyncio.new_event_loop()) as core:
+            with closing(asyncio.new_event_loop()) as loop:
                 try:
-                    data = core.run_until_complete(self._fetch(_as_text(payload).strip()))
+                    data = loop.run_until_complete(self._fetch(_as_text(payload).strip()))
                 finally:
-                    core.run_until_complete(core.shutdown_asyncgens())
+                    loop.run_until_complete(loop.shutdown_asyncgens())
         except TimeoutError as error:
             raise InvalidRequest(
                 f"the request's URLs took over {self._seconds:g} s (`media_fetch_seconds`)"
@@ -63,7 +63,7 @@ class FileReader:
         return data
 
     def _allowed(self, url: httpx.URL, what: str) -> httpx.URL:
-        """Judges the very object that is then requested, so no two parsers can disagree on the host."""
+        """Return `url` if it is allowed. The same object is then requested, so parsers cannot disagree."""
         names = {url.host.rstrip("."), url.raw_host.decode().rstrip(".")}
         if url.scheme not in ("http", "https") or names.isdisjoint(self._hosts):
             raise InvalidRequest(

@@ -1,4 +1,4 @@
-"""From a file's bytes to the upright RGB image that a person would see."""
+"""Image decoding, from a file's bytes to the upright RGB image that a viewer would show."""
 
 import contextlib
 import io
@@ -45,8 +45,8 @@ def _formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
-def _why_unread(data: bytes) -> str:
-    """From the signature alone: no other format's parser sees the file."""
+def _why_unreadable(data: bytes) -> str:
+    """Say why `data` cannot be opened, from its signature alone, so that no other format's parser runs."""
     head = data[:16].ljust(16)
     known = [name for name, (_, accepts) in Image.OPEN.items() if accepts and accepts(head) is True]
     if ours := [name for name in known if name in _formats()]:
@@ -61,7 +61,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     try:
         yield Image.open(io.BytesIO(data), formats=_formats())
     except UnidentifiedImageError as error:
-        raise InvalidRequest(_why_unread(data)) from error
+        raise InvalidRequest(_why_unreadable(data)) from error
     except Exception as error:  # a broken file can raise nearly anything in Pillow
         raise InvalidRequest(f"the image cannot be decoded ({error})") from error
 
@@ -74,7 +74,7 @@ def check_pixels(num_pixels: int, max_pixels: int, what: str = "has") -> None:
 
 
 def check_image(data: bytes, max_pixels: int) -> tuple[int, int]:
-    """Refuse too large an image from its header. Returns its size."""
+    """Return the image's (width, height) from its header, and refuse one over `max_pixels`."""
     # Pillow's own limit is twice this global, and by default under ours. It has to stay on: a GIF's
     # header alone can make Pillow allocate.
     if Image.MAX_IMAGE_PIXELS is not None and max_pixels > 2 * Image.MAX_IMAGE_PIXELS:
@@ -92,20 +92,20 @@ def check_image(data: bytes, max_pixels: int) -> tuple[int, int]:
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """The first frame."""
+    """Decode the first frame of `data` into an upright sRGB image."""
     with _opened(data) as image:
         image.load()
-        turn = None
+        transpose = None
         # Not Pillow's `exif_transpose`, which also writes the tags back, and fails on untidy ones.
         with contextlib.suppress(Exception):
-            turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+            transpose = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         image = to_srgb(image)
-        image.info = {}  # or a processor may turn it again
-        return image if turn is None else image.transpose(turn)
+        image.info = {}  # or a processor may rotate it again
+        return image if transpose is None else image.transpose(transpose)
 
 
 def thickened(image: Image.Image) -> Image.Image | None:
-    """A sliver stretched to a shape that every processor takes. None for an image that is no sliver."""
+    """Resize a very thin `image` to an aspect ratio that every processor takes. Return None for any other."""
     long, short = _THICKENED_SIZE
     if max(image.size) * short <= min(image.size) * long:
         return None

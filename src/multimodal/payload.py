@@ -1,4 +1,4 @@
-"""From a tensor element to a file's bytes: base64, a data URL, or the bytes themselves."""
+"""Decoding of a tensor element (base64, a data URL or raw bytes) into a file's bytes."""
 
 import binascii
 import re
@@ -24,14 +24,14 @@ def check_size(num_bytes: int, max_bytes: int, bound: str = "") -> None:
 
 
 def file_bytes(payload: bytes | str, max_bytes: int = MAX_ITEM_BYTES) -> bytes:
-    if len(payload) > 2 * max_bytes + 1024:  # too long in any spelling, so not worth a copy
+    if len(payload) > 2 * max_bytes + 1024:  # too long in any encoding, so not worth a copy
         check_size(len(payload), max_bytes, "up to ")
     data = payload.encode(errors="replace") if isinstance(payload, str) else payload
     head = data[:8192].removeprefix(_BYTE_ORDER_MARK).strip()
     prefix = _DATA_URL.match(head)
     if not prefix and _LOCATION.match(head):
         raise InvalidRequest("this is a URL or a path; send the file's content, as base64 or as raw bytes")
-    # Every media format has a byte that is not text in its header. SVG and PostScript go on to be named.
+    # Every media format's header has a non-text byte. SVG and PostScript pass, so the error can name them.
     is_text = isinstance(payload, str) or not head[:256].translate(None, _TEXT)
     if prefix or (is_text and not head.startswith((b"<", b"%"))):
         start = data.index(b",") + 1 if prefix else 0

@@ -1,4 +1,4 @@
-"""Cuts a recording of any length into windows that a speech model can take, at its quietest points."""
+"""Splitting of a recording of any length, at its quietest points, into windows for a speech model."""
 
 from collections.abc import Iterable, Iterator
 
@@ -13,7 +13,7 @@ _RISE = 10 ** (9 / 10)  # over the noise floor; syllables rise far more, and his
 
 
 def _frame_powers(samples: np.ndarray, rate: int) -> np.ndarray:
-    """Of the change from sample to sample, in which hum and rumble cannot drown quiet speech."""
+    """Return each frame's power after differencing `samples`, so that hum and rumble cannot mask speech."""
     size = min(rate // _FRAMES_PER_SECOND, len(samples))
     changes = np.diff(samples, prepend=samples[0])[: len(samples) // size * size]
     return np.square(changes).reshape(-1, size).mean(axis=1)
@@ -27,35 +27,35 @@ def _audible_frames(samples: np.ndarray, rate: int) -> np.ndarray:
 
 
 def is_silent(samples: np.ndarray, rate: int) -> bool:
-    """Nothing but faint, steady noise, if that."""
+    """Return whether `samples` hold nothing but silence or faint, steady noise."""
     return not len(_audible_frames(samples, rate))
 
 
 def _quietest_point(samples: np.ndarray, rate: int) -> int:
-    """The middle of the deepest pause in the last third; of equal ones, the latest."""
+    """Return the index of the middle of the quietest pause in the last third of `samples`; latest on ties."""
     pauses = np.convolve(_frame_powers(samples, rate), np.ones(_PAUSE_FRAMES), "valid")
     backwards = pauses[: len(pauses) * 2 // 3 : -1]
     return (len(pauses) - 1 - int(backwards.argmin()) + _PAUSE_FRAMES // 2) * (rate // _FRAMES_PER_SECOND)
 
 
 def _leading_silence(samples: np.ndarray, rate: int) -> int:
-    """How many samples can go: none, unless it is a second or more."""
+    """Return how many leading `samples` to drop as silence: none, unless they last a second or more."""
     size, audible = rate // _FRAMES_PER_SECOND, _audible_frames(samples, rate)
     end = (int(audible[0]) if len(audible) else len(samples) // size) - _LEAD_FRAMES
     # Judged by itself too: beside a loud voice, a soft one can pass for the noise floor.
     return end * size if end >= _FRAMES_PER_SECOND and is_silent(samples[: end * size], rate) else 0
 
 
-def windows(pieces: Iterable[np.ndarray], rate: int, max_samples: int) -> Iterator[np.ndarray]:
-    """A recording that fits one window is that window. In a longer one, a window starts with a sound.
+def windows(chunks: Iterable[np.ndarray], rate: int, max_samples: int) -> Iterator[np.ndarray]:
+    """Regroup `chunks` into windows of at most `max_samples`. A recording that fits one is left as it is.
 
-    Whisper often invents words for a long silence at a window's start.
+    In a longer one, windows start with a sound: Whisper often invents words for a long leading silence.
     """
     held: list[np.ndarray] = []
     num_held, is_long = 0, False
-    for piece in pieces:
-        held.append(piece)
-        num_held += len(piece)
+    for chunk in chunks:
+        held.append(chunk)
+        num_held += len(chunk)
         while num_held > max_samples:
             samples, is_long = np.concatenate(held), True
             if not (cut := _leading_silence(samples[:max_samples], rate)):

@@ -81,7 +81,7 @@ def test_tokens_are_counted_from_the_usage(fake, events, counts):
     [
         (None, "HTTP 503: too busy"),
         ([chunk("a"), {"error": {"message": "it broke"}}], "it broke"),
-        ([chunk("a") | usage(1)], "the stream ended before the answer did"),
+        ([chunk("a") | usage(1)], "the stream ended before the output did"),
         ([chunk("a"), DONE], "the server reports no `usage`"),
     ],
 )
