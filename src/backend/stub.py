@@ -1,4 +1,4 @@
-"""Makes the interpreter that Triton embeds, its "stub", fit to run the engine."""
+"""Setup and checks for the Python interpreter that Triton embeds, its "stub"."""
 
 import contextlib
 import locale
@@ -14,21 +14,20 @@ from despina.errors import LoadError
 
 
 def use_utf8() -> None:
-    """The stub starts in ASCII whatever the environment says, and parts of torch then fail to import."""
+    """Set a UTF-8 locale. The stub always starts in ASCII, in which parts of torch fail to import."""
     with contextlib.suppress(locale.Error):
         locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
 
 
 class _TritonHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        level = (
-            "error"
-            if record.levelno >= logging.ERROR
-            else "warn"
-            if record.levelno >= logging.WARNING
-            else "info"
-        )
-        getattr(pb_utils.Logger, f"log_{level}")(f"[despina] {self.format(record)}")
+        message = f"[despina] {self.format(record)}"
+        if record.levelno >= logging.ERROR:
+            pb_utils.Logger.log_error(message)
+        elif record.levelno >= logging.WARNING:
+            pb_utils.Logger.log_warn(message)
+        else:
+            pb_utils.Logger.log_info(message)
 
 
 def forward_logs() -> None:
@@ -40,10 +39,10 @@ def forward_logs() -> None:
 
 
 def check_numpy() -> None:
-    """A stub built for NumPy 1 starts under NumPy 2, reports ready, and aborts at the first request.
+    """Raise LoadError if a stub built for NumPy 1 runs under NumPy 2: it would abort at the first request.
 
-    Trying a tensor could abort too, so read the stub's program: pybind11 named NumPy 1's module in full
-    until it learnt to choose between the two.
+    Such a stub starts and reports ready. Trying a tensor could abort too, so search the stub's executable:
+    a pybind11 that supports only NumPy 1 names that version's module in full.
     """
     if Version(np.__version__).major < 2:
         return

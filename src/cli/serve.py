@@ -16,16 +16,15 @@ _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1", "[::]": "::1"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model-repository", action="append", required=True, metavar="DIR")
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    parser.add_argument(
-        "--backend-directory", type=Path, metavar="DIR", help="where Triton's own backends are"
-    )
+    add = parser.add_argument
+    add("--model-repository", action="append", required=True, metavar="DIR")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--backend-directory", type=Path, metavar="DIR", help="where Triton's own backends are")
     launch.add_arguments(parser)
 
 
 def _grpc_url(host: str, triton_flags: list[str]) -> str:
-    """Where Triton will listen. The flags are only looked at, and stay Triton's."""
+    """Return the gRPC address that Triton will listen on. `triton_flags` are read, but not consumed."""
     parser = argparse.ArgumentParser(prog="despina serve", add_help=False, allow_abbrev=False)
     defaults = {"grpc-address": host, "grpc-port": "8001", "allow-grpc": "true", "grpc-use-ssl": "false"}
     for name, default in defaults.items():
@@ -37,7 +36,7 @@ def _grpc_url(host: str, triton_flags: list[str]) -> str:
 
 
 def _start_gateway(arguments: argparse.Namespace, triton_url: str) -> None:
-    """As a child of this process, and so of Triton, which keeps our process id."""
+    """Fork the gateway. It ends up as Triton's child, since Triton keeps our process id."""
     server_id = os.getpid()
 
     def run_gateway() -> None:
@@ -49,7 +48,7 @@ def _start_gateway(arguments: argparse.Namespace, triton_url: str) -> None:
 
 
 def run(arguments: argparse.Namespace, triton_flags: list[str]) -> None:
-    """Becomes the server, so that signals and the exit status are Triton's own."""
+    """Replace this process with tritonserver, so that signals and the exit status are Triton's own."""
     repositories = []
     for repository in arguments.model_repository:
         is_remote = "://" in repository
