@@ -1,7 +1,7 @@
 """What the host spends on a decode step when the model costs nothing.
 
 That is all of the engine process's work but the decoder: scheduling, laying out the inputs, the sampler's
-calls on a vocabulary of eight, reading the result, and pickling it for the front.
+calls on a vocabulary of eight, reading the result, and pickling it for the frontend.
 """
 
 import argparse

@@ -54,7 +54,7 @@ def delivery(server: Server, folder: Path) -> None:
             for one, start in zip(processes, before, strict=True)
         ]
     print(
-        "Cores used: Triton {:.2f}, front {:.2f}, engine {:.2f}, client {:.2f}".format(
+        "Cores used: Triton {:.2f}, frontend {:.2f}, engine {:.2f}, client {:.2f}".format(
             *used, summary["client_cores"]
         )
     )

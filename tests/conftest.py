@@ -15,11 +15,6 @@ pytest.register_assert_rewrite("tests.support")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    from tests.support.thorough import is_thorough
-
-    for item in items:
-        if is_thorough(item.name):
-            item.add_marker("thorough")
     # Long files first, so that both workers end together.
     items.sort(
         key=lambda item: (

@@ -54,7 +54,7 @@ class Metrics:
         # Never deleted. Triton would free the series for all who share it: other instances, or a reload.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((family, self._metrics[name])))
 
-    def timing(self, callback: OutputCallback, num_choices: int) -> OutputCallback:
+    def wrap_callback(self, callback: OutputCallback, num_choices: int) -> OutputCallback:
         """Wrap `callback` to record latency and token metrics for a request with `num_choices` choices."""
         start, latest, num_tokens = time.monotonic(), [0.0] * num_choices, [0] * num_choices
         unfinished = set(range(num_choices))

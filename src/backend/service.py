@@ -57,7 +57,7 @@ class Service:
         try:
             raw_input, params, reply.format = read_request(request, self._instance.settings)
             if self._metrics:
-                callback = self._metrics.timing(callback, params.n)
+                callback = self._metrics.wrap_callback(callback, params.n)
             reply.expect(params.n)
             reply.stop_work = self._frontend.submit(raw_input, params, callback)
         except Exception as error:

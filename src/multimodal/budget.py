@@ -12,7 +12,7 @@ class Budget:
         self._next_in_line = threading.Lock()  # so that small amounts cannot starve a large one
 
     @contextmanager
-    def holding(self, amount: int) -> Iterator[None]:
+    def reserve(self, amount: int) -> Iterator[None]:
         """Wait until `amount` is free, and hold it for the block. `amount` must not exceed the total."""
         with self._next_in_line, self._changed:
             self._changed.wait_for(lambda: amount <= self._free)

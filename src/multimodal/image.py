@@ -104,7 +104,7 @@ def decode_image(data: bytes) -> Image.Image:
         return image if transpose is None else image.transpose(transpose)
 
 
-def thickened(image: Image.Image) -> Image.Image | None:
+def widen_thin_image(image: Image.Image) -> Image.Image | None:
     """Resize a very thin `image` to an aspect ratio that every processor takes. Return None for any other."""
     long, short = _THICKENED_SIZE
     if max(image.size) * short <= min(image.size) * long:

@@ -70,8 +70,8 @@ def test_a_processor_or_an_encoder_that_raises_fails_its_request_alone(server, m
 
 
 def test_overload_is_refused_as_unavailable_and_cancelling_frees_everything(server, model):
-    front = shutil.copytree(ROOT / "model_repository/smolvlm_http", server.repository / "faulty_http")
-    (front / "config.pbtxt").write_text((front / "config.pbtxt").read_text().replace('"smolvlm"', '"faulty"'))
+    proxy = shutil.copytree(ROOT / "model_repository/smolvlm_http", server.repository / "faulty_http")
+    (proxy / "config.pbtxt").write_text((proxy / "config.pbtxt").read_text().replace('"smolvlm"', '"faulty"'))
     server.client.load_model("faulty_http")
     calls = []
     for is_running in (True, True, False, False, False):

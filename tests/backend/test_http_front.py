@@ -1,4 +1,4 @@
-"""The shipped front model, with `tritonclient.http` and `perf_analyzer`, before a tiny vision model."""
+"""The shipped unary proxy, with `tritonclient.http` and `perf_analyzer`, before a tiny vision model."""
 
 import json
 import shutil

@@ -11,7 +11,7 @@ from tests.support.metrics import parameter
 from tests.support.server import Server, add_model, is_gone, wait_for
 
 ENDLESS = {"max_tokens": 900_000, "ignore_eos": True}
-# With one seat, a request can only be answered once the one before it is gone.
+# With `max_num_seqs` of 1, a request can only be answered once the one before it is gone.
 ONE_REQUEST = {"max_num_seqs": 1, "kv_cache_memory_bytes": 1 << 29, "disable_log_requests": "true"}
 
 

@@ -300,7 +300,7 @@ def test_a_slow_path_shows_in_the_log_and_in_a_metric(server, tiny):
         "slow", tiny("llama"), settings, config="instance_group [{ kind: KIND_CPU }]\n" + config
     ):
         wait_for(lambda: read_metrics(server, "slow")["despina:slow_fallbacks"] == 1, 30)
-    assert 'slower ops serve. To mend it, set "dtype": "auto"' in server.log
+    assert "slower ops run. To fix it, set `dtype` to auto" in server.log
 
 
 def test_a_server_without_metrics_still_serves(tiny, tmp_path):

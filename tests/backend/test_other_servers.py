@@ -29,9 +29,12 @@ def triton(monkeypatch, tmp_path):
     modules = [
         importlib.reload(importlib.import_module(f"despina.backend.{n}")) for n in ("instance", "metrics")
     ]
-    front = MagicMock(media_seconds=0, supervisor=SimpleNamespace(stats=Stats(), num_restarts=0))
+    frontend = MagicMock(
+        input_workers=SimpleNamespace(media_seconds=0),
+        supervisor=SimpleNamespace(stats=Stats(), num_restarts=0),
+    )
     return SimpleNamespace(
-        api=api, instance=instance, open_metrics=lambda: modules[1].open_metrics(instance(), front)
+        api=api, instance=instance, open_metrics=lambda: modules[1].open_metrics(instance(), frontend)
     )
 
 
@@ -47,8 +50,8 @@ def test_instances_know_their_gpu_and_how_many_share_it(triton):
 def test_without_histograms_the_counters_go_on(triton, caplog):
     del triton.api.MetricFamily.HISTOGRAM
     metrics = triton.open_metrics()
-    piece = {"text": "", "logprobs": None, "cumulative_logprob": None, "finish_reason": "stop"}
-    metrics.timing(lambda _: None, 1)(Output(token_ids=[1], num_input_tokens=7, **piece))
+    delta = {"text": "", "logprobs": None, "cumulative_logprob": None, "finish_reason": "stop"}
+    metrics.wrap_callback(lambda _: None, 1)(Output(token_ids=[1], num_input_tokens=7, **delta))
     metrics.publish()
     metric = triton.api.MetricFamily().Metric()
     assert sorted(call.args[0] for call in metric.increment.call_args_list) == [1, 7]

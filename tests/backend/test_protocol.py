@@ -64,16 +64,16 @@ def test_streamed_pieces_join_to_the_whole_answer(server, model):
         "sampling": {"max_tokens": 200, "ignore_eos": True, "logprobs": 0},
         **EVERY_OUTPUT,
     }
-    pieces = server.ask(model, stream=True, **request)
+    deltas = server.ask(model, stream=True, **request)
     (whole,) = server.ask(model, exclude_input_in_output=True, **request)
-    assert len(pieces) > 1 and text_of(pieces) == whole["text_output"]
-    assert [piece["finish_reason"] for piece in pieces] == ["None"] * (len(pieces) - 1) + ["length"]
-    assert min(piece["num_output_tokens"] for piece in pieces) >= 1
-    assert sum(piece["num_output_tokens"] for piece in pieces) == whole["num_output_tokens"] == 200
+    assert len(deltas) > 1 and text_of(deltas) == whole["text_output"]
+    assert [delta["finish_reason"] for delta in deltas] == ["None"] * (len(deltas) - 1) + ["length"]
+    assert min(delta["num_output_tokens"] for delta in deltas) >= 1
+    assert sum(delta["num_output_tokens"] for delta in deltas) == whole["num_output_tokens"] == 200
     total = 0
-    for piece in pieces:
-        total += sum(entry["logprob"] for step in json.loads(piece["logprobs"]) for entry in step.values())
-        assert piece["cumulative_logprob"] == pytest.approx(total, rel=1e-5)
+    for delta in deltas:
+        total += sum(entry["logprob"] for step in json.loads(delta["logprobs"]) for entry in step.values())
+        assert delta["cumulative_logprob"] == pytest.approx(total, rel=1e-5)
 
 
 def test_the_input_is_echoed_as_sent_unless_excluded(server, model):
@@ -99,9 +99,9 @@ def test_a_client_that_chooses_its_outputs_gets_just_those(server, model):
 def test_the_front_models_streams_come_in_two_responses_at_most(server, model):
     inputs = {"text_input": "the", "stream": True, **EVERY_OUTPUT}
     parameters = EIGHT | {"max_tokens": 400, "temperature": "0"}
-    pieces = Call(server.grpc_url, model, inputs, parameters, sequence_id=bls.CORRELATION_ID).rest()
-    assert len(pieces) <= 2 and sum(piece["num_output_tokens"] for piece in pieces) == 400
-    assert text_of(pieces) == text_of(server.ask(model, parameters=parameters, **inputs))
+    deltas = Call(server.grpc_url, model, inputs, parameters, sequence_id=bls.CORRELATION_ID).rest()
+    assert len(deltas) <= 2 and sum(delta["num_output_tokens"] for delta in deltas) == 400
+    assert text_of(deltas) == text_of(server.ask(model, parameters=parameters, **inputs))
 
 
 def test_logprobs_are_null_unless_asked_for_but_their_sum_is_real(server, model):

@@ -33,7 +33,7 @@ ensemble_scheduling { step [
     input_map { key: "text_input" value: "words" } output_map { key: "text_output" value: "reply" } }
 ] }
 """
-# A user's streaming model, which passes on each piece in capitals.
+# A user's streaming model, which passes on each delta in capitals.
 SHOUTER = """
 import numpy as np
 import triton_python_backend_utils as pb_utils

@@ -30,7 +30,7 @@ class ChatFormat:
                 raise LoadError(
                     f"the chat template writes no {family.placeholder} for an item; set `chat_template`"
                 )
-            self._opening = family.user_turn or sample.partition(family.placeholder)[0]
+            self._opening = family.user_prefix or sample.partition(family.placeholder)[0]
             self._role_tokens = set(tokenizer.special_tokens_in(sample)) - {tokenizer.bos, family.placeholder}
             if not self._role_tokens:  # a template of plain words, such as LLaVA's "ASSISTANT:"
                 self._role_tokens = {sample.partition(_SAMPLE_TEXT)[2].strip()} - {""}

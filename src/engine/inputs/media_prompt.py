@@ -18,7 +18,7 @@ from despina.engine.models.media_family import MediaFamily, Options, PlacedMedia
 from despina.engine.scheduler.request import Prompt
 from despina.errors import InvalidRequest, describe
 from despina.multimodal.budget import Budget
-from despina.multimodal.image import thickened
+from despina.multimodal.image import widen_thin_image
 
 
 class MediaPromptBuilder(PromptBuilder):
@@ -96,7 +96,7 @@ class MediaPromptBuilder(PromptBuilder):
         return self._family.assemble(token_ids, placed)
 
     def _process(self, key: bytes, data: bytes, options: Options) -> ProcessedMedia:
-        with self._pixels.holding(self._family.check(data, self.settings)):
+        with self._pixels.reserve(self._family.check(data, self.settings)):
             return self._run_processor(self._family.decode(data), options)
 
     def _run_processor(self, media: Any, options: Options) -> ProcessedMedia:
@@ -106,6 +106,6 @@ class MediaPromptBuilder(PromptBuilder):
             raise
         except Exception as error:
             # Some processors scale a thin image's short edge to zero, and some refuse its aspect ratio.
-            if isinstance(media, Image.Image) and (thicker := thickened(media)):
+            if isinstance(media, Image.Image) and (thicker := widen_thin_image(media)):
                 return self._run_processor(thicker, options)
             raise InvalidRequest(f"the model's processor cannot take it: {describe(error)}") from error

@@ -19,7 +19,7 @@ class LoRAWeights(NamedTuple):
 class LoRAMapping:
     """Which slot each token of the current step uses. All layers share one."""
 
-    is_foreign: Tensor | None = None  # [tokens, slots, 1]; None if all tokens use the base model
+    is_other_slot: Tensor | None = None  # [tokens, slots, 1]; None if all tokens use the base model
 
 
 class LoRALinear(nn.Module):
@@ -44,7 +44,7 @@ class LoRALinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         output = self.base.method.apply(self.base, x)
-        if (is_foreign := self._mapping.is_foreign) is not None:
+        if (is_other_slot := self._mapping.is_other_slot) is not None:
             low_rank = (x @ self._a.flatten(0, 1).T).view(len(x), *self._a.shape[:2])
-            output.addmm_(low_rank.masked_fill_(is_foreign, 0).flatten(1), self._b.flatten(1).T)
+            output.addmm_(low_rank.masked_fill_(is_other_slot, 0).flatten(1), self._b.flatten(1).T)
         return self.base.join_ranks(output)

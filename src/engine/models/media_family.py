@@ -59,7 +59,7 @@ class MediaFamily(Family):
     processor_options: ClassVar[Options] = {}  # each that may be set, with a msgspec type for its value
     needs_template: ClassVar[bool] = True  # if not, placeholders and plain text are a whole prompt
     max_items: ClassVar[int | None] = None  # in one prompt
-    user_turn: ClassVar[str | None] = None  # a user message's opening, if not the text before a placeholder
+    user_prefix: ClassVar[str | None] = None  # a user message's opening, if not the text before a placeholder
 
     @cached_property
     def processor(self) -> Any:

@@ -40,7 +40,7 @@ class _Encoder(AudioEncoder):
 
 class Qwen2Audio(AudioFamily):
     weight_renames = (*AudioFamily.weight_renames, (r"^encoder\.audio_tower\.", "encoder."), *WHISPER_RENAMES)
-    user_turn = "<|im_start|>user\n"
+    user_prefix = "<|im_start|>user\n"
 
     def decoder_spec(self) -> DecoderSpec:
         return llama_spec(self.config.text_config)

@@ -34,7 +34,7 @@ class Qwen2VL(VisionFamily):
         (r"^lm_head\.", "decoder.lm_head."),
     )
     processor_options: ClassVar = {"min_pixels": PositiveCount, "max_pixels": PositiveCount}
-    user_turn = "<|im_start|>user\n"
+    user_prefix = "<|im_start|>user\n"
 
     def decoder_spec(self) -> DecoderSpec:
         config = self.config.text_config

@@ -30,9 +30,9 @@ def _choice() -> str:
 def report_fallback(what: str, error: Exception, instead: str, remedy: str) -> None:
     """Log that `what` failed, what runs `instead`, and the `remedy`. With DESPINA_OPS=kernels, raise."""
     if _choice() == "kernels":
-        message = f"{what} failed, and DESPINA_OPS=kernels allows no fallback. To mend it, {remedy}"
+        message = f"{what} failed, and DESPINA_OPS=kernels allows no fallback. To fix it, {remedy}"
         raise LoadError(f"{message}. The cause: {describe(error)}") from error
-    logger.error("%s failed, so %s. To mend it, %s. The cause: %s", what, instead, remedy, describe(error))
+    logger.error("%s failed, so %s. To fix it, %s. The cause: %s", what, instead, remedy, describe(error))
 
 
 def _gpu_kernel_remedy() -> str:
@@ -56,7 +56,7 @@ def select_ops(*shapes: OpShapes) -> Ops:
     if shapes[0].dtype == torch.float32:
         return checked_cpu_kernels(*shapes)
     logger.warning(
-        'The CPU kernels take only float32, so PyTorch\'s slower ops serve. To mend it, set "dtype": "auto"'
+        "The CPU kernels take only float32, so PyTorch's slower ops run. To fix it, set `dtype` to auto"
     )
     return PORTABLE_OPS
 
@@ -69,13 +69,13 @@ def checked_cpu_kernels(*shapes: OpShapes) -> Ops:
             compare_with_reference(name, NATIVE_OPS, one)
     except Exception as error:
         remedy = "run `apt-get install gcc libc6-dev`"
-        report_fallback("Building the CPU kernels with gcc", error, "PyTorch's slower ops serve", remedy)
+        report_fallback("Building the CPU kernels with gcc", error, "PyTorch's slower ops run", remedy)
         return PORTABLE_OPS
     return NATIVE_OPS
 
 
 def checked_kernels(*shapes: OpShapes) -> Ops:
-    instead = "the much slower reference ops serve, without CUDA graphs"
+    instead = "the much slower reference ops run, without CUDA graphs"
     try:
         from despina.engine.ops.cuda.kernels import KERNEL_OPS
     except Exception as error:

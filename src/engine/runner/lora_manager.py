@@ -60,6 +60,6 @@ class LoRAManager:
 
     def select(self, adapters: Tensor | None) -> None:
         """Set each token's adapter for the next forward pass. None is the base model, at no cost."""
-        self._mapping.is_foreign = (
+        self._mapping.is_other_slot = (
             None if adapters is None else (adapters[:, None] != self._device_in_slot)[..., None]
         )

@@ -74,7 +74,7 @@ class RequestTable:
         self.embedding_sizes = np.zeros(max_num_reqs, np.int32)
 
     def apply(self, scheduled: SchedulerOutput) -> None:
-        for req_index in scheduled.vacated:
+        for req_index in scheduled.freed_indices:
             del self.prompts[req_index]
             self.logits_processors.pop(req_index, None)
             self.adapters[req_index] = 0

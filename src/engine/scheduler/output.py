@@ -28,7 +28,9 @@ Chunk = tuple[int, int, int]  # request index, start, end; a plain tuple, as eac
 @dataclass(slots=True)
 class SchedulerOutput:
     number: int = 0
-    vacated: list[int] = field(default_factory=list)  # freed request indices; applied before the admissions
+    freed_indices: list[int] = field(
+        default_factory=list
+    )  # freed request indices; applied before the admissions
     admissions: list[Admission] = field(default_factory=list)
     new_blocks: list[tuple[int, int]] = field(default_factory=list)  # (request index, block id)
     chunks: list[Chunk] = field(default_factory=list)

@@ -85,7 +85,7 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._sequences or self._scheduled.vacated)
+        return bool(self._sequences or self._scheduled.freed_indices)
 
     @property
     def num_running(self) -> int:
@@ -287,7 +287,7 @@ class Scheduler:
     def _free(self, sequence: Sequence) -> None:
         del self._running[sequence.req_index]
         self._free_indices.append(sequence.req_index)
-        self._scheduled.vacated.append(sequence.req_index)
+        self._scheduled.freed_indices.append(sequence.req_index)
         self.pool.release(sequence.block_ids + sequence.cross_block_ids)
         sequence.req_index = -1
         sequence.block_ids, sequence.cross_block_ids = [], []

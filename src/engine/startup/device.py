@@ -24,14 +24,14 @@ def unusable_gpu() -> str | None:
     pip = f"{sys.executable} -m pip install --force-reinstall torch torchvision"
     if torch.version.cuda is None:
         is_there = Path("/dev/nvidiactl").exists()
-        return f"this PyTorch was built without CUDA. To mend it, run `{pip}`" if is_there else None
+        return f"this PyTorch was built without CUDA. To fix it, run `{pip}`" if is_there else None
     if torch.cuda.is_available() or not torch.cuda.device_count():  # the count comes from NVML, not from CUDA
         return None
     try:
         torch.cuda.init()
     except RuntimeError as error:
         return (
-            f"CUDA {torch.version.cuda} does not start. To mend it, update the NVIDIA driver, or install a "
+            f"CUDA {torch.version.cuda} does not start. To fix it, update the NVIDIA driver, or install a "
             f"PyTorch for the CUDA version that `nvidia-smi` shows, as in `{pip} --index-url "
             f"https://download.pytorch.org/whl/cu126`. The cause: {describe(error)}"
         )
@@ -62,7 +62,7 @@ def choose_dtype(
 ) -> torch.dtype:
     if name != "auto":
         if overflows_float16 and _DTYPES[name] == torch.float16:
-            logger.warning('This model can overflow in float16 and give wrong outputs. Set "dtype": "auto"')
+            logger.warning("This model can overflow in float16 and give wrong outputs; set `dtype` to auto")
         return _DTYPES[name]
     if device.type == "cpu":
         return torch.float32  # most CPUs multiply 16-bit matrices several times slower

@@ -1,4 +1,4 @@
-"""What a listener hears when the front has fallen behind the step loop."""
+"""What an output callback gets when the frontend has fallen behind the engine core."""
 
 import threading
 from contextlib import closing

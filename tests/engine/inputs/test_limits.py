@@ -76,7 +76,7 @@ def test_images_are_decoded_together_only_within_the_pixel_limit(tiny, monkeypat
 
 def test_a_failure_gives_its_share_back():
     budget = Budget(5)
-    with pytest.raises(KeyError), budget.holding(5):
+    with pytest.raises(KeyError), budget.reserve(5):
         raise KeyError
     assert budget._free == 5
 

@@ -58,7 +58,7 @@ def test_how_a_prompt_is_built(builder, text, num_images, expected, as_sent):
 @pytest.mark.parametrize(
     ("name", "turns"), [("llava", "USER: Why? ASSISTANT:"), ("pixtral", "<s>[INST]Why?[/INST]")]
 )
-def test_inserted_markers_stand_as_the_template_would_put_them(tiny, name, turns):
+def test_inserted_placeholders_stand_as_the_template_would_put_them(tiny, name, turns):
     builder = new_builder(tiny(name))
     assert (
         build(builder, turns, WIDE, WIDE).prompt.token_ids

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.device
 every_model = pytest.mark.parametrize("name", CASES)
 every_media_model = pytest.mark.parametrize("name", MEDIA_MODELS)
 STEPS = 12
-# Interpreting the probes takes far longer than the model, and many families share their shapes.
+# Interpreting the self-tests takes far longer than the model, and many families share their shapes.
 checked_once = cache(selection.checked_kernels)
 
 

@@ -39,7 +39,7 @@ def test_a_clip_that_the_model_cannot_take_is_refused(harness, seconds, message)
         harness.prompt(Case("Why?", audio=(CLIPS[0], melody(seconds, 0))))
 
 
-def test_markers_go_into_the_user_turn_as_the_template_would_put_them(harness):
+def test_placeholders_go_into_the_user_turn_as_the_template_would_put_them(harness):
     turns = "system\nYou are a helpful assistant.", "user\nWhy?"
     text = "".join(f"<|im_start|>{turn}<|im_end|>\n" for turn in turns) + "<|im_start|>assistant\n"
     templated, bare = (

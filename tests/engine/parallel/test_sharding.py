@@ -1,4 +1,4 @@
-"""Ranks' shares and plans, with no process group."""
+"""Ranks' shards and the scheduler outputs that they receive, with no process group."""
 
 from dataclasses import replace
 
@@ -38,7 +38,7 @@ def test_every_family_loads_in_shares_and_its_plans_cross_the_wire(name, tiny):
     )
     received = decode_step(data := encode_step(scheduled))
     assert encode_step(received) == data and len(data) < 4096
-    assert (received.vacated, received.new_blocks, received.chunks) == ([3], [(2, 9)], [(1, 0, 5)])
+    assert (received.freed_indices, received.new_blocks, received.chunks) == ([3], [(2, 9)], [(1, 0, 5)])
     got = received.admissions[0].request.prompt
     assert (got.token_ids, got.bidirectional_spans) == (prompt.token_ids, prompt.bidirectional_spans)
     np.testing.assert_array_equal(got.position_shifts, prompt.position_shifts)

@@ -50,7 +50,7 @@ class RecordingRunner:
         for item in scheduled.encode_ahead[:1]:
             assert scheduled.chunks and 1 <= scheduled.encoder_budget <= self.limits.prefill_budget
             self.encoding = (item.key, max(0, self.encoder_cost(item) - scheduled.encoder_budget))
-        for req_index in scheduled.vacated:
+        for req_index in scheduled.freed_indices:
             del self.request_table[req_index]
         for req_index, request, output_ids, block_ids, cross_block_ids in scheduled.admissions:
             assert req_index not in self.request_table and 0 <= req_index < self.limits.max_num_reqs
@@ -95,7 +95,7 @@ class RecordingRunner:
         return self.request_table[req_index][2][index], offset
 
     def check_budget(self, scheduled):
-        """Only one piece that cannot be split may go over."""
+        """Only one span that cannot be split may go over."""
         if sum(end - start for _, start, end in scheduled.chunks) > self.limits.token_budget:
             ((req_index, start, end),) = [chunk for chunk in scheduled.chunks if chunk[2] - chunk[1] > 1]
             spans = self.request_table[req_index][0].prompt.bidirectional_spans
@@ -181,7 +181,7 @@ def test_no_block_leaks_no_request_starves_and_no_stale_kv_is_read(overlaps, bou
     assert totals["num_preemptions"] > 500 and totals["num_cached_tokens"] > 5000
 
 
-def test_the_first_block_of_a_two_way_span_depends_on_where_its_media_stand():
+def test_the_first_block_of_a_bidirectional_span_depends_on_where_its_media_stand():
     def first_key(position):
         prompt = Prompt([0] * 9, [MediaItem(b"dog", {}, np.array([position]))], [Span(0, 9)])
         return BlockHashes(Request(0, prompt, 1), block_size=2).of_full_blocks(prompt.token_ids, 2)

@@ -18,7 +18,7 @@ GIB = 1 << 30
 
 @pytest.mark.device
 @pytest.mark.parametrize("name", VISION_MODELS)
-def test_the_heaviest_step_is_the_budget_plus_the_largest_image(name, tiny):
+def test_the_dummy_batch_is_the_budget_plus_the_largest_image(name, tiny):
     harness = Harness(tiny(name))
     scheduled = dummy_batch(harness.family, harness.settings, token_budget=64, context_length=1024)
     (largest,) = [item for admission in scheduled.admissions for item in admission.request.prompt.all_media]
@@ -34,7 +34,7 @@ def test_the_heaviest_step_is_the_budget_plus_the_largest_image(name, tiny):
 
 @pytest.mark.device
 @pytest.mark.parametrize(("name", "num_embeddings"), [("whisper", 150), ("qwen2_audio", 75)])
-def test_the_heaviest_step_has_the_longest_clip(name, num_embeddings, tiny):
+def test_the_dummy_batch_has_the_longest_clip(name, num_embeddings, tiny):
     harness = Harness(tiny(name))
     scheduled = dummy_batch(harness.family, harness.settings, token_budget=64, context_length=448)
     assert [len(item.positions) for one in scheduled.admissions for item in one.request.prompt.all_media] == [
@@ -44,7 +44,7 @@ def test_the_heaviest_step_has_the_longest_clip(name, num_embeddings, tiny):
 
 
 @pytest.mark.parametrize(("name", "chunked"), [("llama", False), ("paligemma", True)])
-def test_the_heaviest_step_holds_a_whole_context_when_a_prompt_cannot_be_split(tiny, name, chunked):
+def test_the_dummy_batch_holds_a_whole_context_when_a_prompt_cannot_be_split(tiny, name, chunked):
     harness = Harness(tiny(name), enable_chunked_prefill=chunked)
     assert dummy_batch(harness.family, harness.settings, 64, 1000).chunks[-1][2] == 999
 

@@ -42,8 +42,8 @@ def test_serving_needs_no_kernel_variant_that_the_load_did_not_run(name, tiny, m
         monkeypatch.setattr(module, kernel, VariantSpy(kernel, variants))
     family, where = harness.family, (torch.device("cpu"), torch.bfloat16)
     for spec in filter(None, [family.decoder_spec(), getattr(family, "tower_spec", lambda: None)()]):
-        for probe in SELF_TESTS:
-            run_self_test(probe, KERNEL_OPS, spec.op_shapes(*where, BLOCK_SIZE))
+        for op in SELF_TESTS:
+            run_self_test(op, KERNEL_OPS, spec.op_shapes(*where, BLOCK_SIZE))
     harness.model = random_model(family, KERNEL_OPS, *where, seed=0)
     warm_up(harness.model, family, harness.settings, 448)
     at_load = set(variants)
