@@ -4,17 +4,49 @@ from functools import cache
 import pytest
 import torch
 
+from ci.gpu_check.interpreter import adjust_interpreter
+
 HAS_GPU = torch.cuda.is_available()
 if HAS_GPU:
     os.environ["DESPINA_OPS"] = "kernels"  # a fallback fails the test
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # float32 is compared with the CPU's
 else:
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
+    adjust_interpreter()
 pytest.register_assert_rewrite("tests.support")
 
 
+SLOW_PATHS = (
+    *(f"tests/{folder}/" for folder in ("backend", "cli", "gateway", "gpu_check", "released", "engine/ops")),
+    "tests/test_scripts.py",
+    "tests/engine/models/test_real_weights.py",
+    "tests/engine/runner/test_fake_gpu.py",
+)
+SLOW_NAMES = (
+    "test_every_chunk_size",
+    "test_forced_preemption",
+    "test_input_past_each_default_limit",
+    "test_loading_holds_no_second_copy",
+    "test_no_block_leaks",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="no servers, real weights or GPU kernels")
+
+
+def is_slow(item):
+    return (
+        item.nodeid.startswith(SLOW_PATHS)
+        or item.name.startswith(SLOW_NAMES)
+        or "kernels" in item.fixturenames
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        items[:] = [item for item in items if not is_slow(item)]
     # Long files first, so that both workers end together.
     items.sort(
         key=lambda item: (

@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
 from benchmarks.gpu.report import Report
 
 _MODULES = {name: name for name in ("serve", "attention", "limits", "tower", "stall")}
@@ -21,6 +23,8 @@ def main() -> int:
     )
     arguments = parser.parse_args()
     os.environ["DESPINA_OPS"] = "kernels"  # a fallback must fail, not be measured
+    if arguments.part == "attention" and not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported, which transformers does
     report = Report(arguments.part, arguments.tiny)
     with tempfile.TemporaryDirectory() as scratch, report.attempt(arguments.part):
         module = importlib.import_module(f"benchmarks.gpu.{_MODULES[arguments.part]}")

@@ -1,6 +1,5 @@
 """Time the paged attention kernel alone, at Llama 3.1 8B's shapes, beside other libraries' kernels."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from benchmarks.gpu.attention_inputs import AttentionInputs, Heads, require_clos
 from benchmarks.gpu.attention_peers import PeerCall, installed_peers
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.timing import DEVICE, DTYPE, HAS_GPU, Ceilings, kernel_seconds, measure_ceilings
-from ci.gpu_check.interpreter import mend_interpreter
+from ci.gpu_check.interpreter import adjust_interpreter
 from despina.engine.ops.interface import AttentionBatch, KeyRanges, Ops
 from tests.support.shapes import real_shapes
 
@@ -93,8 +92,7 @@ def measure_peer(
 
 def _kernel_ops() -> Ops:
     if not HAS_GPU:
-        os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
-        mend_interpreter()
+        adjust_interpreter()
     from despina.engine.ops.cuda.kernels import KERNEL_OPS
 
     return KERNEL_OPS

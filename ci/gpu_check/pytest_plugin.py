@@ -5,14 +5,11 @@ import os
 import pytest
 
 from ci.gpu_check.events import PATH_VARIABLE, emit
-from ci.gpu_check.interpreter import mend_interpreter
 
 
 def pytest_configure(config: pytest.Config) -> None:
     if hasattr(config, "workerinput"):  # xdist repeats a worker's reports in the main process
         os.environ.pop(PATH_VARIABLE, None)
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        mend_interpreter()
 
 
 def _emit_failure(report: pytest.TestReport | pytest.CollectReport) -> None:

@@ -4,6 +4,7 @@ The folder `version_1` is frozen. A change that needs it edited breaks a user.
 """
 
 import argparse
+import base64
 import dataclasses
 import inspect
 import json
@@ -19,7 +20,7 @@ import despina
 from despina.backend.metric_names import COUNTERS, GAUGES, HISTOGRAMS
 from despina.backend.schema import INPUTS, OUTPUTS
 from despina.cli.main import _COMMANDS
-from despina.engine.config.settings import FIXED_KEYS, IGNORED_KEYS, Settings
+from despina.engine.config.settings import FIXED_KEYS, IGNORED_KEYS, Settings, parse_settings, read_model_json
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.inputs.structured_outputs import StructuredOutputs
 from despina.gateway.app import _Gateway
@@ -28,9 +29,7 @@ from tests.support.cases import TEXT_CASES
 from tests.support.harness import SMALL
 from tests.support.media import CAT
 from tests.support.metrics import read_metrics
-from tests.support.oracle import Case
-from tests.support.server import Server, assert_responses_match, text_of, wait_for
-from tests.support.sound import melody
+from tests.support.server import Server, assert_responses_match, wait_for
 
 RELEASE = Path(__file__).parent / "version_1"
 NAMES = tomllib.loads((RELEASE / "names.toml").read_text())
@@ -114,24 +113,18 @@ def test_a_stored_vllm_model_with_adapters_serves(released_server, repository, t
     wait_for(lambda: read_metrics(released_server, "lora")["vllm:generation_tokens_total"] == 12, 10)
 
 
-@pytest.mark.parametrize(
-    ("model", "case"),
-    [
-        ("smollm2", Case("The capital of France is")),
-        ("smolvlm", Case("What is this?", (CAT,))),
-        ("whisper", Case("", audio=(melody(1.0, 0),))),
-    ],
-    ids=["smollm2", "smolvlm", "whisper"],
-)
-def test_the_stored_example_models_serve(released_server, model, case):
-    released_server.client.load_model(model)
-    responses = released_server.ask_by("grpc", model, case, max_tokens=2, ignore_eos=True)
-    assert text_of(responses) and sum(response["num_output_tokens"] for response in responses) == 2
-    if model == "smolvlm":
-        released_server.client.load_model("smolvlm_http")
-        status, (response,) = released_server.post(
-            "smolvlm_http", "generate", {"text_input": "Hi", "max_tokens": 2}
-        )
-        assert status == 200 and response["text_output"]
-        released_server.client.unload_model("smolvlm_http")
-    released_server.client.unload_model(model)
+def test_a_stored_python_model_serves_behind_its_proxy(released_server, repository, tiny):
+    (organisation := repository / "smolvlm/1/HuggingFaceTB").mkdir()  # a folder comes before the hub
+    (organisation / "SmolVLM-256M-Instruct").symlink_to(tiny("idefics3"))
+    released_server.client.load_model("smolvlm")
+    released_server.client.load_model("smolvlm_http")
+    body = {"text_input": "What is this?", "image": base64.b64encode(CAT).decode(), "max_tokens": 2}
+    direct, proxied = (released_server.post(name, "generate", body) for name in ("smolvlm", "smolvlm_http"))
+    assert direct[0] == proxied[0] == 200 and direct[1][0]["text_output"] == proxied[1][0]["text_output"]
+
+
+@pytest.mark.parametrize("model", ["smollm2", "smolvlm", "whisper"])
+def test_each_stored_setting_keeps_its_value(model):
+    path = RELEASE / "model_repository" / model / "1/model.json"
+    settings, stored = parse_settings(read_model_json(path)), json.loads(path.read_text())
+    assert {key: getattr(settings, key) for key in stored} == stored

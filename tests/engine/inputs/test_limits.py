@@ -86,7 +86,7 @@ def test_a_fault_that_quotes_the_input_is_logged_without_it(tiny, monkeypatch, c
     monkeypatch.setattr(builder, "_tokenize", lambda text, _: {}[text])
     with pytest.raises(EngineError, match=private):
         parts(builder, private)
-    assert "KeyError" in caplog.text and "in _parts" in caplog.text and private not in caplog.text
+    assert "KeyError" in caplog.text and "in _build" in caplog.text and private not in caplog.text
 
 
 def test_only_a_request_with_a_url_may_wait_for_the_network(tiny):

@@ -7,6 +7,7 @@ import pytest
 
 from despina import Engine
 from despina.engine.ops import selection
+from despina.engine.ops.self_test import compare_with_reference
 from tests.support.cases import CASES
 from tests.support.checkpoints import MEDIA_MODELS
 from tests.support.harness import SMALL, Harness
@@ -18,8 +19,18 @@ pytestmark = pytest.mark.device
 every_model = pytest.mark.parametrize("name", CASES)
 every_media_model = pytest.mark.parametrize("name", MEDIA_MODELS)
 STEPS = 12
-# Interpreting the self-tests takes far longer than the model, and many families share their shapes.
-checked_once = cache(selection.checked_kernels)
+SELF_TESTED = set()  # interpreting the self-tests takes longer than the model
+
+
+def compare_each_shape_once(name, ops, shapes):
+    """An op's self-test reads only some fields of `shapes`, so many families share it."""
+    fields = {
+        "sample": ["dtype"],
+        "attend": ["dtype", "block_size", "num_heads", "num_kv_heads", "head_size", "soft_cap"],
+    }.get(name, vars(shapes))
+    if (key := (name, *(getattr(shapes, field) for field in fields))) not in SELF_TESTED:
+        compare_with_reference(name, ops, shapes)
+        SELF_TESTED.add(key)
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +117,7 @@ def test_an_item_is_encoded_once_however_it_is_cut(name, harness, oracle):
 
 @every_model
 def test_on_the_kernels(name, tiny, oracle, kernels, monkeypatch):
-    monkeypatch.setattr(selection, "checked_kernels", checked_once)
+    monkeypatch.setattr(selection, "compare_with_reference", compare_each_shape_once)
     harness = Harness(tiny(name))
     assert harness.model.decoder.norm.ops.capturable
     harness.check(harness.new_core(token_budget=48), CASES[name][-2:], oracle(name), 3)
