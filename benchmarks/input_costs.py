@@ -116,16 +116,16 @@ def chat(content, count=1):
     return RawInput("", messages=b"[" + b",".join([message] * count) + b"]")
 
 
-def past_each_limit(see, hear):
+def past_each_limit(ask_vision, ask_audio):
     """The case, words of its refusal, and the work."""
     big, hello = bytes(65 * MIB), RawInput("Hello")
-    yield "65 MiB file", "max_media_bytes", partial(see, RawInput("", [big]))
+    yield "65 MiB file", "max_media_bytes", partial(ask_vision, RawInput("", [big]))
     text = base64.b64encode(big)
-    yield "the same in base64", "max_media_bytes", partial(see, RawInput("", [text]))
+    yield "the same in base64", "max_media_bytes", partial(ask_vision, RawInput("", [text]))
     part = {"type": "image_url", "image_url": {"url": "data:;base64," + text.decode()}}
-    yield "the same in messages", "max_media_bytes", partial(see, chat([part]))
-    yield "256 megapixels", "max_image_pixels", partial(see, RawInput("", [blank_png(16000, 16000)]))
-    yield "2 h 1 s of WAV", "limit of 7200 s", partial(hear, RawInput("", audio=[noise(7201, 8000)]))
+    yield "the same in messages", "max_media_bytes", partial(ask_vision, chat([part]))
+    yield "256 megapixels", "max_image_pixels", partial(ask_vision, RawInput("", [blank_png(16000, 16000)]))
+    yield "2 h 1 s of WAV", "limit of 7200 s", partial(ask_audio, RawInput("", audio=[noise(7201, 8000)]))
     bare_mp3 = silence(7201, "mp3", "libmp3lame", write_xing="0", id3v2_version="0")
     for name, clip in (
         ("Ogg", silence(7201, "ogg", "libopus")),
@@ -134,25 +134,25 @@ def past_each_limit(see, hear):
         ("bare MP3", bare_mp3),
         ("joined MP3s", silence(1, "mp3", "libmp3lame") + bare_mp3),
     ):
-        yield f"2 h 1 s of {name}", "limit of 7200 s", partial(hear, RawInput("", audio=[clip]))
-    yield "65 images", "limit_mm_per_prompt", partial(see, RawInput("", [CAT.read_bytes()] * 65))
-    yield "17 MiB of text", "max_text_bytes", partial(see, RawInput("a " * (17 * MIB // 2)))
-    yield "120 MiB of tiny turns", "max_text_bytes", partial(see, chat("a", 4_000_000))
-    yield "15 MiB of text", "the context", partial(see, RawInput("a " * (15 * MIB // 2)))
-    yield "15 MiB of tiny turns", "the context", partial(see, chat("a", 470_000))
-    yield "2 MiB of parameters", "max_parameter_bytes", partial(see, hello, b" " * 2 * MIB)
-    yield "100,000 levels", "max_parameter_depth", partial(see, hello, b"[" * 100_000)
-    yield "n 129", "`n`", partial(see, hello, b'{"n": 129}')
-    yield "logprobs 21", "`logprobs`", partial(see, hello, b'{"logprobs": 21}')
+        yield f"2 h 1 s of {name}", "limit of 7200 s", partial(ask_audio, RawInput("", audio=[clip]))
+    yield "65 images", "limit_mm_per_prompt", partial(ask_vision, RawInput("", [CAT.read_bytes()] * 65))
+    yield "17 MiB of text", "max_text_bytes", partial(ask_vision, RawInput("a " * (17 * MIB // 2)))
+    yield "120 MiB of tiny turns", "max_text_bytes", partial(ask_vision, chat("a", 4_000_000))
+    yield "15 MiB of text", "the context", partial(ask_vision, RawInput("a " * (15 * MIB // 2)))
+    yield "15 MiB of tiny turns", "the context", partial(ask_vision, chat("a", 470_000))
+    yield "2 MiB of parameters", "max_parameter_bytes", partial(ask_vision, hello, b" " * 2 * MIB)
+    yield "100,000 levels", "max_parameter_depth", partial(ask_vision, hello, b"[" * 100_000)
+    yield "n 129", "`n`", partial(ask_vision, hello, b'{"n": 129}')
+    yield "logprobs 21", "`logprobs`", partial(ask_vision, hello, b'{"logprobs": 21}')
 
 
-def usual_and_tenfold(see, hear):
-    read = partial(see, context_length=10**6)
+def usual_and_tenfold(ask_vision, ask_audio):
+    read = partial(ask_vision, context_length=10**6)
     for name, size in (("12 megapixels", (4000, 3000)), ("120 megapixels", (12650, 9487))):
-        yield name, partial(see, RawInput("Why?", [photo(*size)]))
+        yield name, partial(ask_vision, RawInput("Why?", [photo(*size)]))
     for minutes in (3, 30):
         clip = RawInput("", audio=[noise(60 * minutes, 22050)])
-        yield f"{minutes} minutes of audio", partial(hear, clip, b'{"language": "en"}')
+        yield f"{minutes} minutes of audio", partial(ask_audio, clip, b'{"language": "en"}')
     for count in (10_000, 100_000):
         yield f"{count} words", partial(read, RawInput("The rain is thin. " * (count // 4)))
     for count in (1000, 10_000):
@@ -167,11 +167,13 @@ def main():
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # as in the server
     all_settings = [parse_settings({"model": m}) for m in (arguments.vision_model, arguments.speech_model)]
-    see, hear = (partial(ask, prompt_builder(load_family(Checkpoint.open(s)), s)) for s in all_settings)
+    ask_vision, ask_audio = (
+        partial(ask, prompt_builder(load_family(Checkpoint.open(s)), s)) for s in all_settings
+    )
     if arguments.what == "growth":
-        cases, cap = ((name, None, work) for name, work in usual_and_tenfold(see, hear)), None
+        cases, cap = ((name, None, work) for name, work in usual_and_tenfold(ask_vision, ask_audio)), None
     else:
-        cases, cap = past_each_limit(see, hear), MEMORY_CAP
+        cases, cap = past_each_limit(ask_vision, ask_audio), MEMORY_CAP
     num_wrong = 0
     for name, words, work in cases:
         seconds, memory, refusal = measure(work, cap)

@@ -11,6 +11,7 @@ import triton_python_backend_utils as pb_utils
 
 from despina.backend import bls, schema, stub
 from despina.errors import LoadError, describe
+from despina.wire_errors import GATEWAY_CORRELATION_ID, split_kind
 
 _MAX_OPEN = 1024  # later callers wait in Triton's queue
 # Until its first response, a BLS call holds one of the 32 threads that Triton also sends our responses with.
@@ -102,7 +103,9 @@ class TritonPythonModel:
             for tensor in response.output_tensors():
                 deltas[tensor.name()].append(tensor.as_numpy())
         if error := bls.error_in(deltas["text_output"][-1][0]):
-            return _failure(*error)
+            message, status = error
+            keeps_kind = request.correlation_id() == GATEWAY_CORRELATION_ID
+            return _failure(message if keeps_kind else split_kind(message)[0], status)
         outputs = []
         for name in deltas.keys() & request.requested_output_names():
             elements = [_join(name, choice) for choice in zip(*deltas[name], strict=True)]

@@ -30,7 +30,7 @@ def _nothing() -> None:
 class Reply:
     triton_sender: Any  # None after FINAL: it must not be touched again, and a live one blocks unloading
     is_for_proxy: bool = False  # `bls.py` says what that changes, and why
-    is_for_gateway: bool = False  # its errors then carry their kind
+    wants_error_kind: bool = False
     format: ReplyFormat = field(default_factory=ReplyFormat)
     stop_work: Callable[[], None] = _nothing
     deltas: list[Output] = field(default_factory=list)  # not yet sent
@@ -117,7 +117,7 @@ class Sender:
             self._fail(reply, reply.error)
 
     def _fail(self, reply: Reply, error: Exception) -> None:
-        self._send(reply, error_response(error, reply.is_for_proxy, reply.is_for_gateway), is_final=True)
+        self._send(reply, error_response(error, reply.is_for_proxy, reply.wants_error_kind), is_final=True)
 
     def _check_cancelled(self, reply: Reply) -> None:
         if reply.triton_sender.is_cancelled():

@@ -52,7 +52,8 @@ class Service:
     def accept(self, request: Any) -> None:
         """Submit `request` to the engine. Never raises, as that would fail all of `execute`'s requests."""
         is_from_gateway = request.correlation_id() == GATEWAY_CORRELATION_ID
-        reply = Reply(request.get_response_sender(), is_from_proxy(request), is_from_gateway)
+        is_proxied = is_from_proxy(request)
+        reply = Reply(request.get_response_sender(), is_proxied, is_from_gateway or is_proxied)
         callback: OutputCallback = partial(self._sender.put, reply)
         try:
             raw_input, params, reply.format = read_request(request, self._instance.settings)

@@ -353,6 +353,7 @@ BOTH_STRUCTURES = {"response_format": {"type": "json_object"}, "structured_outpu
         (chat, {"extra_body": BOTH_STRUCTURES}, 400, "not both"),
         (chat, {"messages": [turn("user", b"no picture")], "stream": True}, 400, "^image 0 .*not an image"),
         (chat, {"messages": [{"role": "tool", "content": "7"}]}, 400, "the role `tool`"),
+        (chat, {"model": "smolvlm_http", "temperature": -1}, 400, "cannot be -1: [^[]*$"),
         (chat, {"model": "gpt"}, 404, "gpt"),
         (chat, {"model": "gpt", "stream": True}, 404, "gpt"),
         (chat, {"model": "broken", "stream": True}, 500, "RuntimeError: no memory"),

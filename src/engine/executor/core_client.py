@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Protocol
 
@@ -45,16 +46,19 @@ class InprocClient:
 
         self._outbox: SimpleQueue[FromCore] = SimpleQueue()
         self._server = server = EngineCoreServer(self._outbox.put)
-        self._thread = threading.Thread(target=server.serve, name="despina-loop", daemon=True)
+        self._thread = threading.Thread(target=server.serve, name="despina-core", daemon=True)
         self._thread.start()
+        self._inbox = ThreadPoolExecutor(1, "despina-writer")  # `receive` stages pixels, which takes time
 
     def send(self, message: ToCore) -> None:
-        self._server.receive(message)
+        with contextlib.suppress(RuntimeError):  # after `close`
+            self._inbox.submit(self._server.receive, message)
 
     def receive(self) -> FromCore:
         return self._outbox.get()
 
     def close(self) -> None:
+        self._inbox.shutdown(wait=False)
         self._server.receive(Stop())
         self._thread.join()
 
@@ -75,7 +79,7 @@ class MPClient:
         self._channel = Channel(ours)
         # A writer thread, so that no caller blocks while megabytes of pixels are sent.
         self._outbox: SimpleQueue[ToCore] = SimpleQueue()
-        self._writer = threading.Thread(target=self._write, name="despina-link", daemon=True)
+        self._writer = threading.Thread(target=self._write, name="despina-writer", daemon=True)
         self._writer.start()
 
     def send(self, message: ToCore) -> None:

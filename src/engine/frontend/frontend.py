@@ -54,7 +54,7 @@ class Frontend:
     def submit(
         self, raw_input: RawInput, params: SamplingParams, callback: OutputCallback
     ) -> Callable[[], None]:
-        """Start a request, and return at once a function that cancels it."""
+        """Start a request, and return at once a function that cancels it. A few deltas may follow that."""
         prompts = self.input_processor.prompts
         self.input_processor.check(params)
         pool, num_bytes = choose_pool(raw_input, prompts.may_fetch(raw_input))

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections import defaultdict
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from despina.engine.executor.messages import Abort, Ended, Stop
@@ -95,7 +96,8 @@ class OutputProcessor:
             self._advance(parent)
         for step in steps:
             for request_id, error in step.failures.items():
-                self._end(parent_id_of(request_id), error)
+                if (parent := self.parents.get(parent_id_of(request_id))) and parent.waits_for(request_id):
+                    self._end(parent.job.parent_id, error)
         shortest, longest = _PAUSE_SECONDS
         if (pause := 2 * (time.thread_time() - start)) > shortest:
             self._next_delivery = time.monotonic() + min(pause, longest)
@@ -124,7 +126,8 @@ class OutputProcessor:
         if error is not None:
             if (reported := as_despina_error(error)) is not error:
                 logger.error("A request failed", exc_info=error)
-            parent.callback(reported)
+            with suppress(Exception):  # this thread serves every request
+                parent.callback(reported)
 
     def _send(self, parent: ParentRequest) -> None:
         for message in parent.to_core:

@@ -51,6 +51,12 @@ class ParentRequest:
                 self.to_core += self._siblings
                 self.has_started, self._siblings = True, []
 
+    def waits_for(self, request_id: int) -> bool:
+        """Return whether the child `request_id` still matters. Its choice may have ended on a stop string."""
+        return request_id == self._detection_id or any(
+            request_id in one.children for one in self.choices.values()
+        )
+
     def take_deltas(self, joins_tokens: bool) -> list[Output]:
         """Collect the deltas that are ready, and drop the choices that they finish."""
         has_all = self._has_all_inputs and not self._inputs

@@ -33,9 +33,9 @@ class WeightSlot(NamedTuple):
     part: tuple[slice, ...] = (_ALL,)
 
     def load(self, stored: Tensor) -> None:
-        shard = stored[self.part]  # a view, so the rest of a mapped file is never read
-        self.target[: len(shard)].copy_(shard)
-        self.target[len(shard) :].zero_()
+        target, shard = torch.atleast_1d(self.target), torch.atleast_1d(stored)[self.part]
+        target[: len(shard)].copy_(shard)  # from a view, so the rest of a mapped file is never read
+        target[len(shard) :].zero_()
 
 
 class LinearMethod:

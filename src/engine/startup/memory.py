@@ -119,7 +119,7 @@ def profile_gpu(
         profile_run(model, scheduled, block_size, runner_type)
     except torch.OutOfMemoryError as error:
         raise LoadError(
-            "the heaviest step (the profile run) does not fit the GPU beside the weights; "
+            "the profile run does not fit the GPU beside the weights; "
             "lower `max_num_batched_tokens`, `max_num_seqs` or `max_model_len`"
         ) from error
     torch.cuda.synchronize()

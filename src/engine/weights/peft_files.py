@@ -78,5 +78,5 @@ def read_adapter(
         if len(a) > (max_rank or len(a)):
             raise LoadError(f"its rank is {len(a)}, over `max_lora_rank` of {max_rank}")
         if (len(b), a.shape[1]) != shapes[name]:
-            raise LoadError(f"its factors for {name}.weight do not have this model's shape")
+            raise LoadError(f"its matrices for {name}.weight do not have this model's shape")
     return weights

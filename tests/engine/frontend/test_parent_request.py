@@ -68,3 +68,12 @@ def test_an_abort_reaches_every_child_that_holds_anything():
     sent(parent)
     parent.abort()
     assert sorted(sent(parent)) == [Abort(0), Abort(10), Abort(DETECTION_ID)]
+
+
+def test_a_child_of_a_finished_choice_can_fail_without_failing_the_others():
+    parent = transcription(num_choices=2, num_windows=1)
+    assert parent.waits_for(DETECTION_ID)
+    parent.add_tokens(DETECTION_ID, [NewToken(DETECTION_ID, LANGUAGE, None, "length")])
+    parent.add_tokens(0, [NewToken(0, 40, None, "stop")])
+    parent.take_deltas(joins_tokens=True)
+    assert [parent.waits_for(id_) for id_ in (0, 1, DETECTION_ID)] == [False, True, False]

@@ -60,4 +60,4 @@ def test_pixels_are_pinned_off_the_steps_thread_and_only_if_they_need_encoding(t
         engine.generate("Why?", images=[SQUARE], max_tokens=1)
         count = len(threads)
         engine.generate("How?", images=[SQUARE], max_tokens=1)
-    assert len(threads) == count > 0 and "despina-loop" not in threads
+    assert len(threads) == count > 0 and "despina-core" not in threads
