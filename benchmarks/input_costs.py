@@ -1,7 +1,7 @@
 """What input costs ahead of the engine: past each limit, and at ten times its usual size.
 
 Each case runs in a fresh child process, with the default settings. Times are CPU seconds, and memory is the
-rise in the peak resident size. Linux only. No weights are loaded.
+rise in the peak resident size; both include the decoder's process. Linux only. No weights are loaded.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 
@@ -38,8 +39,8 @@ MEMORY_CAP = 512 * MIB  # for a refusal, on top of the process and the request
 CAT = Path(__file__).parents[1] / "samples/media/cat.jpg"
 
 
-def status(key):
-    return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+def status(key, process="self"):
+    return int(re.search(rf"{key}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[1]) * 1024
 
 
 def ask(builder, raw_input, parameters=b"{}", context_length=8192):
@@ -53,15 +54,23 @@ def measure(work, cap=None):
     """Seconds, bytes, and the refusal if there is one."""
 
     def child():
-        if cap:
-            resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + cap,) * 2)
+        decoder = work.args[0].decoder
+        decoder.call("next_window")  # starts its server and a worker, as a load does
+        server, worker = psutil.Process().children(recursive=True)
+        processes = (psutil.Process(), server, worker)
+        for process in processes if cap else ():
+            process.rlimit(resource.RLIMIT_DATA, (status("VmData", process.pid) + cap,) * 2)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        resident, started, refusal = status("VmRSS"), time.process_time(), None
+        resident, refusal = sum(status("VmRSS", process.pid) for process in processes), None
+        started = time.process_time() + decoder.cpu_seconds
         try:
             work()
         except InvalidRequest as error:
             refusal = str(error)
-        theirs.send((time.process_time() - started, status("VmHWM") - resident, refusal))
+        seconds = time.process_time() + decoder.cpu_seconds - started
+        # A worker that has refused a file is gone, so there only the cap speaks for it.
+        peak = sum(status("VmHWM", process.pid) for process in processes[: 2 if refusal else 3])
+        theirs.send((seconds, max(0, peak - resident), refusal))
 
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("fork").Process(target=child)

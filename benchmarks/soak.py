@@ -1,4 +1,4 @@
-"""A bounded soak on loopback: good, bad and cancelled requests, with the engine process killed twice.
+"""A bounded soak on loopback: good, bad, heavy and dropped requests, with the engine process killed twice.
 
 Run it from the repository's root: python -m benchmarks.soak
 """
@@ -6,6 +6,7 @@ Run it from the repository's root: python -m benchmarks.soak
 import argparse
 import json
 import random
+import socket
 import statistics
 import tempfile
 import threading
@@ -18,13 +19,21 @@ from tqdm import tqdm
 from tritonclient.utils import InferenceServerException
 
 from tests.support.checkpoints import save_checkpoint
+from tests.support.grammars import AMBIGUOUS, DEEP_GRAMMAR, DEEP_SCHEMA
 from tests.support.media import image_part, picture, turn
 from tests.support.metrics import parameter, read_metrics
 from tests.support.server import Server, add_model, is_gone, readings, text_of, wait_for
 
 MODEL = "soaked"
-SETTINGS = {"dtype": "float32", "num_gpu_blocks_override": 200, "max_num_seqs": 48}
+SETTINGS = {
+    "dtype": "float32",
+    "num_gpu_blocks_override": 200,
+    "max_num_seqs": 48,
+    "max_grammar_seconds": 0.3,
+}
+HOSTILE = [DEEP_SCHEMA, DEEP_GRAMMAR]
 KILLS_AT = (0.15, 0.35)  # of the requests, so that the second half is left to show the memory
+KINDS = {"good": 74, "bad": 10, "cancelled": 10, "dropped": 2, "slow grammar": 2, "large n": 2}  # in percent
 MAX_GROWTH = 0.02
 BAD = [
     ({"image": [b"not an image"]}, "image 0"),
@@ -33,6 +42,10 @@ BAD = [
     ({"text_input": "z" * 5000}, "the context"),
     ({"text_input": "a", "sampling": {"temprature": 1}}, "did you mean"),
     ({"text_input": "a", "sampling": {"structured_outputs": {"regex": "("}}}, "is not valid"),
+    *(
+        ({"text_input": "a", "sampling": {"structured_outputs": one}}, "`structured_outputs` cannot")
+        for one in HOSTILE
+    ),
     ({"messages": "["}, "messages"),
     ({"text_input": b"\xff"}, "UTF-8"),
 ]
@@ -83,14 +96,23 @@ class Soak:
         if number in [int(share * self.num_requests) for share in KILLS_AT]:
             self.kill_engine()
         if number >= self.num_requests // 2 and number % max(1, self.num_requests // 100) == 0:
-            sizes = readings(self.server.processes(), lambda process: process.memory_info().rss)
+            sizes = readings(self.server.processes(), lambda process: process.memory_full_info().pss)
             self.memory.append(sum(sizes.values()))
         rng, start = random.Random(number), time.monotonic()
-        kind, index = rng.choices(["good", "bad", "cancelled"], [8, 1, 1])[0], rng.randrange(len(self.good))
+        kind, index = rng.choices(list(KINDS), KINDS.values())[0], rng.randrange(len(self.good))
         request, cause = rng.choice(BAD) if kind == "bad" else (self.good[index], None)
         try:
             if kind == "cancelled":
                 self.cancel(request, rng)
+            elif kind == "dropped":
+                self.drop(rng)
+            elif kind == "slow grammar":
+                cause = "`structured_outputs` cannot be followed"
+                sampling = {"structured_outputs": AMBIGUOUS, "max_tokens": 200, "ignore_eos": True}
+                self.server.ask(MODEL, text_input="a", sampling=sampling)
+            elif kind == "large n":
+                call = self.server.start(MODEL, text_input="a", sampling={"n": 128, "max_tokens": 3})
+                assert len(call.rest(whole=True)[0]["text_output"]) == 128
             else:
                 call = self.server.start(MODEL, **request)
                 assert text_of(call.rest()) == self.solo[index] and kind == "good", (number, request)
@@ -101,6 +123,15 @@ class Soak:
                 return "hit by a kill"
             assert cause and cause in error.message(), (number, error)
         return kind
+
+    def drop(self, rng: random.Random) -> None:
+        """Close an HTTP connection in the middle of its request, or of its response."""
+        route = rng.choice(["generate", "generate_stream"])
+        body = json.dumps({"text_input": "a", "max_tokens": 60, "stream": route != "generate"})
+        head = f"POST /v2/models/{MODEL}/{route} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n"
+        with socket.create_connection(("127.0.0.1", self.server.ports[0])) as connection:
+            connection.sendall((head + body).encode()[: rng.choice([30, None, None])])
+            time.sleep(rng.choice([0, 0.02]))
 
     def cancel(self, request: dict, rng: random.Random) -> None:
         """Waiting, in prefill or in decode; far from the answer's end."""

@@ -1,5 +1,12 @@
 """The errors that Despina raises on purpose."""
 
+import re
+
+# JSON up to its first escape of a UTF-16 surrogate that has no partner.
+_LONE_SURROGATE = re.compile(
+    rb"(?:[^\\]++|\\ud[89ab]..\\ud[c-f]..|\\(?!ud[89a-f]).)*+(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
+)
+
 
 class DespinaError(Exception):
     """The base class of Despina's errors."""
@@ -32,6 +39,17 @@ class Overloaded(EngineError):
 def describe(error: BaseException) -> str:
     """Return the message of `error`, with its type unless it is ours: others often mean little without it."""
     return str(error) if isinstance(error, DespinaError) else f"{type(error).__name__}: {error}"
+
+
+def describe_bad_json(error: Exception, data: bytes | memoryview | str = b"") -> str:
+    """Return why `data` cannot be read or written as JSON. For half a surrogate pair, msgspec misleads."""
+    if isinstance(error, UnicodeEncodeError):
+        data = error.object[error.start].encode(errors="backslashreplace")
+    if match := _LONE_SURROGATE.match(
+        data.encode(errors="backslashreplace") if isinstance(data, str) else data
+    ):
+        return f"{match[1].decode()} is half of a surrogate pair, as from text that was cut inside an emoji"
+    return str(error)
 
 
 def as_despina_error(error: BaseException) -> DespinaError:

@@ -8,7 +8,7 @@ from despina.backend.metric_names import COUNTERS, GAUGES, HISTOGRAMS
 from despina.backend.schema import INPUTS, OUTPUTS
 from despina.engine.config.settings import FIXED_KEYS, IGNORED_KEYS, Settings
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.inputs.structured_outputs import StructuredOutputs
+from despina.engine.structured_output.params import StructuredOutputs
 from tests.support.media import ROOT
 
 

@@ -114,7 +114,7 @@ class Metrics:
             "despina:encoder_cache_hits_total": stats.num_encoder_hits,
             "despina:preemptions_total": stats.num_preemptions,
             "despina:engine_restarts_total": frontend.supervisor.num_restarts,
-            "despina:media_decoding_seconds_total": frontend.input_workers.media_seconds,
+            "despina:media_decoding_seconds_total": frontend.media_seconds,
             "despina:encoder_seconds_total": stats.encoder_seconds,
             "despina:num_requests_running": stats.num_running,
             "despina:num_requests_waiting": max(stats.num_waiting, len(frontend.admission)),

@@ -1,5 +1,6 @@
 """Parsing of a Triton request's input tensors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -24,6 +25,9 @@ class ReplyFormat:
     echo: str = ""  # goes before the generated text
     outputs: frozenset[str] = frozenset()
     shows_logprobs: bool = False
+    token_bytes: Callable[[int], bytes] | None = (
+        None  # given if logprobs should have partial characters' bytes
+    )
 
 
 def _elements(request: Any, name: str) -> list[Any]:

@@ -25,8 +25,12 @@ _STATUSES: dict[type[Exception], str] = {
 def _logprobs_json(output: Output, reply: ReplyFormat) -> str:
     if not reply.shows_logprobs:
         return "null"
-    tokens = output.logprobs or ()
-    return json.dumps([{id_: entry._asdict() for id_, entry in token.items()} for token in tokens])
+    tokens = [{id_: entry._asdict() for id_, entry in token.items()} for token in output.logprobs or ()]
+    if reply.token_bytes:
+        for id_, entry in (item for token in tokens for item in token.items()):
+            if (data := reply.token_bytes(id_)) != entry["decoded_token"].encode():
+                entry["bytes"] = list(data)
+    return json.dumps(tokens)
 
 
 def data_response(choices: Sequence[Output], reply: ReplyFormat) -> Any:

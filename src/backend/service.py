@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import threading
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -57,6 +58,9 @@ class Service:
         callback: OutputCallback = partial(self._sender.put, reply)
         try:
             raw_input, params, reply.format = read_request(request, self._instance.settings)
+            if is_from_gateway and reply.format.shows_logprobs:
+                token_bytes = self._frontend.input_processor.prompts.tokenizer.token_bytes
+                reply.format = replace(reply.format, token_bytes=token_bytes)
             if self._metrics:
                 callback = self._metrics.wrap_callback(callback, params.n)
             reply.expect(params.n)

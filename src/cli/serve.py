@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from despina.cli.triton_install import find_triton, prepare_backends
-from despina.engine.system.lifetime import die_with_parent
+from despina.engine.system.lifetime import die_with_parent, raise_open_file_limit
 from despina.errors import LoadError
 from despina.gateway import launch
 
@@ -73,4 +73,5 @@ def run(arguments: argparse.Namespace, triton_flags: list[str]) -> None:
     ]
     if arguments.openai_port is not None:
         _start_gateway(arguments, _grpc_url(arguments.host, triton_flags))
+    raise_open_file_limit()
     os.execve(install.binary, command, install.environment())

@@ -14,7 +14,7 @@ from despina.engine.frontend.frontend import Frontend
 from despina.engine.frontend.output import Output, join_outputs
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
-from despina.errors import DespinaError, InvalidRequest
+from despina.errors import DespinaError, InvalidRequest, describe_bad_json
 
 Media = Sequence[bytes | str]
 Messages = Sequence[Mapping[str, Any]] | str | bytes
@@ -26,7 +26,7 @@ def _encode_messages(messages: Messages | None) -> bytes:
             return messages.encode()
         return messages or b"" if isinstance(messages, bytes | None) else msgspec.json.encode(messages)
     except (msgspec.EncodeError, RecursionError, TypeError, UnicodeError) as error:
-        raise InvalidRequest(f"`messages` cannot be written as JSON: {error}") from error
+        raise InvalidRequest(f"`messages` cannot be written as JSON: {describe_bad_json(error)}") from error
 
 
 class Stream(Iterator[Output]):

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 import msgspec
-import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -18,6 +17,7 @@ from starlette.types import Message
 
 from despina.errors import describe
 from despina.gateway.completions import complete_chat, complete_text
+from despina.gateway.connections import Server
 from despina.gateway.embeddings import embed
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import Fields, read_form, read_json
@@ -26,8 +26,6 @@ from despina.gateway.triton import CallGroup, Triton
 
 _Reader = Callable[[Request], Awaitable[Fields]]
 _Handler = Callable[[Fields, CallGroup], Awaitable[Any]]  # gives a JSON object, text, or a stream of events
-
-_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed as they reuse it
 
 
 def _json(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -143,10 +141,7 @@ async def serve(listener: socket.socket, triton_url: str, api_key: str | None, m
     # Only what falls through to `Exception` is logged.
     handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), _error_response)
     app = Starlette(routes=_Gateway(triton, api_key, max_body_bytes).routes(), exception_handlers=handlers)
-    config = uvicorn.Config(
-        app, lifespan="off", ws="none", log_level="warning", timeout_keep_alive=_KEEP_ALIVE_SECONDS
-    )
     try:
-        await uvicorn.Server(config).serve([listener])
+        await Server(app).serve([listener])
     finally:
         await triton.close()

@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import MAX_INPUTS, Fields
-from despina.gateway.logprobs import chat_logprobs, text_logprobs
+from despina.gateway.logprobs import TextLogprobs, chat_logprobs
 from despina.gateway.triton import CallGroup, Delta, Inputs, Usage
 
 _Json = dict[str, Any]
@@ -123,13 +123,14 @@ async def complete_text(fields: Fields, calls: CallGroup) -> _Json | AsyncIterat
     echoes, num_logprobs = fields.take("echo", bool, False), fields.take("logprobs", int, None)
     if echoes and num_logprobs is not None:
         raise ApiError(400, "`echo` with `logprobs` is not supported: a prompt's tokens have none", "echo")
-    offsets: dict[int, int] = {}  # of each begun choice's next token
+    begun: dict[int, TextLogprobs] = {}  # by choice
 
     def content(delta: Delta) -> _Json:
-        echo = prompts[delta.prompt_index] if echoes and delta.choice_index not in offsets else ""
-        offset, logprobs = offsets.setdefault(delta.choice_index, len(prompts[delta.prompt_index])), None
-        if delta.logprobs:
-            logprobs, offsets[delta.choice_index] = text_logprobs(delta.logprobs, offset)
+        prompt, is_first = prompts[delta.prompt_index], delta.choice_index not in begun
+        if is_first:
+            begun[delta.choice_index] = TextLogprobs(len(prompt))
+        echo = prompt if echoes and is_first else ""
+        logprobs = begun[delta.choice_index].add(delta.logprobs) if delta.logprobs else None
         return {"text": echo + delta.text, "logprobs": logprobs}
 
     requests: list[Inputs] = [{"text_input": one.encode()} for one in prompts]

@@ -6,6 +6,7 @@ import msgspec
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
 
+from despina.errors import describe_bad_json
 from despina.gateway.errors import ApiError
 
 MAX_INPUTS = 2048  # prompts or texts to embed, in one request
@@ -64,10 +65,11 @@ class Fields:
             if default is _REQUIRED:
                 raise ApiError(400, f"`{name}` is required", name)
             return default
+        data = self._values.pop(name)
         try:
-            return msgspec.json.decode(self._values.pop(name), type=kind, strict=False)
+            return msgspec.json.decode(data, type=kind, strict=False)
         except _BAD_JSON as error:
-            cause = str(error).replace(" - at `$", f" at `{name}")
+            cause = describe_bad_json(error, memoryview(data)).replace(" - at `$", f" at `{name}")
             raise ApiError(400, f"`{name}` is not valid: {cause}", name) from error
 
     def refuse(self, name: str, neutral: list[Any]) -> None:
@@ -89,10 +91,11 @@ class Fields:
 
 
 async def read_json(request: Request) -> Fields:
+    body = await request.body()
     try:
-        return Fields(msgspec.json.decode(await request.body(), type=dict[str, msgspec.Raw]))
+        return Fields(msgspec.json.decode(body, type=dict[str, msgspec.Raw]))
     except _BAD_JSON as error:
-        raise ApiError(400, f"the body must be a JSON object: {error}") from error
+        raise ApiError(400, f"the body must be a JSON object: {describe_bad_json(error, body)}") from error
 
 
 async def read_form(request: Request) -> Fields:

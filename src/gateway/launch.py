@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 
+from despina.engine.system.lifetime import raise_open_file_limit
 from despina.errors import LoadError
 
 _KEY_VARIABLE = "DESPINA_API_KEY"
@@ -58,4 +59,5 @@ def run(arguments: argparse.Namespace, listener: socket.socket, triton_url: str)
 
     from despina.gateway.app import serve
 
+    raise_open_file_limit()
     asyncio.run(serve(listener, triton_url, _api_key(arguments), arguments.openai_max_body_bytes))

@@ -1,48 +1,58 @@
 """The backend's log-probabilities, in OpenAI's two shapes."""
 
 import json
-from itertools import accumulate
-from typing import Any
+from codecs import getincrementaldecoder
+from typing import Any, NamedTuple
 
 _LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
-_Entry = tuple[str, float]
+
+class _Entry(NamedTuple):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+def _entry(decoded_token: str, logprob: float, **others: Any) -> _Entry:
+    data = others.get("bytes") or list(decoded_token.encode())
+    if "bytes" in others:  # it holds part of a character, which OpenAI spells so
+        decoded_token = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+    return _Entry(decoded_token, max(_LOWEST, logprob), data)
 
 
 def _steps(backend_json: bytes) -> list[list[_Entry]]:
     """Parse `backend_json` into a list for each new token: that token, and then the likeliest others."""
-    return [
-        [(entry["decoded_token"], max(_LOWEST, entry["logprob"])) for entry in step.values()]
-        for step in json.loads(backend_json)  # unlike msgspec, it reads -Infinity
-    ]
+    # Unlike msgspec, json reads -Infinity.
+    return [[_entry(**entry) for entry in step.values()] for step in json.loads(backend_json)]
 
 
 def _likeliest_first(step: list[_Entry]) -> list[_Entry]:
-    return sorted(step, key=lambda entry: -entry[1])
-
-
-def _described(token: str, logprob: float) -> dict[str, Any]:
-    is_whole = "\N{REPLACEMENT CHARACTER}" not in token  # the bytes of half a character do not reach us
-    return {"token": token, "logprob": logprob, "bytes": list(token.encode()) if is_whole else None}
+    return sorted(step, key=lambda entry: -entry.logprob)
 
 
 def chat_logprobs(backend_json: bytes, num_top: int) -> dict[str, Any]:
     content = [
-        _described(*step[0])
-        | {"top_logprobs": [_described(*one) for one in _likeliest_first(step)[:num_top]]}
+        step[0]._asdict() | {"top_logprobs": [one._asdict() for one in _likeliest_first(step)[:num_top]]}
         for step in _steps(backend_json)
     ]
     return {"content": content, "refusal": None}
 
 
-def text_logprobs(backend_json: bytes, offset: int) -> tuple[dict[str, Any], int]:
-    """Return the /v1/completions `logprobs` of tokens that start at `offset`, and the next token's offset."""
-    steps = _steps(backend_json)
-    *offsets, next_offset = accumulate((len(step[0][0]) for step in steps), initial=offset)
-    return {
-        "tokens": [step[0][0] for step in steps],
-        "token_logprobs": [step[0][1] for step in steps],
-        # Of tokens with the same text, the likeliest stays.
-        "top_logprobs": [dict(reversed(_likeliest_first(step))) for step in steps],
-        "text_offset": offsets,
-    }, next_offset
+class TextLogprobs:
+    """Writes one choice's `logprobs` for /v1/completions. Its first token starts at character `offset`."""
+
+    def __init__(self, offset: int) -> None:
+        self._offset, self._decoder = offset, getincrementaldecoder("utf-8")("replace")
+
+    def add(self, backend_json: bytes) -> dict[str, Any]:
+        steps, offsets = _steps(backend_json), []
+        for chosen, *_ in steps:
+            offsets.append(self._offset)
+            self._offset += len(self._decoder.decode(bytes(chosen.bytes)))
+        return {
+            "tokens": [step[0].token for step in steps],
+            "token_logprobs": [step[0].logprob for step in steps],
+            # Of tokens with the same text, the likeliest stays.
+            "top_logprobs": [dict(one[:2] for one in reversed(_likeliest_first(step))) for step in steps],
+            "text_offset": offsets,
+        }

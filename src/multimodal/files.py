@@ -7,10 +7,11 @@ import time
 from collections.abc import Collection
 from contextlib import aclosing, closing
 from functools import cache
+from threading import Event
 
 import httpx
 
-from despina.errors import InvalidRequest
+from despina.errors import DespinaError, InvalidRequest
 from despina.multimodal.payload import check_size, file_bytes
 
 _URL = re.compile(r"\s*https?://", re.IGNORECASE)
@@ -31,13 +32,20 @@ def is_url(payload: bytes | str) -> bool:
 
 
 class FileReader:
-    def __init__(self, max_bytes: int, allowed_hosts: Collection[str], seconds: float) -> None:
-        """Limit each file to `max_bytes`, and the fetching of all URLs together to `seconds`."""
-        self._max_bytes = max_bytes
+    def __init__(
+        self, max_bytes: int, allowed_hosts: Collection[str], seconds: float, has_ended: Event | None = None
+    ) -> None:
+        """Limit each file to `max_bytes`, and all URLs together to `seconds`. Read none after `has_ended`."""
+        self._max_bytes, self._has_ended = max_bytes, has_ended or Event()
         self._hosts = {host.lower().rstrip(".") for host in allowed_hosts}
         self._seconds = self._seconds_left = seconds
 
+    def check_wanted(self) -> None:
+        if self._has_ended.is_set():
+            raise DespinaError("the request has ended")
+
     def read(self, payload: bytes | str) -> bytes:
+        self.check_wanted()
         if not is_url(payload):
             return file_bytes(payload, self._max_bytes)
         if len(payload) > _MAX_URL_LENGTH:

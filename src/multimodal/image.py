@@ -36,7 +36,7 @@ _THICKENED_SIZE = (2048, 64)
 
 
 @cache
-def _formats() -> list[str]:
+def image_formats() -> list[str]:
     Image.init()
     with contextlib.suppress(ImportError):
         import pillow_heif
@@ -49,17 +49,17 @@ def _why_unreadable(data: bytes) -> str:
     """Say why `data` cannot be opened, from its signature alone, so that no other format's parser runs."""
     head = data[:16].ljust(16)
     known = [name for name, (_, accepts) in Image.OPEN.items() if accepts and accepts(head) is True]
-    if ours := [name for name in known if name in _formats()]:
+    if ours := [name for name in known if name in image_formats()]:
         return f"the image cannot be decoded (its {ours[-1]} header is broken or cut off)"
     names = [name for name, start in _SIGNATURES.items() if re.match(start, data[:1024], re.DOTALL)] + known
     found = f"; it looks like {names[0]}" if names else ""
-    return f"this is not an image in one of the formats {', '.join(_formats())}{found}"
+    return f"this is not an image in one of the formats {', '.join(image_formats())}{found}"
 
 
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
     try:
-        yield Image.open(io.BytesIO(data), formats=_formats())
+        yield Image.open(io.BytesIO(data), formats=image_formats())
     except UnidentifiedImageError as error:
         raise InvalidRequest(_why_unreadable(data)) from error
     except Exception as error:  # a broken file can raise nearly anything in Pillow

@@ -30,7 +30,7 @@ def triton(monkeypatch, tmp_path):
         importlib.reload(importlib.import_module(f"despina.backend.{n}")) for n in ("instance", "metrics")
     ]
     frontend = MagicMock(
-        input_workers=SimpleNamespace(media_seconds=0),
+        media_seconds=0,
         supervisor=SimpleNamespace(stats=Stats(), num_restarts=0),
     )
     return SimpleNamespace(

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from codecs import utf_8_decode
 from contextlib import contextmanager
 
 import httpx
@@ -17,7 +18,7 @@ import torch.nn.functional as F
 import transformers as hf
 
 from despina.bench.workload import Workload
-from despina.gateway.logprobs import chat_logprobs, text_logprobs
+from despina.gateway.logprobs import TextLogprobs, chat_logprobs
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import CASES, SQUARE
 from tests.support.harness import SMALL
@@ -195,15 +196,59 @@ def test_a_text_completion_has_its_own_shape_of_logprobs(client, oracle, stream)
     assert chosen == pytest.approx(expected.logprobs.max(-1).values.tolist(), abs=1e-3)
     assert [step[token] for step, token in zip(top, tokens, strict=True)] == chosen
     assert max(map(len, top)) == 2 and choices[-1].finish_reason == "length"
-    assert offsets == [len(TEXT.text + "".join(tokens[:count])) for count in range(16)]
+    data = [
+        bytes.fromhex(one[6:].replace("\\x", "")) if one.startswith("bytes:") else one.encode()
+        for one in tokens
+    ]
+    texts = [utf_8_decode(b"".join(data[:count]), "replace", False)[0] for count in range(16)]
+    assert offsets == [len(TEXT.text + text) for text in texts]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_tokens_of_one_character_have_its_bytes(client, stream):
+    options = {"extra_body": {"structured_outputs": {"choice": ["🦒!"]}}, "stream": stream}
+    reply = chat(client, logprobs=True, top_logprobs=2, **options)
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    steps = [step for choice in choices for step in choice.logprobs.content]
+    assert [step.bytes for step in steps[:5]] == [[240], [159], [166], [146], [33]]
+    assert steps[0].token == "bytes:\\xf0" and all(one.bytes for step in steps for one in step.top_logprobs)
+    reply = complete(client, "a", logprobs=0, **options)
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    assert [at for choice in choices for at in choice.logprobs.text_offset] == [1, 1, 1, 1, 2, 3]
+
+
+def test_what_openais_specification_allows_is_served(client):
+    greedy = complete(client, temperature=0).choices
+    assert complete(client, top_p=0, temperature=2).choices == greedy
+    assert complete(client, temperature=0, stop=[""]).choices == greedy
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("chat/completions", {"messages": [{"role": "user", "content": "a \ud83d"}]}),
+        ("completions", {"prompt": "🦒\\ud83d \ud83d b"}),
+        ("completions", {"prompt": "a", "stop": ["\ud83d"]}),
+        ("completions", {"prompt": "a", "bad_words": ["\ud83d"]}),
+        ("completions", {"prompt": "a", "structured_outputs": {"json": '{"const": "\\ud83d"}'}}),
+        ("embeddings", {"input": "\ud83d"}),
+    ],
+)
+def test_half_a_surrogate_pair_is_named(served, route, body):
+    reply = httpx.post(f"{served.openai_url}/{route}", content=json.dumps({"model": "tiny", **body}))
+    assert (
+        reply.status_code == 400 and "\\ud83d is half of a surrogate pair" in reply.json()["error"]["message"]
+    )
 
 
 def test_minus_infinity_and_half_a_character_become_json():
-    entries = {7: {"logprob": float("-inf"), "rank": 9, "decoded_token": "\N{REPLACEMENT CHARACTER}"}}
+    entries = {
+        7: {"logprob": float("-inf"), "rank": 9, "decoded_token": "\N{REPLACEMENT CHARACTER}", "bytes": [240]}
+    }
     backend_json = json.dumps([entries]).encode()
     (step,) = chat_logprobs(backend_json, 0)["content"]
-    assert (step["logprob"], step["bytes"], step["top_logprobs"]) == (-9999, None, [])
-    assert text_logprobs(backend_json, 0)[0]["token_logprobs"] == [-9999]
+    assert (step["logprob"], step["bytes"], step["top_logprobs"]) == (-9999, [240], [])
+    assert TextLogprobs(0).add(backend_json)["token_logprobs"] == [-9999]
 
 
 def test_choices_are_the_samples_of_consecutive_seeds(client):

@@ -1,17 +1,21 @@
 """The gateway's process and its guards, beside a Triton that has no models."""
 
 import os
+import resource
+import select
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import httpx
 import openai
 import psutil
 import pytest
 
+from despina.engine.system.lifetime import raise_open_file_limit
 from tests.support.server import DESPINA, Server, free_ports, is_gone, wait_for
 
 KEY = {"Authorization": "Bearer sesame"}
@@ -120,3 +124,25 @@ def test_mistakes_fail_at_once_with_their_cause(tmp_path):
             finished = subprocess.run(command, capture_output=True, text=True, timeout=30)
             assert finished.returncode == 1 and finished.stderr.startswith("despina: ")
             assert words in finished.stderr
+
+
+def test_connections_that_send_no_request_are_closed_and_keep_nobody_out(tmp_path):
+    raise_open_file_limit()
+    limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (1024, 1024))
+    with serving(tmp_path, preexec_fn=limit) as (server, _, url), ExitStack() as stack:
+        address = ("127.0.0.1", httpx.URL(url).port)
+        silent = [stack.enter_context(socket.create_connection(address, 60)) for _ in range(1100)]
+        silent[-2].sendall(b"GET /v1/models HTTP/1.1\r\nHost: a\r\n")
+        silent[-3].sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+        with httpx.Client() as client:
+            assert client.get(f"{url}/models", timeout=60).is_success
+            assert not wait_for_close(silent[-1], 0)  # so the answer did not have to wait for its timeout
+            assert all(wait_for_close(connection, 60) for connection in silent)
+            assert client.get(f"{url}/models").is_success
+        assert "Traceback" not in server.log
+
+
+def wait_for_close(connection, seconds):
+    poll = select.poll()
+    poll.register(connection, select.POLLRDHUP)
+    return bool(poll.poll(1000 * seconds))

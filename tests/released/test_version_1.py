@@ -22,7 +22,7 @@ from despina.backend.schema import INPUTS, OUTPUTS
 from despina.cli.main import _COMMANDS
 from despina.engine.config.settings import FIXED_KEYS, IGNORED_KEYS, Settings, parse_settings, read_model_json
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.inputs.structured_outputs import StructuredOutputs
+from despina.engine.structured_output.params import StructuredOutputs
 from despina.gateway.app import _Gateway
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import TEXT_CASES

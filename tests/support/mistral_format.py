@@ -10,8 +10,17 @@ import torch
 from safetensors.torch import save_file
 from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
-SPECIALS = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", *(f"<{n}>" for n in range(5, 10))]
-SPECIALS += ["[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]"]
+SPECIALS = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"]
+SPECIALS += [
+    "[TOOL_RESULTS]",
+    "[/TOOL_RESULTS]",
+    "[TOOL_CALLS]",
+    "[IMG]",
+    "<pad>",
+    "[IMG_BREAK]",
+    "[IMG_END]",
+]
+SPECIALS += ["[PREFIX]", "[MIDDLE]", "[SUFFIX]"]
 NAMES = {
     "model.language_model.": "",
     "model.vision_tower.": "vision_encoder.",

@@ -119,6 +119,9 @@ class Call:
         self._client.close()
         return responses
 
+    def so_far(self):
+        return [self.next() for _ in range(self._events.qsize())]
+
     @property
     def is_drained(self):
         """After `rest`, which waits for the stream to close: nothing came after the end."""

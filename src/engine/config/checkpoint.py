@@ -1,7 +1,9 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
 import json
+import logging
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,8 @@ from huggingface_hub import snapshot_download
 
 from despina.engine.config.settings import Settings
 from despina.errors import LoadError, describe
+
+logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
@@ -30,6 +34,9 @@ def _fetch(name: str, patterns: list[str], revision: str | None, download_dir: s
         )
         return Path(snapshot)
     except Exception as error:
+        if partial := getattr(error, "snapshot_path", None):  # as transformers does, try what is there
+            logger.warning("Using the files of %s that are in the cache. %s", name, error)
+            return Path(partial)
         raise LoadError(
             f"{name!r} is no folder, and the hub did not provide it. {describe(error)}"
         ) from error
@@ -63,13 +70,15 @@ class Checkpoint:
         """Return the paths of the safetensors files, downloading any that are missing."""
         single = "consolidated.safetensors" if self.is_mistral_format else "model.safetensors"
         index = self.read_json(f"{single}.index.json")
-        names = sorted(set(index["weight_map"].values())) if index else [single]
-        folder = self.folder
-        if not all((folder / name).is_file() for name in names):
-            folder = _fetch(self.name, names, self.revision, self.download_dir)
-        if missing := [name for name in names if not (folder / name).is_file()]:
-            raise LoadError(
-                f"{self.name} lacks {', '.join(missing)}; only safetensors weights are read. "
-                "To convert others, load the model with transformers and call `save_pretrained`"
+        shards = sorted(set(index["weight_map"].values())) if index else [single]
+        # The single file comes first, as in transformers: saving over shards leaves their index behind.
+        for may_download, names in product([False, True], [[single], shards]):
+            folder = (
+                _fetch(self.name, names, self.revision, self.download_dir) if may_download else self.folder
             )
-        return [folder / name for name in names]
+            if not (missing := [name for name in names if not (folder / name).is_file()]):
+                return [folder / name for name in names]
+        raise LoadError(
+            f"{self.name} lacks {', '.join(missing)}; only safetensors weights are read. "
+            "To convert others, load the model with transformers and call `save_pretrained`"
+        )

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import msgspec
 import msgspec.inspect
 
-from despina.errors import DespinaError, InvalidRequest
+from despina.errors import DespinaError, InvalidRequest, describe_bad_json
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 PositiveCount = Annotated[int, msgspec.Meta(ge=1, lt=2**62)]
@@ -90,7 +90,10 @@ def parse_fields(
             continue
         try:
             parsed[key] = _convert(value, types[key])
+            if error_type is InvalidRequest:  # a setting may be a file name that is not UTF-8
+                msgspec.json.encode(parsed[key], enc_hook=str)  # raises on half a surrogate pair
         except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
-            cause = re.sub(r" - at `\$(.*)`", rf" at `{key}\1`", str(error))
+            cause = describe_bad_json(error, value if isinstance(value, str) else b"")
+            cause = re.sub(r" - at `\$(.*)`", rf" at `{key}\1`", cause)
             raise error_type(f"{source}: `{key}` cannot be {value!r:.100}: {cause}") from error
     return {key: value for key, value in parsed.items() if value is not None}

@@ -99,6 +99,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_text_bytes: PositiveCount = 16 << 20
     max_parameter_bytes: PositiveCount = 1 << 20
     max_parameter_depth: Annotated[int, Meta(ge=1, le=256)] = 64
+    max_grammar_seconds: Annotated[float, Meta(gt=0, le=3600)] = 10.0
     max_n: Annotated[int, Meta(ge=1, le=128)] = 128
     max_logprobs: Annotated[int, Meta(ge=0, le=20)] = 20
     max_waiting_requests: PositiveCount = 4096

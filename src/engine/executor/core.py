@@ -36,10 +36,14 @@ class EngineCore:
         scheduled = self.scheduler.schedule()
         if self.leads_ranks:
             broadcast_step(scheduled)
-        if not self.overlaps:
-            return self.scheduler.update(scheduled, self.runner.execute(scheduled))
-        previous, self._in_flight = self._in_flight, scheduled
-        return self.scheduler.update(previous, self.runner.launch(scheduled))
+        if self.overlaps:
+            previous, self._in_flight = self._in_flight, scheduled
+            outputs = self.scheduler.update(previous, self.runner.launch(scheduled))
+        else:
+            outputs = self.scheduler.update(scheduled, self.runner.execute(scheduled))
+        if unsampled := self.runner.sampler.take_unsampled():
+            self.scheduler.rewind(unsampled)
+        return outputs
 
     def stats(self) -> Stats:
         """Return the current gauges and counters. Any thread may call this."""

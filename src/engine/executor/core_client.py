@@ -1,19 +1,16 @@
 """The frontend's clients for an engine core that runs on a thread or in a child process."""
 
 import contextlib
-import os
 import socket
 import struct
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Protocol
 
-from despina.engine.executor.channel import Channel
+from despina.engine.executor.core_channel import CoreChannel
 from despina.engine.executor.messages import Ended, FromCore, Ready, Stop, ToCore
-from despina.engine.system.lifetime import describe_exit
+from despina.engine.system.lifetime import describe_exit, start_module
 
 _SILENCE_SECONDS = 10  # a loaded engine process reports several times a second, even inside a step
 # Defaults for the child's libraries, which read them as it starts.
@@ -65,18 +62,8 @@ class InprocClient:
 
 class MPClient:
     def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
-        # The child must import what we import, however an embedding program has set the path up.
-        python_path = os.pathsep.join(map(os.path.abspath, sys.path))
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "despina.engine.executor.worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=_CHILD_ENV_DEFAULTS | dict(os.environ) | {"PYTHONPATH": python_path},
-            )
-        ours.setblocking(True)
-        self._channel = Channel(ours)
+        self._process, ours = start_module("despina.engine.executor.worker", _CHILD_ENV_DEFAULTS)
+        self._channel = CoreChannel(ours)
         # A writer thread, so that no caller blocks while megabytes of pixels are sent.
         self._outbox: SimpleQueue[ToCore] = SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="despina-writer", daemon=True)

@@ -5,38 +5,31 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import replace
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
 
 import torch
 
 from despina.engine.executor.core import EngineCore, load_engine_core
 from despina.engine.executor.messages import Abort, Ended, FromCore, Load, Ready, Stop, ToCore
 from despina.engine.models.registry import load_family
-from despina.engine.runner.sampling.grammar import GrammarCompiler, Matcher
 from despina.engine.scheduler.request import EngineCoreOutputs, Request
+from despina.engine.structured_output.compiler import Compilation, GrammarCompiler
 from despina.engine.system.cores import CoreShare
-from despina.errors import DespinaError, as_despina_error, describe
+from despina.errors import DespinaError, describe
 
 logger = logging.getLogger(__name__)
 
 _IDLE_STEP_SECONDS = 1.0  # an empty step shows that the other ranks are still there
 
 
-class _Compiled(NamedTuple):
-    request_id: int
-
-
 class EngineCoreServer:
     def __init__(self, send: Callable[[FromCore], None], cores: CoreShare | None = None) -> None:
-        self.inbox: SimpleQueue[ToCore | _Compiled] = SimpleQueue()
+        self.inbox: SimpleQueue[ToCore | Compilation] = SimpleQueue()
         self.core: EngineCore | None = None
         self.step_start: float | None = None  # None between steps
         self._send, self._cores = send, cores
-        self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}
 
     def receive(self, message: ToCore) -> None:
         """Queue `message` for the core. The calling thread stages a request's pixels, so no step has to."""
@@ -48,7 +41,10 @@ class EngineCoreServer:
         cause = "the engine was closed"
         try:
             if isinstance(load := self.inbox.get(), Load):
-                with closing(GrammarCompiler(load.tokenizer_json, load.end_token_ids)) as grammars:
+                grammars = GrammarCompiler(
+                    load.settings, load.tokenizer_json, load.end_token_ids, self.inbox.put
+                )
+                with closing(grammars):
                     self._run(load, grammars)
         except Exception as error:
             cause = describe(error)
@@ -69,7 +65,7 @@ class EngineCoreServer:
         )
         is_alone_on_cpu = core.runner.model.device.type == "cpu" and not core.leads_ranks
         cores = self._cores if is_alone_on_cpu else None
-        self._send(Ready(core.context_length, core.scheduler.limits))
+        self._send(Ready(core.context_length, core.scheduler.limits, core.runner.model.can_generate))
         while True:
             while not (core.scheduler.has_work and self.inbox.empty()):
                 if cores and not core.scheduler.has_work:
@@ -92,24 +88,21 @@ class EngineCoreServer:
         """Send `Ended` from another thread, as a step may hang. The frontend then kills this process."""
         self._send(Ended(cause))
 
-    def _handle(self, message: ToCore | _Compiled, core: EngineCore, grammars: GrammarCompiler) -> bool:
+    def _handle(self, message: ToCore | Compilation, core: EngineCore, grammars: GrammarCompiler) -> bool:
         """Act on `message`, and return whether to keep running."""
         match message:
-            case Request(id=request_id, logits_processors=processors) if processors and processors.grammar:
-                future = grammars.compile(processors.grammar)
-                self._compiling[request_id] = message, future
-                future.add_done_callback(lambda _: self.inbox.put(_Compiled(request_id)))
+            case Request(logits_processors=processors) if processors and processors.grammar:
+                if request := grammars.add(message, processors.grammar):
+                    core.scheduler.add(request)
             case Request():
                 core.scheduler.add(message)
-            case _Compiled(request_id) if request_id in self._compiling:
-                request, future = self._compiling.pop(request_id)
-                if error := future.exception():
-                    self._send(EngineCoreOutputs([], {request_id: as_despina_error(error)}))
-                elif processors := request.logits_processors:
-                    compiled = replace(processors, matcher=future.result())
-                    core.scheduler.add(replace(request, logits_processors=compiled))
+            case Compilation():
+                requests, failures = grammars.finish(message)
+                for request in requests:
+                    core.scheduler.add(request)
+                if failures:
+                    self._send(EngineCoreOutputs([], failures))
             case Abort(request_id):
                 core.scheduler.remove(request_id)
-                if compiling := self._compiling.pop(request_id, None):
-                    compiling[1].cancel()
+                grammars.abort(request_id)
         return not isinstance(message, Stop)

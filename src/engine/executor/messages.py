@@ -29,6 +29,7 @@ class Stop(NamedTuple):
 class Ready(NamedTuple):
     context_length: int
     limits: SchedulerLimits
+    can_generate: bool = True
 
 
 class Stats(NamedTuple):

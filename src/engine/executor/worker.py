@@ -10,9 +10,9 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from despina.engine.executor.channel import Channel
+from despina.engine.executor.core_channel import CoreChannel
 from despina.engine.executor.messages import Ended, FromCore, Log, Ready
-from despina.engine.system.lifetime import freeze_gc
+from despina.engine.system.lifetime import freeze_gc, raise_open_file_limit
 
 if TYPE_CHECKING:
     from despina.engine.executor.core_server import EngineCoreServer
@@ -21,7 +21,7 @@ _REPORT_SECONDS = 0.25
 
 
 class _LogForwarder(logging.Handler):
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: CoreChannel) -> None:
         super().__init__()
         self._channel = channel
 
@@ -29,7 +29,7 @@ class _LogForwarder(logging.Handler):
         self._channel.send(Log(record.name, record.levelno, self.format(record)))
 
 
-def _listen(channel: Channel, server: "EngineCoreServer") -> None:
+def _listen(channel: CoreChannel, server: "EngineCoreServer") -> None:
     try:
         while True:
             server.receive(channel.receive())
@@ -37,7 +37,7 @@ def _listen(channel: Channel, server: "EngineCoreServer") -> None:
         os._exit(0)  # the parent has closed its end, or died; the core may be inside a step
 
 
-def _report(channel: Channel, server: "EngineCoreServer") -> None:
+def _report(channel: CoreChannel, server: "EngineCoreServer") -> None:
     while core := server.core:
         started = server.step_start
         if started is not None and time.monotonic() - started > core.max_step_seconds:
@@ -50,10 +50,11 @@ def _report(channel: Channel, server: "EngineCoreServer") -> None:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent ends us
     gc.disable()
+    raise_open_file_limit()
     from despina.engine.executor.core_server import EngineCoreServer
     from despina.engine.system.cores import CoreShare
 
-    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    channel = CoreChannel(socket.socket(fileno=int(sys.argv[1])))
     package_logger = logging.getLogger("despina")
     package_logger.addHandler(_LogForwarder(channel))
     package_logger.setLevel(logging.INFO)

@@ -46,10 +46,17 @@ class Frontend:
             if isinstance(error, Exception) and not isinstance(error, DespinaError):
                 raise LoadError(f"cannot load {settings.model}: {describe(error)}") from error
             raise
+        if inputs.prompts.takes_media:
+            inputs.prompts.decoder.start()
         self.input_workers = InputWorkers(self.admission, self._events.put)
         self.output_processor = OutputProcessor(
             self._events, supervisor, self.input_workers, self.admission, joins_tokens
         )
+
+    @property
+    def media_seconds(self) -> float:
+        """The CPU time spent on prompts with media."""
+        return self.input_workers.media_seconds + self.input_processor.prompts.decoder.cpu_seconds
 
     def submit(
         self, raw_input: RawInput, params: SamplingParams, callback: OutputCallback
@@ -62,9 +69,9 @@ class Frontend:
         with self.supervisor.lock:  # so that a lost engine core's `Ended` is queued after this request
             if cause := self.supervisor.end_cause:
                 raise EngineUnavailable(cause)
-            self.admission.enter(parent_id := next(self._ids), num_bytes)
-            inputs = self.input_processor.process(parent_id, raw_input, params, self.core)
-            job = InputJob(parent_id, pool, inputs)
+            inputs = self.input_processor.process(parent_id := next(self._ids), raw_input, params, self.core)
+            self.admission.enter(parent_id, num_bytes)
+            job = InputJob(parent_id, pool, inputs, raw_input.has_ended)
             self._events.put(ParentRequest(job, writers, callback))
             self.input_workers.prepare(job, MAX_OPEN_CHILDREN)
         return partial(self._cancel, job)
@@ -75,8 +82,9 @@ class Frontend:
         self.output_processor.close()
         self.admission.close()
         self.input_workers.close()
+        self.input_processor.prompts.decoder.close()
 
     def _cancel(self, job: InputJob) -> None:
         self._events.put(EndRequest(job.parent_id))
-        job.inputs = None
+        job.end()
         self.admission.leave(job.parent_id)

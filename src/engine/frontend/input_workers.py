@@ -2,10 +2,11 @@
 
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from despina.engine.frontend.admission import AdmissionController
@@ -21,6 +22,11 @@ class InputJob:
     parent_id: int
     pool: str
     inputs: Iterator[ChildInput] | None  # None once the request has ended, which frees its files
+    has_ended: threading.Event = field(default_factory=threading.Event)  # the RawInput's
+
+    def end(self) -> None:
+        self.inputs = None
+        self.has_ended.set()
 
 
 class NewInput(NamedTuple):

@@ -10,7 +10,8 @@ import numpy as np
 
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.scheduler.request import FinishReason, NewToken, RankedToken
-from despina.engine.tokenization.detokenizer import Detokenizer, StopStrings
+from despina.engine.tokenization.detokenizer import Detokenizer
+from despina.engine.tokenization.stop_strings import StopStrings, mark_special_tokens, without_marks
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import DespinaError
 
@@ -58,7 +59,10 @@ class OutputWriter:
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
         self._tokenizer, self._params, self._index = tokenizer, params, 0
         self._follows_special = False
-        self._stop_strings = StopStrings(params.stop_strings, params.include_stop_str_in_output)
+        stops, self._marks = params.stop_strings, dict[int, str]()
+        if stops and params.skip_special_tokens:
+            stops, self._marks = mark_special_tokens(stops, tokenizer)
+        self._stop_strings = StopStrings(stops, params.include_stop_str_in_output)
         self._detokenizer: Detokenizer | None = None  # of the current child request
         self._num_input_tokens = self._num_output_tokens = 0
         self._cumulative_logprob = 0.0
@@ -114,8 +118,9 @@ class OutputWriter:
             text = text.lstrip(" ") if is_special and self._follows_special else text
             self._follows_special = is_special
         if params.stop and self._num_output_tokens > params.min_tokens:
+            text += self._marks.get(token.token_id, "")
             text, stopped = self._stop_strings.add(text, is_last=finish_reason is not None)
-            return text, "stop" if stopped else finish_reason
+            return without_marks(text) if self._marks else text, "stop" if stopped else finish_reason
         return text, finish_reason
 
     def _record_logprobs(self, ranked: list[RankedToken]) -> dict[int, Logprob]:

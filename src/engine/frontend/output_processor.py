@@ -119,7 +119,7 @@ class OutputProcessor:
         """Forget a request, stop what still runs for it, and report `error`. It may have ended already."""
         if (parent := self.parents.pop(parent_id, None)) is None:
             return
-        parent.job.inputs = None
+        parent.job.end()
         parent.abort()
         self._send(parent)
         self._admission.leave(parent_id)

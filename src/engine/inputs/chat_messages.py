@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from despina.engine.config.settings import Modality, Settings
-from despina.errors import InvalidRequest
+from despina.errors import InvalidRequest, describe_bad_json
 
 Role = Literal["system", "user", "assistant"]
 
@@ -115,7 +115,7 @@ def read_messages(data: bytes, settings: Settings, context_length: int) -> list[
     except UnicodeDecodeError as error:
         raise InvalidRequest("`messages` is not valid UTF-8") from error
     except (msgspec.DecodeError, RecursionError) as error:
-        cause = str(error).replace(" - at `$", " at `messages")
+        cause = describe_bad_json(error, data).replace(" - at `$", " at `messages")
         raise InvalidRequest(f"`messages` must be a JSON list of chat messages: {cause}") from error
     count = sum(len(m.content) or 1 if isinstance(m.content, list) else 1 for m in sent)
     if count >= context_length:  # each makes a token or more, and a template takes long over so many

@@ -9,7 +9,7 @@ from msgspec import Meta
 from despina.engine.config.parsing import Count, PositiveCount
 from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.errors import InvalidRequest
+from despina.errors import InvalidRequest, describe_bad_json
 
 
 class _Pooling(msgspec.Struct, forbid_unknown_fields=True):
@@ -30,7 +30,7 @@ def embedding_prompt(data: bytes, prompts: PromptBuilder, max_size: int, context
     try:
         request = msgspec.json.decode(data, type=_Request, strict=False)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-        raise InvalidRequest(f"`embedding_request` is not valid: {error}") from error
+        raise InvalidRequest(f"`embedding_request` is not valid: {describe_bad_json(error, data)}") from error
     asked = (request.pooling_params and request.pooling_params.dimensions) or max_size
     if (size := asked if isinstance(asked, int) else asked[0]) > max_size:
         raise InvalidRequest(f"`dimensions` is {size}, but this model's vectors have {max_size}")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from despina.engine.config.settings import Settings
@@ -76,6 +77,10 @@ class InputProcessor:
         self, parent_id: int, raw: RawInput, params: SamplingParams, core: Ready
     ) -> Iterator[ChildInput]:
         """Return the request's child inputs. Seeds are drawn at once; the costly work is done lazily."""
+        if not core.can_generate and raw.embedding_request is None:
+            raise InvalidRequest(
+                "this checkpoint was saved without its `lm_head`, so it gives only embeddings"
+            )
         seeds = [self._seeds.getrandbits(63) for _ in range(params.n)]
         samplings = [self.defaults.sampling(params, seed, choice) for choice, seed in enumerate(seeds)]
         return self._children(parent_id, raw, params, samplings, core)
@@ -87,12 +92,15 @@ class InputProcessor:
         # Without prefix caching, a salt of their own still lets the choices share their prompt's blocks.
         salt = os.urandom(16) if params.n > 1 and not core.limits.prefix_caching else b""
         processors_for = cache(partial(self._logits_processors, params))  # once for all windows
-        eos_ids = () if params.ignore_eos else self.defaults.end_token_ids
+        # A grammar ends with an end token, so there `ignore_eos` only puts that off as long as it can.
+        eos_ids = () if params.ignore_eos and not params.structured_outputs else self.defaults.end_token_ids
         end_ids = frozenset(params.stop_token_ids).union(eos_ids)
         for child in self._prompts(raw, params, core.context_length):
             self.prompts.check(child.prompt, core.context_length)
             room = _room_after(child.prompt, core)
-            request = Request(next(ids), child.prompt, 1, adapter=adapter, cache_salt=salt)
+            request = Request(
+                next(ids), child.prompt, 1, adapter=adapter, cache_salt=salt, parent_id=parent_id
+            )
             if child.detects_language:
                 request = replace(request, logits_processors=LogitsProcessors(child.filters))
                 yield ChildInput([request], True, None)
@@ -132,15 +140,18 @@ class InputProcessor:
             (first, later),
             bad_words=self._bad_words(params.bad_words),
             min_tokens=params.min_tokens,
-            grammar=params.structured_outputs.to_grammar() if params.structured_outputs else None,
+            grammar=msgspec.json.encode(params.structured_outputs) if params.structured_outputs else b"",
         )
         if processors == LogitsProcessors() and not params.logit_bias:
             return None
+        ignores_eos = params.ignore_eos and params.structured_outputs
+        ignored = self.defaults.end_token_ids.difference(params.stop_token_ids) if ignores_eos else ()
         biases = np.array(list(params.logit_bias.values())).clip(-_MAX_BIAS, _MAX_BIAS).astype(np.float32)
         return replace(
             processors,
             bias=LogitBias(np.array(list(params.logit_bias)), biases) if params.logit_bias else None,
             end_token_ids=self.defaults.end_token_ids.union(params.stop_token_ids),
+            ignored_token_ids=frozenset(ignored),
         )
 
     def _bad_words(self, words: list[str]) -> tuple[tuple[int, ...], ...]:

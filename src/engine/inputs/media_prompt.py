@@ -18,6 +18,7 @@ from despina.engine.models.media_family import MediaFamily, Options, PlacedMedia
 from despina.engine.scheduler.request import Prompt
 from despina.errors import InvalidRequest, describe
 from despina.multimodal.budget import Budget
+from despina.multimodal.files import FileReader
 from despina.multimodal.image import widen_thin_image
 
 
@@ -46,13 +47,13 @@ class MediaPromptBuilder(PromptBuilder):
             text = self._chat.insert_placeholders(text, len(items))
         else:
             text = self._render([ChatMessage("user", [*items, text])])
-        yield ChildPrompt(self._prompt(text, items, params, context_length), as_sent)
+        yield ChildPrompt(self._prompt(raw, text, items, params, context_length), as_sent)
 
     def _chat_prompt(
-        self, messages: list[ChatMessage], params: SamplingParams, context_length: int
+        self, raw: RawInput, messages: list[ChatMessage], params: SamplingParams, context_length: int
     ) -> ChildPrompt:
         text, items = self._render(messages), attachments_in(messages)
-        return ChildPrompt(self._prompt(text, items, params, context_length))
+        return ChildPrompt(self._prompt(raw, text, items, params, context_length))
 
     def _render(self, messages: list[ChatMessage]) -> str:
         text, bos = self._template.render(messages), self.tokenizer.bos
@@ -60,7 +61,7 @@ class MediaPromptBuilder(PromptBuilder):
         return text.lstrip() if bos and text.lstrip().startswith(bos) else text
 
     def _prompt(
-        self, text: str, items: list[Attachment], params: SamplingParams, context_length: int
+        self, raw: RawInput, text: str, items: list[Attachment], params: SamplingParams, context_length: int
     ) -> Prompt:
         family = self._family
         options = self._default_options | family.parse_options(
@@ -74,15 +75,20 @@ class MediaPromptBuilder(PromptBuilder):
             raise InvalidRequest(
                 f"the prompt holds {num_placeholders} {family.placeholder} placeholders, but {sent}"
             )
-        return self._expand(text_ids, items, options, context_length)
+        return self._expand(text_ids, items, self._new_file_reader(raw), options, context_length)
 
     def _expand(
-        self, text_ids: list[int], items: list[Attachment], options: Options, context_length: int
+        self,
+        text_ids: list[int],
+        items: list[Attachment],
+        files: FileReader,
+        options: Options,
+        context_length: int,
     ) -> Prompt:
         """Replace each placeholder in `text_ids` with the tokens of the next of `items`."""
         token_ids: list[int] = []
         placed: list[PlacedMedia] = []
-        settings, files = json.dumps(options, sort_keys=True).encode(), self._new_file_reader()
+        settings = json.dumps(options, sort_keys=True).encode()
         for token_id in text_ids:
             if token_id != self._placeholder_id:
                 token_ids.append(token_id)
@@ -96,8 +102,8 @@ class MediaPromptBuilder(PromptBuilder):
         return self._family.assemble(token_ids, placed)
 
     def _process(self, key: bytes, data: bytes, options: Options) -> ProcessedMedia:
-        with self._pixels.reserve(self._family.check(data, self.settings)):
-            return self._run_processor(self._family.decode(data), options)
+        with self._pixels.reserve(self._family.check(data, self.settings, self.decoder.call)):
+            return self._run_processor(self._family.decode(data, self.decoder.call), options)
 
     def _run_processor(self, media: Any, options: Options) -> ProcessedMedia:
         try:

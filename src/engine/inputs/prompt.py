@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from despina.engine.inputs.chat_messages import (
     texts_in,
 )
 from despina.engine.inputs.chat_template import ChatTemplate
+from despina.engine.inputs.media_decoder import MediaDecoder
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
@@ -42,6 +44,7 @@ class RawInput:
     messages: bytes = b""  # JSON, in place of the three above; it is parsed on a worker
     closed_inputs: Mapping[str, str] = field(default_factory=dict)  # media that cannot be served, and why
     embedding_request: bytes | None = None  # JSON, in place of all the rest
+    has_ended: threading.Event = field(default_factory=threading.Event)  # once set, no further item is read
 
     @property
     def media(self) -> dict[Modality, Sequence[bytes | str]]:
@@ -95,6 +98,8 @@ class PromptBuilder:
         self._media_limits: dict[Modality, int] = {}
         if isinstance(family, MediaFamily):
             self._media_limits[family.modality] = settings.media_limit(family.modality)
+        self.takes_media = any(self._media_limits.values())
+        self.decoder = MediaDecoder(next(iter(self._media_limits), ""))
         # As in vLLM, with both of these off nothing is reused, the encoder's results included.
         self._reuses_media = settings.mm_processor_cache_gb > 0 or settings.enable_prefix_caching
 
@@ -104,7 +109,7 @@ class PromptBuilder:
             self._check_params(params)
             if raw.messages:
                 messages = self._checked_messages(raw, context_length)
-                yield self._chat_prompt(messages, params, context_length)
+                yield self._chat_prompt(raw, messages, params, context_length)
             else:
                 self._check_input(raw, context_length)
                 yield from self._build(raw, params, context_length)
@@ -186,16 +191,19 @@ class PromptBuilder:
                 check_length(num_tokens, context_length, "more than ")
 
     def _chat_prompt(
-        self, messages: list[ChatMessage], params: SamplingParams, context_length: int
+        self, raw: RawInput, messages: list[ChatMessage], params: SamplingParams, context_length: int
     ) -> ChildPrompt:
         # As in transformers, a text model's template writes every special token, BOS included.
         token_ids = self.tokenizer.encode(self._template.render(messages), add_special_tokens=False)
         return ChildPrompt(Prompt(token_ids))
 
-    def _new_file_reader(self) -> FileReader:
+    def _new_file_reader(self, raw: RawInput) -> FileReader:
         settings = self.settings
         return FileReader(
-            settings.max_media_bytes, settings.allowed_media_domains, settings.media_fetch_seconds
+            settings.max_media_bytes,
+            settings.allowed_media_domains,
+            settings.media_fetch_seconds,
+            raw.has_ended,
         )
 
     def _build(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterator[ChildPrompt]:

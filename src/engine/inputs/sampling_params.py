@@ -10,9 +10,9 @@ from msgspec import Meta
 from despina.engine.config.checkpoint import read_json
 from despina.engine.config.parsing import Count, PositiveCount, Seed, field_types, parse_fields
 from despina.engine.config.settings import Settings
-from despina.engine.inputs.structured_outputs import StructuredOutputs
 from despina.engine.models.family import Family
 from despina.engine.scheduler.request import RepetitionLimit, Sampling
+from despina.engine.structured_output.params import StructuredOutputs
 from despina.errors import InvalidRequest, LoadError
 
 _MIN_TEMPERATURE = 1e-5  # a lower temperature is greedy
@@ -20,7 +20,6 @@ _TURN_SAMPLING_ON = ("temperature", "top_p", "top_k", "min_p", "seed")
 _WITH_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_StopString = Annotated[str, Meta(min_length=1)]
 _BadWord = Annotated[str, Meta(pattern=r"\S", max_length=1024)]
 
 
@@ -41,7 +40,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
 
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1, lt=2**62)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     seed: Seed | None = None
@@ -50,7 +49,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
     max_tokens: PositiveCount | None = None
     min_tokens: Count = 0
-    stop: str | list[_StopString] = []
+    stop: str | list[str] = []
     stop_token_ids: list[Count] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -76,7 +75,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def stop_strings(self) -> list[str]:
-        return self.stop if isinstance(self.stop, list) else [self.stop] if self.stop else []
+        return list(filter(None, self.stop if isinstance(self.stop, list) else [self.stop]))
 
 
 _TYPES = field_types(SamplingParams)
@@ -127,10 +126,11 @@ class GenerationDefaults:
 
         is_requested = params.n > 1 or any(getattr(params, name) is not None for name in _TURN_SAMPLING_ON)
         temperature = chosen("temperature", 1.0) if self._values.get("do_sample") or is_requested else 0.0
+        top_p = chosen("top_p", 1.0)  # 0 leaves the likeliest token, as greedy sampling does
         return Sampling(
-            temperature=temperature if temperature >= _MIN_TEMPERATURE else 0.0,
+            temperature=temperature if temperature >= _MIN_TEMPERATURE and top_p > 0 else 0.0,
             top_k=max(chosen("top_k", 0), 0),
-            top_p=chosen("top_p", 1.0),
+            top_p=top_p or 1.0,
             min_p=chosen("min_p", 0.0),
             seed=spare_seed if params.seed is None else (params.seed + choice + 2**63) % 2**64 - 2**63,
             presence_penalty=params.presence_penalty,

@@ -14,8 +14,6 @@ from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.media_family import AudioFamily, PlacedMedia
 from despina.engine.scheduler.request import TokenFilter
 from despina.errors import InvalidRequest
-from despina.multimodal.audio import check_audio, stream_audio
-from despina.multimodal.windows import is_silent, windows
 
 _START, _CONTEXT, _NO_TIMESTAMPS = "<|startoftranscript|>", "<|startofprev|>", "<|notimestamps|>"
 _SMALLEST_MULTILINGUAL_VOCABULARY = 51865
@@ -42,18 +40,19 @@ class TranscriptionPromptBuilder(PromptBuilder):
             raise InvalidRequest("this model transcribes speech: send `audio`")
         self._parse_options(params.mm_processor_kwargs)
         head, language, tail = self._control_tokens(raw.text, params)
-        clips, items, files = [], raw.attachments, self._new_file_reader()
+        clips, items, files = [], raw.attachments, self._new_file_reader(raw)
         for index, item in enumerate(items):  # all of them, before any output starts
             with naming_item(item, index):
                 clips.append(files.read(item.payload))
-                check_audio(clips[-1], self.settings.max_audio_seconds)
+                self.decoder.call("check_audio", clips[-1], self.settings.max_audio_seconds)
         has_speech, start = False, self.tokenizer.token_id(_START)
         token_ids = [*head, *([start] if language is None else language), *tail]
         position = len(head) if language is None else None  # of the detected language's token
         for index, clip in enumerate(clips):
             needs_language = language is None
             for samples in self._windows(items[index], index, clip):
-                if is_silent(samples, self._family.sample_rate):
+                files.check_wanted()
+                if not len(samples):  # silence
                     continue
                 has_speech, prompt_of = True, partial(self._family.assemble, placed=[self._placed(samples)])
                 if needs_language:
@@ -67,10 +66,9 @@ class TranscriptionPromptBuilder(PromptBuilder):
             yield ChildPrompt(self._family.assemble([start], silence), filters=(end, end))
 
     def _windows(self, item: Attachment, index: int, clip: bytes) -> Iterator[np.ndarray]:
-        rate = self._family.sample_rate
+        family, max_seconds = self._family, self.settings.max_audio_seconds
         with naming_item(item, index):
-            chunks = stream_audio(clip, rate, self.settings.max_audio_seconds)
-            yield from windows(chunks, rate, self._family.max_samples)
+            yield from self.decoder.windows(clip, family.sample_rate, max_seconds, family.max_samples)
 
     def _placed(self, samples: np.ndarray) -> PlacedMedia:
         key = self._media_key(hashlib.sha256(samples.tobytes()).digest())

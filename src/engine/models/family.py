@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.layers.spec import DecoderSpec
+from despina.engine.tokenization.tekken import load_tekken
 from despina.engine.tokenization.tokenizer import Tokenizer
 
 # With mistral-common installed, transformers would prefer a tokenizer that has no `tokenizers` backend.
@@ -36,7 +37,10 @@ class Family(ABC):
         return AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
 
     def load_tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(self.checkpoint.tokenizer_folder, **LOADING_OPTIONS)
+        folder = self.checkpoint.tokenizer_folder
+        if (folder / "tekken.json").is_file() and not (folder / "tokenizer.json").is_file():
+            return load_tekken(folder)
+        return AutoTokenizer.from_pretrained(folder, **LOADING_OPTIONS)
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         """Rearrange or split `weight`, whose `name` has been through `weight_renames`."""

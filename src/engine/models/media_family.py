@@ -1,7 +1,7 @@
 """The base classes of the model families that take images or audio."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
@@ -22,9 +22,9 @@ from despina.engine.models.family import LOADING_OPTIONS, Family
 from despina.engine.ops.interface import Ops
 from despina.engine.scheduler.request import MediaItem, Prompt, Span
 from despina.errors import DespinaError, LoadError
-from despina.multimodal.audio import check_audio, decode_audio
-from despina.multimodal.image import check_image, check_pixels, decode_image
+from despina.multimodal.image import check_pixels
 
+DecoderCall = Callable[..., Any]  # calls a method of DecoderService, by its name, in another process
 Options = Mapping[str, Any]  # mm_processor_kwargs
 # The value of the option `size`, for the families that have it.
 LongestEdge = Annotated[dict[Literal["longest_edge"], PositiveCount], Meta(min_length=1)]
@@ -87,11 +87,11 @@ class MediaFamily(Family):
         return [(name, weight.flatten(1) if name.startswith("encoder.") and weight.dim() > 2 else weight)]
 
     @abstractmethod
-    def check(self, data: bytes, settings: Settings) -> int:
+    def check(self, data: bytes, settings: Settings, call: DecoderCall) -> int:
         """Check the file `data` against the limits, without decoding it. Return the pixels it will need."""
 
     @abstractmethod
-    def decode(self, data: bytes) -> Any:
+    def decode(self, data: bytes, call: DecoderCall) -> Any:
         """Decode the file `data` into what `process` takes."""
 
     @abstractmethod
@@ -127,8 +127,8 @@ class MediaFamily(Family):
 class VisionFamily(MediaFamily):
     modality = "image"
 
-    def check(self, data: bytes, settings: Settings) -> int:
-        short, long = sorted(check_image(data, settings.max_image_pixels))
+    def check(self, data: bytes, settings: Settings, call: DecoderCall) -> int:
+        short, long = sorted(call("check_image", data, settings.max_image_pixels))
         # A processor that scales the short edge up before it crops, like CLIP's, makes a thin image huge.
         size = dict(getattr(self.processor.image_processor, "size", None) or {})
         edge = 0 if size.get("longest_edge") else size.get("shortest_edge") or 0
@@ -136,8 +136,8 @@ class VisionFamily(MediaFamily):
         check_pixels(scaled, settings.max_image_pixels, "is so thin that this model would scale it to")
         return max(short * long, scaled)
 
-    def decode(self, data: bytes) -> Image.Image:
-        return decode_image(data)
+    def decode(self, data: bytes, call: DecoderCall) -> Image.Image:
+        return Image.fromarray(call("decode_image", data))
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
         """Process `image`, for a processor that expands a lone placeholder into just the image's tokens."""
@@ -193,13 +193,13 @@ class AudioFamily(MediaFamily):
         """The most audio samples that the encoder takes at once."""
         return int(self.processor.feature_extractor.n_samples)
 
-    def check(self, data: bytes, settings: Settings) -> int:
+    def check(self, data: bytes, settings: Settings, call: DecoderCall) -> int:
         if settings.max_audio_seconds < self.max_samples / self.sample_rate:  # else `decode` is stricter
-            check_audio(data, settings.max_audio_seconds)
+            call("check_audio", data, settings.max_audio_seconds)
         return 0
 
-    def decode(self, data: bytes) -> np.ndarray:
-        return decode_audio(data, self.sample_rate, self.max_samples / self.sample_rate)
+    def decode(self, data: bytes, call: DecoderCall) -> np.ndarray:
+        return call("decode_audio", data, self.sample_rate, self.max_samples / self.sample_rate)
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
         return self.process(np.zeros(self.max_samples, np.float32), {})

@@ -13,16 +13,11 @@ from transformers import (
     PixtralProcessor,
     PixtralVisionConfig,
 )
-from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
 from despina.engine.models.pixtral import TOWER_RENAMES, Pixtral
+from despina.engine.tokenization.tekken import load_tekken
 from despina.errors import LoadError
 
-# The format has no template: mistral-common builds this prompt in code.
-_CHAT_TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}[INST]{% for part in message.content %}"
-    "{{ '[IMG]' if part.type == 'image' else part.text }}{% endfor %}[/INST]{% endfor %}"
-)
 _DEFAULT_POSITIONS = 128_000
 # What later Mistral models add to params.json. Ignoring any of them would give wrong outputs.
 _UNSUPPORTED = (
@@ -91,17 +86,11 @@ class MistralFormatPixtral(Pixtral):
 
     @cached_property
     def processor(self) -> Any:
-        try:
-            tokenizer = convert_tekken_tokenizer(str(self.checkpoint.folder / "tekken.json"), _CHAT_TEMPLATE)
-        except ImportError as error:
-            raise LoadError(
-                "this tekken.json needs Despina's `mistral` extra: pip install mistral-common"
-            ) from error
-        tokenizer.add_bos_token = True
+        tokenizer = load_tekken(self.checkpoint.folder)
         edge, patch = self.config.vision_config.image_size, self.config.vision_config.patch_size
         patch_size = {"height": patch, "width": patch}
         images = PixtralImageProcessor(size={"longest_edge": edge}, patch_size=patch_size)
-        return PixtralProcessor(images, tokenizer, patch_size=patch, chat_template=_CHAT_TEMPLATE)
+        return PixtralProcessor(images, tokenizer, patch_size=patch, chat_template=tokenizer.chat_template)
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         """Permute Q and K weights from Mistral's interleaved RoPE to ours, which pairs a head's halves."""

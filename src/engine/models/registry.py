@@ -38,6 +38,11 @@ def _family_path(checkpoint: Checkpoint) -> str:
     if config is None:
         raise LoadError(f"{checkpoint.name} has no config.json")
     architecture = (config.get("architectures") or [None])[0]
+    if str(architecture).endswith("Model"):  # saved without its head, as embedding models are
+        with_head = [
+            architecture.removesuffix("Model") + end for end in ("ForCausalLM", "ForConditionalGeneration")
+        ]
+        architecture = next((name for name in with_head if name in FAMILIES), architecture)
     if architecture not in FAMILIES:
         raise LoadError(
             f"the architecture of {checkpoint.name}, {architecture}, is not supported. "

@@ -21,6 +21,7 @@ class _Admission(msgspec.Struct, array_like=True):
 
 class _Step(msgspec.Struct, array_like=True):
     freed_indices: list[int]
+    rewound: list[int]
     admissions: list[_Admission]
     new_blocks: list[tuple[int, int]]
     chunks: list[Chunk]
@@ -42,7 +43,9 @@ def encode_step(scheduled: SchedulerOutput) -> bytes:
         prompt = request.prompt.with_media(lambda item: replace(item, inputs={}))
         admission = _Admission(req_index, prompt, request.adapter, output_ids, block_ids, list(cross_ids))
         admissions.append(admission)
-    return _ENCODER.encode(_Step(scheduled.freed_indices, admissions, scheduled.new_blocks, scheduled.chunks))
+    return _ENCODER.encode(
+        _Step(scheduled.freed_indices, scheduled.rewound, admissions, scheduled.new_blocks, scheduled.chunks)
+    )
 
 
 def decode_step(data: bytes) -> SchedulerOutput:
@@ -52,4 +55,6 @@ def decode_step(data: bytes) -> SchedulerOutput:
         request = Request(0, one.prompt, 1, adapter=one.adapter)
         admission = Admission(one.req_index, request, one.output_ids, one.block_ids, one.cross_block_ids)
         admissions.append(admission)
-    return SchedulerOutput(0, scheduled.freed_indices, admissions, scheduled.new_blocks, scheduled.chunks)
+    return SchedulerOutput(
+        0, scheduled.freed_indices, scheduled.rewound, admissions, scheduled.new_blocks, scheduled.chunks
+    )

@@ -168,6 +168,7 @@ class ModelRunner:
         """Start sampling from `logits`. Return a function that waits for the tokens and fills `result`."""
         token_ids, ranking = self._run_sampler(logits, req_indices, result.failures)
         self._sampled[: len(req_indices)].copy_(token_ids)
+        unsampled = self.sampler.unsampled
         table, decoder = self.request_table, self.model.decoder
         positions = table.append_placeholders(req_indices)
         num_logprobs, sizes = table.sampling["num_logprobs"][req_indices], table.embedding_sizes[req_indices]
@@ -179,6 +180,8 @@ class ModelRunner:
             chosen, *others = wait()
             table.fill_placeholders(req_indices, positions, chosen)
             result.token_ids = dict(zip(req_indices.tolist(), chosen.tolist(), strict=True))
+            for req_index in unsampled:
+                del result.token_ids[req_index]
             if vectors:
                 for row, vector in zip(pooled, others.pop(), strict=True):
                     result.embeddings[int(req_indices[row])] = vector[: sizes[row]]

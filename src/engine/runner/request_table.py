@@ -74,6 +74,8 @@ class RequestTable:
         self.embedding_sizes = np.zeros(max_num_reqs, np.int32)
 
     def apply(self, scheduled: SchedulerOutput) -> None:
+        for req_index in scheduled.rewound:
+            self.num_tokens[req_index] -= 1
         for req_index in scheduled.freed_indices:
             del self.prompts[req_index]
             self.logits_processors.pop(req_index, None)

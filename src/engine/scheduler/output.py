@@ -31,6 +31,7 @@ class SchedulerOutput:
     freed_indices: list[int] = field(
         default_factory=list
     )  # freed request indices; applied before the admissions
+    rewound: list[int] = field(default_factory=list)  # requests whose last sampled token is void
     admissions: list[Admission] = field(default_factory=list)
     new_blocks: list[tuple[int, int]] = field(default_factory=list)  # (request index, block id)
     chunks: list[Chunk] = field(default_factory=list)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -98,11 +98,6 @@ class LogitBias(NamedTuple):
     values: np.ndarray  # float32
 
 
-class GrammarMatcher(Protocol):
-    def next_bits(self, output_ids: np.ndarray, num_bytes: int) -> np.ndarray:
-        """Return a bitmask of `num_bytes`, with a bit set for each token that may follow `output_ids`."""
-
-
 @dataclass(frozen=True, slots=True)
 class LogitsProcessors:
     """A request's constraints and bias on the next token. Most requests have none."""
@@ -112,8 +107,9 @@ class LogitsProcessors:
     bad_words: tuple[tuple[int, ...], ...] = ()
     min_tokens: int = 0
     end_token_ids: frozenset[int] = frozenset()  # banned before `min_tokens`
-    grammar: str | None = None  # in llguidance's format
-    matcher: GrammarMatcher | None = None  # compiled from `grammar` in the engine core's process
+    ignored_token_ids: frozenset[int] = frozenset()  # banned unless no other token is allowed
+    grammar: bytes = b""  # the JSON of `structured_outputs`
+    matcher: Any = None  # a structured_output.grammar.Matcher, which the engine core makes from `grammar`
 
 
 class RepetitionLimit(NamedTuple):
@@ -134,6 +130,7 @@ class Request:
     embedding_size: int = 0  # return this many dimensions of the last token's hidden state
     # Only requests with the same salt share KV blocks. With one, they do even without prefix caching.
     cache_salt: bytes = b""
+    parent_id: int | None = None  # children of one parent share one turn in the queue; None stands alone
 
 
 class RankedToken(NamedTuple):

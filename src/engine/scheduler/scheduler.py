@@ -1,4 +1,4 @@
-"""Continuous batching under one token budget, first come, first served.
+"""Continuous batching under one token budget. Parents take turns, and are otherwise served as they come.
 
 Admission stops at the first prompt that a step cannot finish. So only the newest running request is ever
 part-way through its prompt, and all the others decode, one token each, ahead of it.
@@ -11,7 +11,6 @@ part in one more step, whose result is dropped.
 """
 
 import math
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
@@ -20,6 +19,7 @@ from despina.engine.scheduler.block_pool import BlockPool
 from despina.engine.scheduler.output import Admission, ModelRunnerOutput, SchedulerOutput
 from despina.engine.scheduler.request import EngineCoreOutputs, MediaItem, Prompt, Request
 from despina.engine.scheduler.sequence import Sequence
+from despina.engine.scheduler.waiting_queue import WaitingQueue
 
 _LOOK_AHEAD = 32  # waiting requests
 _TOKENS_WORTH_A_WAIT = 512  # their prefill costs a GPU about as much as the two steps of a wait
@@ -76,7 +76,8 @@ class Scheduler:
         self.pool = BlockPool(limits.num_blocks)
         self.counts = SchedulerCounts()
         self._sequences: dict[int, Sequence] = {}  # by request id
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()  # any one can leave at no cost
+        self._waiting = WaitingQueue()
+        self._is_full = False  # in the last step, the next in line lacked blocks
         self._running: dict[int, Sequence] = {}  # by request index, oldest first
         self._free_indices = list(reversed(range(limits.max_num_reqs)))
         self._scheduled = SchedulerOutput()  # the next one; request indices are also freed between steps
@@ -97,7 +98,7 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         sequence = self._sequences[request.id] = Sequence(request, self.limits.block_size)
-        self._waiting[sequence] = None
+        self._waiting.add(sequence)
 
     def remove(self, request_id: int) -> None:
         """Remove the request `request_id`, whether waiting or running. It may have finished already."""
@@ -106,18 +107,20 @@ class Scheduler:
         if sequence.req_index >= 0:
             self._free(sequence)
         else:
-            del self._waiting[sequence]
+            self._waiting.remove(sequence)
 
     def schedule(self) -> SchedulerOutput:
         """Schedule a step. At most one earlier step may still await its `update`."""
         limits, chunks = self.limits, self._scheduled.chunks
-        unfinished = self._schedule_decodes()
+        if self._waiting and (self._is_full or not self._free_indices):
+            self._make_room()
+        unfinished, self._is_full = self._schedule_decodes(), False
         budget = _Budget(limits.token_budget - len(chunks), limits.prefill_budget if chunks else math.inf)
         if unfinished:
             end = self._next_chunk(unfinished, unfinished.num_scheduled, budget)
             self._schedule_prefill(unfinished, end, budget)
         while self._waiting and self._free_indices and budget.tokens > 0 and budget.work >= 1:
-            sequence = next(iter(self._waiting))
+            sequence = self._waiting.peek()
             if not self._has_lora_slot(sequence.request.adapter):
                 break
             if (cached := self._cached_prefix(sequence)) is None:
@@ -153,6 +156,13 @@ class Scheduler:
                 if reason:
                     self.remove(request_id)
         return output
+
+    def rewind(self, req_indices: list[int]) -> None:
+        """Repeat these requests' last token in the next step. The one just launched could not sample them."""
+        for req_index in req_indices:
+            if sequence := self._running.get(req_index):
+                sequence.num_scheduled -= 1
+                self._scheduled.rewound.append(req_index)
 
     def _schedule_decodes(self) -> Sequence | None:
         """Schedule a token for each decoding request, and return the one that is still in prefill, if any."""
@@ -252,8 +262,9 @@ class Scheduler:
         num_blocks = -(-len(sequence.token_ids) // self.limits.block_size)
         num_new = num_blocks - len(cached) + self.limits.num_cross_blocks(sequence.request.prompt)
         if (blocks := self.pool.acquire(num_new, cached)) is None:
+            self._is_full = True
             return False
-        del self._waiting[sequence]
+        self._waiting.start(sequence)
         req_index, block_ids, cross_ids = self._free_indices.pop(), blocks[:num_blocks], blocks[num_blocks:]
         sequence.req_index, sequence.first_step = req_index, self._scheduled.number
         sequence.block_ids, sequence.cross_block_ids = block_ids.copy(), cross_ids.copy()
@@ -268,15 +279,27 @@ class Scheduler:
         """Add a block to `sequence`, preempting the newest requests. Return False if it is one of them."""
         while (blocks := self.pool.acquire(1, [])) is None:
             newest = next(reversed(self._running.values()))
-            self._free(newest)
-            self._waiting[newest] = None
-            self._waiting.move_to_end(newest, last=False)
-            self.counts.num_preemptions += 1
+            self._preempt(newest)
             if newest is sequence:
                 return False
         sequence.block_ids += blocks
         self._scheduled.new_blocks.append((sequence.req_index, blocks[0]))
         return True
+
+    def _make_room(self) -> None:
+        """Preempt the newest child of the parent with the most running, if the next in line has far fewer."""
+        num_running = self._waiting.num_running
+        if len(num_running) < len(self._running):  # some parent has several
+            ((parent_id, most),) = num_running.most_common(1)
+            if most > num_running[self._waiting.peek().parent_id] + 1:
+                self._preempt(
+                    next(one for one in reversed(self._running.values()) if one.parent_id == parent_id)
+                )
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._free(sequence)
+        self._waiting.add(sequence, at_front=True)
+        self.counts.num_preemptions += 1
 
     def _cache_full_blocks(self, sequence: Sequence, first_block: int, num_computed: int) -> None:
         if self._shares_blocks(sequence):
@@ -286,6 +309,7 @@ class Scheduler:
 
     def _free(self, sequence: Sequence) -> None:
         del self._running[sequence.req_index]
+        self._waiting.stop(sequence)
         self._free_indices.append(sequence.req_index)
         self._scheduled.freed_indices.append(sequence.req_index)
         self.pool.release(sequence.block_ids + sequence.cross_block_ids)

@@ -17,6 +17,7 @@ class Sequence:
         "max_length",
         "num_prompt_tokens",
         "num_scheduled",
+        "parent_id",
         "req_index",
         "request",
         "request_id",
@@ -25,6 +26,7 @@ class Sequence:
 
     def __init__(self, request: Request, block_size: int) -> None:
         self.request, self.request_id = request, request.id
+        self.parent_id = ~request.id if request.parent_id is None else request.parent_id
         self._stop_token_ids, self._repetition_limit = request.stop_token_ids, request.repetition_limit
         self.token_ids = list(request.prompt.token_ids)  # the prompt, then the output
         self.num_prompt_tokens = len(self.token_ids)

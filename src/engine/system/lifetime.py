@@ -3,7 +3,12 @@
 import ctypes
 import gc
 import os
+import resource
 import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
 
 _PR_SET_PDEATHSIG = 1
 
@@ -17,6 +22,30 @@ def freeze_gc() -> None:
     gc.freeze()
     gc.set_threshold(20_000)  # a step's short-lived tuples should not start a collection
     gc.enable()
+
+
+def raise_open_file_limit() -> None:
+    """Raise the soft limit on open files, usually 1,024. Each connection and each worker takes one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+
+
+def start_module(module: str, defaults: Mapping[str, str]) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """Run `module` in a child process, with `defaults` for its environment. Return it and a socket to it.
+
+    The child's one argument is the descriptor of its end of the socket.
+    """
+    ours, theirs = socket.socketpair()
+    ours.setblocking(True)
+    # The child must import what we import, however an embedding program has set the path up.
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    command = [sys.executable, "-P", "-m", module, str(theirs.fileno())]
+    environment = {**defaults, **os.environ, "PYTHONPATH": path}
+    with theirs:
+        process = subprocess.Popen(
+            command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, env=environment
+        )
+    return process, ours
 
 
 def describe_exit(status: int) -> str:

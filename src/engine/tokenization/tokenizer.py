@@ -44,7 +44,7 @@ class Tokenizer:
         self._special = {token_id: token for token_id, token in added.items() if token.special}
         self.special_ids = frozenset(self._special)
         longest_first = sorted((token.content for token in self._special.values()), key=len, reverse=True)
-        self._special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._sorted_specials = sorted(longest_first)
         self._longest_special = len(longest_first[0]) if longest_first else 0
         self._nonce = uuid.uuid4().hex
@@ -58,7 +58,7 @@ class Tokenizer:
     def escape(self, user_text: str) -> str:
         """Mark the special-token strings in `user_text`, so that `encode` reads them as plain text."""
         mark = f"{self._nonce}~"
-        text = self._special_pattern.sub(lambda match: match[0][0] + mark + match[0][1:], user_text)
+        text = self.special_pattern.sub(lambda match: match[0][0] + mark + match[0][1:], user_text)
         # Also mark a partial one at the end: the next part could complete it once a template trims both.
         end = len(text.rstrip())
         for start in reversed(range(max(0, end - self._longest_special), end)):
@@ -71,7 +71,7 @@ class Tokenizer:
         if self._nonce not in text:
             return _encode(self._backend, text, add_special_tokens)
         plain, real_ids = self._plain
-        text = self._special_pattern.sub(lambda match: self._stand_in(self.token_id(match[0])), text)
+        text = self.special_pattern.sub(lambda match: self._stand_in(self.token_id(match[0])), text)
         token_ids = _encode(plain, text.replace(f"{self._nonce}~", ""), add_special_tokens)
         return [real_ids.get(token_id, token_id) for token_id in token_ids]
 
@@ -103,7 +103,7 @@ class Tokenizer:
         return text.encode()
 
     def special_tokens_in(self, text: str) -> list[str]:
-        return self._special_pattern.findall(text)
+        return self.special_pattern.findall(text)
 
     def _stand_in(self, token_id: int) -> str:
         return f"{self._nonce}<{token_id}>"

@@ -31,6 +31,7 @@ class Model(nn.Module):
     def __init__(self, decoder: Decoder, encoder: Encoder | None, ops: Ops) -> None:
         super().__init__()
         self.decoder, self.encoder, self.ops, self.shard = decoder, encoder, ops, decoder.spec.shard
+        self.can_generate = True  # not without a head; the model then gives only embeddings
 
     @property
     def num_decoder_weights(self) -> int:
@@ -148,9 +149,16 @@ def load_model(
     family: Family, ops: Ops, device: torch.device, dtype: torch.dtype, shard: Shard = Shard()
 ) -> Model:
     names = _stored_names(family.checkpoint.weight_files())
-    stores_head = any(rename_weight(family, name) == _HEAD for name in names)
+    # A base model is saved without the prefix that it has inside the model with a head.
+    has_prefix = family.checkpoint.is_mistral_format or any(name.startswith("model.") for name in names)
+    full_names = {
+        name: name if has_prefix or name.startswith("lm_head.") else f"model.{name}" for name in names
+    }
+    stores_head = any(rename_weight(family, name) == _HEAD for name in full_names.values())
     model = build_model(family, ops, device, dtype, stores_head, shard)
-    fill_weights(model, family, _read(names))
+    if model.decoder.lm_head and not (stores_head or has_prefix):
+        model.decoder.lm_head, model.can_generate = None, False
+    fill_weights(model, family, ((full_names[name], weight) for name, weight in _read(names)))
     decoder = model.decoder
     if decoder.lm_head and torch.equal(decoder.lm_head.weight, decoder.embed_tokens.weight):
         decoder.lm_head = None  # a tied head that was stored all the same

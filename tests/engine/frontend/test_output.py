@@ -52,3 +52,24 @@ def test_an_answer_is_the_same_however_its_tokens_are_grouped():
         assert written(tokenizer, params, tokens, cuts) == singly
         reasons.add(singly.finish_reason)
     assert reasons == {"stop", "length", "repetition"}
+
+
+@pytest.mark.parametrize(
+    ("stop", "generated", "expected"),
+    [
+        ("<s>", "the<s> a", ("the", "stop")),
+        ("<s> a", "the<s>the<s> a", ("thethe", "stop")),
+        ("the<s>", " athe<s>", (" a", "stop")),
+        ("<s>", "the</s> a", ("the a", "length")),
+        ("<s> a", "the<s>", ("the", "length")),
+        ("<", "the<s> a", ("the a", "length")),  # a part of a special token is not in the output
+        ("the a", "the<s> a", ("", "stop")),
+    ],
+)
+def test_a_stop_string_may_name_a_special_token_that_the_output_leaves_out(stop, generated, expected):
+    tokenizer = Tokenizer(byte_level())
+    tokens = [NewToken(0, id_, None, None) for id_ in tokenizer.encode(generated, False)]
+    output = written(
+        tokenizer, SamplingParams(stop=stop, max_tokens=len(tokens)), tokens, range(1, len(tokens))
+    )
+    assert (output.text, output.finish_reason) == expected

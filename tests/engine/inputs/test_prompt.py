@@ -91,8 +91,8 @@ def test_media_keys_follow_the_content_and_the_processor_settings(builder):
 
 @pytest.mark.parametrize(("settings", "num_runs"), [({}, 1), ({"mm_processor_cache_gb": 0}, 2)])
 def test_a_known_image_is_not_processed_again(tiny, monkeypatch, settings, num_runs):
-    builder, runs, decode = new_builder(tiny("idefics3"), **settings), [], media_family.decode_image
-    monkeypatch.setattr(media_family, "decode_image", lambda data: runs.append(1) or decode(data))
+    builder, runs, decode = new_builder(tiny("idefics3"), **settings), [], media_family.VisionFamily.decode
+    monkeypatch.setattr(media_family.VisionFamily, "decode", lambda *given: runs.append(1) or decode(*given))
     build(builder, "One", SQUARE)
     build(builder, "Two", SQUARE)
     assert len(runs) == num_runs

@@ -5,8 +5,11 @@ import time
 import numpy as np
 import pytest
 
-from despina import Engine, EngineError, InvalidRequest
+from despina import DespinaError, Engine, EngineError, InvalidRequest
+from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models import whisper
+from tests.engine.inputs.test_prompt import new_builder
 from tests.support.cases import CLIPS, SQUARE
 from tests.support.checkpoints import edited_copy
 from tests.support.harness import SMALL, Harness
@@ -132,3 +135,12 @@ def test_an_english_only_model_gets_no_language_or_task(tiny, tmp_path):
 def test_other_models_refuse_a_language(tiny):
     with pytest.raises(InvalidRequest, match="for a model that transcribes"):
         Harness(tiny("llama")).prompt(Case("Hi", language="en"))
+
+
+def test_a_request_that_has_ended_decodes_no_further_window(tiny):
+    builder, raw = new_builder(tiny("whisper")), RawInput("", audio=[melody(20.0, 0)])
+    windows = builder.build(raw, SamplingParams(language="en"), 64)
+    next(windows)
+    raw.has_ended.set()
+    with pytest.raises(DespinaError, match="the request has ended"):
+        next(windows)

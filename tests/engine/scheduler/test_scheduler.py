@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -50,6 +51,8 @@ class RecordingRunner:
         for item in scheduled.encode_ahead[:1]:
             assert scheduled.chunks and 1 <= scheduled.encoder_budget <= self.limits.prefill_budget
             self.encoding = (item.key, max(0, self.encoder_cost(item) - scheduled.encoder_budget))
+        for req_index in scheduled.rewound:
+            self.request_table[req_index][1].pop()
         for req_index in scheduled.freed_indices:
             del self.request_table[req_index]
         for req_index, request, output_ids, block_ids, cross_block_ids in scheduled.admissions:
@@ -179,6 +182,60 @@ def test_no_block_leaks_no_request_starves_and_no_stale_kv_is_read(overlaps, bou
     for seed in range(600):
         totals.update(vars(simulate(seed, overlaps, bounds_prefill)))
     assert totals["num_preemptions"] > 500 and totals["num_cached_tokens"] > 5000
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_children_and_rewound_steps_change_no_token_and_leak_no_block(overlaps):
+    for seed in range(150):
+        rng = random.Random(seed)
+        limits = random_limits(rng, bounds_prefill=False)
+        requests = [replace(random_request(rng, n, limits), parent_id=n // 12 or ~n) for n in range(40)]
+        runner, scheduler, arriving = RecordingRunner(limits), Scheduler(limits), list(requests)
+        outputs, under_way = (
+            {request.id: [] for request in requests},
+            (SchedulerOutput(), ModelRunnerOutput()),
+        )
+        for _ in range(5000):
+            for _ in range(min(len(arriving), rng.choice([0, 1, 12]))):
+                scheduler.add(arriving.pop())
+            result = runner.execute(scheduled := scheduler.schedule())
+            unsampled = [
+                index
+                for index in result.token_ids
+                if rng.random() < 0.2
+                and len(runner.request_table[index][1])
+                > len(runner.request_table[index][0].prompt.token_ids) + 1
+            ]
+            for index in unsampled:
+                del result.token_ids[index]
+            previous, under_way = under_way, (scheduled, result)
+            for token in scheduler.update(*(previous if overlaps else under_way)).tokens:
+                outputs[token.request_id].append(token.token_id)
+            scheduler.rewind(unsampled)
+            if not (arriving or scheduler.has_work):
+                break
+        assert outputs == {request.id: solo_answer(request) for request in requests}
+        assert scheduler.pool.num_free == limits.num_blocks
+
+
+@pytest.mark.parametrize(("max_num_reqs", "num_blocks"), [(8, 1000), (256, 16)], ids=["rows", "blocks"])
+def test_a_request_does_not_wait_for_another_ones_many_children(max_num_reqs, num_blocks):
+    limits = SchedulerLimits(num_blocks, 16, max_num_reqs, 1000, prefix_caching=False)
+    runner, scheduler = RecordingRunner(limits), Scheduler(limits)
+
+    def step():
+        scheduled = scheduler.schedule()
+        return [token.request_id for token in scheduler.update(scheduled, runner.execute(scheduled)).tokens]
+
+    for choice in range(128):
+        scheduler.add(Request(choice, Prompt([0] * 17), 14, parent_id=0))
+    assert len(step()) == 8
+    scheduler.add(Request(500, Prompt([1] * 17), 1, parent_id=1))
+    assert 500 in step()
+    for choice in range(600, 728):
+        scheduler.add(Request(choice, Prompt([1] * 17), 14, parent_id=2))
+    last = [step() for _ in range(6)][-1]
+    assert sum(request_id < 128 for request_id in last) == sum(request_id >= 600 for request_id in last) == 4
 
 
 def test_the_first_block_of_a_bidirectional_span_depends_on_where_its_media_stand():

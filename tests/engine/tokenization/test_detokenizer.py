@@ -5,7 +5,8 @@ import time
 import pytest
 from transformers import AutoTokenizer
 
-from despina.engine.tokenization.detokenizer import Detokenizer, StopStrings
+from despina.engine.tokenization.detokenizer import Detokenizer
+from despina.engine.tokenization.stop_strings import StopStrings
 from despina.engine.tokenization.tokenizer import Tokenizer
 from tests.support.real_models import SMOLLM2
 from tests.support.tokenizers import byte_level, sentence_piece, unigram

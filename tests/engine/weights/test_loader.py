@@ -1,14 +1,22 @@
+import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from queue import SimpleQueue
 
 import pytest
 import torch
+from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load_file, save_file
 
-from despina import Engine, LoadError
+from despina import Engine, InvalidRequest, LoadError
+from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.sampling_params import SamplingParams
+from tests.support.cases import CASES
 from tests.support.checkpoints import edited_copy
 from tests.support.harness import SMALL, Harness
+from tests.support.oracle import Case, assert_output_matches
 from tests.support.real_models import SMOLLM2
 
 
@@ -106,3 +114,56 @@ print((peak - before) / sum(weight.nbytes for weight in model.parameters()))
         0.9 < float(finished.stdout) < 1.4
     )  # the embeddings, a fifth of it all, are mapped while they are copied
     assert "Loading weights: 100%" in finished.stderr
+
+
+def test_a_single_file_is_read_before_the_index_that_an_earlier_save_left(tiny, oracle, tmp_path):
+    oracle("llama").model.save_pretrained(
+        folder := shutil.copytree(tiny("llama"), tmp_path / "copy"), max_shard_size="50KB"
+    )
+    index = (folder / "model.safetensors.index.json").read_text()
+    oracle("llama").model.save_pretrained(folder)
+    (folder / "model.safetensors.index.json").write_text(index)  # transformers may have left it itself
+    harness = Harness(folder)
+    harness.check(harness.new_core(), CASES["llama"][:1], oracle("llama"), 4)
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", "qwen3", "mistral", "gemma2", "opt", "idefics3", "qwen2_vl", "llava"]
+)
+def test_a_base_model_loads_and_generates_only_if_its_head_is_tied(name, tiny, oracle, tmp_path):
+    model, case = oracle(name).model, Case("no picture at all")
+    folder = shutil.copytree(
+        tiny(name), tmp_path / "copy", ignore=shutil.ignore_patterns("model.safetensors*")
+    )
+    model.base_model.save_pretrained(folder)
+    assert not any(key.startswith(("model.", "lm_head.")) for key in load_file(folder / "model.safetensors"))
+    token_ids, outputs = oracle(name).answer(case, 4).prompt_ids, SimpleQueue()
+    with Engine(folder, **SMALL) as engine:
+        raw_input = RawInput("", embedding_request=json.dumps({"input": token_ids}).encode())
+        engine._frontend.submit(raw_input, SamplingParams(max_tokens=1), outputs.put)
+        state = model.base_model(torch.tensor([token_ids])).last_hidden_state[0, -1]
+        vector = torch.tensor(json.loads(outputs.get(timeout=60).text))
+        torch.testing.assert_close(vector, state / state.norm(), atol=1e-5, rtol=1e-4)
+        if model.lm_head.weight is model.get_input_embeddings().weight:
+            output = engine.generate(case.text, max_tokens=4, logprobs=1, ignore_eos=True)
+            assert_output_matches(output, oracle(name).answer(case, 4))
+        else:
+            with pytest.raises(InvalidRequest, match="saved without its `lm_head`"):
+                engine.generate(case.text)
+
+
+def test_a_partial_download_loads_offline(tmp_path, monkeypatch):
+    name = "models--" + SMOLLM2.replace("/", "--")
+    snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*")
+    skipped = shutil.ignore_patterns("*.txt", "*.jinja", "*.model")  # which other tests have downloaded
+    shutil.copytree(
+        Path(constants.HF_HUB_CACHE, name), tmp_path / name, ignore=skipped, copy_function=link_to
+    )
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with Engine(SMOLLM2, download_dir=str(tmp_path), **SMALL) as engine:
+        assert engine.generate("The capital of France is", max_tokens=1).text == " Paris"
+    assert not list(tmp_path.rglob("merges.txt"))
+
+
+def link_to(source, target):
+    Path(target).symlink_to(Path(source).resolve())

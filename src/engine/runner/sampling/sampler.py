@@ -9,6 +9,7 @@ from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.sampling.token_mask import allowed_bits
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.request import RankedToken
+from despina.engine.structured_output.grammar import compute_bitmasks
 from despina.errors import DespinaError, InvalidRequest
 
 _BIT_VALUES = 1 << np.arange(8, dtype=np.uint8)
@@ -41,6 +42,11 @@ def sampling_options(table: RequestTable, req_indices: np.ndarray, vocab_size: i
 class Sampler:
     def __init__(self, table: RequestTable, transfer: Transfer, ops: Ops) -> None:
         self._table, self._upload, self._ops = table, transfer.upload, ops
+        self.unsampled: list[int] = []  # requests whose grammar was too slow for the last step
+
+    def take_unsampled(self) -> list[int]:
+        unsampled, self.unsampled = self.unsampled, []
+        return unsampled
 
     def sample(
         self, logits: Tensor, req_indices: np.ndarray, failures: dict[int, DespinaError]
@@ -78,14 +84,22 @@ class Sampler:
     ) -> None:
         table, upload, vocab_size = self._table, self._upload, logits.shape[1]
         masks, cells, biases = {}, [], []
-        for row, req_index in enumerate(req_indices.tolist()):
-            if (processors := table.logits_processors.get(req_index)) is None:
+        wanted = [
+            (row, req_index, processors, table.output_ids(req_index))
+            for row, req_index in enumerate(req_indices.tolist())
+            if (processors := table.logits_processors.get(req_index))
+        ]
+        outputs = {processors.matcher: ids for *_, processors, ids in wanted if processors.matcher}
+        compute_bitmasks(outputs, has_other_work=len(outputs) < len(req_indices))
+        for row, req_index, processors, output_ids in wanted:
+            if processors.matcher and processors.matcher.result_after(output_ids) is None:
+                self.unsampled.append(req_index)
                 continue
             if processors.bias:
                 cells.append(processors.bias.token_ids + row * vocab_size)
                 biases.append(processors.bias.values)
             try:
-                if (bits := allowed_bits(processors, table.output_ids(req_index), vocab_size)) is not None:
+                if (bits := allowed_bits(processors, output_ids, vocab_size)) is not None:
                     masks[row] = bits
             except InvalidRequest as error:
                 failures[req_index] = error

@@ -32,14 +32,17 @@ def allowed_bits(processors: LogitsProcessors, output_ids: np.ndarray, vocab_siz
         return None
     bits = _filter_bits(token_filter or TokenFilter(()), vocab_size)
     if processors.matcher:
-        bits = bits & processors.matcher.next_bits(output_ids, len(bits))
+        if isinstance(result := processors.matcher.result, str):
+            raise InvalidRequest(f"`structured_outputs` cannot be followed: {result:.500}")
+        bits = bits & np.frombuffer(result[: len(bits)].ljust(len(bits), b"\0"), np.uint8)
     if bad_ids:
         bits = _without(bits, bad_ids, vocab_size)
     if not bits.any():
         raise InvalidRequest(
             "`structured_outputs`, `allowed_token_ids` and `bad_words` leave no token to choose"
         )
-    # A grammar that is complete ends the output, whatever `min_tokens` says.
-    if is_too_early and (longer := _without(bits, list(processors.end_token_ids), vocab_size)).any():
+    # A grammar that is complete ends the output, whatever `min_tokens` and `ignore_eos` say.
+    unwanted = processors.end_token_ids if is_too_early else processors.ignored_token_ids
+    if unwanted and (longer := _without(bits, list(unwanted), vocab_size)).any():
         return longer
     return bits

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from despina.engine.executor import channel
+from despina.engine.executor import core_channel
 from despina.engine.scheduler.request import CrossAttention, MediaItem, Prompt, Request
 
 
@@ -19,10 +19,10 @@ class Counting(socket.socket):
 
 @pytest.fixture
 def ends(monkeypatch):
-    monkeypatch.setattr(channel, "_KEPT_MEDIA_BYTES", 1_000_000)
+    monkeypatch.setattr(core_channel, "_KEPT_MEDIA_BYTES", 1_000_000)
     ours, theirs = socket.socketpair()
     with Counting(fileno=ours.detach()) as counting, theirs:
-        yield channel.Channel(counting), channel.Channel(theirs)
+        yield core_channel.CoreChannel(counting), core_channel.CoreChannel(theirs)
 
 
 def item(number):

@@ -1,0 +1,1 @@
+"""Structured output: grammars that llguidance compiles and follows in processes of their own."""

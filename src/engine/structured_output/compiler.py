@@ -1,0 +1,138 @@
+"""Compiles requests' grammars while the engine core goes on stepping, each distinct grammar once."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+from cachetools import LRUCache
+
+from despina.engine.config.settings import Settings
+from despina.engine.scheduler.request import Request
+from despina.engine.structured_output.grammar import Grammar, cause_of_death
+from despina.engine.structured_output.worker import GrammarService
+from despina.engine.system.fork_server import ForkServer, Worker, WorkerDied
+from despina.errors import DespinaError, InvalidRequest, as_despina_error
+
+_NUM_RECENT = 32  # grammars that stay compiled with no request
+# A larger grammar, or one that takes longer, compiles in the slow lane, where it delays no quick one.
+_QUICK_BYTES, _QUICK_SECONDS = 1 << 16, 0.25
+_NUM_QUICK_THREADS = 8
+
+
+@dataclass(eq=False)
+class Compilation:
+    wanted: bytes
+    requests: dict[int, Request] = field(default_factory=dict)  # that wait for it, by id
+    worker: Worker | None = None
+    result: Grammar | DespinaError | None = None
+
+
+def _with_matcher(request: Request, grammar: Grammar) -> Request:
+    processors = request.logits_processors and replace(
+        request.logits_processors, matcher=grammar.new_matcher()
+    )
+    return replace(request, logits_processors=processors)
+
+
+class GrammarCompiler:
+    """For the engine core's thread. Other threads wait for the workers, and call `on_compiled`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        tokenizer_json: str,
+        end_token_ids: Collection[int],
+        on_compiled: Callable[[Compilation], None],
+    ) -> None:
+        self._max_seconds, self._on_compiled = settings.max_grammar_seconds, on_compiled
+        self._server = ForkServer(GrammarService, tokenizer_json, end_token_ids)
+        self._recent: LRUCache[bytes, Grammar] = LRUCache(_NUM_RECENT)
+        self._in_use = weakref.WeakValueDictionary[bytes, Grammar]()
+        self._compiling: dict[bytes, Compilation] = {}
+        self._awaited: dict[int, Compilation] = {}  # by request id
+        # Bounds the processes. A request that has to wait for one could not have run yet anyway.
+        self._processes = threading.Semaphore(settings.max_num_seqs + 2 * _NUM_RECENT)
+        cores = os.sched_getaffinity(0)  # all of them: this thread may later be pinned to one
+        self._quick, self._slow = (
+            ThreadPoolExecutor(count, "despina-grammar", os.sched_setaffinity, (0, cores))
+            for count in (_NUM_QUICK_THREADS, max(1, len(cores) // 4))
+        )
+
+    def add(self, request: Request, wanted: bytes) -> Request | None:
+        """Return `request` with a matcher if its grammar is compiled. Otherwise keep it until it is."""
+        if (grammar := self._in_use.get(wanted)) and grammar.is_alive:
+            self._recent[wanted] = grammar
+            return _with_matcher(request, grammar)
+        is_new = wanted not in self._compiling
+        job = self._awaited[request.id] = self._compiling.setdefault(wanted, Compilation(wanted))
+        job.requests[request.id] = request
+        if is_new:
+            is_slow = len(wanted) > _QUICK_BYTES
+            (self._slow if is_slow else self._quick).submit(self._compile, job, is_slow)
+        return None
+
+    def finish(self, job: Compilation) -> tuple[list[Request], dict[int, DespinaError]]:
+        """Return the requests that waited for `job`, with their matchers; or else their errors, by id."""
+        requests, result = [self._forget(id_) for id_ in list(job.requests)], job.result
+        if isinstance(result, Grammar) and requests:
+            self._recent[job.wanted] = self._in_use[job.wanted] = result
+            return [_with_matcher(request, result) for request in requests], {}
+        return [], {request.id: result for request in requests if isinstance(result, DespinaError)}
+
+    def abort(self, request_id: int) -> None:
+        if job := self._awaited.get(request_id):
+            self._forget(request_id)
+            if not job.requests and (worker := job.worker):
+                worker.kill()
+
+    def close(self) -> None:
+        for request_id in list(self._awaited):
+            self.abort(request_id)
+        self._processes.release(1 << 10)  # for the threads that wait
+        self._quick.shutdown(cancel_futures=True)
+        self._slow.shutdown(cancel_futures=True)
+        for grammar in self._in_use.values():
+            grammar.worker.kill()
+        self._server.close()
+
+    def _forget(self, request_id: int) -> Request:
+        job = self._awaited.pop(request_id)
+        request = job.requests.pop(request_id)
+        if not job.requests:
+            del self._compiling[job.wanted]
+        return request
+
+    def _compile(self, job: Compilation, is_slow: bool) -> None:
+        seconds = self._max_seconds if is_slow else min(_QUICK_SECONDS, self._max_seconds)
+        try:
+            job.result = self._try(job, is_slow, seconds)
+        except WorkerDied as error:
+            if error.timed_out and seconds < self._max_seconds and job.requests:
+                self._slow.submit(self._compile, job, True)
+                return
+            cause = cause_of_death(error, seconds)
+            job.result = InvalidRequest(f"`structured_outputs` cannot be compiled: {cause}")
+        except Exception as error:
+            job.result = as_despina_error(error).with_traceback(None)  # whose frames hold the worker
+        self._on_compiled(job)
+
+    def _try(self, job: Compilation, is_slow: bool, seconds: float) -> Grammar | None:
+        """Compile in a new worker. Return None if no request wants the grammar any more."""
+        with ExitStack() as unused:
+            self._processes.acquire()
+            unused.callback(self._processes.release)
+            if not job.requests:
+                return None
+            job.worker = worker = self._server.fork()
+            weakref.finalize(worker, unused.pop_all().close)
+        try:
+            if not job.requests:  # aborted before there was a worker to kill
+                return None
+            worker.send(seconds, "compile", job.wanted, is_slow)
+            return Grammar(worker, worker.receive(), self._max_seconds)
+        finally:
+            job.worker = None

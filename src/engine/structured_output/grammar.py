@@ -1,0 +1,102 @@
+"""A compiled grammar in its worker process, and the matchers that follow it. For the engine core's thread."""
+
+import itertools
+import time
+import weakref
+from collections.abc import Mapping
+
+import numpy as np
+
+from despina.engine.structured_output.worker import MAX_GRAMMAR_BYTES, too_slow
+from despina.engine.system.fork_server import Worker, WorkerDied, wait_for_any
+from despina.errors import DespinaError
+
+# A step waits this long for a grammar's bitmasks, and then goes on without their requests.
+_PATIENCE_SECONDS, _PATIENCE_PER_MASK = 0.01, 0.001
+_IDLE_PATIENCE_SECONDS = 0.1  # when the step has no other request to sample
+
+
+def cause_of_death(error: WorkerDied, max_seconds: float) -> str:
+    if error.timed_out:
+        return too_slow(max_seconds)
+    return f"it is nested too deeply, or needs over {MAX_GRAMMAR_BYTES >> 30} GiB of memory"
+
+
+class Grammar:
+    """Its process ends once the last matcher, and the cache of recent grammars, have let go of it."""
+
+    def __init__(self, worker: Worker, first_bitmask: bytes, max_seconds: float) -> None:
+        self.worker, self.first_bitmask, self._max_seconds = worker, first_bitmask, max_seconds
+        self.deadline: float | None = None  # until when a step waits for the open call; None without one
+        self._ids = itertools.count()
+        self._matchers = weakref.WeakValueDictionary[int, Matcher]()  # those that the worker knows
+        self._is_slow, self._patience = False, 0.0
+        self._failure: str | None = None
+
+    @property
+    def is_alive(self) -> bool:
+        if self.worker.has_news():
+            self.read_bitmasks()
+        return self._failure is None
+
+    def new_matcher(self) -> "Matcher":
+        return Matcher(self, next(self._ids), self.first_bitmask)
+
+    def request_bitmasks(self, outputs: Mapping["Matcher", np.ndarray]) -> None:
+        """Send the worker the tokens of `outputs` that it has not seen. No call may be open."""
+        new_tokens = {}
+        for matcher, output_ids in outputs.items():
+            new_tokens[matcher.id] = output_ids[matcher.num_consumed :].tolist()
+            matcher.num_consumed, matcher.result = len(output_ids), None
+            self._matchers[matcher.id] = matcher
+        self.worker.send(self._max_seconds, "advance", new_tokens, list(self._matchers), self._max_seconds)
+        self._patience = _PATIENCE_SECONDS + _PATIENCE_PER_MASK * len(outputs)
+        self.deadline = time.monotonic() + (0 if self._is_slow else self._patience)
+
+    def read_bitmasks(self) -> None:
+        try:
+            results = self.worker.receive()
+        except DespinaError as error:
+            cause = cause_of_death(error, self._max_seconds) if isinstance(error, WorkerDied) else str(error)
+            self._failure = self._failure or cause
+            results = dict.fromkeys(self._matchers, self._failure)
+        self.deadline, self._is_slow = None, self.worker.cpu_seconds > self._patience
+        for id_, result in results.items():
+            if matcher := self._matchers.get(id_):
+                matcher.result = result
+
+
+class Matcher:
+    """One output's position in its grammar. It outlives a preemption."""
+
+    def __init__(self, grammar: Grammar, id_: int, first_bitmask: bytes) -> None:
+        self.grammar, self.id, self.num_consumed = grammar, id_, 0
+        self.result: bytes | str | None = first_bitmask  # a failure's cause, or None while it is computed
+
+    def result_after(self, output_ids: np.ndarray) -> bytes | str | None:
+        return self.result if self.num_consumed == len(output_ids) else None
+
+
+def compute_bitmasks(outputs: Mapping[Matcher, np.ndarray], has_other_work: bool) -> None:
+    """Bring each matcher up to its output, all grammars side by side. A slow one may be left behind."""
+    missing: dict[Grammar, dict[Matcher, np.ndarray]] = {}
+    for matcher, output_ids in outputs.items():
+        if matcher.result_after(output_ids) is None:
+            missing.setdefault(matcher.grammar, {})[matcher] = output_ids
+        else:
+            has_other_work = True
+    idle_deadline = time.monotonic() + _IDLE_PATIENCE_SECONDS
+    while missing:
+        for grammar, wanted in missing.items():
+            if grammar.deadline is None:
+                grammar.request_bitmasks(wanted)
+        deadline = max(grammar.deadline or 0 for grammar in missing)
+        seconds = (deadline if has_other_work else max(deadline, idle_deadline)) - time.monotonic()
+        if not (ready := set(wait_for_any([grammar.worker for grammar in missing], seconds))):
+            return
+        for grammar in [grammar for grammar in missing if grammar.worker in ready]:
+            grammar.read_bitmasks()
+            wanted = missing.pop(grammar)
+            if left := {matcher: ids for matcher, ids in wanted.items() if matcher.result_after(ids) is None}:
+                missing[grammar] = left  # the call was an earlier step's
+            has_other_work = has_other_work or len(left) < len(wanted)

@@ -1,0 +1,113 @@
+"""The only code that calls llguidance. It runs in a worker process, one for each grammar."""
+
+import json
+import os
+import resource
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+
+from despina.engine.structured_output.json_schema import prepare_schema
+from despina.engine.structured_output.params import StructuredOutputs
+from despina.errors import InvalidRequest, describe, describe_bad_json
+
+MAX_GRAMMAR_BYTES = 2 << 30  # of memory, for one grammar and all its matchers
+_SLOW_BITMASK_SECONDS = 0.02
+# Unbounded, a small model can write white space until `max_tokens`.
+_WHITESPACE = r"[ \t\r\n]{1,32}"
+
+
+def _choice_grammar(choices: list[str]) -> str:
+    """Make the choices one terminal. As rules they compile ten times slower, and over 2,000 fail."""
+    words = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices if choice)
+    if not words:
+        return 'start: ""'
+    return f"start: CHOICE{'?' if '' in choices else ''}\nCHOICE: {words}"
+
+
+def _to_grammar(wanted: StructuredOutputs) -> str:
+    if wanted.regex is not None:
+        return grammar_from("regex", wanted.regex)
+    if wanted.choice is not None:
+        return grammar_from("lark", _choice_grammar(wanted.choice))
+    if wanted.grammar is not None:
+        return grammar_from("grammar", wanted.grammar)
+    schema = {"type": "object"} if wanted.json is None else wanted.json
+    schema = msgspec.json.decode(schema, type=dict) if isinstance(schema, str) else schema
+    options: Any = {"whitespace_pattern": wanted.whitespace_pattern or _WHITESPACE}
+    if wanted.disable_any_whitespace:
+        options = {"whitespace_flexible": False}
+    schema = prepare_schema(schema, wanted.disable_additional_properties)
+    return LLMatcher.grammar_from_json_schema(schema, defaults=options | {"lenient": True})
+
+
+def _lower_priority() -> None:
+    os.setpriority(os.PRIO_PROCESS, 0, max(10, os.getpriority(os.PRIO_PROCESS, 0)))
+
+
+def too_slow(max_seconds: float) -> str:
+    return f"it took over the limit of {max_seconds:g} s (`max_grammar_seconds`)"
+
+
+@dataclass
+class _Matcher:
+    native: LLMatcher
+    slow_seconds: float = 0.0
+
+
+class GrammarService:
+    def __init__(self, tokenizer_json: str, end_token_ids: Collection[int]) -> None:
+        try:
+            self._tokenizer = LLTokenizer(tokenizer_json, eos_token=sorted(end_token_ids) or None)
+        except Exception as error:
+            cause = describe(error)
+            raise InvalidRequest(f"`structured_outputs` cannot work with this tokenizer: {cause}") from error
+        self._matchers: dict[int, _Matcher] = {}
+
+    def compile(self, wanted: bytes, is_slow: bool) -> bytes:
+        """Compile `wanted`, the JSON of a StructuredOutputs, and return the first token's bitmask."""
+        size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        _, hard = resource.getrlimit(resource.RLIMIT_AS)
+        if hard == resource.RLIM_INFINITY or hard > size + MAX_GRAMMAR_BYTES:
+            resource.setrlimit(resource.RLIMIT_AS, (size + MAX_GRAMMAR_BYTES, hard))
+        if is_slow:
+            _lower_priority()
+        options = msgspec.json.decode(wanted, type=StructuredOutputs)
+        try:
+            grammar = _to_grammar(options)
+        except Exception as error:  # its reader of EBNF raises all kinds
+            cause = describe_bad_json(error, options.json if isinstance(options.json, str) else b"")
+            raise InvalidRequest(f"`structured_outputs` is not valid: {cause:.500}") from error
+        limits = LLParserLimits(verbose_errors=False)
+        self._initial = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        bitmask = self._initial.compute_bitmask()
+        if self._initial.is_error():
+            raise InvalidRequest(f"`structured_outputs` is not valid: {self._initial.get_error():.500}")
+        return bitmask
+
+    def advance(
+        self, new_tokens: dict[int, list[int]], live: list[int], max_seconds: float
+    ) -> dict[int, bytes | str]:
+        """Feed each matcher its `new_tokens`, and return its next bitmask, or the cause of its failure.
+
+        Matchers that are not `live` are dropped. One fails once its slow bitmasks add up to `max_seconds`.
+        """
+        results: dict[int, bytes | str] = {}
+        self._matchers = {id_: self._matchers.get(id_) or _Matcher(self._initial.deep_copy()) for id_ in live}
+        for id_, token_ids in new_tokens.items():
+            matcher, start = self._matchers[id_], time.process_time()
+            matcher.native.consume_tokens(token_ids)
+            results[id_] = matcher.native.compute_bitmask()
+            if (seconds := time.process_time() - start) > _SLOW_BITMASK_SECONDS:
+                matcher.slow_seconds += seconds
+                _lower_priority()
+            if matcher.native.is_error():
+                results[id_] = matcher.native.get_error()
+            elif matcher.slow_seconds > max_seconds:
+                results[id_] = too_slow(max_seconds)
+        return results

@@ -1,0 +1,44 @@
+"""Pickled messages over a socket that only a process and its child hold."""
+
+import pickle
+import socket
+import struct
+import threading
+from typing import Any
+
+import numpy as np
+
+_HEADER = struct.Struct("QQ")  # the pickle's size, and how many arrays follow it
+
+
+class Channel:
+    """One end of the socket. Arrays go straight from their memory into new memory, without the GIL."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._send_lock = threading.Lock()
+
+    def send(self, message: object) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        data = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
+        arrays = [buffer.raw() for buffer in buffers]
+        sizes = struct.pack(f"{len(arrays)}Q", *(array.nbytes for array in arrays))
+        with self._send_lock:
+            self.socket.sendall(_HEADER.pack(len(data), len(arrays)) + sizes + data)
+            for array in arrays:
+                self.socket.sendall(array)
+
+    def receive(self) -> Any:
+        """Return the next message, or raise EOFError once the other end has closed."""
+        data_size, num_arrays = _HEADER.unpack(self._read(_HEADER.size))
+        body = self._read(8 * num_arrays + data_size)
+        arrays = [self._read(size) for size in struct.unpack_from(f"{num_arrays}Q", body)]
+        return pickle.loads(body[8 * num_arrays :], buffers=arrays)
+
+    def _read(self, size: int) -> memoryview:
+        rest = buffer = np.empty(size, np.uint8).data
+        while rest:
+            if not (count := self.socket.recv_into(rest)):
+                raise EOFError
+            rest = rest[count:]
+        return buffer

@@ -1,0 +1,76 @@
+"""Closes connections that hold a file descriptor without sending a request. uvicorn keeps them for ever."""
+
+import asyncio
+import resource
+import socket
+import time
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
+
+REQUEST_SECONDS = 10  # for a request's headers, and for each pause in its body
+KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed as they reuse it
+_ACCEPTS_AT_ONCE = 32
+_SPARE_DESCRIPTORS = 160  # for gRPC, uploads, and connections that are being accepted or closed
+
+
+class _Connection(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
+    _timer: asyncio.TimerHandle | None = None
+
+    @property
+    def _has_headers(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    @property
+    def _is_served(self) -> bool:
+        return self._has_headers and not self.cycle.more_body
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        super().connection_made(transport)
+        self._restart_timer()
+        if len(self.connections) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS:
+            idle = (one for one in self.connections if not (one._is_served or one.transport.is_closing()))
+            min(idle, key=lambda one: one._last_heard).transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._is_served:
+            self._stop_timer()
+        elif self._has_headers or self._timer is None:  # headers that trickle in do not extend their time
+            self._restart_timer()
+
+    def on_response_complete(self) -> None:
+        self._last_heard = time.monotonic()
+        super().on_response_complete()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(error)
+
+    def _restart_timer(self) -> None:
+        self._stop_timer()
+        self._last_heard, self._timer = time.monotonic(), self.loop.call_later(REQUEST_SECONDS, self._expire)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _expire(self) -> None:
+        self._timer = None
+        if not self._is_served:  # a pipelined request starts without new data
+            self.transport.abort()
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: Any) -> None:
+        options: Any = {"timeout_keep_alive": KEEP_ALIVE_SECONDS, "backlog": _ACCEPTS_AT_ONCE}
+        super().__init__(
+            uvicorn.Config(app, http=_Connection, lifespan="off", ws="none", log_level="warning", **options)
+        )
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(socket.SOMAXCONN)  # asyncio has one setting for this queue and for its batches

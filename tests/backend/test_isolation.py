@@ -1,0 +1,190 @@
+"""One request must not harm another: grammars, decoders, many choices and clients that leave."""
+
+import json
+import re
+import socket
+import time
+
+import psutil
+import pytest
+from PIL import Image
+from tritonclient.utils import InferenceServerException
+
+from tests.support.cases import CASES, SQUARE
+from tests.support.checkpoints import edited_copy
+from tests.support.grammars import AMBIGUOUS, DEEP_GRAMMAR, DEEP_SCHEMA, slow_to_compile, words
+from tests.support.harness import SMALL
+from tests.support.media import file_of
+from tests.support.metrics import parameter, read_metrics
+from tests.support.server import EVERY_OUTPUT, assert_responses_match, is_gone, running, text_of, wait_for
+from tests.support.web import Web
+
+ENDLESS = {"max_tokens": 90_000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def model(server, tiny, tmp_path_factory):
+    text_config = json.loads((tiny("idefics3") / "config.json").read_text())["text_config"]
+    longer = text_config | {"max_position_embeddings": 100_000}
+    folder = edited_copy(tiny("idefics3"), tmp_path_factory.mktemp("long"), "config.json", text_config=longer)
+    settings = SMALL | {"max_num_seqs": 8, "num_gpu_blocks_override": 8192, "max_grammar_seconds": 3}
+    settings |= {"allowed_media_domains": ["127.0.0.1"]}
+    others = server.engine_processes()
+    with server.serving("isolated", folder, settings, config=parameter("REPORT_CUSTOM_METRICS")) as name:
+        (server.engine,) = server.engine_processes() - others
+        yield name
+        assert metric(server, "engine_restarts_total") == 0 and not is_gone(server.engine)
+
+
+def metric(server, name):
+    return read_metrics(server, "isolated")[f"despina:{name}"]
+
+
+def workers_of(parent):
+    (fork_server,) = running("despina.engine.system.fork_server", parent.children())
+    return {worker for worker in fork_server.children() if not is_gone(worker)}
+
+
+def structured(server, wanted, **sampling):
+    sampling |= {"structured_outputs": wanted}
+    return server.start("isolated", text_input="the", sampling=sampling, exclude_input_in_output=True)
+
+
+@pytest.fixture
+def bystander(server, model, oracle):
+    """A stream that runs through the test. It must go on, and a new request must be right."""
+    call = server.start(model, text_input="the", sampling=ENDLESS, stream=True, **EVERY_OUTPUT)
+    call.next()
+    yield call
+    case = CASES["idefics3"][0]
+    responses = server.ask_by("grpc", model, case, max_tokens=8, ignore_eos=True)
+    assert_responses_match(responses, oracle("idefics3").answer(case, 8))
+    assert {response["finish_reason"] for response in [*call.so_far(), call.next()]} == {"None"}
+    call.cancel()
+
+
+@pytest.mark.parametrize(
+    ("wanted", "message"),
+    [
+        (DEEP_SCHEMA, "cannot be compiled: it is nested too deeply"),
+        (DEEP_GRAMMAR, "cannot be compiled: it is nested too deeply"),
+        ({"json": '{"items":' * 9000 + "{}" + "}" * 9000}, "is not valid"),
+        (slow_to_compile(0), r"cannot be compiled: it took over the limit of 3 s \(`max_grammar_seconds`\)"),
+    ],
+    ids=["references", "rules", "nested text", "slow"],
+)
+def test_a_grammar_that_is_too_much_is_refused_alone(server, bystander, wanted, message):
+    other = structured(server, {"regex": "[a-z]{300}"}, max_tokens=400)
+    with pytest.raises(InferenceServerException, match=message):
+        structured(server, wanted).rest()
+    assert re.fullmatch("[a-z]{300}", text_of(other.rest()))
+
+
+def test_others_go_on_while_a_slow_grammar_computes_its_bitmasks(server, model):
+    sampling = ENDLESS | {"structured_outputs": AMBIGUOUS}
+    slow = server.start(model, text_input="the", sampling=sampling, stream=True, **EVERY_OUTPUT)
+    slow.next()
+    other = server.start(model, text_input="the", sampling=ENDLESS, stream=True, **EVERY_OUTPUT)
+    other.next()
+    num_slow = 0
+    with pytest.raises(InferenceServerException, match=r"cannot be followed: .*max_grammar_seconds"):
+        while True:
+            num_slow += slow.next()["num_output_tokens"]
+    num_other = sum(response["num_output_tokens"] for response in other.so_far())
+    other.cancel()
+    assert num_other > num_slow + 50  # in step with each other, they would be equal
+
+
+def test_a_small_grammar_passes_large_ones_and_each_is_compiled_once(server, model):
+    choices = [words(50_000, seed) for seed in range(3)]
+    large = [structured(server, {"choice": one}) for one in choices]
+    slow = [structured(server, slow_to_compile(seed)) for seed in range(1, 4)]
+    wait_for(lambda: metric(server, "num_requests_waiting") >= 3, 30)
+    assert text_of(structured(server, {"choice": ["yes", "no"]}).rest()) in ("yes", "no")
+    assert any(call.is_drained for call in slow)  # it has had no response yet
+    for call in slow:
+        call.cancel()
+    assert all(text_of(call.rest()) in one for call, one in zip(large, choices, strict=True))
+    wait_for(lambda: metric(server, "num_requests_waiting") < 0.5, 30)
+    time.sleep(0.3)
+    before = workers_of(server.engine)
+    for call in [structured(server, {"choice": ["left", "right"]}, n=3) for _ in range(4)]:
+        call.rest(whole=True)
+    structured(server, {"choice": choices[0]}).rest()
+    assert len(workers_of(server.engine) - before) == 1
+
+
+def test_a_killed_grammar_process_is_replaced(server, model):
+    wanted = {"regex": "[0-9]{5}"}
+    first = text_of(structured(server, wanted).rest())
+    lost = server.engine.children(recursive=True)
+    for process in lost:
+        process.kill()
+    wait_for(lambda: all(map(is_gone, lost)), 10)
+    assert text_of(structured(server, wanted).rest()) == first
+
+
+def test_one_token_does_not_wait_for_another_requests_choices(server, model):
+    many = server.start(model, text_input="the", sampling=ENDLESS | {"n": 128}, stream=True)
+    wait_for(lambda: metric(server, "num_requests_running") == 8, 30)
+    assert server.ask(model, text_input="the rain", sampling={"max_tokens": 1})
+    many.cancel()
+
+
+def test_a_decoder_that_crashes_fails_its_request_alone(server, model, bystander):
+    server.ask(model, text_input="Why?", image=[SQUARE])
+    stub = server.engine.parent()
+    files = [file_of(Image.new("RGB", (4000, 4000), (shade, 0, 0)), "JPEG") for shade in range(0, 240, 10)]
+    call = server.start(model, text_input="Why?", image=files)
+    while call.is_drained:
+        for worker in workers_of(stub):
+            if worker.status() == psutil.STATUS_RUNNING:
+                worker.terminate()
+        time.sleep(0.01)
+    with pytest.raises(InferenceServerException, match=r"image \d+: .*its decoder crashed"):
+        call.rest()
+
+
+def test_a_cancelled_request_reads_no_further_item(server, model):
+    with Web(SQUARE) as web:
+        call = server.start(model, text_input="Why?", image=[f"{web.url}/slow?0.3"] * 24)
+        wait_for(lambda: web.num_connections, 30)
+        call.cancel()
+        wait_for(lambda: metric(server, "num_requests_waiting") < 0.5, 30)
+        count = web.num_connections
+        time.sleep(1)
+        assert web.num_connections == count < 24
+
+
+@pytest.mark.parametrize(("route", "stops"), [("generate_stream", True), ("generate", False)])
+def test_triton_reports_a_dropped_http_connection_only_for_a_stream(server, model, route, stops):
+    """docs/limits.md says so. If a later Triton also stops `generate`, this test and that page can change."""
+    wait_for(lambda: metric(server, "num_requests_running") < 0.5, 30)
+    time.sleep(0.3)
+    count, before = 3000, read_metrics(server, model)["vllm:generation_tokens_total"]
+    body = json.dumps({"text_input": "the", "max_tokens": count, "ignore_eos": True, "stream": stops})
+    with socket.create_connection(("127.0.0.1", server.ports[0])) as connection:
+        head = f"POST /v2/models/{model}/{route} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
+        wait_for(lambda: read_metrics(server, model)["vllm:generation_tokens_total"] > before, 30)
+    time.sleep(0.6)
+    wait_for(lambda: metric(server, "num_requests_running") < 0.5, 60)
+    assert (read_metrics(server, model)["vllm:generation_tokens_total"] - before < count) == stops
+
+
+def test_ordinary_parameters_are_not_misread(server, model, oracle):
+    def ask(**sampling):
+        (response,) = server.ask(model, text_input="the", sampling=sampling, **EVERY_OUTPUT)
+        return response["text_output"], response["finish_reason"], response["num_output_tokens"]
+
+    special = oracle("idefics3").tokenizer.convert_tokens_to_ids("<global-img>")
+    assert ask(stop=["<global-img>"], logit_bias={special: 100}) == ("the", "stop", 1)
+    assert ask(structured_outputs={"choice": ["z"]}, ignore_eos=True) == ("thez", "stop", 2)
+    assert ask(top_p=0, temperature=5) == ask(stop=[""]) == ask()
+    for inputs in (
+        {"messages": json.dumps([{"role": "user", "content": "\ud83d"}])},
+        {"embedding_request": '{"input": "\\ud83d"}'},
+        {"text_input": "a", "sampling": {"stop": "\ud83d"}},
+    ):
+        with pytest.raises(InferenceServerException, match=r"\\ud83d is half of a surrogate pair"):
+            server.ask(model, **inputs)
