@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from despina.multimodal.audio import check_audio, decode_audio, stream_audio
-from despina.multimodal.image import check_image, decode_image, image_formats
+from despina.multimodal.image import allow_pixels, check_image, decode_image, image_formats
 from despina.multimodal.windows import is_silent, windows
 
 
@@ -16,11 +16,12 @@ class DecoderService:
     check_audio = staticmethod(check_audio)
     decode_audio = staticmethod(decode_audio)
 
-    def __init__(self, modality: str) -> None:
+    def __init__(self, modality: str, max_pixels: int) -> None:
         os.nice(10)  # yield to the engine core
         self._windows: Iterator[np.ndarray] = iter(())
         if modality == "image":  # import once, for all the forks
             image_formats()
+            allow_pixels(max_pixels)
         else:
             with contextlib.suppress(ImportError):  # the `audio` input is then off
                 import av, soxr  # noqa: E401, F401, I001

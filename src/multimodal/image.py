@@ -73,12 +73,17 @@ def check_pixels(num_pixels: int, max_pixels: int, what: str = "has") -> None:
         )
 
 
-def check_image(data: bytes, max_pixels: int) -> tuple[int, int]:
-    """Return the image's (width, height) from its header, and refuse one over `max_pixels`."""
+def allow_pixels(max_pixels: int) -> None:
+    """Raise Pillow's limit for this process, if it would refuse an image of `max_pixels`."""
     # Pillow's own limit is twice this global, and by default under ours. It has to stay on: a GIF's
     # header alone can make Pillow allocate.
     if Image.MAX_IMAGE_PIXELS is not None and max_pixels > 2 * Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = (max_pixels + 1) // 2
+
+
+def check_image(data: bytes, max_pixels: int) -> tuple[int, int]:
+    """Return the image's (width, height) from its header, and refuse one over `max_pixels`."""
+    allow_pixels(max_pixels)
     try:
         with _opened(data) as image:
             width, height = image.size

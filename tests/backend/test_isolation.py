@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -97,11 +98,12 @@ def test_others_go_on_while_a_slow_grammar_computes_its_bitmasks(server, model):
 
 def test_a_small_grammar_passes_large_ones_and_each_is_compiled_once(server, model):
     choices = [words(50_000, seed) for seed in range(3)]
-    large = [structured(server, {"choice": one}) for one in choices]
     slow = [structured(server, slow_to_compile(seed)) for seed in range(1, 4)]
     wait_for(lambda: metric(server, "num_requests_waiting") >= 3, 30)
+    large = [structured(server, {"choice": one}) for one in choices]
+    wait_for(lambda: metric(server, "num_requests_waiting") >= 6, 30)
     assert text_of(structured(server, {"choice": ["yes", "no"]}).rest()) in ("yes", "no")
-    assert any(call.is_drained for call in slow)  # it has had no response yet
+    assert all(call.is_drained for call in slow)  # they have had no response yet
     for call in slow:
         call.cancel()
     assert all(text_of(call.rest()) in one for call, one in zip(large, choices, strict=True))
@@ -138,8 +140,9 @@ def test_a_decoder_that_crashes_fails_its_request_alone(server, model, bystander
     call = server.start(model, text_input="Why?", image=files)
     while call.is_drained:
         for worker in workers_of(stub):
-            if worker.status() == psutil.STATUS_RUNNING:
-                worker.terminate()
+            with suppress(psutil.NoSuchProcess):
+                if worker.status() == psutil.STATUS_RUNNING:
+                    worker.terminate()
         time.sleep(0.01)
     with pytest.raises(InferenceServerException, match=r"image \d+: .*its decoder crashed"):
         call.rest()

@@ -7,6 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -134,12 +136,20 @@ def test_connections_that_send_no_request_are_closed_and_keep_nobody_out(tmp_pat
         silent = [stack.enter_context(socket.create_connection(address, 60)) for _ in range(1100)]
         silent[-2].sendall(b"GET /v1/models HTTP/1.1\r\nHost: a\r\n")
         silent[-3].sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
-        with httpx.Client() as client:
+        with httpx.Client() as client, ThreadPoolExecutor() as pool:
+            upload = pool.submit(httpx.post, f"{url}/completions", content=slow_body(), timeout=60)
             assert client.get(f"{url}/models", timeout=60).is_success
             assert not wait_for_close(silent[-1], 0)  # so the answer did not have to wait for its timeout
             assert all(wait_for_close(connection, 60) for connection in silent)
             assert client.get(f"{url}/models").is_success
+            assert upload.result().json()["error"]["message"] == "`prompt` is required"
         assert "Traceback" not in server.log
+
+
+def slow_body():
+    for part in (b"{", b" ", b" ", b"}"):
+        yield part
+        time.sleep(3)
 
 
 def wait_for_close(connection, seconds):

@@ -18,15 +18,15 @@ _MAX_IDLE_WORKERS = 8
 class MediaDecoder:
     """Any thread may call it. Each call has a worker to itself."""
 
-    def __init__(self, modality: str) -> None:
+    def __init__(self, modality: str, max_pixels: int) -> None:
         self.cpu_seconds = 0.0  # of all the workers
-        self._modality, self._lock = modality, threading.Lock()
+        self._arguments, self._lock = (modality, max_pixels), threading.Lock()
         self._server: ForkServer | None = None
         self._idle: list[Worker] = []
 
     def start(self) -> ForkServer:
         with self._lock:
-            self._server = self._server or ForkServer(DecoderService, self._modality)
+            self._server = self._server or ForkServer(DecoderService, *self._arguments)
             return self._server
 
     def call(self, method: str, *arguments: Any) -> Any:

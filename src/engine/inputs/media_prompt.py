@@ -19,7 +19,7 @@ from despina.engine.scheduler.request import Prompt
 from despina.errors import InvalidRequest, describe
 from despina.multimodal.budget import Budget
 from despina.multimodal.files import FileReader
-from despina.multimodal.image import widen_thin_image
+from despina.multimodal.image import allow_pixels, widen_thin_image
 
 
 class MediaPromptBuilder(PromptBuilder):
@@ -29,6 +29,7 @@ class MediaPromptBuilder(PromptBuilder):
         self._chat = ChatFormat(family, self.tokenizer, self._template)
         self._placeholder_id = self.tokenizer.token_id(family.placeholder)
         self._default_options = family.default_options(settings)
+        allow_pixels(settings.max_image_pixels)  # for the processor
         self._pixels = Budget(settings.max_image_pixels)  # of all the images being decoded and processed
         cache: LRUCache[bytes, ProcessedMedia] = LRUCache(
             int(settings.mm_processor_cache_gb * 2**30), lambda media: media.num_bytes

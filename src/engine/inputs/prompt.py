@@ -99,7 +99,7 @@ class PromptBuilder:
         if isinstance(family, MediaFamily):
             self._media_limits[family.modality] = settings.media_limit(family.modality)
         self.takes_media = any(self._media_limits.values())
-        self.decoder = MediaDecoder(next(iter(self._media_limits), ""))
+        self.decoder = MediaDecoder(next(iter(self._media_limits), ""), settings.max_image_pixels)
         # As in vLLM, with both of these off nothing is reused, the encoder's results included.
         self._reuses_media = settings.mm_processor_cache_gb > 0 or settings.enable_prefix_caching
 

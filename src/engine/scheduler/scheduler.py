@@ -112,15 +112,16 @@ class Scheduler:
     def schedule(self) -> SchedulerOutput:
         """Schedule a step. At most one earlier step may still await its `update`."""
         limits, chunks = self.limits, self._scheduled.chunks
-        if self._waiting and (self._is_full or not self._free_indices):
-            self._make_room()
+        is_blocked = self._waiting and (self._is_full or not self._free_indices)
+        if is_blocked and (victim := self._surplus_child(self._waiting.peek(len(self._running)))):
+            self._preempt(victim)
         unfinished, self._is_full = self._schedule_decodes(), False
         budget = _Budget(limits.token_budget - len(chunks), limits.prefill_budget if chunks else math.inf)
         if unfinished:
             end = self._next_chunk(unfinished, unfinished.num_scheduled, budget)
             self._schedule_prefill(unfinished, end, budget)
         while self._waiting and self._free_indices and budget.tokens > 0 and budget.work >= 1:
-            sequence = self._waiting.peek()
+            sequence = self._waiting.peek(len(self._running))
             if not self._has_lora_slot(sequence.request.adapter):
                 break
             if (cached := self._cached_prefix(sequence)) is None:
@@ -168,14 +169,14 @@ class Scheduler:
         """Schedule a token for each decoding request, and return the one that is still in prefill, if any."""
         block_size, chunks = self.limits.block_size, self._scheduled.chunks
         for sequence in list(self._running.values()):
-            if sequence.req_index < 0:  # preempted in this loop, as are all after it
-                break
+            if sequence.req_index < 0:  # preempted in this loop
+                continue
             start = sequence.num_scheduled
             if start < len(sequence.token_ids) - 1:
                 return sequence
             if start + 1 < sequence.max_length:  # else its last token is in flight
                 if start == len(sequence.block_ids) * block_size and not self._grow(sequence):
-                    break
+                    continue
                 sequence.num_scheduled = start + 1
                 chunks.append((sequence.req_index, start, start + 1))
         return None
@@ -279,24 +280,25 @@ class Scheduler:
         """Add a block to `sequence`, preempting the newest requests. Return False if it is one of them."""
         while (blocks := self.pool.acquire(1, [])) is None:
             newest = next(reversed(self._running.values()))
-            self._preempt(newest)
-            if newest is sequence:
+            self._preempt(victim := self._surplus_child(newest) or newest)
+            if victim is sequence:
                 return False
         sequence.block_ids += blocks
         self._scheduled.new_blocks.append((sequence.req_index, blocks[0]))
         return True
 
-    def _make_room(self) -> None:
-        """Preempt the newest child of the parent with the most running, if the next in line has far fewer."""
+    def _surplus_child(self, other: Sequence) -> Sequence | None:
+        """Return the newest child of a parent that has most of the running, and far more than `other`'s."""
         num_running = self._waiting.num_running
         if len(num_running) < len(self._running):  # some parent has several
             ((parent_id, most),) = num_running.most_common(1)
-            if most > num_running[self._waiting.peek().parent_id] + 1:
-                self._preempt(
-                    next(one for one in reversed(self._running.values()) if one.parent_id == parent_id)
-                )
+            if 2 * most > len(self._running) and most > num_running[other.parent_id] + 1:
+                return next(one for one in reversed(self._running.values()) if one.parent_id == parent_id)
+        return None
 
     def _preempt(self, sequence: Sequence) -> None:
+        for entries in (self._scheduled.chunks, self._scheduled.new_blocks):  # it may have had its turn
+            entries[:] = [entry for entry in entries if entry[0] != sequence.req_index]
         self._free(sequence)
         self._waiting.add(sequence, at_front=True)
         self.counts.num_preemptions += 1

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 
 from despina.engine.scheduler.sequence import Sequence
 
+_CHILDREN_PER_TURN = 8  # so that a usual `n`, or a recording's open windows, go through the queue once
+
 
 class WaitingQueue:
     def __init__(self) -> None:
         self.num_running = Counter[int]()  # by parent id; the scheduler reports starts and stops
         self._by_parent: OrderedDict[int, OrderedDict[Sequence, None]] = OrderedDict()
+        self._num_started = Counter[int]()  # in each waiting parent's turn
         self._size = 0
 
     def __len__(self) -> int:
@@ -30,22 +33,23 @@ class WaitingQueue:
         del (children := self._by_parent[sequence.parent_id])[sequence]
         self._size -= 1
         if not children:
-            del self._by_parent[sequence.parent_id]
+            del self._by_parent[sequence.parent_id], self._num_started[sequence.parent_id]
 
     def start(self, sequence: Sequence) -> None:
+        self.num_running[parent_id := sequence.parent_id] += 1
+        self._num_started[parent_id] += 1
+        if self._num_started[parent_id] % _CHILDREN_PER_TURN == 0:
+            self._by_parent.move_to_end(parent_id)
         self.remove(sequence)
-        self.num_running[sequence.parent_id] += 1
-        if sequence.parent_id in self._by_parent:  # its turn is over
-            self._by_parent.move_to_end(sequence.parent_id)
 
     def stop(self, sequence: Sequence) -> None:
         self.num_running[sequence.parent_id] -= 1
         if not self.num_running[sequence.parent_id]:
             del self.num_running[sequence.parent_id]
 
-    def peek(self) -> Sequence:
-        """Return the oldest child of the parent with the fewest running. Of equals, the first in line."""
-        parent_id = next((one for one in self._by_parent if one not in self.num_running), None)
-        if parent_id is None:
+    def peek(self, total_running: int) -> Sequence:
+        """Return the oldest child of the first parent in line that has under half of `total_running`."""
+        modest = (one for one in self._by_parent if 2 * self.num_running[one] < total_running)
+        if (parent_id := next(modest, None)) is None:
             parent_id = min(self._by_parent, key=self.num_running.__getitem__)
         return next(iter(self._by_parent[parent_id]))

@@ -7,6 +7,7 @@ from typing import Any
 _NESTING = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 _NESTING_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
 _LOOKAROUND = re.compile(r"\(\?<?[=!]")
+_DECIMAL = "^(?!^[-+.]*$)"  # how some releases of pydantic begin a Decimal's pattern
 _VERSIONED_UUID = re.compile(r"uuid([1-8])")
 
 
@@ -26,6 +27,8 @@ def prepare_schema(schema: Any, closes_objects: bool) -> Any:
         result.setdefault("additionalProperties", False)
     if "format" in schema and _LOOKAROUND.search(str(schema.get("pattern"))):
         del result["pattern"]  # zod spells out its formats so; llguidance knows the common ones
+    if str(result.get("pattern")).startswith(_DECIMAL):
+        result["pattern"] = r"^[+-]?[0-9]+(\.[0-9]+)?$"
     if match := _VERSIONED_UUID.fullmatch(str(schema.get("format"))):  # pydantic's
         result["format"] = "uuid"
         result.setdefault("pattern", f"^.{{14}}{match[1]}.{{4}}[89ab]")

@@ -105,6 +105,7 @@ class GrammarService:
             results[id_] = matcher.native.compute_bitmask()
             if (seconds := time.process_time() - start) > _SLOW_BITMASK_SECONDS:
                 matcher.slow_seconds += seconds
+            if matcher.slow_seconds > 10 * _SLOW_BITMASK_SECONDS:
                 _lower_priority()
             if matcher.native.is_error():
                 results[id_] = matcher.native.get_error()

@@ -83,12 +83,13 @@ class ForkServer:
     def __init__(self, service: Callable[..., object], *arguments: Any) -> None:
         """Start a process that builds `service(*arguments)`. If that raises, so does each worker's call."""
         self._recipe, self._lock = (service, arguments), threading.Lock()
+        self._is_closed = False
         self._start()
 
     def fork(self) -> Worker:
         ours, theirs = socket.socketpair()
         with self._lock, theirs:
-            if self._process.poll() is not None and self._stop.alive:  # such as by the kernel's OOM killer
+            if self._process.poll() is not None and not self._is_closed:  # such as by the kernel's OOM killer
                 self._stop()
                 self._start()
             with contextlib.suppress(OSError):  # the worker's first call reports it
@@ -97,6 +98,7 @@ class ForkServer:
 
     def close(self) -> None:
         with self._lock:
+            self._is_closed = True
             self._stop()
 
     def _start(self) -> None:

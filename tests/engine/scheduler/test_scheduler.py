@@ -238,6 +238,34 @@ def test_a_request_does_not_wait_for_another_ones_many_children(max_num_reqs, nu
     assert sum(request_id < 128 for request_id in last) == sum(request_id >= 600 for request_id in last) == 4
 
 
+def finishing_steps(limits, arrivals):
+    """Run the requests in `arrivals`, by step. Return when each ends, and how often each is admitted."""
+    runner, scheduler, ends, admissions = RecordingRunner(limits), Scheduler(limits), {}, Counter()
+    for step in range(10_000):
+        for request in arrivals.pop(step, ()):
+            scheduler.add(request)
+        scheduled = scheduler.schedule()
+        admissions.update(one.request.id for one in scheduled.admissions)
+        ends |= {
+            token.request_id: step for token in scheduler.update(scheduled, runner.execute(scheduled)).tokens
+        }
+        if not (arrivals or scheduler.has_work):
+            return ends, admissions
+
+
+def test_growing_children_preempt_each_other_and_not_a_lone_request():
+    children = [Request(n, Prompt([0] * 3), 30, parent_id=0) for n in range(40)]
+    arrivals = {0: children, 3: [Request(99, Prompt([1] * 30), 20)]}
+    assert finishing_steps(SchedulerLimits(50, 4, 64, 1000), arrivals)[1][99] == 1
+
+
+def test_a_few_choices_go_through_a_backlog_once():
+    singles = [Request(n, Prompt([0]), 10) for n in range(10, 210)]
+    children = [Request(n, Prompt([1]), 10, parent_id=0) for n in range(8)]
+    ends, _ = finishing_steps(SchedulerLimits(99, 16, 8, 99), {0: [*singles[:20], *children, *singles[20:]]})
+    assert max(ends[n] for n in range(8)) < 70
+
+
 def test_the_first_block_of_a_bidirectional_span_depends_on_where_its_media_stand():
     def first_key(position):
         prompt = Prompt([0] * 9, [MediaItem(b"dog", {}, np.array([position]))], [Span(0, 9)])

@@ -68,6 +68,11 @@ def test_what_can_be_enforced_of_such_schemas_is(engine):
             jsonschema.validate(json.loads(generate(engine, seed, json=ZOD[name]).text), ZOD[name])
 
 
+def test_a_decimal_as_pydantic_2_12_writes_it(engine):
+    schema = {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}
+    assert re.fullmatch(r'"[+-]?[0-9.]+"?', generate(engine, json=schema, max_tokens=5).text)
+
+
 def test_a_lookaround_is_refused_unless_it_spells_out_a_format(engine):
     with pytest.raises(InvalidRequest, match="look-around"):
         generate(engine, json={"type": "string", "pattern": "^(?=.*[0-9]).{8}$"})

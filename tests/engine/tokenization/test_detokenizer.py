@@ -74,9 +74,9 @@ def test_an_invalid_byte_costs_one_replacement_and_spares_its_neighbours(make):
 @pytest.mark.parametrize("make", [byte_level, lambda: AutoTokenizer.from_pretrained(SMOLLM2)])
 def test_any_tokens_read_as_transformers_reads_them(make):
     source, rng = make(), random.Random(3)
-    tokenizer = Tokenizer(source)
+    tokenizer, size = Tokenizer(source), len(source)
     for _ in range(2000):  # the first tokens are the single bytes, and the last few do not exist
-        token_ids = [rng.randrange(rng.choice([300, len(source) + 3])) for _ in range(8)]
+        token_ids = [rng.randrange(rng.choice([300, size + 3])) for _ in range(8)]
         detokenizer = Detokenizer(tokenizer, [], False)
         assert "".join(map(detokenizer.add, token_ids)) + detokenizer.flush() == source.decode(token_ids)
 
