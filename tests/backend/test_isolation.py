@@ -108,11 +108,13 @@ def test_a_small_grammar_passes_large_ones_and_each_is_compiled_once(server, mod
         call.cancel()
     assert all(text_of(call.rest()) in one for call, one in zip(large, choices, strict=True))
     wait_for(lambda: metric(server, "num_requests_waiting") < 0.5, 30)
-    time.sleep(0.3)
+    time.sleep(1)
     before = workers_of(server.engine)
     for call in [structured(server, {"choice": ["left", "right"]}, n=3) for _ in range(4)]:
         call.rest(whole=True)
     structured(server, {"choice": choices[0]}).rest()
+    wait_for(lambda: workers_of(server.engine) - before, 30)  # the spare that replaces the one taken
+    time.sleep(0.3)
     assert len(workers_of(server.engine) - before) == 1
 
 

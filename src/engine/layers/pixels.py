@@ -16,6 +16,11 @@ def pixel_table(image_processor: Any) -> np.ndarray:
     names = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
     settings = (getattr(image_processor, name) for name in names)
     levels = torch.arange(256).to(torch.uint8).expand(1, 3, 1, 256)
+    if not hasattr(image_processor, "rescale_and_normalize"):  # Pillow's, which older torchvisions get
+        rescales, factor, normalises, mean, std = settings
+        array = image_processor.rescale(levels[0].numpy(), factor if rescales else 1)
+        array = image_processor.normalize(array, mean, std) if normalises else array
+        return array.astype(np.float32).reshape(3, 256)
     hashable = (tuple(value) if isinstance(value, list) else value for value in settings)
     return image_processor.rescale_and_normalize(levels, *hashable).float().reshape(3, 256).numpy()
 

@@ -75,6 +75,8 @@ class ModelRunner:
             return self.collect()
         window = self.model.decoder.spec.sliding_window
         layout = StepLayout(scheduled.chunks, self.request_table, self.pool.block_size, window)
+        if self.request_table.logits_processors:
+            self.sampler.start_grammars(layout.sampled_requests)
         result = ModelRunnerOutput()
         hidden = self._forward(scheduled, layout, result.failures)
         # Logits only for the rows that are sampled: a prompt's would take gigabytes.

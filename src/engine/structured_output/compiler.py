@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
 from cachetools import LRUCache
@@ -21,6 +21,7 @@ _NUM_RECENT = 32  # grammars that stay compiled with no request
 # A larger grammar, or one that takes longer, compiles in the slow lane, where it delays no quick one.
 _QUICK_BYTES, _QUICK_SECONDS = 1 << 16, 0.25
 _NUM_QUICK_THREADS = 8
+_SPARE_DELAY_SECONDS = 0.1  # so that the fork does not compete with the request that took the last spare
 
 
 @dataclass(eq=False)
@@ -56,6 +57,8 @@ class GrammarCompiler:
         self._awaited: dict[int, Compilation] = {}  # by request id
         # Bounds the processes. A request that has to wait for one could not have run yet anyway.
         self._processes = threading.Semaphore(settings.max_num_seqs + 2 * _NUM_RECENT)
+        self._spare: list[Worker] = []
+        self._fork_spare_soon()
         cores = os.sched_getaffinity(0)  # all of them: this thread may later be pinned to one
         self._quick, self._slow = (
             ThreadPoolExecutor(count, "despina-grammar", os.sched_setaffinity, (0, cores))
@@ -98,6 +101,7 @@ class GrammarCompiler:
         for grammar in self._in_use.values():
             grammar.worker.kill()
         self._server.close()
+        self._spare.clear()
 
     def _forget(self, request_id: int) -> Request:
         job = self._awaited.pop(request_id)
@@ -120,6 +124,30 @@ class GrammarCompiler:
             job.result = as_despina_error(error).with_traceback(None)  # whose frames hold the worker
         self._on_compiled(job)
 
+    def _take_worker(self) -> Worker:
+        with suppress(IndexError):
+            worker = self._spare.pop()
+            self._fork_spare_soon()
+            if not worker.has_news():
+                return worker
+        return self._server.fork()
+
+    def _fork_spare_soon(self) -> None:
+        """Keep a worker ready. A fork and its page faults take several times as long as a usual schema."""
+
+        def fork() -> None:
+            with suppress(OSError):
+                (worker := self._server.fork()).send(
+                    self._max_seconds, "compile", b'{"json_object": true}', False
+                )
+                with suppress(DespinaError):  # a real compilation will report it
+                    worker.receive()
+                self._spare.append(worker)
+
+        timer = threading.Timer(_SPARE_DELAY_SECONDS, fork)
+        timer.daemon = True
+        timer.start()
+
     def _try(self, job: Compilation, is_slow: bool, seconds: float) -> Grammar | None:
         """Compile in a new worker. Return None if no request wants the grammar any more."""
         with ExitStack() as unused:
@@ -127,7 +155,7 @@ class GrammarCompiler:
             unused.callback(self._processes.release)
             if not job.requests:
                 return None
-            job.worker = worker = self._server.fork()
+            job.worker = worker = self._take_worker()
             weakref.finalize(worker, unused.pop_all().close)
         try:
             if not job.requests:  # aborted before there was a worker to kill

@@ -77,26 +77,27 @@ class Matcher:
         return self.result if self.num_consumed == len(output_ids) else None
 
 
-def compute_bitmasks(outputs: Mapping[Matcher, np.ndarray], has_other_work: bool) -> None:
-    """Bring each matcher up to its output, all grammars side by side. A slow one may be left behind."""
+def start_bitmasks(outputs: Mapping[Matcher, np.ndarray]) -> dict[Grammar, dict[Matcher, np.ndarray]]:
+    """Start bringing each matcher up to its output, unless its grammar is busy. Return those behind."""
     missing: dict[Grammar, dict[Matcher, np.ndarray]] = {}
     for matcher, output_ids in outputs.items():
         if matcher.result_after(output_ids) is None:
             missing.setdefault(matcher.grammar, {})[matcher] = output_ids
-        else:
-            has_other_work = True
+    for grammar, wanted in missing.items():
+        if grammar.deadline is None:
+            grammar.request_bitmasks(wanted)
+    return missing
+
+
+def compute_bitmasks(outputs: Mapping[Matcher, np.ndarray], has_other_work: bool) -> None:
+    """Bring each matcher up to its output, all grammars side by side. A slow one may be left behind."""
     idle_deadline = time.monotonic() + _IDLE_PATIENCE_SECONDS
-    while missing:
-        for grammar, wanted in missing.items():
-            if grammar.deadline is None:
-                grammar.request_bitmasks(wanted)
+    while missing := start_bitmasks(outputs):
         deadline = max(grammar.deadline or 0 for grammar in missing)
-        seconds = (deadline if has_other_work else max(deadline, idle_deadline)) - time.monotonic()
-        if not (ready := set(wait_for_any([grammar.worker for grammar in missing], seconds))):
+        if not has_other_work and sum(map(len, missing.values())) == len(outputs):
+            deadline = max(deadline, idle_deadline)
+        grammars = {grammar.worker: grammar for grammar in missing}
+        if not (ready := wait_for_any(list(grammars), deadline - time.monotonic())):
             return
-        for grammar in [grammar for grammar in missing if grammar.worker in ready]:
-            grammar.read_bitmasks()
-            wanted = missing.pop(grammar)
-            if left := {matcher: ids for matcher, ids in wanted.items() if matcher.result_after(ids) is None}:
-                missing[grammar] = left  # the call was an earlier step's
-            has_other_work = has_other_work or len(left) < len(wanted)
+        for worker in ready:
+            grammars[worker].read_bitmasks()

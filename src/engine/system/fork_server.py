@@ -5,6 +5,7 @@ and shares the service's memory. Every process here ends when the socket to its 
 """
 
 import contextlib
+import ctypes
 import os
 import resource
 import select
@@ -22,6 +23,7 @@ from despina.engine.system.channel import Channel
 from despina.engine.system.lifetime import start_module
 from despina.errors import DespinaError, EngineError, as_despina_error
 
+_PR_SET_THP_DISABLE = 41
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # a fork has no thread pools
 
 
@@ -150,6 +152,7 @@ def _reap(workers: dict[int, socket.socket]) -> None:
 
 
 def _serve(control: socket.socket) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)  # or a fork's first write copies 2 MiB
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent ends us
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a client must not be able to fill the disk
     build, arguments = Channel(control).receive()

@@ -1,7 +1,10 @@
+import numpy as np
 import pytest
 import torch
+import transformers
 import transformers as hf
 
+from despina.engine.layers.pixels import pixel_table
 from despina.engine.models.siglip import SiglipEncoder
 from despina.engine.ops.reference import REFERENCE_OPS
 from tests.support.checkpoints import DECODER, TOWER
@@ -24,3 +27,10 @@ def test_patches_keep_their_positions_in_16_bits(config_class, dtype):
     assert (
         torch.equal(rows[0], encoder.position_embedding.weight.repeat(2, 1)) and len(rows[0]) == 2 * 27 * 27
     )
+
+
+def test_the_pillow_image_processor_gives_the_same_pixel_table():
+    """transformers falls back to it where torchvision has no Lanczos resizing."""
+    options = {"image_mean": [0.2, 0.5, 0.7], "image_std": [0.3, 0.5, 0.1]}
+    kinds = (transformers.Idefics3ImageProcessor, transformers.Idefics3ImageProcessorPil)
+    np.testing.assert_allclose(*(pixel_table(kind(**options)) for kind in kinds), atol=1e-5)

@@ -117,6 +117,7 @@ def test_late_bitmasks_change_no_token(engine, monkeypatch, overlaps):
         num_late.append(len(outputs) - len(some))
         compute(some, has_other_work)
 
+    monkeypatch.setattr(sampler, "start_bitmasks", lambda _: None)
     monkeypatch.setattr(sampler, "compute_bitmasks", compute_some)
     monkeypatch.setattr(engine._frontend.supervisor._client._server.core, "overlaps", overlaps)
     assert [(ids, logprob.expected) for ids, logprob in run_all()] == expected and sum(num_late) > 20

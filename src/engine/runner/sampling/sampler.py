@@ -9,7 +9,7 @@ from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.sampling.token_mask import allowed_bits
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.request import RankedToken
-from despina.engine.structured_output.grammar import compute_bitmasks
+from despina.engine.structured_output.grammar import compute_bitmasks, start_bitmasks
 from despina.errors import DespinaError, InvalidRequest
 
 _BIT_VALUES = 1 << np.arange(8, dtype=np.uint8)
@@ -47,6 +47,15 @@ class Sampler:
     def take_unsampled(self) -> list[int]:
         unsampled, self.unsampled = self.unsampled, []
         return unsampled
+
+    def start_grammars(self, req_indices: np.ndarray) -> None:
+        """Have the grammars compute their bitmasks beside the forward pass, where the last token is known."""
+        table, outputs = self._table, {}
+        for req_index in table.logits_processors.keys() & req_indices.tolist():
+            matcher, output_ids = table.logits_processors[req_index].matcher, table.output_ids(req_index)
+            if matcher and len(output_ids) and output_ids[-1] >= 0:
+                outputs[matcher] = output_ids
+        start_bitmasks(outputs)
 
     def sample(
         self, logits: Tensor, req_indices: np.ndarray, failures: dict[int, DespinaError]
