@@ -21,6 +21,7 @@ _NUM_RECENT = 32  # grammars that stay compiled with no request
 # A larger grammar, or one that takes longer, compiles in the slow lane, where it delays no quick one.
 _QUICK_BYTES, _QUICK_SECONDS = 1 << 16, 0.25
 _NUM_QUICK_THREADS = 8
+_WARM_UP = b'{"json": {"properties": {"a": {"items": {"type": "integer"}, "minItems": 2}}}}'
 _SPARE_DELAY_SECONDS = 0.1  # so that the fork does not compete with the request that took the last spare
 
 
@@ -137,9 +138,7 @@ class GrammarCompiler:
 
         def fork() -> None:
             with suppress(OSError):
-                (worker := self._server.fork()).send(
-                    self._max_seconds, "compile", b'{"json_object": true}', False
-                )
+                (worker := self._server.fork()).send(self._max_seconds, "compile", _WARM_UP, False)
                 with suppress(DespinaError):  # a real compilation will report it
                     worker.receive()
                 self._spare.append(worker)

@@ -59,13 +59,13 @@ def test_images_are_decoded_together_only_within_the_pixel_limit(tiny, monkeypat
     builder, meeting = new_builder(tiny("idefics3"), max_image_pixels=100), threading.Barrier(2)
     decode, met = builder._family.decode, []
 
-    def decode_after_meeting(data):
+    def decode_after_meeting(*arguments):
         try:
             meeting.wait(patience)
             met.append(True)
         except threading.BrokenBarrierError:
             met.append(False)
-        return decode(data)
+        return decode(*arguments)
 
     monkeypatch.setattr(builder._family, "decode", decode_after_meeting)
     with ThreadPoolExecutor(2) as pool:
