@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _lines(arguments: argparse.Namespace) -> list[str]:
     from despina.engine.config.checkpoint import Checkpoint
     from despina.engine.config.settings import parse_settings
+    from despina.engine.models.hf_family import HfFamily
     from despina.engine.models.media_family import MediaFamily
     from despina.engine.models.registry import load_family
     from despina.engine.startup.memory import largest_media_prompt
@@ -40,11 +41,21 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
     sizing = Sizing.of(family, settings)
     num_blocks = sizing.num_blocks(int(arguments.gpu_memory * 2**30), settings.gpu_memory_utilization)
     weights, own = (f"{size / 2**30:.1f} GiB" for size in (sizing.weights, sizing.rank_weights))
-    pool = f"{num_blocks * sizing.block_size:,} tokens" if num_blocks else "none; the model does not fit"
+    num_tokens = num_blocks * sizing.layout.block_size
+    if in_window := sizing.kv_per_token(in_window=True):
+        num_tokens = num_blocks * arguments.tokens // sizing.blocks_of(arguments.tokens)
+    window = f", and {in_window / 2**10:g} KiB more while it is in a window" if in_window else ""
+    way = (
+        "in transformers' code, if it passes the proof at load"
+        if isinstance(family, HfFamily)
+        else "as a family of ours"
+    )
+    pool = f"{num_tokens:,} tokens" if num_blocks else "none; the model does not fit"
     count = num_blocks // sizing.blocks_of(arguments.tokens)
     lines = [
+        f"Runs {way}",
         f"Weights: {weights}, of which {own} on rank 0",
-        f"KV for each token: {sizing.rank_kv_per_token / 2**10:g} KiB on each rank",
+        f"KV for each token: {sizing.kv_per_token(in_window=False) / 2**10:g} KiB on each rank{window}",
         f"KV pool on {arguments.ranks} x {arguments.gpu_memory:g} GiB: {pool}",
         f"Requests of {arguments.tokens:,} tokens that fit: {count:,}",
     ]
@@ -53,7 +64,7 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
     item = "image" if family.modality == "image" else "clip"
     try:
         media = largest_media_prompt(family, settings)
-    except (OSError, TypeError, ValueError):
+    except (AttributeError, OSError, TypeError, ValueError):
         return [*lines, f"Largest {item}: not known, since the checkpoint's processor files cannot be read"]
     if media.cross:
         size = f"{media.num_cross_keys:,} cross-attention keys"

@@ -39,7 +39,9 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
         raise LoadError(f"the group at {address} already has its {settings.tensor_parallel_size} ranks")
     store.set(f"present/{rank}", "")
     join(store, rank, rank_config, device)
-    runner, _ = load_runner(family, settings, device, rank_config.adapters, rank=rank)
+    runner, _ = load_runner(
+        family, settings, device, rank_config.adapters, rank=rank, num_blocks=rank_config.num_blocks
+    )
     freeze_gc()
     timeout = settings.step_seconds(device.type) + _GRACE_SECONDS
     while True:

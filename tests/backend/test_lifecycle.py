@@ -125,10 +125,8 @@ def test_unloading_under_load_ends_the_open_request(server, long_context):
 
 
 def test_a_load_error_reaches_the_operator(server, tiny, tmp_path):
-    (tmp_path / "config.json").write_text('{"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}')
+    (tmp_path / "config.json").write_text('{"architectures": ["MambaForCausalLM"], "model_type": "mamba"}')
     before = server.engine_processes()
-    with pytest.raises(
-        InferenceServerException, match=r"GPT2LMHeadModel, is not supported.*LlamaForCausalLM"
-    ):
+    with pytest.raises(InferenceServerException, match=r"MambaForCausalLM.* cannot run on a paged KV cache"):
         server.load("unsupported", tmp_path)
     assert server.engine_processes() <= before

@@ -56,3 +56,14 @@ def test_a_real_checkpoints_largest_image(monkeypatch, capsys):
     printed = plan(monkeypatch, capsys, "HuggingFaceTB/SmolVLM-256M-Instruct", "--gpu-memory=4")
     assert "Weights: 0.5 GiB" in printed and "KV for each token: 22.5 KiB" in printed
     assert "Largest image: 1,127 tokens" in printed
+
+
+def test_it_says_which_way_a_model_runs(tmp_path, monkeypatch, capsys):
+    printed = plan(monkeypatch, capsys, "openai-community/gpt2", "--tokens=1000")
+    assert "Runs in transformers' code" in printed and "Weights: 0.2 GiB" in printed
+    assert "KV for each token: 36 KiB" in printed
+    hf.GptOssConfig(architectures=["GptOssForCausalLM"]).save_pretrained(tmp_path)
+    assert "36 KiB on each rank, and 36 KiB more" in plan(monkeypatch, capsys, tmp_path)
+    hf.MambaConfig(architectures=["MambaForCausalLM"]).save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match="cannot run on a paged KV cache"):
+        plan(monkeypatch, capsys, tmp_path)

@@ -347,7 +347,9 @@ def randomise(model):
 
 def save_checkpoint(name, folder):
     torch.manual_seed(0)
-    model, processor = (TEXT_MODELS | MEDIA_MODELS)[name]()
+    from tests.support.hf_media_models import HF_MEDIA_MODELS  # which builds on this file
+
+    model, processor = (TEXT_MODELS | MEDIA_MODELS | HF_MEDIA_MODELS)[name]()
     randomise(model)
     if name == "pixtral_mistral":
         return save_in_mistral_format(model, folder)

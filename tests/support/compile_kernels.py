@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -76,5 +77,6 @@ if __name__ == "__main__":
     for case in cases:
         dtype, head_size, ops = case.split("-")
         shapes = real_shapes(int(head_size), getattr(torch, dtype), torch.device("cpu"))
-        results[case] = compile_all(int(capability), shapes, SELF_TESTS if ops == "all" else [ops])
+        shapes = replace(shapes, has_sinks=ops == "sinks")
+        results[case] = compile_all(int(capability), shapes, SELF_TESTS if ops == "all" else ["attend"])
     print(json.dumps(results))

@@ -9,10 +9,11 @@ from despina.engine.inputs.input_processor import prompt_builder
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import parse_sampling_params
 from despina.engine.models.registry import load_family
-from despina.engine.runner.kv_pool import cross_block_size
+from despina.engine.runner.kv_pool import KVLayout
 from despina.engine.runner.model_runner import ModelRunner
+from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.request import LogitsProcessors, Request, Sampling
-from despina.engine.scheduler.scheduler import Scheduler, SchedulerLimits
+from despina.engine.scheduler.scheduler import Scheduler
 from tests.support.oracle import assert_matches
 
 # On a GPU, the default pool would take nearly all its memory, and the default batch many graphs.
@@ -51,17 +52,24 @@ class Harness:
         max_num_reqs=8,
         token_budget=CONTEXT_LENGTH,
         overlaps=None,
+        is_exact=False,
         **switches,
     ):
         """Steps overlap, as on a GPU, for half of the block sizes and budgets that tests use."""
         overlaps = (block_size + token_budget) % 2 == 0 if overlaps is None else overlaps
+        layout = KVLayout(self.model.decoder.spec.attention_layers, block_size)
+        num_blocks = num_blocks if is_exact else layout.blocks_to_keep(num_blocks * block_size)
         runner = ModelRunner(self.model, num_blocks, block_size, max_num_reqs, CONTEXT_LENGTH, self.adapters)
         for part in (runner.pool.keys, runner.pool.values):
             part.fill_(float("nan"))  # so that reading a slot before it is written cannot go unseen
         switches["num_adapter_slots"] = self.adapters.num_slots if self.adapters else 0
-        cross_size = cross_block_size(self.model.decoder.spec, block_size)
         limits = SchedulerLimits(
-            num_blocks, block_size, max_num_reqs, token_budget, cross_block_size=cross_size, **switches
+            num_blocks,
+            block_size,
+            max_num_reqs,
+            token_budget,
+            kv_groups=runner.pool.layout.groups,
+            **switches,
         )
         return EngineCore(Scheduler(limits, runner.encoder_cache.cost), runner, CONTEXT_LENGTH, overlaps)
 
@@ -86,7 +94,9 @@ class Harness:
             probe.scheduler.add(Request(index, self.prompt(case), 1))
         assert len(probe.scheduler.schedule().admissions) == len(cases)
         pool = probe.scheduler.pool
-        return self.new_core(pool.num_blocks - pool.num_free + spare_blocks, block_size, **options)
+        return self.new_core(
+            pool.num_blocks - pool.num_free + spare_blocks, block_size, 16, is_exact=True, **options
+        )
 
 
 def run_prompts(core, prompts, max_tokens, sampling=GREEDY, filters=(None, None), adapters=None):

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from despina.errors import LoadError, describe
 
 logger = logging.getLogger(__name__)
 
+_NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
@@ -42,6 +43,31 @@ def _fetch(name: str, patterns: list[str], revision: str | None, download_dir: s
         ) from error
 
 
+def _with_rope(old: dict[str, Any], new: dict[str, Any] | None) -> dict[str, Any]:
+    """Override `old`, a config's `rope_parameters`. Those that are not about scaling stay, unless given."""
+    if any(isinstance(value, dict) for value in old.values()):
+        if not new or not new.keys() <= old.keys():
+            raise LoadError(f"`hf_overrides`: give `rope_parameters` for each of {', '.join(old)} by name")
+        return old | {kind: _with_rope(old[kind] or {}, one) for kind, one in new.items()}
+    return {key: value for key, value in old.items() if key in _NOT_SCALING} | (new or {})
+
+
+def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """As in vLLM, the override of a part's config is merged into it, and any other value replaces the old."""
+    config = dict(config)
+    for key, value in overrides.items():
+        rope = config.get("rope_parameters")  # transformers 4 wrote its entries as keys of their own
+        if rope and key in ("rope_scaling", "rope_parameters"):
+            config["rope_parameters"] = _with_rope(rope, value)
+        elif rope and key in _NOT_SCALING:
+            config["rope_parameters"] = rope | _with_rope(rope, {key: value})
+        elif key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict):
+            config[key] = _overridden(config[key], value)
+        else:
+            config["rope_scaling" if key == "rope_parameters" and "rope_scaling" in config else key] = value
+    return config
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
@@ -49,6 +75,8 @@ class Checkpoint:
     tokenizer_folder: Path
     revision: str | None = None
     download_dir: str | None = None
+    model_impl: str = "auto"
+    hf_overrides: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def open(cls, settings: Settings) -> "Checkpoint":
@@ -57,28 +85,48 @@ class Checkpoint:
         tokenizer_folder = folder
         if settings.tokenizer not in (None, settings.model):
             tokenizer_folder = _fetch(str(settings.tokenizer), _SMALL_FILES, None, settings.download_dir)
-        return cls(settings.model, folder, tokenizer_folder, settings.revision, settings.download_dir)
+        return cls(
+            settings.model,
+            folder,
+            tokenizer_folder,
+            settings.revision,
+            settings.download_dir,
+            settings.model_impl,
+            settings.hf_overrides,
+        )
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         return read_json(self.folder / name)
+
+    def read_config(self) -> dict[str, Any]:
+        """Return config.json with `hf_overrides` applied."""
+        if (config := self.read_json("config.json")) is None:
+            raise LoadError(f"{self.name} has no config.json")
+        return _overridden(config, self.hf_overrides)
 
     @property
     def is_mistral_format(self) -> bool:
         return (self.folder / "params.json").is_file() and not (self.folder / "config.json").is_file()
 
     def weight_files(self) -> list[Path]:
-        """Return the paths of the safetensors files, downloading any that are missing."""
-        single = "consolidated.safetensors" if self.is_mistral_format else "model.safetensors"
-        index = self.read_json(f"{single}.index.json")
-        shards = sorted(set(index["weight_map"].values())) if index else [single]
-        # The single file comes first, as in transformers: saving over shards leaves their index behind.
-        for may_download, names in product([False, True], [[single], shards]):
-            folder = (
-                _fetch(self.name, names, self.revision, self.download_dir) if may_download else self.folder
-            )
-            if not (missing := [name for name in names if not (folder / name).is_file()]):
-                return [folder / name for name in names]
-        raise LoadError(
-            f"{self.name} lacks {', '.join(missing)}; only safetensors weights are read. "
-            "To convert others, load the model with transformers and call `save_pretrained`"
+        """Return the paths of the weights, downloading any that are missing. Safetensors come first."""
+        singles = (
+            ["consolidated.safetensors"]
+            if self.is_mistral_format
+            else ["model.safetensors", "pytorch_model.bin"]
         )
+        lacks = []
+        for single in singles:
+            index = self.read_json(f"{single}.index.json")
+            # The single file comes first, as in transformers: saving over shards leaves their index behind.
+            choices = [[single], sorted(set(index["weight_map"].values()))] if index else [[single]]
+            for may_download, names in product([False, True], choices):
+                folder = (
+                    _fetch(self.name, names, self.revision, self.download_dir)
+                    if may_download
+                    else self.folder
+                )
+                if not (missing := [name for name in names if not (folder / name).is_file()]):
+                    return [folder / name for name in names]
+            lacks.append(", ".join(missing))
+        raise LoadError(f"{self.name} lacks {', and also '.join(lacks)}")

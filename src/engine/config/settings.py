@@ -57,7 +57,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     # The checkpoint's files say which format it is in, so "mistral" in these three changes nothing.
     tokenizer_mode: Literal["auto", "hf", "mistral"] = "auto"
     config_format: Literal["auto", "hf", "mistral"] = "auto"
-    load_format: Literal["auto", "safetensors", "mistral", "dummy"] = "auto"
+    load_format: Literal["auto", "safetensors", "pt", "mistral", "dummy"] = "auto"
+    model_impl: Literal["auto", "despina", "vllm", "transformers"] = "auto"
+    hf_overrides: dict[str, Any] = {}
     revision: str | None = None
     download_dir: str | None = None
     dtype: Literal["auto", "float32", "float", "float16", "half", "bfloat16"] = "auto"

@@ -64,7 +64,11 @@ def _count_fallbacks(runner: ModelRunner, settings: Settings, device_name: str) 
     """Count the slow paths in use: the CPU for a GPU, PyTorch's ops for kernels, eager steps for graphs."""
     model, is_alone = runner.model, runner.model.shard.num_ranks == 1
     has_kernels = model.ops.capturable or model.ops.record is not None
-    wants_graphs = has_kernels and not settings.enforce_eager and (is_alone or model.device.type == "cuda")
+    wants_graphs = (
+        has_kernels
+        and not settings.enforce_eager
+        and ((is_alone and model.decoder.is_replayable) or model.device.type == "cuda")
+    )
     lacks_gpu = device_name == "auto" and unusable_gpu() is not None
     return lacks_gpu + (not has_kernels) + (wants_graphs and runner.graphs is None)
 
@@ -76,13 +80,14 @@ def load_engine_core(
     adapters: Mapping[str, str] | None = None,
     num_instances: int = 1,
     on_rank_loss: Callable[[str], None] = print,
+    num_blocks: int | None = None,
 ) -> EngineCore:
     device, folders = open_device(device_name), dict(adapters or {})
     if settings.tensor_parallel_size > 1:
         # If the model cannot be sharded, this raises before any rank starts.
         family.decoder_spec().sharded(Shard(0, settings.tensor_parallel_size))
-        host_group(settings, folders, device, on_rank_loss)
-    runner, limits = load_runner(family, settings, device, folders, num_instances)
+        host_group(settings, folders, device, on_rank_loss, num_blocks)
+    runner, limits = load_runner(family, settings, device, folders, num_instances, num_blocks=num_blocks)
     max_step_seconds = settings.step_seconds(device.type)
     scheduler = Scheduler(limits, runner.encoder_cache.cost)
     num_fallbacks = _count_fallbacks(runner, settings, device_name)

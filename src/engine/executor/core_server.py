@@ -61,7 +61,13 @@ class EngineCoreServer:
     def _run(self, load: Load, grammars: GrammarCompiler) -> None:
         family = load_family(load.checkpoint)
         self.core = core = load_engine_core(
-            family, load.settings, load.device, load.adapters, load.num_instances, self._report_rank_loss
+            family,
+            load.settings,
+            load.device,
+            load.adapters,
+            load.num_instances,
+            self._report_rank_loss,
+            load.num_blocks,
         )
         is_alone_on_cpu = core.runner.model.device.type == "cpu" and not core.leads_ranks
         cores = self._cores if is_alone_on_cpu else None

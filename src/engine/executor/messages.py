@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
+from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.request import EngineCoreOutputs, Request
-from despina.engine.scheduler.scheduler import SchedulerLimits
 
 
 class Load(NamedTuple):
@@ -16,6 +16,7 @@ class Load(NamedTuple):
     num_instances: int  # of this model, that share the device's memory
     tokenizer_json: str  # this and the next are for grammars
     end_token_ids: frozenset[int]
+    num_blocks: int | None = None  # of the KV pool, for a restart
 
 
 class Abort(NamedTuple):

@@ -5,8 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 
-import msgspec
-
 from despina.engine.executor.core_client import EngineCoreClient, InprocClient, MPClient
 from despina.engine.executor.messages import Ended, Load, Log, Ready, Stats, ToCore
 from despina.engine.scheduler.request import EngineCoreOutputs
@@ -36,8 +34,7 @@ class Supervisor:
         if isinstance(ready := self._read_until_change(), Ended):
             raise LoadError(ready.cause)
         # Open requests were checked against this KV pool's size, so a restarted core must have the same.
-        pinned = msgspec.structs.replace(load.settings, num_gpu_blocks_override=ready.limits.num_blocks)
-        self._reload = load._replace(settings=pinned)
+        self._reload = load._replace(num_blocks=ready.limits.num_blocks)
         self._reader = threading.Thread(target=self._watch, name="despina-supervisor", daemon=True)
         self._reader.start()
         return ready

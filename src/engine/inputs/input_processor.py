@@ -170,7 +170,7 @@ def _restrict_filter(own: TokenFilter | None, allowed_ids: list[int] | None) -> 
 
 def _room_after(prompt: Prompt, core: Ready) -> int:
     num_cross_blocks = core.limits.num_cross_blocks(prompt)
-    room = min(core.context_length, core.limits.max_tokens_with(num_cross_blocks)) - len(prompt.token_ids)
+    room = min(core.context_length, core.limits.max_tokens(prompt)) - len(prompt.token_ids)
     if room < 1:
         raise InvalidRequest(
             f"the request can never fit the KV pool of {core.limits.num_blocks} blocks: "

@@ -25,7 +25,7 @@ from despina.multimodal.image import allow_pixels, widen_thin_image
 class MediaPromptBuilder(PromptBuilder):
     def __init__(self, family: MediaFamily, settings: Settings) -> None:
         super().__init__(family, settings)
-        self._family = family
+        self._family, self._max_items = family, family.max_items if self.takes_media else None
         self._chat = ChatFormat(family, self.tokenizer, self._template)
         self._placeholder_id = self.tokenizer.token_id(family.placeholder)
         self._default_options = family.default_options(settings)
@@ -69,8 +69,8 @@ class MediaPromptBuilder(PromptBuilder):
             params.mm_processor_kwargs, self._default_options, InvalidRequest
         )
         sent = f"`{family.modality}` has {len(items)} items"
-        if family.max_items and len(items) > family.max_items:
-            raise InvalidRequest(f"{sent}, but this model takes {family.max_items} in a prompt")
+        if self._max_items and len(items) > self._max_items:
+            raise InvalidRequest(f"{sent}, but this model takes {self._max_items} in a prompt")
         text_ids = self._tokenize(text, self.tokenizer)
         if (num_placeholders := text_ids.count(self._placeholder_id)) != len(items):
             raise InvalidRequest(

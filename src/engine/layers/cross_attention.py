@@ -4,8 +4,8 @@ from torch import Tensor, nn
 
 from despina.engine.layers.linear import ColumnParallelLinear, RowParallelLinear, empty_parameter
 from despina.engine.layers.spec import DecoderSpec
-from despina.engine.layers.transformer import DecoderLayer, LayerKV, Mlp, Norm, StepInputs
-from despina.engine.ops.interface import AttentionBatch, Ops, PagedKV
+from despina.engine.layers.transformer import DecoderLayer, LayerCache, LayerKV, Mlp, Norm, StepInputs
+from despina.engine.ops.interface import Ops, PagedKV
 from despina.engine.ops.reference import store
 
 
@@ -26,11 +26,14 @@ class CrossAttention(nn.Module):
         keys, values = self.kv_proj(features).view(len(features), -1, self.spec.head_size).chunk(2, dim=1)
         store(self.k_norm(keys)[0] if self.k_norm else keys, values, slots, cache)
 
-    def forward(self, x: Tensor, batch: AttentionBatch, cache: PagedKV) -> Tensor:
+    def forward(self, x: Tensor, inputs: StepInputs, cache: LayerCache) -> Tensor:
+        batch = inputs.groups[cache.group].batch
         queries = self.q_proj(x).view(len(x), -1, self.spec.head_size)
         if self.q_norm:
             queries = self.q_norm(queries)[0]
-        return self.o_proj(self.ops.attend(queries, cache, batch, self.spec.head_size**-0.5, None).flatten(1))
+        return self.o_proj(
+            self.ops.attend(queries, cache.pages, batch, self.spec.head_size**-0.5, None).flatten(1)
+        )
 
 
 class GatedCrossLayer(nn.Module):
@@ -48,10 +51,10 @@ class GatedCrossLayer(nn.Module):
     def forward(
         self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: StepInputs, kv: LayerKV
     ) -> tuple[Tensor, Tensor | None]:
-        if inputs.cross_attention is None:
+        if not kv.cross or kv.cross.group not in inputs.groups:
             return x, residual
         x, residual = self.input_layernorm(x, residual)
-        x = self.cross_attn(x, inputs.cross_attention, kv.cross) * self.cross_attn_attn_gate.tanh()
+        x = self.cross_attn(x, inputs, kv.cross) * self.cross_attn_attn_gate.tanh()
         x, residual = self.post_attention_layernorm(x, residual)
         x = self.mlp(x) * self.cross_attn_mlp_gate.tanh()
         return x.masked_fill_(inputs.runs_cross_mlp[:, None] == 0, 0), residual
@@ -70,8 +73,8 @@ class EncoderDecoderLayer(DecoderLayer):
     ) -> tuple[Tensor, Tensor | None]:
         x, residual = self.input_layernorm(x, residual)
         x = self.self_attn(x, cos_sin, inputs, kv.text)
-        if inputs.cross_attention is not None:
+        if kv.cross and kv.cross.group in inputs.groups:
             x, residual = self.cross_attn_layernorm(x, residual)
-            x = self.cross_attn(x, inputs.cross_attention, kv.cross)
+            x = self.cross_attn(x, inputs, kv.cross)
         x, residual = self.post_attention_layernorm(x, residual)
         return self.mlp(x), residual

@@ -1,4 +1,6 @@
-"""The decoder that all model families share, configured by a DecoderSpec."""
+"""The protocol by which the runner drives a decoder, and the one that our families share."""
+
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
@@ -6,8 +8,15 @@ from torch import Tensor, nn
 from despina.engine.layers.cross_attention import CrossAttention, EncoderDecoderLayer, GatedCrossLayer
 from despina.engine.layers.linear import Linear, VocabParallelEmbedding
 from despina.engine.layers.rotary import RotaryEmbedding
-from despina.engine.layers.spec import DecoderSpec
-from despina.engine.layers.transformer import DecoderLayer, LayerKV, Norm, PostNormLayer, StepInputs
+from despina.engine.layers.spec import DecoderSpec, ModelSpec
+from despina.engine.layers.transformer import (
+    DecoderLayer,
+    LayerCache,
+    LayerKV,
+    Norm,
+    PostNormLayer,
+    StepInputs,
+)
 from despina.engine.ops.interface import Ops
 
 
@@ -19,7 +28,42 @@ def _layer(spec: DecoderSpec, ops: Ops, index: int) -> nn.Module:
     return (EncoderDecoderLayer if spec.cross_attention_in_each_layer else DecoderLayer)(spec, ops, index)
 
 
-class Decoder(nn.Module):
+class PagedDecoder(nn.Module, ABC):
+    """A language model that keeps its KV in the pool. A step's tokens come end to end, as rows."""
+
+    spec: ModelSpec
+    is_capturable = True  # given capturable ops, a step never waits for the device
+    is_replayable = True  # on a CPU, a step's calls can be recorded
+
+    @abstractmethod
+    def embed(self, token_ids: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
+        """Turn the embeddings `x` into the final hidden states. `caches` follow `spec.attention_layers`."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def lora_targets(self) -> dict[str, Linear]:
+        """Return the linear layers that an adapter may change, by their paths in this module."""
+
+    def head_input(self, hidden: Tensor) -> Tensor:
+        """Return transformers' last hidden state for `hidden`."""
+        return hidden
+
+    def is_looked_up(self, layer: Linear) -> bool:
+        """Return whether `layer` holds the embeddings, so that its weight must stay as it is."""
+        return False
+
+    def store_cross_keys(self, features: Tensor, slots: Tensor, caches: list[LayerCache]) -> None:
+        """Project the encoder's `features` [keys, hidden] into `slots` of each cross-attention layer's KV."""
+        raise NotImplementedError
+
+
+class Decoder(PagedDecoder):
+    spec: DecoderSpec
     embedding_scale: Tensor
 
     def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
@@ -50,26 +94,45 @@ class Decoder(nn.Module):
             x = self.project_in(x)
         return x if self.spec.embedding_scale == 1 else x * self.embedding_scale
 
-    def store_cross_keys(self, features: Tensor, slots: Tensor, pool: list[LayerKV]) -> None:
-        """Project the encoder's `features` [keys, hidden] into `slots` of each cross-attention layer's KV."""
-        attentions = (module for module in self.modules() if isinstance(module, CrossAttention))
-        for attention, cache in zip(attentions, (kv.cross for kv in pool if kv.cross), strict=True):
-            attention.store(features, slots, cache)
+    def lora_targets(self) -> dict[str, Linear]:
+        return {
+            path: one for path, one in self.layers.named_modules(prefix="layers") if isinstance(one, Linear)
+        }
 
-    def forward(self, x: Tensor, inputs: StepInputs, pool: list[LayerKV]) -> Tensor:
-        """Turn the embeddings `x` into the final hidden states. Both are [tokens, hidden]."""
+    def is_looked_up(self, layer: Linear) -> bool:
+        return layer is self.embed_tokens
+
+    def store_cross_keys(self, features: Tensor, slots: Tensor, caches: list[LayerCache]) -> None:
+        attentions = (module for module in self.modules() if isinstance(module, CrossAttention))
+        crosses = (kv.cross for kv in self._by_layer(caches) if kv.cross)
+        for attention, cache in zip(attentions, crosses, strict=True):
+            attention.store(features, slots, cache.pages)
+
+    def _by_layer(self, caches: list[LayerCache]) -> list[LayerKV]:
+        gated, in_each, rest = (
+            self.spec.gated_cross_layers,
+            self.spec.cross_attention_in_each_layer,
+            iter(caches),
+        )
+        return [
+            LayerKV(None, next(rest))
+            if index in gated
+            else LayerKV(next(rest), next(rest) if in_each else None)
+            for index in range(self.spec.num_layers)
+        ]
+
+    def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
         if self.embed_positions:
             x = x + self.embed_positions(inputs.positions)
         cos_sin = sliding_cos_sin = self.rotation(inputs.positions, inputs.position_shifts)
         if self.sliding_rotation:
             sliding_cos_sin = self.sliding_rotation(inputs.positions, inputs.position_shifts)
         residual, sliding = None, self.spec.sliding_layers
-        for index, (layer, kv) in enumerate(zip(self.layers, pool, strict=True)):
+        for index, (layer, kv) in enumerate(zip(self.layers, self._by_layer(caches), strict=True)):
             x, residual = layer(x, residual, sliding_cos_sin if index in sliding else cos_sin, inputs, kv)
         return self.norm(x, residual)[0]
 
     def head_input(self, hidden: Tensor) -> Tensor:
-        """Project `hidden` to the LM head's width, which gives transformers' last hidden state."""
         return self.project_out(hidden) if self.project_out else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

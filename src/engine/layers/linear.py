@@ -89,7 +89,10 @@ class Linear(nn.Module):
         self.bias = empty_parameter(self.out_size) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.join_ranks(self.method.apply(self, x))
+        return self.join_ranks(self.method.apply(self, self.own_inputs(x)))
+
+    def own_inputs(self, x: Tensor) -> Tensor:
+        return x
 
     def join_ranks(self, output: Tensor) -> Tensor:
         return output

@@ -37,14 +37,19 @@ class LoRALinear(nn.Module):
         self._a = like.new_zeros(num_slots, rank, base.in_size)
         self._b = like.new_zeros(base.out_size, num_slots, rank)
 
+    @property
+    def weight(self) -> Tensor:
+        return self.base.weight  # transformers' code reads its dtype
+
     def fill(self, slot: int, adapter: int) -> None:
         a, b = self._stored[adapter - 1]
         self._a[slot].zero_()[: len(a)].copy_(a, non_blocking=True)
         self._b[:, slot].zero_()[:, : len(a)].copy_(b, non_blocking=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        output = self.base.method.apply(self.base, x)
+        output = self.base.method.apply(self.base, x := self.base.own_inputs(x))
         if (is_other_slot := self._mapping.is_other_slot) is not None:
-            low_rank = (x @ self._a.flatten(0, 1).T).view(len(x), *self._a.shape[:2])
-            output.addmm_(low_rank.masked_fill_(is_other_slot, 0).flatten(1), self._b.flatten(1).T)
+            rows, summed = x.reshape(len(is_other_slot), -1), output.view(len(is_other_slot), -1)
+            low_rank = (rows @ self._a.flatten(0, 1).T).view(len(rows), *self._a.shape[:2])
+            summed.addmm_(low_rank.masked_fill_(is_other_slot, 0).flatten(1), self._b.flatten(1).T)
         return self.base.join_ranks(output)

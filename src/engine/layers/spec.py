@@ -1,7 +1,8 @@
-"""DecoderSpec, which holds all that differs between decoders, and helpers that read it from a config."""
+"""What the engine knows of a decoder: ModelSpec for any, and DecoderSpec for those built from our layers."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -72,13 +73,76 @@ class Shard(NamedTuple):
 _ALONE = Shard()
 
 
-@dataclass(frozen=True)
-class DecoderSpec:
+class AttentionSpec(NamedTuple):
+    """A layer's attention on this rank. Layers with equal specs form a KV group."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    window: int | None = None  # as in KVGroup
+    chunk: int | None = None
+    is_cross: bool = False
+
+    @property
+    def kv_width(self) -> int:
+        return self.num_kv_heads * self.head_size
+
+    def fit(self, shapes: OpShapes) -> OpShapes:
+        return replace(
+            shapes, num_heads=self.num_heads, num_kv_heads=self.num_kv_heads, head_size=self.head_size
+        )
+
+
+class AttentionLayer(NamedTuple):
+    spec: AttentionSpec
+    shares: int | None = None  # the earlier layer whose KV it reads, in place of keeping its own
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec(ABC):
     vocab_size: int
     max_positions: int
-    num_layers: int
     hidden_size: int
     mlp_size: int
+    extra_embeddings: int = 0  # rows past the vocabulary, which the head lacks
+    embedding_size: int | None = None  # where embeddings and the head are projected to and from hidden_size
+    overflows_float16: bool = False  # its activations are known to pass 65,504
+    shard: Shard = _ALONE  # the sizes are those of the whole model
+
+    @property
+    @abstractmethod
+    def attention_layers(self) -> list[AttentionLayer]:
+        """What each attention layer keeps, in the order in which they run."""
+
+    @abstractmethod
+    def rank_counts(self) -> list[int]:
+        """Return the numbers of ranks among which the heads can be divided."""
+
+    @abstractmethod
+    def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes: ...
+
+    def sharded(self, shard: Shard) -> Self:
+        """Return the spec for `shard`. Raises if the heads cannot be divided among its number of ranks."""
+        if shard.num_ranks not in (sizes := self.rank_counts()):
+            whole = replace(self, shard=_ALONE).attention_layers[0].spec
+            raise LoadError(
+                f"`tensor_parallel_size` is {shard.num_ranks}, which does not divide the model's "
+                f"{whole.num_heads} heads and {whole.num_kv_heads} KV heads; these sizes do: "
+                f"{', '.join(map(str, sizes))}"
+            )
+        return replace(self, shard=shard)
+
+    @property
+    def flops_per_key(self) -> int:
+        """The FLOPs of one query on one key, summed over the full-attention layers."""
+        specs = [spec for spec, _ in self.attention_layers if not spec.is_cross]
+        full = [spec for spec in specs if not (spec.window or spec.chunk)] or specs[:1]
+        return sum(4 * spec.num_heads * spec.head_size for spec in full)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderSpec(ModelSpec):
+    num_layers: int
     num_heads: int
     num_kv_heads: int
     head_size: int
@@ -86,9 +150,7 @@ class DecoderSpec:
     norm_style: NormStyle
     activation: Activation
     tied_head: bool
-    extra_embeddings: int = 0  # rows past the vocabulary, which the head lacks
     embedding_scale: float = 1.0
-    embedding_size: int | None = None  # where embeddings and the head are projected to and from hidden_size
     learned_positions: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
@@ -105,21 +167,10 @@ class DecoderSpec:
     sliding_rotary: Rotary | None = None  # where the sliding-window layers have their own
     gated_cross_layers: frozenset[int] = frozenset()  # these attend to the media, not to the text
     cross_attention_in_each_layer: bool = False  # after its self-attention
-    overflows_float16: bool = False  # its activations are known to pass 65,504
-    shard: Shard = _ALONE  # the sizes above are those of the whole model
 
-    def sharded(self, shard: Shard) -> "DecoderSpec":
-        """Return the spec for `shard`. Raises if the heads cannot be divided among its number of ranks."""
+    def rank_counts(self) -> list[int]:
         heads, kv_heads = self.num_heads, self.num_kv_heads
-        sizes = [
-            n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)
-        ]
-        if shard.num_ranks not in sizes:
-            raise LoadError(
-                f"`tensor_parallel_size` is {shard.num_ranks}, which does not divide the model's {heads} "
-                f"heads and {kv_heads} KV heads; these sizes do: {', '.join(map(str, sizes))}"
-            )
-        return replace(self, shard=shard)
+        return [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
 
     @property
     def local_heads(self) -> tuple[int, int]:
@@ -127,18 +178,16 @@ class DecoderSpec:
         return self.num_heads // self.shard.num_ranks, len(self.shard.share_of(self.num_kv_heads))
 
     @property
-    def num_self_layers(self) -> int:
-        return self.num_layers - len(self.gated_cross_layers)
-
-    @property
-    def num_cross_layers(self) -> int:
-        return self.num_layers if self.cross_attention_in_each_layer else len(self.gated_cross_layers)
-
-    @property
-    def flops_per_key(self) -> int:
-        """The FLOPs of one query on one key, summed over the full-attention layers."""
-        num_full_layers = max(1, self.num_self_layers - len(self.sliding_layers))
-        return 4 * num_full_layers * self.local_heads[0] * self.head_size
+    def attention_layers(self) -> list[AttentionLayer]:
+        full, specs = AttentionSpec(*self.local_heads, self.head_size), []
+        for index in range(self.num_layers):
+            if index not in self.gated_cross_layers:
+                specs.append(
+                    full._replace(window=self.sliding_window) if index in self.sliding_layers else full
+                )
+            if index in self.gated_cross_layers or self.cross_attention_in_each_layer:
+                specs.append(full._replace(is_cross=True))
+        return list(map(AttentionLayer, specs))
 
     def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes:
         return OpShapes(

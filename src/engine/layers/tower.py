@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from despina.engine.layers.rotary import Rotary
 from despina.engine.layers.spec import DecoderSpec, activation_named
-from despina.engine.layers.transformer import AttentionInputs, DecoderLayer, LayerKV
+from despina.engine.layers.transformer import AttentionInputs, DecoderLayer, GroupInputs, LayerCache, LayerKV
 from despina.engine.ops.interface import (
     AttentionBatch,
     AttentionPlanner,
@@ -71,7 +71,7 @@ class TowerLayout(NamedTuple):
         slots = upload((np.arange(num_rows) if self.slots is None else self.slots).astype(np.int32))
         full = attention(self.lengths, self.key_ends)
         sliding = full if self.window_lengths is None else attention(self.window_lengths, None)
-        return AttentionInputs(slots, full, sliding)
+        return AttentionInputs({0: GroupInputs(slots, full), 1: GroupInputs(slots, sliding)})
 
 
 class Tower(nn.Module):
@@ -86,12 +86,13 @@ class Tower(nn.Module):
         """Return the hidden states [rows, hidden] after each of `depths` layers; by default, after all."""
         spec, depths = self.spec, depths or [len(self.layers)]
         shape = (-(-len(x) // BLOCK_SIZE), BLOCK_SIZE, spec.num_heads, spec.head_size)
-        kv = LayerKV(PagedKV(x.new_empty(shape), x.new_empty(shape)), None)  # each layer overwrites it
+        pages = PagedKV(x.new_empty(shape), x.new_empty(shape))  # each layer overwrites it
         if cos_sin is None:
             cos_sin = x.new_empty((len(x), 0), dtype=torch.float32)
         x, residual = x.contiguous(), None
         states = {0: x} if 0 in depths else {}
         for depth in range(1, max(depths) + 1):
+            kv = LayerKV(LayerCache(pages, int(depth - 1 in spec.sliding_layers)), None)
             x, residual = self.layers[depth - 1](x, residual, cos_sin, inputs, kv)
             if depth in depths:
                 states[depth] = x + residual

@@ -10,13 +10,16 @@ from despina.engine.layers.spec import DecoderSpec
 from despina.engine.ops.interface import AttentionBatch, Ops, PagedKV
 
 
+class GroupInputs(NamedTuple):
+    slots: Tensor  # int32 [tokens]: where each token's KV goes
+    batch: AttentionBatch
+
+
 @dataclass
 class AttentionInputs:
-    """A batch's metadata for self-attention, in the decoder or in a tower."""
+    """A batch's metadata for attention, in the decoder or in a tower."""
 
-    slots: Tensor  # int32 [tokens]: where each token's KV goes
-    attention: AttentionBatch
-    sliding_attention: AttentionBatch
+    groups: dict[int, GroupInputs]  # by KV group; cross-attention's is absent if no request has cross keys
 
 
 @dataclass
@@ -26,16 +29,20 @@ class StepInputs(AttentionInputs):
     token_ids: Tensor
     positions: Tensor
     position_shifts: Tensor  # [3, tokens]; see Prompt
-    cross_attention: AttentionBatch | None  # None if no request of the step has cross keys
     runs_cross_mlp: Tensor
     adapters: Tensor  # each token's LoRA adapter
+
+
+class LayerCache(NamedTuple):
+    pages: PagedKV
+    group: int
 
 
 class LayerKV(NamedTuple):
     """A layer's parts of the KV pool, for the kinds of attention that it has."""
 
-    text: PagedKV | None
-    cross: PagedKV | None
+    text: LayerCache | None
+    cross: LayerCache | None
 
 
 class Norm(nn.Module):
@@ -62,9 +69,9 @@ class Mlp(nn.Module):
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, spec: DecoderSpec, ops: Ops, sliding: bool) -> None:
+    def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
-        self.spec, self.ops, self.sliding = spec, ops, sliding
+        self.spec, self.ops = spec, ops
         query_size, kv_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
         parts = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
         self.qkv_proj = ColumnParallelLinear(
@@ -76,16 +83,15 @@ class SelfAttention(nn.Module):
             self.q_norm = Norm(spec.head_size, spec, ops)
             self.k_norm = Norm(spec.head_size, spec, ops)
 
-    def forward(self, x: Tensor, cos_sin: Tensor, inputs: AttentionInputs, cache: PagedKV) -> Tensor:
-        spec = self.spec
+    def forward(self, x: Tensor, cos_sin: Tensor, inputs: AttentionInputs, cache: LayerCache) -> Tensor:
+        spec, pages, (slots, batch) = self.spec, cache.pages, inputs.groups[cache.group]
         heads = self.qkv_proj(x).view(x.shape[0], -1, spec.head_size)
         queries, keys, values = heads.split(self._num_heads, dim=1)
         if spec.qk_norm:
             queries, keys = self.q_norm(queries)[0], self.k_norm(keys)[0]
-        queries = self.ops.rotate_and_store(queries, keys, values, cos_sin, inputs.slots, cache)
-        batch = inputs.sliding_attention if self.sliding else inputs.attention
+        queries = self.ops.rotate_and_store(queries, keys, values, cos_sin, slots, pages)
         scale = spec.attention_scale or spec.head_size**-0.5
-        return self.o_proj(self.ops.attend(queries, cache, batch, scale, spec.attention_soft_cap).flatten(1))
+        return self.o_proj(self.ops.attend(queries, pages, batch, scale, spec.attention_soft_cap).flatten(1))
 
 
 class DecoderLayer(nn.Module):
@@ -93,7 +99,7 @@ class DecoderLayer(nn.Module):
         super().__init__()
         self.has_sandwich_norms = spec.sandwich_norms
         self.input_layernorm = Norm(spec.hidden_size, spec, ops)
-        self.self_attn = SelfAttention(spec, ops, sliding=index in spec.sliding_layers)
+        self.self_attn = SelfAttention(spec, ops)
         self.post_attention_layernorm = Norm(spec.hidden_size, spec, ops)
         self.mlp = Mlp(spec, ops)
         if spec.sandwich_norms:
@@ -119,7 +125,7 @@ class PostNormLayer(nn.Module):
     def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
         super().__init__()
         self.input_layernorm = Norm(spec.hidden_size, spec, ops) if index else None
-        self.self_attn = SelfAttention(spec, ops, sliding=index in spec.sliding_layers)
+        self.self_attn = SelfAttention(spec, ops)
         self.post_attention_layernorm = Norm(spec.hidden_size, spec, ops)
         self.mlp = Mlp(spec, ops)
 

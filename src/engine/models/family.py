@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 
 from despina.engine.config.checkpoint import Checkpoint
-from despina.engine.layers.spec import DecoderSpec
+from despina.engine.layers.spec import ModelSpec
 from despina.engine.tokenization.tekken import load_tekken
 from despina.engine.tokenization.tokenizer import Tokenizer
 
@@ -31,10 +31,13 @@ class Family(ABC):
         self.config = self.load_config()
 
     @abstractmethod
-    def decoder_spec(self) -> DecoderSpec: ...
+    def decoder_spec(self) -> ModelSpec: ...
 
     def load_config(self) -> Any:
-        return AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+        if not self.checkpoint.hf_overrides:
+            return AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+        values = self.checkpoint.read_config()
+        return CONFIG_MAPPING[values["model_type"]].from_dict(values)
 
     def load_tokenizer(self) -> Any:
         folder = self.checkpoint.tokenizer_folder

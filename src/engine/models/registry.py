@@ -1,10 +1,17 @@
 """The registry that maps a checkpoint's architecture to its model family."""
 
 import importlib
+import logging
+from typing import Any
+
+import transformers
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.models.family import Family
+from despina.engine.models.media_family import MediaFamily
 from despina.errors import LoadError
+
+logger = logging.getLogger(__name__)
 
 # Imported on use: a family pulls in its part of transformers.
 FAMILIES = {
@@ -31,31 +38,70 @@ FAMILIES = {
 }
 
 
-def _family_path(checkpoint: Checkpoint) -> str:
-    if checkpoint.is_mistral_format:
-        return "pixtral_mistral_format.MistralFormatPixtral"
-    config = checkpoint.read_json("config.json")
-    if config is None:
-        raise LoadError(f"{checkpoint.name} has no config.json")
-    architecture = (config.get("architectures") or [None])[0]
-    if str(architecture).endswith("Model"):  # saved without its head, as embedding models are
+def _imported(path: str) -> type[Family]:
+    module, name = path.split(".")
+    return getattr(importlib.import_module(f"despina.engine.models.{module}"), name)
+
+
+def _own_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str | None) -> Family:
+    if architecture and architecture.endswith("Model"):  # saved without its head, as embedding models are
         with_head = [
             architecture.removesuffix("Model") + end for end in ("ForCausalLM", "ForConditionalGeneration")
         ]
         architecture = next((name for name in with_head if name in FAMILIES), architecture)
     if architecture not in FAMILIES:
         raise LoadError(
-            f"the architecture of {checkpoint.name}, {architecture}, is not supported. "
-            f"Supported: {', '.join(FAMILIES)}"
+            f"the architecture of {checkpoint.name}, {architecture}, is not supported by a family of ours; "
+            f"try `model_impl` auto. Our families: {', '.join(FAMILIES)}"
         )
-    if config.get("quantization_config"):
-        raise LoadError(f"{checkpoint.name} is quantised; only unquantised weights are supported")
     path = FAMILIES[architecture]
     if path == "llava.Llava" and config.get("vision_config", {}).get("model_type") == "pixtral":
-        return "pixtral.Pixtral"  # it has no architecture name of its own
-    return path
+        path = "pixtral.Pixtral"  # it has no architecture name of its own
+    family = _imported(path)(checkpoint)
+    family.decoder_spec()  # which refuses the variants that the family lacks, as does the next
+    if isinstance(family, MediaFamily):
+        family.tower_spec()
+    return family
+
+
+def _hf_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str | None) -> Family:
+    from despina.engine.models.hf_family import HfFamily, class_with_head
+
+    model_type = config.get("model_type")
+    if not class_with_head(model_type, architecture):
+        cause = "it needs remote code, which is never run" if "auto_map" in config else "it is not supported"
+        hint = f"has no model of the type {model_type!r} that generates text"
+        if built_in := class_with_head(model_type, None):
+            hint = f"has {built_in} built in for its type; if that is the same model, "
+            hint += "name it under `architectures` in `hf_overrides`"
+        raise LoadError(
+            f"the architecture of {checkpoint.name} is {architecture}, and {cause}. "
+            f"transformers {transformers.__version__} {hint}"
+        )
+    family = HfFamily(checkpoint)
+    family.decoder_spec()
+    for modality, path in (("image", "hf_media.HfVisionFamily"), ("audio", "hf_media.HfAudioFamily")):
+        has_tower = family.config.get_text_config(decoder=True) is not family.config
+        is_whole = family.model_class.config_class is type(family.config)  # and not just its language model
+        if has_tower and is_whole and getattr(family.config, f"{modality}_token_id", None) is not None:
+            return _imported(path)(checkpoint)
+    return family
 
 
 def load_family(checkpoint: Checkpoint) -> Family:
-    module, name = _family_path(checkpoint).split(".")
-    return getattr(importlib.import_module(f"despina.engine.models.{module}"), name)(checkpoint)
+    """Return our own family for `checkpoint`, or else the one that runs it in transformers' code."""
+    if checkpoint.is_mistral_format and checkpoint.model_impl != "transformers":
+        return _imported("pixtral_mistral_format.MistralFormatPixtral")(checkpoint)
+    config = checkpoint.read_config()
+    if config.get("quantization_config"):
+        raise LoadError(f"{checkpoint.name} is quantised; only unquantised weights are supported")
+    architecture = (config.get("architectures") or [None])[0]
+    if checkpoint.model_impl != "transformers":
+        try:
+            return _own_family(checkpoint, config, architecture)
+        except LoadError as error:
+            if checkpoint.model_impl != "auto":
+                raise
+            if architecture in FAMILIES:
+                logger.info("Trying transformers' code, since in our own family %s", error)
+    return _hf_family(checkpoint, config, architecture)

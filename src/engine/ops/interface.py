@@ -123,6 +123,7 @@ class OpShapes:
     activation: Activation
     gated: bool
     soft_cap: float | None
+    has_sinks: bool = False
 
 
 class Norm(Protocol):
@@ -150,9 +151,18 @@ class RotateAndStore(Protocol):
 
 class Attend(Protocol):
     def __call__(
-        self, queries: Tensor, cache: PagedKV, batch: AttentionBatch, scale: float, soft_cap: float | None
+        self,
+        queries: Tensor,
+        cache: PagedKV,
+        batch: AttentionBatch,
+        scale: float,
+        soft_cap: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Run paged attention. `queries` and the result are contiguous [tokens, heads, head_size]."""
+        """Run paged attention. `queries` and the result are contiguous [tokens, heads, head_size].
+
+        `sinks` is float32 [heads]: a further score in each softmax, whose value is zero.
+        """
 
 
 class Sample(Protocol):

@@ -67,18 +67,32 @@ def slots_of(batch: AttentionBatch, table_starts: Tensor, key_indices: Tensor, b
 
 
 def masked_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, soft_cap: float | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor,
+    scale: float,
+    soft_cap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Compute dense attention in float32 over [..., length, head_size]. A fully masked query gives zeros."""
     scores = queries.float() @ keys.float().mT * scale
     if soft_cap is not None:
         scores = torch.tanh(scores / soft_cap) * soft_cap
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1).masked_fill(~visible, 0)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    weights = scores.softmax(dim=-1).masked_fill(~visible, 0)
+    if sinks is not None:  # [..., queries, 1]
+        weights = weights * torch.sigmoid(scores.logsumexp(dim=-1, keepdim=True) - sinks)
     return (weights @ values.float()).to(queries.dtype)
 
 
 def attend(
-    queries: Tensor, cache: PagedKV, batch: AttentionBatch, scale: float, soft_cap: float | None
+    queries: Tensor,
+    cache: PagedKV,
+    batch: AttentionBatch,
+    scale: float,
+    soft_cap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     _, block_size, num_kv_heads, _ = cache.keys.shape
     group_size = queries.shape[1] // num_kv_heads
@@ -95,7 +109,8 @@ def attend(
             keys, values = (part.flatten(0, 1)[slots].transpose(0, 1) for part in cache)
             grouped = queries[rows].unflatten(1, (num_kv_heads, group_size)).transpose(0, 1).flatten(1, 2)
             visible = ((starts <= indices) & (indices < ends)).repeat_interleave(group_size, dim=0)
-            attended = masked_attention(grouped, keys, values, visible, scale, soft_cap)
+            own_sinks = None if sinks is None else sinks.view(num_kv_heads, -1, 1).repeat(1, len(starts), 1)
+            attended = masked_attention(grouped, keys, values, visible, scale, soft_cap, own_sinks)
             output[rows] = attended.unflatten(1, (-1, group_size)).transpose(0, 1).flatten(1, 2)
     return output
 

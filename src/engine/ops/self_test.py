@@ -79,7 +79,8 @@ def _test_attend(ops: Ops, inputs: _Inputs) -> list[Tensor]:
         # Sharp weights: flat ones average the values to about zero, whatever the mask.
         queries = 3 * inputs.normal(len(ranges), shapes.num_heads, shapes.head_size)
         cache = inputs.cache(len(block_ids))
-        return ops.attend(queries, cache, batch, shapes.head_size**-0.5, shapes.soft_cap)
+        sinks = [4 + 3 * inputs.normal(shapes.num_heads).float()] if shapes.has_sinks else []
+        return ops.attend(queries, cache, batch, shapes.head_size**-0.5, shapes.soft_cap, *sinks)
 
     # The key range of each query of each sequence.
     decodes = [[(0, 1)], [(0, 0)], [(21, 90)]]

@@ -31,6 +31,7 @@ class RankConfig(msgspec.Struct):
     adapters: dict[str, str]
     device_type: str
     num_local_ranks: int
+    num_blocks: int | None = None  # of the KV pool, for a restart
 
 
 def _local_ranks(settings: Settings, device: torch.device) -> int:
@@ -64,7 +65,11 @@ def all_reduce_min(value: int) -> int:
 
 
 def host_group(
-    settings: Settings, adapters: dict[str, str], device: torch.device, on_loss: Callable[[str], None]
+    settings: Settings,
+    adapters: dict[str, str],
+    device: torch.device,
+    on_loss: Callable[[str], None],
+    num_blocks: int | None = None,
 ) -> None:
     """As rank 0, start the local ranks and wait for all to join. Call `on_loss` if a local one exits."""
     num_local, size = _local_ranks(settings, device), settings.tensor_parallel_size
@@ -77,7 +82,7 @@ def host_group(
     store = dist.TCPStore(
         host, port, None, True, JOIN_TIMEOUT, wait_for_workers=False, master_listen_fd=server_socket.detach()
     )
-    rank_config = RankConfig(settings, adapters, device.type, num_local)
+    rank_config = RankConfig(settings, adapters, device.type, num_local, num_blocks)
     store.set("rank_config", msgspec.json.encode(rank_config).decode())
     if device.type == "cpu":
         torch.set_num_threads(max(1, torch.get_num_threads() // num_local))

@@ -15,15 +15,14 @@ class _Admission(msgspec.Struct, array_like=True):
     prompt: Prompt  # without pixels
     adapter: int
     output_ids: list[int]
-    block_ids: list[int]
-    cross_block_ids: list[int]
+    block_ids: list[list[int]]
 
 
 class _Step(msgspec.Struct, array_like=True):
     freed_indices: list[int]
     rewound: list[int]
     admissions: list[_Admission]
-    new_blocks: list[tuple[int, int]]
+    new_blocks: list[tuple[int, int, int]]
     chunks: list[Chunk]
 
 
@@ -39,9 +38,9 @@ _DECODER = msgspec.msgpack.Decoder(_Step, dec_hook=lambda _, numbers: np.array(n
 
 def encode_step(scheduled: SchedulerOutput) -> bytes:
     admissions = []
-    for req_index, request, output_ids, block_ids, cross_ids in scheduled.admissions:
+    for req_index, request, output_ids, block_ids in scheduled.admissions:
         prompt = request.prompt.with_media(lambda item: replace(item, inputs={}))
-        admission = _Admission(req_index, prompt, request.adapter, output_ids, block_ids, list(cross_ids))
+        admission = _Admission(req_index, prompt, request.adapter, output_ids, block_ids)
         admissions.append(admission)
     return _ENCODER.encode(
         _Step(scheduled.freed_indices, scheduled.rewound, admissions, scheduled.new_blocks, scheduled.chunks)
@@ -53,7 +52,7 @@ def decode_step(data: bytes) -> SchedulerOutput:
     admissions = []
     for one in scheduled.admissions:
         request = Request(0, one.prompt, 1, adapter=one.adapter)
-        admission = Admission(one.req_index, request, one.output_ids, one.block_ids, one.cross_block_ids)
+        admission = Admission(one.req_index, request, one.output_ids, one.block_ids)
         admissions.append(admission)
     return SchedulerOutput(
         0, scheduled.freed_indices, scheduled.rewound, admissions, scheduled.new_blocks, scheduled.chunks

@@ -1,6 +1,7 @@
 """The decoder's steps as graphs: one launch in place of hundreds."""
 
 from bisect import bisect_left
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from despina.engine.runner.layout import (
     StepArrays,
     StepBounds,
     StepLayout,
-    attention_kinds,
+    active_groups,
     step_inputs,
     with_sampled_tokens,
 )
@@ -41,7 +42,7 @@ class _Key(NamedTuple):
 
 class _Graph(NamedTuple):
     replay: Replay
-    plans: dict[str, AttentionPlan]
+    plans: dict[int, AttentionPlan]
 
 
 class DecoderGraphs:
@@ -55,25 +56,29 @@ class DecoderGraphs:
         model: Model,
         pool: KVPool,
         transfer: Transfer,
-        planner: AttentionPlanner | None,
+        planners: list[AttentionPlanner],
         sampled: Tensor,
         context_length: int,
         adapters: LoRAManager | None,
         record: Recorder,
     ) -> None:
         self._model, self._pool, self._context_length = model, pool, context_length
-        self._scratch_slot = pool.scratch_block * pool.block_size
-        self._transfer, self._planner, self._sampled, self._adapters = transfer, planner, sampled, adapters
+        self._groups = groups = pool.layout.groups
+        self._transfer, self._planners, self._sampled, self._adapters = transfer, planners, sampled, adapters
         decode_sizes, spec = graph_sizes(len(sampled), model.device.type), model.decoder.spec
-        self._sizes = {False: decode_sizes, True: list(MIXED_SIZES) if planner else []}  # by `is_mixed`
+        self._sizes = {False: decode_sizes, True: list(MIXED_SIZES) if planners else []}  # by `is_mixed`
         max_rows = max(decode_sizes + self._sizes[True])
-        max_block_ids = min(max_rows, len(sampled)) * -(-context_length // pool.block_size)
-        buffer_size = StepArrays.buffer_size(max_rows, max_block_ids + pool.max_cross_pages)
+        max_pages = [pool.max_pages(group, context_length) for group in groups]
+        self._max_cross_pages = sum(
+            count * group.is_cross for count, group in zip(max_pages, groups, strict=True)
+        )
+        max_block_ids = min(max_rows, len(sampled)) * (sum(max_pages) - self._max_cross_pages)
+        buffer_size = StepArrays.buffer_size(max_rows, len(groups), max_block_ids + self._max_cross_pages)
         self._buffer = torch.zeros(buffer_size, dtype=torch.int32, device=model.device)
         # A mixed step's embeddings on the way in, and any step's hidden states on the way out.
         self._hidden = torch.zeros(max_rows, spec.hidden_size, dtype=model.dtype, device=model.device)
         lora = {False, adapters is not None}
-        cross = {spec.cross_attention_in_each_layer, spec.num_cross_layers > 0}
+        cross = {getattr(spec, "cross_attention_in_each_layer", False), self._max_cross_pages > 0}
         keys = [
             _Key(size, is_mixed, *flags)
             for is_mixed, sizes in self._sizes.items()
@@ -88,20 +93,19 @@ class DecoderGraphs:
     def _capture(self, key: _Key, record: Recorder) -> _Graph:
         size, decoder = key.num_rows, self._model.decoder
         max_queries = size if key.is_mixed else 1
-        kinds = attention_kinds(decoder.spec, key.has_cross_keys)
-        plans = {kind: self._planner.reserve(size, max_queries) for kind in kinds} if self._planner else {}
-        tensors = StepArrays.of_padding(size, self._scratch_slot).send(self._transfer, self._buffer)
-        max_cross_keys = self._pool.max_cross_pages * self._pool.block_size if key.has_cross_keys else 0
+        max_cross_keys = self._max_cross_pages * self._pool.block_size if key.has_cross_keys else 0
         bounds = StepBounds(size, max_queries, self._context_length, max_cross_keys)
-        inputs = step_inputs(tensors, bounds, plans)
+        planned = active_groups(self._groups, bounds) if self._planners else []
+        plans = {group: self._planners[group].reserve(size, max_queries) for group in planned}
+        tensors = StepArrays.of_padding(size, self._pool.scratch_slots).send(self._transfer, self._buffer)
+        inputs = step_inputs(tensors, self._groups, bounds, plans)
 
         def step() -> None:
             if self._adapters:
                 self._adapters.select(inputs.adapters if key.has_lora else None)
-            embeddings = hidden = self._hidden[:size]
-            if not key.is_mixed:
-                embeddings = decoder.embed(with_sampled_tokens(inputs.token_ids, self._sampled))
-            hidden.copy_(decoder(embeddings, inputs, self._pool.layers))
+            hidden, token_ids = self._hidden[:size], with_sampled_tokens(inputs.token_ids, self._sampled)
+            embeddings = hidden if key.is_mixed else decoder.embed(token_ids)
+            hidden.copy_(decoder(embeddings, replace(inputs, token_ids=token_ids), self._pool.layers))
 
         return _Graph(record(step, size), plans)
 
@@ -112,10 +116,11 @@ class DecoderGraphs:
         """Replay `layout`'s graph. A mixed step needs `embeddings`. The next call overwrites the result."""
         arrays, key = layout.arrays, self._key(layout, is_mixed=embeddings is not None)
         graph, num_rows = self._graphs[key], len(arrays.token_ids)
-        arrays.padded(key.num_rows, self._scratch_slot).send(self._transfer, self._buffer)
-        for kind, plan in graph.plans.items():
-            assert self._planner is not None
-            self._planner.plan(arrays.key_ranges(kind), partial(self._transfer.upload, into=plan.work))
+        arrays.padded(key.num_rows, self._pool.scratch_slots).send(self._transfer, self._buffer)
+        for group, plan in graph.plans.items():
+            self._planners[group].plan(
+                arrays.key_ranges(group), partial(self._transfer.upload, into=plan.work)
+            )
         hidden = self._hidden[:num_rows]
         if embeddings is not None:
             hidden.copy_(embeddings)

@@ -1,57 +1,85 @@
-"""The tensors behind the scheduler's blocks."""
+"""The tensors behind the scheduler's blocks, and how the KV groups share them."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from despina.engine.layers.spec import DecoderSpec
-from despina.engine.layers.transformer import LayerKV
+from despina.engine.layers.spec import AttentionLayer
+from despina.engine.layers.transformer import LayerCache
 from despina.engine.ops.interface import PagedKV
+from despina.engine.scheduler.limits import KVGroup
 
 
-def _num_planes(spec: DecoderSpec) -> int:
-    return max(spec.num_self_layers, spec.num_cross_layers)
+class KVLayout:
+    """Sorts layers into groups, and divides a block among each group's layers.
 
+    The pool is a stack of planes, one for each layer of the largest group, and a block is one cell in each
+    plane. A smaller group gives each of its layers several planes, and a layer with narrower KV fits several
+    pages in a cell. Either way, that group's block holds more tokens.
+    """
 
-def bytes_per_block(spec: DecoderSpec, block_size: int, dtype: torch.dtype) -> int:
-    return 2 * _num_planes(spec) * block_size * spec.local_heads[1] * spec.head_size * dtype.itemsize
+    def __init__(self, layers: Sequence[AttentionLayer], block_size: int) -> None:
+        self.layers, self.block_size = layers, block_size
+        counts = Counter(layer.spec for layer in layers if layer.shares is None)
+        self.specs = list(counts)  # of the groups
+        self.num_planes = max(counts.values())
+        self.cell_width = math.lcm(*(spec.kv_width for spec in counts))
+        self.planes_per_layer = [self.num_planes // count for count in counts.values()]
+        self.pages_per_cell = [self.cell_width // spec.kv_width for spec in counts]
+        self.groups = tuple(
+            KVGroup(block_size * planes * pages, spec.window, spec.chunk, spec.is_cross)
+            for spec, planes, pages in zip(
+                self.specs, self.planes_per_layer, self.pages_per_cell, strict=True
+            )
+        )
 
+    def bytes_per_block(self, dtype: torch.dtype) -> int:
+        return 2 * self.num_planes * self.block_size * self.cell_width * dtype.itemsize
 
-def cross_block_size(spec: DecoderSpec, block_size: int) -> int:
-    return block_size * (_num_planes(spec) // max(spec.num_cross_layers, 1))
+    def blocks_to_keep(self, num_tokens: int) -> int:
+        """Count the blocks that keep `num_tokens` of text in every layer, with no window freeing any."""
+        return sum(group.num_blocks(num_tokens) for group in self.groups if not group.is_cross)
 
 
 class KVPool:
-    """The KV cache. A block is one page in each plane. For text, a plane is a layer.
-
-    A block of cross keys shares its planes out among the cross-attention layers. Where those are few, each
-    gets several pages, and none of the block is wasted.
-    """
-
-    def __init__(
-        self, spec: DecoderSpec, num_blocks: int, block_size: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self.block_size = block_size
-        self.scratch_block = num_blocks  # one more, which the padding rows of a CUDA graph write to
-        self._share = share = cross_block_size(spec, block_size) // block_size
-        self.max_cross_pages = num_blocks * share if spec.num_cross_layers else 0
+    def __init__(self, layout: KVLayout, num_blocks: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.layout, self.block_size = layout, layout.block_size
+        self.num_blocks = num_blocks  # and one more, which the padding rows of a CUDA graph write to
         # Left empty: on a CPU, the system then backs a page only when a request first writes to it.
-        shape = (_num_planes(spec), num_blocks + 1, block_size, spec.local_heads[1], spec.head_size)
+        shape = (layout.num_planes, num_blocks + 1, layout.block_size * layout.cell_width)
         self.keys, self.values = (torch.empty(shape, device=device, dtype=dtype) for _ in range(2))
-        text = map(PagedKV, self.keys, self.values)
-        cross = (
-            PagedKV(*(part.flatten(0, 1) for part in planes))
-            for planes in zip(self.keys.split(share), self.values.split(share), strict=True)
-        )
-        self.layers = [
-            LayerKV(None, next(cross))
-            if index in spec.gated_cross_layers
-            else LayerKV(next(text), next(cross) if spec.cross_attention_in_each_layer else None)
-            for index in range(spec.num_layers)
+        # By group: a block's pages are `block * pages_per_cell + page_offsets`.
+        self.page_offsets = [
+            (np.arange(planes)[:, None] * (num_blocks + 1) * pages + np.arange(pages)).ravel()
+            for planes, pages in zip(layout.planes_per_layer, layout.pages_per_cell, strict=True)
         ]
+        self.layers: list[LayerCache] = []  # for each of the model's attention layers
+        num_placed = Counter[int]()
+        for spec, shares in layout.layers:
+            if shares is not None:
+                self.layers.append(self.layers[shares])
+                continue
+            count = layout.planes_per_layer[group := layout.specs.index(spec)]
+            planes = slice(num_placed[group] * count, (num_placed[group] + 1) * count)
+            num_placed[group] += 1
+            page = (layout.block_size, spec.num_kv_heads, spec.head_size)
+            pages = PagedKV(self.keys[planes].view(-1, *page), self.values[planes].view(-1, *page))
+            self.layers.append(LayerCache(pages, group))
 
-    def cross_pages(self, block_ids: Sequence[int]) -> np.ndarray:
-        """Expand `block_ids` to their pages: the block table that a cross-attention layer reads."""
-        plane_starts = np.arange(self._share) * (self.scratch_block + 1)
-        return (np.array(block_ids, np.int64)[:, None] + plane_starts).ravel()
+    @property
+    def scratch_slots(self) -> list[int]:
+        """For each group, a slot of the spare block."""
+        return [self.num_blocks * pages * self.block_size for pages in self.layout.pages_per_cell]
+
+    def max_pages(self, group: KVGroup, context_length: int) -> int:
+        """Return the most pages of one request in `group`; for cross-attention, of all requests."""
+        num_blocks = self.num_blocks if group.is_cross else group.num_blocks(context_length)
+        return num_blocks * group.block_tokens // self.block_size
+
+    def pages_of(self, group: int, block_ids: Sequence[int]) -> np.ndarray:
+        """Expand a group's `block_ids` to their pages: the block table that its layers read."""
+        firsts = np.array(block_ids, np.int64) * self.layout.pages_per_cell[group]
+        return (firsts[:, None] + self.page_offsets[group]).ravel()

@@ -1,6 +1,7 @@
 """Builds the decoder's inputs from a step's chunks, as host arrays that are uploaded in one transfer."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
@@ -8,28 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from despina.engine.layers.spec import DecoderSpec
-from despina.engine.layers.transformer import StepInputs
+from despina.engine.layers.transformer import GroupInputs, StepInputs
 from despina.engine.ops.interface import AttentionBatch, AttentionPlan, KeyRanges
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.transfer import Transfer
+from despina.engine.scheduler.limits import KVGroup
 from despina.engine.scheduler.output import Chunk
 from despina.engine.scheduler.request import CrossView, Span
 
 _ALIGNMENT = 4  # of each array, in int32: Triton compiles a kernel anew for an unaligned pointer
-# The arrays that give each kind of attention its key starts, key ends and table starts.
-_ATTENTION_ARRAYS = {
-    "full": ("key_starts", "key_ends", "table_starts"),
-    "sliding": ("window_starts", "key_ends", "table_starts"),
-    "cross": ("cross_starts", "cross_ends", "cross_table_starts"),
-}
-
-
-def attention_kinds(spec: DecoderSpec, has_cross_keys: bool) -> list[str]:
-    """List the kinds of attention that a step runs. Each needs an attention plan."""
-    num_sliding = len(spec.sliding_layers)
-    is_used = {"full": num_sliding < spec.num_self_layers, "sliding": num_sliding, "cross": has_cross_keys}
-    return [kind for kind in _ATTENTION_ARRAYS if is_used[kind]]
 
 
 class PromptChunk(NamedTuple):
@@ -46,61 +34,69 @@ class PromptChunk(NamedTuple):
         return slice(start + self.row_offset, end + self.row_offset)
 
 
+class GroupArrays(NamedTuple):
+    slots: np.ndarray  # [tokens], as are the next two
+    key_starts: np.ndarray
+    key_ends: np.ndarray
+    table_starts: np.ndarray  # [seqs]
+
+
 @dataclass
 class StepArrays:
-    token_ids: np.ndarray  # [tokens], as are all before position_shifts
+    token_ids: np.ndarray  # [tokens], as are the next three
     positions: np.ndarray
-    slots: np.ndarray
-    key_starts: np.ndarray
-    window_starts: np.ndarray
-    key_ends: np.ndarray
-    cross_starts: np.ndarray
-    cross_ends: np.ndarray
     runs_cross_mlp: np.ndarray
     adapters: np.ndarray
     position_shifts: np.ndarray  # [tokens, 3], flat
     query_starts: np.ndarray  # [seqs + 1]
-    table_starts: np.ndarray  # [seqs]
-    cross_table_starts: np.ndarray  # [seqs]
-    block_ids: np.ndarray  # last, so that the others' offsets depend only on the batch's size
+    groups: list[GroupArrays]
+    block_ids: np.ndarray
+
+    @property
+    def flat(self) -> list[np.ndarray]:
+        """All the arrays. `block_ids` is last, so that the others' offsets depend only on the rows."""
+        *common, groups, block_ids = vars(self).values()
+        return [*common, *chain.from_iterable(groups), block_ids]
 
     @classmethod
-    def of_padding(cls, size: int, scratch_slot: int) -> "StepArrays":
-        """Make a step of `size` padding rows, which see no key and write to `scratch_slot`."""
-        arrays = cls(**{field.name: np.zeros(size, np.int32) for field in fields(cls)})
-        arrays.slots += scratch_slot
-        arrays.position_shifts = np.zeros(3 * size, np.int32)
-        arrays.query_starts = np.arange(size + 1)
-        return arrays
+    def of_padding(cls, size: int, scratch_slots: Sequence[int]) -> "StepArrays":
+        """Make a step of `size` padding rows, which see no key and write to each group's scratch slot."""
+        token_ids, positions, runs_cross_mlp, adapters = np.zeros((4, size), np.int32)
+        groups = [GroupArrays(np.full(size, slot), *np.zeros((3, size), np.int32)) for slot in scratch_slots]
+        shifts, block_ids = np.zeros(3 * size, np.int32), np.zeros(size, np.int32)
+        return cls(
+            token_ids, positions, runs_cross_mlp, adapters, shifts, np.arange(size + 1), groups, block_ids
+        )
 
-    def padded(self, size: int, scratch_slot: int) -> "StepArrays":
+    def padded(self, size: int, scratch_slots: Sequence[int]) -> "StepArrays":
         """Return this step, padded to `size` rows."""
-        padded = StepArrays.of_padding(size, scratch_slot)
+        padded = StepArrays.of_padding(size, scratch_slots)
         padded.block_ids = self.block_ids
-        for name, array in vars(self).items():
-            getattr(padded, name)[: len(array)] = array
+        for target, array in zip(padded.flat[:-1], self.flat, strict=False):
+            target[: len(array)] = array
         return padded
 
-    def key_ranges(self, kind: str) -> KeyRanges:
-        return KeyRanges(self.query_starts, *(getattr(self, name) for name in _ATTENTION_ARRAYS[kind]))
+    def key_ranges(self, group: int) -> KeyRanges:
+        return KeyRanges(self.query_starts, *self.groups[group][1:])
 
-    def send(self, transfer: Transfer, into: Tensor | None = None) -> dict[str, Tensor]:
-        """Upload the arrays in one buffer, and return views of it. `block_ids` runs to the buffer's end."""
-        arrays = vars(self)
-        offsets = [0, *accumulate(-(-len(array) // _ALIGNMENT) * _ALIGNMENT for array in arrays.values())]
+    def send(self, transfer: Transfer, into: Tensor | None = None) -> list[Tensor]:
+        """Upload `flat` in one buffer, and return views of it. `block_ids` runs to the buffer's end."""
+        arrays = self.flat
+        offsets = [0, *accumulate(-(-len(array) // _ALIGNMENT) * _ALIGNMENT for array in arrays)]
         packed = np.zeros(offsets[-1], np.int32)
-        for array, offset in zip(arrays.values(), offsets, strict=False):
+        for array, offset in zip(arrays, offsets, strict=False):
             packed[offset : offset + len(array)] = array
         buffer = transfer.upload(packed, into)
-        return {
-            name: buffer[offset:] if name == "block_ids" else buffer[offset : offset + len(array)]
-            for (name, array), offset in zip(arrays.items(), offsets, strict=False)
-        }
+        views = [
+            buffer[offset : offset + len(array)] for array, offset in zip(arrays[:-1], offsets, strict=False)
+        ]
+        return [*views, buffer[offsets[-2] :]]
 
     @staticmethod
-    def buffer_size(num_rows: int, max_block_ids: int) -> int:
+    def buffer_size(num_rows: int, num_groups: int, max_block_ids: int) -> int:
         """Return the number of int32s that `send` needs for any step of `num_rows`."""
-        return (len(fields(StepArrays)) + 2) * (num_rows + _ALIGNMENT) + max_block_ids
+        arrays = StepArrays.of_padding(num_rows, [0] * num_groups).flat
+        return sum(len(array) + _ALIGNMENT for array in arrays) + max_block_ids
 
 
 class StepBounds(NamedTuple):
@@ -112,25 +108,24 @@ class StepBounds(NamedTuple):
     max_cross_keys: int
 
 
-def step_inputs(
-    tensors: dict[str, Tensor], bounds: StepBounds, plans: dict[str, AttentionPlan]
-) -> StepInputs:
-    def attention(kind: str, max_keys: int) -> AttentionBatch:
-        starts, ends, tables = (tensors[name] for name in _ATTENTION_ARRAYS[kind])
-        arrays = tensors["query_starts"], starts, ends, tensors["block_ids"], tables
-        return AttentionBatch(*arrays, bounds.num_decodes, bounds.max_queries, max_keys, plans.get(kind))
+def active_groups(groups: Sequence[KVGroup], bounds: StepBounds) -> list[int]:
+    """List the KV groups whose attention a step runs."""
+    return [index for index, group in enumerate(groups) if bounds.max_cross_keys or not group.is_cross]
 
-    return StepInputs(
-        tensors["slots"],
-        attention("full", bounds.max_keys),
-        attention("sliding", bounds.max_keys),
-        tensors["token_ids"],
-        tensors["positions"],
-        tensors["position_shifts"].view(-1, 3).T,
-        attention("cross", bounds.max_cross_keys) if bounds.max_cross_keys else None,
-        tensors["runs_cross_mlp"],
-        tensors["adapters"],
-    )
+
+def step_inputs(
+    tensors: list[Tensor], groups: Sequence[KVGroup], bounds: StepBounds, plans: dict[int, AttentionPlan]
+) -> StepInputs:
+    """Build the decoder's inputs from the `tensors` that `StepArrays.send` returned."""
+    token_ids, positions, runs_cross_mlp, adapters, shifts, query_starts, *by_group, block_ids = tensors
+    inputs = StepInputs({}, token_ids, positions, shifts.view(-1, 3).T, runs_cross_mlp, adapters)
+    for index in active_groups(groups, bounds):
+        slots, starts, ends, tables = by_group[4 * index : 4 * index + 4]
+        max_keys = bounds.max_cross_keys if groups[index].is_cross else bounds.max_keys
+        sizes = bounds.num_decodes, bounds.max_queries, max_keys
+        batch = AttentionBatch(query_starts, starts, ends, block_ids, tables, *sizes, plans.get(index))
+        inputs.groups[index] = GroupInputs(slots, batch)
+    return inputs
 
 
 def with_sampled_tokens(token_ids: Tensor, sampled: Tensor) -> Tensor:
@@ -141,7 +136,10 @@ def with_sampled_tokens(token_ids: Tensor, sampled: Tensor) -> Tensor:
 class StepLayout:
     """One step's rows: first the sequences with a single token, then the longer chunks."""
 
-    def __init__(self, chunks: list[Chunk], table: RequestTable, block_size: int, window: int | None) -> None:
+    def __init__(
+        self, chunks: list[Chunk], table: RequestTable, groups: Sequence[KVGroup], block_size: int
+    ) -> None:
+        self._groups = groups
         req_indices, starts, ends = np.fromiter(chain.from_iterable(chunks), np.int32).reshape(-1, 3).T
         order = np.argsort(ends - starts > 1, kind="stable")
         req_indices, starts, ends = req_indices[order], starts[order], ends[order]
@@ -150,26 +148,29 @@ class StepLayout:
         row_offsets = query_starts[:-1] - starts
         positions = np.arange(query_starts[-1]) - row_offsets.repeat(counts)
         row_requests = req_indices.repeat(counts)
-        block_ids, table_starts = table.blocks.joined(req_indices)
-        cross_pages, cross_table_starts = table.cross_pages.joined(req_indices)
         cross_starts, cross_ends, runs_cross_mlp = table.last_cross_view[row_requests].T
+        zeros, key_ends, by_group, block_ids = np.zeros_like(positions), positions + 1, [], list[np.ndarray]()
+        for group, tables in zip(groups, table.block_tables, strict=True):
+            page_ids, table_starts = tables.joined(req_indices)
+            table_starts += sum(map(len, block_ids))
+            block_ids.append(page_ids)
+            if group.is_cross:
+                by_group.append(GroupArrays(zeros, cross_starts, cross_ends, table_starts))
+                continue
+            key_starts = positions - positions % group.chunk if group.chunk else zeros
+            key_starts = (key_ends - group.window).clip(min=0) if group.window else key_starts
+            slots = tables.slots(row_requests, positions, block_size)
+            by_group.append(GroupArrays(slots, key_starts, key_ends, table_starts))
 
         self.arrays = StepArrays(
             token_ids=table.token_ids[row_requests, positions],
             positions=positions,
-            slots=table.blocks.slots(row_requests, positions, block_size),
-            key_starts=np.zeros_like(positions),
-            window_starts=(positions + 1 - window).clip(min=0) if window else np.zeros_like(positions),
-            key_ends=positions + 1,
-            cross_starts=cross_starts,
-            cross_ends=cross_ends,
             runs_cross_mlp=runs_cross_mlp,
             adapters=table.adapters[row_requests],
             position_shifts=table.last_position_shifts[row_requests].ravel(),
             query_starts=query_starts,
-            table_starts=table_starts,
-            cross_table_starts=cross_table_starts + len(block_ids),
-            block_ids=np.concatenate([block_ids, cross_pages]),
+            groups=by_group,
+            block_ids=np.concatenate(block_ids),
         )
         is_sampled = ends == table.num_tokens[req_indices]
         self.sampled_requests = req_indices[is_sampled]
@@ -190,12 +191,13 @@ class StepLayout:
 
     def _apply_bidirectional_spans(self, chunk: PromptChunk, spans: list[Span]) -> None:
         """Let each token in one of `spans` see the whole span, whatever the sliding window."""
-        for start, end in spans:
-            rows = chunk.rows(start, end)
-            self.arrays.key_ends[rows] = end
-            self.arrays.window_starts[rows] = self.arrays.window_starts[rows].clip(max=start)
+        for group, arrays in zip(self._groups, self.arrays.groups, strict=True):
+            for start, end in () if group.is_cross else spans:
+                rows = chunk.rows(start, end)
+                arrays.key_starts[rows], arrays.key_ends[rows] = arrays.key_starts[rows].clip(max=start), end
 
     def _apply_cross_views(self, chunk: PromptChunk, views: list[CrossView]) -> None:
-        for view, following in pairwise(views):
-            rows, arrays = chunk.rows(view.position, following.position), self.arrays
-            arrays.cross_starts[rows], arrays.cross_ends[rows], arrays.runs_cross_mlp[rows] = view[1:]
+        for group, arrays in zip(self._groups, self.arrays.groups, strict=True):
+            for view, following in pairwise(views if group.is_cross else ()):
+                rows = chunk.rows(view.position, following.position)
+                arrays.key_starts[rows], arrays.key_ends[rows], self.arrays.runs_cross_mlp[rows] = view[1:]

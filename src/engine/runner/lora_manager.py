@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from despina.engine.config.settings import Settings
-from despina.engine.layers.linear import Linear, MatrixShard
+from despina.engine.layers.linear import MatrixShard
 from despina.engine.layers.lora import LoRALinear, LoRAMapping, LoRAWeights
 from despina.engine.models.family import Family
 from despina.engine.weights.loader import Model
@@ -33,8 +33,7 @@ class LoRAManager:
         self._in_slot = np.full(self.num_slots, -1, np.int32)  # adapter numbers; none is -1
         self._device_in_slot = torch.full((self.num_slots,), -1, dtype=torch.int32, device=model.device)
         self._mapping, self._layers = LoRAMapping(), []
-        modules = model.decoder.layers.named_modules(prefix="decoder.layers")
-        linears = {path: module for path, module in modules if isinstance(module, Linear)}
+        linears = {f"decoder.{path}": linear for path, linear in model.decoder.lora_targets().items()}
         shapes = {name: one.shape for path in linears for name, one in linears[path].matrices(path).items()}
         adapters = []
         for name, folder in folders.items():
@@ -45,7 +44,7 @@ class LoRAManager:
         for path, linear in linears.items():
             if any(linear.matrices(path).keys() & adapter.keys() for adapter in adapters):
                 weights = [_stacked(linear.matrices(path), adapter) for adapter in adapters]
-                layer = LoRALinear(linear, weights, self.num_slots, self._mapping, model.decoder.norm.weight)
+                layer = LoRALinear(linear, weights, self.num_slots, self._mapping, model.like)
                 model.set_submodule(path, layer)
                 self._layers.append(layer)
 

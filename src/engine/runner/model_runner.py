@@ -9,8 +9,8 @@ from torch import Tensor
 from despina.engine.ops.interface import Recorder
 from despina.engine.runner.encoder_cache import EncoderCache
 from despina.engine.runner.graphs import DecoderGraphs
-from despina.engine.runner.kv_pool import KVPool
-from despina.engine.runner.layout import StepLayout, attention_kinds, step_inputs, with_sampled_tokens
+from despina.engine.runner.kv_pool import KVLayout, KVPool
+from despina.engine.runner.layout import StepLayout, active_groups, step_inputs, with_sampled_tokens
 from despina.engine.runner.lora_manager import LoRAManager
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.sampling.sampler import Sampler, ranked_tokens
@@ -36,12 +36,13 @@ class ModelRunner:
         self.model, self.adapters, self.context_length = model, adapters, context_length
         spec, device = model.decoder.spec, model.device
         self.transfer = Transfer(device)
-        self.pool = KVPool(spec, num_blocks, block_size, device, model.dtype)
-        self.request_table = RequestTable(max_num_reqs, context_length, block_size, self.pool.cross_pages)
+        self.pool = KVPool(KVLayout(spec.attention_layers, block_size), num_blocks, device, model.dtype)
+        self.request_table = RequestTable(max_num_reqs, context_length, self.pool)
         self.sampler = Sampler(self.request_table, self.transfer, model.ops)
         self.encoder_cache = EncoderCache(model, self.transfer)
         self.graphs: DecoderGraphs | None = None
-        self._planner = model.ops.planner_for(spec.op_shapes(device, model.dtype, block_size))
+        shapes, planner = spec.op_shapes(device, model.dtype, block_size), model.ops.attention_planner
+        self._planners = [planner(one.fit(shapes)) for one in self.pool.layout.specs] if planner else []
         self._sampled = torch.zeros(max_num_reqs, dtype=torch.int32, device=device)  # the last step's tokens
         self._collect: Callable[[], ModelRunnerOutput] = ModelRunnerOutput
 
@@ -50,7 +51,7 @@ class ModelRunner:
         if self.model.ops.capturable:
             self.encoder_cache.runner.capture_graphs(record)
         self.graphs = DecoderGraphs(
-            *(self.model, self.pool, self.transfer, self._planner, self._sampled, self.context_length),
+            *(self.model, self.pool, self.transfer, self._planners, self._sampled, self.context_length),
             self.adapters,
             record,
         )
@@ -73,8 +74,7 @@ class ModelRunner:
         if not scheduled.chunks:
             self.encoder_cache.drop_job()
             return self.collect()
-        window = self.model.decoder.spec.sliding_window
-        layout = StepLayout(scheduled.chunks, self.request_table, self.pool.block_size, window)
+        layout = self._layout(scheduled)
         if self.request_table.logits_processors:
             self.sampler.start_grammars(layout.sampled_requests)
         result = ModelRunnerOutput()
@@ -89,10 +89,20 @@ class ModelRunner:
         self._collect = self._sample(hidden, logits, layout.sampled_requests, result)
         return previous
 
+    @torch.inference_mode()
+    def score(self, scheduled: SchedulerOutput) -> Tensor:
+        """Run a step without sampling, and return the logits of all its rows."""
+        self.transfer.next_step()
+        self.request_table.apply(scheduled)
+        return self.model.decoder.logits(self._forward(scheduled, self._layout(scheduled), {})).cpu()
+
     def collect(self) -> ModelRunnerOutput:
         """Wait for the step that was launched last."""
         collect, self._collect = self._collect, ModelRunnerOutput
         return collect()
+
+    def _layout(self, scheduled: SchedulerOutput) -> StepLayout:
+        return StepLayout(scheduled.chunks, self.request_table, self.pool.layout.groups, self.pool.block_size)
 
     def _forward(
         self, scheduled: SchedulerOutput, layout: StepLayout, failures: dict[int, DespinaError]
@@ -103,16 +113,19 @@ class ModelRunner:
         if graphs and not is_mixed:
             return graphs.run(layout)
         self._store_cross_keys(scheduled, failures)
-        embeddings = self._embed(layout, failures)
+        token_ids = with_sampled_tokens(self.transfer.upload(layout.arrays.token_ids), self._sampled)
+        embeddings = self._embed(token_ids, layout, failures)
         if graphs:
             return graphs.run(layout, embeddings)
-        arrays, decoder, planner, transfer = layout.arrays, self.model.decoder, self._planner, self.transfer
-        kinds = attention_kinds(decoder.spec, layout.bounds.max_cross_keys > 0)
-        plans = {kind: planner.plan(arrays.key_ranges(kind), transfer.upload) for kind in kinds if planner}
+        arrays, groups, upload = layout.arrays, self.pool.layout.groups, self.transfer.upload
+        planned = active_groups(groups, layout.bounds) if self._planners else []
+        plans = {group: self._planners[group].plan(arrays.key_ranges(group), upload) for group in planned}
         self._select_adapters(arrays.adapters)
-        return decoder(embeddings, step_inputs(arrays.send(transfer), layout.bounds, plans), self.pool.layers)
+        inputs = step_inputs(arrays.send(self.transfer), groups, layout.bounds, plans)
+        inputs.token_ids = token_ids
+        return self.model.decoder(embeddings, inputs, self.pool.layers)
 
-    def _embed(self, layout: StepLayout, failures: dict[int, DespinaError]) -> Tensor:
+    def _embed(self, token_ids: Tensor, layout: StepLayout, failures: dict[int, DespinaError]) -> Tensor:
         """Embed the step's tokens, and write the media's embeddings over their placeholders."""
         upload, decoder = self.transfer.upload, self.model.decoder
         inline = [
@@ -123,7 +136,7 @@ class ModelRunner:
         ]
         # A request whose media fail goes through the step with the others, and the scheduler then drops it.
         encoded = self._encode([(chunk.req_index, item) for chunk, item in inline], failures)
-        embeddings = decoder.embed(with_sampled_tokens(upload(layout.arrays.token_ids), self._sampled))
+        embeddings = decoder.embed(token_ids)
         for chunk, item in inline:
             if chunk.req_index not in failures:
                 first, end = item.positions.searchsorted([chunk.start, chunk.end])
@@ -140,13 +153,14 @@ class ModelRunner:
             if request.prompt.cross
             for item in request.prompt.cross.media
         ]
+        group = next((at for at, one in enumerate(pool.layout.groups) if one.is_cross), 0)
         while wanted:
             count = max(1, _CROSS_KEYS_AT_ONCE // len(wanted[0][1].positions))
             batch, wanted = wanted[:count], wanted[count:]
             encoded = self._encode(batch, failures)
             for req_index, item in batch:
                 if req_index not in failures:
-                    slots = table.cross_pages.slots(req_index, item.positions, pool.block_size)
+                    slots = table.block_tables[group].slots(req_index, item.positions, pool.block_size)
                     self._select_adapters(np.full(len(slots), table.adapters[req_index]))
                     decoder.store_cross_keys(encoded[item.key], self.transfer.upload(slots), pool.layers)
 

@@ -1,9 +1,8 @@
 """The runner's state for each running request, in tables that a whole batch can index at once."""
 
-from collections.abc import Callable, Sequence
-
 import numpy as np
 
+from despina.engine.runner.kv_pool import KVPool
 from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.engine.scheduler.request import LogitsProcessors, Prompt
 
@@ -30,15 +29,15 @@ class BlockTables:
         self.ids = np.zeros((max_num_reqs, width), np.int32)
         self._lengths = np.zeros(max_num_reqs, np.int32)
 
-    def assign(self, req_index: int, block_ids: Sequence[int] | np.ndarray) -> None:
-        if (missing := len(block_ids) - self.ids.shape[1]) > 0:
+    def assign(self, req_index: int, page_ids: np.ndarray, start: int = 0) -> None:
+        end = start + len(page_ids)
+        if (missing := end - self.ids.shape[1]) > 0:
             self.ids = np.pad(self.ids, [(0, 0), (0, missing)])
-        self.ids[req_index, : len(block_ids)] = block_ids
-        self._lengths[req_index] = len(block_ids)
+        self.ids[req_index, start:end] = page_ids
+        self._lengths[req_index] = end
 
-    def append(self, req_index: int, block_id: int) -> None:
-        self.ids[req_index, self._lengths[req_index]] = block_id
-        self._lengths[req_index] += 1
+    def append(self, req_index: int, page_ids: np.ndarray) -> None:
+        self.assign(req_index, page_ids, int(self._lengths[req_index]))
 
     def slots(self, req_indices: np.ndarray | int, indices: np.ndarray, block_size: int) -> np.ndarray:
         return self.ids[req_indices, indices // block_size] * block_size + indices % block_size
@@ -51,21 +50,22 @@ class BlockTables:
 
 
 class RequestTable:
-    def __init__(
-        self,
-        max_num_reqs: int,
-        context_length: int,
-        block_size: int,
-        cross_pages_of: Callable[[Sequence[int]], np.ndarray] = np.array,
-    ) -> None:
-        self._pages_of = cross_pages_of
+    def __init__(self, max_num_reqs: int, context_length: int, pool: KVPool | None = None) -> None:
+        """Make an empty table. Without a `pool`, it has no block tables."""
+        self._pool = pool
         self.prompts: dict[int, Prompt] = {}
         # A token that is still on the device is a placeholder here: `~row` of the last step's samples.
         self.token_ids = np.zeros((max_num_reqs, context_length), np.int32)
         self.num_tokens = np.zeros(max_num_reqs, np.int32)
         self.num_prompt_tokens = np.zeros(max_num_reqs, np.int32)
-        self.blocks = BlockTables(max_num_reqs, -(-context_length // block_size))
-        self.cross_pages = BlockTables(max_num_reqs, 0)
+        self.block_tables = (
+            [  # of pages, for each KV group
+                BlockTables(max_num_reqs, 0 if group.is_cross else pool.max_pages(group, context_length))
+                for group in pool.layout.groups
+            ]
+            if pool
+            else []
+        )
         self.last_cross_view = np.zeros((max_num_reqs, 3), np.int32)  # a CrossView, less its position
         self.last_position_shifts = np.zeros((max_num_reqs, 3), np.int32)
         self.sampling = np.zeros(max_num_reqs, SAMPLING_ROW)
@@ -82,8 +82,8 @@ class RequestTable:
             self.adapters[req_index] = 0
         for admission in scheduled.admissions:
             self._admit(admission)
-        for req_index, block_id in scheduled.new_blocks:
-            self.blocks.append(req_index, block_id)
+        for req_index, group, block_id in scheduled.new_blocks:
+            self.block_tables[group].append(req_index, self._pages_of(group, [block_id]))
 
     def append_placeholders(self, req_indices: np.ndarray) -> np.ndarray:
         """Append a placeholder to each of `req_indices`, for its sampled token. Return their positions."""
@@ -101,6 +101,10 @@ class RequestTable:
     def output_ids(self, req_index: int) -> np.ndarray:
         return self.token_ids[req_index, self.num_prompt_tokens[req_index] : self.num_tokens[req_index]]
 
+    def _pages_of(self, group: int, block_ids: list[int]) -> np.ndarray:
+        assert self._pool is not None
+        return self._pool.pages_of(group, block_ids)
+
     def _admit(self, admission: Admission) -> None:
         req_index, request = admission.req_index, admission.request
         prompt, sampling = request.prompt, request.sampling
@@ -109,8 +113,8 @@ class RequestTable:
         self.token_ids[req_index, : len(token_ids)] = token_ids
         self.num_tokens[req_index] = len(token_ids)
         self.num_prompt_tokens[req_index] = len(prompt.token_ids)
-        self.blocks.assign(req_index, admission.block_ids)
-        self.cross_pages.assign(req_index, self._pages_of(admission.cross_block_ids))
+        for group, block_ids in enumerate(admission.block_ids):
+            self.block_tables[group].assign(req_index, self._pages_of(group, block_ids))
         self.last_cross_view[req_index] = prompt.cross.views[-1][1:] if prompt.cross else 0
         shifts = prompt.position_shifts
         self.last_position_shifts[req_index] = 0 if shifts is None else shifts[:, -1]

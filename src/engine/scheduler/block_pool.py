@@ -1,7 +1,6 @@
 """The pool of KV blocks: allocation, reference counts and the prefix cache."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
 
 
 class BlockPool:
@@ -18,14 +17,8 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._uncached) + len(self._evictable)
 
-    def find_prefix(self, block_hashes: Iterable[bytes]) -> list[int]:
-        """Return the cached blocks for the longest prefix of `block_hashes`."""
-        blocks = []
-        for block_hash in block_hashes:
-            if (block := self._block_by_hash.get(block_hash)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def find(self, block_hash: bytes) -> int | None:
+        return self._block_by_hash.get(block_hash)
 
     def acquire(self, num_new: int, cached: list[int]) -> list[int] | None:
         """Reference `cached`, allocate `num_new` more, and return them all, or None if they do not fit."""

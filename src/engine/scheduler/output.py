@@ -4,7 +4,6 @@ A running request has a request index: its row in the runner's request table. Th
 tokens and blocks, so a scheduler output carries only what changed.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,8 +17,7 @@ class Admission(NamedTuple):
     req_index: int
     request: Request
     output_ids: list[int]  # not empty after a preemption
-    block_ids: list[int]
-    cross_block_ids: Sequence[int] = ()
+    block_ids: list[list[int]]  # for each KV group
 
 
 Chunk = tuple[int, int, int]  # request index, start, end; a plain tuple, as each request makes one per step
@@ -33,7 +31,7 @@ class SchedulerOutput:
     )  # freed request indices; applied before the admissions
     rewound: list[int] = field(default_factory=list)  # requests whose last sampled token is void
     admissions: list[Admission] = field(default_factory=list)
-    new_blocks: list[tuple[int, int]] = field(default_factory=list)  # (request index, block id)
+    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # (request index, group, block)
     chunks: list[Chunk] = field(default_factory=list)
     # Media that the next prompt chunk waits for, and how much work to spend on them in this step, in tokens.
     encode_ahead: list[MediaItem] = field(default_factory=list)

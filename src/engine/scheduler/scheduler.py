@@ -15,39 +15,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
-from despina.engine.scheduler.block_pool import BlockPool
+from despina.engine.scheduler.kv_manager import KVManager
+from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import Admission, ModelRunnerOutput, SchedulerOutput
-from despina.engine.scheduler.request import EngineCoreOutputs, MediaItem, Prompt, Request
+from despina.engine.scheduler.request import EngineCoreOutputs, MediaItem, Request
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.scheduler.waiting_queue import WaitingQueue
 
 _LOOK_AHEAD = 32  # waiting requests
 _TOKENS_WORTH_A_WAIT = 512  # their prefill costs a GPU about as much as the two steps of a wait
-
-
-@dataclass(frozen=True)
-class SchedulerLimits:
-    num_blocks: int
-    block_size: int
-    max_num_reqs: int
-    token_budget: int
-    prefix_caching: bool = True
-    chunked_prefill: bool = True
-    cross_block_size: int = 1  # cross keys in a block
-    num_adapter_slots: int = 0
-    # The most prompt tokens in a step that also has decodes. Encoder work counts, as tokens of equal cost.
-    prefill_budget: float = math.inf
-    keys_per_token: float = math.inf  # attending to this many keys costs as much as one more token
-
-    def token_cost(self, position: int) -> float:
-        return 1 + position / self.keys_per_token
-
-    def num_cross_blocks(self, prompt: Prompt) -> int:
-        return -(-prompt.num_cross_keys // self.cross_block_size)
-
-    def max_tokens_with(self, num_cross_blocks: int) -> int:
-        """Return the longest request that fits beside `num_cross_blocks`. Its last token needs no KV."""
-        return (self.num_blocks - num_cross_blocks) * self.block_size + 1
 
 
 @dataclass
@@ -73,7 +49,8 @@ class Scheduler:
     ) -> None:
         """`encoder_cost` gives the work that an item's embeddings still need, in tokens."""
         self.limits, self._encoder_cost = limits, encoder_cost
-        self.pool = BlockPool(limits.num_blocks)
+        self.kv = KVManager(limits)
+        self.pool = self.kv.pool
         self.counts = SchedulerCounts()
         self._sequences: dict[int, Sequence] = {}  # by request id
         self._waiting = WaitingQueue()
@@ -119,16 +96,17 @@ class Scheduler:
         budget = _Budget(limits.token_budget - len(chunks), limits.prefill_budget if chunks else math.inf)
         if unfinished:
             end = self._next_chunk(unfinished, unfinished.num_scheduled, budget)
+            if end > unfinished.capacity and not self._allocate(unfinished, end):
+                end = unfinished.num_scheduled  # it is the newest, so it waits for the others' blocks
             self._schedule_prefill(unfinished, end, budget)
         while self._waiting and self._free_indices and budget.tokens > 0 and budget.work >= 1:
             sequence = self._waiting.peek(len(self._running))
             if not self._has_lora_slot(sequence.request.adapter):
                 break
-            if (cached := self._cached_prefix(sequence)) is None:
+            if (start := self._cached_prefix(sequence, hashes := self._prompt_hashes(sequence))) is None:
                 break
-            start = len(cached) * limits.block_size
             end = self._next_chunk(sequence, start, budget)
-            if end == start or not self._admit(sequence, cached):
+            if end == start or not self._admit(sequence, hashes, start, end):
                 break
             self._schedule_prefill(sequence, end, budget)
             budget.tokens -= sequence.request.prompt.num_cross_keys  # they cost a projection in each layer
@@ -149,7 +127,7 @@ class Scheduler:
             if sequence is None or sequence.first_step > scheduled.number:  # removed or preempted since
                 continue
             if start // block_size < end // block_size:
-                self._cache_full_blocks(sequence, start // block_size, end)
+                self.kv.commit(sequence, start, end)
             if (token_id := token_ids.get(req_index)) is not None:
                 request_id, reason = sequence.request_id, sequence.append(token_id)
                 row = (request_id, token_id, logprobs.get(req_index), reason, embeddings.get(req_index))
@@ -167,7 +145,7 @@ class Scheduler:
 
     def _schedule_decodes(self) -> Sequence | None:
         """Schedule a token for each decoding request, and return the one that is still in prefill, if any."""
-        block_size, chunks = self.limits.block_size, self._scheduled.chunks
+        chunks = self._scheduled.chunks
         for sequence in list(self._running.values()):
             if sequence.req_index < 0:  # preempted in this loop
                 continue
@@ -175,7 +153,7 @@ class Scheduler:
             if start < len(sequence.token_ids) - 1:
                 return sequence
             if start + 1 < sequence.max_length:  # else its last token is in flight
-                if start == len(sequence.block_ids) * block_size and not self._grow(sequence):
+                if start == sequence.capacity and not self._grow(sequence):
                     continue
                 sequence.num_scheduled = start + 1
                 chunks.append((sequence.req_index, start, start + 1))
@@ -221,10 +199,9 @@ class Scheduler:
         if start == end:
             return
         self._scheduled.chunks.append((sequence.req_index, start, end))
-        if self._shares_blocks(sequence):
-            hashes = sequence.block_hashes.of_full_blocks(sequence.token_ids, end)
+        if hashes := self.kv.reusable_hashes(sequence, end):
             computing = self._computing.setdefault(self._scheduled.number, {})
-            computing.update(dict.fromkeys(hashes[start // self.limits.block_size :], sequence))
+            computing.update(dict.fromkeys(hashes[len(self.kv.reusable_hashes(sequence, start)) :], sequence))
 
     def _has_lora_slot(self, adapter: int) -> bool:
         if not adapter:
@@ -232,18 +209,14 @@ class Scheduler:
         in_use = {sequence.request.adapter for sequence in self._running.values()} - {0}
         return adapter in in_use or len(in_use) < self.limits.num_adapter_slots
 
-    def _shares_blocks(self, sequence: Sequence) -> bool:
-        return self.limits.prefix_caching or bool(sequence.request.cache_salt)
-
     def _prompt_hashes(self, sequence: Sequence) -> list[bytes]:
         """Hash the blocks that `sequence` could reuse. Its last token is always computed, for the logits."""
-        num_tokens = len(sequence.token_ids) - 1 if self._shares_blocks(sequence) else 0
-        return sequence.block_hashes.of_full_blocks(sequence.token_ids, num_tokens)
+        return self.kv.reusable_hashes(sequence, len(sequence.token_ids) - 1)
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int] | None:
-        """Return the blocks that `sequence` can reuse, or None to wait for a step that computes more."""
-        cached = self.pool.find_prefix(hashes := self._prompt_hashes(sequence))
-        if len(cached) == len(hashes) or not self._is_computing(hashes[len(cached)]):
+    def _cached_prefix(self, sequence: Sequence, hashes: list[bytes]) -> int | None:
+        """Return how many tokens `sequence` can reuse, or None to wait for a step that computes more."""
+        cached = self.kv.find_prefix(sequence, hashes)
+        if (at := cached // self.limits.block_size) == len(hashes) or not self._is_computing(hashes[at]):
             return cached
         # The requests behind it would wait too, so a short shared prefix is better computed twice.
         saved = held_up = 0
@@ -258,34 +231,32 @@ class Scheduler:
             block_hash in step and step[block_hash].req_index >= 0 for step in self._computing.values()
         )
 
-    def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
-        """Admit `sequence` if there are blocks for all its tokens, so that its prefill never runs out."""
-        num_blocks = -(-len(sequence.token_ids) // self.limits.block_size)
-        num_new = num_blocks - len(cached) + self.limits.num_cross_blocks(sequence.request.prompt)
-        if (blocks := self.pool.acquire(num_new, cached)) is None:
+    def _admit(self, sequence: Sequence, hashes: list[bytes], num_cached: int, end: int) -> bool:
+        if not self.kv.admit(sequence, hashes, num_cached, end):
             self._is_full = True
             return False
         self._waiting.start(sequence)
-        req_index, block_ids, cross_ids = self._free_indices.pop(), blocks[:num_blocks], blocks[num_blocks:]
-        sequence.req_index, sequence.first_step = req_index, self._scheduled.number
-        sequence.block_ids, sequence.cross_block_ids = block_ids.copy(), cross_ids.copy()
-        sequence.num_scheduled = len(cached) * self.limits.block_size
-        self.counts.num_cached_tokens += sequence.num_scheduled
+        sequence.req_index = req_index = self._free_indices.pop()
+        sequence.first_step, sequence.num_scheduled = self._scheduled.number, num_cached
+        self.counts.num_cached_tokens += num_cached
         self._running[req_index] = sequence
-        admission = Admission(req_index, sequence.request, sequence.output_ids, block_ids, cross_ids)
-        self._scheduled.admissions.append(admission)
+        tables = [table.copy() for table in sequence.block_ids]
+        self._scheduled.admissions.append(Admission(req_index, sequence.request, sequence.output_ids, tables))
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
         """Add a block to `sequence`, preempting the newest requests. Return False if it is one of them."""
-        while (blocks := self.pool.acquire(1, [])) is None:
+        while not self._allocate(sequence, sequence.capacity + 1):
             newest = next(reversed(self._running.values()))
             self._preempt(victim := self._surplus_child(newest) or newest)
             if victim is sequence:
                 return False
-        sequence.block_ids += blocks
-        self._scheduled.new_blocks.append((sequence.req_index, blocks[0]))
         return True
+
+    def _allocate(self, sequence: Sequence, end: int) -> bool:
+        new_blocks = self.kv.grow(sequence, end)
+        self._scheduled.new_blocks += new_blocks or ()
+        return new_blocks is not None
 
     def _surplus_child(self, other: Sequence) -> Sequence | None:
         """Return the newest child of a parent that has most of the running, and far more than `other`'s."""
@@ -303,17 +274,10 @@ class Scheduler:
         self._waiting.add(sequence, at_front=True)
         self.counts.num_preemptions += 1
 
-    def _cache_full_blocks(self, sequence: Sequence, first_block: int, num_computed: int) -> None:
-        if self._shares_blocks(sequence):
-            hashes = sequence.block_hashes.of_full_blocks(sequence.token_ids, num_computed)
-            for index in range(first_block, len(hashes)):
-                self.pool.cache_full_block(sequence.block_ids[index], hashes[index])
-
     def _free(self, sequence: Sequence) -> None:
         del self._running[sequence.req_index]
         self._waiting.stop(sequence)
         self._free_indices.append(sequence.req_index)
         self._scheduled.freed_indices.append(sequence.req_index)
-        self.pool.release(sequence.block_ids + sequence.cross_block_ids)
+        self.kv.free(sequence)
         sequence.req_index = -1
-        sequence.block_ids, sequence.cross_block_ids = [], []

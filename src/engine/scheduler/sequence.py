@@ -11,8 +11,9 @@ class Sequence:
         "_stop_token_ids",
         "block_hashes",
         "block_ids",
-        "cross_block_ids",
+        "capacity",
         "encoded_keys",
+        "first_blocks",
         "first_step",
         "max_length",
         "num_prompt_tokens",
@@ -35,8 +36,9 @@ class Sequence:
         self.encoded_keys: set[bytes] = set()  # of the media items that it no longer waits for
         # These are valid only while it runs.
         self.req_index = -1
-        self.block_ids: list[int] = []
-        self.cross_block_ids: list[int] = []
+        self.block_ids: list[list[int]] = []  # a block table for each KV group
+        self.first_blocks: list[int] = []  # in each table; a window has left those before it
+        self.capacity = 0  # the tokens that all tables have blocks for
         self.first_step = 0  # the number of the step that admitted it
         self.num_scheduled = 0  # tokens whose KV is in the pool, or will be after the steps in flight
 

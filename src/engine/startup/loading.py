@@ -4,27 +4,30 @@ import logging
 import math
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import torch
 from filelock import FileLock
 
 from despina.engine.config.settings import Settings
-from despina.engine.layers.spec import DecoderSpec, Shard
+from despina.engine.layers.spec import ModelSpec, Shard
 from despina.engine.layers.tower import BLOCK_SIZE
 from despina.engine.models.family import Family
+from despina.engine.models.hf_family import HfFamily
+from despina.engine.models.hf_media import HfMediaFamily
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.interface import Ops
 from despina.engine.ops.selection import report_fallback, select_ops
 from despina.engine.parallel.group import all_reduce_min
 from despina.engine.parallel.rank_runner import RankRunner
-from despina.engine.runner.kv_pool import bytes_per_block, cross_block_size
+from despina.engine.runner.kv_pool import KVLayout
 from despina.engine.runner.lora_manager import LoRAManager
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.runner.recorder import cuda_recorder
-from despina.engine.scheduler.scheduler import SchedulerLimits
+from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.startup.device import choose_dtype
 from despina.engine.startup.memory import (
     cpu_pool_bytes,
@@ -33,9 +36,11 @@ from despina.engine.startup.memory import (
     profile_gpu,
     used_outside_torch,
 )
+from despina.engine.startup.proof import can_prove_on, prove, prove_encoder
 from despina.engine.startup.warm_up import warm_up
+from despina.engine.weights.hf_loader import PROOF_LENGTH, HfModel, load_hf_model
 from despina.engine.weights.loader import Model, load_model, random_model
-from despina.errors import LoadError
+from despina.errors import LoadError, describe
 
 logger = logging.getLogger(__name__)
 
@@ -66,15 +71,15 @@ def _count_blocks(
     used_at_start: int,
 ) -> tuple[int, int]:
     """Return the KV pool's number of blocks, and the bytes that steps need beside it (0 if not profiled)."""
-    headroom = 0
-    if settings.num_gpu_blocks_override:
-        return settings.num_gpu_blocks_override, headroom
+    headroom, layout = 0, KVLayout(model.decoder.spec.attention_layers, settings.block_size)
+    if settings.num_gpu_blocks_override:  # which counts blocks of `block_size` tokens in all layers
+        return layout.blocks_to_keep(settings.num_gpu_blocks_override * settings.block_size), headroom
     if settings.kv_cache_memory_bytes:
         pool_bytes, remedy = settings.kv_cache_memory_bytes, "raise `kv_cache_memory_bytes`"
     elif model.device.type == "cpu":
         pool_bytes, remedy = cpu_pool_bytes() // num_instances // model.shard.num_ranks, "lower `block_size`"
     else:
-        scheduled = dummy_batch(family, settings, token_budget, max_length)
+        scheduled = dummy_batch(family, settings, token_budget, max_length, model.decoder.spec)
         profile = profile_gpu(model, scheduled, settings.block_size, used_at_start, _runner_type(model))
         share = gpu_share(settings.gpu_memory_utilization, num_instances)
         pool_bytes = profile.pool_bytes(share, model.encoder is not None)
@@ -85,41 +90,70 @@ def _count_blocks(
             "raise `gpu_memory_utilization`, lower that of other models on this GPU, "
             f"or lower `max_num_batched_tokens` (GPU memory: {sizes})"
         )
-    num_blocks = pool_bytes // bytes_per_block(model.decoder.spec, settings.block_size, model.dtype)
-    if num_blocks < 1:
+    num_blocks = pool_bytes // layout.bytes_per_block(model.dtype)
+    if num_blocks < layout.blocks_to_keep(1):
         raise LoadError(f"there is no memory left for the KV pool; {remedy}")
     return num_blocks, headroom
 
 
 def _choose_ops(
-    family: Family, settings: Settings, device: torch.device, spec: DecoderSpec
-) -> tuple[Ops, torch.dtype]:
-    dtype = choose_dtype(settings.dtype, family.config.dtype, device, spec.overflows_float16)
-    shapes = [spec.op_shapes(device, dtype, settings.block_size)]
+    family: Family, settings: Settings, device: torch.device, dtype: torch.dtype, spec: ModelSpec
+) -> Ops:
+    base = spec.op_shapes(device, dtype, settings.block_size)
+    shapes = list(dict.fromkeys(layer.spec.fit(base) for layer in spec.attention_layers))
     if isinstance(family, MediaFamily) and (tower := family.tower_spec()) and spec.shard.rank == 0:
         shapes.append(tower.op_shapes(device, dtype, BLOCK_SIZE))
-    return select_ops(*shapes), dtype
+    return select_ops(*shapes)
+
+
+def _prove(model: HfModel, family: HfFamily, settings: Settings) -> None:
+    layout = KVLayout(model.decoder.spec.attention_layers, settings.block_size)
+    runner = ModelRunner(
+        model, 2 * layout.blocks_to_keep(PROOF_LENGTH), settings.block_size, 2, PROOF_LENGTH + 1
+    )
+    try:
+        prove(model, runner)
+        if model.encoder and isinstance(family, HfMediaFamily) and settings.media_limit(family.modality):
+            prove_encoder(family, runner)
+    except Exception as error:
+        raise family.refusal(describe(error)) from error
 
 
 def _load_model(
-    family: Family, settings: Settings, device: torch.device, shard: Shard, ops: Ops, dtype: torch.dtype
+    family: Family, settings: Settings, device: torch.device, spec: ModelSpec, turn: Callable[[], None]
 ) -> Model:
-    if settings.load_format == "dummy":
-        model = random_model(family, ops, device, dtype, settings.seed or 0, shard)
-    else:
-        model = load_model(family, ops, device, dtype, shard)
+    """Load the weights and choose the ops. `turn` waits for the device, which compiling need not."""
+    dtype = choose_dtype(settings.dtype, family.config.dtype, device, spec.overflows_float16)
+    choose_ops, shard = partial(_choose_ops, family, settings, device, dtype), spec.shard
+    seed = (settings.seed or 0) if settings.load_format == "dummy" else None
+    if isinstance(family, HfFamily):
+        turn()
+        proven = load_hf_model(family, choose_ops, device, dtype, shard, seed)
+        proven.process_weights_after_loading()
+        _prove(proven, family, settings)
+        return proven
+    ops = choose_ops(spec)
+    turn()
+    model = (
+        load_model(family, ops, device, dtype, shard)
+        if seed is None
+        else random_model(family, ops, device, dtype, seed, shard)
+    )
     model.process_weights_after_loading()
     return model
 
 
 def _capture_graphs(runner: ModelRunner, can_capture: bool) -> None:
-    is_single_rank = runner.model.shard.num_ranks == 1
+    is_single_rank = (model := runner.model).shard.num_ranks == 1
     try:
         if can_capture:
             runner.capture_graphs(cuda_recorder())
-        elif runner.model.ops.record and is_single_rank:  # Gloo's collectives cannot be replayed
-            runner.capture_graphs(runner.model.ops.record)
+        elif model.ops.record and model.decoder.is_replayable and is_single_rank:  # Gloo cannot be replayed
+            runner.capture_graphs(model.ops.record)
+        if runner.graphs and isinstance(model, HfModel) and can_prove_on(runner):
+            prove(model, runner)  # a graph leaves out whatever the model's Python does at each step
     except Exception as error:
+        runner.graphs = None
         runner.encoder_cache.runner.graphs.clear()  # their cuBLAS workspace was freed with the failed graphs
         if not is_single_rank:  # the others are waiting inside a collective
             raise LoadError(f"capturing CUDA graphs failed; try `enforce_eager`: {error}") from error
@@ -144,17 +178,26 @@ def load_runner(
     adapters: Mapping[str, str],
     num_instances: int = 1,
     rank: int = 0,
+    num_blocks: int | None = None,
 ) -> tuple[ModelRunner, SchedulerLimits]:
     spec = family.decoder_spec().sharded(shard := Shard(rank, settings.tensor_parallel_size))
     max_length = settings.max_model_len or spec.max_positions
     if max_length > spec.max_positions:
         raise LoadError(f"`max_model_len` is {max_length}, but the model has {spec.max_positions} positions")
-    ops, dtype = _choose_ops(family, settings, device, spec)  # compiles kernels, which needs no lock
-    # Every rank loads at the same time, so ranks cannot take turns.
-    with gpu_load_lock(device) if device.type == "cuda" and shard.num_ranks == 1 else nullcontext():
-        used_at_start = used_outside_torch() if device.type == "cuda" else 0
-        model = _load_model(family, settings, device, shard, ops, dtype)
-        return _build_runner(model, family, settings, adapters, max_length, num_instances, used_at_start)
+    with ExitStack() as stack:
+        used_at_start = 0
+
+        def take_turn() -> None:
+            nonlocal used_at_start
+            if device.type == "cuda":
+                if shard.num_ranks == 1:  # every rank loads at the same time, so ranks cannot take turns
+                    stack.enter_context(gpu_load_lock(device))
+                used_at_start = used_outside_torch()
+
+        model = _load_model(family, settings, device, spec, take_turn)
+        return _build_runner(
+            model, family, settings, adapters, max_length, num_instances, used_at_start, num_blocks
+        )
 
 
 def _build_runner(
@@ -165,8 +208,10 @@ def _build_runner(
     max_length: int,
     num_instances: int,
     used_at_start: int,
+    num_blocks: int | None,
 ) -> tuple[ModelRunner, SchedulerLimits]:
     spec, device, block_size = model.decoder.spec, model.device, settings.block_size
+    layout = KVLayout(spec.attention_layers, block_size)
     min_of_ranks = all_reduce_min if settings.tensor_parallel_size > 1 else int
     folders = {name: Path(folder) for name, folder in adapters.items()}
     lora = LoRAManager(model, family, settings, folders) if folders else None
@@ -175,8 +220,10 @@ def _build_runner(
     if device.type == "cuda":
         warm_up(model, family, settings, max_length, _runner_type(model))
     token_budget = settings.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET[device.type]
-    own_blocks, headroom = _count_blocks(
-        model, family, settings, token_budget, max_length, num_instances, used_at_start
+    own_blocks, headroom = (
+        (num_blocks, 0)
+        if num_blocks
+        else _count_blocks(model, family, settings, token_budget, max_length, num_instances, used_at_start)
     )
     num_blocks = min_of_ranks(own_blocks)
     limits = SchedulerLimits(
@@ -186,23 +233,26 @@ def _build_runner(
         token_budget,
         settings.enable_prefix_caching,
         settings.enable_chunked_prefill,
-        cross_block_size(spec, block_size),
+        layout.groups,
         lora.num_slots if lora else 0,
         prefill_budget(model, settings),
         math.inf if settings.max_num_batched_tokens else model.flops_per_token / spec.flops_per_key,
     )
-    context_length = min(max_length, limits.max_tokens_with(num_cross_blocks=0))
+    context_length = min(max_length, limits.max_tokens())
     if context_length < max_length:
         message = "The KV pool limits a request to %d tokens, of the model's %d"
         logger.warning(message, context_length, max_length)
     runner = _runner_type(model)(model, num_blocks, block_size, limits.max_num_reqs, context_length, lora)
     if not settings.enforce_eager:
-        can_capture = device.type == "cuda" and bool(min_of_ranks(model.ops.capturable))
+        can_capture = device.type == "cuda" and bool(
+            min_of_ranks(model.ops.capturable and model.decoder.is_capturable)
+        )
         _capture_graphs(runner, can_capture)
     # Reserve the activation peak in torch's allocator, so that later models do not count it as free.
     torch.empty(headroom, dtype=torch.uint8, device=device)
+    num_tokens = num_blocks * context_length // limits.num_text_blocks(context_length, 1)
     logger.info(
         "Loaded %s on %s in %s, with %s of the decoder's weights and KV for %d tokens",
-        *(settings.model, device, model.dtype, f"{model.num_decoder_weights:,}", num_blocks * block_size),
+        *(settings.model, device, model.dtype, f"{model.num_decoder_weights:,}", num_tokens),
     )
     return runner, limits

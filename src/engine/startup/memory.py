@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from despina.engine.config.settings import Settings
+from despina.engine.layers.spec import ModelSpec
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, PlacedMedia
 from despina.engine.runner.encoder_cache import ENCODER_CACHE_BYTES
+from despina.engine.runner.kv_pool import KVLayout
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import SchedulerOutput
 from despina.engine.scheduler.request import Prompt, Sampling
@@ -39,7 +41,7 @@ def largest_media_prompt(family: MediaFamily, settings: Settings) -> Prompt:
 
 
 def dummy_batch(
-    family: Family, settings: Settings, token_budget: int, context_length: int
+    family: Family, settings: Settings, token_budget: int, context_length: int, spec: ModelSpec | None = None
 ) -> SchedulerOutput:
     """Build the costliest step: `token_budget` over the most requests, plus prompts that may exceed it."""
     max_num_reqs = min(settings.max_num_seqs, token_budget)
@@ -52,8 +54,9 @@ def dummy_batch(
     if family.bidirectional_prompt or not settings.enable_chunked_prefill:
         prompts.append(Prompt([0] * (context_length - 1)))
     scheduled = SchedulerOutput()
+    layout = KVLayout((spec or family.decoder_spec()).attention_layers, settings.block_size)
     for prompt in prompts:
-        admit_to_block_zero(scheduled, prompt, _COSTLIEST_SAMPLING, settings.block_size)
+        admit_to_block_zero(scheduled, prompt, _COSTLIEST_SAMPLING, layout)
     return scheduled
 
 

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 import torch
 
 from despina.engine.config.settings import Settings
-from despina.engine.layers.spec import Shard
+from despina.engine.layers.spec import AttentionLayer, Shard
 from despina.engine.models.family import Family
+from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.reference import REFERENCE_OPS
-from despina.engine.runner.kv_pool import bytes_per_block, cross_block_size
+from despina.engine.runner.kv_pool import KVLayout
+from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.request import Prompt
 from despina.engine.startup.loading import DEFAULT_TOKEN_BUDGET
 from despina.engine.startup.memory import MAX_CONTEXT_BYTES, GpuProfile
+from despina.engine.weights.hf_loader import empty_hf_model
 from despina.engine.weights.loader import build_model
 
 _DTYPE = torch.bfloat16
@@ -25,10 +28,8 @@ class Sizing:
 
     weights: int
     rank_weights: int
-    rank_kv_per_token: int
     activations: int
-    block_size: int
-    cross_block_size: int
+    layout: KVLayout
     has_encoder: bool
 
     @classmethod
@@ -36,6 +37,10 @@ class Sizing:
         spec = family.decoder_spec().sharded(Shard(0, settings.tensor_parallel_size))
 
         def weight_bytes(shard: Shard) -> int:
+            if isinstance(family, HfFamily):
+                return sum(
+                    parameter.nbytes for parameter in empty_hf_model(family, _DTYPE, shard).parameters()
+                )
             model = build_model(family, REFERENCE_OPS, torch.device("meta"), _DTYPE, False, shard)
             return sum(parameter.nbytes for parameter in model.parameters())
 
@@ -43,23 +48,33 @@ class Sizing:
         layer_width = 4 * spec.hidden_size + 3 * len(spec.shard.share_of(spec.mlp_size))
         activations = DEFAULT_TOKEN_BUDGET["cuda"] * layer_width * _DTYPE.itemsize
         activations += settings.max_num_seqs * spec.vocab_size * 4 * _LOGIT_COPIES
+        layers, num_ranks = spec.attention_layers, spec.shard.num_ranks
+        if isinstance(family, HfFamily):  # its estimate is for all ranks
+            layers = [
+                AttentionLayer(one._replace(num_kv_heads=one.num_kv_heads // num_ranks)) for one, _ in layers
+            ]
         return cls(
             weight_bytes(Shard()),
             weight_bytes(spec.shard),
-            bytes_per_block(spec, 1, _DTYPE),
             activations,
-            settings.block_size,
-            cross_block_size(spec, settings.block_size),
+            KVLayout(layers, settings.block_size),
             isinstance(family, MediaFamily),
         )
 
     def num_blocks(self, gpu_bytes: int, utilization: float) -> int:
         profile = GpuProfile(gpu_bytes, gpu_bytes, self.rank_weights, self.activations, MAX_CONTEXT_BYTES)
         pool_bytes = profile.pool_bytes(utilization, self.has_encoder)
-        return max(0, pool_bytes // (self.rank_kv_per_token * self.block_size))
+        return max(0, pool_bytes // self.layout.bytes_per_block(_DTYPE))
 
     def blocks_of(self, num_tokens: int, media: Prompt | None = None) -> int:
-        """Count the blocks of a request with `media` and `num_tokens` of text, prompt and output."""
-        num_tokens += len(media.token_ids) if media else 0
-        num_keys = media.num_cross_keys if media else 0
-        return -(-num_tokens // self.block_size) - (-num_keys // self.cross_block_size)
+        """Count the blocks that a decoding request with `media` and `num_tokens` of text holds."""
+        limits = SchedulerLimits(0, self.layout.block_size, 1, 1, kv_groups=self.layout.groups)
+        num_blocks = limits.num_text_blocks(num_tokens + (len(media.token_ids) if media else 0), 1)
+        return num_blocks + (limits.num_cross_blocks(media) if media else 0)
+
+    def kv_per_token(self, in_window: bool) -> int:
+        """Return a token's bytes on a rank, in the layers that have a window or in those that have none."""
+        kept = (spec for spec, shares in self.layout.layers if shares is None and not spec.is_cross)
+        return sum(
+            2 * one.kv_width * _DTYPE.itemsize for one in kept if bool(one.window or one.chunk) == in_window
+        )

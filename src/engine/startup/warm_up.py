@@ -5,6 +5,7 @@ from dataclasses import replace
 from despina.engine.config.settings import Settings
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, PlacedMedia
+from despina.engine.runner.kv_pool import KVLayout
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.engine.scheduler.request import Prompt, Request, Sampling
@@ -17,13 +18,14 @@ _SAMPLINGS = (Sampling(), Sampling(1.0, top_p=0.9), Sampling(1.0, repetition_pen
 
 
 def admit_to_block_zero(
-    scheduled: SchedulerOutput, prompt: Prompt, sampling: Sampling, block_size: int
+    scheduled: SchedulerOutput, prompt: Prompt, sampling: Sampling, layout: KVLayout
 ) -> None:
     """Add all of `prompt` to `scheduled` in block 0. The results are garbage, but one block is enough."""
-    req_index, lengths = len(scheduled.chunks), (len(prompt.token_ids), prompt.num_cross_keys)
-    blocks, cross_blocks = ([0] * -(-length // block_size) for length in lengths)
+    req_index = len(scheduled.chunks)
+    lengths = [prompt.num_cross_keys if group.is_cross else len(prompt.token_ids) for group in layout.groups]
+    tables = [[0] * group.num_blocks(length) for group, length in zip(layout.groups, lengths, strict=True)]
     request = Request(req_index, prompt, 1, sampling)
-    scheduled.admissions.append(Admission(req_index, request, [], blocks, cross_blocks))
+    scheduled.admissions.append(Admission(req_index, request, [], tables))
     scheduled.chunks.append((req_index, 0, len(prompt.token_ids)))
 
 
@@ -45,6 +47,6 @@ def warm_up(
     for sampling in _SAMPLINGS:
         scheduled = SchedulerOutput()
         for prompt in prompts:
-            admit_to_block_zero(scheduled, prompt, sampling, settings.block_size)
+            admit_to_block_zero(scheduled, prompt, sampling, runner.pool.layout)
         if failures := runner.execute(scheduled).failures:
             raise LoadError(f"in the warm-up, {next(iter(failures.values()))}")

@@ -1,11 +1,14 @@
 """Builds a family's modules on the device, and streams its weights into them one tensor at a time."""
 
 import re
+import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
+from pickle import UnpicklingError
+from typing import cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,9 +16,9 @@ from torch import Tensor, nn
 from tqdm import tqdm
 from transformers.initialization import no_init_weights
 
-from despina.engine.layers.decoder import Decoder
+from despina.engine.layers.decoder import Decoder, PagedDecoder
 from despina.engine.layers.linear import Linear, WeightSlot
-from despina.engine.layers.spec import Shard
+from despina.engine.layers.spec import DecoderSpec, Shard
 from despina.engine.layers.tower import Encoder
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
@@ -28,8 +31,9 @@ _HEAD = "decoder.lm_head.weight"
 
 
 class Model(nn.Module):
-    def __init__(self, decoder: Decoder, encoder: Encoder | None, ops: Ops) -> None:
+    def __init__(self, decoder: PagedDecoder, encoder: Encoder | None, ops: Ops, like: Tensor) -> None:
         super().__init__()
+        self.like = like.detach()  # any tensor on the model's device and of its dtype
         self.decoder, self.encoder, self.ops, self.shard = decoder, encoder, ops, decoder.spec.shard
         self.can_generate = True  # not without a head; the model then gives only embeddings
 
@@ -45,18 +49,19 @@ class Model(nn.Module):
 
     def process_weights_after_loading(self) -> None:
         """Let each linear layer repack its weights. The embeddings are also looked up, so theirs stay."""
-        table = self.decoder.embed_tokens
         for layer in self.modules():
-            if isinstance(layer, Linear) and not (layer is table and self.decoder.lm_head):
-                layer.method.process_weights_after_loading(layer, self.ops, keeps_weight=layer is table)
+            if isinstance(layer, Linear):
+                is_table = self.decoder.is_looked_up(layer)
+                if not (is_table and self.decoder.lm_head):
+                    layer.method.process_weights_after_loading(layer, self.ops, keeps_weight=is_table)
 
     @property
     def device(self) -> torch.device:
-        return self.decoder.norm.weight.device
+        return self.like.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.decoder.norm.weight.dtype
+        return self.like.dtype
 
 
 @contextmanager
@@ -79,9 +84,11 @@ def build_model(
 ) -> Model:
     """Build the modules, with empty weights. A stored head is used, whatever the config says of tying."""
     spec = family.decoder_spec().sharded(shard)
+    assert isinstance(spec, DecoderSpec)
     with device, _default_dtype(dtype), no_init_weights():
         encoder = family.build_encoder(ops) if isinstance(family, MediaFamily) and shard.rank == 0 else None
-        model = Model(Decoder(replace(spec, tied_head=spec.tied_head and not stores_head), ops), encoder, ops)
+        decoder = Decoder(replace(spec, tied_head=spec.tied_head and not stores_head), ops)
+        model = Model(decoder, encoder, ops, decoder.norm.weight)
         for path, module in list(model.named_modules()):
             if type(module) is nn.Linear:  # in one of transformers' projectors
                 linear = Linear(module.in_features, module.out_features, module.bias is not None)
@@ -127,19 +134,33 @@ def fill_weights(model: Model, family: Family, weights: Iterable[tuple[str, Tens
         raise LoadError(f"the weights of {family.checkpoint.name} do not match its config; {found}")
 
 
+def _unpickled(file: Path) -> dict[str, Tensor]:
+    """Read a pytorch_model.bin. With `weights_only`, it cannot run code."""
+    return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+
+
 def _stored_names(files: list[Path]) -> dict[str, Path]:
     names = {}
     for file in files:
         try:
+            if file.suffix == ".bin":
+                names.update(dict.fromkeys(_unpickled(file), file))
+                continue
             with safe_open(file, "pt") as opened:
                 names.update(dict.fromkeys(opened.offset_keys(), file))
-        except (OSError, SafetensorError) as error:
+        except UnpicklingError as error:  # whose own words advise an unsafe load
+            raise LoadError(f"cannot read {file}: it is broken, or holds more than tensors") from error
+        except (OSError, EOFError, RuntimeError, SafetensorError) as error:
             raise LoadError(f"cannot read {file}: {error}") from error
     return names
 
 
 def _read(names: dict[str, Path]) -> Iterator[tuple[str, Tensor]]:
+    unpickled = lru_cache(1)(_unpickled)
     for name, file in tqdm(names.items(), desc="Loading weights", unit="tensor", mininterval=1):
+        if file.suffix == ".bin":
+            yield name, unpickled(file)[name]
+            continue
         # Mapped anew for each tensor, so that the pages already copied leave this process.
         with safe_open(file, "pt") as opened:
             yield name, opened.get_tensor(name)
@@ -156,10 +177,10 @@ def load_model(
     }
     stores_head = any(rename_weight(family, name) == _HEAD for name in full_names.values())
     model = build_model(family, ops, device, dtype, stores_head, shard)
-    if model.decoder.lm_head and not (stores_head or has_prefix):
-        model.decoder.lm_head, model.can_generate = None, False
+    decoder = cast(Decoder, model.decoder)
+    if decoder.lm_head and not (stores_head or has_prefix):
+        decoder.lm_head, model.can_generate = None, False
     fill_weights(model, family, ((full_names[name], weight) for name, weight in _read(names)))
-    decoder = model.decoder
     if decoder.lm_head and torch.equal(decoder.lm_head.weight, decoder.embed_tokens.weight):
         decoder.lm_head = None  # a tied head that was stored all the same
     return model

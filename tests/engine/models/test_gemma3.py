@@ -31,7 +31,7 @@ def test_the_window_may_be_as_short_as_an_image_and_no_shorter(tiny, tmp_path):
     harness = Harness(with_window(tiny("gemma3"), tmp_path, 9))
     harness.check(harness.new_core(token_budget=4), CASES["gemma3"][-1:], Oracle(tmp_path), 4)
     with pytest.raises(LoadError, match="`sliding_window` of 8, under an image's 9 tokens"):
-        Harness(with_window(tiny("gemma3"), tmp_path, 8))
+        Harness(with_window(tiny("gemma3"), tmp_path, 8), model_impl="despina")
 
 
 def test_the_newlines_around_an_image_merge_as_in_the_processor(harness, oracle):
@@ -52,5 +52,8 @@ def test_another_question_resumes_inside_a_cached_image(harness, oracle):
 def test_what_we_lack_is_refused_by_name(harness, tiny, tmp_path):
     with pytest.raises(InvalidRequest, match="do_pan_and_scan"):
         harness.prompt(Case("Why?", (WIDE,), options={"do_pan_and_scan": True}))
+    folder = edited_copy(tiny("gemma3_text"), tmp_path, "config.json", use_bidirectional_attention=True)
     with pytest.raises(LoadError, match="use_bidirectional_attention"):
-        Harness(edited_copy(tiny("gemma3_text"), tmp_path, "config.json", use_bidirectional_attention=True))
+        Harness(folder, model_impl="despina")
+    with pytest.raises(LoadError, match="not causal"):
+        Harness(folder)

@@ -38,9 +38,7 @@ def test_requests_with_and_without_images_share_steps_and_cross_kv_returns_to_th
     num_text_blocks = sum(-(-len(prompt.token_ids) // 4) for prompt in prompts)
     assert core.scheduler.pool.num_free == 64 - num_text_blocks - KEYS_PER_IMAGE // 8
     storages = {
-        part.untyped_storage().data_ptr()
-        for layer in core.runner.pool.layers
-        for part in layer.text or layer.cross
+        part.untyped_storage().data_ptr() for layer in core.runner.pool.layers for part in layer.pages
     }
     assert len(storages) == 2  # keys and values
     assert [len(core.step().tokens) for _ in range(2)] == [2, 2]

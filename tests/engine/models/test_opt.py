@@ -32,4 +32,4 @@ def test_weights_load_with_no_prefix_and_a_stored_head(name, tiny, oracle, tmp_p
 )
 def test_a_variant_that_we_lack_is_refused_by_name(key, value, tiny, tmp_path):
     with pytest.raises(LoadError, match=key):
-        Harness(edited_copy(tiny("opt"), tmp_path, "config.json", **{key: value}))
+        Harness(edited_copy(tiny("opt"), tmp_path, "config.json", **{key: value}), model_impl="despina")

@@ -64,7 +64,10 @@ def test_forced_preemption(name, prefix_caching, token_budget, harness, oracle):
     core = harness(name).tight_core(
         CASES[name], 2, spare_blocks=3, prefix_caching=prefix_caching, token_budget=token_budget
     )
-    harness(name).check(core, CASES[name], oracle(name), 3 * STEPS)
+    only_slides = all(
+        group.window for group in core.scheduler.limits.groups
+    )  # so only more requests fill the pool
+    harness(name).check(core, CASES[name] + CASES[name][-1:] * 12 * only_slides, oracle(name), 3 * STEPS)
     assert core.scheduler.counts.num_preemptions > 0
 
 

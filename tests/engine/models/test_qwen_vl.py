@@ -132,4 +132,7 @@ def test_sections_that_do_not_fill_a_head_are_refused(tiny, tmp_path):
     text_config = json.loads((tiny("qwen2_vl") / "config.json").read_text())["text_config"]
     text_config["rope_parameters"]["mrope_section"] = [2, 2, 3]
     with pytest.raises(LoadError, match=r"mrope_section.*6 frequencies"):
-        Harness(edited_copy(tiny("qwen2_vl"), tmp_path, "config.json", text_config=text_config))
+        Harness(
+            edited_copy(tiny("qwen2_vl"), tmp_path, "config.json", text_config=text_config),
+            model_impl="despina",
+        )

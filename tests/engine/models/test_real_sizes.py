@@ -12,7 +12,11 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings, read_model_json
 from despina.engine.models.registry import load_family
 from despina.engine.ops.reference import REFERENCE_OPS
-from despina.engine.runner.kv_pool import bytes_per_block, cross_block_size
+from despina.engine.runner.kv_pool import KVLayout
+from despina.engine.scheduler.limits import SchedulerLimits
+from despina.engine.scheduler.output import ModelRunnerOutput
+from despina.engine.scheduler.request import Prompt, Request
+from despina.engine.scheduler.scheduler import Scheduler
 from despina.engine.weights.loader import build_model, fill_weights
 from tests.support.media import ROOT
 from tests.support.mistral_format import mistral_weights, write_params
@@ -218,13 +222,33 @@ def test_kv_costs(tmp_path):
         meta_model(name).config.save_pretrained(tmp_path / name)
         return family_in(tmp_path / name).decoder_spec()
 
-    assert bytes_per_block(spec_of("fuyu"), 1, torch.bfloat16) == 576 << 10
-    mllama = spec_of("mllama")
-    assert bytes_per_block(mllama, 1, torch.bfloat16) == 128 << 10  # 32 layers: the cross layers keep no text
-    assert cross_block_size(mllama, 16) == 64  # so a cross key costs only its own 8 layers
+    assert KVLayout(spec_of("fuyu").attention_layers, 1).bytes_per_block(torch.bfloat16) == 576 << 10
+    mllama = KVLayout(spec_of("mllama").attention_layers, 16)
+    assert (
+        mllama.bytes_per_block(torch.bfloat16) == 16 * 128 << 10
+    )  # 32 layers: the cross layers keep no text
+    assert mllama.groups[1].block_tokens == 64  # so a cross key costs only its own 8 layers
 
 
 def test_each_family_has_a_valid_sample():
     samples = {path.parent.name: path for path in (ROOT / "samples/models").glob("*/model.json")}
     assert samples.keys() >= {*CONFIGS, "pixtral_mistral_format"}
     assert all(parse_settings(read_model_json(path)).model for path in samples.values())
+
+
+def test_gemma3_27b_holds_over_four_times_as_many_32k_contexts_as_it_would_without_groups(tmp_path):
+    text = sizes(5376, 62, 32, 21504, num_key_value_heads=16, head_dim=128, sliding_window=1024)
+    hf.Gemma3Config(architectures=["Gemma3ForConditionalGeneration"], text_config=text).save_pretrained(
+        tmp_path
+    )
+    layout, pool_bytes = KVLayout(family_in(tmp_path).decoder_spec().attention_layers, 16), 64 << 30
+    num_blocks = pool_bytes // layout.bytes_per_block(torch.bfloat16)
+    scheduler = Scheduler(SchedulerLimits(num_blocks, 16, 256, 8192, False, kv_groups=layout.groups))
+    for request_id in range(30):
+        scheduler.add(Request(request_id, Prompt([0] * 32_000), 768))
+    decoding = set()
+    for _ in range(130):
+        scheduled = scheduler.schedule()
+        ends = {index: 0 for index, _, end in scheduled.chunks if end >= 32_000}
+        decoding = {token.request_id for token in scheduler.update(scheduled, ModelRunnerOutput(ends)).tokens}
+    assert len(decoding) * 32_000 >= 4 * pool_bytes // (62 * 2 * 16 * 128 * 2)

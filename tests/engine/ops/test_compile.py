@@ -19,6 +19,7 @@ CASES = {
 CASES[80] += ["float16-128-all", "bfloat16-64-all", "bfloat16-256-all"]
 CASES[89] += ["float32-128-attend", "float32-256-attend"]
 CASES[90] += ["bfloat16-64-all", "bfloat16-256-all", "bfloat16-72-attend", "float32-128-attend"]
+CASES[90] += ["bfloat16-64-sinks"]
 ATTENTION = {"attention_kernel", "merge_kernel"}
 OTHERS = {f"{op}_kernel" for op in ("rotate_and_store", "norm", "activation", "cutoff", "draw")}
 

@@ -52,6 +52,13 @@ def test_kernels_agree_with_the_reference(name, shapes):
     compare_with_reference(name, KERNEL_OPS, shapes)
 
 
+def test_attention_sinks():
+    shapes = replace(SMALL_SHAPES["plain"], has_sinks=True)
+    compare_with_reference("attend", KERNEL_OPS, shapes)
+    for ops in (NATIVE_OPS, PORTABLE_OPS):
+        compare_with_reference("attend", ops, replace(shapes, device=torch.device("cpu")))
+
+
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_every_activation(activation, gated):

@@ -34,11 +34,16 @@ def test_every_family_loads_in_shares_and_its_plans_cross_the_wire(name, tiny):
 
     prompt = harness.prompt(CASES[name][0])
     scheduled = SchedulerOutput(
-        0, [3], [Admission(1, Request(0, prompt, 1, adapter=2), [7], [4, 5], [6])], [(2, 9)], [(1, 0, 5)]
+        0,
+        [3],
+        [],
+        [Admission(1, Request(0, prompt, 1, adapter=2), [7], [[4, 5], [6]])],
+        [(2, 0, 9)],
+        [(1, 0, 5)],
     )
     received = decode_step(data := encode_step(scheduled))
     assert encode_step(received) == data and len(data) < 4096
-    assert (received.freed_indices, received.new_blocks, received.chunks) == ([3], [(2, 9)], [(1, 0, 5)])
+    assert (received.freed_indices, received.new_blocks, received.chunks) == ([3], [(2, 0, 9)], [(1, 0, 5)])
     got = received.admissions[0].request.prompt
     assert (got.token_ids, got.bidirectional_spans) == (prompt.token_ids, prompt.bidirectional_spans)
     np.testing.assert_array_equal(got.position_shifts, prompt.position_shifts)
@@ -51,7 +56,7 @@ def test_a_decode_step_is_one_broadcast_and_a_long_admission_two(monkeypatch, ti
     monkeypatch.setattr(rank_runner.dist, "broadcast", lambda tensor, _: sent.append(tensor.clone()))
     prompt = replace(Harness(tiny("llama")).prompt(CASES["llama"][0]), token_ids=list(range(20_000)))
     decode = SchedulerOutput(chunks=[(req_index, 5000, 5001) for req_index in range(512)])
-    admission = SchedulerOutput(admissions=[Admission(0, Request(0, prompt, 1), [], [1], [])])
+    admission = SchedulerOutput(admissions=[Admission(0, Request(0, prompt, 1), [], [[1]])])
     rank_runner.broadcast_step(decode)
     assert len(sent) == 1
     rank_runner.broadcast_step(admission)

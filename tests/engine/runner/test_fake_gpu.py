@@ -126,7 +126,9 @@ def run_fake_steps(harness, prompt, ops):
             Request(0, prompt, 4, EVERY_OPTION, logits_processors=EVERY_RULE),
             Request(1, Prompt([5]), 4, embedding_size=8),
         ]
-        admissions = [Admission(r.id, r, [], list(range(32)), range(32, 48)) for r in requests]
+        admissions = [
+            Admission(r.id, r, [], [list(range(32))] * len(runner.pool.layout.groups)) for r in requests
+        ]
         length = len(prompt.token_ids)
         runner.launch(SchedulerOutput(admissions=admissions, chunks=[(0, 0, length), (1, 0, 1)]))
         first = runner.launch(SchedulerOutput(chunks=[(0, length, length + 1), (1, 1, 2)]))
@@ -173,7 +175,7 @@ def test_the_usual_sampling_takes_at_most_five_launches(usual, tiny, launched):
     with fake_runner(Harness(tiny("llama"), load_format="dummy").family) as runner:
         requests = [Request(0, Prompt([5]), 4, usual), Request(1, Prompt([5]), 4)]
         runner.request_table.apply(
-            SchedulerOutput(admissions=[Admission(one.id, one, [], [0]) for one in requests])
+            SchedulerOutput(admissions=[Admission(one.id, one, [], [[0]]) for one in requests])
         )
         hidden = runner.model.decoder.norm.weight.new_empty(2, runner.model.decoder.spec.hidden_size)
         logits = runner.model.decoder.logits(hidden)
@@ -188,7 +190,7 @@ def test_a_mixed_step_of_up_to_512_tokens_is_one_graph(num_tokens, is_replayed, 
     with fake_runner(Harness(tiny("llama"), load_format="dummy").family) as runner:
         runner.capture_graphs(lambda step, max_rows: replays.append)
         requests = [Request(0, Prompt([5]), 4), Request(1, Prompt([5] * num_tokens), 4)]
-        first, second = (Admission(one.id, one, [], list(range(32))) for one in requests)
+        first, second = (Admission(one.id, one, [], [list(range(32))]) for one in requests)
         runner.execute(SchedulerOutput(admissions=[first], chunks=[(0, 0, 1)]))
         replays.clear(), launched.clear()
         runner.launch(SchedulerOutput(admissions=[second], chunks=[(0, 1, 2), (1, 0, num_tokens)]))
@@ -199,5 +201,5 @@ def test_a_fixed_pool_gets_the_warm_up_too(tiny, launched):
     """As does a restart, which fixes the pool at its former size."""
     harness = Harness(tiny("llama"), load_format="dummy", num_gpu_blocks_override=8)
     with fake_runner(harness.family) as runner:
-        loading._build_runner(runner.model, harness.family, harness.settings, {}, 64, 1, 0)
+        loading._build_runner(runner.model, harness.family, harness.settings, {}, 64, 1, 0, None)
     assert launched.keys() == KERNELS.keys() - {"merge_kernel"}

@@ -10,9 +10,10 @@ import pytest
 
 from despina.engine.scheduler.block_hashes import BlockHashes
 from despina.engine.scheduler.block_pool import BlockPool
+from despina.engine.scheduler.limits import KVGroup, SchedulerLimits
 from despina.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from despina.engine.scheduler.request import CrossAttention, MediaItem, Prompt, Request, Span
-from despina.engine.scheduler.scheduler import Scheduler, SchedulerLimits
+from despina.engine.scheduler.scheduler import Scheduler
 
 
 def visible_content(prompt, token_ids, position):
@@ -40,7 +41,8 @@ def solo_answer(request):
 class RecordingRunner:
     def __init__(self, limits, doomed=()):
         self.limits, self.doomed = limits, doomed
-        self.request_table, self.slots, self.cross_slots = {}, {}, {}
+        self.request_table, self.slots = {}, {}
+        self.text_groups = [(index, group) for index, group in enumerate(limits.groups) if not group.is_cross]
         self.media_cost = 0  # of each item, in tokens
         self.encoding = (None, 0)  # it keeps only its latest item: the key, and the work that is left
 
@@ -55,16 +57,12 @@ class RecordingRunner:
             self.request_table[req_index][1].pop()
         for req_index in scheduled.freed_indices:
             del self.request_table[req_index]
-        for req_index, request, output_ids, block_ids, cross_block_ids in scheduled.admissions:
+        for req_index, request, output_ids, tables in scheduled.admissions:
             assert req_index not in self.request_table and 0 <= req_index < self.limits.max_num_reqs
-            self.request_table[req_index] = (request, request.prompt.token_ids + output_ids, block_ids)
-            assert len(cross_block_ids) == request.prompt.num_cross_keys
-            self.cross_slots[req_index] = [
-                (block, at) for block in cross_block_ids for at in range(self.limits.block_size)
-            ]
-            self.slots.update(dict.fromkeys(self.cross_slots[req_index], request.id))
-        for req_index, block_id in scheduled.new_blocks:
-            self.request_table[req_index][2].append(block_id)
+            self.request_table[req_index] = (request, request.prompt.token_ids + output_ids, tables)
+            self.slots.update(dict.fromkeys(self.cross_slots(req_index), request.id))
+        for req_index, group, block_id in scheduled.new_blocks:
+            self.request_table[req_index][2][group].append(block_id)
         self.check_budget(scheduled)
         for req_index, start, end in scheduled.chunks:
             request, token_ids, _ = self.request_table[req_index]
@@ -73,29 +71,44 @@ class RecordingRunner:
             )
             for position in range(start, end):
                 content = visible_content(request.prompt, token_ids, position)
-                self.slots[self.slot(req_index, position)] = (
-                    "garbage" if request.id in self.doomed else content
-                )
+                for index, _ in self.text_groups:
+                    written = "garbage" if request.id in self.doomed else (index, content)
+                    self.slots[self.slot(req_index, index, position)] = written
         result = ModelRunnerOutput()
-        for req_index, _, end in scheduled.chunks:
+        for req_index, start, end in scheduled.chunks:
             request, token_ids, _ = self.request_table[req_index]
             if request.id in self.doomed:
                 result.failures[req_index] = "doomed"
                 continue
-            for position in range(end):
-                assert self.slots[self.slot(req_index, position)] == visible_content(
-                    request.prompt, token_ids, position
+            spans = [
+                span.start for span in request.prompt.bidirectional_spans if span.start <= start < span.end
+            ]
+            for index, group in self.text_groups:
+                first = (
+                    max(0, start + 1 - group.window)
+                    if group.window
+                    else start - start % (group.chunk or 9**9)
                 )
-            assert all(self.slots[slot] == request.id for slot in self.cross_slots[req_index])
+                for position in range(min([first, *spans]), end):
+                    expected = index, visible_content(request.prompt, token_ids, position)
+                    assert self.slots[self.slot(req_index, index, position)] == expected
+            assert all(self.slots[slot] == request.id for slot in self.cross_slots(req_index))
             if end == len(token_ids):
                 token_ids.append(next_token(request.prompt, token_ids))
                 result.token_ids[req_index] = token_ids[-1]
         return result
 
-    def slot(self, req_index, position):
-        index, offset = divmod(position, self.limits.block_size)
-        assert 0 <= self.request_table[req_index][2][index] < self.limits.num_blocks
-        return self.request_table[req_index][2][index], offset
+    def slot(self, req_index, group, position):
+        """Groups divide a block in different ways, so a block of one overwrites another's."""
+        index, offset = divmod(position, self.limits.groups[group].block_tokens)
+        block = self.request_table[req_index][2][group][index]
+        assert 0 <= block < self.limits.num_blocks
+        return block, offset
+
+    def cross_slots(self, req_index):
+        num_keys = self.request_table[req_index][0].prompt.num_cross_keys
+        crosses = [index for index, group in enumerate(self.limits.groups) if group.is_cross]
+        return [self.slot(req_index, index, key) for index in crosses for key in range(num_keys)]
 
     def check_budget(self, scheduled):
         """Only one span that cannot be split may go over."""
@@ -109,9 +122,9 @@ class RecordingRunner:
 
 def random_request(rng, request_id, limits):
     """From few ingredients, so that many requests nearly share a prefix."""
-    num_cross_keys = min(rng.choice([0, 0, 0, 2]), limits.num_blocks - 1)
+    num_cross_keys = min(rng.choice([0, 0, 0, 2]), limits.num_blocks - len(limits.groups) + 1)
     cross = CrossAttention([MediaItem(rng.choice([b"cat", b"dog"]), {}, np.arange(num_cross_keys))], [])
-    capacity = limits.max_tokens_with(num_cross_keys) - 1
+    capacity = limits.max_tokens(Prompt([], [], [Span(0, 24)], cross)) - 1
     length = rng.randint(1, min(capacity, 24))
     token_ids = [int(rng.random() < 0.05) for _ in range(length)]
     start = rng.randrange(min(length, 6))
@@ -127,10 +140,20 @@ def random_request(rng, request_id, limits):
     )
 
 
-def random_limits(rng, bounds_prefill):
+def random_groups(rng, block_size):
+    kinds = rng.choice(
+        [[{"window": 1}], [{"window": 5}, {}], [{}, {"window": 3}, {"chunk": 6}], [{"chunk": 4}]]
+    )
+    return [KVGroup(block_size * rng.choice([1, 1, 2, 3]), **kind) for kind in kinds]
+
+
+def random_limits(rng, bounds_prefill, has_windows=False):
+    num_blocks, block_size = rng.choice([1, 3, 8, 20, 100]), rng.choice([1, 2, 4, 7])
+    groups = random_groups(rng, block_size) if has_windows else [KVGroup(block_size)]
     return SchedulerLimits(
-        num_blocks=rng.choice([1, 3, 8, 20, 100]),
-        block_size=rng.choice([1, 2, 4, 7]),
+        num_blocks=max(num_blocks, len(groups)),
+        block_size=block_size,
+        kv_groups=(*groups, KVGroup(1, is_cross=True)),
         max_num_reqs=rng.choice([1, 3, 16]),
         token_budget=rng.choice([1, 2, 5, 16, 200]),
         prefix_caching=rng.random() < 0.8,
@@ -139,15 +162,16 @@ def random_limits(rng, bounds_prefill):
     )
 
 
-def simulate(seed, overlaps, bounds_prefill):
+def simulate(seed, overlaps, bounds_prefill, has_windows=False):
     rng = random.Random(seed)
-    limits = random_limits(rng, bounds_prefill)
+    limits = random_limits(rng, bounds_prefill, has_windows)
     requests = [random_request(rng, index, limits) for index in range(40)]
     doomed = {request.id for request in requests if rng.random() < 0.05}
     runner = RecordingRunner(limits, doomed)
     scheduler, runner.media_cost = Scheduler(limits, runner.encoder_cost), 7
     arriving, unfinished, answers = list(requests), [], {request.id: [] for request in requests}
     under_way = (SchedulerOutput(), ModelRunnerOutput())
+    num_stalls = 0
     while arriving or scheduler.has_work:
         for _ in range(min(len(arriving), rng.choice([0, 0, 1, 5]))):
             scheduler.add(request := arriving.pop(0))
@@ -159,9 +183,10 @@ def simulate(seed, overlaps, bounds_prefill):
         output = scheduler.update(*(previous if overlaps else under_way))
         # No starving: the oldest request advances in every step, whatever else arrives.
         advancing = {runner.request_table[req_index][0].id for req_index, _, _ in scheduled.chunks}
-        assert not unfinished or unfinished[0] in advancing | output.failures.keys() | {
-            token[0] for token in output.tokens
-        }
+        advancing |= output.failures.keys() | {token[0] for token in output.tokens}
+        # With windows, it may wait one step for the blocks that the step in flight will release.
+        num_stalls = 0 if not unfinished or unfinished[0] in advancing else num_stalls + 1
+        assert num_stalls <= (has_windows and overlaps)
         for request_id, token_id, _, finish_reason, _ in output.tokens:
             answers[request_id].append(token_id)
             if finish_reason:
@@ -185,10 +210,29 @@ def test_no_block_leaks_no_request_starves_and_no_stale_kv_is_read(overlaps, bou
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
+def test_no_block_leaks_and_none_is_stale_or_wrongly_shared_with_windows(overlaps):
+    totals = Counter()
+    for seed in range(500):
+        totals.update(vars(simulate(seed, overlaps, bounds_prefill=seed % 2, has_windows=True)))
+    assert totals["num_preemptions"] > 150 and totals["num_cached_tokens"] > 2000
+
+
+def test_a_window_frees_its_blocks_and_a_next_turn_still_finds_its_prefix():
+    limits = SchedulerLimits(120, 4, 4, 16, kv_groups=(KVGroup(4, window=8), KVGroup(20)))
+    runner, scheduler, prompt = RecordingRunner(limits), Scheduler(limits), list(range(3, 1003))
+    for request in (Request(0, Prompt(prompt), 5), Request(1, Prompt([*prompt, 7, 7]), 5)):
+        scheduler.add(request)
+        while scheduler.has_work:
+            scheduler.update(scheduled := scheduler.schedule(), runner.execute(scheduled))
+            assert limits.num_blocks - scheduler.pool.num_free <= 51 + 4
+    assert scheduler.counts.num_cached_tokens == 1000
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
 def test_children_and_rewound_steps_change_no_token_and_leak_no_block(overlaps):
     for seed in range(150):
         rng = random.Random(seed)
-        limits = random_limits(rng, bounds_prefill=False)
+        limits = random_limits(rng, bounds_prefill=False, has_windows=seed % 2)
         requests = [replace(random_request(rng, n, limits), parent_id=n // 12 or ~n) for n in range(40)]
         runner, scheduler, arriving = RecordingRunner(limits), Scheduler(limits), list(requests)
         outputs, under_way = (
@@ -380,4 +424,4 @@ def test_the_pool_reuses_touched_blocks_first_and_evicts_cached_ones_last(is_cac
         pool.cache_full_block(1, b"tail")
     pool.release(first)
     assert pool.acquire(3, []) == ([2, 3, 1] if is_cached else [0, 1, 2])
-    assert pool.find_prefix([b"head", b"tail"]) == ([0] if is_cached else [])
+    assert [pool.find(b"head"), pool.find(b"tail")] == [0 if is_cached else None, None]

@@ -16,7 +16,7 @@ from despina.engine.inputs.sampling_params import SamplingParams
 from tests.support.cases import CASES
 from tests.support.checkpoints import edited_copy
 from tests.support.harness import SMALL, Harness
-from tests.support.oracle import Case, assert_output_matches
+from tests.support.oracle import Case, Oracle, assert_output_matches
 from tests.support.real_models import SMOLLM2
 
 
@@ -73,7 +73,10 @@ def test_missing_and_broken_files_are_named_and_dummy_weights_need_none(folder):
     with pytest.raises(LoadError, match=r"cannot read .*model\.safetensors"):
         Engine(folder, **SMALL)
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(LoadError, match="only safetensors weights are read"):
+    with pytest.raises(LoadError, match=r"cannot read .*pytorch_model\.bin: it is broken"):
+        Engine(folder, **SMALL)
+    (folder / "pytorch_model.bin").unlink()
+    with pytest.raises(LoadError, match=r"lacks model\.safetensors, and also pytorch_model\.bin"):
         Engine(folder, **SMALL)
     with Engine(folder, load_format="dummy", **SMALL) as engine:
         assert -100 < engine.generate("the", logprobs=0).cumulative_logprob < 0
@@ -84,7 +87,7 @@ def test_missing_and_broken_files_are_named_and_dummy_weights_need_none(folder):
     [
         (
             {"architectures": ["MambaForCausalLM"]},
-            "MambaForCausalLM, is not supported. Supported: .*Qwen3ForCausalLM",
+            "MambaForCausalLM, is not supported by a family of ours.*Qwen3ForCausalLM",
         ),
         ({"quantization_config": {"quant_method": "awq"}}, "is quantised"),
         ({"hidden_act": "mish"}, "activation 'mish' is not supported"),
@@ -92,7 +95,16 @@ def test_missing_and_broken_files_are_named_and_dummy_weights_need_none(folder):
 )
 def test_what_we_cannot_compute_is_refused(tiny, tmp_path, changes, message):
     with pytest.raises(LoadError, match=message):
-        Engine(edited_copy(tiny("llama"), tmp_path, "config.json", **changes), **SMALL)
+        Engine(edited_copy(tiny("llama"), tmp_path, "config.json", **changes), **SMALL, model_impl="despina")
+
+
+def test_auto_runs_what_our_family_lacks_in_transformers_code(tiny, tmp_path):
+    harness = Harness(folder := edited_copy(tiny("llama"), tmp_path, "config.json", hidden_act="mish"))
+    harness.check(harness.new_core(), CASES["llama"], Oracle(folder), 4)
+    with pytest.raises(
+        LoadError, match=r"is MambaForCausalLM, and it is not supported.*has LlamaForCausalLM built in"
+    ):
+        Engine(folder, hf_overrides={"architectures": ["MambaForCausalLM"]})
 
 
 def test_loading_holds_no_second_copy_and_shows_progress():

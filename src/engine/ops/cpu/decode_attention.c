@@ -7,7 +7,7 @@
 
 struct group {  // the query heads of one token that share a KV head
     float *output;
-    const float *queries;
+    const float *queries, *sinks;
     struct paged kv;
     long size, start, end;
     float scale, soft_cap;
@@ -60,7 +60,8 @@ INLINE void add_values(float *output, const float *values, const long *offsets, 
 INLINE void attend_group(struct group group, long head_size) {
     float top[group.size], total[group.size], weights[TILE_KEYS];
     long offsets[TILE_KEYS], next[TILE_KEYS];
-    for (long head = 0; head < group.size; head++) top[head] = -INFINITY, total[head] = 0;
+    for (long head = 0; head < group.size; head++)
+        top[head] = group.sinks ? group.sinks[head] : -INFINITY, total[head] = group.sinks != NULL;
     memset(group.output, 0, 4 * group.size * head_size);
     if (group.start < group.end) locate(&group.kv, group.start, group.end, next);
     for (long first = group.start; first < group.end; first += TILE_KEYS) {
@@ -107,7 +108,7 @@ INLINE void attend_group(struct group group, long head_size) {
 void attend_decodes(long num_seqs, float *output, const float *queries, const float *keys, const float *values,
                     const int32_t *key_starts, const int32_t *key_ends, const int32_t *block_ids,
                     const int32_t *table_starts, long num_heads, long num_kv_heads, long head_size,
-                    long block_size, float scale, float soft_cap) {
+                    long block_size, float scale, float soft_cap, const float *sinks) {
     const long group_size = num_heads / num_kv_heads;
     // A sequence's KV heads lie side by side, so one thread takes them all if there is work enough.
 #pragma omp parallel for schedule(dynamic, num_seqs >= 4 * omp_get_max_threads() ? num_kv_heads : 1)
@@ -116,6 +117,7 @@ void attend_decodes(long num_seqs, float *output, const float *queries, const fl
         struct group group = {
             .output = output + task * group_size * head_size,
             .queries = queries + task * group_size * head_size,
+            .sinks = sinks ? sinks + kv_head * group_size : NULL,
             .kv = {keys + kv_head * head_size, values + kv_head * head_size, block_ids + table_starts[seq],
                    block_size, num_kv_heads * head_size},
             .size = group_size,

@@ -31,8 +31,8 @@ _linear = _bind("linear", "lpppplli")
 _norm = _bind("norm", "lpppppplllfif")
 _activate = _bind("activate", "lppliff")
 _rotate_and_store = _bind("rotate_and_store", "lpppppppplllllll")
-_attend_decodes = _bind("attend_decodes", "lppppppppllllff")
-_attend_prompts = _bind("attend_prompts", "lppppppppllllffp")
+_attend_decodes = _bind("attend_decodes", "lppppppppllllffp")
+_attend_prompts = _bind("attend_prompts", "lppppppppllllffpp")
 _top_k_top_p = _bind("top_k_top_p", "lpppppl")
 
 
@@ -88,13 +88,26 @@ def rotate_and_store(
 
 
 def attend(
-    queries: Tensor, cache: PagedKV, batch: AttentionBatch, scale: float, soft_cap: float | None
+    queries: Tensor,
+    cache: PagedKV,
+    batch: AttentionBatch,
+    scale: float,
+    soft_cap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     _, block_size, num_kv_heads, head_size = cache.keys.shape
     output, first = torch.empty_like(queries), batch.num_decodes
     tensors = (output, queries, *cache, batch.key_starts, batch.key_ends, batch.block_ids)
     pointers = list(map(Tensor.data_ptr, tensors))
-    sizes = (queries.shape[1], num_kv_heads, head_size, block_size, scale, soft_cap or 0.0)
+    sizes = (
+        queries.shape[1],
+        num_kv_heads,
+        head_size,
+        block_size,
+        scale,
+        soft_cap or 0.0,
+        None if sinks is None else sinks.data_ptr(),
+    )
     _attend_decodes(first, *pointers, batch.table_starts.data_ptr(), *sizes)
     if num_prompts := batch.num_seqs - first:
         tables, query_starts = batch.table_starts[first:], batch.query_starts[first:]

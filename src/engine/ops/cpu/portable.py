@@ -55,7 +55,9 @@ def _prompt_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
     return groups
 
 
-def _gathered(group: _Group, queries: Tensor, cache: PagedKV, scale: float, soft_cap: float | None) -> Tensor:
+def _gathered(
+    group: _Group, queries: Tensor, cache: PagedKV, scale: float, soft_cap: float | None, sinks: Tensor | None
+) -> Tensor:
     """Attend `group` over a copy of its KV. With many queries, the copy costs little beside the scores."""
     num_seqs = group.num_seqs
     num_queries, num_keys = len(group.rows) // num_seqs, len(group.slots) // num_seqs
@@ -64,7 +66,7 @@ def _gathered(group: _Group, queries: Tensor, cache: PagedKV, scale: float, soft
     # [seqs, kv_heads, keys, head_size]
     keys, values = (part.view(num_seqs, num_keys, -1, head_size).transpose(1, 2) for part in gathered)
     queries = queries.view(num_seqs, num_queries, -1, head_size).transpose(1, 2)
-    if soft_cap is None:
+    if soft_cap is None and sinks is None:
         attended = F.scaled_dot_product_attention(
             queries, keys, values, group.visible, scale=scale, enable_gqa=True
         )
@@ -72,12 +74,18 @@ def _gathered(group: _Group, queries: Tensor, cache: PagedKV, scale: float, soft
         grouped = queries.unflatten(1, (num_kv_heads, -1))
         visible = torch.tensor(True) if group.visible is None else group.visible[:, None]
         keys, values = keys[:, :, None], values[:, :, None]
-        attended = masked_attention(grouped, keys, values, visible, scale, soft_cap).flatten(1, 2)
+        sinks = None if sinks is None else sinks.view(num_kv_heads, -1, 1, 1)
+        attended = masked_attention(grouped, keys, values, visible, scale, soft_cap, sinks).flatten(1, 2)
     return attended.transpose(1, 2).flatten(0, 1)
 
 
 def attend(
-    queries: Tensor, cache: PagedKV, batch: AttentionBatch, scale: float, soft_cap: float | None
+    queries: Tensor,
+    cache: PagedKV,
+    batch: AttentionBatch,
+    scale: float,
+    soft_cap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     if batch.memo is None:
         block_size = cache.keys.shape[1]
@@ -85,7 +93,7 @@ def attend(
     output = torch.zeros_like(queries)  # for the rows that see no key
     for group in batch.memo:
         group_queries = queries.index_select(0, group.rows)
-        output.index_copy_(0, group.rows, _gathered(group, group_queries, cache, scale, soft_cap))
+        output.index_copy_(0, group.rows, _gathered(group, group_queries, cache, scale, soft_cap, sinks))
     return output
 
 

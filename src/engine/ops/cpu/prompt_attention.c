@@ -83,7 +83,7 @@ static void attend_sets(struct rows sets[SETS], const struct paged *kv, long hea
     for (struct rows *rows = sets; rows < sets + SETS; rows++) {
         rows->start = INT32_MAX;
         for (int row = 0; row < ROWS; row++) {
-            rows->top[row] = -INFINITY;
+            if (!rows->total[row]) rows->top[row] = -INFINITY;  // else it begins with a sink
             if (rows->starts[row] >= rows->ends[row]) continue;
             if (rows->starts[row] < rows->start) rows->start = rows->starts[row];
             if (rows->ends[row] > rows->end) rows->end = rows->ends[row];
@@ -108,7 +108,7 @@ static void attend_sets(struct rows sets[SETS], const struct paged *kv, long hea
 void attend_prompts(long num_seqs, float *output, const float *queries, const float *keys, const float *values,
                     const int32_t *key_starts, const int32_t *key_ends, const int32_t *block_ids,
                     const int32_t *table_starts, long num_heads, long num_kv_heads, long head_size,
-                    long block_size, float scale, float soft_cap, const int32_t *query_starts) {
+                    long block_size, float scale, float soft_cap, const float *sinks, const int32_t *query_starts) {
     const long group_size = num_heads / num_kv_heads;
 #pragma omp parallel
     for (long seq = 0; seq < num_seqs; seq++) {
@@ -131,6 +131,7 @@ void attend_prompts(long num_seqs, float *output, const float *queries, const fl
                     const long head = kv_head * group_size + (first + index) % group_size;
                     places[index] = (token * num_heads + head) * head_size;
                     rows->starts[row] = key_starts[token], rows->ends[row] = key_ends[token];
+                    if (sinks) rows->top[row] = sinks[head], rows->total[row] = 1;
                     for (long dim = 0; dim < head_size; dim++)
                         rows->queries[dim][row] = queries[places[index] + dim] * scale;
                 }

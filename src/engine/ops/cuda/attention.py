@@ -51,6 +51,7 @@ def attention_kernel(
     key_ends: tl.tensor,
     block_ids: tl.tensor,
     work: tl.tensor,
+    sinks: tl.tensor,  # float32 [heads], or None
     section: tl.tensor,
     scale: tl.tensor,
     soft_cap: tl.tensor,
@@ -137,6 +138,8 @@ def attention_kernel(
             first_slot = first_partial.to(tl.int64) * (KV_HEADS * GROUP)
             target = partials + first_slot * HEAD_SIZE
             tl.store(log_sums + first_slot + heads, row_max + tl.log2(row_sum), mask=is_row)
+        elif sinks is not None:  # a split tile gets its sink in the merge
+            row_sum += tl.exp2(tl.load(sinks + kv_head * GROUP + rows % GROUP) * _LOG2_E - row_max)
         attended = (total / row_sum[:, None]).to(query.dtype)
         _store_heads(target + heads * HEAD_SIZE, is_row, attended, 0, HEAD_SIZE)
         if TAIL > 0:
@@ -150,6 +153,7 @@ def merge_kernel(
     partials: tl.tensor,
     log_sums: tl.tensor,
     work: tl.tensor,
+    sinks: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     HEAD_PAD: tl.constexpr,
@@ -172,12 +176,19 @@ def merge_kernel(
             weights, decay = tl.exp2(log_sum - new_top), tl.exp2(top - new_top)
             top, weight_sum = new_top, weight_sum * decay + tl.sum(weights, axis=0)
             total = total * decay + tl.sum(partial.to(tl.float32) * weights[:, None], axis=0)
+        if sinks is not None:
+            weight_sum += tl.exp2(tl.load(sinks + head) * _LOG2_E - top)
         merged = (total / weight_sum).to(output.dtype.element_ty)
         tl.store(output + (token * HEADS + head) * HEAD_SIZE + dims, merged, mask=dims < HEAD_SIZE)
 
 
 def attend(
-    queries: Tensor, cache: PagedKV, batch: AttentionBatch, scale: float, soft_cap: float | None
+    queries: Tensor,
+    cache: PagedKV,
+    batch: AttentionBatch,
+    scale: float,
+    soft_cap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Run the work items of `batch.plan`. Rows outside it, such as a CUDA graph's padding, stay unwritten."""
     assert batch.plan is not None
@@ -192,7 +203,16 @@ def attend(
         if num_items:
             attention_kernel[(num_items * num_kv_heads,)](
                 *(output, partials, log_sums, queries, cache.keys, cache.values),
-                *(batch.key_starts, batch.key_ends, batch.block_ids, work, section, scale, soft_cap or 1.0),
+                *(
+                    batch.key_starts,
+                    batch.key_ends,
+                    batch.block_ids,
+                    work,
+                    sinks,
+                    section,
+                    scale,
+                    soft_cap or 1.0,
+                ),
                 KV_HEADS=num_kv_heads,
                 GROUP=num_heads // num_kv_heads,
                 HEAD_SIZE=head_size,
@@ -207,7 +227,7 @@ def attend(
             )
     if launch.num_merges:
         merge_kernel[(launch.num_merges * num_heads,)](
-            *(output, partials, log_sums, work),
+            *(output, partials, log_sums, work, sinks),
             HEADS=num_heads,
             HEAD_SIZE=head_size,
             HEAD_PAD=triton.next_power_of_2(head_size),

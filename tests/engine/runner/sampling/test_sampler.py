@@ -31,7 +31,7 @@ MIXED = [
 
 
 def table_of(samplings, prompt_ids=(0,), output_ids=()):
-    table = RequestTable(len(samplings), 32, 16)
+    table = RequestTable(len(samplings), 32)
     requests = [
         Request(req_index, Prompt(list(prompt_ids)), 9, sampling)
         for req_index, sampling in enumerate(samplings)
@@ -116,7 +116,7 @@ def test_a_row_does_not_depend_on_its_batch():
 
 
 def test_penalties_keep_each_rows_own_history():
-    table = RequestTable(3, 32, 16)
+    table = RequestTable(3, 32)
     sampling, histories = (
         Sampling(frequency_penalty=1.0, repetition_penalty=2.0),
         [([0], [1, 1]), ([2, 3], []), ([1], [3])],

@@ -1,0 +1,146 @@
+"""Runs a transformers model, in its own code, on our paged attention (vLLM's "Transformers backend")."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface
+
+from despina.engine.layers.decoder import PagedDecoder
+from despina.engine.layers.hf_trace import Trace, embedding_as, replacing_forward, set_attention
+from despina.engine.layers.linear import Linear
+from despina.engine.layers.spec import AttentionLayer, ModelSpec
+from despina.engine.layers.transformer import LayerCache, StepInputs
+from despina.engine.ops.interface import NormStyle, Ops, OpShapes
+
+_PAGED = "despina"  # it has no mask function, so transformers builds no mask
+
+
+@dataclass(frozen=True, kw_only=True)
+class HfSpec(ModelSpec):
+    layers: tuple[AttentionLayer, ...]  # estimated from the config, until the model has been traced
+    soft_cap: float | None = None
+    has_sinks: bool = False
+
+    @property
+    def attention_layers(self) -> list[AttentionLayer]:
+        return list(self.layers)
+
+    def rank_counts(self) -> list[int]:
+        heads = {spec.num_kv_heads for spec, _ in self.layers}
+        return [n for n in range(1, min(heads) + 1) if all(count % n == 0 for count in heads)]
+
+    def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes:
+        """Describe the first layer's attention. The model has norms, MLPs and rotary positions of its own."""
+        unused: Any = {"hidden_size": 16, "mlp_size": 16, "rotary_size": 0, "norm_style": NormStyle(1e-5)}
+        unused |= {"qk_norm": False, "activation": "silu", "gated": False}
+        heads: Any = dict(zip(("num_heads", "num_kv_heads", "head_size"), self.layers[0].spec, strict=False))
+        return OpShapes(
+            device, dtype, block_size, soft_cap=self.soft_cap, has_sinks=self.has_sinks, **heads, **unused
+        )
+
+
+def _as_rows(heads: Tensor, size: int) -> Tensor:
+    """Turn [1, heads, tokens, any] into the ops' [tokens, heads, size], padded with zeros."""
+    rows = heads[0].transpose(0, 1)
+    if rows.shape[2] < size:
+        return F.pad(rows, (0, size - rows.shape[2])).contiguous()
+    return rows if rows.stride()[1:] == (size, 1) else rows.contiguous()
+
+
+class _Step:
+    """What the attention function needs. Every module of a model refers to the same one."""
+
+    inputs: StepInputs
+    caches: list[LayerCache]
+    no_rotation: Tensor
+
+    def __init__(self, ops: Ops, layers: list[AttentionLayer]) -> None:
+        self.ops, self.layers, self.num_calls = ops, layers, 0
+
+
+def _paged_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: object, **options: Any
+) -> Any:
+    step: _Step = module.paged_step
+    (spec, shares), (pages, group) = step.layers[step.num_calls], step.caches[step.num_calls]
+    step.num_calls += 1
+    (slots, batch), dtype = step.inputs.groups[group], pages.keys.dtype
+    if floor := getattr(module, "paged_temperature_floor", None):
+        steps = torch.floor((step.inputs.positions.float() + 1) / floor)
+        query = (query * (steps.log1p() * module.attn_scale + 1)[:, None]).to(query.dtype)
+    queries = _as_rows(query.to(dtype), spec.head_size)
+    if shares is None:
+        keys, values = (_as_rows(part.to(dtype), spec.head_size) for part in (key, value))
+        queries = step.ops.rotate_and_store(queries, keys, values, step.no_rotation, slots, pages)
+    scale, sinks = options.get("scaling") or query.shape[3] ** -0.5, options.get("s_aux")
+    sinks = None if sinks is None else sinks.float()
+    output = step.ops.attend(queries.contiguous(), pages, batch, scale, options.get("softcap"), sinks)
+    return output[None, :, :, : value.shape[3]].to(query.dtype).contiguous(), None
+
+
+AttentionInterface.register(_PAGED, _paged_attention)
+
+
+class HfDecoder(PagedDecoder):
+    spec: HfSpec
+    is_replayable = False  # a replay would not notice a branch on a tensor's value
+
+    def __init__(self, model: Any, spec: HfSpec, trace: Trace, ops: Ops) -> None:
+        super().__init__()
+        self.model, self.spec, self._step = model, spec, _Step(ops, trace.layers)
+        self._body, self._output_type = [trace.body], type(trace.output)  # in a list, it is no submodule
+        width = model.get_input_embeddings().weight.shape[1]
+        # A graph has one buffer for the embeddings and the hidden states.
+        self.is_capturable = not trace.waits_for_device and width == spec.hidden_size
+        self.per_token_paths: list[str] = []  # of the linear layers with a row for each token
+        set_attention(model, _PAGED)
+        for module in model.modules():
+            module.__dict__["paged_step"] = self._step
+            # Llama 4 scales some layers' queries by their place in the batch. We scale by their position.
+            if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+                module.attn_temperature_tuning, module.paged_temperature_floor = False, module.floor_scale
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.model.get_input_embeddings()(token_ids[None].long())[0]
+
+    def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
+        step = self._step
+        step.inputs, step.caches, step.num_calls = inputs, caches, 0
+        step.no_rotation = x.new_empty((len(x), 0), dtype=torch.float32)
+        token_ids, positions = inputs.token_ids[None].long(), inputs.positions[None].long()
+        try:
+            with embedding_as(self.model, x):  # which may hold media
+                output = self._body[0](input_ids=token_ids, position_ids=positions, use_cache=False)
+        finally:
+            del step.inputs, step.caches  # a profile run's pool
+        if step.num_calls != len(caches):
+            raise RuntimeError(f"the model ran {step.num_calls} of its {len(caches)} attention layers")
+        return output.last_hidden_state[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Run the model around a body that returns `hidden`, so that its own head, scale and cap apply."""
+        if not len(hidden):
+            return hidden.new_empty((0, self.spec.vocab_size))
+        output = self._output_type(last_hidden_state=hidden[None])
+        with replacing_forward(self._body[0], lambda *_, **__: output):
+            token_ids = hidden.new_zeros((1, len(hidden)), dtype=torch.int64)
+            logits = self.model(input_ids=token_ids, use_cache=False).logits[0]
+        missing = self.spec.vocab_size - logits.shape[1]  # tokens that it reads but never writes
+        return F.pad(logits, (0, missing), value=-torch.inf) if missing > 0 else logits.contiguous()
+
+    def lora_targets(self) -> dict[str, Linear]:
+        return {f"model.{path}": self.model.get_submodule(path) for path in self.per_token_paths}
+
+
+def traced_spec(spec: HfSpec, trace: Trace) -> HfSpec:
+    hidden_size = trace.output.last_hidden_state.shape[-1]
+    return replace(
+        spec,
+        layers=tuple(trace.layers),
+        soft_cap=trace.soft_cap,
+        has_sinks=trace.has_sinks,
+        hidden_size=hidden_size,
+    )

@@ -1,0 +1,62 @@
+"""Takes a media item's embeddings from a transformers model, as they enter its language model."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from despina.engine.layers.hf_trace import replacing_forward, set_attention
+from despina.engine.layers.tower import Encoder, Inputs, Layers, TowerLayout
+
+_MANY_ROWS = 1 << 15  # so that each item is encoded alone: their inputs need not concatenate
+
+
+class _Entered(Exception):
+    """Stops the model where its language model would start."""
+
+
+def _is_plain(name: str, value: Tensor) -> bool:
+    """Return whether the language model's argument `name` only says what holds for text anyway."""
+    if name in ("position_ids", "cache_position"):
+        return value.dim() <= 2 and bool((value == torch.arange(value.shape[-1], device=value.device)).all())
+    if name == "attention_mask":  # as the eager implementation has it: zero where a key is seen
+        return bool(value.all() if value.dim() == 2 else not (value == 0).triu(1).any())
+    return name in ("input_ids", "inputs_embeds")
+
+
+class HfEncoder(Encoder):
+    def __init__(self, model: Any, media_token_id: int) -> None:
+        super().__init__(None)
+        self._model, self._media_token_id = [model], media_token_id  # the decoder owns its weights
+
+    def layout(self, inputs: Inputs) -> TowerLayout:
+        return TowerLayout(np.full(len(inputs), _MANY_ROWS))
+
+    def forward(self, attention: None, input_ids: Tensor, **inputs: Tensor) -> Layers:
+        (model,), seen = self._model, dict[str, Any]()
+
+        def enter(**arguments: Any) -> None:
+            seen.update(arguments)
+            raise _Entered
+
+        paged = model.config.get_text_config(decoder=True)._attn_implementation
+        set_attention(model, "eager")  # so that a mask which the model makes for the item can be read
+        try:
+            with replacing_forward(model.get_decoder(), enter):
+                model(input_ids=input_ids, use_cache=False, **inputs)
+        except _Entered:
+            pass
+        finally:
+            set_attention(model, paged)
+        for name, value in seen.items():
+            if not all(_is_plain(name, leaf) for leaf in tree_leaves(value) if torch.is_tensor(leaf)):
+                raise ValueError(f"its media reach the language model through `{name}` too")
+        if seen.get("inputs_embeds") is None:
+            raise ValueError("its media do not enter its language model as embeddings")
+        is_media, embeddings = input_ids[0] == self._media_token_id, seen["inputs_embeds"][0]
+        if not torch.equal(embeddings[~is_media], model.get_input_embeddings()(input_ids)[0, ~is_media]):
+            raise ValueError("its media change the embeddings of more than their placeholder tokens")
+        yield
+        return embeddings[is_media]

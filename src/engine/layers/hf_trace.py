@@ -1,0 +1,211 @@
+"""Runs three tokens through a transformers model, to learn how it attends or why it cannot be paged.
+
+The first and the last token are the same, at the same position, and the one between them is NaN. Attention
+is replaced by zeros. So the outer two must come out finite and equal, whatever the dtype and the weights.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from despina.engine.layers.spec import AttentionLayer, AttentionSpec
+from despina.errors import LoadError
+
+_TRACE, _NUM_TOKENS = "despina_trace", 3
+# Options of an attention function that we apply, or that change nothing.
+_KNOWN_OPTIONS = {"scaling", "softcap", "s_aux", "sliding_window", "dropout", "position_ids", "is_causal"}
+
+
+class _Call(NamedTuple):
+    query: Tensor  # [1, heads, tokens, head_size], as are the next two
+    key: Tensor
+    value: Tensor
+    mask: Any
+    options: dict[str, Any]
+
+
+@dataclass
+class Trace:
+    layers: list[AttentionLayer] = field(default_factory=list)
+    body: Any = None  # the module that makes the hidden states
+    output: Any = None  # the body's
+    rows_of: dict[nn.Module, int] = field(default_factory=dict)  # for each module without children that ran
+    soft_cap: float | None = None
+    has_sinks: bool = False
+    waits_for_device: bool = False
+
+
+@contextmanager
+def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    module.__dict__["forward"] = forward
+    try:
+        yield
+    finally:
+        module.__dict__.pop("forward", None)
+
+
+def embedding_as(model: Any, embeddings: Tensor) -> Any:
+    """Return a context in which `model`'s first lookup of tokens gives `embeddings` [tokens, size]."""
+    table = model.get_input_embeddings()
+
+    def look_up(*_: object, **__: object) -> Tensor:
+        del table.__dict__["forward"]
+        return embeddings[None]
+
+    return replacing_forward(table, look_up)
+
+
+def set_attention(model: Any, name: str) -> None:
+    """Choose the language model's attention function. A tower keeps its own."""
+    model.config.get_text_config(decoder=True)._attn_implementation = name
+
+
+def _mask(q_length: int, kv_length: int, dtype: torch.dtype, device: torch.device, **rule: Any) -> Tensor:
+    mask: Any = torch.zeros(1, 1, q_length, kv_length, dtype=dtype, device=device)
+    mask.rule = rule["mask_function"], rule.get("local_size")  # lost if the model changes the mask
+    return mask
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> Any:
+    options = {"is_causal": getattr(module, "is_causal", True)} | options
+    module.traced_calls.append(_Call(query, key, value, attention_mask, options))
+    return query.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
+
+
+AttentionInterface.register(_TRACE, _attention)
+AttentionMaskInterface.register(_TRACE, _mask)
+
+
+class _WaitDetector(TorchDispatchMode):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(op.tags)
+        if op is torch.ops.aten.index.Tensor:  # only a mask makes its shape depend on the data
+            waits = {index for index in args[1] if index is not None and index.dtype == torch.bool}
+        self._trace.waits_for_device |= bool(waits) or op._schema.name in ("aten::item", "aten::is_nonzero")
+        return op(*args, **kwargs or {})
+
+
+@contextmanager
+def _noting_gpu_waits(trace: Trace, device: torch.device) -> Iterator[None]:
+    """On a GPU, also notice copies to and from the host, and waits inside an op."""
+    if device.type != "cuda":
+        yield
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    trace.waits_for_device |= any("called a synchronizing" in str(one.message) for one in caught)
+
+
+def _window_and_chunk(call: _Call) -> tuple[int | None, int | None]:
+    """Read which keys a query sees from the rule of its mask, far past where a short run could show it."""
+    if call.mask is None:
+        if not call.options["is_causal"]:
+            raise LoadError("its attention is not causal, as in an encoder")
+        return call.options.get("sliding_window"), None
+    made = (
+        call.mask if getattr(call.mask, "_base", None) is None else call.mask._base
+    )  # a view changes nothing
+    if not hasattr(made, "rule") or made.shape != call.mask.shape or made.any():
+        raise LoadError("it makes an attention mask of its own")
+    sees, size = made.rule
+    span = size or 1 << 14
+    keys = torch.arange(4 * span, device=call.mask.device)
+    queries = keys[[0, span - 1, span, 2 * span + 1, 3 * span - 1], None]
+    seen = sees(keys[:1], keys[:1], queries, keys).expand(len(queries), -1)
+    firsts: dict[tuple[int | None, int | None], Any] = {
+        (None, None): 0,
+        (span, None): queries + 1 - span,
+        (None, span): queries // span * span,
+    }
+    for kind, first in firsts.items():
+        if torch.equal(seen, (first <= keys) & (keys <= queries)):
+            return kind
+    raise LoadError("its attention is not causal, as in an encoder, or has an unknown pattern")
+
+
+def _check_rows(rows: Tensor) -> None:
+    """Check `rows` [3, ...] of any activation."""
+    first, _, last = rows.float()
+    if not (first.isfinite().all() and last.isfinite().all()):
+        raise LoadError("it mixes tokens outside attention, as a recurrent layer or a convolution does")
+    if (first - last).norm() > 0.02 * first.norm():
+        raise LoadError("it takes positions from the order of its tokens, and ignores `position_ids`")
+
+
+def _layer(call: _Call, earlier: list[_Call], layers: list[AttentionLayer]) -> AttentionLayer:
+    options = call.options.items()
+    if unknown := [key for key, value in options if key not in _KNOWN_OPTIONS and torch.is_tensor(value)]:
+        raise LoadError(f"its attention takes `{unknown[0]}`, which ours lacks")
+    if {(len(part), part.shape[2]) for part in call[:3]} != {(1, _NUM_TOKENS)}:
+        raise LoadError("its attention has queries or keys other than its tokens")
+    for part in call[:3]:
+        _check_rows(part[0].transpose(0, 1))
+    size = max(call.key.shape[3], call.value.shape[3])  # the narrower is padded
+    spec = AttentionSpec(call.query.shape[1], call.key.shape[1], size, *_window_and_chunk(call))
+    places = [
+        (one.key.data_ptr(), one.value.data_ptr(), its.spec)
+        for one, its in zip(earlier, layers, strict=False)
+    ]
+    own = (call.key.data_ptr(), call.value.data_ptr(), spec)
+    return AttentionLayer(spec, places.index(own) if own in places else None)
+
+
+def _note_call(trace: Trace, calls: list[_Call], module: nn.Module, arguments: Any, output: Any) -> None:
+    if (
+        isinstance(module, PreTrainedModel) and calls and hasattr(output, "last_hidden_state")
+    ):  # the outermost returns last
+        trace.body, trace.output = module, output
+    elif torch.is_tensor(output) and output.dim() and not next(module.children(), None):
+        trace.rows_of[module] = output.numel() // max(output.shape[-1], 1)
+
+
+@torch.inference_mode(False)  # in which views forget their base
+@torch.no_grad()
+def trace_model(model: Any, token_id: int) -> Trace:
+    trace, calls, device = Trace(), list[_Call](), model.device
+    token_ids = torch.full((1, _NUM_TOKENS), token_id, device=device)
+    embeddings = model.get_input_embeddings()(token_ids)[0].clone()
+    embeddings[1] = torch.nan
+    inputs = {
+        "position_ids": torch.tensor([[5, 6, 5]], device=device),
+        "attention_mask": torch.ones_like(token_ids),
+    }
+    set_attention(model, _TRACE)
+    with ExitStack() as stack:
+        for module in list(model.modules())[1:]:
+            module.__dict__["traced_calls"] = calls
+            stack.callback(module.__dict__.pop, "traced_calls")
+            stack.enter_context(module.register_forward_hook(partial(_note_call, trace, calls)))
+        with embedding_as(model, embeddings), _WaitDetector(trace), _noting_gpu_waits(trace, device):
+            logits = model(input_ids=token_ids, use_cache=False, **inputs).logits
+    if not calls:
+        raise LoadError("it does not call transformers' attention interface")
+    if trace.body is None or logits.shape[:-1] != (1, _NUM_TOKENS):
+        raise LoadError("it does not give one hidden state and one row of logits for each token")
+    for call in calls:
+        trace.layers.append(_layer(call, calls, trace.layers))
+    _check_rows(hidden := trace.output.last_hidden_state[0])
+    if hidden[1].isfinite().all():
+        raise LoadError("it does not look its tokens up in its input embeddings")
+    trace.soft_cap = calls[0].options.get("softcap")
+    trace.has_sinks = any(call.options.get("s_aux") is not None for call in calls)
+    return trace

@@ -1,0 +1,120 @@
+"""Allocates every KV group's blocks from one pool, and finds the prefix that all groups have cached."""
+
+import math
+
+from despina.engine.scheduler.block_pool import BlockPool
+from despina.engine.scheduler.limits import KVGroup, SchedulerLimits
+from despina.engine.scheduler.sequence import Sequence
+
+NO_BLOCK = 0  # stands in a block table where a window has passed; nothing reads it
+
+
+def _first_block(group: KVGroup, sequence: Sequence, position: int) -> int:
+    """Return the first of the group's blocks that the tokens from `position` on still read."""
+    first = group.first_key(position)
+    for start, end in sequence.request.prompt.bidirectional_spans if first else ():
+        first = min(first, start) if start <= position < end else first
+    return first // group.block_tokens
+
+
+class KVManager:
+    """A group of full attention gets a prompt's blocks at admission; one with a window, chunk by chunk."""
+
+    def __init__(self, limits: SchedulerLimits) -> None:
+        self.pool, self._limits, self._groups = BlockPool(limits.num_blocks), limits, limits.groups
+        self._text_groups = [(index, group) for index, group in enumerate(self._groups) if not group.is_cross]
+        self._alignment = math.lcm(*(group.block_tokens for _, group in self._text_groups))
+
+    def shares_blocks(self, sequence: Sequence) -> bool:
+        return self._limits.prefix_caching or bool(sequence.request.cache_salt)
+
+    def reusable_hashes(self, sequence: Sequence, num_tokens: int) -> list[bytes]:
+        """Hash the first `num_tokens` by the block size, as far as they fill whole blocks in every group."""
+        aligned = num_tokens - num_tokens % self._alignment if self.shares_blocks(sequence) else 0
+        return sequence.block_hashes.of_full_blocks(sequence.token_ids, aligned)
+
+    def find_prefix(self, sequence: Sequence, hashes: list[bytes]) -> int:
+        """Return the longest prefix of `hashes`, in tokens, after which every group has what it reads."""
+        length, checked = len(hashes) * self._limits.block_size, None
+        while length != checked:
+            checked = length
+            for index, group in self._text_groups:
+                blocks = range(_first_block(group, sequence, length), length // group.block_tokens)
+                order = reversed(blocks) if group.reach else blocks
+                missing = next((at for at in order if self._find(index, at, hashes) is None), None)
+                if missing is not None:  # every longer prefix would read that block too
+                    length = missing * group.block_tokens // self._alignment * self._alignment
+        return length
+
+    def admit(self, sequence: Sequence, hashes: list[bytes], num_cached: int, end: int) -> bool:
+        """Give `sequence` its cached prefix, and blocks for a chunk up to `end`. Return whether they fit."""
+        firsts, cached, counts = [], [], []
+        for index, group in enumerate(self._groups):
+            num_full = 0 if group.is_cross else num_cached // group.block_tokens
+            firsts.append(first := _first_block(group, sequence, num_cached))
+            cached.append([self._find(index, at, hashes) or 0 for at in range(first, num_full)])
+            num_tokens = end if group.reach else len(sequence.token_ids)
+            num_tokens = sequence.request.prompt.num_cross_keys if group.is_cross else num_tokens
+            counts.append(group.num_blocks(num_tokens) - num_full)
+        reused = [block for blocks in cached for block in blocks]
+        if (acquired := self.pool.acquire(sum(counts), reused)) is None:
+            return False
+        new = iter(acquired[len(reused) :])
+        sequence.first_blocks = firsts
+        sequence.block_ids = [
+            [NO_BLOCK] * first + blocks + [next(new) for _ in range(count)]
+            for first, blocks, count in zip(firsts, cached, counts, strict=True)
+        ]
+        self._update_capacity(sequence)
+        return True
+
+    def grow(self, sequence: Sequence, end: int) -> list[tuple[int, int, int]] | None:
+        """Allocate for the tokens up to `end`. Return (request index, group, block)s, or None if too few."""
+        tables = sequence.block_ids
+        wanted = [
+            at for at, group in self._text_groups for _ in range(len(tables[at]), group.num_blocks(end))
+        ]
+        if (blocks := self.pool.acquire(len(wanted), [])) is None:
+            return None
+        for index, block in zip(wanted, blocks, strict=True):
+            tables[index].append(block)
+        self._update_capacity(sequence)
+        return [(sequence.req_index, index, block) for index, block in zip(wanted, blocks, strict=True)]
+
+    def commit(self, sequence: Sequence, start: int, end: int) -> None:
+        """Cache the blocks that a computed chunk has filled, and release those that a window has left."""
+        is_shared = self.shares_blocks(sequence)
+        hashes = sequence.block_hashes.of_full_blocks(sequence.token_ids, end) if is_shared else []
+        for index, group in self._text_groups:
+            table, first = sequence.block_ids[index], sequence.first_blocks[index]
+            for at in range(max(first, start // group.block_tokens), end // group.block_tokens * is_shared):
+                self.pool.cache_full_block(table[at], self._key(index, at, hashes))
+            # The last token may be repeated, if it could not be sampled.
+            if group.reach and (needed := _first_block(group, sequence, end - 1)) > first:
+                self.pool.release(table[first:needed][::-1])  # so that the oldest is evicted first
+                sequence.first_blocks[index] = needed
+
+    def free(self, sequence: Sequence) -> None:
+        """Release all blocks, so that each group's last tokens are evicted before any earlier ones."""
+        held = [
+            (at * group.block_tokens if not group.is_cross else 0, table[at])
+            for group, table, first in zip(
+                self._groups, sequence.block_ids, sequence.first_blocks, strict=True
+            )
+            for at in range(first, len(table))
+        ]
+        self.pool.release([block for _, block in (sorted(held) if len(self._text_groups) > 1 else held)])
+        sequence.block_ids = []
+
+    def _update_capacity(self, sequence: Sequence) -> None:
+        sequence.capacity = min(
+            len(sequence.block_ids[at]) * one.block_tokens for at, one in self._text_groups
+        )
+
+    def _key(self, index: int, at: int, hashes: list[bytes]) -> bytes:
+        """Return the prefix cache's key for block `at` of a group: the hash at its end, and the group."""
+        last = hashes[(at + 1) * self._groups[index].block_tokens // self._limits.block_size - 1]
+        return last + index.to_bytes(2) if index else last
+
+    def _find(self, index: int, at: int, hashes: list[bytes]) -> int | None:
+        return self.pool.find(self._key(index, at, hashes))

@@ -1,0 +1,65 @@
+"""Proves that a model in transformers' code gives, through our cache, the logits that it gives by itself."""
+
+import numpy as np
+import torch
+
+from despina.engine.models.hf_media import HfMediaFamily
+from despina.engine.runner.model_runner import ModelRunner
+from despina.engine.scheduler.output import Admission, SchedulerOutput
+from despina.engine.scheduler.request import MediaItem, Prompt, Request
+from despina.engine.weights.hf_loader import PROOF_LENGTH, HfModel
+from despina.errors import DespinaError, LoadError
+
+# (request, start, end): two prompts in one step, a prompt's second chunk beside a decode, and two decodes.
+_STEPS = ([(0, 0, 4), (1, 0, 8)], [(1, 8, 9), (0, 4, 9)], [(0, 9, 10), (1, 9, 10)])
+_PROMPT_LENGTHS = (9, 8)
+# The error that rounding may cause, as a share of the logits' spread, and the share of rows held to it.
+# In 16 bits, a router may choose another expert for a few tokens.
+_TOLERANCE = {torch.float32: (2e-3, 1.0), torch.float16: (0.05, 0.75), torch.bfloat16: (0.1, 0.75)}
+
+
+def can_prove_on(runner: ModelRunner) -> bool:
+    has_rows = len(runner.request_table.num_tokens) >= 2 and runner.context_length > PROOF_LENGTH
+    return has_rows and runner.pool.num_blocks >= 2 * runner.pool.layout.blocks_to_keep(PROOF_LENGTH)
+
+
+def prove(model: HfModel, runner: ModelRunner) -> None:
+    """Raise unless an idle `runner` gives `model`'s own logits. It is idle again afterwards."""
+    blocks, admissions = iter(range(runner.pool.num_blocks)), []
+    for index, (token_ids, length) in enumerate(zip(model.proof_ids.tolist(), _PROMPT_LENGTHS, strict=True)):
+        tables = [
+            [next(blocks) for _ in range(one.num_blocks(PROOF_LENGTH))] for one in runner.pool.layout.groups
+        ]
+        admissions.append(
+            Admission(index, Request(index, Prompt(token_ids[:length]), 9), token_ids[length:], tables)
+        )
+    errors = []
+    for chunks in _STEPS:
+        logits = runner.score(SchedulerOutput(admissions=admissions, chunks=chunks))
+        admissions = []
+        order = sorted(chunks, key=lambda chunk: chunk[2] - chunk[1] > 1)  # as the layout has them
+        expected = torch.cat([model.proof_logits[index, start:end] for index, start, end in order]).float()
+        is_banned = expected < -1e4
+        ours, theirs = (
+            part.float().masked_fill(is_banned, 0) for part in (logits[:, : expected.shape[1]], expected)
+        )
+        # Logits with a large common offset, as GPT-2's, are rounded coarsely beside their spread.
+        rounding = torch.finfo(model.dtype).eps * theirs.abs().mean(dim=1)
+        excess = ((ours - theirs).std(dim=1) - rounding) / theirs.std(dim=1).clamp(min=1e-6)
+        errors += excess.nan_to_num(torch.inf).tolist()
+    runner.request_table.apply(SchedulerOutput(freed_indices=[0, 1]))
+    tolerance, share = _TOLERANCE[model.dtype]
+    if (error := np.quantile(errors, share, method="lower")) > tolerance:
+        raise LoadError(
+            f"in a short run, its logits differ from its own forward pass's by {error:.2g} of their spread"
+        )
+
+
+@torch.inference_mode()
+def prove_encoder(family: HfMediaFamily, runner: ModelRunner) -> None:
+    """Raise unless a small item passes the encoder, which checks how media enter the language model."""
+    media, failures = family.small_item({}), dict[int, DespinaError]()
+    runner.encoder_cache.fetch([(0, MediaItem(b"proof", media.inputs, media.embedding_offsets))], failures)
+    if failures:
+        remedy = f"to serve only text, set `limit_mm_per_prompt` to 0 for `{family.modality}`"
+        raise LoadError(f"{failures[0]}; {remedy}")

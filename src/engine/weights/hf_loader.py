@@ -1,0 +1,143 @@
+"""Has transformers load a model, shards it by its `tp_plan`, and swaps our linear layers in."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from despina.engine.layers.hf_decoder import HfDecoder, HfSpec, traced_spec
+from despina.engine.layers.hf_encoder import HfEncoder
+from despina.engine.layers.hf_norms import fuse_norms
+from despina.engine.layers.hf_trace import Trace, set_attention, trace_model
+from despina.engine.layers.linear import Linear
+from despina.engine.layers.spec import ModelSpec, Shard
+from despina.engine.models.hf_family import HfFamily
+from despina.engine.models.hf_media import HfMediaFamily
+from despina.engine.ops.interface import Ops
+from despina.engine.weights.hf_sharding import kept_on_host, path_of, sharding_plan, swap_linear
+from despina.engine.weights.loader import Model, format_names
+from despina.errors import LoadError, describe
+
+logger = logging.getLogger(__name__)
+
+PROOF_LENGTH = 10
+
+
+class HfModel(Model):
+    """A model in transformers' code, and what that code gave by itself, for the proof."""
+
+    proof_ids: Tensor  # [2, PROOF_LENGTH]
+    proof_logits: Tensor  # [2, PROOF_LENGTH, vocabulary]
+
+    def process_weights_after_loading(self) -> None:
+        layers = {layer: layer.weight.shape for layer in self.modules() if isinstance(layer, Linear)}
+        super().process_weights_after_loading()
+        for layer, shape in layers.items():
+            if not hasattr(layer, "weight"):  # models ask for its dtype. One that reads it fails the proof
+                layer.weight = self.like.new_full((), torch.nan).expand(shape)
+
+
+def _read(family: HfFamily, dtype: torch.dtype, seed: int | None) -> tuple[Any, bool]:
+    """Load the model on the CPU, with random weights if `seed` is given. Say too whether it has a head."""
+    if seed is not None:
+        torch.manual_seed(seed)
+        return family.model_class._from_config(family.config, dtype=dtype), True
+    folder = family.checkpoint.weight_files()[0].parent
+    model, report = family.model_class.from_pretrained(
+        folder, config=family.config, dtype=dtype, output_loading_info=True
+    )
+    head = path_of(model, model.get_output_embeddings() or model)
+    # transformers would fill them with random numbers.
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(f"{head}.")):
+        raise LoadError(
+            f"the weights of {family.checkpoint.name} do not match its config; "
+            f"missing: {format_names(missing)}"
+        )
+    if not (has_head := not report["missing_keys"]):
+        logger.warning(
+            "%s has no weights for `%s`, so it gives only embeddings", family.checkpoint.name, head
+        )
+    return model, has_head
+
+
+def empty_hf_model(family: HfFamily, dtype: torch.dtype, shard: Shard) -> nn.Module:
+    """Build a rank's share of the model on the meta device."""
+    with torch.device("meta"):
+        model = family.model_class._from_config(family.config, dtype=dtype)
+    for path, kind in sharding_plan(model, shard.num_ranks).items():
+        swap_linear(model, path, kind, shard)
+    return model
+
+
+def _proof_ids(family: HfFamily, spec: ModelSpec) -> Tensor:
+    """Choose two rows of ordinary tokens."""
+    configs = (family.config, family.config.get_text_config(decoder=True))
+    named = [value for config in configs for key, value in vars(config).items() if "token_i" in key]
+    drawn = torch.randint(
+        spec.vocab_size // 8, spec.vocab_size * 3 // 4, (99,), generator=torch.Generator().manual_seed(0)
+    )
+    return torch.tensor([id_ for id_ in drawn.tolist() if id_ not in named][: 2 * PROOF_LENGTH]).view(2, -1)
+
+
+def _own_logits(model: Any, token_ids: Tensor) -> Tensor:
+    set_attention(model, "eager")  # the one implementation that every model has, with all its options
+    return model(input_ids=token_ids.to(model.device), use_cache=False).logits.cpu()
+
+
+def _check_window(config: Any, spec: HfSpec, trace: Trace) -> None:
+    window = None if getattr(config, "layer_types", None) else getattr(config, "sliding_window", None)
+    if window and window < spec.max_positions and not any(layer.spec.window for layer in trace.layers):
+        raise LoadError("it leaves its sliding window to transformers' cache")
+
+
+def load_hf_model(
+    family: HfFamily,
+    choose_ops: Callable[[ModelSpec], Ops],
+    device: torch.device,
+    dtype: torch.dtype,
+    shard: Shard,
+    seed: int | None = None,
+) -> HfModel:
+    """Load `family`'s model. Its ops are chosen once a trace has shown what its attention needs."""
+    spec: HfSpec = family.decoder_spec().sharded(shard)
+    source, has_head = _read(family, dtype, seed)
+    source.eval().requires_grad_(False)
+    proof_ids = _proof_ids(family, spec)
+    try:
+        plan = sharding_plan(source, shard.num_ranks)
+        with kept_on_host(source, list(plan)):  # so that the proof covers the sharding
+            proof_logits = _own_logits(source.to(device), proof_ids)
+        for path, kind in plan.items():
+            swap_linear(source, path, kind, shard)
+        source.to(device)
+        if plan:
+            dist.all_reduce(torch.zeros(1))  # on Gloo, which notices a rank that has failed; NCCL would wait
+        trace = trace_model(source, int(proof_ids[0, 0]))
+        _check_window(source.config.get_text_config(decoder=True), spec, trace)
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        raise family.refusal(describe(error)) from error
+    ops = choose_ops(spec := traced_spec(spec, trace))
+    decoder, in_body = HfDecoder(source, spec, trace, ops), set(trace.body.modules())
+    for path, module in list(source.named_modules()):
+        if (rows := trace.rows_of.get(module)) and (
+            type(module) in (nn.Linear, Conv1D) or isinstance(module, Linear)
+        ):
+            if not isinstance(module, Linear):
+                swap_linear(source, path)
+            if rows == trace.output.last_hidden_state.shape[1] and module in in_body:
+                decoder.per_token_paths.append(path)
+    fuse_norms(in_body.intersection(trace.rows_of), ops, dtype)
+    encoder = (
+        HfEncoder(source, family.media_token_id)
+        if isinstance(family, HfMediaFamily) and not shard.rank
+        else None
+    )
+    model = HfModel(decoder, encoder, ops, torch.empty(0, dtype=dtype, device=device))
+    model.can_generate, model.proof_ids, model.proof_logits = has_head, proof_ids, proof_logits
+    return model

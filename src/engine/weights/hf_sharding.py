@@ -1,0 +1,106 @@
+"""Swaps our linear layers into a transformers model, sharded as the model's `tp_plan` says."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from despina.engine.layers.hf_trace import replacing_forward
+from despina.engine.layers.linear import (
+    ColumnParallelLinear,
+    Linear,
+    RowParallelLinear,
+    VocabParallelEmbedding,
+)
+from despina.engine.layers.spec import Shard
+from despina.errors import LoadError
+
+
+class _GatheringLinear(VocabParallelEmbedding):
+    """A layer sharded by outputs, of which every rank then gets all."""
+
+    def join_ranks(self, output: Tensor) -> Tensor:
+        return super().join_ranks(output.flatten(0, -2)).unflatten(0, output.shape[:-1])
+
+
+class _SplittingLinear(RowParallelLinear):
+    """A layer sharded by inputs, of which every rank is given all."""
+
+    def own_inputs(self, x: Tensor) -> Tensor:
+        return x[..., self._matrices[""].columns]
+
+
+_PAIRED = {
+    "colwise": ColumnParallelLinear,
+    "unit_colwise": ColumnParallelLinear,
+    "rowwise": RowParallelLinear,
+}
+_STANDING_ALONE = {"colwise_gather_output": _GatheringLinear, "rowwise_split_input": _SplittingLinear}
+_REPLICATED = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
+
+
+def path_of(model: nn.Module, part: nn.Module) -> str:
+    return next(path for path, module in model.named_modules() if module is part)
+
+
+def swap_linear(model: nn.Module, path: str, kind: type[Linear] = Linear, shard: Shard = Shard()) -> None:
+    """Put our layer in place of the nn.Linear or Conv1D at `path`. Weights that stay whole are not copied."""
+    module: Any = model.get_submodule(path)
+    weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+    with torch.device("meta"):
+        layer = kind(weight.shape[1], len(weight), module.bias is not None, shard)
+    ((_, rows, columns),) = layer.matrices("").values()
+    layer.weight = nn.Parameter(weight[rows, columns].contiguous(), requires_grad=False)
+    if module.bias is not None:  # where the ranks' outputs are summed, only rank 0 adds it
+        layer.bias = nn.Parameter(module.bias[rows] * (not columns.start), requires_grad=False)
+    layer.__dict__ |= {"in_features": layer.in_size, "out_features": layer.out_size}
+    model.set_submodule(path, layer)
+
+
+def sharding_plan(model: Any, num_ranks: int) -> dict[str, type[Linear]]:
+    """Return the kind of each layer to shard. A block with anything that we cannot shard stays whole."""
+    if num_ranks == 1:
+        return {}
+    styles = {re.compile(re.escape(key).replace(r"\*", r"\d+")): one for key, one in model.tp_plan.items()}
+    plan: dict[str, type[Linear]] = {}
+    blocks: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    for path, module in model.get_decoder().named_modules(prefix=path_of(model, model.get_decoder())):
+        style = next((style for pattern, style in styles.items() if pattern.fullmatch(path)), None)
+        is_linear = type(module) is nn.Linear
+        if style in _STANDING_ALONE:
+            if is_linear and module.out_features % num_ranks == 0:
+                plan[path] = _STANDING_ALONE[style]
+        elif style and style not in _REPLICATED:
+            blocks[path.rpartition(".")[0]][path] = _PAIRED.get(style) if is_linear else None
+    for parent, block in blocks.items():
+        has_own_weights = any(True for _ in model.get_submodule(parent).parameters(recurse=False))  # as sinks
+        if set(block.values()) == set(_PAIRED.values()) and not has_own_weights:
+            plan |= block
+    if not plan:
+        raise LoadError("its `tp_plan` has no layer that we can shard; set `tensor_parallel_size` to 1")
+    return plan
+
+
+def _from_host(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return F.linear(x, weight.to(x.device), None if bias is None else bias.to(x.device))
+
+
+@contextmanager
+def kept_on_host(model: nn.Module, paths: list[str]) -> Iterator[None]:
+    """Let the layers at `paths` stay whole on the host, and bring their weights over for each call."""
+    with ExitStack() as stack:
+        for module in map(model.get_submodule, paths):
+            weights: Any = dict(module._parameters)
+            module._parameters.clear()  # so that `to` passes them over
+            module.__dict__ |= weights
+            stack.enter_context(
+                replacing_forward(module, partial(_from_host, weights["weight"], weights["bias"]))
+            )
+        yield

@@ -1,0 +1,125 @@
+"""Tries every causal language model of transformers, tiny and random, and writes the list in docs/models.md.
+
+Run it from the repository's root: python -m tests.support.sweep [MODEL_TYPE ...]
+"""
+
+import random
+import re
+import sys
+import tempfile
+import textwrap
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+import transformers as hf
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from despina import LoadError
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.settings import parse_settings
+from despina.engine.executor.core import load_engine_core
+from despina.engine.models.registry import load_family
+from despina.engine.scheduler.request import Prompt
+from tests.support.harness import SMALL, run_prompts
+from tests.support.media import ROOT
+from tests.support.sweep_models import MODEL_TYPES, save_tiny_model
+
+EXACT, REFUSED, NOT_SHRUNK, WRONG = "exact", "refused", "not shrunk", "wrong"
+NUM_TOKENS, TOLERANCE = 6, 1e-3
+_START, _END = "<!-- The sweep writes from here. -->\n", "<!-- The sweep writes up to here. -->"
+
+
+def own_logprobs(model, token_ids):
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([token_ids]), use_cache=False).logits[0].log_softmax(-1)
+
+
+def compare(model, core):
+    """Run prompts together in chunks, and again from the prefix cache. Raise unless they match `model`."""
+    rng = random.Random(0)
+    shared = rng.choices(range(20, 300), k=41)
+    prompts = [Prompt(shared[:length] + rng.choices(range(20, 300), k=3)) for length in (41, 22, 1)]
+    for _ in range(2):
+        for prompt, output in zip(prompts, run_prompts(core, prompts, NUM_TOKENS), strict=True):
+            expected = own_logprobs(model, prompt.token_ids + output.token_ids[:-1])[-NUM_TOKENS:]
+            for token_id, ours, theirs in zip(output.token_ids, output.logprobs, expected, strict=True):
+                assert theirs[token_id] > theirs.max() - TOLERANCE, "another token"
+                assert all(abs(theirs[id_] - value) < TOLERANCE for id_, value in ours.items()), (
+                    "other logprobs"
+                )
+    assert core.scheduler.counts.num_cached_tokens > 0, "no cached prefix"
+
+
+def try_model(model_type, folder, **changes):
+    """Return the outcome, and its cause."""
+    try:
+        save_tiny_model(model_type, folder, **changes)
+        model_class = getattr(hf, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])
+        model = model_class.from_pretrained(folder, attn_implementation="eager")
+        assert own_logprobs(model, list(range(20, 70))).isfinite().any(dim=-1).all()
+    except Exception as error:
+        return NOT_SHRUNK, repr(error)
+    options = {"model_impl": "transformers", "block_size": 2, "max_num_batched_tokens": 13, "max_num_seqs": 4}
+    options["limit_mm_per_prompt"] = {"image": 0, "audio": 0}  # these checkpoints have no processor
+    settings = parse_settings({"model": str(folder), **SMALL, **options})
+    try:
+        core = load_engine_core(load_family(Checkpoint.open(settings)), settings, "auto")
+    except LoadError as error:
+        return REFUSED, str(error).rpartition("in transformers' code: ")[2].replace(str(folder), "it")
+    try:
+        compare(model, core)
+    except Exception as error:
+        return WRONG, repr(error)
+    return EXACT, ""
+
+
+def _try_in_scratch(model_type):
+    torch.set_num_threads(1)
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            outcome, cause = try_model(model_type, Path(folder))
+        except Exception as error:
+            outcome, cause = WRONG, f"at load, {error!r}"
+    print(f"{model_type:28} {outcome:10} {' '.join(cause.split()):.200}", flush=True)
+    return outcome, cause
+
+
+def listing(results):
+    by_cause = defaultdict(list)
+    for model_type, (outcome, cause) in results.items():
+        cause = re.sub(r" of the type .*", " other than attention", cause)
+        cause = re.sub(r"^(in a short run).*", "its logits differ in the short run", cause)
+        cause = cause if cause.startswith(("it", "an ")) else "its code fails in the proof"
+        by_cause[{EXACT: "", NOT_SHRUNK: "~"}.get(outcome, cause)].append(model_type)
+    titles = {
+        "": f"Exact in transformers {hf.__version__}",
+        "~": "Not tried, since the sweep cannot shrink them",
+    }
+    lines = (
+        f"- **{titles.get(cause, f'Refused, since {cause}')}** ({len(types)}): {', '.join(types)}."
+        for cause, types in sorted(by_cause.items())
+    )
+    return "".join(
+        textwrap.fill(line, 130, subsequent_indent="  ", break_on_hyphens=False) + "\n" for line in lines
+    )
+
+
+def main():
+    model_types = sys.argv[1:] or MODEL_TYPES
+    with ProcessPoolExecutor(2) as pool:
+        results = dict(zip(model_types, pool.map(_try_in_scratch, model_types), strict=True))
+    outcomes = [outcome for outcome, _ in results.values()]
+    print({outcome: outcomes.count(outcome) for outcome in (EXACT, REFUSED, NOT_SHRUNK, WRONG)})
+    if WRONG in outcomes:
+        sys.exit(1)
+    if not sys.argv[1:]:
+        text = (page := ROOT / "docs/models.md").read_text()
+        page.write_text(text[: text.index(_START)] + _START + listing(results) + text[text.index(_END) :])
+
+
+if __name__ == "__main__":
+    main()
