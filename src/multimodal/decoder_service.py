@@ -16,13 +16,13 @@ class DecoderService:
     check_audio = staticmethod(check_audio)
     decode_audio = staticmethod(decode_audio)
 
-    def __init__(self, modality: str, max_pixels: int) -> None:
+    def __init__(self, modalities: list[str], max_pixels: int) -> None:
         os.nice(10)  # yield to the engine core
         self._windows: Iterator[np.ndarray] = iter(())
-        if modality == "image":  # import once, for all the forks
+        if "image" in modalities:  # import once, for all the forks
             image_formats()
             allow_pixels(max_pixels)
-        else:
+        if "audio" in modalities:
             with contextlib.suppress(ImportError):  # the `audio` input is then off
                 import av, soxr  # noqa: E401, F401, I001
 

@@ -2,6 +2,7 @@
 
 from tests.support.checkpoints import TEXT_MODELS
 from tests.support.media import picture
+from tests.support.mixer_models import MIXER_TEXT_MODELS
 from tests.support.oracle import Case
 from tests.support.sound import melody
 
@@ -82,4 +83,16 @@ CASES = dict.fromkeys(TEXT_MODELS, TEXT_CASES) | {
     "qwen2_5_vl": QWEN_VL_CASES,
     "qwen2_audio": QWEN2_AUDIO_CASES,
     "whisper": WHISPER_CASES,
+}
+HF_IMAGE_CASES = [SCALES[0], *several("<|image|>"), NO_IMAGE]
+GEMMA4_AUDIO_CASES = [
+    Case("Hear <|audio|> and see <|image|> and <|audio|>.", (TALL,), audio=(CLIPS[2], CLIPS[0])),
+    Case("Both", (WIDE,), audio=(CLIPS[2],), is_bare=True),
+    Case("What is this?", audio=(CLIPS[0],), is_bare=True),
+]
+MIXER_CASES = dict.fromkeys(MIXER_TEXT_MODELS, TEXT_CASES) | {
+    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], QWEN_VL_CASES),
+    "gemma4": HF_IMAGE_CASES,
+    "gemma4_audio": [SCALES[0], *GEMMA4_AUDIO_CASES, NO_IMAGE],
+    "llama4": HF_IMAGE_CASES,
 }

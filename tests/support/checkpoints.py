@@ -174,24 +174,25 @@ def gemma3():
     )
 
 
-def qwen_vl(prefix, tower, **options):
+def qwen_vl(prefix, tower, text=None, **options):
     """A token is 16x16 pixels, and an image has 4 to 24 of them."""
     names = ["image_pad", "video_pad", "vision_start", "vision_end", "im_start"]
     tokenizer = byte_level([f"<|{name}|>" for name in names], eos="<|im_end|>", adds_bos=False)
     placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
     template = chat_template("<|im_start|>user\n", placeholder, "<|im_end|>\n<|im_start|>assistant\n")
-    processor = getattr(hf, f"{prefix}Processor")(
+    is_qwen3 = prefix.startswith("Qwen3")
+    processor = (hf.Qwen3VLProcessor if is_qwen3 else getattr(hf, f"{prefix}Processor"))(
         hf.Qwen2VLImageProcessor(size={"shortest_edge": 4 * 256, "longest_edge": 24 * 256}, patch_size=8),
         tokenizer,
-        hf.Qwen2VLVideoProcessor(),
+        hf.Qwen3VLVideoProcessor() if is_qwen3 else hf.Qwen2VLVideoProcessor(),
         chat_template=template.removeprefix("{{ bos_token }}"),
     )
     # A low base, so that the slow frequencies, which follow height and width, also turn.
-    rope = {"rope_type": "default", "rope_theta": 20.0, "mrope_section": [1, 2, 3]}
+    rope = {"rope_type": "default", "rope_theta": 20.0, "mrope_section": [4, 3, 1] if is_qwen3 else [1, 2, 3]}
     return vision_model(
         getattr(hf, f"{prefix}Config"),
         processor,
-        decoder_config(getattr(hf, f"{prefix}TextConfig"), tokenizer, rope_parameters=rope),
+        decoder_config(getattr(hf, f"{prefix}TextConfig"), tokenizer, rope_parameters=rope, **text or {}),
         vision_config={"depth": 2, "num_heads": 2, "patch_size": 8, **tower},
         **{f"{name.removesuffix('_pad')}_token_id": tokenizer.vocab[f"<|{name}|>"] for name in names[:4]},
         **options,
@@ -335,6 +336,10 @@ def randomise(model):
     for name, weight in model.named_parameters():
         if name.endswith("gate"):
             weight.normal_(0.7, 0.1)
+        elif name.endswith("A_log"):  # slow decay, so that a recurrent state remembers the whole prompt
+            weight.normal_(-3.5, 0.7)
+        elif name.endswith("_proj") and weight.dim() == 3:  # stacked experts
+            weight.normal_(0, 1.5 / max(weight.shape[1:]) ** 0.5)
         elif weight.dim() == 1:
             weight += 0.1 * torch.randn_like(weight)
         elif name.endswith("embed_tokens.weight") and "vision" not in name:
@@ -343,13 +348,17 @@ def randomise(model):
             weight.normal_(0, 0.05 if "gemma" in model.config.model_type else 0.2 if is_head else 1.0)
         else:
             weight.normal_(0, 1.5 / weight[0].numel() ** 0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.normal_(0, 0.2)
 
 
 def save_checkpoint(name, folder):
     torch.manual_seed(0)
-    from tests.support.hf_media_models import HF_MEDIA_MODELS  # which builds on this file
+    from tests.support.hf_media_models import HF_MEDIA_MODELS  # these build on this file
+    from tests.support.mixer_models import MIXER_MODELS
 
-    model, processor = (TEXT_MODELS | MEDIA_MODELS | HF_MEDIA_MODELS)[name]()
+    model, processor = (TEXT_MODELS | MEDIA_MODELS | HF_MEDIA_MODELS | MIXER_MODELS)[name]()
     randomise(model)
     if name == "pixtral_mistral":
         return save_in_mistral_format(model, folder)

@@ -57,11 +57,10 @@ class Harness:
     ):
         """Steps overlap, as on a GPU, for half of the block sizes and budgets that tests use."""
         overlaps = (block_size + token_budget) % 2 == 0 if overlaps is None else overlaps
-        layout = KVLayout(self.model.decoder.spec.attention_layers, block_size)
+        layout = KVLayout.of(self.model.decoder.spec, block_size, self.model.dtype)
         num_blocks = num_blocks if is_exact else layout.blocks_to_keep(num_blocks * block_size)
         runner = ModelRunner(self.model, num_blocks, block_size, max_num_reqs, CONTEXT_LENGTH, self.adapters)
-        for part in (runner.pool.keys, runner.pool.values):
-            part.fill_(float("nan"))  # so that reading a slot before it is written cannot go unseen
+        runner.pool.cells.fill_(float("nan"))  # so that reading a slot before it is written cannot go unseen
         switches["num_adapter_slots"] = self.adapters.num_slots if self.adapters else 0
         limits = SchedulerLimits(
             num_blocks,

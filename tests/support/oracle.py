@@ -68,9 +68,11 @@ class Oracle:
         has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
         if has_bos or (kind == "mllama" and case.images):  # Mllama's processor writes BOS itself
             options["add_special_tokens"] = False
+        images = [Image.open(io.BytesIO(data)).convert("RGB") for data in case.images]
         if case.audio:
+            options |= {"images": [images]} if images else {}
             clips = [samples_of(clip) for clip in case.audio]
-            return self.processor(text=text, audio=clips, sampling_rate=RATE, return_tensors="pt")
+            return self.processor(text=text, audio=clips, sampling_rate=RATE, return_tensors="pt", **options)
         if not case.images:
             ids = self.tokenizer(text, add_special_tokens=not has_bos)["input_ids"]
             if kind == "paligemma":  # its processor takes no bare text, and turns the tokenizer's BOS off
@@ -80,8 +82,9 @@ class Oracle:
                 "input_ids": torch.tensor([ids]),
                 "attention_mask": torch.ones(1, len(ids), dtype=torch.long),
             }
-        images = [Image.open(io.BytesIO(data)).convert("RGB") for data in case.images]
         inputs = self.processor(text=text, images=[images], return_tensors="pt", **options)
+        if kind == "llama4":  # its processor gives bfloat16
+            inputs["pixel_values"] = inputs["pixel_values"].float()
         return {name: value for name, value in inputs.items() if name != "labels"}
 
     def answer(self, case, max_tokens, ignore_eos=True):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from despina.engine.ops.cuda.tiling import Gpu
-from despina.engine.ops.interface import NormStyle, OpShapes
+from despina.engine.ops.interface import Gate, NormStyle, OpShapes, Router, StateShape
 
 H100 = Gpu(90, 132)
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -43,6 +43,50 @@ SMALL_SHAPES = {
     "head of two parts": replace(_PLAIN, num_heads=1, num_kv_heads=1, head_size=72, rotary_size=72),
     "one big group": replace(_PLAIN, num_heads=20, num_kv_heads=1, rotary_size=0, **_GEMMA),
 }
+_CONV, _GROUPED = StateShape("conv", (3, 300)), Router(24, 5, True, True, 3, 2, 2.5)
+# For the ops of experts and of recurrent layers.
+MIXER_SHAPES = {
+    "qwen": replace(
+        _PLAIN, router=Router(12, 3), gate=Gate("silu"), states=(_CONV, StateShape("delta", (4, 24, 40)))
+    ),
+    "grouped": replace(
+        _PLAIN,
+        router=_GROUPED,
+        gate=Gate("relu2", False, has_bias=True),
+        states=(StateShape("mamba", (4, 8, 20)),),
+    ),
+    "clamped": replace(
+        _PLAIN,
+        router=Router(4, 1, False),
+        gate=Gate("quick_gelu", True, 0.5, 1.0, True),
+        states=(StateShape("conv", (2, 24)),),
+    ),
+    "gelu": replace(
+        _PLAIN, router=Router(8, 2, False, True), gate=Gate("gelu"), states=(StateShape("conv", (1, 8)),)
+    ),
+    "float16": replace(
+        _PLAIN,
+        dtype=torch.float16,
+        router=_GROUPED,
+        gate=Gate("gelu_tanh"),
+        states=(_CONV, StateShape("delta", (4, 16, 16))),
+    ),
+}
+MIXER_OPS = ["route", "experts", "convolve", "scan"]
+
+
+def real_mixer_shapes(dtype, device):
+    """DeepSeek-V3's router, and the states of Qwen3-Next and Nemotron-H."""
+    states = [("conv", (3, 8192)), ("delta", (32, 128, 128)), ("mamba", (128, 128, 64))]
+    router = Router(256, 8, True, True, 8, 4, 2.5)
+    return replace(
+        _PLAIN,
+        device=device,
+        dtype=dtype,
+        router=router,
+        gate=Gate("silu"),
+        states=tuple(map(StateShape._make, states)),
+    )
 
 
 def real_shapes(head_size, dtype, device):

@@ -84,6 +84,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_loras: PositiveCount | None = None
     max_lora_rank: PositiveCount | None = None
     tensor_parallel_size: PositiveCount = 1
+    enable_expert_parallel: bool = False
     nnodes: PositiveCount = 1
     master_addr: str = "127.0.0.1"
     master_port: Annotated[int, Meta(ge=1, le=65535)] = 29501

@@ -48,8 +48,8 @@ class ChatFormat:
                 self._family.placeholder,
             )
 
-    def insert_placeholders(self, text: str, count: int) -> str:
-        """Insert `count` placeholders into the templated `text`, at the start of its first user message."""
+    def insert_placeholders(self, text: str, placeholders: str) -> str:
+        """Insert `placeholders` into the templated `text`, at the start of its first user message."""
         opening = self._opening.rstrip()
         tails = (opening[start:] for start in range(len(opening) - _SHORTEST_OPENING + 1))
         if tail := next((tail for tail in tails if tail in text), None):
@@ -58,4 +58,4 @@ class ChatFormat:
                 at += len(spacing)
         else:
             at = len(self._bos) if text.startswith(self._bos) else 0
-        return text[:at] + self._family.placeholders(count) + text[at:]
+        return text[:at] + placeholders + text[at:]

@@ -79,10 +79,14 @@ class ChatTemplate:
         parts = [self._escape(part) if isinstance(part, str) else part for part in parts_of(message)]
         if str not in forms or (list in forms and not isinstance(message.content, str)):
             return _as_list(parts)
-        placeholder = self._family.placeholders(1) if self._family else ""
+        families = self._family.modalities if self._family else {}
         text, follows_text = [], False
         for part in parts:
-            text.append("\n" * follows_text + part if isinstance(part, str) else placeholder)
+            text.append(
+                "\n" * follows_text + part
+                if isinstance(part, str)
+                else families[part.modality].placeholders(1)
+            )
             follows_text = isinstance(part, str)
         return "".join(text)
 

@@ -18,9 +18,9 @@ _MAX_IDLE_WORKERS = 8
 class MediaDecoder:
     """Any thread may call it. Each call has a worker to itself."""
 
-    def __init__(self, modality: str, max_pixels: int) -> None:
+    def __init__(self, modalities: list[str], max_pixels: int) -> None:
         self.cpu_seconds = 0.0  # of all the workers
-        self._arguments, self._lock = (modality, max_pixels), threading.Lock()
+        self._arguments, self._lock = (modalities, max_pixels), threading.Lock()
         self._server: ForkServer | None = None
         self._idle: list[Worker] = []
 

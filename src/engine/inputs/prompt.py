@@ -95,11 +95,10 @@ class PromptBuilder:
         self._tokenize, self.transcribes = family.tokenize, family.transcribes
         spec = family.decoder_spec()
         self._vocab_size = spec.vocab_size + spec.extra_embeddings
-        self._media_limits: dict[Modality, int] = {}
-        if isinstance(family, MediaFamily):
-            self._media_limits[family.modality] = settings.media_limit(family.modality)
+        modalities = family.modalities if isinstance(family, MediaFamily) else {}
+        self._media_limits = {modality: settings.media_limit(modality) for modality in modalities}
         self.takes_media = any(self._media_limits.values())
-        self.decoder = MediaDecoder(next(iter(self._media_limits), ""), settings.max_image_pixels)
+        self.decoder = MediaDecoder(list(modalities), settings.max_image_pixels)
         # As in vLLM, with both of these off nothing is reused, the encoder's results included.
         self._reuses_media = settings.mm_processor_cache_gb > 0 or settings.enable_prefix_caching
 

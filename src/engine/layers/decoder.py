@@ -6,7 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from despina.engine.layers.cross_attention import CrossAttention, EncoderDecoderLayer, GatedCrossLayer
-from despina.engine.layers.linear import Linear, VocabParallelEmbedding
+from despina.engine.layers.linear import (
+    ColumnParallelLinear,
+    Linear,
+    RowParallelLinear,
+    VocabParallelEmbedding,
+)
 from despina.engine.layers.rotary import RotaryEmbedding
 from despina.engine.layers.spec import DecoderSpec, ModelSpec
 from despina.engine.layers.transformer import (
@@ -40,7 +45,10 @@ class PagedDecoder(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
-        """Turn the embeddings `x` into the final hidden states. `caches` follow `spec.attention_layers`."""
+        """Turn the embeddings `x` into the final hidden states. `caches` follow `spec.attention_layers`.
+
+        `x` may be `spec.media_size` wide, with zeros for the text's deep-stack features.
+        """
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor: ...
@@ -95,8 +103,9 @@ class Decoder(PagedDecoder):
         return x if self.spec.embedding_scale == 1 else x * self.embedding_scale
 
     def lora_targets(self) -> dict[str, Linear]:
+        modules = self.layers.named_modules(prefix="layers")  # routers and experts are neither of these
         return {
-            path: one for path, one in self.layers.named_modules(prefix="layers") if isinstance(one, Linear)
+            path: one for path, one in modules if isinstance(one, ColumnParallelLinear | RowParallelLinear)
         }
 
     def is_looked_up(self, layer: Linear) -> bool:
@@ -122,6 +131,10 @@ class Decoder(PagedDecoder):
         ]
 
     def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
+        deepstack: list[Tensor] = []
+        if self.spec.num_deepstack:
+            x, *deepstack = x.split(self.spec.hidden_size, dim=1)
+            x = x.contiguous()
         if self.embed_positions:
             x = x + self.embed_positions(inputs.positions)
         cos_sin = sliding_cos_sin = self.rotation(inputs.positions, inputs.position_shifts)
@@ -130,6 +143,8 @@ class Decoder(PagedDecoder):
         residual, sliding = None, self.spec.sliding_layers
         for index, (layer, kv) in enumerate(zip(self.layers, self._by_layer(caches), strict=True)):
             x, residual = layer(x, residual, sliding_cos_sin if index in sliding else cos_sin, inputs, kv)
+            if index < len(deepstack):
+                x = x + deepstack[index]
         return self.norm(x, residual)[0]
 
     def head_input(self, hidden: Tensor) -> Tensor:

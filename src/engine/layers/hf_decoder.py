@@ -1,5 +1,6 @@
 """Runs a transformers model, in its own code, on our paged attention (vLLM's "Transformers backend")."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,11 +10,12 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from despina.engine.layers.decoder import PagedDecoder
+from despina.engine.layers.hf_recurrent import recurrent_ops
 from despina.engine.layers.hf_trace import Trace, embedding_as, replacing_forward, set_attention
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.spec import AttentionLayer, ModelSpec
 from despina.engine.layers.transformer import LayerCache, StepInputs
-from despina.engine.ops.interface import NormStyle, Ops, OpShapes
+from despina.engine.ops.interface import Gate, NormStyle, Ops, OpShapes, PagedState
 
 _PAGED = "despina"  # it has no mask function, so transformers builds no mask
 
@@ -23,6 +25,9 @@ class HfSpec(ModelSpec):
     layers: tuple[AttentionLayer, ...]  # estimated from the config, until the model has been traced
     soft_cap: float | None = None
     has_sinks: bool = False
+    gate: Gate | None = None  # of its experts, if they run as our op
+    has_mrope: bool = False  # it takes positions in time, height and width
+    embedded_as: tuple[tuple[int, int], ...] = ()  # (token, the token whose embedding it gets)
 
     @property
     def attention_layers(self) -> list[AttentionLayer]:
@@ -37,8 +42,9 @@ class HfSpec(ModelSpec):
         unused: Any = {"hidden_size": 16, "mlp_size": 16, "rotary_size": 0, "norm_style": NormStyle(1e-5)}
         unused |= {"qk_norm": False, "activation": "silu", "gated": False}
         heads: Any = dict(zip(("num_heads", "num_kv_heads", "head_size"), self.layers[0].spec, strict=False))
+        own: Any = {"soft_cap": self.soft_cap, "has_sinks": self.has_sinks, "gate": self.gate}
         return OpShapes(
-            device, dtype, block_size, soft_cap=self.soft_cap, has_sinks=self.has_sinks, **heads, **unused
+            device, dtype, block_size, states=tuple(dict.fromkeys(self.states)), **own, **heads, **unused
         )
 
 
@@ -51,14 +57,21 @@ def _as_rows(heads: Tensor, size: int) -> Tensor:
 
 
 class _Step:
-    """What the attention function needs. Every module of a model refers to the same one."""
+    """What attention and the recurrent ops need. Every module of a model refers to the same one."""
 
     inputs: StepInputs
     caches: list[LayerCache]
+    states: Iterator[PagedState]  # those that the step has not used yet
     no_rotation: Tensor
 
     def __init__(self, ops: Ops, layers: list[AttentionLayer]) -> None:
         self.ops, self.layers, self.num_calls = ops, layers, 0
+
+    def convolve(self, *arguments: Any) -> Tensor:
+        return self.ops.convolve(*arguments, next(self.states), self.inputs.state_batch)  # type: ignore[call-arg]
+
+    def scan(self, *arguments: Any) -> Tensor:
+        return self.ops.scan(*arguments, next(self.states), self.inputs.state_batch)  # type: ignore[call-arg]
 
 
 def _paged_attention(
@@ -93,7 +106,7 @@ class HfDecoder(PagedDecoder):
         self.model, self.spec, self._step = model, spec, _Step(ops, trace.layers)
         self._body, self._output_type = [trace.body], type(trace.output)  # in a list, it is no submodule
         width = model.get_input_embeddings().weight.shape[1]
-        # A graph has one buffer for the embeddings and the hidden states.
+        # A graph's buffer for the embeddings is as wide as the hidden states.
         self.is_capturable = not trace.waits_for_device and width == spec.hidden_size
         self.per_token_paths: list[str] = []  # of the linear layers with a row for each token
         set_attention(model, _PAGED)
@@ -104,18 +117,22 @@ class HfDecoder(PagedDecoder):
                 module.attn_temperature_tuning, module.paged_temperature_floor = False, module.floor_scale
 
     def embed(self, token_ids: Tensor) -> Tensor:
+        for token_id, other in self.spec.embedded_as:
+            token_ids = token_ids.masked_fill(token_ids == token_id, other)
         return self.model.get_input_embeddings()(token_ids[None].long())[0]
 
     def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
         step = self._step
-        step.inputs, step.caches, step.num_calls = inputs, caches, 0
+        step.inputs, step.caches, step.num_calls, step.states = inputs, caches, 0, iter(inputs.states)
         step.no_rotation = x.new_empty((len(x), 0), dtype=torch.float32)
         token_ids, positions = inputs.token_ids[None].long(), inputs.positions[None].long()
+        if self.spec.has_mrope:
+            positions = positions + inputs.position_shifts[:, None]
         try:
-            with embedding_as(self.model, x):  # which may hold media
+            with embedding_as(self.model, x), recurrent_ops(step):  # `x` may hold media
                 output = self._body[0](input_ids=token_ids, position_ids=positions, use_cache=False)
         finally:
-            del step.inputs, step.caches  # a profile run's pool
+            del step.inputs, step.caches, step.states  # a profile run's pool
         if step.num_calls != len(caches):
             raise RuntimeError(f"the model ran {step.num_calls} of its {len(caches)} attention layers")
         return output.last_hidden_state[0]
@@ -140,6 +157,7 @@ def traced_spec(spec: HfSpec, trace: Trace) -> HfSpec:
     return replace(
         spec,
         layers=tuple(trace.layers),
+        states=tuple(trace.states),
         soft_cap=trace.soft_cap,
         has_sinks=trace.has_sinks,
         hidden_size=hidden_size,

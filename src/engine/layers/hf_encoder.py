@@ -1,5 +1,6 @@
 """Takes a media item's embeddings from a transformers model, as they enter its language model."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,11 @@ def _is_plain(name: str, value: Tensor) -> bool:
 
 
 class HfEncoder(Encoder):
-    def __init__(self, model: Any, media_token_id: int) -> None:
+    def __init__(self, model: Any, media_token_ids: list[int], is_handled: Callable[..., bool]) -> None:
+        """`is_handled(name, value, input_ids)` says whether the engine does what such an argument asks."""
         super().__init__(None)
-        self._model, self._media_token_id = [model], media_token_id  # the decoder owns its weights
+        self._model = [model]  # the decoder owns its weights
+        self._media_token_ids, self._is_handled = media_token_ids, is_handled
 
     def layout(self, inputs: Inputs) -> TowerLayout:
         return TowerLayout(np.full(len(inputs), _MANY_ROWS))
@@ -51,11 +54,13 @@ class HfEncoder(Encoder):
         finally:
             set_attention(model, paged)
         for name, value in seen.items():
-            if not all(_is_plain(name, leaf) for leaf in tree_leaves(value) if torch.is_tensor(leaf)):
+            is_plain = all(_is_plain(name, leaf) for leaf in tree_leaves(value) if torch.is_tensor(leaf))
+            if not (is_plain or self._is_handled(name, value, input_ids[0])):
                 raise ValueError(f"its media reach the language model through `{name}` too")
         if seen.get("inputs_embeds") is None:
             raise ValueError("its media do not enter its language model as embeddings")
-        is_media, embeddings = input_ids[0] == self._media_token_id, seen["inputs_embeds"][0]
+        is_media = torch.isin(input_ids[0], input_ids.new_tensor(self._media_token_ids))
+        embeddings = seen["inputs_embeds"][0]
         if not torch.equal(embeddings[~is_media], model.get_input_embeddings()(input_ids)[0, ~is_media]):
             raise ValueError("its media change the embeddings of more than their placeholder tokens")
         yield

@@ -1,7 +1,8 @@
 """Runs three tokens through a transformers model, to learn how it attends or why it cannot be paged.
 
 The first and the last token are the same, at the same position, and the one between them is NaN. Attention
-is replaced by zeros. So the outer two must come out finite and equal, whatever the dtype and the weights.
+is replaced by zeros, and a recurrent op by its input. So the outer two must come out finite and equal,
+whatever the dtype and the weights.
 """
 
 import warnings
@@ -16,7 +17,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from despina.engine.layers.hf_recurrent import recurrent_ops
 from despina.engine.layers.spec import AttentionLayer, AttentionSpec
+from despina.engine.ops.interface import StateShape
 from despina.errors import LoadError
 
 _TRACE, _NUM_TOKENS = "despina_trace", 3
@@ -35,12 +38,22 @@ class _Call(NamedTuple):
 @dataclass
 class Trace:
     layers: list[AttentionLayer] = field(default_factory=list)
+    states: list[StateShape] = field(default_factory=list)
     body: Any = None  # the module that makes the hidden states
     output: Any = None  # the body's
     rows_of: dict[nn.Module, int] = field(default_factory=dict)  # for each module without children that ran
     soft_cap: float | None = None
     has_sinks: bool = False
     waits_for_device: bool = False
+
+    def convolve(self, x: Tensor, weight: Tensor, *_: object) -> Tensor:
+        self.states.append(StateShape("conv", (weight.shape[1] - 1, len(weight))))
+        return x
+
+    def scan(self, queries: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> Tensor:
+        sizes = (values.shape[1], keys.shape[2], values.shape[2])
+        self.states.append(StateShape("delta" if rest[-1] else "mamba", sizes))
+        return values
 
 
 @contextmanager
@@ -146,7 +159,7 @@ def _check_rows(rows: Tensor) -> None:
     """Check `rows` [3, ...] of any activation."""
     first, _, last = rows.float()
     if not (first.isfinite().all() and last.isfinite().all()):
-        raise LoadError("it mixes tokens outside attention, as a recurrent layer or a convolution does")
+        raise LoadError("it mixes tokens outside attention, in a kind of recurrent layer that we lack")
     if (first - last).norm() > 0.02 * first.norm():
         raise LoadError("it takes positions from the order of its tokens, and ignores `position_ids`")
 
@@ -180,7 +193,7 @@ def _note_call(trace: Trace, calls: list[_Call], module: nn.Module, arguments: A
 
 @torch.inference_mode(False)  # in which views forget their base
 @torch.no_grad()
-def trace_model(model: Any, token_id: int) -> Trace:
+def _run(model: Any, token_id: int) -> tuple[Trace, list[_Call], Tensor]:
     trace, calls, device = Trace(), list[_Call](), model.device
     token_ids = torch.full((1, _NUM_TOKENS), token_id, device=device)
     embeddings = model.get_input_embeddings()(token_ids)[0].clone()
@@ -195,8 +208,18 @@ def trace_model(model: Any, token_id: int) -> Trace:
             module.__dict__["traced_calls"] = calls
             stack.callback(module.__dict__.pop, "traced_calls")
             stack.enter_context(module.register_forward_hook(partial(_note_call, trace, calls)))
+        stack.enter_context(recurrent_ops(trace))
         with embedding_as(model, embeddings), _WaitDetector(trace), _noting_gpu_waits(trace, device):
-            logits = model(input_ids=token_ids, use_cache=False, **inputs).logits
+            return trace, calls, model(input_ids=token_ids, use_cache=False, **inputs).logits
+
+
+def state_shapes(model: Any) -> tuple[StateShape, ...]:
+    """Return the states of `model`'s recurrent ops. It may be on the meta device."""
+    return tuple(_run(model, 0)[0].states)
+
+
+def trace_model(model: Any, token_id: int) -> Trace:
+    trace, calls, logits = _run(model, token_id)
     if not calls:
         raise LoadError("it does not call transformers' attention interface")
     if trace.body is None or logits.shape[:-1] != (1, _NUM_TOKENS):

@@ -1,6 +1,6 @@
 """Linear layers. A layer's class says how it is sharded, and its LinearMethod how its weights are stored."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -72,15 +72,17 @@ class Linear(nn.Module):
     """A linear layer replicated on every rank. A dict as `out_size` names the matrices that it fuses."""
 
     weight: Tensor
+    method_type: ClassVar = LinearMethod
+    active_share = 1.0  # of its weights, which one token is multiplied by
 
     def __init__(
         self, in_size: int, out_size: int | dict[str, int], bias: bool, shard: Shard = Shard()
     ) -> None:
         super().__init__()
-        self.shard, self.method = shard, LinearMethod()
+        self.shard, self.method = shard, self.method_type()
         heights = out_size if isinstance(out_size, dict) else {"": out_size}
         self._matrices = {
-            name: MatrixShard((height, in_size), self._rows(height), self._columns(in_size))
+            name: MatrixShard((height, in_size), self._rows(height, name), self._columns(in_size))
             for name, height in heights.items()
         }
         self.in_size = len(range(in_size)[self._columns(in_size)])  # in_size and out_size are per rank
@@ -114,7 +116,7 @@ class Linear(nn.Module):
             slots |= {f"{name}.{kind}": slot for kind, slot in own.items()}
         return slots
 
-    def _rows(self, height: int) -> slice:
+    def _rows(self, height: int, name: str) -> slice:
         return slice(0, height)
 
     def _columns(self, width: int) -> slice:
@@ -130,7 +132,7 @@ class ColumnParallelLinear(Linear):
         self._unit = unit
         super().__init__(in_size, out_size, bias, shard)
 
-    def _rows(self, height: int) -> slice:
+    def _rows(self, height: int, name: str) -> slice:
         units = self.shard.share_of(height // self._unit)
         return slice(units.start * self._unit, units.stop * self._unit)
 
@@ -168,6 +170,6 @@ class VocabParallelEmbedding(Linear):
         joined = gathered.view(num_ranks, *output.shape).transpose(0, 1).flatten(1)
         return joined[:, : self._matrices[""].shape[0]].contiguous()
 
-    def _rows(self, height: int) -> slice:
+    def _rows(self, height: int, name: str) -> slice:
         size = -(-height // self.shard.num_ranks)
         return slice(self.shard.rank * size, (self.shard.rank + 1) * size)

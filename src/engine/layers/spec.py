@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from despina.engine.layers.rotary import Rotary
-from despina.engine.ops.interface import Activation, NormStyle, OpShapes
+from despina.engine.ops.interface import Activation, Gate, NormStyle, OpShapes, Router, StateShape
 from despina.errors import LoadError
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -63,6 +63,7 @@ class Shard(NamedTuple):
 
     rank: int = 0
     num_ranks: int = 1
+    expert_parallel: bool = False  # each rank holds whole experts, and not a slice of each
 
     def share_of(self, count: int) -> range:
         """Return this rank's part of `count` items. With fewer items than ranks, several ranks share each."""
@@ -98,6 +99,15 @@ class AttentionLayer(NamedTuple):
     shares: int | None = None  # the earlier layer whose KV it reads, in place of keeping its own
 
 
+class ExpertsSpec(NamedTuple):
+    """The layers whose MLP is a mixture of experts."""
+
+    router: Router
+    mlp_size: int  # of each expert
+    layers: frozenset[int]
+    shared_size: int = 0  # of the shared experts together, which every token passes
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(ABC):
     vocab_size: int
@@ -107,6 +117,8 @@ class ModelSpec(ABC):
     extra_embeddings: int = 0  # rows past the vocabulary, which the head lacks
     embedding_size: int | None = None  # where embeddings and the head are projected to and from hidden_size
     overflows_float16: bool = False  # its activations are known to pass 65,504
+    states: tuple[StateShape, ...] = ()  # of its recurrent ops, in the order in which they run
+    num_deepstack: int = 0  # further features of a media token, which are added after the first layers
     shard: Shard = _ALONE  # the sizes are those of the whole model
 
     @property
@@ -120,6 +132,11 @@ class ModelSpec(ABC):
 
     @abstractmethod
     def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes: ...
+
+    @property
+    def media_size(self) -> int:
+        """The width of the encoder's rows."""
+        return self.hidden_size * (1 + self.num_deepstack)
 
     def sharded(self, shard: Shard) -> Self:
         """Return the spec for `shard`. Raises if the heads cannot be divided among its number of ranks."""
@@ -167,6 +184,7 @@ class DecoderSpec(ModelSpec):
     sliding_rotary: Rotary | None = None  # where the sliding-window layers have their own
     gated_cross_layers: frozenset[int] = frozenset()  # these attend to the media, not to the text
     cross_attention_in_each_layer: bool = False  # after its self-attention
+    experts: ExpertsSpec | None = None
 
     def rank_counts(self) -> list[int]:
         heads, kv_heads = self.num_heads, self.num_kv_heads
@@ -205,4 +223,6 @@ class DecoderSpec(ModelSpec):
             activation=self.activation,
             gated=self.gated_mlp,
             soft_cap=self.attention_soft_cap,
+            router=self.experts.router if self.experts else None,
+            gate=Gate(self.activation) if self.experts else None,
         )

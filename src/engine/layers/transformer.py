@@ -1,13 +1,15 @@
 """The parts of a decoder layer. Parameters start empty, and are named as transformers names Llama's."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from despina.engine.layers.linear import ColumnParallelLinear, RowParallelLinear, empty_parameter
-from despina.engine.layers.spec import DecoderSpec
-from despina.engine.ops.interface import AttentionBatch, Ops, PagedKV
+from despina.engine.layers.experts import FusedExperts
+from despina.engine.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear, empty_parameter
+from despina.engine.layers.spec import DecoderSpec, ExpertsSpec
+from despina.engine.ops.interface import AttentionBatch, Gate, Ops, PagedKV, PagedState, StateBatch
 
 
 class GroupInputs(NamedTuple):
@@ -31,6 +33,8 @@ class StepInputs(AttentionInputs):
     position_shifts: Tensor  # [3, tokens]; see Prompt
     runs_cross_mlp: Tensor
     adapters: Tensor  # each token's LoRA adapter
+    states: Sequence[PagedState] = ()  # for each recurrent op
+    state_batch: StateBatch | None = None
 
 
 class LayerCache(NamedTuple):
@@ -68,6 +72,30 @@ class Mlp(nn.Module):
         return self.down_proj(self.ops.activate(self.in_proj(x), self.spec.activation, self.spec.gated_mlp))
 
 
+class SparseMlp(nn.Module):
+    """A mixture of experts: a router, the routed experts, and any shared ones."""
+
+    def __init__(self, spec: DecoderSpec, experts: ExpertsSpec, ops: Ops) -> None:
+        super().__init__()
+        self.router, self.ops = experts.router, ops
+        sizes = (self.router.num_experts, spec.hidden_size, experts.mlp_size)
+        self.experts = FusedExperts(*sizes, Gate(spec.activation), spec.shard)
+        self.experts.prepare(ops, self.router.top_k)
+        self.shared_experts = (
+            Mlp(replace(spec, mlp_size=experts.shared_size), ops) if experts.shared_size else None
+        )
+        self.gate = Linear(spec.hidden_size, self.router.num_experts, bias=False)
+        self.score_bias = empty_parameter(self.router.num_experts) if self.router.is_sigmoid else None
+        if self.score_bias is not None:  # such routers are trained in float32
+            self.score_bias.data = self.score_bias.float()
+            self.gate.float()
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = self.gate(x.float() if self.router.is_sigmoid else x)
+        output = self.experts(x, *self.ops.route(logits, self.score_bias, self.router))
+        return output.add_(self.shared_experts(x)) if self.shared_experts else output
+
+
 class SelfAttention(nn.Module):
     def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
@@ -101,7 +129,8 @@ class DecoderLayer(nn.Module):
         self.input_layernorm = Norm(spec.hidden_size, spec, ops)
         self.self_attn = SelfAttention(spec, ops)
         self.post_attention_layernorm = Norm(spec.hidden_size, spec, ops)
-        self.mlp = Mlp(spec, ops)
+        experts = spec.experts
+        self.mlp = SparseMlp(spec, experts, ops) if experts and index in experts.layers else Mlp(spec, ops)
         if spec.sandwich_norms:
             self.pre_feedforward_layernorm = Norm(spec.hidden_size, spec, ops)
             self.post_feedforward_layernorm = Norm(spec.hidden_size, spec, ops)

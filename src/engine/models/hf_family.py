@@ -11,7 +11,9 @@ from despina.engine.models.family import Family
 from despina.errors import LoadError
 
 _WITH_HEADS = ("IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM")
-_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_ATTENDING = {"full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid"}
+_RECURRENT = {"linear_attention", "mamba", "conv", "hybrid"}  # the trace refuses the kinds that we lack
+_LAYER_TYPES = {*_ATTENDING, *_RECURRENT, "mlp", "moe"}
 _DEFAULT_POSITIONS = 2048
 
 
@@ -53,11 +55,18 @@ def _estimated_layers(config: Any) -> tuple[AttentionLayer, ...]:
     kinds = {"sliding_attention": sliding, None: sliding}
     kinds["chunked_attention"] = full._replace(chunk=getattr(config, "attention_chunk_size", None))
     types = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
-    return tuple(AttentionLayer(kinds.get(kind, full)) for kind in types)
+    return tuple(AttentionLayer(kinds.get(kind, full)) for kind in types if kind in {*_ATTENDING, None})
 
 
 class HfFamily(Family):
     weight_renames: ClassVar[tuple[tuple[str, str], ...]] = (("^", "decoder.model."),)  # for LoRA adapters
+    replaced_tower: ClassVar[str | None] = None  # the path of a tower that the family builds itself
+
+    @property
+    def is_recurrent(self) -> bool:
+        return not _RECURRENT.isdisjoint(
+            getattr(self.config.get_text_config(decoder=True), "layer_types", None) or ()
+        )
 
     @property
     def model_class(self) -> Any:
@@ -81,9 +90,10 @@ class HfFamily(Family):
             config, "cross_attention_layers", None
         ):
             raise self.refusal("it has cross-attention")
-        if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+        types = set(getattr(config, "layer_types", None) or ["attention"])
+        if others := types - _LAYER_TYPES:
             raise self.refusal(f"it has layers of the type {', '.join(sorted(others))}")
-        if not hasattr(config, "num_attention_heads"):
+        if not (hasattr(config, "num_attention_heads") and types & _ATTENDING):
             raise self.refusal("it has no attention")
         if getattr(config, "index_topk", None):
             raise self.refusal("an indexer chooses the keys that it attends to")

@@ -14,12 +14,22 @@ from despina.engine.ops.interface import Ops
 from despina.errors import describe
 
 _TEXTS = ("One ", " two ", " three")  # around the placeholders, in the check of the processor
+# The runner takes uint8 for raw pixels, and NumPy has no bfloat16.
+_WIDER = {torch.uint8: torch.int32, torch.bfloat16: torch.float32}
 
 
 class HfMediaFamily(HfFamily, MediaFamily):
     @property
     def media_token_id(self) -> int:
         return int(getattr(self.config, f"{self.modality}_token_id"))
+
+    @property
+    def media_token_ids(self) -> list[int]:
+        return [getattr(self.config, f"{modality}_token_id") for modality in self.modalities]
+
+    def handles(self, name: str, value: Any, input_ids: torch.Tensor) -> bool:
+        """Return whether the engine does what the language model's argument `name` asks for one item."""
+        return False
 
     def tower_spec(self) -> None:
         return None
@@ -39,11 +49,8 @@ class HfMediaFamily(HfFamily, MediaFamily):
 
     def process(self, media: Any, options: Options) -> ProcessedMedia:
         output = self.run_processor(self.placeholder, [media], add_special_tokens=False)
-        inputs = {name: np.asarray(value) for name, value in output.items() if name != "labels"}
-        # The runner takes uint8 for raw pixels.
-        inputs = {
-            name: one.astype(np.int32) if one.dtype == np.uint8 else one for name, one in inputs.items()
-        }
+        tensors = {name: torch.as_tensor(value) for name, value in output.items() if name != "labels"}
+        inputs = {name: one.to(_WIDER.get(one.dtype, one.dtype)).numpy() for name, one in tensors.items()}
         token_ids = inputs["input_ids"][0]
         return ProcessedMedia(token_ids.tolist(), np.flatnonzero(token_ids == self.media_token_id), inputs)
 

@@ -65,6 +65,11 @@ class MediaFamily(Family):
     def processor(self) -> Any:
         return AutoProcessor.from_pretrained(self.checkpoint.folder, **LOADING_OPTIONS)
 
+    @cached_property
+    def modalities(self) -> dict[Modality, "MediaFamily"]:
+        """Each kind of media that the model takes, and the family that processes it."""
+        return {self.modality: self}
+
     @property
     def placeholder(self) -> str:
         """The token that stands for one item in a prompt."""
@@ -122,6 +127,12 @@ class MediaFamily(Family):
         self, values: Options, defaults: Options | None, error_type: type[DespinaError]
     ) -> dict[str, Any]:
         return parse_fields(values, self.processor_options, "mm_processor_kwargs", error_type)
+
+
+def served_media(family: Family, settings: Settings) -> list[MediaFamily]:
+    """Return the family of each kind of media that `family` takes and `settings` allow."""
+    modalities = family.modalities if isinstance(family, MediaFamily) else {}
+    return [part for modality, part in modalities.items() if settings.media_limit(modality)]
 
 
 class VisionFamily(MediaFamily):

@@ -28,7 +28,7 @@ _ROUNDING_MARGIN = 8
 
 
 class Qwen2VL(VisionFamily):
-    weight_renames = (
+    weight_renames: ClassVar[tuple[tuple[str, str], ...]] = (
         *QWEN_TOWER_RENAMES,
         (r"^model\.(language_model\.)?", "decoder."),
         (r"^lm_head\.", "decoder.lm_head."),

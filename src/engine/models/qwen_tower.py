@@ -1,9 +1,11 @@
-"""The vision tower of Qwen2-VL and Qwen2.5-VL: an image at its own size, whose patches merge into tokens."""
+"""Qwen's vision towers: an image at its own size, whose patches merge into tokens."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from despina.engine.layers.linear import Linear
@@ -16,7 +18,6 @@ from despina.engine.ops.interface import Ops
 QWEN_TOWER_RENAMES = (
     (r"^(model\.)?visual\.", "encoder."),
     (r"^encoder\.patch_embed\.proj\.", "encoder.patch_embed."),
-    (r"^encoder\.merger\.", "encoder."),
     (r"^encoder\.blocks\.", "encoder.tower.layers."),
     (r"\.norm1\.", ".input_layernorm."),
     (r"\.norm2\.", ".post_attention_layernorm."),
@@ -31,6 +32,11 @@ def qwen_rotary(config: Any, hidden_size: int) -> Rotary:
     half = hidden_size // config.num_heads // 2
     exponents = np.arange(0, half, 2) / half
     return Rotary.axial(config.rope_parameters["rope_theta"], exponents, exponents)
+
+
+def deepstack_layers(config: Any) -> list[int]:
+    """Return the tower's layers whose outputs go to the decoder's first layers. Qwen3.5 has none."""
+    return list(config.deepstack_visual_indexes) if config.model_type.startswith("qwen3_vl") else []
 
 
 def arrange_patches(
@@ -53,22 +59,36 @@ def arrange_patches(
     }
 
 
+class Merger(nn.Module):
+    """Turns neighbouring patches into one token. It normalises rows of `norm_size`: a patch, or a token."""
+
+    def __init__(
+        self, spec: DecoderSpec, ops: Ops, norm_size: int, token_size: int, output_size: int
+    ) -> None:
+        super().__init__()
+        self._sizes, self.ln_q = (norm_size, token_size), Norm(norm_size, spec, ops)
+        self.mlp = nn.Sequential(
+            Linear(token_size, token_size, bias=True), nn.GELU(), Linear(token_size, output_size, bias=True)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.mlp(self.ln_q(x.view(-1, self._sizes[0]))[0].view(-1, self._sizes[1]))
+
+
 class QwenEncoder(Encoder):
     host_inputs = ("grid", "window_lengths")
+    has_patch_bias = False
 
     def __init__(self, config: Any, spec: DecoderSpec, ops: Ops, output_size: int) -> None:
         super().__init__(spec)
         self.num_frames = config.temporal_patch_size
         self.token_size = spec.hidden_size * config.spatial_merge_size**2
-        self.patch_embed = Linear(3 * self.num_frames * config.patch_size**2, spec.hidden_size, bias=False)
+        self.patch_embed = Linear(
+            3 * self.num_frames * config.patch_size**2, spec.hidden_size, self.has_patch_bias
+        )
         self.rotation = RotaryEmbedding(spec.rotary)
         self.tower = Tower(spec, ops)
-        self.ln_q = Norm(spec.hidden_size, spec, ops)
-        self.mlp = nn.Sequential(
-            Linear(self.token_size, self.token_size, bias=True),
-            nn.GELU(),
-            Linear(self.token_size, output_size, bias=True),
-        )
+        self.merger = Merger(spec, ops, spec.hidden_size, self.token_size, output_size)
 
     def layout(self, inputs: Inputs) -> TowerLayout:
         lengths = np.array([len(one["pixel_values"]) for one in inputs])
@@ -79,8 +99,47 @@ class QwenEncoder(Encoder):
     def forward(
         self, attention: AttentionInputs, pixel_values: Tensor, coordinates: Tensor, moves: Tensor, **_: Any
     ) -> Layers:
-        # [patches, 3, pixels]. To the tower, an image is a clip of equal frames.
-        x = self.patch_embed(pixel_values[:, :, None].expand(-1, -1, self.num_frames, -1).flatten(1))
-        (x,) = yield from self.tower(x, attention, self.rotation.of_coordinates(coordinates))
-        tokens = self.mlp(self.ln_q(x)[0].view(-1, self.token_size))
-        return tokens.index_select(0, torch.arange(len(moves), device=moves.device) + moves)
+        (x,) = yield from self.tower(
+            self.embed(pixel_values), attention, self.rotation.of_coordinates(coordinates)
+        )
+        return self.merger(x).index_select(0, torch.arange(len(moves), device=moves.device) + moves)
+
+    def embed(self, pixel_values: Tensor) -> Tensor:
+        """Embed [patches, 3, pixels]. To the tower, an image is a clip of equal frames."""
+        return self.patch_embed(pixel_values[:, :, None].expand(-1, -1, self.num_frames, -1).flatten(1))
+
+
+class Qwen3Encoder(QwenEncoder):
+    """Adds learned positions. Each row is a token's embedding, and then its deep-stack features."""
+
+    has_patch_bias = True
+
+    def __init__(self, config: Any, spec: DecoderSpec, ops: Ops, output_size: int) -> None:
+        super().__init__(config, spec, ops, output_size)
+        self._merge_size, indices = config.spatial_merge_size, deepstack_layers(config)
+        self._depths = [spec.num_layers, *(index + 1 for index in indices)]
+        self.pos_embed = nn.Embedding(config.num_position_embeddings, spec.hidden_size)
+        self.deepstack_merger_list = nn.ModuleList(
+            Merger(spec, ops, self.token_size, self.token_size, output_size) for _ in indices
+        )
+
+    def _positions(self, rows: int, columns: int) -> Tensor:
+        """Stretch the square table of positions over an image of `rows` x `columns` tokens."""
+        table, merge = self.pos_embed.weight.float(), self._merge_size
+        square = table.T.unflatten(1, (math.isqrt(len(table)), -1))[None]
+        grid = F.interpolate(square, (rows * merge, columns * merge), mode="bilinear", align_corners=True)
+        return grid.reshape(-1, rows, merge, columns, merge).permute(1, 3, 2, 4, 0).flatten(0, 3)
+
+    def forward(  # type: ignore[override]
+        self,
+        attention: AttentionInputs,
+        pixel_values: Tensor,
+        coordinates: Tensor,
+        grid: list[list[int]],
+        **_: Any,
+    ) -> Layers:
+        x = self.embed(pixel_values)
+        x += torch.cat([self._positions(*sizes) for sizes in grid]).to(x.dtype)
+        states = yield from self.tower(x, attention, self.rotation.of_coordinates(coordinates), self._depths)
+        mergers = [self.merger, *self.deepstack_merger_list]
+        return torch.cat([merger(state) for merger, state in zip(mergers, states, strict=True)], dim=1)

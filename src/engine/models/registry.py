@@ -20,10 +20,12 @@ FAMILIES = {
     "Gemma3ForCausalLM": "gemma3.Gemma3Text",
     "Gemma3ForConditionalGeneration": "gemma3.Gemma3",
     "GemmaForCausalLM": "gemma.Gemma",
+    "Glm4MoeForCausalLM": "moe.Glm4Moe",
     "Idefics3ForConditionalGeneration": "idefics3.Idefics3",
     "LlamaForCausalLM": "llama.Llama",
     "LlavaForConditionalGeneration": "llava.Llava",
     "MistralForCausalLM": "llama.Llama",
+    "MixtralForCausalLM": "moe.Mixtral",
     "MllamaForConditionalGeneration": "mllama.Mllama",
     "OPTForCausalLM": "opt.Opt",
     "PaliGemmaForConditionalGeneration": "paligemma.PaliGemma",
@@ -33,8 +35,17 @@ FAMILIES = {
     "Qwen2VLForConditionalGeneration": "qwen2_vl.Qwen2VL",
     "Qwen2_5_VLForConditionalGeneration": "qwen2_5_vl.Qwen25VL",
     "Qwen3ForCausalLM": "llama.Llama",
+    "Qwen3MoeForCausalLM": "moe.Qwen3Moe",
+    "Qwen3VLForConditionalGeneration": "qwen3_vl.Qwen3VL",
+    "Qwen3VLMoeForConditionalGeneration": "qwen3_vl.Qwen3VL",
     "SmolVLMForConditionalGeneration": "idefics3.Idefics3",
     "WhisperForConditionalGeneration": "whisper.Whisper",
+}
+# Models in transformers' code whose media do more than replace placeholder tokens.
+_HF_FAMILIES = {
+    "Gemma4ForConditionalGeneration": "gemma4.Gemma4",
+    "Qwen3_5ForConditionalGeneration": "qwen3_5.Qwen35",
+    "Qwen3_5MoeForConditionalGeneration": "qwen3_5.Qwen35",
 }
 
 
@@ -80,6 +91,8 @@ def _hf_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str
         )
     family = HfFamily(checkpoint)
     family.decoder_spec()
+    if path := _HF_FAMILIES.get(family.model_class.__name__):
+        return _imported(path)(checkpoint)
     for modality, path in (("image", "hf_media.HfVisionFamily"), ("audio", "hf_media.HfAudioFamily")):
         has_tower = family.config.get_text_config(decoder=True) is not family.config
         is_whole = family.model_class.config_class is type(family.config)  # and not just its language model

@@ -1,5 +1,6 @@
 """The interface that each implementation of the ops follows. `reference.py` defines the results."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
@@ -105,6 +106,66 @@ class NormStyle(NamedTuple):
     weight_offset: float = 0.0  # Gemma scales by 1 + weight
 
 
+class Router(NamedTuple):
+    """How a mixture of experts (MoE) chooses each token's experts, and weighs them."""
+
+    num_experts: int
+    top_k: int
+    renormalises: bool = True  # so that the chosen scores add up to `scale`
+    is_sigmoid: bool = False  # else softmax
+    num_groups: int = 1  # grouped top-k: only the `top_groups` with the best pairs of experts compete
+    top_groups: int = 1
+    scale: float = 1.0
+
+
+class Gate(NamedTuple):
+    """What an expert does between its two products."""
+
+    activation: Activation
+    gated: bool = True
+    limit: float = math.inf  # clamps the gate from above, and the other half from both sides
+    up_offset: float = 0.0  # added to the other half
+    has_bias: bool = False  # in both products
+
+
+class ExpertWeights(NamedTuple):
+    """One projection of all the experts on this rank. Its sizes are multiples of 8."""
+
+    weight: Tensor  # [experts, out_size, in_size], unless packed
+    bias: Tensor | None  # [experts, out_size]
+    out_size: int
+
+
+class StateShape(NamedTuple):
+    """One sequence's float32 state in one recurrent op."""
+
+    kind: Literal["conv", "delta", "mamba"]
+    sizes: tuple[int, ...]  # a convolution's last inputs, [taps - 1, channels]; or [heads, key, value]
+
+
+class PagedState(NamedTuple):
+    """One recurrent op's part of the KV pool. A state takes several blocks, and this op uses one of them."""
+
+    blocks: Tensor  # float32 [blocks, *sizes]; only each block's own part is contiguous
+    part: int  # which of a state's blocks
+
+
+class StateBatch(NamedTuple):
+    """Where each sequence of a step finds and leaves its recurrent state. Tensors are int32.
+
+    A chunk is cut into segments, and the state is saved after each. A state is named by the index after that
+    of its first block in `block_ids`. So zeros, which a graph pads with, mean no tokens and no state.
+    """
+
+    first_rows: Tensor  # [seqs], or longer
+    lengths: Tensor  # [seqs]
+    sources: Tensor  # [tokens]: the state before the token
+    targets: Tensor  # [tokens]: the state after the token's segment; it may be the source
+    rows_left: Tensor  # [tokens]: how many more tokens the segment has
+    block_ids: Tensor
+    max_length: int
+
+
 @dataclass(frozen=True)
 class OpShapes:
     """How one model uses the ops. Kernels are compiled for these, so the self-test also warms them up."""
@@ -124,6 +185,9 @@ class OpShapes:
     gated: bool
     soft_cap: float | None
     has_sinks: bool = False
+    router: Router | None = None
+    gate: Gate | None = None  # of the experts
+    states: tuple[StateShape, ...] = ()
 
 
 class Norm(Protocol):
@@ -173,6 +237,62 @@ class Sample(Protocol):
         """
 
 
+class Route(Protocol):
+    def __call__(self, logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, Tensor]:
+        """Return each token's experts and their scores: int32 and float32 [tokens, top_k], in any order.
+
+        `logits` is contiguous [tokens, experts]. `bias`, float32 [experts], counts only for the choice.
+        """
+
+
+class Experts(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        scores: Tensor,
+        up: ExpertWeights,
+        down: ExpertWeights,
+        gate: Gate,
+        first_expert: int,
+    ) -> Tensor:
+        """Run `x`, contiguous [tokens, size], through the experts `ids`, and sum by `scores` (fused MoE).
+
+        The weights hold the experts from `first_expert` on. Any other gives zeros.
+        """
+
+
+class Convolve(Protocol):
+    def __call__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: PagedState, batch: StateBatch
+    ) -> Tensor:
+        """Apply a short causal convolution to each channel. `x` is [tokens, channels], with dense rows.
+
+        `weight` is contiguous [channels, taps], and its last tap weighs the token itself.
+        """
+
+
+class Scan(Protocol):
+    def __call__(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        log_decays: Tensor,
+        rates: Tensor,
+        is_delta: bool,
+        state: PagedState,
+        batch: StateBatch,
+    ) -> Tensor:
+        """Run linear attention: S = exp(log_decay) S + rate key value^T, and the result is S^T query.
+
+        That is Mamba 2. The gated delta rule first subtracts from the value what the decayed S holds for the
+        key; it scales keys to length 1, and queries to 1 / sqrt(size). The first three are [tokens, heads,
+        size] with dense rows; neighbouring heads may share a query and a key. The next two are contiguous
+        float32 [tokens, heads].
+        """
+
+
 @dataclass(frozen=True)
 class Ops:
     norm: Norm
@@ -180,8 +300,13 @@ class Ops:
     rotate_and_store: RotateAndStore
     attend: Attend
     sample: Sample
+    route: Route
+    experts: Experts
+    convolve: Convolve
+    scan: Scan
     # Repacks a weight and a bias, and returns their faster product with [tokens, size]; None if it cannot.
     pack_linear: Callable[[Tensor, Tensor | None], Product | None] | None = None
+    pack_experts: Callable[[ExpertWeights], ExpertWeights] | None = None  # `experts` then takes only these
     capturable: bool = False  # no op waits for the device, so a step can be a CUDA graph
     record: Recorder | None = None  # for a CPU, in place of a CUDA graph
     attention_planner: Callable[[OpShapes], AttentionPlanner] | None = None

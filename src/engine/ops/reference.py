@@ -7,7 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.engine.ops.interface import Activation, AttentionBatch, NormStyle, Ops, PagedKV
+from despina.engine.ops.interface import (
+    Activation,
+    AttentionBatch,
+    ExpertWeights,
+    Gate,
+    NormStyle,
+    Ops,
+    PagedKV,
+    Router,
+)
+from despina.engine.ops.recurrent import convolve, scan
 from despina.engine.ops.sampling import sample
 
 # Bounds the score matrix of a long prompt.
@@ -115,4 +125,47 @@ def attend(
     return output
 
 
-REFERENCE_OPS = Ops(norm, activate, rotate_and_store, attend, sample)
+def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, Tensor]:
+    scores = logits.float().sigmoid() if router.is_sigmoid else logits.float().softmax(dim=-1)
+    merits = scores if bias is None else scores + bias
+    if router.num_groups > 1:
+        groups = merits.unflatten(1, (router.num_groups, -1))
+        best = groups.topk(2).values.sum(dim=-1).topk(router.top_groups).indices
+        penalties = torch.full_like(groups[..., 0], -torch.inf).scatter_(1, best, 0)
+        merits = (groups + penalties[..., None]).flatten(1)
+    chosen = scores.gather(1, ids := merits.topk(router.top_k).indices)
+    total = chosen.sum(dim=-1, keepdim=True) + 1e-20 if router.renormalises else 1
+    return ids.int(), chosen * router.scale / total
+
+
+def apply_gate(x: Tensor, gate: Gate) -> Tensor:
+    if not gate.gated:
+        return _ACTIVATIONS[gate.activation](x)
+    first, up = x.clamp(max=gate.limit).chunk(2, dim=-1)
+    return _ACTIVATIONS[gate.activation](first) * (up.clamp(min=-gate.limit) + gate.up_offset)
+
+
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    scores: Tensor,
+    up: ExpertWeights,
+    down: ExpertWeights,
+    gate: Gate,
+    first_expert: int,
+) -> Tensor:
+    count, own_ids = len(up.weight), ids.flatten() - first_expert
+    is_absent = (own_ids < 0) | (own_ids >= count)
+    sorted_ids, order = own_ids.masked_fill(is_absent, count).sort()
+    ends = torch.searchsorted(sorted_ids, torch.arange(count, device=x.device), right=True, out_int32=True)
+
+    def multiply(rows: Tensor, weights: ExpertWeights) -> Tensor:
+        product = F.grouped_mm(rows, weights.weight.mT, offs=ends)  # the rows past the last end are garbage
+        return product if weights.bias is None else product + weights.bias[sorted_ids.clamp(max=count - 1)]
+
+    outputs = multiply(apply_gate(multiply(x[order // ids.shape[1]], up), gate), down)
+    outputs = outputs[order.argsort()].masked_fill_(is_absent[:, None], 0).unflatten(0, ids.shape)
+    return (outputs * scores[..., None]).sum(dim=1).to(x.dtype)
+
+
+REFERENCE_OPS = Ops(norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan)

@@ -1,13 +1,24 @@
 """Kernel self-tests: small seeded workloads, one for each op, that show whether two implementations agree."""
 
 from collections.abc import Callable
+from itertools import accumulate, product
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.engine.ops.interface import SAMPLING_OPTIONS, AttentionBatch, KeyRanges, Ops, OpShapes, PagedKV
+from despina.engine.ops.interface import (
+    SAMPLING_OPTIONS,
+    AttentionBatch,
+    ExpertWeights,
+    KeyRanges,
+    Ops,
+    OpShapes,
+    PagedKV,
+    PagedState,
+    StateBatch,
+)
 from despina.engine.ops.reference import REFERENCE_OPS
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -38,6 +49,23 @@ class _Inputs:
     def projections(self) -> tuple[Tensor, ...]:
         heads = [self.shapes.num_heads, self.shapes.num_kv_heads, self.shapes.num_kv_heads]
         return self.normal(_NUM_TOKENS, sum(heads), self.shapes.head_size).split(heads, dim=1)
+
+    def recurrent_step(self, sizes: tuple[int, ...], has_prompts: bool) -> tuple[PagedState, StateBatch]:
+        """Make sequences that start anew, update their state in place, or save several states."""
+        # Each one's source, and the length and target of each of its segments.
+        sequences = [(0, [(1, 1)]), (3, [(1, 3)]), (5, [(1, 7)])]
+        sequences += [(0, [(2, 9)]), (11, [(1, 11), (37, 13), (2, 15)])] * has_prompts
+        lengths = [sum(length for length, _ in segments) for _, segments in sequences]
+        rows = [
+            (source, target, left)
+            for source, segments in sequences
+            for length, target in segments
+            for left in reversed(range(length))
+        ]
+        arrays = ([0, *accumulate(lengths)], [*lengths, 0], *zip(*rows, strict=True), self.shuffled(16))
+        first_rows, counts, sources, targets, rows_left, block_ids = (self.integers([*one]) for one in arrays)
+        state = PagedState(self.normal(16, 2, *sizes).float()[:, 1], 1)
+        return state, StateBatch(first_rows, counts, sources, targets, rows_left, block_ids, max(lengths))
 
 
 def _test_norm(ops: Ops, inputs: _Inputs) -> list[Tensor]:
@@ -115,6 +143,64 @@ def _test_sample(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     return [ops.sample(logits.to(dtype), options, inputs.upload) for dtype in dtypes]
 
 
+def _test_route(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+    if not (router := inputs.shapes.router):
+        return []
+    count = router.num_experts
+    orders = inputs.integers([at for _ in range(_NUM_TOKENS + 1) for at in inputs.shuffled(count)])
+    bias, *logits = (4 * orders.view(-1, count) / count - 2) ** 3 / 4  # without ties
+    ids, scores = ops.route(torch.stack(logits), bias / 7 if router.is_sigmoid else None, router)
+    return [scores.new_zeros(_NUM_TOKENS, count).scatter_(1, ids.long(), count * scores)]
+
+
+def _test_experts(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+    if not (gate := inputs.shapes.gate):
+        return []
+
+    def weights(out_size: int, in_size: int) -> ExpertWeights:
+        weight = (inputs.normal(3, out_size, in_size) / in_size**0.5).bfloat16().to(inputs.shapes.dtype)
+        plain = ExpertWeights(weight, inputs.normal(3, out_size) if gate.has_bias else None, out_size)
+        return ops.pack_experts(plain) if ops.pack_experts else plain
+
+    results, up, down = [], weights(48 * (1 + gate.gated), 80), weights(80, 48)
+    for num_tokens in (1, 9, 40, 140):  # one for each of the GPU's tilings
+        # The first and the last of these five are another rank's.
+        ids = inputs.integers([at for _ in range(num_tokens) for at in inputs.shuffled(5)[:3]]).view(-1, 3)
+        scores = inputs.normal(num_tokens, 3).float().softmax(dim=-1)
+        results.append(ops.experts(inputs.normal(num_tokens, 80), ids, scores, up, down, gate, 1))
+    return results
+
+
+def _test_convolve(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+    results = []
+    for (kind, sizes), has_prompts in product(inputs.shapes.states, (False, True)):
+        if kind == "conv":
+            (state, batch), (history, size) = inputs.recurrent_step(sizes, has_prompts), sizes
+            state.blocks.copy_(state.blocks.to(inputs.shapes.dtype))  # it holds earlier inputs
+            x, weight = (
+                inputs.normal(len(batch.sources), size + 16)[:, :size],
+                inputs.normal(size, history + 1),
+            )
+            bias = inputs.normal(size) if has_prompts else None
+            results += [ops.convolve(x, weight, bias, has_prompts, state, batch), state.blocks]
+    return results
+
+
+def _test_scan(ops: Ops, inputs: _Inputs) -> list[Tensor]:
+    results = []
+    for (kind, sizes), has_prompts in product(inputs.shapes.states, (False, True)):
+        if kind != "conv":
+            state, batch = inputs.recurrent_step((4, *sizes[1:]), has_prompts)
+            count = len(batch.sources)
+            # Similar keys, as repeated tokens have, are the hard case for a chunk's triangular system.
+            queries, keys = ((inputs.normal(count, 4, sizes[1]) + 1) / sizes[1] ** 0.5).chunk(2, dim=1)
+            decays, rates = inputs.normal(2, count, 4).float().sigmoid()
+            values = inputs.normal(count, 4, sizes[2])
+            output = ops.scan(queries, keys, values, decays.log() / 4, rates, kind == "delta", state, batch)
+            results += [output, state.blocks]
+    return results
+
+
 def _test_pack_linear(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     results = []
     for storage in (torch.float32, torch.bfloat16, torch.float16):
@@ -131,6 +217,10 @@ SELF_TESTS: dict[str, Callable[[Ops, _Inputs], list[Tensor]]] = {
     "rotate_and_store": _test_rotate_and_store,
     "attend": _test_attend,
     "sample": _test_sample,
+    "route": _test_route,
+    "experts": _test_experts,
+    "convolve": _test_convolve,
+    "scan": _test_scan,
 }
 
 

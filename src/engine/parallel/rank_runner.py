@@ -47,7 +47,7 @@ class RankRunner(ModelRunner):
         encoded = super()._encode(wanted, failures) if self.model.shard.rank == 0 else {}
         for key, item in {item.key: item for _, item in wanted}.items():
             if key not in encoded:
-                encoded[key] = self.model.like.new_zeros(len(item.positions), decoder.spec.hidden_size)
+                encoded[key] = self.model.like.new_zeros(len(item.positions), decoder.spec.media_size)
             encoded[key] = encoded[key].contiguous()
             dist.broadcast(encoded[key], 0)
         return encoded

@@ -75,8 +75,8 @@ class DecoderGraphs:
         max_block_ids = min(max_rows, len(sampled)) * (sum(max_pages) - self._max_cross_pages)
         buffer_size = StepArrays.buffer_size(max_rows, len(groups), max_block_ids + self._max_cross_pages)
         self._buffer = torch.zeros(buffer_size, dtype=torch.int32, device=model.device)
-        # A mixed step's embeddings on the way in, and any step's hidden states on the way out.
-        self._hidden = torch.zeros(max_rows, spec.hidden_size, dtype=model.dtype, device=model.device)
+        self._hidden = model.like.new_zeros(max_rows, spec.hidden_size)
+        self._embeddings = model.like.new_zeros(max(self._sizes[True], default=0), spec.media_size)
         lora = {False, adapters is not None}
         cross = {getattr(spec, "cross_attention_in_each_layer", False), self._max_cross_pages > 0}
         keys = [
@@ -98,13 +98,13 @@ class DecoderGraphs:
         planned = active_groups(self._groups, bounds) if self._planners else []
         plans = {group: self._planners[group].reserve(size, max_queries) for group in planned}
         tensors = StepArrays.of_padding(size, self._pool.scratch_slots).send(self._transfer, self._buffer)
-        inputs = step_inputs(tensors, self._groups, bounds, plans)
+        inputs = step_inputs(tensors, self._pool, bounds, plans)
 
         def step() -> None:
             if self._adapters:
                 self._adapters.select(inputs.adapters if key.has_lora else None)
             hidden, token_ids = self._hidden[:size], with_sampled_tokens(inputs.token_ids, self._sampled)
-            embeddings = hidden if key.is_mixed else decoder.embed(token_ids)
+            embeddings = self._embeddings[:size] if key.is_mixed else decoder.embed(token_ids)
             hidden.copy_(decoder(embeddings, replace(inputs, token_ids=token_ids), self._pool.layers))
 
         return _Graph(record(step, size), plans)
@@ -121,11 +121,10 @@ class DecoderGraphs:
             self._planners[group].plan(
                 arrays.key_ranges(group), partial(self._transfer.upload, into=plan.work)
             )
-        hidden = self._hidden[:num_rows]
         if embeddings is not None:
-            hidden.copy_(embeddings)
+            self._embeddings[:num_rows].copy_(embeddings)
         graph.replay(num_rows)
-        return hidden
+        return self._hidden[:num_rows]
 
     def _key(self, layout: StepLayout, is_mixed: bool) -> _Key:
         sizes, num_rows = self._sizes[is_mixed], len(layout.arrays.token_ids)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from despina.engine.layers.transformer import GroupInputs, StepInputs
-from despina.engine.ops.interface import AttentionBatch, AttentionPlan, KeyRanges
+from despina.engine.ops.interface import AttentionBatch, AttentionPlan, KeyRanges, StateBatch
+from despina.engine.runner.kv_pool import KVPool
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.limits import KVGroup
 from despina.engine.scheduler.output import Chunk
-from despina.engine.scheduler.request import CrossView, Span
+from despina.engine.scheduler.request import CrossView, Prompt
 
 _ALIGNMENT = 4  # of each array, in int32: Triton compiles a kernel anew for an unaligned pointer
 
@@ -35,6 +36,8 @@ class PromptChunk(NamedTuple):
 
 
 class GroupArrays(NamedTuple):
+    """For recurrent states, these are a StateBatch's `targets`, `sources`, `rows_left` and `lengths`."""
+
     slots: np.ndarray  # [tokens], as are the next two
     key_starts: np.ndarray
     key_ends: np.ndarray
@@ -110,16 +113,21 @@ class StepBounds(NamedTuple):
 
 def active_groups(groups: Sequence[KVGroup], bounds: StepBounds) -> list[int]:
     """List the KV groups whose attention a step runs."""
-    return [index for index, group in enumerate(groups) if bounds.max_cross_keys or not group.is_cross]
+    attending = ((index, group) for index, group in enumerate(groups) if not group.state_blocks)
+    return [index for index, group in attending if bounds.max_cross_keys or not group.is_cross]
 
 
 def step_inputs(
-    tensors: list[Tensor], groups: Sequence[KVGroup], bounds: StepBounds, plans: dict[int, AttentionPlan]
+    tensors: list[Tensor], pool: KVPool, bounds: StepBounds, plans: dict[int, AttentionPlan]
 ) -> StepInputs:
     """Build the decoder's inputs from the `tensors` that `StepArrays.send` returned."""
     token_ids, positions, runs_cross_mlp, adapters, shifts, query_starts, *by_group, block_ids = tensors
     inputs = StepInputs({}, token_ids, positions, shifts.view(-1, 3).T, runs_cross_mlp, adapters)
-    for index in active_groups(groups, bounds):
+    if pool.states:  # their group is the last
+        targets, sources, rows_left, lengths = by_group[-4:]
+        arrays = (query_starts, lengths, sources, targets, rows_left, block_ids)
+        inputs.states, inputs.state_batch = pool.states, StateBatch(*arrays, bounds.max_queries)
+    for index in active_groups(groups := pool.layout.groups, bounds):
         slots, starts, ends, tables = by_group[4 * index : 4 * index + 4]
         max_keys = bounds.max_cross_keys if groups[index].is_cross else bounds.max_keys
         sizes = bounds.num_decodes, bounds.max_queries, max_keys
@@ -149,7 +157,7 @@ class StepLayout:
         positions = np.arange(query_starts[-1]) - row_offsets.repeat(counts)
         row_requests = req_indices.repeat(counts)
         cross_starts, cross_ends, runs_cross_mlp = table.last_cross_view[row_requests].T
-        zeros, key_ends, by_group, block_ids = np.zeros_like(positions), positions + 1, [], list[np.ndarray]()
+        zeros, by_group, block_ids = np.zeros_like(positions), [], list[np.ndarray]()
         for group, tables in zip(groups, table.block_tables, strict=True):
             page_ids, table_starts = tables.joined(req_indices)
             table_starts += sum(map(len, block_ids))
@@ -157,6 +165,15 @@ class StepLayout:
             if group.is_cross:
                 by_group.append(GroupArrays(zeros, cross_starts, cross_ends, table_starts))
                 continue
+            if group.state_blocks:
+                names = table_starts.repeat(counts) + 1
+                targets, sources = (
+                    names + at // group.block_tokens * group.width for at in (positions, positions - 1)
+                )
+                rows_left = np.minimum(ends.repeat(counts) - 1 - positions, ~positions % group.block_tokens)
+                by_group.append(GroupArrays(targets, sources * (positions > 0), rows_left, counts))
+                continue
+            key_ends = positions + 1
             key_starts = positions - positions % group.chunk if group.chunk else zeros
             key_starts = (key_ends - group.window).clip(min=0) if group.window else key_starts
             slots = tables.slots(row_requests, positions, block_size)
@@ -180,7 +197,7 @@ class StepLayout:
         self.prompt_chunks = [PromptChunk(*row) for row in columns[in_prompt].tolist()]
         for chunk in self.prompt_chunks:
             prompt = table.prompts[chunk.req_index]
-            self._apply_bidirectional_spans(chunk, prompt.bidirectional_spans)
+            self._apply_bidirectional_spans(chunk, prompt)
             self._apply_cross_views(chunk, prompt.cross.views if prompt.cross else [])
             if prompt.position_shifts is not None:
                 shifts = prompt.position_shifts[:, :-1].T[chunk.start : chunk.end]
@@ -189,12 +206,16 @@ class StepLayout:
             int((counts == 1).sum()), int(counts.max()), int(ends.max()), int(cross_ends.max())
         )
 
-    def _apply_bidirectional_spans(self, chunk: PromptChunk, spans: list[Span]) -> None:
-        """Let each token in one of `spans` see the whole span, whatever the sliding window."""
+    def _apply_bidirectional_spans(self, chunk: PromptChunk, prompt: Prompt) -> None:
+        """Let each token in one of the `prompt`'s bidirectional spans see the whole span."""
         for group, arrays in zip(self._groups, self.arrays.groups, strict=True):
-            for start, end in () if group.is_cross else spans:
-                rows = chunk.rows(start, end)
-                arrays.key_starts[rows], arrays.key_ends[rows] = arrays.key_starts[rows].clip(max=start), end
+            is_exempt = (
+                group.is_cross or group.state_blocks or (prompt.spans_need_window and not group.window)
+            )
+            for start, end in () if is_exempt else prompt.bidirectional_spans:
+                arrays.key_ends[rows := chunk.rows(start, end)] = end
+                if not prompt.spans_need_window:
+                    arrays.key_starts[rows] = arrays.key_starts[rows].clip(max=start)
 
     def _apply_cross_views(self, chunk: PromptChunk, views: list[CrossView]) -> None:
         for group, arrays in zip(self._groups, self.arrays.groups, strict=True):

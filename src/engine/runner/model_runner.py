@@ -1,9 +1,11 @@
 """Executes a scheduler output: prepares the inputs, then runs the encoder, the decoder and the sampler."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from despina.engine.ops.interface import Recorder
@@ -36,7 +38,7 @@ class ModelRunner:
         self.model, self.adapters, self.context_length = model, adapters, context_length
         spec, device = model.decoder.spec, model.device
         self.transfer = Transfer(device)
-        self.pool = KVPool(KVLayout(spec.attention_layers, block_size), num_blocks, device, model.dtype)
+        self.pool = KVPool(KVLayout.of(spec, block_size, model.dtype), num_blocks, device)
         self.request_table = RequestTable(max_num_reqs, context_length, self.pool)
         self.sampler = Sampler(self.request_table, self.transfer, model.ops)
         self.encoder_cache = EncoderCache(model, self.transfer)
@@ -44,6 +46,7 @@ class ModelRunner:
         shapes, planner = spec.op_shapes(device, model.dtype, block_size), model.ops.attention_planner
         self._planners = [planner(one.fit(shapes)) for one in self.pool.layout.specs] if planner else []
         self._sampled = torch.zeros(max_num_reqs, dtype=torch.int32, device=device)  # the last step's tokens
+        self._sampled_from = np.zeros(0, np.int32), model.like  # the last step's requests and hidden states
         self._collect: Callable[[], ModelRunnerOutput] = ModelRunnerOutput
 
     @torch.inference_mode()
@@ -74,19 +77,13 @@ class ModelRunner:
         if not scheduled.chunks:
             self.encoder_cache.drop_job()
             return self.collect()
-        layout = self._layout(scheduled)
-        if self.request_table.logits_processors:
-            self.sampler.start_grammars(layout.sampled_requests)
         result = ModelRunnerOutput()
-        hidden = self._forward(scheduled, layout, result.failures)
-        # Logits only for the rows that are sampled: a prompt's would take gigabytes.
-        if len(layout.sampled_requests) < len(hidden):
-            hidden = hidden[self.transfer.upload(layout.sampled_rows)]
+        req_indices, hidden = self._sampled_from = self._hidden_states(scheduled, result.failures)
         logits = self.model.decoder.logits(hidden)
         if scheduled.encode_ahead:
             self.encoder_cache.advance(scheduled.encode_ahead, scheduled.encoder_budget)
         previous = self.collect()
-        self._collect = self._sample(hidden, logits, layout.sampled_requests, result)
+        self._collect = self._sample(hidden, logits, req_indices, result)
         return previous
 
     @torch.inference_mode()
@@ -100,6 +97,27 @@ class ModelRunner:
         """Wait for the step that was launched last."""
         collect, self._collect = self._collect, ModelRunnerOutput
         return collect()
+
+    def _hidden_states(
+        self, scheduled: SchedulerOutput, failures: dict[int, DespinaError]
+    ) -> tuple[np.ndarray, Tensor]:
+        """Return the requests to sample, and their last hidden states. A prompt's logits would take GBs."""
+        # A rewound token is not computed again, which would advance a recurrent state twice.
+        if rewound := set(scheduled.rewound).difference(scheduled.freed_indices):
+            last_requests, last_hidden = self._sampled_from
+            rows = np.flatnonzero(np.isin(last_requests, list(rewound)))
+            kept = last_requests[rows], last_hidden[self.transfer.upload(rows)]
+            if not (chunks := [chunk for chunk in scheduled.chunks if chunk[0] not in rewound]):
+                return kept
+            req_indices, hidden = self._hidden_states(replace(scheduled, rewound=[], chunks=chunks), failures)
+            return np.concatenate([req_indices, kept[0]]), torch.cat([hidden, kept[1]])
+        layout = self._layout(scheduled)
+        if self.request_table.logits_processors:
+            self.sampler.start_grammars(layout.sampled_requests)
+        hidden = self._forward(scheduled, layout, failures)
+        if len(layout.sampled_requests) < len(hidden):
+            hidden = hidden[self.transfer.upload(layout.sampled_rows)]
+        return layout.sampled_requests, hidden
 
     def _layout(self, scheduled: SchedulerOutput) -> StepLayout:
         return StepLayout(scheduled.chunks, self.request_table, self.pool.layout.groups, self.pool.block_size)
@@ -121,7 +139,7 @@ class ModelRunner:
         planned = active_groups(groups, layout.bounds) if self._planners else []
         plans = {group: self._planners[group].plan(arrays.key_ranges(group), upload) for group in planned}
         self._select_adapters(arrays.adapters)
-        inputs = step_inputs(arrays.send(self.transfer), groups, layout.bounds, plans)
+        inputs = step_inputs(arrays.send(self.transfer), self.pool, layout.bounds, plans)
         inputs.token_ids = token_ids
         return self.model.decoder(embeddings, inputs, self.pool.layers)
 
@@ -136,7 +154,9 @@ class ModelRunner:
         ]
         # A request whose media fail goes through the step with the others, and the scheduler then drops it.
         encoded = self._encode([(chunk.req_index, item) for chunk, item in inline], failures)
-        embeddings = decoder.embed(token_ids)
+        embeddings, spec = decoder.embed(token_ids), decoder.spec
+        if spec.num_deepstack:
+            embeddings = F.pad(embeddings, (0, spec.media_size - spec.hidden_size))
         for chunk, item in inline:
             if chunk.req_index not in failures:
                 first, end = item.positions.searchsorted([chunk.start, chunk.end])

@@ -14,7 +14,7 @@ def _first_block(group: KVGroup, sequence: Sequence, position: int) -> int:
     first = group.first_key(position)
     for start, end in sequence.request.prompt.bidirectional_spans if first else ():
         first = min(first, start) if start <= position < end else first
-    return first // group.block_tokens
+    return group.num_full_blocks(first)
 
 
 class KVManager:
@@ -39,18 +39,18 @@ class KVManager:
         while length != checked:
             checked = length
             for index, group in self._text_groups:
-                blocks = range(_first_block(group, sequence, length), length // group.block_tokens)
+                blocks = range(_first_block(group, sequence, length), group.num_full_blocks(length))
                 order = reversed(blocks) if group.reach else blocks
                 missing = next((at for at in order if self._find(index, at, hashes) is None), None)
                 if missing is not None:  # every longer prefix would read that block too
-                    length = missing * group.block_tokens // self._alignment * self._alignment
+                    length = group.first_token(missing) // self._alignment * self._alignment
         return length
 
     def admit(self, sequence: Sequence, hashes: list[bytes], num_cached: int, end: int) -> bool:
         """Give `sequence` its cached prefix, and blocks for a chunk up to `end`. Return whether they fit."""
         firsts, cached, counts = [], [], []
         for index, group in enumerate(self._groups):
-            num_full = 0 if group.is_cross else num_cached // group.block_tokens
+            num_full = 0 if group.is_cross else group.num_full_blocks(num_cached)
             firsts.append(first := _first_block(group, sequence, num_cached))
             cached.append([self._find(index, at, hashes) or 0 for at in range(first, num_full)])
             num_tokens = end if group.reach else len(sequence.token_ids)
@@ -87,9 +87,9 @@ class KVManager:
         hashes = sequence.block_hashes.of_full_blocks(sequence.token_ids, end) if is_shared else []
         for index, group in self._text_groups:
             table, first = sequence.block_ids[index], sequence.first_blocks[index]
-            for at in range(max(first, start // group.block_tokens), end // group.block_tokens * is_shared):
+            for at in range(max(first, group.num_full_blocks(start)), group.num_full_blocks(end) * is_shared):
                 self.pool.cache_full_block(table[at], self._key(index, at, hashes))
-            # The last token may be repeated, if it could not be sampled.
+            # The last token is scheduled again if it could not be sampled.
             if group.reach and (needed := _first_block(group, sequence, end - 1)) > first:
                 self.pool.release(table[first:needed][::-1])  # so that the oldest is evicted first
                 sequence.first_blocks[index] = needed
@@ -97,7 +97,7 @@ class KVManager:
     def free(self, sequence: Sequence) -> None:
         """Release all blocks, so that each group's last tokens are evicted before any earlier ones."""
         held = [
-            (at * group.block_tokens if not group.is_cross else 0, table[at])
+            (group.first_token(at) if not group.is_cross else 0, table[at])
             for group, table, first in zip(
                 self._groups, sequence.block_ids, sequence.first_blocks, strict=True
             )
@@ -107,14 +107,13 @@ class KVManager:
         sequence.block_ids = []
 
     def _update_capacity(self, sequence: Sequence) -> None:
-        sequence.capacity = min(
-            len(sequence.block_ids[at]) * one.block_tokens for at, one in self._text_groups
-        )
+        sequence.capacity = min(one.first_token(len(sequence.block_ids[at])) for at, one in self._text_groups)
 
     def _key(self, index: int, at: int, hashes: list[bytes]) -> bytes:
-        """Return the prefix cache's key for block `at` of a group: the hash at its end, and the group."""
-        last = hashes[(at + 1) * self._groups[index].block_tokens // self._limits.block_size - 1]
-        return last + index.to_bytes(2) if index else last
+        """Return the prefix cache's key for block `at` of a group: its end's hash, its group and its part."""
+        group = self._groups[index]
+        last = hashes[group.first_token(at + group.width) // self._limits.block_size - 1]
+        return last + index.to_bytes(2) + (at % group.width).to_bytes(2) if index else last
 
     def _find(self, index: int, at: int, hashes: list[bytes]) -> int | None:
         return self.pool.find(self._key(index, at, hashes))

@@ -16,6 +16,14 @@ class KVGroup(NamedTuple):
     window: int | None = None  # a token sees this many keys, its own included
     chunk: int | None = None  # a token sees the keys since the last multiple of this
     is_cross: bool = False  # it holds the keys of a prompt's media, written at admission
+    # Above 0, it holds recurrent states, of this many blocks each. For every `block_tokens` tokens, the table
+    # has the state after the latest of them. A token reads the state of the one before: a window of 2.
+    state_blocks: int = 0
+
+    @property
+    def width(self) -> int:
+        """The blocks that each `block_tokens` tokens take."""
+        return self.state_blocks or 1
 
     @property
     def reach(self) -> int | None:
@@ -28,7 +36,13 @@ class KVGroup(NamedTuple):
         return position - position % self.chunk if self.chunk else 0
 
     def num_blocks(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.block_tokens)
+        return -(-num_tokens // self.block_tokens) * self.width
+
+    def num_full_blocks(self, num_tokens: int) -> int:
+        return num_tokens // self.block_tokens * self.width
+
+    def first_token(self, block_index: int) -> int:
+        return block_index // self.width * self.block_tokens
 
 
 @dataclass(frozen=True)

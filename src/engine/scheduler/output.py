@@ -29,7 +29,9 @@ class SchedulerOutput:
     freed_indices: list[int] = field(
         default_factory=list
     )  # freed request indices; applied before the admissions
-    rewound: list[int] = field(default_factory=list)  # requests whose last sampled token is void
+    rewound: list[int] = field(
+        default_factory=list
+    )  # their last sampled token is void; they are sampled again
     admissions: list[Admission] = field(default_factory=list)
     new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # (request index, group, block)
     chunks: list[Chunk] = field(default_factory=list)

@@ -61,6 +61,7 @@ class Prompt:
     cross: CrossAttention | None = None
     # [3, tokens + 1]: rotary position minus index, in time, height and width. The last serves the output.
     position_shifts: np.ndarray | None = None
+    spans_need_window: bool = False  # only sliding-window layers look ahead in a span, and no further back
 
     @property
     def num_cross_keys(self) -> int:

@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from despina.engine.layers.tower import BLOCK_SIZE
 from despina.engine.models.family import Family
 from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.hf_media import HfMediaFamily
-from despina.engine.models.media_family import MediaFamily
+from despina.engine.models.media_family import MediaFamily, served_media
 from despina.engine.ops.interface import Ops
 from despina.engine.ops.selection import report_fallback, select_ops
 from despina.engine.parallel.group import all_reduce_min
@@ -71,7 +72,7 @@ def _count_blocks(
     used_at_start: int,
 ) -> tuple[int, int]:
     """Return the KV pool's number of blocks, and the bytes that steps need beside it (0 if not profiled)."""
-    headroom, layout = 0, KVLayout(model.decoder.spec.attention_layers, settings.block_size)
+    headroom, layout = 0, KVLayout.of(model.decoder.spec, settings.block_size, model.dtype)
     if settings.num_gpu_blocks_override:  # which counts blocks of `block_size` tokens in all layers
         return layout.blocks_to_keep(settings.num_gpu_blocks_override * settings.block_size), headroom
     if settings.kv_cache_memory_bytes:
@@ -79,7 +80,7 @@ def _count_blocks(
     elif model.device.type == "cpu":
         pool_bytes, remedy = cpu_pool_bytes() // num_instances // model.shard.num_ranks, "lower `block_size`"
     else:
-        scheduled = dummy_batch(family, settings, token_budget, max_length, model.decoder.spec)
+        scheduled = dummy_batch(family, settings, token_budget, max_length, layout)
         profile = profile_gpu(model, scheduled, settings.block_size, used_at_start, _runner_type(model))
         share = gpu_share(settings.gpu_memory_utilization, num_instances)
         pool_bytes = profile.pool_bytes(share, model.encoder is not None)
@@ -90,7 +91,7 @@ def _count_blocks(
             "raise `gpu_memory_utilization`, lower that of other models on this GPU, "
             f"or lower `max_num_batched_tokens` (GPU memory: {sizes})"
         )
-    num_blocks = pool_bytes // layout.bytes_per_block(model.dtype)
+    num_blocks = pool_bytes // layout.bytes_per_block
     if num_blocks < layout.blocks_to_keep(1):
         raise LoadError(f"there is no memory left for the KV pool; {remedy}")
     return num_blocks, headroom
@@ -100,21 +101,23 @@ def _choose_ops(
     family: Family, settings: Settings, device: torch.device, dtype: torch.dtype, spec: ModelSpec
 ) -> Ops:
     base = spec.op_shapes(device, dtype, settings.block_size)
-    shapes = list(dict.fromkeys(layer.spec.fit(base) for layer in spec.attention_layers))
+    first, *others = dict.fromkeys(layer.spec.fit(base) for layer in spec.attention_layers)
+    shapes = [first, *(replace(one, router=None, gate=None, states=()) for one in others)]
     if isinstance(family, MediaFamily) and (tower := family.tower_spec()) and spec.shard.rank == 0:
         shapes.append(tower.op_shapes(device, dtype, BLOCK_SIZE))
     return select_ops(*shapes)
 
 
 def _prove(model: HfModel, family: HfFamily, settings: Settings) -> None:
-    layout = KVLayout(model.decoder.spec.attention_layers, settings.block_size)
+    layout = KVLayout.of(model.decoder.spec, settings.block_size, model.dtype)
     runner = ModelRunner(
         model, 2 * layout.blocks_to_keep(PROOF_LENGTH), settings.block_size, 2, PROOF_LENGTH + 1
     )
     try:
         prove(model, runner)
-        if model.encoder and isinstance(family, HfMediaFamily) and settings.media_limit(family.modality):
-            prove_encoder(family, runner)
+        for part in served_media(family, settings) if model.encoder else ():
+            if isinstance(part, HfMediaFamily):
+                prove_encoder(part, runner)
     except Exception as error:
         raise family.refusal(describe(error)) from error
 
@@ -180,7 +183,9 @@ def load_runner(
     rank: int = 0,
     num_blocks: int | None = None,
 ) -> tuple[ModelRunner, SchedulerLimits]:
-    spec = family.decoder_spec().sharded(shard := Shard(rank, settings.tensor_parallel_size))
+    spec = family.decoder_spec().sharded(
+        shard := Shard(rank, settings.tensor_parallel_size, settings.enable_expert_parallel)
+    )
     max_length = settings.max_model_len or spec.max_positions
     if max_length > spec.max_positions:
         raise LoadError(f"`max_model_len` is {max_length}, but the model has {spec.max_positions} positions")
@@ -211,7 +216,7 @@ def _build_runner(
     num_blocks: int | None,
 ) -> tuple[ModelRunner, SchedulerLimits]:
     spec, device, block_size = model.decoder.spec, model.device, settings.block_size
-    layout = KVLayout(spec.attention_layers, block_size)
+    layout = KVLayout.of(spec, block_size, model.dtype)
     min_of_ranks = all_reduce_min if settings.tensor_parallel_size > 1 else int
     folders = {name: Path(folder) for name, folder in adapters.items()}
     lora = LoRAManager(model, family, settings, folders) if folders else None

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from despina.engine.config.settings import Settings
-from despina.engine.layers.spec import ModelSpec
 from despina.engine.models.family import Family
-from despina.engine.models.media_family import MediaFamily, PlacedMedia
+from despina.engine.models.media_family import MediaFamily, PlacedMedia, served_media
 from despina.engine.runner.encoder_cache import ENCODER_CACHE_BYTES
 from despina.engine.runner.kv_pool import KVLayout
 from despina.engine.runner.model_runner import ModelRunner
@@ -37,24 +36,26 @@ def gpu_share(utilization: float, num_instances: int) -> float:
 
 def largest_media_prompt(family: MediaFamily, settings: Settings) -> Prompt:
     largest = family.largest_item(family.default_options(settings))
-    return family.assemble(largest.token_ids, [PlacedMedia(b"largest", 0, largest)])
+    return family.assemble(
+        largest.token_ids, [PlacedMedia(f"largest {family.modality}".encode(), 0, largest)]
+    )
 
 
 def dummy_batch(
-    family: Family, settings: Settings, token_budget: int, context_length: int, spec: ModelSpec | None = None
+    family: Family, settings: Settings, token_budget: int, context_length: int, layout: KVLayout | None = None
 ) -> SchedulerOutput:
     """Build the costliest step: `token_budget` over the most requests, plus prompts that may exceed it."""
     max_num_reqs = min(settings.max_num_seqs, token_budget)
     share = min(-(-token_budget // max_num_reqs), context_length - 1)
     prompts = [Prompt([0] * share)] * max_num_reqs
-    if isinstance(family, MediaFamily) and settings.media_limit(family.modality) > 0:
-        prompt = largest_media_prompt(family, settings)
+    for part in served_media(family, settings):
+        prompt = largest_media_prompt(part, settings)
         token_ids = prompt.token_ids[: context_length - 1]
         prompts.append(replace(prompt, token_ids=token_ids, bidirectional_spans=[]))
     if family.bidirectional_prompt or not settings.enable_chunked_prefill:
         prompts.append(Prompt([0] * (context_length - 1)))
     scheduled = SchedulerOutput()
-    layout = KVLayout((spec or family.decoder_spec()).attention_layers, settings.block_size)
+    layout = layout or KVLayout(family.decoder_spec().attention_layers, settings.block_size)
     for prompt in prompts:
         admit_to_block_zero(scheduled, prompt, _COSTLIEST_SAMPLING, layout)
     return scheduled

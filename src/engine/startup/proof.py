@@ -59,7 +59,9 @@ def prove(model: HfModel, runner: ModelRunner) -> None:
 def prove_encoder(family: HfMediaFamily, runner: ModelRunner) -> None:
     """Raise unless a small item passes the encoder, which checks how media enter the language model."""
     media, failures = family.small_item({}), dict[int, DespinaError]()
-    runner.encoder_cache.fetch([(0, MediaItem(b"proof", media.inputs, media.embedding_offsets))], failures)
+    runner.encoder_cache.fetch(
+        [(0, MediaItem(family.modality.encode(), media.inputs, media.embedding_offsets))], failures
+    )
     if failures:
         remedy = f"to serve only text, set `limit_mm_per_prompt` to 0 for `{family.modality}`"
         raise LoadError(f"{failures[0]}; {remedy}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from despina.engine.config.settings import Settings
+from despina.engine.layers.hf_trace import state_shapes
 from despina.engine.layers.spec import AttentionLayer, Shard
 from despina.engine.models.family import Family
 from despina.engine.models.hf_family import HfFamily
@@ -34,7 +35,9 @@ class Sizing:
 
     @classmethod
     def of(cls, family: Family, settings: Settings) -> "Sizing":
-        spec = family.decoder_spec().sharded(Shard(0, settings.tensor_parallel_size))
+        spec = family.decoder_spec().sharded(
+            Shard(0, settings.tensor_parallel_size, settings.enable_expert_parallel)
+        )
 
         def weight_bytes(shard: Shard) -> int:
             if isinstance(family, HfFamily):
@@ -48,8 +51,9 @@ class Sizing:
         layer_width = 4 * spec.hidden_size + 3 * len(spec.shard.share_of(spec.mlp_size))
         activations = DEFAULT_TOKEN_BUDGET["cuda"] * layer_width * _DTYPE.itemsize
         activations += settings.max_num_seqs * spec.vocab_size * 4 * _LOGIT_COPIES
-        layers, num_ranks = spec.attention_layers, spec.shard.num_ranks
+        layers, num_ranks, states = spec.attention_layers, spec.shard.num_ranks, spec.states
         if isinstance(family, HfFamily):  # its estimate is for all ranks
+            states = state_shapes(empty_hf_model(family, _DTYPE, Shard())) if family.is_recurrent else ()
             layers = [
                 AttentionLayer(one._replace(num_kv_heads=one.num_kv_heads // num_ranks)) for one, _ in layers
             ]
@@ -57,14 +61,14 @@ class Sizing:
             weight_bytes(Shard()),
             weight_bytes(spec.shard),
             activations,
-            KVLayout(layers, settings.block_size),
+            KVLayout(layers, settings.block_size, _DTYPE, states),
             isinstance(family, MediaFamily),
         )
 
     def num_blocks(self, gpu_bytes: int, utilization: float) -> int:
         profile = GpuProfile(gpu_bytes, gpu_bytes, self.rank_weights, self.activations, MAX_CONTEXT_BYTES)
         pool_bytes = profile.pool_bytes(utilization, self.has_encoder)
-        return max(0, pool_bytes // self.layout.bytes_per_block(_DTYPE))
+        return max(0, pool_bytes // self.layout.bytes_per_block)
 
     def blocks_of(self, num_tokens: int, media: Prompt | None = None) -> int:
         """Count the blocks that a decoding request with `media` and `num_tokens` of text holds."""

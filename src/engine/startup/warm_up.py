@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from despina.engine.config.settings import Settings
 from despina.engine.models.family import Family
-from despina.engine.models.media_family import MediaFamily, PlacedMedia
+from despina.engine.models.media_family import PlacedMedia, served_media
 from despina.engine.runner.kv_pool import KVLayout
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import Admission, SchedulerOutput
@@ -38,9 +38,9 @@ def warm_up(
 ) -> None:
     """Run a few small steps to compile the kernels. The ops' self-test has compiled those for attention."""
     prompts = [Prompt([0]), Prompt([0] * min(_PROMPT_LENGTH, max_length - 1))]
-    if isinstance(family, MediaFamily) and settings.media_limit(family.modality) > 0:
-        item = family.small_item(family.default_options(settings))
-        prompt = family.assemble(item.token_ids, [PlacedMedia(b"small", 0, item)])
+    for part in served_media(family, settings):
+        item = part.small_item(part.default_options(settings))
+        prompt = part.assemble(item.token_ids, [PlacedMedia(part.modality.encode(), 0, item)])
         prompts.append(replace(prompt, token_ids=prompt.token_ids[: max_length - 1], bidirectional_spans=[]))
     longest = max(len(prompt.token_ids) for prompt in prompts)
     runner = runner_type(model, 1, settings.block_size, len(prompts), longest + 1)

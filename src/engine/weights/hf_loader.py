@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,15 +12,19 @@ from transformers.pytorch_utils import Conv1D
 
 from despina.engine.layers.hf_decoder import HfDecoder, HfSpec, traced_spec
 from despina.engine.layers.hf_encoder import HfEncoder
+from despina.engine.layers.hf_experts import fusable_experts, fuse_experts
 from despina.engine.layers.hf_norms import fuse_norms
+from despina.engine.layers.hf_recurrent import hook_recurrent_ops
 from despina.engine.layers.hf_trace import Trace, set_attention, trace_model
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.spec import ModelSpec, Shard
+from despina.engine.layers.tower import Encoder
 from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.hf_media import HfMediaFamily
+from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.interface import Ops
 from despina.engine.weights.hf_sharding import kept_on_host, path_of, sharding_plan, swap_linear
-from despina.engine.weights.loader import Model, format_names
+from despina.engine.weights.loader import Model, building_on, fill_weights, format_names
 from despina.errors import LoadError, describe
 
 logger = logging.getLogger(__name__)
@@ -70,7 +75,9 @@ def empty_hf_model(family: HfFamily, dtype: torch.dtype, shard: Shard) -> nn.Mod
         model = family.model_class._from_config(family.config, dtype=dtype)
     for path, kind in sharding_plan(model, shard.num_ranks).items():
         swap_linear(model, path, kind, shard)
-    return model
+    fuse_experts(model, fusable_experts(model), shard)
+    hook_recurrent_ops(model)
+    return model.eval()
 
 
 def _proof_ids(family: HfFamily, spec: ModelSpec) -> Tensor:
@@ -94,6 +101,26 @@ def _check_window(config: Any, spec: HfSpec, trace: Trace) -> None:
         raise LoadError("it leaves its sliding window to transformers' cache")
 
 
+def _take_tower(family: HfFamily, model: nn.Module) -> dict[str, Tensor]:
+    """Remove the tower from `model` if `family` has one of its own, and return its weights."""
+    if not (path := family.replaced_tower):
+        return {}
+    weights = model.get_submodule(path).state_dict(prefix=f"{path}.")
+    model.set_submodule(path, nn.Identity())
+    return weights
+
+
+def _encoder(family: HfFamily, source: Any, tower: dict[str, Tensor], ops: Ops) -> Encoder | None:
+    if isinstance(family, HfMediaFamily):
+        return HfEncoder(source, family.media_token_ids, family.handles)
+    if not isinstance(family, MediaFamily):
+        return None
+    with building_on(source.device, source.dtype):
+        encoder = family.build_encoder(ops).requires_grad_(False)
+    fill_weights(nn.ModuleDict({"encoder": encoder}), family, tower.items())
+    return encoder
+
+
 def load_hf_model(
     family: HfFamily,
     choose_ops: Callable[[ModelSpec], Ops],
@@ -106,15 +133,19 @@ def load_hf_model(
     spec: HfSpec = family.decoder_spec().sharded(shard)
     source, has_head = _read(family, dtype, seed)
     source.eval().requires_grad_(False)
-    proof_ids = _proof_ids(family, spec)
+    proof_ids, tower = _proof_ids(family, spec), _take_tower(family, source)
     try:
-        plan = sharding_plan(source, shard.num_ranks)
-        with kept_on_host(source, list(plan)):  # so that the proof covers the sharding
+        plan, experts = sharding_plan(source, shard.num_ranks), fusable_experts(source)
+        sharded = [*plan, *experts] if shard.num_ranks > 1 else []
+        if shard.num_ranks > 1 and not sharded:
+            raise LoadError("its `tp_plan` has no layer that we can shard; set `tensor_parallel_size` to 1")
+        with kept_on_host(source, sharded):  # so that the proof covers the sharding
             proof_logits = _own_logits(source.to(device), proof_ids)
         for path, kind in plan.items():
             swap_linear(source, path, kind, shard)
-        source.to(device)
-        if plan:
+        fused = fuse_experts(source, experts, shard)
+        hook_recurrent_ops(source.to(device))
+        if sharded:
             dist.all_reduce(torch.zeros(1))  # on Gloo, which notices a rank that has failed; NCCL would wait
         trace = trace_model(source, int(proof_ids[0, 0]))
         _check_window(source.config.get_text_config(decoder=True), spec, trace)
@@ -122,7 +153,9 @@ def load_hf_model(
         raise
     except Exception as error:
         raise family.refusal(describe(error)) from error
-    ops = choose_ops(spec := traced_spec(spec, trace))
+    ops = choose_ops(spec := replace(traced_spec(spec, trace), gate=fused[0].gate if fused else None))
+    for one in fused:
+        one.prepare(ops, one.top_k)
     decoder, in_body = HfDecoder(source, spec, trace, ops), set(trace.body.modules())
     for path, module in list(source.named_modules()):
         if (rows := trace.rows_of.get(module)) and (
@@ -133,11 +166,7 @@ def load_hf_model(
             if rows == trace.output.last_hidden_state.shape[1] and module in in_body:
                 decoder.per_token_paths.append(path)
     fuse_norms(in_body.intersection(trace.rows_of), ops, dtype)
-    encoder = (
-        HfEncoder(source, family.media_token_id)
-        if isinstance(family, HfMediaFamily) and not shard.rank
-        else None
-    )
+    encoder = None if shard.rank else _encoder(family, source, tower, ops)
     model = HfModel(decoder, encoder, ops, torch.empty(0, dtype=dtype, device=device))
     model.can_generate, model.proof_ids, model.proof_logits = has_head, proof_ids, proof_logits
     return model

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -20,7 +20,6 @@ from despina.engine.layers.linear import (
     VocabParallelEmbedding,
 )
 from despina.engine.layers.spec import Shard
-from despina.errors import LoadError
 
 
 class _GatheringLinear(VocabParallelEmbedding):
@@ -83,8 +82,6 @@ def sharding_plan(model: Any, num_ranks: int) -> dict[str, type[Linear]]:
         has_own_weights = any(True for _ in model.get_submodule(parent).parameters(recurse=False))  # as sinks
         if set(block.values()) == set(_PAIRED.values()) and not has_own_weights:
             plan |= block
-    if not plan:
-        raise LoadError("its `tp_plan` has no layer that we can shard; set `tensor_parallel_size` to 1")
     return plan
 
 
@@ -92,15 +89,21 @@ def _from_host(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     return F.linear(x, weight.to(x.device), None if bias is None else bias.to(x.device))
 
 
+def _on_host(forward: Callable[..., Tensor], x: Tensor, *rest: Tensor) -> Tensor:
+    return forward(x.cpu(), *(one.cpu() for one in rest)).to(x.device)
+
+
 @contextmanager
 def kept_on_host(model: nn.Module, paths: list[str]) -> Iterator[None]:
-    """Let the layers at `paths` stay whole on the host, and bring their weights over for each call."""
+    """Keep the modules at `paths` whole on the host. Experts run there; other weights visit the device."""
     with ExitStack() as stack:
         for module in map(model.get_submodule, paths):
             weights: Any = dict(module._parameters)
             module._parameters.clear()  # so that `to` passes them over
             module.__dict__ |= weights
-            stack.enter_context(
-                replacing_forward(module, partial(_from_host, weights["weight"], weights["bias"]))
-            )
+            if "weight" in weights:
+                forward = partial(_from_host, weights["weight"], weights["bias"])
+            else:
+                forward = partial(_on_host, module.forward)
+            stack.enter_context(replacing_forward(module, forward))
         yield

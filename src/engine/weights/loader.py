@@ -45,7 +45,8 @@ class Model(nn.Module):
     @cached_property
     def flops_per_token(self) -> int:
         """Estimate the FLOPs that one token costs this rank's decoder."""
-        return 2 * self.num_decoder_weights
+        layers = (one for one in self.decoder.modules() if isinstance(one, Linear))
+        return int(2 * sum(one.in_size * one.out_size * one.active_share for one in layers))
 
     def process_weights_after_loading(self) -> None:
         """Let each linear layer repack its weights. The embeddings are also looked up, so theirs stay."""
@@ -65,11 +66,13 @@ class Model(nn.Module):
 
 
 @contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+def building_on(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Make new modules' weights on `device` and in `dtype`, and leave them empty."""
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
-        yield
+        with device, no_init_weights():
+            yield
     finally:
         torch.set_default_dtype(previous)
 
@@ -85,7 +88,7 @@ def build_model(
     """Build the modules, with empty weights. A stored head is used, whatever the config says of tying."""
     spec = family.decoder_spec().sharded(shard)
     assert isinstance(spec, DecoderSpec)
-    with device, _default_dtype(dtype), no_init_weights():
+    with building_on(device, dtype):
         encoder = family.build_encoder(ops) if isinstance(family, MediaFamily) and shard.rank == 0 else None
         decoder = Decoder(replace(spec, tied_head=spec.tied_head and not stores_head), ops)
         model = Model(decoder, encoder, ops, decoder.norm.weight)
@@ -96,7 +99,7 @@ def build_model(
         return model.eval().requires_grad_(False)
 
 
-def _weight_slots(model: Model) -> dict[str, WeightSlot]:
+def _weight_slots(model: nn.Module) -> dict[str, WeightSlot]:
     """Say where each of the checkpoint's tensors goes. Outside the linear layers, all are replicated."""
     linears = {path: module for path, module in model.named_modules() if isinstance(module, Linear)}
     others = (item for item in model.state_dict().items() if item[0].rpartition(".")[0] not in linears)
@@ -114,12 +117,16 @@ def format_names(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-def fill_weights(model: Model, family: Family, weights: Iterable[tuple[str, Tensor]]) -> None:
+def fill_weights(model: Model | nn.ModuleDict, family: Family, weights: Iterable[tuple[str, Tensor]]) -> None:
     """Load `weights` into `model`. Raise unless they fill each parameter exactly once, with none extra."""
-    slots, left_over = _weight_slots(model), []
+    slots, left_over, lacks_encoder = (
+        _weight_slots(model),
+        [],
+        isinstance(model, Model) and model.shard.rank > 0,
+    )
     for stored_name, weight in weights:
         renamed = rename_weight(family, stored_name)
-        if _DERIVED.search(stored_name) or (model.shard.rank and renamed.startswith("encoder.")):
+        if _DERIVED.search(stored_name) or (lacks_encoder and renamed.startswith("encoder.")):
             continue
         for name, tensor in family.convert_weight(renamed, weight):
             if (slot := slots.pop(name, None)) is None:

@@ -222,11 +222,9 @@ def test_kv_costs(tmp_path):
         meta_model(name).config.save_pretrained(tmp_path / name)
         return family_in(tmp_path / name).decoder_spec()
 
-    assert KVLayout(spec_of("fuyu").attention_layers, 1).bytes_per_block(torch.bfloat16) == 576 << 10
+    assert KVLayout(spec_of("fuyu").attention_layers, 1).bytes_per_block == 576 << 10
     mllama = KVLayout(spec_of("mllama").attention_layers, 16)
-    assert (
-        mllama.bytes_per_block(torch.bfloat16) == 16 * 128 << 10
-    )  # 32 layers: the cross layers keep no text
+    assert mllama.bytes_per_block == 16 * 128 << 10  # 32 layers: the cross layers keep no text
     assert mllama.groups[1].block_tokens == 64  # so a cross key costs only its own 8 layers
 
 
@@ -242,7 +240,7 @@ def test_gemma3_27b_holds_over_four_times_as_many_32k_contexts_as_it_would_witho
         tmp_path
     )
     layout, pool_bytes = KVLayout(family_in(tmp_path).decoder_spec().attention_layers, 16), 64 << 30
-    num_blocks = pool_bytes // layout.bytes_per_block(torch.bfloat16)
+    num_blocks = pool_bytes // layout.bytes_per_block
     scheduler = Scheduler(SchedulerLimits(num_blocks, 16, 256, 8192, False, kv_groups=layout.groups))
     for request_id in range(30):
         scheduler.add(Request(request_id, Prompt([0] * 32_000), 768))

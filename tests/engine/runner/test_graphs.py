@@ -75,7 +75,7 @@ def test_a_gpu_gets_a_profiled_pool_and_graphs(tiny):
     )
     core = load_engine_core(harness.family, harness.settings, "cuda")
     assert core.runner.graphs is not None
-    pool_bytes = 2 * core.runner.pool.keys.nbytes
+    pool_bytes = core.runner.pool.cells.nbytes
     assert 0.05 < pool_bytes / torch.cuda.mem_get_info()[1] < 0.2
 
 

@@ -91,6 +91,6 @@ def test_a_cpu_pool_is_bounded_untouched_and_needs_no_profile(tiny, monkeypatch)
     monkeypatch.setattr(ModelRunner, "execute", None)
     before = psutil.Process().memory_info().rss
     core = load_engine_core(harness.family, harness.settings, "cpu")
-    pool_bytes = 2 * core.runner.pool.keys.nbytes
+    pool_bytes = core.runner.pool.cells.nbytes
     assert 1 * GIB < pool_bytes < 4.01 * GIB
     assert psutil.Process().memory_info().rss - before < pool_bytes / 20

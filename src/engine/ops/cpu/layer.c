@@ -31,15 +31,13 @@ void norm(long num_tokens, float *normed, float *summed, const float *x, const f
     }
 }
 
-// x * sigmoid(linear * x + cubic * x^3), which is SiLU, or the quick or tanh form of GELU.
 void activate(long num_tokens, float *output, const float *x, long size, int gated, float linear, float cubic) {
 #pragma omp parallel for if (num_tokens * size > WORTH_THREADS)
     for (long token = 0; token < num_tokens; token++) {
         const float *source = x + token * size * (gated ? 2 : 1);
         float *target = output + token * size;
 #pragma omp simd
-        for (long i = 0; i < size; i++)
-            target[i] = source[i] / (1 + exponential(-source[i] * (linear + cubic * source[i] * source[i])));
+        for (long i = 0; i < size; i++) target[i] = times_sigmoid(source[i], linear, cubic);
         if (gated)
             for (long i = 0; i < size; i++) target[i] *= source[size + i];
     }

@@ -11,7 +11,19 @@ from torch import Tensor
 from despina.engine.ops import reference, sampling
 from despina.engine.ops.cpu.compiler import load_kernels
 from despina.engine.ops.cpu.replay import record, recordable
-from despina.engine.ops.interface import Activation, AttentionBatch, NormStyle, Ops, PagedKV, Product
+from despina.engine.ops.interface import (
+    Activation,
+    AttentionBatch,
+    ExpertWeights,
+    Gate,
+    NormStyle,
+    Ops,
+    PagedKV,
+    PagedState,
+    Product,
+    Router,
+    StateBatch,
+)
 
 _STORAGES = (torch.float32, torch.bfloat16, torch.float16)  # as linear.c numbers them
 _SIGMOID_FORMS = {
@@ -19,6 +31,7 @@ _SIGMOID_FORMS = {
     "quick_gelu": (1.702, 0.0),
     "gelu_tanh": (1.5957691216057308, 1.5957691216057308 * 0.044715),
 }
+_OTHER_FORMS = ("gelu", "relu", "relu2")  # as experts.c numbers them
 _C_TYPES = {"p": ctypes.c_void_p, "l": ctypes.c_long, "i": ctypes.c_int, "f": ctypes.c_float}
 _library = load_kernels()
 
@@ -34,6 +47,14 @@ _rotate_and_store = _bind("rotate_and_store", "lpppppppplllllll")
 _attend_decodes = _bind("attend_decodes", "lppppppppllllffp")
 _attend_prompts = _bind("attend_prompts", "lppppppppllllffpp")
 _top_k_top_p = _bind("top_k_top_p", "lpppppl")
+_route = _bind("route", "lpppplliillf")
+_experts = _bind("experts", "lppppppppppllllliiiiffff")
+_convolve = _bind("convolve", "lpppppppppplpllli")
+_scan = _bind("scan", "lpppppppppppplpllllllli")
+
+
+def _pointer(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
 def norm(
@@ -47,9 +68,9 @@ def norm(
         normed.data_ptr(),
         summed.data_ptr(),
         x.data_ptr(),
-        None if residual is None else residual.data_ptr(),
+        _pointer(residual),
         weight.data_ptr(),
-        None if bias is None else bias.data_ptr(),
+        _pointer(bias),
         shape[1] if len(shape) == 3 else 1,
         shape[-1],
         x.stride(0),
@@ -99,15 +120,7 @@ def attend(
     output, first = torch.empty_like(queries), batch.num_decodes
     tensors = (output, queries, *cache, batch.key_starts, batch.key_ends, batch.block_ids)
     pointers = list(map(Tensor.data_ptr, tensors))
-    sizes = (
-        queries.shape[1],
-        num_kv_heads,
-        head_size,
-        block_size,
-        scale,
-        soft_cap or 0.0,
-        None if sinks is None else sinks.data_ptr(),
-    )
+    sizes = (queries.shape[1], num_kv_heads, head_size, block_size, scale, soft_cap or 0.0, _pointer(sinks))
     _attend_decodes(first, *pointers, batch.table_starts.data_ptr(), *sizes)
     if num_prompts := batch.num_seqs - first:
         tables, query_starts = batch.table_starts[first:], batch.query_starts[first:]
@@ -120,6 +133,81 @@ def top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
     _top_k_top_p(len(logits), *map(Tensor.data_ptr, tensors), logits.shape[1])
 
 
+def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, Tensor]:
+    shape = (len(logits), router.top_k)
+    ids, scores = logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)
+    _route(len(logits), *map(_pointer, (ids, scores, logits, bias)), *router)
+    return ids, scores
+
+
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    scores: Tensor,
+    up: ExpertWeights,
+    down: ExpertWeights,
+    gate: Gate,
+    first_expert: int,
+) -> Tensor:
+    output, rows, inner = (
+        torch.empty_like(x),
+        x.new_empty(ids.numel(), x.shape[1]),
+        x.new_empty(ids.numel(), up.out_size),
+    )
+    form = 0 if gate.activation in _SIGMOID_FORMS else _OTHER_FORMS.index(gate.activation) + 1
+    _experts(
+        len(x),
+        *map(_pointer, (output, rows, inner, x, ids, scores, *up[:2], *down[:2])),
+        *(ids.shape[1], first_expert, len(up.weight), x.shape[1], up.out_size),
+        *(_STORAGES.index(one.weight.dtype) for one in (up, down)),
+        *(form, gate.gated, gate.limit, gate.up_offset, *_SIGMOID_FORMS.get(gate.activation, (0, 0))),
+    )
+    return output
+
+
+def _state_arguments(state: PagedState, batch: StateBatch) -> list[int | None]:
+    pointers = map(_pointer, (*batch[:5], batch.block_ids[state.part :]))
+    return [*pointers, state.blocks.stride(0), state.blocks.data_ptr()]
+
+
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: PagedState, batch: StateBatch
+) -> Tensor:
+    output = x.new_empty(x.shape)
+    pointers = map(_pointer, (output, x, weight, bias))
+    _convolve(
+        len(batch.lengths), *pointers, *_state_arguments(state, batch), x.stride(0), *weight.shape, silu
+    )
+    return output
+
+
+def scan(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    log_decays: Tensor,
+    rates: Tensor,
+    is_delta: bool,
+    state: PagedState,
+    batch: StateBatch,
+) -> Tensor:
+    output = values.new_empty(values.shape)
+    _scan(
+        len(batch.lengths),
+        *map(_pointer, (output, queries, keys, values, log_decays, rates)),
+        *_state_arguments(state, batch),
+        *(
+            queries.stride(0),
+            keys.stride(0),
+            values.stride(0),
+            keys.shape[1],
+            *state.blocks.shape[1:],
+            is_delta,
+        ),
+    )
+    return output
+
+
 def _narrowest(weight: Tensor) -> Tensor:
     """Return `weight` in a 16-bit dtype if that is lossless, as for a checkpoint stored in 16 bits."""
     for dtype in _STORAGES[1 : 2 + _library.reads_float16()]:
@@ -128,16 +216,25 @@ def _narrowest(weight: Tensor) -> Tensor:
     return weight
 
 
+def _packed(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Pad `weight` [..., out_size, in_size] and `bias` to whole panels, each of [in_size, width]."""
+    width = _library.panel_width()
+    padding = -weight.shape[-2] % width
+    narrow = F.pad(_narrowest(weight), (0, 0, 0, padding))
+    order = (0, 3, 2, 1) if narrow.dtype == torch.bfloat16 else (0, 3, 1, 2)  # it pairs a panel's two halves
+    panels = narrow.view(-1, 2, width // 2, weight.shape[-1]).permute(order).contiguous()
+    return panels.view(*weight.shape[:-2], -1), None if bias is None else F.pad(bias, (0, padding))
+
+
+def pack_experts(weights: ExpertWeights) -> ExpertWeights:
+    return ExpertWeights(*_packed(weights.weight, weights.bias), weights.out_size)
+
+
 def pack_linear(weight: Tensor, bias: Tensor | None) -> Product | None:
     out_size, in_size = weight.shape
     if in_size % 2:
         return None
-    width = _library.panel_width()
-    narrow = F.pad(_narrowest(weight), (0, 0, 0, -out_size % width))
-    # [panels, in_size, width], where bfloat16 pairs the two halves of a panel
-    order = (0, 3, 2, 1) if narrow.dtype == torch.bfloat16 else (0, 3, 1, 2)
-    panels = narrow.view(-1, 2, width // 2, in_size).permute(order).contiguous()
-    padded_bias = None if bias is None else F.pad(bias, (0, -out_size % width))
+    panels, padded_bias = _packed(weight, bias)
     storage = _STORAGES.index(panels.dtype)
 
     def multiply(x: Tensor) -> Tensor:
@@ -150,7 +247,7 @@ def pack_linear(weight: Tensor, bias: Tensor | None) -> Product | None:
             output.data_ptr(),
             x.data_ptr(),
             panels.data_ptr(),
-            None if padded_bias is None else padded_bias.data_ptr(),
+            _pointer(padded_bias),
             in_size,
             out_size,
             storage,
@@ -161,4 +258,9 @@ def pack_linear(weight: Tensor, bias: Tensor | None) -> Product | None:
 
 
 sample = partial(sampling.sample, mask_tail=top_k_top_p)
-NATIVE_OPS = Ops(norm, activate, rotate_and_store, attend, sample, pack_linear, record=record)
+NATIVE_OPS = Ops(
+    *(norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan),
+    pack_linear=pack_linear,
+    pack_experts=pack_experts,
+    record=record,
+)

@@ -22,3 +22,8 @@ INLINE float exponential(float x) {
     float tail = 1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)));
     return power.value * (1 + r * (1 + r * (0.5f + r * (1 / 6.0f + r * tail))));
 }
+
+// x * sigmoid(linear * x + cubic * x^3), which is SiLU, or the quick or tanh form of GELU.
+INLINE float times_sigmoid(float x, float linear, float cubic) {
+    return x / (1 + exponential(-x * (linear + cubic * x * x)));
+}

@@ -10,19 +10,7 @@ _TILE = 1024
 
 
 @triton.jit
-def activation_kernel(
-    output: tl.tensor,
-    x: tl.tensor,
-    SIZE: tl.constexpr,
-    TILE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    dims = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    is_dim = dims < SIZE
-    x += token * (2 * SIZE if GATED else SIZE)
-    value = tl.load(x + dims, mask=is_dim, other=0.0).to(tl.float32)
+def activated(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         value *= tl.sigmoid(value)
     elif ACTIVATION == "quick_gelu":
@@ -35,6 +23,23 @@ def activation_kernel(
         value = tl.maximum(value, 0.0)
         if ACTIVATION == "relu2":
             value *= value
+    return value
+
+
+@triton.jit
+def activation_kernel(
+    output: tl.tensor,
+    x: tl.tensor,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    dims = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    is_dim = dims < SIZE
+    x += token * (2 * SIZE if GATED else SIZE)
+    value = activated(tl.load(x + dims, mask=is_dim, other=0.0).to(tl.float32), ACTIVATION)
     if GATED:
         value *= tl.load(x + SIZE + dims, mask=is_dim, other=0.0).to(tl.float32)
     tl.store(output + token * SIZE + dims, value.to(output.dtype.element_ty), mask=is_dim)

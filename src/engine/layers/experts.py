@@ -1,0 +1,104 @@
+"""The routed experts of a layer (vLLM's FusedMoE). Their weights are two linear layers, stacked by expert."""
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from despina.engine.layers.linear import Linear, LinearMethod
+from despina.engine.layers.spec import Shard
+from despina.engine.ops.interface import ExpertWeights, Gate, Ops
+from despina.errors import LoadError
+
+ALIGNMENT = 8  # of an expert's sizes, on every rank
+
+
+class ExpertMethod(LinearMethod):
+    """Holds the experts as one dense stack, or as the CPU's kernels pack it."""
+
+    _packed: ExpertWeights | None = None
+
+    def process_weights_after_loading(self, layer: Linear, ops: Ops, keeps_weight: bool) -> None:
+        if ops.pack_experts and isinstance(layer, ExpertLinear):
+            self._packed = ops.pack_experts(self.stacked(layer))
+            del layer.weight
+
+    def stacked(self, layer: "ExpertLinear") -> ExpertWeights:
+        if self._packed:
+            return self._packed
+        count = len(layer.held)
+        bias = None if layer.bias is None else layer.bias.view(count, -1)
+        return ExpertWeights(layer.weight.view(count, -1, layer.in_size), bias, layer.out_size // count)
+
+
+class ExpertLinear(Linear):
+    """One projection of every expert. This rank has these `rows` and `columns` of the `held` ones."""
+
+    method_type = ExpertMethod
+    method: ExpertMethod
+
+    def __init__(
+        self,
+        count: int,
+        heights: dict[str, int],
+        in_size: int,
+        bias: bool,
+        held: range,
+        rows: slice,
+        columns: slice,
+    ) -> None:
+        self.held, self._own = held, (rows, columns)
+        names = {f"{expert}.{name}": height for expert in range(count) for name, height in heights.items()}
+        super().__init__(in_size, names, bias)
+
+    def adopt(self, weight: Tensor, bias: Tensor | None) -> None:
+        """Take this rank's part of `weight` [experts, matrices, rows, columns]. A whole one is not copied."""
+        (rows, columns), held = self._own, slice(self.held.start, self.held.stop)
+        part = weight[held, :, rows, columns]
+        part = part.contiguous() if part.shape == weight.shape else part.new_empty(part.shape).copy_(part)
+        self.weight = nn.Parameter(part.flatten(0, 2), requires_grad=False)
+        if bias is not None:  # where the ranks' outputs are summed, only rank 0 adds it
+            self.bias = nn.Parameter(bias[held, :, rows].flatten() * (not columns.start), requires_grad=False)
+
+    def _rows(self, height: int, name: str) -> slice:
+        return self._own[0] if int(name.partition(".")[0]) in self.held else slice(0, 0)
+
+    def _columns(self, width: int) -> slice:
+        return self._own[1]
+
+
+class FusedExperts(nn.Module):
+    """Each rank has a slice of every expert or, with expert parallelism, some whole ones."""
+
+    ops: Ops | None = None
+    top_k = 1
+
+    def __init__(self, count: int, size: int, mlp_size: int, gate: Gate, shard: Shard) -> None:
+        super().__init__()
+        self.gate, self._count, self._num_ranks = gate, count, shard.num_ranks
+        held, units = range(count), range(mlp_size // ALIGNMENT)
+        if len(held if shard.expert_parallel else units) < shard.num_ranks:
+            way = "without" if shard.expert_parallel else "with"
+            raise LoadError(
+                f"{count} experts of width {mlp_size} cannot be divided among {shard.num_ranks} ranks; "
+                f"try {way} `enable_expert_parallel`"
+            )
+        held, units = (
+            (shard.share_of(count), units) if shard.expert_parallel else (held, shard.share_of(len(units)))
+        )
+        inner, outer = slice(units.start * ALIGNMENT, units.stop * ALIGNMENT), slice(0, size)
+        heights = dict.fromkeys(["gate_proj", "up_proj"] if gate.gated else ["up_proj"], mlp_size)
+        self.up = ExpertLinear(count, heights, size, gate.has_bias, held, inner, outer)
+        self.down = ExpertLinear(count, {"down_proj": size}, mlp_size, gate.has_bias, held, outer, inner)
+
+    def prepare(self, ops: Ops, top_k: int) -> None:
+        self.ops = ops
+        self.up.active_share = self.down.active_share = top_k / self._count
+
+    def forward(self, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+        if self.ops is None:  # a model in transformers' code is traced before its ops are chosen
+            self.top_k = ids.shape[1]
+            return x.clone()
+        up, down = (layer.method.stacked(layer) for layer in (self.up, self.down))
+        output = self.ops.experts(x, ids, scores, up, down, self.gate, self.up.held.start)
+        if self._num_ranks > 1:
+            dist.all_reduce(output)
+        return output

@@ -1,0 +1,89 @@
+"""Runs a transformers model's recurrent layers as our ops, with their states in the KV pool.
+
+transformers has no interface for them: each model's file has the same three functions. We wrap those.
+Outside `recurrent_ops` a wrapper only passes the call on, so other users of transformers see no change.
+"""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from despina.errors import LoadError
+
+# Has `convolve` and `scan`, like Ops, but finds the state and the batch itself.
+_current: ContextVar[Any] = ContextVar("recurrent_ops", default=None)
+
+
+@contextmanager
+def recurrent_ops(ops: Any) -> Iterator[None]:
+    token = _current.set(ops)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def _rows(batch: Tensor) -> Tensor:
+    """Turn [1, tokens, ...] into the ops' [tokens, ...], with dense rows."""
+    (rows,) = batch
+    return rows if rows[0].is_contiguous() else rows.contiguous()
+
+
+def _causal_conv1d(
+    ops: Any,
+    hidden_states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: Any = None,
+    **options: Any,
+) -> Tensor:
+    if options.get("dilation", 1) != 1 or activation not in (None, "silu", "swish") or weight.shape[1] < 2:
+        raise LoadError("it has a kind of convolution that we lack")
+    x = _rows(hidden_states.mT.to(weight.dtype))
+    return ops.convolve(x, weight.contiguous(), bias, bool(activation)).T[None].to(hidden_states.dtype)
+
+
+def _gated_delta_rule(
+    ops: Any, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any
+) -> tuple[Tensor, None]:
+    if not options.get("use_qk_l2norm_in_kernel") or g.dim() != 3:
+        raise LoadError("it has a kind of delta rule that we lack")
+    log_decays, rates = (one[0].float().contiguous() for one in (g, beta))
+    return ops.scan(*map(_rows, (query, key, value)), log_decays, rates, True)[None], None
+
+
+def _mamba2(
+    ops: Any, hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **options: Any
+) -> Tensor:
+    bias, skip = options.get("dt_bias"), options.get("D")
+    dt = dt[0].float() if bias is None else dt[0].float() + bias
+    dt = (F.softplus(dt) if options.get("dt_softplus") else dt).clamp(*options.get("dt_limit", (0, math.inf)))
+    dt = dt.contiguous()
+    output = ops.scan(*map(_rows, (C, B, hidden_states)), dt * A, dt, False)[None].float()
+    return output if skip is None else output.addcmul(hidden_states, skip[:, None])
+
+
+_REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    "causal_conv1d_fn": _causal_conv1d,
+    "torch_chunk_gated_delta_rule": _gated_delta_rule,
+    "mamba2_chunk_scan": _mamba2,
+}
+
+
+def _dispatch(theirs: Callable[..., Any], ours: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    ops = _current.get()
+    return theirs(*arguments, **options) if ops is None else ours(ops, *arguments, **options)
+
+
+def hook_recurrent_ops(model: nn.Module) -> None:
+    for file in {sys.modules[type(module).__module__] for module in model.modules()}:
+        for name, ours in _REPLACEMENTS.items():
+            if (theirs := vars(file).get(name)) and getattr(theirs, "func", None) is not _dispatch:
+                setattr(file, name, partial(_dispatch, theirs, ours))

@@ -1,0 +1,51 @@
+"""Gemma 4 in transformers' code, with images and, where the checkpoint has that tower, audio."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from despina.engine.config.settings import Modality
+from despina.engine.layers.hf_decoder import HfSpec
+from despina.engine.models.hf_media import HfAudioFamily, HfVisionFamily
+from despina.engine.models.media_family import MediaFamily, PlacedMedia
+from despina.engine.scheduler.request import Prompt, Span
+
+
+class Gemma4(HfVisionFamily):
+    @cached_property
+    def modalities(self) -> dict[Modality, MediaFamily]:
+        families: dict[Modality, MediaFamily] = {"image": self} if self.config.vision_config else {}
+        return families | ({"audio": HfAudioFamily(self.checkpoint)} if self.config.audio_config else {})
+
+    def decoder_spec(self) -> HfSpec:
+        """A placeholder that stands for no item, as when the model writes one, counts as padding."""
+        token_ids = (getattr(self.config, f"{kind}_token_id") for kind in ("image", "audio", "video"))
+        pairs = tuple((one, self.config.text_config.pad_token_id) for one in token_ids if one is not None)
+        return replace(super().decoder_spec(), embedded_as=pairs)
+
+    def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
+        """In the larger models' sliding-window layers, an image's tokens also see the later ones."""
+        prompt = super().assemble(token_ids, placed)
+        if self.config.text_config.use_bidirectional_attention != "vision":
+            return prompt
+        images = (
+            item.positions for item in prompt.media if token_ids[item.positions[0]] == self.media_token_id
+        )
+        spans = [Span(int(positions[0]), int(positions[-1]) + 1) for positions in images]
+        return replace(prompt, bidirectional_spans=spans, spans_need_window=True)
+
+    def handles(self, name: str, value: Any, input_ids: torch.Tensor) -> bool:
+        if name != "attention_mask":
+            return name == "per_layer_inputs"  # which the model looks up from a step's tokens
+        is_image, keys = (
+            input_ids == self.media_token_id,
+            torch.arange(len(input_ids), device=input_ids.device),
+        )
+        ages = keys[:, None] - keys
+        in_window = ((ages >= 0) | (is_image[:, None] & is_image)) & (
+            ages < self.config.text_config.sliding_window
+        )
+        seen = {"full_attention": ages >= 0, "sliding_attention": in_window}
+        return all(torch.equal(mask[0, 0] == 0, seen[kind]) for kind, mask in value.items())

@@ -1,0 +1,100 @@
+"""Llama's relatives with a mixture of experts (MoE): Mixtral, Qwen3-MoE and GLM-4 MoE."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from despina.engine.layers.experts import ALIGNMENT
+from despina.engine.layers.spec import DecoderSpec, ExpertsSpec, activation_named, shared_fields
+from despina.engine.models.family import Family
+from despina.engine.ops.interface import NormStyle, Router
+from despina.errors import LoadError
+
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+
+
+def moe_spec(config: Any, experts: ExpertsSpec | None, **fields: Any) -> DecoderSpec:
+    if experts and (config.hidden_size % ALIGNMENT or experts.mlp_size % ALIGNMENT):
+        raise LoadError(f"experts whose sizes are not multiples of {ALIGNMENT} are not supported")
+    window = getattr(config, "sliding_window", None)
+    return DecoderSpec(
+        **shared_fields(config) | fields,
+        norm_style=NormStyle(config.rms_norm_eps),
+        activation=activation_named(config.hidden_act),
+        sliding_window=window,
+        sliding_layers=frozenset(range(config.num_hidden_layers) if window else ()),
+        experts=experts,
+    )
+
+
+def qwen3_experts(config: Any, renormalises: bool) -> ExpertsSpec | None:
+    step = config.decoder_sparse_step
+    layers = frozenset(range(step - 1, config.num_hidden_layers, step)).difference(config.mlp_only_layers)
+    router = Router(config.num_experts, config.num_experts_per_tok, renormalises)
+    return ExpertsSpec(router, config.moe_intermediate_size, layers) if config.num_experts else None
+
+
+def split_experts(name: str, weight: Tensor, config: Any) -> list[tuple[str, Tensor]]:
+    """Split a tensor that stacks all the experts. Some checkpoints store it transposed."""
+    if not (match := _STACKED.fullmatch(name)) or weight.dim() != 3:
+        return [(name, weight)]
+    parts = match[2].split("_")
+    if weight.shape[2 if len(parts) == 2 else 1] != config.hidden_size:
+        weight = weight.mT
+    return [
+        (f"{match[1]}.{expert}.{part}_proj.weight", matrix)
+        for expert, stack in enumerate(weight)
+        for part, matrix in zip(parts, stack.tensor_split(len(parts)), strict=True)
+    ]
+
+
+class MoeFamily(Family):
+    def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
+        return split_experts(name, weight, self.config)
+
+
+class Mixtral(MoeFamily):
+    weight_renames = (
+        *Family.weight_renames,
+        (r"\.block_sparse_moe\.", ".mlp."),
+        (r"\.w1\.", ".gate_proj."),
+        (r"\.w2\.", ".down_proj."),
+        (r"\.w3\.", ".up_proj."),
+    )
+
+    def decoder_spec(self) -> DecoderSpec:
+        config = self.config
+        router = Router(config.num_local_experts, config.num_experts_per_tok)
+        return moe_spec(
+            config, ExpertsSpec(router, config.intermediate_size, frozenset(range(config.num_hidden_layers)))
+        )
+
+
+class Qwen3Moe(MoeFamily):
+    def decoder_spec(self) -> DecoderSpec:
+        experts, bias = qwen3_experts(self.config, self.config.norm_topk_prob), self.config.attention_bias
+        return moe_spec(self.config, experts, qk_norm=True, qkv_bias=bias, output_bias=bias)
+
+
+class Glm4Moe(MoeFamily):
+    weight_renames = (*Family.weight_renames, (r"\.gate\.e_score_correction_bias$", ".score_bias"))
+
+    def decoder_spec(self) -> DecoderSpec:
+        config = self.config
+        count, num_groups, size = config.n_routed_experts, config.n_group, config.moe_intermediate_size
+        if count % num_groups or count < 2 * num_groups:
+            raise LoadError(f"{count} experts cannot form {num_groups} groups (`n_group`) of two or more")
+        choice = (True, num_groups, config.topk_group, config.routed_scaling_factor)
+        router = Router(count, config.num_experts_per_tok, config.norm_topk_prob, *choice)
+        layers = frozenset(range(config.first_k_dense_replace, config.num_hidden_layers))
+        experts = ExpertsSpec(router, size, layers, size * config.n_shared_experts)
+        spec = moe_spec(config, experts, qk_norm=config.use_qk_norm, qkv_bias=config.attention_bias)
+        return replace(spec, sliding_window=None, sliding_layers=frozenset())
+
+    def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
+        """Drop the layer after the last, which is for multi-token prediction (MTP)."""
+        is_mtp = name.startswith(f"decoder.layers.{self.config.num_hidden_layers}.")
+        return [] if is_mtp else super().convert_weight(name, weight)

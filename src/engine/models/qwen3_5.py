@@ -1,0 +1,15 @@
+"""Qwen3.5, dense or with experts: its language model in transformers' code, behind our Qwen3-VL tower."""
+
+from dataclasses import replace
+
+from despina.engine.layers.hf_decoder import HfSpec
+from despina.engine.models.hf_family import HfFamily
+from despina.engine.models.qwen3_vl import QWEN3_TOWER_RENAMES, Qwen3VL
+
+
+class Qwen35(HfFamily, Qwen3VL):
+    weight_renames = (*QWEN3_TOWER_RENAMES, (r"^(?!encoder\.)", "decoder.model."))
+    replaced_tower = "model.visual"
+
+    def decoder_spec(self) -> HfSpec:  # type: ignore[override]
+        return replace(super().decoder_spec(), has_mrope=True)

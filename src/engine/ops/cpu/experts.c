@@ -1,0 +1,133 @@
+// A mixture of experts in float32: the router's choice, and the chosen experts. interface.py has the details.
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "panel.h"
+
+static long largest(const float *values, long count) {
+    long best = 0;
+    for (long i = 1; i < count; i++) best = values[i] > values[best] ? i : best;
+    return best;
+}
+
+// Set the merits of all but the best groups to -inf. A group counts by its two best experts.
+static void keep_top_groups(float *merits, long group_size, long num_groups, long top_groups) {
+    float totals[num_groups];
+    char is_kept[num_groups];
+    for (long group = 0; group < num_groups; group++) {
+        float first = -INFINITY, second = -INFINITY;
+        for (long i = group * group_size; i < (group + 1) * group_size; i++)
+            second = fmaxf(second, fminf(first, merits[i])), first = fmaxf(first, merits[i]);
+        totals[group] = first + second, is_kept[group] = 0;
+    }
+    for (long n = 0; n < top_groups; n++) {
+        const long best = largest(totals, num_groups);
+        totals[best] = -INFINITY, is_kept[best] = 1;
+    }
+    for (long i = 0; i < num_groups * group_size; i++) merits[i] = is_kept[i / group_size] ? merits[i] : -INFINITY;
+}
+
+void route(long num_tokens, int32_t *ids, float *chosen, const float *logits, const float *bias, long num_experts,
+           long top_k, int renormalises, int is_sigmoid, long num_groups, long top_groups, float scale) {
+#pragma omp parallel for if (num_tokens > 32)
+    for (long token = 0; token < num_tokens; token++) {
+        const float *own = logits + token * num_experts, peak = own[largest(own, num_experts)];
+        float scores[num_experts], merits[num_experts], sum = 0, total = 1e-20f;
+        for (long i = 0; i < num_experts; i++)
+            sum += scores[i] = is_sigmoid ? 1 / (1 + exponential(-own[i])) : exponential(own[i] - peak);
+        for (long i = 0; i < num_experts; i++) merits[i] = (scores[i] /= is_sigmoid ? 1 : sum) + (bias ? bias[i] : 0);
+        if (num_groups > 1) keep_top_groups(merits, num_experts / num_groups, num_groups, top_groups);
+        for (long pair = token * top_k; pair < (token + 1) * top_k; pair++) {
+            const long best = ids[pair] = largest(merits, num_experts);
+            merits[best] = -INFINITY, total += chosen[pair] = scores[best];
+        }
+        for (long k = 0; k < top_k; k++) chosen[token * top_k + k] *= renormalises ? scale / total : scale;
+    }
+}
+
+enum form { SIGMOID, GELU, RELU, RELU2 };
+
+// Rows of one expert that stay in the L2 cache while its weights pass.
+struct block {
+    long expert, first_row, num_rows;
+};
+
+// Multiply each block by its expert's weights. All the threads of a parallel region call this.
+static void grouped_product(const struct block *blocks, long num_blocks, float *output, const float *x, long x_stride,
+                            const char *weights, const float *bias, long in_size, long out_size, enum storage storage) {
+    const long num_panels = (out_size + PANEL - 1) / PANEL, bytes = panel_bytes(in_size, storage);
+#pragma omp for collapse(2) schedule(guided, 4)
+    for (long index = 0; index < num_blocks; index++) {
+        for (long panel = 0; panel < num_panels; panel++) {
+            const struct block block = blocks[index];
+            const long own = block.expert * num_panels + panel;
+            const long next = panel + 1 < num_panels ? own + 1 : blocks[(index + 1) % num_blocks].expert * num_panels;
+            struct tile tile = {
+                .output = output + block.first_row * out_size + panel * PANEL,
+                .x = x + block.first_row * x_stride,
+                .bias = bias ? bias + own * PANEL : 0,
+                .weights = weights + own * bytes,
+                .ahead = weights + next * bytes,
+                .in_size = in_size,
+                .x_stride = x_stride,
+                .out_size = out_size,
+                .num_columns = out_size - panel * PANEL,
+            };
+            multiply_panel(tile, block.num_rows, storage);
+        }
+    }
+}
+
+// `rows` [pairs, size] and `inner` [pairs, up_size] are scratch, for the (token, expert) pairs sorted by expert.
+void experts(long num_tokens, float *output, float *rows, float *inner, const float *x, const int32_t *ids,
+             const float *scores, const char *up, const float *up_bias, const char *down, const float *down_bias,
+             long top_k, long first_expert, long num_experts, long size, long up_size, enum storage up_storage,
+             enum storage down_storage, enum form form, int gated, float limit, float up_offset, float linear,
+             float cubic) {
+    const long num_pairs = num_tokens * top_k, width = gated ? up_size / 2 : up_size;
+    const long block_rows = TILE_ROWS * tiles_in_block(size > width ? size : width);
+    struct block blocks[num_experts + num_pairs / block_rows];
+    long next_rows[num_experts], num_blocks = 0, num_rows = 0, *row_of = malloc(num_pairs * sizeof(long));
+    memset(next_rows, 0, sizeof next_rows);
+    for (long pair = 0; pair < num_pairs; pair++) {
+        const long expert = ids[pair] - first_expert;
+        if ((row_of[pair] = expert < num_experts ? expert : -1) >= 0) next_rows[expert]++;
+    }
+    for (long expert = 0; expert < num_experts; expert++) {
+        const long end = num_rows + next_rows[expert];
+        for (next_rows[expert] = num_rows; num_rows < end; num_rows += blocks[num_blocks++].num_rows)
+            blocks[num_blocks] = (struct block){expert, num_rows, end - num_rows < block_rows ? end - num_rows : block_rows};
+    }
+    for (long pair = 0; pair < num_pairs; pair++) row_of[pair] = row_of[pair] < 0 ? -1 : next_rows[row_of[pair]]++;
+
+#pragma omp parallel
+    {
+#pragma omp for
+        for (long pair = 0; pair < num_pairs; pair++)
+            if (row_of[pair] >= 0) memcpy(rows + row_of[pair] * size, x + pair / top_k * size, 4 * size);
+        grouped_product(blocks, num_blocks, inner, rows, size, up, up_bias, size, up_size, up_storage);
+#pragma omp for
+        for (long row = 0; row < num_rows; row++) {
+            float *own = inner + row * up_size;
+            for (long i = 0; i < width; i++) {
+                const float value = own[i] > limit ? limit : own[i], positive = value > 0 ? value : 0;
+                own[i] = form == SIGMOID ? times_sigmoid(value, linear, cubic)
+                         : form == GELU  ? value * (0.5f + 0.5f * erff(value * 0.70710678f))
+                                         : positive * (form == RELU2 ? positive : 1);
+            }
+            for (long i = 0; gated && i < width; i++) {
+                const float value = own[width + i];
+                own[i] *= (value > limit ? limit : value < -limit ? -limit : value) + up_offset;
+            }
+        }
+        grouped_product(blocks, num_blocks, rows, inner, up_size, down, down_bias, width, size, down_storage);
+#pragma omp for
+        for (long token = 0; token < num_tokens; token++) {
+            float *sum = memset(output + token * size, 0, 4 * size);
+            for (long pair = token * top_k; pair < (token + 1) * top_k; pair++)
+                for (long i = 0; row_of[pair] >= 0 && i < size; i++) sum[i] += scores[pair] * rows[row_of[pair] * size + i];
+        }
+    }
+    free(row_of);
+}
