@@ -87,9 +87,7 @@ def main():
         ours, theirs = (
             NUM_STREAMS * NUM_TOKENS / statistics.median(one) for one in zip(*rounds, strict=True)
         )
-        print(
-            f"{NUM_STREAMS} streams: {ours:.0f} tokens/s; `generate` ({name}) {theirs:.0f}; {ours / theirs:.2f} times"
-        )
+        print(f"{NUM_STREAMS} streams: {ours:.0f} tokens/s, {ours / theirs:.2f} times `generate` ({name})")
 
 
 if __name__ == "__main__":

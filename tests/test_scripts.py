@@ -54,12 +54,14 @@ def targets_of(parts):
 
 def test_the_gpu_scripts_first_parts_in_tiny_form(tmp_path):
     parts = tiny_results(tmp_path, "first")
-    assert list(parts) == ["serve", "kernels", "attention", "limits", "tower", "stall"]
+    assert list(parts) == ["serve", "kernels", "attention", "limits", "tower", "stall", "experts"]
     assert parts["kernels"]["tests"].keys() == {"passed"}
     assert targets_of(parts) == [
         *[("at_least", 80, "% of bandwidth")] * 5,
         *[("at_least", share, "% of matrix rate") for share in (70, 60, 50)],
         *[("at_most", 60, "ms")] * 2,
+        ("at_least", 60, "% of bandwidth"),
+        ("at_least", 50, "% of matrix rate"),
     ]
     # torch's flash attention has no CPU kernel, so here is a peer that fails and ends nothing.
     assert all("NotImplementedError" in peer["error"] for peer in parts["attention"]["peer_failures"][:10])

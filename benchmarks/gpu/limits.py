@@ -67,10 +67,15 @@ def first_token_seconds(core: EngineCore, cached: list[int], num_new: int, repea
 
 
 def _num_weights(core: EngineCore) -> tuple[int, int]:
-    """Count the weights of the layers, and those of the head."""
+    """Count the weights of the layers that one token passes, and those of the head."""
     spec = core.runner.model.decoder.spec
     head = spec.vocab_size * spec.hidden_size
-    return core.runner.model.num_decoder_weights - head * (1 if spec.tied_head else 2), head
+    return core.runner.model.flops_per_token // 2 - head * (1 if spec.tied_head else 2), head
+
+
+def step_bytes(core: EngineCore) -> int:
+    """Count the bytes of weights that one stream's step reads."""
+    return sum(_num_weights(core)) * core.runner.model.dtype.itemsize
 
 
 def prefill_operations(core: EngineCore, length: int) -> int:
@@ -80,24 +85,27 @@ def prefill_operations(core: EngineCore, length: int) -> int:
     return 2 * _num_weights(core)[0] * length + attention
 
 
+def load_core(name: str, scratch: Path, is_tiny: bool, num_blocks: int) -> EngineCore:
+    settings = Settings(
+        model=str(write_checkpoint(name, scratch, is_tiny)),
+        load_format="dummy",
+        max_num_seqs=64,
+        num_gpu_blocks_override=512 if is_tiny else num_blocks,
+    )
+    core = load_engine_core(load_family(Checkpoint.open(settings)), settings, "auto")
+    freeze_gc()  # as the engine process does
+    return core
+
+
 def run(report: Report, scratch: Path) -> None:
     is_tiny = report.is_tiny
     k = 16 if is_tiny else 1024
     ceilings = measure_ceilings(report)
-    settings = Settings(
-        model=str(write_checkpoint("llama", scratch, is_tiny)),
-        load_format="dummy",
-        max_num_seqs=64,
-        num_gpu_blocks_override=512 if is_tiny else 8192,  # the uneven batch fits with room to decode
-    )
-    core = load_engine_core(load_family(Checkpoint.open(settings)), settings, "auto")
-    freeze_gc()  # as the engine process does
-
-    weight_bytes = sum(_num_weights(core)) * core.runner.model.dtype.itemsize
+    core = load_core("llama", scratch, is_tiny, num_blocks=8192)  # the uneven batch fits with room to decode
     for label, sampling in (("greedy", GREEDY), ("top-p", NUCLEUS)):
         with report.attempt(name := f"One stream, {label}"):
             seconds = decode_seconds(core, [32], 16 if is_tiny else 256, sampling)
-            share = 100 * weight_bytes / seconds / ceilings.bandwidth
+            share = 100 * step_bytes(core) / seconds / ceilings.bandwidth
             report.figure(name, share, "% of bandwidth", at_least=80)
             report.figure(f"{name}, speed", 1 / seconds, "tok/s")
     for size, repeats, target in ((4, 5, 70), (32, 3, 60)):

@@ -6,6 +6,7 @@ import transformers as hf
 
 from despina.bench.workload import Workload
 from tests.support import checkpoints
+from tests.support.mixer_models import MIXER_MODELS
 
 
 def _sizes(hidden: int, layers: int, heads: int, mlp: int, **more: object) -> dict:
@@ -18,6 +19,18 @@ _LLAMA = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddin
 
 def _llama(_: object) -> tuple[hf.PretrainedConfig, object]:
     return hf.LlamaConfig(**_sizes(4096, 32, 32, 14336, **_LLAMA | {"max_position_embeddings": 131072})), None
+
+
+def _qwen3_moe(_: object) -> tuple[hf.PretrainedConfig, object]:
+    experts = {
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    }
+    return hf.Qwen3MoeConfig(
+        **_sizes(2048, 48, 32, 6144, num_key_value_heads=4, head_dim=128), **experts
+    ), None
 
 
 def _paligemma(small: hf.PaliGemmaProcessor) -> tuple[hf.PretrainedConfig, object]:
@@ -69,6 +82,7 @@ def _qwen2_5_vl(small: hf.Qwen2_5_VLProcessor) -> tuple[hf.PretrainedConfig, obj
 
 REAL = {
     "llama": _llama,
+    "qwen3_moe": _qwen3_moe,
     "paligemma": _paligemma,
     "pixtral": _pixtral,
     "fuyu": _fuyu,
@@ -78,7 +92,7 @@ REAL = {
 
 
 def write_checkpoint(name: str, folder: Path, is_tiny: bool) -> Path:
-    model, processor = (checkpoints.TEXT_MODELS | checkpoints.MEDIA_MODELS)[name]()
+    model, processor = (checkpoints.TEXT_MODELS | checkpoints.MEDIA_MODELS | MIXER_MODELS)[name]()
     config, real_processor = (model.config, None) if is_tiny else REAL[name](processor)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)

@@ -10,10 +10,10 @@ from ci.gpu_check.environment import ROOT
 _AGAINST_GENERATE = ("llama", "paligemma", "pixtral", "fuyu", "mllama")
 GROUPS = {
     # Correctness from end to end and of each kernel, then every figure of the target table.
-    "first": ("serve", "kernels", "attention", "limits", "tower", "stall"),
+    "first": ("serve", "kernels", "attention", "limits", "tower", "stall", "experts"),
     # These load dozens of tiny models, each with kernels to compile, or wait for `generate`.
     "rest": ("graphs", "parity", *_AGAINST_GENERATE),
-    "speed": ("attention", "limits", "tower", "stall", *_AGAINST_GENERATE),
+    "speed": ("attention", "limits", "tower", "stall", "experts", *_AGAINST_GENERATE),
 }
 NAMES = GROUPS["first"] + GROUPS["rest"]
 # A part's folders of tests, and the few of them that the tiny form runs.

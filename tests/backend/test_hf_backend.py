@@ -55,5 +55,5 @@ def test_two_ranks_follow_the_models_own_plan(server, tmp_path):
 
 def test_two_ranks_divide_the_heads(server, tmp_path):
     save_tiny_model("glm4_moe", tmp_path, attention_bias=True, use_qk_norm=True)
-    with server.serving("heads", tmp_path, TWO_RANKS) as model:
+    with server.serving("heads", tmp_path, TWO_RANKS | {"model_impl": "transformers"}) as model:
         check(server, model, TEXT_CASES, Oracle(tmp_path))

@@ -67,3 +67,11 @@ def test_it_says_which_way_a_model_runs(tmp_path, monkeypatch, capsys):
     hf.MambaConfig(architectures=["MambaForCausalLM"]).save_pretrained(tmp_path)
     with pytest.raises(SystemExit, match="cannot run on a paged KV cache"):
         plan(monkeypatch, capsys, tmp_path)
+
+
+def test_it_gives_a_recurrent_state_and_its_saving_interval(tmp_path, monkeypatch, capsys):
+    hf.Qwen3NextConfig(architectures=["Qwen3NextForCausalLM"]).save_pretrained(tmp_path)  # the 80B size
+    printed = plan(monkeypatch, capsys, tmp_path)
+    # 36 layers, each of 2.1 MiB in a block of 96 tokens' KV.
+    assert "KV for each token: 24 KiB" in printed
+    assert "Recurrent state: 81.0 MiB, saved every 864 tokens" in printed

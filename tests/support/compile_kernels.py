@@ -17,11 +17,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from despina.engine.ops.cuda import attention_plan
+from despina.engine.ops.cuda import attention_plan, tiling
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.tiling import Gpu
 from despina.engine.ops.self_test import SELF_TESTS, run_self_test
-from tests.support.shapes import real_shapes
+from tests.support.shapes import MIXER_OPS, real_mixer_shapes, real_shapes
 
 
 def resources(kernel):
@@ -65,6 +65,7 @@ def compile_all(capability, shapes, names):
     with (
         patch.object(triton.JITFunction, "run", compile_only),
         patch.object(attention_plan, "gpu_of", lambda _: Gpu(capability, 132)),
+        patch.object(tiling, "gpu_of", lambda _: Gpu(capability, 132)),
     ):
         for name in names:
             run_self_test(name, KERNEL_OPS, shapes)
@@ -78,5 +79,7 @@ if __name__ == "__main__":
         dtype, head_size, ops = case.split("-")
         shapes = real_shapes(int(head_size), getattr(torch, dtype), torch.device("cpu"))
         shapes = replace(shapes, has_sinks=ops == "sinks")
-        results[case] = compile_all(int(capability), shapes, SELF_TESTS if ops == "all" else ["attend"])
+        shapes = real_mixer_shapes(shapes.dtype, shapes.device) if ops == "mixers" else shapes
+        names = {"all": SELF_TESTS, "mixers": MIXER_OPS}.get(ops, ["attend"])
+        results[case] = compile_all(int(capability), shapes, names)
     print(json.dumps(results))

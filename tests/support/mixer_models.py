@@ -20,6 +20,7 @@ DELTA_NET = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 6,
 }
+ONE_KV_HEAD = {"num_key_value_heads": 1}  # which two ranks replicate
 SHARED = {"shared_expert_intermediate_size": 16}
 LATENT = {
     "kv_lora_rank": 16,
@@ -127,7 +128,7 @@ MIXER_MEDIA_MODELS = {
     "qwen3_vl": partial(qwen_vl, "Qwen3VL", DEEPSTACK, {"head_dim": 16}, tie_word_embeddings=True),
     "qwen3_vl_moe": partial(qwen_vl, "Qwen3VLMoe", DEEPSTACK, EXPERTS | {"head_dim": 16}),
     "qwen3_5": partial(qwen_vl, "Qwen3_5", QWEN3_TOWER, DELTA_NET),
-    "qwen3_5_moe": partial(qwen_vl, "Qwen3_5Moe", QWEN3_TOWER, DELTA_NET | EXPERTS | SHARED),
+    "qwen3_5_moe": partial(qwen_vl, "Qwen3_5Moe", QWEN3_TOWER, DELTA_NET | EXPERTS | SHARED | ONE_KV_HEAD),
     "gemma4": partial(gemma4, GEMMA4_LARGE, has_audio=False),
     "gemma4_audio": partial(gemma4, GEMMA4_SMALL, has_audio=True),
     "llama4": llama4,

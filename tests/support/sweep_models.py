@@ -26,6 +26,9 @@ _SIZES = {
     "global_head_dim": 32,
     "mamba_n_heads mamba_d_state linear_key_head_dim linear_value_head_dim": 8,
     "mamba_d_head d_head": 16,
+    "mamba_num_heads mamba_head_dim ssm_state_size linear_num_value_heads": 4,
+    "linear_num_key_heads n_groups": 2,
+    "mamba_d_ssm": 128,
     "num_experts num_local_experts n_routed_experts moe_num_experts": 4,
     "num_experts_per_tok moe_k moe_topk top_k_experts zero_expert_num": 2,
     "n_group topk_group first_k_dense_replace": 1,
@@ -40,6 +43,16 @@ _SIZES = {
 _WHERE_UNSET = {"num_key_value_heads": 4, "head_dim": 16, "num_experts_per_tok": 2, "n_routed_experts": 4}
 _WHERE_UNSET |= {"n_shared_experts": 1, "n_group": 1, "topk_group": 1}
 SIZES = {name: size for names, size in _SIZES.items() for name in names.split()}
+_MAMBA = {"mamba_d_state": 2}  # small enough for a state to be saved within a short prompt
+# These types' defaults have only one kind of layer, where their checkpoints have two.
+_HYBRIDS = {
+    "bamba": _MAMBA | {"attn_layer_indices": [1, 3]},
+    "falcon_h1": _MAMBA,
+    "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+}
 
 
 def _shrunk(values):
@@ -73,6 +86,7 @@ def _shrunk(values):
 def tiny_model(model_type, **changes):
     """Return a random model, or raise if this type does not shrink by the usual names."""
     model_class = getattr(hf, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])
+    changes = _HYBRIDS.get(model_type, {}) | changes
     config = model_class.config_class.from_dict(_shrunk(model_class.config_class().to_dict()) | changes)
     with torch.device("meta"):
         if (count := sum(one.numel() for one in model_class(config).parameters())) > MAX_WEIGHTS:

@@ -33,10 +33,6 @@ class HfSpec(ModelSpec):
     def attention_layers(self) -> list[AttentionLayer]:
         return list(self.layers)
 
-    def rank_counts(self) -> list[int]:
-        heads = {spec.num_kv_heads for spec, _ in self.layers}
-        return [n for n in range(1, min(heads) + 1) if all(count % n == 0 for count in heads)]
-
     def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes:
         """Describe the first layer's attention. The model has norms, MLPs and rotary positions of its own."""
         unused: Any = {"hidden_size": 16, "mlp_size": 16, "rotary_size": 0, "norm_style": NormStyle(1e-5)}

@@ -22,7 +22,7 @@ from despina.engine.layers.spec import AttentionLayer, AttentionSpec
 from despina.engine.ops.interface import StateShape
 from despina.errors import LoadError
 
-_TRACE, _NUM_TOKENS = "despina_trace", 3
+_TRACE, _UNMASKED, _NUM_TOKENS = "despina_trace", "despina_trace_unmasked", 3
 # Options of an attention function that we apply, or that change nothing.
 _KNOWN_OPTIONS = {"scaling", "softcap", "s_aux", "sliding_window", "dropout", "position_ids", "is_causal"}
 
@@ -96,6 +96,7 @@ def _attention(
 
 
 AttentionInterface.register(_TRACE, _attention)
+AttentionInterface.register(_UNMASKED, _attention)
 AttentionMaskInterface.register(_TRACE, _mask)
 
 
@@ -193,16 +194,16 @@ def _note_call(trace: Trace, calls: list[_Call], module: nn.Module, arguments: A
 
 @torch.inference_mode(False)  # in which views forget their base
 @torch.no_grad()
-def _run(model: Any, token_id: int) -> tuple[Trace, list[_Call], Tensor]:
+def _run(model: Any, token_id: int, makes_masks: bool) -> tuple[Trace, list[_Call], Tensor]:
     trace, calls, device = Trace(), list[_Call](), model.device
     token_ids = torch.full((1, _NUM_TOKENS), token_id, device=device)
     embeddings = model.get_input_embeddings()(token_ids)[0].clone()
     embeddings[1] = torch.nan
     inputs = {
         "position_ids": torch.tensor([[5, 6, 5]], device=device),
-        "attention_mask": torch.ones_like(token_ids),
+        "attention_mask": torch.ones_like(token_ids) if makes_masks else None,
     }
-    set_attention(model, _TRACE)
+    set_attention(model, _TRACE if makes_masks else _UNMASKED)
     with ExitStack() as stack:
         for module in list(model.modules())[1:]:
             module.__dict__["traced_calls"] = calls
@@ -215,11 +216,11 @@ def _run(model: Any, token_id: int) -> tuple[Trace, list[_Call], Tensor]:
 
 def state_shapes(model: Any) -> tuple[StateShape, ...]:
     """Return the states of `model`'s recurrent ops. It may be on the meta device."""
-    return tuple(_run(model, 0)[0].states)
+    return tuple(_run(model, 0, makes_masks=False)[0].states)
 
 
 def trace_model(model: Any, token_id: int) -> Trace:
-    trace, calls, logits = _run(model, token_id)
+    trace, calls, logits = _run(model, token_id, makes_masks=True)
     if not calls:
         raise LoadError("it does not call transformers' attention interface")
     if trace.body is None or logits.shape[:-1] != (1, _NUM_TOKENS):
@@ -229,6 +230,8 @@ def trace_model(model: Any, token_id: int) -> Trace:
     _check_rows(hidden := trace.output.last_hidden_state[0])
     if hidden[1].isfinite().all():
         raise LoadError("it does not look its tokens up in its input embeddings")
+    if trace.waits_for_device:  # perhaps only to make masks, which a step does not
+        trace.waits_for_device = _run(model, token_id, makes_masks=False)[0].waits_for_device
     trace.soft_cap = calls[0].options.get("softcap")
     trace.has_sinks = any(call.options.get("s_aux") is not None for call in calls)
     return trace

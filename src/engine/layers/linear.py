@@ -13,8 +13,8 @@ from despina.engine.ops.interface import Ops, Product
 _ALL, _NONE = slice(None), slice(0)
 
 
-def empty_parameter(*shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape), requires_grad=False)
+def empty_parameter(*shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
 
 
 class MatrixShard(NamedTuple):

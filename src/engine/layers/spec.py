@@ -126,9 +126,11 @@ class ModelSpec(ABC):
     def attention_layers(self) -> list[AttentionLayer]:
         """What each attention layer keeps, in the order in which they run."""
 
-    @abstractmethod
     def rank_counts(self) -> list[int]:
-        """Return the numbers of ranks among which the heads can be divided."""
+        """Return the numbers of ranks that can divide the heads. KV heads are replicated if too few."""
+        heads = {layer.spec[:2] for layer in replace(self, shard=_ALONE).attention_layers}
+        counts = range(1, min(heads)[0] + 1)
+        return [n for n in counts if all(own % n == 0 and (kv % n == 0 or n % kv == 0) for own, kv in heads)]
 
     @abstractmethod
     def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes: ...
@@ -185,10 +187,6 @@ class DecoderSpec(ModelSpec):
     gated_cross_layers: frozenset[int] = frozenset()  # these attend to the media, not to the text
     cross_attention_in_each_layer: bool = False  # after its self-attention
     experts: ExpertsSpec | None = None
-
-    def rank_counts(self) -> list[int]:
-        heads, kv_heads = self.num_heads, self.num_kv_heads
-        return [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
 
     @property
     def local_heads(self) -> tuple[int, int]:

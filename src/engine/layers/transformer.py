@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from despina.engine.layers.experts import FusedExperts
@@ -85,10 +86,9 @@ class SparseMlp(nn.Module):
             Mlp(replace(spec, mlp_size=experts.shared_size), ops) if experts.shared_size else None
         )
         self.gate = Linear(spec.hidden_size, self.router.num_experts, bias=False)
-        self.score_bias = empty_parameter(self.router.num_experts) if self.router.is_sigmoid else None
-        if self.score_bias is not None:  # such routers are trained in float32
-            self.score_bias.data = self.score_bias.float()
-            self.gate.float()
+        self.score_bias = empty_parameter(sizes[0], dtype=torch.float32) if self.router.is_sigmoid else None
+        if self.router.is_sigmoid:  # such routers are trained in float32
+            self.gate.weight = empty_parameter(*sizes[:2], dtype=torch.float32)
 
     def forward(self, x: Tensor) -> Tensor:
         logits = self.gate(x.float() if self.router.is_sigmoid else x)

@@ -20,10 +20,14 @@ class Gemma4(HfVisionFamily):
         return families | ({"audio": HfAudioFamily(self.checkpoint)} if self.config.audio_config else {})
 
     def decoder_spec(self) -> HfSpec:
-        """A placeholder that stands for no item, as when the model writes one, counts as padding."""
+        spec, num_sharing = super().decoder_spec(), self.config.text_config.num_kv_shared_layers
+        own = spec.layers[: len(spec.layers) - num_sharing]
+        last = {layer.spec: index for index, layer in enumerate(own)}
+        sharing = (layer._replace(shares=last.get(layer.spec)) for layer in spec.layers[len(own) :])
+        # A placeholder that stands for no item, as when the model writes one, counts as padding.
         token_ids = (getattr(self.config, f"{kind}_token_id") for kind in ("image", "audio", "video"))
         pairs = tuple((one, self.config.text_config.pad_token_id) for one in token_ids if one is not None)
-        return replace(super().decoder_spec(), embedded_as=pairs)
+        return replace(spec, embedded_as=pairs, layers=(*own, *sharing))
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         """In the larger models' sliding-window layers, an image's tokens also see the later ones."""

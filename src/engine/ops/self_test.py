@@ -150,7 +150,8 @@ def _test_route(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     orders = inputs.integers([at for _ in range(_NUM_TOKENS + 1) for at in inputs.shuffled(count)])
     bias, *logits = (4 * orders.view(-1, count) / count - 2) ** 3 / 4  # without ties
     ids, scores = ops.route(torch.stack(logits), bias / 7 if router.is_sigmoid else None, router)
-    return [scores.new_zeros(_NUM_TOKENS, count).scatter_(1, ids.long(), count * scores)]
+    is_chosen = ids[..., None] == torch.arange(count, device=ids.device)
+    return [(is_chosen * scores[..., None]).sum(dim=1) * count]
 
 
 def _test_experts(ops: Ops, inputs: _Inputs) -> list[Tensor]:

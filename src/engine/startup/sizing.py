@@ -6,7 +6,7 @@ import torch
 
 from despina.engine.config.settings import Settings
 from despina.engine.layers.hf_trace import state_shapes
-from despina.engine.layers.spec import AttentionLayer, Shard
+from despina.engine.layers.spec import Shard
 from despina.engine.models.family import Family
 from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.media_family import MediaFamily
@@ -17,6 +17,7 @@ from despina.engine.scheduler.request import Prompt
 from despina.engine.startup.loading import DEFAULT_TOKEN_BUDGET
 from despina.engine.startup.memory import MAX_CONTEXT_BYTES, GpuProfile
 from despina.engine.weights.hf_loader import empty_hf_model
+from despina.engine.weights.hf_sharding import splits_heads
 from despina.engine.weights.loader import build_model
 
 _DTYPE = torch.bfloat16
@@ -51,12 +52,15 @@ class Sizing:
         layer_width = 4 * spec.hidden_size + 3 * len(spec.shard.share_of(spec.mlp_size))
         activations = DEFAULT_TOKEN_BUDGET["cuda"] * layer_width * _DTYPE.itemsize
         activations += settings.max_num_seqs * spec.vocab_size * 4 * _LOGIT_COPIES
-        layers, num_ranks, states = spec.attention_layers, spec.shard.num_ranks, spec.states
+        layers, states = spec.attention_layers, spec.states
         if isinstance(family, HfFamily):  # its estimate is for all ranks
-            states = state_shapes(empty_hf_model(family, _DTYPE, Shard())) if family.is_recurrent else ()
-            layers = [
-                AttentionLayer(one._replace(num_kv_heads=one.num_kv_heads // num_ranks)) for one, _ in layers
-            ]
+            whole = empty_hf_model(family, _DTYPE, Shard())
+            if splits_heads(whole, spec.shard.num_ranks):
+                own = (
+                    one._replace(num_kv_heads=len(spec.shard.share_of(one.num_kv_heads))) for one, _ in layers
+                )
+                layers = [layer._replace(spec=one) for layer, one in zip(layers, own, strict=True)]
+            states = state_shapes(whole) if family.is_recurrent else ()
         return cls(
             weight_bytes(Shard()),
             weight_bytes(spec.shard),

@@ -53,7 +53,7 @@ def _read(family: HfFamily, dtype: torch.dtype, seed: int | None) -> tuple[Any, 
         return family.model_class._from_config(family.config, dtype=dtype), True
     folder = family.checkpoint.weight_files()[0].parent
     model, report = family.model_class.from_pretrained(
-        folder, config=family.config, dtype=dtype, output_loading_info=True
+        folder, config=family.config, dtype=dtype, output_loading_info=True, use_kernels=False
     )
     head = path_of(model, model.get_output_embeddings() or model)
     # transformers would fill them with random numbers.

@@ -36,6 +36,7 @@ class _SplittingLinear(RowParallelLinear):
         return x[..., self._matrices[""].columns]
 
 
+_Kind = Callable[..., Linear]
 _PAIRED = {
     "colwise": ColumnParallelLinear,
     "unit_colwise": ColumnParallelLinear,
@@ -49,7 +50,7 @@ def path_of(model: nn.Module, part: nn.Module) -> str:
     return next(path for path, module in model.named_modules() if module is part)
 
 
-def swap_linear(model: nn.Module, path: str, kind: type[Linear] = Linear, shard: Shard = Shard()) -> None:
+def swap_linear(model: nn.Module, path: str, kind: _Kind = Linear, shard: Shard = Shard()) -> None:
     """Put our layer in place of the nn.Linear or Conv1D at `path`. Weights that stay whole are not copied."""
     module: Any = model.get_submodule(path)
     weight = module.weight.T if isinstance(module, Conv1D) else module.weight
@@ -63,12 +64,26 @@ def swap_linear(model: nn.Module, path: str, kind: type[Linear] = Linear, shard:
     model.set_submodule(path, layer)
 
 
-def sharding_plan(model: Any, num_ranks: int) -> dict[str, type[Linear]]:
+def _by_kv_head(attention: Any, path: str, block: dict[str, Any]) -> dict[str, _Kind]:
+    """Cut keys and values by whole heads, so that ranks replicate them if there are too few."""
+    if f"{path}.k_proj" not in block or not hasattr(attention, "head_dim"):
+        return {}
+    num_heads = attention.k_proj.out_features // attention.head_dim
+    return {
+        f"{path}.{name}": partial(
+            ColumnParallelLinear, unit=getattr(attention, name).out_features // num_heads
+        )
+        for name in ("k_proj", "v_proj")
+        if f"{path}.{name}" in block
+    }
+
+
+def sharding_plan(model: Any, num_ranks: int) -> dict[str, _Kind]:
     """Return the kind of each layer to shard. A block with anything that we cannot shard stays whole."""
     if num_ranks == 1:
         return {}
     styles = {re.compile(re.escape(key).replace(r"\*", r"\d+")): one for key, one in model.tp_plan.items()}
-    plan: dict[str, type[Linear]] = {}
+    plan: dict[str, _Kind] = {}
     blocks: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for path, module in model.get_decoder().named_modules(prefix=path_of(model, model.get_decoder())):
         style = next((style for pattern, style in styles.items() if pattern.fullmatch(path)), None)
@@ -81,8 +96,16 @@ def sharding_plan(model: Any, num_ranks: int) -> dict[str, type[Linear]]:
     for parent, block in blocks.items():
         has_own_weights = any(True for _ in model.get_submodule(parent).parameters(recurse=False))  # as sinks
         if set(block.values()) == set(_PAIRED.values()) and not has_own_weights:
-            plan |= block
+            plan |= block | _by_kv_head(model.get_submodule(parent), parent, block)
     return plan
+
+
+def splits_heads(model: Any, num_ranks: int) -> bool:
+    """Return whether each rank computes only its own heads, and so keeps only their KV."""
+    plan = sharding_plan(model, num_ranks).items()
+    return any(
+        kind is ColumnParallelLinear and path.endswith((".q_proj", ".q_b_proj")) for path, kind in plan
+    )
 
 
 def _from_host(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from tests.support.media import file_of, png_header
 
 def test_a_file_that_takes_too_long_is_refused_and_the_next_is_decoded(monkeypatch):
     decoder, large = (
-        media_decoder.MediaDecoder("image", 10**8),
+        media_decoder.MediaDecoder(["image"], 10**8),
         file_of(Image.new("RGB", (6000, 6000)), "JPEG"),
     )
     with monkeypatch.context() as patch, pytest.raises(InvalidRequest, match=r"over the limit of 0\.01 s"):
@@ -20,5 +20,5 @@ def test_a_file_that_takes_too_long_is_refused_and_the_next_is_decoded(monkeypat
 
 def test_every_worker_allows_as_many_pixels_as_the_settings_do():
     with pytest.raises(InvalidRequest, match="cannot be decoded") as refusal:  # it has only a header
-        media_decoder.MediaDecoder("image", 250_000_000).call("decode_image", png_header(16320, 12240))
+        media_decoder.MediaDecoder(["image"], 250_000_000).call("decode_image", png_header(16320, 12240))
     assert "bomb" not in str(refusal.value)

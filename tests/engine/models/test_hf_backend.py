@@ -44,6 +44,7 @@ SPREAD = [
     "deepseek_v3",
 ]
 SPREAD += ["mixtral", "qwen3_moe", "glm4_moe", "olmo3", "diffllama", "gpt_bigcode", "ministral3", "bert"]
+SPREAD += ["granitemoehybrid", "falcon_h1", "olmo_hybrid"]
 
 
 @pytest.fixture(scope="module")
@@ -78,11 +79,10 @@ def test_an_encoder_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_convolution_is_refused_even_if_the_config_does_not_show_it(tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr("despina.engine.models.hf_family._LAYER_TYPES", {"full_attention", "conv"})
-    save_tiny_model("lfm2", tmp_path, layer_types=["conv", "full_attention"] * 2)
+@pytest.mark.parametrize("model_type", ["jamba", "minimax"])
+def test_a_recurrent_layer_that_we_lack_is_refused(saved, model_type, dtype):
     with pytest.raises(LoadError, match="mixes tokens outside attention"):
-        Harness(tmp_path, dtype=dtype)
+        Harness(saved(model_type), dtype=dtype)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
@@ -97,7 +97,10 @@ def test_the_proof_passes_in_each_dtype_and_notices_a_wrong_scale(model_type, dt
 
 def test_a_config_cannot_name_kernels_to_download(saved, tmp_path):
     changes = {"attn_implementation": "kernels-community/flash-attn2", "experts_implementation": "sonicmoe"}
-    harness = Harness(edited_copy(saved("mixtral"), tmp_path, "config.json", return_dict=False, **changes))
+    harness = Harness(
+        edited_copy(saved("mixtral"), tmp_path, "config.json", return_dict=False, **changes),
+        model_impl="transformers",
+    )
     harness.check(harness.new_core(), TEXT_CASES[:1], Oracle(saved("mixtral")), 3)
 
 

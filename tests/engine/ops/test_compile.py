@@ -24,10 +24,14 @@ ATTENTION = {"attention_kernel", "merge_kernel"}
 OTHERS = {f"{op}_kernel" for op in ("rotate_and_store", "norm", "activation", "cutoff", "draw")}
 
 
+MIXERS = {capability: cases[0].replace("all", "mixers") for capability, cases in CASES.items()}
+
+
 @cache
 def compiled(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), *CASES[capability]]
+    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability)]
+    command += [*CASES[capability], MIXERS[capability]]
     return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
 
 
@@ -51,3 +55,17 @@ def test_kernels_fit_shared_memory_use_tensor_cores_and_load_ahead(capability, c
             assert kernel["tensor_cores"] != case.startswith("float32")
             assert len(kernel["buffers"]) >= 2 and min(kernel["buffers"]) >= 2  # for keys and for values
             assert not kernel["waits_for_all_loads"]
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_the_kernels_of_experts_and_recurrent_layers(capability):
+    kernels = compiled(capability)[MIXERS[capability]]
+    names = ("route", "group", "grouped_product", "weighted_sum", "convolve", "scan")
+    assert {kernel["name"] for kernel in kernels} == {f"{name}_kernel" for name in names}
+    assert all(kernel["shared_bytes"] <= SHARED_KIB[capability] << 10 for kernel in kernels)
+    if capability >= 80:
+        for kernel in kernels:
+            is_chunked_scan = kernel["name"] == "scan_kernel" and kernel["tensor_cores"]
+            assert kernel["spilled_bytes"] <= (160 if is_chunked_scan else 0), kernel
+            if kernel["name"] == "grouped_product_kernel":
+                assert kernel["tensor_cores"] and min(kernel["buffers"]) >= 2

@@ -17,7 +17,7 @@ from benchmarks.gpu.shapes import write_checkpoint
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.models.registry import load_family
-from despina.engine.ops.cuda import attention_plan
+from despina.engine.ops.cuda import attention_plan, tiling
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.runner.model_runner import ModelRunner
@@ -34,9 +34,9 @@ from despina.engine.scheduler.request import (
 )
 from despina.engine.startup import loading
 from despina.engine.weights.loader import build_model
-from tests.support.cases import CASES
+from tests.support.cases import CASES, MIXER_CASES
 from tests.support.harness import Harness
-from tests.support.kernels import KERNELS
+from tests.support.kernels import EXPERT_KERNELS, KERNELS
 from tests.support.replays import run_again
 from tests.support.shapes import H100
 
@@ -66,9 +66,10 @@ class LaunchSpy:
 @pytest.fixture
 def launched(monkeypatch):
     names = Counter()
-    for name, module in KERNELS.items():
+    for name, module in (KERNELS | EXPERT_KERNELS).items():
         monkeypatch.setattr(module, name, LaunchSpy(name, names))
     monkeypatch.setattr(attention_plan, "gpu_of", lambda _: H100)
+    monkeypatch.setattr(tiling, "gpu_of", lambda _: H100)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     # The one wait of a step, for the tokens of the step before.
     monkeypatch.setattr(
@@ -143,6 +144,13 @@ def test_a_step_keeps_to_its_device_and_never_waits_for_it(name, tiny, launched)
     harness = Harness(tiny(name), load_format="dummy")
     run_fake_steps(harness, harness.prompt(CASES[name][0]), KERNEL_OPS)
     assert launched.keys() == KERNELS.keys()
+
+
+@pytest.mark.parametrize("name", ["glm4_moe", "qwen3_vl_moe"])
+def test_nor_does_a_step_with_experts(name, tiny, launched):
+    harness = Harness(tiny(name), load_format="dummy")
+    run_fake_steps(harness, harness.prompt(MIXER_CASES[name][0]), KERNEL_OPS)
+    assert launched.keys() == (KERNELS | EXPERT_KERNELS).keys()
 
 
 def test_the_check_notices_a_wait(tiny, launched):

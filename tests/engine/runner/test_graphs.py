@@ -6,7 +6,7 @@ from despina.engine.executor.core import load_engine_core
 from despina.engine.layers.cross_attention import CrossAttention
 from despina.engine.runner.graphs import MIXED_SIZES, graph_sizes
 from despina.engine.runner.recorder import cuda_recorder
-from tests.support.cases import CASES, NO_IMAGE
+from tests.support.cases import CASES, MIXER_CASES, NO_IMAGE
 from tests.support.harness import Harness
 from tests.support.replays import counting, run_again
 from tests.support.shapes import DEVICE
@@ -58,13 +58,13 @@ def test_a_batch_with_no_image_skips_the_cross_attention_layers(tiny, oracle, mo
     assert len(calls) == 3
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*CASES, "mixtral", "glm4_moe", "qwen3_vl_moe"])
 def test_every_family_replays_its_decode_steps(name, tiny, oracle):
     harness, calls = Harness(tiny(name)), []
     core = harness.new_core(max_num_reqs=4, num_blocks=512)
     core.runner.capture_graphs(cuda_recorder() if DEVICE.type == "cuda" else harness.model.ops.record)
     harness.model.decoder.register_forward_hook(lambda *_: calls.append(1))
-    harness.check(core, CASES[name][:3], oracle(name), 12)
+    harness.check(core, (CASES | MIXER_CASES)[name][:3], oracle(name), 12)
     assert len(calls) <= 3  # the prompts
 
 

@@ -42,7 +42,11 @@ class RecordingRunner:
     def __init__(self, limits, doomed=()):
         self.limits, self.doomed = limits, doomed
         self.request_table, self.slots = {}, {}
-        self.text_groups = [(index, group) for index, group in enumerate(limits.groups) if not group.is_cross]
+        self.text_groups = [
+            (index, group)
+            for index, group in enumerate(limits.groups)
+            if not (group.is_cross or group.state_blocks)
+        ]
         self.media_cost = 0  # of each item, in tokens
         self.encoding = (None, 0)  # it keeps only its latest item: the key, and the work that is left
 
@@ -64,6 +68,12 @@ class RecordingRunner:
         for req_index, group, block_id in scheduled.new_blocks:
             self.request_table[req_index][2][group].append(block_id)
         self.check_budget(scheduled)
+        rewound = set(scheduled.rewound).difference(scheduled.freed_indices)
+        assert rewound <= {req_index for req_index, start, end in scheduled.chunks if end == start + 1}
+        if self.limits.groups[-2:][0].state_blocks:
+            for chunk in scheduled.chunks:
+                if chunk[0] not in rewound:
+                    self.advance_state(*chunk)
         for req_index, start, end in scheduled.chunks:
             request, token_ids, _ = self.request_table[req_index]
             assert start < end and not any(
@@ -98,6 +108,22 @@ class RecordingRunner:
                 result.token_ids[req_index] = token_ids[-1]
         return result
 
+    def advance_state(self, req_index, start, end):
+        """A state is a record of its last token, in each of its blocks. It overwrites any KV there."""
+        request, token_ids, tables = self.request_table[req_index]
+        group, table, is_doomed = self.limits.groups[-2], tables[-2], request.id in self.doomed
+
+        def parts(position):
+            first, content = (
+                group.num_full_blocks(position),
+                visible_content(request.prompt, token_ids, position),
+            )
+            return {(table[first + part], 0): (-1, part, content) for part in range(group.state_blocks)}
+
+        assert not start or is_doomed or parts(start - 1).items() <= self.slots.items()
+        for position in range(start, end):
+            self.slots.update(dict.fromkeys(parts(position), "garbage") if is_doomed else parts(position))
+
     def slot(self, req_index, group, position):
         """Groups divide a block in different ways, so a block of one overwrites another's."""
         index, offset = divmod(position, self.limits.groups[group].block_tokens)
@@ -122,7 +148,9 @@ class RecordingRunner:
 
 def random_request(rng, request_id, limits):
     """From few ingredients, so that many requests nearly share a prefix."""
-    num_cross_keys = min(rng.choice([0, 0, 0, 2]), limits.num_blocks - len(limits.groups) + 1)
+    num_cross_keys = min(
+        rng.choice([0, 0, 0, 2]), limits.num_blocks - sum(group.width for group in limits.groups) + 1
+    )
     cross = CrossAttention([MediaItem(rng.choice([b"cat", b"dog"]), {}, np.arange(num_cross_keys))], [])
     capacity = limits.max_tokens(Prompt([], [], [Span(0, 24)], cross)) - 1
     length = rng.randint(1, min(capacity, 24))
@@ -144,6 +172,7 @@ def random_groups(rng, block_size):
     kinds = rng.choice(
         [[{"window": 1}], [{"window": 5}, {}], [{}, {"window": 3}, {"chunk": 6}], [{"chunk": 4}]]
     )
+    kinds += [{"window": 2, "state_blocks": rng.choice([1, 3])}] * rng.choice([0, 1])
     return [KVGroup(block_size * rng.choice([1, 1, 2, 3]), **kind) for kind in kinds]
 
 
@@ -151,7 +180,7 @@ def random_limits(rng, bounds_prefill, has_windows=False):
     num_blocks, block_size = rng.choice([1, 3, 8, 20, 100]), rng.choice([1, 2, 4, 7])
     groups = random_groups(rng, block_size) if has_windows else [KVGroup(block_size)]
     return SchedulerLimits(
-        num_blocks=max(num_blocks, len(groups)),
+        num_blocks=max(num_blocks, sum(group.width for group in groups)),
         block_size=block_size,
         kv_groups=(*groups, KVGroup(1, is_cross=True)),
         max_num_reqs=rng.choice([1, 3, 16]),
@@ -210,7 +239,7 @@ def test_no_block_leaks_no_request_starves_and_no_stale_kv_is_read(overlaps, bou
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
-def test_no_block_leaks_and_none_is_stale_or_wrongly_shared_with_windows(overlaps):
+def test_no_block_leaks_and_none_is_stale_or_wrongly_shared_with_windows_or_states(overlaps):
     totals = Counter()
     for seed in range(500):
         totals.update(vars(simulate(seed, overlaps, bounds_prefill=seed % 2, has_windows=True)))

@@ -97,8 +97,17 @@ def test_with_ignore_eos_the_output_ends_only_where_the_grammar_must(engine, ora
     assert (output.text, output.finish_reason) == ("zzzz", "stop")
 
 
+@pytest.fixture
+def any_engine(request, tiny):
+    with Engine(tiny(request.param), **SMALL) as engine:
+        yield engine
+
+
 @pytest.mark.parametrize("overlaps", [False, True])
-def test_late_bitmasks_change_no_token(engine, monkeypatch, overlaps):
+@pytest.mark.parametrize("any_engine", ["llama", "qwen3_next"], indirect=True)
+def test_late_bitmasks_change_no_token(any_engine, monkeypatch, overlaps):
+    engine = any_engine
+
     def run_all():
         options = {"max_tokens": 40, "logprobs": 0, "repetition_penalty": 1.3}
         wanted = [{"regex": "[a-z ]{70}"}, None, {"regex": "[a-z ]{70}"}, {"regex": "[0-9]{20}"}]

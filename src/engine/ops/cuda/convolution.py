@@ -92,7 +92,7 @@ def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: PagedState, batch: StateBatch
 ) -> Tensor:
     output, (size, num_taps) = x.new_empty(x.shape), weight.shape
-    rows, channels = (1, 512) if batch.max_length == 1 else (32, 64)
+    rows, channels = (1, 256) if batch.max_length == 1 else (32, 64)
     convolve_kernel[(len(batch.lengths), triton.cdiv(size, channels))](
         *(output, x, weight, bias, *batch[:-1], *state, state.blocks.stride(0), x.stride(0)),
         *(size, num_taps, silu, triton.next_power_of_2(num_taps - 1), rows, channels),

@@ -11,8 +11,9 @@ from despina.engine.ops.interface import PagedState, StateBatch
 
 
 @triton.jit
-def _unit_rows(rows: tl.tensor) -> tl.tensor:
-    return rows * tl.rsqrt(tl.sum(rows * rows, axis=1) + 1e-6)[:, None]
+def _inverse_length(vectors: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    wide = vectors.to(tl.float32)
+    return tl.rsqrt(tl.sum(wide * wide, axis=AXIS, keep_dims=True) + 1e-6)
 
 
 @triton.jit
@@ -27,6 +28,58 @@ def _inverse(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
                 inverse, tl.dot(corners, inverse, input_precision=PRECISION), input_precision=PRECISION
             )
     return inverse
+
+
+@triton.jit
+def _advance_one(
+    held: tl.tensor,  # float32 [key_size, columns]
+    query: tl.tensor,  # [key_size, 1], as is the next
+    key: tl.tensor,
+    value: tl.tensor,  # [1, columns]
+    log_decay: tl.tensor,
+    rate: tl.tensor,
+    DELTA: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    held *= tl.exp(log_decay)
+    if DELTA:
+        query, key = query * _inverse_length(query, 0), key * _inverse_length(key, 0)
+        value -= tl.sum(key * held, axis=0, keep_dims=True)
+    held += key * (rate * value)
+    return held, tl.sum(query * held, axis=0, keep_dims=True)
+
+
+@triton.jit
+def _advance_chunk(
+    held: tl.tensor,
+    query: tl.tensor,  # [chunk, key_size] in the model's dtype, as is the next
+    key: tl.tensor,
+    value: tl.tensor,  # [chunk, columns]
+    log_decay: tl.tensor,  # [chunk]
+    rate: tl.tensor,  # [chunk, 1]
+    DELTA: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    since_start, total, steps = tl.cumsum(log_decay), tl.sum(log_decay), tl.arange(0, query.shape[0])
+    gaps = tl.where(
+        steps[:, None] >= steps[None, :], since_start[:, None] - since_start[None, :], float("-inf")
+    )
+    between, decay, narrow = tl.exp(gaps), tl.exp(since_start)[:, None], held.to(key.dtype)
+    update = rate * value
+    if DELTA:  # each update depends on those before it. Keys stay as they are: the updates take their scale
+        scale = _inverse_length(key, 1)
+        rate *= scale * scale
+        update = scale * update - rate * decay * tl.dot(key, narrow, input_precision="ieee")
+        overlaps = rate * between * tl.dot(key, tl.trans(key), input_precision="ieee")
+        inverse = _inverse(tl.where(steps[:, None] > steps[None, :], overlaps, 0.0), PRECISION)
+        update = tl.dot(inverse, update, input_precision=PRECISION)
+    scores = between * tl.dot(query, tl.trans(key), input_precision="ieee")
+    result = tl.dot(
+        scores, update, decay * tl.dot(query, narrow, input_precision="ieee"), input_precision=PRECISION
+    )
+    if DELTA:
+        result *= _inverse_length(query, 1)
+    update *= tl.exp(total - since_start)[:, None]
+    return tl.dot(tl.trans(key), update.to(key.dtype), held * tl.exp(total), input_precision="ieee"), result
 
 
 @triton.jit(do_not_specialize=["part"])
@@ -63,62 +116,48 @@ def scan_kernel(
     length, head = tl.load(lengths + tl.program_id(2)), tl.program_id(1)
     if (length == 0) | ((length == 1) != (CHUNK == 1)):
         return
-    row = tl.load(first_rows + tl.program_id(2)).to(tl.int64)
-    dims, columns = tl.arange(0, PADDED_KEY), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    cells = (head * KEY_SIZE + dims[:, None]) * VALUE_SIZE + columns
-    is_cell, source = (dims[:, None] < KEY_SIZE) & (columns < VALUE_SIZE), tl.load(sources + row)
-    held = tl.load(
-        state_at(blocks, block_stride, block_ids + part, source) + cells, is_cell & (source > 0), 0.0
+    WIDTH: tl.constexpr = HEADS * VALUE_SIZE
+    SCALE: tl.constexpr = KEY_SIZE**-0.5 if DELTA else 1.0
+    row, key_head = tl.load(first_rows + tl.program_id(2)).to(tl.int64), head // (HEADS // KEY_HEADS)
+    queries, keys, values = (
+        queries + key_head * KEY_SIZE,
+        keys + key_head * KEY_SIZE,
+        values + head * VALUE_SIZE,
     )
-    key_dims, steps, end = (
-        head // (HEADS // KEY_HEADS) * KEY_SIZE + dims[None, :],
-        tl.arange(0, CHUNK),
-        row + length,
-    )
-    while row < end:
-        segment_end, target = row + tl.load(rows_left + row) + 1, tl.load(targets + row)
-        for start in range(row, segment_end, CHUNK):
-            tokens = start + steps
-            is_token = tokens < segment_end  # the padding has no decay and no rate, and so changes nothing
-            is_dim, is_value = (
-                is_token[:, None] & (dims < KEY_SIZE),
-                is_token[:, None] & (columns < VALUE_SIZE),
-            )
-            query = tl.load(queries + tokens[:, None] * query_stride + key_dims, is_dim, 0.0).to(tl.float32)
-            key = tl.load(keys + tokens[:, None] * key_stride + key_dims, is_dim, 0.0).to(tl.float32)
-            value = tl.load(
-                values + tokens[:, None] * value_stride + head * VALUE_SIZE + columns, is_value, 0.0
-            )
-            log_decay = tl.load(log_decays + tokens * HEADS + head, is_token, 0.0)
-            rate = tl.load(rates + tokens * HEADS + head, is_token, 0.0)[:, None]
-            update = rate * value
-            if DELTA:
-                query, key = _unit_rows(query) * KEY_SIZE**-0.5, _unit_rows(key)
-            if CHUNK == 1:
-                held *= tl.exp(log_decay)[:, None]
-                if DELTA:
-                    update -= rate * tl.sum(tl.trans(key) * held, axis=0)[None, :]
-                held += tl.trans(key) * update
-                result = tl.sum(tl.trans(query) * held, axis=0)[None, :]
-            else:
-                since_start, total = tl.cumsum(log_decay)[:, None], tl.sum(log_decay)
-                is_earlier, is_seen = steps[:, None] > steps[None, :], steps[:, None] >= steps[None, :]
-                between = tl.exp(tl.where(is_seen, since_start - tl.trans(since_start), float("-inf")))
-                if DELTA:  # each update depends on those before it
-                    update -= rate * tl.exp(since_start) * tl.dot(key, held, input_precision=PRECISION)
-                    overlaps = rate * between * tl.dot(key, tl.trans(key), input_precision=PRECISION)
-                    inverse = _inverse(tl.where(is_earlier, overlaps, 0.0), PRECISION)
-                    update = tl.dot(inverse, update, input_precision=PRECISION)
-                scores = between * tl.dot(query, tl.trans(key), input_precision=PRECISION)
-                result = tl.exp(since_start) * tl.dot(query, held, input_precision=PRECISION)
-                result = tl.dot(scores, update, result, input_precision=PRECISION)
-                update *= tl.exp(total - since_start)
-                held = tl.dot(tl.trans(key), update, held * tl.exp(total), input_precision=PRECISION)
-            tl.store(output + (tokens[:, None] * HEADS + head) * VALUE_SIZE + columns, result, is_value)
-        tl.store(
-            state_at(blocks, block_stride, block_ids + part, target) + cells, held, is_cell & (target > 0)
-        )
-        row = segment_end
+    output, log_decays, rates = output + head * VALUE_SIZE, log_decays + head, rates + head
+    block_ids += part
+    dims = tl.arange(0, PADDED_KEY)[:, None]
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    is_dim, is_column, source = dims < KEY_SIZE, columns < VALUE_SIZE, tl.load(sources + row)
+    cells, is_cell = (head * KEY_SIZE + dims) * VALUE_SIZE + columns, is_dim & is_column
+    held = tl.load(state_at(blocks, block_stride, block_ids, source) + cells, is_cell & (source > 0), 0.0)
+    if CHUNK == 1:
+        query = tl.load(queries + row * query_stride + dims, is_dim, 0.0).to(tl.float32)
+        key = tl.load(keys + row * key_stride + dims, is_dim, 0.0).to(tl.float32)
+        value = tl.load(values + row * value_stride + columns, is_column, 0.0).to(tl.float32)
+        log_decay, rate = tl.load(log_decays + row * HEADS), tl.load(rates + row * HEADS)
+        held, result = _advance_one(held, query, key, value, log_decay, rate, DELTA)
+        tl.store(output + row * WIDTH + columns, result * SCALE, is_column)
+        target = tl.load(targets + row)
+        tl.store(state_at(blocks, block_stride, block_ids, target) + cells, held, is_cell & (target > 0))
+    else:
+        end = row + length
+        while row < end:
+            segment_end, target = row + tl.load(rows_left + row) + 1, tl.load(targets + row)
+            for at in tl.range(row, segment_end, CHUNK, disable_licm=True):  # hoisted values would spill
+                steps, across = tl.arange(0, CHUNK), tl.arange(0, PADDED_KEY)[None, :]
+                is_token = steps < tl.cast(segment_end - at, tl.int32)  # the padding changes nothing
+                down, is_key = steps[:, None], is_token[:, None] & (across < KEY_SIZE)
+                is_value = is_token[:, None] & is_column
+                query = tl.load(queries + at * query_stride + (down * query_stride + across), is_key, 0.0)
+                key = tl.load(keys + at * key_stride + (down * key_stride + across), is_key, 0.0)
+                value = tl.load(values + at * value_stride + (down * value_stride + columns), is_value, 0.0)
+                log_decay = tl.load(log_decays + at * HEADS + steps * HEADS, is_token, 0.0)
+                rate = tl.load(rates + at * HEADS + steps * HEADS, is_token, 0.0)[:, None]
+                held, result = _advance_chunk(held, query, key, value, log_decay, rate, DELTA, PRECISION)
+                tl.store(output + at * WIDTH + (down * WIDTH + columns), result * SCALE, is_value)
+            tl.store(state_at(blocks, block_stride, block_ids, target) + cells, held, is_cell & (target > 0))
+            row = segment_end
 
 
 def scan(
@@ -147,6 +186,6 @@ def scan(
             ),
             *(is_delta, "tf32" if has_tf32 else "ieee", max(16, triton.next_power_of_2(key_size)), 32, chunk),
             num_warps=num_warps,
-            num_stages=2,
+            num_stages=1,
         )
     return output
