@@ -74,7 +74,9 @@ class FusedExperts(nn.Module):
     def __init__(self, count: int, size: int, mlp_size: int, gate: Gate, shard: Shard) -> None:
         super().__init__()
         self.gate, self._count, self._num_ranks = gate, count, shard.num_ranks
-        held, units = range(count), range(mlp_size // ALIGNMENT)
+        # The GPU's kernels load ahead only at widths that are multiples of 16.
+        fitting = (one for one in (32, 16) if mlp_size % one == 0 and mlp_size >= one * shard.num_ranks)
+        held, units = range(count), range(mlp_size // (unit := next(fitting, ALIGNMENT)))
         if len(held if shard.expert_parallel else units) < shard.num_ranks:
             way = "without" if shard.expert_parallel else "with"
             raise LoadError(
@@ -84,7 +86,7 @@ class FusedExperts(nn.Module):
         held, units = (
             (shard.share_of(count), units) if shard.expert_parallel else (held, shard.share_of(len(units)))
         )
-        inner, outer = slice(units.start * ALIGNMENT, units.stop * ALIGNMENT), slice(0, size)
+        inner, outer = slice(units.start * unit, units.stop * unit), slice(0, size)
         heights = dict.fromkeys(["gate_proj", "up_proj"] if gate.gated else ["up_proj"], mlp_size)
         self.up = ExpertLinear(count, heights, size, gate.has_bias, held, inner, outer)
         self.down = ExpertLinear(count, {"down_proj": size}, mlp_size, gate.has_bias, held, outer, inner)

@@ -27,7 +27,7 @@ class Gemma4(HfVisionFamily):
         # A placeholder that stands for no item, as when the model writes one, counts as padding.
         token_ids = (getattr(self.config, f"{kind}_token_id") for kind in ("image", "audio", "video"))
         pairs = tuple((one, self.config.text_config.pad_token_id) for one in token_ids if one is not None)
-        return replace(spec, embedded_as=pairs, layers=(*own, *sharing))
+        return replace(spec, overflows_float16=True, embedded_as=pairs, layers=(*own, *sharing))
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         """In the larger models' sliding-window layers, an image's tokens also see the later ones."""

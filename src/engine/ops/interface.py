@@ -158,7 +158,7 @@ class StateBatch(NamedTuple):
     """
 
     first_rows: Tensor  # [seqs], or longer
-    lengths: Tensor  # [seqs]
+    lengths: Tensor  # [seqs]: the decodes come first, and the padding last
     sources: Tensor  # [tokens]: the state before the token
     targets: Tensor  # [tokens]: the state after the token's segment; it may be the source
     rows_left: Tensor  # [tokens]: how many more tokens the segment has

@@ -64,7 +64,10 @@ class EncoderCache:
 
     def __init__(self, model: Model, transfer: Transfer) -> None:
         self.runner, self._transfer = EncoderRunner(model, transfer), transfer
-        self._embeddings: LRUCache[bytes, Tensor] = LRUCache(ENCODER_CACHE_BYTES, lambda rows: rows.nbytes)
+        # An item larger than the cache takes all of it. Otherwise each of its chunks would encode it anew.
+        self._embeddings: LRUCache[bytes, Tensor] = LRUCache(
+            ENCODER_CACHE_BYTES, lambda rows: min(rows.nbytes, ENCODER_CACHE_BYTES)
+        )
         self._job: _Job | None = None  # the latest that was started ahead of its chunk
         self._unused: set[bytes] = set()  # encoded ahead, so their first use is no cache hit
         self.num_encoded = self.num_hits = 0
@@ -92,7 +95,7 @@ class EncoderCache:
             self._job = _Job(self.runner, self._batches(items)[0], budget)
         if self._run(self._job, budget) is None and self._job.is_finished:
             self._unused = self._job.keys | (self._unused & self._embeddings.keys())
-            self._keep(self._job.embeddings)
+            self._embeddings.update(self._job.embeddings)
 
     def drop_job(self) -> None:
         """Free a paused job's activations. Call this only when no request may be waiting for it."""
@@ -122,13 +125,8 @@ class EncoderCache:
                 failure = EngineError(f"the media encoder failed: {describe(error)}")
                 failures.update({req_index: failure for req_index, item in wanted if item.key in job.keys})
         # In the prompts' order, so that an item which the step's last chunk splits is evicted last.
-        self._keep({key: found[key] for key in [*found.keys() - items, *items] if key in found})
+        self._embeddings.update({key: found[key] for key in [*found.keys() - items, *items] if key in found})
         return found
-
-    def _keep(self, embeddings: dict[bytes, Tensor]) -> None:
-        for key, rows in embeddings.items():
-            if rows.nbytes <= self._embeddings.maxsize:
-                self._embeddings[key] = rows
 
     def _batches(self, items: Iterable[MediaItem]) -> list[list[MediaItem]]:
         batches: list[list[MediaItem]] = []

@@ -35,15 +35,16 @@ class KVManager:
 
     def find_prefix(self, sequence: Sequence, hashes: list[bytes]) -> int:
         """Return the longest prefix of `hashes`, in tokens, after which every group has what it reads."""
-        length, checked = len(hashes) * self._limits.block_size, None
+        length, checked, groups = len(hashes) * self._limits.block_size, None, self._text_groups
         while length != checked:
             checked = length
-            for index, group in self._text_groups:
+            for index, group in groups:
                 blocks = range(_first_block(group, sequence, length), group.num_full_blocks(length))
                 order = reversed(blocks) if group.reach else blocks
                 missing = next((at for at in order if self._find(index, at, hashes) is None), None)
                 if missing is not None:  # every longer prefix would read that block too
                     length = group.first_token(missing) // self._alignment * self._alignment
+            groups = [entry for entry in groups if entry[1].reach]  # the others serve any shorter prefix too
         return length
 
     def admit(self, sequence: Sequence, hashes: list[bytes], num_cached: int, end: int) -> bool:

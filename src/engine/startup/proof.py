@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from despina.engine.models.hf_media import HfMediaFamily
 from despina.engine.runner.model_runner import ModelRunner
@@ -16,11 +17,23 @@ _PROMPT_LENGTHS = (9, 8)
 # The error that rounding may cause, as a share of the logits' spread, and the share of rows held to it.
 # In 16 bits, a router may choose another expert for a few tokens.
 _TOLERANCE = {torch.float32: (2e-3, 1.0), torch.float16: (0.05, 0.75), torch.bfloat16: (0.1, 0.75)}
+_MAX_TOLERANCE = 0.7  # unrelated logits differ by 1.4
 
 
 def can_prove_on(runner: ModelRunner) -> bool:
     has_rows = len(runner.request_table.num_tokens) >= 2 and runner.context_length > PROOF_LENGTH
     return has_rows and runner.pool.num_blocks >= 2 * runner.pool.layout.blocks_to_keep(PROOF_LENGTH)
+
+
+def _errors(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> list[float]:
+    """Return each row's error, as a share of its spread."""
+    is_banned, eps = expected < -1e4, torch.finfo(dtype).eps
+    ours, theirs = (
+        part.float().masked_fill(is_banned, 0) for part in (logits[:, : expected.shape[1]], expected)
+    )
+    # Logits with a large common offset, as GPT-2's, are rounded coarsely beside their spread.
+    excess = (ours - theirs).std(dim=1) - eps * theirs.abs().mean(dim=1)
+    return (excess / theirs.std(dim=1).clamp(min=1e-6)).nan_to_num(torch.inf).tolist()
 
 
 def prove(model: HfModel, runner: ModelRunner) -> None:
@@ -38,17 +51,16 @@ def prove(model: HfModel, runner: ModelRunner) -> None:
         logits = runner.score(SchedulerOutput(admissions=admissions, chunks=chunks))
         admissions = []
         order = sorted(chunks, key=lambda chunk: chunk[2] - chunk[1] > 1)  # as the layout has them
-        expected = torch.cat([model.proof_logits[index, start:end] for index, start, end in order]).float()
-        is_banned = expected < -1e4
-        ours, theirs = (
-            part.float().masked_fill(is_banned, 0) for part in (logits[:, : expected.shape[1]], expected)
-        )
-        # Logits with a large common offset, as GPT-2's, are rounded coarsely beside their spread.
-        rounding = torch.finfo(model.dtype).eps * theirs.abs().mean(dim=1)
-        excess = ((ours - theirs).std(dim=1) - rounding) / theirs.std(dim=1).clamp(min=1e-6)
-        errors += excess.nan_to_num(torch.inf).tolist()
+        expected = torch.cat([model.proof_logits[index, start:end] for index, start, end in order])
+        errors += _errors(logits, expected, model.dtype)
     runner.request_table.apply(SchedulerOutput(freed_indices=[0, 1]))
     tolerance, share = _TOLERANCE[model.dtype]
+    # Deep models with routers or states can magnify any rounding, their own too.
+    plain, noisy = model.proof_logits.flatten(0, 1).chunk(2)
+    tolerance = max(
+        tolerance,
+        min(2 * np.quantile(_errors(noisy, plain, model.dtype), share, method="lower"), _MAX_TOLERANCE),
+    )
     if (error := np.quantile(errors, share, method="lower")) > tolerance:
         raise LoadError(
             f"in a short run, its logits differ from its own forward pass's by {error:.2g} of their spread"

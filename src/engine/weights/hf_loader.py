@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +37,7 @@ class HfModel(Model):
     """A model in transformers' code, and what that code gave by itself, for the proof."""
 
     proof_ids: Tensor  # [2, PROOF_LENGTH]
-    proof_logits: Tensor  # [2, PROOF_LENGTH, vocabulary]
+    proof_logits: Tensor  # [4, PROOF_LENGTH, vocabulary]; the last two from embeddings with rounding noise
 
     def process_weights_after_loading(self) -> None:
         layers = {layer: layer.weight.shape for layer in self.modules() if isinstance(layer, Linear)}
@@ -50,7 +51,7 @@ def _read(family: HfFamily, dtype: torch.dtype, seed: int | None) -> tuple[Any, 
     """Load the model on the CPU, with random weights if `seed` is given. Say too whether it has a head."""
     if seed is not None:
         torch.manual_seed(seed)
-        return family.model_class._from_config(family.config, dtype=dtype), True
+        return family.model_class._from_config(deepcopy(family.config), dtype=dtype), True
     folder = family.checkpoint.weight_files()[0].parent
     model, report = family.model_class.from_pretrained(
         folder, config=family.config, dtype=dtype, output_loading_info=True, use_kernels=False
@@ -72,7 +73,7 @@ def _read(family: HfFamily, dtype: torch.dtype, seed: int | None) -> tuple[Any, 
 def empty_hf_model(family: HfFamily, dtype: torch.dtype, shard: Shard) -> nn.Module:
     """Build a rank's share of the model on the meta device."""
     with torch.device("meta"):
-        model = family.model_class._from_config(family.config, dtype=dtype)
+        model = family.model_class._from_config(deepcopy(family.config), dtype=dtype)
     for path, kind in sharding_plan(model, shard.num_ranks).items():
         swap_linear(model, path, kind, shard)
     fuse_experts(model, fusable_experts(model), shard)
@@ -91,8 +92,15 @@ def _proof_ids(family: HfFamily, spec: ModelSpec) -> Tensor:
 
 
 def _own_logits(model: Any, token_ids: Tensor) -> Tensor:
+    """Return the logits of `token_ids`, and then of the same with their embeddings' last bits changed."""
+
+    def add_noise(_: object, __: object, rows: Tensor) -> None:
+        noise = torch.randn(rows[2:].shape, generator=torch.Generator().manual_seed(0)).to(rows)
+        rows[2:] += rows[2:] * noise * torch.finfo(rows.dtype).eps
+
     set_attention(model, "eager")  # the one implementation that every model has, with all its options
-    return model(input_ids=token_ids.to(model.device), use_cache=False).logits.cpu()
+    with model.get_input_embeddings().register_forward_hook(add_noise):
+        return model(input_ids=token_ids.repeat(2, 1).to(model.device), use_cache=False).logits.cpu()
 
 
 def _check_window(config: Any, spec: HfSpec, trace: Trace) -> None:

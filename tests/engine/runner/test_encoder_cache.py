@@ -10,6 +10,7 @@ from despina.engine.layers.pixels import PIXEL_TABLE, RAW_PIXELS, normalise
 from despina.engine.runner import encoder_cache
 from despina.engine.runner.recorder import cuda_recorder
 from despina.engine.scheduler.request import Prompt, Request
+from despina.multimodal.image import decode_image
 from tests.support.cases import CASES
 from tests.support.checkpoints import MEDIA_MODELS, VISION_MODELS
 from tests.support.harness import Harness, run_prompts
@@ -73,7 +74,7 @@ def test_items_of_any_sizes_share_a_call_and_one_attention_for_each_layer(name, 
 @pytest.mark.parametrize("name", VISION_MODELS)
 def test_pixels_travel_as_bytes_and_become_the_processors_very_numbers(name, tiny):
     family = Harness(tiny(name), load_format="dummy").family
-    image, processor = family.decode(picture(120, 50, 2)), family.processor.image_processor
+    image, processor = decode_image(picture(120, 50, 2)), family.processor.image_processor
     inputs = family.process(image, {}).inputs
     assert inputs["pixel_values"].dtype == np.uint8
     key = "images" if name == "fuyu" else "pixel_values"
@@ -160,3 +161,10 @@ def test_a_tower_of_fixed_shape_replays_a_graph(name, tiny, oracle, monkeypatch)
     for cases in ([first], others, [replace(first, text="Again?")]):  # the last needs the first's embeddings
         harness.check(core, cases, oracle(name), 3)
     assert replays == ([5, 10] if name == "idefics3" else [1, 2])
+
+
+def test_an_item_larger_than_the_cache_is_still_encoded_once(tiny, oracle, monkeypatch):
+    monkeypatch.setattr(encoder_cache, "ENCODER_CACHE_BYTES", 100)
+    core = (harness := Harness(tiny("qwen3_vl"))).new_core(token_budget=4)
+    harness.check(core, CASES["qwen2_vl"][:1], oracle("qwen3_vl"), 2)
+    assert core.runner.encoder_cache.num_encoded == 1

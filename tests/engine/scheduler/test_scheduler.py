@@ -454,3 +454,13 @@ def test_the_pool_reuses_touched_blocks_first_and_evicts_cached_ones_last(is_cac
     pool.release(first)
     assert pool.acquire(3, []) == ([2, 3, 1] if is_cached else [0, 1, 2])
     assert [pool.find(b"head"), pool.find(b"tail")] == [0 if is_cached else None, None]
+
+
+def test_the_search_for_a_prefix_is_linear_when_its_states_are_evicted(monkeypatch):
+    limits = SchedulerLimits(999, 1, 2, 999, kv_groups=(KVGroup(1), KVGroup(1, window=2, state_blocks=1)))
+    scheduler, lookups = Scheduler(limits), []
+    monkeypatch.setattr(
+        scheduler.kv, "_find", lambda group, *_: lookups.append(group) or (None if group else 0)
+    )
+    scheduler.add(Request(0, Prompt([0] * 300), 1))
+    assert scheduler.schedule().chunks == [(0, 0, 300)] and len(lookups) <= 600

@@ -82,7 +82,7 @@ def _advance_chunk(
     return tl.dot(tl.trans(key), update.to(key.dtype), held * tl.exp(total), input_precision="ieee"), result
 
 
-@triton.jit(do_not_specialize=["part"])
+@triton.jit(do_not_specialize=["part", "num_seqs"])
 def scan_kernel(
     output: tl.tensor,
     queries: tl.tensor,
@@ -98,6 +98,7 @@ def scan_kernel(
     block_ids: tl.tensor,
     blocks: tl.tensor,
     part: tl.tensor,
+    num_seqs: tl.tensor,
     block_stride: tl.tensor,
     query_stride: tl.tensor,
     key_stride: tl.tensor,
@@ -113,51 +114,58 @@ def scan_kernel(
     CHUNK: tl.constexpr,
 ) -> None:
     """Advance some columns of one head's state. A CHUNK of 1 takes the decodes, and any other the rest."""
-    length, head = tl.load(lengths + tl.program_id(2)), tl.program_id(1)
-    if (length == 0) | ((length == 1) != (CHUNK == 1)):
-        return
+    head, num_decodes, num_real = tl.program_id(1), 0, 0
+    for start in range(0, num_seqs, 256):
+        counts = tl.load(lengths + start + tl.arange(0, 256), tl.arange(0, 256) < num_seqs - start, 0)
+        num_decodes += tl.sum((counts == 1).to(tl.int32))
+        num_real += tl.sum((counts > 0).to(tl.int32))
     WIDTH: tl.constexpr = HEADS * VALUE_SIZE
     SCALE: tl.constexpr = KEY_SIZE**-0.5 if DELTA else 1.0
-    row, key_head = tl.load(first_rows + tl.program_id(2)).to(tl.int64), head // (HEADS // KEY_HEADS)
-    queries, keys, values = (
-        queries + key_head * KEY_SIZE,
-        keys + key_head * KEY_SIZE,
-        values + head * VALUE_SIZE,
-    )
+    key_start = head // (HEADS // KEY_HEADS) * KEY_SIZE
+    queries, keys, values = queries + key_start, keys + key_start, values + head * VALUE_SIZE
     output, log_decays, rates = output + head * VALUE_SIZE, log_decays + head, rates + head
     block_ids += part
     dims = tl.arange(0, PADDED_KEY)[:, None]
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    is_dim, is_column, source = dims < KEY_SIZE, columns < VALUE_SIZE, tl.load(sources + row)
+    is_dim, is_column = dims < KEY_SIZE, columns < VALUE_SIZE
     cells, is_cell = (head * KEY_SIZE + dims) * VALUE_SIZE + columns, is_dim & is_column
-    held = tl.load(state_at(blocks, block_stride, block_ids, source) + cells, is_cell & (source > 0), 0.0)
-    if CHUNK == 1:
-        query = tl.load(queries + row * query_stride + dims, is_dim, 0.0).to(tl.float32)
-        key = tl.load(keys + row * key_stride + dims, is_dim, 0.0).to(tl.float32)
-        value = tl.load(values + row * value_stride + columns, is_column, 0.0).to(tl.float32)
-        log_decay, rate = tl.load(log_decays + row * HEADS), tl.load(rates + row * HEADS)
-        held, result = _advance_one(held, query, key, value, log_decay, rate, DELTA)
-        tl.store(output + row * WIDTH + columns, result * SCALE, is_column)
-        target = tl.load(targets + row)
-        tl.store(state_at(blocks, block_stride, block_ids, target) + cells, held, is_cell & (target > 0))
-    else:
-        end = row + length
-        while row < end:
-            segment_end, target = row + tl.load(rows_left + row) + 1, tl.load(targets + row)
-            for at in tl.range(row, segment_end, CHUNK, disable_licm=True):  # hoisted values would spill
-                steps, across = tl.arange(0, CHUNK), tl.arange(0, PADDED_KEY)[None, :]
-                is_token = steps < tl.cast(segment_end - at, tl.int32)  # the padding changes nothing
-                down, is_key = steps[:, None], is_token[:, None] & (across < KEY_SIZE)
-                is_value = is_token[:, None] & is_column
-                query = tl.load(queries + at * query_stride + (down * query_stride + across), is_key, 0.0)
-                key = tl.load(keys + at * key_stride + (down * key_stride + across), is_key, 0.0)
-                value = tl.load(values + at * value_stride + (down * value_stride + columns), is_value, 0.0)
-                log_decay = tl.load(log_decays + at * HEADS + steps * HEADS, is_token, 0.0)
-                rate = tl.load(rates + at * HEADS + steps * HEADS, is_token, 0.0)[:, None]
-                held, result = _advance_chunk(held, query, key, value, log_decay, rate, DELTA, PRECISION)
-                tl.store(output + at * WIDTH + (down * WIDTH + columns), result * SCALE, is_value)
+    # A graph has a sequence for each row, and most are padding. So a few programs share the real ones.
+    first, last = (0, num_decodes) if CHUNK == 1 else (num_decodes, num_real)
+    for seq in tl.range(first + tl.program_id(2), last, tl.num_programs(2), disable_licm=True):
+        row = tl.load(first_rows + seq).to(tl.int64)
+        source = tl.load(sources + row)
+        held = tl.load(state_at(blocks, block_stride, block_ids, source) + cells, is_cell & (source > 0), 0.0)
+        if CHUNK == 1:
+            query = tl.load(queries + row * query_stride + dims, is_dim, 0.0).to(tl.float32)
+            key = tl.load(keys + row * key_stride + dims, is_dim, 0.0).to(tl.float32)
+            value = tl.load(values + row * value_stride + columns, is_column, 0.0).to(tl.float32)
+            log_decay, rate = tl.load(log_decays + row * HEADS), tl.load(rates + row * HEADS)
+            held, result = _advance_one(held, query, key, value, log_decay, rate, DELTA)
+            tl.store(output + row * WIDTH + columns, result * SCALE, is_column)
+            target = tl.load(targets + row)
             tl.store(state_at(blocks, block_stride, block_ids, target) + cells, held, is_cell & (target > 0))
-            row = segment_end
+        else:
+            end = row + tl.load(lengths + seq)
+            while row < end:
+                segment_end, target = row + tl.load(rows_left + row) + 1, tl.load(targets + row)
+                for at in tl.range(row, segment_end, CHUNK, disable_licm=True):  # hoisted values would spill
+                    steps, across = tl.arange(0, CHUNK), tl.arange(0, PADDED_KEY)[None, :]
+                    is_token = steps < tl.cast(segment_end - at, tl.int32)  # the padding changes nothing
+                    down, is_key = steps[:, None], is_token[:, None] & (across < KEY_SIZE)
+                    is_value = is_token[:, None] & is_column
+                    query = tl.load(queries + at * query_stride + (down * query_stride + across), is_key, 0.0)
+                    key = tl.load(keys + at * key_stride + (down * key_stride + across), is_key, 0.0)
+                    value = tl.load(
+                        values + at * value_stride + (down * value_stride + columns), is_value, 0.0
+                    )
+                    log_decay = tl.load(log_decays + at * HEADS + steps * HEADS, is_token, 0.0)
+                    rate = tl.load(rates + at * HEADS + steps * HEADS, is_token, 0.0)[:, None]
+                    held, result = _advance_chunk(held, query, key, value, log_decay, rate, DELTA, PRECISION)
+                    tl.store(output + at * WIDTH + (down * WIDTH + columns), result * SCALE, is_value)
+                tl.store(
+                    state_at(blocks, block_stride, block_ids, target) + cells, held, is_cell & (target > 0)
+                )
+                row = segment_end
 
 
 def scan(
@@ -171,10 +179,25 @@ def scan(
     batch: StateBatch,
 ) -> Tensor:
     output, (num_heads, key_size, value_size) = values.new_empty(values.shape), state.blocks.shape[1:]
-    has_tf32 = values.dtype != torch.float32 and tiling.gpu_of(values.device).capability >= 80
-    for chunk, num_warps in [(1, 4), (32 if has_tf32 else 16, 8)][: 1 + (batch.max_length > 1)]:
-        scan_kernel[(triton.cdiv(value_size, 32), num_heads, len(batch.lengths))](
-            *(output, queries, keys, values, log_decays, rates, *batch[:-1], *state, state.blocks.stride(0)),
+    capability = tiling.gpu_of(values.device).capability
+    has_tf32 = values.dtype != torch.float32 and capability >= 80
+    num_seqs = len(batch.lengths)
+    for chunk, num_warps, width in [(1, 4, 32), (32 if has_tf32 and capability == 90 else 16, 8, 4)][
+        : 1 + (batch.max_length > 1)
+    ]:
+        scan_kernel[(triton.cdiv(value_size, 32), num_heads, min(num_seqs, width))](
+            *(
+                output,
+                queries,
+                keys,
+                values,
+                log_decays,
+                rates,
+                *batch[:-1],
+                *state,
+                num_seqs,
+                state.blocks.stride(0),
+            ),
             *(
                 queries.stride(0),
                 keys.stride(0),
