@@ -57,10 +57,8 @@ def prove(model: HfModel, runner: ModelRunner) -> None:
     tolerance, share = _TOLERANCE[model.dtype]
     # Deep models with routers or states can magnify any rounding, their own too.
     plain, noisy = model.proof_logits.flatten(0, 1).chunk(2)
-    tolerance = max(
-        tolerance,
-        min(2 * np.quantile(_errors(noisy, plain, model.dtype), share, method="lower"), _MAX_TOLERANCE),
-    )
+    noise = float(np.quantile(_errors(noisy, plain, model.dtype), share, method="lower"))
+    tolerance = max(tolerance, min(2 * noise, _MAX_TOLERANCE))
     if (error := np.quantile(errors, share, method="lower")) > tolerance:
         raise LoadError(
             f"in a short run, its logits differ from its own forward pass's by {error:.2g} of their spread"
