@@ -40,7 +40,7 @@ def test_requests_with_and_without_images_share_steps_and_cross_kv_returns_to_th
     storages = {
         part.untyped_storage().data_ptr() for layer in core.runner.pool.layers for part in layer.pages
     }
-    assert len(storages) == 2  # keys and values
+    assert len(storages) == 1  # one pool for both kinds of layer
     assert [len(core.step().tokens) for _ in range(2)] == [2, 2]
     assert core.scheduler.pool.num_free == 64
 
