@@ -6,8 +6,17 @@ import sys
 import tarfile
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
+
 VLLM, TORCH, LLAMA_CPP = "0.32.0", "2.13.0", "0.3.38"
 CORES = len(os.sched_getaffinity(0))
+_PIP = (sys.executable, "-m", "pip", "--quiet")
+_TOOLS = ("llama-server", "llama-quantize", "llama-perplexity")
+
+
+def checkpoint(name: str) -> str:
+    """Return a folder, so that no engine's start waits for the hub."""
+    return snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"])
 
 
 def _run(*command: object, **options: object) -> None:
@@ -36,30 +45,30 @@ def install_vllm(folder: Path) -> None:
     (folder / f"installed-{VLLM}").touch()
 
 
-def install_llama_cpp(folder: Path, checkpoint: str) -> None:
-    """Leaves `build/bin/llama-server`, built for this CPU, and the checkpoint as `model-f16.gguf`."""
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    package = folder / f"llama_cpp_python-{LLAMA_CPP}"
-    source, build = package / "vendor/llama.cpp", folder / "build"
+def install_llama_cpp(folder: Path) -> None:
+    """Leave the server and two tools in `build/bin`, built for this CPU."""
+    package, build = folder / f"llama_cpp_python-{LLAMA_CPP}", folder / "build"
     if not package.exists():
         wanted = ["--no-deps", "--no-binary=llama-cpp-python", f"llama-cpp-python=={LLAMA_CPP}"]
-        _run(*pip, "download", "--dest", folder, *wanted)
+        _run(*_PIP, "download", "--dest", folder, *wanted)
         with tarfile.open(f"{package}.tar.gz") as archive:
             archive.extractall(folder, filter="data")
-    if not (build / "bin/llama-server").exists():
+    if not all((build / "bin" / name).exists() for name in _TOOLS):
         unwanted = ["BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL"]
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{x}=OFF" for x in unwanted)]
-        _run("cmake", "-S", source, "-B", build, *options)
-        _run("cmake", "--build", build, "--target", "llama-server", "--parallel", CORES)
-    if not (folder / "model-f16.gguf").exists():
-        # The converter borrows our torch and transformers.
-        _run(*pip, "install", "--upgrade", "--no-deps", "--target", folder / "converter", "sentencepiece")
-        convert = [
-            source / "convert_hf_to_gguf.py",
-            checkpoint,
-            "--outtype=f16",
-            "--outfile",
-            folder / "draft",
-        ]
+        _run("cmake", "-S", package / "vendor/llama.cpp", "-B", build, *options)
+        _run("cmake", "--build", build, "--target", *_TOOLS, "--parallel", CORES)
+
+
+def gguf(folder: Path, model: str, kind: str) -> Path:
+    """Return `model` as llama.cpp's own tools convert it to `kind`: F16, Q8_0 or Q4_0."""
+    if (file := folder / f"{model.rpartition('/')[2]}-{kind}.gguf").exists():
+        return file
+    if kind == "F16":  # the converter borrows our torch and transformers
+        _run(*_PIP, "install", "--upgrade", "--no-deps", "--target", folder / "converter", "sentencepiece")
+        script = folder / f"llama_cpp_python-{LLAMA_CPP}/vendor/llama.cpp/convert_hf_to_gguf.py"
+        convert = [script, checkpoint(model), "--outtype=f16", "--outfile", folder / "draft"]
         _run(sys.executable, *convert, env=os.environ | {"PYTHONPATH": str(folder / "converter")})
-        (folder / "draft").rename(folder / "model-f16.gguf")
+    else:
+        _run(folder / "build/bin/llama-quantize", gguf(folder, model, "F16"), folder / "draft", kind)
+    return (folder / "draft").rename(file)

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 extras=${1:-server,audio}
-stamp=.venv/.installed-$extras-$({ pwd; cat pyproject.toml constraints.txt; } | cksum | cut -d' ' -f1)
+stamp=.venv/.installed-$extras-$({ pwd; cat pyproject.toml constraints.txt tests/support/*.txt; } | cksum | cut -d' ' -f1)
 [[ -e $stamp ]] && exit
 
 if [[ ! -x .venv/bin/pip ]]; then
@@ -15,4 +15,11 @@ if [[ ! -x .venv/bin/pip ]]; then
 fi
 # Python compiles what it imports. Compiling all of torch beforehand takes longer.
 .venv/bin/pip install --no-compile --constraint constraints.txt --editable ".[$extras]"
+if [[ $extras == dev ]]; then
+    # auto-gptq has no wheel for Python 3.12, and only its Python code is used.
+    grep -v auto-gptq tests/support/format_libraries.txt |
+        .venv/bin/pip install --no-compile --no-deps --upgrade --target .venv/formats --requirement /dev/stdin
+    .venv/bin/pip install --no-compile --no-deps --upgrade --target .venv/formats --python-version 3.11 \
+        --only-binary=:all: "$(grep auto-gptq tests/support/format_libraries.txt)"
+fi
 touch "$stamp"

@@ -1,8 +1,11 @@
 import os
+import subprocess
+import sys
 from functools import cache
 
 import pytest
 import torch
+from filelock import FileLock
 
 from ci.gpu_check.interpreter import adjust_interpreter
 
@@ -39,7 +42,7 @@ def is_slow(item):
     return (
         item.nodeid.startswith(SLOW_PATHS)
         or item.name.startswith(SLOW_NAMES)
-        or "kernels" in item.fixturenames
+        or not {"kernels", "quantized"}.isdisjoint(item.fixturenames)
     )
 
 
@@ -74,6 +77,19 @@ def oracle(tiny):
     from tests.support.oracle import Oracle
 
     return cache(lambda name: Oracle(name if "/" in name else tiny(name.removesuffix("_mistral"))))
+
+
+@pytest.fixture(scope="session")
+def quantized(tmp_path_factory):
+    """The folder of the checkpoints of tests.support.quantized_checkpoints, shared by the workers."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "quantized"
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            command = [sys.executable, "-m", "tests.support.quantized_checkpoints", base / "written"]
+            subprocess.run(command, check=True)
+            (base / "written").rename(folder)
+    return folder
 
 
 @pytest.fixture

@@ -54,7 +54,16 @@ def targets_of(parts):
 
 def test_the_gpu_scripts_first_parts_in_tiny_form(tmp_path):
     parts = tiny_results(tmp_path, "first")
-    assert list(parts) == ["serve", "kernels", "attention", "limits", "tower", "stall", "experts"]
+    assert list(parts) == [
+        "serve",
+        "kernels",
+        "attention",
+        "limits",
+        "tower",
+        "stall",
+        "experts",
+        "quantized",
+    ]
     assert parts["kernels"]["tests"].keys() == {"passed"}
     assert targets_of(parts) == [
         *[("at_least", 80, "% of bandwidth")] * 5,

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.gpu.report import Report
 
-_MODULES = {name: name for name in ("serve", "attention", "limits", "tower", "stall", "experts")}
+_MODULES = {name: name for name in ("serve", "attention", "limits", "tower", "stall", "experts", "quantized")}
 _MODULES |= dict.fromkeys(("llama", "paligemma", "pixtral", "fuyu", "mllama"), "against_generate")
 
 

@@ -85,12 +85,13 @@ def prefill_operations(core: EngineCore, length: int) -> int:
     return 2 * _num_weights(core)[0] * length + attention
 
 
-def load_core(name: str, scratch: Path, is_tiny: bool, num_blocks: int) -> EngineCore:
+def load_core(name: str, scratch: Path, is_tiny: bool, num_blocks: int, **more: object) -> EngineCore:
     settings = Settings(
         model=str(write_checkpoint(name, scratch, is_tiny)),
         load_format="dummy",
         max_num_seqs=64,
         num_gpu_blocks_override=512 if is_tiny else num_blocks,
+        **more,
     )
     core = load_engine_core(load_family(Checkpoint.open(settings)), settings, "auto")
     freeze_gc()  # as the engine process does

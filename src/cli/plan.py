@@ -1,4 +1,4 @@
-"""Say what a model needs of a GPU's memory in 16 bits, and how many requests fit. Reads no weights."""
+"""Say what a model needs of a GPU's memory, and how many requests fit. Reads no weights."""
 
 import argparse
 
@@ -24,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="`gpu_memory_utilization` (default: 0.9)",
     )
+    add("--quantization", metavar="KIND", help="`quantization`: fp8, int8 or int4")
+    add("--kv-cache-dtype", metavar="TYPE", help="`kv_cache_dtype`: auto or fp8 (default: auto)")
 
 
 def _lines(arguments: argparse.Namespace) -> list[str]:
@@ -36,6 +38,7 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
     from despina.engine.startup.sizing import Sizing
 
     given = {"tensor_parallel_size": arguments.ranks, "gpu_memory_utilization": arguments.utilization}
+    given |= {"quantization": arguments.quantization, "kv_cache_dtype": arguments.kv_cache_dtype}
     settings = parse_settings({"model": arguments.model, **given})
     family = load_family(Checkpoint.open(settings))
     sizing = Sizing.of(family, settings)

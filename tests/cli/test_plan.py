@@ -75,3 +75,16 @@ def test_it_gives_a_recurrent_state_and_its_saving_interval(tmp_path, monkeypatc
     # 36 layers, each of 2.1 MiB in a block of 96 tokens' KV.
     assert "KV for each token: 24 KiB" in printed
     assert "Recurrent state: 81.0 MiB, saved every 864 tokens" in printed
+
+
+def test_it_counts_quantised_weights_and_kv(tmp_path, monkeypatch, capsys):
+    sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    hf.LlamaConfig(architectures=["LlamaForCausalLM"], **sizes).save_pretrained(tmp_path)
+    printed = plan(monkeypatch, capsys, tmp_path, "--quantization=fp8", "--kv-cache-dtype=fp8")
+    # Llama 3.1 8B. Its published FP8 checkpoint has 9.08 GB, and gpt-oss-120b's 65.2 GB.
+    assert "Weights: 8.5 GiB" in printed and "KV for each token: 64 KiB" in printed
+    config = hf.GptOssConfig(
+        architectures=["GptOssForCausalLM"], quantization_config={"quant_method": "mxfp4"}
+    )
+    config.save_pretrained(tmp_path)
+    assert 60 < float(plan(monkeypatch, capsys, tmp_path).partition("Weights: ")[2].split()[0]) < 65

@@ -19,8 +19,11 @@ from triton.backends.compiler import GPUTarget
 
 from despina.engine.ops.cuda import attention_plan, tiling
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
+from despina.engine.ops.cuda.matmul import Groups, matmul
 from despina.engine.ops.cuda.tiling import Gpu
+from despina.engine.ops.interface import Gate
 from despina.engine.ops.self_test import SELF_TESTS, run_self_test
+from tests.support.quantized_forms import FORMS, random_weight
 from tests.support.shapes import MIXER_OPS, real_mixer_shapes, real_shapes
 
 
@@ -32,6 +35,14 @@ def resources(kernel):
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
         )
     return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+
+
+def multiply(form, shapes):
+    """Launch each tiling of a linear layer, and one of gated experts."""
+    weight, x = random_weight(form, 256, 4096), torch.empty(300, 4096, dtype=shapes.dtype)
+    for count in (1, 40, 300):
+        KERNEL_OPS.pack_quantized(weight, None)(x[:count])
+    matmul(x[:1], weight, None, Groups(torch.zeros(1, 2, dtype=torch.int32), count_held=2), Gate("silu"))
 
 
 def compile_all(capability, shapes, names):
@@ -68,7 +79,7 @@ def compile_all(capability, shapes, names):
         patch.object(tiling, "gpu_of", lambda _: Gpu(capability, 132)),
     ):
         for name in names:
-            run_self_test(name, KERNEL_OPS, shapes)
+            multiply(name, shapes) if name in FORMS else run_self_test(name, KERNEL_OPS, shapes)
     return list(compiled.values())
 
 
@@ -78,8 +89,9 @@ if __name__ == "__main__":
     for case in cases:
         dtype, head_size, ops = case.split("-")
         shapes = real_shapes(int(head_size), getattr(torch, dtype), torch.device("cpu"))
-        shapes = replace(shapes, has_sinks=ops == "sinks")
+        shapes = replace(shapes, has_sinks=ops == "sinks", has_fp8_kv=ops == "fp8_kv")
         shapes = real_mixer_shapes(shapes.dtype, shapes.device) if ops == "mixers" else shapes
-        names = {"all": SELF_TESTS, "mixers": MIXER_OPS}.get(ops, ["attend"])
+        names = {"all": SELF_TESTS, "mixers": MIXER_OPS, "fp8_kv": ["rotate_and_store", "attend"]}
+        names = names.get(ops, [ops if ops in FORMS else "attend"])
         results[case] = compile_all(int(capability), shapes, names)
     print(json.dumps(results))

@@ -57,7 +57,7 @@ class Harness:
     ):
         """Steps overlap, as on a GPU, for half of the block sizes and budgets that tests use."""
         overlaps = (block_size + token_budget) % 2 == 0 if overlaps is None else overlaps
-        layout = KVLayout.of(self.model.decoder.spec, block_size, self.model.dtype)
+        layout = KVLayout.of(self.model.decoder.spec, block_size, self.model.kv_dtype)
         num_blocks = num_blocks if is_exact else layout.blocks_to_keep(num_blocks * block_size)
         runner = ModelRunner(self.model, num_blocks, block_size, max_num_reqs, CONTEXT_LENGTH, self.adapters)
         runner.pool.cells.fill_(float("nan"))  # so that reading a slot before it is written cannot go unseen

@@ -1,6 +1,6 @@
 """Each GPU kernel, and the module whose launcher looks it up."""
 
-from despina.engine.ops.cuda import activation, attention, experts, norm, rotary, router, sampling
+from despina.engine.ops.cuda import activation, attention, experts, matmul, norm, rotary, router, sampling
 
 KERNELS = {
     "attention_kernel": attention,
@@ -11,5 +11,5 @@ KERNELS = {
     "cutoff_kernel": sampling,
     "draw_kernel": sampling,
 }
-EXPERT_KERNELS = {"route_kernel": router}
-EXPERT_KERNELS |= dict.fromkeys(["group_kernel", "grouped_product_kernel", "weighted_sum_kernel"], experts)
+EXPERT_KERNELS = {"route_kernel": router, "matmul_kernel": matmul}
+EXPERT_KERNELS |= dict.fromkeys(["group_kernel", "weighted_sum_kernel"], experts)

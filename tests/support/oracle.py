@@ -141,6 +141,12 @@ def assert_matches(token_ids, logprobs, expected, tolerance=1e-3):
         assert worst < tolerance, f"step {step}"
 
 
+def logprob_errors(answer, expected):
+    """Each step's largest error, among the log-probabilities that `answer` lists."""
+    steps = zip(answer.logprobs, expected.logprobs, strict=True)
+    return torch.stack([(torch.tensor([*own.values()]) - row[[*own]]).abs().max() for own, row in steps])
+
+
 def assert_output_matches(output, expected, tolerance=1e-3):
     assert output.num_input_tokens == len(expected.prompt_ids)
     logprobs = [{token_id: entry.logprob for token_id, entry in step.items()} for step in output.logprobs]

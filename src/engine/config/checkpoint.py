@@ -77,6 +77,7 @@ class Checkpoint:
     download_dir: str | None = None
     model_impl: str = "auto"
     hf_overrides: dict[str, Any] = field(default_factory=dict)
+    quantization: str | None = None  # the setting
 
     @classmethod
     def open(cls, settings: Settings) -> "Checkpoint":
@@ -93,6 +94,7 @@ class Checkpoint:
             settings.download_dir,
             settings.model_impl,
             settings.hf_overrides,
+            settings.quantization,
         )
 
     def read_json(self, name: str) -> dict[str, Any] | None:

@@ -21,6 +21,21 @@ Modality = Literal["image", "audio"]
 # A name or an address, with no scheme, port or wildcard.
 _Host = Annotated[str, Meta(pattern=r"^([\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*)$")]
 
+# The first three quantise at load. The others are vLLM's names for what a checkpoint already is.
+_Quantization = Literal[
+    "fp8",
+    "int8",
+    "int4",
+    "awq",
+    "awq_marlin",
+    "gptq",
+    "gptq_marlin",
+    "compressed-tensors",
+    "modelopt",
+    "modelopt_fp4",
+    "mxfp4",
+]
+
 _DEFAULT_MEDIA_LIMIT = 64
 _PATH_KEYS = ("model", "tokenizer", "download_dir", "generation_config", "chat_template")
 
@@ -45,9 +60,7 @@ IGNORED_KEYS = (
 FIXED_KEYS: dict[str, Any] = {
     "cpu_offload_gb": 0,
     "data_parallel_size": 1,
-    "kv_cache_dtype": "auto",
     "pipeline_parallel_size": 1,
-    "quantization": None,
 }
 
 
@@ -63,6 +76,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     revision: str | None = None
     download_dir: str | None = None
     dtype: Literal["auto", "float32", "float", "float16", "half", "bfloat16"] = "auto"
+    quantization: _Quantization | None = None
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
     seed: Seed | None = None
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
     max_num_seqs: PositiveCount = 256
@@ -120,7 +135,7 @@ _TYPES = field_types(Settings)
 
 def _check_fixed(key: str, value: Any) -> None:
     fixed = FIXED_KEYS[key]
-    given = parse_fields({key: value}, {key: Any if fixed is None else type(fixed)}, "settings", LoadError)
+    given = parse_fields({key: value}, {key: type(fixed)}, "settings", LoadError)
     if given.get(key, fixed) != fixed:
         raise LoadError(f"settings: `{key}` cannot be {value!r}; only {json.dumps(fixed)} is supported")
 

@@ -20,6 +20,7 @@ from despina.engine.layers.transformer import (
     LayerKV,
     Norm,
     PostNormLayer,
+    SelfAttention,
     StepInputs,
 )
 from despina.engine.ops.interface import Ops
@@ -56,6 +57,10 @@ class PagedDecoder(nn.Module, ABC):
     @abstractmethod
     def lora_targets(self) -> dict[str, Linear]:
         """Return the linear layers that an adapter may change, by their paths in this module."""
+
+    @abstractmethod
+    def set_kv_scales(self, scales: dict[int, tuple[float, float]]) -> None:
+        """Divide keys and values by these `scales`, by layer, before an FP8 cache rounds them."""
 
     def head_input(self, hidden: Tensor) -> Tensor:
         """Return transformers' last hidden state for `hidden`."""
@@ -97,7 +102,7 @@ class Decoder(PagedDecoder):
         self.register_buffer("embedding_scale", scale, persistent=False)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        x = self.embed_tokens.embed(token_ids)
+        x = self.embed_tokens.embed(token_ids).to(self.norm.weight.dtype)  # the table may be narrower
         if self.project_in:
             x = self.project_in(x)
         return x if self.spec.embedding_scale == 1 else x * self.embedding_scale
@@ -107,6 +112,11 @@ class Decoder(PagedDecoder):
         return {
             path: one for path, one in modules if isinstance(one, ColumnParallelLinear | RowParallelLinear)
         }
+
+    def set_kv_scales(self, scales: dict[int, tuple[float, float]]) -> None:
+        for index, layer in enumerate(self.layers):
+            if isinstance(attention := getattr(layer, "self_attn", None), SelfAttention):
+                attention.kv_scales = scales.get(index, (1.0, 1.0))
 
     def is_looked_up(self, layer: Linear) -> bool:
         return layer is self.embed_tokens

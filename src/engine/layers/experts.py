@@ -6,34 +6,27 @@ from torch import Tensor, nn
 from despina.engine.layers.linear import Linear, LinearMethod
 from despina.engine.layers.spec import Shard
 from despina.engine.ops.interface import ExpertWeights, Gate, Ops
+from despina.engine.ops.quantized import QuantizedWeight
+from despina.engine.ops.quantized_check import checked_experts
 from despina.errors import LoadError
 
 ALIGNMENT = 8  # of an expert's sizes, on every rank
 
 
 class ExpertMethod(LinearMethod):
-    """Holds the experts as one dense stack, or as the CPU's kernels pack it."""
+    """Holds the experts as one stack of rows, dense or `quantized`. FusedExperts packs and applies it."""
 
-    _packed: ExpertWeights | None = None
+    def __init__(self, quantized: QuantizedWeight | None = None) -> None:
+        self.quantized = quantized
 
     def process_weights_after_loading(self, layer: Linear, ops: Ops, keeps_weight: bool) -> None:
-        if ops.pack_experts and isinstance(layer, ExpertLinear):
-            self._packed = ops.pack_experts(self.stacked(layer))
-            del layer.weight
-
-    def stacked(self, layer: "ExpertLinear") -> ExpertWeights:
-        if self._packed:
-            return self._packed
-        count = len(layer.held)
-        bias = None if layer.bias is None else layer.bias.view(count, -1)
-        return ExpertWeights(layer.weight.view(count, -1, layer.in_size), bias, layer.out_size // count)
+        pass
 
 
 class ExpertLinear(Linear):
     """One projection of every expert. This rank has these `rows` and `columns` of the `held` ones."""
 
     method_type = ExpertMethod
-    method: ExpertMethod
 
     def __init__(
         self,
@@ -49,12 +42,18 @@ class ExpertLinear(Linear):
         names = {f"{expert}.{name}": height for expert in range(count) for name, height in heights.items()}
         super().__init__(in_size, names, bias)
 
-    def adopt(self, weight: Tensor, bias: Tensor | None) -> None:
+    def stacked(self) -> ExpertWeights:
+        return ExpertWeights(
+            getattr(self.method, "quantized", None) or self.weight, self.bias, len(self.held)
+        )
+
+    def adopt(self, weight: Tensor | None, bias: Tensor | None) -> None:
         """Take this rank's part of `weight` [experts, matrices, rows, columns]. A whole one is not copied."""
         (rows, columns), held = self._own, slice(self.held.start, self.held.stop)
-        part = weight[held, :, rows, columns]
-        part = part.contiguous() if part.shape == weight.shape else part.new_empty(part.shape).copy_(part)
-        self.weight = nn.Parameter(part.flatten(0, 2), requires_grad=False)
+        if weight is not None:
+            part = weight[held, :, rows, columns]
+            part = part.contiguous() if part.shape == weight.shape else part.new_empty(part.shape).copy_(part)
+            self.weight = nn.Parameter(part.flatten(0, 2), requires_grad=False)
         if bias is not None:  # where the ranks' outputs are summed, only rank 0 adds it
             self.bias = nn.Parameter(bias[held, :, rows].flatten() * (not columns.start), requires_grad=False)
 
@@ -70,6 +69,7 @@ class FusedExperts(nn.Module):
 
     ops: Ops | None = None
     top_k = 1
+    _packed: tuple[ExpertWeights, ExpertWeights] | None = None
 
     def __init__(self, count: int, size: int, mlp_size: int, gate: Gate, shard: Shard) -> None:
         super().__init__()
@@ -95,11 +95,22 @@ class FusedExperts(nn.Module):
         self.ops = ops
         self.up.active_share = self.down.active_share = top_k / self._count
 
+    def pack(self, like: Tensor) -> None:
+        """Hand the loaded weights over to the ops. `like` has the model's device and dtype."""
+        assert self.ops is not None
+        up, down = self.up.stacked(), self.down.stacked()
+        if not all(isinstance(one.weight, Tensor) for one in (up, down)):
+            self.ops = checked_experts(self.ops, up, down, self.gate, like)
+        self._packed = self.ops.pack_experts(up), self.ops.pack_experts(down)
+        for layer in (self.up, self.down):
+            layer.method = ExpertMethod()
+            layer._parameters.pop("weight", None)
+
     def forward(self, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
         if self.ops is None:  # a model in transformers' code is traced before its ops are chosen
             self.top_k = ids.shape[1]
             return x.clone()
-        up, down = (layer.method.stacked(layer) for layer in (self.up, self.down))
+        up, down = self._packed or (self.up.stacked(), self.down.stacked())
         output = self.ops.experts(x, ids, scores, up, down, self.gate, self.up.held.start)
         if self._num_ranks > 1:
             dist.all_reduce(output)

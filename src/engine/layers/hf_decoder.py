@@ -14,7 +14,7 @@ from despina.engine.layers.hf_recurrent import recurrent_ops
 from despina.engine.layers.hf_trace import Trace, embedding_as, replacing_forward, set_attention
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.spec import AttentionLayer, ModelSpec
-from despina.engine.layers.transformer import LayerCache, StepInputs
+from despina.engine.layers.transformer import LayerCache, StepInputs, scaled
 from despina.engine.ops.interface import Gate, NormStyle, Ops, OpShapes, PagedState
 
 _PAGED = "despina"  # it has no mask function, so transformers builds no mask
@@ -59,9 +59,12 @@ class _Step:
     caches: list[LayerCache]
     states: Iterator[PagedState]  # those that the step has not used yet
     no_rotation: Tensor
+    dtype: torch.dtype
 
     def __init__(self, ops: Ops, layers: list[AttentionLayer]) -> None:
         self.ops, self.layers, self.num_calls = ops, layers, 0
+        self.kv_scales: dict[int | None, tuple[float, float]] = {}  # by the number of the model's layer
+        self.layer_of: dict[int, int | None] = {}  # each call's number of that
 
     def convolve(self, *arguments: Any) -> Tensor:
         return self.ops.convolve(*arguments, next(self.states), self.inputs.state_batch)  # type: ignore[call-arg]
@@ -75,19 +78,28 @@ def _paged_attention(
 ) -> Any:
     step: _Step = module.paged_step
     (spec, shares), (pages, group) = step.layers[step.num_calls], step.caches[step.num_calls]
+    step.layer_of[step.num_calls] = getattr(module, "layer_idx", None)
+    key_scale, value_scale = step.kv_scales.get(
+        step.layer_of[step.num_calls if shares is None else shares], (1, 1)
+    )
     step.num_calls += 1
-    (slots, batch), dtype = step.inputs.groups[group], pages.keys.dtype
+    (slots, batch), dtype = step.inputs.groups[group], step.dtype
     if floor := getattr(module, "paged_temperature_floor", None):
         steps = torch.floor((step.inputs.positions.float() + 1) / floor)
         query = (query * (steps.log1p() * module.attn_scale + 1)[:, None]).to(query.dtype)
     queries = _as_rows(query.to(dtype), spec.head_size)
     if shares is None:
-        keys, values = (_as_rows(part.to(dtype), spec.head_size) for part in (key, value))
+        keys, values = (
+            _as_rows(part.to(dtype), spec.head_size)
+            for part in (scaled(key, 1 / key_scale), scaled(value, 1 / value_scale))
+        )
         queries = step.ops.rotate_and_store(queries, keys, values, step.no_rotation, slots, pages)
     scale, sinks = options.get("scaling") or query.shape[3] ** -0.5, options.get("s_aux")
     sinks = None if sinks is None else sinks.float()
-    output = step.ops.attend(queries.contiguous(), pages, batch, scale, options.get("softcap"), sinks)
-    return output[None, :, :, : value.shape[3]].to(query.dtype).contiguous(), None
+    output = step.ops.attend(
+        queries.contiguous(), pages, batch, scale * key_scale, options.get("softcap"), sinks
+    )
+    return scaled(output, value_scale)[None, :, :, : value.shape[3]].to(query.dtype).contiguous(), None
 
 
 AttentionInterface.register(_PAGED, _paged_attention)
@@ -120,7 +132,7 @@ class HfDecoder(PagedDecoder):
     def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
         step = self._step
         step.inputs, step.caches, step.num_calls, step.states = inputs, caches, 0, iter(inputs.states)
-        step.no_rotation = x.new_empty((len(x), 0), dtype=torch.float32)
+        step.no_rotation, step.dtype = x.new_empty((len(x), 0), dtype=torch.float32), x.dtype
         token_ids, positions = inputs.token_ids[None].long(), inputs.positions[None].long()
         if self.spec.has_mrope:
             positions = positions + inputs.position_shifts[:, None]
@@ -143,6 +155,9 @@ class HfDecoder(PagedDecoder):
             logits = self.model(input_ids=token_ids, use_cache=False).logits[0]
         missing = self.spec.vocab_size - logits.shape[1]  # tokens that it reads but never writes
         return F.pad(logits, (0, missing), value=-torch.inf) if missing > 0 else logits.contiguous()
+
+    def set_kv_scales(self, scales: dict[int, tuple[float, float]]) -> None:
+        self._step.kv_scales = dict(scales.items())
 
     def lora_targets(self) -> dict[str, Linear]:
         return {f"model.{path}": self.model.get_submodule(path) for path in self.per_token_paths}

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
 from despina.engine.layers.experts import ALIGNMENT, FusedExperts
+from despina.engine.layers.quantized import load_codes
 from despina.engine.layers.spec import Shard
 from despina.engine.ops.interface import Activation, Gate
-from despina.engine.ops.reference import apply_gate
+from despina.engine.ops.reference import REFERENCE_OPS, apply_gate
 
 _FUSED = "despina"
 _LLAMA4 = "Llama4TextExperts"  # it is outside the interface, and runs every expert on every token
@@ -49,7 +50,7 @@ def _form_of(module: Any) -> ExpertsForm | None:
     """Find the gate whose results are `module`'s, if it has nothing but that and two projections."""
     is_gated, has_bias = _up_name(module) == "gate_up_proj", getattr(module, "has_bias", False)
     names = {name + end for name in (_up_name(module), "down_proj") for end in ("", "_bias")[: 1 + has_bias]}
-    if set(module.state_dict()) != names or getattr(module, "has_post_expert_norm", False):
+    if not names.issuperset(module.state_dict()) or getattr(module, "has_post_expert_norm", False):
         return None
     if any(size % ALIGNMENT for size in module.down_proj.shape[1:]):
         return None
@@ -85,20 +86,39 @@ def _take(module: nn.Module, name: str) -> Any:
     return module._parameters.pop(name, module.__dict__.pop(name, None))
 
 
-def fuse_experts(model: nn.Module, forms: dict[str, ExpertsForm], shard: Shard) -> list[FusedExperts]:
+def _stacks(module: Any, form: ExpertsForm) -> tuple[Tensor, Tensor]:
+    """View both projections' weights as [experts, matrices, rows, columns]."""
+    up, down = getattr(module, _up_name(module)), module.down_proj
+    up, down = (up.mT, down.mT) if getattr(module, "is_transposed", True) else (up, down)
+    return _halves(up, 1 + form.gate.gated, form.is_interleaved), down[:, None]
+
+
+def expert_matrices(module: Any, form: ExpertsForm) -> dict[str, Tensor]:
+    """Return each expert's matrices, by names such as `0.gate_proj`."""
+    names, matrices = ("gate_proj", "up_proj", "down_proj")[1 - form.gate.gated :], dict[str, Tensor]()
+    for expert, (up, down) in enumerate(zip(*_stacks(module, form), strict=True)):
+        matrices |= {f"{expert}.{name}": one for name, one in zip(names, [*up, *down], strict=True)}
+    return matrices
+
+
+def fuse_experts(
+    model: nn.Module, forms: dict[str, ExpertsForm], shard: Shard, like: Tensor
+) -> list[FusedExperts]:
     """Move this rank's share of each module's weights into a FusedExperts, and have the module call it."""
     fused = []
     for path, (gate, is_interleaved) in forms.items():
         module: Any = model.get_submodule(path)
-        up, down = (_take(module, name) for name in (_up_name(module), "down_proj"))
-        up_bias, down_bias = (_take(module, f"{name}_bias") for name in (_up_name(module), "down_proj"))
-        if getattr(module, "is_transposed", True):
-            up, down = up.mT, down.mT
-        up, up_bias = (_halves(one, 1 + gate.gated, is_interleaved) for one in (up, up_bias))
+        up, down = _stacks(module, forms[path])
+        names = (name + end for name in (_up_name(module), "down_proj") for end in ("", "_bias"))
+        _, up_bias, _, down_bias = (_take(module, name) for name in names)
+        up_bias, codes = _halves(up_bias, 1 + gate.gated, is_interleaved), vars(module).pop("quantized", None)
         with torch.device("meta"):
-            module.fused = FusedExperts(len(down), down.shape[1], down.shape[2], gate, shard)
-        module.fused.up.adopt(up, up_bias)
-        module.fused.down.adopt(*(_halves(one, 1, False) for one in (down, down_bias)))
+            module.fused = FusedExperts(len(down), down.shape[2], down.shape[3], gate, shard)
+        module.fused.up.adopt(None if codes else up, up_bias)
+        module.fused.down.adopt(None if codes else down, _halves(down_bias, 1, False))
+        for layer in (module.fused.up, module.fused.down) if codes else ():
+            load_codes(layer, codes, like)
+            layer.method.process_weights_after_loading(layer, REFERENCE_OPS, keeps_weight=False)
         if type(module).__name__ == _LLAMA4:
             block = model.get_submodule(path.rpartition(".")[0])
             block.__dict__["forward"] = partial(_llama4_forward, block)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from despina.engine.layers.spec import Shard
 from despina.engine.ops.interface import Ops, Product
+from despina.engine.ops.quantized import QuantizedWeight
 
 _ALL, _NONE = slice(None), slice(0)
 
@@ -32,7 +33,8 @@ class WeightSlot(NamedTuple):
     stored_shape: tuple[int, ...]
     part: tuple[slice, ...] = (_ALL,)
 
-    def load(self, stored: Tensor) -> None:
+    def load(self, stored: Tensor | QuantizedWeight) -> None:
+        stored = stored if isinstance(stored, Tensor) else stored.dequantize(self.target.dtype)
         target, shard = torch.atleast_1d(self.target), torch.atleast_1d(stored)[self.part]
         target[: len(shard)].copy_(shard)  # from a view, so the rest of a mapped file is never read
         target[len(shard) :].zero_()
@@ -59,10 +61,13 @@ class LinearMethod:
 
 
 class PackedLinearMethod(LinearMethod):
-    """Holds a loaded matrix in the layout that the CPU's kernels multiply fastest."""
+    """Holds a loaded matrix as a product: packed for the CPU's kernels, or quantised."""
 
     def __init__(self, product: Product) -> None:
         self._product = product
+
+    def process_weights_after_loading(self, layer: "Linear", ops: Ops, keeps_weight: bool) -> None:
+        pass
 
     def apply(self, layer: "Linear", x: Tensor) -> Tensor:
         return self._product(x)

@@ -50,6 +50,10 @@ class LayerKV(NamedTuple):
     cross: LayerCache | None
 
 
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
 class Norm(nn.Module):
     def __init__(self, size: int, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
@@ -97,6 +101,8 @@ class SparseMlp(nn.Module):
 
 
 class SelfAttention(nn.Module):
+    kv_scales = (1.0, 1.0)  # of an FP8 cache
+
     def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
         self.spec, self.ops = spec, ops
@@ -117,9 +123,12 @@ class SelfAttention(nn.Module):
         queries, keys, values = heads.split(self._num_heads, dim=1)
         if spec.qk_norm:
             queries, keys = self.q_norm(queries)[0], self.k_norm(keys)[0]
+        key_scale, value_scale = self.kv_scales
+        keys, values = scaled(keys, 1 / key_scale), scaled(values, 1 / value_scale)
         queries = self.ops.rotate_and_store(queries, keys, values, cos_sin, slots, pages)
-        scale = spec.attention_scale or spec.head_size**-0.5
-        return self.o_proj(self.ops.attend(queries, pages, batch, scale, spec.attention_soft_cap).flatten(1))
+        scale = (spec.attention_scale or spec.head_size**-0.5) * key_scale
+        output = self.ops.attend(queries, pages, batch, scale, spec.attention_soft_cap)
+        return self.o_proj(scaled(output, value_scale).flatten(1))
 
 
 class DecoderLayer(nn.Module):

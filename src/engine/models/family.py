@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 
 from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.quantization import read_quantization
 from despina.engine.layers.spec import ModelSpec
 from despina.engine.tokenization.tekken import load_tekken
 from despina.engine.tokenization.tokenizer import Tokenizer
@@ -28,6 +29,7 @@ class Family(ABC):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+        self.quantization = read_quantization(checkpoint)
         self.config = self.load_config()
 
     @abstractmethod

@@ -77,6 +77,8 @@ class HfFamily(Family):
         config = super().load_config()
         # A config may name kernels that transformers would download and run. These two reach its parts too.
         config._attn_implementation = config._experts_implementation = None
+        for owner in (config, config.get_text_config(decoder=True)):  # we read the codes ourselves
+            vars(owner).pop("quantization_config", None)
         config.return_dict = config.get_text_config(decoder=True).return_dict = True
         return config
 

@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 
 from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.quantization import read_quantization
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.errors import LoadError
@@ -106,8 +107,7 @@ def load_family(checkpoint: Checkpoint) -> Family:
     if checkpoint.is_mistral_format and checkpoint.model_impl != "transformers":
         return _imported("pixtral_mistral_format.MistralFormatPixtral")(checkpoint)
     config = checkpoint.read_config()
-    if config.get("quantization_config"):
-        raise LoadError(f"{checkpoint.name} is quantised; only unquantised weights are supported")
+    read_quantization(checkpoint)  # so that a format which we lack is the cause that is named
     architecture = (config.get("architectures") or [None])[0]
     if checkpoint.model_impl != "transformers":
         try:

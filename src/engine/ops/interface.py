@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from despina.engine.ops.quantized import QuantizedWeight
+
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
 Product = Callable[[Tensor], Tensor]
 Upload = Callable[[np.ndarray], Tensor]  # copies an array to the device, without waiting for it
@@ -32,7 +34,7 @@ SAMPLING_OPTIONS = np.dtype(
 class PagedKV(NamedTuple):
     """One layer's part of the KV pool. Slot `block * block_size + offset` holds one token."""
 
-    keys: Tensor  # [blocks, block_size, kv_heads, head_size]
+    keys: Tensor  # [blocks, block_size, kv_heads, head_size], in the model's dtype or in FP8
     values: Tensor
 
 
@@ -131,9 +133,9 @@ class Gate(NamedTuple):
 class ExpertWeights(NamedTuple):
     """One projection of all the experts on this rank. Its sizes are multiples of 8."""
 
-    weight: Tensor  # [experts, out_size, in_size], unless packed
-    bias: Tensor | None  # [experts, out_size]
-    out_size: int
+    weight: Any  # [experts * out_size, in_size]: a Tensor or a QuantizedWeight, unless packed
+    bias: Tensor | None  # [experts * out_size]
+    count_held: int
 
 
 class StateShape(NamedTuple):
@@ -188,6 +190,7 @@ class OpShapes:
     router: Router | None = None
     gate: Gate | None = None  # of the experts
     states: tuple[StateShape, ...] = ()
+    has_fp8_kv: bool = False
 
 
 class Norm(Protocol):
@@ -304,9 +307,11 @@ class Ops:
     experts: Experts
     convolve: Convolve
     scan: Scan
+    pack_quantized: Callable[[QuantizedWeight, Tensor | None], Product]  # returns its product, with the bias
     # Repacks a weight and a bias, and returns their faster product with [tokens, size]; None if it cannot.
     pack_linear: Callable[[Tensor, Tensor | None], Product | None] | None = None
-    pack_experts: Callable[[ExpertWeights], ExpertWeights] | None = None  # `experts` then takes only these
+    # Repacks a projection. `experts` takes only the results.
+    pack_experts: Callable[[ExpertWeights], ExpertWeights] = lambda same: same
     capturable: bool = False  # no op waits for the device, so a step can be a CUDA graph
     record: Recorder | None = None  # for a CPU, in place of a CUDA graph
     attention_planner: Callable[[OpShapes], AttentionPlanner] | None = None

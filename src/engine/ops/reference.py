@@ -15,8 +15,10 @@ from despina.engine.ops.interface import (
     NormStyle,
     Ops,
     PagedKV,
+    Product,
     Router,
 )
+from despina.engine.ops.quantized import FP8, QuantizedWeight, to_fp8
 from despina.engine.ops.recurrent import convolve, scan
 from despina.engine.ops.sampling import sample
 
@@ -59,8 +61,8 @@ def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
 
 
 def store(keys: Tensor, values: Tensor, slots: Tensor, cache: PagedKV) -> None:
-    cache.keys.flatten(0, 1)[slots] = keys
-    cache.values.flatten(0, 1)[slots] = values
+    for part, rows in zip(cache, (keys, values), strict=True):
+        part.flatten(0, 1)[slots] = to_fp8(rows) if part.dtype == FP8 else rows
 
 
 def rotate_and_store(
@@ -154,18 +156,28 @@ def experts(
     gate: Gate,
     first_expert: int,
 ) -> Tensor:
-    count, own_ids = len(up.weight), ids.flatten() - first_expert
+    count, own_ids = up.count_held, ids.flatten() - first_expert
     is_absent = (own_ids < 0) | (own_ids >= count)
     sorted_ids, order = own_ids.masked_fill(is_absent, count).sort()
     ends = torch.searchsorted(sorted_ids, torch.arange(count, device=x.device), right=True, out_int32=True)
 
     def multiply(rows: Tensor, weights: ExpertWeights) -> Tensor:
-        product = F.grouped_mm(rows, weights.weight.mT, offs=ends)  # the rows past the last end are garbage
-        return product if weights.bias is None else product + weights.bias[sorted_ids.clamp(max=count - 1)]
+        weight, bias, _ = weights
+        stack = (weight if isinstance(weight, Tensor) else weight.dequantize(x.dtype)).unflatten(
+            0, (count, -1)
+        )
+        product = F.grouped_mm(rows, stack.mT, offs=ends)  # the rows past the last end are garbage
+        return product if bias is None else product + bias.view(count, -1)[sorted_ids.clamp(max=count - 1)]
 
     outputs = multiply(apply_gate(multiply(x[order // ids.shape[1]], up), gate), down)
     outputs = outputs[order.argsort()].masked_fill_(is_absent[:, None], 0).unflatten(0, ids.shape)
     return (outputs * scores[..., None]).sum(dim=1).to(x.dtype)
 
 
-REFERENCE_OPS = Ops(norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan)
+def pack_quantized(weight: QuantizedWeight, bias: Tensor | None) -> Product:
+    return lambda x: F.linear(x, weight.dequantize(x.dtype), bias)
+
+
+REFERENCE_OPS = Ops(
+    norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan, pack_quantized
+)

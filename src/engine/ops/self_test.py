@@ -19,6 +19,7 @@ from despina.engine.ops.interface import (
     PagedState,
     StateBatch,
 )
+from despina.engine.ops.quantized import FP8
 from despina.engine.ops.reference import REFERENCE_OPS
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -44,7 +45,8 @@ class _Inputs:
 
     def cache(self, num_blocks: int) -> PagedKV:
         shape = (num_blocks, self.shapes.block_size, self.shapes.num_kv_heads, self.shapes.head_size)
-        return PagedKV(self.normal(*shape), self.normal(*shape))
+        dtype = FP8 if self.shapes.has_fp8_kv else self.shapes.dtype
+        return PagedKV(self.normal(*shape).to(dtype), self.normal(*shape).to(dtype))
 
     def projections(self) -> tuple[Tensor, ...]:
         heads = [self.shapes.num_heads, self.shapes.num_kv_heads, self.shapes.num_kv_heads]
@@ -91,7 +93,11 @@ def _test_rotate_and_store(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     angles = inputs.normal(_NUM_TOKENS, inputs.shapes.rotary_size // 2).float()
     queries, keys, values = inputs.projections()
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=-1)
-    return [ops.rotate_and_store(queries, keys, values, cos_sin, slots, cache), *cache]
+    if inputs.shapes.has_fp8_kv:  # at most one of a cosine and its sine, so that only FP8 rounds
+        cos_sin = cos_sin.round() * (cos_sin.abs() > 0.75)
+        values.copy_(values.float().pow(7).clamp(-9999, 9999))  # from below FP8's range to above it
+    rotated = ops.rotate_and_store(queries, keys, values, cos_sin, slots, cache)
+    return [rotated, *(part.to(rotated.dtype) for part in cache)]
 
 
 def _test_attend(ops: Ops, inputs: _Inputs) -> list[Tensor]:
@@ -159,9 +165,10 @@ def _test_experts(ops: Ops, inputs: _Inputs) -> list[Tensor]:
         return []
 
     def weights(out_size: int, in_size: int) -> ExpertWeights:
-        weight = (inputs.normal(3, out_size, in_size) / in_size**0.5).bfloat16().to(inputs.shapes.dtype)
-        plain = ExpertWeights(weight, inputs.normal(3, out_size) if gate.has_bias else None, out_size)
-        return ops.pack_experts(plain) if ops.pack_experts else plain
+        weight = (inputs.normal(3 * out_size, in_size) / in_size**0.5).bfloat16().to(inputs.shapes.dtype)
+        return ops.pack_experts(
+            ExpertWeights(weight, inputs.normal(3 * out_size) if gate.has_bias else None, 3)
+        )
 
     results, up, down = [], weights(48 * (1 + gate.gated), 80), weights(80, 48)
     for num_tokens in (1, 9, 40, 140):  # one for each of the GPU's tilings

@@ -38,7 +38,7 @@ class ModelRunner:
         self.model, self.adapters, self.context_length = model, adapters, context_length
         spec, device = model.decoder.spec, model.device
         self.transfer = Transfer(device)
-        self.pool = KVPool(KVLayout.of(spec, block_size, model.dtype), num_blocks, device)
+        self.pool = KVPool(KVLayout.of(spec, block_size, model.kv_dtype), num_blocks, device)
         self.request_table = RequestTable(max_num_reqs, context_length, self.pool)
         self.sampler = Sampler(self.request_table, self.transfer, model.ops)
         self.encoder_cache = EncoderCache(model, self.transfer)

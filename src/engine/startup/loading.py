@@ -21,6 +21,7 @@ from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.hf_media import HfMediaFamily
 from despina.engine.models.media_family import MediaFamily, served_media
 from despina.engine.ops.interface import Ops
+from despina.engine.ops.quantized import FP8
 from despina.engine.ops.selection import report_fallback, select_ops
 from despina.engine.parallel.group import all_reduce_min
 from despina.engine.parallel.rank_runner import RankRunner
@@ -39,6 +40,7 @@ from despina.engine.startup.memory import (
 )
 from despina.engine.startup.proof import can_prove_on, prove, prove_encoder
 from despina.engine.startup.warm_up import warm_up
+from despina.engine.weights.files import WeightFiles
 from despina.engine.weights.hf_loader import PROOF_LENGTH, HfModel, load_hf_model
 from despina.engine.weights.loader import Model, load_model, random_model
 from despina.errors import LoadError, describe
@@ -72,7 +74,7 @@ def _count_blocks(
     used_at_start: int,
 ) -> tuple[int, int]:
     """Return the KV pool's number of blocks, and the bytes that steps need beside it (0 if not profiled)."""
-    headroom, layout = 0, KVLayout.of(model.decoder.spec, settings.block_size, model.dtype)
+    headroom, layout = 0, KVLayout.of(model.decoder.spec, settings.block_size, model.kv_dtype)
     if settings.num_gpu_blocks_override:  # which counts blocks of `block_size` tokens in all layers
         return layout.blocks_to_keep(settings.num_gpu_blocks_override * settings.block_size), headroom
     if settings.kv_cache_memory_bytes:
@@ -100,7 +102,9 @@ def _count_blocks(
 def _choose_ops(
     family: Family, settings: Settings, device: torch.device, dtype: torch.dtype, spec: ModelSpec
 ) -> Ops:
-    base = spec.op_shapes(device, dtype, settings.block_size)
+    base = replace(
+        spec.op_shapes(device, dtype, settings.block_size), has_fp8_kv=settings.kv_cache_dtype != "auto"
+    )
     first, *others = dict.fromkeys(layer.spec.fit(base) for layer in spec.attention_layers)
     shapes = [first, *(replace(one, router=None, gate=None, states=()) for one in others)]
     if isinstance(family, MediaFamily) and (tower := family.tower_spec()) and spec.shard.rank == 0:
@@ -109,7 +113,7 @@ def _choose_ops(
 
 
 def _prove(model: HfModel, family: HfFamily, settings: Settings) -> None:
-    layout = KVLayout.of(model.decoder.spec, settings.block_size, model.dtype)
+    layout = KVLayout.of(model.decoder.spec, settings.block_size, model.kv_dtype)
     runner = ModelRunner(
         model, 2 * layout.blocks_to_keep(PROOF_LENGTH), settings.block_size, 2, PROOF_LENGTH + 1
     )
@@ -200,6 +204,11 @@ def load_runner(
                 used_at_start = used_outside_torch()
 
         model = _load_model(family, settings, device, spec, take_turn)
+        if settings.kv_cache_dtype != "auto":
+            model.kv_dtype = FP8
+            model.decoder.set_kv_scales(
+                {} if settings.load_format == "dummy" else WeightFiles(family).kv_scales()
+            )
         return _build_runner(
             model, family, settings, adapters, max_length, num_instances, used_at_start, num_blocks
         )
@@ -216,7 +225,7 @@ def _build_runner(
     num_blocks: int | None,
 ) -> tuple[ModelRunner, SchedulerLimits]:
     spec, device, block_size = model.decoder.spec, model.device, settings.block_size
-    layout = KVLayout.of(spec, block_size, model.dtype)
+    layout = KVLayout.of(spec, block_size, model.kv_dtype)
     min_of_ranks = all_reduce_min if settings.tensor_parallel_size > 1 else int
     folders = {name: Path(folder) for name, folder in adapters.items()}
     lora = LoRAManager(model, family, settings, folders) if folders else None

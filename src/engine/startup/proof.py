@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from despina.engine.models.hf_media import HfMediaFamily
+from despina.engine.ops.quantized import FP8
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.engine.scheduler.request import MediaItem, Prompt, Request
@@ -17,6 +18,7 @@ _PROMPT_LENGTHS = (9, 8)
 # The error that rounding may cause, as a share of the logits' spread, and the share of rows held to it.
 # In 16 bits, a router may choose another expert for a few tokens.
 _TOLERANCE = {torch.float32: (2e-3, 1.0), torch.float16: (0.05, 0.75), torch.bfloat16: (0.1, 0.75)}
+_TOLERANCE[FP8] = (0.3, 0.75)  # for the graphs, which are proven on the real cache
 _MAX_TOLERANCE = 0.7  # unrelated logits differ by 1.4
 
 
@@ -54,7 +56,10 @@ def prove(model: HfModel, runner: ModelRunner) -> None:
         expected = torch.cat([model.proof_logits[index, start:end] for index, start, end in order])
         errors += _errors(logits, expected, model.dtype)
     runner.request_table.apply(SchedulerOutput(freed_indices=[0, 1]))
-    tolerance, share = _TOLERANCE[model.dtype]
+    # A CPU rounds the inputs of integer weights to 8 bits.
+    tolerance, share = _TOLERANCE[
+        model.kv_dtype if model.kv_dtype == FP8 or not model.is_quantized else torch.bfloat16
+    ]
     # Deep models with routers or states can magnify any rounding, their own too.
     plain, noisy = model.proof_logits.flatten(0, 1).chunk(2)
     noise = float(np.quantile(_errors(noisy, plain, model.dtype), share, method="lower"))

@@ -1,15 +1,20 @@
 """Estimates the GPU memory that a model needs, without loading its weights."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import nn
 
+from despina.engine.config.quantization import Quantization
 from despina.engine.config.settings import Settings
 from despina.engine.layers.hf_trace import state_shapes
+from despina.engine.layers.linear import Linear
 from despina.engine.layers.spec import Shard
 from despina.engine.models.family import Family
 from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.media_family import MediaFamily
+from despina.engine.ops.quantized import FP8
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.runner.kv_pool import KVLayout
 from despina.engine.scheduler.limits import SchedulerLimits
@@ -22,6 +27,20 @@ from despina.engine.weights.loader import build_model
 
 _DTYPE = torch.bfloat16
 _LOGIT_COPIES = 6  # that the costliest sampling holds at once
+
+
+def _bytes_saved(decoder: nn.Module, quantization: Quantization | None) -> int:
+    """Estimate how much smaller than in 16 bits the layers of `decoder` are."""
+    if not (quantization and quantization.schemes):
+        return 0
+    scheme = quantization.schemes[0]
+    size = scheme.bits / 8 + ((2 + scheme.has_zeros) / scheme.group_size if scheme.group_size else 0)
+    layers = (
+        layer
+        for path, layer in decoder.named_modules(prefix="model")
+        if isinstance(layer, Linear | nn.Linear) and ".layers." in path and not quantization.ignores(path)
+    )
+    return int(sum(layer.weight.numel() for layer in layers) * (_DTYPE.itemsize - size))
 
 
 @dataclass(frozen=True)
@@ -41,12 +60,14 @@ class Sizing:
         )
 
         def weight_bytes(shard: Shard) -> int:
+            model: Any
             if isinstance(family, HfFamily):
-                return sum(
-                    parameter.nbytes for parameter in empty_hf_model(family, _DTYPE, shard).parameters()
-                )
-            model = build_model(family, REFERENCE_OPS, torch.device("meta"), _DTYPE, False, shard)
-            return sum(parameter.nbytes for parameter in model.parameters())
+                decoder = (model := empty_hf_model(family, _DTYPE, shard)).get_decoder()  # type: ignore[operator]
+            else:
+                model = build_model(family, REFERENCE_OPS, torch.device("meta"), _DTYPE, False, shard)
+                decoder = model.decoder
+            total = sum(parameter.nbytes for parameter in model.parameters())
+            return total - _bytes_saved(decoder, family.quantization)
 
         # An estimate, where a real load measures: a layer's peak activations, and the logits.
         layer_width = 4 * spec.hidden_size + 3 * len(spec.shard.share_of(spec.mlp_size))
@@ -65,7 +86,9 @@ class Sizing:
             weight_bytes(Shard()),
             weight_bytes(spec.shard),
             activations,
-            KVLayout(layers, settings.block_size, _DTYPE, states),
+            KVLayout(
+                layers, settings.block_size, _DTYPE if settings.kv_cache_dtype == "auto" else FP8, states
+            ),
             isinstance(family, MediaFamily),
         )
 
@@ -84,5 +107,7 @@ class Sizing:
         """Return a token's bytes on a rank, in the layers that have a window or in those that have none."""
         kept = (spec for spec, shares in self.layout.layers if shares is None and not spec.is_cross)
         return sum(
-            2 * one.kv_width * _DTYPE.itemsize for one in kept if bool(one.window or one.chunk) == in_window
+            2 * one.kv_width * self.layout.dtype.itemsize
+            for one in kept
+            if bool(one.window or one.chunk) == in_window
         )

@@ -24,6 +24,9 @@ from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.hf_media import HfMediaFamily
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.interface import Ops
+from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.weights.files import WeightFiles
+from despina.engine.weights.hf_quantized import attach, quantize_at_load, with_stand_ins
 from despina.engine.weights.hf_sharding import kept_on_host, path_of, sharding_plan, swap_linear
 from despina.engine.weights.loader import Model, building_on, fill_weights, format_names
 from despina.errors import LoadError, describe
@@ -40,22 +43,33 @@ class HfModel(Model):
     proof_logits: Tensor  # [4, PROOF_LENGTH, vocabulary]; the last two from embeddings with rounding noise
 
     def process_weights_after_loading(self) -> None:
-        layers = {layer: layer.weight.shape for layer in self.modules() if isinstance(layer, Linear)}
         super().process_weights_after_loading()
-        for layer, shape in layers.items():
-            if not hasattr(layer, "weight"):  # models ask for its dtype. One that reads it fails the proof
-                layer.weight = self.like.new_full((), torch.nan).expand(shape)
+        for layer in self.modules():
+            # Models ask for a weight's dtype. One that reads it fails the proof.
+            if isinstance(layer, Linear) and not hasattr(layer, "weight"):
+                layer.weight = self.like.new_full((), torch.nan).expand(layer.out_size, layer.in_size)
 
 
-def _read(family: HfFamily, dtype: torch.dtype, seed: int | None) -> tuple[Any, bool]:
-    """Load the model on the CPU, with random weights if `seed` is given. Say too whether it has a head."""
-    if seed is not None:
-        torch.manual_seed(seed)
-        return family.model_class._from_config(deepcopy(family.config), dtype=dtype), True
-    folder = family.checkpoint.weight_files()[0].parent
+def _on_meta(family: HfFamily, dtype: torch.dtype) -> Any:
+    with torch.device("meta"):
+        return family.model_class._from_config(deepcopy(family.config), dtype=dtype)
+
+
+def _read(family: HfFamily, dtype: torch.dtype, device: torch.device) -> tuple[Any, bool]:
+    """Load the model on the CPU, and say whether it has a head. Codes are unpacked on `device`."""
+    files, codes = WeightFiles(family), dict[str, Any]()
+    source: Any = family.checkpoint.weight_files()[0].parent
+    options = dict[str, Any]()
+    if family.quantization and family.quantization.method:
+        state_dict, codes = with_stand_ins(_on_meta(family, dtype), files.weights(device))
+        source, options = None, {"state_dict": state_dict}
+    else:
+        files.refuse_any_codes()
     model, report = family.model_class.from_pretrained(
-        folder, config=family.config, dtype=dtype, output_loading_info=True, use_kernels=False
+        source, config=family.config, dtype=dtype, output_loading_info=True, use_kernels=False, **options
     )
+    for path, own in codes.items():
+        attach(model, path, own, dtype)
     head = path_of(model, model.get_output_embeddings() or model)
     # transformers would fill them with random numbers.
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(f"{head}.")):
@@ -70,13 +84,27 @@ def _read(family: HfFamily, dtype: torch.dtype, seed: int | None) -> tuple[Any, 
     return model, has_head
 
 
+def _source(family: HfFamily, dtype: torch.dtype, device: torch.device, seed: int | None) -> tuple[Any, bool]:
+    """Read the model, or with a `seed` make a random one. Then quantise it, if that is left to do."""
+    quantization = family.quantization
+    is_due = quantization and quantization.schemes and (seed is not None or not quantization.method)
+    if seed is not None:
+        torch.manual_seed(seed)
+        model, has_head = family.model_class._from_config(deepcopy(family.config), dtype=dtype), True
+    else:  # weights that stay in the checkpoint's dtype stay in its file, until they are quantised
+        stays = is_due and dtype == torch.float32 and family.config.dtype
+        model, has_head = _read(family, stays or dtype, device)
+    if quantization and is_due:
+        quantize_at_load(model, quantization.schemes[0], device, dtype)
+    return model.float() if dtype == torch.float32 else model, has_head
+
+
 def empty_hf_model(family: HfFamily, dtype: torch.dtype, shard: Shard) -> nn.Module:
     """Build a rank's share of the model on the meta device."""
-    with torch.device("meta"):
-        model = family.model_class._from_config(deepcopy(family.config), dtype=dtype)
+    model = _on_meta(family, dtype)
     for path, kind in sharding_plan(model, shard.num_ranks).items():
         swap_linear(model, path, kind, shard)
-    fuse_experts(model, fusable_experts(model), shard)
+    fuse_experts(model, fusable_experts(model), shard, model.get_input_embeddings().weight)
     hook_recurrent_ops(model)
     return model.eval()
 
@@ -113,7 +141,12 @@ def _take_tower(family: HfFamily, model: nn.Module) -> dict[str, Tensor]:
     """Remove the tower from `model` if `family` has one of its own, and return its weights."""
     if not (path := family.replaced_tower):
         return {}
-    weights = model.get_submodule(path).state_dict(prefix=f"{path}.")
+    weights = (tower := model.get_submodule(path)).state_dict(prefix=f"{path}.")
+    weights |= {
+        f"{name}.weight": one.quantized
+        for name, one in tower.named_modules(prefix=path)
+        if hasattr(one, "quantized")
+    }
     model.set_submodule(path, nn.Identity())
     return weights
 
@@ -139,7 +172,8 @@ def load_hf_model(
 ) -> HfModel:
     """Load `family`'s model. Its ops are chosen once a trace has shown what its attention needs."""
     spec: HfSpec = family.decoder_spec().sharded(shard)
-    source, has_head = _read(family, dtype, seed)
+    source, has_head = _source(family, dtype, device, seed)
+    like = torch.empty(0, dtype=dtype, device=device)
     source.eval().requires_grad_(False)
     proof_ids, tower = _proof_ids(family, spec), _take_tower(family, source)
     try:
@@ -147,11 +181,21 @@ def load_hf_model(
         sharded = [*plan, *experts] if shard.num_ranks > 1 else []
         if shard.num_ranks > 1 and not sharded:
             raise LoadError("its `tp_plan` has no layer that we can shard; set `tensor_parallel_size` to 1")
-        with kept_on_host(source, sharded):  # so that the proof covers the sharding
+        coded = {
+            path: experts.pop(path) for path in [*experts] if hasattr(source.get_submodule(path), "quantized")
+        }
+        fused = fuse_experts(source, coded, shard, like)
+        for one in fused:  # transformers' code cannot run these
+            one.ops = REFERENCE_OPS
+        with kept_on_host(
+            source, [path for path in sharded if path not in coded]
+        ):  # so that the proof covers the sharding
             proof_logits = _own_logits(source.to(device), proof_ids)
+        for one in fused:
+            one.ops = None
         for path, kind in plan.items():
             swap_linear(source, path, kind, shard)
-        fused = fuse_experts(source, experts, shard)
+        fused += fuse_experts(source, experts, shard, like)
         hook_recurrent_ops(source.to(device))
         if sharded:
             dist.all_reduce(torch.zeros(1))  # on Gloo, which notices a rank that has failed; NCCL would wait
@@ -166,7 +210,7 @@ def load_hf_model(
         one.prepare(ops, one.top_k)
     decoder, in_body = HfDecoder(source, spec, trace, ops), set(trace.body.modules())
     for path, module in list(source.named_modules()):
-        if (rows := trace.rows_of.get(module)) and (
+        if (rows := trace.rows_of.get(module) or hasattr(module, "quantized")) and (
             type(module) in (nn.Linear, Conv1D) or isinstance(module, Linear)
         ):
             if not isinstance(module, Linear):
@@ -175,6 +219,7 @@ def load_hf_model(
                 decoder.per_token_paths.append(path)
     fuse_norms(in_body.intersection(trace.rows_of), ops, dtype)
     encoder = None if shard.rank else _encoder(family, source, tower, ops)
-    model = HfModel(decoder, encoder, ops, torch.empty(0, dtype=dtype, device=device))
+    model = HfModel(decoder, encoder, ops, like)
+    model.is_quantized = family.quantization is not None
     model.can_generate, model.proof_ids, model.proof_logits = has_head, proof_ids, proof_logits
     return model

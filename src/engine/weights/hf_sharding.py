@@ -19,6 +19,7 @@ from despina.engine.layers.linear import (
     RowParallelLinear,
     VocabParallelEmbedding,
 )
+from despina.engine.layers.quantized import load_codes
 from despina.engine.layers.spec import Shard
 
 
@@ -50,14 +51,17 @@ def path_of(model: nn.Module, part: nn.Module) -> str:
     return next(path for path, module in model.named_modules() if module is part)
 
 
-def swap_linear(model: nn.Module, path: str, kind: _Kind = Linear, shard: Shard = Shard()) -> None:
+def swap_linear(model: Any, path: str, kind: _Kind = Linear, shard: Shard = Shard()) -> None:
     """Put our layer in place of the nn.Linear or Conv1D at `path`. Weights that stay whole are not copied."""
     module: Any = model.get_submodule(path)
     weight = module.weight.T if isinstance(module, Conv1D) else module.weight
     with torch.device("meta"):
         layer = kind(weight.shape[1], len(weight), module.bias is not None, shard)
     ((_, rows, columns),) = layer.matrices("").values()
-    layer.weight = nn.Parameter(weight[rows, columns].contiguous(), requires_grad=False)
+    if codes := getattr(module, "quantized", None):
+        load_codes(layer, {"": codes}, weight.new_empty(0, device=model.device))
+    else:
+        layer.weight = nn.Parameter(weight[rows, columns].contiguous(), requires_grad=False)
     if module.bias is not None:  # where the ranks' outputs are summed, only rank 0 adds it
         layer.bias = nn.Parameter(module.bias[rows] * (not columns.start), requires_grad=False)
     layer.__dict__ |= {"in_features": layer.in_size, "out_features": layer.out_size}
@@ -121,6 +125,8 @@ def kept_on_host(model: nn.Module, paths: list[str]) -> Iterator[None]:
     """Keep the modules at `paths` whole on the host. Experts run there; other weights visit the device."""
     with ExitStack() as stack:
         for module in map(model.get_submodule, paths):
+            if hasattr(module, "quantized"):  # its codes are on the host anyway
+                continue
             weights: Any = dict(module._parameters)
             module._parameters.clear()  # so that `to` passes them over
             module.__dict__ |= weights

@@ -1,33 +1,35 @@
 """Builds a family's modules on the device, and streams its weights into them one tensor at a time."""
 
 import re
-import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, lru_cache
-from pathlib import Path
-from pickle import UnpicklingError
+from functools import cached_property
+from operator import itemgetter
 from typing import cast
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from tqdm import tqdm
 from transformers.initialization import no_init_weights
 
+from despina.engine.config.quantization import HEAD_SCHEME, Scheme
 from despina.engine.layers.decoder import Decoder, PagedDecoder
-from despina.engine.layers.linear import Linear, WeightSlot
+from despina.engine.layers.experts import ExpertLinear, FusedExperts
+from despina.engine.layers.linear import Linear, PackedLinearMethod, WeightSlot
+from despina.engine.layers.quantized import Matrix, QuantizedMethod, product_of
 from despina.engine.layers.spec import DecoderSpec, Shard
 from despina.engine.layers.tower import Encoder
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
+from despina.engine.ops.cpu.packing import narrowest
 from despina.engine.ops.interface import Ops
+from despina.engine.ops.quantized import quantize
+from despina.engine.weights.files import WeightFiles
 from despina.errors import LoadError
 
 # Old checkpoints store these, though they follow from the config.
 _DERIVED = re.compile(r"\.(inv_freq|position_ids)$")
-_HEAD = "decoder.lm_head.weight"
+_HEAD = "decoder.lm_head."
 
 
 class Model(nn.Module):
@@ -36,6 +38,7 @@ class Model(nn.Module):
         self.like = like.detach()  # any tensor on the model's device and of its dtype
         self.decoder, self.encoder, self.ops, self.shard = decoder, encoder, ops, decoder.spec.shard
         self.can_generate = True  # not without a head; the model then gives only embeddings
+        self.is_quantized, self.kv_dtype = False, like.dtype
 
     @property
     def num_decoder_weights(self) -> int:
@@ -49,12 +52,18 @@ class Model(nn.Module):
         return int(2 * sum(one.in_size * one.out_size * one.active_share for one in layers))
 
     def process_weights_after_loading(self) -> None:
-        """Let each linear layer repack its weights. The embeddings are also looked up, so theirs stay."""
-        for layer in self.modules():
-            if isinstance(layer, Linear):
-                is_table = self.decoder.is_looked_up(layer)
-                if not (is_table and self.decoder.lm_head):
-                    layer.method.process_weights_after_loading(layer, self.ops, keeps_weight=is_table)
+        """Let each layer repack its weights. The embeddings are also looked up, so theirs stay."""
+        self._process(self)
+
+    def _process(self, module: nn.Module) -> None:
+        for child in module.children():
+            self._process(child)
+        if isinstance(module, FusedExperts):
+            module.pack(self.like)
+        elif isinstance(module, Linear):
+            is_table = self.decoder.is_looked_up(module)
+            if not (is_table and self.decoder.lm_head):
+                module.method.process_weights_after_loading(module, self.ops, keeps_weight=is_table)
 
     @property
     def device(self) -> torch.device:
@@ -117,7 +126,21 @@ def format_names(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-def fill_weights(model: Model | nn.ModuleDict, family: Family, weights: Iterable[tuple[str, Tensor]]) -> None:
+def _converted(family: Family, name: str, weight: Matrix) -> Iterable[tuple[str, Matrix]]:
+    """Apply `family.convert_weight`. For codes, see what it does to a matrix of row numbers."""
+    if isinstance(weight, Tensor):
+        return family.convert_weight(name, weight)
+    numbers = torch.arange(1, weight.shape[0] + 1, device=weight.codes.device)[:, None].expand(weight.shape)
+    parts = list(family.convert_weight(name, numbers))
+    if not all(part.shape[1:] == weight.shape[1:] and part[:, 0].all() for _, part in parts):  # as by padding
+        return family.convert_weight(name, weight.dequantize(torch.float32))
+    return [
+        (own, weight if part is numbers else weight.map_rows(itemgetter(part[:, 0] - 1)))
+        for own, part in parts
+    ]
+
+
+def fill_weights(model: Model | nn.ModuleDict, family: Family, weights: Iterable[tuple[str, Matrix]]) -> None:
     """Load `weights` into `model`. Raise unless they fill each parameter exactly once, with none extra."""
     slots, left_over, lacks_encoder = (
         _weight_slots(model),
@@ -128,9 +151,10 @@ def fill_weights(model: Model | nn.ModuleDict, family: Family, weights: Iterable
         renamed = rename_weight(family, stored_name)
         if _DERIVED.search(stored_name) or (lacks_encoder and renamed.startswith("encoder.")):
             continue
-        for name, tensor in family.convert_weight(renamed, weight):
+        for name, tensor in _converted(family, renamed, weight):
             if (slot := slots.pop(name, None)) is None:
-                left_over.append(stored_name)
+                is_idle = family.quantization and name.endswith(".bias") and not cast(Tensor, tensor).any()
+                left_over += [] if is_idle else [stored_name]  # GPTQ gives every layer a bias
             elif tensor.shape != slot.stored_shape:
                 shapes = f"{list(tensor.shape)}, but the config implies {list(slot.stored_shape)}"
                 raise LoadError(f"the weight {stored_name} has the shape {shapes}")
@@ -141,64 +165,82 @@ def fill_weights(model: Model | nn.ModuleDict, family: Family, weights: Iterable
         raise LoadError(f"the weights of {family.checkpoint.name} do not match its config; {found}")
 
 
-def _unpickled(file: Path) -> dict[str, Tensor]:
-    """Read a pytorch_model.bin. With `weights_only`, it cannot run code."""
-    return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+def _model_to_fill(
+    family: Family,
+    ops: Ops,
+    device: torch.device,
+    dtype: torch.dtype,
+    stores_head: bool,
+    shard: Shard,
+    is_random: bool,
+) -> Model:
+    """Build the model. If it is quantised, a linear layer takes memory only as its matrices arrive."""
+    if not (quantization := family.quantization):
+        return build_model(family, ops, device, dtype, stores_head, shard)
+    # The host backs no page of an empty tensor.
+    model = build_model(family, ops, torch.device("cpu"), dtype, stores_head, shard)
+    model.like, model.is_quantized = model.like.to(device), True
+    scheme = next(iter(quantization.schemes), None) if is_random or not quantization.method else None
+    schemes: dict[object, Scheme | None] = dict.fromkeys(model.decoder.lora_targets().values(), scheme)
+    schemes |= {layer: scheme for layer in model.modules() if isinstance(layer, ExpertLinear)}
+    if not quantization.method:
+        schemes[model.decoder.lm_head] = HEAD_SCHEME
+    for layer in model.modules():
+        if (
+            isinstance(layer, Linear)
+            and not model.decoder.is_looked_up(layer)
+            and (layer in schemes or not is_random)
+        ):
+            QuantizedMethod(model.like, schemes.get(layer)).install(layer)
+    return model.to(device)
 
 
-def _stored_names(files: list[Path]) -> dict[str, Path]:
-    names = {}
-    for file in files:
-        try:
-            if file.suffix == ".bin":
-                names.update(dict.fromkeys(_unpickled(file), file))
-                continue
-            with safe_open(file, "pt") as opened:
-                names.update(dict.fromkeys(opened.offset_keys(), file))
-        except UnpicklingError as error:  # whose own words advise an unsafe load
-            raise LoadError(f"cannot read {file}: it is broken, or holds more than tensors") from error
-        except (OSError, EOFError, RuntimeError, SafetensorError) as error:
-            raise LoadError(f"cannot read {file}: {error}") from error
-    return names
-
-
-def _read(names: dict[str, Path]) -> Iterator[tuple[str, Tensor]]:
-    unpickled = lru_cache(1)(_unpickled)
-    for name, file in tqdm(names.items(), desc="Loading weights", unit="tensor", mininterval=1):
-        if file.suffix == ".bin":
-            yield name, unpickled(file)[name]
-            continue
-        # Mapped anew for each tensor, so that the pages already copied leave this process.
-        with safe_open(file, "pt") as opened:
-            yield name, opened.get_tensor(name)
+def _shrink_table(model: Model, family: Family) -> None:
+    """In a quantised model, keep the embeddings in 16 bits. At load, a tied head is quantised too."""
+    if not family.quantization:
+        return
+    decoder = cast(Decoder, model.decoder)
+    table = decoder.embed_tokens
+    if not decoder.lm_head:
+        head = table.weight if family.quantization.method else quantize(table.weight, HEAD_SCHEME)
+        table.method = PackedLinearMethod(product_of(model.ops, head, None, model.like))
+    if model.dtype == torch.float32:
+        table.weight = nn.Parameter(narrowest(table.weight.data), requires_grad=False)
 
 
 def load_model(
     family: Family, ops: Ops, device: torch.device, dtype: torch.dtype, shard: Shard = Shard()
 ) -> Model:
-    names = _stored_names(family.checkpoint.weight_files())
+    files = WeightFiles(family)
     # A base model is saved without the prefix that it has inside the model with a head.
-    has_prefix = family.checkpoint.is_mistral_format or any(name.startswith("model.") for name in names)
-    full_names = {
-        name: name if has_prefix or name.startswith("lm_head.") else f"model.{name}" for name in names
-    }
-    stores_head = any(rename_weight(family, name) == _HEAD for name in full_names.values())
-    model = build_model(family, ops, device, dtype, stores_head, shard)
+    has_prefix = family.checkpoint.is_mistral_format or any(name.startswith("model.") for name in files.names)
+
+    def full(name: str) -> str:
+        return name if has_prefix or name.startswith("lm_head.") else f"model.{name}"
+
+    stores_head = any(rename_weight(family, full(name)).startswith(_HEAD) for name in files.names)
+    model = _model_to_fill(family, ops, device, dtype, stores_head, shard, is_random=False)
     decoder = cast(Decoder, model.decoder)
     if decoder.lm_head and not (stores_head or has_prefix):
         decoder.lm_head, model.can_generate = None, False
-    fill_weights(model, family, ((full_names[name], weight) for name, weight in _read(names)))
-    if decoder.lm_head and torch.equal(decoder.lm_head.weight, decoder.embed_tokens.weight):
+    fill_weights(model, family, ((full(name), weight) for name, weight in files.weights(device)))
+    head = getattr(decoder.lm_head, "weight", None)
+    if head is not None and torch.equal(head, decoder.embed_tokens.weight):
         decoder.lm_head = None  # a tied head that was stored all the same
+    _shrink_table(model, family)
     return model
 
 
 def random_model(
     family: Family, ops: Ops, device: torch.device, dtype: torch.dtype, seed: int, shard: Shard = Shard()
 ) -> Model:
-    model = build_model(family, ops, device, dtype, stores_head=False, shard=shard)
+    model = _model_to_fill(family, ops, device, dtype, False, shard, is_random=True)
     generator = torch.Generator(device).manual_seed(seed)
     for name, parameter in model.named_parameters():
         is_scale = parameter.dim() == 1 and name.endswith("weight")
         parameter.normal_(1.0 if is_scale else 0.0, 0.02, generator=generator)
+    for slot in _weight_slots(model).values() if model.is_quantized else ():
+        if not isinstance(slot, WeightSlot):
+            slot.load(model.like.new_empty(slot.stored_shape).normal_(0, 0.02, generator=generator))
+    _shrink_table(model, family)
     return model

@@ -29,7 +29,6 @@ def test_harmless_vllm_keys_are_accepted_with_one_log_line(caplog):
         "swap_space": 4,
         "trust_remote_code": True,
         "pipeline_parallel_size": "1",
-        "quantization": None,
     }
     assert parse_settings({"model": "m", **harmless}) == parse_settings({"model": "m"})
     assert caplog.messages == [f"These vLLM settings change nothing here: {', '.join(harmless)}"]
@@ -40,8 +39,9 @@ def test_harmless_vllm_keys_are_accepted_with_one_log_line(caplog):
     [
         ({"model": None}, "`model` is missing"),
         ({"max_modle_len": 5}, "unknown key `max_modle_len`; did you mean `max_model_len`"),
-        ({"quantization": "awq"}, "`quantization` cannot be 'awq'; only null"),
-        ({"kv_cache_dtype": "fp8"}, "`kv_cache_dtype` cannot be 'fp8'"),
+        ({"quantization": "gguf"}, "`quantization` cannot be 'gguf'"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "`kv_cache_dtype` cannot be 'fp8_e5m2'"),
+        ({"pipeline_parallel_size": 2}, "`pipeline_parallel_size` cannot be 2; only 1"),
         ({"allowed_media_domains": ["https://localhost"]}, "`allowed_media_domains` cannot be"),
         ({"dtype": "int8"}, "`dtype` cannot be 'int8'"),
         ({"max_num_seqs": 0}, "`max_num_seqs` cannot be 0"),

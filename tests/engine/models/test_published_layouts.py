@@ -81,7 +81,7 @@ def test_transformers_swaps_in_no_kernels_from_the_hub(tmp_path, monkeypatch):
     family, _ = opened(save_checkpoint("lfm2", tmp_path))
     asked = []
     monkeypatch.setattr(hf.PreTrainedModel, "set_use_kernels", lambda _, use, *rest: asked.append(use))
-    _read(family, torch.float32, None)
+    _read(family, torch.float32, torch.device("cpu"))
     assert asked == [False]
 
 

@@ -48,7 +48,7 @@ def test_experts_read_only_the_chosen_weights_and_keep_tokens_apart(ops, device,
     ids = torch.tensor([[3, 17], [17, 0], [5, 3]] * 3, dtype=torch.int32, device=device)[:num_tokens]
     up, down = torch.full((2, 20, 16, 16), torch.nan, device=device)
     up[[0, 3, 5, 17]], down[[0, 3, 5, 17]], x[-1] = *torch.randn(2, 4, 16, 16, device=device), torch.nan
-    weights = [(ops.pack_experts or (lambda same: same))(ExpertWeights(one, None, 16)) for one in (up, down)]
+    weights = [ops.pack_experts(ExpertWeights(one.flatten(0, 1), None, 20)) for one in (up, down)]
     output = ops.experts(x, ids, scores, *weights, Gate("silu", False), 0)
     for token in range(num_tokens - 1):
         parts = [

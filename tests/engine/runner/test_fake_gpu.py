@@ -17,7 +17,7 @@ from benchmarks.gpu.shapes import write_checkpoint
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.models.registry import load_family
-from despina.engine.ops.cuda import attention_plan, tiling
+from despina.engine.ops.cuda import attention_plan, quantized, tiling
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.runner.model_runner import ModelRunner
@@ -37,6 +37,7 @@ from despina.engine.weights.loader import build_model
 from tests.support.cases import CASES, MIXER_CASES
 from tests.support.harness import Harness
 from tests.support.kernels import EXPERT_KERNELS, KERNELS
+from tests.support.quantized_forms import random_weight
 from tests.support.replays import run_again
 from tests.support.shapes import H100
 
@@ -151,6 +152,20 @@ def test_nor_does_a_step_with_experts(name, tiny, launched):
     harness = Harness(tiny(name), load_format="dummy")
     run_fake_steps(harness, harness.prompt(MIXER_CASES[name][0]), KERNEL_OPS)
     assert launched.keys() == (KERNELS | EXPERT_KERNELS).keys()
+
+
+@pytest.mark.parametrize("form", ["awq", "fp8_block"])
+@pytest.mark.parametrize("num_rows", [1, 300])
+def test_nor_does_a_quantised_product(form, num_rows, launched, monkeypatch):
+    for name in ("round_rows_kernel", "dequantize_kernel"):
+        monkeypatch.setattr(quantized, name, LaunchSpy(name, launched))
+    weight = random_weight(form, 64, 256)
+    with FakeTensorMode():
+        on_gpu = weight.map_rows(lambda one: torch.empty(one.shape, dtype=one.dtype, device="cuda:0"))
+        x = torch.empty(num_rows, 256, dtype=torch.bfloat16, device="cuda:0")
+        with OpCounter(launched):
+            assert KERNEL_OPS.pack_quantized(on_gpu, None)(x).shape == (num_rows, 64)
+    assert launched.total() == (1 if num_rows == 1 else 2)
 
 
 def test_the_check_notices_a_wait(tiny, launched):

@@ -89,7 +89,6 @@ def test_missing_and_broken_files_are_named_and_dummy_weights_need_none(folder):
             {"architectures": ["MambaForCausalLM"]},
             "MambaForCausalLM, is not supported by a family of ours.*Qwen3ForCausalLM",
         ),
-        ({"quantization_config": {"quant_method": "awq"}}, "is quantised"),
         ({"hidden_act": "mish"}, "activation 'mish' is not supported"),
     ],
 )

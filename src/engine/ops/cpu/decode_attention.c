@@ -13,8 +13,8 @@ struct group {  // the query heads of one token that share a KV head
     float scale, soft_cap;
 };
 
-INLINE void fetch(const float *row, long size) {
-    for (long i = 0; i < size; i += 16) __builtin_prefetch(row + i, 0, 2);
+INLINE void fetch(const char *pool, long offset, long size, long item_bytes) {
+    for (long i = 0; i < size * item_bytes; i += 64) __builtin_prefetch(pool + offset * item_bytes + i, 0, 2);
 }
 
 // Lane i of the result is the sum of all of parts[i]. Each round adds neighbouring lanes of two vectors.
@@ -57,7 +57,9 @@ INLINE void add_values(float *output, const float *values, const long *offsets, 
     for (int i = 0; i < width; i++) ((floats *)output)[i] = sums[i] * scale;
 }
 
-INLINE void attend_group(struct group group, long head_size) {
+INLINE void attend_group(struct group group, long head_size, int is_fp8) {
+    float widened[2][is_fp8 ? TILE_KEYS * head_size : 1];
+    const float *keys = is_fp8 ? widened[0] : group.kv.keys, *values = is_fp8 ? widened[1] : group.kv.values;
     float top[group.size], total[group.size], weights[TILE_KEYS];
     long offsets[TILE_KEYS], next[TILE_KEYS];
     for (long head = 0; head < group.size; head++)
@@ -67,17 +69,22 @@ INLINE void attend_group(struct group group, long head_size) {
     for (long first = group.start; first < group.end; first += TILE_KEYS) {
         const long left = group.end - first, count = left < TILE_KEYS ? left : TILE_KEYS;
         memcpy(offsets, next, sizeof next);
+        if (is_fp8) {
+            copy_tile(widened[0], group.kv.keys, offsets, head_size, 1);
+            copy_tile(widened[1], group.kv.values, offsets, head_size, 1);
+            for (long key = 0; key < TILE_KEYS; key++) offsets[key] = key * head_size;
+        }
         if (left > TILE_KEYS) locate(&group.kv, first + TILE_KEYS, group.end, next);
         for (long head = 0; head < group.size; head++) {
             float *output = group.output + head * head_size, new_top = top[head], sum = 0;
             for (long key = 0; key < TILE_KEYS; key += LANES) {
                 // Each head prefetches part of the next tile, which spreads the loads over this tile's time.
                 for (long ahead = key + head; ahead < key + LANES; ahead += group.size) {
-                    fetch(group.kv.keys + next[ahead], head_size);
-                    fetch(group.kv.values + next[ahead], head_size);
+                    fetch(group.kv.keys, next[ahead], head_size, is_fp8 ? 1 : 4);
+                    fetch(group.kv.values, next[ahead], head_size, is_fp8 ? 1 : 4);
                 }
                 const float *query = group.queries + head * head_size;
-                *(floats *)(weights + key) = score(query, group.kv.keys, offsets + key, head_size) * group.scale;
+                *(floats *)(weights + key) = score(query, keys, offsets + key, head_size) * group.scale;
             }
             for (long key = 0; group.soft_cap && key < TILE_KEYS; key++)
                 weights[key] = tanhf(weights[key] / group.soft_cap) * group.soft_cap;
@@ -93,22 +100,22 @@ INLINE void attend_group(struct group group, long head_size) {
             const float scale = left <= TILE_KEYS ? 1 / total[head] : 1;
             long dim = 0;
             for (; dim + 8 * LANES <= head_size; dim += 8 * LANES)
-                add_values(output + dim, group.kv.values + dim, offsets, weights, count, decay, scale, 8);
+                add_values(output + dim, values + dim, offsets, weights, count, decay, scale, 8);
             for (; dim + LANES <= head_size; dim += LANES)
-                add_values(output + dim, group.kv.values + dim, offsets, weights, count, decay, scale, 1);
+                add_values(output + dim, values + dim, offsets, weights, count, decay, scale, 1);
             for (; dim < head_size; dim++) {
                 float value = output[dim] * decay;
-                for (long key = 0; key < count; key++) value += weights[key] * group.kv.values[offsets[key] + dim];
+                for (long key = 0; key < count; key++) value += weights[key] * values[offsets[key] + dim];
                 output[dim] = value * scale;
             }
         }
     }
 }
 
-void attend_decodes(long num_seqs, float *output, const float *queries, const float *keys, const float *values,
+void attend_decodes(long num_seqs, float *output, const float *queries, const void *keys, const void *values,
                     const int32_t *key_starts, const int32_t *key_ends, const int32_t *block_ids,
                     const int32_t *table_starts, long num_heads, long num_kv_heads, long head_size,
-                    long block_size, float scale, float soft_cap, const float *sinks) {
+                    long block_size, float scale, float soft_cap, const float *sinks, int is_fp8) {
     const long group_size = num_heads / num_kv_heads;
     // A sequence's KV heads lie side by side, so one thread takes them all if there is work enough.
 #pragma omp parallel for schedule(dynamic, num_seqs >= 4 * omp_get_max_threads() ? num_kv_heads : 1)
@@ -118,18 +125,19 @@ void attend_decodes(long num_seqs, float *output, const float *queries, const fl
             .output = output + task * group_size * head_size,
             .queries = queries + task * group_size * head_size,
             .sinks = sinks ? sinks + kv_head * group_size : NULL,
-            .kv = {keys + kv_head * head_size, values + kv_head * head_size, block_ids + table_starts[seq],
-                   block_size, num_kv_heads * head_size},
+            .kv = {keys, values, block_ids + table_starts[seq], block_size, num_kv_heads * head_size,
+                   kv_head * head_size, is_fp8},
             .size = group_size,
             .start = key_starts[seq],
             .end = key_ends[seq],
             .scale = scale,
             .soft_cap = soft_cap,
         };
-        switch (head_size) {  // the usual sizes get unrolled code
-            case 64: attend_group(group, 64); break;
-            case 128: attend_group(group, 128); break;
-            default: attend_group(group, head_size);
+        switch (is_fp8 ? 0 : head_size) {  // the usual sizes get unrolled code
+            case 0: attend_group(group, head_size, 1); break;
+            case 64: attend_group(group, 64, 0); break;
+            case 128: attend_group(group, 128, 0); break;
+            default: attend_group(group, head_size, 0);
         }
     }
 }

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "panel.h"
+#include "matrix.h"
 
 static long largest(const float *values, long count) {
     long best = 0;
@@ -55,37 +55,25 @@ struct block {
 
 // Multiply each block by its expert's weights. All the threads of a parallel region call this.
 static void grouped_product(const struct block *blocks, long num_blocks, float *output, const float *x, long x_stride,
-                            const char *weights, const float *bias, long in_size, long out_size, enum storage storage) {
-    const long num_panels = (out_size + PANEL - 1) / PANEL, bytes = panel_bytes(in_size, storage);
+                            const struct matrix *matrix) {
+    const long count = num_panels(matrix);
 #pragma omp for collapse(2) schedule(guided, 4)
     for (long index = 0; index < num_blocks; index++) {
-        for (long panel = 0; panel < num_panels; panel++) {
+        for (long panel = 0; panel < count; panel++) {
             const struct block block = blocks[index];
-            const long own = block.expert * num_panels + panel;
-            const long next = panel + 1 < num_panels ? own + 1 : blocks[(index + 1) % num_blocks].expert * num_panels;
-            struct tile tile = {
-                .output = output + block.first_row * out_size + panel * PANEL,
-                .x = x + block.first_row * x_stride,
-                .bias = bias ? bias + own * PANEL : 0,
-                .weights = weights + own * bytes,
-                .ahead = weights + next * bytes,
-                .in_size = in_size,
-                .x_stride = x_stride,
-                .out_size = out_size,
-                .num_columns = out_size - panel * PANEL,
-            };
-            multiply_panel(tile, block.num_rows, storage);
+            const long own = block.expert * count + panel;
+            const long next = panel + 1 < count ? own + 1 : blocks[(index + 1) % num_blocks].expert * count;
+            multiply_panel(matrix, own, next, output + block.first_row * matrix->out_size,
+                           x + block.first_row * x_stride, x_stride, block.num_rows);
         }
     }
 }
 
-// `rows` [pairs, size] and `inner` [pairs, up_size] are scratch, for the (token, expert) pairs sorted by expert.
+// `rows` and `inner` are scratch for the two products' results, with the (token, expert) pairs sorted by expert.
 void experts(long num_tokens, float *output, float *rows, float *inner, const float *x, const int32_t *ids,
-             const float *scores, const char *up, const float *up_bias, const char *down, const float *down_bias,
-             long top_k, long first_expert, long num_experts, long size, long up_size, enum storage up_storage,
-             enum storage down_storage, enum form form, int gated, float limit, float up_offset, float linear,
-             float cubic) {
-    const long num_pairs = num_tokens * top_k, width = gated ? up_size / 2 : up_size;
+             const float *scores, const struct matrix *up, const struct matrix *down, long top_k, long first_expert,
+             long num_experts, enum form form, int gated, float limit, float up_offset, float linear, float cubic) {
+    const long num_pairs = num_tokens * top_k, size = up->in_size, up_size = up->out_size, width = down->in_size;
     const long block_rows = TILE_ROWS * tiles_in_block(size > width ? size : width);
     struct block blocks[num_experts + num_pairs / block_rows];
     long next_rows[num_experts], num_blocks = 0, num_rows = 0, *row_of = malloc(num_pairs * sizeof(long));
@@ -104,9 +92,12 @@ void experts(long num_tokens, float *output, float *rows, float *inner, const fl
 #pragma omp parallel
     {
 #pragma omp for
-        for (long pair = 0; pair < num_pairs; pair++)
-            if (row_of[pair] >= 0) memcpy(rows + row_of[pair] * size, x + pair / top_k * size, 4 * size);
-        grouped_product(blocks, num_blocks, inner, rows, size, up, up_bias, size, up_size, up_storage);
+        for (long pair = 0; pair < num_pairs; pair++) {
+            if (row_of[pair] < 0) continue;
+            if (rounds_rows(up)) round_row(up, rows + row_of[pair] * size, x + pair / top_k * size);
+            else memcpy(rows + row_of[pair] * size, x + pair / top_k * size, 4 * size);
+        }
+        grouped_product(blocks, num_blocks, inner, rows, size, up);
 #pragma omp for
         for (long row = 0; row < num_rows; row++) {
             float *own = inner + row * up_size;
@@ -120,8 +111,10 @@ void experts(long num_tokens, float *output, float *rows, float *inner, const fl
                 const float value = own[width + i];
                 own[i] *= (value > limit ? limit : value < -limit ? -limit : value) + up_offset;
             }
+            float unrounded[width];
+            if (rounds_rows(down)) round_row(down, own, memcpy(unrounded, own, 4 * width));
         }
-        grouped_product(blocks, num_blocks, rows, inner, up_size, down, down_bias, width, size, down_storage);
+        grouped_product(blocks, num_blocks, rows, inner, up_size, down);
 #pragma omp for
         for (long token = 0; token < num_tokens; token++) {
             float *sum = memset(output + token * size, 0, 4 * size);

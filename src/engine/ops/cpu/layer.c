@@ -55,17 +55,24 @@ static void rotate(float *target, const float *source, const float *cos_sin, lon
     }
 }
 
-void rotate_and_store(long num_tokens, float *rotated, float *key_cache, float *value_cache, const float *queries,
+static void store(void *cache, long offset, const float *row, long size, int is_fp8) {
+    if (!is_fp8) memcpy((float *)cache + offset, row, 4 * size);
+    for (long i = 0; is_fp8 && i < size; i++) ((uint8_t *)cache)[offset + i] = to_fp8(row[i]);
+}
+
+void rotate_and_store(long num_tokens, float *rotated, void *key_cache, void *value_cache, const float *queries,
                       const float *keys, const float *values, const float *cos_sin, const int32_t *slots,
                       long query_stride, long key_stride, long value_stride, long num_heads, long num_kv_heads,
-                      long head_size, long half) {
+                      long head_size, long half, int is_fp8) {
 #pragma omp parallel for if (num_tokens * num_heads * head_size > WORTH_THREADS)
     for (long token = 0; token < num_tokens; token++) {
         const float *angles = cos_sin + token * 2 * half;
         const long slot = slots[token] * num_kv_heads * head_size;
         float *query = rotated + token * num_heads * head_size;
         rotate(query, queries + token * query_stride, angles, num_heads, head_size, half);
-        rotate(key_cache + slot, keys + token * key_stride, angles, num_kv_heads, head_size, half);
-        memcpy(value_cache + slot, values + token * value_stride, 4 * num_kv_heads * head_size);
+        float key[num_kv_heads * head_size];
+        rotate(key, keys + token * key_stride, angles, num_kv_heads, head_size, half);
+        store(key_cache, slot, key, num_kv_heads * head_size, is_fp8);
+        store(value_cache, slot, values + token * value_stride, num_kv_heads * head_size, is_fp8);
     }
 }

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from despina.engine.ops import reference, sampling
 from despina.engine.ops.cpu.compiler import load_kernels
+from despina.engine.ops.cpu.packing import PackedMatrix
 from despina.engine.ops.cpu.replay import record, recordable
 from despina.engine.ops.interface import (
     Activation,
@@ -24,8 +24,8 @@ from despina.engine.ops.interface import (
     Router,
     StateBatch,
 )
+from despina.engine.ops.quantized import FP8, QuantizedWeight
 
-_STORAGES = (torch.float32, torch.bfloat16, torch.float16)  # as linear.c numbers them
 _SIGMOID_FORMS = {
     "silu": (1.0, 0.0),
     "quick_gelu": (1.702, 0.0),
@@ -40,15 +40,15 @@ def _bind(name: str, signature: str) -> Any:
     return recordable(ctypes.CFUNCTYPE(None, *(_C_TYPES[letter] for letter in signature))((name, _library)))
 
 
-_linear = _bind("linear", "lpppplli")
+_linear = _bind("linear", "lppp")
 _norm = _bind("norm", "lpppppplllfif")
 _activate = _bind("activate", "lppliff")
-_rotate_and_store = _bind("rotate_and_store", "lpppppppplllllll")
-_attend_decodes = _bind("attend_decodes", "lppppppppllllffp")
-_attend_prompts = _bind("attend_prompts", "lppppppppllllffpp")
+_rotate_and_store = _bind("rotate_and_store", "lppppppppllllllli")
+_attend_decodes = _bind("attend_decodes", "lppppppppllllffpi")
+_attend_prompts = _bind("attend_prompts", "lppppppppllllffpip")
 _top_k_top_p = _bind("top_k_top_p", "lpppppl")
 _route = _bind("route", "lpppplliillf")
-_experts = _bind("experts", "lppppppppppllllliiiiffff")
+_experts = _bind("experts", "lppppppppllliiffff")
 _convolve = _bind("convolve", "lpppppppppplpllli")
 _scan = _bind("scan", "lpppppppppppplpllllllli")
 
@@ -104,6 +104,7 @@ def rotate_and_store(
         keys.shape[1],
         head_size,
         cos_sin.shape[1] // 2,
+        cache.keys.dtype == FP8,
     )
     return rotated
 
@@ -120,7 +121,16 @@ def attend(
     output, first = torch.empty_like(queries), batch.num_decodes
     tensors = (output, queries, *cache, batch.key_starts, batch.key_ends, batch.block_ids)
     pointers = list(map(Tensor.data_ptr, tensors))
-    sizes = (queries.shape[1], num_kv_heads, head_size, block_size, scale, soft_cap or 0.0, _pointer(sinks))
+    sizes = (
+        queries.shape[1],
+        num_kv_heads,
+        head_size,
+        block_size,
+        scale,
+        soft_cap or 0.0,
+        _pointer(sinks),
+        cache.keys.dtype == FP8,
+    )
     _attend_decodes(first, *pointers, batch.table_starts.data_ptr(), *sizes)
     if num_prompts := batch.num_seqs - first:
         tables, query_starts = batch.table_starts[first:], batch.query_starts[first:]
@@ -149,17 +159,19 @@ def experts(
     gate: Gate,
     first_expert: int,
 ) -> Tensor:
-    output, rows, inner = (
-        torch.empty_like(x),
-        x.new_empty(ids.numel(), x.shape[1]),
-        x.new_empty(ids.numel(), up.out_size),
-    )
+    output = torch.empty_like(x)
+    rows, inner = (x.new_empty(ids.numel(), one.weight.out_size) for one in (down, up))
     form = 0 if gate.activation in _SIGMOID_FORMS else _OTHER_FORMS.index(gate.activation) + 1
     _experts(
         len(x),
-        *map(_pointer, (output, rows, inner, x, ids, scores, *up[:2], *down[:2])),
-        *(ids.shape[1], first_expert, len(up.weight), x.shape[1], up.out_size),
-        *(_STORAGES.index(one.weight.dtype) for one in (up, down)),
+        *map(_pointer, (output, rows, inner, x, ids, scores)),
+        *(
+            ctypes.addressof(up.weight),
+            ctypes.addressof(down.weight),
+            ids.shape[1],
+            first_expert,
+            up.count_held,
+        ),
         *(form, gate.gated, gate.limit, gate.up_offset, *_SIGMOID_FORMS.get(gate.activation, (0, 0))),
     )
     return output
@@ -208,58 +220,31 @@ def scan(
     return output
 
 
-def _narrowest(weight: Tensor) -> Tensor:
-    """Return `weight` in a 16-bit dtype if that is lossless, as for a checkpoint stored in 16 bits."""
-    for dtype in _STORAGES[1 : 2 + _library.reads_float16()]:
-        if torch.equal((narrow := weight.to(dtype)).float(), weight):
-            return narrow
-    return weight
-
-
-def _packed(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Pad `weight` [..., out_size, in_size] and `bias` to whole panels, each of [in_size, width]."""
-    width = _library.panel_width()
-    padding = -weight.shape[-2] % width
-    narrow = F.pad(_narrowest(weight), (0, 0, 0, padding))
-    order = (0, 3, 2, 1) if narrow.dtype == torch.bfloat16 else (0, 3, 1, 2)  # it pairs a panel's two halves
-    panels = narrow.view(-1, 2, width // 2, weight.shape[-1]).permute(order).contiguous()
-    return panels.view(*weight.shape[:-2], -1), None if bias is None else F.pad(bias, (0, padding))
-
-
 def pack_experts(weights: ExpertWeights) -> ExpertWeights:
-    return ExpertWeights(*_packed(weights.weight, weights.bias), weights.out_size)
+    return ExpertWeights(PackedMatrix(_library, *weights), None, weights.count_held)
 
 
-def pack_linear(weight: Tensor, bias: Tensor | None) -> Product | None:
-    out_size, in_size = weight.shape
-    if in_size % 2:
-        return None
-    panels, padded_bias = _packed(weight, bias)
-    storage = _STORAGES.index(panels.dtype)
+def pack_quantized(weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Product:
+    matrix, (out_size, in_size) = PackedMatrix(_library, weight, bias), weight.shape
 
     def multiply(x: Tensor) -> Tensor:
         if x.shape[-1] != in_size or x.dtype != torch.float32:  # C would read past its end
             raise ValueError(f"expected float32 rows of {in_size}, got {x.dtype} {list(x.shape)}")
         x = x.contiguous()
         output = x.new_empty((*x.shape[:-1], out_size))
-        _linear(
-            x.numel() // in_size,
-            output.data_ptr(),
-            x.data_ptr(),
-            panels.data_ptr(),
-            _pointer(padded_bias),
-            in_size,
-            out_size,
-            storage,
-        )
+        _linear(x.numel() // in_size, output.data_ptr(), x.data_ptr(), ctypes.addressof(matrix))
         return output
 
     return multiply
 
 
+def pack_linear(weight: Tensor, bias: Tensor | None) -> Product | None:
+    return None if weight.shape[1] % 2 else pack_quantized(weight, bias)
+
+
 sample = partial(sampling.sample, mask_tail=top_k_top_p)
 NATIVE_OPS = Ops(
-    *(norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan),
+    *(norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan, pack_quantized),
     pack_linear=pack_linear,
     pack_experts=pack_experts,
     record=record,

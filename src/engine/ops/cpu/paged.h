@@ -1,12 +1,15 @@
 // One KV head of one sequence, located in the KV pool.
+#include <string.h>
+
 #include "vectors.h"
 
 #define TILE_KEYS 32  // a tile's keys and values stay in the L1 cache for all the rows that see them
 
 struct paged {
-    const float *keys, *values;
+    const void *keys, *values;  // the whole pool's, of float32 or FP8
     const int32_t *table;
-    long block_size, slot_size;
+    long block_size, slot_size, head_start;
+    int is_fp8;
 };
 
 // Find the offsets of the keys from `first` on. Past `end`, repeat the last: an unwritten slot may hold NaN.
@@ -14,7 +17,16 @@ static void locate(const struct paged *kv, long first, long end, long offsets[TI
     long block = first / kv->block_size, within = first % kv->block_size;
     for (long key = 0; key < TILE_KEYS; key++) {
         offsets[key] =
-            first + key < end ? (kv->table[block] * kv->block_size + within) * kv->slot_size : offsets[key - 1];
+            first + key < end ? (kv->table[block] * kv->block_size + within) * kv->slot_size + kv->head_start
+                              : offsets[key - 1];
         if (++within == kv->block_size) within = 0, block++;
+    }
+}
+
+// Copy the heads at these `offsets` in `pool` to `tile`, as float32 [TILE_KEYS, head_size].
+INLINE void copy_tile(float *restrict tile, const void *pool, const long *offsets, long head_size, int is_fp8) {
+    for (long key = 0; key < TILE_KEYS; key++, tile += head_size) {
+        if (!is_fp8) memcpy(tile, (const float *)pool + offsets[key], 4 * head_size);
+        for (long dim = 0; is_fp8 && dim < head_size; dim++) tile[dim] = from_fp8(((const uint8_t *)pool)[offsets[key] + dim]);
     }
 }

@@ -62,7 +62,7 @@ def _gathered(
     num_seqs = group.num_seqs
     num_queries, num_keys = len(group.rows) // num_seqs, len(group.slots) // num_seqs
     _, _, num_kv_heads, head_size = cache.keys.shape
-    gathered = (part.flatten(0, 1).index_select(0, group.slots) for part in cache)
+    gathered = (part.flatten(0, 1).index_select(0, group.slots).to(queries.dtype) for part in cache)
     # [seqs, kv_heads, keys, head_size]
     keys, values = (part.view(num_seqs, num_keys, -1, head_size).transpose(1, 2) for part in gathered)
     queries = queries.view(num_seqs, num_queries, -1, head_size).transpose(1, 2)

@@ -94,10 +94,8 @@ static void attend_sets(struct rows sets[SETS], const struct paged *kv, long hea
     float keys[TILE_KEYS][head_size] ALIGNED, values[TILE_KEYS][head_size] ALIGNED;
     for (long first = start; first < end; first += TILE_KEYS) {
         locate(kv, first, end, offsets);
-        for (int key = 0; key < TILE_KEYS; key++) {
-            memcpy(keys[key], kv->keys + offsets[key], 4 * head_size);
-            memcpy(values[key], kv->values + offsets[key], 4 * head_size);
-        }
+        copy_tile(keys[0], kv->keys, offsets, head_size, kv->is_fp8);
+        copy_tile(values[0], kv->values, offsets, head_size, kv->is_fp8);
         for (struct rows *rows = sets; rows < sets + SETS; rows++)
             if (rows->start < first + TILE_KEYS && first < rows->end)
                 add_tile(rows, keys[0], values[0], first, head_size, soft_cap);
@@ -105,10 +103,11 @@ static void attend_sets(struct rows sets[SETS], const struct paged *kv, long hea
 }
 
 // `query_starts` and `table_starts` begin at the first of the `num_seqs` sequences.
-void attend_prompts(long num_seqs, float *output, const float *queries, const float *keys, const float *values,
+void attend_prompts(long num_seqs, float *output, const float *queries, const void *keys, const void *values,
                     const int32_t *key_starts, const int32_t *key_ends, const int32_t *block_ids,
                     const int32_t *table_starts, long num_heads, long num_kv_heads, long head_size,
-                    long block_size, float scale, float soft_cap, const float *sinks, const int32_t *query_starts) {
+                    long block_size, float scale, float soft_cap, const float *sinks, int is_fp8,
+                    const int32_t *query_starts) {
     const long group_size = num_heads / num_kv_heads;
 #pragma omp parallel
     for (long seq = 0; seq < num_seqs; seq++) {
@@ -117,8 +116,8 @@ void attend_prompts(long num_seqs, float *output, const float *queries, const fl
         for (long kv_head = 0; kv_head < num_kv_heads; kv_head++)
             for (long first = 0; first < num_rows; first += SETS * ROWS) {
                 const long count = num_rows - first < SETS * ROWS ? num_rows - first : SETS * ROWS;
-                const struct paged kv = {keys + kv_head * head_size, values + kv_head * head_size,
-                                         block_ids + table_starts[seq], block_size, num_kv_heads * head_size};
+                const struct paged kv = {keys, values, block_ids + table_starts[seq], block_size,
+                                         num_kv_heads * head_size, kv_head * head_size, is_fp8};
                 struct rows sets[SETS] = {0};
                 column memory[SETS][2][head_size] ALIGNED;
                 memset(memory, 0, sizeof memory);

@@ -27,3 +27,22 @@ INLINE float exponential(float x) {
 INLINE float times_sigmoid(float x, float linear, float cubic) {
     return x / (1 + exponential(-x * (linear + cubic * x * x)));
 }
+
+union bits {
+    float value;
+    uint32_t word;
+};
+
+// FP8 is E4M3. Below 2^-6 it counts steps of 2^-9.
+INLINE float from_fp8(uint8_t code) {
+    const uint32_t size = code & 127;
+    const float magnitude = size < 8 ? size / 512.0f : (union bits){.word = (size + (120 << 3)) << 20}.value;
+    return code & 128 ? -magnitude : magnitude;
+}
+
+// Round to the nearest, and to even on a tie. Larger values than 448 saturate.
+INLINE uint8_t to_fp8(float x) {
+    const union bits size = {__builtin_fabsf(x) < 448 ? __builtin_fabsf(x) : 448};
+    const uint32_t normal = ((size.word + 0x7FFFF + (size.word >> 20 & 1)) >> 20) - (120 << 3);
+    return (size.value < 1 / 64.0f ? (uint32_t)__builtin_rintf(size.value * 512) : normal) | (x < 0) << 7;
+}

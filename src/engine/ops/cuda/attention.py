@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from despina.engine.ops.cuda import attention_plan
+from despina.engine.ops.cuda.fp8 import readable, widen
 from despina.engine.ops.cuda.tiling import head_parts
 from despina.engine.ops.interface import AttentionBatch, PagedKV
 
@@ -104,11 +105,11 @@ def attention_kernel(
             offsets = slots.to(tl.int64) * (KV_HEADS * HEAD_SIZE) + kv_head * HEAD_SIZE
             blocks = _look_up(table, indices + TILE_KEYS, end, BLOCK_SIZE)
 
-            # The pool may be in a narrower dtype than the queries.
-            key = _load_heads(keys + offsets, is_key, 0, MAIN, HEAD_SIZE).to(query.dtype)
+            # The pool may be in FP8.
+            key = widen(_load_heads(keys + offsets, is_key, 0, MAIN, HEAD_SIZE), query.dtype)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             if TAIL > 0:
-                key_tail = _load_heads(keys + offsets, is_key, MAIN, TAIL, HEAD_SIZE).to(query.dtype)
+                key_tail = widen(_load_heads(keys + offsets, is_key, MAIN, TAIL, HEAD_SIZE), query.dtype)
                 scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
             if CAPPED:  # tanh(x) = 2 sigmoid(2x) - 1
                 scores = 2 * tl.sigmoid(scores * (2 * scale / soft_cap)) - 1
@@ -125,10 +126,10 @@ def attention_kernel(
             decay = tl.exp2(row_max - new_max)
             row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, axis=1)
             shares = weights.to(query.dtype)
-            value = _load_heads(values + offsets, is_key, 0, MAIN, HEAD_SIZE).to(query.dtype)
+            value = widen(_load_heads(values + offsets, is_key, 0, MAIN, HEAD_SIZE), query.dtype)
             total = tl.dot(shares, value, total * decay[:, None], input_precision="ieee")
             if TAIL > 0:
-                value_tail = _load_heads(values + offsets, is_key, MAIN, TAIL, HEAD_SIZE).to(query.dtype)
+                value_tail = widen(_load_heads(values + offsets, is_key, MAIN, TAIL, HEAD_SIZE), query.dtype)
                 total_tail = tl.dot(shares, value_tail, total_tail * decay[:, None], input_precision="ieee")
 
         row_sum = tl.where(row_sum == 0, 1.0, row_sum)
@@ -202,7 +203,7 @@ def attend(
     for section, (tiling, num_items) in enumerate(zip(launch.tilings, launch.num_items, strict=True)):
         if num_items:
             attention_kernel[(num_items * num_kv_heads,)](
-                *(output, partials, log_sums, queries, cache.keys, cache.values),
+                *(output, partials, log_sums, queries, *map(readable, cache)),
                 *(
                     batch.key_starts,
                     batch.key_ends,

@@ -5,6 +5,7 @@ from despina.engine.ops.cuda.attention import attend
 from despina.engine.ops.cuda.attention_plan import SplitKVPlanner
 from despina.engine.ops.cuda.convolution import convolve
 from despina.engine.ops.cuda.experts import experts
+from despina.engine.ops.cuda.matmul import pack_quantized
 from despina.engine.ops.cuda.norm import norm
 from despina.engine.ops.cuda.rotary import rotate_and_store
 from despina.engine.ops.cuda.router import route
@@ -13,7 +14,7 @@ from despina.engine.ops.cuda.scan import scan
 from despina.engine.ops.interface import Ops
 
 KERNEL_OPS = Ops(
-    *(norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan),
+    *(norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan, pack_quantized),
     capturable=True,
     attention_planner=SplitKVPlanner,
 )

@@ -1,10 +1,13 @@
 """Rotary embedding of queries and keys, fused with the write to the KV pool."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from despina.engine.ops.cuda.fp8 import narrow
 from despina.engine.ops.interface import PagedKV
+from despina.engine.ops.quantized import FP8
 
 _TILE_HEADS = 8
 
@@ -22,6 +25,7 @@ def _move_heads(
     HALF_PAD: tl.constexpr,
 ) -> None:
     """Copy some heads of one token, with their first 2 * HALF dimensions rotated."""
+    dtype: tl.constexpr = target.dtype.element_ty
     is_head = heads[:, None] < num_heads
     if HALF > 0:
         pairs = tl.arange(0, HALF_PAD)[None, :]
@@ -30,13 +34,12 @@ def _move_heads(
         offsets, is_pair = heads[:, None] * HEAD_SIZE + pairs, is_head & (pairs < HALF)
         first = tl.load(source + offsets, mask=is_pair).to(tl.float32)
         second = tl.load(source + HALF + offsets, mask=is_pair).to(tl.float32)
-        dtype = target.dtype.element_ty
-        tl.store(target + offsets, (first * cos - second * sin).to(dtype), mask=is_pair)
-        tl.store(target + HALF + offsets, (second * cos + first * sin).to(dtype), mask=is_pair)
+        tl.store(target + offsets, narrow(first * cos - second * sin, dtype), mask=is_pair)
+        tl.store(target + HALF + offsets, narrow(second * cos + first * sin, dtype), mask=is_pair)
     if 2 * HALF < HEAD_SIZE:
         dims = 2 * HALF + tl.arange(0, HEAD_PAD)[None, :]
         rest, is_rest = heads[:, None] * HEAD_SIZE + dims, is_head & (dims < HEAD_SIZE)
-        tl.store(target + rest, tl.load(source + rest, mask=is_rest), mask=is_rest)
+        tl.store(target + rest, narrow(tl.load(source + rest, mask=is_rest), dtype), mask=is_rest)
 
 
 @triton.jit
@@ -80,8 +83,7 @@ def rotate_and_store(
     rotated = queries.new_empty(queries.shape)
     rotate_and_store_kernel[(num_tokens, triton.cdiv(num_heads, _TILE_HEADS))](
         rotated,
-        cache.keys,
-        cache.values,
+        *(part.view(torch.uint8) if part.dtype == FP8 else part for part in cache),
         queries,
         keys,
         values,

@@ -1,0 +1,157 @@
+"""The one internal form of a quantised matrix. Every checkpoint format is converted to it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from despina.engine.config.quantization import Kind, Scheme
+
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+MIN_GROUP = 16
+NIBBLE_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # so that one mask takes two neighbours out of a word
+_FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_ROW_FIELDS = ("codes", "scales", "zeros", "row_scales")
+
+
+def to_fp8(x: Tensor) -> Tensor:
+    return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
+
+
+def unpack_words(words: Tensor, shifts: Sequence[int]) -> Tensor:
+    """Split each int32 of `words` [rows, any] into the uint8 fields that start at these `shifts`."""
+    stored = words.contiguous().view(torch.uint8).unflatten(1, (-1, 4))
+    if len(shifts) == 4:
+        return stored.flatten(1)
+    fields = [stored[..., at // 8] >> 4 if at % 8 else stored[..., at // 8] & 15 for at in shifts]
+    return torch.stack(fields, dim=-1).flatten(1)
+
+
+def _pack_words(codes: Tensor) -> Tensor:
+    eights = codes.unflatten(1, (-1, 8))
+    pairs = [eights[..., low] | eights[..., low + 2] << 4 for low in (0, 4, 1, 5)]
+    return torch.stack(pairs, dim=-1).flatten(1).view(torch.int32)
+
+
+def _chunk_rows(matrix: Tensor, width: int) -> int:
+    """Count the rows to convert at once: on a CPU, as many as stay in its cache."""
+    return max(1, (1 << 18 if matrix.is_cpu else 1 << 25) // width)
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """A matrix whose values are (code - zero point) * the group's scale * the row's scale."""
+
+    kind: Kind
+    # [rows, columns] of int8 or FP8. Or int32 [rows, columns / 8]: codes from 0 to 15, at NIBBLE_SHIFTS.
+    codes: Tensor
+    scales: Tensor | None  # [rows, groups], in any float dtype. A group is a power of two, from MIN_GROUP
+    zeros: Tensor | None  # int8 [rows, groups]. Without them the zero point is 0, or 8 for int4
+    row_scales: Tensor | None  # float32 [rows]
+    rounds_inputs: bool = False
+    order: Tensor | None = None  # with activation order: which of the layer's inputs each column takes
+
+    @classmethod
+    def of(cls, scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Self:
+        """Build one from unpacked `codes`, a multiple of MIN_GROUP wide, and each row's `scales`."""
+        width = codes.shape[1]
+        packed = _pack_words(codes) if scheme.bits == 4 else codes.contiguous()
+        if scales.shape[1] == 1 and zeros is None:
+            return cls(
+                scheme.kind, packed, None, None, scales[:, 0].float().contiguous(), scheme.rounds_inputs
+            )
+        weight = cls(scheme.kind, packed, scales, zeros, None, scheme.rounds_inputs)
+        return weight._regrouped(scheme.group_size or width, 0, width)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([len(self.codes), self.codes.shape[1] * (8 if self.kind[-1] == "4" else 1)])
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[1] // (1 if self.scales is None else self.scales.shape[1])
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """Equal for matrices that one kernel variant multiplies, and that can be stacked."""
+        dtypes = (getattr(getattr(self, name), "dtype", None) for name in _ROW_FIELDS)
+        return self.kind, self.shape[1], self.group_size, self.rounds_inputs, *dtypes
+
+    def map_rows(self, change: Callable[[Tensor], Tensor]) -> Self:
+        fields: Any = {name: change(one) for name in _ROW_FIELDS if (one := getattr(self, name)) is not None}
+        return replace(self, **fields)
+
+    def to(self, device: torch.device) -> Self:
+        order = None if self.order is None else self.order.to(device)
+        return replace(self.map_rows(lambda one: one.to(device)), order=order)
+
+    def columns(self, start: int, end: int) -> Self:
+        """Return these stored columns. Both are multiples of MIN_GROUP; a group that they cut is split."""
+        step = self.shape[1] // self.codes.shape[1]
+        order = None if self.order is None else self.order[start:end]
+        part = replace(self, codes=self.codes[:, start // step : end // step], order=order)
+        return part if self.scales is None else part._regrouped(self.group_size, start, end)
+
+    def _regrouped(self, size: int, start: int, end: int) -> Self:
+        assert self.scales is not None
+        groups = (
+            torch.arange(start, end, math.gcd(size, start, end, 1 << 20), device=self.codes.device) // size
+        )
+        zeros = None if self.zeros is None else self.zeros.index_select(1, groups)
+        return replace(self, scales=self.scales.index_select(1, groups), zeros=zeros)
+
+    def unpacked(self) -> Tensor:
+        return unpack_words(self.codes, NIBBLE_SHIFTS) if self.kind[-1] == "4" else self.codes
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        """Return the values, with the columns in the order of the layer's inputs."""
+        output = self.codes.new_empty(self.shape, dtype=dtype)
+        for start in range(0, len(output), step := _chunk_rows(output, self.shape[1])):
+            rows = slice(start, start + step)
+            output[rows] = self.map_rows(itemgetter(rows))._values()
+        return output if self.order is None else output[:, self.order.argsort()]
+
+    def _values(self) -> Tensor:
+        codes = self.unpacked()
+        if self.kind == "fp4":
+            magnitudes = torch.tensor(_FP4_VALUES, device=codes.device)
+            codes = torch.cat([magnitudes, -magnitudes])[codes.int()]
+        values = codes.float().unflatten(1, (-1, self.group_size))
+        values -= 8 * (self.kind == "int4") if self.zeros is None else self.zeros[..., None]
+        values *= 1 if self.scales is None else self.scales[..., None]
+        values *= 1 if self.row_scales is None else self.row_scales[:, None, None]
+        return values.flatten(1)
+
+
+def stack(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    """Join the rows of `parts`, which have one form."""
+    names = (name for name in _ROW_FIELDS if getattr(parts[0], name) is not None)
+    fields: Any = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
+    return replace(parts[0], **fields)
+
+
+def _quantize_rows(rows: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
+    groups = rows.float().unflatten(1, (-1, scheme.group_size or rows.shape[1]))
+    low, high = groups.amin(dim=-1, keepdim=True).clamp(max=0), groups.amax(dim=-1, keepdim=True).clamp(min=0)
+    if scheme.bits == 8:
+        scales = torch.maximum(-low, high).clamp(min=1e-20) / (FP8_MAX if scheme.kind == "fp8" else 127)
+        codes = to_fp8(groups / scales) if scheme.kind == "fp8" else (groups / scales).round_().to(torch.int8)
+        return codes.flatten(1), scales[..., 0]
+    scales = (high - low).clamp(min=1e-20) / 15
+    zeros = (-low / scales).round_()
+    steps = (groups / scales).round_().clamp_(-zeros, 15 - zeros)
+    # The scale with the least squared error for these codes.
+    scales = torch.linalg.vecdot(steps, groups) / torch.linalg.vecdot(steps, steps).clamp(min=1)
+    return steps.add_(zeros).to(torch.uint8).flatten(1), scales.bfloat16(), zeros[..., 0].to(torch.int8)
+
+
+def quantize(matrix: Tensor, scheme: Scheme) -> QuantizedWeight | Tensor:
+    """Round `matrix` to the nearest codes. One whose rows are not whole groups stays as it is."""
+    if matrix.shape[1] % (scheme.group_size or MIN_GROUP):
+        return matrix
+    chunks = (_quantize_rows(rows, scheme) for rows in matrix.split(_chunk_rows(matrix, matrix.shape[1])))
+    return QuantizedWeight.of(scheme, *map(torch.cat, zip(*chunks, strict=True)))

@@ -1,0 +1,144 @@
+"""Products with quantised weights, and the FP8 cache, against the reference."""
+
+import ctypes
+import logging
+import os
+import platform
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from despina import LoadError
+from despina.engine.ops import quantized_check, reference
+from despina.engine.ops.cpu import compiler
+from despina.engine.ops.cpu.native import NATIVE_OPS
+from despina.engine.ops.cpu.packing import PackedMatrix
+from despina.engine.ops.cpu.portable import PORTABLE_OPS
+from despina.engine.ops.cuda import tiling
+from despina.engine.ops.cuda.kernels import KERNEL_OPS
+from despina.engine.ops.interface import ExpertWeights, Gate
+from despina.engine.ops.self_test import compare_with_reference
+from tests.support.quantized_forms import FORMS, random_weight
+from tests.support.shapes import DEVICE, H100, SMALL_SHAPES
+
+pytestmark = pytest.mark.device
+every_form = pytest.mark.parametrize("form", FORMS)
+
+
+def assert_near(actual, expected, share):
+    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+    assert errors.max() < share
+
+
+def check_product(ops, weight, counts, like, share):
+    torch.manual_seed(0)
+    bias = torch.randn(weight.shape[0]).to(like) / 8
+    product = ops.pack_quantized(weight.to(like.device), bias)
+    for count in counts:
+        x = torch.randn(count, weight.shape[1]).to(like)
+        expected = F.linear(x.float().cpu(), weight.dequantize(torch.float32), bias.float().cpu())
+        assert_near(product(x).cpu(), expected, share)
+
+
+@every_form
+def test_cpu_products(form):
+    """Close on any rows, and exact on rows that rounding to 8 bits does not change."""
+    check_product(NATIVE_OPS, weight := random_weight(form, 70, 384), [1, 300], torch.empty(0), 0.02)
+    for count in range(1, 15):
+        x = torch.randint(-127, 128, (count, 384)).float().index_fill(1, torch.arange(0, 384, 16), 127)
+        assert_near(NATIVE_OPS.pack_quantized(weight, None)(x), x @ weight.dequantize(x.dtype).T, 1e-5)
+    x = torch.ones(2, 384)
+    x[0, 7] = torch.nan
+    assert NATIVE_OPS.pack_quantized(random_weight(form, 5, 384), None)(x).isnan().sum(dim=1).tolist() == [
+        5,
+        0,
+    ]
+
+
+@cache
+def library_for(processor):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "_COMMAND", (*compiler._COMMAND, f"-march={processor}"))
+        patch.setattr(compiler, "_SOURCES", [one for one in compiler._SOURCES if one.stem in _PRODUCT_FILES])
+        return compiler.load_kernels()
+
+
+_PRODUCT_FILES = ("linear", "panel", "matrix", "vectors")
+PROCESSORS = {"x86-64": "sse2", "haswell": "avx2", "alderlake": "avx_vnni", "skylake-avx512": "avx512bw"}
+
+
+@pytest.mark.parametrize("processor", PROCESSORS if platform.machine() == "x86_64" else [])
+def test_products_compile_for_other_processors_and_agree_where_they_run(processor):
+    library, x = library_for(processor), torch.randn(7, 256)
+    assert library.panel_width() in (8, 16, 32)
+    for form in FORMS if PROCESSORS[processor] in Path("/proc/cpuinfo").read_text().split() else ():
+        matrix, output = (
+            PackedMatrix(library, weight := random_weight(form, 70, 256), None),
+            torch.empty(7, 70),
+        )
+        pointers = (output.data_ptr(), x.data_ptr(), ctypes.addressof(matrix))
+        library.linear(ctypes.c_long(7), *map(ctypes.c_void_p, pointers))
+        assert_near(output, x @ weight.dequantize(torch.float32).T, 0.02)
+
+
+@pytest.fixture(params=[80, 90] if os.environ.get("TRITON_INTERPRET") else [None])
+def generation(request, monkeypatch):
+    """Interpreted, the kernels take the paths of a GPU without FP8, and of one with it."""
+    if request.param:
+        monkeypatch.setattr(tiling, "gpu_of", lambda _: H100._replace(capability=request.param))
+
+
+@every_form
+def test_gpu_products(form, generation):
+    like = torch.empty(0, dtype=torch.float16, device=DEVICE)
+    weight = random_weight(form, 70, 384)
+    check_product(KERNEL_OPS, weight, [1, 9], like, 3e-3)
+    check_product(KERNEL_OPS, weight, [40, 300], like, 0.06 if weight.rounds_inputs else 3e-3)
+
+
+@pytest.mark.gpu
+@every_form
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_gpu_products_at_real_sizes(form, dtype):
+    like = torch.empty(0, dtype=dtype, device=DEVICE)
+    check_product(KERNEL_OPS, random_weight(form, 1024, 14336), [1, 16, 64, 200, 1000], like, 0.04)
+
+
+@every_form
+@pytest.mark.parametrize(("ops", "dtype"), [(NATIVE_OPS, torch.float32), (KERNEL_OPS, torch.float16)])
+def test_experts(form, ops, dtype):
+    torch.manual_seed(0)
+    device = DEVICE if ops is KERNEL_OPS else torch.device("cpu")
+    weights = [ExpertWeights(random_weight(form, 3 * rows, 128).to(device), None, 3) for rows in (256, 128)]
+    for count in (1, 37):
+        x, scores = torch.randn(count, 128).to(device, dtype), torch.rand(count, 2, device=device)
+        inputs = x, torch.rand(count, 4, device=device).topk(2).indices.int(), scores
+        actual = ops.experts(*inputs, *map(ops.pack_experts, weights), Gate("silu"), 1)
+        expected = reference.experts(x.float(), *inputs[1:], *weights, Gate("silu"), 1)
+        assert_near(actual, expected, 0.1 if weights[0].weight.rounds_inputs else 0.05)
+
+
+@pytest.mark.parametrize("name", ["rotate_and_store", "attend"])
+@pytest.mark.parametrize("shapes", ["float16", "odd sizes"])
+def test_the_fp8_cache(name, shapes, generation):
+    compare_with_reference(name, KERNEL_OPS, shapes := replace(SMALL_SHAPES[shapes], has_fp8_kv=True))
+    for ops in (NATIVE_OPS, PORTABLE_OPS):
+        compare_with_reference(name, ops, replace(shapes, device=torch.device("cpu"), dtype=torch.float32))
+
+
+def test_a_faulty_product_is_logged_and_replaced_or_fails_the_load(monkeypatch, caplog):
+    def forgets_zeros(weight, bias):
+        return reference.pack_quantized(replace(weight, zeros=None), bias)
+
+    ops, weight = replace(NATIVE_OPS, pack_quantized=forgets_zeros), random_weight("awq", 8, 64)
+    monkeypatch.setenv("DESPINA_OPS", "auto")
+    product = quantized_check.checked_product(ops, weight, None, torch.empty(0))
+    assert torch.equal(product(torch.eye(64)).T, weight.dequantize(torch.float32))
+    assert [record.levelno for record in caplog.records] == [logging.ERROR]
+    monkeypatch.setenv("DESPINA_OPS", "kernels")
+    with pytest.raises(LoadError, match="quantised weights"):
+        quantized_check.checked_product(ops, random_weight("awq", 8, 128), None, torch.empty(0))

@@ -1,0 +1,156 @@
+"""Quantised checkpoints, each written by its format's library, against what that library reads back."""
+
+import json
+import shutil
+from functools import cache
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from despina import Engine, LoadError
+from despina.engine.config.quantization import Quantization
+from despina.engine.layers.spec import Shard
+from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.weights.loader import load_model
+from tests.support.adapters import adapted_oracle
+from tests.support.cases import TEXT_CASES
+from tests.support.checkpoints import edited_copy
+from tests.support.harness import SMALL, Harness, run_prompts
+from tests.support.oracle import Oracle, assert_matches, logprob_errors
+from tests.support.quantized_checkpoints import FORMATS
+
+CASE = TEXT_CASES[0]
+both_ways = pytest.mark.parametrize("way", ["auto", "transformers"])
+
+
+@pytest.fixture(scope="module")
+def reader(quantized):
+    return cache(lambda name: Oracle(quantized / f"{name}_read"))
+
+
+def changed(folder, target, change):
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    change(weights := load_file(folder / "model.safetensors"))
+    save_file({name: one.contiguous() for name, one in weights.items()}, target / "model.safetensors")
+    return target
+
+
+@both_ways
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_gives_its_own_readers_answers(name, way, quantized, reader, monkeypatch):
+    """Exactly with the reference ops, and within the rounding of activations with the CPU's kernels."""
+    harness = Harness(quantized / name, model_impl=way)
+    dense = sum(one.numel() for path, one in harness.model.named_parameters() if ".layers." in path)
+    assert dense < 0.75 * harness.model.num_decoder_weights  # the rest is kept as codes
+    (answer,) = harness.run(harness.new_core(token_budget=13), [CASE], 8)
+    assert logprob_errors(answer, reader(name).score(CASE, answer.token_ids)).median() < 0.15
+
+    monkeypatch.setenv("DESPINA_OPS", "reference")
+    harness = Harness(quantized / name, model_impl=way)
+    (answer,) = harness.run(harness.new_core(), [CASE], 4)
+    tolerance = 0.05 if name == "ct_nvfp4" else 1e-3  # that reader rounds each weight to bfloat16
+    assert_matches(answer.token_ids, answer.logprobs, reader(name).answer(CASE, 4), tolerance)
+
+
+def test_transformers_reads_compressed_tensors_as_we_do(quantized, monkeypatch):
+    monkeypatch.setenv("DESPINA_OPS", "reference")
+    harness = Harness(folder := quantized / "ct_w4a16_zeros")
+    harness.check(harness.new_core(), [CASE], Oracle(folder), 4)
+
+
+@both_ways
+@pytest.mark.parametrize("name", ["gptq_act_order", "fp8"])
+def test_lora_on_a_quantised_base(name, way, quantized, tmp_path, monkeypatch):
+    monkeypatch.setenv("DESPINA_OPS", "reference")
+    adapted = adapted_oracle(quantized / f"{name}_read", tmp_path, 0)
+    harness = Harness(quantized / name, {"doll": tmp_path}, model_impl=way)
+    (answer,) = run_prompts(harness.new_core(), [harness.prompt(CASE)], 4, adapters=[1])
+    assert_matches(answer.token_ids, answer.logprobs, adapted.answer(CASE, 4))
+
+
+@pytest.mark.parametrize("name", ["ct_w4a16_zeros", "ct_w8a8", "ct_fp8_block", "modelopt_nvfp4", "fp8"])
+def test_the_ranks_shares_add_up(name, quantized, monkeypatch):
+    """The MLP's width of 96 is cut inside a group."""
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda _: None)
+    family, x, outputs = Harness(quantized / name).family, torch.randn(3, 64), []
+    for shard in (Shard(), Shard(0, 2), Shard(1, 2)):
+        model = load_model(family, REFERENCE_OPS, torch.device("cpu"), torch.float32, shard)
+        model.process_weights_after_loading()
+        outputs.append(model.decoder.layers[0].mlp(x))
+    torch.testing.assert_close(outputs[0], outputs[1] + outputs[2])
+
+
+DOWN = "model.layers.1.mlp.down_proj"
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("ct_w4a16", f"{DOWN}.weight_scale"),
+        ("ct_w4a16_zeros", f"{DOWN}.weight_zero_point"),
+        ("ct_w8a8", f"{DOWN}.weight_scale"),
+        ("ct_fp8_block", f"{DOWN}.weight_scale"),
+        ("ct_nvfp4", f"{DOWN}.weight_global_scale"),
+        ("fp8", f"{DOWN}.weight_scale_inv"),
+        ("awq", f"{DOWN}.scales"),
+        ("gptq", f"{DOWN}.qzeros"),
+        ("modelopt_fp8", f"{DOWN}.weight_scale"),
+        ("modelopt_nvfp4", f"{DOWN}.weight_scale_2"),
+        ("mxfp4", "model.layers.1.mlp.experts.down_proj_scales"),
+    ],
+)
+def test_a_missing_or_misshapen_scale_is_named(name, tensor, way, quantized, tmp_path):
+    def doubled(weights):
+        weights[tensor] = torch.cat([torch.atleast_1d(weights[tensor])] * 2)
+
+    for change in (lambda weights: weights.pop(tensor), doubled):
+        with pytest.raises(LoadError, match=f"{tensor} (is missing|has the shape)"):
+            Engine(changed(quantized / name, tmp_path, change), **SMALL, model_impl=way)
+
+
+@both_ways
+@pytest.mark.parametrize("name", ["ct_w8a8", "ct_w4a16", "fp8", "awq", "mxfp4"])
+def test_codes_are_never_read_as_values(name, way, quantized, tmp_path):
+    with pytest.raises(LoadError, match="but no `quantization_config` that we read covers it"):
+        folder = edited_copy(quantized / name, tmp_path, "config.json", quantization_config=None)
+        Engine(folder, **SMALL, model_impl=way)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes, unlike compressed-tensors, .* is not supported"),
+        ({"quant_method": "awq", "version": "gemv"}, "AWQ's gemv of 4 bits is not supported"),
+        ({"quant_method": "gptq", "bits": 3}, "GPTQ of 3 bits is not supported"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "ModelOpt's W4A8_AWQ is not supported"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "`transform_config` is not"),
+        ({"quant_method": "gptq"}, "is malformed: KeyError.'bits'"),
+        ("awq", "is malformed"),
+    ],
+)
+def test_any_other_format_is_refused_by_name(config, message, tiny, tmp_path):
+    with pytest.raises(LoadError, match=message):
+        Engine(edited_copy(tiny("llama"), tmp_path, "config.json", quantization_config=config), **SMALL)
+
+
+def test_the_setting_may_only_repeat_the_checkpoints_format(quantized, tiny):
+    assert Harness(quantized / "awq", quantization="awq_marlin").model.is_quantized
+    with pytest.raises(LoadError, match=r"`quantization` is int8, but .* is in the format awq"):
+        Harness(quantized / "awq", quantization="int8")
+    with pytest.raises(LoadError, match=r"`quantization` is gptq, but .* is not quantised"):
+        Harness(tiny("llama"), quantization="gptq")
+
+
+def test_older_modelopt_has_its_config_in_a_file_of_its_own(quantized, reader, tmp_path, monkeypatch):
+    monkeypatch.setenv("DESPINA_OPS", "reference")
+    folder = edited_copy(quantized / "modelopt_nvfp4", tmp_path, "config.json", quantization_config=None)
+    assert json.loads((folder / "hf_quant_config.json").read_text())["quantization"]["quant_algo"] == "NVFP4"
+    (harness := Harness(folder)).check(harness.new_core(), [CASE], reader("modelopt_nvfp4"), 4)
+
+
+def test_lists_of_ignored_modules_take_names_and_patterns():
+    lists = Quantization("fp8", (), ("lm_head", r"re:.*mlp\.gate$", "model.layers.*.self_attn"))
+    assert all(map(lists.ignores, ["lm_head", "model.layers.3.mlp.gate", "model.layers.3.self_attn.q_proj"]))
+    assert not lists.ignores("model.layers.3.mlp.gate_proj")

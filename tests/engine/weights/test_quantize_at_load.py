@@ -1,0 +1,136 @@
+"""The settings `quantization` and `kv_cache_dtype`, on 16-bit checkpoints."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from despina import LoadError
+from despina.engine.config.quantization import AT_LOAD
+from despina.engine.ops.quantized import FP8, quantize
+from despina.engine.runner.recorder import cuda_recorder
+from tests.support.cases import CASES, MIXER_CASES, TEXT_CASES
+from tests.support.harness import Harness
+from tests.support.oracle import Oracle, logprob_errors
+from tests.support.shapes import DEVICE
+
+pytestmark = pytest.mark.device
+both_ways = pytest.mark.parametrize("way", ["auto", "transformers"])
+
+
+def error_of(harness, oracle, case=TEXT_CASES[0], core=None, steps=8):
+    (answer,) = harness.run(core or harness.new_core(token_budget=13), [case], steps)
+    return logprob_errors(answer, oracle.score(case, answer.token_ids)).median()
+
+
+def edited_weights(folder, target, change):
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    change(weights := load_file(folder / "model.safetensors"))
+    save_file(weights, target / "model.safetensors")
+    return target
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("int8", 0.01), ("fp8", 0.03), ("int4", 0.085)])
+def test_rounding_loses_what_the_bits_imply(kind, limit):
+    matrix = torch.randn(70, 256, generator=torch.Generator().manual_seed(0))
+    matrix *= torch.logspace(-4, 2, 70)[:, None]
+    matrix[3] = 0
+    values = quantize(matrix, AT_LOAD[kind]).dequantize(torch.float32)
+    errors = ((values - matrix).norm(dim=1) / matrix.norm(dim=1)).nan_to_num(0)
+    assert limit / 3 < errors.mean() < limit and errors.max() < 1.5 * limit and not values[3].any()
+
+
+@both_ways
+@pytest.mark.parametrize("kind", AT_LOAD)
+@pytest.mark.parametrize("name", ["qwen2", "qwen3_moe"])
+def test_a_model_is_that_of_its_rounded_weights(name, kind, way, tiny, tmp_path, monkeypatch):
+    def round_matrices(weights):
+        for key, weight in weights.items():
+            is_head = key == "lm_head.weight" and way == "auto"
+            if is_head or key.endswith("_proj.weight"):
+                codes = quantize(weight, AT_LOAD["int8" if is_head else kind])
+                weights[key] = weight if codes is weight else codes.dequantize(torch.float32)
+
+    rounded = Oracle(edited_weights(tiny(name), tmp_path, round_matrices))
+    assert error_of(Harness(tiny(name), quantization=kind, model_impl=way), rounded) < 0.15
+    monkeypatch.setenv("DESPINA_OPS", "reference")
+    harness = Harness(tiny(name), quantization=kind, model_impl=way)
+    harness.check(harness.new_core(), TEXT_CASES[:1], rounded, 4)
+
+
+@pytest.mark.parametrize("name", [*CASES, "qwen3_vl_moe", "qwen3_5", "gpt_oss", "nemotron_h"])
+def test_every_family_replays_int8_steps(name, tiny, oracle):
+    harness = Harness(tiny(name), quantization="int8")
+    core = harness.new_core(max_num_reqs=2)
+    if name in CASES:
+        core.runner.capture_graphs(cuda_recorder() if DEVICE.type == "cuda" else harness.model.ops.record)
+    assert 1e-4 < error_of(harness, oracle(name), (CASES | MIXER_CASES)[name][0], core) < 0.3
+
+
+@both_ways
+def test_a_tower_stays_as_it_is(way, tiny):
+    results = []
+    for kind in (None, "int4"):
+        harness = Harness(tiny("llava"), quantization=kind, model_impl=way)
+        (item,) = harness.prompt(CASES["llava"][0]).media
+        results += harness.new_core().runner.encoder_cache.fetch([(0, item)], {}).values()
+    assert torch.equal(*results)
+
+
+@both_ways
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_an_fp8_cache_is_half_the_size_and_close(name, way, tiny, oracle):
+    harness = Harness(tiny(name), kv_cache_dtype="fp8", model_impl=way)
+    assert (core := harness.new_core(token_budget=13)).runner.pool.cells.dtype == FP8
+    assert 1e-3 < error_of(harness, oracle(name), core=core) < 0.4
+
+
+@pytest.mark.parametrize("name", ["whisper", "mllama", "qwen3_next"])
+def test_an_fp8_cache_beside_cross_attention_and_recurrent_state(name, tiny, oracle):
+    case = (CASES | MIXER_CASES)[name][0]
+    assert 1e-3 < error_of(Harness(tiny(name), kv_cache_dtype="fp8"), oracle(name), case) < 0.4
+
+
+@both_ways
+def test_an_fp8_cache_uses_the_checkpoints_scales(way, tiny, oracle, tmp_path):
+    """Keys too large and values too small for FP8, which the queries and the output make up for."""
+
+    def stretched(scales):
+        def change(weights):
+            for key in [key for key in weights if key.endswith("k_proj.weight")]:
+                path = key.removesuffix("k_proj.weight")
+                for part, factor in {"k": 4096, "q": 1 / 4096, "v": 1 / 4096, "o": 4096}.items():
+                    weights[f"{path}{part}_proj.weight"] *= factor
+                weights |= {f"{path}{part}_scale": torch.tensor(size) for part, size in scales.items()}
+
+        return edited_weights(tiny("llama"), tmp_path, change)
+
+    options = {"kv_cache_dtype": "fp8", "model_impl": way}
+    assert error_of(Harness(stretched({}), **options), oracle("llama")) > 1
+    assert (
+        error_of(Harness(folder := stretched({"k": 4096.0, "v": 1 / 4096}), **options), oracle("llama")) < 0.4
+    )
+    assert error_of(Harness(folder, model_impl=way), oracle("llama")) < 1e-3  # 16 bits need no scales
+    with pytest.raises(LoadError, match=r"self_attn.k_scale is 0.0, not a positive number"):
+        Harness(stretched({"k": 0.0}), **options)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("llama", "int4"), ("qwen3_moe", "fp8")])
+def test_on_the_kernels(name, kind, tiny, monkeypatch):
+    options = {"quantization": kind, "kv_cache_dtype": "fp8"}
+    answers = []
+    for ops in ("reference", "kernels"):
+        monkeypatch.setenv("DESPINA_OPS", ops)
+        harness = Harness(tiny(name), **options)
+        answers += harness.run(harness.new_core(), TEXT_CASES[2:], 2)
+    assert answers[0].token_ids == answers[1].token_ids
+    first = answers[0].token_ids[0]
+    assert answers[1].logprobs[0][first] == pytest.approx(answers[0].logprobs[0][first], abs=0.05)
+
+
+@both_ways
+def test_random_weights_are_quantised_too(way, tiny):
+    harness = Harness(tiny("qwen3_moe"), quantization="int8", load_format="dummy", model_impl=way)
+    (answer,) = harness.run(harness.new_core(), TEXT_CASES[:1], 2)
+    assert harness.model.is_quantized and -50 < answer.logprobs[1][answer.token_ids[1]] < 0
