@@ -12,13 +12,12 @@ from itertools import product
 import torch
 import transformers as hf
 
+from benchmarks.cpu_ceilings import bandwidth
 from benchmarks.gpu.limits import decode_seconds, random_tokens, run_requests
-from benchmarks.gpu.timing import median_seconds
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.executor.core import load_engine_core
 from despina.engine.models.registry import load_family
-from despina.engine.ops.cpu.native import pack_linear
 
 # A billion weights in experts, of which a token uses an eighth.
 CONFIG = hf.Qwen3MoeConfig(
@@ -35,14 +34,6 @@ CONFIG = hf.Qwen3MoeConfig(
     tie_word_embeddings=True,
 )
 NUM_STREAMS, PROMPT_LENGTH, NUM_TOKENS, ROUNDS = 32, 16, 48, 3
-
-
-def bandwidth():
-    """Return the bytes a second of the fastest way found to read 1 GiB: a sum, or one row's product."""
-    data = torch.ones(1 << 16, 1 << 12)
-    multiply = pack_linear(data / 3, None)  # thirds do not fit 16 bits
-    ways = (data.sum, partial(torch.mv, data, data[0]), partial(multiply, data[:1]))
-    return data.nbytes / min(map(median_seconds, ways))
 
 
 def generate_seconds(model, prompts, num_tokens):

@@ -16,7 +16,7 @@ LOAD = """
 import sys, time
 start, spent = time.perf_counter(), []
 from despina import Engine
-from despina.engine.startup import loading
+from despina.engine.startup import proof
 from despina.engine.weights import hf_loader
 
 def timed(function):
@@ -27,7 +27,7 @@ def timed(function):
     return call
 
 hf_loader._own_logits, hf_loader.trace_model = timed(hf_loader._own_logits), timed(hf_loader.trace_model)
-loading._prove = timed(loading._prove)
+proof.prove_model = timed(proof.prove_model)
 with Engine(sys.argv[1], model_impl="transformers"):
     total = time.perf_counter() - start
 parts = " + ".join(f"{one:.2f}" for one in spent)

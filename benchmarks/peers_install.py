@@ -61,7 +61,7 @@ def install_llama_cpp(folder: Path) -> None:
 
 
 def gguf(folder: Path, model: str, kind: str) -> Path:
-    """Return `model` as llama.cpp's own tools convert it to `kind`: F16, Q8_0 or Q4_0."""
+    """Return `model` as llama.cpp's own tools convert it to `kind`: F16, BF16, Q8_0 or Q4_0."""
     if (file := folder / f"{model.rpartition('/')[2]}-{kind}.gguf").exists():
         return file
     if kind == "F16":  # the converter borrows our torch and transformers

@@ -1,4 +1,4 @@
-"""Starts each server of peers.py on loopback, in float32 (llama.cpp: F16) and with every core."""
+"""Starts each server of peers.py on loopback, with every core."""
 
 import ctypes.util
 import json
@@ -13,10 +13,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
-from peers_install import CORES
+import psutil
 
+from benchmarks.peers_install import CORES, checkpoint, gguf
 from despina.bench.load import Client
 from despina.bench.openai_client import OpenAIClient
 from despina.bench.triton_client import TritonClient
@@ -29,20 +31,36 @@ _START_SECONDS = 900
 @dataclass(frozen=True)
 class Launch:
     folder: Path  # of the peers
-    checkpoint: str
+    model: str
+    form: str  # vLLM's dtype, llama.cpp's type of weights, or Despina's `quantization`
     has_images: bool
     is_eager: bool
     vllm_executor: str
 
     @property
+    def checkpoint(self) -> str:
+        return checkpoint(self.model)
+
+    @property
     def settings(self) -> dict:
         """Despina and vLLM name them alike."""
-        common = {"dtype": "float32", "max_model_len": 2048, "kv_cache_memory_bytes": 2 << 30}
+        common = {"max_model_len": 2048, "kv_cache_memory_bytes": 2 << 30}
         images = {"mm_processor_kwargs": ONE_TILE, "limit_mm_per_prompt": {"image": 1}}
         return common | (images if self.has_images else {})
 
 
-Started = Iterator[tuple[Client, float | None]]  # and the seconds until it was ready
+class Server(NamedTuple):
+    process_id: int
+    start_seconds: float
+
+    def memory(self) -> dict[str, float]:
+        """Sum all its processes' GiB: with shared pages counted once (PSS), and in each process (RSS)."""
+        first = psutil.Process(self.process_id)
+        readings = [one.memory_full_info() for one in (first, *first.children(recursive=True))]
+        return {name: sum(getattr(one, name) for one in readings) / 2**30 for name in ("pss", "rss")}
+
+
+Started = Iterator[tuple[Client, Server]]
 
 
 def _free_ports(count: int) -> list[int]:
@@ -52,7 +70,7 @@ def _free_ports(count: int) -> list[int]:
 
 
 @contextmanager
-def _process(command: list, ready_url: str, log: Path, **variables: str) -> Iterator[float]:
+def _process(command: list, ready_url: str, log: Path, **variables: str) -> Iterator[Server]:
     # Each engine picks its own thread count, and none compiles its Python anew at every start.
     dropped = ("OMP_NUM_THREADS", "PYTHONDONTWRITEBYTECODE")
     environment = {name: value for name, value in os.environ.items() if name not in dropped}
@@ -75,7 +93,7 @@ def _process(command: list, ready_url: str, log: Path, **variables: str) -> Iter
                 if process.poll() is not None or time.perf_counter() > start + _START_SECONDS:
                     raise DespinaError(f"it did not start; see {log}")
                 time.sleep(0.1)
-            yield time.perf_counter() - start
+            yield Server(process.pid, time.perf_counter() - start)
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -91,14 +109,15 @@ def despina(launch: Launch) -> Started:
     with tempfile.TemporaryDirectory() as repository:
         version = Path(repository, "model/1")
         version.mkdir(parents=True)
-        (version / "model.json").write_text(json.dumps({"model": launch.checkpoint, **launch.settings}))
+        settings = {"model": launch.checkpoint, "quantization": launch.form or None, **launch.settings}
+        (version / "model.json").write_text(json.dumps(settings))
         config = 'backend: "despina"\ninstance_group [{ kind: KIND_CPU }]\n'
         (version.parent / "config.pbtxt").write_text(config)
         command = [Path(sys.executable).parent / "despina", "serve", "--model-repository", repository]
         command += [f"--http-port={http}", f"--grpc-port={grpc}", f"--metrics-port={metrics}"]
         ready_url = f"http://127.0.0.1:{http}/v2/models/model/ready"
-        with _process(command, ready_url, launch.folder / "despina.log") as seconds:
-            yield TritonClient(f"127.0.0.1:{grpc}"), seconds
+        with _process(command, ready_url, launch.folder / "despina.log") as server:
+            yield TritonClient(f"127.0.0.1:{grpc}"), server
 
 
 @contextmanager
@@ -106,7 +125,7 @@ def vllm(launch: Launch) -> Started:
     (port,), home = _free_ports(1), launch.folder / "vllm"
     # The wheel's `vllm` command fails: it looks for a distribution of that name.
     command = [home / "bin/python", "-m", "vllm.entrypoints.openai.api_server"]
-    command += ["--model", launch.checkpoint, "--host=127.0.0.1", f"--port={port}"]
+    command += ["--model", launch.checkpoint, "--host=127.0.0.1", f"--port={port}", f"--dtype={launch.form}"]
     for name, value in launch.settings.items():
         command.append(
             f"--{name.replace('_', '-')}={json.dumps(value) if isinstance(value, dict) else value}"
@@ -127,17 +146,17 @@ def vllm(launch: Launch) -> Started:
         variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(CORES)}
         variables |= {"KMP_BLOCKTIME": "5", "KMP_TPAUSE": "0"}  # as it does for a worker
     url = f"http://127.0.0.1:{port}"
-    with _process(command, f"{url}/health", launch.folder / "vllm.log", **variables) as seconds:
-        yield OpenAIClient(url), seconds
+    with _process(command, f"{url}/health", launch.folder / "vllm.log", **variables) as server:
+        yield OpenAIClient(url), server
 
 
 @contextmanager
 def llama_cpp(launch: Launch) -> Started:
     (port,), home = _free_ports(1), launch.folder / "llama.cpp"
-    command = [home / "build/bin/llama-server", "--model", home / "model-f16.gguf"]
+    command = [home / "build/bin/llama-server", "--model", gguf(home, launch.model, launch.form)]
     command += ["--host", "127.0.0.1", "--port", port, "--threads", CORES, "--threads-batch", CORES]
     # One KV pool lets any slots share a batch. No prompt repeats, so saving old ones would only cost.
-    command += ["--parallel", 32, "--ctx-size", 32 * 512, "--kv-unified", "--cache-ram", 0]
+    command += ["--parallel", 32, "--ctx-size", 32 * 320, "--kv-unified", "--cache-ram", 0]
     url = f"http://127.0.0.1:{port}"
-    with _process(command, f"{url}/health", launch.folder / "llama.cpp.log") as seconds:
-        yield OpenAIClient(url), seconds
+    with _process(command, f"{url}/health", launch.folder / "llama.cpp.log") as server:
+        yield OpenAIClient(url), server

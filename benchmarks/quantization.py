@@ -15,6 +15,7 @@ from pydoc_data.topics import topics
 
 import psutil
 import torch
+from transformers import AutoTokenizer
 
 from benchmarks import peers_install
 from benchmarks.gpu.limits import decode_seconds
@@ -70,7 +71,7 @@ def logprobs(core: EngineCore, chunks: list[list[int]]) -> torch.Tensor:
 
 
 def divergence(model: str, num_chunks: int) -> None:
-    tokens = load_family(Checkpoint(model)).load_tokenizer().encode(TEXT, add_special_tokens=False)
+    tokens = AutoTokenizer.from_pretrained(model).encode(TEXT, add_special_tokens=False)
     chunks = [tokens[at * LENGTH : (at + 1) * LENGTH] for at in range(num_chunks)]
     base = logprobs(load(model), chunks)
     for name, settings in (WAYS | {"FP8 KV": {"kv_cache_dtype": "fp8"}}).items():

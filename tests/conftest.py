@@ -22,6 +22,7 @@ pytest.register_assert_rewrite("tests.support")
 SLOW_PATHS = (
     *(f"tests/{folder}/" for folder in ("backend", "cli", "gateway", "gpu_check", "released", "engine/ops")),
     "tests/test_scripts.py",
+    "tests/engine/startup/test_cpu_precision.py",
     "tests/engine/models/test_real_weights.py",
     "tests/engine/runner/test_fake_gpu.py",
 )

@@ -30,14 +30,7 @@ class Service:
     def __init__(self, instance: Instance, supervisor: Supervisor) -> None:
         self._instance = instance
         torch.set_num_threads(1)  # for the media processors here; the engine core needs the CPUs
-        self._frontend = Frontend(
-            instance.settings,
-            instance.device,
-            supervisor,
-            instance.adapters,
-            instance.num_on_device,
-            joins_tokens=True,
-        )
+        self._frontend = Frontend(supervisor, joins_tokens=True)
         # The sender gives up the GIL in each call to Triton, and would wait 5 ms to get it back.
         sys.setswitchinterval(0.0005)
         self._sender = Sender()

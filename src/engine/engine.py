@@ -80,7 +80,9 @@ class Engine:
         **settings: Any,
     ) -> None:
         parsed = parse_settings({"model": os.fspath(model), **settings})
-        self._frontend = Frontend(parsed, device, Supervisor(own_process or parsed.tensor_parallel_size > 1))
+        supervisor = Supervisor(own_process or parsed.tensor_parallel_size > 1)
+        supervisor.begin(parsed, device, {}, 1)
+        self._frontend = Frontend(supervisor)
         self._close = weakref.finalize(self, self._frontend.close)
 
     def stream(

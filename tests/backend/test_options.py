@@ -295,7 +295,7 @@ def test_gauges_follow_the_load_and_media_have_their_counters(server):
 
 
 def test_a_slow_path_shows_in_the_log_and_in_a_metric(server, tiny):
-    settings, config = SMALL | {"dtype": "bfloat16"}, parameter("REPORT_CUSTOM_METRICS")
+    settings, config = SMALL | {"dtype": "float16"}, parameter("REPORT_CUSTOM_METRICS")
     with server.serving(
         "slow", tiny("llama"), settings, config="instance_group [{ kind: KIND_CPU }]\n" + config
     ):

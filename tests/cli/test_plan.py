@@ -81,8 +81,8 @@ def test_it_counts_quantised_weights_and_kv(tmp_path, monkeypatch, capsys):
     sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
     hf.LlamaConfig(architectures=["LlamaForCausalLM"], **sizes).save_pretrained(tmp_path)
     printed = plan(monkeypatch, capsys, tmp_path, "--quantization=fp8", "--kv-cache-dtype=fp8")
-    # Llama 3.1 8B. Its published FP8 checkpoint has 9.08 GB, and gpt-oss-120b's 65.2 GB.
-    assert "Weights: 8.5 GiB" in printed and "KV for each token: 64 KiB" in printed
+    # Llama 3.1 8B: 7.5 billion weights of one byte, and 0.53 billion embeddings of two.
+    assert "Weights: 8.0 GiB" in printed and "KV for each token: 64 KiB" in printed
     config = hf.GptOssConfig(
         architectures=["GptOssForCausalLM"], quantization_config={"quant_method": "mxfp4"}
     )

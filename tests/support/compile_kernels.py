@@ -22,6 +22,7 @@ from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.matmul import Groups, matmul
 from despina.engine.ops.cuda.tiling import Gpu
 from despina.engine.ops.interface import Gate
+from despina.engine.ops.quantized import FP8
 from despina.engine.ops.self_test import SELF_TESTS, run_self_test
 from tests.support.quantized_forms import FORMS, random_weight
 from tests.support.shapes import MIXER_OPS, real_mixer_shapes, real_shapes
@@ -89,7 +90,7 @@ if __name__ == "__main__":
     for case in cases:
         dtype, head_size, ops = case.split("-")
         shapes = real_shapes(int(head_size), getattr(torch, dtype), torch.device("cpu"))
-        shapes = replace(shapes, has_sinks=ops == "sinks", has_fp8_kv=ops == "fp8_kv")
+        shapes = replace(shapes, has_sinks=ops == "sinks", kv_dtype=FP8 if ops == "fp8_kv" else None)
         shapes = real_mixer_shapes(shapes.dtype, shapes.device) if ops == "mixers" else shapes
         names = {"all": SELF_TESTS, "mixers": MIXER_OPS, "fp8_kv": ["rotate_and_store", "attend"]}
         names = names.get(ops, [ops if ops in FORMS else "attend"])

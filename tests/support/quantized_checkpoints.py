@@ -22,11 +22,14 @@ from tests.support.media import ROOT
 
 LIBRARIES = ROOT / ".venv/formats"
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "vocab_size": 320}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 MODELS = {
     "qwen2": partial(text_model, hf.Qwen2Config, **SIZES),  # it has biases
     "llama": partial(text_model, hf.LlamaConfig, **SIZES),
     "qwen3_moe": partial(text_model, hf.Qwen3MoeConfig, **SIZES, **EXPERTS),
+    "llama4": partial(
+        text_model, hf.Llama4TextConfig, **SIZES, num_local_experts=4, intermediate_size_mlp=96
+    ),
     "gpt_oss": partial(text_model, hf.GptOssConfig, **SIZES, num_local_experts=4, num_experts_per_tok=2),
 }
 
@@ -188,15 +191,18 @@ def modelopt(name, folder, twin, recipe):
     mtq.quantize(model, config, lambda model: model(torch.arange(20)[None]))
     export_hf_checkpoint(model, torch.bfloat16, export_dir=folder)
     stored = load_file(folder / "model.safetensors")
-    for key in [key for key in read if f"{key}_scale" in stored]:
-        scale, shape = stored[f"{key}_scale"], read[key].shape
-        if f"{key}_scale_2" in stored:
-            codes = mtq.qtensor.NVFP4QTensor(shape, torch.float32, stored[key])
-            read[key] = codes.dequantize(
-                scale=scale, double_scale=stored[f"{key}_scale_2"], block_sizes={-1: 16}
-            )
+
+    def scale_of(key):
+        return f"{key.removesuffix('weight')}{'' if key.endswith('weight') else '_'}weight_scale"
+
+    for key in [key for key in read if key.endswith(("weight", "_proj")) and scale_of(key) in stored]:
+        turn = (lambda one: one.mT.contiguous()) if read[key].dim() == 3 else torch.clone  # stacks of experts
+        scale, shape, codes = stored[scale_of(key)], turn(read[key]).shape, turn(stored[key])
+        if whole := stored.get(f"{scale_of(key)}_2"):
+            codes = mtq.qtensor.NVFP4QTensor(shape, torch.float32, codes)
+            read[key] = turn(codes.dequantize(scale=turn(scale), double_scale=whole, block_sizes={-1: 16}))
         else:
-            read[key] = mtq.qtensor.FP8QTensor(shape, torch.float32, stored[key]).dequantize(scale=scale)
+            read[key] = turn(mtq.qtensor.FP8QTensor(shape, torch.float32, codes).dequantize(scale=scale))
     save(twin, read)
 
 
@@ -219,6 +225,8 @@ FORMATS = {
     "mxfp4": partial(mxfp4, "gpt_oss"),
     "modelopt_fp8": partial(modelopt, "llama", recipe="FP8_DEFAULT_CFG"),
     "modelopt_nvfp4": partial(modelopt, "llama", recipe="NVFP4_DEFAULT_CFG"),
+    "modelopt_fp8_stacks": partial(modelopt, "gpt_oss", recipe="FP8_DEFAULT_CFG"),
+    "modelopt_nvfp4_stacks": partial(modelopt, "llama4", recipe="NVFP4_DEFAULT_CFG"),
 }
 
 if __name__ == "__main__":

@@ -34,12 +34,19 @@ AT_LOAD = {
 HEAD_SCHEME = AT_LOAD["int8"]  # of the LM head, with any of those
 
 
+def scheme_at_load(scheme: Scheme, path: str, num_layers: int) -> Scheme:
+    """Return the scheme of the layer at `path`. The first and last `down_proj` lose the most in 4 bits."""
+    is_fragile = re.search(rf"\blayers\.(0|{num_layers - 1})\.mlp\.down_proj$", path)
+    return HEAD_SCHEME if is_fragile and scheme is AT_LOAD["int4"] else scheme
+
+
 @dataclass(frozen=True)
 class Quantization:
     method: str | None  # the checkpoint's format; None if it is quantised at load
     schemes: tuple[Scheme, ...]
     ignored: tuple[str, ...] = ()
     zero_offset: int = 0  # GPTQ's first format stores each zero point less one
+    offsets_words: bool = False  # GPTQModel subtracts those ones from whole words, with borrows
 
     def ignores(self, path: str) -> bool:
         """Return whether the module at `path` is listed as unquantised, by name or by pattern."""
@@ -98,7 +105,8 @@ def _gptq(config: dict[str, Any]) -> Quantization:
         kind: Kind = "int4" if one["bits"] == 4 else "int8"
         schemes.append(Scheme(kind, max(one.get("group_size", -1), 0), has_zeros=not one.get("sym", True)))
     ignored = tuple(f"re:{pattern[2:]}" for pattern in dynamic if pattern.startswith("-:"))
-    return Quantization("gptq", tuple(schemes), ignored, int(layout == "gptq"))
+    by_gptqmodel = "gptqmodel" in str((config.get("meta") or {}).get("quantizer"))
+    return Quantization("gptq", tuple(schemes), ignored, int(layout == "gptq"), by_gptqmodel)
 
 
 def _modelopt(config: dict[str, Any]) -> Quantization:

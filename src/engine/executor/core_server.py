@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 import torch
 
 from despina.engine.executor.core import EngineCore, load_engine_core
-from despina.engine.executor.messages import Abort, Ended, FromCore, Load, Ready, Stop, ToCore
+from despina.engine.executor.messages import Abort, Ended, FromCore, Load, Ready, Stop, ToCore, Vocabulary
 from despina.engine.models.registry import load_family
 from despina.engine.scheduler.request import EngineCoreOutputs, Request
 from despina.engine.structured_output.compiler import Compilation, GrammarCompiler
@@ -41,11 +41,7 @@ class EngineCoreServer:
         cause = "the engine was closed"
         try:
             if isinstance(load := self.inbox.get(), Load):
-                grammars = GrammarCompiler(
-                    load.settings, load.tokenizer_json, load.end_token_ids, self.inbox.put
-                )
-                with closing(grammars):
-                    self._run(load, grammars)
+                self._load_and_run(load)
         except Exception as error:
             cause = describe(error)
             if not isinstance(error, DespinaError):
@@ -58,9 +54,9 @@ class EngineCoreServer:
                 torch.cuda.empty_cache()
         self._send(Ended(cause))
 
-    def _run(self, load: Load, grammars: GrammarCompiler) -> None:
+    def _load_and_run(self, load: Load) -> None:
         family = load_family(load.checkpoint)
-        self.core = core = load_engine_core(
+        self.core = load_engine_core(
             family,
             load.settings,
             load.device,
@@ -69,6 +65,11 @@ class EngineCoreServer:
             self._report_rank_loss,
             load.num_blocks,
         )
+        if isinstance(vocabulary := self.inbox.get(), Vocabulary):
+            with closing(GrammarCompiler(load.settings, *vocabulary, self.inbox.put)) as grammars:
+                self._run(self.core, grammars)
+
+    def _run(self, core: EngineCore, grammars: GrammarCompiler) -> None:
         is_alone_on_cpu = core.runner.model.device.type == "cpu" and not core.leads_ranks
         cores = self._cores if is_alone_on_cpu else None
         self._send(Ready(core.context_length, core.scheduler.limits, core.runner.model.can_generate))

@@ -14,9 +14,14 @@ class Load(NamedTuple):
     device: str
     adapters: dict[str, str]  # names and folders, in the order of their numbers
     num_instances: int  # of this model, that share the device's memory
-    tokenizer_json: str  # this and the next are for grammars
-    end_token_ids: frozenset[int]
     num_blocks: int | None = None  # of the KV pool, for a restart
+
+
+class Vocabulary(NamedTuple):
+    """For grammars. It follows `Load`, which so need not wait for the tokenizer."""
+
+    tokenizer_json: str
+    end_token_ids: frozenset[int]
 
 
 class Abort(NamedTuple):
@@ -58,5 +63,5 @@ class Ended(NamedTuple):
     cause: str
 
 
-ToCore = Load | Request | Abort | Stop
+ToCore = Load | Vocabulary | Request | Abort | Stop
 FromCore = Ready | EngineCoreOutputs | Stats | Log | Ended

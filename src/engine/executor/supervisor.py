@@ -3,12 +3,14 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.settings import Settings
 from despina.engine.executor.core_client import EngineCoreClient, InprocClient, MPClient
-from despina.engine.executor.messages import Ended, Load, Log, Ready, Stats, ToCore
+from despina.engine.executor.messages import Ended, Load, Log, Ready, Stats, ToCore, Vocabulary
 from despina.engine.scheduler.request import EngineCoreOutputs
-from despina.errors import LoadError
+from despina.errors import DespinaError, LoadError, describe
 
 logger = logging.getLogger(__name__)
 
@@ -27,14 +29,31 @@ class Supervisor:
         self._client: EngineCoreClient = MPClient() if own_process else InprocClient()
         self._reader: threading.Thread | None = None
 
-    def start(self, load: Load, post: Callable[[EngineCoreOutputs | Ended], None]) -> Ready:
-        """Load the model. `post` then gets each step's outputs, and `Ended` whenever a core is lost."""
-        self._post = post
-        self._client.send(load)
+    def begin(
+        self, settings: Settings, device: str, adapters: Mapping[str, str], num_instances: int
+    ) -> Checkpoint:
+        """Open the checkpoint, or else close. A process starts loading it, since that can be interrupted."""
+        try:
+            self.load = Load(settings, Checkpoint.open(settings), device, dict(adapters), num_instances)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, Exception) and not isinstance(error, DespinaError):
+                raise LoadError(f"cannot load {settings.model}: {describe(error)}") from error
+            raise
+        if self._own_process:
+            self._client.send(self.load)
+        return self.load.checkpoint
+
+    def start(self, vocabulary: Vocabulary, post: Callable[[EngineCoreOutputs | Ended], None]) -> Ready:
+        """Finish the load. `post` then gets each step's outputs, and `Ended` whenever a core is lost."""
+        self._post, self._vocabulary = post, vocabulary
+        if not self._own_process:
+            self._client.send(self.load)
+        self._client.send(vocabulary)
         if isinstance(ready := self._read_until_change(), Ended):
             raise LoadError(ready.cause)
         # Open requests were checked against this KV pool's size, so a restarted core must have the same.
-        self._reload = load._replace(num_blocks=ready.limits.num_blocks)
+        self.load = self.load._replace(num_blocks=ready.limits.num_blocks)
         self._reader = threading.Thread(target=self._watch, name="despina-supervisor", daemon=True)
         self._reader.start()
         return ready
@@ -84,7 +103,8 @@ class Supervisor:
                 except OSError as error:
                     cause += f", and no new one starts: {error}"
                 if successor:
-                    successor.send(self._reload)
+                    successor.send(self.load)
+                    successor.send(self._vocabulary)
                     self._client, self.num_restarts = successor, self.num_restarts + 1
                 else:
                     self.end_cause = cause

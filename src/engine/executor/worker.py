@@ -10,6 +10,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
+from despina.engine.config.imports import skip_unused_imports
 from despina.engine.executor.core_channel import CoreChannel
 from despina.engine.executor.messages import Ended, FromCore, Log, Ready
 from despina.engine.system.lifetime import freeze_gc, raise_open_file_limit
@@ -51,10 +52,17 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent ends us
     gc.disable()
     raise_open_file_limit()
+    channel = CoreChannel(socket.socket(fileno=int(sys.argv[1])))
+    import torch  # noqa: F401  (while the parent looks for the checkpoint)
+
+    try:
+        load = channel.receive()
+    except (EOFError, OSError):
+        return
+    skip_unused_imports(load.checkpoint)
     from despina.engine.executor.core_server import EngineCoreServer
     from despina.engine.system.cores import CoreShare
 
-    channel = CoreChannel(socket.socket(fileno=int(sys.argv[1])))
     package_logger = logging.getLogger("despina")
     package_logger.addHandler(_LogForwarder(channel))
     package_logger.setLevel(logging.INFO)
@@ -67,6 +75,7 @@ def main() -> None:
             threading.Thread(target=_report, args=(channel, server), daemon=True).start()
 
     server = EngineCoreServer(send, CoreShare())
+    server.receive(load)
     threading.Thread(target=_listen, args=(channel, server), daemon=True).start()
     server.serve()
 

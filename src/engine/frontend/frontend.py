@@ -1,13 +1,11 @@
 """Takes requests from any thread, and connects the input processor, engine core and output processor."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-from despina.engine.config.checkpoint import Checkpoint
-from despina.engine.config.settings import Settings
-from despina.engine.executor.messages import Load
+from despina.engine.executor.messages import Vocabulary
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.admission import AdmissionController
 from despina.engine.frontend.input_workers import EndRequest, InputJob, InputWorkers, choose_pool
@@ -22,25 +20,19 @@ from despina.errors import DespinaError, EngineUnavailable, LoadError, describe
 
 
 class Frontend:
-    def __init__(
-        self,
-        settings: Settings,
-        device: str,
-        supervisor: Supervisor,
-        adapters: Mapping[str, str] | None = None,
-        num_instances: int = 1,
-        joins_tokens: bool = False,
-    ) -> None:
-        """Load the model. With `joins_tokens`, tokens that have piled up reach a callback as one delta."""
+    def __init__(self, supervisor: Supervisor, joins_tokens: bool = False) -> None:
+        """Finish the load that `supervisor` has begun.
+
+        With `joins_tokens`, tokens that have piled up reach a callback as one delta.
+        """
+        settings, checkpoint, _, adapters, *_ = supervisor.load
         self.supervisor, self.admission = supervisor, AdmissionController(settings)
         self._ids = itertools.count()
         self._events: SimpleQueue[Event] = SimpleQueue()
         try:
-            checkpoint, folders = Checkpoint.open(settings), dict(adapters or {})
-            self.input_processor = inputs = InputProcessor(load_family(checkpoint), settings, list(folders))
-            vocabulary = (inputs.prompts.tokenizer.to_json(), inputs.defaults.end_token_ids)
-            load = Load(settings, checkpoint, device, folders, num_instances, *vocabulary)
-            self.core = supervisor.start(load, self._events.put)
+            self.input_processor = inputs = InputProcessor(load_family(checkpoint), settings, list(adapters))
+            vocabulary = Vocabulary(inputs.prompts.tokenizer.to_json(), inputs.defaults.end_token_ids)
+            self.core = supervisor.start(vocabulary, self._events.put)
         except BaseException as error:
             supervisor.close()
             if isinstance(error, Exception) and not isinstance(error, DespinaError):

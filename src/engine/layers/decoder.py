@@ -102,7 +102,7 @@ class Decoder(PagedDecoder):
         self.register_buffer("embedding_scale", scale, persistent=False)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        x = self.embed_tokens.embed(token_ids).to(self.norm.weight.dtype)  # the table may be narrower
+        x = self.embed_tokens.embed(token_ids)
         if self.project_in:
             x = self.project_in(x)
         return x if self.spec.embedding_scale == 1 else x * self.embedding_scale

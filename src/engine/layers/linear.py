@@ -1,6 +1,6 @@
 """Linear layers. A layer's class says how it is sharded, and its LinearMethod how its weights are stored."""
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -60,17 +60,24 @@ class LinearMethod:
         return F.linear(x, layer.weight, layer.bias)
 
 
+class UnpackedLinearMethod(LinearMethod):
+    """Keeps the matrix in the dtype that it was made in. It is neither packed nor quantised."""
+
+    def process_weights_after_loading(self, layer: "Linear", ops: Ops, keeps_weight: bool) -> None:
+        pass
+
+
 class PackedLinearMethod(LinearMethod):
     """Holds a loaded matrix as a product: packed for the CPU's kernels, or quantised."""
 
     def __init__(self, product: Product) -> None:
-        self._product = product
+        self.product = product
 
     def process_weights_after_loading(self, layer: "Linear", ops: Ops, keeps_weight: bool) -> None:
         pass
 
     def apply(self, layer: "Linear", x: Tensor) -> Tensor:
-        return self._product(x)
+        return self.product(x)
 
 
 class Linear(nn.Module):
@@ -160,11 +167,16 @@ class VocabParallelEmbedding(Linear):
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self.shard.num_ranks == 1:
-            return F.embedding(token_ids, self.weight)
+            return self._look_up(token_ids)
         rows = token_ids - self._matrices[""].rows.start
-        x = F.embedding(rows.clamp(0, self.out_size - 1), self.weight)
+        x = self._look_up(rows.clamp(0, self.out_size - 1))
         dist.all_reduce(x.masked_fill_(((rows < 0) | (rows >= self.out_size))[:, None], 0))
         return x
+
+    def _look_up(self, rows: Tensor) -> Tensor:
+        if hasattr(self, "weight"):
+            return F.embedding(rows, self.weight)
+        return cast(Any, self.method).product.look_up(rows)  # the CPU's kernels read their packed form
 
     def join_ranks(self, output: Tensor) -> Tensor:
         if (num_ranks := self.shard.num_ranks) == 1:

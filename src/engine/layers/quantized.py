@@ -1,4 +1,7 @@
-"""The LinearMethod of quantised layers. Each matrix that a layer fuses may have its own form, or none."""
+"""The LinearMethod that collects a layer's matrices as they are stored: quantised, or for the CPU's kernels.
+
+Each matrix that a layer fuses may have its own form.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -12,7 +15,13 @@ from torch import Tensor, nn
 
 from despina.engine.config.quantization import Scheme
 from despina.engine.layers.experts import ExpertLinear, ExpertMethod
-from despina.engine.layers.linear import Linear, LinearMethod, MatrixShard, PackedLinearMethod
+from despina.engine.layers.linear import (
+    Linear,
+    LinearMethod,
+    MatrixShard,
+    PackedLinearMethod,
+    VocabParallelEmbedding,
+)
 from despina.engine.ops.interface import Ops, Product
 from despina.engine.ops.quantized import MIN_GROUP, QuantizedWeight, quantize, stack
 from despina.engine.ops.quantized_check import checked_product
@@ -32,7 +41,7 @@ class _Slot(NamedTuple):
 
     def load(self, stored: Matrix) -> None:
         if self.matrix.rows.stop > self.matrix.rows.start:  # else another rank's expert
-            self.method.parts[self.first_row] = self.method.share_of(stored, self.matrix)
+            self.method.add(self.first_row, self.method.share_of(stored, self.matrix))
 
 
 def _run_key(part: Matrix) -> Any:
@@ -48,7 +57,8 @@ def _joined(run: list[Any]) -> Matrix:
 def product_of(ops: Ops, matrix: Matrix, bias: Tensor | None, like: Tensor) -> Product:
     if isinstance(matrix, QuantizedWeight):
         return checked_product(ops, matrix, bias, like)
-    return (ops.pack_linear and ops.pack_linear(matrix, bias)) or partial(F.linear, weight=matrix, bias=bias)
+    packed = ops.pack_linear and ops.pack_linear(matrix, bias)
+    return packed or partial(F.linear, weight=matrix.to(like, copy=True), bias=bias)
 
 
 def _reordered(product: Product, order: Tensor, matrix: MatrixShard, x: Tensor) -> Tensor:
@@ -62,14 +72,29 @@ def _reordered(product: Product, order: Tensor, matrix: MatrixShard, x: Tensor) 
 class QuantizedMethod(LinearMethod):
     """Collects a layer's matrices as they are read, and then gives way to their products."""
 
-    def __init__(self, like: Tensor, scheme: Scheme | None = None) -> None:
-        """Hold them on the device of `like`. With a `scheme`, quantise those that come in 16 bits."""
-        self._like, self._scheme = like, scheme
+    def __init__(self, like: Tensor, scheme: Scheme | None = None, stays_narrow: bool = False) -> None:
+        """Hold them on the device of `like`. With a `scheme`, quantise those that come in 16 bits.
+
+        With `stays_narrow`, a dense one is not widened before it is packed.
+        """
+        self._like, self._scheme, self._stays_narrow = like, scheme, stays_narrow
+        self._is_table = self._is_experts = self._keeps_views = False
+        self._early: tuple[Linear, Ops] | None = None
         self.parts: dict[int, Matrix] = {}  # by first row
 
-    def install(self, layer: Linear) -> None:
-        layer.method = self
+    def install(self, layer: Linear, is_table: bool = False) -> None:
+        layer.method, self._is_table, self._is_experts = self, is_table, isinstance(layer, ExpertLinear)
+        self._keeps_views = self._stays_narrow and isinstance(layer, VocabParallelEmbedding)
         del layer.weight
+
+    def pack_early(self, layer: Linear, ops: Ops) -> None:
+        """Pack `layer` as soon as it is whole, since each view holds a map of all the file."""
+        self._early, self._keeps_views = (layer, ops), True
+
+    def add(self, first_row: int, part: Matrix) -> None:
+        self.parts[first_row] = part
+        if self._early and len(self.parts) == len(self._early[0].matrices("")):
+            self.process_weights_after_loading(*self._early, keeps_weight=False)
 
     def weight_slots(self, layer: Linear, matrix: MatrixShard, rows: slice) -> dict[str, Any]:
         return {"weight": _Slot(self, matrix, rows.start)}
@@ -77,6 +102,8 @@ class QuantizedMethod(LinearMethod):
     def share_of(self, stored: Matrix, matrix: MatrixShard) -> Matrix:
         """Copy this rank's share of `stored` to the device."""
         device, (start, end, _) = self._like.device, matrix.columns.indices(matrix.shape[1])
+        if self._is_table and isinstance(stored, QuantizedWeight):  # only our own int8 can be looked up
+            stored = stored.dequantize(self._like.dtype)
         if self._scheme and isinstance(stored, Tensor):  # whole, so that all numbers of ranks get the same
             stored = quantize(stored.to(device), self._scheme)
         if isinstance(stored, QuantizedWeight) and (start % MIN_GROUP or end % MIN_GROUP):
@@ -84,7 +111,10 @@ class QuantizedMethod(LinearMethod):
         # A head's rows may pass the vocabulary's end. Their results are dropped.
         rows = torch.arange(matrix.rows.start, matrix.rows.stop).clamp(max=matrix.shape[0] - 1)
         if isinstance(stored, Tensor):
-            return stored[:, start:end].index_select(0, rows.to(stored.device)).to(self._like)
+            if self._keeps_views and matrix.rows.stop <= len(stored):
+                return stored[matrix.rows, start:end]
+            part = stored[:, start:end].index_select(0, rows.to(stored.device))
+            return part if self._stays_narrow else part.to(self._like)
         return (
             stored.columns(start, end)
             .map_rows(lambda one: one.index_select(0, rows.to(one.device)))
@@ -101,6 +131,8 @@ class QuantizedMethod(LinearMethod):
         if len(runs) == 1 and isinstance(runs[0], Tensor):
             layer.weight, layer.method = nn.Parameter(runs[0], requires_grad=False), layer.method_type()
             layer.method.process_weights_after_loading(layer, ops, keeps_weight)
+            if self._stays_narrow and not self._is_experts and hasattr(layer, "weight"):  # it was not packed
+                layer.weight.data = layer.weight.to(self._like, copy=True)
         elif isinstance(layer, ExpertLinear):
             if len(runs) > 1 or getattr(runs[0], "order", None) is not None:
                 raise LoadError(
@@ -111,6 +143,9 @@ class QuantizedMethod(LinearMethod):
             heights = [run.shape[0] for run in runs]
             biases = [None] * len(runs) if layer.bias is None else layer.bias.split(heights)
             products = [self._product(layer, ops, *pair) for pair in zip(runs, biases, strict=True)]
+            if self._is_table and not hasattr(products[0], "look_up"):  # the kernel has failed its check
+                table = cast(QuantizedWeight, runs[0]).dequantize(self._like.dtype)
+                layer.weight = nn.Parameter(table, requires_grad=False)
             layer.method = PackedLinearMethod(
                 products[0]
                 if len(products) == 1

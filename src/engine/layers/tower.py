@@ -77,7 +77,7 @@ class TowerLayout(NamedTuple):
 class Tower(nn.Module):
     def __init__(self, spec: DecoderSpec, ops: Ops, layer_type: type[DecoderLayer] = DecoderLayer) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self._precision = spec, ops.precision
         self.layers = nn.ModuleList(layer_type(spec, ops, index) for index in range(spec.num_layers))
 
     def forward(
@@ -86,7 +86,7 @@ class Tower(nn.Module):
         """Return the hidden states [rows, hidden] after each of `depths` layers; by default, after all."""
         spec, depths = self.spec, depths or [len(self.layers)]
         shape = (-(-len(x) // BLOCK_SIZE), BLOCK_SIZE, spec.num_heads, spec.head_size)
-        pages = PagedKV(x.new_empty(shape), x.new_empty(shape))  # each layer overwrites it
+        pages = PagedKV(*x.new_empty((2, *shape), dtype=self._precision))  # each layer overwrites it
         if cos_sin is None:
             cos_sin = x.new_empty((len(x), 0), dtype=torch.float32)
         x, residual = x.contiguous(), None

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from despina.engine.layers.experts import FusedExperts
-from despina.engine.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear, empty_parameter
+from despina.engine.layers.linear import (
+    ColumnParallelLinear,
+    Linear,
+    RowParallelLinear,
+    UnpackedLinearMethod,
+    empty_parameter,
+)
 from despina.engine.layers.spec import DecoderSpec, ExpertsSpec
 from despina.engine.ops.interface import AttentionBatch, Gate, Ops, PagedKV, PagedState, StateBatch
 
@@ -93,6 +99,7 @@ class SparseMlp(nn.Module):
         self.score_bias = empty_parameter(sizes[0], dtype=torch.float32) if self.router.is_sigmoid else None
         if self.router.is_sigmoid:  # such routers are trained in float32
             self.gate.weight = empty_parameter(*sizes[:2], dtype=torch.float32)
+            self.gate.method = UnpackedLinearMethod()
 
     def forward(self, x: Tensor) -> Tensor:
         logits = self.gate(x.float() if self.router.is_sigmoid else x)

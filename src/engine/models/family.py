@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from torch import Tensor
-from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.quantization import read_quantization
@@ -25,6 +25,7 @@ class Family(ABC):
         (r"^lm_head\.", "decoder.lm_head."),
     )
     bidirectional_prompt: ClassVar[bool] = False  # all the prompt's tokens attend to each other
+    in_transformers_code: ClassVar[bool] = False
     transcribes: ClassVar[bool] = False  # its prompts are Whisper's
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -42,6 +43,8 @@ class Family(ABC):
         return CONFIG_MAPPING[values["model_type"]].from_dict(values)
 
     def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer  # the engine process has no use for it
+
         folder = self.checkpoint.tokenizer_folder
         if (folder / "tekken.json").is_file() and not (folder / "tokenizer.json").is_file():
             return load_tekken(folder)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 
 from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.rotary import Rotary
@@ -73,4 +72,6 @@ class Gemma3(SiglipFamily):
         return replace(prompt, bidirectional_spans=spans)
 
     def build_encoder(self, ops: Ops) -> SiglipEncoder:
+        from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
+
         return SiglipEncoder(self.config.vision_config, ops, Gemma3MultiModalProjector(self.config))

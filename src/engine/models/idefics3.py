@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import ClassVar
 
 from PIL import Image
-from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
 
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.models.llama import llama_spec
@@ -41,4 +40,6 @@ class Idefics3(VisionFamily):
 
     def build_encoder(self, ops: Ops) -> SiglipEncoder:
         """Build a plain SigLIP encoder. It needs no mask, as each tile is resized to the full square."""
+        from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
+
         return SiglipEncoder(self.config.vision_config, ops, Idefics3Connector(self.config))

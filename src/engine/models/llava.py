@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from despina.engine.layers.linear import empty_parameter
 from despina.engine.layers.spec import DecoderSpec, require_model_type
@@ -25,6 +24,8 @@ def feature_depths(config: Any) -> list[int]:
 
 class _ClipEncoder(VitEncoder):
     def __init__(self, config: Any, ops: Ops) -> None:
+        from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
+
         super().__init__(vision := config.vision_config, ops, has_class_token=True)
         self.class_embedding = empty_parameter(vision.hidden_size)
         self.pre_layrnorm = nn.LayerNorm(vision.hidden_size, vision.layer_norm_eps)

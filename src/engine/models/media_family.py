@@ -11,7 +11,6 @@ import torch
 from msgspec import Meta
 from PIL import Image
 from torch import Tensor
-from transformers import AutoProcessor
 
 from despina.engine.config.parsing import PositiveCount, parse_fields
 from despina.engine.config.settings import Modality, Settings
@@ -63,6 +62,10 @@ class MediaFamily(Family):
 
     @cached_property
     def processor(self) -> Any:
+        from transformers import (
+            AutoProcessor,  # it imports torchvision and torch's compiler, which takes seconds
+        )
+
         return AutoProcessor.from_pretrained(self.checkpoint.folder, **LOADING_OPTIONS)
 
     @cached_property
@@ -85,7 +88,8 @@ class MediaFamily(Family):
         """Return the spec of the encoder's transformer layers, if it has any."""
 
     @abstractmethod
-    def build_encoder(self, ops: Ops) -> Encoder: ...
+    def build_encoder(self, ops: Ops) -> Encoder:
+        """Build the encoder. Import transformers' model code only here: the frontend has no use for it."""
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         """Flatten the encoder's convolutions. They run as matrix products, which need no cuDNN plans."""

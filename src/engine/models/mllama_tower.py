@@ -7,10 +7,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.models.mllama.modeling_mllama import (
-    MllamaPrecomputedAspectRatioEmbedding,
-    MllamaPrecomputedPositionEmbedding,
-)
 
 from despina.engine.layers.linear import Linear, empty_parameter
 from despina.engine.layers.pixels import patchify
@@ -49,6 +45,11 @@ class _GatedLayer(DecoderLayer):
 
 class MllamaEncoder(Encoder):
     def __init__(self, config: Any, ops: Ops) -> None:
+        from transformers.models.mllama.modeling_mllama import (
+            MllamaPrecomputedAspectRatioEmbedding,
+            MllamaPrecomputedPositionEmbedding,
+        )
+
         vision, text = config.vision_config, config.text_config
         super().__init__(spec := mllama_tower_spec(vision))
         self.patch_size = vision.patch_size

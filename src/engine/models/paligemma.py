@@ -2,7 +2,6 @@
 
 import numpy as np
 from PIL import Image
-from transformers.models.paligemma.modeling_paligemma import PaliGemmaMultiModalProjector
 
 from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.spec import DecoderSpec
@@ -36,4 +35,6 @@ class PaliGemma(SiglipFamily):
         return ProcessedMedia(token_ids, np.arange(len(token_ids)), self.pixel_inputs(pixels))
 
     def build_encoder(self, ops: Ops) -> SiglipEncoder:
+        from transformers.models.paligemma.modeling_paligemma import PaliGemmaMultiModalProjector
+
         return SiglipEncoder(self.config.vision_config, ops, PaliGemmaMultiModalProjector(self.config))

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.pixels import patchify
@@ -32,6 +31,8 @@ TOWER_RENAMES = (
 
 class _Encoder(Encoder):
     def __init__(self, config: Any, spec: DecoderSpec, ops: Ops) -> None:
+        from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
+
         super().__init__(spec)
         self.patch_conv = Linear(3 * config.vision_config.patch_size**2, spec.hidden_size, bias=False)
         self.ln_pre = Norm(spec.hidden_size, spec, ops)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioMultiModalProjector
 
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder, Inputs, Layers, TowerLayout
@@ -24,6 +23,8 @@ class _Encoder(AudioEncoder):
     host_inputs = ("length",)
 
     def __init__(self, config: Any, ops: Ops) -> None:
+        from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioMultiModalProjector
+
         super().__init__(config.audio_config, ops)
         self.multi_modal_projector = Qwen2AudioMultiModalProjector(config)
 

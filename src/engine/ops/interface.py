@@ -190,7 +190,8 @@ class OpShapes:
     router: Router | None = None
     gate: Gate | None = None  # of the experts
     states: tuple[StateShape, ...] = ()
-    has_fp8_kv: bool = False
+    precision: torch.dtype | None = None  # as in Ops
+    kv_dtype: torch.dtype | None = None  # if neither of the other two
 
 
 class Norm(Protocol):
@@ -312,6 +313,7 @@ class Ops:
     pack_linear: Callable[[Tensor, Tensor | None], Product | None] | None = None
     # Repacks a projection. `experts` takes only the results.
     pack_experts: Callable[[ExpertWeights], ExpertWeights] = lambda same: same
+    precision: torch.dtype | None = None  # to which products and KV are rounded, if not the tensors' dtype
     capturable: bool = False  # no op waits for the device, so a step can be a CUDA graph
     record: Recorder | None = None  # for a CPU, in place of a CUDA graph
     attention_planner: Callable[[OpShapes], AttentionPlanner] | None = None

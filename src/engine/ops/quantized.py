@@ -14,7 +14,6 @@ from despina.engine.config.quantization import Kind, Scheme
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 MIN_GROUP = 16
 NIBBLE_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # so that one mask takes two neighbours out of a word
-_FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _ROW_FIELDS = ("codes", "scales", "zeros", "row_scales")
 
 
@@ -35,6 +34,11 @@ def _pack_words(codes: Tensor) -> Tensor:
     eights = codes.unflatten(1, (-1, 8))
     pairs = [eights[..., low] | eights[..., low + 2] << 4 for low in (0, 4, 1, 5)]
     return torch.stack(pairs, dim=-1).flatten(1).view(torch.int32)
+
+
+def _fp4_values(codes: Tensor) -> Tensor:
+    """Read E2M1 `codes` as the low end of float16's range: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with a sign."""
+    return ((codes.short() & 8) << 12 | (codes.short() & 7) << 9).view(torch.float16) * 16384
 
 
 def _chunk_rows(matrix: Tensor, width: int) -> int:
@@ -118,8 +122,7 @@ class QuantizedWeight:
     def _values(self) -> Tensor:
         codes = self.unpacked()
         if self.kind == "fp4":
-            magnitudes = torch.tensor(_FP4_VALUES, device=codes.device)
-            codes = torch.cat([magnitudes, -magnitudes])[codes.int()]
+            codes = _fp4_values(codes)
         values = codes.float().unflatten(1, (-1, self.group_size))
         values -= 8 * (self.kind == "int4") if self.zeros is None else self.zeros[..., None]
         values *= 1 if self.scales is None else self.scales[..., None]
@@ -141,6 +144,10 @@ def _quantize_rows(rows: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
         scales = torch.maximum(-low, high).clamp(min=1e-20) / (FP8_MAX if scheme.kind == "fp8" else 127)
         codes = to_fp8(groups / scales) if scheme.kind == "fp8" else (groups / scales).round_().to(torch.int8)
         return codes.flatten(1), scales[..., 0]
+    if scheme.kind == "fp4":  # only random weights come this way
+        scales = (torch.maximum(-low, high).clamp(min=1e-20) / 6).bfloat16()
+        gaps = (groups / scales).abs()[..., None] - _fp4_values(torch.arange(8, device=rows.device))
+        return (gaps.abs().argmin(dim=-1) + 8 * (groups < 0)).byte().flatten(1), scales[..., 0]
     scales = (high - low).clamp(min=1e-20) / 15
     zeros = (-low / scales).round_()
     steps = (groups / scales).round_().clamp_(-zeros, 15 - zeros)

@@ -62,7 +62,7 @@ def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
 
 def store(keys: Tensor, values: Tensor, slots: Tensor, cache: PagedKV) -> None:
     for part, rows in zip(cache, (keys, values), strict=True):
-        part.flatten(0, 1)[slots] = to_fp8(rows) if part.dtype == FP8 else rows
+        part.flatten(0, 1)[slots] = to_fp8(rows) if part.dtype == FP8 else rows.to(part.dtype)
 
 
 def rotate_and_store(

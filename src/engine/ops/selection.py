@@ -1,13 +1,16 @@
 """Chooses the ops for a device, and self-tests each kernel before using it."""
 
+import importlib
 import logging
 import os
 import shutil
 import sys
 import sysconfig
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -46,32 +49,45 @@ def _gpu_kernel_remedy() -> str:
     return f"install the triton that torch was built for: `{sys.executable} -m pip install torch=={version}`"
 
 
+def _is_interpreting() -> bool:
+    return _choice() == "kernels" and os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def cpu_kernels() -> Any:
+    """Return the module of the CPU's kernels, if they build and are to be used. Else return None."""
+    if _choice() != "reference" and not _is_interpreting():
+        with suppress(Exception):  # `checked_cpu_kernels` reports it
+            return importlib.import_module("despina.engine.ops.cpu.native")
+    return None
+
+
 def select_ops(*shapes: OpShapes) -> Ops:
     """Choose the ops for a model whose decoder and tower have these `shapes`."""
     if _choice() == "reference":
         return REFERENCE_OPS
-    is_interpreting = _choice() == "kernels" and os.environ.get("TRITON_INTERPRET") == "1"
-    if shapes[0].device.type == "cuda" or is_interpreting:
+    if shapes[0].device.type == "cuda" or _is_interpreting():
         return checked_kernels(*shapes)
     if shapes[0].dtype == torch.float32:
         return checked_cpu_kernels(*shapes)
+    remedy = "set `dtype` to auto" if shapes[0].dtype == torch.float16 else "install gcc"
     logger.warning(
-        "The CPU kernels take only float32, so PyTorch's slower ops run. To fix it, set `dtype` to auto"
+        "There are no CPU kernels for %s, so slower ops run. To fix it, %s", shapes[0].dtype, remedy
     )
     return PORTABLE_OPS
 
 
 def checked_cpu_kernels(*shapes: OpShapes) -> Ops:
     try:
-        from despina.engine.ops.cpu.native import NATIVE_OPS
+        from despina.engine.ops.cpu.native import BFLOAT16_OPS, NATIVE_OPS
 
+        ops = BFLOAT16_OPS if shapes[0].precision else NATIVE_OPS
         for name, one in product([*SELF_TESTS, "pack_linear"], shapes):
-            compare_with_reference(name, NATIVE_OPS, one)
+            compare_with_reference(name, ops, one)
     except Exception as error:
         remedy = "run `apt-get install gcc libc6-dev`"
         report_fallback("Building the CPU kernels with gcc", error, "PyTorch's slower ops run", remedy)
         return PORTABLE_OPS
-    return NATIVE_OPS
+    return ops
 
 
 def checked_kernels(*shapes: OpShapes) -> Ops:

@@ -32,7 +32,10 @@ class _Inputs:
         self._generator = torch.Generator().manual_seed(0)
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator).to(self.shapes.device, self.shapes.dtype)
+        return self.rounded(torch.randn(shape, generator=self._generator))
+
+    def rounded(self, x: Tensor) -> Tensor:
+        return x.to(self.shapes.precision or self.shapes.dtype).to(self.shapes.device, self.shapes.dtype)
 
     def integers(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.shapes.device)
@@ -45,7 +48,7 @@ class _Inputs:
 
     def cache(self, num_blocks: int) -> PagedKV:
         shape = (num_blocks, self.shapes.block_size, self.shapes.num_kv_heads, self.shapes.head_size)
-        dtype = FP8 if self.shapes.has_fp8_kv else self.shapes.dtype
+        dtype = self.shapes.kv_dtype or self.shapes.precision or self.shapes.dtype
         return PagedKV(self.normal(*shape).to(dtype), self.normal(*shape).to(dtype))
 
     def projections(self) -> tuple[Tensor, ...]:
@@ -93,7 +96,7 @@ def _test_rotate_and_store(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     angles = inputs.normal(_NUM_TOKENS, inputs.shapes.rotary_size // 2).float()
     queries, keys, values = inputs.projections()
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=-1)
-    if inputs.shapes.has_fp8_kv:  # at most one of a cosine and its sine, so that only FP8 rounds
+    if inputs.shapes.kv_dtype == FP8:  # at most one of a cosine and its sine, so that only FP8 rounds
         cos_sin = cos_sin.round() * (cos_sin.abs() > 0.75)
         values.copy_(values.float().pow(7).clamp(-9999, 9999))  # from below FP8's range to above it
     rotated = ops.rotate_and_store(queries, keys, values, cos_sin, slots, cache)
@@ -111,7 +114,7 @@ def _test_attend(ops: Ops, inputs: _Inputs) -> list[Tensor]:
         block_ids = np.array(inputs.shuffled(sum(table_sizes)))
         batch = AttentionBatch.from_host(key_ranges, block_ids, ops.planner_for(shapes), inputs.upload)
         # Sharp weights: flat ones average the values to about zero, whatever the mask.
-        queries = 3 * inputs.normal(len(ranges), shapes.num_heads, shapes.head_size)
+        queries = inputs.rounded(3 * inputs.normal(len(ranges), shapes.num_heads, shapes.head_size))
         cache = inputs.cache(len(block_ids))
         sinks = [4 + 3 * inputs.normal(shapes.num_heads).float()] if shapes.has_sinks else []
         return ops.attend(queries, cache, batch, shapes.head_size**-0.5, shapes.soft_cap, *sinks)
@@ -212,9 +215,9 @@ def _test_scan(ops: Ops, inputs: _Inputs) -> list[Tensor]:
 def _test_pack_linear(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     results = []
     for storage in (torch.float32, torch.bfloat16, torch.float16):
-        weight, bias = inputs.normal(70, 48).to(storage).to(inputs.shapes.dtype), inputs.normal(70)
+        weight, bias = inputs.normal(70, 64).to(storage).to(inputs.shapes.dtype), inputs.normal(70)
         product = ops.pack_linear and ops.pack_linear(weight, bias)
-        for x in map(inputs.normal, range(1, 8), [48] * 7):
+        for x in map(inputs.normal, (*range(1, 8), 59), [64] * 8):
             results.append(product(x) if product else F.linear(x, weight, bias))
     return results
 
@@ -238,6 +241,14 @@ def run_self_test(name: str, ops: Ops, shapes: OpShapes) -> list[Tensor]:
 
 def compare_with_reference(name: str, ops: Ops, shapes: OpShapes) -> None:
     """Raise if the op called `name` fails, or differs from the reference by more than rounding."""
-    tolerance = 0 if name == "sample" else _TOLERANCE[shapes.dtype]  # token ids are equal or wrong
+    tolerance = (
+        0 if name == "sample" else _TOLERANCE[shapes.precision or shapes.dtype]
+    )  # token ids are equal or wrong
     actual, expected = run_self_test(name, ops, shapes), run_self_test(name, REFERENCE_OPS, shapes)
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+    for ours, right in zip(actual, expected, strict=True):  # torch.testing takes half a second to import
+        if (ours.shape, ours.dtype) != (right.shape, right.dtype):
+            raise ValueError(
+                f"it gives {ours.dtype} {list(ours.shape)}, not {right.dtype} {list(right.shape)}"
+            )
+        if not torch.allclose(ours, right, rtol=tolerance, atol=tolerance):
+            raise ValueError(f"it differs from the reference by up to {(ours - right).abs().max():.3g}")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from despina.engine.ops.selection import cpu_kernels
 from despina.errors import LoadError, describe
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,8 @@ def choose_dtype(
             logger.warning("This model can overflow in float16 and give wrong outputs; set `dtype` to auto")
         return _DTYPES[name]
     if device.type == "cpu":
-        return torch.float32  # most CPUs multiply 16-bit matrices several times slower
+        is_faster = stored == torch.bfloat16 and (kernels := cpu_kernels()) and kernels.HAS_BFLOAT16
+        return torch.bfloat16 if is_faster else torch.float32
     has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
     if overflows_float16:
         return torch.bfloat16 if has_bfloat16 else torch.float32

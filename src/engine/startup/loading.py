@@ -9,20 +9,20 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import torch
 from filelock import FileLock
+from torch import Tensor
 
 from despina.engine.config.settings import Settings
 from despina.engine.layers.spec import ModelSpec, Shard
 from despina.engine.layers.tower import BLOCK_SIZE
 from despina.engine.models.family import Family
-from despina.engine.models.hf_family import HfFamily
-from despina.engine.models.hf_media import HfMediaFamily
-from despina.engine.models.media_family import MediaFamily, served_media
+from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.interface import Ops
 from despina.engine.ops.quantized import FP8
-from despina.engine.ops.selection import report_fallback, select_ops
+from despina.engine.ops.selection import cpu_kernels, report_fallback, select_ops
 from despina.engine.parallel.group import all_reduce_min
 from despina.engine.parallel.rank_runner import RankRunner
 from despina.engine.runner.kv_pool import KVLayout
@@ -38,12 +38,13 @@ from despina.engine.startup.memory import (
     profile_gpu,
     used_outside_torch,
 )
-from despina.engine.startup.proof import can_prove_on, prove, prove_encoder
 from despina.engine.startup.warm_up import warm_up
 from despina.engine.weights.files import WeightFiles
-from despina.engine.weights.hf_loader import PROOF_LENGTH, HfModel, load_hf_model
 from despina.engine.weights.loader import Model, load_model, random_model
-from despina.errors import LoadError, describe
+from despina.errors import LoadError
+
+if TYPE_CHECKING:
+    from despina.engine.models.hf_family import HfFamily
 
 logger = logging.getLogger(__name__)
 
@@ -100,30 +101,15 @@ def _count_blocks(
 
 
 def _choose_ops(
-    family: Family, settings: Settings, device: torch.device, dtype: torch.dtype, spec: ModelSpec
+    family: Family, settings: Settings, like: Tensor, precision: torch.dtype | None, spec: ModelSpec
 ) -> Ops:
-    base = replace(
-        spec.op_shapes(device, dtype, settings.block_size), has_fp8_kv=settings.kv_cache_dtype != "auto"
-    )
+    device, dtype, kv_dtype = like.device, like.dtype, None if settings.kv_cache_dtype == "auto" else FP8
+    base = replace(spec.op_shapes(device, dtype, settings.block_size), precision=precision, kv_dtype=kv_dtype)
     first, *others = dict.fromkeys(layer.spec.fit(base) for layer in spec.attention_layers)
     shapes = [first, *(replace(one, router=None, gate=None, states=()) for one in others)]
     if isinstance(family, MediaFamily) and (tower := family.tower_spec()) and spec.shard.rank == 0:
-        shapes.append(tower.op_shapes(device, dtype, BLOCK_SIZE))
+        shapes.append(replace(tower.op_shapes(device, dtype, BLOCK_SIZE), precision=precision))
     return select_ops(*shapes)
-
-
-def _prove(model: HfModel, family: HfFamily, settings: Settings) -> None:
-    layout = KVLayout.of(model.decoder.spec, settings.block_size, model.kv_dtype)
-    runner = ModelRunner(
-        model, 2 * layout.blocks_to_keep(PROOF_LENGTH), settings.block_size, 2, PROOF_LENGTH + 1
-    )
-    try:
-        prove(model, runner)
-        for part in served_media(family, settings) if model.encoder else ():
-            if isinstance(part, HfMediaFamily):
-                prove_encoder(part, runner)
-    except Exception as error:
-        raise family.refusal(describe(error)) from error
 
 
 def _load_model(
@@ -131,13 +117,23 @@ def _load_model(
 ) -> Model:
     """Load the weights and choose the ops. `turn` waits for the device, which compiling need not."""
     dtype = choose_dtype(settings.dtype, family.config.dtype, device, spec.overflows_float16)
-    choose_ops, shard = partial(_choose_ops, family, settings, device, dtype), spec.shard
+    precision = None
+    if device.type == "cpu" and dtype == torch.bfloat16 and cpu_kernels():  # which pass on float32
+        dtype, precision = torch.float32, dtype
+    like, shard = torch.empty(0, dtype=dtype, device=device), spec.shard
+    choose_ops = partial(_choose_ops, family, settings, like, precision)
     seed = (settings.seed or 0) if settings.load_format == "dummy" else None
-    if isinstance(family, HfFamily):
+    if family.in_transformers_code:
+        from despina.engine.startup.proof import (
+            prove_model,  # transformers' model code takes seconds to import
+        )
+        from despina.engine.weights.hf_loader import load_hf_model
+
         turn()
-        proven = load_hf_model(family, choose_ops, device, dtype, shard, seed)
+        family = cast("HfFamily", family)
+        proven = load_hf_model(family, choose_ops, device, dtype, shard, seed, precision)
         proven.process_weights_after_loading()
-        _prove(proven, family, settings)
+        prove_model(proven, family, settings)
         return proven
     ops = choose_ops(spec)
     turn()
@@ -157,8 +153,10 @@ def _capture_graphs(runner: ModelRunner, can_capture: bool) -> None:
             runner.capture_graphs(cuda_recorder())
         elif model.ops.record and model.decoder.is_replayable and is_single_rank:  # Gloo cannot be replayed
             runner.capture_graphs(model.ops.record)
-        if runner.graphs and isinstance(model, HfModel) and can_prove_on(runner):
-            prove(model, runner)  # a graph leaves out whatever the model's Python does at each step
+        if runner.graphs and hasattr(model, "proof_ids"):
+            from despina.engine.startup.proof import prove_graphs
+
+            prove_graphs(runner)
     except Exception as error:
         runner.graphs = None
         runner.encoder_cache.runner.graphs.clear()  # their cuBLAS workspace was freed with the failed graphs
@@ -267,6 +265,6 @@ def _build_runner(
     num_tokens = num_blocks * context_length // limits.num_text_blocks(context_length, 1)
     logger.info(
         "Loaded %s on %s in %s, with %s of the decoder's weights and KV for %d tokens",
-        *(settings.model, device, model.dtype, f"{model.num_decoder_weights:,}", num_tokens),
+        *(settings.model, device, model.precision, f"{model.num_decoder_weights:,}", num_tokens),
     )
     return runner, limits

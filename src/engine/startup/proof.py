@@ -4,13 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from despina.engine.config.settings import Settings
+from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.hf_media import HfMediaFamily
+from despina.engine.models.media_family import served_media
 from despina.engine.ops.quantized import FP8
+from despina.engine.runner.kv_pool import KVLayout
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.engine.scheduler.request import MediaItem, Prompt, Request
 from despina.engine.weights.hf_loader import PROOF_LENGTH, HfModel
-from despina.errors import DespinaError, LoadError
+from despina.errors import DespinaError, LoadError, describe
 
 # (request, start, end): two prompts in one step, a prompt's second chunk beside a decode, and two decodes.
 _STEPS = ([(0, 0, 4), (1, 0, 8)], [(1, 8, 9), (0, 4, 9)], [(0, 9, 10), (1, 9, 10)])
@@ -57,9 +61,8 @@ def prove(model: HfModel, runner: ModelRunner) -> None:
         errors += _errors(logits, expected, model.dtype)
     runner.request_table.apply(SchedulerOutput(freed_indices=[0, 1]))
     # A CPU rounds the inputs of integer weights to 8 bits.
-    tolerance, share = _TOLERANCE[
-        model.kv_dtype if model.kv_dtype == FP8 or not model.is_quantized else torch.bfloat16
-    ]
+    is_as_kv = model.kv_dtype == FP8 or not model.is_quantized
+    tolerance, share = _TOLERANCE[model.kv_dtype if is_as_kv else torch.bfloat16]
     # Deep models with routers or states can magnify any rounding, their own too.
     plain, noisy = model.proof_logits.flatten(0, 1).chunk(2)
     noise = float(np.quantile(_errors(noisy, plain, model.dtype), share, method="lower"))
@@ -80,3 +83,23 @@ def prove_encoder(family: HfMediaFamily, runner: ModelRunner) -> None:
     if failures:
         remedy = f"to serve only text, set `limit_mm_per_prompt` to 0 for `{family.modality}`"
         raise LoadError(f"{failures[0]}; {remedy}")
+
+
+def prove_model(model: HfModel, family: HfFamily, settings: Settings) -> None:
+    layout = KVLayout.of(model.decoder.spec, settings.block_size, model.kv_dtype)
+    runner = ModelRunner(
+        model, 2 * layout.blocks_to_keep(PROOF_LENGTH), settings.block_size, 2, PROOF_LENGTH + 1
+    )
+    try:
+        prove(model, runner)
+        for part in served_media(family, settings) if model.encoder else ():
+            if isinstance(part, HfMediaFamily):
+                prove_encoder(part, runner)
+    except Exception as error:
+        raise family.refusal(describe(error)) from error
+
+
+def prove_graphs(runner: ModelRunner) -> None:
+    """Prove the model again, since a graph leaves out whatever its Python does at each step."""
+    if isinstance(runner.model, HfModel) and can_prove_on(runner):
+        prove(runner.model, runner)

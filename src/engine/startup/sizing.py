@@ -8,6 +8,7 @@ from torch import nn
 
 from despina.engine.config.quantization import Quantization
 from despina.engine.config.settings import Settings
+from despina.engine.layers.decoder import Decoder
 from despina.engine.layers.hf_trace import state_shapes
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.spec import Shard
@@ -34,13 +35,17 @@ def _bytes_saved(decoder: nn.Module, quantization: Quantization | None) -> int:
     if not (quantization and quantization.schemes):
         return 0
     scheme = quantization.schemes[0]
-    size = scheme.bits / 8 + ((2 + scheme.has_zeros) / scheme.group_size if scheme.group_size else 0)
+    is_by_group = scheme.group_size and scheme.block_rows == 1
+    size = scheme.bits / 8 + ((2 + scheme.has_zeros) / scheme.group_size if is_by_group else 0)
     layers = (
         layer
         for path, layer in decoder.named_modules(prefix="model")
         if isinstance(layer, Linear | nn.Linear) and ".layers." in path and not quantization.ignores(path)
     )
-    return int(sum(layer.weight.numel() for layer in layers) * (_DTYPE.itemsize - size))
+    saved = int(sum(layer.weight.numel() for layer in layers) * (_DTYPE.itemsize - size))
+    if isinstance(decoder, Decoder) and not quantization.method:  # the head becomes int8; a tied one, a copy
+        saved += decoder.lm_head.weight.numel() if decoder.lm_head else -decoder.embed_tokens.weight.numel()
+    return saved
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,7 @@ class ForkServer:
             if self._process.poll() is not None and not self._is_closed:  # such as by the kernel's OOM killer
                 self._stop()
                 self._start()
+            self._sender.join()
             with contextlib.suppress(OSError):  # the worker's first call reports it
                 socket.send_fds(self._socket, [b"f"], [theirs.fileno()])
         return Worker(ours)
@@ -106,7 +107,14 @@ class ForkServer:
     def _start(self) -> None:
         self._process, self._socket = start_module(__name__, _ONE_THREAD)
         self._stop = weakref.finalize(self, _stop_server, self._process, self._socket)
-        Channel(self._socket).send(self._recipe)
+        # A large recipe would wait until the process has started.
+        self._sender = threading.Thread(target=_send, args=(self._socket, self._recipe), daemon=True)
+        self._sender.start()
+
+
+def _send(connection: socket.socket, recipe: object) -> None:
+    with contextlib.suppress(OSError):  # a worker's first call reports it
+        Channel(connection).send(recipe)
 
 
 def _stop_server(process: subprocess.Popen[bytes], connection: socket.socket) -> None:

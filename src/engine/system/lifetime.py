@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 
 _PR_SET_PDEATHSIG = 1
 
@@ -19,6 +20,8 @@ def freeze_gc() -> None:
     The collector is off until then, which saves a sixth of the import time. Freezing keeps all that torch
     imports out of full collections, which would stall the streams.
     """
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)  # hand back what the load has used and freed
     gc.freeze()
     gc.set_threshold(20_000)  # a step's short-lived tuples should not start a collection
     gc.enable()

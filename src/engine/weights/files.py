@@ -60,8 +60,8 @@ class WeightFiles:
 
         weights: Iterator[tuple[str, Tensor | QuantizedWeight]] = ((name, read(name)) for name in names)
         if family.quantization and family.quantization.method:
-            hidden_size = family.config.get_text_config(decoder=True).hidden_size
-            weights = read_quantized(names, read, family.quantization, hidden_size, device)
+            text_config = family.config.get_text_config(decoder=True)
+            weights = read_quantized(names, read, family.quantization, text_config, device)
         with progress:
             for name, weight in weights:
                 if isinstance(weight, Tensor):

@@ -21,10 +21,12 @@ _PART = re.compile(
     r"(.*)\.(weight(?:_packed|_shape|_zero_point|_g_idx|_global_scale|_scale|_scale_2|_scale_inv)?"
     r"|qweight|qzeros|scales|g_idx)"
 )
-_STACKED = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(|_blocks|_scales|_scale_inv)")
+_STACKED = re.compile(
+    r"(.*\.experts\.(?:gate_up|down)_proj)(|_blocks|_scales|_scale_inv|_weight_scale(?:_2)?)"
+)
 # We scale each token's activations as they come, and attend in 16 bits.
 _UNUSED = re.compile(
-    r".*[._]((input|output|activation|q|prob)(_global)?_scale|(input|output|[qkv])_zero_point)"
+    r".*(\.|_proj_)((input|output|activation|q|prob)(_global)?_scale|(input|output|[qkv])_zero_point)"
 )
 
 
@@ -98,6 +100,8 @@ class _Reader:
         if padding := -width % MIN_GROUP:
             codes = torch.cat([codes, codes.new_zeros(len(codes), padding)], dim=1)
         weight = QuantizedWeight.of(scheme, codes, scales, None if zeros is None else zeros.view(torch.int8))
+        if padding and ".experts." in self._path:
+            raise LoadError(f"{self._path} is {width} wide; quantised experts need a multiple of {MIN_GROUP}")
         if padding:  # no kernel takes such a width
             values = weight.dequantize(torch.float32)[:, :width]
             return values if order is None else values[:, order.argsort()]
@@ -115,9 +119,14 @@ class _Reader:
             choices &= {32 * getattr(self._tensors.get("qzeros"), "shape", [0])[-1] // words.shape[1]}
         codes = _fields(words.T, bits := min(choices, default=4))
         scheme, scales = self._scales("scales", f"int{bits}", codes.shape, turned=True)
-        zeros = _fields(self._take("qzeros", scales.shape[1], len(scales) * bits // 32), bits).T
+        words, offset = (
+            self._take("qzeros", scales.shape[1], len(scales) * bits // 32),
+            self._config.zero_offset,
+        )
+        if self._config.offsets_words:
+            words, offset = words + offset * (0x11111111 if bits == 4 else 0x01010101), 0
         return self._build(
-            scheme, codes, scales, (zeros + self._config.zero_offset) & (1 << bits) - 1, "g_idx"
+            scheme, codes, scales, (_fields(words, bits).T + offset) & (1 << bits) - 1, "g_idx"
         )
 
     def _integers(self, name: str) -> Any:
@@ -186,35 +195,39 @@ class _Reader:
 
 
 def _split_experts(
-    path: str, tensors: dict[str, Tensor], hidden_size: int
+    path: str, tensors: dict[str, Tensor], method: str | None, hidden_size: int
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """Cut the quantised stack of all experts at `path` into each expert's tensors."""
-    is_mxfp4 = "_blocks" in tensors or "_scales" in tensors
-    for suffix in (suffixes := ("_blocks", "_scales") if is_mxfp4 else ("", "_scale_inv")):
-        if (
-            suffix not in tensors
-            or tensors[suffix].dim() < 3
-            or len(tensors[suffix]) != len(tensors[suffixes[0]])
-        ):
+    suffixes = {"mxfp4": ("_blocks", "_scales"), "modelopt": ("", "_weight_scale")}.get(
+        str(method), ("", "_scale_inv")
+    )
+    for suffix in suffixes:
+        if suffix not in tensors:
+            raise LoadError(f"the quantised weight's tensor {path}{suffix} is missing")
+    codes, parts = tensors.pop(suffixes[0]), {}
+    # Stacks for `bmm` are [experts, inputs, outputs].
+    is_turned = method == "modelopt" or (
+        method != "mxfp4" and codes.shape[1 if path.endswith("down_proj") else -1] != hidden_size
+    )
+    for suffix, tensor in [(suffixes[0], codes), *tensors.items()]:
+        tensor = tensor.flatten().expand(len(codes)) if tensor.numel() == 1 else tensor
+        if len(tensor) != len(codes) or codes.dim() < 3:
+            shape = list(tensor.shape)
             raise LoadError(
-                f"the quantised weight's tensor {path}{suffix} is missing, or is not one for each expert"
+                f"the quantised weight's tensor {path}{suffix} has the shape {shape}, not one by expert"
             )
-    codes, scales = (tensors[suffix] for suffix in suffixes)
-    if not is_mxfp4 and codes.shape[1 if path.endswith("down_proj") else 2] != hidden_size:
-        codes, scales = codes.mT, scales.mT
-    parent, _, name = path.rpartition(".")
-    for expert, (own, own_scales) in enumerate(zip(codes, scales, strict=True)):
-        yield (
-            f"{parent}.{expert}.{name}",
-            {"weight": own.flatten(1), "weight_scale" if is_mxfp4 else "weight_scale_inv": own_scales},
-        )
+        name = "weight" if suffix == suffixes[0] else "weight_scale" + suffix.partition("scale")[2].strip("s")
+        parts[name] = tensor.mT if is_turned and tensor.dim() == 3 else tensor
+    parts["weight"], (parent, _, name) = parts["weight"].flatten(2), path.rpartition(".")
+    for expert in range(len(codes)):
+        yield f"{parent}.{expert}.{name}", {part: tensor[expert] for part, tensor in parts.items()}
 
 
 def read_quantized(
     names: list[str],
     read: Callable[[str], Tensor],
     config: Quantization,
-    hidden_size: int,
+    text_config: Any,
     device: torch.device,
 ) -> Iterator[tuple[str, Tensor | QuantizedWeight]]:
     """Yield the weights under the names that they have in 16 bits. Codes are unpacked on `device`."""
@@ -232,7 +245,7 @@ def read_quantized(
         if not _STACKED.fullmatch(path):
             yield f"{path}.weight", _Reader(path, tensors, config).read()
             continue
-        for own_path, own in _split_experts(path, tensors, hidden_size):
+        for own_path, own in _split_experts(path, tensors, config.method, text_config.hidden_size):
             weight: Any = _Reader(own_path, own, config).read()
             if own_path.endswith("down_proj"):
                 yield f"{own_path}.weight", weight
@@ -240,7 +253,7 @@ def read_quantized(
             half = weight.shape[0] // 2  # gpt-oss alternates the gate's rows with the others
             halves = (
                 (slice(0, None, 2), slice(1, None, 2))
-                if "_blocks" in parts
+                if text_config.model_type == "gpt_oss"
                 else (slice(half), slice(half, None))
             )
             for name, rows in zip(("gate", "up"), halves, strict=True):

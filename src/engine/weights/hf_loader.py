@@ -28,7 +28,7 @@ from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.weights.files import WeightFiles
 from despina.engine.weights.hf_quantized import attach, quantize_at_load, with_stand_ins
 from despina.engine.weights.hf_sharding import kept_on_host, path_of, sharding_plan, swap_linear
-from despina.engine.weights.loader import Model, building_on, fill_weights, format_names
+from despina.engine.weights.loader import Model, building_on, empty_encoder, fill_weights, format_names
 from despina.errors import LoadError, describe
 
 logger = logging.getLogger(__name__)
@@ -84,16 +84,25 @@ def _read(family: HfFamily, dtype: torch.dtype, device: torch.device) -> tuple[A
     return model, has_head
 
 
-def _source(family: HfFamily, dtype: torch.dtype, device: torch.device, seed: int | None) -> tuple[Any, bool]:
-    """Read the model, or with a `seed` make a random one. Then quantise it, if that is left to do."""
+def _source(
+    family: HfFamily,
+    dtype: torch.dtype,
+    precision: torch.dtype | None,
+    device: torch.device,
+    seed: int | None,
+) -> tuple[Any, bool]:
+    """Read the model, or with a `seed` make a random one, rounded to `precision`. Then quantise it."""
     quantization = family.quantization
     is_due = quantization and quantization.schemes and (seed is not None or not quantization.method)
     if seed is not None:
         torch.manual_seed(seed)
-        model, has_head = family.model_class._from_config(deepcopy(family.config), dtype=dtype), True
+        model, has_head = (
+            family.model_class._from_config(deepcopy(family.config), dtype=precision or dtype),
+            True,
+        )
     else:  # weights that stay in the checkpoint's dtype stay in its file, until they are quantised
         stays = is_due and dtype == torch.float32 and family.config.dtype
-        model, has_head = _read(family, stays or dtype, device)
+        model, has_head = _read(family, stays or precision or dtype, device)
     if quantization and is_due:
         quantize_at_load(model, quantization.schemes[0], device, dtype)
     return model.float() if dtype == torch.float32 else model, has_head
@@ -119,12 +128,12 @@ def _proof_ids(family: HfFamily, spec: ModelSpec) -> Tensor:
     return torch.tensor([id_ for id_ in drawn.tolist() if id_ not in named][: 2 * PROOF_LENGTH]).view(2, -1)
 
 
-def _own_logits(model: Any, token_ids: Tensor) -> Tensor:
+def _own_logits(model: Any, token_ids: Tensor, precision: torch.dtype) -> Tensor:
     """Return the logits of `token_ids`, and then of the same with their embeddings' last bits changed."""
 
     def add_noise(_: object, __: object, rows: Tensor) -> None:
         noise = torch.randn(rows[2:].shape, generator=torch.Generator().manual_seed(0)).to(rows)
-        rows[2:] += rows[2:] * noise * torch.finfo(rows.dtype).eps
+        rows[2:] += rows[2:] * noise * torch.finfo(precision).eps
 
     set_attention(model, "eager")  # the one implementation that every model has, with all its options
     with model.get_input_embeddings().register_forward_hook(add_noise):
@@ -157,7 +166,7 @@ def _encoder(family: HfFamily, source: Any, tower: dict[str, Tensor], ops: Ops) 
     if not isinstance(family, MediaFamily):
         return None
     with building_on(source.device, source.dtype):
-        encoder = family.build_encoder(ops).requires_grad_(False)
+        encoder = empty_encoder(family, ops).requires_grad_(False)
     fill_weights(nn.ModuleDict({"encoder": encoder}), family, tower.items())
     return encoder
 
@@ -169,10 +178,11 @@ def load_hf_model(
     dtype: torch.dtype,
     shard: Shard,
     seed: int | None = None,
+    precision: torch.dtype | None = None,
 ) -> HfModel:
     """Load `family`'s model. Its ops are chosen once a trace has shown what its attention needs."""
     spec: HfSpec = family.decoder_spec().sharded(shard)
-    source, has_head = _source(family, dtype, device, seed)
+    source, has_head = _source(family, dtype, precision, device, seed)
     like = torch.empty(0, dtype=dtype, device=device)
     source.eval().requires_grad_(False)
     proof_ids, tower = _proof_ids(family, spec), _take_tower(family, source)
@@ -187,10 +197,11 @@ def load_hf_model(
         fused = fuse_experts(source, coded, shard, like)
         for one in fused:  # transformers' code cannot run these
             one.ops = REFERENCE_OPS
-        with kept_on_host(
-            source, [path for path in sharded if path not in coded]
-        ):  # so that the proof covers the sharding
-            proof_logits = _own_logits(source.to(device), proof_ids)
+        if family.quantization and device.type == "cpu":  # whose kernels round the inputs about as much
+            precision = torch.bfloat16
+        # So that the proof covers the sharding.
+        with kept_on_host(source, [path for path in sharded if path not in coded]):
+            proof_logits = _own_logits(source.to(device), proof_ids, precision or dtype)
         for one in fused:
             one.ops = None
         for path, kind in plan.items():

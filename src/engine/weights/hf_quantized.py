@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
 
-from despina.engine.config.quantization import Scheme
+from despina.engine.config.quantization import Scheme, scheme_at_load
 from despina.engine.layers.hf_experts import expert_matrices, fusable_experts
 from despina.engine.ops.quantized import QuantizedWeight, quantize
 from despina.errors import LoadError
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
+_LAYER = re.compile(r"(.*\.layers)\.\d+")
 _PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 _HOST = torch.device("cpu")
 
@@ -36,9 +37,8 @@ def with_stand_ins(
     state_dict, codes = {}, defaultdict[str, Any](dict)
 
     def own_path(name: str) -> str:
-        return rename_source_key(name, renames, [], meta_model.base_model_prefix, shapes)[0].rpartition(".")[
-            0
-        ]
+        renamed, _ = rename_source_key(name, renames, [], meta_model.base_model_prefix, shapes)
+        return renamed.rpartition(".")[0]
 
     for name, weight in weights:
         match = _EXPERT.fullmatch(name)
@@ -49,6 +49,8 @@ def with_stand_ins(
             codes[path][f"{match[2]}.{_PROJECTIONS.get(match[3], match[3])}"] = weight.to(_HOST)
         elif type(modules.get(path)) is nn.Linear and shapes[f"{path}.weight"].shape == weight.shape:
             codes[path] = weight.to(_HOST)
+        elif (layer := _LAYER.match(path)) and layer[1] in modules and layer[0] not in modules:
+            continue  # a prediction layer, which the model does not have
         else:  # transformers converts it, has no use for it, or refuses it
             state_dict[name] = weight.dequantize(meta_model.dtype).to(_HOST)
     if mixed := [
@@ -84,8 +86,9 @@ def attach(model: nn.Module, path: str, codes: QuantizedWeight | dict[str, Any],
 def quantize_at_load(model: Any, scheme: Scheme, device: torch.device, dtype: torch.dtype) -> None:
     """Quantise the language model's linear layers and experts, one at a time. Routers stay as they are."""
 
-    def codes_of(matrix: Tensor) -> Any:
-        return quantize(matrix.to(device), scheme).to(_HOST)
+    def codes_of(matrix: Tensor, path: str = "") -> Any:
+        num_layers = model.config.get_text_config(decoder=True).num_hidden_layers
+        return quantize(matrix.to(device), scheme_at_load(scheme, path, num_layers)).to(_HOST)
 
     experts, in_decoder = fusable_experts(model), set(model.get_decoder().modules())
     for path, module in model.named_modules():
@@ -96,6 +99,6 @@ def quantize_at_load(model: Any, scheme: Scheme, device: torch.device, dtype: to
             type(module) is nn.Linear
             and module in in_decoder
             and not path.endswith(("gate", "router", "head"))
-            and isinstance(codes := codes_of(module.weight), QuantizedWeight)
+            and isinstance(codes := codes_of(module.weight, path), QuantizedWeight)
         ):
             attach(model, path, codes, dtype)

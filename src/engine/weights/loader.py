@@ -12,16 +12,21 @@ import torch
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
-from despina.engine.config.quantization import HEAD_SCHEME, Scheme
+from despina.engine.config.quantization import HEAD_SCHEME, Quantization, Scheme, scheme_at_load
 from despina.engine.layers.decoder import Decoder, PagedDecoder
 from despina.engine.layers.experts import ExpertLinear, FusedExperts
-from despina.engine.layers.linear import Linear, PackedLinearMethod, WeightSlot
+from despina.engine.layers.linear import (
+    Linear,
+    PackedLinearMethod,
+    UnpackedLinearMethod,
+    VocabParallelEmbedding,
+    WeightSlot,
+)
 from despina.engine.layers.quantized import Matrix, QuantizedMethod, product_of
 from despina.engine.layers.spec import DecoderSpec, Shard
-from despina.engine.layers.tower import Encoder
+from despina.engine.layers.tower import Encoder, Tower
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
-from despina.engine.ops.cpu.packing import narrowest
 from despina.engine.ops.interface import Ops
 from despina.engine.ops.quantized import quantize
 from despina.engine.weights.files import WeightFiles
@@ -38,7 +43,8 @@ class Model(nn.Module):
         self.like = like.detach()  # any tensor on the model's device and of its dtype
         self.decoder, self.encoder, self.ops, self.shard = decoder, encoder, ops, decoder.spec.shard
         self.can_generate = True  # not without a head; the model then gives only embeddings
-        self.is_quantized, self.kv_dtype = False, like.dtype
+        self.precision = ops.precision or like.dtype  # the `dtype` that the user sees
+        self.is_quantized, self.kv_dtype = False, self.precision
 
     @property
     def num_decoder_weights(self) -> int:
@@ -52,7 +58,7 @@ class Model(nn.Module):
         return int(2 * sum(one.in_size * one.out_size * one.active_share for one in layers))
 
     def process_weights_after_loading(self) -> None:
-        """Let each layer repack its weights. The embeddings are also looked up, so theirs stay."""
+        """Let each layer repack its weights. The embeddings' stay, unless the CPU's kernels look them up."""
         self._process(self)
 
     def _process(self, module: nn.Module) -> None:
@@ -61,7 +67,7 @@ class Model(nn.Module):
         if isinstance(module, FusedExperts):
             module.pack(self.like)
         elif isinstance(module, Linear):
-            is_table = self.decoder.is_looked_up(module)
+            is_table = self.decoder.is_looked_up(module) and not self.ops.record
             if not (is_table and self.decoder.lm_head):
                 module.method.process_weights_after_loading(module, self.ops, keeps_weight=is_table)
 
@@ -76,14 +82,19 @@ class Model(nn.Module):
 
 @contextmanager
 def building_on(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Make new modules' weights on `device` and in `dtype`, and leave them empty."""
+    """Make new modules' weights on `device` and in `dtype`."""
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
-        with device, no_init_weights():
+        with device:
             yield
     finally:
         torch.set_default_dtype(previous)
+
+
+def empty_encoder(family: MediaFamily, ops: Ops) -> Encoder:
+    with no_init_weights():  # which imports transformers' model code, so text models do without it
+        return family.build_encoder(ops)
 
 
 def build_model(
@@ -98,7 +109,7 @@ def build_model(
     spec = family.decoder_spec().sharded(shard)
     assert isinstance(spec, DecoderSpec)
     with building_on(device, dtype):
-        encoder = family.build_encoder(ops) if isinstance(family, MediaFamily) and shard.rank == 0 else None
+        encoder = empty_encoder(family, ops) if isinstance(family, MediaFamily) and shard.rank == 0 else None
         decoder = Decoder(replace(spec, tied_head=spec.tied_head and not stores_head), ops)
         model = Model(decoder, encoder, ops, decoder.norm.weight)
         for path, module in list(model.named_modules()):
@@ -174,38 +185,58 @@ def _model_to_fill(
     shard: Shard,
     is_random: bool,
 ) -> Model:
-    """Build the model. If it is quantised, a linear layer takes memory only as its matrices arrive."""
-    if not (quantization := family.quantization):
+    """Build the model. If it is quantised, or for the CPU's kernels, layers collect their matrices."""
+    quantization, has_cpu_kernels = family.quantization, ops.record is not None
+    if not quantization and (is_random or not has_cpu_kernels):
         return build_model(family, ops, device, dtype, stores_head, shard)
     # The host backs no page of an empty tensor.
     model = build_model(family, ops, torch.device("cpu"), dtype, stores_head, shard)
-    model.like, model.is_quantized = model.like.to(device), True
-    scheme = next(iter(quantization.schemes), None) if is_random or not quantization.method else None
-    schemes: dict[object, Scheme | None] = dict.fromkeys(model.decoder.lora_targets().values(), scheme)
-    schemes |= {layer: scheme for layer in model.modules() if isinstance(layer, ExpertLinear)}
-    if not quantization.method:
-        schemes[model.decoder.lm_head] = HEAD_SCHEME
-    for layer in model.modules():
-        if (
-            isinstance(layer, Linear)
-            and not model.decoder.is_looked_up(layer)
-            and (layer in schemes or not is_random)
-        ):
-            QuantizedMethod(model.like, schemes.get(layer)).install(layer)
+    model.like, model.is_quantized = model.like.to(device), quantization is not None
+    schemes = _schemes(model, quantization, is_random) if quantization else {}
+    for layer in (one for one in model.modules() if isinstance(one, Linear)):
+        is_table = model.decoder.is_looked_up(layer)
+        stays = isinstance(layer.method, UnpackedLinearMethod) or (is_table and not has_cpu_kernels)
+        if not stays and (layer in schemes or not is_random):
+            (method := QuantizedMethod(model.like, schemes.get(layer), has_cpu_kernels)).install(
+                layer, is_table
+            )
+            # A bias may come later, experts are packed together, and a head may turn out to be tied.
+            waits = layer.bias is not None or isinstance(layer, ExpertLinear | VocabParallelEmbedding)
+            if has_cpu_kernels and not waits:
+                method.pack_early(layer, ops)
     return model.to(device)
 
 
-def _shrink_table(model: Model, family: Family) -> None:
-    """In a quantised model, keep the embeddings in 16 bits. At load, a tied head is quantised too."""
-    if not family.quantization:
-        return
+def _schemes(model: Model, quantization: Quantization, is_random: bool) -> dict[object, Scheme]:
+    """Choose how each layer is quantised as it loads."""
+    if not quantization.schemes or (quantization.method and not is_random):
+        return {}
+    decoder, scheme = cast(Decoder, model.decoder), quantization.schemes[0]
+    experts = (layer for layer in model.modules() if isinstance(layer, ExpertLinear))
+    schemes: dict[object, Scheme] = dict.fromkeys(experts, scheme)
+    for path, layer in decoder.lora_targets().items():
+        schemes[layer] = scheme_at_load(scheme, path, len(decoder.layers))
+    if not quantization.method:
+        schemes[decoder.lm_head or decoder.embed_tokens] = HEAD_SCHEME
+        if model.ops.record and scheme.kind != "fp8":  # a CPU multiplies integers faster
+            towers = (one for one in model.modules() if isinstance(one, Tower))
+            schemes |= {layer: HEAD_SCHEME for tower in towers for layer in tower.modules()}
+    return schemes
+
+
+def _quantize_tied_head(model: Model, family: Family) -> None:
+    """Give a tied head codes of its own, where the embeddings stay in 16 bits."""
     decoder = cast(Decoder, model.decoder)
-    table = decoder.embed_tokens
-    if not decoder.lm_head:
-        head = table.weight if family.quantization.method else quantize(table.weight, HEAD_SCHEME)
-        table.method = PackedLinearMethod(product_of(model.ops, head, None, model.like))
-    if model.dtype == torch.float32:
-        table.weight = nn.Parameter(narrowest(table.weight.data), requires_grad=False)
+    table, is_due = decoder.embed_tokens, family.quantization and not family.quantization.method
+    if is_due and not decoder.lm_head and hasattr(table, "weight"):
+        codes = quantize(table.weight, HEAD_SCHEME)
+        table.method = PackedLinearMethod(product_of(model.ops, codes, None, model.like))
+
+
+def _loaded(layer: Linear) -> Matrix:
+    return (
+        next(iter(layer.method.parts.values())) if isinstance(layer.method, QuantizedMethod) else layer.weight
+    )
 
 
 def load_model(
@@ -224,10 +255,10 @@ def load_model(
     if decoder.lm_head and not (stores_head or has_prefix):
         decoder.lm_head, model.can_generate = None, False
     fill_weights(model, family, ((full(name), weight) for name, weight in files.weights(device)))
-    head = getattr(decoder.lm_head, "weight", None)
-    if head is not None and torch.equal(head, decoder.embed_tokens.weight):
+    head, table = decoder.lm_head and _loaded(decoder.lm_head), _loaded(decoder.embed_tokens)
+    if isinstance(head, Tensor) and isinstance(table, Tensor) and torch.equal(head, table):
         decoder.lm_head = None  # a tied head that was stored all the same
-    _shrink_table(model, family)
+    _quantize_tied_head(model, family)
     return model
 
 
@@ -242,5 +273,5 @@ def random_model(
     for slot in _weight_slots(model).values() if model.is_quantized else ():
         if not isinstance(slot, WeightSlot):
             slot.load(model.like.new_empty(slot.stored_shape).normal_(0, 0.02, generator=generator))
-    _shrink_table(model, family)
+    _quantize_tied_head(model, family)
     return model

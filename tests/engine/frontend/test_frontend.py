@@ -24,9 +24,8 @@ def test_waiting_tokens_are_joined_only_on_request(tiny, oracle, monkeypatch, jo
     monkeypatch.setattr(Scheduler, "remove", lambda *arguments: (remove(*arguments), is_made.set()))
     case, settings = CASES["llama"][0], parse_settings({"model": str(tiny("llama")), **SMALL})
     params = SamplingParams(max_tokens=12, ignore_eos=True, temperature=0, logprobs=5)
-    with closing(
-        Frontend(settings, "cpu", Supervisor(own_process=False), joins_tokens=joins_tokens)
-    ) as frontend:
+    (supervisor := Supervisor(own_process=False)).begin(settings, "cpu", {}, 1)
+    with closing(Frontend(supervisor, joins_tokens=joins_tokens)) as frontend:
         frontend.submit(RawInput(case.text), params, lambda delta: (is_made.wait(30), deltas.append(delta)))
         wait_for(lambda: deltas and deltas[-1].finish_reason)
     assert len(deltas) <= 3 if joins_tokens else len(deltas) == 12

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from despina.engine.ops import reference
-from despina.engine.ops.cpu.native import NATIVE_OPS
+from despina.engine.ops.cpu.native import BFLOAT16_OPS, NATIVE_OPS
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.interface import ExpertWeights, Gate, PagedState, StateBatch
 from despina.engine.ops.self_test import compare_with_reference, run_self_test
@@ -21,7 +21,8 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("shapes", MIXER_SHAPES.values(), ids=MIXER_SHAPES)
 def test_kernels_agree_with_the_reference(name, shapes):
     compare_with_reference(name, KERNEL_OPS, shapes)
-    compare_with_reference(name, NATIVE_OPS, replace(shapes, device=CPU, dtype=torch.float32))
+    compare_with_reference(name, NATIVE_OPS, shapes := replace(shapes, device=CPU, dtype=torch.float32))
+    compare_with_reference(name, BFLOAT16_OPS, replace(shapes, precision=torch.bfloat16))
 
 
 @pytest.mark.parametrize("name", MIXER_OPS)

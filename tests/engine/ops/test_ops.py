@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from despina import LoadError
 from despina.engine.ops import reference
 from despina.engine.ops.cpu import compiler
-from despina.engine.ops.cpu.native import NATIVE_OPS
+from despina.engine.ops.cpu.native import BFLOAT16_OPS, NATIVE_OPS
 from despina.engine.ops.cpu.portable import PORTABLE_OPS
 from despina.engine.ops.cuda import kernels as kernel_module
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
@@ -82,6 +82,7 @@ def test_kernels_agree_at_real_sizes(name, dtype, head_size):
 def test_cpu_ops_agree_with_the_reference(name, shapes):
     shapes = replace(shapes, device=torch.device("cpu"))
     compare_with_reference(name, NATIVE_OPS, replace(shapes, dtype=torch.float32))
+    compare_with_reference(name, BFLOAT16_OPS, replace(shapes, dtype=torch.float32, precision=torch.bfloat16))
     compare_with_reference(name, PORTABLE_OPS, replace(shapes, dtype=shapes.dtype or torch.bfloat16))
 
 
@@ -114,12 +115,19 @@ def test_cpu_attention_takes_any_ranges_and_reads_no_unwritten_slot():
         torch.testing.assert_close(
             NATIVE_OPS.attend(*arguments), reference.attend(*arguments), atol=2e-5, rtol=1e-4
         )
+        queries, cache, *rest = arguments
+        arguments = queries.bfloat16().float(), PagedKV(*(part.bfloat16() for part in cache)), *rest
+        torch.testing.assert_close(
+            NATIVE_OPS.attend(*arguments), reference.attend(*arguments), atol=0.015, rtol=0
+        )
 
 
 @pytest.mark.parametrize("storage", [torch.float32, torch.bfloat16, torch.float16])
 def test_packing_changes_no_weight(storage):
     weight = (torch.randn(37, 300) * torch.logspace(-9, 3, 300)).to(storage).float()
     assert torch.equal(NATIVE_OPS.pack_linear(weight, None)(torch.eye(300)), weight.T)
+    ids = torch.tensor([36, 0, 17, 17, 32, 5])
+    assert torch.equal(NATIVE_OPS.pack_linear(weight, None).look_up(ids), weight[ids])
 
 
 def test_packed_products_take_any_rows_and_refuse_other_widths():

@@ -1,12 +1,8 @@
 """Products with quantised weights, and the FP8 cache, against the reference."""
 
-import ctypes
 import logging
 import os
-import platform
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,13 +10,12 @@ import torch.nn.functional as F
 
 from despina import LoadError
 from despina.engine.ops import quantized_check, reference
-from despina.engine.ops.cpu import compiler
 from despina.engine.ops.cpu.native import NATIVE_OPS
-from despina.engine.ops.cpu.packing import PackedMatrix
 from despina.engine.ops.cpu.portable import PORTABLE_OPS
 from despina.engine.ops.cuda import tiling
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.interface import ExpertWeights, Gate
+from despina.engine.ops.quantized import FP8
 from despina.engine.ops.self_test import compare_with_reference
 from tests.support.quantized_forms import FORMS, random_weight
 from tests.support.shapes import DEVICE, H100, SMALL_SHAPES
@@ -57,32 +52,6 @@ def test_cpu_products(form):
         5,
         0,
     ]
-
-
-@cache
-def library_for(processor):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler, "_COMMAND", (*compiler._COMMAND, f"-march={processor}"))
-        patch.setattr(compiler, "_SOURCES", [one for one in compiler._SOURCES if one.stem in _PRODUCT_FILES])
-        return compiler.load_kernels()
-
-
-_PRODUCT_FILES = ("linear", "panel", "matrix", "vectors")
-PROCESSORS = {"x86-64": "sse2", "haswell": "avx2", "alderlake": "avx_vnni", "skylake-avx512": "avx512bw"}
-
-
-@pytest.mark.parametrize("processor", PROCESSORS if platform.machine() == "x86_64" else [])
-def test_products_compile_for_other_processors_and_agree_where_they_run(processor):
-    library, x = library_for(processor), torch.randn(7, 256)
-    assert library.panel_width() in (8, 16, 32)
-    for form in FORMS if PROCESSORS[processor] in Path("/proc/cpuinfo").read_text().split() else ():
-        matrix, output = (
-            PackedMatrix(library, weight := random_weight(form, 70, 256), None),
-            torch.empty(7, 70),
-        )
-        pointers = (output.data_ptr(), x.data_ptr(), ctypes.addressof(matrix))
-        library.linear(ctypes.c_long(7), *map(ctypes.c_void_p, pointers))
-        assert_near(output, x @ weight.dequantize(torch.float32).T, 0.02)
 
 
 @pytest.fixture(params=[80, 90] if os.environ.get("TRITON_INTERPRET") else [None])
@@ -125,9 +94,16 @@ def test_experts(form, ops, dtype):
 @pytest.mark.parametrize("name", ["rotate_and_store", "attend"])
 @pytest.mark.parametrize("shapes", ["float16", "odd sizes"])
 def test_the_fp8_cache(name, shapes, generation):
-    compare_with_reference(name, KERNEL_OPS, shapes := replace(SMALL_SHAPES[shapes], has_fp8_kv=True))
+    compare_with_reference(name, KERNEL_OPS, shapes := replace(SMALL_SHAPES[shapes], kv_dtype=FP8))
     for ops in (NATIVE_OPS, PORTABLE_OPS):
         compare_with_reference(name, ops, replace(shapes, device=torch.device("cpu"), dtype=torch.float32))
+
+
+def test_embeddings_are_read_from_an_int8_head():
+    weight, ids = random_weight("w8a8", 70, 64), torch.tensor([69, 0, 33])
+    assert torch.equal(
+        NATIVE_OPS.pack_quantized(weight, None).look_up(ids), weight.dequantize(torch.float32)[ids]
+    )
 
 
 def test_a_faulty_product_is_logged_and_replaced_or_fails_the_load(monkeypatch, caplog):

@@ -124,7 +124,8 @@ def test_each_slow_path_is_counted_and_says_how_to_mend_it(tiny, monkeypatch, ca
         return load_engine_core(harness.family, harness.settings, "cpu").stats().num_fallbacks
 
     assert num_fallbacks(enforce_eager=False) == num_fallbacks() == 0 and "To mend" not in caplog.text
-    assert num_fallbacks(dtype="bfloat16") == 1 and "To fix it, set `dtype` to auto" in caplog.text
+    assert num_fallbacks(dtype="bfloat16") == 0
+    assert num_fallbacks(dtype="float16") == 1 and "To fix it, set `dtype` to auto" in caplog.text
     monkeypatch.setattr(ModelRunner, "capture_graphs", lambda *_: 1 / 0)
     assert num_fallbacks(enforce_eager=False) == 1 and '"enforce_eager": true' in caplog.text
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -10,7 +11,10 @@ from safetensors.torch import load_file, save_file
 
 from despina import Engine, LoadError
 from despina.engine.config.quantization import Quantization
+from despina.engine.layers.experts import FusedExperts
+from despina.engine.layers.linear import PackedLinearMethod
 from despina.engine.layers.spec import Shard
+from despina.engine.ops.quantized import QuantizedWeight
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.weights.loader import load_model
 from tests.support.adapters import adapted_oracle
@@ -29,6 +33,13 @@ def reader(quantized):
     return cache(lambda name: Oracle(quantized / f"{name}_read"))
 
 
+def holds_codes(layer):
+    """With the reference ops, which pack no dense matrix."""
+    if isinstance(layer, FusedExperts):
+        return all(isinstance(one.weight, QuantizedWeight) for one in layer._packed)
+    return isinstance(getattr(layer, "method", None), PackedLinearMethod)
+
+
 def changed(folder, target, change):
     shutil.copytree(folder, target, dirs_exist_ok=True)
     change(weights := load_file(folder / "model.safetensors"))
@@ -41,16 +52,34 @@ def changed(folder, target, change):
 def test_a_format_gives_its_own_readers_answers(name, way, quantized, reader, monkeypatch):
     """Exactly with the reference ops, and within the rounding of activations with the CPU's kernels."""
     harness = Harness(quantized / name, model_impl=way)
-    dense = sum(one.numel() for path, one in harness.model.named_parameters() if ".layers." in path)
-    assert dense < 0.75 * harness.model.num_decoder_weights  # the rest is kept as codes
     (answer,) = harness.run(harness.new_core(token_budget=13), [CASE], 8)
     assert logprob_errors(answer, reader(name).score(CASE, answer.token_ids)).median() < 0.15
 
     monkeypatch.setenv("DESPINA_OPS", "reference")
     harness = Harness(quantized / name, model_impl=way)
+    layers = [one for path, one in harness.model.named_modules() if ".layers." in path]
+    assert len(list(filter(holds_codes, layers))) >= (2 if name == "mxfp4" else 6)
     (answer,) = harness.run(harness.new_core(), [CASE], 4)
     tolerance = 0.05 if name == "ct_nvfp4" else 1e-3  # that reader rounds each weight to bfloat16
     assert_matches(answer.token_ids, answer.logprobs, reader(name).answer(CASE, 4), tolerance)
+
+
+@both_ways
+def test_fp8_experts_may_be_stored_in_stacks(way, quantized, reader, tmp_path, monkeypatch):
+    """Turned, as Qwen3-VL publishes them."""
+
+    def stack(weights):
+        for path in {key.partition("experts")[0] + "experts" for key in weights if "experts" in key}:
+            for name, end in product(("gate_up", "down"), ("", "_scale_inv")):
+                parts = [
+                    [f"{path}.{at}.{part}_proj.weight{end}" for part in name.split("_")] for at in range(4)
+                ]
+                stacked = torch.stack([torch.cat([weights.pop(key) for key in own]) for own in parts])
+                weights[f"{path}.{name}_proj{end}"] = stacked.mT
+
+    monkeypatch.setenv("DESPINA_OPS", "reference")
+    harness = Harness(changed(quantized / "fp8_moe", tmp_path, stack), model_impl=way)
+    harness.check(harness.new_core(), [CASE], reader("fp8_moe"), 4)
 
 
 def test_transformers_reads_compressed_tensors_as_we_do(quantized, monkeypatch):

@@ -5,9 +5,10 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from despina import LoadError
-from despina.engine.config.quantization import AT_LOAD
+from despina.engine.config.quantization import AT_LOAD, Scheme
 from despina.engine.ops.quantized import FP8, quantize
 from despina.engine.runner.recorder import cuda_recorder
 from tests.support.cases import CASES, MIXER_CASES, TEXT_CASES
@@ -31,12 +32,12 @@ def edited_weights(folder, target, change):
     return target
 
 
-@pytest.mark.parametrize(("kind", "limit"), [("int8", 0.01), ("fp8", 0.03), ("int4", 0.085)])
+@pytest.mark.parametrize(("kind", "limit"), [("int8", 0.01), ("fp8", 0.03), ("int4", 0.085), ("fp4", 0.11)])
 def test_rounding_loses_what_the_bits_imply(kind, limit):
     matrix = torch.randn(70, 256, generator=torch.Generator().manual_seed(0))
     matrix *= torch.logspace(-4, 2, 70)[:, None]
     matrix[3] = 0
-    values = quantize(matrix, AT_LOAD[kind]).dequantize(torch.float32)
+    values = quantize(matrix, AT_LOAD.get(kind, Scheme("fp4", 16))).dequantize(torch.float32)
     errors = ((values - matrix).norm(dim=1) / matrix.norm(dim=1)).nan_to_num(0)
     assert limit / 3 < errors.mean() < limit and errors.max() < 1.5 * limit and not values[3].any()
 
@@ -45,11 +46,16 @@ def test_rounding_loses_what_the_bits_imply(kind, limit):
 @pytest.mark.parametrize("kind", AT_LOAD)
 @pytest.mark.parametrize("name", ["qwen2", "qwen3_moe"])
 def test_a_model_is_that_of_its_rounded_weights(name, kind, way, tiny, tmp_path, monkeypatch):
+    last = AutoConfig.from_pretrained(tiny(name)).num_hidden_layers - 1
+    ends = [f"model.layers.{index}.mlp.down_proj.weight" for index in (0, last)]
+
     def round_matrices(weights):
         for key, weight in weights.items():
             is_head = key == "lm_head.weight" and way == "auto"
             if is_head or key.endswith("_proj.weight"):
-                codes = quantize(weight, AT_LOAD["int8" if is_head else kind])
+                codes = quantize(
+                    weight, AT_LOAD["int8" if is_head or (kind == "int4" and key in ends) else kind]
+                )
                 weights[key] = weight if codes is weight else codes.dequantize(torch.float32)
 
     rounded = Oracle(edited_weights(tiny(name), tmp_path, round_matrices))
@@ -68,14 +74,19 @@ def test_every_family_replays_int8_steps(name, tiny, oracle):
     assert 1e-4 < error_of(harness, oracle(name), (CASES | MIXER_CASES)[name][0], core) < 0.3
 
 
-@both_ways
-def test_a_tower_stays_as_it_is(way, tiny):
+@pytest.mark.parametrize(("kind", "way"), [("fp8", "auto"), ("int4", "auto"), ("int4", "transformers")])
+def test_a_tower_stays_as_it_is_or_on_a_cpu_becomes_int8(kind, way, tiny):
     results = []
-    for kind in (None, "int4"):
-        harness = Harness(tiny("llava"), quantization=kind, model_impl=way)
+    for setting in (None, kind):
+        harness = Harness(tiny("llava"), quantization=setting, model_impl=way)
         (item,) = harness.prompt(CASES["llava"][0]).media
         results += harness.new_core().runner.encoder_cache.fetch([(0, item)], {}).values()
-    assert torch.equal(*results)
+    error = (results[0] - results[1]).norm() / results[0].norm()
+    assert 0 < error < 0.05 if (kind, way, DEVICE.type) == ("int4", "auto", "cpu") else error == 0
+
+
+def test_a_float32_router_stays_so_in_a_model_of_16_bits(tiny, oracle):
+    assert error_of(Harness(tiny("glm4_moe"), quantization="int8", dtype="float16"), oracle("glm4_moe")) < 0.3
 
 
 @both_ways

@@ -5,6 +5,7 @@ import hashlib
 import os
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 # GCC by name: its OpenMP runtime is the one that PyTorch loads, so the two share one pool of threads.
@@ -28,7 +29,10 @@ def _build(folder: Path) -> ctypes.CDLL:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as draft:  # another process may be doing the same
             output = Path(draft) / library.name
-            _gcc("-shared", "-o", output, *(path for path in _SOURCES if path.suffix == ".c"), "-lm")
+            objects = {path: Path(draft, f"{path.stem}.o") for path in _SOURCES if path.suffix == ".c"}
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                list(pool.map(lambda path: _gcc("-c", "-o", objects[path], path), objects))
+            _gcc("-shared", "-o", output, *objects.values(), "-lm")
             output.replace(library)
     return ctypes.CDLL(str(library))
 

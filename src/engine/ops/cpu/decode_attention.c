@@ -1,9 +1,11 @@
-// Paged attention in float32 for sequences with one query (decodes). Reading the KV pool is the bottleneck.
+// Paged attention for sequences with one query (decodes). Reading the KV pool is the bottleneck.
 #include <math.h>
 #include <omp.h>
 #include <string.h>
 
 #include "paged.h"
+
+#define WIDTH (LANES == 16 ? 4 : 8)  // vectors of the output that one pass over the values makes
 
 struct group {  // the query heads of one token that share a KV head
     float *output;
@@ -31,35 +33,35 @@ INLINE floats lane_sums(floats parts[LANES]) {
 }
 
 // Return the dot products of `query` with LANES keys.
-INLINE floats score(const float *query, const float *keys, const long *offsets, long head_size) {
+INLINE floats score(const float *query, const void *keys, const long *offsets, long head_size, enum storage storage) {
     floats parts[LANES] = {0};
     long dim = 0;
     for (; dim + LANES <= head_size; dim += LANES)
 #pragma GCC unroll 16
         for (int key = 0; key < LANES; key++)
-            parts[key] += *(const floats *)(query + dim) * *(const floats *)(keys + offsets[key] + dim);
+            parts[key] += *(const floats *)(query + dim) * load_floats(keys, offsets[key] + dim, storage);
     floats scores = lane_sums(parts);
     for (; dim < head_size; dim++)
-        for (int key = 0; key < LANES; key++) scores[key] += query[dim] * keys[offsets[key] + dim];
+        for (int key = 0; key < LANES; key++) scores[key] += query[dim] * load_float(keys, offsets[key] + dim, storage);
     return scores;
 }
 
-// output = (output * decay + weights @ values) * scale, for `width` vectors of the dimensions.
-INLINE void add_values(float *output, const float *values, const long *offsets, const float *weights, long count,
-                       float decay, float scale, int width) {
+// output = (output * decay + weights @ values) * scale, for `width` vectors of the dimensions from `dim` on.
+INLINE void add_values(float *output, const void *values, long dim, const long *offsets, const float *weights,
+                       long count, float decay, float scale, int width, enum storage storage) {
+    output += dim;
     floats sums[8];
 #pragma GCC unroll 8
     for (int i = 0; i < width; i++) sums[i] = ((floats *)output)[i] * decay;
     for (long key = 0; key < count; key++)
 #pragma GCC unroll 8
-        for (int i = 0; i < width; i++) sums[i] += weights[key] * ((const floats *)(values + offsets[key]))[i];
+        for (int i = 0; i < width; i++) sums[i] += weights[key] * load_floats(values, offsets[key] + dim + i * LANES, storage);
 #pragma GCC unroll 8
     for (int i = 0; i < width; i++) ((floats *)output)[i] = sums[i] * scale;
 }
 
-INLINE void attend_group(struct group group, long head_size, int is_fp8) {
-    float widened[2][is_fp8 ? TILE_KEYS * head_size : 1];
-    const float *keys = is_fp8 ? widened[0] : group.kv.keys, *values = is_fp8 ? widened[1] : group.kv.values;
+INLINE void attend_group(struct group group, long head_size, enum storage storage) {
+    const void *keys = group.kv.keys, *values = group.kv.values;
     float top[group.size], total[group.size], weights[TILE_KEYS];
     long offsets[TILE_KEYS], next[TILE_KEYS];
     for (long head = 0; head < group.size; head++)
@@ -69,22 +71,17 @@ INLINE void attend_group(struct group group, long head_size, int is_fp8) {
     for (long first = group.start; first < group.end; first += TILE_KEYS) {
         const long left = group.end - first, count = left < TILE_KEYS ? left : TILE_KEYS;
         memcpy(offsets, next, sizeof next);
-        if (is_fp8) {
-            copy_tile(widened[0], group.kv.keys, offsets, head_size, 1);
-            copy_tile(widened[1], group.kv.values, offsets, head_size, 1);
-            for (long key = 0; key < TILE_KEYS; key++) offsets[key] = key * head_size;
-        }
         if (left > TILE_KEYS) locate(&group.kv, first + TILE_KEYS, group.end, next);
         for (long head = 0; head < group.size; head++) {
             float *output = group.output + head * head_size, new_top = top[head], sum = 0;
             for (long key = 0; key < TILE_KEYS; key += LANES) {
                 // Each head prefetches part of the next tile, which spreads the loads over this tile's time.
                 for (long ahead = key + head; ahead < key + LANES; ahead += group.size) {
-                    fetch(group.kv.keys, next[ahead], head_size, is_fp8 ? 1 : 4);
-                    fetch(group.kv.values, next[ahead], head_size, is_fp8 ? 1 : 4);
+                    fetch(keys, next[ahead], head_size, bits_of(storage) / 8);
+                    fetch(values, next[ahead], head_size, bits_of(storage) / 8);
                 }
                 const float *query = group.queries + head * head_size;
-                *(floats *)(weights + key) = score(query, keys, offsets + key, head_size) * group.scale;
+                *(floats *)(weights + key) = score(query, keys, offsets + key, head_size, storage) * group.scale;
             }
             for (long key = 0; group.soft_cap && key < TILE_KEYS; key++)
                 weights[key] = tanhf(weights[key] / group.soft_cap) * group.soft_cap;
@@ -99,23 +96,30 @@ INLINE void attend_group(struct group group, long head_size, int is_fp8) {
             top[head] = new_top, total[head] = total[head] * decay + sum;
             const float scale = left <= TILE_KEYS ? 1 / total[head] : 1;
             long dim = 0;
-            for (; dim + 8 * LANES <= head_size; dim += 8 * LANES)
-                add_values(output + dim, values + dim, offsets, weights, count, decay, scale, 8);
+            for (; dim + WIDTH * LANES <= head_size; dim += WIDTH * LANES)
+                add_values(output, values, dim, offsets, weights, count, decay, scale, WIDTH, storage);
             for (; dim + LANES <= head_size; dim += LANES)
-                add_values(output + dim, values + dim, offsets, weights, count, decay, scale, 1);
+                add_values(output, values, dim, offsets, weights, count, decay, scale, 1, storage);
             for (; dim < head_size; dim++) {
                 float value = output[dim] * decay;
-                for (long key = 0; key < count; key++) value += weights[key] * values[offsets[key] + dim];
+                for (long key = 0; key < count; key++) value += weights[key] * load_float(values, offsets[key] + dim, storage);
                 output[dim] = value * scale;
             }
         }
     }
 }
 
+// The usual sizes get unrolled code.
+INLINE void attend_sized(struct group group, long head_size, enum storage storage) {
+    if (head_size == 64) attend_group(group, 64, storage);
+    else if (head_size == 128) attend_group(group, 128, storage);
+    else attend_group(group, head_size, storage);
+}
+
 void attend_decodes(long num_seqs, float *output, const float *queries, const void *keys, const void *values,
                     const int32_t *key_starts, const int32_t *key_ends, const int32_t *block_ids,
                     const int32_t *table_starts, long num_heads, long num_kv_heads, long head_size,
-                    long block_size, float scale, float soft_cap, const float *sinks, int is_fp8) {
+                    long block_size, float scale, float soft_cap, const float *sinks, enum storage storage) {
     const long group_size = num_heads / num_kv_heads;
     // A sequence's KV heads lie side by side, so one thread takes them all if there is work enough.
 #pragma omp parallel for schedule(dynamic, num_seqs >= 4 * omp_get_max_threads() ? num_kv_heads : 1)
@@ -126,18 +130,15 @@ void attend_decodes(long num_seqs, float *output, const float *queries, const vo
             .queries = queries + task * group_size * head_size,
             .sinks = sinks ? sinks + kv_head * group_size : NULL,
             .kv = {keys, values, block_ids + table_starts[seq], block_size, num_kv_heads * head_size,
-                   kv_head * head_size, is_fp8},
+                   kv_head * head_size, storage},
             .size = group_size,
             .start = key_starts[seq],
             .end = key_ends[seq],
             .scale = scale,
             .soft_cap = soft_cap,
         };
-        switch (is_fp8 ? 0 : head_size) {  // the usual sizes get unrolled code
-            case 0: attend_group(group, head_size, 1); break;
-            case 64: attend_group(group, 64, 0); break;
-            case 128: attend_group(group, 128, 0); break;
-            default: attend_group(group, head_size, 0);
-        }
+        if (storage == FP8) attend_group(group, head_size, FP8);
+        else if (storage == BFLOAT16) attend_sized(group, head_size, BFLOAT16);
+        else attend_sized(group, head_size, FLOAT32);
     }
 }

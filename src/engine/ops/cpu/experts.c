@@ -74,7 +74,7 @@ void experts(long num_tokens, float *output, float *rows, float *inner, const fl
              const float *scores, const struct matrix *up, const struct matrix *down, long top_k, long first_expert,
              long num_experts, enum form form, int gated, float limit, float up_offset, float linear, float cubic) {
     const long num_pairs = num_tokens * top_k, size = up->in_size, up_size = up->out_size, width = down->in_size;
-    const long block_rows = TILE_ROWS * tiles_in_block(size > width ? size : width);
+    const long block_rows = rows_in_block(size > width ? up : down);
     struct block blocks[num_experts + num_pairs / block_rows];
     long next_rows[num_experts], num_blocks = 0, num_rows = 0, *row_of = malloc(num_pairs * sizeof(long));
     memset(next_rows, 0, sizeof next_rows);
@@ -94,7 +94,7 @@ void experts(long num_tokens, float *output, float *rows, float *inner, const fl
 #pragma omp for
         for (long pair = 0; pair < num_pairs; pair++) {
             if (row_of[pair] < 0) continue;
-            if (rounds_rows(up)) round_row(up, rows + row_of[pair] * size, x + pair / top_k * size);
+            if (up->rounds_rows) round_row(up, rows + row_of[pair] * size, x + pair / top_k * size);
             else memcpy(rows + row_of[pair] * size, x + pair / top_k * size, 4 * size);
         }
         grouped_product(blocks, num_blocks, inner, rows, size, up);
@@ -112,7 +112,7 @@ void experts(long num_tokens, float *output, float *rows, float *inner, const fl
                 own[i] *= (value > limit ? limit : value < -limit ? -limit : value) + up_offset;
             }
             float unrounded[width];
-            if (rounds_rows(down)) round_row(down, own, memcpy(unrounded, own, 4 * width));
+            if (down->rounds_rows) round_row(down, own, memcpy(unrounded, own, 4 * width));
         }
         grouped_product(blocks, num_blocks, rows, inner, up_size, down);
 #pragma omp for

@@ -2,9 +2,25 @@
 #include <math.h>
 #include <string.h>
 
-#include "vectors.h"
+#include "storage.h"
 
 #define WORTH_THREADS 16384  // elements; fewer are done before another thread has started
+
+// Sum the differences from `mean`, or their squares. Two vectors of sums hide an addition's latency.
+INLINE float sum_of(const float *x, long size, float mean, int squares) {
+    floats sums[2] = {0};
+    float total = 0;
+    long i = 0;
+    for (; i + 2 * LANES <= size; i += 2 * LANES)
+        for (int half = 0; half < 2; half++) {
+            const floats own = ((const floats *)(x + i))[half] - mean;
+            if (squares) sums[half] += own * own;
+            else sums[half] += own;
+        }
+    for (; i < size; i++) total += (x[i] - mean) * (squares ? x[i] - mean : 1);
+    for (int lane = 0; lane < LANES; lane++) total += (sums[0] + sums[1])[lane];
+    return total;
+}
 
 void norm(long num_tokens, float *normed, float *summed, const float *x, const float *residual,
           const float *weight, const float *bias, long num_heads, long size, long x_stride, float eps, int centred,
@@ -17,17 +33,11 @@ void norm(long num_tokens, float *normed, float *summed, const float *x, const f
             for (long i = 0; i < size; i++) summed[row * size + i] = source[i] + residual[row * size + i];
             source = summed + row * size;
         }
-        float mean = 0, squares = 0;
-        if (centred) {
-#pragma omp simd reduction(+ : mean)
-            for (long i = 0; i < size; i++) mean += source[i];
-            mean /= size;
-        }
-#pragma omp simd reduction(+ : squares)
-        for (long i = 0; i < size; i++) squares += (source[i] - mean) * (source[i] - mean);
-        float scale = 1 / sqrtf(squares / size + eps);
-        for (long i = 0; i < size; i++)
-            normed[row * size + i] = (source[i] - mean) * scale * (weight[i] + weight_offset) + (bias ? bias[i] : 0);
+        const float mean = centred ? sum_of(source, size, 0, 0) / size : 0;
+        const float scale = 1 / sqrtf(sum_of(source, size, mean, 1) / size + eps);
+        float *restrict target = normed + row * size;
+        for (long i = 0; i < size; i++) target[i] = (source[i] - mean) * scale * (weight[i] + weight_offset);
+        for (long i = 0; bias && i < size; i++) target[i] += bias[i];
     }
 }
 
@@ -55,15 +65,10 @@ static void rotate(float *target, const float *source, const float *cos_sin, lon
     }
 }
 
-static void store(void *cache, long offset, const float *row, long size, int is_fp8) {
-    if (!is_fp8) memcpy((float *)cache + offset, row, 4 * size);
-    for (long i = 0; is_fp8 && i < size; i++) ((uint8_t *)cache)[offset + i] = to_fp8(row[i]);
-}
-
 void rotate_and_store(long num_tokens, float *rotated, void *key_cache, void *value_cache, const float *queries,
                       const float *keys, const float *values, const float *cos_sin, const int32_t *slots,
                       long query_stride, long key_stride, long value_stride, long num_heads, long num_kv_heads,
-                      long head_size, long half, int is_fp8) {
+                      long head_size, long half, enum storage storage) {
 #pragma omp parallel for if (num_tokens * num_heads * head_size > WORTH_THREADS)
     for (long token = 0; token < num_tokens; token++) {
         const float *angles = cos_sin + token * 2 * half;
@@ -72,7 +77,7 @@ void rotate_and_store(long num_tokens, float *rotated, void *key_cache, void *va
         rotate(query, queries + token * query_stride, angles, num_heads, head_size, half);
         float key[num_kv_heads * head_size];
         rotate(key, keys + token * key_stride, angles, num_kv_heads, head_size, half);
-        store(key_cache, slot, key, num_kv_heads * head_size, is_fp8);
-        store(value_cache, slot, values + token * value_stride, num_kv_heads * head_size, is_fp8);
+        store_floats(key_cache, slot, key, num_kv_heads * head_size, storage);
+        store_floats(value_cache, slot, values + token * value_stride, num_kv_heads * head_size, storage);
     }
 }

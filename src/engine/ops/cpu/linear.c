@@ -1,29 +1,68 @@
 // Matrix products with packed weights.
+#include <omp.h>
 #include <stdlib.h>
 
-#include "matrix.h"
+#include "tile.h"
 
 int panel_width(void) { return PANEL; }
+int reads_float16(void) { return READS_FLOAT16; }
+int multiplies_bfloat16(void) { return MULTIPLIES_BFLOAT16; }
+
+void round_row(const struct matrix *matrix, float *rounded, const float *row) {
+    if (matrix->storage >= INT8) return round_to_bytes(matrix, rounded, row);
+    store_floats(rounded, 0, row, matrix->in_size, BFLOAT16);
+}
+
+void multiply_panel(const struct matrix *matrix, long panel, long next, float *output, const float *x, long x_stride,
+                    long num_rows) {
+    const long bytes = matrix->in_size * PANEL * bits_of(matrix->storage) / 8, column = panel % num_panels(matrix) * PANEL;
+    const long num_scales = matrix->in_size / matrix->group_size * PANEL;
+    struct tile tile = {*matrix, output + column, x, matrix->weights + next * bytes, x_stride, 0, matrix->out_size - column};
+    tile.panel.weights += panel * bytes;
+    if (matrix->scales) tile.panel.scales += panel * num_scales * bits_of(matrix->scale_storage) / 8;
+    if (matrix->zeros) tile.panel.zeros += panel * num_scales;
+    if (matrix->row_scales) tile.panel.row_scales += panel * PANEL;
+    if (matrix->bias) tile.panel.bias += panel * PANEL;
+    (matrix->storage >= INT8 ? multiply_bytes : matrix->rounds_rows ? multiply_bfloat16 : multiply_floats)(tile, num_rows);
+}
 
 // output = x @ matrix + bias
 void linear(long num_rows, float *output, const float *x, const struct matrix *matrix) {
-    const long in_size = matrix->in_size, count = num_panels(matrix), num_tiles = (num_rows + TILE_ROWS - 1) / TILE_ROWS;
-    const long num_blocks = (num_tiles + tiles_in_block(in_size) - 1) / tiles_in_block(in_size);
-    const long stride = rounds_rows(matrix) ? in_size / 2 : in_size;
-    float *rounded = rounds_rows(matrix) ? malloc(4 * num_rows * stride) : NULL;
-    if (rounded) {
-#pragma omp parallel for if (num_rows > 4)
-        for (long row = 0; row < num_rows; row++) round_row(matrix, rounded + row * stride, x + row * in_size);
-        x = rounded;
-    }
-#pragma omp parallel for collapse(2) schedule(guided, 4)
-    for (long block = 0; block < num_blocks; block++) {
-        for (long panel = 0; panel < count; panel++) {
-            const long row = block * num_tiles / num_blocks * TILE_ROWS;
-            const long end = (block + 1) * num_tiles / num_blocks * TILE_ROWS;
-            multiply_panel(matrix, panel, panel + 1, output + row * matrix->out_size, x + row * stride, stride,
-                           (end < num_rows ? end : num_rows) - row);
+    const long in_size = matrix->in_size, count = num_panels(matrix), num_units = (num_rows + ROW_UNIT - 1) / ROW_UNIT;
+    const long num_blocks = (num_rows + rows_in_block(matrix) - 1) / rows_in_block(matrix);
+    // An odd number of cache lines, so that a tile's rows do not compete for the same sets.
+    const long stride = matrix->rounds_rows ? (((in_size / 2 + 15) / 16) | 1) * 16 : in_size;
+    float *rounded = matrix->rounds_rows ? aligned_alloc(64, 4 * num_rows * stride) : NULL;
+    long num_taken = 0;
+#pragma omp parallel
+    {
+        if (rounded) {
+#pragma omp for
+            for (long row = 0; row < num_rows; row++) round_row(matrix, rounded + row * stride, x + row * in_size);
+        }
+        // A thread takes its next task before it does this one, so that it knows what to prefetch.
+        for (long task = omp_get_thread_num(), next; task < num_blocks * count; task = next) {
+            next = omp_get_num_threads() + __atomic_fetch_add(&num_taken, 1, __ATOMIC_RELAXED);
+            const long block = task / count, row = block * num_units / num_blocks * ROW_UNIT;
+            const long end = (block + 1) * num_units / num_blocks * ROW_UNIT;
+            multiply_panel(matrix, task % count, (next < num_blocks * count ? next : task) % count, output + row * matrix->out_size,
+                           (rounded ? rounded : x) + row * stride, stride, (end < num_rows ? end : num_rows) - row);
         }
     }
     free(rounded);
+}
+
+// Copy the rows `ids` of a matrix that is dense, or int8 with a scale for each row: a tied head's embeddings.
+void look_up(long num_rows, float *output, const int32_t *ids, const struct matrix *matrix) {
+    const long size = matrix->in_size, in_word = matrix->storage == BFLOAT16 ? 2 : matrix->storage == INT8 ? 4 : 1;
+#pragma omp parallel for if (num_rows > 4)
+    for (long row = 0; row < num_rows; row++) {
+        const long id = ids[row], first = id / PANEL * PANEL * size + id % PANEL * in_word;
+        for (long input = 0; input < size; input++) {
+            const long at = first + (input & -in_word) * PANEL + (input & (in_word - 1));
+            output[row * size + input] = matrix->storage == INT8
+                                             ? ((uint8_t)matrix->weights[at] - 128) * matrix->row_scales[id]
+                                             : load_float(matrix->weights, at, matrix->storage);
+        }
+    }
 }

@@ -1,32 +1,33 @@
-// A packed matrix, and its product with rows of float32. native.py packs it.
-#include "vectors.h"
+// A packed matrix, and its product with rows of float32. packing.py packs it.
+#include "storage.h"
 
-#define PANEL (2 * LANES)        // columns of the result that one pass makes
-#define TILE_ROWS 6              // 12 sums, 2 weights and an input fill AVX2's 16 registers
-#define BLOCK_BYTES (192 << 10)  // of input rows, which then stay in the L2 cache
-
-enum storage { FLOAT32, BFLOAT16, FLOAT16, FP8, INT8, INT4, FP4 };
+#define PANEL (2 * LANES)  // columns of the result that one pass makes
+#ifdef __AMX_BF16__
+#define ROW_UNIT 96  // whole tiles, for each kind of product
+#else
+#define ROW_UNIT 12
+#endif
+#define BLOCK_BYTES (384 << 10)  // of input rows, which then stay in the L2 cache
 
 // Each array is a list of panels, in which the PANEL results' numbers lie together. All but `weights` may be null.
+// A word of bfloat16 weights is two inputs' for one result, and a word of integers is four or eight.
 struct matrix {
     const char *weights, *scales;
     const uint8_t *zeros;
     const float *row_scales, *bias;
     long in_size, out_size, group_size, storage, scale_storage;  // `in_size` is even
+    long rounds_rows;  // the inputs are first rounded: to 8 bits for integer weights, else to bfloat16
 };
 
 static inline long num_panels(const struct matrix *matrix) { return (matrix->out_size + PANEL - 1) / PANEL; }
 
-// Integer weights multiply rows that `round_row` has rounded to 8 bits.
-static inline int rounds_rows(const struct matrix *matrix) { return matrix->storage >= INT8; }
-
-// Count the tiles of rows that are multiplied by all panels before the next ones are.
-static inline long tiles_in_block(long in_size) {
-    const long count = BLOCK_BYTES / (4 * TILE_ROWS * in_size);
-    return count < 8 ? 8 : count;  // fewer would read the weights too often
+// Count the rows that are multiplied by all panels before the next ones are.
+static inline long rows_in_block(const struct matrix *matrix) {
+    const long count = BLOCK_BYTES / (matrix->in_size * (matrix->rounds_rows ? 2 : 4)) / ROW_UNIT * ROW_UNIT;
+    return count < 96 ? 96 : count;  // fewer would read the weights too often
 }
 
-// Write `row` to `rounded` as int8, and then a scale and a sum for each block. That is less than `row`'s size.
+// Write `row` to `rounded` as the matrix's product takes it, in at most half of its size.
 void round_row(const struct matrix *matrix, float *rounded, const float *row);
 
 // Multiply `num_rows` rows by a panel, and prefetch the `next`. Past the matrix's panels come the next expert's.

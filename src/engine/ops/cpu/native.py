@@ -1,6 +1,7 @@
 """The C kernels as ops on float32 tensors. Importing this compiles them, if the cache lacks them."""
 
 import ctypes
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from despina.engine.ops import reference, sampling
 from despina.engine.ops.cpu.compiler import load_kernels
-from despina.engine.ops.cpu.packing import PackedMatrix
+from despina.engine.ops.cpu.packing import STORAGES, PackedMatrix
 from despina.engine.ops.cpu.replay import record, recordable
 from despina.engine.ops.interface import (
     Activation,
@@ -24,7 +25,7 @@ from despina.engine.ops.interface import (
     Router,
     StateBatch,
 )
-from despina.engine.ops.quantized import FP8, QuantizedWeight
+from despina.engine.ops.quantized import QuantizedWeight
 
 _SIGMOID_FORMS = {
     "silu": (1.0, 0.0),
@@ -41,6 +42,7 @@ def _bind(name: str, signature: str) -> Any:
 
 
 _linear = _bind("linear", "lppp")
+_look_up = _bind("look_up", "lppp")
 _norm = _bind("norm", "lpppppplllfif")
 _activate = _bind("activate", "lppliff")
 _rotate_and_store = _bind("rotate_and_store", "lppppppppllllllli")
@@ -104,7 +106,7 @@ def rotate_and_store(
         keys.shape[1],
         head_size,
         cos_sin.shape[1] // 2,
-        cache.keys.dtype == FP8,
+        STORAGES.index(cache.keys.dtype),
     )
     return rotated
 
@@ -129,7 +131,7 @@ def attend(
         scale,
         soft_cap or 0.0,
         _pointer(sinks),
-        cache.keys.dtype == FP8,
+        STORAGES.index(cache.keys.dtype),
     )
     _attend_decodes(first, *pointers, batch.table_starts.data_ptr(), *sizes)
     if num_prompts := batch.num_seqs - first:
@@ -220,32 +222,48 @@ def scan(
     return output
 
 
-def pack_experts(weights: ExpertWeights) -> ExpertWeights:
-    return ExpertWeights(PackedMatrix(_library, *weights), None, weights.count_held)
+def pack_experts(weights: ExpertWeights, in_bfloat16: bool = False) -> ExpertWeights:
+    return ExpertWeights(PackedMatrix(_library, *weights, in_bfloat16), None, weights.count_held)
 
 
-def pack_quantized(weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Product:
-    matrix, (out_size, in_size) = PackedMatrix(_library, weight, bias), weight.shape
+class PackedProduct:
+    def __init__(
+        self, weight: Tensor | QuantizedWeight, bias: Tensor | None, in_bfloat16: bool = False
+    ) -> None:
+        self._matrix = PackedMatrix(_library, weight, bias, 1, in_bfloat16)
+        self._address, (self._out_size, self._in_size) = ctypes.addressof(self._matrix), weight.shape
 
-    def multiply(x: Tensor) -> Tensor:
-        if x.shape[-1] != in_size or x.dtype != torch.float32:  # C would read past its end
-            raise ValueError(f"expected float32 rows of {in_size}, got {x.dtype} {list(x.shape)}")
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self._in_size or x.dtype != torch.float32:  # C would read past its end
+            raise ValueError(f"expected float32 rows of {self._in_size}, got {x.dtype} {list(x.shape)}")
         x = x.contiguous()
-        output = x.new_empty((*x.shape[:-1], out_size))
-        _linear(x.numel() // in_size, output.data_ptr(), x.data_ptr(), ctypes.addressof(matrix))
+        output = x.new_empty((*x.shape[:-1], self._out_size))
+        _linear(x.numel() // self._in_size, output.data_ptr(), x.data_ptr(), self._address)
         return output
 
-    return multiply
+    def look_up(self, ids: Tensor) -> Tensor:
+        """Return these rows of a matrix that is dense, or int8 with a scale for each row."""
+        ids = ids.clamp(0, self._out_size - 1).int()
+        output = ids.new_empty((len(ids), self._in_size), dtype=torch.float32)
+        _look_up(len(ids), output.data_ptr(), ids.data_ptr(), self._address)
+        return output
 
 
-def pack_linear(weight: Tensor, bias: Tensor | None) -> Product | None:
-    return None if weight.shape[1] % 2 else pack_quantized(weight, bias)
+def pack_linear(weight: Tensor, bias: Tensor | None, in_bfloat16: bool = False) -> Product | None:
+    return None if weight.shape[1] % 2 else PackedProduct(weight, bias, in_bfloat16)
 
 
 sample = partial(sampling.sample, mask_tail=top_k_top_p)
 NATIVE_OPS = Ops(
-    *(norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan, pack_quantized),
+    *(norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan, PackedProduct),
     pack_linear=pack_linear,
     pack_experts=pack_experts,
     record=record,
 )
+BFLOAT16_OPS = replace(
+    NATIVE_OPS,
+    pack_linear=partial(pack_linear, in_bfloat16=True),
+    pack_experts=partial(pack_experts, in_bfloat16=True),
+    precision=torch.bfloat16,
+)
+HAS_BFLOAT16 = bool(_library.multiplies_bfloat16())

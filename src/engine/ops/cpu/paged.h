@@ -1,15 +1,15 @@
 // One KV head of one sequence, located in the KV pool.
 #include <string.h>
 
-#include "vectors.h"
+#include "storage.h"
 
 #define TILE_KEYS 32  // a tile's keys and values stay in the L1 cache for all the rows that see them
 
 struct paged {
-    const void *keys, *values;  // the whole pool's, of float32 or FP8
+    const void *keys, *values;  // the whole pool's
     const int32_t *table;
     long block_size, slot_size, head_start;
-    int is_fp8;
+    enum storage storage;  // float32, bfloat16 or FP8
 };
 
 // Find the offsets of the keys from `first` on. Past `end`, repeat the last: an unwritten slot may hold NaN.
@@ -23,10 +23,3 @@ static void locate(const struct paged *kv, long first, long end, long offsets[TI
     }
 }
 
-// Copy the heads at these `offsets` in `pool` to `tile`, as float32 [TILE_KEYS, head_size].
-INLINE void copy_tile(float *restrict tile, const void *pool, const long *offsets, long head_size, int is_fp8) {
-    for (long key = 0; key < TILE_KEYS; key++, tile += head_size) {
-        if (!is_fp8) memcpy(tile, (const float *)pool + offsets[key], 4 * head_size);
-        for (long dim = 0; is_fp8 && dim < head_size; dim++) tile[dim] = from_fp8(((const uint8_t *)pool)[offsets[key] + dim]);
-    }
-}

@@ -1,89 +1,158 @@
-// Paged attention in float32 for sequences with many queries (prefill). A vector lane is one row: a head of
+// Paged attention for sequences with many queries (prefill). A vector lane is one row: a head of
 // a token. The softmax then needs no sums across lanes, and keys and values are read one element at a time.
+// With `in_pairs`, each number that is multiplied is a word of two bfloat16, along the sum.
 #include <math.h>
 #include <string.h>
 
 #include "paged.h"
 
 #define ROWS (2 * LANES)
-#define WIDTH 4  // results in one pass: their 8 vectors of sums hide a multiplication's latency
+#define WIDTH (LANES == 16 ? 8 : 4)  // results in one pass: their sums hide a multiplication's latency
 #define SETS 4   // of ROWS, that share each tile read from the pool
 #define ALIGNED __attribute__((aligned(64)))
 
-typedef float column[ROWS];  // a number for each row
+typedef float __attribute__((may_alias)) number;
+typedef number column[ROWS];  // a number for each row
 
 struct rows {
     column top, total;
     int32_t starts[ROWS], ends[ROWS];
     column *queries, *sums;  // a column for each dimension
     long start, end;         // of the keys that any row sees
+    long latest_start, earliest_end;  // of those that all rows see, and which so need no mask
 };
 
-// results[i] += the sum over n of factors[i * i_stride + n * n_stride] * terms[n]
-INLINE void accumulate(column *results, const float *factors, long i_stride, long n_stride, column *terms,
-                       long count, int width) {
-    floats sums[WIDTH][2];
-#pragma GCC unroll 4
-    for (int i = 0; i < width; i++) sums[i][0] = ((floats *)results[i])[0], sums[i][1] = ((floats *)results[i])[1];
+INLINE floats add_product(floats sums, floats terms, const number *factor, int in_pairs) {
+#if MULTIPLIES_BFLOAT16
+    if (in_pairs) return add_pairs(sums, (words)terms, *(const word *)factor);
+#endif
+    return sums + *factor * terms;
+}
+
+// Make the pairs of two columns, rounded to the nearest.
+INLINE void pair_up(column target, const column first, const column second) {
+    for (int half = 0; half < 2; half++)
+        ((words *)target)[half] = (((const words *)first)[half] + 0x8000) >> 16 | ((((const words *)second)[half] + 0x8000) & 0xFFFF0000);
+}
+
+// results[i] = results[i] * decay + the sum over n of factors[i * i_stride + n * n_stride] * terms[n]
+INLINE void accumulate(column *results, const floats *decay, const number *factors, long i_stride, long n_stride,
+                       column *terms, long count, int width, int in_pairs) {
+    floats sums[WIDTH][2] = {0};
+#pragma GCC unroll 8
+    for (int i = 0; i < width; i++)
+        for (int half = 0; decay && half < 2; half++) sums[i][half] = ((floats *)results[i])[half] * decay[half];
 #pragma GCC unroll 2
     for (long n = 0; n < count; n++)
-#pragma GCC unroll 4
-        for (int i = 0; i < width; i++) {
-            sums[i][0] += factors[i * i_stride + n * n_stride] * ((floats *)terms[n])[0];
-            sums[i][1] += factors[i * i_stride + n * n_stride] * ((floats *)terms[n])[1];
-        }
-#pragma GCC unroll 4
+#pragma GCC unroll 8
+        for (int i = 0; i < width; i++)
+            for (int half = 0; half < 2; half++)
+                sums[i][half] = add_product(sums[i][half], ((floats *)terms[n])[half], factors + i * i_stride + n * n_stride, in_pairs);
+#pragma GCC unroll 8
     for (int i = 0; i < width; i++) ((floats *)results[i])[0] = sums[i][0], ((floats *)results[i])[1] = sums[i][1];
 }
 
+INLINE floats chosen(words mask, floats when_set, floats otherwise) {
+    return (floats)((mask & (words)when_set) | (~mask & (words)otherwise));
+}
+
+INLINE floats larger(floats a, floats b) {
+#ifdef __AVX512F__
+    return _mm512_max_ps(a, b);
+#else
+    return chosen((words)(a > b), a, b);
+#endif
+}
+
+// e^x for x <= 0, to the precision that the weights will have. Far below 0, and for -inf, it is 0.
+INLINE floats weight_of(floats x, int in_pairs) {
+#if MULTIPLIES_BFLOAT16
+    if (in_pairs) {
+        const floats power = _mm512_max_ps(-200 + (floats){0}, x * 1.44269504f), r = _mm512_reduce_ps(power, 9);  // less its floor
+        return _mm512_scalef_ps(1 + r * (0.69511679f + r * (0.22764499f + r * 0.07706704f)), power);
+    }
+#endif
+    return chosen((words)(x < -87.0f), (floats){0}, decayed(x));
+}
+
 // Online softmax: turn a tile's `scores` into weights, and set `decay`, which rescales the earlier tiles.
-INLINE void weigh(struct rows *restrict rows, column *restrict scores, int first, int count, float *restrict decay) {
-    column top;
-    memcpy(top, rows->top, sizeof top);
+INLINE void weigh(struct rows *restrict rows, column *restrict scores, int first, int count, float scale,
+                  floats decay[2], int in_pairs) {
+    typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+    const floats hidden = -INFINITY + (floats){0}, *old_top = (floats *)rows->top;
     for (int key = 0; key < count; key++)
-#pragma omp simd
-        for (int row = 0; row < ROWS; row++) {
-            const int is_seen = (rows->starts[row] <= first + key) & (first + key < rows->ends[row]);
-            scores[key][row] = is_seen ? scores[key][row] : -INFINITY;
-            top[row] = scores[key][row] > top[row] ? scores[key][row] : top[row];
+        for (int half = 0; half < 2 && (first + key < rows->latest_start || rows->earliest_end <= first + key); half++) {
+            const ints is_seen = (((ints *)rows->starts)[half] <= first + key) & (first + key < ((ints *)rows->ends)[half]);
+            ((floats *)scores[key])[half] = chosen((words)is_seen, ((floats *)scores[key])[half], hidden);
         }
-#pragma omp simd
-    for (int row = 0; row < ROWS; row++) {
-        decay[row] = top[row] == rows->top[row] ? 1 : exponential(rows->top[row] - top[row]);
-        rows->total[row] *= decay[row], rows->top[row] = top[row];
+    floats top[2] = {hidden, hidden}, total[2] = {0}, base[2];
+    for (int key = 0; key < count; key++)
+        for (int half = 0; half < 2; half++) top[half] = larger(((floats *)scores[key])[half], top[half]);
+    for (int half = 0; half < 2; half++) {
+        top[half] = larger(top[half] * scale, old_top[half]);
+        base[half] = chosen((words)(top[half] == hidden), (floats){0}, top[half]);  // a row that has seen no key
     }
     for (int key = 0; key < count; key++)
-#pragma omp simd
-        for (int row = 0; row < ROWS; row++) {
-            scores[key][row] = scores[key][row] == -INFINITY ? 0 : exponential(scores[key][row] - top[row]);
-            rows->total[row] += scores[key][row];
+        for (int half = 0; half < 2; half++) {
+            floats *own = (floats *)scores[key] + half;
+            total[half] += *own = weight_of(*own * scale - base[half], in_pairs);
         }
+    for (int half = 0; half < 2; half++) {
+        decay[half] = weight_of(old_top[half] - base[half], in_pairs);
+        ((floats *)rows->total)[half] = ((floats *)rows->total)[half] * decay[half] + total[half];
+        ((floats *)rows->top)[half] = top[half];
+    }
 }
 
 // Attend `rows` to one tile. `keys` and `values` are [TILE_KEYS, head_size], and begin at the key `first`.
-static void add_tile(struct rows *rows, const float *keys, const float *values, long first, long head_size,
-                     float soft_cap) {
-    const long count = rows->end - first < TILE_KEYS ? rows->end - first : TILE_KEYS;
-    column scores[TILE_KEYS] ALIGNED = {0}, decay;
+INLINE void add_tile(struct rows *rows, const number *keys, const number *values, long first, long head_size,
+                     float scale, float soft_cap, int in_pairs) {
+    long count = rows->end - first < TILE_KEYS ? rows->end - first : TILE_KEYS, dim = 0;
+    const long width = head_size >> in_pairs;
+    column scores[TILE_KEYS] ALIGNED;
+    floats decay[2];
+    count += count & in_pairs;
     for (long key = 0; key < count; key += WIDTH)
-        accumulate(scores + key, keys + key * head_size, head_size, 1, rows->queries, head_size, WIDTH);
+        accumulate(scores + key, NULL, keys + key * width, width, 1, rows->queries, width, WIDTH, in_pairs);
     for (long key = 0; soft_cap && key < count; key++)
-        for (int row = 0; row < ROWS; row++) scores[key][row] = tanhf(scores[key][row] / soft_cap) * soft_cap;
-    weigh(rows, scores, first, count, decay);
-    long dim = 0;
-    for (; dim < head_size; dim++)
-        for (int half = 0; half < 2; half++) ((floats *)rows->sums[dim])[half] *= ((floats *)decay)[half];
-    for (dim = 0; dim + WIDTH <= head_size; dim += WIDTH)
-        accumulate(rows->sums + dim, values + dim, 1, head_size, scores, count, WIDTH);
-    for (; dim < head_size; dim++) accumulate(rows->sums + dim, values + dim, 1, head_size, scores, count, 1);
+        for (int row = 0; row < ROWS; row++) scores[key][row] = tanhf(scores[key][row] * scale / soft_cap);
+    weigh(rows, scores, first, count, soft_cap ? soft_cap : scale, decay, in_pairs);
+    count >>= in_pairs;
+    for (long pair = 0; in_pairs && pair < count; pair++) pair_up(scores[pair], scores[2 * pair], scores[2 * pair + 1]);
+    for (; dim + WIDTH <= head_size; dim += WIDTH)
+        accumulate(rows->sums + dim, decay, values + dim, 1, head_size, scores, count, WIDTH, in_pairs);
+    for (; dim < head_size; dim++) accumulate(rows->sums + dim, decay, values + dim, 1, head_size, scores, count, 1, in_pairs);
 }
 
-static void attend_sets(struct rows sets[SETS], const struct paged *kv, long head_size, float soft_cap) {
+// Copy the heads at these `offsets` in `pool` to `tile`, as float32 [TILE_KEYS, head_size].
+INLINE void copy_tile(number *restrict tile, const void *pool, const long *offsets, long head_size, enum storage storage) {
+    for (long key = 0; key < TILE_KEYS; key++, tile += head_size) {
+        long dim = 0;
+        for (; dim + LANES <= head_size; dim += LANES) *(floats *)(tile + dim) = load_floats(pool, offsets[key] + dim, storage);
+        for (; dim < head_size; dim++) tile[dim] = load_float(pool, offsets[key] + dim, storage);
+    }
+}
+
+// Copy a tile of a bfloat16 pool. The keys' pairs are two dimensions, and the values' are two keys.
+INLINE void copy_pairs(bits16 *restrict keys, word *restrict values, const struct paged *kv, const long *offsets, long head_size) {
+    for (long key = 0; key < TILE_KEYS; key++) memcpy(keys + key * head_size, (const bits16 *)kv->keys + offsets[key], 2 * head_size);
+    for (long key = 0; key < TILE_KEYS; key += 2, values += head_size) {
+        const bits16 *first = (const bits16 *)kv->values + offsets[key], *second = (const bits16 *)kv->values + offsets[key + 1];
+        for (long dim = 0; dim < head_size; dim++) values[dim] = first[dim] | (uint32_t)second[dim] << 16;
+    }
+}
+
+static void attend_sets(struct rows sets[SETS], const struct paged *kv, long head_size, float scale, float soft_cap) {
+    const int in_pairs = MULTIPLIES_BFLOAT16 && kv->storage == BFLOAT16 && head_size % 2 == 0;
     long start = INT32_MAX, end = 0, offsets[TILE_KEYS];
     for (struct rows *rows = sets; rows < sets + SETS; rows++) {
-        rows->start = INT32_MAX;
+        for (long pair = 0; in_pairs && pair < head_size / 2; pair++)
+            pair_up(rows->queries[pair], rows->queries[2 * pair], rows->queries[2 * pair + 1]);
+        rows->start = rows->earliest_end = INT32_MAX;
         for (int row = 0; row < ROWS; row++) {
             if (!rows->total[row]) rows->top[row] = -INFINITY;  // else it begins with a sink
+            if (rows->starts[row] > rows->latest_start) rows->latest_start = rows->starts[row];
+            if (rows->ends[row] < rows->earliest_end) rows->earliest_end = rows->ends[row];
             if (rows->starts[row] >= rows->ends[row]) continue;
             if (rows->starts[row] < rows->start) rows->start = rows->starts[row];
             if (rows->ends[row] > rows->end) rows->end = rows->ends[row];
@@ -91,14 +160,20 @@ static void attend_sets(struct rows sets[SETS], const struct paged *kv, long hea
         start = rows->start < start ? rows->start : start, end = rows->end > end ? rows->end : end;
     }
     // Copied, because keys in the pool can be 4 KiB apart, and would then map to the same CPU cache set.
-    float keys[TILE_KEYS][head_size] ALIGNED, values[TILE_KEYS][head_size] ALIGNED;
+    number keys[TILE_KEYS][head_size] ALIGNED, values[TILE_KEYS][head_size] ALIGNED;
     for (long first = start; first < end; first += TILE_KEYS) {
         locate(kv, first, end, offsets);
-        copy_tile(keys[0], kv->keys, offsets, head_size, kv->is_fp8);
-        copy_tile(values[0], kv->values, offsets, head_size, kv->is_fp8);
-        for (struct rows *rows = sets; rows < sets + SETS; rows++)
-            if (rows->start < first + TILE_KEYS && first < rows->end)
-                add_tile(rows, keys[0], values[0], first, head_size, soft_cap);
+        if (in_pairs) {
+            copy_pairs((bits16 *)keys[0], (word *)values[0], kv, offsets, head_size);
+        } else {
+            copy_tile(keys[0], kv->keys, offsets, head_size, kv->storage);
+            copy_tile(values[0], kv->values, offsets, head_size, kv->storage);
+        }
+        for (struct rows *rows = sets; rows < sets + SETS; rows++) {
+            if (first + TILE_KEYS <= rows->start || rows->end <= first) continue;
+            if (in_pairs) add_tile(rows, keys[0], values[0], first, head_size, scale, soft_cap, 1);
+            else add_tile(rows, keys[0], values[0], first, head_size, scale, soft_cap, 0);
+        }
     }
 }
 
@@ -106,7 +181,7 @@ static void attend_sets(struct rows sets[SETS], const struct paged *kv, long hea
 void attend_prompts(long num_seqs, float *output, const float *queries, const void *keys, const void *values,
                     const int32_t *key_starts, const int32_t *key_ends, const int32_t *block_ids,
                     const int32_t *table_starts, long num_heads, long num_kv_heads, long head_size,
-                    long block_size, float scale, float soft_cap, const float *sinks, int is_fp8,
+                    long block_size, float scale, float soft_cap, const float *sinks, enum storage storage,
                     const int32_t *query_starts) {
     const long group_size = num_heads / num_kv_heads;
 #pragma omp parallel
@@ -117,7 +192,7 @@ void attend_prompts(long num_seqs, float *output, const float *queries, const vo
             for (long first = 0; first < num_rows; first += SETS * ROWS) {
                 const long count = num_rows - first < SETS * ROWS ? num_rows - first : SETS * ROWS;
                 const struct paged kv = {keys, values, block_ids + table_starts[seq], block_size,
-                                         num_kv_heads * head_size, kv_head * head_size, is_fp8};
+                                         num_kv_heads * head_size, kv_head * head_size, storage};
                 struct rows sets[SETS] = {0};
                 column memory[SETS][2][head_size] ALIGNED;
                 memset(memory, 0, sizeof memory);
@@ -132,9 +207,9 @@ void attend_prompts(long num_seqs, float *output, const float *queries, const vo
                     rows->starts[row] = key_starts[token], rows->ends[row] = key_ends[token];
                     if (sinks) rows->top[row] = sinks[head], rows->total[row] = 1;
                     for (long dim = 0; dim < head_size; dim++)
-                        rows->queries[dim][row] = queries[places[index] + dim] * scale;
+                        rows->queries[dim][row] = queries[places[index] + dim];
                 }
-                attend_sets(sets, &kv, head_size, soft_cap);
+                attend_sets(sets, &kv, head_size, scale, soft_cap);
                 for (long index = 0; index < count; index++) {
                     const struct rows *rows = sets + index / ROWS;
                     const long row = index % ROWS;

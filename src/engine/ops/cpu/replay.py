@@ -34,9 +34,15 @@ class _Recorder(TorchDispatchMode):
         self._calls: list[Callable[[], object]] = []
         self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # by size
 
-    def add_kernel(self, kernel: Callable[..., None], num_rows: int, *arguments: object) -> None:
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled, and skipping it would import it
+
+    def add_kernel(self, kernel: Any, num_rows: int, *arguments: object) -> None:
         rows = self._num_rows if num_rows == self._max_rows else num_rows
-        self._calls.append(partial(kernel, rows, *arguments))
+        # Converted once, which is most of what a call costs.
+        converted = (kind(one) for kind, one in zip(kernel.argtypes[1:], arguments, strict=True))
+        self._calls.append(partial(kernel, rows, *converted))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(op, *args, **kwargs or {})

@@ -1,8 +1,13 @@
 // The processor's widest vector, in GCC's portable vector extensions.
 #include <stdint.h>
+#include <string.h>
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
 #if defined(__AVX512F__)
 #define LANES 16
+#pragma GCC target("prefer-vector-width=512")
 #elif defined(__AVX__)
 #define LANES 8
 #else
@@ -11,6 +16,7 @@
 #define INLINE static inline __attribute__((always_inline))
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t word __attribute__((may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 // libm's expf is a call, which keeps a loop from being vectorised. This is 2^n times a Taylor series.
@@ -23,26 +29,14 @@ INLINE float exponential(float x) {
     return power.value * (1 + r * (1 + r * (0.5f + r * (1 / 6.0f + r * tail))));
 }
 
+// The same for a vector of numbers from -87 to 0, as in a softmax.
+INLINE floats decayed(floats x) {
+    const floats shifted = x * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    const floats tail = 1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f));
+    return (floats)(((words)shifted + 127) << 23) * (1 + r * (1 + r * (0.5f + r * (1 / 6.0f + r * tail))));
+}
+
 // x * sigmoid(linear * x + cubic * x^3), which is SiLU, or the quick or tanh form of GELU.
 INLINE float times_sigmoid(float x, float linear, float cubic) {
     return x / (1 + exponential(-x * (linear + cubic * x * x)));
-}
-
-union bits {
-    float value;
-    uint32_t word;
-};
-
-// FP8 is E4M3. Below 2^-6 it counts steps of 2^-9.
-INLINE float from_fp8(uint8_t code) {
-    const uint32_t size = code & 127;
-    const float magnitude = size < 8 ? size / 512.0f : (union bits){.word = (size + (120 << 3)) << 20}.value;
-    return code & 128 ? -magnitude : magnitude;
-}
-
-// Round to the nearest, and to even on a tie. Larger values than 448 saturate.
-INLINE uint8_t to_fp8(float x) {
-    const union bits size = {__builtin_fabsf(x) < 448 ? __builtin_fabsf(x) : 448};
-    const uint32_t normal = ((size.word + 0x7FFFF + (size.word >> 20 & 1)) >> 20) - (120 << 3);
-    return (size.value < 1 / 64.0f ? (uint32_t)__builtin_rintf(size.value * 512) : normal) | (x < 0) << 7;
 }

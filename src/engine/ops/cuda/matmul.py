@@ -82,8 +82,8 @@ def _accumulate(
         codes = tl.load(
             weight + first_row * stride + (rows[None, :] * stride + inputs), inputs < in_size, 0.0
         )
-        if scales is None:
-            total = tl.dot(values, codes, total, out_dtype=total.dtype)
+        if scales is None:  # sm_90 sums FP8 products in fewer bits, which must not go on past a tile
+            total = tl.dot(values, codes, total, out_dtype=total.dtype, max_num_imprecise_acc=INPUTS)
         else:
             scale = tl.load(scales + (first_row + rows) * (in_size // GROUP) + start // GROUP)
             total += tl.dot(values, codes) * scale.to(tl.float32)[None, :]

@@ -1,0 +1,144 @@
+// A panel's product for weights of 8 or 4 bits, with rows that were rounded to 8 bits, by VNNI or AVX2.
+#include <math.h>
+
+#include "tile.h"
+
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+
+#if defined(__AVX512BW__)
+#define BYTEWISE(name, a, b) ((ints)_mm512_##name((__m512i)(a), (__m512i)(b)))
+#define EXTEND(bytes) _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)(bytes))))
+#define MAX_ROWS TILE_ROWS
+#elif defined(__AVX2__) && LANES == 8
+#define BYTEWISE(name, a, b) ((ints)_mm256_##name((__m256i)(a), (__m256i)(b)))
+#define EXTEND(bytes) _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)(bytes))))
+#define MAX_ROWS 4
+#else
+typedef uint8_t narrow __attribute__((vector_size(LANES), aligned(1), may_alias));
+#define EXTEND(bytes) __builtin_convertvector(*(const narrow *)(bytes), floats)
+#define MAX_ROWS 1
+#endif
+
+// Add to each lane the dot product of its four unsigned `codes` with the four signed bytes of `inputs`.
+INLINE ints add_dots(ints sums, ints codes, int32_t inputs, int are_small) {
+    const ints all = inputs + (ints){0};
+#if defined(__AVX512VNNI__)
+    return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)all);
+#elif defined(__AVXVNNI__) && LANES == 8
+    return (ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, (__m256i)all);
+#elif defined(BYTEWISE)
+    // Sums of two products must fit 16 bits, so a whole byte takes one pass for each half.
+    if (!are_small)
+        sums += BYTEWISE(madd_epi16, BYTEWISE(maddubs_epi16, (codes >> 4) & 0x0F0F0F0F, all), 0x100010 + (ints){0});
+    if (!are_small) codes &= 0x0F0F0F0F;
+    return sums + BYTEWISE(madd_epi16, BYTEWISE(maddubs_epi16, codes, all), 0x10001 + (ints){0});
+#else
+    for (int shift = 0; shift < 32; shift += 8) sums += ((codes >> shift) & 255) * ((all << (24 - shift)) >> 24);
+    return sums;
+#endif
+}
+
+// Turn each FP4 code into 12 plus twice its value.
+INLINE ints from_fp4(ints codes) {
+#define FP4_TABLE 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
+    static const uint8_t table[64] = {FP4_TABLE, FP4_TABLE, FP4_TABLE, FP4_TABLE};
+#ifdef BYTEWISE
+    return BYTEWISE(shuffle_epi8, *(const ints *)table, codes);
+#else
+    for (uint8_t *code = (uint8_t *)&codes; code < (uint8_t *)(&codes + 1); code++) *code = table[*code];
+    return codes;
+#endif
+}
+
+// A rounded row is its bytes, and then one of these for each block of inputs that share a scale.
+struct __attribute__((may_alias)) block {
+    float scale, sum;
+    int32_t offset;  // what the usual zero point takes away from a sum of codes times bytes
+};
+
+static inline long block_size(const struct matrix *matrix) { return matrix->group_size % 32 ? 16 : 32; }
+
+INLINE int usual_zero(enum storage storage) { return storage == INT8 ? 128 : storage == INT4 ? 8 : 12; }
+
+INLINE void round_blocks(const struct matrix *matrix, float *restrict rounded, const float *restrict row, int size) {
+    struct block *block = (struct block *)(rounded + matrix->in_size / 4);
+    for (long start = 0; start < matrix->in_size; start += size) {
+        uint32_t largest = 0;  // compared as bits, by which a NaN wins, and so reaches the result
+        int sum = 0;
+#pragma omp simd reduction(max : largest)
+        for (int i = 0; i < size; i++) {
+            const uint32_t own = ((const word *)row)[start + i] & INT32_MAX;
+            largest = own > largest ? own : largest;
+        }
+        const float peak = (union bits){.word = largest}.value + 1e-30f, factor = 127 / peak;
+#pragma omp simd reduction(+ : sum)
+        for (int i = 0; i < size; i++) {
+            const int code = (int)rintf(row[start + i] * factor);
+            ((int8_t *)rounded)[start + i] = code, sum += code;
+        }
+        *block++ = (struct block){peak / 127, peak / 127 * sum, -usual_zero(matrix->storage) * sum};
+    }
+}
+
+void round_to_bytes(const struct matrix *matrix, float *rounded, const float *row) {
+    block_size(matrix) == 32 ? round_blocks(matrix, rounded, row, 32) : round_blocks(matrix, rounded, row, 16);
+}
+
+// With 4 bits, the high halves of a word's bytes are the next four inputs' codes.
+INLINE void multiply_tile(const struct tile *tile, int num_rows, enum storage storage, int has_groups) {
+    const struct matrix *panel = &tile->panel;
+    const long size = block_size(panel), stride = tile->x_stride, num_parts = storage == INT8 ? 1 : 2;
+    const ints *codes = (const ints *)panel->weights;
+    const char *ahead = tile->ahead;
+    const floats usual = (float)usual_zero(storage) + (floats){0}, one = 1 + (floats){0};
+    floats totals[MAX_ROWS][2] = {0}, scales[2] = {one, one}, zeros[2] = {usual, usual};
+    const struct block *blocks = (const struct block *)(tile->x + panel->in_size / 4);
+#define BLOCK(row) ((const struct block *)((const float *)blocks + (row) * stride))
+    for (long start = 0, group = 0; start < panel->in_size; start += size, blocks++) {
+        ints sums[MAX_ROWS][2];
+#pragma GCC unroll 6
+        for (int row = 0; row < num_rows; row++) sums[row][0] = sums[row][1] = (has_groups ? 0 : BLOCK(row)->offset) + (ints){0};
+#pragma GCC unroll 1
+        for (long at = start / 4; at < (start + size) / 4; at += num_parts, codes += 2, ahead += tile->ahead_step) {
+            __builtin_prefetch(ahead, 0, 2);
+            if (LANES == 16 && num_rows < MAX_ROWS) __builtin_prefetch(ahead + 64, 0, 2);
+#pragma GCC unroll 2
+            for (int part = 0; part < num_parts; part++) {
+                ints own[2] = {codes[0], codes[1]};
+                for (int half = 0; half < 2 && storage != INT8; half++) {
+                    own[half] = (own[half] >> 4 * part) & 0x0F0F0F0F;
+                    if (storage == FP4) own[half] = from_fp4(own[half]);
+                }
+#pragma GCC unroll 6
+                for (int row = 0; row < num_rows; row++) {
+                    const int32_t inputs = ((const word *)tile->x)[row * stride + at + part];
+                    sums[row][0] = add_dots(sums[row][0], own[0], inputs, storage != INT8);
+                    sums[row][1] = add_dots(sums[row][1], own[1], inputs, storage != INT8);
+                }
+            }
+        }
+        if (has_groups && start == group * panel->group_size) {
+            if (panel->scales) load_scales(panel, group, scales);
+            for (int half = 0; panel->zeros && half < 2; half++) zeros[half] = EXTEND(panel->zeros + group * PANEL + half * LANES);
+            group++;
+        }
+#pragma GCC unroll 6
+        for (int row = 0; row < num_rows; row++)
+#pragma GCC unroll 2
+            for (int half = 0; half < 2; half++) {
+                const floats product = __builtin_convertvector(sums[row][half], floats) * BLOCK(row)->scale;
+                if (has_groups) totals[row][half] += scales[half] * (product - zeros[half] * BLOCK(row)->sum);
+                else totals[row][half] += product;
+            }
+    }
+#pragma GCC unroll 6
+    for (int row = 0; row < num_rows; row++) store_row(tile, row, totals[row][0], totals[row][1]);
+}
+
+void multiply_bytes(struct tile tile, long num_rows) {
+    const long num_words = tile.panel.in_size * bits_of(tile.panel.storage) / 32;
+    if (tile.panel.storage == FP4) FOR_EACH_TILE(multiply_tile, MAX_ROWS, num_words, FP4, 1);
+    else if (tile.panel.storage == INT4) FOR_EACH_TILE(multiply_tile, MAX_ROWS, num_words, INT4, 1);
+    else if (tile.panel.scales) FOR_EACH_TILE(multiply_tile, MAX_ROWS, num_words, INT8, 1);
+    else FOR_EACH_TILE(multiply_tile, MAX_ROWS, num_words, INT8, 0);
+}

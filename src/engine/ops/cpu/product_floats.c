@@ -1,0 +1,55 @@
+// A panel's product in float32. Narrower weights are widened in registers.
+#include "tile.h"
+
+// Load the weights of the inputs `input + which` for a panel, where `input` is even.
+INLINE void widen(const char *weights, long input, int which, enum storage storage, floats wide[2]) {
+    for (int half = 0; half < 2; half++) {
+        if (storage == BFLOAT16) {
+            const words pairs = ((const words *)weights)[input + half];
+            wide[half] = (floats)((pairs << 16 * !which) & 0xFFFF0000);
+        } else {
+            wide[half] = load_floats(weights, (input + which) * PANEL + half * LANES, storage);
+        }
+    }
+}
+
+INLINE void multiply_tile(const struct tile *tile, int num_rows, enum storage storage) {
+    const long in_size = tile->panel.in_size, group_size = storage == FP8 ? tile->panel.group_size : in_size;
+    // A few rows have too few sums to hide an addition's latency, so even and odd inputs are summed apart.
+    const int apart = num_rows <= TILE_ROWS / 2 ? num_rows : 0;
+    const char *ahead = tile->ahead;
+    floats sums[TILE_ROWS][2] = {0}, scales[2] = {1 + (floats){0}, 1 + (floats){0}};
+    for (long start = 0, group = 0; start < in_size; start += group_size, group++) {
+        if (storage == FP8 && tile->panel.scales) load_scales(&tile->panel, group, scales);
+        for (long input = start; input < start + group_size; input += 2) {
+#pragma GCC unroll 2
+            for (int which = 0; which < 2; which++) {
+                __builtin_prefetch(ahead, 0, 2);
+                ahead += tile->ahead_step;
+                floats weights[2];
+                widen(tile->panel.weights, input, which, storage, weights);
+                if (storage == FP8) weights[0] *= scales[0], weights[1] *= scales[1];
+#pragma GCC unroll 6
+                for (int row = 0; row < num_rows; row++) {
+                    const float value = tile->x[row * tile->x_stride + input + which];
+                    sums[which * apart + row][0] += value * weights[0];
+                    sums[which * apart + row][1] += value * weights[1];
+                }
+            }
+        }
+    }
+#pragma GCC unroll 6
+    for (int row = 0; row < num_rows; row++) {
+        if (apart) sums[row][0] += sums[row + apart][0], sums[row][1] += sums[row + apart][1];
+        store_row(tile, row, sums[row][0], sums[row][1]);
+    }
+}
+
+void multiply_floats(struct tile tile, long num_rows) {
+    switch (tile.panel.storage) {
+        case BFLOAT16: FOR_EACH_TILE(multiply_tile, TILE_ROWS, tile.panel.in_size, BFLOAT16); break;
+        case FLOAT16: FOR_EACH_TILE(multiply_tile, TILE_ROWS, tile.panel.in_size, FLOAT16); break;
+        case FP8: FOR_EACH_TILE(multiply_tile, TILE_ROWS, tile.panel.in_size, FP8); break;
+        default: FOR_EACH_TILE(multiply_tile, TILE_ROWS, tile.panel.in_size, FLOAT32);
+    }
+}

@@ -1,0 +1,63 @@
+// What the products of all kinds of weights share: a few rows times one panel.
+#include <string.h>
+
+#include "matrix.h"
+
+#define TILE_ROWS 6  // 12 sums, 2 weights and an input fill AVX2's 16 registers
+
+struct tile {
+    struct matrix panel;  // its arrays begin at this panel
+    float *output;
+    const float *x;
+    const char *ahead;  // this tile's share of the next panel, to prefetch
+    long x_stride, ahead_step, num_columns;
+};
+
+void multiply_floats(struct tile tile, long num_rows);
+void multiply_bfloat16(struct tile tile, long num_rows);
+void multiply_bytes(struct tile tile, long num_rows);
+void round_to_bytes(const struct matrix *matrix, float *rounded, const float *row);
+
+INLINE void load_scales(const struct matrix *panel, long group, floats scales[2]) {
+    for (int half = 0; half < 2; half++) {
+        const long at = group * PANEL + half * LANES;
+        scales[half] = panel->scale_storage == BFLOAT16  ? load_floats(panel->scales, at, BFLOAT16)
+                       : panel->scale_storage == FLOAT16 ? load_floats(panel->scales, at, FLOAT16)
+                                                         : load_floats(panel->scales, at, FLOAT32);
+    }
+}
+
+INLINE void store_row(const struct tile *tile, int row, floats low, floats high) {
+    floats result[2] = {low, high};
+    for (int half = 0; half < 2; half++) {
+        if (tile->panel.row_scales) result[half] *= ((const floats *)tile->panel.row_scales)[half];
+        if (tile->panel.bias) result[half] += ((const floats *)tile->panel.bias)[half];
+    }
+    float *target = tile->output + row * tile->panel.out_size;
+    if (tile->num_columns >= PANEL) {
+        ((floats *)target)[0] = result[0], ((floats *)target)[1] = result[1];
+    } else {
+        memcpy(target, result, 4 * tile->num_columns);
+    }
+}
+
+// Call `multiply(&tile, rows, ...)` on `num_rows` rows, in tiles of up to `max_rows`: 1 to 6, or 12. Each size gets
+// code of its own, with its sums in registers. A tile prefetches `num_steps` times.
+#define FOR_EACH_TILE(multiply, max_rows, num_steps, ...)                                                      \
+    do {                                                                                                       \
+        const long panel_bytes = tile.panel.in_size * PANEL * bits_of(tile.panel.storage) / 8;                 \
+        const long num_prefetches = (num_steps) * ((num_rows + (max_rows) - 1) / (max_rows));                  \
+        tile.ahead_step = (panel_bytes + num_prefetches - 1) / num_prefetches;                                 \
+        for (long rows; num_rows > 0; num_rows -= rows) {                                                      \
+            rows = num_rows >= (max_rows) ? (max_rows) : num_rows > 6 ? 6 : num_rows;                          \
+            if (rows == (max_rows)) multiply(&tile, max_rows, __VA_ARGS__);                                    \
+            else if (rows == 1) multiply(&tile, 1, __VA_ARGS__);                                               \
+            else if ((max_rows) > 2 && rows == 2) multiply(&tile, 2, __VA_ARGS__);                             \
+            else if ((max_rows) > 3 && rows == 3) multiply(&tile, 3, __VA_ARGS__);                             \
+            else if ((max_rows) > 4 && rows == 4) multiply(&tile, 4, __VA_ARGS__);                             \
+            else if ((max_rows) > 5 && rows == 5) multiply(&tile, 5, __VA_ARGS__);                             \
+            else if ((max_rows) > 6) multiply(&tile, 6, __VA_ARGS__);                                          \
+            tile.output += rows * tile.panel.out_size, tile.x += rows * tile.x_stride;                         \
+            tile.ahead += (num_steps) * tile.ahead_step;                                                       \
+        }                                                                                                      \
+    } while (0)

@@ -1,0 +1,81 @@
+"""The CPU's kernels as they compile for other processors. Each build that can run here is also checked."""
+
+import ctypes
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from despina.engine.ops.cpu import compiler
+from despina.engine.ops.cpu.packing import PackedMatrix
+from tests.support.media import ROOT
+from tests.support.quantized_forms import FORMS, random_weight
+
+FLAGS = set(Path("/proc/cpuinfo").read_text().split())
+# gcc's options, and what a processor needs to run the result.
+BUILDS = {
+    "sse2": (["-march=x86-64"], {"sse2"}),
+    "avx2": (["-march=haswell"], {"avx2"}),
+    "avx-vnni": (["-march=haswell", "-mavxvnni"], {"avx_vnni"}),
+    "avx512": (["-march=skylake-avx512"], {"avx512bw"}),
+    "amx": (["-march=sapphirerapids"], {"amx_bf16"}),
+    "emulated amx": (
+        ["-march=cooperlake", "-include", str(ROOT / "tests/support/amx_emulation.h")],
+        {"avx512_bf16"},
+    ),
+}
+
+
+def product(library, x, weight, in_bfloat16=False):
+    matrix, output = PackedMatrix(library, weight, None, 1, in_bfloat16), torch.empty(len(x), weight.shape[0])
+    pointers = (output.data_ptr(), x.data_ptr(), ctypes.addressof(matrix))
+    library.linear(ctypes.c_long(len(x)), *map(ctypes.c_void_p, pointers))
+    return output
+
+
+@pytest.mark.parametrize("build", BUILDS if platform.machine() == "x86_64" else [])
+def test_products(build, monkeypatch):
+    options, needs = BUILDS[build]
+    monkeypatch.setattr(compiler, "_COMMAND", (*compiler._COMMAND, *options))
+    others = ("attention.c", "layer.c", "recurrent.c", "experts.c")
+    monkeypatch.setattr(
+        compiler, "_SOURCES", [one for one in compiler._SOURCES if not one.name.endswith(others)]
+    )
+    if not needs <= FLAGS:
+        monkeypatch.setattr(ctypes, "CDLL", Path)  # its constructor would run
+        assert compiler.load_kernels().stat().st_size > 10_000
+        return
+    library = compiler.load_kernels()
+    torch.manual_seed(0)
+    # No form rounds these inputs.
+    x = torch.randint(-127, 128, (211, 256)).float().index_fill(1, torch.arange(0, 256, 16), 127)
+    dense = torch.randn(70, 256).bfloat16()
+    weights = [
+        (dense, True),
+        (dense, False),
+        (torch.randn(70, 256).half(), False),
+        (dense.float() / 3, False),
+    ]
+    for weight, in_bfloat16 in weights + [(random_weight(form, 70, 256), False) for form in FORMS]:
+        values = weight.float() if torch.is_tensor(weight) else weight.dequantize(torch.float32)
+        for rows in (x[:1], x[:7], x[:59], x):
+            expected = rows @ values.T
+            assert (
+                product(library, rows, weight, in_bfloat16) - expected
+            ).abs().max() < 1e-5 * expected.abs().max()
+    assert build != "emulated amx" or ctypes.c_long.in_dll(library, "num_amx_products").value > 0
+
+
+@pytest.mark.parametrize("processor", ["haswell"] if "avx2" in FLAGS else [])
+def test_every_op_without_avx512(processor):
+    program = f"""
+import sys, pytest
+from despina.engine.ops.cpu import compiler
+compiler._COMMAND += ("-march={processor}",)
+files = [f"tests/engine/ops/test_{{name}}.py" for name in ("ops", "mixers", "quantized")]
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", "test_cpu_ or test_pack or int8_head"]))
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
