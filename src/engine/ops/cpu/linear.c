@@ -32,7 +32,7 @@ void linear(long num_rows, float *output, const float *x, const struct matrix *m
     const long num_blocks = (num_rows + rows_in_block(matrix) - 1) / rows_in_block(matrix);
     // An odd number of cache lines, so that a tile's rows do not compete for the same sets.
     const long stride = matrix->rounds_rows ? (((in_size / 2 + 15) / 16) | 1) * 16 : in_size;
-    float *rounded = matrix->rounds_rows ? aligned_alloc(64, 4 * num_rows * stride) : NULL;
+    float *rounded = matrix->rounds_rows ? aligned_alloc(64, 4 * (num_rows + SPARE_ROWS) * stride) : NULL;
     long num_taken = 0;
 #pragma omp parallel
     {

@@ -7,6 +7,7 @@
 #else
 #define ROW_UNIT 12
 #endif
+#define SPARE_ROWS 15  // past the last of the rounded rows, which AMX may read
 #define BLOCK_BYTES (384 << 10)  // of input rows, which then stay in the L2 cache
 
 // Each array is a list of panels, in which the PANEL results' numbers lie together. All but `weights` may be null.

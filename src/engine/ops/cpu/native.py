@@ -33,6 +33,7 @@ _SIGMOID_FORMS = {
     "gelu_tanh": (1.5957691216057308, 1.5957691216057308 * 0.044715),
 }
 _OTHER_FORMS = ("gelu", "relu", "relu2")  # as experts.c numbers them
+_SPARE_ROWS = 15  # as in matrix.h
 _C_TYPES = {"p": ctypes.c_void_p, "l": ctypes.c_long, "i": ctypes.c_int, "f": ctypes.c_float}
 _library = load_kernels()
 
@@ -162,7 +163,7 @@ def experts(
     first_expert: int,
 ) -> Tensor:
     output = torch.empty_like(x)
-    rows, inner = (x.new_empty(ids.numel(), one.weight.out_size) for one in (down, up))
+    rows, inner = (x.new_empty(ids.numel() + _SPARE_ROWS, one.weight.out_size) for one in (down, up))
     form = 0 if gate.activation in _SIGMOID_FORMS else _OTHER_FORMS.index(gate.activation) + 1
     _experts(
         len(x),

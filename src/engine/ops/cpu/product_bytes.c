@@ -1,5 +1,6 @@
 // A panel's product for weights of 8 or 4 bits, with rows that were rounded to 8 bits, by VNNI or AVX2.
 #include <math.h>
+#include <stdlib.h>
 
 #include "tile.h"
 
@@ -56,7 +57,11 @@ struct __attribute__((may_alias)) block {
     int32_t offset;  // what the usual zero point takes away from a sum of codes times bytes
 };
 
-static inline long block_size(const struct matrix *matrix) { return matrix->group_size % 32 ? 16 : 32; }
+// Long blocks spare AMX most of the scaling. Weights with groups keep short ones, which outliers harm less.
+static inline long block_size(const struct matrix *matrix) {
+    const long size = matrix->group_size;
+    return size % 32 ? 16 : size % 64 || matrix->scales ? 32 : size % 128 ? 64 : 128;
+}
 
 INLINE int usual_zero(enum storage storage) { return storage == INT8 ? 128 : storage == INT4 ? 8 : 12; }
 
@@ -81,10 +86,25 @@ INLINE void round_blocks(const struct matrix *matrix, float *restrict rounded, c
 }
 
 void round_to_bytes(const struct matrix *matrix, float *rounded, const float *row) {
-    block_size(matrix) == 32 ? round_blocks(matrix, rounded, row, 32) : round_blocks(matrix, rounded, row, 16);
+    switch (block_size(matrix)) {
+        case 16: return round_blocks(matrix, rounded, row, 16);
+        case 32: return round_blocks(matrix, rounded, row, 32);
+        case 64: return round_blocks(matrix, rounded, row, 64);
+        default: return round_blocks(matrix, rounded, row, 128);
+    }
 }
 
 // With 4 bits, the high halves of a word's bytes are the next four inputs' codes.
+INLINE ints unpack(ints codes, int part, enum storage storage) {
+    if (storage != INT8) codes = (codes >> 4 * part) & 0x0F0F0F0F;
+    return storage == FP4 ? from_fp4(codes) : codes;
+}
+
+INLINE void load_group(const struct matrix *panel, long group, floats scales[2], floats zeros[2]) {
+    if (panel->scales) load_scales(panel, group, scales);
+    for (int half = 0; panel->zeros && half < 2; half++) zeros[half] = EXTEND(panel->zeros + group * PANEL + half * LANES);
+}
+
 INLINE void multiply_tile(const struct tile *tile, int num_rows, enum storage storage, int has_groups) {
     const struct matrix *panel = &tile->panel;
     const long size = block_size(panel), stride = tile->x_stride, num_parts = storage == INT8 ? 1 : 2;
@@ -104,11 +124,7 @@ INLINE void multiply_tile(const struct tile *tile, int num_rows, enum storage st
             if (LANES == 16 && num_rows < MAX_ROWS) __builtin_prefetch(ahead + 64, 0, 2);
 #pragma GCC unroll 2
             for (int part = 0; part < num_parts; part++) {
-                ints own[2] = {codes[0], codes[1]};
-                for (int half = 0; half < 2 && storage != INT8; half++) {
-                    own[half] = (own[half] >> 4 * part) & 0x0F0F0F0F;
-                    if (storage == FP4) own[half] = from_fp4(own[half]);
-                }
+                const ints own[2] = {unpack(codes[0], part, storage), unpack(codes[1], part, storage)};
 #pragma GCC unroll 6
                 for (int row = 0; row < num_rows; row++) {
                     const int32_t inputs = ((const word *)tile->x)[row * stride + at + part];
@@ -117,11 +133,7 @@ INLINE void multiply_tile(const struct tile *tile, int num_rows, enum storage st
                 }
             }
         }
-        if (has_groups && start == group * panel->group_size) {
-            if (panel->scales) load_scales(panel, group, scales);
-            for (int half = 0; panel->zeros && half < 2; half++) zeros[half] = EXTEND(panel->zeros + group * PANEL + half * LANES);
-            group++;
-        }
+        if (has_groups && start == group * panel->group_size) load_group(panel, group++, scales, zeros);
 #pragma GCC unroll 6
         for (int row = 0; row < num_rows; row++)
 #pragma GCC unroll 2
@@ -135,7 +147,58 @@ INLINE void multiply_tile(const struct tile *tile, int num_rows, enum storage st
     for (int row = 0; row < num_rows; row++) store_row(tile, row, totals[row][0], totals[row][1]);
 }
 
+#ifdef __AMX_BF16__
+// Multiply up to 32 rows. A block's sums are scaled while AMX makes the next one's.
+INLINE void multiply_by_amx(struct tile *tile, const char *codes, long num_rows, int has_groups) {
+    const struct matrix *panel = &tile->panel;
+    const long size = block_size(panel), stride = tile->x_stride, count = panel->in_size / size;
+    const floats usual = (float)usual_zero(panel->storage) + (floats){0}, one = 1 + (floats){0};
+    floats totals[32][2] __attribute__((aligned(64))) = {0}, scales[2] = {one, one}, zeros[2] = {usual, usual};
+    ints sums[2][32][2] __attribute__((aligned(64)));
+    const struct block *blocks = (const struct block *)(tile->x + panel->in_size / 4);
+    for (long index = 0, group = 0; index <= count; index++) {
+        if (index < count) clear_sums();
+        for (long at = index * size; index < count && at < (index + 1) * size; at += 64) {
+            fetch_ahead(tile);
+            ADD_STEP(_tile_dpbsud, tile->x + at / 4, 4 * stride, codes + at * PANEL, num_rows > 16);
+        }
+        if (has_groups && (index - 1) * size == group * panel->group_size) load_group(panel, group++, scales, zeros);
+        for (int row = 0; index && row < num_rows; row++)
+#pragma GCC unroll 2
+            for (int half = 0; half < 2; half++) {
+                const ints own = sums[~index & 1][row][half] + (has_groups ? 0 : BLOCK(row)->offset);
+                const floats product = __builtin_convertvector(own, floats) * BLOCK(row)->scale;
+                if (has_groups) totals[row][half] += scales[half] * (product - zeros[half] * BLOCK(row)->sum);
+                else totals[row][half] += product;
+            }
+        blocks += index > 0;
+        if (index < count) store_sums(sums[index & 1], sizeof sums[0][0], num_rows > 16);
+    }
+    for (int row = 0; row < num_rows; row++) store_row(tile, row, totals[row][0], totals[row][1]);
+}
+
+static void multiply_rows_by_amx(struct tile tile, long num_rows) {
+    const struct matrix *panel = &tile.panel;
+    const long step = block_size(panel) < 64 ? block_size(panel) : 64, num_passes = (num_rows + 31) / 32;
+    const long num_unpacked = panel->storage == INT8 ? 0 : panel->in_size / 2;
+    ints *unpacked = num_unpacked ? aligned_alloc(64, 64 * num_unpacked) : NULL;
+    for (long at = 0; at < num_unpacked; at++)
+        unpacked[at] = unpack(((const ints *)panel->weights)[at / 4 * 2 + at % 2], at / 2 % 2, panel->storage);
+    const char *codes = unpacked ? (const char *)unpacked : panel->weights;
+    tile.ahead_step = (step * bits_of(panel->storage) / 16 + num_passes - 1) / num_passes * 64;
+    shape_registers(step);
+    for (; num_rows > 0; num_rows -= 32, tile.output += 32 * panel->out_size, tile.x += 32 * tile.x_stride) {
+        if (unpacked || panel->scales) multiply_by_amx(&tile, codes, num_rows < 32 ? num_rows : 32, 1);
+        else multiply_by_amx(&tile, codes, num_rows < 32 ? num_rows : 32, 0);
+    }
+    free(unpacked);
+}
+#endif
+
 void multiply_bytes(struct tile tile, long num_rows) {
+#ifdef __AMX_BF16__
+    if (has_amx && num_rows > MAX_ROWS) return multiply_rows_by_amx(tile, num_rows);
+#endif
     const long num_words = tile.panel.in_size * bits_of(tile.panel.storage) / 32;
     if (tile.panel.storage == FP4) FOR_EACH_TILE(multiply_tile, MAX_ROWS, num_words, FP4, 1);
     else if (tile.panel.storage == INT4) FOR_EACH_TILE(multiply_tile, MAX_ROWS, num_words, INT4, 1);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "paged.h"
+#include "amx.h"
 
 #define ROWS (2 * LANES)
 #define WIDTH (LANES == 16 ? 8 : 4)  // results in one pass: their sums hide a multiplication's latency
@@ -142,6 +143,44 @@ INLINE void copy_pairs(bits16 *restrict keys, word *restrict values, const struc
     }
 }
 
+#ifdef __AMX_BF16__
+#define AMX_KEYS (4 * TILE_KEYS)  // so that the sums are seldom rescaled
+
+// results = 32 rows of `count` pairs each, `stride` words apart, times the `count` columns of pairs in `terms`
+INLINE void multiply_columns(column *results, const word *pairs, long stride, column *terms, long count) {
+    clear_sums();
+    for (long at = 0; at < count; at += 16) ADD_STEP(_tile_dpbf16ps, pairs + at, 4 * stride, terms + at, 1);
+    store_sums(results, sizeof(column), 1);
+}
+
+// Attend `sets` to the keys from `start` to `end`. `head_size` is a multiple of 32.
+static void attend_by_amx(struct rows sets[SETS], const struct paged *kv, long start, long end, long head_size, float scale) {
+    word keys[AMX_KEYS][head_size / 2] ALIGNED, paired[TILE_KEYS / 2][head_size] ALIGNED, values[head_size][AMX_KEYS / 2] ALIGNED;
+    column scores[AMX_KEYS] ALIGNED, sums[head_size] ALIGNED;
+    long offsets[TILE_KEYS];
+    shape_registers(64);
+    for (long first = start; first < end; first += AMX_KEYS) {
+        for (long key = 0; key < AMX_KEYS && first + key < end; key += TILE_KEYS) {
+            locate(kv, first + key, end, offsets);
+            copy_pairs((bits16 *)keys[key], paired[0], kv, offsets, head_size);
+            for (long dim = 0; dim < head_size; dim += 16) transpose(values[dim] + key / 2, AMX_KEYS / 2, paired[0] + dim, head_size);
+        }
+        for (struct rows *rows = sets; rows < sets + SETS; rows++) {
+            if (first + AMX_KEYS <= rows->start || rows->end <= first) continue;
+            const long count = rows->end - first < AMX_KEYS ? (rows->end - first + 31) & -32 : AMX_KEYS;
+            floats decay[2];
+            for (long key = 0; key < count; key += 32) multiply_columns(scores + key, keys[key], head_size / 2, rows->queries, head_size / 2);
+            weigh(rows, scores, first, count, scale, decay, 1);
+            for (long pair = 0; pair < count / 2; pair++) pair_up(scores[pair], scores[2 * pair], scores[2 * pair + 1]);
+            for (long dim = 0; dim < head_size; dim += 32) multiply_columns(sums + dim, values[dim], AMX_KEYS / 2, scores, count / 2);
+            for (long dim = 0; dim < head_size; dim++)
+                for (int half = 0; half < 2; half++)
+                    ((floats *)rows->sums[dim])[half] = ((floats *)rows->sums[dim])[half] * decay[half] + ((floats *)sums[dim])[half];
+        }
+    }
+}
+#endif
+
 static void attend_sets(struct rows sets[SETS], const struct paged *kv, long head_size, float scale, float soft_cap) {
     const int in_pairs = MULTIPLIES_BFLOAT16 && kv->storage == BFLOAT16 && head_size % 2 == 0;
     long start = INT32_MAX, end = 0, offsets[TILE_KEYS];
@@ -159,6 +198,9 @@ static void attend_sets(struct rows sets[SETS], const struct paged *kv, long hea
         }
         start = rows->start < start ? rows->start : start, end = rows->end > end ? rows->end : end;
     }
+#ifdef __AMX_BF16__
+    if (has_amx && in_pairs && head_size % 32 == 0 && !soft_cap) return attend_by_amx(sets, kv, start, end, head_size, scale);
+#endif
     // Copied, because keys in the pool can be 4 KiB apart, and would then map to the same CPU cache set.
     number keys[TILE_KEYS][head_size] ALIGNED, values[TILE_KEYS][head_size] ALIGNED;
     for (long first = start; first < end; first += TILE_KEYS) {
@@ -175,6 +217,25 @@ static void attend_sets(struct rows sets[SETS], const struct paged *kv, long hea
             else add_tile(rows, keys[0], values[0], first, head_size, scale, soft_cap, 0);
         }
     }
+}
+
+// Copy between `count` heads at these `places` in `heads` and the same number of lanes of `columns`.
+INLINE void turn_heads(float *heads, const long *places, long count, number *columns, long head_size, int to_columns) {
+    floats square[LANES] = {0};
+    long dim = 0;
+    for (; dim + LANES <= head_size; dim += LANES) {
+        if (!to_columns) transpose(square, LANES, columns + dim * ROWS, ROWS);
+        for (long row = 0; row < count; row++) {
+            if (to_columns) square[row] = *(floats *)(heads + places[row] + dim);
+            else *(floats *)(heads + places[row] + dim) = square[row];
+        }
+        if (to_columns) transpose(columns + dim * ROWS, ROWS, square, LANES);
+    }
+    for (; dim < head_size; dim++)
+        for (long row = 0; row < count; row++) {
+            if (to_columns) columns[dim * ROWS + row] = heads[places[row] + dim];
+            else heads[places[row] + dim] = columns[dim * ROWS + row];
+        }
 }
 
 // `query_starts` and `table_starts` begin at the first of the `num_seqs` sequences.
@@ -206,16 +267,17 @@ void attend_prompts(long num_seqs, float *output, const float *queries, const vo
                     places[index] = (token * num_heads + head) * head_size;
                     rows->starts[row] = key_starts[token], rows->ends[row] = key_ends[token];
                     if (sinks) rows->top[row] = sinks[head], rows->total[row] = 1;
-                    for (long dim = 0; dim < head_size; dim++)
-                        rows->queries[dim][row] = queries[places[index] + dim];
                 }
+                for (long at = 0; at < count; at += LANES)
+                    turn_heads((float *)queries, places + at, count - at < LANES ? count - at : LANES,
+                               sets[at / ROWS].queries[0] + at % ROWS, head_size, 1);
                 attend_sets(sets, &kv, head_size, scale, soft_cap);
-                for (long index = 0; index < count; index++) {
-                    const struct rows *rows = sets + index / ROWS;
-                    const long row = index % ROWS;
-                    const float share = rows->total[row] ? 1 / rows->total[row] : 0;
-                    for (long dim = 0; dim < head_size; dim++)
-                        output[places[index] + dim] = rows->sums[dim][row] * share;
+                for (long at = 0; at < count; at += LANES) {
+                    number *sums = sets[at / ROWS].sums[0] + at % ROWS;
+                    const floats total = *(floats *)(sets[at / ROWS].total + at % ROWS);
+                    const floats share = chosen((words)(total != 0), 1 / total, (floats){0});
+                    for (long dim = 0; dim < head_size; dim++) *(floats *)(sums + dim * ROWS) *= share;
+                    turn_heads(output, places + at, count - at < LANES ? count - at : LANES, sums, head_size, 0);
                 }
             }
     }

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "matrix.h"
+#include "amx.h"
 
 #define TILE_ROWS 6  // 12 sums, 2 weights and an input fill AVX2's 16 registers
 
@@ -39,6 +40,12 @@ INLINE void store_row(const struct tile *tile, int row, floats low, floats high)
     } else {
         memcpy(target, result, 4 * tile->num_columns);
     }
+}
+
+// Prefetch the next `tile->ahead_step` bytes of the next panel.
+INLINE void fetch_ahead(struct tile *tile) {
+    for (long at = 0; at < tile->ahead_step; at += 64) __builtin_prefetch(tile->ahead + at, 0, 2);
+    tile->ahead += tile->ahead_step;
 }
 
 // Call `multiply(&tile, rows, ...)` on `num_rows` rows, in tiles of up to `max_rows`: 1 to 6, or 12. Each size gets

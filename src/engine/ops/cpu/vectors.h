@@ -19,6 +19,22 @@ typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef uint32_t word __attribute__((may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
+// Transpose a square of LANES by LANES words. The strides are in words. Each round interleaves two rows.
+INLINE void transpose(void *target, long target_stride, const void *source, long source_stride) {
+    words rows[2][LANES], zip;
+    int now = 0;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < LANES; lane++)
+        zip[lane] = lane / 2 + lane % 2 * LANES, rows[0][lane] = *(const words *)((const word *)source + lane * source_stride);
+#pragma GCC unroll 4
+    for (int count = LANES / 2; count > 0; count /= 2, now ^= 1)
+#pragma GCC unroll 16
+        for (int row = 0; row < LANES; row++)
+            rows[!now][row] = __builtin_shuffle(rows[now][row / 2], rows[now][row / 2 + LANES / 2], zip + row % 2 * LANES / 2);
+#pragma GCC unroll 16
+    for (int lane = 0; lane < LANES; lane++) *(words *)((word *)target + lane * target_stride) = rows[now][lane];
+}
+
 // libm's expf is a call, which keeps a loop from being vectorised. This is 2^n times a Taylor series.
 INLINE float exponential(float x) {
     x = x < -87.0f ? -87.0f : x > 88.0f ? 88.0f : x;
