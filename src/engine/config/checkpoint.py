@@ -2,12 +2,15 @@
 
 import json
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, model_info, snapshot_download
+from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.utils import filter_repo_objects
 
 from despina.engine.config.settings import Settings
 from despina.errors import LoadError, describe
@@ -15,6 +18,8 @@ from despina.errors import LoadError, describe
 logger = logging.getLogger(__name__)
 
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_HUB_SECONDS = 30
+_UNUSED_FILES = ["*/*", "*_results.json", "trainer_state.json"]
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
@@ -26,21 +31,44 @@ def read_json(path: Path) -> dict[str, Any] | None:
         raise LoadError(f"cannot read {path}: {error}") from error
 
 
-def _fetch(name: str, patterns: list[str], revision: str | None, download_dir: str | None) -> Path:
+def _download(name: str, patterns: list[str], revision: str | None, download_dir: str | None) -> None:
+    """Download the files by name, as transformers does. Some mirrors do not list a repository's tree."""
+    stored = [
+        file.rfilename for file in model_info(name, revision=revision, timeout=_HUB_SECONDS).siblings or ()
+    ]
+    wanted = filter_repo_objects(stored, allow_patterns=patterns, ignore_patterns=_UNUSED_FILES)
+    with ThreadPoolExecutor(8) as pool:
+        downloads = [
+            pool.submit(hf_hub_download, name, one, revision=revision, cache_dir=download_dir)
+            for one in wanted
+        ]
+    for download in downloads:  # one that fails has not kept the others from finishing
+        download.result()
+
+
+def fetch(
+    name: str, patterns: list[str], revision: str | None = None, download_dir: str | None = None
+) -> Path:
+    """Return the folder `name`, or that of the hub's model `name` with the files that match `patterns`."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder.absolute()
+    failure = None
     try:
-        snapshot = snapshot_download(
-            name, revision=revision, cache_dir=download_dir, allow_patterns=patterns, ignore_patterns="*/*"
-        )
-        return Path(snapshot)
+        _download(name, patterns, revision, download_dir)
     except Exception as error:
-        if partial := getattr(error, "snapshot_path", None):  # as transformers does, try what is there
-            logger.warning("Using the files of %s that are in the cache. %s", name, error)
-            return Path(partial)
+        failure = error
+    try:
+        cached = snapshot_download(
+            name, revision=revision, cache_dir=download_dir, allow_patterns=[], local_files_only=True
+        )
+    except Exception as error:
+        cause = failure or error
         raise LoadError(
-            f"{name!r} is no folder, and the hub did not provide it. {describe(error)}"
-        ) from error
+            f"{name!r} is no folder, and the hub did not provide it. {describe(cause)}"
+        ) from cause
+    if failure and not isinstance(failure, OfflineModeIsEnabled):  # as transformers does, try what is there
+        logger.warning("Using the files of %s that are in the cache. %s", name, describe(failure))
+    return Path(cached)
 
 
 def _with_rope(old: dict[str, Any], new: dict[str, Any] | None) -> dict[str, Any]:
@@ -82,10 +110,10 @@ class Checkpoint:
     @classmethod
     def open(cls, settings: Settings) -> "Checkpoint":
         """Fetch the config and tokenizer files only, so a model is refused before gigabytes arrive."""
-        folder = _fetch(settings.model, _SMALL_FILES, settings.revision, settings.download_dir)
+        folder = fetch(settings.model, _SMALL_FILES, settings.revision, settings.download_dir)
         tokenizer_folder = folder
         if settings.tokenizer not in (None, settings.model):
-            tokenizer_folder = _fetch(str(settings.tokenizer), _SMALL_FILES, None, settings.download_dir)
+            tokenizer_folder = fetch(str(settings.tokenizer), _SMALL_FILES, None, settings.download_dir)
         return cls(
             settings.model,
             folder,
@@ -124,9 +152,7 @@ class Checkpoint:
             choices = [[single], sorted(set(index["weight_map"].values()))] if index else [[single]]
             for may_download, names in product([False, True], choices):
                 folder = (
-                    _fetch(self.name, names, self.revision, self.download_dir)
-                    if may_download
-                    else self.folder
+                    fetch(self.name, names, self.revision, self.download_dir) if may_download else self.folder
                 )
                 if not (missing := [name for name in names if not (folder / name).is_file()]):
                     return [folder / name for name in names]

@@ -7,10 +7,11 @@ from queue import SimpleQueue
 
 import pytest
 import torch
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import HfApi, constants
 from safetensors.torch import load_file, save_file
 
 from despina import Engine, InvalidRequest, LoadError
+from despina.engine.config.checkpoint import fetch
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from tests.support.cases import CASES
@@ -165,7 +166,7 @@ def test_a_base_model_loads_and_generates_only_if_its_head_is_tied(name, tiny, o
 
 def test_a_partial_download_loads_offline(tmp_path, monkeypatch):
     name = "models--" + SMOLLM2.replace("/", "--")
-    snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*")
+    fetch(SMOLLM2, ["*.json", "*.safetensors"])
     skipped = shutil.ignore_patterns("*.txt", "*.jinja", "*.model")  # which other tests have downloaded
     shutil.copytree(
         Path(constants.HF_HUB_CACHE, name), tmp_path / name, ignore=skipped, copy_function=link_to
@@ -174,6 +175,16 @@ def test_a_partial_download_loads_offline(tmp_path, monkeypatch):
     with Engine(SMOLLM2, download_dir=str(tmp_path), **SMALL) as engine:
         assert engine.generate("The capital of France is", max_tokens=1).text == " Paris"
     assert not list(tmp_path.rglob("merges.txt"))
+
+
+def test_a_mirror_need_not_list_trees(tmp_path, monkeypatch):
+    monkeypatch.setattr(HfApi, "list_repo_tree", lambda *_, **__: pytest.fail("it asked for a tree"))
+    folder = fetch(SMOLLM2, ["*config.json"], download_dir=str(tmp_path))
+    assert {file.name for file in folder.iterdir()} == {
+        "config.json",
+        "generation_config.json",
+        "tokenizer_config.json",
+    }
 
 
 def link_to(source, target):
