@@ -9,7 +9,7 @@ int reads_float16(void) { return READS_FLOAT16; }
 int multiplies_bfloat16(void) { return MULTIPLIES_BFLOAT16; }
 
 void round_row(const struct matrix *matrix, float *rounded, const float *row) {
-    if (matrix->storage >= INT8) return round_to_bytes(matrix, rounded, row);
+    if (matrix->storage >= INT8 && !matrix->widens) return round_to_bytes(matrix, rounded, row);
     store_floats(rounded, 0, row, matrix->in_size, BFLOAT16);
 }
 
@@ -23,11 +23,17 @@ void multiply_panel(const struct matrix *matrix, long panel, long next, float *o
     if (matrix->zeros) tile.panel.zeros += panel * num_scales;
     if (matrix->row_scales) tile.panel.row_scales += panel * PANEL;
     if (matrix->bias) tile.panel.bias += panel * PANEL;
-    (matrix->storage >= INT8 ? multiply_bytes : matrix->rounds_rows ? multiply_bfloat16 : multiply_floats)(tile, num_rows);
+    (matrix->storage >= INT8 && !matrix->widens ? multiply_bytes : matrix->rounds_rows ? multiply_bfloat16 : multiply_floats)(tile, num_rows);
 }
 
 // output = x @ matrix + bias
 void linear(long num_rows, float *output, const float *x, const struct matrix *matrix) {
+#ifdef __AMX_BF16__
+    // With many rows, scaling each block's sums would cost more than AMX gains by bytes.
+    struct matrix own = *matrix;
+    own.widens = has_amx && num_rows >= 96 && own.storage == INT8 && !own.scales && own.in_size % 32 == 0;
+    matrix = &own;
+#endif
     const long in_size = matrix->in_size, count = num_panels(matrix), num_units = (num_rows + ROW_UNIT - 1) / ROW_UNIT;
     const long num_blocks = (num_rows + rows_in_block(matrix) - 1) / rows_in_block(matrix);
     // An odd number of cache lines, so that a tile's rows do not compete for the same sets.

@@ -3,12 +3,13 @@
 
 #define PANEL (2 * LANES)  // columns of the result that one pass makes
 #ifdef __AMX_BF16__
-#define ROW_UNIT 96  // whole tiles, for each kind of product
+#define ROW_UNIT 32               // whole tiles
+#define BLOCK_BYTES (1100 << 10)  // of input rows, which then stay in the L2 cache
 #else
 #define ROW_UNIT 12
+#define BLOCK_BYTES (384 << 10)
 #endif
 #define SPARE_ROWS 15  // past the last of the rounded rows, which AMX may read
-#define BLOCK_BYTES (384 << 10)  // of input rows, which then stay in the L2 cache
 
 // Each array is a list of panels, in which the PANEL results' numbers lie together. All but `weights` may be null.
 // A word of bfloat16 weights is two inputs' for one result, and a word of integers is four or eight.
@@ -18,6 +19,7 @@ struct matrix {
     const float *row_scales, *bias;
     long in_size, out_size, group_size, storage, scale_storage;  // `in_size` is even
     long rounds_rows;  // the inputs are first rounded: to 8 bits for integer weights, else to bfloat16
+    long widens;       // the weights are int8, but are multiplied as bfloat16; `linear` decides
 };
 
 static inline long num_panels(const struct matrix *matrix) { return (matrix->out_size + PANEL - 1) / PANEL; }

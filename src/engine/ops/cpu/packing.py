@@ -27,7 +27,7 @@ class PackedMatrix(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("weights", "scales", "zeros", "row_scales", "bias")),
         *((name, ctypes.c_long) for name in ("in_size", "out_size", "group_size", "storage")),
-        *((name, ctypes.c_long) for name in ("scale_storage", "rounds_rows")),
+        *((name, ctypes.c_long) for name in ("scale_storage", "rounds_rows", "widens")),
     )
 
     def __init__(

@@ -2,6 +2,7 @@
 #include "tile.h"
 
 #ifdef __AMX_BF16__
+#include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -10,12 +11,28 @@ int has_amx;
 // Linux lends a process the tile registers only if it asks (ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
 __attribute__((constructor)) static void ask_for_amx(void) { has_amx = !syscall(SYS_arch_prctl, 0x1023, 18); }
 
+// Return a panel of int8 weights as bfloat16, which holds each exactly. The caller frees it.
+static words *widened(const struct matrix *panel) {
+    words *pairs = aligned_alloc(64, 2 * PANEL * panel->in_size);
+    for (long at = 0; at < panel->in_size / 2; at++) {  // four inputs of half a panel
+        words values[4];
+        for (int input = 0; input < 4; input++)
+            values[input] = (words)((floats)((((const words *)panel->weights)[at] >> 8 * input & 255) | 0x4B000000) - (0x1p23f + 128));
+        for (int pair = 0; pair < 2; pair++) pairs[at / 2 * 4 + 2 * pair + at % 2] = values[2 * pair] >> 16 | values[2 * pair + 1];
+    }
+    return pairs;
+}
+
 static void multiply_by_amx(struct tile tile, long num_rows) {
-    const int is_plain = tile.num_columns >= PANEL && !tile.panel.bias;
+    const int is_plain = tile.num_columns >= PANEL && !tile.panel.bias && !tile.panel.row_scales;
+    const long num_passes = (num_rows + 31) / 32;
+    words *own = tile.panel.widens ? widened(&tile.panel) : NULL;
+    if (own) tile.panel.weights = (const char *)own;
     floats sums[32][2] __attribute__((aligned(64)));
-    tile.ahead_step = (32 + (num_rows - 1) / 32) / ((num_rows + 31) / 32) * 64;
+    tile.ahead_step = (2 * bits_of(tile.panel.storage) + num_passes - 1) / num_passes * 64;
     shape_registers(64);
     for (; num_rows > 0; num_rows -= 32, tile.output += 32 * tile.panel.out_size, tile.x += 32 * tile.x_stride) {
+        fetch_output(&tile, num_rows < 32 ? num_rows : 32);
         clear_sums();
         for (long pair = 0; pair < tile.panel.in_size / 2; pair += 16) {
             fetch_ahead(&tile);
@@ -28,6 +45,7 @@ static void multiply_by_amx(struct tile tile, long num_rows) {
         store_sums(sums, sizeof sums[0], num_rows > 16);
         for (int row = 0; row < 32 && row < num_rows; row++) store_row(&tile, row, sums[row][0], sums[row][1]);
     }
+    free(own);
 }
 #endif
 
@@ -53,7 +71,7 @@ INLINE void multiply_tile(const struct tile *tile, int num_rows, long num_pairs)
 
 void multiply_bfloat16(struct tile tile, long num_rows) {
 #ifdef __AMX_BF16__
-    if (has_amx && tile.panel.in_size % 32 == 0 && num_rows >= AMX_MIN_ROWS) return multiply_by_amx(tile, num_rows);
+    if (has_amx && tile.panel.in_size % 32 == 0 && (num_rows >= AMX_MIN_ROWS || tile.panel.widens)) return multiply_by_amx(tile, num_rows);
 #endif
 #ifdef __AVX512BF16__
     FOR_EACH_TILE(multiply_tile, 2 * TILE_ROWS, tile.panel.in_size / 2, tile.panel.in_size / 2);

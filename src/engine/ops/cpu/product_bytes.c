@@ -57,10 +57,9 @@ struct __attribute__((may_alias)) block {
     int32_t offset;  // what the usual zero point takes away from a sum of codes times bytes
 };
 
-// Long blocks spare AMX most of the scaling. Weights with groups keep short ones, which outliers harm less.
+// 64 inputs are one step of AMX. Longer blocks would be faster, but an outlier then coarsens too many inputs.
 static inline long block_size(const struct matrix *matrix) {
-    const long size = matrix->group_size;
-    return size % 32 ? 16 : size % 64 || matrix->scales ? 32 : size % 128 ? 64 : 128;
+    return matrix->group_size % 32 ? 16 : matrix->group_size % 64 || matrix->scales ? 32 : 64;
 }
 
 INLINE int usual_zero(enum storage storage) { return storage == INT8 ? 128 : storage == INT4 ? 8 : 12; }
@@ -89,8 +88,7 @@ void round_to_bytes(const struct matrix *matrix, float *rounded, const float *ro
     switch (block_size(matrix)) {
         case 16: return round_blocks(matrix, rounded, row, 16);
         case 32: return round_blocks(matrix, rounded, row, 32);
-        case 64: return round_blocks(matrix, rounded, row, 64);
-        default: return round_blocks(matrix, rounded, row, 128);
+        default: return round_blocks(matrix, rounded, row, 64);
     }
 }
 
@@ -156,11 +154,12 @@ INLINE void multiply_by_amx(struct tile *tile, const char *codes, long num_rows,
     floats totals[32][2] __attribute__((aligned(64))) = {0}, scales[2] = {one, one}, zeros[2] = {usual, usual};
     ints sums[2][32][2] __attribute__((aligned(64)));
     const struct block *blocks = (const struct block *)(tile->x + panel->in_size / 4);
+    fetch_output(tile, num_rows);
     for (long index = 0, group = 0; index <= count; index++) {
-        if (index < count) clear_sums();
-        for (long at = index * size; index < count && at < (index + 1) * size; at += 64) {
+        if (index < count) {
+            clear_sums();
             fetch_ahead(tile);
-            ADD_STEP(_tile_dpbsud, tile->x + at / 4, 4 * stride, codes + at * PANEL, num_rows > 16);
+            ADD_STEP(_tile_dpbsud, tile->x + index * size / 4, 4 * stride, codes + index * size * PANEL, num_rows > 16);
         }
         if (has_groups && (index - 1) * size == group * panel->group_size) load_group(panel, group++, scales, zeros);
         for (int row = 0; index && row < num_rows; row++)
@@ -179,7 +178,7 @@ INLINE void multiply_by_amx(struct tile *tile, const char *codes, long num_rows,
 
 static void multiply_rows_by_amx(struct tile tile, long num_rows) {
     const struct matrix *panel = &tile.panel;
-    const long step = block_size(panel) < 64 ? block_size(panel) : 64, num_passes = (num_rows + 31) / 32;
+    const long step = block_size(panel), num_passes = (num_rows + 31) / 32;
     const long num_unpacked = panel->storage == INT8 ? 0 : panel->in_size / 2;
     ints *unpacked = num_unpacked ? aligned_alloc(64, 64 * num_unpacked) : NULL;
     for (long at = 0; at < num_unpacked; at++)
@@ -197,7 +196,7 @@ static void multiply_rows_by_amx(struct tile tile, long num_rows) {
 
 void multiply_bytes(struct tile tile, long num_rows) {
 #ifdef __AMX_BF16__
-    if (has_amx && num_rows > MAX_ROWS) return multiply_rows_by_amx(tile, num_rows);
+    if (has_amx && num_rows > (tile.panel.scales ? 4 : 2) * MAX_ROWS) return multiply_rows_by_amx(tile, num_rows);
 #endif
     const long num_words = tile.panel.in_size * bits_of(tile.panel.storage) / 32;
     if (tile.panel.storage == FP4) FOR_EACH_TILE(multiply_tile, MAX_ROWS, num_words, FP4, 1);

@@ -48,6 +48,11 @@ INLINE void fetch_ahead(struct tile *tile) {
     tile->ahead += tile->ahead_step;
 }
 
+// Prefetch the results' places, or storing them would stall AMX for longer than it multiplies.
+INLINE void fetch_output(const struct tile *tile, long num_rows) {
+    for (long at = 0; at < 2 * num_rows; at++) __builtin_prefetch(tile->output + at / 2 * tile->panel.out_size + at % 2 * LANES, 1, 2);
+}
+
 // Call `multiply(&tile, rows, ...)` on `num_rows` rows, in tiles of up to `max_rows`: 1 to 6, or 12. Each size gets
 // code of its own, with its sums in registers. A tile prefetches `num_steps` times.
 #define FOR_EACH_TILE(multiply, max_rows, num_steps, ...)                                                      \
