@@ -43,7 +43,7 @@ def rate(engine, num_streams):
 
 def main():
     model = sys.argv[1] if sys.argv[1:] else MODEL
-    options = {"own_process": True, "max_model_len": 1024, "enable_prefix_caching": False}
+    options = {"own_process": True, "dtype": "float32", "max_model_len": 1024, "enable_prefix_caching": False}
     with Engine(model, **options) as ours, Engine(model, model_impl="transformers", **options) as theirs:
         for num_streams in (1, 32):
             rounds = [[rate(engine, num_streams) for engine in (ours, theirs)] for _ in range(ROUNDS + 1)][1:]

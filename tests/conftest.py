@@ -32,6 +32,7 @@ SLOW_NAMES = (
     "test_input_past_each_default_limit",
     "test_loading_holds_no_second_copy",
     "test_no_block_leaks",
+    "test_rank_0_drafts",
 )
 
 

@@ -11,7 +11,8 @@ import torch
 
 from benchmarks.gpu.report import Report
 
-_MODULES = {name: name for name in ("serve", "attention", "limits", "tower", "stall", "experts", "quantized")}
+_PARTS = ("serve", "attention", "limits", "tower", "stall", "experts", "quantized", "speculation")
+_MODULES = {name: name for name in _PARTS}
 _MODULES |= dict.fromkeys(("llama", "paligemma", "pixtral", "fuyu", "mllama"), "against_generate")
 
 

@@ -8,18 +8,27 @@ from importlib.util import find_spec
 from ci.gpu_check.environment import ROOT
 
 _AGAINST_GENERATE = ("llama", "paligemma", "pixtral", "fuyu", "mllama")
+_TARGETS = ("attention", "limits", "tower", "stall", "experts", "quantized", "speculation")
 GROUPS = {
     # Correctness from end to end and of each kernel, then every figure of the target table.
-    "first": ("serve", "kernels", "attention", "limits", "tower", "stall", "experts", "quantized"),
+    "first": ("serve", "kernels", *_TARGETS),
     # These load dozens of tiny models, each with kernels to compile, or wait for `generate`.
     "rest": ("graphs", "parity", *_AGAINST_GENERATE),
-    "speed": ("attention", "limits", "tower", "stall", "experts", "quantized", *_AGAINST_GENERATE),
+    "speed": (*_TARGETS, *_AGAINST_GENERATE),
 }
 NAMES = GROUPS["first"] + GROUPS["rest"]
 # A part's folders of tests, and the few of them that the tiny form runs.
 TESTS = {
     "kernels": (["tests/engine/ops"], "kernels_agree and plain"),
-    "graphs": (["tests/engine/runner", "tests/engine/startup"], "slots and graphs"),
+    "graphs": (
+        [
+            "tests/engine/runner",
+            "tests/engine/startup",
+            "tests/engine/spec_decode",
+            "tests/engine/spec_decode",
+        ],
+        "slots and graphs",
+    ),
     "parity": (["tests/engine/models", "tests/engine/weights"], "16_bit and mllama"),
 }
 

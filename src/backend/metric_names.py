@@ -3,6 +3,9 @@
 COUNTERS = {
     "vllm:prompt_tokens_total": "Prompt tokens of the requests that have started",
     "vllm:generation_tokens_total": "Tokens generated",
+    "vllm:spec_decode_num_drafts_total": "Times that a step checked proposals for a request",
+    "vllm:spec_decode_num_draft_tokens_total": "Proposed tokens that were checked",
+    "vllm:spec_decode_num_accepted_tokens_total": "Proposed tokens that were accepted",
     "despina:prefix_cache_hit_tokens_total": "Prompt tokens whose KV came from the cache",
     "despina:encoder_cache_hits_total": "Uses of a media item that needed no encoder run",
     "despina:preemptions_total": "Requests preempted for lack of KV blocks",

@@ -110,6 +110,9 @@ class Metrics:
     def _readings(self) -> dict[str, float]:
         frontend, stats = self._frontend, self._frontend.supervisor.stats
         return {
+            "vllm:spec_decode_num_drafts_total": stats.num_drafts,
+            "vllm:spec_decode_num_draft_tokens_total": stats.num_draft_tokens,
+            "vllm:spec_decode_num_accepted_tokens_total": stats.num_accepted_tokens,
             "despina:prefix_cache_hit_tokens_total": stats.num_cached_tokens,
             "despina:encoder_cache_hits_total": stats.num_encoder_hits,
             "despina:preemptions_total": stats.num_preemptions,

@@ -2,10 +2,15 @@
 
 import io
 import wave
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
+import msgspec
 import numpy as np
+
+from despina.errors import DespinaError
 
 # Each is one token in common vocabularies, so a prompt's length needs no tokenizer.
 _WORDS = (  # noqa: SIM905
@@ -35,17 +40,43 @@ class Workload:
     audio_seconds: float = 5.0
     seed: int = 0
 
-    def jobs(self, count: int) -> list[Job]:
+    def jobs(self, count: int, prompts: Sequence[str] = ()) -> list[Job]:
+        """Make `count` jobs. Their texts are `prompts` in turn, or else random words."""
         random, file, jobs = np.random.default_rng(self.seed), b"", []
-        for _ in range(count):
+        for index in range(count):
             num_words, max_tokens = (
                 int(random.integers(low, high + 1)) for low, high in (self.input_tokens, self.output_tokens)
             )
             if self.media and not (file and self.same_media):
                 is_image = self.media == "image"
                 file = _jpeg(random, self.image_size) if is_image else _wav(random, self.audio_seconds)
-            jobs.append(Job(" ".join(random.choice(_WORDS, num_words)), max_tokens, self.media, file))
+            text = prompts[index % len(prompts)] if prompts else " ".join(random.choice(_WORDS, num_words))
+            jobs.append(Job(text, max_tokens, self.media, file))
         return jobs
+
+
+class _Record(msgspec.Struct):
+    prompt: str
+
+
+def read_prompts(path: Path) -> list[str]:
+    """Read a prompt from each line. In a .jsonl file it is the line's `prompt`, as for `vllm bench`."""
+    prompts = []
+    try:
+        lines = path.read_text("utf-8-sig").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise DespinaError(f"cannot read {path} as UTF-8 text: {error}") from error
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                prompts.append(
+                    msgspec.json.decode(line, type=_Record).prompt if path.suffix == ".jsonl" else line
+                )
+        except msgspec.DecodeError as error:
+            raise DespinaError(f"{path}, line {number}: {error}") from error
+    if not prompts:
+        raise DespinaError(f"{path} has no prompts")
+    return prompts
 
 
 def _jpeg(random: np.random.Generator, size: tuple[int, int]) -> bytes:

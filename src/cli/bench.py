@@ -58,6 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--requests", "N", _number(int), None, "default: 16, or twice the concurrency if that is more")
     add("--warm-up", "N", _number(int, zero=True), "1", "earlier requests that are not measured")
     add("--input-tokens", "LOW-HIGH", _range(0), "32-128", "of text")
+    add(
+        "--prompts", "FILE", Path, None, "texts in place of random words: one a line, or .jsonl with `prompt`"
+    )
     add("--output-tokens", "LOW-HIGH", _range(1), "32-128", "the model's end tokens are ignored")
     parser.add_argument("--media", choices=["image", "audio"], help="one new file in each request")
     parser.add_argument("--same-media", action="store_true", help="one file in all, with new prompts")
@@ -99,12 +102,15 @@ def _client(url: str, model: str | None) -> "Client":
 def run(arguments: argparse.Namespace) -> None:
     from despina.bench import report
     from despina.bench.load import run_load
-    from despina.bench.workload import Workload
+    from despina.bench.workload import Workload, read_prompts
 
     _check(arguments)
+    prompts = read_prompts(arguments.prompts) if arguments.prompts else []
     client = _client(arguments.url, arguments.model)
     workload = Workload(**{name: getattr(arguments, name) for name in Workload.__dataclass_fields__})
-    jobs = workload.jobs(arguments.warm_up + (arguments.requests or max(16, 2 * arguments.concurrency)))
+    jobs = workload.jobs(
+        arguments.warm_up + (arguments.requests or max(16, 2 * arguments.concurrency)), prompts
+    )
     pace = {"rate": arguments.rate} if arguments.rate else {"concurrency": arguments.concurrency}
     load = {**pace, "warm_up": arguments.warm_up}
     result = run_load(client, jobs, **load, seed=arguments.seed, timeout=arguments.timeout, progress=True)
@@ -113,6 +119,7 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         if arguments.json:
             setup = {"url": arguments.url, "model": client.model, **load, **asdict(workload)}
+            setup |= {"prompts": str(arguments.prompts)} if prompts else {}
             arguments.json.write_text(json.dumps({"setup": setup, **summary}, indent=2) + "\n")
         if arguments.plot:
             report.plot(result, arguments.plot, f"{client.model}: {summary['tokens_per_second']:,.1f} tok/s")

@@ -47,7 +47,8 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
     while True:
         # Rank 0 broadcasts a step each second, even when idle. SIGALRM kills us even inside a collective.
         signal.setitimer(signal.ITIMER_REAL, timeout)
-        runner.launch(receive_step())
+        scheduled = receive_step()
+        (runner.execute if scheduled.proposals else runner.launch)(scheduled)  # the next needs their outcome
 
 
 def main() -> None:

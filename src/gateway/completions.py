@@ -36,6 +36,20 @@ class _ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError("the type `json_schema` and the key `json_schema` go together")
 
 
+class _TextPart(msgspec.Struct):
+    text: str
+
+
+class _Prediction(msgspec.Struct):
+    content: str | list[_TextPart] = ""
+
+
+def _prediction(fields: Fields) -> str | None:
+    """Return the predicted text. It is only a hint, so it is cut to fit among the sampling parameters."""
+    content = fields.take("prediction", _Prediction, _Prediction()).content
+    return (content if isinstance(content, str) else "".join(part.text for part in content))[:100_000] or None
+
+
 def _structured_outputs(fields: Fields) -> _Json | None:
     wanted = fields.take("response_format", _ResponseFormat, None)
     if wanted is None or wanted.type == "text":
@@ -55,6 +69,7 @@ class _Completion:
             logprobs=num_logprobs,
             max_tokens=fields.take("max_completion_tokens", Annotated[int, Meta(ge=1)], None),
             structured_outputs=_structured_outputs(fields),
+            prediction=_prediction(fields),
         )
         self._inputs = {
             "sampling_parameters": parameters,

@@ -14,7 +14,6 @@ MAX_INPUTS = 2048  # prompts or texts to embed, in one request
 _IGNORED = (
     "metadata",
     "parallel_tool_calls",
-    "prediction",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",

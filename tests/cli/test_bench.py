@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from PIL import Image
 
-from despina.bench.workload import Workload
+from despina.bench.workload import Workload, read_prompts
 from tests.support.server import DESPINA, free_ports, wait_for
 
 
@@ -39,6 +39,31 @@ def test_text_is_counted_to_the_token_and_drawn(measure, tmp_path):
     assert 0 < figures["first_token_ms"]["p50"] <= figures["request_ms"]["max"] <= 1000 * figures["seconds"]
     assert f"{figures['tokens_per_second']:,.1f} tok/s" in finished.stdout and "measuring" in finished.stderr
     assert len(Image.open(tmp_path / "run.png").getcolors(1 << 16)) > 10
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("own.txt", "\ufeffabc\r\n\r\nd\u2028é\r\n"),
+        ("own.jsonl", '{"prompt": "abc", "id": 1}\n{"prompt": "d\u2028é"}'),
+    ],
+)
+def test_prompts_come_from_a_file(name, content, measure, tmp_path):
+    (file := tmp_path / name).write_bytes(content.encode())
+    assert [job.text for job in Workload().jobs(3, read_prompts(file))] == ["abc", "d\u2028é", "abc"]
+    finished, figures = measure("--prompts", file)
+    assert finished.returncode == 0 and 3 * (3 + 6) <= figures["input_tokens"] <= 3 * (
+        4 + 7
+    )  # a token for a byte
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(b"\n", "no prompts"), (b'{"prompt": "a"}\n{}', "line 2"), (b"\xff\xfea", "UTF-8")]
+)
+def test_a_bad_file_of_prompts_is_named(content, cause, tmp_path):
+    (file := tmp_path / "own.jsonl").write_bytes(content)
+    finished = bench("--prompts", file)
+    assert finished.returncode == 1 and cause in finished.stderr and "Traceback" not in finished.stderr
 
 
 def test_images_reach_the_model_at_a_rate(measure):

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta
 
 from despina.engine.config.parsing import Count, PositiveCount, Seed, field_types, parse_fields
+from despina.engine.config.speculative import SpeculativeConfig, parse_speculative_config
 from despina.errors import LoadError
 from despina.multimodal.payload import MAX_ITEM_BYTES
 
@@ -89,6 +90,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     enforce_eager: bool = False
+    speculative_config: dict[str, Any] = {}
     limit_mm_per_prompt: dict[Literal["image", "audio", "video"], Count] = {}
     mm_processor_kwargs: dict[str, Any] = {}
     mm_processor_cache_gb: Annotated[float, Meta(ge=0, le=1024)] = 1.0
@@ -123,6 +125,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_waiting_requests: PositiveCount = 4096
     max_waiting_media_bytes: PositiveCount = 2 << 30
 
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        return parse_speculative_config(self.speculative_config)
+
     def step_seconds(self, device_type: str) -> float:
         return self.max_step_seconds or (120.0 if device_type == "cuda" else 1800.0)
 
@@ -149,6 +155,11 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     parsed = parse_fields(ours, _TYPES, "settings", LoadError)
     if "model" not in parsed:
         raise LoadError("settings: `model` is missing; give a Hugging Face model id or a folder")
+    if (speculative := parsed.get("speculative_config", {})).get("model") == parsed["model"] and str(
+        speculative.get("method")
+    ).endswith("mtp"):  # vLLM's recipes name the model again
+        parsed["speculative_config"] = speculative | {"model": None}
+    parse_speculative_config(parsed.get("speculative_config", {}))
     return Settings(**parsed)
 
 
@@ -200,7 +211,7 @@ def read_multi_lora_json(path: Path) -> dict[str, str]:
 def read_model_json(path: Path) -> dict[str, Any]:
     """Return the settings in `path`. A relative path that exists beside the file is made absolute."""
     values = _read_object(path)
-    for key in _PATH_KEYS:
-        if isinstance(value := values.get(key), str) and value:
-            values[key] = _resolve_path(value, path.parent)
+    for owner, key in [*((values, key) for key in _PATH_KEYS), (values.get("speculative_config"), "model")]:
+        if isinstance(owner, dict) and isinstance(value := owner.get(key), str) and value:
+            owner[key] = _resolve_path(value, path.parent)
     return values

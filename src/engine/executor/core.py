@@ -14,8 +14,10 @@ from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import SchedulerOutput
 from despina.engine.scheduler.request import EngineCoreOutputs
 from despina.engine.scheduler.scheduler import Scheduler
+from despina.engine.spec_decode.speculator import Speculator
 from despina.engine.startup.device import open_device, unusable_gpu
 from despina.engine.startup.loading import load_runner
+from despina.engine.startup.speculation import build_speculator, load_draft
 
 
 @dataclass
@@ -26,6 +28,7 @@ class EngineCore:
     overlaps: bool = False  # schedule a step while the previous one runs; outputs then come one call late
     max_step_seconds: float = math.inf
     num_fallbacks: int = 0  # slow paths that serve in place of fast ones
+    speculator: Speculator | None = None
     _in_flight: SchedulerOutput = field(default_factory=SchedulerOutput)
 
     @property
@@ -33,17 +36,35 @@ class EngineCore:
         return self.runner.model.shard.num_ranks > 1
 
     def step(self) -> EngineCoreOutputs:
-        scheduled = self.scheduler.schedule()
+        scheduler, speculator = self.scheduler, self.speculator
+        # Proposals need the last token, and the next step their outcome. So such a step overlaps no other.
+        if speculator and self._in_flight.chunks and speculator.is_due(self._in_flight, scheduler.running):
+            previous, self._in_flight = self._in_flight, SchedulerOutput()
+            return scheduler.update(previous, self.runner.collect())
+        scheduled = scheduler.schedule()
+        if speculator:
+            speculator.free(scheduled.freed_indices)
+            if not self._in_flight.chunks:
+                scheduler.add_proposals(scheduled, speculator.propose(scheduled, scheduler.running))
         if self.leads_ranks:
             broadcast_step(scheduled)
-        if self.overlaps:
+        if self.overlaps and not scheduled.proposals:
             previous, self._in_flight = self._in_flight, scheduled
             outputs = self.scheduler.update(previous, self.runner.launch(scheduled))
         else:
             outputs = self.scheduler.update(scheduled, self.runner.execute(scheduled))
         if unsampled := self.runner.sampler.take_unsampled():
             self.scheduler.rewind(unsampled)
+        if speculator and speculator.drafter and (states := self.runner.hidden_states):
+            self.runner.hidden_states = None
+            speculator.drafter.observe(scheduler.running, states)
         return outputs
+
+    def execute(self, scheduled: SchedulerOutput) -> None:
+        """Run a step that the scheduler did not make, on every rank."""
+        if self.leads_ranks:
+            broadcast_step(scheduled)
+        self.runner.execute(scheduled)
 
     def stats(self) -> Stats:
         """Return the current gauges and counters. Any thread may call this."""
@@ -57,6 +78,9 @@ class EngineCore:
             encoder_cache.num_hits,
             encoder_cache.seconds,
             self.num_fallbacks,
+            scheduler.counts.num_drafts,
+            scheduler.counts.num_draft_tokens,
+            scheduler.counts.num_accepted_tokens,
         )
 
 
@@ -83,13 +107,24 @@ def load_engine_core(
     num_blocks: int | None = None,
 ) -> EngineCore:
     device, folders = open_device(device_name), dict(adapters or {})
+    draft = load_draft(family, settings, device)
     if settings.tensor_parallel_size > 1:
         # If the model cannot be sharded, this raises before any rank starts.
         family.decoder_spec().sharded(Shard(0, settings.tensor_parallel_size))
         host_group(settings, folders, device, on_rank_loss, num_blocks)
-    runner, limits = load_runner(family, settings, device, folders, num_instances, num_blocks=num_blocks)
+    runner, limits = load_runner(
+        family,
+        settings,
+        device,
+        folders,
+        num_instances,
+        num_blocks=num_blocks,
+        draft=draft.layout if draft else None,
+    )
     max_step_seconds = settings.step_seconds(device.type)
     scheduler = Scheduler(limits, runner.encoder_cache.cost)
     num_fallbacks = _count_fallbacks(runner, settings, device_name)
     overlaps = device.type == "cuda"
-    return EngineCore(scheduler, runner, runner.context_length, overlaps, max_step_seconds, num_fallbacks)
+    core = EngineCore(scheduler, runner, runner.context_length, overlaps, max_step_seconds, num_fallbacks)
+    core.speculator = build_speculator(settings, draft, runner, limits, core.execute)
+    return core

@@ -49,6 +49,9 @@ class Stats(NamedTuple):
     num_encoder_hits: int = 0
     encoder_seconds: float = 0.0
     num_fallbacks: int = 0
+    num_drafts: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
 
 
 class Log(NamedTuple):

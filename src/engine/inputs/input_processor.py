@@ -58,6 +58,7 @@ def prompt_builder(family: Family, settings: Settings) -> PromptBuilder:
 class InputProcessor:
     def __init__(self, family: Family, settings: Settings, adapter_names: list[str]) -> None:
         self._adapter_names = adapter_names if settings.enable_lora else None
+        self._speculates = settings.speculation is not None
         self._seeds = random.Random(settings.seed)
         self.prompts = prompt_builder(family, settings)
         self.defaults = GenerationDefaults(family, settings, self.prompts.tokenizer.eos_id)
@@ -95,6 +96,8 @@ class InputProcessor:
         # A grammar ends with an end token, so there `ignore_eos` only puts that off as long as it can.
         eos_ids = () if params.ignore_eos and not params.structured_outputs else self.defaults.end_token_ids
         end_ids = frozenset(params.stop_token_ids).union(eos_ids)
+        text = params.prediction if self._speculates else ""
+        prediction = tuple(self.prompts.tokenizer.encode(text, add_special_tokens=False)) if text else ()
         for child in self._prompts(raw, params, core.context_length):
             self.prompts.check(child.prompt, core.context_length)
             room = _room_after(child.prompt, core)
@@ -113,6 +116,7 @@ class InputProcessor:
                 repetition_limit=params.repetition_limit,
                 logits_processors=processors_for(child.filters),
                 embedding_size=child.embedding_size,
+                prediction=prediction[: core.context_length],
             )
             choices = [replace(request, id=next(ids), sampling=sampling) for sampling in samplings]
             yield ChildInput(choices, False, child.language_position)

@@ -62,6 +62,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     lora_name: str | None = None
     structured_outputs: StructuredOutputs | None = None
     repetition_detection: RepetitionDetection | None = None
+    prediction: str = ""
     mm_processor_kwargs: dict[str, Any] = {}
     language: str | None = None
     task: Literal["transcribe", "translate"] | None = None

@@ -24,6 +24,8 @@ class Family(ABC):
         (r"^model\.", "decoder."),
         (r"^lm_head\.", "decoder.lm_head."),
     )
+    # If not empty, only weights that start with one of these patterns are read, with that part replaced.
+    weight_view: tuple[tuple[str, str], ...] = ()
     bidirectional_prompt: ClassVar[bool] = False  # all the prompt's tokens attend to each other
     in_transformers_code: ClassVar[bool] = False
     transcribes: ClassVar[bool] = False  # its prompts are Whisper's

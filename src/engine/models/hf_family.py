@@ -75,7 +75,10 @@ class HfFamily(Family):
         return getattr(transformers, class_with_head(self.config.model_type, architecture) or "")
 
     def load_config(self) -> Any:
-        config = super().load_config()
+        return self.prepared(super().load_config())
+
+    @staticmethod
+    def prepared(config: Any) -> Any:
         # A config may name kernels that transformers would download and run. These two reach its parts too.
         config._attn_implementation = config._experts_implementation = None
         for owner in (config, config.get_text_config(decoder=True)):  # we read the codes ourselves

@@ -162,7 +162,7 @@ class StateBatch(NamedTuple):
     first_rows: Tensor  # [seqs], or longer
     lengths: Tensor  # [seqs]: the decodes come first, and the padding last
     sources: Tensor  # [tokens]: the state before the token
-    targets: Tensor  # [tokens]: the state after the token's segment; it may be the source
+    targets: Tensor  # [tokens]: the state after the token's segment; it may be the source, or 0 to save none
     rows_left: Tensor  # [tokens]: how many more tokens the segment has
     block_ids: Tensor
     max_length: int

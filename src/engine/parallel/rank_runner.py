@@ -53,10 +53,10 @@ class RankRunner(ModelRunner):
         return encoded
 
     def _run_sampler(
-        self, logits: Tensor, req_indices: np.ndarray, failures: dict[int, DespinaError]
+        self, logits: Tensor, req_indices: np.ndarray, depths: np.ndarray, failures: dict[int, DespinaError]
     ) -> tuple[Tensor, list[Tensor]]:
         if self.model.shard.rank == 0:
-            token_ids, ranking = super()._run_sampler(logits, req_indices, failures)
+            token_ids, ranking = super()._run_sampler(logits, req_indices, depths, failures)
         else:
             token_ids, ranking = logits.new_empty(len(req_indices), dtype=torch.int64), []
         if len(req_indices):

@@ -24,6 +24,7 @@ class _Step(msgspec.Struct, array_like=True):
     admissions: list[_Admission]
     new_blocks: list[tuple[int, int, int]]
     chunks: list[Chunk]
+    proposals: dict[int, list[int]]
 
 
 def _plain(value: Any) -> Any:
@@ -42,9 +43,8 @@ def encode_step(scheduled: SchedulerOutput) -> bytes:
         prompt = request.prompt.with_media(lambda item: replace(item, inputs={}))
         admission = _Admission(req_index, prompt, request.adapter, output_ids, block_ids)
         admissions.append(admission)
-    return _ENCODER.encode(
-        _Step(scheduled.freed_indices, scheduled.rewound, admissions, scheduled.new_blocks, scheduled.chunks)
-    )
+    work = scheduled.new_blocks, scheduled.chunks, scheduled.proposals
+    return _ENCODER.encode(_Step(scheduled.freed_indices, scheduled.rewound, admissions, *work))
 
 
 def decode_step(data: bytes) -> SchedulerOutput:
@@ -54,6 +54,5 @@ def decode_step(data: bytes) -> SchedulerOutput:
         request = Request(0, one.prompt, 1, adapter=one.adapter)
         admission = Admission(one.req_index, request, one.output_ids, one.block_ids)
         admissions.append(admission)
-    return SchedulerOutput(
-        0, scheduled.freed_indices, scheduled.rewound, admissions, scheduled.new_blocks, scheduled.chunks
-    )
+    work = scheduled.new_blocks, scheduled.chunks, scheduled.proposals
+    return SchedulerOutput(0, scheduled.freed_indices, scheduled.rewound, admissions, *work)

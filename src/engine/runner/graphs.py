@@ -61,18 +61,19 @@ class DecoderGraphs:
         context_length: int,
         adapters: LoRAManager | None,
         record: Recorder,
+        max_decodes: int,
     ) -> None:
         self._model, self._pool, self._context_length = model, pool, context_length
         self._groups = groups = pool.layout.groups
         self._transfer, self._planners, self._sampled, self._adapters = transfer, planners, sampled, adapters
-        decode_sizes, spec = graph_sizes(len(sampled), model.device.type), model.decoder.spec
+        decode_sizes, spec = graph_sizes(max_decodes, model.device.type), model.decoder.spec
         self._sizes = {False: decode_sizes, True: list(MIXED_SIZES) if planners else []}  # by `is_mixed`
         max_rows = max(decode_sizes + self._sizes[True])
         max_pages = [pool.max_pages(group, context_length) for group in groups]
         self._max_cross_pages = sum(
             count * group.is_cross for count, group in zip(max_pages, groups, strict=True)
         )
-        max_block_ids = min(max_rows, len(sampled)) * (sum(max_pages) - self._max_cross_pages)
+        max_block_ids = min(max_rows, max_decodes) * (sum(max_pages) - self._max_cross_pages)
         buffer_size = StepArrays.buffer_size(max_rows, len(groups), max_block_ids + self._max_cross_pages)
         self._buffer = torch.zeros(buffer_size, dtype=torch.int32, device=model.device)
         self._hidden = model.like.new_zeros(max_rows, spec.hidden_size)

@@ -71,6 +71,10 @@ class KVLayout:
     def bytes_per_block(self) -> int:
         return 2 * self.num_planes * self.block_size * self.cell_width * self.dtype.itemsize
 
+    @property
+    def blocks_per_token(self) -> float:
+        return sum(group.width / group.block_tokens for group in self.groups if not group.is_cross)
+
     def blocks_to_keep(self, num_tokens: int) -> int:
         """Count the blocks that keep `num_tokens` of text in every layer, with no window freeing any."""
         return sum(group.num_blocks(num_tokens) for group in self.groups if not group.is_cross)

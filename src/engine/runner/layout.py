@@ -170,7 +170,11 @@ class StepLayout:
                 targets, sources = (
                     names + at // group.block_tokens * group.width for at in (positions, positions - 1)
                 )
-                rows_left = np.minimum(ends.repeat(counts) - 1 - positions, ~positions % group.block_tokens)
+                # No state is saved over tokens that may be rejected.
+                certain = np.minimum(np.minimum(table.num_tokens, table.draft_starts)[req_indices], ends)
+                is_saved, rows_left = positions < certain.repeat(counts), ends.repeat(counts) - 1 - positions
+                to_save = np.minimum(certain.repeat(counts) - 1 - positions, ~positions % group.block_tokens)
+                targets, rows_left = targets * is_saved, np.where(is_saved, to_save, rows_left)
                 by_group.append(GroupArrays(targets, sources * (positions > 0), rows_left, counts))
                 continue
             key_ends = positions + 1
@@ -189,12 +193,13 @@ class StepLayout:
             groups=by_group,
             block_ids=np.concatenate(block_ids),
         )
-        is_sampled = ends == table.num_tokens[req_indices]
-        self.sampled_requests = req_indices[is_sampled]
-        self.sampled_rows = query_starts[1:][is_sampled] - 1
+        # A request's last token has a depth of 0. Its proposals follow from 1, and are sampled last.
+        depths = positions + 1 - table.num_tokens[row_requests]
+        self.sampled_rows = np.concatenate([np.flatnonzero(depths == 0), np.flatnonzero(depths > 0)])
+        self.sampled_requests, self.depths = row_requests[self.sampled_rows], depths[self.sampled_rows]
         in_prompt = starts < table.num_prompt_tokens[req_indices]
-        columns = np.stack([req_indices, starts, ends, row_offsets], axis=1)
-        self.prompt_chunks = [PromptChunk(*row) for row in columns[in_prompt].tolist()]
+        self.chunks = np.stack([req_indices, starts, ends, row_offsets], axis=1)
+        self.prompt_chunks = [PromptChunk(*row) for row in self.chunks[in_prompt].tolist()]
         for chunk in self.prompt_chunks:
             prompt = table.prompts[chunk.req_index]
             self._apply_bidirectional_spans(chunk, prompt)

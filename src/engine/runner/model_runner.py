@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,11 +19,18 @@ from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.sampling.sampler import Sampler, ranked_tokens
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
-from despina.engine.scheduler.request import MediaItem
+from despina.engine.scheduler.request import MediaItem, RankedToken
 from despina.engine.weights.loader import Model
 from despina.errors import DespinaError
 
 _CROSS_KEYS_AT_ONCE = 1 << 14
+
+
+class HiddenStates(NamedTuple):
+    """The final hidden states of all of a step's rows."""
+
+    chunks: np.ndarray  # each row is a PromptChunk's four numbers, decodes included
+    rows: Tensor
 
 
 class ModelRunner:
@@ -34,6 +42,7 @@ class ModelRunner:
         max_num_reqs: int,
         context_length: int,
         adapters: LoRAManager | None = None,
+        max_speculative_rows: int = 0,
     ) -> None:
         self.model, self.adapters, self.context_length = model, adapters, context_length
         spec, device = model.decoder.spec, model.device
@@ -46,7 +55,11 @@ class ModelRunner:
         shapes, planner = spec.op_shapes(device, model.dtype, block_size), model.ops.attention_planner
         self._planners = [planner(one.fit(shapes)) for one in self.pool.layout.specs] if planner else []
         self._sampled = torch.zeros(max_num_reqs, dtype=torch.int32, device=device)  # the last step's tokens
-        self._sampled_from = np.zeros(0, np.int32), model.like  # the last step's requests and hidden states
+        self.sampled_from = np.zeros(0, np.int32), model.like  # the last step's requests and hidden states
+        self.keeps_hidden_states = False  # of each step, for a proposer
+        self.hidden_states: HiddenStates | None = None
+        # A CPU records only decodes, so there each row of a short chunk is replayed as one.
+        self._max_split_rows = 0 if self._planners or self.pool.states else max_speculative_rows
         self._collect: Callable[[], ModelRunnerOutput] = ModelRunnerOutput
 
     @torch.inference_mode()
@@ -57,6 +70,7 @@ class ModelRunner:
             *(self.model, self.pool, self.transfer, self._planners, self._sampled, self.context_length),
             self.adapters,
             record,
+            max(len(self._sampled), self._max_split_rows),
         )
 
     def execute(self, scheduled: SchedulerOutput) -> ModelRunnerOutput:
@@ -78,12 +92,14 @@ class ModelRunner:
             self.encoder_cache.drop_job()
             return self.collect()
         result = ModelRunnerOutput()
-        req_indices, hidden = self._sampled_from = self._hidden_states(scheduled, result.failures)
+        req_indices, depths, hidden = self._hidden_states(scheduled, result.failures)
+        count = np.count_nonzero(depths == 0)
+        self.sampled_from = req_indices[:count], hidden[:count]
         logits = self.model.decoder.logits(hidden)
         if scheduled.encode_ahead:
             self.encoder_cache.advance(scheduled.encode_ahead, scheduled.encoder_budget)
         previous = self.collect()
-        self._collect = self._sample(hidden, logits, req_indices, result)
+        self._collect = self._sample(hidden, logits, req_indices, depths, result)
         return previous
 
     @torch.inference_mode()
@@ -100,27 +116,40 @@ class ModelRunner:
 
     def _hidden_states(
         self, scheduled: SchedulerOutput, failures: dict[int, DespinaError]
-    ) -> tuple[np.ndarray, Tensor]:
-        """Return the requests to sample, and their last hidden states. A prompt's logits would take GBs."""
+    ) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        """Return the requests, depths and hidden states of the rows to sample. All logits would take GBs."""
         # A rewound token is not computed again, which would advance a recurrent state twice.
         if rewound := set(scheduled.rewound).difference(scheduled.freed_indices):
-            last_requests, last_hidden = self._sampled_from
+            last_requests, last_hidden = self.sampled_from
             rows = np.flatnonzero(np.isin(last_requests, list(rewound)))
-            kept = last_requests[rows], last_hidden[self.transfer.upload(rows)]
+            kept = last_requests[rows], np.zeros_like(rows), last_hidden[self.transfer.upload(rows)]
             if not (chunks := [chunk for chunk in scheduled.chunks if chunk[0] not in rewound]):
                 return kept
-            req_indices, hidden = self._hidden_states(replace(scheduled, rewound=[], chunks=chunks), failures)
-            return np.concatenate([req_indices, kept[0]]), torch.cat([hidden, kept[1]])
+            new = self._hidden_states(replace(scheduled, rewound=[], chunks=chunks), failures)
+            return np.append(new[0], kept[0]), np.append(new[1], kept[1]), torch.cat([new[2], kept[2]])
         layout = self._layout(scheduled)
         if self.request_table.logits_processors:
             self.sampler.start_grammars(layout.sampled_requests)
         hidden = self._forward(scheduled, layout, failures)
-        if len(layout.sampled_requests) < len(hidden):
+        if self.keeps_hidden_states:
+            self.hidden_states = HiddenStates(layout.chunks, hidden)
+        if len(layout.sampled_requests) < len(hidden) or scheduled.proposals:
             hidden = hidden[self.transfer.upload(layout.sampled_rows)]
-        return layout.sampled_requests, hidden
+        return layout.sampled_requests, layout.depths, hidden
 
     def _layout(self, scheduled: SchedulerOutput) -> StepLayout:
-        return StepLayout(scheduled.chunks, self.request_table, self.pool.layout.groups, self.pool.block_size)
+        chunks, table = scheduled.chunks, self.request_table
+        if (
+            self.graphs
+            and len(chunks) < self._max_split_rows
+            and len(chunks) < sum(end - start for _, start, end in chunks) <= self._max_split_rows
+            and all(
+                start >= table.num_prompt_tokens[at] and not table.prompts[at].cross
+                for at, start, _ in chunks
+            )
+        ):
+            chunks = [(req_index, at, at + 1) for req_index, start, end in chunks for at in range(start, end)]
+        return StepLayout(chunks, table, self.pool.layout.groups, self.pool.block_size)
 
     def _forward(
         self, scheduled: SchedulerOutput, layout: StepLayout, failures: dict[int, DespinaError]
@@ -194,37 +223,54 @@ class ModelRunner:
         return self.encoder_cache.fetch(wanted, failures)
 
     def _run_sampler(
-        self, logits: Tensor, req_indices: np.ndarray, failures: dict[int, DespinaError]
+        self, logits: Tensor, req_indices: np.ndarray, depths: np.ndarray, failures: dict[int, DespinaError]
     ) -> tuple[Tensor, list[Tensor]]:
-        return self.sampler.sample(logits, req_indices, failures)
+        return self.sampler.sample(logits, req_indices, failures, depths)
 
     def _sample(
-        self, hidden: Tensor, logits: Tensor, req_indices: np.ndarray, result: ModelRunnerOutput
+        self, hidden: Tensor, logits: Tensor, rows: np.ndarray, depths: np.ndarray, result: ModelRunnerOutput
     ) -> Callable[[], ModelRunnerOutput]:
-        """Start sampling from `logits`. Return a function that waits for the tokens and fills `result`."""
-        token_ids, ranking = self._run_sampler(logits, req_indices, result.failures)
-        self._sampled[: len(req_indices)].copy_(token_ids)
+        """Start sampling for the requests in `rows`. Return a function that waits, and fills `result`."""
+        token_ids, ranking = self._run_sampler(logits, rows, depths, result.failures)
+        count = len(req_indices := self.sampled_from[0])
+        self._sampled[:count].copy_(token_ids[:count])
         unsampled = self.sampler.unsampled
         table, decoder = self.request_table, self.model.decoder
         positions = table.append_placeholders(req_indices)
-        num_logprobs, sizes = table.sampling["num_logprobs"][req_indices], table.embedding_sizes[req_indices]
+        num_logprobs, sizes = table.sampling["num_logprobs"][rows], table.embedding_sizes[req_indices]
         pooled = np.flatnonzero(sizes)
         vectors = [decoder.head_input(hidden[self.transfer.upload(pooled)]).float()] if len(pooled) else []
         wait = self.transfer.download([token_ids, *ranking, *vectors])
 
         def collect() -> ModelRunnerOutput:
             chosen, *others = wait()
-            table.fill_placeholders(req_indices, positions, chosen)
-            result.token_ids = dict(zip(req_indices.tolist(), chosen.tolist(), strict=True))
+            table.fill_placeholders(req_indices, positions, chosen[:count])
+            result.token_ids = dict(zip(req_indices.tolist(), chosen[:count].tolist(), strict=True))
             for req_index in unsampled:
                 del result.token_ids[req_index]
             if vectors:
                 for row, vector in zip(pooled, others.pop(), strict=True):
                     result.embeddings[int(req_indices[row])] = vector[: sizes[row]]
+            ranked = {}  # by row
             if ranking:
-                wants_logprobs = num_logprobs >= 0
-                ranked = ranked_tokens(num_logprobs[wants_logprobs], *others)
-                result.logprobs = dict(zip(req_indices[wants_logprobs].tolist(), ranked, strict=True))
+                wanted = np.flatnonzero(num_logprobs >= 0)
+                ranked = dict(zip(wanted.tolist(), ranked_tokens(num_logprobs[wanted], *others), strict=True))
+                result.logprobs = {int(rows[row]): tokens for row, tokens in ranked.items() if row < count}
+            if count < len(rows):
+                checked = rows.tolist(), depths.tolist(), chosen.tolist(), map(ranked.get, range(len(rows)))
+                self._accept(list(zip(*checked, strict=True))[count:], result)
             return result
 
         return collect
+
+    def _accept(
+        self, checked: list[tuple[int, int, int, list[RankedToken] | None]], result: ModelRunnerOutput
+    ) -> None:
+        """Keep a row's sample if every proposal before it is what the model sampled in its place."""
+        table = self.request_table
+        for req_index, depth, token_id, logprobs in checked:
+            further = result.further.setdefault(req_index, [])
+            last = further[-1][0] if further else result.token_ids.get(req_index)
+            if len(further) == depth - 1 and last == table.proposals[req_index][depth - 1] and token_id >= 0:
+                further.append((token_id, logprobs))
+                table.extend(req_index, [token_id])

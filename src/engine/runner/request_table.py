@@ -58,6 +58,9 @@ class RequestTable:
         self.token_ids = np.zeros((max_num_reqs, context_length), np.int32)
         self.num_tokens = np.zeros(max_num_reqs, np.int32)
         self.num_prompt_tokens = np.zeros(max_num_reqs, np.int32)
+        self.proposals: dict[int, list[int]] = {}  # this step's. In `token_ids`, they follow `num_tokens`
+        # In a draft model's table, the tokens from here on are its own guesses.
+        self.draft_starts = np.full(max_num_reqs, context_length, np.int32)
         self.block_tables = (
             [  # of pages, for each KV group
                 BlockTables(max_num_reqs, 0 if group.is_cross else pool.max_pages(group, context_length))
@@ -84,6 +87,16 @@ class RequestTable:
             self._admit(admission)
         for req_index, group, block_id in scheduled.new_blocks:
             self.block_tables[group].append(req_index, self._pages_of(group, [block_id]))
+        self.proposals = scheduled.proposals
+        for req_index, token_ids in scheduled.proposals.items():
+            self._write(req_index, self.num_tokens[req_index], token_ids)
+
+    def extend(self, req_index: int, token_ids: list[int]) -> None:
+        self.num_tokens[req_index] = self._write(req_index, self.num_tokens[req_index], token_ids)
+
+    def begin_draft(self, req_index: int, start: int, token_ids: list[int]) -> None:
+        """Replace the request's tokens from `start` on by the target's `token_ids`."""
+        self.num_tokens[req_index] = self.draft_starts[req_index] = self._write(req_index, start, token_ids)
 
     def append_placeholders(self, req_indices: np.ndarray) -> np.ndarray:
         """Append a placeholder to each of `req_indices`, for its sampled token. Return their positions."""
@@ -98,8 +111,15 @@ class RequestTable:
         stored = self.token_ids[req_indices, positions]  # a real token if another request has taken the row
         self.token_ids[req_indices, positions] = np.where(stored < 0, token_ids, stored)
 
-    def output_ids(self, req_index: int) -> np.ndarray:
-        return self.token_ids[req_index, self.num_prompt_tokens[req_index] : self.num_tokens[req_index]]
+    def output_ids(self, req_index: int, depth: int = 0) -> np.ndarray:
+        """Return the request's output, followed by `depth` of its proposals."""
+        return self.token_ids[
+            req_index, self.num_prompt_tokens[req_index] : self.num_tokens[req_index] + depth
+        ]
+
+    def _write(self, req_index: int, start: int, token_ids: list[int]) -> int:
+        self.token_ids[req_index, start : start + len(token_ids)] = token_ids
+        return start + len(token_ids)
 
     def _pages_of(self, group: int, block_ids: list[int]) -> np.ndarray:
         assert self._pool is not None

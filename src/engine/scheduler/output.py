@@ -35,6 +35,8 @@ class SchedulerOutput:
     admissions: list[Admission] = field(default_factory=list)
     new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # (request index, group, block)
     chunks: list[Chunk] = field(default_factory=list)
+    # By request index: tokens to check, for speculative decoding. They are the last rows of its chunk.
+    proposals: dict[int, list[int]] = field(default_factory=dict)
     # Media that the next prompt chunk waits for, and how much work to spend on them in this step, in tokens.
     encode_ahead: list[MediaItem] = field(default_factory=list)
     encoder_budget: float = 0
@@ -48,3 +50,5 @@ class ModelRunnerOutput:
     logprobs: dict[int, list[RankedToken]] = field(default_factory=dict)
     embeddings: dict[int, np.ndarray] = field(default_factory=dict)
     failures: dict[int, DespinaError] = field(default_factory=dict)
+    # One further token, with its logprobs, for each proposal that was accepted.
+    further: dict[int, list[tuple[int, list[RankedToken] | None]]] = field(default_factory=dict)

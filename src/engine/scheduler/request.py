@@ -132,6 +132,7 @@ class Request:
     # Only requests with the same salt share KV blocks. With one, they do even without prefix caching.
     cache_salt: bytes = b""
     parent_id: int | None = None  # children of one parent share one turn in the queue; None stands alone
+    prediction: tuple[int, ...] = ()  # what the output is expected to be, for proposals
 
 
 class RankedToken(NamedTuple):

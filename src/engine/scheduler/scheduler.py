@@ -8,10 +8,13 @@ chunks, and a large image is encoded over several steps before its chunk is sche
 
 A step may be scheduled while the one before still runs. A request that turns out to have stopped then takes
 part in one more step, whose result is dropped.
+
+A decode may be lengthened by proposals. The KV of rejected ones is overwritten before anything reads it. A
+recurrent state cannot be rolled back, so it is not saved over proposals: the next step repeats the accepted.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
@@ -30,6 +33,9 @@ _TOKENS_WORTH_A_WAIT = 512  # their prefill costs a GPU about as much as the two
 class SchedulerCounts:
     num_preemptions: int = 0
     num_cached_tokens: int = 0
+    num_drafts: int = 0  # a draft is one request's proposals in one step
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -54,6 +60,7 @@ class Scheduler:
         self.counts = SchedulerCounts()
         self._sequences: dict[int, Sequence] = {}  # by request id
         self._waiting = WaitingQueue()
+        self._is_recurrent = any(group.state_blocks for group in limits.groups)
         self._is_full = False  # in the last step, the next in line lacked blocks
         self._running: dict[int, Sequence] = {}  # by request index, oldest first
         self._free_indices = list(reversed(range(limits.max_num_reqs)))
@@ -64,6 +71,10 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self._sequences or self._scheduled.freed_indices)
+
+    @property
+    def running(self) -> Mapping[int, Sequence]:
+        return self._running
 
     @property
     def num_running(self) -> int:
@@ -93,7 +104,8 @@ class Scheduler:
         if is_blocked and (victim := self._surplus_child(self._waiting.peek(len(self._running)))):
             self._preempt(victim)
         unfinished, self._is_full = self._schedule_decodes(), False
-        budget = _Budget(limits.token_budget - len(chunks), limits.prefill_budget if chunks else math.inf)
+        num_rows = sum(end - start for _, start, end in chunks) if self._is_recurrent else len(chunks)
+        budget = _Budget(limits.token_budget - num_rows, limits.prefill_budget if chunks else math.inf)
         if unfinished:
             end = self._next_chunk(unfinished, unfinished.num_scheduled, budget)
             if end > unfinished.capacity and not self._allocate(unfinished, end):
@@ -113,6 +125,16 @@ class Scheduler:
         scheduled, self._scheduled = self._scheduled, SchedulerOutput(self._scheduled.number + 1)
         return scheduled
 
+    def add_proposals(self, scheduled: SchedulerOutput, proposals: dict[int, list[int]]) -> None:
+        """Lengthen decodes of `scheduled` by `proposals`, as far as free blocks allow. It must run alone."""
+        for at, (req_index, start, end) in enumerate(scheduled.chunks if proposals else ()):
+            sequence, token_ids = self._running[req_index], proposals.get(req_index, [])
+            if end + len(token_ids) > sequence.capacity:
+                scheduled.new_blocks += self.kv.grow(sequence, end + len(token_ids)) or ()
+            if token_ids := token_ids[: sequence.capacity - end]:
+                scheduled.proposals[req_index] = token_ids
+                scheduled.chunks[at] = (req_index, start, end + len(token_ids))
+
     def update(self, scheduled: SchedulerOutput, result: ModelRunnerOutput) -> EngineCoreOutputs:
         output, block_size, running = EngineCoreOutputs([], {}), self.limits.block_size, self._running
         token_ids, logprobs, embeddings = result.token_ids, result.logprobs, result.embeddings
@@ -126,6 +148,9 @@ class Scheduler:
             sequence = running.get(req_index)
             if sequence is None or sequence.first_step > scheduled.number:  # removed or preempted since
                 continue
+            if req_index in scheduled.proposals:
+                self._update_checked(sequence, start, len(scheduled.proposals[req_index]), result, output)
+                continue
             if start // block_size < end // block_size:
                 self.kv.commit(sequence, start, end)
             if (token_id := token_ids.get(req_index)) is not None:
@@ -135,6 +160,34 @@ class Scheduler:
                 if reason:
                     self.remove(request_id)
         return output
+
+    def _update_checked(
+        self,
+        sequence: Sequence,
+        start: int,
+        num_proposed: int,
+        result: ModelRunnerOutput,
+        output: EngineCoreOutputs,
+    ) -> None:
+        """Update `sequence` from a chunk that ended in proposals."""
+        req_index, length, reason = sequence.req_index, len(sequence.token_ids), None
+        if req_index in result.token_ids:
+            first = (result.token_ids[req_index], result.logprobs.get(req_index))
+            for token_id, logprobs in (first, *result.further.get(req_index, ())):
+                reason = sequence.append(token_id)
+                output.rows.append((sequence.request_id, token_id, logprobs, reason, None))
+                if reason:
+                    break
+        num_accepted = max(0, len(sequence.token_ids) - length - 1)
+        self.counts.num_drafts += 1
+        self.counts.num_draft_tokens += num_proposed
+        self.counts.num_accepted_tokens += num_accepted
+        sequence.is_behind = self._is_recurrent and num_accepted > 0
+        sequence.num_scheduled = end = length if self._is_recurrent else length + num_accepted
+        if start // self.limits.block_size < end // self.limits.block_size:
+            self.kv.commit(sequence, start, end)
+        if reason:
+            self.remove(sequence.request_id)
 
     def rewind(self, req_indices: list[int]) -> None:
         """Repeat these requests' last token in the next step. The one just launched could not sample them."""
@@ -149,14 +202,16 @@ class Scheduler:
         for sequence in list(self._running.values()):
             if sequence.req_index < 0:  # preempted in this loop
                 continue
-            start = sequence.num_scheduled
+            start = last = sequence.num_scheduled
             if start < len(sequence.token_ids) - 1:
-                return sequence
-            if start + 1 < sequence.max_length:  # else its last token is in flight
-                if start == sequence.capacity and not self._grow(sequence):
+                if not sequence.is_behind:
+                    return sequence
+                last, sequence.is_behind = len(sequence.token_ids) - 1, False
+            if last + 1 < sequence.max_length:  # else its last token is in flight
+                if last == sequence.capacity and not self._grow(sequence):
                     continue
-                sequence.num_scheduled = start + 1
-                chunks.append((sequence.req_index, start, start + 1))
+                sequence.num_scheduled = last + 1
+                chunks.append((sequence.req_index, start, last + 1))
         return None
 
     def _next_chunk(self, sequence: Sequence, start: int, budget: _Budget) -> int:
@@ -280,4 +335,4 @@ class Scheduler:
         self._free_indices.append(sequence.req_index)
         self._scheduled.freed_indices.append(sequence.req_index)
         self.kv.free(sequence)
-        sequence.req_index = -1
+        sequence.req_index, sequence.is_behind = -1, False

@@ -15,6 +15,7 @@ class Sequence:
         "encoded_keys",
         "first_blocks",
         "first_step",
+        "is_behind",
         "max_length",
         "num_prompt_tokens",
         "num_scheduled",
@@ -41,6 +42,7 @@ class Sequence:
         self.capacity = 0  # the tokens that all tables have blocks for
         self.first_step = 0  # the number of the step that admitted it
         self.num_scheduled = 0  # tokens whose KV is in the pool, or will be after the steps in flight
+        self.is_behind = False  # it decodes, but its recurrent state lacks the proposals that were accepted
 
     @property
     def output_ids(self) -> list[int]:

@@ -61,6 +61,11 @@ def prefill_budget(model: Model, settings: Settings) -> int:
     return max(affordable, settings.max_num_batched_tokens or _MIN_PREFILL_TOKENS)
 
 
+def max_speculative_rows(limits: SchedulerLimits, device: torch.device) -> int:
+    """Bound a step with proposals: graphs cover it, and its logits fit the memory set aside for sampling."""
+    return min(limits.token_budget, min(max(limits.max_num_reqs, 128), 512) if device.type == "cuda" else 64)
+
+
 def _runner_type(model: Model) -> type[ModelRunner]:
     return RankRunner if model.shard.num_ranks > 1 else ModelRunner
 
@@ -73,6 +78,7 @@ def _count_blocks(
     max_length: int,
     num_instances: int,
     used_at_start: int,
+    draft: KVLayout | None,
 ) -> tuple[int, int]:
     """Return the KV pool's number of blocks, and the bytes that steps need beside it (0 if not profiled)."""
     headroom, layout = 0, KVLayout.of(model.decoder.spec, settings.block_size, model.kv_dtype)
@@ -94,7 +100,9 @@ def _count_blocks(
             "raise `gpu_memory_utilization`, lower that of other models on this GPU, "
             f"or lower `max_num_batched_tokens` (GPU memory: {sizes})"
         )
-    num_blocks = pool_bytes // layout.bytes_per_block
+    # A draft model keeps as many tokens.
+    for_draft = draft.bytes_per_block * draft.blocks_per_token / layout.blocks_per_token if draft else 0
+    num_blocks = int(pool_bytes // (layout.bytes_per_block + for_draft))
     if num_blocks < layout.blocks_to_keep(1):
         raise LoadError(f"there is no memory left for the KV pool; {remedy}")
     return num_blocks, headroom
@@ -112,8 +120,12 @@ def _choose_ops(
     return select_ops(*shapes)
 
 
-def _load_model(
-    family: Family, settings: Settings, device: torch.device, spec: ModelSpec, turn: Callable[[], None]
+def load_weights(
+    family: Family,
+    settings: Settings,
+    device: torch.device,
+    spec: ModelSpec,
+    turn: Callable[[], None] = lambda: None,
 ) -> Model:
     """Load the weights and choose the ops. `turn` waits for the device, which compiling need not."""
     dtype = choose_dtype(settings.dtype, family.config.dtype, device, spec.overflows_float16)
@@ -146,7 +158,7 @@ def _load_model(
     return model
 
 
-def _capture_graphs(runner: ModelRunner, can_capture: bool) -> None:
+def capture_graphs(runner: ModelRunner, can_capture: bool) -> None:
     is_single_rank = (model := runner.model).shard.num_ranks == 1
     try:
         if can_capture:
@@ -184,6 +196,7 @@ def load_runner(
     num_instances: int = 1,
     rank: int = 0,
     num_blocks: int | None = None,
+    draft: KVLayout | None = None,
 ) -> tuple[ModelRunner, SchedulerLimits]:
     spec = family.decoder_spec().sharded(
         shard := Shard(rank, settings.tensor_parallel_size, settings.enable_expert_parallel)
@@ -201,14 +214,14 @@ def load_runner(
                     stack.enter_context(gpu_load_lock(device))
                 used_at_start = used_outside_torch()
 
-        model = _load_model(family, settings, device, spec, take_turn)
+        model = load_weights(family, settings, device, spec, take_turn)
         if settings.kv_cache_dtype != "auto":
             model.kv_dtype = FP8
             model.decoder.set_kv_scales(
                 {} if settings.load_format == "dummy" else WeightFiles(family).kv_scales()
             )
         return _build_runner(
-            model, family, settings, adapters, max_length, num_instances, used_at_start, num_blocks
+            model, family, settings, adapters, max_length, num_instances, used_at_start, num_blocks, draft
         )
 
 
@@ -221,6 +234,7 @@ def _build_runner(
     num_instances: int,
     used_at_start: int,
     num_blocks: int | None,
+    draft: KVLayout | None,
 ) -> tuple[ModelRunner, SchedulerLimits]:
     spec, device, block_size = model.decoder.spec, model.device, settings.block_size
     layout = KVLayout.of(spec, block_size, model.kv_dtype)
@@ -235,7 +249,9 @@ def _build_runner(
     own_blocks, headroom = (
         (num_blocks, 0)
         if num_blocks
-        else _count_blocks(model, family, settings, token_budget, max_length, num_instances, used_at_start)
+        else _count_blocks(
+            model, family, settings, token_budget, max_length, num_instances, used_at_start, draft
+        )
     )
     num_blocks = min_of_ranks(own_blocks)
     limits = SchedulerLimits(
@@ -254,12 +270,15 @@ def _build_runner(
     if context_length < max_length:
         message = "The KV pool limits a request to %d tokens, of the model's %d"
         logger.warning(message, context_length, max_length)
-    runner = _runner_type(model)(model, num_blocks, block_size, limits.max_num_reqs, context_length, lora)
+    sizes = num_blocks, block_size, limits.max_num_reqs, context_length
+    runner = _runner_type(model)(
+        model, *sizes, lora, max_speculative_rows(limits, device) if settings.speculation else 0
+    )
     if not settings.enforce_eager:
         can_capture = device.type == "cuda" and bool(
             min_of_ranks(model.ops.capturable and model.decoder.is_capturable)
         )
-        _capture_graphs(runner, can_capture)
+        capture_graphs(runner, can_capture)
     # Reserve the activation peak in torch's allocator, so that later models do not count it as free.
     torch.empty(headroom, dtype=torch.uint8, device=device)
     num_tokens = num_blocks * context_length // limits.num_text_blocks(context_length, 1)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from despina.engine.structured_output.worker import MAX_GRAMMAR_BYTES, too_slow
+from despina.engine.structured_output.worker import MAX_GRAMMAR_BYTES, Lookahead, too_slow
 from despina.engine.system.fork_server import Worker, WorkerDied, wait_for_any
 from despina.errors import DespinaError
 
@@ -44,13 +44,17 @@ class Grammar:
 
     def request_bitmasks(self, outputs: Mapping["Matcher", np.ndarray]) -> None:
         """Send the worker the tokens of `outputs` that it has not seen. No call may be open."""
-        new_tokens = {}
+        new_tokens, proposals = {}, {}
         for matcher, output_ids in outputs.items():
             new_tokens[matcher.id] = output_ids[matcher.num_consumed :].tolist()
             matcher.num_consumed, matcher.result = len(output_ids), None
-            self._matchers[matcher.id] = matcher
-        self.worker.send(self._max_seconds, "advance", new_tokens, list(self._matchers), self._max_seconds)
-        self._patience = _PATIENCE_SECONDS + _PATIENCE_PER_MASK * len(outputs)
+            matcher.lookahead, self._matchers[matcher.id] = None, matcher
+            if matcher.proposal or matcher.wants_forced:
+                proposals[matcher.id] = matcher.proposal
+        live, limit = list(self._matchers), self._max_seconds
+        self.worker.send(limit, "advance", new_tokens, live, limit, proposals)
+        num_masks = len(outputs) + sum(map(len, proposals.values()))
+        self._patience = _PATIENCE_SECONDS + _PATIENCE_PER_MASK * num_masks
         self.deadline = time.monotonic() + (0 if self._is_slow else self._patience)
 
     def read_bitmasks(self) -> None:
@@ -63,7 +67,8 @@ class Grammar:
         self.deadline, self._is_slow = None, self.worker.cpu_seconds > self._patience
         for id_, result in results.items():
             if matcher := self._matchers.get(id_):
-                matcher.result = result
+                matcher.lookahead = result if isinstance(result, Lookahead) else None
+                matcher.result = result.bitmasks[0] if isinstance(result, Lookahead) else result
 
 
 class Matcher:
@@ -72,9 +77,31 @@ class Matcher:
     def __init__(self, grammar: Grammar, id_: int, first_bitmask: bytes) -> None:
         self.grammar, self.id, self.num_consumed = grammar, id_, 0
         self.result: bytes | str | None = first_bitmask  # a failure's cause, or None while it is computed
+        self.proposal: list[int] = []  # to look ahead over, when the next bitmask is computed
+        self.wants_forced = False
+        self.lookahead: Lookahead | None = None
 
-    def result_after(self, output_ids: np.ndarray) -> bytes | str | None:
-        return self.result if self.num_consumed == len(output_ids) else None
+    def result_after(self, output_ids: np.ndarray, depth: int = 0) -> bytes | str | None:
+        """Return the result after `output_ids`, whose last `depth` are proposals, if it is known."""
+        if self.num_consumed + depth != len(output_ids):
+            return None
+        if not depth:
+            return self.result
+        ahead = self.lookahead
+        return (
+            ahead.bitmasks[depth]
+            if ahead and ahead.token_ids[:depth] == output_ids[-depth:].tolist()
+            else None
+        )
+
+    def forced_after(self, num_tokens: int, last_id: int) -> list[int]:
+        """Return what is known to be forced after an output of `num_tokens` that ends in `last_id`."""
+        forced, depth = self.lookahead.forced if self.lookahead else [], num_tokens - self.num_consumed
+        if forced and depth == 0:
+            return forced[0]
+        return (
+            forced[depth - 1][1:] if 0 < depth <= len(forced) and forced[depth - 1][:1] == [last_id] else []
+        )
 
 
 def start_bitmasks(outputs: Mapping[Matcher, np.ndarray]) -> dict[Grammar, dict[Matcher, np.ndarray]]:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
@@ -54,6 +54,32 @@ def too_slow(max_seconds: float) -> str:
     return f"it took over the limit of {max_seconds:g} s (`max_grammar_seconds`)"
 
 
+class Lookahead(NamedTuple):
+    """A matcher's bitmask and forced tokens, now and after each of the proposed `token_ids`."""
+
+    token_ids: list[int]
+    bitmasks: list[bytes]
+    forced: list[list[int]]
+
+
+def _look_ahead(matcher: LLMatcher, bitmask: bytes, proposal: list[int]) -> Lookahead:
+    """Follow `proposal`, and leave `matcher` as it was. A failure on the way only ends the lookahead."""
+    ahead = Lookahead([], [bitmask], [matcher.compute_ff_tokens()])
+    for token_id in proposal:
+        if not int.from_bytes(ahead.bitmasks[-1][token_id // 8 : token_id // 8 + 1]) >> token_id % 8 & 1:
+            break
+        if not ahead.token_ids:
+            matcher = matcher.deep_copy()
+        matcher.consume_token(token_id)
+        bitmask, forced = matcher.compute_bitmask(), matcher.compute_ff_tokens()
+        if matcher.is_error():
+            break
+        ahead.token_ids.append(token_id)
+        ahead.bitmasks.append(bitmask)
+        ahead.forced.append(forced)
+    return ahead
+
+
 @dataclass
 class _Matcher:
     native: LLMatcher
@@ -91,18 +117,23 @@ class GrammarService:
         return bitmask
 
     def advance(
-        self, new_tokens: dict[int, list[int]], live: list[int], max_seconds: float
-    ) -> dict[int, bytes | str]:
+        self,
+        new_tokens: dict[int, list[int]],
+        live: list[int],
+        max_seconds: float,
+        proposals: dict[int, list[int]] | None = None,
+    ) -> dict[int, bytes | str | Lookahead]:
         """Feed each matcher its `new_tokens`, and return its next bitmask, or the cause of its failure.
 
+        One that has `proposals`, even an empty list, gives a Lookahead in place of the bitmask.
         Matchers that are not `live` are dropped. One fails once its slow bitmasks add up to `max_seconds`.
         """
-        results: dict[int, bytes | str] = {}
+        results: dict[int, bytes | str | Lookahead] = {}
         self._matchers = {id_: self._matchers.get(id_) or _Matcher(self._initial.deep_copy()) for id_ in live}
         for id_, token_ids in new_tokens.items():
             matcher, start = self._matchers[id_], time.process_time()
             matcher.native.consume_tokens(token_ids)
-            results[id_] = matcher.native.compute_bitmask()
+            results[id_] = bitmask = matcher.native.compute_bitmask()
             if (seconds := time.process_time() - start) > _SLOW_BITMASK_SECONDS:
                 matcher.slow_seconds += seconds
             if matcher.slow_seconds > 10 * _SLOW_BITMASK_SECONDS:
@@ -111,4 +142,6 @@ class GrammarService:
                 results[id_] = matcher.native.get_error()
             elif matcher.slow_seconds > max_seconds:
                 results[id_] = too_slow(max_seconds)
+            elif proposals and id_ in proposals and not matcher.slow_seconds:
+                results[id_] = _look_ahead(matcher.native, bitmask, proposals[id_])
         return results

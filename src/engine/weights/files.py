@@ -27,8 +27,10 @@ def _unpickled(file: Path) -> dict[str, Tensor]:
 
 
 class WeightFiles:
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: Family, view: tuple[tuple[str, str], ...] = ()) -> None:
+        """`view` stands in for the family's `weight_view`."""
         self._family, self._unpickled = family, lru_cache(1)(_unpickled)
+        self._view = view or family.weight_view or (("", ""),)
         self.names: dict[str, Path] = {}
         for file in family.checkpoint.weight_files():
             try:
@@ -42,6 +44,11 @@ class WeightFiles:
             except (OSError, EOFError, RuntimeError, SafetensorError) as error:
                 raise LoadError(f"cannot read {file}: {error}") from error
 
+    def _in_view(self, name: str) -> str | None:
+        return next(
+            (new + name[found.end() :] for old, new in self._view if (found := re.match(old, name))), None
+        )
+
     def _read(self, name: str) -> Tensor:
         if (file := self.names[name]).suffix == ".bin":
             return self._unpickled(file)[name]
@@ -51,7 +58,10 @@ class WeightFiles:
 
     def weights(self, device: torch.device) -> Iterator[tuple[str, Tensor | QuantizedWeight]]:
         """Yield each weight. A quantised one is on `device`, under the name that it has in 16 bits."""
-        family, names = self._family, [name for name in self.names if not _KV_SCALE.fullmatch(name)]
+        family, names = (
+            self._family,
+            [name for name in self.names if self._in_view(name) and not _KV_SCALE.fullmatch(name)],
+        )
         progress = tqdm(desc="Loading weights", total=len(names), unit="tensor", mininterval=1)
 
         def read(name: str) -> Tensor:
@@ -66,7 +76,7 @@ class WeightFiles:
             for name, weight in weights:
                 if isinstance(weight, Tensor):
                     refuse_codes(name, weight.dtype)
-                yield name, weight
+                yield self._in_view(name) or name, weight
 
     def refuse_any_codes(self) -> None:
         """Raise if a checkpoint that is not said to be quantised has quantised tensors."""

@@ -60,7 +60,7 @@ def _read(family: HfFamily, dtype: torch.dtype, device: torch.device) -> tuple[A
     files, codes = WeightFiles(family), dict[str, Any]()
     source: Any = family.checkpoint.weight_files()[0].parent
     options = dict[str, Any]()
-    if family.quantization and family.quantization.method:
+    if family.weight_view or (family.quantization and family.quantization.method):
         state_dict, codes = with_stand_ins(_on_meta(family, dtype), files.weights(device))
         source, options = None, {"state_dict": state_dict}
     else:

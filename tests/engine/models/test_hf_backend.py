@@ -267,5 +267,5 @@ def test_graphs_that_fail_the_proof_are_dropped(saved, monkeypatch, caplog):
     runner = Harness(saved("gpt2")).new_core().runner
     monkeypatch.setenv("DESPINA_OPS", "auto")
     monkeypatch.setattr(loading, "cuda_recorder", lambda: lambda step, rows: lambda rows: None)
-    loading._capture_graphs(runner, can_capture=True)
+    loading.capture_graphs(runner, can_capture=True)
     assert runner.graphs is None and "its logits differ" in caplog.text

@@ -1,6 +1,7 @@
 // Recurrent layers in float32, a token at a time: on a CPU, that is less arithmetic than the chunked form.
 // interface.py says what each one computes.
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "vectors.h"
@@ -70,15 +71,17 @@ void scan(long num_seqs, float *output, const float *queries, const float *keys,
     for (long seq = 0; seq < num_seqs; seq++) {
         for (long head = 0; head < num_heads; head++) {
             const long start = first_rows[seq], key_start = head / (num_heads / num_key_heads) * key_size;
-            float *held = lengths[seq] && sources[start] ? STATE(sources[start]) + head * size : 0;
-            for (long row = start; row < start + lengths[seq] && targets[row]; row++) {
-                float *target = STATE(targets[row]) + head * size;
+            float *held = lengths[seq] && sources[start] ? STATE(sources[start]) + head * size : 0, *unsaved = 0;
+            for (long row = start; row < start + lengths[seq]; row++) {
+                if (!targets[row] && !unsaved) unsaved = malloc(4 * size);
+                float *target = targets[row] ? STATE(targets[row]) + head * size : unsaved;
                 if (target != held) held = held ? memcpy(target, held, 4 * size) : memset(target, 0, 4 * size);
                 const long own = row * num_heads + head;
                 advance(output + own * value_size, held, queries + row * query_stride + key_start,
                         keys + row * key_stride + key_start, values + row * value_stride + head * value_size,
                         expf(log_decays[own]), rates[own], key_size, value_size, is_delta);
             }
+            free(unsaved);
         }
     }
 }

@@ -29,13 +29,15 @@ def ranked_tokens(
     ]
 
 
-def sampling_options(table: RequestTable, req_indices: np.ndarray, vocab_size: int) -> np.ndarray:
+def sampling_options(
+    table: RequestTable, req_indices: np.ndarray, vocab_size: int, depths: np.ndarray | int = 0
+) -> np.ndarray:
     """Gather what the `sample` op needs to know of each of `req_indices`."""
     stored, options = table.sampling[req_indices], np.empty(len(req_indices), SAMPLING_OPTIONS)
     for name in ("seed", "temperature", "min_p", "top_p"):
         options[name] = stored[name]
     options["top_k"] = np.where(stored["top_k"] > 0, np.minimum(stored["top_k"], vocab_size), vocab_size)
-    options["step"] = table.num_tokens[req_indices] - table.num_prompt_tokens[req_indices]
+    options["step"] = table.num_tokens[req_indices] + depths - table.num_prompt_tokens[req_indices]
     return options
 
 
@@ -53,76 +55,96 @@ class Sampler:
         table, outputs = self._table, {}
         for req_index in table.logits_processors.keys() & req_indices.tolist():
             matcher, output_ids = table.logits_processors[req_index].matcher, table.output_ids(req_index)
+            if matcher:
+                matcher.proposal = table.proposals.get(req_index, [])
             if matcher and len(output_ids) and output_ids[-1] >= 0:
                 outputs[matcher] = output_ids
         start_bitmasks(outputs)
 
     def sample(
-        self, logits: Tensor, req_indices: np.ndarray, failures: dict[int, DespinaError]
+        self,
+        logits: Tensor,
+        req_indices: np.ndarray,
+        failures: dict[int, DespinaError],
+        depths: np.ndarray | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the sampled tokens, and the logprobs of the rows that want them. Never wait for the device.
 
-        `logits` is [requests, vocabulary], and may be overwritten. The stages are in vLLM's order.
+        `logits` is [rows, vocabulary], and may be overwritten. The stages are in vLLM's order. A row's
+        depth counts the proposals before it. Past a proposal, a row that cannot be sampled gives -1.
         """
-        table, upload = self._table, self._upload
+        table, upload, void_rows = self._table, self._upload, []
+        depths = np.zeros_like(req_indices) if depths is None else depths
         options = table.sampling[req_indices]
         logprob_rows = np.flatnonzero(options["num_logprobs"] >= 0)
         logprobs = logits[upload(logprob_rows)].float().log_softmax(dim=-1) if len(logprob_rows) else None
 
         if table.logits_processors and not table.logits_processors.keys().isdisjoint(req_indices.tolist()):
             logits = logits.float()
-            self._apply_processors(logits, req_indices, failures)
+            void_rows = self._apply_processors(logits, req_indices, depths, failures)
         has_penalty = (options["presence_penalty"] != 0) | (options["frequency_penalty"] != 0)
         if len(penalised := np.flatnonzero(has_penalty | (options["repetition_penalty"] != 1))):
             logits, rows = logits.float(), upload(penalised)
-            logits[rows] = self._apply_penalties(logits[rows], req_indices[penalised])
-        token_ids = self._ops.sample(logits, sampling_options(table, req_indices, logits.shape[1]), upload)
+            logits[rows] = self._apply_penalties(logits[rows], req_indices[penalised], depths[penalised])
+        token_ids = self._ops.sample(
+            logits, sampling_options(table, req_indices, logits.shape[1], depths), upload
+        )
+        chosen = token_ids.index_fill(0, upload(np.array(void_rows)), -1) if void_rows else token_ids
 
         if logprobs is None:
-            return token_ids, []
+            return chosen, []
         likeliest = logprobs.topk(int(options["num_logprobs"].max()), dim=-1).indices
         ranked_ids = torch.cat([token_ids[upload(logprob_rows), None], likeliest], dim=1)
         ranked_logprobs = logprobs.gather(1, ranked_ids)
-        return token_ids, [ranked_ids, ranked_logprobs, (logprobs > ranked_logprobs[:, :1]).sum(dim=-1) + 1]
+        return chosen, [ranked_ids, ranked_logprobs, (logprobs > ranked_logprobs[:, :1]).sum(dim=-1) + 1]
 
     def _column(self, options: np.ndarray, name: str) -> Tensor:
         return self._upload(options[name].copy())[:, None]
 
     def _apply_processors(
-        self, logits: Tensor, req_indices: np.ndarray, failures: dict[int, DespinaError]
-    ) -> None:
+        self, logits: Tensor, req_indices: np.ndarray, depths: np.ndarray, failures: dict[int, DespinaError]
+    ) -> list[int]:
+        """Mask and bias `logits`. Return the rows past a proposal for which that cannot be done."""
         table, upload, vocab_size = self._table, self._upload, logits.shape[1]
-        masks, cells, biases = {}, [], []
+        masks, cells, biases, void_rows = {}, [], [], []
         wanted = [
-            (row, req_index, processors, table.output_ids(req_index))
-            for row, req_index in enumerate(req_indices.tolist())
+            (row, req_index, depth, processors, table.output_ids(req_index, depth))
+            for row, (req_index, depth) in enumerate(zip(req_indices.tolist(), depths.tolist(), strict=True))
             if (processors := table.logits_processors.get(req_index))
         ]
-        outputs = {processors.matcher: ids for *_, processors, ids in wanted if processors.matcher}
-        compute_bitmasks(outputs, has_other_work=len(outputs) < len(req_indices))
-        for row, req_index, processors, output_ids in wanted:
-            if processors.matcher and processors.matcher.result_after(output_ids) is None:
-                self.unsampled.append(req_index)
+        outputs = {one.matcher: ids for *_, depth, one, ids in wanted if one.matcher and not depth}
+        compute_bitmasks(outputs, has_other_work=len(outputs) < np.count_nonzero(depths == 0))
+        for row, req_index, depth, processors, output_ids in wanted:
+            result = processors.matcher and processors.matcher.result_after(output_ids, depth)
+            if processors.matcher and result is None:
+                if depth:
+                    void_rows.append(row)
+                else:
+                    self.unsampled.append(req_index)
                 continue
             if processors.bias:
                 cells.append(processors.bias.token_ids + row * vocab_size)
                 biases.append(processors.bias.values)
             try:
-                if (bits := allowed_bits(processors, output_ids, vocab_size)) is not None:
+                if (bits := allowed_bits(processors, output_ids, vocab_size, result)) is not None:
                     masks[row] = bits
             except InvalidRequest as error:
-                failures[req_index] = error
+                if depth:  # the request may never get there
+                    void_rows.append(row)
+                else:
+                    failures[req_index] = error
         if cells:
             logits.view(-1).index_add_(0, upload(np.concatenate(cells)), upload(np.concatenate(biases)))
         if masks:
             rows, packed = upload(np.array(list(masks))), upload(np.stack(list(masks.values())))
             is_banned = (packed[:, :, None] & upload(_BIT_VALUES)).flatten(1)[:, :vocab_size] == 0
             logits[rows] = logits[rows].masked_fill_(is_banned, -torch.inf)
+        return void_rows
 
-    def _apply_penalties(self, logits: Tensor, req_indices: np.ndarray) -> Tensor:
+    def _apply_penalties(self, logits: Tensor, req_indices: np.ndarray, depths: np.ndarray) -> Tensor:
         """Penalise `logits`: repetition over prompt and output, presence and frequency over the output."""
         table, upload, vocab_size = self._table, self._upload, logits.shape[1]
-        options, lengths = table.sampling[req_indices], table.num_tokens[req_indices]
+        options, lengths = table.sampling[req_indices], table.num_tokens[req_indices] + depths
         # The rows' tokens end to end, so that one long request does not pad the others.
         histories = [table.token_ids[row, :length] for row, length in zip(req_indices, lengths, strict=True)]
         token_ids, ends = upload(np.concatenate(histories)), lengths.cumsum(dtype=np.int64)

@@ -21,18 +21,23 @@ def _without(bits: np.ndarray, token_ids: list[int], vocab_size: int) -> np.ndar
     return bits
 
 
-def allowed_bits(processors: LogitsProcessors, output_ids: np.ndarray, vocab_size: int) -> np.ndarray | None:
-    """Return the bitmask of the tokens that may follow `output_ids`, or None for all. Raise if none may."""
+def allowed_bits(
+    processors: LogitsProcessors, output_ids: np.ndarray, vocab_size: int, result: bytes | str | None = None
+) -> np.ndarray | None:
+    """Return the bitmask of the tokens that may follow `output_ids`, or None for all. Raise if none may.
+
+    `result` is the grammar's bitmask there, or the cause of its failure.
+    """
     token_filter = processors.filters[len(output_ids) > 0]
     bad_words = processors.bad_words
     tail = tuple(output_ids[-max(map(len, bad_words), default=1) :].tolist())
     bad_ids = [word[-1] for word in bad_words if len(word) == 1 or tail[1 - len(word) :] == word[:-1]]
     is_too_early = len(output_ids) < processors.min_tokens
-    if not (token_filter or bad_ids or is_too_early or processors.matcher):
+    if not (token_filter or bad_ids or is_too_early or result is not None):
         return None
     bits = _filter_bits(token_filter or TokenFilter(()), vocab_size)
-    if processors.matcher:
-        if isinstance(result := processors.matcher.result, str):
+    if result is not None:
+        if isinstance(result, str):
             raise InvalidRequest(f"`structured_outputs` cannot be followed: {result:.500}")
         bits = bits & np.frombuffer(result[: len(bits)].ljust(len(bits), b"\0"), np.uint8)
     if bad_ids:

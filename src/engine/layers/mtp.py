@@ -1,0 +1,47 @@
+"""The layer for multi-token prediction (MTP), as DeepSeek-V3's report defines it."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from despina.engine.layers.decoder import PagedDecoder
+from despina.engine.layers.linear import Linear
+from despina.engine.layers.transformer import LayerCache, StepInputs
+
+
+class MtpDecoder(PagedDecoder):
+    """Projects a token's embedding and the hidden state before it to one row, for a `block` of one layer."""
+
+    def __init__(self, block: PagedDecoder, weights: Mapping[str, Tensor], eps: float, max_rows: int) -> None:
+        """`weights` are `enorm` and `hnorm`, which scale the two parts, and `eh_proj`."""
+        super().__init__()
+        self.block, self.spec, self._weights, self._eps = block, block.spec, weights, eps
+        self.is_capturable, self.is_replayable = block.is_capturable, False
+        # The hidden state for each row of the next step. Graphs read it here.
+        self.previous = weights["eh_proj"].new_zeros(max_rows, block.spec.hidden_size)
+        self.share_vocabulary(block)
+
+    def share_vocabulary(self, owner: PagedDecoder) -> None:
+        """Use the embeddings and the head of `owner`."""
+        self._embed, self._logits = owner.embed, owner.logits
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self._embed(token_ids)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._logits(hidden)
+
+    def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
+        parts = [
+            F.rms_norm(part.float(), part.shape[1:], self._weights[name], self._eps).to(x.dtype)
+            for name, part in (("enorm", x), ("hnorm", self.previous[: len(x)]))
+        ]
+        return self.block(F.linear(torch.cat(parts, dim=1), self._weights["eh_proj"]), inputs, caches)
+
+    def lora_targets(self) -> dict[str, Linear]:
+        return {}
+
+    def set_kv_scales(self, scales: dict[int, tuple[float, float]]) -> None:
+        self.block.set_kv_scales(scales)

@@ -1,0 +1,132 @@
+"""Proposes with a smaller model, which samples with the target's parameters and noise.
+
+The draft has a KV pool and a prefix cache of its own, and reads a request's tokens only when it is asked to
+propose. So under full load it costs nothing. It keeps the KV of certain tokens only.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from despina.engine.runner.model_runner import ModelRunner
+from despina.engine.scheduler.kv_manager import KVManager
+from despina.engine.scheduler.limits import SchedulerLimits
+from despina.engine.scheduler.output import Admission, Chunk, SchedulerOutput
+from despina.engine.scheduler.request import Prompt
+from despina.engine.scheduler.sequence import Sequence
+from despina.engine.spec_decode.proposer import Drafter
+from despina.engine.spec_decode.step_cost import StepCost
+
+_MAX_READ_PER_TOKEN = 32  # to read a prompt does not pay if the answer will be this many times shorter
+
+
+class DraftModel(Drafter):
+    def __init__(self, runner: ModelRunner, limits: SchedulerLimits, cost: StepCost) -> None:
+        self.runner, self.kv, self.cost, self._limits = runner, KVManager(limits), cost, limits
+        self._own: dict[int, Sequence] = {}  # by the target's request index, which they share
+        self._skipped: dict[int, int] = {}  # how many of the target's first tokens each lacks
+        self._last_id = runner.model.decoder.spec.vocab_size - 1
+
+    def can_draft(self, sequence: Sequence) -> bool:
+        length, own = len(sequence.token_ids), self._own.get(sequence.req_index)
+        unread = length - (own.num_scheduled if own else 0)
+        return length < self.runner.context_length and unread <= _MAX_READ_PER_TOKEN * (
+            sequence.max_length - length
+        )
+
+    def free(self, req_index: int) -> None:
+        if own := self._own.pop(req_index, None):
+            self.kv.free(own)
+            self.runner.request_table.apply(SchedulerOutput(freed_indices=[req_index]))
+
+    def draft(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        runner, has_states = self.runner, bool(self.runner.pool.states)
+        counts = {
+            one: min(count, runner.context_length - len(one.token_ids)) for one, count in wanted.items()
+        }
+        lengths = self._read(counts)
+        drafted: dict[int, list[int]] = {req_index: [] for req_index in lengths}
+        count_of, results = {one.req_index: count for one, count in counts.items()}, []
+        for depth in range(1, max(map(count_of.__getitem__, lengths), default=0)):
+            # A recurrent state stays at the last certain token.
+            chunks = [
+                (req_index, length if has_states else length + depth - 1, length + depth)
+                for req_index, length in lengths.items()
+                if depth < count_of[req_index]
+            ]
+            self._prepare(chunks, depth)
+            results.append(runner.launch(SchedulerOutput(chunks=chunks)))
+        for result in (*results, runner.collect()):
+            for req_index in drafted.keys() & result.token_ids.keys():
+                drafted[req_index].append(result.token_ids[req_index])
+        return {one: drafted[one.req_index] for one in wanted if one.req_index in drafted}
+
+    def _prepare(self, chunks: list[Chunk], depth: int) -> None:
+        """Get ready for a step of `chunks`, after `depth` drafted tokens."""
+
+    def _readable(self, own: Sequence) -> int:
+        """Return how many of its tokens the draft can read by now."""
+        return len(own.token_ids)
+
+    def _read(self, counts: Mapping[Sequence, int]) -> dict[int, int]:
+        """Launch a step over the unread tokens, with room for `counts` more.
+
+        Return the length of each request that is then read to its end, and so has its first token drafted.
+        """
+        table, budget, chunks, lengths = self.runner.request_table, self._limits.token_budget, [], {}
+        for sequence, count in counts.items():
+            if not (own := self._own.get(req_index := sequence.req_index) or self._admit(sequence)):
+                continue
+            own.token_ids += self._tokens(sequence, self._skipped[req_index] + len(own.token_ids))
+            start, length = own.num_scheduled, len(own.token_ids)
+            # A draft begins with the last token's logits, so that token waits for one.
+            end = min(self._readable(own), length - (count == 0), start + budget)
+            if end <= start or (blocks := self.kv.grow(own, end + count * (end == length))) is None:
+                continue
+            table.apply(SchedulerOutput(new_blocks=blocks))
+            table.begin_draft(req_index, start, own.token_ids[start : end + 1])
+            own.num_scheduled, budget = end, budget - (end - start)
+            chunks.append((req_index, start, end))
+            if end == length:
+                lengths[req_index] = length
+        if chunks:
+            chunks.sort(key=lambda chunk: chunk[2] - chunk[1] > 1)  # as the layout has them
+            self._prepare(chunks, 0)
+            self.runner.launch(SchedulerOutput(chunks=chunks))
+        for req_index, start, end in chunks:
+            if start // self._limits.block_size < end // self._limits.block_size:
+                self.kv.commit(self._own[req_index], start, end)
+        return lengths
+
+    def _tokens(self, sequence: Sequence, start: int, end: int | None = None) -> list[int]:
+        """Return some of the target's tokens. Its vocabulary may have more padding, or media placeholders."""
+        return [min(token_id, self._last_id) for token_id in sequence.token_ids[start:end]]
+
+    def _mirror(self, sequence: Sequence, skipped: int, salt: bytes) -> tuple[Sequence, list[bytes], int]:
+        """Copy `sequence` for the draft. Return the copy, its block hashes and its cached length."""
+        request, first_output = sequence.request, max(skipped, sequence.num_prompt_tokens)
+        processors = request.logits_processors
+        request = replace(
+            request,
+            prompt=Prompt(self._tokens(sequence, skipped, first_output)),
+            sampling=replace(request.sampling, num_logprobs=None),
+            logits_processors=processors and replace(processors, matcher=None, bias=None),
+            adapter=0,
+            cache_salt=request.cache_salt + salt,
+        )
+        own = Sequence(request, self._limits.block_size)
+        own.token_ids += self._tokens(sequence, first_output)
+        hashes = self.kv.reusable_hashes(own, len(own.token_ids) - 1)
+        self._skipped[sequence.req_index] = skipped
+        return own, hashes, self.kv.find_prefix(own, hashes)
+
+    def _begin(self, sequence: Sequence) -> tuple[Sequence, list[bytes], int]:
+        return self._mirror(sequence, 0, b"")
+
+    def _admit(self, sequence: Sequence) -> Sequence | None:
+        own, hashes, num_cached = self._begin(sequence)
+        if not self.kv.admit(own, hashes, num_cached, num_cached):
+            return None
+        own.req_index, own.num_scheduled, self._own[sequence.req_index] = sequence.req_index, num_cached, own
+        admission = Admission(own.req_index, own.request, own.output_ids, own.block_ids)
+        self.runner.request_table.apply(SchedulerOutput(admissions=[admission]))
+        return own

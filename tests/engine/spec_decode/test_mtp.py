@@ -1,0 +1,188 @@
+"""MTP layers under their published names, against transformers' MtpModel."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+
+from despina.engine.scheduler.request import Prompt, Request, Sampling
+from despina.errors import LoadError
+from tests.support.media import ROOT
+from tests.support.speculation import assert_same, load_core, run
+
+pytestmark = pytest.mark.device
+MTP = {"method": "mtp", "num_speculative_tokens": 3}
+NAMES = ["deepseek_v3", "glm4_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"]
+
+
+def with_mtp(source, folder, copies_tokens=False):
+    """Add an MTP layer: the model's last layer of full attention again, with new weights.
+
+    With `copies_tokens`, every layer adds little to its input, and the MTP layer passes the embedding on. The
+    next token then depends mostly on the last, and both predict it alike.
+    """
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    weights, config = (
+        load_file(folder / "model.safetensors"),
+        hf.AutoConfig.from_pretrained(folder).get_text_config(),
+    )
+    is_qwen, size = config.model_type.startswith("qwen"), config.hidden_size
+    last = max(name for name in weights if name.endswith("self_attn.o_proj.weight")).partition("self_attn")[0]
+    layer = "mtp.layers.0." if is_qwen else f"model.layers.{config.num_hidden_layers}."
+    torch.manual_seed(1)
+    for name, weight in list(weights.items()):
+        if name.startswith(last):
+            weights[layer + name.removeprefix(last)] = weight.flatten()[
+                torch.randperm(weight.numel())
+            ].view_as(weight)
+    if is_qwen:
+        names = [
+            f"mtp.{name}.weight" for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")
+        ]
+    else:
+        names = [f"{layer}{name}.weight" for name in ("enorm", "hnorm", "shared_head.norm", "eh_proj")]
+        weights[f"{layer}embed_tokens.weight"] = weights["model.embed_tokens.weight"].clone()
+        weights[f"{layer}shared_head.head.weight"] = weights["lm_head.weight"].clone()
+    own = [*(torch.randn(3, size) * 0.3 + (not is_qwen)), torch.randn(size, 2 * size) / size**0.5]
+    if copies_tokens:
+        final = weights[last.partition("layers")[0] + "norm.weight"]
+        own = [torch.full((size,), 1.0 - is_qwen), own[1], final, torch.eye(size, 2 * size)]
+        for name in weights:
+            weights[name] *= (
+                0.002 if name.removesuffix(".weight").endswith(("o_proj", "out_proj", "down_proj")) else 1
+            )
+    weights |= {name: weight.clone() for name, weight in zip(names, own, strict=True)}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def with_stacked_experts(source, folder):
+    """Of Qwen3.5's two ways to store the MTP layer's experts, transformers reads only this one."""
+    weights, start = (
+        load_file(shutil.copytree(source, folder) / "model.safetensors"),
+        "mtp.layers.0.mlp.experts.",
+    )
+    count = sum(name.startswith(start) for name in weights) // 3
+    gate, up, down = (
+        torch.stack([weights.pop(f"{start}{at}.{part}_proj.weight") for at in range(count)])
+        for part in ("gate", "up", "down")
+    )
+    weights |= {f"{start}gate_up_proj": torch.cat([gate, up], dim=1), f"{start}down_proj": down}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@torch.no_grad()
+def oracle_drafts(folder, token_ids, count):
+    """Draft `count` tokens after `token_ids` with transformers' layer, with no cache."""
+    from transformers.modeling_layers import MtpModel
+
+    has_tower = "vision_config" in json.loads((folder / "config.json").read_text())
+    model = (hf.AutoModelForImageTextToText if has_tower else hf.AutoModelForCausalLM).from_pretrained(folder)
+    text = model.config.get_text_config()
+    if text.model_type.startswith("qwen"):  # whose configs do not announce the layer
+        text.num_mtp_layers, text.mtp_layer_types = 1, ["full_attention"]
+    model._keys_to_ignore_on_load_unexpected = [r"^mtp\.", rf"model\.layers\.{text.num_hidden_layers}\."]
+    mtp, tokens = MtpModel.from_pretrained(model), list(token_ids)
+    hidden = model.get_decoder()(input_ids=torch.tensor([tokens[:-1]])).last_hidden_state
+    for _ in range(count):
+        positions = torch.arange(1, len(tokens))[None]
+        positions = positions.expand(4, 1, -1) if has_tower else positions
+        last = mtp.forward_layer(0, hidden, positions, None, input_ids=torch.tensor([tokens[1:]]))[:, -1:]
+        tokens.append(int(model.lm_head(last).argmax()))
+        hidden = torch.cat([hidden, last], dim=1)
+    return tokens[len(token_ids) :]
+
+
+def note_drafts(core):
+    drafter, notes = core.speculator.drafter, []
+    draft = drafter.draft
+
+    def noting(wanted):
+        drafted = draft(wanted)
+        notes.extend((one.request_id, list(one.token_ids), ids) for one, ids in drafted.items())
+        return drafted
+
+    drafter.draft = noting
+    return notes
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_drafts_are_those_of_the_published_layer(name, tiny, tmp_path):
+    folder, rng = with_mtp(tiny(name), tmp_path / "model"), random.Random(0)
+    core = load_core(folder, MTP, max_num_batched_tokens=64, block_size=4, num_gpu_blocks_override=1024)
+    prompts, notes = [rng.choices(range(250), k=length) for length in (150, 9)], note_drafts(core)
+    run(core, [Request(at, Prompt(prompt), 7) for at, prompt in enumerate(prompts)])
+    core.overlaps = True
+    run(core, [Request(2, Prompt([*prompts[0], 5]), 6)])  # from both prefix caches
+    assert core.scheduler.counts.num_cached_tokens > 0
+    folder = with_stacked_experts(folder, tmp_path / "stacked") if name == "qwen3_5_moe" else folder
+    for request_id in range(3):
+        own = [note for note in notes if note[0] == request_id]
+        for _, token_ids, drafted in (own[0], own[-1]):
+            assert drafted == oracle_drafts(folder, token_ids, len(drafted))
+    assert max(len(drafted) for *_, drafted in notes) == 3
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "glm4_moe", "qwen3_5"])
+def test_a_layer_that_predicts_well_is_accepted(name, tiny, tmp_path):
+    folder, rng = with_mtp(tiny(name), tmp_path, copies_tokens=True), random.Random(0)
+    core = load_core(folder, MTP, max_num_batched_tokens=48, block_size=4, num_gpu_blocks_override=1024)
+    samplings = [
+        Sampling(num_logprobs=1),
+        Sampling(1.0, seed=3),
+        Sampling(0.6, seed=4, repetition_penalty=1.5),
+    ]
+    requests = [
+        Request(at, Prompt(rng.choices(range(250), k=60)), 45, one) for at, one in enumerate(samplings)
+    ]
+    speculator, core.speculator, core.runner.keeps_hidden_states = core.speculator, None, False
+    expected = run(core, requests)
+    # The target now has the prompts cached, and the MTP layer does not.
+    core.speculator, core.runner.keeps_hidden_states, counts = speculator, True, core.scheduler.counts
+    for core.overlaps in (False, True):
+        for id_, answer in run(core, requests).items():
+            assert_same(answer, expected[id_])
+    assert counts.num_accepted_tokens > 0.8 * counts.num_draft_tokens > 100
+
+
+ON_TWO_RANKS = """
+import json, os, sys
+from despina.engine.scheduler.request import Prompt, Request, Sampling
+from tests.support.speculation import assert_same, load_core, run
+
+core = load_core(sys.argv[1], json.loads(sys.argv[2]), tensor_parallel_size=2)
+requests = [Request(at, Prompt([5, 6, at]), 30, Sampling(at / 2, seed=at)) for at in range(3)]
+answers = run(core, requests)
+assert core.scheduler.counts.num_accepted_tokens > 30
+core.speculator = None
+for id_, expected in run(core, requests).items():
+    assert_same(answers[id_], expected)
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("method", ["mtp", "draft_model"])
+def test_rank_0_drafts_for_two_ranks(method, tiny, tmp_path):
+    folder = with_mtp(tiny("glm4_moe"), tmp_path, copies_tokens=True)
+    config = json.dumps({"method": method, "model": str(folder)})
+    on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DESPINA_OPS": "auto"}
+    subprocess.run(
+        [sys.executable, "-c", ON_TWO_RANKS, folder, config], cwd=ROOT, env=on_cpu, check=True, timeout=300
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("glm4_moe", "has no MTP layer"), ("llama", "not supported for a model of the type llama")],
+)
+def test_a_checkpoint_without_the_layer_is_refused(name, cause, tiny):
+    with pytest.raises(LoadError, match=cause):
+        load_core(tiny(name), MTP)

@@ -1,0 +1,102 @@
+"""The proposers that look tokens up, and the choice of how many to check."""
+
+import pytest
+
+from despina.engine.scheduler.output import SchedulerOutput
+from despina.engine.scheduler.request import Prompt, Request
+from despina.engine.scheduler.sequence import Sequence
+from despina.engine.spec_decode.lookup import NgramProposer, PredictionProposer
+from despina.engine.spec_decode.speculator import Speculator
+from despina.engine.spec_decode.step_cost import StepCost
+
+CPU = StepCost({1: 1, 4: 1.05, 8: 1.2, 32: 3.6}, 64)
+
+
+def sequence(prompt, req_index=0, max_tokens=999, **options):
+    made = Sequence(Request(req_index, Prompt(list(prompt)), max_tokens, **options), 16)
+    made.req_index = req_index
+    return made
+
+
+def proposed(speculator, sequences):
+    chunks = [(one.req_index, len(one.token_ids) - 1, len(one.token_ids)) for one in sequences]
+    return speculator.propose(SchedulerOutput(chunks=chunks), {one.req_index: one for one in sequences})
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("abcXYZ.bcQRS.abc", "XYZ."),  # the longest match wins
+        ("abXYZW.abQRST-ab", "QRST"),  # then the latest
+        ("xyzababa", "baba"),  # a pattern goes on
+        ("abcdefb", None),  # under `prompt_lookup_min`
+        ("a", None),
+    ],
+)
+def test_ngrams(text, expected):
+    proposal = NgramProposer(2, 3).propose(sequence(text.encode()), 4)
+    assert (proposal and bytes(proposal.token_ids).decode()) == expected
+
+
+def test_a_copy_goes_on_where_it_is():
+    proposer, own = NgramProposer(2, 2), sequence(b"xyab123 ab456 xy")
+    assert bytes(proposer.propose(own, 1).token_ids) == b"a"
+    own.token_ids += b"ab"
+    assert bytes(proposer.propose(own, 3).token_ids) == b"123"
+
+
+def test_a_step_reads_a_bounded_part_of_a_long_prompt():
+    class Counting(list):
+        num_read = 0
+
+        def __getitem__(self, at):
+            Counting.num_read += len(found := super().__getitem__(at))
+            return found
+
+    proposer, own, reads = NgramProposer(2, 5), sequence([]), []
+    own.token_ids = Counting([*range(50_000), 49_000, 49_001])
+    for _ in range(52):
+        Counting.num_read, proposal = 0, proposer.propose(own, 2)
+        reads.append(Counting.num_read)
+    assert proposal.token_ids == [49_002, 49_003]
+    assert max(reads) < 20_000 and reads[-1] < 50
+
+
+def test_a_prediction_is_found_again_after_an_edit():
+    proposer, own = PredictionProposer(), sequence(b"Fix:", prediction=tuple(b"a cat and a dog"))
+    for written, expected in [(b"a", b" cat"), (b" hen_", None), (b" and", b" a d")]:
+        own.token_ids += written
+        proposal = proposer.propose(own, 4)
+        assert (proposal and bytes(proposal.token_ids)) == expected
+
+
+def test_lengths_follow_the_load():
+    lengths = []
+    for count in (1, 4, 32):
+        speculator = Speculator(5, CPU, [NgramProposer(5, 5)], None, 1000)
+        batch = [sequence([*range(20), *range(5)], at) for at in range(count)]
+        lengths.append(sum(map(len, proposed(speculator, batch).values())) / count)
+    assert lengths[0] == 5 > lengths[1] > lengths[2] == 0
+
+
+def test_lengths_follow_the_acceptance_down_and_up_again():
+    speculator, own = Speculator(5, CPU, [NgramProposer(1, 1)], None, 10**6), sequence(range(1000))
+    lengths = []
+    for token_id in [*range(0, 600, 20), *range(700, 720)]:  # jumps, and then a copy
+        own.token_ids.append(token_id)
+        lengths.append(len(proposed(speculator, [own]).get(0, ())))
+    assert lengths[0] > 0 and lengths[25:30] == [0] * 5 and lengths[-1] == 5
+
+
+@pytest.mark.parametrize(
+    ("options", "vocab_size", "expected"),
+    [({"max_tokens": 3}, 99, [5, 6]), ({"stop_token_ids": frozenset([8])}, 99, [5, 6, 7]), ({}, 6, [5])],
+)
+def test_nothing_is_proposed_past_the_end(options, vocab_size, expected):
+    speculator = Speculator(5, CPU, [NgramProposer(5, 5)], None, vocab_size)
+    assert proposed(speculator, [sequence([*range(20), *range(5)], **options)]) == {0: expected}
+
+
+def test_noisy_timings_give_a_cost_that_rises():
+    seconds = StepCost({1: 3, 4: 1, 8: 1.5, 32: 1.2}, 64).seconds
+    assert seconds[1] < 1.01 and all(map(float.__lt__, seconds, seconds[1:]))
