@@ -20,15 +20,7 @@ NAMES = GROUPS["first"] + GROUPS["rest"]
 # A part's folders of tests, and the few of them that the tiny form runs.
 TESTS = {
     "kernels": (["tests/engine/ops"], "kernels_agree and plain"),
-    "graphs": (
-        [
-            "tests/engine/runner",
-            "tests/engine/startup",
-            "tests/engine/spec_decode",
-            "tests/engine/spec_decode",
-        ],
-        "slots and graphs",
-    ),
+    "graphs": ([f"tests/engine/{name}" for name in ("runner", "startup", "spec_decode")], "slots and graphs"),
     "parity": (["tests/engine/models", "tests/engine/weights"], "16_bit and mllama"),
 }
 
