@@ -25,6 +25,8 @@ FREE = [
     "Explain to a child why the sky is blue, and why sunsets are red.",
     "What should I consider when I choose a first bicycle?",
 ]
+_LONG_TEXT = " ".join(topics["specialnames"].split()[:1400])
+AFTER_LONG = [f"{_LONG_TEXT}\n\nIn your own words, write an essay on why special methods matter."]
 _THINGS = ("rivers", "bread", "chess", "volcanoes", "trains", "bees", "glass", "maps")
 MANY = [
     f"Tell me about the {side} of {thing}."
@@ -32,7 +34,12 @@ MANY = [
     for thing in _THINGS
 ]
 # The prompts, how many run at once, and the tokens of each answer.
-WORK = {"repeating with edits": (EDITS, 1, 128), "free writing": (FREE, 1, 48), "32 streams": (MANY, 32, 24)}
+WORK = {
+    "repeating with edits": (EDITS, 1, 128),
+    "free writing": (FREE, 1, 48),
+    "32 streams": (MANY, 32, 24),
+    "free writing after a long prompt": (AFTER_LONG, 1, 64),
+}
 _ids = itertools.count()
 
 
@@ -44,8 +51,9 @@ def decode_rate(
     for first in range(0, len(prompts), at_once):
         for token_ids in prompts[first : first + at_once]:
             # A salt, so that a draft reads each prompt anew.
+            id_, has_draft = next(_ids), bool(core.speculator and core.speculator.drafter)
             core.scheduler.add(
-                Request(id_ := next(_ids), Prompt(token_ids), count, sampling, cache_salt=b"%d" % id_)
+                Request(id_, Prompt(token_ids), count, sampling, cache_salt=b"%d" % id_ * has_draft)
             )
         started = set()
         while len(started) < at_once:
@@ -71,11 +79,11 @@ def main() -> None:
         config = {"method": "ngram", "num_speculative_tokens": 5}
         if method == "draft":
             config = {"model": peers_install.checkpoint(arguments.draft), "num_speculative_tokens": 4}
-        settings = parse_settings({"model": model, "max_model_len": 1024, "speculative_config": config})
+        settings = parse_settings({"model": model, "max_model_len": 4096, "speculative_config": config})
         core = load_engine_core(load_family(Checkpoint.open(settings)), settings, "cpu")
         speculator, counts = core.speculator, core.scheduler.counts
         for name, (texts, *sizes) in WORK.items():
-            if method == "draft" and texts is EDITS:
+            if method == "draft" and texts in (EDITS, AFTER_LONG):
                 continue
             chats = [[{"role": "user", "content": text}] for text in texts]
             prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]

@@ -43,11 +43,11 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
         family, settings, device, rank_config.adapters, rank=rank, num_blocks=rank_config.num_blocks
     )
     freeze_gc()
-    timeout = settings.step_seconds(device.type) + _GRACE_SECONDS
+    timeout = JOIN_TIMEOUT.total_seconds()  # rank 0 may still have a draft to set up
     while True:
         # Rank 0 broadcasts a step each second, even when idle. SIGALRM kills us even inside a collective.
         signal.setitimer(signal.ITIMER_REAL, timeout)
-        scheduled = receive_step()
+        scheduled, timeout = receive_step(), settings.step_seconds(device.type) + _GRACE_SECONDS
         (runner.execute if scheduled.proposals else runner.launch)(scheduled)  # the next needs their outcome
 
 

@@ -55,3 +55,6 @@ def assert_same(answer, expected):
         assert (ours.token_id, ours.finish_reason) == (theirs.token_id, theirs.finish_reason)
         for own, other in zip(ours.logprobs or (), theirs.logprobs or (), strict=True):
             assert abs(own.logprob - other.logprob) < 2e-3
+            # Only tokens that tie may change places.
+            listed = {one.token_id: one.logprob for one in theirs.logprobs}
+            assert abs(listed.get(own.token_id, theirs.logprobs[-1].logprob) - own.logprob) < 2e-3

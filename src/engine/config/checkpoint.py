@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import product
@@ -31,19 +32,16 @@ def read_json(path: Path) -> dict[str, Any] | None:
         raise LoadError(f"cannot read {path}: {error}") from error
 
 
-def _download(name: str, patterns: list[str], revision: str | None, download_dir: str | None) -> None:
+def _download(name: str, files: Iterable[str], revision: str | None, download_dir: str | None) -> None:
     """Download the files by name, as transformers does. Some mirrors do not list a repository's tree."""
-    stored = [
-        file.rfilename for file in model_info(name, revision=revision, timeout=_HUB_SECONDS).siblings or ()
-    ]
-    wanted = filter_repo_objects(stored, allow_patterns=patterns, ignore_patterns=_UNUSED_FILES)
     with ThreadPoolExecutor(8) as pool:
-        downloads = [
-            pool.submit(hf_hub_download, name, one, revision=revision, cache_dir=download_dir)
-            for one in wanted
-        ]
-    for download in downloads:  # one that fails has not kept the others from finishing
-        download.result()
+        downloads = {
+            one: pool.submit(hf_hub_download, name, one, revision=revision, cache_dir=download_dir)
+            for one in files
+        }
+    for file, download in downloads.items():
+        if error := download.exception():  # without its template, say, a model would serve and be wrong
+            raise LoadError(f"cannot download {file} of {name}. {describe(error)}") from error
 
 
 def fetch(
@@ -54,9 +52,14 @@ def fetch(
         return folder.absolute()
     failure = None
     try:
-        _download(name, patterns, revision, download_dir)
+        stored = [
+            one.rfilename for one in model_info(name, revision=revision, timeout=_HUB_SECONDS).siblings or ()
+        ]
     except Exception as error:
         failure = error
+    else:
+        wanted = filter_repo_objects(stored, allow_patterns=patterns, ignore_patterns=_UNUSED_FILES)
+        _download(name, wanted, revision, download_dir)
     try:
         cached = snapshot_download(
             name, revision=revision, cache_dir=download_dir, allow_patterns=[], local_files_only=True

@@ -43,16 +43,19 @@ def parse_speculative_config(values: Mapping[str, Any]) -> SpeculativeConfig | N
     """Check `values`, and fill in what they imply. Return None if they turn speculation off."""
     types = field_types(SpeculativeConfig) | {"method": str}
     ours = {key: value for key, value in values.items() if key not in _IGNORED_KEYS}
+    named = _ALIASES.get(str(ours.get("method")), ours.get("method"))
+    is_off = str(ours.get("num_speculative_tokens")) == "0"
+    if named not in (None, "ngram", "draft_model", "mtp") and not is_off:  # before that method's own keys
+        raise LoadError(
+            f"{_SOURCE}: the method `{named!s:.100}` is not supported; use ngram, draft_model or mtp"
+        )
     parsed = parse_fields(ours, types, _SOURCE, LoadError)
-    if not parsed or parsed.get("num_speculative_tokens") == 0:
+    if is_off or parsed.keys() <= {"enforce_eager"}:
         return None
     if parsed.get("model") in ("ngram", "[ngram]"):
         parsed.setdefault("method", parsed.pop("model"))
     method = parsed.get("method", "draft_model" if "model" in parsed else "ngram")
-    if (method := _ALIASES.get(method, method)) not in ("ngram", "draft_model", "mtp"):
-        raise LoadError(
-            f"{_SOURCE}: the method `{method:.100}` is not supported; use ngram, draft_model or mtp"
-        )
+    method = _ALIASES.get(method, method)
     if method == "draft_model" and "model" not in parsed:
         raise LoadError(f"{_SOURCE}: the method draft_model needs a `model`")
     if method != "draft_model" and "model" in parsed:

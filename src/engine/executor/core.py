@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from despina.engine.config.settings import Settings
@@ -16,7 +17,7 @@ from despina.engine.scheduler.request import EngineCoreOutputs
 from despina.engine.scheduler.scheduler import Scheduler
 from despina.engine.spec_decode.speculator import Speculator
 from despina.engine.startup.device import open_device, unusable_gpu
-from despina.engine.startup.loading import load_runner
+from despina.engine.startup.loading import gpu_load_lock, load_runner
 from despina.engine.startup.speculation import build_speculator, load_draft
 
 
@@ -60,11 +61,13 @@ class EngineCore:
             speculator.drafter.observe(scheduler.running, states)
         return outputs
 
-    def execute(self, scheduled: SchedulerOutput) -> None:
-        """Run a step that the scheduler did not make, on every rank."""
-        if self.leads_ranks:
-            broadcast_step(scheduled)
-        self.runner.execute(scheduled)
+    def execute(self, steps: list[SchedulerOutput]) -> None:
+        """Run steps that the scheduler did not make, on every rank. One with proposals must come alone."""
+        for scheduled in steps:
+            if self.leads_ranks:
+                broadcast_step(scheduled)
+            self.runner.launch(scheduled)
+        self.runner.collect()
 
     def stats(self) -> Stats:
         """Return the current gauges and counters. Any thread may call this."""
@@ -107,24 +110,27 @@ def load_engine_core(
     num_blocks: int | None = None,
 ) -> EngineCore:
     device, folders = open_device(device_name), dict(adapters or {})
-    draft = load_draft(family, settings, device)
-    if settings.tensor_parallel_size > 1:
-        # If the model cannot be sharded, this raises before any rank starts.
-        family.decoder_spec().sharded(Shard(0, settings.tensor_parallel_size))
-        host_group(settings, folders, device, on_rank_loss, num_blocks)
-    runner, limits = load_runner(
-        family,
-        settings,
-        device,
-        folders,
-        num_instances,
-        num_blocks=num_blocks,
-        draft=draft.layout if draft else None,
-    )
-    max_step_seconds = settings.step_seconds(device.type)
-    scheduler = Scheduler(limits, runner.encoder_cache.cost)
-    num_fallbacks = _count_fallbacks(runner, settings, device_name)
-    overlaps = device.type == "cuda"
-    core = EngineCore(scheduler, runner, runner.context_length, overlaps, max_step_seconds, num_fallbacks)
-    core.speculator = build_speculator(settings, draft, runner, limits, core.execute)
+    # A draft's weights and KV are part of the load that others wait for.
+    takes_turn = settings.speculation and device.type == "cuda" and settings.tensor_parallel_size == 1
+    with gpu_load_lock(device) if takes_turn else nullcontext():
+        draft = load_draft(family, settings, device)
+        if settings.tensor_parallel_size > 1:
+            # If the model cannot be sharded, this raises before any rank starts.
+            family.decoder_spec().sharded(Shard(0, settings.tensor_parallel_size))
+            host_group(settings, folders, device, on_rank_loss, num_blocks)
+        runner, limits = load_runner(
+            family,
+            settings,
+            device,
+            folders,
+            num_instances,
+            num_blocks=num_blocks,
+            draft=draft.layout if draft else None,
+        )
+        max_step_seconds = settings.step_seconds(device.type)
+        scheduler = Scheduler(limits, runner.encoder_cache.cost)
+        num_fallbacks = _count_fallbacks(runner, settings, device_name)
+        overlaps = device.type == "cuda"
+        core = EngineCore(scheduler, runner, runner.context_length, overlaps, max_step_seconds, num_fallbacks)
+        core.speculator = build_speculator(settings, draft, runner, limits, core.execute)
     return core

@@ -56,7 +56,7 @@ class Frontend:
         """Start a request, and return at once a function that cancels it. A few deltas may follow that."""
         prompts = self.input_processor.prompts
         self.input_processor.check(params)
-        pool, num_bytes = choose_pool(raw_input, prompts.may_fetch(raw_input))
+        pool, num_bytes = choose_pool(raw_input, prompts.may_fetch(raw_input), len(params.prediction))
         writers = list(map(OutputWriter(prompts.tokenizer, params).for_choice, range(params.n)))
         with self.supervisor.lock:  # so that a lost engine core's `Ended` is queued after this request
             if cause := self.supervisor.end_cause:

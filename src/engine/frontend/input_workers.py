@@ -39,9 +39,10 @@ class EndRequest(NamedTuple):
     error: Exception | None = None  # None if it was cancelled
 
 
-def choose_pool(raw: RawInput, may_fetch: bool) -> tuple[str, int]:
+def choose_pool(raw: RawInput, may_fetch: bool, further_bytes: int = 0) -> tuple[str, int]:
     """Return the thread pool for `raw`, and the bytes that it counts against `max_waiting_media_bytes`."""
     num_bytes = sum(map(len, [raw.text, raw.messages, raw.embedding_request or b"", *raw.images, *raw.audio]))
+    num_bytes += further_bytes
     is_heavy = raw.images or raw.audio or num_bytes >= _LONG_TEXT or _MEDIA_PART.search(raw.messages)
     return ("urls", num_bytes) if may_fetch else ("media", num_bytes) if is_heavy else ("text", 0)
 

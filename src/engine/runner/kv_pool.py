@@ -89,6 +89,9 @@ class KVPool:
         self.cells = torch.empty(shape, device=device, dtype=layout.dtype)
         # In cells. A plane lies in one piece, unless a state needs its block to.
         plane_stride, block_stride = (1, 2 * layout.num_planes) if layout.states else (num_blocks + 1, 1)
+        # Steps that are only timed read a block for each group, and NaN there could derail a router.
+        by_block = self.cells.view(1 if layout.states else 2 * layout.num_planes, num_blocks + 1, -1)
+        by_block[:, : len(layout.groups)].view(torch.uint8).zero_()
         # By group: a block's pages are `block * page_strides + page_offsets`.
         self.page_strides = [block_stride * pages for pages in layout.pages_per_cell]
         self.page_offsets = [

@@ -56,6 +56,7 @@ class ModelRunner:
         self._planners = [planner(one.fit(shapes)) for one in self.pool.layout.specs] if planner else []
         self._sampled = torch.zeros(max_num_reqs, dtype=torch.int32, device=device)  # the last step's tokens
         self.sampled_from = np.zeros(0, np.int32), model.like  # the last step's requests and hidden states
+        self.headroom = 0  # bytes
         self.keeps_hidden_states = False  # of each step, for a proposer
         self.hidden_states: HiddenStates | None = None
         # A CPU records only decodes, so there each row of a short chunk is replayed as one.
@@ -76,6 +77,15 @@ class ModelRunner:
     def execute(self, scheduled: SchedulerOutput) -> ModelRunnerOutput:
         self.launch(scheduled)
         return self.collect()
+
+    def execute_overlapped(self, steps: list[SchedulerOutput]) -> None:
+        for scheduled in steps:
+            self.launch(scheduled)
+        self.collect()
+
+    def reserve_headroom(self) -> None:
+        """Keep the activation peak in torch's allocator, so that later models do not count it as free."""
+        torch.empty(self.headroom, dtype=torch.uint8, device=self.model.device)
 
     @torch.inference_mode()
     def launch(self, scheduled: SchedulerOutput) -> ModelRunnerOutput:

@@ -61,6 +61,8 @@ class RequestTable:
         self.proposals: dict[int, list[int]] = {}  # this step's. In `token_ids`, they follow `num_tokens`
         # In a draft model's table, the tokens from here on are its own guesses.
         self.draft_starts = np.full(max_num_reqs, context_length, np.int32)
+        # Output tokens that such a table lacks. They count towards the sampler's noise.
+        self.num_earlier_outputs = np.zeros(max_num_reqs, np.int32)
         self.block_tables = (
             [  # of pages, for each KV group
                 BlockTables(max_num_reqs, 0 if group.is_cross else pool.max_pages(group, context_length))

@@ -129,4 +129,6 @@ class DraftModel(Drafter):
         own.req_index, own.num_scheduled, self._own[sequence.req_index] = sequence.req_index, num_cached, own
         admission = Admission(own.req_index, own.request, own.output_ids, own.block_ids)
         self.runner.request_table.apply(SchedulerOutput(admissions=[admission]))
+        lacking = self._skipped[own.req_index] - sequence.num_prompt_tokens
+        self.runner.request_table.num_earlier_outputs[own.req_index] = max(0, lacking)
         return own

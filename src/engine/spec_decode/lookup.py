@@ -5,7 +5,8 @@ from collections.abc import Sequence as Tokens
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.proposer import Proposal, Proposer
 
-_INDEXED_AT_ONCE = 1024  # tokens; a long prompt is indexed over several steps
+# Tokens that a step indexes, in all and at least for each request. So long prompts take several steps.
+_INDEXED_AT_ONCE, _ALWAYS_INDEXED = 1024, 8
 _MAX_SIZES = 4  # of n-grams in an index
 
 
@@ -21,7 +22,6 @@ class _NgramIndex:
 
     def find(self, tokens: list[int]) -> tuple[int, int] | None:
         """Return the position in the text after the longest match of the end of `tokens`, and its size."""
-        self._index_more()
         for size in self._sizes:
             # A copy goes on where it is, though the same n-gram may also occur elsewhere.
             followed = None if self._offset is None else len(tokens) + self._offset
@@ -31,54 +31,64 @@ class _NgramIndex:
                     return end, size
         return None
 
-    def _index_more(self) -> None:
-        stop = min(len(self._text), self._num_indexed + _INDEXED_AT_ONCE)
+    def index_more(self, budget: int) -> int:
+        """Index further tokens, and return what is left of `budget`."""
+        stop = min(len(self._text), self._num_indexed + max(budget, _ALWAYS_INDEXED))
+        budget -= stop - self._num_indexed
         for size in self._sizes:
             ends = range(max(size, self._num_indexed), stop)
             columns = (self._text[ends.start - back : stop - back] for back in range(size, 0, -1))
             self._ends.update(zip(map(hash, zip(*columns, strict=False)), ends, strict=False))
         self._num_indexed = stop
+        return budget
 
 
-class NgramProposer(Proposer):
+class _IndexProposer(Proposer):
+    def __init__(self) -> None:
+        self._indexes: dict[int, _NgramIndex] = {}
+        self._budget = _INDEXED_AT_ONCE
+
+    def begin_step(self) -> None:
+        self._budget = _INDEXED_AT_ONCE
+
+    def free(self, req_index: int) -> None:
+        self._indexes.pop(req_index, None)
+
+    def _find(self, index: _NgramIndex, tokens: list[int]) -> tuple[int, int] | None:
+        self._budget = index.index_more(self._budget)
+        return index.find(tokens)
+
+
+class NgramProposer(_IndexProposer):
     """Proposes what followed the last tokens where they stood earlier, in the prompt or the output."""
 
     def __init__(self, min_size: int, max_size: int) -> None:
+        super().__init__()
         self._sizes = min_size, max_size
-        self._indexes: dict[int, _NgramIndex] = {}
 
     def propose(self, sequence: Sequence, limit: int) -> Proposal | None:
         tokens = sequence.token_ids
         if (index := self._indexes.get(sequence.req_index)) is None:
             index = self._indexes[sequence.req_index] = _NgramIndex(tokens, *self._sizes)
-        if (found := index.find(tokens)) is None:
+        if (found := self._find(index, tokens)) is None:
             return None
         start, size = found
         following = tokens[start : start + limit] * limit  # a match near the end is a pattern that repeats
         return Proposal(following[:limit], f"{size}-gram", min(0.7, 0.14 * size))
 
-    def free(self, req_index: int) -> None:
-        self._indexes.pop(req_index, None)
 
-
-class PredictionProposer(Proposer):
+class PredictionProposer(_IndexProposer):
     """Proposes from a request's `prediction`, and finds its place there again after an edit."""
-
-    def __init__(self) -> None:
-        self._indexes: dict[int, _NgramIndex] = {}
 
     def propose(self, sequence: Sequence, limit: int) -> Proposal | None:
         if not (text := sequence.request.prediction):
             return None
         if (index := self._indexes.get(sequence.req_index)) is None:
             index = self._indexes[sequence.req_index] = _NgramIndex(text, 1, 4, -sequence.num_prompt_tokens)
-        if (found := index.find(sequence.token_ids)) is None:
+        if (found := self._find(index, sequence.token_ids)) is None:
             return None
         start, size = found
         return Proposal(list(text[start : start + limit]), f"predicted {size}-gram", 0.4 + 0.1 * size)
-
-    def free(self, req_index: int) -> None:
-        self._indexes.pop(req_index, None)
 
 
 class GrammarProposer(Proposer):

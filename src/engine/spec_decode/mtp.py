@@ -43,7 +43,7 @@ class MtpDrafter(DraftModel):
         self._unread.pop(req_index, None)
 
     def observe(self, running: Mapping[int, Sequence], states: HiddenStates) -> None:
-        hidden, due = states.rows.clone(), {}  # a graph's next replay overwrites them
+        hidden, is_due = states.rows.clone(), False  # a graph's next replay overwrites them
         for req_index, start, end, row_offset in states.chunks.tolist():
             if (sequence := running.get(req_index)) is None or len(
                 sequence.token_ids
@@ -55,12 +55,16 @@ class MtpDrafter(DraftModel):
                 if (last := parts.pop())[0] < start:
                     parts.append((last[0], start, *last[2:]))
             parts.append((start, end, hidden, row_offset))
-            if end - parts[0][0] >= _MAX_UNREAD:
-                due[sequence] = 0
+            is_due |= end - parts[0][0] >= _MAX_UNREAD
+        # All at once, so that the layer runs in few steps of a full batch.
+        due = (
+            {running[at]: 0 for at, parts in self._unread.items() if parts and at in running}
+            if is_due
+            else {}
+        )
         num_read = None
         while due and num_read != (num_read := sum(one.num_scheduled for one in self._own.values())):
             self._read(due)
-            self.runner.collect()
         for sequence in due:
             parts = self._unread[sequence.req_index]
             if parts and parts[-1][1] - parts[0][0] >= 4 * _MAX_UNREAD:  # the pool is full; it starts anew

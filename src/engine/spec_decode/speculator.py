@@ -12,10 +12,8 @@ from despina.engine.spec_decode.step_cost import StepCost
 
 _DRAFT = Proposal([], "draft", 0.65)
 _PRIOR_TRIALS = 3
-_KEPT_PER_PROPOSAL, _KEPT_PER_STEP = (
-    0.9,
-    0.99,
-)  # of earlier trials; so a draft that was given up is tried again
+# The weight that earlier trials keep. So a draft that was given up is tried again.
+_KEPT_PER_PROPOSAL, _KEPT_PER_STEP = 0.9, 0.99
 _MIN_GAIN = 1.05  # of a step's tokens a second, to be worth the host's work
 _FULL_LOAD = 0.7  # a batch is full once one more row costs this share of an average one
 
@@ -95,6 +93,10 @@ class Speculator:
         """Return the likeliest proposal for `sequence`, between its acceptance rate and its length."""
         if (limit := min(self._max_tokens, sequence.max_length - len(sequence.token_ids) - 1)) < 1:
             return None
+        if (processors := sequence.request.logits_processors) and getattr(
+            processors.matcher, "is_slow", False
+        ):
+            return None  # it gets no bitmasks past a proposal
         for acceptance in (known := self._acceptance.setdefault(sequence.req_index, {})).values():
             acceptance.learn(sequence.token_ids)
         offers = [
@@ -119,6 +121,8 @@ class Speculator:
         sequences = [(running[index], end) for index, _, end in step.chunks if index in running]
         if any(end < len(one.token_ids) for one, end in sequences):  # a prompt keeps the device busy
             return {}
+        for proposer in self._proposers:
+            proposer.begin_step()
         offers = {one: offer for one, _ in sequences if (offer := self._best_offer(one))}
         # The chance that each proposed token is accepted, the likeliest first.
         chances = [
@@ -127,18 +131,20 @@ class Speculator:
             for depth in range(length)
         ]
         chances.sort(key=lambda entry: entry[0], reverse=True)
-        best, num_chosen = _MIN_GAIN * count / seconds[num_rows], 0
-        tokens, rows, draft_seconds, draft_rows = float(count), float(num_rows), 0.0, Counter[int]()
+        further = self.cost.per_key * sum(end for _, end in sequences)  # seconds for keys, and for drafting
+        best, num_chosen = _MIN_GAIN * count / (seconds[num_rows] + further - self.cost.overlap_saves), 0
+        tokens, rows, draft_rows = float(count), float(num_rows), Counter[int]()
         for number, (chance, depth, sequence) in enumerate(chances, 1):
             # A recurrent model computes an accepted token again in the next step.
             tokens, rows = tokens + chance, rows + 1 + chance * self._is_recurrent
             if rows > len(seconds) - 1:
                 break
+            further += self.cost.per_key * len(sequence.token_ids)
             if self.drafter and offers[sequence][1] is _DRAFT:
                 draft_rows[depth] += 1
                 steps, own = self.drafter.cost.seconds, draft_rows[depth]
-                draft_seconds += steps[own] - steps[own - 1]
-            if (rate := tokens / (seconds[round(rows)] + draft_seconds)) > best:
+                further += steps[own] - steps[own - 1] + self.drafter.cost.per_key * len(sequence.token_ids)
+            if (rate := tokens / (seconds[round(rows)] + further)) > best:
                 best, num_chosen = rate, number
         lengths = Counter(sequence for *_, sequence in chances[:num_chosen])
         return {sequence: (offers[sequence][1], length) for sequence, length in lengths.items()}

@@ -62,7 +62,7 @@ def prefill_budget(model: Model, settings: Settings) -> int:
 
 
 def max_speculative_rows(limits: SchedulerLimits, device: torch.device) -> int:
-    """Bound a step with proposals: graphs cover it, and its logits fit the memory set aside for sampling."""
+    """Bound a step with proposals: graphs cover it, and its logits are a full batch's, or 128 rows."""
     return min(limits.token_budget, min(max(limits.max_num_reqs, 128), 512) if device.type == "cuda" else 64)
 
 
@@ -181,10 +181,11 @@ def capture_graphs(runner: ModelRunner, can_capture: bool) -> None:
 @contextmanager
 def gpu_load_lock(device: torch.device) -> Iterator[None]:
     """Wait for other loads onto the same GPU. Each would count the same free memory as its own."""
+    # As a singleton, the lock can be taken again by the thread that holds it.
     name = f"despina-{os.getuid()}-{torch.cuda.get_device_properties(device).uuid}.lock"
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):  # no folder to write to, or one without locks
-            stack.enter_context(FileLock(Path(tempfile.gettempdir()) / name))
+            stack.enter_context(FileLock(Path(tempfile.gettempdir()) / name, is_singleton=True))
         yield
 
 
@@ -279,8 +280,8 @@ def _build_runner(
             min_of_ranks(model.ops.capturable and model.decoder.is_capturable)
         )
         capture_graphs(runner, can_capture)
-    # Reserve the activation peak in torch's allocator, so that later models do not count it as free.
-    torch.empty(headroom, dtype=torch.uint8, device=device)
+    runner.headroom = headroom
+    runner.reserve_headroom()
     num_tokens = num_blocks * context_length // limits.num_text_blocks(context_length, 1)
     logger.info(
         "Loaded %s on %s in %s, with %s of the decoder's weights and KV for %d tokens",

@@ -145,7 +145,7 @@ def _build_drafter(
     if not (settings.enforce_eager or config.enforce_eager):
         capture_graphs(runner, model.device.type == "cuda" and model.ops.capturable and decoder.is_capturable)
     kind = MtpDrafter if isinstance(decoder, MtpDecoder) else DraftModel
-    return kind(runner, own, measure_step_cost(runner, runner.execute, max_rows))
+    return kind(runner, own, measure_step_cost(runner, runner.execute_overlapped, max_rows))
 
 
 def build_speculator(
@@ -153,13 +153,15 @@ def build_speculator(
     draft: Draft | None,
     runner: ModelRunner,
     limits: SchedulerLimits,
-    execute: Callable[[SchedulerOutput], object],
+    execute: Callable[[list[SchedulerOutput]], object],
 ) -> Speculator | None:
     """Measure what steps cost on the idle `runner`, through `execute`, and build the proposers."""
     if (config := settings.speculation) is None or not runner.model.can_generate:
         return None
-    cost = measure_step_cost(runner, execute, max_speculative_rows(limits, runner.model.device))
+    # The draft comes first: from the first step on, the other ranks expect one within `max_step_seconds`.
     drafter = _build_drafter(draft, config, settings, runner, limits) if draft else None
+    runner.reserve_headroom()  # a graph's capture releases it
+    cost = measure_step_cost(runner, execute, max_speculative_rows(limits, runner.model.device))
     runner.keeps_hidden_states = bool(drafter and drafter.needs_hidden_states)
     proposers: list[Proposer] = [GrammarProposer(), PredictionProposer()]
     if config.method == "ngram":

@@ -68,6 +68,7 @@ class Grammar:
         for id_, result in results.items():
             if matcher := self._matchers.get(id_):
                 matcher.lookahead = result if isinstance(result, Lookahead) else None
+                matcher.is_slow = matcher.wants_forced and matcher.lookahead is None
                 matcher.result = result.bitmasks[0] if isinstance(result, Lookahead) else result
 
 
@@ -79,6 +80,7 @@ class Matcher:
         self.result: bytes | str | None = first_bitmask  # a failure's cause, or None while it is computed
         self.proposal: list[int] = []  # to look ahead over, when the next bitmask is computed
         self.wants_forced = False
+        self.is_slow = False  # its last bitmask took too long to look ahead
         self.lookahead: Lookahead | None = None
 
     def result_after(self, output_ids: np.ndarray, depth: int = 0) -> bytes | str | None:

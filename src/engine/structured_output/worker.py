@@ -142,6 +142,6 @@ class GrammarService:
                 results[id_] = matcher.native.get_error()
             elif matcher.slow_seconds > max_seconds:
                 results[id_] = too_slow(max_seconds)
-            elif proposals and id_ in proposals and not matcher.slow_seconds:
+            elif proposals and id_ in proposals and seconds <= _SLOW_BITMASK_SECONDS:
                 results[id_] = _look_ahead(matcher.native, bitmask, proposals[id_])
         return results

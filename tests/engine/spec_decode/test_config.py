@@ -32,6 +32,7 @@ def parsed(config):
         ({"method": "qwen3_next_mtp", "num_speculative_tokens": 2}, ("mtp", 2, 2, 5)),
         ({"method": "deepseek_mtp", "model": "big"}, ("mtp", 4, 2, 5)),
         ({"model": "small", "num_speculative_tokens": 0}, None),
+        ({"enforce_eager": True}, None),
         (None, None),
     ],
 )
@@ -45,7 +46,10 @@ def test_vllms_forms(config, expected):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"method": "eagle3", "model": "head"}, "the method `eagle3` is not supported"),
+        (
+            {"method": "eagle3", "model": "head", "parallel_drafting": True},
+            "the method `eagle3` is not supported",
+        ),
         ({"method": "draft_model"}, "needs a `model`"),
         ({"method": "ngram", "model": "small"}, "takes no `model`"),
         ({"prompt_lookup_min": 4, "prompt_lookup_max": 3}, "`prompt_lookup_min` is 4, over"),

@@ -13,6 +13,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from despina.engine.scheduler.request import Prompt, Request, Sampling
+from despina.engine.spec_decode.step_cost import StepCost
 from despina.errors import LoadError
 from tests.support.media import ROOT
 from tests.support.speculation import assert_same, load_core, run
@@ -151,6 +152,25 @@ def test_a_layer_that_predicts_well_is_accepted(name, tiny, tmp_path):
         for id_, answer in run(core, requests).items():
             assert_same(answer, expected[id_])
     assert counts.num_accepted_tokens > 0.8 * counts.num_draft_tokens > 100
+
+
+def test_a_restart_inside_the_output_keeps_the_targets_noise(tiny, tmp_path):
+    core = load_core(with_mtp(tiny("glm4_moe"), tmp_path, copies_tokens=True), MTP)
+    core.scheduler.add(Request(0, Prompt([5, 6, 7]), 120, Sampling(1.0, seed=1)))
+    for _ in range(3):
+        core.step()
+    core.speculator.drafter.free(*core.scheduler.running)
+    run(core, [])
+    assert core.scheduler.counts.num_accepted_tokens > 0.8 * core.scheduler.counts.num_draft_tokens > 50
+
+
+def test_a_full_batch_runs_the_layer_in_few_steps(tiny, tmp_path):
+    core = load_core(with_mtp(tiny("glm4_moe"), tmp_path, copies_tokens=True), MTP)
+    core.speculator.cost, runner = StepCost({1: 1, 64: 64}, 64), core.speculator.drafter.runner
+    launch, launches = runner.launch, []
+    runner.launch = lambda scheduled: launches.append(scheduled) or launch(scheduled)
+    run(core, [Request(at, Prompt([5] * (1 + 4 * at)), 70) for at in range(8)])
+    assert core.scheduler.counts.num_drafts == 0 and 2 <= len(launches) <= 3
 
 
 ON_TWO_RANKS = """

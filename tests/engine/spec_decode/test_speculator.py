@@ -3,11 +3,12 @@
 import pytest
 
 from despina.engine.scheduler.output import SchedulerOutput
-from despina.engine.scheduler.request import Prompt, Request
+from despina.engine.scheduler.request import LogitsProcessors, Prompt, Request
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.lookup import NgramProposer, PredictionProposer
 from despina.engine.spec_decode.speculator import Speculator
 from despina.engine.spec_decode.step_cost import StepCost
+from despina.engine.structured_output.grammar import Matcher
 
 CPU = StepCost({1: 1, 4: 1.05, 8: 1.2, 32: 3.6}, 64)
 
@@ -56,10 +57,34 @@ def test_a_step_reads_a_bounded_part_of_a_long_prompt():
     proposer, own, reads = NgramProposer(2, 5), sequence([]), []
     own.token_ids = Counting([*range(50_000), 49_000, 49_001])
     for _ in range(52):
+        proposer.begin_step()
         Counting.num_read, proposal = 0, proposer.propose(own, 2)
         reads.append(Counting.num_read)
     assert proposal.token_ids == [49_002, 49_003]
     assert max(reads) < 20_000 and reads[-1] < 50
+
+
+def test_a_steps_requests_share_the_indexing():
+    proposer, batch = NgramProposer(2, 2), [sequence([*range(900), 800, 801], at) for at in range(3)]
+    for num_found in (1, 2, 3):
+        proposer.begin_step()
+        assert sum(proposer.propose(own, 1) is not None for own in batch) == num_found
+
+
+def test_lengths_follow_the_cost_of_keys_and_of_lost_overlap():
+    def length(context, **costs):
+        speculator = Speculator(5, StepCost({1: 1, 8: 1.2}, 64, **costs), [NgramProposer(2, 2)], None, 10**6)
+        return len(proposed(speculator, [sequence([*range(context), 1, 2])]).get(0, ()))
+
+    assert length(10, per_key=1e-4) == length(8000) > length(8000, per_key=1e-4) == 0
+    assert length(10, overlap_saves=0.4) == 0
+
+
+def test_a_grammar_too_slow_to_look_ahead_gets_no_proposals():
+    matcher = Matcher(None, 0, b"")
+    own = sequence([*range(20), *range(5)], logits_processors=LogitsProcessors(matcher=matcher))
+    for matcher.is_slow in (False, True, False):
+        assert bool(proposed(Speculator(5, CPU, [NgramProposer(5, 5)], None, 1000), [own])) != matcher.is_slow
 
 
 def test_a_prediction_is_found_again_after_an_edit():

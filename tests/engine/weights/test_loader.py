@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 import pytest
 import torch
-from huggingface_hub import HfApi, constants
+from huggingface_hub import HfApi, constants, hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from despina import Engine, InvalidRequest, LoadError
@@ -185,6 +185,17 @@ def test_a_mirror_need_not_list_trees(tmp_path, monkeypatch):
         "generation_config.json",
         "tokenizer_config.json",
     }
+
+
+def test_a_file_that_the_hub_fails_to_send_fails_the_load(tmp_path, monkeypatch):
+    def download(name, file, **options):
+        if file == "generation_config.json":
+            raise OSError("503 Service Unavailable")
+        return hf_hub_download(name, file, **options)
+
+    monkeypatch.setattr("despina.engine.config.checkpoint.hf_hub_download", download)
+    with pytest.raises(LoadError, match=r"cannot download generation_config\.json .*503"):
+        fetch(SMOLLM2, ["*config.json"], download_dir=str(tmp_path))
 
 
 def link_to(source, target):

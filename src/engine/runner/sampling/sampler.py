@@ -37,7 +37,9 @@ def sampling_options(
     for name in ("seed", "temperature", "min_p", "top_p"):
         options[name] = stored[name]
     options["top_k"] = np.where(stored["top_k"] > 0, np.minimum(stored["top_k"], vocab_size), vocab_size)
-    options["step"] = table.num_tokens[req_indices] + depths - table.num_prompt_tokens[req_indices]
+    options["step"] = (table.num_tokens - table.num_prompt_tokens + table.num_earlier_outputs)[
+        req_indices
+    ] + depths
     return options
 
 
