@@ -18,7 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from despina.engine.config import parsing, settings
+from despina.engine.config import parsing, settings, vllm_settings
 from despina.engine.inputs import chat_messages, sampling_params
 from despina.errors import InvalidRequest, LoadError
 from despina.multimodal import payload
@@ -54,7 +54,7 @@ def fuzz_model_json(data):
 def fuzz_messages(data):
     with contextlib.suppress(InvalidRequest):
         turns = chat_messages.read_messages(data, SMALL, 100)
-        assert {turn.role for turn in turns} <= {"system", "user", "assistant"}
+        assert {turn.role for turn in turns} <= {"system", "user", "assistant", "tool"}
         assert len("".join(chat_messages.texts_in(turns)).encode()) <= SMALL.max_text_bytes
 
 
@@ -69,7 +69,7 @@ PARTS = [
     {"type": "input_audio", "input_audio": {"data": "AA==", "format": "wav"}},
 ]
 CHAT = [{"role": "user", "content": PARTS}, {"role": "assistant", "content": "a", "tool_calls": []}]
-SETTINGS = [*settings.Settings.__struct_fields__, *settings.FIXED_KEYS]
+SETTINGS = [*settings.Settings.__struct_fields__, *vllm_settings.FIXED_KEYS, *vllm_settings.TRANSLATED_KEYS]
 TARGETS = {
     "payload": (
         fuzz_payload,

@@ -21,5 +21,7 @@ if [[ $extras == dev ]]; then
         .venv/bin/pip install --no-compile --no-deps --upgrade --target .venv/formats --requirement /dev/stdin
     .venv/bin/pip install --no-compile --no-deps --upgrade --target .venv/formats --python-version 3.11 \
         --only-binary=:all: "$(grep auto-gptq tests/support/format_libraries.txt)"
+    .venv/bin/pip install --no-compile --no-deps --upgrade --target .venv/clients \
+        --requirement tests/support/client_libraries.txt
 fi
 touch "$stamp"

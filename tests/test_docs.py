@@ -6,7 +6,8 @@ import pytest
 
 from despina.backend.metric_names import COUNTERS, GAUGES, HISTOGRAMS
 from despina.backend.schema import INPUTS, OUTPUTS
-from despina.engine.config.settings import FIXED_KEYS, IGNORED_KEYS, Settings
+from despina.engine.config.settings import Settings
+from despina.engine.config.vllm_settings import TRANSLATED_KEYS
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.structured_output.params import StructuredOutputs
 from tests.support.media import ROOT
@@ -26,7 +27,10 @@ def first_column(*places):
     [
         (INPUTS, [("protocol.md", "Inputs")]),
         (OUTPUTS, [("protocol.md", "Outputs")]),
-        (SamplingParams.__struct_fields__, [("protocol.md", "Sampling parameters")]),
+        (
+            SamplingParams.__struct_fields__,
+            [("protocol.md", "Sampling parameters"), ("tools.md", "Parameters")],
+        ),
         (StructuredOutputs.__struct_fields__, [("protocol.md", "Structured output")]),
         (Settings.__struct_fields__, [("settings.md", "Settings"), ("limits.md", "Limits")]),
         ([*COUNTERS, *GAUGES, *HISTOGRAMS], [("metrics.md", "Metrics")]),
@@ -37,9 +41,8 @@ def test_a_table_equals_the_codes_list(names, places):
     assert first_column(*places) == set(names)
 
 
-def test_vllms_other_keys_are_listed():
-    listed = set(re.findall(r"`(\w+)`", section("settings.md", "vLLM's other keys")))
-    assert listed - {"auto"} == {*IGNORED_KEYS, *FIXED_KEYS}
+def test_vllms_translated_keys_are_listed():
+    assert first_column(("settings.md", "vLLM's other keys")) >= set(TRANSLATED_KEYS)
 
 
 def test_links_lead_somewhere():

@@ -25,11 +25,13 @@ def _failure(message: str, status: str = "INTERNAL") -> Any:
 
 def _join(name: str, deltas: tuple[Any, ...]) -> Any:
     """Join one choice's `deltas` of the output `name`, one from each response, into one element."""
-    if name == "text_output":
+    if name in ("text_output", "reasoning"):
         return b"".join(deltas)
     if name == "num_output_tokens":
         return sum(deltas)
-    if name == "logprobs" and (lists := [json.loads(delta) for delta in deltas if delta != b"null"]):
+    if name in ("logprobs", "prompt_logprobs", "tool_calls") and (
+        lists := [json.loads(delta) for delta in deltas if delta != b"null"]
+    ):
         return json.dumps([token for tokens in lists for token in tokens]).encode()
     return deltas[-1]
 

@@ -1,6 +1,5 @@
 """Parsing of a Triton request's input tensors."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,6 +13,7 @@ from despina.engine.config.parsing import read_parameters
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
+from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest
 
 _closed_gates = cache(closed_gates)
@@ -25,9 +25,7 @@ class ReplyFormat:
     echo: str = ""  # goes before the generated text
     outputs: frozenset[str] = frozenset()
     shows_logprobs: bool = False
-    token_bytes: Callable[[int], bytes] | None = (
-        None  # given if logprobs should have partial characters' bytes
-    )
+    tokenizer: Tokenizer | None = None  # for the gateway, whose logprobs have more about their tokens
 
 
 def _elements(request: Any, name: str) -> list[Any]:
@@ -55,26 +53,50 @@ def _parameters(request: Any, settings: Settings) -> SamplingParams:
     return parse_sampling_params(read_parameters(data, "sampling_parameters", max_bytes, max_depth))
 
 
-def _outputs(request: Any) -> frozenset[str]:
+def _outputs(request: Any, params: SamplingParams, is_from_gateway: bool) -> frozenset[str]:
     """Return the names of the outputs to send: only those that Triton will pass on to the client."""
     # Triton 2.51 frees any other output without the GIL, which corrupts the heap.
-    returned = {"text_output", *(name for name in OPTIONAL_OUTPUTS if _single(request, f"return_{name}"))}
-    return frozenset(returned.intersection(request.requested_output_names()))
+    requested = request.requested_output_names()
+    asked = {name: _single(request, f"return_{name}") for name in OPTIONAL_OUTPUTS} | {"text_output": True}
+    # The gateway cannot ask, since a config that is not auto-completed may lack the input.
+    asked["num_cached_tokens"] = asked["num_cached_tokens"] or is_from_gateway
+    for name, parameter in (("tool_calls", "tools"), ("prompt_logprobs", "prompt_logprobs")):
+        asked[name] = getattr(params, parameter) not in (None, [])
+        if asked[name] and name not in requested:
+            raise InvalidRequest(
+                f"`{parameter}` needs the output `{name}`, in the request and in config.pbtxt"
+            )
+    asked["reasoning"] = params.separates_reasoning
+    return frozenset(name for name in requested if asked.get(name))
 
 
-def read_request(request: Any, settings: Settings) -> tuple[RawInput, SamplingParams, ReplyFormat]:
+def read_query(request: Any) -> bytes | None:
+    return _single(request, "tokenizer_request")
+
+
+def read_request(
+    request: Any, settings: Settings, is_from_gateway: bool
+) -> tuple[RawInput, SamplingParams, ReplyFormat]:
     text, messages = _text(request, "text_input"), _single(request, "messages") or b""
     images, audio = _elements(request, "image"), _elements(request, "audio")
-    raw_input = RawInput(text, images, audio, messages, _closed_gates())
+    raw_input = RawInput(
+        text, images, audio, messages, _closed_gates(), token_ids=_elements(request, "prompt_token_ids")
+    )
     stream, exclude_input = bool(_single(request, "stream")), _single(request, "exclude_input_in_output")
     if stream and exclude_input is False:
         raise InvalidRequest("When streaming, `exclude_input_in_output` = False is not allowed.")
     params = _parameters(request, settings)
+    if is_from_gateway and messages and params.separate_reasoning is None:
+        params = msgspec.structs.replace(
+            params, separate_reasoning="reasoning" in request.requested_output_names()
+        )
     echo = "" if stream or exclude_input else text
-    reply = ReplyFormat(stream, echo, _outputs(request), shows_logprobs=params.logprobs is not None)
+    reply = ReplyFormat(
+        stream, echo, _outputs(request, params, is_from_gateway), shows_logprobs=params.logprobs is not None
+    )
     if (embedding := _single(request, "embedding_request")) is not None:
         # Clients of the vLLM backend have to send a `text_input` beside it, which means nothing.
-        if images or audio or messages:
+        if images or audio or messages or raw_input.token_ids:
             raise InvalidRequest("`embedding_request` takes text or token ids: send no media or `messages`")
         params = SamplingParams(max_tokens=1, temperature=0, lora_name=params.lora_name)
         return RawInput("", embedding_request=embedding), params, ReplyFormat(outputs=reply.outputs)

@@ -10,7 +10,7 @@ import triton_python_backend_utils as pb_utils
 from despina.backend.bls import error_as_text
 from despina.backend.requests import ReplyFormat
 from despina.backend.schema import OUTPUTS
-from despina.engine.frontend.output import Output
+from despina.engine.frontend.output import Logprob, Output
 from despina.errors import EngineUnavailable, InvalidRequest, Overloaded
 from despina.wire_errors import kind_of, message_of
 
@@ -22,15 +22,22 @@ _STATUSES: dict[type[Exception], str] = {
 }
 
 
-def _logprobs_json(output: Output, reply: ReplyFormat) -> str:
-    if not reply.shows_logprobs:
-        return "null"
-    tokens = [{id_: entry._asdict() for id_, entry in token.items()} for token in output.logprobs or ()]
-    if reply.token_bytes:
-        for id_, entry in (item for token in tokens for item in token.items()):
-            if (data := reply.token_bytes(id_)) != entry["decoded_token"].encode():
+def _logprobs_json(steps: Sequence[dict[int, Logprob] | None], reply: ReplyFormat) -> bytes:
+    tokens = [{id_: entry._asdict() for id_, entry in step.items()} if step else None for step in steps]
+    if reply.tokenizer:
+        for id_, entry in (item for token in tokens if token for item in token.items()):
+            if (data := reply.tokenizer.token_bytes(id_)) != entry["decoded_token"].encode():
                 entry["bytes"] = list(data)
-    return json.dumps(tokens)
+    return json.dumps(tokens).encode()
+
+
+def _prompt_logprobs_json(output: Output, reply: ReplyFormat) -> bytes:
+    if not (output.prompt_logprobs and output.prompt_token_ids):
+        return b"null"
+    first_id, (first, *rest) = output.prompt_token_ids[0], output.prompt_logprobs
+    if reply.tokenizer:  # the gateway needs that token's text
+        first = {first_id: Logprob(0.0, 0, reply.tokenizer.token_text(first_id))}
+    return _logprobs_json([first, *rest], reply)
 
 
 def data_response(choices: Sequence[Output], reply: ReplyFormat) -> Any:
@@ -38,9 +45,15 @@ def data_response(choices: Sequence[Output], reply: ReplyFormat) -> Any:
         "text_output": lambda output: (reply.echo + output.text).encode(),
         "finish_reason": lambda output: str(output.finish_reason).encode(),
         "cumulative_logprob": lambda output: output.cumulative_logprob or 0.0,
-        "logprobs": lambda output: _logprobs_json(output, reply).encode(),
+        "logprobs": lambda output: (
+            _logprobs_json(output.logprobs or (), reply) if reply.shows_logprobs else b"null"
+        ),
         "num_input_tokens": lambda output: output.num_input_tokens,
         "num_output_tokens": lambda output: len(output.token_ids),
+        "num_cached_tokens": lambda output: output.num_cached_tokens,
+        "reasoning": lambda output: output.reasoning.encode(),
+        "tool_calls": lambda output: json.dumps([call.as_openai() for call in output.tool_calls]).encode(),
+        "prompt_logprobs": lambda output: _prompt_logprobs_json(output, reply),
     }
     tensors = []
     for name, (data_type, size) in OUTPUTS.items():

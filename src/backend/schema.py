@@ -14,14 +14,24 @@ OPTIONAL_OUTPUTS = {
     "logprobs": ("TYPE_STRING", -1),
     "num_input_tokens": ("TYPE_UINT32", 1),
     "num_output_tokens": ("TYPE_UINT32", -1),
+    "num_cached_tokens": ("TYPE_UINT32", 1),
 }
-OUTPUTS = {"text_output": ("TYPE_STRING", -1), **OPTIONAL_OUTPUTS}
+OUTPUTS = {
+    "text_output": ("TYPE_STRING", -1),
+    **OPTIONAL_OUTPUTS,
+    # These three come when a sampling parameter asks for them.
+    "reasoning": ("TYPE_STRING", -1),
+    "tool_calls": ("TYPE_STRING", -1),
+    "prompt_logprobs": ("TYPE_STRING", 1),
+}
 INPUTS = {
     "text_input": ("TYPE_STRING", 1),
     "image": ("TYPE_STRING", -1),
     "audio": ("TYPE_STRING", -1),
     "messages": ("TYPE_STRING", 1),
     "embedding_request": ("TYPE_STRING", 1),
+    "prompt_token_ids": ("TYPE_INT32", -1),
+    "tokenizer_request": ("TYPE_STRING", 1),
     "stream": ("TYPE_BOOL", 1),
     "sampling_parameters": ("TYPE_STRING", 1),
     "exclude_input_in_output": ("TYPE_BOOL", 1),

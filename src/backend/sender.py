@@ -20,6 +20,14 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1  # for cancellations; each poll is a round trip to the server
 _POLLS_AT_ONCE = 256  # so that a long queue does not hold up the running streams
 _NO_TOKENS = Output(text="", token_ids=[], finish_reason=None, num_input_tokens=0)
+_NOTHING_NEW: dict[str, Any] = {
+    "text": "",
+    "token_ids": [],
+    "logprobs": None,
+    "reasoning": "",
+    "tool_calls": (),
+}
+_NOTHING_NEW |= {"prompt_logprobs": None}
 
 
 def _nothing() -> None:
@@ -48,7 +56,7 @@ class Reply:
             by_choice[delta.index].append(delta)
         self.deltas = []
         self.choices = [
-            join_outputs(deltas) if deltas else replace(last, text="", token_ids=[], logprobs=None)
+            join_outputs(deltas) if deltas else replace(last, **_NOTHING_NEW)
             for deltas, last in zip(by_choice, self.choices, strict=True)
         ]
         return self.choices

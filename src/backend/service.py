@@ -14,7 +14,7 @@ import triton_python_backend_utils as pb_utils
 from despina.backend.bls import is_from_proxy
 from despina.backend.instance import Instance
 from despina.backend.metrics import open_metrics
-from despina.backend.requests import read_request
+from despina.backend.requests import ReplyFormat, read_query, read_request
 from despina.backend.sender import Reply, Sender
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
@@ -50,14 +50,19 @@ class Service:
         reply = Reply(request.get_response_sender(), is_proxied, is_from_gateway or is_proxied)
         callback: OutputCallback = partial(self._sender.put, reply)
         try:
-            raw_input, params, reply.format = read_request(request, self._instance.settings)
-            if is_from_gateway and reply.format.shows_logprobs:
-                token_bytes = self._frontend.input_processor.prompts.tokenizer.token_bytes
-                reply.format = replace(reply.format, token_bytes=token_bytes)
-            if self._metrics:
-                callback = self._metrics.wrap_callback(callback, params.n)
-            reply.expect(params.n)
-            reply.stop_work = self._frontend.submit(raw_input, params, callback)
+            raw_input, params, reply.format = read_request(request, self._instance.settings, is_from_gateway)
+            if (query := read_query(request)) is not None:
+                reply.format = ReplyFormat(outputs=reply.format.outputs)
+                self._frontend.query(query, callback)
+            else:
+                if is_from_gateway:
+                    reply.format = replace(
+                        reply.format, tokenizer=self._frontend.input_processor.prompts.tokenizer
+                    )
+                if self._metrics:
+                    callback = self._metrics.wrap_callback(callback, params.n)
+                reply.expect(params.n)
+                reply.stop_work = self._frontend.submit(raw_input, params, callback)
         except Exception as error:
             if self._metrics:
                 self._metrics.record_error(error)

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from importlib import metadata
 
 from despina.cli import ask, bench, install_backend, plan, serve
 from despina.errors import DespinaError
@@ -11,6 +12,7 @@ _COMMANDS = {"serve": serve, "ask": ask, "bench": bench, "plan": plan, "install-
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="despina", description="Serve models on Triton, and query them.")
+    parser.add_argument("--version", action="version", version=f"despina {metadata.version('despina')}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         text = module.__doc__

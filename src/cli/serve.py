@@ -1,4 +1,4 @@
-"""Start Triton on a model repository. Flags not listed here go to tritonserver."""
+"""Serve a MODEL, with the flags of `vllm serve`, or a model repository. Other flags go to tritonserver."""
 
 import argparse
 import multiprocessing
@@ -17,7 +17,9 @@ _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1", "[::]": "::1"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model-repository", action="append", required=True, metavar="DIR")
+    # MODEL is no positional argument, which would also take the value in Triton's `--http-port 8000`.
+    parser.usage = "%(prog)s (MODEL [--port N] [vLLM's flags] | --model-repository DIR) [options]"
+    add("--model-repository", action="append", metavar="DIR")
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--backend-directory", type=Path, metavar="DIR", help="where Triton's own backends are")
     launch.add_arguments(parser)
@@ -49,6 +51,12 @@ def _start_gateway(arguments: argparse.Namespace, triton_url: str) -> None:
 
 def run(arguments: argparse.Namespace, triton_flags: list[str]) -> None:
     """Replace this process with tritonserver, so that signals and the exit status are Triton's own."""
+    if not arguments.model_repository:
+        from despina.cli.serve_model import prepare_model
+
+        triton_flags = prepare_model(arguments, triton_flags)
+    elif triton_flags and not triton_flags[0].startswith("-"):
+        raise LoadError(f"give the model {triton_flags[0]} or --model-repository, not both")
     repositories = []
     for repository in arguments.model_repository:
         is_remote = "://" in repository

@@ -70,12 +70,16 @@ def check_python_backend(backends: Path) -> None:
         raise LoadError(f"{backends} has no Python backend; name the right folder with --backend-directory")
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "despina"
+
+
 def prepare_backends(install: TritonInstall) -> Path:
     """Return a directory in the user's cache with `install`'s backends and ours. `install` is unchanged."""
     check_python_backend(install.backends)
     backends = sorted(entry for entry in install.backends.iterdir() if entry.name not in BACKEND_NAMES)
     identity = repr([(path, path.lstat().st_mtime_ns) for path in filter(None, [*backends, install.stub])])
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "despina"
+    cache = cache_folder()
     folder = cache / f"backends-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     if folder.is_dir():
         return folder

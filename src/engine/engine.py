@@ -1,5 +1,6 @@
 """The engine as a library."""
 
+import operator
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -92,6 +93,7 @@ class Engine:
         images: Media = (),
         audio: Media = (),
         messages: Messages | None = None,
+        prompt_token_ids: Sequence[int] = (),
         **sampling: Any,
     ) -> Stream:
         """Start a request. A media item is a file's bytes, its base64 or a data URL.
@@ -103,7 +105,13 @@ class Engine:
         for name, items in (("images", images), ("audio", audio)):
             if isinstance(items, bytes | str) or not all(isinstance(item, bytes | str) for item in items):
                 raise InvalidRequest(f"`{name}` must be a list, each item a file's bytes or its base64")
-        raw_input = RawInput(text, tuple(images), tuple(audio), _encode_messages(messages))
+        try:
+            token_ids = list(map(operator.index, prompt_token_ids))
+        except TypeError as error:
+            raise InvalidRequest(f"`prompt_token_ids` must be a list of integers: {error}") from error
+        raw_input = RawInput(
+            text, tuple(images), tuple(audio), _encode_messages(messages), token_ids=token_ids
+        )
         return Stream(self, raw_input, parse_sampling_params(sampling))
 
     def generate(

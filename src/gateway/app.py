@@ -4,7 +4,8 @@ import hmac
 import os
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from importlib import metadata
 from typing import Any
 
 import msgspec
@@ -20,7 +21,10 @@ from despina.gateway.completions import complete_chat, complete_text
 from despina.gateway.connections import Server
 from despina.gateway.embeddings import embed
 from despina.gateway.errors import ApiError
-from despina.gateway.fields import Fields, read_form, read_json
+from despina.gateway.fields import CHAT_OPTIONS, Fields, read_form, read_json, read_query
+from despina.gateway.models import ModelDirectory
+from despina.gateway.responses import respond
+from despina.gateway.tokenization import detokenize, tokenize, tokenizer_info
 from despina.gateway.transcriptions import transcribe
 from despina.gateway.triton import CallGroup, Triton
 
@@ -32,21 +36,23 @@ def _json(body: object, status: int = 200, headers: Mapping[str, str] | None = N
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
-def _event(body: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(body)
-
-
-async def _event_stream(events: AsyncIterator[object]) -> Response:
+async def _event_stream(events: AsyncIterator[Any], is_named: bool) -> Response:
+    """Send server-sent events. Those of /v1/responses are named by their type, and have no end mark."""
     first = await anext(events)  # before the headers, so that a refusal has its own status
 
+    def encode(event: Any) -> bytes:
+        name = b"event: %b\n" % event.get("type", "error").encode() if is_named else b""
+        return b"%bdata: %b\n\n" % (name, msgspec.json.encode(event))
+
     async def lines() -> AsyncIterator[bytes]:
-        yield _event(first)
+        yield encode(first)
         try:
             async for event in events:
-                yield _event(event)
+                yield encode(event)
         except ApiError as error:
-            yield _event(error.body)
-        yield b"data: [DONE]\n\n"
+            yield encode(error.body)
+        if not is_named:
+            yield b"data: [DONE]\n\n"
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(lines(), headers=headers, media_type="text/event-stream")
@@ -72,23 +78,36 @@ async def _close_at_end(request: Request, calls: CallGroup) -> None:
 class _Gateway:
     def __init__(self, triton: Triton, api_key: str | None, max_body_bytes: int) -> None:
         self._triton, self._api_key, self._max_body_bytes = triton, api_key, max_body_bytes
-        self._start_time = int(time.time())
+        self._start_time, self._directory = int(time.time()), ModelDirectory(triton)
 
     def routes(self) -> list[Route]:
         return [
+            Route("/health", self._health),
+            Route("/version", self._version),
             Route("/v1/models", self._models),
-            Route("/v1/models/{name}", self._models),
-            self._post("/v1/chat/completions", read_json, complete_chat),
-            self._post("/v1/completions", read_json, complete_text),
-            self._post("/v1/embeddings", read_json, embed),
-            self._post("/v1/audio/transcriptions", read_form, transcribe),
+            Route("/v1/models/{name:path}", self._models),
+            self._route("/v1/chat/completions", read_json, complete_chat, CHAT_OPTIONS),
+            self._route("/v1/responses", read_json, respond, (*CHAT_OPTIONS, "include", "store")),
+            self._route("/v1/completions", read_json, complete_text),
+            self._route("/v1/embeddings", read_json, embed),
+            self._route("/v1/audio/transcriptions", read_form, transcribe),
+            self._route("/tokenize", read_json, tokenize, CHAT_OPTIONS),
+            self._route("/detokenize", read_json, detokenize),
+            self._route("/tokenizer_info", read_query, tokenizer_info),
         ]
+
+    async def _health(self, request: Request) -> Response:
+        return Response(status_code=200 if await self._triton.is_ready() else 503)
+
+    async def _version(self, request: Request) -> Response:
+        return _json({"version": metadata.version("despina")})
 
     async def _models(self, request: Request) -> Response:
         self._check_key(request)
+        common = {"object": "model", "created": self._start_time, "owned_by": "despina"}
         models = {
-            name: {"id": name, "object": "model", "created": self._start_time, "owned_by": "despina"}
-            for name in await self._triton.streaming_models()
+            name: {"id": name, **common, "parent": model if lora_name else None, "max_model_len": length}
+            for name, (model, lora_name, length) in (await self._directory.list()).items()
         }
         if (name := request.path_params.get("name")) is None:
             return _json({"object": "list", "data": list(models.values())})
@@ -96,17 +115,30 @@ class _Gateway:
             raise ApiError(404, f"no streaming model `{name:.200}` is ready", "model", "model_not_found")
         return _json(models[name])
 
-    def _post(self, path: str, read: _Reader, handle: _Handler) -> Route:
+    def _route(self, path: str, read: _Reader, handle: _Handler, options: Collection[str] = ()) -> Route:
+        """Make a route that calls a model. It takes `options` that other routes refuse."""
+
         async def endpoint(request: Request) -> Response:
             self._check_key(request)
             fields, calls = await read(self._limited(request)), CallGroup(self._triton)
+            fields.refuse_unsupported(options)
+            await self._choose_model(fields, is_openais=path.startswith("/v1/"))
             self._triton.run_in_background(_close_at_end(request, calls))
             reply = await handle(fields, calls)
             if isinstance(reply, AsyncIterator):
-                return await _event_stream(reply)
+                return await _event_stream(reply, is_named=handle is respond)
             return PlainTextResponse(reply) if isinstance(reply, str) else _json(reply)
 
-        return Route(path, endpoint, methods=["POST"])
+        return Route(path, endpoint, methods=["GET" if read is read_query else "POST"])
+
+    async def _choose_model(self, fields: Fields, is_openais: bool) -> None:
+        """Read `model`. The tokenizer's routes may leave it out, and are the same for every adapter."""
+        if not is_openais and fields.peek("model") is None:
+            fields.set_default("model", await self._directory.only())
+        fields.model_name = fields.take("model", str)
+        fields.model, lora_name, _ = await self._directory.find(fields.model_name)
+        if lora_name and is_openais:
+            fields.set_default("lora_name", lora_name)
 
     def _check_key(self, request: Request) -> None:
         if self._api_key is None:

@@ -10,11 +10,13 @@ from msgspec import Meta
 
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import MAX_INPUTS, Fields
-from despina.gateway.logprobs import TextLogprobs, chat_logprobs
+from despina.gateway.logprobs import TextLogprobs, chat_logprobs, echoed_logprobs, prompt_logprobs
+from despina.gateway.models import query
 from despina.gateway.triton import CallGroup, Delta, Inputs, Usage
 
 _Json = dict[str, Any]
-_Prompts = str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+_TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+_Prompts = str | Annotated[list[str | _TokenId | list[_TokenId]], Meta(min_length=1)]
 
 
 class _StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -59,11 +61,26 @@ def _structured_outputs(fields: Fields) -> _Json | None:
     return {"json": wanted.json_schema.schema} if wanted.json_schema else {"json_object": True}
 
 
+def _shows_scores(fields: Fields) -> bool:
+    if (shows := fields.peek("prompt_logprobs") is not None) and bytes(
+        fields.peek("stream") or b""
+    ) == b"true":
+        raise ApiError(400, "`prompt_logprobs` cannot be streamed", "prompt_logprobs")
+    return shows
+
+
 class _Completion:
     """The logic that the two routes share. Its constructor consumes all the remaining `fields`."""
 
-    def __init__(self, fields: Fields, id_prefix: str, num_logprobs: int | None) -> None:
-        self._model, self.streams = fields.take("model", str), fields.take("stream", bool, False)
+    def __init__(
+        self, fields: Fields, id_prefix: str, num_logprobs: int | None, generates: bool = True
+    ) -> None:
+        """Unless it `generates`, the one token that the backend must make is dropped."""
+        self._model, self.streams, self._generates = (
+            fields.model,
+            fields.take("stream", bool, False),
+            generates,
+        )
         self._options = fields.take("stream_options", _StreamOptions, _StreamOptions())
         parameters = fields.sampling_parameters(
             logprobs=num_logprobs,
@@ -76,7 +93,11 @@ class _Completion:
             "stream": self.streams,
             "return_logprobs": num_logprobs is not None,
         }
-        self._head = {"id": id_prefix + uuid.uuid4().hex, "created": int(time.time()), "model": self._model}
+        self._head = {
+            "id": id_prefix + uuid.uuid4().hex,
+            "created": int(time.time()),
+            "model": fields.model_name,
+        }
         self._usage = Usage()
 
     async def reply(
@@ -94,6 +115,10 @@ class _Completion:
     ) -> AsyncIterator[_Json]:
         async for delta in deltas:
             if delta.num_output_tokens:  # otherwise the response is another choice's
+                if not self._generates:
+                    delta = delta._replace(
+                        text="", logprobs=None, finish_reason="length", num_output_tokens=0
+                    )
                 self._usage.add(delta)
                 yield {"index": delta.choice_index, **content(delta), "finish_reason": delta.finish_reason}
 
@@ -105,49 +130,95 @@ class _Completion:
             yield head | {"choices": [], "usage": self._usage_so_far()}
 
     def _usage_so_far(self) -> _Json:
-        return self._usage.as_json("prompt_tokens", "completion_tokens")
+        details = {"prompt_tokens_details": {"cached_tokens": self._usage.num_cached_tokens}}
+        return {**self._usage.as_json("prompt_tokens", "completion_tokens"), **details}
 
 
 async def complete_chat(fields: Fields, calls: CallGroup) -> _Json | AsyncIterator[_Json]:
     messages = bytes(fields.take("messages", msgspec.Raw))
     fields.refuse("echo", [False])
+    _shows_scores(fields)
     shows_logprobs = fields.take("logprobs", bool, False)
     num_top = fields.take("top_logprobs", Annotated[int, Meta(ge=0, le=20)], 0)
     if num_top and not shows_logprobs:
         raise ApiError(400, "`top_logprobs` needs `logprobs` to be true", "top_logprobs")
     completion = _Completion(fields, "chatcmpl-", num_top if shows_logprobs else None)
-    begun: set[int] = set()
+    num_calls: dict[int, int] = {}  # by choice, once it has begun
+    scores: _Json = {}
 
     def content(delta: Delta) -> _Json:
-        message = {"content": delta.text} | ({} if delta.choice_index in begun else {"role": "assistant"})
-        begun.add(delta.choice_index)
+        message: _Json = {"content": delta.text} | (
+            {} if delta.choice_index in num_calls else {"role": "assistant"}
+        )
+        first = num_calls.get(delta.choice_index, 0)
+        num_calls[delta.choice_index] = first + len(delta.tool_calls)
+        if delta.reasoning:  # under vLLM's name, and under the one that it had and many clients still read
+            message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
+        if delta.tool_calls:
+            numbered = [{"index": index, **call} for index, call in enumerate(delta.tool_calls, first)]
+            message |= {
+                "content": delta.text or None,
+                "tool_calls": numbered if completion.streams else delta.tool_calls,
+            }
+        if delta.prompt_logprobs:
+            scores["prompt_logprobs"] = prompt_logprobs(delta.prompt_logprobs)
         logprobs = chat_logprobs(delta.logprobs, num_top) if delta.logprobs else None
         return {"delta" if completion.streams else "message": message, "logprobs": logprobs}
 
     kind = "chat.completion.chunk" if completion.streams else "chat.completion"
-    return await completion.reply(calls, [{"messages": messages}], kind, content)
+    reply = await completion.reply(calls, [{"messages": messages}], kind, content)
+    return reply | scores if isinstance(reply, dict) else reply
+
+
+def _prompts(fields: Fields) -> list[str | list[int]]:
+    given = fields.take("prompt", _Prompts)
+    prompts: Any = [given] if isinstance(given, str) or all(isinstance(one, int) for one in given) else given
+    if any(isinstance(one, int) or one == [] for one in prompts):
+        raise ApiError(
+            400, "each item of `prompt` must be a text or a list of token ids, not empty", "prompt"
+        )
+    if len(prompts) > MAX_INPUTS:
+        raise ApiError(400, f"`prompt` has {len(prompts)} items, over the limit of {MAX_INPUTS}", "prompt")
+    return prompts
+
+
+async def _as_texts(prompts: list[str | list[int]], model: str, calls: CallGroup) -> list[str]:
+    answers = iter(await query(calls, model, [{"tokens": one} for one in prompts if isinstance(one, list)]))
+    return [one if isinstance(one, str) else next(answers)["prompt"] for one in prompts]
 
 
 async def complete_text(fields: Fields, calls: CallGroup) -> _Json | AsyncIterator[_Json]:
-    prompt = fields.take("prompt", _Prompts)
-    prompts = [prompt] if isinstance(prompt, str) else prompt
-    if not all(isinstance(one, str) for one in prompts):
-        raise ApiError(400, "token ids in `prompt` are not supported: send text", "prompt")
-    if len(prompts) > MAX_INPUTS:
-        raise ApiError(400, f"`prompt` has {len(prompts)} items, over the limit of {MAX_INPUTS}", "prompt")
+    prompts, shows_scores = _prompts(fields), _shows_scores(fields)
     echoes, num_logprobs = fields.take("echo", bool, False), fields.take("logprobs", int, None)
-    if echoes and num_logprobs is not None:
-        raise ApiError(400, "`echo` with `logprobs` is not supported: a prompt's tokens have none", "echo")
+    if not (generates := (max_tokens := fields.take("max_tokens", int, None)) != 0) and not (
+        echoes or shows_scores
+    ):
+        raise ApiError(400, "`max_tokens` can be 0 only with `echo` or `prompt_logprobs`", "max_tokens")
+    fields.set_default("max_tokens", max_tokens if generates else 1)
+    if echoes_logprobs := echoes and num_logprobs is not None:
+        fields.set_default("prompt_logprobs", num_logprobs)
+    completion = _Completion(fields, "cmpl-", num_logprobs, generates)
+    needs_texts = echoes or num_logprobs is not None  # whose offsets count from the prompt's start
+    texts = await _as_texts(prompts, fields.model, calls) if needs_texts else [""] * len(prompts)
     begun: dict[int, TextLogprobs] = {}  # by choice
+    scores: dict[int, bytes] = {}  # by prompt; they come with its first choice
 
     def content(delta: Delta) -> _Json:
-        prompt, is_first = prompts[delta.prompt_index], delta.choice_index not in begun
+        prompt, is_first = texts[delta.prompt_index], delta.choice_index not in begun
         if is_first:
             begun[delta.choice_index] = TextLogprobs(len(prompt))
-        echo = prompt if echoes and is_first else ""
+        if delta.prompt_logprobs:
+            scores[delta.prompt_index] = delta.prompt_logprobs
         logprobs = begun[delta.choice_index].add(delta.logprobs) if delta.logprobs else None
-        return {"text": echo + delta.text, "logprobs": logprobs}
+        if is_first and echoes_logprobs:
+            echoed = echoed_logprobs(scores[delta.prompt_index], len(prompt))
+            logprobs = {key: values + (logprobs[key] if logprobs else []) for key, values in echoed.items()}
+        choice: _Json = {"text": prompt * (echoes and is_first) + delta.text, "logprobs": logprobs}
+        return choice | (
+            {"prompt_logprobs": prompt_logprobs(scores[delta.prompt_index])} if shows_scores else {}
+        )
 
-    requests: list[Inputs] = [{"text_input": one.encode()} for one in prompts]
-    completion = _Completion(fields, "cmpl-", num_logprobs)
+    requests: list[Inputs] = [
+        {"text_input": one.encode()} if isinstance(one, str) else {"prompt_token_ids": one} for one in prompts
+    ]
     return await completion.reply(calls, requests, "text_completion", content)

@@ -18,7 +18,7 @@ def _as_base64(vector_json: str) -> str:
 
 
 async def embed(fields: Fields, calls: CallGroup) -> dict[str, Any]:
-    model, given = fields.take("model", str), fields.take("input", str | list[str | int | list[int]])
+    given = fields.take("input", str | list[str | int | list[int]])
     inputs = [given] if isinstance(given, str) or all(isinstance(one, int) for one in given) else given
     if len(inputs) > MAX_INPUTS:
         raise ApiError(400, f"`input` has {len(inputs)} items, over the limit of {MAX_INPUTS}", "input")
@@ -29,8 +29,13 @@ async def embed(fields: Fields, calls: CallGroup) -> dict[str, Any]:
     bodies = [msgspec.json.encode({"input": one, "pooling_params": pooling}) for one in inputs]
     requests = [{"embedding_request": body, "sampling_parameters": parameters} for body in bodies]
     vectors, usage = {}, Usage()
-    async for delta in calls.infer(model, requests):
+    async for delta in calls.infer(fields.model, requests):
         usage.add(delta)
         vectors[delta.prompt_index] = _as_base64(delta.text) if is_base64 else msgspec.Raw(delta.text)
     data = [{"object": "embedding", "index": index, "embedding": vectors[index]} for index in sorted(vectors)]
-    return {"object": "list", "model": model, "data": data, "usage": usage.as_json("prompt_tokens")}
+    return {
+        "object": "list",
+        "model": fields.model_name,
+        "data": data,
+        "usage": usage.as_json("prompt_tokens"),
+    }

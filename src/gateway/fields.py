@@ -1,5 +1,6 @@
 """A request's fields. They stay JSON until they are taken, so media and schemas reach Triton unparsed."""
 
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -13,7 +14,6 @@ MAX_INPUTS = 2048  # prompts or texts to embed, in one request
 
 _IGNORED = (
     "metadata",
-    "parallel_tool_calls",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
@@ -21,7 +21,8 @@ _IGNORED = (
     "service_tier",
     "user",
 )
-# OpenAI's options that we lack, each with the no-op values that are still accepted.
+CHAT_OPTIONS = ("parallel_tool_calls", "reasoning_effort", "tool_choice", "tools")
+# OpenAI's options that all or some routes lack, each with the no-op values that are still accepted.
 _UNSUPPORTED: dict[str, list[Any]] = {
     "audio": [],
     "best_of": [1],
@@ -35,6 +36,7 @@ _UNSUPPORTED: dict[str, list[Any]] = {
     "languages": [],
     "modalities": [["text"]],
     "moderation": [],
+    "parallel_tool_calls": [True, False],
     "reasoning_effort": ["none"],
     "store": [False],
     "suffix": [""],
@@ -56,8 +58,18 @@ class Fields:
             for name, value in values.items()
             if memoryview(value) != b"null" and name not in _IGNORED
         }
+        self.model = self.model_name = ""  # Triton's name for it, and the client's
+
+    def refuse_unsupported(self, supported: Collection[str]) -> None:
         for name, neutral in _UNSUPPORTED.items():
-            self.refuse(name, neutral)
+            if name not in supported:
+                self.refuse(name, neutral)
+
+    def set_default(self, name: str, value: object) -> None:
+        self._values.setdefault(name, msgspec.Raw(msgspec.json.encode(value)))
+
+    def peek(self, name: str) -> msgspec.Raw | None:
+        return self._values.get(name)
 
     def take(self, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
         if name not in self._values:
@@ -95,6 +107,10 @@ async def read_json(request: Request) -> Fields:
         return Fields(msgspec.json.decode(body, type=dict[str, msgspec.Raw]))
     except _BAD_JSON as error:
         raise ApiError(400, f"the body must be a JSON object: {describe_bad_json(error, body)}") from error
+
+
+async def read_query(request: Request) -> Fields:
+    return Fields({name: msgspec.Raw(msgspec.json.encode(one)) for name, one in request.query_params.items()})
 
 
 async def read_form(request: Request) -> Fields:

@@ -42,13 +42,13 @@ class TextLogprobs:
     """Writes one choice's `logprobs` for /v1/completions. Its first token starts at character `offset`."""
 
     def __init__(self, offset: int) -> None:
-        self._offset, self._decoder = offset, getincrementaldecoder("utf-8")("replace")
+        self.offset, self._decoder = offset, getincrementaldecoder("utf-8")("replace")
 
     def add(self, backend_json: bytes) -> dict[str, Any]:
         steps, offsets = _steps(backend_json), []
         for chosen, *_ in steps:
-            offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(bytes(chosen.bytes)))
+            offsets.append(self.offset)
+            self.offset += len(self._decoder.decode(bytes(chosen.bytes)))
         return {
             "tokens": [step[0].token for step in steps],
             "token_logprobs": [step[0].logprob for step in steps],
@@ -56,3 +56,24 @@ class TextLogprobs:
             "top_logprobs": [dict(one[:2] for one in reversed(_likeliest_first(step))) for step in steps],
             "text_offset": offsets,
         }
+
+
+def echoed_logprobs(backend_json: bytes, prompt_length: int) -> dict[str, Any]:
+    """Return a prompt's `logprobs` for /v1/completions. Its text has `prompt_length` characters."""
+    logprobs = (writer := TextLogprobs(0)).add(backend_json)
+    hidden = writer.offset - prompt_length  # such as a BOS, which the text does not show
+    logprobs["text_offset"] = [max(0, offset - hidden) for offset in logprobs["text_offset"]]
+    logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+    return logprobs
+
+
+def prompt_logprobs(backend_json: bytes) -> list[Any]:
+    """Return vLLM's `prompt_logprobs`."""
+    steps = json.loads(backend_json)[1:]
+    return [
+        None,
+        *(
+            {id_: one | {"logprob": max(_LOWEST, one["logprob"])} for id_, one in step.items()}
+            for step in steps
+        ),
+    ]

@@ -25,7 +25,7 @@ async def _events(deltas: AsyncIterator[Delta]) -> AsyncIterator[_Json]:
 async def transcribe(fields: Fields, calls: CallGroup) -> _Json | str | AsyncIterator[_Json]:
     if "file" not in fields.files:
         raise ApiError(400, "`file` is required, as an uploaded file", "file")
-    model, streams = fields.take("model", str), fields.take("stream", bool, False)
+    streams = fields.take("stream", bool, False)
     if (shape := fields.take("response_format", str, "json")) not in ("json", "text"):
         message = f"`response_format` {shape:.50} is not supported: there are no timestamps. Use json or text"
         raise ApiError(400, message, "response_format", "unsupported_parameter")
@@ -33,7 +33,7 @@ async def transcribe(fields: Fields, calls: CallGroup) -> _Json | str | AsyncIte
     fields.refuse("logprobs", [])
     inputs = {"audio": fields.files["file"], "text_input": fields.take("prompt", str, "").encode()}
     inputs |= {"stream": streams, "sampling_parameters": fields.sampling_parameters()}
-    events = _events(calls.infer(model, [inputs]))
+    events = _events(calls.infer(fields.model, [inputs]))
     if streams:
         return events
     done = [event async for event in events][-1]

@@ -7,12 +7,13 @@ from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping, Sequenc
 from typing import Any, NamedTuple
 
 import grpc  # type: ignore[import-untyped]
+import msgspec
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from despina.gateway.errors import ApiError, from_triton
 from despina.wire_errors import GATEWAY_CORRELATION_ID
 
-Inputs = Mapping[str, bytes | bool]
+Inputs = Mapping[str, bytes | bool | list[int]]
 
 _CHECK_SECONDS = 10
 _MAX_OPEN_CALLS = 64  # of one HTTP request
@@ -40,16 +41,21 @@ class Delta(NamedTuple):
     logprobs: bytes | None  # the backend's JSON
     num_input_tokens: int
     num_output_tokens: int
+    num_cached_tokens: int = 0
+    reasoning: str = ""
+    tool_calls: Sequence[dict[str, Any]] = ()
+    prompt_logprobs: bytes | None = None  # the backend's JSON, once for each prompt
 
 
 class Usage:
     """The token counts of one HTTP request. A prompt counts once, however many choices it has."""
 
     def __init__(self) -> None:
-        self.num_input_tokens = self.num_output_tokens = 0
+        self.num_input_tokens = self.num_output_tokens = self.num_cached_tokens = 0
         self._prompt_lengths: dict[int, int] = {}
 
     def add(self, delta: Delta) -> None:
+        self.num_cached_tokens += delta.num_cached_tokens * (delta.prompt_index not in self._prompt_lengths)
         self.num_input_tokens += delta.num_input_tokens - self._prompt_lengths.get(delta.prompt_index, 0)
         self._prompt_lengths[delta.prompt_index] = delta.num_input_tokens
         self.num_output_tokens += delta.num_output_tokens
@@ -64,6 +70,10 @@ def _request(model: str, inputs: Inputs) -> Any:
     request = service_pb2.ModelInferRequest(model_name=model)
     request.parameters["sequence_id"].int64_param = GATEWAY_CORRELATION_ID
     for name, value in {**_ALWAYS, **inputs}.items():
+        if isinstance(value, list):
+            request.inputs.add(name=name, datatype="INT32", shape=[len(value)])
+            request.raw_input_contents.append(struct.pack(f"<{len(value)}i", *value))
+            continue
         request.inputs.add(name=name, datatype="BOOL" if isinstance(value, bool) else "BYTES", shape=[1])
         request.raw_input_contents.append(
             bytes([value]) if isinstance(value, bool) else len(value).to_bytes(4, "little") + value
@@ -82,7 +92,10 @@ def _strings(content: bytes) -> Iterator[bytes]:
 def _deltas(response: Any, prompt_index: int) -> Iterator[Delta]:
     raw = {one.name: data for one, data in zip(response.outputs, response.raw_output_contents, strict=True)}
     texts, reasons = list(_strings(raw["text_output"])), list(_strings(raw["finish_reason"]))
-    logprobs = list(_strings(raw.get("logprobs", b"")))
+    logprobs, thoughts, calls, scores = (
+        list(_strings(raw[name])) if name in raw else None
+        for name in ("logprobs", "reasoning", "tool_calls", "prompt_logprobs")
+    )
     for choice, (num_output_tokens,) in enumerate(struct.iter_unpack("<I", raw["num_output_tokens"])):
         yield Delta(
             prompt_index,
@@ -92,6 +105,10 @@ def _deltas(response: Any, prompt_index: int) -> Iterator[Delta]:
             logprobs[choice] if logprobs else None,
             int.from_bytes(raw["num_input_tokens"], "little"),
             num_output_tokens,
+            int.from_bytes(raw.get("num_cached_tokens", b""), "little"),
+            thoughts[choice].decode() if thoughts else "",
+            msgspec.json.decode(calls[choice]) if calls else (),
+            scores[0] if scores and not choice and scores[0] != b"null" else None,
         )
 
 
@@ -119,21 +136,33 @@ class Triton:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def streaming_models(self) -> list[str]:
+    async def is_ready(self, name: str | None = None) -> bool:
+        """Return whether the model `name` is ready, or without one the server."""
+        with contextlib.suppress(grpc.RpcError, ValueError):  # protobuf refuses half a surrogate pair
+            if name is None:
+                return (
+                    await self._stub.ServerReady(service_pb2.ServerReadyRequest(), timeout=_CHECK_SECONDS)
+                ).ready
+            return (
+                await self._stub.ModelReady(service_pb2.ModelReadyRequest(name=name), timeout=_CHECK_SECONDS)
+            ).ready
+        return False
+
+    async def streaming_models(self) -> dict[str, set[str]]:
+        """Return the names of each ready, decoupled model's inputs."""
         try:
             request = service_pb2.RepositoryIndexRequest(ready=True)
             index = await self._stub.RepositoryIndex(request, timeout=_CHECK_SECONDS)
         except grpc.RpcError as error:
             raise _failure(error) from error
-        ready = sorted({model.name for model in index.models})
-        return [name for name in ready if await self._is_decoupled(name)]
-
-    async def _is_decoupled(self, name: str) -> bool:
-        with contextlib.suppress(grpc.RpcError):  # it has just been unloaded
-            request = service_pb2.ModelConfigRequest(name=name)
-            reply = await self._stub.ModelConfig(request, timeout=_CHECK_SECONDS)
-            return reply.config.model_transaction_policy.decoupled
-        return False
+        models = {}
+        for name in sorted({model.name for model in index.models}):
+            with contextlib.suppress(grpc.RpcError):  # it has just been unloaded
+                request = service_pb2.ModelConfigRequest(name=name)
+                config = (await self._stub.ModelConfig(request, timeout=_CHECK_SECONDS)).config
+                if config.model_transaction_policy.decoupled:
+                    models[name] = {one.name for one in config.input}
+        return models
 
     async def close(self) -> None:
         await self._channel.close(grace=_CHECK_SECONDS)
@@ -184,7 +213,9 @@ class CallGroup:
 
     async def _call(self, model: str, prompt_index: int, inputs: Inputs) -> None:
         call, is_over = self._triton.start_call(_request(model, inputs)), False
-        if "embedding_request" not in inputs:  # whose first response is its last
+        if (
+            "embedding_request" not in inputs and "tokenizer_request" not in inputs
+        ):  # whose first response is its last
             self._cancellable.add(call)
         while (message := await call.read()) is not grpc.aio.EOF:
             response = message.infer_response

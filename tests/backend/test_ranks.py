@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -57,6 +58,16 @@ def test_two_ranks_answer_as_one_does_with_half_the_weights_each(server, tiny, o
         check(server, model, CASES[name], oracle(name))
         check(server, model, CASES[name][:1], adapted, lora_name="own")
         assert 0.5 <= share_held(server, decoder_weights(oracle(name).model)) < 0.56
+        expected = oracle(name).answer(Case("the rain in the hat is thin, and that is that"), 3)
+        if name != "paligemma":  # whose prompt sees itself
+            token_ids = np.array(expected.prompt_ids + expected.token_ids, np.int32)
+            (reply,) = server.ask(
+                model, prompt_token_ids=token_ids, sampling={"prompt_logprobs": 0, "max_tokens": 1}
+            )
+            scores = [
+                one["logprob"] for step in json.loads(reply["prompt_logprobs"])[-3:] for one in step.values()
+            ]
+            assert scores == pytest.approx(expected.logprobs.max(dim=-1).values.tolist(), abs=1e-3)
     finally:
         server.client.unload_model(model)
     wait_for(lambda: is_gone(rank), 30)

@@ -1,11 +1,14 @@
 import os
 import shutil
 import subprocess
+from importlib import metadata
+from pathlib import Path
 
 import psutil
 import pytest
 
 from despina.cli.triton_install import find_triton
+from despina.engine.config.settings import Settings, parse_settings, read_model_json
 from tests.support.harness import SMALL
 from tests.support.server import DESPINA, Server, add_model, free_ports, is_gone, wait_for
 
@@ -54,6 +57,9 @@ def test_a_triton_on_path_is_preferred_and_left_untouched(triton_on_path, tmp_pa
 def test_mistakes_get_a_message_and_no_traceback():
     for command, message in [
         (["serve", "--model-repository=nowhere"], "the model repository nowhere is not a folder"),
+        (["serve"], "give one model"),
+        (["serve", "a", "--model-repository=."], "give the model a or --model-repository, not both"),
+        (["serve", "a", "-pp", "2"], "settings: `pipeline_parallel_size` cannot be '2'"),
         (["ask", "Hello", f"--url=127.0.0.1:{free_ports(1)[0]}"], "no server answers at 127.0.0.1"),
     ]:
         finished = subprocess.run([DESPINA, *command], capture_output=True, text=True)
@@ -99,3 +105,30 @@ def test_a_python_model_runs_on_plain_tritonserver_and_dies_with_its_stub(stock_
         engine.parent().kill()
         wait_for(lambda: is_gone(engine), seconds=5)
         server.process.kill()
+
+
+def test_vllms_flags_become_a_model_folder_and_others_go_to_triton(triton_on_path, tmp_path):
+    (port,) = free_ports(1)
+    flags = f"org/Name-7B --port {port} --max-model-len -1 -tp 2 --no-enable-prefix-caching --enforce-eager"
+    flags += (
+        " --limit-mm-per-prompt.image 2 --served-model-name a b --lora-modules doll=/doll --log-verbose 1"
+    )
+    flags += " --enable-auto-tool-choice --tool-call-parser=hermes --http-port 8123"
+    printed = subprocess.check_output(
+        [DESPINA, "serve", *flags.split()], env=triton_on_path, text=True
+    ).split()
+    version = Path(printed[0].removeprefix("--model-repository="), "Name-7B/1")
+    expected = {"model": "org/Name-7B", "tensor_parallel_size": 2, "enable_prefix_caching": False}
+    expected |= {"enforce_eager": True, "limit_mm_per_prompt": {"image": 2}, "served_model_name": ["a", "b"]}
+    assert parse_settings(read_model_json(version / "model.json")) == Settings(**expected, enable_lora=True)
+    assert (version / "multi_lora.json").read_text() == '{"doll": "/doll"}'
+    assert (
+        printed[-4:] == ["--log-verbose", "1", "--http-port", "8123"] and "--allow-metrics=false" in printed
+    )
+
+
+def test_the_version():
+    assert (
+        subprocess.check_output([DESPINA, "--version"], text=True)
+        == f"despina {metadata.version('despina')}\n"
+    )

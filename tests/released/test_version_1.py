@@ -20,7 +20,8 @@ import despina
 from despina.backend.metric_names import COUNTERS, GAUGES, HISTOGRAMS
 from despina.backend.schema import INPUTS, OUTPUTS
 from despina.cli.main import _COMMANDS
-from despina.engine.config.settings import FIXED_KEYS, IGNORED_KEYS, Settings, parse_settings, read_model_json
+from despina.engine.config.settings import Settings, parse_settings, read_model_json
+from despina.engine.config.vllm_settings import FIXED_KEYS, IGNORED_KEYS
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.structured_output.params import StructuredOutputs
 from despina.gateway.app import _Gateway
@@ -44,7 +45,7 @@ NAMES = tomllib.loads((RELEASE / "names.toml").read_text())
         ("structured_outputs", StructuredOutputs.__struct_fields__),
         ("settings", [*Settings.__struct_fields__, *IGNORED_KEYS, *FIXED_KEYS]),
         ("metrics", [*COUNTERS, *GAUGES, *HISTOGRAMS]),
-        ("routes", [route.path for route in _Gateway(None, None, 0).routes()]),
+        ("routes", [route.path_format for route in _Gateway(None, None, 0).routes()]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

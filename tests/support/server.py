@@ -75,6 +75,10 @@ def add_model(repository, name, settings, backend="despina", config="", source=M
 
 
 def tensor(name, value):
+    if isinstance(value, np.ndarray):
+        return grpc.InferInput(name, value.shape, grpc.np_to_triton_dtype(value.dtype)).set_data_from_numpy(
+            value
+        )
     items = value if isinstance(value, list) else [value]
     array = np.array(items, bool if isinstance(value, bool) else object)
     return grpc.InferInput(name, [len(items)], grpc.np_to_triton_dtype(array.dtype)).set_data_from_numpy(

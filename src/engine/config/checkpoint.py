@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _HUB_SECONDS = 30
+_GGUF = re.compile(r"(\.gguf|-gguf:\w+)$", re.IGNORECASE)  # a file, or a repository and its variant
+_NO_GGUF = "is in GGUF, which is not supported; use the 16-bit checkpoint, with `quantization` int8 or int4"
 _UNUSED_FILES = ["*/*", "*_results.json", "trainer_state.json"]
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
@@ -113,10 +116,13 @@ class Checkpoint:
     @classmethod
     def open(cls, settings: Settings) -> "Checkpoint":
         """Fetch the config and tokenizer files only, so a model is refused before gigabytes arrive."""
+        if _GGUF.search(settings.model):
+            raise LoadError(f"{settings.model} {_NO_GGUF}")
         folder = fetch(settings.model, _SMALL_FILES, settings.revision, settings.download_dir)
         tokenizer_folder = folder
-        if settings.tokenizer not in (None, settings.model):
-            tokenizer_folder = fetch(str(settings.tokenizer), _SMALL_FILES, None, settings.download_dir)
+        name, revision = settings.tokenizer or settings.model, settings.tokenizer_revision
+        if name != settings.model or revision not in (None, settings.revision):
+            tokenizer_folder = fetch(name, _SMALL_FILES, revision, settings.download_dir)
         return cls(
             settings.model,
             folder,
@@ -134,7 +140,8 @@ class Checkpoint:
     def read_config(self) -> dict[str, Any]:
         """Return config.json with `hf_overrides` applied."""
         if (config := self.read_json("config.json")) is None:
-            raise LoadError(f"{self.name} has no config.json")
+            is_gguf = "gguf" in self.name.lower() or any(self.folder.glob("*.gguf"))
+            raise LoadError(f"{self.name} {_NO_GGUF if is_gguf else 'has no config.json'}")
         return _overridden(config, self.hf_overrides)
 
     @property

@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Annotated, Any
 
@@ -16,6 +16,7 @@ from despina.errors import DespinaError, InvalidRequest, describe_bad_json
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 PositiveCount = Annotated[int, msgspec.Meta(ge=1, lt=2**62)]
 Seed = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+_MAX_PROBLEMS = 64  # in one error
 
 
 def _is_deeper(value: Any, max_depth: int) -> bool:
@@ -72,28 +73,38 @@ def _convert(value: Any, annotation: Any) -> Any:
     return msgspec.convert(value, annotation, strict=False)
 
 
-def _unknown_key(key: str, known: Collection[str]) -> str:
+def _unknown_key(key: str, known: Collection[str], lists_known: bool) -> str:
     if nearest := difflib.get_close_matches(key[:100], known, n=1):
         return f"unknown key `{key:.100}`; did you mean `{nearest[0]}`?"
-    return f"unknown key `{key:.100}`; known keys: {', '.join(known) or 'none'}"
+    return f"unknown key `{key:.100}`" + f"; known keys: {', '.join(known) or 'none'}" * lists_known
 
 
 def parse_fields(
-    values: Mapping[str, Any], types: Mapping[str, Any], source: str, error_type: type[DespinaError]
+    values: Mapping[str, Any],
+    types: Mapping[str, Any],
+    source: str,
+    error_type: type[DespinaError],
+    problems: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Check `values` and convert them to `types`. A null means the default, and is left out."""
-    parsed = {}
+    """Check `values` and convert them to `types`. A null means the default, and is left out.
+
+    One error names all the bad keys, after the `problems` that were found before.
+    """
+    parsed, problems = {}, list(problems)
     for key, value in values.items():
+        if len(problems) >= _MAX_PROBLEMS:
+            break
         if key not in types:
-            raise error_type(f"{source}: {_unknown_key(key, types)}")
-        if value is None:
-            continue
-        try:
-            parsed[key] = _convert(value, types[key])
-            if error_type is InvalidRequest:  # a setting may be a file name that is not UTF-8
-                msgspec.json.encode(parsed[key], enc_hook=str)  # raises on half a surrogate pair
-        except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
-            cause = describe_bad_json(error, value if isinstance(value, str) else b"")
-            cause = re.sub(r" - at `\$(.*)`", rf" at `{key}\1`", cause)
-            raise error_type(f"{source}: `{key}` cannot be {value!r:.100}: {cause}") from error
+            problems.append(_unknown_key(key, types, lists_known=not problems))
+        elif value is not None:
+            try:
+                parsed[key] = _convert(value, types[key])
+                if error_type is InvalidRequest:  # a setting may be a file name that is not UTF-8
+                    msgspec.json.encode(parsed[key], enc_hook=str)  # raises on half a surrogate pair
+            except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
+                cause = describe_bad_json(error, value if isinstance(value, str) else b"")
+                cause = re.sub(r" - at `\$(.*)`", rf" at `{key}\1`", cause)
+                problems.append(f"`{key}` cannot be {value!r:.100}: {cause}")
+    if problems:
+        raise error_type(f"{source}: " + "\n".join(problems))
     return {key: value for key, value in parsed.items() if value is not None}

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,10 +12,9 @@ from msgspec import Meta
 
 from despina.engine.config.parsing import Count, PositiveCount, Seed, field_types, parse_fields
 from despina.engine.config.speculative import SpeculativeConfig, parse_speculative_config
+from despina.engine.config.vllm_settings import translate_settings
 from despina.errors import LoadError
 from despina.multimodal.payload import MAX_ITEM_BYTES
-
-logger = logging.getLogger(__name__)
 
 Modality = Literal["image", "audio"]
 # A name or an address, with no scheme, port or wildcard.
@@ -38,31 +36,7 @@ _Quantization = Literal[
 ]
 
 _DEFAULT_MEDIA_LIMIT = 64
-_PATH_KEYS = ("model", "tokenizer", "download_dir", "generation_config", "chat_template")
-
-# vLLM's keys that cannot change a result.
-IGNORED_KEYS = (
-    "compilation_config",
-    "disable_async_output_proc",
-    "disable_custom_all_reduce",
-    "disable_log_requests",
-    "distributed_executor_backend",
-    "enable_log_requests",
-    "fully_sharded_loras",
-    "max_cpu_loras",
-    "max_log_len",
-    "max_seq_len_to_capture",
-    "served_model_name",
-    "swap_space",
-    "trust_remote_code",
-    "use_tqdm_on_load",
-)
-# vLLM's keys that are accepted at the one value that this engine supports.
-FIXED_KEYS: dict[str, Any] = {
-    "cpu_offload_gb": 0,
-    "data_parallel_size": 1,
-    "pipeline_parallel_size": 1,
-}
+_PATH_KEYS = ("model", "tokenizer", "download_dir", "generation_config", "chat_template", "speculative_model")
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -75,6 +49,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     model_impl: Literal["auto", "despina", "vllm", "transformers"] = "auto"
     hf_overrides: dict[str, Any] = {}
     revision: str | None = None
+    tokenizer_revision: str | None = None
+    served_model_name: str | list[str] = []
     download_dir: str | None = None
     dtype: Literal["auto", "float32", "float", "float16", "half", "bfloat16"] = "auto"
     quantization: _Quantization | None = None
@@ -97,6 +73,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     generation_config: str = "auto"
     override_generation_config: dict[str, Any] = {}
     chat_template: str | None = None
+    default_chat_template_kwargs: dict[str, Any] = {}
     enable_lora: bool = False
     max_loras: PositiveCount | None = None
     max_lora_rank: PositiveCount | None = None
@@ -139,20 +116,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 _TYPES = field_types(Settings)
 
 
-def _check_fixed(key: str, value: Any) -> None:
-    fixed = FIXED_KEYS[key]
-    given = parse_fields({key: value}, {key: type(fixed)}, "settings", LoadError)
-    if given.get(key, fixed) != fixed:
-        raise LoadError(f"settings: `{key}` cannot be {value!r}; only {json.dumps(fixed)} is supported")
-
-
 def parse_settings(values: Mapping[str, Any]) -> Settings:
-    for key in FIXED_KEYS.keys() & values.keys():
-        _check_fixed(key, values[key])
-    if unused := [key for key in values if key in IGNORED_KEYS or key in FIXED_KEYS]:
-        logger.info("These vLLM settings change nothing here: %s", ", ".join(unused))
-    ours = {key: value for key, value in values.items() if key not in unused}
-    parsed = parse_fields(ours, _TYPES, "settings", LoadError)
+    ours, problems = translate_settings(values)
+    parsed = parse_fields(ours, _TYPES, "settings", LoadError, problems)
     if "model" not in parsed:
         raise LoadError("settings: `model` is missing; give a Hugging Face model id or a folder")
     if (speculative := parsed.get("speculative_config", {})).get("model") == parsed["model"] and str(

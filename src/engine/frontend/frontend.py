@@ -9,14 +9,15 @@ from despina.engine.executor.messages import Vocabulary
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.admission import AdmissionController
 from despina.engine.frontend.input_workers import EndRequest, InputJob, InputWorkers, choose_pool
-from despina.engine.frontend.output import OutputCallback, OutputWriter
+from despina.engine.frontend.output import Output, OutputCallback, OutputWriter
 from despina.engine.frontend.output_processor import Event, OutputProcessor
 from despina.engine.frontend.parent_request import MAX_OPEN_CHILDREN, ParentRequest
 from despina.engine.inputs.input_processor import InputProcessor
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.inputs.tokenizer_request import answer_query
 from despina.engine.models.registry import load_family
-from despina.errors import DespinaError, EngineUnavailable, LoadError, describe
+from despina.errors import DespinaError, EngineUnavailable, LoadError, as_despina_error, describe
 
 
 class Frontend:
@@ -67,6 +68,23 @@ class Frontend:
             self._events.put(ParentRequest(job, writers, callback))
             self.input_workers.prepare(job, MAX_OPEN_CHILDREN)
         return partial(self._cancel, job)
+
+    def query(self, data: bytes, callback: OutputCallback) -> None:
+        """Answer the `tokenizer_request` in `data` on a worker, with JSON as the text of one output."""
+
+        def answer() -> None:
+            try:
+                text = answer_query(data, self.input_processor, self.core.context_length)
+                callback(Output(text=text, token_ids=[], finish_reason="stop", num_input_tokens=0))
+            except Exception as error:
+                callback(as_despina_error(error))
+            finally:
+                self.admission.leave(query_id)
+
+        raw_input = RawInput("", messages=data)
+        pool, num_bytes = choose_pool(raw_input, self.input_processor.prompts.may_fetch(raw_input))
+        self.admission.enter(query_id := next(self._ids), num_bytes)
+        self.input_workers.run(pool, answer)
 
     def close(self) -> None:
         """Stop the engine. Open requests get an error."""

@@ -41,8 +41,8 @@ class EndRequest(NamedTuple):
 
 def choose_pool(raw: RawInput, may_fetch: bool, further_bytes: int = 0) -> tuple[str, int]:
     """Return the thread pool for `raw`, and the bytes that it counts against `max_waiting_media_bytes`."""
-    num_bytes = sum(map(len, [raw.text, raw.messages, raw.embedding_request or b"", *raw.images, *raw.audio]))
-    num_bytes += further_bytes
+    parts = [raw.text, raw.messages, raw.embedding_request or b"", raw.token_ids, *raw.images, *raw.audio]
+    num_bytes = sum(map(len, parts)) + further_bytes
     is_heavy = raw.images or raw.audio or num_bytes >= _LONG_TEXT or _MEDIA_PART.search(raw.messages)
     return ("urls", num_bytes) if may_fetch else ("media", num_bytes) if is_heavy else ("text", 0)
 
@@ -64,6 +64,9 @@ class InputWorkers:
     def prepare(self, job: InputJob, count: int) -> None:
         """Make up to `count` more of the job's inputs. Call it again only once those have been posted."""
         self._pools[job.pool].submit(self._prepare, job, count)
+
+    def run(self, pool: str, work: Callable[[], None]) -> None:
+        self._pools[pool].submit(work)
 
     def close(self) -> None:
         for pool in self._pools.values():

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
+from despina.engine.chat.reply_parser import ReplyParser, ReplyPlan, ToolCall
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.scheduler.request import FinishReason, NewToken, RankedToken
+from despina.engine.scheduler.request import FinishReason, NewToken, PromptResult, RankedToken
 from despina.engine.tokenization.detokenizer import Detokenizer
 from despina.engine.tokenization.stop_strings import StopStrings, mark_special_tokens, without_marks
 from despina.engine.tokenization.tokenizer import Tokenizer
@@ -26,11 +27,17 @@ class Logprob(NamedTuple):
 class Output:
     text: str
     token_ids: list[int]
-    finish_reason: FinishReason | None  # None until the end
+    finish_reason: FinishReason | Literal["tool_calls"] | None  # None until the end
     num_input_tokens: int
     logprobs: list[dict[int, Logprob]] | None = None  # for each token, if the request has `logprobs`
     cumulative_logprob: float | None = None  # likewise; of the whole output so far
     index: int = 0  # which of the `n` choices
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    num_cached_tokens: int = 0  # of the prompt
+    # These two come once, in the first choice's first delta, if the request has `prompt_logprobs`.
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # the first token has none
 
 
 # Runs on the output thread, so it must be quick. A finish reason ends one choice; an error ends all.
@@ -42,14 +49,15 @@ def join_outputs(deltas: Sequence[Output]) -> Output:
     if len(deltas) == 1:
         return last
     logprobs = None if last.logprobs is None else [one for delta in deltas for one in delta.logprobs or ()]
-    return Output(
+    return replace(
+        last,
         text="".join(delta.text for delta in deltas),
         token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
-        finish_reason=last.finish_reason,
-        num_input_tokens=last.num_input_tokens,
         logprobs=logprobs,
-        cumulative_logprob=last.cumulative_logprob,
-        index=last.index,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=tuple(call for delta in deltas for call in delta.tool_calls),
+        prompt_token_ids=deltas[0].prompt_token_ids,
+        prompt_logprobs=deltas[0].prompt_logprobs,
     )
 
 
@@ -67,6 +75,8 @@ class OutputWriter:
         self._num_input_tokens = self._num_output_tokens = 0
         self._cumulative_logprob = 0.0
         self._cutoff_reason: FinishReason | None = None  # of the first child request that was cut short
+        self._parser: ReplyParser | None = None
+        self._num_cached_tokens, self._prompt_scores = 0, list[list[RankedToken]]()
 
     def for_choice(self, index: int) -> "OutputWriter":
         """Copy this unused writer for choice `index`. The copies share their tables of stop strings."""
@@ -74,13 +84,21 @@ class OutputWriter:
         writer._index, writer._stop_strings = index, copy(self._stop_strings)
         return writer
 
+    def parse_as(self, plan: ReplyPlan) -> None:
+        self._parser = ReplyParser(plan, self._tokenizer, self._params.skip_special_tokens)
+
+    def add_prompt(self, result: PromptResult) -> None:
+        self._num_cached_tokens, self._prompt_scores = result.num_cached_tokens, result.logprobs
+
     def add(self, tokens: list[NewToken], prompt_ids: list[int], is_last_child: bool) -> Output:
         """Make one delta from `tokens` of one child request. Any after the choice's end are dropped."""
         if (vector := tokens[0].embedding) is not None:
             text = msgspec.json.encode((vector / max(np.linalg.norm(vector), 1e-12)).tolist()).decode()
             return Output(text=text, token_ids=[], finish_reason="stop", num_input_tokens=len(prompt_ids))
+        is_first = self._detokenizer is None
         if self._detokenizer is None:
-            self._detokenizer = Detokenizer(self._tokenizer, prompt_ids, self._params.skip_special_tokens)
+            skips = self._params.skip_special_tokens and not self._parser  # which needs them, and drops them
+            self._detokenizer = Detokenizer(self._tokenizer, prompt_ids, skips)
             self._num_input_tokens += len(prompt_ids)
         texts = []
         for token in tokens:
@@ -92,7 +110,7 @@ class OutputWriter:
             self._detokenizer = None
         tokens = tokens[: len(texts)]
         logprobs = [self._record_logprobs(token.logprobs) for token in tokens if token.logprobs]
-        return Output(
+        output = Output(
             text="".join(texts),
             token_ids=[token.token_id for token in tokens],
             finish_reason=finish_reason,
@@ -100,7 +118,17 @@ class OutputWriter:
             logprobs=logprobs or None,
             cumulative_logprob=self._cumulative_logprob if logprobs else None,
             index=self._index,
+            num_cached_tokens=self._num_cached_tokens,
         )
+        if is_first and self._params.prompt_logprobs is not None and not self._index:
+            scores = [None, *map(self._named, self._prompt_scores)]
+            output = replace(output, prompt_token_ids=prompt_ids, prompt_logprobs=scores)
+        return self._parsed(output, self._parser) if self._parser else output
+
+    def _parsed(self, output: Output, parser: ReplyParser) -> Output:
+        text, reasoning, calls = parser.feed(output.text, is_last=output.finish_reason is not None)
+        reason = "tool_calls" if output.finish_reason == "stop" and parser.has_calls else output.finish_reason
+        return replace(output, text=text, reasoning=reasoning, tool_calls=tuple(calls), finish_reason=reason)
 
     def _decode(
         self, token: NewToken, detokenizer: Detokenizer, is_last_child: bool
@@ -111,6 +139,8 @@ class OutputWriter:
         finish_reason = self._finish_reason(token, is_last_child)
         is_hidden = token.finish_reason == "stop" and not params.include_stop_str_in_output
         text = "" if is_hidden else detokenizer.add(token.token_id)
+        if self._parser:
+            text = self._parser.guard(token.token_id, text)
         if token.finish_reason or finish_reason:
             text += detokenizer.flush()
         if not params.spaces_between_special_tokens:
@@ -125,6 +155,9 @@ class OutputWriter:
 
     def _record_logprobs(self, ranked: list[RankedToken]) -> dict[int, Logprob]:
         self._cumulative_logprob += ranked[0].logprob
+        return self._named(ranked)
+
+    def _named(self, ranked: list[RankedToken]) -> dict[int, Logprob]:
         return {id_: Logprob(logprob, rank, self._tokenizer.token_text(id_)) for id_, logprob, rank in ranked}
 
     def _finish_reason(self, token: NewToken, is_last_child: bool) -> FinishReason | None:

@@ -82,6 +82,9 @@ class OutputProcessor:
         start, steps, self._steps = time.thread_time(), self._steps, []
         by_request: defaultdict[int, list[NewToken]] = defaultdict(list)
         for step in steps:
+            for result in step.prompts:
+                if parent := self.parents.get(parent_id_of(result.request_id)):
+                    parent.add_prompt(result)
             for token in step.tokens:
                 by_request[token.request_id].append(token)
         touched: dict[ParentRequest, None] = {}

@@ -12,7 +12,7 @@ from despina.engine.frontend.input_workers import InputJob
 from despina.engine.frontend.output import Output, OutputCallback, OutputWriter
 from despina.engine.frontend.request_state import Child, RequestState
 from despina.engine.inputs.input_processor import ChildInput
-from despina.engine.scheduler.request import NewToken, Request
+from despina.engine.scheduler.request import NewToken, PromptResult, Request
 
 MAX_OPEN_CHILDREN = 8  # of a choice; a long recording's later windows are decoded as earlier ones finish
 
@@ -40,6 +40,12 @@ class ParentRequest:
             self._num_reserved -= 1
             self._inputs.append(child_input)
             self._start_children()
+
+    def add_prompt(self, result: PromptResult) -> None:
+        """Note the first prompt's `result`. The further choices then find that prompt in the cache."""
+        if not self.has_started and result.request_id != self._detection_id:
+            for choice in self.choices.values():
+                choice.writer.add_prompt(result)
 
     def add_tokens(self, request_id: int, tokens: list[NewToken]) -> None:
         if request_id == self._detection_id:
@@ -89,7 +95,7 @@ class ParentRequest:
 
     def _start_children(self) -> None:
         while self._inputs and self._detection_id is None:
-            requests, detects_language, language_position = self._inputs.popleft()
+            requests, detects_language, language_position, reply = self._inputs.popleft()
             if detects_language:
                 self._detection_id = requests[0].id
                 self.to_core.append(requests[0])
@@ -103,6 +109,8 @@ class ParentRequest:
                     self.to_core.append(Abort(request.id))  # which releases its pixels
                     continue
                 self._choice_of[request.id] = choice
+                if reply:
+                    choice.writer.parse_as(reply)
                 choice.children[request.id] = Child(prompt.token_ids, [])
                 queue = self._siblings if index and not self.has_started else self.to_core
                 queue.append(replace(request, prompt=prompt))

@@ -14,7 +14,7 @@ class Child(NamedTuple):
 
 class RequestState:
     def __init__(self, writer: OutputWriter) -> None:
-        self._writer = writer
+        self.writer = writer
         self.children: dict[int, Child] = {}  # by request id, oldest first
         self.is_finished = False
 
@@ -31,6 +31,6 @@ class RequestState:
             del child.tokens[: len(tokens)]
             if tokens[-1].finish_reason:
                 del self.children[request_id]
-            delta = self._writer.add(tokens, child.prompt_ids, is_last_child)
+            delta = self.writer.add(tokens, child.prompt_ids, is_last_child)
             self.is_finished = delta.finish_reason is not None
             yield delta

@@ -20,7 +20,7 @@ class ChatFormat:
         self._opening = ""  # what the template writes before the first item
         self._role_tokens: set[str] = set()
         self._has_warned = False
-        if template.exists:
+        if template.source_text:
             message = ChatMessage("user", [Attachment(family.modality, b""), _SAMPLE_TEXT])
             try:
                 sample = template.render([message])

@@ -1,20 +1,21 @@
 """Reads OpenAI-style chat messages."""
 
 import re
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from despina.engine.config.settings import Modality, Settings
 from despina.errors import InvalidRequest, describe_bad_json
 
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "tool"]
 
 _ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
     "user": "user",
     "assistant": "assistant",
+    "tool": "tool",
 }
 _MEDIA_VALUE = re.compile(rb'"(?:url|image_url|data)"\s*:\s*"')
 _NOTHING = (b"", b"null", b"[]")
@@ -26,9 +27,27 @@ class Attachment(NamedTuple):
     place: str = ""  # in the messages
 
 
+class EarlierCall(NamedTuple):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
 class ChatMessage(NamedTuple):
     role: Role
     content: str | list[str | Attachment]
+    calls: tuple[EarlierCall, ...] = ()  # an assistant's, or the one that a tool's result answers
+    reasoning: str = ""
+
+
+class _Function(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Call(msgspec.Struct):
+    function: _Function
+    id: str = ""
 
 
 class _Image(msgspec.Struct):
@@ -51,7 +70,10 @@ class _SentMessage(msgspec.Struct, gc=False):
 
     role: str
     content: str | list[_Part] | None = None
-    tool_calls: msgspec.Raw = msgspec.Raw()
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+    reasoning: Any = None
+    reasoning_content: Any = None
     function_call: msgspec.Raw = msgspec.Raw()
     audio: msgspec.Raw = msgspec.Raw()
 
@@ -92,20 +114,56 @@ def _read_part(part: _Part, place: str) -> str | Attachment:
     )
 
 
-def _read_message(message: _SentMessage, place: str) -> ChatMessage:
+def _read_call(call: _Call, place: str) -> EarlierCall:
+    arguments = call.function.arguments or {}
+    try:
+        values = msgspec.json.decode(arguments, type=dict) if isinstance(arguments, str) else arguments
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidRequest(f"`{place}.function.arguments` must be a JSON object: {error}") from error
+    return EarlierCall(call.id, call.function.name, values)
+
+
+def _read_result(
+    message: _SentMessage, parts: list[str | Attachment], place: str, open_calls: list[EarlierCall]
+) -> ChatMessage:
+    """Read a tool's result, and take the call that it answers out of `open_calls`."""
+    wanted = message.tool_call_id
+    if (call := next((one for one in open_calls if wanted in (None, one.id)), None)) is None:
+        raise InvalidRequest(
+            f"`{place}`: its `tool_call_id` {wanted!r:.100} answers no open call of the turn before"
+        )
+    open_calls.remove(call)
+    if len(texts := [part for part in parts if isinstance(part, str)]) < len(parts):
+        raise InvalidRequest(f"`{place}`: a tool's result takes only text; send media in a user message")
+    return ChatMessage("tool", "\n".join(texts), (call,))
+
+
+def _read_message(message: _SentMessage, place: str, open_calls: list[EarlierCall]) -> ChatMessage:
     if (role := _ROLES.get(message.role)) is None:
         raise InvalidRequest(
             f"`{place}`: the role `{message.role:.50}` is not supported; use one of {', '.join(_ROLES)}"
         )
-    for key in ("tool_calls", "function_call", "audio"):
+    for key in ("function_call", "audio"):
         if bytes(getattr(message, key)) not in _NOTHING:
             raise InvalidRequest(f"`{place}`: `{key}` is not supported")
-    if message.content is None:
+    if message.tool_calls and role != "assistant":
+        raise InvalidRequest(f"`{place}`: only an assistant message has `tool_calls`")
+    thoughts = (message.reasoning, message.reasoning_content) if role == "assistant" else ()
+    reasoning = next((one for one in thoughts if one and isinstance(one, str)), "")
+    if message.content is None and not (message.tool_calls or reasoning):
         raise InvalidRequest(f"`{place}` has no `content`")
-    if isinstance(message.content, str):
-        return ChatMessage(role, message.content)
-    parts = (_read_part(part, f"{place}.content[{index}]") for index, part in enumerate(message.content))
-    return ChatMessage(role, [part for part in parts if part] or "")
+    content: str | list[str | Attachment]
+    if isinstance(message.content, list):
+        parts = (_read_part(part, f"{place}.content[{index}]") for index, part in enumerate(message.content))
+        content = [part for part in parts if part] or ""
+    else:
+        content = message.content or ""
+    if role == "tool":
+        return _read_result(message, [content] if isinstance(content, str) else content, place, open_calls)
+    open_calls[:] = [
+        _read_call(one, f"{place}.tool_calls[{at}]") for at, one in enumerate(message.tool_calls or ())
+    ]
+    return ChatMessage(role, content, tuple(open_calls), reasoning)
 
 
 def read_messages(data: bytes, settings: Settings, context_length: int) -> list[ChatMessage]:
@@ -117,10 +175,15 @@ def read_messages(data: bytes, settings: Settings, context_length: int) -> list[
     except (msgspec.DecodeError, RecursionError) as error:
         cause = describe_bad_json(error, data).replace(" - at `$", " at `messages")
         raise InvalidRequest(f"`messages` must be a JSON list of chat messages: {cause}") from error
-    count = sum(len(m.content) or 1 if isinstance(m.content, list) else 1 for m in sent)
+    count = sum(
+        (len(m.content) or 1 if isinstance(m.content, list) else 1) + len(m.tool_calls or ()) for m in sent
+    )
     if count >= context_length:  # each makes a token or more, and a template takes long over so many
         raise InvalidRequest(f"`messages` has {count} parts, but the context holds {context_length} tokens")
-    messages = [_read_message(message, f"messages[{index}]") for index, message in enumerate(sent)]
+    open_calls: list[EarlierCall] = []
+    messages = [
+        _read_message(message, f"messages[{index}]", open_calls) for index, message in enumerate(sent)
+    ]
     if not any(message.content for message in messages):
         raise InvalidRequest("the prompt is empty: `messages` holds no text and no media")
     return messages
@@ -131,7 +194,8 @@ def parts_of(message: ChatMessage) -> list[str | Attachment]:
 
 
 def texts_in(messages: list[ChatMessage]) -> list[str]:
-    return [part for message in messages for part in parts_of(message) if isinstance(part, str)]
+    texts = [part for message in messages for part in parts_of(message) if isinstance(part, str)]
+    return texts + [str(call.arguments) for one in messages if one.role != "tool" for call in one.calls]
 
 
 def attachments_in(messages: list[ChatMessage]) -> list[Attachment]:

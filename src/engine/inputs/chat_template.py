@@ -37,28 +37,57 @@ class ChatTemplate:
             override = Path(override).read_text(encoding="utf-8-sig")
         owners = [media.processor, source, media.processor.tokenizer] if media else [source]
         own = next((owner.chat_template for owner in owners if owner.chat_template), None)
-        self._template: str | None = override or (own.get("default") if isinstance(own, dict) else own)
+        named = own if isinstance(own, dict) and not override else {}
+        self.source_text: str | None = override or (named.get("default") if named else own)
+        self._tool_template: str | None = named.get("tool_use")
         if override and not self._family and not self._forms["user"]:
             raise LoadError("`chat_template` is no file, and no template that writes a user's text")
 
     @property
-    def exists(self) -> bool:
-        return bool(self._template)
+    def takes_system(self) -> bool:
+        return bool(self._forms["system"])
 
-    def render(self, messages: list[ChatMessage]) -> str:
-        """Render `messages` with special-token strings escaped, and one placeholder for each attachment."""
-        if not self._template:
+    def render(self, messages: list[ChatMessage], **options: Any) -> str:
+        """Render `messages` with special-token strings escaped, and one placeholder for each attachment.
+
+        `options` are transformers' arguments, such as `tools`, and further variables for the template.
+        """
+        if not self.source_text:
             return self._render_without_template(messages)
-        conversation = [{"role": message.role, "content": self._content(message)} for message in messages]
         try:
-            return self._apply(conversation)
+            return self._apply([self._message(one) for one in messages], **self._escaped(options))
+        except InvalidRequest:
+            raise
         except Exception as error:  # such as its own "roles must alternate"
             raise InvalidRequest(f"the chat template refuses the messages: {describe(error):.300}") from error
 
-    def _apply(self, messages: list[dict[str, Any]]) -> str:
-        return self._source.apply_chat_template(
-            messages, chat_template=self._template, add_generation_prompt=True, tokenize=False
-        )
+    def _apply(self, messages: list[dict[str, Any]], **options: Any) -> str:
+        uses_tools = options.get("tools") or any("tool_calls" in one for one in messages)
+        template = (uses_tools and self._tool_template) or self.source_text
+        options = {"add_generation_prompt": True} | options
+        return self._source.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
+
+    def _escaped(self, value: Any) -> Any:
+        """Escape every control token in the strings of `value`, which comes from JSON."""
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped(one) for key, one in value.items()}
+        if isinstance(value, list):
+            return list(map(self._escaped, value))
+        return self._escape(value, all_controls=True) if isinstance(value, str) else value
+
+    def _message(self, message: ChatMessage) -> dict[str, Any]:
+        if message.role == "tool":
+            ((id_, name, _),) = message.calls
+            return self._escaped(
+                {"role": "tool", "content": message.content, "tool_call_id": id_, "name": name}
+            )
+        calls = [
+            {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for id_, name, arguments in message.calls
+        ]
+        extras = {"tool_calls": calls, "reasoning_content": message.reasoning}
+        extras = self._escaped({key: value for key, value in extras.items() if value})
+        return {"role": message.role, "content": self._content(message)} | extras
 
     def _render_without_template(self, messages: list[ChatMessage]) -> str:
         """Render `messages` without roles: the placeholders, then each text on a line of its own."""

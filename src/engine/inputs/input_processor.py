@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from despina.engine.chat.reply_parser import ReplyPlan
 from despina.engine.config.settings import Settings
 from despina.engine.executor.messages import Ready
 from despina.engine.inputs.embedding import embedding_prompt
@@ -41,6 +42,7 @@ class ChildInput(NamedTuple):
     requests: list[Request]  # one for each choice; language detection has only one
     detects_language: bool
     language_position: int | None
+    reply: ReplyPlan | None = None
 
 
 def parent_id_of(request_id: int) -> int:
@@ -57,7 +59,7 @@ def prompt_builder(family: Family, settings: Settings) -> PromptBuilder:
 
 class InputProcessor:
     def __init__(self, family: Family, settings: Settings, adapter_names: list[str]) -> None:
-        self._adapter_names = adapter_names if settings.enable_lora else None
+        self.adapter_names = adapter_names if settings.enable_lora else None
         self._speculates = settings.speculation is not None
         self._seeds = random.Random(settings.seed)
         self.prompts = prompt_builder(family, settings)
@@ -93,9 +95,6 @@ class InputProcessor:
         # Without prefix caching, a salt of their own still lets the choices share their prompt's blocks.
         salt = os.urandom(16) if params.n > 1 and not core.limits.prefix_caching else b""
         processors_for = cache(partial(self._logits_processors, params))  # once for all windows
-        # A grammar ends with an end token, so there `ignore_eos` only puts that off as long as it can.
-        eos_ids = () if params.ignore_eos and not params.structured_outputs else self.defaults.end_token_ids
-        end_ids = frozenset(params.stop_token_ids).union(eos_ids)
         text = params.prediction if self._speculates else ""
         prediction = tuple(self.prompts.tokenizer.encode(text, add_special_tokens=False)) if text else ()
         for child in self._prompts(raw, params, core.context_length):
@@ -109,17 +108,23 @@ class InputProcessor:
                 yield ChildInput([request], True, None)
                 continue
             default = self.defaults.max_tokens or (_RAW_PROMPT_MAX_TOKENS if child.as_sent else room)
+            grammar = (
+                msgspec.json.encode(one) if (one := child.reply_grammar or params.structured_outputs) else b""
+            )
+            # A grammar ends with an end token, so there `ignore_eos` only puts that off as long as it can.
+            eos_ids = () if params.ignore_eos and not grammar else self.defaults.end_token_ids
             request = replace(
                 request,
                 max_tokens=min(params.max_tokens or max(default, params.min_tokens), room),
-                stop_token_ids=end_ids,
+                stop_token_ids=frozenset(params.stop_token_ids).union(eos_ids),
                 repetition_limit=params.repetition_limit,
-                logits_processors=processors_for(child.filters),
+                logits_processors=processors_for(child.filters, grammar),
                 embedding_size=child.embedding_size,
                 prediction=prediction[: core.context_length],
             )
             choices = [replace(request, id=next(ids), sampling=sampling) for sampling in samplings]
-            yield ChildInput(choices, False, child.language_position)
+            choices[0] = replace(choices[0], num_prompt_logprobs=params.prompt_logprobs)
+            yield ChildInput(choices, False, child.language_position, child.reply)
 
     def _prompts(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterable[ChildPrompt]:
         if raw.embedding_request is None:
@@ -130,25 +135,25 @@ class InputProcessor:
         """Return the number of the LoRA adapter called `name`. vLLM's clients match on these messages."""
         if name is None:
             return 0
-        if (names := self._adapter_names) is None:
+        if (names := self.adapter_names) is None:
             raise UnknownLoRA("LoRA feature is not enabled.")
         if name not in names:
             raise UnknownLoRA(f"LoRA {name:.200} is not supported, we currently support {names}")
         return names.index(name) + 1
 
     def _logits_processors(
-        self, params: SamplingParams, filters: tuple[TokenFilter | None, TokenFilter | None]
+        self, params: SamplingParams, filters: tuple[TokenFilter | None, TokenFilter | None], grammar: bytes
     ) -> LogitsProcessors | None:
         first, later = (_restrict_filter(one, params.allowed_token_ids) for one in filters)
         processors = LogitsProcessors(
             (first, later),
             bad_words=self._bad_words(params.bad_words),
             min_tokens=params.min_tokens,
-            grammar=msgspec.json.encode(params.structured_outputs) if params.structured_outputs else b"",
+            grammar=grammar,
         )
         if processors == LogitsProcessors() and not params.logit_bias:
             return None
-        ignores_eos = params.ignore_eos and params.structured_outputs
+        ignores_eos = params.ignore_eos and grammar
         ignored = self.defaults.end_token_ids.difference(params.stop_token_ids) if ignores_eos else ()
         biases = np.array(list(params.logit_bias.values())).clip(-_MAX_BIAS, _MAX_BIAS).astype(np.float32)
         return replace(

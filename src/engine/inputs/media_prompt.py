@@ -12,7 +12,7 @@ from PIL import Image
 
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.chat_format import ChatFormat
-from despina.engine.inputs.chat_messages import Attachment, ChatMessage, attachments_in
+from despina.engine.inputs.chat_messages import Attachment, ChatMessage
 from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput, check_length, naming_item
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.media_family import MediaFamily, Options, PlacedMedia, ProcessedMedia, served_media
@@ -28,7 +28,7 @@ class MediaPromptBuilder(PromptBuilder):
         super().__init__(family, settings)
         self._family, self._families = family, family.modalities
         self._max_items = {part.modality: part.max_items for part in served_media(family, settings)}
-        self._chat = ChatFormat(family, self.tokenizer, self._template)
+        self._chat = ChatFormat(family, self.tokenizer, self.template)
         self._by_placeholder = {
             self.tokenizer.token_id(one.placeholder): one for one in self._families.values()
         }
@@ -55,17 +55,16 @@ class MediaPromptBuilder(PromptBuilder):
             )
             text = self._chat.insert_placeholders(text, "".join(placeholders))
         else:
-            text = self._render([ChatMessage("user", [*items, text])])
+            text = self._trimmed(self.template.render([ChatMessage("user", [*items, text])]))
         yield ChildPrompt(self._prompt(raw, text, items, params, context_length), as_sent)
 
     def _chat_prompt(
-        self, raw: RawInput, messages: list[ChatMessage], params: SamplingParams, context_length: int
-    ) -> ChildPrompt:
-        text, items = self._render(messages), attachments_in(messages)
-        return ChildPrompt(self._prompt(raw, text, items, params, context_length))
+        self, raw: RawInput, text: str, items: list[Attachment], params: SamplingParams, context_length: int
+    ) -> Prompt:
+        return self._prompt(raw, self._trimmed(text), items, params, context_length)
 
-    def _render(self, messages: list[ChatMessage]) -> str:
-        text, bos = self._template.render(messages), self.tokenizer.bos
+    def _trimmed(self, text: str) -> str:
+        bos = self.tokenizer.bos
         # If a stray line break preceded the template's BOS, a second BOS would be prepended.
         return text.lstrip() if bos and text.lstrip().startswith(bos) else text
 
@@ -76,7 +75,7 @@ class MediaPromptBuilder(PromptBuilder):
         options = self._default_options | family.parse_options(
             params.mm_processor_kwargs, self._default_options, InvalidRequest
         )
-        text_ids = self._tokenize(text, self.tokenizer)
+        text_ids = self.tokenize(text, self.tokenizer)
         for placeholder_id, part in self._by_placeholder.items():
             count = sum(item.modality == part.modality for item in items)
             sent = f"`{part.modality}` has {count} items"

@@ -8,7 +8,9 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
+from despina.engine.chat.reply_parser import ReplyPlan
 from despina.engine.config.settings import Modality, Settings
 from despina.engine.inputs.chat_messages import (
     Attachment,
@@ -17,12 +19,14 @@ from despina.engine.inputs.chat_messages import (
     read_messages,
     texts_in,
 )
+from despina.engine.inputs.chat_renderer import ChatRenderer, refuse_chat_options
 from despina.engine.inputs.chat_template import ChatTemplate
 from despina.engine.inputs.media_decoder import MediaDecoder
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.scheduler.request import Prompt, TokenFilter
+from despina.engine.structured_output.params import ReplyGrammar
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import DespinaError, EngineError, InvalidRequest, describe
 from despina.multimodal.files import FileReader, is_url
@@ -44,6 +48,7 @@ class RawInput:
     messages: bytes = b""  # JSON, in place of the three above; it is parsed on a worker
     closed_inputs: Mapping[str, str] = field(default_factory=dict)  # media that cannot be served, and why
     embedding_request: bytes | None = None  # JSON, in place of all the rest
+    token_ids: Sequence[int] = ()  # likewise
     has_ended: threading.Event = field(default_factory=threading.Event)  # once set, no further item is read
 
     @property
@@ -66,6 +71,8 @@ class ChildPrompt:
     detects_language: bool = False  # its one token is not output, but goes into later prompts
     language_position: int | None = None  # where this prompt takes the detected language's token
     embedding_size: int = 0  # above 0, the output is an embedding
+    reply: ReplyPlan | None = None  # if the output is to be taken apart
+    reply_grammar: ReplyGrammar | None = None  # in place of the request's `structured_outputs`
 
 
 @contextmanager
@@ -91,8 +98,10 @@ class PromptBuilder:
     def __init__(self, family: Family, settings: Settings) -> None:
         source = family.load_tokenizer()
         self.settings, self.tokenizer = settings, Tokenizer(source)
-        self._template = ChatTemplate(family, source, self.tokenizer, settings.chat_template)
-        self._tokenize, self.transcribes = family.tokenize, family.transcribes
+        self.template = ChatTemplate(family, source, self.tokenizer, settings.chat_template)
+        self._renderer = ChatRenderer(self.template, source, self.tokenizer, settings)
+        self.special_tokens: dict[str, Any] = source.special_tokens_map
+        self.tokenize, self.transcribes = family.tokenize, family.transcribes
         spec = family.decoder_spec()
         self._vocab_size = spec.vocab_size + spec.extra_embeddings
         modalities = family.modalities if isinstance(family, MediaFamily) else {}
@@ -106,9 +115,15 @@ class PromptBuilder:
         """Check `raw` and yield its child prompts. The work is done lazily, as they are read."""
         try:
             self._check_params(params)
+            if not raw.messages:
+                refuse_chat_options(params)
             if raw.messages:
                 messages = self._checked_messages(raw, context_length)
-                yield self._chat_prompt(raw, messages, params, context_length)
+                chat = self._renderer.render(messages, params)
+                prompt = self._chat_prompt(raw, chat.text, attachments_in(messages), params, context_length)
+                yield ChildPrompt(prompt, reply=chat.reply, reply_grammar=chat.grammar)
+            elif raw.token_ids:
+                yield ChildPrompt(self._token_prompt(raw, context_length), as_sent=True)
             else:
                 self._check_input(raw, context_length)
                 yield from self._build(raw, params, context_length)
@@ -134,14 +149,25 @@ class PromptBuilder:
         if not prompt.token_ids:
             raise InvalidRequest("the prompt is empty: its text makes no token")
         check_length(len(prompt.token_ids), context_length)
-        if (largest := max(prompt.token_ids)) >= (size := self._vocab_size):
-            raise InvalidRequest(f"the prompt holds token {largest}, outside the vocabulary of {size}")
+        self.check_token_ids(prompt.token_ids)
+
+    def check_token_ids(self, token_ids: Sequence[int]) -> None:
+        size = self._vocab_size
+        for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= extreme < size:
+                raise InvalidRequest(f"the prompt holds token {extreme}, outside the vocabulary of {size}")
 
     def _check_params(self, params: SamplingParams) -> None:
-        for name in ("n", "logprobs"):
-            value, limit = getattr(params, name) or 0, getattr(self.settings, f"max_{name}")
+        for name, setting in (
+            ("n", "max_n"),
+            ("logprobs", "max_logprobs"),
+            ("prompt_logprobs", "max_logprobs"),
+        ):
+            value, limit = getattr(params, name) or 0, getattr(self.settings, setting)
             if value > limit:
-                raise InvalidRequest(f"`{name}` is {value}, over the limit of {limit} (`max_{name}`)")
+                raise InvalidRequest(f"`{name}` is {value}, over the limit of {limit} (`{setting}`)")
+        if params.prompt_logprobs is not None and self.transcribes:
+            raise InvalidRequest("this model transcribes speech, and has no `prompt_logprobs`")
         if (params.language or params.task) and not self.transcribes:
             raise InvalidRequest("`language` and `task` are for a model that transcribes, such as Whisper")
 
@@ -149,7 +175,10 @@ class PromptBuilder:
         self._check_counts({name: len(items) for name, items in raw.media.items()}, raw)
         if not (raw.text or raw.images or raw.audio):
             raise InvalidRequest("the prompt is empty: send `text_input`, media or `messages`")
-        text, limit = raw.text, self.settings.max_text_bytes
+        self.check_text(raw.text, context_length)
+
+    def check_text(self, text: str, context_length: int) -> None:
+        limit = self.settings.max_text_bytes
         try:
             num_bytes = len(text) if len(text) > limit else len(text.encode())
         except UnicodeEncodeError as error:
@@ -160,9 +189,19 @@ class PromptBuilder:
             )
         self._check_long_text(text, context_length)
 
-    def _checked_messages(self, raw: RawInput, context_length: int) -> list[ChatMessage]:
+    def _token_prompt(self, raw: RawInput, context_length: int) -> Prompt:
         if raw.text or raw.images or raw.audio:
-            raise InvalidRequest("`messages` is the whole prompt: send no `text_input`, `image` or `audio`")
+            raise InvalidRequest(
+                "`prompt_token_ids` is the whole prompt: send no `text_input`, `image` or `audio`"
+            )
+        if self.transcribes:
+            raise InvalidRequest("this model transcribes speech: send `audio`, not `prompt_token_ids`")
+        check_length(len(raw.token_ids), context_length)
+        return self.of_tokens(list(raw.token_ids))
+
+    def _checked_messages(self, raw: RawInput, context_length: int) -> list[ChatMessage]:
+        if raw.text or raw.images or raw.audio or raw.token_ids:
+            raise InvalidRequest("`messages` is the whole prompt: send no `text_input`, media or token ids")
         if self.transcribes:
             raise InvalidRequest("this model transcribes speech: send `audio`, not `messages`")
         messages = read_messages(raw.messages, self.settings, context_length)
@@ -190,11 +229,10 @@ class PromptBuilder:
                 check_length(num_tokens, context_length, "more than ")
 
     def _chat_prompt(
-        self, raw: RawInput, messages: list[ChatMessage], params: SamplingParams, context_length: int
-    ) -> ChildPrompt:
+        self, raw: RawInput, text: str, items: list[Attachment], params: SamplingParams, context_length: int
+    ) -> Prompt:
         # As in transformers, a text model's template writes every special token, BOS included.
-        token_ids = self.tokenizer.encode(self._template.render(messages), add_special_tokens=False)
-        return ChildPrompt(Prompt(token_ids))
+        return Prompt(self.tokenizer.encode(text, add_special_tokens=False))
 
     def _new_file_reader(self, raw: RawInput) -> FileReader:
         settings = self.settings
@@ -206,7 +244,7 @@ class PromptBuilder:
         )
 
     def _build(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterator[ChildPrompt]:
-        yield ChildPrompt(Prompt(self._tokenize(raw.text, self.tokenizer)), as_sent=True)
+        yield ChildPrompt(Prompt(self.tokenize(raw.text, self.tokenizer)), as_sent=True)
 
     def _media_key(self, content_hash: bytes) -> bytes:
         return content_hash if self._reuses_media else os.urandom(32)

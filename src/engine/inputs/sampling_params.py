@@ -10,6 +10,7 @@ from msgspec import Meta
 from despina.engine.config.checkpoint import read_json
 from despina.engine.config.parsing import Count, PositiveCount, Seed, field_types, parse_fields
 from despina.engine.config.settings import Settings
+from despina.engine.inputs.vllm_params import translate_params
 from despina.engine.models.family import Family
 from despina.engine.scheduler.request import RepetitionLimit, Sampling
 from despina.engine.structured_output.params import StructuredOutputs
@@ -54,6 +55,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    prompt_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     logit_bias: dict[Count, Annotated[float, Meta(ge=-1e308, le=1e308)]] = {}
     allowed_token_ids: Annotated[list[Count], Meta(min_length=1)] | None = None
     bad_words: Annotated[list[_BadWord], Meta(max_length=128)] = []
@@ -63,6 +65,15 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     structured_outputs: StructuredOutputs | None = None
     repetition_detection: RepetitionDetection | None = None
     prediction: str = ""
+    # These eight shape the prompt and the reply of `messages`.
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Annotated[str, Meta(pattern=r"\A[a-z]{1,16}\Z")] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    separate_reasoning: bool | None = None
     mm_processor_kwargs: dict[str, Any] = {}
     language: str | None = None
     task: Literal["transcribe", "translate"] | None = None
@@ -75,6 +86,10 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
         return RepetitionLimit(pattern_sizes, asked.min_count)
 
     @property
+    def separates_reasoning(self) -> bool:
+        return bool(self.tools or self.separate_reasoning)
+
+    @property
     def stop_strings(self) -> list[str]:
         return list(filter(None, self.stop if isinstance(self.stop, list) else [self.stop]))
 
@@ -83,7 +98,8 @@ _TYPES = field_types(SamplingParams)
 
 
 def parse_sampling_params(values: Mapping[str, Any]) -> SamplingParams:
-    return SamplingParams(**parse_fields(values, _TYPES, "sampling parameters", InvalidRequest))
+    ours, problems = translate_params(values)
+    return SamplingParams(**parse_fields(ours, _TYPES, "sampling parameters", InvalidRequest, problems))
 
 
 def _token_ids(value: int | list[int] | None) -> frozenset[int]:

@@ -14,6 +14,7 @@ class _Admission(msgspec.Struct, array_like=True):
     req_index: int
     prompt: Prompt  # without pixels
     adapter: int
+    num_prompt_logprobs: int | None  # all ranks take part in the logits
     output_ids: list[int]
     block_ids: list[list[int]]
 
@@ -41,7 +42,9 @@ def encode_step(scheduled: SchedulerOutput) -> bytes:
     admissions = []
     for req_index, request, output_ids, block_ids in scheduled.admissions:
         prompt = request.prompt.with_media(lambda item: replace(item, inputs={}))
-        admission = _Admission(req_index, prompt, request.adapter, output_ids, block_ids)
+        admission = _Admission(
+            req_index, prompt, request.adapter, request.num_prompt_logprobs, output_ids, block_ids
+        )
         admissions.append(admission)
     work = scheduled.new_blocks, scheduled.chunks, scheduled.proposals
     return _ENCODER.encode(_Step(scheduled.freed_indices, scheduled.rewound, admissions, *work))
@@ -51,7 +54,7 @@ def decode_step(data: bytes) -> SchedulerOutput:
     scheduled = _DECODER.decode(data)
     admissions = []
     for one in scheduled.admissions:
-        request = Request(0, one.prompt, 1, adapter=one.adapter)
+        request = Request(0, one.prompt, 1, adapter=one.adapter, num_prompt_logprobs=one.num_prompt_logprobs)
         admission = Admission(one.req_index, request, one.output_ids, one.block_ids)
         admissions.append(admission)
     work = scheduled.new_blocks, scheduled.chunks, scheduled.proposals

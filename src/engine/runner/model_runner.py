@@ -16,6 +16,7 @@ from despina.engine.runner.kv_pool import KVLayout, KVPool
 from despina.engine.runner.layout import StepLayout, active_groups, step_inputs, with_sampled_tokens
 from despina.engine.runner.lora_manager import LoRAManager
 from despina.engine.runner.request_table import RequestTable
+from despina.engine.runner.sampling.prompt_logprobs import PromptScorer
 from despina.engine.runner.sampling.sampler import Sampler, ranked_tokens
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
@@ -51,6 +52,7 @@ class ModelRunner:
         self.request_table = RequestTable(max_num_reqs, context_length, self.pool)
         self.sampler = Sampler(self.request_table, self.transfer, model.ops)
         self.encoder_cache = EncoderCache(model, self.transfer)
+        self._scorer = PromptScorer(self.request_table, self.transfer, model.decoder.logits)
         self.graphs: DecoderGraphs | None = None
         shapes, planner = spec.op_shapes(device, model.dtype, block_size), model.ops.attention_planner
         self._planners = [planner(one.fit(shapes)) for one in self.pool.layout.specs] if planner else []
@@ -141,6 +143,8 @@ class ModelRunner:
         if self.request_table.logits_processors:
             self.sampler.start_grammars(layout.sampled_requests)
         hidden = self._forward(scheduled, layout, failures)
+        if self.request_table.num_prompt_logprobs:
+            self._scorer.score(layout.prompt_chunks, hidden)
         if self.keeps_hidden_states:
             self.hidden_states = HiddenStates(layout.chunks, hidden)
         if len(layout.sampled_requests) < len(hidden) or scheduled.proposals:
@@ -250,10 +254,11 @@ class ModelRunner:
         num_logprobs, sizes = table.sampling["num_logprobs"][rows], table.embedding_sizes[req_indices]
         pooled = np.flatnonzero(sizes)
         vectors = [decoder.head_input(hidden[self.transfer.upload(pooled)]).float()] if len(pooled) else []
-        wait = self.transfer.download([token_ids, *ranking, *vectors])
+        wait, scores = self.transfer.download([token_ids, *ranking, *vectors]), self._scorer.take()
 
         def collect() -> ModelRunnerOutput:
             chosen, *others = wait()
+            result.prompt_logprobs = {req_index: read() for req_index, read in scores.items()}
             table.fill_placeholders(req_indices, positions, chosen[:count])
             result.token_ids = dict(zip(req_indices.tolist(), chosen[:count].tolist(), strict=True))
             for req_index in unsampled:

@@ -75,6 +75,7 @@ class RequestTable:
         self.last_position_shifts = np.zeros((max_num_reqs, 3), np.int32)
         self.sampling = np.zeros(max_num_reqs, SAMPLING_ROW)
         self.logits_processors: dict[int, LogitsProcessors] = {}
+        self.num_prompt_logprobs: dict[int, int] = {}  # of the requests whose prompt is to be scored
         self.adapters = np.zeros(max_num_reqs, np.int32)
         self.embedding_sizes = np.zeros(max_num_reqs, np.int32)
 
@@ -84,6 +85,7 @@ class RequestTable:
         for req_index in scheduled.freed_indices:
             del self.prompts[req_index]
             self.logits_processors.pop(req_index, None)
+            self.num_prompt_logprobs.pop(req_index, None)
             self.adapters[req_index] = 0
         for admission in scheduled.admissions:
             self._admit(admission)
@@ -141,6 +143,8 @@ class RequestTable:
         shifts = prompt.position_shifts
         self.last_position_shifts[req_index] = 0 if shifts is None else shifts[:, -1]
         self.adapters[req_index], self.embedding_sizes[req_index] = request.adapter, request.embedding_size
+        if request.num_prompt_logprobs is not None and not admission.output_ids:
+            self.num_prompt_logprobs[req_index] = request.num_prompt_logprobs
         if request.logits_processors:
             self.logits_processors[req_index] = request.logits_processors
         options = (getattr(sampling, name) for name in SAMPLING_ROW.names or ())

@@ -109,7 +109,7 @@ class LogitsProcessors:
     min_tokens: int = 0
     end_token_ids: frozenset[int] = frozenset()  # banned before `min_tokens`
     ignored_token_ids: frozenset[int] = frozenset()  # banned unless no other token is allowed
-    grammar: bytes = b""  # the JSON of `structured_outputs`
+    grammar: bytes = b""  # the JSON of `structured_outputs`, or of a ReplyGrammar
     matcher: Any = None  # a structured_output.grammar.Matcher, which the engine core makes from `grammar`
 
 
@@ -133,6 +133,7 @@ class Request:
     cache_salt: bytes = b""
     parent_id: int | None = None  # children of one parent share one turn in the queue; None stands alone
     prediction: tuple[int, ...] = ()  # what the output is expected to be, for proposals
+    num_prompt_logprobs: int | None = None  # score the prompt, with this many of the likeliest tokens
 
 
 class RankedToken(NamedTuple):
@@ -149,9 +150,18 @@ class NewToken(NamedTuple):
     embedding: np.ndarray | None = None
 
 
+class PromptResult(NamedTuple):
+    """What is known of a prompt once it is computed. It comes with its request's first token."""
+
+    request_id: int
+    num_cached_tokens: int
+    logprobs: list[list[RankedToken]]  # of each token but the first, if they were asked for
+
+
 class EngineCoreOutputs(NamedTuple):
     rows: list[tuple[Any, ...]]  # NewTokens as plain tuples, which are far cheaper to make and pickle
     failures: dict[int, DespinaError]  # by request id
+    prompts: tuple[PromptResult, ...] = ()
 
     @property
     def tokens(self) -> list[NewToken]:

@@ -21,7 +21,7 @@ from itertools import islice
 from despina.engine.scheduler.kv_manager import KVManager
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import Admission, ModelRunnerOutput, SchedulerOutput
-from despina.engine.scheduler.request import EngineCoreOutputs, MediaItem, Request
+from despina.engine.scheduler.request import EngineCoreOutputs, MediaItem, PromptResult, Request
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.scheduler.waiting_queue import WaitingQueue
 
@@ -65,6 +65,7 @@ class Scheduler:
         self._running: dict[int, Sequence] = {}  # by request index, oldest first
         self._free_indices = list(reversed(range(limits.max_num_reqs)))
         self._scheduled = SchedulerOutput()  # the next one; request indices are also freed between steps
+        self._prompts: dict[Sequence, PromptResult] = {}  # of the admitted that have no token yet
         # By step number: the hashes of the prompt blocks that are being computed, and for which sequence.
         self._computing: dict[int, dict[bytes, Sequence]] = {}
 
@@ -144,6 +145,9 @@ class Scheduler:
             if (sequence := running.get(req_index)) and sequence.first_step <= scheduled.number:
                 output.failures[sequence.request_id] = error
                 self.remove(sequence.request_id)
+        for req_index, scores in result.prompt_logprobs.items():
+            if (sequence := running.get(req_index)) and sequence.first_step <= scheduled.number:
+                self._prompts[sequence].logprobs.extend(scores)
         for req_index, start, end in scheduled.chunks:
             sequence = running.get(req_index)
             if sequence is None or sequence.first_step > scheduled.number:  # removed or preempted since
@@ -159,7 +163,15 @@ class Scheduler:
                 output.rows.append(row)
                 if reason:
                     self.remove(request_id)
-        return output
+        return output._replace(prompts=self._take_prompts()) if self._prompts else output
+
+    def _take_prompts(self) -> tuple[PromptResult, ...]:
+        """Return the results of the prompts that have their first token, and forget those that have left."""
+        ended = [
+            one for one in self._prompts if len(one.token_ids) > one.num_prompt_tokens or one.req_index < 0
+        ]
+        results = {one: self._prompts.pop(one) for one in ended}
+        return tuple(result for one, result in results.items() if len(one.token_ids) > one.num_prompt_tokens)
 
     def _update_checked(
         self,
@@ -266,7 +278,8 @@ class Scheduler:
 
     def _prompt_hashes(self, sequence: Sequence) -> list[bytes]:
         """Hash the blocks that `sequence` could reuse. Its last token is always computed, for the logits."""
-        return self.kv.reusable_hashes(sequence, len(sequence.token_ids) - 1)
+        # The cache keeps no hidden states, so a prompt that is scored is computed whole.
+        return self.kv.reusable_hashes(sequence, 0 if sequence.scores_prompt else len(sequence.token_ids) - 1)
 
     def _cached_prefix(self, sequence: Sequence, hashes: list[bytes]) -> int | None:
         """Return how many tokens `sequence` can reuse, or None to wait for a step that computes more."""
@@ -295,6 +308,8 @@ class Scheduler:
         sequence.first_step, sequence.num_scheduled = self._scheduled.number, num_cached
         self.counts.num_cached_tokens += num_cached
         self._running[req_index] = sequence
+        if len(sequence.token_ids) == sequence.num_prompt_tokens:
+            self._prompts[sequence] = PromptResult(sequence.request_id, num_cached, [])
         tables = [table.copy() for table in sequence.block_ids]
         self._scheduled.admissions.append(Admission(req_index, sequence.request, sequence.output_ids, tables))
         return True

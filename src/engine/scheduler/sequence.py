@@ -48,6 +48,10 @@ class Sequence:
     def output_ids(self) -> list[int]:
         return self.token_ids[self.num_prompt_tokens :]
 
+    @property
+    def scores_prompt(self) -> bool:
+        return self.request.num_prompt_logprobs is not None and len(self.token_ids) == self.num_prompt_tokens
+
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)
         if token_id in self._stop_token_ids:

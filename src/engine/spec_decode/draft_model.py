@@ -111,6 +111,7 @@ class DraftModel(Drafter):
             sampling=replace(request.sampling, num_logprobs=None),
             logits_processors=processors and replace(processors, matcher=None, bias=None),
             adapter=0,
+            num_prompt_logprobs=None,
             cache_salt=request.cache_salt + salt,
         )
         own = Sequence(request, self._limits.block_size)

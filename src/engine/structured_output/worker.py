@@ -1,4 +1,4 @@
-"""The only code that calls llguidance. It runs in a worker process, one for each grammar."""
+"""Compiles and follows grammars with llguidance. It runs in a worker process, one for each grammar."""
 
 import json
 import os
@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
-from despina.engine.structured_output.json_schema import prepare_schema
-from despina.engine.structured_output.params import StructuredOutputs
+from despina.engine.structured_output.json_schema import WHITESPACE, prepare_schema
+from despina.engine.structured_output.params import ReplyGrammar, StructuredOutputs
+from despina.engine.structured_output.reply_grammar import ANSWER, LarkWriter, SpecialTokens
 from despina.errors import InvalidRequest, describe, describe_bad_json
 
 MAX_GRAMMAR_BYTES = 2 << 30  # of memory, for one grammar and all its matchers
 _SLOW_BITMASK_SECONDS = 0.02
-# Unbounded, a small model can write white space until `max_tokens`.
-_WHITESPACE = r"[ \t\r\n]{1,32}"
 
 
 def _choice_grammar(choices: list[str]) -> str:
@@ -39,7 +38,7 @@ def _to_grammar(wanted: StructuredOutputs) -> str:
         return grammar_from("grammar", wanted.grammar)
     schema = {"type": "object"} if wanted.json is None else wanted.json
     schema = msgspec.json.decode(schema, type=dict) if isinstance(schema, str) else schema
-    options: Any = {"whitespace_pattern": wanted.whitespace_pattern or _WHITESPACE}
+    options: Any = {"whitespace_pattern": wanted.whitespace_pattern or WHITESPACE}
     if wanted.disable_any_whitespace:
         options = {"whitespace_flexible": False}
     schema = prepare_schema(schema, wanted.disable_additional_properties)
@@ -93,28 +92,58 @@ class GrammarService:
         except Exception as error:
             cause = describe(error)
             raise InvalidRequest(f"`structured_outputs` cannot work with this tokenizer: {cause}") from error
+        self._specials = SpecialTokens(self._tokenizer, tokenizer_json, end_token_ids)
         self._matchers: dict[int, _Matcher] = {}
 
     def compile(self, wanted: bytes, is_slow: bool) -> bytes:
-        """Compile `wanted`, the JSON of a StructuredOutputs, and return the first token's bitmask."""
+        """Compile `wanted`, the JSON of a StructuredOutputs or a ReplyGrammar. Return its first bitmask."""
         size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         _, hard = resource.getrlimit(resource.RLIMIT_AS)
         if hard == resource.RLIM_INFINITY or hard > size + MAX_GRAMMAR_BYTES:
             resource.setrlimit(resource.RLIMIT_AS, (size + MAX_GRAMMAR_BYTES, hard))
         if is_slow:
             _lower_priority()
-        options = msgspec.json.decode(wanted, type=StructuredOutputs)
+        options: StructuredOutputs | ReplyGrammar
+        options = msgspec.json.decode(wanted, type=ReplyGrammar if wanted[:1] == b"[" else StructuredOutputs)
         try:
-            grammar = _to_grammar(options)
+            return self._start(
+                options, "structured_outputs" if isinstance(options, StructuredOutputs) else "tools"
+            )
+        except InvalidRequest:
+            if isinstance(options, ReplyGrammar):  # find the part that is at fault
+                if options.answer:
+                    self._start(options.answer, "structured_outputs")
+                for index, function in options.functions.items():
+                    alone = msgspec.structs.replace(options, answer=None, functions={index: function})
+                    self._start(alone, f"tools[{index}].function.parameters")
+            raise
+
+    def _start(self, options: StructuredOutputs | ReplyGrammar, name: str) -> bytes:
+        try:
+            grammar = (
+                self._reply_grammar(options) if isinstance(options, ReplyGrammar) else _to_grammar(options)
+            )
         except Exception as error:  # its reader of EBNF raises all kinds
-            cause = describe_bad_json(error, options.json if isinstance(options.json, str) else b"")
-            raise InvalidRequest(f"`structured_outputs` is not valid: {cause:.500}") from error
+            cause = describe_bad_json(
+                error, text if isinstance(text := getattr(options, "json", b""), str) else b""
+            )
+            raise InvalidRequest(f"`{name}` is not valid: {cause:.500}") from error
         limits = LLParserLimits(verbose_errors=False)
         self._initial = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         bitmask = self._initial.compute_bitmask()
         if self._initial.is_error():
-            raise InvalidRequest(f"`structured_outputs` is not valid: {self._initial.get_error():.500}")
+            raise InvalidRequest(f"`{name}` is not valid: {self._initial.get_error():.500}")
         return bitmask
+
+    def _reply_grammar(self, wanted: ReplyGrammar) -> str:
+        grammars = [{"name": "reply", "lark_grammar": LarkWriter(wanted, self._specials).write()}]
+        if wanted.answer:
+            text = _to_grammar(wanted.answer)
+            first, *others = (
+                json.loads(text)["grammars"] if text.startswith("{") else [{"lark_grammar": text}]
+            )
+            grammars += [first | {"name": ANSWER}, *others]
+        return json.dumps({"grammars": grammars})
 
     def advance(
         self,

@@ -11,6 +11,7 @@ import tokenizers
 from despina.errors import LoadError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_TAG = re.compile(r"<\S+>")
 # Byte-level vocabularies spell a visible byte as its Latin-1 character, and the others from U+0100 on.
 _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
 _SPELT_BYTES = {chr(byte): byte for byte in _VISIBLE} | {
@@ -23,6 +24,11 @@ def _unbounded_copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     copy.no_truncation()
     copy.no_padding()
     return copy
+
+
+def _any_of(tokens: dict[int, tokenizers.AddedToken]) -> re.Pattern[str]:
+    longest_first = sorted((token.content for token in tokens.values()), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
@@ -41,12 +47,13 @@ class Tokenizer:
         self.bos: str = source.bos_token or ""
         self.eos_id: int | None = source.eos_token_id
         added = self._backend.get_added_tokens_decoder()
-        self._special = {token_id: token for token_id, token in added.items() if token.special}
-        self.special_ids = frozenset(self._special)
-        longest_first = sorted((token.content for token in self._special.values()), key=len, reverse=True)
-        self.special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._sorted_specials = sorted(longest_first)
-        self._longest_special = len(longest_first[0]) if longest_first else 0
+        special = {id_: token for id_, token in added.items() if token.special}
+        # Qwen's <tool_call>, for one, is not flagged as special, so that it shows in the output.
+        self._control = special | {id_: one for id_, one in added.items() if _TAG.fullmatch(one.content)}
+        self.special_ids, self.control_ids = frozenset(special), frozenset(self._control)
+        self.special_pattern, self.control_pattern = _any_of(special), _any_of(self._control)
+        self._sorted_specials = sorted(token.content for token in special.values())
+        self.longest_control = max((len(token.content) for token in self._control.values()), default=1)
         self._nonce = uuid.uuid4().hex
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_text = self.decode(self._anchor)
@@ -55,13 +62,13 @@ class Tokenizer:
     def to_json(self) -> str:
         return self._backend.to_str()
 
-    def escape(self, user_text: str) -> str:
+    def escape(self, user_text: str, all_controls: bool = False) -> str:
         """Mark the special-token strings in `user_text`, so that `encode` reads them as plain text."""
-        mark = f"{self._nonce}~"
-        text = self.special_pattern.sub(lambda match: match[0][0] + mark + match[0][1:], user_text)
+        mark, pattern = f"{self._nonce}~", self.control_pattern if all_controls else self.special_pattern
+        text = pattern.sub(lambda match: match[0][0] + mark + match[0][1:], user_text)
         # Also mark a partial one at the end: the next part could complete it once a template trims both.
         end = len(text.rstrip())
-        for start in reversed(range(max(0, end - self._longest_special), end)):
+        for start in reversed(range(max(0, end - self.longest_control), end)):
             at = bisect_right(self._sorted_specials, tail := text[start:end])
             if at < len(self._sorted_specials) and self._sorted_specials[at].startswith(tail):
                 return text[:end] + mark + text[end:]
@@ -71,9 +78,12 @@ class Tokenizer:
         if self._nonce not in text:
             return _encode(self._backend, text, add_special_tokens)
         plain, real_ids = self._plain
-        text = self.special_pattern.sub(lambda match: self._stand_in(self.token_id(match[0])), text)
+        text = self.control_pattern.sub(lambda match: self._stand_in(self.token_id(match[0])), text)
         token_ids = _encode(plain, text.replace(f"{self._nonce}~", ""), add_special_tokens)
         return [real_ids.get(token_id, token_id) for token_id in token_ids]
+
+    def spellings(self, token_ids: list[int]) -> list[str]:
+        return list(map(self._backend.id_to_token, token_ids))
 
     def decode(self, token_ids: list[int]) -> str:
         return self._backend.decode(token_ids, skip_special_tokens=False)
@@ -110,7 +120,7 @@ class Tokenizer:
 
     @cached_property
     def _plain(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """Return a copy that reads special tokens as text, and the real id of its secret stand-in for each.
+        """Return a copy that reads control tokens as text, and the real id of its secret stand-in for each.
 
         Encoding the chunks separately would be simpler, but changes how spaces at their boundaries are read.
         """
@@ -119,8 +129,9 @@ class Tokenizer:
             id_: tokenizers.AddedToken(
                 self._stand_in(id_), lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
             )
-            for id_, token in self._special.items()
+            for id_, token in self._control.items()
         }
+        plain.add_special_tokens([one.content for one in self._control.values() if not one.special])
         plain.add_tokens(list(stand_ins.values()))
         plain.encode_special_tokens = True
         return plain, {plain.token_to_id(token.content): real for real, token in stand_ins.items()}

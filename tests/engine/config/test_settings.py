@@ -3,7 +3,9 @@ import json
 import pytest
 
 from despina import LoadError
-from despina.engine.config.settings import parse_settings, read_model_json
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.settings import Settings, parse_settings, read_model_json
+from despina.engine.config.vllm_settings import FIXED_KEYS, IGNORED_KEYS, TRANSLATED_KEYS
 
 
 def test_quoted_values_are_read_as_meant():
@@ -41,7 +43,7 @@ def test_harmless_vllm_keys_are_accepted_with_one_log_line(caplog):
         ({"max_modle_len": 5}, "unknown key `max_modle_len`; did you mean `max_model_len`"),
         ({"quantization": "gguf"}, "`quantization` cannot be 'gguf'"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "`kv_cache_dtype` cannot be 'fp8_e5m2'"),
-        ({"pipeline_parallel_size": 2}, "`pipeline_parallel_size` cannot be 2; only 1"),
+        ({"pipeline_parallel_size": 2}, "`pipeline_parallel_size` cannot be 2: use `tensor_parallel_size`"),
         ({"allowed_media_domains": ["https://localhost"]}, "`allowed_media_domains` cannot be"),
         ({"dtype": "int8"}, "`dtype` cannot be 'int8'"),
         ({"max_num_seqs": 0}, "`max_num_seqs` cannot be 0"),
@@ -51,6 +53,72 @@ def test_harmless_vllm_keys_are_accepted_with_one_log_line(caplog):
 def test_other_keys_and_values_are_named(values, message):
     with pytest.raises(LoadError, match=message):
         parse_settings({"model": "m", **values})
+
+
+def test_vllms_older_and_newer_spellings_are_honoured():
+    theirs = {
+        "max_model_len": -1,
+        "max_num_batched_tokens": "2K",
+        "kv_cache_memory_bytes": "1.5g",
+        "rope_scaling": '{"rope_type": "linear", "factor": 2}',
+        "rope_theta": 1e6,
+        "hf_overrides": {"vocab_size": 9},
+        "language_model_only": "true",
+        "speculative_model": "[ngram]",
+        "num_speculative_tokens": 5,
+        "ngram_prompt_lookup_max": 3,
+        "max_logprobs": 100,
+        "tokenizer_mode": "slow",
+    }
+    ours = {
+        "max_num_batched_tokens": 2048,
+        "kv_cache_memory_bytes": 1_500_000_000,
+        "hf_overrides": {
+            "vocab_size": 9,
+            "rope_scaling": {"rope_type": "linear", "factor": 2},
+            "rope_theta": 1e6,
+        },
+        "limit_mm_per_prompt": {"image": 0, "audio": 0},
+        "speculative_config": {"model": "[ngram]", "num_speculative_tokens": 5, "prompt_lookup_max": 3},
+    }
+    assert parse_settings({"model": "m", **theirs}) == parse_settings({"model": "m", **ours})
+    limits = {"image": {"count": 3, "width": 512}}
+    assert parse_settings({"model": "m", "limit_mm_per_prompt": limits}).media_limit("image") == 3
+
+
+def test_neutral_values_change_nothing():
+    neutral = {"disable_sliding_window": "false", "num_scheduler_steps": 8, "async_scheduling": True}
+    neutral |= {"attention_backend": "FLASHINFER", "lora_dtype": "auto", "language_model_only": False}
+    neutral |= {"structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": False}}
+    for values in (neutral, dict.fromkeys([*FIXED_KEYS, *IGNORED_KEYS, *TRANSLATED_KEYS])):
+        assert parse_settings({"model": "m", **values}) == parse_settings({"model": "m"})
+    assert len(keys := [*FIXED_KEYS, *IGNORED_KEYS, *TRANSLATED_KEYS, *Settings.__struct_fields__]) == len(
+        set(keys)
+    )
+
+
+def test_one_load_names_all_bad_keys_and_no_secret():
+    bad = {"hf_token": "hf_secret", "disable_sliding_window": True, "max_num_seqs": 0, "dtyp": "half"}
+    with pytest.raises(LoadError) as raised:
+        parse_settings({"model": "m", **bad})
+    assert all(f"`{key}`" in str(raised.value) for key in bad) and "hf_secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["/models/a.Q4_K_M.gguf", "org/name-GGUF:Q4_K_M", "a folder"])
+def test_gguf_is_refused_as_gguf(name, tmp_path):
+    (tmp_path / "weights.gguf").touch()
+    with pytest.raises(LoadError, match="is in GGUF"):
+        Checkpoint.open(
+            parse_settings({"model": str(tmp_path) if name == "a folder" else name})
+        ).read_config()
+
+
+def test_the_tokenizer_may_have_its_own_revision(monkeypatch):
+    monkeypatch.setattr(
+        "despina.engine.config.checkpoint.fetch", lambda name, _, revision, __: (name, revision)
+    )
+    checkpoint = Checkpoint.open(parse_settings({"model": "m", "revision": "a", "tokenizer_revision": "b"}))
+    assert (checkpoint.folder, checkpoint.tokenizer_folder) == (("m", "a"), ("m", "b"))
 
 
 def test_a_relative_path_is_tried_beside_the_file_first(tmp_path):

@@ -132,8 +132,15 @@ def test_an_answer_can_be_sent_back_as_the_client_got_it(builder):
         ([{"role": "user"}], r"`messages\[0\]` has no `content`"),
         ([{"role": "user", "content": 5}], r"got `int` at `messages\[0\].content`"),
         ([turn("user", "\ud800")], r"\\ud800 is half of a surrogate pair"),
-        ([CHAT[1], {"role": "tool", "content": "5"}], r"`messages\[1\]`: the role `tool` is not supported"),
-        ([{"role": "assistant", "tool_calls": [{"id": "a"}]}], "`tool_calls` is not supported"),
+        (
+            [CHAT[1], {"role": "critic", "content": "5"}],
+            r"`messages\[1\]`: the role `critic` is not supported",
+        ),
+        (
+            [{"role": "assistant", "tool_calls": [{"id": "a"}]}],
+            r"`function` at `messages\[0\].tool_calls\[0\]`",
+        ),
+        ([{"role": "assistant", "function_call": {"name": "a"}}], "`function_call` is not supported"),
         ([turn("user", "a", {"type": "video_url"})], r"content\[1\]`: the type `video_url` is not supported"),
         ([turn("user", {"type": "image_url"})], "but no key `image_url`"),
         ([turn("user", audio_part(CLIPS[0]))], "takes no `audio` input"),

@@ -15,6 +15,13 @@ from despina.errors import DespinaError, InvalidRequest
 _BIT_VALUES = 1 << np.arange(8, dtype=np.uint8)
 
 
+def rank(logprobs: Tensor, token_ids: Tensor, num_likeliest: int) -> list[Tensor]:
+    """Return what `ranked_tokens` reads, for each row's token and its likeliest ones."""
+    ranked_ids = torch.cat([token_ids[:, None], logprobs.topk(num_likeliest, dim=-1).indices], dim=1)
+    ranked_logprobs = logprobs.gather(1, ranked_ids)
+    return [ranked_ids, ranked_logprobs, (logprobs > ranked_logprobs[:, :1]).sum(dim=-1) + 1]
+
+
 def ranked_tokens(
     num_asked: np.ndarray, token_ids: np.ndarray, logprobs: np.ndarray, chosen_ranks: np.ndarray
 ) -> list[list[RankedToken]]:
@@ -22,10 +29,10 @@ def ranked_tokens(
     columns = (column.tolist() for column in (num_asked, token_ids, logprobs, chosen_ranks))
     return [
         [
-            RankedToken(ids[0], values[0], rank),
+            RankedToken(ids[0], values[0], own_rank),
             *(RankedToken(ids[n], values[n], n) for n in range(1, count + 1) if ids[n] != ids[0]),
         ]
-        for count, ids, values, rank in zip(*columns, strict=True)
+        for count, ids, values, own_rank in zip(*columns, strict=True)
     ]
 
 
@@ -95,10 +102,7 @@ class Sampler:
 
         if logprobs is None:
             return chosen, []
-        likeliest = logprobs.topk(int(options["num_logprobs"].max()), dim=-1).indices
-        ranked_ids = torch.cat([token_ids[upload(logprob_rows), None], likeliest], dim=1)
-        ranked_logprobs = logprobs.gather(1, ranked_ids)
-        return chosen, [ranked_ids, ranked_logprobs, (logprobs > ranked_logprobs[:, :1]).sum(dim=-1) + 1]
+        return chosen, rank(logprobs, token_ids[upload(logprob_rows)], int(options["num_logprobs"].max()))
 
     def _column(self, options: np.ndarray, name: str) -> Tensor:
         return self._upload(options[name].copy())[:, None]

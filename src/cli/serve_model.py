@@ -1,0 +1,115 @@
+"""`despina serve MODEL`: makes a model repository from vLLM's flags, and serves OpenAI's API from it."""
+
+import argparse
+import hashlib
+import json
+import os
+import re
+import socket
+from pathlib import Path
+from typing import Any
+
+from despina.cli.triton_install import cache_folder
+from despina.engine.config.settings import Settings, parse_settings
+from despina.engine.config.vllm_settings import FIXED_KEYS, IGNORED_KEYS, TRANSLATED_KEYS, from_json
+from despina.errors import LoadError
+
+_OWN_KEYS = ("api_key", "lora_modules", "port")
+_KEYS = {*Settings.__struct_fields__, *FIXED_KEYS, *IGNORED_KEYS, *TRANSLATED_KEYS, *_OWN_KEYS}
+_SHORT = {"-tp": "tensor_parallel_size", "-pp": "pipeline_parallel_size", "-dp": "data_parallel_size"}
+_SHORT |= {"-q": "quantization", "-ep": "enable_expert_parallel", "-O": "optimization_level"}
+_LISTS = ("allowed_media_domains", "lora_modules", "served_model_name")
+_FLAG = re.compile(r"--?[A-Za-z]")  # -1 is a value
+_CONFIG = 'backend: "despina"\ninstance_group [{ count: 1, kind: KIND_MODEL }]\n'
+_WITH_METRICS = 'parameters { key: "REPORT_CUSTOM_METRICS" value: { string_value: "true" } }\n'
+
+
+def _split_flags(words: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """Return the settings that vLLM's flags among `words` give, and the other words, which are Triton's."""
+    groups = [["--model"]] if words and not _FLAG.match(words[0]) else []
+    for word in words:
+        if _FLAG.match(word):
+            groups.append([])
+        groups[-1].append(word)
+    settings: dict[str, Any] = {}
+    others = []
+    for flag, *values in groups:
+        name, has_value, value = flag.partition("=")
+        key, _, entry = _SHORT.get(name, name.removeprefix("--")).partition(".")
+        key, given = key.replace("-", "_"), [value] * bool(has_value) + values
+        if key.startswith("no_") and key[3:] in _KEYS and not given:
+            settings[key[3:]] = False
+        elif key not in _KEYS:
+            others += [flag, *values]
+        elif key in _LISTS or len(given) > 1:
+            settings[key] = given
+        elif entry and given:  # as in --limit-mm-per-prompt.image 4
+            earlier = from_json(settings.get(key))
+            settings[key] = (earlier if isinstance(earlier, dict) else {}) | {entry: from_json(given[0])}
+        else:
+            settings[key] = given[0] if given else True
+    return settings, others
+
+
+def _adapters(modules: list[str]) -> dict[str, str]:
+    adapters = {}
+    for module in modules:
+        described = from_json(module)
+        name, _, path = module.partition("=")
+        if isinstance(described, dict):
+            name, path = described.get("name", ""), described.get("path", "")
+        if not (name and path):
+            raise LoadError(f"--lora-modules takes NAME=FOLDER, not {module!r}")
+        adapters[name] = path
+    return adapters
+
+
+def _write_repository(name: str, files: dict[str, str]) -> Path:
+    """Write `files` into the user's cache. This process becomes Triton, so it could not remove them later."""
+    repository = (
+        cache_folder() / f"repository-{hashlib.sha256(repr((name, files)).encode()).hexdigest()[:16]}"
+    )
+    try:
+        (repository / name / "1").mkdir(parents=True, exist_ok=True)
+        for file, text in files.items():
+            if not (path := repository / name / file).is_file() or path.read_text() != text:
+                path.write_text(text)
+    except OSError as error:
+        raise LoadError(f"cannot write the model repository ({error}); XDG_CACHE_HOME moves it") from error
+    return repository
+
+
+def _private_ports(given: set[str]) -> list[str]:
+    """Return flags that leave only the gateway open, except for the ports of Triton's that are `given`."""
+    flags = [
+        f"--allow-{one}=false"
+        for one in ("http", "metrics")
+        if given.isdisjoint([f"--{one}-port", f"--allow-{one}"])
+    ]
+    if "--grpc-port" in given:
+        return flags
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        flags.append(f"--grpc-port={probe.getsockname()[1]}")
+    return flags + ["--grpc-address=127.0.0.1"] * ("--grpc-address" not in given)
+
+
+def prepare_model(arguments: argparse.Namespace, words: list[str]) -> list[str]:
+    """Set the repository and the gateway in `arguments` from `words`, and return Triton's flags."""
+    settings, flags = _split_flags(words)
+    if not isinstance(model := settings.get("model"), str):
+        raise LoadError("give one model, as in `despina serve MODEL`, or --model-repository")
+    port, api_key = settings.pop("port", 8000), settings.pop("api_key", os.environ.get("VLLM_API_KEY"))
+    if not re.fullmatch(r"\d{1,5}", str(port)) or not isinstance(api_key, str | None):
+        raise LoadError("--port takes one number, and --api-key one key")
+    if adapters := _adapters(settings.pop("lora_modules", [])):
+        settings["enable_lora"] = True
+    settings.setdefault("served_model_name", model)
+    parse_settings(settings)  # so that a bad flag fails at once
+    given = {flag.partition("=")[0] for flag in flags}
+    files = {"config.pbtxt": _CONFIG + _WITH_METRICS * ("--metrics-port" in given)}
+    files |= {"1/model.json": json.dumps(settings), "1/multi_lora.json": json.dumps(adapters)}
+    name = re.sub(r"[^\w.-]", "_", Path(model).name, flags=re.ASCII).lstrip(".") or "model"
+    arguments.model_repository = [str(_write_repository(name, files))]
+    arguments.openai_port = int(port) if arguments.openai_port is None else arguments.openai_port
+    arguments.openai_api_key = api_key if arguments.openai_api_key is None else arguments.openai_api_key
+    return [*_private_ports(given), *flags]

@@ -1,0 +1,184 @@
+"""Takes a streamed reply apart into reasoning, text and tool calls, with transformers' response parser.
+
+That parser only finds the regions here. Each call is then parsed alone, so that one which was cut off or is
+malformed comes back as text, and harms nothing else.
+"""
+
+import contextlib
+import re
+import uuid
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+
+from despina.engine.chat.tools import JSON_TYPES, Function, Schema, types_of, variants
+from despina.engine.tokenization.tokenizer import Tokenizer
+
+_REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
+_CALLS = "tool_calls"
+_MARK = "\ufdd0"  # a noncharacter, which keeps a control token that the model spelt out from being one
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+    def as_openai(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "type": "function",
+            "function": {"name": self.name, "arguments": self.arguments},
+        }
+
+
+class ReplyParts(NamedTuple):
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+
+
+def _pattern(field: dict[str, Any], side: str) -> str | None:
+    if (texts := field.get(side)) is None:
+        return field.get(f"{side}_pattern")
+    return "|".join(
+        map(re.escape, [texts] if isinstance(texts, str) else sorted(texts, key=len, reverse=True))
+    )
+
+
+class ReplyTemplate:
+    """A `response_template`'s `fields`, compiled for finding regions and for parsing one call."""
+
+    def __init__(self, fields: dict[str, dict[str, Any]]) -> None:
+        from transformers.utils.chat_parsing.response_templates import load_response_template
+
+        def load(fields: dict[str, dict[str, Any]]) -> Any:
+            return load_response_template({"start_anchor": _MARK, "fields": fields})
+
+        regions: dict[str, dict[str, Any]] = {}
+        for name, field in fields.items():
+            start, end = _pattern(field, "open"), _pattern(field, "close")
+            if name == _CALLS:  # with its delimiters, and an empty `end` if it has none
+                start, end = f"(?P<start>{start or ''})(?P<end>)", end and f"(?P<end>{end})"
+            patterns = {"open_pattern": start, "close_pattern": end}
+            regions[name] = {key: one for key, one in patterns.items() if one} | {
+                "content_args": {"strip": False},
+                "transform": ["{start}", "{content}", "{end}"] if name == _CALLS else "",
+            }
+        self.regions = load(regions)
+        if call := fields.get(_CALLS):
+            # A value between tags is text, and gets its type from the schema.
+            self.has_typed_values = call.get("content") not in ("xml-inline", "kv-lines")
+            self.call = load({_CALLS: call | {"repeats": True}})
+
+
+@dataclass(frozen=True)
+class ReplyPlan:
+    """How to read the replies to one prompt."""
+
+    template: ReplyTemplate
+    prefix: str  # the part of the reply that is in the prompt
+    functions: dict[str, Function]
+
+
+class _Trimmer:
+    """Holds white space back until text follows it, since that around a thought or a call is layout."""
+
+    def __init__(self, keeps_start: bool) -> None:
+        self.keeps_start, self.has_begun, self.held = keeps_start, False, ""
+
+    def add(self, text: str) -> str:
+        text = self.held + text
+        released, self.held = text.rstrip(), text[len(text.rstrip()) :]
+        if released and not self.has_begun:
+            self.has_begun = True
+            return released if self.keeps_start else released.lstrip()
+        return released
+
+
+def _typed(text: Any, schema: Any, root: Schema) -> Any:
+    """Read `text` as JSON if `schema` asks for that. Where it allows a string too, the text may be one."""
+    allowed = {name for one in variants(schema, root) for name in types_of(one)}
+    allowed |= {"integer", "number"} if allowed & {"integer", "number"} else set()
+    with contextlib.suppress(msgspec.DecodeError, TypeError):
+        value = msgspec.json.decode(_PYTHON_WORDS.get(text, text))
+        if JSON_TYPES[type(value)] in allowed - {"string"}:
+            return value
+    if isinstance(text, str) and "string" not in allowed:
+        raise ValueError("the value does not fit its schema")
+    return text
+
+
+class ReplyParser:
+    def __init__(self, plan: ReplyPlan, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+        from transformers.utils.chat_parsing import ResponseParser
+
+        self._plan, self._tokenizer, self._skips_special_tokens = plan, tokenizer, skip_special_tokens
+        self._parser = ResponseParser(plan.template.regions, prefix="")
+        self._parser.feed(plan.prefix)
+        self._text, self._reasoning = _Trimmer(keeps_start=True), _Trimmer(keeps_start=False)
+        self._tail = ""  # of the text since the last control token
+        self.has_calls = False
+
+    def guard(self, token_id: int, text: str) -> str:
+        """Return the `text` of `token_id`, marked wherever it completes the spelling of a control token."""
+        if token_id in self._tokenizer.control_ids:
+            self._tail = ""
+            return text
+        start, both = len(self._tail), self._tail + text
+        self._tail = both[-self._tokenizer.longest_control :]
+        for match in reversed(list(self._tokenizer.control_pattern.finditer(both))):
+            if (at := match.end() - 1 - start) >= 0:
+                text = text[:at] + _MARK + text[at:]
+        return text
+
+    def feed(self, new_text: str, is_last: bool) -> ReplyParts:
+        """Add `new_text`, which has been through `guard`. Return what is now certain."""
+        text, reasoning, calls = "", "", []
+        for event in self._parser.feed(new_text) + (self._parser.finalize()[1] if is_last else []):
+            field, kind = event["field"], event["type"]
+            if field == _CALLS and kind == "region_close":
+                calls += (parsed := self._parse_calls(*event["value"]))
+                text += "" if parsed else self._text.add(self._visible("".join(event["value"])))
+                self.has_calls |= bool(parsed)
+                self._text.keeps_start &= not parsed
+            elif field in _REASONING_FIELDS:
+                reasoning += self._reasoning.add(self._visible(event.get("text", "")))
+                self._text.keeps_start = False
+            elif field != _CALLS and kind == "region_chunk":
+                text += self._text.add(self._visible(event["text"]))
+        if is_last and not self.has_calls and (self._text.has_begun or self._text.keeps_start):
+            text += self._text.held
+        return ReplyParts(text, reasoning, calls)
+
+    def _visible(self, text: str) -> str:
+        return (
+            self._tokenizer.special_pattern.sub("", text) if self._skips_special_tokens else text
+        ).replace(_MARK, "")
+
+    def _parse_calls(self, start: str, body: str, end: str) -> list[ToolCall]:
+        """Return the calls in a region, or none if it is not whole."""
+        from transformers.utils.chat_parsing import parse_response
+
+        template = self._plan.template
+        if not (end or template.has_typed_values):  # half a list of tags would parse
+            return []
+        try:
+            (found,) = parse_response(start + body + end, template.call, prefix="")[_CALLS]
+            return [self._call(**one["function"]) for one in (found if isinstance(found, list) else [found])]
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError, msgspec.EncodeError):
+            return []
+
+    def _call(self, name: str, arguments: dict[str, Any], **_: Any) -> ToolCall:
+        schema, values = self._plan.functions[name].schema, dict(arguments.items())
+        if not self._plan.template.has_typed_values:
+            properties = {
+                key: one
+                for part in variants(schema, schema)
+                for key, one in part.get("properties", {}).items()
+            }
+            values = {key: _typed(text, properties.get(key), schema) for key, text in values.items()}
+        text = msgspec.json.format(msgspec.json.encode(values), indent=0).decode()
+        return ToolCall(f"call_{uuid.uuid4().hex[:24]}", name, text.replace(_MARK, ""))

@@ -1,0 +1,71 @@
+"""Turns vLLM's sampling parameters, past and present, into ours. NVIDIA's OpenAI front end sends some."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from despina.engine.config.vllm_settings import from_json, is_neutral
+
+IGNORED_PARAMS = (
+    "flat_logprobs",
+    "guided_decoding_backend",
+    "output_kind",
+    "output_text_buffer_length",
+    "skip_clone",
+    "skip_reading_prefix_cache",
+    "stream_interval",
+)
+_NO_BEAMS = "there is no beam search; sample `n` choices and compare their `cumulative_logprob`"
+_LACKING = "Despina lacks this feature; remove it"
+# Each key's neutral values, and what to do instead of another.
+FIXED_PARAMS: dict[str, tuple[list[Any], str]] = {
+    "best_of": ([1], "set `n`, and choose by `cumulative_logprob`"),
+    "use_beam_search": ([False], _NO_BEAMS),
+    "length_penalty": ([1], _NO_BEAMS),
+    "early_stopping": ([False], _NO_BEAMS),
+    "detokenize": ([True], "the output is always text; `logprobs` has the token ids"),
+    "truncate_prompt_tokens": ([], "shorten the prompt, and send it as `prompt_token_ids`"),
+    "logits_processors": ([], "use `logit_bias`, `bad_words` or `structured_outputs`"),
+    "logprob_token_ids": ([], "use `logprobs`"),
+    "prompt_logprob_token_ids": ([], "use `prompt_logprobs`"),
+    "prompt_logprob_start": ([0], "use `prompt_logprobs`"),
+    "thinking_token_budget": ([], "use `reasoning_effort` or `max_tokens`"),
+    "extra_args": ([], _LACKING),
+    "routed_experts_prompt_start": ([0], _LACKING),
+    "trace_decode_token_ids": ([], _LACKING),
+    "watermarking": ([False], _LACKING),
+}
+_GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")  # each once had the prefix `guided_`
+_BACKEND_CHOICES = ("_backend", "_backend_was_auto", "backend", "backend_was_auto", "disable_fallback")
+
+
+def _translate_structure(ours: dict[str, Any], problems: list[str]) -> None:
+    guided = {name: one for name in _GUIDED if (one := ours.pop(f"guided_{name}", None)) is not None}
+    forms = ours.pop("structured_outputs", None), ours.pop("guided_decoding", None), guided or None
+    if len(given := [one for one in forms if one is not None]) > 1:
+        problems.append(
+            "give only one of `structured_outputs`, `guided_decoding` and the other `guided_` keys"
+        )
+    if given and isinstance(entries := from_json(given[0]), dict):
+        kept = {
+            name: one for name, one in entries.items() if one is not None and name not in _BACKEND_CHOICES
+        }
+        if kept.pop("structural_tag", None):
+            problems.append("`structural_tag` is not supported: use `tools`, or a `grammar`")
+        ours["structured_outputs"] = kept
+    elif given:
+        ours["structured_outputs"] = given[0]
+
+
+def translate_params(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Return `values` under our names, and a complaint for each of vLLM's keys that cannot be honoured."""
+    ours = {key: value for key, value in values.items() if key not in IGNORED_PARAMS}
+    problems = []
+    for key in [key for key in ours if key in FIXED_PARAMS]:
+        (neutral, instead), value = FIXED_PARAMS[key], ours.pop(key)
+        if not is_neutral(value, [*neutral, from_json(ours.get("n"))] if key == "best_of" else neutral):
+            problems.append(f"`{key}` cannot be {value!r:.100}: {instead}")
+    if isinstance(shows_logprobs := ours.get("logprobs"), bool):  # OpenAI's chat form
+        num_top = ours.pop("top_logprobs", None)
+        ours["logprobs"] = (num_top or 0) if shows_logprobs else None
+    _translate_structure(ours, problems)
+    return ours, problems

@@ -1,0 +1,67 @@
+"""The names that clients may give as `model`: Triton's own, each `served_model_name`, and LoRA adapters'."""
+
+import asyncio
+import contextlib
+from typing import Any, NamedTuple
+
+import msgspec
+from cachetools import TTLCache
+
+from despina.gateway.errors import ApiError
+from despina.gateway.triton import CallGroup, Triton
+
+_FRESH_SECONDS = 2  # after a model is loaded or unloaded, its other names may be this late
+_ANSWER_SECONDS = 10
+
+
+class Target(NamedTuple):
+    model: str  # Triton's name
+    lora_name: str | None = None
+    max_model_len: int | None = None
+
+
+async def query(calls: CallGroup, model: str, questions: list[dict[str, Any]]) -> list[Any]:
+    """Send `model` each of `questions` as a `tokenizer_request`, and return the answers."""
+    requests = [{"tokenizer_request": msgspec.json.encode(one)} for one in questions]
+    answers = {delta.prompt_index: delta.text async for delta in calls.infer(model, requests)}
+    return [msgspec.json.decode(answers[index]) for index in range(len(questions))]
+
+
+class ModelDirectory:
+    def __init__(self, triton: Triton) -> None:
+        self._triton = triton
+        self._recent: TTLCache[str, Target] = TTLCache(1024, _FRESH_SECONDS)
+
+    async def find(self, name: str) -> Target:
+        """Return what serves `name`. An unknown one is passed on, for Triton to say why it is not served."""
+        if (target := self._recent.get(name)) is None:
+            if (target := Target(name) if await self._triton.is_ready(name) else None) is None:
+                with contextlib.suppress(ApiError):
+                    target = (await self.list()).get(name)
+            if target:
+                self._recent[name] = target
+        return target or Target(name)
+
+    async def only(self) -> str:
+        if len(models := await self._triton.streaming_models()) != 1:
+            raise ApiError(400, f"`model` is required, since {len(models)} models are served", "model")
+        return next(iter(models))
+
+    async def list(self) -> dict[str, Target]:
+        """Return every name. Of two equal ones, Triton's own wins, and else the first model's."""
+        models, targets = await self._triton.streaming_models(), dict[str, Target]()
+        facts = await asyncio.gather(*(self._facts(name, inputs) for name, inputs in models.items()))
+        for model, known in zip(models, facts, strict=True):
+            names = dict.fromkeys([*known.get("served_model_names", ()), model])
+            for name, lora_name in (*names.items(), *((one, one) for one in known.get("lora_names", ()))):
+                if name not in models or (name == model and not lora_name):
+                    targets.setdefault(name, Target(model, lora_name, known.get("max_model_len")))
+        return targets
+
+    async def _facts(self, model: str, inputs: set[str]) -> dict[str, Any]:
+        """Ask `model` about itself. One that cannot answer keeps only Triton's name."""
+        with contextlib.suppress(ApiError, TimeoutError):
+            if "tokenizer_request" in inputs:
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    return (await query(CallGroup(self._triton), model, [{}]))[0]
+        return {}

@@ -1,0 +1,107 @@
+"""Writes a reply as the events of /v1/responses. The last one holds the whole response."""
+
+import itertools
+import time
+import uuid
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from despina.gateway.errors import ApiError
+from despina.gateway.triton import Delta, Usage
+
+_Json = dict[str, Any]
+# For each kind of item that holds text: its id's prefix, its other keys, and its part's.
+_TEXT_ITEMS: dict[str, tuple[str, _Json, _Json]] = {
+    "reasoning": ("rs", {"summary": []}, {"type": "reasoning_text"}),
+    "message": ("msg", {"role": "assistant"}, {"type": "output_text", "annotations": [], "logprobs": []}),
+}
+
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex}"
+
+
+class ResponseWriter:
+    def __init__(self, request_fields: _Json) -> None:
+        head = {"id": _new_id("resp"), "object": "response", "created_at": int(time.time()), "store": False}
+        self._head = request_fields | head | {"error": None, "incomplete_details": None, "usage": None}
+        self._numbers = itertools.count()
+        self._items: list[_Json] = []  # the finished ones
+        self._open: _Json | None = None  # an item that holds text
+        self._texts: list[str] = []  # of that item
+
+    async def events(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[_Json]:
+        usage, has_begun = Usage(), False
+        try:
+            async for delta in deltas:
+                for kind in () if has_begun else ("created", "in_progress"):
+                    yield self._response(kind, status="in_progress")
+                has_begun = True
+                usage.add(delta)
+                for event in self._add(delta):
+                    yield event
+        except ApiError as error:
+            if not has_begun:
+                raise
+            yield self._response(
+                "failed", status="failed", error={"code": "server_error", "message": str(error)}
+            )
+            raise
+        status = "incomplete" if delta.finish_reason in ("length", "repetition") else "completed"
+        for event in itertools.chain(
+            () if self._items or self._open else self._add_text("message", ""), self._close(status)
+        ):
+            yield event
+        counts: _Json = usage.as_json("input_tokens", "output_tokens")
+        counts["input_tokens_details"] = {"cached_tokens": usage.num_cached_tokens, "cache_write_tokens": 0}
+        counts["output_tokens_details"] = {"reasoning_tokens": 0}
+        details = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        yield self._response(status, status=status, incomplete_details=details, usage=counts)
+
+    def _event(self, kind: str, **fields: Any) -> _Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _response(self, kind: str, **fields: Any) -> _Json:
+        return self._event(kind, response=self._head | {"output": list(self._items)} | fields)
+
+    def _of_item(self, kind: str, item: _Json, **fields: Any) -> _Json:
+        return self._event(kind, output_index=len(self._items), item_id=item["id"], **fields)
+
+    def _add(self, delta: Delta) -> Iterator[_Json]:
+        for kind, text in (("reasoning", delta.reasoning), ("message", delta.text)):
+            yield from self._add_text(kind, text) if text else ()
+        for call in delta.tool_calls:
+            yield from self._close("completed")
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            item = {"id": _new_id("fc"), "type": "function_call", "call_id": call["id"], "name": name}
+            yield self._added(item | {"arguments": ""})
+            yield self._of_item("function_call_arguments.delta", item, delta=arguments)
+            yield self._of_item("function_call_arguments.done", item, name=name, arguments=arguments)
+            yield self._done(item | {"arguments": arguments, "status": "completed"})
+
+    def _added(self, item: _Json) -> _Json:
+        return self._event(
+            "output_item.added", output_index=len(self._items), item=item | {"status": "in_progress"}
+        )
+
+    def _done(self, item: _Json) -> _Json:
+        self._items.append(item)
+        return self._event("output_item.done", output_index=len(self._items) - 1, item=item)
+
+    def _add_text(self, kind: str, text: str) -> Iterator[_Json]:
+        prefix, keys, part = _TEXT_ITEMS[kind]
+        if self._open is None or self._open["type"] != kind:
+            yield from self._close("completed")
+            self._open, self._texts = {"id": _new_id(prefix), "type": kind, "content": [], **keys}, []
+            yield self._added(self._open)
+            yield self._of_item("content_part.added", self._open, content_index=0, part=part | {"text": ""})
+        self._texts.append(text)
+        yield self._of_item(f"{part['type']}.delta", self._open, content_index=0, delta=text, logprobs=[])
+
+    def _close(self, status: str) -> Iterator[_Json]:
+        if (item := self._open) is not None:
+            self._open, text = None, "".join(self._texts)
+            part = _TEXT_ITEMS[item["type"]][2] | {"text": text}
+            yield self._of_item(f"{part['type']}.done", item, content_index=0, text=text, logprobs=[])
+            yield self._of_item("content_part.done", item, content_index=0, part=part)
+            yield self._done(item | {"content": [part], "status": status})

@@ -1,0 +1,151 @@
+"""/v1/responses, without stored state: turns its request into chat messages and sampling parameters."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from despina.gateway.errors import ApiError
+from despina.gateway.fields import Fields
+from despina.gateway.response_events import ResponseWriter
+from despina.gateway.triton import CallGroup
+
+_Json = dict[str, Any]
+_STATEFUL = "nothing is stored here; send the whole conversation as `input`"
+
+
+class _Part(msgspec.Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+
+
+class _Item(msgspec.Struct):
+    type: str = "message"
+    role: str = ""
+    content: str | list[_Part] | None = None
+    call_id: str = ""
+    name: str = ""
+    arguments: str = ""
+    output: str | list[_Part] = ""
+
+
+class _Format(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    schema: msgspec.Raw = msgspec.Raw()
+
+    def __post_init__(self) -> None:
+        if self.type == "json_schema" and not self.schema:
+            raise ValueError("the type `json_schema` needs a `schema`")
+
+
+class _Text(msgspec.Struct):
+    format: _Format | None = None
+
+
+class _Reasoning(msgspec.Struct):
+    effort: str | None = None
+
+
+def _part(part: _Part, place: str) -> _Json:
+    if part.type in ("input_text", "output_text", "refusal") and (part.text, part.refusal) != (None, None):
+        return {"type": "text", "text": part.text or part.refusal or ""}
+    if part.type == "input_image" and part.image_url:
+        return {"type": "image_url", "image_url": part.image_url}
+    message = f"`{place}`: give an `input_text` with `text`, or an `input_image` with `image_url`"
+    raise ApiError(400, f"{message}; this `{part.type:.50}` is not supported", "input")
+
+
+def _content(content: str | list[_Part] | None, place: str) -> str | list[_Json] | None:
+    if isinstance(content, list):
+        return [_part(part, f"{place}[{index}]") for index, part in enumerate(content)]
+    return content
+
+
+def _messages(items: list[_Item]) -> list[_Json]:
+    """Join each run of an assistant's reasoning, text and calls into one message."""
+    messages: list[_Json] = []
+    open_calls: set[str] = set()
+
+    def assistant(unless_it_has: set[str]) -> _Json:
+        if not messages or messages[-1]["role"] != "assistant" or unless_it_has & messages[-1].keys():
+            messages.append({"role": "assistant"})
+        return messages[-1]
+
+    for index, item in enumerate(items):
+        place = f"input[{index}]"
+        if item.type == "message":
+            content = _content(item.content, f"{place}.content")
+            if item.role == "assistant":
+                assistant({"content"})["content"] = content
+            else:
+                messages.append({"role": item.role, "content": content})
+        elif item.type == "reasoning":
+            parts = item.content if isinstance(item.content, list) else []
+            if thought := "".join(part.text or "" for part in parts):
+                assistant({"reasoning", "content", "tool_calls"})["reasoning"] = thought
+        elif item.type == "function_call":
+            call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
+            assistant(set()).setdefault("tool_calls", []).append(call)
+            open_calls.add(item.call_id)
+        elif item.type != "function_call_output":
+            cause = (
+                _STATEFUL if item.type == "item_reference" else f"the type `{item.type:.50}` is not supported"
+            )
+            raise ApiError(400, f"`{place}`: {cause}", "input")
+        elif item.call_id in open_calls:
+            content = _content(item.output, f"{place}.output")
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+        else:
+            raise ApiError(400, f"`{place}`: its `call_id` {item.call_id!r:.100} answers no call", "input")
+    return messages
+
+
+def _nested(tool: _Json, place: str) -> _Json:
+    """Write a function as chat completions do."""
+    if (kind := tool.get("type")) != "function":
+        raise ApiError(400, f"`{place}` has the type {kind!r:.50}; only functions are supported", place)
+    return {"type": kind, "function": {key: value for key, value in tool.items() if key != "type"}}
+
+
+def _structured_outputs(text: _Text) -> _Json | None:
+    if text.format is None or text.format.type == "text":
+        return None
+    return {"json": text.format.schema} if text.format.type == "json_schema" else {"json_object": True}
+
+
+def _refuse_state(fields: Fields) -> None:
+    for name in ("previous_response_id", "conversation", "prompt"):
+        if fields.take(name, Any, None):
+            raise ApiError(400, f"`{name}` is not supported: {_STATEFUL}", name, "unsupported_parameter")
+    fields.refuse("background", [False])
+    fields.refuse("truncation", ["disabled"])
+    fields.refuse("top_logprobs", [0])
+    fields.refuse("include", [[], ["reasoning.encrypted_content"]])  # reasoning comes as plain text
+    fields.refuse("n", [1])
+    for name in ("store", "stream_options", "max_tool_calls"):  # the last is for built-in tools
+        fields.take(name, Any, None)
+
+
+async def respond(fields: Fields, calls: CallGroup) -> _Json | AsyncIterator[_Json]:
+    _refuse_state(fields)
+    echoed = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+    for name in (*echoed, "instructions", "max_output_tokens", "reasoning", "temperature", "text", "top_p"):
+        echoed[name] = fields.peek(name) or echoed.get(name)
+    given, instructions = fields.take("input", str | list[_Item]), fields.take("instructions", str, "")
+    messages = [{"role": "user", "content": given}] if isinstance(given, str) else _messages(given)
+    messages = [{"role": "system", "content": instructions}] * bool(instructions) + messages
+    tools, choice = fields.take("tools", list[_Json], []), fields.take("tool_choice", str | _Json, None)
+    streams = fields.take("stream", bool, False)
+    parameters = fields.sampling_parameters(
+        tools=[_nested(tool, f"tools[{index}]") for index, tool in enumerate(tools)],
+        tool_choice=_nested(choice, "tool_choice") if isinstance(choice, dict) else choice,
+        max_tokens=fields.take("max_output_tokens", Annotated[int, Meta(ge=1)], None),
+        structured_outputs=_structured_outputs(fields.take("text", _Text, _Text())),
+        reasoning_effort=fields.take("reasoning", _Reasoning, _Reasoning()).effort,
+    )
+    inputs = {"messages": msgspec.json.encode(messages), "sampling_parameters": parameters, "stream": streams}
+    events = ResponseWriter(echoed | {"model": fields.model_name}).events(calls.infer(fields.model, [inputs]))
+    return events if streams else [event async for event in events][-1]["response"]

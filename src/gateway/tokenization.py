@@ -1,0 +1,29 @@
+"""vLLM's /tokenize, /detokenize and /tokenizer_info."""
+
+from typing import Any
+
+import msgspec
+
+from despina.gateway.errors import ApiError
+from despina.gateway.fields import Fields
+from despina.gateway.models import query
+from despina.gateway.triton import CallGroup
+
+
+async def tokenize(fields: Fields, calls: CallGroup) -> Any:
+    names = ("prompt", "messages", "add_special_tokens", "return_token_strs")
+    question = {name: value for name in names if (value := fields.take(name, msgspec.Raw, None)) is not None}
+    if question.keys().isdisjoint(names[:2]):
+        raise ApiError(400, "`prompt` or `messages` is required", "prompt")
+    question["parameters"] = msgspec.Raw(fields.sampling_parameters())
+    return (await query(calls, fields.model, [question]))[0]
+
+
+async def detokenize(fields: Fields, calls: CallGroup) -> Any:
+    question = {"tokens": fields.take("tokens", msgspec.Raw)}
+    fields.refuse_the_rest()
+    return (await query(calls, fields.model, [question]))[0]
+
+
+async def tokenizer_info(fields: Fields, calls: CallGroup) -> Any:
+    return (await query(calls, fields.model, [{}]))[0]

@@ -1,0 +1,447 @@
+"""Each format of tool calls and reasoning: its prompts, grammar and parsing, on published templates."""
+
+import json
+import random
+from functools import cache
+
+import jsonschema
+import msgspec
+import numpy as np
+import pytest
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+
+from despina import InvalidRequest
+from despina.engine.structured_output.worker import GrammarService
+from tests.engine.inputs.test_mistral_prompts import VERSIONS, write_version
+from tests.engine.inputs.test_prompt import new_builder
+from tests.support.tool_models import (
+    CALLS,
+    TOKENS,
+    TOOLS,
+    build,
+    builder_for,
+    calling,
+    new_tokenizer,
+    read_reply,
+    results,
+    tool,
+    typed,
+)
+
+NATIVE = [name for name in TOKENS if name not in ("smollm2", "lfm2_2_5")]
+SINGLE = ("llama3_1", "gptoss")
+QUESTION = [{"role": "user", "content": "Weather?"}]
+PARIS = [("get_weather", {"city": "Paris"})]
+HERMES = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</tool_call>'
+CODER = (
+    "<tool_call>\n<function=get_weather>\n<parameter=city>\nParis\n</parameter>\n</function>\n</tool_call>"
+)
+THINKING = "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant"
+# What a model writes, with the reasoning, the text and the calls in it.
+RECORDED = [
+    ("qwen2_5", f"Let me look.\n{HERMES}\n{HERMES}", "", "Let me look.", PARIS * 2),
+    ("qwen2_5", " Sunny, <tool> \n", "", " Sunny, <tool> \n", []),
+    ("qwen3", f"<think>\nHmm.\n\nSo.\n</think>\n\n{HERMES}", "Hmm.\n\nSo.", "", PARIS),
+    ("qwen3", "<think>\n\n</think>\n\nSunny.\n\nWarm.", "", "Sunny.\n\nWarm.", []),
+    ("qwen3_coder", f"I will look.\n\n{CODER}\n{CODER}", "", "I will look.", PARIS * 2),
+    ("qwen3_5_think", f"Hmm.\n</think>\n\n{CODER}", "Hmm.", "", PARIS),
+    (
+        "glm4moe",
+        "\n<think>Hmm.</think>\nOne moment.\n<tool_call>get_weather\n<arg_key>city</arg_key>\n"
+        "<arg_value>Paris</arg_value>\n</tool_call>",
+        "Hmm.",
+        "One moment.",
+        PARIS,
+    ),
+    ("glm4_7", "Hmm.</think><tool_call>wake-up</tool_call>", "Hmm.", "", CALLS[2:]),
+    ("llama3_1", '<|python_tag|>{"name": "get_weather", "parameters": {"city": "Paris"}}', "", "", PARIS),
+    (
+        "llama3_1",
+        'Write {"name": "get", "parameters": {}}',
+        "",
+        'Write {"name": "get", "parameters": {}}',
+        [],
+    ),
+    (
+        "gemma4",
+        '<|channel>thought\nHmm.\n<channel|>Wait.<|tool_call>call:get_weather{city:<|"|>Paris<|"|>}<tool_call|>',
+        "Hmm.",
+        "Wait.",
+        PARIS,
+    ),
+    (
+        "gptoss",
+        THINKING
+        + '<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>{"city":"Paris"}',
+        "Hmm.",
+        "",
+        PARIS,
+    ),
+    (
+        "gptoss",
+        "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary "
+        "to=functions.wake-up json<|message|>{}",
+        "",
+        "Wait.",
+        CALLS[2:],
+    ),
+    ("gptoss", THINKING + "<|channel|>final<|message|>Sunny.", "Hmm.", "Sunny.", []),
+    (
+        "mistral_medium_3_5",
+        '[THINK]Hmm.[/THINK]Wait.[TOOL_CALLS]get_weather[ARGS]{"city": "Paris"}',
+        "Hmm.",
+        "Wait.",
+        PARIS,
+    ),
+    ("smollm2", f"Let me look.\n{HERMES}", "", "Let me look.", PARIS),
+]
+
+
+class Model:
+    def __init__(self, builder, tokenizer=None):
+        self.builder, self.tokenizer, self.end_id = builder, tokenizer, builder.tokenizer.eos_id
+        self._grammars = GrammarService(builder.tokenizer.to_json(), [self.end_id])
+
+    def encode(self, text):
+        return [*self.builder.tokenizer.encode(text, add_special_tokens=False), self.end_id]
+
+    def matcher(self, child):
+        self._grammars.compile(msgspec.json.encode(child.reply_grammar), False)
+        return self._grammars._initial
+
+    def allows(self, child, text):
+        matcher, (*token_ids, _) = self.matcher(child), self.encode(text)
+        return all(matcher.try_consume_tokens([id_]) for id_ in token_ids) and matcher.is_accepting()
+
+    def read(self, child, text, rng=None):
+        return read_reply(self.builder, child, self.encode(text), rng)
+
+    def babble(self, child, rng):
+        """Sample a reply from the grammar alone, with a liking for the tokens that end things."""
+        matcher, token_ids, text_of = self.matcher(child), [], self.builder.tokenizer.token_text
+        while token_ids[-1:] != [self.end_id] and len(token_ids) < 600:
+            bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+            allowed = np.flatnonzero(bits).tolist()
+            assert allowed and not matcher.is_error(), matcher.get_error()
+            liked = [id_ for id_ in allowed if len(text := text_of(id_)) > 4 or text in '"}],']
+            closing = self.builder.tokenizer.encode("</parameter>", False)
+            if rng.random() < 0.1 and matcher.validate_tokens(closing) == len(closing):
+                chosen = closing
+            else:
+                chosen = [rng.choice(liked if liked and rng.random() < 0.3 else allowed)]
+            token_ids += chosen
+            matcher.consume_tokens(chosen)
+        return token_ids
+
+
+@pytest.fixture(scope="module")
+def model(tiny, tmp_path_factory):
+    @cache
+    def load(name):
+        folder = tmp_path_factory.mktemp(name)
+        if name in VERSIONS:
+            (folder / "config.json").write_bytes((tiny("mistral") / "config.json").read_bytes())
+            theirs = write_version(folder, name)
+            return Model(new_builder(folder, hf_overrides={"vocab_size": 400}), theirs)
+        return Model(builder_for(tokenizer := new_tokenizer(name), tiny("llama"), folder), tokenizer)
+
+    return load
+
+
+def as_transformers(tokenizer, messages, **options):
+    options = {"add_generation_prompt": True} | options
+    return tokenizer.apply_chat_template(messages, tokenize=False, **options)
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_a_conversation_renders_as_in_transformers(model, name):
+    own, calls = model(name), CALLS[:1] if name in SINGLE else CALLS
+
+    def chat(as_text):
+        system, turn = (
+            {"role": "system", "content": "Be brief."},
+            calling(calls, as_text, reasoning_content="Hmm."),
+        )
+        return [system, *QUESTION, turn, *results(calls)]
+
+    expected = as_transformers(own.tokenizer, chat(False), tools=TOOLS)
+    assert build(own.builder, chat(True), tools=TOOLS).prompt.token_ids == own.tokenizer.encode(expected)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_conversation_renders_as_in_mistral_common(model, version):
+    own, chat = model(version), [*QUESTION, calling(CALLS), *results(CALLS)]
+    expected = own.tokenizer.encode_chat_completion(
+        ChatCompletionRequest.from_openai(chat, tools=TOOLS)
+    ).tokens
+    ours = build(own.builder, chat, tools=TOOLS).prompt.token_ids
+    assert own.builder.tokenizer.decode(ours) == own.builder.tokenizer.decode(expected) and ours == expected
+    longer = json.loads(json.dumps(chat).replace("a" * 9, "call_0123456789abcdef"))
+    assert len(build(own.builder, longer, tools=TOOLS).prompt.token_ids) in range(
+        len(ours) - 6, len(ours) + 1
+    )
+
+
+@pytest.mark.parametrize("name", SINGLE)
+def test_parallel_calls_are_split_for_a_template_that_writes_one(model, name):
+    own, split = model(name), [turn for call in CALLS for turn in (calling([call], False), *results([call]))]
+    ours = build(own.builder, [*QUESTION, calling(CALLS), *results(CALLS)], tools=TOOLS).prompt.token_ids
+    assert own.tokenizer.decode(ours) == as_transformers(own.tokenizer, QUESTION + split, tools=TOOLS)
+
+
+def test_a_template_without_tools_is_told_of_them(model):
+    own = model("smollm2")
+    child = build(own.builder, [*QUESTION, calling(PARIS * 2), *results(PARIS * 2)], tools=TOOLS)
+    _, system, *turns = own.tokenizer.decode(child.prompt.token_ids).split("<|im_start|>")
+    assert all(json.dumps(one["function"]) in system for one in TOOLS)
+    result = "The tool get_weather returned:\n18 degrees"
+    assert turns[1:3] == [
+        f"assistant\n{HERMES}\n{HERMES}<|im_end|>\n",
+        f"user\n{result}\n\n{result}\n\nUse this to answer my question.<|im_end|>\n",
+    ]
+
+
+@pytest.mark.parametrize(("name", "written", "reasoning", "text", "calls"), RECORDED)
+def test_recorded_answers_parse_alike_however_they_are_cut(model, name, written, reasoning, text, calls):
+    own = model(name)
+    child = build(own.builder, QUESTION, tools=TOOLS)
+    assert own.allows(child, written)
+    for rng in (None, *map(random.Random, range(10))):
+        assert own.read(child, written, rng) == (reasoning, text, calls, "tool_calls" if calls else "stop")
+
+
+def written_by_template(own, name, calls):
+    """What the template, or mistral-common, writes for an assistant's `calls`."""
+    if name in VERSIONS:
+        request = ChatCompletionRequest.from_openai([*QUESTION, calling(calls), *results(calls)])
+        text = own.builder.tokenizer.decode(own.tokenizer.encode_chat_completion(request).tokens)
+        return text.partition("[/INST]")[2].partition("</s>")[0]
+    prompt = as_transformers(own.tokenizer, QUESTION)
+    whole = as_transformers(own.tokenizer, [*QUESTION, calling(calls, False)], add_generation_prompt=False)
+    turn = (
+        whole.removeprefix(prompt)
+        if whole.startswith(prompt)
+        else whole[len(prompt.removesuffix("<think>")) :]
+    )
+    return turn.partition(own.tokenizer.eos_token)[0]
+
+
+@pytest.mark.parametrize("name", [*NATIVE, *VERSIONS])
+def test_what_the_template_writes_is_allowed_and_read_back(model, name):
+    own = model(name)
+    child = build(own.builder, QUESTION, tools=TOOLS, tool_choice="required")
+    for calls in [[call] for call in CALLS] + [CALLS] * (name not in SINGLE):
+        written = written_by_template(own, name, calls).replace("y-axis:", '<|"|>y-axis<|"|>:')
+        assert own.allows(child, written), written
+        assert own.read(child, written, random.Random(0)) == ("", "", calls, "tool_calls")
+
+
+@pytest.mark.parametrize("name", [*TOKENS, "v3", "v11"])
+def test_whatever_the_grammar_allows_is_a_valid_call(model, name):
+    own, rng, seen = model(name), random.Random(1), set()
+    child = build(own.builder, QUESTION, tools=TOOLS, tool_choice="required")
+    schemas = {one["function"]["name"]: one["function"]["parameters"] for one in TOOLS}
+    for _ in range(20):
+        if (token_ids := own.babble(child, rng))[-1] == own.end_id:
+            _, text, calls, reason = read_reply(own.builder, child, token_ids, rng)
+            assert reason == "tool_calls" and (name == "gptoss" or not text), own.builder.tokenizer.decode(
+                token_ids
+            )
+            for called, arguments in calls:
+                jsonschema.validate(arguments, schemas[called] | {"additionalProperties": False})
+                seen.add(called)
+    assert len(seen) == 3
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3_coder", "glm4moe", "llama3_1", "gemma4", "gptoss", "v3", "v13"]
+)
+def test_a_call_that_has_begun_is_held_to_its_schema_and_may_be_cut_off(model, name):
+    own = model(name)
+    child, good = build(own.builder, QUESTION, tools=TOOLS), written_by_template(own, name, CALLS[:1])
+    for bad in (
+        ("get_wetter", CALLS[0][1]),
+        ("get_weather", {"days": 3}),
+        ("get_weather", {"city": "", "days": "x"}),
+    ):
+        assert not own.allows(child, written_by_template(own, name, [bad]))
+    token_ids = own.encode(good)[:-1]
+    for end in range(1, len(token_ids)):
+        _, text, calls, reason = read_reply(own.builder, child, token_ids[:end], reason="length")
+        assert reason == "length" and calls in ([], CALLS[:1])
+        assert calls or "Paulo" not in own.builder.tokenizer.decode(token_ids[:end]) or "Paulo" in text
+
+
+def test_the_choice_of_a_tool(model):
+    own, other = model("qwen2_5"), HERMES.replace("get_weather", "wake-up").replace('"city": "Paris"', "")
+    replies = ["Sunny.", HERMES, other, f"{HERMES}\n{other}"]
+    for options, allowed in [
+        ({}, [True, True, True, True]),
+        ({"parallel_tool_calls": False}, [True, True, True, False]),
+        ({"tool_choice": "required"}, [False, True, True, True]),
+        ({"tool_choice": {"type": "function", "function": {"name": "wake-up"}}}, [False, False, True, False]),
+        ({"structured_outputs": {"choice": ["Rain."]}}, [False, True, True, True]),
+    ]:
+        child = build(own.builder, QUESTION, tools=TOOLS, **options)
+        assert [own.allows(child, one) for one in replies] == allowed
+    assert (
+        build(own.builder, QUESTION, tools=TOOLS, tool_choice="none").prompt
+        == build(own.builder, QUESTION).prompt
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "smollm2"])
+def test_a_choice_of_none_bans_calls(model, name):
+    child = build(model(name).builder, QUESTION, tools=TOOLS, tool_choice="none")
+    assert model(name).allows(child, "Sunny <tool>.") and not model(name).allows(child, f"Wait. {HERMES}")
+
+
+@pytest.mark.parametrize(
+    ("name", "thought"),
+    [
+        ("qwen3", "<think>\nHmm.\n</think>\n\n"),
+        ("qwen3_5_think", "Hmm.\n</think>\n\n"),
+        ("gptoss", THINKING + "<|channel|>final<|message|>"),
+    ],
+)
+@pytest.mark.parametrize(
+    "structure",
+    [
+        {"json": {"type": "array"}},
+        {"regex": r"\[\d\]"},
+        {"choice": ["[1]"]},
+        {"grammar": 'root ::= "[" [0-9] "]"'},
+    ],
+    ids=lambda structure: next(iter(structure)),
+)
+def test_a_schema_binds_only_the_answer(model, name, thought, structure):
+    own = model(name)
+    child = build(own.builder, QUESTION, structured_outputs=structure, separate_reasoning=True)
+    assert own.allows(child, thought + "[1]") and not own.allows(child, thought + "Sunny.")
+    assert own.read(child, thought + "[1]") == ("Hmm.", "[1]", [], "stop")
+
+
+def test_reasoning_stays_in_the_text_unless_it_is_asked_for(model):
+    child = build(model("qwen3").builder, QUESTION, structured_outputs={"regex": "a"})
+    assert child.reply is child.reply_grammar is None
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "theirs"),
+    [
+        ("qwen3", {"chat_template_kwargs": {"enable_thinking": False}}, {"enable_thinking": False}),
+        ("qwen3_5_think", {"reasoning_effort": "none"}, {"enable_thinking": False}),
+        ("gemma4", {"reasoning_effort": "low"}, {"enable_thinking": True}),
+        ("gptoss", {"reasoning_effort": "high"}, {"reasoning_effort": "high"}),
+        ("qwen3", {"add_generation_prompt": False}, {"add_generation_prompt": False}),
+    ],
+)
+def test_options_reach_the_template(model, name, ours, theirs):
+    own = model(name)
+    text = own.tokenizer.decode(build(own.builder, QUESTION, **ours).prompt.token_ids)
+    assert (
+        text == as_transformers(own.tokenizer, QUESTION, **theirs) != as_transformers(own.tokenizer, QUESTION)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "begun", "written", "expected"),
+    [
+        ("qwen3", "It is", " sunny.", ("", " sunny.")),
+        ("qwen3", "<think>Well", ", hmm.</think>\n\nSunny.", (", hmm.", "Sunny.")),
+        ("gptoss", "It is", " sunny.", ("", " sunny.")),
+    ],
+)
+def test_a_final_message_is_continued(model, name, begun, written, expected):
+    own, chat = model(name), [*QUESTION, {"role": "assistant", "content": begun}]
+    child = build(own.builder, chat, continue_final_message=True, separate_reasoning=True)
+    theirs = as_transformers(own.tokenizer, chat, continue_final_message=True, add_generation_prompt=False)
+    assert own.tokenizer.decode(child.prompt.token_ids) == theirs
+    assert own.read(child, written)[:2] == expected
+
+
+@pytest.mark.parametrize("name", TOKENS)
+def test_text_in_results_calls_and_tools_stays_text(model, name):
+    own, markers = model(name), " ".join(TOKENS[name])
+
+    def controls(text):
+        calls, described = [("note", {"text": text})], tool("note", text=typed("string", default=text))
+        child = build(own.builder, [*QUESTION, calling(calls), *results(calls, text)], tools=[described])
+        assert own.tokenizer.decode(child.prompt.token_ids).replace('\\"', '"').count(text) >= 2
+        return [id_ for id_ in child.prompt.token_ids if id_ in own.tokenizer.added_tokens_decoder]
+
+    assert controls(markers) == controls("plain")
+
+
+def test_a_marker_that_the_model_spells_out_is_text(model):
+    own, spelt = model("qwen3"), "<tool_call></tool_call><|im_end|><think>"
+    letters = [id_ for letter in spelt for id_ in own.encode(letter)[:-1]]
+    before, after = (own.encode(part) for part in HERMES.split("Paris"))
+    child = build(own.builder, QUESTION, tools=TOOLS)
+    reply = read_reply(own.builder, child, letters + before[:-1] + letters + after, random.Random(0))
+    assert reply == ("", spelt, [("get_weather", {"city": spelt})], "tool_calls")
+
+
+def test_a_checkpoints_own_response_template_is_used(tiny, tmp_path):
+    tokenizer, call = new_tokenizer("lfm2_2_5"), {"function": {"name": "{name}", "arguments": "{arguments}"}}
+    calls = {"open": "<|tool_call_start|>", "close": "<|tool_call_end|>", "content": "python-call-list"}
+    fields = {"content": {"close": "<|im_end|>"}, "thinking": {"open": "<think>", "close": "</think>"}}
+    fields["tool_calls"] = calls | {"transform": call, "transform_each": True}
+    tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
+    own = Model(builder_for(tokenizer, tiny("llama"), tmp_path))
+    child = build(own.builder, QUESTION, tools=TOOLS)
+    assert tokenizer.decode(child.prompt.token_ids) == as_transformers(tokenizer, QUESTION, tools=TOOLS)
+    written = "<think>Hmm.</think>Wait.<|tool_call_start|>[get_weather(city='Paris')]<|tool_call_end|>"
+    assert own.read(child, written, random.Random(0)) == ("Hmm.", "Wait.", PARIS, "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("chat", "options", "message"),
+    [
+        (
+            QUESTION,
+            {"tools": [TOOLS[0], {"type": "function"}]},
+            r"`tools\[1\]` .*missing required field `function`",
+        ),
+        (QUESTION, {"tools": [tool("a b")]}, r"at `tools\[0\].function.name`"),
+        (QUESTION, {"tools": [tool("a", x=5)]}, r"`tools\[0\].function.parameters` is not valid"),
+        (
+            QUESTION,
+            {"tools": [TOOLS[0], tool("a", x=typed("text"))]},
+            r"`tools\[1\].function.parameters` is not valid",
+        ),
+        (
+            QUESTION,
+            {"tools": [tool("a", x={"$ref": "#/$defs/No"})]},
+            r"`tools\[0\].function.parameters` is not valid",
+        ),
+        (QUESTION, {"tools": TOOLS[:1] * 2}, r"`tools\[1\]`: an earlier tool is also called get_weather"),
+        (QUESTION, {"tool_choice": "required"}, "there are no `tools`"),
+        (QUESTION, {"tools": TOOLS, "tool_choice": tool("fly")}, "names fly, which is not among"),
+        (QUESTION, {"chat_template_kwargs": {"chat_template": "x"}}, "cannot set `chat_template`"),
+        (QUESTION, {"continue_final_message": True, "add_generation_prompt": True}, "goes with neither"),
+        (
+            [*QUESTION, *results(PARIS)],
+            {},
+            r"`messages\[1\]`: its `tool_call_id` 'aaaaaaaaa' answers no open call",
+        ),
+        ([*QUESTION, calling(PARIS), *results(PARIS) * 2], {}, r"`messages\[3\]`: .* answers no open call"),
+        (
+            [*QUESTION, calling([("get", [1])])],
+            {},
+            r"`messages\[1\].tool_calls\[0\].function.arguments` must be",
+        ),
+    ],
+)
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder"])
+def test_mistakes_are_named(model, name, chat, options, message):
+    with pytest.raises(InvalidRequest, match=message):
+        model(name).matcher(build(model(name).builder, chat, **options))
+
+
+@pytest.mark.parametrize("name", TOKENS)
+def test_a_tool_needs_only_a_name_and_may_have_any_pattern(model, name):
+    picky = tool("pick", word=typed("string", pattern="^(?!a)"), extra={"type": "object"}, anything={})
+    tools = [{"type": "function", "function": {"name": "ping"}}, picky]
+    child = build(model(name).builder, QUESTION, tools=tools, tool_choice="required")
+    assert not model(name).matcher(child).is_error()

@@ -1,0 +1,109 @@
+"""Reasoning, parallel calls and model names through the gateway, with a tiny model in Qwen3.5's format."""
+
+import json
+import shutil
+
+import openai
+import pytest
+import torch
+import transformers as hf
+
+from tests.support.adapters import adapted_oracle
+from tests.support.harness import SMALL
+from tests.support.media import ROOT
+from tests.support.server import Server, add_model, free_ports
+from tests.support.tool_models import new_tokenizer, tool
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says `openai` of /v1/completions
+
+QUESTION = [{"role": "user", "content": "Why?"}]
+TOKENIZER = new_tokenizer("qwen3_5_think")
+
+
+@pytest.fixture(scope="module")
+def served(tiny, tmp_path_factory):
+    folder, repository, (port,) = (
+        tmp_path_factory.mktemp("thinker"),
+        tmp_path_factory.mktemp("models"),
+        free_ports(1),
+    )
+    torch.manual_seed(0)
+    config = hf.AutoConfig.from_pretrained(
+        tiny("llama"),
+        vocab_size=len(TOKENIZER),
+        max_position_embeddings=2048,
+        eos_token_id=TOKENIZER.eos_token_id,
+    )
+    hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    TOKENIZER.save_pretrained(folder)
+    adapted_oracle(folder, folder / "doll", 0)
+    settings = SMALL | {"model": folder, "served_model_name": ["org/thinker", "other"], "enable_lora": True}
+    add_model(repository, "thinker", settings)
+    (repository / "thinker/1/multi_lora.json").write_text(json.dumps({"doll": str(folder / "doll")}))
+    shutil.copytree(ROOT / "model_repository/smolvlm_http", repository / "proxy")
+    config = repository / "proxy/config.pbtxt"
+    config.write_text(config.read_text().replace('"smolvlm"', '"thinker"'))
+    with (
+        Server(repository, f"--openai-port={port}") as server,
+        openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=5) as client,
+    ):
+        yield server, client
+
+
+def steering(*texts):
+    """Options that make the model write each of the tokens `texts` once where it may, the earlier first."""
+    biases = {TOKENIZER.convert_tokens_to_ids(text): 100 - at for at, text in enumerate(texts)}
+    return {"logit_bias": biases, "temperature": 0, "repetition_penalty": 100}
+
+
+THINKING = steering("H", "m", "</think>", "A", "B") | {"stop": "B"}
+
+
+@pytest.mark.parametrize("model", ["thinker", "proxy"])
+def test_reasoning_comes_apart_when_the_prompt_opens_the_thought(served, model):
+    _, client = served
+    options = {"model": model, "messages": QUESTION, "max_tokens": 20}
+    extra = THINKING | ({"separate_reasoning": True} if model == "proxy" else {})
+    message = client.chat.completions.create(**options, extra_body=extra).choices[0].message
+    assert (message.reasoning, message.reasoning_content, message.content) == ("Hm", "Hm", "A")
+    deltas = [
+        one.choices[0].delta
+        for one in client.chat.completions.create(**options, extra_body=extra, stream=True)
+    ]
+    assert ["".join(getattr(one, name, "") for one in deltas) for name in ("reasoning", "content")] == [
+        "Hm",
+        "A",
+    ]
+
+
+def test_tritons_clients_get_the_whole_text_as_before(served):
+    (reply,) = served[0].ask("thinker", messages=json.dumps(QUESTION), sampling=THINKING)
+    assert reply == {"text_output": "Hm</think>A"}
+
+
+def test_a_schema_binds_only_the_answer_of_a_response(served):
+    text = {"format": {"type": "json_schema", "name": "seven", "schema": {"const": 7}}}
+    with served[1].responses.stream(model="thinker", input="Why?", text=text, extra_body=THINKING) as stream:
+        thought, answer = stream.get_final_response().output
+    assert (thought.content[0].text, answer.content[0].text) == ("Hm", "7")
+
+
+def test_parallel_calls_stream_with_their_indices(served):
+    extra = {"logit_bias": dict.fromkeys(TOKENIZER.encode("<tool_call>"), 100), "reasoning_effort": "none"}
+    options = {"model": "thinker", "messages": QUESTION, "tools": [tool("a")], "max_tokens": 100}
+    chunks = served[1].chat.completions.create(**options, extra_body=extra, stream=True)
+    calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    assert [call.index for call in calls] == [0, 1, 2] and len({call.id for call in calls}) == 3
+    assert {(call.function.name, call.function.arguments) for call in calls} == {("a", "{}")}
+
+
+def test_served_names_and_adapters_are_model_names(served):
+    def answer(model, **extra):
+        reply = served[1].completions.create(model=model, prompt="the rain", logprobs=0, extra_body=extra)
+        assert reply.model == model
+        return reply.choices[0].logprobs.token_logprobs
+
+    assert [one.id for one in served[1].models.list()] == ["org/thinker", "other", "thinker", "doll"]
+    assert answer("org/thinker") == answer("thinker") != answer("doll") == answer("other", lora_name="doll")
+    with pytest.raises(openai.NotFoundError):
+        answer("org/other")

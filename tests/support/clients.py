@@ -1,0 +1,22 @@
+"""The packages of client_libraries.txt, which are installed apart from the rest."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+FOLDER = Path(sys.prefix, "clients")
+
+
+def published_template(name):
+    return (FOLDER / "trl/chat_templates" / f"{name}.jinja").read_text()
+
+
+def run_client(source, *arguments, **variables):
+    """Run Python `source` that can import them, and return the JSON that it prints last."""
+    command = [sys.executable, "-c", source, *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(FOLDER), **variables}
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    assert finished.returncode == 0, finished.stderr[-3000:]
+    return json.loads(finished.stdout.splitlines()[-1])
