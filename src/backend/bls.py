@@ -12,11 +12,13 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 CORRELATION_ID = int.from_bytes(b"despina")
+GATEWAYS_CORRELATION_ID = CORRELATION_ID + 1  # for a call that the proxy makes on behalf of the gateway
 _ERROR_MARK = b"\xff"  # never part of UTF-8
 
 
 def is_from_proxy(request: Any) -> bool:
-    return request.correlation_id() == CORRELATION_ID and "text_output" in request.requested_output_names()
+    is_ours = request.correlation_id() in (CORRELATION_ID, GATEWAYS_CORRELATION_ID)
+    return is_ours and "text_output" in request.requested_output_names()
 
 
 def error_as_text(message: str, status: str) -> bytes:

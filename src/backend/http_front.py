@@ -89,12 +89,15 @@ class TritonPythonModel:
             key: str(value) if isinstance(value, float) else value
             for key, value in json.loads(request.parameters() or "{}").items()
         }
+        is_from_gateway = request.correlation_id() == GATEWAY_CORRELATION_ID
+        # A config from before that output would lose what the model then separates.
+        acts_as_gateway = is_from_gateway and "reasoning" in request.requested_output_names()
         call = pb_utils.InferenceRequest(
             model_name=self._target,
             inputs=inputs,
             requested_output_names=[],
             request_id=request.request_id(),
-            correlation_id=bls.CORRELATION_ID,
+            correlation_id=bls.GATEWAYS_CORRELATION_ID if acts_as_gateway else bls.CORRELATION_ID,
             parameters=parameters,
             trace=request.trace(),
         )
@@ -106,8 +109,7 @@ class TritonPythonModel:
                 deltas[tensor.name()].append(tensor.as_numpy())
         if error := bls.error_in(deltas["text_output"][-1][0]):
             message, status = error
-            keeps_kind = request.correlation_id() == GATEWAY_CORRELATION_ID
-            return _failure(message if keeps_kind else split_kind(message)[0], status)
+            return _failure(message if is_from_gateway else split_kind(message)[0], status)
         outputs = []
         for name in deltas.keys() & request.requested_output_names():
             elements = [_join(name, choice) for choice in zip(*deltas[name], strict=True)]

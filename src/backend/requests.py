@@ -1,5 +1,6 @@
 """Parsing of a Triton request's input tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -31,6 +32,12 @@ class ReplyFormat:
 def _elements(request: Any, name: str) -> list[Any]:
     tensor = pb_utils.get_input_tensor_by_name(request, name)
     return [] if tensor is None else tensor.as_numpy().ravel().tolist()
+
+
+def _token_ids(request: Any) -> Sequence[int]:
+    """Return `prompt_token_ids` without making a list, which would hold up this thread for a long one."""
+    tensor = pb_utils.get_input_tensor_by_name(request, "prompt_token_ids")
+    return () if tensor is None else memoryview(tensor.as_numpy().flatten())
 
 
 def _single(request: Any, name: str) -> Any:
@@ -79,9 +86,7 @@ def read_request(
 ) -> tuple[RawInput, SamplingParams, ReplyFormat]:
     text, messages = _text(request, "text_input"), _single(request, "messages") or b""
     images, audio = _elements(request, "image"), _elements(request, "audio")
-    raw_input = RawInput(
-        text, images, audio, messages, _closed_gates(), token_ids=_elements(request, "prompt_token_ids")
-    )
+    raw_input = RawInput(text, images, audio, messages, _closed_gates(), token_ids=_token_ids(request))
     stream, exclude_input = bool(_single(request, "stream")), _single(request, "exclude_input_in_output")
     if stream and exclude_input is False:
         raise InvalidRequest("When streaming, `exclude_input_in_output` = False is not allowed.")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import triton_python_backend_utils as pb_utils
 
-from despina.backend.bls import is_from_proxy
+from despina.backend.bls import GATEWAYS_CORRELATION_ID, is_from_proxy
 from despina.backend.instance import Instance
 from despina.backend.metrics import open_metrics
 from despina.backend.requests import ReplyFormat, read_query, read_request
@@ -45,7 +45,7 @@ class Service:
 
     def accept(self, request: Any) -> None:
         """Submit `request` to the engine. Never raises, as that would fail all of `execute`'s requests."""
-        is_from_gateway = request.correlation_id() == GATEWAY_CORRELATION_ID
+        is_from_gateway = request.correlation_id() in (GATEWAY_CORRELATION_ID, GATEWAYS_CORRELATION_ID)
         is_proxied = is_from_proxy(request)
         reply = Reply(request.get_response_sender(), is_proxied, is_from_gateway or is_proxied)
         callback: OutputCallback = partial(self._sender.put, reply)

@@ -18,10 +18,20 @@ _OWN_KEYS = ("api_key", "lora_modules", "port")
 _KEYS = {*Settings.__struct_fields__, *FIXED_KEYS, *IGNORED_KEYS, *TRANSLATED_KEYS, *_OWN_KEYS}
 _SHORT = {"-tp": "tensor_parallel_size", "-pp": "pipeline_parallel_size", "-dp": "data_parallel_size"}
 _SHORT |= {"-q": "quantization", "-ep": "enable_expert_parallel", "-O": "optimization_level"}
+_ADVICE = {
+    "--config": "give its keys as flags",
+    "--ssl-": "put a proxy in front for TLS",
+    "-O": "leave it out",
+}
 _LISTS = ("allowed_media_domains", "lora_modules", "served_model_name")
 _FLAG = re.compile(r"--?[A-Za-z]")  # -1 is a value
 _CONFIG = 'backend: "despina"\ninstance_group [{ count: 1, kind: KIND_MODEL }]\n'
 _WITH_METRICS = 'parameters { key: "REPORT_CUSTOM_METRICS" value: { string_value: "true" } }\n'
+
+
+def _with_entry(earlier: Any, path: list[str], value: Any) -> dict[str, Any]:
+    entries, (first, *rest) = earlier if isinstance(earlier, dict) else {}, path
+    return entries | {first: _with_entry(entries.get(first), rest, value) if rest else value}
 
 
 def _split_flags(words: list[str]) -> tuple[dict[str, Any], list[str]]:
@@ -39,13 +49,16 @@ def _split_flags(words: list[str]) -> tuple[dict[str, Any], list[str]]:
         key, given = key.replace("-", "_"), [value] * bool(has_value) + values
         if key.startswith("no_") and key[3:] in _KEYS and not given:
             settings[key[3:]] = False
+        elif key not in _KEYS and (
+            advice := next((one for start, one in _ADVICE.items() if name.startswith(start)), None)
+        ):
+            raise LoadError(f"{name} is not supported: {advice}")
         elif key not in _KEYS:
             others += [flag, *values]
         elif key in _LISTS or len(given) > 1:
             settings[key] = given
         elif entry and given:  # as in --limit-mm-per-prompt.image 4
-            earlier = from_json(settings.get(key))
-            settings[key] = (earlier if isinstance(earlier, dict) else {}) | {entry: from_json(given[0])}
+            settings[key] = _with_entry(from_json(settings.get(key)), entry.split("."), from_json(given[0]))
         else:
             settings[key] = given[0] if given else True
     return settings, others
@@ -104,6 +117,8 @@ def prepare_model(arguments: argparse.Namespace, words: list[str]) -> list[str]:
     if adapters := _adapters(settings.pop("lora_modules", [])):
         settings["enable_lora"] = True
     settings.setdefault("served_model_name", model)
+    if os.path.exists(model):  # model.json would look beside itself first
+        settings["model"] = model = os.path.abspath(model)
     parse_settings(settings)  # so that a bad flag fails at once
     given = {flag.partition("=")[0] for flag in flags}
     files = {"config.pbtxt": _CONFIG + _WITH_METRICS * ("--metrics-port" in given)}

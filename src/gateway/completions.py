@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
+from functools import cache
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -202,6 +203,7 @@ async def complete_text(fields: Fields, calls: CallGroup) -> _Json | AsyncIterat
     texts = await _as_texts(prompts, fields.model, calls) if needs_texts else [""] * len(prompts)
     begun: dict[int, TextLogprobs] = {}  # by choice
     scores: dict[int, bytes] = {}  # by prompt; they come with its first choice
+    echoed_once, shown_once = cache(echoed_logprobs), cache(prompt_logprobs)  # for all of a prompt's choices
 
     def content(delta: Delta) -> _Json:
         prompt, is_first = texts[delta.prompt_index], delta.choice_index not in begun
@@ -211,12 +213,10 @@ async def complete_text(fields: Fields, calls: CallGroup) -> _Json | AsyncIterat
             scores[delta.prompt_index] = delta.prompt_logprobs
         logprobs = begun[delta.choice_index].add(delta.logprobs) if delta.logprobs else None
         if is_first and echoes_logprobs:
-            echoed = echoed_logprobs(scores[delta.prompt_index], len(prompt))
+            echoed = echoed_once(scores[delta.prompt_index], len(prompt))
             logprobs = {key: values + (logprobs[key] if logprobs else []) for key, values in echoed.items()}
         choice: _Json = {"text": prompt * (echoes and is_first) + delta.text, "logprobs": logprobs}
-        return choice | (
-            {"prompt_logprobs": prompt_logprobs(scores[delta.prompt_index])} if shows_scores else {}
-        )
+        return choice | ({"prompt_logprobs": shown_once(scores[delta.prompt_index])} if shows_scores else {})
 
     requests: list[Inputs] = [
         {"text_input": one.encode()} if isinstance(one, str) else {"prompt_token_ids": one} for one in prompts

@@ -13,6 +13,7 @@ from despina.gateway.errors import ApiError
 MAX_INPUTS = 2048  # prompts or texts to embed, in one request
 
 _IGNORED = (
+    "client_metadata",
     "metadata",
     "prompt_cache_key",
     "prompt_cache_options",

@@ -11,7 +11,7 @@ from despina.gateway.errors import ApiError
 from despina.gateway.triton import CallGroup, Triton
 
 _FRESH_SECONDS = 2  # after a model is loaded or unloaded, its other names may be this late
-_ANSWER_SECONDS = 10
+_ANSWER_SECONDS = 2
 
 
 class Target(NamedTuple):
@@ -31,6 +31,8 @@ class ModelDirectory:
     def __init__(self, triton: Triton) -> None:
         self._triton = triton
         self._recent: TTLCache[str, Target] = TTLCache(1024, _FRESH_SECONDS)
+        self._known: dict[str, dict[str, Any]] = {}  # what each model last said of itself
+        self._listing: asyncio.Task[dict[str, Target]] | None = None
 
     async def find(self, name: str) -> Target:
         """Return what serves `name`. An unknown one is passed on, for Triton to say why it is not served."""
@@ -48,7 +50,13 @@ class ModelDirectory:
         return next(iter(models))
 
     async def list(self) -> dict[str, Target]:
-        """Return every name. Of two equal ones, Triton's own wins, and else the first model's."""
+        """Return every name. Requests that ask at the same time share one listing."""
+        if self._listing is None or self._listing.done():
+            self._listing = asyncio.create_task(self._list())
+        return await asyncio.shield(self._listing)
+
+    async def _list(self) -> dict[str, Target]:
+        """Of two equal names, Triton's own wins, and else the first model's."""
         models, targets = await self._triton.streaming_models(), dict[str, Target]()
         facts = await asyncio.gather(*(self._facts(name, inputs) for name, inputs in models.items()))
         for model, known in zip(models, facts, strict=True):
@@ -59,9 +67,9 @@ class ModelDirectory:
         return targets
 
     async def _facts(self, model: str, inputs: set[str]) -> dict[str, Any]:
-        """Ask `model` about itself. One that cannot answer keeps only Triton's name."""
+        """Ask `model` about itself. One that cannot answer now keeps the names that it had."""
         with contextlib.suppress(ApiError, TimeoutError):
             if "tokenizer_request" in inputs:
                 async with asyncio.timeout(_ANSWER_SECONDS):
-                    return (await query(CallGroup(self._triton), model, [{}]))[0]
-        return {}
+                    (self._known[model],) = await query(CallGroup(self._triton), model, [{}])
+        return self._known.get(model, {}) if "tokenizer_request" in inputs else {}

@@ -3,13 +3,14 @@
 import itertools
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from despina.gateway.errors import ApiError
 from despina.gateway.triton import Delta, Usage
 
 _Json = dict[str, Any]
+_QUIET_SECONDS = 10  # after which an event tells the client that the stream lives
 # For each kind of item that holds text: its id's prefix, its other keys, and its part's.
 _TEXT_ITEMS: dict[str, tuple[str, _Json, _Json]] = {
     "reasoning": ("rs", {"summary": []}, {"type": "reasoning_text"}),
@@ -22,7 +23,8 @@ def _new_id(prefix: str) -> str:
 
 
 class ResponseWriter:
-    def __init__(self, request_fields: _Json) -> None:
+    def __init__(self, request_fields: _Json, count_tokens: Callable[[str], Awaitable[int]]) -> None:
+        self._count_tokens, self._last_sent = count_tokens, time.monotonic()
         head = {"id": _new_id("resp"), "object": "response", "created_at": int(time.time()), "store": False}
         self._head = request_fields | head | {"error": None, "incomplete_details": None, "usage": None}
         self._numbers = itertools.count()
@@ -40,6 +42,8 @@ class ResponseWriter:
                 usage.add(delta)
                 for event in self._add(delta):
                     yield event
+                if time.monotonic() > self._last_sent + _QUIET_SECONDS:  # a long call is being written
+                    yield self._response("in_progress", status="in_progress")
         except ApiError as error:
             if not has_begun:
                 raise
@@ -54,11 +58,15 @@ class ResponseWriter:
             yield event
         counts: _Json = usage.as_json("input_tokens", "output_tokens")
         counts["input_tokens_details"] = {"cached_tokens": usage.num_cached_tokens, "cache_write_tokens": 0}
-        counts["output_tokens_details"] = {"reasoning_tokens": 0}
+        thought = "".join(item["content"][0]["text"] for item in self._items if item["type"] == "reasoning")
+        counts["output_tokens_details"] = {
+            "reasoning_tokens": await self._count_tokens(thought) if thought else 0
+        }
         details = {"reason": "max_output_tokens"} if status == "incomplete" else None
         yield self._response(status, status=status, incomplete_details=details, usage=counts)
 
     def _event(self, kind: str, **fields: Any) -> _Json:
+        self._last_sent = time.monotonic()
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
     def _response(self, kind: str, **fields: Any) -> _Json:

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import Fields
+from despina.gateway.models import query
 from despina.gateway.response_events import ResponseWriter
 from despina.gateway.triton import CallGroup
 
@@ -105,7 +106,10 @@ def _messages(items: list[_Item]) -> list[_Json]:
 
 def _nested(tool: _Json, place: str) -> _Json:
     """Write a function as chat completions do."""
-    if (kind := tool.get("type")) != "function":
+    if (kind := tool.get("type")) == "allowed_tools" and isinstance(allowed := tool.get("tools"), list):
+        nested = [_nested(one, place) if isinstance(one, dict) else one for one in allowed]
+        return {"type": kind, kind: {"mode": tool.get("mode"), "tools": nested}}
+    if kind != "function":
         raise ApiError(400, f"`{place}` has the type {kind!r:.50}; only functions are supported", place)
     return {"type": kind, "function": {key: value for key, value in tool.items() if key != "type"}}
 
@@ -147,5 +151,10 @@ async def respond(fields: Fields, calls: CallGroup) -> _Json | AsyncIterator[_Js
         reasoning_effort=fields.take("reasoning", _Reasoning, _Reasoning()).effort,
     )
     inputs = {"messages": msgspec.json.encode(messages), "sampling_parameters": parameters, "stream": streams}
-    events = ResponseWriter(echoed | {"model": fields.model_name}).events(calls.infer(fields.model, [inputs]))
+
+    async def count_tokens(text: str) -> int:
+        return (await query(calls, fields.model, [{"prompt": text, "add_special_tokens": False}]))[0]["count"]
+
+    writer = ResponseWriter(echoed | {"model": fields.model_name}, count_tokens)
+    events = writer.events(calls.infer(fields.model, [inputs]))
     return events if streams else [event async for event in events][-1]["response"]

@@ -57,6 +57,7 @@ def test_a_triton_on_path_is_preferred_and_left_untouched(triton_on_path, tmp_pa
 def test_mistakes_get_a_message_and_no_traceback():
     for command, message in [
         (["serve", "--model-repository=nowhere"], "the model repository nowhere is not a folder"),
+        (["serve", "a", "--ssl-keyfile", "k"], "--ssl-keyfile is not supported"),
         (["serve"], "give one model"),
         (["serve", "a", "--model-repository=."], "give the model a or --model-repository, not both"),
         (["serve", "a", "-pp", "2"], "settings: `pipeline_parallel_size` cannot be '2'"),
@@ -113,12 +114,17 @@ def test_vllms_flags_become_a_model_folder_and_others_go_to_triton(triton_on_pat
     flags += (
         " --limit-mm-per-prompt.image 2 --served-model-name a b --lora-modules doll=/doll --log-verbose 1"
     )
-    flags += " --enable-auto-tool-choice --tool-call-parser=hermes --http-port 8123"
+    flags += " --enable-auto-tool-choice --tool-call-parser=hermes --http-port 8123 --hf-overrides.a.b 1"
     printed = subprocess.check_output(
         [DESPINA, "serve", *flags.split()], env=triton_on_path, text=True
     ).split()
     version = Path(printed[0].removeprefix("--model-repository="), "Name-7B/1")
-    expected = {"model": "org/Name-7B", "tensor_parallel_size": 2, "enable_prefix_caching": False}
+    expected = {
+        "model": "org/Name-7B",
+        "hf_overrides": {"a": {"b": 1}},
+        "tensor_parallel_size": 2,
+        "enable_prefix_caching": False,
+    }
     expected |= {"enforce_eager": True, "limit_mm_per_prompt": {"image": 2}, "served_model_name": ["a", "b"]}
     assert parse_settings(read_model_json(version / "model.json")) == Settings(**expected, enable_lora=True)
     assert (version / "multi_lora.json").read_text() == '{"doll": "/doll"}'

@@ -404,6 +404,7 @@ BOTH_STRUCTURES = {"response_format": {"type": "json_object"}, "structured_outpu
         (chat, {"model": "gpt", "stream": True}, 404, "gpt"),
         (chat, {"model": "broken", "stream": True}, 500, "RuntimeError: no memory"),
         (complete, {"prompt": "z" * 5000}, 400, "max_model_len"),
+        (complete, {"echo": True, "logprobs": 1}, 400, "does not predict its prompt"),
         (complete, {"prompt": [10**6]}, 400, "outside the vocabulary"),
         (complete, {"extra_body": {"tools": [TOOL]}}, 400, "`tools` is not supported"),
         (chat, {"tools": [TOOL, TOOL]}, 400, r"`tools\[1\]`"),

@@ -63,17 +63,24 @@ THINKING = steering("H", "m", "</think>", "A", "B") | {"stop": "B"}
 def test_reasoning_comes_apart_when_the_prompt_opens_the_thought(served, model):
     _, client = served
     options = {"model": model, "messages": QUESTION, "max_tokens": 20}
-    extra = THINKING | ({"separate_reasoning": True} if model == "proxy" else {})
-    message = client.chat.completions.create(**options, extra_body=extra).choices[0].message
+    message = client.chat.completions.create(**options, extra_body=THINKING).choices[0].message
     assert (message.reasoning, message.reasoning_content, message.content) == ("Hm", "Hm", "A")
     deltas = [
         one.choices[0].delta
-        for one in client.chat.completions.create(**options, extra_body=extra, stream=True)
+        for one in client.chat.completions.create(**options, extra_body=THINKING, stream=True)
     ]
     assert ["".join(getattr(one, name, "") for one in deltas) for name in ("reasoning", "content")] == [
         "Hm",
         "A",
     ]
+
+
+def test_scores_pass_through_the_proxy(served):
+    options = {"prompt": "the rain", "echo": True, "logprobs": 0, "max_tokens": 0}
+    direct, proxied = (
+        served[1].completions.create(model=name, **options).choices for name in ("thinker", "proxy")
+    )
+    assert direct == proxied and "".join(direct[0].logprobs.tokens) == "the rain"
 
 
 def test_tritons_clients_get_the_whole_text_as_before(served):
@@ -84,7 +91,8 @@ def test_tritons_clients_get_the_whole_text_as_before(served):
 def test_a_schema_binds_only_the_answer_of_a_response(served):
     text = {"format": {"type": "json_schema", "name": "seven", "schema": {"const": 7}}}
     with served[1].responses.stream(model="thinker", input="Why?", text=text, extra_body=THINKING) as stream:
-        thought, answer = stream.get_final_response().output
+        thought, answer = (response := stream.get_final_response()).output
+    assert response.usage.output_tokens_details.reasoning_tokens == 2
     assert (thought.content[0].text, answer.content[0].text) == ("Hm", "7")
 
 

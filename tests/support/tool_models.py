@@ -22,7 +22,7 @@ GEMMA = (
 )
 # The special tokens, of which the first ends a turn with calls, and the added tokens that are not special.
 TOKENS = {
-    **dict.fromkeys(["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think"], QWEN),
+    **dict.fromkeys(["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "nemotron_3_nano"], QWEN),
     **dict.fromkeys(["glm4moe", "glm4_7"], GLM),
     "llama3_1": ("<|eot_id|> <|start_header_id|> <|end_header_id|> <|python_tag|>", ""),
     "gemma4": (GEMMA, ""),
@@ -111,9 +111,9 @@ def results(calls, content="18 degrees"):
     ]
 
 
-def build(builder, messages, **parameters):
+def build(builder, messages, context_length=20_000, **parameters):
     raw = RawInput("", messages=json.dumps(messages).encode())
-    (child,) = builder.build(raw, parse_sampling_params(parameters), 20_000)
+    (child,) = builder.build(raw, parse_sampling_params(parameters), context_length)
     return child
 
 

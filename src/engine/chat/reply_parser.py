@@ -7,17 +7,20 @@ malformed comes back as text, and harms nothing else.
 import contextlib
 import re
 import uuid
+from collections import deque
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
 
-from despina.engine.chat.tools import JSON_TYPES, Function, Schema, types_of, variants
+from despina.engine.chat.tools import GEMMA_KEY, JSON_TYPES, Function, Schema, types_of, variants
 from despina.engine.tokenization.tokenizer import Tokenizer
 
 _REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 _CALLS = "tool_calls"
 _MARK = "\ufdd0"  # a noncharacter, which keeps a control token that the model spelt out from being one
+_HIDDEN = "\ufdd1"  # stands for a special token while stop strings are looked for
+_BARE_KEY = re.compile(f"(?<=[{{,]){GEMMA_KEY}(?=:)")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -60,17 +63,20 @@ class ReplyTemplate:
         regions: dict[str, dict[str, Any]] = {}
         for name, field in fields.items():
             start, end = _pattern(field, "open"), _pattern(field, "close")
-            if name == _CALLS:  # with its delimiters, and an empty `end` if it has none
-                start, end = f"(?P<start>{start or ''})(?P<end>)", end and f"(?P<end>{end})"
+            if name == _CALLS:  # the region keeps its delimiters
+                start, end = f"(?P<start>{start or ''})", end and f"(?<={end})"
             patterns = {"open_pattern": start, "close_pattern": end}
             regions[name] = {key: one for key, one in patterns.items() if one} | {
                 "content_args": {"strip": False},
-                "transform": ["{start}", "{content}", "{end}"] if name == _CALLS else "",
+                "transform": ["{start}", "{content}"] if name == _CALLS else "",
             }
         self.regions = load(regions)
         if call := fields.get(_CALLS):
             # A value between tags is text, and gets its type from the schema.
             self.has_typed_values = call.get("content") not in ("xml-inline", "kv-lines")
+            self.end = self.regions.fields[_CALLS].close_re
+            arguments = call.get("content_args", {})
+            self.quote = arguments.get("unquoted_keys") and arguments.get("string_delims", [[""]])[0][0]
             self.call = load({_CALLS: call | {"repeats": True}})
 
 
@@ -120,13 +126,18 @@ class ReplyParser:
         self._parser.feed(plan.prefix)
         self._text, self._reasoning = _Trimmer(keeps_start=True), _Trimmer(keeps_start=False)
         self._tail = ""  # of the text since the last control token
+        self._hidden = deque[str]()
         self.has_calls = False
 
     def guard(self, token_id: int, text: str) -> str:
         """Return the `text` of `token_id`, marked wherever it completes the spelling of a control token."""
         if token_id in self._tokenizer.control_ids:
             self._tail = ""
-            return text
+            if not (self._skips_special_tokens and token_id in self._tokenizer.special_ids):
+                return text
+            self._hidden.append(text)
+            return _HIDDEN
+        self._hidden += _HIDDEN * text.count(_HIDDEN)
         start, both = len(self._tail), self._tail + text
         self._tail = both[-self._tokenizer.longest_control :]
         for match in reversed(list(self._tokenizer.control_pattern.finditer(both))):
@@ -137,6 +148,7 @@ class ReplyParser:
     def feed(self, new_text: str, is_last: bool) -> ReplyParts:
         """Add `new_text`, which has been through `guard`. Return what is now certain."""
         text, reasoning, calls = "", "", []
+        new_text = re.sub(_HIDDEN, lambda _: self._hidden.popleft(), new_text)
         for event in self._parser.feed(new_text) + (self._parser.finalize()[1] if is_last else []):
             field, kind = event["field"], event["type"]
             if field == _CALLS and kind == "region_close":
@@ -158,15 +170,19 @@ class ReplyParser:
             self._tokenizer.special_pattern.sub("", text) if self._skips_special_tokens else text
         ).replace(_MARK, "")
 
-    def _parse_calls(self, start: str, body: str, end: str) -> list[ToolCall]:
+    def _parse_calls(self, start: str, body: str) -> list[ToolCall]:
         """Return the calls in a region, or none if it is not whole."""
         from transformers.utils.chat_parsing import parse_response
 
         template = self._plan.template
-        if not (end or template.has_typed_values):  # half a list of tags would parse
-            return []
+        if not (template.has_typed_values or not template.end or template.end.match(body, len(body))):
+            return []  # half a list of tags would parse
+        if quote := template.quote:  # transformers quotes only the keys that are words
+            parts = body.split(quote)
+            parts[::2] = (_BARE_KEY.sub(lambda key: quote + key[0] + quote, part) for part in parts[::2])
+            body = quote.join(parts)
         try:
-            (found,) = parse_response(start + body + end, template.call, prefix="")[_CALLS]
+            (found,) = parse_response(start + body, template.call, prefix="")[_CALLS]
             return [self._call(**one["function"]) for one in (found if isinstance(found, list) else [found])]
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError, msgspec.EncodeError):
             return []
@@ -174,11 +190,10 @@ class ReplyParser:
     def _call(self, name: str, arguments: dict[str, Any], **_: Any) -> ToolCall:
         schema, values = self._plan.functions[name].schema, dict(arguments.items())
         if not self._plan.template.has_typed_values:
-            properties = {
-                key: one
-                for part in variants(schema, schema)
-                for key, one in part.get("properties", {}).items()
-            }
-            values = {key: _typed(text, properties.get(key), schema) for key, text in values.items()}
+            parts = variants(schema, schema)
+            for key, value in values.items():
+                stated = [part["properties"][key] for part in parts if key in part.get("properties", ())]
+                others = [part.get("additionalProperties", True) for part in parts]
+                values[key] = _typed(value, {"anyOf": stated or others}, schema)
         text = msgspec.json.format(msgspec.json.encode(values), indent=0).decode()
         return ToolCall(f"call_{uuid.uuid4().hex[:24]}", name, text.replace(_MARK, ""))

@@ -1,6 +1,6 @@
 """Checks a request's `tools` and `tool_choice`, and reads what their schemas allow."""
 
-import re
+from itertools import islice, product
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import unquote
 
@@ -10,6 +10,7 @@ from msgspec import Meta
 from despina.errors import InvalidRequest
 
 Schema = dict[str, Any]
+GEMMA_KEY = r"[^{}\[\],:<\s][^{}\[\],:<]*"  # one that may stand without quotes
 JSON_TYPES = {
     str: "string",
     bool: "boolean",
@@ -35,6 +36,11 @@ class Function(msgspec.Struct, frozen=True):
 class _Tool(msgspec.Struct):
     type: Literal["function"]
     function: Function
+
+
+class _Allowed(msgspec.Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
 
 
 class _Parameters(msgspec.Struct):
@@ -75,15 +81,21 @@ def read_tools(tools: list[Schema], choice: str | Schema | None, is_parallel: bo
         raise InvalidRequest("`tool_choice` asks for a call, but there are no `tools`")
     if choice == "required":
         return ToolChoice(functions, True, is_parallel)
-    if (name := _convert(choice, _Tool, "tool_choice").function.name) not in indices:
-        raise InvalidRequest(f"`tool_choice` names {name}, which is not among the `tools`")
-    return ToolChoice({indices[name]: functions[indices[name]]}, True, False)
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        allowed = _convert(choice.get("allowed_tools"), _Allowed, "tool_choice.allowed_tools")
+    else:
+        allowed, is_parallel = _Allowed("required", [_convert(choice, _Tool, "tool_choice")]), False
+    names = [tool.function.name for tool in allowed.tools]
+    if unknown := [name for name in names if name not in indices] or ["no tool"] * (not names):
+        raise InvalidRequest(f"`tool_choice` names {unknown[0]}, which is not among the `tools`")
+    chosen = {indices[name]: functions[indices[name]] for name in names}
+    return ToolChoice(chosen, allowed.mode == "required", is_parallel)
 
 
 def _follow(reference: str, root: Schema) -> Any:
     target: Any = root
     try:
-        for step in re.split("/", unquote(reference.removeprefix("#")))[1:]:
+        for step in unquote(reference).split("/")[1:]:
             target = target[
                 int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
             ]
@@ -102,13 +114,24 @@ def variants(schema: Any, root: Schema) -> list[Schema]:
         one = one if isinstance(one, dict) else {}
         if "$ref" in one:
             waiting.append(_follow(one["$ref"], root))
-        elif "properties" not in one and (
-            parts := one.get("anyOf") or one.get("oneOf") or one.get("allOf", [])[:1]
-        ):
+        elif "allOf" in one:
+            own = {key: value for key, value in one.items() if key != "allOf"}
+            found += map(
+                _merged, islice(product([own], *(variants(part, root) for part in one["allOf"])), 64)
+            )
+        elif "properties" not in one and (parts := one.get("anyOf") or one.get("oneOf")):
             waiting += parts
         else:
             found.append(one)
     return found
+
+
+def _merged(parts: tuple[Schema, ...]) -> Schema:
+    merged = {key: value for part in parts for key, value in part.items()}
+    if "properties" in merged:
+        merged["properties"] = {key: one for part in parts for key, one in part.get("properties", {}).items()}
+        merged["required"] = [key for part in parts for key in part.get("required", ())]
+    return merged
 
 
 def constants(variant: Schema) -> list[Any] | None:

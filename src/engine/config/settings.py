@@ -74,6 +74,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     override_generation_config: dict[str, Any] = {}
     chat_template: str | None = None
     default_chat_template_kwargs: dict[str, Any] = {}
+    reasoning_parser: str | None = None
     enable_lora: bool = False
     max_loras: PositiveCount | None = None
     max_lora_rank: PositiveCount | None = None

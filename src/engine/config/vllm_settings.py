@@ -103,6 +103,11 @@ def translate_settings(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[
             problems.append(f"`{key}` cannot be {value!r:.100}: give true or false")
         elif from_json(value):
             ours |= _SWITCHES[key]
+    for key in ("quantization", "load_format"):
+        if ours.get(key) in ("bitsandbytes", "gguf"):
+            problems.append(
+                f"`{key}` cannot be {ours.pop(key)!r}: use the 16-bit checkpoint, with `quantization` int4"
+            )
     _translate_values(ours)
     if unused and not problems:
         logger.info("These vLLM settings change nothing here: %s", ", ".join(unused))

@@ -81,9 +81,11 @@ class Frontend:
             finally:
                 self.admission.leave(query_id)
 
-        raw_input = RawInput("", messages=data)
+        query_id, raw_input = next(self._ids), RawInput("", messages=data)
+        if data == b"{}":  # the gateway finds a model by this one, so it neither waits nor meets an overload
+            return answer()
         pool, num_bytes = choose_pool(raw_input, self.input_processor.prompts.may_fetch(raw_input))
-        self.admission.enter(query_id := next(self._ids), num_bytes)
+        self.admission.enter(query_id, num_bytes)
         self.input_workers.run(pool, answer)
 
     def close(self) -> None:

@@ -137,7 +137,9 @@ class OutputWriter:
         params = self._params
         self._num_output_tokens += 1
         finish_reason = self._finish_reason(token, is_last_child)
-        is_hidden = token.finish_reason == "stop" and not params.include_stop_str_in_output
+        is_hidden = token.finish_reason == "stop" and bool(
+            self._parser or not params.include_stop_str_in_output
+        )
         text = "" if is_hidden else detokenizer.add(token.token_id)
         if self._parser:
             text = self._parser.guard(token.token_id, text)

@@ -65,8 +65,12 @@ class OutputProcessor:
             case ParentRequest():
                 self.parents[event.job.parent_id] = event
             case NewInput(parent_id, child_input) if parent_id in self.parents:
-                self.parents[parent_id].add_input(child_input)
-                self._advance(self.parents[parent_id])
+                try:
+                    self.parents[parent_id].add_input(child_input)
+                except Exception as failure:
+                    self._end(parent_id, failure)
+                else:
+                    self._advance(self.parents[parent_id])
             case NewInput(_, child_input) if child_input:
                 self._admission.release_pixels(child_input.requests[0].id)
             case EndRequest(parent_id, error):

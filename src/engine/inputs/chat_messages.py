@@ -1,6 +1,7 @@
 """Reads OpenAI-style chat messages."""
 
 import re
+from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -18,6 +19,7 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
 }
 _MEDIA_VALUE = re.compile(rb'"(?:url|image_url|data)"\s*:\s*"')
+_MAX_CALLS = 128  # in one turn
 _NOTHING = (b"", b"null", b"[]")
 
 
@@ -124,7 +126,7 @@ def _read_call(call: _Call, place: str) -> EarlierCall:
 
 
 def _read_result(
-    message: _SentMessage, parts: list[str | Attachment], place: str, open_calls: list[EarlierCall]
+    message: _SentMessage, content: str | list[str | Attachment], place: str, open_calls: list[EarlierCall]
 ) -> ChatMessage:
     """Read a tool's result, and take the call that it answers out of `open_calls`."""
     wanted = message.tool_call_id
@@ -133,9 +135,7 @@ def _read_result(
             f"`{place}`: its `tool_call_id` {wanted!r:.100} answers no open call of the turn before"
         )
     open_calls.remove(call)
-    if len(texts := [part for part in parts if isinstance(part, str)]) < len(parts):
-        raise InvalidRequest(f"`{place}`: a tool's result takes only text; send media in a user message")
-    return ChatMessage("tool", "\n".join(texts), (call,))
+    return ChatMessage("tool", content, (call,))
 
 
 def _read_message(message: _SentMessage, place: str, open_calls: list[EarlierCall]) -> ChatMessage:
@@ -146,6 +146,8 @@ def _read_message(message: _SentMessage, place: str, open_calls: list[EarlierCal
     for key in ("function_call", "audio"):
         if bytes(getattr(message, key)) not in _NOTHING:
             raise InvalidRequest(f"`{place}`: `{key}` is not supported")
+    if len(message.tool_calls or ()) > _MAX_CALLS:
+        raise InvalidRequest(f"`{place}` has more `tool_calls` than the limit of {_MAX_CALLS}")
     if message.tool_calls and role != "assistant":
         raise InvalidRequest(f"`{place}`: only an assistant message has `tool_calls`")
     thoughts = (message.reasoning, message.reasoning_content) if role == "assistant" else ()
@@ -159,7 +161,7 @@ def _read_message(message: _SentMessage, place: str, open_calls: list[EarlierCal
     else:
         content = message.content or ""
     if role == "tool":
-        return _read_result(message, [content] if isinstance(content, str) else content, place, open_calls)
+        return _read_result(message, content, place, open_calls)
     open_calls[:] = [
         _read_call(one, f"{place}.tool_calls[{at}]") for at, one in enumerate(message.tool_calls or ())
     ]
@@ -186,7 +188,20 @@ def read_messages(data: bytes, settings: Settings, context_length: int) -> list[
     ]
     if not any(message.content for message in messages):
         raise InvalidRequest("the prompt is empty: `messages` holds no text and no media")
-    return messages
+    return _with_media_after_results(messages)
+
+
+def _with_media_after_results(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Move the media of tools' results to a user message after them, since few templates take any there."""
+    turns = []
+    for is_tool, run in groupby(messages, lambda message: message.role == "tool"):
+        group = list(run)
+        if is_tool:
+            turns += [one._replace(content="\n".join(texts_in([one]))) for one in group]
+            turns += [ChatMessage("user", [*media])] if (media := attachments_in(group)) else []
+        else:
+            turns += group
+    return turns
 
 
 def parts_of(message: ChatMessage) -> list[str | Attachment]:
@@ -195,7 +210,7 @@ def parts_of(message: ChatMessage) -> list[str | Attachment]:
 
 def texts_in(messages: list[ChatMessage]) -> list[str]:
     texts = [part for message in messages for part in parts_of(message) if isinstance(part, str)]
-    return texts + [str(call.arguments) for one in messages if one.role != "tool" for call in one.calls]
+    return texts + [f"{one.reasoning}{one.calls or ''}" for one in messages if one.role == "assistant"]
 
 
 def attachments_in(messages: list[ChatMessage]) -> list[Attachment]:

@@ -10,10 +10,15 @@ from despina.engine.chat.reply_parser import ReplyPlan, ReplyTemplate
 from despina.engine.chat.tools import ToolChoice, read_tools
 from despina.engine.config.settings import Settings
 from despina.engine.config.vllm_settings import from_json
-from despina.engine.inputs.chat_messages import ChatMessage, EarlierCall, texts_in
+from despina.engine.inputs.chat_messages import ChatMessage, EarlierCall, parts_of
 from despina.engine.inputs.chat_template import ChatTemplate
+from despina.engine.inputs.chat_turns import (
+    as_plain_turns,
+    with_one_system_message,
+    with_short_ids,
+    with_single_calls,
+)
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.inputs.tool_turns import as_plain_turns, with_short_ids, with_single_calls
 from despina.engine.structured_output.params import ReplyGrammar
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest, LoadError, describe
@@ -63,14 +68,16 @@ class ChatRenderer:
     def __init__(self, template: ChatTemplate, source: Any, tokenizer: Tokenizer, settings: Settings) -> None:
         """`source` is transformers' tokenizer."""
         self._template, self._escape = template, partial(tokenizer.escape, all_controls=True)
-        self._reserved = {*inspect.signature(source.apply_chat_template).parameters, "messages"} - {
-            "documents"
-        }
+        arguments = inspect.signature(source.apply_chat_template).parameters
+        self._reserved = {*arguments, "messages"} - {"documents"}
         self._defaults = settings.default_chat_template_kwargs
         if reserved := self._reserved.intersection(self._defaults):
             raise LoadError(f"settings: `default_chat_template_kwargs` cannot set `{min(reserved)}`")
         text = template.source_text or ""
-        self._thought_format = next((name for name, one in THOUGHT_FORMATS.items() if one.sign in text), None)
+        default = "think" if settings.reasoning_parser else None
+        self._thought_format = next(
+            (name for name, one in THOUGHT_FORMATS.items() if one.sign in text), default
+        )
         self._own_spec: dict[str, Any] | None = getattr(source, "response_template", None)
         self._own_template = cache(self._load_own_template)
 
@@ -78,6 +85,8 @@ class ChatRenderer:
         choice = read_tools(params.tools, from_json(params.tool_choice), params.parallel_tool_calls)
         tools = list(map(_complete, params.tools)) if choice.functions else []
         options = self._options(params, choice)
+        if any(one.role == "system" for one in messages[1:]) and not self._template.takes_later_system:
+            messages = with_one_system_message(messages)
         if tools or any(message.calls for message in messages):
             if self._call_format or self._has_own_calls:
                 messages, options = self._native_turns(messages), options | {"tools": tools or None}
@@ -145,7 +154,7 @@ class ChatRenderer:
         if (thought := THOUGHT_FORMATS.get(self._thought_format or "")) is None:
             return "answer"
         if params.continue_final_message:
-            begun = "".join(texts_in(messages[-1:]))
+            begun = "".join(part for part in parts_of(messages[-1]) if isinstance(part, str))
             return "thought" if begun.rfind(thought.open) > begun.rfind(thought.close) else "answer"
         if (tail := text[-100:].rstrip()).endswith(thought.open.rstrip()):
             return "thought"

@@ -47,6 +47,12 @@ class ChatTemplate:
     def takes_system(self) -> bool:
         return bool(self._forms["system"])
 
+    @cached_property
+    def takes_later_system(self) -> bool:
+        """Whether the template writes a system message that is not the first. Some drop it, or raise."""
+        hello, later = {"role": "user", "content": "Hello"}, {"role": "system", "content": " ".join(_SAMPLES)}
+        return str not in self._forms["system"] or self._writes([hello | {"role": "system"}, later, hello])
+
     def render(self, messages: list[ChatMessage], **options: Any) -> str:
         """Render `messages` with special-token strings escaped, and one placeholder for each attachment.
 
@@ -85,7 +91,7 @@ class ChatTemplate:
             {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
             for id_, name, arguments in message.calls
         ]
-        extras = {"tool_calls": calls, "reasoning_content": message.reasoning}
+        extras = {"tool_calls": calls, "reasoning_content": message.reasoning, "thinking": message.reasoning}
         extras = self._escaped({key: value for key, value in extras.items() if value})
         return {"role": message.role, "content": self._content(message)} | extras
 

@@ -102,6 +102,7 @@ class PromptBuilder:
         self._renderer = ChatRenderer(self.template, source, self.tokenizer, settings)
         self.special_tokens: dict[str, Any] = source.special_tokens_map
         self.tokenize, self.transcribes = family.tokenize, family.transcribes
+        self._scores_prompts = not (family.transcribes or family.bidirectional_prompt)
         spec = family.decoder_spec()
         self._vocab_size = spec.vocab_size + spec.extra_embeddings
         modalities = family.modalities if isinstance(family, MediaFamily) else {}
@@ -166,8 +167,8 @@ class PromptBuilder:
             value, limit = getattr(params, name) or 0, getattr(self.settings, setting)
             if value > limit:
                 raise InvalidRequest(f"`{name}` is {value}, over the limit of {limit} (`{setting}`)")
-        if params.prompt_logprobs is not None and self.transcribes:
-            raise InvalidRequest("this model transcribes speech, and has no `prompt_logprobs`")
+        if params.prompt_logprobs is not None and not self._scores_prompts:
+            raise InvalidRequest("this model does not predict its prompt, and so has no `prompt_logprobs`")
         if (params.language or params.task) and not self.transcribes:
             raise InvalidRequest("`language` and `task` are for a model that transcribes, such as Whisper")
 

@@ -22,10 +22,10 @@ class _Query(msgspec.Struct, forbid_unknown_fields=True):
     parameters: dict[str, Any] = {}  # sampling parameters that shape the prompt of `messages`
 
 
-def _tokenize(query: _Query, prompts: PromptBuilder) -> list[int]:
+def _tokenize(query: _Query, prompts: PromptBuilder, context_length: int) -> list[int]:
     if query.prompt is None:
         raw = RawInput("", messages=bytes(query.messages))
-        (child,) = prompts.build(raw, parse_sampling_params(query.parameters), _MAX_TOKENS)
+        (child,) = prompts.build(raw, parse_sampling_params(query.parameters), 2 * context_length)
         return child.prompt.token_ids
     prompts.check_text(query.prompt, _MAX_TOKENS)
     if query.add_special_tokens and not prompts.transcribes:
@@ -41,7 +41,7 @@ def _answer(query: _Query, inputs: InputProcessor, context_length: int) -> dict[
         prompts.check_token_ids(query.tokens)
         return {"prompt": prompts.tokenizer.decode(query.tokens)}
     if count:
-        token_ids = _tokenize(query, prompts)
+        token_ids = _tokenize(query, prompts, context_length)
         spellings = prompts.tokenizer.spellings(token_ids) if query.return_token_strs else None
         return {
             "count": len(token_ids),

@@ -1,6 +1,7 @@
 """Rewrites the parts of a JSON schema that llguidance would refuse, or would enforce less than it can."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,11 @@ _DECIMAL = "^(?!^[-+.]*$)"  # how some releases of pydantic begin a Decimal's pa
 _VERSIONED_UUID = re.compile(r"uuid([1-8])")
 
 
-def prepare_schema(schema: Any, closes_objects: bool, drops_lookaround: bool = False) -> Any:
+def prepare_schema(
+    schema: Any, closes_objects: bool, keeps_pattern: Callable[[str], bool] | None = None
+) -> Any:
     """Return `schema` rewritten. With `closes_objects`, `additionalProperties` is false by default."""
-    prepare = partial(prepare_schema, closes_objects=closes_objects, drops_lookaround=drops_lookaround)
+    prepare = partial(prepare_schema, closes_objects=closes_objects, keeps_pattern=keeps_pattern)
     if isinstance(schema, list):
         return list(map(prepare, schema))
     if not isinstance(schema, dict):
@@ -31,8 +34,10 @@ def prepare_schema(schema: Any, closes_objects: bool, drops_lookaround: bool = F
         result.setdefault("additionalProperties", False)
     if str(result.get("pattern")).startswith(_DECIMAL):
         result["pattern"] = r"^[+-]?[0-9]+(\.[0-9]+)?$"
-    if ("format" in schema or drops_lookaround) and _LOOKAROUND.search(str(result.get("pattern"))):
+    if "format" in schema and _LOOKAROUND.search(str(result.get("pattern"))):
         del result["pattern"]  # zod spells out its formats so; llguidance knows the common ones
+    if keeps_pattern and isinstance(pattern := result.get("pattern"), str) and not keeps_pattern(pattern):
+        del result["pattern"]
     if match := _VERSIONED_UUID.fullmatch(str(schema.get("format"))):  # pydantic's
         result["format"] = "uuid"
         result.setdefault("pattern", f"^.{{14}}{match[1]}.{{4}}[89ab]")

@@ -13,8 +13,9 @@ import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from despina.engine.structured_output.json_schema import WHITESPACE, prepare_schema
+from despina.engine.structured_output.lark import SpecialTokens
 from despina.engine.structured_output.params import ReplyGrammar, StructuredOutputs
-from despina.engine.structured_output.reply_grammar import ANSWER, LarkWriter, SpecialTokens
+from despina.engine.structured_output.reply_grammar import ANSWER, write_lark
 from despina.errors import InvalidRequest, describe, describe_bad_json
 
 MAX_GRAMMAR_BYTES = 2 << 30  # of memory, for one grammar and all its matchers
@@ -136,7 +137,7 @@ class GrammarService:
         return bitmask
 
     def _reply_grammar(self, wanted: ReplyGrammar) -> str:
-        grammars = [{"name": "reply", "lark_grammar": LarkWriter(wanted, self._specials).write()}]
+        grammars = [{"name": "reply", "lark_grammar": write_lark(wanted, self._specials)}]
         if wanted.answer:
             text = _to_grammar(wanted.answer)
             first, *others = (

@@ -11,7 +11,7 @@ import tokenizers
 from despina.errors import LoadError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_TAG = re.compile(r"<\S+>")
+_TAG = re.compile(r"<[^\s\d]+>")  # not the thousands of spare ones, such as <unused7>
 # Byte-level vocabularies spell a visible byte as its Latin-1 character, and the others from U+0100 on.
 _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
 _SPELT_BYTES = {chr(byte): byte for byte in _VISIBLE} | {
@@ -57,6 +57,7 @@ class Tokenizer:
         self._nonce = uuid.uuid4().hex
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_text = self.decode(self._anchor)
+        self._texts: dict[int, str] = {}
         self._bytes: dict[int, bytes] = {}
 
     def to_json(self) -> str:
@@ -95,7 +96,11 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         """Return `token_id`'s text as it reads mid-text. Some tokenizers drop a text's leading space."""
-        return self.decode([*self._anchor, token_id]).removeprefix(self._anchor_text)
+        if (known := self._texts.get(token_id)) is None:
+            known = self._texts[token_id] = self.decode([*self._anchor, token_id]).removeprefix(
+                self._anchor_text
+            )
+        return known
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return `token_id`'s text in UTF-8, which may hold only a part of a character."""

@@ -231,7 +231,7 @@ def test_what_the_template_writes_is_allowed_and_read_back(model, name):
     own = model(name)
     child = build(own.builder, QUESTION, tools=TOOLS, tool_choice="required")
     for calls in [[call] for call in CALLS] + [CALLS] * (name not in SINGLE):
-        written = written_by_template(own, name, calls).replace("y-axis:", '<|"|>y-axis<|"|>:')
+        written = written_by_template(own, name, calls)
         assert own.allows(child, written), written
         assert own.read(child, written, random.Random(0)) == ("", "", calls, "tool_calls")
 
@@ -272,6 +272,97 @@ def test_a_call_that_has_begun_is_held_to_its_schema_and_may_be_cut_off(model, n
         assert calls or "Paulo" not in own.builder.tokenizer.decode(token_ids[:end]) or "Paulo" in text
 
 
+OPEN = {"type": "object", "properties": {}}
+BOTH = {"allOf": [typed("object", properties={key: typed("integer")}, required=[key]) for key in "ab"]}
+TREE = typed("object", properties={"below": typed("array", items={"$ref": "#/$defs/Tree"})})
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder", "glm4moe", "gemma4"])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (
+            {"properties": dict.fromkeys("abc", typed("integer")), "required": ["b"]},
+            {"c": 1, "b": 2, "a": 3},
+            {"c": 1, "a": 3},
+        ),
+        ({"properties": {"a": OPEN}}, {"a": {"Content-Type": "b", "c d": [1]}}, {"b": {}}),
+        ({"properties": {"a": BOTH}}, {"a": {"a": 1, "b": 2}}, {"a": {"a": 1}}),
+        (BOTH, {"b": 1, "a": 2}, {"a": 1}),
+        (
+            {"properties": {"a": typed("integer")}, "additionalProperties": typed("string")},
+            {"a": 1, "PORT": "80"},
+            {"a": "x"},
+        ),
+        (
+            {"properties": {"a": typed("string", pattern="^a$|^b$"), "b": typed("string", pattern=r"^\d\$")}},
+            {"a": "b", "b": "1$ "},
+            {"a": "ab"},
+        ),
+        (
+            {"properties": {"a": {"$ref": "#/$defs/Tree"}}, "$defs": {"Tree": TREE}},
+            {"a": {"below": [{"below": []}]}},
+            {"a": {"below": [1]}},
+        ),
+    ],
+    ids=["order", "open", "allOf", "allOf at the root", "further keys", "patterns", "recursion"],
+)
+def test_schemas_as_tools_have_them(model, name, schema, good, bad):
+    own, tools = (
+        model(name),
+        [{"type": "function", "function": {"name": "put", "parameters": {"type": "object"} | schema}}],
+    )
+    child, written = (
+        build(own.builder, QUESTION, tools=tools),
+        written_by_template(own, name, [("put", good)]),
+    )
+    assert own.allows(child, written) and own.read(child, written)[2] == [("put", good)]
+    assert not own.allows(child, written_by_template(own, name, [("put", bad)]))
+
+
+def test_qwen3_coder_writes_pythons_none(model):
+    own, calls = model("qwen3_coder"), [("put", {"a": None})]
+    child = build(own.builder, QUESTION, tools=[tool("put", a=typed(["integer", "null"]))])
+    written = written_by_template(own, "qwen3_coder", calls)
+    assert "None" in written and own.allows(child, written) and own.read(child, written)[2] == calls
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder", "gemma4"])
+def test_as_many_tools_as_openai_takes(model, name):
+    own, calls = model(name), [("tool127", {"key9": 3})]
+    tools = [
+        tool(f"tool{at}", **{f"key{n}": typed("integer", maximum=10 * at + n) for n in range(10)})
+        for at in range(128)
+    ]
+    child = build(own.builder, QUESTION, 10**6, tools=tools)
+    assert own.allows(child, written_by_template(own, name, calls))
+
+
+def test_stop_options_leave_the_markers_alone(model):
+    own = model("gptoss")
+    child = build(own.builder, QUESTION, separate_reasoning=True)
+    assert (
+        read_reply(own.builder, child, own.encode("<|channel|>final<|message|>a b|c"), stop="|")[1] == "a b"
+    )
+    own = model("llama3_1")
+    child, token_ids = (
+        build(own.builder, QUESTION, tools=TOOLS),
+        own.encode(written_by_template(own, "llama3_1", PARIS)),
+    )
+    assert read_reply(own.builder, child, token_ids, include_stop_str_in_output=True)[2] == PARIS
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_5_think"])
+def test_no_system_message_and_no_reasoning_is_dropped(model, name):
+    own, (first, second, third) = (
+        model(name),
+        ({"role": "developer", "content": f"Rule {at}."} for at in range(3)),
+    )
+    chat = [first, second, *QUESTION, third, calling(PARIS, reasoning="My plan."), *results(PARIS)]
+    text = own.tokenizer.decode(build(own.builder, chat, tools=TOOLS).prompt.token_ids)
+    assert all(words in text for words in ("Rule 0.\n\nRule 1.", "Rule 2.", "My plan."))
+
+
 def test_the_choice_of_a_tool(model):
     own, other = model("qwen2_5"), HERMES.replace("get_weather", "wake-up").replace('"city": "Paris"', "")
     replies = ["Sunny.", HERMES, other, f"{HERMES}\n{other}"]
@@ -280,6 +371,10 @@ def test_the_choice_of_a_tool(model):
         ({"parallel_tool_calls": False}, [True, True, True, False]),
         ({"tool_choice": "required"}, [False, True, True, True]),
         ({"tool_choice": {"type": "function", "function": {"name": "wake-up"}}}, [False, False, True, False]),
+        (
+            {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[:1]}}},
+            [True, True, False, False],
+        ),
         ({"structured_outputs": {"choice": ["Rain."]}}, [False, True, True, True]),
     ]:
         child = build(own.builder, QUESTION, tools=TOOLS, **options)
@@ -425,6 +520,8 @@ def test_a_checkpoints_own_response_template_is_used(tiny, tmp_path):
             {},
             r"`messages\[1\]`: its `tool_call_id` 'aaaaaaaaa' answers no open call",
         ),
+        ([*QUESTION, calling(PARIS, reasoning="the rain " * 10**5)], {}, "the prompt has more than"),
+        ([*QUESTION, calling([]) | {"tool_calls": calling(PARIS)["tool_calls"] * 129}], {}, "limit of 128"),
         ([*QUESTION, calling(PARIS), *results(PARIS) * 2], {}, r"`messages\[3\]`: .* answers no open call"),
         (
             [*QUESTION, calling([("get", [1])])],

@@ -113,6 +113,12 @@ def test_typed_special_tokens_stay_text_even_across_parts(builder, typed):
     assert builder.tokenizer.special_ids.isdisjoint(token_ids[1:])
 
 
+def test_an_image_in_a_tools_result_follows_it(builder):
+    call = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look"}}]}
+    result = turn("tool", "Here.", SQUARE) | {"tool_call_id": "a"}
+    assert text(builder, [CHAT[1], call, result]).endswith(f"question.[user]{IMAGE}[assistant]")
+
+
 def test_no_second_bos_behind_a_stray_line_break(tiny):
     builder = new_builder(tiny("idefics3"), chat_template="\n" + TEMPLATES["walks lists"])
     assert text(builder, CHAT[1:2]) == "<s>[user]Hi[assistant]"

@@ -1,9 +1,10 @@
-"""Rewrites a conversation's tool calls and results into what a chat template can take."""
+"""Rewrites a conversation's tool calls, results and system messages into what a chat template can take."""
 
 import hashlib
 import json
 import re
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 from despina.engine.inputs.chat_messages import ChatMessage, EarlierCall, parts_of
@@ -51,6 +52,14 @@ def _joined(message: ChatMessage, before: str = "", after: str = "") -> ChatMess
     parts = [part for part in (before, *parts_of(message), after) if part]
     texts = [part for part in parts if isinstance(part, str)]
     return message._replace(content="\n\n".join(texts) if len(texts) == len(parts) else parts, calls=())
+
+
+def with_one_system_message(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Join the system messages at the start, and make any later one a user's."""
+    count = sum(1 for _ in takewhile(lambda message: message.role == "system", messages))
+    first = [_joined(ChatMessage("system", [part for one in messages[:count] for part in parts_of(one)]))]
+    later = (one._replace(role="user") if one.role == "system" else one for one in messages[count:])
+    return [*first * bool(count), *later]
 
 
 def as_plain_turns(
