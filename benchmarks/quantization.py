@@ -5,6 +5,7 @@ python -m benchmarks.quantization divergence --peers ~/peers
 """
 
 import argparse
+import ctypes
 import gc
 import re
 import statistics
@@ -40,6 +41,7 @@ def load(model: str, **settings: object) -> EngineCore:
 
 def resident_bytes() -> int:
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # as the engine process does after its load
     return psutil.Process().memory_info().rss
 
 
@@ -48,7 +50,8 @@ def speed(model: str) -> None:
     cores, sizes = {}, {}
     for name, settings in ({"16 bits": {}} | WAYS).items():
         before, cores[name] = resident_bytes(), load(model, **settings)
-        sizes[name] = resident_bytes() - before
+        pool = cores[name].runner.pool.cells.zero_()  # so that all of it is resident, and can be left out
+        sizes[name] = resident_bytes() - before - pool.nbytes
     rounds = [[decode_seconds(core, [16], 24) for core in cores.values()] for _ in range(ROUNDS)]
     seconds = dict(zip(cores, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     stored = sum(file.stat().st_size for file in Path(model).glob("*.safetensors"))

@@ -5,6 +5,7 @@ malformed comes back as text, and harms nothing else.
 """
 
 import contextlib
+import json
 import re
 import uuid
 from collections import deque
@@ -54,7 +55,8 @@ def _pattern(field: dict[str, Any], side: str) -> str | None:
 class ReplyTemplate:
     """A `response_template`'s `fields`, compiled for finding regions and for parsing one call."""
 
-    def __init__(self, fields: dict[str, dict[str, Any]]) -> None:
+    def __init__(self, fields: dict[str, dict[str, Any]], quote: str = "") -> None:
+        """With a `quote`, a call's JSON has that around its strings, and bare keys."""
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
         def load(fields: dict[str, dict[str, Any]]) -> Any:
@@ -75,9 +77,7 @@ class ReplyTemplate:
             # A value between tags is text, and gets its type from the schema.
             self.has_typed_values = call.get("content") not in ("xml-inline", "kv-lines")
             self.end = self.regions.fields[_CALLS].close_re
-            arguments = call.get("content_args", {})
-            self.quote = arguments.get("unquoted_keys") and arguments.get("string_delims", [[""]])[0][0]
-            self.call = load({_CALLS: call | {"repeats": True}})
+            self.quote, self.call = quote, load({_CALLS: call | {"repeats": True}})
 
 
 @dataclass(frozen=True)
@@ -177,14 +177,15 @@ class ReplyParser:
         template = self._plan.template
         if not (template.has_typed_values or not template.end or template.end.match(body, len(body))):
             return []  # half a list of tags would parse
-        if quote := template.quote:  # transformers quotes only the keys that are words
-            parts = body.split(quote)
-            parts[::2] = (_BARE_KEY.sub(lambda key: quote + key[0] + quote, part) for part in parts[::2])
-            body = quote.join(parts)
+        if template.quote:  # transformers would take only words as keys, and no control characters
+            parts = body.split(template.quote)
+            parts[::2] = (_BARE_KEY.sub(lambda key: json.dumps(key[0]), part) for part in parts[::2])
+            parts[1::2] = (json.dumps(part, ensure_ascii=False) for part in parts[1::2])
+            body = "".join(parts)
         try:
             (found,) = parse_response(start + body, template.call, prefix="")[_CALLS]
             return [self._call(**one["function"]) for one in (found if isinstance(found, list) else [found])]
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError, msgspec.EncodeError):
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
             return []
 
     def _call(self, name: str, arguments: dict[str, Any], **_: Any) -> ToolCall:
@@ -195,5 +196,6 @@ class ReplyParser:
                 stated = [part["properties"][key] for part in parts if key in part.get("properties", ())]
                 others = [part.get("additionalProperties", True) for part in parts]
                 values[key] = _typed(value, {"anyOf": stated or others}, schema)
-        text = msgspec.json.format(msgspec.json.encode(values), indent=0).decode()
+        # Both raise for what JSON cannot hold: a number past a float's range, or half a surrogate pair.
+        text = json.dumps(values, ensure_ascii=False, allow_nan=False).encode().decode()
         return ToolCall(f"call_{uuid.uuid4().hex[:24]}", name, text.replace(_MARK, ""))

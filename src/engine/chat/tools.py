@@ -106,7 +106,7 @@ def _follow(reference: str, root: Schema) -> Any:
 
 def variants(schema: Any, root: Schema) -> list[Schema]:
     """List the alternatives of `schema`, a part of `root`, with references and unions resolved."""
-    found, seen, waiting = [], set(), [schema]
+    found, seen, waiting = list[Schema](), set(), [schema]
     while waiting:
         if id(one := waiting.pop()) in seen or one is False:
             continue

@@ -52,7 +52,9 @@ def _reply_template(thought_format: str | None, call_format: str | None) -> Repl
     fields = {"content": dict[str, Any]()} | (
         THOUGHT_FORMATS[thought_format].fields if thought_format else {}
     )
-    return ReplyTemplate(fields | ({"tool_calls": CALL_FORMATS[call_format].field} if call_format else {}))
+    if (form := CALL_FORMATS.get(call_format or "")) is None:
+        return ReplyTemplate(fields)
+    return ReplyTemplate(fields | {"tool_calls": form.field}, form.value_close * (form.arguments == "gemma"))
 
 
 def _complete(tool: dict[str, Any]) -> dict[str, Any]:

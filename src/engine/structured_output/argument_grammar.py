@@ -141,6 +141,7 @@ class ArgumentWriter:
                 items = item + f' ("," {item}){further}' * (most != 1)
                 options.append('"[" "]"' if most == 0 else f'"[" ({items}){"?" * (not least)} "]"')
             elif kind == "object":
+                schema = {"additionalProperties": not schema.get("properties")} | schema
                 members = self._members(schema, lambda key, one: f'{key} ":" {self._gemma(one)}', '","')
                 options.append(f'"{{" {members} "}}"')
             else:
