@@ -12,7 +12,10 @@ import pytest
 import torch
 from openai.types.responses import Response
 
+from despina import Engine
+from tests.engine.inputs.test_vllm_params import GUIDED, STRUCTURED
 from tests.support.clients import run_client
+from tests.support.harness import SMALL
 from tests.support.real_models import SMOLLM2
 from tests.support.server import DESPINA, Call, free_ports, wait_for
 from tests.support.tool_models import tool, typed
@@ -88,6 +91,27 @@ def test_tools_through_triton(served):
     assert [call["function"]["name"] for call in calls] == ["get_weather"] * 2 and calls[0]["id"] != calls[1][
         "id"
     ]
+
+
+def test_tools_through_the_library():
+    with Engine(SMOLLM2, **SMALL) as engine:
+        (call,) = engine.generate(messages=QUESTION, tools=[WEATHER], tool_choice="required").tool_calls
+    assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Paris"})
+
+
+def test_the_requests_of_nvidias_front_end(served):
+    defaults = {"frequency_penalty": 0, "logprobs": False, "max_tokens": 30, "n": 1, "best_of": 1, "top_p": 1}
+    for extra in ({"guided_decoding": GUIDED}, {"structured_outputs": STRUCTURED}):
+        parameters = defaults | {
+            key: json.dumps(one | {"json": '{"const": [7]}'}) for key, one in extra.items()
+        }
+        inputs = {
+            "text_input": "Hi",
+            "sampling_parameters": json.dumps(parameters),
+            "exclude_input_in_output": True,
+        }
+        (reply,) = Call(served[1], "SmolLM2-135M-Instruct", inputs).rest()
+        assert json.loads(reply["text_output"]) == [7]
 
 
 AGENT = """

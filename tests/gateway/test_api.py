@@ -117,7 +117,7 @@ def answers(completion):
 
 
 def test_the_ready_streaming_models_are_listed(client):
-    assert [model.id for model in client.models.list()] == ["broken", "smolvlm", "tiny", "whisper"]
+    assert [model.id for model in client.models.list()] == ["broken", "smolvlm", "tiny", "doll", "whisper"]
     assert client.models.retrieve("tiny").object == "model"
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("smolvlm_http")
@@ -130,7 +130,9 @@ def test_a_chat_of_two_turns_about_a_photo_whole_and_streamed(client):
         streamed = streamed_chat(client, messages, "smolvlm", max_tokens=40)
         assert re.search(word, whole.choices[0].message.content.lower())
         assert answers(streamed) == answers(whole) and whole.choices[0].finish_reason == "stop"
-        assert streamed.usage == whole.usage and whole.usage.prompt_tokens > 64
+        counts = [one.usage.to_dict() for one in (streamed, whole)]
+        cached = [one.pop("prompt_tokens_details")["cached_tokens"] for one in counts]
+        assert counts[0] == counts[1] and cached[0] == (whole.usage.prompt_tokens - 1) // 16 * 16 >= 64
         messages += [whole.choices[0].message.model_dump(), {"role": "user", "content": next_question}]
 
 
@@ -346,6 +348,15 @@ def test_token_ids_are_embedded_as_their_text_is(client):
         assert reply.usage.prompt_tokens == reply.usage.total_tokens == torch.tensor(given).numel()
 
 
+def test_a_response_sees_an_image_as_a_chat_does(client):
+    image = {"type": "input_image", "image_url": MESSAGES[0]["content"][0]["image_url"]["url"]}
+    given = [{"role": "user", "content": [image, {"type": "input_text", "text": PICTURE.text}]}]
+    response = client.responses.create(model="tiny", input=given, max_output_tokens=6)
+    expected = chat(client, max_tokens=6)
+    assert response.output_text == expected.choices[0].message.content
+    assert response.usage.input_tokens == expected.usage.prompt_tokens
+
+
 def test_options_that_ask_for_nothing_are_accepted(client):
     neutral = {"tools": [], "tool_choice": "none", "modalities": ["text"], "store": False, "audio": None}
     neutral |= {"user": "ann", "metadata": {"a": "b"}, "response_format": {"type": "text"}, "logprobs": False}
@@ -437,7 +448,7 @@ FORM = {"content-type": "multipart/form-data; boundary=b"}
         ("POST audio/transcriptions", {"json": {}}, 400, "multipart/form-data"),
         ("POST audio/transcriptions", {"content": b"nonsense", "headers": FORM}, 400, "form|multipart"),
         ("POST audio/transcriptions", {"files": {"model": (None, "whisper")}}, 400, "`file` is required"),
-        ("POST responses", {}, 404, "POST /v1/responses"),
+        ("POST batches", {}, 404, "POST /v1/batches"),
         ("GET embeddings", {}, 405, "GET /v1/embeddings"),
     ],
 )

@@ -142,7 +142,7 @@ def test_connections_that_send_no_request_are_closed_and_keep_nobody_out(tmp_pat
             assert not wait_for_close(silent[-1], 0)  # so the answer did not have to wait for its timeout
             assert all(wait_for_close(connection, 60) for connection in silent)
             assert client.get(f"{url}/models").is_success
-            assert upload.result().json()["error"]["message"] == "`prompt` is required"
+            assert upload.result().json()["error"]["message"] == "`model` is required"
         assert "Traceback" not in server.log
 
 

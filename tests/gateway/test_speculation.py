@@ -29,7 +29,8 @@ def ask(client, model, text, **options):
     messages = [{"role": "user", "content": text}]
     reply = client.chat.completions.create(model=model, messages=messages, logprobs=True, **options)
     (choice,), tokens = reply.choices, reply.choices[0].logprobs.content
-    return choice.message.content, choice.finish_reason, reply.usage, [one.token for one in tokens]
+    counts = reply.usage.prompt_tokens, reply.usage.completion_tokens
+    return choice.message.content, choice.finish_reason, counts, [one.token for one in tokens]
 
 
 def counts(server, model):

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
-_NUMPY_TYPES = {"TYPE_STRING": np.object_, "TYPE_BOOL": np.bool_}
+_NUMPY_TYPES = {"TYPE_STRING": np.object_, "TYPE_BOOL": np.bool_, "TYPE_INT32": np.int32}
 
 model_dir = ""
 

@@ -186,6 +186,7 @@ def _serve(control: socket.socket) -> None:
                 _work(service, connection)
             workers[process_id] = connection
         else:
+            signal.set_wakeup_fd(-1)  # its socket closes now, while workers may still end
             return
 
 

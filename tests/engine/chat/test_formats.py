@@ -4,6 +4,7 @@ import json
 import random
 import re
 from functools import cache
+from unittest import mock
 
 import jsonschema
 import msgspec
@@ -107,7 +108,8 @@ class Model:
         return [*self.builder.tokenizer.encode(text, add_special_tokens=False), self.end_id]
 
     def matcher(self, child):
-        self._grammars.compile(msgspec.json.encode(child.reply_grammar), False)
+        with mock.patch("resource.setrlimit"):  # a worker's limit on memory would stay with pytest
+            self._grammars.compile(msgspec.json.encode(child.reply_grammar), False)
         return self._grammars._initial
 
     def allows(self, child, text):

@@ -83,7 +83,7 @@ def test_a_failure_gives_its_share_back():
 
 def test_a_fault_that_quotes_the_input_is_logged_without_it(tiny, monkeypatch, caplog):
     builder, private = new_builder(tiny("llama")), "my diagnosis"
-    monkeypatch.setattr(builder, "_tokenize", lambda text, _: {}[text])
+    monkeypatch.setattr(builder, "tokenize", lambda text, _: {}[text])
     with pytest.raises(EngineError, match=private):
         parts(builder, private)
     assert "KeyError" in caplog.text and "in _build" in caplog.text and private not in caplog.text

@@ -202,8 +202,9 @@ def test_the_usual_sampling_takes_at_most_five_launches(usual, tiny, launched):
         )
         hidden = runner.model.decoder.norm.weight.new_empty(2, runner.model.decoder.spec.hidden_size)
         logits = runner.model.decoder.logits(hidden)
+        runner.sampled_from = np.arange(2), hidden
         with OpCounter(launched):
-            runner._sample(hidden, logits, np.arange(2), ModelRunnerOutput())
+            runner._sample(hidden, logits, np.arange(2), np.zeros(2, int), ModelRunnerOutput())
     assert 2 <= launched.total() + 1 <= 5, launched  # with the download, which the fixture leaves out
 
 
@@ -224,5 +225,5 @@ def test_a_fixed_pool_gets_the_warm_up_too(tiny, launched):
     """As does a restart, which fixes the pool at its former size."""
     harness = Harness(tiny("llama"), load_format="dummy", num_gpu_blocks_override=8)
     with fake_runner(harness.family) as runner:
-        loading._build_runner(runner.model, harness.family, harness.settings, {}, 64, 1, 0, None)
+        loading._build_runner(runner.model, harness.family, harness.settings, {}, 64, 1, 0, None, None)
     assert launched.keys() == KERNELS.keys() - {"merge_kernel"}
