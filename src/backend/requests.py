@@ -60,13 +60,14 @@ def _parameters(request: Any, settings: Settings) -> SamplingParams:
     return parse_sampling_params(read_parameters(data, "sampling_parameters", max_bytes, max_depth))
 
 
-def _outputs(request: Any, params: SamplingParams, is_from_gateway: bool) -> frozenset[str]:
+def _outputs(request: Any, params: SamplingParams, is_from_gateway: bool, has_audio: bool) -> frozenset[str]:
     """Return the names of the outputs to send: only those that Triton will pass on to the client."""
     # Triton 2.51 frees any other output without the GIL, which corrupts the heap.
     requested = request.requested_output_names()
     asked = {name: _single(request, f"return_{name}") for name in OPTIONAL_OUTPUTS} | {"text_output": True}
     # The gateway cannot ask, since a config that is not auto-completed may lack the input.
-    asked["num_cached_tokens"] = asked["num_cached_tokens"] or is_from_gateway
+    for name in ("num_cached_tokens", *(["segments", "audio_seconds"] if has_audio else [])):
+        asked[name] = asked[name] or is_from_gateway
     for name, parameter in (("tool_calls", "tools"), ("prompt_logprobs", "prompt_logprobs")):
         asked[name] = getattr(params, parameter) not in (None, [])
         if asked[name] and name not in requested:
@@ -85,8 +86,10 @@ def read_request(
     request: Any, settings: Settings, is_from_gateway: bool
 ) -> tuple[RawInput, SamplingParams, ReplyFormat]:
     text, messages = _text(request, "text_input"), _single(request, "messages") or b""
-    images, audio = _elements(request, "image"), _elements(request, "audio")
-    raw_input = RawInput(text, images, audio, messages, _closed_gates(), token_ids=_token_ids(request))
+    images, audio, videos = (_elements(request, name) for name in ("image", "audio", "video"))
+    raw_input = RawInput(
+        text, images, audio, messages, _closed_gates(), token_ids=_token_ids(request), videos=videos
+    )
     stream, exclude_input = bool(_single(request, "stream")), _single(request, "exclude_input_in_output")
     if stream and exclude_input is False:
         raise InvalidRequest("When streaming, `exclude_input_in_output` = False is not allowed.")
@@ -96,12 +99,11 @@ def read_request(
             params, separate_reasoning="reasoning" in request.requested_output_names()
         )
     echo = "" if stream or exclude_input else text
-    reply = ReplyFormat(
-        stream, echo, _outputs(request, params, is_from_gateway), shows_logprobs=params.logprobs is not None
-    )
+    outputs = _outputs(request, params, is_from_gateway, bool(audio))
+    reply = ReplyFormat(stream, echo, outputs, shows_logprobs=params.logprobs is not None)
     if (embedding := _single(request, "embedding_request")) is not None:
         # Clients of the vLLM backend have to send a `text_input` beside it, which means nothing.
-        if images or audio or messages or raw_input.token_ids:
+        if raw_input.has_media or messages or raw_input.token_ids:
             raise InvalidRequest("`embedding_request` takes text or token ids: send no media or `messages`")
         params = SamplingParams(max_tokens=1, temperature=0, lora_name=params.lora_name)
         return RawInput("", embedding_request=embedding), params, ReplyFormat(outputs=reply.outputs)

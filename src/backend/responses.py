@@ -51,6 +51,8 @@ def data_response(choices: Sequence[Output], reply: ReplyFormat) -> Any:
         "num_input_tokens": lambda output: output.num_input_tokens,
         "num_output_tokens": lambda output: len(output.token_ids),
         "num_cached_tokens": lambda output: output.num_cached_tokens,
+        "segments": lambda output: json.dumps([segment._asdict() for segment in output.segments]).encode(),
+        "audio_seconds": lambda output: output.audio_seconds,
         "reasoning": lambda output: output.reasoning.encode(),
         "tool_calls": lambda output: json.dumps([call.as_openai() for call in output.tool_calls]).encode(),
         "prompt_logprobs": lambda output: _prompt_logprobs_json(output, reply),

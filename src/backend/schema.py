@@ -15,6 +15,8 @@ OPTIONAL_OUTPUTS = {
     "num_input_tokens": ("TYPE_UINT32", 1),
     "num_output_tokens": ("TYPE_UINT32", -1),
     "num_cached_tokens": ("TYPE_UINT32", 1),
+    "segments": ("TYPE_STRING", -1),
+    "audio_seconds": ("TYPE_FP32", 1),
 }
 OUTPUTS = {
     "text_output": ("TYPE_STRING", -1),
@@ -28,6 +30,7 @@ INPUTS = {
     "text_input": ("TYPE_STRING", 1),
     "image": ("TYPE_STRING", -1),
     "audio": ("TYPE_STRING", -1),
+    "video": ("TYPE_STRING", -1),
     "messages": ("TYPE_STRING", 1),
     "embedding_request": ("TYPE_STRING", 1),
     "prompt_token_ids": ("TYPE_INT32", -1),

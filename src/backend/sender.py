@@ -26,8 +26,9 @@ _NOTHING_NEW: dict[str, Any] = {
     "logprobs": None,
     "reasoning": "",
     "tool_calls": (),
+    "segments": (),
+    "prompt_logprobs": None,
 }
-_NOTHING_NEW |= {"prompt_logprobs": None}
 
 
 def _nothing() -> None:

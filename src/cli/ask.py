@@ -10,13 +10,14 @@ from typing import Any
 from despina.errors import DespinaError
 
 _CHECK_SECONDS = 5
+_MEDIA = ("image", "audio", "video")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("question", nargs="?", default="")
-    add("--image", action="append", default=[], type=Path, metavar="FILE", help="may be repeated")
-    add("--audio", action="append", default=[], type=Path, metavar="FILE", help="may be repeated")
+    for name in _MEDIA:
+        add(f"--{name}", action="append", default=[], type=Path, metavar="FILE", help="may be repeated")
     add("--model", help="needed if the server has several")
     add("--url", default="127.0.0.1:8001", help="Triton's gRPC address (default: %(default)s)")
     add("--max-tokens", type=int, metavar="N")
@@ -31,8 +32,10 @@ def _inputs(grpc: Any, arguments: argparse.Namespace) -> list[Any]:
     try:
         arrays = {
             "text_input": np.array([arguments.question.encode(errors="surrogateescape")], object),
-            "image": np.array([path.read_bytes() for path in arguments.image], object),
-            "audio": np.array([path.read_bytes() for path in arguments.audio], object),
+            **{
+                name: np.array([path.read_bytes() for path in getattr(arguments, name)], object)
+                for name in _MEDIA
+            },
             "sampling_parameters": np.array([json.dumps(parameters).encode()], object),
             "stream": np.array([True]),
         }

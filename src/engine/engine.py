@@ -92,6 +92,7 @@ class Engine:
         *,
         images: Media = (),
         audio: Media = (),
+        videos: Media = (),
         messages: Messages | None = None,
         prompt_token_ids: Sequence[int] = (),
         **sampling: Any,
@@ -102,7 +103,7 @@ class Engine:
         """
         if not isinstance(text, str):
             raise InvalidRequest(f"`text` must be a string, not {type(text).__name__}; is it `messages`?")
-        for name, items in (("images", images), ("audio", audio)):
+        for name, items in (("images", images), ("audio", audio), ("videos", videos)):
             if isinstance(items, bytes | str) or not all(isinstance(item, bytes | str) for item in items):
                 raise InvalidRequest(f"`{name}` must be a list, each item a file's bytes or its base64")
         try:
@@ -110,7 +111,12 @@ class Engine:
         except TypeError as error:
             raise InvalidRequest(f"`prompt_token_ids` must be a list of integers: {error}") from error
         raw_input = RawInput(
-            text, tuple(images), tuple(audio), _encode_messages(messages), token_ids=token_ids
+            text,
+            tuple(images),
+            tuple(audio),
+            _encode_messages(messages),
+            token_ids=token_ids,
+            videos=tuple(videos),
         )
         return Stream(self, raw_input, parse_sampling_params(sampling))
 
@@ -120,10 +126,13 @@ class Engine:
         *,
         images: Media = (),
         audio: Media = (),
+        videos: Media = (),
         messages: Messages | None = None,
         **sampling: Any,
     ) -> Output:
-        return self.stream(text, images=images, audio=audio, messages=messages, **sampling).result()
+        return self.stream(
+            text, images=images, audio=audio, videos=videos, messages=messages, **sampling
+        ).result()
 
     def close(self) -> None:
         self._close()

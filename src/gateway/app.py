@@ -25,7 +25,7 @@ from despina.gateway.fields import CHAT_OPTIONS, Fields, read_form, read_json, r
 from despina.gateway.models import ModelDirectory
 from despina.gateway.responses import respond
 from despina.gateway.tokenization import detokenize, tokenize, tokenizer_info
-from despina.gateway.transcriptions import transcribe
+from despina.gateway.transcriptions import transcribe, translate
 from despina.gateway.triton import CallGroup, Triton
 
 _Reader = Callable[[Request], Awaitable[Fields]]
@@ -90,7 +90,8 @@ class _Gateway:
             self._route("/v1/responses", read_json, respond, (*CHAT_OPTIONS, "include", "store")),
             self._route("/v1/completions", read_json, complete_text),
             self._route("/v1/embeddings", read_json, embed),
-            self._route("/v1/audio/transcriptions", read_form, transcribe),
+            self._route("/v1/audio/transcriptions", read_form, transcribe, ["timestamp_granularities"]),
+            self._route("/v1/audio/translations", read_form, translate, ["timestamp_granularities"]),
             self._route("/tokenize", read_json, tokenize, CHAT_OPTIONS),
             self._route("/detokenize", read_json, detokenize),
             self._route("/tokenizer_info", read_query, tokenizer_info),

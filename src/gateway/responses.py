@@ -21,6 +21,8 @@ class _Part(msgspec.Struct):
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
+    file_data: str | None = None
+    file_url: str | None = None
 
 
 class _Item(msgspec.Struct):
@@ -55,7 +57,11 @@ def _part(part: _Part, place: str) -> _Json:
         return {"type": "text", "text": part.text or part.refusal or ""}
     if part.type == "input_image" and part.image_url:
         return {"type": "image_url", "image_url": part.image_url}
-    message = f"`{place}`: give an `input_text` with `text`, or an `input_image` with `image_url`"
+    if part.type == "input_file" and (content := part.file_data or part.file_url):
+        return {"type": "file", "file": {"file_data": content}}
+    message = (
+        f"`{place}`: give `input_text`, `input_image` with `image_url`, or `input_file` with `file_data`"
+    )
     raise ApiError(400, f"{message}; this `{part.type:.50}` is not supported", "input")
 
 

@@ -1,6 +1,8 @@
-"""/v1/audio/transcriptions."""
+"""/v1/audio/transcriptions and /v1/audio/translations."""
 
-from collections.abc import AsyncIterator
+import html
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from despina.gateway.errors import ApiError
@@ -8,6 +10,9 @@ from despina.gateway.fields import Fields
 from despina.gateway.triton import CallGroup, Delta, Usage
 
 _Json = dict[str, Any]
+_Reply = _Json | str | AsyncIterator[_Json]
+_PLAIN_FORMATS, _TIMED_FORMATS = ("json", "text"), ("verbose_json", "srt", "vtt")
+_MEASURES = ("start", "end", "text", "temperature", "avg_logprob", "compression_ratio", "no_speech_prob")
 
 
 async def _events(deltas: AsyncIterator[Delta]) -> AsyncIterator[_Json]:
@@ -22,19 +27,83 @@ async def _events(deltas: AsyncIterator[Delta]) -> AsyncIterator[_Json]:
     yield {"type": "transcript.text.done", "text": "".join(texts), "usage": counts}
 
 
-async def transcribe(fields: Fields, calls: CallGroup) -> _Json | str | AsyncIterator[_Json]:
+def _clock(seconds: float, separator: str) -> str:
+    whole, milliseconds = divmod(round(seconds * 1000), 1000)
+    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{separator}{milliseconds:03}"
+
+
+def subtitles(segments: Sequence[_Json], is_vtt: bool) -> str:
+    """Write SubRip or WebVTT. A cue's text is one line, and can pass neither for a time nor for markup."""
+    cues = ["WEBVTT\n\n"] if is_vtt else []
+    for number, segment in enumerate(segments, 1):
+        times = " --> ".join(_clock(segment[name], "." if is_vtt else ",") for name in ("start", "end"))
+        text = " ".join(segment["text"].split())
+        if is_vtt:
+            cues.append(f"{times}\n{html.escape(text, quote=False)}\n\n")
+        else:  # SubRip has no escapes, so an invisible character breaks such marks up
+            text = text.replace("-->", "--\N{WORD JOINER}>").replace("<", "<\N{WORD JOINER}")
+            cues.append(f"{number}\n{times}\n{text}\n\n")
+    return "".join(cues)
+
+
+def _verbose(delta: Delta, segments: Sequence[_Json], task: str) -> _Json:
+    spoken: Counter[str] = Counter()
+    for segment in segments:
+        spoken[segment["language"] or ""] += segment["end"] - segment["start"]
+    return {
+        "task": task,
+        "language": max(spoken, key=spoken.__getitem__, default=""),
+        "duration": round(delta.audio_seconds, 3),
+        "text": delta.text.lstrip(),
+        "segments": [
+            {"id": at, "seek": round(100 * one["start"]), "tokens": one["token_ids"]}
+            | {name: one[name] for name in _MEASURES}
+            for at, one in enumerate(segments)
+        ],
+        "usage": {"type": "duration", "seconds": round(delta.audio_seconds, 3)},
+    }
+
+
+def _response_format(fields: Fields, streams: bool) -> str:
+    formats = _PLAIN_FORMATS if streams else _PLAIN_FORMATS + _TIMED_FORMATS
+    if (shape := fields.take("response_format", str, "json")) not in formats:
+        message = f"`response_format` {shape:.50} is not supported{' with `stream`' * streams}"
+        raise ApiError(
+            400, f"{message}; use {', '.join(formats)}", "response_format", "unsupported_parameter"
+        )
+    name = "timestamp_granularities"
+    if fields.peek(name) and shape not in _TIMED_FORMATS:
+        raise ApiError(400, f"`{name}` needs the `response_format` verbose_json", name)
+    if fields.take(name, list[str] | str, "segment") not in ("segment", ["segment"]):
+        raise ApiError(
+            400, f'`{name}` is not supported, except as ["segment"]', name, "unsupported_parameter"
+        )
+    return shape
+
+
+async def transcribe(fields: Fields, calls: CallGroup, task: str | None = None) -> _Reply:
     if "file" not in fields.files:
         raise ApiError(400, "`file` is required, as an uploaded file", "file")
-    streams = fields.take("stream", bool, False)
-    if (shape := fields.take("response_format", str, "json")) not in ("json", "text"):
-        message = f"`response_format` {shape:.50} is not supported: there are no timestamps. Use json or text"
-        raise ApiError(400, message, "response_format", "unsupported_parameter")
+    shape = _response_format(fields, streams := fields.take("stream", bool, False))
     fields.refuse("n", ["1"])  # the reply has no place for what these two would add
     fields.refuse("logprobs", [])
+    task = task or fields.take("task", str, None)
     inputs = {"audio": fields.files["file"], "text_input": fields.take("prompt", str, "").encode()}
-    inputs |= {"stream": streams, "sampling_parameters": fields.sampling_parameters()}
-    events = _events(calls.infer(fields.model, [inputs]))
+    inputs |= {"stream": streams, "sampling_parameters": fields.sampling_parameters(task=task)}
+    deltas = calls.infer(fields.model, [inputs])
     if streams:
-        return events
-    done = [event async for event in events][-1]
-    return f"{done['text']}\n" if shape == "text" else {"text": done["text"], "usage": done["usage"]}
+        return _events(deltas)
+    if shape in _PLAIN_FORMATS:
+        done = [event async for event in _events(deltas)][-1]
+        return f"{done['text']}\n" if shape == "text" else {"text": done["text"], "usage": done["usage"]}
+    (delta,) = [delta async for delta in deltas]
+    if delta.segments is None or (delta.text.strip() and not delta.segments):
+        message = f"`response_format` {shape} needs Whisper, with the output `segments` in config.pbtxt"
+        raise ApiError(400, message, "response_format", "unsupported_parameter")
+    if shape == "verbose_json":
+        return _verbose(delta, delta.segments, task or "transcribe")
+    return subtitles(delta.segments, is_vtt=shape == "vtt")
+
+
+async def translate(fields: Fields, calls: CallGroup) -> _Reply:
+    return await transcribe(fields, calls, "translate")

@@ -45,6 +45,8 @@ class Delta(NamedTuple):
     reasoning: str = ""
     tool_calls: Sequence[dict[str, Any]] = ()
     prompt_logprobs: bytes | None = None  # the backend's JSON, once for each prompt
+    segments: Sequence[dict[str, Any]] | None = None  # None if the model has no such output
+    audio_seconds: float = 0.0
 
 
 class Usage:
@@ -92,9 +94,9 @@ def _strings(content: bytes) -> Iterator[bytes]:
 def _deltas(response: Any, prompt_index: int) -> Iterator[Delta]:
     raw = {one.name: data for one, data in zip(response.outputs, response.raw_output_contents, strict=True)}
     texts, reasons = list(_strings(raw["text_output"])), list(_strings(raw["finish_reason"]))
-    logprobs, thoughts, calls, scores = (
+    logprobs, thoughts, calls, scores, segments = (
         list(_strings(raw[name])) if name in raw else None
-        for name in ("logprobs", "reasoning", "tool_calls", "prompt_logprobs")
+        for name in ("logprobs", "reasoning", "tool_calls", "prompt_logprobs", "segments")
     )
     for choice, (num_output_tokens,) in enumerate(struct.iter_unpack("<I", raw["num_output_tokens"])):
         yield Delta(
@@ -109,6 +111,8 @@ def _deltas(response: Any, prompt_index: int) -> Iterator[Delta]:
             thoughts[choice].decode() if thoughts else "",
             msgspec.json.decode(calls[choice]) if calls else (),
             scores[0] if scores and not choice and scores[0] != b"null" else None,
+            msgspec.json.decode(segments[choice]) if segments else None,
+            *struct.unpack("<f", raw.get("audio_seconds", bytes(4))),
         )
 
 

@@ -1,38 +1,46 @@
-"""What a media decoder process does. Only here do Pillow's and FFmpeg's parsers see a client's file."""
+"""What a media decoder process does. Only here do Pillow, FFmpeg and PDFium see a client's file."""
 
 import contextlib
+import importlib
 import os
 from collections.abc import Iterator
 
 import numpy as np
 
 from despina.multimodal.audio import check_audio, decode_audio, stream_audio
+from despina.multimodal.documents import Page, check_page, decode_page, page_numbers
 from despina.multimodal.image import allow_pixels, check_image, decode_image, image_formats
-from despina.multimodal.windows import is_silent, windows
+from despina.multimodal.video import check_video, decode_video
+from despina.multimodal.windows import Window, windows
+
+_LIBRARIES = {"image": ["pypdfium2"], "audio": ["av", "soxr"], "video": ["av"]}  # each is an extra
 
 
 class DecoderService:
-    check_image = staticmethod(check_image)
     check_audio = staticmethod(check_audio)
     decode_audio = staticmethod(decode_audio)
+    check_video = staticmethod(check_video)
+    decode_video = staticmethod(decode_video)
+    page_numbers = staticmethod(page_numbers)
 
     def __init__(self, modalities: list[str], max_pixels: int) -> None:
         os.nice(10)  # yield to the engine core
-        self._windows: Iterator[np.ndarray] = iter(())
+        self._windows: Iterator[Window] = iter(())
         if "image" in modalities:  # import once, for all the forks
             image_formats()
             allow_pixels(max_pixels)
-        if "audio" in modalities:
-            with contextlib.suppress(ImportError):  # the `audio` input is then off
-                import av, soxr  # noqa: E401, F401, I001
+        for name in (name for modality in modalities for name in _LIBRARIES[modality]):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
 
-    def decode_image(self, data: bytes) -> np.ndarray:
-        return np.asarray(decode_image(data))
+    def check_image(self, data: bytes | Page, max_pixels: int) -> tuple[int, int]:
+        return check_page(data, max_pixels) if isinstance(data, Page) else check_image(data, max_pixels)
+
+    def decode_image(self, data: bytes | Page) -> np.ndarray:
+        return np.asarray(decode_page(data) if isinstance(data, Page) else decode_image(data))
 
     def open_windows(self, data: bytes, rate: int, max_seconds: float, max_samples: int) -> None:
-        found = windows(stream_audio(data, rate, max_seconds), rate, max_samples)
-        self._windows = (samples[:0] if is_silent(samples, rate) else samples for samples in found)
+        self._windows = windows(stream_audio(data, rate, max_seconds), rate, max_samples)
 
-    def next_window(self) -> np.ndarray | None:
-        """Return the next window's samples: none for a silent window, and None after the last."""
+    def next_window(self) -> Window | None:
         return next(self._windows, None)

@@ -17,11 +17,10 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _SIGNATURES = {
     "SVG": rb"\s*(<\?xml.*|<!.*)?<svg",
     "HTML": rb"(?i)\s*<(!doctype )?html",
-    "PDF": rb"%PDF",
     "JPEG XL": rb"\xff\x0a|....JXL ",
     "HEIF (it needs Despina's `heic` extra)": rb"....ftyp(hei|hev)",
     "AVIF (it needs a newer Pillow)": rb"....ftypavi",
-    "MP4": rb"....ftyp(iso|mp4|qt)",
+    "MP4 (send it as a video)": rb"....ftyp(iso|mp4|qt)",
 }
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -57,9 +56,12 @@ def _why_unreadable(data: bytes) -> str:
 
 
 @contextlib.contextmanager
-def _opened(data: bytes) -> Iterator[Image.Image]:
+def open_image(data: bytes, frame: int = 0) -> Iterator[Image.Image]:
     try:
-        yield Image.open(io.BytesIO(data), formats=image_formats())
+        image = Image.open(io.BytesIO(data), formats=image_formats())
+        if frame:
+            image.seek(frame)
+        yield image
     except UnidentifiedImageError as error:
         raise InvalidRequest(_why_unreadable(data)) from error
     except Exception as error:  # a broken file can raise nearly anything in Pillow
@@ -81,11 +83,11 @@ def allow_pixels(max_pixels: int) -> None:
         Image.MAX_IMAGE_PIXELS = (max_pixels + 1) // 2
 
 
-def check_image(data: bytes, max_pixels: int) -> tuple[int, int]:
+def check_image(data: bytes, max_pixels: int, frame: int = 0) -> tuple[int, int]:
     """Return the image's (width, height) from its header, and refuse one over `max_pixels`."""
     allow_pixels(max_pixels)
     try:
-        with _opened(data) as image:
+        with open_image(data, frame) as image:
             width, height = image.size
     except InvalidRequest as error:
         is_bomb = isinstance(error.__cause__, Image.DecompressionBombError)
@@ -96,9 +98,9 @@ def check_image(data: bytes, max_pixels: int) -> tuple[int, int]:
     return width, height
 
 
-def decode_image(data: bytes) -> Image.Image:
-    """Decode the first frame of `data` into an upright sRGB image."""
-    with _opened(data) as image:
+def decode_image(data: bytes, frame: int = 0) -> Image.Image:
+    """Decode a frame of `data` into an upright sRGB image."""
+    with open_image(data, frame) as image:
         image.load()
         transpose = None
         # Not Pillow's `exif_transpose`, which also writes the tags back, and fails on untidy ones.

@@ -1,6 +1,7 @@
 """Splitting of a recording of any length, at its quietest points, into windows for a speech model."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,12 @@ _LEAD_FRAMES = 10  # of silence kept ahead of a sound
 _INAUDIBLE = 10 ** (-80 / 10)  # powers, from decibels under full scale
 _FAINT = 10 ** (-35 / 10)
 _RISE = 10 ** (9 / 10)  # over the noise floor; syllables rise far more, and hiss far less
+
+
+class Window(NamedTuple):
+    start: float  # seconds into the recording
+    samples: np.ndarray
+    sound_seconds: float  # where in it the last sound ends; 0 if it is silent
 
 
 def _frame_powers(samples: np.ndarray, rate: int) -> np.ndarray:
@@ -46,21 +53,27 @@ def _leading_silence(samples: np.ndarray, rate: int) -> int:
     return end * size if end >= _FRAMES_PER_SECOND and is_silent(samples[: end * size], rate) else 0
 
 
-def windows(chunks: Iterable[np.ndarray], rate: int, max_samples: int) -> Iterator[np.ndarray]:
+def _window(start: int, samples: np.ndarray, rate: int) -> Window:
+    audible = _audible_frames(samples, rate)
+    return Window(start / rate, samples, (int(audible[-1]) + 1) / _FRAMES_PER_SECOND if len(audible) else 0)
+
+
+def windows(chunks: Iterable[np.ndarray], rate: int, max_samples: int) -> Iterator[Window]:
     """Regroup `chunks` into windows of at most `max_samples`. A recording that fits one is left as it is.
 
     In a longer one, windows start with a sound: Whisper often invents words for a long leading silence.
     """
     held: list[np.ndarray] = []
-    num_held, is_long = 0, False
+    start = num_held = 0
     for chunk in chunks:
         held.append(chunk)
         num_held += len(chunk)
         while num_held > max_samples:
-            samples, is_long = np.concatenate(held), True
+            samples = np.concatenate(held)
             if not (cut := _leading_silence(samples[:max_samples], rate)):
                 cut = _quietest_point(samples[:max_samples], rate)
-                yield samples[:cut]
-            held, num_held = [samples[cut:]], len(samples) - cut
+                yield _window(start, samples[:cut], rate)
+            held, start, num_held = [samples[cut:]], start + cut, len(samples) - cut
     samples = np.concatenate(held)
-    yield samples[_leading_silence(samples, rate) :] if is_long else samples
+    cut = _leading_silence(samples, rate) if start else 0
+    yield _window(start + cut, samples[cut:], rate)

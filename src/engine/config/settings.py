@@ -16,7 +16,7 @@ from despina.engine.config.vllm_settings import translate_settings
 from despina.errors import LoadError
 from despina.multimodal.payload import MAX_ITEM_BYTES
 
-Modality = Literal["image", "audio"]
+Modality = Literal["image", "audio", "video"]
 # A name or an address, with no scheme, port or wildcard.
 _Host = Annotated[str, Meta(pattern=r"^([\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*)$")]
 
@@ -67,7 +67,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     enable_chunked_prefill: bool = True
     enforce_eager: bool = False
     speculative_config: dict[str, Any] = {}
-    limit_mm_per_prompt: dict[Literal["image", "audio", "video"], Count] = {}
+    limit_mm_per_prompt: dict[Modality, Count] = {}
     mm_processor_kwargs: dict[str, Any] = {}
     mm_processor_cache_gb: Annotated[float, Meta(ge=0, le=1024)] = 1.0
     generation_config: str = "auto"
@@ -94,6 +94,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_media_bytes: PositiveCount = MAX_ITEM_BYTES
     max_image_pixels: PositiveCount = 250_000_000
     max_audio_seconds: Annotated[float, Meta(gt=0, le=1e9)] = 7200.0
+    max_video_seconds: Annotated[float, Meta(gt=0, le=1e9)] = 7200.0
+    max_video_frames: Annotated[int, Meta(ge=2, le=1 << 16)] = 768
+    max_video_pixels: Annotated[int, Meta(ge=1, le=1 << 28)] = 36_000_000
     max_text_bytes: PositiveCount = 16 << 20
     max_parameter_bytes: PositiveCount = 1 << 20
     max_parameter_depth: Annotated[int, Meta(ge=1, le=256)] = 64
@@ -111,7 +114,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return self.max_step_seconds or (120.0 if device_type == "cuda" else 1800.0)
 
     def media_limit(self, modality: Modality) -> int:
-        return self.limit_mm_per_prompt.get(modality, _DEFAULT_MEDIA_LIMIT)
+        """Return how many items a prompt may have. Turning images off turns video off too, by default."""
+        is_off = modality == "video" and not self.media_limit("image")
+        return self.limit_mm_per_prompt.get(modality, 0 if is_off else _DEFAULT_MEDIA_LIMIT)
 
 
 _TYPES = field_types(Settings)

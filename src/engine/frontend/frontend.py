@@ -11,7 +11,8 @@ from despina.engine.frontend.admission import AdmissionController
 from despina.engine.frontend.input_workers import EndRequest, InputJob, InputWorkers, choose_pool
 from despina.engine.frontend.output import Output, OutputCallback, OutputWriter
 from despina.engine.frontend.output_processor import Event, OutputProcessor
-from despina.engine.frontend.parent_request import MAX_OPEN_CHILDREN, ParentRequest
+from despina.engine.frontend.parent_request import MAX_OPEN_INPUTS, GenerationRequest
+from despina.engine.frontend.transcription_request import TranscriptionRequest
 from despina.engine.inputs.input_processor import InputProcessor
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
@@ -65,8 +66,9 @@ class Frontend:
             inputs = self.input_processor.process(parent_id := next(self._ids), raw_input, params, self.core)
             self.admission.enter(parent_id, num_bytes)
             job = InputJob(parent_id, pool, inputs, raw_input.has_ended)
-            self._events.put(ParentRequest(job, writers, callback))
-            self.input_workers.prepare(job, MAX_OPEN_CHILDREN)
+            parent_type = TranscriptionRequest if prompts.transcribes else GenerationRequest
+            self._events.put(parent_type(job, writers, callback))
+            self.input_workers.prepare(job, MAX_OPEN_INPUTS)
         return partial(self._cancel, job)
 
     def query(self, data: bytes, callback: OutputCallback) -> None:

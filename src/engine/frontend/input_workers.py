@@ -14,7 +14,7 @@ from despina.engine.inputs.input_processor import ChildInput
 from despina.engine.inputs.prompt import RawInput
 
 _LONG_TEXT = 1 << 16  # bytes; a text this long goes to the media pool
-_MEDIA_PART = re.compile(rb'"(image_url|input_audio)"')
+_MEDIA_PART = re.compile(rb'"(image_url|input_audio|video_url|file_data)"')
 
 
 @dataclass
@@ -41,9 +41,10 @@ class EndRequest(NamedTuple):
 
 def choose_pool(raw: RawInput, may_fetch: bool, further_bytes: int = 0) -> tuple[str, int]:
     """Return the thread pool for `raw`, and the bytes that it counts against `max_waiting_media_bytes`."""
-    parts = [raw.text, raw.messages, raw.embedding_request or b"", raw.token_ids, *raw.images, *raw.audio]
+    parts = [raw.text, raw.messages, raw.embedding_request or b"", raw.token_ids]
+    parts += [item.payload for item in raw.attachments]
     num_bytes = sum(map(len, parts)) + further_bytes
-    is_heavy = raw.images or raw.audio or num_bytes >= _LONG_TEXT or _MEDIA_PART.search(raw.messages)
+    is_heavy = raw.has_media or num_bytes >= _LONG_TEXT or _MEDIA_PART.search(raw.messages)
     return ("urls", num_bytes) if may_fetch else ("media", num_bytes) if is_heavy else ("text", 0)
 
 

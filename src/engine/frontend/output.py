@@ -23,6 +23,21 @@ class Logprob(NamedTuple):
     decoded_token: str
 
 
+class Segment(NamedTuple):
+    """A stretch of a transcript. The last four fields are those of the window that it was decoded in."""
+
+    clip: int  # which of the request's files
+    start: float  # seconds into it
+    end: float
+    text: str
+    token_ids: list[int]
+    language: str | None  # the speech's code, also in a translation
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Output:
     text: str
@@ -35,6 +50,8 @@ class Output:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     num_cached_tokens: int = 0  # of the prompt
+    segments: tuple[Segment, ...] = ()  # of a transcript. Each comes with its last token
+    audio_seconds: float = 0.0  # of a transcript: the length of the clips, as far as they have been read
     # These two come once, in the first choice's first delta, if the request has `prompt_logprobs`.
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # the first token has none
@@ -56,6 +73,7 @@ def join_outputs(deltas: Sequence[Output]) -> Output:
         logprobs=logprobs,
         reasoning="".join(delta.reasoning for delta in deltas),
         tool_calls=tuple(call for delta in deltas for call in delta.tool_calls),
+        segments=tuple(segment for delta in deltas for segment in delta.segments),
         prompt_token_ids=deltas[0].prompt_token_ids,
         prompt_logprobs=deltas[0].prompt_logprobs,
     )
@@ -65,7 +83,7 @@ class OutputWriter:
     """Makes the output deltas of one choice, across all its child requests."""
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
-        self._tokenizer, self._params, self._index = tokenizer, params, 0
+        self.tokenizer, self.params, self._index = tokenizer, params, 0
         self._follows_special = False
         stops, self._marks = params.stop_strings, dict[int, str]()
         if stops and params.skip_special_tokens:
@@ -85,7 +103,7 @@ class OutputWriter:
         return writer
 
     def parse_as(self, plan: ReplyPlan) -> None:
-        self._parser = ReplyParser(plan, self._tokenizer, self._params.skip_special_tokens)
+        self._parser = ReplyParser(plan, self.tokenizer, self.params.skip_special_tokens)
 
     def add_prompt(self, result: PromptResult) -> None:
         self._num_cached_tokens, self._prompt_scores = result.num_cached_tokens, result.logprobs
@@ -97,8 +115,8 @@ class OutputWriter:
             return Output(text=text, token_ids=[], finish_reason="stop", num_input_tokens=len(prompt_ids))
         is_first = self._detokenizer is None
         if self._detokenizer is None:
-            skips = self._params.skip_special_tokens and not self._parser  # which needs them, and drops them
-            self._detokenizer = Detokenizer(self._tokenizer, prompt_ids, skips)
+            skips = self.params.skip_special_tokens and not self._parser  # which needs them, and drops them
+            self._detokenizer = Detokenizer(self.tokenizer, prompt_ids, skips)
             self._num_input_tokens += len(prompt_ids)
         texts = []
         for token in tokens:
@@ -120,7 +138,7 @@ class OutputWriter:
             index=self._index,
             num_cached_tokens=self._num_cached_tokens,
         )
-        if is_first and self._params.prompt_logprobs is not None and not self._index:
+        if is_first and self.params.prompt_logprobs is not None and not self._index:
             scores = [None, *map(self._named, self._prompt_scores)]
             output = replace(output, prompt_token_ids=prompt_ids, prompt_logprobs=scores)
         return self._parsed(output, self._parser) if self._parser else output
@@ -134,7 +152,7 @@ class OutputWriter:
         self, token: NewToken, detokenizer: Detokenizer, is_last_child: bool
     ) -> tuple[str, FinishReason | None]:
         """Return the text that `token` releases, and the choice's finish reason if it ends here."""
-        params = self._params
+        params = self.params
         self._num_output_tokens += 1
         finish_reason = self._finish_reason(token, is_last_child)
         is_hidden = token.finish_reason == "stop" and bool(
@@ -146,7 +164,7 @@ class OutputWriter:
         if token.finish_reason or finish_reason:
             text += detokenizer.flush()
         if not params.spaces_between_special_tokens:
-            is_special = token.token_id in self._tokenizer.special_ids
+            is_special = token.token_id in self.tokenizer.special_ids
             text = text.lstrip(" ") if is_special and self._follows_special else text
             self._follows_special = is_special
         if params.stop and self._num_output_tokens > params.min_tokens:
@@ -160,12 +178,12 @@ class OutputWriter:
         return self._named(ranked)
 
     def _named(self, ranked: list[RankedToken]) -> dict[int, Logprob]:
-        return {id_: Logprob(logprob, rank, self._tokenizer.token_text(id_)) for id_, logprob, rank in ranked}
+        return {id_: Logprob(logprob, rank, self.tokenizer.token_text(id_)) for id_, logprob, rank in ranked}
 
     def _finish_reason(self, token: NewToken, is_last_child: bool) -> FinishReason | None:
         """Return the whole choice's finish reason at `token`. The request's limits span its children."""
         if token.finish_reason != "stop":
             self._cutoff_reason = self._cutoff_reason or token.finish_reason
-        if token.finish_reason and (is_last_child or token.token_id in self._params.stop_token_ids):
+        if token.finish_reason and (is_last_child or token.token_id in self.params.stop_token_ids):
             return self._cutoff_reason or "stop"
-        return "length" if self._num_output_tokens == self._params.max_tokens else None
+        return "length" if self._num_output_tokens == self.params.max_tokens else None

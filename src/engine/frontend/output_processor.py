@@ -112,7 +112,7 @@ class OutputProcessor:
     def _advance(self, parent: ParentRequest) -> None:
         try:
             deltas = parent.take_deltas(self._joins_tokens)
-            if not parent.choices:
+            if parent.is_finished:
                 self._end(parent.job.parent_id)
             elif count := parent.reserve_inputs():
                 self._workers.prepare(parent.job, count)

@@ -19,7 +19,7 @@ class ChatFormat:
         self._family, self._bos = family, tokenizer.bos
         self._opening = ""  # what the template writes before the first item
         self._role_tokens: set[str] = set()
-        self._has_warned = False
+        self._has_warned, self._template = False, template
         if template.source_text:
             message = ChatMessage("user", [Attachment(family.modality, b""), _SAMPLE_TEXT])
             try:
@@ -34,6 +34,13 @@ class ChatFormat:
             self._role_tokens = set(tokenizer.special_tokens_in(sample)) - {tokenizer.bos, family.placeholder}
             if not self._role_tokens:  # a template of plain words, such as LLaVA's "ASSISTANT:"
                 self._role_tokens = {sample.partition(_SAMPLE_TEXT)[2].strip()} - {""}
+
+    def two_items(self) -> str:
+        """Return a prompt with two adjacent items, which shows what goes between them."""
+        item = Attachment(self._family.modality, b"")
+        if not self._template.source_text:
+            return self._family.placeholders(2)
+        return self._template.render([ChatMessage("user", [item, item, _SAMPLE_TEXT])])
 
     def is_templated(self, text: str) -> bool:
         return any(token in text for token in self._role_tokens)

@@ -2,7 +2,7 @@
 
 import re
 from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import msgspec
 
@@ -18,7 +18,8 @@ _ROLES: dict[str, Role] = {
     "assistant": "assistant",
     "tool": "tool",
 }
-_MEDIA_VALUE = re.compile(rb'"(?:url|image_url|data)"\s*:\s*"')
+_MEDIA_VALUE = re.compile(rb'"(?:url|image_url|video_url|data|file_data)"\s*:\s*"')
+_PART_TYPES = ("text", "image_url", "input_audio", "video_url", "file")
 _MAX_CALLS = 128  # in one turn
 _NOTHING = (b"", b"null", b"[]")
 
@@ -52,8 +53,12 @@ class _Call(msgspec.Struct):
     id: str = ""
 
 
-class _Image(msgspec.Struct):
+class _Url(msgspec.Struct):
     url: str
+
+
+class _File(msgspec.Struct):
+    file_data: str | None = None
 
 
 class _Audio(msgspec.Struct):
@@ -63,7 +68,9 @@ class _Audio(msgspec.Struct):
 class _Part(msgspec.Struct, gc=False):
     type: str
     text: str | None = None
-    image_url: _Image | str | None = None
+    image_url: _Url | str | None = None
+    video_url: _Url | str | None = None
+    file: _File | None = None
     input_audio: _Audio | None = None
 
 
@@ -85,7 +92,7 @@ _decode = msgspec.json.Decoder(list[_SentMessage]).decode
 
 def _check_size(data: bytes, settings: Settings) -> None:
     """Check the media count and text size of `data` before parsing, which can take many times its memory."""
-    most_items = settings.media_limit("image") + settings.media_limit("audio")
+    most_items = sum(map(settings.media_limit, get_args(Modality)))
     at, room, num_items = 0, settings.max_text_bytes, 0
     while match := _MEDIA_VALUE.search(data, at, at + room):
         if (num_items := num_items + 1) > max(most_items, 1):
@@ -105,14 +112,20 @@ def _read_part(part: _Part, place: str) -> str | Attachment:
     match part:
         case _Part(type="text", text=str(text)):
             return text
-        case _Part(type="image_url", image_url=_Image(url=url) | str(url)):
+        case _Part(type="image_url", image_url=_Url(url=url) | str(url)):
             return Attachment("image", url, place)
         case _Part(type="input_audio", input_audio=_Audio(data=data)):
             return Attachment("audio", data, place)
-        case _Part(type="text" | "image_url" | "input_audio"):
+        case _Part(type="video_url", video_url=_Url(url=url) | str(url)):
+            return Attachment("video", url, place)
+        case _Part(type="file", file=_File(file_data=str(data))):  # a document, whose pages are images
+            return Attachment("image", data, place)
+        case _Part(type="file", file=_File()):
+            raise InvalidRequest(f"`{place}` needs `file.file_data`: no files are stored here")
+        case _Part(type=kind) if kind in _PART_TYPES:
             raise InvalidRequest(f"`{place}` has the type `{part.type}`, but no key `{part.type}`")
     raise InvalidRequest(
-        f"`{place}`: the type `{part.type:.50}` is not supported; use `text`, `image_url` or `input_audio`"
+        f"`{place}`: the type `{part.type:.50}` is not supported; use one of {', '.join(_PART_TYPES)}"
     )
 
 

@@ -1,5 +1,6 @@
 """Applies a checkpoint's chat template, giving it each message in the form that it expects."""
 
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,15 @@ _TRIAL_ROLES: dict[Role, list[Role]] = {
 def _as_list(parts: list[str | Attachment]) -> list[dict[str, str]]:
     # Early templates look for Pixtral's text under "content", and know Qwen's audio by its "audio_url".
     items = {"image": {"type": "image"}, "audio": {"type": "audio", "audio_url": ""}}
+    items["video"] = {"type": "video"}
     return [
         {"type": "text", "text": part, "content": part} if isinstance(part, str) else items[part.modality]
         for part in parts
     ]
+
+
+def _is_video(part: str | Attachment) -> bool:
+    return isinstance(part, Attachment) and part.modality == "video"
 
 
 class ChatTemplate:
@@ -104,7 +110,10 @@ class ChatTemplate:
             )
         parts = [part for message in messages for part in parts_of(message)]
         texts = [part for part in parts if isinstance(part, str)]
-        return self._family.placeholder * (len(parts) - len(texts)) + self._escape("\n".join(texts))
+        media = (
+            self._family.placeholders_of(one.modality, 1) for one in parts if isinstance(one, Attachment)
+        )
+        return "".join(media) + self._escape("\n".join(texts))
 
     def _content(self, message: ChatMessage) -> str | list[dict[str, str]]:
         """Return `message`'s content as a string or a list: as it was sent, if the template allows."""
@@ -112,18 +121,27 @@ class ChatTemplate:
         if not forms and message.role != "user":  # a template may silently drop such a message
             raise InvalidRequest(f"this model's chat template takes no `{message.role}` message")
         parts = [self._escape(part) if isinstance(part, str) else part for part in parts_of(message)]
+        if (video := self._family and self._family.video) and not self._writes_video:
+            parts = [video.placeholders(1) if _is_video(part) else part for part in parts]
         if str not in forms or (list in forms and not isinstance(message.content, str)):
             return _as_list(parts)
-        families = self._family.modalities if self._family else {}
         text, follows_text = [], False
         for part in parts:
-            text.append(
-                "\n" * follows_text + part
-                if isinstance(part, str)
-                else families[part.modality].placeholders(1)
-            )
+            if isinstance(part, str):
+                text.append("\n" * follows_text + part)
+            elif self._family:
+                text.append(self._family.placeholders_of(part.modality, 1))
             follows_text = isinstance(part, str)
         return "".join(text)
+
+    @cached_property
+    def _writes_video(self) -> bool:
+        """Whether the template knows video. SmolVLM2's does not, and so gets the placeholder as text."""
+        assert self._family and self._family.video
+        message = {"role": "user", "content": _as_list([Attachment("video", b""), "Hello"])}
+        with suppress(Exception):
+            return self._family.video.placeholder in self._apply([message])
+        return False
 
     @cached_property
     def _forms(self) -> dict[Role, list[type]]:

@@ -18,6 +18,7 @@ from despina.engine.inputs.embedding import embedding_prompt
 from despina.engine.inputs.media_prompt import MediaPromptBuilder
 from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput
 from despina.engine.inputs.sampling_params import GenerationDefaults, SamplingParams
+from despina.engine.inputs.speech_window import SpeechWindow
 from despina.engine.inputs.transcription import TranscriptionPromptBuilder
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import AudioFamily, MediaFamily
@@ -27,26 +28,27 @@ from despina.engine.scheduler.request import (
     Prompt,
     Request,
     Sampling,
+    TimestampRules,
     TokenFilter,
 )
 from despina.errors import InvalidRequest, UnknownLoRA
 
 _RAW_PROMPT_MAX_TOKENS = 16  # vLLM's default
+_MAX_WINDOW_TOKENS = 224  # Whisper's own limit. What a window has beyond them is decoded as its rest
 _MAX_BIAS = 100
-_CHILD_BITS = 32  # of a request id; those above them are its parent's id
+CHILD_BITS = 32  # of a request id; those above them are its parent's id
 
 
 class ChildInput(NamedTuple):
     """One ChildPrompt, ready for the engine core."""
 
-    requests: list[Request]  # one for each choice; language detection has only one
-    detects_language: bool
-    language_position: int | None
+    requests: list[Request]  # one for each choice
     reply: ReplyPlan | None = None
+    window: SpeechWindow | None = None
 
 
 def parent_id_of(request_id: int) -> int:
-    return request_id >> _CHILD_BITS
+    return request_id >> CHILD_BITS
 
 
 def prompt_builder(family: Family, settings: Settings) -> PromptBuilder:
@@ -91,40 +93,40 @@ class InputProcessor:
     def _children(
         self, parent_id: int, raw: RawInput, params: SamplingParams, samplings: list[Sampling], core: Ready
     ) -> Iterator[ChildInput]:
-        ids, adapter = itertools.count(parent_id << _CHILD_BITS), self._adapter(params.lora_name)
+        ids, adapter = itertools.count(parent_id << CHILD_BITS), self._adapter(params.lora_name)
         # Without prefix caching, a salt of their own still lets the choices share their prompt's blocks.
         salt = os.urandom(16) if params.n > 1 and not core.limits.prefix_caching else b""
         processors_for = cache(partial(self._logits_processors, params))  # once for all windows
+        window_tokens = self.defaults.max_tokens or _MAX_WINDOW_TOKENS
         text = params.prediction if self._speculates else ""
         prediction = tuple(self.prompts.tokenizer.encode(text, add_special_tokens=False)) if text else ()
         for child in self._prompts(raw, params, core.context_length):
             self.prompts.check(child.prompt, core.context_length)
             room = _room_after(child.prompt, core)
-            request = Request(
-                next(ids), child.prompt, 1, adapter=adapter, cache_salt=salt, parent_id=parent_id
-            )
-            if child.detects_language:
-                request = replace(request, logits_processors=LogitsProcessors(child.filters))
-                yield ChildInput([request], True, None)
-                continue
             default = self.defaults.max_tokens or (_RAW_PROMPT_MAX_TOKENS if child.as_sent else room)
             grammar = (
                 msgspec.json.encode(one) if (one := child.reply_grammar or params.structured_outputs) else b""
             )
             # A grammar ends with an end token, so there `ignore_eos` only puts that off as long as it can.
             eos_ids = () if params.ignore_eos and not grammar else self.defaults.end_token_ids
-            request = replace(
-                request,
-                max_tokens=min(params.max_tokens or max(default, params.min_tokens), room),
+            max_tokens = params.max_tokens or max(default, params.min_tokens)
+            request = Request(
+                next(ids),
+                child.prompt,
+                # A window is judged whole, and timestamps do not count, so there only the output is cut.
+                max_tokens=min(window_tokens if child.timestamp_rules else max_tokens, room),
+                adapter=adapter,
+                cache_salt=salt,
+                parent_id=parent_id,
                 stop_token_ids=frozenset(params.stop_token_ids).union(eos_ids),
                 repetition_limit=params.repetition_limit,
-                logits_processors=processors_for(child.filters, grammar),
+                logits_processors=processors_for(child.filters, child.timestamp_rules, grammar),
                 embedding_size=child.embedding_size,
                 prediction=prediction[: core.context_length],
             )
             choices = [replace(request, id=next(ids), sampling=sampling) for sampling in samplings]
             choices[0] = replace(choices[0], num_prompt_logprobs=params.prompt_logprobs)
-            yield ChildInput(choices, False, child.language_position, child.reply)
+            yield ChildInput(choices, child.reply, child.window)
 
     def _prompts(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterable[ChildPrompt]:
         if raw.embedding_request is None:
@@ -142,11 +144,16 @@ class InputProcessor:
         return names.index(name) + 1
 
     def _logits_processors(
-        self, params: SamplingParams, filters: tuple[TokenFilter | None, TokenFilter | None], grammar: bytes
+        self,
+        params: SamplingParams,
+        filters: tuple[TokenFilter | None, TokenFilter | None],
+        timestamp_rules: TimestampRules | None,
+        grammar: bytes,
     ) -> LogitsProcessors | None:
         first, later = (_restrict_filter(one, params.allowed_token_ids) for one in filters)
         processors = LogitsProcessors(
             (first, later),
+            timestamp_rules,
             bad_words=self._bad_words(params.bad_words),
             min_tokens=params.min_tokens,
             grammar=grammar,

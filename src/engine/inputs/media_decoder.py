@@ -1,17 +1,16 @@
-"""Decodes clients' image and audio files in worker processes, so that a decoder's crash fails one request."""
+"""Decodes clients' media files in worker processes, so that a decoder's crash fails one request."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
-
 from despina.engine.system.fork_server import ForkServer, Worker, WorkerDied
 from despina.errors import InvalidRequest
 from despina.multimodal.decoder_service import DecoderService
+from despina.multimodal.windows import Window
 
-MAX_DECODE_SECONDS = 120  # of CPU time, for an image or for a window of audio
+MAX_DECODE_SECONDS = 120  # of CPU time, for an image, a video's frames or a window of audio
 _MAX_IDLE_WORKERS = 8
 
 
@@ -34,12 +33,12 @@ class MediaDecoder:
         with self._worker() as worker:
             return self._call(worker, method, *arguments)
 
-    def windows(self, data: bytes, rate: int, max_seconds: float, max_samples: int) -> Iterator[np.ndarray]:
-        """Decode the recording `data` as its windows are read. A silent window has no samples."""
+    def windows(self, data: bytes, rate: int, max_seconds: float, max_samples: int) -> Iterator[Window]:
+        """Decode the recording `data` as its windows are read."""
         with self._worker() as worker:
             self._call(worker, "open_windows", data, rate, max_seconds, max_samples)
-            while (samples := self._call(worker, "next_window")) is not None:
-                yield samples
+            while (window := self._call(worker, "next_window")) is not None:
+                yield window
 
     def close(self) -> None:
         self._idle.clear()

@@ -1,11 +1,13 @@
-"""Prompts in which placeholders stand for images or audio clips."""
+"""Prompts in which placeholders stand for images, audio clips or videos."""
 
 import hashlib
 import json
+import re
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from cachetools import LRUCache, cached
 from PIL import Image
@@ -15,12 +17,26 @@ from despina.engine.inputs.chat_format import ChatFormat
 from despina.engine.inputs.chat_messages import Attachment, ChatMessage
 from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput, check_length, naming_item
 from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.inputs.video_prompt import VideoInText, read_video, split_text_off
 from despina.engine.models.media_family import MediaFamily, Options, PlacedMedia, ProcessedMedia, served_media
 from despina.engine.scheduler.request import Prompt
 from despina.errors import InvalidRequest, describe
 from despina.multimodal.budget import Budget
+from despina.multimodal.documents import Page, is_document
 from despina.multimodal.files import FileReader
 from despina.multimodal.image import allow_pixels, widen_thin_image
+
+
+class _Keyed(NamedTuple):
+    key: bytes
+    media: ProcessedMedia
+
+
+def _check_placeholders(modality: str, placeholder: str, found: int, num_items: int) -> None:
+    if found != num_items:
+        raise InvalidRequest(
+            f"the prompt holds {found} {placeholder} placeholders, but `{modality}` has {num_items} items"
+        )
 
 
 class MediaPromptBuilder(PromptBuilder):
@@ -38,22 +54,22 @@ class MediaPromptBuilder(PromptBuilder):
         cache: LRUCache[bytes, ProcessedMedia] = LRUCache(
             int(settings.mm_processor_cache_gb * 2**30), lambda media: media.num_bytes
         )
-        self._process_once = cached(cache, key=lambda key, *_: key, lock=threading.Lock())(self._process)
+        self._make_once = cached(cache, key=lambda key, _: key, lock=threading.Lock())(lambda _, make: make())
 
     def of_tokens(self, token_ids: list[int]) -> Prompt:
         return self._family.assemble(token_ids, [])
 
     def _build(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterator[ChildPrompt]:
         text, items = raw.text, raw.attachments
-        if as_sent := not items or any(one.placeholder in text for one in self._families.values()):
+        placeholders = [one.placeholder for one in self._families.values()]
+        placeholders += [self._family.video.placeholder] if self._family.video and raw.videos else []
+        if as_sent := not items or any(one in text for one in placeholders):
             if items:
                 self._chat.warn_once_if_untemplated(text)
         elif self._chat.is_templated(text):
             counts = Counter(item.modality for item in items)
-            placeholders = (
-                self._families[modality].placeholders(count) for modality, count in counts.items()
-            )
-            text = self._chat.insert_placeholders(text, "".join(placeholders))
+            inserted = (self._family.placeholders_of(*both) for both in counts.items())
+            text = self._chat.insert_placeholders(text, "".join(inserted))
         else:
             text = self._trimmed(self.template.render([ChatMessage("user", [*items, text])]))
         yield ChildPrompt(self._prompt(raw, text, items, params, context_length), as_sent)
@@ -75,46 +91,115 @@ class MediaPromptBuilder(PromptBuilder):
         options = self._default_options | family.parse_options(
             params.mm_processor_kwargs, self._default_options, InvalidRequest
         )
-        text_ids = self.tokenize(text, self.tokenizer)
+        text_ids, files = self.tokenize(text, self.tokenizer), self._new_file_reader(raw)
+        queues: dict[int, list[tuple[int, Attachment] | _Keyed]] = {}  # by placeholder, in the prompt's order
         for placeholder_id, part in self._by_placeholder.items():
-            count = sum(item.modality == part.modality for item in items)
-            sent = f"`{part.modality}` has {count} items"
+            queues[placeholder_id] = [*enumerate(item for item in items if item.modality == part.modality)]
+            count = len(queues[placeholder_id])
             if (limit := self._max_items.get(part.modality)) and count > limit:
-                raise InvalidRequest(f"{sent}, but this model takes {limit} in a prompt")
-            if (found := text_ids.count(placeholder_id)) != count:
-                raise InvalidRequest(f"the prompt holds {found} {part.placeholder} placeholders, but {sent}")
-        return self._expand(text_ids, items, self._new_file_reader(raw), options, context_length)
+                raise InvalidRequest(
+                    f"`{part.modality}` has {count} items, but this model takes {limit} in a prompt"
+                )
+            _check_placeholders(part.modality, part.placeholder, text_ids.count(placeholder_id), count)
+        if family.video and (videos := [item for item in items if item.modality == "video"]):
+            own = family.video.placeholder
+            _check_placeholders("video", own, text.count(own), len(videos))
+            # Words around a video's frames join the text beside them, so they go in before it is tokenised.
+            # An image's placeholder then stands for the rest: a video's own need not be a token.
+            ready = self._videos(videos, files, options, context_length)
+            image_id = self.tokenizer.token_id(family.placeholder)
+            images, queues[image_id] = iter(queues[image_id]), []
+
+            def replacement(match: re.Match[str]) -> str:
+                if match[0] != own:
+                    queues[image_id].append(next(images))
+                    return match[0]
+                key, (before, media, after) = next(ready)
+                queues[image_id].append(_Keyed(key, media))
+                return before + family.placeholder + after
+
+            text = re.sub(f"{re.escape(own)}|{re.escape(family.placeholder)}", replacement, text)
+            text_ids = self.tokenize(text, self.tokenizer)
+        return self._expand(text_ids, queues, files, options, context_length)
+
+    def _videos(
+        self, items: list[Attachment], files: FileReader, options: Options, context_length: int
+    ) -> Iterator[tuple[bytes, VideoInText]]:
+        video, num_tokens = self._family.video, 0
+        assert video is not None
+        for index, item in enumerate(items):
+            check_length(num_tokens, context_length, "more than ")  # before more costly work
+            with naming_item(item, index):
+                key = self._key("video", data := files.read(item.payload), options)
+                make = partial(
+                    read_video, video, data, options, self.settings, self.decoder.call, self._pixels
+                )
+                media = self._make_once(key, make)
+            num_tokens += len(media.token_ids)
+            yield key, split_text_off(media, self.tokenizer)
 
     def _expand(
         self,
         text_ids: list[int],
-        items: list[Attachment],
+        queues: dict[int, list[tuple[int, Attachment] | _Keyed]],
         files: FileReader,
         options: Options,
         context_length: int,
     ) -> Prompt:
-        """Replace each placeholder in `text_ids` with the tokens of the next of its kind of `items`."""
+        """Replace each placeholder in `text_ids` with the tokens of the next item in its queue."""
         token_ids: list[int] = []
         placed: list[PlacedMedia] = []
-        settings = json.dumps(options, sort_keys=True).encode()
-        queues = {name: enumerate([one for one in items if one.modality == name]) for name in self._families}
+        counts = {id_: sum(not isinstance(one, _Keyed) for one in queue) for id_, queue in queues.items()}
+
+        def place(key: bytes, media: ProcessedMedia) -> None:
+            placed.append(PlacedMedia(key, len(token_ids), media))
+            token_ids.extend(media.token_ids)
+
         for token_id in text_ids:
             if (family := self._by_placeholder.get(token_id)) is None:
                 token_ids.append(token_id)
-                continue
-            check_length(len(token_ids), context_length, "more than ")  # before more costly work
-            index, item = next(queues[family.modality])
-            with naming_item(item, index):
-                data = files.read(item.payload)
-                content = hashlib.sha256(data).digest() + family.modality.encode() + settings
-                key = self._media_key(hashlib.sha256(content).digest())
-                placed.append(
-                    PlacedMedia(key, len(token_ids), self._process_once(key, family, data, options))
-                )
-            token_ids += placed[-1].media.token_ids
+            elif isinstance(entry := queues[token_id].pop(0), _Keyed):
+                place(*entry)
+            else:
+                index, item = entry
+                check_length(len(token_ids), context_length, "more than ")  # before more costly work
+                with naming_item(item, index):
+                    key = self._key(family.modality, data := files.read(item.payload), options)
+                    pages = self._pages(data, counts[token_id] - 1) if family.modality == "image" else [data]
+                    counts[token_id] += len(pages) - 1
+                    for number, page in enumerate(pages):
+                        if number:
+                            files.check_wanted()
+                            token_ids += self._between_images
+                            check_length(len(token_ids), context_length, "more than ")
+                        own = key + (b"page %d" % number if number else b"")
+                        place(own, self._make_once(own, partial(self._process, family, page, options)))
         return self._family.assemble(token_ids, placed)
 
-    def _process(self, key: bytes, family: MediaFamily, data: bytes, options: Options) -> ProcessedMedia:
+    def _pages(self, data: bytes, num_other_images: int) -> list[bytes | Page]:
+        """Return a document's pages, or else the one image that `data` is."""
+        if not is_document(data):
+            return [data]
+        allowed, taken = self.settings.media_limit("image"), self._max_items.get("image")
+        room = (limit := min(allowed, taken or allowed)) - num_other_images
+        if len(numbers := self.decoder.call("page_numbers", data, room + 1)) > room:
+            cause = "`limit_mm_per_prompt` allows" if limit == allowed else "this model takes"
+            raise InvalidRequest(
+                f"it has more than {room} pages, each of which is an image, and {cause} {limit} in a prompt"
+            )
+        return [Page(data, number) for number in numbers]
+
+    @cached_property
+    def _between_images(self) -> list[int]:
+        token_ids = self.tokenize(self._chat.two_items(), self.tokenizer)
+        start = token_ids.index(image_id := self.tokenizer.token_id(self._family.placeholder)) + 1
+        return token_ids[start : token_ids.index(image_id, start)]
+
+    def _key(self, modality: str, data: bytes, options: Options) -> bytes:
+        settings = json.dumps([modality, options], sort_keys=True).encode()
+        return self._media_key(hashlib.sha256(hashlib.sha256(data).digest() + settings).digest())
+
+    def _process(self, family: MediaFamily, data: bytes | Page, options: Options) -> ProcessedMedia:
         with self._pixels.reserve(family.check(data, self.settings, self.decoder.call)):
             return self._run_processor(family, family.decode(data, self.decoder.call), options)
 

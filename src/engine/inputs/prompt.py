@@ -23,9 +23,10 @@ from despina.engine.inputs.chat_renderer import ChatRenderer, refuse_chat_option
 from despina.engine.inputs.chat_template import ChatTemplate
 from despina.engine.inputs.media_decoder import MediaDecoder
 from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.inputs.speech_window import SpeechWindow
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
-from despina.engine.scheduler.request import Prompt, TokenFilter
+from despina.engine.scheduler.request import Prompt, TimestampRules, TokenFilter
 from despina.engine.structured_output.params import ReplyGrammar
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import DespinaError, EngineError, InvalidRequest, describe
@@ -45,16 +46,21 @@ class RawInput:
     text: str
     images: Sequence[bytes | str] = ()
     audio: Sequence[bytes | str] = ()
-    messages: bytes = b""  # JSON, in place of the three above; it is parsed on a worker
+    messages: bytes = b""  # JSON, in place of the text and the media; it is parsed on a worker
     closed_inputs: Mapping[str, str] = field(default_factory=dict)  # media that cannot be served, and why
     embedding_request: bytes | None = None  # JSON, in place of all the rest
     token_ids: Sequence[int] = ()  # likewise
+    videos: Sequence[bytes | str] = ()
     has_ended: threading.Event = field(default_factory=threading.Event)  # once set, no further item is read
 
     @property
     def media(self) -> dict[Modality, Sequence[bytes | str]]:
         """Return the media items by modality, not counting those inside `messages`."""
-        return {"image": self.images, "audio": self.audio}
+        return {"image": self.images, "audio": self.audio, "video": self.videos}
+
+    @property
+    def has_media(self) -> bool:
+        return any(self.media.values())
 
     @property
     def attachments(self) -> list[Attachment]:
@@ -68,8 +74,8 @@ class ChildPrompt:
     prompt: Prompt
     as_sent: bool = False  # we added no template and no placeholder
     filters: tuple[TokenFilter | None, TokenFilter | None] = (None, None)  # for the first token, and the rest
-    detects_language: bool = False  # its one token is not output, but goes into later prompts
-    language_position: int | None = None  # where this prompt takes the detected language's token
+    timestamp_rules: TimestampRules | None = None
+    window: SpeechWindow | None = None  # what a transcription's prompt hears
     embedding_size: int = 0  # above 0, the output is an embedding
     reply: ReplyPlan | None = None  # if the output is to be taken apart
     reply_grammar: ReplyGrammar | None = None  # in place of the request's `structured_outputs`
@@ -97,7 +103,8 @@ class PromptBuilder:
 
     def __init__(self, family: Family, settings: Settings) -> None:
         source = family.load_tokenizer()
-        self.settings, self.tokenizer = settings, Tokenizer(source)
+        video = family.video if isinstance(family, MediaFamily) else None
+        self.settings, self.tokenizer = settings, Tokenizer(source, [video.placeholder] if video else [])
         self.template = ChatTemplate(family, source, self.tokenizer, settings.chat_template)
         self._renderer = ChatRenderer(self.template, source, self.tokenizer, settings)
         self.special_tokens: dict[str, Any] = source.special_tokens_map
@@ -105,7 +112,8 @@ class PromptBuilder:
         self._scores_prompts = not (family.transcribes or family.bidirectional_prompt)
         spec = family.decoder_spec()
         self._vocab_size = spec.vocab_size + spec.extra_embeddings
-        modalities = family.modalities if isinstance(family, MediaFamily) else {}
+        modalities = list(family.modalities) if isinstance(family, MediaFamily) else []
+        modalities += ["video"] if video or family.transcribes else []  # Whisper takes a video's sound
         self._media_limits = {modality: settings.media_limit(modality) for modality in modalities}
         self.takes_media = any(self._media_limits.values())
         self.decoder = MediaDecoder(list(modalities), settings.max_image_pixels)
@@ -174,7 +182,7 @@ class PromptBuilder:
 
     def _check_input(self, raw: RawInput, context_length: int) -> None:
         self._check_counts({name: len(items) for name, items in raw.media.items()}, raw)
-        if not (raw.text or raw.images or raw.audio):
+        if not (raw.text or raw.has_media):
             raise InvalidRequest("the prompt is empty: send `text_input`, media or `messages`")
         self.check_text(raw.text, context_length)
 
@@ -191,17 +199,15 @@ class PromptBuilder:
         self._check_long_text(text, context_length)
 
     def _token_prompt(self, raw: RawInput, context_length: int) -> Prompt:
-        if raw.text or raw.images or raw.audio:
-            raise InvalidRequest(
-                "`prompt_token_ids` is the whole prompt: send no `text_input`, `image` or `audio`"
-            )
+        if raw.text or raw.has_media:
+            raise InvalidRequest("`prompt_token_ids` is the whole prompt: send no `text_input` or media")
         if self.transcribes:
             raise InvalidRequest("this model transcribes speech: send `audio`, not `prompt_token_ids`")
         check_length(len(raw.token_ids), context_length)
         return self.of_tokens(list(raw.token_ids))
 
     def _checked_messages(self, raw: RawInput, context_length: int) -> list[ChatMessage]:
-        if raw.text or raw.images or raw.audio or raw.token_ids:
+        if raw.text or raw.has_media or raw.token_ids:
             raise InvalidRequest("`messages` is the whole prompt: send no `text_input`, media or token ids")
         if self.transcribes:
             raise InvalidRequest("this model transcribes speech: send `audio`, not `messages`")

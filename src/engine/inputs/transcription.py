@@ -1,8 +1,9 @@
-"""Whisper's prompts: one for each window of each clip, after one that detects the clip's language."""
+"""Whisper's prompts: one for each window of each clip."""
 
 import hashlib
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
@@ -11,12 +12,15 @@ from despina.engine.config.settings import Settings
 from despina.engine.inputs.chat_messages import Attachment
 from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput, naming_item
 from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.inputs.speech_window import SpeechWindow, TranscriptionPlan
 from despina.engine.models.media_family import AudioFamily, PlacedMedia
-from despina.engine.scheduler.request import TokenFilter
+from despina.engine.scheduler.request import TimestampRules, TokenFilter
 from despina.errors import InvalidRequest
+from despina.multimodal.windows import Window
 
 _START, _CONTEXT, _NO_TIMESTAMPS = "<|startoftranscript|>", "<|startofprev|>", "<|notimestamps|>"
 _SMALLEST_MULTILINGUAL_VOCABULARY = 51865
+_MAX_FIRST_TIMESTAMP = 50  # one second
 
 
 class TranscriptionPromptBuilder(PromptBuilder):
@@ -25,7 +29,9 @@ class TranscriptionPromptBuilder(PromptBuilder):
         self._family = family
         self._parse_options = partial(family.parse_options, defaults={}, error_type=InvalidRequest)
         family.default_options(settings)  # there are none to set, so any fails the load
-        self._generation = family.checkpoint.read_json("generation_config.json") or family.config.to_dict()
+        own = family.checkpoint.read_json("generation_config.json")
+        # Stock checkpoints force English in config.json, whatever the speech.
+        self._generation: dict[str, Any] = own or family.config.to_dict() | {"forced_decoder_ids": None}
         looks_multilingual = self._vocab_size >= _SMALLEST_MULTILINGUAL_VOCABULARY
         self._is_multilingual = self._generation.get("is_multilingual", looks_multilingual)
         codes = LANGUAGES if self._is_multilingual else ["en"]
@@ -34,38 +40,45 @@ class TranscriptionPromptBuilder(PromptBuilder):
         always = tuple(self._generation.get("suppress_tokens") or ())
         at_first = tuple(self._generation.get("begin_suppress_tokens") or ())
         self._filters = (TokenFilter(always + at_first), TokenFilter(always))
+        # The vocabulary ends with the no-speech token, <|notimestamps|> and the timestamps.
+        first, latest = (
+            self.tokenizer.token_id(_NO_TIMESTAMPS) + 1,
+            self._generation.get("max_initial_timestamp_index"),
+        )
+        self._rules = TimestampRules(
+            family.config.eos_token_id, first, _MAX_FIRST_TIMESTAMP if latest is None else latest
+        )
 
     def _build(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterator[ChildPrompt]:
-        if not raw.audio:
+        if not (items := raw.attachments):
             raise InvalidRequest("this model transcribes speech: send `audio`")
         self._parse_options(params.mm_processor_kwargs)
-        head, language, tail = self._control_tokens(raw.text, params)
-        clips, items, files = [], raw.attachments, self._new_file_reader(raw)
-        for index, item in enumerate(items):  # all of them, before any output starts
-            with naming_item(item, index):
+        token_ids, plan = self._plan(raw.text, params)
+        clips, files = [], self._new_file_reader(raw)
+        numbers = [number for group in raw.media.values() for number in range(len(group))]
+        for item, number in zip(items, numbers, strict=True):  # all of them, before any output starts
+            with naming_item(item, number):
                 clips.append(files.read(item.payload))
                 self.decoder.call("check_audio", clips[-1], self.settings.max_audio_seconds)
-        has_speech, start = False, self.tokenizer.token_id(_START)
-        token_ids = [*head, *([start] if language is None else language), *tail]
-        position = len(head) if language is None else None  # of the detected language's token
+        has_speech, rules = False, self._rules if plan.is_timed else None
         for index, clip in enumerate(clips):
-            needs_language = language is None
-            for samples in self._windows(items[index], index, clip):
+            earlier = plan.seconds
+            for start, samples, sound_seconds in self._windows(items[index], numbers[index], clip):
                 files.check_wanted()
-                if not len(samples):  # silence
-                    continue
-                has_speech, prompt_of = True, partial(self._family.assemble, placed=[self._placed(samples)])
-                if needs_language:
-                    needs_language = False
-                    languages = TokenFilter(tuple(self._language_ids.values()), keep=True)
-                    yield ChildPrompt(prompt_of([start]), filters=(languages, None), detects_language=True)
-                yield ChildPrompt(prompt_of(token_ids), filters=self._filters, language_position=position)
+                window = SpeechWindow(
+                    plan, index, start, len(samples) / self._family.sample_rate, sound_seconds
+                )
+                plan.seconds = earlier + start + window.seconds
+                if sound_seconds:
+                    has_speech, prompt = True, self._family.assemble(token_ids, [self._placed(samples)])
+                    yield ChildPrompt(prompt, filters=self._filters, timestamp_rules=rules, window=window)
         if not has_speech:  # an output has at least one token, so make it the end token
-            silence = [self._placed(np.zeros(1, np.float32))]
-            end = TokenFilter((self._family.config.eos_token_id,), keep=True)
-            yield ChildPrompt(self._family.assemble([start], silence), filters=(end, end))
+            plan.is_timed, plan.language_position = False, None
+            prompt = self._family.assemble([plan.start_id], [self._placed(np.zeros(1, np.float32))])
+            end = TokenFilter((plan.end_id,), keep=True)
+            yield ChildPrompt(prompt, filters=(end, end), window=SpeechWindow(plan, 0, 0, 0, 0))
 
-    def _windows(self, item: Attachment, index: int, clip: bytes) -> Iterator[np.ndarray]:
+    def _windows(self, item: Attachment, index: int, clip: bytes) -> Iterator[Window]:
         family, max_seconds = self._family, self.settings.max_audio_seconds
         with naming_item(item, index):
             yield from self.decoder.windows(clip, family.sample_rate, max_seconds, family.max_samples)
@@ -74,29 +87,50 @@ class TranscriptionPromptBuilder(PromptBuilder):
         key = self._media_key(hashlib.sha256(samples.tobytes()).digest())
         return PlacedMedia(key, 0, self._family.process(samples, {}))
 
-    def _control_tokens(
-        self, text: str, params: SamplingParams
-    ) -> tuple[list[int], list[int] | None, list[int]]:
-        """Return the tokens before the language, the language's own (None to detect it), and those after."""
-        encode = partial(self.tokenizer.encode, add_special_tokens=False)
+    def _plan(self, text: str, params: SamplingParams) -> tuple[list[int], TranscriptionPlan]:
+        """Return each window's prompt, and how the windows are decoded."""
+        encode, rules = partial(self.tokenizer.encode, add_special_tokens=False), self._rules
+        # These say which tokens may come, or where the output ends, which timestamps and retries would undo.
+        is_constrained = params.structured_outputs or params.allowed_token_ids or params.stop_token_ids
+        is_timed = not (is_constrained or params.ignore_eos or params.min_tokens or _START in text)
+        plan = TranscriptionPlan(
+            start_id=self.tokenizer.token_id(_START),
+            end_id=rules.end_id,
+            no_speech_id=rules.first_id - 2,
+            first_timestamp_id=rules.first_id,
+            languages={token_id: code for code, token_id in self._language_ids.items()},
+            language_position=None,
+            is_timed=is_timed and rules.first_id < self._vocab_size,
+        )
         if _START in text:
             if params.language or params.task:
                 raise InvalidRequest(
                     f"a prompt with {_START} is taken as sent, so `language` and `task` cannot be set"
                 )
-            return encode(text), [], []
-        context = encode(f"{_CONTEXT} {self.tokenizer.escape(text.strip())}") if text.strip() else []
-        if (count := len(context)) > (limit := self._family.config.max_target_positions // 2):
-            raise InvalidRequest(f"the context in `text_input` has {count} tokens, over Whisper's {limit}")
-        name = params.language or self._generation.get("language")
-        task = params.task or self._generation.get("task") or "transcribe"
-        code = self._language_code(name) if name else None
+            return encode(text), plan
+        token_ids = encode(f"{_CONTEXT} {self.tokenizer.escape(text.strip())}") if text.strip() else []
+        del token_ids[1 : 1 - self._family.config.max_target_positions // 2]  # a long context keeps its end
+        token_ids.append(plan.start_id)
+        code, task = self._language_and_task(params)
         if self._is_multilingual:
-            language = None if code is None else [self._language_ids[code]]
-            return context + encode(_START), language, encode(f"<|{task}|>{_NO_TIMESTAMPS}")
-        if task != "transcribe":
+            plan.language_position = None if code else len(token_ids)
+            token_ids += [self._language_ids[code] if code else plan.start_id, *encode(f"<|{task}|>")]
+        elif task != "transcribe":
             raise InvalidRequest("this model knows only English, so `task` must be transcribe")
-        return context + encode(_START), [], encode(_NO_TIMESTAMPS)
+        return token_ids + ([] if plan.is_timed else encode(_NO_TIMESTAMPS)), plan
+
+    def _language_and_task(self, params: SamplingParams) -> tuple[str | None, str]:
+        """Return the request's language and task, or else those that the checkpoint was tuned for."""
+        name, task = self._generation.get("language"), self._generation.get("task")
+        if not (name or task) and self._is_multilingual:  # as in transformers, those two overrule these
+            for _, token_id in self._generation.get("forced_decoder_ids") or ():
+                token = self.tokenizer.decode([token_id]).strip("<|>") if token_id is not None else None
+                name, task = (
+                    token if token in self._language_ids else name,
+                    token if token == "translate" else task,
+                )
+        name = params.language or name
+        return self._language_code(name) if name else None, params.task or task or "transcribe"
 
     def _language_code(self, name: str) -> str:
         bare = name.lower().strip("<|> ")

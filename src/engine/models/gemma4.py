@@ -1,9 +1,10 @@
-"""Gemma 4 in transformers' code, with images and, where the checkpoint has that tower, audio."""
+"""Gemma 4 in transformers' code, with images, video and, where the checkpoint has that tower, audio."""
 
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
 from despina.engine.config.settings import Modality
@@ -30,26 +31,24 @@ class Gemma4(HfVisionFamily):
         return replace(spec, overflows_float16=True, embedded_as=pairs, layers=(*own, *sharing))
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
-        """In the larger models' sliding-window layers, an image's tokens also see the later ones."""
+        """In the larger models' sliding-window layers, an image's or a frame's tokens also see the later ones."""
         prompt = super().assemble(token_ids, placed)
         if self.config.text_config.use_bidirectional_attention != "vision":
             return prompt
-        images = (
-            item.positions for item in prompt.media if token_ids[item.positions[0]] == self.media_token_id
-        )
-        spans = [Span(int(positions[0]), int(positions[-1]) + 1) for positions in images]
+        is_seen = np.zeros(len(token_ids) + 1, bool)
+        for item in prompt.media:
+            is_seen[item.positions] = token_ids[item.positions[0]] != self.config.audio_token_id
+        spans = [
+            Span(*ends) for ends in np.flatnonzero(np.diff(is_seen, prepend=False)).reshape(-1, 2).tolist()
+        ]
         return replace(prompt, bidirectional_spans=spans, spans_need_window=True)
 
     def handles(self, name: str, value: Any, input_ids: torch.Tensor) -> bool:
         if name != "attention_mask":
             return name == "per_layer_inputs"  # which the model looks up from a step's tokens
-        is_image, keys = (
-            input_ids == self.media_token_id,
-            torch.arange(len(input_ids), device=input_ids.device),
-        )
-        ages = keys[:, None] - keys
-        in_window = ((ages >= 0) | (is_image[:, None] & is_image)) & (
-            ages < self.config.text_config.sliding_window
-        )
+        is_seen = (input_ids == self.media_token_id) | (input_ids == self.config.video_token_id)
+        keys, frames = torch.arange(len(input_ids), device=input_ids.device), (~is_seen).cumsum(0)
+        ages, in_one_frame = keys[:, None] - keys, is_seen[:, None] & is_seen & (frames[:, None] == frames)
+        in_window = ((ages >= 0) | in_one_frame) & (ages < self.config.text_config.sliding_window)
         seen = {"full_attention": ages >= 0, "sliding_attention": in_window}
         return all(torch.equal(mask[0, 0] == 0, seen[kind]) for kind, mask in value.items())

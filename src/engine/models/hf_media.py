@@ -1,5 +1,6 @@
 """Vision and audio models in transformers' code, whose embeddings replace placeholder tokens."""
 
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +11,13 @@ from PIL import Image
 from despina.engine.layers.tower import Encoder
 from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.media_family import AudioFamily, MediaFamily, Options, ProcessedMedia, VisionFamily
+from despina.engine.models.video import VideoInput, video_metadata
 from despina.engine.ops.interface import Ops
-from despina.errors import describe
+from despina.errors import InvalidRequest, describe
+from despina.multimodal.video import VideoInfo
 
 _TEXTS = ("One ", " two ", " three")  # around the placeholders, in the check of the processor
+_NOT_INPUTS = ("labels", "video_metadata")
 # The runner takes uint8 for raw pixels, and NumPy has no bfloat16.
 _WIDER = {torch.uint8: torch.int32, torch.bfloat16: torch.float32}
 
@@ -25,7 +29,10 @@ class HfMediaFamily(HfFamily, MediaFamily):
 
     @property
     def media_token_ids(self) -> list[int]:
-        return [getattr(self.config, f"{modality}_token_id") for modality in self.modalities]
+        token_ids = (
+            getattr(self.config, f"{modality}_token_id", None) for modality in (*self.modalities, "video")
+        )
+        return [token_id for token_id in token_ids if token_id is not None]
 
     def handles(self, name: str, value: Any, input_ids: torch.Tensor) -> bool:
         """Return whether the engine does what the language model's argument `name` asks for one item."""
@@ -48,11 +55,16 @@ class HfMediaFamily(HfFamily, MediaFamily):
         raise NotImplementedError
 
     def process(self, media: Any, options: Options) -> ProcessedMedia:
-        output = self.run_processor(self.placeholder, [media], add_special_tokens=False)
-        tensors = {name: torch.as_tensor(value) for name, value in output.items() if name != "labels"}
+        return self.from_output(self.run_processor(self.placeholder, [media], add_special_tokens=False))
+
+    def from_output(self, output: Any) -> ProcessedMedia:
+        """Keep all that the processor has made of one item, since the model will get it back."""
+        tensors = {name: torch.as_tensor(value) for name, value in output.items() if name not in _NOT_INPUTS}
         inputs = {name: one.to(_WIDER.get(one.dtype, one.dtype)).numpy() for name, one in tensors.items()}
         token_ids = inputs["input_ids"][0]
-        return ProcessedMedia(token_ids.tolist(), np.flatnonzero(token_ids == self.media_token_id), inputs)
+        return ProcessedMedia(
+            token_ids.tolist(), np.flatnonzero(np.isin(token_ids, self.media_token_ids)), inputs
+        )
 
     def _is_by_item(self, items: list[Any]) -> bool:
         """Return whether the processor expands each placeholder in a text as it does a lone one."""
@@ -78,7 +90,36 @@ class HfMediaFamily(HfFamily, MediaFamily):
             return 1
 
 
+class _HfVideo(VideoInput):
+    family: "HfVisionFamily"
+
+    def process(self, frames: np.ndarray, metadata: Any, options: Options) -> ProcessedMedia:
+        if not self._expands_in_place:
+            raise InvalidRequest(
+                f"this model's processor does more to a text than to expand {self.placeholder}"
+            )
+        return self.family.from_output(self.run_processor(frames, metadata))
+
+    @cached_property
+    def _expands_in_place(self) -> bool:
+        frames, metadata = (
+            np.zeros((4, 64, 64, 3), np.uint8),
+            video_metadata(VideoInfo(4, Fraction(1), 64, 64)),
+        )
+        metadata.frames_indices, decode = [0, 1, 2, 3], self.family.processor.tokenizer.decode
+        alone, inside = (
+            decode(self.run_processor(frames, metadata, text)["input_ids"][0])
+            for text in (None, self.placeholder.join(_TEXTS[:2]))
+        )
+        return "".join(inside.split()) == "".join(alone.join(_TEXTS[:2]).split())
+
+
 class HfVisionFamily(HfMediaFamily, VisionFamily):
+    @cached_property
+    def video(self) -> VideoInput | None:
+        takes_video = all(getattr(self.processor, name, None) for name in ("video_processor", "video_token"))
+        return _HfVideo(self) if takes_video and "image" in self.modalities else None
+
     def samples(self) -> list[Any]:
         return [Image.new("RGB", size) for size in ((64, 64), (150, 70))]
 

@@ -1,15 +1,45 @@
 """Idefics3 and SmolVLM: a Llama decoder, and an image cut into square tiles."""
 
 from dataclasses import replace
-from typing import ClassVar
+from functools import cached_property
+from typing import Any, ClassVar
 
+import numpy as np
 from PIL import Image
 
+from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.models.llama import llama_spec
-from despina.engine.models.media_family import LongestEdge, Options, ProcessedMedia, VisionFamily
+from despina.engine.models.media_family import (
+    FRAME_OPTIONS,
+    LongestEdge,
+    Options,
+    ProcessedMedia,
+    VisionFamily,
+)
 from despina.engine.models.siglip import VIT_RENAMES, SiglipEncoder, vit_spec
+from despina.engine.models.video import VideoInput
 from despina.engine.ops.interface import Ops
+
+
+class _SmolVLMVideo(VideoInput):
+    """Each frame is one tile, after a line of text with its time."""
+
+    def sampling(self, metadata: Any, options: Options) -> Options:
+        return {name: options[name] for name in FRAME_OPTIONS if name in options}  # `num_frames` is a cap
+
+    def process(self, frames: np.ndarray, metadata: Any, options: Options) -> ProcessedMedia:
+        # The processor enlarges frames before it shrinks them, so it gets them one by one.
+        tiles = [
+            self.processor(
+                frame[None], do_sample_frames=False, input_data_format="channels_last", **RAW_PIXELS
+            )
+            for frame in frames
+        ]
+        first, *later = (self.pixel_inputs(one["pixel_values"][0]) for one in tiles)
+        token_ids = self.run_processor(frames[:, :1, :1], metadata, do_resize=False)["input_ids"][0].numpy()
+        offsets = np.flatnonzero(token_ids == self.family.config.image_token_id)
+        return ProcessedMedia(token_ids.tolist(), offsets, first, later)
 
 
 class Idefics3(VisionFamily):
@@ -21,6 +51,10 @@ class Idefics3(VisionFamily):
         *VIT_RENAMES,
     )
     processor_options: ClassVar = {"size": LongestEdge, "do_image_splitting": bool}
+
+    @cached_property
+    def video(self) -> VideoInput | None:
+        return _SmolVLMVideo(self) if hasattr(self.processor, "video_processor") else None
 
     def decoder_spec(self) -> DecoderSpec:
         return replace(llama_spec(self.config.text_config), tied_head=self.config.tie_word_embeddings)

@@ -1,10 +1,10 @@
-"""The base classes of the model families that take images or audio."""
+"""The base classes of the model families that take images, audio or video."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -21,12 +21,17 @@ from despina.engine.models.family import LOADING_OPTIONS, Family
 from despina.engine.ops.interface import Ops
 from despina.engine.scheduler.request import MediaItem, Prompt, Span
 from despina.errors import DespinaError, LoadError
+from despina.multimodal.documents import Page
 from despina.multimodal.image import check_pixels
+
+if TYPE_CHECKING:
+    from despina.engine.models.video import VideoInput
 
 DecoderCall = Callable[..., Any]  # calls a method of DecoderService, by its name, in another process
 Options = Mapping[str, Any]  # mm_processor_kwargs
 # The value of the option `size`, for the families that have it.
 LongestEdge = Annotated[dict[Literal["longest_edge"], PositiveCount], Meta(min_length=1)]
+FRAME_OPTIONS: Options = {"fps": Annotated[float, Meta(gt=0, le=1000)], "num_frames": PositiveCount}
 
 
 @dataclass(frozen=True)
@@ -34,16 +39,24 @@ class ProcessedMedia:
     token_ids: list[int]  # they replace the placeholder in the prompt
     embedding_offsets: np.ndarray  # into token_ids: the tokens that the encoder's rows replace
     inputs: dict[str, np.ndarray]  # keyword arguments of the encoder
+    # A video's further frames, where each is encoded alone. Each has as many embeddings as `inputs`.
+    later_frames: Sequence[dict[str, np.ndarray]] = ()
+    frame_steps: Sequence[int] = (0,)  # for M-RoPE: the time positions of frames that form one block
 
     @property
     def num_bytes(self) -> int:
-        return sum(array.nbytes for array in self.inputs.values())
+        return sum(array.nbytes for inputs in (self.inputs, *self.later_frames) for array in inputs.values())
 
 
 class PlacedMedia(NamedTuple):
     key: bytes
     start: int  # of its tokens, in the prompt
     media: ProcessedMedia
+
+    def items(self) -> Iterator[MediaItem]:
+        frames = [self.media.inputs, *self.media.later_frames]
+        for at, positions in enumerate(np.split(self.media.embedding_offsets + self.start, len(frames))):
+            yield MediaItem(self.key + (b"frame %d" % at if at else b""), frames[at], positions)
 
 
 class MediaFamily(Family):
@@ -73,6 +86,11 @@ class MediaFamily(Family):
         """Each kind of media that the model takes, and the family that processes it."""
         return {self.modality: self}
 
+    @cached_property
+    def video(self) -> "VideoInput | None":
+        """How the model takes video, if it does. The frames go through the tower of its images."""
+        return None
+
     @property
     def placeholder(self) -> str:
         """The token that stands for one item in a prompt."""
@@ -96,11 +114,11 @@ class MediaFamily(Family):
         return [(name, weight.flatten(1) if name.startswith("encoder.") and weight.dim() > 2 else weight)]
 
     @abstractmethod
-    def check(self, data: bytes, settings: Settings, call: DecoderCall) -> int:
+    def check(self, data: Any, settings: Settings, call: DecoderCall) -> int:
         """Check the file `data` against the limits, without decoding it. Return the pixels it will need."""
 
     @abstractmethod
-    def decode(self, data: bytes, call: DecoderCall) -> Any:
+    def decode(self, data: Any, call: DecoderCall) -> Any:
         """Decode the file `data` into what `process` takes."""
 
     @abstractmethod
@@ -117,12 +135,17 @@ class MediaFamily(Family):
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         """Build the Prompt from `token_ids` and `placed`. It says how the decoder reads the media."""
-        items = [MediaItem(key, item.inputs, item.embedding_offsets + start) for key, start, item in placed]
+        items = [item for one in placed for item in one.items()]
         return Prompt(token_ids, items, [Span(0, len(token_ids))] if self.bidirectional_prompt else [])
 
     def placeholders(self, count: int) -> str:
         """Return the text to insert for `count` items into a chat-formatted prompt without placeholders."""
         return self.placeholder * count
+
+    def placeholders_of(self, modality: Modality, count: int) -> str:
+        return (self.video if modality == "video" and self.video else self.modalities[modality]).placeholders(
+            count
+        )
 
     def default_options(self, settings: Settings) -> dict[str, Any]:
         return self.parse_options(settings.mm_processor_kwargs, None, LoadError)
@@ -130,19 +153,22 @@ class MediaFamily(Family):
     def parse_options(
         self, values: Options, defaults: Options | None, error_type: type[DespinaError]
     ) -> dict[str, Any]:
-        return parse_fields(values, self.processor_options, "mm_processor_kwargs", error_type)
+        types = {**self.processor_options, **(FRAME_OPTIONS if values and self.video else {})}
+        return parse_fields(values, types, "mm_processor_kwargs", error_type)
 
 
 def served_media(family: Family, settings: Settings) -> list[MediaFamily]:
     """Return the family of each kind of media that `family` takes and `settings` allow."""
     modalities = family.modalities if isinstance(family, MediaFamily) else {}
-    return [part for modality, part in modalities.items() if settings.media_limit(modality)]
+    limits = {modality: settings.media_limit(modality) for modality in modalities}
+    limits["image"] = settings.media_limit("image") or settings.media_limit("video")  # they share a tower
+    return [part for modality, part in modalities.items() if limits[modality]]
 
 
 class VisionFamily(MediaFamily):
     modality = "image"
 
-    def check(self, data: bytes, settings: Settings, call: DecoderCall) -> int:
+    def check(self, data: bytes | Page, settings: Settings, call: DecoderCall) -> int:
         short, long = sorted(call("check_image", data, settings.max_image_pixels))
         # A processor that scales the short edge up before it crops, like CLIP's, makes a thin image huge.
         size = dict(getattr(self.processor.image_processor, "size", None) or {})
@@ -151,7 +177,7 @@ class VisionFamily(MediaFamily):
         check_pixels(scaled, settings.max_image_pixels, "is so thin that this model would scale it to")
         return max(short * long, scaled)
 
-    def decode(self, data: bytes, call: DecoderCall) -> Image.Image:
+    def decode(self, data: bytes | Page, call: DecoderCall) -> Image.Image:
         return Image.fromarray(call("decode_image", data))
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
@@ -162,7 +188,7 @@ class VisionFamily(MediaFamily):
             add_special_tokens=False,
             return_tensors="pt",
             **RAW_PIXELS,
-            **options,
+            **{name: value for name, value in options.items() if name not in FRAME_OPTIONS},
         )
         token_ids = output["input_ids"][0].numpy()
         offsets = np.flatnonzero(token_ids == self.config.image_token_id)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from despina.engine.layers.spec import DecoderSpec, activation_named, shared_fie
 from despina.engine.layers.tower import tower_spec
 from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
 from despina.engine.models.qwen_tower import QWEN_TOWER_RENAMES, QwenEncoder, arrange_patches, qwen_rotary
+from despina.engine.models.qwen_video import QwenVideo
 from despina.engine.ops.interface import NormStyle, Ops
 from despina.engine.scheduler.request import Prompt
 from despina.errors import DespinaError, LoadError
@@ -33,8 +35,16 @@ class Qwen2VL(VisionFamily):
         (r"^model\.(language_model\.)?", "decoder."),
         (r"^lm_head\.", "decoder.lm_head."),
     )
-    processor_options: ClassVar = {"min_pixels": PositiveCount, "max_pixels": PositiveCount}
+    processor_options: ClassVar = {
+        "min_pixels": PositiveCount,
+        "max_pixels": PositiveCount,
+        "total_pixels": PositiveCount,
+    }
     user_prefix = "<|im_start|>user\n"
+
+    @cached_property
+    def video(self) -> QwenVideo:
+        return QwenVideo(self, self.window_size)
 
     def decoder_spec(self) -> DecoderSpec:
         config = self.config.text_config
@@ -72,16 +82,19 @@ class Qwen2VL(VisionFamily):
         return None
 
     def default_options(self, settings: Settings) -> dict[str, Any]:
-        """Default `max_pixels` to at most half the context, as a photo can take up to 16,384 tokens."""
+        """Keep an item to half the context: a photo can take 16,384 tokens, and a video far more."""
         context_length = settings.max_model_len or self.config.text_config.max_position_embeddings
         fitting = max(context_length // 2, 1) * self._token_side**2
         limit = {"max_pixels": min(self.processor.image_processor.size["longest_edge"], fitting)}
+        limit["total_pixels"] = fitting
         return self.parse_options(limit | super().default_options(settings), None, LoadError)
 
     def parse_options(
         self, values: Options, defaults: Options | None, error_type: type[DespinaError]
     ) -> dict[str, Any]:
         options = super().parse_options(values, defaults, error_type)
+        if defaults and options.get("total_pixels", 0) > (most := defaults["total_pixels"]):
+            raise error_type(f"mm_processor_kwargs: `total_pixels` is over this model's {most}")
         limit = (defaults or options).get("max_pixels", math.inf)
         for name in ("max_pixels", "min_pixels"):
             if options.get(name, 0) > limit:
@@ -116,15 +129,17 @@ class Qwen2VL(VisionFamily):
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         """Build the Prompt with M-RoPE position shifts.
 
-        An image's tokens share one time position, and count rows and columns from it. The text after an
-        image continues past its largest position.
+        An image's tokens share one time position, and count rows and columns from it. A video's frames are
+        either such images, or one block in which time advances. Text continues past the largest position.
         """
         shifts = np.zeros((3, len(token_ids) + 1), np.int32)
         for _, start, media in placed:
             rows, columns = media.inputs["grid"][0]
-            end = start + rows * columns
-            shifts[:, start:end] += np.indices((1, rows, columns)).reshape(3, -1) - np.arange(end - start)
-            shifts[:, end:] += max(rows, columns) - rows * columns
+            block = np.indices((len(media.frame_steps), rows, columns)).reshape(3, -1)
+            block[0], size = np.take(media.frame_steps, block[0]), block.shape[1]
+            for first in media.embedding_offsets[::size] + start:
+                shifts[:, first : first + size] += block - np.arange(size)
+                shifts[:, first + size :] += block.max() + 1 - size
         return replace(super().assemble(token_ids, placed), position_shifts=shifts if placed else None)
 
     def tower_spec(self) -> DecoderSpec:

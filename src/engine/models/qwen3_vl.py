@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from typing import ClassVar
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from despina.engine.layers.tower import tower_spec
 from despina.engine.models.moe import moe_spec, qwen3_experts, split_experts
 from despina.engine.models.qwen2_vl import Qwen2VL
 from despina.engine.models.qwen_tower import QWEN_TOWER_RENAMES, Qwen3Encoder, deepstack_layers, qwen_rotary
+from despina.engine.models.qwen_video import Qwen3Video
 from despina.engine.ops.interface import NormStyle, Ops
 
 QWEN3_TOWER_RENAMES = (
@@ -24,6 +26,10 @@ QWEN3_TOWER_RENAMES = (
 
 class Qwen3VL(Qwen2VL):
     weight_renames: ClassVar[tuple[tuple[str, str], ...]] = (*QWEN3_TOWER_RENAMES, *Qwen2VL.weight_renames)
+
+    @cached_property
+    def video(self) -> Qwen3Video:
+        return Qwen3Video(self, self.window_size)
 
     def decoder_spec(self) -> DecoderSpec:
         config = self.config.text_config

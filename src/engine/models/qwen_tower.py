@@ -105,8 +105,9 @@ class QwenEncoder(Encoder):
         return self.merger(x).index_select(0, torch.arange(len(moves), device=moves.device) + moves)
 
     def embed(self, pixel_values: Tensor) -> Tensor:
-        """Embed [patches, 3, pixels]. To the tower, an image is a clip of equal frames."""
-        return self.patch_embed(pixel_values[:, :, None].expand(-1, -1, self.num_frames, -1).flatten(1))
+        """Embed a video's [patches, 3, frames, pixels], or an image's [patches, 3, pixels] as equal frames."""
+        frames = pixel_values if pixel_values.dim() == 4 else pixel_values[:, :, None]
+        return self.patch_embed(frames.expand(-1, -1, self.num_frames, -1).flatten(1))
 
 
 class Qwen3Encoder(QwenEncoder):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from cachetools import LRUCache
 from torch import Tensor
 
-from despina.engine.runner.encoder_runner import EncoderRunner
+from despina.engine.runner.encoder_runner import EncoderRunner, can_join
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.request import MediaItem
 from despina.engine.weights.loader import Model
@@ -132,7 +132,9 @@ class EncoderCache:
         batches: list[list[MediaItem]] = []
         room = 0
         for item in {item.key: item for item in items}.values():
-            if (num_rows := self.runner.num_rows(item)) > room or not batches:
+            if (num_rows := self.runner.num_rows(item)) > room or not (
+                batches and can_join(batches[-1][0], item)
+            ):
                 batches.append([])
                 room = self.runner.max_batch_rows
             batches[-1].append(item)

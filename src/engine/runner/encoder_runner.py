@@ -31,6 +31,16 @@ def run_to_end(layers: Layers) -> Tensor:
         return end.value
 
 
+def can_join(first: MediaItem, second: MediaItem) -> bool:
+    """Return whether two items can share a batch. A video's frames may differ from images in form."""
+    return first.inputs.keys() == second.inputs.keys() and all(
+        np.array_equal(array, second.inputs[name])
+        if name == PIXEL_TABLE
+        else array.ndim == second.inputs[name].ndim
+        for name, array in first.inputs.items()
+    )
+
+
 class _Graph(NamedTuple):
     replay: Replay
     inputs: Tensor

@@ -94,6 +94,14 @@ class TokenFilter(NamedTuple):
     keep: bool = False  # only these may be chosen; otherwise all but these
 
 
+class TimestampRules(NamedTuple):
+    """Whisper's output is segments, each a timestamp, text and a later timestamp."""
+
+    end_id: int  # text tokens come before it
+    first_id: int  # that of 0 s. The later timestamps follow, up to the vocabulary's end
+    max_first_index: int  # the latest that the output may start with
+
+
 class LogitBias(NamedTuple):
     token_ids: np.ndarray  # int64, each once
     values: np.ndarray  # float32
@@ -104,6 +112,7 @@ class LogitsProcessors:
     """A request's constraints and bias on the next token. Most requests have none."""
 
     filters: tuple[TokenFilter | None, TokenFilter | None] = (None, None)  # for the first token, and the rest
+    timestamp_rules: TimestampRules | None = None
     bias: LogitBias | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
     min_tokens: int = 0

@@ -3,6 +3,7 @@
 import re
 import uuid
 from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -26,8 +27,8 @@ def _unbounded_copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     return copy
 
 
-def _any_of(tokens: dict[int, tokenizers.AddedToken]) -> re.Pattern[str]:
-    longest_first = sorted((token.content for token in tokens.values()), key=len, reverse=True)
+def _any_of(tokens: dict[int, tokenizers.AddedToken], others: Iterable[str] = ()) -> re.Pattern[str]:
+    longest_first = sorted([*(token.content for token in tokens.values()), *others], key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
@@ -39,7 +40,8 @@ def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) 
 class Tokenizer:
     """Wraps a private copy of the tokenizer, since transformers changes its settings in each call."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, placeholders: Sequence[str] = ()) -> None:
+        """`escape` also marks `placeholders`, which need not be tokens."""
         if not hasattr(source, "backend_tokenizer"):
             name = type(source).__name__
             raise LoadError(f"{name} is not supported; the checkpoint needs a tokenizer.json")
@@ -52,6 +54,7 @@ class Tokenizer:
         self._control = special | {id_: one for id_, one in added.items() if _TAG.fullmatch(one.content)}
         self.special_ids, self.control_ids = frozenset(special), frozenset(self._control)
         self.special_pattern, self.control_pattern = _any_of(special), _any_of(self._control)
+        self._escapable = _any_of(special, placeholders), _any_of(self._control, placeholders)
         self._sorted_specials = sorted(token.content for token in special.values())
         self.longest_control = max((len(token.content) for token in self._control.values()), default=1)
         self._nonce = uuid.uuid4().hex
@@ -65,7 +68,7 @@ class Tokenizer:
 
     def escape(self, user_text: str, all_controls: bool = False) -> str:
         """Mark the special-token strings in `user_text`, so that `encode` reads them as plain text."""
-        mark, pattern = f"{self._nonce}~", self.control_pattern if all_controls else self.special_pattern
+        mark, pattern = f"{self._nonce}~", self._escapable[all_controls]
         text = pattern.sub(lambda match: match[0][0] + mark + match[0][1:], user_text)
         # Also mark a partial one at the end: the next part could complete it once a template trims both.
         end = len(text.rstrip())

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from despina.engine.ops.interface import SAMPLING_OPTIONS, Ops
 from despina.engine.runner.request_table import RequestTable
+from despina.engine.runner.sampling.timestamps import apply_timestamp_rules
 from despina.engine.runner.sampling.token_mask import allowed_bits
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.request import RankedToken
@@ -145,6 +146,8 @@ class Sampler:
             rows, packed = upload(np.array(list(masks))), upload(np.stack(list(masks.values())))
             is_banned = (packed[:, :, None] & upload(_BIT_VALUES)).flatten(1)[:, :vocab_size] == 0
             logits[rows] = logits[rows].masked_fill_(is_banned, -torch.inf)
+        if timed := [(row, one.timestamp_rules, ids) for row, *_, one, ids in wanted if one.timestamp_rules]:
+            apply_timestamp_rules(logits, timed, upload)
         return void_rows
 
     def _apply_penalties(self, logits: Tensor, req_indices: np.ndarray, depths: np.ndarray) -> Tensor:

@@ -1,0 +1,232 @@
+"""Decodes one choice of a transcription, window by window, as Whisper was trained to run.
+
+Windows run side by side. Each has its language detected, and is decoded until an attempt passes. If its
+text ends before its speech, the rest becomes a window of its own. Only an accepted attempt is output.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from despina.engine.frontend.output import Output, OutputWriter, Segment, join_outputs
+from despina.engine.frontend.request_state import RequestState
+from despina.engine.frontend.window_decoding import Attempt, TimedTokens
+from despina.engine.inputs.speech_window import SpeechWindow
+from despina.engine.models.whisper import prompt_from
+from despina.engine.scheduler.request import (
+    LogitsProcessors,
+    NewToken,
+    PromptResult,
+    RankedToken,
+    Request,
+    Sampling,
+)
+
+_TEMPERATURE_STEP = 0.2  # for each retry, up to 1
+_NUM_SCORED = 20  # of the tokens that may follow the start token; the no-speech token is looked for there
+_SURE_PROBABILITY, _SURE_SECONDS = 0.7, 3.0  # what a window needs to set the language
+_LOOK_AHEAD = 3  # the windows that a clip's doubtful first ones ask for their language
+_MIN_REST_SECONDS = 0.3  # of sound, where the model says that speech goes on
+_MIN_UNCLAIMED_SECONDS = 2.0  # of sound, where the model says that there is no more speech
+_MAX_RESTS = 10  # of one window
+
+
+@dataclass(eq=False)
+class _Window:
+    request: Request  # which its children are made from
+    speech: SpeechWindow
+    depth: int = 0  # how many rests lie between it and a window of the recording
+    is_unclaimed: bool = False  # a rest in which only its loudness suggests speech
+    detected: int | None = None  # its likeliest language's token
+    is_sure: bool = False
+    language: int | None = None  # that it is decoded in. A rest starts with its window's
+    attempts: list[Attempt] = field(default_factory=list)
+    accepted: Attempt | None = None
+    output: deque[TimedTokens] = field(default_factory=deque)  # not yet delivered; the last ends the window
+
+
+class Transcript:
+    def __init__(self, writer: OutputWriter, new_ids: Iterator[int], send: Callable[[Request], None]) -> None:
+        self._writer, self._new_ids, self._send = writer, new_ids, send
+        self._windows: deque[_Window] = deque()  # not yet delivered, in order
+        self._undecided: deque[_Window] = deque()  # the recording's windows that have no language yet
+        self._languages: dict[int, int] = {}  # by clip, as of its last decided window
+        self.children: dict[int, _Window] = {}  # the running ones, by request id
+        self.has_all_windows = False
+
+    @property
+    def num_open(self) -> int:
+        return sum(not window.depth for window in self._windows)
+
+    def add_window(self, request: Request, speech: SpeechWindow) -> None:
+        self._windows.append(window := _Window(request, speech))
+        if speech.plan.language_position is not None:
+            self._undecided.append(window)
+        self._begin(window, request.id)  # under this id, whose first token releases the window's features
+
+    def add_prompt(self, result: PromptResult) -> None:
+        if (attempts := self.children[result.request_id].attempts) and result.logprobs:
+            attempts[-1].add_prompt(result)
+
+    def add_tokens(self, request_id: int, tokens: list[NewToken]) -> None:
+        window = self.children.pop(request_id) if tokens[-1].finish_reason else self.children[request_id]
+        if window.attempts:
+            window.attempts[-1].tokens += tokens
+            if tokens[-1].finish_reason:
+                self._judge(window)
+            return
+        ((window.detected, logprob, _),) = tokens[0].logprobs or ()
+        is_long = window.speech.sound_seconds >= _SURE_SECONDS
+        window.is_sure = is_long and math.exp(logprob) >= _SURE_PROBABILITY
+        if window.depth:
+            window.language = window.detected if window.is_sure else window.language
+            self._decode(window, next(self._new_ids))
+
+    def decide_languages(self) -> None:
+        """Start the windows whose language is now known. A doubtful one takes its neighbours'."""
+        while self._undecided and (window := self._undecided[0]).detected is not None:
+            clip = window.speech.clip
+            language = window.detected if window.is_sure else self._languages.get(clip)
+            if language is None and (language := self._language_ahead(window)) is None:
+                return
+            window.language = self._languages[clip] = language
+            self._decode(self._undecided.popleft(), next(self._new_ids))
+
+    def take_deltas(self, joins_tokens: bool) -> Iterator[Output]:
+        """Yield the deltas of the accepted windows that are next in order. Stop at a finish reason."""
+        while self._windows and (attempt := (window := self._windows[0]).accepted):
+            is_last = len(self._windows) == 1
+            if is_last and len(window.output) == 1 and not self.has_all_windows:
+                return  # whether its last token also ends the transcript is not known yet
+            timed = window.output.popleft()
+            if not window.output:
+                self._windows.popleft()
+            state = RequestState(self._writer, attempt.request.prompt.token_ids, self._as_asked(timed.tokens))
+            *deltas, last = state.take_deltas(joins_tokens, is_last)
+            whole = join_outputs([*deltas, last])
+            text = whole.text if last.finish_reason else attempt.text_of(timed.tokens)
+            segments = (
+                (_segment(attempt, timed, text, whole.token_ids),) if text.strip() and timed.end >= 0 else ()
+            )
+            yield from deltas
+            yield replace(last, segments=segments, audio_seconds=window.speech.plan.seconds)
+            if last.finish_reason:
+                return
+
+    def _language_ahead(self, window: _Window) -> int | None:
+        """Return the language of the first sure window after `window`, or else its own. None means wait."""
+        for other in list(self._undecided)[1 : 1 + _LOOK_AHEAD]:
+            if other.speech.clip != window.speech.clip:
+                return window.detected
+            if other.detected is None or other.is_sure:
+                return other.detected
+        return window.detected if self.has_all_windows or len(self._undecided) > _LOOK_AHEAD else None
+
+    def _begin(self, window: _Window, request_id: int) -> None:
+        if (plan := window.speech.plan).language_position is None:
+            return self._decode(window, request_id)
+        detection = replace(
+            window.request,
+            id=request_id,
+            prompt=replace(window.request.prompt, token_ids=[plan.start_id]),
+            max_tokens=1,
+            sampling=Sampling(num_logprobs=0),
+            logits_processors=LogitsProcessors((plan.language_filter, None)),
+        )
+        self.children[request_id] = window
+        self._send(detection)
+
+    def _decode(self, window: _Window, request_id: int) -> None:
+        request, plan, num_failed = window.request, window.speech.plan, len(window.attempts)
+        token_ids, sampling = list(request.prompt.token_ids), request.sampling
+        if plan.language_position is not None and window.language is not None:
+            token_ids[plan.language_position] = window.language
+        if num_failed:  # a greedy request gives the same transcript every time
+            seed = (sampling.seed if sampling.temperature else 0) ^ num_failed
+            temperature = min(round(sampling.temperature + num_failed * _TEMPERATURE_STEP, 6), 1.0)
+            sampling = replace(sampling, temperature=temperature, seed=seed)
+        request = replace(
+            request,
+            id=request_id,
+            prompt=replace(request.prompt, token_ids=token_ids),
+            sampling=replace(sampling, num_logprobs=sampling.num_logprobs or 0),
+            num_prompt_logprobs=_NUM_SCORED if plan.is_timed and not num_failed else None,
+        )
+        attempt = Attempt(request, window.speech, self._writer.tokenizer)
+        attempt.no_speech_prob = window.attempts[0].no_speech_prob if num_failed else 0.0
+        window.attempts.append(attempt)
+        self.children[request_id] = window
+        self._send(request)
+
+    def _judge(self, window: _Window) -> None:
+        attempt = window.attempts[-1]
+        has_failed = window.speech.plan.is_timed and (attempt.loops or attempt.is_unlikely)
+        if window.is_unclaimed:
+            is_speech = not (has_failed or attempt.may_be_no_speech)
+        else:
+            is_speech = not (attempt.may_be_no_speech and attempt.is_unlikely)
+        if not is_speech:
+            self._accept(window, attempt, [])
+        elif has_failed and attempt.request.sampling.temperature < 1:
+            self._decode(window, next(self._new_ids))
+        else:
+            if has_failed:
+                attempt = max(window.attempts, key=lambda one: (not one.loops, one.avg_logprob))
+            segments, resumed_at = attempt.split()
+            has_rest = bool(segments) and self._add_rest(window, segments[-1].end, resumed_at is None)
+            self._accept(window, attempt, segments, is_whole=has_rest or not segments)
+
+    def _add_rest(self, window: _Window, start: float, is_unclaimed: bool) -> bool:
+        """Decode the window again from `start` on, if enough sound is left. Return whether it is."""
+        speech, least = window.speech, _MIN_UNCLAIMED_SECONDS if is_unclaimed else _MIN_REST_SECONDS
+        if speech.sound_seconds - start < least or window.depth == _MAX_RESTS:
+            return False
+        speech = speech._replace(
+            start=speech.start + start,
+            seconds=speech.seconds - start,
+            sound_seconds=speech.sound_seconds - start,
+        )
+        request = replace(window.request, prompt=prompt_from(window.request.prompt, start))
+        rest = _Window(request, speech, window.depth + 1, is_unclaimed, language=window.language)
+        self._windows.insert(self._windows.index(window) + 1, rest)
+        self._begin(rest, next(self._new_ids))
+        return True
+
+    def _accept(
+        self, window: _Window, attempt: Attempt, segments: list[TimedTokens], is_whole: bool = True
+    ) -> None:
+        """Queue the window's output, whose last token carries its finish reason."""
+        last, end_id = attempt.tokens[-1], window.speech.plan.end_id
+        window.accepted, window.output = attempt, deque(one for one in segments if one.tokens)
+        if last.token_id == end_id and last.finish_reason == "stop":
+            window.output.append(TimedTokens(-1, -1, [last]))
+        elif is_whole:
+            window.output.append(
+                TimedTokens(-1, -1, [NewToken(0, end_id, [RankedToken(end_id, 0, 1)], "stop")])
+            )
+        else:
+            tokens = window.output[-1].tokens
+            tokens[-1] = tokens[-1]._replace(finish_reason=last.finish_reason)
+
+    def _as_asked(self, tokens: list[NewToken]) -> list[NewToken]:
+        is_asked = self._writer.params.logprobs is not None
+        return tokens if is_asked else [token._replace(logprobs=None) for token in tokens]
+
+
+def _segment(attempt: Attempt, timed: TimedTokens, text: str, token_ids: list[int]) -> Segment:
+    window, prompt_ids = attempt.window, attempt.request.prompt.token_ids
+    languages = window.plan.languages
+    spoken = [languages[one] for one in prompt_ids if one in languages] or list(languages.values())
+    return Segment(
+        clip=window.clip,
+        start=round(window.start + timed.start, 2),
+        end=round(window.start + timed.end, 2),
+        text=text,
+        token_ids=token_ids,
+        language=spoken[0] if len(spoken) == 1 else None,
+        temperature=attempt.request.sampling.temperature,
+        avg_logprob=attempt.avg_logprob,
+        compression_ratio=attempt.compression_ratio,
+        no_speech_prob=attempt.no_speech_prob,
+    )

@@ -1,0 +1,94 @@
+"""Judges one decoding of a Whisper window, and splits it into segments. The thresholds are OpenAI's."""
+
+import math
+import zlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from despina.engine.inputs.speech_window import SpeechWindow
+from despina.engine.scheduler.request import NewToken, PromptResult, Request
+from despina.engine.tokenization.tokenizer import Tokenizer
+
+_SECONDS_PER_TIMESTAMP = 0.02
+_MAX_COMPRESSION_RATIO = 2.4
+_MIN_AVG_LOGPROB = -1.0
+_MAX_NO_SPEECH_PROB = 0.6
+
+
+class TimedTokens(NamedTuple):
+    start: float  # seconds into the window
+    end: float
+    tokens: list[NewToken]  # without timestamps
+
+
+@dataclass
+class Attempt:
+    """One child request that decodes a window. Its measures hold once it has all its tokens."""
+
+    request: Request
+    window: SpeechWindow
+    tokenizer: Tokenizer
+    tokens: list[NewToken] = field(default_factory=list)
+    no_speech_prob: float = 0.0  # if the token is among the likeliest
+
+    def add_prompt(self, result: PromptResult) -> None:
+        plan, prompt_ids = self.window.plan, self.request.prompt.token_ids
+        for ranked in result.logprobs[prompt_ids.index(plan.start_id) :][:1]:
+            self.no_speech_prob = sum(
+                math.exp(one.logprob) for one in ranked if one.token_id == plan.no_speech_id
+            )
+
+    def text_of(self, tokens: list[NewToken]) -> str:
+        return self.tokenizer.decode(
+            [one.token_id for one in tokens if one.token_id < self.window.plan.end_id]
+        )
+
+    @cached_property
+    def compression_ratio(self) -> float:
+        data = self.text_of(self.tokens).strip().encode()
+        return len(data) / len(zlib.compress(data))
+
+    @cached_property
+    def avg_logprob(self) -> float:
+        # The first timestamp is forced, and would be scored against <|notimestamps|>.
+        scored = self.tokens[self.window.plan.is_timed :]
+        return sum(token.logprobs[0].logprob for token in scored if token.logprobs) / len(self.tokens)
+
+    @property
+    def loops(self) -> bool:
+        return (
+            self.compression_ratio > _MAX_COMPRESSION_RATIO or self.tokens[-1].finish_reason == "repetition"
+        )
+
+    @property
+    def is_unlikely(self) -> bool:
+        return self.avg_logprob < _MIN_AVG_LOGPROB
+
+    @property
+    def may_be_no_speech(self) -> bool:
+        return self.no_speech_prob > _MAX_NO_SPEECH_PROB
+
+    def split(self) -> tuple[list[TimedTokens], float | None]:
+        """Return the segments, and the time from which the model says that speech goes on, if it does."""
+        plan, seconds = self.window.plan, self.window.seconds
+        has_end = self.tokens[-1].token_id == plan.end_id and self.tokens[-1].finish_reason == "stop"
+        if not plan.is_timed:
+            return [TimedTokens(0, seconds, self.tokens[: len(self.tokens) - has_end])], None
+        segments, text = list[TimedTokens](), list[NewToken]()
+        start: float | None = 0.0  # of the open segment
+        for token in self.tokens[: len(self.tokens) - has_end]:
+            time = min((token.token_id - plan.first_timestamp_id) * _SECONDS_PER_TIMESTAMP, seconds)
+            if token.token_id < plan.first_timestamp_id:
+                text.append(token)
+            elif text:
+                segments.append(TimedTokens(start or 0, time, text))
+                start, text = None, []
+            else:
+                start = time
+        if has_end and start is None:
+            return segments, None
+        # An open segment is one that the window cuts off. It is decoded again, if any sound is left for it.
+        if segments and not (text and has_end and segments[-1].end >= self.window.sound_seconds):
+            return segments, segments[-1].end
+        return segments + ([TimedTokens(start or 0, seconds, text)] if text else []), None

@@ -1,0 +1,116 @@
+"""Video decoding. Only the sampled frames are kept, and only they and the frames they build on are decoded.
+
+A video is treated as if its rate were constant: frame i is the picture on screen at i / fps. So a frame's
+index gives its true time, also in a recording whose rate varies.
+"""
+
+from array import array
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from despina.errors import InvalidRequest
+from despina.multimodal.containers import check_seconds, frames_in, open_track, packets_of
+
+_JITTER = 0.02  # seconds by which a frame may be late: containers round times, and cameras waver
+_NO_PICTURE = "the video is empty, or none of it can be decoded"
+
+
+class VideoInfo(NamedTuple):
+    num_frames: int
+    fps: Fraction
+    width: int  # of square pixels, before any rotation
+    height: int
+
+
+class _Index(NamedTuple):
+    """A video's packets, which are numbered in the file's order."""
+
+    times: np.ndarray  # seconds from the first frame, for each packet
+    shown: np.ndarray  # the packets that a player shows, in its order
+    keyframes: np.ndarray  # the packets at which decoding can start
+    fps: Fraction
+
+
+def _read_index(stream: Any, max_seconds: float) -> _Index:
+    """List the packets without decoding them. A header's count of frames is often missing or wrong."""
+    stamps, hidden, keyframes, end = array("q"), array("q"), array("q"), 0
+    max_ticks, first = int((max_seconds + 1) / stream.time_base), None
+    for number, packet in enumerate(packets_of(stream)):
+        stamps.append(stamp := next(one for one in (packet.pts, packet.dts, end) if one is not None))
+        if packet.is_keyframe or not number:
+            keyframes.append(number)
+        if packet.is_discard:  # an edit list has cut it
+            hidden.append(number)
+            continue
+        end = stamp if first is None else end
+        first, end = stamp if first is None else min(first, stamp), max(end, stamp + (packet.duration or 0))
+        if end - first > max_ticks:
+            check_seconds("video", float((end - first) * stream.time_base), max_seconds, bound="at least ")
+    if first is None:
+        raise InvalidRequest(_NO_PICTURE)
+    times = (np.array(stamps) - first) * float(stream.time_base)
+    shown = np.delete(np.arange(len(times)), hidden)
+    seconds, fps = (end - first) * stream.time_base, stream.average_rate
+    check_seconds("video", float(seconds), max_seconds, _JITTER)
+    if not (fps and abs(seconds * fps - len(shown)) <= 1):
+        fps = len(shown) / seconds if seconds else Fraction(1)
+    return _Index(times, shown[times[shown].argsort(kind="stable")], np.array(keyframes), fps)
+
+
+def check_video(data: bytes, max_seconds: float, max_pixels: int) -> VideoInfo:
+    """Measure the video, and refuse one that is too long or has frames of over `max_pixels`."""
+    with open_track(data, "video") as stream:
+        width, height = stream.codec_context.width, stream.codec_context.height
+        width = round(width * (stream.sample_aspect_ratio or 1))
+        if not width * height:
+            raise InvalidRequest(_NO_PICTURE)
+        if width * height > max_pixels:
+            raise InvalidRequest(
+                f"a frame has {width * height} pixels, over the limit of {max_pixels} (`max_video_pixels`)"
+            )
+        index = _read_index(stream, max_seconds)
+    return VideoInfo(len(index.shown), index.fps, width, height)
+
+
+def _decoded(stream: Any, index: _Index, wanted: set[int]) -> Iterator[Any]:
+    """Yield the frames from each of the `wanted` packets' keyframes up to it. `pts` is a packet's number."""
+    is_needed, decoder = np.zeros(len(index.times) + 1, bool), stream.codec_context
+    for number in wanted:
+        starts = index.keyframes[index.keyframes <= number]
+        # In an open GOP, frames that follow a keyframe but are shown before it also need the one before.
+        is_leading = len(starts) > 1 and index.times[starts[-1]] > index.times[number]
+        is_needed[starts[-1 - is_leading] : number + 1] = True
+    # Skipping packets is exact in every container, which a seek by time is not, and costs little more.
+    for number, packet in zip(range(max(wanted) + 1), packets_of(stream), strict=False):
+        if is_needed[number]:
+            if decoder.name == "h264":  # where a frame's flag truly says that no other builds on it
+                decoder.skip_frame = "DEFAULT" if number in wanted else "NONREF"
+            packet.pts = number
+            yield from frames_in(stream, packet)
+            if not is_needed[number + 1]:
+                yield from frames_in(stream, None)
+                decoder.flush_buffers()
+
+
+def decode_video(data: bytes, indices: list[int], size: tuple[int, int], max_pixels: int) -> np.ndarray:
+    """Return the frames at `indices`, scaled to `size` and turned upright, as [frames, height, width, 3]."""
+    with open_track(data, "video") as stream:
+        index = _read_index(stream, 1e9)
+    moments = np.array(indices) / float(index.fps) + min(_JITTER, 0.5 / index.fps)
+    numbers = index.shown[index.times[index.shown].searchsorted(moments, "right") - 1]
+    pictures, is_filled, rotation = np.empty((len(indices), *size[::-1], 3), np.uint8), numbers < 0, 0
+    with open_track(data, "video") as stream:
+        stream.codec_context.thread_count = 1
+        stream.codec_context.options = {"max_pixels": str(2 * max_pixels)}  # a later frame may be larger
+        for frame in _decoded(stream, index, set(numbers.tolist())):
+            # A packet that gives no frame, being broken or half of one, gets the frame that is shown next.
+            if (is_due := ~is_filled & (index.times[numbers] <= index.times[frame.pts or 0])).any():
+                pictures[is_due] = frame.to_ndarray(width=size[0], height=size[1], format="rgb24")
+                is_filled, rotation = is_filled | is_due, rotation or frame.rotation
+    if not is_filled.any():
+        raise InvalidRequest(_NO_PICTURE)
+    pictures[~is_filled] = pictures[np.flatnonzero(is_filled)[-1]]
+    return np.rot90(pictures, round(rotation / 90), axes=(1, 2))
