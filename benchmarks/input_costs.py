@@ -7,6 +7,7 @@ rise in the peak resident size; both include the decoder's process. Linux only. 
 import argparse
 import base64
 import io
+import itertools
 import json
 import multiprocessing
 import re
@@ -35,6 +36,7 @@ from despina.engine.inputs.sampling_params import parse_sampling_params
 from despina.engine.models.registry import load_family
 
 MIB = 1 << 20
+NO_LENGTH = "2 h 1 s, not stated: "
 MEMORY_CAP = 512 * MIB  # for a refusal, on top of the process and the request
 CAT = Path(__file__).parents[1] / "samples/media/cat.jpg"
 
@@ -120,6 +122,22 @@ def silence(seconds, container, codec, codec_options=None, **options):
     return buffer.getvalue()
 
 
+def footage(seconds, size, fps=30):
+    """H.264 of a photo that slides, with a keyframe every 2 s. Those 2 s are encoded once, and repeated."""
+    pixels, buffer = np.asarray(Image.open(CAT).resize(size)), io.BytesIO()
+    with av.open(buffer, "w", format="mp4") as file:
+        stream = file.add_stream("libx264", rate=fps, options={"crf": "30", "preset": "veryfast"})
+        (stream.width, stream.height), count = size, min(2, seconds) * fps
+        frames = (av.VideoFrame.from_ndarray(np.roll(pixels, 2 * at, axis=1), "rgb24") for at in range(count))
+        samples = [one for frame in itertools.chain(frames, [None]) for one in stream.encode(frame)]
+        for start, sample in itertools.product(range(0, seconds * fps, count), samples):
+            packet = av.Packet(bytes(sample))
+            packet.stream, packet.time_base, packet.is_keyframe = stream, sample.time_base, sample.is_keyframe
+            packet.pts, packet.dts, packet.duration = sample.pts + start, sample.dts + start, 1
+            file.mux(packet)
+    return buffer.getvalue()
+
+
 def chat(content, count=1):
     message = json.dumps({"role": "user", "content": content}).encode()
     return RawInput("", messages=b"[" + b",".join([message] * count) + b"]")
@@ -136,14 +154,25 @@ def past_each_limit(ask_vision, ask_audio):
     yield "256 megapixels", "max_image_pixels", partial(ask_vision, RawInput("", [blank_png(16000, 16000)]))
     yield "2 h 1 s of WAV", "limit of 7200 s", partial(ask_audio, RawInput("", audio=[noise(7201, 8000)]))
     bare_mp3 = silence(7201, "mp3", "libmp3lame", write_xing="0", id3v2_version="0")
+    ogg = RawInput("", audio=[silence(7201, "ogg", "libopus")])
+    yield "2 h 1 s of Ogg", "limit of 7200 s", partial(ask_audio, ogg)
     for name, clip in (
-        ("Ogg", silence(7201, "ogg", "libopus")),
         ("live WebM", silence(7201, "webm", "libopus", live="1")),
         ("2.5 ms WebM", silence(7201, "webm", "libopus", {"frame_duration": "2.5"}, live="1")),
         ("bare MP3", bare_mp3),
         ("joined MP3s", silence(1, "mp3", "libmp3lame") + bare_mp3),
     ):
-        yield f"2 h 1 s of {name}", "limit of 7200 s", partial(ask_audio, RawInput("", audio=[clip]))
+        yield f"{NO_LENGTH}{name}", "limit of 7200 s", partial(ask_audio, RawInput("", audio=[clip]))
+    for name, words, film, parameters in (
+        ("2 h 1 s of video", "limit of 7200 s", footage(7201, (64, 64)), b"{}"),
+        ("frames of 37 megapixels", "max_video_pixels", footage(1, (8192, 4608), fps=1), b"{}"),
+        ("900 frames", "max_video_frames", footage(30, (64, 64)), b'{"fps": 30, "num_frames": 900}'),
+    ):
+        parameters = b'{"mm_processor_kwargs": %b}' % parameters
+        yield name, words, partial(ask_vision, RawInput("", videos=[film]), parameters)
+    page, buffer = Image.new("L", (64, 64)), io.BytesIO()
+    page.save(buffer, "PDF", save_all=True, append_images=[page] * 999)
+    yield "1,000 pages", "limit_mm_per_prompt", partial(ask_vision, RawInput("", [buffer.getvalue()]))
     yield "65 images", "limit_mm_per_prompt", partial(ask_vision, RawInput("", [CAT.read_bytes()] * 65))
     yield "17 MiB of text", "max_text_bytes", partial(ask_vision, RawInput("a " * (17 * MIB // 2)))
     yield "120 MiB of tiny turns", "max_text_bytes", partial(ask_vision, chat("a", 4_000_000))
@@ -162,6 +191,12 @@ def usual_and_tenfold(ask_vision, ask_audio):
     for minutes in (3, 30):
         clip = RawInput("", audio=[noise(60 * minutes, 22050)])
         yield f"{minutes} minutes of audio", partial(ask_audio, clip, b'{"language": "en"}')
+    for minutes in (1, 10):
+        film = RawInput("Why?", videos=[footage(60 * minutes, (1280, 720))])
+        yield (
+            f"{minutes} minutes of video",
+            partial(ask_vision, film, b'{"mm_processor_kwargs": {"num_frames": 16}}'),
+        )
     for count in (10_000, 100_000):
         yield f"{count} words", partial(read, RawInput("The rain is thin. " * (count // 4)))
     for count in (1000, 10_000):
@@ -171,7 +206,7 @@ def usual_and_tenfold(ask_vision, ask_audio):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["refusals", "growth"])
-    parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
     parser.add_argument("--speech-model", default="openai/whisper-tiny")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # as in the server
@@ -186,9 +221,10 @@ def main():
     num_wrong = 0
     for name, words, work in cases:
         seconds, memory, refusal = measure(work, cap)
-        is_right = refusal is None if words is None else words in (refusal or "") and seconds < 1
+        is_quick = seconds < 1 or name.startswith(NO_LENGTH)  # such a file has to be counted
+        is_right = refusal is None if words is None else words in (refusal or "") and is_quick
         num_wrong += not is_right
-        print(f"{name:24} {seconds:6.2f} s {memory / MIB:6.0f} MiB", "" if is_right else f"WRONG: {refusal}")
+        print(f"{name:32} {seconds:6.2f} s {memory / MIB:6.0f} MiB", "" if is_right else f"WRONG: {refusal}")
     sys.exit(bool(num_wrong))
 
 

@@ -6,6 +6,12 @@ cd "$(dirname "$0")/.."
 # Without cached bytecode, every server and engine process compiles torch and transformers anew.
 unset PYTHONDONTWRITEBYTECODE
 ci/lint.sh
+# The tests of transcription need speech in several languages.
+if [[ ${1:-} != --quick ]] && ! command -v espeak-ng >/dev/null; then
+    as_root=$([[ $EUID == 0 ]] || echo sudo)
+    $as_root apt-get update --quiet=2
+    $as_root apt-get install --quiet=2 --yes --no-install-recommends espeak-ng
+fi
 if [[ ${1:-} == --all ]]; then shift; fi  # all is the default
 # Two workers of one thread each: tiny models gain nothing from a second thread.
 OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder "$@"

@@ -24,6 +24,7 @@ SLOW_PATHS = (
     "tests/test_scripts.py",
     "tests/engine/startup/test_cpu_precision.py",
     "tests/engine/models/test_real_weights.py",
+    "tests/engine/models/test_real_speech.py",
     "tests/engine/runner/test_fake_gpu.py",
 )
 SLOW_NAMES = (

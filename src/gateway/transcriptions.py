@@ -52,7 +52,7 @@ def _verbose(delta: Delta, segments: Sequence[_Json], task: str) -> _Json:
         spoken[segment["language"] or ""] += segment["end"] - segment["start"]
     return {
         "task": task,
-        "language": max(spoken, key=spoken.__getitem__, default=""),
+        "language": "english" if task == "translate" else max(spoken, key=spoken.__getitem__, default=""),
         "duration": round(delta.audio_seconds, 3),
         "text": delta.text.lstrip(),
         "segments": [

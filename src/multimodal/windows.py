@@ -16,7 +16,7 @@ _RISE = 10 ** (9 / 10)  # over the noise floor; syllables rise far more, and his
 class Window(NamedTuple):
     start: float  # seconds into the recording
     samples: np.ndarray
-    sound_seconds: float  # where in it the last sound ends; 0 if it is silent
+    sounds: np.ndarray  # the time in it of each 20 ms that is audible; none if it is silent
 
 
 def _frame_powers(samples: np.ndarray, rate: int) -> np.ndarray:
@@ -54,8 +54,7 @@ def _leading_silence(samples: np.ndarray, rate: int) -> int:
 
 
 def _window(start: int, samples: np.ndarray, rate: int) -> Window:
-    audible = _audible_frames(samples, rate)
-    return Window(start / rate, samples, (int(audible[-1]) + 1) / _FRAMES_PER_SECOND if len(audible) else 0)
+    return Window(start / rate, samples, _audible_frames(samples, rate) / _FRAMES_PER_SECOND)
 
 
 def windows(chunks: Iterable[np.ndarray], rate: int, max_samples: int) -> Iterator[Window]:

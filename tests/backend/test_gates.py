@@ -25,7 +25,7 @@ def pretend(monkeypatch, distribution, version):
 def test_each_gate_opens_at_its_version_and_closes_below(monkeypatch, name, distribution, needed):
     for version in (needed, f"{needed}.0a0+nv26", "100.0"):
         pretend(monkeypatch, distribution, version)
-        assert gates.closed_gates() == {}
+        assert name not in gates.closed_gates()
     for version in ("0.1", "unknown", None):
         pretend(monkeypatch, distribution, version)
         assert (
@@ -37,11 +37,12 @@ def test_versions_are_compared_as_numbers_and_gates_are_apart(monkeypatch):
     pretend(monkeypatch, "soxr", "0.10")
     assert gates.closed_gates() == {}
     pretend(monkeypatch, "torchvision", "0.9")
-    assert gates.closed_gates().keys() == {"image"}
+    assert gates.closed_gates().keys() == {"image", "video"}
 
 
 @pytest.mark.parametrize(
-    ("closed", "distribution", "still_open"), [("image", "pillow", "audio"), ("audio", "av", "image")]
+    ("closed", "distribution", "still_open"),
+    [("image", "pillow", "audio"), ("audio", "av", "image"), ("video", "av", "image")],
 )
 def test_a_closed_gate_in_the_real_server(server, tiny, tmp_path, closed, distribution, still_open):
     record = tmp_path / f"{distribution}-9.5.dist-info"

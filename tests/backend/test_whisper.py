@@ -36,25 +36,35 @@ def transcribe(server, *clips):
 
 
 def test_transformers_tokens_alone_and_among_clips_of_other_lengths(server, model, oracle):
+    """With `min_tokens`, a window is decoded once and without timestamps, as in transformers' default."""
     others = [SENTENCE[: int(1.3 * RATE)], np.concatenate([SENTENCE[RATE:], np.zeros(4 * RATE), SENTENCE])]
     cases = [Case("", audio=(SPEECH,)), *(Case("", audio=(wav_of(samples),)) for samples in others)]
     cases += [
         Case("The train leaves.", audio=(SPEECH,)),
         Case("", audio=(SPEECH,), language="fr", task="translate"),
     ]
-    answers = [server.ask_by("generate", model, cases[0])]
+    answers = [server.ask_by("generate", model, cases[0], min_tokens=1)]
     with ThreadPoolExecutor(len(cases)) as pool:
-        answers += pool.map(lambda case: server.ask_by("grpc", model, case), cases)
+        answers += pool.map(lambda case: server.ask_by("grpc", model, case, min_tokens=1), cases)
     for case, responses in zip([cases[0], *cases], answers, strict=True):
         expected = oracle(WHISPER).answer(case, 60, ignore_eos=False)
         assert_responses_match(responses, expected)
         assert text_of(responses) == expected.text
 
-    # And what Whisper's own `generate` gives, left to itself.
-    features = oracle(WHISPER).processor(SENTENCE, sampling_rate=RATE, return_tensors="pt").input_features
-    assert text_of(answers[0]) == oracle(WHISPER).tokenizer.decode(
-        oracle(WHISPER).model.generate(features)[0]
-    )
+
+def test_the_default_is_what_whispers_own_generate_gives_with_timestamps(server, model, oracle):
+    theirs = oracle(WHISPER)
+    features = theirs.processor(SENTENCE, sampling_rate=RATE, return_tensors="pt").input_features
+    expected = theirs.tokenizer.decode(theirs.model.generate(features, return_timestamps=True)[0], True)
+    for stream in (False, True):
+        responses = server.ask(
+            model, audio=[SPEECH], stream=stream, return_segments=True, return_audio_seconds=True
+        )
+        (segment,) = [one for response in responses for one in json.loads(response["segments"])]
+        assert text_of(responses) == segment["text"] == expected
+        assert (segment["start"], segment["language"]) == (0, "english") and 2 < segment["end"] <= 2.6
+        assert responses[-1]["audio_seconds"] == pytest.approx(len(SENTENCE) / RATE)
+    assert server.ask(model, audio=[SPEECH]) == [{"text_output": expected}]
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -81,7 +91,7 @@ def test_silence_yields_no_text_and_clips_keep_their_order(server, model):
 def test_a_bad_clip_is_refused_by_its_index(server, model):
     for clip, cause in [
         (b"", "the file is empty"),
-        (SPEECH[:9000], "the audio is cut off"),
+        (SPEECH[:44], "the audio is empty"),
         (wav_of(np.zeros(7201 * 1000), rate=1000), "the audio lasts 7201.00 s, over the limit of 7200 s"),
     ]:
         with pytest.raises(InferenceServerException, match=f"audio 1: {cause}"):

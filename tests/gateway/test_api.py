@@ -1,5 +1,7 @@
 """The `openai` package against one real server with the shipped SmolVLM and Whisper, and a tiny PaliGemma."""
 
+import html
+import io
 import json
 import re
 import shutil
@@ -9,8 +11,10 @@ import sys
 from codecs import utf_8_decode
 from contextlib import contextmanager
 
+import av
 import httpx
 import jsonschema
+import numpy as np
 import openai
 import pytest
 import torch
@@ -19,6 +23,7 @@ import transformers as hf
 
 from despina.bench.workload import Workload
 from despina.gateway.logprobs import TextLogprobs, chat_logprobs
+from despina.gateway.transcriptions import subtitles
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import CASES, SQUARE
 from tests.support.harness import SMALL
@@ -27,6 +32,7 @@ from tests.support.metrics import parameter, read_metrics
 from tests.support.oracle import Case
 from tests.support.real_models import SMOLVLM
 from tests.support.server import DESPINA, Server, add_model, free_ports, wait_for
+from tests.support.sound import RATE, samples_of, spoken, wav_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says `openai` of /v1/completions
 
@@ -154,12 +160,62 @@ def test_an_answer_about_a_photo_fits_its_schema(client):
 
 def test_speech_is_transcribed_as_json_as_text_and_as_a_stream(client):
     whole = transcribe(client)
-    assert re.fullmatch(HEARD, whole.text) and whole.usage.input_tokens == 4
+    assert re.fullmatch(HEARD, whole.text) and whole.usage.input_tokens == 3
     assert transcribe(client, response_format="text", language="en", temperature=0) == f"{whole.text}\n"
     *deltas, done = transcribe(client, stream=True, prompt="The train leaves.")
     assert "".join(event.delta for event in deltas) == done.text and re.fullmatch(HEARD, done.text)
     assert done.type == "transcript.text.done" and done.usage.input_tokens > 4
     assert transcribe(client, extra_body={"max_tokens": 2}).text.lower() == "the train"
+
+
+def test_timestamps_come_as_json_and_as_subtitles(client):
+    file = wav_of(
+        np.concatenate([samples_of(SPEECH), np.zeros(61 * RATE), samples_of(SPEECH), np.zeros(RATE)])
+    )
+    verbose = transcribe(client, file, response_format="verbose_json", timestamp_granularities=["segment"])
+    openai.types.audio.TranscriptionVerbose.model_validate(verbose.to_dict())
+    assert (verbose.language, verbose.duration) == ("english", pytest.approx(67.2, abs=0.01))
+    assert "".join(one.text for one in verbose.segments).strip() == verbose.text
+    assert [(one.id, round(one.start)) for one in verbose.segments] == [(0, 0), (1, 63)]
+    for shape in ("srt", "vtt"):
+        assert cues_in(transcribe(client, file, response_format=shape)) == [
+            (pytest.approx(one.start), pytest.approx(one.end), one.text.strip()) for one in verbose.segments
+        ]
+    with pytest.raises(openai.BadRequestError, match="srt is not supported with `stream`"):
+        transcribe(client, response_format="srt", stream=True)
+
+
+def cues_in(subtitles):
+    """As FFmpeg reads them."""
+    with av.open(io.BytesIO(subtitles.encode())) as file:
+        return [
+            (
+                float(one.pts * one.time_base),
+                float((one.pts + one.duration) * one.time_base),
+                bytes(one).decode(),
+            )
+            for one in file.demux()
+            if one.size
+        ]
+
+
+def test_what_is_said_stays_text_in_subtitles():
+    segments = [{"start": 3600.5, "end": 3661.25, "text": " a <b>\n\n2\n00:00:01,000 --> 00:00:02,000 & c"}]
+    for is_vtt in (False, True):
+        ((start, end, text),) = cues_in(subtitles(segments, is_vtt))
+        assert (start, end) == (3600.5, 3661.25) and "<b>" not in text
+        assert html.unescape(text).replace("\N{WORD JOINER}", "") == " ".join(segments[0]["text"].split())
+
+
+def test_speech_is_translated(client):
+    file = (
+        "bonjour.wav",
+        wav_of(spoken("Bonjour, comment allez-vous ? Je suis très content de vous voir.", "fr")),
+    )
+    text = client.audio.translations.create(model="whisper", file=file).text
+    assert "how are you" in text.lower()
+    verbose = client.audio.translations.create(model="whisper", file=file, response_format="verbose_json")
+    assert (verbose.text, verbose.task, verbose.language) == (text, "translate", "english")
 
 
 @pytest.mark.parametrize("ask", [chat, streamed_chat])
@@ -387,7 +443,7 @@ TOOL = {"type": "function", "function": {"name": "look"}}
         (complete, "prompt", ["a"] * 2049),
         (embed, "input", ["a"] * 2049),
         (embed, "encoding_format", "hex"),
-        (transcribe, "response_format", "srt"),
+        (transcribe, "response_format", "diarized_json"),
         (transcribe, "timestamp_granularities", ["word"]),
         (transcribe, "include", ["logprobs"]),
     ],

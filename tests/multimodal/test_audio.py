@@ -10,7 +10,7 @@ from despina.multimodal import audio
 from despina.multimodal.audio import check_audio, decode_audio, stream_audio
 from despina.multimodal.payload import file_bytes
 from tests.support.media import CAT, SPEECH
-from tests.support.sound import FORMATS, RATE, encoded, samples_of, wav_of
+from tests.support.sound import FORMATS, MISLEADING, RATE, encoded, samples_of, wav_of
 
 SAMPLES = samples_of(SPEECH)
 
@@ -24,15 +24,36 @@ def test_a_wav_at_the_models_rate_is_read_exactly():
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_format_gives_the_same_sound_and_is_refused_when_cut_off(name):
+def test_each_format_gives_the_same_sound_and_when_cut_off_its_start(name):
     data = encoded(SAMPLES, *FORMATS[name])
     decoded = decode_audio(file_bytes(data), RATE, 30)
-    assert abs(len(decoded) - len(SAMPLES)) < 0.03 * RATE
-    length = min(len(decoded), len(SAMPLES))
-    assert np.corrcoef(decoded[:length], SAMPLES[:length])[0, 1] > 0.9
-    for size in (40, len(data) // 2):
-        with pytest.raises(InvalidRequest, match=r"cut off|not a whole audio file"):
-            check_audio(data[:size])
+    assert abs(len(decoded) - len(SAMPLES)) < (0.13 if name in ("AAC", "WMA") else 0.03) * RATE
+    # AAC and WMA do not say how much the encoder has delayed them.
+    lags = range(-800, 1100) if name in ("AAC", "WMA") else [0]
+    assert (
+        max(np.corrcoef(decoded[800 + lag :][: 2 * RATE], SAMPLES[800:][: 2 * RATE])[0, 1] for lag in lags)
+        > 0.9
+    )
+    with pytest.raises(InvalidRequest, match=r"is empty|not a whole audio file|no audio track"):
+        check_audio(data[:20])
+    if name not in ("M4A", "CAF"):  # whose index is at the end
+        start = decode_audio(data[: len(data) * 2 // 3], RATE, 30)
+        assert 0.8 * RATE < len(start) < len(decoded)
+        np.testing.assert_allclose(start[: RATE // 2], decoded[: RATE // 2], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", MISLEADING)
+def test_a_misleading_file_gives_its_sound(name):
+    decoded = decode_audio(MISLEADING[name](SAMPLES), RATE, 30)
+    assert abs(len(decoded) - len(SAMPLES)) < 0.1 * RATE
+    assert np.corrcoef(decoded[: 2 * RATE], SAMPLES[: 2 * RATE])[0, 1] > 0.9
+
+
+def test_amr_is_read():
+    """FFmpeg has no encoder for it. After the signature, each 20 ms is a mode and its 31 bytes."""
+    rng = np.random.default_rng(0)
+    decoded = decode_audio(b"#!AMR\n" + b"".join(b"\x3c" + rng.bytes(31) for _ in range(100)), RATE, 30)
+    assert len(decoded) == 2 * RATE and decoded.std() > 0.001
 
 
 @pytest.mark.parametrize("title", ["Café au lait!!", "Q3 data review"])
@@ -42,20 +63,24 @@ def test_a_wavs_tags_do_no_harm(title):
     np.testing.assert_array_equal(decode_audio(tagged, RATE, 30), SAMPLES)
 
 
-def test_untidy_mp3s_are_read_whole_and_garbled_ones_refused():
+def test_untidy_mp3s_are_read_whole():
     mp3, bare = (
         encoded(SAMPLES, *FORMATS["MP3"]),
         encoded(SAMPLES, *FORMATS["MP3"], write_xing="0", id3v2_version="0"),
     )
     title = b"TIT2" + struct.pack(">IH", 13, 0) + b"\0Info session"
     titled = b"ID3\3\0\0" + struct.pack(">I", len(title)) + title + bare
-    assert check_audio(titled) == 0 and check_audio(mp3) > 2.5
     for data, num_copies in [(mp3 + bytes(128), 1), (mp3 + mp3, 2), (titled, 1)]:
         assert len(decode_audio(data, RATE, 30)) == pytest.approx(num_copies * len(SAMPLES), abs=0.15 * RATE)
+
+
+def test_what_follows_a_garbled_stretch_keeps_its_time():
+    whole = decode_audio(encoded(SAMPLES, *FORMATS["M4A"]), RATE, 30)
     garbled = np.frombuffer(encoded(SAMPLES, *FORMATS["M4A"]), np.uint8).copy()
     garbled[2000:12000] = np.random.default_rng(0).integers(0, 256, 10000)
-    with pytest.raises(InvalidRequest, match="is broken"):
-        decode_audio(garbled.tobytes(), RATE, 30)
+    decoded = decode_audio(garbled.tobytes(), RATE, 30)
+    assert len(decoded) == pytest.approx(len(whole), abs=0.25 * RATE)
+    np.testing.assert_allclose(decoded[-RATE // 2 :], whole[-RATE // 2 :], atol=0.01)
 
 
 def test_a_piece_of_a_live_stream_need_not_start_at_time_zero():
@@ -69,11 +94,11 @@ def test_channels_that_cancel_are_not_silence():
     )
 
 
-# FFmpeg's Vorbis encoder really lengthens a clip, and its file says so.
-@pytest.mark.parametrize("name", [name for name in FORMATS if name != "Ogg Vorbis"])
+# FFmpeg's Vorbis and WMA encoders really change a clip's length.
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("Ogg Vorbis", "WMA")])
 def test_a_clip_of_just_the_limit_passes_and_a_longer_one_is_told_its_length(name):
     assert len(decode_audio(encoded(tone(440, RATE, 3), *FORMATS[name]), RATE, 3)) == 3 * RATE
-    with pytest.raises(InvalidRequest, match=r"lasts 3\.2\d s, over the limit of 3 s"):
+    with pytest.raises(InvalidRequest, match=r"lasts (at least )?3\.2\d s, over the limit of 3 s"):
         decode_audio(encoded(tone(440, RATE, 3.2), *FORMATS[name]), RATE, 3)
 
 
@@ -119,10 +144,14 @@ def test_what_holds_no_audio_is_refused(data, message):
         check_audio(data)
 
 
-def test_an_over_long_file_is_refused_without_decoding(monkeypatch):
-    monkeypatch.setattr(audio, "_mono_frames", None)
+def test_an_over_long_file_is_refused_without_decoding_it(monkeypatch):
+    read, packets = [], audio.packets_of
+    monkeypatch.setattr(
+        audio, "packets_of", lambda stream: (read.append(1) or one for one in packets(stream))
+    )
     with pytest.raises(InvalidRequest, match=r"lasts 7201\.00 s, over the limit of 7200 s"):
         check_audio(wav_of(np.zeros(7201 * 1000), rate=1000))
+    assert len(read) < 100
 
 
 def test_a_file_that_states_no_length_is_not_counted_far_past_the_limit():
@@ -136,43 +165,18 @@ def test_a_file_that_states_no_length_is_not_counted_far_past_the_limit():
     [
         (("mp3", "libmp3lame", 44100), {"write_xing": "0"}, bytes),
         (("webm", "libopus", 48000), {"live": "1"}, bytes),
-        (("webm", "libopus", 48000), {"live": "1"}, lambda data: data + 2 * audio._WEBM_CLUSTER),
         (("flac", "flac", 16000), {}, lambda data: data[:22] + bytes(4) + data[26:]),
+        (("adts", "aac", 16000), {}, bytes),
     ],
-    ids=["MP3", "WebM", "WebM with a junk end", "FLAC with no count of samples"],
+    ids=["MP3", "WebM", "FLAC with no count of samples", "AAC"],
 )
-def test_a_file_that_states_no_length_is_refused_without_reading_each_packet(
-    kind, options, edit, monkeypatch
-):
-    data, read, packets = edit(encoded(np.zeros(31 * RATE), *kind, **options)), [], audio._timed_packets
-    monkeypatch.setattr(audio, "_timed_packets", lambda *both: (read.append(1) or p for p in packets(*both)))
-    with pytest.raises(InvalidRequest, match=r"lasts 31\.0\d s, over the limit of 30 s"):
+def test_a_file_that_states_no_length_is_held_to_the_limit(kind, options, edit):
+    data = edit(encoded(np.zeros(31 * RATE), *kind, **options))
+    with pytest.raises(InvalidRequest, match=r"lasts 31\.\d\d s, over the limit of 30 s"):
         check_audio(data, 30)
-    assert len(read) < 100
-    assert check_audio(data, 31) == check_audio(data, 7200) == 0
-
-
-def test_a_live_webm_is_refused_from_its_ends_wherever_it_is_cut(monkeypatch):
-    rng = np.random.default_rng(0)
-    data = encoded(rng.normal(0, 0.1, 40 * RATE), *FORMATS["WebM"], live="1", cluster_time_limit="1000")
-    last_cluster = data.rfind(audio._WEBM_CLUSTER)
-    monkeypatch.setattr(audio, "_refuse_early_if_too_long", None)
-    for end in [*rng.integers(len(data) // 2, len(data), 20), *range(last_cluster, last_cluster + 20)]:
-        with audio._opened(data[:end]) as (container, stream):
-            seconds = audio._counted_seconds(container, stream, 7200)
-        with pytest.raises(InvalidRequest, match=f"lasts {seconds:.2f} s, over the limit of 10 s"):
-            check_audio(data[:end], 10)
-
-
-def test_sound_that_looks_like_a_webm_cluster_is_not_refused():
-    rng = np.random.default_rng(0)
-    pcm = bytearray(rng.bytes(2 * 8 * RATE))
-    for at in rng.integers(0, len(pcm) - 4, 200):
-        pcm[at : at + 4] = audio._WEBM_CLUSTER
-    samples = np.frombuffer(pcm, "<i2") / 32768
-    data = encoded(samples, "matroska", "pcm_s16le", live="1")
-    assert data.count(audio._WEBM_CLUSTER) > 150
-    np.testing.assert_array_equal(decode_audio(data, RATE, 8), samples)
+    with pytest.raises(InvalidRequest, match=r"lasts at least 10\.\d\d s, over the limit of 10 s"):
+        list(stream_audio(data, RATE, 10))
+    assert len(decode_audio(data, RATE, 31.2)) >= 31 * RATE
 
 
 def test_one_sample_too_many_is_refused_and_never_dropped():

@@ -10,7 +10,11 @@ WINDOW = 30 * RATE
 
 
 def cut(recording, rng):
-    return list(windows(np.array_split(recording, rng.integers(1, 200)), RATE, WINDOW))
+    found = list(windows(np.array_split(recording, rng.integers(1, 200)), RATE, WINDOW))
+    for start, samples, sounds in found:
+        np.testing.assert_array_equal(samples, recording[round(start * RATE) :][: len(samples)])
+        assert bool(len(sounds)) != is_silent(samples, RATE)
+    return [window.samples for window in found]
 
 
 @pytest.mark.parametrize("length", [1, 300, WINDOW])

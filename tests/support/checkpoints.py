@@ -52,7 +52,11 @@ def idefics3(prefix="Idefics3"):
         tokenizer=tokenizer,
         image_seq_len=4,
         chat_template=chat_template("User:", "<image>", "<end_of_utterance>Assistant:"),
-        **({"video_processor": hf.SmolVLMVideoProcessor()} if prefix == "SmolVLM" else {}),
+        **(
+            {"video_processor": hf.SmolVLMVideoProcessor(**sizes, fps=1, num_frames=8)}
+            if prefix == "SmolVLM"
+            else {}
+        ),
     )
     config = getattr(hf, f"{prefix}Config")(
         text_config=decoder_config(hf.LlamaConfig, tokenizer).to_dict(),
@@ -181,10 +185,14 @@ def qwen_vl(prefix, tower, text=None, **options):
     placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
     template = chat_template("<|im_start|>user\n", placeholder, "<|im_end|>\n<|im_start|>assistant\n")
     is_qwen3 = prefix.startswith("Qwen3")
+    video_size = {
+        "shortest_edge": 4 * 256,
+        "longest_edge": (80 if is_qwen3 else 12) * 256,
+    }  # all frames, or one
     processor = (hf.Qwen3VLProcessor if is_qwen3 else getattr(hf, f"{prefix}Processor"))(
         hf.Qwen2VLImageProcessor(size={"shortest_edge": 4 * 256, "longest_edge": 24 * 256}, patch_size=8),
         tokenizer,
-        hf.Qwen3VLVideoProcessor() if is_qwen3 else hf.Qwen2VLVideoProcessor(),
+        (hf.Qwen3VLVideoProcessor if is_qwen3 else hf.Qwen2VLVideoProcessor)(size=video_size, patch_size=8),
         chat_template=template.removeprefix("{{ bos_token }}"),
     )
     # A low base, so that the slow frequencies, which follow height and width, also turn.

@@ -39,7 +39,9 @@ class Harness:
 
     def part(self, case):
         params = parse_sampling_params(case.sampling)
-        (part,) = self.builder.build(RawInput(case.text, case.images, case.audio), params, CONTEXT_LENGTH)
+        (part,) = self.builder.build(
+            RawInput(case.text, case.images, case.audio, videos=case.videos), params, CONTEXT_LENGTH
+        )
         return part
 
     def prompt(self, case):

@@ -37,7 +37,7 @@ def internvl():
         video_token="<video>",
     )
     images = hf.GotOcr2ImageProcessor(size=SQUARE, max_patches=4)
-    videos = hf.InternVLVideoProcessor()
+    videos = hf.InternVLVideoProcessor(size=SQUARE)
     processor = hf.InternVLProcessor(images, tokenizer, videos, 4, _template("<IMG_CONTEXT>"))
     return _with_text(hf.InternVLConfig, processor, vision_config=hf.InternVLVisionConfig(**PATCHES))
 
@@ -82,7 +82,7 @@ def llava_next():
 
 def llava_onevision():
     images = hf.LlavaOnevisionImageProcessor(size=SQUARE, image_grid_pinpoints=GRID)
-    tokenizer, videos = byte_level(["<image>", "<video>"]), hf.LlavaOnevisionVideoProcessor()
+    tokenizer, videos = byte_level(["<image>", "<video>"]), hf.LlavaOnevisionVideoProcessor(size=SQUARE)
     processor = hf.LlavaOnevisionProcessor(images, tokenizer, videos, 16, "full", _template("<image>"))
     options = {
         "vision_config": hf.SiglipVisionConfig(**PATCHES, vision_use_head=False),

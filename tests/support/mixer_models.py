@@ -66,8 +66,9 @@ def gemma4(text, has_audio):
         "<|turn>user\n", "<|image|>{% elif part['type'] == 'audio' %}<|audio|>", "<|turn>"
     )
     images = hf.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=70, pooling_kernel_size=2)
+    videos = hf.Gemma4VideoProcessor(patch_size=4, max_soft_tokens=70, pooling_kernel_size=2)
     features = hf.Gemma4AudioFeatureExtractor(feature_size=16)
-    processor = hf.Gemma4Processor(features, images, tokenizer, hf.Gemma4VideoProcessor(), template)
+    processor = hf.Gemma4Processor(features, images, tokenizer, videos, template)
     tower = {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 4, "pooling_kernel_size": 2}
     audio = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 24}
     return vision_model(

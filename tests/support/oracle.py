@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
+from tests.support.footage import read_by_transformers
 from tests.support.sound import RATE, samples_of
 
 
@@ -19,6 +20,7 @@ class Case:
     audio: tuple = ()  # 16 kHz WAV files
     language: str | None = None
     task: str | None = None
+    videos: tuple = ()
 
     @property
     def sampling(self):
@@ -27,7 +29,13 @@ class Case:
     @property
     def request(self):
         """As arguments for the library."""
-        return {"text": self.text, "images": self.images, "audio": self.audio, **self.sampling}
+        return {
+            "text": self.text,
+            "images": self.images,
+            "audio": self.audio,
+            "videos": self.videos,
+            **self.sampling,
+        }
 
 
 @dataclass
@@ -69,6 +77,14 @@ class Oracle:
         if has_bos or (kind == "mllama" and case.images):  # Mllama's processor writes BOS itself
             options["add_special_tokens"] = False
         images = [Image.open(io.BytesIO(data)).convert("RGB") for data in case.images]
+        if case.videos:
+            sampling = {name: options.pop(name) for name in ("fps", "num_frames") if name in options}
+            read = [
+                read_by_transformers(one, self.processor.video_processor, **sampling) for one in case.videos
+            ]
+            options |= {"videos": [frames for frames, _ in read], "video_metadata": [one for _, one in read]}
+            options |= {"images": [images]} if images else {}
+            return self.processor(text=[text], do_sample_frames=False, return_tensors="pt", **options)
         if case.audio:
             options |= {"images": [images]} if images else {}
             clips = [samples_of(clip) for clip in case.audio]

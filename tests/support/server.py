@@ -222,7 +222,7 @@ class Server:
         sampling |= {"logprobs": 5, **case.sampling}
         inputs = {"text_input": case.text, "sampling_parameters": json.dumps(sampling), **EVERY_OUTPUT}
         inputs |= {"stream": route != "generate", "exclude_input_in_output": True}
-        for name, files in (("image", case.images), ("audio", case.audio)):
+        for name, files in (("image", case.images), ("audio", case.audio), ("video", case.videos)):
             inputs |= {name: [base64.b64encode(file).decode() for file in files]} if files else {}
         if route == "grpc":
             return self.ask(model, **inputs)

@@ -1,6 +1,8 @@
-"""Audio for the tests. Only `encoded` needs more than the standard library and NumPy."""
+"""Audio for the tests. Only `encoded` and `spoken` need more than the standard library and NumPy."""
 
 import io
+import struct
+import subprocess
 import wave
 from functools import cache
 
@@ -32,6 +34,18 @@ def melody(seconds, seed):
     return wav_of(0.4 * np.sin(np.cumsum(pitches) * 2 * np.pi / RATE) + rng.normal(0, 0.003, count))
 
 
+@cache
+def spoken(text, voice="en-us"):
+    """16 kHz samples of `text`, as espeak-ng says it."""
+    import soxr
+
+    with wave.open(
+        io.BytesIO(subprocess.check_output(["espeak-ng", "--stdout", "-s150", f"-v{voice}", text]))
+    ) as file:
+        samples = np.frombuffer(file.readframes(10**8), "<i2").astype(np.float32) / 32768
+        return 0.8 * soxr.resample(samples, file.getframerate(), RATE)
+
+
 def encoded(samples, container, codec, rate=RATE, layout="mono", **options):
     """16 kHz mono samples in another format. FFmpeg converts the rate and the channels."""
     import av
@@ -39,6 +53,8 @@ def encoded(samples, container, codec, rate=RATE, layout="mono", **options):
     buffer = io.BytesIO()
     with av.open(buffer, "w", format=container, options=options) as file:
         stream = file.add_stream(codec, rate=rate, layout=layout, options={"strict": "experimental"})
+        if codec == "wmav2":  # which has no default
+            stream.bit_rate = 64000
         for start in range(0, len(samples), 10 * RATE):
             frame = av.AudioFrame.from_ndarray(
                 samples[None, start : start + 10 * RATE].astype(np.float32), "flt", "mono"
@@ -60,4 +76,47 @@ FORMATS = {
     "Ogg Opus": ("ogg", "libopus", 48000),
     "M4A": ("ipod", "aac", 44100),
     "WebM": ("webm", "libopus", 48000),
+    "AAC": ("adts", "aac", 16000),
+    "AIFF": ("aiff", "pcm_s16be", 44100),
+    "AU": ("au", "pcm_mulaw", 8000),
+    "CAF": ("caf", "alac", 44100),
+    "WMA": ("asf", "wmav2", 44100),
+}
+
+
+def _streamed_wav(samples):
+    data = wav_of(samples)
+    return (
+        data[:4]
+        + struct.pack("<I", 2_000_000_036)
+        + data[8:40]
+        + struct.pack("<I", 2_000_000_000)
+        + data[44:]
+    )
+
+
+def _trimmed_flac(samples):
+    """As `ffmpeg -t 3 -c copy` leaves it: the header still counts the three hours that it was cut from."""
+    data = encoded(samples, "flac", "flac")
+    return data[:22] + struct.pack(">I", 3 * 3600 * RATE) + data[26:]
+
+
+def _second_track_is_the_default(samples):
+    import av
+
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format="mp4") as file:
+        streams = [file.add_stream("aac", rate=RATE, layout="mono") for _ in range(2)]
+        streams[1].disposition = av.stream.Disposition.default.value
+        for stream, sound in zip(streams, (0 * samples, samples), strict=True):
+            frame = av.AudioFrame.from_ndarray(sound[None].astype(np.float32), "flt", "mono")
+            frame.sample_rate, frame.pts = RATE, 0
+            file.mux([*stream.encode(frame), *stream.encode(None)])
+    return buffer.getvalue()
+
+
+MISLEADING = {
+    "a streaming recorder's WAV": _streamed_wav,
+    "a trimmed FLAC": _trimmed_flac,
+    "an MP4 whose first track is silent": _second_track_is_the_default,
 }

@@ -31,7 +31,7 @@ class Segment(NamedTuple):
     end: float
     text: str
     token_ids: list[int]
-    language: str | None  # the speech's code, also in a translation
+    language: str | None  # the speech's, by its English name in lower case, also in a translation
     temperature: float
     avg_logprob: float
     compression_ratio: float

@@ -4,11 +4,11 @@ Windows run side by side. Each has its language detected, and is decoded until a
 text ends before its speech, the rest becomes a window of its own. Only an accepted attempt is output.
 """
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
+from despina.engine.frontend.language import LanguageGuess, choose_language
 from despina.engine.frontend.output import Output, OutputWriter, Segment, join_outputs
 from despina.engine.frontend.request_state import RequestState
 from despina.engine.frontend.window_decoding import Attempt, TimedTokens
@@ -24,11 +24,9 @@ from despina.engine.scheduler.request import (
 )
 
 _TEMPERATURE_STEP = 0.2  # for each retry, up to 1
-_NUM_SCORED = 20  # of the tokens that may follow the start token; the no-speech token is looked for there
-_SURE_PROBABILITY, _SURE_SECONDS = 0.7, 3.0  # what a window needs to set the language
-_LOOK_AHEAD = 3  # the windows that a clip's doubtful first ones ask for their language
-_MIN_REST_SECONDS = 0.3  # of sound, where the model says that speech goes on
-_MIN_UNCLAIMED_SECONDS = 2.0  # of sound, where the model says that there is no more speech
+_NUM_SCORED = 20  # of the tokens that may follow the start token: the languages, and the no-speech token
+_MIN_REST_SECONDS = 0.3  # up to the last sound, where the model says that speech goes on
+_MIN_UNCLAIMED_SECONDS = 2.0  # the same, where it says that there is no more
 _MAX_RESTS = 10  # of one window
 
 
@@ -38,8 +36,7 @@ class _Window:
     speech: SpeechWindow
     depth: int = 0  # how many rests lie between it and a window of the recording
     is_unclaimed: bool = False  # a rest in which only its loudness suggests speech
-    detected: int | None = None  # its likeliest language's token
-    is_sure: bool = False
+    guess: LanguageGuess | None = None
     language: int | None = None  # that it is decoded in. A rest starts with its window's
     attempts: list[Attempt] = field(default_factory=list)
     accepted: Attempt | None = None
@@ -76,22 +73,22 @@ class Transcript:
             if tokens[-1].finish_reason:
                 self._judge(window)
             return
-        ((window.detected, logprob, _),) = tokens[0].logprobs or ()
-        is_long = window.speech.sound_seconds >= _SURE_SECONDS
-        window.is_sure = is_long and math.exp(logprob) >= _SURE_PROBABILITY
+        window.guess = guess = LanguageGuess.of(tokens[0].logprobs or [], window.speech)
         if window.depth:
-            window.language = window.detected if window.is_sure else window.language
+            window.language = guess.best if guess.is_sure else window.language
             self._decode(window, next(self._new_ids))
 
     def decide_languages(self) -> None:
-        """Start the windows whose language is now known. A doubtful one takes its neighbours'."""
-        while self._undecided and (window := self._undecided[0]).detected is not None:
-            clip = window.speech.clip
-            language = window.detected if window.is_sure else self._languages.get(clip)
-            if language is None and (language := self._language_ahead(window)) is None:
+        """Start the windows whose language is now known."""
+        while self._undecided:
+            clip = self._undecided[0].speech.clip
+            guesses = [window.guess for window in self._undecided if window.speech.clip == clip]
+            guesses += [None] * (len(guesses) == len(self._undecided) and not self.has_all_windows)
+            if (language := choose_language(guesses, self._languages.get(clip))) is None:
                 return
+            window = self._undecided.popleft()
             window.language = self._languages[clip] = language
-            self._decode(self._undecided.popleft(), next(self._new_ids))
+            self._decode(window, next(self._new_ids))
 
     def take_deltas(self, joins_tokens: bool) -> Iterator[Output]:
         """Yield the deltas of the accepted windows that are next in order. Stop at a finish reason."""
@@ -105,23 +102,13 @@ class Transcript:
             state = RequestState(self._writer, attempt.request.prompt.token_ids, self._as_asked(timed.tokens))
             *deltas, last = state.take_deltas(joins_tokens, is_last)
             whole = join_outputs([*deltas, last])
-            text = whole.text if last.finish_reason else attempt.text_of(timed.tokens)
-            segments = (
-                (_segment(attempt, timed, text, whole.token_ids),) if text.strip() and timed.end >= 0 else ()
-            )
+            if (text := attempt.text_of(timed.tokens)) and last.finish_reason:
+                text = whole.text  # a limit may have cut it
+            segments = (_segment(attempt, timed, text, whole.token_ids),) if text.strip() else ()
             yield from deltas
             yield replace(last, segments=segments, audio_seconds=window.speech.plan.seconds)
             if last.finish_reason:
                 return
-
-    def _language_ahead(self, window: _Window) -> int | None:
-        """Return the language of the first sure window after `window`, or else its own. None means wait."""
-        for other in list(self._undecided)[1 : 1 + _LOOK_AHEAD]:
-            if other.speech.clip != window.speech.clip:
-                return window.detected
-            if other.detected is None or other.is_sure:
-                return other.detected
-        return window.detected if self.has_all_windows or len(self._undecided) > _LOOK_AHEAD else None
 
     def _begin(self, window: _Window, request_id: int) -> None:
         if (plan := window.speech.plan).language_position is None:
@@ -131,7 +118,7 @@ class Transcript:
             id=request_id,
             prompt=replace(window.request.prompt, token_ids=[plan.start_id]),
             max_tokens=1,
-            sampling=Sampling(num_logprobs=0),
+            sampling=Sampling(num_logprobs=_NUM_SCORED),
             logits_processors=LogitsProcessors((plan.language_filter, None)),
         )
         self.children[request_id] = window
@@ -167,47 +154,45 @@ class Transcript:
         else:
             is_speech = not (attempt.may_be_no_speech and attempt.is_unlikely)
         if not is_speech:
-            self._accept(window, attempt, [])
+            self._accept(window, attempt, [], None)
         elif has_failed and attempt.request.sampling.temperature < 1:
             self._decode(window, next(self._new_ids))
         else:
             if has_failed:
                 attempt = max(window.attempts, key=lambda one: (not one.loops, one.avg_logprob))
-            segments, resumed_at = attempt.split()
-            has_rest = bool(segments) and self._add_rest(window, segments[-1].end, resumed_at is None)
-            self._accept(window, attempt, segments, is_whole=has_rest or not segments)
+            closed, cut_off = attempt.split()
+            if closed and self._add_rest(window, closed[-1].end, is_unclaimed=cut_off is None):
+                cut_off = None  # the rest has its words, and all of them
+            self._accept(window, attempt, closed, cut_off)
 
     def _add_rest(self, window: _Window, start: float, is_unclaimed: bool) -> bool:
         """Decode the window again from `start` on, if enough sound is left. Return whether it is."""
-        speech, least = window.speech, _MIN_UNCLAIMED_SECONDS if is_unclaimed else _MIN_REST_SECONDS
-        if speech.sound_seconds - start < least or window.depth == _MAX_RESTS:
+        least = _MIN_UNCLAIMED_SECONDS if is_unclaimed else _MIN_REST_SECONDS
+        speech = window.speech.after(start)
+        is_click = is_unclaimed and speech.has_only_clicks
+        if window.speech.sound_end - start < least or is_click or window.depth == _MAX_RESTS:
             return False
-        speech = speech._replace(
-            start=speech.start + start,
-            seconds=speech.seconds - start,
-            sound_seconds=speech.sound_seconds - start,
-        )
-        request = replace(window.request, prompt=prompt_from(window.request.prompt, start))
+        prompt = prompt_from(window.request.prompt, speech.start - window.speech.start)
+        request = replace(window.request, prompt=prompt)
         rest = _Window(request, speech, window.depth + 1, is_unclaimed, language=window.language)
         self._windows.insert(self._windows.index(window) + 1, rest)
         self._begin(rest, next(self._new_ids))
         return True
 
     def _accept(
-        self, window: _Window, attempt: Attempt, segments: list[TimedTokens], is_whole: bool = True
+        self, window: _Window, attempt: Attempt, closed: list[TimedTokens], cut_off: TimedTokens | None
     ) -> None:
-        """Queue the window's output, whose last token carries its finish reason."""
+        """Queue the window's output. Its last token has a finish reason: `stop`, unless text is missing."""
         last, end_id = attempt.tokens[-1], window.speech.plan.end_id
-        window.accepted, window.output = attempt, deque(one for one in segments if one.tokens)
-        if last.token_id == end_id and last.finish_reason == "stop":
-            window.output.append(TimedTokens(-1, -1, [last]))
-        elif is_whole:
-            window.output.append(
-                TimedTokens(-1, -1, [NewToken(0, end_id, [RankedToken(end_id, 0, 1)], "stop")])
-            )
-        else:
-            tokens = window.output[-1].tokens
-            tokens[-1] = tokens[-1]._replace(finish_reason=last.finish_reason)
+        window.accepted, window.output = (
+            attempt,
+            deque(closed + ([cut_off] if cut_off and cut_off.tokens else [])),
+        )
+        if (last.token_id, last.finish_reason) != (end_id, "stop"):
+            if cut_off and cut_off.tokens:  # which end with `last`
+                return
+            last = NewToken(last.request_id, end_id, [RankedToken(end_id, 0.0, 1)], "stop")
+        window.output.append(TimedTokens(0, 0, [last]))
 
     def _as_asked(self, tokens: list[NewToken]) -> list[NewToken]:
         is_asked = self._writer.params.logprobs is not None

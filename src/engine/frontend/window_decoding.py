@@ -69,26 +69,19 @@ class Attempt:
     def may_be_no_speech(self) -> bool:
         return self.no_speech_prob > _MAX_NO_SPEECH_PROB
 
-    def split(self) -> tuple[list[TimedTokens], float | None]:
-        """Return the segments, and the time from which the model says that speech goes on, if it does."""
+    def split(self) -> tuple[list[TimedTokens], TimedTokens | None]:
+        """Return the closed segments, and one that is left open. That says that speech goes on."""
         plan, seconds = self.window.plan, self.window.seconds
         has_end = self.tokens[-1].token_id == plan.end_id and self.tokens[-1].finish_reason == "stop"
+        tokens = self.tokens[: len(self.tokens) - has_end]
         if not plan.is_timed:
-            return [TimedTokens(0, seconds, self.tokens[: len(self.tokens) - has_end])], None
-        segments, text = list[TimedTokens](), list[NewToken]()
-        start: float | None = 0.0  # of the open segment
-        for token in self.tokens[: len(self.tokens) - has_end]:
-            time = min((token.token_id - plan.first_timestamp_id) * _SECONDS_PER_TIMESTAMP, seconds)
+            return [], TimedTokens(0, seconds, tokens)
+        closed, text, start, is_open = list[TimedTokens](), list[NewToken](), 0.0, True
+        for token in tokens:
             if token.token_id < plan.first_timestamp_id:
                 text.append(token)
-            elif text:
-                segments.append(TimedTokens(start or 0, time, text))
-                start, text = None, []
-            else:
-                start = time
-        if has_end and start is None:
-            return segments, None
-        # An open segment is one that the window cuts off. It is decoded again, if any sound is left for it.
-        if segments and not (text and has_end and segments[-1].end >= self.window.sound_seconds):
-            return segments, segments[-1].end
-        return segments + ([TimedTokens(start or 0, seconds, text)] if text else []), None
+                continue
+            time = min((token.token_id - plan.first_timestamp_id) * _SECONDS_PER_TIMESTAMP, seconds)
+            closed += [TimedTokens(start, time, text)] if text else []
+            start, is_open, text = time, not text, []
+        return closed, TimedTokens(start, seconds, text) if is_open or not has_end else None

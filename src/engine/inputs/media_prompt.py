@@ -104,6 +104,8 @@ class MediaPromptBuilder(PromptBuilder):
         if family.video and (videos := [item for item in items if item.modality == "video"]):
             own = family.video.placeholder
             _check_placeholders("video", own, text.count(own), len(videos))
+            if family.video.replaces_marks:
+                text = text.replace(family.video.placeholders(1), own)
             # Words around a video's frames join the text beside them, so they go in before it is tokenised.
             # An image's placeholder then stands for the rest: a video's own need not be a token.
             ready = self._videos(videos, files, options, context_length)

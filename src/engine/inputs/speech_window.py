@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from despina.engine.scheduler.request import TokenFilter
+
+_LONG_SILENCE, _LEAD = 1.2, 0.2  # seconds; the second is kept ahead of a sound
 
 
 @dataclass
@@ -15,7 +19,7 @@ class TranscriptionPlan:
     end_id: int
     no_speech_id: int
     first_timestamp_id: int
-    languages: Mapping[int, str]  # each language's token, and its code
+    languages: Mapping[int, str]  # each language's token, and its name
     language_position: int | None  # where a prompt takes the detected language's token; None if it is given
     is_timed: bool  # the windows are decoded with timestamps, and decoded again if need be
     seconds: float = 0.0  # of all the audio that has been read
@@ -30,4 +34,22 @@ class SpeechWindow(NamedTuple):
     clip: int  # which of the request's files
     start: float  # seconds into the clip
     seconds: float
-    sound_seconds: float  # where in it the last sound ends
+    sounds: np.ndarray  # the time in it of each 20 ms that is audible
+
+    @property
+    def sound_end(self) -> float:
+        return float(self.sounds[-1]) if len(self.sounds) else 0.0
+
+    @property
+    def has_only_clicks(self) -> bool:
+        """Whether no sound in it lasts a tenth of a second."""
+        return not (self.sounds[4:] - self.sounds[:-4] < 0.09).any()
+
+    def after(self, seconds: float) -> "SpeechWindow":
+        """Return the part from `seconds` on, less any long silence that it would start with."""
+        sounds = self.sounds[self.sounds >= seconds]
+        if len(sounds) and sounds[0] - seconds > _LONG_SILENCE:
+            seconds = float(sounds[0]) - _LEAD
+        return SpeechWindow(
+            self.plan, self.clip, self.start + seconds, self.seconds - seconds, sounds - seconds
+        )

@@ -63,20 +63,18 @@ class TranscriptionPromptBuilder(PromptBuilder):
         has_speech, rules = False, self._rules if plan.is_timed else None
         for index, clip in enumerate(clips):
             earlier = plan.seconds
-            for start, samples, sound_seconds in self._windows(items[index], numbers[index], clip):
+            for start, samples, sounds in self._windows(items[index], numbers[index], clip):
                 files.check_wanted()
-                window = SpeechWindow(
-                    plan, index, start, len(samples) / self._family.sample_rate, sound_seconds
-                )
+                window = SpeechWindow(plan, index, start, len(samples) / self._family.sample_rate, sounds)
                 plan.seconds = earlier + start + window.seconds
-                if sound_seconds:
+                if len(sounds):
                     has_speech, prompt = True, self._family.assemble(token_ids, [self._placed(samples)])
                     yield ChildPrompt(prompt, filters=self._filters, timestamp_rules=rules, window=window)
         if not has_speech:  # an output has at least one token, so make it the end token
             plan.is_timed, plan.language_position = False, None
             prompt = self._family.assemble([plan.start_id], [self._placed(np.zeros(1, np.float32))])
             end = TokenFilter((plan.end_id,), keep=True)
-            yield ChildPrompt(prompt, filters=(end, end), window=SpeechWindow(plan, 0, 0, 0, 0))
+            yield ChildPrompt(prompt, filters=(end, end), window=SpeechWindow(plan, 0, 0, 0, np.zeros(0)))
 
     def _windows(self, item: Attachment, index: int, clip: bytes) -> Iterator[Window]:
         family, max_seconds = self._family, self.settings.max_audio_seconds
@@ -98,7 +96,7 @@ class TranscriptionPromptBuilder(PromptBuilder):
             end_id=rules.end_id,
             no_speech_id=rules.first_id - 2,
             first_timestamp_id=rules.first_id,
-            languages={token_id: code for code, token_id in self._language_ids.items()},
+            languages={token_id: LANGUAGES[code] for code, token_id in self._language_ids.items()},
             language_position=None,
             is_timed=is_timed and rules.first_id < self._vocab_size,
         )

@@ -31,7 +31,7 @@ class Gemma4(HfVisionFamily):
         return replace(spec, overflows_float16=True, embedded_as=pairs, layers=(*own, *sharing))
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
-        """In the larger models' sliding-window layers, an image's or a frame's tokens also see the later ones."""
+        """In the larger models' sliding-window layers, a picture's tokens also see its later ones."""
         prompt = super().assemble(token_ids, placed)
         if self.config.text_config.use_bidirectional_attention != "vision":
             return prompt

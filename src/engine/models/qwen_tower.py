@@ -105,7 +105,7 @@ class QwenEncoder(Encoder):
         return self.merger(x).index_select(0, torch.arange(len(moves), device=moves.device) + moves)
 
     def embed(self, pixel_values: Tensor) -> Tensor:
-        """Embed a video's [patches, 3, frames, pixels], or an image's [patches, 3, pixels] as equal frames."""
+        """Embed [patches, 3, frames, pixels], or an image's [patches, 3, pixels] as equal frames."""
         frames = pixel_values if pixel_values.dim() == 4 else pixel_values[:, :, None]
         return self.patch_embed(frames.expand(-1, -1, self.num_frames, -1).flatten(1))
 

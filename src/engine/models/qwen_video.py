@@ -65,6 +65,8 @@ class QwenVideo(VideoInput):
 
 
 class Qwen3Video(QwenVideo):
+    replaces_marks = True
+
     def pixel_range(self, num_groups: int, options: Options) -> tuple[int, int]:
         """Return the least and the most pixels, as this processor counts them: those of all frames."""
         size, num_frames = self.processor.size, num_groups * self._group

@@ -1,7 +1,7 @@
 """The base class of a vision family's video input."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ def video_metadata(info: VideoInfo) -> Any:
 
 
 class VideoInput(ABC):
+    replaces_marks: ClassVar[bool] = False  # its tokens also stand for the marks around a placeholder
+
     def __init__(self, family: VisionFamily) -> None:
         self.family, self.processor = family, family.processor.video_processor
         self.placeholder = str(family.processor.video_token)

@@ -98,13 +98,12 @@ def test_a_fault_in_one_window_ends_the_answer_once(engine, monkeypatch):
     [
         ({"text": "Hello"}, "send `audio`"),
         ({"images": [SQUARE]}, "takes no `image` input"),
-        ({"audio": [CLIPS[0], CLIPS[1][:9000]]}, "audio 1: the audio is cut off"),
+        ({"audio": [CLIPS[0], CLIPS[1][:44]]}, "audio 1: the audio is empty"),
         (
             {"audio": CLIPS, "language": "Klingon"},
             "`language` cannot be 'Klingon'; this model knows en, zh, de",
         ),
         ({"audio": CLIPS, "task": "sing"}, "`task` cannot be 'sing'"),
-        ({"audio": CLIPS, "text": "z" * 300}, "has 302 tokens, over Whisper's 224"),
         ({"audio": CLIPS, "text": "<|startoftranscript|>", "language": "en"}, "is taken as sent"),
         ({"audio": CLIPS, "mm_processor_kwargs": {"size": 1}}, "unknown key `size`"),
     ],
@@ -120,6 +119,34 @@ def test_control_tokens_typed_into_the_context_stay_text(tiny):
     assert harness.builder.tokenizer.token_id("<|de|>") not in token_ids
     expected = "<|startofprev|> a <|de|> b<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
     assert harness.builder.tokenizer.decode(token_ids) == expected
+
+
+@pytest.mark.parametrize("length", [222, 223, 300])
+def test_a_long_context_keeps_its_last_223_tokens(tiny, length):
+    harness, context = Harness(tiny("whisper")), ("abcdefghij" * 30)[:length]
+    token_ids = harness.prompt(Case(context, audio=CLIPS[:1], language="en")).token_ids
+    assert harness.builder.tokenizer.decode(token_ids[:-4]) == "<|startofprev|>" + f" {context}"[-223:]
+
+
+def test_a_fine_tunes_language_and_task_are_the_default(tiny, oracle, tmp_path):
+    names = oracle("whisper").tokenizer.convert_tokens_to_ids(["<|de|>", "<|translate|>", "<|notimestamps|>"])
+    forced = {"forced_decoder_ids": [[at, token_id] for at, token_id in enumerate(names, 1)]}
+
+    def control_tokens(folder, **choices):
+        builder, raw = new_builder(folder), RawInput("", audio=CLIPS[:1])
+        (child,) = builder.build(raw, SamplingParams(**choices), 64)
+        is_detected = child.window.plan.language_position is not None
+        return builder.tokenizer.decode(child.prompt.token_ids[1 + is_detected : 3])
+
+    tuned = edited_copy(tiny("whisper"), tmp_path / "tuned", "generation_config.json", **forced)
+    assert control_tokens(tuned) == "<|de|><|translate|>"
+    assert control_tokens(tuned, language="zh", task="transcribe") == "<|zh|><|transcribe|>"
+    newer = edited_copy(tuned, tmp_path / "newer", "generation_config.json", language="chinese")
+    assert control_tokens(newer) == "<|zh|><|transcribe|>"
+    stock = edited_copy(tiny("whisper"), tmp_path / "stock", "config.json", **forced, is_multilingual=True)
+    assert control_tokens(stock) == "<|transcribe|>"
+    (stock / "generation_config.json").unlink()
+    assert control_tokens(stock) == "<|transcribe|>"
 
 
 def test_an_english_only_model_gets_no_language_or_task(tiny, tmp_path):
