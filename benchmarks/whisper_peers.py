@@ -35,9 +35,11 @@ def load_peer(folder, model, precision):
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", packages]
         subprocess.run([*install, *PEER], check=True)
     sys.path.append(str(packages))
+    import ctranslate2
     from ctranslate2.converters import TransformersConverter
     from faster_whisper import WhisperModel
 
+    ctranslate2.set_random_seed(0)  # for its retries
     if not (converted := folder / f"{model.rpartition('/')[2]}-ctranslate2").exists():
         TransformersConverter(checkpoint(model), copy_files=["tokenizer.json"]).convert(str(converted))
     return WhisperModel(str(converted), "cpu", compute_type=precision, cpu_threads=CORES)
@@ -100,7 +102,7 @@ def compare_speed(arguments, recordings):
 
 
 def compare_errors(arguments, recordings):
-    """The reference is the larger model's transcript, by faster-whisper with five beams."""
+    """The reference is the larger model's transcript, by faster-whisper with its defaults."""
     larger, language = load_peer(arguments.folder, arguments.reference, "float32"), arguments.language
     references = [words_of(their_text(larger, data, language=language)) for data in recordings]
     peer = load_peer(arguments.folder, arguments.model, "float32")

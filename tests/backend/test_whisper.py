@@ -53,8 +53,10 @@ def test_transformers_tokens_alone_and_among_clips_of_other_lengths(server, mode
 
 
 def test_the_default_is_what_whispers_own_generate_gives_with_timestamps(server, model, oracle):
-    theirs = oracle(WHISPER)
-    features = theirs.processor(SENTENCE, sampling_rate=RATE, return_tensors="pt").input_features
+    theirs, lead = oracle(WHISPER), RATE // 5  # which we add, as the clip starts with a word
+    features = theirs.processor(
+        np.pad(SENTENCE, (lead, 0)), sampling_rate=RATE, return_tensors="pt"
+    ).input_features
     expected = theirs.tokenizer.decode(theirs.model.generate(features, return_timestamps=True)[0], True)
     for stream in (False, True):
         responses = server.ask(
@@ -69,7 +71,8 @@ def test_the_default_is_what_whispers_own_generate_gives_with_timestamps(server,
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_sentence_is_heard_in_each_format(server, model, name):
-    assert re.fullmatch(HEARD, transcribe(server, encoded(SENTENCE, *FORMATS[name])))
+    samples = np.pad(SENTENCE, (RATE // 10 * (name == "WMA"), 0))  # its encoder drops the first 46 ms
+    assert re.fullmatch(HEARD, transcribe(server, encoded(samples, *FORMATS[name])))
 
 
 @pytest.mark.parametrize("hiss", [0, 0.002])

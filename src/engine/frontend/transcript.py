@@ -205,8 +205,8 @@ def _segment(attempt: Attempt, timed: TimedTokens, text: str, token_ids: list[in
     spoken = [languages[one] for one in prompt_ids if one in languages] or list(languages.values())
     return Segment(
         clip=window.clip,
-        start=round(window.start + timed.start, 2),
-        end=round(window.start + timed.end, 2),
+        start=round(max(0, window.start + timed.start), 2),
+        end=round(max(0, window.start + timed.end), 2),
         text=text,
         token_ids=token_ids,
         language=spoken[0] if len(spoken) == 1 else None,

@@ -32,7 +32,7 @@ class TranscriptionPlan:
 class SpeechWindow(NamedTuple):
     plan: TranscriptionPlan
     clip: int  # which of the request's files
-    start: float  # seconds into the clip
+    start: float  # seconds into the clip; below 0 if silence is put ahead of that
     seconds: float
     sounds: np.ndarray  # the time in it of each 20 ms that is audible
 
@@ -53,3 +53,12 @@ class SpeechWindow(NamedTuple):
         return SpeechWindow(
             self.plan, self.clip, self.start + seconds, self.seconds - seconds, sounds - seconds
         )
+
+    def with_lead(self, max_seconds: float) -> "SpeechWindow":
+        """Start earlier if the clip begins with a sound, and there is room.
+
+        With timestamps, Whisper takes such words for the end of an earlier window's, and may leave them out.
+        """
+        if self.start or self.sounds[0] >= _LEAD / 2 or self.seconds + _LEAD > max_seconds:
+            return self
+        return self._replace(start=-_LEAD, seconds=self.seconds + _LEAD, sounds=self.sounds + _LEAD)

@@ -60,15 +60,17 @@ class TranscriptionPromptBuilder(PromptBuilder):
             with naming_item(item, number):
                 clips.append(files.read(item.payload))
                 self.decoder.call("check_audio", clips[-1], self.settings.max_audio_seconds)
-        has_speech, rules = False, self._rules if plan.is_timed else None
+        has_speech, rules, rate = False, self._rules if plan.is_timed else None, self._family.sample_rate
         for index, clip in enumerate(clips):
             earlier = plan.seconds
             for start, samples, sounds in self._windows(items[index], numbers[index], clip):
                 files.check_wanted()
-                window = SpeechWindow(plan, index, start, len(samples) / self._family.sample_rate, sounds)
+                window = SpeechWindow(plan, index, start, len(samples) / rate, sounds)
                 plan.seconds = earlier + start + window.seconds
                 if len(sounds):
-                    has_speech, prompt = True, self._family.assemble(token_ids, [self._placed(samples)])
+                    window = window.with_lead(self._family.max_samples / rate) if plan.is_timed else window
+                    placed = self._placed(np.pad(samples, (round((start - window.start) * rate), 0)))
+                    has_speech, prompt = True, self._family.assemble(token_ids, [placed])
                     yield ChildPrompt(prompt, filters=self._filters, timestamp_rules=rules, window=window)
         if not has_speech:  # an output has at least one token, so make it the end token
             plan.is_timed, plan.language_position = False, None

@@ -48,7 +48,7 @@ class QwenVideo(VideoInput):
         least, most = self.pixel_range(-(-len(frames) // self._group), options)
         size = {"shortest_edge": max(1, min(least, most)), "longest_edge": max(1, most)}
         output, merge_size = (
-            self.run_processor(frames, metadata, size=size, **RAW_PIXELS),
+            self.run_processor(frames, metadata, None, size=size, **RAW_PIXELS),
             self.processor.merge_size,
         )
         num_groups, rows, columns = output["video_grid_thw"][0].tolist()

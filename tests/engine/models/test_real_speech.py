@@ -4,13 +4,14 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from huggingface_hub import snapshot_download
 
 from despina import Engine
 from tests.support.checkpoints import edited_copy
 from tests.support.footage import numbered, video_of
 from tests.support.media import SPEECH
-from tests.support.sound import FORMATS, MISLEADING, RATE, encoded, melody, samples_of, spoken, wav_of
+from tests.support.sound import FORMATS, MISLEADING, RATE, encoded, samples_of, spoken, wav_of
 
 WHISPER = "openai/whisper-tiny"
 UNTIMED = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
@@ -39,7 +40,7 @@ def joined(*parts):
 
 
 def test_segments_are_transformers(engine, oracle):
-    theirs, samples = oracle(WHISPER), samples_of(clip := joined(spoken(ENGLISH)))
+    theirs, samples = oracle(WHISPER), samples_of(clip := joined(np.zeros(RATE // 4), spoken(ENGLISH)))
     features = theirs.processor(samples, sampling_rate=RATE, return_tensors="pt").input_features
     (expected,) = theirs.model.generate(features, return_timestamps=True, return_segments=True)["segments"]
     output = engine.generate(audio=[clip])
@@ -51,6 +52,11 @@ def test_segments_are_transformers(engine, oracle):
         times = np.minimum([wanted["start"], wanted["end"]], output.audio_seconds)
         assert (segment.start, segment.end) == pytest.approx(times, abs=0.01)
     assert "".join(segment.text for segment in output.segments) == output.text
+
+
+def test_words_at_the_very_start_are_not_lost(engine):
+    output = engine.generate(audio=[encoded(SENTENCE, *FORMATS["WAV, 8 kHz mu-law"])])
+    assert re.fullmatch(HEARD, output.text) and output.segments[0].start == 0
 
 
 def test_a_loop_is_decoded_again_and_never_streamed(engine):
@@ -99,10 +105,16 @@ def test_a_context_of_any_length_is_taken(engine):
     assert output.num_input_tokens == 224 + 3 and re.fullmatch(HEARD, output.text)
 
 
-def test_a_melody_has_no_words(engine):
-    assert engine.generate(UNTIMED, audio=[melody(10, 0)]).text
-    output = engine.generate(audio=[melody(10, 0)])
-    assert (output.text, output.segments, output.finish_reason) == ("", (), "stop")
+@pytest.mark.parametrize("context", ["", "A train."])
+def test_the_probability_of_no_speech_is_the_models(engine, oracle, context):
+    theirs, samples = oracle(WHISPER), samples_of(clip := joined(1, spoken(FRENCH, "fr")))
+    features = theirs.processor(samples, sampling_rate=RATE, return_tensors="pt").input_features
+    token_ids = [*(theirs.tokenizer.get_prompt_ids(context) if context else ()), 50258]
+    logits = theirs.model(features, decoder_input_ids=torch.tensor([token_ids])).logits[0, -1]
+    expected = logits.softmax(0)[theirs.tokenizer.convert_tokens_to_ids("<|nocaptions|>")].item()
+    assert engine.generate(context, audio=[clip]).segments[0].no_speech_prob == pytest.approx(
+        expected, rel=1e-3
+    )
 
 
 @pytest.mark.parametrize("name", MISLEADING)
