@@ -52,6 +52,8 @@ class TranscriptionPromptBuilder(PromptBuilder):
     def _build(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterator[ChildPrompt]:
         if not (items := raw.attachments):
             raise InvalidRequest("this model transcribes speech: send `audio`")
+        if cause := raw.closed_inputs.get("audio"):  # which a video's sound needs too
+            raise InvalidRequest(cause)
         self._parse_options(params.mm_processor_kwargs)
         token_ids, plan = self._plan(raw.text, params)
         clips, files = [], self._new_file_reader(raw)
