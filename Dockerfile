@@ -6,7 +6,7 @@ COPY pyproject.toml README.md /tmp/despina/
 COPY src /tmp/despina/src
 # NumPy keeps its major version: the image's Python backend was built for it.
 RUN numpy=$(python3 -c 'import numpy; print(numpy.__version__.split(".")[0])') \
-    && pip install --no-cache-dir "/tmp/despina[audio,heic,mistral]" "numpy==${numpy}.*" \
+    && pip install --no-cache-dir "/tmp/despina[audio,heic,mistral,pdf,video]" "numpy==${numpy}.*" \
     && rm -r /tmp/despina \
     && despina install-backend \
     && despina install-backend --name vllm
