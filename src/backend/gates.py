@@ -8,7 +8,7 @@ from packaging.version import InvalidVersion, Version
 GATES = {
     "image": {"transformers": "5.17", "pillow": "10.3", "torchvision": "0.26"},
     "audio": {"transformers": "5.17", "av": "14", "soxr": "0.5"},
-    "video": {"transformers": "5.17", "pillow": "10.3", "torchvision": "0.26", "av": "14.2"},
+    "video": {"transformers": "5.17", "pillow": "10.3", "torchvision": "0.26", "av": "18"},
 }
 
 

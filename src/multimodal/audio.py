@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from despina.errors import InvalidRequest
-from despina.multimodal.containers import check_seconds, frames_in, open_track, packets_of
+from despina.multimodal.containers import check_seconds, frames_in, may_reset_clock, open_track, packets_of
 
 MAX_SECONDS = 2 * 3600
 
@@ -20,8 +20,8 @@ _MAX_PADDING = 0.13  # seconds: an AAC frame at 8 kHz
 _NO_SOUND = "the audio is empty, or none of it can be decoded"
 
 
-def _frames(stream: Any) -> Iterator[Any]:
-    for packet in chain(packets_of(stream), [None]):
+def _frames(stream: Any, packets: Iterator[Any]) -> Iterator[Any]:
+    for packet in chain(packets, [None]):
         yield from frames_in(stream, packet)
 
 
@@ -30,12 +30,15 @@ def check_audio(data: bytes, max_seconds: float = MAX_SECONDS) -> None:
     import av
 
     with open_track(data, "audio") as stream:
-        if (frame := next(_frames(stream), None)) is None:
+        packets = packets_of(stream)
+        if (frame := next(_frames(stream, packets), None)) is None:
             raise InvalidRequest(_NO_SOUND)
         first, seconds = frame.pts or 0, 0.0
         with suppress(av.FFmpegError, OverflowError):  # it fails past the end; decoding counts anyway
-            stream.container.seek(first + int(max_seconds / stream.time_base), stream=stream)
-            for packet in packets_of(stream):
+            if not may_reset_clock(stream):
+                stream.container.seek(first + int(max_seconds / stream.time_base), stream=stream)
+                packets = packets_of(stream)
+            for packet in packets:
                 seconds = float(((packet.pts or 0) + (packet.duration or 0) - first) * stream.time_base)
                 check_seconds("audio", seconds, max_seconds, _COUNT_MARGIN, "at least ")
         check_seconds("audio", seconds, max_seconds, _SLACK)
@@ -61,7 +64,7 @@ def _mono_frames(stream: Any) -> Iterator[tuple[int, np.ndarray]]:
 
     due = None if stream.container.start_time is None else stream.container.start_time / av.time_base
     kind_of = attrgetter("sample_rate", "format.name", "layout.name")
-    for (rate, *_), frames in groupby(_frames(stream), key=kind_of):
+    for (rate, *_), frames in groupby(_frames(stream, packets_of(stream)), key=kind_of):
         if rate not in _RATES:
             raise InvalidRequest(f"the audio has a sample rate of {rate} Hz")
         converter = av.AudioResampler("flt")

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from despina.errors import InvalidRequest
@@ -13,6 +13,27 @@ _DEMUXERS = (
     "nistsphere,nut,ogg,rm,tta,w64,wav,wv"
 )
 _OPTIONS = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none", "fflags": "+genpts"}
+_MAX_READ_ERRORS = 100  # in a row
+_MAX_JUMP_SECONDS = 10  # in a broadcast format, where a longer one is a new clock and not a gap
+
+
+def _open(data: bytes, kind: str, **options: str) -> Any:
+    import av
+
+    # Before PyAV 19, a tag that is not UTF-8 fails the whole file unless this is set.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    try:
+        return av.open(io.BytesIO(data), "r", container_options=_OPTIONS | options, **lenient)
+    except (av.FFmpegError, OSError, ValueError) as error:
+        raise InvalidRequest(f"this is not a whole {kind} file in a format that Despina reads") from error
+
+
+def _understates_length(container: Any) -> bool:
+    """Return whether a WAV holds over a second more than it says, as when its recorder has crashed."""
+    if container.format.name != "wav" or len(container.streams) != 1:  # a second stream is a cover
+        return False
+    seconds, bit_rate = (container.duration or 0) / 1e6, container.streams[0].bit_rate
+    return bool(bit_rate) and 8 * container.size / bit_rate > seconds + 1
 
 
 @contextmanager
@@ -20,15 +41,12 @@ def open_track(data: bytes, kind: Literal["audio", "video"]) -> Iterator[Any]:
     """Open `data`, and yield the stream of this `kind` that a player would choose."""
     import av
 
-    # Before PyAV 19, a tag that is not UTF-8 fails the whole file unless this is set.
-    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
-    try:
-        container = av.open(io.BytesIO(data), "r", container_options=dict(_OPTIONS), **lenient)
-    except (av.FFmpegError, OSError, ValueError) as error:
-        raise InvalidRequest(f"this is not a whole {kind} file in a format that Despina reads") from error
+    if _understates_length(container := _open(data, kind)):
+        container.close()
+        container = _open(data, kind, ignore_length="1")
     try:
         stream = container.streams.best(kind)
-        is_cover = stream and stream.disposition & av.stream.Disposition.attached_pic
+        is_cover = kind == "video" and stream and stream.disposition & av.stream.Disposition.attached_pic
         if stream is None or stream.codec_context is None or is_cover:
             raise InvalidRequest(f"the file has no {kind} track that can be decoded")
         yield stream
@@ -38,12 +56,49 @@ def open_track(data: bytes, kind: Literal["audio", "video"]) -> Iterator[Any]:
         container.close()
 
 
-def packets_of(stream: Any) -> Iterator[Any]:
-    """Yield the packets of `stream`, up to the file's end or to where it is cut off."""
+def may_reset_clock(stream: Any) -> bool:
+    return stream.container.format.name in ("mpeg", "mpegts")
+
+
+def _read_packets(stream: Any) -> Iterator[Any]:
+    """Read on after damage. If FFmpeg cannot, raise: the rest must not be dropped without a word."""
     import av
 
-    with suppress(av.FFmpegError):
-        yield from (packet for packet in stream.container.demux(stream) if packet.size)
+    num_errors = 0
+    while True:
+        try:
+            for packet in stream.container.demux(stream):
+                if packet.size:
+                    num_errors = 0
+                    yield packet
+            return
+        except av.PatchWelcomeError as error:
+            raise InvalidRequest(
+                f"the {stream.type} changes its form midway; send its parts one by one"
+            ) from error
+        except av.FFmpegError:
+            if (num_errors := num_errors + 1) > _MAX_READ_ERRORS:
+                raise
+
+
+def _on_one_clock(packets: Iterator[Any], ticks_per_second: float) -> Iterator[Any]:
+    offset, due = 0, None
+    for packet in packets:
+        if packet.dts is not None and packet.pts is not None:
+            if (
+                due is not None
+                and not -0.5 < (packet.dts + offset - due) / ticks_per_second < _MAX_JUMP_SECONDS
+            ):
+                offset = due - packet.dts
+            packet.dts, packet.pts = packet.dts + offset, packet.pts + offset
+            due = packet.dts + (packet.duration or 0)
+        yield packet
+
+
+def packets_of(stream: Any) -> Iterator[Any]:
+    """Yield the packets of `stream`, up to the file's end or to where it is cut off."""
+    packets = _read_packets(stream)
+    return _on_one_clock(packets, float(1 / stream.time_base)) if may_reset_clock(stream) else packets
 
 
 def frames_in(stream: Any, packet: Any) -> list[Any]:

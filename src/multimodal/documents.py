@@ -4,7 +4,6 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NamedTuple
 
 from PIL import ExifTags, Image, ImageSequence
@@ -12,7 +11,7 @@ from PIL import ExifTags, Image, ImageSequence
 from despina.errors import InvalidRequest
 from despina.multimodal.image import check_image, check_pixels, decode_image, open_image
 
-_PDF = re.compile(rb"[\s\x00\xef\xbb\xbf]{0,1024}%PDF-")
+_PDF = re.compile(rb"[\s -~\x00\xef\xbb\xbf]{0,1024}%PDF-")  # viewers allow some text ahead of it
 _TIFF = re.compile(rb"II[*+]\x00|MM\x00[*+]")
 _NO_PAGE = 0b101  # in a TIFF's NewSubfileType: a smaller copy of another image, or a mask
 _PDF_SCALE = 2  # pixels to a point: 144 dpi
@@ -48,14 +47,24 @@ def _pdf_scale(page: Any) -> float:
     return min(_PDF_SCALE, _PDF_MAX_EDGE / max(page.get_size()))
 
 
-def page_numbers(data: bytes, max_count: int) -> list[int]:
+def page_numbers(data: bytes, max_count: int, max_pixels: int) -> list[int]:
     """List the document's pages, but no more than `max_count`."""
     if _PDF.match(data):
         with _open_pdf(data) as document:
             return list(range(min(len(document), max_count)))
-    with open_image(data) as image:
-        kinds = (one.getexif().get(ExifTags.Base.NewSubfileType, 0) for one in ImageSequence.Iterator(image))
-        return list(islice((at for at, kind in enumerate(kinds) if not kind & _NO_PAGE), max_count)) or [0]
+    check_image(data, max_pixels)
+    numbers: list[int] = []
+    try:
+        with open_image(data) as image:
+            for at, frame in enumerate(ImageSequence.Iterator(image)):
+                numbers += [] if frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & _NO_PAGE else [at]
+                if len(numbers) == max_count:
+                    break
+    except InvalidRequest as error:
+        raise InvalidRequest(
+            f"the TIFF points to a page {len(numbers) + 1}, which is broken or cut off"
+        ) from error
+    return numbers or [0]
 
 
 def check_page(page: Page, max_pixels: int) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from despina.errors import InvalidRequest
 from despina.multimodal.containers import check_seconds, frames_in, open_track, packets_of
 
 _JITTER = 0.02  # seconds by which a frame may be late: containers round times, and cameras waver
+_MAX_FPS = 60  # that a varying rate is taken as, unless its average is higher
 _NO_PICTURE = "the video is empty, or none of it can be decoded"
 
 
@@ -32,6 +33,7 @@ class _Index(NamedTuple):
     shown: np.ndarray  # the packets that a player shows, in its order
     keyframes: np.ndarray  # the packets at which decoding can start
     fps: Fraction
+    num_frames: int  # at that rate
 
 
 def _read_index(stream: Any, max_seconds: float) -> _Index:
@@ -57,7 +59,13 @@ def _read_index(stream: Any, max_seconds: float) -> _Index:
     check_seconds("video", float(seconds), max_seconds, _JITTER)
     if not (fps and abs(seconds * fps - len(shown)) <= 1):
         fps = len(shown) / seconds if seconds else Fraction(1)
-    return _Index(times, shown[times[shown].argsort(kind="stable")], np.array(keyframes), fps)
+    shown, num_frames = shown[times[shown].argsort(kind="stable")], len(shown)
+    intervals = np.diff(times[shown])
+    if len(intervals) and intervals.max() > 2.5 * (usual := float(np.median(intervals))) > 0:
+        # The picture stands still for long, so the average rate would miss what happens in between.
+        fps = max(fps, Fraction(min(1 / usual, _MAX_FPS)).limit_denominator(1001))
+        num_frames = max(num_frames, round(seconds * fps))
+    return _Index(times, shown, np.array(keyframes), fps, num_frames)
 
 
 def check_video(data: bytes, max_seconds: float, max_pixels: int) -> VideoInfo:
@@ -72,17 +80,17 @@ def check_video(data: bytes, max_seconds: float, max_pixels: int) -> VideoInfo:
                 f"a frame has {width * height} pixels, over the limit of {max_pixels} (`max_video_pixels`)"
             )
         index = _read_index(stream, max_seconds)
-    return VideoInfo(len(index.shown), index.fps, width, height)
+    return VideoInfo(index.num_frames, index.fps, width, height)
 
 
-def _decoded(stream: Any, index: _Index, wanted: set[int]) -> Iterator[Any]:
+def _decoded(stream: Any, index: _Index, wanted: set[int], further_back: int) -> Iterator[Any]:
     """Yield the frames from each of the `wanted` packets' keyframes up to it. `pts` is a packet's number."""
     is_needed, decoder = np.zeros(len(index.times) + 1, bool), stream.codec_context
     for number in wanted:
         starts = index.keyframes[index.keyframes <= number]
         # In an open GOP, frames that follow a keyframe but are shown before it also need the one before.
         is_leading = len(starts) > 1 and index.times[starts[-1]] > index.times[number]
-        is_needed[starts[-1 - is_leading] : number + 1] = True
+        is_needed[starts[max(0, len(starts) - 1 - is_leading - further_back)] : number + 1] = True
     # Skipping packets is exact in every container, which a seek by time is not, and costs little more.
     for number, packet in zip(range(max(wanted) + 1), packets_of(stream), strict=False):
         if is_needed[number]:
@@ -101,15 +109,21 @@ def decode_video(data: bytes, indices: list[int], size: tuple[int, int], max_pix
         index = _read_index(stream, 1e9)
     moments = np.array(indices) / float(index.fps) + min(_JITTER, 0.5 / index.fps)
     numbers = index.shown[index.times[index.shown].searchsorted(moments, "right") - 1]
-    pictures, is_filled, rotation = np.empty((len(indices), *size[::-1], 3), np.uint8), numbers < 0, 0
-    with open_track(data, "video") as stream:
-        stream.codec_context.thread_count = 1
-        stream.codec_context.options = {"max_pixels": str(2 * max_pixels)}  # a later frame may be larger
-        for frame in _decoded(stream, index, set(numbers.tolist())):
-            # A packet that gives no frame, being broken or half of one, gets the frame that is shown next.
-            if (is_due := ~is_filled & (index.times[numbers] <= index.times[frame.pts or 0])).any():
-                pictures[is_due] = frame.to_ndarray(width=size[0], height=size[1], format="rgb24")
-                is_filled, rotation = is_filled | is_due, rotation or frame.rotation
+    pictures, rotation = np.empty((len(indices), *size[::-1], 3), np.uint8), 0
+    is_filled, is_exact = np.zeros((2, len(indices)), bool)
+    for further_back in (0, 2):  # with intra-refresh, a picture is whole only some time after a keyframe
+        if is_exact.all():
+            break
+        with open_track(data, "video") as stream:
+            stream.codec_context.thread_count = 1
+            stream.codec_context.options = {"max_pixels": str(2 * max_pixels)}  # a later frame may be larger
+            for frame in _decoded(stream, index, set(numbers[~is_exact].tolist()), further_back):
+                # A packet that gives no frame, being broken or half of one, gets the one that is shown next.
+                is_own, is_past = numbers == frame.pts, index.times[numbers] <= index.times[frame.pts or 0]
+                if (is_due := is_own | (is_past & ~is_filled)).any():
+                    pictures[is_due] = frame.to_ndarray(width=size[0], height=size[1], format="rgb24")
+                    is_filled, is_exact = is_filled | is_due, is_exact | is_own
+                    rotation = rotation or frame.rotation
     if not is_filled.any():
         raise InvalidRequest(_NO_PICTURE)
     pictures[~is_filled] = pictures[np.flatnonzero(is_filled)[-1]]

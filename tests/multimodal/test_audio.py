@@ -49,6 +49,29 @@ def test_a_misleading_file_gives_its_sound(name):
     assert np.corrcoef(decoded[: 2 * RATE], SAMPLES[: 2 * RATE])[0, 1] > 0.9
 
 
+def test_a_wav_whose_header_says_too_little_is_read_whole():
+    crashed = SPEECH[:40] + struct.pack("<I", RATE) + SPEECH[44:]
+    np.testing.assert_array_equal(decode_audio(crashed, RATE, 30), SAMPLES)
+    tagged = SPEECH + b"LIST" + struct.pack("<I", 4000) + b"INFO".ljust(4000, b"x")
+    np.testing.assert_array_equal(decode_audio(tagged, RATE, 30), SAMPLES)
+
+
+@pytest.mark.parametrize("offset", ["0", "600", "9000"])
+def test_joined_broadcast_streams_follow_each_other_whatever_their_clocks(offset):
+    data = encoded(SAMPLES, "mpegts", "aac") + encoded(SAMPLES, "mpegts", "aac", output_ts_offset=offset)
+    assert len(decode_audio(data, RATE, 30)) == pytest.approx(2 * len(SAMPLES), abs=0.3 * RATE)
+
+
+def test_what_ffmpeg_cannot_read_past_is_refused_and_not_dropped():
+    chained = encoded(SAMPLES, *FORMATS["Ogg Opus"]) + encoded(SAMPLES, *FORMATS["Ogg Opus"], "stereo")
+    with pytest.raises(InvalidRequest, match="changes its form midway"):
+        decode_audio(chained, RATE, 30)
+    damaged = bytearray(encoded(np.tile(SAMPLES, 10), "wv", "wavpack"))
+    damaged[len(damaged) // 2 : len(damaged) * 6 // 10] = bytes(len(damaged) // 10)
+    with pytest.raises(InvalidRequest, match="is broken"):
+        decode_audio(bytes(damaged), RATE, 30)
+
+
 def test_amr_is_read():
     """FFmpeg has no encoder for it. After the signature, each 20 ms is a mode and its 31 bytes."""
     rng = np.random.default_rng(0)

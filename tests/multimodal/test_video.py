@@ -14,6 +14,7 @@ from tests.support.media import CAT, SPEECH
 KINDS = {
     "MP4, H.264": ("mp4", "libx264", {}),
     "MP4, H.264 in open GOPs": ("mp4", "libx264", {"x264-params": "open-gop=1:scenecut=0:b-adapt=0"}),
+    "MP4, H.264 with intra-refresh": ("mp4", "libx264", {"x264-params": "intra-refresh=1:scenecut=0"}),
     "MOV, HEVC": ("mov", "libx265", {"x265-params": "log-level=none:pools=none"}),
     "WebM, VP9": ("webm", "libvpx-vp9", {"cpu-used": "8"}),
     "Matroska, AV1": ("matroska", "libsvtav1", {"preset": "12"}),
@@ -61,8 +62,25 @@ def test_where_the_rate_varies_an_index_still_gives_the_true_time(container):
     data = video_of(numbered(60), 50, container, times=times, bf="0")
     info = check_video(data, 60, 10**6)
     assert 10 <= info.num_frames / info.fps <= 11.1
-    on_screen = times.searchsorted(np.arange(info.num_frames) / float(info.fps) + 0.02, "right") - 1
+    on_screen = times.searchsorted(np.arange(info.num_frames) / float(info.fps) + 0.01, "right") - 1
     assert numbers_in(frames_at(data, range(info.num_frames))) == on_screen.tolist()
+
+
+def test_a_picture_that_stands_still_does_not_hide_the_others():
+    data = video_of(numbered(5), times=[0, 1, 2, 3, 60], bf="0")
+    assert check_video(data, 99, 10**6).fps == 1 and numbers_in(frames_at(data, [0, 1, 2, 3, 59])) == [
+        0,
+        1,
+        2,
+        3,
+        3,
+    ]
+
+
+def test_joined_broadcast_streams_follow_each_other():
+    data = b"".join(video_of(half, container="mpegts") for half in np.split(numbered(100), 2))
+    assert check_video(data, 60, 10**6)[:2] == (100, 10)
+    assert numbers_in(frames_at(data, range(0, 100, 9))) == list(range(0, 100, 9))
 
 
 @pytest.mark.parametrize("degrees", [90, 180, 270])

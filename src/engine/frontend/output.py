@@ -102,6 +102,11 @@ class OutputWriter:
         writer._index, writer._stop_strings = index, copy(self._stop_strings)
         return writer
 
+    @property
+    def num_held_characters(self) -> int:
+        """The length of the text that is held back, since a stop string may start in it."""
+        return len(without_marks(self._stop_strings.held))
+
     def parse_as(self, plan: ReplyPlan) -> None:
         self._parser = ReplyParser(plan, self.tokenizer, self.params.skip_special_tokens)
 

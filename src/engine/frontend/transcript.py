@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from despina.engine.frontend.language import LanguageGuess, choose_language
-from despina.engine.frontend.output import Output, OutputWriter, Segment, join_outputs
+from despina.engine.frontend.output import Output, OutputWriter, join_outputs
 from despina.engine.frontend.request_state import RequestState
+from despina.engine.frontend.segments import SegmentWriter
 from despina.engine.frontend.window_decoding import Attempt, TimedTokens
 from despina.engine.inputs.speech_window import SpeechWindow
 from despina.engine.models.whisper import prompt_from
@@ -50,7 +51,7 @@ class Transcript:
         self._undecided: deque[_Window] = deque()  # the recording's windows that have no language yet
         self._languages: dict[int, int] = {}  # by clip, as of its last decided window
         self.children: dict[int, _Window] = {}  # the running ones, by request id
-        self.has_all_windows = False
+        self.has_all_windows, self._segments = False, SegmentWriter()
 
     @property
     def num_open(self) -> int:
@@ -100,14 +101,13 @@ class Transcript:
             if not window.output:
                 self._windows.popleft()
             state = RequestState(self._writer, attempt.request.prompt.token_ids, self._as_asked(timed.tokens))
-            *deltas, last = state.take_deltas(joins_tokens, is_last)
-            whole = join_outputs([*deltas, last])
-            if (text := attempt.text_of(timed.tokens)) and last.finish_reason:
-                text = whole.text  # a limit may have cut it
-            segments = (_segment(attempt, timed, text, whole.token_ids),) if text.strip() else ()
-            yield from deltas
-            yield replace(last, segments=segments, audio_seconds=window.speech.plan.seconds)
-            if last.finish_reason:
+            deltas = state.take_deltas(joins_tokens, is_last)
+            self._segments.add(attempt, timed, join_outputs(deltas), self._writer.num_held_characters)
+            deltas[-1] = replace(
+                deltas[-1], segments=self._segments.take(deltas[-1].finish_reason is not None)
+            )
+            yield from (replace(delta, audio_seconds=window.speech.plan.seconds) for delta in deltas)
+            if deltas[-1].finish_reason:
                 return
 
     def _begin(self, window: _Window, request_id: int) -> None:
@@ -197,21 +197,3 @@ class Transcript:
     def _as_asked(self, tokens: list[NewToken]) -> list[NewToken]:
         is_asked = self._writer.params.logprobs is not None
         return tokens if is_asked else [token._replace(logprobs=None) for token in tokens]
-
-
-def _segment(attempt: Attempt, timed: TimedTokens, text: str, token_ids: list[int]) -> Segment:
-    window, prompt_ids = attempt.window, attempt.request.prompt.token_ids
-    languages = window.plan.languages
-    spoken = [languages[one] for one in prompt_ids if one in languages] or list(languages.values())
-    return Segment(
-        clip=window.clip,
-        start=round(max(0, window.start + timed.start), 2),
-        end=round(max(0, window.start + timed.end), 2),
-        text=text,
-        token_ids=token_ids,
-        language=spoken[0] if len(spoken) == 1 else None,
-        temperature=attempt.request.sampling.temperature,
-        avg_logprob=attempt.avg_logprob,
-        compression_ratio=attempt.compression_ratio,
-        no_speech_prob=attempt.no_speech_prob,
-    )

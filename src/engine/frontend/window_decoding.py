@@ -39,14 +39,14 @@ class Attempt:
                 math.exp(one.logprob) for one in ranked if one.token_id == plan.no_speech_id
             )
 
-    def text_of(self, tokens: list[NewToken]) -> str:
+    def _text_of(self, tokens: list[NewToken]) -> str:
         return self.tokenizer.decode(
             [one.token_id for one in tokens if one.token_id < self.window.plan.end_id]
         )
 
     @cached_property
     def compression_ratio(self) -> float:
-        data = self.text_of(self.tokens).strip().encode()
+        data = self._text_of(self.tokens).strip().encode()
         return len(data) / len(zlib.compress(data))
 
     @cached_property

@@ -184,7 +184,8 @@ class MediaPromptBuilder(PromptBuilder):
             return [data]
         allowed, taken = self.settings.media_limit("image"), self._max_items.get("image")
         room = (limit := min(allowed, taken or allowed)) - num_other_images
-        if len(numbers := self.decoder.call("page_numbers", data, room + 1)) > room:
+        numbers = self.decoder.call("page_numbers", data, room + 1, self.settings.max_image_pixels)
+        if len(numbers) > room:
             cause = "`limit_mm_per_prompt` allows" if limit == allowed else "this model takes"
             raise InvalidRequest(
                 f"it has more than {room} pages, each of which is an image, and {cause} {limit} in a prompt"

@@ -35,22 +35,22 @@ class StopStrings:
         self._stops, self._include = sorted(stops), include
         self._initials, self._finals = ({stop[at] for stop in stops} for at in (0, -1))
         self._whole, self._lengths = set(stops), sorted({len(stop) for stop in stops}, reverse=True)
-        self._held = ""  # the text's longest tail that starts a stop string
+        self.held = ""  # the text's longest tail that starts a stop string
 
     def add(self, new_text: str, is_last: bool) -> tuple[str, bool]:
         """Append `new_text`, and return the text that is safe to emit and whether a stop string was found."""
-        if not self._held and self._initials.isdisjoint(new_text):
+        if not self.held and self._initials.isdisjoint(new_text):
             return new_text, False
-        text, start = self._held + new_text, 0
+        text, start = self.held + new_text, 0
         # The one that is complete first wins, so that the result does not depend on how tokens cut the text.
-        for end in range(len(self._held) + 1, len(text) + 1):
+        for end in range(len(self.held) + 1, len(text) + 1):
             while start < end and not self._starts_a_stop(text[start:end]):
                 start += 1
             for length in self._lengths if text[end - 1] in self._finals else ():
                 if length <= end - start and text[end - length : end] in self._whole:
                     return text[: end if self._include else end - length], True
         safe = len(text) if is_last else start
-        self._held = text[safe:]
+        self.held = text[safe:]
         return text[:safe], False
 
     def _starts_a_stop(self, tail: str) -> bool:

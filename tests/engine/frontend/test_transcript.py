@@ -209,6 +209,13 @@ def test_limits_cut_the_text_and_its_last_segment_alike():
         assert (timed(output), output.finish_reason) == ([(0, 8, " One."), (8, 19, " Two")], reason)
 
 
+def test_segments_add_up_to_the_text_where_a_stop_string_may_span_them():
+    script = {"a": said(0, " One.", 8, 8, " Two.", 19), "b": said(0, " Three.", 19)}
+    for stop, texts in (("ne. Tx", [" One.", " Two.", " Three."]), ("o. Th", [" One.", " Tw"])):
+        output = transcribe(script, stop=stop)
+        assert [segment.text for segment in output.segments] == texts and "".join(texts) == output.text
+
+
 def test_an_abort_reaches_every_child():
     parent, inputs = new_parent([("a", 0), ("b", 0)], detects=True)
     for one in inputs:

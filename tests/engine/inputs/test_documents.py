@@ -1,5 +1,6 @@
 """A document's pages are images, in order."""
 
+import base64
 import io
 import json
 import sys
@@ -52,7 +53,7 @@ def test_one_placeholder_stands_for_all_the_pages(tiny):
 
 def test_a_pdfs_pages_are_drawn_in_order_as_a_viewer_turns_them():
     data = edited(lambda writer: writer.pages[1].rotate(90))
-    assert page_numbers(data, 64) == [0, 1, 2]
+    assert page_numbers(data, 64, 10**6) == [0, 1, 2]
     for number, file in enumerate(PAGES):
         wanted = Image.open(io.BytesIO(file)).rotate(-90 * (number == 1), expand=True)
         drawn = decode_page(Page(data, number))
@@ -68,7 +69,8 @@ def test_a_huge_page_is_drawn_smaller_and_a_blank_one_is_white():
 def test_a_pdf_comes_as_an_image_or_as_a_file_part(tiny):
     builder, drawn = new_builder(tiny("llava")), [file_of(decode_page(Page(PDF, at))) for at in range(3)]
     expected = prompt_of(builder, images=drawn)
-    assert_same(prompt_of(builder, images=[PDF]), expected)
+    for data in (PDF, base64.b64encode(b"Content-Type: application/pdf\r\n\r\n" + PDF)):
+        assert_same(prompt_of(builder, images=[data]), expected)
     assert_same(
         prompt_of(builder, "", messages=json.dumps([turn("user", file_part(PDF), "Why?")]).encode()), expected
     )
@@ -100,7 +102,11 @@ def test_animations_and_previews_give_one_image(tiny):
         ("llava", [edited(lambda writer: writer.encrypt("secret"))], "image 0: the PDF is locked"),
         ("llava", [PDF[: len(PDF) // 2]], "image 0: the PDF is broken"),
         ("llava", [b"%PDF-1.7\n"], "image 0: the PDF is broken"),
-        ("llava", [TIFF[: len(TIFF) // 2]], "image 0: the image cannot be decoded"),
+        (
+            "llava",
+            [TIFF[: len(TIFF) // 2]],
+            "image 0: the TIFF points to a page 3, which is broken or cut off",
+        ),
     ],
     ids=[
         "a PDF too many",
@@ -120,4 +126,4 @@ def test_refusals(name, images, message, tiny):
 def test_a_pdf_names_the_extra_that_it_needs(monkeypatch):
     monkeypatch.setitem(sys.modules, "pypdfium2", None)
     with pytest.raises(InvalidRequest, match="`pdf` extra"):
-        page_numbers(PDF, 1)
+        page_numbers(PDF, 1, 10**6)
