@@ -6,13 +6,14 @@ index gives its true time, also in a recording whose rate varies.
 
 from array import array
 from collections.abc import Iterator
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from despina.errors import InvalidRequest
-from despina.multimodal.containers import check_seconds, frames_in, open_track, packets_of
+from despina.multimodal.containers import check_seconds, frames_in, may_reset_clock, open_track, packets_of
 
 _JITTER = 0.02  # seconds by which a frame may be late: containers round times, and cameras waver
 _MAX_FPS = 60  # that a varying rate is taken as, unless its average is higher
@@ -68,6 +69,18 @@ def _read_index(stream: Any, max_seconds: float) -> _Index:
     return _Index(times, shown, np.array(keyframes), fps, num_frames)
 
 
+def _refuse_if_it_goes_on(data: bytes, max_seconds: float) -> None:
+    """Look for a packet past `max_seconds`, where a header says there is one. That spares counting to it."""
+    import av
+
+    with open_track(data, "video") as stream, suppress(av.FFmpegError):
+        first = stream.start_time or 0
+        stream.container.seek(first + int((max_seconds + 1) / stream.time_base), stream=stream)
+        for packet in packets_of(stream):
+            seconds = float(((packet.pts or 0) - first) * stream.time_base)
+            check_seconds("video", seconds, max_seconds, _JITTER, "at least ")
+
+
 def check_video(data: bytes, max_seconds: float, max_pixels: int) -> VideoInfo:
     """Measure the video, and refuse one that is too long or has frames of over `max_pixels`."""
     with open_track(data, "video") as stream:
@@ -79,6 +92,8 @@ def check_video(data: bytes, max_seconds: float, max_pixels: int) -> VideoInfo:
             raise InvalidRequest(
                 f"a frame has {width * height} pixels, over the limit of {max_pixels} (`max_video_pixels`)"
             )
+        if (stream.container.duration or 0) / 1e6 > max_seconds and not may_reset_clock(stream):
+            _refuse_if_it_goes_on(data, max_seconds)
         index = _read_index(stream, max_seconds)
     return VideoInfo(index.num_frames, index.fps, width, height)
 

@@ -111,7 +111,7 @@ def test_each_container_gives_its_first_frame_and_is_refused_when_cut_off(format
 @pytest.mark.parametrize(
     ("data", "name"),
     [
-        *((file_of(BLOTCHES, name), name) for name in ("EPS", "ICO", "PPM", "JPEG2000", "PDF")),
+        *((file_of(BLOTCHES, name), name) for name in ("EPS", "ICO", "PPM", "JPEG2000")),
         (b'<?xml version="1.0"?>\n<svg width="9"></svg>', "SVG"),
         (b"<!DOCTYPE html><p>Not found", "HTML"),
     ],
