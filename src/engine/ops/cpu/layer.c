@@ -4,8 +4,6 @@
 
 #include "storage.h"
 
-#define WORTH_THREADS 16384  // elements; fewer are done before another thread has started
-
 // Sum the differences from `mean`, or their squares. Two vectors of sums hide an addition's latency.
 INLINE float sum_of(const float *x, long size, float mean, int squares) {
     floats sums[2] = {0};

@@ -4,6 +4,14 @@
 
 #include "tile.h"
 
+// From Zen 4 on, the processor's own prefetcher streams weights faster than ours, if there is little arithmetic.
+#define PREFETCHES_BY_ITSELF (LANES == 16 && IS_AMD)
+#ifdef __SSE4A__
+#define IS_AMD 1
+#else
+#define IS_AMD 0
+#endif
+
 int panel_width(void) { return PANEL; }
 int reads_float16(void) { return READS_FLOAT16; }
 int multiplies_bfloat16(void) { return MULTIPLIES_BFLOAT16; }
@@ -39,20 +47,28 @@ void linear(long num_rows, float *output, const float *x, const struct matrix *m
     // An odd number of cache lines, so that a tile's rows do not compete for the same sets.
     const long stride = matrix->rounds_rows ? (((in_size / 2 + 15) / 16) | 1) * 16 : in_size;
     float *rounded = matrix->rounds_rows ? aligned_alloc(64, 4 * (num_rows + SPARE_ROWS) * stride) : NULL;
-    long num_taken = 0;
+    const int is_rounded_alone = num_rows * in_size <= WORTH_THREADS;
+    for (long row = 0; rounded && is_rounded_alone && row < num_rows; row++) round_row(matrix, rounded + row * stride, x + row * in_size);
+    // Each thread reads one run of weights, which keeps the prefetchers going. Then it helps its neighbour.
+    const long num_tasks = num_blocks * count, num_runs = omp_get_max_threads();
+    struct __attribute__((aligned(64))) { long next, end; } runs[num_runs];
+    for (long at = 0; at < num_runs; at++) runs[at].next = at * num_tasks / num_runs, runs[at].end = (at + 1) * num_tasks / num_runs;
+    const int looks_ahead = !(PREFETCHES_BY_ITSELF && num_rows <= 2 && bits_of(matrix->storage) >= 8);
 #pragma omp parallel
     {
-        if (rounded) {
+        if (rounded && !is_rounded_alone) {
 #pragma omp for
             for (long row = 0; row < num_rows; row++) round_row(matrix, rounded + row * stride, x + row * in_size);
         }
-        // A thread takes its next task before it does this one, so that it knows what to prefetch.
-        for (long task = omp_get_thread_num(), next; task < num_blocks * count; task = next) {
-            next = omp_get_num_threads() + __atomic_fetch_add(&num_taken, 1, __ATOMIC_RELAXED);
-            const long block = task / count, row = block * num_units / num_blocks * ROW_UNIT;
-            const long end = (block + 1) * num_units / num_blocks * ROW_UNIT;
-            multiply_panel(matrix, task % count, (next < num_blocks * count ? next : task) % count, output + row * matrix->out_size,
-                           (rounded ? rounded : x) + row * stride, stride, (end < num_rows ? end : num_rows) - row);
+        const long first = omp_get_thread_num(), num_visits = omp_get_num_threads() < num_runs || num_runs < 2 ? num_runs : 2;
+        for (long visit = 0; visit < num_visits; visit++) {
+            __auto_type run = runs + (first + visit) % num_runs;
+            for (long task; (task = __atomic_fetch_add(&run->next, 1, __ATOMIC_RELAXED)) < run->end;) {
+                const long block = task / count, row = block * num_units / num_blocks * ROW_UNIT;
+                const long end = (block + 1) * num_units / num_blocks * ROW_UNIT, next = task + (looks_ahead && task + 1 < run->end);
+                multiply_panel(matrix, task % count, next % count, output + row * matrix->out_size,
+                               (rounded ? rounded : x) + row * stride, stride, (end < num_rows ? end : num_rows) - row);
+            }
         }
     }
     free(rounded);

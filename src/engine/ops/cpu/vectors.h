@@ -13,6 +13,7 @@
 #else
 #define LANES 4
 #endif
+#define WORTH_THREADS 16384  // elements; fewer are done before another thread has started
 #define INLINE static inline __attribute__((always_inline))
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
