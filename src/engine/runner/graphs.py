@@ -117,7 +117,7 @@ class DecoderGraphs:
         """Replay `layout`'s graph. A mixed step needs `embeddings`. The next call overwrites the result."""
         arrays, key = layout.arrays, self._key(layout, is_mixed=embeddings is not None)
         graph, num_rows = self._graphs[key], len(arrays.token_ids)
-        arrays.padded(key.num_rows, self._pool.scratch_slots).send(self._transfer, self._buffer)
+        self._transfer.upload(arrays.padded(key.num_rows, self._pool.scratch_slots).packed()[0], self._buffer)
         for group, plan in graph.plans.items():
             self._planners[group].plan(
                 arrays.key_ranges(group), partial(self._transfer.upload, into=plan.work)

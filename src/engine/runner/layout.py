@@ -73,6 +73,8 @@ class StepArrays:
 
     def padded(self, size: int, scratch_slots: Sequence[int]) -> "StepArrays":
         """Return this step, padded to `size` rows."""
+        if size == len(self.token_ids) == len(self.query_starts) - 1:
+            return self
         padded = StepArrays.of_padding(size, scratch_slots)
         padded.block_ids = self.block_ids
         for target, array in zip(padded.flat[:-1], self.flat, strict=False):
@@ -82,13 +84,18 @@ class StepArrays:
     def key_ranges(self, group: int) -> KeyRanges:
         return KeyRanges(self.query_starts, *self.groups[group][1:])
 
-    def send(self, transfer: Transfer, into: Tensor | None = None) -> list[Tensor]:
-        """Upload `flat` in one buffer, and return views of it. `block_ids` runs to the buffer's end."""
+    def packed(self) -> tuple[np.ndarray, list[int]]:
+        """Return `flat` as one array, and where each part starts."""
         arrays = self.flat
         offsets = [0, *accumulate(-(-len(array) // _ALIGNMENT) * _ALIGNMENT for array in arrays)]
         packed = np.zeros(offsets[-1], np.int32)
         for array, offset in zip(arrays, offsets, strict=False):
             packed[offset : offset + len(array)] = array
+        return packed, offsets
+
+    def send(self, transfer: Transfer, into: Tensor | None = None) -> list[Tensor]:
+        """Upload `flat` in one buffer, and return views of it. `block_ids` runs to the buffer's end."""
+        (packed, offsets), arrays = self.packed(), self.flat
         buffer = transfer.upload(packed, into)
         views = [
             buffer[offset : offset + len(array)] for array, offset in zip(arrays[:-1], offsets, strict=False)

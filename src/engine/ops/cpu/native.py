@@ -42,6 +42,7 @@ def _bind(name: str, signature: str) -> Any:
     return recordable(ctypes.CFUNCTYPE(None, *(_C_TYPES[letter] for letter in signature))((name, _library)))
 
 
+_replay = ctypes.CFUNCTYPE(None, *(_C_TYPES[letter] for letter in "lpl"))(("replay", _library))
 _linear = _bind("linear", "lppp")
 _look_up = _bind("look_up", "lppp")
 _norm = _bind("norm", "lpppppplllfif")
@@ -259,7 +260,7 @@ NATIVE_OPS = Ops(
     *(norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan, PackedProduct),
     pack_linear=pack_linear,
     pack_experts=pack_experts,
-    record=record,
+    record=partial(record, _replay),
 )
 BFLOAT16_OPS = replace(
     NATIVE_OPS,

@@ -9,6 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,17 @@ def _storages(values: Any) -> set[int]:
     return {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(values) if torch.is_tensor(leaf)}
 
 
+class _Call(ctypes.Structure):
+    """As in replay.c."""
+
+    _fields_ = (
+        ("kernel", ctypes.c_void_p),
+        ("num_rows", ctypes.c_long),
+        ("words", ctypes.c_long * 24),
+        ("reals", ctypes.c_float * 6),
+    )
+
+
 class _Recorder(TorchDispatchMode):
     """Records PyTorch's ops and the C kernels in order, and owns the memory that the kernels write to."""
 
@@ -31,7 +43,8 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self._max_rows = max_rows
         self._num_rows = ctypes.c_long()  # the kernels read it at each call, and so skip the padding
-        self._calls: list[Callable[[], object]] = []
+        self._calls: list[Callable[[], object] | _Call] = []
+        self._steps: list[Callable[[], object]] = []  # the same, with each run of kernels as one
         self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # by size
 
     @classmethod
@@ -39,10 +52,18 @@ class _Recorder(TorchDispatchMode):
         return False  # nothing is compiled, and skipping it would import it
 
     def add_kernel(self, kernel: Any, num_rows: int, *arguments: object) -> None:
-        rows = self._num_rows if num_rows == self._max_rows else num_rows
-        # Converted once, which is most of what a call costs.
-        converted = (kind(one) for kind, one in zip(kernel.argtypes[1:], arguments, strict=True))
-        self._calls.append(partial(kernel, rows, *converted))
+        typed = list(zip(kernel.argtypes[1:], arguments, strict=True))
+        words = tuple(one or 0 for kind, one in typed if kind is not ctypes.c_float)
+        reals = tuple(one for kind, one in typed if kind is ctypes.c_float)
+        rows = -1 if num_rows == self._max_rows else num_rows
+        self._calls.append(_Call(ctypes.cast(kernel, ctypes.c_void_p), rows, words, reals))
+
+    def finish(self, replay_kernels: Callable[..., None]) -> None:
+        for are_kernels, run in groupby(self._calls, lambda call: isinstance(call, _Call)):
+            calls: list[Any] = list(run)
+            if are_kernels:
+                calls = [partial(replay_kernels, self._num_rows, (_Call * len(calls))(*calls), len(calls))]
+            self._steps += calls
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(op, *args, **kwargs or {})
@@ -65,8 +86,8 @@ class _Recorder(TorchDispatchMode):
 
     def replay(self, num_rows: int) -> None:
         self._num_rows.value = num_rows
-        for call in self._calls:
-            call()
+        for step in self._steps:
+            step()
 
 
 class _Current(threading.local):
@@ -88,11 +109,13 @@ def recordable(kernel: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-def record(step: Callable[[], None], max_rows: int) -> Replay:
+def record(replay_kernels: Callable[..., None], step: Callable[[], None], max_rows: int) -> Replay:
+    """Record `step`. `replay_kernels` is replay.c's function."""
     _current.recorder = recorder = _Recorder(max_rows)
     try:
         with recorder:
             step()
     finally:
         _current.recorder = None
+    recorder.finish(replay_kernels)
     return recorder.replay
