@@ -78,4 +78,6 @@ class PackedMatrix(ctypes.Structure):
         """Pad each matrix of `rows` to whole panels, and turn each panel into [columns, its rows]."""
         if padding := -self.out_size % self._width:
             rows = F.pad(rows.unflatten(0, (self._count, -1)), (0, 0, 0, padding))
-        return rows.reshape(-1, self._width, rows.shape[-1]).mT.clone(memory_format=torch.contiguous_format)
+        panels = rows.reshape(-1, self._width, rows.shape[-1]).mT
+        memory = panels.new_empty(panels.numel() + 1)  # product_floats.c reads two bytes past the end
+        return memory[:-1].view(panels.shape).copy_(panels)

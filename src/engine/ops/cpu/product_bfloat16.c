@@ -53,18 +53,20 @@ static void multiply_by_amx(struct tile tile, long num_rows) {
 INLINE void multiply_tile(const struct tile *tile, int num_rows, long num_pairs) {
     const words *weights = (const words *)tile->panel.weights;
     const char *ahead = tile->ahead;
-    floats sums[2 * TILE_ROWS][2] = {0};
+    floats sums[TILE_ROWS][2] = {0};
+    if (num_rows == TILE_ROWS) fetch_output(tile, num_rows);
     for (long pair = 0; pair < num_pairs; pair++, weights += 2, ahead += tile->ahead_step) {
         __builtin_prefetch(ahead, 0, 2);
-        if (num_rows <= TILE_ROWS) __builtin_prefetch(ahead + 64, 0, 2);
-#pragma GCC unroll 12
+        __builtin_prefetch(ahead + 64, 0, 2);
+        if (num_rows == TILE_ROWS) __builtin_prefetch(weights + 16), __builtin_prefetch(weights + 17);  // from L2
+#pragma GCC unroll 6
         for (int row = 0; row < num_rows; row++) {
             const word inputs = ((const word *)tile->x)[row * tile->x_stride + pair];
             sums[row][0] = add_pairs(sums[row][0], weights[0], inputs);
             sums[row][1] = add_pairs(sums[row][1], weights[1], inputs);
         }
     }
-#pragma GCC unroll 12
+#pragma GCC unroll 6
     for (int row = 0; row < num_rows; row++) store_row(tile, row, sums[row][0], sums[row][1]);
 }
 #endif
@@ -74,6 +76,6 @@ void multiply_bfloat16(struct tile tile, long num_rows) {
     if (has_amx && tile.panel.in_size % 32 == 0 && (num_rows >= AMX_MIN_ROWS || tile.panel.widens)) return multiply_by_amx(tile, num_rows);
 #endif
 #ifdef __AVX512BF16__
-    FOR_EACH_TILE(multiply_tile, 2 * TILE_ROWS, tile.panel.in_size / 2, tile.panel.in_size / 2);
+    FOR_EACH_TILE(multiply_tile, TILE_ROWS, tile.panel.in_size / 2, tile.panel.in_size / 2);
 #endif
 }

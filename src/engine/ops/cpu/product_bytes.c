@@ -111,6 +111,7 @@ INLINE void multiply_tile(const struct tile *tile, int num_rows, enum storage st
     const floats usual = (float)usual_zero(storage) + (floats){0}, one = 1 + (floats){0};
     floats totals[MAX_ROWS][2] = {0}, scales[2] = {one, one}, zeros[2] = {usual, usual};
     const struct block *blocks = (const struct block *)(tile->x + panel->in_size / 4);
+    if (num_rows == MAX_ROWS) fetch_output(tile, num_rows);
 #define BLOCK(row) ((const struct block *)((const float *)blocks + (row) * stride))
     for (long start = 0, group = 0; start < panel->in_size; start += size, blocks++) {
         ints sums[MAX_ROWS][2];

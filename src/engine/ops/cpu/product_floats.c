@@ -5,8 +5,8 @@
 INLINE void widen(const char *weights, long input, int which, enum storage storage, floats wide[2]) {
     for (int half = 0; half < 2; half++) {
         if (storage == BFLOAT16) {
-            const words pairs = ((const words *)weights)[input + half];
-            wide[half] = (floats)((pairs << 16 * !which) & 0xFFFF0000);
+            // The second of each pair is read two bytes on. Masking it would take AVX2's last register.
+            wide[half] = (floats)(((const words *)(weights + 2 * which))[input + half] << 16);
         } else {
             wide[half] = load_floats(weights, (input + which) * PANEL + half * LANES, storage);
         }
@@ -17,21 +17,25 @@ INLINE void multiply_tile(const struct tile *tile, int num_rows, enum storage st
     const long in_size = tile->panel.in_size, group_size = storage == FP8 ? tile->panel.group_size : in_size;
     // A few rows have too few sums to hide an addition's latency, so even and odd inputs are summed apart.
     const int apart = num_rows <= TILE_ROWS / 2 ? num_rows : 0;
+    const int is_one_line = 2 * PANEL * bits_of(storage) <= 512;  // of two inputs' weights
     const char *ahead = tile->ahead;
+    const float *x = tile->x;
+    const long stride = tile->x_stride;
+    if (num_rows == TILE_ROWS) fetch_output(tile, num_rows);
     floats sums[TILE_ROWS][2] = {0}, scales[2] = {1 + (floats){0}, 1 + (floats){0}};
     for (long start = 0, group = 0; start < in_size; start += group_size, group++) {
         if (storage == FP8 && tile->panel.scales) load_scales(&tile->panel, group, scales);
         for (long input = start; input < start + group_size; input += 2) {
 #pragma GCC unroll 2
             for (int which = 0; which < 2; which++) {
-                __builtin_prefetch(ahead, 0, 2);
-                ahead += tile->ahead_step;
+                if (!which || !is_one_line) __builtin_prefetch(ahead, 0, 2), ahead += tile->ahead_step << is_one_line;
+                if (LANES < 16) __asm__ volatile("" ::: "memory");  // or GCC loads early, and spills a sum
                 floats weights[2];
                 widen(tile->panel.weights, input, which, storage, weights);
                 if (storage == FP8) weights[0] *= scales[0], weights[1] *= scales[1];
 #pragma GCC unroll 6
                 for (int row = 0; row < num_rows; row++) {
-                    const float value = tile->x[row * tile->x_stride + input + which];
+                    const float value = (x + input)[row * stride + which];
                     sums[which * apart + row][0] += value * weights[0];
                     sums[which * apart + row][1] += value * weights[1];
                 }

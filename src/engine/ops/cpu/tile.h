@@ -48,12 +48,12 @@ INLINE void fetch_ahead(struct tile *tile) {
     tile->ahead += tile->ahead_step;
 }
 
-// Prefetch the results' places, or storing them would stall AMX for longer than it multiplies.
+// Prefetch the results' places, or storing them would stall, with AMX for longer than it multiplies.
 INLINE void fetch_output(const struct tile *tile, long num_rows) {
     for (long at = 0; at < 2 * num_rows; at++) __builtin_prefetch(tile->output + at / 2 * tile->panel.out_size + at % 2 * LANES, 1, 2);
 }
 
-// Call `multiply(&tile, rows, ...)` on `num_rows` rows, in tiles of up to `max_rows`: 1 to 6, or 12. Each size gets
+// Call `multiply(&tile, rows, ...)` on `num_rows` rows, in tiles of up to `max_rows`: 1 to 6. Each size gets
 // code of its own, with its sums in registers. A tile prefetches `num_steps` times.
 #define FOR_EACH_TILE(multiply, max_rows, num_steps, ...)                                                      \
     do {                                                                                                       \
@@ -61,14 +61,13 @@ INLINE void fetch_output(const struct tile *tile, long num_rows) {
         const long num_prefetches = (num_steps) * ((num_rows + (max_rows) - 1) / (max_rows));                  \
         tile.ahead_step = (panel_bytes + num_prefetches - 1) / num_prefetches;                                 \
         for (long rows; num_rows > 0; num_rows -= rows) {                                                      \
-            rows = num_rows >= (max_rows) ? (max_rows) : num_rows > 6 ? 6 : num_rows;                          \
+            rows = num_rows >= (max_rows) ? (max_rows) : num_rows;                                             \
             if (rows == (max_rows)) multiply(&tile, max_rows, __VA_ARGS__);                                    \
             else if (rows == 1) multiply(&tile, 1, __VA_ARGS__);                                               \
             else if ((max_rows) > 2 && rows == 2) multiply(&tile, 2, __VA_ARGS__);                             \
             else if ((max_rows) > 3 && rows == 3) multiply(&tile, 3, __VA_ARGS__);                             \
             else if ((max_rows) > 4 && rows == 4) multiply(&tile, 4, __VA_ARGS__);                             \
             else if ((max_rows) > 5 && rows == 5) multiply(&tile, 5, __VA_ARGS__);                             \
-            else if ((max_rows) > 6) multiply(&tile, 6, __VA_ARGS__);                                          \
             tile.output += rows * tile.panel.out_size, tile.x += rows * tile.x_stride;                         \
             tile.ahead += (num_steps) * tile.ahead_step;                                                       \
         }                                                                                                      \
