@@ -27,6 +27,8 @@ RATE = 16000
 SPEECH = decode_audio((Path(__file__).parents[1] / "samples/media/speech.wav").read_bytes(), RATE, 30)
 # No answer may come from a cache.
 SETTINGS = {"dtype": "float32", "enable_prefix_caching": False, "mm_processor_cache_gb": 0}
+# No timestamps and no retries, as in `generate`. These clips repeat a sentence, which would pass for a loop.
+PLAIN = {"min_tokens": 1}
 
 
 def sentence(rng: np.random.Generator) -> np.ndarray:
@@ -74,7 +76,7 @@ def compare_speed(model_name: str, clips: list[bytes], num_rounds: int) -> None:
             return processor.batch_decode(token_ids, skip_special_tokens=True)
 
         def ours(language: str | None = language) -> list[str]:
-            streams = [engine.stream(audio=[clip], language=language) for clip in clips]
+            streams = [engine.stream(audio=[clip], language=language, **PLAIN) for clip in clips]
             return [stream.result().text for stream in streams]
 
         rounds = [(timed(theirs), timed(ours)) for _ in range(1 + num_rounds)][1:]  # in turn, after a warm-up
@@ -102,7 +104,7 @@ def peak_memory(model_name: str, minutes: float) -> None:
 
     recording = audio_file(sentences(), "mp3", "libmp3lame")
     with Engine(model_name) as engine:
-        seconds, (text,) = timed(lambda: [engine.generate(audio=[recording]).text])
+        seconds, (text,) = timed(lambda: [engine.generate(audio=[recording], **PLAIN).text])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(
         f"{minutes:g} min, {len(recording) / 2**20:.1f} MiB of MP3: "
