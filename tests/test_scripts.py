@@ -63,6 +63,7 @@ def test_the_gpu_scripts_first_parts_in_tiny_form(tmp_path):
         "stall",
         "experts",
         "quantized",
+        "speculation",
     ]
     assert parts["kernels"]["tests"].keys() == {"passed"}
     assert targets_of(parts) == [
@@ -71,6 +72,8 @@ def test_the_gpu_scripts_first_parts_in_tiny_form(tmp_path):
         *[("at_most", 60, "ms")] * 2,
         ("at_least", 60, "% of bandwidth"),
         ("at_least", 50, "% of matrix rate"),
+        *[("at_least", ratio, "x bfloat16") for ratio in (1.6, 1.4, 2.3)],
+        *[("at_most", 1.15, "x a decode step")] * 2,
     ]
     # torch's flash attention has no CPU kernel, so here is a peer that fails and ends nothing.
     assert all("NotImplementedError" in peer["error"] for peer in parts["attention"]["peer_failures"][:10])

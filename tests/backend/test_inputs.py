@@ -166,7 +166,10 @@ REFUSALS = [
         {"text_input": "", "messages": b'[{"role": "user", "content": "\xff"}]'},
         "`messages` .* UTF-8",
     ),
-    ({"text_input": "", **chat(PRIVATE, {"type": "file"})}, "the type `file` is not supported"),
+    (
+        {"text_input": "", **chat(PRIVATE, {"type": "image_embeds"})},
+        "the type `image_embeds` is not supported",
+    ),
     ({"image": [SQUARE.ljust(200_001)]}, "image 0: the file has 200001 bytes, over the limit of 200000"),
     ({"image": [png_header(13_001, 1000)]}, "image 0: .* 13001000 pixels, over the limit of 13000000"),
     ({"image": [SQUARE] * 4}, "4 items, but `limit_mm_per_prompt` allows 3"),

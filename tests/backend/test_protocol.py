@@ -48,6 +48,8 @@ def test_a_bare_config_is_completed(server, model):
         "num_input_tokens": ("TYPE_UINT32", "1"),
         "num_output_tokens": ("TYPE_UINT32", "-1"),
         "num_cached_tokens": ("TYPE_UINT32", "1"),
+        "segments": ("TYPE_STRING", "-1"),
+        "audio_seconds": ("TYPE_FP32", "1"),
         "reasoning": ("TYPE_STRING", "-1"),
         "tool_calls": ("TYPE_STRING", "-1"),
         "prompt_logprobs": ("TYPE_STRING", "1"),

@@ -153,7 +153,7 @@ class InputProcessor:
         first, later = (_restrict_filter(one, params.allowed_token_ids) for one in filters)
         processors = LogitsProcessors(
             (first, later),
-            timestamp_rules,
+            timestamp_rules=timestamp_rules,
             bad_words=self._bad_words(params.bad_words),
             min_tokens=params.min_tokens,
             grammar=grammar,

@@ -112,13 +112,13 @@ class LogitsProcessors:
     """A request's constraints and bias on the next token. Most requests have none."""
 
     filters: tuple[TokenFilter | None, TokenFilter | None] = (None, None)  # for the first token, and the rest
-    timestamp_rules: TimestampRules | None = None
     bias: LogitBias | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
     min_tokens: int = 0
     end_token_ids: frozenset[int] = frozenset()  # banned before `min_tokens`
     ignored_token_ids: frozenset[int] = frozenset()  # banned unless no other token is allowed
     grammar: bytes = b""  # the JSON of `structured_outputs`, or of a ReplyGrammar
+    timestamp_rules: TimestampRules | None = None
     matcher: Any = None  # a structured_output.grammar.Matcher, which the engine core makes from `grammar`
 
 

@@ -147,7 +147,10 @@ def test_an_answer_can_be_sent_back_as_the_client_got_it(builder):
             r"`function` at `messages\[0\].tool_calls\[0\]`",
         ),
         ([{"role": "assistant", "function_call": {"name": "a"}}], "`function_call` is not supported"),
-        ([turn("user", "a", {"type": "video_url"})], r"content\[1\]`: the type `video_url` is not supported"),
+        (
+            [turn("user", "a", {"type": "image_embeds"})],
+            r"content\[1\]`: the type `image_embeds` is not supported",
+        ),
         ([turn("user", {"type": "image_url"})], "but no key `image_url`"),
         ([turn("user", audio_part(CLIPS[0]))], "takes no `audio` input"),
         (
@@ -156,7 +159,7 @@ def test_an_answer_can_be_sent_back_as_the_client_got_it(builder):
         ),
         ([turn("user", *[b"\0"] * 65)], "65 items, but `limit_mm_per_prompt` allows 64"),
         ([turn("user", "a", "b")] * 1000, "has 2000 parts, but the context holds 2000"),
-        ([turn("user", *[b"\0"] * 500)], "more than 128 media items"),
+        ([turn("user", *[b"\0"] * 500)], "more than 192 media items"),
     ],
 )
 def test_refusals(builder, messages, message):

@@ -16,7 +16,8 @@ INLINE void widen(const char *weights, long input, int which, enum storage stora
 INLINE void multiply_tile(const struct tile *tile, int num_rows, enum storage storage) {
     const long in_size = tile->panel.in_size, group_size = storage == FP8 ? tile->panel.group_size : in_size;
     // A few rows have too few sums to hide an addition's latency, so even and odd inputs are summed apart.
-    const int apart = num_rows <= TILE_ROWS / 2 ? num_rows : 0;
+    // FP8 is slow enough without. Its sums are then the same in any batch, which its int8 head would magnify.
+    const int apart = num_rows <= TILE_ROWS / 2 && storage != FP8 ? num_rows : 0;
     const int is_one_line = 2 * PANEL * bits_of(storage) <= 512;  // of two inputs' weights
     const char *ahead = tile->ahead;
     const float *x = tile->x;
