@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is needed, lints, and runs every test. Arguments go to pytest.
-# A first argument of --quick leaves out the tests that start a server, need real weights or run GPU kernels.
+# A first argument of --quick leaves out the tests that start a server, load many or real models, or run GPU kernels.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 # Without cached bytecode, every server and engine process compiles torch and transformers anew.

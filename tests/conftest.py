@@ -22,9 +22,8 @@ pytest.register_assert_rewrite("tests.support")
 SLOW_PATHS = (
     *(f"tests/{folder}/" for folder in ("backend", "cli", "gateway", "gpu_check", "released", "engine/ops")),
     "tests/test_scripts.py",
-    "tests/engine/startup/test_cpu_precision.py",
-    "tests/engine/models/test_real_weights.py",
-    "tests/engine/models/test_real_speech.py",
+    # These load many models each.
+    *(f"tests/engine/{folder}/" for folder in ("models", "parallel", "spec_decode", "startup", "weights")),
     "tests/engine/runner/test_fake_gpu.py",
 )
 SLOW_NAMES = (
