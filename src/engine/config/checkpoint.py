@@ -35,7 +35,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
         raise LoadError(f"cannot read {path}: {error}") from error
 
 
-def _download(name: str, files: Iterable[str], revision: str | None, download_dir: str | None) -> None:
+def _download(name: str, files: Iterable[str], revision: str | None, download_dir: str | None) -> list[Path]:
     """Download the files by name, as transformers does. Some mirrors do not list a repository's tree."""
     with ThreadPoolExecutor(8) as pool:
         downloads = {
@@ -45,6 +45,7 @@ def _download(name: str, files: Iterable[str], revision: str | None, download_di
     for file, download in downloads.items():
         if error := download.exception():  # without its template, say, a model would serve and be wrong
             raise LoadError(f"cannot download {file} of {name}. {describe(error)}") from error
+    return [Path(download.result()) for download in downloads.values()]
 
 
 def fetch(
@@ -62,7 +63,8 @@ def fetch(
         failure = error
     else:
         wanted = filter_repo_objects(stored, allow_patterns=patterns, ignore_patterns=_UNUSED_FILES)
-        _download(name, wanted, revision, download_dir)
+        if paths := _download(name, wanted, revision, download_dir):
+            return paths[0].parent  # another process may point the cache's branch elsewhere at any time
     try:
         cached = snapshot_download(
             name, revision=revision, cache_dir=download_dir, allow_patterns=[], local_files_only=True

@@ -198,5 +198,16 @@ def test_a_file_that_the_hub_fails_to_send_fails_the_load(tmp_path, monkeypatch)
         fetch(SMOLLM2, ["*config.json"], download_dir=str(tmp_path))
 
 
+def test_the_downloaded_folder_is_used_though_another_process_moves_the_branch(tmp_path, monkeypatch):
+    def download(name, file, **options):
+        path = Path(hf_hub_download(name, file, **options))
+        (path.parent.parent / ("0" * 40)).mkdir()
+        (path.parents[2] / "refs/main").write_text("0" * 40)
+        return path
+
+    monkeypatch.setattr("despina.engine.config.checkpoint.hf_hub_download", download)
+    assert (fetch(SMOLLM2, ["config.json"], download_dir=str(tmp_path)) / "config.json").is_file()
+
+
 def link_to(source, target):
     Path(target).symlink_to(Path(source).resolve())
