@@ -71,7 +71,11 @@ def test_smolvlm_gets_transformers_tokens_with_parts_in_any_order():
         return [CHAT[0], first, CHAT[2], turn("user", image(SQUARE), "And this?")]
 
     processor = hf.AutoProcessor.from_pretrained(SMOLVLM)
-    prompt = processor.apply_chat_template(chat(lambda _: {"type": "image"}), add_generation_prompt=True)
+    # Some revisions of the template drop content that is a string, so the oracle gets the same text as parts.
+    listed = chat(lambda _: {"type": "image"})
+    listed[0], listed[2] = LISTED[0], LISTED[2]
+    prompt = processor.apply_chat_template(listed, add_generation_prompt=True)
+    assert "Be brief." in prompt and "Hello." in prompt
     images = [Image.open(io.BytesIO(file)) for file in (WIDE, TALL, SQUARE)]
     (expected,) = processor(text=prompt, images=[images], **ONE_TILE)["input_ids"]
     assert tokens(new_builder(SMOLVLM, mm_processor_kwargs=ONE_TILE), chat(image_part)) == list(expected)
