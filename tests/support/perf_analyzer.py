@@ -10,7 +10,8 @@ def perf_analyzer(kind, flags, folder):
     command = ["ci/perf_analyzer.sh", *flags, "--request-count", "4"]
     command += ["--input-data", f"samples/perf_analyzer_{kind}.json", "--profile-export-file", export]
     # This version exports uninitialised memory for an absent output, and stops writing if that is a NaN.
-    for _ in range(3):
+    for _ in range(5):
+        export.unlink(missing_ok=True)
         finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=180)
         assert finished.returncode == 0 and "Throughput" in finished.stdout, (
             finished.stdout + finished.stderr[:2000]
