@@ -66,6 +66,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report, servers = (yield), sys.modules.get("tests.support.server")
+    if report.failed and servers and (server := servers.Server.latest):
+        title = f"The latest server's log ({server.repository}, exit status {server.process.poll()})"
+        report.sections.append((title, server.log[-6000:]))
+    return report
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny checkpoint, by its name in tests.support.checkpoints."""

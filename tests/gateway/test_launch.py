@@ -1,7 +1,6 @@
 """The gateway's process and its guards, beside a Triton that has no models."""
 
 import os
-import resource
 import select
 import signal
 import socket
@@ -10,7 +9,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 import httpx
 import openai
@@ -130,8 +128,8 @@ def test_mistakes_fail_at_once_with_their_cause(tmp_path):
 
 def test_connections_that_send_no_request_are_closed_and_keep_nobody_out(tmp_path):
     raise_open_file_limit()
-    limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (1024, 1024))
-    with serving(tmp_path, preexec_fn=limit) as (server, _, url), ExitStack() as stack:
+    limited = ("prlimit", "--nofile=1024", DESPINA, "serve")  # gRPC can abort a child that has a preexec_fn
+    with serving(tmp_path, command=limited) as (server, _, url), ExitStack() as stack:
         address = ("127.0.0.1", httpx.URL(url).port)
         silent = [stack.enter_context(socket.create_connection(address, 60)) for _ in range(1100)]
         silent[-2].sendall(b"GET /v1/models HTTP/1.1\r\nHost: a\r\n")

@@ -1,6 +1,7 @@
 """A real tritonserver on loopback, and real clients for it."""
 
 import base64
+import itertools
 import json
 import os
 import socket
@@ -10,7 +11,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -30,10 +31,23 @@ EVERY_OUTPUT = {
 }
 
 
+def _unused_ports():
+    """Triton binds only once its models have loaded, so each worker draws in turn from a range of its own.
+
+    The ranges lie below those that the kernel hands out.
+    """
+    first = 12000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 20)
+    for offset in itertools.count(os.getpid()):
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port := first + offset % 1000)).close()
+            yield port
+
+
+_PORTS = _unused_ports()
+
+
 def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [opened.getsockname()[1] for opened in sockets]
+    return list(itertools.islice(_PORTS, count))
 
 
 def wait_for(condition, seconds=TIMEOUT):
@@ -137,8 +151,10 @@ class Call:
 
 
 class Server:
+    latest = None  # whose log goes into the report of a failed test
+
     def __init__(self, repository, *flags, command=(DESPINA, "serve"), **popen_options):
-        self.repository = repository
+        self.repository, self._last_log = repository, None
         self._last_start = "Started HTTPService" if "--allow-metrics=false" in flags else "Started Metrics"
         self.ports = free_ports(3)
         self.http_url, self.grpc_url = f"127.0.0.1:{self.ports[0]}", f"127.0.0.1:{self.ports[1]}"
@@ -153,6 +169,7 @@ class Server:
             stderr=subprocess.STDOUT,
             **popen_options,
         )
+        Server.latest = self
 
     def __enter__(self):
         self.client = grpc.InferenceServerClient(self.grpc_url)  # it connects on first use
@@ -171,11 +188,12 @@ class Server:
             self.process.wait(60)
         finally:
             self.process.kill()
+            self._last_log = self.log
             self._log.close()
 
     @property
     def log(self):
-        return Path(self._log.name).read_text(errors="replace")
+        return self._last_log if self._log.closed else Path(self._log.name).read_text(errors="replace")
 
     def processes(self):
         """Triton, then all that it has started and that still lives."""
