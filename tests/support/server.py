@@ -154,11 +154,11 @@ class Server:
     latest = None  # whose log goes into the report of a failed test
 
     def __init__(self, repository, *flags, command=(DESPINA, "serve"), **popen_options):
-        self.repository, self._last_log = repository, None
+        self.repository = repository
         self._last_start = "Started HTTPService" if "--allow-metrics=false" in flags else "Started Metrics"
         self.ports = free_ports(3)
         self.http_url, self.grpc_url = f"127.0.0.1:{self.ports[0]}", f"127.0.0.1:{self.ports[1]}"
-        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115  (read after the exit too)
         ports = [
             f"--{name}-port={port}"
             for name, port in zip(("http", "grpc", "metrics"), self.ports, strict=True)
@@ -188,12 +188,10 @@ class Server:
             self.process.wait(60)
         finally:
             self.process.kill()
-            self._last_log = self.log
-            self._log.close()
 
     @property
     def log(self):
-        return self._last_log if self._log.closed else Path(self._log.name).read_text(errors="replace")
+        return Path(self._log.name).read_text(errors="replace")
 
     def processes(self):
         """Triton, then all that it has started and that still lives."""
