@@ -100,7 +100,9 @@ def test_tools_through_the_library():
 
 
 def test_the_requests_of_nvidias_front_end(served):
-    defaults = {"frequency_penalty": 0, "logprobs": False, "max_tokens": 30, "n": 1, "best_of": 1, "top_p": 1}
+    defaults = {"frequency_penalty": 0, "logprobs": False, "n": 1, "best_of": 1, "top_p": 1}
+    # `top_p` turns sampling on. The longest text of this schema has 32 blanks on each side of the 7.
+    defaults["max_tokens"] = len("[7]") + 2 * 32
     for extra in ({"guided_decoding": GUIDED}, {"structured_outputs": STRUCTURED}):
         parameters = defaults | {
             key: json.dumps(one | {"json": '{"const": [7]}'}) for key, one in extra.items()
