@@ -1,6 +1,7 @@
 """The protocol by which the runner drives a decoder, and the one that our families share."""
 
 from abc import ABC, abstractmethod
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +41,7 @@ class PagedDecoder(nn.Module, ABC):
     spec: ModelSpec
     is_capturable = True  # given capturable ops, a step never waits for the device
     is_replayable = True  # on a CPU, a step's calls can be recorded
+    can_drop_rows = False  # `forward` heeds `inputs.output_rows`, and so spares the others the last MLP
 
     @abstractmethod
     def embed(self, token_ids: Tensor) -> Tensor: ...
@@ -91,6 +93,7 @@ class Decoder(PagedDecoder):
             nn.Embedding(spec.max_positions, spec.hidden_size) if spec.learned_positions else None
         )
         self.layers = nn.ModuleList(_layer(spec, ops, index) for index in range(spec.num_layers))
+        self.can_drop_rows = type(self.layers[-1]) is DecoderLayer and spec.num_deepstack < spec.num_layers
         self.norm = Norm(spec.hidden_size, spec, ops)
         self.lm_head = (
             None if spec.tied_head else VocabParallelEmbedding(width, spec.vocab_size, False, spec.shard)
@@ -152,7 +155,12 @@ class Decoder(PagedDecoder):
             sliding_cos_sin = self.sliding_rotation(inputs.positions, inputs.position_shifts)
         residual, sliding = None, self.spec.sliding_layers
         for index, (layer, kv) in enumerate(zip(self.layers, self._by_layer(caches), strict=True)):
-            x, residual = layer(x, residual, sliding_cos_sin if index in sliding else cos_sin, inputs, kv)
+            arguments = (x, residual, sliding_cos_sin if index in sliding else cos_sin, inputs, kv)
+            if (rows := inputs.output_rows) is not None and index == self.spec.num_layers - 1:
+                last = cast(DecoderLayer, layer)
+                x, residual = last.feed_forward(*(one[rows] for one in last.attend(*arguments)))
+            else:
+                x, residual = layer(*arguments)
             if index < len(deepstack):
                 x = x + deepstack[index]
         return self.norm(x, residual)[0]

@@ -135,6 +135,12 @@ class Linear(nn.Module):
         return _ALL
 
 
+def packed_product(layer: nn.Module) -> Product | None:
+    """Return the product that is all of `layer`'s arithmetic, if it has one. A layer with LoRA has none."""
+    is_packed = isinstance(layer, Linear) and isinstance(layer.method, PackedLinearMethod)
+    return cast(PackedLinearMethod, layer.method).product if is_packed else None
+
+
 class ColumnParallelLinear(Linear):
     """A linear layer sharded by outputs, in whole units such as heads. Ranks replicate units if too few."""
 

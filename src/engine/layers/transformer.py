@@ -14,6 +14,7 @@ from despina.engine.layers.linear import (
     RowParallelLinear,
     UnpackedLinearMethod,
     empty_parameter,
+    packed_product,
 )
 from despina.engine.layers.spec import DecoderSpec, ExpertsSpec
 from despina.engine.ops.interface import AttentionBatch, Gate, Ops, PagedKV, PagedState, StateBatch
@@ -42,6 +43,7 @@ class StepInputs(AttentionInputs):
     adapters: Tensor  # each token's LoRA adapter
     states: Sequence[PagedState] = ()  # for each recurrent op
     state_batch: StateBatch | None = None
+    output_rows: Tensor | None = None  # for a decoder that `can_drop_rows`: the only ones to return
 
 
 class LayerCache(NamedTuple):
@@ -80,7 +82,12 @@ class Mlp(nn.Module):
         self.down_proj = RowParallelLinear(spec.mlp_size, spec.hidden_size, spec.mlp_bias, spec.shard)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.ops.activate(self.in_proj(x), self.spec.activation, self.spec.gated_mlp))
+        form, fuse = (self.spec.activation, self.spec.gated_mlp), self.ops.fused_mlp
+        if fuse and (up := packed_product(self.in_proj)) and (down := packed_product(self.down_proj)):
+            output = fuse(x, up, down, *form)
+            if output is not None:
+                return self.down_proj.join_ranks(output)
+        return self.down_proj(self.ops.activate(self.in_proj(x), *form))
 
 
 class SparseMlp(nn.Module):
@@ -155,8 +162,15 @@ class DecoderLayer(nn.Module):
         self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
     ) -> tuple[Tensor, Tensor | None]:
         """Return (x, residual), whose sum is the layer's output. The next norm fuses that addition."""
+        return self.feed_forward(*self.attend(x, residual, cos_sin, inputs, kv))
+
+    def attend(
+        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
+    ) -> tuple[Tensor, Tensor]:
         x, residual = self.input_layernorm(x, residual)
-        x = self.self_attn(x, cos_sin, inputs, kv.text)
+        return self.self_attn(x, cos_sin, inputs, kv.text), residual
+
+    def feed_forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         if self.has_sandwich_norms:
             x, residual = self.pre_feedforward_layernorm(self.post_attention_layernorm(x)[0], residual)
             return self.post_feedforward_layernorm(self.mlp(x))[0], residual

@@ -311,6 +311,8 @@ class Ops:
     pack_quantized: Callable[[QuantizedWeight, Tensor | None], Product]  # returns its product, with the bias
     # Repacks a weight and a bias, and returns their faster product with [tokens, size]; None if it cannot.
     pack_linear: Callable[[Tensor, Tensor | None], Product | None] | None = None
+    # Runs an MLP's two products and the activation between them as one; None if it cannot fuse these.
+    fused_mlp: Callable[[Tensor, Product, Product, Activation, bool], Tensor | None] | None = None
     # Repacks a projection. `experts` takes only the results.
     pack_experts: Callable[[ExpertWeights], ExpertWeights] = lambda same: same
     precision: torch.dtype | None = None  # to which products and KV are rounded, if not the tensors' dtype

@@ -219,6 +219,13 @@ def _test_pack_linear(ops: Ops, inputs: _Inputs) -> list[Tensor]:
         product = ops.pack_linear and ops.pack_linear(weight, bias)
         for x in map(inputs.normal, (*range(1, 8), 59), [64] * 8):
             results.append(product(x) if product else F.linear(x, weight, bias))
+    weights = inputs.normal(128, 64) / 8, inputs.normal(70, 64) / 8
+    products = [ops.pack_linear and ops.pack_linear(weight, None) for weight in weights]
+    for x in map(inputs.normal, (1, 59), (64, 64)):
+        up, down = products
+        fused = ops.fused_mlp(x, up, down, "silu", True) if ops.fused_mlp and up and down else None
+        inner = ops.activate(F.linear(x, weights[0]), "silu", True)
+        results.append(F.linear(inner, weights[1]) if fused is None else fused)
     return results
 
 

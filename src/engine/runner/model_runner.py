@@ -34,6 +34,10 @@ class HiddenStates(NamedTuple):
     rows: Tensor
 
 
+def _chosen(hidden: Tensor, rows: Tensor | None) -> Tensor:
+    return hidden if rows is None else hidden[rows]
+
+
 class ModelRunner:
     def __init__(
         self,
@@ -142,13 +146,16 @@ class ModelRunner:
         layout = self._layout(scheduled)
         if self.request_table.logits_processors:
             self.sampler.start_grammars(layout.sampled_requests)
+        is_some = len(layout.sampled_rows) < len(layout.arrays.token_ids) or scheduled.proposals
+        rows = self.transfer.upload(layout.sampled_rows) if is_some else None
+        if not (self.request_table.num_prompt_logprobs or self.keeps_hidden_states):
+            return layout.sampled_requests, layout.depths, self._forward(scheduled, layout, failures, rows)
         hidden = self._forward(scheduled, layout, failures)
         if self.request_table.num_prompt_logprobs:
             self._scorer.score(layout.prompt_chunks, hidden)
         if self.keeps_hidden_states:
             self.hidden_states = HiddenStates(layout.chunks, hidden)
-        if len(layout.sampled_requests) < len(hidden) or scheduled.proposals:
-            hidden = hidden[self.transfer.upload(layout.sampled_rows)]
+        hidden = _chosen(hidden, rows)
         return layout.sampled_requests, layout.depths, hidden
 
     def _layout(self, scheduled: SchedulerOutput) -> StepLayout:
@@ -166,25 +173,35 @@ class ModelRunner:
         return StepLayout(chunks, table, self.pool.layout.groups, self.pool.block_size)
 
     def _forward(
-        self, scheduled: SchedulerOutput, layout: StepLayout, failures: dict[int, DespinaError]
+        self,
+        scheduled: SchedulerOutput,
+        layout: StepLayout,
+        failures: dict[int, DespinaError],
+        rows: Tensor | None = None,
     ) -> Tensor:
-        """Run the decoder, as a graph where there is one for the step."""
+        """Run the decoder, as a graph where there is one for the step. Return these `rows`, or all."""
         is_mixed = layout.bounds.max_queries > 1 or bool(scheduled.admissions or layout.prompt_chunks)
         graphs = self.graphs if self.graphs and self.graphs.covers(layout, is_mixed) else None
         if graphs and not is_mixed:
-            return graphs.run(layout)
+            return _chosen(graphs.run(layout), rows)
         self._store_cross_keys(scheduled, failures)
         token_ids = with_sampled_tokens(self.transfer.upload(layout.arrays.token_ids), self._sampled)
         embeddings = self._embed(token_ids, layout, failures)
         if graphs:
-            return graphs.run(layout, embeddings)
+            return _chosen(graphs.run(layout, embeddings), rows)
         arrays, groups, upload = layout.arrays, self.pool.layout.groups, self.transfer.upload
         planned = active_groups(groups, layout.bounds) if self._planners else []
         plans = {group: self._planners[group].plan(arrays.key_ranges(group), upload) for group in planned}
         self._select_adapters(arrays.adapters)
         inputs = step_inputs(arrays.send(self.transfer), self.pool, layout.bounds, plans)
         inputs.token_ids = token_ids
-        return self.model.decoder(embeddings, inputs, self.pool.layers)
+        decoder = self.model.decoder
+        # LoRA's masks have all rows, and other ranks do not know whether rank 0 needs all.
+        is_plain = decoder.can_drop_rows and self.model.shard.num_ranks == 1 and not arrays.adapters.any()
+        if rows is None or not is_plain:
+            return _chosen(decoder(embeddings, inputs, self.pool.layers), rows)
+        inputs.output_rows = rows if len(rows) else rows.new_zeros(1)  # not every kernel takes no rows
+        return decoder(embeddings, inputs, self.pool.layers)[: len(rows)]
 
     def _embed(self, token_ids: Tensor, layout: StepLayout, failures: dict[int, DespinaError]) -> Tensor:
         """Embed the step's tokens, and write the media's embeddings over their placeholders."""

@@ -1,9 +1,11 @@
 """The CPU's kernels as they compile for other processors. Each build that can run here is also checked."""
 
 import ctypes
+import itertools
 import platform
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -29,18 +31,59 @@ BUILDS = {
 }
 
 
-def product(library, x, weight, in_bfloat16=False):
-    matrix, output = PackedMatrix(library, weight, None, 1, in_bfloat16), torch.empty(len(x), weight.shape[0])
-    pointers = (output.data_ptr(), x.data_ptr(), ctypes.addressof(matrix))
-    library.linear(ctypes.c_long(len(x)), *map(ctypes.c_void_p, pointers))
+def call(kernel, *arguments):
+    kinds = {
+        int: ctypes.c_long,
+        float: ctypes.c_float,
+        torch.Tensor: lambda tensor: ctypes.c_void_p(tensor.data_ptr()),
+        PackedMatrix: ctypes.byref,
+    }
+    kernel(*(kinds[type(one)](one) for one in arguments))
+
+
+def product(library, x, weight, in_bfloat16=False, bias=None):
+    matrix, output = PackedMatrix(library, weight, bias, 1, in_bfloat16), torch.empty(len(x), weight.shape[0])
+    call(library.linear, len(x), output, x, matrix)
     return output
+
+
+def values_of(weight):
+    return weight.float() if torch.is_tensor(weight) else weight.dequantize(torch.float32)
+
+
+def check_long_rows(library):
+    """Many long rows are multiplied in slices, each of which adds to the results of the one before."""
+    x = torch.randint(-127, 128, (211, 4416)).float().index_fill(1, torch.arange(0, 4416, 16), 127)
+    dense, bias = torch.randn(70, 4416).bfloat16(), torch.randn(70) * 1000
+    for weight, in_bfloat16 in [(dense, True), (dense, False), (random_weight("w8a8", 70, 4416), False)]:
+        expected = x @ values_of(weight).T + bias
+        error = product(library, x, weight, in_bfloat16, bias) - expected
+        assert error.abs().max() < 1e-5 * expected.abs().max()
+
+
+def check_the_fused_mlp(library):
+    """It rounds as its three kernels do."""
+    forms = [
+        (torch.randn, False),
+        (torch.randn, True),
+        *((partial(random_weight, one), False) for one in FORMS),
+    ]
+    for (make, in_bfloat16), gated in itertools.product(forms, (0, 1)):
+        up, down, bias = make(256 << gated, 256), make(70, 256), torch.randn(256 << gated)
+        matrices = [PackedMatrix(library, *pair, 1, in_bfloat16) for pair in ((up, bias), (down, None))]
+        for x in (torch.randn(count, 256) for count in (1, 7, 59, 811)):
+            inner, output = torch.empty(len(x), 256), torch.empty(len(x), 70)
+            wide = product(library, x, up, in_bfloat16, bias)
+            call(library.activate, len(x), inner, wide, 256, gated, 1.0, 0.0)
+            call(library.mlp, len(x), output, x, *matrices, gated, 1.0, 0.0)
+            assert torch.equal(output, product(library, inner, down, in_bfloat16))
 
 
 @pytest.mark.parametrize("build", BUILDS if platform.machine() == "x86_64" else [])
 def test_products(build, monkeypatch):
     options, needs = BUILDS[build]
     monkeypatch.setattr(compiler, "_COMMAND", (*compiler._COMMAND, *options))
-    others = ("attention.c", "layer.c", "recurrent.c", "experts.c")
+    others = ("attention.c", "recurrent.c", "experts.c")
     monkeypatch.setattr(
         compiler, "_SOURCES", [one for one in compiler._SOURCES if not one.name.endswith(others)]
     )
@@ -60,12 +103,13 @@ def test_products(build, monkeypatch):
         (dense.float() / 3, False),
     ]
     for weight, in_bfloat16 in weights + [(random_weight(form, 70, 256), False) for form in FORMS]:
-        values = weight.float() if torch.is_tensor(weight) else weight.dequantize(torch.float32)
         for rows in (x[:1], x[:7], x[:59], x):
-            expected = rows @ values.T
+            expected = rows @ values_of(weight).T
             assert (
                 product(library, rows, weight, in_bfloat16) - expected
             ).abs().max() < 1e-5 * expected.abs().max()
+    check_long_rows(library)
+    check_the_fused_mlp(library)
     assert build != "emulated amx" or ctypes.c_long.in_dll(library, "num_amx_products").value > 0
 
 

@@ -63,8 +63,9 @@ static void grouped_product(const struct block *blocks, long num_blocks, float *
             const struct block block = blocks[index];
             const long own = block.expert * count + panel;
             const long next = panel + 1 < count ? own + 1 : blocks[(index + 1) % num_blocks].expert * count;
-            multiply_panel(matrix, own, next, output + block.first_row * matrix->out_size,
-                           x + block.first_row * x_stride, x_stride, block.num_rows);
+            const struct operands operands = {output + block.first_row * matrix->out_size + panel * PANEL, x + block.first_row * x_stride,
+                                              matrix->out_size, x_stride, block.num_rows, 0, matrix->in_size};
+            multiply_panel(matrix, own, next, operands);
         }
     }
 }
@@ -74,7 +75,7 @@ void experts(long num_tokens, float *output, float *rows, float *inner, const fl
              const float *scores, const struct matrix *up, const struct matrix *down, long top_k, long first_expert,
              long num_experts, enum form form, int gated, float limit, float up_offset, float linear, float cubic) {
     const long num_pairs = num_tokens * top_k, size = up->in_size, up_size = up->out_size, width = down->in_size;
-    const long block_rows = rows_in_block(size > width ? up : down);
+    const long block_rows = size > width ? rows_in_block(up, size) : rows_in_block(down, width);
     struct block blocks[num_experts + num_pairs / block_rows];
     long next_rows[num_experts], num_blocks = 0, num_rows = 0, *row_of = malloc(num_pairs * sizeof(long));
     memset(next_rows, 0, sizeof next_rows);
@@ -94,8 +95,7 @@ void experts(long num_tokens, float *output, float *rows, float *inner, const fl
 #pragma omp for
         for (long pair = 0; pair < num_pairs; pair++) {
             if (row_of[pair] < 0) continue;
-            if (up->rounds_rows) round_row(up, rows + row_of[pair] * size, x + pair / top_k * size);
-            else memcpy(rows + row_of[pair] * size, x + pair / top_k * size, 4 * size);
+            round_inputs(up, rows + row_of[pair] * size, x + pair / top_k * size, 0, size);
         }
         grouped_product(blocks, num_blocks, inner, rows, size, up);
 #pragma omp for
@@ -112,7 +112,7 @@ void experts(long num_tokens, float *output, float *rows, float *inner, const fl
                 own[i] *= (value > limit ? limit : value < -limit ? -limit : value) + up_offset;
             }
             float unrounded[width];
-            if (down->rounds_rows) round_row(down, own, memcpy(unrounded, own, 4 * width));
+            if (down->rounds_rows) round_inputs(down, own, memcpy(unrounded, own, 4 * width), 0, width);
         }
         grouped_product(blocks, num_blocks, rows, inner, up_size, down);
 #pragma omp for

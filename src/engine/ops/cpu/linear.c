@@ -1,4 +1,4 @@
-// Matrix products with packed weights.
+// Divides a matrix product, or the two of an MLP, among the threads, in blocks that stay in the L2 cache.
 #include <omp.h>
 #include <stdlib.h>
 
@@ -12,79 +12,157 @@
 #define IS_AMD 0
 #endif
 
-int panel_width(void) { return PANEL; }
-int reads_float16(void) { return READS_FLOAT16; }
-int multiplies_bfloat16(void) { return MULTIPLIES_BFLOAT16; }
+#define MAX_SLICE 2048  // inputs; a block of longer rows and their panel would not fit the cache
+#define STRIP 64        // an MLP's inner columns that one task makes
 
-void round_row(const struct matrix *matrix, float *rounded, const float *row) {
-    if (matrix->storage >= INT8 && !matrix->widens) return round_to_bytes(matrix, rounded, row);
-    store_floats(rounded, 0, row, matrix->in_size, BFLOAT16);
+struct product {
+    struct matrix matrix;
+    long num_rows, num_blocks, num_slices, slice_size, stride;
+    int looks_ahead;
+    float *x;  // the rows as the matrix takes them
+};
+
+// Each thread reads one run of weights, which keeps the prefetchers going. Then it helps its neighbour.
+struct __attribute__((aligned(64))) run {
+    long next, end;
+};
+
+struct task {
+    long index, first_row, num_rows, visit;
+    int is_last;  // of its run
+};
+
+static struct product plan(const struct matrix *matrix, long num_rows, int may_slice) {
+    struct product product = {*matrix, num_rows};
+#ifdef __AMX_BF16__
+    // With many rows, scaling each block's sums would cost more than AMX gains by bytes.
+    product.matrix.widens = has_amx && num_rows >= 96 && matrix->storage == INT8 && !matrix->scales && matrix->in_size % 32 == 0;
+#endif
+    const long size = matrix->in_size;
+    const int is_sliced = may_slice && num_rows > rows_in_block(matrix, size) && !multiplies_bytes(&product.matrix) && matrix->storage != FP8;
+    const long num_slices = is_sliced ? (size + MAX_SLICE - 1) / MAX_SLICE : 1;
+    product.slice_size = num_slices > 1 ? ((size + num_slices - 1) / num_slices + 63) & -64 : size;
+    product.num_slices = (size + product.slice_size - 1) / product.slice_size;
+    const long block_rows = rows_in_block(matrix, product.slice_size);
+    product.num_blocks = (num_rows + block_rows - 1) / block_rows;
+    // An odd number of cache lines, so that a tile's rows do not compete for the same sets.
+    product.stride = matrix->rounds_rows ? (((size / 2 + 15) / 16) | 1) * 16 : size;
+    product.looks_ahead = !(PREFETCHES_BY_ITSELF && num_rows <= 2 && bits_of(matrix->storage) >= 8);
+    return product;
 }
 
-void multiply_panel(const struct matrix *matrix, long panel, long next, float *output, const float *x, long x_stride,
-                    long num_rows) {
-    const long bytes = matrix->in_size * PANEL * bits_of(matrix->storage) / 8, column = panel % num_panels(matrix) * PANEL;
-    const long num_scales = matrix->in_size / matrix->group_size * PANEL;
-    struct tile tile = {*matrix, output + column, x, matrix->weights + next * bytes, x_stride, 0, matrix->out_size - column};
-    tile.panel.weights += panel * bytes;
-    if (matrix->scales) tile.panel.scales += panel * num_scales * bits_of(matrix->scale_storage) / 8;
-    if (matrix->zeros) tile.panel.zeros += panel * num_scales;
-    if (matrix->row_scales) tile.panel.row_scales += panel * PANEL;
-    if (matrix->bias) tile.panel.bias += panel * PANEL;
-    (matrix->storage >= INT8 && !matrix->widens ? multiply_bytes : matrix->rounds_rows ? multiply_bfloat16 : multiply_floats)(tile, num_rows);
+static float *new_rows(long num_rows, long stride) { return aligned_alloc(64, (4 * (num_rows + SPARE_ROWS) * stride + 63) & -64); }
+
+// Give `product` the rows `x`. Return whether `round_rows` has yet to round them.
+static int take_rows(struct product *product, const float *x) {
+    const long size = product->matrix.in_size;
+    product->x = product->matrix.rounds_rows ? new_rows(product->num_rows, product->stride) : (float *)x;
+    if (product->x == x || product->num_rows * size > WORTH_THREADS) return product->x != x;
+    for (long row = 0; row < product->num_rows; row++) round_inputs(&product->matrix, product->x + row * product->stride, x + row * size, 0, size);
+    return 0;
+}
+
+static void round_rows(const struct product *product, const float *x) {
+    const long size = product->matrix.in_size;
+#pragma omp for
+    for (long row = 0; row < product->num_rows; row++) round_inputs(&product->matrix, product->x + row * product->stride, x + row * size, 0, size);
+}
+
+// Fill `count` sets of `num_runs` runs. Each set divides `num_tasks`.
+static void deal(struct run *runs, long count, long num_runs, long num_tasks) {
+    for (long at = 0; at < count * num_runs; at++)
+        runs[at] = (struct run){at % num_runs * num_tasks / num_runs, (at % num_runs + 1) * num_tasks / num_runs};
+}
+
+// Move `task` on to this thread's next, if there is one. Each block of rows has `count` tasks.
+static int next_task(struct task *task, struct run *runs, long num_runs, const struct product *product, long count) {
+    const long num_visits = omp_get_num_threads() < num_runs || num_runs < 2 ? num_runs : 2;
+    for (; task->visit < num_visits; task->visit++) {
+        struct run *run = runs + (omp_get_thread_num() + task->visit) % num_runs;
+        const long at = __atomic_fetch_add(&run->next, 1, __ATOMIC_RELAXED), block = at / count;
+        if (at >= run->end) continue;
+        const long num_units = (product->num_rows + ROW_UNIT - 1) / ROW_UNIT, end = (block + 1) * num_units / product->num_blocks * ROW_UNIT;
+        task->index = at % count, task->is_last = at + 1 == run->end;
+        task->first_row = block * num_units / product->num_blocks * ROW_UNIT;
+        task->num_rows = (end < product->num_rows ? end : product->num_rows) - task->first_row;
+        return 1;
+    }
+    return 0;
+}
+
+// All the threads of a parallel region call this. `runs` has a set for each slice.
+static void multiply(const struct product *product, float *output, struct run *runs, long num_runs) {
+    const struct matrix *matrix = &product->matrix;
+    const long count = num_panels(matrix);
+    for (long first = 0; first < matrix->in_size; first += product->slice_size, runs += num_runs) {
+        if (first) {
+#pragma omp barrier
+        }
+        const long size = matrix->in_size - first < product->slice_size ? matrix->in_size - first : product->slice_size;
+        for (struct task task = {0}; next_task(&task, runs, num_runs, product, count);) {
+            const struct operands operands = {output + task.first_row * matrix->out_size + task.index * PANEL,
+                                              product->x + task.first_row * product->stride,
+                                              matrix->out_size, product->stride, task.num_rows, first, size};
+            multiply_panel(matrix, task.index, (task.index + (product->looks_ahead && !task.is_last)) % count, operands);
+        }
+    }
 }
 
 // output = x @ matrix + bias
 void linear(long num_rows, float *output, const float *x, const struct matrix *matrix) {
-#ifdef __AMX_BF16__
-    // With many rows, scaling each block's sums would cost more than AMX gains by bytes.
-    struct matrix own = *matrix;
-    own.widens = has_amx && num_rows >= 96 && own.storage == INT8 && !own.scales && own.in_size % 32 == 0;
-    matrix = &own;
-#endif
-    const long in_size = matrix->in_size, count = num_panels(matrix), num_units = (num_rows + ROW_UNIT - 1) / ROW_UNIT;
-    const long num_blocks = (num_rows + rows_in_block(matrix) - 1) / rows_in_block(matrix);
-    // An odd number of cache lines, so that a tile's rows do not compete for the same sets.
-    const long stride = matrix->rounds_rows ? (((in_size / 2 + 15) / 16) | 1) * 16 : in_size;
-    float *rounded = matrix->rounds_rows ? aligned_alloc(64, 4 * (num_rows + SPARE_ROWS) * stride) : NULL;
-    const int is_rounded_alone = num_rows * in_size <= WORTH_THREADS;
-    for (long row = 0; rounded && is_rounded_alone && row < num_rows; row++) round_row(matrix, rounded + row * stride, x + row * in_size);
-    // Each thread reads one run of weights, which keeps the prefetchers going. Then it helps its neighbour.
-    const long num_tasks = num_blocks * count, num_runs = omp_get_max_threads();
-    struct __attribute__((aligned(64))) { long next, end; } runs[num_runs];
-    for (long at = 0; at < num_runs; at++) runs[at].next = at * num_tasks / num_runs, runs[at].end = (at + 1) * num_tasks / num_runs;
-    const int looks_ahead = !(PREFETCHES_BY_ITSELF && num_rows <= 2 && bits_of(matrix->storage) >= 8);
+    if (!num_rows) return;
+    struct product product = plan(matrix, num_rows, 1);
+    const long num_runs = omp_get_max_threads(), is_unrounded = take_rows(&product, x);
+    struct run runs[product.num_slices * num_runs];
+    deal(runs, product.num_slices, num_runs, product.num_blocks * num_panels(matrix));
 #pragma omp parallel
     {
-        if (rounded && !is_rounded_alone) {
-#pragma omp for
-            for (long row = 0; row < num_rows; row++) round_row(matrix, rounded + row * stride, x + row * in_size);
-        }
-        const long first = omp_get_thread_num(), num_visits = omp_get_num_threads() < num_runs || num_runs < 2 ? num_runs : 2;
-        for (long visit = 0; visit < num_visits; visit++) {
-            __auto_type run = runs + (first + visit) % num_runs;
-            for (long task; (task = __atomic_fetch_add(&run->next, 1, __ATOMIC_RELAXED)) < run->end;) {
-                const long block = task / count, row = block * num_units / num_blocks * ROW_UNIT;
-                const long end = (block + 1) * num_units / num_blocks * ROW_UNIT, next = task + (looks_ahead && task + 1 < run->end);
-                multiply_panel(matrix, task % count, next % count, output + row * matrix->out_size,
-                               (rounded ? rounded : x) + row * stride, stride, (end < num_rows ? end : num_rows) - row);
-            }
-        }
+        if (is_unrounded) round_rows(&product, x);
+        multiply(&product, output, runs, num_runs);
     }
-    free(rounded);
+    if (product.x != x) free(product.x);
 }
 
-// Copy the rows `ids` of a matrix that is dense, or int8 with a scale for each row: a tied head's embeddings.
-void look_up(long num_rows, float *output, const int32_t *ids, const struct matrix *matrix) {
-    const long size = matrix->in_size, in_word = matrix->storage == BFLOAT16 ? 2 : matrix->storage == INT8 ? 4 : 1;
-#pragma omp parallel for if (num_rows > 4)
-    for (long row = 0; row < num_rows; row++) {
-        const long id = ids[row], first = id / PANEL * PANEL * size + id % PANEL * in_word;
-        for (long input = 0; input < size; input++) {
-            const long at = first + (input & -in_word) * PANEL + (input & (in_word - 1));
-            output[row * size + input] = matrix->storage == INT8
-                                             ? ((uint8_t)matrix->weights[at] - 128) * matrix->row_scales[id]
-                                             : load_float(matrix->weights, at, matrix->storage);
+// Make one strip of `down`'s rows. `sums` is scratch for the gate's results, and then the rest's: [rows, 2, STRIP].
+static void make_strip(const struct product *up, const struct product *down, struct task task, float *sums, int gated,
+                       float linear, float cubic) {
+    const long half = down->matrix.in_size / PANEL, count = STRIP / PANEL, first = task.index * count;
+    for (long part = 0; part <= gated; part++)
+        for (long at = 0; at < count; at++) {
+            const long panel = part * half + first + at;
+            const long next = at + 1 < count ? panel + 1 : part < gated ? half + first : task.is_last ? panel : (first + count) % half;
+            const struct operands operands = {sums + part * STRIP + at * PANEL, up->x + task.first_row * up->stride,
+                                              2 * STRIP, up->stride, task.num_rows, 0, up->matrix.in_size};
+            multiply_panel(&up->matrix, panel, up->looks_ahead ? next : panel, operands);
         }
+    for (long row = task.first_row; row < task.first_row + task.num_rows; row++, sums += 2 * STRIP) {
+#pragma omp simd
+        for (int i = 0; i < STRIP; i++) sums[i] = times_sigmoid(sums[i], linear, cubic);
+        for (int i = 0; gated && i < STRIP; i++) sums[i] *= sums[STRIP + i];
+        round_inputs(&down->matrix, down->x + row * down->stride, sums, task.index * STRIP, STRIP);
     }
+}
+
+// `linear`, `activate` and `linear` in one, so that the wide rows reach memory only once, rounded.
+// The inner size is a multiple of STRIP.
+void mlp(long num_rows, float *output, const float *x, const struct matrix *up_matrix, const struct matrix *down_matrix,
+         int gated, float linear, float cubic) {
+    if (!num_rows) return;
+    struct product up = plan(up_matrix, num_rows, 0), down = plan(down_matrix, num_rows, 1);
+    const long num_runs = omp_get_max_threads(), is_unrounded = take_rows(&up, x), num_strips = down_matrix->in_size / STRIP;
+    struct run runs[(1 + down.num_slices) * num_runs];
+    deal(runs, 1, num_runs, up.num_blocks * num_strips);
+    deal(runs + num_runs, down.num_slices, num_runs, down.num_blocks * num_panels(down_matrix));
+    down.x = new_rows(num_rows, down.stride);
+#pragma omp parallel
+    {
+        if (is_unrounded) round_rows(&up, x);
+        float *sums = aligned_alloc(64, 4 * 2 * STRIP * (num_rows / up.num_blocks + 2 * ROW_UNIT));
+        for (struct task task = {0}; next_task(&task, runs, num_runs, &up, num_strips);) make_strip(&up, &down, task, sums, gated, linear, cubic);
+        free(sums);
+#pragma omp barrier
+        multiply(&down, output, runs + num_runs, num_runs);
+    }
+    free(down.x);
+    if (up.x != x) free(up.x);
 }

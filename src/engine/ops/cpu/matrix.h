@@ -1,4 +1,4 @@
-// A packed matrix, and its product with rows of float32. packing.py packs it.
+// A packed matrix, and its panels' products with rows of float32. packing.py packs it.
 #include "storage.h"
 
 #define PANEL (2 * LANES)  // columns of the result that one pass makes
@@ -22,17 +22,26 @@ struct matrix {
     long widens;       // the weights are int8, but are multiplied as bfloat16; `linear` decides
 };
 
+static inline int multiplies_bytes(const struct matrix *matrix) { return matrix->storage >= INT8 && !matrix->widens; }
 static inline long num_panels(const struct matrix *matrix) { return (matrix->out_size + PANEL - 1) / PANEL; }
 
-// Count the rows that are multiplied by all panels before the next ones are.
-static inline long rows_in_block(const struct matrix *matrix) {
-    const long count = BLOCK_BYTES / (matrix->in_size * (matrix->rounds_rows ? 2 : 4)) / ROW_UNIT * ROW_UNIT;
+// Count the rows, of `num_inputs` each, that are multiplied by all panels before the next ones are.
+static inline long rows_in_block(const struct matrix *matrix, long num_inputs) {
+    const long count = BLOCK_BYTES / (num_inputs * (matrix->rounds_rows ? 2 : 4)) / ROW_UNIT * ROW_UNIT;
     return count < 96 ? 96 : count;  // fewer would read the weights too often
 }
 
-// Write `row` to `rounded` as the matrix's product takes it, in at most half of its size.
-void round_row(const struct matrix *matrix, float *rounded, const float *row);
+// Write a row's `count` inputs from `start` on to its `rounded` form, which takes at most half of the row's size.
+// A part of a row begins at a multiple of 64.
+void round_inputs(const struct matrix *matrix, float *rounded, const float *inputs, long start, long count);
 
-// Multiply `num_rows` rows by a panel, and prefetch the `next`. Past the matrix's panels come the next expert's.
-void multiply_panel(const struct matrix *matrix, long panel, long next, float *output, const float *x, long x_stride,
-                    long num_rows);
+// Rows for one panel. The strides are in floats.
+struct operands {
+    float *output;  // at the panel's first column
+    const float *x;
+    long output_stride, x_stride, num_rows;
+    long first_input, num_inputs;  // any but a row's first slice adds to `output`
+};
+
+// Multiply by a panel, and prefetch the `next`. Past the matrix's panels come the next expert's.
+void multiply_panel(const struct matrix *matrix, long panel, long next, struct operands operands);

@@ -34,6 +34,7 @@ _SIGMOID_FORMS = {
 }
 _OTHER_FORMS = ("gelu", "relu", "relu2")  # as experts.c numbers them
 _SPARE_ROWS = 15  # as in matrix.h
+_STRIP = 64  # as in linear.c
 _C_TYPES = {"p": ctypes.c_void_p, "l": ctypes.c_long, "i": ctypes.c_int, "f": ctypes.c_float}
 _library = load_kernels()
 
@@ -44,6 +45,7 @@ def _bind(name: str, signature: str) -> Any:
 
 _replay = ctypes.CFUNCTYPE(None, *(_C_TYPES[letter] for letter in "lpl"))(("replay", _library))
 _linear = _bind("linear", "lppp")
+_mlp = _bind("mlp", "lppppiff")
 _look_up = _bind("look_up", "lppp")
 _norm = _bind("norm", "lpppppplllfif")
 _activate = _bind("activate", "lppliff")
@@ -236,12 +238,15 @@ class PackedProduct:
         self._address, (self._out_size, self._in_size) = ctypes.addressof(self._matrix), weight.shape
 
     def __call__(self, x: Tensor) -> Tensor:
-        if x.shape[-1] != self._in_size or x.dtype != torch.float32:  # C would read past its end
-            raise ValueError(f"expected float32 rows of {self._in_size}, got {x.dtype} {list(x.shape)}")
-        x = x.contiguous()
+        x = self._checked(x)
         output = x.new_empty((*x.shape[:-1], self._out_size))
         _linear(x.numel() // self._in_size, output.data_ptr(), x.data_ptr(), self._address)
         return output
+
+    def _checked(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self._in_size or x.dtype != torch.float32:  # C would read past its end
+            raise ValueError(f"expected float32 rows of {self._in_size}, got {x.dtype} {list(x.shape)}")
+        return x.contiguous()
 
     def look_up(self, ids: Tensor) -> Tensor:
         """Return these rows of a matrix that is dense, or int8 with a scale for each row."""
@@ -249,6 +254,18 @@ class PackedProduct:
         output = ids.new_empty((len(ids), self._in_size), dtype=torch.float32)
         _look_up(len(ids), output.data_ptr(), ids.data_ptr(), self._address)
         return output
+
+
+def fused_mlp(x: Tensor, up: Product, down: Product, activation: Activation, gated: bool) -> Tensor | None:
+    if not (isinstance(up, PackedProduct) and isinstance(down, PackedProduct)):
+        return None
+    if activation not in _SIGMOID_FORMS or down._in_size % _STRIP or up._out_size != down._in_size << gated:
+        return None
+    x = up._checked(x)
+    output = x.new_empty((*x.shape[:-1], down._out_size))
+    pointers = (output.data_ptr(), x.data_ptr(), up._address, down._address)
+    _mlp(x.numel() // up._in_size, *pointers, gated, *_SIGMOID_FORMS[activation])
+    return output
 
 
 def pack_linear(weight: Tensor, bias: Tensor | None, in_bfloat16: bool = False) -> Product | None:
@@ -259,6 +276,7 @@ sample = partial(sampling.sample, mask_tail=top_k_top_p)
 NATIVE_OPS = Ops(
     *(norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan, PackedProduct),
     pack_linear=pack_linear,
+    fused_mlp=fused_mlp,
     pack_experts=pack_experts,
     record=partial(record, _replay),
 )

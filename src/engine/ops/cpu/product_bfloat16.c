@@ -24,14 +24,14 @@ static words *widened(const struct matrix *panel) {
 }
 
 static void multiply_by_amx(struct tile tile, long num_rows) {
-    const int is_plain = tile.num_columns >= PANEL && !tile.panel.bias && !tile.panel.row_scales;
+    const int is_plain = tile.num_columns >= PANEL && !tile.panel.bias && !tile.panel.row_scales && !tile.adds;
     const long num_passes = (num_rows + 31) / 32;
     words *own = tile.panel.widens ? widened(&tile.panel) : NULL;
     if (own) tile.panel.weights = (const char *)own;
     floats sums[32][2] __attribute__((aligned(64)));
     tile.ahead_step = (2 * bits_of(tile.panel.storage) + num_passes - 1) / num_passes * 64;
     shape_registers(64);
-    for (; num_rows > 0; num_rows -= 32, tile.output += 32 * tile.panel.out_size, tile.x += 32 * tile.x_stride) {
+    for (; num_rows > 0; num_rows -= 32, tile.output += 32 * tile.output_stride, tile.x += 32 * tile.x_stride) {
         fetch_output(&tile, num_rows < 32 ? num_rows : 32);
         clear_sums();
         for (long pair = 0; pair < tile.panel.in_size / 2; pair += 16) {
@@ -39,7 +39,7 @@ static void multiply_by_amx(struct tile tile, long num_rows) {
             ADD_STEP(_tile_dpbf16ps, tile.x + pair, 4 * tile.x_stride, tile.panel.weights + pair * 4 * PANEL, num_rows > 16);
         }
         if (is_plain && num_rows >= 32) {
-            store_sums(tile.output, 4 * tile.panel.out_size, 1);
+            store_sums(tile.output, 4 * tile.output_stride, 1);
             continue;
         }
         store_sums(sums, sizeof sums[0], num_rows > 16);

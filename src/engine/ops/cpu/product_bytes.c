@@ -64,9 +64,10 @@ static inline long block_size(const struct matrix *matrix) {
 
 INLINE int usual_zero(enum storage storage) { return storage == INT8 ? 128 : storage == INT4 ? 8 : 12; }
 
-INLINE void round_blocks(const struct matrix *matrix, float *restrict rounded, const float *restrict row, int size) {
-    struct block *block = (struct block *)(rounded + matrix->in_size / 4);
-    for (long start = 0; start < matrix->in_size; start += size) {
+INLINE void round_blocks(const struct matrix *matrix, float *restrict rounded, const float *restrict row, long first,
+                         long count, int size) {
+    struct block *block = (struct block *)(rounded + matrix->in_size / 4) + first / size;
+    for (long start = 0; start < count; start += size) {
         uint32_t largest = 0;  // compared as bits, by which a NaN wins, and so reaches the result
         int sum = 0;
 #pragma omp simd reduction(max : largest)
@@ -78,17 +79,17 @@ INLINE void round_blocks(const struct matrix *matrix, float *restrict rounded, c
 #pragma omp simd reduction(+ : sum)
         for (int i = 0; i < size; i++) {
             const int code = (int)rintf(row[start + i] * factor);
-            ((int8_t *)rounded)[start + i] = code, sum += code;
+            ((int8_t *)rounded)[first + start + i] = code, sum += code;
         }
         *block++ = (struct block){peak / 127, peak / 127 * sum, -usual_zero(matrix->storage) * sum};
     }
 }
 
-void round_to_bytes(const struct matrix *matrix, float *rounded, const float *row) {
+void round_to_bytes(const struct matrix *matrix, float *rounded, const float *inputs, long start, long count) {
     switch (block_size(matrix)) {
-        case 16: return round_blocks(matrix, rounded, row, 16);
-        case 32: return round_blocks(matrix, rounded, row, 32);
-        default: return round_blocks(matrix, rounded, row, 64);
+        case 16: return round_blocks(matrix, rounded, inputs, start, count, 16);
+        case 32: return round_blocks(matrix, rounded, inputs, start, count, 32);
+        default: return round_blocks(matrix, rounded, inputs, start, count, 64);
     }
 }
 
@@ -187,7 +188,7 @@ static void multiply_rows_by_amx(struct tile tile, long num_rows) {
     const char *codes = unpacked ? (const char *)unpacked : panel->weights;
     tile.ahead_step = (step * bits_of(panel->storage) / 16 + num_passes - 1) / num_passes * 64;
     shape_registers(step);
-    for (; num_rows > 0; num_rows -= 32, tile.output += 32 * panel->out_size, tile.x += 32 * tile.x_stride) {
+    for (; num_rows > 0; num_rows -= 32, tile.output += 32 * tile.output_stride, tile.x += 32 * tile.x_stride) {
         if (unpacked || panel->scales) multiply_by_amx(&tile, codes, num_rows < 32 ? num_rows : 32, 1);
         else multiply_by_amx(&tile, codes, num_rows < 32 ? num_rows : 32, 0);
     }

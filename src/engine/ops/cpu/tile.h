@@ -11,13 +11,14 @@ struct tile {
     float *output;
     const float *x;
     const char *ahead;  // this tile's share of the next panel, to prefetch
-    long x_stride, ahead_step, num_columns;
+    long output_stride, x_stride, ahead_step, num_columns;
+    int adds;  // to what `output` holds
 };
 
 void multiply_floats(struct tile tile, long num_rows);
 void multiply_bfloat16(struct tile tile, long num_rows);
 void multiply_bytes(struct tile tile, long num_rows);
-void round_to_bytes(const struct matrix *matrix, float *rounded, const float *row);
+void round_to_bytes(const struct matrix *matrix, float *rounded, const float *inputs, long start, long count);
 
 INLINE void load_scales(const struct matrix *panel, long group, floats scales[2]) {
     for (int half = 0; half < 2; half++) {
@@ -34,11 +35,14 @@ INLINE void store_row(const struct tile *tile, int row, floats low, floats high)
         if (tile->panel.row_scales) result[half] *= ((const floats *)tile->panel.row_scales)[half];
         if (tile->panel.bias) result[half] += ((const floats *)tile->panel.bias)[half];
     }
-    float *target = tile->output + row * tile->panel.out_size;
+    float *target = tile->output + row * tile->output_stride;
     if (tile->num_columns >= PANEL) {
+        if (tile->adds) result[0] += ((floats *)target)[0], result[1] += ((floats *)target)[1];
         ((floats *)target)[0] = result[0], ((floats *)target)[1] = result[1];
     } else {
-        memcpy(target, result, 4 * tile->num_columns);
+        float columns[PANEL];
+        memcpy(columns, result, sizeof columns);
+        for (long at = 0; at < tile->num_columns; at++) target[at] = tile->adds ? target[at] + columns[at] : columns[at];
     }
 }
 
@@ -50,7 +54,7 @@ INLINE void fetch_ahead(struct tile *tile) {
 
 // Prefetch the results' places, or storing them would stall, with AMX for longer than it multiplies.
 INLINE void fetch_output(const struct tile *tile, long num_rows) {
-    for (long at = 0; at < 2 * num_rows; at++) __builtin_prefetch(tile->output + at / 2 * tile->panel.out_size + at % 2 * LANES, 1, 2);
+    for (long at = 0; at < 2 * num_rows; at++) __builtin_prefetch(tile->output + at / 2 * tile->output_stride + at % 2 * LANES, 1, 2);
 }
 
 // Call `multiply(&tile, rows, ...)` on `num_rows` rows, in tiles of up to `max_rows`: 1 to 6. Each size gets
@@ -68,7 +72,7 @@ INLINE void fetch_output(const struct tile *tile, long num_rows) {
             else if ((max_rows) > 3 && rows == 3) multiply(&tile, 3, __VA_ARGS__);                             \
             else if ((max_rows) > 4 && rows == 4) multiply(&tile, 4, __VA_ARGS__);                             \
             else if ((max_rows) > 5 && rows == 5) multiply(&tile, 5, __VA_ARGS__);                             \
-            tile.output += rows * tile.panel.out_size, tile.x += rows * tile.x_stride;                         \
+            tile.output += rows * tile.output_stride, tile.x += rows * tile.x_stride;                          \
             tile.ahead += (num_steps) * tile.ahead_step;                                                       \
         }                                                                                                      \
     } while (0)
