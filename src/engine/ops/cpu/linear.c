@@ -4,21 +4,13 @@
 
 #include "tile.h"
 
-// From Zen 4 on, the processor's own prefetcher streams weights faster than ours, if there is little arithmetic.
-#define PREFETCHES_BY_ITSELF (LANES == 16 && IS_AMD)
-#ifdef __SSE4A__
-#define IS_AMD 1
-#else
-#define IS_AMD 0
-#endif
-
 #define MAX_SLICE 2048  // inputs; a block of longer rows and their panel would not fit the cache
 #define STRIP 64        // an MLP's inner columns that one task makes
 
 struct product {
     struct matrix matrix;
     long num_rows, num_blocks, num_slices, slice_size, stride;
-    int looks_ahead;
+    int looks_ahead, is_one_row;
     float *x;  // the rows as the matrix takes them
 };
 
@@ -48,6 +40,7 @@ static struct product plan(const struct matrix *matrix, long num_rows, int may_s
     // An odd number of cache lines, so that a tile's rows do not compete for the same sets.
     product.stride = matrix->rounds_rows ? (((size / 2 + 15) / 16) | 1) * 16 : size;
     product.looks_ahead = !(PREFETCHES_BY_ITSELF && num_rows <= 2 && bits_of(matrix->storage) >= 8);
+    product.is_one_row = num_rows == 1 && matrix->storage != FP8;  // whose arithmetic is the limit
     return product;
 }
 
@@ -90,10 +83,23 @@ static int next_task(struct task *task, struct run *runs, long num_runs, const s
     return 0;
 }
 
+// Count the tasks of a block of rows. One row's have several panels each, and divide evenly among the threads.
+static long num_tasks(const struct product *product, long num_runs) {
+    const long count = num_panels(&product->matrix), unit = ROW_PANELS * num_runs;
+    return product->is_one_row ? (count + unit - 1) / unit * num_runs : count;
+}
+
 // All the threads of a parallel region call this. `runs` has a set for each slice.
 static void multiply(const struct product *product, float *output, struct run *runs, long num_runs) {
     const struct matrix *matrix = &product->matrix;
-    const long count = num_panels(matrix);
+    const long count = num_tasks(product, num_runs);
+    for (struct task task = {0}; product->is_one_row && next_task(&task, runs, num_runs, product, count);) {
+        const long first = task.index * num_panels(matrix) / count, end = (task.index + 1) * num_panels(matrix) / count;
+        long panels[ROW_PANELS];
+        for (long at = 0; at < ROW_PANELS; at++) panels[at] = first + at;
+        if (first < end) multiply_row(matrix, panels, end - first, output + first * PANEL, product->x);
+    }
+    if (product->is_one_row) return;
     for (long first = 0; first < matrix->in_size; first += product->slice_size, runs += num_runs) {
         if (first) {
 #pragma omp barrier
@@ -114,7 +120,7 @@ void linear(long num_rows, float *output, const float *x, const struct matrix *m
     struct product product = plan(matrix, num_rows, 1);
     const long num_runs = omp_get_max_threads(), is_unrounded = take_rows(&product, x);
     struct run runs[product.num_slices * num_runs];
-    deal(runs, product.num_slices, num_runs, product.num_blocks * num_panels(matrix));
+    deal(runs, product.num_slices, num_runs, product.num_blocks * num_tasks(&product, num_runs));
 #pragma omp parallel
     {
         if (is_unrounded) round_rows(&product, x);
@@ -126,15 +132,17 @@ void linear(long num_rows, float *output, const float *x, const struct matrix *m
 // Make one strip of `down`'s rows. `sums` is scratch for the gate's results, and then the rest's: [rows, 2, STRIP].
 static void make_strip(const struct product *up, const struct product *down, struct task task, float *sums, int gated,
                        float linear, float cubic) {
-    const long half = down->matrix.in_size / PANEL, count = STRIP / PANEL, first = task.index * count;
-    for (long part = 0; part <= gated; part++)
-        for (long at = 0; at < count; at++) {
-            const long panel = part * half + first + at;
-            const long next = at + 1 < count ? panel + 1 : part < gated ? half + first : task.is_last ? panel : (first + count) % half;
-            const struct operands operands = {sums + part * STRIP + at * PANEL, up->x + task.first_row * up->stride,
-                                              2 * STRIP, up->stride, task.num_rows, 0, up->matrix.in_size};
-            multiply_panel(&up->matrix, panel, up->looks_ahead ? next : panel, operands);
-        }
+    const long half = down->matrix.in_size / PANEL, width = STRIP / PANEL, first = task.index * width, count = width << gated;
+    long panels[2 * STRIP / PANEL + 1];
+    for (long at = 0; at < count; at++) panels[at] = at / width * half + first + at % width;
+    panels[count] = task.is_last ? panels[count - 1] : (first + width) % half;  // only to prefetch
+    for (long at = 0; up->is_one_row && at < count; at += ROW_PANELS)
+        multiply_row(&up->matrix, panels + at, count - at < ROW_PANELS ? count - at : ROW_PANELS, sums + at * PANEL, up->x);
+    for (long at = 0; !up->is_one_row && at < count; at++) {
+        const struct operands operands = {sums + at * PANEL, up->x + task.first_row * up->stride,
+                                          2 * STRIP, up->stride, task.num_rows, 0, up->matrix.in_size};
+        multiply_panel(&up->matrix, panels[at], panels[at + up->looks_ahead], operands);
+    }
     for (long row = task.first_row; row < task.first_row + task.num_rows; row++, sums += 2 * STRIP) {
 #pragma omp simd
         for (int i = 0; i < STRIP; i++) sums[i] = times_sigmoid(sums[i], linear, cubic);
@@ -152,7 +160,7 @@ void mlp(long num_rows, float *output, const float *x, const struct matrix *up_m
     const long num_runs = omp_get_max_threads(), is_unrounded = take_rows(&up, x), num_strips = down_matrix->in_size / STRIP;
     struct run runs[(1 + down.num_slices) * num_runs];
     deal(runs, 1, num_runs, up.num_blocks * num_strips);
-    deal(runs + num_runs, down.num_slices, num_runs, down.num_blocks * num_panels(down_matrix));
+    deal(runs + num_runs, down.num_slices, num_runs, down.num_blocks * num_tasks(&down, num_runs));
     down.x = new_rows(num_rows, down.stride);
 #pragma omp parallel
     {

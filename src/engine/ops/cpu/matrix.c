@@ -10,14 +10,15 @@ void round_inputs(const struct matrix *matrix, float *rounded, const float *inpu
     store_floats(rounded, start, inputs, count, matrix->rounds_rows ? BFLOAT16 : FLOAT32);
 }
 
-void multiply_panel(const struct matrix *matrix, long panel, long next, struct operands operands) {
+INLINE struct tile tile_of(const struct matrix *matrix, long panel, long next, struct operands operands) {
     const long input_bytes = PANEL * bits_of(matrix->storage) / 8, first = operands.first_input;
     const long num_scales = matrix->in_size / matrix->group_size * PANEL;
     struct tile tile = {
         .panel = *matrix,
         .output = operands.output,
         .x = operands.x + (matrix->rounds_rows ? first / 2 : first),
-        .ahead = matrix->weights + (next * matrix->in_size + first) * input_bytes,
+        .next = matrix->weights + (next * matrix->in_size + first) * input_bytes,
+        .stream_bytes = operands.num_inputs * input_bytes / NUM_STREAMS,
         .output_stride = operands.output_stride,
         .x_stride = operands.x_stride,
         .num_columns = matrix->out_size - panel % num_panels(matrix) * PANEL,
@@ -29,6 +30,18 @@ void multiply_panel(const struct matrix *matrix, long panel, long next, struct o
     if (matrix->zeros) tile.panel.zeros += panel * num_scales;
     if (matrix->row_scales) tile.panel.row_scales += panel * PANEL;
     if (matrix->bias) tile.panel.bias = first ? NULL : matrix->bias + panel * PANEL;
+    return tile;
+}
+
+void multiply_row(const struct matrix *matrix, const long *panels, long count, float *output, const float *x) {
+    struct tile tiles[ROW_PANELS];
+    for (long at = 0; at < count; at++)
+        tiles[at] = tile_of(matrix, panels[at], panels[at], (struct operands){output + at * PANEL, x, 0, 0, 1, 0, matrix->in_size});
+    (multiplies_bytes(matrix) ? multiply_row_bytes : matrix->rounds_rows ? multiply_row_bfloat16 : multiply_row_floats)(tiles, count);
+}
+
+void multiply_panel(const struct matrix *matrix, long panel, long next, struct operands operands) {
+    const struct tile tile = tile_of(matrix, panel, next, operands);
     (multiplies_bytes(matrix) ? multiply_bytes : matrix->rounds_rows ? multiply_bfloat16 : multiply_floats)(tile, operands.num_rows);
 }
 

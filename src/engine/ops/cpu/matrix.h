@@ -9,6 +9,7 @@
 #define ROW_UNIT 12
 #define BLOCK_BYTES (384 << 10)
 #endif
+#define ROW_PANELS 4   // a core's prefetcher reads several streams faster than one
 #define SPARE_ROWS 15  // past the last of the rounded rows, which AMX may read
 
 // Each array is a list of panels, in which the PANEL results' numbers lie together. All but `weights` may be null.
@@ -45,3 +46,6 @@ struct operands {
 
 // Multiply by a panel, and prefetch the `next`. Past the matrix's panels come the next expert's.
 void multiply_panel(const struct matrix *matrix, long panel, long next, struct operands operands);
+
+// Multiply one row by `count` panels side by side, up to ROW_PANELS. Their results lie end to end in `output`.
+void multiply_row(const struct matrix *matrix, const long *panels, long count, float *output, const float *x);

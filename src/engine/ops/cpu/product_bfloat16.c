@@ -52,12 +52,12 @@ static void multiply_by_amx(struct tile tile, long num_rows) {
 #ifdef __AVX512BF16__
 INLINE void multiply_tile(const struct tile *tile, int num_rows, long num_pairs) {
     const words *weights = (const words *)tile->panel.weights;
-    const char *ahead = tile->ahead;
+    long ahead = tile->ahead;
     floats sums[TILE_ROWS][2] = {0};
     if (num_rows == TILE_ROWS) fetch_output(tile, num_rows);
     for (long pair = 0; pair < num_pairs; pair++, weights += 2, ahead += tile->ahead_step) {
-        __builtin_prefetch(ahead, 0, 2);
-        __builtin_prefetch(ahead + 64, 0, 2);
+        __builtin_prefetch(ahead_of(tile, ahead), 0, 2);
+        __builtin_prefetch(ahead_of(tile, ahead) + 64, 0, 2);
         if (num_rows == TILE_ROWS) __builtin_prefetch(weights + 16), __builtin_prefetch(weights + 17);  // from L2
 #pragma GCC unroll 6
         for (int row = 0; row < num_rows; row++) {
@@ -77,5 +77,21 @@ void multiply_bfloat16(struct tile tile, long num_rows) {
 #endif
 #ifdef __AVX512BF16__
     FOR_EACH_TILE(multiply_tile, TILE_ROWS, tile.panel.in_size / 2, tile.panel.in_size / 2);
+#endif
+}
+
+void multiply_row_bfloat16(const struct tile *tiles, long count) {
+#ifdef __AVX512BF16__
+    floats sums[ROW_PANELS][2] = {0};
+    for (long pair = 0; pair < tiles->panel.in_size / 2; pair++) {
+        const word inputs = ((const word *)tiles->x)[pair];
+        FOR_EACH_PANEL {
+            const words *weights = (const words *)tiles[at].panel.weights + 2 * pair;
+            fetch_stream(weights, 2 * sizeof(words));
+            sums[at][0] = add_pairs(sums[at][0], weights[0], inputs);
+            sums[at][1] = add_pairs(sums[at][1], weights[1], inputs);
+        }
+    }
+    FOR_EACH_PANEL store_row(tiles + at, 0, sums[at][0], sums[at][1]);
 #endif
 }

@@ -108,7 +108,7 @@ INLINE void multiply_tile(const struct tile *tile, int num_rows, enum storage st
     const struct matrix *panel = &tile->panel;
     const long size = block_size(panel), stride = tile->x_stride, num_parts = storage == INT8 ? 1 : 2;
     const ints *codes = (const ints *)panel->weights;
-    const char *ahead = tile->ahead;
+    long ahead = tile->ahead;
     const floats usual = (float)usual_zero(storage) + (floats){0}, one = 1 + (floats){0};
     floats totals[MAX_ROWS][2] = {0}, scales[2] = {one, one}, zeros[2] = {usual, usual};
     const struct block *blocks = (const struct block *)(tile->x + panel->in_size / 4);
@@ -120,8 +120,8 @@ INLINE void multiply_tile(const struct tile *tile, int num_rows, enum storage st
         for (int row = 0; row < num_rows; row++) sums[row][0] = sums[row][1] = (has_groups ? 0 : BLOCK(row)->offset) + (ints){0};
 #pragma GCC unroll 1
         for (long at = start / 4; at < (start + size) / 4; at += num_parts, codes += 2, ahead += tile->ahead_step) {
-            __builtin_prefetch(ahead, 0, 2);
-            if (LANES == 16 && num_rows < MAX_ROWS) __builtin_prefetch(ahead + 64, 0, 2);
+            __builtin_prefetch(ahead_of(tile, ahead), 0, 2);
+            if (LANES == 16 && num_rows < MAX_ROWS) __builtin_prefetch(ahead_of(tile, ahead) + 64, 0, 2);
 #pragma GCC unroll 2
             for (int part = 0; part < num_parts; part++) {
                 const ints own[2] = {unpack(codes[0], part, storage), unpack(codes[1], part, storage)};
@@ -205,4 +205,50 @@ void multiply_bytes(struct tile tile, long num_rows) {
     else if (tile.panel.storage == INT4) FOR_EACH_TILE(multiply_tile, MAX_ROWS, num_words, INT4, 1);
     else if (tile.panel.scales) FOR_EACH_TILE(multiply_tile, MAX_ROWS, num_words, INT8, 1);
     else FOR_EACH_TILE(multiply_tile, MAX_ROWS, num_words, INT8, 0);
+}
+
+// The same sums as `multiply_tile` makes.
+INLINE void multiply_panels(const struct tile *tiles, long count, enum storage storage, int has_groups) {
+    const long size = block_size(&tiles->panel), in_size = tiles->panel.in_size, num_parts = storage == INT8 ? 1 : 2;
+    const floats usual = (float)usual_zero(storage) + (floats){0}, one = 1 + (floats){0};
+    const struct block *block = (const struct block *)(tiles->x + in_size / 4);
+    floats totals[ROW_PANELS][2] = {0};
+    for (long start = 0, group = 0; start < in_size; start += size, block++) {
+        ints sums[ROW_PANELS][2];
+#pragma GCC unroll 4
+        for (int at = 0; at < ROW_PANELS; at++) sums[at][0] = sums[at][1] = (has_groups ? 0 : block->offset) + (ints){0};
+#pragma GCC unroll 1
+        for (long step = start / 4 / num_parts; step < (start + size) / 4 / num_parts; step++) {
+            FOR_EACH_PANEL {
+                const ints *codes = (const ints *)tiles[at].panel.weights + 2 * step;
+                fetch_stream(codes, 2 * sizeof(ints));
+#pragma GCC unroll 2
+                for (int part = 0; part < num_parts; part++) {
+                    const int32_t inputs = ((const word *)tiles->x)[step * num_parts + part];
+                    sums[at][0] = add_dots(sums[at][0], unpack(codes[0], part, storage), inputs, storage != INT8);
+                    sums[at][1] = add_dots(sums[at][1], unpack(codes[1], part, storage), inputs, storage != INT8);
+                }
+            }
+        }
+        group += start == (group + 1) * tiles->panel.group_size;
+        FOR_EACH_PANEL {
+            floats scales[2] = {one, one}, zeros[2] = {usual, usual};
+            if (has_groups) load_group(&tiles[at].panel, group, scales, zeros);
+            if (has_groups) __builtin_prefetch(tiles[at].panel.scales + (group + 4) * PANEL * bits_of(tiles->panel.scale_storage) / 8);
+#pragma GCC unroll 2
+            for (int half = 0; half < 2; half++) {
+                const floats product = __builtin_convertvector(sums[at][half], floats) * block->scale;
+                if (has_groups) totals[at][half] += scales[half] * (product - zeros[half] * block->sum);
+                else totals[at][half] += product;
+            }
+        }
+    }
+    FOR_EACH_PANEL store_row(tiles + at, 0, totals[at][0], totals[at][1]);
+}
+
+void multiply_row_bytes(const struct tile *tiles, long count) {
+    if (tiles->panel.storage == FP4) multiply_panels(tiles, count, FP4, 1);
+    else if (tiles->panel.storage == INT4) multiply_panels(tiles, count, INT4, 1);
+    else if (tiles->panel.scales) multiply_panels(tiles, count, INT8, 1);
+    else multiply_panels(tiles, count, INT8, 0);
 }

@@ -19,7 +19,7 @@ INLINE void multiply_tile(const struct tile *tile, int num_rows, enum storage st
     // FP8 is slow enough without. Its sums are then the same in any batch, which its int8 head would magnify.
     const int apart = num_rows <= TILE_ROWS / 2 && storage != FP8 ? num_rows : 0;
     const int is_one_line = 2 * PANEL * bits_of(storage) <= 512;  // of two inputs' weights
-    const char *ahead = tile->ahead;
+    long ahead = tile->ahead;
     const float *x = tile->x;
     const long stride = tile->x_stride;
     if (num_rows == TILE_ROWS) fetch_output(tile, num_rows);
@@ -29,7 +29,7 @@ INLINE void multiply_tile(const struct tile *tile, int num_rows, enum storage st
         for (long input = start; input < start + group_size; input += 2) {
 #pragma GCC unroll 2
             for (int which = 0; which < 2; which++) {
-                if (!which || !is_one_line) __builtin_prefetch(ahead, 0, 2), ahead += tile->ahead_step << is_one_line;
+                if (!which || !is_one_line) __builtin_prefetch(ahead_of(tile, ahead), 0, 2), ahead += tile->ahead_step << is_one_line;
                 if (LANES < 16) __asm__ volatile("" ::: "memory");  // or GCC loads early, and spills a sum
                 floats weights[2];
                 widen(tile->panel.weights, input, which, storage, weights);
@@ -57,4 +57,27 @@ void multiply_floats(struct tile tile, long num_rows) {
         case FP8: FOR_EACH_TILE(multiply_tile, TILE_ROWS, tile.panel.in_size, FP8); break;
         default: FOR_EACH_TILE(multiply_tile, TILE_ROWS, tile.panel.in_size, FLOAT32);
     }
+}
+
+INLINE void multiply_panels(const struct tile *tiles, long count, enum storage storage) {
+    const long input_bytes = PANEL * bits_of(storage) / 8;
+    floats sums[ROW_PANELS][2] = {0};
+    for (long input = 0; input < tiles->panel.in_size; input += 2) {
+        FOR_EACH_PANEL {
+            fetch_stream(tiles[at].panel.weights + input * input_bytes, 2 * input_bytes);
+#pragma GCC unroll 2
+            for (int which = 0; which < 2; which++) {
+                floats weights[2];
+                widen(tiles[at].panel.weights, input, which, storage, weights);
+                sums[at][0] += tiles->x[input + which] * weights[0], sums[at][1] += tiles->x[input + which] * weights[1];
+            }
+        }
+    }
+    FOR_EACH_PANEL store_row(tiles + at, 0, sums[at][0], sums[at][1]);
+}
+
+void multiply_row_floats(const struct tile *tiles, long count) {
+    if (tiles->panel.storage == BFLOAT16) multiply_panels(tiles, count, BFLOAT16);
+    else if (tiles->panel.storage == FLOAT16) multiply_panels(tiles, count, FLOAT16);
+    else multiply_panels(tiles, count, FLOAT32);
 }

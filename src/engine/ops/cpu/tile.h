@@ -6,18 +6,31 @@
 
 #define TILE_ROWS 6  // 12 sums, 2 weights and an input fill AVX2's 16 registers
 
+#ifdef __SSE4A__
+#define IS_AMD 1
+#else
+#define IS_AMD 0
+#endif
+// From Zen 4 on, the processor's own prefetcher streams weights faster than ours, if there is little arithmetic.
+#define PREFETCHES_BY_ITSELF (LANES == 16 && IS_AMD)
+// A Xeon's core reads a third faster if the next panel is prefetched in several places at once.
+#define NUM_STREAMS (LANES == 16 && !IS_AMD ? 4 : 1)
+
 struct tile {
     struct matrix panel;  // its arrays begin at this panel
     float *output;
     const float *x;
-    const char *ahead;  // this tile's share of the next panel, to prefetch
-    long output_stride, x_stride, ahead_step, num_columns;
+    const char *next;  // panel, of which this tile prefetches its share, from the byte `ahead` on
+    long ahead, ahead_step, stream_bytes, output_stride, x_stride, num_columns;
     int adds;  // to what `output` holds
 };
 
 void multiply_floats(struct tile tile, long num_rows);
 void multiply_bfloat16(struct tile tile, long num_rows);
 void multiply_bytes(struct tile tile, long num_rows);
+void multiply_row_floats(const struct tile *tiles, long count);
+void multiply_row_bfloat16(const struct tile *tiles, long count);
+void multiply_row_bytes(const struct tile *tiles, long count);
 void round_to_bytes(const struct matrix *matrix, float *rounded, const float *inputs, long start, long count);
 
 INLINE void load_scales(const struct matrix *panel, long group, floats scales[2]) {
@@ -46,9 +59,23 @@ INLINE void store_row(const struct tile *tile, int row, floats low, floats high)
     }
 }
 
+// Return what to prefetch once `done` bytes of the next panel have been. The streams take turns of two cache lines.
+INLINE const char *ahead_of(const struct tile *tile, unsigned long done) {
+    if (NUM_STREAMS == 1) return tile->next + done;
+    return tile->next + done / 128 % NUM_STREAMS * tile->stream_bytes + done / (128 * NUM_STREAMS) * 128 + done % 128;
+}
+
+// Repeat a statement for each `at` of one row's `count` panels, unrolled so that their sums are in registers.
+#define FOR_EACH_PANEL _Pragma("GCC unroll 4") for (int at = 0; at < ROW_PANELS; at++) if (at < count)
+
+// Prefetch a little ahead of `bytes` that one row is about to be multiplied by.
+INLINE void fetch_stream(const void *weights, long bytes) {
+    for (long at = 0; !PREFETCHES_BY_ITSELF && at < bytes; at += 64) __builtin_prefetch((const char *)weights + 1024 + at, 0, 2);
+}
+
 // Prefetch the next `tile->ahead_step` bytes of the next panel.
 INLINE void fetch_ahead(struct tile *tile) {
-    for (long at = 0; at < tile->ahead_step; at += 64) __builtin_prefetch(tile->ahead + at, 0, 2);
+    for (long at = 0; at < tile->ahead_step; at += 64) __builtin_prefetch(ahead_of(tile, tile->ahead + at), 0, 2);
     tile->ahead += tile->ahead_step;
 }
 
