@@ -1,4 +1,4 @@
-"""Despina beside vLLM and llama.cpp on this CPU, one after the other, with the same requests.
+"""Despina beside vLLM and llama.cpp on this CPU, taking turns, with the same requests.
 
 python -m benchmarks.peers --folder ~/peers --install-only
 python -m benchmarks.peers --folder ~/peers --output peers
@@ -7,19 +7,23 @@ python -m benchmarks.peers --folder ~/peers --output peers
 import argparse
 import json
 import signal
+import statistics
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
 from benchmarks import cpu_ceilings, peers_install, peers_report, peers_servers
-from benchmarks.peers_servers import Launch
+from benchmarks.peers_servers import Launch, Server
 from despina.bench.load import Client, run_load
 from despina.bench.report import summarise
-from despina.bench.workload import Workload
+from despina.bench.workload import Job, Workload
 from despina.errors import DespinaError
 
 SIZES = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")}
@@ -39,55 +43,111 @@ ENGINES = (
 @dataclass(frozen=True)
 class Row:
     workload: Workload
-    requests: tuple[int, int]  # for each size
-    concurrency: int = 1
+    rounds: tuple[int, int]  # for each size
+    concurrency: int = 1  # a round is this many requests, at once
+
+    def jobs(self, size: str, is_smoke: bool) -> list[list[Job]]:
+        """Return the requests to warm up with, and then each round's."""
+        count, warm_up = self.concurrency, min(self.concurrency, 4)
+        count, rounds = (min(count, 2), 1) if is_smoke else (count, self.rounds[list(SIZES).index(size)])
+        jobs = self.workload.jobs(warm_up + rounds * count)
+        short = len(jobs) if is_smoke else warm_up
+        jobs[:short] = [replace(job, max_tokens=min(job.max_tokens, 4)) for job in jobs[:short]]
+        return [jobs[:warm_up], *(jobs[at : at + count] for at in range(warm_up, len(jobs), count))]
 
 
 # Each row has its own seed, so that none finds another's prompts in a cache.
 ROWS = {
-    "one-stream": Row(Workload((8, 8), (128, 128)), (3, 1)),
-    "32-streams": Row(Workload(seed=1), (32, 32), 32),
-    "prefill": Row(Workload((1000, 1000), (1, 1), seed=2), (3, 1)),
-    "new-image": Row(Workload((8, 8), (1, 1), "image", seed=3), (5, 5)),
+    "one-stream": Row(Workload((8, 8), (128, 128)), (11, 1)),
+    "32-streams": Row(Workload(seed=1), (1, 1), 32),
+    "prefill": Row(Workload((1000, 1000), (1, 1), seed=2), (5, 3)),
+    "new-image": Row(Workload((8, 8), (1, 1), "image", seed=3), (7, 7)),
 }
 
 
-def measure(client: Client, name: str, size: str, is_smoke: bool) -> float:
+def measure(client: Client, row: Row, jobs: list[Job]) -> float:
     """Return output tokens a second; for a prefill, input tokens a second; for images, images a second."""
-    warm_up = min((row := ROWS[name]).concurrency, 4)
-    jobs = row.workload.jobs(warm_up + (2 if is_smoke else row.requests[list(SIZES).index(size)]))
-    short = len(jobs) if is_smoke else warm_up
-    jobs[:short] = [replace(job, max_tokens=min(job.max_tokens, 4)) for job in jobs[:short]]
-    summary = summarise(run_load(client, jobs, concurrency=row.concurrency, warm_up=warm_up, progress=True))
-    wanted = sum(job.max_tokens for job in jobs[warm_up:])
+    summary = summarise(run_load(client, jobs, concurrency=row.concurrency, warm_up=0))
+    wanted = sum(job.max_tokens for job in jobs)
     if summary["failed"] or summary["output_tokens"] != wanted:
         raise DespinaError(f"it made {summary['output_tokens']} of {wanted} tokens: {summary['errors']}")
-    if wanted > len(jobs) - warm_up:
+    if wanted > len(jobs):
         return summary["tokens_per_second"]
     return (
         (1 if row.workload.media else row.workload.input_tokens[0]) * 1000 / summary["first_token_ms"]["p50"]
     )
 
 
-def run_engine(engine: str, size: str, figures: dict[str, dict], arguments: argparse.Namespace) -> None:
-    """Add the figures of `engine` on one `size` to `figures`, which are by row and then by engine."""
-    name, _, form = engine.partition(":")
-    form = arguments.vllm_dtype if name == "vllm" else form
-    for media in (None, "image") if size == "135M" and name != "llama.cpp" else (None,):
-        if not (rows := [row for row in arguments.rows if ROWS[row].workload.media == media]):
-            continue
-        model = VISION_MODEL if media else SIZES[size]
+def heats(engines: list[str], size: str) -> list[list[str]]:
+    """Divide `engines` into those that are loaded together. With 1.7B, not all fit 20 GiB."""
+    alone = [engine for engine in engines if engine.startswith("llama.cpp") and size != "135M"]
+    together = [engine for engine in engines if engine not in alone]
+    return [heat for heat in (together, *([engine] for engine in alone)) if heat]
+
+
+class Race:
+    """Fills `record` with the figures of one `size`, by row and then by engine."""
+
+    def __init__(self, size: str, record: dict, arguments: argparse.Namespace) -> None:
+        self._size, self._arguments = size, arguments
+        self._figures, self._errors = record["figures"][size], record["errors"]
+
+    def run(self, engines: list[str]) -> None:
+        """Load `engines`. They take turns in each round, so that the machine's drift hits all alike."""
+        for media in (None, "image") if self._size == "135M" else (None,):
+            rows = [row for row in self._arguments.rows if ROWS[row].workload.media == media]
+            able = [engine for engine in engines if rows and not (media and engine.startswith("llama.cpp"))]
+            with ExitStack() as stack:
+                for engine in (one for one in able if one in peers_report.TARGETS and not media):
+                    # Alone, since servers that share libraries would each be charged only a part of them.
+                    with self._noting_failure(engine), self._start(engine, media) as started:
+                        self._weigh(engine, *started)
+                running = {}
+                for engine in able:
+                    with self._noting_failure(engine):
+                        running[engine] = _, server = stack.enter_context(self._start(engine, media))
+                        if engine not in peers_report.TARGETS:
+                            if not media:
+                                self._weigh(engine, *running[engine])
+                            server.pause()  # an idle peer may poll
+                            stack.callback(server.resume)
+                for row in rows:
+                    self._take_turns(row, running)
+
+    def _take_turns(self, row: str, running: dict[str, tuple[Client, Server]]) -> None:
+        results: dict[str, list[float]] = {engine: [] for engine in running}
+        rounds = ROWS[row].jobs(self._size, self._arguments.smoke)
+        for jobs in tqdm(rounds, f"{self._size} {row}", unit="round"):
+            for engine, (client, server) in running.items():
+                with self._noting_failure(engine), server.awake():
+                    results[engine].append(measure(client, ROWS[row], jobs))
+        for engine, figures in results.items():
+            if len(figures) == len(rounds):
+                self._figures[row][engine] = statistics.median(figures[1:])
+
+    def _weigh(self, engine: str, client: Client, server: Server) -> None:
+        """Record the start, and the memory after one request, when little KV is in use."""
+        row = replace(ROWS["one-stream"], workload=Workload((8, 8), (32, 32), seed=4))
+        measure(client, row, row.jobs(self._size, self._arguments.smoke)[1])
+        for name, figure in {"start": server.start_seconds, **server.memory()}.items():
+            self._figures[name][engine] = figure
+
+    def _start(self, engine: str, media: str | None) -> AbstractContextManager[tuple[Client, Server]]:
+        (name, _, form), arguments = engine.partition(":"), self._arguments
+        model = VISION_MODEL if media else SIZES[self._size]
         print(f"{engine}: starting {model}", file=sys.stderr)
+        form = arguments.vllm_dtype if name == "vllm" else form
         launch = Launch(
             arguments.folder, model, form, bool(media), arguments.vllm_eager, arguments.vllm_executor
         )
-        with getattr(peers_servers, name.replace(".", "_"))(launch) as (client, server):
-            for row in rows:
-                figures[row][engine] = measure(client, row, size, arguments.smoke)
-                if row == "one-stream":  # little KV is in use, though the peers reserve theirs
-                    figures["start"][engine] = server.start_seconds
-                    for kind, gibibytes in server.memory().items():
-                        figures[kind][engine] = gibibytes
+        return getattr(peers_servers, name.replace(".", "_"))(launch)
+
+    @contextmanager
+    def _noting_failure(self, engine: str) -> Iterator[None]:
+        try:
+            yield
+        except DespinaError as error:  # the others' figures are still worth having
+            self._errors[f"{engine} on {self._size}"] = str(error)
 
 
 def parse_arguments(instruction_sets: list[str]) -> argparse.Namespace:
@@ -143,12 +203,9 @@ def main() -> None:
         "figures": {size: defaultdict(dict) for size in arguments.sizes},
         "errors": {},
     }
-    for size, figures in record["figures"].items():
-        for engine in arguments.engines:
-            try:
-                run_engine(engine, size, figures, arguments)
-            except DespinaError as error:  # the others' figures are still worth having
-                record["errors"][f"{engine} on {size}"] = str(error)
+    for size in arguments.sizes:
+        for heat in heats(arguments.engines, size):
+            Race(size, record, arguments).run(heat)
             Path(f"{output}.json").write_text(json.dumps(record, indent=2) + "\n")
     print(peers_report.tables(record))
     peers_report.plot(record, Path(f"{output}.png"))

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import httpx
 import psutil
@@ -49,9 +48,28 @@ class Launch:
         return common | (images if self.has_images else {})
 
 
-class Server(NamedTuple):
-    process_id: int
+@dataclass
+class Server:
+    process_id: int  # and that of its process group
     start_seconds: float
+    _is_paused: bool = False
+
+    def pause(self) -> None:
+        os.killpg(self.process_id, signal.SIGSTOP)
+        self._is_paused = True
+
+    def resume(self) -> None:
+        os.killpg(self.process_id, signal.SIGCONT)
+        self._is_paused = False
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._is_paused:
+                self.resume()
+                stack.callback(self.pause)
+            time.sleep(0.2)  # for its overdue timers, and for the last engine's threads to stop spinning
+            yield
 
     def memory(self) -> dict[str, float]:
         """Sum all its processes' GiB: with shared pages counted once (PSS), and in each process (RSS)."""
@@ -116,7 +134,7 @@ def despina(launch: Launch) -> Started:
         command = [Path(sys.executable).parent / "despina", "serve", "--model-repository", repository]
         command += [f"--http-port={http}", f"--grpc-port={grpc}", f"--metrics-port={metrics}"]
         ready_url = f"http://127.0.0.1:{http}/v2/models/model/ready"
-        with _process(command, ready_url, launch.folder / "despina.log") as server:
+        with _process(command, ready_url, launch.folder / f"despina{launch.form}.log") as server:
             yield TritonClient(f"127.0.0.1:{grpc}"), server
 
 
@@ -158,5 +176,5 @@ def llama_cpp(launch: Launch) -> Started:
     # One KV pool lets any slots share a batch. No prompt repeats, so saving old ones would only cost.
     command += ["--parallel", 32, "--ctx-size", 32 * 320, "--kv-unified", "--cache-ram", 0]
     url = f"http://127.0.0.1:{port}"
-    with _process(command, f"{url}/health", launch.folder / "llama.cpp.log") as server:
+    with _process(command, f"{url}/health", launch.folder / f"llama.cpp{launch.form}.log") as server:
         yield OpenAIClient(url), server

@@ -98,8 +98,10 @@ class Decoder(PagedDecoder):
         self.lm_head = (
             None if spec.tied_head else VocabParallelEmbedding(width, spec.vocab_size, False, spec.shard)
         )
-        self.rotation = RotaryEmbedding(spec.rotary)
-        self.sliding_rotation = RotaryEmbedding(spec.sliding_rotary) if spec.sliding_rotary else None
+        self.rotation = RotaryEmbedding(spec.rotary, ops.rotary_table)
+        self.sliding_rotation = (
+            RotaryEmbedding(spec.sliding_rotary, ops.rotary_table) if spec.sliding_rotary else None
+        )
         # Rounded to the model's dtype, as it was in training.
         scale = torch.tensor([spec.embedding_scale] * spec.hidden_size)
         self.register_buffer("embedding_scale", scale, persistent=False)

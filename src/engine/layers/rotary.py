@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from despina.engine.ops.interface import RotaryTable
 from despina.errors import LoadError
 
 # Other rope types change with the sequence's length, which would invalidate the keys already cached.
@@ -51,9 +52,9 @@ class RotaryEmbedding(nn.Module):
     frequencies: Tensor
     axes: Tensor | None
 
-    def __init__(self, rotary: Rotary) -> None:
+    def __init__(self, rotary: Rotary, kernel: RotaryTable | None = None) -> None:
         super().__init__()
-        self.amplitude = rotary.amplitude
+        self.amplitude, self._kernel = rotary.amplitude, None if rotary.axes else kernel
         frequencies = torch.tensor(rotary.frequencies, dtype=torch.float32)
         self.register_buffer("frequencies", frequencies, persistent=False)
         axes = torch.tensor(rotary.axes, dtype=torch.int64) if rotary.axes else None
@@ -61,6 +62,8 @@ class RotaryEmbedding(nn.Module):
 
     def forward(self, positions: Tensor, shifts: Tensor) -> Tensor:
         """Return cos and sin [tokens, rotary_size] for `positions` [tokens] and `shifts` [3, tokens]."""
+        if self._kernel:
+            return self._kernel(positions, self.frequencies, self.amplitude)
         positions = positions[:, None]
         if self.axes is not None:
             positions = positions + shifts.T.index_select(1, self.axes)

@@ -13,6 +13,8 @@ from despina.engine.ops.quantized import QuantizedWeight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
 Product = Callable[[Tensor], Tensor]
+# Makes `cos_sin` in one call, from positions [tokens], float32 frequencies and their amplitude.
+RotaryTable = Callable[[Tensor, Tensor, float], Tensor]
 Upload = Callable[[np.ndarray], Tensor]  # copies an array to the device, without waiting for it
 # Repeats a step's work on the same memory, for at least this many of its rows.
 Replay = Callable[[int], None]
@@ -26,7 +28,7 @@ SAMPLING_OPTIONS = np.dtype(
         ("temperature", np.float32),  # 0 is greedy
         ("min_p", np.float32),
         ("top_p", np.float32),
-        ("top_k", np.int32),  # from 1 to the size of the vocabulary
+        ("top_k", np.int32),  # from 1 to the size of the vocabulary, unless all rows are greedy
     ]
 )
 
@@ -313,6 +315,7 @@ class Ops:
     pack_linear: Callable[[Tensor, Tensor | None], Product | None] | None = None
     # Runs an MLP's two products and the activation between them as one; None if it cannot fuse these.
     fused_mlp: Callable[[Tensor, Product, Product, Activation, bool], Tensor | None] | None = None
+    rotary_table: RotaryTable | None = None
     # Repacks a projection. `experts` takes only the results.
     pack_experts: Callable[[ExpertWeights], ExpertWeights] = lambda same: same
     precision: torch.dtype | None = None  # to which products and KV are rounded, if not the tensors' dtype

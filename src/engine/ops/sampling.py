@@ -83,7 +83,7 @@ def sample(logits: Tensor, options: np.ndarray, upload: Upload, mask_tail: TopKT
     logits = logits.float()
     # On a CPU, NumPy's argmax is ten times as fast.
     token_ids = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(dim=-1)
-    if len(sampled := np.flatnonzero(options["temperature"] > 0)):
+    if len(sampled := options["temperature"].nonzero()[0]):
         rows = upload(sampled)
         processed = process_logits(logits[rows], options[sampled], upload, mask_tail)
         token_ids[rows] = draw(processed, upload(options["seed"][sampled]), upload(options["step"][sampled]))

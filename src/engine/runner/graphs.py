@@ -65,6 +65,7 @@ class DecoderGraphs:
     ) -> None:
         self._model, self._pool, self._context_length = model, pool, context_length
         self._groups = groups = pool.layout.groups
+        self._is_on_host = model.ops.record is not None  # which then knows the last step's tokens
         self._transfer, self._planners, self._sampled, self._adapters = transfer, planners, sampled, adapters
         decode_sizes, spec = graph_sizes(max_decodes, model.device.type), model.decoder.spec
         self._sizes = {False: decode_sizes, True: list(MIXED_SIZES) if planners else []}  # by `is_mixed`
@@ -104,7 +105,9 @@ class DecoderGraphs:
         def step() -> None:
             if self._adapters:
                 self._adapters.select(inputs.adapters if key.has_lora else None)
-            hidden, token_ids = self._hidden[:size], with_sampled_tokens(inputs.token_ids, self._sampled)
+            hidden, token_ids = self._hidden[:size], inputs.token_ids
+            if not self._is_on_host:
+                token_ids = with_sampled_tokens(token_ids, self._sampled)
             embeddings = self._embeddings[:size] if key.is_mixed else decoder.embed(token_ids)
             hidden.copy_(decoder(embeddings, replace(inputs, token_ids=token_ids), self._pool.layers))
 
@@ -117,6 +120,9 @@ class DecoderGraphs:
         """Replay `layout`'s graph. A mixed step needs `embeddings`. The next call overwrites the result."""
         arrays, key = layout.arrays, self._key(layout, is_mixed=embeddings is not None)
         graph, num_rows = self._graphs[key], len(arrays.token_ids)
+        if self._is_on_host and min(arrays.token_ids.tolist()) < 0:
+            token_ids = with_sampled_tokens(torch.from_numpy(arrays.token_ids), self._sampled)
+            arrays = replace(arrays, token_ids=token_ids.numpy())
         self._transfer.upload(arrays.padded(key.num_rows, self._pool.scratch_slots).packed()[0], self._buffer)
         for group, plan in graph.plans.items():
             self._planners[group].plan(

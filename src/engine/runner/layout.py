@@ -1,7 +1,8 @@
 """Builds the decoder's inputs from a step's chunks, as host arrays that are uploaded in one transfer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from despina.engine.scheduler.output import Chunk
 from despina.engine.scheduler.request import CrossView, Prompt
 
 _ALIGNMENT = 4  # of each array, in int32: Triton compiles a kernel anew for an unaligned pointer
+_ADVANCE = np.array([0, 1, 1, -1])  # a decode's PromptChunk, to the next step's
 
 
 class PromptChunk(NamedTuple):
@@ -154,7 +156,7 @@ class StepLayout:
     def __init__(
         self, chunks: list[Chunk], table: RequestTable, groups: Sequence[KVGroup], block_size: int
     ) -> None:
-        self._groups = groups
+        self._groups, self._block_size, self._version = groups, block_size, table.version
         req_indices, starts, ends = np.fromiter(chain.from_iterable(chunks), np.int32).reshape(-1, 3).T
         order = np.argsort(ends - starts > 1, kind="stable")
         req_indices, starts, ends = req_indices[order], starts[order], ends[order]
@@ -217,6 +219,30 @@ class StepLayout:
         self.bounds = StepBounds(
             int((counts == 1).sum()), int(counts.max()), int(ends.max()), int(cross_ends.max())
         )
+
+    def advanced(self, chunks: list[Chunk], table: RequestTable) -> "StepLayout | None":
+        """Derive the layout of `chunks` cheaply, if they only move this step's decodes on by a token."""
+        is_steady = table.version == self._version and not (self.prompt_chunks or table.proposals)
+        keeps_all_keys = not any(group.reach or group.state_blocks for group in self._groups)
+        if not (is_steady and keeps_all_keys) or self.bounds.max_queries > 1:
+            return None
+        if chunks != [(req_index, end, end + 1) for req_index, _, end, _ in self.chunks.tolist()]:
+            return None
+        requests, positions = self.sampled_requests, self.arrays.positions + 1
+        key_ends = positions + 1
+        if self.depths.any() or table.num_tokens[requests].tolist() != key_ends.tolist():
+            return None
+        groups = [
+            own
+            if group.is_cross
+            else own._replace(slots=tables.slots(requests, positions, self._block_size), key_ends=key_ends)
+            for group, own, tables in zip(self._groups, self.arrays.groups, table.block_tables, strict=True)
+        ]
+        layout, token_ids = copy(self), table.token_ids[requests, positions]
+        layout.arrays = replace(self.arrays, token_ids=token_ids, positions=positions, groups=groups)
+        layout.chunks = self.chunks + _ADVANCE
+        layout.bounds = self.bounds._replace(max_keys=self.bounds.max_keys + 1)
+        return layout
 
     def _apply_bidirectional_spans(self, chunk: PromptChunk, prompt: Prompt) -> None:
         """Let each token in one of the `prompt`'s bidirectional spans see the whole span."""

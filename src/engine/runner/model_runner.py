@@ -67,6 +67,7 @@ class ModelRunner:
         self.hidden_states: HiddenStates | None = None
         # A CPU records only decodes, so there each row of a short chunk is replayed as one.
         self._max_split_rows = 0 if self._planners or self.pool.states else max_speculative_rows
+        self._last_layout: StepLayout | None = None
         self._collect: Callable[[], ModelRunnerOutput] = ModelRunnerOutput
 
     @torch.inference_mode()
@@ -109,7 +110,7 @@ class ModelRunner:
             return self.collect()
         result = ModelRunnerOutput()
         req_indices, depths, hidden = self._hidden_states(scheduled, result.failures)
-        count = np.count_nonzero(depths == 0)
+        count = len(depths) - np.count_nonzero(depths)
         self.sampled_from = req_indices[:count], hidden[:count]
         logits = self.model.decoder.logits(hidden)
         if scheduled.encode_ahead:
@@ -170,7 +171,11 @@ class ModelRunner:
             )
         ):
             chunks = [(req_index, at, at + 1) for req_index, start, end in chunks for at in range(start, end)]
-        return StepLayout(chunks, table, self.pool.layout.groups, self.pool.block_size)
+        advanced = self._last_layout and self._last_layout.advanced(chunks, table)
+        self._last_layout = advanced or StepLayout(
+            chunks, table, self.pool.layout.groups, self.pool.block_size
+        )
+        return self._last_layout
 
     def _forward(
         self,
@@ -269,7 +274,7 @@ class ModelRunner:
         table, decoder = self.request_table, self.model.decoder
         positions = table.append_placeholders(req_indices)
         num_logprobs, sizes = table.sampling["num_logprobs"][rows], table.embedding_sizes[req_indices]
-        pooled = np.flatnonzero(sizes)
+        pooled = sizes.nonzero()[0]
         vectors = [decoder.head_input(hidden[self.transfer.upload(pooled)]).float()] if len(pooled) else []
         wait, scores = self.transfer.download([token_ids, *ranking, *vectors]), self._scorer.take()
 

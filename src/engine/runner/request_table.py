@@ -1,10 +1,12 @@
 """The runner's state for each running request, in tables that a whole batch can index at once."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from despina.engine.runner.kv_pool import KVPool
 from despina.engine.scheduler.output import Admission, SchedulerOutput
-from despina.engine.scheduler.request import LogitsProcessors, Prompt
+from despina.engine.scheduler.request import LogitsProcessors, Prompt, Sampling
 
 # The fields of scheduler.request.Sampling, in order. No logprobs is -1.
 SAMPLING_ROW = np.dtype(
@@ -76,10 +78,13 @@ class RequestTable:
         self.sampling = np.zeros(max_num_reqs, SAMPLING_ROW)
         self.logits_processors: dict[int, LogitsProcessors] = {}
         self.num_prompt_logprobs: dict[int, int] = {}  # of the requests whose prompt is to be scored
+        self.plain_greedy: set[int] = set()  # the requests that want only each step's likeliest token
+        self.version = 0  # changes with the requests and their block tables
         self.adapters = np.zeros(max_num_reqs, np.int32)
         self.embedding_sizes = np.zeros(max_num_reqs, np.int32)
 
     def apply(self, scheduled: SchedulerOutput) -> None:
+        self.version += bool(scheduled.admissions or scheduled.new_blocks)
         for req_index in scheduled.rewound:
             self.num_tokens[req_index] -= 1
         for req_index in scheduled.freed_indices:
@@ -147,5 +152,13 @@ class RequestTable:
             self.num_prompt_logprobs[req_index] = request.num_prompt_logprobs
         if request.logits_processors:
             self.logits_processors[req_index] = request.logits_processors
+        # Top-k, top-p and min-p always keep the likeliest token.
+        if (
+            replace(sampling, seed=0, top_k=0, top_p=1.0, min_p=0.0) == Sampling()
+            and not request.logits_processors
+        ):
+            self.plain_greedy.add(req_index)
+        else:
+            self.plain_greedy.discard(req_index)
         options = (getattr(sampling, name) for name in SAMPLING_ROW.names or ())
         self.sampling[req_index] = tuple(-1 if option is None else option for option in options)

@@ -1,5 +1,6 @@
 import torch
 
+from despina.engine.layers.rotary import Rotary, RotaryEmbedding
 from despina.engine.ops.cpu.native import NATIVE_OPS
 
 NUM_ROWS, SIZE = 16, 32
@@ -23,3 +24,12 @@ def test_a_replay_does_any_number_of_rows_in_a_few_buffers():
         replay(num_rows)
         assert torch.equal(result[:num_rows], expected[:num_rows])
         assert not torch.isclose(result[num_rows:], expected[num_rows:]).all(dim=1).any()  # skipped
+
+
+def test_the_rotary_table_is_pytorchs_even_at_a_million_positions():
+    rotary = Rotary(tuple((1e4 ** -torch.linspace(0, 1, 24)).tolist()), amplitude=1.2)
+    positions = torch.arange(0, 1 << 20, 9973, dtype=torch.int32)
+    ours, expected = (
+        RotaryEmbedding(rotary, one)(positions, None) for one in (NATIVE_OPS.rotary_table, None)
+    )
+    assert (ours - expected).abs().max() < 1e-6

@@ -51,6 +51,15 @@ void activate(long num_tokens, float *output, const float *x, long size, int gat
     }
 }
 
+void rotary_table(long num_tokens, float *cos_sin, const int32_t *positions, const float *frequencies, long half, float amplitude) {
+#pragma omp parallel for if (num_tokens > 16)
+    for (long token = 0; token < num_tokens; token++)
+        for (long i = 0; i < half; i++) {
+            const float angle = positions[token] * frequencies[i];
+            cos_sin[2 * half * token + i] = cosf(angle) * amplitude, cos_sin[2 * half * token + half + i] = sinf(angle) * amplitude;
+        }
+}
+
 static void rotate(float *target, const float *source, const float *cos_sin, long num_heads, long head_size,
                    long half) {
     for (long head = 0; head < num_heads; head++, target += head_size, source += head_size) {

@@ -50,7 +50,8 @@ void look_up(long num_rows, float *output, const int32_t *ids, const struct matr
     const long size = matrix->in_size, in_word = matrix->storage == BFLOAT16 ? 2 : matrix->storage == INT8 ? 4 : 1;
 #pragma omp parallel for if (num_rows > 4)
     for (long row = 0; row < num_rows; row++) {
-        const long id = ids[row], first = id / PANEL * PANEL * size + id % PANEL * in_word;
+        const long id = ids[row] < 0 ? 0 : ids[row] < matrix->out_size ? ids[row] : matrix->out_size - 1;
+        const long first = id / PANEL * PANEL * size + id % PANEL * in_word;
         for (long input = 0; input < size; input++) {
             const long at = first + (input & -in_word) * PANEL + (input & (in_word - 1));
             output[row * size + input] = matrix->storage == INT8

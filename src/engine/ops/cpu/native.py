@@ -49,6 +49,7 @@ _mlp = _bind("mlp", "lppppiff")
 _look_up = _bind("look_up", "lppp")
 _norm = _bind("norm", "lpppppplllfif")
 _activate = _bind("activate", "lppliff")
+_rotary_table = _bind("rotary_table", "lppplf")
 _rotate_and_store = _bind("rotate_and_store", "lppppppppllllllli")
 _attend_decodes = _bind("attend_decodes", "lppppppppllllffpi")
 _attend_prompts = _bind("attend_prompts", "lppppppppllllffpip")
@@ -93,6 +94,14 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     output = x.new_empty((num_tokens, size))
     _activate(num_tokens, output.data_ptr(), x.data_ptr(), size, gated, *_SIGMOID_FORMS[activation])
     return output
+
+
+def rotary_table(positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+    positions = positions.int().contiguous()
+    cos_sin = frequencies.new_empty((len(positions), 2 * len(frequencies)))
+    pointers = map(Tensor.data_ptr, (cos_sin, positions, frequencies))
+    _rotary_table(len(positions), *pointers, len(frequencies), amplitude)
+    return cos_sin
 
 
 def rotate_and_store(
@@ -250,7 +259,7 @@ class PackedProduct:
 
     def look_up(self, ids: Tensor) -> Tensor:
         """Return these rows of a matrix that is dense, or int8 with a scale for each row."""
-        ids = ids.clamp(0, self._out_size - 1).int()
+        ids = ids.int().contiguous()
         output = ids.new_empty((len(ids), self._in_size), dtype=torch.float32)
         _look_up(len(ids), output.data_ptr(), ids.data_ptr(), self._address)
         return output
@@ -277,6 +286,7 @@ NATIVE_OPS = Ops(
     *(norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan, PackedProduct),
     pack_linear=pack_linear,
     fused_mlp=fused_mlp,
+    rotary_table=rotary_table,
     pack_experts=pack_experts,
     record=partial(record, _replay),
 )

@@ -84,6 +84,8 @@ class Sampler:
         depth counts the proposals before it. Past a proposal, a row that cannot be sampled gives -1.
         """
         table, upload, void_rows = self._table, self._upload, []
+        if table.plain_greedy.issuperset(req_indices.tolist()):
+            return self._ops.sample(logits, np.zeros(len(logits), SAMPLING_OPTIONS), upload), []
         depths = np.zeros_like(req_indices) if depths is None else depths
         options = table.sampling[req_indices]
         logprob_rows = np.flatnonzero(options["num_logprobs"] >= 0)
