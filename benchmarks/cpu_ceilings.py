@@ -1,6 +1,7 @@
 """Measures what this CPU can do at most: the memory's bandwidth, and the rate of matrix products."""
 
 import re
+import time
 import timeit
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,13 @@ def processor() -> tuple[str, list[str]]:
 
 
 def _least_seconds(*ways) -> float:
-    return min(min(timeit.repeat(way, number=1, repeat=5)) for way in ways)
+    """Try each way for a second, and at least five times: a neighbour may hold the core for a while."""
+    seconds = []
+    for way in ways:
+        deadline = time.monotonic() + 1
+        while time.monotonic() < deadline:
+            seconds += timeit.repeat(way, number=1, repeat=5)
+    return min(seconds)
 
 
 def bandwidth() -> float:

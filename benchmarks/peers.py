@@ -38,6 +38,11 @@ ENGINES = (
     "despina:int4",
     "llama.cpp:Q4_0",
 )
+LARGE_HEATS = (
+    ("despina", "vllm", "despina:int8", "llama.cpp:Q8_0"),
+    ("llama.cpp:F16", "llama.cpp:BF16"),
+    ("despina:int4", "llama.cpp:Q4_0"),
+)
 
 
 @dataclass(frozen=True)
@@ -48,18 +53,20 @@ class Row:
 
     def jobs(self, size: str, is_smoke: bool) -> list[list[Job]]:
         """Return the requests to warm up with, and then each round's."""
-        count, warm_up = self.concurrency, min(self.concurrency, 4)
-        count, rounds = (min(count, 2), 1) if is_smoke else (count, self.rounds[list(SIZES).index(size)])
-        jobs = self.workload.jobs(warm_up + rounds * count)
-        short = len(jobs) if is_smoke else warm_up
+        count, rounds = self.concurrency, self.rounds[list(SIZES).index(size)]
+        count, rounds = (min(count, 2), 1) if is_smoke else (count, rounds)
+        jobs = self.workload.jobs((1 + rounds) * count)
+        if count > 1:  # a whole batch warms up, on short prompts
+            jobs[:count] = Workload((8, 8), seed=5).jobs(count)
+        short = len(jobs) if is_smoke else count
         jobs[:short] = [replace(job, max_tokens=min(job.max_tokens, 4)) for job in jobs[:short]]
-        return [jobs[:warm_up], *(jobs[at : at + count] for at in range(warm_up, len(jobs), count))]
+        return [jobs[at : at + count] for at in range(0, len(jobs), count)]
 
 
 # Each row has its own seed, so that none finds another's prompts in a cache.
 ROWS = {
-    "one-stream": Row(Workload((8, 8), (128, 128)), (11, 1)),
-    "32-streams": Row(Workload(seed=1), (1, 1), 32),
+    "one-stream": Row(Workload((8, 8), (128, 128)), (11, 3)),
+    "32-streams": Row(Workload(seed=1), (3, 1), 32),
     "prefill": Row(Workload((1000, 1000), (1, 1), seed=2), (5, 3)),
     "new-image": Row(Workload((8, 8), (1, 1), "image", seed=3), (7, 7)),
 }
@@ -80,9 +87,8 @@ def measure(client: Client, row: Row, jobs: list[Job]) -> float:
 
 def heats(engines: list[str], size: str) -> list[list[str]]:
     """Divide `engines` into those that are loaded together. With 1.7B, not all fit 20 GiB."""
-    alone = [engine for engine in engines if engine.startswith("llama.cpp") and size != "135M"]
-    together = [engine for engine in engines if engine not in alone]
-    return [heat for heat in (together, *([engine] for engine in alone)) if heat]
+    every_heat = [ENGINES] if size == "135M" else LARGE_HEATS
+    return [own for heat in every_heat if (own := [engine for engine in heat if engine in engines])]
 
 
 class Race:
@@ -107,18 +113,18 @@ class Race:
                     with self._noting_failure(engine):
                         running[engine] = _, server = stack.enter_context(self._start(engine, media))
                         if engine not in peers_report.TARGETS:
-                            if not media:
-                                self._weigh(engine, *running[engine])
                             server.pause()  # an idle peer may poll
                             stack.callback(server.resume)
+                            if not media:
+                                self._weigh(engine, *running[engine])
                 for row in rows:
                     self._take_turns(row, running)
 
     def _take_turns(self, row: str, running: dict[str, tuple[Client, Server]]) -> None:
         results: dict[str, list[float]] = {engine: [] for engine in running}
         rounds = ROWS[row].jobs(self._size, self._arguments.smoke)
-        for jobs in tqdm(rounds, f"{self._size} {row}", unit="round"):
-            for engine, (client, server) in running.items():
+        for index, jobs in enumerate(tqdm(rounds, f"{self._size} {row}", unit="round")):
+            for engine, (client, server) in list(running.items())[:: -1 if index % 2 else 1]:
                 with self._noting_failure(engine), server.awake():
                     results[engine].append(measure(client, ROWS[row], jobs))
         for engine, figures in results.items():
@@ -126,9 +132,9 @@ class Race:
                 self._figures[row][engine] = statistics.median(figures[1:])
 
     def _weigh(self, engine: str, client: Client, server: Server) -> None:
-        """Record the start, and the memory after one request, when little KV is in use."""
-        row = replace(ROWS["one-stream"], workload=Workload((8, 8), (32, 32), seed=4))
-        measure(client, row, row.jobs(self._size, self._arguments.smoke)[1])
+        """Record the start, and the memory after a request of 1,000 tokens, whose KV is part of it."""
+        with server.awake():
+            measure(client, ROWS["one-stream"], Workload((1000, 1000), (16, 16), seed=4).jobs(1))
         for name, figure in {"start": server.start_seconds, **server.memory()}.items():
             self._figures[name][engine] = figure
 
@@ -147,7 +153,7 @@ class Race:
         try:
             yield
         except DespinaError as error:  # the others' figures are still worth having
-            self._errors[f"{engine} on {self._size}"] = str(error)
+            self._errors.setdefault(f"{engine} on {self._size}", str(error))
 
 
 def parse_arguments(instruction_sets: list[str]) -> argparse.Namespace:

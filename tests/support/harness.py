@@ -110,7 +110,7 @@ def run_prompts(core, prompts, max_tokens, sampling=GREEDY, filters=(None, None)
                 prompt,
                 max_tokens,
                 sampling,
-                logits_processors=LogitsProcessors(filters),
+                logits_processors=filters and LogitsProcessors(filters),
                 adapter=adapter,
             )
         )

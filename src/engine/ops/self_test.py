@@ -219,7 +219,8 @@ def _test_pack_linear(ops: Ops, inputs: _Inputs) -> list[Tensor]:
         product = ops.pack_linear and ops.pack_linear(weight, bias)
         for x in map(inputs.normal, (*range(1, 8), 59), [64] * 8):
             results.append(product(x) if product else F.linear(x, weight, bias))
-    weights = inputs.normal(128, 64) / 8, inputs.normal(70, 64) / 8
+    width = 64 * torch.get_num_threads()  # a narrower MLP is not fused
+    weights = inputs.normal(2 * width, 64) / 8, inputs.normal(70, width) / width**0.5
     products = [ops.pack_linear and ops.pack_linear(weight, None) for weight in weights]
     for x in map(inputs.normal, (1, 59), (64, 64)):
         up, down = products

@@ -148,16 +148,15 @@ class ModelRunner:
         if self.request_table.logits_processors:
             self.sampler.start_grammars(layout.sampled_requests)
         is_some = len(layout.sampled_rows) < len(layout.arrays.token_ids) or scheduled.proposals
-        rows = self.transfer.upload(layout.sampled_rows) if is_some else None
+        own = self.transfer.upload(layout.sampled_rows) if is_some else None
         if not (self.request_table.num_prompt_logprobs or self.keeps_hidden_states):
-            return layout.sampled_requests, layout.depths, self._forward(scheduled, layout, failures, rows)
+            return layout.sampled_requests, layout.depths, self._forward(scheduled, layout, failures, own)
         hidden = self._forward(scheduled, layout, failures)
         if self.request_table.num_prompt_logprobs:
             self._scorer.score(layout.prompt_chunks, hidden)
         if self.keeps_hidden_states:
             self.hidden_states = HiddenStates(layout.chunks, hidden)
-        hidden = _chosen(hidden, rows)
-        return layout.sampled_requests, layout.depths, hidden
+        return layout.sampled_requests, layout.depths, _chosen(hidden, own)
 
     def _layout(self, scheduled: SchedulerOutput) -> StepLayout:
         chunks, table = scheduled.chunks, self.request_table

@@ -270,6 +270,8 @@ def fused_mlp(x: Tensor, up: Product, down: Product, activation: Activation, gat
         return None
     if activation not in _SIGMOID_FORMS or down._in_size % _STRIP or up._out_size != down._in_size << gated:
         return None
+    if down._in_size < _STRIP * torch.get_num_threads():  # some threads would have no strip
+        return None
     x = up._checked(x)
     output = x.new_empty((*x.shape[:-1], down._out_size))
     pointers = (output.data_ptr(), x.data_ptr(), up._address, down._address)
