@@ -71,7 +71,7 @@ class _Recorder(TorchDispatchMode):
         if op._schema.is_mutable:
             self._calls.append(call)
         elif "empty" in op.name():
-            return self._lend(result)
+            return self._lend(result) if result.numel() else result
         elif not _storages(result) <= _storages(args):  # else only a view
             self._calls.append(lambda: result.copy_(call()))
         return result
