@@ -221,12 +221,13 @@ def _test_pack_linear(ops: Ops, inputs: _Inputs) -> list[Tensor]:
             results.append(product(x) if product else F.linear(x, weight, bias))
     width = 64 * torch.get_num_threads()  # a narrower MLP is not fused
     weights = inputs.normal(2 * width, 64) / 8, inputs.normal(70, width) / width**0.5
-    products = [ops.pack_linear and ops.pack_linear(weight, None) for weight in weights]
+    up, down = (ops.pack_linear and ops.pack_linear(weight, None) for weight in weights)
     for x in map(inputs.normal, (1, 59), (64, 64)):
-        up, down = products
         fused = ops.fused_mlp(x, up, down, "silu", True) if ops.fused_mlp and up and down else None
-        inner = ops.activate(F.linear(x, weights[0]), "silu", True)
-        results.append(F.linear(inner, weights[1]) if fused is None else fused)
+        if fused is None:
+            results.append(F.linear(ops.activate(F.linear(x, weights[0]), "silu", True), weights[1]))
+        else:
+            results.append(fused)
     return results
 
 
