@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 # Without cached bytecode, every server and engine process compiles torch and transformers anew.
 unset PYTHONDONTWRITEBYTECODE
 ci/setup.sh dev
-# The lint leaves a core free. It compiles the kernels and the bytecode, or else both workers would.
+# Compile the kernels and the bytecode on the core that the lint leaves free, or else both workers would.
 .venv/bin/python -c 'import despina.engine.ops.cpu.native, tests.support.checkpoints' &
 ci/lint.sh
 # The tests of transcription need speech in several languages.

@@ -43,7 +43,7 @@ def adjust_interpreter() -> None:
 
     interpreter.GridExecutor.__call__, interpreter._patch_lang = launch_anew, patch_lang_once
 
-    # It spends half of its time in building the same types and shapes again.
+    # It spends much of its time in building the same types and shapes again.
     core, np_dtype_of, np_dtypes = triton.language.core, interpreter._get_np_dtype, dict[str, Any]()
     _reuse_fields(core.block_type, lambda one, shape: (one.name, *[getattr(n, "value", n) for n in shape]))
     _reuse_fields(core.tensor, lambda _, kind: kind.name, own=("handle",))
