@@ -1,6 +1,6 @@
 """Runs a transformers model, in its own code, on our paged attention (vLLM's "Transformers backend")."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from despina.engine.layers.decoder import PagedDecoder
-from despina.engine.layers.hf_recurrent import recurrent_ops
+from despina.engine.layers.hf_hooks import using_ops
+from despina.engine.layers.hf_rotary import as_cos_sin
 from despina.engine.layers.hf_trace import Trace, embedding_as, replacing_forward, set_attention
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.spec import AttentionLayer, ModelSpec
@@ -26,6 +27,7 @@ class HfSpec(ModelSpec):
     soft_cap: float | None = None
     has_sinks: bool = False
     gate: Gate | None = None  # of its experts, if they run as our op
+    rotary_size: int = 0  # if our kernel applies its RoPE
     has_mrope: bool = False  # it takes positions in time, height and width
     embedded_as: tuple[tuple[int, int], ...] = ()  # (token, the token whose embedding it gets)
 
@@ -34,11 +36,12 @@ class HfSpec(ModelSpec):
         return list(self.layers)
 
     def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes:
-        """Describe the first layer's attention. The model has norms, MLPs and rotary positions of its own."""
-        unused: Any = {"hidden_size": 16, "mlp_size": 16, "rotary_size": 0, "norm_style": NormStyle(1e-5)}
+        """Describe the first layer's attention. The model has norms and MLPs of its own."""
+        unused: Any = {"hidden_size": 16, "mlp_size": 16, "norm_style": NormStyle(1e-5)}
         unused |= {"qk_norm": False, "activation": "silu", "gated": False}
         heads: Any = dict(zip(("num_heads", "num_kv_heads", "head_size"), self.layers[0].spec, strict=False))
         own: Any = {"soft_cap": self.soft_cap, "has_sinks": self.has_sinks, "gate": self.gate}
+        own["rotary_size"] = self.rotary_size
         return OpShapes(
             device, dtype, block_size, states=tuple(dict.fromkeys(self.states)), **own, **heads, **unused
         )
@@ -61,10 +64,30 @@ class _Step:
     no_rotation: Tensor
     dtype: torch.dtype
 
-    def __init__(self, ops: Ops, layers: list[AttentionLayer]) -> None:
-        self.ops, self.layers, self.num_calls = ops, layers, 0
+    def __init__(self, ops: Ops, trace: Trace) -> None:
+        self.ops, self.layers, self.num_calls = ops, trace.layers, 0
+        self._defers_rotation = trace.rotary_size > 0
+        self._unrotated: tuple[Tensor, Tensor, Tensor] | None = None  # queries, keys and their cos_sin
+        self.tables: dict[tuple[Tensor, Tensor], Tensor] = {}  # cos_sin, by this step's cos and sin
         self.kv_scales: dict[int | None, tuple[float, float]] = {}  # by the number of the model's layer
         self.layer_of: dict[int, int | None] = {}  # each call's number of that
+
+    def rotate(self, theirs: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Stand in for `apply_rotary_pos_emb`. Where it can, it leaves the work to the next attention."""
+        if not self._defers_rotation:
+            return theirs(*arguments, **options)
+        queries, keys, cos, sin = arguments
+        if (cos_sin := self.tables.get((cos, sin))) is None:
+            cos_sin = self.tables[cos, sin] = as_cos_sin(cos, sin)
+        self._unrotated = queries, keys, cos_sin
+        return queries, keys
+
+    def rotation_of(self, query: Tensor, key: Tensor) -> Tensor:
+        """Return the cos_sin that `rotate` has left for these."""
+        unrotated, self._unrotated = self._unrotated, None
+        if unrotated and not (unrotated[0] is query and unrotated[1] is key):
+            raise RuntimeError("the model changed its queries or keys after RoPE, unlike in its trace")
+        return unrotated[2] if unrotated else self.no_rotation
 
     def convolve(self, *arguments: Any) -> Tensor:
         return self.ops.convolve(*arguments, next(self.states), self.inputs.state_batch)  # type: ignore[call-arg]
@@ -84,6 +107,7 @@ def _paged_attention(
     )
     step.num_calls += 1
     (slots, batch), dtype = step.inputs.groups[group], step.dtype
+    cos_sin = step.rotation_of(query, key)
     if floor := getattr(module, "paged_temperature_floor", None):
         steps = torch.floor((step.inputs.positions.float() + 1) / floor)
         query = (query * (steps.log1p() * module.attn_scale + 1)[:, None]).to(query.dtype)
@@ -93,7 +117,7 @@ def _paged_attention(
             _as_rows(part.to(dtype), spec.head_size)
             for part in (scaled(key, 1 / key_scale), scaled(value, 1 / value_scale))
         )
-        queries = step.ops.rotate_and_store(queries, keys, values, step.no_rotation, slots, pages)
+        queries = step.ops.rotate_and_store(queries, keys, values, cos_sin, slots, pages)
     scale, sinks = options.get("scaling") or query.shape[3] ** -0.5, options.get("s_aux")
     sinks = None if sinks is None else sinks.float()
     output = step.ops.attend(
@@ -107,15 +131,15 @@ AttentionInterface.register(_PAGED, _paged_attention)
 
 class HfDecoder(PagedDecoder):
     spec: HfSpec
-    is_replayable = False  # a replay would not notice a branch on a tensor's value
 
     def __init__(self, model: Any, spec: HfSpec, trace: Trace, ops: Ops) -> None:
         super().__init__()
-        self.model, self.spec, self._step = model, spec, _Step(ops, trace.layers)
+        self.model, self.spec, self._step = model, spec, _Step(ops, trace)
         self._body, self._output_type = [trace.body], type(trace.output)  # in a list, it is no submodule
         width = model.get_input_embeddings().weight.shape[1]
         # A graph's buffer for the embeddings is as wide as the hidden states.
         self.is_capturable = not trace.waits_for_device and width == spec.hidden_size
+        self.is_replayable = self.is_capturable and trace.has_rows_by_token
         self.per_token_paths: list[str] = []  # of the linear layers with a row for each token
         set_attention(model, _PAGED)
         for module in model.modules():
@@ -137,10 +161,11 @@ class HfDecoder(PagedDecoder):
         if self.spec.has_mrope:
             positions = positions + inputs.position_shifts[:, None]
         try:
-            with embedding_as(self.model, x), recurrent_ops(step):  # `x` may hold media
+            with embedding_as(self.model, x), using_ops(step):  # `x` may hold media
                 output = self._body[0](input_ids=token_ids, position_ids=positions, use_cache=False)
         finally:
             del step.inputs, step.caches, step.states  # a profile run's pool
+            step.tables.clear()
         if step.num_calls != len(caches):
             raise RuntimeError(f"the model ran {step.num_calls} of its {len(caches)} attention layers")
         return output.last_hidden_state[0]
@@ -171,5 +196,6 @@ def traced_spec(spec: HfSpec, trace: Trace) -> HfSpec:
         states=tuple(trace.states),
         soft_cap=trace.soft_cap,
         has_sinks=trace.has_sinks,
+        rotary_size=trace.rotary_size,
         hidden_size=hidden_size,
     )

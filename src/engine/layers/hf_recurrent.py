@@ -1,33 +1,17 @@
 """Runs a transformers model's recurrent layers as our ops, with their states in the KV pool.
 
 transformers has no interface for them: each model's file has the same three functions. We wrap those.
-Outside `recurrent_ops` a wrapper only passes the call on, so other users of transformers see no change.
 """
 
 import math
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from despina.engine.layers.hf_hooks import hook_functions
 from despina.errors import LoadError
-
-# Has `convolve` and `scan`, like Ops, but finds the state and the batch itself.
-_current: ContextVar[Any] = ContextVar("recurrent_ops", default=None)
-
-
-@contextmanager
-def recurrent_ops(ops: Any) -> Iterator[None]:
-    token = _current.set(ops)
-    try:
-        yield
-    finally:
-        _current.reset(token)
 
 
 def _rows(batch: Tensor) -> Tensor:
@@ -38,6 +22,7 @@ def _rows(batch: Tensor) -> Tensor:
 
 def _causal_conv1d(
     ops: Any,
+    _: object,
     hidden_states: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -51,7 +36,7 @@ def _causal_conv1d(
 
 
 def _gated_delta_rule(
-    ops: Any, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any
+    ops: Any, _: object, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any
 ) -> tuple[Tensor, None]:
     if not options.get("use_qk_l2norm_in_kernel") or g.dim() != 3:
         raise LoadError("it has a kind of delta rule that we lack")
@@ -60,7 +45,7 @@ def _gated_delta_rule(
 
 
 def _mamba2(
-    ops: Any, hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **options: Any
+    ops: Any, _: object, hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **options: Any
 ) -> Tensor:
     bias, skip = options.get("dt_bias"), options.get("D")
     dt = dt[0].float() if bias is None else dt[0].float() + bias
@@ -77,13 +62,5 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _dispatch(theirs: Callable[..., Any], ours: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    ops = _current.get()
-    return theirs(*arguments, **options) if ops is None else ours(ops, *arguments, **options)
-
-
 def hook_recurrent_ops(model: nn.Module) -> None:
-    for file in {sys.modules[type(module).__module__] for module in model.modules()}:
-        for name, ours in _REPLACEMENTS.items():
-            if (theirs := vars(file).get(name)) and getattr(theirs, "func", None) is not _dispatch:
-                setattr(file, name, partial(_dispatch, theirs, ours))
+    hook_functions(model, _REPLACEMENTS)

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from despina.engine.layers.hf_recurrent import recurrent_ops
+from despina.engine.layers.hf_hooks import using_ops
+from despina.engine.layers.hf_rotary import TracedRotation, fusable_rotary_size
 from despina.engine.layers.spec import AttentionLayer, AttentionSpec
 from despina.engine.ops.interface import StateShape
 from despina.errors import LoadError
@@ -45,6 +47,19 @@ class Trace:
     soft_cap: float | None = None
     has_sinks: bool = False
     waits_for_device: bool = False
+    calls: list[_Call] = field(default_factory=list)  # of attention
+    rotations: list[TracedRotation] = field(default_factory=list)
+    rotary_size: int = 0  # if attention can do the rotations
+
+    @property
+    def has_rows_by_token(self) -> bool:
+        """Say whether all the body's layers work on the tokens, so that a replay may skip the last rows."""
+        return not any(self.rows_of.get(module, 0) % _NUM_TOKENS for module in self.body.modules())
+
+    def rotate(self, theirs: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        result = theirs(*arguments, **options)
+        self.rotations.append(TracedRotation(theirs, arguments, bool(options), result, len(self.calls)))
+        return result
 
     def convolve(self, x: Tensor, weight: Tensor, *_: object) -> Tensor:
         self.states.append(StateShape("conv", (weight.shape[1] - 1, len(weight))))
@@ -111,6 +126,18 @@ class _WaitDetector(TorchDispatchMode):
             waits = {index for index in args[1] if index is not None and index.dtype == torch.bool}
         self._trace.waits_for_device |= bool(waits) or op._schema.name in ("aten::item", "aten::is_nonzero")
         return op(*args, **kwargs or {})
+
+
+class _ReadDetector(TorchFunctionMode):
+    """Notices the reads of a CPU's tensor that are not ops."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._trace.waits_for_device |= function in (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+        return function(*args, **kwargs or {})
 
 
 @contextmanager
@@ -183,9 +210,9 @@ def _layer(call: _Call, earlier: list[_Call], layers: list[AttentionLayer]) -> A
     return AttentionLayer(spec, places.index(own) if own in places else None)
 
 
-def _note_call(trace: Trace, calls: list[_Call], module: nn.Module, arguments: Any, output: Any) -> None:
+def _note_call(trace: Trace, module: nn.Module, arguments: Any, output: Any) -> None:
     if (
-        isinstance(module, PreTrainedModel) and calls and hasattr(output, "last_hidden_state")
+        isinstance(module, PreTrainedModel) and trace.calls and hasattr(output, "last_hidden_state")
     ):  # the outermost returns last
         trace.body, trace.output = module, output
     elif torch.is_tensor(output) and output.dim() and not next(module.children(), None):
@@ -194,8 +221,8 @@ def _note_call(trace: Trace, calls: list[_Call], module: nn.Module, arguments: A
 
 @torch.inference_mode(False)  # in which views forget their base
 @torch.no_grad()
-def _run(model: Any, token_id: int, makes_masks: bool) -> tuple[Trace, list[_Call], Tensor]:
-    trace, calls, device = Trace(), list[_Call](), model.device
+def _run(model: Any, token_id: int, makes_masks: bool) -> tuple[Trace, Tensor]:
+    trace, device = Trace(), model.device
     token_ids = torch.full((1, _NUM_TOKENS), token_id, device=device)
     embeddings = model.get_input_embeddings()(token_ids)[0].clone()
     embeddings[1] = torch.nan
@@ -206,12 +233,13 @@ def _run(model: Any, token_id: int, makes_masks: bool) -> tuple[Trace, list[_Cal
     set_attention(model, _TRACE if makes_masks else _UNMASKED)
     with ExitStack() as stack:
         for module in list(model.modules())[1:]:
-            module.__dict__["traced_calls"] = calls
+            module.__dict__["traced_calls"] = trace.calls
             stack.callback(module.__dict__.pop, "traced_calls")
-            stack.enter_context(module.register_forward_hook(partial(_note_call, trace, calls)))
-        stack.enter_context(recurrent_ops(trace))
+            stack.enter_context(module.register_forward_hook(partial(_note_call, trace)))
+        stack.enter_context(using_ops(trace))
+        stack.enter_context(_ReadDetector(trace))
         with embedding_as(model, embeddings), _WaitDetector(trace), _noting_gpu_waits(trace, device):
-            return trace, calls, model(input_ids=token_ids, use_cache=False, **inputs).logits
+            return trace, model(input_ids=token_ids, use_cache=False, **inputs).logits
 
 
 def state_shapes(model: Any) -> tuple[StateShape, ...]:
@@ -220,8 +248,8 @@ def state_shapes(model: Any) -> tuple[StateShape, ...]:
 
 
 def trace_model(model: Any, token_id: int) -> Trace:
-    trace, calls, logits = _run(model, token_id, makes_masks=True)
-    if not calls:
+    trace, logits = _run(model, token_id, makes_masks=True)
+    if not (calls := trace.calls):
         raise LoadError("it does not call transformers' attention interface")
     if trace.body is None or logits.shape[:-1] != (1, _NUM_TOKENS):
         raise LoadError("it does not give one hidden state and one row of logits for each token")
@@ -234,4 +262,5 @@ def trace_model(model: Any, token_id: int) -> Trace:
         trace.waits_for_device = _run(model, token_id, makes_masks=False)[0].waits_for_device
     trace.soft_cap = calls[0].options.get("softcap")
     trace.has_sinks = any(call.options.get("s_aux") is not None for call in calls)
+    trace.rotary_size = fusable_rotary_size(trace.rotations, calls)
     return trace

@@ -219,6 +219,22 @@ class RotateAndStore(Protocol):
         """
 
 
+class FusedMlp(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        up: Product,
+        down: Product,
+        activation: Activation,
+        gated: bool,
+        rest: Product | None = None,
+    ) -> Tensor | None:
+        """Run an MLP's products and the activation between them as one. Return None if it cannot fuse these.
+
+        A `gated` one's `up` gives the gate and then the rest, unless `rest` is a product of its own.
+        """
+
+
 class Attend(Protocol):
     def __call__(
         self,
@@ -313,8 +329,7 @@ class Ops:
     pack_quantized: Callable[[QuantizedWeight, Tensor | None], Product]  # returns its product, with the bias
     # Repacks a weight and a bias, and returns their faster product with [tokens, size]; None if it cannot.
     pack_linear: Callable[[Tensor, Tensor | None], Product | None] | None = None
-    # Runs an MLP's two products and the activation between them as one; None if it cannot fuse these.
-    fused_mlp: Callable[[Tensor, Product, Product, Activation, bool], Tensor | None] | None = None
+    fused_mlp: FusedMlp | None = None
     rotary_table: RotaryTable | None = None
     # Repacks a projection. `experts` takes only the results.
     pack_experts: Callable[[ExpertWeights], ExpertWeights] = lambda same: same

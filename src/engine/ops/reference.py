@@ -53,7 +53,7 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     return _ACTIVATIONS[activation](gate) * up
 
 
-def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
+def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     half = cos_sin.shape[-1] // 2
     cos, sin = cos_sin[:, None, :half], cos_sin[:, None, half:]
     first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
@@ -68,8 +68,8 @@ def store(keys: Tensor, values: Tensor, slots: Tensor, cache: PagedKV) -> None:
 def rotate_and_store(
     queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor, slots: Tensor, cache: PagedKV
 ) -> Tensor:
-    store(_rotate(keys, cos_sin), values, slots, cache)
-    return _rotate(queries, cos_sin)
+    store(rotate(keys, cos_sin), values, slots, cache)
+    return rotate(queries, cos_sin)
 
 
 def slots_of(batch: AttentionBatch, table_starts: Tensor, key_indices: Tensor, block_size: int) -> Tensor:

@@ -14,8 +14,10 @@ from transformers.pytorch_utils import Conv1D
 from despina.engine.layers.hf_decoder import HfDecoder, HfSpec, traced_spec
 from despina.engine.layers.hf_encoder import HfEncoder
 from despina.engine.layers.hf_experts import fusable_experts, fuse_experts
+from despina.engine.layers.hf_mlps import fuse_mlps
 from despina.engine.layers.hf_norms import fuse_norms
 from despina.engine.layers.hf_recurrent import hook_recurrent_ops
+from despina.engine.layers.hf_rotary import hook_rotary
 from despina.engine.layers.hf_trace import Trace, set_attention, trace_model
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.spec import ModelSpec, Shard
@@ -208,6 +210,7 @@ def load_hf_model(
             swap_linear(source, path, kind, shard)
         fused += fuse_experts(source, experts, shard, like)
         hook_recurrent_ops(source.to(device))
+        hook_rotary(source)
         if sharded:
             dist.all_reduce(torch.zeros(1))  # on Gloo, which notices a rank that has failed; NCCL would wait
         trace = trace_model(source, int(proof_ids[0, 0]))
@@ -229,6 +232,7 @@ def load_hf_model(
             if rows == trace.output.last_hidden_state.shape[1] and module in in_body:
                 decoder.per_token_paths.append(path)
     fuse_norms(in_body.intersection(trace.rows_of), ops, dtype)
+    fuse_mlps(in_body, ops)
     encoder = None if shard.rank else _encoder(family, source, tower, ops)
     model = HfModel(decoder, encoder, ops, like)
     model.is_quantized = family.quantization is not None

@@ -12,7 +12,7 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from despina import Engine, InvalidRequest, LoadError
 from despina.engine.layers.rotary import Rotary, RotaryEmbedding
-from despina.engine.ops.reference import _rotate
+from despina.engine.ops.reference import rotate
 from despina.engine.startup.memory import dummy_batch, profile_run
 from despina.multimodal.image import decode_image
 from tests.support.cases import SCALES, SHAPES, SQUARE, TALL, WIDE
@@ -93,7 +93,7 @@ def test_converted_projections_score_as_mistrals_complex_rotation_does(tiny):
         for w in weights
     ]
     cos_sin = RotaryEmbedding(Rotary(tuple(frequencies.tolist())))(torch.arange(5), None)
-    ours = [_rotate((x @ w.T).view(5, 2, 16), cos_sin) for w in converted]
+    ours = [rotate((x @ w.T).view(5, 2, 16), cos_sin) for w in converted]
     torch.testing.assert_close(
         *(torch.einsum("qhd,khd->hqk", *pair) for pair in (ours, theirs)), rtol=1e-4, atol=1e-2
     )

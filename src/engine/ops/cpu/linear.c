@@ -46,19 +46,23 @@ static struct product plan(const struct matrix *matrix, long num_rows, int may_s
 
 static float *new_rows(long num_rows, long stride) { return aligned_alloc(64, (4 * (num_rows + SPARE_ROWS) * stride + 63) & -64); }
 
+static void round_row(const struct product *product, const float *x, long row) {
+    const long size = product->matrix.in_size;
+    round_inputs(&product->matrix, product->x + row * product->stride, x + row * size, 0, size);
+}
+
 // Give `product` the rows `x`. Return whether `round_rows` has yet to round them.
 static int take_rows(struct product *product, const float *x) {
     const long size = product->matrix.in_size;
     product->x = product->matrix.rounds_rows ? new_rows(product->num_rows, product->stride) : (float *)x;
     if (product->x == x || product->num_rows * size > WORTH_THREADS) return product->x != x;
-    for (long row = 0; row < product->num_rows; row++) round_inputs(&product->matrix, product->x + row * product->stride, x + row * size, 0, size);
+    for (long row = 0; row < product->num_rows; row++) round_row(product, x, row);
     return 0;
 }
 
 static void round_rows(const struct product *product, const float *x) {
-    const long size = product->matrix.in_size;
 #pragma omp for
-    for (long row = 0; row < product->num_rows; row++) round_inputs(&product->matrix, product->x + row * product->stride, x + row * size, 0, size);
+    for (long row = 0; row < product->num_rows; row++) round_row(product, x, row);
 }
 
 // Fill `count` sets of `num_runs` runs. Each set divides `num_tasks`.
@@ -130,18 +134,23 @@ void linear(long num_rows, float *output, const float *x, const struct matrix *m
 }
 
 // Make one strip of `down`'s rows. `sums` is scratch for the gate's results, and then the rest's: [rows, 2, STRIP].
-static void make_strip(const struct product *up, const struct product *down, struct task task, float *sums, int gated,
-                       float linear, float cubic) {
+// The rest is the second half of `up`, or the matrix `rest`.
+static void make_strip(const struct product *up, const struct matrix *rest, const struct product *down, struct task task,
+                       float *sums, int gated, float linear, float cubic) {
     const long half = down->matrix.in_size / PANEL, width = STRIP / PANEL, first = task.index * width, count = width << gated;
+    const struct matrix *matrices[] = {&up->matrix, rest ? rest : &up->matrix};
+    const long together = rest && width < ROW_PANELS ? width : count < ROW_PANELS ? count : ROW_PANELS;
     long panels[2 * STRIP / PANEL + 1];
-    for (long at = 0; at < count; at++) panels[at] = at / width * half + first + at % width;
+    for (long at = 0; at < count; at++) panels[at] = (rest ? 0 : at / width * half) + first + at % width;
     panels[count] = task.is_last ? panels[count - 1] : (first + width) % half;  // only to prefetch
-    for (long at = 0; up->is_one_row && at < count; at += ROW_PANELS)
-        multiply_row(&up->matrix, panels + at, count - at < ROW_PANELS ? count - at : ROW_PANELS, sums + at * PANEL, up->x);
+    for (long at = 0; up->is_one_row && at < count; at += together)
+        multiply_row(matrices[at / width], panels + at, together, sums + at * PANEL, up->x);
     for (long at = 0; !up->is_one_row && at < count; at++) {
         const struct operands operands = {sums + at * PANEL, up->x + task.first_row * up->stride,
                                           2 * STRIP, up->stride, task.num_rows, 0, up->matrix.in_size};
-        multiply_panel(&up->matrix, panels[at], panels[at + up->looks_ahead], operands);
+        // A panel prefetches only from its own matrix.
+        const long next = rest && at == width - 1 ? panels[count] : panels[at + 1];
+        multiply_panel(matrices[at / width], panels[at], up->looks_ahead ? next : panels[at], operands);
     }
     for (long row = task.first_row; row < task.first_row + task.num_rows; row++, sums += 2 * STRIP) {
 #pragma omp simd
@@ -152,11 +161,12 @@ static void make_strip(const struct product *up, const struct product *down, str
 }
 
 // `linear`, `activate` and `linear` in one, so that the wide rows reach memory only once, rounded.
-// The inner size is a multiple of STRIP.
-void mlp(long num_rows, float *output, const float *x, const struct matrix *up_matrix, const struct matrix *down_matrix,
-         int gated, float linear, float cubic) {
+// The inner size is a multiple of STRIP. `rest_matrix`, if any, has the form of `up_matrix`, which is then only the gate.
+void mlp(long num_rows, float *output, const float *x, const struct matrix *up_matrix, const struct matrix *rest_matrix,
+         const struct matrix *down_matrix, int gated, float linear, float cubic) {
     if (!num_rows) return;
     struct product up = plan(up_matrix, num_rows, 0), down = plan(down_matrix, num_rows, 1);
+    const struct matrix rest = rest_matrix ? plan(rest_matrix, num_rows, 0).matrix : up.matrix;
     const long num_runs = omp_get_max_threads(), is_unrounded = take_rows(&up, x), num_strips = down_matrix->in_size / STRIP;
     struct run runs[(1 + down.num_slices) * num_runs];
     deal(runs, 1, num_runs, up.num_blocks * num_strips);
@@ -166,7 +176,8 @@ void mlp(long num_rows, float *output, const float *x, const struct matrix *up_m
     {
         if (is_unrounded) round_rows(&up, x);
         float *sums = aligned_alloc(64, 4 * 2 * STRIP * (num_rows / up.num_blocks + 2 * ROW_UNIT));
-        for (struct task task = {0}; next_task(&task, runs, num_runs, &up, num_strips);) make_strip(&up, &down, task, sums, gated, linear, cubic);
+        for (struct task task = {0}; next_task(&task, runs, num_runs, &up, num_strips);)
+            make_strip(&up, rest_matrix ? &rest : NULL, &down, task, sums, gated, linear, cubic);
         free(sums);
 #pragma omp barrier
         multiply(&down, output, runs + num_runs, num_runs);

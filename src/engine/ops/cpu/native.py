@@ -45,7 +45,7 @@ def _bind(name: str, signature: str) -> Any:
 
 _replay = ctypes.CFUNCTYPE(None, *(_C_TYPES[letter] for letter in "lpl"))(("replay", _library))
 _linear = _bind("linear", "lppp")
-_mlp = _bind("mlp", "lppppiff")
+_mlp = _bind("mlp", "lpppppiff")
 _look_up = _bind("look_up", "lppp")
 _norm = _bind("norm", "lpppppplllfif")
 _activate = _bind("activate", "lppliff")
@@ -245,6 +245,7 @@ class PackedProduct:
     ) -> None:
         self._matrix = PackedMatrix(_library, weight, bias, 1, in_bfloat16)
         self._address, (self._out_size, self._in_size) = ctypes.addressof(self._matrix), weight.shape
+        self._form = self._matrix.form
 
     def __call__(self, x: Tensor) -> Tensor:
         x = self._checked(x)
@@ -265,16 +266,22 @@ class PackedProduct:
         return output
 
 
-def fused_mlp(x: Tensor, up: Product, down: Product, activation: Activation, gated: bool) -> Tensor | None:
+def fused_mlp(
+    x: Tensor, up: Product, down: Product, activation: Activation, gated: bool, rest: Product | None = None
+) -> Tensor | None:
     if not (isinstance(up, PackedProduct) and isinstance(down, PackedProduct)):
         return None
-    if activation not in _SIGMOID_FORMS or down._in_size % _STRIP or up._out_size != down._in_size << gated:
+    if rest is not None and not (isinstance(rest, PackedProduct) and rest._form == up._form):
+        return None  # they share their rounded inputs
+    if activation not in _SIGMOID_FORMS or down._in_size % _STRIP:
+        return None
+    if up._out_size != down._in_size << (gated and rest is None):
         return None
     if down._in_size < _STRIP * torch.get_num_threads():  # some threads would have no strip
         return None
     x = up._checked(x)
     output = x.new_empty((*x.shape[:-1], down._out_size))
-    pointers = (output.data_ptr(), x.data_ptr(), up._address, down._address)
+    pointers = (output.data_ptr(), x.data_ptr(), up._address, rest and rest._address, down._address)
     _mlp(x.numel() // up._in_size, *pointers, gated, *_SIGMOID_FORMS[activation])
     return output
 

@@ -55,6 +55,14 @@ class PackedMatrix(ctypes.Structure):
         for name, array in self._arrays.items():
             setattr(self, name, array.data_ptr())
 
+    @property
+    def form(self) -> tuple[object, ...]:
+        """Describe all but the numbers: the sizes, the storage and which arrays there are."""
+        return tuple(
+            bool(getattr(self, name)) if kind is ctypes.c_void_p else getattr(self, name)
+            for name, kind in self._fields_
+        )
+
     def _add_quantized(self, weight: QuantizedWeight) -> None:
         codes, arrays, kind = weight.unpacked().view(torch.uint8), self._arrays, weight.kind
         self.group_size, self.rounds_rows = weight.group_size, kind != "fp8"

@@ -16,13 +16,26 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from despina.engine.ops.interface import Replay
 
 
 def _storages(values: Any) -> set[int]:
     return {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(values) if torch.is_tensor(leaf)}
+
+
+def _view(memory: np.ndarray, like: Tensor) -> Tensor:
+    return (
+        torch.from_numpy(memory).view(like.dtype).as_strided(like.shape, like.stride(), like.storage_offset())
+    )
+
+
+def _copy_result(target: Any, call: Callable[[], Any]) -> None:
+    if isinstance(target, Tensor):
+        target.copy_(call())
+    else:
+        torch._foreach_copy_(list(target), list(call()))
 
 
 class _Call(ctypes.Structure):
@@ -46,6 +59,7 @@ class _Recorder(TorchDispatchMode):
         self._calls: list[Callable[[], object] | _Call] = []
         self._steps: list[Callable[[], object]] = []  # the same, with each run of kernels as one
         self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # by size
+        self._memory: dict[int, np.ndarray] = {}  # all of it, by address
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -66,23 +80,44 @@ class _Recorder(TorchDispatchMode):
             self._steps += calls
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = partial(op, *args, **kwargs or {})
-        result = call()
+        result = op(*args, **kwargs or {})
+        if torch.Tag.inplace_view in op.tags:
+            return result
         if op._schema.is_mutable:
-            self._calls.append(call)
-        elif "empty" in op.name():
-            return self._lend(result) if result.numel() else result
-        elif not _storages(result) <= _storages(args):  # else only a view
-            self._calls.append(lambda: result.copy_(call()))
-        return result
+            self._calls.append(self._bound(op, args, kwargs))
+            return result
+        if "empty" in op.name():
+            return self._lend(result)
+        if not all(map(torch.is_tensor, tree_leaves(result))):
+            raise RuntimeError(f"{op} reads a tensor's value, which a replay would not notice")
+        # A literal, which `lift_fresh` brings in, is copied, since the step may write to it.
+        if op is not torch.ops.aten.lift_fresh.default and _storages(result) <= _storages(args):
+            return result  # only a view
+        lent = tree_map(lambda one: self._lend(one).copy_(one), result)
+        self._calls.append(partial(_copy_result, self._unowned(lent), self._bound(op, args, kwargs)))
+        return lent
+
+    def _bound(self, op: Any, args: Any, kwargs: Any) -> Callable[[], object]:
+        return partial(op, *self._unowned(args), **self._unowned(kwargs or {}))
 
     def _lend(self, like: Tensor) -> Tensor:
         """Allocate a tensor like `like`. Once it is dropped, a later layer reuses its cache-warm memory."""
-        spare = self._spare[like.nbytes]
-        memory = spare.pop() if spare else torch.zeros(like.nbytes, dtype=torch.uint8).numpy()
-        loan = memory.view()
+        if not like.numel():
+            return like
+        spare = self._spare[size := like.untyped_storage().nbytes()]
+        memory = spare.pop() if spare else torch.zeros(size, dtype=torch.uint8).numpy()
+        self._memory[memory.ctypes.data], loan = memory, memory.view()
         weakref.finalize(loan, spare.append, memory)
-        return torch.from_numpy(loan).view(like.dtype).as_strided(like.shape, like.stride())
+        return _view(loan, like)
+
+    def _unowned(self, values: Any) -> Any:
+        """Return `values` with views of the lent tensors that do not prolong their loans."""
+
+        def alias(tensor: Tensor) -> Tensor:
+            memory = self._memory.get(tensor.untyped_storage().data_ptr())
+            return tensor if memory is None else _view(memory, tensor)
+
+        return tree_map_only(Tensor, alias, values)
 
     def replay(self, num_rows: int) -> None:
         self._num_rows.value = num_rows

@@ -1,0 +1,76 @@
+"""Moves a transformers model's RoPE into our kernel that stores the keys, in place of a dozen ops a layer.
+
+That needs the usual rotation of halves, with results that go straight to one attention call each.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from despina.engine.layers.hf_hooks import hook_functions
+from despina.engine.ops import reference
+
+
+class TracedRotation(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]  # usually queries and keys [1, heads, tokens, head_size], cos and sin
+    has_options: bool
+    result: Any
+    next_call: int  # of attention
+
+
+def hook_rotary(model: nn.Module) -> None:
+    hook_functions(model, {"apply_rotary_pos_emb": lambda ops, *rest, **named: ops.rotate(*rest, **named)})
+
+
+def as_cos_sin(cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn transformers' tables [1, tokens, size], whose halves are equal, into the ops' [tokens, size]."""
+    half = cos.shape[2] // 2
+    return torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1).float()
+
+
+def _rotates_halves(function: Callable[..., Any], head_size: int, size: int) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    heads = torch.randn(2, 1, 3, 2, head_size, generator=generator)
+    cos, sin = torch.randn(2, 1, 2, size // 2, generator=generator).repeat(1, 1, 1, 2)
+    expected = [reference.rotate(one[0].transpose(0, 1), as_cos_sin(cos, sin)) for one in heads]
+    try:
+        pairs = zip(function(*heads, cos, sin), expected, strict=True)
+        return all(torch.allclose(one[0].transpose(0, 1), other, atol=1e-5) for one, other in pairs)
+    except Exception:  # it takes other shapes
+        return False
+
+
+def _feeds_one_call(rotation: TracedRotation, calls: Sequence[Any]) -> bool:
+    if rotation.has_options or len(rotation.arguments) != 4 or not isinstance(rotation.result, tuple):
+        return False
+    if not all(map(torch.is_tensor, (*rotation.arguments, *rotation.result))) or len(rotation.result) != 2:
+        return False
+    (queries, keys), (*_, cos, sin) = rotation.result, rotation.arguments
+    places = {one.untyped_storage().data_ptr() for one in (queries, keys)}
+    users = [
+        index
+        for index, call in enumerate(calls)
+        if any(one.untyped_storage().data_ptr() in places for one in (call.query, call.key, call.value))
+    ]
+    return (
+        users == [rotation.next_call]
+        and calls[users[0]].query is queries
+        and calls[users[0]].key is keys
+        and queries._version == keys._version == 0  # not changed in place
+        and cos.shape[:-1] == sin.shape[:-1] == (1, queries.shape[2])
+        and all(torch.equal(*table.chunk(2, dim=2)) for table in (cos, sin))
+    )
+
+
+def fusable_rotary_size(rotations: Sequence[TracedRotation], calls: Sequence[Any]) -> int:
+    """Return the width of a trace's `rotations` if its attention `calls` can do them all. Else return 0."""
+    if not all(_feeds_one_call(one, calls) for one in rotations):
+        return 0
+    kinds = {(one.function, one.arguments[0].shape[3], one.arguments[2].shape[2]) for one in rotations}
+    if len(kinds) != 1 or len({one.next_call for one in rotations}) < len(rotations):
+        return 0
+    ((function, head_size, size),) = kinds
+    return size if _rotates_halves(function, head_size, size) else 0
