@@ -4,6 +4,7 @@ from despina.model import TritonPythonModel
 """
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from despina.backend import schema, stub
@@ -22,16 +23,20 @@ class TritonPythonModel:
         stub.check_numpy()
         # Not at the top: auto-complete runs in an interpreter of its own, which needs none of these.
         from despina.backend.instance import Instance
-        from despina.engine.config.imports import skip_unused_imports
         from despina.engine.executor.supervisor import Supervisor
         from despina.engine.system.lifetime import freeze_gc
 
         gc.disable()
         instance = Instance(args)
         supervisor = Supervisor(own_process=True)  # first, so that the two processes import side by side
-        skip_unused_imports(
-            supervisor.begin(instance.settings, instance.device, instance.adapters, instance.num_on_device)
-        )
+        from despina.engine.config.imports import skip_unused_imports
+
+        load = instance.settings, instance.device, instance.adapters, instance.num_on_device
+        with ThreadPoolExecutor(1) as pool:
+            begun = pool.submit(supervisor.begin, *load)
+            import torch  # noqa: F401  (while the hub answers)
+        begun.result()
+        skip_unused_imports(supervisor.load.checkpoint)
         from despina.backend.service import Service
 
         self._service = Service(instance, supervisor)

@@ -1,16 +1,18 @@
 """The messages between the frontend and the engine core, besides `Request` and `EngineCoreOutputs`."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.request import EngineCoreOutputs, Request
 
+if TYPE_CHECKING:
+    from despina.engine.config.checkpoint import Checkpoint
+
 
 class Load(NamedTuple):
     settings: Settings
-    checkpoint: Checkpoint
+    checkpoint: "Checkpoint"
     device: str
     adapters: dict[str, str]  # names and folders, in the order of their numbers
     num_instances: int  # of this model, that share the device's memory

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
-from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.executor.core_client import EngineCoreClient, InprocClient, MPClient
 from despina.engine.executor.messages import Ended, Load, Log, Ready, Stats, ToCore, Vocabulary
@@ -31,9 +30,12 @@ class Supervisor:
 
     def begin(
         self, settings: Settings, device: str, adapters: Mapping[str, str], num_instances: int
-    ) -> Checkpoint:
+    ) -> None:
         """Open the checkpoint, or else close. A process starts loading it, since that can be interrupted."""
         try:
+            # The hub's client takes a third of a second to import, so the process starts first.
+            from despina.engine.config.checkpoint import Checkpoint
+
             self.load = Load(settings, Checkpoint.open(settings), device, dict(adapters), num_instances)
         except BaseException as error:
             self.close()
@@ -42,7 +44,6 @@ class Supervisor:
             raise
         if self._own_process:
             self._client.send(self.load)
-        return self.load.checkpoint
 
     def start(self, vocabulary: Vocabulary, post: Callable[[EngineCoreOutputs | Ended], None]) -> Ready:
         """Finish the load. `post` then gets each step's outputs, and `Ended` whenever a core is lost."""
