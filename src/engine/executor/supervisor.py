@@ -28,9 +28,7 @@ class Supervisor:
         self._client: EngineCoreClient = MPClient() if own_process else InprocClient()
         self._reader: threading.Thread | None = None
 
-    def begin(
-        self, settings: Settings, device: str, adapters: Mapping[str, str], num_instances: int
-    ) -> None:
+    def begin(self, settings: Settings, device: str, adapters: Mapping[str, str], num_instances: int) -> None:
         """Open the checkpoint, or else close. A process starts loading it, since that can be interrupted."""
         try:
             # The hub's client takes a third of a second to import, so the process starts first.

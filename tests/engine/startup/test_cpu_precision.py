@@ -76,10 +76,22 @@ before = psutil.Process().memory_info().rss
 load_engine_core(family, settings, "cpu")
 peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
 print((peak - before) / checkpoint.weight_files()[0].stat().st_size)
-print(*sys.modules.keys() & {"torchvision", "torch._dynamo", "sympy"})
+print(*sys.modules.keys() & {"torchvision", "torch._dynamo", "sympy", "accelerate", "kernels"})
 """
     )
     assert 1 < float(share) < 1.6 and not imported  # in float32, it would be over 2
+
+
+def test_transformers_scans_its_models_once_and_indexes_them_as_it_would(tiny):
+    program = """
+from transformers import models
+from transformers.utils import import_utils
+scan = import_utils.define_import_structure
+before = scan.cache_info().misses
+own = import_utils._LazyModule(models.__name__, models.__file__, scan(models.__file__))
+print(scan.cache_info().misses - before, own._class_to_module == models._class_to_module)
+"""
+    assert run(OPEN.format(str(tiny("llama"))) + program) == ["1", "True"]
 
 
 def test_the_frontend_imports_no_models_code(tiny):
