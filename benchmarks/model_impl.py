@@ -27,7 +27,7 @@ def timed(function):
     return call
 
 hf_loader._own_logits, hf_loader.trace_model = timed(hf_loader._own_logits), timed(hf_loader.trace_model)
-proof.prove_model = timed(proof.prove_model)
+proof.prove_model, proof.prove_graphs = timed(proof.prove_model), timed(proof.prove_graphs)
 with Engine(sys.argv[1], model_impl="transformers"):
     total = time.perf_counter() - start
 parts = " + ".join(f"{one:.2f}" for one in spent)
@@ -41,16 +41,20 @@ def rate(engine, num_streams):
     return sum(len(stream.result().token_ids) for stream in streams) / (time.perf_counter() - start)
 
 
-def main():
-    model = sys.argv[1] if sys.argv[1:] else MODEL
-    options = {"own_process": True, "dtype": "float32", "max_model_len": 1024, "enable_prefix_caching": False}
+def compare(model, dtype):
+    options = {"own_process": True, "dtype": dtype, "max_model_len": 1024, "enable_prefix_caching": False}
     with Engine(model, **options) as ours, Engine(model, model_impl="transformers", **options) as theirs:
         for num_streams in (1, 32):
             rounds = [[rate(engine, num_streams) for engine in (ours, theirs)] for _ in range(ROUNDS + 1)][1:]
             own, other = map(statistics.median, zip(*rounds, strict=True))
-            print(
-                f"{num_streams:2} streams: {own:.0f} tokens/s; transformers' {other:.0f}, {other / own:.0%}"
-            )
+            rates = f"{own:.0f} tokens/s; transformers' {other:.0f}, {other / own:.0%}"
+            print(f"dtype {dtype}, {num_streams:2} streams: {rates}")
+
+
+def main():
+    model = sys.argv[1] if sys.argv[1:] else MODEL
+    for dtype in ("auto", "float32"):
+        compare(model, dtype)
     subprocess.run([sys.executable, "-c", LOAD, model], check=True)
 
 

@@ -222,11 +222,13 @@ def _test_pack_linear(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     width = 64 * torch.get_num_threads()  # a narrower MLP is not fused
     weights = inputs.normal(2 * width, 64) / 8, inputs.normal(70, width) / width**0.5
     up, down = (ops.pack_linear and ops.pack_linear(weight, None) for weight in weights)
-    for x in map(inputs.normal, (1, 59), (64, 64)):
-        fused = ops.fused_mlp(x, up, down, "silu", True) if ops.fused_mlp and up and down else None
-        if fused is None:
-            results.append(F.linear(ops.activate(F.linear(x, weights[0]), "silu", True), weights[1]))
-        else:
+    apart = [ops.pack_linear and ops.pack_linear(half, None) for half in weights[0].chunk(2)]
+    for num_rows in (1, 59):
+        for first, rest in ((up, None), apart):
+            x, fuse = inputs.normal(num_rows, 64), ops.fused_mlp
+            fused = fuse(x, first, down, "silu", True, rest) if fuse and first and down else None
+            if fused is None:
+                fused = F.linear(ops.activate(F.linear(x, weights[0]), "silu", True), weights[1])
             results.append(fused)
     return results
 

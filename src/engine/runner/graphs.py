@@ -25,7 +25,7 @@ from despina.engine.runner.transfer import Transfer
 from despina.engine.weights.loader import Model
 
 # Past the largest, the kernels take far longer than their launches. A CPU's kernels skip the padding.
-_SIZES = {"cuda": (1, 2, 4, *range(8, 128, 8), *range(128, 513, 32)), "cpu": (1, 4, 16, 64)}
+_SIZES = {"cuda": (1, 2, 4, *range(8, 128, 8), *range(128, 513, 32)), "cpu": (1, 4, 16, 32, 64)}
 MIXED_SIZES = (16, 32, 48, *range(64, 513, 32))
 
 

@@ -242,7 +242,7 @@ def test_adapters_and_the_base_model_share_a_batch(model_type, targets, saved, t
     assert outputs[0].token_ids != outputs[1].token_ids
 
 
-@pytest.mark.parametrize("model_type", ["gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("model_type", ["gpt_oss", "deepseek_v3", "gpt_neox"])
 def test_on_the_kernels_and_in_padded_graphs(model_type, saved, kernels, monkeypatch):
     monkeypatch.setattr(selection, "compare_with_reference", lambda *_: None)  # the ops' own tests do this
     monkeypatch.setattr("despina.engine.runner.graphs.MIXED_SIZES", (16,))

@@ -6,6 +6,7 @@ import platform
 import subprocess
 import sys
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,7 @@ def call(kernel, *arguments):
         float: ctypes.c_float,
         torch.Tensor: lambda tensor: ctypes.c_void_p(tensor.data_ptr()),
         PackedMatrix: ctypes.byref,
+        type(None): ctypes.c_void_p,
     }
     kernel(*(kinds[type(one)](one) for one in arguments))
 
@@ -62,7 +64,7 @@ def check_long_rows(library):
 
 
 def check_the_fused_mlp(library):
-    """It rounds as its three kernels do."""
+    """It rounds as its three kernels do, also with a gate that is a matrix of its own."""
     forms = [
         (torch.randn, False),
         (torch.randn, True),
@@ -71,12 +73,25 @@ def check_the_fused_mlp(library):
     for (make, in_bfloat16), gated in itertools.product(forms, (0, 1)):
         up, down, bias = make(256 << gated, 256), make(70, 256), torch.randn(256 << gated)
         matrices = [PackedMatrix(library, *pair, 1, in_bfloat16) for pair in ((up, bias), (down, None))]
+        halves = [
+            PackedMatrix(
+                library,
+                up[rows] if torch.is_tensor(up) else up.map_rows(itemgetter(rows)),
+                bias[rows],
+                1,
+                in_bfloat16,
+            )
+            for rows in (slice(256), slice(256, None))[: 2 * gated]
+        ]
         for x in (torch.randn(count, 256) for count in (1, 7, 59, 811)):
             inner, output = torch.empty(len(x), 256), torch.empty(len(x), 70)
             wide = product(library, x, up, in_bfloat16, bias)
             call(library.activate, len(x), inner, wide, 256, gated, 1.0, 0.0)
-            call(library.mlp, len(x), output, x, *matrices, gated, 1.0, 0.0)
-            assert torch.equal(output, product(library, inner, down, in_bfloat16))
+            call(library.mlp, len(x), output, x, matrices[0], None, matrices[1], gated, 1.0, 0.0)
+            assert torch.equal(output, expected := product(library, inner, down, in_bfloat16))
+            if gated:
+                call(library.mlp, len(x), output.zero_(), x, *halves, matrices[1], gated, 1.0, 0.0)
+                assert torch.equal(output, expected)
 
 
 @pytest.mark.parametrize("build", BUILDS if platform.machine() == "x86_64" else [])

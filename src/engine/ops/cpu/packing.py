@@ -60,7 +60,7 @@ class PackedMatrix(ctypes.Structure):
         """Describe all but the numbers: the sizes, the storage and which arrays there are."""
         return tuple(
             bool(getattr(self, name)) if kind is ctypes.c_void_p else getattr(self, name)
-            for name, kind in self._fields_
+            for name, kind, *_ in self._fields_
         )
 
     def _add_quantized(self, weight: QuantizedWeight) -> None:

@@ -1,0 +1,111 @@
+"""What speeds up a model in transformers' code: fused RoPE and MLPs, and replayed steps on a CPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers.models.llama import modeling_llama
+
+from despina.engine.layers import hf_mlps
+from despina.engine.ops.cpu import native
+from despina.engine.runner.graphs import DecoderGraphs
+from despina.engine.scheduler.request import Prompt
+from tests.support.adapters import adapted_oracle
+from tests.support.cases import TEXT_CASES
+from tests.support.harness import Harness, run_prompts
+from tests.support.oracle import Oracle, assert_matches
+from tests.support.sweep import own_logprobs
+from tests.support.sweep_models import save_tiny_model
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """Its MLP is wide enough to be fused."""
+    size = 64 * torch.get_num_threads()
+    return save_tiny_model("llama", tmp_path_factory.mktemp("llama"), intermediate_size=size, mlp_bias=True)
+
+
+def counted(monkeypatch, owner, name):
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: (calls.append(1), function(*arguments))[1])
+    return calls
+
+
+@pytest.mark.parametrize("num_requests", [1, 5, 19, 37])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral", "qwen3_next"])
+def test_replayed_decodes_are_exact_at_each_size(model_type, num_requests, tmp_path, monkeypatch):
+    harness = Harness(save_tiny_model(model_type, tmp_path), model_impl="transformers")
+    core = harness.new_core(num_blocks=4096, max_num_reqs=64, token_budget=256)
+    assert harness.model.decoder.is_replayable
+    core.runner.capture_graphs(harness.model.ops.record)
+    replays, model = counted(monkeypatch, DecoderGraphs, "run"), Oracle(tmp_path).model
+    prompts = [Prompt(list(range(20 + at, 23 + at + at % 3))) for at in range(num_requests)]
+    for prompt, output in zip(prompts, run_prompts(core, prompts, 3), strict=True):
+        expected = own_logprobs(model, prompt.token_ids + output.token_ids[:-1])[-3:]
+        for ours, theirs in zip(output.logprobs, expected, strict=True):
+            assert torch.allclose(torch.tensor([*ours.values()]), theirs[[*ours]], atol=1e-3)
+    assert len(replays) == 2
+
+
+def test_a_model_that_reads_its_tensors_is_not_replayed(llama, monkeypatch):
+    forward = modeling_llama.LlamaMLP.forward
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x.tolist() and forward(self, x))
+    assert not Harness(llama, model_impl="transformers").model.decoder.is_replayable
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(
+    ("model_type", "size"),
+    [
+        ("llama", 16),
+        ("gpt_neox", 4),  # rotates a quarter of a head
+        ("cohere", 0),  # rotates neighbours
+        ("hunyuan_v1_dense", 0),  # has norms after it
+        ("diffllama", 0),  # attends twice with the results
+        ("gpt2", 0),
+    ],
+)
+def test_only_the_usual_rope_is_left_to_our_kernel(model_type, size, tmp_path):
+    harness = Harness(save_tiny_model(model_type, tmp_path), model_impl="transformers")
+    assert harness.model.decoder.spec.rotary_size == size
+    harness.check(harness.new_core(), TEXT_CASES[:2], Oracle(tmp_path), 3)
+
+
+def test_a_fused_mlp_is_exact(llama, monkeypatch):
+    harness = Harness(llama, model_impl="transformers")
+    calls = counted(monkeypatch, native, "_mlp")
+    harness.check(harness.new_core(), TEXT_CASES, Oracle(llama), 4)
+    assert calls
+
+
+@pytest.mark.parametrize("target", ["gate_proj", "up_proj", "down_proj"])
+def test_a_fused_mlp_gives_way_to_an_adapter(llama, target, tmp_path):
+    oracles = [Oracle(llama), adapted_oracle(llama, tmp_path, 0, target_modules=[target])]
+    harness, case = Harness(llama, {"doll": tmp_path}, model_impl="transformers"), TEXT_CASES[0]
+    core = harness.new_core()
+    core.runner.capture_graphs(harness.model.ops.record)
+    outputs = run_prompts(core, [harness.prompt(case)] * 2, 6, adapters=[0, 1])
+    for output, oracle in zip(outputs, oracles, strict=True):
+        assert_matches(output.token_ids, output.logprobs, oracle.answer(case, 6))
+    assert outputs[0].logprobs != outputs[1].logprobs
+
+
+@pytest.mark.parametrize(
+    ("forward", "activation"),
+    [
+        (lambda gate, up, down, x: down(F.silu(gate(x)) * up(x)), "silu"),
+        (lambda gate, up, down, x: down(up(x) * F.gelu(gate(x), approximate="tanh")), "gelu_tanh"),
+        (lambda gate, up, down, x: down(F.gelu(gate(x)) * up(x)), "gelu"),
+        (lambda gate, up, down, x: down(F.silu(up(x)) * gate(x)), None),
+        (lambda gate, up, down, x: down(F.silu(gate(x).clamp(max=100)) * up(x)), None),
+        (lambda gate, up, down, x: down(F.silu(gate(x)) * up(x).clamp(min=-100)), None),
+        (lambda gate, up, down, x: down(F.silu(gate(x)) * up(x)).clamp(max=100), None),
+        (lambda gate, up, down, x: down(F.silu(gate(x * 1.001)) * up(x)), None),
+        (lambda gate, up, down, x: down(F.silu(gate(x)) * up(x)).add_(x), None),
+        (lambda gate, up, down, x: (down(F.silu(gate(x)) * up(x)), None), None),
+    ],
+)
+def test_only_a_plain_gated_mlp_is_fused(forward, activation):
+    module = nn.ModuleDict({name: nn.Identity() for name in ("gate_proj", "up_proj", "down_proj")})
+    module.forward = lambda x: forward(*module.values(), x)
+    assert hf_mlps._activation_of(module) == activation
