@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from tritonclient.utils import InferenceServerException
 
 from despina import Engine
@@ -38,7 +39,8 @@ def test_sharding_that_changes_the_result_is_refused(server, tmp_path):
 
 def test_two_ranks_follow_the_models_own_plan(server, tmp_path):
     """OLMo 2's has all four kinds of layer: its attention gathers and splits, and its MLP does not."""
-    folder = save_tiny_model("olmo2", tmp_path / "model", attention_bias=True)
+    size = 128 * torch.get_num_threads()  # so that each rank's MLP is fused
+    folder = save_tiny_model("olmo2", tmp_path / "model", attention_bias=True, intermediate_size=size)
     adapted = adapted_oracle(folder, tmp_path / "adapter", 0, target_modules="all-linear")
     add_model(server.repository, "planned", {"model": folder, "enable_lora": True, **TWO_RANKS})
     (server.repository / "planned/1/multi_lora.json").write_text(

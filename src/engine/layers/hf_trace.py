@@ -192,7 +192,8 @@ def _check_rows(rows: Tensor) -> None:
         raise LoadError("it takes positions from the order of its tokens, and ignores `position_ids`")
 
 
-def _layer(call: _Call, earlier: list[_Call], layers: list[AttentionLayer]) -> AttentionLayer:
+def _layer(call: _Call, calls: list[_Call], layers: list[AttentionLayer]) -> AttentionLayer:
+    """Describe `call`, which follows those of `calls` that `layers` describe."""
     options = call.options.items()
     if unknown := [key for key, value in options if key not in _KNOWN_OPTIONS and torch.is_tensor(value)]:
         raise LoadError(f"its attention takes `{unknown[0]}`, which ours lacks")
@@ -201,11 +202,12 @@ def _layer(call: _Call, earlier: list[_Call], layers: list[AttentionLayer]) -> A
     for part in call[:3]:
         _check_rows(part[0].transpose(0, 1))
     size = max(call.key.shape[3], call.value.shape[3])  # the narrower is padded
-    spec = AttentionSpec(call.query.shape[1], call.key.shape[1], size, *_window_and_chunk(call))
-    places = [
-        (one.key.data_ptr(), one.value.data_ptr(), its.spec)
-        for one, its in zip(earlier, layers, strict=False)
-    ]
+    earlier = [(one, its.spec) for one, its in zip(calls, layers, strict=False)]
+    # Most layers share a mask, which takes milliseconds to read.
+    known = (its[3:] for one, its in earlier if call.mask is not None and one.mask is call.mask)
+    reach: Any = next(known, None) or _window_and_chunk(call)
+    spec = AttentionSpec(call.query.shape[1], call.key.shape[1], size, *reach)
+    places = [(one.key.data_ptr(), one.value.data_ptr(), its) for one, its in earlier]
     own = (call.key.data_ptr(), call.value.data_ptr(), spec)
     return AttentionLayer(spec, places.index(own) if own in places else None)
 

@@ -174,7 +174,9 @@ def capture_graphs(runner: ModelRunner, can_capture: bool) -> None:
         runner.encoder_cache.runner.graphs.clear()  # their cuBLAS workspace was freed with the failed graphs
         if not is_single_rank:  # the others are waiting inside a collective
             raise LoadError(f"capturing CUDA graphs failed; try `enforce_eager`: {error}") from error
-        remedy = 'leave more memory free by lowering "gpu_memory_utilization", or set "enforce_eager": true'
+        remedy = 'set "enforce_eager": true'
+        if can_capture:
+            remedy = f'leave more memory free by lowering "gpu_memory_utilization", or {remedy}'
         report_fallback("Capturing graphs", error, "every step launches its kernels one by one", remedy)
 
 

@@ -26,9 +26,12 @@ _TOLERANCE[FP8] = (0.3, 0.75)  # for the graphs, which are proven on the real ca
 _MAX_TOLERANCE = 0.7  # unrelated logits differ by 1.4
 
 
-def can_prove_on(runner: ModelRunner) -> bool:
-    has_rows = len(runner.request_table.num_tokens) >= 2 and runner.context_length > PROOF_LENGTH
-    return has_rows and runner.pool.num_blocks >= 2 * runner.pool.layout.blocks_to_keep(PROOF_LENGTH)
+def _num_prompts(runner: ModelRunner) -> int:
+    """Count the proof's prompts that `runner` has room for."""
+    if runner.context_length <= PROOF_LENGTH:
+        return 0
+    in_pool = runner.pool.num_blocks // runner.pool.layout.blocks_to_keep(PROOF_LENGTH)
+    return min(len(_PROMPT_LENGTHS), len(runner.request_table.num_tokens), in_pool)
 
 
 def _errors(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> list[float]:
@@ -44,8 +47,9 @@ def _errors(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> list[float]
 
 def prove(model: HfModel, runner: ModelRunner) -> None:
     """Raise unless an idle `runner` gives `model`'s own logits. It is idle again afterwards."""
-    blocks, admissions = iter(range(runner.pool.num_blocks)), []
-    for index, (token_ids, length) in enumerate(zip(model.proof_ids.tolist(), _PROMPT_LENGTHS, strict=True)):
+    blocks, admissions, count = iter(range(runner.pool.num_blocks)), [], _num_prompts(runner)
+    for index, length in enumerate(_PROMPT_LENGTHS[:count]):
+        token_ids = model.proof_ids[index].tolist()
         tables = [
             [next(blocks) for _ in range(one.num_blocks(PROOF_LENGTH))] for one in runner.pool.layout.groups
         ]
@@ -53,13 +57,14 @@ def prove(model: HfModel, runner: ModelRunner) -> None:
             Admission(index, Request(index, Prompt(token_ids[:length]), 9), token_ids[length:], tables)
         )
     errors = []
-    for chunks in _STEPS:
+    for step in _STEPS:
+        chunks = [chunk for chunk in step if chunk[0] < count]
         logits = runner.score(SchedulerOutput(admissions=admissions, chunks=chunks))
         admissions = []
         order = sorted(chunks, key=lambda chunk: chunk[2] - chunk[1] > 1)  # as the layout has them
         expected = torch.cat([model.proof_logits[index, start:end] for index, start, end in order])
         errors += _errors(logits, expected, model.dtype)
-    runner.request_table.apply(SchedulerOutput(freed_indices=[0, 1]))
+    runner.request_table.apply(SchedulerOutput(freed_indices=[*range(count)]))
     # A CPU rounds the inputs of integer weights to 8 bits.
     is_as_kv = model.kv_dtype == FP8 or not model.is_quantized
     tolerance, share = _TOLERANCE[model.kv_dtype if is_as_kv else torch.bfloat16]
@@ -101,5 +106,7 @@ def prove_model(model: HfModel, family: HfFamily, settings: Settings) -> None:
 
 def prove_graphs(runner: ModelRunner) -> None:
     """Prove the model again, since a graph leaves out whatever its Python does at each step."""
-    if isinstance(runner.model, HfModel) and can_prove_on(runner):
+    if not _num_prompts(runner):
+        runner.graphs = None
+    elif isinstance(runner.model, HfModel):
         prove(runner.model, runner)

@@ -67,6 +67,7 @@ def _read(family: HfFamily, dtype: torch.dtype, device: torch.device) -> tuple[A
         source, options = None, {"state_dict": state_dict}
     else:
         files.refuse_any_codes()
+    # Left unset, `use_kernels` fails where imports.py has hidden that package.
     model, report = family.model_class.from_pretrained(
         source, config=family.config, dtype=dtype, output_loading_info=True, use_kernels=False, **options
     )

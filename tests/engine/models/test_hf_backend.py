@@ -251,7 +251,7 @@ def test_on_the_kernels_and_in_padded_graphs(model_type, saved, kernels, monkeyp
     )
     core = harness.new_core(max_num_reqs=2, token_budget=16)
     core.runner.capture_graphs(run_again)
-    assert harness.model.ops.capturable and proof.can_prove_on(core.runner)
+    assert harness.model.ops.capturable and proof._num_prompts(core.runner) == 2
     proof.prove(harness.model, core.runner)
     harness.check(core, TEXT_CASES[-2:], Oracle(saved(model_type) / "short"), 3)
 
@@ -263,8 +263,9 @@ def test_only_a_model_that_never_waits_for_the_device_is_captured(saved, tmp_pat
     assert [Harness(one).model.decoder.is_capturable for one in (saved("phi3"), tmp_path)] == [True, False]
 
 
-def test_graphs_that_fail_the_proof_are_dropped(saved, monkeypatch, caplog):
-    runner = Harness(saved("gpt2")).new_core().runner
+@pytest.mark.parametrize("max_num_reqs", [1, 2])
+def test_graphs_that_fail_the_proof_are_dropped(max_num_reqs, saved, monkeypatch, caplog):
+    runner = Harness(saved("gpt2")).new_core(max_num_reqs=max_num_reqs).runner
     monkeypatch.setenv("DESPINA_OPS", "auto")
     monkeypatch.setattr(loading, "cuda_recorder", lambda: lambda step, rows: lambda rows: None)
     loading.capture_graphs(runner, can_capture=True)

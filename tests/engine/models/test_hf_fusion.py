@@ -1,5 +1,7 @@
 """What speeds up a model in transformers' code: fused RoPE and MLPs, and replayed steps on a CPU."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,13 +9,16 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 from despina.engine.layers import hf_mlps
+from despina.engine.layers.hf_rotary import TracedRotation, fusable_rotary_size
 from despina.engine.ops.cpu import native
 from despina.engine.runner.graphs import DecoderGraphs
 from despina.engine.scheduler.request import Prompt
+from despina.engine.startup import loading
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import TEXT_CASES
 from tests.support.harness import Harness, run_prompts
 from tests.support.oracle import Oracle, assert_matches
+from tests.support.quantized_forms import random_weight
 from tests.support.sweep import own_logprobs
 from tests.support.sweep_models import save_tiny_model
 
@@ -53,6 +58,55 @@ def test_a_model_that_reads_its_tensors_is_not_replayed(llama, monkeypatch):
     assert not Harness(llama, model_impl="transformers").model.decoder.is_replayable
 
 
+def test_a_model_with_a_layer_that_is_not_by_token_is_not_replayed(llama, monkeypatch):
+    forward = modeling_llama.LlamaMLP.forward
+
+    def with_one_row(self, x):
+        return forward(self, x) + self.down_proj(x.new_ones(1, self.intermediate_size))
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", with_one_row)
+    decoder = Harness(llama, model_impl="transformers").model.decoder
+    assert decoder.is_capturable and not decoder.is_replayable
+
+
+@pytest.mark.parametrize(("num_blocks", "is_kept"), [(3, True), (2, False)])
+def test_steps_are_replayed_only_if_the_pool_has_room_to_prove_them(llama, num_blocks, is_kept):
+    runner = Harness(llama, model_impl="transformers").new_core(num_blocks=num_blocks, block_size=4).runner
+    loading.capture_graphs(runner, can_capture=False)
+    assert (runner.graphs is not None) == is_kept
+
+
+def test_rope_whose_results_change_in_place_stays_the_models():
+    def rotate(queries, keys, cos, sin):
+        return tuple(one * cos + modeling_llama.rotate_half(one) * sin for one in (queries, keys))
+
+    with torch.inference_mode(False):
+        arguments = (*torch.ones(2, 1, 2, 3, 16), *torch.ones(2, 1, 3, 16))
+        queries, keys = result = rotate(*arguments)
+    rotations = [TracedRotation(rotate, arguments, False, result, 0)]
+    calls = [SimpleNamespace(query=queries, key=keys, value=arguments[1])]
+    assert fusable_rotary_size(rotations, calls) == 16
+    queries.mul_(2)
+    assert fusable_rotary_size(rotations, calls) == 0
+
+
+def test_rope_with_tables_of_unequal_halves_stays_the_models(llama, monkeypatch):
+    forward, factors = modeling_llama.LlamaRotaryEmbedding.forward, torch.linspace(1, 1.0001, 16)
+
+    def skewed(*arguments, **options):
+        return [table * factors for table in forward(*arguments, **options)]
+
+    monkeypatch.setattr(modeling_llama.LlamaRotaryEmbedding, "forward", skewed)
+    assert Harness(llama, model_impl="transformers").model.decoder.spec.rotary_size == 0
+
+
+def test_a_step_that_attends_to_other_queries_than_it_rotated_fails(llama):
+    step, heads = Harness(llama, model_impl="transformers").model.decoder._step, torch.ones(1, 2, 3, 16)
+    queries, keys = step.rotate(None, heads, heads, heads[:, 0], heads[:, 0])
+    with pytest.raises(RuntimeError, match="changed its queries or keys"):
+        step.rotation_of(queries * 2, keys)
+
+
 @pytest.mark.device
 @pytest.mark.parametrize(
     ("model_type", "size"),
@@ -76,6 +130,17 @@ def test_a_fused_mlp_is_exact(llama, monkeypatch):
     calls = counted(monkeypatch, native, "_mlp")
     harness.check(harness.new_core(), TEXT_CASES, Oracle(llama), 4)
     assert calls
+
+
+def test_a_gate_that_rounds_its_inputs_otherwise_is_not_fused():
+    size = 64 * torch.get_num_threads()
+    gate, down = (native.pack_linear(torch.randn(shape), None) for shape in ((size, 64), (64, size)))
+    rests = (
+        native.pack_linear(torch.randn(size, 64), None),
+        native.PackedProduct(random_weight("w8a8", size, 64), None),
+    )
+    outputs = [native.fused_mlp(torch.randn(3, 64), gate, down, "silu", True, rest) for rest in rests]
+    assert [output is None for output in outputs] == [False, True]
 
 
 @pytest.mark.parametrize("target", ["gate_proj", "up_proj", "down_proj"])

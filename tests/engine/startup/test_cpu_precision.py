@@ -87,11 +87,11 @@ def test_transformers_scans_its_models_once_and_indexes_them_as_it_would(tiny):
 from transformers import models
 from transformers.utils import import_utils
 scan = import_utils.define_import_structure
-before = scan.cache_info().misses
+before = scan.cache_info()
 own = import_utils._LazyModule(models.__name__, models.__file__, scan(models.__file__))
-print(scan.cache_info().misses - before, own._class_to_module == models._class_to_module)
+print(before.hits, scan.cache_info().misses - before.misses, own._class_to_module == models._class_to_module)
 """
-    assert run(OPEN.format(str(tiny("llama"))) + program) == ["1", "True"]
+    assert run(OPEN.format(str(tiny("llama"))) + program) == ["1", "1", "True"]
 
 
 def test_the_frontend_imports_no_models_code(tiny):
