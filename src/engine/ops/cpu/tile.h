@@ -11,8 +11,9 @@
 #else
 #define IS_AMD 0
 #endif
-// From Zen 4 on, the processor's own prefetcher streams weights faster than ours, if there is little arithmetic.
+// From Zen 4 on, the processor's own prefetcher streams one panel faster than ours, if there is little arithmetic.
 #define PREFETCHES_BY_ITSELF (LANES == 16 && IS_AMD)
+#define STREAM_LEAD (LANES == 16 && IS_AMD ? 2048 : 1024)  // bytes, by which one row's prefetches are ahead
 // A Xeon's core reads a third faster if the next panel is prefetched in several places at once.
 #define NUM_STREAMS (LANES == 16 && !IS_AMD ? 4 : 1)
 
@@ -70,7 +71,7 @@ INLINE const char *ahead_of(const struct tile *tile, unsigned long done) {
 
 // Prefetch a little ahead of `bytes` that one row is about to be multiplied by.
 INLINE void fetch_stream(const void *weights, long bytes) {
-    for (long at = 0; !PREFETCHES_BY_ITSELF && at < bytes; at += 64) __builtin_prefetch((const char *)weights + 1024 + at, 0, 2);
+    for (long at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)weights + STREAM_LEAD + at, 0, 2);
 }
 
 // Prefetch the next `tile->ahead_step` bytes of the next panel.
