@@ -204,9 +204,9 @@ def _layer(call: _Call, calls: list[_Call], layers: list[AttentionLayer]) -> Att
     size = max(call.key.shape[3], call.value.shape[3])  # the narrower is padded
     earlier = [(one, its.spec) for one, its in zip(calls, layers, strict=False)]
     # Most layers share a mask, which takes milliseconds to read.
-    known = (its[3:] for one, its in earlier if call.mask is not None and one.mask is call.mask)
-    reach: Any = next(known, None) or _window_and_chunk(call)
-    spec = AttentionSpec(call.query.shape[1], call.key.shape[1], size, *reach)
+    known = next((its for one, its in earlier if call.mask is not None and one.mask is call.mask), None)
+    window, chunk = (known.window, known.chunk) if known else _window_and_chunk(call)
+    spec = AttentionSpec(call.query.shape[1], call.key.shape[1], size, window, chunk)
     places = [(one.key.data_ptr(), one.value.data_ptr(), its) for one, its in earlier]
     own = (call.key.data_ptr(), call.value.data_ptr(), spec)
     return AttentionLayer(spec, places.index(own) if own in places else None)
