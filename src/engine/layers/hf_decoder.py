@@ -138,7 +138,7 @@ class HfDecoder(PagedDecoder):
         self._body, self._output_type = [trace.body], type(trace.output)  # in a list, it is no submodule
         width = model.get_input_embeddings().weight.shape[1]
         # A graph's buffer for the embeddings is as wide as the hidden states.
-        self.is_capturable = not trace.waits_for_device and width == spec.hidden_size
+        self.is_capturable = trace.wait is None and width == spec.hidden_size
         self.is_replayable = self.is_capturable and trace.has_rows_by_token
         self.per_token_paths: list[str] = []  # of the linear layers with a row for each token
         set_attention(model, _PAGED)

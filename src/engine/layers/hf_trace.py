@@ -5,21 +5,19 @@ is replaced by zeros, and a recurrent op by its input. So the outer two must com
 whatever the dtype and the weights.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from despina.engine.layers.hf_hooks import using_ops
 from despina.engine.layers.hf_rotary import TracedRotation, fusable_rotary_size
+from despina.engine.layers.hf_waits import Wait, ignoring_waits, noting_waits
 from despina.engine.layers.spec import AttentionLayer, AttentionSpec
 from despina.engine.ops.interface import StateShape
 from despina.errors import LoadError
@@ -46,7 +44,7 @@ class Trace:
     rows_of: dict[nn.Module, int] = field(default_factory=dict)  # for each module without children that ran
     soft_cap: float | None = None
     has_sinks: bool = False
-    waits_for_device: bool = False
+    wait: Wait | None = None  # a step's first wait for the device
     calls: list[_Call] = field(default_factory=list)  # of attention
     rotations: list[TracedRotation] = field(default_factory=list)
     rotary_size: int = 0  # if attention can do the rotations
@@ -57,7 +55,9 @@ class Trace:
         return not any(self.rows_of.get(module, 0) % _NUM_TOKENS for module in self.body.modules())
 
     def rotate(self, theirs: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        result = theirs(*arguments, **options)
+        # Where attention does the rotations, a step does not call the model's function.
+        with ignoring_waits() if self.rotary_size else nullcontext():
+            result = theirs(*arguments, **options)
         self.rotations.append(TracedRotation(theirs, arguments, bool(options), result, len(self.calls)))
         return result
 
@@ -113,47 +113,6 @@ def _attention(
 AttentionInterface.register(_TRACE, _attention)
 AttentionInterface.register(_UNMASKED, _attention)
 AttentionMaskInterface.register(_TRACE, _mask)
-
-
-class _WaitDetector(TorchDispatchMode):
-    def __init__(self, trace: Trace) -> None:
-        super().__init__()
-        self._trace = trace
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(op.tags)
-        if op is torch.ops.aten.index.Tensor:  # only a mask makes its shape depend on the data
-            waits = {index for index in args[1] if index is not None and index.dtype == torch.bool}
-        self._trace.waits_for_device |= bool(waits) or op._schema.name in ("aten::item", "aten::is_nonzero")
-        return op(*args, **kwargs or {})
-
-
-class _ReadDetector(TorchFunctionMode):
-    """Notices the reads of a CPU's tensor that are not ops."""
-
-    def __init__(self, trace: Trace) -> None:
-        super().__init__()
-        self._trace = trace
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._trace.waits_for_device |= function in (Tensor.tolist, Tensor.numpy, Tensor.__array__)
-        return function(*args, **kwargs or {})
-
-
-@contextmanager
-def _noting_gpu_waits(trace: Trace, device: torch.device) -> Iterator[None]:
-    """On a GPU, also notice copies to and from the host, and waits inside an op."""
-    if device.type != "cuda":
-        yield
-        return
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    trace.waits_for_device |= any("called a synchronizing" in str(one.message) for one in caught)
 
 
 def _window_and_chunk(call: _Call) -> tuple[int | None, int | None]:
@@ -223,8 +182,9 @@ def _note_call(trace: Trace, module: nn.Module, arguments: Any, output: Any) -> 
 
 @torch.inference_mode(False)  # in which views forget their base
 @torch.no_grad()
-def _run(model: Any, token_id: int, makes_masks: bool) -> tuple[Trace, Tensor]:
-    trace, device = Trace(), model.device
+def _run(model: Any, part: nn.Module, trace: Trace, token_id: int, makes_masks: bool) -> Any:
+    """Run `part`, which is `model` or its body, and note in `trace` what it does. Return its output."""
+    device = model.device
     token_ids = torch.full((1, _NUM_TOKENS), token_id, device=device)
     embeddings = model.get_input_embeddings()(token_ids)[0].clone()
     embeddings[1] = torch.nan
@@ -239,18 +199,29 @@ def _run(model: Any, token_id: int, makes_masks: bool) -> tuple[Trace, Tensor]:
             stack.callback(module.__dict__.pop, "traced_calls")
             stack.enter_context(module.register_forward_hook(partial(_note_call, trace)))
         stack.enter_context(using_ops(trace))
-        stack.enter_context(_ReadDetector(trace))
-        with embedding_as(model, embeddings), _WaitDetector(trace), _noting_gpu_waits(trace, device):
-            return trace, model(input_ids=token_ids, use_cache=False, **inputs).logits
+        with embedding_as(model, embeddings), noting_waits(device) as waits:
+            output = part(input_ids=token_ids, use_cache=False, **inputs)
+    trace.wait = waits[0] if waits else None
+    return output
+
+
+def _wait_of_a_step(model: Any, token_id: int, first: Trace) -> Wait | None:
+    """Find a wait that a step has too. It makes no masks, runs only the body, and is not the first call."""
+    trace = Trace(rotary_size=first.rotary_size)
+    _run(model, first.body, trace, token_id, makes_masks=False)
+    return trace.wait
 
 
 def state_shapes(model: Any) -> tuple[StateShape, ...]:
     """Return the states of `model`'s recurrent ops. It may be on the meta device."""
-    return tuple(_run(model, 0, makes_masks=False)[0].states)
+    trace = Trace()
+    _run(model, model, trace, 0, makes_masks=False)
+    return tuple(trace.states)
 
 
 def trace_model(model: Any, token_id: int) -> Trace:
-    trace, logits = _run(model, token_id, makes_masks=True)
+    trace = Trace()
+    logits = _run(model, model, trace, token_id, makes_masks=True).logits
     if not (calls := trace.calls):
         raise LoadError("it does not call transformers' attention interface")
     if trace.body is None or logits.shape[:-1] != (1, _NUM_TOKENS):
@@ -260,9 +231,9 @@ def trace_model(model: Any, token_id: int) -> Trace:
     _check_rows(hidden := trace.output.last_hidden_state[0])
     if hidden[1].isfinite().all():
         raise LoadError("it does not look its tokens up in its input embeddings")
-    if trace.waits_for_device:  # perhaps only to make masks, which a step does not
-        trace.waits_for_device = _run(model, token_id, makes_masks=False)[0].waits_for_device
     trace.soft_cap = calls[0].options.get("softcap")
     trace.has_sinks = any(call.options.get("s_aux") is not None for call in calls)
     trace.rotary_size = fusable_rotary_size(trace.rotations, calls)
+    if trace.wait:
+        trace.wait = _wait_of_a_step(model, token_id, trace)
     return trace

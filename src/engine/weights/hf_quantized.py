@@ -18,6 +18,7 @@ from transformers.core_model_loading import WeightConverter, rename_source_key
 
 from despina.engine.config.quantization import Scheme, scheme_at_load
 from despina.engine.layers.hf_experts import expert_matrices, fusable_experts
+from despina.engine.layers.hf_waits import ignoring_waits
 from despina.engine.ops.quantized import QuantizedWeight, quantize
 from despina.errors import LoadError
 
@@ -69,7 +70,10 @@ def with_stand_ins(
 
 
 def _dequantizing(module: Any, x: Tensor) -> Tensor:
-    return F.linear(x, module.quantized.to(x.device).dequantize(x.dtype), module.bias)
+    """Multiply by codes that are still on the host. Our layer replaces `module` before the first step."""
+    with ignoring_waits():
+        weight = module.quantized.to(x.device).dequantize(x.dtype)
+    return F.linear(x, weight, module.bias)
 
 
 def attach(model: nn.Module, path: str, codes: QuantizedWeight | dict[str, Any], dtype: torch.dtype) -> None:
