@@ -18,7 +18,7 @@ GAUGES = {
     "despina:num_requests_running": "Requests in the batch",
     "despina:num_requests_waiting": "Requests that have no first token yet, or were preempted",
     "despina:kv_cache_usage_ratio": "The share of the KV pool that requests hold",
-    "despina:slow_fallbacks": "Slow paths that serve in place of fast ones; the log says how to fix each",
+    "despina:slow_fallbacks": "Slow paths that serve in place of fast ones; the log gives the cause of each",
 }
 # With no buckets, they are 1, 2, 5, 10 and so on up to the context length.
 HISTOGRAMS: dict[str, tuple[str, tuple[float, ...]]] = {

@@ -21,6 +21,7 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
 
     from despina.engine.config.checkpoint import Checkpoint
     from despina.engine.models.registry import load_family
+    from despina.engine.ops.slow_paths import PathRecord, recording_paths
     from despina.engine.parallel.group import JOIN_TIMEOUT, RankConfig, join
     from despina.engine.parallel.rank_runner import receive_step
     from despina.engine.startup.device import open_device
@@ -39,9 +40,10 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
         raise LoadError(f"the group at {address} already has its {settings.tensor_parallel_size} ranks")
     store.set(f"present/{rank}", "")
     join(store, rank, rank_config, device)
-    runner, _ = load_runner(
-        family, settings, device, rank_config.adapters, rank=rank, num_blocks=rank_config.num_blocks
-    )
+    with recording_paths(PathRecord()):
+        runner, _ = load_runner(
+            family, settings, device, rank_config.adapters, rank=rank, num_blocks=rank_config.num_blocks
+        )
     freeze_gc()
     timeout = JOIN_TIMEOUT.total_seconds()  # rank 0 may still have a draft to set up
     while True:

@@ -1,14 +1,18 @@
 """The engine core: the scheduler and the model runner for one model on one device."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
+import torch
+
 from despina.engine.config.settings import Settings
 from despina.engine.executor.messages import Stats
 from despina.engine.layers.spec import Shard
 from despina.engine.models.family import Family
+from despina.engine.ops.slow_paths import PathRecord, note_fast_path, recording_draft_paths, recording_paths
 from despina.engine.parallel.group import host_group
 from despina.engine.parallel.rank_runner import broadcast_step
 from despina.engine.runner.model_runner import ModelRunner
@@ -16,9 +20,11 @@ from despina.engine.scheduler.output import SchedulerOutput
 from despina.engine.scheduler.request import EngineCoreOutputs
 from despina.engine.scheduler.scheduler import Scheduler
 from despina.engine.spec_decode.speculator import Speculator
-from despina.engine.startup.device import open_device, unusable_gpu
+from despina.engine.startup.device import open_device
 from despina.engine.startup.loading import gpu_load_lock, load_runner
 from despina.engine.startup.speculation import build_speculator, load_draft
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -87,19 +93,6 @@ class EngineCore:
         )
 
 
-def _count_fallbacks(runner: ModelRunner, settings: Settings, device_name: str) -> int:
-    """Count the slow paths in use: the CPU for a GPU, PyTorch's ops for kernels, eager steps for graphs."""
-    model, is_alone = runner.model, runner.model.shard.num_ranks == 1
-    has_kernels = model.ops.capturable or model.ops.record is not None
-    wants_graphs = (
-        has_kernels
-        and not settings.enforce_eager
-        and ((is_alone and model.decoder.is_replayable) or model.device.type == "cuda")
-    )
-    lacks_gpu = device_name == "auto" and unusable_gpu() is not None
-    return lacks_gpu + (not has_kernels) + (wants_graphs and runner.graphs is None)
-
-
 def load_engine_core(
     family: Family,
     settings: Settings,
@@ -109,11 +102,32 @@ def load_engine_core(
     on_rank_loss: Callable[[str], None] = print,
     num_blocks: int | None = None,
 ) -> EngineCore:
-    device, folders = open_device(device_name), dict(adapters or {})
+    """Load a model, and log and count which fast paths it got."""
+    paths = PathRecord()
+    with recording_paths(paths):
+        device = open_device(device_name)
+        core = _load(family, settings, device, dict(adapters or {}), num_instances, on_rank_loss, num_blocks)
+        if core.overlaps:
+            note_fast_path("overlapped steps")
+    core.num_fallbacks = paths.num_slow_paths
+    logger.info("%s", paths.summary())
+    return core
+
+
+def _load(
+    family: Family,
+    settings: Settings,
+    device: torch.device,
+    folders: dict[str, str],
+    num_instances: int,
+    on_rank_loss: Callable[[str], None],
+    num_blocks: int | None,
+) -> EngineCore:
     # A draft's weights and KV are part of the load that others wait for.
     takes_turn = settings.speculation and device.type == "cuda" and settings.tensor_parallel_size == 1
     with gpu_load_lock(device) if takes_turn else nullcontext():
-        draft = load_draft(family, settings, device)
+        with recording_draft_paths():
+            draft = load_draft(family, settings, device)
         if settings.tensor_parallel_size > 1:
             # If the model cannot be sharded, this raises before any rank starts.
             family.decoder_spec().sharded(Shard(0, settings.tensor_parallel_size))
@@ -129,8 +143,8 @@ def load_engine_core(
         )
         max_step_seconds = settings.step_seconds(device.type)
         scheduler = Scheduler(limits, runner.encoder_cache.cost)
-        num_fallbacks = _count_fallbacks(runner, settings, device_name)
         overlaps = device.type == "cuda"
-        core = EngineCore(scheduler, runner, runner.context_length, overlaps, max_step_seconds, num_fallbacks)
-        core.speculator = build_speculator(settings, draft, runner, limits, core.execute)
+        core = EngineCore(scheduler, runner, runner.context_length, overlaps, max_step_seconds)
+        with recording_draft_paths():
+            core.speculator = build_speculator(settings, draft, runner, limits, core.execute)
     return core

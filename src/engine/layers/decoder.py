@@ -1,7 +1,7 @@
 """The protocol by which the runner drives a decoder, and the one that our families share."""
 
 from abc import ABC, abstractmethod
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -35,13 +35,30 @@ def _layer(spec: DecoderSpec, ops: Ops, index: int) -> nn.Module:
     return (EncoderDecoderLayer if spec.cross_attention_in_each_layer else DecoderLayer)(spec, ops, index)
 
 
+class Obstacle(NamedTuple):
+    """Why a decoder's steps cannot be recorded as graphs."""
+
+    cause: str
+    is_fault: bool = False  # it lies in our code, and not in the model's structure
+
+
 class PagedDecoder(nn.Module, ABC):
     """A language model that keeps its KV in the pool. A step's tokens come end to end, as rows."""
 
     spec: ModelSpec
-    is_capturable = True  # given capturable ops, a step never waits for the device
-    is_replayable = True  # on a CPU, a step's calls can be recorded
+    capture_obstacle: Obstacle | None = None  # to any graph
+    replay_obstacle: Obstacle | None = None  # only to a CPU's replay
     can_drop_rows = False  # `forward` heeds `inputs.output_rows`, and so spares the others the last MLP
+
+    @property
+    def is_capturable(self) -> bool:
+        """Say whether a step can be a CUDA graph, given capturable ops."""
+        return self.capture_obstacle is None
+
+    @property
+    def is_replayable(self) -> bool:
+        """Say whether a step's calls can be recorded on a CPU."""
+        return self.is_capturable and self.replay_obstacle is None
 
     @abstractmethod
     def embed(self, token_ids: Tensor) -> Tensor: ...

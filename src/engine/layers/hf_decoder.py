@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
-from despina.engine.layers.decoder import PagedDecoder
+from despina.engine.layers.decoder import Obstacle, PagedDecoder
 from despina.engine.layers.hf_hooks import using_ops
 from despina.engine.layers.hf_rotary import as_cos_sin
 from despina.engine.layers.hf_trace import Trace, embedding_as, replacing_forward, set_attention
@@ -129,6 +129,16 @@ def _paged_attention(
 AttentionInterface.register(_PAGED, _paged_attention)
 
 
+def _capture_obstacle(model: Any, spec: HfSpec, trace: Trace) -> Obstacle | None:
+    if trace.wait:
+        cause = f"a step waits for a tensor's values, by {trace.wait.action} at {trace.wait.place}"
+        return Obstacle(cause, is_fault=trace.wait.is_ours)
+    # A graph's buffer for the embeddings is as wide as the hidden states.
+    if model.get_input_embeddings().weight.shape[1] != spec.hidden_size:
+        return Obstacle("its embeddings and its hidden states differ in width")
+    return None
+
+
 class HfDecoder(PagedDecoder):
     spec: HfSpec
 
@@ -136,10 +146,9 @@ class HfDecoder(PagedDecoder):
         super().__init__()
         self.model, self.spec, self._step = model, spec, _Step(ops, trace)
         self._body, self._output_type = [trace.body], type(trace.output)  # in a list, it is no submodule
-        width = model.get_input_embeddings().weight.shape[1]
-        # A graph's buffer for the embeddings is as wide as the hidden states.
-        self.is_capturable = trace.wait is None and width == spec.hidden_size
-        self.is_replayable = self.is_capturable and trace.has_rows_by_token
+        self.capture_obstacle = _capture_obstacle(model, spec, trace)
+        if not trace.has_rows_by_token:
+            self.replay_obstacle = Obstacle("it has a layer whose rows are not the step's tokens")
         self.per_token_paths: list[str] = []  # of the linear layers with a row for each token
         set_attention(model, _PAGED)
         for module in model.modules():

@@ -1,7 +1,6 @@
 """Runs a transformers model's experts as our fused op, through its ExpertsInterface. Its routers stay."""
 
 import math
-from contextlib import suppress
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple, get_args
@@ -15,6 +14,8 @@ from despina.engine.layers.quantized import load_codes
 from despina.engine.layers.spec import Shard
 from despina.engine.ops.interface import Activation, Gate
 from despina.engine.ops.reference import REFERENCE_OPS, apply_gate
+from despina.engine.ops.slow_paths import report_slow_path
+from despina.errors import LoadError, describe
 
 _FUSED = "despina"
 _LLAMA4 = "Llama4TextExperts"  # it is outside the interface, and runs every expert on every token
@@ -46,14 +47,14 @@ def _up_name(module: Any) -> str:
     return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
 
 
-def _form_of(module: Any) -> ExpertsForm | None:
-    """Find the gate whose results are `module`'s, if it has nothing but that and two projections."""
+def _form_of(module: Any) -> ExpertsForm:
+    """Find the gate whose results are `module`'s. Raise if it has more than that and two projections."""
     is_gated, has_bias = _up_name(module) == "gate_up_proj", getattr(module, "has_bias", False)
     names = {name + end for name in (_up_name(module), "down_proj") for end in ("", "_bias")[: 1 + has_bias]}
     if not names.issuperset(module.state_dict()) or getattr(module, "has_post_expert_norm", False):
-        return None
+        raise LoadError("they have more than two projections and a gate")
     if any(size % ALIGNMENT for size in module.down_proj.shape[1:]):
-        return None
+        raise LoadError(f"their sizes are not multiples of {ALIGNMENT}")
     x = torch.randn(4, 32, generator=torch.Generator().manual_seed(0)) * torch.tensor([[1], [3], [30], [300]])
     if hasattr(module, "_apply_gate") and is_gated:
         expected = module._apply_gate(x.clone())
@@ -67,18 +68,38 @@ def _form_of(module: Any) -> ExpertsForm | None:
         halves = x.view(4, 16, 2).mT.flatten(1) if interleaves else x
         if torch.allclose(apply_gate(halves, gate), expected, rtol=1e-5, atol=2e-5):
             return ExpertsForm(gate, interleaves)
-    return None
+    raise LoadError("their gate is of a kind that we lack")
+
+
+def _forms(model: Any) -> dict[str, ExpertsForm]:
+    """Return the form of each of the language model's experts, by path. Raise if our op cannot run one."""
+    in_decoder = set(model.get_decoder().modules())
+    return {
+        path: _form_of(module)
+        for path, module in model.named_modules()
+        if module in in_decoder and (hasattr(module, "_apply_gate") or type(module).__name__ == _LLAMA4)
+    }
 
 
 def fusable_experts(model: Any) -> dict[str, ExpertsForm]:
     """Return the language model's experts by path; none, unless our op can run them all."""
-    forms, in_decoder = dict[str, Any](), set(model.get_decoder().modules())
-    for path, module in model.named_modules():
-        if module in in_decoder and (hasattr(module, "_apply_gate") or type(module).__name__ == _LLAMA4):
-            forms[path] = None
-            with suppress(Exception):  # a gate that needs more than its input
-                forms[path] = _form_of(module)
-    return forms if all(forms.values()) else {}
+    try:
+        return _forms(model)
+    except Exception:  # a gate that needs more than its input may raise anything
+        return {}
+
+
+def report_unfused_experts(model: Any) -> None:
+    """Report why none of `model`'s experts are fused, if it has any."""
+    effect = "The experts are not fused, so they run in transformers' slower code, never quantised"
+    try:
+        _forms(model)
+    except Exception as error:
+        report_slow_path(effect, describe(error))
+        return
+    for path, module in model.get_decoder().named_modules():
+        if path.endswith(".experts") or type(module).__name__.endswith("Experts"):
+            report_slow_path(effect, "they do not use transformers' `ExpertsInterface`", example=path)
 
 
 def _take(module: nn.Module, name: str) -> Any:

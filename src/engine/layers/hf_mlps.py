@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from despina.engine.layers.hf_trace import replacing_forward
 from despina.engine.layers.linear import Linear, packed_product
+from despina.engine.layers.transformer import MlpForm
 from despina.engine.ops import reference
 from despina.engine.ops.interface import Activation, Ops
+from despina.engine.ops.slow_paths import report_slow_path
 
 _NAMES = ("gate_proj", "up_proj", "down_proj")
 
@@ -51,14 +53,32 @@ def _activation_of(module: Any) -> Activation | None:
     return None
 
 
+def _fuse(module: Any, ops: Ops) -> str | None:
+    """Have `module` call our kernel. If it cannot, return the cause."""
+    layers = module._modules  # LoRA replaces its entries later
+    if not all(isinstance(layers.get(name), Linear) for name in _NAMES):
+        return "its layers are not `gate_proj`, `up_proj` and `down_proj`"
+    gate, up, down = (layers[name] for name in _NAMES)
+    is_paired = type(gate).join_ranks is type(up).join_ranks is Linear.join_ranks
+    if not (is_paired and type(down).own_inputs is Linear.own_inputs):
+        return "the ranks exchange results between its layers"
+    has_more = any(not name.startswith(_NAMES) for name in module.state_dict())
+    if has_more or module.forward.__code__.co_argcount != 2:
+        return "it has further weights or inputs"
+    activation = _activation_of(module)
+    if activation is None:
+        return "its results are not a plain gated MLP's"
+    module.__dict__["forward"] = partial(_fused, ops, layers, activation, module.forward)
+    module.mlp_form = MlpForm(up="gate_proj", rest="up_proj", activation=activation, is_gated=True)
+    return None
+
+
 def fuse_mlps(modules: Iterable[nn.Module], ops: Ops) -> None:
-    for module in modules if ops.fused_mlp else ():
-        layers = module._modules  # LoRA replaces its entries later
-        if not all(isinstance(layers.get(name), Linear) for name in _NAMES):
-            continue
-        gate, up, down = (getattr(module, name) for name in _NAMES)
-        has_more = any(not name.startswith(_NAMES) for name in module.state_dict())
-        is_paired = type(gate).join_ranks is type(up).join_ranks is Linear.join_ranks
-        is_plain = is_paired and type(down).own_inputs is Linear.own_inputs and not has_more
-        if is_plain and module.forward.__code__.co_argcount == 2 and (activation := _activation_of(module)):
-            module.__dict__["forward"] = partial(_fused, ops, layers, activation, module.forward)
+    if not ops.fused_mlp:
+        return
+    for module in modules:
+        name = type(module).__name__
+        own_layers = {name for name, layer in module.named_children() if isinstance(layer, Linear)}
+        is_mlp = own_layers.issuperset(_NAMES) or (own_layers and name.endswith("MLP"))
+        if is_mlp and (cause := _fuse(module, ops)):
+            report_slow_path(f"`{name}` is not fused, so it runs as several ops", cause)

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from despina.engine.ops import reference
 from despina.engine.ops.interface import NormStyle, Ops
+from despina.engine.ops.slow_paths import note_fast_path, report_slow_path
+
+_SINGLE_OPS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)  # each is one of torch's kernels already
 
 
 def _fused(ops: Ops, weight: Tensor, style: NormStyle, x: Tensor) -> Tensor:
@@ -30,9 +33,27 @@ def _style_of(module: nn.Module, weight: Tensor) -> NormStyle | None:
     return None
 
 
+def _fuse(module: nn.Module, ops: Ops, dtype: torch.dtype) -> str | None:
+    """Have `module` call our kernel. If it cannot, return the cause."""
+    weights = list(module.parameters())
+    if not type(module).__name__.endswith("RMSNorm") or len(weights) != 1 or weights[0].dim() != 1:
+        return "it is not a plain RMSNorm with one vector of weights"
+    if weights[0].dtype != dtype:
+        return f"its weights are in {weights[0].dtype}, and the model is in {dtype}"
+    style = _style_of(module, weights[0])
+    if style is None:
+        return "it takes further inputs, or its results are not our kernel's"
+    module.__dict__["forward"] = partial(_fused, ops, weights[0], style)
+    return None
+
+
 def fuse_norms(modules: Iterable[nn.Module], ops: Ops, dtype: torch.dtype) -> None:
     for module in modules:
-        weights = list(module.parameters())
-        is_plain = type(module).__name__.endswith("RMSNorm") and len(weights) == 1 and weights[0].dim() == 1
-        if is_plain and weights[0].dtype == dtype and (style := _style_of(module, weights[0])):
-            module.__dict__["forward"] = partial(_fused, ops, weights[0], style)
+        name = type(module).__name__
+        if "Norm" not in name:
+            continue
+        cause = _fuse(module, ops, dtype)
+        if cause is None:
+            note_fast_path("fused norms")
+        elif not isinstance(module, _SINGLE_OPS):
+            report_slow_path(f"`{name}` is not fused, so it runs as several ops", cause)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from despina.engine.layers.hf_hooks import hook_functions
 from despina.engine.ops import reference
+from despina.engine.ops.slow_paths import note_fast_path, report_slow_path
 
 
 class TracedRotation(NamedTuple):
@@ -65,12 +66,35 @@ def _feeds_one_call(rotation: TracedRotation, calls: Sequence[Any]) -> bool:
     )
 
 
+def _obstacle(rotations: Sequence[TracedRotation], calls: Sequence[Any]) -> str | None:
+    """Say why a trace's attention `calls` cannot do all its `rotations`. Return None if they can."""
+    if not rotations:
+        return "the model does not call `apply_rotary_pos_emb`"
+    if not all(_feeds_one_call(rotation, calls) for rotation in rotations):
+        return "it takes unusual arguments, or its results do not go straight to one attention call"
+    kinds = {(one.function, one.arguments[0].shape[3], one.arguments[2].shape[2]) for one in rotations}
+    if len(kinds) != 1 or len({rotation.next_call for rotation in rotations}) < len(rotations):
+        return "the layers do not all rotate alike"
+    ((function, head_size, size),) = kinds
+    if not _rotates_halves(function, head_size, size):
+        return "it does not rotate a head's two halves"
+    return None
+
+
 def fusable_rotary_size(rotations: Sequence[TracedRotation], calls: Sequence[Any]) -> int:
     """Return the width of a trace's `rotations` if its attention `calls` can do them all. Else return 0."""
-    if not all(_feeds_one_call(one, calls) for one in rotations):
+    if _obstacle(rotations, calls):
         return 0
-    kinds = {(one.function, one.arguments[0].shape[3], one.arguments[2].shape[2]) for one in rotations}
-    if len(kinds) != 1 or len({one.next_call for one in rotations}) < len(rotations):
-        return 0
-    ((function, head_size, size),) = kinds
-    return size if _rotates_halves(function, head_size, size) else 0
+    _, _, cos, _ = rotations[0].arguments
+    return cos.shape[2]
+
+
+def report_rotary(decoder: nn.Module, rotations: Sequence[TracedRotation], calls: Sequence[Any]) -> None:
+    """Report whether the RoPE of the language model `decoder` is fused, if it has any."""
+    has_tables = any("Rotary" in type(module).__name__ for module in decoder.modules())
+    if not (rotations or has_tables):
+        return
+    if cause := _obstacle(rotations, calls):
+        report_slow_path("RoPE is not fused, so it runs as a dozen ops in each layer", cause)
+    else:
+        note_fast_path("fused RoPE")

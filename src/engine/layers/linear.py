@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from despina.engine.layers.spec import Shard
 from despina.engine.ops.interface import Ops, Product
 from despina.engine.ops.quantized import QuantizedWeight
+from despina.engine.ops.slow_paths import report_unquantized
 
 _ALL, _NONE = slice(None), slice(0)
 
@@ -34,7 +35,9 @@ class WeightSlot(NamedTuple):
     part: tuple[slice, ...] = (_ALL,)
 
     def load(self, stored: Tensor | QuantizedWeight) -> None:
-        stored = stored if isinstance(stored, Tensor) else stored.dequantize(self.target.dtype)
+        if isinstance(stored, QuantizedWeight):
+            report_unquantized("they are embeddings, routers or others that have no quantised product")
+            stored = stored.dequantize(self.target.dtype)
         target, shard = torch.atleast_1d(self.target), torch.atleast_1d(stored)[self.part]
         target[: len(shard)].copy_(shard)  # from a view, so the rest of a mapped file is never read
         target[len(shard) :].zero_()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.engine.layers.decoder import PagedDecoder
+from despina.engine.layers.decoder import Obstacle, PagedDecoder
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.transformer import LayerCache, StepInputs
 
@@ -18,7 +18,8 @@ class MtpDecoder(PagedDecoder):
         """`weights` are `enorm` and `hnorm`, which scale the two parts, and `eh_proj`."""
         super().__init__()
         self.block, self.spec, self._weights, self._eps = block, block.spec, weights, eps
-        self.is_capturable, self.is_replayable = block.is_capturable, False
+        self.capture_obstacle = block.capture_obstacle
+        self.replay_obstacle = Obstacle("a CPU does not replay an MTP layer")
         # The hidden state for each row of the next step. Graphs read it here.
         self.previous = weights["eh_proj"].new_zeros(max_rows, block.spec.hidden_size)
         self.share_vocabulary(block)

@@ -25,6 +25,7 @@ from despina.engine.layers.linear import (
 from despina.engine.ops.interface import Ops, Product
 from despina.engine.ops.quantized import MIN_GROUP, QuantizedWeight, quantize, stack
 from despina.engine.ops.quantized_check import checked_product
+from despina.engine.ops.slow_paths import report_unquantized
 from despina.errors import LoadError
 
 Matrix = Tensor | QuantizedWeight
@@ -103,10 +104,12 @@ class QuantizedMethod(LinearMethod):
         """Copy this rank's share of `stored` to the device."""
         device, (start, end, _) = self._like.device, matrix.columns.indices(matrix.shape[1])
         if self._is_table and isinstance(stored, QuantizedWeight):  # only our own int8 can be looked up
+            report_unquantized("embeddings cannot be looked up in the checkpoint's codes")
             stored = stored.dequantize(self._like.dtype)
         if self._scheme and isinstance(stored, Tensor):  # whole, so that all numbers of ranks get the same
             stored = quantize(stored.to(device), self._scheme)
         if isinstance(stored, QuantizedWeight) and (start % MIN_GROUP or end % MIN_GROUP):
+            report_unquantized(f"a rank's columns do not start and end at multiples of {MIN_GROUP}")
             stored = stored.dequantize(self._like.dtype)
         # A head's rows may pass the vocabulary's end. Their results are dropped.
         rows = torch.arange(matrix.rows.start, matrix.rows.stop).clamp(max=matrix.shape[0] - 1)

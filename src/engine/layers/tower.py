@@ -107,6 +107,7 @@ class Encoder(nn.Module):
     """
 
     host_inputs: ClassVar[tuple[str, ...]] = ()  # small ones that stay on the host, and arrive as lists
+    in_transformers_code: ClassVar[bool] = False
 
     def __init__(self, spec: DecoderSpec | None) -> None:
         super().__init__()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from despina.engine.config.quantization import Kind, Scheme
+from despina.engine.ops.slow_paths import report_unquantized
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 MIN_GROUP = 16
@@ -159,6 +160,7 @@ def _quantize_rows(rows: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
 def quantize(matrix: Tensor, scheme: Scheme) -> QuantizedWeight | Tensor:
     """Round `matrix` to the nearest codes. One whose rows are not whole groups stays as it is."""
     if matrix.shape[1] % (scheme.group_size or MIN_GROUP):
+        report_unquantized(f"rows of {matrix.shape[1]} weights are not whole groups")
         return matrix
     chunks = (_quantize_rows(rows, scheme) for rows in matrix.split(_chunk_rows(matrix, matrix.shape[1])))
     return QuantizedWeight.of(scheme, *map(torch.cat, zip(*chunks, strict=True)))

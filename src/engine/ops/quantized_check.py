@@ -15,6 +15,7 @@ from despina.engine.ops import reference
 from despina.engine.ops.interface import ExpertWeights, Gate, Ops, Product
 from despina.engine.ops.quantized import QuantizedWeight
 from despina.engine.ops.selection import report_fallback
+from despina.engine.ops.slow_paths import note_fast_path
 
 _ROW_COUNTS = (1, 9, 40, 140, 300)
 _passed: dict[Any, bool] = {}
@@ -48,6 +49,8 @@ def checked_product(ops: Ops, weight: QuantizedWeight, bias: Tensor | None, like
         return ops.pack_quantized(*some)(x), reference.pack_quantized(*some)(x)
 
     is_right = _passes((ops.pack_quantized, weight.form, bias is None), pair, weight.shape[1], like, 1e-3)
+    if is_right and ops.pack_quantized is not reference.pack_quantized:
+        note_fast_path(f"{weight.kind} products")
     return (ops.pack_quantized if is_right else reference.pack_quantized)(weight, bias)
 
 

@@ -18,9 +18,8 @@ from despina.engine.ops.cpu.portable import PORTABLE_OPS
 from despina.engine.ops.interface import Ops, OpShapes
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.ops.self_test import SELF_TESTS, compare_with_reference
+from despina.engine.ops.slow_paths import log_slow_path, note_fast_path, report_slow_path
 from despina.errors import LoadError, describe
-
-logger = logging.getLogger(__name__)
 
 
 def _choice() -> str:
@@ -31,11 +30,15 @@ def _choice() -> str:
 
 
 def report_fallback(what: str, error: Exception, instead: str, remedy: str) -> None:
-    """Log that `what` failed, what runs `instead`, and the `remedy`. With DESPINA_OPS=kernels, raise."""
+    """Report that `what` failed, though the model should have had it. With DESPINA_OPS=kernels, raise.
+
+    Otherwise it is logged and counted once in a load, with what runs `instead` and the `remedy`.
+    """
     if _choice() == "kernels":
         message = f"{what} failed, and DESPINA_OPS=kernels allows no fallback. To fix it, {remedy}"
         raise LoadError(f"{message}. The cause: {describe(error)}") from error
-    logger.error("%s failed, so %s. To fix it, %s. The cause: %s", what, instead, remedy, describe(error))
+    message = f"{what} failed, so {instead}. To fix it, {remedy}. The cause: {describe(error)}"
+    log_slow_path(logging.ERROR, message)
 
 
 def _gpu_kernel_remedy() -> str:
@@ -64,15 +67,18 @@ def cpu_kernels() -> Any:
 def select_ops(*shapes: OpShapes) -> Ops:
     """Choose the ops for a model whose decoder and tower have these `shapes`."""
     if _choice() == "reference":
+        effect = "The much slower reference ops run, without graphs"
+        report_slow_path(effect, cause="DESPINA_OPS is reference", remedy="unset DESPINA_OPS")
         return REFERENCE_OPS
     if shapes[0].device.type == "cuda" or _is_interpreting():
         return checked_kernels(*shapes)
-    if shapes[0].dtype == torch.float32:
+    dtype = shapes[0].dtype
+    # With the CPU's kernels, a model in bfloat16 has float32 tensors. So here their build has failed.
+    lacks_kernels = dtype == torch.bfloat16 and not cpu_kernels()
+    if dtype == torch.float32 or lacks_kernels:
         return checked_cpu_kernels(*shapes)
-    remedy = "set `dtype` to auto" if shapes[0].dtype == torch.float16 else "install gcc"
-    logger.warning(
-        "There are no CPU kernels for %s, so slower ops run. To fix it, %s", shapes[0].dtype, remedy
-    )
+    cause = f"there are no CPU kernels for {dtype}"
+    report_slow_path("PyTorch's slower ops run", cause, remedy="set `dtype` to auto")
     return PORTABLE_OPS
 
 
@@ -87,6 +93,7 @@ def checked_cpu_kernels(*shapes: OpShapes) -> Ops:
         remedy = "run `apt-get install gcc libc6-dev`"
         report_fallback("Building the CPU kernels with gcc", error, "PyTorch's slower ops run", remedy)
         return PORTABLE_OPS
+    note_fast_path("CPU kernels")
     return ops
 
 
@@ -105,4 +112,5 @@ def checked_kernels(*shapes: OpShapes) -> Ops:
         except Exception as error:
             report_fallback(f"The check of the GPU kernel `{name}`", error, instead, _gpu_kernel_remedy())
             ops = replace(ops, capturable=False, **{name: getattr(REFERENCE_OPS, name)})
+    note_fast_path("GPU kernels" if ops is KERNEL_OPS else "some GPU kernels")
     return ops

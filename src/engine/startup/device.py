@@ -3,10 +3,11 @@
 import logging
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from despina.engine.ops.selection import cpu_kernels
+from despina.engine.ops.selection import cpu_kernels, report_fallback
 from despina.errors import LoadError, describe
 
 logger = logging.getLogger(__name__)
@@ -20,41 +21,50 @@ _DTYPES = {
 }
 
 
-def unusable_gpu() -> str | None:
+class _UnusableGpu(NamedTuple):
+    error: Exception
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"it cannot be used. To fix it, {self.remedy}. The cause: {describe(self.error)}"
+
+
+def _unusable_gpu() -> _UnusableGpu | None:
     """If this machine has a GPU that PyTorch cannot use, say why, and how to fix that."""
     pip = f"{sys.executable} -m pip install --force-reinstall torch torchvision"
     if torch.version.cuda is None:
-        is_there = Path("/dev/nvidiactl").exists()
-        return f"this PyTorch was built without CUDA. To fix it, run `{pip}`" if is_there else None
+        if not Path("/dev/nvidiactl").exists():
+            return None
+        return _UnusableGpu(LoadError("this PyTorch was built without CUDA"), f"run `{pip}`")
     if torch.cuda.is_available() or not torch.cuda.device_count():  # the count comes from NVML, not from CUDA
         return None
     try:
         torch.cuda.init()
     except RuntimeError as error:
-        return (
-            f"CUDA {torch.version.cuda} does not start. To fix it, update the NVIDIA driver, or install a "
-            f"PyTorch for the CUDA version that `nvidia-smi` shows, as in `{pip} --index-url "
-            f"https://download.pytorch.org/whl/cu126`. The cause: {describe(error)}"
+        remedy = (
+            f"update the NVIDIA driver for CUDA {torch.version.cuda}, or install a PyTorch for the CUDA "
+            f"version that `nvidia-smi` shows, as in `{pip} --index-url https://download.pytorch.org/whl/cu126`"
         )
+        return _UnusableGpu(error, remedy)
     return None
 
 
 def open_device(name: str) -> torch.device:
     """Return the device for `name`: auto, cpu, cuda or cuda:N. A GPU becomes this thread's current device."""
-    if name == "auto" and (cause := unusable_gpu()):
-        logger.error("The GPU cannot be used, so the far slower CPU serves: %s", cause)
+    if name == "auto" and (unusable := _unusable_gpu()):
+        report_fallback("Opening the GPU", unusable.error, "the far slower CPU serves", unusable.remedy)
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     kind, _, number = name.partition(":")
     if kind not in ("auto", "cuda") or not (number or "0").isdecimal():
         raise LoadError(f"device {name!r} is not one of auto, cpu, cuda and cuda:N")
     if (index := int(number or 0)) >= torch.cuda.device_count():
-        cause = unusable_gpu() or f"PyTorch sees {torch.cuda.device_count()} GPUs"
+        cause = _unusable_gpu() or f"PyTorch sees {torch.cuda.device_count()} GPUs"
         raise LoadError(f"GPU {index} was asked for, but {cause}")
     try:
         torch.cuda.set_device(index)
     except RuntimeError as error:
-        raise LoadError(f"GPU {index} was asked for, but {unusable_gpu() or describe(error)}") from error
+        raise LoadError(f"GPU {index} was asked for, but {_unusable_gpu() or describe(error)}") from error
     return torch.device("cuda", index)
 
 

@@ -104,9 +104,12 @@ def prove_model(model: HfModel, family: HfFamily, settings: Settings) -> None:
         raise family.refusal(describe(error)) from error
 
 
+def has_room(runner: ModelRunner) -> bool:
+    """Say whether `runner`'s context and KV pool can hold a proof."""
+    return _num_prompts(runner) > 0
+
+
 def prove_graphs(runner: ModelRunner) -> None:
     """Prove the model again, since a graph leaves out whatever its Python does at each step."""
-    if not _num_prompts(runner):
-        runner.graphs = None
-    elif isinstance(runner.model, HfModel):
-        prove(runner.model, runner)
+    assert isinstance(runner.model, HfModel)
+    prove(runner.model, runner)

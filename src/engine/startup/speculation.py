@@ -24,7 +24,8 @@ from despina.engine.spec_decode.mtp import MtpDrafter
 from despina.engine.spec_decode.proposer import Proposer
 from despina.engine.spec_decode.speculator import Speculator
 from despina.engine.spec_decode.step_cost import measure_step_cost
-from despina.engine.startup.loading import capture_graphs, load_weights, max_speculative_rows
+from despina.engine.startup.fusions import report_fusions
+from despina.engine.startup.loading import load_weights, max_speculative_rows, set_up_graphs
 from despina.engine.startup.warm_up import warm_up
 from despina.engine.weights.files import WeightFiles
 from despina.engine.weights.loader import Model
@@ -142,8 +143,8 @@ def _build_drafter(
     runner = ModelRunner(
         model, num_blocks, limits.block_size, limits.max_num_reqs, max(2, length), None, max_rows
     )
-    if not (settings.enforce_eager or config.enforce_eager):
-        capture_graphs(runner, model.device.type == "cuda" and model.ops.capturable and decoder.is_capturable)
+    report_fusions(model)
+    set_up_graphs(runner, settings.enforce_eager or bool(config.enforce_eager))
     kind = MtpDrafter if isinstance(decoder, MtpDecoder) else DraftModel
     return kind(runner, own, measure_step_cost(runner, runner.execute_overlapped, max_rows))
 

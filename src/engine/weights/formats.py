@@ -15,6 +15,7 @@ from torch import Tensor
 
 from despina.engine.config.quantization import Quantization, Scheme
 from despina.engine.ops.quantized import FP8, MIN_GROUP, NIBBLE_SHIFTS, QuantizedWeight, unpack_words
+from despina.engine.ops.slow_paths import report_unquantized
 from despina.errors import LoadError
 
 _PART = re.compile(
@@ -103,6 +104,7 @@ class _Reader:
         if padding and ".experts." in self._path:
             raise LoadError(f"{self._path} is {width} wide; quantised experts need a multiple of {MIN_GROUP}")
         if padding:  # no kernel takes such a width
+            report_unquantized(f"their width is not a multiple of {MIN_GROUP}", self._path)
             values = weight.dequantize(torch.float32)[:, :width]
             return values if order is None else values[:, order.argsort()]
         return replace(weight, order=order)

@@ -13,11 +13,11 @@ from transformers.pytorch_utils import Conv1D
 
 from despina.engine.layers.hf_decoder import HfDecoder, HfSpec, traced_spec
 from despina.engine.layers.hf_encoder import HfEncoder
-from despina.engine.layers.hf_experts import fusable_experts, fuse_experts
+from despina.engine.layers.hf_experts import fusable_experts, fuse_experts, report_unfused_experts
 from despina.engine.layers.hf_mlps import fuse_mlps
 from despina.engine.layers.hf_norms import fuse_norms
 from despina.engine.layers.hf_recurrent import hook_recurrent_ops
-from despina.engine.layers.hf_rotary import hook_rotary
+from despina.engine.layers.hf_rotary import hook_rotary, report_rotary
 from despina.engine.layers.hf_trace import Trace, set_attention, trace_model
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.spec import ModelSpec, Shard
@@ -27,6 +27,7 @@ from despina.engine.models.hf_media import HfMediaFamily
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.interface import Ops
 from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.ops.slow_paths import note_fast_path
 from despina.engine.weights.files import WeightFiles
 from despina.engine.weights.hf_quantized import attach, quantize_at_load, with_stand_ins
 from despina.engine.weights.hf_sharding import kept_on_host, path_of, sharding_plan, swap_linear
@@ -234,6 +235,11 @@ def load_hf_model(
                 decoder.per_token_paths.append(path)
     fuse_norms(in_body.intersection(trace.rows_of), ops, dtype)
     fuse_mlps(in_body, ops)
+    report_rotary(source.get_decoder(), trace.rotations, trace.calls)
+    if not fused:
+        report_unfused_experts(source)
+    if trace.states:  # the trace refuses a recurrent layer that does not run as our ops
+        note_fast_path("fused recurrent layers")
     encoder = None if shard.rank else _encoder(family, source, tower, ops)
     model = HfModel(decoder, encoder, ops, like)
     model.is_quantized = family.quantization is not None

@@ -15,11 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
+from transformers.pytorch_utils import Conv1D
 
 from despina.engine.config.quantization import Scheme, scheme_at_load
 from despina.engine.layers.hf_experts import expert_matrices, fusable_experts
 from despina.engine.layers.hf_waits import ignoring_waits
 from despina.engine.ops.quantized import QuantizedWeight, quantize
+from despina.engine.ops.slow_paths import report_unquantized
 from despina.errors import LoadError
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
@@ -34,6 +36,7 @@ def with_stand_ins(
     """Split `weights` into a state dict for transformers, and the codes by the path of their module."""
     shapes, changes = meta_model.state_dict(), get_model_conversion_mapping(meta_model)
     renames = [one for one in changes if not isinstance(one, WeightConverter)]
+    converters = [change for change in changes if isinstance(change, WeightConverter)]
     modules, experts = dict(meta_model.named_modules()), fusable_experts(meta_model)
     state_dict, codes = {}, defaultdict[str, Any](dict)
 
@@ -54,6 +57,9 @@ def with_stand_ins(
             continue  # a prediction layer, which the model does not have
         else:  # transformers converts it, has no use for it, or refuses it
             state_dict[name] = weight.dequantize(meta_model.dtype).to(_HOST)
+            target, _ = rename_source_key(name, renames, converters, meta_model.base_model_prefix, shapes)
+            if target in shapes:
+                report_unquantized("transformers does not load them into a plain linear layer", name)
     if mixed := [
         name
         for name in state_dict
@@ -99,10 +105,11 @@ def quantize_at_load(model: Any, scheme: Scheme, device: torch.device, dtype: to
         if path in experts:
             matrices = expert_matrices(module, experts[path])
             attach(model, path, {name: codes_of(matrix) for name, matrix in matrices.items()}, dtype)
-        elif (
-            type(module) is nn.Linear
-            and module in in_decoder
-            and not path.endswith(("gate", "router", "head"))
-            and isinstance(codes := codes_of(module.weight, path), QuantizedWeight)
-        ):
-            attach(model, path, codes, dtype)
+        elif module not in in_decoder or path.endswith(("gate", "router", "head")):
+            continue
+        elif type(module) is nn.Linear:
+            codes = codes_of(module.weight, path)
+            if isinstance(codes, QuantizedWeight):
+                attach(model, path, codes, dtype)
+        elif isinstance(module, nn.Linear | Conv1D):
+            report_unquantized(f"their layers are `{type(module).__name__}`, not plain linear layers", path)

@@ -29,6 +29,7 @@ from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.interface import Ops
 from despina.engine.ops.quantized import quantize
+from despina.engine.ops.slow_paths import report_unquantized
 from despina.engine.weights.files import WeightFiles
 from despina.errors import LoadError
 
@@ -144,6 +145,7 @@ def _converted(family: Family, name: str, weight: Matrix) -> Iterable[tuple[str,
     numbers = torch.arange(1, weight.shape[0] + 1, device=weight.codes.device)[:, None].expand(weight.shape)
     parts = list(family.convert_weight(name, numbers))
     if not all(part.shape[1:] == weight.shape[1:] and part[:, 0].all() for _, part in parts):  # as by padding
+        report_unquantized("the family pads or reshapes them as they load", name)
         return family.convert_weight(name, weight.dequantize(torch.float32))
     return [
         (own, weight if part is numbers else weight.map_rows(itemgetter(part[:, 0] - 1)))

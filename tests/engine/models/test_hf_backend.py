@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -267,6 +268,6 @@ def test_only_a_model_that_never_waits_for_the_device_is_captured(saved, tmp_pat
 def test_graphs_that_fail_the_proof_are_dropped(max_num_reqs, saved, monkeypatch, caplog):
     runner = Harness(saved("gpt2")).new_core(max_num_reqs=max_num_reqs).runner
     monkeypatch.setenv("DESPINA_OPS", "auto")
-    monkeypatch.setattr(loading, "cuda_recorder", lambda: lambda step, rows: lambda rows: None)
-    loading.capture_graphs(runner, can_capture=True)
+    runner.model.ops = replace(runner.model.ops, record=lambda step, rows: lambda rows: None)
+    loading.capture_graphs(runner)
     assert runner.graphs is None and "its logits differ" in caplog.text

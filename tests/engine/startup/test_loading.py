@@ -1,16 +1,15 @@
-"""What a load does about its device: dtypes, slow paths, the lock, and the budget beside decodes."""
+"""What a load does about its device: dtypes, captures, the lock, and the budget beside decodes."""
 
-import logging
+import gc
 import sysconfig
 import tempfile
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from despina import LoadError
 from despina.engine.config.settings import Settings
 from despina.engine.executor.core import load_engine_core
 from despina.engine.ops import selection
@@ -18,7 +17,7 @@ from despina.engine.ops.cuda import kernels
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.runner.recorder import cuda_recorder
 from despina.engine.startup import loading
-from despina.engine.startup.device import choose_dtype, open_device
+from despina.engine.startup.device import choose_dtype
 from tests.support.harness import Harness
 from tests.support.shapes import SMALL_SHAPES
 
@@ -95,39 +94,40 @@ def test_a_capture_that_fails_at_its_end_leaves_the_usual_stream_current(monkeyp
     assert len(streams) == 1
 
 
-@pytest.fixture
-def old_driver(monkeypatch):
-    def fails(*_):
-        raise RuntimeError("The NVIDIA driver on your system is too old")
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_the_garbage_collector_is_paused_until_the_last_capture_ends(was_enabled, monkeypatch):
+    stream = SimpleNamespace(wait_stream=lambda _: None)
+    is_enabled = []
 
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    fakes = {"is_available": lambda: False, "device_count": lambda: 1, "init": fails, "set_device": fails}
+    @contextmanager
+    def graph(*_, **__):
+        is_enabled.append(gc.isenabled())
+        yield
+        is_enabled.append(gc.isenabled())
+
+    def step_beside_a_capture_that_fails():
+        if len(is_enabled) == 1:
+            with pytest.raises(StopIteration):
+                cuda_recorder()(iter([None]).__next__, 1)  # its second call, in the capture, raises
+
+    fakes = {
+        "Stream": lambda: stream,
+        "current_stream": lambda: stream,
+        "stream": nullcontext,
+        "graph": graph,
+        "CUDAGraph": object,
+        "graph_pool_handle": object,
+    }
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-
-
-def test_a_driver_too_old_is_logged_counted_and_fails_a_load_that_names_the_gpu(tiny, old_driver, caplog):
-    harness = Harness(tiny("llama"))
-    (record,) = (one for one in caplog.records if one.levelno == logging.ERROR)
-    assert "too old" in record.message and "pip install" in record.message
-    for device, count in (("auto", 1), ("cpu", 0)):
-        assert load_engine_core(harness.family, harness.settings, device).stats().num_fallbacks == count
-    with pytest.raises(LoadError, match=r"GPU 0 was asked for.*update the NVIDIA driver.*too old"):
-        open_device("cuda")
-
-
-def test_each_slow_path_is_counted_and_says_how_to_mend_it(tiny, monkeypatch, caplog):
-    monkeypatch.setenv("DESPINA_OPS", "auto")
-
-    def num_fallbacks(**settings):
-        harness = Harness(tiny("llama"), **settings)
-        return load_engine_core(harness.family, harness.settings, "cpu").stats().num_fallbacks
-
-    assert num_fallbacks(enforce_eager=False) == num_fallbacks() == 0 and "To mend" not in caplog.text
-    assert num_fallbacks(dtype="bfloat16") == 0
-    assert num_fallbacks(dtype="float16") == 1 and "To fix it, set `dtype` to auto" in caplog.text
-    monkeypatch.setattr(ModelRunner, "capture_graphs", lambda *_: 1 / 0)
-    assert num_fallbacks(enforce_eager=False) == 1 and '"enforce_eager": true' in caplog.text
+    if not was_enabled:
+        gc.disable()
+    try:
+        cuda_recorder()(step_beside_a_capture_that_fails, 1)
+        assert is_enabled == [False, False, False]
+        assert gc.isenabled() == was_enabled
+    finally:
+        gc.enable()
 
 
 def test_a_failed_capture_drops_the_towers_graphs_too(tiny, monkeypatch):

@@ -266,16 +266,30 @@ class PackedProduct:
         return output
 
 
-def fused_mlp(
-    x: Tensor, up: Product, down: Product, activation: Activation, gated: bool, rest: Product | None = None
-) -> Tensor | None:
+def gains_by_fusion(width: int) -> bool:
+    """Say whether an MLP of this `width` has enough strips for the threads to share."""
+    return width >= _STRIP * max(2, torch.get_num_threads())
+
+
+def mlp_obstacle(up: Any, down: Any, activation: Activation, gated: bool, rest: Any) -> str | None:
+    """Say why `fused_mlp` cannot take these products. Return None if it can."""
     if not (isinstance(up, PackedProduct) and isinstance(down, PackedProduct)):
-        return None
+        return "their matrices are not each one packed product"
     if rest is not None and not (isinstance(rest, PackedProduct) and rest._form == up._form):
-        return None  # they share their rounded inputs
-    if activation not in _SIGMOID_FORMS or down._in_size % _STRIP:
-        return None
+        return "the gate and the rest are not quantised alike"  # they share their rounded inputs
+    if activation not in _SIGMOID_FORMS:
+        return f"the kernels lack the activation `{activation}`"
+    if down._in_size % _STRIP:
+        return f"their width is not a multiple of {_STRIP}"
     if up._out_size != down._in_size << (gated and rest is None):
+        return "their matrices differ in width"
+    return None
+
+
+def fused_mlp(
+    x: Tensor, up: Any, down: Any, activation: Activation, gated: bool, rest: Any = None
+) -> Tensor | None:
+    if mlp_obstacle(up, down, activation, gated, rest):
         return None
     if down._in_size < _STRIP * torch.get_num_threads():  # some threads would have no strip
         return None
