@@ -1,26 +1,23 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
 import torch
 from filelock import FileLock
 
-from ci.gpu_check.interpreter import adjust_interpreter
-
 HAS_GPU = torch.cuda.is_available()
 if HAS_GPU:
     os.environ["DESPINA_OPS"] = "kernels"  # a fallback fails the test
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # float32 is compared with the CPU's
-else:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
-    adjust_interpreter()
 pytest.register_assert_rewrite("tests.support")
 
 
 SLOW_PATHS = (
     *(f"tests/{folder}/" for folder in ("backend", "cli", "gateway", "gpu_check", "released", "engine/ops")),
+    "tests/emulated/",
     "tests/test_scripts.py",
     # These load many models each.
     *(f"tests/engine/{folder}/" for folder in ("models", "parallel", "spec_decode", "startup", "weights")),
@@ -103,10 +100,25 @@ def quantized(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def kernels_run_anywhere():
+    """Without a GPU, the GPU kernels are compiled for an H100, and the emulator runs them on CPU tensors."""
+    from tests.support.emulated_gpu import emulated_kernels
+
+    with nullcontext() if HAS_GPU else emulated_kernels():
+        yield
+
+
 @pytest.fixture
 def kernels(monkeypatch):
-    """Engines use the GPU kernels: compiled if there is a GPU, else interpreted."""
+    """Engines use the GPU kernels, even on a CPU, and a slow path fails their load."""
+    from despina.engine.ops import selection
+    from despina.engine.startup import device, loading
+
     monkeypatch.setenv("DESPINA_OPS", "kernels")
+    monkeypatch.setattr(selection, "checked_cpu_kernels", selection.checked_kernels)
+    for module in (device, loading):
+        monkeypatch.setattr(module, "cpu_kernels", lambda: None)
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
-
 from benchmarks.gpu.report import Report
 
 _PARTS = ("serve", "attention", "limits", "tower", "stall", "experts", "quantized", "speculation")
@@ -24,8 +22,6 @@ def main() -> int:
     )
     arguments = parser.parse_args()
     os.environ["DESPINA_OPS"] = "kernels"  # a fallback must fail, not be measured
-    if arguments.part == "attention" and not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported, which transformers does
     report = Report(arguments.part, arguments.tiny)
     with tempfile.TemporaryDirectory() as scratch, report.attempt(arguments.part):
         module = importlib.import_module(f"benchmarks.gpu.{_MODULES[arguments.part]}")

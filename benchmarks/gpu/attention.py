@@ -1,6 +1,7 @@
 """Time the paged attention kernel alone, at Llama 3.1 8B's shapes, beside other libraries' kernels."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +14,9 @@ from benchmarks.gpu.attention_inputs import AttentionInputs, Heads, require_clos
 from benchmarks.gpu.attention_peers import PeerCall, installed_peers
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.timing import DEVICE, DTYPE, HAS_GPU, Ceilings, kernel_seconds, measure_ceilings
-from ci.gpu_check.interpreter import adjust_interpreter
+from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.interface import AttentionBatch, KeyRanges, Ops
+from tests.support.emulated_gpu import emulated_kernels
 from tests.support.shapes import real_shapes
 
 K = 1024
@@ -90,18 +92,14 @@ def measure_peer(
         report.figure(name, seconds / ours.seconds, "times our time")
 
 
-def _kernel_ops() -> Ops:
-    if not HAS_GPU:
-        adjust_interpreter()
-    from despina.engine.ops.cuda.kernels import KERNEL_OPS
-
-    return KERNEL_OPS
-
-
-@torch.inference_mode()
 def run(report: Report, scratch: Path) -> None:
+    with torch.inference_mode(), nullcontext() if HAS_GPU else emulated_kernels():
+        _measure(report)
+
+
+def _measure(report: Report) -> None:
     is_tiny = report.is_tiny
-    ops, ceilings, measured = _kernel_ops(), measure_ceilings(report), {}
+    ops, ceilings, measured = KERNEL_OPS, measure_ceilings(report), {}
     heads = Heads(4, 2, 16) if is_tiny else Heads(32, 8, 128)
     for row in ROWS:
         with report.attempt(f"Attention, {row.name}"):

@@ -107,8 +107,7 @@ def test_a_killed_run_leaves_its_figures_and_no_process(ending, status, tmp_path
 
 
 @pytest.mark.parametrize("num_workers", [1, 2])
-def test_failed_tests_are_named_once(num_workers, tmp_path, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+def test_failed_tests_are_named_once(num_workers, tmp_path):
     (tmp_path / "test_broken.py").write_text("import not_installed")
     (tmp_path / "test_some.py").write_text(
         "import pytest\ndef test_good(): pass\ndef test_bad(): assert 1 == 2\ndef test_out(): pytest.skip()"

@@ -41,7 +41,7 @@ MLLAMA_CASES = [
     Case("<|begin_of_text|>See <|image|><|image|> and then <|image|> too", (SCALES[2].images[0], WIDE, TALL)),
     NO_IMAGE,
 ]
-# The last two of each are short: they also run on the interpreted kernels.
+# The last two of each are short: they also run on the emulated kernels.
 GEMMA3_CASES = [
     SCALES[0],
     several("<start_of_image>")[0],

@@ -32,7 +32,6 @@ _LAYER_NORM = {
     "gated": False,
 }
 _GEMMA = {"norm_style": NormStyle(1e-6, weight_offset=1.0), "activation": "gelu_tanh", "soft_cap": 3.0}
-# No bfloat16: the interpreter's products in it are wrong.
 SMALL_SHAPES = {
     "plain": _PLAIN,
     "float16": replace(_PLAIN, dtype=torch.float16, head_size=64, rotary_size=64, qk_norm=True),

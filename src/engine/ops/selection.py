@@ -52,13 +52,9 @@ def _gpu_kernel_remedy() -> str:
     return f"install the triton that torch was built for: `{sys.executable} -m pip install torch=={version}`"
 
 
-def _is_interpreting() -> bool:
-    return _choice() == "kernels" and os.environ.get("TRITON_INTERPRET") == "1"
-
-
 def cpu_kernels() -> Any:
     """Return the module of the CPU's kernels, if they build and are to be used. Else return None."""
-    if _choice() != "reference" and not _is_interpreting():
+    if _choice() != "reference":
         with suppress(Exception):  # `checked_cpu_kernels` reports it
             return importlib.import_module("despina.engine.ops.cpu.native")
     return None
@@ -70,7 +66,7 @@ def select_ops(*shapes: OpShapes) -> Ops:
         effect = "The much slower reference ops run, without graphs"
         report_slow_path(effect, cause="DESPINA_OPS is reference", remedy="unset DESPINA_OPS")
         return REFERENCE_OPS
-    if shapes[0].device.type == "cuda" or _is_interpreting():
+    if shapes[0].device.type == "cuda":
         return checked_kernels(*shapes)
     dtype = shapes[0].dtype
     # With the CPU's kernels, a model in bfloat16 has float32 tensors. So here their build has failed.

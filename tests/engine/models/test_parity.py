@@ -24,7 +24,7 @@ CASES = known.CASES | known.MIXER_CASES
 every_model = pytest.mark.parametrize("name", CASES)
 every_media_model = pytest.mark.parametrize("name", MEDIA_MODELS | MIXER_MEDIA_MODELS)
 STEPS = 12
-SELF_TESTED = set()  # interpreting the self-tests takes longer than the model
+SELF_TESTED = set()  # emulating the self-tests takes longer than the model
 
 
 def compare_each_shape_once(name, ops, shapes):

@@ -1,7 +1,7 @@
 """Products with quantised weights, and the FP8 cache, against the reference."""
 
 import logging
-import os
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -12,13 +12,13 @@ from despina import LoadError
 from despina.engine.ops import quantized_check, reference
 from despina.engine.ops.cpu.native import NATIVE_OPS
 from despina.engine.ops.cpu.portable import PORTABLE_OPS
-from despina.engine.ops.cuda import tiling
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.interface import ExpertWeights, Gate
 from despina.engine.ops.quantized import FP8
 from despina.engine.ops.self_test import compare_with_reference
+from tests.support.emulated_gpu import emulated_kernels
 from tests.support.quantized_forms import FORMS, random_weight
-from tests.support.shapes import DEVICE, H100, SMALL_SHAPES
+from tests.support.shapes import DEVICE, SMALL_SHAPES
 
 pytestmark = pytest.mark.device
 every_form = pytest.mark.parametrize("form", FORMS)
@@ -54,11 +54,11 @@ def test_cpu_products(form):
     ]
 
 
-@pytest.fixture(params=[80, 90] if os.environ.get("TRITON_INTERPRET") else [None])
-def generation(request, monkeypatch):
-    """Interpreted, the kernels take the paths of a GPU without FP8, and of one with it."""
-    if request.param:
-        monkeypatch.setattr(tiling, "gpu_of", lambda _: H100._replace(capability=request.param))
+@pytest.fixture(params=[80, 90] if DEVICE.type == "cpu" else [None])
+def generation(request):
+    """Emulated, the kernels run as on a GPU without FP8, and as on one with it."""
+    with emulated_kernels(request.param) if request.param else nullcontext():
+        yield
 
 
 @every_form

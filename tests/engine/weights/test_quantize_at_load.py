@@ -128,7 +128,7 @@ def test_an_fp8_cache_uses_the_checkpoints_scales(way, tiny, oracle, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "kind"), [("llama", "int4"), ("qwen3_moe", "fp8")])
-def test_on_the_kernels(name, kind, tiny, monkeypatch):
+def test_on_the_kernels(name, kind, tiny, kernels, monkeypatch):
     options = {"quantization": kind, "kv_cache_dtype": "fp8"}
     answers = []
     for ops in ("reference", "kernels"):

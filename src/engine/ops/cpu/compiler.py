@@ -20,16 +20,16 @@ def _gcc(*arguments: str | Path) -> bytes:
     return result.stdout
 
 
-def _build(folder: Path) -> ctypes.CDLL:
+def _build(sources: list[Path], folder: Path) -> ctypes.CDLL:
     # The compiler's own macros name its version and each feature of this processor.
     macros = sorted(_gcc("-dM", "-E", "-x", "c", os.devnull).splitlines())
-    identity = repr([_COMMAND, macros, *map(Path.read_bytes, _SOURCES)]).encode()
+    identity = repr([_COMMAND, macros, *map(Path.read_bytes, sources)]).encode()
     library = folder / f"kernels-{hashlib.sha256(identity).hexdigest()[:16]}.so"
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as draft:  # another process may be doing the same
             output = Path(draft) / library.name
-            objects = {path: Path(draft, f"{path.stem}.o") for path in _SOURCES if path.suffix == ".c"}
+            objects = {path: Path(draft, f"{path.stem}.o") for path in sources if path.suffix == ".c"}
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 list(pool.map(lambda path: _gcc("-c", "-o", objects[path], path), objects))
             _gcc("-shared", "-o", output, *objects.values(), "-lm")
@@ -37,9 +37,15 @@ def _build(folder: Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(library))
 
 
-def load_kernels() -> ctypes.CDLL:
+def load_library(sources: list[Path]) -> ctypes.CDLL:
+    """Load the library made of these C files and headers. It is built unless the cache has it."""
     try:
-        return _build(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "despina")
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        return _build(sources, cache / "despina")
     except (OSError, RuntimeError):  # the home directory is read-only or missing
         with tempfile.TemporaryDirectory() as folder:
-            return _build(Path(folder))
+            return _build(sources, Path(folder))
+
+
+def load_kernels() -> ctypes.CDLL:
+    return load_library(_SOURCES)

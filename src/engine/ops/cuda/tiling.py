@@ -14,9 +14,6 @@ class Gpu(NamedTuple):
 
 @cache
 def gpu_of(device: torch.device) -> Gpu:
-    """Describe `device`. The CPU, where Triton's interpreter runs, counts as a small Hopper GPU."""
-    if device.type != "cuda":
-        return Gpu(90, 4)
     properties = torch.cuda.get_device_properties(device)
     return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
 
