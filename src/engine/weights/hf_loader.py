@@ -30,6 +30,7 @@ from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.ops.slow_paths import note_fast_path
 from despina.engine.weights.files import WeightFiles
 from despina.engine.weights.hf_quantized import attach, quantize_at_load, with_stand_ins
+from despina.engine.weights.hf_random import fill_at_random
 from despina.engine.weights.hf_sharding import kept_on_host, path_of, sharding_plan, swap_linear
 from despina.engine.weights.loader import Model, building_on, empty_encoder, fill_weights, format_names
 from despina.errors import LoadError, describe
@@ -97,8 +98,11 @@ def _source(
 ) -> tuple[Any, bool]:
     """Read the model, or with a `seed` make a random one, rounded to `precision`. Then quantise it."""
     quantization = family.quantization
-    is_due = quantization and quantization.schemes and (seed is not None or not quantization.method)
-    if seed is not None:
+    is_due = quantization and quantization.schemes and not quantization.method
+    if seed is not None and quantization and quantization.schemes and quantization.method:
+        model, has_head = _on_meta(family, precision or dtype), True
+        fill_at_random(model, quantization, device, dtype, seed)
+    elif seed is not None:
         torch.manual_seed(seed)
         model, has_head = (
             family.model_class._from_config(deepcopy(family.config), dtype=precision or dtype),

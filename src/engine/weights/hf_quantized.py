@@ -6,7 +6,7 @@ until our layer replaces it. For experts, that is a dict by names such as `0.gat
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -82,7 +82,9 @@ def _dequantizing(module: Any, x: Tensor) -> Tensor:
     return F.linear(x, weight, module.bias)
 
 
-def attach(model: nn.Module, path: str, codes: QuantizedWeight | dict[str, Any], dtype: torch.dtype) -> None:
+def attach(
+    model: nn.Module, path: str, codes: QuantizedWeight | Mapping[str, Any], dtype: torch.dtype
+) -> None:
     """Give the module at `path` its `codes`. Its own weights become stand-ins, which `to` passes over."""
     module: Any = model.get_submodule(path)
     module.quantized = codes

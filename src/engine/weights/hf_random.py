@@ -1,0 +1,87 @@
+"""Builds a quantised checkpoint's model in transformers' code with random weights (`load_format` dummy).
+
+The quantised matrices never exist in 16 bits, which for a large model would not fit the host. Their codes
+are drawn on the device, and an expert's only when its layer asks for them.
+"""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from despina.engine.config.quantization import Quantization, Scheme
+from despina.engine.layers.hf_experts import expert_matrices, fusable_experts
+from despina.engine.ops.quantized import MIN_GROUP, QuantizedWeight
+from despina.engine.weights.hf_quantized import attach
+from despina.engine.weights.random_codes import random_weight
+
+_HOST = torch.device("cpu")
+
+Shapes = dict[str, tuple[int, int]]  # of a module's matrices, by name; a linear layer's one is ""
+
+
+class _RandomMatrices(Mapping[str, QuantizedWeight]):
+    """A module's matrices. Each is drawn when it is asked for, and is always the same, on every rank."""
+
+    def __init__(self, scheme: Scheme, shapes: Shapes, device: torch.device, seed: str) -> None:
+        self._scheme = scheme
+        self._shapes = shapes
+        self._generator = torch.Generator(device)
+        self._seed = seed
+
+    def __getitem__(self, name: str) -> QuantizedWeight:
+        self._generator.manual_seed(zlib.crc32(f"{self._seed}.{name}".encode()))
+        return random_weight(self._scheme, self._shapes[name], self._generator)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shapes)
+
+    def __len__(self) -> int:
+        return len(self._shapes)
+
+
+def quantized_shapes(model: Any, quantization: Quantization) -> dict[str, Shapes]:
+    """Find the modules that a checkpoint would have as codes, by path. Routers and the head are not."""
+    experts = fusable_experts(model)
+    in_decoder = set(model.get_decoder().modules())
+    group_size = quantization.schemes[0].group_size or MIN_GROUP
+    found = {}
+    for path, module in model.named_modules():
+        if path in experts:
+            matrices = expert_matrices(module, experts[path])
+        elif type(module) is nn.Linear and module in in_decoder:
+            matrices = {} if path.endswith(("gate", "router", "head")) else {"": module.weight}
+        else:
+            continue
+        shapes = {name: (len(matrix), matrix.shape[1]) for name, matrix in matrices.items()}
+        has_whole_groups = all(width % group_size == 0 for _, width in shapes.values())
+        if shapes and has_whole_groups and not quantization.ignores(path):
+            found[path] = shapes
+    return found
+
+
+def _initialize_the_rest(model: Any, quantized: Mapping[str, Shapes], device: torch.device) -> None:
+    """Give memory to all but the `quantized` matrices, and have transformers fill it on `device`."""
+    for path, module in model.named_modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if path not in quantized or "bias" in name:
+                memory = torch.zeros(parameter.shape, dtype=parameter.dtype, device=device)
+                module._parameters[name] = nn.Parameter(memory, requires_grad=False)
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            module._buffers[name] = torch.zeros(buffer.shape, dtype=buffer.dtype, device=device)
+    model.init_weights()
+
+
+def fill_at_random(
+    model: Any, quantization: Quantization, device: torch.device, dtype: torch.dtype, seed: int
+) -> None:
+    """Fill `model`, which is on the meta device. It ends on the host, like one that was read from files."""
+    quantized = quantized_shapes(model, quantization)
+    torch.manual_seed(seed)
+    _initialize_the_rest(model, quantized, device)
+    for path, shapes in quantized.items():
+        matrices = _RandomMatrices(quantization.schemes[0], shapes, device, seed=f"{seed}.{path}")
+        attach(model, path, matrices[""].to(_HOST) if "" in shapes else matrices, dtype)
+    model.to(_HOST)

@@ -1,0 +1,63 @@
+"""Random weights for a quantised checkpoint (`load_format` dummy)."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.quantization import Scheme
+from despina.engine.config.settings import Settings
+from despina.engine.models.registry import load_family
+from despina.engine.weights.hf_random import fill_at_random
+from despina.engine.weights.random_codes import STANDARD_DEVIATION, random_weight
+
+SCHEMES = [
+    Scheme("fp8", 32, block_rows=32),
+    Scheme("fp8", block_rows=0),
+    Scheme("int8"),
+    Scheme("int8", 64, has_zeros=True),
+    Scheme("int4", 128),
+    Scheme("int4", 32, has_zeros=True),
+    Scheme("fp4", 32),
+]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_random_codes_have_the_values_of_a_new_matrix(scheme):
+    weight = random_weight(scheme, (80, 256), torch.Generator().manual_seed(0))
+    values = weight.dequantize(torch.float32)
+    assert (values.shape, weight.kind, weight.group_size) == (
+        (80, 256),
+        scheme.kind,
+        scheme.group_size or 256,
+    )
+    assert 0.5 < values.std() / STANDARD_DEVIATION < 1.5 and abs(values.mean()) < STANDARD_DEVIATION / 30
+    scales = weight.row_scales[:, None] if weight.scales is None else weight.scales
+    for block in scales.split(scheme.block_rows or 80):
+        assert (block == block[0]).all()
+
+
+def test_quantised_matrices_take_no_memory_until_their_layer_is_built(tiny):
+    overrides = {"quantization_config": {"quant_method": "mxfp4"}, "hidden_size": 64, "intermediate_size": 64}
+    family = load_family(Checkpoint.open(Settings(model=str(tiny("gpt_oss")), hf_overrides=overrides)))
+    plain = family.model_class._from_config(deepcopy(family.config), dtype=torch.float32)
+    with torch.device("meta"):
+        model = family.model_class._from_config(deepcopy(family.config), dtype=torch.float32)
+    fill_at_random(model, family.quantization, torch.device("cpu"), torch.float32, seed=0)
+
+    # As in the published checkpoint, only the experts are quantised.
+    coded = {path: module for path, module in model.named_modules() if hasattr(module, "quantized")}
+    assert list(coded) == [f"model.layers.{number}.mlp.experts" for number in range(2)]
+    first, second = (module.quantized for module in coded.values())
+    assert all(module.down_proj.untyped_storage().nbytes() == 4 for module in coded.values())
+    assert first["0.up_proj"].codes is not first["0.up_proj"].codes
+    assert torch.equal(first["0.up_proj"].codes, first["0.up_proj"].codes)
+    assert not torch.equal(first["0.up_proj"].codes, first["1.up_proj"].codes)
+    assert not torch.equal(first["0.up_proj"].codes, second["0.up_proj"].codes)
+
+    for name, buffer in model.named_buffers():
+        assert torch.equal(buffer, plain.get_buffer(name)), name
+    for name, parameter in model.named_parameters():
+        expected = plain.get_parameter(name).square().mean().sqrt().item()
+        assert parameter.square().mean().sqrt().item() == pytest.approx(expected, rel=0.9), name
