@@ -7,7 +7,7 @@ from despina.engine.layers.linear import Linear, LinearMethod
 from despina.engine.layers.spec import Shard
 from despina.engine.ops.interface import ExpertWeights, Gate, Ops
 from despina.engine.ops.quantized import QuantizedWeight
-from despina.engine.ops.quantized_check import checked_experts
+from despina.engine.ops.quantized_check import ExpertsForManyRows, checked_experts, checked_outside_experts
 from despina.errors import LoadError
 
 ALIGNMENT = 8  # of an expert's sizes, on every rank
@@ -70,6 +70,7 @@ class FusedExperts(nn.Module):
     ops: Ops | None = None
     top_k = 1
     _packed: tuple[ExpertWeights, ExpertWeights] | None = None
+    _outside: ExpertsForManyRows | None = None
 
     def __init__(self, count: int, size: int, mlp_size: int, gate: Gate, shard: Shard) -> None:
         super().__init__()
@@ -101,6 +102,7 @@ class FusedExperts(nn.Module):
         up, down = self.up.stacked(), self.down.stacked()
         if not all(isinstance(one.weight, Tensor) for one in (up, down)):
             self.ops = checked_experts(self.ops, up, down, self.gate, like)
+            self._outside = checked_outside_experts(self.ops, up, down, self.gate, like)
         self._packed = self.ops.pack_experts(up), self.ops.pack_experts(down)
         for layer in (self.up, self.down):
             layer.method = ExpertMethod()
@@ -110,8 +112,12 @@ class FusedExperts(nn.Module):
         if self.ops is None:  # a model in transformers' code is traced before its ops are chosen
             self.top_k = ids.shape[1]
             return x.clone()
-        up, down = self._packed or (self.up.stacked(), self.down.stacked())
-        output = self.ops.experts(x, ids, scores, up, down, self.gate, self.up.held.start)
+        first_expert = self.up.held.start
+        if self._outside and ids.numel() >= self._outside.min_rows * self._count:
+            output = self._outside.run(x, ids, scores, first_expert)
+        else:
+            up, down = self._packed or (self.up.stacked(), self.down.stacked())
+            output = self.ops.experts(x, ids, scores, up, down, self.gate, first_expert)
         if self._num_ranks > 1:
             dist.all_reduce(output)
         return output

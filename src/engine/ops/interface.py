@@ -315,6 +315,34 @@ class Scan(Protocol):
         """
 
 
+class PackedExperts(Protocol):
+    def __call__(self, x: Tensor, ids: Tensor, scores: Tensor, first_expert: int) -> Tensor:
+        """Do what `Experts` does, with the weights and the gate that were packed."""
+
+
+class OutsideProduct(NamedTuple):
+    """Another library's kernel for a quantised linear layer. It takes over from ours at `min_rows`.
+
+    `pack` takes the weight, the bias, and a tensor with the model's device and dtype. It returns None
+    where the kernel does not apply. Its product must read the weight's own codes, and keep no copy.
+    """
+
+    name: str
+    min_rows: int
+    pack: Callable[[QuantizedWeight, Tensor | None, Tensor], Product | None]
+
+
+class OutsideExperts(NamedTuple):
+    """The same for a layer's quantised experts, where `min_rows` is the mean for each expert.
+
+    `pack` takes the up and the down projection, the gate, and a tensor with the model's device and dtype.
+    """
+
+    name: str
+    min_rows: int
+    pack: Callable[[ExpertWeights, ExpertWeights, Gate, Tensor], PackedExperts | None]
+
+
 @dataclass(frozen=True)
 class Ops:
     norm: Norm
@@ -333,6 +361,8 @@ class Ops:
     rotary_table: RotaryTable | None = None
     # Repacks a projection. `experts` takes only the results.
     pack_experts: Callable[[ExpertWeights], ExpertWeights] = lambda same: same
+    outside_products: tuple[OutsideProduct, ...] = ()  # `outside.py` has their order
+    outside_experts: tuple[OutsideExperts, ...] = ()
     precision: torch.dtype | None = None  # to which products and KV are rounded, if not the tensors' dtype
     capturable: bool = False  # no op waits for the device, so a step can be a CUDA graph
     record: Recorder | None = None  # for a CPU, in place of a CUDA graph

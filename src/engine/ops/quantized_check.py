@@ -1,75 +1,228 @@
-"""Checks a kernel on each form of quantised weights when the first such matrix has been loaded.
+"""Chooses the kernels for quantised weights, and first checks each against the reference.
 
-The check runs at the matrix's own width and for each of the GPU's tilings, so it also compiles the kernel.
+A check runs when the first matrix of each form has been loaded. It uses that matrix, and a number of rows
+for each of the GPU's tilings, so it also compiles the kernel. Outside kernels are tried in their fixed order.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from despina.engine.ops import reference
-from despina.engine.ops.interface import ExpertWeights, Gate, Ops, Product
+from despina.engine.ops.interface import ExpertWeights, Gate, Ops, OutsideExperts, PackedExperts, Product
+from despina.engine.ops.outside import VARIABLE, in_order
 from despina.engine.ops.quantized import QuantizedWeight
 from despina.engine.ops.selection import report_fallback
 from despina.engine.ops.slow_paths import note_fast_path
+from despina.errors import LoadError, describe
 
 _ROW_COUNTS = (1, 9, 40, 140, 300)
-_passed: dict[Any, bool] = {}
+_SAMPLE_HEIGHT = 48  # the rows of a matrix on which our own kernel is checked
+_SAMPLE_EXPERTS = 4  # on which an outside kernel is checked
+_PRODUCT_TOLERANCE = 1e-3
+_EXPERTS_TOLERANCE = 0.08  # between their products, the rows are rounded to 8 bits
+
+# The cause of each check's failure, or None if it passed. An exception would keep the weights alive.
+_verdicts: dict[object, str | None] = {}
 
 
-def _passes(
-    key: Any, pair: Callable[[Tensor], tuple[Tensor, Tensor]], width: int, like: Tensor, tolerance: float
-) -> bool:
-    """Compare the `pair` of results on rows of -1, 0 and 1, which rounding to 8 bits does not change."""
-    if (key := (key, like.device, like.dtype)) not in _passed:
+class ExpertsForManyRows(NamedTuple):
+    """An outside kernel with a layer's weights. It serves when the experts have `min_rows` on average."""
+
+    min_rows: int
+    run: PackedExperts
+
+
+class _Fallback(NamedTuple):
+    """What to report if a check fails."""
+
+    what: str
+    instead: str
+    remedy: str
+
+
+_TO_REFERENCE = _Fallback(
+    what="The check of a kernel for quantised weights",
+    instead="the much slower reference op runs",
+    remedy="use a 16-bit checkpoint, and report this",
+)
+_TO_REFERENCE_EXPERTS = _TO_REFERENCE._replace(
+    instead="the much slower reference op runs, without CUDA graphs"
+)
+
+
+def _to_next_in_order(name: str) -> _Fallback:
+    return _Fallback(
+        what=f"The check of the outside kernel `{name}`",
+        instead="the next kernel in order runs",
+        remedy=f"set {VARIABLE} to none or to the other kernels' names, and report this",
+    )
+
+
+def _passes(key: object, check: Callable[[], None], like: Tensor, fallback: _Fallback) -> bool:
+    """Run `check`, unless this process has done so for `key`. Every load reports its failure."""
+    key = (key, like.device, like.dtype)
+    if key not in _verdicts:
         try:
-            for count in _ROW_COUNTS:
-                x = torch.randint(-1, 2, (count, width), generator=torch.Generator().manual_seed(0))
-                actual, expected = (one.float() for one in pair(x.to(like)))
-                error, size = (actual - expected).norm(), expected.norm()
-                if not error <= max(tolerance, 2 * torch.finfo(like.dtype).eps) * size:
-                    raise ValueError(f"with {count} rows, it is off by {error / size:.2g}")
-            _passed[key] = True
+            check()
+            _verdicts[key] = None
         except Exception as error:
-            instead, remedy = "the much slower reference op runs", "use a 16-bit checkpoint, and report this"
-            report_fallback("The check of a kernel for quantised weights", error, instead, remedy)
-            _passed[key] = False
-    return _passed[key]
+            _verdicts[key] = describe(error)
+    cause = _verdicts[key]
+    if cause is not None:
+        report_fallback(fallback.what, LoadError(cause), fallback.instead, fallback.remedy)
+    return cause is None
+
+
+def _exact_rows(count: int, width: int, like: Tensor) -> Tensor:
+    """Make inputs that rounding to 8 bits does not change: -1, 0 and 1, times a power of two for each row."""
+    generator = torch.Generator().manual_seed(0)
+    signs = torch.randint(-1, 2, (count, width), generator=generator)
+    sizes = 0.5 ** torch.randint(3, (count, 1), generator=generator)
+    return (signs * sizes).to(like)
+
+
+def _require_near(actual: Tensor, expected: Tensor, tolerance: float) -> None:
+    if actual.shape != expected.shape:
+        raise ValueError(f"it gives the shape {list(actual.shape)}, not {list(expected.shape)}")
+    tolerance = max(tolerance, 2 * torch.finfo(expected.dtype).eps)
+    error = (actual.float() - expected.float()).norm()
+    size = expected.float().norm()
+    if not error <= tolerance * size:  # which NaN fails too
+        raise ValueError(f"with {len(actual)} rows, it is off by {error / size:.2g}")
+
+
+def _check_own_product(ops: Ops, weight: QuantizedWeight, bias: Tensor | None, like: Tensor) -> None:
+    sample = weight.map_rows(itemgetter(slice(_SAMPLE_HEIGHT)))
+    sample_bias = None if bias is None else bias[:_SAMPLE_HEIGHT]
+    product = ops.pack_quantized(sample, sample_bias)
+    right = reference.pack_quantized(sample, sample_bias)
+    for count in _ROW_COUNTS:
+        x = _exact_rows(count, weight.shape[1], like)
+        _require_near(product(x), right(x), _PRODUCT_TOLERANCE)
+
+
+def _check_outside_product(
+    product: Product, min_rows: int, weight: QuantizedWeight, bias: Tensor | None, like: Tensor
+) -> None:
+    """Check `product` on the whole matrix, since a library chooses its kernel by the shape."""
+    right = reference.pack_quantized(weight, bias)
+    for count in (min_rows | 1, 2 * min_rows - 2 * min_rows % 16):  # one odd, and one of whole tiles
+        x = _exact_rows(count, weight.shape[1], like)
+        x[:, : weight.shape[1] // 2] /= 2  # FP8 holds that exactly too, and blocks get different scales
+        _require_near(product(x), right(x), _PRODUCT_TOLERANCE)
+
+
+def _by_rows(for_few: Product, for_many: Product, min_rows: int, x: Tensor) -> Tensor:
+    has_many_rows = x.numel() >= min_rows * x.shape[-1]
+    return for_many(x) if has_many_rows else for_few(x)
+
+
+def _own_product(ops: Ops, weight: QuantizedWeight, bias: Tensor | None, like: Tensor) -> Product:
+    """Return the product of `ops` with `weight`, or the reference's if they disagree.
+
+    The reference never waits for the device, so a graph can capture either.
+    """
+    key = (ops.pack_quantized, weight.form, bias is None)
+    if not _passes(key, partial(_check_own_product, ops, weight, bias, like), like, _TO_REFERENCE):
+        return reference.pack_quantized(weight, bias)
+    if ops.pack_quantized is not reference.pack_quantized:
+        note_fast_path(f"{weight.kind} products")
+    return ops.pack_quantized(weight, bias)
 
 
 def checked_product(ops: Ops, weight: QuantizedWeight, bias: Tensor | None, like: Tensor) -> Product:
-    """Return the product with `weight`: that of `ops`, if it agrees with the reference."""
+    """Return the product with `weight`. Many rows go to the first outside kernel that applies and passes."""
+    own = _own_product(ops, weight, bias, like)
+    for kernel in in_order(ops.outside_products):
+        product = kernel.pack(weight, bias, like)
+        if product is None:
+            continue
+        key = (kernel, weight.form, weight.shape, bias is None)
+        check = partial(_check_outside_product, product, kernel.min_rows, weight, bias, like)
+        if _passes(key, check, like, _to_next_in_order(kernel.name)):
+            note_fast_path(f"{kernel.name} from {kernel.min_rows} rows")
+            return partial(_by_rows, own, product, kernel.min_rows)
+    return own
 
-    def pair(x: Tensor) -> tuple[Tensor, Tensor]:
-        some = weight.map_rows(itemgetter(slice(48))), None if bias is None else bias[:48]
-        return ops.pack_quantized(*some)(x), reference.pack_quantized(*some)(x)
 
-    is_right = _passes((ops.pack_quantized, weight.form, bias is None), pair, weight.shape[1], like, 1e-3)
-    if is_right and ops.pack_quantized is not reference.pack_quantized:
-        note_fast_path(f"{weight.kind} products")
-    return (ops.pack_quantized if is_right else reference.pack_quantized)(weight, bias)
+def _first_experts(weights: ExpertWeights, count: int) -> ExpertWeights:
+    height = weights.weight.shape[0] // weights.count_held
+    rows = itemgetter(slice(count * height))
+    is_dense = isinstance(weights.weight, Tensor)
+    weight = rows(weights.weight) if is_dense else weights.weight.map_rows(rows)
+    bias = None if weights.bias is None else rows(weights.bias)
+    return ExpertWeights(weight, bias, count)
+
+
+def _form_of(weights: ExpertWeights) -> object:
+    return None if isinstance(weights.weight, Tensor) else weights.weight.form
+
+
+def _check_own_experts(ops: Ops, up: ExpertWeights, down: ExpertWeights, gate: Gate, like: Tensor) -> None:
+    """Check `ops` on the first expert. The self-test has covered the routing."""
+    up = _first_experts(up, 1)
+    down = _first_experts(down, 1)
+    packed_up = ops.pack_experts(up)
+    packed_down = ops.pack_experts(down)
+    for count in _ROW_COUNTS:
+        x = _exact_rows(count, up.weight.shape[1], like)
+        ids = x.new_zeros((count, 1), dtype=torch.int32)
+        scores = x.new_ones((count, 1), dtype=torch.float32)
+        actual = ops.experts(x, ids, scores, packed_up, packed_down, gate, 0)
+        _require_near(actual, reference.experts(x, ids, scores, up, down, gate, 0), _EXPERTS_TOLERANCE)
+
+
+def _check_outside_experts(
+    kernel: OutsideExperts, up: ExpertWeights, down: ExpertWeights, gate: Gate, like: Tensor
+) -> None:
+    """Check `kernel` on a few experts with uneven rows. One gets none, and some pairs are other ranks'."""
+    count = min(_SAMPLE_EXPERTS, up.count_held)
+    up = _first_experts(up, count)
+    down = _first_experts(down, count)
+    run = kernel.pack(up, down, gate, like)
+    if run is None:
+        raise ValueError(f"it takes all the experts, but not the first {count}")
+    first_expert = 1
+    choices = torch.tensor([0, 1, 1, 1, 3, 4, 5], dtype=torch.int32)
+    shape = (kernel.min_rows + 50, 2)
+    generator = torch.Generator().manual_seed(0)
+    ids = choices[torch.randint(len(choices), shape, generator=generator)].to(like.device)
+    scores = torch.rand(shape, generator=generator, dtype=torch.float32).to(like.device)
+    x = _exact_rows(len(ids), up.weight.shape[1], like)
+    expected = reference.experts(x, ids, scores, up, down, gate, first_expert)
+    _require_near(run(x, ids, scores, first_expert), expected, _EXPERTS_TOLERANCE)
 
 
 def checked_experts(ops: Ops, up: ExpertWeights, down: ExpertWeights, gate: Gate, like: Tensor) -> Ops:
-    """Return `ops`, with the reference's experts if its own disagree on the first of these."""
+    """Return `ops`, with the reference's experts if its own disagree on the first of these.
 
-    def first(weights: ExpertWeights) -> ExpertWeights:
-        weight, rows = weights.weight, itemgetter(slice(weights.weight.shape[0] // weights.count_held))
-        some = rows(weight) if isinstance(weight, Tensor) else weight.map_rows(rows)
-        return ExpertWeights(some, None if weights.bias is None else rows(weights.bias), 1)
-
-    def run(ops: Ops, x: Tensor) -> Tensor:
-        ids = x.new_zeros((len(x), 1), dtype=torch.int32)
-        return ops.experts(
-            x, ids, ids + 1.0, ops.pack_experts(first(up)), ops.pack_experts(first(down)), gate, 0
-        )
-
-    key = (ops.experts, gate, *(getattr(one.weight, "form", None) for one in (up, down)))
-    # Between the products, the rows are rounded to 8 bits.
-    if _passes(key, lambda x: (run(ops, x), run(reference.REFERENCE_OPS, x)), up.weight.shape[1], like, 0.08):
+    On most GPUs the reference reads the experts' numbers of rows on the host, which no graph can capture.
+    """
+    key = (ops.experts, gate, _form_of(up), _form_of(down))
+    check = partial(_check_own_experts, ops, up, down, gate, like)
+    if _passes(key, check, like, _TO_REFERENCE_EXPERTS if ops.capturable else _TO_REFERENCE):
         return ops
-    return replace(ops, experts=reference.experts, pack_experts=reference.REFERENCE_OPS.pack_experts)
+    unpacked = reference.REFERENCE_OPS.pack_experts
+    return replace(ops, experts=reference.experts, pack_experts=unpacked, capturable=False)
+
+
+def checked_outside_experts(
+    ops: Ops, up: ExpertWeights, down: ExpertWeights, gate: Gate, like: Tensor
+) -> ExpertsForManyRows | None:
+    """Return the first outside kernel that applies to these experts and passes, if there is one."""
+    for kernel in in_order(ops.outside_experts):
+        run = kernel.pack(up, down, gate, like)
+        if run is None:
+            continue
+        key = (kernel, gate, _form_of(up), _form_of(down))
+        check = partial(_check_outside_experts, kernel, up, down, gate, like)
+        if _passes(key, check, like, _to_next_in_order(kernel.name)):
+            note_fast_path(f"{kernel.name} from {kernel.min_rows} rows an expert")
+            return ExpertsForManyRows(kernel.min_rows, run)
+    return None

@@ -16,6 +16,7 @@ import torch
 
 from despina.engine.ops.cpu.portable import PORTABLE_OPS
 from despina.engine.ops.interface import Ops, OpShapes
+from despina.engine.ops.outside import allowed_names
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.ops.self_test import SELF_TESTS, compare_with_reference
 from despina.engine.ops.slow_paths import log_slow_path, note_fast_path, report_slow_path
@@ -62,6 +63,7 @@ def cpu_kernels() -> Any:
 
 def select_ops(*shapes: OpShapes) -> Ops:
     """Choose the ops for a model whose decoder and tower have these `shapes`."""
+    allowed_names()  # which refuses a bad value, whatever the model and the device
     if _choice() == "reference":
         effect = "The much slower reference ops run, without graphs"
         report_slow_path(effect, cause="DESPINA_OPS is reference", remedy="unset DESPINA_OPS")

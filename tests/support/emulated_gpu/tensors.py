@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tests.support.emulated_gpu.kernel import GpuFault
+from tests.support.emulated_gpu.scaled_mm import STAND_INS
 from tests.support.emulated_gpu.stream import POISON, Stream
 
 CUDA = torch.device("cuda", 0)
@@ -126,6 +127,7 @@ class GpuTensors(TorchFunctionMode):
         if name == "copy_":
             return self._copy(*arguments, **options)
         self._check(name, arguments, options)
+        function = STAND_INS.get(name, function)
         return self._run(name, _in_float32(function) if name in _PRODUCTS else function, arguments, options)
 
     def _create(self, name: str, function: Any, arguments: tuple, options: dict) -> Any:

@@ -10,11 +10,24 @@ from despina.engine.ops.cuda.norm import norm
 from despina.engine.ops.cuda.rotary import rotate_and_store
 from despina.engine.ops.cuda.router import route
 from despina.engine.ops.cuda.sampling import sample
+from despina.engine.ops.cuda.scaled_grouped_mm import SCALED_GROUPED_MM
+from despina.engine.ops.cuda.scaled_mm import SCALED_MM
 from despina.engine.ops.cuda.scan import scan
 from despina.engine.ops.interface import Ops
 
 KERNEL_OPS = Ops(
-    *(norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan, pack_quantized),
+    norm=norm,
+    activate=activate,
+    rotate_and_store=rotate_and_store,
+    attend=attend,
+    sample=sample,
+    route=route,
+    experts=experts,
+    convolve=convolve,
+    scan=scan,
+    pack_quantized=pack_quantized,
+    outside_products=(SCALED_MM,),
+    outside_experts=(SCALED_GROUPED_MM,),
     capturable=True,
     attention_planner=SplitKVPlanner,
 )
