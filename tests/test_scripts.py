@@ -72,7 +72,7 @@ def test_the_gpu_scripts_first_parts_in_tiny_form(tmp_path):
         *[("at_most", 60, "ms")] * 2,
         ("at_least", 60, "% of bandwidth"),
         ("at_least", 50, "% of matrix rate"),
-        *[("at_least", ratio, "x bfloat16") for ratio in (1.6, 1.4, 2.3)],
+        *[("at_least", ratio, "x bfloat16") for ratio in (1.6, 1.3, 1.4, 2.3, 1.3)],
         *[("at_most", 1.15, "x a decode step")] * 2,
     ]
     # torch's flash attention has no CPU kernel, so here is a peer that fails and ends nothing.
@@ -83,7 +83,7 @@ def test_the_gpu_scripts_first_parts_in_tiny_form(tmp_path):
 def test_the_gpu_script_in_its_tiny_form(tmp_path):
     parts = tiny_results(tmp_path, "rest")
     assert parts["graphs"]["tests"].keys() == parts["parity"]["tests"].keys() == {"passed"}
-    assert [ratio for _, ratio, _ in targets_of(parts)] == [10, 5, 5, 5, 5]
+    assert [ratio for _, ratio, _ in targets_of(parts)] == [*[60] * 5, 10, 5, 5, 5, 5]
 
 
 def test_the_gpu_script_fails_when_a_part_does(tmp_path):

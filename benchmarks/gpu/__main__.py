@@ -9,8 +9,9 @@ from pathlib import Path
 
 from benchmarks.gpu.report import Report
 
-_PARTS = ("serve", "attention", "limits", "tower", "stall", "experts", "quantized", "speculation")
+_PARTS = ("serve", "attention", "limits", "tower", "stall", "experts", "quantized", "speculation", "products")
 _MODULES = {name: name for name in _PARTS}
+_MODULES |= dict.fromkeys(("qwen3_5", "gpt_oss"), "quantized_experts")
 _MODULES |= dict.fromkeys(("llama", "paligemma", "pixtral", "fuyu", "mllama"), "against_generate")
 
 

@@ -85,6 +85,12 @@ def prefill_operations(core: EngineCore, length: int) -> int:
     return 2 * _num_weights(core)[0] * length + attention
 
 
+def start_core(settings: Settings) -> EngineCore:
+    core = load_engine_core(load_family(Checkpoint.open(settings)), settings, "auto")
+    freeze_gc()  # as the engine process does
+    return core
+
+
 def load_core(name: str, scratch: Path, is_tiny: bool, num_blocks: int, **more: object) -> EngineCore:
     settings = Settings(
         model=str(write_checkpoint(name, scratch, is_tiny)),
@@ -93,9 +99,7 @@ def load_core(name: str, scratch: Path, is_tiny: bool, num_blocks: int, **more: 
         num_gpu_blocks_override=512 if is_tiny else num_blocks,
         **more,
     )
-    core = load_engine_core(load_family(Checkpoint.open(settings)), settings, "auto")
-    freeze_gc()  # as the engine process does
-    return core
+    return start_core(settings)
 
 
 def run(report: Report, scratch: Path) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -10,24 +11,52 @@ from benchmarks.gpu.report import Report
 
 _W4A16 = {"weights": {"num_bits": 4, "group_size": 128, "strategy": "group"}}
 _CHECKPOINT = {"quant_method": "compressed-tensors", "config_groups": {"all": _W4A16}}
-# Settings, and the targets for one stream and for prefill.
-_WAYS = {
-    "bfloat16": ({}, None, None),
-    "FP8": ({"quantization": "fp8"}, 1.6, 1.4),
-    "W4A16": ({"hf_overrides": {"quantization_config": _CHECKPOINT}}, 2.3, None),
-}
+_ONE_STREAM, _MANY_STREAMS, _PREFILL = "one stream", "64 streams", "prefill of 4k"
+
+
+class Form(NamedTuple):
+    name: str
+    settings: dict[str, object]
+    targets: dict[str, float]  # for each kind of work, as times the speed of bfloat16
+
+
+_BFLOAT16 = Form("bfloat16", settings={}, targets={})
+_QUANTIZED = [
+    Form("FP8", {"quantization": "fp8"}, {_ONE_STREAM: 1.6, _MANY_STREAMS: 1.3, _PREFILL: 1.4}),
+    Form(
+        "W4A16",
+        {"hf_overrides": {"quantization_config": _CHECKPOINT}},
+        {_ONE_STREAM: 2.3, _MANY_STREAMS: 1.3},
+    ),
+]
+
+
+def _measure(report: Report, form: Form, scratch: Path) -> dict[str, float]:
+    """Load the model in `form`, report its speeds, and return the seconds for each kind of work."""
+    gc.unfreeze()  # so that the model before this one is freed
+    gc.collect()
+    torch.cuda.empty_cache()
+    num_tokens = 16 if report.is_tiny else 256
+    length = 64 if report.is_tiny else 4096
+    core = load_core("llama", scratch, report.is_tiny, num_blocks=2048, **form.settings)
+    seconds = {
+        _ONE_STREAM: decode_seconds(core, [32], num_tokens),
+        _MANY_STREAMS: decode_seconds(core, [32] * 64, num_tokens),
+        _PREFILL: first_token_seconds(core, [], length, 5),
+    }
+    report.figure(f"{form.name}, {_ONE_STREAM}, speed", 1 / seconds[_ONE_STREAM], "tok/s")
+    report.figure(f"{form.name}, {_MANY_STREAMS}, speed", 64 / seconds[_MANY_STREAMS], "tok/s")
+    report.figure(f"{form.name}, {_PREFILL}, time", 1000 * seconds[_PREFILL], "ms")
+    return seconds
 
 
 def run(report: Report, scratch: Path) -> None:
-    (num_tokens, length), seconds = (16, 64) if report.is_tiny else (256, 4096), {}
-    for way, (settings, *targets) in _WAYS.items():
-        with report.attempt(way):
-            core = load_core("llama", scratch, report.is_tiny, num_blocks=1024, **settings)
-            seconds[way] = decode_seconds(core, [32], num_tokens), first_token_seconds(core, [], length, 5)
-            report.figure(f"{way}, one stream, speed", 1 / seconds[way][0], "tok/s")
-            report.figure(f"{way}, prefill of 4k, time", 1000 * seconds[way][1], "ms")
-            for at, work in enumerate(("one stream", "prefill of 4k") if settings else ()):
-                ratio = seconds["bfloat16"][at] / seconds[way][at]
-                report.figure(f"{way}, {work}", ratio, "x bfloat16", at_least=targets[at])
-            del core
-            gc.unfreeze(), gc.collect(), torch.cuda.empty_cache()
+    baseline = {}
+    with report.attempt(_BFLOAT16.name):
+        baseline = _measure(report, _BFLOAT16, scratch)
+    for form in _QUANTIZED:
+        with report.attempt(form.name):
+            seconds = _measure(report, form, scratch)
+            for work, baseline_seconds in baseline.items():
+                ratio = baseline_seconds / seconds[work]
+                report.figure(f"{form.name}, {work}", ratio, "x bfloat16", at_least=form.targets.get(work))

@@ -33,6 +33,46 @@ def _qwen3_moe(_: object) -> tuple[hf.PretrainedConfig, object]:
     ), None
 
 
+def _gpt_oss(_: object) -> tuple[hf.PretrainedConfig, object]:
+    """Return gpt-oss-120b's config."""
+    sizes = _sizes(2880, 36, 64, 2880, num_key_value_heads=8, head_dim=64, vocab_size=201088)
+    return hf.GptOssConfig(**sizes, num_local_experts=128, num_experts_per_tok=4, sliding_window=128), None
+
+
+def _qwen3_5_moe(small: hf.Qwen3VLProcessor) -> tuple[hf.PretrainedConfig, object]:
+    """Return Qwen3.5-35B-A3B's config."""
+    small.image_processor = hf.Qwen2VLImageProcessor(patch_size=16)
+    small.video_processor = hf.Qwen3VLVideoProcessor(patch_size=16)
+    text = {
+        "vocab_size": 248320,
+        "hidden_size": 2048,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_interleaved": True,
+            "mrope_section": [11, 11, 10],
+        },
+    }
+    config = hf.Qwen3_5MoeConfig(
+        text_config=text,
+        vision_config={"out_hidden_size": 2048},
+        image_token_id=small.image_token_id,
+        video_token_id=small.video_token_id,
+    )
+    return config, small
+
+
 def _paligemma(small: hf.PaliGemmaProcessor) -> tuple[hf.PretrainedConfig, object]:
     images = hf.SiglipImageProcessor(size={"height": 224, "width": 224})
     images.image_seq_length = 256
@@ -83,6 +123,8 @@ def _qwen2_5_vl(small: hf.Qwen2_5_VLProcessor) -> tuple[hf.PretrainedConfig, obj
 REAL = {
     "llama": _llama,
     "qwen3_moe": _qwen3_moe,
+    "gpt_oss": _gpt_oss,
+    "qwen3_5_moe": _qwen3_5_moe,
     "paligemma": _paligemma,
     "pixtral": _pixtral,
     "fuyu": _fuyu,

@@ -9,12 +9,13 @@ from ci.gpu_check.environment import ROOT
 
 _AGAINST_GENERATE = ("llama", "paligemma", "pixtral", "fuyu", "mllama")
 _TARGETS = ("attention", "limits", "tower", "stall", "experts", "quantized", "speculation")
+_QUANTIZED = ("qwen3_5", "gpt_oss", "products")
 GROUPS = {
     # Correctness from end to end and of each kernel, then every figure of the target table.
     "first": ("serve", "kernels", *_TARGETS),
-    # These load dozens of tiny models, each with kernels to compile, or wait for `generate`.
-    "rest": ("graphs", "parity", *_AGAINST_GENERATE),
-    "speed": (*_TARGETS, *_AGAINST_GENERATE),
+    # These load dozens of tiny models or a very large one, compile many kernels, or wait for `generate`.
+    "rest": ("graphs", "parity", *_QUANTIZED, *_AGAINST_GENERATE),
+    "speed": (*_TARGETS, *_QUANTIZED, *_AGAINST_GENERATE),
 }
 NAMES = GROUPS["first"] + GROUPS["rest"]
 # A part's folders of tests, and the few of them that the tiny form runs.

@@ -6,6 +6,7 @@ import itertools
 import json
 import sys
 import types
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,10 +16,11 @@ import transformers as hf
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
 
-from benchmarks.gpu import limits, serve
+from benchmarks.gpu import limits, product_peers, products, quantized_experts, serve
 from benchmarks.gpu.attention import Measured, measure_peer, our_attention
 from benchmarks.gpu.attention_inputs import AttentionInputs, Heads
 from benchmarks.gpu.attention_peers import installed_peers
+from benchmarks.gpu.product_inputs import SCHEMES, ExpertsCase, ExpertSizes, LinearCase
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.shapes import photos, write_checkpoint
 from benchmarks.gpu.stall import waits_during
@@ -30,6 +32,8 @@ from despina.engine.inputs.input_processor import prompt_builder
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.registry import load_family
+from despina.engine.ops import reference
+from despina.engine.ops.interface import OutsideExperts, OutsideProduct
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.startup.sizing import Sizing
 from tests.support import pb_utils
@@ -163,6 +167,103 @@ def test_the_real_qwen_has_its_size_and_takes_1080p_whole(tmp_path):
     (item,) = part.prompt.all_media
     assert len(item.positions) == 39 * 69
     assert image_operations(tmp_path, file, item) == pytest.approx(16.2e12, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("part", "billions", "gigabytes"), [("qwen3_5", 35.1, 3.48), ("gpt_oss", 116.8, 5.00)]
+)
+def test_the_quantised_experts_have_their_published_sizes(part, billions, gigabytes, tmp_path):
+    """The sizes leave out Qwen's prediction layer. A step reads about 3 and 5.1 billion weights."""
+    served = quantized_experts.MODELS[part]
+    family = load_family(Checkpoint.open(quantized_experts.settings_of(served, tmp_path, is_tiny=False)))
+    with torch.device("meta"):
+        model = family.model_class._from_config(copy.deepcopy(family.config))
+    assert model.num_parameters() / 1e9 == pytest.approx(billions, abs=0.05)
+    step_bytes = quantized_experts.step_bytes(family, served.bytes_per_code)
+    assert step_bytes / 1e9 == pytest.approx(gigabytes, abs=0.01)
+
+
+def test_a_tokens_bytes_are_those_of_its_experts():
+    case = ExpertsCase.draw(SCHEMES["MXFP4"], ExpertSizes(count=4, top_k=2, hidden_size=64, mlp_size=32))
+    assert case.bytes_per_token == 2 * 3 * 64 * 32 * 17 / 32
+
+
+class FakeHummingLayer(torch.nn.Module):
+    """Takes the arguments that we give Humming's layer, and reads its tensors as Humming's schema says."""
+
+    FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+    def __init__(
+        self, *, shape_n, shape_k, weight_config, input_config, pad_n_to_multiple, pad_k_to_multiple,
+        num_experts, torch_dtype,
+    ):  # fmt: skip
+        super().__init__()
+        self.shape = (num_experts, shape_n, shape_k) if num_experts else (shape_n, shape_k)
+        self.config = weight_config
+        self.is_transformed = False
+
+    def load_from_tensors(self, tensors):
+        words, scales = tensors["weight"], tensors["weight_scale"].float()
+        assert words.dtype == torch.int32
+        nibbles = (words[..., None] >> torch.arange(0, 32, 4) & 15).flatten(-2)
+        codes = {
+            "uint4": nibbles - 8,
+            "float4e2m1": torch.cat([self.FP4, -self.FP4])[nibbles],
+            "float8e4m3": words.view(torch.float8_e4m3fn).float(),
+        }[self.config["dtype"]]
+        scales = scales.repeat_interleave(self.config.get("group_size_n", 1), dim=-2)
+        self.values = codes * scales.repeat_interleave(self.config["group_size"] or self.shape[-1], dim=-1)
+        assert self.values.shape == self.shape
+
+    def transform(self):
+        self.is_transformed = True
+
+    def forward(self, x, expert_layout=None, compute_config=None):
+        assert self.is_transformed
+        if expert_layout is None:
+            return x @ self.values.T
+        assert compute_config == {"gemm_type": "grouped_contiguous"} and expert_layout.dtype == torch.int64
+        pairs = zip(pieces(x, expert_layout), self.values, strict=True)
+        return torch.cat([rows @ matrix.T for rows, matrix in pairs])
+
+
+@pytest.mark.parametrize("form", SCHEMES)
+def test_a_products_peer_is_timed_only_if_it_applies_and_agrees(form, monkeypatch, tmp_path):
+    humming = types.ModuleType("humming")
+    humming.__spec__ = importlib.machinery.ModuleSpec("humming", None)
+    monkeypatch.setitem(sys.modules, "humming", humming)
+    monkeypatch.setitem(sys.modules, "humming.layer", types.SimpleNamespace(HummingLayer=FakeHummingLayer))
+
+    def right_product(weight, bias, like):
+        return reference.pack_quantized(weight, bias)
+
+    def wrong_experts(up, down, gate, like):
+        return lambda x, ids, scores, first_expert: reference.experts(x, ids, scores, up, down, gate, 1)
+
+    ops = replace(
+        REFERENCE_OPS,
+        outside_products=(
+            OutsideProduct("right", 9, right_product),
+            OutsideProduct("no", 9, lambda *_: None),
+        ),
+        outside_experts=(OutsideExperts("wrong", 9, wrong_experts),),
+    )
+    report = Report("products", is_tiny=True)
+    linear_case = LinearCase.draw(SCHEMES[form], (128, 256), total_bytes=1 << 16)
+    linear = products.measure_linear(report, "linear", linear_case, ops, [3])
+    experts_case = ExpertsCase.draw(SCHEMES[form], ExpertSizes(4, 2, 256, 256))
+    experts = products.measure_experts(report, "experts", experts_case, ops, [3])
+    monkeypatch.setenv(PATH_VARIABLE, str(tmp_path / "events"))
+    for race, peers in ((linear, product_peers.linear_peers), (experts, product_peers.experts_peers)):
+        for name, pack in peers(ops).items():
+            products.measure_peer(report, name, pack, race)
+    events = [json.loads(line) for line in (tmp_path / "events").read_text().splitlines()]
+    assert [(kind, event["name"]) for kind, event in events] == [
+        ("figure", "right, linear, batch of 3"),
+        ("figure", "Humming, linear, batch of 3"),
+        ("peer_failure", "wrong, experts, batch of 3"),
+        ("figure", "Humming, experts, batch of 3"),
+    ]
 
 
 def test_steps_are_timed_when_they_overlap_as_on_a_gpu(tiny, monkeypatch):
