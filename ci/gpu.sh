@@ -2,6 +2,7 @@
 # Checks and times the GPU path from the source tree. Needs no network, weights or Triton server.
 #
 #   ci/gpu.sh [PART...]         all parts by default, the most telling first; writes gpu-results.json
+#   ci/gpu.sh --emulated        with no GPU: the compiled kernels and whole loads, on an emulated one
 #   ci/gpu.sh --cpu [PART...]   a tiny form, with no GPU
 #   ci/gpu.sh --fetch           with a network: put the small dependencies that GPU images often lack
 #                               into .whl/, to be taken along

@@ -22,8 +22,8 @@ NUM_TOKENS = 160  # enough for several responses, although tokens that wait are 
 _TOLERANCE = 1e-3
 
 
-def _request(case: Case, config: pb_utils.ModelConfig) -> pb_utils.InferenceRequest:
-    sampling = {"max_tokens": NUM_TOKENS, "temperature": 0, "ignore_eos": True, "logprobs": 5}
+def streaming_request(case: Case, config: pb_utils.ModelConfig, num_tokens: int) -> pb_utils.InferenceRequest:
+    sampling = {"max_tokens": num_tokens, "temperature": 0, "ignore_eos": True, "logprobs": 5}
     return config.request(
         text_input=[case.text.encode()],
         image=[base64.b64encode(image) for image in case.images],
@@ -88,7 +88,9 @@ def run(report: Report, scratch: Path) -> None:
 
     on_gpu = torch.cuda.is_available() or not report.is_tiny
     config = TritonPythonModel.auto_complete_config(pb_utils.ModelConfig("GPU" if on_gpu else "CPU"))
-    requests, model, start = [_request(case, config) for case in CASES], TritonPythonModel(), time.monotonic()
+    requests = [streaming_request(case, config, NUM_TOKENS) for case in CASES]
+    model = TritonPythonModel()
+    start = time.monotonic()
     try:
         model.initialize(config.initialize_args())
         report.figure("Loading a tiny model", time.monotonic() - start, "s")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ci.gpu_check import wheels
 from ci.gpu_check.environment import describe_machine, prepare_environment
-from ci.gpu_check.parts import GROUPS, NAMES, select_parts
+from ci.gpu_check.parts import GROUPS, NAMES, emulated_part, select_parts
 from ci.gpu_check.results import Results
 from ci.gpu_check.runner import run_parts
 
@@ -19,6 +19,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("ci/gpu.sh", description=__doc__, epilog=f"Groups of parts. {groups}.")
     parser.add_argument("parts", nargs="*", metavar="PART", help="parts or groups; by default all")
     parser.add_argument("--cpu", action="store_true", help="the tiny form, whose figures mean nothing")
+    parser.add_argument("--emulated", action="store_true", help="the checks on the emulated GPU, and no part")
     parser.add_argument("--fetch", action="store_true", help="download the wheels to take along, and exit")
     parser.add_argument("--wheels", type=Path, default=Path(".whl"), help="their folder (%(default)s)")
     parser.add_argument(
@@ -29,8 +30,12 @@ def _parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_intermixed_args()
     if unknown := [name for name in arguments.parts if name not in (*NAMES, *GROUPS)]:
         parser.error(f"unknown part {unknown[0]}; choose from {' '.join([*NAMES, *GROUPS])}")
+    if arguments.emulated and (arguments.parts or arguments.cpu):
+        parser.error("--emulated takes no parts, and no --cpu")
     if arguments.workers is None:
-        arguments.workers = 1 if arguments.cpu else min(8, len(os.sched_getaffinity(0)) // 2)
+        num_cores = len(os.sched_getaffinity(0))
+        cores_per_worker = 1 if arguments.emulated else 2
+        arguments.workers = 1 if arguments.cpu else min(8, num_cores // cores_per_worker)
     return arguments
 
 
@@ -40,14 +45,18 @@ def main() -> int:
         print(f"{arguments.wheels} holds {wheels.fetch(arguments.wheels) / 2**20:.1f} MiB")
         return 0
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # end as on Ctrl-C
-    parts = select_parts(arguments.parts, arguments.cpu, arguments.workers, arguments.limit)
-    results = Results(arguments.results, [part.name for part in parts], arguments.cpu)
+    if arguments.emulated:
+        parts = [emulated_part(arguments.workers, arguments.limit)]
+    else:
+        parts = select_parts(arguments.parts, arguments.cpu, arguments.workers, arguments.limit)
+    hides_gpu = arguments.cpu or arguments.emulated
+    results = Results(arguments.results, [part.name for part in parts], hides_gpu)
     with tempfile.TemporaryDirectory() as packages:
         wheels.install_missing(arguments.wheels, Path(packages))
-        environment = prepare_environment(Path(packages), arguments.cpu)
+        environment = prepare_environment(Path(packages), hides_gpu)
         results.describe(machine := describe_machine(environment))
-        if not (arguments.cpu or machine["card"]):
-            sys.exit("No GPU. The tiny form is ci/gpu.sh --cpu")
+        if not (hides_gpu or machine["card"]):
+            sys.exit("No GPU. Without one, run ci/gpu.sh --emulated or ci/gpu.sh --cpu")
         return 0 if run_parts(parts, environment, results) else 1
 
 

@@ -15,7 +15,7 @@ _LIBRARIES = ("torch", "triton", "transformers", "numpy", "vllm")
 _UNSET = ("PYTHONDONTWRITEBYTECODE", "PYTEST_ADDOPTS", "TRITON_INTERPRET", "DESPINA_OPS")
 
 
-def prepare_environment(packages: Path, is_tiny: bool) -> dict[str, str]:
+def prepare_environment(packages: Path, hides_gpu: bool) -> dict[str, str]:
     """Make the source tree importable through `packages`, and return the parts' environment variables."""
     (packages / "despina").symlink_to(ROOT / "src")
     for name in ("benchmarks", "tests"):  # a namespace package would lose to an installed one of its name
@@ -24,7 +24,7 @@ def prepare_environment(packages: Path, is_tiny: bool) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name not in _UNSET}
     path = os.pathsep.join(filter(None, [str(packages), inherited.get("PYTHONPATH")]))
     ours = {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
-    return inherited | ours | ({"CUDA_VISIBLE_DEVICES": ""} if is_tiny else {})
+    return inherited | ours | ({"CUDA_VISIBLE_DEVICES": ""} if hides_gpu else {})
 
 
 def describe_machine(environment: dict[str, str]) -> dict[str, Any]:

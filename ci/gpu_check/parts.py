@@ -2,7 +2,7 @@
 
 import re
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 
 from ci.gpu_check.environment import ROOT
@@ -61,6 +61,12 @@ def _part(name: str, is_tiny: bool, num_workers: int, limit_seconds: float | Non
     folders, few = TESTS[name]
     selection = [*marked_files(*folders), "-m", "device or gpu", *(["-k", few] if is_tiny else [])]
     return pytest_part(name, selection, num_workers, limit_seconds)
+
+
+def emulated_part(num_workers: int, limit_seconds: float | None) -> Part:
+    """Make the part that runs the compiled kernels and whole loads on the emulated GPU."""
+    part = pytest_part("emulated", ["tests/emulated"], num_workers, limit_seconds or 900)
+    return replace(part, variables=part.variables | {"OMP_NUM_THREADS": "1"})
 
 
 def select_parts(

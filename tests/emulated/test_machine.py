@@ -73,7 +73,9 @@ def shift_kernel(values, READ: tl.constexpr, WRITE: tl.constexpr):
     tl.store(values + WRITE * program, tl.load(values + 1 + READ * program) + program + 1)
 
 
-@pytest.mark.parametrize(("read", "write"), [(0, 0), (0, 1), (-1, 2)], ids=["two writes", "read, write", "write, read"])
+@pytest.mark.parametrize(
+    ("read", "write"), [(0, 0), (0, 1), (-1, 2)], ids=["two writes", "read, write", "write, read"]
+)
 def test_a_race_between_programs_is_noticed(read, write, gpu):
     with pytest.raises(GpuFault, match="two programs"):
         shift_kernel[(2,)](torch.zeros(4, device="cuda"), read, write)
@@ -96,7 +98,9 @@ def test_conversions_are_torchs(dtype, gpu):
     """Every value of the narrow type, and each midpoint with both of its neighbours."""
     bits = torch.arange(1 << 16).to(torch.int16 if dtype.itemsize == 2 else torch.uint8)
     narrow = bits.view(dtype)
-    torch.testing.assert_close(converted(narrow, torch.float32), narrow.float(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        converted(narrow, torch.float32), narrow.float(), rtol=0, atol=0, equal_nan=True
+    )
 
     ordered = narrow.float().nan_to_num(0, 0, 0).sort().values
     midpoints = ordered / 2 + ordered.roll(1) / 2

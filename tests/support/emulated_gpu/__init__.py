@@ -90,13 +90,13 @@ def _cuda_functions(stream: Stream, capability: int, num_processors: int) -> dic
         "reset_peak_memory_stats": None,
         "empty_cache": None,
         "current_stream": stream,
-        "Stream": stream,
         "stream": nullcontext(),
         "graph_pool_handle": None,
     }
     return {name: partial(_answer, value) for name, value in answers.items()} | {
-        "Event": partial(Event, stream),
-        "CUDAGraph": partial(Graph, stream),
+        "Stream": _class_of(lambda: stream),
+        "Event": _class_of(partial(Event, stream)),
+        "CUDAGraph": _class_of(partial(Graph, stream)),
         "graph": stream.capture,
         "synchronize": lambda device=None: stream.synchronize(),
         "is_current_stream_capturing": lambda: stream.captured is not None,
@@ -106,6 +106,11 @@ def _cuda_functions(stream: Stream, capability: int, num_processors: int) -> dic
 
 def _answer(value: Any, *arguments: Any, **options: Any) -> Any:
     return value
+
+
+def _class_of(make: Callable[[], Any]) -> type:
+    """Return a class whose instances come from `make`. Libraries name these in annotations, as classes."""
+    return type("Emulated", (), {"__new__": lambda *arguments, **options: make()})
 
 
 @contextmanager

@@ -99,7 +99,7 @@ class Stream:
 
 
 class Event:
-    def __init__(self, stream: Stream, **options: object) -> None:
+    def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._num_copies = 0
 
