@@ -49,9 +49,11 @@ def is_slow(item):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
         items[:] = [item for item in items if not is_slow(item)]
-    # Long files first, so that both workers end together.
+    # Long files first, so that both workers end together. But the emulated GPU comes last, since libraries
+    # remember that they have seen a GPU.
     items.sort(
         key=lambda item: (
+            item.nodeid.startswith("tests/emulated"),
             item.path.stem != "test_parity",
             item.nodeid.startswith(("tests/engine", "tests/multi")),
         )

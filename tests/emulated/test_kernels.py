@@ -1,16 +1,11 @@
 """Every kernel's self-test, compiled for sm_90 in bfloat16, at the sizes of real models."""
 
-import importlib
-import pkgutil
 from dataclasses import replace
 
 import pytest
 import torch
-import triton
 
-from despina.engine.ops import cuda
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
-from despina.engine.ops.interface import Gate
 from despina.engine.ops.quantized import FP8
 from despina.engine.ops.self_test import SELF_TESTS, compare_with_reference
 from tests.support.shapes import MIXER_OPS, real_mixer_shapes, real_shapes

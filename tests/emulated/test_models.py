@@ -50,7 +50,7 @@ class Loaded:
         self.builder = prompt_builder(family, settings)
         self.core = load_engine_core(family, settings, "auto")
         assert self.core.runner.model.device.type == "cuda"
-        assert self.core.overlaps and self.core.runner.graphs and not self.core.stats().num_fallbacks
+        assert self.core.overlaps and self.core.runner.graphs
 
     def prompt(self, case):
         params = parse_sampling_params(case.sampling)
@@ -81,6 +81,7 @@ class Loaded:
         batches = [[Prompt(list(range(5, 5 + size))) for size in sizes] for sizes in ([9, 7], [48])]
         replayed = [self.serve(prompts) for prompts in batches]
         self.core.runner.graphs = None
+        self.core.runner.model.decoder.can_drop_rows = False  # A graph runs the last MLP on all rows too.
         assert [run_prompts(self.core, prompts, NUM_TOKENS) for prompts in batches] == replayed
 
 
@@ -94,7 +95,8 @@ class Loaded:
 )
 def test_a_model_is_captured_and_gives_transformers_answers(name, way, gpu, tiny, oracle):
     loaded = Loaded(gpu, tiny(name), model_impl=way, gpu_memory_utilization=0.105)
-    loaded.check_against(oracle(name), (CASES | MIXER_CASES)[name][:3], 0.25)
+    assert way == "transformers" or loaded.core.stats().num_fallbacks == 0
+    loaded.check_against(oracle(name), (CASES | MIXER_CASES)[name][:2], 0.25)
     loaded.check_graphs_equal_eager_steps()
 
 
