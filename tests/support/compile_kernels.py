@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from despina.engine.ops.cuda import attention_plan, tiling
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.matmul import Groups, matmul
+from despina.engine.ops.cuda.packing import pack_weight
 from despina.engine.ops.cuda.tiling import Gpu
 from despina.engine.ops.interface import Gate
 from despina.engine.ops.quantized import FP8
@@ -43,7 +44,13 @@ def multiply(form, shapes):
     weight, x = random_weight(form, 256, 4096), torch.empty(300, 4096, dtype=shapes.dtype)
     for count in (1, 40, 300):
         KERNEL_OPS.pack_quantized(weight, None)(x[:count])
-    matmul(x[:1], weight, None, Groups(torch.zeros(1, 2, dtype=torch.int32), count_held=2), Gate("silu"))
+    matmul(
+        x[:1],
+        pack_weight(weight),
+        None,
+        Groups(torch.zeros(1, 2, dtype=torch.int32), count_held=2),
+        Gate("silu"),
+    )
 
 
 def compile_all(capability, shapes, names):

@@ -7,6 +7,7 @@ from despina.engine.ops.cuda.convolution import convolve
 from despina.engine.ops.cuda.experts import experts
 from despina.engine.ops.cuda.matmul import pack_quantized
 from despina.engine.ops.cuda.norm import norm
+from despina.engine.ops.cuda.packing import pack_experts
 from despina.engine.ops.cuda.rotary import rotate_and_store
 from despina.engine.ops.cuda.router import route
 from despina.engine.ops.cuda.sampling import sample
@@ -28,6 +29,7 @@ KERNEL_OPS = Ops(
     pack_quantized=pack_quantized,
     outside_products=(SCALED_MM,),
     outside_experts=(SCALED_GROUPED_MM,),
+    pack_experts=pack_experts,
     capturable=True,
     attention_planner=SplitKVPlanner,
 )

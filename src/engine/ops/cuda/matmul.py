@@ -1,7 +1,11 @@
-"""The matrix product of quantised layers, and the grouped product of experts, dense or quantised."""
+"""The matrix product of quantised layers, and the grouped product of experts, dense or quantised.
+
+The weights are the left operand. The tensor cores take that one from registers, where it is unpacked, and
+a few tokens fill the narrow side of their tile.
+"""
 
 import math
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,23 +13,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from despina.engine.ops.cuda import tiling
 from despina.engine.ops.cuda.activation import activated
-from despina.engine.ops.cuda.fp8 import has_fp8, readable
-from despina.engine.ops.cuda.quantized import dequantize, load_weights, round_rows
+from despina.engine.ops.cuda.matmul_plan import choose_tiling, count_splits, rounds_inputs
+from despina.engine.ops.cuda.packing import PackedWeight, pack_weight
+from despina.engine.ops.cuda.quantized import dequantize, round_rows, weight_arguments
+from despina.engine.ops.cuda.unpacking import load_columns, load_weights
 from despina.engine.ops.interface import Gate, Product
 from despina.engine.ops.quantized import QuantizedWeight
 
-FEW_ROWS = 16  # with no more for each matrix, reading the weights takes longer than multiplying
 _MANY_ROWS = 256
-
-
-class Tiling(NamedTuple):
-    rows: int
-    columns: int  # of the weights: half as many results, if they are gated
-    inputs: int
-    num_warps: int
-    num_stages: int
+_SUM_TILE = 512
 
 
 class Groups(NamedTuple):
@@ -37,82 +34,73 @@ class Groups(NamedTuple):
     first_expert: int = 0
     count_held: int = 1
 
-
-def rounds_inputs(weight: Tensor | QuantizedWeight, x: Tensor, num_rows: float) -> bool:
-    """Return whether `x` is quantised too, for the GPU's 8-bit tensor cores (W8A8)."""
-    if isinstance(weight, Tensor) or not weight.rounds_inputs or num_rows <= FEW_ROWS:
-        return False
-    has_cores = has_fp8(x.device) if weight.kind == "fp8" else tiling.gpu_of(x.device).capability >= 80
-    fits_tiles = weight.scales is None or (weight.group_size >= 128 and weight.zeros is None)
-    return has_cores and fits_tiles and x.dtype != torch.float32
-
-
-def _choose_tiling(x: Tensor, weight: Tensor | QuantizedWeight, num_rows: float) -> Tiling:
-    capability, is_dense = tiling.gpu_of(x.device).capability, isinstance(weight, Tensor)
-    if capability < 80 or x.dtype == torch.float32:  # without tensor cores
-        return Tiling(16 if num_rows <= FEW_ROWS else 64, 64, 32, 8, 2)
-    if num_rows <= FEW_ROWS:  # many narrow tiles, with deep loads
-        return Tiling(16, 64, 128, 4, 4) if is_dense else Tiling(16, 32, 256, 4, 4)
-    if rounds_inputs(weight, x, num_rows):
-        return Tiling(64, 64, 128, 4, 4) if num_rows <= 96 else Tiling(128, 128, 128, 8, 3)
-    if num_rows <= 96:
-        return Tiling(64, 128 if is_dense else 64, 64, 4, 3)
-    return Tiling(128, 256 if capability == 90 and is_dense else 128, 64, 8, 3)
+    def count_tiles(self, num_pairs: int, tile_rows: int) -> int:
+        """Count the tiles of rows that the pairs may need, however they are routed."""
+        if self.ids is None:
+            return triton.cdiv(num_pairs, tile_rows)
+        if self.order is None:
+            return num_pairs
+        return min(num_pairs, num_pairs // tile_rows + self.count_held)
 
 
 @triton.jit
-def _accumulate(
-    total: tl.tensor,
-    values: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    first_row: tl.tensor,
-    rows: tl.tensor,
-    start: tl.tensor,
-    in_size: tl.tensor,
-    stride: tl.tensor,
-    KIND: tl.constexpr,
-    GROUP: tl.constexpr,
-) -> tl.tensor:
-    """Add `values` times the weights' `rows`, from the column `start` on, to `total`."""
-    INPUTS: tl.constexpr = values.shape[1]
-    if values.dtype.primitive_bitwidth == 8:
-        inputs = start + tl.arange(0, INPUTS)[:, None]
-        codes = tl.load(
-            weight + first_row * stride + (rows[None, :] * stride + inputs), inputs < in_size, 0.0
-        )
-        if scales is None:  # sm_90 sums FP8 products in fewer bits, which must not go on past a tile
-            total = tl.dot(values, codes, total, out_dtype=total.dtype, max_num_imprecise_acc=INPUTS)
-        else:
-            scale = tl.load(scales + (first_row + rows) * (in_size // GROUP) + start // GROUP)
-            total += tl.dot(values, codes) * scale.to(tl.float32)[None, :]
+def _find_pairs(
+    tile: tl.tensor,
+    ids: tl.tensor,
+    order: tl.tensor,
+    spans: tl.tensor,
+    first_expert: tl.tensor,
+    num_experts: tl.tensor,
+    num_pairs: tl.tensor,
+    PADDED_EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return the expert of a `tile` of rows, each row's pair, and which rows are not padding."""
+    rows = tl.arange(0, ROWS)
+    if ids is None:
+        expert = 0 * tile
+        pairs = tile * ROWS + rows
+        is_row = pairs < num_pairs
+    elif order is None:
+        expert = tl.load(ids + tile) - first_expert
+        pairs = tile + rows
+        is_row = rows == 0
     else:
-        part = load_weights(
-            weight, scales, zeros, first_row, rows, start, in_size, stride, KIND, GROUP, INPUTS, values.dtype
-        )
-        total = tl.dot(values, tl.trans(part), total, input_precision="ieee")
-    return total
+        candidates = tl.arange(0, PADDED_EXPERTS)
+        tile_counts = tl.cdiv(tl.load(spans + 2 * candidates + 1, candidates < num_experts, 0), ROWS)
+        is_earlier = tl.cumsum(tile_counts) <= tile
+        expert = tl.sum(is_earlier.to(tl.int32))
+        rows += (tile - tl.sum(tl.where(is_earlier, tile_counts, 0))) * ROWS
+        is_row = rows < tl.load(spans + 2 * expert + 1, expert < num_experts, 0)
+        pairs = tl.load(order + tl.load(spans + 2 * expert, expert < num_experts, 0) + rows, is_row, 0)
+    return expert, pairs, is_row
 
 
 @triton.jit
-def _finish(
-    total: tl.tensor, x_scale: tl.tensor, row_scales: tl.tensor, bias: tl.tensor, rows: tl.tensor
+def _gate(
+    first: tl.tensor,
+    up: tl.tensor,  # None if the product is not gated
+    limit: tl.tensor,
+    up_offset: tl.tensor,
+    ACTIVATION: tl.constexpr,
 ) -> tl.tensor:
-    result = total.to(tl.float32) * x_scale
-    if row_scales is not None:
-        result *= tl.load(row_scales + rows)[None, :]
-    if bias is not None:
-        result += tl.load(bias + rows)[None, :]
-    return result
+    if ACTIVATION is not None:
+        first = activated(tl.minimum(first, limit), ACTIVATION)
+    if up is not None:
+        first *= tl.minimum(tl.maximum(up, -limit), limit) + up_offset
+    return first
 
 
-@triton.jit(do_not_specialize=["first_expert", "num_experts", "num_pairs", "pairs_per_row"])
+@triton.jit(
+    do_not_specialize=["first_expert", "num_experts", "num_pairs", "pairs_per_row", "height"],
+    do_not_specialize_on_alignment=["row_scales", "bias"],
+)
 def matmul_kernel(
     output: tl.tensor,  # [pairs, out_size]
+    partial_sums: tl.tensor,  # [splits, pairs, 2 if GATED else 1, out_size]; None if it is never split
     x: tl.tensor,
-    x_scales: tl.tensor,  # this and the next eight, but for `weight`, may be None
-    weight: tl.tensor,
+    x_scales: tl.tensor,  # this and the next eight, but for `codes`, may be None
+    codes: tl.tensor,  # or the dense weights
     scales: tl.tensor,
     zeros: tl.tensor,
     row_scales: tl.tensor,
@@ -125,102 +113,217 @@ def matmul_kernel(
     num_pairs: tl.tensor,
     pairs_per_row: tl.tensor,  # of `x`
     in_size: tl.tensor,
-    stride: tl.tensor,  # of `weight`
     out_size: tl.tensor,
+    height: tl.tensor,  # of all the experts' weights
     limit: tl.tensor,
     up_offset: tl.tensor,
     KIND: tl.constexpr,  # or None, as is ACTIVATION
+    RUN_LENGTH: tl.constexpr,
     GROUP: tl.constexpr,
+    ZEROS_BESIDE_SCALES: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INPUTS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """Multiply one tile of one expert's rows by one tile of its weights."""
-    num_columns = tl.cdiv(out_size, COLUMNS)
+    """Multiply one tile of one expert's rows by one tile of its weights, over one split of the inputs."""
+    MATRICES: tl.constexpr = 2 if GATED else 1
+    RESULTS: tl.constexpr = COLUMNS // MATRICES
+    num_columns = tl.cdiv(out_size, RESULTS)
+    num_tiles = tl.num_programs(0) // num_columns
+    place = tl.program_id(0)
     # Eight row tiles go together, so that they find their weights in the L2 cache.
-    place, num_tiles = tl.program_id(0), tl.num_programs(0) // num_columns
     tile, column = tl.swizzle2d(place // num_columns, place % num_columns, num_tiles, num_columns, 8)
-    rows = tl.arange(0, ROWS)
-    if ids is None:
-        expert, is_row = 0 * tile, tile * ROWS + rows < num_pairs
-        pairs = tl.minimum(tile * ROWS + rows, num_pairs - 1)
-    elif order is None:
-        expert, pairs, is_row = tl.load(ids + tile) - first_expert, tile + 0 * rows, rows == 0
-    else:
-        candidates = tl.arange(0, PADDED_EXPERTS)
-        tile_counts = tl.cdiv(tl.load(spans + 2 * candidates + 1, candidates < num_experts, 0), ROWS)
-        is_earlier = tl.cumsum(tile_counts) <= tile
-        expert = tl.sum(is_earlier.to(tl.int32))
-        rows += (tile - tl.sum(tl.where(is_earlier, tile_counts, 0))) * ROWS
-        is_row = rows < tl.load(spans + 2 * expert + 1, expert < num_experts, 0)
-        pairs = tl.load(order + tl.load(spans + 2 * expert, expert < num_experts, 0) + rows, is_row, 0)
+    expert, pairs, is_row = _find_pairs(
+        tile, ids, order, spans, first_expert, num_experts, num_pairs, PADDED_EXPERTS, ROWS
+    )
     if (expert < 0) | (expert >= num_experts):
         return
 
-    columns, inputs = column * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, INPUTS)[None, :]
-    first = expert.to(tl.int64) * out_size * (2 if GATED else 1) + column * COLUMNS
-    own = tl.minimum(columns, out_size - 1) - column * COLUMNS  # the padding repeats a row, and needs no mask
-    x += (pairs // pairs_per_row).to(tl.int64)[:, None] * in_size + inputs
+    # A gated tile takes eight rows from each matrix in turn, so that one thread gets both sums of a result.
+    places = tl.arange(0, COLUMNS)
+    own_columns = places // 16 * 8 + places % 8 if GATED else places
+    matrix_starts = places // 8 % MATRICES * out_size
+    first_column = column * RESULTS
+    first_row = expert * MATRICES * out_size + first_column
+    # The padding repeats a row, and needs no mask.
+    weight_rows = matrix_starts + tl.minimum(own_columns, out_size - 1 - first_column)
+
+    split = tl.program_id(1)
+    num_splits = tl.num_programs(1)
+    num_steps = tl.cdiv(in_size, INPUTS)
+    tokens = pairs // pairs_per_row
+    inputs = tl.arange(0, INPUTS)[:, None]
+    x += tokens.to(tl.int64)[None, :] * in_size + inputs
+    # Where a step lies within a group, its float32 scale multiplies the step's sums, which are fewer.
+    SCALES_SUMS: tl.constexpr = GROUP >= INPUTS and zeros is None and scales.dtype.element_ty == tl.float32
+    tl.static_assert(x_scales is None or scales is None or SCALES_SUMS)
     SUMS: tl.constexpr = tl.int32 if x.dtype.element_ty == tl.int8 and scales is None else tl.float32
-    total, up, second = tl.zeros([ROWS, COLUMNS], SUMS), tl.zeros([ROWS, COLUMNS], SUMS), first + out_size
-    for at in range(0, in_size, INPUTS):
-        values = tl.load(x + at, inputs < in_size - at, 0.0)
-        total = _accumulate(
-            total, values, weight, scales, zeros, first, own, at, in_size, stride, KIND, GROUP
-        )
-        if GATED:
-            up = _accumulate(up, values, weight, scales, zeros, second, own, at, in_size, stride, KIND, GROUP)
-    x_scale = 1.0 if x_scales is None else tl.load(x_scales + pairs // pairs_per_row)[:, None]
-    result = _finish(total, x_scale, row_scales, bias, first + own)
-    if ACTIVATION is not None:
-        result = activated(tl.minimum(result, limit), ACTIVATION)
+    total = tl.zeros([COLUMNS, ROWS], SUMS)
+    first_step = split * num_steps // num_splits
+    end_step = (split + 1) * num_steps // num_splits
+    tl.assume(first_step < end_step)  # with a way round the loop, ptxas would wait after each MMA
+    # Only a loop that names its stages also loads ahead what no `dot` takes: the scales of the sums.
+    for step in tl.range(first_step, end_step, num_stages=STAGES):
+        start = step * INPUTS
+        values = tl.load(x + start, is_row[None, :] & (inputs < in_size - start), 0.0)
+        if KIND is None or x_scales is not None:
+            weights = load_columns(codes, first_row, weight_rows, start, in_size, INPUTS)
+        else:
+            weights = load_weights(
+                codes=codes,
+                scales=None if SCALES_SUMS else scales,
+                zeros=zeros,
+                first_row=first_row,
+                rows=weight_rows,
+                start=start,
+                in_size=in_size,
+                height=height,
+                KIND=KIND,
+                RUN_LENGTH=RUN_LENGTH,
+                GROUP=GROUP,
+                ZEROS_BESIDE_SCALES=ZEROS_BESIDE_SCALES,
+                INPUTS=INPUTS,
+                dtype=values.dtype,
+            )
+        if SCALES_SUMS:
+            scale = tl.load(scales + (start // GROUP * height + first_row + weight_rows[:, None]))
+            total += tl.dot(weights, values, input_precision="ieee") * scale
+        elif x_scales is not None:  # sm_90 sums FP8 products in fewer bits, which must not go on past a step
+            total = tl.dot(weights, values, total, out_dtype=SUMS, max_num_imprecise_acc=INPUTS)
+        else:
+            total = tl.dot(weights, values, total, input_precision="ieee")
+
+    sums = total.to(tl.float32)
+    if x_scales is not None:
+        sums *= tl.load(x_scales + tokens, is_row, 0.0)[None, :]
+    if row_scales is not None:
+        sums *= tl.load(row_scales + first_row + weight_rows)[:, None]
+    if bias is not None:
+        sums += tl.load(bias + first_row + weight_rows, split == 0, 0.0)[:, None]
     if GATED:
-        other = _finish(up, x_scale, row_scales, bias, second + own)
-        result *= tl.minimum(tl.maximum(other, -limit), limit) + up_offset
-    output += pairs.to(tl.int64)[:, None] * out_size + columns[None, :]
-    tl.store(output, result, is_row[:, None] & (columns < out_size)[None, :])
+        by_matrix = tl.permute(tl.reshape(sums, [COLUMNS // 16, 2, 8, ROWS]), [0, 2, 3, 1])
+        first, up = tl.split(tl.reshape(by_matrix, [RESULTS, ROWS, 2]))
+    else:
+        first = sums
+        up: tl.constexpr = None
+    columns = first_column + tl.arange(0, RESULTS)[:, None]
+    is_result = (columns < out_size) & is_row[None, :]
+    if partial_sums is not None and num_splits > 1:
+        own_sums = partial_sums + (split * num_pairs + pairs[None, :]) * MATRICES * out_size + columns
+        tl.store(own_sums, first, is_result)
+        if GATED:
+            tl.store(own_sums + out_size, up, is_result)
+    else:
+        result = _gate(first, up, limit, up_offset, ACTIVATION)
+        tl.store(output + pairs.to(tl.int64)[None, :] * out_size + columns, result, is_result)
+
+
+@triton.jit(do_not_specialize=["num_splits"])
+def sum_splits_kernel(
+    output: tl.tensor,
+    partial_sums: tl.tensor,
+    num_splits: tl.tensor,
+    out_size: tl.tensor,
+    limit: tl.tensor,
+    up_offset: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Add up the splits of one pair's sums, always in the same order, and apply the gate."""
+    pair = tl.program_id(0)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    width = 2 * out_size if GATED else out_size
+    first = tl.zeros([TILE], tl.float32)
+    up = tl.zeros([TILE], tl.float32)
+    for split in range(num_splits):
+        sums = partial_sums + (split * tl.num_programs(0) + pair) * width + columns
+        first += tl.load(sums, columns < out_size, 0.0)
+        if GATED:
+            up += tl.load(sums + out_size, columns < out_size, 0.0)
+    result = _gate(first, up if GATED else None, limit, up_offset, ACTIVATION)
+    tl.store(output + pair * out_size + columns, result, columns < out_size)
+
+
+def _gate_arguments(gate: Gate | None) -> dict[str, Any]:
+    if gate is None:
+        return {"limit": math.inf, "up_offset": 0.0, "ACTIVATION": None, "GATED": False}
+    return {
+        "limit": float(gate.limit),
+        "up_offset": float(gate.up_offset),
+        "ACTIVATION": gate.activation,
+        "GATED": gate.gated,
+    }
 
 
 def matmul(
-    x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None, groups: Groups, gate: Gate | None = None
+    x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None, groups: Groups, gate: Gate | None = None
 ) -> Tensor:
     """Multiply contiguous `x`, which has a row for each pair or for each token, and apply the `gate`."""
-    num_pairs, gated = len(x) if groups.ids is None else groups.ids.numel(), bool(gate and gate.gated)
-    tiles = _choose_tiling(x, weight, num_rows := num_pairs / groups.count_held)
-    num_tiles = (
-        num_pairs if groups.order is None else min(num_pairs, num_pairs // tiles.rows + groups.count_held)
-    )
-    num_tiles = triton.cdiv(num_pairs, tiles.rows) if groups.ids is None else num_tiles
-    out_size, columns = weight.shape[0] // groups.count_held // (1 + gated), tiles.columns // (1 + gated)
+    num_pairs = len(x) if groups.ids is None else groups.ids.numel()
+    num_rows = num_pairs / groups.count_held
+    tiles = choose_tiling(x, weight, num_rows)
+    width = weight.shape[0] // groups.count_held
+    out_size = width // 2 if gate and gate.gated else width
+    num_programs = groups.count_tiles(num_pairs, tiles.rows) * triton.cdiv(width, tiles.columns)
     output = x.new_empty((num_pairs, out_size))
-    inputs, arrays, form = cast(Any, ((x, None), (weight, None, None, None), (None, 0)))
-    if not isinstance(weight, Tensor):
-        inputs = round_rows(x, weight.codes.dtype) if rounds_inputs(weight, x, num_rows) else inputs
-        arrays = (readable(weight.codes), weight.scales, weight.zeros, weight.row_scales)
-        form = (weight.kind, 0 if weight.scales is None else weight.group_size)
-    limit, up_offset = (float(gate.limit), float(gate.up_offset)) if gate else (math.inf, 0.0)
-    matmul_kernel[(num_tiles * triton.cdiv(out_size, columns),)](
-        *(output, *inputs, *arrays, bias, *groups, num_pairs, num_pairs // len(x), x.shape[1]),
-        *(arrays[0].stride(0), out_size, limit, up_offset, *form, gate and gate.activation, gated),
-        max(512, triton.next_power_of_2(groups.count_held)),  # as in the self-test, which so compiles it
-        *(tiles.rows, columns, tiles.inputs),
+
+    num_splits = 1
+    partial_sums = x_scales = None
+    if isinstance(weight, PackedWeight):
+        # Split or not, the kernel gets the same types, so that one compiled variant serves both.
+        num_splits = count_splits(x, num_programs)
+        shape = (num_splits, num_pairs, width) if num_splits > 1 else (1,)
+        partial_sums = x.new_empty(shape, dtype=torch.float32)
+        if rounds_inputs(weight, x, num_rows):
+            x, x_scales = round_rows(x, weight.codes.dtype)
+    matmul_kernel[(num_programs, num_splits)](
+        output,
+        partial_sums=partial_sums,
+        x=x,
+        x_scales=x_scales,
+        bias=bias,
+        ids=groups.ids,
+        order=groups.order,
+        spans=groups.spans,
+        first_expert=groups.first_expert,
+        num_experts=groups.count_held,
+        num_pairs=num_pairs,
+        pairs_per_row=num_pairs // len(x),
+        out_size=out_size,
+        **weight_arguments(weight),
+        **_gate_arguments(gate),
+        # The self-test has few experts, and must compile the same variant.
+        PADDED_EXPERTS=max(512, triton.next_power_of_2(groups.count_held)),
+        ROWS=tiles.rows,
+        COLUMNS=tiles.columns,
+        INPUTS=tiles.inputs,
+        STAGES=tiles.num_stages,
         num_warps=tiles.num_warps,
-        num_stages=tiles.num_stages,
+        maxnreg=tiles.max_registers,
     )
+    if num_splits > 1:
+        sum_splits_kernel[(num_pairs, triton.cdiv(out_size, _SUM_TILE))](
+            output, partial_sums, num_splits, out_size, **_gate_arguments(gate), TILE=_SUM_TILE
+        )
     return output
 
 
 def pack_quantized(weight: QuantizedWeight, bias: Tensor | None) -> Product:
+    packed = pack_weight(weight)
+    out_size, in_size = packed.shape
+
     def multiply(x: Tensor) -> Tensor:
-        rows = x.reshape(-1, weight.shape[1]).contiguous()
+        rows = x.reshape(-1, in_size).contiguous()
         if not len(rows):
-            return x.new_empty((*x.shape[:-1], weight.shape[0]))
+            return x.new_empty((*x.shape[:-1], out_size))
         # With this many rows, unpacking once for cuBLAS costs less than unpacking in each tile.
-        if len(rows) > _MANY_ROWS and not rounds_inputs(weight, x, len(rows)):
-            return F.linear(x, dequantize(weight, x.dtype), bias)
-        return matmul(rows, weight, bias, Groups()).unflatten(0, x.shape[:-1])
+        if len(rows) > _MANY_ROWS and not rounds_inputs(packed, x, len(rows)):
+            return F.linear(x, dequantize(packed, x.dtype), bias)
+        return matmul(rows, packed, bias, Groups()).unflatten(0, x.shape[:-1])
 
     return multiply

@@ -1,0 +1,129 @@
+"""Lays a quantised matrix out at load, in the order in which the threads of a product read it."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from despina.engine.config.quantization import Kind
+from despina.engine.ops.cuda import tiling
+from despina.engine.ops.interface import ExpertWeights
+from despina.engine.ops.quantized import QuantizedWeight
+
+_MAX_PAIRED_GROUP = 32  # a step of a kernel's loop must take both groups of a word
+_WORDS_AT_ONCE = 1 << 21  # their copies take 128 MiB
+
+
+@dataclass(frozen=True)
+class PackedWeight:
+    """A quantised matrix as the GPU's kernels read it.
+
+    Its scales and zero points are in words of 32 bits, because the GPU cannot load less ahead of its use.
+    They are [groups, rows], so that those of one step of a tile lie together.
+    """
+
+    kind: Kind
+    shape: torch.Size
+    # 8-bit codes stay [rows, columns], and are not copied. For those of 4 bits, see `_deal_codes`.
+    codes: Tensor
+    run_length: int  # 0 for 8-bit codes
+    group_size: int  # 0 without scales
+    # Float32 scales fill their words. 16-bit ones are [words, rows, 2]: each shares a word with its zero
+    # point, or else with the next group's scale.
+    scales: Tensor | None
+    zeros_beside_scales: bool
+    zeros: Tensor | None  # int32, for float32 scales
+    row_scales: Tensor | None
+    rounds_inputs: bool
+
+    @property
+    def pairs_groups(self) -> bool:
+        """Tell whether the scales of two groups share a word."""
+        return self.scales is not None and self.scales.element_size() == 2 and not self.zeros_beside_scales
+
+    @property
+    def has_plain_scales(self) -> bool:
+        """Tell whether each group has a float32 scale and no more, which can multiply the group's sums."""
+        return self.scales is not None and self.scales.dtype == torch.float32 and self.zeros is None
+
+
+def _run_length(device: torch.device) -> int:
+    """Count the neighbouring columns that Triton gives one thread. A wrong count is slower, but as exact."""
+    has_warpgroups = tiling.gpu_of(device).capability // 10 in (9, 10)
+    return 2 if has_warpgroups else 4
+
+
+def _deal_codes(codes: Tensor, run_length: int) -> Tensor:
+    """Reorder 4-bit `codes`, so that each word holds eight that one thread gives to the tensor cores.
+
+    Each 32 columns are dealt to four words in turn, `run_length` at a time. Neighbours stay in the same
+    nibble of a word's two halves. The rows are padded to a multiple of 32 columns.
+    """
+    padding = -codes.shape[1] % 4
+    dealt = codes.new_empty((len(codes), codes.shape[1] + padding))
+    shifts = torch.arange(0, 16, 4, dtype=torch.int32, device=codes.device)
+    rows_at_once = max(1, _WORDS_AT_ONCE // dealt.shape[1])
+    for start in range(0, len(codes), rows_at_once):
+        rows = slice(start, start + rows_at_once)
+        words = F.pad(codes[rows], (0, padding))
+        neighbours = (words[..., None] >> shifts) & 0x000F000F
+        by_turn = neighbours.view(-1, 8 // run_length, 4, run_length // 2)
+        by_word = by_turn.transpose(1, 2).reshape(neighbours.shape)
+        dealt[rows] = (by_word << shifts).sum(dim=-1, dtype=torch.int32)
+    return dealt
+
+
+def _by_group(table: Tensor) -> Tensor:
+    return table.transpose(0, 1).contiguous()
+
+
+def _pair_groups(scales: Tensor) -> Tensor:
+    padded = F.pad(scales, (0, scales.shape[1] % 2))
+    return _by_group(padded.unflatten(1, (-1, 2)))
+
+
+def _pair_with_zeros(weight: QuantizedWeight, scales: Tensor) -> Tensor:
+    if weight.zeros is None:
+        zeros = torch.full_like(scales, 8 if weight.kind == "int4" else 0, dtype=torch.int16)
+    else:
+        zeros = weight.zeros.to(torch.int16)
+    pairs = torch.stack([scales.view(torch.int16), zeros], dim=-1)
+    return _by_group(pairs).view(scales.dtype)
+
+
+def pack_weight(weight: QuantizedWeight) -> PackedWeight:
+    """Lay `weight` out anew, and leave it as it is. The result holds nothing that it has replaced."""
+    scales = weight.scales
+    zeros = None
+    zeros_beside_scales = False
+    if scales is not None:
+        # FP8 codes and rounded inputs are multiplied first, and their sums are scaled in float32.
+        is_narrow = scales.element_size() == 2 and weight.kind != "fp8" and not weight.rounds_inputs
+        if is_narrow and weight.zeros is None and weight.group_size <= _MAX_PAIRED_GROUP:
+            scales = _pair_groups(scales)
+        elif is_narrow and weight.kind != "fp4":
+            scales = _pair_with_zeros(weight, scales)
+            zeros_beside_scales = True
+        else:
+            scales = _by_group(scales.float())
+            zeros = None if weight.zeros is None else _by_group(weight.zeros.int())
+    run_length = _run_length(weight.codes.device) if weight.kind in ("int4", "fp4") else 0
+    return PackedWeight(
+        kind=weight.kind,
+        shape=weight.shape,
+        codes=_deal_codes(weight.codes, run_length) if run_length else weight.codes.contiguous(),
+        run_length=run_length,
+        group_size=0 if scales is None else weight.group_size,
+        scales=scales,
+        zeros_beside_scales=zeros_beside_scales,
+        zeros=zeros,
+        row_scales=weight.row_scales,
+        rounds_inputs=weight.rounds_inputs,
+    )
+
+
+def pack_experts(weights: ExpertWeights) -> ExpertWeights:
+    if isinstance(weights.weight, Tensor):
+        return weights
+    return weights._replace(weight=pack_weight(weights.weight))
