@@ -1,28 +1,37 @@
-"""Random matrices in each internal form of quantised weights."""
+"""Matrices in each internal form of quantised weights."""
 
+import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from despina.engine.config.quantization import Scheme
 from despina.engine.ops.quantized import FP8, QuantizedWeight
 
-# A scheme, and the dtype of its scales.
+
+class Form(NamedTuple):
+    scheme: Scheme
+    scale_dtype: torch.dtype
+
+
 FORMS = {
-    "w4a16": (Scheme("int4", 128), torch.bfloat16),
-    "awq": (Scheme("int4", 32, has_zeros=True), torch.float16),
-    "w8a16": (Scheme("int8", 64, has_zeros=True), torch.float16),
-    "w8a8": (Scheme("int8", rounds_inputs=True), torch.float32),
-    "fp8": (Scheme("fp8", rounds_inputs=True), torch.float32),
-    "fp8_block": (Scheme("fp8", 128, rounds_inputs=True), torch.float32),
-    "nvfp4": (Scheme("fp4", 16), torch.bfloat16),
-    "mxfp4": (Scheme("fp4", 32), torch.bfloat16),
+    "w4a16": Form(Scheme("int4", 128), torch.bfloat16),
+    "awq": Form(Scheme("int4", 32, has_zeros=True), torch.float16),
+    "w8a16": Form(Scheme("int8", 64, has_zeros=True), torch.float16),
+    "w8a8": Form(Scheme("int8", rounds_inputs=True), torch.float32),
+    "fp8": Form(Scheme("fp8", rounds_inputs=True), torch.float32),
+    "fp8_block": Form(Scheme("fp8", 128, rounds_inputs=True), torch.float32),
+    "nvfp4": Form(Scheme("fp4", 16), torch.bfloat16),
+    "mxfp4": Form(Scheme("fp4", 32), torch.bfloat16),
 }
 
 
 def random_weight(form, height, width):
-    (scheme, dtype), generator = FORMS[form], torch.Generator().manual_seed(0)
-    grid = (height, width // (scheme.group_size or width))
+    """Draw a matrix of `form`, which is a Form or the name of one. Its last group may be cut short."""
+    scheme, scale_dtype = FORMS.get(form, form)
+    generator = torch.Generator().manual_seed(0)
+    grid = (height, math.ceil(width / (scheme.group_size or width)))
 
     def draw(shape):
         codes = torch.randint(1 << scheme.bits, shape, dtype=torch.uint8, generator=generator)
@@ -32,9 +41,13 @@ def random_weight(form, height, width):
 
     scales = (0.5 + torch.rand(grid, generator=generator)) / (2**scheme.bits * width**0.5 / 4)
     zeros = draw(grid).view(torch.int8) if scheme.has_zeros else None
-    weight = QuantizedWeight.of(scheme, draw((height, width)), scales.to(dtype), zeros)
-    return (
-        replace(weight, row_scales=0.5 + torch.rand(height, generator=generator))
-        if form == "nvfp4"
-        else weight
-    )
+    weight = QuantizedWeight.of(scheme, draw((height, width)), scales.to(scale_dtype), zeros)
+    if form == "nvfp4":
+        return replace(weight, row_scales=0.5 + torch.rand(height, generator=generator))
+    return weight
+
+
+def unfilled_weight(form, height, width):
+    """Return a matrix of `form` on the meta device, where any size costs nothing."""
+    one_row = random_weight(form, 1, width)
+    return one_row.map_rows(lambda field: field.new_empty((height, *field.shape[1:]), device="meta"))

@@ -11,7 +11,8 @@ from torch import Tensor
 from despina.engine.ops.cuda.matmul import Groups, matmul
 from despina.engine.ops.interface import ExpertWeights, Gate
 
-_PAIRS_AT_ONCE, _SUM_TILE = 2048, 1024
+_PAIRS_AT_ONCE = 2048
+_SUM_TILE = 1024
 
 
 @triton.jit(do_not_specialize=["num_pairs", "first_expert"])
@@ -23,7 +24,8 @@ def group_kernel(
     first_expert: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    expert, start = first_expert + tl.program_id(0), 0
+    expert = first_expert + tl.program_id(0)
+    start = 0
     for first in range(0, num_pairs, TILE):
         pairs = first + tl.arange(0, TILE)
         others = tl.load(ids + pairs, pairs < num_pairs, -1)
@@ -50,7 +52,8 @@ def weighted_sum_kernel(
     TOP_K: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    token, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    token = tl.program_id(0).to(tl.int64)
+    dims = tl.program_id(1) * TILE + tl.arange(0, TILE)
     total = tl.zeros([TILE], tl.float32)
     for rank in tl.static_range(TOP_K):
         pair = token * TOP_K + rank
@@ -58,6 +61,17 @@ def weighted_sum_kernel(
         is_held = (dims < size) & (expert >= 0) & (expert < num_experts)
         total += tl.load(scores + pair) * tl.load(parts + pair * size + dims, is_held, 0.0)
     tl.store(output + token * size + dims, total, dims < size)
+
+
+def _group_pairs(ids: Tensor, first_expert: int, count_held: int) -> Groups:
+    """Sort the pairs by expert, unless so few of them share one that sorting does not pay."""
+    num_pairs = ids.numel()
+    if len(ids) == 1 or 4 * num_pairs <= count_held:
+        return Groups(ids, first_expert=first_expert, count_held=count_held)
+    order = ids.new_empty(num_pairs)
+    spans = ids.new_empty((count_held, 2))
+    group_kernel[(count_held,)](order, spans, ids, num_pairs, first_expert, _PAIRS_AT_ONCE)
+    return Groups(ids, order, spans, first_expert, count_held)
 
 
 def experts(
@@ -69,14 +83,14 @@ def experts(
     gate: Gate,
     first_expert: int,
 ) -> Tensor:
-    (num_tokens, top_k), num_pairs, count = ids.shape, ids.numel(), up.count_held
-    order = spans = None
-    if num_tokens > 1 and 4 * num_pairs > count:  # else few pairs share an expert, and sorting does not pay
-        order, spans = ids.new_empty(num_pairs), ids.new_empty((count, 2))
-        group_kernel[(count,)](order, spans, ids, num_pairs, first_expert, _PAIRS_AT_ONCE)
-    groups, output = Groups(ids, order, spans, first_expert, count), torch.empty_like(x)
-    parts = matmul(matmul(x, up.weight, up.bias, groups, gate), down.weight, down.bias, groups)
-    weighted_sum_kernel[(num_tokens, triton.cdiv(x.shape[1], _SUM_TILE))](
-        output, parts, ids, scores, first_expert, count, x.shape[1], top_k, _SUM_TILE
+    """Run the experts, whose weights have been through `pack_experts`."""
+    num_tokens, top_k = ids.shape
+    size = x.shape[1]
+    groups = _group_pairs(ids, first_expert, up.count_held)
+    hidden = matmul(x, up.weight, up.bias, groups, gate)
+    parts = matmul(hidden, down.weight, down.bias, groups)
+    output = torch.empty_like(x)
+    weighted_sum_kernel[(num_tokens, triton.cdiv(size, _SUM_TILE))](
+        output, parts, ids, scores, first_expert, up.count_held, size, top_k, _SUM_TILE
     )
     return output

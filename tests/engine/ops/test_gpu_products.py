@@ -1,0 +1,132 @@
+"""The GPU's own quantised products at their edges: exact unpacking, odd sizes, splits and the load's work."""
+
+import gc
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from despina.engine.config.quantization import Scheme
+from despina.engine.ops import reference
+from despina.engine.ops.cuda import packing, tiling
+from despina.engine.ops.cuda.kernels import KERNEL_OPS
+from despina.engine.ops.cuda.quantized import dequantize
+from despina.engine.ops.interface import ExpertWeights, Gate
+from despina.engine.ops.quantized import FP8
+from tests.support.quantized_forms import FORMS, Form, random_weight
+from tests.support.shapes import DEVICE, H100
+
+pytestmark = pytest.mark.device
+DTYPE = torch.bfloat16
+EPSILON = torch.finfo(DTYPE).eps
+# Checkpoints seldom have these, but each has its own layout of scales and zero points.
+RARE_FORMS = {
+    "int4 in small groups": Form(Scheme("int4", 32), torch.float16),
+    "int4 by row": Form(Scheme("int4"), torch.bfloat16),
+    "int4 with float32 scales": Form(Scheme("int4", 128), torch.float32),
+    "int4 with float32 scales and zeros": Form(Scheme("int4", 64, has_zeros=True), torch.float32),
+    "int8 without zeros": Form(Scheme("int8", 128), torch.bfloat16),
+    "w8a8 in groups": Form(Scheme("int8", 128, rounds_inputs=True), torch.bfloat16),
+    "fp8 with 16-bit scales": Form(Scheme("fp8", 128, rounds_inputs=True), torch.bfloat16),
+}
+
+
+@pytest.fixture
+def many_processors(monkeypatch):
+    """Give the emulated GPU an H100's number of SMs, so that small products are split."""
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(tiling, "gpu_of", lambda _: H100)
+
+
+def draw(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(DEVICE, DTYPE)
+
+
+def assert_near(actual, expected, share):
+    errors = (actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.max() < share
+
+
+def with_extreme_scales(weight):
+    """Give the rows scales from 2^-100 to 2^24. They are powers of two, so that the weights are exact."""
+    powers = 2.0 ** torch.linspace(-100, 24, weight.shape[0]).round()
+    if weight.scales is None:
+        return replace(weight, row_scales=powers)
+    scales = powers[:, None] * 2.0 ** (torch.arange(weight.scales.shape[1]) % 3)
+    row_scales = None if weight.row_scales is None else torch.full_like(powers, 0.25)
+    return replace(weight, scales=scales.to(weight.scales.dtype), row_scales=row_scales)
+
+
+@pytest.mark.parametrize("form", ["w4a16", "nvfp4", "mxfp4", "w8a8", "fp8", "fp8_block"])
+def test_every_code_is_unpacked_exactly_at_any_scale(form):
+    weight = with_extreme_scales(random_weight(form, 32, 256))
+    assert len(weight.unpacked().view(torch.uint8).unique()) >= 2 ** FORMS[form].scheme.bits - 2
+    expected = weight.dequantize(torch.float32)
+    product = KERNEL_OPS.pack_quantized(weight.to(DEVICE), None)
+    identity = torch.eye(256, dtype=DTYPE, device=DEVICE)
+    columns = torch.cat([product(rows) for rows in identity.split(16)])
+    assert torch.equal(columns.T.float().cpu(), expected)
+    unpacked = dequantize(packing.pack_weight(weight.to(DEVICE)), DTYPE)
+    assert torch.equal(unpacked.float().cpu(), expected)
+
+
+def check_product(weight, counts, share):
+    bias = draw(weight.shape[0]) / 8
+    product = KERNEL_OPS.pack_quantized(weight.to(DEVICE), bias)
+    values = weight.dequantize(torch.float32).to(DEVICE)
+    for count in counts:
+        x = draw(count, weight.shape[1])
+        assert_near(product(x), F.linear(x.float(), values, bias.float()), share)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_uneven_splits_of_a_width_that_is_not_whole_steps(form, many_processors):
+    """The width is an odd number of groups, so that a word of scales, or of codes, may be half empty."""
+    group_size = FORMS[form].scheme.group_size or 16
+    check_product(random_weight(form, 70, 768 + group_size), counts=[3], share=EPSILON)
+
+
+@pytest.mark.parametrize("name", RARE_FORMS)
+def test_rare_forms(name):
+    weight = random_weight(RARE_FORMS[name], 70, 384)
+    check_product(weight, counts=[3], share=EPSILON)
+    if weight.rounds_inputs:
+        check_product(weight, counts=[40], share=0.06)
+
+
+@pytest.mark.parametrize("num_tokens", [1, 5, 40])
+def test_split_experts_are_gated_after_their_sums(num_tokens, many_processors):
+    """The sizes are not whole tiles, and the first and the last of five experts are another rank's."""
+    gate = Gate("quick_gelu", limit=0.75, up_offset=1.0, has_bias=True)
+    size = 544
+    up = ExpertWeights(random_weight("mxfp4", 3 * 2 * size, size).to(DEVICE), draw(3 * 2 * size), 3)
+    down = ExpertWeights(random_weight("mxfp4", 3 * size, size).to(DEVICE), draw(3 * size) / 8, 3)
+    x = draw(num_tokens, size)
+    scores, ids = draw(num_tokens, 5).float().softmax(dim=-1).topk(3)
+    packed = [KERNEL_OPS.pack_experts(weights) for weights in (up, down)]
+    actual = KERNEL_OPS.experts(x, ids.int(), scores, *packed, gate, 1)
+    assert_near(actual, reference.experts(x.float(), ids.int(), scores, up, down, gate, 1), EPSILON)
+
+
+def test_packing_keeps_no_second_copy():
+    weight = random_weight("awq", 64, 256).to(DEVICE)
+    originals = [weakref.ref(field) for field in (weight.codes, weight.scales, weight.zeros)]
+    product = KERNEL_OPS.pack_quantized(weight, None)
+    del weight
+    gc.collect()
+    assert callable(product) and [original() for original in originals] == [None] * 3
+
+
+def test_fp8_codes_are_shared():
+    weight = random_weight("fp8_block", 64, 256)
+    codes = packing.pack_weight(weight).codes
+    assert codes.dtype == FP8 and codes.data_ptr() == weight.codes.data_ptr()
+
+
+def test_codes_are_the_same_when_they_are_laid_out_in_parts(monkeypatch):
+    weight = random_weight("nvfp4", 70, 80)
+    whole = packing.pack_weight(weight).codes
+    monkeypatch.setattr(packing, "_WORDS_AT_ONCE", 100)
+    assert torch.equal(packing.pack_weight(weight).codes, whole)
