@@ -1,4 +1,4 @@
-"""Records what the real launchers ask of Triton, so that a test can read the grids and compile the kernels."""
+"""Records what the real launchers ask of Triton, so that tests can read the grids and compile the kernels."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

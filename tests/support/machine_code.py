@@ -22,7 +22,9 @@ def _run_on_cubin(cubin: bytes, tool: Any, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.run([tool.path, option, file.name], capture_output=True, check=True, text=True).stdout
+        return subprocess.run(
+            [tool.path, option, file.name], capture_output=True, check=True, text=True
+        ).stdout
 
 
 @cache

@@ -163,8 +163,9 @@ def test_nor_does_a_quantised_product(form, num_rows, launched, monkeypatch):
     with FakeTensorMode():
         on_gpu = weight.map_rows(lambda one: torch.empty(one.shape, dtype=one.dtype, device="cuda:0"))
         x = torch.empty(num_rows, 256, dtype=torch.bfloat16, device="cuda:0")
+        product = KERNEL_OPS.pack_quantized(on_gpu, None)
         with OpCounter(launched):
-            assert KERNEL_OPS.pack_quantized(on_gpu, None)(x).shape == (num_rows, 64)
+            assert product(x).shape == (num_rows, 64)
     assert launched.total() == (1 if num_rows == 1 else 2)
 
 

@@ -209,7 +209,7 @@ def matmul_kernel(
         first, up = tl.split(tl.reshape(by_matrix, [RESULTS, ROWS, 2]))
     else:
         first = sums
-        up: tl.constexpr = None
+        up = None
     columns = first_column + tl.arange(0, RESULTS)[:, None]
     is_result = (columns < out_size) & is_row[None, :]
     if partial_sums is not None and num_splits > 1:
