@@ -97,9 +97,16 @@ def _require_near(actual: Tensor, expected: Tensor, tolerance: float) -> None:
         raise ValueError(f"with {len(actual)} rows, it is off by {error / size:.2g}")
 
 
+def _sample_height(weight: QuantizedWeight) -> int:
+    """Count the rows to check. Triton compiles apart for a height of 1, a multiple of 16, and any other."""
+    height = weight.shape[0]
+    return min(height, _SAMPLE_HEIGHT + bool(height % 16))
+
+
 def _check_own_product(ops: Ops, weight: QuantizedWeight, bias: Tensor | None, like: Tensor) -> None:
-    sample = weight.map_rows(itemgetter(slice(_SAMPLE_HEIGHT)))
-    sample_bias = None if bias is None else bias[:_SAMPLE_HEIGHT]
+    rows = slice(_sample_height(weight))
+    sample = weight.map_rows(itemgetter(rows))
+    sample_bias = None if bias is None else bias[rows]
     product = ops.pack_quantized(sample, sample_bias)
     right = reference.pack_quantized(sample, sample_bias)
     for count in _ROW_COUNTS:
@@ -128,7 +135,7 @@ def _own_product(ops: Ops, weight: QuantizedWeight, bias: Tensor | None, like: T
 
     The reference never waits for the device, so a graph can capture either.
     """
-    key = (ops.pack_quantized, weight.form, bias is None)
+    key = (ops.pack_quantized, weight.form, _sample_height(weight), bias is None)
     if not _passes(key, partial(_check_own_product, ops, weight, bias, like), like, _TO_REFERENCE):
         return reference.pack_quantized(weight, bias)
     if ops.pack_quantized is not reference.pack_quantized:

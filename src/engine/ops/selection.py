@@ -110,5 +110,7 @@ def checked_kernels(*shapes: OpShapes) -> Ops:
         except Exception as error:
             report_fallback(f"The check of the GPU kernel `{name}`", error, instead, _gpu_kernel_remedy())
             ops = replace(ops, capturable=False, **{name: getattr(REFERENCE_OPS, name)})
+            if name == "experts":  # the reference cannot read the kernel's layout
+                ops = replace(ops, pack_experts=REFERENCE_OPS.pack_experts)
     note_fast_path("GPU kernels" if ops is KERNEL_OPS else "some GPU kernels")
     return ops

@@ -9,14 +9,15 @@ import torch
 import torch.nn.functional as F
 
 from despina.engine.config.quantization import Scheme
-from despina.engine.ops import reference
+from despina.engine.ops import quantized_check, reference, selection
 from despina.engine.ops.cuda import packing, tiling
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.quantized import dequantize
 from despina.engine.ops.interface import ExpertWeights, Gate
 from despina.engine.ops.quantized import FP8
-from tests.support.quantized_forms import FORMS, Form, random_weight
-from tests.support.shapes import DEVICE, H100
+from tests.support.launches import recorded_launches
+from tests.support.quantized_forms import FORMS, Form, random_weight, unfilled_weight
+from tests.support.shapes import DEVICE, H100, MIXER_SHAPES
 
 pytestmark = pytest.mark.device
 DTYPE = torch.bfloat16
@@ -108,6 +109,63 @@ def test_split_experts_are_gated_after_their_sums(num_tokens, many_processors):
     packed = [KERNEL_OPS.pack_experts(weights) for weights in (up, down)]
     actual = KERNEL_OPS.experts(x, ids.int(), scores, *packed, gate, 1)
     assert_near(actual, reference.experts(x.float(), ids.int(), scores, up, down, gate, 1), EPSILON)
+
+
+@pytest.fixture
+def first_load(monkeypatch):
+    monkeypatch.setattr(quantized_check, "_verdicts", {})
+    monkeypatch.setenv("DESPINA_OPS", "kernels")
+
+
+def variants_of(launches):
+    """The sorting and the weighted sum of experts are left to the self-test and the warm-up."""
+    others = ("group_kernel", "weighted_sum_kernel")
+    return {launch.compile() for launch in launches if launch.name not in others}
+
+
+@pytest.mark.parametrize("height", [4096, 50257])
+def test_the_check_at_load_compiles_every_variant_of_a_product(height, first_load):
+    one_row = random_weight("w4a16", 1, 512)
+    weight = one_row.map_rows(lambda field: field.expand(height, -1))
+    with recorded_launches(executes=True) as at_load:
+        quantized_check.checked_product(KERNEL_OPS, weight, None, torch.empty(0, dtype=DTYPE))
+    with recorded_launches() as in_service:
+        product = KERNEL_OPS.pack_quantized(unfilled_weight("w4a16", height, 512), None)
+        for count in (1, 2, 16, 17, 96, 97, 256, 257):
+            product(torch.empty(count, 512, dtype=DTYPE, device="meta"))
+    assert variants_of(in_service) <= variants_of(at_load)
+
+
+def test_the_check_at_load_compiles_every_variant_of_experts(first_load):
+    def projections(make_weight, count):
+        up = ExpertWeights(make_weight("mxfp4", count * 2 * 32, 512), None, count)
+        down = ExpertWeights(make_weight("mxfp4", count * 512, 32), None, count)
+        return up, down
+
+    gate = Gate("silu")
+    with recorded_launches(executes=True) as at_load:
+        up, down = projections(random_weight, 2)
+        quantized_check.checked_experts(KERNEL_OPS, up, down, gate, torch.empty(0, dtype=DTYPE))
+    with recorded_launches() as in_service:
+        packed = [KERNEL_OPS.pack_experts(weights) for weights in projections(unfilled_weight, 32)]
+        for count in (1, 2, 3, 128, 129, 768, 769):
+            x = torch.empty(count, 512, dtype=DTYPE, device="meta")
+            ids = x.new_empty((count, 4), dtype=torch.int32)
+            KERNEL_OPS.experts(x, ids, ids.float(), *packed, gate, 0)
+    assert "sum_splits_kernel" in {launch.name for launch in in_service}
+    assert variants_of(in_service) <= variants_of(at_load)
+
+
+def test_experts_that_fail_the_self_test_keep_the_layout_that_the_reference_reads(monkeypatch):
+    def fail_experts(name, ops, shapes):
+        assert name != "experts"
+
+    monkeypatch.setattr(selection, "compare_with_reference", fail_experts)
+    monkeypatch.setenv("DESPINA_OPS", "auto")
+    ops = selection.checked_kernels(MIXER_SHAPES["qwen"])
+    weights = ExpertWeights(random_weight("mxfp4", 32, 32), None, 1)
+    assert ops.experts is reference.experts
+    assert ops.pack_experts(weights) is weights
 
 
 def test_packing_keeps_no_second_copy():
