@@ -50,7 +50,9 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
         # Rank 0 broadcasts a step each second, even when idle. SIGALRM kills us even inside a collective.
         signal.setitimer(signal.ITIMER_REAL, timeout)
         scheduled, timeout = receive_step(), settings.step_seconds(device.type) + _GRACE_SECONDS
-        (runner.execute if scheduled.proposals else runner.launch)(scheduled)  # the next needs their outcome
+        if runner.request_table.unsettled and not scheduled.unsettled:
+            runner.collect()  # rank 0 may have waited for the last step's proposals, and gone on from there
+        runner.launch(scheduled)
 
 
 def main() -> None:

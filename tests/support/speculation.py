@@ -6,11 +6,32 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.executor.core import load_engine_core
 from despina.engine.models.registry import load_family
+from despina.engine.spec_decode.draft_model import DraftModel
+from despina.engine.spec_decode.proposer import Proposal, Proposer
 from despina.engine.spec_decode.step_cost import StepCost
 from tests.support.harness import SMALL
 
 FLAT = StepCost({1: 1, 64: 1}, 64)  # further rows cost next to nothing
 FREE = StepCost({1: 1e-6}, 64)
+
+
+class Scripted(Proposer):
+    """Proposes the expected tokens, with some of them changed. Nothing is learnt from its mistakes."""
+
+    def __init__(self, expected, rng=None):
+        """Without an `rng`, every fourth token of an answer is the wrong one."""
+        self._expected, self._rng = expected, rng
+
+    def propose(self, sequence, limit):
+        rng, start = self._rng, len(sequence.output_ids)
+        right = [getattr(token, "token_id", 7) for token in self._expected[sequence.request_id][start:]]
+        ids = [*right, *[9] * limit][:limit]
+        if not rng:
+            return Proposal([id_ ^ (at % 4 == 3) for at, id_ in enumerate(ids, start)], str(start), 0.9)
+        share, ids = rng.choice([0, 0, 0.3, 0.3, 1]), ids[: rng.randint(1, limit)]
+        return Proposal(
+            [rng.randrange(250) if rng.random() < share else one for one in ids], str(rng.random()), 0.9
+        )
 
 
 def load_core(folder, config, adapters=None, **settings):
@@ -40,7 +61,7 @@ def run(core, requests, arrivals=(), cancellations=None):
         for request_id, error in output.failures.items():
             answers[request_id].append(str(error))
     drafter = core.speculator and core.speculator.drafter
-    for pool in (core.scheduler.pool, *([drafter.kv.pool] if drafter else [])):
+    for pool in (core.scheduler.pool, *([drafter.kv.pool] if isinstance(drafter, DraftModel) else [])):
         assert pool.num_free == pool.num_blocks
     assert not core.scheduler.has_work
     return answers

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from despina.engine.config.settings import Settings
 from despina.engine.executor.messages import Stats
@@ -43,29 +44,38 @@ class EngineCore:
         return self.runner.model.shard.num_ranks > 1
 
     def step(self) -> EngineCoreOutputs:
-        scheduler, speculator = self.scheduler, self.speculator
-        # Proposals need the last token, and the next step their outcome. So such a step overlaps no other.
-        if speculator and self._in_flight.chunks and speculator.is_due(self._in_flight, scheduler.running):
+        scheduler, runner, speculator = self.scheduler, self.runner, self.speculator
+        if speculator and self._in_flight.chunks and speculator.must_wait(self._in_flight, scheduler.running):
             previous, self._in_flight = self._in_flight, SchedulerOutput()
-            return scheduler.update(previous, self.runner.collect())
+            return scheduler.update(previous, runner.collect())
         scheduled = scheduler.schedule()
-        if speculator:
-            speculator.free(scheduled.freed_indices)
-            if not self._in_flight.chunks:
-                scheduler.add_proposals(scheduled, speculator.propose(scheduled, scheduler.running))
+        drafts = self._add_proposals(speculator, scheduled) if speculator else None
         if self.leads_ranks:
             broadcast_step(scheduled)
-        if self.overlaps and not scheduled.proposals:
+        if self.overlaps:
             previous, self._in_flight = self._in_flight, scheduled
-            outputs = self.scheduler.update(previous, self.runner.launch(scheduled))
+            outputs = scheduler.update(previous, runner.launch(scheduled, drafts))
         else:
-            outputs = self.scheduler.update(scheduled, self.runner.execute(scheduled))
-        if unsampled := self.runner.sampler.take_unsampled():
-            self.scheduler.rewind(unsampled)
-        if speculator and speculator.drafter and (states := self.runner.hidden_states):
-            self.runner.hidden_states = None
+            outputs = scheduler.update(scheduled, runner.execute(scheduled))
+        if unsampled := runner.sampler.take_unsampled():
+            scheduler.rewind(unsampled)
+        if speculator and drafts is not None:
+            speculator.note_drafts(scheduled, runner.request_table.proposals, scheduler.running)
+        if speculator and speculator.drafter and (states := runner.hidden_states):
+            runner.hidden_states = None
             speculator.drafter.observe(scheduler.running, states)
         return outputs
+
+    def _add_proposals(self, speculator: Speculator, scheduled: SchedulerOutput) -> Tensor | None:
+        """Lengthen `scheduled` by proposals. Return the drafted tokens, if only the device knows them."""
+        running, samples = self.scheduler.running, self.runner.samples
+        speculator.free(scheduled.freed_indices)
+        if self._in_flight.chunks and samples:
+            proposals, drafts = speculator.propose_ahead(scheduled, running, samples)
+        else:
+            proposals, drafts = speculator.propose(scheduled, running), None
+        self.scheduler.add_proposals(scheduled, proposals)
+        return drafts
 
     def execute(self, steps: list[SchedulerOutput]) -> None:
         """Run steps that the scheduler did not make, on every rank. One with proposals must come alone."""

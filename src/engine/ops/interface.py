@@ -60,6 +60,9 @@ class AttentionPlanner(Protocol):
     def plan(self, ranges: KeyRanges, upload: Upload) -> AttentionPlan:
         """Divide the attention over one step's `ranges` among the kernel's programs."""
 
+    def narrow(self, plan: AttentionPlan, key_starts: Tensor, key_ends: Tensor) -> None:
+        """Fit `plan` to the true ranges, on the device. They lie within those that it was made for."""
+
     def reserve(self, max_tokens: int, max_queries: int) -> AttentionPlan:
         """Allocate an empty plan for a CUDA graph. Any step within these bounds can upload its work to it."""
 

@@ -52,6 +52,9 @@ class RankRunner(ModelRunner):
             dist.broadcast(encoded[key], 0)
         return encoded
 
+    def _share_drafts(self, drafts: Tensor) -> None:
+        dist.broadcast(drafts, 0)
+
     def _run_sampler(
         self, logits: Tensor, req_indices: np.ndarray, depths: np.ndarray, failures: dict[int, DespinaError]
     ) -> tuple[Tensor, list[Tensor]]:

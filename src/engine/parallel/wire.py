@@ -26,6 +26,7 @@ class _Step(msgspec.Struct, array_like=True):
     new_blocks: list[tuple[int, int, int]]
     chunks: list[Chunk]
     proposals: dict[int, list[int]]
+    unsettled: dict[int, int]
 
 
 def _plain(value: Any) -> Any:
@@ -46,7 +47,7 @@ def encode_step(scheduled: SchedulerOutput) -> bytes:
             req_index, prompt, request.adapter, request.num_prompt_logprobs, output_ids, block_ids
         )
         admissions.append(admission)
-    work = scheduled.new_blocks, scheduled.chunks, scheduled.proposals
+    work = scheduled.new_blocks, scheduled.chunks, scheduled.proposals, scheduled.unsettled
     return _ENCODER.encode(_Step(scheduled.freed_indices, scheduled.rewound, admissions, *work))
 
 
@@ -57,5 +58,5 @@ def decode_step(data: bytes) -> SchedulerOutput:
         request = Request(0, one.prompt, 1, adapter=one.adapter, num_prompt_logprobs=one.num_prompt_logprobs)
         admission = Admission(one.req_index, request, one.output_ids, one.block_ids)
         admissions.append(admission)
-    work = scheduled.new_blocks, scheduled.chunks, scheduled.proposals
+    work = scheduled.new_blocks, scheduled.chunks, scheduled.proposals, scheduled.unsettled
     return SchedulerOutput(0, scheduled.freed_indices, scheduled.rewound, admissions, *work)

@@ -10,17 +10,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from despina.engine.layers.transformer import StepInputs
 from despina.engine.ops.interface import AttentionPlan, AttentionPlanner, Recorder, Replay
+from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.kv_pool import KVPool
-from despina.engine.runner.layout import (
-    StepArrays,
-    StepBounds,
-    StepLayout,
-    active_groups,
-    step_inputs,
-    with_sampled_tokens,
-)
+from despina.engine.runner.layout import StepArrays, StepBounds, StepLayout, active_groups, step_inputs
 from despina.engine.runner.lora_manager import LoRAManager
+from despina.engine.runner.shift import RowShift
 from despina.engine.runner.transfer import Transfer
 from despina.engine.weights.loader import Model
 
@@ -42,6 +38,7 @@ class _Key(NamedTuple):
 
 class _Graph(NamedTuple):
     replay: Replay
+    inputs: StepInputs
     plans: dict[int, AttentionPlan]
 
 
@@ -57,7 +54,7 @@ class DecoderGraphs:
         pool: KVPool,
         transfer: Transfer,
         planners: list[AttentionPlanner],
-        sampled: Tensor,
+        device_tokens: DeviceTokens,
         context_length: int,
         adapters: LoRAManager | None,
         record: Recorder,
@@ -66,7 +63,8 @@ class DecoderGraphs:
         self._model, self._pool, self._context_length = model, pool, context_length
         self._groups = groups = pool.layout.groups
         self._is_on_host = model.ops.record is not None  # which then knows the last step's tokens
-        self._transfer, self._planners, self._sampled, self._adapters = transfer, planners, sampled, adapters
+        self._transfer, self._planners, self._adapters = transfer, planners, adapters
+        self._device_tokens = device_tokens
         decode_sizes, spec = graph_sizes(max_decodes, model.device.type), model.decoder.spec
         self._sizes = {False: decode_sizes, True: list(MIXED_SIZES) if planners else []}  # by `is_mixed`
         max_rows = max(decode_sizes + self._sizes[True])
@@ -107,27 +105,29 @@ class DecoderGraphs:
                 self._adapters.select(inputs.adapters if key.has_lora else None)
             hidden, token_ids = self._hidden[:size], inputs.token_ids
             if not self._is_on_host:
-                token_ids = with_sampled_tokens(token_ids, self._sampled)
+                token_ids = self._device_tokens.resolve(token_ids)
             embeddings = self._embeddings[:size] if key.is_mixed else decoder.embed(token_ids)
             hidden.copy_(decoder(embeddings, replace(inputs, token_ids=token_ids), self._pool.layers))
 
-        return _Graph(record(step, size), plans)
+        return _Graph(record(step, size), inputs, plans)
 
     def covers(self, layout: StepLayout, is_mixed: bool) -> bool:
         return self._key(layout, is_mixed) in self._graphs
 
-    def run(self, layout: StepLayout, embeddings: Tensor | None = None) -> Tensor:
+    def run(self, layout: StepLayout, shift: RowShift | None, embeddings: Tensor | None = None) -> Tensor:
         """Replay `layout`'s graph. A mixed step needs `embeddings`. The next call overwrites the result."""
         arrays, key = layout.arrays, self._key(layout, is_mixed=embeddings is not None)
         graph, num_rows = self._graphs[key], len(arrays.token_ids)
         if self._is_on_host and min(arrays.token_ids.tolist()) < 0:
-            token_ids = with_sampled_tokens(torch.from_numpy(arrays.token_ids), self._sampled)
+            token_ids = self._device_tokens.resolve(torch.from_numpy(arrays.token_ids))
             arrays = replace(arrays, token_ids=token_ids.numpy())
         self._transfer.upload(arrays.padded(key.num_rows, self._pool.scratch_slots).packed()[0], self._buffer)
-        for group, plan in graph.plans.items():
-            self._planners[group].plan(
-                arrays.key_ranges(group), partial(self._transfer.upload, into=plan.work)
-            )
+        plans = {}
+        for group, reserved in graph.plans.items():
+            upload = partial(self._transfer.upload, into=reserved.work)
+            plans[group] = self._planners[group].plan(arrays.key_ranges(group), upload)
+        if shift:
+            shift.apply(graph.inputs, self._planners, plans)
         if embeddings is not None:
             self._embeddings[:num_rows].copy_(embeddings)
         graph.replay(num_rows)

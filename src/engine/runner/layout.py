@@ -7,7 +7,6 @@ from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from despina.engine.layers.transformer import GroupInputs, StepInputs
@@ -145,9 +144,14 @@ def step_inputs(
     return inputs
 
 
-def with_sampled_tokens(token_ids: Tensor, sampled: Tensor) -> Tensor:
-    """Replace each `~row` placeholder in `token_ids` with the last step's `sampled[row]`, on the device."""
-    return torch.where(token_ids < 0, sampled.index_select(0, (~token_ids).clamp(min=0)), token_ids)
+def causal_ranges(group: KVGroup, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the start and the end of the keys that the tokens at `positions` see in `group`."""
+    key_ends = positions + 1
+    if group.window:
+        return (key_ends - group.window).clip(min=0), key_ends
+    if group.chunk:
+        return positions - positions % group.chunk, key_ends
+    return np.zeros_like(positions), key_ends
 
 
 class StepLayout:
@@ -164,7 +168,7 @@ class StepLayout:
         query_starts = np.concatenate([[0], counts.cumsum()])
         row_offsets = query_starts[:-1] - starts
         positions = np.arange(query_starts[-1]) - row_offsets.repeat(counts)
-        row_requests = req_indices.repeat(counts)
+        self.row_requests = row_requests = req_indices.repeat(counts)
         cross_starts, cross_ends, runs_cross_mlp = table.last_cross_view[row_requests].T
         zeros, by_group, block_ids = np.zeros_like(positions), [], list[np.ndarray]()
         for group, tables in zip(groups, table.block_tables, strict=True):
@@ -186,9 +190,7 @@ class StepLayout:
                 targets, rows_left = targets * is_saved, np.where(is_saved, to_save, rows_left)
                 by_group.append(GroupArrays(targets, sources * (positions > 0), rows_left, counts))
                 continue
-            key_ends = positions + 1
-            key_starts = positions - positions % group.chunk if group.chunk else zeros
-            key_starts = (key_ends - group.window).clip(min=0) if group.window else key_starts
+            key_starts, key_ends = causal_ranges(group, positions)
             slots = tables.slots(row_requests, positions, block_size)
             by_group.append(GroupArrays(slots, key_starts, key_ends, table_starts))
 

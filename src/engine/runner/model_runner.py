@@ -1,6 +1,7 @@
 """Executes a scheduler output: prepares the inputs, then runs the encoder, the decoder and the sampler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,17 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from despina.engine.ops.interface import Recorder
+from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.encoder_cache import EncoderCache
 from despina.engine.runner.graphs import DecoderGraphs
 from despina.engine.runner.kv_pool import KVLayout, KVPool
-from despina.engine.runner.layout import StepLayout, active_groups, step_inputs, with_sampled_tokens
+from despina.engine.runner.layout import StepLayout, active_groups, step_inputs
 from despina.engine.runner.lora_manager import LoRAManager
 from despina.engine.runner.request_table import RequestTable
+from despina.engine.runner.samples import Samples
 from despina.engine.runner.sampling.prompt_logprobs import PromptScorer
 from despina.engine.runner.sampling.sampler import Sampler, ranked_tokens
+from despina.engine.runner.shift import RowShift
 from despina.engine.runner.transfer import Transfer
-from despina.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
-from despina.engine.scheduler.request import MediaItem, RankedToken
+from despina.engine.scheduler.output import DRAFTED, Chunk, ModelRunnerOutput, SchedulerOutput
+from despina.engine.scheduler.request import MediaItem
 from despina.engine.weights.loader import Model
 from despina.errors import DespinaError
 
@@ -32,6 +36,16 @@ class HiddenStates(NamedTuple):
 
     chunks: np.ndarray  # each row is a PromptChunk's four numbers, decodes included
     rows: Tensor
+
+
+class Guesses(NamedTuple):
+    """The sampled rows of a step that the host does not wait for."""
+
+    rows: np.ndarray  # their numbers among all of the step's rows
+    req_indices: np.ndarray
+    depths: np.ndarray
+    hidden: Tensor
+    token_ids: Tensor
 
 
 def _chosen(hidden: Tensor, rows: Tensor | None) -> Tensor:
@@ -54,13 +68,15 @@ class ModelRunner:
         self.transfer = Transfer(device)
         self.pool = KVPool(KVLayout.of(spec, block_size, model.kv_dtype), num_blocks, device)
         self.request_table = RequestTable(max_num_reqs, context_length, self.pool)
-        self.sampler = Sampler(self.request_table, self.transfer, model.ops)
+        self.device_tokens = DeviceTokens(max_num_reqs, device)
+        self.sampler = Sampler(self.request_table, self.transfer, model.ops, self.device_tokens)
         self.encoder_cache = EncoderCache(model, self.transfer)
         self._scorer = PromptScorer(self.request_table, self.transfer, model.decoder.logits)
         self.graphs: DecoderGraphs | None = None
         shapes, planner = spec.op_shapes(device, model.dtype, block_size), model.ops.attention_planner
         self._planners = [planner(one.fit(shapes)) for one in self.pool.layout.specs] if planner else []
-        self._sampled = torch.zeros(max_num_reqs, dtype=torch.int32, device=device)  # the last step's tokens
+        self._max_num_reqs = max_num_reqs
+        self.samples: Samples | None = None  # of the last step
         self.sampled_from = np.zeros(0, np.int32), model.like  # the last step's requests and hidden states
         self.headroom = 0  # bytes
         self.keeps_hidden_states = False  # of each step, for a proposer
@@ -75,10 +91,15 @@ class ModelRunner:
         if self.model.ops.capturable:
             self.encoder_cache.runner.capture_graphs(record)
         self.graphs = DecoderGraphs(
-            *(self.model, self.pool, self.transfer, self._planners, self._sampled, self.context_length),
-            self.adapters,
-            record,
-            max(len(self._sampled), self._max_split_rows),
+            model=self.model,
+            pool=self.pool,
+            transfer=self.transfer,
+            planners=self._planners,
+            device_tokens=self.device_tokens,
+            context_length=self.context_length,
+            adapters=self.adapters,
+            record=record,
+            max_decodes=max(self._max_num_reqs, self._max_split_rows),
         )
 
     def execute(self, scheduled: SchedulerOutput) -> ModelRunnerOutput:
@@ -95,11 +116,12 @@ class ModelRunner:
         torch.empty(self.headroom, dtype=torch.uint8, device=self.model.device)
 
     @torch.inference_mode()
-    def launch(self, scheduled: SchedulerOutput) -> ModelRunnerOutput:
+    def launch(self, scheduled: SchedulerOutput, drafts: Tensor | None = None) -> ModelRunnerOutput:
         """Start a step, and return the result of the one before.
 
         The decoder is queued before that result is awaited, so the device is never idle. The sampler is
-        queued after it, so penalties and grammars know every token.
+        queued after it, so penalties and grammars know every token. `drafts` has the tokens of the proposals
+        that are DRAFTED, by request index.
         """
         self.transfer.next_step()
         self.request_table.apply(scheduled)
@@ -109,6 +131,7 @@ class ModelRunner:
             self.encoder_cache.drop_job()
             return self.collect()
         result = ModelRunnerOutput()
+        read_proposals = self._receive_drafts(scheduled.proposals, drafts)
         req_indices, depths, hidden = self._hidden_states(scheduled, result.failures)
         count = len(depths) - np.count_nonzero(depths)
         self.sampled_from = req_indices[:count], hidden[:count]
@@ -116,8 +139,34 @@ class ModelRunner:
         if scheduled.encode_ahead:
             self.encoder_cache.advance(scheduled.encode_ahead, scheduled.encoder_budget)
         previous = self.collect()
+        if scheduled.proposals or scheduled.unsettled:
+            self._catch_up(scheduled, read_proposals(), previous, req_indices)
         self._collect = self._sample(hidden, logits, req_indices, depths, result)
         return previous
+
+    @torch.inference_mode()
+    def guess(self, chunks: list[Chunk]) -> Guesses:
+        """Queue a step of a draft model, and leave its tokens on the device. See `without_waiting`."""
+        scheduled = SchedulerOutput(chunks=chunks)
+        layout = self._layout(scheduled)
+        hidden = self._forward(scheduled, layout, {}, self.transfer.upload(layout.sampled_rows))
+        logits = self.model.decoder.logits(hidden)
+        token_ids, _ = self.sampler.sample(logits, layout.sampled_requests, {}, layout.depths)
+        return Guesses(layout.sampled_rows, layout.sampled_requests, layout.depths, hidden, token_ids)
+
+    @contextmanager
+    def without_waiting(self) -> Iterator[None]:
+        """Queue any number of guesses as one step, which has one pinned buffer and no result."""
+        self.transfer.next_step()
+        yield
+        self.collect()  # the step before, so that the next may have its buffer
+        wait = self.transfer.download([])
+
+        def collect() -> ModelRunnerOutput:
+            wait()
+            return ModelRunnerOutput()
+
+        self._collect = collect
 
     @torch.inference_mode()
     def score(self, scheduled: SchedulerOutput) -> Tensor:
@@ -130,6 +179,57 @@ class ModelRunner:
         """Wait for the step that was launched last."""
         collect, self._collect = self._collect, ModelRunnerOutput
         return collect()
+
+    def _receive_drafts(
+        self, proposals: dict[int, list[int]], drafts: Tensor | None
+    ) -> Callable[[], dict[int, list[int]]]:
+        """Give the step its drafted tokens. Return a function that awaits them and gives all proposals."""
+        counts = {req_index: len(ids) for req_index, ids in proposals.items() if ids[0] == DRAFTED}
+        if not counts:
+            return lambda: proposals
+        stored = self.device_tokens.ahead[:, : max(counts.values())]
+        received = stored.new_empty(stored.shape)
+        if drafts is not None:  # only rank 0 has them
+            received.copy_(drafts[:, : stored.shape[1]])
+        self._share_drafts(received)
+        stored.copy_(received)
+        placeholders = {
+            req_index: self.device_tokens.placeholders_ahead(req_index, count)
+            for req_index, count in counts.items()
+        }
+        self.request_table.set_proposals(proposals | placeholders)
+        wait = self.transfer.download([received])
+
+        def read() -> dict[int, list[int]]:
+            (token_ids,) = wait()
+            drafted = {
+                req_index: token_ids[req_index, :count].tolist() for req_index, count in counts.items()
+            }
+            return proposals | drafted
+
+        return read
+
+    def _share_drafts(self, drafts: Tensor) -> None:
+        """Send `drafts` from rank 0 to any other ranks."""
+
+    def _catch_up(
+        self,
+        scheduled: SchedulerOutput,
+        proposals: dict[int, list[int]],
+        previous: ModelRunnerOutput,
+        req_indices: np.ndarray,
+    ) -> None:
+        """Tell the host what only the device knew when the decoder was queued."""
+        self.request_table.set_proposals(proposals)  # they follow the tokens that have just come
+        if self.request_table.logits_processors:
+            self.sampler.start_grammars(req_indices)
+        if self.hidden_states and scheduled.unsettled:
+            chunks = self.hidden_states.chunks.copy()
+            for chunk in chunks:
+                if chunk[0] in scheduled.unsettled:
+                    shift = len(previous.further[chunk[0]])
+                    chunk += (0, shift, shift, -shift)
+            self.hidden_states = self.hidden_states._replace(chunks=chunks)
 
     def _hidden_states(
         self, scheduled: SchedulerOutput, failures: dict[int, DespinaError]
@@ -186,19 +286,22 @@ class ModelRunner:
         """Run the decoder, as a graph where there is one for the step. Return these `rows`, or all."""
         is_mixed = layout.bounds.max_queries > 1 or bool(scheduled.admissions or layout.prompt_chunks)
         graphs = self.graphs if self.graphs and self.graphs.covers(layout, is_mixed) else None
+        shift = self._shift(scheduled, layout)
         if graphs and not is_mixed:
-            return _chosen(graphs.run(layout), rows)
+            return _chosen(graphs.run(layout, shift), rows)
         self._store_cross_keys(scheduled, failures)
-        token_ids = with_sampled_tokens(self.transfer.upload(layout.arrays.token_ids), self._sampled)
+        token_ids = self.device_tokens.resolve(self.transfer.upload(layout.arrays.token_ids))
         embeddings = self._embed(token_ids, layout, failures)
         if graphs:
-            return _chosen(graphs.run(layout, embeddings), rows)
+            return _chosen(graphs.run(layout, shift, embeddings), rows)
         arrays, groups, upload = layout.arrays, self.pool.layout.groups, self.transfer.upload
         planned = active_groups(groups, layout.bounds) if self._planners else []
         plans = {group: self._planners[group].plan(arrays.key_ranges(group), upload) for group in planned}
         self._select_adapters(arrays.adapters)
         inputs = step_inputs(arrays.send(self.transfer), self.pool, layout.bounds, plans)
         inputs.token_ids = token_ids
+        if shift:
+            shift.apply(inputs, self._planners, plans)
         decoder = self.model.decoder
         # LoRA's masks have all rows, and other ranks do not know whether rank 0 needs all.
         is_plain = decoder.can_drop_rows and self.model.shard.num_ranks == 1 and not arrays.adapters.any()
@@ -206,6 +309,14 @@ class ModelRunner:
             return _chosen(decoder(embeddings, inputs, self.pool.layers), rows)
         inputs.output_rows = rows if len(rows) else rows.new_zeros(1)  # not every kernel takes no rows
         return decoder(embeddings, inputs, self.pool.layers)[: len(rows)]
+
+    def _shift(self, scheduled: SchedulerOutput, layout: StepLayout) -> RowShift | None:
+        if not scheduled.unsettled:
+            return None
+        assert self.samples and not self.pool.states
+        upload = self.transfer.upload
+        num_accepted = self.samples.outcome(upload).num_accepted
+        return RowShift(layout, scheduled.unsettled, num_accepted, self.request_table, self.pool, upload)
 
     def _embed(self, token_ids: Tensor, layout: StepLayout, failures: dict[int, DespinaError]) -> Tensor:
         """Embed the step's tokens, and write the media's embeddings over their placeholders."""
@@ -268,17 +379,26 @@ class ModelRunner:
         """Start sampling for the requests in `rows`. Return a function that waits, and fills `result`."""
         token_ids, ranking = self._run_sampler(logits, rows, depths, result.failures)
         count = len(req_indices := self.sampled_from[0])
-        self._sampled[:count].copy_(token_ids[:count])
         unsampled = self.sampler.unsampled
-        table, decoder = self.request_table, self.model.decoder
+        table, decoder, upload = self.request_table, self.model.decoder, self.transfer.upload
+        self.samples = samples = Samples(token_ids, rows, depths, table.proposals, self._max_num_reqs)
+        newest, accepted = token_ids[:count], []
+        if samples.proposals:
+            outcome = samples.outcome(upload)
+            newest = outcome.token_ids[upload(req_indices), outcome.num_accepted[upload(req_indices)]]
+            accepted = [outcome.num_accepted]
+            table.unsettled = set(samples.proposals)
+        self.device_tokens.newest[:count].copy_(newest)
         positions = table.append_placeholders(req_indices)
         num_logprobs, sizes = table.sampling["num_logprobs"][rows], table.embedding_sizes[req_indices]
         pooled = sizes.nonzero()[0]
-        vectors = [decoder.head_input(hidden[self.transfer.upload(pooled)]).float()] if len(pooled) else []
-        wait, scores = self.transfer.download([token_ids, *ranking, *vectors]), self._scorer.take()
+        vectors = [decoder.head_input(hidden[upload(pooled)]).float()] if len(pooled) else []
+        wait = self.transfer.download([token_ids, *ranking, *vectors, *accepted])
+        scores = self._scorer.take()
 
         def collect() -> ModelRunnerOutput:
             chosen, *others = wait()
+            num_accepted = others.pop().tolist() if accepted else []
             result.prompt_logprobs = {req_index: read() for req_index, read in scores.items()}
             table.fill_placeholders(req_indices, positions, chosen[:count])
             result.token_ids = dict(zip(req_indices.tolist(), chosen[:count].tolist(), strict=True))
@@ -292,21 +412,10 @@ class ModelRunner:
                 wanted = np.flatnonzero(num_logprobs >= 0)
                 ranked = dict(zip(wanted.tolist(), ranked_tokens(num_logprobs[wanted], *others), strict=True))
                 result.logprobs = {int(rows[row]): tokens for row, tokens in ranked.items() if row < count}
-            if count < len(rows):
-                checked = rows.tolist(), depths.tolist(), chosen.tolist(), map(ranked.get, range(len(rows)))
-                self._accept(list(zip(*checked, strict=True))[count:], result)
+            for req_index in samples.proposals:
+                further_rows = samples.rows[req_index, 1 : 1 + num_accepted[req_index]].tolist()
+                result.further[req_index] = [(int(chosen[row]), ranked.get(row)) for row in further_rows]
+                table.settle(req_index, chosen[further_rows].tolist())
             return result
 
         return collect
-
-    def _accept(
-        self, checked: list[tuple[int, int, int, list[RankedToken] | None]], result: ModelRunnerOutput
-    ) -> None:
-        """Keep a row's sample if every proposal before it is what the model sampled in its place."""
-        table = self.request_table
-        for req_index, depth, token_id, logprobs in checked:
-            further = result.further.setdefault(req_index, [])
-            last = further[-1][0] if further else result.token_ids.get(req_index)
-            if len(further) == depth - 1 and last == table.proposals[req_index][depth - 1] and token_id >= 0:
-                further.append((token_id, logprobs))
-                table.extend(req_index, [token_id])

@@ -56,11 +56,12 @@ class RequestTable:
         """Make an empty table. Without a `pool`, it has no block tables."""
         self._pool = pool
         self.prompts: dict[int, Prompt] = {}
-        # A token that is still on the device is a placeholder here: `~row` of the last step's samples.
+        # A token that is still on the device is a placeholder here; see DeviceTokens.
         self.token_ids = np.zeros((max_num_reqs, context_length), np.int32)
         self.num_tokens = np.zeros(max_num_reqs, np.int32)
         self.num_prompt_tokens = np.zeros(max_num_reqs, np.int32)
         self.proposals: dict[int, list[int]] = {}  # this step's. In `token_ids`, they follow `num_tokens`
+        self.unsettled: set[int] = set()  # the requests whose proposals the step in flight checks
         # In a draft model's table, the tokens from here on are its own guesses.
         self.draft_starts = np.full(max_num_reqs, context_length, np.int32)
         # Output tokens that such a table lacks. They count towards the sampler's noise.
@@ -91,17 +92,24 @@ class RequestTable:
             del self.prompts[req_index]
             self.logits_processors.pop(req_index, None)
             self.num_prompt_logprobs.pop(req_index, None)
+            self.unsettled.discard(req_index)
             self.adapters[req_index] = 0
         for admission in scheduled.admissions:
             self._admit(admission)
         for req_index, group, block_id in scheduled.new_blocks:
             self.block_tables[group].append(req_index, self._pages_of(group, [block_id]))
-        self.proposals = scheduled.proposals
-        for req_index, token_ids in scheduled.proposals.items():
+        self.set_proposals(scheduled.proposals)
+
+    def set_proposals(self, proposals: dict[int, list[int]]) -> None:
+        self.proposals = proposals
+        for req_index, token_ids in proposals.items():
             self._write(req_index, self.num_tokens[req_index], token_ids)
 
-    def extend(self, req_index: int, token_ids: list[int]) -> None:
-        self.num_tokens[req_index] = self._write(req_index, self.num_tokens[req_index], token_ids)
+    def settle(self, req_index: int, further_ids: list[int]) -> None:
+        """Append the tokens that accepted proposals gave, unless the request has left since."""
+        if req_index in self.unsettled:
+            self.unsettled.remove(req_index)
+            self.num_tokens[req_index] = self._write(req_index, self.num_tokens[req_index], further_ids)
 
     def begin_draft(self, req_index: int, start: int, token_ids: list[int]) -> None:
         """Replace the request's tokens from `start` on by the target's `token_ids`."""

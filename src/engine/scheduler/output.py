@@ -21,6 +21,7 @@ class Admission(NamedTuple):
 
 
 Chunk = tuple[int, int, int]  # request index, start, end; a plain tuple, as each request makes one per step
+DRAFTED = -1  # stands for a proposed token that only the device knows yet
 
 
 @dataclass(slots=True)
@@ -37,6 +38,9 @@ class SchedulerOutput:
     chunks: list[Chunk] = field(default_factory=list)
     # By request index: tokens to check, for speculative decoding. They are the last rows of its chunk.
     proposals: dict[int, list[int]] = field(default_factory=dict)
+    # By request index: how many proposals the step in flight checks. This step's chunk stands where it would
+    # if none were accepted. The runner moves it on by one position for each that is.
+    unsettled: dict[int, int] = field(default_factory=dict)
     # Media that the next prompt chunk waits for, and how much work to spend on them in this step, in tokens.
     encode_ahead: list[MediaItem] = field(default_factory=list)
     encoder_budget: float = 0

@@ -11,6 +11,8 @@ part in one more step, whose result is dropped.
 
 A decode may be lengthened by proposals. The KV of rejected ones is overwritten before anything reads it. A
 recurrent state cannot be rolled back, so it is not saved over proposals: the next step repeats the accepted.
+While a request's proposals are in flight, its next chunk is scheduled as if all were rejected, but with the
+blocks that it needs if all are accepted.
 """
 
 import math
@@ -127,14 +129,21 @@ class Scheduler:
         return scheduled
 
     def add_proposals(self, scheduled: SchedulerOutput, proposals: dict[int, list[int]]) -> None:
-        """Lengthen decodes of `scheduled` by `proposals`, as far as free blocks allow. It must run alone."""
+        """Lengthen decodes of `scheduled` by `proposals`, as far as free blocks allow.
+
+        With recurrent states, this step must then be updated before the next is scheduled.
+        """
         for at, (req_index, start, end) in enumerate(scheduled.chunks if proposals else ()):
-            sequence, token_ids = self._running[req_index], proposals.get(req_index, [])
-            if end + len(token_ids) > sequence.capacity:
-                scheduled.new_blocks += self.kv.grow(sequence, end + len(token_ids)) or ()
-            if token_ids := token_ids[: sequence.capacity - end]:
+            sequence = self._running[req_index]
+            token_ids = proposals.get(req_index, [])
+            furthest = end + sequence.num_unsettled
+            if furthest + len(token_ids) > sequence.capacity:
+                scheduled.new_blocks += self.kv.grow(sequence, furthest + len(token_ids)) or ()
+            token_ids = token_ids[: sequence.capacity - furthest]
+            if token_ids:
                 scheduled.proposals[req_index] = token_ids
                 scheduled.chunks[at] = (req_index, start, end + len(token_ids))
+                sequence.num_unsettled += len(token_ids)
 
     def update(self, scheduled: SchedulerOutput, result: ModelRunnerOutput) -> EngineCoreOutputs:
         output, block_size, running = EngineCoreOutputs([], {}), self.limits.block_size, self._running
@@ -152,6 +161,9 @@ class Scheduler:
             sequence = running.get(req_index)
             if sequence is None or sequence.first_step > scheduled.number:  # removed or preempted since
                 continue
+            if req_index in scheduled.unsettled:  # the runner has moved its chunk to its last token
+                start = len(sequence.token_ids) - 1
+                end = start + 1
             if req_index in scheduled.proposals:
                 self._update_checked(sequence, start, len(scheduled.proposals[req_index]), result, output)
                 continue
@@ -194,8 +206,13 @@ class Scheduler:
         self.counts.num_drafts += 1
         self.counts.num_draft_tokens += num_proposed
         self.counts.num_accepted_tokens += num_accepted
-        sequence.is_behind = self._is_recurrent and num_accepted > 0
-        sequence.num_scheduled = end = length if self._is_recurrent else length + num_accepted
+        sequence.num_unsettled -= num_proposed
+        if self._is_recurrent:
+            sequence.is_behind = num_accepted > 0
+            end = length
+        else:
+            sequence.num_scheduled += num_accepted
+            end = length + num_accepted
         if start // self.limits.block_size < end // self.limits.block_size:
             self.kv.commit(sequence, start, end)
         if reason:
@@ -219,12 +236,30 @@ class Scheduler:
                 if not sequence.is_behind:
                     return sequence
                 last, sequence.is_behind = len(sequence.token_ids) - 1, False
-            if last + 1 < sequence.max_length:  # else its last token is in flight
+            if sequence.num_unsettled:
+                self._schedule_unsettled(sequence)
+            elif last + 1 < sequence.max_length:  # else its last token is in flight
                 if last == sequence.capacity and not self._grow(sequence):
                     continue
                 sequence.num_scheduled = last + 1
                 chunks.append((sequence.req_index, start, last + 1))
         return None
+
+    def _schedule_unsettled(self, sequence: Sequence) -> None:
+        """Schedule a decode after proposals in flight.
+
+        If those may end the request, or there is no block for it past them, it sits this step out. So no
+        request is preempted for tokens that may be rejected.
+        """
+        start = sequence.num_scheduled
+        furthest = start + 1 + sequence.num_unsettled
+        if furthest >= sequence.max_length:
+            return
+        if furthest > sequence.capacity and not self._allocate(sequence, furthest):
+            return
+        sequence.num_scheduled = start + 1
+        self._scheduled.chunks.append((sequence.req_index, start, start + 1))
+        self._scheduled.unsettled[sequence.req_index] = sequence.num_unsettled
 
     def _next_chunk(self, sequence: Sequence, start: int, budget: _Budget) -> int:
         """Return the next chunk's end, or `start` if it has to wait. Charge `budget` for its media."""
@@ -340,6 +375,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         for entries in (self._scheduled.chunks, self._scheduled.new_blocks):  # it may have had its turn
             entries[:] = [entry for entry in entries if entry[0] != sequence.req_index]
+        self._scheduled.unsettled.pop(sequence.req_index, None)
         self._free(sequence)
         self._waiting.add(sequence, at_front=True)
         self.counts.num_preemptions += 1
@@ -351,3 +387,4 @@ class Scheduler:
         self._scheduled.freed_indices.append(sequence.req_index)
         self.kv.free(sequence)
         sequence.req_index, sequence.is_behind = -1, False
+        sequence.num_unsettled = 0

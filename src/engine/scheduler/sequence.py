@@ -19,6 +19,7 @@ class Sequence:
         "max_length",
         "num_prompt_tokens",
         "num_scheduled",
+        "num_unsettled",
         "parent_id",
         "req_index",
         "request",
@@ -42,6 +43,7 @@ class Sequence:
         self.capacity = 0  # the tokens that all tables have blocks for
         self.first_step = 0  # the number of the step that admitted it
         self.num_scheduled = 0  # tokens whose KV is in the pool, or will be after the steps in flight
+        self.num_unsettled = 0  # proposals in flight; each counts as scheduled once it is accepted
         self.is_behind = False  # it decodes, but its recurrent state lacks the proposals that were accepted
 
     @property

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from despina.engine.layers.mtp import MtpDecoder
-from despina.engine.runner.model_runner import HiddenStates, ModelRunner
+from despina.engine.runner.model_runner import Guesses, HiddenStates, ModelRunner
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import Chunk
 from despina.engine.scheduler.sequence import Sequence
@@ -32,7 +32,7 @@ class MtpDrafter(DraftModel):
         # By request index, in order: (start, end, a step's hidden states, the row of position 0 in them).
         self._unread: defaultdict[int, list[tuple[int, int, Tensor, int]]] = defaultdict(list)
 
-    def can_draft(self, sequence: Sequence) -> bool:
+    def can_draft(self, sequence: Sequence, is_ahead: bool) -> bool:
         return (
             bool(self._unread.get(sequence.req_index))
             and len(sequence.token_ids) < self.runner.context_length
@@ -95,6 +95,15 @@ class MtpDrafter(DraftModel):
         else:
             rows = torch.cat([part for chunk in chunks for part in self._hidden_states(*chunk)])
         cast(MtpDecoder, self.runner.model.decoder).previous[: len(rows)] = rows
+
+    def _prepare_ahead(self, chunks: list[Chunk], last: Guesses, is_uncertain: Tensor) -> None:
+        """A guessed token comes with the layer's own hidden state. A certain one keeps the state it had."""
+        upload, previous = self.runner.transfer.upload, cast(MtpDecoder, self.runner.model.decoder).previous
+        next_rows = np.minimum(last.rows + 1, len(previous) - 1)
+        following = torch.where(is_uncertain[:, None], last.hidden, previous[upload(next_rows)])
+        # A request's sampled rows are in the order of their positions.
+        order = np.concatenate([np.flatnonzero(last.req_indices == req_index) for req_index, *_ in chunks])
+        previous[: len(order)] = following[upload(order)]
 
     def _hidden_states(self, req_index: int, start: int, end: int) -> list[Tensor]:
         shift = self._skipped[req_index] - 1

@@ -4,7 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from torch import Tensor
+
 from despina.engine.runner.model_runner import HiddenStates
+from despina.engine.runner.samples import Samples
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.step_cost import StepCost
 
@@ -13,6 +16,13 @@ class Proposal(NamedTuple):
     token_ids: list[int]
     kind: str  # acceptance is measured for each request and kind
     prior: float  # the acceptance rate to assume until then
+
+
+class Drafts(NamedTuple):
+    """Drafted tokens that the device is still computing."""
+
+    token_ids: Tensor  # [request indices, tokens]
+    counts: dict[Sequence, int]
 
 
 class Proposer(ABC):
@@ -30,21 +40,26 @@ class Proposer(ABC):
 
 
 class Drafter(ABC):
-    """A proposer that runs a model, for a batch at a time. It is asked only for tokens that should pay."""
+    """Proposes on the device, for a batch at a time. It is asked only for tokens that should pay."""
 
     cost: StepCost
     needs_hidden_states = False
+    can_draft_ahead = False
 
     @abstractmethod
-    def can_draft(self, sequence: Sequence) -> bool: ...
+    def can_draft(self, sequence: Sequence, is_ahead: bool) -> bool:
+        """Return whether `draft` may be asked for `sequence`, or `draft_ahead` if `is_ahead`."""
 
-    @abstractmethod
     def draft(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        """Guess that many tokens for each sequence. One that the model has yet to catch up with gets none."""
+        """Guess that many tokens for each sequence. One that it has yet to catch up with gets none."""
+        return {}
+
+    @abstractmethod
+    def draft_ahead(self, wanted: Mapping[Sequence, int], in_flight: Samples) -> Drafts | None:
+        """Queue the guesses that follow whatever the step `in_flight` gives, without waiting for it."""
 
     def observe(self, running: Mapping[int, Sequence], states: HiddenStates) -> None:  # noqa: B027
         """Take note of the target's hidden states in a step, if it `needs_hidden_states`."""
 
-    @abstractmethod
-    def free(self, req_index: int) -> None:
+    def free(self, req_index: int) -> None:  # noqa: B027
         """Forget the request that has left `req_index`."""

@@ -4,8 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
-from despina.engine.scheduler.output import SchedulerOutput
+from torch import Tensor
+
+from despina.engine.runner.samples import Samples
+from despina.engine.scheduler.output import DRAFTED, SchedulerOutput
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.proposer import Drafter, Proposal, Proposer
 from despina.engine.spec_decode.step_cost import StepCost
@@ -16,6 +20,20 @@ _PRIOR_TRIALS = 3
 _KEPT_PER_PROPOSAL, _KEPT_PER_STEP = 0.9, 0.99
 _MIN_GAIN = 1.05  # of a step's tokens a second, to be worth the host's work
 _FULL_LOAD = 0.7  # a batch is full once one more row costs this share of an average one
+
+
+def _num_alike(first: list[int], second: list[int]) -> int:
+    """Return the length of the two lists' common beginning."""
+    return sum(takewhile(bool, map(int.__eq__, first, second)))
+
+
+class _Offer(NamedTuple):
+    """Tokens that a request could have checked."""
+
+    token_ids: list[int]  # each is DRAFTED if the drafter has yet to be asked
+    first_chance: float  # that the first token is accepted
+    rate: float  # the chance of each further one, if those before it are
+    num_draft_rows: int = 0  # that each token takes in the drafter; 0 for tokens that were looked up
 
 
 @dataclass(slots=True)
@@ -35,12 +53,23 @@ class _Acceptance:
         kept, num_right, num_trials = _KEPT_PER_STEP, 0, 0
         if self.token_ids and len(tokens) > self.position:
             actual = tokens[self.position : self.position + len(self.token_ids)]
-            num_right = sum(takewhile(bool, map(int.__eq__, actual, self.token_ids)))
+            num_right = _num_alike(actual, self.token_ids)
             kept, num_trials, self.token_ids = _KEPT_PER_PROPOSAL, min(num_right + 1, len(actual)), None
         self.num_right, self.num_trials = (
             self.num_right * kept + num_right,
             self.num_trials * kept + num_trials,
         )
+
+
+def _num_rows(step: SchedulerOutput) -> int:
+    return sum(end - start for _, start, end in step.chunks)
+
+
+def _split(plan: Mapping[Sequence, list[int]]) -> tuple[dict[int, list[int]], dict[Sequence, int]]:
+    """Return the tokens that were looked up, by request index, and how many to ask the drafter for."""
+    looked_up = {sequence.req_index: ids for sequence, ids in plan.items() if ids[0] != DRAFTED}
+    wanted = {sequence: len(ids) for sequence, ids in plan.items() if ids[0] == DRAFTED}
+    return looked_up, wanted
 
 
 class Speculator:
@@ -57,6 +86,8 @@ class Speculator:
         self.cost, self.drafter, self._proposers = cost, drafter, list(proposers)
         self._max_tokens, self._vocab_size = max_tokens, vocab_size
         self._is_recurrent = is_recurrent
+        # After proposals, a recurrent model's next chunk has as many rows as were accepted.
+        self._can_overlap = not is_recurrent and (drafter is None or drafter.can_draft_ahead)
         self._acceptance: dict[int, dict[str, _Acceptance]] = {}  # by request index and kind
 
     def free(self, req_indices: list[int]) -> None:
@@ -65,19 +96,54 @@ class Speculator:
             for proposer in filter(None, (*self._proposers, self.drafter)):
                 proposer.free(req_index)
 
-    def is_due(self, in_flight: SchedulerOutput, running: Mapping[int, Sequence]) -> bool:
-        """Return whether the step after `in_flight` would likely have proposals, and so must wait for it."""
-        return bool(self._plan(in_flight, running, len(in_flight.chunks)))
+    def must_wait(self, in_flight: SchedulerOutput, running: Mapping[int, Sequence]) -> bool:
+        """Return whether the step `in_flight` has to end before the next is scheduled.
+
+        That is so only with recurrent states, if it has proposals or the next would likely have some.
+        """
+        if self._can_overlap:
+            return False
+        return bool(in_flight.proposals or self._plan(in_flight, running, len(in_flight.chunks)))
 
     def propose(self, scheduled: SchedulerOutput, running: Mapping[int, Sequence]) -> dict[int, list[int]]:
         """Return tokens to check in `scheduled`, by request index. No earlier step may be in flight."""
-        plan = self._plan(scheduled, running, sum(end - start for _, start, end in scheduled.chunks))
-        chosen = {sequence: proposal.token_ids[:count] for sequence, (proposal, count) in plan.items()}
-        if self.drafter and (wanted := {one: count for one, (kind, count) in plan.items() if kind is _DRAFT}):
+        plan = self._plan(scheduled, running, _num_rows(scheduled))
+        proposals, wanted = _split(plan)
+        if self.drafter and wanted:
             for sequence, token_ids in self.drafter.draft(wanted).items():
                 self._note(sequence, _DRAFT._replace(token_ids=token_ids))
-                chosen[sequence] = self._usable(sequence, token_ids)
-        return {sequence.req_index: token_ids for sequence, token_ids in chosen.items() if token_ids}
+                if usable := self._usable(sequence, token_ids):
+                    proposals[sequence.req_index] = usable
+        return proposals
+
+    def propose_ahead(
+        self, scheduled: SchedulerOutput, running: Mapping[int, Sequence], in_flight: Samples
+    ) -> tuple[dict[int, list[int]], Tensor | None]:
+        """Return tokens to check in `scheduled`, which follow whatever the step `in_flight` gives.
+
+        The drafter's tokens are DRAFTED. They come in the tensor, by request index.
+        """
+        if not self._can_overlap:
+            return {}, None
+        plan = self._plan(scheduled, running, _num_rows(scheduled), in_flight.proposals)
+        proposals, wanted = _split(plan)
+        drafts = self.drafter.draft_ahead(wanted, in_flight) if self.drafter and wanted else None
+        if drafts is None:
+            return proposals, None
+        for sequence, count in drafts.counts.items():
+            proposals[sequence.req_index] = [DRAFTED] * count
+        return proposals, drafts.token_ids.clamp(max=self._vocab_size - 1)
+
+    def note_drafts(
+        self, scheduled: SchedulerOutput, proposals: Mapping[int, list[int]], running: Mapping[int, Sequence]
+    ) -> None:
+        """Take note of the tokens that were DRAFTED in `scheduled`, now that `proposals` has them."""
+        for req_index, token_ids in scheduled.proposals.items():
+            if token_ids[0] == DRAFTED and req_index in running:
+                sequence = running[req_index]
+                if last := self._acceptance[req_index].get(_DRAFT.kind):
+                    last.learn(sequence.token_ids)  # the drafts before these have only now been checked
+                self._note(sequence, _DRAFT._replace(token_ids=proposals[req_index]))
 
     def _usable(self, sequence: Sequence, token_ids: list[int]) -> list[int]:
         """Cut `token_ids` at one that cannot be sampled, or that nothing would follow."""
@@ -89,62 +155,101 @@ class Speculator:
         acceptance.position, acceptance.token_ids = len(sequence.token_ids), proposal.token_ids
         return acceptance
 
-    def _best_offer(self, sequence: Sequence) -> tuple[float, Proposal, int] | None:
-        """Return the likeliest proposal for `sequence`, between its acceptance rate and its length."""
-        if (limit := min(self._max_tokens, sequence.max_length - len(sequence.token_ids) - 1)) < 1:
+    def _best_offer(self, sequence: Sequence, unsettled: list[int] | None) -> _Offer | None:
+        """Return the offer whose first token is most likely to be accepted.
+
+        If a step in flight samples `sequence`, `unsettled` has the proposals that it checks, if any.
+        """
+        max_in_flight = 0 if unsettled is None else len(unsettled) + 1
+        limit = min(self._max_tokens, sequence.max_length - len(sequence.token_ids) - max_in_flight - 1)
+        if limit < 1:
             return None
-        if (processors := sequence.request.logits_processors) and getattr(
-            processors.matcher, "is_slow", False
-        ):
+        processors = sequence.request.logits_processors
+        if processors and processors.matcher and processors.matcher.is_slow:
             return None  # it gets no bitmasks past a proposal
-        for acceptance in (known := self._acceptance.setdefault(sequence.req_index, {})).values():
+        known = self._acceptance.setdefault(sequence.req_index, {})
+        for acceptance in known.values():
             acceptance.learn(sequence.token_ids)
-        offers = [
-            (self._note(sequence, proposal).rate(proposal.prior), proposal, len(usable))
-            for proposer in self._proposers
-            if (proposal := proposer.propose(sequence, limit))
-            and (usable := self._usable(sequence, proposal.token_ids))
-        ]
-        if self.drafter and self.drafter.can_draft(sequence):
-            offers.append((known.get(_DRAFT.kind, _Acceptance()).rate(_DRAFT.prior), _DRAFT, limit))
-        return max(offers, key=lambda offer: offer[0], default=None)
+        offers = []
+        for proposer in self._proposers:
+            proposal = proposer.propose(sequence, max_in_flight + limit)
+            if proposal is None:
+                continue
+            # Its first tokens predict the step in flight. The rest can only be right if those are.
+            num_predicted = 0 if unsettled is None else _num_alike(proposal.token_ids, unsettled) + 1
+            token_ids = self._usable(sequence, proposal.token_ids)[num_predicted : num_predicted + limit]
+            if token_ids:
+                rate = self._note(sequence, proposal).rate(proposal.prior)
+                offers.append(_Offer(token_ids, rate ** (num_predicted + 1), rate))
+        if self.drafter and self.drafter.can_draft(sequence, is_ahead=unsettled is not None):
+            rate = known.get(_DRAFT.kind, _Acceptance()).rate(_DRAFT.prior)
+            offers.append(_Offer([DRAFTED] * limit, rate, rate, num_draft_rows=max(1, max_in_flight)))
+        return max(offers, key=lambda offer: offer.first_chance, default=None)
 
     def _plan(
-        self, step: SchedulerOutput, running: Mapping[int, Sequence], num_rows: int
-    ) -> dict[Sequence, tuple[Proposal, int]]:
-        """Choose the proposals, and how many tokens of each, that give the most tokens a second."""
+        self,
+        step: SchedulerOutput,
+        running: Mapping[int, Sequence],
+        num_rows: int,
+        in_flight: Mapping[int, list[int]] | None = None,
+    ) -> dict[Sequence, list[int]]:
+        """Choose the proposals for `step`. `in_flight` has those of the step before, unless it has ended."""
         seconds, count = self.cost.seconds, len(step.chunks)
         if not 0 < num_rows < len(seconds) - 1 or step.admissions or step.rewound:
             return {}
         if count > 1 and (seconds[count + 1] - seconds[count]) * count > _FULL_LOAD * seconds[count]:
             return {}
-        sequences = [(running[index], end) for index, _, end in step.chunks if index in running]
-        if any(end < len(one.token_ids) for one, end in sequences):  # a prompt keeps the device busy
-            return {}
+        ends = {running[req_index]: end for req_index, _, end in step.chunks if req_index in running}
+        if any(end < len(sequence.token_ids) for sequence, end in ends.items()):
+            return {}  # a prompt keeps the device busy
         for proposer in self._proposers:
             proposer.begin_step()
-        offers = {one: offer for one, _ in sequences if (offer := self._best_offer(one))}
-        # The chance that each proposed token is accepted, the likeliest first.
+        offers = {}
+        for sequence, end in ends.items():
+            if in_flight is None:
+                offer = self._best_offer(sequence, None)
+            elif end > len(sequence.token_ids):
+                offer = self._best_offer(sequence, in_flight.get(sequence.req_index, []))
+            else:  # it has sat the step in flight out
+                continue
+            if offer:
+                offers[sequence] = offer
+        lengths = self._best_lengths(offers, list(ends.values()), num_rows, overlaps=in_flight is not None)
+        return {sequence: offers[sequence].token_ids[:length] for sequence, length in lengths.items()}
+
+    def _best_lengths(
+        self, offers: Mapping[Sequence, _Offer], ends: list[int], num_rows: int, overlaps: bool
+    ) -> Counter[Sequence]:
+        """Return how many tokens of each offer give the most tokens a second. `ends` are the chunks'."""
         chances = [
-            (rate ** (depth + 1), depth, sequence)
-            for sequence, (rate, _, length) in offers.items()
-            for depth in range(length)
+            (offer.first_chance * offer.rate**depth, depth, sequence)
+            for sequence, offer in offers.items()
+            for depth in range(len(offer.token_ids))
         ]
+        if not chances:
+            return Counter()
         chances.sort(key=lambda entry: entry[0], reverse=True)
-        further = self.cost.per_key * sum(end for _, end in sequences)  # seconds for keys, and for drafting
-        best, num_chosen = _MIN_GAIN * count / (seconds[num_rows] + further - self.cost.overlap_saves), 0
-        tokens, rows, draft_rows = float(count), float(num_rows), Counter[int]()
+        seconds = self.cost.seconds
+        further = self.cost.per_key * sum(ends)  # seconds for keys, and for drafting
+        best = _MIN_GAIN * len(ends) / (seconds[num_rows] + further - self.cost.overlap_saves)
+        if overlaps:
+            further -= self.cost.overlap_saves
+        num_chosen = 0
+        tokens, rows = float(len(ends)), float(num_rows)
+        draft_rows = Counter[int]()  # by depth
         for number, (chance, depth, sequence) in enumerate(chances, 1):
-            # A recurrent model computes an accepted token again in the next step.
-            tokens, rows = tokens + chance, rows + 1 + chance * self._is_recurrent
+            tokens += chance
+            rows += 1 + chance * self._is_recurrent  # such a model computes an accepted token again
             if rows > len(seconds) - 1:
                 break
             further += self.cost.per_key * len(sequence.token_ids)
-            if self.drafter and offers[sequence][1] is _DRAFT:
-                draft_rows[depth] += 1
-                steps, own = self.drafter.cost.seconds, draft_rows[depth]
-                further += steps[own] - steps[own - 1] + self.drafter.cost.per_key * len(sequence.token_ids)
-            if (rate := tokens / (seconds[round(rows)] + further)) > best:
+            num_draft_rows = offers[sequence].num_draft_rows
+            if self.drafter and num_draft_rows:
+                cost, before = self.drafter.cost, draft_rows[depth]
+                draft_rows[depth] = min(before + num_draft_rows, len(cost.seconds) - 1)
+                further += cost.seconds[draft_rows[depth]] - cost.seconds[before]
+                further += cost.per_key * len(sequence.token_ids) * num_draft_rows
+            rate = tokens / (seconds[round(rows)] + further)
+            if rate > best:
                 best, num_chosen = rate, number
-        lengths = Counter(sequence for *_, sequence in chances[:num_chosen])
-        return {sequence: (offers[sequence][1], length) for sequence, length in lengths.items()}
+        return Counter(sequence for *_, sequence in chances[:num_chosen])

@@ -18,10 +18,11 @@ from despina.engine.runner.kv_pool import KVLayout
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import SchedulerOutput
+from despina.engine.spec_decode.device_lookup import DeviceLookup
 from despina.engine.spec_decode.draft_model import DraftModel
 from despina.engine.spec_decode.lookup import GrammarProposer, NgramProposer, PredictionProposer
 from despina.engine.spec_decode.mtp import MtpDrafter
-from despina.engine.spec_decode.proposer import Proposer
+from despina.engine.spec_decode.proposer import Drafter, Proposer
 from despina.engine.spec_decode.speculator import Speculator
 from despina.engine.spec_decode.step_cost import measure_step_cost
 from despina.engine.startup.fusions import report_fusions
@@ -160,13 +161,14 @@ def build_speculator(
     if (config := settings.speculation) is None or not runner.model.can_generate:
         return None
     # The draft comes first: from the first step on, the other ranks expect one within `max_step_seconds`.
-    drafter = _build_drafter(draft, config, settings, runner, limits) if draft else None
+    drafter: Drafter | None = _build_drafter(draft, config, settings, runner, limits) if draft else None
     runner.reserve_headroom()  # a graph's capture releases it
     cost = measure_step_cost(runner, execute, max_speculative_rows(limits, runner.model.device))
     runner.keeps_hidden_states = bool(drafter and drafter.needs_hidden_states)
     proposers: list[Proposer] = [GrammarProposer(), PredictionProposer()]
     if config.method == "ngram":
         proposers.append(NgramProposer(config.prompt_lookup_min, config.prompt_lookup_max))
+        drafter = DeviceLookup(runner.request_table, runner.model.device, config.prompt_lookup_max)
     count = min(config.num_speculative_tokens, len(cost.seconds) - 2)
     message = "Speculating by %s; a step that checks %d tokens takes %.2f times a decode step"
     logger.info(message, config.method, count, cost.seconds[1 + count] / cost.seconds[1])

@@ -48,6 +48,7 @@ class RecordingRunner:
             if not (group.is_cross or group.state_blocks)
         ]
         self.media_cost = 0  # of each item, in tokens
+        self.num_accepted = {}  # in the last step, by request index
         self.encoding = (None, 0)  # it keeps only its latest item: the key, and the work that is left
 
     def encoder_cost(self, item):
@@ -68,6 +69,14 @@ class RecordingRunner:
         for req_index, group, block_id in scheduled.new_blocks:
             self.request_table[req_index][2][group].append(block_id)
         self.check_budget(scheduled)
+        shifts = {req_index: self.num_accepted[req_index] for req_index in scheduled.unsettled}
+        chunks = [
+            (req_index, start + shifts.get(req_index, 0), end + shifts.get(req_index, 0))
+            for req_index, start, end in scheduled.chunks
+        ]
+        scheduled = replace(scheduled, chunks=chunks)
+        for req_index, token_ids in scheduled.proposals.items():
+            self.request_table[req_index][1].extend(token_ids)
         rewound = set(scheduled.rewound).difference(scheduled.freed_indices)
         assert rewound <= {req_index for req_index, start, end in scheduled.chunks if end == start + 1}
         if self.limits.groups[-2:][0].state_blocks:
@@ -104,9 +113,20 @@ class RecordingRunner:
                     assert self.slots[self.slot(req_index, index, position)] == expected
             assert all(self.slots[slot] == request.id for slot in self.cross_slots(req_index))
             if end == len(token_ids):
-                token_ids.append(next_token(request.prompt, token_ids))
-                result.token_ids[req_index] = token_ids[-1]
+                self.sample(req_index, scheduled.proposals.get(req_index, []), result)
+        self.num_accepted = {index: len(result.further.get(index, ())) for index in scheduled.proposals}
         return result
+
+    def sample(self, req_index, proposals, result):
+        request, token_ids, _ = self.request_table[req_index]
+        del token_ids[len(token_ids) - len(proposals) :]
+        token_ids.append(next_token(request.prompt, token_ids))
+        result.token_ids[req_index] = token_ids[-1]
+        for proposed in proposals:
+            if proposed != token_ids[-1]:
+                break
+            token_ids.append(next_token(request.prompt, token_ids))
+            result.further.setdefault(req_index, []).append((token_ids[-1], None))
 
     def advance_state(self, req_index, start, end):
         """A state is a record of its last token, in each of its blocks. It overwrites any KV there."""
@@ -191,16 +211,37 @@ def random_limits(rng, bounds_prefill, has_windows=False):
     )
 
 
-def simulate(seed, overlaps, bounds_prefill, has_windows=False):
+def random_proposals(rng, scheduler, scheduled, runner):
+    """Propose the right tokens, or nearly, for the decodes of a step that has nothing else."""
+    room = scheduler.limits.token_budget - len(scheduled.chunks)
+    if scheduled.admissions or any(end - start > 1 for _, start, end in scheduled.chunks):
+        return {}
+    proposals = {}
+    for req_index, _, end in scheduled.chunks:
+        sequence = scheduler.running[req_index]
+        if end < len(sequence.token_ids) or sequence.request_id in runner.doomed:
+            continue
+        token_ids = list(runner.request_table[req_index][1])
+        count = min(room, rng.randint(0, 4), sequence.max_length - end - sequence.num_unsettled - 1)
+        for _ in range(count):
+            token_ids.append(next_token(sequence.request.prompt, token_ids) + (rng.random() < 0.3))
+        proposals[req_index] = token_ids[len(token_ids) - count :]
+        room -= count
+    return proposals
+
+
+def simulate(seed, overlaps, bounds_prefill, has_windows=False, proposes=False):
     rng = random.Random(seed)
     limits = random_limits(rng, bounds_prefill, has_windows)
+    if proposes:  # recurrent states take no proposals while a step is in flight
+        limits = replace(limits, kv_groups=tuple(group for group in limits.groups if not group.state_blocks))
     requests = [random_request(rng, index, limits) for index in range(40)]
     doomed = {request.id for request in requests if rng.random() < 0.05}
     runner = RecordingRunner(limits, doomed)
     scheduler, runner.media_cost = Scheduler(limits, runner.encoder_cost), 7
     arriving, unfinished, answers = list(requests), [], {request.id: [] for request in requests}
     under_way = (SchedulerOutput(), ModelRunnerOutput())
-    num_stalls = 0
+    num_stalls = num_unsettled = 0
     while arriving or scheduler.has_work:
         for _ in range(min(len(arriving), rng.choice([0, 0, 1, 5]))):
             scheduler.add(request := arriving.pop(0))
@@ -208,6 +249,9 @@ def simulate(seed, overlaps, bounds_prefill, has_windows=False):
         if unfinished and rng.random() < 0.03:
             scheduler.remove(unfinished.pop(rng.randrange(len(unfinished))))
         scheduled = scheduler.schedule()
+        if proposes:
+            scheduler.add_proposals(scheduled, random_proposals(rng, scheduler, scheduled, runner))
+        num_unsettled += len(scheduled.unsettled.keys() & scheduled.proposals.keys())
         previous, under_way = under_way, (scheduled, runner.execute(scheduled))
         output = scheduler.update(*(previous if overlaps else under_way))
         # No starving: the oldest request advances in every step, whatever else arrives.
@@ -226,7 +270,7 @@ def simulate(seed, overlaps, bounds_prefill, has_windows=False):
             unfinished.remove(request_id)
     assert not unfinished and not runner.request_table
     assert sorted(scheduler.pool.acquire(limits.num_blocks, [])) == list(range(limits.num_blocks))
-    return scheduler.counts
+    return vars(scheduler.counts) | {"num_unsettled": num_unsettled}
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
@@ -234,7 +278,7 @@ def simulate(seed, overlaps, bounds_prefill, has_windows=False):
 def test_no_block_leaks_no_request_starves_and_no_stale_kv_is_read(overlaps, bounds_prefill):
     totals = Counter()
     for seed in range(600):
-        totals.update(vars(simulate(seed, overlaps, bounds_prefill)))
+        totals.update(simulate(seed, overlaps, bounds_prefill))
     assert totals["num_preemptions"] > 500 and totals["num_cached_tokens"] > 5000
 
 
@@ -242,8 +286,18 @@ def test_no_block_leaks_no_request_starves_and_no_stale_kv_is_read(overlaps, bou
 def test_no_block_leaks_and_none_is_stale_or_wrongly_shared_with_windows_or_states(overlaps):
     totals = Counter()
     for seed in range(500):
-        totals.update(vars(simulate(seed, overlaps, bounds_prefill=seed % 2, has_windows=True)))
+        totals.update(simulate(seed, overlaps, bounds_prefill=seed % 2, has_windows=True))
     assert totals["num_preemptions"] > 150 and totals["num_cached_tokens"] > 2000
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_no_rejected_proposal_is_read_or_shared_and_no_block_leaks(overlaps):
+    totals = Counter()
+    for seed in range(100):
+        totals.update(simulate(seed, overlaps, bounds_prefill=False, has_windows=seed % 2, proposes=True))
+    assert 700 < totals["num_accepted_tokens"] < totals["num_draft_tokens"] - 700
+    assert totals["num_preemptions"] > 30 and totals["num_cached_tokens"] > 700
+    assert (totals["num_unsettled"] > 300) == overlaps
 
 
 def test_a_window_frees_its_blocks_and_a_next_turn_still_finds_its_prefix():

@@ -97,7 +97,8 @@ def test_a_quantised_draft_for_a_quantised_model_is_replayed(tiny):
     assert len(calls) <= 3  # the prompts
 
 
-def test_a_draft_may_have_more_padding_and_fewer_positions(tiny, tmp_path):
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_draft_may_have_more_padding_and_fewer_positions(overlaps, tiny, tmp_path):
     weights = load_file(shutil.copytree(tiny("llama"), tmp_path, dirs_exist_ok=True) / "model.safetensors")
     table, config = weights["model.embed_tokens.weight"], json.loads((tmp_path / "config.json").read_text())
     weights["model.embed_tokens.weight"] = table.repeat(2, 1)[: len(table) + 60].clone()
@@ -105,12 +106,16 @@ def test_a_draft_may_have_more_padding_and_fewer_positions(tiny, tmp_path):
     save_file(weights, tmp_path / "model.safetensors")
     config |= {"vocab_size": len(table) + 60, "max_position_embeddings": 20}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    check(load_core(tiny("llama"), {"model": str(tmp_path)}), REQUESTS, 0.3)
+    core = load_core(tiny("llama"), {"model": str(tmp_path)})
+    core.overlaps = overlaps
+    check(core, REQUESTS, 0.3)
 
 
-def test_the_base_model_drafts_for_an_adapter(tiny, tmp_path):
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_the_base_model_drafts_for_an_adapter(overlaps, tiny, tmp_path):
     adapted_oracle(tiny("llama"), tmp_path, 0)
     core = load_core(tiny("llama"), {"model": str(tiny("llama"))}, {"own": tmp_path}, enable_lora=True)
+    core.overlaps = overlaps
     check(
         core, [Request(at, Prompt([5, 6]), 30, Sampling(num_logprobs=1), adapter=at) for at in range(2)], 0.2
     )

@@ -12,56 +12,17 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
+from despina.engine.scheduler.output import DRAFTED
 from despina.engine.scheduler.request import Prompt, Request, Sampling
 from despina.engine.spec_decode.step_cost import StepCost
 from despina.errors import LoadError
 from tests.support.media import ROOT
-from tests.support.speculation import assert_same, load_core, run
+from tests.support.mtp import with_mtp
+from tests.support.speculation import Scripted, assert_same, load_core, run
 
 pytestmark = pytest.mark.device
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 NAMES = ["deepseek_v3", "glm4_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"]
-
-
-def with_mtp(source, folder, copies_tokens=False):
-    """Add an MTP layer: the model's last layer of full attention again, with new weights.
-
-    With `copies_tokens`, every layer adds little to its input, and the MTP layer passes the embedding on. The
-    next token then depends mostly on the last, and both predict it alike.
-    """
-    shutil.copytree(source, folder, dirs_exist_ok=True)
-    weights, config = (
-        load_file(folder / "model.safetensors"),
-        hf.AutoConfig.from_pretrained(folder).get_text_config(),
-    )
-    is_qwen, size = config.model_type.startswith("qwen"), config.hidden_size
-    last = max(name for name in weights if name.endswith("self_attn.o_proj.weight")).partition("self_attn")[0]
-    layer = "mtp.layers.0." if is_qwen else f"model.layers.{config.num_hidden_layers}."
-    torch.manual_seed(1)
-    for name, weight in list(weights.items()):
-        if name.startswith(last):
-            weights[layer + name.removeprefix(last)] = weight.flatten()[
-                torch.randperm(weight.numel())
-            ].view_as(weight)
-    if is_qwen:
-        names = [
-            f"mtp.{name}.weight" for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")
-        ]
-    else:
-        names = [f"{layer}{name}.weight" for name in ("enorm", "hnorm", "shared_head.norm", "eh_proj")]
-        weights[f"{layer}embed_tokens.weight"] = weights["model.embed_tokens.weight"].clone()
-        weights[f"{layer}shared_head.head.weight"] = weights["lm_head.weight"].clone()
-    own = [*(torch.randn(3, size) * 0.3 + (not is_qwen)), torch.randn(size, 2 * size) / size**0.5]
-    if copies_tokens:
-        final = weights[last.partition("layers")[0] + "norm.weight"]
-        own = [torch.full((size,), 1.0 - is_qwen), own[1], final, torch.eye(size, 2 * size)]
-        for name in weights:
-            weights[name] *= (
-                0.002 if name.removesuffix(".weight").endswith(("o_proj", "out_proj", "down_proj")) else 1
-            )
-    weights |= {name: weight.clone() for name, weight in zip(names, own, strict=True)}
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    return folder
 
 
 def with_stacked_experts(source, folder):
@@ -111,7 +72,15 @@ def note_drafts(core):
         notes.extend((one.request_id, list(one.token_ids), ids) for one, ids in drafted.items())
         return drafted
 
-    drafter.draft = noting
+    note_ahead = core.speculator.note_drafts
+
+    def noting_ahead(scheduled, proposals, running):
+        for req_index, sequence in running.items():
+            if DRAFTED in scheduled.proposals.get(req_index, ()):
+                notes.append((sequence.request_id, list(sequence.token_ids), proposals[req_index]))
+        note_ahead(scheduled, proposals, running)
+
+    drafter.draft, core.speculator.note_drafts = noting, noting_ahead
     return notes
 
 
@@ -130,6 +99,30 @@ def test_drafts_are_those_of_the_published_layer(name, tiny, tmp_path):
         for _, token_ids, drafted in (own[0], own[-1]):
             assert drafted == oracle_drafts(folder, token_ids, len(drafted))
     assert max(len(drafted) for *_, drafted in notes) == 3
+
+
+def test_drafts_after_proposals_in_flight_are_those_of_an_engine_that_waits(tiny, tmp_path, monkeypatch):
+    """Random weights make each draft depend on the hidden states. A script gives the accepted proposals."""
+    monkeypatch.setattr(
+        "despina.engine.spec_decode.speculator._PRIOR_TRIALS", 10**6
+    )  # never give up drafting
+    folder, rng = with_mtp(tiny("glm4_moe"), tmp_path), random.Random(0)
+    requests = [Request(at, Prompt(rng.choices(range(250), k=9)), 90) for at in range(3)]
+
+    def drafts_of(overlaps, proposers):
+        core = load_core(folder, MTP, block_size=4)
+        core.overlaps, core.speculator._proposers = overlaps, proposers
+        notes = note_drafts(core)
+        answers = run(core, requests)
+        return {tuple(token_ids): drafted for _, token_ids, drafted in notes}, answers, core.scheduler.counts
+
+    waited, expected, _ = drafts_of(False, [])
+    ahead, _, counts = drafts_of(True, [Scripted(expected, rng)])
+    compared = ahead.keys() & waited.keys()
+    assert len(compared) > 30 and counts.num_accepted_tokens > 20
+    for token_ids in compared:
+        length = min(len(ahead[token_ids]), len(waited[token_ids]))
+        assert ahead[token_ids][:length] == waited[token_ids][:length]
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "glm4_moe", "qwen3_5"])
@@ -175,16 +168,21 @@ def test_a_full_batch_runs_the_layer_in_few_steps(tiny, tmp_path):
 
 ON_TWO_RANKS = """
 import json, os, sys
+from dataclasses import replace
 from despina.engine.scheduler.request import Prompt, Request, Sampling
 from tests.support.speculation import assert_same, load_core, run
 
 core = load_core(sys.argv[1], json.loads(sys.argv[2]), tensor_parallel_size=2)
 requests = [Request(at, Prompt([5, 6, at]), 30, Sampling(at / 2, seed=at)) for at in range(3)]
-answers = run(core, requests)
-assert core.scheduler.counts.num_accepted_tokens > 30
-core.speculator = None
-for id_, expected in run(core, requests).items():
-    assert_same(answers[id_], expected)
+speculator, core.speculator, counts = core.speculator, None, core.scheduler.counts
+core.runner.keeps_hidden_states = False
+expected = run(core, [replace(request, cache_salt=b"own") for request in requests])
+core.speculator, core.runner.keeps_hidden_states = speculator, speculator.drafter.needs_hidden_states
+for core.overlaps in (False, True):
+    counts.num_accepted_tokens = 0
+    for id_, answer in run(core, requests).items():
+        assert_same(answer, expected[id_])
+    assert counts.num_accepted_tokens > 30
 os._exit(0)
 """
 

@@ -20,9 +20,9 @@ from despina.engine.scheduler.request import (
     Sampling,
     TokenFilter,
 )
+from despina.engine.spec_decode.device_lookup import DeviceLookup
 from despina.engine.spec_decode.draft_model import DraftModel
 from despina.engine.spec_decode.lookup import GrammarProposer, NgramProposer
-from despina.engine.spec_decode.proposer import Proposal, Proposer
 from despina.engine.spec_decode.speculator import Speculator
 from despina.engine.spec_decode.step_cost import StepCost
 from despina.engine.structured_output import grammar
@@ -31,32 +31,13 @@ from tests.support.cases import CASES, MIXER_CASES
 from tests.support.harness import CONTEXT_LENGTH, GREEDY, Harness
 from tests.support.replays import counting, run_again
 from tests.support.shapes import DEVICE
-from tests.support.speculation import FLAT, FREE, assert_same, run
+from tests.support.speculation import FLAT, FREE, Scripted, assert_same, run
 
 pytestmark = pytest.mark.device
 GRAMMARS = [
     {"regex": "[a-d]{2,5} and then [x-z]{3} again [0-9]+"},
     {"choice": ["yes, of course", "yes, or no"]},
 ]
-
-
-class Scripted(Proposer):
-    """Proposes the expected tokens, with some of them changed. Nothing is learnt from its mistakes."""
-
-    def __init__(self, expected, rng=None):
-        """Without an `rng`, the second token of each proposal is the wrong one."""
-        self._expected, self._rng = expected, rng
-
-    def propose(self, sequence, limit):
-        rng, start = self._rng, len(sequence.output_ids)
-        right = [getattr(token, "token_id", 7) for token in self._expected[sequence.request_id][start:]]
-        ids = [*right, *[9] * limit][:limit]
-        if not rng:
-            return Proposal([one ^ (at == 1) for at, one in enumerate(ids)], str(start), 0.9)
-        share, ids = rng.choice([0, 0, 0.3, 0.3, 1]), ids[: rng.randint(1, limit)]
-        return Proposal(
-            [rng.randrange(250) if rng.random() < share else one for one in ids], str(rng.random()), 0.9
-        )
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +129,8 @@ def test_any_proposals_give_the_same_answers(name, num_seeds, loaded, monkeypatc
         core = harness.new_core(num_blocks, block_size, 4, budget, rng.random() < 0.5, is_exact=True)
         drafter = self_draft(harness, core.scheduler.limits, num_blocks) if seed % 4 == 3 else None
         proposers = [GrammarProposer(), NgramProposer(1, 3), *([] if drafter else [Scripted(expected, rng)])]
+        if seed % 4 == 2:
+            drafter = DeviceLookup(core.runner.request_table, harness.model.device, 3)
         speculate(core, proposers, drafter, rng.randint(1, 6))
         cancellations = {one.id: rng.randint(1, 9) for one in requests if rng.random() < 0.2}
         with monkeypatch.context() as patch:
@@ -197,7 +180,7 @@ def check_media(harness, cases, core, num_tokens=14):
         for at, part in enumerate(parts)
     ]
     expected = run(harness.new_core(512), requests)
-    core.speculator = Speculator(4, FLAT, [Scripted(expected)], None, 10**6)
+    core.speculator = Speculator(4, FLAT, [Scripted(expected)], None, 10**6, bool(core.runner.pool.states))
     for id_, answer in run(core, requests).items():
         assert_same(answer, expected[id_])
     assert 0 < core.scheduler.counts.num_accepted_tokens < core.scheduler.counts.num_draft_tokens

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from despina.engine.ops.cuda.tiling import Tiling, gpu_of, tilings
 from despina.engine.ops.interface import AttentionPlan, KeyRanges, OpShapes, Upload
@@ -77,6 +78,18 @@ class SplitKVPlanner:
         work = np.concatenate([header, *sections], dtype=np.int32)
         launch = Launch(self._tilings, (sizes[0], sizes[1]), sizes[2], num_partials)
         return AttentionPlan(upload(work), launch)
+
+    def narrow(self, plan: AttentionPlan, key_starts: Tensor, key_ends: Tensor) -> None:
+        """Within a sequence, neither end of the ranges may fall from one query to the next."""
+        items = plan.work[1 : 1 + sum(plan.launch.num_items)]
+        column = dict(zip(WorkItems._fields, items.unbind(dim=1), strict=True))
+        firsts = column["first_token"]
+        lasts = firsts + column["num_tokens"] - 1
+        # A mask is not enough for keys that were never written: a weight of zero times NaN is NaN.
+        column["key_end"].clamp_(max=key_ends.index_select(0, lasts))
+        column["key_end"].clamp_(min=column["key_start"].clone())  # a tile's last split may now be empty
+        column["unmasked_start"].clamp_(min=key_starts.index_select(0, lasts))
+        column["unmasked_end"].clamp_(max=key_ends.index_select(0, firsts))
 
     def reserve(self, max_tokens: int, max_queries: int) -> AttentionPlan:
         # Splitting adds at most the wanted number of items, and at least doubles those that it touches.

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from despina.engine.ops.interface import SAMPLING_OPTIONS, Ops
+from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.sampling.timestamps import apply_timestamp_rules
 from despina.engine.runner.sampling.token_mask import allowed_bits
@@ -52,8 +53,11 @@ def sampling_options(
 
 
 class Sampler:
-    def __init__(self, table: RequestTable, transfer: Transfer, ops: Ops) -> None:
+    def __init__(
+        self, table: RequestTable, transfer: Transfer, ops: Ops, device_tokens: DeviceTokens
+    ) -> None:
         self._table, self._upload, self._ops = table, transfer.upload, ops
+        self._device_tokens = device_tokens
         self.unsampled: list[int] = []  # requests whose grammar was too slow for the last step
 
     def take_unsampled(self) -> list[int]:
@@ -158,7 +162,10 @@ class Sampler:
         options, lengths = table.sampling[req_indices], table.num_tokens[req_indices] + depths
         # The rows' tokens end to end, so that one long request does not pad the others.
         histories = [table.token_ids[row, :length] for row, length in zip(req_indices, lengths, strict=True)]
-        token_ids, ends = upload(np.concatenate(histories)), lengths.cumsum(dtype=np.int64)
+        joined, ends = np.concatenate(histories), lengths.cumsum(dtype=np.int64)
+        token_ids = upload(joined)
+        if joined.min() < 0:  # a draft model runs ahead of the host
+            token_ids = self._device_tokens.resolve(token_ids)
         offsets = torch.arange(len(token_ids), device=logits.device)
         rows = torch.searchsorted(upload(ends), offsets, right=True)
         output_starts = upload(ends - lengths + table.num_prompt_tokens[req_indices])

@@ -10,6 +10,7 @@ from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.sampling import find_cutoffs
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.ops.sampling import draw
+from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.sampling.sampler import Sampler, ranked_tokens, sampling_options
 from despina.engine.runner.transfer import Transfer
@@ -45,7 +46,7 @@ def table_of(samplings, prompt_ids=(0,), output_ids=()):
 
 
 def sample(logits, table, req_indices, ops=OPS):
-    return Sampler(table, Transfer(DEVICE), ops).sample(logits, req_indices, {})
+    return Sampler(table, Transfer(DEVICE), ops, DeviceTokens(0, DEVICE)).sample(logits, req_indices, {})
 
 
 def random_logits(num_rows):

@@ -1,0 +1,28 @@
+"""The tokens that the device knows before the host does.
+
+In the request table, such a token is a placeholder: a negative number, `~index`, that points into them.
+"""
+
+import torch
+from torch import Tensor
+
+AHEAD_WIDTH = 128  # holds the tokens of a step with the most proposals, and as many drafts after them
+
+
+class DeviceTokens:
+    def __init__(self, max_num_reqs: int, device: torch.device) -> None:
+        self._all = torch.zeros(max_num_reqs * (1 + AHEAD_WIDTH), dtype=torch.int32, device=device)
+        # The newest token of each request that the last step sampled, in the order of its rows.
+        self.newest = self._all[:max_num_reqs]
+        # By request index: drafted tokens, and in a draft model also the target's that they follow.
+        self.ahead = self._all[max_num_reqs:].view(max_num_reqs, AHEAD_WIDTH)
+
+    def placeholders_ahead(self, req_index: int, count: int) -> list[int]:
+        """Return the placeholders for the first `count` tokens of `ahead[req_index]`."""
+        first = len(self.newest) + req_index * AHEAD_WIDTH
+        return [~index for index in range(first, first + count)]
+
+    def resolve(self, token_ids: Tensor) -> Tensor:
+        """Replace each placeholder in `token_ids` with its token, on the device."""
+        indices = (~token_ids).clamp(min=0)
+        return torch.where(token_ids < 0, self._all.index_select(0, indices), token_ids)

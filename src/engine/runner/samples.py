@@ -1,0 +1,58 @@
+"""A step's sampled tokens, and how many proposals they confirm. Nothing here waits for the device."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from despina.engine.ops.interface import Upload
+
+_NO_PROPOSAL = -2  # differs from every token, and from the -1 of a row that could not be sampled
+
+
+class Outcome(NamedTuple):
+    """What a step gave, on the device and by request index. Other requests' entries mean nothing."""
+
+    token_ids: Tensor  # [requests, depths]: the request's new tokens, up to column `num_accepted`
+    num_accepted: Tensor  # [requests]
+
+
+class Samples:
+    """A token for each sampled row. A row's depth is the number of its request's proposals up to it."""
+
+    def __init__(
+        self,
+        token_ids: Tensor,
+        req_indices: np.ndarray,
+        depths: np.ndarray,
+        proposals: dict[int, list[int]],
+        max_num_reqs: int,
+    ) -> None:
+        self.proposals = proposals
+        self._token_ids = token_ids
+        self._req_indices = req_indices
+        self._depths = depths
+        self._max_num_reqs = max_num_reqs
+        self._outcome: Outcome | None = None
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """The sampled rows, by request index and depth."""
+        rows = np.zeros((self._max_num_reqs, self._depths.max() + 1), np.int64)
+        rows[self._req_indices, self._depths] = np.arange(len(self._depths))
+        return rows
+
+    def outcome(self, upload: Upload) -> Outcome:
+        """Accept each request's proposals, up to the first that is not what the model sampled in its place.
+
+        A proposal is also rejected if the row after it could not be sampled.
+        """
+        if self._outcome is None:
+            proposed = np.full_like(self.rows[:, 1:], _NO_PROPOSAL)
+            for req_index, token_ids in self.proposals.items():
+                proposed[req_index, : len(token_ids)] = token_ids
+            sampled = self._token_ids[upload(self.rows)]
+            is_confirmed = (sampled[:, :-1] == upload(proposed)) & (sampled[:, 1:] >= 0)
+            self._outcome = Outcome(sampled, is_confirmed.cumprod(dim=1).sum(dim=1))
+        return self._outcome
