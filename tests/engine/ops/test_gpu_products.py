@@ -84,9 +84,9 @@ def check_product(weight, counts, share):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_uneven_splits_of_a_width_that_is_not_whole_steps(form, many_processors):
-    """The width is an odd number of groups, so that a word of scales, or of codes, may be half empty."""
+    """There are eleven splits. With an odd number of groups, a word of scales may be half empty."""
     group_size = FORMS[form].scheme.group_size or 16
-    check_product(random_weight(form, 70, 768 + group_size), counts=[3], share=EPSILON)
+    check_product(random_weight(form, 70, 2816 + group_size), counts=[3], share=EPSILON)
 
 
 @pytest.mark.parametrize("name", RARE_FORMS)

@@ -23,6 +23,7 @@ from despina.engine.ops.quantized import QuantizedWeight
 
 _MANY_ROWS = 256
 _SUM_TILE = 512
+_SPLITS_AT_ONCE = 8
 
 
 class Groups(NamedTuple):
@@ -232,6 +233,7 @@ def sum_splits_kernel(
     up_offset: tl.tensor,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    SPLITS_AT_ONCE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """Add up the splits of one pair's sums, always in the same order, and apply the gate."""
@@ -240,11 +242,14 @@ def sum_splits_kernel(
     width = 2 * out_size if GATED else out_size
     first = tl.zeros([TILE], tl.float32)
     up = tl.zeros([TILE], tl.float32)
-    for split in range(num_splits):
-        sums = partial_sums + (split * tl.num_programs(0) + pair) * width + columns
-        first += tl.load(sums, columns < out_size, 0.0)
-        if GATED:
-            up += tl.load(sums + out_size, columns < out_size, 0.0)
+    for first_split in range(0, num_splits, SPLITS_AT_ONCE):
+        for offset in tl.static_range(SPLITS_AT_ONCE):  # unrolled, so that the loads are in flight together
+            split = first_split + offset
+            sums = partial_sums + (split * tl.num_programs(0) + pair) * width + columns
+            is_sum = (columns < out_size) & (split < num_splits)
+            first += tl.load(sums, is_sum, 0.0)
+            if GATED:
+                up += tl.load(sums + out_size, is_sum, 0.0)
     result = _gate(first, up if GATED else None, limit, up_offset, ACTIVATION)
     tl.store(output + pair * out_size + columns, result, columns < out_size)
 
@@ -308,7 +313,13 @@ def matmul(
     )
     if num_splits > 1:
         sum_splits_kernel[(num_pairs, triton.cdiv(out_size, _SUM_TILE))](
-            output, partial_sums, num_splits, out_size, **_gate_arguments(gate), TILE=_SUM_TILE
+            output,
+            partial_sums,
+            num_splits,
+            out_size,
+            **_gate_arguments(gate),
+            SPLITS_AT_ONCE=_SPLITS_AT_ONCE,
+            TILE=_SUM_TILE,
         )
     return output
 

@@ -12,7 +12,7 @@ from despina.engine.ops.interface import ExpertWeights
 from despina.engine.ops.quantized import QuantizedWeight
 
 _MAX_PAIRED_GROUP = 32  # a step of a kernel's loop must take both groups of a word
-_WORDS_AT_ONCE = 1 << 21  # their copies take 128 MiB
+_WORDS_AT_ONCE = 1 << 21  # their copies take about 128 MiB
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def _neighbours(words: tl.tensor, NIBBLE: tl.constexpr, KIND: tl.constexpr, HALF
     elif tl.bfloat16 == HALF:  # as the low end of the range; one product moves both the sign and the rest
         PLACE: tl.constexpr = 4 * (NIBBLE % 2)
         codes = (words >> 8 * (NIBBLE // 2)) & (0x000F000F << PLACE)
-        pairs = (codes * (0x1040 >> PLACE)) & ~0x7E3F7E3F
+        pairs = (codes * (0x1040 >> PLACE)) & ~0x7E3F7E3F  # bits 15 and 8 to 6 of each half stay
     else:
         codes = words >> 4 * NIBBLE
         pairs = ((codes & 0x00080008) << 12) | ((codes & 0x00070007) << 9)
@@ -65,11 +65,11 @@ def _unpack_nibbles(
     COLUMNS: tl.constexpr = 8 * words.shape[1]
     even = tl.join(_neighbours(words, 0, KIND, HALF), _neighbours(words, 2, KIND, HALF))
     odd = tl.join(_neighbours(words, 1, KIND, HALF), _neighbours(words, 3, KIND, HALF))
-    by_word = tl.reshape(
-        _halves(tl.join(even, odd), HALF), [ROWS, COLUMNS // 32, 4, 8 // RUN_LENGTH, RUN_LENGTH]
-    )
+    dealt = _halves(tl.join(even, odd), HALF)
+    # This undoes the dealing of the codes to four words. It only renames registers.
+    by_word = tl.reshape(dealt, [ROWS, COLUMNS // 32, 4, 8 // RUN_LENGTH, RUN_LENGTH])
     values = tl.reshape(tl.permute(by_word, [0, 1, 3, 2, 4]), [ROWS, COLUMNS])
-    if KIND == "fp4":
+    if KIND == "fp4":  # by the difference of the two types' exponent biases
         values *= tl.full([1, 1], 2.0**126 if tl.bfloat16 == HALF else 2.0**14, HALF)
     return values
 
