@@ -25,6 +25,16 @@ FORMS = {
     "nvfp4": Form(Scheme("fp4", 16), torch.bfloat16),
     "mxfp4": Form(Scheme("fp4", 32), torch.bfloat16),
 }
+# Fewer checkpoints have these, but each has its own layout of scales and zero points.
+RARE_FORMS = {
+    "int4 in small groups": Form(Scheme("int4", 32), torch.float16),
+    "int4 by row": Form(Scheme("int4"), torch.bfloat16),
+    "int4 with float32 scales": Form(Scheme("int4", 128), torch.float32),
+    "int4 with float32 scales and zeros": Form(Scheme("int4", 64, has_zeros=True), torch.float32),
+    "int8 without zeros": Form(Scheme("int8", 128), torch.bfloat16),
+    "w8a8 in groups": Form(Scheme("int8", 128, rounds_inputs=True), torch.bfloat16),
+    "fp8 with 16-bit scales": Form(Scheme("fp8", 128, rounds_inputs=True), torch.bfloat16),
+}
 
 
 def random_weight(form, height, width):

@@ -55,7 +55,7 @@ class QuantizedWeight:
     # [rows, columns] of int8 or FP8. Or int32 [rows, columns / 8]: codes from 0 to 15, at NIBBLE_SHIFTS.
     codes: Tensor
     scales: Tensor | None  # [rows, groups], in any float dtype. A group is a power of two, from MIN_GROUP
-    zeros: Tensor | None  # int8 [rows, groups]. Without them the zero point is 0, or 8 for int4
+    zeros: Tensor | None  # int8 [rows, groups], in the codes' range. Without them it is 0, or 8 for int4
     row_scales: Tensor | None  # float32 [rows]
     rounds_inputs: bool = False
     order: Tensor | None = None  # with activation order: which of the layer's inputs each column takes

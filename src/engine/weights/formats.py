@@ -144,7 +144,10 @@ class _Reader:
             words = self._take("weight_zero_point", -(-rows * bits // 32), scales.shape[1])
             zeros = _fields(words.T, bits).T[:rows]
         elif "weight_zero_point" in self._tensors or all(one.has_zeros for one in self._config.schemes):
-            zeros = (self._take("weight_zero_point", rows, scales.shape[1]).int() + (1 << bits - 1)).byte()
+            unsigned = self._take("weight_zero_point", rows, scales.shape[1]).int() + (1 << bits - 1)
+            if (unsigned >> bits).any():
+                raise self._fault("weight_zero_point", f"does not fit in {bits} bits")
+            zeros = unsigned.byte()
         zeros = None if zeros is None else self._by_row(zeros, scheme, len(codes))
         return self._build(scheme, codes, scales, zeros, "weight_g_idx")
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from despina.engine.config.quantization import Scheme
 from despina.engine.ops import quantized_check, reference, selection
 from despina.engine.ops.cuda import packing, tiling
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
@@ -16,22 +15,12 @@ from despina.engine.ops.cuda.quantized import dequantize
 from despina.engine.ops.interface import ExpertWeights, Gate
 from despina.engine.ops.quantized import FP8
 from tests.support.launches import recorded_launches
-from tests.support.quantized_forms import FORMS, Form, random_weight, unfilled_weight
+from tests.support.quantized_forms import FORMS, RARE_FORMS, random_weight, unfilled_weight
 from tests.support.shapes import DEVICE, H100, MIXER_SHAPES
 
 pytestmark = pytest.mark.device
 DTYPE = torch.bfloat16
 EPSILON = torch.finfo(DTYPE).eps
-# Checkpoints seldom have these, but each has its own layout of scales and zero points.
-RARE_FORMS = {
-    "int4 in small groups": Form(Scheme("int4", 32), torch.float16),
-    "int4 by row": Form(Scheme("int4"), torch.bfloat16),
-    "int4 with float32 scales": Form(Scheme("int4", 128), torch.float32),
-    "int4 with float32 scales and zeros": Form(Scheme("int4", 64, has_zeros=True), torch.float32),
-    "int8 without zeros": Form(Scheme("int8", 128), torch.bfloat16),
-    "w8a8 in groups": Form(Scheme("int8", 128, rounds_inputs=True), torch.bfloat16),
-    "fp8 with 16-bit scales": Form(Scheme("fp8", 128, rounds_inputs=True), torch.bfloat16),
-}
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.interface import ExpertWeights, Gate
 from tests.support.launches import Launch, recorded_launches
 from tests.support.machine_code import count_steps_in_flight, main_loop, resources
-from tests.support.quantized_forms import FORMS, unfilled_weight
+from tests.support.quantized_forms import FORMS, RARE_FORMS, unfilled_weight
 from tests.support.shapes import H100
 
 BUDGETS = {"w4a16": 320, "awq": 320, "nvfp4": 320, "mxfp4": 320, "fp8": 450, "fp8_block": 450}
@@ -146,18 +146,28 @@ def layers_to_compile(form):
     return [*layers, "gpt-oss qkv"] if form == "fp8_block" else layers  # 2880 is not whole blocks
 
 
+def assert_lean_loop(product, budget):
+    kernel = product.launch.compile()
+    loop = main_loop(kernel)
+    assert kernel.metadata.num_warps == 4
+    assert len(loop) * 8192 / product.weights_in_step <= budget, product
+    assert resources(kernel).spilled_bytes == 0, product
+    # No slow conversion, no load that is not ahead of its use, and no weights sent back to shared memory.
+    opcodes = {instruction.split()[0].partition(".")[0] for instruction in loop}
+    assert opcodes.isdisjoint({"F2F", "I2F", "LDG", "STS", "STSM"}), product
+
+
+@pytest.mark.parametrize("name", ["int4 in small groups", "int4 by row"])
+def test_other_layouts_of_int4_are_within_the_budget(name):
+    (product,) = products_of(RARE_FORMS[name], ["Llama 8B down"], [1])
+    assert_lean_loop(product, BUDGETS["w4a16"])
+
+
 @pytest.mark.parametrize("form", BUDGETS)
 def test_with_few_rows_the_loop_keeps_up_with_the_memory(form):
     for product in products_of(form, layers_to_compile(form), range(1, 17)):
+        assert_lean_loop(product, BUDGETS[form])
         kernel = product.launch.compile()
-        loop = main_loop(kernel)
-        assert kernel.metadata.num_warps == 4
-        assert len(loop) * 8192 / product.weights_in_step <= BUDGETS[form], product
-        assert resources(kernel).spilled_bytes == 0, product
-        # No slow conversion, no load that is not ahead of its use, and no weights sent back to shared memory.
-        opcodes = {instruction.split()[0].partition(".")[0] for instruction in loop}
-        assert opcodes.isdisjoint({"F2F", "I2F", "LDG", "STS", "STSM"}), product
-
         num_programs = min(product.count_working_programs(), count_resident_programs(kernel))
         num_steps = min(count_steps_in_flight(kernel), product.steps_in_split)
         bytes_in_step = product.weights_in_step * FORMS[form].scheme.bits // 8

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from despina import LoadError
 from despina.engine.config.quantization import Quantization, Scheme
 from despina.engine.ops.quantized import FP8
 from despina.engine.weights.formats import read_quantized
@@ -54,6 +55,17 @@ def test_a_gpu_unpacks_as_the_cpu_does(method):
 @pytest.mark.parametrize("method", CASES)
 def test_each_row_has_values_of_its_own(method):
     assert len(values(Quantization(method, CASES[method][:1]), CASES[method][1]).unique(dim=0)) == 16
+
+
+@pytest.mark.parametrize("outside", [-9, 8])
+def test_a_zero_point_outside_the_codes_range_is_refused(outside):
+    config = Quantization("compressed-tensors", (INT4,))
+    zeros = torch.arange(-8, 8, dtype=torch.int8)[:, None].repeat(1, 2)
+    tensors = CASES["compressed-tensors"][1] | {"weight_zero_point": zeros}
+    assert values(config, tensors).shape == (16, 64)
+    zeros[3, 1] = outside
+    with pytest.raises(LoadError, match=r"weight_zero_point.* does not fit in 4 bits"):
+        values(config, tensors)
 
 
 def test_gptqmodel_borrows_where_a_zero_point_is_0():

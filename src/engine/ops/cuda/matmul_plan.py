@@ -7,7 +7,7 @@ from torch import Tensor
 
 from despina.engine.ops.cuda import tiling
 from despina.engine.ops.cuda.fp8 import has_fp8
-from despina.engine.ops.cuda.packing import PackedWeight
+from despina.engine.ops.cuda.packing import PackedWeight, has_warpgroups
 
 FEW_ROWS = 16  # with no more for each matrix, reading the weights takes longer than multiplying
 _SOME_ROWS = 96
@@ -32,14 +32,13 @@ def rounds_inputs(weight: Tensor | PackedWeight, x: Tensor, num_rows: float) -> 
     return has_cores and fits_tiles and x.dtype != torch.float32
 
 
-def _for_few_rows(weight: PackedWeight, capability: int) -> Tiling:
+def _for_few_rows(weight: PackedWeight) -> Tiling:
     """Keep 16 to 32 KiB of codes on their way, in so little room that four programs fit an H100's SM."""
-    max_registers = 128 if capability == 90 else None
     if weight.kind in ("int4", "fp4"):
-        return Tiling(16, 64, 256, 4, 3, max_registers)
+        return Tiling(16, 64, 256, 4, 3, max_registers=128)
     if weight.has_plain_scales and weight.group_size == 64:  # blocks of 128 that a width or a shard cuts
-        return Tiling(16, 64, 64, 4, 8, max_registers)
-    return Tiling(16, 64, 128, 4, 5, max_registers)
+        return Tiling(16, 64, 64, 4, 8, max_registers=128)
+    return Tiling(16, 64, 128, 4, 5, max_registers=128)
 
 
 def choose_tiling(x: Tensor, weight: Tensor | PackedWeight, num_rows: float) -> Tiling:
@@ -54,9 +53,13 @@ def choose_tiling(x: Tensor, weight: Tensor | PackedWeight, num_rows: float) -> 
             return Tiling(16, 64, 64, 8, 2)
         return Tiling(16 if num_rows <= FEW_ROWS else 64, 64, 32, 8, 2)
     if num_rows <= FEW_ROWS:
-        return Tiling(16, 64, 128, 4, 4) if isinstance(weight, Tensor) else _for_few_rows(weight, capability)
+        return Tiling(16, 64, 128, 4, 4) if isinstance(weight, Tensor) else _for_few_rows(weight)
     if rounds_inputs(weight, x, num_rows):
-        return Tiling(64, 64, 128, 4, 4) if num_rows <= _SOME_ROWS else Tiling(128, 128, 128, 8, 3)
+        if num_rows <= _SOME_ROWS:
+            return Tiling(64, 64, 128, 4, 4)
+        if isinstance(weight, PackedWeight) and weight.kind == "int8" and not has_warpgroups(x.device):
+            return Tiling(128, 128, 64, 8, 4)  # longer steps would spill
+        return Tiling(128, 128, 128, 8, 3)
     if num_rows <= _SOME_ROWS:
         return Tiling(64, 128, 64, 4, 3 if is_dense else 4)
     return Tiling(128, 256 if capability == 90 and is_dense else 128, 64, 8, 3)

@@ -48,10 +48,14 @@ class PackedWeight:
         return self.scales is not None and self.scales.dtype == torch.float32 and self.zeros is None
 
 
+def has_warpgroups(device: torch.device) -> bool:
+    """Tell whether four warps multiply together, as on sm_90 and sm_100, or each alone."""
+    return tiling.gpu_of(device).capability // 10 in (9, 10)
+
+
 def _run_length(device: torch.device) -> int:
     """Count the neighbouring columns that Triton gives one thread. A wrong count is slower, but as exact."""
-    has_warpgroups = tiling.gpu_of(device).capability // 10 in (9, 10)
-    return 2 if has_warpgroups else 4
+    return 2 if has_warpgroups(device) else 4
 
 
 def _deal_codes(codes: Tensor, run_length: int) -> Tensor:

@@ -3,7 +3,8 @@
 The GPU's conversions between types are slow, so the codes' bits are moved into a float's instead.
 
 Triton loads a tile straight into the tensor cores' layout only if all that it is computed from are loads and
-constants. A range or a scalar among them would send the unpacked tile through shared memory.
+constants. A range, a scalar or anything else that is computed before the loop would send the unpacked tile
+through shared memory.
 """
 
 import triton
@@ -150,7 +151,7 @@ def load_weights(
         words = load_columns(codes, first_row, rows, start // 8, width, INPUTS // 8)
         values = _unpack_nibbles(words, KIND, RUN_LENGTH, HALF)
         if KIND == "int4" and zeros is None and not ZEROS_BESIDE_SCALES:
-            values -= tl.full([1, 1], _offset_bits(HALF) + 8, tl.int16).to(HALF, bitcast=True)
+            values -= tl.full([1, 1], 8 + (128 if tl.bfloat16 == HALF else 1024), HALF)
     else:
         width = in_size // 16 * 8  # so written, Triton knows that it is a multiple of 8
         codes = codes.to(tl.pointer_type(tl.uint16))
