@@ -96,6 +96,6 @@ def test_experts_that_fall_back_to_the_reference_get_no_graphs(load, monkeypatch
     monkeypatch.setenv("DESPINA_OPS", "auto")
     core = load(experts=broken)
     (message,) = errors_in(caplog)
-    assert "without CUDA graphs" in message and core.runner.graphs is None
+    assert "without graphs" in message and core.runner.graphs is None
     answers = run_prompts(core, PROMPTS, 3)
     assert [(len(answer.token_ids), answer.failure) for answer in answers] == [(3, None)] * 2

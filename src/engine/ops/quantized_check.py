@@ -51,9 +51,7 @@ _TO_REFERENCE = _Fallback(
     instead="the much slower reference op runs",
     remedy="use a 16-bit checkpoint, and report this",
 )
-_TO_REFERENCE_EXPERTS = _TO_REFERENCE._replace(
-    instead="the much slower reference op runs, without CUDA graphs"
-)
+_TO_REFERENCE_EXPERTS = _TO_REFERENCE._replace(instead="the much slower reference op runs, without graphs")
 
 
 def _to_next_in_order(name: str) -> _Fallback:
@@ -213,7 +211,7 @@ def checked_experts(ops: Ops, up: ExpertWeights, down: ExpertWeights, gate: Gate
     """
     key = (ops.experts, gate, _form_of(up), _form_of(down))
     check = partial(_check_own_experts, ops, up, down, gate, like)
-    if _passes(key, check, like, _TO_REFERENCE_EXPERTS if ops.capturable else _TO_REFERENCE):
+    if _passes(key, check, like, _TO_REFERENCE_EXPERTS):
         return ops
     unpacked = reference.REFERENCE_OPS.pack_experts
     return replace(ops, experts=reference.experts, pack_experts=unpacked, capturable=False)

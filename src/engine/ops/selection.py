@@ -6,8 +6,10 @@ import os
 import shutil
 import sys
 import sysconfig
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -103,14 +105,47 @@ def checked_kernels(*shapes: OpShapes) -> Ops:
         report_fallback("Importing the GPU kernels", error, instead, _gpu_kernel_remedy())
         return REFERENCE_OPS
     ops = KERNEL_OPS
-    for name in SELF_TESTS:
-        try:
-            for one in shapes:
-                compare_with_reference(name, KERNEL_OPS, one)
-        except Exception as error:
-            report_fallback(f"The check of the GPU kernel `{name}`", error, instead, _gpu_kernel_remedy())
+    failures = {name: _failure(name, ops, shapes) for name in SELF_TESTS}
+    overlap_failure = failures["attend"]
+    if overlap_failure:
+        plain = replace(ops, attend=partial(ops.attend, may_overlap=False))  # type: ignore[call-arg]
+        if not _failure("attend", plain, shapes):
+            what = "The check of the prompt attention that overlaps its softmax"
+            report_fallback(what, overlap_failure, "the plain attention kernel runs", _gpu_kernel_remedy())
+            ops = plain
+            failures["attend"] = None
+    for name, failure in failures.items():
+        if failure:
+            report_fallback(f"The check of the GPU kernel `{name}`", failure, instead, _gpu_kernel_remedy())
             ops = replace(ops, capturable=False, **{name: getattr(REFERENCE_OPS, name)})
             if name == "experts":  # the reference cannot read the kernel's layout
                 ops = replace(ops, pack_experts=REFERENCE_OPS.pack_experts)
-    note_fast_path("GPU kernels" if ops is KERNEL_OPS else "some GPU kernels")
+    note_fast_path("GPU kernels" if ops.capturable else "some GPU kernels")
+    if not overlap_failure and shapes[0].device.type == "cuda":
+        _report_softmax_overlap(shapes)
     return ops
+
+
+def _failure(name: str, ops: Ops, shapes: Sequence[OpShapes]) -> Exception | None:
+    """Self-test the op called `name` at each of `shapes`, and return what that raises."""
+    try:
+        for own_shapes in shapes:
+            compare_with_reference(name, ops, own_shapes)
+    except Exception as error:
+        return error
+    return None
+
+
+def _report_softmax_overlap(shapes: Sequence[OpShapes]) -> None:
+    """Report which heads get the overlapped prompt attention, if this GPU has it."""
+    from despina.engine.ops.cuda import tiling
+
+    if not tiling.can_overlap(tiling.gpu_of(shapes[0].device).capability, shapes[0].dtype):
+        return
+    for heads in shapes:
+        group_size = heads.num_heads // heads.num_kv_heads
+        if tiling.overlapped_tiling(heads.head_size, heads.kv_dtype or heads.dtype, group_size):
+            note_fast_path("overlapped softmax")
+        else:
+            cause = f"that kernel has no tiling for heads of {heads.head_size} in groups of {group_size}"
+            report_slow_path("Prompt attention does not overlap its softmax with its products", cause)

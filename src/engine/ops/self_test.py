@@ -126,8 +126,8 @@ def _test_attend(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     bidirectional_span = [(0, 1), *[(0, 7)] * 6, (0, 8)]
     cross_attention = [(0, 0), (0, 75), (0, 25), (25, 50)]
     mixed = run([*decodes, causal_chunk, sliding, bidirectional_span, cross_attention])
-    # A GPU splits these keys, and masks only their first and last tiles.
-    long_prefix = [(5, end) for end in range(520, 537)]
+    # A GPU splits these keys, and masks only their first and last tiles. One split reuses every buffer.
+    long_prefix = [(5, end) for end in range(820, 837)]
     return [mixed, run([[(3, 530)]]), run([[(0, 0)], [(0, 257)], long_prefix])]
 
 

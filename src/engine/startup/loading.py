@@ -17,10 +17,12 @@ from torch import Tensor
 
 from despina.engine.config.settings import Settings
 from despina.engine.layers.decoder import Obstacle
+from despina.engine.layers.experts import FusedExperts
 from despina.engine.layers.spec import ModelSpec, Shard
 from despina.engine.layers.tower import BLOCK_SIZE
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, served_media
+from despina.engine.ops import reference
 from despina.engine.ops.interface import Ops
 from despina.engine.ops.quantized import FP8
 from despina.engine.ops.selection import cpu_kernels, report_fallback, select_ops
@@ -183,6 +185,14 @@ def _report_other_ranks(min_of_ranks: Callable[[int], int]) -> None:
         report_fallback("A fast path of another rank", error, "all ranks wait for it", "see that rank's log")
 
 
+def _ops_allow_graphs(model: Model) -> bool:
+    # Experts whose kernel has failed its check run on the reference op, which reads the routing.
+    all_experts = (module for module in model.modules() if isinstance(module, FusedExperts))
+    if any(experts.ops and experts.ops.experts is reference.experts for experts in all_experts):
+        return False
+    return model.ops.capturable if model.device.type == "cuda" else model.ops.record is not None
+
+
 def _graph_obstacle(model: Model) -> Obstacle | None:
     """Say why `model`'s steps cannot be graphs on its device, though its ops allow them."""
     decoder = model.decoder
@@ -196,8 +206,7 @@ def _graph_obstacle(model: Model) -> Obstacle | None:
 def set_up_graphs(runner: ModelRunner, enforce_eager: bool) -> None:
     """Capture `runner`'s graphs, or report why it gets none. Every rank must call this."""
     model = runner.model
-    is_gpu = model.device.type == "cuda"
-    ops_allow_graphs = model.ops.capturable if is_gpu else model.ops.record is not None
+    ops_allow_graphs = _ops_allow_graphs(model)
     obstacle = _graph_obstacle(model)
     can_record = ops_allow_graphs and obstacle is None
     all_can_record = bool(all_reduce_min(can_record)) if model.shard.num_ranks > 1 else can_record

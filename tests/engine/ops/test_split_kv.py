@@ -7,12 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from despina.engine.ops import reference
 from despina.engine.ops.cuda import attention_plan
-from despina.engine.ops.cuda.attention import attend
 from despina.engine.ops.cuda.attention_plan import SplitKVPlanner, WorkItems
 from despina.engine.ops.cuda.tiling import Gpu, gpu_of
-from despina.engine.ops.interface import AttentionBatch, KeyRanges, PagedKV
+from tests.support.attention import attend_both_ways, causal, key_ranges, random_sequences
 from tests.support.shapes import DEVICE, H100, SMALL_SHAPES, real_shapes
 
 pytestmark = pytest.mark.device
@@ -25,24 +23,6 @@ def plans_for_an_h100(monkeypatch):
     monkeypatch.setattr(
         attention_plan, "gpu_of", lambda device: H100 if device.type == "cpu" else gpu_of(device)
     )
-
-
-def upload(array):
-    return torch.from_numpy(array).to(DEVICE)
-
-
-def causal(sequences, sliding_window=None):
-    """The ranges of each query, for (queries, keys) pairs."""
-    return [
-        [(max(0, end - (sliding_window or end)), end) for end in range(keys - queries + 1, keys + 1)]
-        for queries, keys in sequences
-    ]
-
-
-def key_ranges(sequences, block_size=16):
-    widths = [max(end for _, end in ranges) // block_size + 1 for ranges in sequences]
-    starts, ends = np.array([one for ranges in sequences for one in ranges]).T
-    return KeyRanges(np.cumsum([0, *map(len, sequences)]), starts, ends, np.cumsum([0, *widths[:-1]])), widths
 
 
 def sections(plan):
@@ -83,18 +63,6 @@ def test_a_long_prompt_is_not_split_starts_with_its_largest_tiles_and_masks_only
     assert (np.diff(-(-prompts.key_end // 128)) <= 0).all()
 
 
-def random_sequences(rng, max_tokens, max_queries, max_keys):
-    sequences = []
-    while (room := max_tokens - sum(map(len, sequences))) and (not sequences or rng.random() < 0.9):
-        queries = min(room, max_queries, rng.choice([1, 1, 1, 2, 5, 9, 40, 600]))
-        keys = queries + int(max_keys ** rng.random())
-        if rng.random() < 0.7:
-            sequences += causal([(queries, keys)], rng.choice([None, None, 7, 300]))
-        else:
-            sequences.append([sorted(rng.choices(range(keys + 1), k=2)) for _ in range(queries)])
-    return sequences
-
-
 def test_any_step_fits_the_plan_that_its_graph_reserved(monkeypatch):
     for seed in range(400):
         rng = random.Random(seed)
@@ -112,26 +80,6 @@ def test_any_step_fits_the_plan_that_its_graph_reserved(monkeypatch):
         assert plan.launch.num_partials <= reserved.launch.num_partials
         needed, launched = ((*one.launch.num_items, one.launch.num_merges) for one in (plan, reserved))
         assert all(grid or not count for count, grid in zip(needed, launched, strict=True))
-
-
-def attend_both_ways(shapes, sequences, kv_dtype=None, change_step=lambda planner, plan: plan):
-    """The kernel's result and the reference's, from a pool that holds NaN wherever no key was written."""
-    torch.manual_seed(0)
-    ranges, widths = key_ranges(sequences, size := shapes.block_size)
-    block_ids, heads = torch.randperm(sum(widths)), (shapes.num_kv_heads, shapes.head_size)
-    pool = torch.full((2, sum(widths), size, *heads), torch.nan)
-    for table, own in zip(block_ids.split(widths), sequences, strict=True):
-        places = torch.arange(max(end for _, end in own))
-        pool[:, table[places // size], places % size] = torch.randn(2, len(places), *heads)
-    pool = pool.to(DEVICE, kv_dtype or shapes.dtype)
-    queries = 3 * torch.randn(len(ranges.key_ends), shapes.num_heads, shapes.head_size).to(
-        DEVICE, shapes.dtype
-    )
-    batch = AttentionBatch.from_host(ranges, block_ids.numpy(), planner := SplitKVPlanner(shapes), upload)
-    batch.plan = change_step(planner, batch.plan)
-    arguments = (batch, shapes.head_size**-0.5, shapes.soft_cap)
-    expected = reference.attend(queries, PagedKV(*pool.to(shapes.dtype)), *arguments)
-    return attend(queries, PagedKV(*pool), *arguments), expected, batch.plan
 
 
 UNEVEN = {

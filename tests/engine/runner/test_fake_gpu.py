@@ -17,7 +17,7 @@ from benchmarks.gpu.shapes import write_checkpoint
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.models.registry import load_family
-from despina.engine.ops.cuda import attention_plan, quantized, tiling
+from despina.engine.ops.cuda import attention_plan, hopper_attention, quantized, tiling
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.runner.model_runner import ModelRunner
@@ -69,6 +69,7 @@ def launched(monkeypatch):
     names = Counter()
     for name, module in (KERNELS | EXPERT_KERNELS).items():
         monkeypatch.setattr(module, name, LaunchSpy(name, names))
+    monkeypatch.setattr(hopper_attention, "attention_kernel", LaunchSpy("attention_kernel", names))
     monkeypatch.setattr(attention_plan, "gpu_of", lambda _: H100)
     monkeypatch.setattr(tiling, "gpu_of", lambda _: H100)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)

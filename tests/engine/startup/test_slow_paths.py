@@ -15,12 +15,14 @@ from despina.engine.config.settings import parse_settings
 from despina.engine.executor.core import load_engine_core
 from despina.engine.layers.hf_waits import ignoring_waits, noting_waits
 from despina.engine.models.registry import load_family
-from despina.engine.ops import selection, slow_paths
+from despina.engine.ops import quantized_check, selection, slow_paths
 from despina.engine.ops.quantized import QuantizedWeight
+from despina.engine.runner import encoder_runner, graphs
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.startup import loading
 from despina.engine.startup.device import open_device
 from despina.engine.weights import hf_quantized
+from tests.support.emulated_gpu import emulated_gpu
 from tests.support.harness import SMALL
 from tests.support.sweep_models import save_tiny_model
 
@@ -43,9 +45,7 @@ def saved(tmp_path_factory):
 
 @pytest.fixture
 def strict(monkeypatch):
-    """Allow no fallback, on the CPU's kernels."""
     monkeypatch.setenv("DESPINA_OPS", "kernels")
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
 
 
 @pytest.fixture(autouse=True)
@@ -110,6 +110,30 @@ def test_a_choice_or_a_structure_is_counted_and_never_fails(
 ):
     core = load(saved(model_type, **changes), **settings)
     assert_slow_paths(core, caplog, causes)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "fast_paths", "causes"),
+    [
+        ("smolvlm", {}, "CUDA graphs of the decoder, CUDA graphs of the tower", []),
+        ("qwen2_vl", {}, "CUDA graphs of the decoder", ["its inputs have no fixed shape"]),
+        (
+            "smolvlm",
+            IN_TRANSFORMERS,
+            "fused norms, fused RoPE, CUDA graphs of the decoder",
+            ["The tower runs without our kernels"],
+        ),
+    ],
+)
+def test_what_a_tower_gets_on_a_gpu(name, settings, fast_paths, causes, tiny, strict, monkeypatch, caplog):
+    monkeypatch.setattr(selection, "compare_with_reference", lambda *_: None)  # the ops' own tests do this
+    monkeypatch.setattr(graphs, "MIXED_SIZES", (16,))
+    monkeypatch.setattr(encoder_runner, "_MAX_GRAPHS", 1)
+    folder = tiny(name)
+    with emulated_gpu():
+        core = load(folder, device="cuda", dtype="bfloat16", **settings)
+    assert_slow_paths(core, caplog, causes)
+    assert f": GPU kernels, overlapped softmax, {fast_paths}, overlapped steps." in summaries(caplog)[0]
 
 
 def test_the_reference_ops_count_once_with_all_that_follows_from_them(saved, monkeypatch, caplog):
@@ -180,6 +204,26 @@ def test_a_fault_is_counted_or_fails_a_strict_load(
     with pytest.raises(LoadError, match="allows no fallback") as raised:
         load(saved.llama(), **settings)
     assert cause in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "check", "has_graphs"),
+    [("llama", "_check_own_product", True), ("mixtral", "_check_own_experts", False)],
+)
+def test_a_failed_quantised_kernel_is_reported_once_by_each_engine(
+    model_type, check, has_graphs, saved, request, monkeypatch, caplog
+):
+    monkeypatch.setattr(quantized_check, "_verdicts", {})
+    monkeypatch.setattr(quantized_check, check, lambda *_: 1 / 0)
+    folder = saved(model_type, intermediate_size=64)
+    for _ in range(2):
+        caplog.clear()
+        core = load(folder, quantization="fp8")
+        assert_slow_paths(core, caplog, ["a kernel for quantised weights"], logging.ERROR)
+        assert (core.runner.graphs is not None) == has_graphs
+    request.getfixturevalue("strict")
+    with pytest.raises(LoadError, match="quantised weights"):
+        load(folder, quantization="fp8")
 
 
 def test_a_driver_too_old_fails_only_a_load_that_names_the_gpu(saved, strict, monkeypatch):

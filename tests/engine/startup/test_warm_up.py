@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from despina.engine.layers.tower import BLOCK_SIZE
+from despina.engine.ops.cuda import hopper_attention
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.self_test import SELF_TESTS, run_self_test
 from despina.engine.scheduler.request import Sampling
@@ -40,6 +41,7 @@ def test_serving_needs_no_kernel_variant_that_the_load_did_not_run(name, tiny, m
     harness, variants = Harness(tiny(name), load_format="dummy"), set()
     for kernel, module in KERNELS.items():
         monkeypatch.setattr(module, kernel, VariantSpy(kernel, variants))
+    monkeypatch.setattr(hopper_attention, "attention_kernel", VariantSpy("hopper_attention", variants))
     family, where = harness.family, (torch.device("cpu"), torch.bfloat16)
     for spec in filter(None, [family.decoder_spec(), getattr(family, "tower_spec", lambda: None)()]):
         for op in SELF_TESTS:

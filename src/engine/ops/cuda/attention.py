@@ -1,17 +1,19 @@
 """Paged attention over the work items of a plan, and the merge of split key ranges (split-KV)."""
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from despina.engine.ops.cuda import attention_plan
+from despina.engine.ops.cuda import attention_plan, tiling
 from despina.engine.ops.cuda.fp8 import readable, widen
-from despina.engine.ops.cuda.tiling import head_parts
 from despina.engine.ops.interface import AttentionBatch, PagedKV
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _ROW_SIZE = tl.constexpr(attention_plan.ROW_SIZE)
+_PROMPT_SECTION = 1
 _MERGE_SECTION = tl.constexpr(2)
 _SPLITS_AT_ONCE = tl.constexpr(32)
 
@@ -183,6 +185,17 @@ def merge_kernel(
         tl.store(output + (token * HEADS + head) * HEAD_SIZE + dims, merged, mask=dims < HEAD_SIZE)
 
 
+def _overlapped_tiling(queries: Tensor, cache: PagedKV) -> tiling.OverlappedTiling | None:
+    """Return the tiling with which `hopper_attention` takes these queries' prompts, if it can."""
+    if not tiling.can_overlap(tiling.gpu_of(queries.device).capability, queries.dtype):
+        return None
+    # Triton copies asynchronously only from a tensor that starts at a multiple of 16 bytes.
+    if any(tensor.storage_offset() * tensor.itemsize % 16 for tensor in (queries, *cache)):
+        return None
+    _, num_heads, head_size = queries.shape
+    return tiling.overlapped_tiling(head_size, cache.keys.dtype, num_heads // cache.keys.shape[2])
+
+
 def attend(
     queries: Tensor,
     cache: PagedKV,
@@ -190,42 +203,67 @@ def attend(
     scale: float,
     soft_cap: float | None,
     sinks: Tensor | None = None,
+    may_overlap: bool = True,
 ) -> Tensor:
-    """Run the work items of `batch.plan`. Rows outside it, such as a CUDA graph's padding, stay unwritten."""
+    """Run the work items of `batch.plan`. Rows outside it, such as a CUDA graph's padding, stay unwritten.
+
+    With `may_overlap`, prompts go to `hopper_attention` where it applies.
+    """
     assert batch.plan is not None
     work, launch = batch.plan
     _, num_heads, head_size = queries.shape
     _, block_size, num_kv_heads, _ = cache.keys.shape
-    main, tail = head_parts(head_size)
+    main, tail = tiling.head_parts(head_size)
     output = torch.empty_like(queries)
     partials = queries.new_empty((max(launch.num_partials, 1), num_heads, head_size))
     log_sums = queries.new_empty(partials.shape[:2], dtype=torch.float32)
-    for section, (tiling, num_items) in enumerate(zip(launch.tilings, launch.num_items, strict=True)):
-        if num_items:
-            attention_kernel[(num_items * num_kv_heads,)](
-                *(output, partials, log_sums, queries, *map(readable, cache)),
-                *(
-                    batch.key_starts,
-                    batch.key_ends,
-                    batch.block_ids,
-                    work,
-                    sinks,
-                    section,
-                    scale,
-                    soft_cap or 1.0,
-                ),
-                KV_HEADS=num_kv_heads,
-                GROUP=num_heads // num_kv_heads,
-                HEAD_SIZE=head_size,
+    for section, (tiles, num_items) in enumerate(zip(launch.tilings, launch.num_items, strict=True)):
+        if not num_items:
+            continue
+        overlapped = None
+        if may_overlap and section == _PROMPT_SECTION:
+            overlapped = _overlapped_tiling(queries, cache)
+        if overlapped:
+            # Gluon is experimental. If a later Triton breaks this import, only this kernel fails its check.
+            from despina.engine.ops.cuda import hopper_attention
+
+            kernel = partial(
+                hopper_attention.attention_kernel[(num_items * num_kv_heads,)],
+                WIDTHS=(main, tail) if tail else (main,),
+                TILE_KEYS=overlapped.keys,
+                BUFFERS=overlapped.buffers,
+            )
+        else:
+            kernel = partial(
+                attention_kernel[(num_items * num_kv_heads,)],
                 MAIN=main,
                 TAIL=tail,
-                BLOCK_SIZE=block_size,
-                TILE_ROWS=tiling.rows,
-                TILE_KEYS=tiling.keys,
-                CAPPED=soft_cap is not None,
-                num_warps=tiling.num_warps,
-                num_stages=tiling.num_stages,
+                TILE_KEYS=tiles.keys,
+                num_stages=tiles.num_stages,
             )
+        kernel(
+            output,
+            partials,
+            log_sums,
+            queries,
+            readable(cache.keys),
+            readable(cache.values),
+            batch.key_starts,
+            batch.key_ends,
+            batch.block_ids,
+            work,
+            sinks,
+            section,
+            scale,
+            soft_cap or 1.0,
+            KV_HEADS=num_kv_heads,
+            GROUP=num_heads // num_kv_heads,
+            HEAD_SIZE=head_size,
+            BLOCK_SIZE=block_size,
+            TILE_ROWS=tiles.rows,
+            CAPPED=soft_cap is not None,
+            num_warps=tiles.num_warps,
+        )
     if launch.num_merges:
         merge_kernel[(launch.num_merges * num_heads,)](
             *(output, partials, log_sums, work, sinks),

@@ -71,3 +71,27 @@ def tilings(capability: int, head_size: int, dtype: torch.dtype, group_size: int
     least_rows = triton.next_power_of_2(group_size)  # a tile holds whole tokens
     decode, prompt = (tiling._replace(rows=max(tiling.rows, least_rows)) for tiling in table[width > 128])
     return decode, prompt
+
+
+class OverlappedTiling(NamedTuple):
+    """For the prompt kernel that overlaps its softmax. Its rows and warps are the plan's."""
+
+    keys: int
+    buffers: int  # for keys, and as many for values
+
+
+def can_overlap(capability: int, dtype: torch.dtype) -> bool:
+    """Say whether this GPU has the asynchronous products in `dtype` that the overlapped kernel needs."""
+    return capability == 90 and dtype != torch.float32
+
+
+@cache
+def overlapped_tiling(head_size: int, kv_dtype: torch.dtype, group_size: int) -> OverlappedTiling | None:
+    """Choose that kernel's tiling: the largest that fits. Return None if it cannot take these heads."""
+    width = sum(head_parts(head_size))
+    can_copy = head_size * kv_dtype.itemsize % 4 == 0  # an asynchronous copy takes at least four bytes
+    if width > 256 or group_size > 128 or not can_copy:
+        return None
+    if width <= 128:
+        return OverlappedTiling(keys=128, buffers=3)
+    return OverlappedTiling(keys=64, buffers=3 if width <= 192 else 2)

@@ -1,0 +1,204 @@
+"""Prompt attention on sm_90: its machine code overlaps the softmax, and its numbers are right."""
+
+import logging
+import random
+import re
+import subprocess
+from dataclasses import replace
+from typing import NamedTuple
+
+import pytest
+import torch
+import triton
+
+from despina import LoadError
+from despina.engine.ops import selection, slow_paths
+from despina.engine.ops.cuda import attention, attention_plan, hopper_attention
+from despina.engine.ops.cuda.kernels import KERNEL_OPS
+from despina.engine.ops.cuda.tiling import Gpu
+from despina.engine.ops.quantized import FP8
+from despina.engine.ops.self_test import SELF_TESTS, compare_with_reference, run_self_test
+from tests.support.attention import attend_both_ways, causal, random_sequences
+from tests.support.emulated_gpu import emulated_kernels
+from tests.support.emulated_gpu.driver import SHARED_KIB
+from tests.support.shapes import DEVICE, real_shapes
+
+LLAMA = real_shapes(128, torch.bfloat16, torch.device("cpu"))
+PLAIN = replace(LLAMA, num_heads=8, num_kv_heads=2)
+VARIANTS = {
+    "heads of 128": PLAIN,
+    "FP8 KV": replace(PLAIN, kv_dtype=FP8),
+    "sinks": replace(PLAIN, head_size=64, num_kv_heads=1, has_sinks=True),
+    "two parts": replace(PLAIN, head_size=72, num_heads=7, num_kv_heads=1, block_size=5, dtype=torch.float16),
+    "wide and capped": replace(PLAIN, head_size=256, num_heads=4, num_kv_heads=1, soft_cap=3.0),
+}
+
+
+class Instruction(NamedTuple):
+    name: str
+    operands: str
+
+
+def compile_attention(shapes, monkeypatch, capability=90, may_overlap=True):
+    """Return the kernels that the self-test launches for decodes and for prompts, with their functions."""
+    launch = triton.JITFunction.run
+    compiled = {}
+
+    def compile_only(function, *arguments, **options):
+        if function.__name__ == "attention_kernel":
+            section = arguments[function.arg_names.index("section")]
+            compiled[section] = function, launch(function, *arguments, **options | {"warmup": True})
+
+    def attend(*arguments):
+        return attention.attend(*arguments, may_overlap=may_overlap)
+
+    with emulated_kernels(capability), monkeypatch.context() as patch:
+        patch.setattr(triton.JITFunction, "run", compile_only)
+        run_self_test("attend", replace(KERNEL_OPS, attend=attend), shapes)
+    return compiled[0], compiled[1]
+
+
+def inspect_binary(kernel, tool, option, folder):
+    (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    return subprocess.check_output([tool.path, option, path], text=True, stderr=subprocess.DEVNULL)
+
+
+def main_loop(kernel, folder):
+    """Return the machine instructions of the innermost loop that multiplies."""
+    listing = inspect_binary(kernel, triton.knobs.nvidia.nvdisasm, "-c", folder)
+    instructions, labels, loops = [], {}, []
+    pattern = r"^(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w\s+)?([^\s;]+)([^;]*);"
+    for label, name, operands in re.findall(pattern, listing, re.MULTILINE):
+        if label:
+            labels[label] = len(instructions)
+            continue
+        instructions.append(Instruction(name, operands))
+        target = re.search(r"\.L_x_\d+", operands)
+        if name.startswith("BRA") and target and target[0] in labels:
+            loops.append(instructions[labels[target[0]] :])
+    return min((loop for loop in loops if any(name.startswith("HGMMA") for name, _ in loop)), key=len)
+
+
+def registers_of_product(product):
+    """Return the registers that an HGMMA holds while it runs: its results, and any left operand."""
+    width = int(re.match(r"HGMMA\.64x(\d+)x", product.name)[1])
+    result, left = re.match(r"\s*R(\d+), (?:R(\d+),)?", product.operands).groups()
+    registers = set(range(int(result), int(result) + width // 2))
+    return registers | set(range(int(left), int(left) + 4)) if left else registers
+
+
+class Overlap(NamedTuple):
+    hidden: int  # exponentials that run between a product's issue and the wait for it
+    exposed: int
+    num_waits: int
+    clobbered: set  # registers that are written while a product holds them
+
+
+def overlap_in(loop):
+    """Follow the products in flight through two rounds of `loop`, and describe the second."""
+    groups, open_group = [], set()
+    for _ in range(2):
+        hidden = exposed = num_waits = 0
+        clobbered = set()
+        for instruction in loop:
+            name, operands = instruction
+            if name.startswith("HGMMA"):
+                open_group |= registers_of_product(instruction)
+                if "gsb0" in operands:  # it ends a group
+                    groups.append(open_group)
+                    open_group = set()
+            elif name.startswith("WARPGROUP.DEPBAR"):
+                num_waits += 1
+                num_left = int(operands.split(",")[1], 16)
+                groups = groups[-num_left:] if num_left else []
+            elif written := re.match(r"\s*R(\d+),", operands):
+                clobbered |= {int(written[1])} & open_group.union(*groups)
+            if name == "MUFU.EX2":
+                hidden += bool(groups)
+                exposed += not groups
+    return Overlap(hidden, exposed, num_waits, clobbered)
+
+
+@pytest.mark.parametrize("shapes", (VARIANTS | {"Llama 8B": LLAMA}).values(), ids=[*VARIANTS, "Llama 8B"])
+def test_every_exponential_runs_while_a_product_is_in_flight(shapes, monkeypatch, tmp_path):
+    _, (_, kernel) = compile_attention(shapes, monkeypatch)
+    overlap = overlap_in(main_loop(kernel, tmp_path))
+    # A thread has 2 rows of a quarter of the keys. Serialised products would each have a wait of their own.
+    assert overlap.hidden >= (64 if shapes.head_size <= 128 else 32)
+    assert (overlap.exposed, overlap.num_waits, overlap.clobbered) == (0, 2, set())
+    assert kernel.metadata.shared <= SHARED_KIB[90] << 10
+    usage = inspect_binary(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage", tmp_path)
+    spilled_bytes = int(re.search(r"STACK:(\d+)", usage)[1])
+    assert spilled_bytes <= (64 if shapes.kv_dtype else 0)
+
+
+def test_the_plain_kernel_fails_that_check_and_still_takes_the_decodes(monkeypatch, tmp_path):
+    plain_decodes, (_, plain_prompts) = compile_attention(LLAMA, monkeypatch, may_overlap=False)
+    overlap = overlap_in(main_loop(plain_prompts, tmp_path))
+    assert overlap.hidden == 0 and overlap.exposed >= 64
+    decodes, (function, _) = compile_attention(LLAMA, monkeypatch)
+    assert decodes == plain_decodes and function is hopper_attention.attention_kernel
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(80, torch.bfloat16), (100, torch.bfloat16), (90, torch.float32)]
+)
+def test_other_architectures_and_float32_keep_the_plain_kernel(capability, dtype, monkeypatch):
+    _, (function, _) = compile_attention(replace(LLAMA, dtype=dtype), monkeypatch, capability)
+    assert function is attention.attention_kernel
+
+
+def with_one_program(planner, plan):
+    """Cut the grid to one work item, so that each program goes through many with the same buffers."""
+    return plan._replace(launch=plan.launch._replace(num_items=(1, 1)))
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("shapes", VARIANTS.values(), ids=VARIANTS)
+@pytest.mark.parametrize("num_processors", [1, 132], ids=["long loops", "split keys"])
+def test_the_numbers_are_the_references(shapes, num_processors, monkeypatch):
+    capability = attention_plan.gpu_of(DEVICE).capability
+    monkeypatch.setattr(attention_plan, "gpu_of", lambda _: Gpu(capability, num_processors))
+    sequences = [
+        *causal([(40, 40), (9, 128), (9, 129), (9, 256), (33, 1200), (1, 70)]),
+        *causal([(20, 900)], sliding_window=650),
+        [(0, 0)] * 9,  # sees no key at all
+        *random_sequences(random.Random(num_processors), 64, 40, 700),
+    ]
+    shapes = replace(shapes, device=DEVICE)
+    actual, expected, plan = attend_both_ways(shapes, sequences, shapes.kv_dtype, with_one_program)
+    assert (plan.launch.num_merges > 0) == (num_processors > 1)
+    tolerance = 4 * torch.finfo(shapes.dtype).eps
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(("head_size", "kv_dtype"), [(12, None), (80, FP8), (192, None)])
+def test_unusual_heads_pass_the_self_test(head_size, kv_dtype):
+    shapes = replace(
+        PLAIN, device=DEVICE, num_heads=2, num_kv_heads=1, head_size=head_size, kv_dtype=kv_dtype
+    )
+    compare_with_reference("attend", KERNEL_OPS, shapes)
+
+
+def test_if_it_fails_its_self_test_the_plain_kernel_serves_with_graphs(monkeypatch, caplog):
+    monkeypatch.setattr(selection, "SELF_TESTS", {"attend": SELF_TESTS["attend"]})
+    monkeypatch.delattr(hopper_attention, "attention_kernel")
+    monkeypatch.setenv("DESPINA_OPS", "auto")
+    record = slow_paths.PathRecord()
+    with emulated_kernels(), slow_paths.recording_paths(record):
+        ops = selection.checked_kernels(PLAIN)
+        assert ops.capturable and ops.attend.func is attention.attend
+        assert [entry.levelno for entry in caplog.records] == [logging.ERROR]
+        assert record.summary() == "Fast paths: GPU kernels. Slow paths: 1"
+        monkeypatch.setenv("DESPINA_OPS", "kernels")
+        with pytest.raises(LoadError, match="overlaps its softmax"):
+            selection.checked_kernels(PLAIN)
+
+
+def test_heads_that_it_cannot_take_are_a_slow_path(caplog):
+    record = slow_paths.PathRecord()
+    with emulated_kernels(), slow_paths.recording_paths(record):
+        selection._report_softmax_overlap([PLAIN, replace(PLAIN, head_size=512)])
+    assert record.summary() == "Fast paths: overlapped softmax. Slow paths: 1"
+    assert "heads of 512" in caplog.text
