@@ -212,6 +212,8 @@ def checked_experts(ops: Ops, up: ExpertWeights, down: ExpertWeights, gate: Gate
     key = (ops.experts, gate, _form_of(up), _form_of(down))
     check = partial(_check_own_experts, ops, up, down, gate, like)
     if _passes(key, check, like, _TO_REFERENCE_EXPERTS):
+        if ops.experts is not reference.experts:
+            note_fast_path("quantised experts")
         return ops
     unpacked = reference.REFERENCE_OPS.pack_experts
     return replace(ops, experts=reference.experts, pack_experts=unpacked, capturable=False)

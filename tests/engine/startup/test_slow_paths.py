@@ -11,17 +11,19 @@ from transformers.models.llama import modeling_llama
 
 from despina import LoadError
 from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.quantization import HEAD_SCHEME
 from despina.engine.config.settings import parse_settings
 from despina.engine.executor.core import load_engine_core
 from despina.engine.layers.hf_waits import ignoring_waits, noting_waits
 from despina.engine.models.registry import load_family
 from despina.engine.ops import quantized_check, selection, slow_paths
-from despina.engine.ops.quantized import QuantizedWeight
+from despina.engine.ops.quantized import QuantizedWeight, quantize
 from despina.engine.runner import encoder_runner, graphs
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.startup import loading
 from despina.engine.startup.device import open_device
 from despina.engine.weights import hf_quantized
+from despina.engine.weights.files import WeightFiles
 from tests.support.emulated_gpu import emulated_gpu
 from tests.support.harness import SMALL
 from tests.support.sweep_models import save_tiny_model
@@ -83,6 +85,7 @@ def assert_slow_paths(core, caplog, causes, level=logging.WARNING):
         ("llama", IN_TRANSFORMERS, "fused norms, fused RoPE, fused MLPs"),
         ("llama", {"quantization": "fp8"}, "fp8 products, int8 products, fused MLPs"),
         ("mixtral", IN_TRANSFORMERS, "fused norms, fused RoPE, fused experts"),
+        ("mixtral", {"quantization": "fp8"}, "fp8 products, quantised experts, int8 products, fused experts"),
     ],
 )
 def test_one_line_says_what_a_model_got(model_type, settings, fast_paths, saved, strict, caplog):
@@ -134,6 +137,18 @@ def test_what_a_tower_gets_on_a_gpu(name, settings, fast_paths, causes, tiny, st
         core = load(folder, device="cuda", dtype="bfloat16", **settings)
     assert_slow_paths(core, caplog, causes)
     assert f": GPU kernels, overlapped softmax, {fast_paths}, overlapped steps." in summaries(caplog)[0]
+
+
+def test_codes_that_no_product_takes_are_counted(saved, strict, monkeypatch, caplog):
+    folder = saved.llama()
+    read = WeightFiles.weights
+
+    def with_quantised_embeddings(files, device):
+        for name, weight in read(files, device):
+            yield name, quantize(weight, HEAD_SCHEME) if "embed_tokens" in name else weight
+
+    monkeypatch.setattr(WeightFiles, "weights", with_quantised_embeddings)
+    assert_slow_paths(load(folder), caplog, ["embeddings cannot be looked up"])
 
 
 def test_the_reference_ops_count_once_with_all_that_follows_from_them(saved, monkeypatch, caplog):

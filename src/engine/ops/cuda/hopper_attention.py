@@ -50,15 +50,22 @@ def _copy_layout(dtype: gl.dtype, width: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, vector], [32 // threads_in_head, threads_in_head], [_WARPS.value, 1], [1, 0])
 
 
+@gluon.constexpr_function
+def _shape(count: int | None, rows: int, width: int) -> list[int]:
+    return [rows, width] if count is None else [count, rows, width]
+
+
 @gluon.jit
-def _allocate(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTHS: gl.constexpr) -> gl.tuple:
-    """Allocate COUNT buffers in shared memory, of ROWS heads each, for each part of a head."""
+def _allocate(
+    dtype: gl.constexpr, ROWS: gl.constexpr, WIDTHS: gl.constexpr, COUNT: gl.constexpr = None
+) -> gl.tuple:
+    """Allocate a buffer of ROWS heads in shared memory. With COUNT, allocate that many, for `_buffer`."""
     parts = ()
     for part in gl.static_range(len(WIDTHS)):
         parts += (
             gl.allocate_shared_memory(
                 dtype,
-                [COUNT, ROWS, WIDTHS[part]],
+                _shape(COUNT, ROWS, WIDTHS[part]),
                 gl.NVMMASharedLayout.get_default_for([ROWS, WIDTHS[part]], dtype),
             ),
         )
@@ -270,11 +277,11 @@ def attention_kernel(
             unmasked_end,
         )
 
-        query = _buffer(_allocate(dtype, 1, TILE_ROWS, WIDTHS), 0)
-        key_buffers = _allocate(kv_dtype, BUFFERS, TILE_KEYS, WIDTHS)
-        value_buffers = _allocate(kv_dtype, BUFFERS, TILE_KEYS, WIDTHS)
-        wide_key = _buffer(_allocate(dtype, 1, TILE_KEYS, WIDTHS), 0)  # these two take memory only for FP8
-        wide_value = _buffer(_allocate(dtype, 1, TILE_KEYS, WIDTHS), 0)
+        query = _allocate(dtype, TILE_ROWS, WIDTHS)
+        key_buffers = _allocate(kv_dtype, TILE_KEYS, WIDTHS, BUFFERS)
+        value_buffers = _allocate(kv_dtype, TILE_KEYS, WIDTHS, BUFFERS)
+        wide_key = _allocate(dtype, TILE_KEYS, WIDTHS)  # these two take memory only for FP8
+        wide_value = _allocate(dtype, TILE_KEYS, WIDTHS)
         copied_rows = gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _copy_layout(dtype, WIDTHS[0])))
         head_offsets = _heads_of(copied_rows, kv_head, KV_HEADS, GROUP) * HEAD_SIZE
         is_row = copied_rows < num_tokens * GROUP
