@@ -67,7 +67,8 @@ class Model(nn.Module):
             self._process(child)
         if isinstance(module, FusedExperts):
             module.pack(self.like)
-            if module.ops and not module.ops.capturable:  # its kernel may have given way to the reference
+            # Its kernel may have given way to the reference.
+            if self.ops.capturable and module.ops and not module.ops.capturable:
                 self.ops = replace(self.ops, capturable=False)
         elif isinstance(module, Linear):
             is_table = self.decoder.is_looked_up(module) and not self.ops.record
