@@ -1,14 +1,21 @@
-"""Every kernel's self-test, compiled for sm_90 in bfloat16, at the sizes of real models."""
+"""Every kernel's self-test, compiled for sm_90 in bfloat16, at the head sizes of real models."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
+from despina.engine.ops import cuda, quantized_check
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
+from despina.engine.ops.interface import ExpertWeights, Gate
 from despina.engine.ops.quantized import FP8
-from despina.engine.ops.self_test import SELF_TESTS, compare_with_reference
-from tests.support.shapes import MIXER_OPS, real_mixer_shapes, real_shapes
+from despina.engine.ops.quantized_check import checked_experts, checked_outside_experts, checked_product
+from despina.engine.ops.selection import checked_kernels
+from despina.engine.ops.self_test import compare_with_reference
+from tests.support.quantized_forms import random_weight
+from tests.support.shapes import real_mixer_shapes, real_shapes
 
 CUDA = torch.device("cuda", 0)
 LLAMA = real_shapes(128, torch.bfloat16, CUDA)
@@ -21,10 +28,28 @@ ATTENTION = {
 }
 
 
-@pytest.mark.parametrize("name", SELF_TESTS)
-def test_the_self_test(name, gpu):
-    compare_with_reference(name, KERNEL_OPS, MIXERS if name in MIXER_OPS else LLAMA)
-    assert gpu.launches
+def check_quantized_products(form):
+    """Run the load's checks of a linear layer and of experts. A failure raises, as a slow path does here."""
+    like = torch.empty(0, dtype=torch.bfloat16, device=CUDA)
+    weight = random_weight(form, 128, 256)
+    if form == "fp8_block":  # as published, a block of rows shares its scales
+        weight = replace(weight, scales=weight.scales[:1].repeat(128, 1))
+    checked_product(KERNEL_OPS, weight.to(CUDA), None, like)
+    up = ExpertWeights(random_weight(form, 2 * 256, 128).to(CUDA), None, 2)
+    down = ExpertWeights(random_weight(form, 2 * 128, 128).to(CUDA), None, 2)
+    checked_experts(KERNEL_OPS, up, down, Gate("silu"), like)
+    checked_outside_experts(KERNEL_OPS, up, down, Gate("silu"), like)
+
+
+def test_every_kernel_passes_a_check_of_the_load(gpu, monkeypatch):
+    """So a new kernel fails this test until a check launches it."""
+    monkeypatch.setattr(quantized_check, "_verdicts", {})
+    mixers = {name: getattr(MIXERS, name) for name in ("router", "gate", "states")}
+    assert checked_kernels(replace(LLAMA, **mixers)) == KERNEL_OPS
+    for form in ("w4a16", "fp8", "fp8_block"):
+        check_quantized_products(form)
+    sources = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
+    assert set(gpu.launches) == set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))
 
 
 @pytest.mark.parametrize("shapes", ATTENTION.values(), ids=ATTENTION)

@@ -113,3 +113,11 @@ def test_a_published_format_is_captured(name, way, gpu, quantized):
 def test_a_model_that_is_quantised_at_load_is_captured(name, kind, way, gpu, tiny):
     loaded = Loaded(gpu, tiny(name), model_impl=way, quantization=kind, kv_cache_dtype="fp8", **SMALL_POOL)
     loaded.check_graphs_equal_eager_steps()
+
+
+@both_ways
+def test_random_weights_are_drawn_on_the_gpu(way, gpu, quantized):
+    """The timed parts of ci/gpu.sh load their models so."""
+    loaded = Loaded(gpu, quantized / "fp8_moe", model_impl=way, load_format="dummy", **SMALL_POOL)
+    assert loaded.core.runner.model.is_quantized
+    loaded.check_graphs_equal_eager_steps()

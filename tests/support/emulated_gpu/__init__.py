@@ -28,7 +28,7 @@ from tests.support.emulated_gpu.driver import Driver, Submit, run_at_once
 from tests.support.emulated_gpu.kernel import GpuFault
 from tests.support.emulated_gpu.scratch import construct_noted_pool
 from tests.support.emulated_gpu.stream import Event, Graph, Stream
-from tests.support.emulated_gpu.tensors import GpuTensors, is_on_gpu, tensors_in
+from tests.support.emulated_gpu.tensors import Generator, GpuTensors, is_on_gpu, tensors_in
 
 __all__ = ["GpuFault", "emulated_gpu", "emulated_kernels"]
 
@@ -127,5 +127,6 @@ def emulated_gpu(capability: int = 90, num_processors: int = 4) -> Iterator[Emul
     with ExitStack() as stack:
         driver = stack.enter_context(emulated_kernels(capability, num_processors, submit))
         stack.enter_context(patch.multiple(torch.cuda, **_cuda_functions(stream, capability, num_processors)))
+        stack.enter_context(patch.object(torch, "Generator", Generator))
         stack.enter_context(GpuTensors(stream))
         yield EmulatedGpu(driver.launches, stream)

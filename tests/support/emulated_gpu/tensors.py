@@ -90,6 +90,16 @@ def _destination(name: str, arguments: tuple, options: dict) -> tuple[torch.devi
     return torch._C._nn._parse_to(*arguments, **options)[:3]
 
 
+class Generator(torch.Generator):
+    """Stands in for `torch.Generator`. It draws on the CPU, and knows which device it was made for."""
+
+    def __new__(cls, device: torch.device | str = "cpu") -> "Generator":
+        return super().__new__(cls)
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.is_cuda = torch.device(device).type == "cuda"
+
+
 class GpuTensors(TorchFunctionMode):
     def __init__(self, stream: Stream) -> None:
         super().__init__()
@@ -141,8 +151,6 @@ class GpuTensors(TorchFunctionMode):
         if name in _FROM_HOST_DATA:
             self._stream.wait(f"torch.{name} on the device")
             return _placed(function(*arguments, **options).clone(), "gpu")
-        if options.get("generator") is not None and not getattr(options["generator"], "is_cuda", False):
-            raise GpuFault("Expected a 'cuda' device type for generator")
         return self._run(name, function, arguments, options)
 
     def _convert(self, name: str, source: Tensor, arguments: tuple, options: dict) -> Tensor:
@@ -213,6 +221,8 @@ class GpuTensors(TorchFunctionMode):
 
     def _run(self, name: str, function: Any, arguments: tuple, options: dict) -> Any:
         """Run `function` on the GPU. Under a capture, it runs once for the shapes, and at each replay."""
+        if options.get("generator") is not None and not getattr(options["generator"], "is_cuda", False):
+            raise GpuFault("Expected a 'cuda' device type for generator")
         result = function(*arguments, **options)
         old = {_storage(tensor)._cdata for tensor in tensors_in([arguments, options])}
         outputs = tensors_in(result)
