@@ -3,6 +3,7 @@ import math
 import os
 import subprocess
 import sys
+import time
 import venv
 from importlib.metadata import distributions, version
 from pathlib import Path
@@ -101,6 +102,20 @@ def test_the_gpu_script_fails_when_a_part_does(tmp_path):
 def test_the_gpu_script_refuses_an_unknown_part():
     finished = attempt("ci/gpu.sh", "kernel")
     assert finished.returncode == 2 and "unknown part kernel" in finished.stderr
+
+
+def test_the_gpu_script_runs_the_emulated_tests(tmp_path):
+    """This run of pytest has them too, so here the script is stopped once the first have passed."""
+    results = tmp_path / "out.json"
+    command = ["ci/gpu.sh", "--emulated", "--workers=1", f"--results={results}"]
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | {"PYTHON": sys.executable}) as script:
+        part = {}
+        while script.poll() is None and "tests" not in part:
+            time.sleep(0.2)
+            part = json.loads(results.read_text())["parts"]["emulated"] if results.exists() else {}
+        script.terminate()
+    assert part["tests"].keys() == {"passed"} and part["failures"] == []
+    assert "takes no parts" in attempt("ci/gpu.sh", "--emulated", "kernels").stderr
 
 
 def test_the_gpu_script_runs_every_file_of_device_tests_and_no_other():

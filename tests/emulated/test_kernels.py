@@ -31,7 +31,7 @@ ATTENTION = {
 def check_quantized_products(form):
     """Run the load's checks of a linear layer and of experts. A failure raises, as a slow path does here."""
     like = torch.empty(0, dtype=torch.bfloat16, device=CUDA)
-    weight = random_weight(form, 128, 256)
+    weight = random_weight(form, 128, 512)  # wide enough to be split
     if form == "fp8_block":  # as published, a block of rows shares its scales
         weight = replace(weight, scales=weight.scales[:1].repeat(128, 1))
     checked_product(KERNEL_OPS, weight.to(CUDA), None, like)
