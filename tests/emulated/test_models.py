@@ -96,7 +96,10 @@ class Loaded:
 def test_a_model_is_captured_and_gives_transformers_answers(name, way, gpu, tiny, oracle):
     loaded = Loaded(gpu, tiny(name), model_impl=way, gpu_memory_utilization=0.105)
     assert way == "transformers" or loaded.core.stats().num_fallbacks == 0
-    loaded.check_against(oracle(name), (CASES | MIXER_CASES)[name][:2], 0.25)
+    cases = (CASES | MIXER_CASES)[name][:2]
+    if way == "transformers":  # There a tower is a slow path, which waits. This fills the encoder cache.
+        run_prompts(loaded.core, [loaded.prompt(case) for case in cases if case.images], 1)
+    loaded.check_against(oracle(name), cases, 0.25)
     loaded.check_graphs_equal_eager_steps()
 
 
