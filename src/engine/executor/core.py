@@ -45,9 +45,6 @@ class EngineCore:
 
     def step(self) -> EngineCoreOutputs:
         scheduler, runner, speculator = self.scheduler, self.runner, self.speculator
-        if speculator and self._in_flight.chunks and speculator.must_wait(self._in_flight, scheduler.running):
-            previous, self._in_flight = self._in_flight, SchedulerOutput()
-            return scheduler.update(previous, runner.collect())
         scheduled = scheduler.schedule()
         drafts = self._add_proposals(speculator, scheduled) if speculator else None
         if self.leads_ranks:
@@ -55,12 +52,14 @@ class EngineCore:
         if self.overlaps:
             previous, self._in_flight = self._in_flight, scheduled
             outputs = scheduler.update(previous, runner.launch(scheduled, drafts))
+            if speculator and scheduled.proposals:
+                checked = runner.request_table.proposals
+                speculator.note_drafts(scheduled, checked, scheduler.running)
+                scheduler.confirm_proposals(scheduled, checked)
         else:
             outputs = scheduler.update(scheduled, runner.execute(scheduled))
         if unsampled := runner.sampler.take_unsampled():
             scheduler.rewind(unsampled)
-        if speculator and drafts is not None:
-            speculator.note_drafts(scheduled, runner.request_table.proposals, scheduler.running)
         if speculator and speculator.drafter and (states := runner.hidden_states):
             runner.hidden_states = None
             speculator.drafter.observe(scheduler.running, states)
@@ -70,12 +69,13 @@ class EngineCore:
         """Lengthen `scheduled` by proposals. Return the drafted tokens, if only the device knows them."""
         running, samples = self.scheduler.running, self.runner.samples
         speculator.free(scheduled.freed_indices)
-        if self._in_flight.chunks and samples:
-            proposals, drafts = speculator.propose_ahead(scheduled, running, samples)
-        else:
-            proposals, drafts = speculator.propose(scheduled, running), None
-        self.scheduler.add_proposals(scheduled, proposals)
-        return drafts
+        if not (self._in_flight.chunks and samples):
+            self.scheduler.add_proposals(scheduled, speculator.propose(scheduled, running))
+            return None
+        ahead = speculator.propose_ahead(scheduled, running, samples)
+        self.scheduler.add_proposals(scheduled, ahead.proposals)
+        scheduled.premises = ahead.premises
+        return ahead.drafts
 
     def execute(self, steps: list[SchedulerOutput]) -> None:
         """Run steps that the scheduler did not make, on every rank. One with proposals must come alone."""

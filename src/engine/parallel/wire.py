@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from despina.engine.scheduler.output import Admission, Chunk, SchedulerOutput
+from despina.engine.scheduler.output import Admission, Chunk, Premise, SchedulerOutput
 from despina.engine.scheduler.request import Prompt, Request
 
 
@@ -27,6 +27,7 @@ class _Step(msgspec.Struct, array_like=True):
     chunks: list[Chunk]
     proposals: dict[int, list[int]]
     unsettled: dict[int, int]
+    premises: dict[int, Premise]
 
 
 def _plain(value: Any) -> Any:
@@ -47,8 +48,17 @@ def encode_step(scheduled: SchedulerOutput) -> bytes:
             req_index, prompt, request.adapter, request.num_prompt_logprobs, output_ids, block_ids
         )
         admissions.append(admission)
-    work = scheduled.new_blocks, scheduled.chunks, scheduled.proposals, scheduled.unsettled
-    return _ENCODER.encode(_Step(scheduled.freed_indices, scheduled.rewound, admissions, *work))
+    step = _Step(
+        freed_indices=scheduled.freed_indices,
+        rewound=scheduled.rewound,
+        admissions=admissions,
+        new_blocks=scheduled.new_blocks,
+        chunks=scheduled.chunks,
+        proposals=scheduled.proposals,
+        unsettled=scheduled.unsettled,
+        premises=scheduled.premises,
+    )
+    return _ENCODER.encode(step)
 
 
 def decode_step(data: bytes) -> SchedulerOutput:
@@ -58,5 +68,5 @@ def decode_step(data: bytes) -> SchedulerOutput:
         request = Request(0, one.prompt, 1, adapter=one.adapter, num_prompt_logprobs=one.num_prompt_logprobs)
         admission = Admission(one.req_index, request, one.output_ids, one.block_ids)
         admissions.append(admission)
-    work = scheduled.new_blocks, scheduled.chunks, scheduled.proposals, scheduled.unsettled
-    return SchedulerOutput(0, scheduled.freed_indices, scheduled.rewound, admissions, *work)
+    fields = msgspec.structs.asdict(scheduled) | {"admissions": admissions}
+    return SchedulerOutput(**fields)

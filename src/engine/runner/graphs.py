@@ -16,7 +16,7 @@ from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.kv_pool import KVPool
 from despina.engine.runner.layout import StepArrays, StepBounds, StepLayout, active_groups, step_inputs
 from despina.engine.runner.lora_manager import LoRAManager
-from despina.engine.runner.shift import RowShift
+from despina.engine.runner.shift import Shift
 from despina.engine.runner.transfer import Transfer
 from despina.engine.weights.loader import Model
 
@@ -114,7 +114,7 @@ class DecoderGraphs:
     def covers(self, layout: StepLayout, is_mixed: bool) -> bool:
         return self._key(layout, is_mixed) in self._graphs
 
-    def run(self, layout: StepLayout, shift: RowShift | None, embeddings: Tensor | None = None) -> Tensor:
+    def run(self, layout: StepLayout, shift: Shift | None, embeddings: Tensor | None = None) -> Tensor:
         """Replay `layout`'s graph. A mixed step needs `embeddings`. The next call overwrites the result."""
         arrays, key = layout.arrays, self._key(layout, is_mixed=embeddings is not None)
         graph, num_rows = self._graphs[key], len(arrays.token_ids)

@@ -168,6 +168,8 @@ class StepLayout:
         query_starts = np.concatenate([[0], counts.cumsum()])
         row_offsets = query_starts[:-1] - starts
         positions = np.arange(query_starts[-1]) - row_offsets.repeat(counts)
+        self._positions = positions
+        self._chunk_ends = ends.repeat(counts)
         self.row_requests = row_requests = req_indices.repeat(counts)
         cross_starts, cross_ends, runs_cross_mlp = table.last_cross_view[row_requests].T
         zeros, by_group, block_ids = np.zeros_like(positions), [], list[np.ndarray]()
@@ -179,16 +181,11 @@ class StepLayout:
                 by_group.append(GroupArrays(zeros, cross_starts, cross_ends, table_starts))
                 continue
             if group.state_blocks:
-                names = table_starts.repeat(counts) + 1
-                targets, sources = (
-                    names + at // group.block_tokens * group.width for at in (positions, positions - 1)
-                )
-                # No state is saved over tokens that may be rejected.
-                certain = np.minimum(np.minimum(table.num_tokens, table.draft_starts)[req_indices], ends)
-                is_saved, rows_left = positions < certain.repeat(counts), ends.repeat(counts) - 1 - positions
-                to_save = np.minimum(certain.repeat(counts) - 1 - positions, ~positions % group.block_tokens)
-                targets, rows_left = targets * is_saved, np.where(is_saved, to_save, rows_left)
-                by_group.append(GroupArrays(targets, sources * (positions > 0), rows_left, counts))
+                self._first_states = table_starts.repeat(counts) + 1
+                certain_ends = np.minimum(np.minimum(table.num_tokens, table.draft_starts)[req_indices], ends)
+                targets, rows_left = self.state_segments(slice(None), certain_ends.repeat(counts))
+                sources = self._state_names(slice(None), positions - 1) * (positions > 0)
+                by_group.append(GroupArrays(targets, sources, rows_left, counts))
                 continue
             key_starts, key_ends = causal_ranges(group, positions)
             slots = tables.slots(row_requests, positions, block_size)
@@ -221,6 +218,31 @@ class StepLayout:
         self.bounds = StepBounds(
             int((counts == 1).sum()), int(counts.max()), int(ends.max()), int(cross_ends.max())
         )
+
+    def state_segments(
+        self, rows: np.ndarray | slice, certain_ends: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return a StateBatch's `targets` and `rows_left` for `rows`, in the shape of `certain_ends`.
+
+        The tokens from a row's certain end on may be rejected, so no state is saved over them.
+        """
+        positions = self._positions[rows]
+        interval = self._groups[-1].block_tokens
+        is_saved = positions < certain_ends
+        interval_ends = positions - positions % interval + interval
+        segment_ends = np.where(is_saved, np.minimum(certain_ends, interval_ends), self._chunk_ends[rows])
+        return self._state_names(rows, positions) * is_saved, segment_ends - 1 - positions
+
+    def _state_names(self, rows: np.ndarray | slice, positions: np.ndarray) -> np.ndarray:
+        """Name the states that hold `positions` of the rows' requests."""
+        group = self._groups[-1]
+        return self._first_states[rows] + positions // group.block_tokens * group.width
+
+    def sample_only(self, is_kept: np.ndarray) -> None:
+        """Drop the sampled rows for which `is_kept` is false."""
+        self.sampled_rows = self.sampled_rows[is_kept]
+        self.sampled_requests = self.sampled_requests[is_kept]
+        self.depths = self.depths[is_kept]
 
     def advanced(self, chunks: list[Chunk], table: RequestTable) -> "StepLayout | None":
         """Derive the layout of `chunks` cheaply, if they only move this step's decodes on by a token."""

@@ -21,9 +21,10 @@ from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.samples import Samples
 from despina.engine.runner.sampling.prompt_logprobs import PromptScorer
 from despina.engine.runner.sampling.sampler import Sampler, ranked_tokens
-from despina.engine.runner.shift import RowShift
+from despina.engine.runner.shift import PositionShift, Shift, TokenShift
+from despina.engine.runner.tentative_proposals import TentativeProposals
 from despina.engine.runner.transfer import Transfer
-from despina.engine.scheduler.output import DRAFTED, Chunk, ModelRunnerOutput, SchedulerOutput
+from despina.engine.scheduler.output import Chunk, ModelRunnerOutput, SchedulerOutput
 from despina.engine.scheduler.request import MediaItem
 from despina.engine.weights.loader import Model
 from despina.errors import DespinaError
@@ -36,6 +37,14 @@ class HiddenStates(NamedTuple):
 
     chunks: np.ndarray  # each row is a PromptChunk's four numbers, decodes included
     rows: Tensor
+
+    def shifted(self, shifts: dict[int, int]) -> "HiddenStates":
+        """Move each chunk on by the number of positions that `shifts` gives for its request index."""
+        chunks = []
+        for req_index, start, end, row_offset in self.chunks.tolist():
+            shift = shifts.get(req_index, 0)
+            chunks.append((req_index, start + shift, end + shift, row_offset - shift))
+        return HiddenStates(np.array(chunks), self.rows)
 
 
 class Guesses(NamedTuple):
@@ -131,7 +140,8 @@ class ModelRunner:
             self.encoder_cache.drop_job()
             return self.collect()
         result = ModelRunnerOutput()
-        read_proposals = self._receive_drafts(scheduled.proposals, drafts)
+        proposals = TentativeProposals(scheduled, self.request_table)
+        proposals.receive_drafts(drafts, self._share_drafts, self.device_tokens, self.transfer)
         req_indices, depths, hidden = self._hidden_states(scheduled, result.failures)
         count = len(depths) - np.count_nonzero(depths)
         self.sampled_from = req_indices[:count], hidden[:count]
@@ -140,7 +150,13 @@ class ModelRunner:
             self.encoder_cache.advance(scheduled.encode_ahead, scheduled.encoder_budget)
         previous = self.collect()
         if scheduled.proposals or scheduled.unsettled:
-            self._catch_up(scheduled, read_proposals(), previous, req_indices)
+            proposals.confirm()
+            self._catch_up(scheduled, previous, req_indices)
+            rows = np.flatnonzero(self.request_table.has_proposals(req_indices, depths))
+            if len(rows) < len(depths):  # the others were set aside in vain
+                logits = logits[self.transfer.upload(rows)]
+                req_indices = req_indices[rows]
+                depths = depths[rows]
         self._collect = self._sample(hidden, logits, req_indices, depths, result)
         return previous
 
@@ -180,56 +196,18 @@ class ModelRunner:
         collect, self._collect = self._collect, ModelRunnerOutput
         return collect()
 
-    def _receive_drafts(
-        self, proposals: dict[int, list[int]], drafts: Tensor | None
-    ) -> Callable[[], dict[int, list[int]]]:
-        """Give the step its drafted tokens. Return a function that awaits them and gives all proposals."""
-        counts = {req_index: len(ids) for req_index, ids in proposals.items() if ids[0] == DRAFTED}
-        if not counts:
-            return lambda: proposals
-        stored = self.device_tokens.ahead[:, : max(counts.values())]
-        received = stored.new_empty(stored.shape)
-        if drafts is not None:  # only rank 0 has them
-            received.copy_(drafts[:, : stored.shape[1]])
-        self._share_drafts(received)
-        stored.copy_(received)
-        placeholders = {
-            req_index: self.device_tokens.placeholders_ahead(req_index, count)
-            for req_index, count in counts.items()
-        }
-        self.request_table.set_proposals(proposals | placeholders)
-        wait = self.transfer.download([received])
-
-        def read() -> dict[int, list[int]]:
-            (token_ids,) = wait()
-            drafted = {
-                req_index: token_ids[req_index, :count].tolist() for req_index, count in counts.items()
-            }
-            return proposals | drafted
-
-        return read
-
     def _share_drafts(self, drafts: Tensor) -> None:
         """Send `drafts` from rank 0 to any other ranks."""
 
     def _catch_up(
-        self,
-        scheduled: SchedulerOutput,
-        proposals: dict[int, list[int]],
-        previous: ModelRunnerOutput,
-        req_indices: np.ndarray,
+        self, scheduled: SchedulerOutput, previous: ModelRunnerOutput, req_indices: np.ndarray
     ) -> None:
-        """Tell the host what only the device knew when the decoder was queued."""
-        self.request_table.set_proposals(proposals)  # they follow the tokens that have just come
+        """Use the tokens of the `previous` step, which only the device knew when the decoder was queued."""
         if self.request_table.logits_processors:
             self.sampler.start_grammars(req_indices)
-        if self.hidden_states and scheduled.unsettled:
-            chunks = self.hidden_states.chunks.copy()
-            for chunk in chunks:
-                if chunk[0] in scheduled.unsettled:
-                    shift = len(previous.further[chunk[0]])
-                    chunk += (0, shift, shift, -shift)
-            self.hidden_states = self.hidden_states._replace(chunks=chunks)
+        if self.hidden_states and scheduled.unsettled and not self.pool.states:  # see PositionShift
+            shifts = {req_index: len(previous.further[req_index]) for req_index in scheduled.unsettled}
+            self.hidden_states = self.hidden_states.shifted(shifts)
 
     def _hidden_states(
         self, scheduled: SchedulerOutput, failures: dict[int, DespinaError]
@@ -245,13 +223,17 @@ class ModelRunner:
             new = self._hidden_states(replace(scheduled, rewound=[], chunks=chunks), failures)
             return np.append(new[0], kept[0]), np.append(new[1], kept[1]), torch.cat([new[2], kept[2]])
         layout = self._layout(scheduled)
+        shift = self._shift(scheduled, layout)
         if self.request_table.logits_processors:
             self.sampler.start_grammars(layout.sampled_requests)
         is_some = len(layout.sampled_rows) < len(layout.arrays.token_ids) or scheduled.proposals
         own = self.transfer.upload(layout.sampled_rows) if is_some else None
+        if shift and own is not None:
+            own = shift.correct_sampled_rows(own)
         if not (self.request_table.num_prompt_logprobs or self.keeps_hidden_states):
-            return layout.sampled_requests, layout.depths, self._forward(scheduled, layout, failures, own)
-        hidden = self._forward(scheduled, layout, failures)
+            hidden = self._forward(scheduled, layout, failures, own, shift)
+            return layout.sampled_requests, layout.depths, hidden
+        hidden = self._forward(scheduled, layout, failures, None, shift)
         if self.request_table.num_prompt_logprobs:
             self._scorer.score(layout.prompt_chunks, hidden)
         if self.keeps_hidden_states:
@@ -260,6 +242,8 @@ class ModelRunner:
 
     def _layout(self, scheduled: SchedulerOutput) -> StepLayout:
         chunks, table = scheduled.chunks, self.request_table
+        if scheduled.unsettled and self.pool.states:
+            chunks = TokenShift.with_spare_rows(chunks, scheduled.unsettled)
         if (
             self.graphs
             and len(chunks) < self._max_split_rows
@@ -282,15 +266,17 @@ class ModelRunner:
         layout: StepLayout,
         failures: dict[int, DespinaError],
         rows: Tensor | None = None,
+        shift: Shift | None = None,
     ) -> Tensor:
         """Run the decoder, as a graph where there is one for the step. Return these `rows`, or all."""
         is_mixed = layout.bounds.max_queries > 1 or bool(scheduled.admissions or layout.prompt_chunks)
         graphs = self.graphs if self.graphs and self.graphs.covers(layout, is_mixed) else None
-        shift = self._shift(scheduled, layout)
         if graphs and not is_mixed:
             return _chosen(graphs.run(layout, shift), rows)
         self._store_cross_keys(scheduled, failures)
         token_ids = self.device_tokens.resolve(self.transfer.upload(layout.arrays.token_ids))
+        if shift:
+            shift.correct_tokens(token_ids)
         embeddings = self._embed(token_ids, layout, failures)
         if graphs:
             return _chosen(graphs.run(layout, shift, embeddings), rows)
@@ -310,13 +296,15 @@ class ModelRunner:
         inputs.output_rows = rows if len(rows) else rows.new_zeros(1)  # not every kernel takes no rows
         return decoder(embeddings, inputs, self.pool.layers)[: len(rows)]
 
-    def _shift(self, scheduled: SchedulerOutput, layout: StepLayout) -> RowShift | None:
-        if not scheduled.unsettled:
+    def _shift(self, scheduled: SchedulerOutput, layout: StepLayout) -> Shift | None:
+        unsettled = scheduled.unsettled
+        if not unsettled:
             return None
-        assert self.samples and not self.pool.states
+        assert self.samples
         upload = self.transfer.upload
-        num_accepted = self.samples.outcome(upload).num_accepted
-        return RowShift(layout, scheduled.unsettled, num_accepted, self.request_table, self.pool, upload)
+        if self.pool.states:
+            return TokenShift(layout, unsettled, self.samples, upload, self.device_tokens)
+        return PositionShift(layout, unsettled, self.samples, upload, self.request_table, self.pool)
 
     def _embed(self, token_ids: Tensor, layout: StepLayout, failures: dict[int, DespinaError]) -> Tensor:
         """Embed the step's tokens, and write the media's embeddings over their placeholders."""

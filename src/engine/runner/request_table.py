@@ -105,6 +105,12 @@ class RequestTable:
         for req_index, token_ids in proposals.items():
             self._write(req_index, self.num_tokens[req_index], token_ids)
 
+    def has_proposals(self, req_indices: np.ndarray, depths: np.ndarray) -> np.ndarray:
+        """Return whether each of `req_indices` has at least its entry of `depths` in proposals."""
+        counts = np.zeros_like(self.num_tokens)
+        counts[list(self.proposals)] = [len(token_ids) for token_ids in self.proposals.values()]
+        return depths <= counts[req_indices]
+
     def settle(self, req_index: int, further_ids: list[int]) -> None:
         """Append the tokens that accepted proposals gave, unless the request has left since."""
         if req_index in self.unsettled:
@@ -114,6 +120,10 @@ class RequestTable:
     def begin_draft(self, req_index: int, start: int, token_ids: list[int]) -> None:
         """Replace the request's tokens from `start` on by the target's `token_ids`."""
         self.num_tokens[req_index] = self.draft_starts[req_index] = self._write(req_index, start, token_ids)
+
+    def append_uncertain(self, req_index: int, token_id: int) -> None:
+        """Append a token that is sampled from, but over which no recurrent state is saved."""
+        self.num_tokens[req_index] = self._write(req_index, self.num_tokens[req_index], [token_id])
 
     def append_placeholders(self, req_indices: np.ndarray) -> np.ndarray:
         """Append a placeholder to each of `req_indices`, for its sampled token. Return their positions."""

@@ -7,8 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from despina.engine.ops.interface import Upload
-
-_NO_PROPOSAL = -2  # differs from every token, and from the -1 of a row that could not be sampled
+from despina.engine.scheduler.output import NO_PROPOSAL
 
 
 class Outcome(NamedTuple):
@@ -49,7 +48,7 @@ class Samples:
         A proposal is also rejected if the row after it could not be sampled.
         """
         if self._outcome is None:
-            proposed = np.full_like(self.rows[:, 1:], _NO_PROPOSAL)
+            proposed = np.full_like(self.rows[:, 1:], NO_PROPOSAL)
             for req_index, token_ids in self.proposals.items():
                 proposed[req_index, : len(token_ids)] = token_ids
             sampled = self._token_ids[upload(self.rows)]

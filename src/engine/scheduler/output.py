@@ -22,6 +22,14 @@ class Admission(NamedTuple):
 
 Chunk = tuple[int, int, int]  # request index, start, end; a plain tuple, as each request makes one per step
 DRAFTED = -1  # stands for a proposed token that only the device knows yet
+NO_PROPOSAL = -2  # in place of a proposed token. It differs from the -1 of a row that could not be sampled
+
+
+class Premise(NamedTuple):
+    """The tokens that the host expects from the step in flight, and where the first of them will stand."""
+
+    position: int
+    token_ids: list[int]
 
 
 @dataclass(slots=True)
@@ -41,9 +49,16 @@ class SchedulerOutput:
     # By request index: how many proposals the step in flight checks. This step's chunk stands where it would
     # if none were accepted. The runner moves it on by one position for each that is.
     unsettled: dict[int, int] = field(default_factory=dict)
+    # By request index: what its proposals follow. They are withdrawn if the step in flight differs.
+    premises: dict[int, Premise] = field(default_factory=dict)
     # Media that the next prompt chunk waits for, and how much work to spend on them in this step, in tokens.
     encode_ahead: list[MediaItem] = field(default_factory=list)
     encoder_budget: float = 0
+
+    def num_rows(self, is_recurrent: bool) -> int:
+        """Count the decoder's rows. A recurrent model computes the proposals in flight again."""
+        num_repeated = sum(self.unsettled.values()) if is_recurrent else 0
+        return num_repeated + sum(end - start for _, start, end in self.chunks)
 
 
 @dataclass(slots=True)

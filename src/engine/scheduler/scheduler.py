@@ -12,13 +12,13 @@ part in one more step, whose result is dropped.
 A decode may be lengthened by proposals. The KV of rejected ones is overwritten before anything reads it. A
 recurrent state cannot be rolled back, so it is not saved over proposals: the next step repeats the accepted.
 While a request's proposals are in flight, its next chunk is scheduled as if all were rejected, but with the
-blocks that it needs if all are accepted.
+blocks that it needs if all are accepted. The runner corrects it; see runner/shift.py.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 
 from despina.engine.scheduler.kv_manager import KVManager
 from despina.engine.scheduler.limits import SchedulerLimits
@@ -107,7 +107,7 @@ class Scheduler:
         if is_blocked and (victim := self._surplus_child(self._waiting.peek(len(self._running)))):
             self._preempt(victim)
         unfinished, self._is_full = self._schedule_decodes(), False
-        num_rows = sum(end - start for _, start, end in chunks) if self._is_recurrent else len(chunks)
+        num_rows = self._scheduled.num_rows(is_recurrent=True) if self._is_recurrent else len(chunks)
         budget = _Budget(limits.token_budget - num_rows, limits.prefill_budget if chunks else math.inf)
         if unfinished:
             end = self._next_chunk(unfinished, unfinished.num_scheduled, budget)
@@ -129,10 +129,7 @@ class Scheduler:
         return scheduled
 
     def add_proposals(self, scheduled: SchedulerOutput, proposals: dict[int, list[int]]) -> None:
-        """Lengthen decodes of `scheduled` by `proposals`, as far as free blocks allow.
-
-        With recurrent states, this step must then be updated before the next is scheduled.
-        """
+        """Lengthen decodes of `scheduled` by `proposals`, as far as free blocks allow."""
         for at, (req_index, start, end) in enumerate(scheduled.chunks if proposals else ()):
             sequence = self._running[req_index]
             token_ids = proposals.get(req_index, [])
@@ -144,6 +141,15 @@ class Scheduler:
                 scheduled.proposals[req_index] = token_ids
                 scheduled.chunks[at] = (req_index, start, end + len(token_ids))
                 sequence.num_unsettled += len(token_ids)
+
+    def confirm_proposals(self, scheduled: SchedulerOutput, proposals: dict[int, list[int]]) -> None:
+        """Replace the proposals of the step just launched by the real ones, which may be fewer."""
+        for at, (req_index, start, end) in enumerate(scheduled.chunks):
+            num_withdrawn = len(scheduled.proposals.get(req_index, ())) - len(proposals.get(req_index, ()))
+            scheduled.chunks[at] = (req_index, start, end - num_withdrawn)
+            if req_index in self._running:
+                self._running[req_index].num_unsettled -= num_withdrawn
+        scheduled.proposals = proposals
 
     def update(self, scheduled: SchedulerOutput, result: ModelRunnerOutput) -> EngineCoreOutputs:
         output, block_size, running = EngineCoreOutputs([], {}), self.limits.block_size, self._running
@@ -161,11 +167,10 @@ class Scheduler:
             sequence = running.get(req_index)
             if sequence is None or sequence.first_step > scheduled.number:  # removed or preempted since
                 continue
-            if req_index in scheduled.unsettled:  # the runner has moved its chunk to its last token
-                start = len(sequence.token_ids) - 1
-                end = start + 1
+            if req_index in scheduled.unsettled:  # the runner has moved its chunk on to its last token
+                end = len(sequence.token_ids)
             if req_index in scheduled.proposals:
-                self._update_checked(sequence, start, len(scheduled.proposals[req_index]), result, output)
+                self._update_checked(sequence, start, scheduled.proposals[req_index], result, output)
                 continue
             if start // block_size < end // block_size:
                 self.kv.commit(sequence, start, end)
@@ -189,7 +194,7 @@ class Scheduler:
         self,
         sequence: Sequence,
         start: int,
-        num_proposed: int,
+        proposed: list[int],
         result: ModelRunnerOutput,
         output: EngineCoreOutputs,
     ) -> None:
@@ -203,20 +208,27 @@ class Scheduler:
                 if reason:
                     break
         num_accepted = max(0, len(sequence.token_ids) - length - 1)
-        self.counts.num_drafts += 1
-        self.counts.num_draft_tokens += num_proposed
-        self.counts.num_accepted_tokens += num_accepted
-        sequence.num_unsettled -= num_proposed
-        if self._is_recurrent:
+        self._count_draft(sequence, proposed, num_accepted)
+        sequence.num_unsettled -= len(proposed)
+        is_followed = sequence.num_scheduled > length  # by a chunk in flight, which the runner has moved on
+        if self._is_recurrent and not is_followed:
             sequence.is_behind = num_accepted > 0
-            end = length
         else:
             sequence.num_scheduled += num_accepted
-            end = length + num_accepted
+        end = length if self._is_recurrent else length + num_accepted
         if start // self.limits.block_size < end // self.limits.block_size:
             self.kv.commit(sequence, start, end)
         if reason:
             self.remove(sequence.request_id)
+
+    def _count_draft(self, sequence: Sequence, proposed: list[int], num_accepted: int) -> None:
+        """Count the proposals before any stop token. Only the device's drafts have not been cut there yet."""
+        stop_token_ids = sequence.request.stop_token_ids
+        usable = list(takewhile(lambda token_id: token_id not in stop_token_ids, proposed))
+        if usable:
+            self.counts.num_drafts += 1
+            self.counts.num_draft_tokens += len(usable)
+            self.counts.num_accepted_tokens += num_accepted
 
     def rewind(self, req_indices: list[int]) -> None:
         """Repeat these requests' last token in the next step. The one just launched could not sample them."""

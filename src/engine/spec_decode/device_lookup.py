@@ -13,40 +13,43 @@ from torch import Tensor
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.samples import Samples
 from despina.engine.runner.transfer import Transfer
+from despina.engine.scheduler.output import NO_PROPOSAL
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.proposer import Drafter, Drafts
 from despina.engine.spec_decode.step_cost import StepCost
 
 _MAX_SEARCHED = 8192  # of a request's latest tokens; the host's index also has the earlier ones
-_MAX_SIZE = 32  # of an n-gram, so that a score fits 64 bits
 _NO_TOKEN = -1
 
 
-def continuations(texts: Tensor, ends: Tensor, size: int, count: int) -> Tensor:
+def continuations(texts: Tensor, ends: Tensor, min_size: int, max_size: int, count: int) -> Tensor:
     """Return the `count` tokens that followed the earlier place most like each text's end.
 
-    `texts` is [requests, tokens], and each stops at its entry of `ends`. Its last `size` tokens are compared.
-    The longest match wins, then the one that agrees best before its first difference, and then the latest.
+    `texts` is [requests, tokens], and each stops at its entry of `ends`. Its last `max_size` tokens are
+    compared. The longest match wins, then the place where most of those tokens agree, and then the latest.
+    A text with no match of `min_size` tokens gets NO_PROPOSAL.
     """
-    device, ends = texts.device, ends[:, None]
-    offsets = torch.arange(size, device=device)
-    tails = texts.gather(1, ends - size + offsets)
-    is_alike = texts.unfold(1, size, 1) == tails[:, None]
-    likeness = (is_alike * 2**offsets).sum(dim=2)  # a token outweighs all those before it
-    places = torch.arange(size, texts.shape[1] + 1, device=device)  # where each window ends
-    scores = (likeness * texts.shape[1] + places) * (places < ends)
-    starts = scores.argmax(dim=1, keepdim=True) + size
+    device = texts.device
+    ends = ends[:, None]
+    tails = texts.gather(1, ends - max_size + torch.arange(max_size, device=device))
+    is_alike = texts.unfold(1, max_size, 1) == tails[:, None]  # [requests, places, max_size]
+    places = torch.arange(max_size, texts.shape[1] + 1, device=device)  # where each window ends
+    sizes = is_alike.flip(2).cumprod(dim=2, dtype=torch.uint8).sum(dim=2)
+    likeness = sizes * max_size + is_alike.sum(dim=2)
+    is_match = (sizes >= min_size) & (places < ends)
+    scores = (likeness * texts.shape[1] + places) * is_match
+    starts = scores.argmax(dim=1, keepdim=True) + max_size
     # A match near the end is a pattern that repeats.
-    return texts.gather(1, starts + torch.arange(count, device=device) % (ends - starts))
+    following = texts.gather(1, starts + torch.arange(count, device=device) % (ends - starts))
+    return torch.where(is_match.any(dim=1, keepdim=True), following, NO_PROPOSAL)
 
 
 class DeviceLookup(Drafter):
-    can_draft_ahead = True
-
-    def __init__(self, table: RequestTable, device: torch.device, max_size: int) -> None:
-        """`table` is the target's, and `max_size` is that of the longest n-gram."""
+    def __init__(self, table: RequestTable, device: torch.device, min_size: int, max_size: int) -> None:
+        """`table` is the target's, and the sizes are those of the n-grams."""
         self.cost = StepCost({1: 0}, 1)  # next to nothing beside a step
-        self._size = min(max_size, _MAX_SIZE)
+        self._min_size = min_size
+        self._max_size = max_size
         self._table = table
         self._transfer = Transfer(device)
 
@@ -65,13 +68,13 @@ class DeviceLookup(Drafter):
         ends = known.shape[1] + 1 + num_accepted[req_indices]
         count = max(wanted.values())
         token_ids = known.new_zeros(len(sampled), count)
-        token_ids[req_indices] = continuations(texts, ends, self._size, count).clamp(min=0)
+        token_ids[req_indices] = continuations(texts, ends, self._min_size, self._max_size, count)
         return Drafts(token_ids, dict(wanted))
 
     def _known_tokens(self, sequences: list[Sequence]) -> np.ndarray:
         """Return the latest tokens of each sequence, padded on the left by one window or more."""
         longest = min(_MAX_SEARCHED, max(len(sequence.token_ids) for sequence in sequences))
-        known = np.full((len(sequences), self._size + longest), _NO_TOKEN, np.int32)
+        known = np.full((len(sequences), self._max_size + longest), _NO_TOKEN, np.int32)
         for row, sequence in zip(known, sequences, strict=True):
             latest = self._table.token_ids[sequence.req_index, : len(sequence.token_ids)][-longest:]
             row[-len(latest) :] = latest

@@ -6,7 +6,8 @@ propose. So under full load it costs nothing. It keeps the KV of certain tokens 
 It can also draft ahead, after a step of the target that is still in flight. If that step checks k proposals,
 the draft begins at one of k + 1 positions. So each of its steps then has a row for every one of them, and the
 device keeps the token of the row that matters. The rows before that one repeat certain tokens, and the KV of
-those after it is overwritten before it is read.
+those after it is overwritten before it is read. A recurrent state stays at the last token that the host
+knows, so each step of such a draft computes all the tokens from there.
 """
 
 import sys
@@ -41,7 +42,6 @@ class DraftModel(Drafter):
         self._own: dict[int, Sequence] = {}  # by the target's request index, which they share
         self._skipped: dict[int, int] = {}  # how many of the target's first tokens each lacks
         self._last_id = runner.model.decoder.spec.vocab_size - 1
-        self.can_draft_ahead = not runner.pool.states  # a state cannot take back the rows that do not matter
 
     def can_draft(self, sequence: Sequence, is_ahead: bool) -> bool:
         length, own = len(sequence.token_ids), self._own.get(sequence.req_index)
@@ -99,8 +99,9 @@ class DraftModel(Drafter):
                 cells = (req_indices, offsets + 1)
                 guessed = guesses.token_ids.clamp(min=0).to(ahead.dtype)
                 ahead[cells] = torch.where(is_uncertain, guessed, ahead[cells])
+                num_skipped = 0 if runner.pool.states else depth + 1
                 step = _in_layout_order(
-                    (req_index, len(self._own[req_index].token_ids) + depth + 1, end + depth + 1)
+                    (req_index, len(self._own[req_index].token_ids) + num_skipped, end + depth + 1)
                     for req_index, _, end in chunks
                     if depth + 1 < count_of[req_index]
                 )
@@ -137,7 +138,8 @@ class DraftModel(Drafter):
             if blocks is None:
                 continue
             first, *others = runner.device_tokens.placeholders_ahead(req_index, num_in_flight + count - 1)
-            table.begin_draft(req_index, start, [*own.token_ids[start:], first])
+            table.begin_draft(req_index, start, own.token_ids[start:])
+            table.append_uncertain(req_index, first)
             table.apply(SchedulerOutput(new_blocks=blocks, proposals={req_index: others}))
             own.num_scheduled = length
             budget -= end - start

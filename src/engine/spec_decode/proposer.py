@@ -21,7 +21,7 @@ class Proposal(NamedTuple):
 class Drafts(NamedTuple):
     """Drafted tokens that the device is still computing."""
 
-    token_ids: Tensor  # [request indices, tokens]
+    token_ids: Tensor  # [request indices, tokens]; a request's drafts end at any NO_PROPOSAL
     counts: dict[Sequence, int]
 
 
@@ -44,7 +44,6 @@ class Drafter(ABC):
 
     cost: StepCost
     needs_hidden_states = False
-    can_draft_ahead = False
 
     @abstractmethod
     def can_draft(self, sequence: Sequence, is_ahead: bool) -> bool:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from despina.engine.runner.samples import Samples
-from despina.engine.scheduler.output import DRAFTED, SchedulerOutput
+from despina.engine.scheduler.output import DRAFTED, NO_PROPOSAL, Premise, SchedulerOutput
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.proposer import Drafter, Proposal, Proposer
 from despina.engine.spec_decode.step_cost import StepCost
@@ -34,6 +35,15 @@ class _Offer(NamedTuple):
     first_chance: float  # that the first token is accepted
     rate: float  # the chance of each further one, if those before it are
     num_draft_rows: int = 0  # that each token takes in the drafter; 0 for tokens that were looked up
+    premise: Premise | None = None  # if the tokens follow a prediction of the step in flight
+
+
+class ProposalsAhead(NamedTuple):
+    """The proposals for a step that is scheduled while another is in flight. All are by request index."""
+
+    proposals: dict[int, list[int]]  # the drafter's tokens are DRAFTED
+    premises: dict[int, Premise]  # of those that were looked up
+    drafts: Tensor | None  # the DRAFTED tokens
 
 
 @dataclass(slots=True)
@@ -61,14 +71,15 @@ class _Acceptance:
         )
 
 
-def _num_rows(step: SchedulerOutput) -> int:
-    return sum(end - start for _, start, end in step.chunks)
-
-
-def _split(plan: Mapping[Sequence, list[int]]) -> tuple[dict[int, list[int]], dict[Sequence, int]]:
+def _split(plan: Mapping[Sequence, _Offer]) -> tuple[dict[int, list[int]], dict[Sequence, int]]:
     """Return the tokens that were looked up, by request index, and how many to ask the drafter for."""
-    looked_up = {sequence.req_index: ids for sequence, ids in plan.items() if ids[0] != DRAFTED}
-    wanted = {sequence: len(ids) for sequence, ids in plan.items() if ids[0] == DRAFTED}
+    looked_up = {}
+    wanted = {}
+    for sequence, offer in plan.items():
+        if offer.token_ids[0] == DRAFTED:
+            wanted[sequence] = len(offer.token_ids)
+        else:
+            looked_up[sequence.req_index] = offer.token_ids
     return looked_up, wanted
 
 
@@ -86,8 +97,6 @@ class Speculator:
         self.cost, self.drafter, self._proposers = cost, drafter, list(proposers)
         self._max_tokens, self._vocab_size = max_tokens, vocab_size
         self._is_recurrent = is_recurrent
-        # After proposals, a recurrent model's next chunk has as many rows as were accepted.
-        self._can_overlap = not is_recurrent and (drafter is None or drafter.can_draft_ahead)
         self._acceptance: dict[int, dict[str, _Acceptance]] = {}  # by request index and kind
 
     def free(self, req_indices: list[int]) -> None:
@@ -96,19 +105,9 @@ class Speculator:
             for proposer in filter(None, (*self._proposers, self.drafter)):
                 proposer.free(req_index)
 
-    def must_wait(self, in_flight: SchedulerOutput, running: Mapping[int, Sequence]) -> bool:
-        """Return whether the step `in_flight` has to end before the next is scheduled.
-
-        That is so only with recurrent states, if it has proposals or the next would likely have some.
-        """
-        if self._can_overlap:
-            return False
-        return bool(in_flight.proposals or self._plan(in_flight, running, len(in_flight.chunks)))
-
     def propose(self, scheduled: SchedulerOutput, running: Mapping[int, Sequence]) -> dict[int, list[int]]:
         """Return tokens to check in `scheduled`, by request index. No earlier step may be in flight."""
-        plan = self._plan(scheduled, running, _num_rows(scheduled))
-        proposals, wanted = _split(plan)
+        proposals, wanted = _split(self._plan(scheduled, running))
         if self.drafter and wanted:
             for sequence, token_ids in self.drafter.draft(wanted).items():
                 self._note(sequence, _DRAFT._replace(token_ids=token_ids))
@@ -118,21 +117,18 @@ class Speculator:
 
     def propose_ahead(
         self, scheduled: SchedulerOutput, running: Mapping[int, Sequence], in_flight: Samples
-    ) -> tuple[dict[int, list[int]], Tensor | None]:
-        """Return tokens to check in `scheduled`, which follow whatever the step `in_flight` gives.
-
-        The drafter's tokens are DRAFTED. They come in the tensor, by request index.
-        """
-        if not self._can_overlap:
-            return {}, None
-        plan = self._plan(scheduled, running, _num_rows(scheduled), in_flight.proposals)
+    ) -> ProposalsAhead:
+        """Return tokens to check in `scheduled`, which follow whatever the step `in_flight` gives."""
+        plan = self._plan(scheduled, running, in_flight.proposals)
         proposals, wanted = _split(plan)
+        premises = {sequence.req_index: offer.premise for sequence, offer in plan.items() if offer.premise}
         drafts = self.drafter.draft_ahead(wanted, in_flight) if self.drafter and wanted else None
         if drafts is None:
-            return proposals, None
+            return ProposalsAhead(proposals, premises, None)
         for sequence, count in drafts.counts.items():
             proposals[sequence.req_index] = [DRAFTED] * count
-        return proposals, drafts.token_ids.clamp(max=self._vocab_size - 1)
+        token_ids = torch.where(drafts.token_ids < self._vocab_size, drafts.token_ids, NO_PROPOSAL)
+        return ProposalsAhead(proposals, premises, token_ids)
 
     def note_drafts(
         self, scheduled: SchedulerOutput, proposals: Mapping[int, list[int]], running: Mapping[int, Sequence]
@@ -143,7 +139,9 @@ class Speculator:
                 sequence = running[req_index]
                 if last := self._acceptance[req_index].get(_DRAFT.kind):
                     last.learn(sequence.token_ids)  # the drafts before these have only now been checked
-                self._note(sequence, _DRAFT._replace(token_ids=proposals[req_index]))
+                # Rows that got no draft have cost as much as rejected ones.
+                drafted = proposals.get(req_index, [NO_PROPOSAL])
+                self._note(sequence, _DRAFT._replace(token_ids=drafted))
 
     def _usable(self, sequence: Sequence, token_ids: list[int]) -> list[int]:
         """Cut `token_ids` at one that cannot be sampled, or that nothing would follow."""
@@ -180,7 +178,9 @@ class Speculator:
             token_ids = self._usable(sequence, proposal.token_ids)[num_predicted : num_predicted + limit]
             if token_ids:
                 rate = self._note(sequence, proposal).rate(proposal.prior)
-                offers.append(_Offer(token_ids, rate ** (num_predicted + 1), rate))
+                predicted = proposal.token_ids[:num_predicted]
+                premise = Premise(len(sequence.token_ids), predicted) if predicted else None
+                offers.append(_Offer(token_ids, rate ** (num_predicted + 1), rate, premise=premise))
         if self.drafter and self.drafter.can_draft(sequence, is_ahead=unsettled is not None):
             rate = known.get(_DRAFT.kind, _Acceptance()).rate(_DRAFT.prior)
             offers.append(_Offer([DRAFTED] * limit, rate, rate, num_draft_rows=max(1, max_in_flight)))
@@ -190,11 +190,11 @@ class Speculator:
         self,
         step: SchedulerOutput,
         running: Mapping[int, Sequence],
-        num_rows: int,
         in_flight: Mapping[int, list[int]] | None = None,
-    ) -> dict[Sequence, list[int]]:
+    ) -> dict[Sequence, _Offer]:
         """Choose the proposals for `step`. `in_flight` has those of the step before, unless it has ended."""
         seconds, count = self.cost.seconds, len(step.chunks)
+        num_rows = step.num_rows(self._is_recurrent)
         if not 0 < num_rows < len(seconds) - 1 or step.admissions or step.rewound:
             return {}
         if count > 1 and (seconds[count + 1] - seconds[count]) * count > _FULL_LOAD * seconds[count]:
@@ -215,7 +215,10 @@ class Speculator:
             if offer:
                 offers[sequence] = offer
         lengths = self._best_lengths(offers, list(ends.values()), num_rows, overlaps=in_flight is not None)
-        return {sequence: offers[sequence].token_ids[:length] for sequence, length in lengths.items()}
+        return {
+            sequence: offers[sequence]._replace(token_ids=offers[sequence].token_ids[:length])
+            for sequence, length in lengths.items()
+        }
 
     def _best_lengths(
         self, offers: Mapping[Sequence, _Offer], ends: list[int], num_rows: int, overlaps: bool
@@ -239,7 +242,9 @@ class Speculator:
         draft_rows = Counter[int]()  # by depth
         for number, (chance, depth, sequence) in enumerate(chances, 1):
             tokens += chance
-            rows += 1 + chance * self._is_recurrent  # such a model computes an accepted token again
+            rows += 1
+            if self._is_recurrent:  # the next step computes the token again, unless it knows of a rejection
+                rows += 1 if overlaps else chance
             if rows > len(seconds) - 1:
                 break
             further += self.cost.per_key * len(sequence.token_ids)

@@ -167,8 +167,10 @@ def build_speculator(
     runner.keeps_hidden_states = bool(drafter and drafter.needs_hidden_states)
     proposers: list[Proposer] = [GrammarProposer(), PredictionProposer()]
     if config.method == "ngram":
-        proposers.append(NgramProposer(config.prompt_lookup_min, config.prompt_lookup_max))
-        drafter = DeviceLookup(runner.request_table, runner.model.device, config.prompt_lookup_max)
+        min_size = config.prompt_lookup_min
+        max_size = config.prompt_lookup_max
+        proposers.append(NgramProposer(min_size, max_size))
+        drafter = DeviceLookup(runner.request_table, runner.model.device, min_size, max_size)
     count = min(config.num_speculative_tokens, len(cost.seconds) - 2)
     message = "Speculating by %s; a step that checks %d tokens takes %.2f times a decode step"
     logger.info(message, config.method, count, cost.seconds[1 + count] / cost.seconds[1])

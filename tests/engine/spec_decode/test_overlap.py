@@ -106,4 +106,4 @@ def test_the_device_finds_what_followed_the_most_similar_place(text, expected):
     rejected = text[-3:] + "!!!!"  # past the end, where no match may be found
     texts = torch.tensor([list(f"###{text}{rejected}".encode())], device=DEVICE)
     ends = torch.tensor([3 + len(text)], device=DEVICE)
-    assert bytes(continuations(texts, ends, 3, 4)[0].tolist()).decode() == expected
+    assert bytes(continuations(texts, ends, 1, 3, 4)[0].tolist()).decode() == expected

@@ -130,7 +130,7 @@ def test_any_proposals_give_the_same_answers(name, num_seeds, loaded, monkeypatc
         drafter = self_draft(harness, core.scheduler.limits, num_blocks) if seed % 4 == 3 else None
         proposers = [GrammarProposer(), NgramProposer(1, 3), *([] if drafter else [Scripted(expected, rng)])]
         if seed % 4 == 2:
-            drafter = DeviceLookup(core.runner.request_table, harness.model.device, 3)
+            drafter = DeviceLookup(core.runner.request_table, harness.model.device, 2, 3)
         speculate(core, proposers, drafter, rng.randint(1, 6))
         cancellations = {one.id: rng.randint(1, 9) for one in requests if rng.random() < 0.2}
         with monkeypatch.context() as patch:
