@@ -14,7 +14,7 @@ from despina.engine.runner.layout import causal_ranges
 from despina.engine.scheduler.limits import KVGroup
 from despina.engine.scheduler.request import LogitsProcessors, Prompt, Request, Sampling, TokenFilter
 from despina.engine.spec_decode import step_cost
-from tests.support.mtp import with_mtp
+from tests.support.mtp import add_noise, with_mtp
 from tests.support.shapes import real_shapes
 from tests.support.speculation import assert_same, load_core, run
 
@@ -33,17 +33,26 @@ def short_load(monkeypatch):
     monkeypatch.setitem(step_cost._MEASURED_ROWS, "cuda", (1, 4))
 
 
-@pytest.fixture
-def folder(method, tiny, tmp_path):
-    """Qwen2 has a sliding window."""
-    return with_mtp(tiny("glm4_moe"), tmp_path, copies_tokens=True) if method == "mtp" else tiny("qwen2")
+@pytest.mark.parametrize(
+    ("method", "name", "dtype"),
+    [
+        ("ngram", "qwen2", "float32"),
+        ("mtp", "glm4_moe", "float32"),
+        ("mtp", "qwen3_next", "bfloat16"),
+    ],
+)
+def test_steps_with_proposals_overlap_in_graphs(method, name, dtype, gpu, tiny, tmp_path):
+    """Qwen2 has a sliding window, and Qwen3-Next is recurrent.
 
-
-@pytest.mark.parametrize("method", ["ngram", "mtp"])
-def test_steps_with_proposals_overlap_in_graphs(method, folder, gpu):
-    """The pool starts as NaN, so no key may be read before it is written."""
+    The pool starts as NaN, so no key may be read before it is written.
+    """
+    folder = with_mtp(tiny(name), tmp_path, copies_tokens=True) if method == "mtp" else tiny(name)
+    if name == "qwen3_next":
+        add_noise(folder, "mtp.fc.weight", 0.5)  # so that some drafts are wrong
     config = {"method": method, "num_speculative_tokens": 3}
-    core = load_core(folder, config, max_num_seqs=2, max_model_len=64, num_gpu_blocks_override=32)
+    core = load_core(
+        folder, config, dtype=dtype, max_num_seqs=2, max_model_len=64, num_gpu_blocks_override=32
+    )
     assert core.overlaps and core.runner.graphs
     core.runner.pool.cells.fill_(float("nan"))
     steps, launch = [], core.runner.launch
@@ -59,7 +68,10 @@ def test_steps_with_proposals_overlap_in_graphs(method, folder, gpu):
     assert 3 < counts.num_accepted_tokens < counts.num_draft_tokens
     core.speculator, core.runner.keeps_hidden_states = None, False
     for id_, expected in run(core, [replace(request, cache_salt=b"own") for request in REQUESTS]).items():
-        assert_same(answers[id_], expected)
+        if dtype == "float32":
+            assert_same(answers[id_], expected)
+        else:  # steps of other shapes round the logprobs in other ways
+            assert [token.token_id for token in answers[id_]] == [token.token_id for token in expected]
 
 
 @pytest.mark.parametrize("reach", [{}, {"window": 700}, {"chunk": 1024}], ids=str)

@@ -46,3 +46,13 @@ def with_mtp(source, folder, copies_tokens=False):
     weights |= {name: weight.clone() for name, weight in zip(names, own, strict=True)}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def add_noise(folder, suffix, scale):
+    """Disturb the weights whose names end in `suffix`, so that drafts are wrong at times."""
+    weights = load_file(folder / "model.safetensors")
+    for name in sorted(weights):
+        if name.endswith(suffix):
+            weights[name] += scale * weights[name].std() * torch.randn_like(weights[name])
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from despina.engine.ops.interface import Recorder
@@ -17,19 +16,19 @@ from despina.engine.runner.graphs import DecoderGraphs
 from despina.engine.runner.kv_pool import KVLayout, KVPool
 from despina.engine.runner.layout import StepLayout, active_groups, step_inputs
 from despina.engine.runner.lora_manager import LoRAManager
+from despina.engine.runner.media_inputs import embed_with_media, store_cross_keys
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.samples import Samples
 from despina.engine.runner.sampling.prompt_logprobs import PromptScorer
-from despina.engine.runner.sampling.sampler import Sampler, ranked_tokens
+from despina.engine.runner.sampling.sampler import Sampler
 from despina.engine.runner.shift import PositionShift, Shift, TokenShift
+from despina.engine.runner.step_result import StepResult
 from despina.engine.runner.tentative_proposals import TentativeProposals
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import Chunk, ModelRunnerOutput, SchedulerOutput
 from despina.engine.scheduler.request import MediaItem
 from despina.engine.weights.loader import Model
 from despina.errors import DespinaError
-
-_CROSS_KEYS_AT_ONCE = 1 << 14
 
 
 class HiddenStates(NamedTuple):
@@ -139,10 +138,10 @@ class ModelRunner:
         if not scheduled.chunks:
             self.encoder_cache.drop_job()
             return self.collect()
-        result = ModelRunnerOutput()
+        failures: dict[int, DespinaError] = {}
         proposals = TentativeProposals(scheduled, self.request_table)
         proposals.receive_drafts(drafts, self._share_drafts, self.device_tokens, self.transfer)
-        req_indices, depths, hidden = self._hidden_states(scheduled, result.failures)
+        req_indices, depths, hidden = self._hidden_states(scheduled, failures)
         count = len(depths) - np.count_nonzero(depths)
         self.sampled_from = req_indices[:count], hidden[:count]
         logits = self.model.decoder.logits(hidden)
@@ -157,7 +156,7 @@ class ModelRunner:
                 logits = logits[self.transfer.upload(rows)]
                 req_indices = req_indices[rows]
                 depths = depths[rows]
-        self._collect = self._sample(hidden, logits, req_indices, depths, result)
+        self._collect = self._sample(hidden, logits, req_indices, depths, failures).collect
         return previous
 
     @torch.inference_mode()
@@ -226,19 +225,20 @@ class ModelRunner:
         shift = self._shift(scheduled, layout)
         if self.request_table.logits_processors:
             self.sampler.start_grammars(layout.sampled_requests)
-        is_some = len(layout.sampled_rows) < len(layout.arrays.token_ids) or scheduled.proposals
-        own = self.transfer.upload(layout.sampled_rows) if is_some else None
-        if shift and own is not None:
-            own = shift.correct_sampled_rows(own)
+        sampled_rows = None  # if they are all the rows, in order
+        if scheduled.proposals or len(layout.sampled_rows) < len(layout.arrays.token_ids):
+            sampled_rows = self.transfer.upload(layout.sampled_rows)
+            if shift:
+                sampled_rows = shift.correct_sampled_rows(sampled_rows)
         if not (self.request_table.num_prompt_logprobs or self.keeps_hidden_states):
-            hidden = self._forward(scheduled, layout, failures, own, shift)
+            hidden = self._forward(scheduled, layout, failures, sampled_rows, shift)
             return layout.sampled_requests, layout.depths, hidden
         hidden = self._forward(scheduled, layout, failures, None, shift)
         if self.request_table.num_prompt_logprobs:
             self._scorer.score(layout.prompt_chunks, hidden)
         if self.keeps_hidden_states:
             self.hidden_states = HiddenStates(layout.chunks, hidden)
-        return layout.sampled_requests, layout.depths, _chosen(hidden, own)
+        return layout.sampled_requests, layout.depths, _chosen(hidden, sampled_rows)
 
     def _layout(self, scheduled: SchedulerOutput) -> StepLayout:
         chunks, table = scheduled.chunks, self.request_table
@@ -273,22 +273,35 @@ class ModelRunner:
         graphs = self.graphs if self.graphs and self.graphs.covers(layout, is_mixed) else None
         if graphs and not is_mixed:
             return _chosen(graphs.run(layout, shift), rows)
-        self._store_cross_keys(scheduled, failures)
-        token_ids = self.device_tokens.resolve(self.transfer.upload(layout.arrays.token_ids))
+        decoder = self.model.decoder
+        table = self.request_table
+        upload = self.transfer.upload
+        store_cross_keys(
+            decoder=decoder,
+            admissions=scheduled.admissions,
+            table=table,
+            pool=self.pool,
+            encode=self._encode,
+            select_adapters=self._select_adapters,
+            upload=upload,
+            failures=failures,
+        )
+        token_ids = self.device_tokens.resolve(upload(layout.arrays.token_ids))
         if shift:
             shift.correct_tokens(token_ids)
-        embeddings = self._embed(token_ids, layout, failures)
+        embeddings = embed_with_media(
+            decoder, token_ids, layout.prompt_chunks, table, self._encode, upload, failures
+        )
         if graphs:
             return _chosen(graphs.run(layout, shift, embeddings), rows)
-        arrays, groups, upload = layout.arrays, self.pool.layout.groups, self.transfer.upload
-        planned = active_groups(groups, layout.bounds) if self._planners else []
+        arrays = layout.arrays
+        planned = active_groups(self.pool.layout.groups, layout.bounds) if self._planners else []
         plans = {group: self._planners[group].plan(arrays.key_ranges(group), upload) for group in planned}
         self._select_adapters(arrays.adapters)
         inputs = step_inputs(arrays.send(self.transfer), self.pool, layout.bounds, plans)
         inputs.token_ids = token_ids
         if shift:
             shift.apply(inputs, self._planners, plans)
-        decoder = self.model.decoder
         # LoRA's masks have all rows, and other ranks do not know whether rank 0 needs all.
         is_plain = decoder.can_drop_rows and self.model.shard.num_ranks == 1 and not arrays.adapters.any()
         if rows is None or not is_plain:
@@ -306,47 +319,6 @@ class ModelRunner:
             return TokenShift(layout, unsettled, self.samples, upload, self.device_tokens)
         return PositionShift(layout, unsettled, self.samples, upload, self.request_table, self.pool)
 
-    def _embed(self, token_ids: Tensor, layout: StepLayout, failures: dict[int, DespinaError]) -> Tensor:
-        """Embed the step's tokens, and write the media's embeddings over their placeholders."""
-        upload, decoder = self.transfer.upload, self.model.decoder
-        inline = [
-            (chunk, item)
-            for chunk in layout.prompt_chunks
-            for item in self.request_table.prompts[chunk.req_index].media
-            if item.overlaps(chunk.start, chunk.end)
-        ]
-        # A request whose media fail goes through the step with the others, and the scheduler then drops it.
-        encoded = self._encode([(chunk.req_index, item) for chunk, item in inline], failures)
-        embeddings, spec = decoder.embed(token_ids), decoder.spec
-        if spec.num_deepstack:
-            embeddings = F.pad(embeddings, (0, spec.media_size - spec.hidden_size))
-        for chunk, item in inline:
-            if chunk.req_index not in failures:
-                first, end = item.positions.searchsorted([chunk.start, chunk.end])
-                rows = upload(item.positions[first:end] + chunk.row_offset)
-                embeddings[rows] = encoded[item.key][first:end]
-        return embeddings
-
-    def _store_cross_keys(self, scheduled: SchedulerOutput, failures: dict[int, DespinaError]) -> None:
-        """Store new requests' cross-attention KV a few items at a time: 64 images' embeddings take GBs."""
-        table, decoder, pool = self.request_table, self.model.decoder, self.pool
-        wanted = [
-            (req_index, item)
-            for req_index, request, *_ in scheduled.admissions
-            if request.prompt.cross
-            for item in request.prompt.cross.media
-        ]
-        group = next((at for at, one in enumerate(pool.layout.groups) if one.is_cross), 0)
-        while wanted:
-            count = max(1, _CROSS_KEYS_AT_ONCE // len(wanted[0][1].positions))
-            batch, wanted = wanted[:count], wanted[count:]
-            encoded = self._encode(batch, failures)
-            for req_index, item in batch:
-                if req_index not in failures:
-                    slots = table.block_tables[group].slots(req_index, item.positions, pool.block_size)
-                    self._select_adapters(np.full(len(slots), table.adapters[req_index]))
-                    decoder.store_cross_keys(encoded[item.key], self.transfer.upload(slots), pool.layers)
-
     def _select_adapters(self, row_adapters: np.ndarray) -> None:
         if self.adapters:
             self.adapters.select(self.transfer.upload(row_adapters) if row_adapters.any() else None)
@@ -362,48 +334,29 @@ class ModelRunner:
         return self.sampler.sample(logits, req_indices, failures, depths)
 
     def _sample(
-        self, hidden: Tensor, logits: Tensor, rows: np.ndarray, depths: np.ndarray, result: ModelRunnerOutput
-    ) -> Callable[[], ModelRunnerOutput]:
-        """Start sampling for the requests in `rows`. Return a function that waits, and fills `result`."""
-        token_ids, ranking = self._run_sampler(logits, rows, depths, result.failures)
-        count = len(req_indices := self.sampled_from[0])
-        unsampled = self.sampler.unsampled
-        table, decoder, upload = self.request_table, self.model.decoder, self.transfer.upload
-        self.samples = samples = Samples(token_ids, rows, depths, table.proposals, self._max_num_reqs)
-        newest, accepted = token_ids[:count], []
-        if samples.proposals:
-            outcome = samples.outcome(upload)
-            newest = outcome.token_ids[upload(req_indices), outcome.num_accepted[upload(req_indices)]]
-            accepted = [outcome.num_accepted]
-            table.unsettled = set(samples.proposals)
-        self.device_tokens.newest[:count].copy_(newest)
-        positions = table.append_placeholders(req_indices)
-        num_logprobs, sizes = table.sampling["num_logprobs"][rows], table.embedding_sizes[req_indices]
-        pooled = sizes.nonzero()[0]
-        vectors = [decoder.head_input(hidden[upload(pooled)]).float()] if len(pooled) else []
-        wait = self.transfer.download([token_ids, *ranking, *vectors, *accepted])
-        scores = self._scorer.take()
-
-        def collect() -> ModelRunnerOutput:
-            chosen, *others = wait()
-            num_accepted = others.pop().tolist() if accepted else []
-            result.prompt_logprobs = {req_index: read() for req_index, read in scores.items()}
-            table.fill_placeholders(req_indices, positions, chosen[:count])
-            result.token_ids = dict(zip(req_indices.tolist(), chosen[:count].tolist(), strict=True))
-            for req_index in unsampled:
-                del result.token_ids[req_index]
-            if vectors:
-                for row, vector in zip(pooled, others.pop(), strict=True):
-                    result.embeddings[int(req_indices[row])] = vector[: sizes[row]]
-            ranked = {}  # by row
-            if ranking:
-                wanted = np.flatnonzero(num_logprobs >= 0)
-                ranked = dict(zip(wanted.tolist(), ranked_tokens(num_logprobs[wanted], *others), strict=True))
-                result.logprobs = {int(rows[row]): tokens for row, tokens in ranked.items() if row < count}
-            for req_index in samples.proposals:
-                further_rows = samples.rows[req_index, 1 : 1 + num_accepted[req_index]].tolist()
-                result.further[req_index] = [(int(chosen[row]), ranked.get(row)) for row in further_rows]
-                table.settle(req_index, chosen[further_rows].tolist())
-            return result
-
-        return collect
+        self,
+        hidden: Tensor,
+        logits: Tensor,
+        req_indices: np.ndarray,
+        depths: np.ndarray,
+        failures: dict[int, DespinaError],
+    ) -> StepResult:
+        """Queue the sampler, leave the newest tokens for the next step, and start to download the results."""
+        table = self.request_table
+        upload = self.transfer.upload
+        token_ids, ranking = self._run_sampler(logits, req_indices, depths, failures)
+        samples = Samples(token_ids, req_indices, depths, table.proposals, self._max_num_reqs)
+        self.samples = samples
+        self.device_tokens.newest[: len(samples.requests)].copy_(samples.newest(upload))
+        pooled = table.embedding_sizes[samples.requests].nonzero()[0]
+        vectors = self.model.decoder.head_input(hidden[upload(pooled)]).float() if len(pooled) else None
+        return StepResult(
+            table=table,
+            transfer=self.transfer,
+            samples=samples,
+            ranking=ranking,
+            vectors=vectors,
+            prompt_scores=self._scorer.take(),
+            unsampled=self.sampler.unsampled,
+            failures=failures,
+        )

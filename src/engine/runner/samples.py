@@ -29,8 +29,10 @@ class Samples:
         max_num_reqs: int,
     ) -> None:
         self.proposals = proposals
-        self._token_ids = token_ids
-        self._req_indices = req_indices
+        self.token_ids = token_ids
+        self.req_indices = req_indices
+        # Each request once. The rows of depth 0 come first.
+        self.requests = req_indices[: len(depths) - np.count_nonzero(depths)]
         self._depths = depths
         self._max_num_reqs = max_num_reqs
         self._outcome: Outcome | None = None
@@ -39,8 +41,16 @@ class Samples:
     def rows(self) -> np.ndarray:
         """The sampled rows, by request index and depth."""
         rows = np.zeros((self._max_num_reqs, self._depths.max() + 1), np.int64)
-        rows[self._req_indices, self._depths] = np.arange(len(self._depths))
+        rows[self.req_indices, self._depths] = np.arange(len(self._depths))
         return rows
+
+    def newest(self, upload: Upload) -> Tensor:
+        """Return the last new token of each of `requests`."""
+        if not self.proposals:
+            return self.token_ids[: len(self.requests)]
+        token_ids, num_accepted = self.outcome(upload)
+        requests = upload(self.requests)
+        return token_ids[requests, num_accepted[requests]]
 
     def outcome(self, upload: Upload) -> Outcome:
         """Accept each request's proposals, up to the first that is not what the model sampled in its place.
@@ -51,7 +61,7 @@ class Samples:
             proposed = np.full_like(self.rows[:, 1:], NO_PROPOSAL)
             for req_index, token_ids in self.proposals.items():
                 proposed[req_index, : len(token_ids)] = token_ids
-            sampled = self._token_ids[upload(self.rows)]
+            sampled = self.token_ids[upload(self.rows)]
             is_confirmed = (sampled[:, :-1] == upload(proposed)) & (sampled[:, 1:] >= 0)
             self._outcome = Outcome(sampled, is_confirmed.cumprod(dim=1).sum(dim=1))
         return self._outcome

@@ -51,14 +51,16 @@ class SchedulerOutput:
     unsettled: dict[int, int] = field(default_factory=dict)
     # By request index: what its proposals follow. They are withdrawn if the step in flight differs.
     premises: dict[int, Premise] = field(default_factory=dict)
+    # The rows of the requests that sit this step out. No other takes them, so that the next step has room.
+    num_held_rows: int = 0
     # Media that the next prompt chunk waits for, and how much work to spend on them in this step, in tokens.
     encode_ahead: list[MediaItem] = field(default_factory=list)
     encoder_budget: float = 0
 
     def num_rows(self, is_recurrent: bool) -> int:
-        """Count the decoder's rows. A recurrent model computes the proposals in flight again."""
+        """Count the rows that are taken. A recurrent model computes the proposals in flight again."""
         num_repeated = sum(self.unsettled.values()) if is_recurrent else 0
-        return num_repeated + sum(end - start for _, start, end in self.chunks)
+        return self.num_held_rows + num_repeated + sum(end - start for _, start, end in self.chunks)
 
 
 @dataclass(slots=True)

@@ -107,7 +107,10 @@ class Scheduler:
         if is_blocked and (victim := self._surplus_child(self._waiting.peek(len(self._running)))):
             self._preempt(victim)
         unfinished, self._is_full = self._schedule_decodes(), False
-        num_rows = self._scheduled.num_rows(is_recurrent=True) if self._is_recurrent else len(chunks)
+        if self._is_recurrent:
+            num_rows = self._scheduled.num_rows(is_recurrent=True)
+        else:  # each decode has one row
+            num_rows = len(chunks) + self._scheduled.num_held_rows
         budget = _Budget(limits.token_budget - num_rows, limits.prefill_budget if chunks else math.inf)
         if unfinished:
             end = self._next_chunk(unfinished, unfinished.num_scheduled, budget)
@@ -265,9 +268,9 @@ class Scheduler:
         """
         start = sequence.num_scheduled
         furthest = start + 1 + sequence.num_unsettled
-        if furthest >= sequence.max_length:
-            return
-        if furthest > sequence.capacity and not self._allocate(sequence, furthest):
+        may_end = furthest >= sequence.max_length
+        if may_end or (furthest > sequence.capacity and not self._allocate(sequence, furthest)):
+            self._scheduled.num_held_rows += furthest - start if self._is_recurrent else 1
             return
         sequence.num_scheduled = start + 1
         self._scheduled.chunks.append((sequence.req_index, start, start + 1))

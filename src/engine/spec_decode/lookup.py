@@ -62,6 +62,8 @@ class _IndexProposer(Proposer):
 class NgramProposer(_IndexProposer):
     """Proposes what followed the last tokens where they stood earlier, in the prompt or the output."""
 
+    needs_premise = True  # after any other tokens, no n-gram of the least size has matched
+
     def __init__(self, min_size: int, max_size: int) -> None:
         super().__init__()
         self._sizes = min_size, max_size

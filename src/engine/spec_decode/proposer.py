@@ -28,6 +28,10 @@ class Drafts(NamedTuple):
 class Proposer(ABC):
     """Looks tokens up at next to no cost, so it is asked at every step that has room for proposals."""
 
+    # Whether a proposal is withdrawn if its first tokens fail to predict the step in flight. Otherwise the
+    # rest is still checked, since it may be right after a token that was only replaced.
+    needs_premise = False
+
     @abstractmethod
     def propose(self, sequence: Sequence, limit: int) -> Proposal | None:
         """Guess up to `limit` tokens that follow `sequence.token_ids`."""

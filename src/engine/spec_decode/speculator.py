@@ -35,14 +35,14 @@ class _Offer(NamedTuple):
     first_chance: float  # that the first token is accepted
     rate: float  # the chance of each further one, if those before it are
     num_draft_rows: int = 0  # that each token takes in the drafter; 0 for tokens that were looked up
-    premise: Premise | None = None  # if the tokens follow a prediction of the step in flight
+    premise: Premise | None = None  # what the step in flight must give, or the tokens are withdrawn
 
 
 class ProposalsAhead(NamedTuple):
     """The proposals for a step that is scheduled while another is in flight. All are by request index."""
 
     proposals: dict[int, list[int]]  # the drafter's tokens are DRAFTED
-    premises: dict[int, Premise]  # of those that were looked up
+    premises: dict[int, Premise]
     drafts: Tensor | None  # the DRAFTED tokens
 
 
@@ -173,13 +173,14 @@ class Speculator:
             proposal = proposer.propose(sequence, max_in_flight + limit)
             if proposal is None:
                 continue
-            # Its first tokens predict the step in flight. The rest can only be right if those are.
+            # Its first tokens predict the step in flight. The rest are likely right only if those are.
             num_predicted = 0 if unsettled is None else _num_alike(proposal.token_ids, unsettled) + 1
             token_ids = self._usable(sequence, proposal.token_ids)[num_predicted : num_predicted + limit]
             if token_ids:
                 rate = self._note(sequence, proposal).rate(proposal.prior)
-                predicted = proposal.token_ids[:num_predicted]
-                premise = Premise(len(sequence.token_ids), predicted) if predicted else None
+                premise = None
+                if num_predicted and proposer.needs_premise:
+                    premise = Premise(len(sequence.token_ids), proposal.token_ids[:num_predicted])
                 offers.append(_Offer(token_ids, rate ** (num_predicted + 1), rate, premise=premise))
         if self.drafter and self.drafter.can_draft(sequence, is_ahead=unsettled is not None):
             rate = known.get(_DRAFT.kind, _Acceptance()).rate(_DRAFT.prior)

@@ -22,7 +22,7 @@ from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.runner.transfer import Transfer
-from despina.engine.scheduler.output import Admission, ModelRunnerOutput, SchedulerOutput
+from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.engine.scheduler.request import (
     LogitBias,
     LogitsProcessors,
@@ -204,9 +204,8 @@ def test_the_usual_sampling_takes_at_most_five_launches(usual, tiny, launched):
         )
         hidden = runner.model.decoder.norm.weight.new_empty(2, runner.model.decoder.spec.hidden_size)
         logits = runner.model.decoder.logits(hidden)
-        runner.sampled_from = np.arange(2), hidden
         with OpCounter(launched):
-            runner._sample(hidden, logits, np.arange(2), np.zeros(2, int), ModelRunnerOutput())
+            runner._sample(hidden, logits, np.arange(2), np.zeros(2, int), {})
     assert 2 <= launched.total() + 1 <= 5, launched  # with the download, which the fixture leaves out
 
 

@@ -49,6 +49,7 @@ class RecordingRunner:
         ]
         self.media_cost = 0  # of each item, in tokens
         self.num_accepted = {}  # in the last step, by request index
+        self.checked = set()  # the requests whose last chunk had proposals
         self.encoding = (None, 0)  # it keeps only its latest item: the key, and the work that is left
 
     def encoder_cost(self, item):
@@ -62,16 +63,19 @@ class RecordingRunner:
             self.request_table[req_index][1].pop()
         for req_index in scheduled.freed_indices:
             del self.request_table[req_index]
+            self.checked.discard(req_index)
         for req_index, request, output_ids, tables in scheduled.admissions:
             assert req_index not in self.request_table and 0 <= req_index < self.limits.max_num_reqs
             self.request_table[req_index] = (request, request.prompt.token_ids + output_ids, tables)
             self.slots.update(dict.fromkeys(self.cross_slots(req_index), request.id))
         for req_index, group, block_id in scheduled.new_blocks:
             self.request_table[req_index][2][group].append(block_id)
-        self.check_budget(scheduled)
+        is_recurrent = any(group.state_blocks for group in self.limits.groups)
+        self.check_budget(scheduled, is_recurrent)
         shifts = {req_index: self.num_accepted[req_index] for req_index in scheduled.unsettled}
+        start_shifts = {} if is_recurrent else shifts  # a state has yet to advance over the accepted tokens
         chunks = [
-            (req_index, start + shifts.get(req_index, 0), end + shifts.get(req_index, 0))
+            (req_index, start + start_shifts.get(req_index, 0), end + shifts.get(req_index, 0))
             for req_index, start, end in scheduled.chunks
         ]
         scheduled = replace(scheduled, chunks=chunks)
@@ -80,9 +84,9 @@ class RecordingRunner:
         rewound = set(scheduled.rewound).difference(scheduled.freed_indices)
         assert rewound <= {req_index for req_index, start, end in scheduled.chunks if end == start + 1}
         if self.limits.groups[-2:][0].state_blocks:
-            for chunk in scheduled.chunks:
-                if chunk[0] not in rewound:
-                    self.advance_state(*chunk)
+            for req_index, start, end in scheduled.chunks:
+                if req_index not in rewound:
+                    self.advance_state(req_index, start, end - len(scheduled.proposals.get(req_index, ())))
         for req_index, start, end in scheduled.chunks:
             request, token_ids, _ = self.request_table[req_index]
             assert start < end and not any(
@@ -114,6 +118,8 @@ class RecordingRunner:
             assert all(self.slots[slot] == request.id for slot in self.cross_slots(req_index))
             if end == len(token_ids):
                 self.sample(req_index, scheduled.proposals.get(req_index, []), result)
+        self.checked -= {req_index for req_index, _, _ in scheduled.chunks}
+        self.checked |= scheduled.proposals.keys()
         self.num_accepted = {index: len(result.further.get(index, ())) for index in scheduled.proposals}
         return result
 
@@ -156,10 +162,14 @@ class RecordingRunner:
         crosses = [index for index, group in enumerate(self.limits.groups) if group.is_cross]
         return [self.slot(req_index, index, key) for index in crosses for key in range(num_keys)]
 
-    def check_budget(self, scheduled):
+    def check_budget(self, scheduled, is_recurrent):
         """Only one span that cannot be split may go over."""
-        if sum(end - start for _, start, end in scheduled.chunks) > self.limits.token_budget:
-            ((req_index, start, end),) = [chunk for chunk in scheduled.chunks if chunk[2] - chunk[1] > 1]
+        if scheduled.num_rows(is_recurrent) - scheduled.num_held_rows > self.limits.token_budget:
+            ((req_index, start, end),) = [
+                (req_index, start, end)
+                for req_index, start, end in scheduled.chunks
+                if end - start > 1 and req_index not in self.checked  # whose accepted tokens are repeated
+            ]
             spans = self.request_table[req_index][0].prompt.bidirectional_spans
             assert not self.limits.chunked_prefill or any(
                 span.start <= start and span.end == end for span in spans
@@ -213,7 +223,8 @@ def random_limits(rng, bounds_prefill, has_windows=False):
 
 def random_proposals(rng, scheduler, scheduled, runner):
     """Propose the right tokens, or nearly, for the decodes of a step that has nothing else."""
-    room = scheduler.limits.token_budget - len(scheduled.chunks)
+    is_recurrent = any(group.state_blocks for group in scheduler.limits.groups)
+    room = scheduler.limits.token_budget - scheduled.num_rows(is_recurrent)
     if scheduled.admissions or any(end - start > 1 for _, start, end in scheduled.chunks):
         return {}
     proposals = {}
@@ -233,8 +244,6 @@ def random_proposals(rng, scheduler, scheduled, runner):
 def simulate(seed, overlaps, bounds_prefill, has_windows=False, proposes=False):
     rng = random.Random(seed)
     limits = random_limits(rng, bounds_prefill, has_windows)
-    if proposes:  # recurrent states take no proposals while a step is in flight
-        limits = replace(limits, kv_groups=tuple(group for group in limits.groups if not group.state_blocks))
     requests = [random_request(rng, index, limits) for index in range(40)]
     doomed = {request.id for request in requests if rng.random() < 0.05}
     runner = RecordingRunner(limits, doomed)

@@ -101,12 +101,15 @@ def test_drafts_are_those_of_the_published_layer(name, tiny, tmp_path):
     assert max(len(drafted) for *_, drafted in notes) == 3
 
 
-def test_drafts_after_proposals_in_flight_are_those_of_an_engine_that_waits(tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["glm4_moe", "qwen3_5"])
+def test_drafts_after_proposals_in_flight_are_those_of_an_engine_that_waits(
+    name, tiny, tmp_path, monkeypatch
+):
     """Random weights make each draft depend on the hidden states. A script gives the accepted proposals."""
     monkeypatch.setattr(
         "despina.engine.spec_decode.speculator._PRIOR_TRIALS", 10**6
     )  # never give up drafting
-    folder, rng = with_mtp(tiny("glm4_moe"), tmp_path), random.Random(0)
+    folder, rng = with_mtp(tiny(name), tmp_path), random.Random(0)
     requests = [Request(at, Prompt(rng.choices(range(250), k=9)), 90) for at in range(3)]
 
     def drafts_of(overlaps, proposers):

@@ -1,16 +1,20 @@
 """Steps with proposals are in flight together, and gain as much as steps that wait for each other."""
 
+import random
 import shutil
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from despina.engine.runner.transfer import Transfer
+from despina.engine.scheduler.output import NO_PROPOSAL
 from despina.engine.scheduler.request import LogitsProcessors, Prompt, Request, Sampling, TokenFilter
+from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.device_lookup import continuations
-from tests.support.mtp import with_mtp
+from despina.engine.spec_decode.lookup import NgramProposer
+from tests.support.mtp import add_noise, with_mtp
 from tests.support.shapes import DEVICE
 from tests.support.speculation import assert_same, load_core, run
 
@@ -51,21 +55,20 @@ class Timeline:
         ]
 
 
-def add_noise(folder, suffix, scale):
-    weights = load_file(folder / "model.safetensors")
-    for name in sorted(weights):
-        if name.endswith(suffix):
-            weights[name] += scale * weights[name].std() * torch.randn_like(weights[name])
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    return folder
-
-
-@pytest.mark.parametrize("method", ["ngram", "draft_model", "mtp"])
-def test_steps_with_proposals_overlap_and_as_many_are_accepted(method, tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("method", "name"),
+    [
+        ("ngram", "glm4_moe"),
+        ("draft_model", "glm4_moe"),
+        ("mtp", "glm4_moe"),
+        ("draft_model", "qwen3_next"),
+        ("mtp", "qwen3_next"),
+    ],
+)
+def test_steps_with_proposals_overlap_and_as_many_are_accepted(method, name, tiny, tmp_path, monkeypatch):
     """With few tokens to choose from, the model repeats itself. Noise makes the drafts wrong at times."""
-    folder = add_noise(
-        with_mtp(tiny("glm4_moe"), tmp_path / "model", copies_tokens=True), "eh_proj.weight", 0.5
-    )
+    folder = with_mtp(tiny(name), tmp_path / "model", copies_tokens=True)
+    add_noise(folder, ("eh_proj.weight", "mtp.fc.weight"), 0.5)
     config = {"method": method, "num_speculative_tokens": 3}
     if method == "draft_model":
         config["model"] = str(add_noise(shutil.copytree(folder, tmp_path / "draft"), "lm_head.weight", 0.5))
@@ -97,7 +100,7 @@ def test_steps_with_proposals_overlap_and_as_many_are_accepted(method, tiny, tmp
     ("text", "expected"),
     [
         ("abcXYZ.bcQRS.abc", "XYZ."),  # the longest match wins
-        ("a-cXYZ.b-cQRS.a+c", "XYZ."),  # then the one that also agrees before its first difference
+        ("a-cXYZ.b-cQRS.a+c", "XYZ."),  # then the one where most tokens agree
         ("-abXYZW-abQRST-ab", "QRST"),  # then the latest
         ("xyzababa", "baba"),  # a pattern goes on
     ],
@@ -107,3 +110,59 @@ def test_the_device_finds_what_followed_the_most_similar_place(text, expected):
     texts = torch.tensor([list(f"###{text}{rejected}".encode())], device=DEVICE)
     ends = torch.tensor([3 + len(text)], device=DEVICE)
     assert bytes(continuations(texts, ends, 1, 3, 4)[0].tolist()).decode() == expected
+
+
+@pytest.mark.parametrize(("min_size", "max_size"), [(1, 1), (2, 5), (4, 4), (40, 64)])
+def test_the_device_finds_a_match_exactly_when_the_host_does(min_size, max_size):
+    rng = random.Random(0)
+    outcomes = set()
+    for _ in range(60):
+        start = rng.choices(range(6), k=rng.randint(1, 2 * max_size + 2))
+        text = [*start, 7, *start[-rng.randint(1, len(start)) :], *rng.choice([[], [], [8]])]
+        sequence = Sequence(Request(0, Prompt(text), 9), 16)
+        on_host = NgramProposer(min_size, max_size).propose(sequence, 2)
+        texts = torch.tensor([[-1] * max_size + text], device=DEVICE)
+        ends = torch.tensor([texts.shape[1]], device=DEVICE)
+        on_device = continuations(texts, ends, min_size, max_size, 2)[0].tolist()
+        assert (on_device == [NO_PROPOSAL] * 2) == (on_host is None)
+        outcomes.add(on_host is None)
+    assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_next"])
+def test_only_matches_of_the_least_size_are_checked_and_counted(name, tiny):
+    """With four tokens to choose from, a shorter match is nearly always there, and would often be right."""
+    config = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 3}
+    core = load_core(tiny(name), config)
+    core.overlaps = True
+    few = LogitsProcessors((TokenFilter((20, 21, 22, 23), keep=True),) * 2)
+    request = Request(0, Prompt([5, 6]), 70, Sampling(50.0, seed=1), logits_processors=few)
+    reserved, checked = [], []
+    confirm = core.scheduler.confirm_proposals
+
+    def noting(scheduled, proposals):
+        reserved.extend(scheduled.proposals.values())
+        for req_index, sequence in core.scheduler.running.items():
+            if req_index in proposals:
+                checked.append((bytes(sequence.token_ids), proposals[req_index]))
+        confirm(scheduled, proposals)
+
+    core.scheduler.confirm_proposals = noting
+    run(core, [request])
+
+    assert len(reserved) - 10 > len(checked) > 10
+    for text, proposed in checked:
+        assert text[-3:] + bytes(proposed[:1]) in text
+    assert core.scheduler.counts.num_drafts == len(checked)
+    assert core.scheduler.counts.num_draft_tokens == sum(len(proposed) for _, proposed in checked)
+
+
+def test_drafts_from_a_stop_token_on_are_not_counted(tiny):
+    """The draft is the model, so each token that counts as proposed is accepted."""
+    core = load_core(tiny("llama"), {"model": str(tiny("llama")), "num_speculative_tokens": 4})
+    request = Request(0, Prompt([5, 6]), 30, Sampling(2.0, seed=1))
+    answer = run(core, [request])[0]
+    core.overlaps = True
+    for token in answer[6:11]:
+        run(core, [replace(request, stop_token_ids=frozenset([token.token_id]))])
+    assert core.scheduler.counts.num_accepted_tokens == core.scheduler.counts.num_draft_tokens > 40
