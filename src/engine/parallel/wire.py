@@ -68,5 +68,13 @@ def decode_step(data: bytes) -> SchedulerOutput:
         request = Request(0, one.prompt, 1, adapter=one.adapter, num_prompt_logprobs=one.num_prompt_logprobs)
         admission = Admission(one.req_index, request, one.output_ids, one.block_ids)
         admissions.append(admission)
-    fields = msgspec.structs.asdict(scheduled) | {"admissions": admissions}
-    return SchedulerOutput(**fields)
+    return SchedulerOutput(
+        freed_indices=scheduled.freed_indices,
+        rewound=scheduled.rewound,
+        admissions=admissions,
+        new_blocks=scheduled.new_blocks,
+        chunks=scheduled.chunks,
+        proposals=scheduled.proposals,
+        unsettled=scheduled.unsettled,
+        premises=scheduled.premises,
+    )

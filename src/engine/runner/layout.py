@@ -154,6 +154,34 @@ def causal_ranges(group: KVGroup, positions: np.ndarray) -> tuple[np.ndarray, np
     return np.zeros_like(positions), key_ends
 
 
+class StateRows(NamedTuple):
+    """Where some rows of a step stand among their requests' recurrent states. Each array is [rows]."""
+
+    group: KVGroup
+    positions: np.ndarray
+    chunk_ends: np.ndarray
+    table_starts: np.ndarray
+
+    def only(self, rows: np.ndarray) -> "StateRows":
+        return StateRows(self.group, self.positions[rows], self.chunk_ends[rows], self.table_starts[rows])
+
+    def state_names(self, positions: np.ndarray) -> np.ndarray:
+        """Name the states that hold `positions`, as a StateBatch does."""
+        return self.table_starts + 1 + positions // self.group.block_tokens * self.group.width
+
+    def segments(self, certain_ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return a StateBatch's `targets` and `rows_left`, in the shape of `certain_ends`.
+
+        The tokens from a row's certain end on may be rejected, so no state is saved over them.
+        """
+        positions = self.positions
+        interval = self.group.block_tokens
+        is_saved = positions < certain_ends
+        interval_ends = positions - positions % interval + interval
+        segment_ends = np.where(is_saved, np.minimum(certain_ends, interval_ends), self.chunk_ends)
+        return self.state_names(positions) * is_saved, segment_ends - 1 - positions
+
+
 class StepLayout:
     """One step's rows: first the sequences with a single token, then the longer chunks."""
 
@@ -168,8 +196,7 @@ class StepLayout:
         query_starts = np.concatenate([[0], counts.cumsum()])
         row_offsets = query_starts[:-1] - starts
         positions = np.arange(query_starts[-1]) - row_offsets.repeat(counts)
-        self._positions = positions
-        self._chunk_ends = ends.repeat(counts)
+        self.state_rows: StateRows | None = None
         self.row_requests = row_requests = req_indices.repeat(counts)
         cross_starts, cross_ends, runs_cross_mlp = table.last_cross_view[row_requests].T
         zeros, by_group, block_ids = np.zeros_like(positions), [], list[np.ndarray]()
@@ -181,10 +208,12 @@ class StepLayout:
                 by_group.append(GroupArrays(zeros, cross_starts, cross_ends, table_starts))
                 continue
             if group.state_blocks:
-                self._first_states = table_starts.repeat(counts) + 1
+                self.state_rows = StateRows(
+                    group, positions, ends.repeat(counts), table_starts.repeat(counts)
+                )
                 certain_ends = np.minimum(np.minimum(table.num_tokens, table.draft_starts)[req_indices], ends)
-                targets, rows_left = self.state_segments(slice(None), certain_ends.repeat(counts))
-                sources = self._state_names(slice(None), positions - 1) * (positions > 0)
+                targets, rows_left = self.state_rows.segments(certain_ends.repeat(counts))
+                sources = self.state_rows.state_names(positions - 1) * (positions > 0)
                 by_group.append(GroupArrays(targets, sources, rows_left, counts))
                 continue
             key_starts, key_ends = causal_ranges(group, positions)
@@ -218,25 +247,6 @@ class StepLayout:
         self.bounds = StepBounds(
             int((counts == 1).sum()), int(counts.max()), int(ends.max()), int(cross_ends.max())
         )
-
-    def state_segments(
-        self, rows: np.ndarray | slice, certain_ends: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return a StateBatch's `targets` and `rows_left` for `rows`, in the shape of `certain_ends`.
-
-        The tokens from a row's certain end on may be rejected, so no state is saved over them.
-        """
-        positions = self._positions[rows]
-        interval = self._groups[-1].block_tokens
-        is_saved = positions < certain_ends
-        interval_ends = positions - positions % interval + interval
-        segment_ends = np.where(is_saved, np.minimum(certain_ends, interval_ends), self._chunk_ends[rows])
-        return self._state_names(rows, positions) * is_saved, segment_ends - 1 - positions
-
-    def _state_names(self, rows: np.ndarray | slice, positions: np.ndarray) -> np.ndarray:
-        """Name the states that hold `positions` of the rows' requests."""
-        group = self._groups[-1]
-        return self._first_states[rows] + positions // group.block_tokens * group.width
 
     def sample_only(self, is_kept: np.ndarray) -> None:
         """Drop the sampled rows for which `is_kept` is false."""

@@ -130,7 +130,9 @@ class TokenShift(Shift):
                 filled = in_flight.proposals[req_index][:outcome] + own_ids
                 candidate[columns[: len(filled)]] = filled
         # The state is saved up to the newest token, which follows the accepted proposals.
-        targets, rows_left = layout.state_segments(self._host_rows, certain_ends=starts + self._shifts + 1)
+        assert layout.state_rows
+        certain_ends = starts + self._shifts + 1
+        targets, rows_left = layout.state_rows.only(self._host_rows).segments(certain_ends)
         placed_ids, self._targets, self._rows_left = self._pick([token_ids, targets, rows_left])
         self._token_ids = device_tokens.resolve(placed_ids)
 

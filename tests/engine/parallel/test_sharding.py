@@ -15,7 +15,7 @@ from despina.engine.layers.spec import Shard
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.parallel import rank_runner
 from despina.engine.parallel.wire import decode_step, encode_step
-from despina.engine.scheduler.output import Admission, SchedulerOutput
+from despina.engine.scheduler.output import Admission, Premise, SchedulerOutput
 from despina.engine.scheduler.request import Request
 from despina.engine.weights.loader import load_model
 from tests.support.cases import CASES
@@ -40,10 +40,12 @@ def test_every_family_loads_in_shares_and_its_plans_cross_the_wire(name, tiny):
         [Admission(1, Request(0, prompt, 1, adapter=2), [7], [[4, 5], [6]])],
         [(2, 0, 9)],
         [(1, 0, 5)],
+        premises={1: Premise(4, [8, 9])},
     )
     received = decode_step(data := encode_step(scheduled))
     assert encode_step(received) == data and len(data) < 4096
     assert (received.freed_indices, received.new_blocks, received.chunks) == ([3], [(2, 0, 9)], [(1, 0, 5)])
+    assert received.premises[1].token_ids == [8, 9]
     got = received.admissions[0].request.prompt
     assert (got.token_ids, got.bidirectional_spans) == (prompt.token_ids, prompt.bidirectional_spans)
     np.testing.assert_array_equal(got.position_shifts, prompt.position_shifts)
