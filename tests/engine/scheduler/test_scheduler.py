@@ -309,6 +309,25 @@ def test_no_rejected_proposal_is_read_or_shared_and_no_block_leaks(overlaps):
     assert (totals["num_unsettled"] > 300) == overlaps
 
 
+def test_a_request_that_sits_a_step_out_comes_back_within_the_budget():
+    """Its proposals may end it. Three are accepted, which its recurrent state then has to advance over."""
+    groups = (KVGroup(4), KVGroup(4, window=2, state_blocks=1))
+    scheduler = Scheduler(SchedulerLimits(99, 4, 6, token_budget=6, kv_groups=groups))
+    scheduler.add(Request(0, Prompt([1, 2]), 6))
+    scheduler.update(scheduler.schedule(), ModelRunnerOutput({0: 3}))
+    checking = scheduler.schedule()
+    scheduler.add_proposals(checking, {0: [4, 5, 6, 7]})
+    for request_id in range(1, 6):
+        scheduler.add(Request(request_id, Prompt([request_id]), 9))
+
+    assert 0 not in [req_index for req_index, _, _ in scheduler.schedule().chunks]
+    scheduler.update(checking, ModelRunnerOutput({0: 4}, further={0: [(5, None), (6, None), (9, None)]}))
+    chunks = scheduler.schedule().chunks
+
+    assert chunks[0] == (0, 3, 7)
+    assert sum(end - start for _, start, end in chunks) <= 6
+
+
 def test_a_window_frees_its_blocks_and_a_next_turn_still_finds_its_prefix():
     limits = SchedulerLimits(120, 4, 4, 16, kv_groups=(KVGroup(4, window=8), KVGroup(20)))
     runner, scheduler, prompt = RecordingRunner(limits), Scheduler(limits), list(range(3, 1003))
