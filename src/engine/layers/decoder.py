@@ -50,16 +50,6 @@ class PagedDecoder(nn.Module, ABC):
     replay_obstacle: Obstacle | None = None  # only to a CPU's replay
     can_drop_rows = False  # `forward` heeds `inputs.output_rows`, and so spares the others the last MLP
 
-    @property
-    def is_capturable(self) -> bool:
-        """Say whether a step can be a CUDA graph, given capturable ops."""
-        return self.capture_obstacle is None
-
-    @property
-    def is_replayable(self) -> bool:
-        """Say whether a step's calls can be recorded on a CPU."""
-        return self.is_capturable and self.replay_obstacle is None
-
     @abstractmethod
     def embed(self, token_ids: Tensor) -> Tensor: ...
 

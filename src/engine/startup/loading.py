@@ -16,26 +16,21 @@ from filelock import FileLock
 from torch import Tensor
 
 from despina.engine.config.settings import Settings
-from despina.engine.layers.decoder import Obstacle
-from despina.engine.layers.experts import FusedExperts
 from despina.engine.layers.spec import ModelSpec, Shard
 from despina.engine.layers.tower import BLOCK_SIZE
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, served_media
-from despina.engine.ops import reference
 from despina.engine.ops.interface import Ops
 from despina.engine.ops.quantized import FP8
-from despina.engine.ops.selection import cpu_kernels, report_fallback, select_ops
-from despina.engine.ops.slow_paths import current_record, note_fast_path, report_slow_path
+from despina.engine.ops.selection import cpu_kernels, select_ops
 from despina.engine.parallel.group import all_reduce_min
 from despina.engine.parallel.rank_runner import RankRunner
 from despina.engine.runner.kv_pool import KVLayout
 from despina.engine.runner.lora_manager import LoRAManager
 from despina.engine.runner.model_runner import ModelRunner
-from despina.engine.runner.recorder import cuda_recorder
 from despina.engine.scheduler.limits import SchedulerLimits
+from despina.engine.startup.capture import set_up_graphs
 from despina.engine.startup.device import choose_dtype
-from despina.engine.startup.fusions import report_fusions
 from despina.engine.startup.memory import (
     cpu_pool_bytes,
     dummy_batch,
@@ -43,6 +38,7 @@ from despina.engine.startup.memory import (
     profile_gpu,
     used_outside_torch,
 )
+from despina.engine.startup.reports import report_fusions, report_other_ranks, report_tower
 from despina.engine.startup.warm_up import warm_up
 from despina.engine.weights.files import WeightFiles
 from despina.engine.weights.loader import Model, load_model, random_model
@@ -58,7 +54,6 @@ DEFAULT_TOKEN_BUDGET = {"cpu": 512, "cuda": 8192}
 # The prompt and encoder work that a step may add to its decodes: about 35 ms on an H100, 1 s on two cores.
 _PREFILL_FLOPS = {"cpu": 1e11, "cuda": 2e13}
 _MIN_PREFILL_TOKENS = 512  # smaller matrix multiplications would not saturate the device
-_WITHOUT_GRAPHS = "every step launches its kernels one by one"
 
 
 def prefill_budget(model: Model, settings: Settings) -> int:
@@ -164,100 +159,6 @@ def load_weights(
     return model
 
 
-def _report_tower(model: Model) -> None:
-    """Report what the tower lacks, whatever happens to the decoder's graphs."""
-    if model.encoder is None:
-        return
-    if model.encoder.in_transformers_code:
-        effect = "The tower runs without our kernels or graphs, one item at a time"
-        report_slow_path(effect, cause="it is in transformers' code")
-    elif model.device.type == "cuda" and model.encoder.spec and not model.encoder.fixed_input:
-        effect = "The tower has no graphs, so it launches its kernels one by one"
-        report_slow_path(effect, cause="its inputs have no fixed shape")
-
-
-def _report_other_ranks(min_of_ranks: Callable[[int], int]) -> None:
-    """Report that another rank has more failures than this one, since all ranks wait for the slowest."""
-    own = current_record().num_failures
-    most = -min_of_ranks(-own)
-    if most > own:
-        error = LoadError(f"it has had {most} failures, and this rank {own}")
-        report_fallback("A fast path of another rank", error, "all ranks wait for it", "see that rank's log")
-
-
-def _ops_allow_graphs(model: Model) -> bool:
-    # Experts whose kernel has failed its check run on the reference op, which reads the routing.
-    all_experts = (module for module in model.modules() if isinstance(module, FusedExperts))
-    if any(experts.ops and experts.ops.experts is reference.experts for experts in all_experts):
-        return False
-    return model.ops.capturable if model.device.type == "cuda" else model.ops.record is not None
-
-
-def _graph_obstacle(model: Model) -> Obstacle | None:
-    """Say why `model`'s steps cannot be graphs on its device, though its ops allow them."""
-    decoder = model.decoder
-    if decoder.capture_obstacle or model.device.type == "cuda":
-        return decoder.capture_obstacle
-    if model.shard.num_ranks > 1:
-        return Obstacle("a CPU cannot replay what its ranks send each other")
-    return decoder.replay_obstacle
-
-
-def set_up_graphs(runner: ModelRunner, enforce_eager: bool) -> None:
-    """Capture `runner`'s graphs, or report why it gets none. Every rank must call this."""
-    model = runner.model
-    ops_allow_graphs = _ops_allow_graphs(model)
-    obstacle = _graph_obstacle(model)
-    can_record = ops_allow_graphs and obstacle is None
-    all_can_record = bool(all_reduce_min(can_record)) if model.shard.num_ranks > 1 else can_record
-    if not ops_allow_graphs:  # the choice of the ops has reported that
-        return
-    effect = f"There are no graphs, so {_WITHOUT_GRAPHS}"
-    if enforce_eager:
-        report_slow_path(effect, cause="`enforce_eager` is set", remedy="remove that setting")
-    elif obstacle and obstacle.is_fault:
-        error = LoadError(obstacle.cause)
-        report_fallback("Capturing graphs", error, _WITHOUT_GRAPHS, remedy="report this as a bug")
-    elif obstacle:
-        report_slow_path(effect, obstacle.cause)
-    elif not all_can_record:
-        report_slow_path(effect, cause="another rank cannot have them", remedy="see that rank's log")
-    else:
-        capture_graphs(runner)
-
-
-def capture_graphs(runner: ModelRunner) -> None:
-    """Record `runner`'s steps as CUDA graphs or for a CPU's replay. If that fails, it goes without."""
-    model = runner.model
-    needs_proof = hasattr(model, "proof_ids")
-    if needs_proof:
-        from despina.engine.startup import proof  # transformers' model code takes seconds to import
-
-        if not proof.has_room(runner):
-            error = LoadError("the context or the KV pool is too small for the proof that they are right")
-            remedy = 'raise "max_model_len" or the size of the KV pool, or set "enforce_eager": true'
-            report_fallback("Capturing graphs", error, _WITHOUT_GRAPHS, remedy)
-            return
-    tower_graphs = runner.encoder_cache.runner.graphs
-    try:
-        runner.capture_graphs(model.ops.record or cuda_recorder())
-        if needs_proof:
-            proof.prove_graphs(runner)
-    except Exception as error:
-        runner.graphs = None
-        tower_graphs.clear()  # their cuBLAS workspace was freed with the failed graphs
-        if model.shard.num_ranks > 1:  # the others are waiting inside a collective
-            raise LoadError(f"capturing CUDA graphs failed; try `enforce_eager`: {error}") from error
-        remedy = 'set "enforce_eager": true'
-        if model.device.type == "cuda":
-            remedy = f'leave more memory free by lowering "gpu_memory_utilization", or {remedy}'
-        report_fallback("Capturing graphs", error, _WITHOUT_GRAPHS, remedy)
-        return
-    note_fast_path("replayed decodes" if model.ops.record else "CUDA graphs of the decoder")
-    if tower_graphs:
-        note_fast_path("CUDA graphs of the tower")
-
-
 @contextmanager
 def gpu_load_lock(device: torch.device) -> Iterator[None]:
     """Wait for other loads onto the same GPU. Each would count the same free memory as its own."""
@@ -357,14 +258,13 @@ def _build_runner(
     )
     report_fusions(model)
     if served_media(family, settings):
-        _report_tower(model)
-    _report_other_ranks(min_of_ranks)
+        report_tower(model)
+    report_other_ranks(min_of_ranks)
     set_up_graphs(runner, settings.enforce_eager)
     runner.headroom = headroom
     runner.reserve_headroom()
     num_tokens = num_blocks * context_length // limits.num_text_blocks(context_length, 1)
-    logger.info(
-        "Loaded %s on %s in %s, with %s of the decoder's weights and KV for %d tokens",
-        *(settings.model, device, model.precision, f"{model.num_decoder_weights:,}", num_tokens),
-    )
+    message = "Loaded %s on %s in %s, with %s of the decoder's weights and KV for %d tokens"
+    num_weights = f"{model.num_decoder_weights:,}"
+    logger.info(message, settings.model, device, model.precision, num_weights, num_tokens)
     return runner, limits

@@ -29,7 +29,7 @@ def fused_in(model):
 )
 def test_transformers_experts_run_as_our_op_and_a_step_can_be_captured(name, tiny):
     model = Harness(tiny(name), model_impl="transformers").model
-    assert fused_in(model) and model.decoder.is_capturable
+    assert fused_in(model) and model.decoder.capture_obstacle is None
     assert not [path for path, weight in model.named_parameters() if "experts" in path and weight.dim() == 3]
     assert model.flops_per_token < 2 * model.num_decoder_weights
 

@@ -17,7 +17,7 @@ from despina.engine.executor.core import load_engine_core
 from despina.engine.layers import hf_decoder
 from despina.engine.models.registry import load_family
 from despina.engine.ops import selection
-from despina.engine.startup import loading, proof
+from despina.engine.startup import capture, proof
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import TEXT_CASES
 from tests.support.checkpoints import TOWER, edited_copy, randomise
@@ -261,7 +261,8 @@ def test_only_a_model_that_never_waits_for_the_device_is_captured(saved, tmp_pat
     save_tiny_model(
         "olmo2", tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     )
-    assert [Harness(one).model.decoder.is_capturable for one in (saved("phi3"), tmp_path)] == [True, False]
+    assert Harness(saved("phi3")).model.decoder.capture_obstacle is None
+    assert "waits for a tensor's values" in Harness(tmp_path).model.decoder.capture_obstacle.cause
 
 
 @pytest.mark.parametrize("max_num_reqs", [1, 2])
@@ -269,5 +270,5 @@ def test_graphs_that_fail_the_proof_are_dropped(max_num_reqs, saved, monkeypatch
     runner = Harness(saved("gpt2")).new_core(max_num_reqs=max_num_reqs).runner
     monkeypatch.setenv("DESPINA_OPS", "auto")
     runner.model.ops = replace(runner.model.ops, record=lambda step, rows: lambda rows: None)
-    loading.capture_graphs(runner)
+    capture.capture_graphs(runner)
     assert runner.graphs is None and "its logits differ" in caplog.text

@@ -13,7 +13,7 @@ from despina.engine.layers.hf_rotary import TracedRotation, fusable_rotary_size
 from despina.engine.ops.cpu import native
 from despina.engine.runner.graphs import DecoderGraphs
 from despina.engine.scheduler.request import Prompt
-from despina.engine.startup import loading
+from despina.engine.startup import capture
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import TEXT_CASES
 from tests.support.harness import Harness, run_prompts
@@ -41,7 +41,7 @@ def counted(monkeypatch, owner, name):
 def test_replayed_decodes_are_exact_at_each_size(model_type, num_requests, tmp_path, monkeypatch):
     harness = Harness(save_tiny_model(model_type, tmp_path), model_impl="transformers")
     core = harness.new_core(num_blocks=4096, max_num_reqs=64, token_budget=256)
-    assert harness.model.decoder.is_replayable
+    assert not (harness.model.decoder.capture_obstacle or harness.model.decoder.replay_obstacle)
     core.runner.capture_graphs(harness.model.ops.record)
     replays, model = counted(monkeypatch, DecoderGraphs, "run"), Oracle(tmp_path).model
     prompts = [Prompt(list(range(20 + at, 23 + at + at % 3))) for at in range(num_requests)]
@@ -55,7 +55,7 @@ def test_replayed_decodes_are_exact_at_each_size(model_type, num_requests, tmp_p
 def test_a_model_that_reads_its_tensors_is_not_replayed(llama, monkeypatch):
     forward = modeling_llama.LlamaMLP.forward
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x.tolist() and forward(self, x))
-    assert not Harness(llama, model_impl="transformers").model.decoder.is_replayable
+    assert "`tolist`" in Harness(llama, model_impl="transformers").model.decoder.capture_obstacle.cause
 
 
 def test_a_model_with_a_layer_that_is_not_by_token_is_not_replayed(llama, monkeypatch):
@@ -66,14 +66,15 @@ def test_a_model_with_a_layer_that_is_not_by_token_is_not_replayed(llama, monkey
 
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", with_one_row)
     decoder = Harness(llama, model_impl="transformers").model.decoder
-    assert decoder.is_capturable and not decoder.is_replayable
+    assert decoder.capture_obstacle is None
+    assert "rows are not the step's tokens" in decoder.replay_obstacle.cause
 
 
 @pytest.mark.parametrize(("num_blocks", "is_kept"), [(3, True), (2, False)])
 def test_steps_are_replayed_only_if_the_pool_has_room_to_prove_them(llama, num_blocks, is_kept, monkeypatch):
     monkeypatch.setenv("DESPINA_OPS", "auto")
     runner = Harness(llama, model_impl="transformers").new_core(num_blocks=num_blocks, block_size=4).runner
-    loading.capture_graphs(runner)
+    capture.capture_graphs(runner)
     assert (runner.graphs is not None) == is_kept
 
 

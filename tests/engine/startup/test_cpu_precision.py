@@ -31,7 +31,8 @@ def test_bfloat16_has_the_kernels_their_replays_and_a_cache_of_16_bits(name, tin
     harness, case = Harness(tiny(name), dtype="bfloat16"), (CASES | MIXER_CASES)[name][0]
     core = harness.new_core(max_num_reqs=2, token_budget=13)
     assert harness.model.ops is native.BFLOAT16_OPS and core.runner.pool.cells.dtype == torch.bfloat16
-    if harness.model.decoder.is_replayable:
+    decoder = harness.model.decoder
+    if not (decoder.capture_obstacle or decoder.replay_obstacle):
         core.runner.capture_graphs(harness.model.ops.record)
     (answer,) = harness.run(core, [case], 8)
     assert 1e-4 < logprob_errors(answer, oracle(name).score(case, answer.token_ids)).median() < 0.15

@@ -20,7 +20,7 @@ from despina.engine.ops import quantized_check, selection, slow_paths
 from despina.engine.ops.quantized import QuantizedWeight, quantize
 from despina.engine.runner import encoder_runner, graphs
 from despina.engine.runner.model_runner import ModelRunner
-from despina.engine.startup import loading
+from despina.engine.startup import loading, reports
 from despina.engine.startup.device import open_device
 from despina.engine.weights import hf_quantized
 from despina.engine.weights.files import WeightFiles
@@ -300,5 +300,5 @@ def test_engines_that_load_at_the_same_time_keep_their_own_counts(saved, monkeyp
 def test_rank_0_counts_a_failure_that_only_another_rank_has(most_failures, count):
     record = slow_paths.PathRecord()
     with slow_paths.recording_paths(record):
-        loading._report_other_ranks(lambda own: min(own, -most_failures))
+        reports.report_other_ranks(lambda own: min(own, -most_failures))
     assert record.num_failures == count

@@ -1,4 +1,6 @@
-"""Reports the fusions that depend on how a model's weights were packed, which is known once they all are."""
+"""Reports the fast and slow paths that show only once a model is loaded and its weights are packed."""
+
+from collections.abc import Callable
 
 from torch import nn
 
@@ -7,9 +9,10 @@ from despina.engine.layers.linear import Linear, packed_product
 from despina.engine.layers.lora import LoRALinear
 from despina.engine.layers.transformer import MlpForm
 from despina.engine.ops import reference
-from despina.engine.ops.selection import cpu_kernels
-from despina.engine.ops.slow_paths import note_fast_path, report_slow_path
+from despina.engine.ops.selection import cpu_kernels, report_fallback
+from despina.engine.ops.slow_paths import current_record, note_fast_path, report_slow_path
 from despina.engine.weights.loader import Model
+from despina.errors import LoadError
 
 
 def _mlp_obstacle(mlp: nn.Module, form: MlpForm) -> str | None:
@@ -43,3 +46,24 @@ def report_fusions(model: Model) -> None:
         form = getattr(module, "mlp_form", None)
         if form and model.ops.fused_mlp:
             _report_mlp(path, module, form)
+
+
+def report_tower(model: Model) -> None:
+    """Report what the tower lacks, whatever happens to the decoder's graphs."""
+    if model.encoder is None:
+        return
+    if model.encoder.in_transformers_code:
+        effect = "The tower runs without our kernels or graphs, one item at a time"
+        report_slow_path(effect, cause="it is in transformers' code")
+    elif model.device.type == "cuda" and model.encoder.spec and not model.encoder.fixed_input:
+        effect = "The tower has no graphs, so it launches its kernels one by one"
+        report_slow_path(effect, cause="its inputs have no fixed shape")
+
+
+def report_other_ranks(min_of_ranks: Callable[[int], int]) -> None:
+    """Report that another rank has more failures than this one, since all ranks wait for the slowest."""
+    own = current_record().num_failures
+    most = -min_of_ranks(-own)
+    if most > own:
+        error = LoadError(f"it has had {most} failures, and this rank {own}")
+        report_fallback("A fast path of another rank", error, "all ranks wait for it", "see that rank's log")
