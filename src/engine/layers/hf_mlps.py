@@ -69,7 +69,7 @@ def _fuse(module: Any, ops: Ops) -> str | None:
     if activation is None:
         return "its results are not a plain gated MLP's"
     module.__dict__["forward"] = partial(_fused, ops, layers, activation, module.forward)
-    module.mlp_form = MlpForm(up="gate_proj", rest="up_proj", activation=activation, is_gated=True)
+    module.mlp_form = MlpForm(up="gate_proj", rest="up_proj", is_gated=True)
     return None
 
 

@@ -17,15 +17,7 @@ from despina.engine.layers.linear import (
     packed_product,
 )
 from despina.engine.layers.spec import DecoderSpec, ExpertsSpec
-from despina.engine.ops.interface import (
-    Activation,
-    AttentionBatch,
-    Gate,
-    Ops,
-    PagedKV,
-    PagedState,
-    StateBatch,
-)
+from despina.engine.ops.interface import AttentionBatch, Gate, Ops, PagedKV, PagedState, StateBatch
 
 
 class GroupInputs(NamedTuple):
@@ -86,7 +78,6 @@ class MlpForm(NamedTuple):
 
     up: str  # the name of the layer for that argument, as is the next
     rest: str | None
-    activation: Activation
     is_gated: bool
 
 
@@ -97,7 +88,7 @@ class Mlp(nn.Module):
         heights = dict.fromkeys(["gate_proj", "up_proj"] if spec.gated_mlp else ["up_proj"], spec.mlp_size)
         self.in_proj = ColumnParallelLinear(spec.hidden_size, heights, spec.mlp_bias, spec.shard)
         self.down_proj = RowParallelLinear(spec.mlp_size, spec.hidden_size, spec.mlp_bias, spec.shard)
-        self.mlp_form = MlpForm(up="in_proj", rest=None, activation=spec.activation, is_gated=spec.gated_mlp)
+        self.mlp_form = MlpForm(up="in_proj", rest=None, is_gated=spec.gated_mlp)
 
     def forward(self, x: Tensor) -> Tensor:
         form, fuse = (self.spec.activation, self.spec.gated_mlp), self.ops.fused_mlp

@@ -25,7 +25,7 @@ def _mlp_obstacle(mlp: nn.Module, form: MlpForm) -> str | None:
     if form.rest:
         rest_layer = mlp.get_submodule(form.rest)
         rest = packed_product(rest_layer) or rest_layer
-    return cpu_kernels().mlp_obstacle(up, down, form.activation, form.is_gated, rest)
+    return cpu_kernels().mlp_obstacle(up, down, form.is_gated, rest)
 
 
 def _report_mlp(path: str, mlp: nn.Module, form: MlpForm) -> None:

@@ -1,6 +1,7 @@
 """What speeds up a model in transformers' code: fused RoPE and MLPs, and replayed steps on a CPU."""
 
 from types import SimpleNamespace
+from typing import get_args
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from transformers.models.llama import modeling_llama
 
 from despina.engine.layers import hf_mlps
 from despina.engine.layers.hf_rotary import TracedRotation, fusable_rotary_size
+from despina.engine.ops import reference
 from despina.engine.ops.cpu import native
+from despina.engine.ops.interface import Activation
 from despina.engine.runner.graphs import DecoderGraphs
 from despina.engine.scheduler.request import Prompt
 from despina.engine.startup import capture
@@ -132,6 +135,17 @@ def test_a_fused_mlp_is_exact(llama, monkeypatch):
     calls = counted(monkeypatch, native, "_mlp")
     harness.check(harness.new_core(), TEXT_CASES, Oracle(llama), 4)
     assert calls
+
+
+@pytest.mark.parametrize("activation", get_args(Activation))
+def test_the_fused_mlp_computes_each_activation(activation):
+    """Whisper has GELU, and OPT has ReLU. Both matrices here are the identity."""
+    size = 64 * torch.get_num_threads()
+    identity = native.pack_linear(torch.eye(size), None)
+    x = torch.linspace(-20, 20, 50 * size).view(50, size)
+    output = native.fused_mlp(x, identity, identity, activation, False)
+    expected = reference.activate(x.double(), activation, False).float()
+    torch.testing.assert_close(output, expected, rtol=1e-6, atol=1e-6)
 
 
 def test_a_gate_that_rounds_its_inputs_otherwise_is_not_fused():

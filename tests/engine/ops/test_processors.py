@@ -87,10 +87,10 @@ def check_the_fused_mlp(library):
             inner, output = torch.empty(len(x), 256), torch.empty(len(x), 70)
             wide = product(library, x, up, in_bfloat16, bias)
             call(library.activate, len(x), inner, wide, 256, gated, 1.0, 0.0)
-            call(library.mlp, len(x), output, x, matrices[0], None, matrices[1], gated, 1.0, 0.0)
+            call(library.mlp, len(x), output, x, matrices[0], None, matrices[1], 0, gated, 1.0, 0.0)
             assert torch.equal(output, expected := product(library, inner, down, in_bfloat16))
             if gated:
-                call(library.mlp, len(x), output.zero_(), x, *halves, matrices[1], gated, 1.0, 0.0)
+                call(library.mlp, len(x), output.zero_(), x, *halves, matrices[1], 0, gated, 1.0, 0.0)
                 assert torch.equal(output, expected)
 
 

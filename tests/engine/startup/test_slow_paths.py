@@ -99,7 +99,7 @@ def test_one_line_says_what_a_model_got(model_type, settings, fast_paths, saved,
     [
         ("llama", {}, {"enforce_eager": True}, ["`enforce_eager` is set"]),
         ("llama", {}, {"dtype": "float16"}, ["slower ops run. To fix it, set `dtype` to auto"]),
-        ("llama", {"hidden_act": "gelu"}, {}, ["lack the activation `gelu`"]),
+        ("llama", {"intermediate_size": 2000}, {}, ["their width is not a multiple of 64"]),
         ("llama", DYNAMIC_ROPE, IN_TRANSFORMERS, ["at modeling_rope_utils.py:"]),
         ("cohere", {}, {}, ["`CohereLayerNorm` is not fused", "RoPE is not fused"]),
         ("mixtral", {"intermediate_size": 100}, IN_TRANSFORMERS, ["not multiples of 8"]),

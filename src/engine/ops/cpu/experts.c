@@ -46,8 +46,6 @@ void route(long num_tokens, int32_t *ids, float *chosen, const float *logits, co
     }
 }
 
-enum form { SIGMOID, GELU, RELU, RELU2 };
-
 // Rows of one expert that stay in the L2 cache while its weights pass.
 struct block {
     long expert, first_row, num_rows;
@@ -101,12 +99,8 @@ void experts(long num_tokens, float *output, float *rows, float *inner, const fl
 #pragma omp for
         for (long row = 0; row < num_rows; row++) {
             float *own = inner + row * up_size;
-            for (long i = 0; i < width; i++) {
-                const float value = own[i] > limit ? limit : own[i], positive = value > 0 ? value : 0;
-                own[i] = form == SIGMOID ? times_sigmoid(value, linear, cubic)
-                         : form == GELU  ? value * (0.5f + 0.5f * erff(value * 0.70710678f))
-                                         : positive * (form == RELU2 ? positive : 1);
-            }
+            for (long i = 0; i < width; i++) own[i] = own[i] > limit ? limit : own[i];
+            activate_values(own, width, form, linear, cubic);
             for (long i = 0; gated && i < width; i++) {
                 const float value = own[width + i];
                 own[i] *= (value > limit ? limit : value < -limit ? -limit : value) + up_offset;

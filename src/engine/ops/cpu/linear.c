@@ -136,7 +136,7 @@ void linear(long num_rows, float *output, const float *x, const struct matrix *m
 // Make one strip of `down`'s rows. `sums` is scratch for the gate's results, and then the rest's: [rows, 2, STRIP].
 // The rest is the second half of `up`, or the matrix `rest`.
 static void make_strip(const struct product *up, const struct matrix *rest, const struct product *down, struct task task,
-                       float *sums, int gated, float linear, float cubic) {
+                       float *sums, enum form form, int gated, float linear, float cubic) {
     const long half = down->matrix.in_size / PANEL, width = STRIP / PANEL, first = task.index * width, count = width << gated;
     const struct matrix *matrices[] = {&up->matrix, rest ? rest : &up->matrix};
     const long together = rest && width < ROW_PANELS ? width : count < ROW_PANELS ? count : ROW_PANELS;
@@ -153,8 +153,7 @@ static void make_strip(const struct product *up, const struct matrix *rest, cons
         multiply_panel(matrices[at / width], panels[at], up->looks_ahead ? next : panels[at], operands);
     }
     for (long row = task.first_row; row < task.first_row + task.num_rows; row++, sums += 2 * STRIP) {
-#pragma omp simd
-        for (int i = 0; i < STRIP; i++) sums[i] = times_sigmoid(sums[i], linear, cubic);
+        activate_values(sums, STRIP, form, linear, cubic);
         for (int i = 0; gated && i < STRIP; i++) sums[i] *= sums[STRIP + i];
         round_inputs(&down->matrix, down->x + row * down->stride, sums, task.index * STRIP, STRIP);
     }
@@ -163,7 +162,7 @@ static void make_strip(const struct product *up, const struct matrix *rest, cons
 // `linear`, `activate` and `linear` in one, so that the wide rows reach memory only once, rounded.
 // The inner size is a multiple of STRIP. `rest_matrix`, if any, has the form of `up_matrix`, which is then only the gate.
 void mlp(long num_rows, float *output, const float *x, const struct matrix *up_matrix, const struct matrix *rest_matrix,
-         const struct matrix *down_matrix, int gated, float linear, float cubic) {
+         const struct matrix *down_matrix, enum form form, int gated, float linear, float cubic) {
     if (!num_rows) return;
     struct product up = plan(up_matrix, num_rows, 0), down = plan(down_matrix, num_rows, 1);
     const struct matrix rest = rest_matrix ? plan(rest_matrix, num_rows, 0).matrix : up.matrix;
@@ -177,7 +176,7 @@ void mlp(long num_rows, float *output, const float *x, const struct matrix *up_m
         if (is_unrounded) round_rows(&up, x);
         float *sums = aligned_alloc(64, 4 * 2 * STRIP * (num_rows / up.num_blocks + 2 * ROW_UNIT));
         for (struct task task = {0}; next_task(&task, runs, num_runs, &up, num_strips);)
-            make_strip(&up, rest_matrix ? &rest : NULL, &down, task, sums, gated, linear, cubic);
+            make_strip(&up, rest_matrix ? &rest : NULL, &down, task, sums, form, gated, linear, cubic);
         free(sums);
 #pragma omp barrier
         multiply(&down, output, runs + num_runs, num_runs);

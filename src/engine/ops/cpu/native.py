@@ -32,7 +32,7 @@ _SIGMOID_FORMS = {
     "quick_gelu": (1.702, 0.0),
     "gelu_tanh": (1.5957691216057308, 1.5957691216057308 * 0.044715),
 }
-_OTHER_FORMS = ("gelu", "relu", "relu2")  # as experts.c numbers them
+_OTHER_FORMS = ("gelu", "relu", "relu2")  # as vectors.h numbers them
 _SPARE_ROWS = 15  # as in matrix.h
 _STRIP = 64  # as in linear.c
 _C_TYPES = {"p": ctypes.c_void_p, "l": ctypes.c_long, "i": ctypes.c_int, "f": ctypes.c_float}
@@ -45,7 +45,7 @@ def _bind(name: str, signature: str) -> Any:
 
 _replay = ctypes.CFUNCTYPE(None, *(_C_TYPES[letter] for letter in "lpl"))(("replay", _library))
 _linear = _bind("linear", "lppp")
-_mlp = _bind("mlp", "lpppppiff")
+_mlp = _bind("mlp", "lpppppiiff")
 _look_up = _bind("look_up", "lppp")
 _norm = _bind("norm", "lpppppplllfif")
 _activate = _bind("activate", "lppliff")
@@ -84,6 +84,13 @@ def norm(
         *style,
     )
     return normed, summed
+
+
+def _form_of(activation: Activation) -> tuple[int, float, float]:
+    """Return the arguments `form`, `linear` and `cubic` of `activate_values`, in vectors.h."""
+    if activation in _SIGMOID_FORMS:
+        return 0, *_SIGMOID_FORMS[activation]
+    return 1 + _OTHER_FORMS.index(activation), 0.0, 0.0
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
@@ -176,7 +183,7 @@ def experts(
 ) -> Tensor:
     output = torch.empty_like(x)
     rows, inner = (x.new_empty(ids.numel() + _SPARE_ROWS, one.weight.out_size) for one in (down, up))
-    form = 0 if gate.activation in _SIGMOID_FORMS else _OTHER_FORMS.index(gate.activation) + 1
+    form, linear, cubic = _form_of(gate.activation)
     _experts(
         len(x),
         *map(_pointer, (output, rows, inner, x, ids, scores)),
@@ -187,7 +194,7 @@ def experts(
             first_expert,
             up.count_held,
         ),
-        *(form, gate.gated, gate.limit, gate.up_offset, *_SIGMOID_FORMS.get(gate.activation, (0, 0))),
+        *(form, gate.gated, gate.limit, gate.up_offset, linear, cubic),
     )
     return output
 
@@ -271,14 +278,12 @@ def gains_by_fusion(width: int) -> bool:
     return width >= _STRIP * max(2, torch.get_num_threads())
 
 
-def mlp_obstacle(up: Any, down: Any, activation: Activation, gated: bool, rest: Any) -> str | None:
+def mlp_obstacle(up: Any, down: Any, gated: bool, rest: Any) -> str | None:
     """Say why `fused_mlp` cannot take these products. Return None if it can."""
     if not (isinstance(up, PackedProduct) and isinstance(down, PackedProduct)):
         return "their matrices are not each one packed product"
     if rest is not None and not (isinstance(rest, PackedProduct) and rest._form == up._form):
         return "the gate and the rest are not quantised alike"  # they share their rounded inputs
-    if activation not in _SIGMOID_FORMS:
-        return f"the kernels lack the activation `{activation}`"
     if down._in_size % _STRIP:
         return f"their width is not a multiple of {_STRIP}"
     if up._out_size != down._in_size << (gated and rest is None):
@@ -289,14 +294,15 @@ def mlp_obstacle(up: Any, down: Any, activation: Activation, gated: bool, rest: 
 def fused_mlp(
     x: Tensor, up: Any, down: Any, activation: Activation, gated: bool, rest: Any = None
 ) -> Tensor | None:
-    if mlp_obstacle(up, down, activation, gated, rest):
+    if mlp_obstacle(up, down, gated, rest):
         return None
     if down._in_size < _STRIP * torch.get_num_threads():  # some threads would have no strip
         return None
     x = up._checked(x)
     output = x.new_empty((*x.shape[:-1], down._out_size))
     pointers = (output.data_ptr(), x.data_ptr(), up._address, rest and rest._address, down._address)
-    _mlp(x.numel() // up._in_size, *pointers, gated, *_SIGMOID_FORMS[activation])
+    form, linear, cubic = _form_of(activation)
+    _mlp(x.numel() // up._in_size, *pointers, form, gated, linear, cubic)
     return output
 
 

@@ -57,3 +57,24 @@ INLINE floats decayed(floats x) {
 INLINE float times_sigmoid(float x, float linear, float cubic) {
     return x / (1 + exponential(-x * (linear + cubic * x * x)));
 }
+
+// GELU itself. libm's erff is a call too, so this has Abramowitz and Stegun's formula 7.1.26, whose error is 1.5e-7.
+INLINE float gelu(float x) {
+    const float z = 0.70710678f * (x < 0 ? -x : x);
+    const float t = 1 / (1 + 0.3275911f * z);
+    const float series = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+    const float tail = z > 8 ? 0 : 0.5f * t * series * exponential(-z * z);  // which keeps clear of subnormal numbers
+    return x * (x < 0 ? tail : 1 - tail);
+}
+
+enum form { SIGMOID, GELU, RELU, RELU2 };
+
+// Apply an activation in place. Only the form SIGMOID reads `linear` and `cubic`.
+INLINE void activate_values(float *values, long count, enum form form, float linear, float cubic) {
+    if (form == SIGMOID)
+        for (long i = 0; i < count; i++) values[i] = times_sigmoid(values[i], linear, cubic);
+    else if (form == GELU)
+        for (long i = 0; i < count; i++) values[i] = gelu(values[i]);
+    else
+        for (long i = 0; i < count; i++) values[i] = values[i] < 0 ? 0 : values[i] * (form == RELU2 ? values[i] : 1);
+}
