@@ -66,7 +66,7 @@ class _Step:
 
     def __init__(self, ops: Ops, trace: Trace) -> None:
         self.ops, self.layers, self.num_calls = ops, trace.layers, 0
-        self._defers_rotation = trace.rotary_size > 0
+        self._rotary_size = trace.rotary_size  # 0 if the model's own code rotates
         self._unrotated: tuple[Tensor, Tensor, Tensor] | None = None  # queries, keys and their cos_sin
         self.tables: dict[tuple[Tensor, Tensor], Tensor] = {}  # cos_sin, by this step's cos and sin
         self.kv_scales: dict[int | None, tuple[float, float]] = {}  # by the number of the model's layer
@@ -74,11 +74,11 @@ class _Step:
 
     def rotate(self, theirs: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Stand in for `apply_rotary_pos_emb`. Where it can, it leaves the work to the next attention."""
-        if not self._defers_rotation:
+        if not self._rotary_size:
             return theirs(*arguments, **options)
         queries, keys, cos, sin = arguments
         if (cos_sin := self.tables.get((cos, sin))) is None:
-            cos_sin = self.tables[cos, sin] = as_cos_sin(cos, sin)
+            cos_sin = self.tables[cos, sin] = as_cos_sin(cos, sin, self._rotary_size)
         self._unrotated = queries, keys, cos_sin
         return queries, keys
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from despina.engine.layers.hf_hooks import hook_functions
 from despina.engine.ops import reference
 from despina.engine.ops.slow_paths import note_fast_path, report_slow_path
+from despina.errors import LoadError
 
 
 class TracedRotation(NamedTuple):
@@ -26,18 +27,18 @@ def hook_rotary(model: nn.Module) -> None:
     hook_functions(model, {"apply_rotary_pos_emb": lambda ops, *rest, **named: ops.rotate(*rest, **named)})
 
 
-def as_cos_sin(cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn transformers' tables [1, tokens, size], whose halves are equal, into the ops' [tokens, size]."""
-    half = cos.shape[2] // 2
+def as_cos_sin(cos: Tensor, sin: Tensor, size: int) -> Tensor:
+    """Turn transformers' tables into the ops' [tokens, size]. Theirs hold each angle once or twice."""
+    half = size // 2
     return torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1).float()
 
 
-def _rotates_halves(function: Callable[..., Any], head_size: int, size: int) -> bool:
+def _rotates_halves(function: Callable[..., Any], head_size: int, size: int, repeats: int) -> bool:
     generator = torch.Generator().manual_seed(0)
     heads = torch.randn(2, 1, 3, 2, head_size, generator=generator)
-    cos, sin = torch.randn(2, 1, 2, size // 2, generator=generator).repeat(1, 1, 1, 2)
-    expected = [reference.rotate(one[0].transpose(0, 1), as_cos_sin(cos, sin)) for one in heads]
+    cos, sin = torch.randn(2, 1, 2, size // 2, generator=generator).repeat(1, 1, 1, repeats)
     try:
+        expected = [reference.rotate(one[0].transpose(0, 1), as_cos_sin(cos, sin, size)) for one in heads]
         pairs = zip(function(*heads, cos, sin), expected, strict=True)
         return all(torch.allclose(one[0].transpose(0, 1), other, atol=1e-5) for one, other in pairs)
     except Exception:  # it takes other shapes
@@ -62,31 +63,36 @@ def _feeds_one_call(rotation: TracedRotation, calls: Sequence[Any]) -> bool:
         and calls[users[0]].key is keys
         and queries._version == keys._version == 0  # not changed in place
         and cos.shape[:-1] == sin.shape[:-1] == (1, queries.shape[2])
-        and all(torch.equal(*table.chunk(2, dim=2)) for table in (cos, sin))
     )
 
 
-def _obstacle(rotations: Sequence[TracedRotation], calls: Sequence[Any]) -> str | None:
-    """Say why a trace's attention `calls` cannot do all its `rotations`. Return None if they can."""
+def _rotary_size(rotations: Sequence[TracedRotation], calls: Sequence[Any]) -> int:
+    """Return the width of a trace's `rotations`. Raise if its attention `calls` cannot do them all."""
     if not rotations:
-        return "the model does not call `apply_rotary_pos_emb`"
+        raise LoadError("the model does not call `apply_rotary_pos_emb`")
     if not all(_feeds_one_call(rotation, calls) for rotation in rotations):
-        return "it takes unusual arguments, or its results do not go straight to one attention call"
+        raise LoadError("it takes unusual arguments, or its results do not go straight to one attention call")
     kinds = {(one.function, one.arguments[0].shape[3], one.arguments[2].shape[2]) for one in rotations}
     if len(kinds) != 1 or len({rotation.next_call for rotation in rotations}) < len(rotations):
-        return "the layers do not all rotate alike"
-    ((function, head_size, size),) = kinds
-    if not _rotates_halves(function, head_size, size):
-        return "it does not rotate a head's two halves"
-    return None
+        raise LoadError("the layers do not all rotate alike")
+    ((function, head_size, width),) = kinds
+    tables = [table for rotation in rotations for table in rotation.arguments[2:]]
+    has_equal_halves = all(
+        torch.equal(table[..., : width // 2], table[..., width // 2 :]) for table in tables
+    )
+    if has_equal_halves and _rotates_halves(function, head_size, width, repeats=2):
+        return width
+    if _rotates_halves(function, head_size, 2 * width, repeats=1):  # as gpt-oss does
+        return 2 * width
+    raise LoadError("it does not rotate a head's two halves")
 
 
 def fusable_rotary_size(rotations: Sequence[TracedRotation], calls: Sequence[Any]) -> int:
     """Return the width of a trace's `rotations` if its attention `calls` can do them all. Else return 0."""
-    if _obstacle(rotations, calls):
+    try:
+        return _rotary_size(rotations, calls)
+    except LoadError:
         return 0
-    _, _, cos, _ = rotations[0].arguments
-    return cos.shape[2]
 
 
 def report_rotary(decoder: nn.Module, rotations: Sequence[TracedRotation], calls: Sequence[Any]) -> None:
@@ -94,7 +100,9 @@ def report_rotary(decoder: nn.Module, rotations: Sequence[TracedRotation], calls
     has_tables = any("Rotary" in type(module).__name__ for module in decoder.modules())
     if not (rotations or has_tables):
         return
-    if cause := _obstacle(rotations, calls):
-        report_slow_path("RoPE is not fused, so it runs as a dozen ops in each layer", cause)
+    try:
+        _rotary_size(rotations, calls)
+    except LoadError as error:
+        report_slow_path("RoPE is not fused, so it runs as a dozen ops in each layer", str(error))
     else:
         note_fast_path("fused RoPE")

@@ -118,6 +118,7 @@ def test_a_step_that_attends_to_other_queries_than_it_rotated_fails(llama):
     [
         ("llama", 16),
         ("gpt_neox", 4),  # rotates a quarter of a head
+        ("gpt_oss", 16),  # has each angle once in its tables
         ("cohere", 0),  # rotates neighbours
         ("hunyuan_v1_dense", 0),  # has norms after it
         ("diffllama", 0),  # attends twice with the results
