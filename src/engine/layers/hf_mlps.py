@@ -1,6 +1,6 @@
 """Runs a transformers model's gated MLPs as the CPU's one kernel, in place of three products and two ops."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, get_args
@@ -73,12 +73,20 @@ def _fuse(module: Any, ops: Ops) -> str | None:
     return None
 
 
-def fuse_mlps(modules: Iterable[nn.Module], ops: Ops) -> None:
+def _is_mlp(module: nn.Module) -> bool:
+    own_layers = {name for name, layer in module.named_children() if isinstance(layer, Linear)}
+    return own_layers.issuperset(_NAMES) or (bool(own_layers) and type(module).__name__.endswith("MLP"))
+
+
+def fuse_mlps(modules: Collection[nn.Module], ops: Ops) -> None:
+    """Fuse the MLPs among a decoder's `modules`, and report those that cannot be."""
     if not ops.fused_mlp:
         return
-    for module in modules:
-        name = type(module).__name__
-        own_layers = {name for name, layer in module.named_children() if isinstance(layer, Linear)}
-        is_mlp = own_layers.issuperset(_NAMES) or (own_layers and name.endswith("MLP"))
-        if is_mlp and (cause := _fuse(module, ops)):
-            report_slow_path(f"`{name}` is not fused, so it runs as several ops", cause)
+    mlps = [module for module in modules if _is_mlp(module)]
+    for mlp in mlps:
+        if cause := _fuse(mlp, ops):
+            report_slow_path(f"`{type(mlp).__name__}` is not fused, so it runs as several ops", cause)
+    has_experts = any("Experts" in type(module).__name__ for module in modules)
+    if not (mlps or has_experts):
+        cause = "no module of the model holds just one, as where they are written inline in its layers"
+        report_slow_path("The MLPs are not fused, so they run as several ops", cause)

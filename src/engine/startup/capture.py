@@ -12,6 +12,7 @@ from despina.engine.weights.loader import Model
 from despina.errors import LoadError
 
 _WITHOUT_GRAPHS = "every step launches its kernels one by one"
+_NO_GRAPHS = f"There are no graphs, so {_WITHOUT_GRAPHS}"
 
 
 def _ops_allow_graphs(model: Model) -> bool:
@@ -41,16 +42,15 @@ def set_up_graphs(runner: ModelRunner, enforce_eager: bool) -> None:
     all_can_record = bool(all_reduce_min(can_record)) if model.shard.num_ranks > 1 else can_record
     if not ops_allow_graphs:  # the choice of the ops has reported that
         return
-    effect = f"There are no graphs, so {_WITHOUT_GRAPHS}"
     if enforce_eager:
-        report_slow_path(effect, cause="`enforce_eager` is set", remedy="remove that setting")
+        report_slow_path(_NO_GRAPHS, cause="`enforce_eager` is set", remedy="remove that setting")
     elif obstacle and obstacle.is_fault:
         error = LoadError(obstacle.cause)
         report_fallback("Capturing graphs", error, _WITHOUT_GRAPHS, remedy="report this as a bug")
     elif obstacle:
-        report_slow_path(effect, obstacle.cause)
+        report_slow_path(_NO_GRAPHS, obstacle.cause)
     elif not all_can_record:
-        report_slow_path(effect, cause="another rank cannot have them", remedy="see that rank's log")
+        report_slow_path(_NO_GRAPHS, cause="another rank cannot have them", remedy="see that rank's log")
     else:
         capture_graphs(runner)
 
@@ -63,9 +63,8 @@ def capture_graphs(runner: ModelRunner) -> None:
         from despina.engine.startup import proof  # transformers' model code takes seconds to import
 
         if not proof.has_room(runner):
-            error = LoadError("the context or the KV pool is too small for the proof that they are right")
-            remedy = 'raise "max_model_len" or the size of the KV pool, or set "enforce_eager": true'
-            report_fallback("Capturing graphs", error, _WITHOUT_GRAPHS, remedy)
+            cause = "the context or the KV pool is too small for the proof that they are right"
+            report_slow_path(_NO_GRAPHS, cause, remedy='raise "max_model_len" or the size of the KV pool')
             return
     tower_graphs = runner.encoder_cache.runner.graphs
     try:

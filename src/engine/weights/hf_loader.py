@@ -31,7 +31,13 @@ from despina.engine.ops.slow_paths import note_fast_path
 from despina.engine.weights.files import WeightFiles
 from despina.engine.weights.hf_quantized import attach, quantize_at_load, with_stand_ins
 from despina.engine.weights.hf_random import fill_at_random
-from despina.engine.weights.hf_sharding import kept_on_host, path_of, sharding_plan, swap_linear
+from despina.engine.weights.hf_sharding import (
+    kept_on_host,
+    path_of,
+    report_whole_blocks,
+    sharding_plan,
+    swap_linear,
+)
 from despina.engine.weights.loader import Model, building_on, empty_encoder, fill_weights, format_names
 from despina.errors import LoadError, describe
 
@@ -199,6 +205,8 @@ def load_hf_model(
         sharded = [*plan, *experts] if shard.num_ranks > 1 else []
         if shard.num_ranks > 1 and not sharded:
             raise LoadError("its `tp_plan` has no layer that we can shard; set `tensor_parallel_size` to 1")
+        if sharded:
+            report_whole_blocks(source, plan)
         coded = {
             path: experts.pop(path) for path in [*experts] if hasattr(source.get_submodule(path), "quantized")
         }

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from despina.engine.layers.linear import (
 )
 from despina.engine.layers.quantized import load_codes
 from despina.engine.layers.spec import Shard
+from despina.engine.ops.slow_paths import report_slow_path
 
 
 class _GatheringLinear(VocabParallelEmbedding):
@@ -102,6 +103,23 @@ def sharding_plan(model: Any, num_ranks: int) -> dict[str, _Kind]:
         if set(block.values()) == set(_PAIRED.values()) and not has_own_weights:
             plan |= block | _by_kv_head(model.get_submodule(parent), parent, block)
     return plan
+
+
+def report_whole_blocks(model: Any, sharded: Collection[str]) -> None:
+    """Report the language model's blocks of linear layers of which none is among the `sharded` paths."""
+    decoder = model.get_decoder()
+    for path, block in decoder.named_modules(prefix=path_of(model, decoder)):
+        layers = [
+            f"{path}.{name}"
+            for name, layer in block.named_children()
+            if isinstance(layer, nn.Linear | Conv1D) and not name.endswith(("gate", "router"))
+        ]
+        if len(layers) > 1 and not any(layer in sharded for layer in layers):
+            effect = f"`{type(block).__name__}` is not sharded, so each rank holds and computes all of it"
+            cause = (
+                "the `tp_plan` does not cut it by columns and rows, or it has weights such as sinks"
+            )
+            report_slow_path(effect, cause, example=path)
 
 
 def splits_heads(model: Any, num_ranks: int) -> bool:

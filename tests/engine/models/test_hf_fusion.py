@@ -74,8 +74,7 @@ def test_a_model_with_a_layer_that_is_not_by_token_is_not_replayed(llama, monkey
 
 
 @pytest.mark.parametrize(("num_blocks", "is_kept"), [(3, True), (2, False)])
-def test_steps_are_replayed_only_if_the_pool_has_room_to_prove_them(llama, num_blocks, is_kept, monkeypatch):
-    monkeypatch.setenv("DESPINA_OPS", "auto")
+def test_steps_are_replayed_only_if_the_pool_has_room_to_prove_them(llama, num_blocks, is_kept):
     runner = Harness(llama, model_impl="transformers").new_core(num_blocks=num_blocks, block_size=4).runner
     capture.capture_graphs(runner)
     assert (runner.graphs is not None) == is_kept

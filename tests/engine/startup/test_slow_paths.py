@@ -24,9 +24,10 @@ from despina.engine.startup import loading, reports
 from despina.engine.startup.device import open_device
 from despina.engine.weights import hf_quantized
 from despina.engine.weights.files import WeightFiles
+from despina.engine.weights.hf_sharding import report_whole_blocks, sharding_plan
 from tests.support.emulated_gpu import emulated_gpu
 from tests.support.harness import SMALL
-from tests.support.sweep_models import save_tiny_model
+from tests.support.sweep_models import save_tiny_model, tiny_model
 
 IN_TRANSFORMERS = {"model_impl": "transformers"}
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
@@ -101,6 +102,8 @@ def test_one_line_says_what_a_model_got(model_type, settings, fast_paths, saved,
         ("llama", {}, {"dtype": "float16"}, ["slower ops run. To fix it, set `dtype` to auto"]),
         ("llama", {"intermediate_size": 2000}, {}, ["their width is not a multiple of 64"]),
         ("llama", DYNAMIC_ROPE, IN_TRANSFORMERS, ["at modeling_rope_utils.py:"]),
+        ("llama", {}, IN_TRANSFORMERS | {"max_model_len": 10}, ["too small for the proof"]),
+        ("opt", {}, IN_TRANSFORMERS, ["written inline"]),
         ("cohere", {}, {}, ["`CohereLayerNorm` is not fused", "RoPE is not fused"]),
         ("mixtral", {"intermediate_size": 100}, IN_TRANSFORMERS, ["not multiples of 8"]),
         ("qwen3_next", {}, {}, ["`Qwen3NextRMSNormGated` is not fused"]),
@@ -137,6 +140,24 @@ def test_what_a_tower_gets_on_a_gpu(name, settings, fast_paths, causes, tiny, st
         core = load(folder, device="cuda", dtype="bfloat16", **settings)
     assert_slow_paths(core, caplog, causes)
     assert f": GPU kernels, overlapped softmax, {fast_paths}, overlapped steps." in summaries(caplog)[0]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "whole"),
+    [
+        ("llama", []),
+        ("deepseek_v3", []),
+        ("qwen2_moe", ["`Qwen2MoeMLP`"]),  # its `tp_plan` leaves the shared expert out
+        ("gpt_oss", ["`GptOssAttention`"]),
+    ],
+)
+def test_a_block_that_each_rank_computes_whole_is_counted(model_type, whole):
+    model = tiny_model(model_type)
+    record = slow_paths.PathRecord()
+    with slow_paths.recording_paths(record):
+        report_whole_blocks(model, sharding_plan(model, num_ranks=2))
+    assert [message.split()[0] for message in record.slow_paths] == whole
+    assert record.num_failures == 0
 
 
 def test_codes_that_no_product_takes_are_counted(saved, strict, monkeypatch, caplog):
@@ -207,7 +228,6 @@ def wait_in_our_own_code(monkeypatch):
         (break_the_self_test, {}, "apt-get install gcc"),
         (break_the_driver, {"device": "auto"}, "driver on your system is too old"),
         (wait_in_our_own_code, IN_TRANSFORMERS | {"quantization": "fp8"}, "at hf_quantized.py:"),
-        (lambda _: None, IN_TRANSFORMERS | {"max_model_len": 10}, "too small for the proof"),
     ],
 )
 def test_a_fault_is_counted_or_fails_a_strict_load(
