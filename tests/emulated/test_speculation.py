@@ -30,7 +30,7 @@ def short_load(monkeypatch):
     monkeypatch.setattr(selection, "compare_with_reference", lambda *_: None)
     monkeypatch.setattr(graphs, "MIXED_SIZES", (16,))
     monkeypatch.setattr(step_cost, "_REPEATS", 1)
-    monkeypatch.setitem(step_cost._MEASURED_ROWS, "cuda", (1, 4))
+    monkeypatch.setitem(step_cost._MEASURED_ROWS, "cuda", (1, 4, 20))  # the last fills more than a block
 
 
 @pytest.mark.parametrize(

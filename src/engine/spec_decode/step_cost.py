@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable, Mapping
+from itertools import cycle, islice
 
 import numpy as np
 
+from despina.engine.runner.kv_pool import KVPool
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.engine.scheduler.request import Prompt, Request
@@ -33,6 +35,20 @@ class StepCost:
         ).tolist()
 
 
+def _repeating_tables(pool: KVPool, period: int, length: int) -> list[list[int]]:
+    """Return block tables for `length` tokens. They repeat the blocks of their first `period` tokens.
+
+    So a far step reads keys that have been written, and no two rows of a step write to one slot.
+    """
+    block_ids = cycle(range(pool.num_blocks))
+    tables = []
+    for group in pool.layout.groups:
+        own_ids = list(islice(block_ids, group.num_blocks(period)))
+        num_blocks = 0 if group.is_cross else group.num_blocks(length)
+        tables.append(list(islice(cycle(own_ids), num_blocks)))
+    return tables
+
+
 def measure_step_cost(
     runner: ModelRunner, execute: Callable[[list[SchedulerOutput]], object], max_rows: int
 ) -> StepCost:
@@ -43,10 +59,7 @@ def measure_step_cost(
     far = min(_FAR_POSITION, runner.context_length - 1 - far_rows)
     # Tokens that differ, so that they reach different experts.
     tokens = np.random.default_rng(0).integers(vocab_size // 8, vocab_size * 3 // 4, far + longest).tolist()
-    tables = [  # each group repeats one block
-        [index % runner.pool.num_blocks] * group.num_blocks(0 if group.is_cross else far + longest)
-        for index, group in enumerate(runner.pool.layout.groups)
-    ]
+    tables = _repeating_tables(runner.pool, period=max(sizes), length=far + longest)
 
     def seconds(position: int, steps: list[SchedulerOutput]) -> float:
         admission = Admission(0, Request(0, Prompt([]), 1), tokens[: position + 1], tables)
