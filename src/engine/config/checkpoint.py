@@ -27,10 +27,15 @@ _UNUSED_FILES = ["*/*", "*_results.json", "trainer_state.json"]
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
+def _untagged(entries: dict[str, Any]) -> Any:
+    """transformers writes a number that JSON lacks as an object, such as {"__float__": "Infinity"}."""
+    return float(entries["__float__"]) if entries.keys() == {"__float__"} else entries
+
+
 def read_json(path: Path) -> dict[str, Any] | None:
     """Return the JSON object in `path`, or None if there is no such file."""
     try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else None
+        return dict(json.loads(path.read_bytes(), object_hook=_untagged)) if path.is_file() else None
     except (OSError, TypeError, ValueError) as error:
         raise LoadError(f"cannot read {path}: {error}") from error
 

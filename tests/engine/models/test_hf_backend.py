@@ -119,6 +119,11 @@ def test_a_language_model_with_its_own_head_inside_a_vision_model_serves_text(tm
     compare(model, load_engine_core(load_family(Checkpoint.open(settings)), settings, "auto"))
 
 
+def test_an_override_keeps_a_configs_infinite_values(saved):
+    settings = parse_settings({"model": str(saved("nemotron_h")), "hf_overrides": {"use_cache": False}})
+    assert load_family(Checkpoint.open(settings)).config.time_step_limit[1] == float("inf")
+
+
 def test_an_override_of_rope_scaling_keeps_the_other_rotary_settings(saved):
     def rope(model_type, **overrides):
         return Harness(saved(model_type), hf_overrides=overrides).family.config.rope_parameters
