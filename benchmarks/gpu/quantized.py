@@ -9,8 +9,6 @@ import torch
 from benchmarks.gpu.limits import decode_seconds, first_token_seconds, load_core
 from benchmarks.gpu.report import Report
 
-_W4A16 = {"weights": {"num_bits": 4, "group_size": 128, "strategy": "group"}}
-_CHECKPOINT = {"quant_method": "compressed-tensors", "config_groups": {"all": _W4A16}}
 _ONE_STREAM, _MANY_STREAMS, _PREFILL = "one stream", "64 streams", "prefill of 4k"
 
 
@@ -21,14 +19,17 @@ class Form(NamedTuple):
 
 
 _BFLOAT16 = Form("bfloat16", settings={}, targets={})
-_QUANTIZED = [
-    Form("FP8", {"quantization": "fp8"}, {_ONE_STREAM: 1.6, _MANY_STREAMS: 1.3, _PREFILL: 1.4}),
-    Form(
-        "W4A16",
-        {"hf_overrides": {"quantization_config": _CHECKPOINT}},
-        {_ONE_STREAM: 2.3, _MANY_STREAMS: 1.3},
-    ),
-]
+
+
+def _quantized_forms(is_tiny: bool) -> list[Form]:
+    group_size = 16 if is_tiny else 128  # a matrix whose rows are not whole groups would stay in 16 bits
+    scheme = {"weights": {"num_bits": 4, "group_size": group_size, "strategy": "group"}}
+    checkpoint = {"quant_method": "compressed-tensors", "config_groups": {"all": scheme}}
+    w4a16 = {"hf_overrides": {"quantization_config": checkpoint}}
+    return [
+        Form("FP8", {"quantization": "fp8"}, {_ONE_STREAM: 1.6, _MANY_STREAMS: 1.3, _PREFILL: 1.4}),
+        Form("W4A16", w4a16, {_ONE_STREAM: 2.3, _MANY_STREAMS: 1.3}),
+    ]
 
 
 def _measure(report: Report, form: Form, scratch: Path) -> dict[str, float]:
@@ -54,7 +55,7 @@ def run(report: Report, scratch: Path) -> None:
     baseline = {}
     with report.attempt(_BFLOAT16.name):
         baseline = _measure(report, _BFLOAT16, scratch)
-    for form in _QUANTIZED:
+    for form in _quantized_forms(report.is_tiny):
         with report.attempt(form.name):
             seconds = _measure(report, form, scratch)
             for work, baseline_seconds in baseline.items():

@@ -16,7 +16,7 @@ import transformers as hf
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
 
-from benchmarks.gpu import limits, product_peers, products, quantized_experts, serve
+from benchmarks.gpu import limits, product_peers, products, quantized, quantized_experts, serve
 from benchmarks.gpu.attention import Measured, measure_peer, our_attention
 from benchmarks.gpu.attention_inputs import AttentionInputs, Heads
 from benchmarks.gpu.attention_peers import installed_peers
@@ -264,6 +264,14 @@ def test_a_products_peer_is_timed_only_if_it_applies_and_agrees(form, monkeypatc
         ("peer_failure", "wrong, experts, batch of 3"),
         ("figure", "Humming, experts, batch of 3"),
     ]
+
+
+def test_the_tiny_forms_of_llama_are_quantised_throughout(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(limits, "freeze_gc", lambda: None)
+    for form in quantized._quantized_forms(is_tiny=True):
+        core = limits.load_core("llama", tmp_path, True, num_blocks=0, **form.settings)
+        assert core.runner.model.is_quantized
+        assert "held unquantised" not in caplog.text
 
 
 def test_steps_are_timed_when_they_overlap_as_on_a_gpu(tiny, monkeypatch):
