@@ -116,9 +116,7 @@ def report_whole_blocks(model: Any, sharded: Collection[str]) -> None:
         ]
         if len(layers) > 1 and not any(layer in sharded for layer in layers):
             effect = f"`{type(block).__name__}` is not sharded, so each rank holds and computes all of it"
-            cause = (
-                "the `tp_plan` does not cut it by columns and rows, or it has weights such as sinks"
-            )
+            cause = "the `tp_plan` does not cut it by columns and rows, or it has weights such as sinks"
             report_slow_path(effect, cause, example=path)
 
 
