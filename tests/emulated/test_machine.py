@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tests.support.emulated_gpu import GpuFault
+from tests.support.emulated_gpu import GpuFault, emulated_kernels
 from tests.support.emulated_gpu.kernel import Kernel
 
 ROWS, COLUMNS, DEPTH = 100, 64, 256
@@ -79,6 +79,26 @@ def shift_kernel(values, READ: tl.constexpr, WRITE: tl.constexpr):
 def test_a_race_between_programs_is_noticed(read, write, gpu):
     with pytest.raises(GpuFault, match="two programs"):
         shift_kernel[(2,)](torch.zeros(4, device="cuda"), read, write)
+
+
+@triton.jit
+def row_kernel(output, wide, narrow):
+    """Give each thread a row of eight, so that the compiler works on several of its values at once."""
+    rows = tl.arange(0, 128)
+    places = rows[:, None] * 8 + tl.arange(0, 8)[None, :]
+    values = tl.load(wide + places) + tl.load(narrow + places)
+    tl.store(output + rows, tl.max(values, axis=1) + tl.sum(values, axis=1))
+
+
+def test_the_float_instructions_of_sm_120():
+    wide = torch.randn(128, 8, generator=torch.Generator().manual_seed(0))
+    narrow = wide.flip(0).bfloat16()
+    output = torch.empty(128)
+    with emulated_kernels(120):
+        ptx = row_kernel[(1,)](output, wide, narrow).asm["ptx"]
+    assert "f32x2" in ptx and "f32.bf16" in ptx and re.search(r"max\.f32(\s+%r\d+,){3}", ptx)
+    values = wide + narrow
+    torch.testing.assert_close(output, values.amax(dim=1) + values.sum(dim=1))
 
 
 @triton.jit

@@ -73,6 +73,21 @@ def _generic(words: list[str], operands: list) -> list[Step]:
     return [Step("_".join(words), flat, flow)]
 
 
+def _paired_floats(words: list[str], operands: list) -> list[Step]:
+    """Apply an operation to each of the two float32 values that its 64-bit operands hold."""
+    name = "_".join(words).removesuffix("x2")
+    return [Step(name, operands), Step(name, [UpperHalf(operand) for operand in operands])]
+
+
+def _extreme(words: list[str], operands: list) -> list[Step]:
+    """Take the least or the largest of two sources or, from sm_100 on, of three."""
+    name = "_".join(words)
+    if len(operands) == 3:
+        return [Step(name, operands)]
+    result, first, second, third = operands
+    return [Step(name, ["%temporary0", first, second]), Step(name, [result, "%temporary0", third])]
+
+
 def _untyped(words: list[str], operands: list) -> list[Step]:
     """Only the width matters to this operation, and a row has room for any type up to 32 bits."""
     return [Step(f"{words[0]}_b{max(32, _width(words[-1]))}", operands)]
@@ -198,6 +213,8 @@ def _branch(words: list[str], operands: list) -> list[Step]:
 _TRANSLATORS = {
     "mov": _mov,
     "selp": _untyped,
+    "min": _extreme,
+    "max": _extreme,
     "cvt": _cvt,
     "setp": _setp,
     "ld": _load_or_store,
@@ -255,6 +272,8 @@ class Assembly:
     @staticmethod
     def _translate(statement: Statement) -> list[Step]:
         words = [word for word in statement.words if word not in _IGNORED_WORDS]
+        if words[-1] == "f32x2":
+            return _paired_floats(words, statement.operands)
         return _TRANSLATORS.get(words[0], _generic)(words, statement.operands)
 
     def _row(self, name: str) -> int:

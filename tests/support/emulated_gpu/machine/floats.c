@@ -35,6 +35,15 @@ FLOAT(min_NaN, BINARY, 2, a < b || a != a ? a : b)
 FLOAT(max_NaN, BINARY, 2, a > b || a != a ? a : b)
 FLOAT(fma, TERNARY, 3, fmaf(a, b, c))
 
+// From sm_100 on, a float32 may be added to a 16-bit float, or to the product of two.
+#define MIXED(type)                                                                                   \
+    OPERATION(add_f32_##type) { STORE(f32, VALUE(type, 1) + VALUE(f32, 2)) }                          \
+    OPERATION(sub_f32_##type) { STORE(f32, VALUE(type, 1) - VALUE(f32, 2)) }                          \
+    OPERATION(fma_f32_##type) { STORE(f32, fmaf(VALUE(type, 1), VALUE(type, 2), VALUE(f32, 3))) }
+
+MIXED(f16)
+MIXED(bf16)
+
 BINARY(div_f32, f32, f32, a / b)
 BINARY(copysign_f32, f32, f32, copysignf(b, a))
 UNARY(rcp_f32, f32, f32, 1 / a)
