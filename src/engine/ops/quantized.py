@@ -11,6 +11,7 @@ from torch import Tensor
 
 from despina.engine.config.quantization import Kind, Scheme
 from despina.engine.ops.slow_paths import report_unquantized
+from despina.errors import LoadError
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 MIN_GROUP = 16
@@ -20,6 +21,13 @@ _ROW_FIELDS = ("codes", "scales", "zeros", "row_scales")
 
 def to_fp8(x: Tensor) -> Tensor:
     return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
+
+
+def refuse_nan_codes(codes: Tensor, name: str) -> None:
+    """Refuse FP8 `codes` that hold a NaN, which the fast unpacking would read as 480 or -480."""
+    # The two codes for NaN are the largest signed byte and the largest unsigned one.
+    if codes.view(torch.int8).max() == 0x7F or codes.view(torch.uint8).max() == 0xFF:
+        raise LoadError(f"the quantised weight's tensor {name} holds NaN")
 
 
 def unpack_words(words: Tensor, shifts: Sequence[int]) -> Tensor:

@@ -14,7 +14,14 @@ import torch
 from torch import Tensor
 
 from despina.engine.config.quantization import Quantization, Scheme
-from despina.engine.ops.quantized import FP8, MIN_GROUP, NIBBLE_SHIFTS, QuantizedWeight, unpack_words
+from despina.engine.ops.quantized import (
+    FP8,
+    MIN_GROUP,
+    NIBBLE_SHIFTS,
+    QuantizedWeight,
+    refuse_nan_codes,
+    unpack_words,
+)
 from despina.engine.ops.slow_paths import report_unquantized
 from despina.errors import LoadError
 
@@ -176,6 +183,7 @@ class _Reader:
         if not self._tensors.pop("weight_zero_point", torch.zeros(1)).float().eq(0).all():
             raise self._fault("weight_zero_point", "is not zero, as FP8's must be")
         scheme, scales = self._scales(scale_name, "fp8", (codes := self._take(name)).shape)
+        refuse_nan_codes(codes, f"{self._path}.{name}")
         return self._build(scheme, codes, scales, None)
 
     def read(self) -> Tensor | QuantizedWeight:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from despina import LoadError
+from despina.engine.config.quantization import Quantization
 from despina.engine.ops import quantized_check, reference
 from despina.engine.ops.cpu.native import NATIVE_OPS
 from despina.engine.ops.cpu.portable import PORTABLE_OPS
@@ -16,6 +17,7 @@ from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.interface import ExpertWeights, Gate
 from despina.engine.ops.quantized import FP8
 from despina.engine.ops.self_test import compare_with_reference
+from despina.engine.weights.formats import read_quantized
 from tests.support.emulated_gpu import emulated_kernels
 from tests.support.quantized_forms import FORMS, random_weight
 from tests.support.shapes import DEVICE, SMALL_SHAPES
@@ -104,6 +106,22 @@ def test_embeddings_are_read_from_an_int8_head():
     assert torch.equal(
         NATIVE_OPS.pack_quantized(weight, None).look_up(ids), weight.dequantize(torch.float32)[ids]
     )
+
+
+@pytest.mark.parametrize("nan_code", [0x7F, 0xFF])
+def test_fp8_codes_for_nan_fail_the_load_and_all_others_pass(nan_code):
+    codes = torch.arange(256).to(torch.uint8).view(16, 16)
+    codes[codes & 0x7F == 0x7F] = 0
+    tensors = {"proj.weight": codes.view(FP8), "proj.weight_scale": torch.ones(16, 1)}
+    config = Quantization("compressed-tensors", (FORMS["fp8"].scheme,))
+
+    def read():
+        return dict(read_quantized(list(tensors), tensors.get, config, None, DEVICE))["proj.weight"]
+
+    assert read().dequantize(torch.float32).max() == 448
+    codes[3, 5] = nan_code
+    with pytest.raises(LoadError, match=r"proj\.weight holds NaN"):
+        read()
 
 
 def test_a_faulty_product_is_logged_and_replaced_or_fails_the_load(monkeypatch, caplog):

@@ -77,7 +77,7 @@ def _unpack_nibbles(
 
 @triton.jit
 def _unpack_bytes(pairs: tl.tensor, KIND: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
-    """Turn [rows, pairs] of int8 or FP8 codes into their values. FP8's two codes for NaN count as 480."""
+    """Turn [rows, pairs] of int8 or FP8 codes into their values. The load has refused FP8's NaN."""
     # Each byte gets a half of the word, and its sign fills the rest of that half.
     words = tl.inline_asm_elementwise(
         "prmt.b32 $0, $1, 0, 0x9180;",
