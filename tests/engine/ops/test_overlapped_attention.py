@@ -5,6 +5,7 @@ import random
 import re
 import subprocess
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import pytest
@@ -130,6 +131,15 @@ def test_every_exponential_runs_while_a_product_is_in_flight(shapes, monkeypatch
     usage = inspect_binary(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage", tmp_path)
     spilled_bytes = int(re.search(r"STACK:(\d+)", usage)[1])
     assert spilled_bytes <= (64 if shapes.kv_dtype else 0)
+
+
+@pytest.mark.parametrize("name", ["heads of 128", "FP8 KV"])
+def test_a_proxy_fence_lies_between_each_write_to_shared_memory_and_its_product(name, monkeypatch):
+    """Without it, the tensor cores may read what was there before. The emulator would not notice."""
+    _, (_, kernel) = compile_attention(VARIANTS[name], monkeypatch)
+    events = re.findall(r"cp\.async\.wait_group|st\.shared|fence\.proxy|wgmma\.mma_async", kernel.asm["ptx"])
+    before_products = {event for event, following in pairwise(events) if following == "wgmma.mma_async"}
+    assert before_products == {"fence.proxy", "wgmma.mma_async"}
 
 
 def test_the_plain_kernel_fails_that_check_and_still_takes_the_decodes(monkeypatch, tmp_path):

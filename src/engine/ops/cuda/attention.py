@@ -7,12 +7,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from despina.engine.ops.cuda import attention_plan, tiling
+from despina.engine.ops.cuda import tiling
+from despina.engine.ops.cuda.attention_indexing import (
+    LOG2_E,
+    ROW_SIZE,
+    heads_of,
+    is_visible,
+    look_up,
+    slots_of,
+)
 from despina.engine.ops.cuda.fp8 import readable, widen
 from despina.engine.ops.interface import AttentionBatch, PagedKV
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
-_ROW_SIZE = tl.constexpr(attention_plan.ROW_SIZE)
 _PROMPT_SECTION = 1
 _MERGE_SECTION = tl.constexpr(2)
 _SPLITS_AT_ONCE = tl.constexpr(32)
@@ -33,13 +39,6 @@ def _store_heads(
 ) -> None:
     dims = FIRST + tl.arange(0, part.shape[1])[None, :]
     tl.store(heads[:, None] + dims, part, mask=is_head[:, None] & (dims < HEAD_SIZE))
-
-
-@triton.jit
-def _look_up(table: tl.tensor, indices: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
-    """Load the blocks that hold the keys `indices`. Unsigned division by a power of two is one shift."""
-    entries = (indices.to(tl.uint32) // BLOCK_SIZE).to(tl.int32)
-    return tl.load(table + entries, mask=indices < end, other=0).to(tl.uint32)
 
 
 @triton.jit(do_not_specialize=["section"])
@@ -77,14 +76,14 @@ def attention_kernel(
     end_item, stride = tl.load(work + section + 1), tl.num_programs(0) // KV_HEADS
     # Values hoisted out of this loop would hold registers all through the inner one.
     for item in tl.range(first_item, end_item, stride, disable_licm=True):
-        fields = work + item * _ROW_SIZE  # as in WorkItems
+        fields = work + item * ROW_SIZE  # as in WorkItems
         first_token, num_tokens, table = tl.load(fields), tl.load(fields + 1), block_ids + tl.load(fields + 2)
         start, end = tl.load(fields + 3), tl.load(fields + 4)
         unmasked_start, unmasked_end = tl.load(fields + 5), tl.minimum(tl.load(fields + 6), end)
 
         rows = tl.arange(0, TILE_ROWS)
         is_row = rows < num_tokens * GROUP
-        heads = (rows // GROUP * KV_HEADS + kv_head) * GROUP + rows % GROUP  # from the tile's first
+        heads = heads_of(rows, kv_head, KV_HEADS, GROUP)
         first_head = first_token.to(tl.int64) * (KV_HEADS * GROUP)
         query_ptrs = queries + first_head * HEAD_SIZE + heads * HEAD_SIZE
         query = _load_heads(query_ptrs, is_row, 0, MAIN, HEAD_SIZE)
@@ -95,17 +94,16 @@ def attention_kernel(
         # Finite, so that a row which has seen no key yet needs no case of its own.
         row_max = tl.full([TILE_ROWS], -1e30, tl.float32)
         row_sum = tl.zeros([TILE_ROWS], tl.float32)
-        to_log2 = soft_cap * _LOG2_E if CAPPED else scale * _LOG2_E
+        to_log2 = soft_cap * LOG2_E if CAPPED else scale * LOG2_E
 
         # The block table is read one tile ahead. Inside the tile, that load would use up pipeline stages.
         columns = tl.arange(0, TILE_KEYS)
-        blocks = _look_up(table, start + columns, end, BLOCK_SIZE)
+        blocks = look_up(table, start + columns, end, BLOCK_SIZE)
         for tile_start in range(start, end, TILE_KEYS):
             indices = tile_start + columns
             is_key = indices < end
-            slots = blocks * BLOCK_SIZE + indices.to(tl.uint32) % BLOCK_SIZE
-            offsets = slots.to(tl.int64) * (KV_HEADS * HEAD_SIZE) + kv_head * HEAD_SIZE
-            blocks = _look_up(table, indices + TILE_KEYS, end, BLOCK_SIZE)
+            offsets = slots_of(blocks, indices, BLOCK_SIZE) * (KV_HEADS * HEAD_SIZE) + kv_head * HEAD_SIZE
+            blocks = look_up(table, indices + TILE_KEYS, end, BLOCK_SIZE)
 
             # The pool may be in FP8.
             key = widen(_load_heads(keys + offsets, is_key, 0, MAIN, HEAD_SIZE), query.dtype)
@@ -118,10 +116,8 @@ def attention_kernel(
             if (tile_start < unmasked_start) | (tile_start + TILE_KEYS > unmasked_end):
                 tokens = first_token + tl.minimum(rows // GROUP, num_tokens - 1)
                 starts = tl.load(key_starts + tokens)
-                lengths = tl.maximum(tl.minimum(tl.load(key_ends + tokens), end) - starts, 0)
-                # Unsigned, so that one comparison checks both ends.
-                visible = (indices[None, :] - starts[:, None]).to(tl.uint32) < lengths[:, None].to(tl.uint32)
-                scores = tl.where(visible, scores, float("-inf"))
+                ends = tl.minimum(tl.load(key_ends + tokens), end)
+                scores = tl.where(is_visible(starts, ends, indices), scores, float("-inf"))
 
             new_max = tl.maximum(row_max, tl.max(scores, axis=1) * to_log2)
             weights = tl.exp2(scores * to_log2 - new_max[:, None])
@@ -142,7 +138,7 @@ def attention_kernel(
             target = partials + first_slot * HEAD_SIZE
             tl.store(log_sums + first_slot + heads, row_max + tl.log2(row_sum), mask=is_row)
         elif sinks is not None:  # a split tile gets its sink in the merge
-            row_sum += tl.exp2(tl.load(sinks + kv_head * GROUP + rows % GROUP) * _LOG2_E - row_max)
+            row_sum += tl.exp2(tl.load(sinks + kv_head * GROUP + rows % GROUP) * LOG2_E - row_max)
         attended = (total / row_sum[:, None]).to(query.dtype)
         _store_heads(target + heads * HEAD_SIZE, is_row, attended, 0, HEAD_SIZE)
         if TAIL > 0:
@@ -165,7 +161,7 @@ def merge_kernel(
     head, dims = tl.program_id(0) % HEADS, tl.arange(0, HEAD_PAD)
     first_merge = tl.load(work + _MERGE_SECTION) + tl.program_id(0) // HEADS
     for merge in range(first_merge, tl.load(work + _MERGE_SECTION + 1), tl.num_programs(0) // HEADS):
-        fields = work + merge * _ROW_SIZE
+        fields = work + merge * ROW_SIZE
         token, first_partial = tl.load(fields).to(tl.int64), tl.load(fields + 1).to(tl.int64)
         stride, num_splits = tl.load(fields + 2), tl.load(fields + 3)
         top, weight_sum = tl.full([1], -1e30, tl.float32), tl.zeros([1], tl.float32)
@@ -180,7 +176,7 @@ def merge_kernel(
             top, weight_sum = new_top, weight_sum * decay + tl.sum(weights, axis=0)
             total = total * decay + tl.sum(partial.to(tl.float32) * weights[:, None], axis=0)
         if sinks is not None:
-            weight_sum += tl.exp2(tl.load(sinks + head) * _LOG2_E - top)
+            weight_sum += tl.exp2(tl.load(sinks + head) * LOG2_E - top)
         merged = (total / weight_sum).to(output.dtype.element_ty)
         tl.store(output + (token * HEADS + head) * HEAD_SIZE + dims, merged, mask=dims < HEAD_SIZE)
 

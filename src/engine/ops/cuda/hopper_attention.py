@@ -24,10 +24,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from despina.engine.ops.cuda import attention_plan
+from despina.engine.ops.cuda.attention_indexing import (
+    LOG2_E,
+    ROW_SIZE,
+    heads_of,
+    is_visible,
+    look_up,
+    slots_of,
+)
 
-_LOG2_E = gl.constexpr(1.4426950408889634)
-_ROW_SIZE = gl.constexpr(attention_plan.ROW_SIZE)
 _WARPS = gl.constexpr(8)  # two warpgroups, each with half of the rows
 
 
@@ -91,13 +96,6 @@ def _copy_heads(buffer: gl.tuple, heads: gl.tensor, is_head: gl.tensor, HEAD_SIZ
 
 
 @gluon.jit
-def _look_up(table: gl.tensor, indices: gl.tensor, end: gl.tensor, BLOCK_SIZE: gl.constexpr) -> gl.tensor:
-    """Load the blocks that hold the keys `indices`."""
-    entries = (indices.to(gl.uint32) // BLOCK_SIZE).to(gl.int32)
-    return gl.load(table + entries, mask=indices < end, other=0).to(gl.uint32)
-
-
-@gluon.jit
 def _copy_tile(
     buffer: gl.tuple,
     pool: gl.tensor,  # the keys or the values of one KV head
@@ -109,8 +107,15 @@ def _copy_tile(
     BLOCK_SIZE: gl.constexpr,
 ) -> None:
     """Start to copy the keys or values `indices`, which lie in `blocks`. From `end` on, they become zero."""
-    slots = blocks * BLOCK_SIZE + indices.to(gl.uint32) % BLOCK_SIZE
-    _copy_heads(buffer, pool + slots.to(gl.int64) * (KV_HEADS * HEAD_SIZE), indices < end, HEAD_SIZE)
+    slots = slots_of(blocks, indices, BLOCK_SIZE)
+    _copy_heads(buffer, pool + slots * (KV_HEADS * HEAD_SIZE), indices < end, HEAD_SIZE)
+
+
+@gluon.jit
+def _finish_copies(NUM_LEFT: gl.constexpr) -> None:
+    """Wait for all groups of copies but the last NUM_LEFT, and let the tensor cores see what they wrote."""
+    async_copy.wait_group(NUM_LEFT)
+    fence_async_shared()  # triton 3.6 adds none by itself, and 3.8 none before the last round
 
 
 @gluon.jit
@@ -184,29 +189,21 @@ def _softmax(
     layout: gl.constexpr = scores.type.layout
     tile_keys: gl.constexpr = scores.shape[1]
     key_starts, key_ends, num_tokens, end, unmasked_start, unmasked_end = mask
-    to_log2 = scale * _LOG2_E
+    to_log2 = scale * LOG2_E
     if CAPPED:  # tanh(x) = 2 sigmoid(2x) - 1
         scores = 2 / (1 + gl.exp2(scores * (-2 * to_log2 / soft_cap))) - 1
-        to_log2 = soft_cap * _LOG2_E
+        to_log2 = soft_cap * LOG2_E
     if (tile_start < unmasked_start) | (tile_start + tile_keys > unmasked_end):
         rows = gl.arange(0, scores.shape[0], gl.SliceLayout(1, layout))
         indices = tile_start + gl.arange(0, tile_keys, gl.SliceLayout(0, layout))
         tokens = gl.minimum(rows // GROUP, num_tokens - 1)
         starts = gl.load(key_starts + tokens)
-        lengths = gl.maximum(gl.minimum(gl.load(key_ends + tokens), end) - starts, 0)
-        # Unsigned, so that one comparison checks both ends.
-        is_visible = (indices[None, :] - starts[:, None]).to(gl.uint32) < lengths[:, None].to(gl.uint32)
-        scores = gl.where(is_visible, scores, float("-inf"))
+        ends = gl.minimum(gl.load(key_ends + tokens), end)
+        scores = gl.where(is_visible(starts, ends, indices), scores, float("-inf"))
     new_max = gl.maximum(row_max, gl.max(scores, axis=1) * to_log2)
     weights = gl.exp2(scores * to_log2 - new_max[:, None])
     decay = gl.exp2(row_max - new_max)
     return weights, decay, new_max, row_sum * decay + gl.sum(weights, axis=1)
-
-
-@gluon.jit
-def _heads_of(rows: gl.tensor, kv_head: gl.tensor, KV_HEADS: gl.constexpr, GROUP: gl.constexpr) -> gl.tensor:
-    """Number each row's query head, from the first of the tile's first token."""
-    return (rows // GROUP * KV_HEADS + kv_head) * GROUP + rows % GROUP
 
 
 @gluon.jit
@@ -260,7 +257,7 @@ def attention_kernel(
     end_item = gl.load(work + section + 1)
     # Values hoisted out of this loop would hold registers all through the inner one.
     for item in tl.range(first_item, end_item, gl.num_programs(0) // KV_HEADS, disable_licm=True):
-        fields = work + item * _ROW_SIZE  # as in WorkItems
+        fields = work + item * ROW_SIZE  # as in WorkItems
         first_token = gl.load(fields)
         num_tokens = gl.load(fields + 1)
         table = block_ids + gl.load(fields + 2)
@@ -283,17 +280,17 @@ def attention_kernel(
         wide_key = _allocate(dtype, TILE_KEYS, WIDTHS)  # these two take memory only for FP8
         wide_value = _allocate(dtype, TILE_KEYS, WIDTHS)
         copied_rows = gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _copy_layout(dtype, WIDTHS[0])))
-        head_offsets = _heads_of(copied_rows, kv_head, KV_HEADS, GROUP) * HEAD_SIZE
+        head_offsets = heads_of(copied_rows, kv_head, KV_HEADS, GROUP) * HEAD_SIZE
         is_row = copied_rows < num_tokens * GROUP
         first_offset = first_token.to(gl.int64) * (KV_HEADS * GROUP * HEAD_SIZE)
         _copy_heads(query, queries + first_offset + head_offsets, is_row, HEAD_SIZE)
 
         # Fill all buffers. The block table is read one round ahead of the copies that need it.
         ahead = start + gl.arange(0, TILE_KEYS, gl.SliceLayout(1, _copy_layout(kv_dtype, WIDTHS[0])))
-        key_blocks = _look_up(table, ahead, end, BLOCK_SIZE)
+        key_blocks = look_up(table, ahead, end, BLOCK_SIZE)
         value_blocks = key_blocks
         for index in gl.static_range(BUFFERS):
-            next_blocks = _look_up(table, ahead + TILE_KEYS, end, BLOCK_SIZE)
+            next_blocks = look_up(table, ahead + TILE_KEYS, end, BLOCK_SIZE)
             _copy_tile(
                 _buffer(key_buffers, index), keys, key_blocks, ahead, end, KV_HEADS, HEAD_SIZE, BLOCK_SIZE
             )
@@ -308,7 +305,7 @@ def attention_kernel(
             ahead += TILE_KEYS
 
         # The first round has only scores.
-        async_copy.wait_group(BUFFERS - 1)
+        _finish_copies(BUFFERS - 1)
         key = _operand(_buffer(key_buffers, 0), wide_key)
         scores = warpgroup_mma_wait(0, deps=(_start_scores(query, key),) + query + key)[0]
         row_max = gl.full([TILE_ROWS], -1e30, gl.float32, row_layout)  # finite, for rows that see no key
@@ -327,7 +324,7 @@ def attention_kernel(
         for tile_start in range(start + TILE_KEYS, end, TILE_KEYS):
             # This wait starts a round, because at the end of one ptxas would move it before the softmax.
             totals, shares = _finish_totals(pending_totals, shares)
-            async_copy.wait_group(BUFFERS - 2)
+            _finish_copies(BUFFERS - 2)
             key = _operand(_buffer(key_buffers, current), wide_key)
             pending_scores = _start_scores(query, key)
 
@@ -342,7 +339,7 @@ def attention_kernel(
             async_copy.commit_group()
             ahead += TILE_KEYS
             value_blocks = key_blocks
-            key_blocks = _look_up(table, ahead, end, BLOCK_SIZE)
+            key_blocks = look_up(table, ahead, end, BLOCK_SIZE)
 
             # While the values are multiplied:
             scores = warpgroup_mma_wait(len(WIDTHS), deps=(pending_scores,) + query + key)[0]
@@ -356,7 +353,7 @@ def attention_kernel(
         # The last round has only values. Its first wait holds `row_sum`, to differ from the loop's. LLVM
         # would merge two equal ones, at the end of the loop.
         totals, row_sum = _finish_totals(pending_totals, row_sum)
-        async_copy.wait_group(0)  # all of them, since the buffers are reused next
+        _finish_copies(0)  # all of them, since the buffers are reused next
         value = _operand(_buffer(value_buffers, current), wide_value)
         pending_totals = _start_totals(_times_rows(totals, decay), shares, value)
         totals = warpgroup_mma_wait(0, deps=pending_totals + value)[: len(WIDTHS)]
@@ -369,10 +366,10 @@ def attention_kernel(
         if first_partial >= 0:
             first_slot = first_partial.to(gl.int64) * (KV_HEADS * GROUP)
             results = partials + first_slot * HEAD_SIZE
-            own_log_sums = log_sums + first_slot + _heads_of(rows, kv_head, KV_HEADS, GROUP)
+            own_log_sums = log_sums + first_slot + heads_of(rows, kv_head, KV_HEADS, GROUP)
             gl.store(own_log_sums, row_max + gl.log2(row_sum), mask=rows < num_rows)
         elif sinks is not None:  # a split tile gets its sink in the merge
-            row_sum += gl.exp2(gl.load(sinks + kv_head * GROUP + rows % GROUP) * _LOG2_E - row_max)
+            row_sum += gl.exp2(gl.load(sinks + kv_head * GROUP + rows % GROUP) * LOG2_E - row_max)
         _store_heads(
             results + head_offsets, copied_rows < num_rows, _times_rows(totals, 1 / row_sum), HEAD_SIZE
         )
