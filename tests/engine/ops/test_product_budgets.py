@@ -139,11 +139,13 @@ def test_each_large_product_of_a_decode_step_has_a_program_for_each_sm(form):
 
 
 def layers_to_compile(form):
-    """Choose the layers for `form`. Each takes some seconds to compile, and the rest have the same loops."""
-    if form == "mxfp4":
-        return ["Llama 8B down", "gpt-oss-20b experts", "gpt-oss-120b experts"]
-    layers = [name for name in LAYERS if not name.startswith("gpt-oss")]
-    return [*layers, "gpt-oss qkv"] if form == "fp8_block" else layers  # 2880 is not whole blocks
+    """Choose every linear layer, and one model's experts: gpt-oss's for MXFP4, else Qwen's.
+
+    The other experts differ only in their gate and bias, which lie outside the loop. They would add four
+    variants for each form, and each variant takes seconds to compile.
+    """
+    left_out = "Qwen3" if form == "mxfp4" else "gpt-oss"
+    return [name for name, layer in LAYERS.items() if isinstance(layer, Linear) or left_out not in name]
 
 
 def assert_lean_loop(product, budget):
