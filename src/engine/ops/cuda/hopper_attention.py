@@ -188,7 +188,7 @@ def _softmax(
     """
     layout: gl.constexpr = scores.type.layout
     tile_keys: gl.constexpr = scores.shape[1]
-    key_starts, key_ends, num_tokens, end, unmasked_start, unmasked_end = mask
+    key_starts, key_ends, fields, end, unmasked_start, unmasked_end = mask
     to_log2 = scale * LOG2_E
     if CAPPED:  # tanh(x) = 2 sigmoid(2x) - 1
         scores = 2 / (1 + gl.exp2(scores * (-2 * to_log2 / soft_cap))) - 1
@@ -196,7 +196,9 @@ def _softmax(
     if (tile_start < unmasked_start) | (tile_start + tile_keys > unmasked_end):
         rows = gl.arange(0, scores.shape[0], gl.SliceLayout(1, layout))
         indices = tile_start + gl.arange(0, tile_keys, gl.SliceLayout(0, layout))
-        tokens = gl.minimum(rows // GROUP, num_tokens - 1)
+        first_token = gl.load(fields)  # read again, to spare the loop's registers
+        num_tokens = gl.load(fields + 1)
+        tokens = first_token + gl.minimum(rows // GROUP, num_tokens - 1)
         starts = gl.load(key_starts + tokens)
         ends = gl.minimum(gl.load(key_ends + tokens), end)
         scores = gl.where(is_visible(starts, ends, indices), scores, float("-inf"))
@@ -265,14 +267,7 @@ def attention_kernel(
         end = gl.load(fields + 4)
         unmasked_start = gl.load(fields + 5)
         unmasked_end = gl.minimum(gl.load(fields + 6), end)
-        mask = (
-            key_starts + first_token,
-            key_ends + first_token,
-            num_tokens,
-            end,
-            unmasked_start,
-            unmasked_end,
-        )
+        mask = (key_starts, key_ends, fields, end, unmasked_start, unmasked_end)
 
         query = _allocate(dtype, TILE_ROWS, WIDTHS)
         key_buffers = _allocate(kv_dtype, TILE_KEYS, WIDTHS, BUFFERS)
