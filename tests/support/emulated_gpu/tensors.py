@@ -99,6 +99,10 @@ class Generator(torch.Generator):
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.is_cuda = torch.device(device).type == "cuda"
 
+    @property
+    def device(self) -> torch.device:
+        return CUDA if self.is_cuda else CPU
+
 
 class GpuTensors(TorchFunctionMode):
     def __init__(self, stream: Stream) -> None:
