@@ -47,7 +47,7 @@ def pytest_part(name: str, selection: list[str], num_workers: int, limit_seconds
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
     command += ["-p", "no:cacheprovider", "-p", "ci.gpu_check.pytest_plugin"]
     if num_workers > 1 and find_spec("xdist"):  # they compile side by side, into Triton's one cache on disk
-        command += ["-p", "xdist.plugin", f"--numprocesses={num_workers}"]
+        command += ["-p", "xdist.plugin", f"--numprocesses={num_workers}", "--dist=worksteal"]
     variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "2"}
     return Part(name, command + selection, limit_seconds, variables)
 

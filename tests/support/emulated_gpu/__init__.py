@@ -11,6 +11,7 @@ GpuFault is raised by an access that is out of bounds or misaligned, by a race b
 mixed devices, by a wait during a capture, and by a pinned buffer that is reused too early.
 """
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -66,7 +67,7 @@ def _cuda_functions(stream: Stream, capability: int, num_processors: int) -> dic
     major, minor = divmod(capability, 10)
     properties = SimpleNamespace(
         name="Emulated GPU",
-        uuid="emulated",
+        uuid=f"emulated-{os.getpid()}",  # or the loads of all processes would take turns
         major=major,
         minor=minor,
         multi_processor_count=num_processors,
