@@ -41,8 +41,9 @@ def test_random_codes_have_the_values_of_a_new_matrix(scheme):
 def test_quantised_matrices_take_no_memory_until_their_layer_is_built(tiny):
     overrides = {"quantization_config": {"quant_method": "mxfp4"}, "hidden_size": 64, "intermediate_size": 64}
     family = load_family(Checkpoint.open(Settings(model=str(tiny("gpt_oss")), hf_overrides=overrides)))
-    torch.manual_seed(0)  # The size of a few random sinks varies widely.
-    plain = family.model_class._from_config(deepcopy(family.config), dtype=torch.float32)
+    torch.manual_seed(0)
+    # One model has too few sinks to show their usual size.
+    plain = [family.model_class._from_config(deepcopy(family.config), dtype=torch.float32) for _ in range(8)]
     with torch.device("meta"):
         model = family.model_class._from_config(deepcopy(family.config), dtype=torch.float32)
     fill_at_random(model, family.quantization, torch.device("cpu"), torch.float32, seed=0)
@@ -58,7 +59,8 @@ def test_quantised_matrices_take_no_memory_until_their_layer_is_built(tiny):
     assert not torch.equal(first["0.up_proj"].codes, second["0.up_proj"].codes)
 
     for name, buffer in model.named_buffers():
-        assert torch.equal(buffer, plain.get_buffer(name)), name
+        assert torch.equal(buffer, plain[0].get_buffer(name)), name
     for name, parameter in model.named_parameters():
-        expected = plain.get_parameter(name).square().mean().sqrt().item()
+        drawn = torch.stack([other.get_parameter(name) for other in plain])
+        expected = drawn.square().mean().sqrt().item()
         assert parameter.square().mean().sqrt().item() == pytest.approx(expected, rel=0.9), name
