@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.support.media import CAT, ROOT
+from tests.support.perf_analyzer import perf_analyzer
 from tests.support.real_models import SMOLLM2, SMOLVLM, TEXT_CASES, VISION_CASES
 from tests.support.server import DESPINA, Server, assert_responses_match, text_of
 
@@ -92,22 +93,6 @@ def test_the_library_sample():
 def test_perf_analyzer_drives_the_model_with_an_image(shipped, tmp_path):
     data = json.loads((ROOT / "samples/perf_analyzer_image.json").read_text())
     assert data["data"][0]["image"]["content"]
-    export = tmp_path / "profile.json"
-    flags = [
-        "-m",
-        "smolvlm",
-        "-u",
-        shipped.grpc_url,
-        "-i",
-        "grpc",
-        "--async",
-        "--streaming",
-        "--request-count",
-        "4",
-    ]
-    flags += ["--input-data", "samples/perf_analyzer_image.json", "--profile-export-file", export]
-    assert "Throughput" in run("ci/perf_analyzer.sh", *flags)
-    requests = json.loads(export.read_text())["experiments"][0]["requests"]
-    assert len(requests) == 4
-    for request in requests:
-        assert "Cat" in "".join(response["text_output"] for response in request["response_outputs"])
+    flags = ["-m", "smolvlm", "-u", shipped.grpc_url, "-i", "grpc", "--async", "--streaming"]
+    for answer in perf_analyzer("image", flags, tmp_path):
+        assert "Cat" in answer
