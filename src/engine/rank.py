@@ -20,12 +20,8 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
     import torch.distributed as dist
 
     from despina.engine.config.checkpoint import Checkpoint
-    from despina.engine.models.registry import load_family
-    from despina.engine.ops.slow_paths import PathRecord, recording_paths
+    from despina.engine.config.imports import skip_unused_imports
     from despina.engine.parallel.group import JOIN_TIMEOUT, RankConfig, join
-    from despina.engine.parallel.rank_runner import receive_step
-    from despina.engine.startup.device import open_device
-    from despina.engine.startup.loading import load_runner
 
     host, _, port = address.rpartition(":")
     if not port.isdecimal():
@@ -33,8 +29,16 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
     store = dist.TCPStore(host, int(port), timeout=JOIN_TIMEOUT)
     rank_config = msgspec.json.decode(store.get("rank_config"), type=RankConfig)
     settings = msgspec.structs.replace(rank_config.settings, model=model or rank_config.settings.model)
+    checkpoint = Checkpoint.open(settings)
+    skip_unused_imports(checkpoint)
+    from despina.engine.models.registry import load_family
+    from despina.engine.ops.slow_paths import PathRecord, recording_paths
+    from despina.engine.parallel.rank_runner import receive_step
+    from despina.engine.startup.device import open_device
+    from despina.engine.startup.loading import load_runner
+
     device = open_device(f"cuda:{gpu}" if rank_config.device_type == "cuda" else "cpu")
-    family = load_family(Checkpoint.open(settings))
+    family = load_family(checkpoint)
     rank = rank or rank_config.num_local_ranks - 1 + store.add("joined", 1)
     if rank >= settings.tensor_parallel_size:
         raise LoadError(f"the group at {address} already has its {settings.tensor_parallel_size} ranks")
