@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -7,6 +8,8 @@ from functools import cache
 import pytest
 import torch
 from filelock import FileLock
+
+from despina.engine.system.lifetime import freeze_gc
 
 HAS_GPU = torch.cuda.is_available()
 if HAS_GPU:
@@ -31,6 +34,7 @@ SLOW_NAMES = (
     "test_no_block_leaks",
     "test_rank_0_drafts",
 )
+LONGEST_FILES = ("test_parity", "test_quantized_models")
 
 
 def pytest_addoption(parser):
@@ -45,6 +49,16 @@ def is_slow(item):
     )
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the libraries' objects from the garbage collector, as the engine's processes do."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        freeze_gc()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
@@ -54,7 +68,7 @@ def pytest_collection_modifyitems(config, items):
     items.sort(
         key=lambda item: (
             item.nodeid.startswith("tests/emulated"),
-            item.path.stem != "test_parity",
+            item.path.stem not in LONGEST_FILES,
             item.nodeid.startswith(("tests/engine", "tests/multi")),
         )
     )

@@ -1,6 +1,7 @@
 """Run one part of the GPU check, on random weights. ci/gpu.sh starts a process of this for each."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -8,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.gpu.report import Report
+from despina.engine.system.lifetime import freeze_gc
 
 _PARTS = ("serve", "attention", "limits", "tower", "stall", "experts", "quantized", "speculation", "products")
 _MODULES = {name: name for name in _PARTS}
@@ -25,7 +27,9 @@ def main() -> int:
     os.environ["DESPINA_OPS"] = "kernels"  # a fallback must fail, not be measured
     report = Report(arguments.part, arguments.tiny)
     with tempfile.TemporaryDirectory() as scratch, report.attempt(arguments.part):
+        gc.disable()
         module = importlib.import_module(f"benchmarks.gpu.{_MODULES[arguments.part]}")
+        freeze_gc()  # as the engine process does
         module.run(report, Path(scratch))
     return int(report.has_failed)
 

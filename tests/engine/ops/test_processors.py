@@ -103,6 +103,8 @@ def test_products(build, monkeypatch):
         compiler, "_SOURCES", [one for one in compiler._SOURCES if not one.name.endswith(others)]
     )
     if not needs <= FLAGS:
+        # This build cannot run here, and unrolling its loops would take four times as long.
+        monkeypatch.setattr(compiler, "_COMMAND", (*compiler._COMMAND, "-O1"))
         monkeypatch.setattr(ctypes, "CDLL", Path)  # its constructor would run
         assert compiler.load_kernels().stat().st_size > 10_000
         return
