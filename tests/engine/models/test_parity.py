@@ -1,4 +1,4 @@
-"""Every family against transformers, on tiny checkpoints, under every way of scheduling a request."""
+"""Every family against transformers, on tiny checkpoints, under the ways of scheduling a request."""
 
 import math
 import statistics
@@ -24,7 +24,30 @@ CASES = known.CASES | known.MIXER_CASES
 every_model = pytest.mark.parametrize("name", CASES)
 every_media_model = pytest.mark.parametrize("name", MEDIA_MODELS | MIXER_MEDIA_MODELS)
 STEPS = 12
+# Each kind of cache has a model here, which gets every variant of chunking and of preemption.
+MODEL_OF_EACH_CACHE = {
+    "full attention": "llama",
+    "windows and bidirectional spans": "gemma3",
+    "chunked attention": "llama4",
+    "cross-attention in some layers": "mllama",
+    "cross-attention in all layers": "whisper",
+    "KV shared between layers": "gemma4_audio",
+    "keys wider than values": "deepseek_v3",
+    "the delta rule's states": "qwen3_5",
+    "Mamba's states": "nemotron_h",
+    "a convolution's states": "lfm2",
+}
 SELF_TESTED = set()  # emulating the self-tests takes longer than the model
+
+
+def models_with(variants):
+    """Pair a model of each kind of cache with all the variants, and every other model with the first."""
+    assert set(MODEL_OF_EACH_CACHE.values()) <= set(CASES)
+    return [
+        (name, *variant)
+        for name in CASES
+        for variant in (variants if name in MODEL_OF_EACH_CACHE.values() else variants[:1])
+    ]
 
 
 def compare_each_shape_once(name, ops, shapes):
@@ -54,17 +77,21 @@ def test_the_answers_are_varied_enough_to_show_a_fault(name, oracle):
     assert len({token for case in CASES[name] for token in oracle(name).answer(case, STEPS).token_ids}) >= 6
 
 
-@every_model
-@pytest.mark.parametrize("block_size", [1, 5, 16])
-def test_every_chunk_size(name, block_size, harness, oracle):
-    for token_budget in {1: (1, 6, 29), 5: (2, 5, 7, 16), 16: (3, 4, 13, 17, 64)}[block_size]:
+@pytest.mark.parametrize(
+    ("name", "block_size", "token_budgets"),
+    models_with([(5, (2, 5, 7, 16)), (1, (1, 6, 29)), (16, (3, 4, 13, 17, 64))]),
+    ids=str,
+)
+def test_every_chunk_size(name, block_size, token_budgets, harness, oracle):
+    for token_budget in token_budgets:
         core = harness(name).new_core(2048 // block_size, block_size, token_budget=token_budget)
         harness(name).check(core, CASES[name], oracle(name), STEPS)
 
 
-@every_model
-@pytest.mark.parametrize("prefix_caching", [False, True])
-@pytest.mark.parametrize("token_budget", [24, 2048])
+@pytest.mark.parametrize(
+    ("name", "prefix_caching", "token_budget"),
+    models_with([(True, 24), (True, 2048), (False, 24), (False, 2048)]),
+)
 def test_forced_preemption(name, prefix_caching, token_budget, harness, oracle):
     core = harness(name).tight_core(
         CASES[name], 2, spare_blocks=3, prefix_caching=prefix_caching, token_budget=token_budget
