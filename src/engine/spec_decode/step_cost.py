@@ -59,7 +59,8 @@ def measure_step_cost(
     far = min(_FAR_POSITION, runner.context_length - 1 - far_rows)
     # Tokens that differ, so that they reach different experts.
     tokens = np.random.default_rng(0).integers(vocab_size // 8, vocab_size * 3 // 4, far + longest).tolist()
-    tables = _repeating_tables(runner.pool, period=max(sizes), length=far + longest)
+    last_end = max(longest, far + far_rows)  # of any step below, and so within the context
+    tables = _repeating_tables(runner.pool, period=max(sizes), length=last_end)
 
     def seconds(position: int, steps: list[SchedulerOutput]) -> float:
         admission = Admission(0, Request(0, Prompt([]), 1), tokens[: position + 1], tables)

@@ -122,6 +122,18 @@ def test_the_base_model_drafts_for_an_adapter(overlaps, tiny, tmp_path):
     assert core.scheduler.counts.num_accepted_tokens < core.scheduler.counts.num_draft_tokens
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen2", "gemma3_text"])
+@pytest.mark.parametrize(("context_length", "token_budget"), [(128, 32), (512, 32), (1024, 16)])
+def test_a_small_token_budget_loads_and_changes_no_token(name, context_length, token_budget, tiny):
+    """The load times steps at the end of the context, whose block tables must fit those of the graphs."""
+    limits = {"max_model_len": context_length, "max_num_batched_tokens": token_budget}
+    core = load_core(tiny(name), {"method": "ngram"}, **limits)
+    answers = run(core, REQUESTS)
+    core.speculator = None
+    for id_, expected in run(core, REQUESTS).items():
+        assert_same(answers[id_], expected)
+
+
 def test_the_two_pools_share_the_memory(tiny):
     memory = {"num_gpu_blocks_override": None, "kv_cache_memory_bytes": 1 << 20}
     core = load_core(tiny("llama"), {"model": str(tiny("qwen3"))}, **memory)
