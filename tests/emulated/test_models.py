@@ -2,6 +2,8 @@
 
 import pytest
 
+from despina.engine.ops import selection, self_test
+from despina.engine.scheduler.request import Prompt, Sampling
 from tests.support.cases import CASES, MIXER_CASES
 from tests.support.emulated_loads import Loaded
 from tests.support.harness import run_prompts
@@ -25,3 +27,14 @@ def test_a_model_is_captured_and_gives_transformers_answers(name, way, gpu, tiny
         run_prompts(loaded.core, [loaded.prompt(case) for case in cases if case.images], 1)
     loaded.check_against(oracle(name), cases, 0.25)
     loaded.check_graphs_equal_eager_steps()
+
+
+def test_serving_runs_only_kernels_that_its_own_load_has_run(gpu, tiny, monkeypatch):
+    """This load repeats the self-test, so nothing that an earlier test has compiled counts for it."""
+    monkeypatch.setattr(selection, "compare_with_reference", self_test.compare_with_reference)
+    loaded = Loaded(gpu, tiny("llama"), num_gpu_blocks_override=128)
+    at_load = set(gpu.variants)
+    prompts = [Prompt(list(range(5, 5 + size))) for size in (1, 16, 90)]
+    for sampling in (Sampling(), Sampling(0.5, top_k=3), Sampling(1.0, presence_penalty=1.0, num_logprobs=2)):
+        run_prompts(loaded.core, prompts, 3, sampling)
+    assert gpu.variants == at_load

@@ -37,6 +37,7 @@ def short_load(monkeypatch):
     ("method", "name", "dtype"),
     [
         ("ngram", "qwen2", "float32"),
+        ("draft_model", "llama", "float32"),
         ("mtp", "glm4_moe", "float32"),
         ("mtp", "qwen3_next", "bfloat16"),
     ],
@@ -50,6 +51,8 @@ def test_steps_with_proposals_overlap_in_graphs(method, name, dtype, gpu, tiny, 
     if name == "qwen3_next":
         add_noise(folder, "mtp.fc.weight", 0.5)  # so that some drafts are wrong
     config = {"method": method, "num_speculative_tokens": 3}
+    if method == "draft_model":
+        config["model"] = str(tiny("qwen3"))
     core = load_core(
         folder, config, dtype=dtype, max_num_seqs=2, max_model_len=64, num_gpu_blocks_override=32
     )

@@ -38,6 +38,7 @@ _GIB = 1 << 30
 
 class EmulatedGpu(NamedTuple):
     launches: Counter[str]  # of each Triton kernel, by name
+    variants: set[tuple[str, str]]  # the name and hash of each compiled kernel that has run
     stream: Stream  # it counts the waits and the replays of graphs
 
 
@@ -130,4 +131,4 @@ def emulated_gpu(capability: int = 90, num_processors: int = 4) -> Iterator[Emul
         stack.enter_context(patch.multiple(torch.cuda, **_cuda_functions(stream, capability, num_processors)))
         stack.enter_context(patch.object(torch, "Generator", Generator))
         stack.enter_context(GpuTensors(stream))
-        yield EmulatedGpu(driver.launches, stream)
+        yield EmulatedGpu(driver.launches, driver.variants, stream)

@@ -30,6 +30,7 @@ class Driver:
         self.capability = capability
         self.submit = submit
         self.launches = Counter[str]()  # of each kernel, by name; a graph's count at each replay
+        self.variants: set[tuple[str, str]] = set()  # the name and hash of each compiled kernel that has run
         self.utils = self
 
     def get_current_device(self) -> int:
@@ -60,6 +61,7 @@ class _Launcher:
     def __init__(self, source: Any, metadata: Any) -> None:
         ptx = Path(get_cache_manager(metadata.hash).get_file(f"{metadata.name}.ptx")).read_text()
         self._kernel = Kernel(metadata.name, ptx, metadata.num_warps, metadata.shared)
+        self._variant = (metadata.name, metadata.hash)
         self._types = list(source.signature.values())
 
     def __call__(self, *given: Any) -> None:
@@ -72,6 +74,7 @@ class _Launcher:
 
         def launch() -> None:
             active.launches[self._kernel.name] += 1
+            active.variants.add(self._variant)
             self._kernel.run(grid, arguments, scratch_regions())
 
         active.submit(launch, arguments)
