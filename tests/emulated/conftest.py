@@ -22,7 +22,7 @@ def short_loads(monkeypatch):
     """Loads prepare only for steps of up to 64 tokens, so they compile and capture less."""
     monkeypatch.setattr(selection, "compare_with_reference", self_test_once)
     monkeypatch.setattr(quantized_check, "_ROW_COUNTS", (1, 9, 40))
-    monkeypatch.setattr(quantized_check, "_verdicts", {})
+    monkeypatch.setattr(quantized_check, "_passed", set())
     monkeypatch.setattr(graphs, "MIXED_SIZES", (16, 48, 64))
     monkeypatch.setattr(encoder_runner, "_MAX_GRAPHS", 2)
     monkeypatch.setitem(encoder_runner._MAX_BATCH_ROWS, "cuda", 256)

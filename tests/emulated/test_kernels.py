@@ -43,7 +43,7 @@ def check_quantized_products(form):
 
 def test_every_kernel_passes_a_check_of_the_load(gpu, monkeypatch):
     """So a new kernel fails this test until a check launches it."""
-    monkeypatch.setattr(quantized_check, "_verdicts", {})
+    monkeypatch.setattr(quantized_check, "_passed", set())
     mixers = {name: getattr(MIXERS, name) for name in ("router", "gate", "states")}
     assert checked_kernels(replace(LLAMA, **mixers)) == KERNEL_OPS
     for form in ("w4a16", "fp8", "fp8_block"):

@@ -36,7 +36,7 @@ def load(folder, gpu, monkeypatch):
     monkeypatch.setattr(selection, "compare_with_reference", lambda *_: None)
     monkeypatch.setattr(loading, "warm_up", lambda *_: None)
     monkeypatch.setattr(quantized_check, "_ROW_COUNTS", (1,))
-    monkeypatch.setattr(quantized_check, "_verdicts", {})
+    monkeypatch.setattr(quantized_check, "_passed", set())
     monkeypatch.setitem(graphs._SIZES, "cuda", (2,))
     monkeypatch.setattr(graphs, "MIXED_SIZES", (16,))
     ops = kernels.KERNEL_OPS

@@ -18,7 +18,7 @@ from despina.engine.ops.interface import ExpertWeights, Gate, Ops, OutsideExpert
 from despina.engine.ops.outside import VARIABLE, in_order
 from despina.engine.ops.quantized import QuantizedWeight
 from despina.engine.ops.selection import report_fallback
-from despina.engine.ops.slow_paths import note_fast_path
+from despina.engine.ops.slow_paths import current_record, note_fast_path
 from despina.errors import LoadError, describe
 
 _ROW_COUNTS = (1, 9, 40, 140, 300)
@@ -27,8 +27,7 @@ _SAMPLE_EXPERTS = 4  # on which an outside kernel is checked
 _PRODUCT_TOLERANCE = 1e-3
 _EXPERTS_TOLERANCE = 0.08  # between their products, the rows are rounded to 8 bits
 
-# The cause of each check's failure, or None if it passed. An exception would keep the weights alive.
-_verdicts: dict[object, str | None] = {}
+_passed: set[object] = set()  # the checks that have passed in this process
 
 
 class ExpertsForManyRows(NamedTuple):
@@ -63,18 +62,26 @@ def _to_next_in_order(name: str) -> _Fallback:
 
 
 def _passes(key: object, check: Callable[[], None], like: Tensor, fallback: _Fallback) -> bool:
-    """Run `check`, unless this process has done so for `key`. Every load reports its failure."""
+    """Run `check`, unless it has passed for `key` in this process, or failed in this load.
+
+    The next load tries a failed check again, since a cause such as a lack of memory may be gone by then.
+    """
     key = (key, like.device, like.dtype)
-    if key not in _verdicts:
-        try:
-            check()
-            _verdicts[key] = None
-        except Exception as error:
-            _verdicts[key] = describe(error)
-    cause = _verdicts[key]
-    if cause is not None:
-        report_fallback(fallback.what, LoadError(cause), fallback.instead, fallback.remedy)
-    return cause is None
+    failed = current_record().failed_checks
+    if key in _passed:
+        return True
+    if key in failed:
+        return False
+    try:
+        check()
+    except Exception as error:
+        cause = describe(error)  # The exception itself would keep the weights alive.
+    else:
+        _passed.add(key)
+        return True
+    failed.add(key)
+    report_fallback(fallback.what, LoadError(cause), fallback.instead, fallback.remedy)
+    return False
 
 
 def _exact_rows(count: int, width: int, like: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 class PathRecord:
     fast_paths: list[str] = field(default_factory=list)
     slow_paths: dict[str, int] = field(default_factory=dict)  # each message's log level
+    failed_checks: set[object] = field(default_factory=set)  # of kernels for quantised weights
     draft: "PathRecord | None" = None  # of a draft model or an MTP layer
     is_draft: bool = False
 

@@ -102,7 +102,7 @@ def test_split_experts_are_gated_after_their_sums(num_tokens, many_processors):
 
 @pytest.fixture
 def first_load(monkeypatch):
-    monkeypatch.setattr(quantized_check, "_verdicts", {})
+    monkeypatch.setattr(quantized_check, "_passed", set())
     monkeypatch.setenv("DESPINA_OPS", "kernels")
 
 

@@ -30,7 +30,7 @@ SILU = Gate("silu")
 
 @pytest.fixture(autouse=True)
 def no_earlier_checks(monkeypatch):
-    monkeypatch.setattr(quantized_check, "_verdicts", {})
+    monkeypatch.setattr(quantized_check, "_passed", set())
     monkeypatch.delenv(outside.VARIABLE, raising=False)
     torch.manual_seed(0)
 

@@ -248,7 +248,7 @@ def test_a_fault_is_counted_or_fails_a_strict_load(
 def test_a_failed_quantised_kernel_is_reported_once_by_each_engine(
     model_type, check, has_graphs, saved, request, monkeypatch, caplog
 ):
-    monkeypatch.setattr(quantized_check, "_verdicts", {})
+    monkeypatch.setattr(quantized_check, "_passed", set())
     monkeypatch.setattr(quantized_check, check, lambda *_: 1 / 0)
     folder = saved(model_type, intermediate_size=64)
     for _ in range(2):
@@ -259,6 +259,18 @@ def test_a_failed_quantised_kernel_is_reported_once_by_each_engine(
     request.getfixturevalue("strict")
     with pytest.raises(LoadError, match="quantised weights"):
         load(folder, quantization="fp8")
+
+
+def test_a_quantised_check_that_ran_out_of_memory_is_tried_again(saved, strict, monkeypatch):
+    def run_out_of_memory(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(quantized_check, "_passed", set())
+    folder = saved("llama", intermediate_size=64)
+    with monkeypatch.context() as full_gpu, pytest.raises(LoadError, match="out of memory"):
+        full_gpu.setattr(quantized_check, "_check_own_product", run_out_of_memory)
+        load(folder, quantization="fp8")
+    assert load(folder, quantization="fp8").stats().num_fallbacks == 0
 
 
 def test_a_driver_too_old_fails_only_a_load_that_names_the_gpu(saved, strict, monkeypatch):
