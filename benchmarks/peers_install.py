@@ -6,7 +6,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from despina.engine.config.checkpoint import fetch
+from despina.engine.config.hub import Snapshot
 
 VLLM, TORCH, LLAMA_CPP = "0.32.0", "2.13.0", "0.3.38"
 CORES = len(os.sched_getaffinity(0))
@@ -16,7 +16,7 @@ _TOOLS = ("llama-server", "llama-quantize", "llama-perplexity")
 
 def checkpoint(name: str) -> str:
     """Return a folder, so that no engine's start waits for the hub."""
-    return str(fetch(name, ["*.json", "*.txt", "*.safetensors"]))
+    return str(Snapshot.open(name, None, None).download(["*.json", "*.txt", "*.safetensors"], ["*/*"]))
 
 
 def _run(*command: object, **options: object) -> None:

@@ -1,30 +1,36 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
+import glob
 import json
-import logging
 import re
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, model_info, snapshot_download
-from huggingface_hub.errors import OfflineModeIsEnabled
-from huggingface_hub.utils import filter_repo_objects
+import msgspec
 
+from despina.engine.config.hub import Snapshot
 from despina.engine.config.settings import Settings
-from despina.errors import LoadError, describe
-
-logger = logging.getLogger(__name__)
+from despina.errors import LoadError
 
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
-_HUB_SECONDS = 30
 _GGUF = re.compile(r"(\.gguf|-gguf:\w+)$", re.IGNORECASE)  # a file, or a repository and its variant
 _NO_GGUF = "is in GGUF, which is not supported; use the 16-bit checkpoint, with `quantization` int8 or int4"
 _UNUSED_FILES = ["*/*", "*_results.json", "trainer_state.json"]
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+# A model would load without these, and answer wrongly. The last is for the modules of an embedder.
+_DECISIVE_FILES = [
+    "config.json",
+    "params.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "hf_quant_config.json",
+    "chat_template.j*",
+    "additional_chat_templates/*.jinja",
+    "modules.json",
+    "[0-9]*_*/config.json",
+]
 
 
 def _untagged(entries: dict[str, Any]) -> Any:
@@ -40,48 +46,15 @@ def read_json(path: Path) -> dict[str, Any] | None:
         raise LoadError(f"cannot read {path}: {error}") from error
 
 
-def _download(name: str, files: Iterable[str], revision: str | None, download_dir: str | None) -> list[Path]:
-    """Download the files by name, as transformers does. Some mirrors do not list a repository's tree."""
-    with ThreadPoolExecutor(8) as pool:
-        downloads = {
-            one: pool.submit(hf_hub_download, name, one, revision=revision, cache_dir=download_dir)
-            for one in files
-        }
-    for file, download in downloads.items():
-        if error := download.exception():  # without its template, say, a model would serve and be wrong
-            raise LoadError(f"cannot download {file} of {name}. {describe(error)}") from error
-    return [Path(download.result()) for download in downloads.values()]
-
-
-def fetch(
-    name: str, patterns: list[str], revision: str | None = None, download_dir: str | None = None
-) -> Path:
-    """Return the folder `name`, or that of the hub's model `name` with the files that match `patterns`."""
+def _fetch_small_files(
+    name: str, revision: str | None, download_dir: str | None
+) -> tuple[Path, Snapshot | None]:
+    """Return the folder `name`, or that of the hub's model `name` and the commit that it holds."""
     if (folder := Path(name).expanduser()).is_dir():
-        return folder.absolute()
-    failure = None
-    try:
-        stored = [
-            one.rfilename for one in model_info(name, revision=revision, timeout=_HUB_SECONDS).siblings or ()
-        ]
-    except Exception as error:
-        failure = error
-    else:
-        wanted = filter_repo_objects(stored, allow_patterns=patterns, ignore_patterns=_UNUSED_FILES)
-        if paths := _download(name, wanted, revision, download_dir):
-            return paths[0].parent  # another process may point the cache's branch elsewhere at any time
-    try:
-        cached = snapshot_download(
-            name, revision=revision, cache_dir=download_dir, allow_patterns=[], local_files_only=True
-        )
-    except Exception as error:
-        cause = failure or error
-        raise LoadError(
-            f"{name!r} is no folder, and the hub did not provide it. {describe(cause)}"
-        ) from cause
-    if failure and not isinstance(failure, OfflineModeIsEnabled):  # as transformers does, try what is there
-        logger.warning("Using the files of %s that are in the cache. %s", name, describe(failure))
-    return Path(cached)
+        return folder.absolute(), None
+    snapshot = Snapshot.open(name, revision, download_dir)
+    snapshot.download(_SMALL_FILES, _UNUSED_FILES, may_lack=True)
+    return snapshot.download(_DECISIVE_FILES), snapshot
 
 
 def _with_rope(old: dict[str, Any], new: dict[str, Any] | None) -> dict[str, Any]:
@@ -114,8 +87,8 @@ class Checkpoint:
     name: str
     folder: Path
     tokenizer_folder: Path
-    revision: str | None = None
-    download_dir: str | None = None
+    snapshot: Snapshot | None = None  # if the model is the hub's
+    tokenizer_snapshot: Snapshot | None = None
     model_impl: str = "auto"
     hf_overrides: dict[str, Any] = field(default_factory=dict)
     quantization: str | None = None  # the setting
@@ -125,20 +98,35 @@ class Checkpoint:
         """Fetch the config and tokenizer files only, so a model is refused before gigabytes arrive."""
         if _GGUF.search(settings.model):
             raise LoadError(f"{settings.model} {_NO_GGUF}")
-        folder = fetch(settings.model, _SMALL_FILES, settings.revision, settings.download_dir)
-        tokenizer_folder = folder
+        folder, snapshot = _fetch_small_files(settings.model, settings.revision, settings.download_dir)
+        tokenizer_folder, tokenizer_snapshot = folder, snapshot
         name, revision = settings.tokenizer or settings.model, settings.tokenizer_revision
         if name != settings.model or revision not in (None, settings.revision):
-            tokenizer_folder = fetch(name, _SMALL_FILES, revision, settings.download_dir)
+            tokenizer_folder, tokenizer_snapshot = _fetch_small_files(name, revision, settings.download_dir)
         return cls(
             settings.model,
             folder,
             tokenizer_folder,
-            settings.revision,
-            settings.download_dir,
+            snapshot,
+            tokenizer_snapshot,
             settings.model_impl,
             settings.hf_overrides,
             settings.quantization,
+        )
+
+    def pin(self, settings: Settings) -> Settings:
+        """Return `settings` with commits for revisions, so that ranks and restarts read the same files."""
+        speculative = settings.speculative_config
+        if (draft := settings.speculation) and draft.model and not Path(draft.model).expanduser().is_dir():
+            is_own = (draft.model, draft.revision) == (settings.model, settings.revision)
+            own = self.snapshot if is_own else None
+            snapshot = own or Snapshot.open(draft.model, draft.revision, settings.download_dir)
+            speculative = speculative | {"revision": snapshot.commit}
+        return msgspec.structs.replace(
+            settings,
+            revision=self.snapshot.commit if self.snapshot else settings.revision,
+            tokenizer_revision=self.tokenizer_snapshot.commit if self.tokenizer_snapshot else None,
+            speculative_config=speculative,
         )
 
     def read_json(self, name: str) -> dict[str, Any] | None:
@@ -168,10 +156,10 @@ class Checkpoint:
             # The single file comes first, as in transformers: saving over shards leaves their index behind.
             choices = [[single], sorted(set(index["weight_map"].values()))] if index else [[single]]
             for may_download, names in product([False, True], choices):
-                folder = (
-                    fetch(self.name, names, self.revision, self.download_dir) if may_download else self.folder
-                )
-                if not (missing := [name for name in names if not (folder / name).is_file()]):
-                    return [folder / name for name in names]
+                if may_download and self.snapshot:
+                    # With the index, something matches even if the model is in shards.
+                    self.snapshot.download([*map(glob.escape, names), f"{single}.index.json"], may_lack=True)
+                if not (missing := [name for name in names if not (self.folder / name).is_file()]):
+                    return [self.folder / name for name in names]
             lacks.append(", ".join(missing))
         raise LoadError(f"{self.name} lacks {', and also '.join(lacks)}")

@@ -34,7 +34,8 @@ class Supervisor:
             # The hub's client takes a third of a second to import, so the process starts first.
             from despina.engine.config.checkpoint import Checkpoint
 
-            self.load = Load(settings, Checkpoint.open(settings), device, dict(adapters), num_instances)
+            checkpoint = Checkpoint.open(settings)
+            self.load = Load(checkpoint.pin(settings), checkpoint, device, dict(adapters), num_instances)
         except BaseException as error:
             self.close()
             if isinstance(error, Exception) and not isinstance(error, DespinaError):

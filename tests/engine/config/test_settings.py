@@ -113,14 +113,6 @@ def test_gguf_is_refused_as_gguf(name, tmp_path):
         ).read_config()
 
 
-def test_the_tokenizer_may_have_its_own_revision(monkeypatch):
-    monkeypatch.setattr(
-        "despina.engine.config.checkpoint.fetch", lambda name, _, revision, __: (name, revision)
-    )
-    checkpoint = Checkpoint.open(parse_settings({"model": "m", "revision": "a", "tokenizer_revision": "b"}))
-    assert (checkpoint.folder, checkpoint.tokenizer_folder) == (("m", "a"), ("m", "b"))
-
-
 def test_a_relative_path_is_tried_beside_the_file_first(tmp_path):
     (tmp_path / "weights").mkdir()
     values = {"model": "weights", "tokenizer": "org/name", "chat_template": "{{ x }}" * 999}

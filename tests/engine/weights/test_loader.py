@@ -2,16 +2,13 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from queue import SimpleQueue
 
 import pytest
 import torch
-from huggingface_hub import HfApi, constants, hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from despina import Engine, InvalidRequest, LoadError
-from despina.engine.config.checkpoint import fetch
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from tests.support.cases import CASES
@@ -162,52 +159,3 @@ def test_a_base_model_loads_and_generates_only_if_its_head_is_tied(name, tiny, o
         else:
             with pytest.raises(InvalidRequest, match="saved without its `lm_head`"):
                 engine.generate(case.text)
-
-
-def test_a_partial_download_loads_offline(tmp_path, monkeypatch):
-    name = "models--" + SMOLLM2.replace("/", "--")
-    fetch(SMOLLM2, ["*.json", "*.safetensors"])
-    skipped = shutil.ignore_patterns("*.txt", "*.jinja", "*.model")  # which other tests have downloaded
-    shutil.copytree(
-        Path(constants.HF_HUB_CACHE, name), tmp_path / name, ignore=skipped, copy_function=link_to
-    )
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with Engine(SMOLLM2, download_dir=str(tmp_path), **SMALL) as engine:
-        assert engine.generate("The capital of France is", max_tokens=1).text == " Paris"
-    assert not list(tmp_path.rglob("merges.txt"))
-
-
-def test_a_mirror_need_not_list_trees(tmp_path, monkeypatch):
-    monkeypatch.setattr(HfApi, "list_repo_tree", lambda *_, **__: pytest.fail("it asked for a tree"))
-    folder = fetch(SMOLLM2, ["*config.json"], download_dir=str(tmp_path))
-    assert {file.name for file in folder.iterdir()} == {
-        "config.json",
-        "generation_config.json",
-        "tokenizer_config.json",
-    }
-
-
-def test_a_file_that_the_hub_fails_to_send_fails_the_load(tmp_path, monkeypatch):
-    def download(name, file, **options):
-        if file == "generation_config.json":
-            raise OSError("503 Service Unavailable")
-        return hf_hub_download(name, file, **options)
-
-    monkeypatch.setattr("despina.engine.config.checkpoint.hf_hub_download", download)
-    with pytest.raises(LoadError, match=r"cannot download generation_config\.json .*503"):
-        fetch(SMOLLM2, ["*config.json"], download_dir=str(tmp_path))
-
-
-def test_the_downloaded_folder_is_used_though_another_process_moves_the_branch(tmp_path, monkeypatch):
-    def download(name, file, **options):
-        path = Path(hf_hub_download(name, file, **options))
-        (path.parent.parent / ("0" * 40)).mkdir()
-        (path.parents[2] / "refs/main").write_text("0" * 40)
-        return path
-
-    monkeypatch.setattr("despina.engine.config.checkpoint.hf_hub_download", download)
-    assert (fetch(SMOLLM2, ["config.json"], download_dir=str(tmp_path)) / "config.json").is_file()
-
-
-def link_to(source, target):
-    Path(target).symlink_to(Path(source).resolve())

@@ -1,0 +1,88 @@
+"""Gets a model's files from the Hugging Face hub, or from its cache, all of one commit."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from huggingface_hub import model_info, resolve_revision, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, IncompleteSnapshotError, OfflineModeIsEnabled
+
+from despina.errors import LoadError, describe
+
+logger = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
+_ANSWER_SECONDS = 30
+_RETRY_SECONDS = (1, 2, 4, 8)
+_BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+def _patiently(call: Callable[[], _Result]) -> _Result:
+    """Repeat `call` while the hub is busy. Its client retries neither a branch's lookup nor a file's 503."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            return call()
+        except Exception as error:
+            cause = error if isinstance(error, HfHubHTTPError) else error.__cause__
+            if not isinstance(cause, HfHubHTTPError) or cause.response.status_code not in _BUSY_STATUSES:
+                raise
+        time.sleep(seconds)
+    return call()
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository."""
+
+    name: str
+    commit: str
+    download_dir: str | None
+    is_offline: bool
+
+    @classmethod
+    def open(cls, name: str, revision: str | None, download_dir: str | None) -> "Snapshot":
+        """Find the commit that `revision` stands for. If the hub does not say, the cache does."""
+        resolve = partial(resolve_revision, name, revision=revision, cache_dir=download_dir)
+        try:
+            # Only this call has a time limit, so it is the one to meet a hub that never answers.
+            _patiently(partial(model_info, name, revision=revision, timeout=_ANSWER_SECONDS))
+            return cls(name, _patiently(resolve).resolved, download_dir, is_offline=False)
+        except Exception as error:
+            failure = error
+        try:
+            commit = resolve(local_files_only=True).resolved
+            snapshot_download(
+                name, revision=commit, cache_dir=download_dir, allow_patterns=[], local_files_only=True
+            )
+        except Exception:
+            raise LoadError(
+                f"{name!r} is no folder, and the hub did not provide it. {describe(failure)}"
+            ) from failure
+        if not isinstance(failure, OfflineModeIsEnabled):
+            logger.warning("Using the files of %s that are in the cache. %s", name, describe(failure))
+        return cls(name, commit, download_dir, is_offline=True)
+
+    def download(self, patterns: Sequence[str], ignored: Sequence[str] = (), may_lack: bool = False) -> Path:
+        """Return the commit's folder, with its files that match `patterns` and not `ignored`.
+
+        With `may_lack`, it is no error that an offline cache holds only some of them.
+        """
+        download = partial(
+            snapshot_download,
+            self.name,
+            revision=self.commit,
+            cache_dir=self.download_dir,
+            allow_patterns=list(patterns),
+            ignore_patterns=list(ignored),
+            local_files_only=self.is_offline,
+        )
+        try:
+            return Path(str(_patiently(download)))
+        except Exception as error:
+            if may_lack and isinstance(error, IncompleteSnapshotError):
+                return Path(error.snapshot_path)
+            raise LoadError(f"cannot download the files of {self.name}. {describe(error)}") from error
