@@ -5,6 +5,7 @@ import pytest
 from tests.backend.test_ranks import TWO_RANKS, check
 from tests.support.cases import TEXT_CASES
 from tests.support.oracle import Oracle
+from tests.support.quantized_checkpoints import HYBRID
 from tests.support.server import Server
 
 
@@ -18,7 +19,8 @@ def exact_server(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "way"), [("gptq_act_order", "despina"), ("awq_moe", "despina"), ("mxfp4", "transformers")]
+    ("name", "way"),
+    [("gptq_act_order", "despina"), ("awq_moe", "despina"), ("mxfp4", "transformers"), (HYBRID, "auto")],
 )
 def test_scales_are_cut_with_their_weights(exact_server, name, way, quantized):
     with exact_server.serving(name, quantized / name, TWO_RANKS | {"model_impl": way}):

@@ -17,12 +17,14 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import randomise, text_model
+from tests.support.checkpoints import qwen_vl, randomise, text_model
 from tests.support.media import ROOT
+from tests.support.mixer_models import DELTA_NET, QWEN3_TOWER
 
 LIBRARIES = ROOT / ".venv/formats"
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "vocab_size": 320}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+WHOLE_GROUPS = {"linear_value_head_dim": 8, "intermediate_size": 96}
 MODELS = {
     "qwen2": partial(text_model, hf.Qwen2Config, **SIZES),  # it has biases
     "llama": partial(text_model, hf.LlamaConfig, **SIZES),
@@ -31,6 +33,7 @@ MODELS = {
         text_model, hf.Llama4TextConfig, **SIZES, num_local_experts=4, intermediate_size_mlp=96
     ),
     "gpt_oss": partial(text_model, hf.GptOssConfig, **SIZES, num_local_experts=4, num_experts_per_tok=2),
+    "qwen3_5": partial(qwen_vl, "Qwen3_5", QWEN3_TOWER, DELTA_NET | WHOLE_GROUPS),
 }
 
 
@@ -182,12 +185,39 @@ def compressed_tensors(name, folder, twin, preset, **changes):
     save(twin, {key: model.state_dict()[key] for key in read})
 
 
-def modelopt(name, folder, twin, recipe):
+NVFP4 = {"num_bits": (2, 1), "block_sizes": {-1: 16, "type": "dynamic", "scale_bits": (4, 3)}}
+SMALL_BLOCKS = [
+    {"quantizer_name": "*proj.weight_quantizer", "cfg": {"num_bits": (4, 3), "block_sizes": {-1: 32, -2: 32}}}
+]
+
+
+def mixed_rules(decoder):
+    """As in NVIDIA's Qwen3.6: FP8 in the mixers, and NVFP4 with 16-bit inputs in the MLPs and the head."""
+    rules = [{"quantizer_name": "*in_proj_[ab].*", "enable": False}]
+    for layers in (f"{decoder}*.mlp.*", "*lm_head"):
+        rules.append({"quantizer_name": f"{layers}.weight_quantizer", "cfg": NVFP4, "enable": True})
+        rules.append({"quantizer_name": f"{layers}.input_quantizer", "enable": False})
+    return rules
+
+
+def modelopt_fp8_values(codes, scale):
+    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor
+
+    if scale.dtype == torch.uint8:
+        return MXFP8QTensor(codes.shape, torch.float32, codes).dequantize(scale=scale)
+    matrix = FP8QTensor(codes.shape, torch.float32, codes)
+    if scale.dim() == 4:
+        return matrix.dequantize(scale=scale[:, 0, :, 0], block_sizes={-1: 32, -2: 32})
+    return matrix.dequantize(scale=scale[..., None] if scale.dim() == codes.dim() - 1 else scale)
+
+
+def modelopt(name, folder, twin, recipe, rules=()):
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
 
     (model, _), (_, read) = plain(name, folder), plain(name, twin)
     config = copy.deepcopy(getattr(mtq, recipe)) | {"algorithm": "max"}
+    config["quant_cfg"] += rules
     mtq.quantize(model, config, lambda model: model(torch.arange(20)[None]))
     export_hf_checkpoint(model, torch.bfloat16, export_dir=folder)
     stored = load_file(folder / "model.safetensors")
@@ -202,7 +232,7 @@ def modelopt(name, folder, twin, recipe):
             codes = mtq.qtensor.NVFP4QTensor(shape, torch.float32, codes)
             read[key] = turn(codes.dequantize(scale=turn(scale), double_scale=whole, block_sizes={-1: 16}))
         else:
-            read[key] = turn(mtq.qtensor.FP8QTensor(shape, torch.float32, codes).dequantize(scale=scale))
+            read[key] = turn(modelopt_fp8_values(codes, scale))
     save(twin, read)
 
 
@@ -227,12 +257,25 @@ FORMATS = {
     "modelopt_nvfp4": partial(modelopt, "llama", recipe="NVFP4_DEFAULT_CFG"),
     "modelopt_fp8_stacks": partial(modelopt, "gpt_oss", recipe="FP8_DEFAULT_CFG"),
     "modelopt_nvfp4_stacks": partial(modelopt, "llama4", recipe="NVFP4_DEFAULT_CFG"),
+    "modelopt_fp8_block": partial(
+        modelopt, "llama", recipe="FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", rules=SMALL_BLOCKS
+    ),
+    "modelopt_mxfp8": partial(modelopt, "llama", recipe="MXFP8_DEFAULT_CFG"),
 }
+# These are read into a form that one of the above has, and so run the same kernels.
+OTHER_SPELLINGS = {
+    "modelopt_w4a16": partial(modelopt, "llama", recipe="W4A16_NVFP4_CFG"),
+    "modelopt_fp8_channel": partial(modelopt, "qwen2", recipe="FP8_PER_CHANNEL_PER_TOKEN_CFG"),
+    "modelopt_mixed": partial(modelopt, "llama", recipe="FP8_DEFAULT_CFG", rules=mixed_rules("*")),
+}
+HYBRID = "modelopt_mixed_hybrid"
+CHECKPOINTS = FORMATS | OTHER_SPELLINGS
+CHECKPOINTS[HYBRID] = partial(modelopt, "qwen3_5", recipe="FP8_DEFAULT_CFG", rules=mixed_rules("*language"))
 
 if __name__ == "__main__":
     import peft  # noqa: F401  (before it could see the libraries)
 
     sys.path.append(str(LIBRARIES))
     with torch.no_grad():
-        for key in sys.argv[2:] or FORMATS:
-            FORMATS[key](Path(sys.argv[1], key), Path(sys.argv[1], f"{key}_read"))
+        for key in sys.argv[2:] or CHECKPOINTS:
+            CHECKPOINTS[key](Path(sys.argv[1], key), Path(sys.argv[1], f"{key}_read"))

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from despina.engine.config.checkpoint import Checkpoint
-from despina.engine.config.quantization import read_quantization
+from despina.engine.config.quantization_config import read_quantization
 from despina.engine.layers.spec import ModelSpec
 from despina.engine.tokenization.tekken import load_tekken
 from despina.engine.tokenization.tokenizer import Tokenizer

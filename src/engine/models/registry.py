@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 
 from despina.engine.config.checkpoint import Checkpoint
-from despina.engine.config.quantization import read_quantization
+from despina.engine.config.quantization_config import read_quantization
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.errors import LoadError

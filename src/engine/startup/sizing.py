@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from despina.engine.config.quantization import Quantization
+from despina.engine.config.quantization import Quantization, Scheme
 from despina.engine.config.settings import Settings
 from despina.engine.layers.decoder import Decoder
 from despina.engine.layers.hf_trace import state_shapes
@@ -30,19 +30,21 @@ _DTYPE = torch.bfloat16
 _LOGIT_COPIES = 6  # that the costliest sampling holds at once
 
 
+def _bytes_per_weight(scheme: Scheme) -> float:
+    is_by_group = scheme.group_size and scheme.block_rows == 1
+    return scheme.bits / 8 + ((2 + scheme.has_zeros) / scheme.group_size if is_by_group else 0)
+
+
 def _bytes_saved(decoder: nn.Module, quantization: Quantization | None) -> int:
     """Estimate how much smaller than in 16 bits the layers of `decoder` are."""
     if not (quantization and quantization.schemes):
         return 0
-    scheme = quantization.schemes[0]
-    is_by_group = scheme.group_size and scheme.block_rows == 1
-    size = scheme.bits / 8 + ((2 + scheme.has_zeros) / scheme.group_size if is_by_group else 0)
-    layers = (
-        layer
-        for path, layer in decoder.named_modules(prefix="model")
-        if isinstance(layer, Linear | nn.Linear) and ".layers." in path and not quantization.ignores(path)
-    )
-    saved = int(sum(layer.weight.numel() for layer in layers) * (_DTYPE.itemsize - size))
+    saved = 0
+    for path, layer in decoder.named_modules(prefix="model"):
+        is_matrix = isinstance(layer, Linear | nn.Linear) and ".layers." in path
+        if is_matrix and (scheme := quantization.expected_scheme(path)):
+            weight: Any = layer.weight
+            saved += int(weight.numel() * (_DTYPE.itemsize - _bytes_per_weight(scheme)))
     if isinstance(decoder, Decoder) and not quantization.method:  # the head becomes int8; a tied one, a copy
         saved += decoder.lm_head.weight.numel() if decoder.lm_head else -decoder.embed_tokens.weight.numel()
     return saved

@@ -48,6 +48,13 @@ def _as_scales(stored: Tensor) -> Tensor:
     return stored.bfloat16() if stored.dtype == FP8 else stored
 
 
+def _modelopt_grid(scales: Tensor) -> Tensor:
+    """Lay out ModelOpt's FP8 scales as [rows, columns]. It has [rows], and [rows, 1, columns, 1] for blocks."""
+    if scales.dim() == 1:
+        return scales[:, None]
+    return scales.squeeze(3).squeeze(1) if scales.dim() == 4 else scales
+
+
 class _Reader:
     """Reads one module's `tensors`, by the last part of their names."""
 
@@ -128,14 +135,30 @@ class _Reader:
             choices &= {32 * getattr(self._tensors.get("qzeros"), "shape", [0])[-1] // words.shape[1]}
         codes = _fields(words.T, bits := min(choices, default=4))
         scheme, scales = self._scales("scales", f"int{bits}", codes.shape, turned=True)
-        words, offset = (
-            self._take("qzeros", scales.shape[1], len(scales) * bits // 32),
-            self._config.zero_offset,
-        )
+        words = self._take("qzeros", scales.shape[1], len(scales) * bits // 32)
+        return self._build(scheme, codes, scales, self._gptq_zeros(words, scheme), "g_idx")
+
+    def _gptq_zeros(self, words: Tensor, scheme: Scheme) -> Tensor | None:
+        """Unpack the zero points in `words`, or return None if the matrix is symmetric."""
+        bits, offset = scheme.bits, self._config.zero_offset
+        stored = _fields(words, bits)
+        first, middle = int(stored[0, 0]), 1 << bits - 1
+        if self._may_be_symmetric(scheme) and (stored == first).all():
+            # Writers store the middle code, or one less, whichever format their config names.
+            if first in (middle, middle - 1):
+                return None
+            raise self._fault("qzeros", f"is {first} throughout, but `sym` implies {middle}")
         if self._config.offsets_words:
-            words, offset = words + offset * (0x11111111 if bits == 4 else 0x01010101), 0
-        return self._build(
-            scheme, codes, scales, (_fields(words, bits).T + offset) & (1 << bits) - 1, "g_idx"
+            ones = 0x11111111 if bits == 4 else 0x01010101
+            return _fields(words + offset * ones, bits).T
+        return (stored.T + offset) & (1 << bits) - 1
+
+    def _may_be_symmetric(self, scheme: Scheme) -> bool:
+        """Return whether the config has a symmetric scheme whose scales are laid out as those of `scheme`."""
+        return any(
+            (one.kind, one.group_size, one.block_rows) == (scheme.kind, scheme.group_size, scheme.block_rows)
+            for one in self._config.schemes
+            if not one.has_zeros
         )
 
     def _integers(self, name: str) -> Any:
@@ -150,7 +173,7 @@ class _Reader:
         if getattr(self._tensors.get("weight_zero_point"), "dtype", None) == torch.int32:
             words = self._take("weight_zero_point", -(-rows * bits // 32), scales.shape[1])
             zeros = _fields(words.T, bits).T[:rows]
-        elif "weight_zero_point" in self._tensors or all(one.has_zeros for one in self._config.schemes):
+        elif "weight_zero_point" in self._tensors or not self._may_be_symmetric(scheme):
             unsigned = self._take("weight_zero_point", rows, scales.shape[1]).int() + (1 << bits - 1)
             if (unsigned >> bits).any():
                 raise self._fault("weight_zero_point", f"does not fit in {bits} bits")
@@ -182,6 +205,8 @@ class _Reader:
         )
         if not self._tensors.pop("weight_zero_point", torch.zeros(1)).float().eq(0).all():
             raise self._fault("weight_zero_point", "is not zero, as FP8's must be")
+        if self._config.method == "modelopt" and scale_name in self._tensors:
+            self._tensors[scale_name] = _modelopt_grid(self._tensors[scale_name])
         scheme, scales = self._scales(scale_name, "fp8", (codes := self._take(name)).shape)
         refuse_nan_codes(codes, f"{self._path}.{name}")
         return self._build(scheme, codes, scales, None)
@@ -224,7 +249,7 @@ def _split_experts(
     )
     for suffix, tensor in [(suffixes[0], codes), *tensors.items()]:
         tensor = tensor.flatten().expand(len(codes)) if tensor.numel() == 1 else tensor
-        if len(tensor) != len(codes) or codes.dim() < 3:
+        if len(tensor) != len(codes) or codes.dim() < 3 or (is_turned and tensor.dim() > 3):
             shape = list(tensor.shape)
             raise LoadError(
                 f"the quantised weight's tensor {path}{suffix} has the shape {shape}, not one by expert"
@@ -234,6 +259,15 @@ def _split_experts(
     parts["weight"], (parent, _, name) = parts["weight"].flatten(2), path.rpartition(".")
     for expert in range(len(codes)):
         yield f"{parent}.{expert}.{name}", {part: tensor[expert] for part, tensor in parts.items()}
+
+
+def _refuse_additions(modules: dict[str, dict[str, str]]) -> None:
+    """Raise if a quantised layer has more than a matrix and a bias, such as scales for its inputs' channels."""
+    for path, parts in modules.items():
+        parent, _, name = path.rpartition(".")
+        if len(modules.get(parent, ())) > 1 and name != "bias":
+            tensor = next(iter(parts.values()))
+            raise LoadError(f"the quantised layer {parent} also has {tensor}, which is not supported")
 
 
 def read_quantized(
@@ -248,6 +282,7 @@ def read_quantized(
     for name in (name for name in names if not _UNUSED.fullmatch(name)):
         match = _STACKED.fullmatch(name) or _PART.fullmatch(name)
         modules[match[1] if match else name][match[2] if match else ""] = name
+    _refuse_additions(modules)
     for path, parts in modules.items():
         tensors = {part: read(name) for part, name in parts.items()}
         plain = tensors.get("weight", tensors.get(""))

@@ -46,7 +46,6 @@ def quantized_shapes(model: Any, quantization: Quantization) -> dict[str, Shapes
     """Find the modules that a checkpoint would have as codes, by path. Routers and the head are not."""
     experts = fusable_experts(model)
     in_decoder = set(model.get_decoder().modules())
-    group_size = quantization.schemes[0].group_size or MIN_GROUP
     found = {}
     for path, module in model.named_modules():
         if path in experts:
@@ -56,8 +55,10 @@ def quantized_shapes(model: Any, quantization: Quantization) -> dict[str, Shapes
         else:
             continue
         shapes = {name: (len(matrix), matrix.shape[1]) for name, matrix in matrices.items()}
-        has_whole_groups = all(width % group_size == 0 for _, width in shapes.values())
-        if shapes and has_whole_groups and not quantization.ignores(path):
+        if not shapes or not (scheme := quantization.expected_scheme(path)):
+            continue
+        group_size = scheme.group_size or MIN_GROUP
+        if all(width % group_size == 0 for _, width in shapes.values()):
             found[path] = shapes
     return found
 
@@ -82,6 +83,8 @@ def fill_at_random(
     torch.manual_seed(seed)
     _initialize_the_rest(model, quantized, device)
     for path, shapes in quantized.items():
-        matrices = _RandomMatrices(quantization.schemes[0], shapes, device, seed=f"{seed}.{path}")
+        scheme = quantization.expected_scheme(path)
+        assert scheme is not None
+        matrices = _RandomMatrices(scheme, shapes, device, seed=f"{seed}.{path}")
         attach(model, path, matrices[""].to(_HOST) if "" in shapes else matrices, dtype)
     model.to(_HOST)

@@ -1,13 +1,12 @@
 """Quantised checkpoints, each written by its format's library, against what that library reads back."""
 
 import json
-import shutil
 from functools import cache
 from itertools import product
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from despina import Engine, LoadError
 from despina.engine.config.quantization import Quantization
@@ -16,13 +15,15 @@ from despina.engine.layers.linear import PackedLinearMethod
 from despina.engine.layers.spec import Shard
 from despina.engine.ops.quantized import QuantizedWeight
 from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.weights.files import WeightFiles
 from despina.engine.weights.loader import load_model
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import TEXT_CASES
 from tests.support.checkpoints import edited_copy
+from tests.support.edited_weights import changed, with_gptq_zeros
 from tests.support.harness import SMALL, Harness, run_prompts
 from tests.support.oracle import Oracle, assert_matches, logprob_errors
-from tests.support.quantized_checkpoints import FORMATS
+from tests.support.quantized_checkpoints import CHECKPOINTS, HYBRID
 
 CASE = TEXT_CASES[0]
 both_ways = pytest.mark.parametrize("way", ["auto", "transformers"])
@@ -40,15 +41,8 @@ def holds_codes(layer):
     return isinstance(getattr(layer, "method", None), PackedLinearMethod)
 
 
-def changed(folder, target, change):
-    shutil.copytree(folder, target, dirs_exist_ok=True)
-    change(weights := load_file(folder / "model.safetensors"))
-    save_file({name: one.contiguous() for name, one in weights.items()}, target / "model.safetensors")
-    return target
-
-
 @both_ways
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", CHECKPOINTS)
 def test_a_format_gives_its_own_readers_answers(name, way, quantized, reader, monkeypatch):
     """Exactly with the reference ops, and within the rounding of activations with the CPU's kernels."""
     harness = Harness(quantized / name, model_impl=way)
@@ -80,6 +74,50 @@ def test_fp8_experts_may_be_stored_in_stacks(way, quantized, reader, tmp_path, m
     monkeypatch.setenv("DESPINA_OPS", "reference")
     harness = Harness(changed(quantized / "fp8_moe", tmp_path, stack), model_impl=way)
     harness.check(harness.new_core(), [CASE], reader("fp8_moe"), 4)
+
+
+@pytest.mark.parametrize("quantizer", ["optimum:1.24.0", "gptqmodel:5.7.0"])
+@pytest.mark.parametrize("layout", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize("word", [0x77777777, 0x88888888 - 2**32])
+def test_symmetric_gptq_has_its_zero_in_the_middle(word, layout, quantizer, quantized, tmp_path):
+    folder = with_gptq_zeros(quantized / "gptq", tmp_path / "zeros", word)
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    config |= {"checkpoint_format": layout, "meta": {"quantizer": [quantizer]}}
+    folder = edited_copy(folder, tmp_path / "named", "config.json", quantization_config=config)
+    family = Harness(folder).family
+    expected = load_file(quantized / "gptq_read/model.safetensors")
+    weights = dict(WeightFiles(family).weights(torch.device("cpu")))
+    matrices = {name: one for name, one in weights.items() if isinstance(one, QuantizedWeight)}
+    assert len(matrices) == 14
+    for name, matrix in matrices.items():
+        assert matrix.zeros is None  # which keeps it on the faster kernels
+        torch.testing.assert_close(matrix.dequantize(torch.float32), expected[name])
+
+
+def test_symmetric_gptq_with_another_zero_throughout_is_refused(quantized, tmp_path):
+    """AutoGPTQ would take the stored zero points, and vLLM the middle code."""
+    with pytest.raises(LoadError, match="qzeros is 0 throughout, but `sym` implies 8"):
+        Engine(with_gptq_zeros(quantized / "gptq", tmp_path, 0), **SMALL)
+
+
+@both_ways
+def test_a_quantised_layers_other_tensors_are_never_dropped(way, quantized, tmp_path):
+    def smooth(weights):
+        weights[f"{DOWN}.pre_quant_scale"] = torch.rand(96)
+
+    with pytest.raises(LoadError, match=f"also has {DOWN}.pre_quant_scale"):
+        Engine(changed(quantized / "modelopt_fp8", tmp_path, smooth), **SMALL, model_impl=way)
+
+
+@pytest.mark.parametrize("name", ["modelopt_mixed", HYBRID])
+def test_mixed_precision_is_foreseen_layer_by_layer(name, quantized):
+    """`despina plan` and random weights have only the config."""
+    family = Harness(quantized / name).family
+    weights = WeightFiles(family).weights(torch.device("cpu"))
+    kinds = {path: one.kind for path, one in weights if isinstance(one, QuantizedWeight)}
+    assert kinds.pop("lm_head.weight") == "fp4"
+    assert set(kinds.values()) == {"fp4", "fp8"}
+    assert kinds == {path: family.quantization.expected_scheme(path).kind for path in kinds}
 
 
 def test_transformers_reads_compressed_tensors_as_we_do(quantized, monkeypatch):
@@ -126,6 +164,8 @@ DOWN = "model.layers.1.mlp.down_proj"
         ("awq", f"{DOWN}.scales"),
         ("gptq", f"{DOWN}.qzeros"),
         ("modelopt_fp8", f"{DOWN}.weight_scale"),
+        ("modelopt_fp8_block", f"{DOWN}.weight_scale"),
+        ("modelopt_mixed", f"{DOWN}.weight_scale_2"),
         ("modelopt_nvfp4", f"{DOWN}.weight_scale_2"),
         ("mxfp4", "model.layers.1.mlp.experts.down_proj_scales"),
     ],
@@ -155,6 +195,7 @@ def test_codes_are_never_read_as_values(name, way, quantized, tmp_path):
         ({"quant_method": "gptq", "bits": 3}, "GPTQ of 3 bits is not supported"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "ModelOpt's W4A8_AWQ is not supported"),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "`transform_config` is not"),
+        ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "GPTQ's `rotation` of hadamard is not"),
         ({"quant_method": "gptq"}, "is malformed: KeyError.'bits'"),
         ("awq", "is malformed"),
     ],
