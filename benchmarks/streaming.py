@@ -67,7 +67,7 @@ def delivery(server: Server, folder: Path) -> None:
 def long_queue(server: Server, folder: Path) -> None:
     """All the requests arrive at once, and four run at a time."""
     write_free_model(folder)
-    with server.serving("queue", folder, FREE_SETTINGS | {"max_num_seqs": 4, "num_gpu_blocks_override": 64}):
+    with server.serving("queue", folder, FREE_SETTINGS | {"max_num_seqs": 4, "num_gpu_blocks_override": 128}):
         processes = server.processes()
 
         def kibibytes(key: str) -> int:

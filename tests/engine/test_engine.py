@@ -110,8 +110,9 @@ def test_no_combination_of_settings_breaks_a_request_that_fits(
             assert_output_matches(stream.result(), oracle("idefics3").answer(case, 3))
 
 
-def test_what_could_never_fit_the_pool_is_refused(tiny):
-    with Engine(tiny("llama"), **SMALL | {"num_gpu_blocks_override": 2}) as engine:
+@pytest.mark.parametrize("length", [None, 33])
+def test_what_could_never_fit_the_pool_is_refused(tiny, length):
+    with Engine(tiny("llama"), max_model_len=length, **SMALL | {"num_gpu_blocks_override": 2}) as engine:
         assert len(engine.generate("z" * 31, **LONG).token_ids) == 1
         with pytest.raises(InvalidRequest, match=r"has 33 tokens.*KV pool.*holds 33"):
             engine.generate("z" * 32)
@@ -183,6 +184,14 @@ def test_an_engine_that_nothing_refers_to_closes_itself(tiny):
     ("settings", "message"),
     [
         ({"max_model_len": 5000}, "is 5000, but the model has 1024 positions"),
+        (
+            {"max_model_len": 34, "num_gpu_blocks_override": 2},
+            "`max_model_len` is 34, but .* at most 33 tokens.* raise `num_gpu_blocks_override`",
+        ),
+        (
+            {"max_model_len": 1024, "kv_cache_memory_bytes": 50_000},
+            "`max_model_len` is 1024, but the KV pool .* raise `kv_cache_memory_bytes`",
+        ),
         ({"device": "cuda:99"}, "GPU 99 was asked for"),
         ({"device": "tpu"}, "is not one of"),
         ({"kv_cache_memory_bytes": 10}, "raise `kv_cache_memory_bytes`"),

@@ -1,13 +1,17 @@
 """Drives the scheduler and the runner by hand, so that a test decides exactly what shares a batch."""
 
+import json
 from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+import torch
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.executor.core import EngineCore, load_engine_core
 from despina.engine.inputs.input_processor import prompt_builder
 from despina.engine.inputs.prompt import RawInput
-from despina.engine.inputs.sampling_params import parse_sampling_params
+from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
 from despina.engine.models.registry import load_family
 from despina.engine.runner.kv_pool import KVLayout
 from despina.engine.runner.model_runner import ModelRunner
@@ -98,6 +102,14 @@ class Harness:
         return self.new_core(
             pool.num_blocks - pool.num_free + spare_blocks, block_size, 16, is_exact=True, **options
         )
+
+
+def embed(engine, token_ids):
+    """The vector that a library `engine` would give a server's client."""
+    raw_input = RawInput("", embedding_request=json.dumps({"input": token_ids}).encode())
+    outputs = SimpleQueue()
+    engine._frontend.submit(raw_input, SamplingParams(max_tokens=1), outputs.put)
+    return torch.tensor(json.loads(outputs.get(timeout=60).text))
 
 
 def run_prompts(core, prompts, max_tokens, sampling=GREEDY, filters=(None, None), adapters=None):

@@ -49,16 +49,19 @@ class Expected:
 class Oracle:
     def __init__(self, source):
         self.kind = kind = (config := hf.AutoConfig.from_pretrained(source)).model_type
-        model_class = getattr(hf, config.architectures[0])
-        attention = "sdpa" if isinstance(source, str) else "eager"  # only the slower one applies soft caps
-        self.model = model_class.from_pretrained(source, dtype=torch.float32, attn_implementation=attention)
-        if kind == "mllama":  # Meta's code takes these layers' inputs, and transformers 5 their outputs
-            tower = self.model.model.vision_model
-            tower.intermediate_layers_indices = [index - 1 for index in tower.intermediate_layers_indices]
+        self.model_class = getattr(hf, config.architectures[0])
+        self.load_model(source)
         has_media = hasattr(config, "text_config") or kind == "whisper"
         self.processor = (hf.AutoProcessor if has_media else hf.AutoTokenizer).from_pretrained(source)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self._answers = {}
+
+    def load_model(self, source):
+        attention = "sdpa" if isinstance(source, str) else "eager"  # only the slower one applies soft caps
+        self.model = self.model_class.from_pretrained(source, dtype=torch.float32, attn_implementation=attention)
+        if self.kind == "mllama":  # Meta's code takes these layers' inputs, and transformers 5 their outputs
+            tower = self.model.model.vision_model
+            tower.intermediate_layers_indices = [index - 1 for index in tower.intermediate_layers_indices]
 
     def inputs(self, case):
         text, options = case.text, dict(case.options)

@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 
 from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.embedder import refuse_other_embedders
 from despina.engine.config.quantization_config import read_quantization
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
@@ -104,6 +105,7 @@ def _hf_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str
 
 def load_family(checkpoint: Checkpoint) -> Family:
     """Return our own family for `checkpoint`, or else the one that runs it in transformers' code."""
+    refuse_other_embedders(checkpoint)
     if checkpoint.is_mistral_format and checkpoint.model_impl != "transformers":
         return _imported("pixtral_mistral_format.MistralFormatPixtral")(checkpoint)
     config = checkpoint.read_config()

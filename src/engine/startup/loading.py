@@ -109,6 +109,27 @@ def _count_blocks(
     return num_blocks, headroom
 
 
+def _context_length(
+    limits: SchedulerLimits, max_length: int, settings: Settings, device: torch.device
+) -> int:
+    """Fit `max_length` to the KV pool. A length that the user set is never lowered."""
+    if (fitting := limits.max_tokens()) >= max_length:
+        return max_length
+    if not settings.max_model_len:
+        logger.warning("The KV pool limits a request to %d tokens, of the model's %d", fitting, max_length)
+        return fitting
+    if settings.num_gpu_blocks_override:
+        pool_setting = "num_gpu_blocks_override"
+    elif settings.kv_cache_memory_bytes or device.type == "cpu":
+        pool_setting = "kv_cache_memory_bytes"
+    else:
+        pool_setting = "gpu_memory_utilization"
+    raise LoadError(
+        f"`max_model_len` is {max_length}, but the KV pool holds a request of at most {fitting} tokens; "
+        f"lower it, leave it out, or raise `{pool_setting}`"
+    )
+
+
 def _choose_ops(
     family: Family, settings: Settings, like: Tensor, precision: torch.dtype | None, spec: ModelSpec
 ) -> Ops:
@@ -248,10 +269,7 @@ def _build_runner(
         prefill_budget(model, settings),
         math.inf if settings.max_num_batched_tokens else model.flops_per_token / spec.flops_per_key,
     )
-    context_length = min(max_length, limits.max_tokens())
-    if context_length < max_length:
-        message = "The KV pool limits a request to %d tokens, of the model's %d"
-        logger.warning(message, context_length, max_length)
+    context_length = _context_length(limits, max_length, settings, device)
     sizes = num_blocks, block_size, limits.max_num_reqs, context_length
     runner = _runner_type(model)(
         model, *sizes, lora, max_speculative_rows(limits, device) if settings.speculation else 0

@@ -1,7 +1,8 @@
 """Has transformers load a model, shards it by its `tp_plan`, and swaps our linear layers in."""
 
 import logging
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -44,6 +45,7 @@ from despina.errors import LoadError, describe
 logger = logging.getLogger(__name__)
 
 PROOF_LENGTH = 10
+_LAYER = re.compile(r".*?\.\d+(?=\.)")  # the start of a weight's name, up to the number of its layer
 
 
 class HfModel(Model):
@@ -63,6 +65,25 @@ class HfModel(Model):
 def _on_meta(family: HfFamily, dtype: torch.dtype) -> Any:
     with torch.device("meta"):
         return family.model_class._from_config(deepcopy(family.config), dtype=dtype)
+
+
+def _left_over(model: nn.Module, unexpected: Iterable[str], is_quantized: bool) -> list[str]:
+    """Return the `unexpected` weights that a layer was trained with, and would run without.
+
+    Those outside the layers are other heads or further layers, such as MTP's. Old checkpoints store masks
+    under the name `bias`, and GPTQ gives every linear layer a bias of zeros.
+    """
+    modules = dict(model.named_modules())
+
+    def is_needed(name: str) -> bool:
+        if not (layer := _LAYER.match(name)) or layer[0] not in modules:
+            return False
+        owner, _, kind = name.rpartition(".")
+        if kind == "bias":
+            return isinstance(modules.get(owner), nn.Linear) and not is_quantized
+        return kind == "weight"
+
+    return sorted(filter(is_needed, unexpected))
 
 
 def _read(family: HfFamily, dtype: torch.dtype, device: torch.device) -> tuple[Any, bool]:
@@ -87,6 +108,11 @@ def _read(family: HfFamily, dtype: torch.dtype, device: torch.device) -> tuple[A
         raise LoadError(
             f"the weights of {family.checkpoint.name} do not match its config; "
             f"missing: {format_names(missing)}"
+        )
+    if left_over := _left_over(model, report["unexpected_keys"], is_quantized=bool(codes)):
+        raise LoadError(
+            f"the weights of {family.checkpoint.name} do not match its config; "
+            f"left over: {format_names(left_over)}"
         )
     if not (has_head := not report["missing_keys"]):
         logger.warning(

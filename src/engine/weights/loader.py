@@ -1,5 +1,6 @@
 """Builds a family's modules on the device, and streams its weights into them one tensor at a time."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -33,9 +34,13 @@ from despina.engine.ops.slow_paths import report_unquantized
 from despina.engine.weights.files import WeightFiles
 from despina.errors import LoadError
 
+logger = logging.getLogger(__name__)
+
 # Old checkpoints store these, though they follow from the config.
 _DERIVED = re.compile(r"\.(inv_freq|position_ids)$")
-_HEAD = "decoder.lm_head."
+# Training leaves these beside the model, as TRL does its value head. Neither logits nor embeddings pass them.
+_OTHER_HEADS = ("v_head.", "value_head.", "score.", "classifier.", "qa_outputs.", "medusa_head.")
+_HEAD, _EMBEDDINGS = "decoder.lm_head.", "decoder.embed_tokens."
 
 
 class Model(nn.Module):
@@ -156,7 +161,12 @@ def _converted(family: Family, name: str, weight: Matrix) -> Iterable[tuple[str,
     ]
 
 
-def fill_weights(model: Model | nn.ModuleDict, family: Family, weights: Iterable[tuple[str, Matrix]]) -> None:
+def fill_weights(
+    model: Model | nn.ModuleDict,
+    family: Family,
+    weights: Iterable[tuple[str, Matrix]],
+    head_as_embeddings: bool = False,
+) -> None:
     """Load `weights` into `model`. Raise unless they fill each parameter exactly once, with none extra."""
     slots, left_over, lacks_encoder = (
         _weight_slots(model),
@@ -165,6 +175,8 @@ def fill_weights(model: Model | nn.ModuleDict, family: Family, weights: Iterable
     )
     for stored_name, weight in weights:
         renamed = rename_weight(family, stored_name)
+        if head_as_embeddings:
+            renamed = renamed.replace(_HEAD, _EMBEDDINGS)
         if _DERIVED.search(stored_name) or (lacks_encoder and renamed.startswith("encoder.")):
             continue
         for name, tensor in _converted(family, renamed, weight):
@@ -254,12 +266,21 @@ def load_model(
     def full(name: str) -> str:
         return name if has_prefix or name.startswith("lm_head.") else f"model.{name}"
 
-    stores_head = any(rename_weight(family, full(name)).startswith(_HEAD) for name in files.names)
+    def stores(part: str) -> bool:
+        return any(rename_weight(family, full(name)).startswith(part) for name in files.names)
+
+    # Of two tied weights, safetensors' `save_model` keeps the one whose name sorts first, which is the head.
+    head_as_embeddings = cast(DecoderSpec, family.decoder_spec()).tied_head and not stores(_EMBEDDINGS)
+    stores_head = stores(_HEAD) and not head_as_embeddings
     model = _model_to_fill(family, ops, device, dtype, stores_head, shard, is_random=False)
     decoder = cast(Decoder, model.decoder)
-    if decoder.lm_head and not (stores_head or has_prefix):
+    if decoder.lm_head and not stores_head:
         decoder.lm_head, model.can_generate = None, False
-    fill_weights(model, family, ((full(name), weight) for name, weight in files.weights(device)))
+        logger.warning("%s has no weights for its head, so it gives only embeddings", family.checkpoint.name)
+    weights = (
+        (full(name), weight) for name, weight in files.weights(device) if not name.startswith(_OTHER_HEADS)
+    )
+    fill_weights(model, family, weights, head_as_embeddings)
     head, table = decoder.lm_head and _loaded(decoder.lm_head), _loaded(decoder.embed_tokens)
     if isinstance(head, Tensor) and isinstance(table, Tensor) and torch.equal(head, table):
         decoder.lm_head = None  # a tied head that was stored all the same

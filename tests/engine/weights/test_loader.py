@@ -1,19 +1,15 @@
-import json
 import shutil
 import subprocess
 import sys
-from queue import SimpleQueue
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from despina import Engine, InvalidRequest, LoadError
-from despina.engine.inputs.prompt import RawInput
-from despina.engine.inputs.sampling_params import SamplingParams
 from tests.support.cases import CASES
 from tests.support.checkpoints import edited_copy
-from tests.support.harness import SMALL, Harness
+from tests.support.harness import SMALL, Harness, embed
 from tests.support.oracle import Case, Oracle, assert_output_matches
 from tests.support.real_models import SMOLLM2
 
@@ -146,13 +142,10 @@ def test_a_base_model_loads_and_generates_only_if_its_head_is_tied(name, tiny, o
     )
     model.base_model.save_pretrained(folder)
     assert not any(key.startswith(("model.", "lm_head.")) for key in load_file(folder / "model.safetensors"))
-    token_ids, outputs = oracle(name).answer(case, 4).prompt_ids, SimpleQueue()
+    token_ids = oracle(name).answer(case, 4).prompt_ids
     with Engine(folder, **SMALL) as engine:
-        raw_input = RawInput("", embedding_request=json.dumps({"input": token_ids}).encode())
-        engine._frontend.submit(raw_input, SamplingParams(max_tokens=1), outputs.put)
         state = model.base_model(torch.tensor([token_ids])).last_hidden_state[0, -1]
-        vector = torch.tensor(json.loads(outputs.get(timeout=60).text))
-        torch.testing.assert_close(vector, state / state.norm(), atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(embed(engine, token_ids), state / state.norm(), atol=1e-5, rtol=1e-4)
         if model.lm_head.weight is model.get_input_embeddings().weight:
             output = engine.generate(case.text, max_tokens=4, logprobs=1, ignore_eos=True)
             assert_output_matches(output, oracle(name).answer(case, 4))
