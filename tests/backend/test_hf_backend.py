@@ -41,7 +41,9 @@ def test_two_ranks_follow_the_models_own_plan(server, tmp_path):
     """OLMo 2's has all four kinds of layer: its attention gathers and splits, and its MLP does not."""
     size = 128 * torch.get_num_threads()  # so that each rank's MLP is fused
     folder = save_tiny_model("olmo2", tmp_path / "model", attention_bias=True, intermediate_size=size)
-    adapted = adapted_oracle(folder, tmp_path / "adapter", 0, target_modules="all-linear")
+    adapted = adapted_oracle(
+        folder, tmp_path / "adapter", 0, target_modules="all-linear", modules_to_save=["lm_head", "norm"]
+    )
     add_model(server.repository, "planned", {"model": folder, "enable_lora": True, **TWO_RANKS})
     (server.repository / "planned/1/multi_lora.json").write_text(
         json.dumps({"own": str(tmp_path / "adapter")})

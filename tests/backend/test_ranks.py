@@ -45,9 +45,18 @@ def decoder_weights(model):
     return {*model.model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
 
 
-@pytest.mark.parametrize("name", ["paligemma", "pixtral", "fuyu", "mllama"])
+ADAPTERS = {
+    "paligemma": {"target_modules": ["q_proj", "v_proj", "o_proj", "embed_tokens", "lm_head"]},
+    "pixtral": {"modules_to_save": ["embed_tokens", "lm_head", "norm", "multi_modal_projector"]},
+    "fuyu": {"target_modules": "all-linear", "modules_to_save": ["dense"], "bias": "all", "lora_bias": True},
+    "mllama": {"target_modules": "all-linear"},
+}
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+@pytest.mark.parametrize("name", ADAPTERS)
 def test_two_ranks_answer_as_one_does_with_half_the_weights_each(server, tiny, oracle, name, tmp_path):
-    adapted = adapted_oracle(tiny(name), tmp_path, 0)
+    adapted = adapted_oracle(tiny(name), tmp_path, 0, **ADAPTERS[name])
     add_model(
         server.repository, model := f"{name}_ranks", {"model": tiny(name), "enable_lora": True, **TWO_RANKS}
     )

@@ -11,9 +11,21 @@ EVERY_MATRIX = (
 )
 
 
-def adapted_oracle(checkpoint, folder, seed, **config):
-    oracle = Oracle(checkpoint)
+def save_adapter(model, folder, seed, safe_serialization=True, **config):
+    """Adapt `model` in place. Whole modules and biases change too, as in training."""
     torch.manual_seed(seed)
     config = {"r": 4, "lora_alpha": 6, "target_modules": EVERY_MATRIX, "init_lora_weights": False} | config
-    peft.get_peft_model(oracle.model, peft.LoraConfig(**config)).eval().save_pretrained(folder)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**config)).eval()
+    for name, weight in adapted.named_parameters():
+        if "lora_embedding_B" in name:  # PEFT's would drown the embeddings
+            weight.data *= 0.02
+        elif weight.requires_grad and ".lora_" not in name:
+            weight.data += 0.3 * weight.data.std().nan_to_num() * torch.randn_like(weight)
+    adapted.save_pretrained(folder, safe_serialization=safe_serialization)
+    return adapted
+
+
+def adapted_oracle(checkpoint, folder, seed, **config):
+    oracle = Oracle(checkpoint)
+    save_adapter(oracle.model, folder, seed, **config)
     return oracle

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
+from transformers.pytorch_utils import Conv1D
 
 from despina.engine.layers.decoder import Obstacle, PagedDecoder
 from despina.engine.layers.hf_hooks import using_ops
@@ -150,6 +151,12 @@ class HfDecoder(PagedDecoder):
         if not trace.has_rows_by_token:
             self.replay_obstacle = Obstacle("it has a layer whose rows are not the step's tokens")
         self.per_token_paths: list[str] = []  # of the linear layers with a row for each token
+        # For LoRA, by path: the outputs of the layers that a text goes through, and GPT-2's kind of layer.
+        modules, self.num_traced_tokens = dict(model.named_modules()), trace.num_tokens
+        self.traced_shapes = {
+            path: trace.shape_of[one] for path, one in modules.items() if one in trace.shape_of
+        }
+        self.transposed_paths = [path for path, one in modules.items() if isinstance(one, Conv1D)]
         set_attention(model, _PAGED)
         for module in model.modules():
             module.__dict__["paged_step"] = self._step

@@ -42,6 +42,8 @@ class Trace:
     body: Any = None  # the module that makes the hidden states
     output: Any = None  # the body's
     rows_of: dict[nn.Module, int] = field(default_factory=dict)  # for each module without children that ran
+    shape_of: dict[nn.Module, tuple[int, ...]] = field(default_factory=dict)  # of the same modules' outputs
+    num_tokens: int = _NUM_TOKENS
     soft_cap: float | None = None
     has_sinks: bool = False
     wait: Wait | None = None  # a step's first wait for the device
@@ -178,6 +180,7 @@ def _note_call(trace: Trace, module: nn.Module, arguments: Any, output: Any) -> 
         trace.body, trace.output = module, output
     elif torch.is_tensor(output) and output.dim() and not next(module.children(), None):
         trace.rows_of[module] = output.numel() // max(output.shape[-1], 1)
+        trace.shape_of[module] = tuple(output.shape)
 
 
 @torch.inference_mode(False)  # in which views forget their base

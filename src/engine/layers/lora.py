@@ -1,14 +1,21 @@
-"""A linear layer with LoRA, for several adapters and the base model in one batch.
+"""Layers that adapters change, for several adapters and the base model in one batch.
 
 The adapters in use sit in slots. A layer multiplies by the weights of all slots at once, and zeroes what is
-not a token's own. So a step's shapes do not depend on its adapters, and a CUDA graph can capture it.
+not a token's own. So a step's shapes do not depend on its adapters, and a CUDA graph can capture it. Where
+an adapter has a whole layer of its own, that runs on all rows, and the adapter's rows keep its result.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from despina.engine.layers.linear import Linear
+
+_Copy = TypeVar("_Copy")
 
 
 class LoRAWeights(NamedTuple):
@@ -16,40 +23,156 @@ class LoRAWeights(NamedTuple):
     b: Tensor  # [out_size, rank], scaled
 
 
+class LinearChange(NamedTuple):
+    """What one adapter does to this rank's share of a linear layer."""
+
+    pair: LoRAWeights
+    matrices: list[tuple[slice, Tensor]]  # those that it replaces, each with its outputs
+    added_bias: Tensor
+
+
+class Selection(NamedTuple):
+    adapters: Tensor  # [rows]: the number of each row's adapter; 0 is the base model
+    is_other_slot: Tensor  # [rows, slots, 1]
+    present: Container[int]  # the adapters that a row may have
+
+    def each(self, copies: Mapping[int, _Copy]) -> Iterator[tuple[Tensor, _Copy]]:
+        """Yield the present adapters' `copies`, each after a mask [rows, 1] of its rows."""
+        for adapter, copy in copies.items():
+            if adapter in self.present:
+                yield (self.adapters == adapter)[:, None], copy
+
+
 class LoRAMapping:
-    """Which slot each token of the current step uses. All layers share one."""
+    """Which adapter each row of the current call uses. All of a decoder's layers share one."""
 
-    is_other_slot: Tensor | None = None  # [tokens, slots, 1]; None if all tokens use the base model
+    selection: Selection | None = None  # None if all rows use the base model
 
 
-class LoRALinear(nn.Module):
-    """Adds LoRA to `base`. All adapters' weights stay on the host; the slots are on the device of `like`."""
+class Slots:
+    """One layer's A and B matrices. All adapters' stay on the host; the slots are on the device of `like`."""
 
-    def __init__(
-        self, base: Linear, adapters: list[LoRAWeights], num_slots: int, mapping: LoRAMapping, like: Tensor
-    ) -> None:
-        super().__init__()
-        self.base, self._mapping = base, mapping
-        self._stored = [(a.to(like.dtype), b.to(like.dtype)) for a, b in adapters]
+    def __init__(self, pairs: Sequence[LoRAWeights], num_slots: int, like: Tensor) -> None:
+        self._stored = [(a.to(like.dtype), b.to(like.dtype)) for a, b in pairs]
         if like.is_cuda:  # so that filling a slot does not wait for the step under way
             self._stored = [(a.pin_memory(), b.pin_memory()) for a, b in self._stored]
-        rank = -(-max(len(a) for a, _ in adapters) // 8) * 8  # tensor cores want multiples of 8
-        self._a = like.new_zeros(num_slots, rank, base.in_size)
-        self._b = like.new_zeros(base.out_size, num_slots, rank)
-
-    @property
-    def weight(self) -> Tensor:
-        return self.base.weight  # transformers' code reads its dtype
+        self.rank = -(-max(len(a) for a, _ in pairs) // 8) * 8  # tensor cores want multiples of 8
+        self._a = like.new_zeros(num_slots, self.rank, pairs[0].a.shape[1])
+        self._b = like.new_zeros(len(pairs[0].b), num_slots, self.rank)
 
     def fill(self, slot: int, adapter: int) -> None:
         a, b = self._stored[adapter - 1]
         self._a[slot].zero_()[: len(a)].copy_(a, non_blocking=True)
         self._b[:, slot].zero_()[:, : len(a)].copy_(b, non_blocking=True)
 
+    def add_product(self, output: Tensor, x: Tensor, selection: Selection) -> None:
+        self._add(output, x @ self._a.flatten(0, 1).T, selection)
+
+    def add_look_up(self, output: Tensor, token_ids: Tensor, selection: Selection) -> None:
+        self._add(output, self._a.flatten(0, 1).T.index_select(0, token_ids), selection)
+
+    def _add(self, output: Tensor, low_rank: Tensor, selection: Selection) -> None:
+        by_slot = low_rank.view(len(output), *self._a.shape[:2])
+        output.addmm_(by_slot.masked_fill_(selection.is_other_slot, 0).flatten(1), self._b.flatten(1).T)
+
+
+class _Wrapper(nn.Module):
+    def __init__(self, base: nn.Module, mapping: LoRAMapping) -> None:
+        super().__init__()
+        self.base: Any = base
+        self._mapping = mapping
+
+    def __getattr__(self, name: str) -> Any:
+        """Pass on the attributes of the base layer: transformers' code reads some, such as `weight`."""
+        base = self._modules.get("base")
+        return base if name == "base" and base is not None else getattr(base, name)
+
+
+class LoRALinear(_Wrapper):
+    def __init__(
+        self, base: Linear, changes: list[LinearChange], num_slots: int, mapping: LoRAMapping, like: Tensor
+    ) -> None:
+        super().__init__(base, mapping)
+        self.slots = Slots([change.pair for change in changes], num_slots, like)
+        self._matrices = {
+            adapter: [(outputs, matrix.to(like)) for outputs, matrix in change.matrices]
+            for adapter, change in enumerate(changes, 1)
+            if change.matrices
+        }
+        biases = torch.stack([torch.zeros(base.out_size), *(change.added_bias for change in changes)])
+        self._added_biases = biases.to(like) if biases.any() else None  # by adapter
+
     def forward(self, x: Tensor) -> Tensor:
-        output = self.base.method.apply(self.base, x := self.base.own_inputs(x))
-        if (is_other_slot := self._mapping.is_other_slot) is not None:
-            rows, summed = x.reshape(len(is_other_slot), -1), output.view(len(is_other_slot), -1)
-            low_rank = (rows @ self._a.flatten(0, 1).T).view(len(rows), *self._a.shape[:2])
-            summed.addmm_(low_rank.masked_fill_(is_other_slot, 0).flatten(1), self._b.flatten(1).T)
-        return self.base.join_ranks(output)
+        base = self.base
+        output = base.method.apply(base, x := base.own_inputs(x))
+        if selection := self._mapping.selection:
+            self._adapt(output.view(-1, output.shape[-1]), x.reshape(-1, x.shape[-1]), selection)
+        return base.join_ranks(output)
+
+    def _adapt(self, output: Tensor, x: Tensor, selection: Selection) -> None:
+        bias = self.base.bias
+        for is_own, matrices in selection.each(self._matrices):
+            for outputs, matrix in matrices:
+                own = F.linear(x, matrix, None if bias is None else bias[outputs].to(x.dtype))
+                output[:, outputs] = torch.where(is_own, own, output[:, outputs])
+        if self.slots.rank:
+            self.slots.add_product(output, x, selection)
+        if self._added_biases is not None:
+            output += self._added_biases.index_select(0, selection.adapters)
+
+
+class LoRAEmbedding(_Wrapper):
+    """Embeddings with LoRA. `copies` are the tables of the adapters that have their own."""
+
+    def __init__(
+        self, base: nn.Module, slots: Slots, copies: Mapping[int, nn.Module], mapping: LoRAMapping
+    ) -> None:
+        super().__init__(base, mapping)
+        self.slots, self._copies = slots, copies
+        self._look_up: Callable[[Tensor], Tensor] = getattr(base, "embed", base.__call__)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        output = self._look_up(token_ids)
+        if selection := self._mapping.selection:
+            rows, token_ids = output.view(-1, output.shape[-1]), token_ids.flatten()
+            for is_own, copy in selection.each(self._copies):
+                rows.copy_(torch.where(is_own, copy(token_ids), rows))
+            if self.slots.rank:
+                self.slots.add_look_up(rows, token_ids, selection)
+        return output
+
+    forward = embed
+
+
+class LayerWithCopies(_Wrapper):
+    """A layer, such as a norm, of which adapters have their own `copies`.
+
+    Its output is `num_blocks` blocks, such as heads, each of which has the tokens in order.
+    """
+
+    def __init__(
+        self, base: nn.Module, copies: Mapping[int, nn.Module], num_blocks: int, mapping: LoRAMapping
+    ) -> None:
+        super().__init__(base, mapping)
+        self._copies, self._num_blocks = copies, num_blocks
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        selection = self._mapping.selection
+        if not selection:
+            return self.base(*inputs, **options)
+        # On copies of the inputs, since our norms add to the residual in place.
+        others = [
+            (is_own, copy(*tree_map_only(Tensor, Tensor.clone, inputs), **options))
+            for is_own, copy in selection.each(self._copies)
+        ]
+        result = self.base(*inputs, **options)
+        for is_own, own in others:
+            if isinstance(result, tuple):  # with the residual, which no weight changes
+                result = self._chosen(is_own, own[0], result[0]), *result[1:]
+            else:
+                result = self._chosen(is_own, own, result)
+        return result
+
+    def _chosen(self, is_own: Tensor, own: Tensor, other: Tensor) -> Tensor:
+        shape = (self._num_blocks, len(is_own), -1)
+        return torch.where(is_own, own.reshape(shape), other.reshape(shape)).reshape(other.shape)

@@ -3,13 +3,14 @@
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from cachetools import LRUCache
 from torch import Tensor
 
 from despina.engine.runner.encoder_runner import EncoderRunner, can_join
+from despina.engine.runner.lora_layers import EncoderVariant
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.request import MediaItem
 from despina.engine.weights.loader import Model
@@ -62,8 +63,11 @@ class EncoderCache:
     unfinished prompt, so it is among the most recently used when the next chunk needs it.
     """
 
-    def __init__(self, model: Model, transfer: Transfer) -> None:
-        self.runner, self._transfer = EncoderRunner(model, transfer), transfer
+    def __init__(
+        self, model: Model, transfer: Transfer, variants: Mapping[int, EncoderVariant] | None = None
+    ) -> None:
+        """`variants` has the adapters that change the encoder, by their numbers."""
+        self.runner, self._transfer = EncoderRunner(model, transfer, variants or {}), transfer
         # An item larger than the cache takes all of it. Otherwise each of its chunks would encode it anew.
         self._embeddings: LRUCache[bytes, Tensor] = LRUCache(
             ENCODER_CACHE_BYTES, lambda rows: min(rows.nbytes, ENCODER_CACHE_BYTES)

@@ -1,6 +1,6 @@
 """Runs a media encoder on a batch of items: whole, a few layers at a time, or as a graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from despina.engine.layers.pixels import PIXEL_TABLE, normalise
 from despina.engine.layers.tower import BLOCK_SIZE, Encoder, Layers
 from despina.engine.layers.transformer import AttentionInputs
 from despina.engine.ops.interface import Recorder, Replay
+from despina.engine.runner.lora_layers import EncoderVariant
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.request import MediaItem
 from despina.engine.weights.loader import Model
@@ -31,8 +32,21 @@ def run_to_end(layers: Layers) -> Tensor:
         return end.value
 
 
+def _adapted(layers: Layers, variant: EncoderVariant) -> Layers:
+    """Run `layers` as `variant`. While they pause, the encoder is the base model's."""
+    while True:
+        with variant.applied():
+            try:
+                next(layers)
+            except StopIteration as end:
+                return end.value
+        yield
+
+
 def can_join(first: MediaItem, second: MediaItem) -> bool:
     """Return whether two items can share a batch. A video's frames may differ from images in form."""
+    if first.adapter != second.adapter:
+        return False
     return first.inputs.keys() == second.inputs.keys() and all(
         np.array_equal(array, second.inputs[name])
         if name == PIXEL_TABLE
@@ -49,8 +63,8 @@ class _Graph(NamedTuple):
 
 
 class EncoderRunner:
-    def __init__(self, model: Model, transfer: Transfer) -> None:
-        self._model, self._transfer = model, transfer
+    def __init__(self, model: Model, transfer: Transfer, variants: Mapping[int, EncoderVariant]) -> None:
+        self._model, self._transfer, self._variants = model, transfer, variants
         self.graphs: dict[int, _Graph] = {}  # by the number of images, tiles or clips
         self.max_batch_rows = _MAX_BATCH_ROWS[model.device.type]
         spec = model.encoder.spec if model.encoder else None
@@ -73,6 +87,8 @@ class EncoderRunner:
         """Encode `items` together, pausing after each layer. A graph runs them all at once."""
         batch = [item.inputs for item in items]
         inputs, encoder = self._upload(batch), self.encoder
+        if adapter := items[0].adapter:  # the graphs are the base model's
+            return (yield from _adapted(encoder(self._attention(batch), **inputs), self._variants[adapter]))
         if encoder.fixed_input and may_replay:
             name, shape = encoder.fixed_input
             if inputs[name].shape[1:] == shape and (graph := self.graphs.get(len(inputs[name]))):

@@ -1,6 +1,7 @@
 """The decoder's steps as graphs: one launch in place of hundreds."""
 
 from bisect import bisect_left
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -101,13 +102,13 @@ class DecoderGraphs:
         inputs = step_inputs(tensors, self._pool, bounds, plans)
 
         def step() -> None:
-            if self._adapters:
-                self._adapters.select(inputs.adapters if key.has_lora else None)
             hidden, token_ids = self._hidden[:size], inputs.token_ids
             if not self._is_on_host:
                 token_ids = self._device_tokens.resolve(token_ids)
-            embeddings = self._embeddings[:size] if key.is_mixed else decoder.embed(token_ids)
-            hidden.copy_(decoder(embeddings, replace(inputs, token_ids=token_ids), self._pool.layers))
+            lora = self._adapters if key.has_lora else None
+            with lora.selected(inputs.adapters) if lora else nullcontext():
+                embeddings = self._embeddings[:size] if key.is_mixed else decoder.embed(token_ids)
+                hidden.copy_(decoder(embeddings, replace(inputs, token_ids=token_ids), self._pool.layers))
 
         return _Graph(record(step, size), inputs, plans)
 

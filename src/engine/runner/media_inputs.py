@@ -1,6 +1,7 @@
 """Brings a step's media to the decoder: as embeddings among its tokens, or as keys for cross-attention."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch.nn.functional as F
@@ -22,16 +23,16 @@ Failures = dict[int, DespinaError]  # by request index
 Encode = Callable[[list[tuple[int, MediaItem]], Failures], dict[bytes, Tensor]]
 
 
-def embed_with_media(
+def insert_media(
     decoder: PagedDecoder,
-    token_ids: Tensor,
+    embeddings: Tensor,
     prompt_chunks: list[PromptChunk],
     table: RequestTable,
     encode: Encode,
     upload: Upload,
     failures: Failures,
 ) -> Tensor:
-    """Embed a step's tokens, and write the media's embeddings over their placeholders."""
+    """Write the media's embeddings over their placeholders, among the `embeddings` of a step's tokens."""
     inline = [
         (chunk, item)
         for chunk in prompt_chunks
@@ -40,7 +41,6 @@ def embed_with_media(
     ]
     # A request whose media fail goes through the step with the others, and the scheduler then drops it.
     encoded = encode([(chunk.req_index, item) for chunk, item in inline], failures)
-    embeddings = decoder.embed(token_ids)
     if decoder.spec.num_deepstack:
         embeddings = F.pad(embeddings, (0, decoder.spec.media_size - decoder.spec.hidden_size))
     for chunk, item in inline:
@@ -57,7 +57,7 @@ def store_cross_keys(
     table: RequestTable,
     pool: KVPool,
     encode: Encode,
-    select_adapters: Callable[[np.ndarray], None],
+    with_adapters: Callable[[np.ndarray], AbstractContextManager[None]],
     upload: Upload,
     failures: Failures,
 ) -> None:
@@ -76,5 +76,5 @@ def store_cross_keys(
         for req_index, item in batch:
             if req_index not in failures:
                 slots = table.block_tables[cross_group].slots(req_index, item.positions, pool.block_size)
-                select_adapters(np.full(len(slots), table.adapters[req_index]))
-                decoder.store_cross_keys(encoded[item.key], upload(slots), pool.layers)
+                with with_adapters(np.full(len(slots), table.adapters[req_index])):
+                    decoder.store_cross_keys(encoded[item.key], upload(slots), pool.layers)

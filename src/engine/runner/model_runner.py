@@ -16,8 +16,9 @@ from despina.engine.runner.graphs import DecoderGraphs
 from despina.engine.runner.kv_pool import KVLayout, KVPool
 from despina.engine.runner.layout import StepLayout, active_groups, step_inputs
 from despina.engine.runner.lora_manager import LoRAManager
-from despina.engine.runner.media_inputs import embed_with_media, store_cross_keys
+from despina.engine.runner.media_inputs import insert_media, store_cross_keys
 from despina.engine.runner.request_table import RequestTable
+from despina.engine.runner.row_adapters import RowAdapters
 from despina.engine.runner.samples import Samples
 from despina.engine.runner.sampling.prompt_logprobs import PromptScorer
 from despina.engine.runner.sampling.sampler import Sampler
@@ -78,8 +79,9 @@ class ModelRunner:
         self.request_table = RequestTable(max_num_reqs, context_length, self.pool)
         self.device_tokens = DeviceTokens(max_num_reqs, device)
         self.sampler = Sampler(self.request_table, self.transfer, model.ops, self.device_tokens)
-        self.encoder_cache = EncoderCache(model, self.transfer)
-        self._scorer = PromptScorer(self.request_table, self.transfer, model.decoder.logits)
+        self.encoder_cache = EncoderCache(model, self.transfer, adapters.variants if adapters else None)
+        self._row_adapters = RowAdapters(model.decoder, adapters, self.request_table, self.transfer.upload)
+        self._scorer = PromptScorer(self.request_table, self.transfer, self._row_adapters.logits)
         self.graphs: DecoderGraphs | None = None
         shapes, planner = spec.op_shapes(device, model.dtype, block_size), model.ops.attention_planner
         self._planners = [planner(one.fit(shapes)) for one in self.pool.layout.specs] if planner else []
@@ -144,7 +146,7 @@ class ModelRunner:
         req_indices, depths, hidden = self._hidden_states(scheduled, failures)
         count = len(depths) - np.count_nonzero(depths)
         self.sampled_from = req_indices[:count], hidden[:count]
-        logits = self.model.decoder.logits(hidden)
+        logits = self._row_adapters.logits(hidden, req_indices)
         if scheduled.encode_ahead:
             self.encoder_cache.advance(scheduled.encode_ahead, scheduled.encoder_budget)
         previous = self.collect()
@@ -282,22 +284,23 @@ class ModelRunner:
             table=table,
             pool=self.pool,
             encode=self._encode,
-            select_adapters=self._select_adapters,
+            with_adapters=self._row_adapters.given,
             upload=upload,
             failures=failures,
         )
         token_ids = self.device_tokens.resolve(upload(layout.arrays.token_ids))
         if shift:
             shift.correct_tokens(token_ids)
-        embeddings = embed_with_media(
-            decoder, token_ids, layout.prompt_chunks, table, self._encode, upload, failures
+        arrays = layout.arrays
+        with self._row_adapters.given(arrays.adapters):
+            embeddings = decoder.embed(token_ids)
+        embeddings = insert_media(
+            decoder, embeddings, layout.prompt_chunks, table, self._encode, upload, failures
         )
         if graphs:
             return _chosen(graphs.run(layout, shift, embeddings), rows)
-        arrays = layout.arrays
         planned = active_groups(self.pool.layout.groups, layout.bounds) if self._planners else []
         plans = {group: self._planners[group].plan(arrays.key_ranges(group), upload) for group in planned}
-        self._select_adapters(arrays.adapters)
         inputs = step_inputs(arrays.send(self.transfer), self.pool, layout.bounds, plans)
         inputs.token_ids = token_ids
         if shift:
@@ -305,7 +308,8 @@ class ModelRunner:
         # LoRA's masks have all rows, and other ranks do not know whether rank 0 needs all.
         is_plain = decoder.can_drop_rows and self.model.shard.num_ranks == 1 and not arrays.adapters.any()
         if rows is None or not is_plain:
-            return _chosen(decoder(embeddings, inputs, self.pool.layers), rows)
+            with self._row_adapters.given(arrays.adapters):
+                return _chosen(decoder(embeddings, inputs, self.pool.layers), rows)
         inputs.output_rows = rows if len(rows) else rows.new_zeros(1)  # not every kernel takes no rows
         return decoder(embeddings, inputs, self.pool.layers)[: len(rows)]
 
@@ -318,10 +322,6 @@ class ModelRunner:
         if self.pool.states:
             return TokenShift(layout, unsettled, self.samples, upload, self.device_tokens)
         return PositionShift(layout, unsettled, self.samples, upload, self.request_table, self.pool)
-
-    def _select_adapters(self, row_adapters: np.ndarray) -> None:
-        if self.adapters:
-            self.adapters.select(self.transfer.upload(row_adapters) if row_adapters.any() else None)
 
     def _encode(
         self, wanted: list[tuple[int, MediaItem]], failures: dict[int, DespinaError]
@@ -349,7 +349,9 @@ class ModelRunner:
         self.samples = samples
         self.device_tokens.newest[: len(samples.requests)].copy_(samples.newest(upload))
         pooled = table.embedding_sizes[samples.requests].nonzero()[0]
-        vectors = self.model.decoder.head_input(hidden[upload(pooled)]).float() if len(pooled) else None
+        vectors = None
+        if len(pooled):
+            vectors = self._row_adapters.head_input(hidden[upload(pooled)], samples.requests[pooled]).float()
         return StepResult(
             table=table,
             transfer=self.transfer,

@@ -58,6 +58,7 @@ class SchedulerLimits:
     # The most prompt tokens in a step that also has decodes. Encoder work counts, as tokens of equal cost.
     prefill_budget: float = math.inf
     keys_per_token: float = math.inf  # attending to this many keys costs as much as one more token
+    encoder_adapters: frozenset[int] = frozenset()  # those that change the embeddings of media
 
     @property
     def groups(self) -> tuple[KVGroup, ...]:

@@ -21,6 +21,10 @@ class MediaItem:
     key: bytes  # a hash of the content and of the settings that it was processed with
     inputs: dict[str, np.ndarray]  # for the family's encoder
     positions: np.ndarray  # ascending: where its embeddings go, in the prompt or among the cross keys
+    adapter: int = 0  # the number of a LoRA adapter that changes the encoder
+
+    def for_adapter(self, adapter: int) -> "MediaItem":
+        return replace(self, key=self.key + b" adapter %d" % adapter, adapter=adapter)
 
     @property
     def num_bytes(self) -> int:

@@ -17,7 +17,7 @@ blocks that it needs if all are accepted. The runner corrects it; see runner/shi
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
 from despina.engine.scheduler.kv_manager import KVManager
@@ -88,6 +88,8 @@ class Scheduler:
         return len(self._waiting)
 
     def add(self, request: Request) -> None:
+        if (adapter := request.adapter) in self.limits.encoder_adapters:
+            request = replace(request, prompt=request.prompt.with_media(lambda one: one.for_adapter(adapter)))
         sequence = self._sequences[request.id] = Sequence(request, self.limits.block_size)
         self._waiting.add(sequence)
 

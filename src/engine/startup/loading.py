@@ -243,7 +243,7 @@ def _build_runner(
     layout = KVLayout.of(spec, block_size, model.kv_dtype)
     min_of_ranks = all_reduce_min if settings.tensor_parallel_size > 1 else int
     folders = {name: Path(folder) for name, folder in adapters.items()}
-    lora = LoRAManager(model, family, settings, folders) if folders else None
+    lora = LoRAManager(model, family, settings, folders, min_of_ranks) if folders else None
     min_of_ranks(0)  # a barrier on Gloo, which notices a rank whose load has failed; NCCL would wait for it
 
     if device.type == "cuda":
@@ -268,6 +268,7 @@ def _build_runner(
         lora.num_slots if lora else 0,
         prefill_budget(model, settings),
         math.inf if settings.max_num_batched_tokens else model.flops_per_token / spec.flops_per_key,
+        encoder_adapters=frozenset(lora.variants if lora else ()),
     )
     context_length = _context_length(limits, max_length, settings, device)
     sizes = num_blocks, block_size, limits.max_num_reqs, context_length

@@ -1,82 +1,120 @@
 """Reads a LoRA adapter from a folder that PEFT wrote."""
 
-import math
 import re
-from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+import torch
 from safetensors.torch import load_file
+from torch import Tensor
 
-from despina.engine.config.checkpoint import read_json
 from despina.engine.layers.lora import LoRAWeights
-from despina.engine.models.family import Family
-from despina.engine.weights.loader import format_names, rename_weight
-from despina.errors import LoadError
+from despina.engine.weights.peft_config import AdapterConfig, read_config
+from despina.engine.weights.peft_names import AdapterNames
+from despina.errors import LoadError, describe
 
-_LORA_A = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
-# With these, an adapter is more than a delta added to the checkpoint's own weights.
-_UNSUPPORTED_OPTIONS = (
-    "use_dora",
-    "alora_invocation_tokens",
-    "layer_replication",
-    "use_qalora",
-    "arrow_config",
-)
-_SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal")
+_PREFIX = "base_model.model."
+_MATRIX_A = re.compile(r"(.+)\.(lora_A\.weight|lora_embedding_A)")
+_WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save(\.default)?)(?=\.)")
 
 
-def _scale(config: dict[str, Any], module: str, rank: int) -> float:
-    patterns = config.get("alpha_pattern") or {}
-    own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    return next(own, config.get("lora_alpha", 8)) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+@dataclass
+class Adapter:
+    """What an adapter changes, under our names. The first three are by layer, and the next two by tensor."""
+
+    pairs: dict[str, LoRAWeights] = field(default_factory=dict)
+    embedding_pairs: dict[str, LoRAWeights] = field(default_factory=dict)  # A has a column for each token
+    added_biases: dict[str, Tensor] = field(default_factory=dict)  # scaled
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # each takes the place of the checkpoint's
+    # Those that PEFT writes over the base model's, so that a tied layer gets them too.
+    base_tensors: dict[str, Tensor] = field(default_factory=dict)
+    left_over: list[str] = field(default_factory=list)  # the stored names that the model has no place for
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
-    if (config := read_json(folder / "adapter_config.json")) is None:
-        raise LoadError(f"{folder} has no adapter_config.json")
-    if config.get("peft_type", "LORA") != "LORA":
-        raise LoadError(f"it is of the type {config['peft_type']}; only LORA is supported")
-    if options := [name for name in _UNSUPPORTED_OPTIONS if config.get(name)]:
-        raise LoadError(f"`{options[0]}` is not supported")
-    if (init := config.get("init_lora_weights", True)) not in _SUPPORTED_INITS:
-        raise LoadError(
-            f"`init_lora_weights` is {init}, which changes the base weights; save it as plain LoRA"
-        )
-    return config
-
-
-def read_adapter(
-    folder: Path, family: Family, shapes: Mapping[str, tuple[int, int]], max_rank: int | None
-) -> dict[str, LoRAWeights]:
-    """Read the weights for each of the matrices in `shapes` that has some. Raise if any are left over."""
-    config = _read_config(folder)
+def _read_tensors(folder: Path) -> dict[str, Tensor]:
+    paths = (folder / "adapter_model.safetensors", folder / "adapter_model.bin")
+    path = next((one for one in paths if one.is_file()), None)
+    if path is None:
+        raise LoadError(f"{folder} has neither adapter_model.safetensors nor adapter_model.bin")
     try:
-        stored = load_file(folder / "adapter_model.safetensors")
-    except (OSError, SafetensorError) as error:
-        raise LoadError(f"cannot read adapter_model.safetensors in {folder}: {error}") from error
-    weights: dict[str, LoRAWeights] = {}
-    left_over = set(stored)
-    for match in filter(None, map(_LORA_A.fullmatch, stored)):
-        names = match[0], match[0].replace(".lora_A.", ".lora_B.")
-        a, b = stored[names[0]].float(), stored.get(names[1])
-        if b is None or a.dim() != 2 or b.shape[1:] != a.shape[:1] or not len(a):
-            continue
-        scaled = b.float() * _scale(config, match[1], len(a))
-        converted = family.convert_weight(rename_weight(family, f"{match[1]}.weight"), scaled)
-        parts = {name.removesuffix(".weight"): b for name, b in converted if name.endswith(".weight")}
-        if parts.keys() <= shapes.keys():
-            weights |= {name: LoRAWeights(a, b) for name, b in parts.items()}
-            left_over.difference_update(names)
-    if left_over or not weights:
-        raise LoadError(
-            "only pairs of LoRA matrices on the language model's attention and MLP can be applied, "
-            f"but it holds {format_names(sorted(left_over)) or 'no weights'}"
-        )
-    for name, (a, b) in weights.items():
-        if len(a) > (max_rank or len(a)):
-            raise LoadError(f"its rank is {len(a)}, over `max_lora_rank` of {max_rank}")
-        if (len(b), a.shape[1]) != shapes[name]:
-            raise LoadError(f"its matrices for {name}.weight do not have this model's shape")
-    return weights
+        is_pickle = path.suffix == ".bin"
+        stored = torch.load(path, map_location="cpu", weights_only=True) if is_pickle else load_file(path)
+        # Copies, so that nothing keeps the file mapped.
+        return {name.removeprefix(_PREFIX): tensor.detach().clone() for name, tensor in stored.items()}
+    except Exception as error:  # a broken pickle can raise any kind
+        raise LoadError(f"cannot read {path.name} in {folder}: {describe(error)}") from error
+
+
+def _add(own: dict[str, Any], new: dict[str, Any]) -> None:
+    if twice := own.keys() & new.keys():
+        raise LoadError(f"it has weights for {min(twice)} under two names")
+    own |= new
+
+
+def _converted_pair(names: AdapterNames, module: str, a: Tensor, b: Tensor) -> dict[str, LoRAWeights] | None:
+    """Do to the rows of B, or to the columns of A, what the family does to those of the layer's matrix."""
+    parts = names.convert(f"{module}.weight", b, ".weight")
+    if parts is None:
+        return None
+    if all(part.shape[1] == len(a) for part in parts.values()):
+        return {own: LoRAWeights(a, part) for own, part in parts.items()}
+    parts = names.convert(f"{module}.weight", a, ".weight") or {}
+    return {own: LoRAWeights(part, b) for own, part in parts.items()}
+
+
+def _take_pair(
+    adapter: Adapter,
+    stored: dict[str, Tensor],
+    match: re.Match[str],
+    config: AdapterConfig,
+    names: AdapterNames,
+) -> None:
+    """Move the matrix A that `match` names from `stored` to `adapter`, with its B and the bias of that."""
+    module, name_of_a = match[1], match[0]
+    name_of_b = f"{module}.{match[2].replace('_A', '_B')}"
+    if name_of_b not in stored:
+        raise LoadError(f"it has {name_of_a}, but not {name_of_b}")
+    if key := config.key_against(module):
+        raise LoadError(f"it has matrices for {module}, which its `{key}` leaves out")
+    a, b = (stored[name].float().flatten(1) for name in (name_of_a, name_of_b))  # as a convolution is
+    if not 0 < len(a) == b.shape[1] == config.rank(module):
+        raise LoadError(f"its matrices for {module} do not have the rank that `r` or `rank_pattern` gives")
+    pairs = _converted_pair(names, module, a, b * config.scale(module))
+    if pairs is None:
+        adapter.left_over.append(name_of_a)
+    _add(adapter.embedding_pairs if "embedding" in match[2] else adapter.pairs, pairs or {})
+    del stored[name_of_a], stored[name_of_b]
+    if (bias := stored.pop(f"{module}.lora_B.bias", None)) is not None:
+        column = bias.float()[:, None] * config.scale(module)
+        columns = names.convert(f"{module}.weight", column, ".weight") or {}
+        adapter.added_biases |= {own: part[:, 0] for own, part in columns.items()}
+
+
+def _take_tensors(
+    adapter: Adapter, stored: dict[str, Tensor], config: AdapterConfig, names: AdapterNames
+) -> None:
+    # PEFT may store a trained copy twice. It reads the shorter name, so that comes last.
+    for name in sorted(stored, key=len, reverse=True):
+        parts = names.convert(_WRAPPER.sub("", name), stored[name])
+        if parts is None:
+            adapter.left_over.append(name)
+        elif config.has_copy_of(name) and ".original_module." not in name:
+            adapter.tensors |= parts
+        else:
+            adapter.base_tensors |= parts
+    adapter.tensors = adapter.base_tensors | adapter.tensors
+
+
+def read_adapter(folder: Path, names: AdapterNames) -> Adapter:
+    config, stored = read_config(folder), _read_tensors(folder)
+    if not stored:
+        raise LoadError("it holds no weights")
+    adapter = Adapter()
+    try:
+        for match in filter(None, map(_MATRIX_A.fullmatch, list(stored))):
+            _take_pair(adapter, stored, match, config, names)
+        _take_tensors(adapter, stored, config, names)
+    except (RuntimeError, IndexError, ValueError) as error:  # as when a family splits a tensor
+        raise LoadError(f"its tensors do not have this model's shape: {describe(error)}") from error
+    return adapter

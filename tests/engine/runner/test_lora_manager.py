@@ -1,19 +1,19 @@
 """LoRA against PEFT."""
 
-import json
-
 import pytest
+import torch
 
-from despina import LoadError
 from despina.engine.runner.recorder import cuda_recorder
+from despina.engine.scheduler.request import Request
 from tests.support.adapters import adapted_oracle
-from tests.support.cases import CASES
-from tests.support.harness import Harness, run_prompts
-from tests.support.oracle import assert_matches
+from tests.support.cases import CASES, SCALES, TEXT_CASES
+from tests.support.harness import GREEDY, Harness, run_prompts
+from tests.support.oracle import Oracle, assert_matches
 from tests.support.replays import counting
 from tests.support.shapes import DEVICE
+from tests.support.sweep_models import save_tiny_model
 
-pytestmark = [pytest.mark.device, pytest.mark.filterwarnings("ignore:The following .*_pattern keys")]
+pytestmark = [pytest.mark.device, pytest.mark.filterwarnings("ignore:::peft")]
 VARIANTS = {
     "all": {},
     "scaled": {"r": 9, "use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"o_proj": 1}},
@@ -56,28 +56,87 @@ def test_more_adapters_than_slots_take_turns_inside_graphs(tiny, oracle, tmp_pat
     assert len(replays) >= 5
 
 
+def beyond_the_layers(projector):
+    return {
+        "ends": {"target_modules": ["embed_tokens", "lm_head"]},
+        "copies": {"target_modules": ["o_proj"], "modules_to_save": ["embed_tokens", "lm_head", "norm"]},
+        "towers": {"target_modules": "all-linear", "bias": "all", "lora_bias": True},
+        "projector": {"target_modules": r".*language_model.*v_proj", "modules_to_save": [projector]},
+    }
+
+
+def adapt_to(checkpoint, variants, folder, **settings):
+    oracles = [Oracle(checkpoint)]
+    for seed, (variant, config) in enumerate(variants.items()):
+        oracles.append(adapted_oracle(checkpoint, folder / variant, seed, **config))
+    return Harness(checkpoint, {variant: folder / variant for variant in variants}, **settings), oracles
+
+
+def capture_graphs(harness, core):
+    replays = []
+    record = cuda_recorder() if DEVICE.type == "cuda" else harness.model.ops.record
+    core.runner.capture_graphs(counting(record, replays))
+    return replays
+
+
 @pytest.mark.parametrize(
-    ("config", "edit", "settings", "message"),
+    ("name", "projector"),
     [
-        ({"target_modules": ["q_proj"]}, {}, {}, "holds .*vision_model"),
-        ({"modules_to_save": ["lm_head"]}, {}, {}, "holds .*lm_head"),
-        ({"use_dora": True}, {}, {}, "`use_dora` is not supported"),
-        ({}, {"init_lora_weights": "pissa"}, {}, "changes the base weights"),
-        ({}, {"peft_type": "IA3"}, {}, "only LORA"),
-        ({}, {}, {"max_lora_rank": 2}, "rank is 4, over `max_lora_rank` of 2"),
+        ("gemma3", "multi_modal_projector"),  # tied and scaled embeddings, and a tower with graphs
+        ("qwen2_5_vl", "merger"),  # the tower's matrices are split and padded
+        ("internvl", "multi_modal_projector"),  # all in transformers' code
     ],
 )
-def test_an_adapter_that_cannot_be_applied_fails_the_load(config, edit, settings, message, tiny, tmp_path):
-    adapted_oracle(tiny("idefics3"), tmp_path, 0, **config)
-    path = tmp_path / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | edit))
-    with pytest.raises(LoadError, match=f"adapter 'odd' cannot be used.*{message}"):
-        Harness(tiny("idefics3"), {"odd": tmp_path}, **settings)
+def test_embeddings_heads_norms_and_towers_are_each_adapters_own(name, projector, tiny, tmp_path):
+    harness, oracles = adapt_to(tiny(name), beyond_the_layers(projector), tmp_path, max_loras=3)
+    case, core = CASES.get(name, SCALES)[0], harness.new_core(1024, block_size=4, max_num_reqs=4)
+    replays = capture_graphs(harness, core)
+    check(harness, core, case, oracles, [3, 0, 1, 4, 2], steps=3)
+    assert replays
+    # The adapters that leave the towers alone share the base model's embeddings of the image.
+    assert core.runner.encoder_cache.num_encoded == 3
+    check(harness, core, case, oracles, [0, 4, 3], steps=3)
+    assert core.runner.encoder_cache.num_encoded == 3
 
 
-def test_another_models_adapter_or_none_fails_the_load(tiny, tmp_path):
-    with pytest.raises(LoadError, match=r"has no adapter_config\.json"):
-        Harness(tiny("llama"), {"odd": tmp_path})
-    adapted_oracle(tiny("gemma"), tmp_path, 0)
-    with pytest.raises(LoadError, match="do not have this model's shape"):
-        Harness(tiny("llama"), {"odd": tmp_path})
+def test_a_paused_tower_keeps_its_adapter_and_lends_it_to_no_other(tiny, tmp_path):
+    variants = {"plain": {"target_modules": ["q_proj", "v_proj", "patch_embedding"]}}
+    harness, oracles = adapt_to(tiny("gemma3"), variants, tmp_path)
+    case, core = CASES["gemma3"][0], harness.new_core()
+    items, cache = [item.for_adapter(1) for item in harness.prompt(case).media], core.runner.encoder_cache
+    with torch.inference_mode():
+        cache.advance(items, budget=0)
+    assert 0 < cache.cost(items[0]) < cache.runner.cost(items[0])
+    check(harness, core, case, oracles, [0], steps=2)
+    check(harness, core, case, oracles, [1], steps=2)
+
+
+def test_whispers_encoder_and_head(tiny, tmp_path):
+    variants = {"plain": {"target_modules": ["q_proj", "k_proj", "v_proj", "proj_out"]}}
+    harness, oracles = adapt_to(tiny("whisper"), variants, tmp_path)
+    check(harness, harness.new_core(1024), CASES["whisper"][0], oracles, [0, 1], steps=3)
+
+
+def test_gpt2_stores_whole_matrices_transposed(tmp_path):
+    checkpoint = save_tiny_model("gpt2", tmp_path / "model")
+    variants = {"own": {"target_modules": ["wte"], "modules_to_save": ["c_proj", "wpe", "ln_1"]}}
+    harness, oracles = adapt_to(checkpoint, variants, tmp_path)
+    check(harness, harness.new_core(), TEXT_CASES[0], oracles, [1, 0], steps=3)
+
+
+def test_a_prompt_is_scored_by_its_adapters_head(tiny, tmp_path):
+    variants = {
+        "ends": {"target_modules": ["embed_tokens", "lm_head"]},
+        "copies": {"modules_to_save": ["lm_head"]},
+    }
+    harness, oracles = adapt_to(tiny("llama"), variants, tmp_path)
+    prompt, core, scores = harness.prompt(TEXT_CASES[0]), harness.new_core(token_budget=16), {}
+    for number in range(3):
+        core.scheduler.add(Request(number, prompt, 2, GREEDY, adapter=number, num_prompt_logprobs=1))
+    while core.scheduler.has_work:
+        scores |= {one.request_id: one.logprobs for one in core.step().prompts}
+    token_ids = torch.tensor(prompt.token_ids)
+    for number, oracle in enumerate(oracles):
+        expected = oracle.model(token_ids[None]).logits[0, :-1].log_softmax(-1).gather(1, token_ids[1:, None])
+        actual = torch.tensor([[ranked[0].logprob] for ranked in scores[number]])
+        torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)

@@ -13,7 +13,7 @@ from tests.support.cases import CASES, MIXER_CASES
 from tests.support.harness import CONTEXT_LENGTH, Harness
 from tests.support.speculation import FLAT, Scripted, assert_same, run
 
-pytestmark = pytest.mark.device
+pytestmark = [pytest.mark.device, pytest.mark.filterwarnings("ignore:::peft")]
 SCORED = Sampling(0.7, seed=1, num_logprobs=2)
 
 
@@ -45,7 +45,7 @@ def noting_prompt_logprobs(core):
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
 def test_images_embeddings_scored_prompts_and_adapters_join_a_step(name, tiny, tmp_path):
     """Gemma 3 has a window and bidirectional images, and Qwen3.5 is recurrent."""
-    adapted_oracle(tiny(name), tmp_path, 0, target_modules=r"(?!.*vis).*\.(q|v|down)_proj")
+    adapted_oracle(tiny(name), tmp_path, 0, target_modules=["q_proj", "v_proj", "down_proj", "lm_head"])
     harness = Harness(tiny(name), {"own": tmp_path}, enable_lora=True)
     part = next(harness.part(case) for case in (CASES | MIXER_CASES)[name] if case.images)
     text = Prompt(random.Random(0).choices(range(5, 250), k=11))

@@ -15,6 +15,7 @@ from despina.engine.scheduler.request import RankedToken
 
 _ROWS_AT_ONCE = 64  # of logits; a whole chunk's would take gigabytes
 Scores = list[list[RankedToken]]
+Logits = Callable[[Tensor, np.ndarray], Tensor]  # takes hidden states, and the request index of each
 
 
 def _read(wait: Callable[[], list[np.ndarray]], targets: np.ndarray, vocab_size: int, count: int) -> Scores:
@@ -25,7 +26,7 @@ def _read(wait: Callable[[], list[np.ndarray]], targets: np.ndarray, vocab_size:
 
 
 class PromptScorer:
-    def __init__(self, table: RequestTable, transfer: Transfer, logits: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, table: RequestTable, transfer: Transfer, logits: Logits) -> None:
         self._table, self._transfer, self._logits = table, transfer, logits
         self._started: dict[int, Callable[[], Scores]] = {}
 
@@ -40,7 +41,8 @@ class PromptScorer:
             targets = table.token_ids[chunk.req_index, chunk.start + 1 : end + 1].astype(np.int64)
             rows, token_ids, parts = hidden[chunk.rows(chunk.start, end)], self._transfer.upload(targets), []
             for at in range(0, len(targets), _ROWS_AT_ONCE):
-                logprobs = self._logits(rows[at : at + _ROWS_AT_ONCE]).float().log_softmax(dim=-1)
+                some = rows[at : at + _ROWS_AT_ONCE]
+                logprobs = self._logits(some, np.full(len(some), chunk.req_index)).float().log_softmax(dim=-1)
                 vocab_size = logprobs.shape[1]
                 parts.append(
                     rank(logprobs, token_ids[at : at + _ROWS_AT_ONCE].clamp(max=vocab_size - 1), count)

@@ -1,0 +1,35 @@
+"""Gives the rows of a runner's calls to the decoder their LoRA adapters."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+from torch import Tensor
+
+from despina.engine.layers.decoder import PagedDecoder
+from despina.engine.ops.interface import Upload
+from despina.engine.runner.lora_manager import LoRAManager
+from despina.engine.runner.request_table import RequestTable
+
+
+class RowAdapters:
+    def __init__(
+        self, decoder: PagedDecoder, manager: LoRAManager | None, table: RequestTable, upload: Upload
+    ) -> None:
+        self._decoder, self._manager, self._table, self._upload = decoder, manager, table, upload
+        self._changes_head = manager is not None and manager.changes_head
+
+    def given(self, adapters: np.ndarray) -> AbstractContextManager[None]:
+        """Return a context in which the decoder's layers apply `adapters`, which has one for each row."""
+        if not (self._manager and adapters.any()):
+            return nullcontext()
+        return self._manager.selected(self._upload(adapters), set(adapters.tolist()))
+
+    def logits(self, hidden: Tensor, req_indices: np.ndarray) -> Tensor:
+        if not self._changes_head:
+            return self._decoder.logits(hidden)
+        with self.given(self._table.adapters[req_indices]):
+            return self._decoder.logits(hidden)
+
+    def head_input(self, hidden: Tensor, req_indices: np.ndarray) -> Tensor:
+        with self.given(self._table.adapters[req_indices]):
+            return self._decoder.head_input(hidden)

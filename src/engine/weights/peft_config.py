@@ -1,0 +1,94 @@
+"""Reads PEFT's `adapter_config.json`. Each of its keys is honoured or refused, or changes no answer."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from despina.engine.config.checkpoint import read_json
+from despina.errors import LoadError
+
+# These say which tensors there are, and the tensors' names say that too.
+_CHOICE_OF_LAYERS = "layers_pattern bias lora_bias modules_to_tie target_modules_to_tie"
+# These describe the adapter or its training, or act only through a key that is checked.
+_WITHOUT_EFFECT = """
+    auto_mapping base_model_name_or_path revision peft_version task_type inference_mode lora_dropout
+    fan_in_fan_out megatron_config megatron_core runtime_config qalora_group_size loftq_config eva_config
+    corda_config astra_config lora_ga_config merge_weights lora_dtype lorap_lr_ratio lorap_emb_lr
+"""
+_IGNORED = frozenset(_CHOICE_OF_LAYERS.split() + _WITHOUT_EFFECT.split())
+_PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+def _for_module(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
+    matching = (value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
+    return next(matching, default)
+
+
+class AdapterConfig(msgspec.Struct):
+    """The keys that are honoured, with PEFT's defaults."""
+
+    peft_type: str = "LORA"
+    init_lora_weights: bool | str | None = True
+    r: int = 8
+    lora_alpha: float = 8
+    use_rslora: bool | None = False
+    rank_pattern: dict[str, int] | None = None
+    alpha_pattern: dict[str, float] | None = None
+    modules_to_save: list[str] | None = None
+    target_modules: list[str] | str | None = None
+    exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[int] | int | None = None
+    ensure_weight_tying: bool | None = False
+
+    def key_against(self, module: str) -> str | None:
+        """Return a key by which PEFT would leave out the matrices of `module`, if one clearly says so."""
+        targets, excluded, layers = self.target_modules or [], self.exclude_modules, self.layers_to_transform
+        if isinstance(excluded, str) and re.fullmatch(excluded, module):
+            return "exclude_modules"
+        if isinstance(excluded, list) and any(f".{module}".endswith(f".{one}") for one in excluded):
+            return "exclude_modules"
+        # A pattern may be written for another class's names, and tying moves the head out of the list.
+        if isinstance(targets, str) or self.ensure_weight_tying or module in targets:
+            return None
+        if targets and module.rpartition(".")[2] not in {one.rpartition(".")[2] for one in targets}:
+            return "target_modules"
+        chosen = [layers] if isinstance(layers, int) else layers
+        numbers = {int(part) for part in module.split(".") if part.isdigit()}
+        return "layers_to_transform" if chosen and numbers.isdisjoint(chosen) else None
+
+    def rank(self, module: str) -> int:
+        return int(_for_module(self.rank_pattern, module, self.r))
+
+    def scale(self, module: str) -> float:
+        alpha, rank = _for_module(self.alpha_pattern, module, self.lora_alpha), self.rank(module)
+        return float(alpha / (math.sqrt(rank) if self.use_rslora else rank))
+
+    def has_copy_of(self, tensor_name: str) -> bool:
+        """Return whether the tensor belongs to a module of which PEFT has trained a copy."""
+        return any(f"{module}." in tensor_name for module in self.modules_to_save or ())
+
+
+def read_config(folder: Path) -> AdapterConfig:
+    if (values := read_json(folder / "adapter_config.json")) is None:
+        raise LoadError(f"{folder} has no adapter_config.json")
+    if values.get("peft_type", "LORA") != "LORA":
+        raise LoadError(f"it is of the type {values['peft_type']}; only LORA is supported")
+    # PEFT writes every key, and each of its variants of LoRA is off while its key is empty.
+    for key, value in values.items():
+        if value and key not in _IGNORED and key not in AdapterConfig.__struct_fields__:
+            raise LoadError(f"`{key}` is not supported")
+    try:
+        config = msgspec.convert(values, AdapterConfig)
+        excluded = [config.exclude_modules] if isinstance(config.exclude_modules, str) else []
+        for pattern in [*(config.rank_pattern or ()), *(config.alpha_pattern or ()), *excluded]:
+            re.compile(pattern)
+    except (msgspec.ValidationError, re.error) as error:
+        raise LoadError(f"its adapter_config.json is not valid: {error}") from error
+    if (init := config.init_lora_weights) not in _PLAIN_INITS:
+        raise LoadError(
+            f"`init_lora_weights` is {init}, which changes the base weights; save it as plain LoRA"
+        )
+    return config

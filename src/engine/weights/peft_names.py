@@ -1,0 +1,54 @@
+"""Finds our names for an adapter's tensors, whichever of transformers' classes or versions trained it."""
+
+import re
+from collections.abc import Container, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from despina.engine.models.family import Family
+from despina.engine.weights.loader import Model, rename_weight
+
+_WRAPPERS = re.compile(r"^(model\.)?((language|text)_model\.)?(model\.)?")
+# The language model's come first: a tower's layers may be named as its are.
+_PREFIXES = ("model.language_model.", "model.text_model.", "language_model.model.", "language_model.")
+
+
+class AdapterNames:
+    """A class with a head, one without, and a language model alone differ in the start of their names."""
+
+    def __init__(self, family: Family, model: Model, known: Container[str]) -> None:
+        """`known` has our names of the tensors that an adapter may change."""
+        self._family, self._known = family, known
+        self._source: Any = model.decoder.model if family.in_transformers_code else None
+        self._renamings: list[Any] = []
+        self._prefixes = [*_PREFIXES, "model.", ""]
+        if family.in_transformers_code:  # only then is transformers' model code imported
+            from transformers.conversion_mapping import get_model_conversion_mapping
+            from transformers.core_model_loading import WeightRenaming
+
+            conversions = get_model_conversion_mapping(self._source)
+            self._renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
+            self._prefixes.append(f"{self._source.base_model_prefix}.")
+
+    def convert(self, name: str, tensor: Tensor, kind: str = "") -> dict[str, Tensor] | None:
+        """Convert `tensor` as the checkpoint's of that `name`, or return None if the model has no such.
+
+        The result is empty for a layer that no answer depends on. With `kind`, only names that end in it
+        are returned, and without that ending.
+        """
+        for spelling in self._spellings(name):
+            parts = dict(self._family.convert_weight(rename_weight(self._family, spelling), tensor))
+            parts = {own: part for own, part in parts.items() if own.endswith(kind)}
+            if all(own in self._known for own in parts):
+                return {own.removesuffix(kind): part for own, part in parts.items()}
+        return None
+
+    def _spellings(self, name: str) -> Iterator[str]:
+        bare = _WRAPPERS.sub("", name)
+        spellings = [*(prefix + bare for prefix in self._prefixes), name]
+        yield from spellings
+        if self._renamings:
+            from transformers.core_model_loading import rename_source_key
+
+            yield from (rename_source_key(one, self._renamings, [])[0] for one in spellings)
