@@ -2,6 +2,11 @@
 ARG TRITON_VERSION=25.08
 FROM nvcr.io/nvidia/tritonserver:${TRITON_VERSION}-py3
 
+# For PDFs that do not embed their fonts.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends fonts-liberation fonts-noto-cjk \
+    && rm -r /var/lib/apt/lists/*
+
 COPY pyproject.toml README.md /tmp/despina/
 COPY src /tmp/despina/src
 # NumPy keeps its major version: the image's Python backend was built for it.

@@ -25,6 +25,9 @@ SLOW_PATHS = (
     # These load many models each.
     *(f"tests/engine/{folder}/" for folder in ("models", "parallel", "spec_decode", "startup", "weights")),
     "tests/engine/runner/test_fake_gpu.py",
+    # These need FFmpeg and Poppler.
+    "tests/multimodal/test_frames.py",
+    "tests/multimodal/test_pdf.py",
 )
 SLOW_NAMES = (
     "test_every_chunk_size",

@@ -6,10 +6,13 @@ import re
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
+from despina.multimodal.hdr import tone_map
+
 _IS_SRGB = re.compile(r"sRGB( IEC| built-in|$)")
 
 
-def to_srgb(image: Image.Image) -> Image.Image:
+def to_srgb(image: Image.Image, hdr: tuple[int, int] | None = None) -> Image.Image:
+    """Convert `image`. If it is HDR, `hdr` has its transfer function and its primaries."""
     profile, alpha = image.info.get("icc_profile"), None
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
@@ -19,7 +22,9 @@ def to_srgb(image: Image.Image) -> Image.Image:
         alpha, image = image.getchannel("A"), image.convert("L" if is_grey else "RGB")
     if image.mode not in ("RGB", "L", "CMYK"):
         image = image.convert("RGB")
-    if profile:
+    if hdr:
+        image = tone_map(image.convert("RGB"), *hdr)
+    elif profile:
         image = _from_profile(image, profile)
     image = image if image.mode == "RGB" else image.convert("RGB")
     if alpha is not None:

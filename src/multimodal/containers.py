@@ -9,8 +9,8 @@ from despina.errors import InvalidRequest
 
 # FFmpeg also reads playlists and scripts, which name other files. It gets these demuxers and no protocol.
 _DEMUXERS = (
-    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dts,dv,eac3,flac,flv,gif,ivf,loas,matroska,mov,mp3,mpeg,mpegts,mxf,"
-    "nistsphere,nut,ogg,rm,tta,w64,wav,wv"
+    "aac,ac3,aiff,amr,ape,apng,asf,au,avi,caf,dts,dv,eac3,flac,flv,gif,ivf,loas,matroska,mov,mp3,mpeg,mpegts,"
+    "mxf,nistsphere,nut,ogg,rm,tta,w64,wav,wv"
 )
 _OPTIONS = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none", "fflags": "+genpts"}
 _MAX_READ_ERRORS = 100  # in a row
@@ -101,12 +101,12 @@ def packets_of(stream: Any) -> Iterator[Any]:
     return _on_one_clock(packets, float(1 / stream.time_base)) if may_reset_clock(stream) else packets
 
 
-def frames_in(stream: Any, packet: Any) -> list[Any]:
+def frames_in(stream: Any, packet: Any, decoder: Any = None) -> list[Any]:
     """Decode `packet`, or with None what the decoder still holds. Skip a bad packet, as players do."""
     import av
 
     try:
-        return stream.codec_context.decode(packet)
+        return (decoder or stream.codec_context).decode(packet)
     except av.FFmpegError:
         return []
 

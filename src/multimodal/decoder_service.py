@@ -13,7 +13,8 @@ from despina.multimodal.image import allow_pixels, check_image, decode_image, im
 from despina.multimodal.video import check_video, decode_video
 from despina.multimodal.windows import Window, windows
 
-_LIBRARIES = {"image": ["pypdfium2"], "audio": ["av", "soxr"], "video": ["av"]}  # each is an extra
+# Each needs an extra.
+_LIBRARIES = {"image": ["despina.multimodal.pdf.pages"], "audio": ["av", "soxr"], "video": ["av"]}
 
 
 class DecoderService:

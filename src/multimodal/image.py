@@ -10,6 +10,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from despina.errors import InvalidRequest
 from despina.multimodal.colour import to_srgb
+from despina.multimodal.hdr import HDR_TRANSFERS
 
 # Pillow reads more, and starts Ghostscript for some.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
@@ -31,6 +32,12 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# Pillow does not report these: a PNG's cICP chunk, and the first colour box of an AVIF or a HEIC.
+_COLOUR_TAGS = re.compile(
+    rb"(?:\x89PNG(?>.*?(?=IDAT|cICP))cICP|....ftyp(?>.*?colr)nclx\x00)(?P<primaries>.)\x00?(?P<transfer>.)",
+    re.DOTALL,
+)
+_HEADER_BYTES = 2**16
 _THICKENED_SIZE = (2048, 64)
 
 
@@ -98,6 +105,14 @@ def check_image(data: bytes, max_pixels: int, frame: int = 0) -> tuple[int, int]
     return width, height
 
 
+def _hdr_tags(data: bytes) -> tuple[int, int] | None:
+    """Return an HDR image's transfer function and primaries."""
+    tags = _COLOUR_TAGS.match(data, endpos=_HEADER_BYTES)
+    if tags is None or ord(tags["transfer"]) not in HDR_TRANSFERS:
+        return None
+    return ord(tags["transfer"]), ord(tags["primaries"])
+
+
 def decode_image(data: bytes, frame: int = 0) -> Image.Image:
     """Decode a frame of `data` into an upright sRGB image."""
     with open_image(data, frame) as image:
@@ -106,7 +121,7 @@ def decode_image(data: bytes, frame: int = 0) -> Image.Image:
         # Not Pillow's `exif_transpose`, which also writes the tags back, and fails on untidy ones.
         with contextlib.suppress(Exception):
             transpose = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-        image = to_srgb(image)
+        image = to_srgb(image, _hdr_tags(data))
         image.info = {}  # or a processor may rotate it again
         return image if transpose is None else image.transpose(transpose)
 

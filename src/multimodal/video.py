@@ -4,6 +4,7 @@ A video is treated as if its rate were constant: frame i is the picture on scree
 index gives its true time, also in a recording whose rate varies.
 """
 
+import math
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,9 +15,12 @@ import numpy as np
 
 from despina.errors import InvalidRequest
 from despina.multimodal.containers import check_seconds, frames_in, may_reset_clock, open_track, packets_of
+from despina.multimodal.frames import display_matrix, to_rgb, upright
 
 _JITTER = 0.02  # seconds by which a frame may be late: containers round times, and cameras waver
 _MAX_FPS = 60  # that a varying rate is taken as, unless its average is higher
+_GLIMPSE = 0.095  # seconds: a picture that stays for longer is one that a viewer takes in
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop the alpha channel
 _NO_PICTURE = "the video is empty, or none of it can be decoded"
 
 
@@ -35,6 +39,16 @@ class _Index(NamedTuple):
     keyframes: np.ndarray  # the packets at which decoding can start
     fps: Fraction
     num_frames: int  # at that rate
+
+
+def _needed_rate(durations: np.ndarray, average: Fraction) -> Fraction:
+    """Return a rate that misses no picture that matters, where some stand still for longer than others."""
+    rate, usual = float(average), float(np.median(durations))
+    if durations.max() > 2.5 * usual > 0:
+        rate = max(rate, min(1 / usual, _MAX_FPS))
+    if (shortest := durations.min(where=durations > _GLIMPSE, initial=np.inf)) + _JITTER < 1 / rate:
+        rate = 1 / shortest
+    return average if rate == float(average) else Fraction(rate).limit_denominator(1001)
 
 
 def _read_index(stream: Any, max_seconds: float) -> _Index:
@@ -61,11 +75,8 @@ def _read_index(stream: Any, max_seconds: float) -> _Index:
     if not (fps and abs(seconds * fps - len(shown)) <= 1):
         fps = len(shown) / seconds if seconds else Fraction(1)
     shown, num_frames = shown[times[shown].argsort(kind="stable")], len(shown)
-    intervals = np.diff(times[shown])
-    if len(intervals) and intervals.max() > 2.5 * (usual := float(np.median(intervals))) > 0:
-        # The picture stands still for long, so the average rate would miss what happens in between.
-        fps = max(fps, Fraction(min(1 / usual, _MAX_FPS)).limit_denominator(1001))
-        num_frames = max(num_frames, round(seconds * fps))
+    if (needed := _needed_rate(np.diff(times[shown], append=float(seconds)), fps)) > fps:
+        fps, num_frames = needed, max(num_frames, math.ceil((seconds - _JITTER) * needed))
     return _Index(times, shown, np.array(keyframes), fps, num_frames)
 
 
@@ -98,9 +109,32 @@ def check_video(data: bytes, max_seconds: float, max_pixels: int) -> VideoInfo:
     return VideoInfo(index.num_frames, index.fps, width, height)
 
 
-def _decoded(stream: Any, index: _Index, wanted: set[int], further_back: int) -> Iterator[Any]:
+def _decoder(stream: Any, max_pixels: int) -> Any:
+    import av
+
+    decoder = stream.codec_context
+    has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
+    if has_alpha and decoder.name in _ALPHA_DECODERS:
+        decoder = av.CodecContext.create(_ALPHA_DECODERS[decoder.name], "r")
+        decoder.color_trc, decoder.color_primaries = stream.color_trc, stream.color_primaries
+    for one in (decoder, stream.codec_context):
+        one.thread_count = 1
+        # A later frame may be larger. Without the flag, FFmpeg crops the left edge only where that is cheap.
+        one.options = {"max_pixels": str(2 * max_pixels), "flags": "+unaligned"}
+    return decoder
+
+
+def _first_matrix(data: bytes, max_pixels: int) -> np.ndarray:
+    """Return the display matrix of a video with alpha. Only the stream's own decoder is told of it."""
+    with open_track(data, "video") as stream:
+        _decoder(stream, max_pixels)
+        frames = frames_in(stream, next(packets_of(stream))) + frames_in(stream, None)
+        return display_matrix(frames[0]) if frames else np.eye(2)
+
+
+def _decoded(stream: Any, decoder: Any, index: _Index, wanted: set[int], further_back: int) -> Iterator[Any]:
     """Yield the frames from each of the `wanted` packets' keyframes up to it. `pts` is a packet's number."""
-    is_needed, decoder = np.zeros(len(index.times) + 1, bool), stream.codec_context
+    is_needed = np.zeros(len(index.times) + 1, bool)
     for number in wanted:
         starts = index.keyframes[index.keyframes <= number]
         # In an open GOP, frames that follow a keyframe but are shown before it also need the one before.
@@ -112,34 +146,34 @@ def _decoded(stream: Any, index: _Index, wanted: set[int], further_back: int) ->
             if decoder.name == "h264":  # where a frame's flag truly says that no other builds on it
                 decoder.skip_frame = "DEFAULT" if number in wanted else "NONREF"
             packet.pts = number
-            yield from frames_in(stream, packet)
+            yield from frames_in(stream, packet, decoder)
             if not is_needed[number + 1]:
-                yield from frames_in(stream, None)
+                yield from frames_in(stream, None, decoder)
                 decoder.flush_buffers()
 
 
 def decode_video(data: bytes, indices: list[int], size: tuple[int, int], max_pixels: int) -> np.ndarray:
-    """Return the frames at `indices`, scaled to `size` and turned upright, as [frames, height, width, 3]."""
+    """Return the frames at `indices`, at `size` and as a player shows them, as [frames, height, width, 3]."""
     with open_track(data, "video") as stream:
         index = _read_index(stream, 1e9)
     moments = np.array(indices) / float(index.fps) + min(_JITTER, 0.5 / index.fps)
     numbers = index.shown[index.times[index.shown].searchsorted(moments, "right") - 1]
-    pictures, rotation = np.empty((len(indices), *size[::-1], 3), np.uint8), 0
+    pictures, matrix = np.empty((len(indices), *size[::-1], 3), np.uint8), None
     is_filled, is_exact = np.zeros((2, len(indices)), bool)
     for further_back in (0, 2):  # with intra-refresh, a picture is whole only some time after a keyframe
         if is_exact.all():
             break
         with open_track(data, "video") as stream:
-            stream.codec_context.thread_count = 1
-            stream.codec_context.options = {"max_pixels": str(2 * max_pixels)}  # a later frame may be larger
-            for frame in _decoded(stream, index, set(numbers[~is_exact].tolist()), further_back):
+            if (decoder := _decoder(stream, max_pixels)) is not stream.codec_context:
+                matrix = _first_matrix(data, max_pixels)
+            for frame in _decoded(stream, decoder, index, set(numbers[~is_exact].tolist()), further_back):
+                matrix = display_matrix(frame) if matrix is None else matrix
                 # A packet that gives no frame, being broken or half of one, gets the one that is shown next.
                 is_own, is_past = numbers == frame.pts, index.times[numbers] <= index.times[frame.pts or 0]
                 if (is_due := is_own | (is_past & ~is_filled)).any():
-                    pictures[is_due] = frame.to_ndarray(width=size[0], height=size[1], format="rgb24")
+                    pictures[is_due] = to_rgb(frame, size)
                     is_filled, is_exact = is_filled | is_due, is_exact | is_own
-                    rotation = rotation or frame.rotation
-    if not is_filled.any():
+    if matrix is None or not is_filled.any():
         raise InvalidRequest(_NO_PICTURE)
     pictures[~is_filled] = pictures[np.flatnonzero(is_filled)[-1]]
-    return np.rot90(pictures, round(rotation / 90), axes=(1, 2))
+    return upright(pictures, matrix)

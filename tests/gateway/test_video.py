@@ -10,9 +10,19 @@ import openai
 import pytest
 from PIL import Image
 
-from tests.support.footage import document_of, file_part, video_of, video_part
-from tests.support.media import CAT, ROCKET, ROOT, turn
+from tests.support.footage import (
+    TONE_MAP,
+    as_hdr,
+    document_of,
+    file_part,
+    shown_by_ffmpeg,
+    turned,
+    video_of,
+    video_part,
+)
+from tests.support.media import CAT, ROCKET, ROOT, file_of, turn
 from tests.support.oracle import Case
+from tests.support.pdfs import drawn_by_poppler, page_copied, pdf_of, spelt_out, text_field
 from tests.support.server import DESPINA, Server, add_model, assert_responses_match, free_ports, wait_for
 
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -87,6 +97,26 @@ def test_a_pdfs_pages_reach_the_model(client):
     assert response.output_text == answer.choices[0].message.content
     with pytest.raises(openai.BadRequestError, match=r"needs `file\.file_data`"):
         ask({"type": "file", "file": {"file_id": "file-1"}})
+
+
+def test_a_mirrored_hdr_video_is_answered_as_ffmpegs_frames_are(served):
+    film = turned(as_hdr(video_of(pan(CAT)[:10]), "smpte2084"), "mov", 180, hflip=True)
+    shown = video_of(shown_by_ffmpeg(film, TONE_MAP), qp="0")
+    answers = [
+        served.ask("smolvlm2", text_input="What is its colour?", video=[one], sampling={"max_tokens": 8})
+        for one in (film, shown)
+    ]
+    assert answers[0] == answers[1]
+
+
+def test_the_model_reads_a_page_copied_from_a_form_as_poppler_draws_it(served):
+    data = page_copied(pdf_of(annotations=[text_field("Marigold")], form={}))
+    for one in (data, file_of(drawn_by_poppler(data), "PNG")):
+        sampling = {"max_tokens": 12}
+        (answer,) = served.ask("smolvlm2", text_input="What is written?", image=[one], sampling=sampling)
+        assert "Marigold" in answer["text_output"]
+    with pytest.raises(Exception, match="image 0: the PDF does not embed its font `Futhark`"):
+        served.ask("smolvlm2", text_input="Why?", image=[pdf_of(**spelt_out("ᚠᚢ", "Futhark"))])
 
 
 def test_an_old_model_folder_gains_the_input_and_its_clients_notice_nothing(served):

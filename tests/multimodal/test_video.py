@@ -68,13 +68,8 @@ def test_where_the_rate_varies_an_index_still_gives_the_true_time(container):
 
 def test_a_picture_that_stands_still_does_not_hide_the_others():
     data = video_of(numbered(5), times=[0, 1, 2, 3, 60], bf="0")
-    assert check_video(data, 99, 10**6).fps == 1 and numbers_in(frames_at(data, [0, 1, 2, 3, 59])) == [
-        0,
-        1,
-        2,
-        3,
-        3,
-    ]
+    assert check_video(data, 99, 10**6)[:2] == (601, 10)  # the last picture lasts a tenth of a second
+    assert numbers_in(frames_at(data, [0, 10, 20, 30, 599, 600])) == [0, 1, 2, 3, 3, 4]
 
 
 def test_joined_broadcast_streams_follow_each_other():

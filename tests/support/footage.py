@@ -2,14 +2,21 @@
 
 import base64
 import io
+import re
+import subprocess
+import tempfile
 from fractions import Fraction
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from tests.support.media import file_of, picture
 from tests.support.sound import RATE
+
+TONE_MAP = "zscale=t=linear:npl=203:agamma=0,format=gbrpf32le,zscale=p=bt709,tonemap=mobius:desat=0:peak=10"
+TONE_MAP += ",zscale=t=bt709,format=gbrp"
 
 
 def video_of(
@@ -78,3 +85,57 @@ def video_part(data):
 def file_part(data):
     content = f"data:application/pdf;base64,{base64.b64encode(data).decode()}"
     return {"type": "file", "file": {"filename": "scan.pdf", "file_data": content}}
+
+
+def turned(data, container, degrees, hflip):
+    """Copy the video, with a display matrix."""
+    import av
+
+    buffer = io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(buffer, "w", format=container) as copy:
+        stream = copy.add_stream_from_template(source.streams.video[0])
+        stream.metadata.update(source.streams.video[0].metadata)
+        stream.set_display_rotation(degrees, hflip=hflip)
+        for packet in filter(lambda packet: packet.size, source.demux()):
+            packet.stream = stream
+            copy.mux(packet)
+    return buffer.getvalue()
+
+
+def ffmpeg(data, arguments, suffix="rgb", before=""):
+    """Run FFmpeg's command line on the file `data`, and return the file that it writes."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "in"), Path(folder, f"out.{suffix}")
+        source.write_bytes(data)
+        command = [
+            "ffmpeg",
+            "-v",
+            "error",
+            "-nostdin",
+            *before.split(),
+            "-i",
+            source,
+            *arguments.split(),
+            target,
+        ]
+        subprocess.run(command, check=True)
+        return target.read_bytes()
+
+
+def shown_by_ffmpeg(data, filters="null", before=""):
+    """The frames as FFmpeg's command line gives them, as [frames, height, width, 3]."""
+    output = ffmpeg(data, f"-vf {filters} -pix_fmt rgb24 -c:v ppm -f image2pipe", before=before)
+    header = re.match(rb"P6\n(\d+) (\d+)\n255\n", output)
+    width, height = map(int, header.groups())
+    rows = np.frombuffer(output, np.uint8).reshape(-1, header.end() + width * height * 3)
+    return rows[:, header.end() :].reshape(-1, height, width, 3)
+
+
+def as_hdr(
+    data, transfer, encoder="-c:v libx265 -x265-params log-level=none:qp=4:pools=none", suffix="mov", gain=1
+):
+    """Convert a picture or a video to BT.2020 with this `transfer`. White becomes `gain` * 203 nits."""
+    filters = f"format=gbrp,zscale=tin=bt709:pin=bt709:t={transfer}:p=bt2020:m=bt2020nc:r=tv:agamma=0"
+    filters += f":npl={203 * gain}"
+    tags = f"-color_trc {transfer} -color_primaries bt2020 -colorspace bt2020nc"
+    return ffmpeg(data, f"-vf {filters},format=yuv420p10le {tags} {encoder}", suffix)

@@ -58,7 +58,9 @@ class Oracle:
 
     def load_model(self, source):
         attention = "sdpa" if isinstance(source, str) else "eager"  # only the slower one applies soft caps
-        self.model = self.model_class.from_pretrained(source, dtype=torch.float32, attn_implementation=attention)
+        self.model = self.model_class.from_pretrained(
+            source, dtype=torch.float32, attn_implementation=attention
+        )
         if self.kind == "mllama":  # Meta's code takes these layers' inputs, and transformers 5 their outputs
             tower = self.model.model.vision_model
             tower.intermediate_layers_indices = [index - 1 for index in tower.intermediate_layers_indices]

@@ -188,9 +188,10 @@ class MediaPromptBuilder(PromptBuilder):
         if len(numbers) > room:
             cause = "`limit_mm_per_prompt` allows" if limit == allowed else "this model takes"
             raise InvalidRequest(
-                f"it has more than {room} pages, each of which is an image, and {cause} {limit} in a prompt"
+                f"it has more than {room} pages or pieces of long pages, each of which is an image, "
+                f"and {cause} {limit} in a prompt"
             )
-        return [Page(data, number) for number in numbers]
+        return [Page(data, *both) for both in numbers]
 
     @cached_property
     def _between_images(self) -> list[int]:

@@ -17,6 +17,7 @@ from tests.engine.models.test_video import prompt_of
 from tests.support.cases import QWEN_IMAGE, SQUARE, TALL, WIDE
 from tests.support.footage import document_of, file_part
 from tests.support.media import file_of, turn
+from tests.support.pdfs import pdf_of
 
 PAGES = [WIDE, TALL, SQUARE]
 TIFF, PDF = document_of(PAGES, "TIFF"), document_of(PAGES, "PDF", resolution=144, quality=95)
@@ -53,7 +54,7 @@ def test_one_placeholder_stands_for_all_the_pages(tiny):
 
 def test_a_pdfs_pages_are_drawn_in_order_as_a_viewer_turns_them():
     data = edited(lambda writer: writer.pages[1].rotate(90))
-    assert page_numbers(data, 64, 10**6) == [0, 1, 2]
+    assert page_numbers(data, 64, 10**6) == [(0, 0), (1, 0), (2, 0)]
     for number, file in enumerate(PAGES):
         wanted = Image.open(io.BytesIO(file)).rotate(-90 * (number == 1), expand=True)
         drawn = decode_page(Page(data, number))
@@ -79,6 +80,13 @@ def test_a_pdf_comes_as_an_image_or_as_a_file_part(tiny):
     )
 
 
+def test_the_pieces_of_a_long_page_are_images_behind_one_placeholder(tiny):
+    builder, data = new_builder(tiny("qwen2_5_vl")), pdf_of("0 0 m 300 2500 l S", (300, 2500))
+    pieces = [file_of(decode_page(Page(data, 0, piece))) for piece in range(3)]
+    expected = prompt_of(builder, f"See {QWEN_IMAGE * 3}", images=pieces)
+    assert_same(prompt_of(builder, f"See {QWEN_IMAGE}", images=[data]), expected)
+
+
 def test_animations_and_previews_give_one_image(tiny):
     buffer = io.BytesIO()
     with TiffImagePlugin.AppendingTiffWriter(buffer) as writer:
@@ -98,6 +106,7 @@ def test_animations_and_previews_give_one_image(tiny):
     [
         ("llava", [PDF, SQUARE, TIFF], "image 0: it has more than 2 pages.*`limit_mm_per_prompt` allows 4"),
         ("llava", [TIFF, TIFF], "image 1: it has more than 1 pages.*`limit_mm_per_prompt` allows 4"),
+        ("llava", [pdf_of(size=(600, 14000))], "more than 4 pages or pieces of long pages"),
         ("fuyu", [TIFF], "more than 1 pages.*this model takes 1"),
         ("llava", [edited(lambda writer: writer.encrypt("secret"))], "image 0: the PDF is locked"),
         ("llava", [PDF[: len(PDF) // 2]], "image 0: the PDF is broken"),
@@ -111,6 +120,7 @@ def test_animations_and_previews_give_one_image(tiny):
     ids=[
         "a PDF too many",
         "two TIFFs",
+        "a long page",
         "one image only",
         "locked",
         "cut off",

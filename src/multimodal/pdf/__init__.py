@@ -1,0 +1,1 @@
+"""Draws the pages of a PDF with PDFium. Importing a module here needs the `pdf` extra."""
