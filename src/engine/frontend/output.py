@@ -11,6 +11,7 @@ import numpy as np
 from despina.engine.chat.reply_parser import ReplyParser, ReplyPlan, ToolCall
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.scheduler.request import FinishReason, NewToken, PromptResult, RankedToken
+from despina.engine.tokenization.coordinates import CoordinateDetokenizer
 from despina.engine.tokenization.detokenizer import Detokenizer
 from despina.engine.tokenization.stop_strings import StopStrings, mark_special_tokens, without_marks
 from despina.engine.tokenization.tokenizer import Tokenizer
@@ -85,6 +86,7 @@ class OutputWriter:
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
         self.tokenizer, self.params, self._index = tokenizer, params, 0
         self._follows_special = False
+        self.coordinate_scale: float | None = None  # the prompt's
         stops, self._marks = params.stop_strings, dict[int, str]()
         if stops and params.skip_special_tokens:
             stops, self._marks = mark_special_tokens(stops, tokenizer)
@@ -121,7 +123,11 @@ class OutputWriter:
         is_first = self._detokenizer is None
         if self._detokenizer is None:
             skips = self.params.skip_special_tokens and not self._parser  # which needs them, and drops them
-            self._detokenizer = Detokenizer(self.tokenizer, prompt_ids, skips)
+            self._detokenizer = (
+                CoordinateDetokenizer(self.tokenizer, prompt_ids, skips, self.coordinate_scale)
+                if self.coordinate_scale
+                else Detokenizer(self.tokenizer, prompt_ids, skips)
+            )
             self._num_input_tokens += len(prompt_ids)
         texts = []
         for token in tokens:

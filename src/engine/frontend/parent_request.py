@@ -71,6 +71,7 @@ class GenerationRequest(ParentRequest):
         self.to_core.append(first)
         for request, writer in zip(child_input.requests, self._writers, strict=True):
             self._choices[request.id] = RequestState(writer, request.prompt.token_ids)
+            writer.coordinate_scale = request.prompt.coordinate_scale
             if child_input.reply:
                 writer.parse_as(child_input.reply)
 

@@ -1,6 +1,8 @@
 """Fuyu: a Persimmon decoder that reads an image's patches through one linear layer."""
 
+import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,15 @@ from despina.engine.layers.linear import Linear
 from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder, Inputs, Layers, TowerLayout
-from despina.engine.models.media_family import Options, ProcessedMedia, VisionFamily
+from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
 from despina.engine.models.persimmon import DECODER_RENAMES, persimmon_spec, restore_rope_theta, split_qkv
 from despina.engine.ops.interface import Ops
+from despina.engine.scheduler.request import Prompt
 from despina.engine.tokenization.tokenizer import Tokenizer
+from despina.errors import InvalidRequest
 
 _START_OF_ANSWER = "<0x04>"
+_COORDINATES = re.compile(r"<(box|point)>[-\d\s.,]+</\1>")
 
 
 class _Encoder(Encoder):
@@ -53,6 +58,8 @@ class Fuyu(VisionFamily):
         """Tokenize the parts of `text` around the image separately, so that each gets a leading space."""
         if self.placeholder not in text:
             return super().tokenize(text, tokenizer)
+        if tag := _COORDINATES.search(text):
+            raise InvalidRequest(f"the prompt has a <{tag[1]}> tag, and Despina cannot give Fuyu coordinates")
         parts = (text + _START_OF_ANSWER).split(self.placeholder)
         first, *others = (tokenizer.encode(part, False) for part in parts)
         return first + [token for part in others for token in (self.processor.image_token_id, *part)]
@@ -63,8 +70,14 @@ class Fuyu(VisionFamily):
         offsets = np.flatnonzero(token_ids == self.processor.image_token_id)
         patches = output["pixel_values" if "pixel_values" in output else "image_patches"].flatten(0, -2)
         inputs = self.pixel_inputs(patches.unflatten(1, (-1, 3)).mT)
+        size = self.processor.image_processor.size
+        scale = min(1, size["height"] / image.height, size["width"] / image.width)
         # The image's own tokens end with the last row's newline and <s>.
-        return ProcessedMedia(token_ids[: offsets[-1] + 3].tolist(), offsets, inputs)
+        return ProcessedMedia(token_ids[: offsets[-1] + 3].tolist(), offsets, inputs, scale=scale)
+
+    def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
+        prompt = super().assemble(token_ids, placed)
+        return replace(prompt, coordinate_scale=placed[0].media.scale) if placed else prompt
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
         size = self.processor.image_processor.size

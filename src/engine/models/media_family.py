@@ -42,6 +42,7 @@ class ProcessedMedia:
     # A video's further frames, where each is encoded alone. Each has as many embeddings as `inputs`.
     later_frames: Sequence[dict[str, np.ndarray]] = ()
     frame_steps: Sequence[int] = (0,)  # for M-RoPE: the time positions of frames that form one block
+    scale: float = 1.0  # by which the processor shrank the image, where the output needs it
 
     @property
     def num_bytes(self) -> int:

@@ -66,6 +66,7 @@ class Prompt:
     # [3, tokens + 1]: rotary position minus index, in time, height and width. The last serves the output.
     position_shifts: np.ndarray | None = None
     spans_need_window: bool = False  # only sliding-window layers look ahead in a span, and no further back
+    coordinate_scale: float | None = None  # for Fuyu's boxes: the factor by which its image was shrunk
 
     @property
     def num_cross_keys(self) -> int:

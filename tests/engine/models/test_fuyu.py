@@ -1,10 +1,12 @@
 import json
 
 import pytest
+import torch
 import transformers as hf
 
 from despina import Engine, InvalidRequest
 from despina.engine.startup.memory import dummy_batch
+from despina.engine.tokenization.coordinates import CoordinateDetokenizer
 from despina.multimodal.image import decode_image
 from tests.support.cases import CASES, SQUARE
 from tests.support.checkpoints import edited_copy
@@ -57,10 +59,34 @@ def test_a_full_size_image_is_served_or_else_refused_at_once(full_size):
         assert engine.generate("Why?", images=[image], max_tokens=2).num_input_tokens > 2340
         with pytest.raises(InvalidRequest, match="2 items, but this model takes 1"):
             engine.generate("Why?", images=[SQUARE, SQUARE])
+        with pytest.raises(InvalidRequest, match="a <box> tag"):
+            engine.generate("Read <box>388, 428, 404, 488</box>", images=[SQUARE])
+        point = {"structured_outputs": {"regex": r"\x0237\x03"}, "max_tokens": 8}
+        assert engine.generate("Where?", images=[picture(3840, 60)], **point).text == " <point>12, 28</point>"
     with Engine(full_size, **SMALL | {"num_gpu_blocks_override": 100}) as engine:
         with pytest.raises(InvalidRequest, match=r"has 23\d\d tokens.*holds 1601"):
             engine.generate("Why?", images=[image])
         assert engine.generate("Why?", images=[SQUARE], max_tokens=2).finish_reason
+
+
+@pytest.mark.parametrize("size", [(90, 60), (2500, 40), (40, 4000)])
+def test_boxes_and_points_are_written_as_transformers_writes_them(size, full_size):
+    harness = Harness(full_size)
+    processor, prompt = harness.family.processor, harness.prompt(Case("Where?", (picture(*size),)))
+
+    def tokens_and_text(answer):
+        pieces = [one if one.isprintable() else f"<0x{ord(one):02X}>" for one in answer]
+        token_ids = processor.tokenizer.convert_tokens_to_ids(pieces)
+        reader = CoordinateDetokenizer(
+            harness.builder.tokenizer, prompt.token_ids, True, prompt.coordinate_scale
+        )
+        return token_ids, "".join(map(reader.add, token_ids)) + reader.flush()
+
+    token_ids, text = tokens_and_text("A\x001579\x01or\x0238\x03.")
+    (wanted,) = processor.post_process_box_coordinates(torch.tensor([token_ids]), torch.tensor([size[::-1]]))
+    assert text == processor.tokenizer.decode(wanted) and "<box>" in text and "<point>" in text
+    for malformed in ("A\x0015\x01", "\x021x\x03", "\x02123\x03", "\x001\x002"):
+        assert tokens_and_text(malformed)[1] == malformed
 
 
 def test_the_prompt_is_its_own_format(tiny):
