@@ -53,8 +53,8 @@ def _fetch_small_files(
     if (folder := Path(name).expanduser()).is_dir():
         return folder.absolute(), None
     snapshot = Snapshot.open(name, revision, download_dir)
-    snapshot.download(_SMALL_FILES, _UNUSED_FILES, may_lack=True)
-    return snapshot.download(_DECISIVE_FILES), snapshot
+    snapshot.download(_SMALL_FILES, _UNUSED_FILES, may_lack=True, is_quiet=True)
+    return snapshot.download(_DECISIVE_FILES, is_quiet=True), snapshot
 
 
 def _with_rope(old: dict[str, Any], new: dict[str, Any] | None) -> dict[str, Any]:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from huggingface_hub import model_info, resolve_revision, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, IncompleteSnapshotError, OfflineModeIsEnabled
+from huggingface_hub.utils import tqdm
 
 from despina.errors import LoadError, describe
 
@@ -19,6 +20,11 @@ _Result = TypeVar("_Result")
 _ANSWER_SECONDS = 30
 _RETRY_SECONDS = (1, 2, 4, 8)
 _BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+class _NoProgressBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 def _patiently(call: Callable[[], _Result]) -> _Result:
@@ -66,7 +72,13 @@ class Snapshot:
             logger.warning("Using the files of %s that are in the cache. %s", name, describe(failure))
         return cls(name, commit, download_dir, is_offline=True)
 
-    def download(self, patterns: Sequence[str], ignored: Sequence[str] = (), may_lack: bool = False) -> Path:
+    def download(
+        self,
+        patterns: Sequence[str],
+        ignored: Sequence[str] = (),
+        may_lack: bool = False,
+        is_quiet: bool = False,
+    ) -> Path:
         """Return the commit's folder, with its files that match `patterns` and not `ignored`.
 
         With `may_lack`, it is no error that an offline cache holds only some of them.
@@ -79,6 +91,7 @@ class Snapshot:
             allow_patterns=list(patterns),
             ignore_patterns=list(ignored),
             local_files_only=self.is_offline,
+            tqdm_class=_NoProgressBar if is_quiet else None,
         )
         try:
             return Path(str(_patiently(download)))
