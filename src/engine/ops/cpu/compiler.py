@@ -11,6 +11,7 @@ from pathlib import Path
 # GCC by name: its OpenMP runtime is the one that PyTorch loads, so the two share one pool of threads.
 _COMMAND = ("gcc", "-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-fPIC")
 _SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
+_DIGEST_LENGTH = 16
 
 
 def _gcc(*arguments: str | Path) -> bytes:
@@ -20,12 +21,22 @@ def _gcc(*arguments: str | Path) -> bytes:
     return result.stdout
 
 
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:_DIGEST_LENGTH]
+
+
+def _is_whole(library: Path) -> bool:
+    """Return whether `library` ends in the digest of the rest. Loading one that is cut off raises SIGBUS."""
+    data = library.read_bytes() if library.is_file() else b""
+    return data[-_DIGEST_LENGTH:] == _digest(data[:-_DIGEST_LENGTH]).encode()
+
+
 def _build(sources: list[Path], folder: Path) -> ctypes.CDLL:
     # The compiler's own macros name its version and each feature of this processor.
     macros = sorted(_gcc("-dM", "-E", "-x", "c", os.devnull).splitlines())
     identity = repr([_COMMAND, macros, *map(Path.read_bytes, sources)]).encode()
-    library = folder / f"kernels-{hashlib.sha256(identity).hexdigest()[:16]}.so"
-    if not library.exists():
+    library = folder / f"kernels-{_digest(identity)}.so"
+    if not _is_whole(library):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as draft:  # another process may be doing the same
             output = Path(draft) / library.name
@@ -33,6 +44,8 @@ def _build(sources: list[Path], folder: Path) -> ctypes.CDLL:
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 list(pool.map(lambda path: _gcc("-c", "-o", objects[path], path), objects))
             _gcc("-shared", "-o", output, *objects.values(), "-lm")
+            code = output.read_bytes()
+            output.write_bytes(code + _digest(code).encode())  # the loader reads nothing past the code
             output.replace(library)
     return ctypes.CDLL(str(library))
 
