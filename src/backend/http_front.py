@@ -10,6 +10,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from despina.backend import bls, schema, stub
+from despina.backend.joining import JOINS
 from despina.errors import LoadError, describe
 from despina.wire_errors import GATEWAY_CORRELATION_ID, split_kind
 
@@ -23,19 +24,6 @@ def _failure(message: str, status: str = "INTERNAL") -> Any:
     return pb_utils.InferenceResponse([], error)
 
 
-def _join(name: str, deltas: tuple[Any, ...]) -> Any:
-    """Join one choice's `deltas` of the output `name`, one from each response, into one element."""
-    if name in ("text_output", "reasoning"):
-        return b"".join(deltas)
-    if name == "num_output_tokens":
-        return sum(deltas)
-    if name in ("logprobs", "prompt_logprobs", "tool_calls") and (
-        lists := [json.loads(delta) for delta in deltas if delta != b"null"]
-    ):
-        return json.dumps([token for tokens in lists for token in tokens]).encode()
-    return deltas[-1]
-
-
 def _as_stream(request: Any) -> tuple[list[Any], bytes]:
     """Return `request`'s inputs with streaming on, and the prompt that the proxy must then echo itself."""
     inputs = {tensor.name(): tensor for tensor in request.inputs()}
@@ -43,7 +31,7 @@ def _as_stream(request: Any) -> tuple[list[Any], bytes]:
     def single(name: str) -> Any:
         return inputs[name].as_numpy().item() if name in inputs else None
 
-    if single("stream") or single("embedding_request"):
+    if single("stream") or single("embedding_request") or single("tokenizer_request"):
         return list(inputs.values()), b""
     echo = b"" if single("exclude_input_in_output") else single("text_input") or b""
     inputs.pop("exclude_input_in_output", None)
@@ -90,14 +78,13 @@ class TritonPythonModel:
             for key, value in json.loads(request.parameters() or "{}").items()
         }
         is_from_gateway = request.correlation_id() == GATEWAY_CORRELATION_ID
-        # A config from before that output would lose what the model then separates.
-        acts_as_gateway = is_from_gateway and "reasoning" in request.requested_output_names()
         call = pb_utils.InferenceRequest(
             model_name=self._target,
             inputs=inputs,
-            requested_output_names=[],
+            # The model then refuses a request that would lose an output. Errors come in `text_output`.
+            requested_output_names=list({"text_output", *request.requested_output_names()}),
             request_id=request.request_id(),
-            correlation_id=bls.GATEWAYS_CORRELATION_ID if acts_as_gateway else bls.CORRELATION_ID,
+            correlation_id=bls.GATEWAYS_CORRELATION_ID if is_from_gateway else bls.CORRELATION_ID,
             parameters=parameters,
             trace=request.trace(),
         )
@@ -112,7 +99,7 @@ class TritonPythonModel:
             return _failure(message if is_from_gateway else split_kind(message)[0], status)
         outputs = []
         for name in deltas.keys() & request.requested_output_names():
-            elements = [_join(name, choice) for choice in zip(*deltas[name], strict=True)]
+            elements = [JOINS[name](choice) for choice in zip(*deltas[name], strict=True)]
             if name == "text_output":
                 elements = [echo + text for text in elements]
             outputs.append(pb_utils.Tensor(name, np.array(elements, deltas[name][0].dtype)))

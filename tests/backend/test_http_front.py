@@ -95,9 +95,10 @@ def test_request_parameters_and_the_choice_of_outputs_are_honoured(client):
     assert outputs_of(result) == {"num_output_tokens": [5]}
 
 
-def test_choices_and_embeddings_pass_through(server, client):
+def test_choices_embeddings_and_queries_pass_through(server, client):
     sampled = {"text_input": "the", "sampling_parameters": json.dumps(EIGHT | {"n": 3, "seed": 0})}
-    for inputs in (sampled, {"embedding_request": '{"input": "the"}'}):
+    query = {"text_input": "the", "tokenizer_request": "{}"}
+    for inputs in (sampled, {"embedding_request": '{"input": "the"}'}, query):
         assert [outputs_of(client.infer("front", tensors(**inputs)))] == server.start(
             "behind", **inputs
         ).rest(whole=True)
@@ -107,6 +108,12 @@ def test_a_refusal_keeps_its_words_and_its_status(client):
     with pytest.raises(InferenceServerException, match=r"Error generating stream: image 0") as caught:
         client.infer("front", tensors(text_input="the", image=b"no image"))
     assert caught.value.status() == "400"
+
+
+def test_an_output_that_would_be_lost_is_refused_as_by_the_model(client):
+    only_text = [http.InferRequestedOutput("text_output")]
+    with pytest.raises(InferenceServerException, match="needs the output `prompt_logprobs`"):
+        client.infer("front", tensors(text_input="the"), outputs=only_text, parameters={"prompt_logprobs": 1})
 
 
 def test_long_answers_hold_up_no_other_caller_and_end_with_the_engine(server, client):

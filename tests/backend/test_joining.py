@@ -1,0 +1,49 @@
+import importlib
+import sys
+
+import pytest
+
+from despina.backend.joining import JOINS
+from despina.backend.schema import OUTPUTS
+from despina.engine.chat.reply_parser import ToolCall
+from despina.engine.frontend.output import Logprob, Output, Segment, join_outputs
+from tests.support import pb_utils
+
+
+def delta(number):
+    """Every output of one delta differs from that of the other."""
+    scores = {number: Logprob(-number, 1, "é")}
+    return Output(
+        text=f"text {number}",
+        token_ids=[number] * number,
+        finish_reason="stop" if number == 2 else None,
+        num_input_tokens=number,
+        logprobs=[scores],
+        cumulative_logprob=-number,
+        reasoning=f"thought {number}",
+        tool_calls=(ToolCall(f"call {number}", "clock", "{}"),),
+        num_cached_tokens=number,
+        segments=(Segment(0, number, number + 1, "text", [number], None, 0, 0, 0, 0),),
+        audio_seconds=number,
+        prompt_token_ids=[1, 2] if number == 1 else None,
+        prompt_logprobs=[None, scores] if number == 1 else None,
+    )
+
+
+@pytest.fixture
+def element_of(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", pb_utils)
+    responses = importlib.import_module("despina.backend.responses")
+    monkeypatch.setattr(responses, "pb_utils", pb_utils)
+    reply = responses.ReplyFormat(outputs=frozenset(OUTPUTS), shows_logprobs=True)
+    yield lambda name, output: responses.data_response([output], reply).first_of(name)
+    for name in ("requests", "responses"):  # other tests import them with a stand-in of their own
+        del sys.modules[f"despina.backend.{name}"]
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_the_proxy_joins_each_output_as_the_model_does(element_of, name):
+    deltas = [delta(1), delta(2)]
+    first, second = (element_of(name, one) for one in deltas)
+    assert first != second, "give this output a value in `delta`"
+    assert JOINS[name]([first, second]) == element_of(name, join_outputs(deltas))
