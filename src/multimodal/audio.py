@@ -10,6 +10,7 @@ import numpy as np
 
 from despina.errors import InvalidRequest
 from despina.multimodal.containers import check_seconds, frames_in, may_reset_clock, open_track, packets_of
+from despina.multimodal.downmix import downmix
 
 MAX_SECONDS = 2 * 3600
 
@@ -44,19 +45,16 @@ def check_audio(data: bytes, max_seconds: float = MAX_SECONDS) -> None:
         check_seconds("audio", seconds, max_seconds, _SLACK)
 
 
-def _to_mono(samples: np.ndarray) -> np.ndarray:
-    """Mix [samples, channels] down to mono. FFmpeg's own downmix drops channels and changes the level."""
-    samples = np.nan_to_num(samples, posinf=0, neginf=0)
-    if samples.shape[1] == 1:
-        return samples[:, 0]
-    mean = samples.mean(axis=1)
-    # A balanced microphone on a stereo input gives two channels that cancel.
-    cancels = samples.shape[1] == 2 and 100 * (mean @ mean) < samples[:, 0] @ samples[:, 0]
-    return samples[:, 0].copy() if cancels else mean
-
-
 def _mono_frames(stream: Any) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield (sample rate, mono samples) for each frame. Rate and channels may change within a file.
+    """Yield (sample rate, mono samples) in pieces. Rate and channels may change within a file."""
+    frames = _timed_frames(stream)
+    for (rate, num_channels), run in groupby(frames, key=lambda one: (one[0], one[1].shape[1])):
+        for samples in downmix(map(itemgetter(1), run), rate, num_channels):
+            yield rate, samples
+
+
+def _timed_frames(stream: Any) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield (sample rate, [samples, channels]) for each frame.
 
     A gap in the timestamps becomes silence, so that what follows keeps its time.
     """
@@ -72,10 +70,11 @@ def _mono_frames(stream: Any) -> Iterator[tuple[int, np.ndarray]]:
             start = None if frame.pts is None else float(frame.pts * stream.time_base)
             if start is not None and due is not None and start - due > _SLACK:
                 for left in range(round((start - due) * rate), 0, -rate):
-                    yield rate, np.zeros(min(left, rate), np.float32)
+                    yield rate, np.zeros((min(left, rate), frame.layout.nb_channels), np.float32)
             due = None if start is None else start + frame.samples / rate
             for packed in converter.resample(frame):
-                yield rate, _to_mono(packed.to_ndarray().reshape(packed.samples, -1))
+                samples = packed.to_ndarray().reshape(packed.samples, -1)
+                yield rate, np.nan_to_num(samples, posinf=0, neginf=0)
 
 
 def stream_audio(data: bytes, rate: int, max_seconds: float = MAX_SECONDS) -> Iterator[np.ndarray]:

@@ -5,12 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-_FRAMES_PER_SECOND = 50
+from despina.multimodal.activity import FRAMES_PER_SECOND, audible_frames, band_powers, is_silent
+
 _PAUSE_FRAMES = 20  # longer than the gaps inside a word
 _LEAD_FRAMES = 10  # of silence kept ahead of a sound
-_INAUDIBLE = 10 ** (-80 / 10)  # powers, from decibels under full scale
-_FAINT = 10 ** (-35 / 10)
-_RISE = 10 ** (9 / 10)  # over the noise floor; syllables rise far more, and hiss far less
 
 
 class Window(NamedTuple):
@@ -19,42 +17,23 @@ class Window(NamedTuple):
     sounds: np.ndarray  # the time in it of each 20 ms that is audible; none if it is silent
 
 
-def _frame_powers(samples: np.ndarray, rate: int) -> np.ndarray:
-    """Return each frame's power after differencing `samples`, so that hum and rumble cannot mask speech."""
-    size = min(rate // _FRAMES_PER_SECOND, len(samples))
-    changes = np.diff(samples, prepend=samples[0])[: len(samples) // size * size]
-    return np.square(changes).reshape(-1, size).mean(axis=1)
-
-
-def _audible_frames(samples: np.ndarray, rate: int) -> np.ndarray:
-    powers = _frame_powers(samples, rate)
-    live = powers[powers > _INAUDIBLE]  # a stretch of zeros says nothing of the noise elsewhere
-    threshold = min(np.percentile(live, 10) * _RISE, _FAINT) if len(live) else _INAUDIBLE
-    return np.flatnonzero(powers > threshold)
-
-
-def is_silent(samples: np.ndarray, rate: int) -> bool:
-    """Return whether `samples` hold nothing but silence or faint, steady noise."""
-    return not len(_audible_frames(samples, rate))
-
-
 def _quietest_point(samples: np.ndarray, rate: int) -> int:
     """Return the index of the middle of the quietest pause in the last third of `samples`; latest on ties."""
-    pauses = np.convolve(_frame_powers(samples, rate), np.ones(_PAUSE_FRAMES), "valid")
+    pauses = np.convolve(band_powers(samples, rate).mean(axis=0), np.ones(_PAUSE_FRAMES), "valid")
     backwards = pauses[: len(pauses) * 2 // 3 : -1]
-    return (len(pauses) - 1 - int(backwards.argmin()) + _PAUSE_FRAMES // 2) * (rate // _FRAMES_PER_SECOND)
+    return (len(pauses) - 1 - int(backwards.argmin()) + _PAUSE_FRAMES // 2) * (rate // FRAMES_PER_SECOND)
 
 
 def _leading_silence(samples: np.ndarray, rate: int) -> int:
-    """Return how many leading `samples` to drop as silence: none, unless they last a second or more."""
-    size, audible = rate // _FRAMES_PER_SECOND, _audible_frames(samples, rate)
-    end = (int(audible[0]) if len(audible) else len(samples) // size) - _LEAD_FRAMES
+    """Return how many leading `samples` to drop as silence: a second or more ahead of a sound, or none."""
+    size, audible = rate // FRAMES_PER_SECOND, audible_frames(samples, rate)
+    end = int(audible[0]) - _LEAD_FRAMES if len(audible) else 0
     # Judged by itself too: beside a loud voice, a soft one can pass for the noise floor.
-    return end * size if end >= _FRAMES_PER_SECOND and is_silent(samples[: end * size], rate) else 0
+    return end * size if end >= FRAMES_PER_SECOND and is_silent(samples[: end * size], rate) else 0
 
 
 def _window(start: int, samples: np.ndarray, rate: int) -> Window:
-    return Window(start / rate, samples, _audible_frames(samples, rate) / _FRAMES_PER_SECOND)
+    return Window(start / rate, samples, audible_frames(samples, rate) / FRAMES_PER_SECOND)
 
 
 def windows(chunks: Iterable[np.ndarray], rate: int, max_samples: int) -> Iterator[Window]:

@@ -8,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tritonclient.http as http
 from tritonclient.utils import InferenceServerException
 
+from tests.backend.test_http_front import add_proxy, outputs_of, tensors
 from tests.support.media import ROOT, SPEECH
 from tests.support.oracle import Case
-from tests.support.server import DESPINA, assert_responses_match, text_of
-from tests.support.sound import FORMATS, RATE, encoded, samples_of, wav_of
+from tests.support.server import DESPINA, EVERY_OUTPUT, TIMEOUT, assert_responses_match, text_of
+from tests.support.sound import FORMATS, RATE, at_level, encoded, filtered, hiss, hum, samples_of, wav_of
 
 WHISPER = "openai/whisper-tiny"
 SENTENCE = samples_of(SPEECH)
@@ -75,9 +77,9 @@ def test_the_sentence_is_heard_in_each_format(server, model, name):
     assert re.fullmatch(HEARD, transcribe(server, encoded(samples, *FORMATS[name])))
 
 
-@pytest.mark.parametrize("hiss", [0, 0.002])
-def test_a_62_second_recording_yields_each_sentence_once(server, model, hiss):
-    recording = np.random.default_rng(0).normal(0, hiss, 62 * RATE)
+@pytest.mark.parametrize("noise", [0, 0.002])
+def test_a_62_second_recording_yields_each_sentence_once(server, model, noise):
+    recording = np.random.default_rng(0).normal(0, noise, 62 * RATE)
     for start in (0, 30 * RATE - len(SENTENCE) // 2, len(recording) - len(SENTENCE)):
         recording[start : start + len(SENTENCE)] += SENTENCE
     assert re.fullmatch(HEARD * 3, transcribe(server, wav_of(recording)))
@@ -89,6 +91,45 @@ def test_silence_yields_no_text_and_clips_keep_their_order(server, model):
     assert transcribe(server, start, silence, SPEECH) == transcribe(server, start) + transcribe(
         server, SPEECH
     )
+
+
+def test_faint_muffled_speech_in_hiss_is_heard_as_by_transformers(server, model, oracle):
+    muffled = np.pad(at_level(filtered(SENTENCE, lambda hertz: hertz < 2000), -47), RATE // 2)
+    theirs, clip = oracle(WHISPER), wav_of(muffled + hiss(len(muffled), -62))
+    features = theirs.processor(samples_of(clip), sampling_rate=RATE, return_tensors="pt").input_features
+    expected = theirs.tokenizer.decode(theirs.model.generate(features, return_timestamps=True)[0], True)
+    assert transcribe(server, clip) == expected and "in the morning" in expected
+
+
+def test_the_level_matters_neither_to_speech_nor_to_noise(server, model):
+    assert re.fullmatch(HEARD, transcribe(server, encoded(at_level(SENTENCE, -100), "wav", "pcm_f32le")))
+    assert transcribe(server, *(wav_of(hiss(5 * RATE, level)) for level in (-15, -45, -75))) == ""
+
+
+def test_a_voice_that_one_channel_inverts_is_heard_over_hum(server, model):
+    voice, mains = at_level(SENTENCE, -20), hum(len(SENTENCE), -36)
+    assert re.fullmatch(HEARD, transcribe(server, wav_of(np.stack([mains + voice, mains - voice], 1))))
+
+
+def test_the_unary_proxy_gives_every_output_of_a_long_recording(server, model):
+    recording = np.tile(np.pad(SENTENCE, (0, 25 * RATE - len(SENTENCE))), 3)
+    inputs = {
+        "audio": wav_of(recording),
+        "return_segments": True,
+        "return_audio_seconds": True,
+    } | EVERY_OUTPUT
+    add_proxy(server, "whisper_http", model)
+    with http.InferenceServerClient(server.http_url, network_timeout=TIMEOUT) as client:
+        found = {
+            name: one for name, (one,) in outputs_of(client.infer("whisper_http", tensors(**inputs))).items()
+        }
+    server.client.unload_model("whisper_http")
+    (expected,) = server.ask(model, **inputs)
+    segments, expected_segments = (json.loads(answer.pop("segments")) for answer in (found, expected))
+    assert [round(one["start"] / 25) for one in segments] == [0, 1, 2]
+    for one, wanted in zip(segments, expected_segments, strict=True):
+        assert one.pop("token_ids") == wanted.pop("token_ids") and one == pytest.approx(wanted, abs=1e-3)
+    assert found == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_bad_clip_is_refused_by_its_index(server, model):

@@ -111,12 +111,6 @@ def test_a_piece_of_a_live_stream_need_not_start_at_time_zero():
     assert len(decode_audio(data, RATE, 30)) == pytest.approx(len(SAMPLES), abs=0.03 * RATE)
 
 
-def test_channels_that_cancel_are_not_silence():
-    np.testing.assert_array_equal(
-        decode_audio(wav_of(np.stack([SAMPLES, -SAMPLES], 1) / 2), RATE, 30), samples_of(wav_of(SAMPLES / 2))
-    )
-
-
 # FFmpeg's Vorbis and WMA encoders really change a clip's length.
 @pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("Ogg Vorbis", "WMA")])
 def test_a_clip_of_just_the_limit_passes_and_a_longer_one_is_told_its_length(name):

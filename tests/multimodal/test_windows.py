@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from despina.multimodal.windows import is_silent, windows
+from despina.multimodal.activity import is_silent
+from despina.multimodal.windows import windows
 from tests.support.media import SPEECH
 from tests.support.sound import RATE, samples_of
 

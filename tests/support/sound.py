@@ -120,3 +120,21 @@ MISLEADING = {
     "a trimmed FLAC": _trimmed_flac,
     "an MP4 whose first track is silent": _second_track_is_the_default,
 }
+
+
+def at_level(samples, decibels):
+    """`samples` with this power, under full scale."""
+    return samples * 10 ** (decibels / 20) / np.sqrt(np.mean(np.square(samples)))
+
+
+def filtered(samples, gain):
+    """`gain` maps frequencies in hertz to their factors."""
+    return np.fft.irfft(np.fft.rfft(samples) * gain(np.fft.rfftfreq(len(samples), 1 / RATE)), len(samples))
+
+
+def hiss(count, decibels, seed=0):
+    return at_level(np.random.default_rng(seed).normal(size=count), decibels)
+
+
+def hum(count, decibels, hertz=50):
+    return at_level(np.sin(np.arange(count) * 2 * np.pi * hertz / RATE + 1), decibels)

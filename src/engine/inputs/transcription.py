@@ -21,6 +21,13 @@ from despina.multimodal.windows import Window
 _START, _CONTEXT, _NO_TIMESTAMPS = "<|startoftranscript|>", "<|startofprev|>", "<|notimestamps|>"
 _SMALLEST_MULTILINGUAL_VOCABULARY = 51865
 _MAX_FIRST_TIMESTAMP = 50  # one second
+_FAINT_PEAK, _RAISED_PEAK = 10 ** (-40 / 20), 10 ** (-12 / 20)  # from decibels under full scale
+
+
+def _loud_enough(samples: np.ndarray) -> np.ndarray:
+    """Raise a faint window to an ordinary level. Whisper's features have a fixed floor that would cut it."""
+    peak = np.ptp(samples) / 2
+    return (samples - samples.mean()) * np.float32(_RAISED_PEAK / peak) if 0 < peak < _FAINT_PEAK else samples
 
 
 class TranscriptionPromptBuilder(PromptBuilder):
@@ -71,7 +78,8 @@ class TranscriptionPromptBuilder(PromptBuilder):
                 plan.seconds = earlier + start + window.seconds
                 if len(sounds):
                     window = window.with_lead(self._family.max_samples / rate) if plan.is_timed else window
-                    placed = self._placed(np.pad(samples, (round((start - window.start) * rate), 0)))
+                    lead = round((start - window.start) * rate)
+                    placed = self._placed(np.pad(_loud_enough(samples), (lead, 0)))
                     has_speech, prompt = True, self._family.assemble(token_ids, [placed])
                     yield ChildPrompt(prompt, filters=self._filters, timestamp_rules=rules, window=window)
         if not has_speech:  # an output has at least one token, so make it the end token

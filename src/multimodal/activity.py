@@ -1,0 +1,55 @@
+"""Tells sounds from silence and steady noise. Only changes count, so a recording's level does not."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+FRAMES_PER_SECOND = 50
+
+_FIRST_BIN, _BAND_BINS, _NUM_BANDS = 3, 20, 7  # bins of 25 Hz, so bands of 500 Hz up to 3.6 kHz
+_SYLLABLE_FRAMES = 5
+_STEADY_FRAMES = 100  # a voice falls back within this time, in some band
+_MIN_JUDGED_FRAMES = 20  # a shorter clip may be all one vowel
+_RISE = 10 ** (7 / 10)  # over the noise floor; hiss rises by 4 dB, and a voice 10 dB under it by 9
+_RANGE = 10 ** (-80 / 10)  # Whisper's features end this far under their peak
+_ROUNDING_POWER = 2.0**-30 / 12  # of 16-bit samples. Their last bit flickers in silence, and is no sound
+
+
+def band_powers(samples: np.ndarray, rate: int) -> np.ndarray:
+    """Return the power in [bands, frames]. Each frequency is weighed by its median, so hum masks nothing."""
+    hop = rate // FRAMES_PER_SECOND
+    padded = np.pad(samples, (0, max(0, 2 * hop - len(samples))))
+    frames = sliding_window_view(padded, 2 * hop)[::hop]
+    taper = np.blackman(2 * hop)
+    spectra = np.fft.rfft(frames * taper)[:, _FIRST_BIN : _FIRST_BIN + _BAND_BINS * _NUM_BANDS]
+    powers = np.ascontiguousarray((spectra.real**2 + spectra.imag**2).T)
+    powers += powers.max() * _RANGE + _ROUNDING_POWER * (taper @ taper)
+    powers /= np.median(powers[:, ::_SYLLABLE_FRAMES], axis=1, keepdims=True)
+    return powers.reshape(_NUM_BANDS, _BAND_BINS, -1).mean(axis=1)
+
+
+def _extended(powers: np.ndarray, num_frames: int) -> np.ndarray:
+    return np.pad(powers, ((0, 0), (num_frames, num_frames)), "edge")
+
+
+def _noise_floor(powers: np.ndarray) -> np.ndarray:
+    """Return the highest power that lasts two seconds round each frame. It follows noise that changes."""
+    size = min(_STEADY_FRAMES, powers.shape[1])
+    lasting = sliding_window_view(powers, size, axis=1).min(axis=-1)
+    return sliding_window_view(_extended(lasting, size - 1), size, axis=1).max(axis=-1)
+
+
+def audible_frames(samples: np.ndarray, rate: int) -> np.ndarray:
+    """Return the numbers of the frames in which some band rises over its noise floor."""
+    powers = band_powers(samples, rate)
+    if (num_frames := powers.shape[1]) < _MIN_JUDGED_FRAMES:
+        return np.arange(num_frames if len(samples) and np.ptp(samples) else 0)
+    syllables = sliding_window_view(powers, _SYLLABLE_FRAMES, axis=1).mean(axis=-1)
+    syllables = _extended(syllables, _SYLLABLE_FRAMES // 2)
+    # The frame's own power counts too, so that a click does not seem as long as a syllable.
+    rises = np.minimum(powers, syllables) > _RISE * _noise_floor(syllables)
+    return np.flatnonzero(rises.any(axis=0))
+
+
+def is_silent(samples: np.ndarray, rate: int) -> bool:
+    """Return whether `samples` hold nothing but silence or steady noise."""
+    return not len(audible_frames(samples, rate))
