@@ -28,6 +28,7 @@ class _StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Schema(msgspec.Struct):
     schema: msgspec.Raw
+    strict: bool | None = None
 
 
 class _ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
@@ -59,7 +60,9 @@ def _structured_outputs(fields: Fields) -> _Json | None:
         return None
     if fields.take("structured_outputs", msgspec.Raw, None):
         raise ApiError(400, "give `response_format` or `structured_outputs`, not both", "response_format")
-    return {"json": wanted.json_schema.schema} if wanted.json_schema else {"json_object": True}
+    if wanted.json_schema is None:
+        return {"json_object": True}
+    return {"json": wanted.json_schema.schema, "strict": bool(wanted.json_schema.strict)}
 
 
 def _shows_scores(fields: Fields) -> bool:

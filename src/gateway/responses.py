@@ -38,6 +38,7 @@ class _Item(msgspec.Struct):
 class _Format(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema: msgspec.Raw = msgspec.Raw()
+    strict: bool | None = None
 
     def __post_init__(self) -> None:
         if self.type == "json_schema" and not self.schema:
@@ -123,7 +124,9 @@ def _nested(tool: _Json, place: str) -> _Json:
 def _structured_outputs(text: _Text) -> _Json | None:
     if text.format is None or text.format.type == "text":
         return None
-    return {"json": text.format.schema} if text.format.type == "json_schema" else {"json_object": True}
+    if text.format.type == "json_object":
+        return {"json_object": True}
+    return {"json": text.format.schema, "strict": bool(text.format.strict)}
 
 
 def _refuse_state(fields: Fields) -> None:

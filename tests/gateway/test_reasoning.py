@@ -96,6 +96,20 @@ def test_a_schema_binds_only_the_answer_of_a_response(served):
     assert (thought.content[0].text, answer.content[0].text) == ("Hm", "7")
 
 
+def test_a_strict_schema_is_refused_for_a_keyword_that_is_not_enforced(served):
+    client, shape = (
+        served[1],
+        {"name": "set", "schema": {"type": "array", "uniqueItems": True}, "strict": True},
+    )
+    with pytest.raises(openai.BadRequestError, match="`uniqueItems` cannot be enforced"):
+        client.responses.create(
+            model="thinker", input="Why?", text={"format": {"type": "json_schema"} | shape}
+        )
+    with pytest.raises(openai.BadRequestError, match="`uniqueItems` cannot be enforced"):
+        wanted = {"type": "json_schema", "json_schema": shape}
+        client.chat.completions.create(model="thinker", messages=QUESTION, response_format=wanted)
+
+
 def test_parallel_calls_stream_with_their_indices(served):
     extra = {"logit_bias": dict.fromkeys(TOKENIZER.encode("<tool_call>"), 100), "reasoning_effort": "none"}
     options = {"model": "thinker", "messages": QUESTION, "tools": [tool("a")], "max_tokens": 100}

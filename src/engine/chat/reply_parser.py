@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from despina.engine.chat.tools import GEMMA_KEY, JSON_TYPES, Function, Schema, types_of, variants
+from despina.engine.chat.tools import GEMMA_KEY, Function
+from despina.engine.schemas.reader import SchemaReader
+from despina.engine.schemas.variant import JSON_TYPES
 from despina.engine.tokenization.tokenizer import Tokenizer
 
 _REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
@@ -22,6 +24,7 @@ _CALLS = "tool_calls"
 _MARK = "\ufdd0"  # a noncharacter, which keeps a control token that the model spelt out from being one
 _HIDDEN = "\ufdd1"  # stands for a special token while stop strings are looked for
 _BARE_KEY = re.compile(f"(?<=[{{,]){GEMMA_KEY}(?=:)")
+_BARE_NONE = re.compile(r"(?<=[:\[,])None(?=[,\]}])")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -104,9 +107,8 @@ class _Trimmer:
         return released
 
 
-def _typed(text: Any, schema: Any, root: Schema) -> Any:
-    """Read `text` as JSON if `schema` asks for that. Where it allows a string too, the text may be one."""
-    allowed = {name for one in variants(schema, root) for name in types_of(one)}
+def _typed(text: Any, allowed: set[str]) -> Any:
+    """Read `text` as JSON if that gives an `allowed` type. Where a string is allowed too, it may be one."""
     allowed |= {"integer", "number"} if allowed & {"integer", "number"} else set()
     with contextlib.suppress(msgspec.DecodeError, TypeError):
         value = msgspec.json.decode(_PYTHON_WORDS.get(text, text))
@@ -179,6 +181,7 @@ class ReplyParser:
             return []  # half a list of tags would parse
         if template.quote:  # transformers would take only words as keys, and no control characters
             parts = body.split(template.quote)
+            parts[::2] = (_BARE_NONE.sub("null", part) for part in parts[::2])
             parts[::2] = (_BARE_KEY.sub(lambda key: json.dumps(key[0]), part) for part in parts[::2])
             parts[1::2] = (json.dumps(part, ensure_ascii=False) for part in parts[1::2])
             body = "".join(parts)
@@ -191,11 +194,12 @@ class ReplyParser:
     def _call(self, name: str, arguments: dict[str, Any], **_: Any) -> ToolCall:
         schema, values = self._plan.functions[name].schema, dict(arguments.items())
         if not self._plan.template.has_typed_values:
-            parts = variants(schema, schema)
+            reader = SchemaReader(schema)
+            objects = reader.variants([schema])
             for key, value in values.items():
-                stated = [part["properties"][key] for part in parts if key in part.get("properties", ())]
-                others = [part.get("additionalProperties", True) for part in parts]
-                values[key] = _typed(value, {"anyOf": stated or others}, schema)
+                listing = [one for one in objects if key in one.keys] or objects
+                kinds = {one.kind for part in listing for one in reader.variants(part.value_schemas(key))}
+                values[key] = _typed(value, kinds)
         # Both raise for what JSON cannot hold: a number past a float's range, or half a surrogate pair.
         text = json.dumps(values, ensure_ascii=False, allow_nan=False).encode().decode()
         return ToolCall(f"call_{uuid.uuid4().hex[:24]}", name, text.replace(_MARK, ""))

@@ -1,25 +1,14 @@
-"""Checks a request's `tools` and `tool_choice`, and reads what their schemas allow."""
+"""Checks a request's `tools` and `tool_choice`."""
 
-from itertools import islice, product
 from typing import Annotated, Any, Literal, NamedTuple
-from urllib.parse import unquote
 
 import msgspec
 from msgspec import Meta
 
+from despina.engine.schemas.variant import Schema
 from despina.errors import InvalidRequest
 
-Schema = dict[str, Any]
-GEMMA_KEY = r"[^{}\[\],:<\s][^{}\[\],:<]*"  # one that may stand without quotes
-JSON_TYPES = {
-    str: "string",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
+GEMMA_KEY = r"[^{}\[\],:<\s\x00-\x1f][^{}\[\],:<]*"  # one that may stand without quotes
 
 
 class Function(msgspec.Struct, frozen=True):
@@ -90,56 +79,3 @@ def read_tools(tools: list[Schema], choice: str | Schema | None, is_parallel: bo
         raise InvalidRequest(f"`tool_choice` names {unknown[0]}, which is not among the `tools`")
     chosen = {indices[name]: functions[indices[name]] for name in names}
     return ToolChoice(chosen, allowed.mode == "required", is_parallel)
-
-
-def _follow(reference: str, root: Schema) -> Any:
-    target: Any = root
-    try:
-        for step in unquote(reference).split("/")[1:]:
-            target = target[
-                int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
-            ]
-    except (LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"the reference {reference:.100} leads nowhere") from error
-    return target
-
-
-def variants(schema: Any, root: Schema) -> list[Schema]:
-    """List the alternatives of `schema`, a part of `root`, with references and unions resolved."""
-    found, seen, waiting = list[Schema](), set(), [schema]
-    while waiting:
-        if id(one := waiting.pop()) in seen or one is False:
-            continue
-        seen.add(id(one))
-        one = one if isinstance(one, dict) else {}
-        if "$ref" in one:
-            waiting.append(_follow(one["$ref"], root))
-        elif "allOf" in one:
-            own = {key: value for key, value in one.items() if key != "allOf"}
-            found += map(
-                _merged, islice(product([own], *(variants(part, root) for part in one["allOf"])), 64)
-            )
-        elif "properties" not in one and (parts := one.get("anyOf") or one.get("oneOf")):
-            waiting += parts
-        else:
-            found.append(one)
-    return found
-
-
-def _merged(parts: tuple[Schema, ...]) -> Schema:
-    merged = {key: value for part in parts for key, value in part.items()}
-    if "properties" in merged:
-        merged["properties"] = {key: one for part in parts for key, one in part.get("properties", {}).items()}
-        merged["required"] = [key for part in parts for key in part.get("required", ())]
-    return merged
-
-
-def constants(variant: Schema) -> list[Any] | None:
-    return [variant["const"]] if "const" in variant else variant.get("enum")
-
-
-def types_of(variant: Schema) -> list[str]:
-    if (values := constants(variant)) is not None:
-        return [JSON_TYPES[type(value)] for value in values]
-    stated = variant.get("type", "object" if "properties" in variant else list(JSON_TYPES.values()))
-    return [stated] if isinstance(stated, str) else stated

@@ -1,149 +1,122 @@
 """Writes the rule for a call's arguments from its tool's schema: as JSON, as tags, or as Gemma 4 does.
 
-The arguments may come in any order. In a fixed one, a model that skips an optional key could not go back.
+The arguments may come in any order, the required ones too.
 """
 
-import json
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
-
 from despina.engine.chat.formats import CallFormat
-from despina.engine.chat.tools import GEMMA_KEY, Function, Schema, constants, types_of, variants
-from despina.engine.structured_output.json_schema import WHITESPACE, prepare_schema
+from despina.engine.chat.tools import GEMMA_KEY, Function
+from despina.engine.schemas.reader import SchemaReader
+from despina.engine.schemas.variant import Scalar, Variant
+from despina.engine.structured_output.json_grammar import JsonWriter
 from despina.engine.structured_output.lark import Rules, either, quoted
+from despina.engine.structured_output.members import write_members
+from despina.engine.structured_output.strings import BareStringWriter
+from despina.engine.structured_output.unenforced import Unenforced
 
-_KEYS = {"json": r'/[^"\\\x00-\x1f]+/', "tags": r"/[^<>\n]+/", "gemma": f"/{GEMMA_KEY}/"}
-_BLANK = f"/{WHITESPACE}/?"
-_PYTHON_WORDS = {"boolean": ['"True"', '"False"'], "null": ['"None"']}  # as Qwen3-Coder's template has them
-_ANCHOR = re.compile(r"(?<![\\[])\^|(?<!\\)\$")
-
-
-def _is_supported(pattern: str) -> bool:
-    return not LLMatcher.validate_grammar(
-        LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
-    )
+_LINE_BREAK = r'"\n"?'
+_PYTHON_WORDS: dict[str, list[Scalar]] = {
+    "boolean": [True, False],
+    "null": [None],
+}  # Qwen3-Coder's template writes them as Python does
 
 
-def _bare_string(schema: Schema) -> str:
-    """Return the terminal for a string without quotes or escapes."""
-    lengths = (
-        f"{{{int(schema.get('minLength', 0))},{int(schema['maxLength']) if 'maxLength' in schema else ''}}}"
-    )
-    any_text = "TEXT" if lengths == "{0,}" else f"/(?s:.{lengths})/"
-    pattern = schema.get("pattern", "")
-    has_start, has_end = pattern.startswith("^"), pattern.endswith("$") and not pattern.endswith(r"\$")
-    inner = pattern[has_start : len(pattern) - has_end].replace("$|^", "|")
-    if not inner or _ANCHOR.search(inner) or ("|" in inner and has_start != has_end):
-        return any_text  # Lark has no anchors
-    before, after = "(?s:.*)" * (not has_start), "(?s:.*)" * (not has_end)
-    return f"({any_text} & /{before}(?:{regex_to_lark(inner, 'dw')}){after}/)"
+class _BareWriter(JsonWriter):
+    """Its keys and strings have no escapes."""
+
+    key_syntax: str
+
+    def __init__(self, rules: Rules, reader: SchemaReader, unenforced: Unenforced, form: CallFormat) -> None:
+        super().__init__(rules, reader, unenforced, whitespace=None)
+        self.form, self.strings, self.close = form, BareStringWriter(rules), rules.literal(form.value_close)
+
+    def variants(self, schemas: Sequence[Any]) -> list[Variant]:
+        """List the variants. A schema with `properties` and no type means an object, and not any text."""
+        return [
+            one
+            for one in super().variants(schemas)
+            if one.kind == "object" or one.stated("type") or not one.stated("properties")
+        ]
+
+    def listed_key(self, key: str) -> str:
+        return quoted(key)
+
+    def unlisted_key(self, conditions: list[str], exclusions: list[str]) -> str:
+        banned = [f"~{either(exclusions)}"] if exclusions else []
+        return self.rules.add(" & ".join([f"/{self.key_syntax}/", *conditions, *banned]), "KEY")
 
 
-class ArgumentWriter:
-    def __init__(self, rules: Rules, form: CallFormat, function: Function) -> None:
-        self._rules, self._form, self._quote = rules, form, rules.literal(form.value_close)
-        self._root = prepare_schema(function.schema, False, None if function.strict else _is_supported)
-        self._gemma_rules: dict[int, tuple[str, Any]] = {}  # by the id of a schema, which is kept alive
+class _GemmaWriter(_BareWriter):
+    """Gemma 4's JSON has bare keys, which its template sorts, and a token for a quote."""
 
-    def write(self) -> str:
-        options = []
-        for one in variants(self._root, self._root):
-            one = {"additionalProperties": "properties" not in one} | one
-            if self._form.arguments == "tags":
-                options.append(self._members(one, self._tag, ""))
-            elif self._form.arguments == "gemma":
-                options += self._gemma_options(one | {"type": "object"})
-            else:
-                members = self._members(one, self._json_member, f'"," {_BLANK}')
-                options.append(f'"{{" {_BLANK} {members} {_BLANK} "}}"')
-        return self._rules.add(either(options))
+    key_syntax, keeps_order = GEMMA_KEY, False
 
-    def _members(self, schema: Schema, write: Callable[[str, Any], str], separator: str) -> str:
-        """Return a rule for an object's members. `write` makes one from its key's terminal and its schema."""
-        properties = dict.fromkeys(schema.get("required", ()), True) | schema.get("properties", {})
-        members = {
-            key: self._rules.add(write(self._key(key), one))
-            for key, one in properties.items()
-            if one is not False
-        }
-        required, other = [members.pop(key) for key in dict.fromkeys(schema.get("required", ()))], None
-        if (extra := schema.get("additionalProperties", True)) is not False:
-            key = _KEYS[self._form.arguments] + (
-                f" & ~{either(list(map(quoted, properties)))}" if properties else ""
-            )
-            other = self._rules.add(write(self._rules.add(key, "KEY"), extra))
-        return self._rules.any_order(required, list(members.values()), other, separator)
+    def string(self, inside: str) -> str:
+        text = self.rules.add(inside, "VALUE")
+        return self.rules.add(f"{self.close} {self.rules.until(text, self.form.value_close)}")
 
-    def _key(self, key: str) -> str:
-        if self._form.arguments == "gemma" and not re.fullmatch(GEMMA_KEY, key):
-            return f"{self._quote} {quoted(key)} {self._quote}"
-        return quoted(quoted(key)[1:-1] if self._form.arguments == "json" else key)
+    def union(self, variants: list[Variant]) -> str | None:
+        options = super().union(variants)
+        has_null = any(one.kind == "null" for one in variants)
+        return f'({options} | "None")' if has_null else options  # as its template writes null
 
-    def _json_member(self, key: str, schema: Any) -> str:
-        return f'"\\"" {key} "\\":" {_BLANK} {self._json(schema if isinstance(schema, dict) else {})}'
+    def listed_key(self, key: str) -> str:
+        return quoted(key) if re.fullmatch(GEMMA_KEY, key) else self.string(quoted(key))
 
-    def _json(self, schema: Schema) -> str:
-        schema = {key: value for key, value in schema.items() if key not in ("description", "title")}
-        schema["x-guidance"] = {"whitespace_pattern": WHITESPACE, "lenient": True}
-        if '"$ref": "#' in (text := json.dumps(schema)):  # a part takes the whole along
-            whole = {key: value for key, value in self._root.items() if key != "$id"}
-            text = json.dumps(schema | {"$defs": {"root": whole}}).replace(
-                '"$ref": "#', '"$ref": "#/$defs/root'
-            )
-        return self._rules.add(f"%json {text}")
 
-    def _tag(self, key: str, schema: Any) -> str:
-        """Return a rule for one argument between tags: bare text if it may be a string, and else JSON."""
-        form, rules, texts, others = self._form, self._rules, [], []
-        for one in variants(schema, self._root):
-            if (values := constants(one)) is not None:
-                others += [quoted(value if isinstance(value, str) else quoted(value)) for value in values]
-            elif "string" in types_of(one):
-                texts.append(_bare_string(one))
-            else:
-                others.append(self._json(one))
-            if values is None or None in values:
-                others += [word for kind in types_of(one) for word in _PYTHON_WORDS.get(kind, ())]
-        options = [rules.until(rules.add(either(texts), "VALUE"), form.value_close)] if texts else []
-        if others and "TEXT" not in texts:
-            options.append(f"{either(others)} " + '"\\n"? ' * form.value_open.endswith('\\n"') + self._quote)
-        return f'{rules.fill(form.value_open, KEY=key)} {either(options)} "\\n"?'
+class _TagWriter(_BareWriter):
+    """Each argument stands between tags: as bare text if it is a string, and else as JSON."""
 
-    def _gemma(self, schema: Any) -> str:
-        """Return a rule for Gemma 4's JSON, whose keys are bare, and whose quote is a token."""
-        key = id(schema) if schema not in (True, {}) else 0
-        if key not in self._gemma_rules:
-            at = len(lines := self._rules.lines)
-            lines.append("")  # a schema may refer to itself, so the name comes first
-            self._gemma_rules[key] = f"value{at}", schema
-            options = [rule for one in variants(schema, self._root) for rule in self._gemma_options(one)]
-            lines[at] = f"value{at}: {either(options)}"
-        return self._gemma_rules[key][0]
+    key_syntax = r"[^<>\n]+"
 
-    def _gemma_options(self, schema: Schema) -> list[str]:
-        quote, options = self._quote, []
-        if (values := constants(schema)) is not None:
-            return [
-                f"{quote} {quoted(one)} {quote}" if isinstance(one, str) else quoted(quoted(one))
-                for one in values
-            ]
-        for kind in types_of(schema):
-            if kind == "string":
-                text = self._rules.add(_bare_string(schema), "VALUE")
-                options.append(f"{quote} {self._rules.until(text, self._form.value_close)}")
-            elif kind == "array":
-                item = self._gemma(schema.get("items", True))
-                least, most = schema.get("minItems", 0), schema.get("maxItems")
-                further = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-                items = item + f' ("," {item}){further}' * (most != 1)
-                options.append('"[" "]"' if most == 0 else f'"[" ({items}){"?" * (not least)} "]"')
-            elif kind == "object":
-                schema = {"additionalProperties": not schema.get("properties")} | schema
-                members = self._members(schema, lambda key, one: f'{key} ":" {self._gemma(one)}', '","')
-                options.append(f'"{{" {members} "}}"')
-            else:
-                options.append(self._json(schema | {"type": kind}))
-        return options
+    def __init__(self, rules: Rules, reader: SchemaReader, unenforced: Unenforced, form: CallFormat) -> None:
+        super().__init__(rules, reader, unenforced, form)
+        self._json = JsonWriter(rules, reader, unenforced)
+        self._has_own_lines = form.value_open.endswith('\\n"')
+
+    def object(self, variant: Variant, keeps_order: bool, is_closed: bool = False) -> str | None:
+        if (members := self.members(variant, self._tag, is_closed)) is None:
+            return None
+        inside = write_members(self.rules, members, _LINE_BREAK, keeps_order)
+        return f"({inside} {_LINE_BREAK})" + "?" * members.may_be_empty if inside else '""'
+
+    def _tag(self, key: str, schemas: list[Any]) -> str | None:
+        variants = self.variants(schemas)
+        strings = (self.string_inside(one, self.strings) for one in variants if one.kind == "string")
+        texts = [text for text in strings if text]
+        if self.strings.any_text() in texts:
+            options = [self.rules.until("TEXT", self.form.value_close)]
+        else:
+            options = [self._text(either(texts))] if texts else []
+            if others := self._other_values([one for one in variants if one.kind != "string"]):
+                options.append(f"{either(others)} {_LINE_BREAK * self._has_own_lines} {self.close}")
+        opening = self.rules.fill(self.form.value_open, KEY=key)
+        return self.rules.add(f"{opening} {either(options)}") if options else None
+
+    def _text(self, inside: str) -> str:
+        text = self.rules.add(inside, "VALUE")
+        if self._has_own_lines:  # the last line break is layout, and must not count as a part of the value
+            text = self.rules.add(f'{text} "\\n" | {text} & /(?s:.*[^\\n])?/', "VALUE")
+        return self.rules.until(text, self.form.value_close)
+
+    def _other_values(self, variants: list[Variant]) -> list[str]:
+        words = [word for one in variants for word in _PYTHON_WORDS.get(one.kind, ()) if one.allows(word)]
+        as_json = self._json.union(variants)
+        return [as_json, *(quoted(str(word)) for word in words)] if as_json else []
+
+
+def write_arguments(rules: Rules, form: CallFormat, function: Function) -> str:
+    reader = SchemaReader(function.schema)
+    unenforced = Unenforced(reader, bool(function.strict), is_tool=True)
+    if form.arguments == "json":
+        writer = JsonWriter(rules, reader, unenforced)
+    else:
+        writer = (_TagWriter if form.arguments == "tags" else _GemmaWriter)(rules, reader, unenforced, form)
+    options: list[str] = []
+    for variant in writer.variants([reader.root]):
+        is_closed = bool(variant.stated("properties")) and not variant.stated("additionalProperties")
+        options += filter(None, [writer.object(variant, keeps_order=False, is_closed=is_closed)])
+    return rules.add(either(options))

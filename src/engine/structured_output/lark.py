@@ -6,7 +6,8 @@ from collections.abc import Collection
 
 from llguidance import LLTokenizer
 
-_RULE_PART = re.compile(r'"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])*/|NAME|KEY|ARGUMENTS')
+_RULE_PART = re.compile(r'"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])*/|QUOTED_NAME|NAME|KEY|ARGUMENTS')
+NOTHING = r"/[^\s\S]/"
 MARKER = re.compile(r"(<[^<>]+>|\[[A-Z_/]+\])")
 
 
@@ -19,19 +20,26 @@ class SpecialTokens:
         self.end_ids = frozenset(end_token_ids)
 
 
-def quoted(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def quoted(text: str) -> str:
+    """Return Lark's literal for `text`. It is JSON's, but for the character that Lark takes only escaped."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def either(options: list[str]) -> str:
     if not options:
-        raise ValueError("a part of the schema allows no value")
+        raise ValueError("the schema allows no value")
     return f"({' | '.join(options)})"
 
 
+def repeated(part: str, least: int, most: int | None) -> str:
+    if most == 0:
+        return '""'
+    return f"{part}{{{least},{'' if most is None else most}}}"
+
+
 class Rules:
-    def __init__(self, specials: SpecialTokens) -> None:
-        self.specials = specials
+    def __init__(self, specials: SpecialTokens, share: int = 0) -> None:
+        self.specials, self.share, self.num_shares = specials, share, 1
         self.lines = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
         self._names: dict[tuple[str, str], str] = {}
 
@@ -64,24 +72,17 @@ class Rules:
         """Return a rule for `body`, a terminal or `free`, up to the first `close` and with it."""
         if close in self.specials.ids:
             return f"{body} {self.literal(close)}"
-        return self.add(f'{"TEXT" if body == "free" else body} "\\n"? {quoted(close)}', options="[lazy]")
+        return self.add(f"{'TEXT' if body == 'free' else body} {quoted(close)}", options="[lazy]")
 
-    def any_order(self, required: list[str], optional: list[str], other: str | None, separator: str) -> str:
-        """Return a rule for members in any order, each once, with any number of the `other` among them.
+    def tracked(self, num_keys: int, num_bits: int) -> range:
+        """Return which of an object's optional keys this grammar keeps from coming twice.
 
-        The rule's parameter has a bit for each of the first 64 members, set once that one is written.
+        An object with more keys than bits needs several grammars at once, each for its own `share` of them.
         """
-        name, members = f"members{len(self.lines)}", [*required, *optional]
-        tracked, repeatable = members[:64], members[64:] + ([other] if other else [])
-        count = min(len(required), 64)
-        rest = [
-            f"{separator} {one} {name}::set_bit({at}) %if bit_clear({at})" for at, one in enumerate(tracked)
-        ]
-        rest += [f"{separator} {one} {name}::_" for one in repeatable]
-        rest.append('""' + f" %if is_ones([0:{count}])" * bool(count))
-        first = [f"{one} {name}::{1 << at:#x}" for at, one in enumerate(tracked)]
-        first += [f"{one} {name}::0x0" for one in repeatable]
-        if not tracked:
-            return self.add(f"({other} ({separator} {other})*)?" if other else '""')
-        self.lines.append(f"{name}::_ : {' | '.join(rest)}")
-        return self.add(" | ".join(first + ['""'] * (not required)))
+        num_shares = max(-(-num_keys // num_bits), 1)
+        self.num_shares = max(self.num_shares, num_shares)
+        start = self.share % num_shares * num_bits
+        return range(start, start + num_bits)
+
+    def as_grammar(self, start: str) -> str:
+        return "\n".join(["%llguidance {}", f"start: {start}", *self.lines])

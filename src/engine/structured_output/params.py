@@ -20,6 +20,7 @@ class StructuredOutputs(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
+    strict: bool = False
 
     def __post_init__(self) -> None:
         if sum(getattr(self, kind) not in (None, False) for kind in _KINDS) != 1:

@@ -1,8 +1,9 @@
 """Writes the Lark grammar of a chat reply: a free thought, and then text, a structured answer or calls."""
 
 from despina.engine.chat.formats import CALL_FORMATS, PLAIN_CALLS, THOUGHT_FORMATS, CallFormat
-from despina.engine.structured_output.argument_grammar import ArgumentWriter
-from despina.engine.structured_output.lark import MARKER, Rules, SpecialTokens, either, quoted
+from despina.engine.chat.tools import Function
+from despina.engine.structured_output.argument_grammar import write_arguments
+from despina.engine.structured_output.lark import MARKER, Rules, either, quoted
 from despina.engine.structured_output.params import ReplyGrammar
 
 ANSWER = "answer"  # the name of the grammar for `structured_outputs`, beside this one
@@ -26,11 +27,13 @@ def _text(wanted: ReplyGrammar, form: CallFormat, rules: Rules) -> str:
     return rules.add(f"TEXT & ~(TEXT {quoted(form.trigger)} TEXT)", "WITHOUT_CALLS")
 
 
+def _call(function: Function, form: CallFormat, rules: Rules) -> str:
+    name, arguments = quoted(function.name), write_arguments(rules, form, function)
+    return rules.fill(form.call, NAME=name, QUOTED_NAME=quoted(name), ARGUMENTS=arguments)
+
+
 def _calls(wanted: ReplyGrammar, form: CallFormat, rules: Rules) -> str:
-    options = [
-        rules.fill(form.call, NAME=quoted(one.name), ARGUMENTS=ArgumentWriter(rules, form, one).write())
-        for one in wanted.functions.values()
-    ]
+    options = [_call(one, form, rules) for one in wanted.functions.values()]
     call, lead = rules.add(either(options)), ""
     if form.trigger:
         follows_text = not (wanted.is_required or wanted.answer)
@@ -39,8 +42,8 @@ def _calls(wanted: ReplyGrammar, form: CallFormat, rules: Rules) -> str:
     return f"{lead} {rules.fill(form.begin)} {call} {more} {rules.fill(form.end)}"
 
 
-def write_lark(wanted: ReplyGrammar, specials: SpecialTokens) -> str:
-    rules, form = Rules(specials), CALL_FORMATS[wanted.call_format or PLAIN_CALLS]
+def write_reply(wanted: ReplyGrammar, rules: Rules) -> str:
+    form = CALL_FORMATS[wanted.call_format or PLAIN_CALLS]
     thought = THOUGHT_FORMATS.get(wanted.thought_format or "")
     markers = [thought.open, thought.close] if thought else []
     _define_free_text(rules, [*markers, form.trigger * bool(wanted.call_format)])
@@ -53,4 +56,4 @@ def write_lark(wanted: ReplyGrammar, specials: SpecialTokens) -> str:
         thinking = f"{rules.until('free', thought.close)} {rules.literal(thought.after) or 'SPACE?'}"
         opened = f"(SPACE? {rules.literal(thought.open)} {thinking})?"
         start = f"{thinking if wanted.stage == 'thought' else opened} {start}"
-    return "\n".join(["%llguidance {}", f"start: {start}", *rules.lines])
+    return rules.as_grammar(start)

@@ -1,49 +1,28 @@
 """Compiles and follows grammars with llguidance. It runs in a worker process, one for each grammar."""
 
-import json
 import os
 import resource
+import sys
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from despina.engine.structured_output.json_schema import WHITESPACE, prepare_schema
+from despina.engine.structured_output.grammar_source import write_grammars
+from despina.engine.structured_output.joint_matcher import JointMatcher
 from despina.engine.structured_output.lark import SpecialTokens
 from despina.engine.structured_output.params import ReplyGrammar, StructuredOutputs
-from despina.engine.structured_output.reply_grammar import ANSWER, write_lark
 from despina.errors import InvalidRequest, describe, describe_bad_json
 
 MAX_GRAMMAR_BYTES = 2 << 30  # of memory, for one grammar and all its matchers
 _SLOW_BITMASK_SECONDS = 0.02
+_MAX_RECURSION = 8000  # enough for a chain of about a thousand schemas
 
-
-def _choice_grammar(choices: list[str]) -> str:
-    """Make the choices one terminal. As rules they compile ten times slower, and over 2,000 fail."""
-    words = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices if choice)
-    if not words:
-        return 'start: ""'
-    return f"start: CHOICE{'?' if '' in choices else ''}\nCHOICE: {words}"
-
-
-def _to_grammar(wanted: StructuredOutputs) -> str:
-    if wanted.regex is not None:
-        return grammar_from("regex", wanted.regex)
-    if wanted.choice is not None:
-        return grammar_from("lark", _choice_grammar(wanted.choice))
-    if wanted.grammar is not None:
-        return grammar_from("grammar", wanted.grammar)
-    schema = {"type": "object"} if wanted.json is None else wanted.json
-    schema = msgspec.json.decode(schema, type=dict) if isinstance(schema, str) else schema
-    options: Any = {"whitespace_pattern": wanted.whitespace_pattern or WHITESPACE}
-    if wanted.disable_any_whitespace:
-        options = {"whitespace_flexible": False}
-    schema = prepare_schema(schema, wanted.disable_additional_properties)
-    return LLMatcher.grammar_from_json_schema(schema, defaults=options | {"lenient": True})
+_Native = LLMatcher | JointMatcher
 
 
 def _lower_priority() -> None:
@@ -62,7 +41,7 @@ class Lookahead(NamedTuple):
     forced: list[list[int]]
 
 
-def _look_ahead(matcher: LLMatcher, bitmask: bytes, proposal: list[int]) -> Lookahead:
+def _look_ahead(matcher: _Native, bitmask: bytes, proposal: list[int]) -> Lookahead:
     """Follow `proposal`, and leave `matcher` as it was. A failure on the way only ends the lookahead."""
     ahead = Lookahead([], [bitmask], [matcher.compute_ff_tokens()])
     for token_id in proposal:
@@ -70,7 +49,7 @@ def _look_ahead(matcher: LLMatcher, bitmask: bytes, proposal: list[int]) -> Look
             break
         if not ahead.token_ids:
             matcher = matcher.deep_copy()
-        matcher.consume_token(token_id)
+        matcher.consume_tokens([token_id])
         bitmask, forced = matcher.compute_bitmask(), matcher.compute_ff_tokens()
         if matcher.is_error():
             break
@@ -82,7 +61,7 @@ def _look_ahead(matcher: LLMatcher, bitmask: bytes, proposal: list[int]) -> Look
 
 @dataclass
 class _Matcher:
-    native: LLMatcher
+    native: _Native
     slow_seconds: float = 0.0
 
 
@@ -102,6 +81,7 @@ class GrammarService:
         _, hard = resource.getrlimit(resource.RLIMIT_AS)
         if hard == resource.RLIM_INFINITY or hard > size + MAX_GRAMMAR_BYTES:
             resource.setrlimit(resource.RLIMIT_AS, (size + MAX_GRAMMAR_BYTES, hard))
+        sys.setrecursionlimit(_MAX_RECURSION)
         if is_slow:
             _lower_priority()
         options: StructuredOutputs | ReplyGrammar
@@ -121,30 +101,23 @@ class GrammarService:
 
     def _start(self, options: StructuredOutputs | ReplyGrammar, name: str) -> bytes:
         try:
-            grammar = (
-                self._reply_grammar(options) if isinstance(options, ReplyGrammar) else _to_grammar(options)
-            )
+            grammars, find_fault = write_grammars(options, self._specials)
+        except RecursionError as error:
+            raise InvalidRequest(f"`{name}` cannot be compiled: it is nested too deeply") from error
         except Exception as error:  # its reader of EBNF raises all kinds
             cause = describe_bad_json(
                 error, text if isinstance(text := getattr(options, "json", b""), str) else b""
             )
             raise InvalidRequest(f"`{name}` is not valid: {cause:.500}") from error
         limits = LLParserLimits(verbose_errors=False)
-        self._initial = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        matchers = [LLMatcher(self._tokenizer, one, log_level=0, limits=limits) for one in grammars]
+        self._initial: _Native = matchers[0]
+        if matchers[1:] or find_fault:
+            self._initial = JointMatcher(matchers, find_fault, self._tokenizer.eos_tokens)
         bitmask = self._initial.compute_bitmask()
         if self._initial.is_error():
             raise InvalidRequest(f"`{name}` is not valid: {self._initial.get_error():.500}")
         return bitmask
-
-    def _reply_grammar(self, wanted: ReplyGrammar) -> str:
-        grammars = [{"name": "reply", "lark_grammar": write_lark(wanted, self._specials)}]
-        if wanted.answer:
-            text = _to_grammar(wanted.answer)
-            first, *others = (
-                json.loads(text)["grammars"] if text.startswith("{") else [{"lark_grammar": text}]
-            )
-            grammars += [first | {"name": ANSWER}, *others]
-        return json.dumps({"grammars": grammars})
 
     def advance(
         self,

@@ -73,9 +73,16 @@ def test_a_decimal_as_pydantic_2_12_writes_it(engine):
     assert re.fullmatch(r'"[+-]?[0-9.]+"?', generate(engine, json=schema, max_tokens=5).text)
 
 
-def test_a_lookaround_is_refused_unless_it_spells_out_a_format(engine):
+def test_a_look_behind_is_refused(engine):
     with pytest.raises(InvalidRequest, match="look-around"):
-        generate(engine, json={"type": "string", "pattern": "^(?=.*[0-9]).{8}$"})
+        generate(engine, json={"type": "string", "pattern": "^.{8}(?<=[0-9])$"})
+
+
+def test_an_output_that_breaks_a_keyword_which_no_grammar_enforces_is_an_error(engine):
+    ones = {"type": "array", "items": {"const": 1}, "uniqueItems": True}
+    assert json.loads(generate(engine, json=ones | {"minItems": 1, "maxItems": 1}).text) == [1]
+    with pytest.raises(InvalidRequest, match="the output breaks `uniqueItems`"):
+        generate(engine, json=ones | {"minItems": 2, "maxItems": 2})
 
 
 def test_data_inside_a_schema_is_not_rewritten(engine):
@@ -84,7 +91,7 @@ def test_data_inside_a_schema_is_not_rewritten(engine):
 
 
 @pytest.mark.parametrize(
-    "choices", [["a", "ab", "abc"], ["", "é\n"], [""], ['"\\', "🦒", "/*"], words(5000)], ids=range(5)
+    "choices", [["a", "ab", "abc"], ["", "é\n"], [""], ['"\\', "🦒\x7f", "/*"], words(5000)], ids=range(5)
 )
 def test_each_output_is_one_of_the_choices(engine, choices):
     outputs = [generate(engine, seed, choice=choices) for seed in range(6)]

@@ -1,0 +1,1 @@
+"""Reads JSON schemas: which values each of their parts allows."""

@@ -1,0 +1,48 @@
+"""Checks a finished output against a schema that has keywords which no grammar can enforce."""
+
+import json
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+import jsonschema
+import referencing
+from jsonschema.validators import extend, validator_for
+
+from despina.engine.schemas.variant import Schema, matches
+
+_DRAFTS = (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator)
+
+
+def _pattern(_: Any, pattern: str, value: Any, __: Schema) -> Iterator[jsonschema.ValidationError]:
+    """Check `pattern`, which may name Unicode's classes. The library's own check cannot read those."""
+    if isinstance(value, str) and not matches(pattern, value):
+        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _multiple_of(_: Any, step: float, value: Any, __: Schema) -> Iterator[jsonschema.ValidationError]:
+    """Check `multipleOf` in decimals, as the grammar does. In floats, 0.3 is no multiple of 0.1."""
+    if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
+        yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
+
+
+class FinalCheck:
+    def __init__(self, schema: Schema) -> None:
+        fitting = (draft for draft in _DRAFTS if draft(draft.META_SCHEMA).is_valid(schema))
+        draft = validator_for(schema, default=next(fitting, _DRAFTS[0]))
+        dependencies = jsonschema.Draft7Validator.VALIDATORS["dependencies"]
+        keywords = {"pattern": _pattern, "multipleOf": _multiple_of, "dependencies": dependencies}
+        # With `$schema`, a reference to the root would go back to the library's keywords.
+        schema = {key: value for key, value in schema.items() if key != "$schema"}
+        # An empty registry keeps the library from fetching a `$ref`.
+        self._validator = extend(draft, keywords)(schema, registry=referencing.Registry())
+
+    def find_fault(self, text: bytes) -> str:
+        """Return what is wrong with the JSON `text`, or nothing."""
+        try:
+            error = next(self._validator.iter_errors(json.loads(text)), None)
+        except Exception as cause:  # a malformed schema raises all kinds
+            return f"the output cannot be checked against the schema: {cause}"
+        if error is None:
+            return ""
+        return f"the output breaks `{error.validator}`, which is checked at its end: {error.message:.200}"

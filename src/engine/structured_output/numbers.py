@@ -1,0 +1,108 @@
+"""Writes the terminals for JSON's numbers between two bounds, with and without an exponent."""
+
+import math
+from decimal import Decimal
+
+from despina.engine.schemas.variant import Bound
+
+_DIGITS = "0123456789abcdef"
+_FRACTION = r"(\.[0-9]+)?"
+_PLAIN = f"(0|[1-9][0-9]*){_FRACTION}"
+_MANTISSA = r"[1-9](\.[0-9]{1,17})?"
+_LEAST_EXPONENT, _MOST_EXPONENT = -324, 308  # of a float
+_ZERO = Bound(Decimal(0))
+
+
+def numerals(low: int, high: int, width: int, base: int = 10) -> str:
+    """Return a regex for the numbers from `low` to `high`, written with `width` digits of either case."""
+
+    def one_of(first: int, count: int = 1) -> str:
+        digits = _DIGITS[first : first + count]
+        both_cases = "".join(dict.fromkeys(digits + digits.upper()))
+        return f"[{both_cases}]" if len(both_cases) > 1 else both_cases
+
+    blocks = []
+    while low <= high:  # each block has fixed digits, then one from a range, and then `num_free` free ones
+        num_free, step = 0, 1
+        while num_free < width - 1 and low % (step * base) == 0 and low + step * base - 1 <= high:
+            num_free, step = num_free + 1, step * base
+        first = low // step % base
+        count = min(base - first, (high - low + 1) // step)
+        fixed = "".join(one_of(low // base**place % base) for place in range(width - 1, num_free, -1))
+        blocks.append(fixed + one_of(first, count) + f"{one_of(0, base)}{{{num_free}}}" * bool(num_free))
+        low += count * step
+    return f"({'|'.join(blocks)})"
+
+
+def _naturals(low: int, high: int | None) -> str:
+    """Return a regex for the whole numbers from `low`, which is not negative, without leading zeros."""
+    widest = len(str(low if high is None else high))
+    options = [f"[1-9][0-9]{{{widest},}}"] if high is None else []
+    for width in range(len(str(low)), widest + 1):
+        first, last = max(low, 10 ** (width - 1) if width > 1 else 0), 10**width - 1
+        options.append(numerals(first, last if high is None else min(high, last), width))
+    return f"({'|'.join(options)})"
+
+
+def _whole_numbers(low: int | None, high: int | None, plus: str = "", minus: str = "-") -> str:
+    options = []
+    if high is None or high >= 0:
+        options.append(plus + _naturals(max(low or 0, 0), high))
+    if low is None or low < 0:
+        options.append(minus + _naturals(max(-(high or 0), 1), None if low is None else -low))
+    return f"({'|'.join(options)})"
+
+
+def integers(low: Bound | None, high: Bound | None) -> str | None:
+    """Return a terminal for the integers between the bounds, or None if there is none."""
+    first = low and (math.floor(low.value) + 1 if low.is_exclusive else math.ceil(low.value))
+    last = high and (math.ceil(high.value) - 1 if high.is_exclusive else math.floor(high.value))
+    if first is not None and last is not None and first > last:
+        return None
+    return f"/{_whole_numbers(first, last)}/"
+
+
+def _later_digits(digits: str, is_exclusive: bool) -> str:
+    """Return a regex for the numerals from `digits` on, of those with the point in the same place."""
+    digits = digits.rstrip("0.")
+    options = [f"{digits[:at]}[{int(one) + 1}-9]" for at, one in enumerate(digits) if one not in ".9"]
+    options = [one.replace(".", r"\.") for one in [*options, digits]]
+    options[-1] += "[0.]*[1-9]" * is_exclusive
+    return f"({'|'.join(options)})[0-9.]*"
+
+
+def _exponents(low: int, high: int) -> str:
+    return "/[eE]" + _whole_numbers(low, high, r"\+?0?", "-0?") + "/"
+
+
+def _from(bound: Bound) -> str:
+    """Return a terminal for the unsigned numbers from `bound` on."""
+    plain = f"{bound.value.copy_abs():f}"
+    width = len(plain.partition(".")[0])
+    options = [
+        f"/[1-9][0-9]{{{width},}}{_FRACTION}/",
+        f"/[0-9]{{{width}}}{_FRACTION}/ & /{_PLAIN}/ & /{_later_digits(plain, bound.is_exclusive)}/",
+    ]
+    exponent = bound.value.adjusted() if bound.value else _LEAST_EXPONENT
+    if exponent < _MOST_EXPONENT:
+        options.append(f"/{_MANTISSA}/ {_exponents(exponent + 1, _MOST_EXPONENT)}")
+    mantissa = f"{bound.value.copy_abs():e}".partition("e")[0] if bound.value else "5"
+    later = _later_digits(mantissa, bound.is_exclusive and bool(bound.value))
+    options.append(f"(/{_MANTISSA}/ & /{later}/) {_exponents(exponent, exponent)}")
+    return f"({' | '.join(options)})"
+
+
+def _unsigned(low: Bound | None, high: Bound | None) -> str | None:
+    low = max(low or _ZERO, _ZERO)
+    if high is None:
+        return _from(low)
+    beyond = Bound(high.value, not high.is_exclusive)
+    return f"({_from(low)} & ~{_from(beyond)})" if low.is_below(high) else None
+
+
+def numbers(low: Bound | None, high: Bound | None) -> str | None:
+    """Return a terminal for the numbers between the bounds, or None if there is none."""
+    if low is None and high is None:
+        return f"/-?{_PLAIN}([eE][+-]?[0-9]+)?/"
+    positive, negative = _unsigned(low, high), _unsigned(high and -high, low and -low)
+    return " | ".join(filter(None, [positive, negative and f'"-" {negative}'])) or None
