@@ -1,7 +1,7 @@
 """The formats of reasoning and of tool calls, which formats.toml lists.
 
 A `field` is one of a `response_template`, for transformers' parser. A rule is in llguidance's Lark, where a
-quoted string may hold special tokens, and NAME, KEY and ARGUMENTS are filled in for each tool.
+quoted string may hold special tokens, and NAME, QUOTED_NAME, KEY and ARGUMENTS are filled in for each tool.
 """
 
 import tomllib
@@ -38,7 +38,10 @@ class CallFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     has_short_ids: bool = False  # the template takes only ids of nine letters or digits
 
 
-_TABLE = tomllib.loads(files(__package__).joinpath("formats.toml").read_text())
+_TEXT = files(__package__).joinpath("formats.toml").read_text()
+_TABLE = tomllib.loads(_TEXT)
 THOUGHT_FORMATS = msgspec.convert(_TABLE["thoughts"], dict[str, ThoughtFormat])
 CALL_FORMATS = msgspec.convert(_TABLE["calls"], dict[str, CallFormat])
 PLAIN_CALLS = "hermes"  # what a model without a known format is told to write
+# A text with every marker of these formats, and those around a result, which only chat templates write.
+MARKERS_TEXT = f"{_TEXT} <tool_response> </tool_response>"

@@ -41,6 +41,8 @@ class ChatMessage(NamedTuple):
     content: str | list[str | Attachment]
     calls: tuple[EarlierCall, ...] = ()  # an assistant's, or the one that a tool's result answers
     reasoning: str = ""
+    name: str = ""  # of its author
+    has_real_markers: bool = False  # a user's turn that holds our instructions, and whose own text is escaped
 
 
 class _Function(msgspec.Struct):
@@ -81,6 +83,7 @@ class _SentMessage(msgspec.Struct, gc=False):
     content: str | list[_Part] | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
+    name: str | None = None
     reasoning: Any = None
     reasoning_content: Any = None
     function_call: msgspec.Raw = msgspec.Raw()
@@ -178,7 +181,7 @@ def _read_message(message: _SentMessage, place: str, open_calls: list[EarlierCal
     open_calls[:] = [
         _read_call(one, f"{place}.tool_calls[{at}]") for at, one in enumerate(message.tool_calls or ())
     ]
-    return ChatMessage(role, content, tuple(open_calls), reasoning)
+    return ChatMessage(role, content, tuple(open_calls), reasoning, message.name or "")
 
 
 def read_messages(data: bytes, settings: Settings, context_length: int) -> list[ChatMessage]:
@@ -223,6 +226,7 @@ def parts_of(message: ChatMessage) -> list[str | Attachment]:
 
 def texts_in(messages: list[ChatMessage]) -> list[str]:
     texts = [part for message in messages for part in parts_of(message) if isinstance(part, str)]
+    texts += [one.name for one in messages if one.name]
     return texts + [f"{one.reasoning}{one.calls or ''}" for one in messages if one.role == "assistant"]
 
 

@@ -93,7 +93,7 @@ class ChatRenderer:
             if self._call_format or self._has_own_calls:
                 messages, options = self._native_turns(messages), options | {"tools": tools or None}
             else:
-                messages = as_plain_turns(messages, tools, self._template.takes_system, self._escape)
+                messages = as_plain_turns(messages, tools, self._template, self._escape)
         text = self._template.render(messages, **options)
         if not params.separates_reasoning:
             return Chat(text)
@@ -168,6 +168,11 @@ class ChatRenderer:
         # Only our formats have a grammar, so the checkpoint's own serves the replies that need none.
         is_unknown = self._has_own_calls and not self._call_format if functions else not thought_format
         if self._own_spec and is_unknown and not (choice.is_required or answer):
+            if strict := [name for name, one in functions.items() if one.strict]:
+                raise InvalidRequest(
+                    f"the tool {strict[0]} is `strict`, but no grammar holds this model's calls unless "
+                    "`tool_choice` requires one"
+                )
             template, spec = self._own_template(bool(functions))
             return Chat(text, ReplyPlan(template, spec.truncate_past_last_anchor(text), functions))
         if not (params.tools or thought_format):

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from despina.engine.chat.formats import MARKERS_TEXT
 from despina.engine.config.settings import is_path
 from despina.engine.inputs.chat_messages import Attachment, ChatMessage, Role, parts_of
 from despina.engine.models.family import Family
@@ -46,6 +47,9 @@ class ChatTemplate:
         named = own if isinstance(own, dict) and not override else {}
         self.source_text: str | None = override or (named.get("default") if named else own)
         self._tool_template: str | None = named.get("tool_use")
+        self._escape_markers = tokenizer.marker_escaper(
+            f"{self.source_text} {self._tool_template} {MARKERS_TEXT}"
+        )
         if override and not self._family and not self._forms["user"]:
             raise LoadError("`chat_template` is no file, and no template that writes a user's text")
 
@@ -73,6 +77,18 @@ class ChatTemplate:
         except Exception as error:  # such as its own "roles must alternate"
             raise InvalidRequest(f"the chat template refuses the messages: {describe(error):.300}") from error
 
+    def without_markers(self, message: ChatMessage) -> ChatMessage:
+        """Keep the markers of turns, thoughts, calls and results as text, if a user wrote `message`.
+
+        An assistant's earlier turn has real ones, and a system message may teach them.
+        """
+        if message.role != "user" or message.has_real_markers:
+            return message
+        if isinstance(message.content, str):
+            return message._replace(content=self._escape_markers(message.content))
+        parts = [self._escape_markers(one) if isinstance(one, str) else one for one in message.content]
+        return message._replace(content=parts)
+
     def _apply(self, messages: list[dict[str, Any]], **options: Any) -> str:
         uses_tools = options.get("tools") or any("tool_calls" in one for one in messages)
         template = (uses_tools and self._tool_template) or self.source_text
@@ -98,8 +114,9 @@ class ChatTemplate:
             for id_, name, arguments in message.calls
         ]
         extras = {"tool_calls": calls, "reasoning_content": message.reasoning, "thinking": message.reasoning}
+        extras["name"] = message.name
         extras = self._escaped({key: value for key, value in extras.items() if value})
-        return {"role": message.role, "content": self._content(message)} | extras
+        return {"role": message.role, "content": self._content(self.without_markers(message))} | extras
 
     def _render_without_template(self, messages: list[ChatMessage]) -> str:
         """Render `messages` without roles: the placeholders, then each text on a line of its own."""

@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from despina.engine.inputs.chat_messages import ChatMessage, EarlierCall, parts_of
+from despina.engine.inputs.chat_template import ChatTemplate
 
 _INSTRUCTIONS = """You can use these tools:
 {tools}
@@ -63,7 +64,10 @@ def with_one_system_message(messages: list[ChatMessage]) -> list[ChatMessage]:
 
 
 def as_plain_turns(
-    messages: list[ChatMessage], tools: list[dict[str, Any]], has_system: bool, escape: Callable[[str], str]
+    messages: list[ChatMessage],
+    tools: list[dict[str, Any]],
+    template: ChatTemplate,
+    escape: Callable[[str], str],
 ) -> list[ChatMessage]:
     """Write `tools`, calls and results as text, for a template that knows none of them."""
 
@@ -90,6 +94,7 @@ def as_plain_turns(
     instructions = _INSTRUCTIONS.format(tools="\n".join(dump(tool["function"]) for tool in tools))
     if turns[0].role == "system":
         return [_joined(turns[0], after=instructions), *turns[1:]]
-    if has_system:
+    if template.takes_system:
         return [ChatMessage("system", instructions), *turns]
-    return [_joined(turns[0], before=instructions), *turns[1:]]
+    first = _joined(template.without_markers(turns[0]), before=instructions)
+    return [first._replace(has_real_markers=True), *turns[1:]]

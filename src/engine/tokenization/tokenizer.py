@@ -3,8 +3,8 @@
 import re
 import uuid
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
@@ -12,7 +12,7 @@ import tokenizers
 from despina.errors import LoadError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_TAG = re.compile(r"<[^\s\d]+>")  # not the thousands of spare ones, such as <unused7>
+_TAG = re.compile(r"<[^\s\d]+>|\[[A-Z_/]+\]")  # not the thousands of spare ones, such as <unused7>
 # Byte-level vocabularies spell a visible byte as its Latin-1 character, and the others from U+0100 on.
 _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
 _SPELT_BYTES = {chr(byte): byte for byte in _VISIBLE} | {
@@ -55,7 +55,7 @@ class Tokenizer:
         self.special_ids, self.control_ids = frozenset(special), frozenset(self._control)
         self.special_pattern, self.control_pattern = _any_of(special), _any_of(self._control)
         self._escapable = _any_of(special, placeholders), _any_of(self._control, placeholders)
-        self._sorted_specials = sorted(token.content for token in special.values())
+        self._sorted_controls = sorted(token.content for token in self._control.values())
         self.longest_control = max((len(token.content) for token in self._control.values()), default=1)
         self._nonce = uuid.uuid4().hex
         self._anchor = self.encode("a", add_special_tokens=False)
@@ -68,13 +68,21 @@ class Tokenizer:
 
     def escape(self, user_text: str, all_controls: bool = False) -> str:
         """Mark the special-token strings in `user_text`, so that `encode` reads them as plain text."""
-        mark, pattern = f"{self._nonce}~", self._escapable[all_controls]
+        return self._escape(self._escapable[all_controls], user_text)
+
+    def marker_escaper(self, source: str) -> Callable[[str], str]:
+        """Return an `escape` for the control tokens that `source` mentions. Gemma's <table> is no marker."""
+        markers = {id_: token for id_, token in self._control.items() if token.content in source}
+        return partial(self._escape, _any_of(markers))
+
+    def _escape(self, pattern: re.Pattern[str], user_text: str) -> str:
+        mark = f"{self._nonce}~"
         text = pattern.sub(lambda match: match[0][0] + mark + match[0][1:], user_text)
         # Also mark a partial one at the end: the next part could complete it once a template trims both.
         end = len(text.rstrip())
         for start in reversed(range(max(0, end - self.longest_control), end)):
-            at = bisect_right(self._sorted_specials, tail := text[start:end])
-            if at < len(self._sorted_specials) and self._sorted_specials[at].startswith(tail):
+            at = bisect_right(self._sorted_controls, tail := text[start:end])
+            if at < len(self._sorted_controls) and self._sorted_controls[at].startswith(tail):
                 return text[:end] + mark + text[end:]
         return text
 
