@@ -7,7 +7,6 @@ import argparse
 import json
 import random
 import socket
-import statistics
 import tempfile
 import threading
 import time
@@ -15,6 +14,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 from tqdm import tqdm
 from tritonclient.utils import InferenceServerException
 
@@ -35,6 +35,8 @@ HOSTILE = [DEEP_SCHEMA, DEEP_GRAMMAR]
 KILLS_AT = (0.15, 0.35)  # of the requests, so that the second half is left to show the memory
 KINDS = {"good": 74, "bad": 10, "cancelled": 10, "dropped": 2, "slow grammar": 2, "large n": 2}  # in percent
 MAX_GROWTH = 0.02
+SHARED_MEMORY = ("/dev/", "/memfd:")
+GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_ratio")
 BAD = [
     ({"image": [b"not an image"]}, "image 0"),
     ({"image": [picture(64, 64)[:200]]}, "image 0"),
@@ -73,13 +75,21 @@ def good_request(seed: int) -> dict:
     return request | {"text_input": text, **({"image": images} if images else {})}
 
 
+def own_memory(process: psutil.Process) -> int:
+    """Return the process's share, in bytes, of memory that no file on disk backs.
+
+    Its share of libraries is left out, since that grows whenever another program that uses them ends.
+    """
+    maps = process.memory_maps()
+    return sum(one.pss for one in maps if not one.path.startswith("/") or one.path.startswith(SHARED_MEMORY))
+
+
 class Soak:
     def __init__(self, server: Server, num_requests: int) -> None:
         self.server, self.num_requests = server, num_requests
         self.good = [good_request(seed) for seed in range(60)]
         self.solo = [text_of(server.ask(MODEL, **request)) for request in self.good]
         self.kills: list[float] = []
-        self.memory: list[int] = []  # over the second half
         self.processes = set(self.server.processes())
         self._kill_lock = threading.Lock()
 
@@ -95,9 +105,6 @@ class Soak:
         """How the request ended. Raises if that is not as it should be."""
         if number in [int(share * self.num_requests) for share in KILLS_AT]:
             self.kill_engine()
-        if number >= self.num_requests // 2 and number % max(1, self.num_requests // 100) == 0:
-            sizes = readings(self.server.processes(), lambda process: process.memory_full_info().pss)
-            self.memory.append(sum(sizes.values()))
         rng, start = random.Random(number), time.monotonic()
         kind, index = rng.choices(list(KINDS), KINDS.values())[0], rng.randrange(len(self.good))
         request, cause = rng.choice(BAD) if kind == "bad" else (self.good[index], None)
@@ -123,6 +130,18 @@ class Soak:
                 return "hit by a kill"
             assert cause and cause in error.message(), (number, error)
         return kind
+
+    def memory_at_rest(self) -> int:
+        """Wait until all blocks are back. A slow grammar in flight would add its working memory."""
+        assert text_of(self.server.ask(MODEL, **self.good[0])) == self.solo[0]
+        time.sleep(1)  # for the engine's next report
+
+        def is_idle() -> bool:
+            metrics = read_metrics(self.server, MODEL)
+            return all(abs(metrics[f"despina:{name}"]) < 1e-9 for name in GAUGES)
+
+        wait_for(is_idle, 20)
+        return sum(readings(self.server.processes(), own_memory).values())
 
     def drop(self, rng: random.Random) -> None:
         """Close an HTTP connection in the middle of its request, or of its response."""
@@ -150,25 +169,19 @@ def run(folder: Path, num_requests: int, num_clients: int) -> None:
     add_model(repository, MODEL, settings, config=parameter("REPORT_CUSTOM_METRICS"))
     with Server(repository, "--exit-timeout-secs=5") as server:
         soak, start = Soak(server, num_requests), time.monotonic()
-        with ThreadPoolExecutor(num_clients) as clients:
-            ends = Counter(
-                tqdm(clients.map(soak.send, range(num_requests)), total=num_requests, mininterval=10)
-            )
+        ends, memory = Counter[str](), []
+        for half in (range(num_requests // 2), range(num_requests // 2, num_requests)):
+            with ThreadPoolExecutor(num_clients) as clients:
+                ends.update(tqdm(clients.map(soak.send, half), total=len(half), mininterval=10))
+            memory.append(soak.memory_at_rest())
         print(f"{ends.total()} requests in {time.monotonic() - start:.0f} s: {dict(sorted(ends.items()))}")
         assert ends["hit by a kill"] <= 2 * num_clients * len(KILLS_AT)
 
-        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_ratio")
-        assert text_of(server.ask(MODEL, **soak.good[0])) == soak.solo[0]
-        time.sleep(1)  # for the engine's next report
-        wait_for(
-            lambda: all(abs(read_metrics(server, MODEL)[f"despina:{name}"]) < 1e-9 for name in gauges), 20
-        )
         metrics = read_metrics(server, MODEL)
         assert metrics["despina:engine_restarts_total"] == len(KILLS_AT)
         print(f"All blocks are back, after {metrics['despina:preemptions_total']:.0f} preemptions")
 
-        fifth = max(1, len(soak.memory) // 5)
-        first, last = (statistics.median(part) for part in (soak.memory[:fifth], soak.memory[-fifth:]))
+        first, last = memory
         print(f"Memory over the second half: {first / 2**20:.0f} MiB, then {last / 2**20:.0f} MiB")
         assert last < first * (1 + MAX_GROWTH)
         soak.processes.update(soak.server.processes())

@@ -1,3 +1,7 @@
+import mmap
+
+import psutil
+
 from benchmarks import soak
 
 
@@ -5,3 +9,16 @@ def test_a_short_soak(tmp_path, capsys):
     soak.run(tmp_path, num_requests=400, num_clients=16)
     printed = capsys.readouterr().out
     assert all(words in printed for words in ("400 requests", *map(repr, soak.KINDS), "hit by a kill"))
+
+
+def test_the_soak_sees_a_leak_but_not_a_mapped_file(tmp_path):
+    size, process = 64 << 20, psutil.Process()
+    (file := tmp_path / "library").write_bytes(bytes(size))
+    before = soak.own_memory(process)
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), size, prot=mmap.PROT_READ) as mapped:
+        assert mapped.find(b"x") == -1  # which reads every page
+        assert soak.own_memory(process) - before < size / 2
+    for kind in (mmap.MAP_PRIVATE, mmap.MAP_SHARED):
+        with mmap.mmap(-1, size, flags=kind) as leak:
+            leak[:: mmap.PAGESIZE] = b"x" * (size // mmap.PAGESIZE)
+            assert soak.own_memory(process) - before > size / 2

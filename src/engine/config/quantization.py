@@ -57,7 +57,7 @@ class Quantization:
     by_block: Mapping[str | None, Scheme] = field(default_factory=dict)
 
     def expected_scheme(self, path: str) -> Scheme | None:
-        """Say how the layer at `path` is quantised, for estimates and random weights, which see no tensors."""
+        """Say how the layer at `path` is quantised. Estimates and random weights have only this."""
         if not self.schemes or self.ignores(path):
             return None
         return self.by_block.get(block_of(path)) if self.by_block else self.schemes[0]

@@ -49,7 +49,7 @@ def _as_scales(stored: Tensor) -> Tensor:
 
 
 def _modelopt_grid(scales: Tensor) -> Tensor:
-    """Lay out ModelOpt's FP8 scales as [rows, columns]. It has [rows], and [rows, 1, columns, 1] for blocks."""
+    """Make a grid of ModelOpt's FP8 scales, which are [rows], or [rows, 1, columns, 1] for blocks."""
     if scales.dim() == 1:
         return scales[:, None]
     return scales.squeeze(3).squeeze(1) if scales.dim() == 4 else scales
@@ -262,7 +262,7 @@ def _split_experts(
 
 
 def _refuse_additions(modules: dict[str, dict[str, str]]) -> None:
-    """Raise if a quantised layer has more than a matrix and a bias, such as scales for its inputs' channels."""
+    """Raise if a quantised layer has more than a matrix and a bias, such as scales for its inputs."""
     for path, parts in modules.items():
         parent, _, name = path.rpartition(".")
         if len(modules.get(parent, ())) > 1 and name != "bias":
