@@ -181,9 +181,10 @@ def run(folder: Path, num_requests: int, num_clients: int) -> None:
         assert metrics["despina:engine_restarts_total"] == len(KILLS_AT)
         print(f"All blocks are back, after {metrics['despina:preemptions_total']:.0f} preemptions")
 
-        first, last = memory
-        print(f"Memory over the second half: {first / 2**20:.0f} MiB, then {last / 2**20:.0f} MiB")
-        assert last < first * (1 + MAX_GROWTH)
+        growth = memory[1] - memory[0]
+        total = sum(readings(server.processes(), lambda process: process.memory_full_info().pss).values())
+        print(f"Memory grew by {growth / 2**20:.0f} MiB over the second half, to {total / 2**20:.0f} MiB")
+        assert growth < MAX_GROWTH * (total - growth)
         soak.processes.update(soak.server.processes())
     wait_for(lambda: all(map(is_gone, soak.processes)), 30)
     print(f"No process is left; the server's exit status was {server.process.returncode}")
