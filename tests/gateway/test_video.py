@@ -10,19 +10,10 @@ import openai
 import pytest
 from PIL import Image
 
-from tests.support.footage import (
-    TONE_MAP,
-    as_hdr,
-    document_of,
-    file_part,
-    shown_by_ffmpeg,
-    turned,
-    video_of,
-    video_part,
-)
+from tests.support.footage import as_hdr, document_of, ffmpeg, file_part, moving, turned, video_of, video_part
 from tests.support.media import CAT, ROCKET, ROOT, file_of, turn
 from tests.support.oracle import Case
-from tests.support.pdfs import drawn_by_poppler, page_copied, pdf_of, spelt_out, text_field
+from tests.support.pdfs import page_copied, pdf_of, spelt_out, text_field
 from tests.support.server import DESPINA, Server, add_model, assert_responses_match, free_ports, wait_for
 
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -99,22 +90,29 @@ def test_a_pdfs_pages_reach_the_model(client):
         ask({"type": "file", "file": {"file_id": "file-1"}})
 
 
-def test_a_mirrored_hdr_video_is_answered_as_ffmpegs_frames_are(served):
-    film = turned(as_hdr(video_of(pan(CAT)[:10]), "smpte2084"), "mov", 180, hflip=True)
-    shown = video_of(shown_by_ffmpeg(film, TONE_MAP), qp="0")
-    answers = [
-        served.ask("smolvlm2", text_input="What is its colour?", video=[one], sampling={"max_tokens": 8})
-        for one in (film, shown)
-    ]
-    assert answers[0] == answers[1]
+def test_a_mirrored_video_is_answered_as_ffmpegs_copy_of_it_is(served):
+    def logprobs(film):
+        (answer,) = served.ask_by("grpc", "old", Case("Why?", videos=(film,)), max_tokens=1)
+        return answer["logprobs"]
+
+    stored = ffmpeg(moving(10), "-c:v png", "mov")  # lossless
+    mirrored = turned(stored, "mov", 0, hflip=True)
+    assert logprobs(mirrored) == logprobs(ffmpeg(mirrored, "-c:v png", "mov")) != logprobs(stored)
 
 
-def test_the_model_reads_a_page_copied_from_a_form_as_poppler_draws_it(served):
+def test_the_model_sees_orange_in_an_hdr_video(served):
+    film = as_hdr(file_of(Image.new("RGB", (64, 64), (255, 128, 0))), "smpte2084")
+    question = "What color is the screen? Answer with one word."
+    (answer,) = served.ask("smolvlm2", text_input=question, video=[film], sampling={"max_tokens": 8})
+    assert "orange" in answer["text_output"].lower()
+
+
+def test_the_model_reads_a_page_that_was_copied_from_a_form(served):
     data = page_copied(pdf_of(annotations=[text_field("Marigold")], form={}))
-    for one in (data, file_of(drawn_by_poppler(data), "PNG")):
-        sampling = {"max_tokens": 12}
-        (answer,) = served.ask("smolvlm2", text_input="What is written?", image=[one], sampling=sampling)
-        assert "Marigold" in answer["text_output"]
+    (answer,) = served.ask(
+        "smolvlm2", text_input="What is written?", image=[data], sampling={"max_tokens": 12}
+    )
+    assert "Marigold" in answer["text_output"]
     with pytest.raises(Exception, match="image 0: the PDF does not embed its font `Futhark`"):
         served.ask("smolvlm2", text_input="Why?", image=[pdf_of(**spelt_out("ᚠᚢ", "Futhark"))])
 

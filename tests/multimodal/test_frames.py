@@ -120,6 +120,15 @@ def test_each_slide_of_an_animation_is_shown_for_its_own_time(format, tenths):
     assert info.num_frames == math.ceil(info.fps * sum(tenths) / 10)
 
 
+def test_dolby_vision_is_refused_unless_it_has_an_ordinary_signal():
+    tagged = as_hdr(file_of(BARS), "smpte2084")
+    untagged = ffmpeg(file_of(BARS), "-pix_fmt yuv420p10le -c:v libx265 -x265-params log-level=none", "mp4")
+    with pytest.raises(InvalidRequest, match="Dolby Vision"):
+        frames_of(untagged.replace(b"hev1", b"dvh1"))
+    assert b"hev1" in tagged
+    assert_close(frames_of(tagged.replace(b"hev1", b"dvh1")), frames_of(tagged))
+
+
 def test_an_animated_webp_is_refused():
     data = file_of(BARS, "WEBP", save_all=True, append_images=[BARS.rotate(180)])
     with pytest.raises(InvalidRequest, match="not a whole video file in a format that Despina reads"):

@@ -16,7 +16,7 @@ from despina.errors import InvalidRequest
 
 _NOT_SHOWN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
 _LINES = (raw.FPDF_ANNOT_LINE, raw.FPDF_ANNOT_POLYLINE, raw.FPDF_ANNOT_POLYGON)
-_FONT_SIZE = re.compile(r"(\d+\.?\d*)\s*(?:Tf|pt)")  # in an annotation's appearance string, or in its CSS
+_FONT_SIZE = re.compile(r"(\d{1,4}(?:\.\d*)?)\s*(?:Tf|pt)")  # in an appearance string, or in CSS
 _DEFAULT_FONT_SIZE = 12
 _LETTER_WIDTH, _LINE_HEIGHT = 0.5, 1.25  # of the font's size
 
