@@ -25,12 +25,12 @@ NUM_TOKENS = 4
 
 
 class Loaded:
-    def __init__(self, gpu, folder, **changes):
+    def __init__(self, gpu, folder, adapters=None, **changes):
         settings = parse_settings({"model": str(folder), **SETTINGS, **changes})
         family = load_family(Checkpoint.open(settings))
         self.gpu = gpu
         self.builder = prompt_builder(family, settings)
-        self.core = load_engine_core(family, settings, "auto")
+        self.core = load_engine_core(family, settings, "auto", adapters)
         assert self.core.runner.model.device.type == "cuda"
         assert self.core.overlaps and self.core.runner.graphs
 

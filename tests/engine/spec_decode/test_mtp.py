@@ -16,6 +16,7 @@ from despina.engine.scheduler.output import DRAFTED
 from despina.engine.scheduler.request import Prompt, Request, Sampling
 from despina.engine.spec_decode.step_cost import StepCost
 from despina.errors import LoadError
+from tests.support.adapters import adapted_oracle
 from tests.support.media import ROOT
 from tests.support.mtp import with_mtp
 from tests.support.speculation import Scripted, assert_same, load_core, run
@@ -126,6 +127,19 @@ def test_drafts_after_proposals_in_flight_are_those_of_an_engine_that_waits(
     for token_ids in compared:
         length = min(len(ahead[token_ids]), len(waited[token_ids]))
         assert ahead[token_ids][:length] == waited[token_ids][:length]
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+def test_the_layer_shares_embeddings_and_a_head_that_an_adapter_changes(tiny, tmp_path):
+    folder = with_mtp(tiny("glm4_moe"), tmp_path / "model", copies_tokens=True)
+    config = {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]}
+    adapted = adapted_oracle(folder, tmp_path / "own", 0, **config)
+    core = load_core(folder, MTP, {"own": tmp_path / "own"}, enable_lora=True)
+    core.overlaps, token_ids = True, list(range(5, 14))
+    answers = run(core, [Request(at, Prompt(token_ids), 12, adapter=at) for at in range(2)])
+    expected = adapted.model.generate(torch.tensor([token_ids]), max_new_tokens=12, eos_token_id=None)
+    assert [token.token_id for token in answers[1]] == expected[0, len(token_ids) :].tolist()
+    assert core.scheduler.counts.num_draft_tokens > 0
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "glm4_moe", "qwen3_5"])
