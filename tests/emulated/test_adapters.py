@@ -11,14 +11,19 @@ from tests.support.oracle import logprob_errors
 pytestmark = [pytest.mark.usefixtures("short_loads"), pytest.mark.filterwarnings("ignore:::peft")]
 VARIANTS = {
     "matrices": {"target_modules": ["q_proj", "embed_tokens", "lm_head"], "bias": "all"},
-    "copies": {"target_modules": ["o_proj"], "modules_to_save": ["embed_tokens", "lm_head", "norm", "connector"]},
+    "copies": {
+        "target_modules": ["o_proj"],
+        "modules_to_save": ["embed_tokens", "lm_head", "norm", "connector"],
+    },
 }
 
 
 def test_adapters_beyond_the_layers_are_captured_and_never_wait(gpu, tiny, oracle, tmp_path):
     checkpoint, case = tiny("smolvlm"), CASES["smolvlm"][0]
     adapted = [adapted_oracle(checkpoint, tmp_path / name, 0, **config) for name, config in VARIANTS.items()]
-    loaded = Loaded(gpu, checkpoint, {name: tmp_path / name for name in VARIANTS}, num_gpu_blocks_override=128)
+    loaded = Loaded(
+        gpu, checkpoint, {name: tmp_path / name for name in VARIANTS}, num_gpu_blocks_override=128
+    )
     num_waits, num_replays = gpu.stream.num_waits, gpu.stream.num_replays
     answers = run_prompts(loaded.core, [loaded.prompt(case)] * 3, NUM_TOKENS, adapters=[1, 2, 0])
     assert gpu.stream.num_waits == num_waits

@@ -43,12 +43,16 @@ def _settle_vocabulary(
     """Give a tied layer the other's matrix, and drop the matrices that PEFT has saved unchanged."""
     layers = targets.linears | targets.tables
     names = {f"{path}.weight": layers[path] for path in (targets.embeddings, targets.head) if path in layers}
-    shared = [adapter.base_tensors[name] for name in names if name in adapter.base_tensors]
-    for name, layer in names.items():
+
+    def is_new(tensors: dict[str, Tensor], name: str) -> bool:
+        return name in tensors and not min_of_ranks(int(_holds(model, names[name], tensors[name])))
+
+    shared = [adapter.base_tensors[name] for name in names if is_new(adapter.base_tensors, name)]
+    for name in names:
         if targets.is_tied and shared:
             adapter.tensors.setdefault(name, shared[0])
-        if name in adapter.tensors and min_of_ranks(int(_holds(model, layer, adapter.tensors[name]))):
-            del adapter.tensors[name]
+        if not is_new(adapter.tensors, name):
+            adapter.tensors.pop(name, None)
     adapter.base_tensors.clear()
 
 
@@ -85,6 +89,7 @@ class LoRAManager:
             adapters.append(adapter)
         wrappers = wrap_decoder(model, targets, shapes, adapters, self.num_slots, self._mapping)
         self._slots = [one.slots for one in wrappers.values() if isinstance(one, LoRALinear | LoRAEmbedding)]
+        self.changes_embeddings = not wrappers.keys().isdisjoint([targets.embeddings, "decoder.project_in"])
         self.changes_head = not wrappers.keys().isdisjoint([targets.head, "decoder.project_out"])
         own_media_linears(model, targets, adapters)
         variants = enumerate((EncoderVariant(model, targets, adapter) for adapter in adapters), 1)

@@ -292,8 +292,7 @@ class ModelRunner:
         if shift:
             shift.correct_tokens(token_ids)
         arrays = layout.arrays
-        with self._row_adapters.given(arrays.adapters):
-            embeddings = decoder.embed(token_ids)
+        embeddings = self._row_adapters.embed(token_ids, arrays.adapters)
         embeddings = insert_media(
             decoder, embeddings, layout.prompt_chunks, table, self._encode, upload, failures
         )

@@ -16,6 +16,7 @@ class RowAdapters:
         self, decoder: PagedDecoder, manager: LoRAManager | None, table: RequestTable, upload: Upload
     ) -> None:
         self._decoder, self._manager, self._table, self._upload = decoder, manager, table, upload
+        self._changes_embeddings = manager is not None and manager.changes_embeddings
         self._changes_head = manager is not None and manager.changes_head
 
     def given(self, adapters: np.ndarray) -> AbstractContextManager[None]:
@@ -23,6 +24,12 @@ class RowAdapters:
         if not (self._manager and adapters.any()):
             return nullcontext()
         return self._manager.selected(self._upload(adapters), set(adapters.tolist()))
+
+    def embed(self, token_ids: Tensor, adapters: np.ndarray) -> Tensor:
+        if not self._changes_embeddings:
+            return self._decoder.embed(token_ids)
+        with self.given(adapters):
+            return self._decoder.embed(token_ids)
 
     def logits(self, hidden: Tensor, req_indices: np.ndarray) -> Tensor:
         if not self._changes_head:

@@ -277,7 +277,7 @@ def _build_runner(
     )
     report_fusions(model)
     if served_media(family, settings):
-        report_tower(model)
+        report_tower(model, is_adapted=bool(limits.encoder_adapters))
     report_other_ranks(min_of_ranks)
     set_up_graphs(runner, settings.enforce_eager)
     runner.headroom = headroom

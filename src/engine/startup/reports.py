@@ -48,7 +48,7 @@ def report_fusions(model: Model) -> None:
             _report_mlp(path, module, form)
 
 
-def report_tower(model: Model) -> None:
+def report_tower(model: Model, is_adapted: bool) -> None:
     """Report what the tower lacks, whatever happens to the decoder's graphs."""
     if model.encoder is None:
         return
@@ -58,6 +58,9 @@ def report_tower(model: Model) -> None:
     elif model.device.type == "cuda" and model.encoder.spec and not model.encoder.fixed_input:
         effect = "The tower has no graphs, so it launches its kernels one by one"
         report_slow_path(effect, cause="its inputs have no fixed shape")
+    elif model.device.type == "cuda" and model.encoder.fixed_input and is_adapted:
+        effect = "For some requests, the tower launches its kernels one by one"
+        report_slow_path(effect, cause="their LoRA adapter changes it")
 
 
 def report_other_ranks(min_of_ranks: Callable[[int], int]) -> None:

@@ -20,16 +20,16 @@ class AdapterNames:
     def __init__(self, family: Family, model: Model, known: Container[str]) -> None:
         """`known` has our names of the tensors that an adapter may change."""
         self._family, self._known = family, known
-        self._source: Any = model.decoder.model if family.in_transformers_code else None
         self._renamings: list[Any] = []
         self._prefixes = [*_PREFIXES, "model.", ""]
         if family.in_transformers_code:  # only then is transformers' model code imported
             from transformers.conversion_mapping import get_model_conversion_mapping
             from transformers.core_model_loading import WeightRenaming
 
-            conversions = get_model_conversion_mapping(self._source)
+            source: Any = model.decoder.model
+            conversions = get_model_conversion_mapping(source)
             self._renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
-            self._prefixes.append(f"{self._source.base_model_prefix}.")
+            self._prefixes.append(f"{source.base_model_prefix}.")
 
     def convert(self, name: str, tensor: Tensor, kind: str = "") -> dict[str, Tensor] | None:
         """Convert `tensor` as the checkpoint's of that `name`, or return None if the model has no such.
