@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from decimal import Decimal
+from fractions import Fraction
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
@@ -98,10 +99,8 @@ class Variant:
         if self.kind not in ("integer", "number"):
             return True
         point, (low, high) = Bound(Decimal(str(value))), self.bounds
-        steps = self.stated("multipleOf", int | float) + [1] * (self.kind == "integer")
-        top, bottom = point.value.as_integer_ratio()
-        ratios = (Decimal(str(step)).as_integer_ratio() for step in steps)
-        is_multiple = all(top * step_bottom % (bottom * step_top) == 0 for step_top, step_bottom in ratios)
+        steps = self.steps + [Decimal(1)] * (self.kind == "integer")
+        is_multiple = all(Fraction(point.value) % Fraction(step) == 0 for step in steps)
         return is_multiple and (not low or low.is_below(point)) and (not high or point.is_below(high))
 
     @cached_property
@@ -109,6 +108,13 @@ class Variant:
         """The patterns that a string must match, with those of its formats."""
         formats = [FORMAT_PATTERNS[name] for name in self.stated("format", str) if name in FORMAT_PATTERNS]
         return self.stated("pattern", str) + formats
+
+    @cached_property
+    def steps(self) -> list[Decimal]:
+        """What a number must be a multiple of."""
+        return [
+            Decimal(str(step)) for step in self.stated("multipleOf", Annotated[float, msgspec.Meta(gt=0)])
+        ]
 
     @cached_property
     def bounds(self) -> tuple[Bound | None, Bound | None]:

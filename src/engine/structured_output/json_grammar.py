@@ -16,7 +16,7 @@ from despina.engine.schemas.reader import SchemaReader
 from despina.engine.schemas.variant import Scalar, Variant
 from despina.engine.structured_output.lark import NOTHING, Rules, either, quoted, repeated
 from despina.engine.structured_output.members import Members, write_members
-from despina.engine.structured_output.numbers import integers, numbers
+from despina.engine.structured_output.numbers import integers, multiples, numbers
 from despina.engine.structured_output.pattern_parser import UnsupportedPattern
 from despina.engine.structured_output.strings import JsonStringWriter, StringWriter
 from despina.engine.structured_output.unenforced import Unenforced
@@ -30,11 +30,14 @@ _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
 MemberWriter = Callable[[str, list[Any]], str | None]
 
 
-def _spellings(value: Scalar) -> list[str]:
-    """Return the usual ways to write a constant that is not a string."""
-    texts = [json.dumps(value)]
-    if isinstance(value, float):
-        texts += [f"{Decimal(str(value)):f}".removesuffix(".0"), texts[0].replace("e-0", "e-")]
+def _spellings(values: list[Scalar]) -> list[str]:
+    """Return the usual ways to write constants that are not strings."""
+    texts = list(map(json.dumps, values))
+    if floats := [one for one in values if isinstance(one, float)]:
+        texts += [text.replace("e-0", "e-") for text in texts]
+        texts += [str(int(one)) if one.is_integer() else f"{Decimal(str(one)):f}" for one in floats]
+        # Beside 1.5, a model that means 1.0 must be able to finish it.
+        texts += [f"{one}.0" for one in values if isinstance(one, int) and float(one) == one]
     return list(dict.fromkeys(texts))
 
 
@@ -94,7 +97,7 @@ class JsonWriter:
         if variant.kind == "array":
             return self._array(variant)
         if variant.constants is not None:
-            texts = [quoted(text) for value in variant.constants for text in _spellings(value)]
+            texts = list(map(quoted, _spellings(variant.constants)))
             return self._scalar(either(texts)) if texts else None
         if variant.kind in ("integer", "number"):
             return self._number(variant)
@@ -102,12 +105,17 @@ class JsonWriter:
 
     def _number(self, variant: Variant) -> str | None:
         body = (integers if variant.kind == "integer" else numbers)(*variant.bounds)
-        if body is None or not variant.stated("multipleOf"):
-            return body and self._scalar(body)
+        if body is None:
+            return None
+        conditions = list(map(multiples, variant.steps))
+        if all(conditions):
+            return self._scalar(" & ".join(f"({one})" for one in [body, *conditions]))
         # Only llguidance's own compiler can ask its lexer for a remainder.
+        is_whole = any(step == step.to_integral_value() for step in variant.steps)
         parts = [{key: part[key] for key in _NUMBER_KEYWORDS if key in part} for part in variant.parts]
-        schema = {"type": variant.kind, "allOf": parts, "x-guidance": {"whitespace_flexible": False}}
-        return self.rules.add(f"%json {json.dumps(schema)}")
+        schema = {"type": "integer" if is_whole else variant.kind, "allOf": parts}
+        rule = self.rules.add(f"%json {json.dumps(schema | {'x-guidance': {'whitespace_flexible': False}})}")
+        return self.rules.add(f'{rule} ".0"?') if is_whole and variant.kind == "number" else rule
 
     def string(self, inside: str) -> str:
         return self._scalar(f'"\\"" ({inside}) "\\""')

@@ -8,8 +8,10 @@ from despina.engine.schemas.variant import Bound
 _DIGITS = "0123456789abcdef"
 _FRACTION = r"(\.[0-9]+)?"
 _PLAIN = f"(0|[1-9][0-9]*){_FRACTION}"
-_MANTISSA = r"[1-9](\.[0-9]{1,17})?"
+_MOST_DECIMALS = 17  # before an exponent
+_MANTISSA = rf"[1-9](\.[0-9]{{1,{_MOST_DECIMALS}}})?"
 _LEAST_EXPONENT, _MOST_EXPONENT = -324, 308  # of a float
+_MAX_TELLING_DIGITS = 3  # as for multiples of 8 or 125
 _ZERO = Bound(Decimal(0))
 
 
@@ -106,3 +108,36 @@ def numbers(low: Bound | None, high: Bound | None) -> str | None:
         return f"/-?{_PLAIN}([eE][+-]?[0-9]+)?/"
     positive, negative = _unsigned(low, high), _unsigned(high and -high, low and -low)
     return " | ".join(filter(None, [positive, negative and f'"-" {negative}'])) or None
+
+
+def _digit_is(digit: str, place: int) -> str:
+    """Return a regex for the unsigned numbers that have `digit` at the place that is worth 10 ** `place`."""
+    if place >= 0:
+        written, left_out = f"[0-9]*{digit}[0-9]{{{place}}}{_FRACTION}", f"[0-9]{{0,{place}}}{_FRACTION}"
+    else:
+        before = -place - 1
+        written, left_out = rf"[0-9]+\.[0-9]{{{before}}}{digit}[0-9]*", rf"[0-9]+(\.[0-9]{{0,{before}}})?"
+    return f"{written}|{left_out}" if digit == "0" else written
+
+
+def multiples(step: Decimal) -> str | None:
+    """Return a terminal for the multiples of `step`, if a few digits tell them, as for 0.25 but not for 3."""
+    *_, place = step.normalize().as_tuple()
+    assert isinstance(place, int)
+    factor = int(step.scaleb(-place))
+    width = next((width for width in range(_MAX_TELLING_DIGITS + 1) if 10**width % factor == 0), None)
+    if width is None:
+        return None
+    whole, fractional = rf"/(0|[0-9]+0{{{place}}})(\.0+)?/", rf"/[0-9]+(\.[0-9]{{0,{-place}}}0*)?/"
+    plain = whole if place > 0 else fractional
+    if width:
+        endings = (f"{ending:0{width}}"[::-1] for ending in range(0, 10**width, factor))
+        options = (
+            " & ".join(f"/{_digit_is(one, place + at)}/" for at, one in enumerate(end)) for end in endings
+        )
+        plain += f" & ({' | '.join(options)})"
+    scientific = [
+        rf"/[1-9](\.[0-9]{{0,{count}}})?/ {_exponents(place + width + count, _MOST_EXPONENT)}"
+        for count in range(min(_MOST_DECIMALS, _MOST_EXPONENT - place - width) + 1)
+    ]
+    return f'"-"? ({" | ".join([plain, *scientific])})'
