@@ -23,8 +23,8 @@ def band_powers(samples: np.ndarray, rate: int) -> np.ndarray:
     spectra = np.fft.rfft(frames * taper)[:, _FIRST_BIN : _FIRST_BIN + _BAND_BINS * _NUM_BANDS]
     powers = np.ascontiguousarray((spectra.real**2 + spectra.imag**2).T)
     powers += powers.max() * _RANGE + _ROUNDING_POWER * (taper @ taper)
-    powers /= np.median(powers[:, ::_SYLLABLE_FRAMES], axis=1, keepdims=True)
-    return powers.reshape(_NUM_BANDS, _BAND_BINS, -1).mean(axis=1)
+    weighed = powers / np.median(powers[:, ::_SYLLABLE_FRAMES], axis=1, keepdims=True)
+    return weighed.reshape(_NUM_BANDS, _BAND_BINS, -1).mean(axis=1)
 
 
 def _extended(powers: np.ndarray, num_frames: int) -> np.ndarray:

@@ -93,9 +93,14 @@ def test_silence_yields_no_text_and_clips_keep_their_order(server, model):
     )
 
 
-def test_faint_muffled_speech_in_hiss_is_heard_as_by_transformers(server, model, oracle):
-    muffled = np.pad(at_level(filtered(SENTENCE, lambda hertz: hertz < 2000), -47), RATE // 2)
-    theirs, clip = oracle(WHISPER), wav_of(muffled + hiss(len(muffled), -62))
+@pytest.mark.parametrize(
+    ("gain", "hiss_level"),
+    [(lambda hertz: hertz < 2000, -62), (lambda hertz: 1 / (1 + (hertz / 2000) ** 2), -58)],
+    ids=["a steep filter", "a gentle filter and more hiss"],
+)
+def test_faint_muffled_speech_in_hiss_is_heard_as_by_transformers(server, model, oracle, gain, hiss_level):
+    muffled = np.pad(at_level(filtered(SENTENCE, gain), -47), RATE // 2)
+    theirs, clip = oracle(WHISPER), wav_of(muffled + hiss(len(muffled), hiss_level))
     features = theirs.processor(samples_of(clip), sampling_rate=RATE, return_tensors="pt").input_features
     expected = theirs.tokenizer.decode(theirs.model.generate(features, return_timestamps=True)[0], True)
     assert transcribe(server, clip) == expected and "in the morning" in expected
