@@ -50,6 +50,8 @@ class Oracle:
     def __init__(self, source):
         self.kind = kind = (config := hf.AutoConfig.from_pretrained(source)).model_type
         self.model_class = getattr(hf, config.architectures[0])
+        if self.model_class is hf.MistralForCausalLM:  # `layer_types` make it a Ministral
+            self.model_class = hf.AutoModelForCausalLM
         self.load_model(source)
         has_media = hasattr(config, "text_config") or kind == "whisper"
         self.processor = (hf.AutoProcessor if has_media else hf.AutoTokenizer).from_pretrained(source)
@@ -57,13 +59,15 @@ class Oracle:
         self._answers = {}
 
     def load_model(self, source):
+        """Load the model, and return the names of the weights that its files lack."""
         attention = "sdpa" if isinstance(source, str) else "eager"  # only the slower one applies soft caps
-        self.model = self.model_class.from_pretrained(
-            source, dtype=torch.float32, attn_implementation=attention
+        self.model, report = self.model_class.from_pretrained(
+            source, dtype=torch.float32, attn_implementation=attention, output_loading_info=True
         )
         if self.kind == "mllama":  # Meta's code takes these layers' inputs, and transformers 5 their outputs
             tower = self.model.model.vision_model
             tower.intermediate_layers_indices = [index - 1 for index in tower.intermediate_layers_indices]
+        return report["missing_keys"]
 
     def inputs(self, case):
         text, options = case.text, dict(case.options)

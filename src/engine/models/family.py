@@ -10,6 +10,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.quantization_config import read_quantization
 from despina.engine.layers.spec import ModelSpec
+from despina.engine.models.unread_keys import check_any_model
 from despina.engine.tokenization.tekken import load_tekken
 from despina.engine.tokenization.tokenizer import Tokenizer
 
@@ -34,6 +35,7 @@ class Family(ABC):
         self.checkpoint = checkpoint
         self.quantization = read_quantization(checkpoint)
         self.config = self.load_config()
+        check_any_model(self.config, self.bidirectional_prompt)
 
     @abstractmethod
     def decoder_spec(self) -> ModelSpec: ...
@@ -42,6 +44,8 @@ class Family(ABC):
         if not self.checkpoint.hf_overrides:
             return AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
         values = self.checkpoint.read_config()
+        if values["model_type"] == "mistral" and "layer_types" in values:  # as AutoConfig has it
+            values["model_type"] = "ministral"
         return CONFIG_MAPPING[values["model_type"]].from_dict(values)
 
     def load_tokenizer(self) -> Any:

@@ -20,8 +20,6 @@ from despina.errors import LoadError
 
 def _spec(config: Any) -> DecoderSpec:
     """Build the decoder's spec from `config`. As in transformers, `attn_logit_softcapping` has no effect."""
-    if config.use_bidirectional_attention:
-        raise LoadError("Gemma 3 with `use_bidirectional_attention` is an encoder, and is not supported")
     return DecoderSpec(
         **shared_fields(config, "full_attention"),
         norm_style=NormStyle(config.rms_norm_eps, weight_offset=1.0),

@@ -1,5 +1,7 @@
 """PaliGemma 1 and 2: a SigLIP tower, a Gemma decoder, and bidirectional attention over the prompt."""
 
+from dataclasses import replace
+
 import numpy as np
 from PIL import Image
 
@@ -17,7 +19,9 @@ class PaliGemma(SiglipFamily):
     needs_template = False
 
     def decoder_spec(self) -> DecoderSpec:
-        return gemma_spec(self.config.text_config)
+        config = self.config.text_config
+        soft_cap = getattr(config, "final_logit_softcapping", None)  # here Gemma 1 may have one too
+        return replace(gemma_spec(config), logit_soft_cap=soft_cap)
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
         """Tokenize `text` as images, BOS, text, newline. A prompt with its BOS gets only what it lacks."""

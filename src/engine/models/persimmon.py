@@ -24,7 +24,7 @@ DECODER_RENAMES = (
 def restore_rope_theta(config: Any, *stored_configs: dict[str, Any]) -> None:
     """Set `config`'s rope_theta from the first of `stored_configs` that has one, or to the old default."""
     named = (
-        (stored.get("rope_parameters") or {}).get("rope_theta", stored.get("rope_theta"))
+        (stored | (stored.get("rope_scaling") or stored.get("rope_parameters") or {})).get("rope_theta")
         for stored in stored_configs
     )
     config.rope_parameters["rope_theta"] = next(filter(None, named), _ROPE_THETA)
@@ -60,7 +60,7 @@ class Persimmon(Family):
 
     def load_config(self) -> Any:
         config = super().load_config()
-        restore_rope_theta(config, self.checkpoint.read_json("config.json") or {})
+        restore_rope_theta(config, self.checkpoint.read_config())
         return config
 
     def decoder_spec(self) -> DecoderSpec:

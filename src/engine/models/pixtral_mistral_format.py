@@ -27,6 +27,8 @@ _UNSUPPORTED = (
     "quantization_config",
     "add_pre_mm_projector_layer_norm",
     "sliding_window",
+    "llama_4_scaling",
+    "tied_embeddings",
 )
 _ROTATED = re.compile(r"^(decoder|encoder)\..*\.[qk]_proj\.weight$")
 
@@ -47,6 +49,8 @@ class MistralFormatPixtral(Pixtral):
     )
 
     def load_config(self) -> Any:
+        if self.checkpoint.hf_overrides:
+            raise LoadError("`hf_overrides` changes config.json, which Mistral's own format lacks")
         text = self.checkpoint.read_json("params.json") or {}
         if not (vision := text.get("vision_encoder")):
             raise LoadError(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from despina.engine.layers.hf_decoder import HfSpec
 from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.qwen3_vl import QWEN3_TOWER_RENAMES, Qwen3VL
+from despina.engine.models.unread_keys import check_own_towers
 
 
 class Qwen35(HfFamily, Qwen3VL):
@@ -12,4 +13,5 @@ class Qwen35(HfFamily, Qwen3VL):
     replaced_tower = "model.visual"
 
     def decoder_spec(self) -> HfSpec:  # type: ignore[override]
+        check_own_towers(self.config)
         return replace(super().decoder_spec(), has_mrope=True)

@@ -2,15 +2,17 @@
 
 import importlib
 import logging
-from typing import Any
+from typing import Any, cast
 
 import transformers
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.embedder import refuse_other_embedders
 from despina.engine.config.quantization_config import read_quantization
+from despina.engine.layers.spec import DecoderSpec
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
+from despina.engine.models.unread_keys import check_own_decoder, check_own_towers, check_uniform_layers
 from despina.errors import LoadError
 
 logger = logging.getLogger(__name__)
@@ -71,8 +73,11 @@ def _own_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: st
     if path == "llava.Llava" and config.get("vision_config", {}).get("model_type") == "pixtral":
         path = "pixtral.Pixtral"  # it has no architecture name of its own
     family = _imported(path)(checkpoint)
-    family.decoder_spec()  # which refuses the variants that the family lacks, as does the next
+    check_uniform_layers(family.config)
+    spec = cast(DecoderSpec, family.decoder_spec())  # which refuses the variants that the family lacks
+    check_own_decoder(family.config.get_text_config(decoder=True), spec)
     if isinstance(family, MediaFamily):
+        check_own_towers(family.config)
         family.tower_spec()
     return family
 

@@ -181,9 +181,14 @@ def _own_logits(model: Any, token_ids: Tensor, precision: torch.dtype) -> Tensor
 
 
 def _check_window(config: Any, spec: HfSpec, trace: Trace) -> None:
-    window = None if getattr(config, "layer_types", None) else getattr(config, "sliding_window", None)
-    if window and window < spec.max_positions and not any(layer.spec.window for layer in trace.layers):
-        raise LoadError("it leaves its sliding window to transformers' cache")
+    """Refuse a window or chunks that the model's masks lack, and only transformers' cache would apply."""
+    if any(layer.spec.window or layer.spec.chunk for layer in trace.layers):
+        return
+    layer_types = getattr(config, "layer_types", None)
+    for key, kind in (("sliding_window", "sliding_attention"), ("attention_chunk_size", "chunked_attention")):
+        size = getattr(config, key, None) if not layer_types or kind in layer_types else None
+        if size and size < spec.max_positions:
+            raise LoadError(f"it leaves its `{key}` to transformers' cache")
 
 
 def _take_tower(family: HfFamily, model: nn.Module) -> dict[str, Tensor]:

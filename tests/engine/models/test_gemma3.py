@@ -55,5 +55,5 @@ def test_what_we_lack_is_refused_by_name(harness, tiny, tmp_path):
     folder = edited_copy(tiny("gemma3_text"), tmp_path, "config.json", use_bidirectional_attention=True)
     with pytest.raises(LoadError, match="use_bidirectional_attention"):
         Harness(folder, model_impl="despina")
-    with pytest.raises(LoadError, match="not causal"):
+    with pytest.raises(LoadError, match="use_bidirectional_attention"):
         Harness(folder)

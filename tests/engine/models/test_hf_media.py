@@ -50,7 +50,6 @@ def test_a_processor_that_treats_several_images_otherwise_gets_one(tiny, oracle)
     [
         ("qwen2_vl", "through `position_ids`"),
         ("gemma3", "through `attention_mask`"),
-        ("paligemma", "processor|attention"),
         ("mllama", "it has cross-attention"),
         ("whisper", "it has cross-attention"),
     ],
