@@ -8,6 +8,7 @@ import msgspec
 from llguidance import grammar_from
 
 from despina.engine.schemas.reader import SchemaReader
+from despina.engine.schemas.variant import Schema
 from despina.engine.structured_output.joint_matcher import CHECKED
 from despina.engine.structured_output.json_grammar import WHITESPACE, JsonWriter
 from despina.engine.structured_output.lark import Rules, SpecialTokens, quoted
@@ -34,9 +35,17 @@ def _choice_grammar(choices: list[str]) -> str:
     return f"start: CHOICE{'?' if '' in choices else ''}\nCHOICE: {words}"
 
 
+def _schema(wanted: StructuredOutputs) -> Schema:
+    if not isinstance(wanted.json, str):
+        return {"type": "object"} if wanted.json is None else wanted.json
+    try:
+        return msgspec.json.decode(wanted.json, type=dict)
+    except RecursionError as error:
+        raise ValueError("its JSON is nested too deeply") from error
+
+
 def _json_source(wanted: StructuredOutputs, rules: Rules) -> _Source:
-    stated = {"type": "object"} if wanted.json is None else wanted.json
-    schema = msgspec.json.decode(stated, type=dict) if isinstance(stated, str) else stated
+    schema = _schema(wanted)
     if "x-guidance" in schema:
         raise ValueError(
             "`x-guidance` is not supported; use `whitespace_pattern` or `disable_any_whitespace`"

@@ -11,7 +11,8 @@ _PLAIN = f"(0|[1-9][0-9]*){_FRACTION}"
 _MOST_DECIMALS = 17  # before an exponent
 _MANTISSA = rf"[1-9](\.[0-9]{{1,{_MOST_DECIMALS}}})?"
 _LEAST_EXPONENT, _MOST_EXPONENT = -324, 308  # of a float
-_MAX_TELLING_DIGITS = 3  # as for multiples of 8 or 125
+# The factors whose multiples have few endings, and the digits of those. More would exhaust the lexer.
+_ENDING_WIDTHS = {1: 0, 2: 1, 5: 1, 25: 2, 125: 3}
 _ZERO = Bound(Decimal(0))
 
 
@@ -125,8 +126,7 @@ def multiples(step: Decimal) -> str | None:
     *_, place = step.normalize().as_tuple()
     assert isinstance(place, int)
     factor = int(step.scaleb(-place))
-    width = next((width for width in range(_MAX_TELLING_DIGITS + 1) if 10**width % factor == 0), None)
-    if width is None:
+    if (width := _ENDING_WIDTHS.get(factor)) is None:
         return None
     whole, fractional = rf"/(0|[0-9]+0{{{place}}})(\.0+)?/", rf"/[0-9]+(\.[0-9]{{0,{-place}}}0*)?/"
     plain = whole if place > 0 else fractional
