@@ -15,6 +15,7 @@ from despina.engine.config.settings import Settings
 from despina.errors import LoadError
 
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_POSITION_KEYS = ("rope_parameters", "rope_scaling", "max_position_embeddings", *_NOT_SCALING)
 _GGUF = re.compile(r"(\.gguf|-gguf:\w+)$", re.IGNORECASE)  # a file, or a repository and its variant
 _NO_GGUF = "is in GGUF, which is not supported; use the 16-bit checkpoint, with `quantization` int8 or int4"
 _UNUSED_FILES = ["*/*", "*_results.json", "trainer_state.json"]
@@ -66,9 +67,17 @@ def _with_rope(old: dict[str, Any], new: dict[str, Any] | None) -> dict[str, Any
     return {key: value for key, value in old.items() if key in _NOT_SCALING} | (new or {})
 
 
+def _text_overrides(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Return those of `overrides` that only the language model's part of `config` can honour."""
+    only_in_text = config["text_config"].keys() - config.keys()
+    return {key: value for key, value in overrides.items() if key in only_in_text or key in _POSITION_KEYS}
+
+
 def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """As in vLLM, the override of a part's config is merged into it, and any other value replaces the old."""
     config = dict(config)
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = _overridden(config["text_config"], _text_overrides(config, overrides))
     for key, value in overrides.items():
         rope = config.get("rope_parameters")  # transformers 4 wrote its entries as keys of their own
         if rope and key in ("rope_scaling", "rope_parameters"):

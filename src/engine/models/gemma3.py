@@ -61,7 +61,8 @@ class Gemma3(SiglipFamily):
         config, count = self.config, self.config.mm_tokens_per_image
         processor = self.processor.image_processor
         output = processor(image, do_pan_and_scan=False, return_tensors="pt", **RAW_PIXELS)
-        token_ids = [config.boi_token_id, *[config.image_token_id] * count, config.eoi_token_id]
+        tokenizer = self.processor.tokenizer  # whose ids transformers uses, whatever the config says
+        token_ids = [tokenizer.boi_token_id, *[config.image_token_id] * count, tokenizer.eoi_token_id]
         return ProcessedMedia(token_ids, np.arange(1, count + 1), self.pixel_inputs(output["pixel_values"]))
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:

@@ -96,6 +96,22 @@ def test_an_override_means_what_it_would_in_the_file(name, changes, tiny, tmp_pa
     harness.check(harness.new_core(), CASES[name][:1], oracle, 4)
 
 
+@pytest.mark.parametrize("name", ["llava", "qwen3_vl"])
+def test_an_override_at_the_top_reaches_the_language_model(name, tiny):
+    changes = {"rope_scaling": LINEAR_ROPE, "rms_norm_eps": 0.1}
+    at_top, in_part, stored = (
+        family_of(tiny(name), hf_overrides=overrides).decoder_spec()
+        for overrides in (changes, {"text_config": changes}, {})
+    )
+    assert at_top == in_part
+    assert at_top.rotary != stored.rotary and at_top.norm_style != stored.norm_style
+
+
+def test_gemma_3_marks_an_image_with_its_tokenizers_ids(tiny, oracle):
+    harness, case = Harness(tiny("gemma3"), hf_overrides={"eoi_token_index": 7}), CASES["gemma3"][0]
+    assert harness.prompt(case).token_ids == oracle("gemma3").answer(case, 1).prompt_ids
+
+
 def test_mistrals_format_takes_no_overrides(tiny):
     with pytest.raises(LoadError, match="`hf_overrides`"):
         family_of(tiny("pixtral_mistral"), hf_overrides={"max_position_embeddings": 64})

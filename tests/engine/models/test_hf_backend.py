@@ -66,7 +66,7 @@ def test_a_spread_of_models_is_exact_and_listed_so(model_type, tmp_path):
         ("mamba", "layers of the type|no attention"),
         ("bloom", "does not call transformers' attention interface"),
         ("bart", "ignores `position_ids`"),
-        ("moshi", "sliding window"),
+        ("moshi", "`sliding_window`"),
         ("roberta", "its logits differ"),
     ],
 )
