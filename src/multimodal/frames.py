@@ -5,8 +5,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from despina.errors import InvalidRequest
 from despina.multimodal.colour import to_srgb
 from despina.multimodal.hdr import HDR_TRANSFERS, tone_map
+
+_UNSPECIFIED, _IPT = 2, 15  # numbers of ITU-T H.273: for any tag, and for Dolby Vision's own matrix
+
+
+def check_colours(frame: Any) -> None:
+    """Refuse Dolby Vision that has no ordinary signal beneath it, as its profile 5 has not."""
+    has_own_signal = frame.color_trc == _UNSPECIFIED or frame.colorspace == _IPT
+    if has_own_signal and frame.side_data.get("DOVI_RPU_BUFFER") is not None:
+        raise InvalidRequest("the video has only Dolby Vision's own colours; convert it to HDR10 or SDR")
 
 
 def _is_translucent(frame: Any) -> bool:

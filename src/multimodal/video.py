@@ -15,14 +15,12 @@ import numpy as np
 
 from despina.errors import InvalidRequest
 from despina.multimodal.containers import check_seconds, frames_in, may_reset_clock, open_track, packets_of
-from despina.multimodal.frames import display_matrix, to_rgb, upright
-from despina.multimodal.hdr import HDR_TRANSFERS
+from despina.multimodal.frames import check_colours, display_matrix, to_rgb, upright
 
 _JITTER = 0.02  # seconds by which a frame may be late: containers round times, and cameras waver
 _MAX_FPS = 60  # that a varying rate is taken as, unless its average is higher
 _GLIMPSE = 0.095  # seconds: a picture that stays for longer is one that a viewer takes in
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop the alpha channel
-_DOLBY_VISION = ("dvh1", "dvhe")  # the codec tags of its profile 5
 _NO_PICTURE = "the video is empty, or none of it can be decoded"
 
 
@@ -101,8 +99,6 @@ def check_video(data: bytes, max_seconds: float, max_pixels: int) -> VideoInfo:
         width = round(width * (stream.sample_aspect_ratio or 1))
         if not width * height:
             raise InvalidRequest(_NO_PICTURE)
-        if stream.codec_tag in _DOLBY_VISION and stream.color_trc not in HDR_TRANSFERS:
-            raise InvalidRequest("the video has only Dolby Vision's own colours; convert it to HDR10 or SDR")
         if width * height > max_pixels:
             raise InvalidRequest(
                 f"a frame has {width * height} pixels, over the limit of {max_pixels} (`max_video_pixels`)"
@@ -171,7 +167,9 @@ def decode_video(data: bytes, indices: list[int], size: tuple[int, int], max_pix
             if (decoder := _decoder(stream, max_pixels)) is not stream.codec_context:
                 matrix = _first_matrix(data, max_pixels)
             for frame in _decoded(stream, decoder, index, set(numbers[~is_exact].tolist()), further_back):
-                matrix = display_matrix(frame) if matrix is None else matrix
+                if matrix is None:  # the first frame speaks for all
+                    check_colours(frame)
+                    matrix = display_matrix(frame)
                 # A packet that gives no frame, being broken or half of one, gets the one that is shown next.
                 is_own, is_past = numbers == frame.pts, index.times[numbers] <= index.times[frame.pts or 0]
                 if (is_due := is_own | (is_past & ~is_filled)).any():

@@ -121,12 +121,19 @@ def test_each_slide_of_an_animation_is_shown_for_its_own_time(format, tenths):
 
 
 def test_dolby_vision_is_refused_unless_it_has_an_ordinary_signal():
-    tagged = as_hdr(file_of(BARS), "smpte2084")
-    untagged = ffmpeg(file_of(BARS), "-pix_fmt yuv420p10le -c:v libx265 -x265-params log-level=none", "mp4")
-    with pytest.raises(InvalidRequest, match="Dolby Vision"):
-        frames_of(untagged.replace(b"hev1", b"dvh1"))
-    assert b"hev1" in tagged
-    assert_close(frames_of(tagged.replace(b"hev1", b"dvh1")), frames_of(tagged))
+    # The NAL unit with a frame's Dolby Vision metadata, of a type whose fields FFmpeg does not check.
+    metadata = bytes.fromhex("000001 7c01 1910 1111111111 80")
+    encoder = "-pix_fmt yuv420p10le -c:v libx265 -x265-params log-level=none:pools=none"
+    untagged = ffmpeg(file_of(BARS), encoder, "hevc")
+    tagged = as_hdr(file_of(BARS), "smpte2084", suffix="hevc")
+    profile_5, profile_8, sdr, hdr = (
+        ffmpeg(hevc, "-c copy", "mp4") for hevc in (untagged + metadata, tagged + metadata, untagged, tagged)
+    )
+    for data in (profile_5, ffmpeg(profile_5, "-c copy", "mkv")):
+        with pytest.raises(InvalidRequest, match="Dolby Vision"):
+            frames_of(data)
+    assert len(frames_of(sdr)) == 1
+    assert_close(frames_of(profile_8), frames_of(hdr))
 
 
 def test_an_animated_webp_is_refused():

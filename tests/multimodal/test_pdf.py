@@ -70,6 +70,16 @@ def test_other_alphabets_without_their_font_are_drawn(text, font):
     assert_same_ink(drawn(data), drawn_by_poppler(data), slack=8)  # the two choose different fonts
 
 
+def test_a_regular_font_with_thick_stems_does_not_turn_bold():
+    def amount_of_ink(stem_width):
+        line = spelt_out("Invoice", "Verdana")
+        metrics = {"ItalicAngle": 0, "Ascent": 1005, "CapHeight": 727, "Descent": -209, "StemV": stem_width}
+        line["font"]["FontDescriptor"] |= metrics
+        return ink(drawn(pdf_of(**line))).sum()
+
+    assert amount_of_ink(96) < 1.2 * amount_of_ink(80) < amount_of_ink(160)
+
+
 def test_without_fonts_the_error_names_a_package_that_the_docker_image_has(tmp_path):
     program = """
 import ctypes, sys
@@ -112,8 +122,27 @@ for path in sys.argv[1:]:
         ),
         (pdf_of(form={"XFA": {"stream": "<xdp/>"}}, catalog={"NeedsRendering": True}), "an XFA form"),
         (pdf_of(annotations=[FreeText(text="済", rect=(9, 9, 99, 50))]), "a note with '済'"),
+        (pdf_of(annotations=[FreeText(text="w" * 20_000, rect=(1, 1, 2, 2))]), "a note of 20000 characters"),
+        (
+            pdf_of(**spelt_out("þ", "Wingdings-Regular")),
+            "`Wingdings-Regular`.*all its glyphs",
+        ),  # a ticked box
+        (pdf_of(**spelt_out("\uf0fe", "Wingdings")), "`Wingdings`.*all its glyphs"),
+        (pdf_of(size=(1e39, 5)), "its page 1 is inf by 5 points"),
+        (pdf_of(CropBox=[400, 400, 500, 500]), "its page 1 is 0 by 0 points"),
     ],
-    ids=["a rare script", "a rare character", "glyph numbers", "XFA", "a note"],
+    ids=[
+        "a rare script",
+        "a rare character",
+        "glyph numbers",
+        "XFA",
+        "a note",
+        "a long note",
+        "Wingdings",
+        "Wingdings as Word writes it",
+        "an endless page",
+        "a page that is cropped away",
+    ],
 )
 def test_what_cannot_be_drawn_is_refused(data, message):
     with pytest.raises(InvalidRequest, match=message):

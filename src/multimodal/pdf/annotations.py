@@ -18,6 +18,7 @@ _NOT_SHOWN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
 _LINES = (raw.FPDF_ANNOT_LINE, raw.FPDF_ANNOT_POLYLINE, raw.FPDF_ANNOT_POLYGON)
 _FONT_SIZE = re.compile(r"(\d{1,4}(?:\.\d*)?)\s*(?:Tf|pt)")  # in an appearance string, or in CSS
 _DEFAULT_FONT_SIZE = 12
+_MAX_NOTE_LENGTH = 10_000  # characters, which would fill two pages
 _LETTER_WIDTH, _LINE_HEIGHT = 0.5, 1.25  # of the font's size
 
 
@@ -85,6 +86,10 @@ def _wrap(text: str, size: float, width: float) -> list[str]:
 
 def _write_text(page: Any, annotation: Any, text: str) -> None:
     """Fit `text` into the annotation, in black Helvetica. PDFium would show one line of it at best."""
+    if len(text) > _MAX_NOTE_LENGTH:
+        raise InvalidRequest(
+            f"the PDF has a note of {len(text)} characters and no appearance to draw; print it to a new PDF"
+        )
     if unknown := [one for one in text if not one.isspace() and not one.encode("cp1252", "ignore")]:
         raise InvalidRequest(
             f"the PDF has a note with {unknown[0]!r} and no appearance to draw; print it to a new PDF"

@@ -17,8 +17,11 @@ _CJK = re.compile(
 )
 _EUROPEAN = re.compile("[\x00-\u05ff\u1e00-\u21ff]")  # and Hebrew
 _INKED_CATEGORIES = "LMNPS"  # Unicode's letters, marks, numbers, punctuation and symbols
+_PRIVATE_USE = "Co"  # the category that Word gives to Wingdings' symbols
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_PICTOGRAMS = re.compile("W(?:ing|eb)dings", re.IGNORECASE)  # fonts that have symbols at the codes of letters
 _MIN_INK_POINTS = 0.1
+_MIN_BOLD_WEIGHT = 600  # PDFium derives weights from stems, so that many a regular font has over 400
 
 
 class _SystemFonts(pdfium.PdfSysfontBase):
@@ -32,7 +35,7 @@ class _SystemFonts(pdfium.PdfSysfontBase):
             return font
         family = "Serif" if pitch & raw.FXFONT_FF_ROMAN else "Sans"
         family = "Mono" if pitch & raw.FXFONT_FF_FIXEDPITCH else family
-        style = " Bold" * (weight > raw.FXFONT_FW_NORMAL) + " Italic" * bool(italic)
+        style = " Bold" * (weight >= _MIN_BOLD_WEIGHT) + " Italic" * bool(italic)
         return self.GetFont(info, ctypes.create_string_buffer(f"Liberation {family}{style}".encode()))
 
 
@@ -57,6 +60,12 @@ def _is_installed(font: Any) -> bool:
     """Return whether PDFium has found the very font that is named."""
     family = _name(raw.FPDFFont_GetFamilyName, font).replace(" ", "")
     return bool(family) and family in _name(raw.FPDFFont_GetBaseFontName, font).replace(" ", "")
+
+
+def _is_only_a_code(text: Any, index: int, font: Any) -> bool:
+    """Return whether a character is known only by its number in `font`. Another font would draw another."""
+    is_pictogram = _PICTOGRAMS.search(_name(raw.FPDFFont_GetBaseFontName, font))
+    return bool(is_pictogram or raw.FPDFText_HasUnicodeMapError(text, index))
 
 
 def _is_drawn(text: Any, index: int, font: Any, character: str) -> bool:
@@ -104,8 +113,9 @@ def check_fonts(page: Any) -> None:
             continue
         font = raw.FPDFTextObj_GetFont(run)
         character = chr(min(raw.FPDFText_GetUnicode(text, index), sys.maxunicode))
-        if raw.FPDFText_HasUnicodeMapError(text, index):  # the PDF gives only a glyph's number in that font
-            if unicodedata.category(character)[0] in _INKED_CATEGORIES and not _is_installed(font):
+        if _is_only_a_code(text, index, font):
+            category = unicodedata.category(character)
+            if (category[0] in _INKED_CATEGORIES or category == _PRIVATE_USE) and not _is_installed(font):
                 raise _missing(font, None)
         elif not _is_drawn(text, index, font, character):
             raise _missing(font, character)

@@ -1,6 +1,7 @@
 """Opens a PDF, and lists, measures and draws its pages."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -38,7 +39,10 @@ def _open(data: bytes) -> Iterator[Any]:
 
 
 def _pieces(document: Any, number: int) -> Pieces:
-    return Pieces(*document.get_page_size(number))
+    width, height = document.get_page_size(number)
+    if not 0 < width * height < math.inf:
+        raise InvalidRequest(f"the PDF is broken: its page {number + 1} is {width:g} by {height:g} points")
+    return Pieces(width, height)
 
 
 def list_pieces(data: bytes, max_count: int) -> list[tuple[int, int]]:
