@@ -6,17 +6,25 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from packaging.version import InvalidVersion, Version
 
 from despina.engine.config.checkpoint import read_json
 from despina.errors import LoadError
 
+_NEWEST_PEFT = (0, 22)  # the last release whose keys are all listed here
+# Each of PEFT's variants of LoRA is off while its key is empty.
+_VARIANTS = """
+    use_dora use_qalora use_bdlora trainable_token_indices layer_replication target_parameters enable_lora
+    alora_invocation_tokens arrow_config velora_config monteclora_config kasa_config
+"""
 # These say which tensors there are, and the tensors' names say that too.
 _CHOICE_OF_LAYERS = "layers_pattern bias lora_bias modules_to_tie target_modules_to_tie"
 # These describe the adapter or its training, or act only through a key that is checked.
 _WITHOUT_EFFECT = """
-    auto_mapping base_model_name_or_path revision peft_version task_type inference_mode lora_dropout
+    auto_mapping base_model_name_or_path revision task_type inference_mode lora_dropout
     fan_in_fan_out megatron_config megatron_core runtime_config qalora_group_size loftq_config eva_config
     corda_config astra_config lora_ga_config merge_weights lora_dtype lorap_lr_ratio lorap_emb_lr
+    unsloth_training_method unsloth_load_in_4bit
 """
 _IGNORED = frozenset(_CHOICE_OF_LAYERS.split() + _WITHOUT_EFFECT.split())
 _PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -31,6 +39,7 @@ class AdapterConfig(msgspec.Struct):
     """The keys that are honoured, with PEFT's defaults."""
 
     peft_type: str = "LORA"
+    peft_version: str | None = None  # PEFT has written it since 0.18
     init_lora_weights: bool | str | None = True
     r: int = 8
     lora_alpha: float = 8
@@ -71,22 +80,29 @@ class AdapterConfig(msgspec.Struct):
         return any(f"{module}." in tensor_name for module in self.modules_to_save or ())
 
 
+def _is_refused(key: str, is_from_later_peft: bool) -> bool:
+    """An unknown key is a trainer's note, which PEFT ignores, unless it may be a later PEFT's variant."""
+    if is_from_later_peft:
+        return key not in _IGNORED and key not in AdapterConfig.__struct_fields__
+    return key in _VARIANTS.split()
+
+
 def read_config(folder: Path) -> AdapterConfig:
     if (values := read_json(folder / "adapter_config.json")) is None:
         raise LoadError(f"{folder} has no adapter_config.json")
     if values.get("peft_type", "LORA") != "LORA":
         raise LoadError(f"it is of the type {values['peft_type']}; only LORA is supported")
-    # PEFT writes every key, and each of its variants of LoRA is off while its key is empty.
-    for key, value in values.items():
-        if value and key not in _IGNORED and key not in AdapterConfig.__struct_fields__:
-            raise LoadError(f"`{key}` is not supported")
     try:
         config = msgspec.convert(values, AdapterConfig)
         excluded = [config.exclude_modules] if isinstance(config.exclude_modules, str) else []
         for pattern in [*(config.rank_pattern or ()), *(config.alpha_pattern or ()), *excluded]:
             re.compile(pattern)
-    except (msgspec.ValidationError, re.error) as error:
+        version = Version((config.peft_version or "0").partition("@")[0])  # a commit's hash may follow
+    except (msgspec.ValidationError, re.error, InvalidVersion) as error:
         raise LoadError(f"its adapter_config.json is not valid: {error}") from error
+    for key, value in values.items():
+        if value and _is_refused(key, is_from_later_peft=version.release[:2] > _NEWEST_PEFT):
+            raise LoadError(f"`{key}` is not supported")
     if (init := config.init_lora_weights) not in _PLAIN_INITS:
         raise LoadError(
             f"`init_lora_weights` is {init}, which changes the base weights; save it as plain LoRA"

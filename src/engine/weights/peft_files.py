@@ -80,6 +80,8 @@ def _take_pair(
     a, b = (stored[name].float().flatten(1) for name in (name_of_a, name_of_b))  # as a convolution is
     if not 0 < len(a) == b.shape[1] == config.rank(module):
         raise LoadError(f"its matrices for {module} do not have the rank that `r` or `rank_pattern` gives")
+    if not (a.isfinite().all() and b.isfinite().all()):  # other requests' rows are multiplied by B too
+        raise LoadError(f"its matrices for {module} hold NaN or infinity")
     pairs = _converted_pair(names, module, a, b * config.scale(module))
     if pairs is None:
         adapter.left_over.append(name_of_a)

@@ -127,7 +127,6 @@ REFUSED_KEYS = [
     "use_bdlora",
     "arrow_config",
     "kasa_config",
-    "a_later_variant",
 ]
 
 
@@ -141,9 +140,25 @@ def test_each_variant_of_lora_is_refused_by_its_key(tmp_path):
             read_config(tmp_path)
 
 
+@pytest.mark.parametrize("version", [None, "0.18.1", "0.22.1.dev0@UNKNOWN"])
+def test_a_trainers_own_keys_are_ignored_as_in_peft(version, tmp_path):
+    peft.LoraConfig(r=4).save_pretrained(tmp_path)
+    edit_config(tmp_path, peft_version=version, unsloth_training_method="qlora", num_layers=16)
+    assert read_config(tmp_path).r == peft.PeftConfig.from_pretrained(tmp_path).r == 4
+
+
+def test_an_unknown_key_of_a_later_peft_is_refused_unless_it_is_empty(tmp_path):
+    peft.LoraConfig().save_pretrained(tmp_path)
+    edit_config(tmp_path, peft_version="9.0.0", unsloth_training_method="qlora", a_later_variant=None)
+    read_config(tmp_path)
+    edit_config(tmp_path, a_later_variant=True)
+    with pytest.raises(LoadError, match="`a_later_variant` is not supported"):
+        read_config(tmp_path)
+
+
 def test_no_other_key_of_peft_is_unknown(tmp_path):
     for key in {field.name for field in dataclasses.fields(peft.LoraConfig)} - {*REFUSED_KEYS, "peft_type"}:
-        (tmp_path / "adapter_config.json").write_text(json.dumps({key: [[1]]}))
+        (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_version": "9.0.0", key: [[1]]}))
         try:
             read_config(tmp_path)
         except LoadError as error:
@@ -174,6 +189,7 @@ def adding(name, tensor):
         ({"exclude_modules": ".*v_proj"}, dict, "v_proj, which its `exclude_modules` leaves out"),
         ({"layers_to_transform": [0]}, dict, "which its `layers_to_transform` leaves out"),
         ({}, lambda _: {}, "holds no weights"),
+        ({}, adding(f"{Q_PROJ}.lora_B.weight", torch.full((32, 4), torch.nan)), "q_proj hold NaN"),
         ({}, adding("base_model.model.score.weight", torch.ones(2, 32)), "holds score.weight"),
         ({}, adding(f"{Q_PROJ}.lora_magnitude_vector", torch.ones(32)), "holds .*lora_magnitude_vector"),
         ({}, adding("base_model.model.lm_head.weight", torch.ones(999, 32)), r"lm_head.*shape: \[999, 32\]"),
