@@ -34,7 +34,8 @@ class _Handler(BaseHTTPRequestHandler):
         if (files := hub.commits.get(commit)) is None:
             return self.reply(404, x_error_code="RevisionNotFound")
         if route == "revision":
-            return self.reply(200, json.dumps({"id": name, "sha": commit}).encode())
+            siblings = [{"rfilename": file} for file in files]
+            return self.reply(200, json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode())
         if route == "tree":
             tree = [
                 {"type": "file", "path": file, "size": len(data), "oid": _digest(data)}

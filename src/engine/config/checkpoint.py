@@ -47,6 +47,13 @@ def read_json(path: Path) -> dict[str, Any] | None:
         raise LoadError(f"cannot read {path}: {error}") from error
 
 
+def _superseded_files(folder: Path) -> list[str]:
+    """Return the files that config.json stands in for. A cache that transformers filled lacks them."""
+    if (config := read_json(folder / "config.json")) is None:
+        return []
+    return ["params.json", "hf_quant_config.json"] if config.get("quantization_config") else ["params.json"]
+
+
 def _fetch_small_files(
     name: str, revision: str | None, download_dir: str | None
 ) -> tuple[Path, Snapshot | None]:
@@ -54,8 +61,8 @@ def _fetch_small_files(
     if (folder := Path(name).expanduser()).is_dir():
         return folder.absolute(), None
     snapshot = Snapshot.open(name, revision, download_dir)
-    snapshot.download(_SMALL_FILES, _UNUSED_FILES, may_lack=True, is_quiet=True)
-    return snapshot.download(_DECISIVE_FILES, is_quiet=True), snapshot
+    folder = snapshot.download(_SMALL_FILES, _UNUSED_FILES, may_lack=True, is_quiet=True)
+    return snapshot.download(_DECISIVE_FILES, _superseded_files(folder), is_quiet=True), snapshot
 
 
 def _with_rope(old: dict[str, Any], new: dict[str, Any] | None) -> dict[str, Any]:

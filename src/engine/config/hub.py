@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from huggingface_hub import model_info, resolve_revision, snapshot_download
+from huggingface_hub import hf_hub_download, model_info, resolve_revision, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, IncompleteSnapshotError, OfflineModeIsEnabled
-from huggingface_hub.utils import tqdm
+from huggingface_hub.utils import filter_repo_objects, tqdm
 
 from despina.errors import LoadError, describe
 
@@ -47,7 +47,7 @@ class Snapshot:
     name: str
     commit: str
     download_dir: str | None
-    is_offline: bool
+    files: tuple[str, ...] | None  # None if the hub did not answer, so that only the cache is read
 
     @classmethod
     def open(cls, name: str, revision: str | None, download_dir: str | None) -> "Snapshot":
@@ -55,8 +55,10 @@ class Snapshot:
         resolve = partial(resolve_revision, name, revision=revision, cache_dir=download_dir)
         try:
             # Only this call has a time limit, so it is the one to meet a hub that never answers.
-            _patiently(partial(model_info, name, revision=revision, timeout=_ANSWER_SECONDS))
-            return cls(name, _patiently(resolve).resolved, download_dir, is_offline=False)
+            info = _patiently(partial(model_info, name, revision=revision, timeout=_ANSWER_SECONDS))
+            _patiently(resolve)  # This notes the branch in the cache. On a 503, it returns an older commit.
+            files = tuple(file.rfilename for file in info.siblings or ())
+            return cls(name, str(info.sha), download_dir, files)
         except Exception as error:
             failure = error
         try:
@@ -70,7 +72,7 @@ class Snapshot:
             ) from failure
         if not isinstance(failure, OfflineModeIsEnabled):
             logger.warning("Using the files of %s that are in the cache. %s", name, describe(failure))
-        return cls(name, commit, download_dir, is_offline=True)
+        return cls(name, commit, download_dir, files=None)
 
     def download(
         self,
@@ -83,18 +85,22 @@ class Snapshot:
 
         With `may_lack`, it is no error that an offline cache holds only some of them.
         """
+        location: dict[str, Any] = {"revision": self.commit, "cache_dir": self.download_dir}
         download = partial(
             snapshot_download,
             self.name,
-            revision=self.commit,
-            cache_dir=self.download_dir,
+            **location,
             allow_patterns=list(patterns),
             ignore_patterns=list(ignored),
-            local_files_only=self.is_offline,
+            local_files_only=self.files is None,
             tqdm_class=_NoProgressBar if is_quiet else None,
         )
+        wanted = filter_repo_objects(self.files or (), allow_patterns=[*patterns], ignore_patterns=[*ignored])
         try:
-            return Path(str(_patiently(download)))
+            folder = Path(str(_patiently(download)))
+            for file in wanted:  # if its own listing fails, that call returns whatever the cache holds
+                _patiently(partial(hf_hub_download, self.name, file, **location))
+            return folder
         except Exception as error:
             if may_lack and isinstance(error, IncompleteSnapshotError):
                 return Path(error.snapshot_path)

@@ -1,6 +1,7 @@
 import itertools
 import json
 import threading
+from contextlib import nullcontext
 
 import huggingface_hub
 import pytest
@@ -114,12 +115,20 @@ def test_one_busy_answer_does_not_stop_the_load(hub, status, failing, num_spared
     assert not statuses
 
 
-def test_one_busy_answer_does_not_bring_back_an_older_commit(hub):
+@pytest.mark.parametrize("num_spared", [0, 1])
+def test_one_busy_answer_does_not_bring_back_an_older_commit(hub, num_spared):
     load()
     hub.push(NAME, version(2))
-    statuses = [503]
-    hub.on_request = lambda request: statuses.pop() if statuses else None
+    statuses = [None] * num_spared + [503]
+    hub.on_request = lambda request: statuses.pop(0) if statuses else None
     assert versions_in(load().folder) == whole(2)
+
+
+def test_a_cache_that_lacks_a_template_gets_it_though_the_listing_fails(hub):
+    for file in ["config.json", INDEX, *SHARDS]:
+        hf_hub_download(NAME, file)
+    hub.on_request = lambda request: 429 if "/tree/" in request else None
+    assert versions_in(load().folder) == whole(1)
 
 
 def test_a_file_that_the_hub_never_sends_fails_the_load(hub):
@@ -160,6 +169,22 @@ def test_offline_a_cache_may_lack_a_spare_file_but_not_a_template(hub, monkeypat
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     load(download_dir=str(tmp_path / "enough"))
     with pytest.raises(LoadError, match=TOOL_TEMPLATE):
+        load()
+
+
+@pytest.mark.parametrize(
+    ("config", "file", "is_needed"),
+    [
+        ({}, "params.json", False),
+        ({"quantization_config": {"quant_algo": "FP8"}}, "hf_quant_config.json", False),
+        ({}, "hf_quant_config.json", True),
+    ],
+)
+def test_offline_a_cache_may_lack_what_the_config_stands_in_for(hub, monkeypatch, config, file, is_needed):
+    hub.push(NAME, version(1) | {"config.json": json.dumps(config).encode(), file: b"[]"})
+    snapshot_download(NAME, ignore_patterns=file)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(LoadError, match=file) if is_needed else nullcontext():
         load()
 
 
