@@ -1,6 +1,7 @@
 """Mixes channels down to one. The mix is their mean, except where a sound would cancel out in it."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import chain
 
 import numpy as np
@@ -8,11 +9,13 @@ import numpy as np
 _BAND_HERTZ = 250
 _SPEECH_BANDS = 16  # up to 4 kHz
 _PARTS = 4  # of a block, each of which is searched for a sound that cancels
+_ROUND_SIZE = 400  # a Fourier transform is slow if its size has a large prime factor, as 22,048 has
 _OPPOSED = -0.5  # the agreement at which a sum loses half of the power
 _MIN_OPPOSED_BANDS = 3  # in one or two, the harmonics of two voices may meet by chance
 _INVERTED = -0.9999  # whatever else is in such a band is over 40 dB fainter
 
 
+@lru_cache(8)
 def _hann(size: int) -> np.ndarray:
     """Return a window whose copies add up to one, if each overlaps the last by half."""
     return np.hanning(size + 1)[:-1]
@@ -28,11 +31,15 @@ def _agreement(first: np.ndarray, second: np.ndarray, band_size: int) -> np.ndar
 
 def _cancels(first: np.ndarray, second: np.ndarray) -> bool:
     """Return whether the sum of two channels loses a sound. Bands count alike, so that hum hides nothing."""
+    if np.array_equal(first, second):
+        return False
+    if 2 * (first @ second) < _OPPOSED * (first @ first + second @ second):
+        return True
     parts = np.stack([first, second]).reshape(2, _PARTS, -1)
     band_size = _BAND_HERTZ // _PARTS
     one, other = np.fft.rfft(parts * _hann(parts.shape[-1]))[..., : _SPEECH_BANDS * band_size]
     num_opposed = (_agreement(one, other, band_size) < _OPPOSED).sum(axis=-1)
-    return bool(num_opposed.max() >= _MIN_OPPOSED_BANDS or _agreement(first, second, len(first)) < _OPPOSED)
+    return bool(num_opposed.max() >= _MIN_OPPOSED_BANDS)
 
 
 def _turned(channel: np.ndarray, mix: np.ndarray) -> np.ndarray:
@@ -43,6 +50,8 @@ def _turned(channel: np.ndarray, mix: np.ndarray) -> np.ndarray:
     """
     spectrum = np.fft.rfft(channel)
     is_inverted = _agreement(np.fft.rfft(mix), spectrum, _BAND_HERTZ) < _INVERTED
+    if is_inverted.all():
+        return -channel
     turns = np.where(is_inverted, -1, 1j).repeat(_BAND_HERTZ)[: len(spectrum)]
     return np.fft.irfft(spectrum * turns, len(channel))
 
@@ -84,11 +93,12 @@ def downmix(frames: Iterable[np.ndarray], rate: int, num_channels: int) -> Itera
     if num_channels == 1:
         yield from (frame[:, 0] for frame in frames)
         return
-    half = rate // (2 * _PARTS) * _PARTS
+    half = rate // 2 // _ROUND_SIZE * _ROUND_SIZE
     earlier, unfinished = np.zeros((half, num_channels), np.float32), np.zeros(0)
     for piece in chain(_pieces(frames, half), [earlier[:0]]):
         padded = np.pad(piece, ((0, half - len(piece)), (0, 0)))
         lack = _restored(np.concatenate([earlier, padded]))
         if len(unfinished):
             yield (unfinished + lack[: len(unfinished)]).astype(np.float32)
-        earlier, unfinished = padded, piece.mean(axis=1) + lack[half : half + len(piece)]
+        mean = piece.T.copy().mean(axis=0)  # NumPy is slow along a short last axis
+        earlier, unfinished = padded, mean + lack[half : half + len(piece)]

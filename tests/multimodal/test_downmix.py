@@ -32,7 +32,7 @@ def weakest_share(samples):
 
 
 def test_an_inverted_channel_is_inverted_back():
-    np.testing.assert_allclose(mixed([VOICE, -VOICE]), samples_of(wav_of(VOICE)), rtol=0, atol=1e-12)
+    np.testing.assert_array_equal(mixed([VOICE, -VOICE]), samples_of(wav_of(VOICE)))
 
 
 @pytest.mark.parametrize(
