@@ -38,8 +38,21 @@ def _noise_floor(powers: np.ndarray) -> np.ndarray:
     return sliding_window_view(_extended(lasting, size - 1), size, axis=1).max(axis=-1)
 
 
+def _unpadded(samples: np.ndarray, hop: int) -> tuple[int, np.ndarray]:
+    """Return the first frame and the samples between leading and trailing zeros, if enough to judge.
+
+    Recorders and editors pad with zeros, which say nothing of the noise between them.
+    """
+    live = np.flatnonzero(samples)
+    if not len(live) or live[-1] - live[0] <= (_MIN_JUDGED_FRAMES + 1) * hop:
+        return 0, samples
+    first_frame = int(live[0]) // hop
+    return first_frame, samples[first_frame * hop : live[-1] + 1]
+
+
 def audible_frames(samples: np.ndarray, rate: int) -> np.ndarray:
     """Return the numbers of the frames in which some band rises over its noise floor."""
+    first_frame, samples = _unpadded(samples, rate // FRAMES_PER_SECOND)
     powers = band_powers(samples, rate)
     if (num_frames := powers.shape[1]) < _MIN_JUDGED_FRAMES:
         return np.arange(num_frames if len(samples) and np.ptp(samples) else 0)
@@ -47,7 +60,7 @@ def audible_frames(samples: np.ndarray, rate: int) -> np.ndarray:
     syllables = _extended(syllables, _SYLLABLE_FRAMES // 2)
     # The frame's own power counts too, so that a click does not seem as long as a syllable.
     rises = np.minimum(powers, syllables) > _RISE * _noise_floor(syllables)
-    return np.flatnonzero(rises.any(axis=0))
+    return first_frame + np.flatnonzero(rises.any(axis=0))
 
 
 def is_silent(samples: np.ndarray, rate: int) -> bool:

@@ -19,7 +19,8 @@ class Window(NamedTuple):
 
 def _quietest_point(samples: np.ndarray, rate: int) -> int:
     """Return the index of the middle of the quietest pause in the last third of `samples`; latest on ties."""
-    pauses = np.convolve(band_powers(samples, rate).mean(axis=0), np.ones(_PAUSE_FRAMES), "valid")
+    taper = np.hanning(_PAUSE_FRAMES)  # so that the cut falls inside a shorter pause too, and not beside it
+    pauses = np.convolve(band_powers(samples, rate).mean(axis=0), taper, "valid")
     backwards = pauses[: len(pauses) * 2 // 3 : -1]
     return (len(pauses) - 1 - int(backwards.argmin()) + _PAUSE_FRAMES // 2) * (rate // FRAMES_PER_SECOND)
 

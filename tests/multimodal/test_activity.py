@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from despina.multimodal.activity import audible_frames, is_silent
+from despina.multimodal.activity import FRAMES_PER_SECOND, audible_frames, is_silent
 from tests.support.media import SPEECH
 from tests.support.sound import RATE, at_level, filtered, hiss, hum, samples_of
 
@@ -47,3 +47,11 @@ def test_a_click_is_shorter_than_a_syllable():
 @pytest.mark.parametrize("seconds", [0.1, 0.3, 0.5])
 def test_a_part_of_a_word_is_not_silence(seconds):
     assert not is_silent(SENTENCE[RATE // 4 :][: int(seconds * RATE)], RATE)
+
+
+@pytest.mark.parametrize("zeros", [(RATE // 5, 0), (0, RATE // 5), (3 * RATE, 3 * RATE)])
+def test_zeros_round_a_short_recording_change_nothing(zeros):
+    assert is_silent(np.pad(hiss(RATE, -60), zeros), RATE)
+    word = SENTENCE[RATE // 4 :][:RATE]
+    sounds = audible_frames(np.pad(word, zeros), RATE) - zeros[0] * FRAMES_PER_SECOND // RATE
+    assert list(sounds) == list(audible_frames(word, RATE)) != []

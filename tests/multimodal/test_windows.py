@@ -4,7 +4,7 @@ import pytest
 from despina.multimodal.activity import is_silent
 from despina.multimodal.windows import windows
 from tests.support.media import SPEECH
-from tests.support.sound import RATE, samples_of
+from tests.support.sound import RATE, hiss, samples_of
 
 SENTENCE = samples_of(SPEECH)
 WINDOW = 30 * RATE
@@ -63,3 +63,9 @@ def test_silence_is_faint_and_steady_and_faint_speech_is_not_silence():
 def test_a_soft_voice_ahead_of_a_loud_one_is_kept():
     recording = np.concatenate([0.004 * SENTENCE, np.tile(SENTENCE, 15)])
     np.testing.assert_array_equal(np.concatenate(cut(recording, np.random.default_rng(0))), recording)
+
+
+def test_a_cut_falls_inside_a_short_pause_between_a_loud_word_and_a_soft_one():
+    loud, pause, soft = hiss(25 * RATE, -20), np.zeros(RATE // 6), hiss(RATE // 3, -26)
+    first, _ = windows([np.concatenate([loud, pause, soft, loud[: 10 * RATE]])], RATE, 30 * RATE)
+    assert len(loud) < len(first.samples) < len(loud) + len(pause)
