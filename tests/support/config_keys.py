@@ -43,6 +43,7 @@ PROBES = {
     "attn_logit_softcapping": [0.7],
     "final_logit_softcapping": [0.7],
     "head_dim": [4],
+    "intermediate_layers_indices": [[2]],  # the oracle cannot take the first layer's input
     "is_causal": [False, True],
     "partial_rotary_factor": [0.5],
     "per_layer_config": [{"1": {"skip": ["mlp"]}}, {"1": {"sliding_window": 3}}],

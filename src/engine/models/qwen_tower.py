@@ -14,6 +14,7 @@ from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder, Inputs, Layers, Tower, TowerLayout
 from despina.engine.layers.transformer import AttentionInputs, Norm
 from despina.engine.ops.interface import Ops
+from despina.errors import LoadError
 
 QWEN_TOWER_RENAMES = (
     (r"^(model\.)?visual\.", "encoder."),
@@ -36,7 +37,10 @@ def qwen_rotary(config: Any, hidden_size: int) -> Rotary:
 
 def deepstack_layers(config: Any) -> list[int]:
     """Return the tower's layers whose outputs go to the decoder's first layers. Qwen3.5 has none."""
-    return list(config.deepstack_visual_indexes) if config.model_type.startswith("qwen3_vl") else []
+    layers = list(config.deepstack_visual_indexes) if config.model_type.startswith("qwen3_vl") else []
+    if layers != [layer for layer in range(config.depth) if layer in layers]:
+        raise LoadError(f"`deepstack_visual_indexes` is {layers}, but must list the tower's layers in order")
+    return layers
 
 
 def arrange_patches(

@@ -112,6 +112,13 @@ def test_gemma_3_marks_an_image_with_its_tokenizers_ids(tiny, oracle):
     assert harness.prompt(case).token_ids == oracle("gemma3").answer(case, 1).prompt_ids
 
 
+@pytest.mark.parametrize("layers", [[-1, 0], [1, 0], [0, 3]])
+def test_deep_stack_layers_that_transformers_would_skip_or_sort_are_refused(layers, tiny):
+    overrides = {"vision_config": {"deepstack_visual_indexes": layers}}
+    with pytest.raises(LoadError, match="`deepstack_visual_indexes`"):
+        family_of(tiny("qwen3_vl"), hf_overrides=overrides, model_impl="despina")
+
+
 def test_mistrals_format_takes_no_overrides(tiny):
     with pytest.raises(LoadError, match="`hf_overrides`"):
         family_of(tiny("pixtral_mistral"), hf_overrides={"max_position_embeddings": 64})
