@@ -14,7 +14,7 @@ from despina.engine.models import idefics3
 from despina.engine.runner.model_runner import ModelRunner
 from tests.support.cases import CASES, SQUARE, WIDE
 from tests.support.checkpoints import edited_copy
-from tests.support.harness import SMALL
+from tests.support.harness import SMALL, embed
 from tests.support.oracle import assert_output_matches
 
 LONG = {"max_tokens": 60, "ignore_eos": True}
@@ -71,6 +71,18 @@ def test_each_end_token_stops_unless_ignored(tiny, tmp_path, answer):
     with Engine(folder, **SMALL) as engine:
         assert engine.generate("the").token_ids == answer.token_ids[:1]
         assert engine.generate("the", **LONG).token_ids == answer.token_ids
+
+
+def test_suppressed_tokens_are_not_generated(tiny, oracle, tmp_path):
+    case, llama = CASES["llama"][0], oracle("llama")
+    bans = {"suppress_tokens": [-1, *llama.answer(case, 8).token_ids[::2]]}
+    bans["begin_suppress_tokens"] = llama.generate(case, 1, **bans).token_ids
+    expected = llama.generate(case, 8, eos_token_id=None, **bans)
+    folder = edited_copy(tiny("llama"), tmp_path, "generation_config.json", **bans)
+    with Engine(folder, generation_config="vllm", **SMALL) as engine:
+        output = engine.generate(case.text, max_tokens=8, temperature=0, ignore_eos=True)
+        assert output.token_ids == expected.token_ids
+        assert embed(engine, [5, 80]).norm() == pytest.approx(1)
 
 
 def test_a_seed_repeats_its_sample_in_any_company(engine, tiny):

@@ -92,6 +92,7 @@ def listing(results):
     by_cause = defaultdict(list)
     for model_type, (outcome, cause) in results.items():
         cause = re.sub(r" of the type .*", " other than attention", cause)
+        cause = re.sub(r"; for full attention.*", "", cause)
         cause = re.sub(r"^(in a short run).*", "its logits differ in the short run", cause)
         cause = cause if cause.startswith(("it", "an ")) else "its code fails in the proof"
         by_cause[{EXACT: "", NOT_SHRUNK: "~"}.get(outcome, cause)].append(model_type)

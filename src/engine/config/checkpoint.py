@@ -108,6 +108,7 @@ class Checkpoint:
     model_impl: str = "auto"
     hf_overrides: dict[str, Any] = field(default_factory=dict)
     quantization: str | None = None  # the setting
+    is_for_generation: bool = False  # the settings say so, whatever a modules.json suggests
 
     @classmethod
     def open(cls, settings: Settings) -> "Checkpoint":
@@ -128,6 +129,7 @@ class Checkpoint:
             settings.model_impl,
             settings.hf_overrides,
             settings.quantization,
+            is_for_generation="generate" in (settings.runner, settings.task),
         )
 
     def pin(self, settings: Settings) -> Settings:

@@ -43,7 +43,7 @@ def _pooling_modes(config: dict[str, Any]) -> list[str]:
 def _other_pooling(checkpoint: Checkpoint, pooling: _Module) -> list[str]:
     file_name = str(Path(pooling.path, "config.json"))
     if (config := checkpoint.read_json(file_name)) is None:
-        raise LoadError(f"{checkpoint.name} lacks {file_name}, which says how its vectors are pooled")
+        return [f"unknown pooling (it lacks {file_name})"]
     modes = _pooling_modes(config)
     return [] if modes == ["lasttoken"] else [f"pooling by {' and '.join(modes)}"]
 
@@ -65,17 +65,25 @@ def _other_steps(checkpoint: Checkpoint, is_normalised: bool) -> list[str]:
     return [step for step, value in is_asked.items() if value]
 
 
-def refuse_other_embedders(checkpoint: Checkpoint) -> None:
-    """Raise if `checkpoint` has a modules.json that asks for other vectors than ours."""
+def embedding_obstacle(checkpoint: Checkpoint) -> str | None:
+    """If `checkpoint` has a modules.json that asks for other vectors than ours, say so, without a subject."""
     if not (file := checkpoint.folder / "modules.json").is_file():
-        return
+        return None
     modules = {module.name: module for module in _read_modules(file)}
     unserved = [f"a {name} module" for name in modules if name not in _SERVED_MODULES]
     if pooling := modules.get("Pooling"):
         unserved += _other_pooling(checkpoint, pooling)
         unserved += _other_steps(checkpoint, is_normalised="Normalize" in modules)
-    if unserved:
-        raise LoadError(
-            f"{checkpoint.name} is a sentence-transformers model (modules.json) with {', '.join(unserved)}, "
-            "which is not supported: an embedding here is the last token's hidden state, normalised"
-        )
+    if not unserved:
+        return None
+    return (
+        f"is a sentence-transformers model (modules.json) with {', '.join(unserved)}, "
+        "which is not supported: an embedding here is the last token's hidden state, normalised"
+    )
+
+
+def refuse_other_embedders(checkpoint: Checkpoint) -> None:
+    """Raise if `checkpoint` is an embedder that we cannot serve, and is not loaded to generate text."""
+    if not checkpoint.is_for_generation and (obstacle := embedding_obstacle(checkpoint)):
+        remedy = 'If it also generates text, `"runner": "generate"` serves that alone'
+        raise LoadError(f"{checkpoint.name} {obstacle}. {remedy}")

@@ -84,7 +84,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     master_addr: str = "127.0.0.1"
     master_port: Annotated[int, Meta(ge=1, le=65535)] = 29501
     max_step_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
-    # Every decoder both generates and embeds, so these three change nothing.
+    # Every decoder both generates and embeds, so only "generate" matters: see embedder.py.
     runner: Literal["auto", "generate", "pooling"] = "auto"
     convert: Literal["auto", "none", "embed"] = "auto"
     task: Literal["auto", "generate", "embed", "embedding", "transcription"] = "auto"

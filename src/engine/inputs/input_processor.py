@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from despina.engine.chat.reply_parser import ReplyPlan
+from despina.engine.config.embedder import embedding_obstacle
 from despina.engine.config.settings import Settings
 from despina.engine.executor.messages import Ready
 from despina.engine.inputs.embedding import embedding_prompt
@@ -66,6 +67,7 @@ class InputProcessor:
         self._seeds = random.Random(settings.seed)
         self.prompts = prompt_builder(family, settings)
         self.defaults = GenerationDefaults(family, settings, self.prompts.tokenizer.eos_id)
+        self._embedding_obstacle = embedding_obstacle(family.checkpoint)
         spec = family.decoder_spec()
         self._vocab_size, self._embedding_size = spec.vocab_size, spec.embedding_size or spec.hidden_size
 
@@ -86,6 +88,8 @@ class InputProcessor:
             raise InvalidRequest(
                 "this checkpoint was saved without its `lm_head`, so it gives only embeddings"
             )
+        if self._embedding_obstacle and raw.embedding_request is not None:
+            raise InvalidRequest(f"this checkpoint {self._embedding_obstacle}")
         seeds = [self._seeds.getrandbits(63) for _ in range(params.n)]
         samplings = [self.defaults.sampling(params, seed, choice) for choice, seed in enumerate(seeds)]
         return self._children(parent_id, raw, params, samplings, core)
@@ -110,6 +114,7 @@ class InputProcessor:
             # A grammar ends with an end token, so there `ignore_eos` only puts that off as long as it can.
             eos_ids = () if params.ignore_eos and not grammar else self.defaults.end_token_ids
             max_tokens = params.max_tokens or max(default, params.min_tokens)
+            filters = child.filters if any(child.filters) else self.defaults.filters
             request = Request(
                 next(ids),
                 child.prompt,
@@ -120,7 +125,7 @@ class InputProcessor:
                 parent_id=parent_id,
                 stop_token_ids=frozenset(params.stop_token_ids).union(eos_ids),
                 repetition_limit=params.repetition_limit,
-                logits_processors=processors_for(child.filters, child.timestamp_rules, grammar),
+                logits_processors=processors_for(filters, child.timestamp_rules, grammar),
                 embedding_size=child.embedding_size,
                 prediction=prediction[: core.context_length],
             )

@@ -12,13 +12,19 @@ from despina.engine.config.parsing import Count, PositiveCount, Seed, field_type
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.vllm_params import translate_params
 from despina.engine.models.family import Family
-from despina.engine.scheduler.request import RepetitionLimit, Sampling
+from despina.engine.scheduler.request import RepetitionLimit, Sampling, TokenFilter
 from despina.engine.structured_output.params import StructuredOutputs
 from despina.errors import InvalidRequest, LoadError
 
 _MIN_TEMPERATURE = 1e-5  # a lower temperature is greedy
 _TURN_SAMPLING_ON = ("temperature", "top_p", "top_k", "min_p", "seed")
 _WITH_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# These describe the model's vocabulary, so they hold with `generation_config` vllm too.
+_TOKEN_LISTS = {
+    "eos_token_id": Count | list[Count],
+    "suppress_tokens": list[int],
+    "begin_suppress_tokens": list[int],
+}
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _BadWord = Annotated[str, Meta(pattern=r"\S", max_length=1024)]
@@ -106,6 +112,12 @@ def _token_ids(value: int | list[int] | None) -> frozenset[int]:
     return frozenset([value] if isinstance(value, int) else value or [])
 
 
+def _banning(token_ids: list[int]) -> TokenFilter | None:
+    """As in transformers, a negative id bans nothing."""
+    banned = tuple(token_id for token_id in token_ids if token_id >= 0)
+    return TokenFilter(banned) if banned else None
+
+
 class GenerationDefaults:
     def __init__(self, family: Family, settings: Settings, tokenizer_eos_id: int | None) -> None:
         config = family.checkpoint.read_json("generation_config.json")
@@ -121,11 +133,11 @@ class GenerationDefaults:
             config = {"eos_token_id": eos_ids}
 
         types = {key: _TYPES[key] for key in _WITH_DEFAULTS}
-        types |= {"do_sample": bool, "eos_token_id": Count | list[Count]}
+        types |= {"do_sample": bool, **_TOKEN_LISTS}
         known = {key: config[key] for key in types if key in config}
         values = parse_fields(known, types, "generation_config.json", LoadError)
         if settings.generation_config == "vllm":
-            values = {"do_sample": True, "eos_token_id": values.get("eos_token_id")}
+            values = {"do_sample": True} | {key: values[key] for key in _TOKEN_LISTS if key in values}
         types["max_new_tokens"] = PositiveCount
         overrides = parse_fields(
             settings.override_generation_config, types, "override_generation_config", LoadError
@@ -135,6 +147,9 @@ class GenerationDefaults:
         self._values = values | overrides
         self.max_tokens: int | None = overrides.get("max_new_tokens")
         self.end_token_ids = _token_ids(self._values.get("eos_token_id")) | _token_ids(tokenizer_eos_id)
+        always = self._values.get("suppress_tokens", [])
+        at_first = self._values.get("begin_suppress_tokens", [])
+        self.filters = _banning(always + at_first), _banning(always)  # for the first token, and the rest
 
     def sampling(self, params: SamplingParams, spare_seed: int, choice: int = 0) -> Sampling:
         def chosen(name: str, neutral: float) -> Any:

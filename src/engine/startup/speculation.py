@@ -68,7 +68,9 @@ def _load_draft_model(
     shared = {name: getattr(settings, name) for name in ("dtype", "download_dir", "block_size", "seed")}
     own = {name: getattr(config, name) for name in ("model", "revision", "quantization")}
     is_dummy = {"load_format": "dummy"} if settings.load_format == "dummy" else {}
-    settings = parse_settings(shared | own | is_dummy | {"limit_mm_per_prompt": _NO_MEDIA})
+    settings = parse_settings(
+        shared | own | is_dummy | {"limit_mm_per_prompt": _NO_MEDIA, "task": "generate"}
+    )
     family = load_family(Checkpoint.open(settings))
     if (
         any(layer.spec.is_cross for layer in family.decoder_spec().attention_layers)

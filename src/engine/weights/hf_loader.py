@@ -188,7 +188,8 @@ def _check_window(config: Any, spec: HfSpec, trace: Trace) -> None:
     for key, kind in (("sliding_window", "sliding_attention"), ("attention_chunk_size", "chunked_attention")):
         size = getattr(config, key, None) if not layer_types or kind in layer_types else None
         if size and size < spec.max_positions:
-            raise LoadError(f"it leaves its `{key}` to transformers' cache")
+            remedy = "for full attention, set that to null in `hf_overrides`"
+            raise LoadError(f"it leaves its `{key}` to transformers' cache; {remedy}")
 
 
 def _take_tower(family: HfFamily, model: nn.Module) -> dict[str, Tensor]:

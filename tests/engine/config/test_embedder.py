@@ -6,7 +6,8 @@ import shutil
 import pytest
 import torch
 
-from despina import Engine, LoadError
+from despina import Engine, InvalidRequest, LoadError
+from tests.support.cases import CASES
 from tests.support.harness import SMALL, embed
 
 OLD_TYPES = "sentence_transformers.models.{}".format
@@ -83,3 +84,14 @@ def test_an_embedder_of_the_last_token_and_a_reranker_are_served(types, files, t
     state = oracle("qwen3").model.base_model(torch.tensor([token_ids])).last_hidden_state[0, -1]
     with Engine(embedder(tiny("qwen3"), tmp_path, types, files), **SMALL) as engine:
         torch.testing.assert_close(embed(engine, token_ids), state / state.norm(), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("key", "pooling"), [("runner", switches("mean_tokens")), ("task", None)])
+def test_loaded_to_generate_it_refuses_only_embeddings(key, pooling, tiny, oracle, tmp_path):
+    folder = embedder(tiny("qwen3"), tmp_path, USUAL, {POOLING_FILE: pooling})
+    case = CASES["qwen3"][0]
+    with Engine(folder, **SMALL, **{key: "generate"}) as engine:
+        with pytest.raises(InvalidRequest, match=r"modules\.json.*pooling"):
+            embed(engine, [5, 80])
+        output = engine.generate(case.text, max_tokens=4, ignore_eos=True)
+    assert output.token_ids == oracle("qwen3").answer(case, 4).token_ids
