@@ -67,13 +67,14 @@ def _on_meta(family: HfFamily, dtype: torch.dtype) -> Any:
         return family.model_class._from_config(deepcopy(family.config), dtype=dtype)
 
 
-def _left_over(model: nn.Module, unexpected: Iterable[str], is_quantized: bool) -> list[str]:
+def _left_over(model: Any, unexpected: Iterable[str], is_quantized: bool) -> list[str]:
     """Return the `unexpected` weights that a layer was trained with, and would run without.
 
     Those outside the layers are other heads or further layers, such as MTP's. Old checkpoints store masks
     under the name `bias`, and GPTQ gives every linear layer a bias of zeros.
     """
-    modules = dict(model.named_modules())
+    # A base model's weights are reported without the prefix that it has inside the model with a head.
+    modules = dict(model.base_model.named_modules()) | dict(model.named_modules())
 
     def is_needed(name: str) -> bool:
         if not (layer := _LAYER.match(name)) or layer[0] not in modules:

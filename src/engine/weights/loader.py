@@ -37,9 +37,10 @@ from despina.errors import LoadError
 logger = logging.getLogger(__name__)
 
 # Old checkpoints store these, though they follow from the config.
-_DERIVED = re.compile(r"\.(inv_freq|position_ids)$")
+_DERIVED = re.compile(r"\.(inv_freq|cos_cached|sin_cached|position_ids)$")
 # Training leaves these beside the model, as TRL does its value head. Neither logits nor embeddings pass them.
 _OTHER_HEADS = ("v_head.", "value_head.", "score.", "classifier.", "qa_outputs.", "medusa_head.")
+_OTHER_HEADS += ("mtp.", "model.mtp.", "model.mtp_layers.")  # for multi-token prediction
 _HEAD, _EMBEDDINGS = "decoder.lm_head.", "decoder.embed_tokens."
 
 

@@ -14,6 +14,11 @@ from tests.support.oracle import Oracle
 in_both_loaders = pytest.mark.parametrize("model_impl", ["despina", "transformers"])
 # As TRL's AutoModelForCausalLMWithValueHead stores it.
 VALUE_HEAD = {"v_head.summary.weight": torch.ones(1, 48), "v_head.summary.bias": torch.ones(1)}
+# As ColossalAI stores RoPE's tables, and MiMo its layer for multi-token prediction.
+UNUSED = {
+    "model.layers.0.self_attn.rotary_emb.cos_cached": torch.ones(8, 12),
+    "model.mtp_layers.0.input_proj.weight": torch.ones(48, 96),
+}
 
 
 def with_weights(source, target, changes):
@@ -37,8 +42,8 @@ def test_tied_weights_load_from_the_head_alone(name, model_impl, tiny, oracle, t
 
 
 @in_both_loaders
-def test_a_value_head_is_left_aside(model_impl, tiny, oracle, tmp_path):
-    harness = Harness(with_weights(tiny("qwen3"), tmp_path, VALUE_HEAD), model_impl=model_impl)
+def test_other_heads_and_rope_tables_are_left_aside(model_impl, tiny, oracle, tmp_path):
+    harness = Harness(with_weights(tiny("qwen3"), tmp_path, VALUE_HEAD | UNUSED), model_impl=model_impl)
     harness.check(harness.new_core(), CASES["qwen3"][:1], oracle("qwen3"), 4)
 
 
@@ -68,3 +73,13 @@ def test_a_tensor_that_is_missing_or_would_go_unused_fails_the_load(
 ):
     with pytest.raises(LoadError, match=message):
         Harness(with_weights(tiny(name), tmp_path, changes), model_impl=model_impl)
+
+
+@in_both_loaders
+def test_an_unused_tensor_of_a_base_model_fails_the_load(model_impl, tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "copy")
+    stored = load_file(folder / "model.safetensors")
+    weights = {name.removeprefix("model."): one for name, one in stored.items()}
+    save_file(weights | {"layers.1.self_attn.q_norm.weight": torch.ones(12)}, folder / "model.safetensors")
+    with pytest.raises(LoadError, match=r"left over: \S*q_norm"):
+        Harness(folder, model_impl=model_impl)
