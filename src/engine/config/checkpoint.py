@@ -3,6 +3,7 @@
 import glob
 import json
 import re
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -85,12 +86,16 @@ def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
     config = dict(config)
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = _overridden(config["text_config"], _text_overrides(config, overrides))
+        # transformers fails on a scaled RoPE in a config without positions of its own.
+        overrides = {key: one for key, one in overrides.items() if key in config or key not in _POSITION_KEYS}
     for key, value in overrides.items():
         rope = config.get("rope_parameters")  # transformers 4 wrote its entries as keys of their own
         if rope and key in ("rope_scaling", "rope_parameters"):
             config["rope_parameters"] = _with_rope(rope, value)
         elif rope and key in _NOT_SCALING:
             config["rope_parameters"] = rope | _with_rope(rope, {key: value})
+        elif config.get("rope_scaling") and key in ("rope_scaling", "rope_parameters"):
+            config["rope_scaling"] = _with_rope(config["rope_scaling"], value) or None
         elif key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict):
             config[key] = _overridden(config[key], value)
         else:
@@ -155,7 +160,7 @@ class Checkpoint:
         if (config := self.read_json("config.json")) is None:
             is_gguf = "gguf" in self.name.lower() or any(self.folder.glob("*.gguf"))
             raise LoadError(f"{self.name} {_NO_GGUF if is_gguf else 'has no config.json'}")
-        return _overridden(config, self.hf_overrides)
+        return _overridden(config, deepcopy(self.hf_overrides))  # transformers writes into its RoPE entries
 
     @property
     def is_mistral_format(self) -> bool:

@@ -29,12 +29,20 @@ def activation_named(name: Any) -> Activation:
     return _ACTIVATIONS[name]
 
 
+def yarn_positions(config: Any) -> int:
+    """Return how far YaRN stretches the context, or 0. Qwen's recipe keeps `max_position_embeddings`."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "yarn":
+        return 0
+    return int(rope.get("original_max_position_embeddings", 0) * (rope.get("factor") or 1))
+
+
 def shared_fields(config: Any, layer_type: str | None = None) -> dict[str, Any]:
     """Read the DecoderSpec fields that all of transformers' RoPE decoders name alike in `config`."""
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return {
         "vocab_size": config.vocab_size,
-        "max_positions": config.max_position_embeddings,
+        "max_positions": max(config.max_position_embeddings, yarn_positions(config)),
         "num_layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,
         "mlp_size": config.intermediate_size,

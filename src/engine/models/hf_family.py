@@ -6,7 +6,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from despina.engine.layers.hf_decoder import HfSpec
-from despina.engine.layers.spec import AttentionLayer, AttentionSpec
+from despina.engine.layers.spec import AttentionLayer, AttentionSpec, yarn_positions
 from despina.engine.models.family import Family
 from despina.errors import LoadError
 
@@ -42,7 +42,7 @@ def _fixed_positions(config: Any) -> int:
     for rope in [ropes, *(one for one in ropes.values() if isinstance(one, dict))]:
         if rope.get("rope_type") == "longrope":
             limit = min(limit, rope["original_max_position_embeddings"])
-    return limit
+    return max(limit, yarn_positions(config))
 
 
 def _estimated_layers(config: Any) -> tuple[AttentionLayer, ...]:

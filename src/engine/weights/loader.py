@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 _DERIVED = re.compile(r"\.(inv_freq|cos_cached|sin_cached|position_ids)$")
 # Training leaves these beside the model, as TRL does its value head. Neither logits nor embeddings pass them.
 _OTHER_HEADS = ("v_head.", "value_head.", "score.", "classifier.", "qa_outputs.", "medusa_head.")
-_OTHER_HEADS += ("mtp.", "model.mtp.", "model.mtp_layers.")  # for multi-token prediction
+_MTP_LAYERS = ("mtp.", "model.mtp.", "model.mtp_layers.")  # for multi-token prediction
 _HEAD, _EMBEDDINGS = "decoder.lm_head.", "decoder.embed_tokens."
 
 
@@ -278,9 +278,8 @@ def load_model(
     if decoder.lm_head and not stores_head:
         decoder.lm_head, model.can_generate = None, False
         logger.warning("%s has no weights for its head, so it gives only embeddings", family.checkpoint.name)
-    weights = (
-        (full(name), weight) for name, weight in files.weights(device) if not name.startswith(_OTHER_HEADS)
-    )
+    skipped = _OTHER_HEADS + _MTP_LAYERS
+    weights = ((full(name), weight) for name, weight in files.weights(device) if not name.startswith(skipped))
     fill_weights(model, family, weights, head_as_embeddings)
     head, table = decoder.lm_head and _loaded(decoder.lm_head), _loaded(decoder.embed_tokens)
     if isinstance(head, Tensor) and isinstance(table, Tensor) and torch.equal(head, table):

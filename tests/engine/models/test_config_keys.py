@@ -15,6 +15,7 @@ from tests.support.harness import Harness
 from tests.support.oracle import Oracle
 
 LINEAR_ROPE = {"rope_type": "linear", "factor": 3.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
 
 
 def family_of(folder, **settings):
@@ -96,15 +97,35 @@ def test_an_override_means_what_it_would_in_the_file(name, changes, tiny, tmp_pa
     harness.check(harness.new_core(), CASES[name][:1], oracle, 4)
 
 
+@pytest.mark.parametrize("rope", [LINEAR_ROPE, YARN])
 @pytest.mark.parametrize("name", ["llava", "qwen3_vl"])
-def test_an_override_at_the_top_reaches_the_language_model(name, tiny):
-    changes = {"rope_scaling": LINEAR_ROPE, "rms_norm_eps": 0.1}
+def test_an_override_at_the_top_reaches_the_language_model(name, rope, tiny):
+    changes = {"rope_scaling": rope, "rms_norm_eps": 0.1}
     at_top, in_part, stored = (
         family_of(tiny(name), hf_overrides=overrides).decoder_spec()
         for overrides in (changes, {"text_config": changes}, {})
     )
     assert at_top == in_part
     assert at_top.rotary != stored.rotary and at_top.norm_style != stored.norm_style
+
+
+def test_a_new_scaling_keeps_the_sections_that_transformers_4_stored(tiny, tmp_path):
+    stored = {"rope_parameters": None, "rope_scaling": {"type": "mrope", "mrope_section": [2, 2, 2]}}
+    folder = edited_copy(tiny("llama"), tmp_path, "config.json", **stored)
+    checkpoint = Checkpoint.open(
+        parse_settings({"model": str(folder), "hf_overrides": {"rope_scaling": YARN}})
+    )
+    assert checkpoint.read_config()["rope_scaling"] == YARN | {"mrope_section": [2, 2, 2]}
+
+
+@pytest.mark.parametrize("model_impl", ["despina", "transformers"])
+def test_yarn_stretches_the_context(model_impl, tiny, tmp_path):
+    yarn = YARN | {"original_max_position_embeddings": 8}
+    changes = {"max_position_embeddings": 10, "rope_parameters": yarn | {"rope_theta": 100.0}}
+    folder = edited_copy(tiny("qwen3"), tmp_path, "config.json", **changes)
+    harness = Harness(folder, model_impl=model_impl, max_model_len=32)
+    assert harness.family.decoder_spec().max_positions == 32
+    harness.check(harness.new_core(), CASES["qwen3"][:1], Oracle(folder), 12)
 
 
 def test_gemma_3_marks_an_image_with_its_tokenizers_ids(tiny, oracle):
