@@ -59,6 +59,11 @@ def _constant_options(values: list[Any]) -> list[_Option]:
     return [_Option(_kinds(schema), (schema,)) for schema in schemas]
 
 
+def _are_distinct_constants(variants: list[Variant]) -> bool:
+    values = [value for one in variants for value in one.constants or ()]
+    return all(one.constants is not None for one in variants) and len(values) == len(set(values))
+
+
 class SchemaReader:
     def __init__(self, root: Schema, closes_objects: bool = False) -> None:
         """With `closes_objects`, `additionalProperties` is false by default."""
@@ -101,6 +106,8 @@ class SchemaReader:
         for keyword in schema:
             if keyword == "properties":
                 factors.append(itself)
+            elif schema[keyword] is None and keyword != "const":
+                continue
             elif keyword == "$ref":
                 factors.append(self._options(self._references.target(schema)))
             elif keyword == "allOf":
@@ -114,14 +121,25 @@ class SchemaReader:
                 factors.append(_constant_options([schema[keyword]]))
         return factors
 
-    def are_exclusive(self, branches: list[Any], kind: str) -> bool:
-        """Whether it is certain that no value of the type `kind` satisfies two of `branches`."""
+    def are_exclusive(self, schema: Schema, kind: str) -> bool:
+        """Whether it is certain that no value of the type `kind` satisfies two of `schema`'s `oneOf`."""
         kinds = ["integer", "number"] if kind in ("integer", "number") else [kind]
-        unions = [[one for one in self.variants([branch]) if one.kind in kinds] for branch in branches]
-        if all(one.constants is not None for union in unions for one in union):  # there may be thousands
-            values = [value for union in unions for one in union for value in one.constants or ()]
-            return len(values) == len(set(values))
+        shared = {"discriminator": schema.get("discriminator")}
+        unions = [
+            [Variant(one.kind, (*one.parts, shared)) for one in self.variants([branch]) if one.kind in kinds]
+            for branch in schema["oneOf"]
+        ]
+        variants = [one for union in unions for one in union]
+        # There may be thousands, which are too many to compare in pairs.
+        if _are_distinct_constants(variants):
+            return True
+        if kind == "object" and any(self._tells_apart(key, variants) for key in variants[0].required):
+            return True
         return all(self._are_apart(*pair, _DISCRIMINATOR_DEPTH) for pair in combinations(unions, 2))
+
+    def _tells_apart(self, key: str, objects: list[Variant]) -> bool:
+        values = [value for one in objects for value in self.variants(one.value_schemas(key))]
+        return all(key in one.required for one in objects) and _are_distinct_constants(values)
 
     def _are_apart(self, some: list[Variant], others: list[Variant], depth: int) -> bool:
         return not any(self._may_overlap(one, other, depth) for one, other in product(some, others))

@@ -13,6 +13,7 @@ class References:
     def __init__(self, root: Any) -> None:
         self._named: dict[str, Any] = {"": root}  # by the address that an `$id` or an `$anchor` gives
         self._bases: dict[int, str] = {}  # by the id of a schema that has a `$ref`
+        self._id_keyword = "id" if "draft-04" in str(root.get("$schema")) else "$id"
         waiting = [(root, "")]
         while waiting:
             part, base = waiting.pop()
@@ -23,7 +24,7 @@ class References:
 
     def _register(self, schema: dict[str, Any], base: str) -> str:
         """Note the names of `schema`, and return the base of the references in it."""
-        if isinstance(name := schema.get("$id"), str):
+        if isinstance(name := schema.get(self._id_keyword), str):
             address = _address(base, name).removesuffix("#")
             self._named.setdefault(address, schema)
             base = urldefrag(address).url

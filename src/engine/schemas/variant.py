@@ -23,7 +23,8 @@ JSON_TYPES = {
     dict: "object",
     type(None): "null",
 }
-_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Count = Annotated[float, msgspec.Meta(ge=0, multiple_of=1)]  # 2.0 is a count too
+_UNLIMITED = 2**31 - 1  # generators write such counts for no limit, and Lark takes no larger ones
 _MATCH_SECONDS = 1
 
 
@@ -42,7 +43,7 @@ class Bound(NamedTuple):
 
 
 def read_keyword(schema: Schema, keyword: str, kind: Any, default: Any = None) -> Any:
-    if keyword not in schema:
+    if schema.get(keyword) is None:  # typed clients write null for what is not set
         return default
     try:
         return msgspec.convert(schema[keyword], kind)
@@ -60,8 +61,8 @@ def matches(pattern: str, text: str) -> bool:
 def _items(part: Schema) -> tuple[list[Any], Any]:
     """Return the schemas of an array's first items, and that of the others. Drafts name them differently."""
     if isinstance(part.get("items"), list):
-        return part["items"], part.get("additionalItems", True)
-    return read_keyword(part, "prefixItems", list, []), part.get("items", True)
+        return part["items"], read_keyword(part, "additionalItems", Any, True)
+    return read_keyword(part, "prefixItems", list, []), read_keyword(part, "items", Any, True)
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,12 @@ class Variant:
     parts: tuple[Schema, ...]
 
     def stated(self, keyword: str, kind: Any = Any) -> list[Any]:
-        return [read_keyword(part, keyword, kind) for part in self.parts if keyword in part]
+        return [read_keyword(part, keyword, kind) for part in self.parts if part.get(keyword) is not None]
 
     def size(self, noun: str) -> tuple[int, int | None]:
         """Return the least and the most of `noun`: Length, Items or Properties."""
         least, most = self.stated(f"min{noun}", _Count), self.stated(f"max{noun}", _Count)
-        return max(least, default=0), min(most, default=None)
+        return int(max(least, default=0)), min((int(one) for one in most if one < _UNLIMITED), default=None)
 
     @cached_property
     def constants(self) -> list[Scalar] | None:
@@ -144,17 +145,28 @@ class Variant:
 
     @cached_property
     def required(self) -> list[str]:
-        return list(dict.fromkeys(key for keys in self.stated("required", list[str]) for key in keys))
+        """The keys that an object needs. Pydantic needs a discriminator even if that has a default."""
+        stated = [key for keys in self.stated("required", list[str]) for key in keys]
+        return list(dict.fromkeys(stated + [key for key in self.discriminators if key in self._described]))
+
+    @property
+    def _described(self) -> list[str]:
+        return [key for properties in self.stated("properties", dict) for key in properties]
 
     @cached_property
     def keys(self) -> list[str]:
         """The keys that an object's schema lists, in its order."""
-        described = [key for properties in self.stated("properties", dict) for key in properties]
-        return list(dict.fromkeys(described + self.required))
+        return list(dict.fromkeys(self._described + self.required))
 
     @cached_property
     def key_patterns(self) -> list[str]:
         return list(dict.fromkeys(one for some in self.stated("patternProperties", dict) for one in some))
+
+    @property
+    def discriminators(self) -> list[str]:
+        """The keys that OpenAPI's `discriminator` names."""
+        stated = self.stated("discriminator")
+        return [key for one in stated if isinstance(one, dict) and (key := one.get("propertyName"))]
 
     def value_schemas(self, key: str) -> list[Any]:
         return self.member_schemas(key, [one for one in self.key_patterns if matches(one, key)])
@@ -163,8 +175,9 @@ class Variant:
         """Return the schemas for the value of `key`, or of an unlisted key, that has `matched` patterns."""
         schemas = []
         for part in self.parts:
-            own = [one for pattern, one in part.get("patternProperties", {}).items() if pattern in matched]
-            if key in part.get("properties", ()):
+            by_pattern = part.get("patternProperties") or {}
+            own = [one for pattern, one in by_pattern.items() if pattern in matched]
+            if key in (part.get("properties") or ()):
                 own.insert(0, part["properties"][key])
-            schemas += own or [part.get("additionalProperties", True)]
+            schemas += own or [read_keyword(part, "additionalProperties", Any, True)]
         return schemas

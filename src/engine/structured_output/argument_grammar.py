@@ -119,4 +119,6 @@ def write_arguments(rules: Rules, form: CallFormat, function: Function) -> str:
     for variant in writer.variants([reader.root]):
         is_closed = bool(variant.stated("properties")) and not variant.stated("additionalProperties")
         options += filter(None, [writer.object(variant, keeps_order=False, is_closed=is_closed)])
+    if not options:
+        raise writer.no_value()
     return rules.add(either(options))

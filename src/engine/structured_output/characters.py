@@ -1,9 +1,11 @@
 """Sets of characters, and the regular expressions for how a string spells them: bare, or as JSON may."""
 
+import json
 import re
 import sys
 from collections.abc import Iterable
 from functools import cache, lru_cache
+from itertools import product
 
 import regex
 
@@ -14,6 +16,11 @@ Characters = tuple[tuple[int, int], ...]  # ranges of code points, with both end
 _HIGH_SURROGATE, _LOW_SURROGATE, _SURROGATE_BITS = 0xD800, 0xDC00, 10
 _FIRST_ASTRAL = 0x10000
 _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
+# What some encoders escape for the sake of HTML, as tables for `str.translate`.
+_OPTIONAL_ESCAPES = [
+    {ord("/"): slash} | {ord(sign): rf"\u{ord(sign):04x}" for sign in signs}
+    for slash, signs in product(("/", r"\/"), ("", "<>&", "<>&'"))
+]
 EVERY_CHARACTER: Characters = ((0, 0xD7FF), (0xE000, sys.maxunicode))
 
 
@@ -44,6 +51,16 @@ def each_of(text: str) -> Characters:
 @cache
 def _all_code_points() -> str:
     return "".join(map(chr, range(sys.maxunicode + 1)))
+
+
+@cache
+def cased_letters() -> str:
+    return "".join(regex.findall(r"\p{Cased}+", _all_code_points()))
+
+
+def in_any_case(characters: Characters) -> Characters:
+    ranges = "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in characters)
+    return union(characters + each_of("".join(regex.findall(f"(?i)[{ranges}]", cased_letters()))))
 
 
 @lru_cache(1024)
@@ -111,6 +128,16 @@ def in_json(characters: Characters) -> str:
     return in_any_json(characters) if without(characters, _ALWAYS_BARE) else bare(characters)
 
 
-def text_in_json(text: str) -> str:
-    """Return a regex for `text` within a JSON string."""
-    return re.sub(r"[^A-Za-z0-9_]", lambda match: in_json(each_of(match[0])), text)
+def json_spellings(text: str) -> list[str]:
+    """Return the ways in which encoders write `text` within a JSON string.
+
+    With a choice at each character, a few hundred constants in Chinese would exhaust the lexer.
+    """
+    if re.fullmatch(r"[\w .:-]*", text, re.ASCII):
+        return [text]
+    spellings = []
+    for is_ascii, escapes in product((False, True), _OPTIONAL_ESCAPES):
+        lower = json.dumps(text, ensure_ascii=is_ascii)[1:-1].translate(escapes)
+        upper = re.sub(r"(\\.)((?<=u)....)?", lambda escape: escape[1] + (escape[2] or "").upper(), lower)
+        spellings += [lower, upper]
+    return list(dict.fromkeys(spellings))

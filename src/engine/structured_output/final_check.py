@@ -1,7 +1,7 @@
 """Checks a finished output against a schema that has keywords which no grammar can enforce."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -26,12 +26,31 @@ def _multiple_of(_: Any, step: float, value: Any, __: Schema) -> Iterator[jsonsc
         yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
 
 
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(one)) for key, one in value.items())
+    if isinstance(value, list):
+        return "array", *map(_hashable, value)
+    return isinstance(value, bool), value  # in JSON, true is not 1
+
+
+def _unique_items(_: Any, is_wanted: bool, value: Any, __: Schema) -> Iterator[jsonschema.ValidationError]:
+    """Check `uniqueItems` in one pass. The library compares all pairs of objects, which takes seconds."""
+    if is_wanted and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+        yield jsonschema.ValidationError(f"{value!r} has an item twice")
+
+
 class FinalCheck:
     def __init__(self, schema: Schema) -> None:
         fitting = (draft for draft in _DRAFTS if draft(draft.META_SCHEMA).is_valid(schema))
-        draft = validator_for(schema, default=next(fitting, _DRAFTS[0]))
+        draft = validator_for(schema, default=None) or next(fitting, _DRAFTS[0])
         dependencies = jsonschema.Draft7Validator.VALIDATORS["dependencies"]
-        keywords = {"pattern": _pattern, "multipleOf": _multiple_of, "dependencies": dependencies}
+        keywords = {
+            "pattern": _pattern,
+            "multipleOf": _multiple_of,
+            "uniqueItems": _unique_items,
+            "dependencies": dependencies,
+        }
         # With `$schema`, a reference to the root would go back to the library's keywords.
         schema = {key: value for key, value in schema.items() if key != "$schema"}
         # An empty registry keeps the library from fetching a `$ref`.

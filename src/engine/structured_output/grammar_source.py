@@ -53,14 +53,16 @@ def _json_source(wanted: StructuredOutputs, rules: Rules) -> _Source:
     reader = SchemaReader(schema, wanted.disable_additional_properties)
     unenforced = Unenforced(reader, wanted.strict)
     whitespace = None if wanted.disable_any_whitespace else wanted.whitespace_pattern or WHITESPACE
-    if (start := JsonWriter(rules, reader, unenforced, whitespace).value([schema])) is None:
-        raise ValueError("the schema allows no value")
+    writer = JsonWriter(rules, reader, unenforced, whitespace)
+    if (start := writer.value([schema])) is None:
+        raise writer.no_value()
     if not unenforced.keywords:
         return _Source(rules.as_grammar(start), rules.num_shares)
     from despina.engine.structured_output.final_check import FinalCheck  # jsonschema is slow to import
 
     start = rules.add(start, options=f'[capture="{CHECKED}"]')
-    return _Source(rules.as_grammar(start), rules.num_shares, FinalCheck(schema).find_fault)
+    find_fault = FinalCheck(schema).find_fault if rules.share == 0 else None
+    return _Source(rules.as_grammar(start), rules.num_shares, find_fault)
 
 
 def _answer_source(wanted: StructuredOutputs, rules: Rules) -> _Source:

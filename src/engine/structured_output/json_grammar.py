@@ -54,6 +54,14 @@ class JsonWriter:
         self._blank = f"/{regex_to_lark(whitespace, '')}/?" if whitespace else ""
         self.comma = self._sign(",", self._blank, self._blank)
         self._names: dict[tuple[int, ...], str | None] = {}  # by the ids of schemas, which the reader keeps
+        self._impossible_key: str | None = None  # the last required one that can have no value
+
+    def no_value(self) -> ValueError:
+        """Return the error for a schema that gave no rule."""
+        detail = (
+            "" if self._impossible_key is None else f" for its required key `{self._impossible_key:.100}`"
+        )
+        return ValueError(f"the schema allows no value{detail}")
 
     def _sign(self, sign: str, before: str = "", after: str = "") -> str:
         return self.rules.add(f'{before} "{sign}" {after}', "SIGN")
@@ -189,6 +197,9 @@ class JsonWriter:
             for key in dict.fromkeys(variant.keys + named)
             if any(one.allows(key) for one in names)
         }
+        if impossible := [key for key in variant.required if not listed.get(key)]:
+            self._impossible_key = impossible[0]
+            return None
         needed = set(variant.required)
         required = [member for key, member in listed.items() if member and key in needed]
         optional = [member for key in sorted(listed.keys() - needed) if (member := listed[key])]
@@ -197,7 +208,7 @@ class JsonWriter:
         least, most = variant.size("Properties")
         room = None if most is None else most - len(required)
         members = Members(required, optional, other, max(least - len(required), 0), room)
-        return members if len(required) == len(needed) and members.is_possible else None
+        return members if members.is_possible else None
 
     def _other_member(
         self, variant: Variant, listed: list[str], names: list[Variant], write: MemberWriter, is_closed: bool

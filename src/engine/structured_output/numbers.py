@@ -2,6 +2,7 @@
 
 import math
 from decimal import Decimal
+from functools import lru_cache
 
 from despina.engine.schemas.variant import Bound
 
@@ -121,6 +122,7 @@ def _digit_is(digit: str, place: int) -> str:
     return f"{written}|{left_out}" if digit == "0" else written
 
 
+@lru_cache(256)
 def multiples(step: Decimal) -> str | None:
     """Return a terminal for the multiples of `step`, if a few digits tell them, as for 0.25 but not for 3."""
     *_, place = step.normalize().as_tuple()

@@ -11,6 +11,7 @@ from despina.engine.structured_output.characters import (
     Characters,
     complement,
     each_of,
+    in_any_case,
     matching,
     union,
 )
@@ -20,7 +21,7 @@ _Kind = Literal["characters", "group", "ahead", "not ahead", "start", "end"]
 _LOOK_AHEADS: dict[str, _Kind] = {"(?=": "ahead", "(?!": "not ahead"}
 _HEX = "[0-9a-fA-F]"
 _PAIR = rf"u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
-_ESCAPE = rf"\\(?:[pPux]\{{[^}}]*\}}|[pP]\w|{_PAIR}|u{_HEX}{{4}}|x{_HEX}{{2}}|c[A-Za-z]|.)"
+_ESCAPE = rf"\\(?:[pPux]\{{[^}}]*\}}|[pP]\w|{_PAIR}|U{_HEX}{{8}}|u{_HEX}{{4}}|x{_HEX}{{2}}|c[A-Za-z]|.)"
 _MEMBER = rf"\[:\w+:\]|{_ESCAPE}|[^\]\\]"  # of a class
 _GROUP = r"\((?:\?(?:[=!]|<[=!]|P?<\w+>|[a-z]*[:)]))?"
 _REPEAT = r"(?:[*+?]|\{(?:\d+|\d+,\d*|,\d+)\})\??"
@@ -86,7 +87,7 @@ def _characters(token: str, flags: str) -> Characters:
     is_negated = token.startswith("[^")
     found = _class(token[1 + is_negated : -1]) if token[0] == "[" else _member(token)
     if "i" in flags and found:
-        found = matching("(?i)[" + "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in found) + "]")
+        found = in_any_case(found)
     return complement(found) if is_negated else found
 
 
@@ -94,6 +95,8 @@ def _repeat(token: str) -> str:
     if token[0] in _SIGNS:
         return _SIGNS[token[0]]
     least, comma, most = token.strip("{}?").partition(",")
+    if most and int(most) < int(least or 0):
+        raise UnsupportedPattern(f"{token} runs backwards")
     return f"{{{least or 0},{most if comma else least}}}"
 
 

@@ -10,10 +10,16 @@ from despina.engine.structured_output.characters import (
     each_of,
     in_any_json,
     in_json,
-    text_in_json,
+    json_spellings,
 )
 from despina.engine.structured_output.lark import Rules, either, quoted, repeated
 from despina.engine.structured_output.pattern_parser import Item, UnsupportedPattern, parse_pattern
+
+
+def _shortest(item: Item) -> Item:
+    """Repeat `item` as seldom as it allows. Beside any text that means the same, and spares the lexer."""
+    least = item.repeat[1:].partition(",")[0]
+    return item._replace(repeat=f"{{{least},{least}}}") if item.repeat else item
 
 
 class StringWriter:
@@ -68,11 +74,11 @@ class StringWriter:
             if not is_at_start:
                 raise UnsupportedPattern("^ is not at the start")
             return self._to_the_end(rest, is_at_start)
-        if first.kind == "group" and first.has_assertion:
+        if first.kind == "group" and (first.has_assertion or (len(first.branches) == 1 and not first.repeat)):
             branches = first.branches + ((),) * bool(first.repeat)
             return self._either([self._to_the_end([*one, *rest], is_at_start, may_skip) for one in branches])
         if may_skip:
-            return f"{self.any_text()} {self._to_the_end(items, False)}"
+            return f"{self.any_text()} {self._to_the_end([_shortest(first), *rest], False)}"
         if first.kind == "end":
             return f'("" & {self._either([self._to_the_end(rest, is_at_start)])})' if rest else '""'
         if first.kind in ("ahead", "not ahead"):
@@ -80,6 +86,8 @@ class StringWriter:
             ahead = self._either([writer._to_the_end(branch, is_at_start) for branch in first.branches])
             return f"({self._either([self._to_the_end(rest, is_at_start)])} & {sign}{ahead})"
         plain = list(takewhile(lambda item: not item.has_assertion, items))
+        if len(plain) == len(items):
+            plain[-1] = _shortest(plain[-1])
         return f"{self._plain(plain)} {self._to_the_end(items[len(plain) :], False)}"
 
 
@@ -99,4 +107,4 @@ class JsonStringWriter(StringWriter):
         return StringWriter(self._rules, in_any_json)
 
     def constant(self, text: str) -> str:
-        return f"/{text_in_json(text)}/" if text else '""'
+        return " | ".join(map(quoted, json_spellings(text)))

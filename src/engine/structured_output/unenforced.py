@@ -28,11 +28,11 @@ class Unenforced:
     def check(self, variant: Variant) -> None:
         for part in variant.parts:
             for keyword in (*_OF_ANY_TYPE, *_BY_TYPE.get(variant.kind, ())):
-                if keyword in part and _has_effect(keyword, part):
+                if part.get(keyword) is not None and _has_effect(keyword, part):
                     self._add(keyword)
-            if "oneOf" in part and (id(part), variant.kind) not in self._unions:
+            if part.get("oneOf") and (id(part), variant.kind) not in self._unions:
                 self._unions.add((id(part), variant.kind))
-                if not self._reader.are_exclusive(part["oneOf"], variant.kind):
+                if not self._reader.are_exclusive(part, variant.kind):
                     self._add("oneOf", " where a value may fit two of its schemas (use `anyOf`)")
         if variant.kind == "string" and self._is_strict:
             for name in FORMATS_WITHOUT_PATTERN.intersection(variant.stated("format", str)):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from despina.engine.structured_output.characters import cased_letters
 from despina.engine.structured_output.grammar_source import write_grammars
 from despina.engine.structured_output.joint_matcher import JointMatcher
 from despina.engine.structured_output.lark import SpecialTokens
@@ -20,6 +21,7 @@ from despina.errors import InvalidRequest, describe, describe_bad_json
 
 MAX_GRAMMAR_BYTES = 2 << 30  # of memory, for one grammar and all its matchers
 _SLOW_BITMASK_SECONDS = 0.02
+_LEXER_FUEL = 1_000_000  # for one bitmask; the default runs out at an `enum` of some 20,000 strings
 _MAX_RECURSION = 8000  # enough for a chain of about a thousand schemas
 
 _Native = LLMatcher | JointMatcher
@@ -74,6 +76,7 @@ class GrammarService:
             raise InvalidRequest(f"`structured_outputs` cannot work with this tokenizer: {cause}") from error
         self._specials = SpecialTokens(self._tokenizer, tokenizer_json, end_token_ids)
         self._matchers: dict[int, _Matcher] = {}
+        cased_letters()  # reads Unicode's tables before the fork, or each worker with a pattern would
 
     def compile(self, wanted: bytes, is_slow: bool) -> bytes:
         """Compile `wanted`, the JSON of a StructuredOutputs or a ReplyGrammar. Return its first bitmask."""
@@ -109,7 +112,7 @@ class GrammarService:
                 error, text if isinstance(text := getattr(options, "json", b""), str) else b""
             )
             raise InvalidRequest(f"`{name}` is not valid: {cause:.500}") from error
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(step_lexer_fuel=_LEXER_FUEL, verbose_errors=False)
         matchers = [LLMatcher(self._tokenizer, one, log_level=0, limits=limits) for one in grammars]
         self._initial: _Native = matchers[0]
         if matchers[1:] or find_fault:

@@ -5,10 +5,12 @@ import json
 import random
 import re
 from fractions import Fraction
+from typing import Annotated, Literal
 from unittest import mock
 
 import jsonschema
 import msgspec
+import pydantic
 import pytest
 
 from despina import InvalidRequest
@@ -136,6 +138,9 @@ def test_a_wide_object_has_each_key_once_in_any_order(is_open):
 
 A, B = ({"properties": {"kind": {"const": kind}}, "required": ["kind"], "type": "object"} for kind in "ab")
 ENFORCED = [
+    ({"patternProperties": {"[a-z.:-]{1,255}": INTEGER}}, {"ab-c": 1, "1": ""}, {"1a": ""}),
+    ({"pattern": "a{2,3}bc+"}, "aaaabccx", "abcc"),
+    ({"maxItems": 2**53 - 1, "minItems": 1.0}, [1], []),
     ({"propertyNames": {"enum": ["ü", "b"]}}, {"b": 1, "ü": 2}, {"c": 1}),
     ({"propertyNames": {"pattern": "^ü", "maxLength": 2}}, {"üb": 1}, {"übe": 1}),
     ({"properties": {"a": True, "b": True}, "minProperties": 2}, {"b": 1, "c": 2}, {"b": 1}),
@@ -166,6 +171,7 @@ ENFORCED = [
 ]
 UNENFORCED = [
     ("uniqueItems", {"uniqueItems": True}, [1, 2], [1, 1]),
+    ("uniqueItems", {"uniqueItems": True}, [1, True, [], {}], [{"a": [1], "b": 1}, {"b": 1.0, "a": [1]}]),
     ("contains", {"contains": INTEGER}, ["a", 1], ["a"]),
     ("unevaluatedItems", {"prefixItems": [True], "unevaluatedItems": False}, [1], [1, 2]),
     ("unevaluatedProperties", A | {"unevaluatedProperties": False}, {"kind": "a"}, {"kind": "a", "b": 1}),
@@ -177,6 +183,39 @@ UNENFORCED = [
     ("oneOf", {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"a": 1}, {"a": 1, "b": 1}),
     ("pattern", {"format": "word", "pattern": "(?<!a)b"}, "cb", "ab"),
 ]
+
+
+def test_a_long_enum_in_chinese():
+    rng = random.Random(0)
+    names = ["".join(chr(rng.randrange(0x4E00, 0x9FFF)) for _ in range(6)) for _ in range(5000)]
+    allows = grammar({"enum": names})
+    assert all(map(allows, spellings(names[7]))) and not allows(json.dumps(names[7][1:]))
+
+
+def test_a_discriminator_with_a_default_is_required():
+    class Cat(pydantic.BaseModel):
+        kind: Literal["cat"] = "cat"
+
+    class Dog(pydantic.BaseModel):
+        kind: Literal["dog"] = "dog"
+
+    pets = pydantic.TypeAdapter(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")])
+    with pytest.raises(pydantic.ValidationError):
+        pets.validate_json("{}")
+    allows = grammar(pets.json_schema(), strict=True)
+    assert allows('{"kind": "dog"}') and not allows("{}")
+
+
+def test_a_null_keyword_is_not_set():
+    unset = dict.fromkeys(["enum", "format", "items", "required", "anyOf", "oneOf", "additionalProperties"])
+    allows = grammar(unset | {"properties": {"a": unset | INTEGER, "b": {"const": None}}}, strict=True)
+    assert allows('{"a": 1, "b": null, "c": []}') and not allows('{"a": ""}') and not allows('{"b": 1}')
+
+
+def test_draft_4_names_a_schema_by_id():
+    draft = {"$schema": "http://json-schema.org/draft-04/schema#"}
+    allows = grammar(draft | {"items": {"$ref": "#a"}, "definitions": {"b": INTEGER | {"id": "#a"}}})
+    assert allows("[1]") and not allows('[""]')
 
 
 @pytest.mark.parametrize(("schema", "good", "bad"), ENFORCED)
@@ -203,6 +242,8 @@ def test_any_other_keyword_is_refused_if_strict_and_else_checked_at_the_end(keyw
         ({"pattern": r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,2}|(?=[\d.]{1,4}0*$)\d{0,2}\.\d?0*$)"}, "-1.5", "+."),
         ({"format": "date-time"}, "2024-01-31T23:59:60.5+01:00", "2024-04-31T00:00:00Z"),
         ({"format": "duration"}, "P1Y2MT3H", "PT"),
+        ({"format": "duration"}, "P1Y35DT1H30S", "PT30S1H"),
+        ({"pattern": r"(?i)^\U0001F600[ä1]$"}, "😀Ä", "😀A"),
         ({"format": "email"}, "o'neil+x@mail.example", "a..b@c"),
         ({"format": "hostname"}, "a-b.example", "-a.example"),
         ({"format": "uri"}, "https://me@[::1]:80/a%20b/?c=d&e#f", "https://a b"),
@@ -238,6 +279,8 @@ def test_options(options, good, bad):
         ({"$ref": "#"}, "leads back to itself"),
         ({"type": "integer", "minimum": 1.2, "maximum": 1.8}, "allows no value"),
         (A | {"maxProperties": 0}, "allows no value"),
+        (A | {"required": ["id"], "additionalProperties": False}, "no value for its required key `id`"),
+        ({"type": "string", "pattern": "a{3,2}"}, "{3,2} runs backwards"),
         ({"format": "iri"}, "`format` with the value iri cannot be enforced"),
     ],
 )
