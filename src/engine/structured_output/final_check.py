@@ -9,6 +9,7 @@ import jsonschema
 import referencing
 from jsonschema.validators import extend, validator_for
 
+from despina.engine.schemas.string_formats import FORMAT_PATTERNS
 from despina.engine.schemas.variant import Schema, matches
 
 _DRAFTS = (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator)
@@ -18,6 +19,12 @@ def _pattern(_: Any, pattern: str, value: Any, __: Schema) -> Iterator[jsonschem
     """Check `pattern`, which may name Unicode's classes. The library's own check cannot read those."""
     if isinstance(value, str) and not matches(pattern, value):
         yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _format(_: Any, name: str, value: Any, __: Schema) -> Iterator[jsonschema.ValidationError]:
+    """Check `format` as the grammar does. It may be all that tells the schemas of a `oneOf` apart."""
+    if isinstance(value, str) and name in FORMAT_PATTERNS and not matches(FORMAT_PATTERNS[name], value):
+        yield jsonschema.ValidationError(f"{value!r} is no {name}")
 
 
 def _multiple_of(_: Any, step: float, value: Any, __: Schema) -> Iterator[jsonschema.ValidationError]:
@@ -47,6 +54,7 @@ class FinalCheck:
         dependencies = jsonschema.Draft7Validator.VALIDATORS["dependencies"]
         keywords = {
             "pattern": _pattern,
+            "format": _format,
             "multipleOf": _multiple_of,
             "uniqueItems": _unique_items,
             "dependencies": dependencies,

@@ -181,6 +181,7 @@ UNENFORCED = [
     ("not", {"not": {"const": 1}}, 12, 1),
     ("if", {"if": {"type": "array"}, "then": {"minItems": 1}}, [1], []),
     ("oneOf", {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"a": 1}, {"a": 1, "b": 1}),
+    ("oneOf", {"oneOf": [{"format": "date"}, {"format": "ipv4"}, {"const": "::1"}]}, "10.0.0.1", 1),
     ("pattern", {"format": "word", "pattern": "(?<!a)b"}, "cb", "ab"),
 ]
 
