@@ -71,7 +71,7 @@ class Fuyu(VisionFamily):
         patches = output["pixel_values" if "pixel_values" in output else "image_patches"].flatten(0, -2)
         inputs = self.pixel_inputs(patches.unflatten(1, (-1, 3)).mT)
         size = self.processor.image_processor.size
-        scale = min(1, size["height"] / image.height, size["width"] / image.width)
+        scale = min(1.0, size["height"] / image.height, size["width"] / image.width)
         # The image's own tokens end with the last row's newline and <s>.
         return ProcessedMedia(token_ids[: offsets[-1] + 3].tolist(), offsets, inputs, scale=scale)
 

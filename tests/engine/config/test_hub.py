@@ -57,6 +57,8 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+        # transformers keeps a client, with the endpoint that was set when it was first used.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
         monkeypatch.setattr("time.sleep", lambda seconds: None)
         hub.push(NAME, version(1))
         yield hub
