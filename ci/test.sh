@@ -9,7 +9,8 @@ ci/setup.sh dev
 # The tests of transcription make their speech with espeak-ng. FFmpeg and Poppler are the oracles for video and PDFs.
 packages=(espeak-ng ffmpeg fonts-liberation fonts-wqy-microhei poppler-data poppler-utils)
 install_packages() {
-    [[ ${1:-} == --quick ]] || dpkg --status "${packages[@]}" &>/dev/null && return
+    if [[ ${1:-} == --quick ]]; then return; fi
+    if dpkg --status "${packages[@]}" &>/dev/null; then return; fi
     as_root=$([[ $EUID == 0 ]] || echo sudo)
     $as_root apt-get update --quiet=2
     $as_root apt-get install --quiet=2 --yes --no-install-recommends "${packages[@]}"
@@ -18,8 +19,9 @@ install_packages() {
 .venv/bin/python -c 'import despina.engine.ops.cpu.native, tests.support.checkpoints' &
 compiling=$!
 install_packages "$@" &
+installing=$!
 ci/lint.sh
-wait $!
+wait $installing
 wait $compiling
 if [[ ${1:-} == --all ]]; then shift; fi  # all is the default
 # Two workers of one thread each: tiny models gain nothing from a second thread.

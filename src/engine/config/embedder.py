@@ -54,13 +54,13 @@ def _other_steps(checkpoint: Checkpoint, is_normalised: bool) -> list[str]:
     transformer = checkpoint.read_json("sentence_bert_config.json") or {}
     default_prompt = (model.get("prompts") or {}).get(model.get("default_prompt_name"))
     similarity = model.get("similarity_fn_name") or "cosine"
+    modalities = transformer.get("modality_config") or ()
     is_asked = {
         "a prompt before every text (`default_prompt_name`)": default_prompt,
         "shorter vectors (`truncate_dim`)": model.get("truncate_dim"),
         f"vectors of any length, compared by {similarity}": similarity != "cosine" and not is_normalised,
         "lower-case text (`do_lower_case`)": transformer.get("do_lower_case"),
-        "text in the chat template (`modality_config`)": "message"
-        in (transformer.get("modality_config") or ()),
+        "text in the chat template (`modality_config`)": "message" in modalities,
     }
     return [step for step, value in is_asked.items() if value]
 

@@ -191,7 +191,7 @@ class MediaPromptBuilder(PromptBuilder):
                 f"it has more than {room} pages or pieces of long pages, each of which is an image, "
                 f"and {cause} {limit} in a prompt"
             )
-        return [Page(data, *both) for both in numbers]
+        return [Page(data, number, piece) for number, piece in numbers]
 
     @cached_property
     def _between_images(self) -> list[int]:

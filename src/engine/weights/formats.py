@@ -142,7 +142,8 @@ class _Reader:
         """Unpack the zero points in `words`, or return None if the matrix is symmetric."""
         bits, offset = scheme.bits, self._config.zero_offset
         stored = _fields(words, bits)
-        first, middle = int(stored[0, 0]), 1 << bits - 1
+        first = int(stored[0, 0])
+        middle = 2**bits // 2
         if self._may_be_symmetric(scheme) and (stored == first).all():
             # Writers store the middle code, or one less, whichever format their config names.
             if first in (middle, middle - 1):
@@ -151,7 +152,8 @@ class _Reader:
         if self._config.offsets_words:
             ones = 0x11111111 if bits == 4 else 0x01010101
             return _fields(words + offset * ones, bits).T
-        return (stored.T + offset) & (1 << bits) - 1
+        highest_code = 2**bits - 1
+        return (stored.T + offset) & highest_code
 
     def _may_be_symmetric(self, scheme: Scheme) -> bool:
         """Return whether the config has a symmetric scheme whose scales are laid out as those of `scheme`."""
