@@ -24,8 +24,8 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.executor.core import EngineCore, load_engine_core
 from despina.engine.models.registry import load_family
+from despina.engine.request import Prompt, Request
 from despina.engine.scheduler.output import Admission, SchedulerOutput
-from despina.engine.scheduler.request import Prompt, Request
 
 # The Python Language Reference, as the standard library carries it.
 TEXT = "\n".join(topics[name] for name in ("objects", "naming", "execmodel", "exceptions", "types"))

@@ -16,7 +16,7 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.executor.core import EngineCore, load_engine_core
 from despina.engine.models.registry import load_family
-from despina.engine.scheduler.request import Prompt, Request, Sampling
+from despina.engine.request import Prompt, Request, Sampling
 
 _TEXT = " ".join(topics["objects"].split()[5:135])
 EDITS = [f'Copy this text, but replace the word "object" by "item". Give only the new text.\n\n{_TEXT}']

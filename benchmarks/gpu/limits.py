@@ -13,7 +13,7 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.executor.core import EngineCore, load_engine_core
 from despina.engine.models.registry import load_family
-from despina.engine.scheduler.request import Prompt, Request, Sampling
+from despina.engine.request import Prompt, Request, Sampling
 from despina.engine.system.lifetime import freeze_gc
 
 GREEDY, NUCLEUS = Sampling(), Sampling(temperature=0.6, top_p=0.9)

@@ -19,7 +19,7 @@ from despina.engine.inputs.input_processor import prompt_builder
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.registry import load_family
-from despina.engine.scheduler.request import MediaItem
+from despina.engine.request import MediaItem
 from despina.engine.system.lifetime import freeze_gc
 
 

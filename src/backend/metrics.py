@@ -7,7 +7,7 @@ from despina.backend.metric_requests import RequestMetrics
 from despina.backend.metric_snapshot import AdapterUse, CacheConfig, Snapshot, Totals
 from despina.engine.executor.messages import Ended, FromCore, Stats
 from despina.engine.frontend.frontend import Frontend
-from despina.engine.scheduler.request import EngineCoreOutputs
+from despina.engine.request import EngineCoreOutputs
 
 if TYPE_CHECKING:  # it imports Triton's API, which exists only inside the server
     from despina.backend.instance import Instance

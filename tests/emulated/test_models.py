@@ -3,7 +3,7 @@
 import pytest
 
 from despina.engine.ops import selection, self_test
-from despina.engine.scheduler.request import Prompt, Sampling
+from despina.engine.request import Prompt, Sampling
 from tests.support.cases import CASES, MIXER_CASES
 from tests.support.emulated_loads import Loaded
 from tests.support.harness import run_prompts

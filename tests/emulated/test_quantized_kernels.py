@@ -11,8 +11,8 @@ from despina.engine.executor.core import load_engine_core
 from despina.engine.models.registry import load_family
 from despina.engine.ops import quantized_check, selection
 from despina.engine.ops.cuda import kernels
+from despina.engine.request import Prompt
 from despina.engine.runner import graphs
-from despina.engine.scheduler.request import Prompt
 from despina.engine.startup import loading
 from tests.support.checkpoints import save_checkpoint
 from tests.support.harness import run_prompts

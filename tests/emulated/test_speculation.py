@@ -9,10 +9,10 @@ import torch
 from despina.engine.ops import selection
 from despina.engine.ops.cuda.attention_plan import SplitKVPlanner, WorkItems
 from despina.engine.ops.interface import KeyRanges
+from despina.engine.request import LogitsProcessors, Prompt, Request, Sampling, TokenFilter
 from despina.engine.runner import graphs
 from despina.engine.runner.layout import causal_ranges
 from despina.engine.scheduler.limits import KVGroup
-from despina.engine.scheduler.request import LogitsProcessors, Prompt, Request, Sampling, TokenFilter
 from despina.engine.spec_decode import step_cost
 from tests.support.mtp import add_noise, with_mtp
 from tests.support.shapes import real_shapes

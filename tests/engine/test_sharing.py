@@ -9,7 +9,7 @@ import pytest
 
 from despina import Engine, InvalidRequest
 from despina.engine.config.settings import parse_settings
-from despina.engine.scheduler.request import CacheScope, LogitsProcessors, Prompt, Request, Sampling
+from despina.engine.request import CacheScope, LogitsProcessors, Prompt, Request, Sampling
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.structured_output.compiler import GrammarCompiler
 from tests.support.harness import SMALL

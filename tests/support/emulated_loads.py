@@ -9,7 +9,7 @@ from despina.engine.inputs.input_processor import prompt_builder
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import parse_sampling_params
 from despina.engine.models.registry import load_family
-from despina.engine.scheduler.request import Prompt
+from despina.engine.request import Prompt
 from tests.support.harness import run_prompts
 from tests.support.oracle import logprob_errors
 

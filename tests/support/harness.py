@@ -12,11 +12,11 @@ from despina.engine.executor.core import EngineCore, load_engine_core
 from despina.engine.inputs.input_processor import prompt_builder
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
+from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.models.registry import load_family
-from despina.engine.runner.kv_pool import KVLayout
+from despina.engine.request import LogitsProcessors, Request, Sampling
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.limits import SchedulerLimits
-from despina.engine.scheduler.request import LogitsProcessors, Request, Sampling
 from despina.engine.scheduler.scheduler import Scheduler
 from tests.support.oracle import assert_matches
 

@@ -7,7 +7,7 @@ import string
 from despina.engine.frontend.output import OutputWriter, join_outputs
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import parse_sampling_params
-from despina.engine.scheduler.request import NewToken
+from despina.engine.request import NewToken
 from tests.engine.inputs.test_prompt import new_builder
 from tests.support.clients import published_template
 from tests.support.tokenizers import byte_level

@@ -19,10 +19,10 @@ from despina.engine.ops.slow_paths import PathRecord, note_fast_path, recording_
 from despina.engine.parallel.commands import CommandRunner
 from despina.engine.parallel.group import host_group
 from despina.engine.parallel.rank_runner import broadcast_step
+from despina.engine.request import EngineCoreOutputs
 from despina.engine.runner.commands import Command
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import SchedulerOutput
-from despina.engine.scheduler.request import EngineCoreOutputs
 from despina.engine.scheduler.scheduler import Scheduler
 from despina.engine.spec_decode.speculator import Speculator
 from despina.engine.startup.device import open_device

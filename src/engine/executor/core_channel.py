@@ -6,7 +6,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from despina.engine.scheduler.request import MediaItem, Prompt, Request
+from despina.engine.request import MediaItem, Prompt, Request
 from despina.engine.system.channel import Channel
 
 _KEPT_MEDIA_BYTES = 128 << 20

@@ -17,7 +17,7 @@ from despina.engine.executor.control import Answer, Control
 from despina.engine.executor.core import IDLE_STEP_SECONDS, EngineCore, load_engine_core
 from despina.engine.executor.messages import Abort, Ended, FromCore, Load, Ready, Stop, ToCore, Vocabulary
 from despina.engine.models.registry import load_family
-from despina.engine.scheduler.request import EngineCoreOutputs, Request
+from despina.engine.request import EngineCoreOutputs, Request
 from despina.engine.structured_output.compiler import Compilation, GrammarCompiler
 from despina.engine.system.cores import CoreShare
 from despina.errors import DespinaError, describe

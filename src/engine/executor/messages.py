@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from despina.engine.config.settings import Settings
 from despina.engine.executor.control import Answer, Control
+from despina.engine.request import EngineCoreOutputs, Request
 from despina.engine.runner.commands import Command
 from despina.engine.scheduler.limits import SchedulerLimits
-from despina.engine.scheduler.request import EngineCoreOutputs, Request
 
 if TYPE_CHECKING:
     from despina.engine.config.checkpoint import Checkpoint

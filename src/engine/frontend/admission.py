@@ -4,7 +4,7 @@ import math
 import threading
 
 from despina.engine.config.settings import Settings
-from despina.engine.scheduler.request import Request
+from despina.engine.request import Request
 from despina.errors import Overloaded
 
 _URGENT_MARGIN = 0.25  # of each limit, so that a backlog of less urgent requests cannot shut one out

@@ -10,7 +10,7 @@ import numpy as np
 
 from despina.engine.chat.reply_parser import ReplyParser, ReplyPlan, ToolCall
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.scheduler.request import FinishReason, NewToken, PromptResult, RankedToken
+from despina.engine.request import FinishReason, NewToken, PromptResult, RankedToken
 from despina.engine.tokenization.coordinates import CoordinateDetokenizer
 from despina.engine.tokenization.detokenizer import Detokenizer
 from despina.engine.tokenization.stop_strings import StopStrings, mark_special_tokens, without_marks

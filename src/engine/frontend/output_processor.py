@@ -15,7 +15,7 @@ from despina.engine.frontend.input_workers import EndRequest, InputWorkers, NewI
 from despina.engine.frontend.parent_request import ParentRequest
 from despina.engine.frontend.queue_limits import QueueLimits
 from despina.engine.inputs.input_processor import ChildInput, parent_id_of
-from despina.engine.scheduler.request import EngineCoreOutputs, NewToken
+from despina.engine.request import EngineCoreOutputs, NewToken
 from despina.errors import EngineUnavailable, as_despina_error
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from despina.engine.frontend.output import Output, OutputCallback, OutputWriter
 from despina.engine.frontend.prompt_scores import ScoringCallback
 from despina.engine.frontend.request_state import IntervalState, RequestState
 from despina.engine.inputs.input_processor import ChildInput
-from despina.engine.scheduler.request import NewToken, PromptResult, Request
+from despina.engine.request import NewToken, PromptResult, Request
 
 MAX_OPEN_INPUTS = 8  # a long recording's later windows are decoded as earlier ones finish
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from despina.engine.frontend.output import Output, OutputWriter
-from despina.engine.scheduler.request import NewToken
+from despina.engine.request import NewToken
 
 
 @dataclass

@@ -15,14 +15,7 @@ from despina.engine.frontend.segments import SegmentWriter
 from despina.engine.frontend.window_decoding import Attempt, TimedTokens
 from despina.engine.inputs.speech_window import SpeechWindow
 from despina.engine.models.whisper import prompt_from
-from despina.engine.scheduler.request import (
-    LogitsProcessors,
-    NewToken,
-    PromptResult,
-    RankedToken,
-    Request,
-    Sampling,
-)
+from despina.engine.request import LogitsProcessors, NewToken, PromptResult, RankedToken, Request, Sampling
 
 _TEMPERATURE_STEP = 0.2  # for each retry, up to 1
 _NUM_SCORED = 20  # of the tokens that may follow the start token: the languages, and the no-speech token

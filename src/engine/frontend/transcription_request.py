@@ -8,7 +8,7 @@ from despina.engine.frontend.output import Output, OutputCallback, OutputWriter
 from despina.engine.frontend.parent_request import MAX_OPEN_INPUTS, ParentRequest
 from despina.engine.frontend.transcript import Transcript
 from despina.engine.inputs.input_processor import CHILD_BITS, ChildInput
-from despina.engine.scheduler.request import NewToken, PromptResult
+from despina.engine.request import NewToken, PromptResult
 
 
 class TranscriptionRequest(ParentRequest):

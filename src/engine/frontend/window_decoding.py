@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from despina.engine.inputs.speech_window import SpeechWindow
-from despina.engine.scheduler.request import NewToken, PromptResult, Request
+from despina.engine.request import NewToken, PromptResult, Request
 from despina.engine.tokenization.tokenizer import Tokenizer
 
 _SECONDS_PER_TIMESTAMP = 0.02

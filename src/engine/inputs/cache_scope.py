@@ -13,7 +13,7 @@ import msgspec
 from cachetools import LRUCache
 
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.scheduler.request import CacheScope
+from despina.engine.request import CacheScope
 
 # The parameters that make a scope.
 SCOPE_PARAMS = ("cache_salt", "user", "safety_identifier", "prompt_cache_key")

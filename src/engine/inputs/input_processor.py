@@ -24,7 +24,7 @@ from despina.engine.inputs.speech_window import SpeechWindow
 from despina.engine.inputs.transcription import TranscriptionPromptBuilder
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import AudioFamily, MediaFamily
-from despina.engine.scheduler.request import (
+from despina.engine.request import (
     LogitBias,
     LogitsProcessors,
     Prompt,

@@ -21,7 +21,7 @@ from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput, c
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.inputs.video_prompt import VideoInText, read_video, split_text_off
 from despina.engine.models.media_family import MediaFamily, Options, PlacedMedia, ProcessedMedia, served_media
-from despina.engine.scheduler.request import CacheScope, Prompt
+from despina.engine.request import CacheScope, Prompt
 from despina.errors import InvalidRequest, describe
 from despina.multimodal.documents import Page, is_document
 from despina.multimodal.image import allow_pixels, widen_thin_image

@@ -27,7 +27,7 @@ from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.inputs.speech_window import SpeechWindow
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
-from despina.engine.scheduler.request import CacheScope, Prompt, TimestampRules, TokenFilter
+from despina.engine.request import CacheScope, Prompt, TimestampRules, TokenFilter
 from despina.engine.structured_output.params import ReplyGrammar
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import DespinaError, EngineError, InvalidRequest, describe

@@ -12,7 +12,7 @@ from despina.engine.config.parsing import Count, PositiveCount, Seed, field_type
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.vllm_params import translate_params
 from despina.engine.models.family import Family
-from despina.engine.scheduler.request import RepetitionLimit, Sampling, TokenFilter
+from despina.engine.request import RepetitionLimit, Sampling, TokenFilter
 from despina.engine.structured_output.params import StructuredOutputs
 from despina.errors import InvalidRequest, LoadError
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from despina.engine.scheduler.request import TokenFilter
+from despina.engine.request import TokenFilter
 
 _LONG_SILENCE, _LEAD = 1.2, 0.2  # seconds; the second is kept ahead of a sound
 

@@ -16,7 +16,7 @@ from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput, n
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.inputs.speech_window import SpeechWindow, TranscriptionPlan
 from despina.engine.models.media_family import AudioFamily, PlacedMedia
-from despina.engine.scheduler.request import CacheScope, TimestampRules, TokenFilter
+from despina.engine.request import CacheScope, TimestampRules, TokenFilter
 from despina.errors import InvalidRequest
 from despina.multimodal.windows import Window
 

@@ -16,7 +16,7 @@ from despina.engine.layers.tower import Encoder, Inputs, Layers, TowerLayout
 from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
 from despina.engine.models.persimmon import DECODER_RENAMES, persimmon_spec, restore_rope_theta, split_qkv
 from despina.engine.ops.interface import Ops
-from despina.engine.scheduler.request import Prompt
+from despina.engine.request import Prompt
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest
 

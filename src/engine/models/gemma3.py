@@ -13,7 +13,7 @@ from despina.engine.models.family import Family
 from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia
 from despina.engine.models.siglip import SiglipEncoder, SiglipFamily
 from despina.engine.ops.interface import NormStyle, Ops
-from despina.engine.scheduler.request import Prompt, Span
+from despina.engine.request import Prompt, Span
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import LoadError
 

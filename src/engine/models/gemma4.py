@@ -11,7 +11,7 @@ from despina.engine.config.settings import Modality
 from despina.engine.layers.hf_decoder import HfSpec
 from despina.engine.models.hf_media import HfAudioFamily, HfVisionFamily
 from despina.engine.models.media_family import MediaFamily, PlacedMedia
-from despina.engine.scheduler.request import Prompt, Span
+from despina.engine.request import Prompt, Span
 
 
 class Gemma4(HfVisionFamily):

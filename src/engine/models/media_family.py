@@ -19,7 +19,7 @@ from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder
 from despina.engine.models.family import LOADING_OPTIONS, Family
 from despina.engine.ops.interface import Ops
-from despina.engine.scheduler.request import MediaItem, Prompt, Span
+from despina.engine.request import MediaItem, Prompt, Span
 from despina.errors import DespinaError, LoadError
 from despina.multimodal.documents import Page
 from despina.multimodal.image import check_pixels

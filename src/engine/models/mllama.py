@@ -8,7 +8,7 @@ from despina.engine.layers.spec import DecoderSpec, activation_named, shared_fie
 from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
 from despina.engine.models.mllama_tower import MLLAMA_TOWER_RENAMES, MllamaEncoder, mllama_tower_spec
 from despina.engine.ops.interface import NormStyle, Ops
-from despina.engine.scheduler.request import CrossAttention, CrossView, MediaItem, Prompt
+from despina.engine.request import CrossAttention, CrossView, MediaItem, Prompt
 from despina.engine.tokenization.tokenizer import Tokenizer
 
 

@@ -20,7 +20,7 @@ from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMe
 from despina.engine.models.qwen_tower import QWEN_TOWER_RENAMES, QwenEncoder, arrange_patches, qwen_rotary
 from despina.engine.models.qwen_video import QwenVideo
 from despina.engine.ops.interface import NormStyle, Ops
-from despina.engine.scheduler.request import Prompt
+from despina.engine.request import Prompt
 from despina.errors import DespinaError, LoadError
 
 _MAX_ASPECT_RATIO = 200  # the processor refuses more

@@ -54,7 +54,7 @@ _HF_FAMILIES = {
 
 
 def _imported(path: str) -> type[Family]:
-    module, name = path.split(".")
+    module, name = path.rsplit(".", 1)
     return getattr(importlib.import_module(f"despina.engine.models.{module}"), name)
 
 

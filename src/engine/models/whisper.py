@@ -13,7 +13,7 @@ from despina.engine.layers.transformer import AttentionInputs
 from despina.engine.models.audio_tower import WHISPER_RENAMES, AudioEncoder, audio_tower_spec, with_key_bias
 from despina.engine.models.media_family import AudioFamily, Options, PlacedMedia, ProcessedMedia
 from despina.engine.ops.interface import NormStyle, Ops
-from despina.engine.scheduler.request import CrossAttention, CrossView, MediaItem, Prompt
+from despina.engine.request import CrossAttention, CrossView, MediaItem, Prompt
 
 _FRAMES_PER_SECOND = 100  # of the log-mel features
 

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from despina.engine.parallel.wire import decode_step, encode_step
+from despina.engine.request import MediaItem
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import SchedulerOutput
-from despina.engine.scheduler.request import MediaItem
 from despina.errors import DespinaError
 
 _FRAME_BYTES = 8 << 10  # holds a decode step of some 700 requests

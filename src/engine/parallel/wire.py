@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from despina.engine.request import Prompt, Request
 from despina.engine.scheduler.output import Admission, Chunk, Premise, SchedulerOutput
-from despina.engine.scheduler.request import Prompt, Request
 
 
 class _Admission(msgspec.Struct, array_like=True):

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from despina.engine.kv_cache.pool import KVPool
 from despina.engine.layers.transformer import StepInputs
 from despina.engine.ops.interface import AttentionPlan, AttentionPlanner, Recorder, Replay
 from despina.engine.runner.device_tokens import DeviceTokens
-from despina.engine.runner.kv_pool import KVPool
 from despina.engine.runner.layout import StepArrays, StepBounds, StepLayout, active_groups, step_inputs
 from despina.engine.runner.lora_manager import LoRAManager
 from despina.engine.runner.shift import Shift

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from despina.engine.kv_cache.pool import KVPool
 from despina.engine.layers.transformer import GroupInputs, StepInputs
 from despina.engine.ops.interface import AttentionBatch, AttentionPlan, KeyRanges, StateBatch
-from despina.engine.runner.kv_pool import KVPool
+from despina.engine.request import CrossView, Prompt
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.limits import KVGroup
 from despina.engine.scheduler.output import Chunk
-from despina.engine.scheduler.request import CrossView, Prompt
 
 _ALIGNMENT = 4  # of each array, in int32: Triton compiles a kernel anew for an unaligned pointer
 _ADVANCE = np.array([0, 1, 1, -1])  # a decode's PromptChunk, to the next step's

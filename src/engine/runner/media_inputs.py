@@ -7,13 +7,13 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from despina.engine.kv_cache.pool import KVPool
 from despina.engine.layers.decoder import PagedDecoder
 from despina.engine.ops.interface import Upload
-from despina.engine.runner.kv_pool import KVPool
+from despina.engine.request import MediaItem
 from despina.engine.runner.layout import PromptChunk
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.scheduler.output import Admission
-from despina.engine.scheduler.request import MediaItem
 from despina.errors import DespinaError
 
 _CROSS_KEYS_AT_ONCE = 1 << 14

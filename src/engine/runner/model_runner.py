@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from despina.engine.kv_cache.pool import KVLayout, KVPool
 from despina.engine.ops.interface import Recorder
+from despina.engine.request import MediaItem
 from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.encoder_cache import EncoderCache
 from despina.engine.runner.graphs import DecoderGraphs
-from despina.engine.runner.kv_pool import KVLayout, KVPool
 from despina.engine.runner.layout import StepLayout, active_groups, step_inputs
 from despina.engine.runner.lora_manager import LoRAManager
 from despina.engine.runner.media_inputs import insert_media, store_cross_keys
@@ -27,7 +28,6 @@ from despina.engine.runner.step_result import StepResult
 from despina.engine.runner.tentative_proposals import TentativeProposals
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import Chunk, ModelRunnerOutput, SchedulerOutput
-from despina.engine.scheduler.request import MediaItem
 from despina.engine.weights.loader import Model
 from despina.errors import DespinaError
 

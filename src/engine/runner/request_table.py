@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from despina.engine.runner.kv_pool import KVPool
+from despina.engine.kv_cache.pool import KVPool
+from despina.engine.request import LogitsProcessors, Prompt, Sampling
 from despina.engine.scheduler.output import Admission, SchedulerOutput
-from despina.engine.scheduler.request import LogitsProcessors, Prompt, Sampling
 
 # The fields of scheduler.request.Sampling, in order. No logprobs is -1.
 SAMPLING_ROW = np.dtype(

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from despina.engine.kv_cache.pool import KVPool
 from despina.engine.layers.transformer import StepInputs
 from despina.engine.ops.interface import AttentionPlan, AttentionPlanner, Upload
 from despina.engine.runner.device_tokens import DeviceTokens
-from despina.engine.runner.kv_pool import KVPool
 from despina.engine.runner.layout import StepLayout, causal_ranges
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.samples import Samples

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from torch import Tensor
 
+from despina.engine.request import RankedToken
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.samples import Samples
 from despina.engine.runner.sampling.sampler import ranked_tokens
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import ModelRunnerOutput
-from despina.engine.scheduler.request import RankedToken
 from despina.errors import DespinaError
 
 

@@ -6,7 +6,7 @@ That may be an adapter's slot, the steps that a long prompt would take, a reques
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from despina.engine.scheduler.kv_manager import KVManager, Needs
+from despina.engine.kv_cache.manager import KVManager, Needs
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.sequence import Sequence
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from despina.engine.scheduler.request import Prompt
+from despina.engine.request import Prompt
 
 
 class KVGroup(NamedTuple):

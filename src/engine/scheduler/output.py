@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from despina.engine.scheduler.request import MediaItem, RankedToken, Request
+from despina.engine.request import MediaItem, RankedToken, Request
 from despina.errors import DespinaError
 
 

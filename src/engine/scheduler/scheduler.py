@@ -20,12 +20,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
+from despina.engine.kv_cache.manager import KVManager
+from despina.engine.request import EngineCoreOutputs, MediaItem, PromptResult, Request
 from despina.engine.scheduler.displacement import Displacement
 from despina.engine.scheduler.fairness import Fairness
-from despina.engine.scheduler.kv_manager import KVManager
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import Admission, ModelRunnerOutput, SchedulerOutput
-from despina.engine.scheduler.request import EngineCoreOutputs, MediaItem, PromptResult, Request
 from despina.engine.scheduler.sequence import Sequence
 
 _LOOK_AHEAD = 32  # waiting requests

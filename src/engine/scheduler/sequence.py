@@ -2,8 +2,8 @@
 
 import time
 
-from despina.engine.scheduler.block_hashes import BlockHashes
-from despina.engine.scheduler.request import FinishReason, PromptResult, Request
+from despina.engine.kv_cache.block_hashes import BlockHashes
+from despina.engine.request import FinishReason, PromptResult, Request
 
 
 class Sequence:

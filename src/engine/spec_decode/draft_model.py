@@ -18,12 +18,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from despina.engine.kv_cache.manager import KVManager
+from despina.engine.request import Prompt
 from despina.engine.runner.model_runner import Guesses, ModelRunner
 from despina.engine.runner.samples import Samples
-from despina.engine.scheduler.kv_manager import KVManager
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import Admission, Chunk, SchedulerOutput
-from despina.engine.scheduler.request import Prompt
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.proposer import Drafter, Drafts
 from despina.engine.spec_decode.step_cost import StepCost

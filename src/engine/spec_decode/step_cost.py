@@ -6,10 +6,10 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from despina.engine.runner.kv_pool import KVPool
+from despina.engine.kv_cache.pool import KVPool
+from despina.engine.request import Prompt, Request
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import Admission, SchedulerOutput
-from despina.engine.scheduler.request import Prompt, Request
 
 _MEASURED_ROWS = {"cpu": (1, 4, 8, 32), "cuda": (1, 4, 16, 64, 128, 256, 512)}
 _REPEATS = 3

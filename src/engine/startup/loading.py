@@ -16,6 +16,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from despina.engine.config.settings import Settings
+from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.layers.spec import ModelSpec, Shard
 from despina.engine.layers.tower import BLOCK_SIZE
 from despina.engine.models.family import Family
@@ -25,7 +26,6 @@ from despina.engine.ops.quantized import FP8
 from despina.engine.ops.selection import cpu_kernels, select_ops
 from despina.engine.parallel.group import all_reduce_min
 from despina.engine.parallel.rank_runner import RankRunner
-from despina.engine.runner.kv_pool import KVLayout
 from despina.engine.runner.lora_manager import LoRAManager
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.limits import SchedulerLimits

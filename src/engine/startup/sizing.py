@@ -8,6 +8,7 @@ from torch import nn
 
 from despina.engine.config.quantization import Quantization, Scheme
 from despina.engine.config.settings import Settings
+from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.layers.decoder import Decoder
 from despina.engine.layers.hf_trace import state_shapes
 from despina.engine.layers.linear import Linear
@@ -17,9 +18,8 @@ from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.quantized import FP8
 from despina.engine.ops.reference import REFERENCE_OPS
-from despina.engine.runner.kv_pool import KVLayout
+from despina.engine.request import Prompt
 from despina.engine.scheduler.limits import SchedulerLimits
-from despina.engine.scheduler.request import Prompt
 from despina.engine.startup.loading import DEFAULT_TOKEN_BUDGET
 from despina.engine.startup.memory import MAX_CONTEXT_BYTES, GpuProfile
 from despina.engine.weights.hf_loader import empty_hf_model

@@ -11,10 +11,10 @@ from torch import Tensor
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings, parse_settings
 from despina.engine.config.speculative import SpeculativeConfig
+from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.layers.mtp import MtpDecoder
 from despina.engine.models.family import Family
 from despina.engine.models.registry import load_family
-from despina.engine.runner.kv_pool import KVLayout
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import SchedulerOutput

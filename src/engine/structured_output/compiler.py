@@ -13,7 +13,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from despina.engine.config.settings import Settings
-from despina.engine.scheduler.request import Request
+from despina.engine.request import Request
 from despina.engine.structured_output.grammar import Grammar, Matcher, cause_of_death
 from despina.engine.structured_output.worker import GrammarService
 from despina.engine.system.fork_server import ForkServer, Worker, WorkerDied

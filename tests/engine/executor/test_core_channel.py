@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from despina.engine.executor import core_channel
-from despina.engine.scheduler.request import CrossAttention, MediaItem, Prompt, Request
+from despina.engine.request import CrossAttention, MediaItem, Prompt, Request
 
 
 class Counting(socket.socket):

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from despina.engine.frontend.output import OutputWriter, join_outputs
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.scheduler.request import NewToken, RankedToken
+from despina.engine.request import NewToken, RankedToken
 from despina.engine.tokenization.tokenizer import Tokenizer
 from tests.support.tokenizers import byte_level
 

@@ -6,7 +6,7 @@ from despina.engine.frontend.output import OutputWriter
 from despina.engine.frontend.parent_request import GenerationRequest
 from despina.engine.inputs.input_processor import ChildInput
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.scheduler.request import NewToken, Prompt, Request
+from despina.engine.request import NewToken, Prompt, Request
 from despina.engine.tokenization.tokenizer import Tokenizer
 from tests.support.tokenizers import byte_level
 

@@ -13,7 +13,7 @@ from despina.engine.frontend.transcription_request import TranscriptionRequest
 from despina.engine.inputs.input_processor import ChildInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.inputs.speech_window import SpeechWindow, TranscriptionPlan
-from despina.engine.scheduler.request import (
+from despina.engine.request import (
     CrossAttention,
     MediaItem,
     NewToken,

@@ -9,9 +9,9 @@ from despina import Engine
 from despina.engine.inputs.media_prompt import MediaPromptBuilder
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.kv_cache.block_hashes import BlockHashes
+from despina.engine.request import CacheScope, Prompt, Request, Span
 from despina.engine.runner.encoder_runner import EncoderRunner
-from despina.engine.scheduler.block_hashes import BlockHashes
-from despina.engine.scheduler.request import CacheScope, Prompt, Request, Span
 from tests.engine.inputs.test_prompt import UNTILED, new_builder
 from tests.support.cases import CLIPS, SQUARE
 from tests.support.harness import SMALL

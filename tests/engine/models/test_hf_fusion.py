@@ -14,8 +14,8 @@ from despina.engine.layers.hf_rotary import TracedRotation, fusable_rotary_size
 from despina.engine.ops import reference
 from despina.engine.ops.cpu import native
 from despina.engine.ops.interface import Activation
+from despina.engine.request import Prompt
 from despina.engine.runner.graphs import DecoderGraphs
-from despina.engine.scheduler.request import Prompt
 from despina.engine.startup import capture
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import TEXT_CASES

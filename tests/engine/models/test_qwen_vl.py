@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from despina.engine.request import MediaItem
 from despina.engine.runner.recorder import cuda_recorder
-from despina.engine.scheduler.request import MediaItem
 from despina.errors import InvalidRequest, LoadError
 from tests.support.cases import CASES, SQUARE
 from tests.support.checkpoints import edited_copy

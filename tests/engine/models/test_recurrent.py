@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from despina.engine.ops import selection
+from despina.engine.request import Prompt
 from despina.engine.runner.recorder import cuda_recorder
-from despina.engine.scheduler.request import Prompt
 from tests.support.cases import MIXER_CASES
 from tests.support.harness import Harness, run_prompts
 from tests.support.replays import run_again

@@ -15,8 +15,8 @@ from despina.engine.layers.spec import Shard
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.parallel import rank_runner
 from despina.engine.parallel.wire import decode_step, encode_step
+from despina.engine.request import Request
 from despina.engine.scheduler.output import Admission, Premise, SchedulerOutput
-from despina.engine.scheduler.request import Request
 from despina.engine.weights.loader import load_model
 from tests.support.cases import CASES
 from tests.support.harness import Harness

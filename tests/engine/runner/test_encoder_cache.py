@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from despina.engine.layers.pixels import PIXEL_TABLE, RAW_PIXELS, normalise
+from despina.engine.request import Prompt, Request
 from despina.engine.runner import encoder_cache
 from despina.engine.runner.recorder import cuda_recorder
-from despina.engine.scheduler.request import Prompt, Request
 from despina.multimodal.image import decode_image
 from tests.support.cases import CASES
 from tests.support.checkpoints import MEDIA_MODELS, VISION_MODELS

@@ -20,10 +20,7 @@ from despina.engine.models.registry import load_family
 from despina.engine.ops.cuda import attention_plan, hopper_attention, quantized, tiling
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.reference import REFERENCE_OPS
-from despina.engine.runner.model_runner import ModelRunner
-from despina.engine.runner.transfer import Transfer
-from despina.engine.scheduler.output import Admission, SchedulerOutput
-from despina.engine.scheduler.request import (
+from despina.engine.request import (
     LogitBias,
     LogitsProcessors,
     MediaItem,
@@ -32,6 +29,9 @@ from despina.engine.scheduler.request import (
     Sampling,
     TokenFilter,
 )
+from despina.engine.runner.model_runner import ModelRunner
+from despina.engine.runner.transfer import Transfer
+from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.engine.startup import loading
 from despina.engine.weights.loader import build_model
 from tests.support.cases import CASES, MIXER_CASES

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from despina.engine.request import Request
 from despina.engine.runner.commands import RemoveAdapter
 from despina.engine.runner.recorder import cuda_recorder
-from despina.engine.scheduler.request import Request
 from tests.support.adapters import adapted_oracle, add_adapter
 from tests.support.cases import CASES, SCALES, TEXT_CASES
 from tests.support.harness import GREEDY, Harness, run_prompts

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from despina import Engine, InvalidRequest
-from despina.engine.scheduler.request import Prompt, Request
+from despina.engine.request import Prompt, Request
 from tests.support.harness import SMALL, Harness
 
 pytestmark = pytest.mark.device

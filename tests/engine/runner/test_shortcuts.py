@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from despina.engine.request import Sampling
 from despina.engine.runner.layout import StepLayout
-from despina.engine.scheduler.request import Sampling
 from tests.support.cases import CASES, MIXER_CASES
 from tests.support.harness import Harness, run_prompts
 

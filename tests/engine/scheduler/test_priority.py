@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
+from despina.engine.request import Prompt, Request
 from despina.engine.scheduler import fairness
 from despina.engine.scheduler.fairness import MAX_YIELDS, PATIENCE
 from despina.engine.scheduler.limits import KVGroup, SchedulerLimits
 from despina.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
-from despina.engine.scheduler.request import Prompt, Request
 from despina.engine.scheduler.scheduler import Scheduler
 from tests.engine.scheduler.test_scheduler import (
     RecordingRunner,

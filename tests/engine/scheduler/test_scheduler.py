@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from despina.engine.scheduler.block_hashes import BlockHashes
-from despina.engine.scheduler.block_pool import BlockPool
+from despina.engine.kv_cache.block_hashes import BlockHashes
+from despina.engine.kv_cache.block_pool import BlockPool
+from despina.engine.request import CrossAttention, MediaItem, Prompt, Request, Span
 from despina.engine.scheduler.limits import KVGroup, SchedulerLimits
 from despina.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
-from despina.engine.scheduler.request import CrossAttention, MediaItem, Prompt, Request, Span
 from despina.engine.scheduler.scheduler import Scheduler
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from despina import LoadError
 from despina.engine.config.settings import parse_settings, read_model_json
-from despina.engine.scheduler.request import Prompt, Request, Sampling
+from despina.engine.request import Prompt, Request, Sampling
 from tests.support.adapters import adapted_oracle
 from tests.support.speculation import assert_same, load_core, run
 

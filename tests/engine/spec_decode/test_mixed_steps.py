@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from despina.engine.scheduler.request import LogitsProcessors, Prompt, Request, Sampling
+from despina.engine.request import LogitsProcessors, Prompt, Request, Sampling
 from despina.engine.spec_decode.speculator import Speculator
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import CASES, MIXER_CASES

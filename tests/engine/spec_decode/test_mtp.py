@@ -12,8 +12,8 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
+from despina.engine.request import Prompt, Request, Sampling
 from despina.engine.scheduler.output import DRAFTED
-from despina.engine.scheduler.request import Prompt, Request, Sampling
 from despina.engine.spec_decode.step_cost import StepCost
 from despina.errors import LoadError
 from tests.support.adapters import adapted_oracle
@@ -186,7 +186,7 @@ def test_a_full_batch_runs_the_layer_in_few_steps(tiny, tmp_path):
 ON_TWO_RANKS = """
 import json, os, sys
 from dataclasses import replace
-from despina.engine.scheduler.request import Prompt, Request, Sampling
+from despina.engine.request import Prompt, Request, Sampling
 from tests.support.speculation import assert_same, load_core, run
 
 core = load_core(sys.argv[1], json.loads(sys.argv[2]), tensor_parallel_size=2)

@@ -8,9 +8,9 @@ from itertools import pairwise
 import pytest
 import torch
 
+from despina.engine.request import LogitsProcessors, Prompt, Request, Sampling, TokenFilter
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import NO_PROPOSAL
-from despina.engine.scheduler.request import LogitsProcessors, Prompt, Request, Sampling, TokenFilter
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.device_lookup import continuations
 from despina.engine.spec_decode.lookup import NgramProposer

@@ -10,16 +10,9 @@ from queue import SimpleQueue
 import numpy as np
 import pytest
 
+from despina.engine.request import LogitBias, LogitsProcessors, Prompt, Request, Sampling, TokenFilter
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.runner.recorder import cuda_recorder
-from despina.engine.scheduler.request import (
-    LogitBias,
-    LogitsProcessors,
-    Prompt,
-    Request,
-    Sampling,
-    TokenFilter,
-)
 from despina.engine.spec_decode.device_lookup import DeviceLookup
 from despina.engine.spec_decode.draft_model import DraftModel
 from despina.engine.spec_decode.lookup import GrammarProposer, NgramProposer

@@ -2,8 +2,8 @@
 
 import pytest
 
+from despina.engine.request import LogitsProcessors, Prompt, Request
 from despina.engine.scheduler.output import SchedulerOutput
-from despina.engine.scheduler.request import LogitsProcessors, Prompt, Request
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.lookup import NgramProposer, PredictionProposer
 from despina.engine.spec_decode.speculator import Speculator

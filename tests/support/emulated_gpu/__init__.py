@@ -23,8 +23,8 @@ from unittest.mock import patch
 import torch
 import triton
 
+from despina.engine.kv_cache.pool import KVPool
 from despina.engine.ops.cuda import attention_plan, tiling
-from despina.engine.runner.kv_pool import KVPool
 from tests.support.emulated_gpu.driver import Driver, Submit, run_at_once
 from tests.support.emulated_gpu.kernel import GpuFault
 from tests.support.emulated_gpu.scratch import construct_noted_pool

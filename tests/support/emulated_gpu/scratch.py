@@ -2,7 +2,7 @@
 
 from weakref import WeakKeyDictionary
 
-from despina.engine.runner.kv_pool import KVPool
+from despina.engine.kv_cache.pool import KVPool
 from tests.support.emulated_gpu.kernel import Region, region_of
 
 _regions = WeakKeyDictionary[KVPool, list[Region]]()

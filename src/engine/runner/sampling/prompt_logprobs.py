@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from despina.engine.request import RankedToken
 from despina.engine.runner.layout import PromptChunk
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.sampling.sampler import rank, ranked_tokens
 from despina.engine.runner.transfer import Transfer
-from despina.engine.scheduler.request import RankedToken
 
 _ROWS_AT_ONCE = 64  # of logits; a whole chunk's would take gigabytes
 Scores = list[list[RankedToken]]

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from despina.engine.ops.interface import Upload
-from despina.engine.scheduler.request import TimestampRules
+from despina.engine.request import TimestampRules
 
 
 def _allowed(rules: TimestampRules, output_ids: np.ndarray, vocab_size: int) -> tuple[int, int, int]:

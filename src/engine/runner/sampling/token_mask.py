@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from despina.engine.scheduler.request import LogitsProcessors, TokenFilter
+from despina.engine.request import LogitsProcessors, TokenFilter
 from despina.errors import InvalidRequest
 
 

@@ -10,12 +10,12 @@ from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.sampling import find_cutoffs
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.ops.sampling import draw
+from despina.engine.request import Prompt, Request, Sampling
 from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.sampling.sampler import Sampler, ranked_tokens, sampling_options
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import Admission, SchedulerOutput
-from despina.engine.scheduler.request import Prompt, Request, Sampling
 from tests.support.shapes import DEVICE
 
 pytestmark = pytest.mark.device

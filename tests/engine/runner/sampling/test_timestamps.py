@@ -5,9 +5,9 @@ import pytest
 import torch
 from transformers import WhisperTimeStampLogitsProcessor
 
+from despina.engine.request import TimestampRules
 from despina.engine.runner.sampling.timestamps import apply_timestamp_rules
 from despina.engine.runner.transfer import Transfer
-from despina.engine.scheduler.request import TimestampRules
 
 RULES = TimestampRules(end_id=20, first_id=25, max_first_index=3)
 

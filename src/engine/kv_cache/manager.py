@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from despina.engine.scheduler.block_pool import BlockPool
+from despina.engine.kv_cache.block_pool import BlockPool
 from despina.engine.scheduler.limits import KVGroup, SchedulerLimits
 from despina.engine.scheduler.sequence import Sequence
 

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections import defaultdict
 
-from despina.engine.scheduler.request import Prompt, Request
+from despina.engine.request import Prompt, Request
 
 
 def _pack(numbers: list[int]) -> bytes:
