@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.timing import DEVICE, DTYPE
-from despina.engine.config.quantization import Scheme
 from despina.engine.ops.interface import ExpertWeights, Gate
-from despina.engine.ops.quantized import QuantizedWeight, stack
-from despina.engine.weights.random_codes import random_weight
+from despina.engine.ops.quantized_weight import QuantizedWeight, stack
+from despina.engine.quantization.random_codes import random_weight
+from despina.engine.quantization.schemes import Scheme
 
 SCHEMES = {
     "FP8 by row": Scheme("fp8", rounds_inputs=True),

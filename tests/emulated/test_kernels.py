@@ -10,8 +10,8 @@ import torch
 from despina.engine.ops import cuda, quantized_check
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.interface import ExpertWeights, Gate
-from despina.engine.ops.quantized import FP8
 from despina.engine.ops.quantized_check import checked_experts, checked_outside_experts, checked_product
+from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.selection import checked_kernels
 from despina.engine.ops.self_test import compare_with_reference
 from tests.support.quantized_forms import random_weight

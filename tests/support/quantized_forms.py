@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from despina.engine.config.quantization import Scheme
-from despina.engine.ops.quantized import FP8, QuantizedWeight
+from despina.engine.ops.quantized_weight import FP8, QuantizedWeight
+from despina.engine.quantization.schemes import Scheme
 
 
 class Form(NamedTuple):

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from despina.engine.layers.linear import Linear, LinearMethod
 from despina.engine.layers.spec import Shard
 from despina.engine.ops.interface import ExpertWeights, Gate, Ops
-from despina.engine.ops.quantized import QuantizedWeight
 from despina.engine.ops.quantized_check import ExpertsForManyRows, checked_experts, checked_outside_experts
+from despina.engine.ops.quantized_weight import QuantizedWeight
 from despina.errors import LoadError
 
 ALIGNMENT = 8  # of an expert's sizes, on every rank

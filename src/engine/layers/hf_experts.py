@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
 from despina.engine.layers.experts import ALIGNMENT, FusedExperts
-from despina.engine.layers.quantized import load_codes
 from despina.engine.layers.spec import Shard
 from despina.engine.ops.interface import Activation, Gate
 from despina.engine.ops.reference import REFERENCE_OPS, apply_gate
 from despina.engine.ops.slow_paths import report_slow_path
+from despina.engine.quantization.method import load_codes
 from despina.errors import LoadError, describe
 
 _FUSED = "despina"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from despina.engine.layers.spec import Shard
 from despina.engine.ops.interface import Ops, Product
-from despina.engine.ops.quantized import QuantizedWeight
+from despina.engine.ops.quantized_weight import QuantizedWeight
 from despina.engine.ops.slow_paths import report_unquantized
 
 _ALL, _NONE = slice(None), slice(0)

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from despina.engine.config.checkpoint import Checkpoint
-from despina.engine.config.quantization_config import read_quantization
 from despina.engine.layers.spec import ModelSpec
 from despina.engine.models.unread_keys import check_any_model
+from despina.engine.quantization.config import read_quantization
 from despina.engine.tokenization.tekken import load_tekken
 from despina.engine.tokenization.tokenizer import Tokenizer
 

@@ -8,11 +8,11 @@ import transformers
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.embedder import refuse_other_embedders
-from despina.engine.config.quantization_config import read_quantization
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.models.unread_keys import check_own_decoder, check_own_towers, check_uniform_layers
+from despina.engine.quantization.config import read_quantization
 from despina.errors import LoadError
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from despina.engine.ops.quantized import QuantizedWeight
+from despina.engine.ops.quantized_weight import QuantizedWeight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
 Product = Callable[[Tensor], Tensor]

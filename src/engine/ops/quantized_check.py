@@ -16,7 +16,7 @@ from torch import Tensor
 from despina.engine.ops import reference
 from despina.engine.ops.interface import ExpertWeights, Gate, Ops, OutsideExperts, PackedExperts, Product
 from despina.engine.ops.outside import VARIABLE, in_order
-from despina.engine.ops.quantized import QuantizedWeight
+from despina.engine.ops.quantized_weight import QuantizedWeight
 from despina.engine.ops.selection import report_fallback
 from despina.engine.ops.slow_paths import current_record, note_fast_path
 from despina.errors import LoadError, describe

@@ -18,7 +18,7 @@ from despina.engine.ops.interface import (
     Product,
     Router,
 )
-from despina.engine.ops.quantized import FP8, QuantizedWeight, to_fp8
+from despina.engine.ops.quantized_weight import FP8, QuantizedWeight, to_fp8
 from despina.engine.ops.recurrent import convolve, scan
 from despina.engine.ops.sampling import sample
 

@@ -22,7 +22,7 @@ from despina.engine.layers.tower import BLOCK_SIZE
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, served_media
 from despina.engine.ops.interface import Ops
-from despina.engine.ops.quantized import FP8
+from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.selection import cpu_kernels, select_ops
 from despina.engine.parallel.group import all_reduce_min
 from despina.engine.parallel.rank_runner import RankRunner

@@ -9,7 +9,7 @@ from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.hf_media import HfMediaFamily
 from despina.engine.models.media_family import served_media
-from despina.engine.ops.quantized import FP8
+from despina.engine.ops.quantized_weight import FP8
 from despina.engine.request import MediaItem, Prompt, Request
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import Admission, SchedulerOutput

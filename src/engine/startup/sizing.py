@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from despina.engine.config.quantization import Quantization, Scheme
 from despina.engine.config.settings import Settings
 from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.layers.decoder import Decoder
@@ -16,8 +15,9 @@ from despina.engine.layers.spec import Shard
 from despina.engine.models.family import Family
 from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.media_family import MediaFamily
-from despina.engine.ops.quantized import FP8
+from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.quantization.schemes import Quantization, Scheme
 from despina.engine.request import Prompt
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.startup.loading import DEFAULT_TOKEN_BUDGET

@@ -13,8 +13,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from despina.engine.models.family import Family
-from despina.engine.ops.quantized import QuantizedWeight
-from despina.engine.weights.formats import read_quantized
+from despina.engine.ops.quantized_weight import QuantizedWeight
+from despina.engine.quantization.formats import read_quantized
 from despina.errors import LoadError
 
 _KV_SCALE = re.compile(r".*\.(k|v|kv)_scale")

@@ -19,9 +19,9 @@ from despina.engine.layers.linear import (
     RowParallelLinear,
     VocabParallelEmbedding,
 )
-from despina.engine.layers.quantized import load_codes
 from despina.engine.layers.spec import Shard
 from despina.engine.ops.slow_paths import report_slow_path
+from despina.engine.quantization.method import load_codes
 
 
 class _GatheringLinear(VocabParallelEmbedding):

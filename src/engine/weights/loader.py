@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
-from despina.engine.config.quantization import HEAD_SCHEME, Quantization, Scheme, scheme_at_load
 from despina.engine.layers.decoder import Decoder, PagedDecoder
 from despina.engine.layers.experts import ExpertLinear, FusedExperts
 from despina.engine.layers.linear import (
@@ -23,14 +22,15 @@ from despina.engine.layers.linear import (
     VocabParallelEmbedding,
     WeightSlot,
 )
-from despina.engine.layers.quantized import Matrix, QuantizedMethod, product_of
 from despina.engine.layers.spec import DecoderSpec, Shard
 from despina.engine.layers.tower import Encoder, Tower
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.interface import Ops
-from despina.engine.ops.quantized import quantize
+from despina.engine.ops.quantized_weight import quantize
 from despina.engine.ops.slow_paths import report_unquantized
+from despina.engine.quantization.method import Matrix, QuantizedMethod, product_of
+from despina.engine.quantization.schemes import HEAD_SCHEME, Quantization, Scheme, scheme_at_load
 from despina.engine.weights.files import WeightFiles
 from despina.errors import LoadError
 

@@ -9,7 +9,7 @@ from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.matmul import Groups, matmul
 from despina.engine.ops.cuda.packing import pack_weight
 from despina.engine.ops.interface import Gate
-from despina.engine.ops.quantized import FP8
+from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.self_test import SELF_TESTS, run_self_test
 from tests.support.emulated_gpu.driver import SHARED_KIB
 from tests.support.launches import recorded_launches

@@ -13,7 +13,7 @@ from despina.engine.ops.cuda import packing, tiling
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.quantized import dequantize
 from despina.engine.ops.interface import ExpertWeights, Gate
-from despina.engine.ops.quantized import FP8
+from despina.engine.ops.quantized_weight import FP8
 from tests.support.launches import recorded_launches
 from tests.support.quantized_forms import FORMS, RARE_FORMS, random_weight, unfilled_weight
 from tests.support.shapes import DEVICE, H100, MIXER_SHAPES

@@ -17,7 +17,7 @@ from despina.engine.ops import selection, slow_paths
 from despina.engine.ops.cuda import attention, attention_plan, hopper_attention
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.tiling import Gpu
-from despina.engine.ops.quantized import FP8
+from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.self_test import SELF_TESTS, compare_with_reference, run_self_test
 from tests.support.attention import attend_both_ways, causal, random_sequences
 from tests.support.emulated_gpu import emulated_kernels

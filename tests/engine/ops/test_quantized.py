@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 
 from despina import LoadError
-from despina.engine.config.quantization import Quantization
 from despina.engine.ops import quantized_check, reference
 from despina.engine.ops.cpu.native import NATIVE_OPS
 from despina.engine.ops.cpu.portable import PORTABLE_OPS
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.interface import ExpertWeights, Gate
-from despina.engine.ops.quantized import FP8
+from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.self_test import compare_with_reference
-from despina.engine.weights.formats import read_quantized
+from despina.engine.quantization.formats import read_quantized
+from despina.engine.quantization.schemes import Quantization
 from tests.support.emulated_gpu import emulated_kernels
 from tests.support.quantized_forms import FORMS, random_weight
 from tests.support.shapes import DEVICE, SMALL_SHAPES

@@ -11,13 +11,13 @@ from transformers.models.llama import modeling_llama
 
 from despina import LoadError
 from despina.engine.config.checkpoint import Checkpoint
-from despina.engine.config.quantization import HEAD_SCHEME
 from despina.engine.config.settings import parse_settings
 from despina.engine.executor.core import load_engine_core
 from despina.engine.layers.hf_waits import ignoring_waits, noting_waits
 from despina.engine.models.registry import load_family
 from despina.engine.ops import quantized_check, selection, slow_paths
-from despina.engine.ops.quantized import QuantizedWeight, quantize
+from despina.engine.ops.quantized_weight import QuantizedWeight, quantize
+from despina.engine.quantization.schemes import HEAD_SCHEME
 from despina.engine.runner import encoder_runner, graphs
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.startup import loading, reports

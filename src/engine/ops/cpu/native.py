@@ -25,7 +25,7 @@ from despina.engine.ops.interface import (
     Router,
     StateBatch,
 )
-from despina.engine.ops.quantized import QuantizedWeight
+from despina.engine.ops.quantized_weight import QuantizedWeight
 
 _SIGMOID_FORMS = {
     "silu": (1.0, 0.0),

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.engine.ops.quantized import FP8, QuantizedWeight
+from despina.engine.ops.quantized_weight import FP8, QuantizedWeight
 
 STORAGES = (torch.float32, torch.bfloat16, torch.float16, FP8, "int8", "int4", "fp4")  # as in storage.h
 

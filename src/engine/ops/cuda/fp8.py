@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from despina.engine.ops.cuda import tiling
-from despina.engine.ops.quantized import FP8
+from despina.engine.ops.quantized_weight import FP8
 
 
 def has_fp8(device: torch.device) -> bool:

@@ -19,7 +19,7 @@ from despina.engine.ops.cuda.packing import PackedWeight, pack_weight
 from despina.engine.ops.cuda.quantized import dequantize, round_rows, weight_arguments
 from despina.engine.ops.cuda.unpacking import load_columns, load_weights
 from despina.engine.ops.interface import Gate, Product
-from despina.engine.ops.quantized import QuantizedWeight
+from despina.engine.ops.quantized_weight import QuantizedWeight
 
 _MANY_ROWS = 256
 _SUM_TILE = 512

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.engine.config.quantization import Kind
 from despina.engine.ops.cuda import tiling
 from despina.engine.ops.interface import ExpertWeights
-from despina.engine.ops.quantized import QuantizedWeight
+from despina.engine.ops.quantized_weight import QuantizedWeight
+from despina.engine.quantization.schemes import Kind
 
 _MAX_PAIRED_GROUP = 32  # a step of a kernel's loop must take both groups of a word
 _WORDS_AT_ONCE = 1 << 21  # their copies take about 128 MiB

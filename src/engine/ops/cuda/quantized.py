@@ -10,7 +10,7 @@ from torch import Tensor
 from despina.engine.ops.cuda.fp8 import narrow, readable
 from despina.engine.ops.cuda.packing import PackedWeight
 from despina.engine.ops.cuda.unpacking import load_weights
-from despina.engine.ops.quantized import FP8
+from despina.engine.ops.quantized_weight import FP8
 
 _TILE_ROWS = 32
 _TILE_INPUTS = 256

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from despina.engine.ops.cuda.fp8 import narrow
 from despina.engine.ops.interface import PagedKV
-from despina.engine.ops.quantized import FP8
+from despina.engine.ops.quantized_weight import FP8
 
 _TILE_HEADS = 8
 

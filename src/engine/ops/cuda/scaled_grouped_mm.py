@@ -17,7 +17,7 @@ from despina.engine.ops.cuda.activation import activate
 from despina.engine.ops.cuda.quantized import round_rows
 from despina.engine.ops.cuda.scaled_mm import ALIGNMENT, has_only_row_scales, suits_torch
 from despina.engine.ops.interface import ExpertWeights, Gate, OutsideExperts, PackedExperts
-from despina.engine.ops.quantized import FP8, QuantizedWeight
+from despina.engine.ops.quantized_weight import FP8, QuantizedWeight
 
 _MAX_EXPERTS = 1023  # torch describes the groups with one block of threads
 _SUM_TILE = 1024

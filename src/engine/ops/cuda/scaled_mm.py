@@ -16,7 +16,7 @@ from torch import Tensor
 from despina.engine.ops.cuda import tiling
 from despina.engine.ops.cuda.quantized import round_rows
 from despina.engine.ops.interface import OutsideProduct, Product
-from despina.engine.ops.quantized import FP8, QuantizedWeight
+from despina.engine.ops.quantized_weight import FP8, QuantizedWeight
 
 ALIGNMENT = 16  # of both sides of a matrix, and in bytes of each tensor's address
 BLOCK = 128  # the side of the squares of weights that share a scale

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from despina.engine.config.checkpoint import Checkpoint
-from despina.engine.config.quantization import AT_LOAD, Kind, Quantization, Scheme, block_of
+from despina.engine.quantization.schemes import AT_LOAD, Kind, Quantization, Scheme, block_of
 from despina.errors import LoadError
 
 Config = dict[str, Any]

@@ -9,7 +9,7 @@ import transformers as hf
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 
 from despina import LoadError
-from despina.engine.config.quantization_config import read_quantization
+from despina.engine.quantization.config import read_quantization
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 AWQ = {"quant_method": "awq", "bits": 4}

@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 from despina import Engine, LoadError
-from despina.engine.config.quantization import Quantization
 from despina.engine.layers.experts import FusedExperts
 from despina.engine.layers.linear import PackedLinearMethod
 from despina.engine.layers.spec import Shard
-from despina.engine.ops.quantized import QuantizedWeight
+from despina.engine.ops.quantized_weight import QuantizedWeight
 from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.quantization.schemes import Quantization
 from despina.engine.weights.files import WeightFiles
 from despina.engine.weights.loader import load_model
 from tests.support.adapters import adapted_oracle

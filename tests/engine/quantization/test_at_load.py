@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from despina import LoadError
-from despina.engine.config.quantization import AT_LOAD, Scheme
-from despina.engine.ops.quantized import FP8, quantize
+from despina.engine.ops.quantized_weight import FP8, quantize
+from despina.engine.quantization.schemes import AT_LOAD, Scheme
 from despina.engine.runner.recorder import cuda_recorder
 from tests.support.cases import CASES, MIXER_CASES, TEXT_CASES
 from tests.support.harness import Harness

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from despina.engine.config.quantization import Quantization, Scheme
-from despina.engine.ops.quantized import (
+from despina.engine.ops.quantized_weight import (
     FP8,
     MIN_GROUP,
     NIBBLE_SHIFTS,
@@ -23,6 +22,7 @@ from despina.engine.ops.quantized import (
     unpack_words,
 )
 from despina.engine.ops.slow_paths import report_unquantized
+from despina.engine.quantization.schemes import Quantization, Scheme
 from despina.errors import LoadError
 
 _PART = re.compile(

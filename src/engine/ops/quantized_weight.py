@@ -9,8 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from despina.engine.config.quantization import Kind, Scheme
 from despina.engine.ops.slow_paths import report_unquantized
+from despina.engine.quantization.schemes import Kind, Scheme
 from despina.errors import LoadError
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0

@@ -13,7 +13,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from despina.engine.config.quantization import Scheme
 from despina.engine.layers.experts import ExpertLinear, ExpertMethod
 from despina.engine.layers.linear import (
     Linear,
@@ -23,9 +22,10 @@ from despina.engine.layers.linear import (
     VocabParallelEmbedding,
 )
 from despina.engine.ops.interface import Ops, Product
-from despina.engine.ops.quantized import MIN_GROUP, QuantizedWeight, quantize, stack
 from despina.engine.ops.quantized_check import checked_product
+from despina.engine.ops.quantized_weight import MIN_GROUP, QuantizedWeight, quantize, stack
 from despina.engine.ops.slow_paths import report_unquantized
+from despina.engine.quantization.schemes import Scheme
 from despina.errors import LoadError
 
 Matrix = Tensor | QuantizedWeight

@@ -1,0 +1,1 @@
+"""Quantised weights: a checkpoint's config and formats, and quantising at load."""
