@@ -16,8 +16,8 @@ LOAD = """
 import sys, time
 start, spent = time.perf_counter(), []
 from despina import Engine
-from despina.engine.startup import proof
-from despina.engine.weights import hf_loader
+from despina.engine.models.transformers import proof
+from despina.engine.models.transformers import loader as hf_loader
 
 def timed(function):
     def call(*arguments):

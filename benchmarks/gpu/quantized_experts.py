@@ -15,9 +15,9 @@ from benchmarks.gpu.shapes import write_checkpoint
 from benchmarks.gpu.timing import measure_ceilings
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
-from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.registry import load_family
-from despina.engine.weights.hf_random import quantized_shapes
+from despina.engine.models.transformers.family import HfFamily
+from despina.engine.models.transformers.random_weights import quantized_shapes
 
 
 class Served(NamedTuple):

@@ -31,9 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _lines(arguments: argparse.Namespace) -> list[str]:
     from despina.engine.config.checkpoint import Checkpoint
     from despina.engine.config.settings import parse_settings
-    from despina.engine.models.hf_family import HfFamily
     from despina.engine.models.media_family import MediaFamily
     from despina.engine.models.registry import load_family
+    from despina.engine.models.transformers.family import HfFamily
     from despina.engine.startup.memory import largest_media_prompt
     from despina.engine.startup.sizing import Sizing
 

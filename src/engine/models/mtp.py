@@ -4,7 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 from despina.engine.models.family import Family
-from despina.engine.models.hf_family import HfFamily
+from despina.engine.models.transformers.family import HfFamily
 from despina.errors import LoadError
 
 _AFTER_THE_LAST_LAYER = ("deepseek_v3", "glm4_moe")

@@ -47,9 +47,9 @@ FAMILIES = {
 }
 # Models in transformers' code whose media do more than replace placeholder tokens.
 _HF_FAMILIES = {
-    "Gemma4ForConditionalGeneration": "gemma4.Gemma4",
-    "Qwen3_5ForConditionalGeneration": "qwen3_5.Qwen35",
-    "Qwen3_5MoeForConditionalGeneration": "qwen3_5.Qwen35",
+    "Gemma4ForConditionalGeneration": "transformers.gemma4.Gemma4",
+    "Qwen3_5ForConditionalGeneration": "transformers.qwen3_5.Qwen35",
+    "Qwen3_5MoeForConditionalGeneration": "transformers.qwen3_5.Qwen35",
 }
 
 
@@ -83,7 +83,7 @@ def _own_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: st
 
 
 def _hf_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str | None) -> Family:
-    from despina.engine.models.hf_family import HfFamily, class_with_head
+    from despina.engine.models.transformers.family import HfFamily, class_with_head
 
     model_type = config.get("model_type")
     if not class_with_head(model_type, architecture):
@@ -100,7 +100,10 @@ def _hf_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str
     family.decoder_spec()
     if path := _HF_FAMILIES.get(family.model_class.__name__):
         return _imported(path)(checkpoint)
-    for modality, path in (("image", "hf_media.HfVisionFamily"), ("audio", "hf_media.HfAudioFamily")):
+    for modality, path in (
+        ("image", "transformers.media.HfVisionFamily"),
+        ("audio", "transformers.media.HfAudioFamily"),
+    ):
         has_tower = family.config.get_text_config(decoder=True) is not family.config
         is_whole = family.model_class.config_class is type(family.config)  # and not just its language model
         if has_tower and is_whole and getattr(family.config, f"{modality}_token_id", None) is not None:

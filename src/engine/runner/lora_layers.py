@@ -153,7 +153,9 @@ def own_media_linears(model: Model, targets: Targets, adapters: list[Adapter]) -
     """Put our layers in place of those in transformers' towers that have LoRA."""
     for path, module in targets.media.items():
         if type(module) is nn.Linear and any(path in adapter.pairs for adapter in adapters):
-            from despina.engine.weights.hf_sharding import swap_linear  # it imports transformers' model code
+            from despina.engine.models.transformers.sharding import (
+                swap_linear,  # it imports transformers' model code
+            )
 
             swap_linear(model, path)
             targets.media[path] = model.get_submodule(path)

@@ -45,7 +45,7 @@ from despina.engine.weights.loader import Model, load_model, random_model
 from despina.errors import LoadError
 
 if TYPE_CHECKING:
-    from despina.engine.models.hf_family import HfFamily
+    from despina.engine.models.transformers.family import HfFamily
 
 logger = logging.getLogger(__name__)
 
@@ -158,10 +158,10 @@ def load_weights(
     choose_ops = partial(_choose_ops, family, settings, like, precision)
     seed = (settings.seed or 0) if settings.load_format == "dummy" else None
     if family.in_transformers_code:
-        from despina.engine.startup.proof import (
+        from despina.engine.models.transformers.loader import load_hf_model
+        from despina.engine.models.transformers.proof import (
             prove_model,  # transformers' model code takes seconds to import
         )
-        from despina.engine.weights.hf_loader import load_hf_model
 
         turn()
         family = cast("HfFamily", family)

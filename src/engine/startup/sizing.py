@@ -9,12 +9,14 @@ from torch import nn
 from despina.engine.config.settings import Settings
 from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.layers.decoder import Decoder
-from despina.engine.layers.hf_trace import state_shapes
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.spec import Shard
 from despina.engine.models.family import Family
-from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.media_family import MediaFamily
+from despina.engine.models.transformers.family import HfFamily
+from despina.engine.models.transformers.loader import empty_hf_model
+from despina.engine.models.transformers.sharding import splits_heads
+from despina.engine.models.transformers.trace import state_shapes
 from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.quantization.schemes import Quantization, Scheme
@@ -22,8 +24,6 @@ from despina.engine.request import Prompt
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.startup.loading import DEFAULT_TOKEN_BUDGET
 from despina.engine.startup.memory import MAX_CONTEXT_BYTES, GpuProfile
-from despina.engine.weights.hf_loader import empty_hf_model
-from despina.engine.weights.hf_sharding import splits_heads
 from despina.engine.weights.loader import build_model
 
 _DTYPE = torch.bfloat16

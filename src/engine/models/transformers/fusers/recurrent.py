@@ -10,7 +10,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from despina.engine.layers.hf_hooks import hook_functions
+from despina.engine.models.transformers.compat import hook_functions
 from despina.errors import LoadError
 
 

@@ -17,8 +17,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
-from despina.engine.layers.hf_experts import expert_matrices, fusable_experts
-from despina.engine.layers.hf_waits import ignoring_waits
+from despina.engine.models.transformers.fusers.experts import expert_matrices, fusable_experts
+from despina.engine.models.transformers.waits import ignoring_waits
 from despina.engine.ops.quantized_weight import QuantizedWeight, quantize
 from despina.engine.ops.slow_paths import report_unquantized
 from despina.engine.quantization.schemes import Scheme, scheme_at_load

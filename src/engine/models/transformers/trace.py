@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from despina.engine.layers.hf_hooks import using_ops
-from despina.engine.layers.hf_rotary import TracedRotation, fusable_rotary_size
-from despina.engine.layers.hf_waits import Wait, ignoring_waits, noting_waits
 from despina.engine.layers.spec import AttentionLayer, AttentionSpec
+from despina.engine.models.transformers.compat import using_ops
+from despina.engine.models.transformers.fusers.rotary import TracedRotation, fusable_rotary_size
+from despina.engine.models.transformers.waits import Wait, ignoring_waits, noting_waits
 from despina.engine.ops.interface import StateShape
 from despina.errors import LoadError
 

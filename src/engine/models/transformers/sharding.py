@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from despina.engine.layers.hf_trace import replacing_forward
 from despina.engine.layers.linear import (
     ColumnParallelLinear,
     Linear,
@@ -20,6 +19,7 @@ from despina.engine.layers.linear import (
     VocabParallelEmbedding,
 )
 from despina.engine.layers.spec import Shard
+from despina.engine.models.transformers.trace import replacing_forward
 from despina.engine.ops.slow_paths import report_slow_path
 from despina.engine.quantization.method import load_codes
 

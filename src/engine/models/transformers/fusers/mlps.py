@@ -8,9 +8,9 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from despina.engine.layers.hf_trace import replacing_forward
 from despina.engine.layers.linear import Linear, packed_product
 from despina.engine.layers.transformer import MlpForm
+from despina.engine.models.transformers.trace import replacing_forward
 from despina.engine.ops import reference
 from despina.engine.ops.interface import Activation, Ops
 from despina.engine.ops.slow_paths import report_slow_path

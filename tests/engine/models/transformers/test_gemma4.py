@@ -3,7 +3,7 @@
 import pytest
 
 from despina import Engine, InvalidRequest
-from despina.engine.models.gemma4 import Gemma4
+from despina.engine.models.transformers.gemma4 import Gemma4
 from tests.support.cases import CLIPS, GEMMA4_AUDIO_CASES, SCALES, SQUARE
 from tests.support.harness import SMALL, Harness
 

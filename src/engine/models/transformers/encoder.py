@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from despina.engine.layers.hf_trace import replacing_forward, set_attention
 from despina.engine.layers.tower import Encoder, Inputs, Layers, TowerLayout
+from despina.engine.models.transformers.trace import replacing_forward, set_attention
 
 _MANY_ROWS = 1 << 15  # so that each item is encoded alone: their inputs need not concatenate
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from despina.engine.layers.hf_experts import expert_matrices, fusable_experts
+from despina.engine.models.transformers.fusers.experts import expert_matrices, fusable_experts
+from despina.engine.models.transformers.quantized_loading import attach
 from despina.engine.ops.quantized_weight import MIN_GROUP, QuantizedWeight
 from despina.engine.quantization.random_codes import random_weight
 from despina.engine.quantization.schemes import Quantization, Scheme
-from despina.engine.weights.hf_quantized import attach
 
 _HOST = torch.device("cpu")
 

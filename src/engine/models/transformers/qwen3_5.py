@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from despina.engine.layers.hf_decoder import HfSpec
-from despina.engine.models.hf_family import HfFamily
 from despina.engine.models.qwen3_vl import QWEN3_TOWER_RENAMES, Qwen3VL
+from despina.engine.models.transformers.decoder import HfSpec
+from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.unread_keys import check_own_towers
 
 

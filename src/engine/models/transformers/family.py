@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 import transformers
 from transformers.models.auto import modeling_auto
 
-from despina.engine.layers.hf_decoder import HfSpec
 from despina.engine.layers.spec import AttentionLayer, AttentionSpec, yarn_positions
 from despina.engine.models.family import Family
+from despina.engine.models.transformers.decoder import HfSpec
 from despina.errors import LoadError
 
 _WITH_HEADS = ("IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM")

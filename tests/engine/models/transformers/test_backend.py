@@ -14,10 +14,11 @@ from despina import Engine, LoadError
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.executor.core import load_engine_core
-from despina.engine.layers import hf_decoder
 from despina.engine.models.registry import load_family
+from despina.engine.models.transformers import decoder as hf_decoder
+from despina.engine.models.transformers import proof
 from despina.engine.ops import selection
-from despina.engine.startup import capture, proof
+from despina.engine.startup import capture
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import TEXT_CASES
 from tests.support.checkpoints import TOWER, edited_copy, randomise

@@ -3,7 +3,7 @@
 import pytest
 
 from despina import Engine, InvalidRequest, LoadError
-from despina.engine.models.hf_media import HfMediaFamily
+from despina.engine.models.transformers.media import HfMediaFamily
 from tests.support.cases import CLIPS, NO_IMAGE, SCALES, SHAPES, SQUARE, TALL, WIDE
 from tests.support.harness import SMALL, Harness
 from tests.support.hf_media_models import VISION_MODELS

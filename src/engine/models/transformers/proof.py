@@ -6,14 +6,14 @@ from torch import Tensor
 
 from despina.engine.config.settings import Settings
 from despina.engine.kv_cache.pool import KVLayout
-from despina.engine.models.hf_family import HfFamily
-from despina.engine.models.hf_media import HfMediaFamily
 from despina.engine.models.media_family import served_media
+from despina.engine.models.transformers.family import HfFamily
+from despina.engine.models.transformers.loader import PROOF_LENGTH, HfModel
+from despina.engine.models.transformers.media import HfMediaFamily
 from despina.engine.ops.quantized_weight import FP8
 from despina.engine.request import MediaItem, Prompt, Request
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import Admission, SchedulerOutput
-from despina.engine.weights.hf_loader import PROOF_LENGTH, HfModel
 from despina.errors import DespinaError, LoadError, describe
 
 # (request, start, end): two prompts in one step, a prompt's second chunk beside a decode, and two decodes.

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from despina.engine.config.settings import Modality
-from despina.engine.layers.hf_decoder import HfSpec
-from despina.engine.models.hf_media import HfAudioFamily, HfVisionFamily
 from despina.engine.models.media_family import MediaFamily, PlacedMedia
+from despina.engine.models.transformers.decoder import HfSpec
+from despina.engine.models.transformers.media import HfAudioFamily, HfVisionFamily
 from despina.engine.request import Prompt, Span
 
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.models.llama import modeling_llama
 
-from despina.engine.layers import hf_mlps
-from despina.engine.layers.hf_rotary import TracedRotation, fusable_rotary_size
+from despina.engine.models.transformers.fusers import mlps as hf_mlps
+from despina.engine.models.transformers.fusers.rotary import TracedRotation, fusable_rotary_size
 from despina.engine.ops import reference
 from despina.engine.ops.cpu import native
 from despina.engine.ops.interface import Activation

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from despina.engine.layers.hf_hooks import hook_functions
+from despina.engine.models.transformers.compat import hook_functions
 from despina.engine.ops import reference
 from despina.engine.ops.slow_paths import note_fast_path, report_slow_path
 from despina.errors import LoadError

@@ -11,12 +11,12 @@ from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
 from despina.engine.layers.decoder import Obstacle, PagedDecoder
-from despina.engine.layers.hf_hooks import using_ops
-from despina.engine.layers.hf_rotary import as_cos_sin
-from despina.engine.layers.hf_trace import Trace, embedding_as, replacing_forward, set_attention
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.spec import AttentionLayer, ModelSpec
 from despina.engine.layers.transformer import LayerCache, StepInputs, scaled
+from despina.engine.models.transformers.compat import using_ops
+from despina.engine.models.transformers.fusers.rotary import as_cos_sin
+from despina.engine.models.transformers.trace import Trace, embedding_as, replacing_forward, set_attention
 from despina.engine.ops.interface import Gate, NormStyle, Ops, OpShapes, PagedState
 
 _PAGED = "despina"  # it has no mask function, so transformers builds no mask

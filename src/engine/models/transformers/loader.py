@@ -12,33 +12,37 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from despina.engine.layers.hf_decoder import HfDecoder, HfSpec, traced_spec
-from despina.engine.layers.hf_encoder import HfEncoder
-from despina.engine.layers.hf_experts import fusable_experts, fuse_experts, report_unfused_experts
-from despina.engine.layers.hf_mlps import fuse_mlps
-from despina.engine.layers.hf_norms import fuse_norms
-from despina.engine.layers.hf_recurrent import hook_recurrent_ops
-from despina.engine.layers.hf_rotary import hook_rotary, report_rotary
-from despina.engine.layers.hf_trace import Trace, set_attention, trace_model
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.spec import ModelSpec, Shard
 from despina.engine.layers.tower import Encoder
-from despina.engine.models.hf_family import HfFamily
-from despina.engine.models.hf_media import HfMediaFamily
 from despina.engine.models.media_family import MediaFamily
-from despina.engine.ops.interface import Ops
-from despina.engine.ops.reference import REFERENCE_OPS
-from despina.engine.ops.slow_paths import note_fast_path
-from despina.engine.weights.files import WeightFiles
-from despina.engine.weights.hf_quantized import attach, quantize_at_load, with_stand_ins
-from despina.engine.weights.hf_random import fill_at_random
-from despina.engine.weights.hf_sharding import (
+from despina.engine.models.transformers.decoder import HfDecoder, HfSpec, traced_spec
+from despina.engine.models.transformers.encoder import HfEncoder
+from despina.engine.models.transformers.family import HfFamily
+from despina.engine.models.transformers.fusers.experts import (
+    fusable_experts,
+    fuse_experts,
+    report_unfused_experts,
+)
+from despina.engine.models.transformers.fusers.mlps import fuse_mlps
+from despina.engine.models.transformers.fusers.norms import fuse_norms
+from despina.engine.models.transformers.fusers.recurrent import hook_recurrent_ops
+from despina.engine.models.transformers.fusers.rotary import hook_rotary, report_rotary
+from despina.engine.models.transformers.media import HfMediaFamily
+from despina.engine.models.transformers.quantized_loading import attach, quantize_at_load, with_stand_ins
+from despina.engine.models.transformers.random_weights import fill_at_random
+from despina.engine.models.transformers.sharding import (
     kept_on_host,
     path_of,
     report_whole_blocks,
     sharding_plan,
     swap_linear,
 )
+from despina.engine.models.transformers.trace import Trace, set_attention, trace_model
+from despina.engine.ops.interface import Ops
+from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.ops.slow_paths import note_fast_path
+from despina.engine.weights.files import WeightFiles
 from despina.engine.weights.loader import Model, building_on, empty_encoder, fill_weights, format_names
 from despina.errors import LoadError, describe
 
