@@ -19,7 +19,7 @@ from tests.support.web import Web
 ENDLESS = {"max_tokens": 90_000, "ignore_eos": True}
 # Both processes run this. It breaks the processor on tall images, and the encoder on wide ones.
 SABOTAGE = """
-from despina.engine.models import idefics3
+from despina.engine.models.native import idefics3
 
 process, forward = idefics3.Idefics3.process, idefics3.SiglipEncoder.forward
 idefics3.Idefics3.process = lambda self, image, options: (

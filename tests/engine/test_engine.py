@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from despina import DespinaError, Engine, EngineError, InvalidRequest, LoadError
-from despina.engine.models import idefics3
+from despina.engine.models.native import idefics3
 from despina.engine.runner.model_runner import ModelRunner
 from tests.support.cases import CASES, SQUARE, WIDE
 from tests.support.checkpoints import edited_copy

@@ -23,10 +23,10 @@ from safetensors.torch import save_file
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.inputs.input_processor import prompt_builder
+from despina.engine.models.native.loader import load_model
 from despina.engine.models.registry import load_family
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.system.lifetime import freeze_gc
-from despina.engine.weights.loader import load_model
 from tests.support.cases import CASES, MIXER_CASES
 from tests.support.checkpoints import save_checkpoint
 from tests.support.harness import SMALL, Harness

@@ -14,7 +14,7 @@ from despina.engine.frontend.request_state import RequestState
 from despina.engine.frontend.segments import SegmentWriter
 from despina.engine.frontend.window_decoding import Attempt, TimedTokens
 from despina.engine.inputs.speech_window import SpeechWindow
-from despina.engine.models.whisper import prompt_from
+from despina.engine.models.native.whisper import prompt_from
 from despina.engine.request import LogitsProcessors, NewToken, PromptResult, RankedToken, Request, Sampling
 
 _TEMPERATURE_STEP = 0.2  # for each retry, up to 1

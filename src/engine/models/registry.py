@@ -19,31 +19,31 @@ logger = logging.getLogger(__name__)
 
 # Imported on use: a family pulls in its part of transformers.
 FAMILIES = {
-    "FuyuForCausalLM": "fuyu.Fuyu",
-    "Gemma2ForCausalLM": "gemma.Gemma",
-    "Gemma3ForCausalLM": "gemma3.Gemma3Text",
-    "Gemma3ForConditionalGeneration": "gemma3.Gemma3",
-    "GemmaForCausalLM": "gemma.Gemma",
-    "Glm4MoeForCausalLM": "moe.Glm4Moe",
-    "Idefics3ForConditionalGeneration": "idefics3.Idefics3",
-    "LlamaForCausalLM": "llama.Llama",
-    "LlavaForConditionalGeneration": "llava.Llava",
-    "MistralForCausalLM": "llama.Llama",
-    "MixtralForCausalLM": "moe.Mixtral",
-    "MllamaForConditionalGeneration": "mllama.Mllama",
-    "OPTForCausalLM": "opt.Opt",
-    "PaliGemmaForConditionalGeneration": "paligemma.PaliGemma",
-    "PersimmonForCausalLM": "persimmon.Persimmon",
-    "Qwen2AudioForConditionalGeneration": "qwen2_audio.Qwen2Audio",
-    "Qwen2ForCausalLM": "llama.Llama",
-    "Qwen2VLForConditionalGeneration": "qwen2_vl.Qwen2VL",
-    "Qwen2_5_VLForConditionalGeneration": "qwen2_5_vl.Qwen25VL",
-    "Qwen3ForCausalLM": "llama.Llama",
-    "Qwen3MoeForCausalLM": "moe.Qwen3Moe",
-    "Qwen3VLForConditionalGeneration": "qwen3_vl.Qwen3VL",
-    "Qwen3VLMoeForConditionalGeneration": "qwen3_vl.Qwen3VL",
-    "SmolVLMForConditionalGeneration": "idefics3.Idefics3",
-    "WhisperForConditionalGeneration": "whisper.Whisper",
+    "FuyuForCausalLM": "native.fuyu.Fuyu",
+    "Gemma2ForCausalLM": "native.gemma.Gemma",
+    "Gemma3ForCausalLM": "native.gemma3.Gemma3Text",
+    "Gemma3ForConditionalGeneration": "native.gemma3.Gemma3",
+    "GemmaForCausalLM": "native.gemma.Gemma",
+    "Glm4MoeForCausalLM": "native.moe.Glm4Moe",
+    "Idefics3ForConditionalGeneration": "native.idefics3.Idefics3",
+    "LlamaForCausalLM": "native.llama.Llama",
+    "LlavaForConditionalGeneration": "native.llava.Llava",
+    "MistralForCausalLM": "native.llama.Llama",
+    "MixtralForCausalLM": "native.moe.Mixtral",
+    "MllamaForConditionalGeneration": "native.mllama.Mllama",
+    "OPTForCausalLM": "native.opt.Opt",
+    "PaliGemmaForConditionalGeneration": "native.paligemma.PaliGemma",
+    "PersimmonForCausalLM": "native.persimmon.Persimmon",
+    "Qwen2AudioForConditionalGeneration": "native.qwen2_audio.Qwen2Audio",
+    "Qwen2ForCausalLM": "native.llama.Llama",
+    "Qwen2VLForConditionalGeneration": "native.qwen2_vl.Qwen2VL",
+    "Qwen2_5_VLForConditionalGeneration": "native.qwen2_5_vl.Qwen25VL",
+    "Qwen3ForCausalLM": "native.llama.Llama",
+    "Qwen3MoeForCausalLM": "native.moe.Qwen3Moe",
+    "Qwen3VLForConditionalGeneration": "native.qwen3_vl.Qwen3VL",
+    "Qwen3VLMoeForConditionalGeneration": "native.qwen3_vl.Qwen3VL",
+    "SmolVLMForConditionalGeneration": "native.idefics3.Idefics3",
+    "WhisperForConditionalGeneration": "native.whisper.Whisper",
 }
 # Models in transformers' code whose media do more than replace placeholder tokens.
 _HF_FAMILIES = {
@@ -70,8 +70,8 @@ def _own_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: st
             f"try `model_impl` auto. Our families: {', '.join(FAMILIES)}"
         )
     path = FAMILIES[architecture]
-    if path == "llava.Llava" and config.get("vision_config", {}).get("model_type") == "pixtral":
-        path = "pixtral.Pixtral"  # it has no architecture name of its own
+    if path == "native.llava.Llava" and config.get("vision_config", {}).get("model_type") == "pixtral":
+        path = "native.pixtral.Pixtral"  # it has no architecture name of its own
     family = _imported(path)(checkpoint)
     check_uniform_layers(family.config)
     spec = cast(DecoderSpec, family.decoder_spec())  # which refuses the variants that the family lacks
@@ -115,7 +115,7 @@ def load_family(checkpoint: Checkpoint) -> Family:
     """Return our own family for `checkpoint`, or else the one that runs it in transformers' code."""
     refuse_other_embedders(checkpoint)
     if checkpoint.is_mistral_format and checkpoint.model_impl != "transformers":
-        return _imported("pixtral_mistral_format.MistralFormatPixtral")(checkpoint)
+        return _imported("native.pixtral_mistral_format.MistralFormatPixtral")(checkpoint)
     config = checkpoint.read_config()
     read_quantization(checkpoint)  # so that a format which we lack is the cause that is named
     architecture = (config.get("architectures") or [None])[0]

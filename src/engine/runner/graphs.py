@@ -13,13 +13,13 @@ from tqdm import tqdm
 
 from despina.engine.kv_cache.pool import KVPool
 from despina.engine.layers.transformer import StepInputs
+from despina.engine.models.native.loader import Model
 from despina.engine.ops.interface import AttentionPlan, AttentionPlanner, Recorder, Replay
 from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.layout import StepArrays, StepBounds, StepLayout, active_groups, step_inputs
 from despina.engine.runner.lora_manager import LoRAManager
 from despina.engine.runner.shift import Shift
 from despina.engine.runner.transfer import Transfer
-from despina.engine.weights.loader import Model
 
 # Past the largest, the kernels take far longer than their launches. A CPU's kernels skip the padding.
 _SIZES = {"cuda": (1, 2, 4, *range(8, 128, 8), *range(128, 513, 32)), "cpu": (1, 4, 16, 32, 64)}

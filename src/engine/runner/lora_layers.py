@@ -22,8 +22,8 @@ from despina.engine.layers.lora import (
     Slots,
     on_host,
 )
+from despina.engine.models.native.loader import Model
 from despina.engine.runner.lora_targets import Targets, own_tensors
-from despina.engine.weights.loader import Model
 from despina.engine.weights.peft_files import Adapter
 
 

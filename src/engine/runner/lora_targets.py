@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.transformer import Norm
 from despina.engine.models.family import Family
-from despina.engine.weights.loader import Model, format_names
+from despina.engine.models.native.loader import Model, format_names
 from despina.engine.weights.peft_files import Adapter
 from despina.errors import LoadError
 

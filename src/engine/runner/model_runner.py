@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from despina.engine.kv_cache.pool import KVLayout, KVPool
+from despina.engine.models.native.loader import Model
 from despina.engine.ops.interface import Recorder
 from despina.engine.request import MediaItem
 from despina.engine.runner.device_tokens import DeviceTokens
@@ -28,7 +29,6 @@ from despina.engine.runner.step_result import StepResult
 from despina.engine.runner.tentative_proposals import TentativeProposals
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import Chunk, ModelRunnerOutput, SchedulerOutput
-from despina.engine.weights.loader import Model
 from despina.errors import DespinaError
 
 

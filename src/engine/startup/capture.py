@@ -2,13 +2,13 @@
 
 from despina.engine.layers.decoder import Obstacle
 from despina.engine.layers.experts import FusedExperts
+from despina.engine.models.native.loader import Model
 from despina.engine.ops import reference
 from despina.engine.ops.selection import report_fallback
 from despina.engine.ops.slow_paths import note_fast_path, report_slow_path
 from despina.engine.parallel.group import all_reduce_min
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.runner.recorder import cuda_recorder
-from despina.engine.weights.loader import Model
 from despina.errors import LoadError
 
 _WITHOUT_GRAPHS = "every step launches its kernels one by one"

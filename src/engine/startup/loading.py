@@ -21,6 +21,8 @@ from despina.engine.layers.spec import ModelSpec, Shard
 from despina.engine.layers.tower import BLOCK_SIZE
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, served_media
+from despina.engine.models.native.loader import Model, load_model, random_model
+from despina.engine.models.weight_files import WeightFiles
 from despina.engine.ops.interface import Ops
 from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.selection import cpu_kernels, select_ops
@@ -40,8 +42,6 @@ from despina.engine.startup.memory import (
 )
 from despina.engine.startup.reports import report_fusions, report_other_ranks, report_tower
 from despina.engine.startup.warm_up import warm_up
-from despina.engine.weights.files import WeightFiles
-from despina.engine.weights.loader import Model, load_model, random_model
 from despina.errors import LoadError
 
 if TYPE_CHECKING:

@@ -9,12 +9,12 @@ from despina.engine.config.settings import Settings
 from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, PlacedMedia, served_media
+from despina.engine.models.native.loader import Model
 from despina.engine.request import Prompt, Sampling
 from despina.engine.runner.encoder_cache import ENCODER_CACHE_BYTES
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import SchedulerOutput
 from despina.engine.startup.warm_up import admit_to_block_zero
-from despina.engine.weights.loader import Model
 from despina.errors import LoadError
 
 _CPU_POOL_BYTES = 4 << 30

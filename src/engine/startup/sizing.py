@@ -13,6 +13,7 @@ from despina.engine.layers.linear import Linear
 from despina.engine.layers.spec import Shard
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
+from despina.engine.models.native.loader import build_model
 from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.transformers.loader import empty_hf_model
 from despina.engine.models.transformers.sharding import splits_heads
@@ -24,7 +25,6 @@ from despina.engine.request import Prompt
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.startup.loading import DEFAULT_TOKEN_BUDGET
 from despina.engine.startup.memory import MAX_CONTEXT_BYTES, GpuProfile
-from despina.engine.weights.loader import build_model
 
 _DTYPE = torch.bfloat16
 _LOGIT_COPIES = 6  # that the costliest sampling holds at once

@@ -14,7 +14,9 @@ from despina.engine.config.speculative import SpeculativeConfig
 from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.layers.mtp import MtpDecoder
 from despina.engine.models.family import Family
+from despina.engine.models.native.loader import Model
 from despina.engine.models.registry import load_family
+from despina.engine.models.weight_files import WeightFiles
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import SchedulerOutput
@@ -29,8 +31,6 @@ from despina.engine.startup.capture import set_up_graphs
 from despina.engine.startup.loading import load_weights, max_speculative_rows
 from despina.engine.startup.reports import report_fusions
 from despina.engine.startup.warm_up import warm_up
-from despina.engine.weights.files import WeightFiles
-from despina.engine.weights.loader import Model
 from despina.errors import LoadError
 
 logger = logging.getLogger(__name__)

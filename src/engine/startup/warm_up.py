@@ -6,10 +6,10 @@ from despina.engine.config.settings import Settings
 from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import PlacedMedia, served_media
+from despina.engine.models.native.loader import Model
 from despina.engine.request import Prompt, Request, Sampling
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import Admission, SchedulerOutput
-from despina.engine.weights.loader import Model
 from despina.errors import LoadError
 
 _PROMPT_LENGTH = 40

@@ -12,7 +12,7 @@ from despina import Engine, InvalidRequest, LoadError
 from despina.engine.inputs.chat_messages import Attachment, read_messages
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.models import idefics3
+from despina.engine.models.native import idefics3
 from despina.engine.scheduler.scheduler import Scheduler
 from tests.engine.inputs.test_prompt import IMAGE, UNTILED, new_builder
 from tests.support.cases import CLIPS, SQUARE, TALL, WIDE

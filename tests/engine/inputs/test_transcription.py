@@ -8,7 +8,7 @@ import pytest
 from despina import DespinaError, Engine, EngineError, InvalidRequest
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.models import whisper
+from despina.engine.models.native import whisper
 from tests.engine.inputs.test_prompt import new_builder
 from tests.support.cases import CLIPS, SQUARE
 from tests.support.checkpoints import edited_copy

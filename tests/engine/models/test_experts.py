@@ -8,8 +8,8 @@ from despina import LoadError
 from despina.engine.layers import experts
 from despina.engine.layers.experts import FusedExperts
 from despina.engine.layers.spec import Shard
+from despina.engine.models.native.loader import load_model
 from despina.engine.ops.reference import REFERENCE_OPS
-from despina.engine.weights.loader import load_model
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import MIXER_CASES, TEXT_CASES
 from tests.support.checkpoints import edited_copy

@@ -15,12 +15,12 @@ from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import GenerationDefaults, SamplingParams
 from despina.engine.layers.experts import FusedExperts
 from despina.engine.layers.spec import Shard
+from despina.engine.models.native.loader import build_model, fill_weights
 from despina.engine.models.registry import load_family
 from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.transformers.loader import _encoder, _read, _take_tower, empty_hf_model
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.startup.sizing import Sizing
-from despina.engine.weights.loader import build_model, fill_weights
 from tests.support.checkpoints import save_checkpoint
 from tests.support.published import PUBLISHED
 

@@ -11,13 +11,13 @@ import transformers as hf
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings, read_model_json
 from despina.engine.kv_cache.pool import KVLayout
+from despina.engine.models.native.loader import build_model, fill_weights
 from despina.engine.models.registry import load_family
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.request import Prompt, Request
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import ModelRunnerOutput
 from despina.engine.scheduler.scheduler import Scheduler
-from despina.engine.weights.loader import build_model, fill_weights
 from tests.support.media import ROOT
 from tests.support.mistral_format import mistral_weights, write_params
 

@@ -12,12 +12,12 @@ from despina.engine.executor.core import load_engine_core
 from despina.engine.layers.decoder import Decoder
 from despina.engine.layers.linear import Linear, LinearMethod, RowParallelLinear, WeightSlot
 from despina.engine.layers.spec import Shard
+from despina.engine.models.native.loader import load_model
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.parallel import rank_runner
 from despina.engine.parallel.wire import decode_step, encode_step
 from despina.engine.request import Request
 from despina.engine.scheduler.output import Admission, Premise, SchedulerOutput
-from despina.engine.weights.loader import load_model
 from tests.support.cases import CASES
 from tests.support.harness import Harness
 

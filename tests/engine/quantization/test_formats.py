@@ -12,11 +12,11 @@ from despina import Engine, LoadError
 from despina.engine.layers.experts import FusedExperts
 from despina.engine.layers.linear import PackedLinearMethod
 from despina.engine.layers.spec import Shard
+from despina.engine.models.native.loader import load_model
+from despina.engine.models.weight_files import WeightFiles
 from despina.engine.ops.quantized_weight import QuantizedWeight
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.quantization.schemes import Quantization
-from despina.engine.weights.files import WeightFiles
-from despina.engine.weights.loader import load_model
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import TEXT_CASES
 from tests.support.checkpoints import edited_copy

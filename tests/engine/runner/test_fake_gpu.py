@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.gpu.shapes import write_checkpoint
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
+from despina.engine.models.native.loader import build_model
 from despina.engine.models.registry import load_family
 from despina.engine.ops.cuda import attention_plan, hopper_attention, quantized, tiling
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
@@ -33,7 +34,6 @@ from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.engine.startup import loading
-from despina.engine.weights.loader import build_model
 from tests.support.cases import CASES, MIXER_CASES
 from tests.support.harness import Harness
 from tests.support.kernels import EXPERT_KERNELS, KERNELS

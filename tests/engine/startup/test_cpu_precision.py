@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from despina import Engine
+from despina.engine.models.native.loader import load_model
 from despina.engine.ops import quantized_check
 from despina.engine.ops.cpu import native
 from despina.engine.startup.device import choose_dtype
-from despina.engine.weights.loader import load_model
 from tests.support.cases import CASES, MIXER_CASES
 from tests.support.harness import SMALL, Harness
 from tests.support.oracle import logprob_errors

@@ -17,6 +17,7 @@ from despina.engine.models.registry import load_family
 from despina.engine.models.transformers import quantized_loading as hf_quantized
 from despina.engine.models.transformers.sharding import report_whole_blocks, sharding_plan
 from despina.engine.models.transformers.waits import ignoring_waits, noting_waits
+from despina.engine.models.weight_files import WeightFiles
 from despina.engine.ops import quantized_check, selection, slow_paths
 from despina.engine.ops.quantized_weight import QuantizedWeight, quantize
 from despina.engine.quantization.schemes import HEAD_SCHEME
@@ -24,7 +25,6 @@ from despina.engine.runner import encoder_runner, graphs
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.startup import loading, reports
 from despina.engine.startup.device import open_device
-from despina.engine.weights.files import WeightFiles
 from tests.support.emulated_gpu import emulated_gpu
 from tests.support.harness import SMALL
 from tests.support.sweep_models import save_tiny_model, tiny_model

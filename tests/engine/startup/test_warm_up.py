@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from despina.engine.layers.tower import BLOCK_SIZE
+from despina.engine.models.native.loader import random_model
 from despina.engine.ops.cuda import hopper_attention
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.self_test import SELF_TESTS, run_self_test
 from despina.engine.request import Sampling
 from despina.engine.startup.warm_up import warm_up
-from despina.engine.weights.loader import random_model
 from tests.support.cases import CASES
 from tests.support.harness import Harness
 from tests.support.kernels import KERNELS

@@ -16,6 +16,7 @@ from despina.engine.layers.linear import Linear
 from despina.engine.layers.spec import ModelSpec, Shard
 from despina.engine.layers.tower import Encoder
 from despina.engine.models.media_family import MediaFamily
+from despina.engine.models.native.loader import Model, building_on, empty_encoder, fill_weights, format_names
 from despina.engine.models.transformers.decoder import HfDecoder, HfSpec, traced_spec
 from despina.engine.models.transformers.encoder import HfEncoder
 from despina.engine.models.transformers.family import HfFamily
@@ -39,11 +40,10 @@ from despina.engine.models.transformers.sharding import (
     swap_linear,
 )
 from despina.engine.models.transformers.trace import Trace, set_attention, trace_model
+from despina.engine.models.weight_files import WeightFiles
 from despina.engine.ops.interface import Ops
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.ops.slow_paths import note_fast_path
-from despina.engine.weights.files import WeightFiles
-from despina.engine.weights.loader import Model, building_on, empty_encoder, fill_weights, format_names
 from despina.errors import LoadError, describe
 
 logger = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from despina.engine.layers.linear import empty_parameter
 from despina.engine.layers.spec import DecoderSpec, require_model_type
 from despina.engine.layers.tower import Encoder, Layers
 from despina.engine.layers.transformer import AttentionInputs
-from despina.engine.models.llama import llama_spec
 from despina.engine.models.media_family import VisionFamily
-from despina.engine.models.siglip import VIT_RENAMES, VitEncoder, vit_spec
+from despina.engine.models.native.llama import llama_spec
+from despina.engine.models.native.siglip import VIT_RENAMES, VitEncoder, vit_spec
 from despina.engine.ops.interface import Ops
 
 

@@ -26,12 +26,12 @@ from despina.engine.layers.spec import DecoderSpec, Shard
 from despina.engine.layers.tower import Encoder, Tower
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
+from despina.engine.models.weight_files import WeightFiles
 from despina.engine.ops.interface import Ops
 from despina.engine.ops.quantized_weight import quantize
 from despina.engine.ops.slow_paths import report_unquantized
 from despina.engine.quantization.method import Matrix, QuantizedMethod, product_of
 from despina.engine.quantization.schemes import HEAD_SCHEME, Quantization, Scheme, scheme_at_load
-from despina.engine.weights.files import WeightFiles
 from despina.errors import LoadError
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,6 @@ from PIL import Image
 
 from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.spec import DecoderSpec
-from despina.engine.models.llama import llama_spec
 from despina.engine.models.media_family import (
     FRAME_OPTIONS,
     LongestEdge,
@@ -17,7 +16,8 @@ from despina.engine.models.media_family import (
     ProcessedMedia,
     VisionFamily,
 )
-from despina.engine.models.siglip import VIT_RENAMES, SiglipEncoder, vit_spec
+from despina.engine.models.native.llama import llama_spec
+from despina.engine.models.native.siglip import VIT_RENAMES, SiglipEncoder, vit_spec
 from despina.engine.models.video import VideoInput
 from despina.engine.ops.interface import Ops
 

@@ -106,7 +106,7 @@ import psutil, torch
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.models.registry import load_family
 from despina.engine.ops.cpu.portable import PORTABLE_OPS
-from despina.engine.weights.loader import load_model
+from despina.engine.models.native.loader import load_model
 from despina.engine.config.settings import Settings
 family = load_family(Checkpoint.open(Settings(model={SMOLLM2!r})))
 before = psutil.Process().memory_info().rss

@@ -9,10 +9,15 @@ from torch import Tensor
 
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import tower_spec
-from despina.engine.models.moe import moe_spec, qwen3_experts, split_experts
-from despina.engine.models.qwen2_vl import Qwen2VL
-from despina.engine.models.qwen_tower import QWEN_TOWER_RENAMES, Qwen3Encoder, deepstack_layers, qwen_rotary
-from despina.engine.models.qwen_video import Qwen3Video
+from despina.engine.models.native.moe import moe_spec, qwen3_experts, split_experts
+from despina.engine.models.native.qwen2_vl import Qwen2VL
+from despina.engine.models.native.qwen_tower import (
+    QWEN_TOWER_RENAMES,
+    Qwen3Encoder,
+    deepstack_layers,
+    qwen_rotary,
+)
+from despina.engine.models.native.qwen_video import Qwen3Video
 from despina.engine.ops.interface import NormStyle, Ops
 
 QWEN3_TOWER_RENAMES = (

@@ -14,7 +14,7 @@ from transformers import (
     PixtralVisionConfig,
 )
 
-from despina.engine.models.pixtral import TOWER_RENAMES, Pixtral
+from despina.engine.models.native.pixtral import TOWER_RENAMES, Pixtral
 from despina.engine.tokenization.tekken import load_tekken
 from despina.errors import LoadError
 

@@ -5,7 +5,7 @@ import transformers
 import transformers as hf
 
 from despina.engine.layers.pixels import pixel_table
-from despina.engine.models.siglip import SiglipEncoder
+from despina.engine.models.native.siglip import SiglipEncoder
 from despina.engine.ops.reference import REFERENCE_OPS
 from tests.support.checkpoints import DECODER, TOWER
 

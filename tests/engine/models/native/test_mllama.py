@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from despina import Engine, EngineError, InvalidRequest
 from despina.engine.layers.decoder import Decoder
-from despina.engine.models import mllama
+from despina.engine.models.native import mllama
 from despina.engine.request import Request
 from tests.support.cases import CASES, NO_IMAGE, SQUARE, TALL, WIDE
 from tests.support.harness import SMALL, Harness

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import tower_spec
-from despina.engine.models.qwen2_vl import Qwen2VL
-from despina.engine.models.qwen_tower import qwen_rotary
+from despina.engine.models.native.qwen2_vl import Qwen2VL
+from despina.engine.models.native.qwen_tower import qwen_rotary
 from despina.engine.ops.interface import NormStyle
 
 # The published MLP is 3,420 wide, and cuBLAS has its fast kernels only for aligned rows. Zeros pad it.
