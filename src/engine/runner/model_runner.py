@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from despina.engine.kv_cache.pool import KVLayout, KVPool
+from despina.engine.lora.manager import LoRAManager
 from despina.engine.models.native.loader import Model
 from despina.engine.ops.interface import Recorder
 from despina.engine.request import MediaItem
@@ -17,7 +18,6 @@ from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.encoder_cache import EncoderCache
 from despina.engine.runner.graphs import DecoderGraphs
 from despina.engine.runner.layout import StepLayout, active_groups, step_inputs
-from despina.engine.runner.lora_manager import LoRAManager
 from despina.engine.runner.media_inputs import insert_media, store_cross_keys
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.row_adapters import RowAdapters

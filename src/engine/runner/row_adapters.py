@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from despina.engine.layers.decoder import PagedDecoder
+from despina.engine.lora.manager import LoRAManager
 from despina.engine.ops.interface import Upload
-from despina.engine.runner.lora_manager import LoRAManager
 from despina.engine.runner.request_table import RequestTable
 
 

@@ -19,6 +19,7 @@ from despina.engine.config.settings import Settings
 from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.layers.spec import ModelSpec, Shard
 from despina.engine.layers.tower import BLOCK_SIZE
+from despina.engine.lora.manager import LoRAManager
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, served_media
 from despina.engine.models.native.loader import Model, load_model, random_model
@@ -28,7 +29,6 @@ from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.selection import cpu_kernels, select_ops
 from despina.engine.parallel.group import all_reduce_min
 from despina.engine.parallel.rank_runner import RankRunner
-from despina.engine.runner.lora_manager import LoRAManager
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.startup.capture import set_up_graphs

@@ -6,8 +6,8 @@ from torch import nn
 
 from despina.engine.layers.experts import FusedExperts
 from despina.engine.layers.linear import Linear, packed_product
-from despina.engine.layers.lora import LoRALinear
 from despina.engine.layers.transformer import MlpForm
+from despina.engine.lora.layers import LoRALinear
 from despina.engine.models.native.loader import Model
 from despina.engine.ops import reference
 from despina.engine.ops.selection import cpu_kernels, report_fallback

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from despina import Engine, InvalidRequest, LoadError
 from despina.backend.adapters import AdapterChanges
 from despina.engine.config.settings import parse_settings
-from despina.engine.runner.lora_manager import LoRAManager
+from despina.engine.lora.manager import LoRAManager
 from despina.engine.system import memory
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import CASES, TEXT_CASES

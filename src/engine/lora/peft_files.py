@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from despina.engine.layers.lora import LoRAWeights
-from despina.engine.weights.peft_config import AdapterConfig, read_config
-from despina.engine.weights.peft_names import AdapterNames
+from despina.engine.lora.layers import LoRAWeights
+from despina.engine.lora.peft_config import AdapterConfig, read_config
+from despina.engine.lora.peft_names import AdapterNames
 from despina.errors import LoadError, describe
 
 _PREFIX = "base_model.model."

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from despina.engine.layers.linear import Linear
-from despina.engine.layers.lora import (
+from despina.engine.lora.layers import (
     HostLoRALinear,
     LayerWithCopies,
     LinearChange,
@@ -22,9 +22,9 @@ from despina.engine.layers.lora import (
     Slots,
     on_host,
 )
+from despina.engine.lora.peft_files import Adapter
+from despina.engine.lora.targets import Targets, own_tensors
 from despina.engine.models.native.loader import Model
-from despina.engine.runner.lora_targets import Targets, own_tensors
-from despina.engine.weights.peft_files import Adapter
 
 
 def rows_of(matrix: Tensor, rows: slice) -> Tensor:

@@ -11,8 +11,8 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from despina import LoadError
-from despina.engine.layers.lora import LoRALinear
-from despina.engine.weights.peft_config import read_config
+from despina.engine.lora.layers import LoRALinear
+from despina.engine.lora.peft_config import read_config
 from tests.support.adapters import adapted_oracle, save_adapter
 from tests.support.cases import CASES, MIXER_CASES, NO_IMAGE, SCALES, TEXT_CASES
 from tests.support.harness import Harness, run_prompts

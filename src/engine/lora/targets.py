@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.transformer import Norm
+from despina.engine.lora.peft_files import Adapter
 from despina.engine.models.family import Family
 from despina.engine.models.native.loader import Model, format_names
-from despina.engine.weights.peft_files import Adapter
 from despina.errors import LoadError
 
 

@@ -1,0 +1,1 @@
+"""LoRA adapters: PEFT's files, and the layers that apply them."""

@@ -1,1 +1,0 @@
-"""Reads checkpoints and LoRA adapters."""
