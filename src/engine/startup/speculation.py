@@ -12,7 +12,6 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings, parse_settings
 from despina.engine.config.speculative import SpeculativeConfig
 from despina.engine.kv_cache.pool import KVLayout
-from despina.engine.layers.mtp import MtpDecoder
 from despina.engine.models.family import Family
 from despina.engine.models.native.loader import Model
 from despina.engine.models.registry import load_family
@@ -23,7 +22,8 @@ from despina.engine.scheduler.output import SchedulerOutput
 from despina.engine.spec_decode.device_lookup import DeviceLookup
 from despina.engine.spec_decode.draft_model import DraftModel
 from despina.engine.spec_decode.lookup import GrammarProposer, NgramProposer, PredictionProposer
-from despina.engine.spec_decode.mtp import MtpDrafter
+from despina.engine.spec_decode.mtp_drafter import MtpDrafter
+from despina.engine.spec_decode.mtp_layer import MtpDecoder
 from despina.engine.spec_decode.proposer import Drafter, Proposer
 from despina.engine.spec_decode.speculator import Speculator
 from despina.engine.spec_decode.step_cost import measure_step_cost
@@ -87,7 +87,9 @@ def _load_draft_model(
 
 
 def _load_mtp(target: Family, settings: Settings, device: torch.device) -> Draft:
-    from despina.engine.models.mtp import MtpFamily  # transformers' model code takes seconds to import
+    from despina.engine.spec_decode.mtp_family import (
+        MtpFamily,  # transformers' model code takes seconds to import
+    )
 
     family = MtpFamily(target)
     size, weights = family.config.hidden_size, dict[str, Any]()

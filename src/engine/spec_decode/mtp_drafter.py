@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from despina.engine.layers.mtp import MtpDecoder
 from despina.engine.runner.model_runner import Guesses, HiddenStates, ModelRunner
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import Chunk
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.draft_model import DraftModel
+from despina.engine.spec_decode.mtp_layer import MtpDecoder
 from despina.engine.spec_decode.step_cost import StepCost
 
 _MAX_UNREAD = 32  # hidden states of a request; these are read even if no draft is wanted, to free them
