@@ -18,8 +18,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from despina.engine.chat import messages as chat_messages
 from despina.engine.config import parsing, settings, vllm_settings
-from despina.engine.inputs import chat_messages, sampling_params
+from despina.engine.inputs import sampling_params
 from despina.errors import InvalidRequest, LoadError
 from despina.multimodal import payload
 

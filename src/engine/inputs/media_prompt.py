@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache, cached
 from PIL import Image
 
+from despina.engine.chat.formatted_prompt import ChatFormat
+from despina.engine.chat.messages import Attachment, ChatMessage
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.cache_scope import scope_of
-from despina.engine.inputs.chat_format import ChatFormat
-from despina.engine.inputs.chat_messages import Attachment, ChatMessage
 from despina.engine.inputs.media_decoder import MediaReader
 from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput, check_length, naming_item
 from despina.engine.inputs.sampling_params import SamplingParams

@@ -10,18 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from despina.engine.chat.messages import Attachment, ChatMessage, attachments_in, read_messages, texts_in
+from despina.engine.chat.renderer import ChatRenderer, refuse_chat_options
 from despina.engine.chat.reply_parser import ReplyPlan
+from despina.engine.chat.template import ChatTemplate
 from despina.engine.config.settings import Modality, Settings
 from despina.engine.inputs.cache_scope import SharedHeads, private_key, scope_of
-from despina.engine.inputs.chat_messages import (
-    Attachment,
-    ChatMessage,
-    attachments_in,
-    read_messages,
-    texts_in,
-)
-from despina.engine.inputs.chat_renderer import ChatRenderer, refuse_chat_options
-from despina.engine.inputs.chat_template import ChatTemplate
 from despina.engine.inputs.media_decoder import MediaDecoder, MediaReader
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.inputs.speech_window import SpeechWindow

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
+from despina.engine.chat.messages import Attachment
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.cache_scope import scope_of
-from despina.engine.inputs.chat_messages import Attachment
 from despina.engine.inputs.media_decoder import MediaReader
 from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput, naming_item
 from despina.engine.inputs.sampling_params import SamplingParams

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import msgspec
 from llguidance import grammar_from
 
+from despina.engine.chat.reply_grammar import ANSWER, write_reply
 from despina.engine.schemas.reader import SchemaReader
 from despina.engine.schemas.variant import Schema
 from despina.engine.structured_output.joint_matcher import CHECKED
 from despina.engine.structured_output.json_grammar import WHITESPACE, JsonWriter
 from despina.engine.structured_output.lark import Rules, SpecialTokens, quoted
 from despina.engine.structured_output.params import ReplyGrammar, StructuredOutputs
-from despina.engine.structured_output.reply_grammar import ANSWER, write_reply
 from despina.engine.structured_output.unenforced import Unenforced
 
 _MAX_SHARES = 8  # grammars that are followed at once; each adds to the time of a bitmask

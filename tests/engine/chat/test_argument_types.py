@@ -7,8 +7,8 @@ import pytest
 
 from despina import InvalidRequest
 from despina.engine.chat import reply_parser
+from despina.engine.chat.renderer import _reply_template
 from despina.engine.chat.tools import Function
-from despina.engine.inputs.chat_renderer import _reply_template
 from despina.engine.schemas import argument_types
 from despina.engine.schemas.argument_types import Allowance, ArgumentTypes
 from despina.engine.schemas.reader import SchemaReader

@@ -14,7 +14,7 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
 from despina import InvalidRequest
 from despina.engine.structured_output.worker import GrammarService
-from tests.engine.inputs.test_mistral_prompts import VERSIONS, write_version
+from tests.engine.chat.test_mistral_prompts import VERSIONS, write_version
 from tests.engine.inputs.test_prompt import new_builder
 from tests.support.grammars import doubling
 from tests.support.schemas import SchemaMaker

@@ -9,10 +9,10 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 from transformers import AutoTokenizer
 
 from despina import LoadError
+from despina.engine.chat.messages import ChatMessage
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.executor.supervisor import Supervisor
-from despina.engine.inputs.chat_messages import ChatMessage
 from tests.engine.inputs.test_prompt import new_builder
 from tests.support.hub import Hub
 

@@ -7,9 +7,9 @@ from contextlib import closing, contextmanager
 import pytest
 
 from despina import Engine
+from despina.engine.chat.messages import ChatMessage
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
-from despina.engine.inputs.chat_messages import ChatMessage
 from despina.engine.inputs.input_processor import prompt_builder
 from despina.engine.models.registry import load_family
 from despina.engine.scheduler.scheduler import Scheduler

@@ -13,7 +13,7 @@ from mistral_common.tokens.tokenizers.base import SpecialTokens, TokenizerVersio
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
-from tests.engine.inputs.test_chat import text, tokens
+from tests.engine.chat.test_chat import text, tokens
 from tests.engine.inputs.test_prompt import build, new_builder
 from tests.support.cases import SQUARE, WIDE
 from tests.support.media import turn

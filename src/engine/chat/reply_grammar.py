@@ -1,8 +1,8 @@
 """Writes the Lark grammar of a chat reply: a free thought, and then text, a structured answer or calls."""
 
+from despina.engine.chat.argument_grammar import write_arguments
 from despina.engine.chat.formats import CALL_FORMATS, PLAIN_CALLS, THOUGHT_FORMATS, CallFormat
 from despina.engine.chat.tools import Function
-from despina.engine.structured_output.argument_grammar import write_arguments
 from despina.engine.structured_output.lark import MARKER, Rules, either, quoted
 from despina.engine.structured_output.params import ReplyGrammar
 

@@ -2,8 +2,8 @@
 
 import logging
 
-from despina.engine.inputs.chat_messages import Attachment, ChatMessage
-from despina.engine.inputs.chat_template import ChatTemplate
+from despina.engine.chat.messages import Attachment, ChatMessage
+from despina.engine.chat.template import ChatTemplate
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest, LoadError

@@ -9,7 +9,7 @@ import transformers as hf
 from PIL import Image
 
 from despina import Engine, InvalidRequest, LoadError
-from despina.engine.inputs.chat_messages import Attachment, read_messages
+from despina.engine.chat.messages import Attachment, read_messages
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.native import idefics3

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import msgspec
 
 from despina.engine.chat.formats import CALL_FORMATS, PLAIN_CALLS, THOUGHT_FORMATS, Stage
+from despina.engine.chat.messages import ChatMessage, EarlierCall, parts_of
 from despina.engine.chat.reply_parser import ReplyPlan, ReplyTemplate
+from despina.engine.chat.template import ChatTemplate
 from despina.engine.chat.tools import ToolChoice, read_tools
-from despina.engine.config.settings import Settings
-from despina.engine.config.vllm_settings import from_json
-from despina.engine.inputs.chat_messages import ChatMessage, EarlierCall, parts_of
-from despina.engine.inputs.chat_template import ChatTemplate
-from despina.engine.inputs.chat_turns import (
+from despina.engine.chat.turns import (
     as_plain_turns,
     with_one_system_message,
     with_short_ids,
     with_single_calls,
 )
+from despina.engine.config.settings import Settings
+from despina.engine.config.vllm_settings import from_json
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.structured_output.params import ReplyGrammar
 from despina.engine.tokenization.tokenizer import Tokenizer

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from despina.engine.chat.formats import MARKERS_TEXT
+from despina.engine.chat.messages import Attachment, ChatMessage, Role, parts_of
 from despina.engine.config.settings import is_path
-from despina.engine.inputs.chat_messages import Attachment, ChatMessage, Role, parts_of
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.tokenization.tokenizer import Tokenizer

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
-from despina.engine.inputs.chat_messages import ChatMessage, EarlierCall, parts_of
-from despina.engine.inputs.chat_template import ChatTemplate
+from despina.engine.chat.messages import ChatMessage, EarlierCall, parts_of
+from despina.engine.chat.template import ChatTemplate
 
 _INSTRUCTIONS = """You can use these tools:
 {tools}
