@@ -7,12 +7,12 @@ from despina.errors import DespinaError, EngineError, InvalidRequest, LoadError
 
 if TYPE_CHECKING:
     from despina.engine.engine import Engine
-    from despina.engine.frontend.output import Output
+    from despina.engine.outputs.output import Output
 
 __all__ = ["DespinaError", "Engine", "EngineError", "InvalidRequest", "LoadError", "Output"]
 
 # Triton's auto-complete and the command line import this package, and must not pay for torch.
-_LAZY = {"Engine": "despina.engine.engine", "Output": "despina.engine.frontend.output"}
+_LAZY = {"Engine": "despina.engine.engine", "Output": "despina.engine.outputs.output"}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from despina.backend.siblings import Siblings
-from despina.engine.frontend.output import Output, OutputCallback
+from despina.engine.outputs.output import Output, OutputCallback
 from despina.errors import EngineError, InvalidRequest, as_despina_error
 from despina.wire_errors import CONTROL_PARAMETER, split_kind, with_kind_tag
 

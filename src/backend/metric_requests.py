@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from despina.backend.metric_names import FINISH_REASONS, HISTOGRAMS
 from despina.backend.metric_snapshot import Distribution
-from despina.engine.frontend.output import Output, OutputCallback
 from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.outputs.output import Output, OutputCallback
 from despina.errors import DespinaError, InvalidRequest, Overloaded
 
 Cancel = Callable[[], None]

@@ -10,7 +10,7 @@ import triton_python_backend_utils as pb_utils
 from despina.backend.bls import error_as_text
 from despina.backend.requests import ReplyFormat
 from despina.backend.schema import OUTPUTS
-from despina.engine.frontend.output import Logprob, Output
+from despina.engine.outputs.output import Logprob, Output
 from despina.errors import EngineUnavailable, InvalidRequest, Overloaded
 from despina.wire_errors import kind_of, message_of
 

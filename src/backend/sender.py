@@ -13,7 +13,7 @@ import triton_python_backend_utils as pb_utils
 
 from despina.backend.requests import ReplyFormat
 from despina.backend.responses import cancelled_response, data_response, error_response, prompt_logprobs_json
-from despina.engine.frontend.output import Output, join_outputs
+from despina.engine.outputs.output import Output, join_outputs
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from despina.backend.requests import ReplyFormat, read_query, read_request
 from despina.backend.sender import Reply, Sender
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
-from despina.engine.frontend.output import OutputCallback
+from despina.engine.outputs.output import OutputCallback
 from despina.wire_errors import GATEWAY_CORRELATION_ID
 
 logger = logging.getLogger(__name__)

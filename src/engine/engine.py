@@ -12,9 +12,9 @@ import msgspec
 from despina.engine.config.settings import parse_settings
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
-from despina.engine.frontend.output import Output, join_outputs
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
+from despina.engine.outputs.output import Output, join_outputs
 from despina.errors import DespinaError, InvalidRequest, describe_bad_json
 
 Media = Sequence[bytes | str]

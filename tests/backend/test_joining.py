@@ -6,7 +6,7 @@ import pytest
 from despina.backend.joining import JOINS
 from despina.backend.schema import OUTPUTS
 from despina.engine.chat.reply_parser import ToolCall
-from despina.engine.frontend.output import Logprob, Output, Segment, join_outputs
+from despina.engine.outputs.output import Logprob, Output, Segment, join_outputs
 from tests.support import pb_utils
 
 

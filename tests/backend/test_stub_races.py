@@ -11,7 +11,7 @@ import pytest
 
 from despina.backend.bls import responses_to
 from despina.engine.config.settings import parse_settings
-from despina.engine.frontend.output import Output
+from despina.engine.outputs.output import Output
 from tests.support.server import EVERY_OUTPUT
 
 

@@ -4,9 +4,9 @@ import json
 import shutil
 import string
 
-from despina.engine.frontend.output import OutputWriter, join_outputs
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import parse_sampling_params
+from despina.engine.outputs.output import OutputWriter, join_outputs
 from despina.engine.request import NewToken
 from tests.engine.inputs.test_prompt import new_builder
 from tests.support.clients import published_template

@@ -18,17 +18,17 @@ from despina.engine.frontend.input_workers import (
     choose_pool,
     release_frames,
 )
-from despina.engine.frontend.output import Output, OutputCallback, OutputWriter
 from despina.engine.frontend.output_processor import Event, OutputProcessor
-from despina.engine.frontend.parent_request import MAX_OPEN_INPUTS, GenerationRequest
-from despina.engine.frontend.prompt_scores import ScoringCallback
 from despina.engine.frontend.request_log import log_request
-from despina.engine.frontend.transcription_request import TranscriptionRequest
 from despina.engine.inputs.input_processor import InputProcessor
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.inputs.tokenizer_request import answer_query
 from despina.engine.models.registry import load_family
+from despina.engine.outputs.output import Output, OutputCallback, OutputWriter
+from despina.engine.outputs.parent_request import MAX_OPEN_INPUTS, GenerationRequest
+from despina.engine.outputs.prompt_scores import ScoringCallback
+from despina.engine.transcription.request import TranscriptionRequest
 from despina.errors import DespinaError, EngineUnavailable, LoadError, as_despina_error, describe
 
 

@@ -12,9 +12,9 @@ from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.adapters import AdapterRegistry
 from despina.engine.frontend.admission import AdmissionController
 from despina.engine.frontend.input_workers import EndRequest, InputWorkers, NewInput
-from despina.engine.frontend.parent_request import ParentRequest
 from despina.engine.frontend.queue_limits import QueueLimits
 from despina.engine.inputs.input_processor import ChildInput, parent_id_of
+from despina.engine.outputs.parent_request import ParentRequest
 from despina.engine.request import EngineCoreOutputs, NewToken
 from despina.errors import EngineUnavailable, as_despina_error
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from despina.engine.config.settings import Settings
-from despina.engine.frontend.parent_request import ParentRequest
 from despina.engine.inputs.input_processor import ChildInput
+from despina.engine.outputs.parent_request import ParentRequest
 from despina.errors import Overloaded
 
 

@@ -20,8 +20,6 @@ from despina.engine.inputs.embedding import embedding_prompt
 from despina.engine.inputs.media_prompt import MediaPromptBuilder
 from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput
 from despina.engine.inputs.sampling_params import GenerationDefaults, SamplingParams
-from despina.engine.inputs.speech_window import SpeechWindow
-from despina.engine.inputs.transcription import TranscriptionPromptBuilder
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import AudioFamily, MediaFamily
 from despina.engine.request import (
@@ -33,6 +31,8 @@ from despina.engine.request import (
     TimestampRules,
     TokenFilter,
 )
+from despina.engine.transcription.prompts import TranscriptionPromptBuilder
+from despina.engine.transcription.speech_window import SpeechWindow
 from despina.errors import InvalidRequest, UnknownLoRA
 
 _RAW_PROMPT_MAX_TOKENS = 16  # vLLM's default

@@ -18,12 +18,12 @@ from despina.engine.config.settings import Modality, Settings
 from despina.engine.inputs.cache_scope import SharedHeads, private_key, scope_of
 from despina.engine.inputs.media_decoder import MediaDecoder, MediaReader
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.inputs.speech_window import SpeechWindow
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.request import CacheScope, Prompt, TimestampRules, TokenFilter
 from despina.engine.structured_output.params import ReplyGrammar
 from despina.engine.tokenization.tokenizer import Tokenizer
+from despina.engine.transcription.speech_window import SpeechWindow
 from despina.errors import DespinaError, EngineError, InvalidRequest, describe
 from despina.multimodal.files import is_url
 

@@ -8,9 +8,9 @@ import pytest
 from despina.engine.config.settings import parse_settings
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
-from despina.engine.frontend.output import join_outputs
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.outputs.output import join_outputs
 from despina.engine.scheduler.scheduler import Scheduler
 from tests.support.cases import CASES
 from tests.support.harness import SMALL

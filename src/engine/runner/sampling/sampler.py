@@ -8,10 +8,10 @@ from despina.engine.ops.interface import SAMPLING_OPTIONS, Ops
 from despina.engine.request import RankedToken
 from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.request_table import RequestTable
-from despina.engine.runner.sampling.timestamps import apply_timestamp_rules
 from despina.engine.runner.sampling.token_mask import allowed_bits
 from despina.engine.runner.transfer import Transfer
 from despina.engine.structured_output.grammar import compute_bitmasks, start_bitmasks
+from despina.engine.transcription.timestamps import apply_timestamp_rules
 from despina.errors import DespinaError, InvalidRequest
 
 _BIT_VALUES = 1 << np.arange(8, dtype=np.uint8)

@@ -3,7 +3,7 @@
 from concurrent.futures import Executor
 from dataclasses import replace
 
-from despina.engine.frontend.output import Logprob, Output, OutputCallback
+from despina.engine.outputs.output import Logprob, Output, OutputCallback
 from despina.engine.request import RankedToken
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import DespinaError, as_despina_error

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from despina.engine.inputs.speech_window import SpeechWindow
 from despina.engine.request import NewToken, PromptResult, Request
 from despina.engine.tokenization.tokenizer import Tokenizer
+from despina.engine.transcription.speech_window import SpeechWindow
 
 _SECONDS_PER_TIMESTAMP = 0.02
 _MAX_COMPRESSION_RATIO = 2.4

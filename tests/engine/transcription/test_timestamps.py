@@ -6,8 +6,8 @@ import torch
 from transformers import WhisperTimeStampLogitsProcessor
 
 from despina.engine.request import TimestampRules
-from despina.engine.runner.sampling.timestamps import apply_timestamp_rules
 from despina.engine.runner.transfer import Transfer
+from despina.engine.transcription.timestamps import apply_timestamp_rules
 
 RULES = TimestampRules(end_id=20, first_id=25, max_first_index=3)
 

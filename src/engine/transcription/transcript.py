@@ -8,14 +8,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from despina.engine.frontend.language import LanguageGuess, choose_language
-from despina.engine.frontend.output import Output, OutputWriter, join_outputs
-from despina.engine.frontend.request_state import RequestState
-from despina.engine.frontend.segments import SegmentWriter
-from despina.engine.frontend.window_decoding import Attempt, TimedTokens
-from despina.engine.inputs.speech_window import SpeechWindow
 from despina.engine.models.native.whisper import prompt_from
+from despina.engine.outputs.output import Output, OutputWriter, join_outputs
+from despina.engine.outputs.request_state import RequestState
 from despina.engine.request import LogitsProcessors, NewToken, PromptResult, RankedToken, Request, Sampling
+from despina.engine.transcription.language import LanguageGuess, choose_language
+from despina.engine.transcription.segments import SegmentWriter
+from despina.engine.transcription.speech_window import SpeechWindow
+from despina.engine.transcription.window_decoding import Attempt, TimedTokens
 
 _TEMPERATURE_STEP = 0.2  # for each retry, up to 1
 _NUM_SCORED = 20  # of the tokens that may follow the start token: the languages, and the no-speech token

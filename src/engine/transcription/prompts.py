@@ -14,9 +14,9 @@ from despina.engine.inputs.cache_scope import scope_of
 from despina.engine.inputs.media_decoder import MediaReader
 from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput, naming_item
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.inputs.speech_window import SpeechWindow, TranscriptionPlan
 from despina.engine.models.media_family import AudioFamily, PlacedMedia
 from despina.engine.request import CacheScope, TimestampRules, TokenFilter
+from despina.engine.transcription.speech_window import SpeechWindow, TranscriptionPlan
 from despina.errors import InvalidRequest
 from despina.multimodal.windows import Window
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from despina.engine.frontend.output import Output, OutputWriter
+from despina.engine.outputs.output import Output, OutputWriter
 from despina.engine.request import NewToken
 
 

@@ -6,8 +6,8 @@ from tokenizers import Tokenizer as Backend
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
-from despina.engine.frontend.output import OutputWriter, join_outputs
 from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.outputs.output import OutputWriter, join_outputs
 from despina.engine.request import NewToken, RankedToken
 from despina.engine.tokenization.tokenizer import Tokenizer
 from tests.support.tokenizers import byte_level

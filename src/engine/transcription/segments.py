@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from despina.engine.frontend.output import Output, Segment
-from despina.engine.frontend.window_decoding import Attempt, TimedTokens
+from despina.engine.outputs.output import Output, Segment
+from despina.engine.transcription.window_decoding import Attempt, TimedTokens
 
 
 class SegmentWriter:

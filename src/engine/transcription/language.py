@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from despina.engine.inputs.speech_window import SpeechWindow
 from despina.engine.request import RankedToken
+from despina.engine.transcription.speech_window import SpeechWindow
 
 _SURE, _LIKELY = 0.7, 0.5  # one sure window changes the language, and so do two likely ones in a row
 _MIN_SECONDS = 3.0  # of a window that can be either

@@ -8,11 +8,9 @@ import pytest
 
 from despina.engine.executor.messages import Abort
 from despina.engine.frontend.input_workers import InputJob
-from despina.engine.frontend.output import OutputWriter, join_outputs
-from despina.engine.frontend.transcription_request import TranscriptionRequest
 from despina.engine.inputs.input_processor import ChildInput
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.inputs.speech_window import SpeechWindow, TranscriptionPlan
+from despina.engine.outputs.output import OutputWriter, join_outputs
 from despina.engine.request import (
     CrossAttention,
     MediaItem,
@@ -23,6 +21,8 @@ from despina.engine.request import (
     Request,
 )
 from despina.engine.tokenization.tokenizer import Tokenizer
+from despina.engine.transcription.request import TranscriptionRequest
+from despina.engine.transcription.speech_window import SpeechWindow, TranscriptionPlan
 from tests.support.tokenizers import byte_level
 
 TOKENIZER = Tokenizer(byte_level())

@@ -1,0 +1,1 @@
+"""Transcription with Whisper: windows, their prompts and rules, and the transcript."""
