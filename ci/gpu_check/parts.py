@@ -22,7 +22,10 @@ NAMES = GROUPS["first"] + GROUPS["rest"]
 TESTS = {
     "kernels": (["tests/engine/ops"], "kernels_agree and plain"),
     "graphs": ([f"tests/engine/{name}" for name in ("runner", "startup", "spec_decode")], "slots and graphs"),
-    "parity": (["tests/engine/models", "tests/engine/weights"], "16_bit and mllama"),
+    "parity": (
+        ["tests/engine/models", "tests/engine/quantization", "tests/engine/lora"],
+        "16_bit and mllama",
+    ),
 }
 
 

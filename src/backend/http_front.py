@@ -61,7 +61,8 @@ class TritonPythonModel:
                 'parameters { key: "model" value: { string_value: "NAME" } }'
             )
         stub.check_numpy()
-        self._open, self._starting = threading.Semaphore(_MAX_OPEN), threading.Semaphore(_MAX_STARTING)
+        self._open = threading.Semaphore(_MAX_OPEN)
+        self._starting = threading.Semaphore(_MAX_STARTING)
         self._callers = ThreadPoolExecutor(_MAX_OPEN, "despina-proxy")
 
     def execute(self, requests: list[Any]) -> None:

@@ -19,7 +19,8 @@ def _check_config(config: dict[str, Any]) -> None:
 
 class Instance:
     def __init__(self, args: dict[str, str]) -> None:
-        self.name, self.version = args["model_name"], args["model_version"]
+        self.name = args["model_name"]
+        self.version = args["model_version"]
         self._config = json.loads(args["model_config"])
         _check_config(self._config)
         folder = Path(pb_utils.get_model_dir())
@@ -30,7 +31,8 @@ class Instance:
         if self.settings.enable_lora and not starts_with_none:
             self.adapters = read_multi_lora_json(listing)
 
-        kind, gpu = args["model_instance_kind"], int(args["model_instance_device_id"])
+        kind = args["model_instance_kind"]
+        gpu = int(args["model_instance_device_id"])
         if kind == "GPU" and self.settings.tensor_parallel_size > 1:
             raise LoadError(
                 f"KIND_GPU gives an instance one GPU, but `tensor_parallel_size` is "

@@ -61,7 +61,8 @@ def _parameters(request: Any, settings: Settings) -> SamplingParams:
     """Read `sampling_parameters`, or else the Triton parameters. A salt or a user counts in either place."""
     sent = _single(request, "sampling_parameters")
     beside = request.parameters() or "{}"
-    max_bytes, max_depth = settings.max_parameter_bytes, settings.max_parameter_depth
+    max_bytes = settings.max_parameter_bytes
+    max_depth = settings.max_parameter_depth
     values = read_parameters(sent or beside.encode(), "sampling_parameters", max_bytes, max_depth)
     if sent:
         for name, value in json.loads(beside).items():
@@ -102,12 +103,14 @@ def _refuse_scope_beside_query(request: Any, params: SamplingParams) -> None:
 def read_request(
     request: Any, settings: Settings, is_from_gateway: bool
 ) -> tuple[RawInput, SamplingParams, ReplyFormat]:
-    text, messages = _text(request, "text_input"), _single(request, "messages") or b""
+    text = _text(request, "text_input")
+    messages = _single(request, "messages") or b""
     images, audio, videos = (_elements(request, name) for name in ("image", "audio", "video"))
     raw_input = RawInput(
         text, images, audio, messages, _closed_gates(), token_ids=_token_ids(request), videos=videos
     )
-    stream, exclude_input = bool(_single(request, "stream")), _single(request, "exclude_input_in_output")
+    stream = bool(_single(request, "stream"))
+    exclude_input = _single(request, "exclude_input_in_output")
     if stream and exclude_input is False:
         raise InvalidRequest("When streaming, `exclude_input_in_output` = False is not allowed.")
     params = _parameters(request, settings)

@@ -108,7 +108,8 @@ class Sender:
         self._thread.join()
 
     def _run(self) -> None:
-        next_poll, is_closing = 0.0, False
+        next_poll = 0.0
+        is_closing = False
         unpolled: list[Reply] = []
         while not is_closing:
             touched, is_closing = self._collect(0 if unpolled else _POLL_SECONDS if self._open else None)
@@ -117,7 +118,8 @@ class Sender:
             if not unpolled and time.monotonic() >= next_poll:
                 unpolled = list(self._open)
             if unpolled:
-                polled, unpolled = unpolled[:_POLLS_AT_ONCE], unpolled[_POLLS_AT_ONCE:]
+                polled = unpolled[:_POLLS_AT_ONCE]
+                unpolled = unpolled[_POLLS_AT_ONCE:]
                 for reply in self._open.intersection(polled):
                     self._guarded(self._check_cancelled, reply)
                 next_poll = time.monotonic() + _POLL_SECONDS

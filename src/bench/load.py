@@ -78,7 +78,8 @@ def run_load(
 
     async def send_all(label: str, jobs: Sequence[Job], rate: float | None) -> Run:
         semaphore = asyncio.Semaphore(len(jobs) if rate else concurrency)
-        gaps, tasks = random.Random(seed), []
+        gaps = random.Random(seed)
+        tasks = []
         with tqdm(desc=label, total=len(jobs), unit="request", leave=False, disable=not progress) as bar:
             cpu_start = time.process_time()
             start = due = time.perf_counter()

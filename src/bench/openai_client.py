@@ -48,15 +48,19 @@ def _spread(total: int, trace: Trace) -> None:
 
 
 async def _read_events(response: httpx.Response, trace: Trace) -> None:
-    total, has_running_count, is_finished = 0, None, False
+    total = 0
+    has_running_count = None
+    is_finished = False
     async for line in response.aiter_lines():
         if not line.startswith("data:") or (data := line[5:].strip()) == "[DONE]":
             continue
-        event, previous = msgspec.json.decode(data), total
+        event = msgspec.json.decode(data)
+        previous = total
         if error := event.get("error"):
             raise DespinaError(str(error.get("message", error) if isinstance(error, dict) else error))
         if usage := event.get("usage"):
-            total, trace.input_tokens = usage["completion_tokens"], usage.get("prompt_tokens")
+            total = usage["completion_tokens"]
+            trace.input_tokens = usage.get("prompt_tokens")
         for choice in event.get("choices") or ():
             if has_running_count is None:
                 has_running_count = bool(usage)

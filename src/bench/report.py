@@ -85,7 +85,8 @@ def plot(run: Run, path: Path, title: str = "") -> None:
     tokens, edges = np.histogram(times, bins=30, range=(0, run.seconds), weights=counts)
     rate.stairs(tokens / np.diff(edges), edges, fill=True)
     rate.set(title="Throughput", xlabel="s", ylabel="tok/s")
-    latencies, ranks = _latencies(run), np.linspace(0, 100, 201)
+    latencies = _latencies(run)
+    ranks = np.linspace(0, 100, 201)
     for axes, name in zip(others, ("first_token_ms", "inter_token_ms"), strict=True):
         if len(latencies[name]):
             axes.plot(ranks, np.percentile(latencies[name], ranks))

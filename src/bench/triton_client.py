@@ -31,7 +31,8 @@ class TritonClient:
     """A client that reads raw protobuf messages: tritonclient's wrappers and arrays cost more than gRPC."""
 
     def __init__(self, url: str, model: str | None = None) -> None:
-        self.url, self.model = url, model or ""
+        self.url = url
+        self.model = model or ""
 
     async def open(self) -> None:
         self._channel = grpc.aio.insecure_channel(self.url)
@@ -54,7 +55,8 @@ class TritonClient:
         )
 
     async def stream(self, job: Job, trace: Trace) -> None:
-        call, failure = self._infer(_request(self.model, job)), None
+        call = self._infer(_request(self.model, job))
+        failure = None
         try:
             # Read to the end even after an error: a late cancellation keeps Triton 2.51 from unloading.
             while (message := await call.read()) is not grpc.aio.EOF:

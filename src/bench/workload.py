@@ -42,7 +42,9 @@ class Workload:
 
     def jobs(self, count: int, prompts: Sequence[str] = ()) -> list[Job]:
         """Make `count` jobs. Their texts are `prompts` in turn, or else random words."""
-        random, file, jobs = np.random.default_rng(self.seed), b"", []
+        random = np.random.default_rng(self.seed)
+        file = b""
+        jobs = []
         for index in range(count):
             num_words, max_tokens = (
                 int(random.integers(low, high + 1)) for low, high in (self.input_tokens, self.output_tokens)

@@ -45,7 +45,8 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
     num_blocks = sizing.num_blocks(int(arguments.gpu_memory * 2**30), settings.gpu_memory_utilization)
     weights, own = (f"{size / 2**30:.1f} GiB" for size in (sizing.weights, sizing.rank_weights))
     num_tokens = num_blocks * sizing.layout.block_size
-    in_window, states = sizing.kv_per_token(in_window=True), sizing.layout.groups[-1]
+    in_window = sizing.kv_per_token(in_window=True)
+    states = sizing.layout.groups[-1]
     if in_window or states.state_blocks:
         num_tokens = num_blocks * arguments.tokens // sizing.blocks_of(arguments.tokens)
     window = f", and {in_window / 2**10:g} KiB more while it is in a window" if in_window else ""

@@ -86,7 +86,8 @@ def _adapters(modules: list[str]) -> dict[str, str]:
         described = from_json(module)
         name, _, path = module.partition("=")
         if isinstance(described, dict):
-            name, path = described.get("name", ""), described.get("path", "")
+            name = described.get("name", "")
+            path = described.get("path", "")
         if not (name and path):
             raise LoadError(f"--lora-modules takes NAME=FOLDER, not {module!r}")
         adapters[name] = path

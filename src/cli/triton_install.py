@@ -35,7 +35,8 @@ class TritonInstall:
 
 def _libpython_dir() -> Path:
     version = sysconfig.get_python_version()
-    name, libdir = f"libpython{version}.so.1.0", Path(sysconfig.get_config_var("LIBDIR"))
+    name = f"libpython{version}.so.1.0"
+    libdir = Path(sysconfig.get_config_var("LIBDIR"))
     multiarch = sysconfig.get_config_var("MULTIARCH") or ""
     for folder in (Path(sys.base_prefix) / "lib", libdir, libdir / multiarch):
         if (folder / name).exists():

@@ -55,7 +55,8 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
     while True:
         # Rank 0 broadcasts a step each second, even when idle. SIGALRM kills us even inside a collective.
         signal.setitimer(signal.ITIMER_REAL, timeout)
-        scheduled, timeout = receive_step(), settings.step_seconds(device.type) + _GRACE_SECONDS
+        scheduled = receive_step()
+        timeout = settings.step_seconds(device.type) + _GRACE_SECONDS
         if isinstance(scheduled, Signal):
             commands.follow(scheduled)
             continue

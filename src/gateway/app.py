@@ -76,7 +76,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):
         route = f"{request.method} {request.scope['path']:.200}"
-        headers, error = error.headers, ApiError(error.status_code, f"{route}: {error.detail}")
+        headers = error.headers
+        error = ApiError(error.status_code, f"{route}: {error.detail}")
     if not isinstance(error, ApiError):
         error = ApiError(500, describe(error))
     return _json(error.body, error.status, headers)
@@ -172,7 +173,8 @@ class _Gateway:
 
     def _limited(self, request: Request) -> Request:
         """Wrap `request` to limit its body size. Bytes are counted too: a chunked body states no length."""
-        stated, received = int(request.headers.get("content-length", 0)), 0
+        stated = int(request.headers.get("content-length", 0))
+        received = 0
 
         def check(size: int) -> None:
             if size > self._max_body_bytes:

@@ -61,7 +61,8 @@ def read_text(response: Any) -> bytes:
 
 def read_deltas(response: Any, prompt_index: int) -> Iterator[Delta]:
     raw = {one.name: data for one, data in zip(response.outputs, response.raw_output_contents, strict=True)}
-    texts, reasons = list(_strings(raw["text_output"])), list(_strings(raw["finish_reason"]))
+    texts = list(_strings(raw["text_output"]))
+    reasons = list(_strings(raw["finish_reason"]))
     logprobs, thoughts, calls, scores, segments = (
         list(_strings(raw[name])) if name in raw else None
         for name in ("logprobs", "reasoning", "tool_calls", "prompt_logprobs", "segments")

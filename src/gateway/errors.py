@@ -25,7 +25,9 @@ _TRITONS_STATUSES: dict[str, _Status] = {
 class ApiError(DespinaError):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     @property
     def body(self) -> dict[str, Any]:

@@ -26,7 +26,8 @@ def listen(arguments: argparse.Namespace) -> socket.socket:
     options = read_options(arguments)
     if options.tls:
         check_tls(options.tls)
-    host, port = arguments.host.strip("[]"), arguments.openai_port
+    host = arguments.host.strip("[]")
+    port = arguments.openai_port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)

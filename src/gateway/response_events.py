@@ -38,7 +38,8 @@ class ResponseWriter:
         self._texts: list[str] = []  # of that item
 
     async def events(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[_Json]:
-        usage, has_begun = Usage(), False
+        usage = Usage()
+        has_begun = False
         try:
             async for delta in deltas:
                 for kind in () if has_begun else ("created", "in_progress"):
@@ -89,7 +90,8 @@ class ResponseWriter:
             yield from self._add_text("message", delta.text)
         for call in delta.tool_calls:
             yield from self._close("completed")
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            name = call["function"]["name"]
+            arguments = call["function"]["arguments"]
             item = {"id": _new_id("fc"), "type": "function_call", "call_id": call["id"], "name": name}
             yield self._added(item | {"arguments": ""})
             yield self._of_item("function_call_arguments.delta", item, delta=arguments)
@@ -109,7 +111,8 @@ class ResponseWriter:
         prefix, keys, part = _TEXT_ITEMS[kind]
         if self._open is None or self._open["type"] != kind:
             yield from self._close("completed")
-            self._open, self._texts = {"id": _new_id(prefix), "type": kind, "content": [], **keys}, []
+            self._open = {"id": _new_id(prefix), "type": kind, "content": [], **keys}
+            self._texts = []
             yield self._added(self._open)
             yield self._of_item("content_part.added", self._open, content_index=0, part=part | {"text": ""})
         self._texts.append(text)

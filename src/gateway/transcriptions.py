@@ -13,7 +13,8 @@ from despina.gateway.lacking import Lacking
 
 _Json = dict[str, Any]
 _Reply = _Json | str | AsyncIterator[_Json]
-_PLAIN_FORMATS, _TIMED_FORMATS = ("json", "text"), ("verbose_json", "srt", "vtt")
+_PLAIN_FORMATS = ("json", "text")
+_TIMED_FORMATS = ("verbose_json", "srt", "vtt")
 _MEASURES = ("start", "end", "text", "temperature", "avg_logprob", "compression_ratio", "no_speech_prob")
 _LACKING = {
     "logprobs": Lacking([], "read `avg_logprob` in the `response_format` verbose_json"),

@@ -34,7 +34,8 @@ def check_audio(data: bytes, max_seconds: float = MAX_SECONDS) -> None:
         packets = packets_of(stream)
         if (frame := next(_frames(stream, packets), None)) is None:
             raise InvalidRequest(_NO_SOUND)
-        first, seconds = frame.pts or 0, 0.0
+        first = frame.pts or 0
+        seconds = 0.0
         with suppress(av.FFmpegError, OverflowError):  # it fails past the end; decoding counts anyway
             if not may_reset_clock(stream):
                 stream.container.seek(first + int(max_seconds / stream.time_base), stream=stream)

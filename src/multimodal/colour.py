@@ -13,13 +13,15 @@ _IS_SRGB = re.compile(r"sRGB( IEC| built-in|$)")
 
 def to_srgb(image: Image.Image, hdr: tuple[int, int] | None = None) -> Image.Image:
     """Convert `image`. If it is HDR, `hdr` has its transfer function and its primaries."""
-    profile, alpha = image.info.get("icc_profile"), None
+    profile = image.info.get("icc_profile")
+    alpha = None
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.has_transparency_data:
         is_grey = image.mode in ("L", "LA")
         image = image if image.mode == "RGBA" else image.convert("LA" if is_grey else "RGBA")
-        alpha, image = image.getchannel("A"), image.convert("L" if is_grey else "RGB")
+        alpha = image.getchannel("A")
+        image = image.convert("L" if is_grey else "RGB")
     if image.mode not in ("RGB", "L", "CMYK"):
         image = image.convert("RGB")
     if hdr:

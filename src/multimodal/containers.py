@@ -32,7 +32,8 @@ def _understates_length(container: Any) -> bool:
     """Return whether a WAV holds over a second more than it says, as when its recorder has crashed."""
     if container.format.name != "wav" or len(container.streams) != 1:  # a second stream is a cover
         return False
-    seconds, bit_rate = (container.duration or 0) / 1e6, container.streams[0].bit_rate
+    seconds = (container.duration or 0) / 1e6
+    bit_rate = container.streams[0].bit_rate
     return bool(bit_rate) and 8 * container.size / bit_rate > seconds + 1
 
 
@@ -82,7 +83,8 @@ def _read_packets(stream: Any) -> Iterator[Any]:
 
 
 def _on_one_clock(packets: Iterator[Any], ticks_per_second: float) -> Iterator[Any]:
-    offset, due = 0, None
+    offset = 0
+    due = None
     for packet in packets:
         if packet.dts is not None and packet.pts is not None:
             if (

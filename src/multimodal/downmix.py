@@ -58,7 +58,8 @@ def _turned(channel: np.ndarray, mix: np.ndarray) -> np.ndarray:
 
 def _restored(block: np.ndarray) -> np.ndarray:
     """Return what the mean of a second's [samples, channels] lacks, faded in and out. Mostly, it is zero."""
-    fade, lack = _hann(len(block)), np.zeros(len(block))
+    fade = _hann(len(block))
+    lack = np.zeros(len(block))
     mix = block[:, 0].astype(float)
     for samples in block.T[1:]:
         channel = samples.astype(float)
@@ -79,7 +80,8 @@ def _pieces(frames: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
         while num_held >= size:
             samples = np.concatenate(held)
             yield samples[:size]
-            held, num_held = [samples[size:]], num_held - size
+            held = [samples[size:]]
+            num_held = num_held - size
     if num_held:
         yield np.concatenate(held)
 
@@ -94,11 +96,13 @@ def downmix(frames: Iterable[np.ndarray], rate: int, num_channels: int) -> Itera
         yield from (frame[:, 0] for frame in frames)
         return
     half = rate // 2 // _ROUND_SIZE * _ROUND_SIZE
-    earlier, unfinished = np.zeros((half, num_channels), np.float32), np.zeros(0)
+    earlier = np.zeros((half, num_channels), np.float32)
+    unfinished = np.zeros(0)
     for piece in chain(_pieces(frames, half), [earlier[:0]]):
         padded = np.pad(piece, ((0, half - len(piece)), (0, 0)))
         lack = _restored(np.concatenate([earlier, padded]))
         if len(unfinished):
             yield (unfinished + lack[: len(unfinished)]).astype(np.float32)
         mean = piece.T.copy().mean(axis=0)  # NumPy is slow along a short last axis
-        earlier, unfinished = padded, mean + lack[half : half + len(piece)]
+        earlier = padded
+        unfinished = mean + lack[half : half + len(piece)]

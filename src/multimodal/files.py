@@ -38,7 +38,8 @@ class FileReader:
         self, max_bytes: int, allowed_hosts: Collection[str], seconds: float, has_ended: Event | None = None
     ) -> None:
         """Limit each file to `max_bytes`, and all URLs together to `seconds`. Read none after `has_ended`."""
-        self._max_bytes, self._has_ended = max_bytes, has_ended or Event()
+        self._max_bytes = max_bytes
+        self._has_ended = has_ended or Event()
         self._hosts = {host.lower().rstrip(".") for host in allowed_hosts}
         self._seconds = self._seconds_left = seconds
 

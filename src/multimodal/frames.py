@@ -53,6 +53,7 @@ def display_matrix(frame: Any) -> np.ndarray:
 def upright(pictures: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     """Turn and mirror `pictures` [frames, height, width, 3] by their display `matrix`, in quarter turns."""
     if abs(matrix[0, 1]) > abs(matrix[0, 0]):
-        pictures, matrix = pictures.swapaxes(1, 2), matrix[::-1]
+        pictures = pictures.swapaxes(1, 2)
+        matrix = matrix[::-1]
     x_step, y_step = (-1 if factor < 0 else 1 for factor in matrix.diagonal())
     return pictures[:, ::y_step, ::x_step]

@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 # Transfer functions and primaries have their numbers from ITU-T H.273, in every format.
-_PQ, _HLG = 16, 18
+_PQ = 16
+_HLG = 18
 HDR_TRANSFERS = (_PQ, _HLG)
 _BT2020_TO_BT709 = [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]]
 _P3_TO_BT709 = [[1.2249, -0.2249, 0], [-0.0421, 1.0421, 0], [-0.0196, -0.0786, 1.0983]]

@@ -43,7 +43,8 @@ class _Index(NamedTuple):
 
 def _needed_rate(durations: np.ndarray, average: Fraction) -> Fraction:
     """Return a rate that misses no picture that matters, where some stand still for longer than others."""
-    rate, usual = float(average), float(np.median(durations))
+    rate = float(average)
+    usual = float(np.median(durations))
     if durations.max() > 2.5 * usual > 0:
         rate = max(rate, min(1 / usual, _MAX_FPS))
     if (shortest := durations.min(where=durations > _GLIMPSE, initial=np.inf)) + _JITTER < 1 / rate:
@@ -53,8 +54,12 @@ def _needed_rate(durations: np.ndarray, average: Fraction) -> Fraction:
 
 def _read_index(stream: Any, max_seconds: float) -> _Index:
     """List the packets without decoding them. A header's count of frames is often missing or wrong."""
-    stamps, hidden, keyframes, end = array("q"), array("q"), array("q"), 0
-    max_ticks, first = int((max_seconds + 1) / stream.time_base), None
+    stamps = array("q")
+    hidden = array("q")
+    keyframes = array("q")
+    end = 0
+    max_ticks = int((max_seconds + 1) / stream.time_base)
+    first = None
     for number, packet in enumerate(packets_of(stream)):
         stamps.append(stamp := next(one for one in (packet.pts, packet.dts, end) if one is not None))
         if packet.is_keyframe or not number:
@@ -63,20 +68,23 @@ def _read_index(stream: Any, max_seconds: float) -> _Index:
             hidden.append(number)
             continue
         end = stamp if first is None else end
-        first, end = stamp if first is None else min(first, stamp), max(end, stamp + (packet.duration or 0))
+        first = stamp if first is None else min(first, stamp)
+        end = max(end, stamp + (packet.duration or 0))
         if end - first > max_ticks:
             check_seconds("video", float((end - first) * stream.time_base), max_seconds, bound="at least ")
     if first is None:
         raise InvalidRequest(_NO_PICTURE)
     times = (np.array(stamps) - first) * float(stream.time_base)
     shown = np.delete(np.arange(len(times)), hidden)
-    seconds, fps = (end - first) * stream.time_base, stream.average_rate
+    seconds = (end - first) * stream.time_base
+    fps = stream.average_rate
     check_seconds("video", float(seconds), max_seconds, _JITTER)
     if not (fps and abs(seconds * fps - len(shown)) <= 1):
         fps = len(shown) / seconds if seconds else Fraction(1)
     shown, num_frames = shown[times[shown].argsort(kind="stable")], len(shown)
     if (needed := _needed_rate(np.diff(times[shown], append=float(seconds)), fps)) > fps:
-        fps, num_frames = needed, max(num_frames, math.ceil((seconds - _JITTER) * needed))
+        fps = needed
+        num_frames = max(num_frames, math.ceil((seconds - _JITTER) * needed))
     return _Index(times, shown, np.array(keyframes), fps, num_frames)
 
 
@@ -95,7 +103,8 @@ def _refuse_if_it_goes_on(data: bytes, max_seconds: float) -> None:
 def check_video(data: bytes, max_seconds: float, max_pixels: int) -> VideoInfo:
     """Measure the video, and refuse one that is too long or has frames of over `max_pixels`."""
     with open_track(data, "video") as stream:
-        width, height = stream.codec_context.width, stream.codec_context.height
+        width = stream.codec_context.width
+        height = stream.codec_context.height
         width = round(width * (stream.sample_aspect_ratio or 1))
         if not width * height:
             raise InvalidRequest(_NO_PICTURE)
@@ -116,7 +125,8 @@ def _decoder(stream: Any, max_pixels: int) -> Any:
     has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
     if has_alpha and decoder.name in _ALPHA_DECODERS:
         decoder = av.CodecContext.create(_ALPHA_DECODERS[decoder.name], "r")
-        decoder.color_trc, decoder.color_primaries = stream.color_trc, stream.color_primaries
+        decoder.color_trc = stream.color_trc
+        decoder.color_primaries = stream.color_primaries
     for one in (decoder, stream.codec_context):
         one.thread_count = 1
         # A later frame may be larger. Without the flag, FFmpeg crops the left edge only where that is cheap.
@@ -158,7 +168,8 @@ def decode_video(data: bytes, indices: list[int], size: tuple[int, int], max_pix
         index = _read_index(stream, 1e9)
     moments = np.array(indices) / float(index.fps) + min(_JITTER, 0.5 / index.fps)
     numbers = index.shown[index.times[index.shown].searchsorted(moments, "right") - 1]
-    pictures, matrix = np.empty((len(indices), *size[::-1], 3), np.uint8), None
+    pictures = np.empty((len(indices), *size[::-1], 3), np.uint8)
+    matrix = None
     is_filled, is_exact = np.zeros((2, len(indices)), bool)
     for further_back in (0, 2):  # with intra-refresh, a picture is whole only some time after a keyframe
         if is_exact.all():
@@ -171,10 +182,12 @@ def decode_video(data: bytes, indices: list[int], size: tuple[int, int], max_pix
                     check_colours(frame)
                     matrix = display_matrix(frame)
                 # A packet that gives no frame, being broken or half of one, gets the one that is shown next.
-                is_own, is_past = numbers == frame.pts, index.times[numbers] <= index.times[frame.pts or 0]
+                is_own = numbers == frame.pts
+                is_past = index.times[numbers] <= index.times[frame.pts or 0]
                 if (is_due := is_own | (is_past & ~is_filled)).any():
                     pictures[is_due] = to_rgb(frame, size)
-                    is_filled, is_exact = is_filled | is_due, is_exact | is_own
+                    is_filled = is_filled | is_due
+                    is_exact = is_exact | is_own
     if matrix is None or not is_filled.any():
         raise InvalidRequest(_NO_PICTURE)
     pictures[~is_filled] = pictures[np.flatnonzero(is_filled)[-1]]

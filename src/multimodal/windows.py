@@ -27,7 +27,8 @@ def _quietest_point(samples: np.ndarray, rate: int) -> int:
 
 def _leading_silence(samples: np.ndarray, rate: int) -> int:
     """Return how many leading `samples` to drop as silence: a second or more ahead of a sound, or none."""
-    size, audible = rate // FRAMES_PER_SECOND, audible_frames(samples, rate)
+    size = rate // FRAMES_PER_SECOND
+    audible = audible_frames(samples, rate)
     end = int(audible[0]) - _LEAD_FRAMES if len(audible) else 0
     # Judged by itself too: beside a loud voice, a soft one can pass for the noise floor.
     return end * size if end >= FRAMES_PER_SECOND and is_silent(samples[: end * size], rate) else 0
@@ -52,7 +53,9 @@ def windows(chunks: Iterable[np.ndarray], rate: int, max_samples: int) -> Iterat
             if not (cut := _leading_silence(samples[:max_samples], rate)):
                 cut = _quietest_point(samples[:max_samples], rate)
                 yield _window(start, samples[:cut], rate)
-            held, start, num_held = [samples[cut:]], start + cut, len(samples) - cut
+            held = [samples[cut:]]
+            start = start + cut
+            num_held = len(samples) - cut
     samples = np.concatenate(held)
     cut = _leading_silence(samples, rate) if start else 0
     yield _window(start + cut, samples[cut:], rate)

@@ -31,7 +31,9 @@ class _BareWriter(JsonWriter):
 
     def __init__(self, rules: Rules, reader: SchemaReader, unenforced: Unenforced, form: CallFormat) -> None:
         super().__init__(rules, reader, unenforced, whitespace=None)
-        self.form, self.strings, self.close = form, BareStringWriter(rules), rules.literal(form.value_close)
+        self.form = form
+        self.strings = BareStringWriter(rules)
+        self.close = rules.literal(form.value_close)
 
     def variants(self, schemas: Sequence[Any]) -> list[Variant]:
         """List the variants. A schema with `properties` and no type means an object, and not any text."""
@@ -52,7 +54,8 @@ class _BareWriter(JsonWriter):
 class _GemmaWriter(_BareWriter):
     """Gemma 4's JSON has bare keys, which its template sorts, and a token for a quote."""
 
-    key_syntax, keeps_order = GEMMA_KEY, False
+    key_syntax = GEMMA_KEY
+    keeps_order = False
 
     def string(self, inside: str) -> str:
         text = self.rules.add(inside, "VALUE")

@@ -16,10 +16,12 @@ _SHORTEST_OPENING = 4  # characters; less would match by chance
 
 class ChatFormat:
     def __init__(self, family: MediaFamily, tokenizer: Tokenizer, template: ChatTemplate) -> None:
-        self._family, self._bos = family, tokenizer.bos
+        self._family = family
+        self._bos = tokenizer.bos
         self._opening = ""  # what the template writes before the first item
         self._role_tokens: set[str] = set()
-        self._has_warned, self._template = False, template
+        self._has_warned = False
+        self._template = template
         if template.source_text:
             message = ChatMessage("user", [Attachment(family.modality, b""), _SAMPLE_TEXT])
             try:

@@ -98,7 +98,9 @@ _decode = msgspec.json.Decoder(list[_SentMessage]).decode
 def _check_size(data: bytes, settings: Settings) -> None:
     """Check the media count and text size of `data` before parsing, which can take many times its memory."""
     most_items = sum(map(settings.media_limit, get_args(Modality)))
-    at, room, num_items = 0, settings.max_text_bytes, 0
+    at = 0
+    room = settings.max_text_bytes
+    num_items = 0
     while match := _MEDIA_VALUE.search(data, at, at + room):
         if (num_items := num_items + 1) > max(most_items, 1):
             raise InvalidRequest(

@@ -77,7 +77,8 @@ def _complete(tool: dict[str, Any]) -> dict[str, Any]:
 class ChatRenderer:
     def __init__(self, template: ChatTemplate, source: Any, tokenizer: Tokenizer, settings: Settings) -> None:
         """`source` is transformers' tokenizer."""
-        self._template, self._escape = template, partial(tokenizer.escape, all_controls=True)
+        self._template = template
+        self._escape = partial(tokenizer.escape, all_controls=True)
         arguments = inspect.signature(source.apply_chat_template).parameters
         self._reserved = {*arguments, "messages"} - {"documents"}
         self._defaults = settings.default_chat_template_kwargs
@@ -135,7 +136,8 @@ class ChatRenderer:
             messages = with_one_system_message(messages)
         if tools or any(message.calls for message in messages):
             if self._call_format or self._has_own_calls:
-                messages, options = self._native_turns(messages), options | {"tools": tools or None}
+                messages = self._native_turns(messages)
+                options = options | {"tools": tools or None}
             else:
                 messages = as_plain_turns(messages, tools, self._template, self._escape)
         return self._template.render(messages, **options), messages
@@ -163,7 +165,8 @@ class ChatRenderer:
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
         try:
-            spec, fields = load_response_template(self._own_spec), (self._own_spec or {})["fields"]
+            spec = load_response_template(self._own_spec)
+            fields = (self._own_spec or {})["fields"]
             return ReplyTemplate(
                 {key: one for key, one in fields.items() if with_calls or key != "tool_calls"}
             ), spec
@@ -176,7 +179,8 @@ class ChatRenderer:
     def _options(self, params: SamplingParams, choice: ToolChoice) -> dict[str, Any]:
         if reserved := self._reserved.intersection(params.chat_template_kwargs):
             raise InvalidRequest(f"`chat_template_kwargs` cannot set `{min(reserved)}`")
-        continues, effort = params.continue_final_message, params.reasoning_effort
+        continues = params.continue_final_message
+        effort = params.reasoning_effort
         if continues and (params.add_generation_prompt or choice.is_required):
             raise InvalidRequest(
                 "`continue_final_message` goes with neither `add_generation_prompt` nor a required call"
@@ -205,7 +209,8 @@ class ChatRenderer:
 
     def _plan(self, text: str, stage: Stage, choice: ToolChoice, params: SamplingParams) -> Chat:
         functions = {one.name: one for one in choice.functions.values()}
-        thought_format, answer = self._thought_format, params.structured_outputs
+        thought_format = self._thought_format
+        answer = params.structured_outputs
         # Only our formats have a grammar, so the checkpoint's own serves the replies that need none.
         is_unknown = self._has_own_calls and not self._call_format if functions else not thought_format
         if self._own_spec and is_unknown and not (choice.is_required or answer):
@@ -218,7 +223,8 @@ class ChatRenderer:
             return Chat(text, ReplyPlan(template, spec.truncate_past_last_anchor(text), functions))
         if not (params.tools or thought_format):
             return Chat(text)
-        call_format, prefix = (self._call_format or PLAIN_CALLS) if params.tools else None, ""
+        call_format = (self._call_format or PLAIN_CALLS) if params.tools else None
+        prefix = ""
         if thought := THOUGHT_FORMATS.get(thought_format or ""):
             prefix = {"start": "", "thought": thought.open, "answer": thought.answer_open}[stage]
         plan = ReplyPlan(

@@ -28,13 +28,15 @@ def _text(wanted: ReplyGrammar, form: CallFormat, rules: Rules) -> str:
 
 
 def _call(function: Function, form: CallFormat, rules: Rules) -> str:
-    name, arguments = quoted(function.name), write_arguments(rules, form, function)
+    name = quoted(function.name)
+    arguments = write_arguments(rules, form, function)
     return rules.fill(form.call, NAME=name, QUOTED_NAME=quoted(name), ARGUMENTS=arguments)
 
 
 def _calls(wanted: ReplyGrammar, form: CallFormat, rules: Rules) -> str:
     options = [_call(one, form, rules) for one in wanted.functions.values()]
-    call, lead = rules.add(either(options)), ""
+    call = rules.add(either(options))
+    lead = ""
     if form.trigger:
         follows_text = not (wanted.is_required or wanted.answer)
         lead = rules.until("free", form.trigger) if follows_text else f"SPACE? {rules.literal(form.trigger)}"

@@ -69,9 +69,11 @@ class ReplyTemplate:
 
         regions: dict[str, dict[str, Any]] = {}
         for name, field in fields.items():
-            start, end = _pattern(field, "open"), _pattern(field, "close")
+            start = _pattern(field, "open")
+            end = _pattern(field, "close")
             if name == _CALLS:  # the region keeps its delimiters
-                start, end = f"(?P<start>{start or ''})", end and f"(?<={end})"
+                start = f"(?P<start>{start or ''})"
+                end = end and f"(?<={end})"
             patterns = {"open_pattern": start, "close_pattern": end}
             regions[name] = {key: one for key, one in patterns.items() if one} | {
                 "content_args": {"strip": False},
@@ -82,7 +84,8 @@ class ReplyTemplate:
             # A value between tags is text, and gets its type from the schema.
             self.has_typed_values = call.get("content") not in ("xml-inline", "kv-lines")
             self.end = self.regions.fields[_CALLS].close_re
-            self.quote, self.call = quote, load({_CALLS: call | {"repeats": True}})
+            self.quote = quote
+            self.call = load({_CALLS: call | {"repeats": True}})
 
 
 def _read_argument_types(functions: dict[str, Function]) -> dict[str, ArgumentTypes]:
@@ -119,7 +122,9 @@ class _Trimmer:
     """Holds white space back until text follows it, since that around a thought or a call is layout."""
 
     def __init__(self, keeps_start: bool) -> None:
-        self.keeps_start, self.has_begun, self.held = keeps_start, False, ""
+        self.keeps_start = keeps_start
+        self.has_begun = False
+        self.held = ""
 
     def add(self, text: str) -> str:
         visible = text.rstrip()
@@ -149,10 +154,13 @@ class ReplyParser:
     def __init__(self, plan: ReplyPlan, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
-        self._plan, self._tokenizer, self._skips_special_tokens = plan, tokenizer, skip_special_tokens
+        self._plan = plan
+        self._tokenizer = tokenizer
+        self._skips_special_tokens = skip_special_tokens
         self._parser = ResponseParser(plan.template.regions, prefix="")
         self._parser.feed(plan.prefix)
-        self._text, self._reasoning = _Trimmer(keeps_start=True), _Trimmer(keeps_start=False)
+        self._text = _Trimmer(keeps_start=True)
+        self._reasoning = _Trimmer(keeps_start=False)
         self._tail = ""  # of the text since the last control token
         self._hidden = deque[str]()
         self.has_calls = False
@@ -166,7 +174,8 @@ class ReplyParser:
             self._hidden.append(text)
             return _HIDDEN
         self._hidden += _HIDDEN * text.count(_HIDDEN)
-        start, both = len(self._tail), self._tail + text
+        start = len(self._tail)
+        both = self._tail + text
         self._tail = both[-self._tokenizer.longest_control :]
         for match in reversed(list(self._tokenizer.control_pattern.finditer(both))):
             if (at := match.end() - 1 - start) >= 0:
@@ -175,10 +184,13 @@ class ReplyParser:
 
     def feed(self, new_text: str, is_last: bool) -> ReplyParts:
         """Add `new_text`, which has been through `guard`. Return what is now certain."""
-        text, reasoning, calls = "", "", []
+        text = ""
+        reasoning = ""
+        calls = []
         new_text = re.sub(_HIDDEN, lambda _: self._hidden.popleft(), new_text)
         for event in self._parser.feed(new_text) + (self._parser.finalize()[1] if is_last else []):
-            field, kind = event["field"], event["type"]
+            field = event["field"]
+            kind = event["type"]
             if field == _CALLS and kind == "region_close":
                 calls += (parsed := self._parse_calls(*event["value"]))
                 text += "" if parsed else self._text.add(self._visible("".join(event["value"])))

@@ -40,7 +40,8 @@ class ChatTemplate:
         self, family: Family, source: Any, tokenizer: Tokenizer, override: str | None, content_format: str
     ) -> None:
         """Use `override` (a path or text), else the checkpoint's. `source` is transformers' tokenizer."""
-        self._source, self._escape = source, tokenizer.escape
+        self._source = source
+        self._escape = tokenizer.escape
         self._content_format = content_format
         self._family = media = family if isinstance(family, MediaFamily) else None
         if override and is_path(Path(override)):
@@ -63,7 +64,8 @@ class ChatTemplate:
     @cached_property
     def takes_later_system(self) -> bool:
         """Whether the template writes a system message that is not the first. Some drop it, or raise."""
-        hello, later = {"role": "user", "content": "Hello"}, {"role": "system", "content": " ".join(_SAMPLES)}
+        hello = {"role": "user", "content": "Hello"}
+        later = {"role": "system", "content": " ".join(_SAMPLES)}
         return str not in self._forms["system"] or self._writes([hello | {"role": "system"}, later, hello])
 
     def render(self, messages: list[ChatMessage], **options: Any) -> str:
@@ -148,7 +150,8 @@ class ChatTemplate:
             prefers_list = not isinstance(message.content, str)
         if str not in forms or (list in forms and prefers_list):
             return _as_list(parts)
-        text, follows_text = [], False
+        text = []
+        follows_text = False
         for part in parts:
             if isinstance(part, str):
                 text.append("\n" * follows_text + part)

@@ -73,7 +73,8 @@ def read_tools(tools: list[Schema], choice: str | Schema | None, is_parallel: bo
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
         allowed = _convert(choice.get("allowed_tools"), _Allowed, "tool_choice.allowed_tools")
     else:
-        allowed, is_parallel = _Allowed("required", [_convert(choice, _Tool, "tool_choice")]), False
+        allowed = _Allowed("required", [_convert(choice, _Tool, "tool_choice")])
+        is_parallel = False
     names = [tool.function.name for tool in allowed.tools]
     if unknown := [name for name in names if name not in indices] or ["no tool"] * (not names):
         raise InvalidRequest(f"`tool_choice` names {unknown[0]}, which is not among the `tools`")

@@ -121,8 +121,10 @@ class Checkpoint:
         if _GGUF.search(settings.model):
             raise LoadError(f"{settings.model} {_NO_GGUF}")
         folder, snapshot = _fetch_small_files(settings.model, settings.revision, settings.download_dir)
-        tokenizer_folder, tokenizer_snapshot = folder, snapshot
-        name, revision = settings.tokenizer or settings.model, settings.tokenizer_revision
+        tokenizer_folder = folder
+        tokenizer_snapshot = snapshot
+        name = settings.tokenizer or settings.model
+        revision = settings.tokenizer_revision
         if name != settings.model or revision not in (None, settings.revision):
             tokenizer_folder, tokenizer_snapshot = _fetch_small_files(name, revision, settings.download_dir)
         return cls(

@@ -25,7 +25,8 @@ def _hide_packages() -> None:
     """
     import torch.distributed as dist
 
-    is_available, dist.is_available = dist.is_available, lambda: False
+    is_available = dist.is_available
+    dist.is_available = lambda: False
     sys.modules |= dict.fromkeys(_UNUSED_PACKAGES)  # type: ignore[arg-type]
     try:
         from transformers import utils

@@ -90,7 +90,8 @@ def parse_fields(
 
     One error names all the bad keys, after the `problems` that were found before.
     """
-    parsed, problems = {}, list(problems)
+    parsed = {}
+    problems = list(problems)
     for key, value in values.items():
         if len(problems) >= _MAX_PROBLEMS:
             break

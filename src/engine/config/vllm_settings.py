@@ -137,7 +137,8 @@ def settings_of_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
 def translate_settings(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Return `values` under our names, and a complaint for each of vLLM's keys that cannot be honoured."""
     ours = {key: value for key, value in values.items() if key not in TRANSLATED_KEYS}
-    unused, problems = [key for key in ours if key in IGNORED_KEYS or key in FIXED_KEYS], []
+    unused = [key for key in ours if key in IGNORED_KEYS or key in FIXED_KEYS]
+    problems = []
     for key in unused:
         value = from_json(ours.pop(key))
         if key == "structured_outputs_config" and isinstance(value, dict):

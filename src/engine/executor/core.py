@@ -51,13 +51,16 @@ class EngineCore:
         return self.runner.model.shard.num_ranks > 1
 
     def step(self) -> EngineCoreOutputs:
-        scheduler, runner, speculator = self.scheduler, self.runner, self.speculator
+        scheduler = self.scheduler
+        runner = self.runner
+        speculator = self.speculator
         scheduled = scheduler.schedule()
         drafts = self._add_proposals(speculator, scheduled) if speculator else None
         if self.leads_ranks:
             broadcast_step(scheduled)
         if self.overlaps:
-            previous, self._in_flight = self._in_flight, scheduled
+            previous = self._in_flight
+            self._in_flight = scheduled
             outputs = scheduler.update(previous, runner.launch(scheduled, drafts))
             if speculator and scheduled.proposals:
                 checked = runner.request_table.proposals
@@ -74,7 +77,8 @@ class EngineCore:
 
     def _add_proposals(self, speculator: Speculator, scheduled: SchedulerOutput) -> Tensor | None:
         """Lengthen `scheduled` by proposals. Return the drafted tokens, if only the device knows them."""
-        running, samples = self.scheduler.running, self.runner.samples
+        running = self.scheduler.running
+        samples = self.runner.samples
         speculator.free(scheduled.freed_indices)
         if not (self._in_flight.chunks and samples):
             self.scheduler.add_proposals(scheduled, speculator.propose(scheduled, running))
@@ -114,7 +118,8 @@ class EngineCore:
 
     def stats(self) -> Stats:
         """Return the current gauges and counters. Any thread may call this."""
-        scheduler, encoder_cache = self.scheduler, self.runner.encoder_cache
+        scheduler = self.scheduler
+        encoder_cache = self.runner.encoder_cache
         return Stats(
             scheduler.num_running,
             scheduler.num_waiting,

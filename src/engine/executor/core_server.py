@@ -37,7 +37,8 @@ class EngineCoreServer:
         self.inbox: SimpleQueue[ToCore | Compilation | _Prepared] = SimpleQueue()
         self.core: EngineCore | None = None
         self.step_start: float | None = None  # None between steps
-        self._send, self._cores = send, cores
+        self._send = send
+        self._cores = cores
 
     def receive(self, message: ToCore) -> None:
         """Queue `message` for the core. The calling thread stages a request's pixels, so no step has to."""

@@ -22,7 +22,8 @@ class Supervisor:
     def __init__(self, own_process: bool) -> None:
         """Start the process at once, so that it imports while the frontend gets ready."""
         self.end_cause: str | None = None  # set once there will be no further engine core
-        self.stats, self.num_restarts = Stats(), 0
+        self.stats = Stats()
+        self.num_restarts = 0
         self.on_message: Callable[[FromCore], None] | None = None  # sees each one first, for the metrics
         # While it is held, the core is neither replaced nor stopped. Reentrant: the GC may call `close`.
         self.lock = threading.RLock()
@@ -51,7 +52,8 @@ class Supervisor:
 
     def start(self, vocabulary: Vocabulary, post: Callable[[EngineCoreOutputs | Ended], None]) -> Ready:
         """Finish the load. `post` then gets each step's outputs, and `Ended` whenever a core is lost."""
-        self._post, self._vocabulary = post, vocabulary
+        self._post = post
+        self._vocabulary = vocabulary
         if not self._own_process:
             self._client.send(self.load)
         self._client.send(vocabulary)
@@ -115,7 +117,8 @@ class Supervisor:
                 return
 
     def _replace(self, cause: str, may_restart: bool) -> bool:
-        failed, successor = self._client, None
+        failed = self._client
+        successor = None
         with self.lock:
             if self.end_cause is None:
                 outcome = ", and restarts" if may_restart else " for good"

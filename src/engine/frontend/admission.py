@@ -14,8 +14,10 @@ class AdmissionController:
     """Refuses requests and files past the limits. Pixels can be far larger, so decoding waits for room."""
 
     def __init__(self, settings: Settings) -> None:
-        self._max_requests, self._max_bytes = settings.max_waiting_requests, settings.max_waiting_media_bytes
-        self._changed, self._is_closed = threading.Condition(), False
+        self._max_requests = settings.max_waiting_requests
+        self._max_bytes = settings.max_waiting_media_bytes
+        self._changed = threading.Condition()
+        self._is_closed = False
         self._file_bytes: dict[int, int] = {}  # by parent id
         self._priorities: dict[int, int] = {}  # likewise
         self._pixel_bytes: dict[int, int] = {}  # by request id

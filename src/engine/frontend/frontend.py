@@ -39,7 +39,8 @@ class Frontend:
         With `joins_tokens`, tokens that have piled up reach a callback as one delta.
         """
         settings, checkpoint, *_ = supervisor.load
-        self.supervisor, self.admission = supervisor, AdmissionController(settings)
+        self.supervisor = supervisor
+        self.admission = AdmissionController(settings)
         self.adapters = AdapterRegistry(supervisor)
         self._ids = itertools.count()
         self._events: SimpleQueue[Event] = SimpleQueue()

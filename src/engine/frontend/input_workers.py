@@ -72,7 +72,8 @@ class InputWorkers:
     """Keeps three pools, so that a short text waits neither for a large image nor for the network."""
 
     def __init__(self, admission: AdmissionController, post: Callable[[NewInput | EndRequest], None]) -> None:
-        self._admission, self._post = admission, post
+        self._admission = admission
+        self._post = post
         self.media_seconds = 0.0
         num_decoders = min(max(2, len(os.sched_getaffinity(0)) // 2), 8)
         low_priority = (os.nice, (10,))  # yield to the engine core; on Linux, nice affects only its thread
@@ -94,7 +95,8 @@ class InputWorkers:
             pool.close()
 
     def _prepare(self, job: InputJob, count: int) -> None:
-        start, has_media = time.thread_time(), job.pool != "text"
+        start = time.thread_time()
+        has_media = job.pool != "text"
         try:
             if has_media and job.inputs:
                 self._admission.await_room_for_pixels(job.priority)

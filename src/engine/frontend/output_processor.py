@@ -34,7 +34,10 @@ class OutputProcessor:
         adapters: AdapterRegistry,
         joins_tokens: bool,
     ) -> None:
-        self._events, self._core, self._workers, self._admission = events, core, workers, admission
+        self._events = events
+        self._core = core
+        self._workers = workers
+        self._admission = admission
         self._adapters = adapters
         self._joins_tokens = joins_tokens
         self._queue_limits = QueueLimits(core.load.settings)
@@ -97,7 +100,9 @@ class OutputProcessor:
 
     def _deliver(self) -> None:
         """Deliver the pending steps' tokens, then schedule a pause that leaves the GIL to sending threads."""
-        start, steps, self._steps = time.thread_time(), self._steps, []
+        start = time.thread_time()
+        steps = self._steps
+        self._steps = []
         by_request: defaultdict[int, list[NewToken]] = defaultdict(list)
         for step in steps:
             for result in step.prompts:

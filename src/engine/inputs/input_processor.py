@@ -72,7 +72,8 @@ class InputProcessor:
         self.defaults = GenerationDefaults(family, settings, self.prompts.tokenizer.eos_id)
         self._embedding_obstacle = embedding_obstacle(family.checkpoint)
         spec = family.decoder_spec()
-        self._vocab_size, self._embedding_size = spec.vocab_size, spec.embedding_size or spec.hidden_size
+        self._vocab_size = spec.vocab_size
+        self._embedding_size = spec.embedding_size or spec.hidden_size
 
     @property
     def adapter_names(self) -> list[str]:

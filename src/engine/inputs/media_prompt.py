@@ -42,7 +42,8 @@ def _check_placeholders(modality: str, placeholder: str, found: int, num_items: 
 class MediaPromptBuilder(PromptBuilder):
     def __init__(self, family: MediaFamily, settings: Settings) -> None:
         super().__init__(family, settings)
-        self._family, self._families = family, family.modalities
+        self._family = family
+        self._families = family.modalities
         self._max_items = {part.modality: part.max_items for part in served_media(family, settings)}
         self._chat = ChatFormat(family, self.tokenizer, self.template)
         self._by_placeholder = {
@@ -59,7 +60,8 @@ class MediaPromptBuilder(PromptBuilder):
         return self._family.assemble(token_ids, [])
 
     def _build(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterator[ChildPrompt]:
-        text, items = raw.text, raw.attachments
+        text = raw.text
+        items = raw.attachments
         placeholders = [one.placeholder for one in self._families.values()]
         placeholders += [self._family.video.placeholder] if self._family.video and raw.videos else []
         if as_sent := not items or any(one in text for one in placeholders):
@@ -94,7 +96,8 @@ class MediaPromptBuilder(PromptBuilder):
         options = self._default_options | family.parse_options(
             params.mm_processor_kwargs, self._default_options, InvalidRequest
         )
-        text_ids, files = self.tokenize(text, self.tokenizer), self._new_file_reader(raw)
+        text_ids = self.tokenize(text, self.tokenizer)
+        files = self._new_file_reader(raw)
         queues: dict[int, list[tuple[int, Attachment] | _Keyed]] = {}  # by placeholder, in the prompt's order
         for placeholder_id, part in self._by_placeholder.items():
             queues[placeholder_id] = [*enumerate(item for item in items if item.modality == part.modality)]
@@ -135,7 +138,8 @@ class MediaPromptBuilder(PromptBuilder):
         scope: CacheScope,
         context_length: int,
     ) -> Iterator[tuple[bytes, VideoInText]]:
-        video, num_tokens = self._family.video, 0
+        video = self._family.video
+        num_tokens = 0
         assert video is not None
         for index, item in enumerate(items):
             check_length(num_tokens, context_length, "more than ")  # before more costly work
@@ -190,7 +194,8 @@ class MediaPromptBuilder(PromptBuilder):
         """Return a document's pages, or else the one image that `data` is."""
         if not is_document(data):
             return [data]
-        allowed, taken = self.settings.media_limit("image"), self._max_items.get("image")
+        allowed = self.settings.media_limit("image")
+        taken = self._max_items.get("image")
         room = (limit := min(allowed, taken or allowed)) - num_other_images
         numbers = files.call("page_numbers", data, room + 1, self.settings.max_image_pixels)
         if len(numbers) > room:

@@ -99,14 +99,16 @@ class PromptBuilder:
     def __init__(self, family: Family, settings: Settings) -> None:
         source = family.load_tokenizer()
         video = family.video if isinstance(family, MediaFamily) else None
-        self.settings, self.tokenizer = settings, Tokenizer(source, [video.placeholder] if video else [])
+        self.settings = settings
+        self.tokenizer = Tokenizer(source, [video.placeholder] if video else [])
         self.template = ChatTemplate(
             family, source, self.tokenizer, settings.chat_template, settings.chat_template_content_format
         )
         self._renderer = ChatRenderer(self.template, source, self.tokenizer, settings)
         self._heads = SharedHeads(self._chat_tokens)
         self.special_tokens: dict[str, Any] = source.special_tokens_map
-        self.tokenize, self.transcribes = family.tokenize, family.transcribes
+        self.tokenize = family.tokenize
+        self.transcribes = family.transcribes
         self._scores_prompts = not (family.transcribes or family.bidirectional_prompt)
         spec = family.decoder_spec()
         self._vocab_size = spec.vocab_size + spec.extra_embeddings
@@ -171,7 +173,8 @@ class PromptBuilder:
             ("logprobs", "max_logprobs"),
             ("prompt_logprobs", "max_logprobs"),
         ):
-            value, limit = getattr(params, name) or 0, getattr(self.settings, setting)
+            value = getattr(params, name) or 0
+            limit = getattr(self.settings, setting)
             if value > limit:
                 raise InvalidRequest(f"`{name}` is {value}, over the limit of {limit} (`{setting}`)")
         if params.prompt_logprobs is not None and not self._scores_prompts:
@@ -211,7 +214,8 @@ class PromptBuilder:
         if self.transcribes:
             raise InvalidRequest("this model transcribes speech: send `audio`, not `messages`")
         messages = read_messages(raw.messages, self.settings, context_length)
-        modalities, texts = [item.modality for item in attachments_in(messages)], texts_in(messages)
+        modalities = [item.modality for item in attachments_in(messages)]
+        texts = texts_in(messages)
         self._check_counts({name: modalities.count(name) for name in raw.media}, raw)
         self._check_long_text("".join(texts), context_length)
         return messages

@@ -21,7 +21,8 @@ def read_video(
     video: VideoInput, data: bytes, options: Options, settings: Settings, files: MediaReader
 ) -> ProcessedMedia:
     info = files.call("check_video", data, settings.max_video_seconds, settings.max_video_pixels)
-    metadata, limit = video_metadata(info), settings.max_video_frames
+    metadata = video_metadata(info)
+    limit = settings.max_video_frames
     try:
         if len(indices := video.frame_indices(metadata, options)) > limit:
             if options.keys() & FRAME_OPTIONS:
@@ -45,8 +46,10 @@ def read_video(
 
 def split_text_off(media: ProcessedMedia, tokenizer: Tokenizer) -> VideoInText:
     """Take the words off both ends of a video's tokens. What is left starts and ends with a control token."""
-    token_ids, offsets = media.token_ids, media.embedding_offsets
+    token_ids = media.token_ids
+    offsets = media.embedding_offsets
     controls = [at for at, token_id in enumerate(token_ids) if token_id in tokenizer.control_ids]
-    start, end = min([offsets[0], *controls]), max([offsets[-1], *controls]) + 1
+    start = min([offsets[0], *controls])
+    end = max([offsets[-1], *controls]) + 1
     inner = replace(media, token_ids=token_ids[start:end], embedding_offsets=offsets - start)
     return VideoInText(tokenizer.decode(token_ids[:start]), inner, tokenizer.decode(token_ids[end:]))

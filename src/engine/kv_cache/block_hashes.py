@@ -50,7 +50,8 @@ class BlockHashes:
 
     def of_full_blocks(self, token_ids: list[int], num_tokens: int) -> list[bytes]:
         """Return the hashes of the blocks that the first `num_tokens` fill. `token_ids` may only grow."""
-        size, hashes = self._block_size, self._hashes
+        size = self._block_size
+        hashes = self._hashes
         for index in range(len(hashes), num_tokens // size):
             parent = hashes[-1] if hashes else bytes(32)
             tokens = _pack(token_ids[index * size : (index + 1) * size])

@@ -34,7 +34,9 @@ class KVManager:
     """A group of full attention gets a prompt's blocks at admission; one with a window, chunk by chunk."""
 
     def __init__(self, limits: SchedulerLimits) -> None:
-        self.pool, self._limits, self._groups = BlockPool(limits.num_blocks), limits, limits.groups
+        self.pool = BlockPool(limits.num_blocks)
+        self._limits = limits
+        self._groups = limits.groups
         self._text_groups = [(index, group) for index, group in enumerate(self._groups) if not group.is_cross]
         self._alignment = math.lcm(*(group.block_tokens for _, group in self._text_groups))
 
@@ -48,7 +50,9 @@ class KVManager:
 
     def find_prefix(self, sequence: Sequence, hashes: list[bytes]) -> int:
         """Return the longest prefix of `hashes`, in tokens, after which every group has what it reads."""
-        length, checked, groups = len(hashes) * self._limits.block_size, None, self._text_groups
+        length = len(hashes) * self._limits.block_size
+        checked = None
+        groups = self._text_groups
         while length != checked:
             checked = length
             for index, group in groups:
@@ -93,7 +97,8 @@ class KVManager:
         is_shared = self.shares_blocks(sequence)
         hashes = sequence.block_hashes.of_full_blocks(sequence.token_ids, end) if is_shared else []
         for index, group in self._text_groups:
-            table, first = sequence.block_ids[index], sequence.first_blocks[index]
+            table = sequence.block_ids[index]
+            first = sequence.first_blocks[index]
             for at in range(max(first, group.num_full_blocks(start)), group.num_full_blocks(end) * is_shared):
                 self.pool.cache_full_block(table[at], self._key(index, at, hashes))
             # The last token is scheduled again if it could not be sampled.

@@ -37,7 +37,10 @@ class KVLayout:
         dtype: torch.dtype = torch.bfloat16,
         states: Sequence[StateShape] = (),
     ) -> None:
-        self.layers, self.block_size, self.dtype, self.states = layers, block_size, dtype, states
+        self.layers = layers
+        self.block_size = block_size
+        self.dtype = dtype
+        self.states = states
         counts = Counter(layer.spec for layer in layers if layer.shares is None)
         self.specs = list(counts)  # of the attention groups
         self.num_planes = max(counts.values())  # of keys, and as many of values
@@ -82,7 +85,8 @@ class KVLayout:
 
 class KVPool:
     def __init__(self, layout: KVLayout, num_blocks: int, device: torch.device) -> None:
-        self.layout, self.block_size = layout, layout.block_size
+        self.layout = layout
+        self.block_size = layout.block_size
         self.num_blocks = num_blocks  # and one more, which the padding rows of a CUDA graph write to
         # Left empty: on a CPU, the system then backs a page only when a request first writes to it.
         shape = (2 * layout.num_planes * (num_blocks + 1), layout.block_size * layout.cell_width)

@@ -12,8 +12,10 @@ from despina.engine.ops.reference import store
 class CrossAttention(nn.Module):
     def __init__(self, spec: DecoderSpec, ops: Ops, qk_norm: bool) -> None:
         super().__init__()
-        self.spec, self.ops = spec, ops
-        query_size, kv_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
+        self.spec = spec
+        self.ops = ops
+        query_size = spec.num_heads * spec.head_size
+        kv_size = spec.num_kv_heads * spec.head_size
         by_heads = (spec.qkv_bias, spec.shard, spec.head_size)
         self.q_proj = ColumnParallelLinear(spec.hidden_size, query_size, *by_heads)
         kv_sizes = {"k_proj": kv_size, "v_proj": kv_size}

@@ -140,11 +140,9 @@ class Decoder(PagedDecoder):
             attention.store(features, slots, cache.pages)
 
     def _by_layer(self, caches: list[LayerCache]) -> list[LayerKV]:
-        gated, in_each, rest = (
-            self.spec.gated_cross_layers,
-            self.spec.cross_attention_in_each_layer,
-            iter(caches),
-        )
+        gated = self.spec.gated_cross_layers
+        in_each = self.spec.cross_attention_in_each_layer
+        rest = iter(caches)
         return [
             LayerKV(None, next(rest))
             if index in gated
@@ -162,7 +160,8 @@ class Decoder(PagedDecoder):
         cos_sin = sliding_cos_sin = self.rotation(inputs.positions, inputs.position_shifts)
         if self.sliding_rotation:
             sliding_cos_sin = self.sliding_rotation(inputs.positions, inputs.position_shifts)
-        residual, sliding = None, self.spec.sliding_layers
+        residual = None
+        sliding = self.spec.sliding_layers
         for index, (layer, kv) in enumerate(zip(self.layers, self._by_layer(caches), strict=True)):
             arguments = (x, residual, sliding_cos_sin if index in sliding else cos_sin, inputs, kv)
             if (rows := inputs.output_rows) is not None and index == self.spec.num_layers - 1:
@@ -179,5 +178,6 @@ class Decoder(PagedDecoder):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits of `hidden`, in the model's dtype, or in float32 if they are soft-capped."""
-        logits, cap = (self.lm_head or self.embed_tokens)(self.head_input(hidden)), self.spec.logit_soft_cap
+        logits = (self.lm_head or self.embed_tokens)(self.head_input(hidden))
+        cap = self.spec.logit_soft_cap
         return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)

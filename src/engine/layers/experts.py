@@ -38,7 +38,8 @@ class ExpertLinear(Linear):
         rows: slice,
         columns: slice,
     ) -> None:
-        self.held, self._own = held, (rows, columns)
+        self.held = held
+        self._own = (rows, columns)
         names = {f"{expert}.{name}": height for expert in range(count) for name, height in heights.items()}
         super().__init__(in_size, names, bias)
 
@@ -74,7 +75,9 @@ class FusedExperts(nn.Module):
 
     def __init__(self, count: int, size: int, mlp_size: int, gate: Gate, shard: Shard) -> None:
         super().__init__()
-        self.gate, self._count, self._num_ranks = gate, count, shard.num_ranks
+        self.gate = gate
+        self._count = count
+        self._num_ranks = shard.num_ranks
         # The GPU's kernels load ahead only at widths that are multiples of 16.
         fitting = (one for one in (32, 16) if mlp_size % one == 0 and mlp_size >= one * shard.num_ranks)
         held, units = range(count), range(mlp_size // (unit := next(fitting, ALIGNMENT)))
@@ -87,7 +90,8 @@ class FusedExperts(nn.Module):
         held, units = (
             (shard.share_of(count), units) if shard.expert_parallel else (held, shard.share_of(len(units)))
         )
-        inner, outer = slice(units.start * unit, units.stop * unit), slice(0, size)
+        inner = slice(units.start * unit, units.stop * unit)
+        outer = slice(0, size)
         heights = dict.fromkeys(["gate_proj", "up_proj"] if gate.gated else ["up_proj"], mlp_size)
         self.up = ExpertLinear(count, heights, size, gate.has_bias, held, inner, outer)
         self.down = ExpertLinear(count, {"down_proj": size}, mlp_size, gate.has_bias, held, outer, inner)
@@ -99,7 +103,8 @@ class FusedExperts(nn.Module):
     def pack(self, like: Tensor) -> None:
         """Hand the loaded weights over to the ops. `like` has the model's device and dtype."""
         assert self.ops is not None
-        up, down = self.up.stacked(), self.down.stacked()
+        up = self.up.stacked()
+        down = self.down.stacked()
         if not all(isinstance(one.weight, Tensor) for one in (up, down)):
             self.ops = checked_experts(self.ops, up, down, self.gate, like)
             self._outside = checked_outside_experts(self.ops, up, down, self.gate, like)

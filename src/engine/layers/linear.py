@@ -12,7 +12,8 @@ from despina.engine.ops.interface import Ops, Product
 from despina.engine.ops.quantized_weight import QuantizedWeight
 from despina.engine.ops.slow_paths import report_unquantized
 
-_ALL, _NONE = slice(None), slice(0)
+_ALL = slice(None)
+_NONE = slice(0)
 
 
 def empty_parameter(*shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
@@ -38,7 +39,8 @@ class WeightSlot(NamedTuple):
         if isinstance(stored, QuantizedWeight):
             report_unquantized("they are embeddings, routers or others that have no quantised product")
             stored = stored.dequantize(self.target.dtype)
-        target, shard = torch.atleast_1d(self.target), torch.atleast_1d(stored)[self.part]
+        target = torch.atleast_1d(self.target)
+        shard = torch.atleast_1d(stored)[self.part]
         target[: len(shard)].copy_(shard)  # from a view, so the rest of a mapped file is never read
         target[len(shard) :].zero_()
 

@@ -54,7 +54,8 @@ class RotaryEmbedding(nn.Module):
 
     def __init__(self, rotary: Rotary, kernel: RotaryTable | None = None) -> None:
         super().__init__()
-        self.amplitude, self._kernel = rotary.amplitude, None if rotary.axes else kernel
+        self.amplitude = rotary.amplitude
+        self._kernel = None if rotary.axes else kernel
         frequencies = torch.tensor(rotary.frequencies, dtype=torch.float32)
         self.register_buffer("frequencies", frequencies, persistent=False)
         axes = torch.tensor(rotary.axes, dtype=torch.int64) if rotary.axes else None

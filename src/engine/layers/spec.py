@@ -203,7 +203,8 @@ class DecoderSpec(ModelSpec):
 
     @property
     def attention_layers(self) -> list[AttentionLayer]:
-        full, specs = AttentionSpec(*self.local_heads, self.head_size), []
+        full = AttentionSpec(*self.local_heads, self.head_size)
+        specs = []
         for index in range(self.num_layers):
             if index not in self.gated_cross_layers:
                 specs.append(

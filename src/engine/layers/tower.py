@@ -77,19 +77,22 @@ class TowerLayout(NamedTuple):
 class Tower(nn.Module):
     def __init__(self, spec: DecoderSpec, ops: Ops, layer_type: type[DecoderLayer] = DecoderLayer) -> None:
         super().__init__()
-        self.spec, self._precision = spec, ops.precision
+        self.spec = spec
+        self._precision = ops.precision
         self.layers = nn.ModuleList(layer_type(spec, ops, index) for index in range(spec.num_layers))
 
     def forward(
         self, x: Tensor, inputs: AttentionInputs, cos_sin: Tensor | None = None, depths: Sequence[int] = ()
     ) -> Generator[None, None, list[Tensor]]:
         """Return the hidden states [rows, hidden] after each of `depths` layers; by default, after all."""
-        spec, depths = self.spec, depths or [len(self.layers)]
+        spec = self.spec
+        depths = depths or [len(self.layers)]
         shape = (-(-len(x) // BLOCK_SIZE), BLOCK_SIZE, spec.num_heads, spec.head_size)
         pages = PagedKV(*x.new_empty((2, *shape), dtype=self._precision))  # each layer overwrites it
         if cos_sin is None:
             cos_sin = x.new_empty((len(x), 0), dtype=torch.float32)
-        x, residual = x.contiguous(), None
+        x = x.contiguous()
+        residual = None
         states = {0: x} if 0 in depths else {}
         for depth in range(1, max(depths) + 1):
             kv = LayerKV(LayerCache(pages, int(depth - 1 in spec.sliding_layers)), None)
@@ -128,7 +131,8 @@ class Encoder(nn.Module):
         """Count the FLOPs of the tower's matrix products and attention for `layout`."""
         if (spec := self.spec) is None:
             return 0
-        lengths, num_sliding = layout.lengths.astype(float), len(spec.sliding_layers)
+        lengths = layout.lengths.astype(float)
+        num_sliding = len(spec.sliding_layers)
         num_weights = spec.hidden_size * (4 * spec.hidden_size + (2 + spec.gated_mlp) * spec.mlp_size)
         num_pairs = (self.num_layers - num_sliding) * (lengths**2).sum()
         if layout.window_lengths is not None:

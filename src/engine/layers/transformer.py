@@ -65,7 +65,8 @@ def scaled(x: Tensor, factor: float) -> Tensor:
 class Norm(nn.Module):
     def __init__(self, size: int, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
-        self.ops, self.style = ops, spec.norm_style
+        self.ops = ops
+        self.style = spec.norm_style
         self.weight = empty_parameter(size)
         self.bias = empty_parameter(size) if self.style.centred else None
 
@@ -84,14 +85,16 @@ class MlpForm(NamedTuple):
 class Mlp(nn.Module):
     def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
-        self.spec, self.ops = spec, ops
+        self.spec = spec
+        self.ops = ops
         heights = dict.fromkeys(["gate_proj", "up_proj"] if spec.gated_mlp else ["up_proj"], spec.mlp_size)
         self.in_proj = ColumnParallelLinear(spec.hidden_size, heights, spec.mlp_bias, spec.shard)
         self.down_proj = RowParallelLinear(spec.mlp_size, spec.hidden_size, spec.mlp_bias, spec.shard)
         self.mlp_form = MlpForm(up="in_proj", rest=None, is_gated=spec.gated_mlp)
 
     def forward(self, x: Tensor) -> Tensor:
-        form, fuse = (self.spec.activation, self.spec.gated_mlp), self.ops.fused_mlp
+        form = (self.spec.activation, self.spec.gated_mlp)
+        fuse = self.ops.fused_mlp
         if fuse and (up := packed_product(self.in_proj)) and (down := packed_product(self.down_proj)):
             output = fuse(x, up, down, *form)
             if output is not None:
@@ -104,7 +107,8 @@ class SparseMlp(nn.Module):
 
     def __init__(self, spec: DecoderSpec, experts: ExpertsSpec, ops: Ops) -> None:
         super().__init__()
-        self.router, self.ops = experts.router, ops
+        self.router = experts.router
+        self.ops = ops
         sizes = (self.router.num_experts, spec.hidden_size, experts.mlp_size)
         self.experts = FusedExperts(*sizes, Gate(spec.activation), spec.shard)
         self.experts.prepare(ops, self.router.top_k)
@@ -128,8 +132,10 @@ class SelfAttention(nn.Module):
 
     def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
-        self.spec, self.ops = spec, ops
-        query_size, kv_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
+        self.spec = spec
+        self.ops = ops
+        query_size = spec.num_heads * spec.head_size
+        kv_size = spec.num_kv_heads * spec.head_size
         parts = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
         self.qkv_proj = ColumnParallelLinear(
             spec.hidden_size, parts, spec.qkv_bias, spec.shard, spec.head_size
@@ -145,9 +151,11 @@ class SelfAttention(nn.Module):
         heads = self.qkv_proj(x).view(x.shape[0], -1, spec.head_size)
         queries, keys, values = heads.split(self._num_heads, dim=1)
         if spec.qk_norm:
-            queries, keys = self.q_norm(queries)[0], self.k_norm(keys)[0]
+            queries = self.q_norm(queries)[0]
+            keys = self.k_norm(keys)[0]
         key_scale, value_scale = self.kv_scales
-        keys, values = scaled(keys, 1 / key_scale), scaled(values, 1 / value_scale)
+        keys = scaled(keys, 1 / key_scale)
+        values = scaled(values, 1 / value_scale)
         queries = self.ops.rotate_and_store(queries, keys, values, cos_sin, slots, pages)
         scale = (spec.attention_scale or spec.head_size**-0.5) * key_scale
         output = self.ops.attend(queries, pages, batch, scale, spec.attention_soft_cap)

@@ -159,13 +159,15 @@ class LoRAEmbedding(_Wrapper):
         self, base: nn.Module, slots: Slots, copies: Mapping[int, nn.Module], mapping: LoRAMapping
     ) -> None:
         super().__init__(base, mapping)
-        self.slots, self._copies = slots, copies
+        self.slots = slots
+        self._copies = copies
         self._look_up: Callable[[Tensor], Tensor] = getattr(base, "embed", base.__call__)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         output = self._look_up(token_ids)
         if selection := self._mapping.selection:
-            rows, token_ids = output.view(-1, output.shape[-1]), token_ids.flatten()
+            rows = output.view(-1, output.shape[-1])
+            token_ids = token_ids.flatten()
             for is_own, copy in selection.each(self._copies):
                 rows.copy_(torch.where(is_own, copy(token_ids), rows))
             if self.slots.rank:
@@ -185,7 +187,8 @@ class LayerWithCopies(_Wrapper):
         self, base: nn.Module, copies: Mapping[int, nn.Module], num_blocks: int, mapping: LoRAMapping
     ) -> None:
         super().__init__(base, mapping)
-        self._copies, self._num_blocks = copies, num_blocks
+        self._copies = copies
+        self._num_blocks = num_blocks
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         selection = self._mapping.selection

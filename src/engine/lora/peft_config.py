@@ -54,7 +54,9 @@ class AdapterConfig(msgspec.Struct):
 
     def key_against(self, module: str) -> str | None:
         """Return a key by which PEFT would leave out the matrices of `module`, if one clearly says so."""
-        targets, excluded, layers = self.target_modules or [], self.exclude_modules, self.layers_to_transform
+        targets = self.target_modules or []
+        excluded = self.exclude_modules
+        layers = self.layers_to_transform
         if isinstance(excluded, str) and re.fullmatch(excluded, module):
             return "exclude_modules"
         if isinstance(excluded, list) and any(f".{module}".endswith(f".{one}") for one in excluded):
@@ -72,7 +74,8 @@ class AdapterConfig(msgspec.Struct):
         return int(_for_module(self.rank_pattern, module, self.r))
 
     def scale(self, module: str) -> float:
-        alpha, rank = _for_module(self.alpha_pattern, module, self.lora_alpha), self.rank(module)
+        alpha = _for_module(self.alpha_pattern, module, self.lora_alpha)
+        rank = self.rank(module)
         return float(alpha / (math.sqrt(rank) if self.use_rslora else rank))
 
     def has_copy_of(self, tensor_name: str) -> bool:

@@ -71,7 +71,8 @@ def _take_pair(
     names: AdapterNames,
 ) -> None:
     """Move the matrix A that `match` names from `stored` to `adapter`, with its B and the bias of that."""
-    module, name_of_a = match[1], match[0]
+    module = match[1]
+    name_of_a = match[0]
     name_of_b = f"{module}.{match[2].replace('_A', '_B')}"
     if name_of_b not in stored:
         raise LoadError(f"it has {name_of_a}, but not {name_of_b}")
@@ -109,7 +110,8 @@ def _take_tensors(
 
 
 def read_adapter(folder: Path, names: AdapterNames) -> Adapter:
-    config, stored = read_config(folder), _read_tensors(folder)
+    config = read_config(folder)
+    stored = _read_tensors(folder)
     if not stored:
         raise LoadError("it holds no weights")
     adapter = Adapter()

@@ -19,7 +19,8 @@ class AdapterNames:
 
     def __init__(self, family: Family, model: Model, known: Container[str]) -> None:
         """`known` has our names of the tensors that an adapter may change."""
-        self._family, self._known = family, known
+        self._family = family
+        self._known = known
         self._renamings: list[Any] = []
         self._prefixes = [*_PREFIXES, "model.", ""]
         if family.in_transformers_code:  # only then is transformers' model code imported

@@ -63,13 +63,16 @@ def _native_targets(model: Model, family: Family) -> Targets:
 
 def _hf_targets(model: Model) -> Targets:
     decoder: Any = model.decoder
-    source, root = decoder.model, "decoder.model"
+    source = decoder.model
+    root = "decoder.model"
     paths = {module: path for path, module in source.named_modules(prefix=root)}
     shapes = {f"{root}.{path}": shape for path, shape in decoder.traced_shapes.items()}
     language_model = set(source.get_decoder().modules())
     outside = {path: module for module, path in paths.items() if module not in language_model}
-    table, head = source.get_input_embeddings(), source.get_output_embeddings()
-    linears, vectors = _decoder_linears(model), {}
+    table = source.get_input_embeddings()
+    head = source.get_output_embeddings()
+    linears = _decoder_linears(model)
+    vectors = {}
     for module, path in paths.items():
         is_vector = isinstance(module, nn.Embedding) or "Norm" in type(module).__name__
         if is_vector and path in shapes and module in language_model and module is not table:

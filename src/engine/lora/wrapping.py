@@ -43,7 +43,9 @@ def _is_changed(linear: Linear, path: str, adapter: Adapter) -> bool:
 
 def _linear_change(linear: Linear, path: str, adapter: Adapter) -> LinearChange:
     """Cut this rank's share of `adapter` for one layer. B is block-diagonal, with a block per matrix."""
-    pairs, matrices, added_bias = [], [], torch.zeros(linear.out_size)
+    pairs = []
+    matrices = []
+    added_bias = torch.zeros(linear.out_size)
     outputs = slice(0, 0)
     for name, ((height, width), rows, columns) in linear.matrices(path).items():
         outputs = slice(outputs.stop, outputs.stop + rows.stop - rows.start)
@@ -80,7 +82,8 @@ def _copies(module: nn.Module, path: str, adapters: list[Adapter], like: Tensor)
                 copies[number] = nn.Embedding.from_pretrained(table.to(like))
         elif tensors := _new_tensors(module, path, adapter):
             own = copies[number] = copy.copy(module)
-            own._parameters, own._buffers = dict(module._parameters), dict(module._buffers)
+            own._parameters = dict(module._parameters)
+            own._buffers = dict(module._buffers)
             vars(own).pop("forward", None)  # a fused one, which holds the base model's weights
             for name, tensor in tensors.items():
                 setattr(own, name, tensor)

@@ -25,7 +25,8 @@ class VideoInput(ABC):
     replaces_marks: ClassVar[bool] = False  # its tokens also stand for the marks around a placeholder
 
     def __init__(self, family: VisionFamily) -> None:
-        self.family, self.processor = family, family.processor.video_processor
+        self.family = family
+        self.processor = family.processor.video_processor
         self.placeholder = str(family.processor.video_token)
 
     def placeholders(self, count: int) -> str:

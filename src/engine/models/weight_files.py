@@ -29,7 +29,8 @@ def _unpickled(file: Path) -> dict[str, Tensor]:
 class WeightFiles:
     def __init__(self, family: Family, view: tuple[tuple[str, str], ...] = ()) -> None:
         """`view` stands in for the family's `weight_view`."""
-        self._family, self._unpickled = family, lru_cache(1)(_unpickled)
+        self._family = family
+        self._unpickled = lru_cache(1)(_unpickled)
         self._view = view or family.weight_view or (("", ""),)
         self.names: dict[str, Path] = {}
         for file in family.checkpoint.weight_files():
@@ -58,10 +59,8 @@ class WeightFiles:
 
     def weights(self, device: torch.device) -> Iterator[tuple[str, Tensor | QuantizedWeight]]:
         """Yield each weight. A quantised one is on `device`, under the name that it has in 16 bits."""
-        family, names = (
-            self._family,
-            [name for name in self.names if self._in_view(name) and not _KV_SCALE.fullmatch(name)],
-        )
+        family = self._family
+        names = [name for name in self.names if self._in_view(name) and not _KV_SCALE.fullmatch(name)]
         progress = tqdm(desc="Loading weights", total=len(names), unit="tensor", mininterval=1)
 
         def read(name: str) -> Tensor:

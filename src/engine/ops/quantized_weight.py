@@ -13,7 +13,8 @@ from despina.engine.ops.slow_paths import report_unquantized
 from despina.engine.quantization.schemes import Kind, Scheme
 from despina.errors import LoadError
 
-FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
 MIN_GROUP = 16
 NIBBLE_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # so that one mask takes two neighbours out of a word
 _ROW_FIELDS = ("codes", "scales", "zeros", "row_scales")
@@ -148,7 +149,8 @@ def stack(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
 
 def _quantize_rows(rows: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
     groups = rows.float().unflatten(1, (-1, scheme.group_size or rows.shape[1]))
-    low, high = groups.amin(dim=-1, keepdim=True).clamp(max=0), groups.amax(dim=-1, keepdim=True).clamp(min=0)
+    low = groups.amin(dim=-1, keepdim=True).clamp(max=0)
+    high = groups.amax(dim=-1, keepdim=True).clamp(min=0)
     if scheme.bits == 8:
         scales = torch.maximum(-low, high).clamp(min=1e-20) / (FP8_MAX if scheme.kind == "fp8" else 127)
         codes = to_fp8(groups / scales) if scheme.kind == "fp8" else (groups / scales).round_().to(torch.int8)

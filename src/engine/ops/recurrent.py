@@ -15,7 +15,8 @@ def _segments(state: PagedState, batch: StateBatch) -> Iterator[tuple[slice, Ten
     """Yield each segment's rows, and a state to advance over them in place, which is then saved."""
     first_rows, lengths, sources, targets, rows_left, block_ids = (one.tolist() for one in batch[:-1])
     for row, length in zip(first_rows, lengths, strict=False):
-        current, end = torch.zeros_like(state.blocks[0]), row + length
+        current = torch.zeros_like(state.blocks[0])
+        end = row + length
         if length and sources[row]:
             current.copy_(state.blocks[block_ids[sources[row] - 1 + state.part]])
         while row < end:

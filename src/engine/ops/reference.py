@@ -55,8 +55,11 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 
 def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     half = cos_sin.shape[-1] // 2
-    cos, sin = cos_sin[:, None, :half], cos_sin[:, None, half:]
-    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    cos = cos_sin[:, None, :half]
+    sin = cos_sin[:, None, half:]
+    first = x[..., :half]
+    second = x[..., half : 2 * half]
+    rest = x[..., 2 * half :]
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
 
 
@@ -114,7 +117,8 @@ def attend(
     for seq in range(batch.num_seqs):
         for first in range(bounds[seq], bounds[seq + 1], num_at_once):
             rows = slice(first, min(first + num_at_once, bounds[seq + 1]))
-            starts, ends = batch.key_starts[rows, None], batch.key_ends[rows, None]
+            starts = batch.key_starts[rows, None]
+            ends = batch.key_ends[rows, None]
             indices = torch.arange(int(starts.min()), int(ends.max()), device=queries.device)
             slots = slots_of(batch, batch.table_starts[seq], indices, block_size)
             # [kv_heads, keys, head_size]; a group's heads are further queries of one KV head.
@@ -156,7 +160,8 @@ def experts(
     gate: Gate,
     first_expert: int,
 ) -> Tensor:
-    count, own_ids = up.count_held, ids.flatten() - first_expert
+    count = up.count_held
+    own_ids = ids.flatten() - first_expert
     is_absent = (own_ids < 0) | (own_ids >= count)
     sorted_ids, order = own_ids.masked_fill(is_absent, count).sort()
     ends = torch.searchsorted(sorted_ids, torch.arange(count, device=x.device), right=True, out_int32=True)

@@ -75,8 +75,10 @@ class _Inputs:
 
 def _test_norm(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     def run(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        style, size = inputs.shapes.norm_style, x.shape[-1]
-        weight, bias = inputs.normal(size), inputs.normal(size) if style.centred else None
+        style = inputs.shapes.norm_style
+        size = x.shape[-1]
+        weight = inputs.normal(size)
+        bias = inputs.normal(size) if style.centred else None
         return ops.norm(x, residual, weight, bias, style)
 
     x, residual = (inputs.normal(_NUM_TOKENS, inputs.shapes.hidden_size) + 0.5 for _ in range(2))
@@ -173,7 +175,9 @@ def _test_experts(ops: Ops, inputs: _Inputs) -> list[Tensor]:
             ExpertWeights(weight, inputs.normal(3 * out_size) if gate.has_bias else None, 3)
         )
 
-    results, up, down = [], weights(48 * (1 + gate.gated), 80), weights(80, 48)
+    results = []
+    up = weights(48 * (1 + gate.gated), 80)
+    down = weights(80, 48)
     for num_tokens in (1, 9, 40, 140):  # one for each of the GPU's tilings
         # The first and the last of these five are another rank's.
         ids = inputs.integers([at for _ in range(num_tokens) for at in inputs.shuffled(5)[:3]]).view(-1, 3)
@@ -188,10 +192,8 @@ def _test_convolve(ops: Ops, inputs: _Inputs) -> list[Tensor]:
         if kind == "conv":
             (state, batch), (history, size) = inputs.recurrent_step(sizes, has_prompts), sizes
             state.blocks.copy_(state.blocks.to(inputs.shapes.dtype))  # it holds earlier inputs
-            x, weight = (
-                inputs.normal(len(batch.sources), size + 16)[:, :size],
-                inputs.normal(size, history + 1),
-            )
+            x = inputs.normal(len(batch.sources), size + 16)[:, :size]
+            weight = inputs.normal(size, history + 1)
             bias = inputs.normal(size) if has_prompts else None
             results += [ops.convolve(x, weight, bias, has_prompts, state, batch), state.blocks]
     return results
@@ -215,7 +217,8 @@ def _test_scan(ops: Ops, inputs: _Inputs) -> list[Tensor]:
 def _test_pack_linear(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     results = []
     for storage in (torch.float32, torch.bfloat16, torch.float16):
-        weight, bias = inputs.normal(70, 64).to(storage).to(inputs.shapes.dtype), inputs.normal(70)
+        weight = inputs.normal(70, 64).to(storage).to(inputs.shapes.dtype)
+        bias = inputs.normal(70)
         product = ops.pack_linear and ops.pack_linear(weight, bias)
         for x in map(inputs.normal, (*range(1, 8), 59), [64] * 8):
             results.append(product(x) if product else F.linear(x, weight, bias))
@@ -225,7 +228,8 @@ def _test_pack_linear(ops: Ops, inputs: _Inputs) -> list[Tensor]:
     apart = [ops.pack_linear and ops.pack_linear(half, None) for half in weights[0].chunk(2)]
     for num_rows in (1, 59):
         for first, rest in ((up, None), apart):
-            x, fuse = inputs.normal(num_rows, 64), ops.fused_mlp
+            x = inputs.normal(num_rows, 64)
+            fuse = ops.fused_mlp
             fused = fuse(x, first, down, "silu", True, rest) if fuse and first and down else None
             if fused is None:
                 fused = F.linear(ops.activate(F.linear(x, weights[0]), "silu", True), weights[1])
@@ -255,7 +259,8 @@ def compare_with_reference(name: str, ops: Ops, shapes: OpShapes) -> None:
     tolerance = (
         0 if name == "sample" else _TOLERANCE[shapes.precision or shapes.dtype]
     )  # token ids are equal or wrong
-    actual, expected = run_self_test(name, ops, shapes), run_self_test(name, REFERENCE_OPS, shapes)
+    actual = run_self_test(name, ops, shapes)
+    expected = run_self_test(name, REFERENCE_OPS, shapes)
     for ours, right in zip(actual, expected, strict=True):  # torch.testing takes half a second to import
         if (ours.shape, ours.dtype) != (right.shape, right.dtype):
             raise ValueError(

@@ -94,10 +94,13 @@ class OutputWriter:
     """Makes the output deltas of one choice, across all its child requests."""
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
-        self.tokenizer, self.params, self._index = tokenizer, params, 0
+        self.tokenizer = tokenizer
+        self.params = params
+        self._index = 0
         self._follows_special = False
         self.coordinate_scale: float | None = None  # the prompt's
-        stops, self._marks = params.stop_strings, dict[int, str]()
+        stops = params.stop_strings
+        self._marks = dict[int, str]()
         if stops and params.skip_special_tokens:
             stops, self._marks = mark_special_tokens(stops, tokenizer)
         self._stop_strings = StopStrings(stops, params.include_stop_str_in_output)
@@ -106,13 +109,15 @@ class OutputWriter:
         self._cumulative_logprob = 0.0
         self._cutoff_reason: FinishReason | None = None  # of the first child request that was cut short
         self._parser: ReplyParser | None = None
-        self._num_cached_tokens, self._prompt_scores = 0, list[list[RankedToken]]()
+        self._num_cached_tokens = 0
+        self._prompt_scores = list[list[RankedToken]]()
         self._start: Start | None = None
 
     def for_choice(self, index: int) -> "OutputWriter":
         """Copy this unused writer for choice `index`. The copies share their tables of stop strings."""
         writer = copy(self)
-        writer._index, writer._stop_strings = index, copy(self._stop_strings)
+        writer._index = index
+        writer._stop_strings = copy(self._stop_strings)
         return writer
 
     @property
@@ -124,7 +129,8 @@ class OutputWriter:
         self._parser = ReplyParser(plan, self.tokenizer, self.params.skip_special_tokens)
 
     def add_prompt(self, result: PromptResult) -> None:
-        self._num_cached_tokens, self._prompt_scores = result.num_cached_tokens, result.logprobs
+        self._num_cached_tokens = result.num_cached_tokens
+        self._prompt_scores = result.logprobs
 
     def note_start(self, result: PromptResult) -> None:
         """Take the result of one of this choice's own child requests. A transcript has several."""

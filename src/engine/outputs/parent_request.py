@@ -18,7 +18,8 @@ class ParentRequest(ABC):
     """Tracks one request's children. It sends nothing: messages for the engine core collect in `to_core`."""
 
     def __init__(self, job: InputJob, callback: OutputCallback) -> None:
-        self.job, self.callback = job, callback
+        self.job = job
+        self.callback = callback
         self.to_core: list[Request | Abort] = []
         self.has_started = False
 
@@ -100,13 +101,15 @@ class GenerationRequest(ParentRequest):
         if self._choices and (choice := self._choices.get(request_id)):
             choice.tokens += tokens
             self.to_core += self._siblings
-            self.has_started, self._siblings = True, []
+            self.has_started = True
+            self._siblings = []
 
     def waits_for(self, request_id: int) -> bool:
         return request_id in (self._choices or ())
 
     def take_deltas(self, joins_tokens: bool) -> list[Output]:
-        deltas, choices = list[Output](), self._choices or {}
+        deltas = list[Output]()
+        choices = self._choices or {}
         for request_id, choice in list(choices.items()):
             has_ended = bool(choice.tokens and choice.tokens[-1].finish_reason)
             deltas += (own := choice.take_deltas(joins_tokens))

@@ -14,7 +14,9 @@ class RequestState:
 
     def take_deltas(self, joins_tokens: bool, is_last_child: bool = True) -> list[Output]:
         """Turn the tokens into deltas, one for each or one for all, up to the choice's end."""
-        tokens, self.tokens, deltas = self.tokens, [], list[Output]()
+        tokens = self.tokens
+        self.tokens = []
+        deltas = list[Output]()
         for run in [tokens] if joins_tokens and tokens else ([token] for token in tokens):
             deltas.append(self.writer.add(run, self.prompt_ids, is_last_child))
             if deltas[-1].finish_reason:

@@ -35,7 +35,8 @@ class RankConfig(msgspec.Struct):
 
 
 def _local_ranks(settings: Settings, device: torch.device) -> int:
-    size, num_nodes = settings.tensor_parallel_size, settings.nnodes
+    size = settings.tensor_parallel_size
+    num_nodes = settings.nnodes
     if size % num_nodes:
         raise LoadError(f"`tensor_parallel_size` is {size}, which `nnodes` of {num_nodes} does not divide")
     if device.type == "cuda" and device.index + size // num_nodes > torch.cuda.device_count():
@@ -72,7 +73,8 @@ def host_group(
     num_blocks: int | None = None,
 ) -> None:
     """As rank 0, start the local ranks and wait for all to join. Call `on_loss` if a local one exits."""
-    num_local, size = _local_ranks(settings, device), settings.tensor_parallel_size
+    num_local = _local_ranks(settings, device)
+    size = settings.tensor_parallel_size
     address = (settings.master_addr, settings.master_port if settings.nnodes > 1 else 0)
     try:
         server_socket = socket.create_server(address)  # by itself, the store would listen on every interface

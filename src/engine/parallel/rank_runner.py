@@ -78,7 +78,8 @@ class RankRunner(ModelRunner):
         if self.model.shard.rank == 0:
             token_ids, ranking = super()._run_sampler(logits, req_indices, depths, failures)
         else:
-            token_ids, ranking = logits.new_empty(len(req_indices), dtype=torch.int64), []
+            token_ids = logits.new_empty(len(req_indices), dtype=torch.int64)
+            ranking = []
         if len(req_indices):
             dist.broadcast(token_ids, 0)
         return token_ids, ranking

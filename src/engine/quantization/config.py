@@ -184,7 +184,8 @@ def _stored_config(checkpoint: Checkpoint) -> Config | None:
 
 def read_quantization(checkpoint: Checkpoint) -> Quantization | None:
     """Return how the weights are, or are to be, quantised. Raise for a format that we cannot read."""
-    name, wanted = checkpoint.name, checkpoint.quantization
+    name = checkpoint.name
+    wanted = checkpoint.quantization
     if not isinstance(config := _stored_config(checkpoint) or {}, dict):
         raise LoadError(f"the `quantization_config` of {name} is malformed: it is not an object")
     if not config:

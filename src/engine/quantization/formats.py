@@ -59,7 +59,9 @@ class _Reader:
     """Reads one module's `tensors`, by the last part of their names."""
 
     def __init__(self, path: str, tensors: dict[str, Tensor], config: Quantization) -> None:
-        self._path, self._tensors, self._config = path, tensors, config
+        self._path = path
+        self._tensors = tensors
+        self._config = config
 
     def _fault(self, name: str, fault: str) -> LoadError:
         return LoadError(f"the quantised weight's tensor {self._path}.{name} {fault}")
@@ -84,7 +86,8 @@ class _Reader:
             raise self._fault(
                 name, f"is for {kind}, which the config does not have in groups that we support"
             )
-        found, step = tuple(getattr(self._tensors.get(name), "shape", ())), -1 if turned else 1
+        found = tuple(getattr(self._tensors.get(name), "shape", ()))
+        step = -1 if turned else 1
         scheme = next((one for one, grid in grids.items() if grid[::step] == found), next(iter(grids)))
         scales = _as_scales(self._take(name, *grids[scheme][::step]))
         if not (scales.is_floating_point() and scales.isfinite().all()):
@@ -99,7 +102,8 @@ class _Reader:
         self, scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None, order_name: str = ""
     ) -> Any:
         """`codes` and `zeros` of integers are unsigned."""
-        order, width = None, codes.shape[1]
+        order = None
+        width = codes.shape[1]
         if order_name in self._tensors and (groups := self._take(order_name, width)).min() >= 0:
             in_order, order = groups.long().sort(stable=True)
             if not torch.equal(
@@ -111,7 +115,8 @@ class _Reader:
         if zeros is not None and not scheme.has_zeros and (zeros == 1 << scheme.bits - 1).all():
             zeros = None
         if scheme.kind == "int8":
-            codes, zeros = (codes ^ 128).view(torch.int8), None if zeros is None else zeros ^ 128
+            codes = (codes ^ 128).view(torch.int8)
+            zeros = None if zeros is None else zeros ^ 128
         if padding := -width % MIN_GROUP:
             codes = torch.cat([codes, codes.new_zeros(len(codes), padding)], dim=1)
         weight = QuantizedWeight.of(scheme, codes, scales, None if zeros is None else zeros.view(torch.int8))
@@ -130,7 +135,8 @@ class _Reader:
         return self._build(scheme, codes, scales, zeros)
 
     def _gptq(self) -> Any:
-        words, choices = self._take("qweight"), {one.bits for one in self._config.schemes}
+        words = self._take("qweight")
+        choices = {one.bits for one in self._config.schemes}
         if len(choices) > 1:  # each module may have its own
             choices &= {32 * getattr(self._tensors.get("qzeros"), "shape", [0])[-1] // words.shape[1]}
         codes = _fields(words.T, bits := min(choices, default=4))
@@ -140,7 +146,8 @@ class _Reader:
 
     def _gptq_zeros(self, words: Tensor, scheme: Scheme) -> Tensor | None:
         """Unpack the zero points in `words`, or return None if the matrix is symmetric."""
-        bits, offset = scheme.bits, self._config.zero_offset
+        bits = scheme.bits
+        offset = self._config.zero_offset
         stored = _fields(words, bits)
         first = int(stored[0, 0])
         middle = 2**bits // 2
@@ -166,12 +173,14 @@ class _Reader:
     def _integers(self, name: str) -> Any:
         """Read compressed-tensors' integers, which are signed, and offset where they are packed in words."""
         if (stored := self._take(name)).dtype == torch.int8:
-            bits, codes = 8, stored.view(torch.uint8) ^ 128
+            bits = 8
+            codes = stored.view(torch.uint8) ^ 128
         else:
             width = int(self._take("weight_shape", 2)[1])
             codes = _fields(stored, bits := 4 if stored.shape[1] == -(-width // 8) else 8)[:, :width]
         scheme, scales = self._scales("weight_scale", f"int{bits}", codes.shape)
-        zeros, rows = None, len(codes) if scheme.block_rows else 1
+        zeros = None
+        rows = len(codes) if scheme.block_rows else 1
         if getattr(self._tensors.get("weight_zero_point"), "dtype", None) == torch.int32:
             words = self._take("weight_zero_point", -(-rows * bits // 32), scales.shape[1])
             zeros = _fields(words.T, bits).T[:rows]
@@ -214,7 +223,8 @@ class _Reader:
         return self._build(scheme, codes, scales, None)
 
     def read(self) -> Tensor | QuantizedWeight:
-        method, name = self._config.method, "weight_packed" if "weight_packed" in self._tensors else "weight"
+        method = self._config.method
+        name = "weight_packed" if "weight_packed" in self._tensors else "weight"
         readers = {
             torch.int32: self._integers,
             torch.int8: self._integers,
@@ -244,7 +254,8 @@ def _split_experts(
     for suffix in suffixes:
         if suffix not in tensors:
             raise LoadError(f"the quantised weight's tensor {path}{suffix} is missing")
-    codes, parts = tensors.pop(suffixes[0]), {}
+    codes = tensors.pop(suffixes[0])
+    parts = {}
     # Stacks for `bmm` are [experts, inputs, outputs].
     is_turned = method == "modelopt" or (
         method != "mxfp4" and codes.shape[1 if path.endswith("down_proj") else -1] != hidden_size

@@ -78,7 +78,9 @@ class QuantizedMethod(LinearMethod):
 
         With `stays_narrow`, a dense one is not widened before it is packed.
         """
-        self._like, self._scheme, self._stays_narrow = like, scheme, stays_narrow
+        self._like = like
+        self._scheme = scheme
+        self._stays_narrow = stays_narrow
         self._is_table = self._is_experts = self._keeps_views = False
         self._early: tuple[Linear, Ops] | None = None
         self.parts: dict[int, Matrix] = {}  # by first row
@@ -90,7 +92,8 @@ class QuantizedMethod(LinearMethod):
 
     def pack_early(self, layer: Linear, ops: Ops) -> None:
         """Pack `layer` as soon as it is whole, since each view holds a map of all the file."""
-        self._early, self._keeps_views = (layer, ops), True
+        self._early = (layer, ops)
+        self._keeps_views = True
 
     def add(self, first_row: int, part: Matrix) -> None:
         self.parts[first_row] = part

@@ -25,10 +25,12 @@ class _Job:
     """One encoder call on a batch of items, which can be spread over several steps."""
 
     def __init__(self, runner: EncoderRunner, items: list[MediaItem], budget: float) -> None:
-        self.items, self.keys = items, {item.key for item in items}
+        self.items = items
+        self.keys = {item.key for item in items}
         self.embeddings: dict[bytes, Tensor] = {}  # all of them once it is done, and none if it has failed
         self.is_finished = False
-        cost, self._layers_left = sum(map(runner.cost, items)), runner.encoder.num_layers
+        cost = sum(map(runner.cost, items))
+        self._layers_left = runner.encoder.num_layers
         self._layer_cost = cost / max(self._layers_left, 1)
         self._layers = runner.start(items, may_replay=cost <= budget)
 
@@ -69,7 +71,8 @@ class EncoderCache:
         """`variants` has the adapters that change the encoder, by their numbers. It may change later."""
         if variants is None:
             variants = {}
-        self.runner, self._transfer = EncoderRunner(model, transfer, variants), transfer
+        self.runner = EncoderRunner(model, transfer, variants)
+        self._transfer = transfer
         # An item larger than the cache takes all of it. Otherwise each of its chunks would encode it anew.
         self._embeddings: LRUCache[bytes, Tensor] = LRUCache(
             ENCODER_CACHE_BYTES, lambda rows: min(rows.nbytes, ENCODER_CACHE_BYTES)

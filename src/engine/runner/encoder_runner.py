@@ -64,7 +64,9 @@ class _Graph(NamedTuple):
 
 class EncoderRunner:
     def __init__(self, model: Model, transfer: Transfer, variants: Mapping[int, EncoderVariant]) -> None:
-        self._model, self._transfer, self._variants = model, transfer, variants
+        self._model = model
+        self._transfer = transfer
+        self._variants = variants
         self.graphs: dict[int, _Graph] = {}  # by the number of images, tiles or clips
         self.max_batch_rows = _MAX_BATCH_ROWS[model.device.type]
         spec = model.encoder.spec if model.encoder else None
@@ -86,7 +88,8 @@ class EncoderRunner:
     def start(self, items: Sequence[MediaItem], may_replay: bool = True) -> Layers:
         """Encode `items` together, pausing after each layer. A graph runs them all at once."""
         batch = [item.inputs for item in items]
-        inputs, encoder = self._upload(batch), self.encoder
+        inputs = self._upload(batch)
+        encoder = self.encoder
         if adapter := items[0].adapter:  # the graphs are the base model's
             return (yield from _adapted(encoder(self._attention(batch), **inputs), self._variants[adapter]))
         if encoder.fixed_input and may_replay:
@@ -114,7 +117,8 @@ class EncoderRunner:
             embeddings.copy_(run_to_end(self.encoder(attention, **{name: inputs[:count]})))
 
         for count in range(max_count, 0, -1):  # largest first, so that the others fit in its memory
-            attention, embeddings = self._attention([one] * count), outputs[: count * len(output)]
+            attention = self._attention([one] * count)
+            embeddings = outputs[: count * len(output)]
             assert attention is not None
             replay = record(partial(step, attention, count, embeddings), count)
             self.graphs[count] = _Graph(replay, inputs[:count], attention, embeddings)
@@ -127,7 +131,8 @@ class EncoderRunner:
     def _upload(self, batch: list[dict[str, np.ndarray]]) -> dict[str, Any]:
         """Concatenate `batch`'s inputs on the device, and normalise their pixels there."""
         inputs: dict[str, Any] = {}
-        upload, dtype = self._transfer.upload, self._model.dtype
+        upload = self._transfer.upload
+        dtype = self._model.dtype
         for name in batch[0].keys() - {PIXEL_TABLE}:
             if name in self.encoder.host_inputs:
                 inputs[name] = [value for one in batch for value in one[name].tolist()]

@@ -61,12 +61,17 @@ class DecoderGraphs:
         record: Recorder,
         max_decodes: int,
     ) -> None:
-        self._model, self._pool, self._context_length = model, pool, context_length
+        self._model = model
+        self._pool = pool
+        self._context_length = context_length
         self._groups = groups = pool.layout.groups
         self._is_on_host = model.ops.record is not None  # which then knows the last step's tokens
-        self._transfer, self._planners, self._adapters = transfer, planners, adapters
+        self._transfer = transfer
+        self._planners = planners
+        self._adapters = adapters
         self._device_tokens = device_tokens
-        decode_sizes, spec = graph_sizes(max_decodes, model.device.type), model.decoder.spec
+        decode_sizes = graph_sizes(max_decodes, model.device.type)
+        spec = model.decoder.spec
         self._sizes = {False: decode_sizes, True: list(MIXED_SIZES) if planners else []}  # by `is_mixed`
         max_rows = max(decode_sizes + self._sizes[True])
         max_pages = [pool.max_pages(group, context_length) for group in groups]
@@ -92,7 +97,8 @@ class DecoderGraphs:
         transfer.download([])()  # the first step may reuse the buffers that these uploads went through
 
     def _capture(self, key: _Key, record: Recorder) -> _Graph:
-        size, decoder = key.num_rows, self._model.decoder
+        size = key.num_rows
+        decoder = self._model.decoder
         max_queries = size if key.is_mixed else 1
         max_cross_keys = self._max_cross_pages * self._pool.block_size if key.has_cross_keys else 0
         bounds = StepBounds(size, max_queries, self._context_length, max_cross_keys)
@@ -102,7 +108,8 @@ class DecoderGraphs:
         inputs = step_inputs(tensors, self._pool, bounds, plans)
 
         def step() -> None:
-            hidden, token_ids = self._hidden[:size], inputs.token_ids
+            hidden = self._hidden[:size]
+            token_ids = inputs.token_ids
             if not self._is_on_host:
                 token_ids = self._device_tokens.resolve(token_ids)
             lora = self._adapters if key.has_lora else None
@@ -117,8 +124,10 @@ class DecoderGraphs:
 
     def run(self, layout: StepLayout, shift: Shift | None, embeddings: Tensor | None = None) -> Tensor:
         """Replay `layout`'s graph. A mixed step needs `embeddings`. The next call overwrites the result."""
-        arrays, key = layout.arrays, self._key(layout, is_mixed=embeddings is not None)
-        graph, num_rows = self._graphs[key], len(arrays.token_ids)
+        arrays = layout.arrays
+        key = self._key(layout, is_mixed=embeddings is not None)
+        graph = self._graphs[key]
+        num_rows = len(arrays.token_ids)
         if self._is_on_host and min(arrays.token_ids.tolist()) < 0:
             token_ids = self._device_tokens.resolve(torch.from_numpy(arrays.token_ids))
             arrays = replace(arrays, token_ids=token_ids.numpy())
@@ -135,6 +144,7 @@ class DecoderGraphs:
         return self._hidden[:num_rows]
 
     def _key(self, layout: StepLayout, is_mixed: bool) -> _Key:
-        sizes, num_rows = self._sizes[is_mixed], len(layout.arrays.token_ids)
+        sizes = self._sizes[is_mixed]
+        num_rows = len(layout.arrays.token_ids)
         size = sizes[bisect_left(sizes, num_rows)] if sizes and num_rows <= sizes[-1] else 0
         return _Key(size, is_mixed, bool(layout.arrays.adapters.any()), layout.bounds.max_cross_keys > 0)

@@ -67,7 +67,8 @@ class StepArrays:
         """Make a step of `size` padding rows, which see no key and write to each group's scratch slot."""
         token_ids, positions, runs_cross_mlp, adapters = np.zeros((4, size), np.int32)
         groups = [GroupArrays(np.full(size, slot), *np.zeros((3, size), np.int32)) for slot in scratch_slots]
-        shifts, block_ids = np.zeros(3 * size, np.int32), np.zeros(size, np.int32)
+        shifts = np.zeros(3 * size, np.int32)
+        block_ids = np.zeros(size, np.int32)
         return cls(
             token_ids, positions, runs_cross_mlp, adapters, shifts, np.arange(size + 1), groups, block_ids
         )
@@ -134,7 +135,8 @@ def step_inputs(
     if pool.states:  # their group is the last
         targets, sources, rows_left, lengths = by_group[-4:]
         arrays = (query_starts, lengths, sources, targets, rows_left, block_ids)
-        inputs.states, inputs.state_batch = pool.states, StateBatch(*arrays, bounds.max_queries)
+        inputs.states = pool.states
+        inputs.state_batch = StateBatch(*arrays, bounds.max_queries)
     for index in active_groups(groups := pool.layout.groups, bounds):
         slots, starts, ends, tables = by_group[4 * index : 4 * index + 4]
         max_keys = bounds.max_cross_keys if groups[index].is_cross else bounds.max_keys
@@ -188,10 +190,14 @@ class StepLayout:
     def __init__(
         self, chunks: list[Chunk], table: RequestTable, groups: Sequence[KVGroup], block_size: int
     ) -> None:
-        self._groups, self._block_size, self._version = groups, block_size, table.version
+        self._groups = groups
+        self._block_size = block_size
+        self._version = table.version
         req_indices, starts, ends = np.fromiter(chain.from_iterable(chunks), np.int32).reshape(-1, 3).T
         order = np.argsort(ends - starts > 1, kind="stable")
-        req_indices, starts, ends = req_indices[order], starts[order], ends[order]
+        req_indices = req_indices[order]
+        starts = starts[order]
+        ends = ends[order]
         counts = ends - starts
         query_starts = np.concatenate([[0], counts.cumsum()])
         row_offsets = query_starts[:-1] - starts
@@ -199,7 +205,9 @@ class StepLayout:
         self.state_rows: StateRows | None = None
         self.row_requests = row_requests = req_indices.repeat(counts)
         cross_starts, cross_ends, runs_cross_mlp = table.last_cross_view[row_requests].T
-        zeros, by_group, block_ids = np.zeros_like(positions), [], list[np.ndarray]()
+        zeros = np.zeros_like(positions)
+        by_group = []
+        block_ids = list[np.ndarray]()
         for group, tables in zip(groups, table.block_tables, strict=True):
             page_ids, table_starts = tables.joined(req_indices)
             table_starts += sum(map(len, block_ids))
@@ -262,7 +270,8 @@ class StepLayout:
             return None
         if chunks != [(req_index, end, end + 1) for req_index, _, end, _ in self.chunks.tolist()]:
             return None
-        requests, positions = self.sampled_requests, self.arrays.positions + 1
+        requests = self.sampled_requests
+        positions = self.arrays.positions + 1
         key_ends = positions + 1
         if self.depths.any() or table.num_tokens[requests].tolist() != key_ends.tolist():
             return None
@@ -272,7 +281,8 @@ class StepLayout:
             else own._replace(slots=tables.slots(requests, positions, self._block_size), key_ends=key_ends)
             for group, own, tables in zip(self._groups, self.arrays.groups, table.block_tables, strict=True)
         ]
-        layout, token_ids = copy(self), table.token_ids[requests, positions]
+        layout = copy(self)
+        token_ids = table.token_ids[requests, positions]
         layout.arrays = replace(self.arrays, token_ids=token_ids, positions=positions, groups=groups)
         layout.chunks = self.chunks + _ADVANCE
         layout.bounds = self.bounds._replace(max_keys=self.bounds.max_keys + 1)

@@ -71,7 +71,8 @@ def store_cross_keys(
     cross_group = next((index for index, group in enumerate(pool.layout.groups) if group.is_cross), 0)
     while wanted:
         count = max(1, _CROSS_KEYS_AT_ONCE // len(wanted[0][1].positions))
-        batch, wanted = wanted[:count], wanted[count:]
+        batch = wanted[:count]
+        wanted = wanted[count:]
         encoded = encode(batch, failures)
         for req_index, item in batch:
             if req_index not in failures:

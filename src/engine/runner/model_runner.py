@@ -72,8 +72,11 @@ class ModelRunner:
         adapters: LoRAManager | None = None,
         max_speculative_rows: int = 0,
     ) -> None:
-        self.model, self.adapters, self.context_length = model, adapters, context_length
-        spec, device = model.decoder.spec, model.device
+        self.model = model
+        self.adapters = adapters
+        self.context_length = context_length
+        spec = model.decoder.spec
+        device = model.device
         self.transfer = Transfer(device)
         self.pool = KVPool(KVLayout.of(spec, block_size, model.kv_dtype), num_blocks, device)
         self.request_table = RequestTable(max_num_reqs, context_length, self.pool)
@@ -83,7 +86,8 @@ class ModelRunner:
         self._row_adapters = RowAdapters(model.decoder, adapters, self.request_table, self.transfer.upload)
         self._scorer = PromptScorer(self.request_table, self.transfer, self._row_adapters.logits)
         self.graphs: DecoderGraphs | None = None
-        shapes, planner = spec.op_shapes(device, model.dtype, block_size), model.ops.attention_planner
+        shapes = spec.op_shapes(device, model.dtype, block_size)
+        planner = model.ops.attention_planner
         self._planners = [planner(one.fit(shapes)) for one in self.pool.layout.specs] if planner else []
         self._max_num_reqs = max_num_reqs
         self.samples: Samples | None = None  # of the last step
@@ -194,7 +198,8 @@ class ModelRunner:
 
     def collect(self) -> ModelRunnerOutput:
         """Wait for the step that was launched last."""
-        collect, self._collect = self._collect, ModelRunnerOutput
+        collect = self._collect
+        self._collect = ModelRunnerOutput
         return collect()
 
     def _share_drafts(self, drafts: Tensor) -> None:
@@ -243,7 +248,8 @@ class ModelRunner:
         return layout.sampled_requests, layout.depths, _chosen(hidden, sampled_rows)
 
     def _layout(self, scheduled: SchedulerOutput) -> StepLayout:
-        chunks, table = scheduled.chunks, self.request_table
+        chunks = scheduled.chunks
+        table = self.request_table
         if scheduled.unsettled and self.pool.states:
             chunks = TokenShift.with_spare_rows(chunks, scheduled.unsettled)
         if (

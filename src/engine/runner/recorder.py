@@ -39,10 +39,12 @@ _collector_pause = _CollectorPause()
 
 def cuda_recorder() -> Recorder:
     """Make a recorder whose graphs share their memory. Only one of them may run at a time."""
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    pool = torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream()
 
     def record(step: Callable[[], None], max_rows: int) -> Replay:
-        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        graph = torch.cuda.CUDAGraph()
+        main = torch.cuda.current_stream()
         stream.wait_stream(main)
         # `torch.cuda.graph` switches streams too, but does not switch back if ending the capture raises.
         with torch.cuda.stream(stream):

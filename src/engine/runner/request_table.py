@@ -153,8 +153,10 @@ class RequestTable:
         return self._pool.pages_of(group, block_ids)
 
     def _admit(self, admission: Admission) -> None:
-        req_index, request = admission.req_index, admission.request
-        prompt, sampling = request.prompt, request.sampling
+        req_index = admission.req_index
+        request = admission.request
+        prompt = request.prompt
+        sampling = request.sampling
         token_ids = prompt.token_ids + admission.output_ids
         self.prompts[req_index] = prompt
         self.token_ids[req_index, : len(token_ids)] = token_ids

@@ -15,7 +15,10 @@ class RowAdapters:
     def __init__(
         self, decoder: PagedDecoder, manager: LoRAManager | None, table: RequestTable, upload: Upload
     ) -> None:
-        self._decoder, self._manager, self._table, self._upload = decoder, manager, table, upload
+        self._decoder = decoder
+        self._manager = manager
+        self._table = table
+        self._upload = upload
         self._changes_embeddings = manager is not None and manager.changes_embeddings
         self._changes_head = manager is not None and manager.changes_head
 

@@ -68,7 +68,8 @@ class Transfer:
         return wait
 
     def _staged(self, tensor: Tensor) -> Tensor:
-        start, end = self._num_used, self._num_used + tensor.nbytes
+        start = self._num_used
+        end = self._num_used + tensor.nbytes
         if tensor.nbytes > _STAGING_BYTES // 4 or end > _STAGING_BYTES:
             return tensor.pin_memory()  # torch keeps the copy until the transfer is over
         self._num_used = end + -end % _ALIGNMENT

@@ -73,7 +73,8 @@ class SchedulerLimits:
     def num_text_blocks(self, num_tokens: int, longest_chunk: float) -> int:
         """Return the most blocks that `num_tokens` need at once, in chunks of up to `longest_chunk`."""
         # A window's blocks are released at block boundaries, and a step late.
-        lag, total = longest_chunk + self.block_size + 2, 0
+        lag = longest_chunk + self.block_size + 2
+        total = 0
         for group in self.groups:
             held = min(num_tokens, group.reach + lag + group.block_tokens) if group.reach else num_tokens
             total += 0 if group.is_cross else group.num_blocks(int(held))

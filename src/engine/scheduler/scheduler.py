@@ -57,7 +57,8 @@ class Scheduler:
         self, limits: SchedulerLimits, encoder_cost: Callable[[MediaItem], float] = lambda _: 0
     ) -> None:
         """`encoder_cost` gives the work that an item's embeddings still need, in tokens."""
-        self.limits, self._encoder_cost = limits, encoder_cost
+        self.limits = limits
+        self._encoder_cost = encoder_cost
         self.kv = KVManager(limits)
         self.pool = self.kv.pool
         self.counts = SchedulerCounts()
@@ -109,7 +110,8 @@ class Scheduler:
 
     def schedule(self) -> SchedulerOutput:
         """Schedule a step. At most one earlier step may still await its `update`."""
-        limits, chunks = self.limits, self._scheduled.chunks
+        limits = self.limits
+        chunks = self._scheduled.chunks
         self._make_way()
         unfinished = self._schedule_decodes()
         if self._is_recurrent:
@@ -134,7 +136,8 @@ class Scheduler:
                 break
             self._schedule_prefill(sequence, end, budget)
             budget.tokens -= sequence.request.prompt.num_cross_keys  # they cost a projection in each layer
-        scheduled, self._scheduled = self._scheduled, SchedulerOutput(self._scheduled.number + 1)
+        scheduled = self._scheduled
+        self._scheduled = SchedulerOutput(self._scheduled.number + 1)
         return scheduled
 
     def add_proposals(self, scheduled: SchedulerOutput, proposals: dict[int, list[int]]) -> None:
@@ -161,8 +164,12 @@ class Scheduler:
         scheduled.proposals = proposals
 
     def update(self, scheduled: SchedulerOutput, result: ModelRunnerOutput) -> EngineCoreOutputs:
-        output, block_size, running = EngineCoreOutputs([], {}), self.limits.block_size, self._running
-        token_ids, logprobs, embeddings = result.token_ids, result.logprobs, result.embeddings
+        output = EngineCoreOutputs([], {})
+        block_size = self.limits.block_size
+        running = self._running
+        token_ids = result.token_ids
+        logprobs = result.logprobs
+        embeddings = result.embeddings
         if scheduled.chunks:
             self._computing.pop(scheduled.number, None)
         for req_index, error in result.failures.items():
@@ -184,7 +191,8 @@ class Scheduler:
             if start // block_size < end // block_size:
                 self.kv.commit(sequence, start, end)
             if (token_id := token_ids.get(req_index)) is not None:
-                request_id, reason = sequence.request_id, sequence.append(token_id)
+                request_id = sequence.request_id
+                reason = sequence.append(token_id)
                 row = (request_id, token_id, logprobs.get(req_index), reason, embeddings.get(req_index))
                 output.rows.append(row)
                 if reason:
@@ -208,7 +216,9 @@ class Scheduler:
         output: EngineCoreOutputs,
     ) -> None:
         """Update `sequence` from a chunk that ended in proposals."""
-        req_index, length, reason = sequence.req_index, len(sequence.token_ids), None
+        req_index = sequence.req_index
+        length = len(sequence.token_ids)
+        reason = None
         if req_index in result.token_ids:
             first = (result.token_ids[req_index], result.logprobs.get(req_index))
             for token_id, logprobs in (first, *result.further.get(req_index, ())):
@@ -286,7 +296,8 @@ class Scheduler:
             if start < len(sequence.token_ids) - 1:
                 if not sequence.is_behind:
                     return sequence
-                last, sequence.is_behind = len(sequence.token_ids) - 1, False
+                last = len(sequence.token_ids) - 1
+                sequence.is_behind = False
             if sequence.num_unsettled:
                 self._schedule_unsettled(sequence)
             elif last + 1 < sequence.max_length:  # else its last token is in flight
@@ -316,7 +327,8 @@ class Scheduler:
         """Return the next chunk's end, or `start` if it has to wait. Charge `budget` for its media."""
         affordable = max(1, budget.work / self.limits.token_cost(start))
         end = self._chunk_end(sequence, start, int(min(budget.tokens, affordable)), budget.is_first)
-        prompt, costs = sequence.request.prompt, {}
+        prompt = sequence.request.prompt
+        costs = {}
         needed = [item for item in prompt.media if item.overlaps(start, end)]
         needed += prompt.cross.media if prompt.cross and sequence.req_index < 0 else []
         for item in needed if budget.work < math.inf else ():
@@ -334,7 +346,8 @@ class Scheduler:
 
     def _chunk_end(self, sequence: Sequence, start: int, budget: int, may_stretch: bool) -> int:
         """Return the end of a chunk of up to `budget` tokens, never inside a span that cannot be split."""
-        prompt, num_tokens = sequence.request.prompt, len(sequence.token_ids)
+        prompt = sequence.request.prompt
+        num_tokens = len(sequence.token_ids)
         end = min(start + budget, num_tokens)
         spans = prompt.bidirectional_spans if self.limits.chunked_prefill else [(0, num_tokens)]
         for span_start, span_end in spans:
@@ -346,9 +359,11 @@ class Scheduler:
         return end
 
     def _schedule_prefill(self, sequence: Sequence, end: int, budget: _Budget) -> None:
-        start, sequence.num_scheduled = sequence.num_scheduled, end
+        start = sequence.num_scheduled
+        sequence.num_scheduled = end
         budget.tokens = budget.tokens - (end - start) if end == len(sequence.token_ids) else 0
-        budget.work, budget.is_first = budget.work - (end - start) * self.limits.token_cost(start), False
+        budget.work = budget.work - (end - start) * self.limits.token_cost(start)
+        budget.is_first = False
         if start == end:
             return
         self._scheduled.chunks.append((sequence.req_index, start, end))
@@ -393,7 +408,8 @@ class Scheduler:
             return False
         self._waiting.start(sequence)
         sequence.req_index = req_index = self._free_indices.pop()
-        sequence.first_step, sequence.num_scheduled = self._scheduled.number, num_cached
+        sequence.first_step = self._scheduled.number
+        sequence.num_scheduled = num_cached
         self.counts.num_cached_tokens += num_cached
         self._running[req_index] = sequence
         if len(sequence.token_ids) == sequence.num_prompt_tokens:
@@ -430,5 +446,6 @@ class Scheduler:
         self._free_indices.append(sequence.req_index)
         self._scheduled.freed_indices.append(sequence.req_index)
         self.kv.free(sequence)
-        sequence.req_index, sequence.is_behind = -1, False
+        sequence.req_index = -1
+        sequence.is_behind = False
         sequence.num_unsettled = 0

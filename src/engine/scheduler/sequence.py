@@ -36,9 +36,11 @@ class Sequence:
     )
 
     def __init__(self, request: Request, block_size: int) -> None:
-        self.request, self.request_id = request, request.id
+        self.request = request
+        self.request_id = request.id
         self.parent_id = ~request.id if request.parent_id is None else request.parent_id
-        self._stop_token_ids, self._repetition_limit = request.stop_token_ids, request.repetition_limit
+        self._stop_token_ids = request.stop_token_ids
+        self._repetition_limit = request.repetition_limit
         self.token_ids = list(request.prompt.token_ids)  # the prompt, then the output
         self.num_prompt_tokens = len(self.token_ids)
         self.max_length = self.num_prompt_tokens + request.max_tokens
@@ -104,7 +106,8 @@ class Sequence:
 
     def _is_looping(self, pattern_sizes: range, min_count: int) -> bool:
         """Return whether the output ends in a pattern that is repeated `min_count` times in a row."""
-        tokens, processors = self.token_ids, self.request.logits_processors
+        tokens = self.token_ids
+        processors = self.request.logits_processors
         if processors and len(tokens) - self.num_prompt_tokens < processors.min_tokens:
             return False
         for size in pattern_sizes:

@@ -82,7 +82,9 @@ def _are_distinct_constants(variants: list[Variant]) -> bool:
 class SchemaReader:
     def __init__(self, root: Schema, closes_objects: bool = False) -> None:
         """With `closes_objects`, `additionalProperties` is false by default."""
-        self.root, self._closes_objects, self._references = root, closes_objects, References(root)
+        self.root = root
+        self._closes_objects = closes_objects
+        self._references = References(root)
         self._known: dict[int, tuple[list[_Option], Schema]] = {}  # by the id of a schema, kept alive here
         self._open: set[int] = set()
 

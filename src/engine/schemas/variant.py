@@ -77,7 +77,8 @@ class Variant:
 
     def size(self, noun: str) -> tuple[int, int | None]:
         """Return the least and the most of `noun`: Length, Items or Properties."""
-        least, most = self.stated(f"min{noun}", _Count), self.stated(f"max{noun}", _Count)
+        least = self.stated(f"min{noun}", _Count)
+        most = self.stated(f"max{noun}", _Count)
         return int(max(least, default=0)), min((int(one) for one in most if one < _UNLIMITED), default=None)
 
     @cached_property

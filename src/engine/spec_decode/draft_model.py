@@ -38,13 +38,17 @@ def _in_layout_order(chunks: Iterable[Chunk]) -> list[Chunk]:
 
 class DraftModel(Drafter):
     def __init__(self, runner: ModelRunner, limits: SchedulerLimits, cost: StepCost) -> None:
-        self.runner, self.kv, self.cost, self._limits = runner, KVManager(limits), cost, limits
+        self.runner = runner
+        self.kv = KVManager(limits)
+        self.cost = cost
+        self._limits = limits
         self._own: dict[int, Sequence] = {}  # by the target's request index, which they share
         self._skipped: dict[int, int] = {}  # how many of the target's first tokens each lacks
         self._last_id = runner.model.decoder.spec.vocab_size - 1
 
     def can_draft(self, sequence: Sequence, is_ahead: bool) -> bool:
-        length, own = len(sequence.token_ids), self._own.get(sequence.req_index)
+        length = len(sequence.token_ids)
+        own = self._own.get(sequence.req_index)
         unread = length - (own.num_scheduled if own else 0)
         return length < self.runner.context_length and unread <= _MAX_READ_PER_TOKEN * (
             sequence.max_length - length
@@ -56,13 +60,15 @@ class DraftModel(Drafter):
             self.runner.request_table.apply(SchedulerOutput(freed_indices=[req_index]))
 
     def draft(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        runner, has_states = self.runner, bool(self.runner.pool.states)
+        runner = self.runner
+        has_states = bool(self.runner.pool.states)
         counts = {
             one: min(count, runner.context_length - len(one.token_ids)) for one, count in wanted.items()
         }
         lengths = self._read(counts)
         drafted: dict[int, list[int]] = {req_index: [] for req_index in lengths}
-        count_of, results = {one.req_index: count for one, count in counts.items()}, []
+        count_of = {one.req_index: count for one, count in counts.items()}
+        results = []
         for depth in range(1, max(map(count_of.__getitem__, lengths), default=0)):
             # A recurrent state stays at the last certain token.
             chunks = [
@@ -82,7 +88,8 @@ class DraftModel(Drafter):
         counts, chunks = self._make_room_ahead(wanted, in_flight)
         if not chunks:
             return None
-        runner, upload = self.runner, self.runner.transfer.upload
+        runner = self.runner
+        upload = self.runner.transfer.upload
         ahead = runner.device_tokens.ahead  # a request's tokens past those that the host knows
         count_of = {sequence.req_index: count for sequence, count in counts.items()}
         max_count = max(counts.values())
@@ -93,7 +100,8 @@ class DraftModel(Drafter):
             self._prepare(step, 0)
             for depth in range(max_count):
                 guesses = runner.guess(step)
-                req_indices, offsets = upload(guesses.req_indices), upload(guesses.depths)
+                req_indices = upload(guesses.req_indices)
+                offsets = upload(guesses.depths)
                 # The row that matters comes after the accepted proposals and the tokens drafted so far.
                 is_uncertain = offsets >= num_accepted[req_indices] + depth
                 cells = (req_indices, offsets + 1)
@@ -119,9 +127,12 @@ class DraftModel(Drafter):
 
         A sequence with too much to read for one step gets none, and reads on.
         """
-        runner, table = self.runner, self.runner.request_table
+        runner = self.runner
+        table = self.runner.request_table
         budget = self._limits.token_budget
-        counts, chunks, behind = {}, [], {}
+        counts = {}
+        chunks = []
+        behind = {}
         for sequence, count in wanted.items():
             req_index = sequence.req_index
             num_in_flight = len(in_flight.proposals.get(req_index, ())) + 1
@@ -129,7 +140,8 @@ class DraftModel(Drafter):
             own = self._follow(sequence) if count > 0 else None
             if own is None:
                 continue
-            start, length = own.num_scheduled, len(own.token_ids)
+            start = own.num_scheduled
+            length = len(own.token_ids)
             end = length + num_in_flight
             if end > min(self._readable(own), start + budget):
                 behind[sequence] = 0
@@ -177,19 +189,25 @@ class DraftModel(Drafter):
 
         Return the length of each request that is then read to its end, and so has its first token drafted.
         """
-        table, budget, chunks, lengths = self.runner.request_table, self._limits.token_budget, [], {}
+        table = self.runner.request_table
+        budget = self._limits.token_budget
+        chunks = []
+        lengths = {}
         for sequence, count in counts.items():
-            req_index, own = sequence.req_index, self._follow(sequence)
+            req_index = sequence.req_index
+            own = self._follow(sequence)
             if own is None:
                 continue
-            start, length = own.num_scheduled, len(own.token_ids)
+            start = own.num_scheduled
+            length = len(own.token_ids)
             # A draft begins with the last token's logits, so that token waits for one.
             end = min(self._readable(own), length - (count == 0), start + budget)
             if end <= start or (blocks := self.kv.grow(own, end + count * (end == length))) is None:
                 continue
             table.apply(SchedulerOutput(new_blocks=blocks))
             table.begin_draft(req_index, start, own.token_ids[start : end + 1])
-            own.num_scheduled, budget = end, budget - (end - start)
+            own.num_scheduled = end
+            budget = budget - (end - start)
             chunks.append((req_index, start, end))
             if end == length:
                 lengths[req_index] = length
@@ -207,7 +225,8 @@ class DraftModel(Drafter):
 
     def _mirror(self, sequence: Sequence, skipped: int, salt: bytes) -> tuple[Sequence, list[bytes], int]:
         """Copy `sequence` for the draft. Return the copy, its block hashes and its cached length."""
-        request, first_output = sequence.request, max(skipped, sequence.num_prompt_tokens)
+        request = sequence.request
+        first_output = max(skipped, sequence.num_prompt_tokens)
         processors = request.logits_processors
         num_shared = max(0, request.prompt.num_shared_tokens - skipped)
         request = replace(

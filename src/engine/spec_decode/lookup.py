@@ -6,7 +6,8 @@ from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.proposer import Proposal, Proposer
 
 # Tokens that a step indexes, in all and at least for each request. So long prompts take several steps.
-_INDEXED_AT_ONCE, _ALWAYS_INDEXED = 1024, 8
+_INDEXED_AT_ONCE = 1024
+_ALWAYS_INDEXED = 8
 _MAX_SIZES = 4  # of n-grams in an index
 
 
@@ -15,7 +16,8 @@ class _NgramIndex:
 
     def __init__(self, text: Tokens[int], min_size: int, max_size: int, offset: int | None = None) -> None:
         steps = (step * (max_size - min_size) // (_MAX_SIZES - 1) for step in range(_MAX_SIZES))
-        self._text, self._sizes = text, sorted({min_size + step for step in steps}, reverse=True)
+        self._text = text
+        self._sizes = sorted({min_size + step for step in steps}, reverse=True)
         self._ends: dict[int, int] = {}  # of each n-gram's latest occurrence, by its hash
         self._num_indexed = 0
         self._offset = offset  # from a position in the sequence to the one in the text that it last copied

@@ -72,14 +72,16 @@ class MtpDrafter(DraftModel):
 
     def _begin(self, sequence: Sequence) -> tuple[Sequence, list[bytes], int]:
         """Find what the target took from its prefix cache in ours. Failing that, do without those tokens."""
-        request, first = sequence.request, self._unread[sequence.req_index][0][0]
+        request = sequence.request
+        first = self._unread[sequence.req_index][0][0]
         # All else that the hidden states depend on.
         salt = b"".join(item.key for item in request.prompt.all_media) + bytes(request.adapter)
         whole = self._mirror(sequence, 1, salt)
         return whole if whole[2] >= first else self._mirror(sequence, first + 1, os.urandom(16))
 
     def _readable(self, own: Sequence) -> int:
-        parts, shift = self._unread[own.req_index], self._skipped[own.req_index] - 1
+        parts = self._unread[own.req_index]
+        shift = self._skipped[own.req_index] - 1
         done = own.num_scheduled + shift
         parts[:] = [
             (max(start, done), end, hidden, offset) for start, end, hidden, offset in parts if end > done
@@ -98,7 +100,8 @@ class MtpDrafter(DraftModel):
 
     def _prepare_ahead(self, chunks: list[Chunk], last: Guesses, is_uncertain: Tensor) -> None:
         """A guessed token comes with the layer's own hidden state. A certain one keeps the state it had."""
-        upload, previous = self.runner.transfer.upload, cast(MtpDecoder, self.runner.model.decoder).previous
+        upload = self.runner.transfer.upload
+        previous = cast(MtpDecoder, self.runner.model.decoder).previous
         next_rows = np.minimum(last.rows + 1, len(previous) - 1)
         following = torch.where(is_uncertain[:, None], last.hidden, previous[upload(next_rows)])
         # A request's sampled rows are in the order of their positions.

@@ -19,13 +19,18 @@ class MtpFamily(HfFamily):
     """Of several such layers, the first serves for every drafted token."""
 
     def __init__(self, target: Family) -> None:
-        self._target, text = target, target.config.get_text_config(decoder=True)
+        self._target = target
+        text = target.config.get_text_config(decoder=True)
         if text.model_type in _UNDER_MTP:
-            layer, norm, self.norm_offset = r"mtp\.layers\.0\.", r"mtp\.norm\.", 1.0
+            layer = r"mtp\.layers\.0\."
+            norm = r"mtp\.norm\."
+            self.norm_offset = 1.0
             stored = [rf"mtp\.{name}\." for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc")]
         elif text.model_type in _AFTER_THE_LAST_LAYER:
-            start, self.norm_offset = rf"model\.layers\.{text.num_hidden_layers}\.", 0.0
-            layer, norm = start + "(?=self_attn|mlp|input_|post_)", start + r"shared_head\.norm\."
+            start = rf"model\.layers\.{text.num_hidden_layers}\."
+            self.norm_offset = 0.0
+            layer = start + "(?=self_attn|mlp|input_|post_)"
+            norm = start + r"shared_head\.norm\."
             stored = [rf"{start}{name}\." for name in ("enorm", "hnorm", "eh_proj")]
         else:
             raise LoadError(
@@ -38,11 +43,10 @@ class MtpFamily(HfFamily):
 
     def load_config(self) -> Any:
         config = deepcopy(self._target.config.get_text_config(decoder=True))
-        config.architectures, config.num_hidden_layers = None, 1
-        config.tie_word_embeddings, config.dtype = (
-            self._target.config.tie_word_embeddings,
-            self._target.config.dtype,
-        )
+        config.architectures = None
+        config.num_hidden_layers = 1
+        config.tie_word_embeddings = self._target.config.tie_word_embeddings
+        config.dtype = self._target.config.dtype
         if config.model_type in _UNDER_MTP:
             config.layer_types = ["full_attention"]
         else:

@@ -17,7 +17,10 @@ class MtpDecoder(PagedDecoder):
     def __init__(self, block: PagedDecoder, weights: Mapping[str, Tensor], eps: float, max_rows: int) -> None:
         """`weights` are `enorm` and `hnorm`, which scale the two parts, and `eh_proj`."""
         super().__init__()
-        self.block, self.spec, self._weights, self._eps = block, block.spec, weights, eps
+        self.block = block
+        self.spec = block.spec
+        self._weights = weights
+        self._eps = eps
         self.capture_obstacle = block.capture_obstacle
         self.replay_obstacle = Obstacle("a CPU does not replay an MTP layer")
         # The hidden state for each row of the next step. Graphs read it here.
@@ -26,7 +29,8 @@ class MtpDecoder(PagedDecoder):
 
     def share_vocabulary(self, owner: PagedDecoder) -> None:
         """Use the embeddings and the head of `owner`."""
-        self._embed, self._logits = owner.embed, owner.logits
+        self._embed = owner.embed
+        self._logits = owner.logits
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._embed(token_ids)

@@ -18,7 +18,8 @@ from despina.engine.spec_decode.step_cost import StepCost
 _DRAFT = Proposal([], "draft", 0.65)
 _PRIOR_TRIALS = 3
 # The weight that earlier trials keep. So a draft that was given up is tried again.
-_KEPT_PER_PROPOSAL, _KEPT_PER_STEP = 0.9, 0.99
+_KEPT_PER_PROPOSAL = 0.9
+_KEPT_PER_STEP = 0.99
 _MIN_GAIN = 1.05  # of a step's tokens a second, to be worth the host's work
 _FULL_LOAD = 0.7  # a batch is full once one more row costs this share of an average one
 
@@ -60,11 +61,15 @@ class _Acceptance:
 
     def learn(self, tokens: list[int]) -> None:
         """Score the last proposal by the `tokens` since. So one that no step checked still counts."""
-        kept, num_right, num_trials = _KEPT_PER_STEP, 0, 0
+        kept = _KEPT_PER_STEP
+        num_right = 0
+        num_trials = 0
         if self.token_ids and len(tokens) > self.position:
             actual = tokens[self.position : self.position + len(self.token_ids)]
             num_right = _num_alike(actual, self.token_ids)
-            kept, num_trials, self.token_ids = _KEPT_PER_PROPOSAL, min(num_right + 1, len(actual)), None
+            kept = _KEPT_PER_PROPOSAL
+            num_trials = min(num_right + 1, len(actual))
+            self.token_ids = None
         self.num_right, self.num_trials = (
             self.num_right * kept + num_right,
             self.num_trials * kept + num_trials,
@@ -94,8 +99,11 @@ class Speculator:
         is_recurrent: bool = False,
     ) -> None:
         """A step has no more rows than `cost` lists, and a request gets up to `max_tokens` proposals."""
-        self.cost, self.drafter, self._proposers = cost, drafter, list(proposers)
-        self._max_tokens, self._vocab_size = max_tokens, vocab_size
+        self.cost = cost
+        self.drafter = drafter
+        self._proposers = list(proposers)
+        self._max_tokens = max_tokens
+        self._vocab_size = vocab_size
         self._is_recurrent = is_recurrent
         self._acceptance: dict[int, dict[str, _Acceptance]] = {}  # by request index and kind
 
@@ -150,7 +158,8 @@ class Speculator:
 
     def _note(self, sequence: Sequence, proposal: Proposal) -> _Acceptance:
         acceptance = self._acceptance[sequence.req_index].setdefault(proposal.kind, _Acceptance())
-        acceptance.position, acceptance.token_ids = len(sequence.token_ids), proposal.token_ids
+        acceptance.position = len(sequence.token_ids)
+        acceptance.token_ids = proposal.token_ids
         return acceptance
 
     def _best_offer(self, sequence: Sequence, unsettled: list[int] | None) -> _Offer | None:
@@ -194,7 +203,8 @@ class Speculator:
         in_flight: Mapping[int, list[int]] | None = None,
     ) -> dict[Sequence, _Offer]:
         """Choose the proposals for `step`. `in_flight` has those of the step before, unless it has ended."""
-        seconds, count = self.cost.seconds, len(step.chunks)
+        seconds = self.cost.seconds
+        count = len(step.chunks)
         num_rows = step.num_rows(self._is_recurrent)
         if not 0 < num_rows < len(seconds) - 1 or step.admissions or step.rewound:
             return {}
@@ -239,7 +249,8 @@ class Speculator:
         if overlaps:
             further -= self.cost.overlap_saves
         num_chosen = 0
-        tokens, rows = float(len(ends)), float(num_rows)
+        tokens = float(len(ends))
+        rows = float(num_rows)
         draft_rows = Counter[int]()  # by depth
         for number, (chance, depth, sequence) in enumerate(chances, 1):
             tokens += chance
@@ -251,11 +262,13 @@ class Speculator:
             further += self.cost.per_key * len(sequence.token_ids)
             num_draft_rows = offers[sequence].num_draft_rows
             if self.drafter and num_draft_rows:
-                cost, before = self.drafter.cost, draft_rows[depth]
+                cost = self.drafter.cost
+                before = draft_rows[depth]
                 draft_rows[depth] = min(before + num_draft_rows, len(cost.seconds) - 1)
                 further += cost.seconds[draft_rows[depth]] - cost.seconds[before]
                 further += cost.per_key * len(sequence.token_ids) * num_draft_rows
             rate = tokens / (seconds[round(rows)] + further)
             if rate > best:
-                best, num_chosen = rate, number
+                best = rate
+                num_chosen = number
         return Counter(sequence for *_, sequence in chances[:num_chosen])

@@ -24,8 +24,10 @@ class StepCost:
         self, points: Mapping[int, float], max_rows: int, per_key: float = 0, overlap_saves: float = 0
     ) -> None:
         """A row also costs `per_key` for each token before it. A step that overlaps others is shorter."""
-        self.per_key, self.overlap_saves = per_key, overlap_saves
-        rows, seconds = np.array([0, *points]), np.array([0, *points.values()])
+        self.per_key = per_key
+        self.overlap_saves = overlap_saves
+        rows = np.array([0, *points])
+        seconds = np.array([0, *points.values()])
         # Noise may hide a row's cost, but there always is one. And more rows never take less time.
         seconds = np.minimum.accumulate(seconds[::-1])[::-1] + rows * seconds[-1] / rows[-1] / 50
         slope = (seconds[-1] - seconds[-2]) / (rows[-1] - rows[-2])
@@ -53,7 +55,8 @@ def measure_step_cost(
     runner: ModelRunner, execute: Callable[[list[SchedulerOutput]], object], max_rows: int
 ) -> StepCost:
     """Time steps that check proposals on an idle `runner`. `execute` runs some on every rank, overlapped."""
-    longest, vocab_size = min(max_rows, runner.context_length - 1), runner.model.decoder.spec.vocab_size
+    longest = min(max_rows, runner.context_length - 1)
+    vocab_size = runner.model.decoder.spec.vocab_size
     sizes = sorted({min(size, longest) for size in _MEASURED_ROWS[runner.model.device.type]})
     far_rows = max(size for size in sizes if size <= _FAR_ROWS)
     far = min(_FAR_POSITION, runner.context_length - 1 - far_rows)

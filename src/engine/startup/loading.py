@@ -82,13 +82,16 @@ def _count_blocks(
     draft: KVLayout | None,
 ) -> tuple[int, int]:
     """Return the KV pool's number of blocks, and the bytes that steps need beside it (0 if not profiled)."""
-    headroom, layout = 0, KVLayout.of(model.decoder.spec, settings.block_size, model.kv_dtype)
+    headroom = 0
+    layout = KVLayout.of(model.decoder.spec, settings.block_size, model.kv_dtype)
     if settings.num_gpu_blocks_override:  # which counts blocks of `block_size` tokens in all layers
         return layout.blocks_to_keep(settings.num_gpu_blocks_override * settings.block_size), headroom
     if settings.kv_cache_memory_bytes:
-        pool_bytes, remedy = settings.kv_cache_memory_bytes, "raise `kv_cache_memory_bytes`"
+        pool_bytes = settings.kv_cache_memory_bytes
+        remedy = "raise `kv_cache_memory_bytes`"
     elif model.device.type == "cpu":
-        pool_bytes, remedy = cpu_pool_bytes() // num_instances // model.shard.num_ranks, "lower `block_size`"
+        pool_bytes = cpu_pool_bytes() // num_instances // model.shard.num_ranks
+        remedy = "lower `block_size`"
     else:
         scheduled = dummy_batch(family, settings, token_budget, max_length, layout)
         profile = profile_gpu(model, scheduled, settings.block_size, used_at_start, _runner_type(model))
@@ -133,7 +136,9 @@ def _context_length(
 def _choose_ops(
     family: Family, settings: Settings, like: Tensor, precision: torch.dtype | None, spec: ModelSpec
 ) -> Ops:
-    device, dtype, kv_dtype = like.device, like.dtype, None if settings.kv_cache_dtype == "auto" else FP8
+    device = like.device
+    dtype = like.dtype
+    kv_dtype = None if settings.kv_cache_dtype == "auto" else FP8
     base = replace(spec.op_shapes(device, dtype, settings.block_size), precision=precision, kv_dtype=kv_dtype)
     first, *others = dict.fromkeys(layer.spec.fit(base) for layer in spec.attention_layers)
     shapes = [first, *(replace(one, router=None, gate=None, states=()) for one in others)]
@@ -154,7 +159,8 @@ def load_weights(
     precision = None
     if device.type == "cpu" and dtype == torch.bfloat16 and cpu_kernels():  # which pass on float32
         dtype, precision = torch.float32, dtype
-    like, shard = torch.empty(0, dtype=dtype, device=device), spec.shard
+    like = torch.empty(0, dtype=dtype, device=device)
+    shard = spec.shard
     choose_ops = partial(_choose_ops, family, settings, like, precision)
     seed = (settings.seed or 0) if settings.load_format == "dummy" else None
     if family.in_transformers_code:
@@ -239,7 +245,9 @@ def _build_runner(
     num_blocks: int | None,
     draft: KVLayout | None,
 ) -> tuple[ModelRunner, SchedulerLimits]:
-    spec, device, block_size = model.decoder.spec, model.device, settings.block_size
+    spec = model.decoder.spec
+    device = model.device
+    block_size = settings.block_size
     layout = KVLayout.of(spec, block_size, model.kv_dtype)
     min_of_ranks = all_reduce_min if settings.tensor_parallel_size > 1 else int
     lora = None

@@ -68,7 +68,8 @@ def profile_run(
     longest = max(end for _, _, end in scheduled.chunks)
     runner = runner_type(model, 1, block_size, len(scheduled.chunks), longest + 1)
     media = [item for admission in scheduled.admissions for item in admission.request.prompt.all_media]
-    batch, cache = [], runner.encoder_cache
+    batch = []
+    cache = runner.encoder_cache
     for item in media[:1] if model.encoder else ():
         count = max(1, cache.runner.max_batch_rows // cache.runner.num_rows(item))
         with torch.inference_mode():

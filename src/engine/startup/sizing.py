@@ -80,7 +80,8 @@ class Sizing:
         layer_width = 4 * spec.hidden_size + 3 * len(spec.shard.share_of(spec.mlp_size))
         activations = DEFAULT_TOKEN_BUDGET["cuda"] * layer_width * _DTYPE.itemsize
         activations += settings.max_num_seqs * spec.vocab_size * 4 * _LOGIT_COPIES
-        layers, states = spec.attention_layers, spec.states
+        layers = spec.attention_layers
+        states = spec.states
         if isinstance(family, HfFamily):  # its estimate is for all ranks
             whole = empty_hf_model(family, _DTYPE, Shard())
             if splits_heads(whole, spec.shard.num_ranks):

@@ -92,7 +92,8 @@ def _load_mtp(target: Family, settings: Settings, device: torch.device) -> Draft
     )
 
     family = MtpFamily(target)
-    size, weights = family.config.hidden_size, dict[str, Any]()
+    size = family.config.hidden_size
+    weights = dict[str, Any]()
     shapes = {"enorm": (size,), "hnorm": (size,), "eh_proj": (size, 2 * size)}
     if settings.load_format == "dummy":
         weights = {name: torch.full(shape, 1 / size) for name, shape in shapes.items()}
@@ -135,7 +136,9 @@ def _build_drafter(
     draft: Draft, config: SpeculativeConfig, settings: Settings, target: ModelRunner, limits: SchedulerLimits
 ) -> DraftModel:
     """Give `draft` a runner, with KV for as many tokens as `target` has."""
-    model, layout, decoder = draft.model, draft.layout, draft.model.decoder
+    model = draft.model
+    layout = draft.layout
+    decoder = draft.model.decoder
     if isinstance(decoder, MtpDecoder) and settings.tensor_parallel_size == 1:
         decoder.share_vocabulary(target.model.decoder)
     num_blocks = max(

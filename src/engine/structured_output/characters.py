@@ -13,7 +13,9 @@ from despina.engine.structured_output.numbers import numerals
 
 Characters = tuple[tuple[int, int], ...]  # ranges of code points, with both ends, in order
 
-_HIGH_SURROGATE, _LOW_SURROGATE, _SURROGATE_BITS = 0xD800, 0xDC00, 10
+_HIGH_SURROGATE = 0xD800
+_LOW_SURROGATE = 0xDC00
+_SURROGATE_BITS = 10
 _FIRST_ASTRAL = 0x10000
 _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
 # What some encoders escape for the sake of HTML, as tables for `str.translate`.
@@ -88,8 +90,10 @@ def _code_units(low: int, high: int) -> str:
 
 def _surrogate_pairs(low: int, high: int) -> list[str]:
     """Return regexes for the pairs of escapes of a range of astral characters, without the first `\\u`."""
-    size, pairs = 1 << _SURROGATE_BITS, []
-    low, high = low - _FIRST_ASTRAL, high - _FIRST_ASTRAL
+    size = 1 << _SURROGATE_BITS
+    pairs = []
+    low = low - _FIRST_ASTRAL
+    high = high - _FIRST_ASTRAL
     while low <= high:
         num_whole_rows = 0 if low % size else (high - low + 1) // size
         last = low + num_whole_rows * size - 1 if num_whole_rows else min(high, low | (size - 1))

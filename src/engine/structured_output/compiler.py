@@ -21,7 +21,8 @@ from despina.errors import DespinaError, InvalidRequest, as_despina_error
 
 _NUM_RECENT = 32  # grammars that stay compiled with no request
 # A larger grammar, or one that takes longer, compiles in the slow lane, where it delays no quick one.
-_QUICK_BYTES, _QUICK_SECONDS = 1 << 16, 0.25
+_QUICK_BYTES = 1 << 16
+_QUICK_SECONDS = 0.25
 _NUM_QUICK_THREADS = 8
 _WARM_UP = b'{"json": {"properties": {"a": {"items": {"type": "integer"}, "minItems": 2}}}}'
 _SPARE_DELAY_SECONDS = 0.1  # so that the fork does not compete with the request that took the last spare
@@ -52,7 +53,8 @@ class GrammarCompiler:
         end_token_ids: Collection[int],
         on_compiled: Callable[[Compilation], None],
     ) -> None:
-        self._max_seconds, self._on_compiled = settings.max_grammar_seconds, on_compiled
+        self._max_seconds = settings.max_grammar_seconds
+        self._on_compiled = on_compiled
         self._settings = settings
         self._server = ForkServer(GrammarService, tokenizer_json, end_token_ids, settings.max_grammar_bytes)
         self._recent: LRUCache[_Wanted, Grammar] = LRUCache(_NUM_RECENT)
@@ -86,7 +88,8 @@ class GrammarCompiler:
 
     def finish(self, job: Compilation) -> tuple[list[Request], dict[int, DespinaError]]:
         """Return the requests that waited for `job`, with their matchers; or else their errors, by id."""
-        requests, result = [self._forget(id_) for id_ in list(job.requests)], job.result
+        requests = [self._forget(id_) for id_ in list(job.requests)]
+        result = job.result
         job.result = None  # an idle engine core still holds its last message
         if isinstance(result, Grammar) and requests:
             self._remember(job.wanted, result)

@@ -13,7 +13,8 @@ from despina.engine.system.fork_server import Worker, WorkerDied, wait_for_any
 from despina.errors import DespinaError
 
 # A step waits this long for a grammar's bitmasks, and then goes on without their requests.
-_PATIENCE_SECONDS, _PATIENCE_PER_MASK = 0.01, 0.001
+_PATIENCE_SECONDS = 0.01
+_PATIENCE_PER_MASK = 0.001
 _IDLE_PATIENCE_SECONDS = 0.1  # when the step has no other request to sample
 _STUCK_SECONDS = 0.25  # past its deadline, a call is not worth finishing for no request
 _BLOATED_BYTES = 256 << 20
@@ -40,7 +41,8 @@ class Grammar:
         self.deadline: float | None = None  # until when a step waits for the open call; None without one
         self._ids = itertools.count()
         self._matchers = weakref.WeakValueDictionary[int, Matcher]()  # those that the worker knows
-        self._is_slow, self._patience = False, 0.0
+        self._is_slow = False
+        self._patience = 0.0
         self._failure: str | None = None
 
     @property
@@ -69,14 +71,17 @@ class Grammar:
 
     def request_bitmasks(self, outputs: Mapping["Matcher", np.ndarray]) -> None:
         """Send the worker the tokens of `outputs` that it has not seen. No call may be open."""
-        new_tokens, proposals = {}, {}
+        new_tokens = {}
+        proposals = {}
         for matcher, output_ids in outputs.items():
             new_tokens[matcher.id] = output_ids[matcher.num_consumed :].tolist()
-            matcher.num_consumed, matcher.result = len(output_ids), None
+            matcher.num_consumed = len(output_ids)
+            matcher.result = None
             matcher.lookahead, self._matchers[matcher.id] = None, matcher
             if matcher.proposal or matcher.wants_forced:
                 proposals[matcher.id] = matcher.proposal
-        live, limit = list(self._matchers), self._settings.max_grammar_seconds
+        live = list(self._matchers)
+        limit = self._settings.max_grammar_seconds
         self.worker.send(limit, "advance", new_tokens, live, limit, proposals)
         num_masks = len(outputs) + sum(map(len, proposals.values()))
         self._patience = _PATIENCE_SECONDS + _PATIENCE_PER_MASK * num_masks
@@ -103,7 +108,9 @@ class Matcher:
     """One output's position in its grammar. It outlives a preemption."""
 
     def __init__(self, grammar: Grammar, id_: int, first_bitmask: bytes) -> None:
-        self.grammar, self.id, self.num_consumed = grammar, id_, 0
+        self.grammar = grammar
+        self.id = id_
+        self.num_consumed = 0
         self.result: bytes | str | None = first_bitmask  # a failure's cause, or None while it is computed
         self.proposal: list[int] = []  # to look ahead over, when the next bitmask is computed
         self.wants_forced = False
@@ -125,7 +132,8 @@ class Matcher:
 
     def forced_after(self, num_tokens: int, last_id: int) -> list[int]:
         """Return what is known to be forced after an output of `num_tokens` that ends in `last_id`."""
-        forced, depth = self.lookahead.forced if self.lookahead else [], num_tokens - self.num_consumed
+        forced = self.lookahead.forced if self.lookahead else []
+        depth = num_tokens - self.num_consumed
         if forced and depth == 0:
             return forced[0]
         return (

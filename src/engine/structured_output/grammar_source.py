@@ -79,7 +79,8 @@ def _source(wanted: StructuredOutputs | ReplyGrammar, specials: SpecialTokens, s
     rules = Rules(specials, share)
     if isinstance(wanted, StructuredOutputs):
         return _answer_source(wanted, rules)
-    grammars, answer = [{"name": "reply", "lark_grammar": write_reply(wanted, rules)}], _Source("")
+    grammars = [{"name": "reply", "lark_grammar": write_reply(wanted, rules)}]
+    answer = _Source("")
     if wanted.answer:
         answer = _answer_source(wanted.answer, Rules(specials, share))
         is_list = answer.text.startswith("{")

@@ -49,7 +49,9 @@ class JsonWriter:
     def __init__(
         self, rules: Rules, reader: SchemaReader, unenforced: Unenforced, whitespace: str | None = WHITESPACE
     ) -> None:
-        self.rules, self.reader, self.unenforced = rules, reader, unenforced
+        self.rules = rules
+        self.reader = reader
+        self.unenforced = unenforced
         self.strings: StringWriter = JsonStringWriter(rules)
         self._blank = f"/{regex_to_lark(whitespace, '')}/?" if whitespace else ""
         self.comma = self._sign(",", self._blank, self._blank)
@@ -217,7 +219,9 @@ class JsonWriter:
         if not (insides := [inside for one in names if (inside := self.string_inside(one, self.strings))]):
             return None
         conditions = [] if self.strings.any_text() in insides else [either(insides)]
-        patterns, excluder, options = variant.key_patterns, self.strings.excluder, list[str]()
+        patterns = variant.key_patterns
+        excluder = self.strings.excluder
+        options = list[str]()
         most_matches = len(patterns) if len(patterns) <= _MAX_OVERLAPPING else 1
         for num_matches in range(is_closed, most_matches + 1):
             for matched in combinations(patterns, num_matches):

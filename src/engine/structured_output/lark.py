@@ -39,7 +39,9 @@ def repeated(part: str, least: int, most: int | None) -> str:
 
 class Rules:
     def __init__(self, specials: SpecialTokens, share: int = 0) -> None:
-        self.specials, self.share, self.num_shares = specials, share, 1
+        self.specials = specials
+        self.share = share
+        self.num_shares = 1
         self.lines = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
         self._names: dict[tuple[str, str], str] = {}
 
@@ -51,7 +53,8 @@ class Rules:
         return name
 
     def literal(self, text: str) -> str:
-        ids, parts = self.specials.ids, [""]
+        ids = self.specials.ids
+        parts = [""]
         for part in MARKER.split(text):
             if part in ids:
                 parts += [part, ""]

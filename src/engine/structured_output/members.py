@@ -53,11 +53,15 @@ def write_members(rules: Rules, members: Members, separator: str, keeps_order: b
     is_sequence = keeps_order or not members.required
     if not (is_sequence and (members.room == 0 or not members.optional)):
         return _in_any_order(rules, members, separator, keeps_order)
-    first, least, most = members.required, members.least, members.room
+    first = members.required
+    least = members.least
+    most = members.room
     if not first:
         if most == 0 or not members.other:
             return None
-        first, least, most = [members.other], max(least - 1, 0), most and most - 1
+        first = [members.other]
+        least = max(least - 1, 0)
+        most = most and most - 1
     return rules.add(
         f"{f' {separator} '.join(first)} {repeated(f'({separator} {members.other})', least, most)}"
     )
@@ -66,10 +70,12 @@ def write_members(rules: Rules, members: Members, separator: str, keeps_order: b
 def _in_any_order(rules: Rules, members: Members, separator: str, keeps_order: bool) -> str:
     """The parameter holds the required members, the count of the others, and a bit for each optional one."""
     member, after_required, after_other = (f"{word}{len(rules.lines)}" for word in ("member", "next", "more"))
-    num_required, room = len(members.required), members.room
+    num_required = len(members.required)
+    room = members.room
     count_at = num_required.bit_length() if keeps_order else num_required
     flags_at = count_at + max(room or 0, members.least).bit_length()
-    progress, count = f"[0:{count_at}]", f"[{count_at}:{flags_at}]"
+    progress = f"[0:{count_at}]"
+    count = f"[{count_at}:{flags_at}]"
     whole = num_required if keeps_order else (1 << num_required) - 1
     has_required = f"eq({progress}, {whole})" if num_required else "true"
 

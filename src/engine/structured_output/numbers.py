@@ -27,9 +27,11 @@ def numerals(low: int, high: int, width: int, base: int = 10) -> str:
 
     blocks = []
     while low <= high:  # each block has fixed digits, then one from a range, and then `num_free` free ones
-        num_free, step = 0, 1
+        num_free = 0
+        step = 1
         while num_free < width - 1 and low % (step * base) == 0 and low + step * base - 1 <= high:
-            num_free, step = num_free + 1, step * base
+            num_free = num_free + 1
+            step = step * base
         first = low // step % base
         count = min(base - first, (high - low + 1) // step)
         fixed = "".join(one_of(low // base**place % base) for place in range(width - 1, num_free, -1))
@@ -43,7 +45,8 @@ def _naturals(low: int, high: int | None) -> str:
     widest = len(str(low if high is None else high))
     options = [f"[1-9][0-9]{{{widest},}}"] if high is None else []
     for width in range(len(str(low)), widest + 1):
-        first, last = max(low, 10 ** (width - 1) if width > 1 else 0), 10**width - 1
+        first = max(low, 10 ** (width - 1) if width > 1 else 0)
+        last = 10**width - 1
         options.append(numerals(first, last if high is None else min(high, last), width))
     return f"({'|'.join(options)})"
 
@@ -108,17 +111,20 @@ def numbers(low: Bound | None, high: Bound | None) -> str | None:
     """Return a terminal for the numbers between the bounds, or None if there is none."""
     if low is None and high is None:
         return f"/-?{_PLAIN}([eE][+-]?[0-9]+)?/"
-    positive, negative = _unsigned(low, high), _unsigned(high and -high, low and -low)
+    positive = _unsigned(low, high)
+    negative = _unsigned(high and -high, low and -low)
     return " | ".join(filter(None, [positive, negative and f'"-" {negative}'])) or None
 
 
 def _digit_is(digit: str, place: int) -> str:
     """Return a regex for the unsigned numbers that have `digit` at the place that is worth 10 ** `place`."""
     if place >= 0:
-        written, left_out = f"[0-9]*{digit}[0-9]{{{place}}}{_FRACTION}", f"[0-9]{{0,{place}}}{_FRACTION}"
+        written = f"[0-9]*{digit}[0-9]{{{place}}}{_FRACTION}"
+        left_out = f"[0-9]{{0,{place}}}{_FRACTION}"
     else:
         before = -place - 1
-        written, left_out = rf"[0-9]+\.[0-9]{{{before}}}{digit}[0-9]*", rf"[0-9]+(\.[0-9]{{0,{before}}})?"
+        written = rf"[0-9]+\.[0-9]{{{before}}}{digit}[0-9]*"
+        left_out = rf"[0-9]+(\.[0-9]{{0,{before}}})?"
     return f"{written}|{left_out}" if digit == "0" else written
 
 
@@ -130,7 +136,8 @@ def multiples(step: Decimal) -> str | None:
     factor = int(step.scaleb(-place))
     if (width := _ENDING_WIDTHS.get(factor)) is None:
         return None
-    whole, fractional = rf"/(0|[0-9]+0{{{place}}})(\.0+)?/", rf"/[0-9]+(\.[0-9]{{0,{-place}}}0*)?/"
+    whole = rf"/(0|[0-9]+0{{{place}}})(\.0+)?/"
+    fractional = rf"/[0-9]+(\.[0-9]{{0,{-place}}}0*)?/"
     plain = whole if place > 0 else fractional
     if width:
         endings = (f"{ending:0{width}}"[::-1] for ending in range(0, 10**width, factor))

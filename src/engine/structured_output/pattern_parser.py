@@ -54,7 +54,8 @@ def _member(token: str) -> Characters:
     """Return the characters that one character or one escape stands for."""
     if len(token) == 1:
         return each_of(token)
-    letter, rest = token[1], token[2:]
+    letter = token[1]
+    rest = token[2:]
     if token[0] == "[" or letter in "pPsS":
         return matching(f"[{token}]")
     if named := _CLASSES.get(letter.lower()):

@@ -26,7 +26,8 @@ class StringWriter:
     """Every method returns the body of a terminal. `spell` gives the regex for one of some characters."""
 
     def __init__(self, rules: Rules, spell: Callable[[Characters], str] = bare) -> None:
-        self._rules, self._spell = rules, spell
+        self._rules = rules
+        self._spell = spell
 
     @property
     def excluder(self) -> "StringWriter":

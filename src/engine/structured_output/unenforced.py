@@ -21,7 +21,9 @@ def _has_effect(keyword: str, part: Schema) -> bool:
 
 class Unenforced:
     def __init__(self, reader: SchemaReader, is_strict: bool, is_tool: bool = False) -> None:
-        self._reader, self._is_strict, self._is_tool = reader, is_strict, is_tool
+        self._reader = reader
+        self._is_strict = is_strict
+        self._is_tool = is_tool
         self._unions: set[tuple[int, str]] = set()  # the ids of the `oneOf`s that were checked, with a type
         self.keywords: set[str] = set()
 

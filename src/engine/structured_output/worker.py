@@ -63,7 +63,8 @@ def _look_ahead(matcher: _Native, bitmask: bytes, proposal: list[int]) -> Lookah
         if not ahead.token_ids:
             matcher = matcher.deep_copy()
         matcher.consume_tokens([token_id])
-        bitmask, forced = matcher.compute_bitmask(), matcher.compute_ff_tokens()
+        bitmask = matcher.compute_bitmask()
+        forced = matcher.compute_ff_tokens()
         if matcher.is_error():
             break
         ahead.token_ids.append(token_id)
@@ -149,7 +150,8 @@ class GrammarService:
         results: dict[int, bytes | str | Lookahead] = {}
         self._matchers = {id_: self._matchers.get(id_) or _Matcher(self._initial.deep_copy()) for id_ in live}
         for id_, token_ids in new_tokens.items():
-            matcher, start = self._matchers[id_], time.process_time()
+            matcher = self._matchers[id_]
+            start = time.process_time()
             matcher.native.consume_tokens(token_ids)
             results[id_] = bitmask = matcher.native.compute_bitmask()
             if (seconds := time.process_time() - start) > _SLOW_BITMASK_SECONDS:

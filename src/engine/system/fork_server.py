@@ -86,7 +86,8 @@ def wait_for_any(workers: list[Worker], seconds: float) -> list[Worker]:
 class ForkServer:
     def __init__(self, service: Callable[..., object], *arguments: Any) -> None:
         """Start a process that builds `service(*arguments)`. If that raises, so does each worker's call."""
-        self._recipe, self._lock = (service, arguments), threading.Lock()
+        self._recipe = (service, arguments)
+        self._lock = threading.Lock()
         self._is_closed = False
         self._start()
 

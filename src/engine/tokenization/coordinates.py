@@ -18,7 +18,8 @@ class CoordinateDetokenizer(Detokenizer):
     def add(self, token_id: int) -> str:
         text = super().add(token_id)
         if text in _SHAPES:
-            unfinished, self._shape = self._shape, [text]
+            unfinished = self._shape
+            self._shape = [text]
             return "".join(unfinished)
         if not self._shape:
             return text
@@ -36,5 +37,6 @@ class CoordinateDetokenizer(Detokenizer):
 
     def _release(self) -> str:
         """Give up on the open shape, and return its text as the model wrote it."""
-        texts, self._shape = self._shape, []
+        texts = self._shape
+        self._shape = []
         return "".join(texts)

@@ -13,7 +13,8 @@ class Detokenizer:
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: list[int], skip_special_tokens: bool) -> None:
-        self._tokenizer, self._bytes_of = tokenizer, tokenizer.token_bytes
+        self._tokenizer = tokenizer
+        self._bytes_of = tokenizer.token_bytes
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._is_first = self._skipped.issuperset(prompt_ids)  # of the whole text
         self._held = b""  # the start of a character

@@ -41,7 +41,8 @@ class StopStrings:
     """
 
     def __init__(self, stops: list[str], include: bool) -> None:
-        self._stops, self._include = sorted(stops), include
+        self._stops = sorted(stops)
+        self._include = include
         self._initials, self._finals = ({stop[at] for stop in stops} for at in (0, -1))
         self._whole = set(stops)
         self._lengths = sorted({len(stop) for stop in stops}, reverse=True)
@@ -52,7 +53,8 @@ class StopStrings:
         """Append `new_text`, and return the text that is safe to emit and whether a stop string was found."""
         if not self.held and self._initials.isdisjoint(new_text):
             return new_text, False
-        text, start = self.held + new_text, 0
+        text = self.held + new_text
+        start = 0
         # The one that is complete first wins, so that the result does not depend on how tokens cut the text.
         for end in range(len(self.held) + 1, len(text) + 1):
             while start < end and not self._starts_a_stop(text[start:end]):

@@ -120,7 +120,8 @@ class Tokenizer:
         return known
 
     def _read_bytes(self, token_id: int) -> bytes:
-        text, spelling = self.token_text(token_id), self._backend.id_to_token(token_id)
+        text = self.token_text(token_id)
+        spelling = self._backend.id_to_token(token_id)
         if "\N{REPLACEMENT CHARACTER}" in text:
             if match := _BYTE_TOKEN.fullmatch(spelling):
                 return bytes.fromhex(match[1])

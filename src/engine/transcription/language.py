@@ -24,7 +24,8 @@ class LanguageGuess(NamedTuple):
         shares = {
             one.token_id: math.exp(one.logprob) for one in ranked if one.token_id in window.plan.languages
         }
-        best, total = ranked[0].token_id, sum(shares.values())
+        best = ranked[0].token_id
+        total = sum(shares.values())
         can_tell = total >= _MIN_SPEECH_PROB and window.sound_end >= _MIN_SECONDS
         return cls(best, shares, shares[best] / total if can_tell else 0.0)
 

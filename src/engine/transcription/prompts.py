@@ -20,7 +20,9 @@ from despina.engine.transcription.speech_window import SpeechWindow, Transcripti
 from despina.errors import InvalidRequest
 from despina.multimodal.windows import Window
 
-_START, _CONTEXT, _NO_TIMESTAMPS = "<|startoftranscript|>", "<|startofprev|>", "<|notimestamps|>"
+_START = "<|startoftranscript|>"
+_CONTEXT = "<|startofprev|>"
+_NO_TIMESTAMPS = "<|notimestamps|>"
 _SMALLEST_MULTILINGUAL_VOCABULARY = 51865
 _MAX_FIRST_TIMESTAMP = 50  # one second
 _FAINT_PEAK, _RAISED_PEAK = 10 ** (-40 / 20), 10 ** (-12 / 20)  # from decibels under full scale
@@ -50,10 +52,8 @@ class TranscriptionPromptBuilder(PromptBuilder):
         at_first = tuple(self._generation.get("begin_suppress_tokens") or ())
         self._filters = (TokenFilter(always + at_first), TokenFilter(always))
         # The vocabulary ends with the no-speech token, <|notimestamps|> and the timestamps.
-        first, latest = (
-            self.tokenizer.token_id(_NO_TIMESTAMPS) + 1,
-            self._generation.get("max_initial_timestamp_index"),
-        )
+        first = self.tokenizer.token_id(_NO_TIMESTAMPS) + 1
+        latest = self._generation.get("max_initial_timestamp_index")
         self._rules = TimestampRules(
             family.config.eos_token_id, first, _MAX_FIRST_TIMESTAMP if latest is None else latest
         )
@@ -66,13 +66,16 @@ class TranscriptionPromptBuilder(PromptBuilder):
         self._parse_options(params.mm_processor_kwargs)
         token_ids, plan = self._plan(raw.text, params)
         scope = scope_of(params)
-        clips, files = [], self._new_file_reader(raw)
+        clips = []
+        files = self._new_file_reader(raw)
         numbers = [number for group in raw.media.values() for number in range(len(group))]
         for item, number in zip(items, numbers, strict=True):  # all of them, before any output starts
             with naming_item(item, number):
                 clips.append(files.read(item.payload))
                 files.call("check_audio", clips[-1], self.settings.max_audio_seconds)
-        has_speech, rules, rate = False, self._rules if plan.is_timed else None, self._family.sample_rate
+        has_speech = False
+        rules = self._rules if plan.is_timed else None
+        rate = self._family.sample_rate
         for index, clip in enumerate(clips):
             earlier = plan.seconds
             for start, samples, sounds in self._windows(items[index], numbers[index], clip, files):
@@ -83,16 +86,19 @@ class TranscriptionPromptBuilder(PromptBuilder):
                     window = window.with_lead(self._family.max_samples / rate) if plan.is_timed else window
                     lead = round((start - window.start) * rate)
                     placed = self._placed(np.pad(_loud_enough(samples), (lead, 0)), scope)
-                    has_speech, prompt = True, self._family.assemble(token_ids, [placed])
+                    has_speech = True
+                    prompt = self._family.assemble(token_ids, [placed])
                     yield ChildPrompt(prompt, filters=self._filters, timestamp_rules=rules, window=window)
         if not has_speech:  # an output has at least one token, so make it the end token
-            plan.is_timed, plan.language_position = False, None
+            plan.is_timed = False
+            plan.language_position = None
             prompt = self._family.assemble([plan.start_id], [self._placed(np.zeros(1, np.float32), scope)])
             end = TokenFilter((plan.end_id,), keep=True)
             yield ChildPrompt(prompt, filters=(end, end), window=SpeechWindow(plan, 0, 0, 0, np.zeros(0)))
 
     def _windows(self, item: Attachment, index: int, clip: bytes, files: MediaReader) -> Iterator[Window]:
-        family, max_seconds = self._family, self.settings.max_audio_seconds
+        family = self._family
+        max_seconds = self.settings.max_audio_seconds
         with naming_item(item, index):
             yield from files.windows(clip, family.sample_rate, max_seconds, family.max_samples)
 
@@ -102,7 +108,8 @@ class TranscriptionPromptBuilder(PromptBuilder):
 
     def _plan(self, text: str, params: SamplingParams) -> tuple[list[int], TranscriptionPlan]:
         """Return each window's prompt, and how the windows are decoded."""
-        encode, rules = partial(self.tokenizer.encode, add_special_tokens=False), self._rules
+        encode = partial(self.tokenizer.encode, add_special_tokens=False)
+        rules = self._rules
         # These say which tokens may come, or where the output ends, which timestamps and retries would undo.
         is_constrained = params.structured_outputs or params.allowed_token_ids or params.stop_token_ids
         is_timed = not (is_constrained or params.ignore_eos or params.min_tokens or _START in text)
@@ -134,14 +141,13 @@ class TranscriptionPromptBuilder(PromptBuilder):
 
     def _language_and_task(self, params: SamplingParams) -> tuple[str | None, str]:
         """Return the request's language and task, or else those that the checkpoint was tuned for."""
-        name, task = self._generation.get("language"), self._generation.get("task")
+        name = self._generation.get("language")
+        task = self._generation.get("task")
         if not (name or task) and self._is_multilingual:  # as in transformers, those two overrule these
             for _, token_id in self._generation.get("forced_decoder_ids") or ():
                 token = self.tokenizer.decode([token_id]).strip("<|>") if token_id is not None else None
-                name, task = (
-                    token if token in self._language_ids else name,
-                    token if token == "translate" else task,
-                )
+                name = token if token in self._language_ids else name
+                task = token if token == "translate" else task
         name = params.language or name
         return self._language_code(name) if name else None, params.task or task or "transcribe"
 

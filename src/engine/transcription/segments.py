@@ -15,7 +15,8 @@ class SegmentWriter:
         """Note that `timed` has given `output`, and that `num_held` more characters are held back."""
         self._text += output.text
         length = len(self._text) + num_held - sum(length for _, length in self._waiting)
-        window, languages = attempt.window, attempt.window.plan.languages
+        window = attempt.window
+        languages = attempt.window.plan.languages
         spoken = [languages[one] for one in attempt.request.prompt.token_ids if one in languages]
         spoken = spoken or list(languages.values())
         segment = Segment(
@@ -40,7 +41,8 @@ class SegmentWriter:
         segments = []
         while self._waiting and (is_last or self._waiting[0][1] <= len(self._text)):
             segment, length = self._waiting.popleft()
-            text, self._text = self._text[:length], self._text[length:]
+            text = self._text[:length]
+            self._text = self._text[length:]
             if text.strip():
                 segments.append(segment._replace(text=text))
         return tuple(segments)

@@ -31,8 +31,11 @@ def apply_timestamp_rules(
         upload(np.array([row for row, *_ in requests])),
         upload(np.array(allowed)).T[..., None],
     )
-    scores, token_ids = logits[rows], torch.arange(vocab_size, device=logits.device)
-    text, times, time_ids = scores[:, :first_id], scores[:, first_id:], token_ids[first_id:]
+    scores = logits[rows]
+    token_ids = torch.arange(vocab_size, device=logits.device)
+    text = scores[:, :first_id]
+    times = scores[:, first_id:]
+    time_ids = token_ids[first_id:]
     text.masked_fill_(token_ids[:first_id] < lowest, -torch.inf)
     text[:, -1].fill_(-torch.inf)  # <|notimestamps|>
     times.masked_fill_((time_ids < start) | (time_ids >= end), -torch.inf)

@@ -39,12 +39,15 @@ class _Window:
 
 class Transcript:
     def __init__(self, writer: OutputWriter, new_ids: Iterator[int], send: Callable[[Request], None]) -> None:
-        self._writer, self._new_ids, self._send = writer, new_ids, send
+        self._writer = writer
+        self._new_ids = new_ids
+        self._send = send
         self._windows: deque[_Window] = deque()  # not yet delivered, in order
         self._undecided: deque[_Window] = deque()  # the recording's windows that have no language yet
         self._languages: dict[int, int] = {}  # by clip, as of its last decided window
         self.children: dict[int, _Window] = {}  # the running ones, by request id
-        self.has_all_windows, self._segments = False, SegmentWriter()
+        self.has_all_windows = False
+        self._segments = SegmentWriter()
 
     @property
     def num_open(self) -> int:
@@ -119,8 +122,11 @@ class Transcript:
         self._send(detection)
 
     def _decode(self, window: _Window, request_id: int) -> None:
-        request, plan, num_failed = window.request, window.speech.plan, len(window.attempts)
-        token_ids, sampling = list(request.prompt.token_ids), request.sampling
+        request = window.request
+        plan = window.speech.plan
+        num_failed = len(window.attempts)
+        token_ids = list(request.prompt.token_ids)
+        sampling = request.sampling
         if plan.language_position is not None and window.language is not None:
             token_ids[plan.language_position] = window.language
         if num_failed:  # a greedy request gives the same transcript every time
@@ -177,11 +183,10 @@ class Transcript:
         self, window: _Window, attempt: Attempt, closed: list[TimedTokens], cut_off: TimedTokens | None
     ) -> None:
         """Queue the window's output. Its last token has a finish reason: `stop`, unless text is missing."""
-        last, end_id = attempt.tokens[-1], window.speech.plan.end_id
-        window.accepted, window.output = (
-            attempt,
-            deque(closed + ([cut_off] if cut_off and cut_off.tokens else [])),
-        )
+        last = attempt.tokens[-1]
+        end_id = window.speech.plan.end_id
+        window.accepted = attempt
+        window.output = deque(closed + ([cut_off] if cut_off and cut_off.tokens else []))
         if (last.token_id, last.finish_reason) != (end_id, "stop"):
             if cut_off and cut_off.tokens:  # which end with `last`
                 return

@@ -33,7 +33,8 @@ class Attempt:
     no_speech_prob: float = 0.0  # if the token is among the likeliest
 
     def add_prompt(self, result: PromptResult) -> None:
-        plan, prompt_ids = self.window.plan, self.request.prompt.token_ids
+        plan = self.window.plan
+        prompt_ids = self.request.prompt.token_ids
         for ranked in result.logprobs[prompt_ids.index(plan.start_id) :][:1]:
             self.no_speech_prob = sum(
                 math.exp(one.logprob) for one in ranked if one.token_id == plan.no_speech_id
@@ -71,17 +72,23 @@ class Attempt:
 
     def split(self) -> tuple[list[TimedTokens], TimedTokens | None]:
         """Return the closed segments, and one that is left open. That says that speech goes on."""
-        plan, seconds = self.window.plan, self.window.seconds
+        plan = self.window.plan
+        seconds = self.window.seconds
         has_end = self.tokens[-1].token_id == plan.end_id and self.tokens[-1].finish_reason == "stop"
         tokens = self.tokens[: len(self.tokens) - has_end]
         if not plan.is_timed:
             return [], TimedTokens(0, seconds, tokens)
-        closed, text, start, is_open = list[TimedTokens](), list[NewToken](), 0.0, True
+        closed = list[TimedTokens]()
+        text = list[NewToken]()
+        start = 0.0
+        is_open = True
         for token in tokens:
             if token.token_id < plan.first_timestamp_id:
                 text.append(token)
                 continue
             time = min((token.token_id - plan.first_timestamp_id) * _SECONDS_PER_TIMESTAMP, seconds)
             closed += [TimedTokens(start, time, text)] if text else []
-            start, is_open, text = time, not text, []
+            start = time
+            is_open = not text
+            text = []
         return closed, TimedTokens(start, seconds, text) if is_open or not has_end else None

@@ -78,7 +78,8 @@ def _is_drawn(text: Any, index: int, font: Any, character: str) -> bool:
 
 
 def _missing(font: Any, character: str | None) -> InvalidRequest:
-    name, advice = _name(raw.FPDFFont_GetBaseFontName, font), ""
+    name = _name(raw.FPDFFont_GetBaseFontName, font)
+    advice = ""
     if character and _CJK.match(character):
         advice = " or Noto Sans CJK (`fonts-noto-cjk`)"
     elif character and _EUROPEAN.match(character):

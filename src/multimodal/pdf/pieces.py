@@ -40,7 +40,8 @@ class Pieces:
         there is no gap, the two pieces overlap.
         """
         step = self._length / self.count
-        start, end = math.ceil((number - _MARGIN) * step), math.floor((number + _MARGIN) * step)
+        start = math.ceil((number - _MARGIN) * step)
+        end = math.floor((number + _MARGIN) * step)
         rows = np.asarray(self._draw_span(page, start, end))
         rows = rows.swapaxes(0, 1) if self._is_wide else rows
         is_new = (rows[1:] != rows[:-1]).any(axis=(1, 2))  # a table's rules run through a gap unchanged

@@ -14,7 +14,7 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.executor.core import load_engine_core
 from despina.engine.models.registry import load_family
-from despina.engine.models.transformers import quantized_loading as hf_quantized
+from despina.engine.models.transformers import quantized_loading
 from despina.engine.models.transformers.sharding import report_whole_blocks, sharding_plan
 from despina.engine.models.transformers.waits import ignoring_waits, noting_waits
 from despina.engine.models.weight_files import WeightFiles
@@ -218,7 +218,7 @@ def make_dequantising_wait(monkeypatch):
 
 def wait_in_our_own_code(monkeypatch):
     make_dequantising_wait(monkeypatch)
-    monkeypatch.setattr(hf_quantized, "ignoring_waits", torch.no_grad)
+    monkeypatch.setattr(quantized_loading, "ignoring_waits", torch.no_grad)
 
 
 @pytest.mark.parametrize(
@@ -227,7 +227,7 @@ def wait_in_our_own_code(monkeypatch):
         (break_the_capture, {}, '"enforce_eager": true. The cause: ZeroDivisionError'),
         (break_the_self_test, {}, "apt-get install gcc"),
         (break_the_driver, {"device": "auto"}, "driver on your system is too old"),
-        (wait_in_our_own_code, IN_TRANSFORMERS | {"quantization": "fp8"}, "at hf_quantized.py:"),
+        (wait_in_our_own_code, IN_TRANSFORMERS | {"quantization": "fp8"}, "at quantized_loading.py:"),
     ],
 )
 def test_a_fault_is_counted_or_fails_a_strict_load(

@@ -49,7 +49,8 @@ class Fuyu(VisionFamily):
     max_items = 1
 
     def load_config(self) -> Any:
-        config, stored = super().load_config(), self.checkpoint.read_config()
+        config = super().load_config()
+        stored = self.checkpoint.read_config()
         restore_rope_theta(config.text_config, stored.get("text_config") or {}, stored)
         return config
 

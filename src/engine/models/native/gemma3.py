@@ -44,7 +44,8 @@ class Gemma3Text(Family):
 
 class Gemma3(SiglipFamily):
     def decoder_spec(self) -> DecoderSpec:
-        spec, image_tokens = _spec(self.config.text_config), self.config.mm_tokens_per_image
+        spec = _spec(self.config.text_config)
+        image_tokens = self.config.mm_tokens_per_image
         # transformers lets the window cut into an image, and a bidirectional span is never cut.
         if spec.sliding_window and spec.sliding_window < image_tokens:
             raise LoadError(
@@ -58,7 +59,8 @@ class Gemma3(SiglipFamily):
         return super().tokenize(text.replace(self.placeholder, f"\n\n{self.placeholder}\n\n"), tokenizer)
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
-        config, count = self.config, self.config.mm_tokens_per_image
+        config = self.config
+        count = self.config.mm_tokens_per_image
         processor = self.processor.image_processor
         output = processor(image, do_pan_and_scan=False, return_tensors="pt", **RAW_PIXELS)
         tokenizer = self.processor.tokenizer  # whose ids transformers uses, whatever the config says

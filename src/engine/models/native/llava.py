@@ -18,7 +18,8 @@ from despina.engine.ops.interface import Ops
 
 def feature_depths(config: Any) -> list[int]:
     """Return the depths, in tower layers, at which the projector takes its features."""
-    layers, depths = config.vision_feature_layer, range(config.vision_config.num_hidden_layers + 1)
+    layers = config.vision_feature_layer
+    depths = range(config.vision_config.num_hidden_layers + 1)
     return [depths[layer] for layer in ([layers] if isinstance(layers, int) else layers)]
 
 

@@ -41,14 +41,18 @@ _DERIVED = re.compile(r"\.(inv_freq|cos_cached|sin_cached|position_ids)$")
 # Training leaves these beside the model, as TRL does its value head. Neither logits nor embeddings pass them.
 _OTHER_HEADS = ("v_head.", "value_head.", "score.", "classifier.", "qa_outputs.", "medusa_head.")
 _MTP_LAYERS = ("mtp.", "model.mtp.", "model.mtp_layers.")  # for multi-token prediction
-_HEAD, _EMBEDDINGS = "decoder.lm_head.", "decoder.embed_tokens."
+_HEAD = "decoder.lm_head."
+_EMBEDDINGS = "decoder.embed_tokens."
 
 
 class Model(nn.Module):
     def __init__(self, decoder: PagedDecoder, encoder: Encoder | None, ops: Ops, like: Tensor) -> None:
         super().__init__()
         self.like = like.detach()  # any tensor on the model's device and of its dtype
-        self.decoder, self.encoder, self.ops, self.shard = decoder, encoder, ops, decoder.spec.shard
+        self.decoder = decoder
+        self.encoder = encoder
+        self.ops = ops
+        self.shard = decoder.spec.shard
         self.can_generate = True  # not without a head; the model then gives only embeddings
         self.precision = ops.precision or like.dtype  # the `dtype` that the user sees
         self.is_quantized, self.kv_dtype = False, self.precision
@@ -169,11 +173,9 @@ def fill_weights(
     head_as_embeddings: bool = False,
 ) -> None:
     """Load `weights` into `model`. Raise unless they fill each parameter exactly once, with none extra."""
-    slots, left_over, lacks_encoder = (
-        _weight_slots(model),
-        [],
-        isinstance(model, Model) and model.shard.rank > 0,
-    )
+    slots = _weight_slots(model)
+    left_over = []
+    lacks_encoder = isinstance(model, Model) and model.shard.rank > 0
     for stored_name, weight in weights:
         renamed = rename_weight(family, stored_name)
         if head_as_embeddings:
@@ -204,12 +206,14 @@ def _model_to_fill(
     is_random: bool,
 ) -> Model:
     """Build the model. If it is quantised, or for the CPU's kernels, layers collect their matrices."""
-    quantization, has_cpu_kernels = family.quantization, ops.record is not None
+    quantization = family.quantization
+    has_cpu_kernels = ops.record is not None
     if not quantization and (is_random or not has_cpu_kernels):
         return build_model(family, ops, device, dtype, stores_head, shard)
     # The host backs no page of an empty tensor.
     model = build_model(family, ops, torch.device("cpu"), dtype, stores_head, shard)
-    model.like, model.is_quantized = model.like.to(device), quantization is not None
+    model.like = model.like.to(device)
+    model.is_quantized = quantization is not None
     schemes = _schemes(model, quantization, is_random) if quantization else {}
     for layer in (one for one in model.modules() if isinstance(one, Linear)):
         is_table = model.decoder.is_looked_up(layer)
@@ -229,7 +233,8 @@ def _schemes(model: Model, quantization: Quantization, is_random: bool) -> dict[
     """Choose how each layer is quantised as it loads."""
     if not quantization.schemes or (quantization.method and not is_random):
         return {}
-    decoder, scheme = cast(Decoder, model.decoder), quantization.schemes[0]
+    decoder = cast(Decoder, model.decoder)
+    scheme = quantization.schemes[0]
     experts = (layer for layer in model.modules() if isinstance(layer, ExpertLinear))
     schemes: dict[object, Scheme] = dict.fromkeys(experts, scheme)
     for path, layer in decoder.lora_targets().items():
@@ -245,7 +250,8 @@ def _schemes(model: Model, quantization: Quantization, is_random: bool) -> dict[
 def _quantize_tied_head(model: Model, family: Family) -> None:
     """Give a tied head codes of its own, where the embeddings stay in 16 bits."""
     decoder = cast(Decoder, model.decoder)
-    table, is_due = decoder.embed_tokens, family.quantization and not family.quantization.method
+    table = decoder.embed_tokens
+    is_due = family.quantization and not family.quantization.method
     if is_due and not decoder.lm_head and hasattr(table, "weight"):
         codes = quantize(table.weight, HEAD_SCHEME)
         table.method = PackedLinearMethod(product_of(model.ops, codes, None, model.like))
@@ -276,12 +282,14 @@ def load_model(
     model = _model_to_fill(family, ops, device, dtype, stores_head, shard, is_random=False)
     decoder = cast(Decoder, model.decoder)
     if decoder.lm_head and not stores_head:
-        decoder.lm_head, model.can_generate = None, False
+        decoder.lm_head = None
+        model.can_generate = False
         logger.warning("%s has no weights for its head, so it gives only embeddings", family.checkpoint.name)
     skipped = _OTHER_HEADS + _MTP_LAYERS
     weights = ((full(name), weight) for name, weight in files.weights(device) if not name.startswith(skipped))
     fill_weights(model, family, weights, head_as_embeddings)
-    head, table = decoder.lm_head and _loaded(decoder.lm_head), _loaded(decoder.embed_tokens)
+    head = decoder.lm_head and _loaded(decoder.lm_head)
+    table = _loaded(decoder.embed_tokens)
     if isinstance(head, Tensor) and isinstance(table, Tensor) and torch.equal(head, table):
         decoder.lm_head = None  # a tied head that was stored all the same
     _quantize_tied_head(model, family)

@@ -32,7 +32,8 @@ def mllama_tower_spec(config: Any) -> DecoderSpec:
 class _GatedLayer(DecoderLayer):
     def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
         super().__init__(spec, ops, index)
-        self.gate_attn, self.gate_ffn = empty_parameter(1), empty_parameter(1)
+        self.gate_attn = empty_parameter(1)
+        self.gate_ffn = empty_parameter(1)
 
     def forward(
         self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
@@ -50,7 +51,8 @@ class MllamaEncoder(Encoder):
             MllamaPrecomputedPositionEmbedding,
         )
 
-        vision, text = config.vision_config, config.text_config
+        vision = config.vision_config
+        text = config.text_config
         super().__init__(spec := mllama_tower_spec(vision))
         self.patch_size = vision.patch_size
         self.num_patches = (vision.image_size // vision.patch_size) ** 2 + 1

@@ -75,7 +75,8 @@ class Mixtral(MoeFamily):
 
 class Qwen3Moe(MoeFamily):
     def decoder_spec(self) -> DecoderSpec:
-        experts, bias = qwen3_experts(self.config, self.config.norm_topk_prob), self.config.attention_bias
+        experts = qwen3_experts(self.config, self.config.norm_topk_prob)
+        bias = self.config.attention_bias
         return moe_spec(self.config, experts, qk_norm=True, qkv_bias=bias, output_bias=bias)
 
 
@@ -84,7 +85,9 @@ class Glm4Moe(MoeFamily):
 
     def decoder_spec(self) -> DecoderSpec:
         config = self.config
-        count, num_groups, size = config.n_routed_experts, config.n_group, config.moe_intermediate_size
+        count = config.n_routed_experts
+        num_groups = config.n_group
+        size = config.moe_intermediate_size
         if count % num_groups or count < 2 * num_groups:
             raise LoadError(f"{count} experts cannot form {num_groups} groups (`n_group`) of two or more")
         choice = (True, num_groups, config.topk_group, config.routed_scaling_factor)

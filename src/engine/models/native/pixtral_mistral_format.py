@@ -91,7 +91,8 @@ class MistralFormatPixtral(Pixtral):
     @cached_property
     def processor(self) -> Any:
         tokenizer = load_tekken(self.checkpoint.folder)
-        edge, patch = self.config.vision_config.image_size, self.config.vision_config.patch_size
+        edge = self.config.vision_config.image_size
+        patch = self.config.vision_config.patch_size
         patch_size = {"height": patch, "width": patch}
         images = PixtralImageProcessor(size={"longest_edge": edge}, patch_size=patch_size)
         return PixtralProcessor(images, tokenizer, patch_size=patch, chat_template=tokenizer.chat_template)

@@ -70,7 +70,8 @@ class Merger(nn.Module):
         self, spec: DecoderSpec, ops: Ops, norm_size: int, token_size: int, output_size: int
     ) -> None:
         super().__init__()
-        self._sizes, self.ln_q = (norm_size, token_size), Norm(norm_size, spec, ops)
+        self._sizes = (norm_size, token_size)
+        self.ln_q = Norm(norm_size, spec, ops)
         self.mlp = nn.Sequential(
             Linear(token_size, token_size, bias=True), nn.GELU(), Linear(token_size, output_size, bias=True)
         )
@@ -121,7 +122,8 @@ class Qwen3Encoder(QwenEncoder):
 
     def __init__(self, config: Any, spec: DecoderSpec, ops: Ops, output_size: int) -> None:
         super().__init__(config, spec, ops, output_size)
-        self._merge_size, indices = config.spatial_merge_size, deepstack_layers(config)
+        self._merge_size = config.spatial_merge_size
+        indices = deepstack_layers(config)
         self._depths = [spec.num_layers, *(index + 1 for index in indices)]
         self.pos_embed = nn.Embedding(config.num_position_embeddings, spec.hidden_size)
         self.deepstack_merger_list = nn.ModuleList(
@@ -130,7 +132,8 @@ class Qwen3Encoder(QwenEncoder):
 
     def _positions(self, rows: int, columns: int) -> Tensor:
         """Stretch the square table of positions over an image of `rows` x `columns` tokens."""
-        table, merge = self.pos_embed.weight.float(), self._merge_size
+        table = self.pos_embed.weight.float()
+        merge = self._merge_size
         square = table.T.unflatten(1, (math.isqrt(len(table)), -1))[None]
         grid = F.interpolate(square, (rows * merge, columns * merge), mode="bilinear", align_corners=True)
         return grid.reshape(-1, rows, merge, columns, merge).permute(1, 3, 2, 4, 0).flatten(0, 3)

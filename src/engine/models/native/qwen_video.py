@@ -47,12 +47,11 @@ class QwenVideo(VideoInput):
     def process(self, frames: np.ndarray, metadata: Any, options: Options) -> ProcessedMedia:
         least, most = self.pixel_range(-(-len(frames) // self._group), options)
         size = {"shortest_edge": max(1, min(least, most)), "longest_edge": max(1, most)}
-        output, merge_size = (
-            self.run_processor(frames, metadata, None, size=size, **RAW_PIXELS),
-            self.processor.merge_size,
-        )
+        output = self.run_processor(frames, metadata, None, size=size, **RAW_PIXELS)
+        merge_size = self.processor.merge_size
         num_groups, rows, columns = output["video_grid_thw"][0].tolist()
-        rows, columns = rows // merge_size, columns // merge_size
+        rows = rows // merge_size
+        columns = columns // merge_size
         order, layout = arrange_patches(rows, columns, merge_size, self._window_size or max(rows, columns))
         # [groups, tokens, patches, 3, frames, pixels]
         groups = output["pixel_values_videos"].view(num_groups, len(order), merge_size**2, 3, self._group, -1)
@@ -69,7 +68,8 @@ class Qwen3Video(QwenVideo):
 
     def pixel_range(self, num_groups: int, options: Options) -> tuple[int, int]:
         """Return the least and the most pixels, as this processor counts them: those of all frames."""
-        size, num_frames = self.processor.size, num_groups * self._group
+        size = self.processor.size
+        num_frames = num_groups * self._group
         most = min(
             size["longest_edge"], options["max_pixels"] * num_frames, options["total_pixels"] * self._group
         )

@@ -66,7 +66,9 @@ class _Step:
     dtype: torch.dtype
 
     def __init__(self, ops: Ops, trace: Trace) -> None:
-        self.ops, self.layers, self.num_calls = ops, trace.layers, 0
+        self.ops = ops
+        self.layers = trace.layers
+        self.num_calls = 0
         self._rotary_size = trace.rotary_size  # 0 if the model's own code rotates
         self._unrotated: tuple[Tensor, Tensor, Tensor] | None = None  # queries, keys and their cos_sin
         self.tables: dict[tuple[Tensor, Tensor], Tensor] = {}  # cos_sin, by this step's cos and sin
@@ -85,7 +87,8 @@ class _Step:
 
     def rotation_of(self, query: Tensor, key: Tensor) -> Tensor:
         """Return the cos_sin that `rotate` has left for these."""
-        unrotated, self._unrotated = self._unrotated, None
+        unrotated = self._unrotated
+        self._unrotated = None
         if unrotated and not (unrotated[0] is query and unrotated[1] is key):
             raise RuntimeError("the model changed its queries or keys after RoPE, unlike in its trace")
         return unrotated[2] if unrotated else self.no_rotation
@@ -119,7 +122,8 @@ def _paged_attention(
             for part in (scaled(key, 1 / key_scale), scaled(value, 1 / value_scale))
         )
         queries = step.ops.rotate_and_store(queries, keys, values, cos_sin, slots, pages)
-    scale, sinks = options.get("scaling") or query.shape[3] ** -0.5, options.get("s_aux")
+    scale = options.get("scaling") or query.shape[3] ** -0.5
+    sinks = options.get("s_aux")
     sinks = None if sinks is None else sinks.float()
     output = step.ops.attend(
         queries.contiguous(), pages, batch, scale * key_scale, options.get("softcap"), sinks
@@ -145,14 +149,17 @@ class HfDecoder(PagedDecoder):
 
     def __init__(self, model: Any, spec: HfSpec, trace: Trace, ops: Ops) -> None:
         super().__init__()
-        self.model, self.spec, self._step = model, spec, _Step(ops, trace)
+        self.model = model
+        self.spec = spec
+        self._step = _Step(ops, trace)
         self._body, self._output_type = [trace.body], type(trace.output)  # in a list, it is no submodule
         self.capture_obstacle = _capture_obstacle(model, spec, trace)
         if not trace.has_rows_by_token:
             self.replay_obstacle = Obstacle("it has a layer whose rows are not the step's tokens")
         self.per_token_paths: list[str] = []  # of the linear layers with a row for each token
         # For LoRA, by path: the outputs of the layers that a text goes through, and GPT-2's kind of layer.
-        modules, self.num_traced_tokens = dict(model.named_modules()), trace.num_tokens
+        modules = dict(model.named_modules())
+        self.num_traced_tokens = trace.num_tokens
         self.traced_shapes = {
             path: trace.shape_of[one] for path, one in modules.items() if one in trace.shape_of
         }
@@ -171,9 +178,14 @@ class HfDecoder(PagedDecoder):
 
     def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
         step = self._step
-        step.inputs, step.caches, step.num_calls, step.states = inputs, caches, 0, iter(inputs.states)
-        step.no_rotation, step.dtype = x.new_empty((len(x), 0), dtype=torch.float32), x.dtype
-        token_ids, positions = inputs.token_ids[None].long(), inputs.positions[None].long()
+        step.inputs = inputs
+        step.caches = caches
+        step.num_calls = 0
+        step.states = iter(inputs.states)
+        step.no_rotation = x.new_empty((len(x), 0), dtype=torch.float32)
+        step.dtype = x.dtype
+        token_ids = inputs.token_ids[None].long()
+        positions = inputs.positions[None].long()
         if self.spec.has_mrope:
             positions = positions + inputs.position_shifts[:, None]
         try:

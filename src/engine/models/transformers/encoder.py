@@ -34,7 +34,8 @@ class HfEncoder(Encoder):
         """`is_handled(name, value, input_ids)` says whether the engine does what such an argument asks."""
         super().__init__(None)
         self._model = [model]  # the decoder owns its weights
-        self._media_token_ids, self._is_handled = media_token_ids, is_handled
+        self._media_token_ids = media_token_ids
+        self._is_handled = is_handled
 
     def layout(self, inputs: Inputs) -> TowerLayout:
         return TowerLayout(np.full(len(inputs), _MANY_ROWS))

@@ -21,7 +21,8 @@ class Gemma4(HfVisionFamily):
         return families | ({"audio": HfAudioFamily(self.checkpoint)} if self.config.audio_config else {})
 
     def decoder_spec(self) -> HfSpec:
-        spec, num_sharing = super().decoder_spec(), self.config.text_config.num_kv_shared_layers
+        spec = super().decoder_spec()
+        num_sharing = self.config.text_config.num_kv_shared_layers
         own = spec.layers[: len(spec.layers) - num_sharing]
         last = {layer.spec: index for index, layer in enumerate(own)}
         sharing = (layer._replace(shares=last.get(layer.spec)) for layer in spec.layers[len(own) :])
@@ -47,8 +48,10 @@ class Gemma4(HfVisionFamily):
         if name != "attention_mask":
             return name == "per_layer_inputs"  # which the model looks up from a step's tokens
         is_seen = (input_ids == self.media_token_id) | (input_ids == self.config.video_token_id)
-        keys, frames = torch.arange(len(input_ids), device=input_ids.device), (~is_seen).cumsum(0)
-        ages, in_one_frame = keys[:, None] - keys, is_seen[:, None] & is_seen & (frames[:, None] == frames)
+        keys = torch.arange(len(input_ids), device=input_ids.device)
+        frames = (~is_seen).cumsum(0)
+        ages = keys[:, None] - keys
+        in_one_frame = is_seen[:, None] & is_seen & (frames[:, None] == frames)
         in_window = ((ages >= 0) | in_one_frame) & (ages < self.config.text_config.sliding_window)
         seen = {"full_attention": ages >= 0, "sliding_attention": in_window}
         return all(torch.equal(mask[0, 0] == 0, seen[kind]) for kind, mask in value.items())

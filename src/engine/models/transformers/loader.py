@@ -93,12 +93,14 @@ def _left_over(model: Any, unexpected: Iterable[str], is_quantized: bool) -> lis
 
 def _read(family: HfFamily, dtype: torch.dtype, device: torch.device) -> tuple[Any, bool]:
     """Load the model on the CPU, and say whether it has a head. Codes are unpacked on `device`."""
-    files, codes = WeightFiles(family), dict[str, Any]()
+    files = WeightFiles(family)
+    codes = dict[str, Any]()
     source: Any = family.checkpoint.weight_files()[0].parent
     options = dict[str, Any]()
     if family.weight_view or (family.quantization and family.quantization.method):
         state_dict, codes = with_stand_ins(_on_meta(family, dtype), files.weights(device))
-        source, options = None, {"state_dict": state_dict}
+        source = None
+        options = {"state_dict": state_dict}
     else:
         files.refuse_any_codes()
     # Left unset, `use_kernels` fails where imports.py has hidden that package.
@@ -137,14 +139,13 @@ def _source(
     quantization = family.quantization
     is_due = quantization and quantization.schemes and not quantization.method
     if seed is not None and quantization and quantization.schemes and quantization.method:
-        model, has_head = _on_meta(family, precision or dtype), True
+        model = _on_meta(family, precision or dtype)
+        has_head = True
         fill_at_random(model, quantization, device, dtype, seed)
     elif seed is not None:
         torch.manual_seed(seed)
-        model, has_head = (
-            family.model_class._from_config(deepcopy(family.config), dtype=precision or dtype),
-            True,
-        )
+        model = family.model_class._from_config(deepcopy(family.config), dtype=precision or dtype)
+        has_head = True
     else:  # weights that stay in the checkpoint's dtype stay in its file, until they are quantised
         stays = is_due and dtype == torch.float32 and family.config.dtype
         model, has_head = _read(family, stays or precision or dtype, device)
@@ -236,9 +237,11 @@ def load_hf_model(
     source, has_head = _source(family, dtype, precision, device, seed)
     like = torch.empty(0, dtype=dtype, device=device)
     source.eval().requires_grad_(False)
-    proof_ids, tower = _proof_ids(family, spec), _take_tower(family, source)
+    proof_ids = _proof_ids(family, spec)
+    tower = _take_tower(family, source)
     try:
-        plan, experts = sharding_plan(source, shard.num_ranks), fusable_experts(source)
+        plan = sharding_plan(source, shard.num_ranks)
+        experts = fusable_experts(source)
         sharded = [*plan, *experts] if shard.num_ranks > 1 else []
         if shard.num_ranks > 1 and not sharded:
             raise LoadError("its `tp_plan` has no layer that we can shard; set `tensor_parallel_size` to 1")
@@ -273,7 +276,8 @@ def load_hf_model(
     ops = choose_ops(spec := replace(traced_spec(spec, trace), gate=fused[0].gate if fused else None))
     for one in fused:
         one.prepare(ops, one.top_k)
-    decoder, in_body = HfDecoder(source, spec, trace, ops), set(trace.body.modules())
+    decoder = HfDecoder(source, spec, trace, ops)
+    in_body = set(trace.body.modules())
     for path, module in list(source.named_modules()):
         if (rows := trace.rows_of.get(module) or hasattr(module, "quantized")) and (
             type(module) in (nn.Linear, Conv1D) or isinstance(module, Linear)
@@ -292,5 +296,7 @@ def load_hf_model(
     encoder = None if shard.rank else _encoder(family, source, tower, ops)
     model = HfModel(decoder, encoder, ops, like)
     model.is_quantized = family.quantization is not None
-    model.can_generate, model.proof_ids, model.proof_logits = has_head, proof_ids, proof_logits
+    model.can_generate = has_head
+    model.proof_ids = proof_ids
+    model.proof_logits = proof_logits
     return model

@@ -70,7 +70,8 @@ class HfMediaFamily(HfFamily, MediaFamily):
         """Return whether the processor expands each placeholder in a text as it does a lone one."""
         text = self.placeholder.join(_TEXTS[: len(items) + 1])
         placeholder_id = self.processor.tokenizer.convert_tokens_to_ids(self.placeholder)
-        expansions, expected = iter([self.process(item, {}).token_ids for item in items]), list[int]()
+        expansions = iter([self.process(item, {}).token_ids for item in items])
+        expected = list[int]()
         for token_id in self.processor.tokenizer(text)["input_ids"]:
             expected += next(expansions) if token_id == placeholder_id else [token_id]
         return self.run_processor(text, items)["input_ids"][0].tolist() == expected
@@ -102,11 +103,10 @@ class _HfVideo(VideoInput):
 
     @cached_property
     def _expands_in_place(self) -> bool:
-        frames, metadata = (
-            np.zeros((4, 64, 64, 3), np.uint8),
-            video_metadata(VideoInfo(4, Fraction(1), 64, 64)),
-        )
-        metadata.frames_indices, decode = [0, 1, 2, 3], self.family.processor.tokenizer.decode
+        frames = np.zeros((4, 64, 64, 3), np.uint8)
+        metadata = video_metadata(VideoInfo(4, Fraction(1), 64, 64))
+        metadata.frames_indices = [0, 1, 2, 3]
+        decode = self.family.processor.tokenizer.decode
         alone, inside = (
             decode(self.run_processor(frames, metadata, text)["input_ids"][0])
             for text in (None, self.placeholder.join(_TEXTS[:2]))

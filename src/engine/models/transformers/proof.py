@@ -36,7 +36,8 @@ def _num_prompts(runner: ModelRunner) -> int:
 
 def _errors(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> list[float]:
     """Return each row's error, as a share of its spread."""
-    is_banned, eps = expected < -1e4, torch.finfo(dtype).eps
+    is_banned = expected < -1e4
+    eps = torch.finfo(dtype).eps
     ours, theirs = (
         part.float().masked_fill(is_banned, 0) for part in (logits[:, : expected.shape[1]], expected)
     )
@@ -47,7 +48,9 @@ def _errors(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> list[float]
 
 def prove(model: HfModel, runner: ModelRunner) -> None:
     """Raise unless an idle `runner` gives `model`'s own logits. It is idle again afterwards."""
-    blocks, admissions, count = iter(range(runner.pool.num_blocks)), [], _num_prompts(runner)
+    blocks = iter(range(runner.pool.num_blocks))
+    admissions = []
+    count = _num_prompts(runner)
     for index, length in enumerate(_PROMPT_LENGTHS[:count]):
         token_ids = model.proof_ids[index].tolist()
         tables = [
@@ -81,7 +84,8 @@ def prove(model: HfModel, runner: ModelRunner) -> None:
 @torch.inference_mode()
 def prove_encoder(family: HfMediaFamily, runner: ModelRunner) -> None:
     """Raise unless a small item passes the encoder, which checks how media enter the language model."""
-    media, failures = family.small_item({}), dict[int, DespinaError]()
+    media = family.small_item({})
+    failures = dict[int, DespinaError]()
     runner.encoder_cache.fetch(
         [(0, MediaItem(family.modality.encode(), media.inputs, media.embedding_offsets))], failures
     )

@@ -34,11 +34,14 @@ def with_stand_ins(
     meta_model: Any, weights: Iterator[tuple[str, Any]]
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Split `weights` into a state dict for transformers, and the codes by the path of their module."""
-    shapes, changes = meta_model.state_dict(), get_model_conversion_mapping(meta_model)
+    shapes = meta_model.state_dict()
+    changes = get_model_conversion_mapping(meta_model)
     renames = [one for one in changes if not isinstance(one, WeightConverter)]
     converters = [change for change in changes if isinstance(change, WeightConverter)]
-    modules, experts = dict(meta_model.named_modules()), fusable_experts(meta_model)
-    state_dict, codes = {}, defaultdict[str, Any](dict)
+    modules = dict(meta_model.named_modules())
+    experts = fusable_experts(meta_model)
+    state_dict = {}
+    codes = defaultdict[str, Any](dict)
 
     def own_path(name: str) -> str:
         renamed, _ = rename_source_key(name, renames, [], meta_model.base_model_prefix, shapes)
@@ -102,7 +105,8 @@ def quantize_at_load(model: Any, scheme: Scheme, device: torch.device, dtype: to
         num_layers = model.config.get_text_config(decoder=True).num_hidden_layers
         return quantize(matrix.to(device), scheme_at_load(scheme, path, num_layers)).to(_HOST)
 
-    experts, in_decoder = fusable_experts(model), set(model.get_decoder().modules())
+    experts = fusable_experts(model)
+    in_decoder = set(model.get_decoder().modules())
     for path, module in model.named_modules():
         if path in experts:
             matrices = expert_matrices(module, experts[path])

@@ -22,7 +22,9 @@ from despina.engine.models.transformers.waits import Wait, ignoring_waits, notin
 from despina.engine.ops.interface import StateShape
 from despina.errors import LoadError
 
-_TRACE, _UNMASKED, _NUM_TOKENS = "despina_trace", "despina_trace_unmasked", 3
+_TRACE = "despina_trace"
+_UNMASKED = "despina_trace_unmasked"
+_NUM_TOKENS = 3
 # Options of an attention function that we apply, or that change nothing.
 _KNOWN_OPTIONS = {"scaling", "softcap", "s_aux", "sliding_window", "dropout", "position_ids", "is_causal"}
 
@@ -177,7 +179,8 @@ def _note_call(trace: Trace, module: nn.Module, arguments: Any, output: Any) -> 
     if (
         isinstance(module, PreTrainedModel) and trace.calls and hasattr(output, "last_hidden_state")
     ):  # the outermost returns last
-        trace.body, trace.output = module, output
+        trace.body = module
+        trace.output = output
     elif torch.is_tensor(output) and output.dim() and not next(module.children(), None):
         trace.rows_of[module] = output.numel() // max(output.shape[-1], 1)
         trace.shape_of[module] = tuple(output.shape)

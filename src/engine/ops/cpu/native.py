@@ -115,7 +115,8 @@ def rotate_and_store(
     queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor, slots: Tensor, cache: PagedKV
 ) -> Tensor:
     num_tokens, num_heads, head_size = shape = queries.shape
-    rotated, cos_sin = queries.new_empty(shape), cos_sin.contiguous()
+    rotated = queries.new_empty(shape)
+    cos_sin = cos_sin.contiguous()
     _rotate_and_store(
         num_tokens,
         *map(Tensor.data_ptr, (rotated, *cache, queries, keys, values, cos_sin, slots)),
@@ -140,7 +141,8 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     _, block_size, num_kv_heads, head_size = cache.keys.shape
-    output, first = torch.empty_like(queries), batch.num_decodes
+    output = torch.empty_like(queries)
+    first = batch.num_decodes
     tensors = (output, queries, *cache, batch.key_starts, batch.key_ends, batch.block_ids)
     pointers = list(map(Tensor.data_ptr, tensors))
     sizes = (
@@ -155,7 +157,8 @@ def attend(
     )
     _attend_decodes(first, *pointers, batch.table_starts.data_ptr(), *sizes)
     if num_prompts := batch.num_seqs - first:
-        tables, query_starts = batch.table_starts[first:], batch.query_starts[first:]
+        tables = batch.table_starts[first:]
+        query_starts = batch.query_starts[first:]
         _attend_prompts(num_prompts, *pointers, tables.data_ptr(), *sizes, query_starts.data_ptr())
     return output
 
@@ -167,7 +170,8 @@ def top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
 
 def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, Tensor]:
     shape = (len(logits), router.top_k)
-    ids, scores = logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)
+    ids = logits.new_empty(shape, dtype=torch.int32)
+    scores = logits.new_empty(shape)
     _route(len(logits), *map(_pointer, (ids, scores, logits, bias)), *router)
     return ids, scores
 

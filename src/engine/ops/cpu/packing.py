@@ -39,7 +39,8 @@ class PackedMatrix(ctypes.Structure):
         in_bfloat16: bool = False,
     ) -> None:
         """With `in_bfloat16`, dense weights are rounded to it, and so are the inputs where that is faster."""
-        self._width, self._count = library.panel_width(), count
+        self._width = library.panel_width()
+        self._count = count
         self._dtypes = (torch.bfloat16, torch.float16)[: 1 + library.reads_float16()]
         self.in_size = self.group_size = weight.shape[1]
         self.out_size = weight.shape[0] // count
@@ -64,8 +65,11 @@ class PackedMatrix(ctypes.Structure):
         )
 
     def _add_quantized(self, weight: QuantizedWeight) -> None:
-        codes, arrays, kind = weight.unpacked().view(torch.uint8), self._arrays, weight.kind
-        self.group_size, self.rounds_rows = weight.group_size, kind != "fp8"
+        codes = weight.unpacked().view(torch.uint8)
+        arrays = self._arrays
+        kind = weight.kind
+        self.group_size = weight.group_size
+        self.rounds_rows = kind != "fp8"
         self.storage = STORAGES.index(FP8 if kind == "fp8" else kind)
         offset = 128 if kind == "int8" else 0  # the instructions take unsigned codes
         if kind[-1] == "4":

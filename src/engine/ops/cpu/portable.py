@@ -46,7 +46,8 @@ def _decode_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
 
 def _prompt_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
     groups = []
-    lengths, bounds = batch.key_ends - batch.key_starts, batch.query_starts.tolist()
+    lengths = batch.key_ends - batch.key_starts
+    bounds = batch.query_starts.tolist()
     for seq in range(batch.num_decodes, batch.num_seqs):
         rows_with_keys = bounds[seq] + lengths[bounds[seq] : bounds[seq + 1]].nonzero()[:, 0]
         for first in range(0, len(rows_with_keys), _MAX_QUERIES):
@@ -60,7 +61,8 @@ def _gathered(
 ) -> Tensor:
     """Attend `group` over a copy of its KV. With many queries, the copy costs little beside the scores."""
     num_seqs = group.num_seqs
-    num_queries, num_keys = len(group.rows) // num_seqs, len(group.slots) // num_seqs
+    num_queries = len(group.rows) // num_seqs
+    num_keys = len(group.slots) // num_seqs
     _, _, num_kv_heads, head_size = cache.keys.shape
     gathered = (part.flatten(0, 1).index_select(0, group.slots).to(queries.dtype) for part in cache)
     # [seqs, kv_heads, keys, head_size]
@@ -73,7 +75,8 @@ def _gathered(
     else:
         grouped = queries.unflatten(1, (num_kv_heads, -1))
         visible = torch.tensor(True) if group.visible is None else group.visible[:, None]
-        keys, values = keys[:, :, None], values[:, :, None]
+        keys = keys[:, :, None]
+        values = values[:, :, None]
         sinks = None if sinks is None else sinks.view(num_kv_heads, -1, 1, 1)
         attended = masked_attention(grouped, keys, values, visible, scale, soft_cap, sinks).flatten(1, 2)
     return attended.transpose(1, 2).flatten(0, 1)

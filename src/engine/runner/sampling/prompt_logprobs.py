@@ -27,7 +27,9 @@ def _read(wait: Callable[[], list[np.ndarray]], targets: np.ndarray, vocab_size:
 
 class PromptScorer:
     def __init__(self, table: RequestTable, transfer: Transfer, logits: Logits) -> None:
-        self._table, self._transfer, self._logits = table, transfer, logits
+        self._table = table
+        self._transfer = transfer
+        self._logits = logits
         self._started: dict[int, Callable[[], Scores]] = {}
 
     def score(self, chunks: list[PromptChunk], hidden: Tensor) -> None:
@@ -39,7 +41,9 @@ class PromptScorer:
             if count is None or end <= chunk.start:
                 continue
             targets = table.token_ids[chunk.req_index, chunk.start + 1 : end + 1].astype(np.int64)
-            rows, token_ids, parts = hidden[chunk.rows(chunk.start, end)], self._transfer.upload(targets), []
+            rows = hidden[chunk.rows(chunk.start, end)]
+            token_ids = self._transfer.upload(targets)
+            parts = []
             for at in range(0, len(targets), _ROWS_AT_ONCE):
                 some = rows[at : at + _ROWS_AT_ONCE]
                 logprobs = self._logits(some, np.full(len(some), chunk.req_index)).float().log_softmax(dim=-1)
@@ -52,5 +56,6 @@ class PromptScorer:
 
     def take(self) -> dict[int, Callable[[], Scores]]:
         """Return, by request index, a function that waits for the scores that were started."""
-        started, self._started = self._started, {}
+        started = self._started
+        self._started = {}
         return started

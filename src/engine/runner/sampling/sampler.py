@@ -42,7 +42,8 @@ def sampling_options(
     table: RequestTable, req_indices: np.ndarray, vocab_size: int, depths: np.ndarray | int = 0
 ) -> np.ndarray:
     """Gather what the `sample` op needs to know of each of `req_indices`."""
-    stored, options = table.sampling[req_indices], np.empty(len(req_indices), SAMPLING_OPTIONS)
+    stored = table.sampling[req_indices]
+    options = np.empty(len(req_indices), SAMPLING_OPTIONS)
     for name in ("seed", "temperature", "min_p", "top_p"):
         options[name] = stored[name]
     options["top_k"] = np.where(stored["top_k"] > 0, np.minimum(stored["top_k"], vocab_size), vocab_size)
@@ -56,19 +57,24 @@ class Sampler:
     def __init__(
         self, table: RequestTable, transfer: Transfer, ops: Ops, device_tokens: DeviceTokens
     ) -> None:
-        self._table, self._upload, self._ops = table, transfer.upload, ops
+        self._table = table
+        self._upload = transfer.upload
+        self._ops = ops
         self._device_tokens = device_tokens
         self.unsampled: list[int] = []  # requests whose grammar was too slow for the last step
 
     def take_unsampled(self) -> list[int]:
-        unsampled, self.unsampled = self.unsampled, []
+        unsampled = self.unsampled
+        self.unsampled = []
         return unsampled
 
     def start_grammars(self, req_indices: np.ndarray) -> None:
         """Have the grammars compute their bitmasks beside the forward pass, where the last token is known."""
-        table, outputs = self._table, {}
+        table = self._table
+        outputs = {}
         for req_index in table.logits_processors.keys() & req_indices.tolist():
-            matcher, output_ids = table.logits_processors[req_index].matcher, table.output_ids(req_index)
+            matcher = table.logits_processors[req_index].matcher
+            output_ids = table.output_ids(req_index)
             if matcher:
                 matcher.proposal = table.proposals.get(req_index, [])
             if matcher and len(output_ids) and output_ids[-1] >= 0:
@@ -87,7 +93,9 @@ class Sampler:
         `logits` is [rows, vocabulary], and may be overwritten. The stages are in vLLM's order. A row's
         depth counts the proposals before it. Past a proposal, a row that cannot be sampled gives -1.
         """
-        table, upload, void_rows = self._table, self._upload, []
+        table = self._table
+        upload = self._upload
+        void_rows = []
         if table.plain_greedy.issuperset(req_indices.tolist()):
             return self._ops.sample(logits, np.zeros(len(logits), SAMPLING_OPTIONS), upload), []
         depths = np.zeros_like(req_indices) if depths is None else depths
@@ -100,7 +108,8 @@ class Sampler:
             void_rows = self._apply_processors(logits, req_indices, depths, failures)
         has_penalty = (options["presence_penalty"] != 0) | (options["frequency_penalty"] != 0)
         if len(penalised := np.flatnonzero(has_penalty | (options["repetition_penalty"] != 1))):
-            logits, rows = logits.float(), upload(penalised)
+            logits = logits.float()
+            rows = upload(penalised)
             logits[rows] = self._apply_penalties(logits[rows], req_indices[penalised], depths[penalised])
         token_ids = self._ops.sample(
             logits, sampling_options(table, req_indices, logits.shape[1], depths), upload
@@ -118,8 +127,13 @@ class Sampler:
         self, logits: Tensor, req_indices: np.ndarray, depths: np.ndarray, failures: dict[int, DespinaError]
     ) -> list[int]:
         """Mask and bias `logits`. Return the rows past a proposal for which that cannot be done."""
-        table, upload, vocab_size = self._table, self._upload, logits.shape[1]
-        masks, cells, biases, void_rows = {}, [], [], []
+        table = self._table
+        upload = self._upload
+        vocab_size = logits.shape[1]
+        masks = {}
+        cells = []
+        biases = []
+        void_rows = []
         wanted = [
             (row, req_index, depth, processors, table.output_ids(req_index, depth))
             for row, (req_index, depth) in enumerate(zip(req_indices.tolist(), depths.tolist(), strict=True))
@@ -149,7 +163,8 @@ class Sampler:
         if cells:
             logits.view(-1).index_add_(0, upload(np.concatenate(cells)), upload(np.concatenate(biases)))
         if masks:
-            rows, packed = upload(np.array(list(masks))), upload(np.stack(list(masks.values())))
+            rows = upload(np.array(list(masks)))
+            packed = upload(np.stack(list(masks.values())))
             is_banned = (packed[:, :, None] & upload(_BIT_VALUES)).flatten(1)[:, :vocab_size] == 0
             logits[rows] = logits[rows].masked_fill_(is_banned, -torch.inf)
         if timed := [(row, one.timestamp_rules, ids) for row, *_, one, ids in wanted if one.timestamp_rules]:
@@ -158,11 +173,15 @@ class Sampler:
 
     def _apply_penalties(self, logits: Tensor, req_indices: np.ndarray, depths: np.ndarray) -> Tensor:
         """Penalise `logits`: repetition over prompt and output, presence and frequency over the output."""
-        table, upload, vocab_size = self._table, self._upload, logits.shape[1]
-        options, lengths = table.sampling[req_indices], table.num_tokens[req_indices] + depths
+        table = self._table
+        upload = self._upload
+        vocab_size = logits.shape[1]
+        options = table.sampling[req_indices]
+        lengths = table.num_tokens[req_indices] + depths
         # The rows' tokens end to end, so that one long request does not pad the others.
         histories = [table.token_ids[row, :length] for row, length in zip(req_indices, lengths, strict=True)]
-        joined, ends = np.concatenate(histories), lengths.cumsum(dtype=np.int64)
+        joined = np.concatenate(histories)
+        ends = lengths.cumsum(dtype=np.int64)
         token_ids = upload(joined)
         if joined.min() < 0:  # a draft model runs ahead of the host
             token_ids = self._device_tokens.resolve(token_ids)

@@ -16,7 +16,8 @@ def _filter_bits(token_filter: TokenFilter, vocab_size: int) -> np.ndarray:
 
 
 def _without(bits: np.ndarray, token_ids: list[int], vocab_size: int) -> np.ndarray:
-    banned, bits = np.array([id_ for id_ in token_ids if id_ < vocab_size], np.int64), bits.copy()
+    banned = np.array([id_ for id_ in token_ids if id_ < vocab_size], np.int64)
+    bits = bits.copy()
     np.bitwise_and.at(bits, banned // 8, ~(1 << banned % 8).astype(np.uint8))
     return bits
 

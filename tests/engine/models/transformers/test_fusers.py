@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.models.llama import modeling_llama
 
-from despina.engine.models.transformers.fusers import mlps as hf_mlps
+from despina.engine.models.transformers.fusers import mlps
 from despina.engine.models.transformers.fusers.rotary import TracedRotation, fusable_rotary_size
 from despina.engine.ops import reference
 from despina.engine.ops.cpu import native
@@ -189,4 +189,4 @@ def test_a_fused_mlp_gives_way_to_an_adapter(llama, target, tmp_path):
 def test_only_a_plain_gated_mlp_is_fused(forward, activation):
     module = nn.ModuleDict({name: nn.Identity() for name in ("gate_proj", "up_proj", "down_proj")})
     module.forward = lambda x: forward(*module.values(), x)
-    assert hf_mlps._activation_of(module) == activation
+    assert mlps._activation_of(module) == activation

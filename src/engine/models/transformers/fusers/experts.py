@@ -49,7 +49,8 @@ def _up_name(module: Any) -> str:
 
 def _form_of(module: Any) -> ExpertsForm:
     """Find the gate whose results are `module`'s. Raise if it has more than that and two projections."""
-    is_gated, has_bias = _up_name(module) == "gate_up_proj", getattr(module, "has_bias", False)
+    is_gated = _up_name(module) == "gate_up_proj"
+    has_bias = getattr(module, "has_bias", False)
     names = {name + end for name in (_up_name(module), "down_proj") for end in ("", "_bias")[: 1 + has_bias]}
     if not names.issuperset(module.state_dict()) or getattr(module, "has_post_expert_norm", False):
         raise LoadError("they have more than two projections and a gate")
@@ -109,14 +110,16 @@ def _take(module: nn.Module, name: str) -> Any:
 
 def _stacks(module: Any, form: ExpertsForm) -> tuple[Tensor, Tensor]:
     """View both projections' weights as [experts, matrices, rows, columns]."""
-    up, down = getattr(module, _up_name(module)), module.down_proj
+    up = getattr(module, _up_name(module))
+    down = module.down_proj
     up, down = (up.mT, down.mT) if getattr(module, "is_transposed", True) else (up, down)
     return _halves(up, 1 + form.gate.gated, form.is_interleaved), down[:, None]
 
 
 def expert_matrices(module: Any, form: ExpertsForm) -> dict[str, Tensor]:
     """Return each expert's matrices, by names such as `0.gate_proj`."""
-    names, matrices = ("gate_proj", "up_proj", "down_proj")[1 - form.gate.gated :], dict[str, Tensor]()
+    names = ("gate_proj", "up_proj", "down_proj")[1 - form.gate.gated :]
+    matrices = dict[str, Tensor]()
     for expert, (up, down) in enumerate(zip(*_stacks(module, form), strict=True)):
         matrices |= {f"{expert}.{name}": one for name, one in zip(names, [*up, *down], strict=True)}
     return matrices
@@ -132,7 +135,8 @@ def fuse_experts(
         up, down = _stacks(module, forms[path])
         names = (name + end for name in (_up_name(module), "down_proj") for end in ("", "_bias"))
         _, up_bias, _, down_bias = (_take(module, name) for name in names)
-        up_bias, codes = _halves(up_bias, 1 + gate.gated, is_interleaved), vars(module).pop("quantized", None)
+        up_bias = _halves(up_bias, 1 + gate.gated, is_interleaved)
+        codes = vars(module).pop("quantized", None)
         with torch.device("meta"):
             module.fused = FusedExperts(len(down), down.shape[2], down.shape[3], gate, shard)
         module.fused.up.adopt(None if codes else up, up_bias)

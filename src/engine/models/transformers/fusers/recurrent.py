@@ -47,7 +47,8 @@ def _gated_delta_rule(
 def _mamba2(
     ops: Any, _: object, hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **options: Any
 ) -> Tensor:
-    bias, skip = options.get("dt_bias"), options.get("D")
+    bias = options.get("dt_bias")
+    skip = options.get("D")
     dt = dt[0].float() if bias is None else dt[0].float() + bias
     dt = (F.softplus(dt) if options.get("dt_softplus") else dt).clamp(*options.get("dt_limit", (0, math.inf)))
     dt = dt.contiguous()
