@@ -198,3 +198,7 @@ class EngineCoreOutputs(NamedTuple):
     @property
     def tokens(self) -> list[NewToken]:
         return list(map(NewToken._make, self.rows))
+
+
+class Abort(NamedTuple):
+    request_id: int

@@ -10,9 +10,9 @@ import pytest
 from despina import EngineError, Output
 from despina.backend.metrics import Metrics
 from despina.engine.config.settings import Settings
-from despina.engine.executor.messages import Ended, Ready, Stats
+from despina.engine.executor.messages import Ended, Stats
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.scheduler.limits import SchedulerLimits
+from despina.engine.scheduler.limits import Ready, SchedulerLimits
 from despina.gateway import metric_pulls, metrics
 from despina.gateway.errors import ApiError
 from despina.gateway.metrics import MetricsPage

@@ -9,7 +9,8 @@ from queue import SimpleQueue
 from typing import Protocol
 
 from despina.engine.executor.core_channel import CoreChannel
-from despina.engine.executor.messages import Ended, FromCore, Ready, Stop, ToCore
+from despina.engine.executor.messages import Ended, FromCore, Stop, ToCore
+from despina.engine.scheduler.limits import Ready
 from despina.engine.system.lifetime import describe_exit, start_module
 
 _SILENCE_SECONDS = 10  # a loaded engine process reports several times a second, even inside a step

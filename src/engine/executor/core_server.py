@@ -15,9 +15,10 @@ import torch
 
 from despina.engine.executor.control import Answer, Control
 from despina.engine.executor.core import IDLE_STEP_SECONDS, EngineCore, load_engine_core
-from despina.engine.executor.messages import Abort, Ended, FromCore, Load, Ready, Stop, ToCore, Vocabulary
+from despina.engine.executor.messages import Ended, FromCore, Load, Stop, ToCore, Vocabulary
 from despina.engine.models.registry import load_family
-from despina.engine.request import EngineCoreOutputs, Request
+from despina.engine.request import Abort, EngineCoreOutputs, Request
+from despina.engine.scheduler.limits import Ready
 from despina.engine.structured_output.compiler import Compilation, GrammarCompiler
 from despina.engine.system.cores import CoreShare
 from despina.errors import DespinaError, describe

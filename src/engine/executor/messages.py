@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from despina.engine.config.settings import Settings
 from despina.engine.executor.control import Answer, Control
-from despina.engine.request import EngineCoreOutputs, Request
+from despina.engine.request import Abort, EngineCoreOutputs, Request
 from despina.engine.runner.commands import Command
-from despina.engine.scheduler.limits import SchedulerLimits
+from despina.engine.scheduler.limits import Ready
 
 if TYPE_CHECKING:
     from despina.engine.config.checkpoint import Checkpoint
@@ -29,18 +29,8 @@ class Vocabulary(NamedTuple):
     end_token_ids: frozenset[int]
 
 
-class Abort(NamedTuple):
-    request_id: int
-
-
 class Stop(NamedTuple):
     pass
-
-
-class Ready(NamedTuple):
-    context_length: int
-    limits: SchedulerLimits
-    can_generate: bool = True
 
 
 class Stats(NamedTuple):

@@ -9,9 +9,10 @@ from concurrent.futures import Future
 from despina.engine.config.settings import Settings
 from despina.engine.executor.control import Answer, ControlCalls
 from despina.engine.executor.core_client import EngineCoreClient, InprocClient, MPClient
-from despina.engine.executor.messages import Ended, FromCore, Load, Log, Ready, Stats, ToCore, Vocabulary
+from despina.engine.executor.messages import Ended, FromCore, Load, Log, Stats, ToCore, Vocabulary
 from despina.engine.request import EngineCoreOutputs
 from despina.engine.runner.commands import Command
+from despina.engine.scheduler.limits import Ready
 from despina.engine.system.lifetime import RestartBudget
 from despina.errors import DespinaError, LoadError, describe
 

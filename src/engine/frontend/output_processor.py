@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from despina.engine.executor.messages import Abort, Ended, Stop
+from despina.engine.executor.messages import Ended, Stop
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.adapters import AdapterRegistry
 from despina.engine.frontend.admission import AdmissionController
@@ -15,7 +15,7 @@ from despina.engine.frontend.input_workers import EndRequest, InputWorkers, NewI
 from despina.engine.frontend.queue_limits import QueueLimits
 from despina.engine.inputs.input_processor import ChildInput, parent_id_of
 from despina.engine.outputs.parent_request import ParentRequest
-from despina.engine.request import EngineCoreOutputs, NewToken
+from despina.engine.request import Abort, EngineCoreOutputs, NewToken
 from despina.errors import EngineUnavailable, as_despina_error
 
 logger = logging.getLogger(__name__)

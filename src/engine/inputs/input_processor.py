@@ -14,7 +14,6 @@ import numpy as np
 from despina.engine.chat.reply_parser import ReplyPlan
 from despina.engine.config.embedder import embedding_obstacle
 from despina.engine.config.settings import Settings
-from despina.engine.executor.messages import Ready
 from despina.engine.inputs.cache_scope import scope_of
 from despina.engine.inputs.embedding import embedding_prompt
 from despina.engine.inputs.media_prompt import MediaPromptBuilder
@@ -31,6 +30,7 @@ from despina.engine.request import (
     TimestampRules,
     TokenFilter,
 )
+from despina.engine.scheduler.limits import Ready
 from despina.engine.transcription.prompts import TranscriptionPromptBuilder
 from despina.engine.transcription.speech_window import SpeechWindow
 from despina.errors import InvalidRequest, UnknownLoRA

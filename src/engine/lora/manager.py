@@ -12,13 +12,14 @@ from torch import Tensor
 
 from despina.engine.config.settings import Settings
 from despina.engine.layers.linear import Linear, packed_product
+from despina.engine.layers.model import Model
 from despina.engine.lora.layers import LoRAEmbedding, LoRALinear, LoRAMapping, LoRAWeights, Selection
 from despina.engine.lora.peft_files import Adapter, read_adapter
 from despina.engine.lora.peft_names import AdapterNames
 from despina.engine.lora.targets import Targets, check_adapter, find_targets, tensor_shapes
 from despina.engine.lora.wrapping import EncoderVariant, decoder_pairs, own_media_linears, wrap_decoder
 from despina.engine.models.family import Family
-from despina.engine.models.native.loader import Model, format_names
+from despina.engine.models.native.loader import format_names
 from despina.errors import LoadError
 
 _DEFAULT_SLOTS = 8

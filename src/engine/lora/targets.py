@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from despina.engine.layers.linear import Linear
+from despina.engine.layers.model import Model
 from despina.engine.layers.transformer import Norm
 from despina.engine.lora.peft_files import Adapter
 from despina.engine.models.family import Family
-from despina.engine.models.native.loader import Model, format_names
+from despina.engine.models.native.loader import format_names
 from despina.errors import LoadError
 
 

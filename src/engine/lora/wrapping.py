@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from despina.engine.layers.linear import Linear
+from despina.engine.layers.model import Model
 from despina.engine.lora.layers import (
     HostLoRALinear,
     LayerWithCopies,
@@ -24,7 +25,6 @@ from despina.engine.lora.layers import (
 )
 from despina.engine.lora.peft_files import Adapter
 from despina.engine.lora.targets import Targets, own_tensors
-from despina.engine.models.native.loader import Model
 
 
 def rows_of(matrix: Tensor, rows: slice) -> Tensor:

@@ -3,13 +3,12 @@
 from abc import ABC, abstractmethod
 from functools import partial
 
-from despina.engine.executor.messages import Abort
 from despina.engine.frontend.input_workers import InputJob
 from despina.engine.inputs.input_processor import ChildInput
 from despina.engine.outputs.output import Output, OutputCallback, OutputWriter
 from despina.engine.outputs.prompt_scores import ScoringCallback
 from despina.engine.outputs.request_state import IntervalState, RequestState
-from despina.engine.request import NewToken, PromptResult, Request
+from despina.engine.request import Abort, NewToken, PromptResult, Request
 
 MAX_OPEN_INPUTS = 8  # a long recording's later windows are decoded as earlier ones finish
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 from cachetools import LRUCache
 from torch import Tensor
 
+from despina.engine.layers.model import Model
 from despina.engine.lora.wrapping import EncoderVariant
-from despina.engine.models.native.loader import Model
 from despina.engine.request import MediaItem
 from despina.engine.runner.encoder_runner import EncoderRunner, can_join
 from despina.engine.runner.transfer import Transfer

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from despina.engine.layers.model import Model
 from despina.engine.layers.pixels import PIXEL_TABLE, normalise
 from despina.engine.layers.tower import BLOCK_SIZE, Encoder, Layers
 from despina.engine.layers.transformer import AttentionInputs
 from despina.engine.lora.wrapping import EncoderVariant
-from despina.engine.models.native.loader import Model
 from despina.engine.ops.interface import Recorder, Replay
 from despina.engine.request import MediaItem
 from despina.engine.runner.transfer import Transfer

@@ -12,9 +12,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from despina.engine.kv_cache.pool import KVPool
+from despina.engine.layers.model import Model
 from despina.engine.layers.transformer import StepInputs
 from despina.engine.lora.manager import LoRAManager
-from despina.engine.models.native.loader import Model
 from despina.engine.ops.interface import AttentionPlan, AttentionPlanner, Recorder, Replay
 from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.layout import StepArrays, StepBounds, StepLayout, active_groups, step_inputs

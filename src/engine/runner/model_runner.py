@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from despina.engine.kv_cache.pool import KVLayout, KVPool
+from despina.engine.layers.model import Model
 from despina.engine.lora.manager import LoRAManager
-from despina.engine.models.native.loader import Model
 from despina.engine.ops.interface import Recorder
 from despina.engine.request import MediaItem
 from despina.engine.runner.device_tokens import DeviceTokens

@@ -91,3 +91,9 @@ class SchedulerLimits:
 @lru_cache(maxsize=256)
 def _max_tokens(limits: SchedulerLimits, num_blocks: int, longest_chunk: float) -> int:
     return bisect_right(range(1 << 31), num_blocks, key=lambda n: limits.num_text_blocks(n, longest_chunk))
+
+
+class Ready(NamedTuple):
+    context_length: int
+    limits: SchedulerLimits
+    can_generate: bool = True

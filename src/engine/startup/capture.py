@@ -2,7 +2,7 @@
 
 from despina.engine.layers.decoder import Obstacle
 from despina.engine.layers.experts import FusedExperts
-from despina.engine.models.native.loader import Model
+from despina.engine.layers.model import Model
 from despina.engine.ops import reference
 from despina.engine.ops.selection import report_fallback
 from despina.engine.ops.slow_paths import note_fast_path, report_slow_path

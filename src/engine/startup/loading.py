@@ -17,12 +17,13 @@ from torch import Tensor
 
 from despina.engine.config.settings import Settings
 from despina.engine.kv_cache.pool import KVLayout
+from despina.engine.layers.model import Model
 from despina.engine.layers.spec import ModelSpec, Shard
 from despina.engine.layers.tower import BLOCK_SIZE
 from despina.engine.lora.manager import LoRAManager
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, served_media
-from despina.engine.models.native.loader import Model, load_model, random_model
+from despina.engine.models.native.loader import load_model, random_model
 from despina.engine.models.weight_files import WeightFiles
 from despina.engine.ops.interface import Ops
 from despina.engine.ops.quantized_weight import FP8

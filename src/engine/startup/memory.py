@@ -7,9 +7,9 @@ import torch
 
 from despina.engine.config.settings import Settings
 from despina.engine.kv_cache.pool import KVLayout
+from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, PlacedMedia, served_media
-from despina.engine.models.native.loader import Model
 from despina.engine.request import Prompt, Sampling
 from despina.engine.runner.encoder_cache import ENCODER_CACHE_BYTES
 from despina.engine.runner.model_runner import ModelRunner

@@ -6,9 +6,9 @@ from torch import nn
 
 from despina.engine.layers.experts import FusedExperts
 from despina.engine.layers.linear import Linear, packed_product
+from despina.engine.layers.model import Model
 from despina.engine.layers.transformer import MlpForm
 from despina.engine.lora.layers import LoRALinear
-from despina.engine.models.native.loader import Model
 from despina.engine.ops import reference
 from despina.engine.ops.selection import cpu_kernels, report_fallback
 from despina.engine.ops.slow_paths import current_record, note_fast_path, report_slow_path

@@ -12,8 +12,8 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings, parse_settings
 from despina.engine.config.speculative import SpeculativeConfig
 from despina.engine.kv_cache.pool import KVLayout
+from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
-from despina.engine.models.native.loader import Model
 from despina.engine.models.registry import load_family
 from despina.engine.models.weight_files import WeightFiles
 from despina.engine.runner.model_runner import ModelRunner

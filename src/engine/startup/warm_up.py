@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from despina.engine.config.settings import Settings
 from despina.engine.kv_cache.pool import KVLayout
+from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import PlacedMedia, served_media
-from despina.engine.models.native.loader import Model
 from despina.engine.request import Prompt, Request, Sampling
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import Admission, SchedulerOutput

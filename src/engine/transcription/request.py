@@ -2,12 +2,11 @@
 
 import itertools
 
-from despina.engine.executor.messages import Abort
 from despina.engine.frontend.input_workers import InputJob
 from despina.engine.inputs.input_processor import CHILD_BITS, ChildInput
 from despina.engine.outputs.output import Output, OutputCallback, OutputWriter
 from despina.engine.outputs.parent_request import MAX_OPEN_INPUTS, ParentRequest
-from despina.engine.request import NewToken, PromptResult
+from despina.engine.request import Abort, NewToken, PromptResult
 from despina.engine.transcription.transcript import Transcript
 
 

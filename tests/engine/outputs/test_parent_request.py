@@ -1,12 +1,11 @@
 """A request with several choices, driven by hand."""
 
-from despina.engine.executor.messages import Abort
 from despina.engine.frontend.input_workers import InputJob
 from despina.engine.inputs.input_processor import ChildInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.outputs.output import OutputWriter
 from despina.engine.outputs.parent_request import GenerationRequest
-from despina.engine.request import NewToken, Prompt, Request
+from despina.engine.request import Abort, NewToken, Prompt, Request
 from despina.engine.tokenization.tokenizer import Tokenizer
 from tests.support.tokenizers import byte_level
 

@@ -6,12 +6,12 @@ import random
 import numpy as np
 import pytest
 
-from despina.engine.executor.messages import Abort
 from despina.engine.frontend.input_workers import InputJob
 from despina.engine.inputs.input_processor import ChildInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.outputs.output import OutputWriter, join_outputs
 from despina.engine.request import (
+    Abort,
     CrossAttention,
     MediaItem,
     NewToken,

@@ -2,10 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
 from operator import itemgetter
 from typing import cast
 
@@ -13,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
-from despina.engine.layers.decoder import Decoder, PagedDecoder
-from despina.engine.layers.experts import ExpertLinear, FusedExperts
+from despina.engine.layers.decoder import Decoder
+from despina.engine.layers.experts import ExpertLinear
 from despina.engine.layers.linear import (
     Linear,
     PackedLinearMethod,
@@ -22,6 +20,7 @@ from despina.engine.layers.linear import (
     VocabParallelEmbedding,
     WeightSlot,
 )
+from despina.engine.layers.model import Model, building_on
 from despina.engine.layers.spec import DecoderSpec, Shard
 from despina.engine.layers.tower import Encoder, Tower
 from despina.engine.models.family import Family
@@ -43,67 +42,6 @@ _OTHER_HEADS = ("v_head.", "value_head.", "score.", "classifier.", "qa_outputs."
 _MTP_LAYERS = ("mtp.", "model.mtp.", "model.mtp_layers.")  # for multi-token prediction
 _HEAD = "decoder.lm_head."
 _EMBEDDINGS = "decoder.embed_tokens."
-
-
-class Model(nn.Module):
-    def __init__(self, decoder: PagedDecoder, encoder: Encoder | None, ops: Ops, like: Tensor) -> None:
-        super().__init__()
-        self.like = like.detach()  # any tensor on the model's device and of its dtype
-        self.decoder = decoder
-        self.encoder = encoder
-        self.ops = ops
-        self.shard = decoder.spec.shard
-        self.can_generate = True  # not without a head; the model then gives only embeddings
-        self.precision = ops.precision or like.dtype  # the `dtype` that the user sees
-        self.is_quantized, self.kv_dtype = False, self.precision
-
-    @property
-    def num_decoder_weights(self) -> int:
-        """Count the weights in the decoder's linear layers, packed or not."""
-        return sum(one.in_size * one.out_size for one in self.decoder.modules() if isinstance(one, Linear))
-
-    @cached_property
-    def flops_per_token(self) -> int:
-        """Estimate the FLOPs that one token costs this rank's decoder."""
-        layers = (one for one in self.decoder.modules() if isinstance(one, Linear))
-        return int(2 * sum(one.in_size * one.out_size * one.active_share for one in layers))
-
-    def process_weights_after_loading(self) -> None:
-        """Let each layer repack its weights. The embeddings' stay, unless the CPU's kernels look them up."""
-        self._process(self)
-
-    def _process(self, module: nn.Module) -> None:
-        for child in module.children():
-            self._process(child)
-        if isinstance(module, FusedExperts):
-            module.pack(self.like)
-            # Its kernel may have given way to the reference.
-            if self.ops.capturable and module.ops and not module.ops.capturable:
-                self.ops = replace(self.ops, capturable=False)
-        elif isinstance(module, Linear):
-            is_table = self.decoder.is_looked_up(module) and not self.ops.record
-            if not (is_table and self.decoder.lm_head):
-                module.method.process_weights_after_loading(module, self.ops, keeps_weight=is_table)
-
-    @property
-    def device(self) -> torch.device:
-        return self.like.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.like.dtype
-
-
-@contextmanager
-def building_on(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Make new modules' weights on `device` and in `dtype`."""
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        with device:
-            yield
-    finally:
-        torch.set_default_dtype(previous)
 
 
 def empty_encoder(family: MediaFamily, ops: Ops) -> Encoder:

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from despina.engine.layers.linear import Linear
+from despina.engine.layers.model import Model, building_on
 from despina.engine.layers.spec import ModelSpec, Shard
 from despina.engine.layers.tower import Encoder
 from despina.engine.models.media_family import MediaFamily
-from despina.engine.models.native.loader import Model, building_on, empty_encoder, fill_weights, format_names
+from despina.engine.models.native.loader import empty_encoder, fill_weights, format_names
 from despina.engine.models.transformers.decoder import HfDecoder, HfSpec, traced_spec
 from despina.engine.models.transformers.encoder import HfEncoder
 from despina.engine.models.transformers.family import HfFamily
