@@ -5,18 +5,16 @@ import json
 import re
 from copy import deepcopy
 from dataclasses import dataclass, field
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from despina.engine.config.hf_overrides import apply_overrides
 from despina.engine.config.hub import Snapshot
 from despina.engine.config.settings import Settings
 from despina.errors import LoadError
 
-_NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
-_POSITION_KEYS = ("rope_parameters", "rope_scaling", "max_position_embeddings", *_NOT_SCALING)
 _GGUF = re.compile(r"(\.gguf|-gguf:\w+)$", re.IGNORECASE)  # a file, or a repository and its variant
 _NO_GGUF = "is in GGUF, which is not supported; use the 16-bit checkpoint, with `quantization` int8 or int4"
 _UNUSED_FILES = ["*/*", "*_results.json", "trainer_state.json"]
@@ -36,75 +34,50 @@ _DECISIVE_FILES = [
 
 
 def _untagged(entries: dict[str, Any]) -> Any:
-    """transformers writes a number that JSON lacks as an object, such as {"__float__": "Infinity"}."""
-    return float(entries["__float__"]) if entries.keys() == {"__float__"} else entries
+    """Read a number that JSON lacks, which transformers writes as an object: {"__float__": "Infinity"}."""
+    if entries.keys() == {"__float__"}:
+        return float(entries["__float__"])
+    return entries
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
     """Return the JSON object in `path`, or None if there is no such file."""
     try:
-        return dict(json.loads(path.read_bytes(), object_hook=_untagged)) if path.is_file() else None
+        if not path.is_file():
+            return None
+        return dict(json.loads(path.read_bytes(), object_hook=_untagged))
     except (OSError, TypeError, ValueError) as error:
         raise LoadError(f"cannot read {path}: {error}") from error
 
 
 def _superseded_files(folder: Path) -> list[str]:
     """Return the files that config.json stands in for. A cache that transformers filled lacks them."""
-    if (config := read_json(folder / "config.json")) is None:
+    config = read_json(folder / "config.json")
+    if config is None:
         return []
-    return ["params.json", "hf_quant_config.json"] if config.get("quantization_config") else ["params.json"]
+    if config.get("quantization_config"):
+        return ["params.json", "hf_quant_config.json"]
+    return ["params.json"]
 
 
 def _fetch_small_files(
     name: str, revision: str | None, download_dir: str | None
 ) -> tuple[Path, Snapshot | None]:
     """Return the folder `name`, or that of the hub's model `name` and the commit that it holds."""
-    if (folder := Path(name).expanduser()).is_dir():
+    folder = Path(name).expanduser()
+    if folder.is_dir():
         return folder.absolute(), None
     snapshot = Snapshot.open(name, revision, download_dir)
     folder = snapshot.download(_SMALL_FILES, _UNUSED_FILES, may_lack=True, is_quiet=True)
-    return snapshot.download(_DECISIVE_FILES, _superseded_files(folder), is_quiet=True), snapshot
-
-
-def _with_rope(old: dict[str, Any], new: dict[str, Any] | None) -> dict[str, Any]:
-    """Override `old`, a config's `rope_parameters`. Those that are not about scaling stay, unless given."""
-    if any(isinstance(value, dict) for value in old.values()):
-        if not new or not new.keys() <= old.keys():
-            raise LoadError(f"`hf_overrides`: give `rope_parameters` for each of {', '.join(old)} by name")
-        return old | {kind: _with_rope(old[kind] or {}, one) for kind, one in new.items()}
-    return {key: value for key, value in old.items() if key in _NOT_SCALING} | (new or {})
-
-
-def _text_overrides(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Return those of `overrides` that only the language model's part of `config` can honour."""
-    only_in_text = config["text_config"].keys() - config.keys()
-    return {key: value for key, value in overrides.items() if key in only_in_text or key in _POSITION_KEYS}
-
-
-def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """As in vLLM, the override of a part's config is merged into it, and any other value replaces the old."""
-    config = dict(config)
-    if isinstance(config.get("text_config"), dict):
-        config["text_config"] = _overridden(config["text_config"], _text_overrides(config, overrides))
-        # transformers fails on a scaled RoPE in a config without positions of its own.
-        overrides = {key: one for key, one in overrides.items() if key in config or key not in _POSITION_KEYS}
-    for key, value in overrides.items():
-        rope = config.get("rope_parameters")  # transformers 4 wrote its entries as keys of their own
-        if rope and key in ("rope_scaling", "rope_parameters"):
-            config["rope_parameters"] = _with_rope(rope, value)
-        elif rope and key in _NOT_SCALING:
-            config["rope_parameters"] = rope | _with_rope(rope, {key: value})
-        elif config.get("rope_scaling") and key in ("rope_scaling", "rope_parameters"):
-            config["rope_scaling"] = _with_rope(config["rope_scaling"], value) or None
-        elif key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict):
-            config[key] = _overridden(config[key], value)
-        else:
-            config["rope_scaling" if key == "rope_parameters" and "rope_scaling" in config else key] = value
-    return config
+    # An offline cache may lack some of the small files, but none of these.
+    folder = snapshot.download(_DECISIVE_FILES, _superseded_files(folder), is_quiet=True)
+    return folder, snapshot
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The folders of a model and its tokenizer, with the settings that say how to read them."""
+
     name: str
     folder: Path
     tokenizer_folder: Path
@@ -128,63 +101,97 @@ class Checkpoint:
         if name != settings.model or revision not in (None, settings.revision):
             tokenizer_folder, tokenizer_snapshot = _fetch_small_files(name, revision, settings.download_dir)
         return cls(
-            settings.model,
-            folder,
-            tokenizer_folder,
-            snapshot,
-            tokenizer_snapshot,
-            settings.model_impl,
-            settings.hf_overrides,
-            settings.quantization,
+            name=settings.model,
+            folder=folder,
+            tokenizer_folder=tokenizer_folder,
+            snapshot=snapshot,
+            tokenizer_snapshot=tokenizer_snapshot,
+            model_impl=settings.model_impl,
+            hf_overrides=settings.hf_overrides,
+            quantization=settings.quantization,
             is_for_generation="generate" in (settings.runner, settings.task),
         )
 
     def pin(self, settings: Settings) -> Settings:
         """Return `settings` with commits for revisions, so that ranks and restarts read the same files."""
-        speculative = settings.speculative_config
-        if (draft := settings.speculation) and draft.model and not Path(draft.model).expanduser().is_dir():
-            is_own = (draft.model, draft.revision) == (settings.model, settings.revision)
-            own = self.snapshot if is_own else None
-            snapshot = own or Snapshot.open(draft.model, draft.revision, settings.download_dir)
-            speculative = speculative | {"revision": snapshot.commit}
+        speculative_config = settings.speculative_config
+        draft_snapshot = self._draft_snapshot(settings)
+        if draft_snapshot:
+            speculative_config = speculative_config | {"revision": draft_snapshot.commit}
         return msgspec.structs.replace(
             settings,
             revision=self.snapshot.commit if self.snapshot else settings.revision,
             tokenizer_revision=self.tokenizer_snapshot.commit if self.tokenizer_snapshot else None,
-            speculative_config=speculative,
+            speculative_config=speculative_config,
         )
+
+    def _draft_snapshot(self, settings: Settings) -> Snapshot | None:
+        """Return the draft model's commit, if there is a draft model and it comes from the hub."""
+        draft = settings.speculation
+        if draft is None or not draft.model:
+            return None
+        if Path(draft.model).expanduser().is_dir():
+            return None
+        is_the_target = draft.model == settings.model and draft.revision == settings.revision
+        if is_the_target and self.snapshot:
+            return self.snapshot
+        return Snapshot.open(draft.model, draft.revision, settings.download_dir)
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         return read_json(self.folder / name)
 
     def read_config(self) -> dict[str, Any]:
         """Return config.json with `hf_overrides` applied."""
-        if (config := self.read_json("config.json")) is None:
-            is_gguf = "gguf" in self.name.lower() or any(self.folder.glob("*.gguf"))
-            raise LoadError(f"{self.name} {_NO_GGUF if is_gguf else 'has no config.json'}")
-        return _overridden(config, deepcopy(self.hf_overrides))  # transformers writes into its RoPE entries
+        config = self.read_json("config.json")
+        if config is None:
+            if "gguf" in self.name.lower() or any(self.folder.glob("*.gguf")):
+                raise LoadError(f"{self.name} {_NO_GGUF}")
+            raise LoadError(f"{self.name} has no config.json")
+        overrides = deepcopy(self.hf_overrides)  # transformers writes into its RoPE entries
+        return apply_overrides(config, overrides)
 
     @property
     def is_mistral_format(self) -> bool:
-        return (self.folder / "params.json").is_file() and not (self.folder / "config.json").is_file()
+        has_params = (self.folder / "params.json").is_file()
+        has_config = (self.folder / "config.json").is_file()
+        return has_params and not has_config
 
     def weight_files(self) -> list[Path]:
         """Return the paths of the weights, downloading any that are missing. Safetensors come first."""
-        singles = (
-            ["consolidated.safetensors"]
-            if self.is_mistral_format
-            else ["model.safetensors", "pytorch_model.bin"]
-        )
-        lacks = []
-        for single in singles:
-            index = self.read_json(f"{single}.index.json")
-            # The single file comes first, as in transformers: saving over shards leaves their index behind.
-            choices = [[single], sorted(set(index["weight_map"].values()))] if index else [[single]]
-            for may_download, names in product([False, True], choices):
-                if may_download and self.snapshot:
-                    # With the index, something matches even if the model is in shards.
-                    self.snapshot.download([*map(glob.escape, names), f"{single}.index.json"], may_lack=True)
-                if not (missing := [name for name in names if not (self.folder / name).is_file()]):
-                    return [self.folder / name for name in names]
-            lacks.append(", ".join(missing))
-        raise LoadError(f"{self.name} lacks {', and also '.join(lacks)}")
+        single_names = ["model.safetensors", "pytorch_model.bin"]
+        if self.is_mistral_format:
+            single_names = ["consolidated.safetensors"]
+        lacking = []
+        for single_name in single_names:
+            names = self._find_weights(single_name)
+            missing = self._missing(names)
+            if not missing:
+                return [self.folder / name for name in names]
+            lacking.append(", ".join(missing))
+        raise LoadError(f"{self.name} lacks {', and also '.join(lacking)}")
+
+    def _find_weights(self, single_name: str) -> list[str]:
+        """Return the file called `single_name`, or else the shards that its index lists.
+
+        The single file comes first, as in transformers, because saving over shards leaves their index behind.
+        Nothing is downloaded if either is here already. If neither can be had, some of the result is missing.
+        """
+        index_name = f"{single_name}.index.json"
+        choices = [[single_name]]
+        index = self.read_json(index_name)
+        if index:
+            choices.append(sorted(set(index["weight_map"].values())))
+        for names in choices:
+            if not self._missing(names):
+                return names
+        if self.snapshot:
+            for names in choices:
+                # With the index, something matches even if the model is in shards.
+                patterns = [*map(glob.escape, names), index_name]
+                self.snapshot.download(patterns, may_lack=True)
+                if not self._missing(names):
+                    return names
+        return choices[-1]
+
+    def _missing(self, names: list[str]) -> list[str]:
+        return [name for name in names if not (self.folder / name).is_file()]

@@ -21,8 +21,9 @@ class _Module(msgspec.Struct):
     @property
     def name(self) -> str:
         """The class's name. That of the library's own goes without its path, which varies by version."""
-        is_built_in = self.type.startswith("sentence_transformers.")
-        return self.type.rpartition(".")[2] if is_built_in else self.type
+        if self.type.startswith("sentence_transformers."):
+            return self.type.rpartition(".")[2]
+        return self.type
 
 
 def _read_modules(file: Path) -> list[_Module]:
@@ -34,7 +35,8 @@ def _read_modules(file: Path) -> list[_Module]:
 
 def _pooling_modes(config: dict[str, Any]) -> list[str]:
     """Return the modes that a Pooling module joins. Older versions wrote a switch for each."""
-    if modes := config.get("pooling_mode"):
+    modes = config.get("pooling_mode")
+    if modes:
         return [modes] if isinstance(modes, str) else list(modes)
     switches = [key for key, is_on in config.items() if key.startswith("pooling_mode_") and is_on]
     return [key.removeprefix("pooling_mode_") for key in switches] or ["mean"]
@@ -42,17 +44,21 @@ def _pooling_modes(config: dict[str, Any]) -> list[str]:
 
 def _other_pooling(checkpoint: Checkpoint, pooling: _Module) -> list[str]:
     file_name = str(Path(pooling.path, "config.json"))
-    if (config := checkpoint.read_json(file_name)) is None:
+    config = checkpoint.read_json(file_name)
+    if config is None:
         return [f"unknown pooling (it lacks {file_name})"]
     modes = _pooling_modes(config)
-    return [] if modes == ["lasttoken"] else [f"pooling by {' and '.join(modes)}"]
+    if modes == ["lasttoken"]:
+        return []
+    return [f"pooling by {' and '.join(modes)}"]
 
 
 def _other_steps(checkpoint: Checkpoint, is_normalised: bool) -> list[str]:
     """Name what the library would do to the text before the modules, or to the vector after them."""
     model = checkpoint.read_json("config_sentence_transformers.json") or {}
     transformer = checkpoint.read_json("sentence_bert_config.json") or {}
-    default_prompt = (model.get("prompts") or {}).get(model.get("default_prompt_name"))
+    prompts = model.get("prompts") or {}
+    default_prompt = prompts.get(model.get("default_prompt_name"))
     similarity = model.get("similarity_fn_name") or "cosine"
     modalities = transformer.get("modality_config") or ()
     is_asked = {
@@ -66,12 +72,17 @@ def _other_steps(checkpoint: Checkpoint, is_normalised: bool) -> list[str]:
 
 
 def embedding_obstacle(checkpoint: Checkpoint) -> str | None:
-    """If `checkpoint` has a modules.json that asks for other vectors than ours, say so, without a subject."""
-    if not (file := checkpoint.folder / "modules.json").is_file():
+    """Say why we cannot make the vectors that the checkpoint's modules.json asks for, or return None.
+
+    The reason has no subject, so that the caller can put the checkpoint's name before it.
+    """
+    file = checkpoint.folder / "modules.json"
+    if not file.is_file():
         return None
     modules = {module.name: module for module in _read_modules(file)}
     unserved = [f"a {name} module" for name in modules if name not in _SERVED_MODULES]
-    if pooling := modules.get("Pooling"):
+    pooling = modules.get("Pooling")
+    if pooling:
         unserved += _other_pooling(checkpoint, pooling)
         unserved += _other_steps(checkpoint, is_normalised="Normalize" in modules)
     if not unserved:
@@ -84,6 +95,9 @@ def embedding_obstacle(checkpoint: Checkpoint) -> str | None:
 
 def refuse_other_embedders(checkpoint: Checkpoint) -> None:
     """Raise if `checkpoint` is an embedder that we cannot serve, and is not loaded to generate text."""
-    if not checkpoint.is_for_generation and (obstacle := embedding_obstacle(checkpoint)):
+    if checkpoint.is_for_generation:
+        return
+    obstacle = embedding_obstacle(checkpoint)
+    if obstacle:
         remedy = 'If it also generates text, `"runner": "generate"` serves that alone'
         raise LoadError(f"{checkpoint.name} {obstacle}. {remedy}")

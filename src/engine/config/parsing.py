@@ -17,14 +17,20 @@ Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 PositiveCount = Annotated[int, msgspec.Meta(ge=1, lt=2**62)]
 Seed = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _MAX_PROBLEMS = 64  # in one error
+_CONTAINERS = (msgspec.inspect.DictType, msgspec.inspect.ListType, msgspec.inspect.StructType)
 
 
 def _is_deeper(value: Any, max_depth: int) -> bool:
+    """Return whether the JSON containers in `value` nest deeper than `max_depth`."""
     level = [value]
     for _ in range(max_depth):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
+        next_level = []
+        for container in level:
+            children = container.values() if isinstance(container, dict) else container
+            next_level += [child for child in children if isinstance(child, dict | list)]
+        if not next_level:
             return False
+        level = next_level
     return True
 
 
@@ -51,18 +57,22 @@ def read_parameters(data: bytes, name: str, max_bytes: int, max_depth: int) -> d
 
 
 def field_types(struct: type[msgspec.Struct]) -> dict[str, Any]:
+    """Return the annotation of each of `struct`'s fields, by name."""
     return {field.name: field.type for field in msgspec.structs.fields(struct)}
 
 
 @cache
 def _kinds(annotation: Any) -> frozenset[type]:
+    """Return msgspec's class for each of the types that `annotation` allows."""
     info = msgspec.inspect.type_info(annotation)
-    return frozenset(map(type, info.types if isinstance(info, msgspec.inspect.UnionType) else [info]))
+    if isinstance(info, msgspec.inspect.UnionType):
+        return frozenset(map(type, info.types))
+    return frozenset([type(info)])
 
 
 def _convert(value: Any, annotation: Any) -> Any:
     kinds = _kinds(annotation)
-    is_container = kinds & {msgspec.inspect.DictType, msgspec.inspect.ListType, msgspec.inspect.StructType}
+    is_container = not kinds.isdisjoint(_CONTAINERS)
     # Triton's request parameters are scalars, so a list or an object can only come as JSON text.
     if isinstance(value, str) and is_container:
         if msgspec.inspect.StrType not in kinds:
@@ -74,9 +84,13 @@ def _convert(value: Any, annotation: Any) -> Any:
 
 
 def _unknown_key(key: str, known: Collection[str], lists_known: bool) -> str:
-    if nearest := difflib.get_close_matches(key[:100], known, n=1):
-        return f"unknown key `{key:.100}`; did you mean `{nearest[0]}`?"
-    return f"unknown key `{key:.100}`" + f"; known keys: {', '.join(known) or 'none'}" * lists_known
+    problem = f"unknown key `{key:.100}`"
+    nearest = difflib.get_close_matches(key[:100], known, n=1)
+    if nearest:
+        return f"{problem}; did you mean `{nearest[0]}`?"
+    if lists_known:
+        return f"{problem}; known keys: {', '.join(known) or 'none'}"
+    return problem
 
 
 def parse_fields(

@@ -49,7 +49,7 @@ _PATH_KEYS = (
     "speculative_model",
     "runtime_lora_dir",
 )
-# The first release took any value for these, and a stored model.json must still open.
+# A stored model.json of format version 1 may have any value for these, and must still open.
 _LENIENT_KEYS = (
     "chat_template_content_format",
     "enable_log_requests",
@@ -64,6 +64,8 @@ _LENIENT_KEYS = (
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """A model's settings, checked and with their defaults. docs/settings.md describes each."""
+
     model: Annotated[str, Meta(min_length=1)]
     tokenizer: str | None = None
     # The checkpoint's files say which format it is in, so "mistral" in these three changes nothing.
@@ -146,25 +148,29 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return parse_speculative_config(self.speculative_config)
 
     def step_seconds(self, device_type: str) -> float:
-        return self.max_step_seconds or (120.0 if device_type == "cuda" else 1800.0)
+        """Return how long a step may take before the engine counts as hung."""
+        default = 120.0 if device_type == "cuda" else 1800.0
+        return self.max_step_seconds or default
 
     def media_limit(self, modality: Modality) -> int:
         """Return how many items a prompt may have. Turning images off turns video off too, by default."""
         is_off = modality == "video" and not self.media_limit("image")
-        return self.limit_mm_per_prompt.get(modality, 0 if is_off else _DEFAULT_MEDIA_LIMIT)
+        default = 0 if is_off else _DEFAULT_MEDIA_LIMIT
+        return self.limit_mm_per_prompt.get(modality, default)
 
 
 _TYPES = field_types(Settings)
 
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:
+    """Check `values`, which may have vLLM's keys of any version. One LoadError names all the bad ones."""
     ours, problems = translate_settings(values)
     parsed = parse_fields(ours, _TYPES, "settings", LoadError, problems)
     if "model" not in parsed:
         raise LoadError("settings: `model` is missing; give a Hugging Face model id or a folder")
-    if (speculative := parsed.get("speculative_config", {})).get("model") == parsed["model"] and str(
-        speculative.get("method")
-    ).endswith("mtp"):  # vLLM's recipes name the model again
+    speculative = parsed.get("speculative_config", {})
+    is_mtp = str(speculative.get("method")).endswith("mtp")
+    if is_mtp and speculative.get("model") == parsed["model"]:  # vLLM's recipes name the model again
         parsed["speculative_config"] = speculative | {"model": None}
     parse_speculative_config(parsed.get("speculative_config", {}))
     settle_runtime_lora(parsed)
@@ -172,6 +178,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
 
 
 def is_path(candidate: Path) -> bool:
+    """Return whether there is a file or a folder at `candidate`, which may be any text."""
     try:
         return candidate.exists()
     except OSError:  # a template's own text can be too long for a file name
@@ -179,6 +186,7 @@ def is_path(candidate: Path) -> bool:
 
 
 def _resolve_path(value: str, folder: Path) -> str:
+    """Return `value` as an absolute path if it names something in `folder`, and else as it is."""
     try:
         os.fsencode(value)
     except UnicodeEncodeError:
@@ -188,7 +196,16 @@ def _resolve_path(value: str, folder: Path) -> str:
             with contextlib.suppress(OSError, ValueError):
                 name = os.path.join(os.fsencode(start), os.path.expanduser(value.encode()))
                 return f"/proc/{os.getpid()}/fd/{os.open(name, os.O_PATH)}"
-    return str((folder / value).absolute()) if is_path(folder / value) else value
+    beside = folder / value
+    if is_path(beside):
+        return str(beside.absolute())
+    return value
+
+
+def _resolve_entry(entries: dict[str, Any], key: str, folder: Path) -> None:
+    value = entries.get(key)
+    if isinstance(value, str) and value:
+        entries[key] = _resolve_path(value, folder)
 
 
 def _read_object(path: Path) -> dict[str, Any]:
@@ -230,7 +247,9 @@ def read_model_json(path: Path) -> dict[str, Any]:
     """Return the settings in `path`. A relative path that exists beside the file is made absolute."""
     values = _read_object(path)
     _drop_bad_lenient_values(values)
-    for owner, key in [*((values, key) for key in _PATH_KEYS), (values.get("speculative_config"), "model")]:
-        if isinstance(owner, dict) and isinstance(value := owner.get(key), str) and value:
-            owner[key] = _resolve_path(value, path.parent)
+    for key in _PATH_KEYS:
+        _resolve_entry(values, key, path.parent)
+    speculative = values.get("speculative_config")
+    if isinstance(speculative, dict):
+        _resolve_entry(speculative, "model", path.parent)
     return values

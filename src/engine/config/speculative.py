@@ -10,8 +10,15 @@ from despina.engine.config.parsing import PositiveCount, field_types, parse_fiel
 from despina.errors import LoadError
 
 _SOURCE = "settings: `speculative_config`"
-_ALIASES = {"[ngram]": "ngram", "ngram_gpu": "ngram"}
-_ALIASES |= {f"{name}_mtp": "mtp" for name in ("deepseek", "glm4_moe", "qwen3_5", "qwen3_next")}
+_METHODS = ("ngram", "draft_model", "mtp")
+_ALIASES = {
+    "[ngram]": "ngram",
+    "ngram_gpu": "ngram",
+    "deepseek_mtp": "mtp",
+    "glm4_moe_mtp": "mtp",
+    "qwen3_5_mtp": "mtp",
+    "qwen3_next_mtp": "mtp",
+}
 # vLLM's keys that cannot change a result. Our own rules stand in their place.
 _IGNORED_KEYS = (
     "attention_backend",
@@ -27,6 +34,8 @@ _NgramSize = Annotated[int, Meta(ge=1, le=64)]
 
 
 class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """Which proposer is used, and how many tokens it may propose for a request in one step."""
+
     method: Literal["ngram", "draft_model", "mtp"] = "ngram"
     num_speculative_tokens: Annotated[int, Meta(ge=0, le=63)] = 4
     prompt_lookup_min: _NgramSize = 2
@@ -39,32 +48,49 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True):
     enforce_eager: bool = False
 
 
+def _refuse_unknown_method(method: Any) -> None:
+    if method is None or str(method) in (*_METHODS, *_ALIASES):
+        return
+    raise LoadError(
+        f"{_SOURCE}: the method `{method!s:.100}` is not supported; use ngram, draft_model or mtp"
+    )
+
+
+def _settle_method(parsed: dict[str, Any]) -> None:
+    """Give `parsed` the method that it names or implies, and check that it has a model if that needs one."""
+    if parsed.get("model") in ("ngram", "[ngram]"):  # vLLM's old way to name this method
+        parsed.setdefault("method", parsed.pop("model"))
+    has_model = "model" in parsed
+    implied_method = "draft_model" if has_model else "ngram"
+    method = parsed.get("method", implied_method)
+    method = _ALIASES.get(method, method)
+    if method == "draft_model" and not has_model:
+        raise LoadError(f"{_SOURCE}: the method draft_model needs a `model`")
+    if method != "draft_model" and has_model:
+        raise LoadError(f"{_SOURCE}: the method {method} takes no `model`")
+    parsed["method"] = method
+
+
+def _settle_ngram_sizes(parsed: dict[str, Any]) -> None:
+    """Give `parsed` both n-gram sizes. A default gives way to the size that the user set."""
+    default = SpeculativeConfig()
+    given_max = parsed.get("prompt_lookup_max", default.prompt_lookup_max)
+    low = parsed.setdefault("prompt_lookup_min", min(default.prompt_lookup_min, given_max))
+    high = parsed.setdefault("prompt_lookup_max", max(default.prompt_lookup_max, low))
+    if low > high:
+        raise LoadError(f"{_SOURCE}: `prompt_lookup_min` is {low}, over `prompt_lookup_max` of {high}")
+
+
 def parse_speculative_config(values: Mapping[str, Any]) -> SpeculativeConfig | None:
     """Check `values`, and fill in what they imply. Return None if they turn speculation off."""
-    types = field_types(SpeculativeConfig) | {"method": str}
-    ours = {key: value for key, value in values.items() if key not in _IGNORED_KEYS}
-    named = _ALIASES.get(str(ours.get("method")), ours.get("method"))
+    ours = {key: values[key] for key in values if key not in _IGNORED_KEYS}
     is_off = str(ours.get("num_speculative_tokens")) == "0"
-    if named not in (None, "ngram", "draft_model", "mtp") and not is_off:  # before that method's own keys
-        raise LoadError(
-            f"{_SOURCE}: the method `{named!s:.100}` is not supported; use ngram, draft_model or mtp"
-        )
+    if not is_off:  # first, or the error would be about that method's own keys
+        _refuse_unknown_method(ours.get("method"))
+    types = field_types(SpeculativeConfig) | {"method": str}
     parsed = parse_fields(ours, types, _SOURCE, LoadError)
     if is_off or parsed.keys() <= {"enforce_eager"}:
         return None
-    if parsed.get("model") in ("ngram", "[ngram]"):
-        parsed.setdefault("method", parsed.pop("model"))
-    method = parsed.get("method", "draft_model" if "model" in parsed else "ngram")
-    method = _ALIASES.get(method, method)
-    if method == "draft_model" and "model" not in parsed:
-        raise LoadError(f"{_SOURCE}: the method draft_model needs a `model`")
-    if method != "draft_model" and "model" in parsed:
-        raise LoadError(f"{_SOURCE}: the method {method} takes no `model`")
-    default = SpeculativeConfig()
-    low = parsed.setdefault(
-        "prompt_lookup_min", min(default.prompt_lookup_min, parsed.get("prompt_lookup_max", 64))
-    )
-    if low > (high := parsed.setdefault("prompt_lookup_max", max(default.prompt_lookup_max, low))):
-        raise LoadError(f"{_SOURCE}: `prompt_lookup_min` is {low}, over `prompt_lookup_max` of {high}")
-    parsed["method"] = method
+    _settle_method(parsed)
+    _settle_ngram_sizes(parsed)
     return SpeculativeConfig(**parsed)

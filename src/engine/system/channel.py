@@ -23,22 +23,28 @@ class Channel:
         data = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
         arrays = [buffer.raw() for buffer in buffers]
         sizes = struct.pack(f"{len(arrays)}Q", *(array.nbytes for array in arrays))
+        header = _HEADER.pack(len(data), len(arrays))
         with self._send_lock:
-            self.socket.sendall(_HEADER.pack(len(data), len(arrays)) + sizes + data)
+            self.socket.sendall(header + sizes + data)
             for array in arrays:
                 self.socket.sendall(array)
 
     def receive(self) -> Any:
         """Return the next message, or raise EOFError once the other end has closed."""
         data_size, num_arrays = _HEADER.unpack(self._read(_HEADER.size))
-        body = self._read(8 * num_arrays + data_size)
-        arrays = [self._read(size) for size in struct.unpack_from(f"{num_arrays}Q", body)]
-        return pickle.loads(body[8 * num_arrays :], buffers=arrays)
+        sizes_format = f"{num_arrays}Q"
+        data_start = struct.calcsize(sizes_format)
+        body = self._read(data_start + data_size)
+        sizes = struct.unpack_from(sizes_format, body)
+        arrays = [self._read(size) for size in sizes]
+        return pickle.loads(body[data_start:], buffers=arrays)
 
     def _read(self, size: int) -> memoryview:
-        rest = buffer = np.empty(size, np.uint8).data
+        buffer = np.empty(size, np.uint8).data
+        rest = buffer
         while rest:
-            if not (count := self.socket.recv_into(rest)):
+            count = self.socket.recv_into(rest)
+            if not count:
                 raise EOFError
             rest = rest[count:]
         return buffer

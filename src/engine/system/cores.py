@@ -32,10 +32,13 @@ def _keep_apart(cores: list[int], num_threads: int) -> None:
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, cores[openmp.omp_get_thread_num() :: num_threads])
 
-    openmp.GOMP_parallel(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(bind), None, num_threads, 0)
+    callback_type = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    openmp.GOMP_parallel(callback_type(bind), None, num_threads, 0)
 
 
 class CoreShare:
+    """One engine's share of the cores that it may run on."""
+
     def __init__(self) -> None:
         self._file = open(__file__, "rb")  # noqa: SIM115
         self._num_threads = torch.get_num_threads()
@@ -54,7 +57,9 @@ class CoreShare:
         with contextlib.suppress(OSError):  # a file system without locks
             self._lock(fcntl.F_OFD_SETLK, fcntl.F_RDLCK, self._first + os.getpid(), 1)
             num_busy += self._count_others(self._first, self._first + (1 << _PROCESS_BITS))
-        if (share := max(1, min(self._num_threads, len(self._cores) // num_busy))) != self._share:
+        fair_share = len(self._cores) // num_busy
+        share = max(1, min(self._num_threads, fair_share))
+        if share != self._share:
             self._share = share
             torch.set_num_threads(share)
             with contextlib.suppress(OSError):  # a PyTorch with another OpenMP
@@ -67,9 +72,12 @@ class CoreShare:
             self._lock(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)
 
     def _lock(self, command: int, kind: int, start: int, length: int) -> tuple[int, ...]:
-        return _FILE_LOCK.unpack(fcntl.fcntl(self._file, command, _FILE_LOCK.pack(kind, 0, start, length, 0)))
+        request = _FILE_LOCK.pack(kind, 0, start, length, 0)
+        answer = fcntl.fcntl(self._file, command, request)
+        return _FILE_LOCK.unpack(answer)
 
     def _count_others(self, start: int, end: int) -> int:
+        """Count other engines' locks in a range of bytes. The kernel names one at a time, in no order."""
         if start >= end:
             return 0
         kind, _, found, length, _ = self._lock(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, start, end - start)

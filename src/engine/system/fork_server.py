@@ -84,6 +84,8 @@ def wait_for_any(workers: list[Worker], seconds: float) -> list[Worker]:
 
 
 class ForkServer:
+    """The near side of a fork server: starts its process, asks it for workers, and replaces it if it dies."""
+
     def __init__(self, service: Callable[..., object], *arguments: Any) -> None:
         """Start a process that builds `service(*arguments)`. If that raises, so does each worker's call."""
         self._recipe = (service, arguments)

@@ -75,7 +75,7 @@ def start_module(module: str, defaults: Mapping[str, str]) -> tuple[subprocess.P
     open requests must still run to their end.
     """
     ours, theirs = socket.socketpair()
-    ours.setblocking(True)
+    ours.settimeout(None)
     # The child must import what we import, however an embedding program has set the path up.
     path = os.pathsep.join(map(os.path.abspath, sys.path))
     command = [sys.executable, "-P", "-m", module, str(theirs.fileno())]
@@ -92,6 +92,7 @@ def start_module(module: str, defaults: Mapping[str, str]) -> tuple[subprocess.P
 
 
 def describe_exit(status: int) -> str:
+    """Say how a process ended, given its `returncode`, in words that can follow its name."""
     return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
 

@@ -27,6 +27,8 @@ Limit = Literal["time", "memory"]
 
 
 class Call(NamedTuple):
+    """A call of one of the service's methods, with its limits."""
+
     method: str
     arguments: tuple[Any, ...]
     max_cpu_seconds: float
@@ -34,6 +36,8 @@ class Call(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """A call's result or error, and what it cost."""
+
     result: Any = None
     cpu_seconds: float = 0.0
     peak_bytes: int = 0  # the most by which the worker has grown since its start
@@ -41,7 +45,9 @@ class Answer(NamedTuple):
 
 
 def _resident_bytes(process_id: int) -> int:
-    return int(Path(f"/proc/{process_id}/statm").read_text().split()[1]) * resource.getpagesize()
+    statm = Path(f"/proc/{process_id}/statm").read_text()
+    num_pages = int(statm.split()[1])
+    return num_pages * resource.getpagesize()
 
 
 def _peak_bytes() -> int:
@@ -63,7 +69,8 @@ def _answer_next_call(service: object, channel: Channel, ceilings: int, bytes_at
     call: Call = channel.receive()
     start = time.process_time()
     if call.max_bytes:
-        os.write(ceilings, _CEILING.pack(os.getpid(), _resident_bytes(os.getpid()) + call.max_bytes))
+        ceiling = _resident_bytes(os.getpid()) + call.max_bytes
+        os.write(ceilings, _CEILING.pack(os.getpid(), ceiling))
     signal.setitimer(signal.ITIMER_PROF, call.max_cpu_seconds)  # its signal kills, even in native code
     result = _run(service, call)
     signal.setitimer(signal.ITIMER_PROF, 0)
@@ -89,7 +96,7 @@ class _Keeper:
         self._ceilings_out, self._ceilings_in = os.pipe()
         os.set_blocking(self._ceilings_out, False)
         self._wakeups, self._signals = socket.socketpair()
-        self._signals.setblocking(False)
+        self._signals.settimeout(0)
         self._poll = select.poll()
         for source in (control, self._wakeups, self._ceilings_out):
             self._poll.register(source, select.POLLIN)
