@@ -5,6 +5,7 @@ not a token's own. So a step's shapes do not depend on its adapters, and a CUDA 
 an adapter has a whole layer of its own, that runs on all rows, and the adapter's rows keep its result.
 """
 
+import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,11 +18,31 @@ from despina.engine.layers.linear import Linear
 from despina.errors import LoadError
 
 _Copy = TypeVar("_Copy")
+_RANK_MULTIPLE = 8  # tensor cores want this
 
 
 class LoRAWeights(NamedTuple):
+    """An adapter's two matrices for one layer, which adds `x @ a.T @ b.T` to its output."""
+
     a: Tensor  # [rank, in_size]
     b: Tensor  # [out_size, rank], scaled
+
+    @classmethod
+    def empty(cls, in_size: int, out_size: int) -> "LoRAWeights":
+        """Return a pair of rank 0, which changes nothing."""
+        return cls(torch.zeros(0, in_size), torch.zeros(out_size, 0))
+
+    @property
+    def rank(self) -> int:
+        return len(self.a)
+
+    @property
+    def in_size(self) -> int:
+        return self.a.shape[1]
+
+    @property
+    def out_size(self) -> int:
+        return len(self.b)
 
 
 class LinearChange(NamedTuple):
@@ -33,6 +54,8 @@ class LinearChange(NamedTuple):
 
 
 class Selection(NamedTuple):
+    """The adapters of one call's rows."""
+
     adapters: Tensor  # [rows]: the number of each row's adapter; 0 is the base model
     is_other_slot: Tensor  # [rows, slots, 1]
     present: Container[int]  # the adapters that a row may have
@@ -66,29 +89,37 @@ class Slots:
 
     def __init__(self, pairs: Sequence[LoRAWeights], num_slots: int, like: Tensor, min_rank: int = 0) -> None:
         """`pairs` has the base model's, of rank 0, and then each adapter's. Later ones fit `min_rank`."""
-        self.stored = {number: on_host(pair, like) for number, pair in enumerate(pairs) if len(pair.a)}
-        rank = max(min_rank, *(len(pair.a) for pair in pairs))
-        self.rank = -(-rank // 8) * 8  # tensor cores want multiples of 8
-        self._a = like.new_zeros(num_slots, self.rank, pairs[0].a.shape[1])
-        self._b = like.new_zeros(len(pairs[0].b), num_slots, self.rank)
+        self.stored: dict[int, LoRAWeights] = {}
+        for number, pair in enumerate(pairs):
+            if pair.rank:
+                self.stored[number] = on_host(pair, like)
+        highest_rank = max(pair.rank for pair in pairs)
+        self.rank = math.ceil(max(min_rank, highest_rank) / _RANK_MULTIPLE) * _RANK_MULTIPLE
+        self._a = like.new_zeros(num_slots, self.rank, pairs[0].in_size)
+        self._b = like.new_zeros(pairs[0].out_size, num_slots, self.rank)
 
     def fill(self, slot: int, adapter: int) -> None:
         slot_a = self._a[slot].zero_()
         slot_b = self._b[:, slot].zero_()
-        if pair := self.stored.get(adapter):
-            rank = len(pair.a)
-            slot_a[:rank].copy_(pair.a, non_blocking=True)
-            slot_b[:, :rank].copy_(pair.b, non_blocking=True)
+        pair = self.stored.get(adapter)
+        if pair:
+            slot_a[: pair.rank].copy_(pair.a, non_blocking=True)
+            slot_b[:, : pair.rank].copy_(pair.b, non_blocking=True)
 
     def add_product(self, output: Tensor, x: Tensor, selection: Selection) -> None:
-        self._add(output, x @ self._a.flatten(0, 1).T, selection)
+        all_a = self._a.flatten(0, 1)
+        self._add(output, x @ all_a.T, selection)
 
     def add_look_up(self, output: Tensor, token_ids: Tensor, selection: Selection) -> None:
-        self._add(output, self._a.flatten(0, 1).T.index_select(0, token_ids), selection)
+        all_a = self._a.flatten(0, 1)
+        self._add(output, all_a.T.index_select(0, token_ids), selection)
 
     def _add(self, output: Tensor, low_rank: Tensor, selection: Selection) -> None:
-        by_slot = low_rank.view(len(output), *self._a.shape[:2])
-        output.addmm_(by_slot.masked_fill_(selection.is_other_slot, 0).flatten(1), self._b.flatten(1).T)
+        """Multiply each row of `low_rank`, its product with every slot's A, by the B of its own slot."""
+        by_slot = low_rank.view(len(output), len(self._a), self.rank)
+        by_slot.masked_fill_(selection.is_other_slot, 0)
+        all_b = self._b.flatten(1)
+        output.addmm_(by_slot.flatten(1), all_b.T)
 
 
 class _Wrapper(nn.Module):
@@ -100,37 +131,47 @@ class _Wrapper(nn.Module):
     def __getattr__(self, name: str) -> Any:
         """Pass on the attributes of the base layer: transformers' code reads some, such as `weight`."""
         base = self._modules.get("base")
-        return base if name == "base" and base is not None else getattr(base, name)
+        if name == "base" and base is not None:
+            return base
+        return getattr(base, name)
 
 
 class LoRALinear(_Wrapper):
+    """A linear layer with adapters. Their products are added before the ranks' results are joined."""
+
     def __init__(
         self, base: Linear, slots: Slots, changes: list[LinearChange], mapping: LoRAMapping, like: Tensor
     ) -> None:
         """`changes` has the base model's, which is empty, and then each adapter's."""
         super().__init__(base, mapping)
         self.slots = slots
-        self._matrices = {
-            adapter: [(outputs, matrix.to(like)) for outputs, matrix in change.matrices]
-            for adapter, change in enumerate(changes)
-            if change.matrices
-        }
-        # By adapter. The last row is for all that are added later.
-        biases = torch.stack([*(change.added_bias for change in changes), torch.zeros(base.out_size)])
+        self._matrices: dict[int, list[tuple[slice, Tensor]]] = {}
+        for adapter, change in enumerate(changes):
+            if change.matrices:
+                self._matrices[adapter] = [(outputs, matrix.to(like)) for outputs, matrix in change.matrices]
+        # There is a row for each adapter, and a last one for all that are added later.
+        bias_rows = [change.added_bias for change in changes]
+        bias_rows.append(torch.zeros(base.out_size))
+        biases = torch.stack(bias_rows)
         self._added_biases = biases.to(like) if biases.any() else None
 
     def forward(self, x: Tensor) -> Tensor:
         base = self.base
-        output = base.method.apply(base, x := base.own_inputs(x))
-        if selection := self._mapping.selection:
-            self._adapt(output.view(-1, output.shape[-1]), x.reshape(-1, x.shape[-1]), selection)
+        x = base.own_inputs(x)
+        output = base.method.apply(base, x)
+        selection = self._mapping.selection
+        if selection:
+            output_rows = output.view(-1, output.shape[-1])
+            input_rows = x.reshape(-1, x.shape[-1])
+            self._adapt(output_rows, input_rows, selection)
         return base.join_ranks(output)
 
     def _adapt(self, output: Tensor, x: Tensor, selection: Selection) -> None:
         bias = self.base.bias
         for is_own, matrices in selection.each(self._matrices):
             for outputs, matrix in matrices:
-                own = F.linear(x, matrix, None if bias is None else bias[outputs].to(x.dtype))
+                own_bias = None if bias is None else bias[outputs].to(x.dtype)
+                own = F.linear(x, matrix, own_bias)
                 output[:, outputs] = torch.where(is_own, own, output[:, outputs])
         if self.slots.rank:
             self.slots.add_product(output, x, selection)
@@ -147,7 +188,8 @@ class HostLoRALinear(_Wrapper):
         self._pair = pair
 
     def forward(self, x: Tensor) -> Tensor:
-        a, b = (matrix.to(x, non_blocking=True) for matrix in self._pair)
+        a = self._pair.a.to(x, non_blocking=True)
+        b = self._pair.b.to(x, non_blocking=True)
         output: Tensor = self.base(x)
         return output + F.linear(F.linear(x, a), b)
 
@@ -165,7 +207,8 @@ class LoRAEmbedding(_Wrapper):
 
     def embed(self, token_ids: Tensor) -> Tensor:
         output = self._look_up(token_ids)
-        if selection := self._mapping.selection:
+        selection = self._mapping.selection
+        if selection:
             rows = output.view(-1, output.shape[-1])
             token_ids = token_ids.flatten()
             for is_own, copy in selection.each(self._copies):
@@ -195,18 +238,20 @@ class LayerWithCopies(_Wrapper):
         if not selection:
             return self.base(*inputs, **options)
         # On copies of the inputs, since our norms add to the residual in place.
-        others = [
-            (is_own, copy(*tree_map_only(Tensor, Tensor.clone, inputs), **options))
-            for is_own, copy in selection.each(self._copies)
-        ]
+        others = []
+        for is_own, copy in selection.each(self._copies):
+            own_inputs = tree_map_only(Tensor, Tensor.clone, inputs)
+            others.append((is_own, copy(*own_inputs, **options)))
         result = self.base(*inputs, **options)
         for is_own, own in others:
             if isinstance(result, tuple):  # with the residual, which no weight changes
-                result = self._chosen(is_own, own[0], result[0]), *result[1:]
+                output, *rest = result
+                result = (self._chosen(is_own, own[0], output), *rest)
             else:
                 result = self._chosen(is_own, own, result)
         return result
 
     def _chosen(self, is_own: Tensor, own: Tensor, other: Tensor) -> Tensor:
         shape = (self._num_blocks, len(is_own), -1)
-        return torch.where(is_own, own.reshape(shape), other.reshape(shape)).reshape(other.shape)
+        chosen = torch.where(is_own, own.reshape(shape), other.reshape(shape))
+        return chosen.reshape(other.shape)

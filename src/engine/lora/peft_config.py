@@ -31,8 +31,15 @@ _PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nor
 
 
 def _for_module(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
-    matching = (value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
-    return next(matching, default)
+    """Return the value of the first of `patterns` that matches the end of `module`'s name."""
+    for pattern, value in (patterns or {}).items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", module):
+            return value
+    return default
+
+
+def _last_name(path: str) -> str:
+    return path.rpartition(".")[2]
 
 
 class AdapterConfig(msgspec.Struct):
@@ -54,21 +61,36 @@ class AdapterConfig(msgspec.Struct):
 
     def key_against(self, module: str) -> str | None:
         """Return a key by which PEFT would leave out the matrices of `module`, if one clearly says so."""
+        if self._excludes(module):
+            return "exclude_modules"
         targets = self.target_modules or []
-        excluded = self.exclude_modules
-        layers = self.layers_to_transform
-        if isinstance(excluded, str) and re.fullmatch(excluded, module):
-            return "exclude_modules"
-        if isinstance(excluded, list) and any(f".{module}".endswith(f".{one}") for one in excluded):
-            return "exclude_modules"
         # A pattern may be written for another class's names, and tying moves the head out of the list.
         if isinstance(targets, str) or self.ensure_weight_tying or module in targets:
             return None
-        if targets and module.rpartition(".")[2] not in {one.rpartition(".")[2] for one in targets}:
+        if targets and _last_name(module) not in map(_last_name, targets):
             return "target_modules"
-        chosen = [layers] if isinstance(layers, int) else layers
+        layers = self.layers_to_transform
+        if isinstance(layers, int):
+            layers = [layers]
         numbers = {int(part) for part in module.split(".") if part.isdigit()}
-        return "layers_to_transform" if chosen and numbers.isdisjoint(chosen) else None
+        if layers and numbers.isdisjoint(layers):
+            return "layers_to_transform"
+        return None
+
+    def _excludes(self, module: str) -> bool:
+        """PEFT reads a string as a regular expression, and a list as the endings of names."""
+        excluded = self.exclude_modules
+        if isinstance(excluded, str):
+            return bool(re.fullmatch(excluded, module))
+        return any(f".{module}".endswith(f".{ending}") for ending in excluded or ())
+
+    def patterns(self) -> list[str]:
+        """Return all the regular expressions that the config has."""
+        patterns = list(self.rank_pattern or ())
+        patterns += self.alpha_pattern or ()
+        if isinstance(self.exclude_modules, str):
+            patterns.append(self.exclude_modules)
+        return patterns
 
     def rank(self, module: str) -> int:
         return int(_for_module(self.rank_pattern, module, self.r))
@@ -76,7 +98,9 @@ class AdapterConfig(msgspec.Struct):
     def scale(self, module: str) -> float:
         alpha = _for_module(self.alpha_pattern, module, self.lora_alpha)
         rank = self.rank(module)
-        return float(alpha / (math.sqrt(rank) if self.use_rslora else rank))
+        if self.use_rslora:
+            return float(alpha / math.sqrt(rank))
+        return float(alpha / rank)
 
     def has_copy_of(self, tensor_name: str) -> bool:
         """Return whether the tensor belongs to a module of which PEFT has trained a copy."""
@@ -91,22 +115,26 @@ def _is_refused(key: str, is_from_later_peft: bool) -> bool:
 
 
 def read_config(folder: Path) -> AdapterConfig:
-    if (values := read_json(folder / "adapter_config.json")) is None:
+    """Read the config of the adapter in `folder`. Refuse one that asks for more than plain LoRA."""
+    values = read_json(folder / "adapter_config.json")
+    if values is None:
         raise LoadError(f"{folder} has no adapter_config.json")
     if values.get("peft_type", "LORA") != "LORA":
         raise LoadError(f"it is of the type {values['peft_type']}; only LORA is supported")
     try:
         config = msgspec.convert(values, AdapterConfig)
-        excluded = [config.exclude_modules] if isinstance(config.exclude_modules, str) else []
-        for pattern in [*(config.rank_pattern or ()), *(config.alpha_pattern or ()), *excluded]:
+        for pattern in config.patterns():
             re.compile(pattern)
-        version = Version((config.peft_version or "0").partition("@")[0])  # a commit's hash may follow
+        version_text, _, _commit = (config.peft_version or "0").partition("@")
+        version = Version(version_text)
     except (msgspec.ValidationError, re.error, InvalidVersion) as error:
         raise LoadError(f"its adapter_config.json is not valid: {error}") from error
+    is_from_later_peft = version.release[:2] > _NEWEST_PEFT
     for key, value in values.items():
-        if value and _is_refused(key, is_from_later_peft=version.release[:2] > _NEWEST_PEFT):
+        if value and _is_refused(key, is_from_later_peft):
             raise LoadError(f"`{key}` is not supported")
-    if (init := config.init_lora_weights) not in _PLAIN_INITS:
+    init = config.init_lora_weights
+    if init not in _PLAIN_INITS:
         raise LoadError(
             f"`init_lora_weights` is {init}, which changes the base weights; save it as plain LoRA"
         )
