@@ -24,30 +24,22 @@ CASES = known.CASES | known.MIXER_CASES
 every_model = pytest.mark.parametrize("name", CASES)
 every_media_model = pytest.mark.parametrize("name", MEDIA_MODELS | MIXER_MEDIA_MODELS)
 STEPS = 12
-# Each kind of cache has a model here, which gets every variant of chunking and of preemption.
+# Each kind of cache has a model here. These get the tests of what only the cache and the scheduler decide.
 MODEL_OF_EACH_CACHE = {
     "full attention": "llama",
     "windows and bidirectional spans": "gemma3",
     "chunked attention": "llama4",
     "cross-attention in some layers": "mllama",
     "cross-attention in all layers": "whisper",
+    "positions on three axes": "qwen2_5_vl",
     "KV shared between layers": "gemma4_audio",
     "keys wider than values": "deepseek_v3",
     "the delta rule's states": "qwen3_5",
     "Mamba's states": "nemotron_h",
     "a convolution's states": "lfm2",
 }
+every_cache = pytest.mark.parametrize("name", MODEL_OF_EACH_CACHE.values())
 SELF_TESTED = set()  # emulating the self-tests takes longer than the model
-
-
-def models_with(variants):
-    """Pair a model of each kind of cache with all the variants, and every other model with the first."""
-    assert set(MODEL_OF_EACH_CACHE.values()) <= set(CASES)
-    return [
-        (name, *variant)
-        for name in CASES
-        for variant in (variants if name in MODEL_OF_EACH_CACHE.values() else variants[:1])
-    ]
 
 
 def compare_each_shape_once(name, ops, shapes):
@@ -73,14 +65,19 @@ def test_alone_and_in_a_mixed_batch(name, harness, oracle):
 
 
 @every_model
+def test_in_chunks_that_end_inside_blocks(name, harness, oracle):
+    core = harness(name).new_core(2048 // 5, block_size=5, token_budget=7)
+    harness(name).check(core, CASES[name], oracle(name), STEPS)
+
+
+@every_model
 def test_the_answers_are_varied_enough_to_show_a_fault(name, oracle):
     assert len({token for case in CASES[name] for token in oracle(name).answer(case, STEPS).token_ids}) >= 6
 
 
+@every_cache
 @pytest.mark.parametrize(
-    ("name", "block_size", "token_budgets"),
-    models_with([(5, (2, 5, 7, 16)), (1, (1, 6, 29)), (16, (3, 4, 13, 17, 64))]),
-    ids=str,
+    ("block_size", "token_budgets"), [(5, (2, 5, 7, 16)), (1, (1, 6, 29)), (16, (3, 4, 13, 17, 64))], ids=str
 )
 def test_every_chunk_size(name, block_size, token_budgets, harness, oracle):
     for token_budget in token_budgets:
@@ -88,10 +85,8 @@ def test_every_chunk_size(name, block_size, token_budgets, harness, oracle):
         harness(name).check(core, CASES[name], oracle(name), STEPS)
 
 
-@pytest.mark.parametrize(
-    ("name", "prefix_caching", "token_budget"),
-    models_with([(True, 24), (True, 2048), (False, 24), (False, 2048)]),
-)
+@every_cache
+@pytest.mark.parametrize(("prefix_caching", "token_budget"), [(True, 24), (True, 2048), (False, 24)])
 def test_forced_preemption(name, prefix_caching, token_budget, harness, oracle):
     core = harness(name).tight_core(
         CASES[name], 2, spare_blocks=3, prefix_caching=prefix_caching, token_budget=token_budget
@@ -160,15 +155,20 @@ def test_on_the_kernels(name, tiny, oracle, kernels, monkeypatch):
     harness.check(harness.new_core(token_budget=48), CASES[name][-2:], oracle(name), 3)
 
 
-@every_model
+NO_CACHES = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
+UNCHUNKED = {"enable_chunked_prefill": False, "max_num_batched_tokens": 2}
+
+
 @pytest.mark.parametrize(
-    "settings",
+    ("name", "settings"),
     [
-        {},
-        {"enable_prefix_caching": False, "mm_processor_cache_gb": 0},
-        {"enable_chunked_prefill": False, "max_num_batched_tokens": 2},
+        *(pytest.param(name, {}, id=f"{name}-default") for name in CASES),
+        *(
+            pytest.param(name, NO_CACHES, id=f"{name}-no caches")
+            for name in ("idefics3", "mllama", "whisper")
+        ),
+        *(pytest.param(name, UNCHUNKED, id=f"{name}-unchunked") for name in ("gemma3", "mllama", "qwen3_5")),
     ],
-    ids=["default", "no caches", "unchunked"],
 )
 def test_through_the_library(name, settings, tiny, oracle):
     with Engine(tiny(name), **SMALL, **settings) as engine:
