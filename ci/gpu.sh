@@ -12,4 +12,5 @@ cd "$(dirname "$0")/.."
 if [[ -z ${PYTHON:-} ]]; then
     PYTHON=$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)
 fi
+ulimit -c 0  # a part that is aborted would write a core file of many gigabytes
 exec "$PYTHON" -m ci.gpu_check "$@"

@@ -23,6 +23,5 @@ installing=$!
 ci/lint.sh
 wait $installing
 wait $compiling
-if [[ ${1:-} == --all ]]; then shift; fi  # all is the default
 # Two workers of one thread each: tiny models gain nothing from a second thread.
-OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder "$@"
+OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder --durations=20 "$@"

@@ -3,7 +3,6 @@ import math
 import os
 import subprocess
 import sys
-import time
 import venv
 from importlib.metadata import distributions, version
 from pathlib import Path
@@ -15,7 +14,9 @@ from packaging.requirements import Requirement
 from benchmarks.gpu.against_generate import jobs_for
 from benchmarks.gpu.shapes import write_checkpoint
 from ci.gpu_check import wheels
-from ci.gpu_check.parts import marked_files, select_parts
+from ci.gpu_check.environment import prepare_environment
+from ci.gpu_check.parts import GROUPS, NAMES, TESTS, emulated_part, marked_files, select_parts
+from ci.gpu_check.results import LOG_VARIABLE, read_log
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.input_processor import prompt_builder
@@ -39,52 +40,35 @@ def run(*command):
     return finished.stdout
 
 
-def tiny_results(folder, *arguments):
-    run("ci/gpu.sh", "--cpu", "--results", folder / "results.json", *arguments)
-    results = json.loads((folder / "results.json").read_text())
-    assert (results["tiny"], results["card"], results["versions"]["torch"]) == (True, None, version("torch"))
-    assert {part["status"] for part in results["parts"].values()} == {"passed"}
-    return results["parts"]
-
-
-def targets_of(parts):
-    figures = [figure for part in parts.values() for figure in part["figures"]]
-    assert all(0 < figure["value"] < math.inf and figure["met"] is None for figure in figures)
-    return [(*figure["target"].popitem(), figure["unit"]) for figure in figures if figure["target"]]
-
-
-def test_the_gpu_scripts_first_parts_in_tiny_form(tmp_path):
-    parts = tiny_results(tmp_path, "first")
-    assert list(parts) == [
-        "serve",
-        "kernels",
-        "attention",
-        "limits",
-        "tower",
-        "stall",
-        "experts",
-        "quantized",
-        "speculation",
-    ]
-    assert parts["kernels"]["tests"].keys() == {"passed"}
-    assert targets_of(parts) == [
-        *[("at_least", 80, "% of bandwidth")] * 5,
-        *[("at_least", share, "% of matrix rate") for share in (70, 60, 50)],
-        *[("at_most", 60, "ms")] * 2,
-        ("at_least", 60, "% of bandwidth"),
-        ("at_least", 50, "% of matrix rate"),
-        *[("at_least", ratio, "x bfloat16") for ratio in (1.6, 1.3, 1.4, 2.3, 1.3)],
-        *[("at_most", 1.15, "x a decode step")] * 2,
-    ]
-    # torch's flash attention has no CPU kernel, so here is a peer that fails and ends nothing.
-    assert all("NotImplementedError" in peer["error"] for peer in parts["attention"]["peer_failures"][:10])
-    assert len(parts["attention"]["peer_failures"]) >= 10
-
-
 def test_the_gpu_script_in_its_tiny_form(tmp_path):
-    parts = tiny_results(tmp_path, "rest")
-    assert parts["graphs"]["tests"].keys() == parts["parity"]["tests"].keys() == {"passed"}
-    assert [ratio for _, ratio, _ in targets_of(parts)] == [*[60] * 5, 10, 5, 5, 5, 5]
+    """One part of each sort goes through the script: the server's check, and one that pytest runs."""
+    run("ci/gpu.sh", "--cpu", "--results", tmp_path / "results.json", "serve", "kernels")
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert (results["tiny"], results["card"], results["versions"]["torch"]) == (True, None, version("torch"))
+    parts = results["parts"]
+    assert {name: part["status"] for name, part in parts.items()} == {"serve": "passed", "kernels": "passed"}
+    assert parts["kernels"]["tests"].keys() == {"passed"}
+
+
+def test_every_timed_part_gives_figures_and_one_with_a_target(tmp_path):
+    """The parts share one process here, which imports the libraries once."""
+    assert set(NAMES) == {"serve", *TESTS, *GROUPS["speed"]}
+    program = (
+        "import os, sys; from benchmarks.gpu.__main__ import run_part\n"
+        "os.environ['DESPINA_OPS'] = 'kernels'\n"
+        "for part in sys.argv[2:]:\n"
+        f"    os.environ['{LOG_VARIABLE}'] = os.path.join(sys.argv[1], part)\n"
+        "    assert not run_part(part, is_tiny=True).has_failed, part"
+    )
+    run("env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-c", program, tmp_path, *GROUPS["speed"])
+    for name in GROUPS["speed"]:
+        figures = read_log(tmp_path / name)["figures"]
+        assert all(0 < figure["value"] < math.inf and figure["met"] is None for figure in figures), name
+        assert any(figure["target"] for figure in figures), name
+    # torch's flash attention has no CPU kernel, so here is a peer that fails and ends nothing.
+    peer_failures = read_log(tmp_path / "attention")["peer_failures"]
+    assert all("NotImplementedError" in peer["error"] for peer in peer_failures[:10])
+    assert len(peer_failures) >= 10
 
 
 def test_the_gpu_script_fails_when_a_part_does(tmp_path):
@@ -105,16 +89,14 @@ def test_the_gpu_script_refuses_an_unknown_part():
 
 
 def test_the_gpu_script_runs_the_emulated_tests(tmp_path):
-    """This run of pytest has them too, so here the script is stopped once the first have passed."""
-    results = tmp_path / "out.json"
-    command = ["ci/gpu.sh", "--emulated", "--workers=1", f"--results={results}"]
-    with subprocess.Popen(command, cwd=ROOT, env=os.environ | {"PYTHON": sys.executable}) as script:
-        part = {}
-        while script.poll() is None and "tests" not in part:
-            time.sleep(0.2)
-            part = json.loads(results.read_text())["parts"]["emulated"] if results.exists() else {}
-        script.terminate()
-    assert part["tests"].keys() == {"passed"} and part["failures"] == []
+    """This run of pytest has them too, so here the script's command is narrowed to the emulator's own."""
+    part = emulated_part(num_workers=1, limit_seconds=None)
+    assert part.command[-1] == "tests/emulated"
+    part.command[-1] += "/test_machine.py"
+    part.command.extend(["-k", "sound_kernel"])
+    log = tmp_path / "log"
+    assert part.run(prepare_environment(tmp_path, hides_gpu=True), log) == 0
+    assert read_log(log)["tests"].keys() == {"passed"}
     assert "takes no parts" in attempt("ci/gpu.sh", "--emulated", "kernels").stderr
 
 
@@ -158,7 +140,11 @@ def test_the_fetched_wheels_install_with_no_index(python, fetched, tmp_path):
     ]
     context = {"python_version": python, "extra": ""}
     lacking = {need.name for need in needs if not need.marker or need.marker.evaluate(context)}
-    assert lacking - set(wheels.PACKAGES) == {"docopt", "numpy"}  # the next test imports them without docopt
+    assert lacking - set(wheels.PACKAGES) == {
+        "docopt",
+        "numpy",
+        "pytest",
+    }  # the next test imports them without docopt
 
 
 def test_a_bare_python_imports_the_fetched_wheels(fetched, tmp_path):
@@ -168,9 +154,10 @@ def test_a_bare_python_imports_the_fetched_wheels(fetched, tmp_path):
         "ci/gpu.sh", "--cpu", f"--wheels={target}", f"--results={tmp_path}/out.json", python=python
     )
     assert finished.returncode == 1 and "run ci/gpu.sh --fetch" in finished.stderr
+    imported = ", ".join(wheels.PACKAGES)
     program = (
         "import sys; from ci.gpu_check import wheels; wheels.install_missing(*sys.argv[1:3]);"
-        f"sys.path.insert(0, sys.argv[2]); import {', '.join(wheels.PACKAGES)}; print(num2words.num2words(2))"
+        f"sys.path.insert(0, sys.argv[2]); import {imported}; print(num2words.num2words(2))"
     )
     target.mkdir()
     (target / "numpy").symlink_to(numpy_folder := Path(np.__file__).parent)

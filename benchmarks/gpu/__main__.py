@@ -1,4 +1,4 @@
-"""Run one part of the GPU check, on random weights. ci/gpu.sh starts a process of this for each."""
+"""Run parts of the GPU check, on random weights. ci/gpu.sh starts a process of this for each."""
 
 import argparse
 import gc
@@ -17,21 +17,26 @@ _MODULES |= dict.fromkeys(("qwen3_5", "gpt_oss"), "quantized_experts")
 _MODULES |= dict.fromkeys(("llama", "paligemma", "pixtral", "fuyu", "mllama"), "against_generate")
 
 
+def run_part(part: str, is_tiny: bool) -> Report:
+    report = Report(part, is_tiny)
+    with tempfile.TemporaryDirectory() as scratch, report.attempt(part):
+        gc.disable()
+        module = importlib.import_module(f"benchmarks.gpu.{_MODULES[part]}")
+        freeze_gc()  # as the engine process does
+        module.run(report, Path(scratch))
+    return report
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=_MODULES)
+    parser.add_argument("parts", nargs="+", choices=_MODULES)
     parser.add_argument(
         "--tiny", action="store_true", help="tiny models and few requests; the figures mean nothing"
     )
     arguments = parser.parse_args()
     os.environ["DESPINA_OPS"] = "kernels"  # a fallback must fail, not be measured
-    report = Report(arguments.part, arguments.tiny)
-    with tempfile.TemporaryDirectory() as scratch, report.attempt(arguments.part):
-        gc.disable()
-        module = importlib.import_module(f"benchmarks.gpu.{_MODULES[arguments.part]}")
-        freeze_gc()  # as the engine process does
-        module.run(report, Path(scratch))
-    return int(report.has_failed)
+    reports = [run_part(part, arguments.tiny) for part in arguments.parts]
+    return int(any(report.has_failed for report in reports))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,19 @@
 """Print a part's figures and failures, and pass them on to ci/gpu.sh."""
 
+import json
+import os
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from ci.gpu_check.events import emit
-from ci.gpu_check.results import describe_figure
+from ci.gpu_check.results import LOG_VARIABLE, describe_figure
+
+
+def _log(kind: str, **fields: Any) -> None:
+    """Add a finding to the part's log. A part that was started by hand has none."""
+    with open(os.environ.get(LOG_VARIABLE, os.devnull), "a") as file:
+        print(json.dumps({"$report_type": kind, **fields}), file=file)
 
 
 def _one_line(error: Exception) -> str:
@@ -28,7 +36,7 @@ class Report:
         is_met = None if self.is_tiny else is_met
         figure = {"name": name, "value": float(f"{value:.4g}"), "unit": unit, "target": target, "met": is_met}
         print(describe_figure(figure), flush=True)
-        emit("figure", **figure)
+        _log("figures", **figure)
 
     @contextmanager
     def attempt(self, name: str) -> Iterator[None]:
@@ -38,7 +46,7 @@ class Report:
         except Exception as error:
             self.has_failed = True
             traceback.print_exc()
-            emit("failure", name=name, error=_one_line(error))
+            _log("failures", name=name, error=_one_line(error))
 
     @contextmanager
     def attempt_peer(self, name: str) -> Iterator[None]:
@@ -47,4 +55,4 @@ class Report:
             yield
         except Exception as error:
             print(f"{name} failed: {_one_line(error)[:120]}", flush=True)
-            emit("peer_failure", name=name, error=_one_line(error))
+            _log("peer_failures", name=name, error=_one_line(error))

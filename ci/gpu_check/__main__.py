@@ -5,13 +5,14 @@ import os
 import signal
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from ci.gpu_check import wheels
 from ci.gpu_check.environment import describe_machine, prepare_environment
-from ci.gpu_check.parts import GROUPS, NAMES, emulated_part, select_parts
-from ci.gpu_check.results import Results
-from ci.gpu_check.runner import run_parts
+from ci.gpu_check.parts import GROUPS, NAMES, Part, emulated_part, select_parts
+from ci.gpu_check.results import Results, read_log, status_of
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -37,6 +38,30 @@ def _parse_arguments() -> argparse.Namespace:
         cores_per_worker = 1 if arguments.emulated else 2
         arguments.workers = 1 if arguments.cpu else min(8, num_cores // cores_per_worker)
     return arguments
+
+
+def _run_part(part: Part, environment: dict[str, str], results: Results) -> None:
+    print(f"\n== {part.name}", flush=True)
+    results.update(part.name, status="running")
+    start = time.monotonic()
+    ending: dict[str, object] = {"status": "interrupted", "exit_code": None}
+    with tempfile.NamedTemporaryFile() as file:
+        log = Path(file.name)
+        try:
+            exit_code = part.run(environment, log)
+            ending = {"status": status_of(exit_code), "exit_code": exit_code}
+        finally:
+            seconds = round(time.monotonic() - start, 1)
+            results.update(part.name, seconds=seconds, **ending, **read_log(log))
+
+
+def run_parts(parts: list[Part], environment: dict[str, str], results: Results) -> bool:
+    """Run all `parts`, unless interrupted, and print a summary. Return whether all passed."""
+    with suppress(KeyboardInterrupt):
+        for part in parts:
+            _run_part(part, environment, results)
+    print(f"\n== Summary\n{results.summary()}", flush=True)
+    return results.all_passed
 
 
 def main() -> int:

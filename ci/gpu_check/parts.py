@@ -1,11 +1,14 @@
 """The parts of the check: their order, commands and time limits."""
 
 import re
+import subprocess
 import sys
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
+from pathlib import Path
 
 from ci.gpu_check.environment import ROOT
+from ci.gpu_check.results import LOG_VARIABLE
 
 _AGAINST_GENERATE = ("llama", "paligemma", "pixtral", "fuyu", "mllama")
 _TARGETS = ("attention", "limits", "tower", "stall", "experts", "quantized", "speculation")
@@ -21,9 +24,12 @@ NAMES = GROUPS["first"] + GROUPS["rest"]
 # A part's folders of tests, and the few of them that the tiny form runs.
 TESTS = {
     "kernels": (["tests/engine/ops"], "kernels_agree and plain"),
-    "graphs": ([f"tests/engine/{name}" for name in ("runner", "startup", "spec_decode")], "slots and graphs"),
+    "graphs": (
+        [f"tests/engine/{name}" for name in ("runner", "startup", "spec_decode", "lora", "kv_cache")],
+        "slots and graphs",
+    ),
     "parity": (
-        ["tests/engine/models", "tests/engine/quantization", "tests/engine/lora"],
+        [f"tests/engine/{name}" for name in ("models", "quantization", "transcription")],
         "16_bit and mllama",
     ),
 }
@@ -35,6 +41,20 @@ class Part:
     command: list[str]
     limit_seconds: float
     variables: dict[str, str] = field(default_factory=dict)
+
+    def run(self, environment: dict[str, str], log: Path) -> int:
+        """Run the part, which writes its findings to `log`, and return its exit status.
+
+        At the limit, `timeout` aborts the part's whole process group, and Python prints its stacks.
+        """
+        limit = ["timeout", "--signal=ABRT", "--kill-after=20", str(self.limit_seconds)]
+        logging = {LOG_VARIABLE: str(log), "PYTEST_ADDOPTS": f"--report-log={log}", "PYTHONFAULTHANDLER": "1"}
+        environment = environment | self.variables | logging
+        process = subprocess.Popen(limit + self.command, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL)
+        try:
+            return process.wait()
+        finally:
+            process.terminate()  # after Ctrl-C; `timeout` passes it on to the group
 
 
 def marked_files(*folders: str) -> list[str]:
@@ -48,7 +68,7 @@ def marked_files(*folders: str) -> list[str]:
 def pytest_part(name: str, selection: list[str], num_workers: int, limit_seconds: float) -> Part:
     """Make a part of the tests that the pytest arguments in `selection` choose."""
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
-    command += ["-p", "no:cacheprovider", "-p", "ci.gpu_check.pytest_plugin"]
+    command += ["-p", "no:cacheprovider", "-p", "pytest_reportlog.plugin"]
     if num_workers > 1 and find_spec("xdist"):  # they compile side by side, into Triton's one cache on disk
         command += ["-p", "xdist.plugin", f"--numprocesses={num_workers}", "--dist=worksteal"]
     variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "2"}

@@ -1,9 +1,47 @@
-"""Keep the JSON file of results up to date, so that a run which is killed leaves what it found."""
+"""Gather the parts' logs into the JSON file of results, which is saved after each part."""
 
 import json
+from collections import Counter
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+
+# A part's log has a JSON object on each line. pytest-reportlog writes it, or a benchmark's `Report`.
+LOG_VARIABLE = "GPU_CHECK_LOG"
+_TIMED_OUT = 124  # the exit status of `timeout`
+
+
+def status_of(exit_code: int) -> str:
+    if exit_code == 0:
+        return "passed"
+    if exit_code == _TIMED_OUT:
+        return "timed out"
+    return "crashed" if exit_code < 0 else "failed"
+
+
+def _pytest_failure(report: dict[str, Any]) -> dict[str, str]:
+    error = report["longrepr"]
+    if isinstance(error, dict) and error.get("reprcrash"):
+        return {"name": report["nodeid"], "error": error["reprcrash"]["message"][:500]}
+    return {"name": report["nodeid"], "error": str(error)[-500:]}
+
+
+def read_log(log: Path) -> dict[str, Any]:
+    """Return a part's figures, failures and counts of tests."""
+    findings: dict[str, Any] = {"figures": [], "failures": [], "peer_failures": []}
+    outcomes: Counter[str] = Counter()
+    *lines, _unfinished = log.read_text().split("\n")
+    for entry in map(json.loads, lines):
+        kind = entry.pop("$report_type")
+        if kind in findings:
+            findings[kind].append(entry)
+        if kind == "TestReport" and (entry["when"] == "call" or entry["outcome"] != "passed"):
+            outcomes[entry["outcome"]] += 1
+        if kind in ("TestReport", "CollectReport") and entry["outcome"] == "failed":
+            findings["failures"].append(_pytest_failure(entry))
+    if outcomes:
+        findings["tests"] = dict(outcomes)
+    return findings
 
 
 def describe_figure(figure: dict[str, Any]) -> str:
@@ -30,16 +68,8 @@ class Results:
         self._run |= machine
         self._save()
 
-    def update(self, name: str, events: list[tuple[str, dict[str, Any]]], **state: Any) -> None:
-        """Add a part's new `events`, and set the fields in `state`."""
-        part = self._parts[name]
-        for kind, fields in events:
-            if kind == "test":
-                counts = part.setdefault("tests", {})
-                counts[fields["outcome"]] = counts.get(fields["outcome"], 0) + 1
-            else:
-                part[f"{kind}s"].append(fields)
-        part.update(state)
+    def update(self, name: str, **fields: Any) -> None:
+        self._parts[name].update(fields)
         self._save()
 
     @property

@@ -19,13 +19,13 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTra
 from benchmarks.gpu import limits, product_peers, products, quantized, quantized_experts, serve
 from benchmarks.gpu.attention import Measured, measure_peer, our_attention
 from benchmarks.gpu.attention_inputs import AttentionInputs, Heads
-from benchmarks.gpu.attention_peers import installed_peers
+from benchmarks.gpu.attention_peers import torch_batched, torch_varlen
 from benchmarks.gpu.product_inputs import SCHEMES, ExpertsCase, ExpertSizes, LinearCase
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.shapes import photos, write_checkpoint
 from benchmarks.gpu.stall import waits_during
 from benchmarks.gpu.tower import image_operations, tower_operations
-from ci.gpu_check.events import PATH_VARIABLE
+from ci.gpu_check.results import LOG_VARIABLE
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.input_processor import prompt_builder
@@ -49,6 +49,10 @@ def causal(queries, keys, values, scale, is_aligned=True):
     mask = visible.tril(len(keys) - len(queries) if is_aligned else 0)
     by_head = [tensor.transpose(0, 1) for tensor in (queries, keys, values)]
     return F.scaled_dot_product_attention(*by_head, mask, scale=scale, enable_gqa=True).transpose(0, 1)
+
+
+def logged(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def pieces(tokens, starts):
@@ -78,58 +82,28 @@ def flash_on_the_cpu():
     library._destroy()
 
 
-def fake_vllm(version, is_aligned):
-    """Its functions take those of vLLM's arguments that it requires, and those that we use."""
+def plain_peer(is_aligned):
+    """Attends to each sequence's keys, gathered from the pool."""
 
-    def plan(
-        batch_size, max_seqlen_q, max_seqlen_k, num_heads_q, num_heads_kv, headdim, cache_seqlens, *,
-        qkv_dtype, cu_seqlens_q, page_size, causal,
-    ):  # fmt: skip
-        return batch_size, max_seqlen_q, max_seqlen_k, num_heads_q, page_size, num_heads_kv, headdim
+    def prepare(inputs):
+        queries = inputs.queries.split(inputs.query_counts)
+        keys, values = (inputs.contiguous(paged).split(inputs.key_counts) for paged in inputs.layers[0])
+        sequences = list(zip(queries, keys, values, strict=True))
+        return lambda layer: [causal(*sequence, inputs.scale, is_aligned) for sequence in sequences]
 
-    def attend(
-        q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, *,
-        seqused_k, softmax_scale, block_table, fa_version, scheduler_metadata=None, **options,
-    ):  # fmt: skip
-        planned = (len(seqused_k), max_seqlen_q, max_seqlen_k, q.shape[1], *k.shape[1:])
-        assert (fa_version, options) == (version, {"causal": True})
-        assert scheduler_metadata == (planned if version == 3 else None)
-        assert {block_table.dtype, seqused_k.dtype, cu_seqlens_q.dtype} == {torch.int32}
-        sequences = zip(pieces(q, cu_seqlens_q), block_table, seqused_k, strict=True)
-        return torch.cat(
-            [
-                causal(
-                    query,
-                    *(paged[table].flatten(0, 1)[:count] for paged in (k, v)),
-                    softmax_scale,
-                    is_aligned,
-                )
-                for query, table, count in sequences
-            ]
-        )
-
-    module = types.ModuleType("vllm")
-    module.__spec__ = importlib.machinery.ModuleSpec("vllm", None)
-    module.vllm_flash_attn = types.SimpleNamespace(
-        flash_attn_varlen_func=attend,
-        get_scheduler_metadata=plan,
-        is_fa_version_supported=lambda n: n <= version,
-    )
-    return module
+    return prepare
 
 
-@pytest.mark.parametrize(("version", "is_aligned"), [(2, True), (3, True), (3, False)])
-def test_a_peer_is_timed_only_if_it_agrees(
-    version, is_aligned, ours, flash_on_the_cpu, monkeypatch, tmp_path
-):
-    monkeypatch.setitem(sys.modules, "vllm", fake_vllm(version, is_aligned))
-    monkeypatch.setenv(PATH_VARIABLE, str(tmp_path / "events"))
-    for name, prepare in installed_peers().items():
+@pytest.mark.parametrize("is_aligned", [True, False])
+def test_a_peer_is_timed_only_if_it_agrees(is_aligned, ours, flash_on_the_cpu, monkeypatch, tmp_path):
+    monkeypatch.setenv(LOG_VARIABLE, str(tmp_path / "log"))
+    peers = {"batched": torch_batched, "varlen": torch_varlen, "plain": plain_peer(is_aligned)}
+    for name, prepare in peers.items():
         measure_peer(Report("attention", is_tiny=True), name, prepare, ours)
-    events = [json.loads(line) for line in (tmp_path / "events").read_text().splitlines()]
-    vllm = ["figure"] * 2 if is_aligned else ["peer_failure"]
-    assert [kind for kind, _ in events] == ["figure"] * 4 + vllm, events
-    assert is_aligned or "differs from ours" in events[-1][1]["error"]
+    events = logged(tmp_path / "log")
+    plain = ["figures"] * 2 if is_aligned else ["peer_failures"]
+    assert [event["$report_type"] for event in events] == ["figures"] * 4 + plain, events
+    assert is_aligned or "differs from ours" in events[-1]["error"]
 
 
 @pytest.mark.parametrize("fault", [1.05, torch.nan])
@@ -253,16 +227,15 @@ def test_a_products_peer_is_timed_only_if_it_applies_and_agrees(form, monkeypatc
     linear = products.measure_linear(report, "linear", linear_case, ops, [3])
     experts_case = ExpertsCase.draw(SCHEMES[form], ExpertSizes(4, 2, 256, 256))
     experts = products.measure_experts(report, "experts", experts_case, ops, [3])
-    monkeypatch.setenv(PATH_VARIABLE, str(tmp_path / "events"))
+    monkeypatch.setenv(LOG_VARIABLE, str(tmp_path / "log"))
     for race, peers in ((linear, product_peers.linear_peers), (experts, product_peers.experts_peers)):
         for name, pack in peers(ops).items():
             products.measure_peer(report, name, pack, race)
-    events = [json.loads(line) for line in (tmp_path / "events").read_text().splitlines()]
-    assert [(kind, event["name"]) for kind, event in events] == [
-        ("figure", "right, linear, batch of 3"),
-        ("figure", "Humming, linear, batch of 3"),
-        ("peer_failure", "wrong, experts, batch of 3"),
-        ("figure", "Humming, experts, batch of 3"),
+    assert [(event["$report_type"], event["name"]) for event in logged(tmp_path / "log")] == [
+        ("figures", "right, linear, batch of 3"),
+        ("figures", "Humming, linear, batch of 3"),
+        ("peer_failures", "wrong, experts, batch of 3"),
+        ("figures", "Humming, experts, batch of 3"),
     ]
 
 

@@ -10,11 +10,10 @@ import time
 import psutil
 import pytest
 
+from ci.gpu_check.__main__ import run_parts
 from ci.gpu_check.environment import ROOT, prepare_environment
-from ci.gpu_check.events import read_new
 from ci.gpu_check.parts import NAMES, Part, pytest_part, select_parts
-from ci.gpu_check.results import Results
-from ci.gpu_check.runner import run_parts
+from ci.gpu_check.results import Results, read_log
 
 PRELUDE = (
     "import os, subprocess, sys, time\nfrom benchmarks.gpu.report import Report\nreport = Report('', False)\n"
@@ -82,27 +81,28 @@ def test_a_missed_target_and_a_failed_peer_still_pass(tmp_path):
     assert [peer["name"] for peer in parts["slow"]["peer_failures"]] == ["peer"]
 
 
-@pytest.mark.parametrize(("ending", "status"), [(signal.SIGKILL, "running"), (signal.SIGINT, "interrupted")])
-def test_a_killed_run_leaves_its_figures_and_no_process(ending, status, tmp_path):
+def test_an_interrupted_run_leaves_its_figures_and_no_process(tmp_path):
     path = tmp_path / "results.json"
-    sleeper = part("first", "report.figure('pid', 1, str(os.getpid())); time.sleep(100)")
+    started = tmp_path / "started"
+    sleeper = part(
+        "first", f"report.figure('pid', 1, str(os.getpid())); open('{started}', 'w'); time.sleep(100)"
+    )
     program = (
-        "import os, pathlib, signal; from ci.gpu_check.runner import *\n"
+        "import os, pathlib, signal; from ci.gpu_check.__main__ import *\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         f"results = Results(pathlib.Path('{path}'), ['first', 'second'], False)\n"
         f"exit(not run_parts([{sleeper}, {part('second', '')}], dict(os.environ), results))"
     )
     with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT) as runner:
         try:
-            (figure,) = wait_for(
-                lambda: path.exists() and json.loads(path.read_text())["parts"]["first"]["figures"]
-            )
+            wait_for(started.exists)
+            assert json.loads(path.read_text())["parts"]["first"]["status"] == "running"
         finally:
-            runner.send_signal(ending)
+            runner.send_signal(signal.SIGINT)
     parts = json.loads(path.read_text())["parts"]
     assert runner.returncode != 0
-    assert (parts["first"]["status"], parts["second"]["status"]) == (status, "not run")
-    assert parts["first"]["figures"] == [figure]
+    assert (parts["first"]["status"], parts["second"]["status"]) == ("interrupted", "not run")
+    (figure,) = parts["first"]["figures"]
     wait_for(lambda: has_ended(int(figure["unit"])))
 
 
@@ -121,12 +121,9 @@ def test_failed_tests_are_named_once(num_workers, tmp_path):
     assert bad == {"name": "test_some.py::test_bad", "error": "assert 1 == 2"}
 
 
-def test_half_an_event_waits_for_its_end(tmp_path):
-    with open(tmp_path / "log", "wb", buffering=0) as writer, open(tmp_path / "log", "rb") as reader:
-        writer.write(b'["a", {}]\n["b",')
-        assert read_new(reader) == [("a", {})]
-        writer.write(b" {}]\n")
-        assert read_new(reader) == [("b", {})]
+def test_a_line_that_a_crash_cut_short_is_left_out(tmp_path):
+    (tmp_path / "log").write_text('{"$report_type": "figures", "name": "a"}\n{"$report_type": "fig')
+    assert read_log(tmp_path / "log")["figures"] == [{"name": "a"}]
 
 
 def test_parts_run_in_the_order_given_and_once():
