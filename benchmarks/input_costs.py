@@ -31,7 +31,7 @@ from despina import InvalidRequest
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.parsing import read_parameters
 from despina.engine.config.settings import parse_settings
-from despina.engine.inputs.input_processor import prompt_builder
+from despina.engine.frontend.prompt_builders import prompt_builder
 from despina.engine.inputs.media_decoder import MediaReader
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import parse_sampling_params

@@ -19,7 +19,7 @@ from ci.gpu_check.parts import GROUPS, NAMES, TESTS, emulated_part, marked_files
 from ci.gpu_check.results import LOG_VARIABLE, read_log
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
-from despina.engine.inputs.input_processor import prompt_builder
+from despina.engine.frontend.prompt_builders import prompt_builder
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.registry import load_family

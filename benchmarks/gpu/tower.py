@@ -15,7 +15,7 @@ from benchmarks.gpu.timing import measure_ceilings, median_seconds
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.executor.core import EngineCore, load_engine_core
-from despina.engine.inputs.input_processor import prompt_builder
+from despina.engine.frontend.prompt_builders import prompt_builder
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.registry import load_family

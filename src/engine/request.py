@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -100,12 +100,15 @@ class TokenFilter(NamedTuple):
     keep: bool = False  # only these may be chosen; otherwise all but these
 
 
-class TimestampRules(NamedTuple):
-    """Whisper's output is segments, each a timestamp, text and a later timestamp."""
+class LogitsRule(Protocol):
+    """A feature's own rule for the next token, such as Whisper's for timestamps.
 
-    end_id: int  # text tokens come before it
-    first_id: int  # that of 0 s. The later timestamps follow, up to the vocabulary's end
-    max_first_index: int  # the latest that the output may start with
+    It is pickled for the engine process, and no other rank gets it. It must be hashable, since the
+    rows with equal rules are masked together.
+    """
+
+    def apply(self, logits: Any, outputs: dict[int, np.ndarray], upload: Any) -> None:
+        """Mask the tensor `logits` in place. `outputs` has the rows to mask, each with its output so far."""
 
 
 class LogitBias(NamedTuple):
@@ -124,7 +127,7 @@ class LogitsProcessors:
     end_token_ids: frozenset[int] = frozenset()  # banned before `min_tokens`
     ignored_token_ids: frozenset[int] = frozenset()  # banned unless no other token is allowed
     grammar: bytes = b""  # the JSON of `structured_outputs`, or of a ReplyGrammar
-    timestamp_rules: TimestampRules | None = None
+    rule: LogitsRule | None = None
     matcher: Any = None  # a structured_output.grammar.Matcher, which the engine core makes from `grammar`
 
 

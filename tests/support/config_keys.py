@@ -22,7 +22,7 @@ from safetensors.torch import save_file
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
-from despina.engine.inputs.input_processor import prompt_builder
+from despina.engine.frontend.prompt_builders import prompt_builder
 from despina.engine.models.native.loader import load_model
 from despina.engine.models.registry import load_family
 from despina.engine.ops.reference import REFERENCE_OPS

@@ -11,16 +11,12 @@ from despina.engine.executor.messages import Vocabulary
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.adapters import AdapterRegistry
 from despina.engine.frontend.admission import AdmissionController
-from despina.engine.frontend.input_workers import (
-    EndRequest,
-    InputJob,
-    InputWorkers,
-    choose_pool,
-    release_frames,
-)
+from despina.engine.frontend.input_workers import EndRequest, InputWorkers, choose_pool, release_frames
 from despina.engine.frontend.output_processor import Event, OutputProcessor
+from despina.engine.frontend.prompt_builders import prompt_builder
 from despina.engine.frontend.request_log import log_request
 from despina.engine.inputs.input_processor import InputProcessor
+from despina.engine.inputs.job import InputJob
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.inputs.tokenizer_request import answer_query
@@ -45,9 +41,9 @@ class Frontend:
         self._ids = itertools.count()
         self._events: SimpleQueue[Event] = SimpleQueue()
         try:
-            self.input_processor = inputs = InputProcessor(
-                load_family(checkpoint), settings, self.adapters.numbers
-            )
+            family = load_family(checkpoint)
+            prompts = prompt_builder(family, settings)
+            self.input_processor = inputs = InputProcessor(family, settings, self.adapters.numbers, prompts)
             vocabulary = Vocabulary(inputs.prompts.tokenizer.to_json(), inputs.defaults.end_token_ids)
             self.core = supervisor.start(vocabulary, self._events.put)
         except BaseException as error:

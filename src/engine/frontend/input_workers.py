@@ -2,35 +2,21 @@
 
 import os
 import re
-import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 from despina.engine.frontend.admission import AdmissionController
 from despina.engine.frontend.priority_pool import PriorityPool
 from despina.engine.inputs.input_processor import ChildInput
+from despina.engine.inputs.job import InputJob
 from despina.engine.inputs.prompt import RawInput
 
 _LONG_TEXT = 1 << 16  # bytes; a text this long goes to the media pool
 _MEDIA_PART = re.compile(rb'"(image_url|input_audio|video_url|file_data)"')
-
-
-@dataclass
-class InputJob:
-    parent_id: int
-    pool: str
-    inputs: Iterator[ChildInput] | None  # None once the request has ended, which frees its files
-    has_ended: threading.Event = field(default_factory=threading.Event)  # the RawInput's
-    priority: int = 0
-
-    def end(self) -> None:
-        self.inputs = None
-        self.has_ended.set()
 
 
 class NewInput(NamedTuple):

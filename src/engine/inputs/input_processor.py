@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,27 +16,22 @@ from despina.engine.config.embedder import embedding_obstacle
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.cache_scope import scope_of
 from despina.engine.inputs.embedding import embedding_prompt
-from despina.engine.inputs.media_prompt import MediaPromptBuilder
 from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput
 from despina.engine.inputs.sampling_params import GenerationDefaults, SamplingParams
 from despina.engine.models.family import Family
-from despina.engine.models.media_family import AudioFamily, MediaFamily
 from despina.engine.request import (
     LogitBias,
     LogitsProcessors,
+    LogitsRule,
     Prompt,
     Request,
     Sampling,
-    TimestampRules,
     TokenFilter,
 )
 from despina.engine.scheduler.limits import Ready
-from despina.engine.transcription.prompts import TranscriptionPromptBuilder
-from despina.engine.transcription.speech_window import SpeechWindow
 from despina.errors import InvalidRequest, UnknownLoRA
 
 _RAW_PROMPT_MAX_TOKENS = 16  # vLLM's default
-_MAX_WINDOW_TOKENS = 224  # Whisper's own limit. What a window has beyond them is decoded as its rest
 _MAX_BIAS = 100
 CHILD_BITS = 32  # of a request id; those above them are its parent's id
 
@@ -46,29 +41,23 @@ class ChildInput(NamedTuple):
 
     requests: list[Request]  # one for each choice
     reply: ReplyPlan | None = None
-    window: SpeechWindow | None = None
+    origin: Any = None  # the ChildPrompt's
 
 
 def parent_id_of(request_id: int) -> int:
     return request_id >> CHILD_BITS
 
 
-def prompt_builder(family: Family, settings: Settings) -> PromptBuilder:
-    if isinstance(family, AudioFamily) and family.transcribes:
-        return TranscriptionPromptBuilder(family, settings)
-    if isinstance(family, MediaFamily):
-        return MediaPromptBuilder(family, settings)
-    return PromptBuilder(family, settings)
-
-
 class InputProcessor:
-    def __init__(self, family: Family, settings: Settings, adapters: Mapping[str, int]) -> None:
+    def __init__(
+        self, family: Family, settings: Settings, adapters: Mapping[str, int], prompts: PromptBuilder
+    ) -> None:
         """`adapters` has the LoRA adapters' numbers by name. It changes as they load and unload."""
         self._adapters = adapters if settings.enable_lora else None
         self._speculates = settings.speculation is not None
         self._takes_priority = settings.scheduling_policy == "priority"
         self._seeds = random.Random(settings.seed)
-        self.prompts = prompt_builder(family, settings)
+        self.prompts = prompts
         self.defaults = GenerationDefaults(family, settings, self.prompts.tokenizer.eos_id)
         self._embedding_obstacle = embedding_obstacle(family.checkpoint)
         spec = family.decoder_spec()
@@ -121,7 +110,6 @@ class InputProcessor:
         # Without prefix caching, a salt of their own still lets the choices share their prompt's blocks.
         salt = os.urandom(16) if params.n > 1 and not core.limits.prefix_caching else b""
         processors_for = cache(partial(self._logits_processors, params))  # once for all windows
-        window_tokens = self.defaults.max_tokens or _MAX_WINDOW_TOKENS
         text = params.prediction if self._speculates else ""
         prediction = tuple(self.prompts.tokenizer.encode(text, add_special_tokens=False)) if text else ()
         for child in self._prompts(raw, params, core.context_length):
@@ -134,18 +122,19 @@ class InputProcessor:
             # A grammar ends with an end token, so there `ignore_eos` only puts that off as long as it can.
             eos_ids = () if params.ignore_eos and not grammar else self.defaults.end_token_ids
             max_tokens = params.max_tokens or max(default, params.min_tokens)
+            if child.own_max_tokens:
+                max_tokens = self.defaults.max_tokens or child.own_max_tokens
             filters = child.filters if any(child.filters) else self.defaults.filters
             request = Request(
                 next(ids),
                 child.prompt,
-                # A window is judged whole, and timestamps do not count, so there only the output is cut.
-                max_tokens=min(window_tokens if child.timestamp_rules else max_tokens, room),
+                max_tokens=min(max_tokens, room),
                 adapter=adapter,
                 cache_salt=salt,
                 parent_id=parent_id,
                 stop_token_ids=frozenset(params.stop_token_ids).union(eos_ids),
                 repetition_limit=params.repetition_limit,
-                logits_processors=processors_for(filters, child.timestamp_rules, grammar),
+                logits_processors=processors_for(filters, child.rule, grammar),
                 embedding_size=child.embedding_size,
                 prediction=prediction[: core.context_length],
                 scope=scope_of(params),
@@ -154,7 +143,7 @@ class InputProcessor:
             )
             choices = [replace(request, id=next(ids), sampling=sampling) for sampling in samplings]
             choices[0] = replace(choices[0], num_prompt_logprobs=params.prompt_logprobs)
-            yield ChildInput(choices, child.reply, child.window)
+            yield ChildInput(choices, child.reply, child.origin)
 
     def _prompts(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterable[ChildPrompt]:
         if raw.embedding_request is None:
@@ -177,13 +166,13 @@ class InputProcessor:
         self,
         params: SamplingParams,
         filters: tuple[TokenFilter | None, TokenFilter | None],
-        timestamp_rules: TimestampRules | None,
+        rule: LogitsRule | None,
         grammar: bytes,
     ) -> LogitsProcessors | None:
         first, later = (_restrict_filter(one, params.allowed_token_ids) for one in filters)
         processors = LogitsProcessors(
             (first, later),
-            timestamp_rules=timestamp_rules,
+            rule=rule,
             bad_words=self._bad_words(params.bad_words),
             min_tokens=params.min_tokens,
             grammar=grammar,

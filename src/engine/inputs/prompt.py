@@ -20,10 +20,9 @@ from despina.engine.inputs.media_decoder import MediaDecoder, MediaReader
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
-from despina.engine.request import CacheScope, Prompt, TimestampRules, TokenFilter
+from despina.engine.request import CacheScope, LogitsRule, Prompt, TokenFilter
 from despina.engine.structured_output.params import ReplyGrammar
 from despina.engine.tokenization.tokenizer import Tokenizer
-from despina.engine.transcription.speech_window import SpeechWindow
 from despina.errors import DespinaError, EngineError, InvalidRequest, describe
 from despina.multimodal.files import is_url
 
@@ -69,8 +68,9 @@ class ChildPrompt:
     prompt: Prompt
     as_sent: bool = False  # we added no template and no placeholder
     filters: tuple[TokenFilter | None, TokenFilter | None] = (None, None)  # for the first token, and the rest
-    timestamp_rules: TimestampRules | None = None
-    window: SpeechWindow | None = None  # what a transcription's prompt hears
+    rule: LogitsRule | None = None
+    own_max_tokens: int = 0  # above 0, the child's default limit. The request's then only cuts the output
+    origin: Any = None  # for the parent request: what the prompt was made from, such as a window of speech
     embedding_size: int = 0  # above 0, the output is an embedding
     reply: ReplyPlan | None = None  # if the output is to be taken apart
     reply_grammar: ReplyGrammar | None = None  # in place of the request's `structured_outputs`

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from functools import partial
 
-from despina.engine.frontend.input_workers import InputJob
 from despina.engine.inputs.input_processor import ChildInput
+from despina.engine.inputs.job import InputJob
 from despina.engine.outputs.output import Output, OutputCallback, OutputWriter
 from despina.engine.outputs.prompt_scores import ScoringCallback
 from despina.engine.outputs.request_state import IntervalState, RequestState

@@ -15,8 +15,9 @@ from despina.engine.inputs.media_decoder import MediaReader
 from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput, naming_item
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.media_family import AudioFamily, PlacedMedia
-from despina.engine.request import CacheScope, TimestampRules, TokenFilter
+from despina.engine.request import CacheScope, TokenFilter
 from despina.engine.transcription.speech_window import SpeechWindow, TranscriptionPlan
+from despina.engine.transcription.timestamps import TimestampRules
 from despina.errors import InvalidRequest
 from despina.multimodal.windows import Window
 
@@ -24,6 +25,7 @@ _START = "<|startoftranscript|>"
 _CONTEXT = "<|startofprev|>"
 _NO_TIMESTAMPS = "<|notimestamps|>"
 _SMALLEST_MULTILINGUAL_VOCABULARY = 51865
+_MAX_WINDOW_TOKENS = 224  # Whisper's own limit. What a window has beyond them is decoded as its rest
 _MAX_FIRST_TIMESTAMP = 50  # one second
 _FAINT_PEAK, _RAISED_PEAK = 10 ** (-40 / 20), 10 ** (-12 / 20)  # from decibels under full scale
 
@@ -75,6 +77,8 @@ class TranscriptionPromptBuilder(PromptBuilder):
                 files.call("check_audio", clips[-1], self.settings.max_audio_seconds)
         has_speech = False
         rules = self._rules if plan.is_timed else None
+        # A timed window is judged whole, and timestamps do not count, so the request cannot limit it.
+        own_max_tokens = _MAX_WINDOW_TOKENS if plan.is_timed else 0
         rate = self._family.sample_rate
         for index, clip in enumerate(clips):
             earlier = plan.seconds
@@ -88,13 +92,19 @@ class TranscriptionPromptBuilder(PromptBuilder):
                     placed = self._placed(np.pad(_loud_enough(samples), (lead, 0)), scope)
                     has_speech = True
                     prompt = self._family.assemble(token_ids, [placed])
-                    yield ChildPrompt(prompt, filters=self._filters, timestamp_rules=rules, window=window)
+                    yield ChildPrompt(
+                        prompt,
+                        filters=self._filters,
+                        rule=rules,
+                        own_max_tokens=own_max_tokens,
+                        origin=window,
+                    )
         if not has_speech:  # an output has at least one token, so make it the end token
             plan.is_timed = False
             plan.language_position = None
             prompt = self._family.assemble([plan.start_id], [self._placed(np.zeros(1, np.float32), scope)])
             end = TokenFilter((plan.end_id,), keep=True)
-            yield ChildPrompt(prompt, filters=(end, end), window=SpeechWindow(plan, 0, 0, 0, np.zeros(0)))
+            yield ChildPrompt(prompt, filters=(end, end), origin=SpeechWindow(plan, 0, 0, 0, np.zeros(0)))
 
     def _windows(self, item: Attachment, index: int, clip: bytes, files: MediaReader) -> Iterator[Window]:
         family = self._family

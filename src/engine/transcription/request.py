@@ -2,8 +2,8 @@
 
 import itertools
 
-from despina.engine.frontend.input_workers import InputJob
 from despina.engine.inputs.input_processor import CHILD_BITS, ChildInput
+from despina.engine.inputs.job import InputJob
 from despina.engine.outputs.output import Output, OutputCallback, OutputWriter
 from despina.engine.outputs.parent_request import MAX_OPEN_INPUTS, ParentRequest
 from despina.engine.request import Abort, NewToken, PromptResult
@@ -29,11 +29,10 @@ class TranscriptionRequest(ParentRequest):
             for choice in self._choices.values():
                 choice.has_all_windows = True
             return
-        assert child_input.window is not None
         self._num_reserved -= 1
         for index, request in enumerate(child_input.requests):
             if index in self._choices:
-                self._choices[index].add_window(request, child_input.window)
+                self._choices[index].add_window(request, child_input.origin)
             else:
                 self.to_core.append(Abort(request.id))  # which releases its features
 

@@ -10,7 +10,7 @@ from despina import Engine
 from despina.engine.chat.messages import ChatMessage
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
-from despina.engine.inputs.input_processor import prompt_builder
+from despina.engine.frontend.prompt_builders import prompt_builder
 from despina.engine.models.registry import load_family
 from despina.engine.scheduler.scheduler import Scheduler
 from despina.errors import Overloaded

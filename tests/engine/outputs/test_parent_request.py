@@ -1,7 +1,7 @@
 """A request with several choices, driven by hand."""
 
-from despina.engine.frontend.input_workers import InputJob
 from despina.engine.inputs.input_processor import ChildInput
+from despina.engine.inputs.job import InputJob
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.outputs.output import OutputWriter
 from despina.engine.outputs.parent_request import GenerationRequest

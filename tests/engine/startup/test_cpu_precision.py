@@ -97,8 +97,8 @@ print(before.hits, scan.cache_info().misses - before.misses, own._class_to_modul
 
 def test_the_frontend_imports_no_models_code(tiny):
     program = """
-from despina.engine.frontend.frontend import InputProcessor
-InputProcessor(family, settings, [])
+from despina.engine.frontend.frontend import InputProcessor, prompt_builder
+InputProcessor(family, settings, [], prompt_builder(family, settings))
 print("torchvision" in sys.modules, *(name for name in sys.modules if "modeling_idefics3" in name))
 """
     assert run(OPEN.format(str(tiny("idefics3"))) + program) == ["True"]

@@ -135,7 +135,7 @@ def test_a_fine_tunes_language_and_task_are_the_default(tiny, oracle, tmp_path):
     def control_tokens(folder, **choices):
         builder, raw = new_builder(folder), RawInput("", audio=CLIPS[:1])
         (child,) = builder.build(raw, SamplingParams(**choices), 64)
-        is_detected = child.window.plan.language_position is not None
+        is_detected = child.origin.plan.language_position is not None
         return builder.tokenizer.decode(child.prompt.token_ids[1 + is_detected : 3])
 
     tuned = edited_copy(tiny("whisper"), tmp_path / "tuned", "generation_config.json", **forced)

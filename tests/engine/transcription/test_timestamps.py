@@ -5,9 +5,8 @@ import pytest
 import torch
 from transformers import WhisperTimeStampLogitsProcessor
 
-from despina.engine.request import TimestampRules
 from despina.engine.runner.transfer import Transfer
-from despina.engine.transcription.timestamps import apply_timestamp_rules
+from despina.engine.transcription.timestamps import TimestampRules
 
 RULES = TimestampRules(end_id=20, first_id=25, max_first_index=3)
 
@@ -25,9 +24,7 @@ def test_the_rules_are_transformers_along_random_outputs():
         logits = 3 * torch.randn(201, 90, generator=random) - torch.arange(90) / 12
         ours = logits.to(device, copy=True)
         transfer.next_step()
-        apply_timestamp_rules(
-            ours, [(at, RULES, np.array(ids)) for at, ids in enumerate(outputs.tolist())], transfer.upload
-        )
+        RULES.apply(ours, {row: np.array(ids) for row, ids in enumerate(outputs.tolist())}, transfer.upload)
         expected = theirs(outputs, logits[:-1])
         assert torch.equal(ours.cpu(), torch.cat([expected, logits[-1:]]))
         outputs = torch.cat([outputs, expected.argmax(1, keepdim=True)], dim=1)

@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from despina.engine.frontend.input_workers import InputJob
 from despina.engine.inputs.input_processor import ChildInput
+from despina.engine.inputs.job import InputJob
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.outputs.output import OutputWriter, join_outputs
 from despina.engine.request import (
@@ -50,7 +50,7 @@ def new_parent(windows, num_choices=1, detects=False, **params):
         item = MediaItem(name.encode(), {"input_features": np.zeros((1, 1, 3000))}, np.arange(1))
         prompt = Prompt([START, 301, 320], cross=CrossAttention([item], []))
         requests = [Request(10 * at + choice, prompt, 224) for choice in range(num_choices)]
-        inputs.append(ChildInput(requests, window=SpeechWindow(plan, clip, 20 * at, 20, SOUNDS)))
+        inputs.append(ChildInput(requests, origin=SpeechWindow(plan, clip, 20 * at, 20, SOUNDS)))
     return parent, [*inputs, None]
 
 

@@ -5,13 +5,12 @@ import torch
 from torch import Tensor
 
 from despina.engine.ops.interface import SAMPLING_OPTIONS, Ops
-from despina.engine.request import RankedToken
+from despina.engine.request import LogitsRule, RankedToken
 from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.sampling.token_mask import allowed_bits
 from despina.engine.runner.transfer import Transfer
 from despina.engine.structured_output.grammar import compute_bitmasks, start_bitmasks
-from despina.engine.transcription.timestamps import apply_timestamp_rules
 from despina.errors import DespinaError, InvalidRequest
 
 _BIT_VALUES = 1 << np.arange(8, dtype=np.uint8)
@@ -167,8 +166,12 @@ class Sampler:
             packed = upload(np.stack(list(masks.values())))
             is_banned = (packed[:, :, None] & upload(_BIT_VALUES)).flatten(1)[:, :vocab_size] == 0
             logits[rows] = logits[rows].masked_fill_(is_banned, -torch.inf)
-        if timed := [(row, one.timestamp_rules, ids) for row, *_, one, ids in wanted if one.timestamp_rules]:
-            apply_timestamp_rules(logits, timed, upload)
+        outputs_by_rule: dict[LogitsRule, dict[int, np.ndarray]] = {}
+        for row, _, _, processors, output_ids in wanted:
+            if processors.rule:
+                outputs_by_rule.setdefault(processors.rule, {})[row] = output_ids
+        for rule, rule_outputs in outputs_by_rule.items():
+            rule.apply(logits, rule_outputs, upload)
         return void_rows
 
     def _apply_penalties(self, logits: Tensor, req_indices: np.ndarray, depths: np.ndarray) -> Tensor:

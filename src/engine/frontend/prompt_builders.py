@@ -1,0 +1,16 @@
+"""Chooses how a model's prompts are built."""
+
+from despina.engine.config.settings import Settings
+from despina.engine.inputs.media_prompt import MediaPromptBuilder
+from despina.engine.inputs.prompt import PromptBuilder
+from despina.engine.models.family import Family
+from despina.engine.models.media_family import AudioFamily, MediaFamily
+from despina.engine.transcription.prompts import TranscriptionPromptBuilder
+
+
+def prompt_builder(family: Family, settings: Settings) -> PromptBuilder:
+    if isinstance(family, AudioFamily) and family.transcribes:
+        return TranscriptionPromptBuilder(family, settings)
+    if isinstance(family, MediaFamily):
+        return MediaPromptBuilder(family, settings)
+    return PromptBuilder(family, settings)
