@@ -37,7 +37,7 @@ class AdapterRoutes:
     async def load(self, fields: Fields) -> str:
         name = _take_text(fields, "lora_name")
         path = _take_text(fields, "lora_path")
-        may_replace = fields.take("load_inplace", bool, False)
+        may_replace = fields.take("load_inplace", bool, default=False)
         model_name = fields.take("model", str, None)
         fields.refuse("is_3d_lora_weight", [False])  # a layout of weights for routed experts
         fields.refuse_the_rest()

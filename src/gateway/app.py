@@ -131,7 +131,8 @@ class _Gateway:
             name: {"id": name, **common, "parent": model if lora_name else None, "max_model_len": length}
             for name, (model, lora_name, length, _) in (await self._directory.list()).items()
         }
-        if (name := request.path_params.get("name")) is None:
+        name = request.path_params.get("name")
+        if name is None:
             return _json({"object": "list", "data": list(models.values())})
         if name not in models:
             raise ApiError(404, f"no streaming model `{name:.200}` is ready", "model", "model_not_found")
@@ -200,6 +201,7 @@ async def _keep_memory_flat() -> None:
 
 
 async def serve(listener: socket.socket, triton_url: str, options: Options) -> None:
+    """Serve OpenAI's API on `listener` until a signal comes and the open requests have ended."""
     triton = Triton(triton_url)
     # Only what falls through to `Exception` is logged.
     handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), _error_response)

@@ -21,6 +21,7 @@ _Content = Callable[[Delta], Awaitable[_Json]]  # writes a choice, or a chunk's 
 Reply = _Json | AsyncIterator[_Json]
 
 _LONG_OUTPUT_TOKENS = 1 << 17  # what is assumed of an output with no `max_tokens`
+_MOST_PREDICTED_CHARACTERS = 100_000
 
 
 class _StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -54,7 +55,9 @@ class _Prediction(msgspec.Struct):
 def _prediction(fields: Fields) -> str | None:
     """Return the predicted text. It is only a hint, so it is cut to fit among the sampling parameters."""
     content = fields.take("prediction", _Prediction, _Prediction()).content
-    return (content if isinstance(content, str) else "".join(part.text for part in content))[:100_000] or None
+    if isinstance(content, list):
+        content = "".join(part.text for part in content)
+    return content[:_MOST_PREDICTED_CHARACTERS] or None
 
 
 def _structured_outputs(fields: Fields) -> _Json | None:
@@ -103,9 +106,11 @@ class Completion:
 
     def __init__(self, fields: Fields, num_logprobs: int | None, generates: bool = True) -> None:
         """Unless it `generates`, the one token that the backend must make is dropped."""
-        self.streams: bool = fields.take("stream", bool, False)
+        self.streams: bool = fields.take("stream", bool, default=False)
         self.num_choices: int = fields.look("n", int, 1)  # for each prompt
-        self.logprobs = LogprobWriter(shows_ids=fields.take("return_tokens_as_token_ids", bool, False))
+        self.logprobs = LogprobWriter(
+            shows_ids=fields.take("return_tokens_as_token_ids", bool, default=False)
+        )
         self._model = fields.model
         self._model_name = fields.model_name
         self._generates = generates

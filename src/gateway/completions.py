@@ -27,7 +27,7 @@ _CHAT_LACKS = {
 
 def _num_prompt_logprobs(fields: Fields) -> int | None:
     count = fields.look("prompt_logprobs", int, None)
-    if count is not None and fields.look("stream", bool, False):
+    if count is not None and fields.look("stream", bool, default=False):
         raise ApiError(400, "`prompt_logprobs` cannot be streamed", "prompt_logprobs")
     return count
 
@@ -58,7 +58,8 @@ class _ChatWriter:
         logprobs = None
         if delta.logprobs:
             logprobs = await self._logprobs.of_chat(delta.logprobs, self._num_top)
-        return {"delta" if self._streams else "message": message, "logprobs": logprobs}
+        message_key = "delta" if self._streams else "message"
+        return {message_key: message, "logprobs": logprobs}
 
     def _tool_calls(self, delta: Delta) -> list[_Json]:
         if not self._streams:
@@ -69,14 +70,15 @@ class _ChatWriter:
 
 
 async def complete_chat(fields: Fields, calls: CallGroup) -> Reply:
+    """Serve /v1/chat/completions."""
     messages = fields.take("messages", msgspec.Raw)
     fields.refuse_each(_CHAT_LACKS)
     num_scores = _num_prompt_logprobs(fields)
-    shows_reasoning = fields.take("include_reasoning", bool, True)
-    if not (shows_reasoning or fields.look("separate_reasoning", bool, True)):
+    shows_reasoning = fields.take("include_reasoning", bool, default=True)
+    if not (shows_reasoning or fields.look("separate_reasoning", bool, default=True)):
         message = "to leave the reasoning out, `include_reasoning` needs `separate_reasoning` to be true"
         raise ApiError(400, message, "include_reasoning")
-    shows_logprobs = fields.take("logprobs", bool, False)
+    shows_logprobs = fields.take("logprobs", bool, default=False)
     num_top = fields.take("top_logprobs", Annotated[int, Meta(ge=0, le=20)], 0)
     if num_top and not shows_logprobs:
         raise ApiError(400, "`top_logprobs` needs `logprobs` to be true", "top_logprobs")
@@ -90,7 +92,9 @@ async def complete_chat(fields: Fields, calls: CallGroup) -> Reply:
     writer = _ChatWriter(completion, num_top, shows_reasoning)
     kind = "chat.completion.chunk" if completion.streams else "chat.completion"
     reply = await completion.reply(calls, [{"messages": bytes(messages)}], "chatcmpl-", kind, writer.content)
-    return reply | writer.scores if isinstance(reply, dict) else reply
+    if isinstance(reply, dict):
+        return reply | writer.scores
+    return reply
 
 
 class _TextWriter:
@@ -180,9 +184,10 @@ async def _check_scores(prompts: list[_Prompt], per_token: int, model: str, call
 
 
 async def complete_text(fields: Fields, calls: CallGroup) -> Reply:
+    """Serve /v1/completions."""
     prompts = await _prompts(fields)
     shows_scores = _num_prompt_logprobs(fields) is not None
-    echoes = fields.take("echo", bool, False)
+    echoes = fields.take("echo", bool, default=False)
     num_logprobs = fields.take("logprobs", int, None)
     echoes_logprobs = echoes and num_logprobs is not None
     if echoes_logprobs:
@@ -197,7 +202,8 @@ async def complete_text(fields: Fields, calls: CallGroup) -> Reply:
     completion = Completion(fields, num_logprobs, generates)
 
     if num_scores is not None:
-        copies = completion.num_choices * (echoes_logprobs + shows_scores)
+        num_shapes = sum([echoes_logprobs, shows_scores])  # OpenAI's and vLLM's
+        copies = completion.num_choices * num_shapes
         await _check_scores(prompts, copies * (num_scores + 1), fields.model, calls)
     texts = [""] * len(prompts)
     if echoes or num_logprobs is not None:  # whose offsets count from the prompt's start

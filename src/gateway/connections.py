@@ -23,10 +23,15 @@ _SPARE_DESCRIPTORS = 160  # for gRPC, uploads, and connections that are being ac
 
 
 class _Connection(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
+    """uvicorn's HTTP protocol, with deadlines for a request.
+
+    uvicorn's options cannot do this: its one timeout is for the pause between two requests, and its limit on
+    connections refuses new clients, where this drops the one that has been silent for longest.
+    """
+
     _timer: asyncio.TimerHandle | None = None
-    _handshakes: ClassVar[set["_Connection"]] = (
-        set()
-    )  # uvicorn knows of a connection only after its handshake
+    # uvicorn knows of a connection only after its handshake.
+    _handshakes: ClassVar[set["_Connection"]] = set()
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -101,7 +106,8 @@ class _Connection(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
 
     def _restart_timer(self) -> None:
         self._stop_timer()
-        self._last_heard, self._timer = time.monotonic(), self.loop.call_later(REQUEST_SECONDS, self._expire)
+        self._last_heard = time.monotonic()
+        self._timer = self.loop.call_later(REQUEST_SECONDS, self._expire)
 
     def _stop_timer(self) -> None:
         if self._timer:
@@ -115,6 +121,8 @@ class _Connection(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
 
 
 class Server(uvicorn.Server):
+    """uvicorn's server, which on a signal drains its requests with the port still open."""
+
     def __init__(self, app: Any, options: Options) -> None:
         config = uvicorn.Config(
             app,

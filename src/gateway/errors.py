@@ -23,6 +23,8 @@ _TRITONS_STATUSES: dict[str, _Status] = {
 
 
 class ApiError(DespinaError):
+    """An error that the client gets with this HTTP `status`. `param` names the field at fault."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -35,11 +37,16 @@ class ApiError(DespinaError):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
+def _tritons_status(message: str) -> _Status | None:
+    for pattern, status in _TRITONS_STATUSES.items():
+        if re.match(pattern, message):
+            return status
+    return None
+
+
 def from_triton(message: str) -> ApiError:
+    """Give an error from gRPC its status: by its kind if it is our model's, and else by its words."""
     message, kind = split_kind(message)
-    if kind:
-        status = _OUR_STATUSES.get(kind)
-    else:
-        status = next((one for words, one in _TRITONS_STATUSES.items() if re.match(words, message)), None)
+    status = _OUR_STATUSES.get(kind) if kind else _tritons_status(message)
     number, code = status or (500, None)
     return ApiError(number, message.removeprefix(PREFIX), code=code)

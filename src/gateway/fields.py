@@ -63,7 +63,8 @@ def _decode(data: msgspec.Raw, kind: Any, name: str, place: str = "") -> Any:
 
 
 def _decode_token_ids(data: msgspec.Raw, limit: limits.Limit, name: str, place: str = "") -> list[int]:
-    limit.check(bytes(data).count(b",") + 1, name)
+    num_ids = bytes(data).count(b",") + 1
+    limit.check(num_ids, name)
     return _decode(data, list[_TokenId], name, place)
 
 
@@ -95,6 +96,8 @@ def _salt_of(tenant: str, salt: str) -> str:
 
 
 class Fields:
+    """The fields of one request that no route has taken yet. Those that stay become sampling parameters."""
+
     def __init__(self, values: Mapping[str, msgspec.Raw], files: dict[str, bytes] | None = None) -> None:
         limits.FIELDS.check(len(values))
         self.files = files or {}
@@ -193,7 +196,8 @@ class Fields:
         stop = self.take("stop", str | list[str], None) or None
         # In a list, since the backend would read a string that looks like one as JSON.
         translated["stop"] = [stop] if isinstance(stop, str) else stop
-        return msgspec.json.encode(self._values | {k: v for k, v in translated.items() if v is not None})
+        given = {name: value for name, value in translated.items() if value is not None}
+        return msgspec.json.encode(self._values | given)
 
 
 def _fields_of(
@@ -227,6 +231,7 @@ async def _counted_body(request: Request) -> bytearray:
 
 
 async def read_json(request: Request) -> Fields:
+    """Read the fields of a JSON body."""
     body = await _counted_body(request)
     try:
         values = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
@@ -237,10 +242,12 @@ async def read_json(request: Request) -> Fields:
 
 
 async def read_query(request: Request) -> Fields:
+    """Read the fields of a query string."""
     return _fields_of(request, {name: _raw(value) for name, value in request.query_params.items()})
 
 
 async def read_form(request: Request) -> Fields:
+    """Read the fields of a multipart form, and its one file."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise ApiError(400, "the body must be multipart/form-data")
     values = {}

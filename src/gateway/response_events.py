@@ -4,17 +4,28 @@ import itertools
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from despina.gateway.deltas import Delta, Usage
 from despina.gateway.errors import ApiError
 
 _Json = dict[str, Any]
 _QUIET_SECONDS = 10  # after which an event tells the client that the stream lives
-# For each kind of item that holds text: its id's prefix, its other keys, and its part's.
-_TEXT_ITEMS: dict[str, tuple[str, _Json, _Json]] = {
-    "reasoning": ("rs", {"summary": []}, {"type": "reasoning_text"}),
-    "message": ("msg", {"role": "assistant"}, {"type": "output_text", "annotations": [], "logprobs": []}),
+
+
+class _TextItem(NamedTuple):
+    """A kind of output item that holds text."""
+
+    id_prefix: str
+    keys: _Json  # the item's own, beside those that all have
+    part: _Json  # its one content part, without the text
+
+
+_TEXT_ITEMS = {
+    "reasoning": _TextItem("rs", keys={"summary": []}, part={"type": "reasoning_text"}),
+    "message": _TextItem(
+        "msg", keys={"role": "assistant"}, part={"type": "output_text", "annotations": [], "logprobs": []}
+    ),
 }
 
 
@@ -23,6 +34,8 @@ def _new_id(prefix: str) -> str:
 
 
 class ResponseWriter:
+    """Turns one request's deltas into numbered events, and keeps the output items for the last event."""
+
     def __init__(
         self, request_fields: _Json, count_tokens: Callable[[str], Awaitable[int]], shows_reasoning: bool
     ) -> None:
@@ -42,8 +55,9 @@ class ResponseWriter:
         has_begun = False
         try:
             async for delta in deltas:
-                for kind in () if has_begun else ("created", "in_progress"):
-                    yield self._response(kind, status="in_progress")
+                if not has_begun:
+                    yield self._response("created", status="in_progress")
+                    yield self._response("in_progress", status="in_progress")
                 has_begun = True
                 usage.add(delta)
                 for event in self._add(delta):
@@ -57,19 +71,29 @@ class ResponseWriter:
                 "failed", status="failed", error={"code": "server_error", "message": str(error)}
             )
             raise
-        status = "incomplete" if delta.finish_reason in ("length", "repetition") else "completed"
-        for event in itertools.chain(
-            () if self._items or self._open else self._add_text("message", ""), self._close(status)
-        ):
+        status = "completed"
+        details = None
+        if delta.finish_reason in ("length", "repetition"):
+            status = "incomplete"
+            details = {"reason": "max_output_tokens"}
+        for event in self._finish_output(status):
             yield event
+        counts = await self._usage_json(usage)
+        yield self._response(status, status=status, incomplete_details=details, usage=counts)
+
+    def _finish_output(self, status: str) -> Iterator[_Json]:
+        """Close the open item. A response with no item at all gets an empty message."""
+        if not self._items and self._open is None:
+            yield from self._add_text("message", "")
+        yield from self._close(status)
+
+    async def _usage_json(self, usage: Usage) -> _Json:
+        thought = "".join(self._thoughts)
+        num_reasoning_tokens = await self._count_tokens(thought) if thought else 0
         counts: _Json = usage.as_json("input_tokens", "output_tokens")
         counts["input_tokens_details"] = {"cached_tokens": usage.num_cached_tokens, "cache_write_tokens": 0}
-        thought = "".join(self._thoughts)
-        counts["output_tokens_details"] = {
-            "reasoning_tokens": await self._count_tokens(thought) if thought else 0
-        }
-        details = {"reason": "max_output_tokens"} if status == "incomplete" else None
-        yield self._response(status, status=status, incomplete_details=details, usage=counts)
+        counts["output_tokens_details"] = {"reasoning_tokens": num_reasoning_tokens}
+        return counts
 
     def _event(self, kind: str, **fields: Any) -> _Json:
         self._last_sent = time.monotonic()
@@ -119,9 +143,12 @@ class ResponseWriter:
         yield self._of_item(f"{part['type']}.delta", self._open, content_index=0, delta=text, logprobs=[])
 
     def _close(self, status: str) -> Iterator[_Json]:
-        if (item := self._open) is not None:
-            self._open, text = None, "".join(self._texts)
-            part = _TEXT_ITEMS[item["type"]][2] | {"text": text}
-            yield self._of_item(f"{part['type']}.done", item, content_index=0, text=text, logprobs=[])
-            yield self._of_item("content_part.done", item, content_index=0, part=part)
-            yield self._done(item | {"content": [part], "status": status})
+        item = self._open
+        if item is None:
+            return
+        self._open = None
+        text = "".join(self._texts)
+        part = _TEXT_ITEMS[item["type"]].part | {"text": text}
+        yield self._of_item(f"{part['type']}.done", item, content_index=0, text=text, logprobs=[])
+        yield self._of_item("content_part.done", item, content_index=0, part=part)
+        yield self._done(item | {"content": [part], "status": status})

@@ -70,16 +70,16 @@ class _Reasoning(msgspec.Struct):
 
 
 def _part(part: _Part, place: str) -> _Json:
-    if part.type in ("input_text", "output_text", "refusal") and (part.text, part.refusal) != (None, None):
+    has_text = part.text is not None or part.refusal is not None
+    if part.type in ("input_text", "output_text", "refusal") and has_text:
         return {"type": "text", "text": part.text or part.refusal or ""}
     if part.type == "input_image" and part.image_url:
         return {"type": "image_url", "image_url": part.image_url}
-    if part.type == "input_file" and (content := part.file_data or part.file_url):
-        return {"type": "file", "file": {"file_data": content}}
-    message = (
-        f"`{place}`: give `input_text`, `input_image` with `image_url`, or `input_file` with `file_data`"
-    )
-    raise ApiError(400, f"{message}; this `{part.type:.50}` is not supported", "input")
+    file = part.file_data or part.file_url
+    if part.type == "input_file" and file:
+        return {"type": "file", "file": {"file_data": file}}
+    advice = "give `input_text`, `input_image` with `image_url`, or `input_file` with `file_data`"
+    raise ApiError(400, f"`{place}`: {advice}; this `{part.type:.50}` is not supported", "input")
 
 
 def _content(content: str | list[_Part] | None, place: str) -> str | list[_Json] | None:
@@ -88,45 +88,72 @@ def _content(content: str | list[_Part] | None, place: str) -> str | list[_Json]
     return content
 
 
-def _messages(items: Iterable[_Item]) -> list[_Json]:
-    """Join each run of an assistant's reasoning, text and calls into one message."""
-    messages: list[_Json] = []
-    open_calls: set[str] = set()
+class _Conversation:
+    """Turns input items into chat messages. A run of an assistant's reasoning, text and calls becomes one."""
 
-    def assistant(unless_it_has: set[str]) -> _Json:
-        if not messages or messages[-1]["role"] != "assistant" or unless_it_has & messages[-1].keys():
-            messages.append({"role": "assistant"})
-        return messages[-1]
+    def __init__(self) -> None:
+        self.messages: list[_Json] = []
+        self._call_ids: set[str] = set()
 
-    for index, item in enumerate(items):
-        place = f"input[{index}]"
+    def add(self, item: _Item, place: str) -> None:
         if item.type == "message":
-            if not item.role:
-                raise ApiError(400, f"`{place}` needs a `role`, or a `type` other than `message`", "input")
-            content = _content(item.content, f"{place}.content")
-            if item.role == "assistant":
-                assistant({"content"})["content"] = content
-            else:
-                messages.append({"role": item.role, "content": content})
+            self._add_message(item, place)
         elif item.type == "reasoning":
-            parts = item.content if isinstance(item.content, list) else []
-            if thought := "".join(part.text or "" for part in parts):
-                assistant({"reasoning", "content", "tool_calls"})["reasoning"] = thought
+            self._add_reasoning(item)
         elif item.type == "function_call":
-            call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
-            assistant(set()).setdefault("tool_calls", []).append(call)
-            open_calls.add(item.call_id)
-        elif item.type != "function_call_output":
-            cause = (
-                _STATEFUL if item.type == "item_reference" else f"the type `{item.type:.50}` is not supported"
-            )
-            raise ApiError(400, f"`{place}`: {cause}", "input")
-        elif item.call_id in open_calls:
-            content = _content(item.output, f"{place}.output")
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+            self._add_call(item)
+        elif item.type == "function_call_output":
+            self._add_result(item, place)
+        elif item.type == "item_reference":
+            raise ApiError(400, f"`{place}`: {_STATEFUL}", "input")
         else:
+            raise ApiError(400, f"`{place}`: the type `{item.type:.50}` is not supported", "input")
+
+    def _assistant_message(self, unless_it_has: Iterable[str] = ()) -> _Json:
+        """Return the last message if it is the assistant's and lacks those keys, and else start a new one."""
+        if self.messages:
+            last = self.messages[-1]
+            if last["role"] == "assistant" and last.keys().isdisjoint(unless_it_has):
+                return last
+        self.messages.append({"role": "assistant"})
+        return self.messages[-1]
+
+    def _add_message(self, item: _Item, place: str) -> None:
+        if not item.role:
+            raise ApiError(400, f"`{place}` needs a `role`, or a `type` other than `message`", "input")
+        content = _content(item.content, f"{place}.content")
+        if item.role == "assistant":
+            message = self._assistant_message(unless_it_has=["content"])
+            message["content"] = content
+        else:
+            self.messages.append({"role": item.role, "content": content})
+
+    def _add_reasoning(self, item: _Item) -> None:
+        if not isinstance(item.content, list):
+            return
+        thought = "".join(part.text or "" for part in item.content)
+        if thought:
+            message = self._assistant_message(unless_it_has=["reasoning", "content", "tool_calls"])
+            message["reasoning"] = thought
+
+    def _add_call(self, item: _Item) -> None:
+        function = {"name": item.name, "arguments": item.arguments}
+        calls = self._assistant_message().setdefault("tool_calls", [])
+        calls.append({"id": item.call_id, "function": function})
+        self._call_ids.add(item.call_id)
+
+    def _add_result(self, item: _Item, place: str) -> None:
+        if item.call_id not in self._call_ids:
             raise ApiError(400, f"`{place}`: its `call_id` {item.call_id!r:.100} answers no call", "input")
-    return messages
+        content = _content(item.output, f"{place}.output")
+        self.messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+
+
+def _messages(items: Iterable[_Item]) -> list[_Json]:
+    conversation = _Conversation()
+    for index, item in enumerate(items):
+        conversation.add(item, f"input[{index}]")
+    return conversation.messages
 
 
 def _function(tool: _Json, place: str) -> _Json:
@@ -168,6 +195,7 @@ def _conversation(fields: Fields) -> list[_Json]:
 
 
 async def respond(fields: Fields, calls: CallGroup) -> _Json | AsyncIterator[_Json]:
+    """Serve /v1/responses."""
     fields.refuse_each(_LACKING)
     fields.drop("store", "stream_options", "max_tool_calls")  # the last is for built-in tools
     echoed = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
@@ -177,8 +205,8 @@ async def respond(fields: Fields, calls: CallGroup) -> _Json | AsyncIterator[_Js
     for name in ("tools", "tool_choice"):  # these are parsed whole, schemas and all
         limits.TOOL_BYTES.check(len(fields.peek(name) or b""), name)
     tools = fields.take_each("tools", _Json, limits.RESPONSE_ITEMS)
-    shows_reasoning = fields.take("include_reasoning", bool, True)
-    streams = fields.take("stream", bool, False)
+    shows_reasoning = fields.take("include_reasoning", bool, default=True)
+    streams = fields.take("stream", bool, default=False)
     parameters = fields.sampling_parameters(
         tools=[_function(tool, f"tools[{index}]") for index, tool in enumerate(tools)],
         tool_choice=_tool_choice(fields.take("tool_choice", str | _Json, None)),
@@ -189,11 +217,16 @@ async def respond(fields: Fields, calls: CallGroup) -> _Json | AsyncIterator[_Js
     inputs = {"messages": msgspec.json.encode(messages), "sampling_parameters": parameters, "stream": streams}
 
     async def count_tokens(text: str) -> int:
-        return (await query(calls, fields.model, [{"prompt": text, "add_special_tokens": False}]))[0]["count"]
+        question = {"prompt": text, "add_special_tokens": False}
+        (answer,) = await query(calls, fields.model, [question])
+        return answer["count"]
 
     # vLLM's clients give the whole id.
     response_id = "resp_" + calls.exchange.request_id.removeprefix("resp_")
     head = echoed | {"id": response_id, "model": fields.model_name}
     writer = ResponseWriter(head, count_tokens, shows_reasoning)
     events = writer.events(calls.infer(fields.model, [inputs]))
-    return events if streams else [event async for event in events][-1]["response"]
+    if streams:
+        return events
+    all_events = [event async for event in events]
+    return all_events[-1]["response"]

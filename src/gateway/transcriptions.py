@@ -30,7 +30,10 @@ async def _events(deltas: AsyncIterator[Delta]) -> AsyncIterator[_Json]:
     usage = Usage()
     async for delta in deltas:
         usage.add(delta)
-        if text := delta.text if texts else delta.text.lstrip():  # OpenAI's transcripts start with a word
+        text = delta.text
+        if not texts:
+            text = text.lstrip()  # OpenAI's transcripts start with a word
+        if text:
             texts.append(text)
             yield {"type": "transcript.text.delta", "delta": text}
     counts = {"type": "tokens", **usage.as_json("input_tokens", "output_tokens")}
@@ -38,15 +41,20 @@ async def _events(deltas: AsyncIterator[Delta]) -> AsyncIterator[_Json]:
 
 
 def _clock(seconds: float, separator: str) -> str:
-    whole, milliseconds = divmod(round(seconds * 1000), 1000)
-    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{separator}{milliseconds:03}"
+    whole_seconds, milliseconds = divmod(round(seconds * 1000), 1000)
+    whole_minutes, second = divmod(whole_seconds, 60)
+    hour, minute = divmod(whole_minutes, 60)
+    return f"{hour:02}:{minute:02}:{second:02}{separator}{milliseconds:03}"
 
 
 def subtitles(segments: Sequence[_Json], is_vtt: bool) -> str:
     """Write SubRip or WebVTT. A cue's text is one line, and can pass neither for a time nor for markup."""
     cues = ["WEBVTT\n\n"] if is_vtt else []
+    separator = "." if is_vtt else ","
     for number, segment in enumerate(segments, 1):
-        times = " --> ".join(_clock(segment[name], "." if is_vtt else ",") for name in ("start", "end"))
+        start = _clock(segment["start"], separator)
+        end = _clock(segment["end"], separator)
+        times = f"{start} --> {end}"
         text = " ".join(segment["text"].split())
         if is_vtt:
             cues.append(f"{times}\n{html.escape(text, quote=False)}\n\n")
@@ -56,28 +64,37 @@ def subtitles(segments: Sequence[_Json], is_vtt: bool) -> str:
     return "".join(cues)
 
 
-def _verbose(delta: Delta, segments: Sequence[_Json], task: str) -> _Json:
-    spoken: Counter[str] = Counter()
+def _main_language(segments: Sequence[_Json]) -> str:
+    seconds: Counter[str] = Counter()
     for segment in segments:
-        spoken[segment["language"] or ""] += segment["end"] - segment["start"]
+        seconds[segment["language"] or ""] += segment["end"] - segment["start"]
+    return max(seconds, key=seconds.__getitem__, default="")
+
+
+def _verbose_segment(index: int, segment: _Json) -> _Json:
+    head = {"id": index, "seek": round(100 * segment["start"]), "tokens": segment["token_ids"]}
+    return head | {name: segment[name] for name in _MEASURES}
+
+
+def _verbose(delta: Delta, segments: Sequence[_Json], task: str) -> _Json:
+    seconds = round(delta.audio_seconds, 3)
     return {
         "task": task,
-        "language": "english" if task == "translate" else max(spoken, key=spoken.__getitem__, default=""),
-        "duration": round(delta.audio_seconds, 3),
+        "language": "english" if task == "translate" else _main_language(segments),
+        "duration": seconds,
         "text": delta.text.lstrip(),
-        "segments": [
-            {"id": at, "seek": round(100 * one["start"]), "tokens": one["token_ids"]}
-            | {name: one[name] for name in _MEASURES}
-            for at, one in enumerate(segments)
-        ],
-        "usage": {"type": "duration", "seconds": round(delta.audio_seconds, 3)},
+        "segments": [_verbose_segment(index, segment) for index, segment in enumerate(segments)],
+        "usage": {"type": "duration", "seconds": seconds},
     }
 
 
 def _response_format(fields: Fields, streams: bool) -> str:
     formats = _PLAIN_FORMATS if streams else _PLAIN_FORMATS + _TIMED_FORMATS
-    if (shape := fields.take("response_format", str, "json")) not in formats:
-        message = f"`response_format` {shape:.50} is not supported{' with `stream`' * streams}"
+    shape = fields.take("response_format", str, "json")
+    if shape not in formats:
+        message = f"`response_format` {shape:.50} is not supported"
+        if streams:
+            message += " with `stream`"
         raise ApiError(
             400, f"{message}; use {', '.join(formats)}", "response_format", "unsupported_parameter"
         )
@@ -92,9 +109,11 @@ def _response_format(fields: Fields, streams: bool) -> str:
 
 
 async def transcribe(fields: Fields, calls: CallGroup, task: str | None = None) -> _Reply:
+    """Serve /v1/audio/transcriptions."""
     if "file" not in fields.files:
         raise ApiError(400, "`file` is required, as an uploaded file", "file")
-    shape = _response_format(fields, streams := fields.take("stream", bool, False))
+    streams = fields.take("stream", bool, default=False)
+    shape = _response_format(fields, streams)
     fields.refuse_each(_LACKING)
     task = task or fields.take("task", str, None)
     target_languages = ["en"] if task == "translate" else []
@@ -107,8 +126,10 @@ async def transcribe(fields: Fields, calls: CallGroup, task: str | None = None) 
     if streams:
         return _events(deltas)
     if shape in _PLAIN_FORMATS:
-        done = [event async for event in _events(deltas)][-1]
-        return f"{done['text']}\n" if shape == "text" else {"text": done["text"], "usage": done["usage"]}
+        *_, done = [event async for event in _events(deltas)]
+        if shape == "text":
+            return done["text"] + "\n"
+        return {"text": done["text"], "usage": done["usage"]}
     (delta,) = [delta async for delta in deltas]
     if delta.segments is None or (delta.text.strip() and not delta.segments):
         message = f"`response_format` {shape} needs Whisper, with the output `segments` in config.pbtxt"
@@ -119,4 +140,5 @@ async def transcribe(fields: Fields, calls: CallGroup, task: str | None = None) 
 
 
 async def translate(fields: Fields, calls: CallGroup) -> _Reply:
+    """Serve /v1/audio/translations."""
     return await transcribe(fields, calls, "translate")
