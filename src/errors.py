@@ -53,4 +53,5 @@ def describe_bad_json(error: Exception, data: bytes | memoryview | str = b"") ->
 
 
 def as_despina_error(error: BaseException) -> DespinaError:
+    """Return `error` if it is ours, and else an EngineError that describes it."""
     return error if isinstance(error, DespinaError) else EngineError(describe(error))

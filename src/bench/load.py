@@ -31,6 +31,8 @@ class Trace:
 
 @dataclass(frozen=True)
 class Run:
+    """One finished run of a workload."""
+
     traces: list[Trace]  # in the order of the jobs
     start: float
     seconds: float
@@ -38,6 +40,8 @@ class Run:
 
 
 class Client(Protocol):
+    """What the load generator needs of a server's client."""
+
     model: str  # known after `open`
 
     async def open(self) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import os
+from collections.abc import AsyncIterator
 from typing import Any
 
 import httpx
@@ -47,18 +48,28 @@ def _spread(total: int, trace: Trace) -> None:
     trace.counts = [total * (index + 1) // chunks - total * index // chunks for index in range(chunks)]
 
 
+async def _events(response: httpx.Response) -> AsyncIterator[dict[str, Any]]:
+    """Yield the stream's events, and raise the error that one may hold."""
+    async for line in response.aiter_lines():
+        data = line.removeprefix("data:").strip()
+        if not line.startswith("data:") or data == "[DONE]":
+            continue
+        event = msgspec.json.decode(data)
+        error = event.get("error")
+        if error:
+            message = error.get("message", error) if isinstance(error, dict) else error
+            raise DespinaError(str(message))
+        yield event
+
+
 async def _read_events(response: httpx.Response, trace: Trace) -> None:
     total = 0
     has_running_count = None
     is_finished = False
-    async for line in response.aiter_lines():
-        if not line.startswith("data:") or (data := line[5:].strip()) == "[DONE]":
-            continue
-        event = msgspec.json.decode(data)
+    async for event in _events(response):
         previous = total
-        if error := event.get("error"):
-            raise DespinaError(str(error.get("message", error) if isinstance(error, dict) else error))
-        if usage := event.get("usage"):
+        usage = event.get("usage")
+        if usage:
             total = usage["completion_tokens"]
             trace.input_tokens = usage.get("prompt_tokens")
         for choice in event.get("choices") or ():
@@ -78,6 +89,8 @@ async def _read_events(response: httpx.Response, trace: Trace) -> None:
 
 
 class OpenAIClient:
+    """Streams jobs through any server that has OpenAI's API."""
+
     def __init__(self, url: str, model: str | None = None) -> None:
         """Use `url` as the API's base, which ends in /v1. That is added to a bare host."""
         try:

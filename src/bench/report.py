@@ -58,6 +58,7 @@ def summarise(run: Run) -> dict[str, Any]:
 
 
 def as_text(summary: dict[str, Any]) -> str:
+    """Lay out what `summarise` returned for a terminal."""
     lines = [
         "{requests} requests in {seconds:.2f} s, {failed} failed".format_map(summary),
         "{input_tokens:,} tokens in, {output_tokens:,} out in {responses:,} responses".format_map(summary),
@@ -74,6 +75,7 @@ def as_text(summary: dict[str, Any]) -> str:
 
 
 def plot(run: Run, path: Path, title: str = "") -> None:
+    """Draw the throughput over time, and the percentiles of the latencies, into the file at `path`."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 3.6), layout="constrained")

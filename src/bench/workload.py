@@ -24,6 +24,8 @@ _SAMPLE_RATE = 16_000
 
 @dataclass(frozen=True)
 class Job:
+    """One request to send."""
+
     text: str
     max_tokens: int
     media: Literal["image", "audio"] | None = None
@@ -32,6 +34,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Workload:
+    """The ranges from which jobs are drawn."""
+
     input_tokens: tuple[int, int] = (32, 128)  # both ends included; media tokens come on top
     output_tokens: tuple[int, int] = (32, 128)
     media: Literal["image", "audio"] | None = None

@@ -14,6 +14,7 @@ _MEDIA = ("image", "audio", "video")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `despina ask` to `parser`."""
     add = parser.add_argument
     add("question", nargs="?", default="")
     for name in _MEDIA:
@@ -70,6 +71,7 @@ def _ready_models(grpc: Any, url: str, wait: float, wanted: str | None) -> list[
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Carry out `despina ask`."""
     try:
         import tritonclient.grpc as grpc
     except (ImportError, RuntimeError) as error:

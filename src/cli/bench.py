@@ -46,6 +46,8 @@ def _size(text: str) -> tuple[int, int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `despina bench` to `parser`."""
+
     def add(flag: str, metavar: str, kind: Any, default: str | None, text: str, to: Any = parser) -> None:
         text += f" (default: {default})" if default else ""
         to.add_argument(flag, metavar=metavar, type=kind, default=default, help=text)
@@ -100,6 +102,7 @@ def _client(url: str, model: str | None) -> "Client":
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Carry out `despina bench`."""
     from despina.bench import report
     from despina.bench.load import run_load
     from despina.bench.workload import Workload, read_prompts

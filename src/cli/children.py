@@ -96,6 +96,8 @@ class Gateway:
 
 @dataclass(frozen=True)
 class TritonCommand:
+    """How to start tritonserver, and what its supervisor must know of its flags."""
+
     words: list[str]
     environment: dict[str, str]
     is_explicit: bool  # whether its API loads and unloads models

@@ -10,6 +10,7 @@ from despina.errors import DespinaError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `despina install-backend` to `parser`."""
     add = parser.add_argument
     add("--name", default="despina", help="`vllm` serves that backend's models (default: %(default)s)")
     add("--backend-directory", type=Path, metavar="DIR", help="default: that of the tritonserver on PATH")
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Carry out `despina install-backend`."""
     name = arguments.name
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise DespinaError(f"{name!r} cannot be a backend's name: use letters, digits, `_`, `.` and `-`")

@@ -11,6 +11,7 @@ _COMMANDS = {"serve": serve, "ask": ask, "bench": bench, "plan": plan, "install-
 
 
 def main() -> None:
+    """Run the subcommand that the command line names. An error of ours ends it with one line."""
     parser = argparse.ArgumentParser(prog="despina", description="Serve models on Triton, and query them.")
     parser.add_argument("--version", action="version", version=f"despina {metadata.version('despina')}")
     commands = parser.add_subparsers(dest="command", required=True)

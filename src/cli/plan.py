@@ -6,6 +6,7 @@ from despina.errors import DespinaError, LoadError, describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `despina plan` to `parser`."""
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face model id or a folder")
     add("--gpu-memory", type=float, default=80, metavar="GIB", help="of each GPU (default: 80)")
@@ -83,6 +84,7 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Carry out `despina plan`."""
     if arguments.tokens < 1 or not 0 < arguments.gpu_memory < 1e6:
         raise DespinaError("--tokens and --gpu-memory must be above 0")
     try:

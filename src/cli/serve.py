@@ -21,6 +21,7 @@ _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1", "[::]": "::1"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `despina serve` to `parser`."""
     add = parser.add_argument
     # MODEL is no positional argument, which would also take the value in Triton's `--http-port 8000`.
     parser.usage = "%(prog)s (MODEL [--port N] [vLLM's flags] | --model-repository DIR) [options]"

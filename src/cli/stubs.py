@@ -13,6 +13,8 @@ from despina.engine.system.peers import trusted_peer
 
 @dataclass
 class Stub:
+    """The process in which Triton runs one instance of one of our models."""
+
     process_id: int
     connection: socket.socket
     report: Report  # its latest
@@ -20,6 +22,8 @@ class Stub:
 
 
 class Stubs:
+    """The socket on which the stubs report to `despina serve`, and those that have."""
+
     def __init__(self) -> None:
         self.address = f"despina-{secrets.token_hex(8)}"
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)

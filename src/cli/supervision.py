@@ -31,6 +31,8 @@ class _Interrupted(Exception):
 
 
 class Supervision:
+    """Runs Triton and the gateway, restarts what fails, and stops them in order."""
+
     def __init__(self, command: TritonCommand, gateway: Gateway | None, shutdown_timeout: float) -> None:
         self._command = command
         self._gateway = gateway

@@ -19,6 +19,8 @@ _STUB = "triton_python_backend_stub"
 
 @dataclass(frozen=True)
 class TritonInstall:
+    """Where a tritonserver and its parts are."""
+
     binary: Path
     backends: Path
     stub: Path | None = None  # where the Python backend comes without one
@@ -67,11 +69,13 @@ def find_triton() -> TritonInstall:
 
 
 def check_python_backend(backends: Path) -> None:
+    """Refuse a backend directory without Triton's Python backend, which ours runs on."""
     if not (backends / "python").is_dir():
         raise LoadError(f"{backends} has no Python backend; name the right folder with --backend-directory")
 
 
 def cache_folder() -> Path:
+    """Return Despina's folder in the user's cache."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "despina"
 
 

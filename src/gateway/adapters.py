@@ -28,6 +28,8 @@ def _take_text(fields: Fields, key: str) -> str:
 
 
 class AdapterRoutes:
+    """The routes that load and unload LoRA adapters, on every instance of a model or on none."""
+
     def __init__(self, triton: Triton, directory: ModelDirectory, watchdog: Watchdog) -> None:
         self._turns = AdapterTurns()
         self._triton = triton

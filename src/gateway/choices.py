@@ -158,13 +158,13 @@ class Completion:
 
     async def _counted(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[Delta]:
         async for delta in deltas:
-            if delta.num_output_tokens:  # otherwise the response is another choice's
-                if not self._generates:
-                    delta = delta._replace(
-                        text="", logprobs=None, finish_reason="length", num_output_tokens=0
-                    )
-                self._usage.add(delta)
-                yield delta
+            if not delta.num_output_tokens:  # the response is another choice's
+                continue
+            shown = delta
+            if not self._generates:
+                shown = delta._replace(text="", logprobs=None, finish_reason="length", num_output_tokens=0)
+            self._usage.add(shown)
+            yield shown
 
     async def _joined(self, deltas: AsyncIterator[Delta]) -> dict[int, _WholeChoice]:
         choices: dict[int, _WholeChoice] = {}

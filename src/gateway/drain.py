@@ -55,6 +55,8 @@ class Drain:
 
 
 class DrainMiddleware:
+    """Counts the open requests for a Drain, and refuses new ones once it has begun."""
+
     def __init__(self, app: ASGIApp, drain: Drain) -> None:
         self._app = app
         self._drain = drain

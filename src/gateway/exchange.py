@@ -7,6 +7,7 @@ from despina.gateway.deltas import Usage
 
 
 def new_request_id() -> str:
+    """Make an id for a request whose client gave none."""
     return uuid.uuid4().hex
 
 

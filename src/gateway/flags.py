@@ -145,6 +145,7 @@ def _add_logs(group: Any) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the gateway's flags to `parser`."""
     _add_general(parser.add_argument_group("the gateway"))
     _add_tls(parser.add_argument_group("TLS"))
     _add_cors(parser.add_argument_group("CORS"))

@@ -12,6 +12,8 @@ _UNCOUNTED = ("/metrics", "/health", "/version")  # the routes that start so are
 
 
 class HttpCounts:
+    """The numbers of answered requests, by route, method and status."""
+
     def __init__(self) -> None:
         self._counts = Counter[tuple[str, str, int]]()
 

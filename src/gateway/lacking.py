@@ -9,6 +9,8 @@ LEAVE_OUT = "leave it out"
 
 
 class Lacking(NamedTuple):
+    """A field that we lack: the values that ask for nothing, and the advice for any other."""
+
     neutral: list[Any]
     instead: str = LEAVE_OUT
 

@@ -17,10 +17,12 @@ _MODULES = ("grpc", "python_multipart", "starlette", "tritonclient", "uvicorn")
 
 
 def with_port(host: str, port: int | str) -> str:
+    """Join `host` and `port` as a URL has them, with brackets round an IPv6 address."""
     return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def listen(arguments: argparse.Namespace) -> socket.socket:
+    """Check the gateway's flags and open its port, so that a mistake shows before a model loads."""
     if missing := [name for name in _MODULES if not importlib.util.find_spec(name)]:
         raise LoadError(f"--openai-port needs {', '.join(missing)}: install Despina with its `openai` extra")
     options = read_options(arguments)
@@ -42,6 +44,7 @@ def listen(arguments: argparse.Namespace) -> socket.socket:
 
 
 def run(arguments: argparse.Namespace, listener: socket.socket, triton_url: str) -> None:
+    """Run the gateway on `listener` until it has drained."""
     import asyncio
 
     from despina.gateway import access_log

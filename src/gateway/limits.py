@@ -9,6 +9,8 @@ _STEPS_IN_A_TURN = 2048  # a step is a few microseconds of work
 
 
 class Limit(NamedTuple):
+    """The most of something that one request may have, and the advice for one that has more."""
+
     name: str
     most: int
     advice: str

@@ -47,6 +47,7 @@ class _Writer(logging.Handler):
 
 @contextlib.contextmanager
 def to_standard_output(logger: logging.Logger) -> Iterator[None]:
+    """Write `logger`'s lines to standard output during the block, from a thread of their own."""
     if sys.stdout is None:  # it was closed, and its descriptor may be a socket's by now
         yield
         return

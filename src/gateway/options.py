@@ -16,6 +16,8 @@ _LEVELS_WITHOUT_ACCESS_LOG = ("warning", "error", "critical")  # as in uvicorn, 
 
 @dataclass(frozen=True)
 class Cors:
+    """Which sites' pages may call the gateway, and how."""
+
     origins: list[str]
     methods: list[str]
     headers: list[str]
@@ -24,6 +26,8 @@ class Cors:
 
 @dataclass(frozen=True)
 class Options:
+    """The gateway's flags, checked."""
+
     api_keys: list[str] = field(repr=False)
     max_body_bytes: int
     shutdown_timeout: float
@@ -100,6 +104,7 @@ def _read_quiet_paths(arguments: argparse.Namespace) -> frozenset[str] | None:
 
 
 def read_options(arguments: argparse.Namespace) -> Options:
+    """Check the gateway's flags among `arguments`, and add what environment variables say."""
     if arguments.openai_max_body_bytes < 1:
         raise LoadError("--openai-max-body-bytes must be 1 or more")
     root_path = (arguments.root_path or "").strip("/")

@@ -5,7 +5,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 FRAMES_PER_SECOND = 50
 
-_FIRST_BIN, _BAND_BINS, _NUM_BANDS = 3, 20, 7  # bins of 25 Hz, so bands of 500 Hz up to 3.6 kHz
+# Bins are 25 Hz wide, so the bands are 500 Hz wide and reach 3.6 kHz.
+_FIRST_BIN = 3
+_BAND_BINS = 20
+_NUM_BANDS = 7
 _SYLLABLE_FRAMES = 5
 _STEADY_FRAMES = 100  # a voice falls back within this time, in some band
 _MIN_JUDGED_FRAMES = 20  # a shorter clip may be all one vowel
@@ -54,8 +57,10 @@ def audible_frames(samples: np.ndarray, rate: int) -> np.ndarray:
     """Return the numbers of the frames in which some band rises over its noise floor."""
     first_frame, samples = _unpadded(samples, rate // FRAMES_PER_SECOND)
     powers = band_powers(samples, rate)
-    if (num_frames := powers.shape[1]) < _MIN_JUDGED_FRAMES:
-        return np.arange(num_frames if len(samples) and np.ptp(samples) else 0)
+    num_frames = powers.shape[1]
+    if num_frames < _MIN_JUDGED_FRAMES:
+        has_signal = len(samples) > 0 and np.ptp(samples) != 0
+        return np.arange(num_frames if has_signal else 0)
     syllables = sliding_window_view(powers, _SYLLABLE_FRAMES, axis=1).mean(axis=-1)
     syllables = _extended(syllables, _SYLLABLE_FRAMES // 2)
     # The frame's own power counts too, so that a click does not seem as long as a syllable.

@@ -8,6 +8,8 @@ from despina.multimodal.files import POLL_SECONDS
 
 
 class Budget:
+    """An amount that threads reserve parts of, in the order in which they ask."""
+
     def __init__(self, total: int) -> None:
         self._free = total
         self._changed = threading.Condition()

@@ -42,7 +42,8 @@ def open_track(data: bytes, kind: Literal["audio", "video"]) -> Iterator[Any]:
     """Open `data`, and yield the stream of this `kind` that a player would choose."""
     import av
 
-    if _understates_length(container := _open(data, kind)):
+    container = _open(data, kind)
+    if _understates_length(container):
         container.close()
         container = _open(data, kind, ignore_length="1")
     try:
@@ -58,6 +59,7 @@ def open_track(data: bytes, kind: Literal["audio", "video"]) -> Iterator[Any]:
 
 
 def may_reset_clock(stream: Any) -> bool:
+    """Return whether `stream` is in a broadcast format, whose timestamps may start again midway."""
     return stream.container.format.name in ("mpeg", "mpegts")
 
 
@@ -78,7 +80,8 @@ def _read_packets(stream: Any) -> Iterator[Any]:
                 f"the {stream.type} changes its form midway; send its parts one by one"
             ) from error
         except av.FFmpegError:
-            if (num_errors := num_errors + 1) > _MAX_READ_ERRORS:
+            num_errors += 1
+            if num_errors > _MAX_READ_ERRORS:
                 raise
 
 
@@ -92,7 +95,8 @@ def _on_one_clock(packets: Iterator[Any], ticks_per_second: float) -> Iterator[A
                 and not -0.5 < (packet.dts + offset - due) / ticks_per_second < _MAX_JUMP_SECONDS
             ):
                 offset = due - packet.dts
-            packet.dts, packet.pts = packet.dts + offset, packet.pts + offset
+            packet.dts += offset
+            packet.pts += offset
             due = packet.dts + (packet.duration or 0)
         yield packet
 
@@ -114,6 +118,7 @@ def frames_in(stream: Any, packet: Any, decoder: Any = None) -> list[Any]:
 
 
 def check_seconds(kind: str, seconds: float, max_seconds: float, slack: float = 0.0, bound: str = "") -> None:
+    """Refuse media that last over `max_seconds` and `slack`. `bound` goes before the length in the error."""
     if seconds > max_seconds + slack:
         shown = max(seconds, max_seconds + 0.01)  # so that rounding never makes the two look equal
         raise InvalidRequest(f"the {kind} lasts {bound}{shown:.2f} s, over the limit of {max_seconds:g} s")

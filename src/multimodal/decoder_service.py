@@ -18,6 +18,8 @@ _LIBRARIES = {"image": ["despina.multimodal.pdf.pages"], "audio": ["av", "soxr"]
 
 
 class DecoderService:
+    """The calls that a decoder's worker process answers."""
+
     check_audio = staticmethod(check_audio)
     decode_audio = staticmethod(decode_audio)
     check_video = staticmethod(check_video)

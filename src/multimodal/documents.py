@@ -15,12 +15,15 @@ _NO_PAGE = 0b101  # in a TIFF's NewSubfileType: a smaller copy of another image,
 
 
 class Page(NamedTuple):
+    """One page of a document, which stands for an image."""
+
     data: bytes  # the whole file
     number: int  # from 0; in a TIFF, previews count
     piece: int = 0  # of a PDF's page that is so long that it is cut
 
 
 def is_document(data: bytes) -> bool:
+    """Return whether `data` is a PDF or a TIFF, which may have several pages."""
     return bool(_PDF.match(data) or _TIFF.match(data))
 
 
@@ -42,8 +45,10 @@ def page_numbers(data: bytes, max_count: int, max_pixels: int) -> list[tuple[int
     numbers: list[int] = []
     try:
         with open_image(data) as image:
-            for at, frame in enumerate(ImageSequence.Iterator(image)):
-                numbers += [] if frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & _NO_PAGE else [at]
+            for number, frame in enumerate(ImageSequence.Iterator(image)):
+                subfile_type = frame.getexif().get(ExifTags.Base.NewSubfileType, 0)
+                if not subfile_type & _NO_PAGE:
+                    numbers.append(number)
                 if len(numbers) == max_count:
                     break
     except InvalidRequest as error:
@@ -63,6 +68,7 @@ def check_page(page: Page, max_pixels: int) -> tuple[int, int]:
 
 
 def decode_page(page: Page) -> Image.Image:
+    """Draw or decode `page` as an sRGB image."""
     if not _PDF.match(page.data):
         return decode_image(page.data, page.number)
     return _pdf().draw_piece(*page)

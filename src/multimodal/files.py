@@ -30,10 +30,13 @@ def _as_text(payload: bytes | str) -> str:
 
 
 def is_url(payload: bytes | str) -> bool:
+    """Return whether `payload` is an HTTP address, and not a file's content."""
     return bool(_URL.match(_as_text(payload[:72])))
 
 
 class FileReader:
+    """Gets the bytes of one request's files, within its limits on size and time."""
+
     def __init__(
         self, max_bytes: int, allowed_hosts: Collection[str], seconds: float, has_ended: Event | None = None
     ) -> None:

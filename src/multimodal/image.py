@@ -43,6 +43,7 @@ _THICKENED_SIZE = (2048, 64)
 
 @cache
 def image_formats() -> list[str]:
+    """Return Pillow's names of the formats that we read, of those that are installed."""
     Image.init()
     with contextlib.suppress(ImportError):
         import pillow_heif
@@ -64,6 +65,7 @@ def _why_unreadable(data: bytes) -> str:
 
 @contextlib.contextmanager
 def open_image(data: bytes, frame: int = 0) -> Iterator[Image.Image]:
+    """Open `data` at `frame`. Any failure, also inside the block, becomes an InvalidRequest."""
     try:
         image = Image.open(io.BytesIO(data), formats=image_formats())
         if frame:
@@ -76,6 +78,7 @@ def open_image(data: bytes, frame: int = 0) -> Iterator[Image.Image]:
 
 
 def check_pixels(num_pixels: int, max_pixels: int, what: str = "has") -> None:
+    """Refuse an image of over `max_pixels`. `what` is the verb in the error."""
     if num_pixels > max_pixels:
         raise InvalidRequest(
             f"the image {what} {num_pixels} pixels, over the limit of {max_pixels} (`max_image_pixels`)"
@@ -115,13 +118,13 @@ def _hdr_tags(data: bytes) -> tuple[int, int] | None:
 
 def decode_image(data: bytes, frame: int = 0) -> Image.Image:
     """Decode a frame of `data` into an upright sRGB image."""
-    with open_image(data, frame) as image:
-        image.load()
+    with open_image(data, frame) as stored:
+        stored.load()
         transpose = None
         # Not Pillow's `exif_transpose`, which also writes the tags back, and fails on untidy ones.
         with contextlib.suppress(Exception):
-            transpose = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-        image = to_srgb(image, _hdr_tags(data))
+            transpose = _UPRIGHT.get(stored.getexif().get(ExifTags.Base.Orientation, 1))
+        image = to_srgb(stored, _hdr_tags(data))
         image.info = {}  # or a processor may rotate it again
         return image if transpose is None else image.transpose(transpose)
 

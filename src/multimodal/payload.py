@@ -17,6 +17,7 @@ _NO_DIGITS = _WHITESPACE + b"=" + _BYTE_ORDER_MARK
 
 
 def check_size(num_bytes: int, max_bytes: int, bound: str = "") -> None:
+    """Refuse a file of over `max_bytes`. `bound` goes before its size in the error."""
     if num_bytes > max_bytes:
         raise InvalidRequest(
             f"the file has {bound}{num_bytes} bytes, over the limit of {max_bytes} (`max_media_bytes`)"
@@ -24,6 +25,7 @@ def check_size(num_bytes: int, max_bytes: int, bound: str = "") -> None:
 
 
 def file_bytes(payload: bytes | str, max_bytes: int = MAX_ITEM_BYTES) -> bytes:
+    """Return the file that `payload` holds, and refuse one that is empty or over `max_bytes`."""
     if len(payload) > 2 * max_bytes + 1024:  # too long in any encoding, so not worth a copy
         check_size(len(payload), max_bytes, "up to ")
     data = payload.encode(errors="replace") if isinstance(payload, str) else payload

@@ -25,6 +25,8 @@ _NO_PICTURE = "the video is empty, or none of it can be decoded"
 
 
 class VideoInfo(NamedTuple):
+    """A video's measures, as if its rate were constant."""
+
     num_frames: int
     fps: Fraction
     width: int  # of square pixels, before any rotation
@@ -47,7 +49,8 @@ def _needed_rate(durations: np.ndarray, average: Fraction) -> Fraction:
     usual = float(np.median(durations))
     if durations.max() > 2.5 * usual > 0:
         rate = max(rate, min(1 / usual, _MAX_FPS))
-    if (shortest := durations.min(where=durations > _GLIMPSE, initial=np.inf)) + _JITTER < 1 / rate:
+    shortest = durations.min(where=durations > _GLIMPSE, initial=np.inf)
+    if shortest + _JITTER < 1 / rate:
         rate = 1 / shortest
     return average if rate == float(average) else Fraction(rate).limit_denominator(1001)
 
@@ -61,14 +64,17 @@ def _read_index(stream: Any, max_seconds: float) -> _Index:
     max_ticks = int((max_seconds + 1) / stream.time_base)
     first = None
     for number, packet in enumerate(packets_of(stream)):
-        stamps.append(stamp := next(one for one in (packet.pts, packet.dts, end) if one is not None))
+        stamp = next(time for time in (packet.pts, packet.dts, end) if time is not None)
+        stamps.append(stamp)
         if packet.is_keyframe or not number:
             keyframes.append(number)
         if packet.is_discard:  # an edit list has cut it
             hidden.append(number)
             continue
-        end = stamp if first is None else end
-        first = stamp if first is None else min(first, stamp)
+        if first is None:
+            first = stamp
+            end = stamp
+        first = min(first, stamp)
         end = max(end, stamp + (packet.duration or 0))
         if end - first > max_ticks:
             check_seconds("video", float((end - first) * stream.time_base), max_seconds, bound="at least ")
@@ -81,8 +87,11 @@ def _read_index(stream: Any, max_seconds: float) -> _Index:
     check_seconds("video", float(seconds), max_seconds, _JITTER)
     if not (fps and abs(seconds * fps - len(shown)) <= 1):
         fps = len(shown) / seconds if seconds else Fraction(1)
-    shown, num_frames = shown[times[shown].argsort(kind="stable")], len(shown)
-    if (needed := _needed_rate(np.diff(times[shown], append=float(seconds)), fps)) > fps:
+    shown = shown[times[shown].argsort(kind="stable")]
+    num_frames = len(shown)
+    durations = np.diff(times[shown], append=float(seconds))
+    needed = _needed_rate(durations, fps)
+    if needed > fps:
         fps = needed
         num_frames = max(num_frames, math.ceil((seconds - _JITTER) * needed))
     return _Index(times, shown, np.array(keyframes), fps, num_frames)
@@ -127,10 +136,10 @@ def _decoder(stream: Any, max_pixels: int) -> Any:
         decoder = av.CodecContext.create(_ALPHA_DECODERS[decoder.name], "r")
         decoder.color_trc = stream.color_trc
         decoder.color_primaries = stream.color_primaries
-    for one in (decoder, stream.codec_context):
-        one.thread_count = 1
+    for context in (decoder, stream.codec_context):
+        context.thread_count = 1
         # A later frame may be larger. Without the flag, FFmpeg crops the left edge only where that is cheap.
-        one.options = {"max_pixels": str(2 * max_pixels), "flags": "+unaligned"}
+        context.options = {"max_pixels": str(2 * max_pixels), "flags": "+unaligned"}
     return decoder
 
 
@@ -149,7 +158,9 @@ def _decoded(stream: Any, decoder: Any, index: _Index, wanted: set[int], further
         starts = index.keyframes[index.keyframes <= number]
         # In an open GOP, frames that follow a keyframe but are shown before it also need the one before.
         is_leading = len(starts) > 1 and index.times[starts[-1]] > index.times[number]
-        is_needed[starts[max(0, len(starts) - 1 - is_leading - further_back)] : number + 1] = True
+        keyframes_back = further_back + 1 if is_leading else further_back
+        start = starts[max(0, len(starts) - 1 - keyframes_back)]
+        is_needed[start : number + 1] = True
     # Skipping packets is exact in every container, which a seek by time is not, and costs little more.
     for number, packet in zip(range(max(wanted) + 1), packets_of(stream), strict=False):
         if is_needed[number]:
@@ -175,7 +186,8 @@ def decode_video(data: bytes, indices: list[int], size: tuple[int, int], max_pix
         if is_exact.all():
             break
         with open_track(data, "video") as stream:
-            if (decoder := _decoder(stream, max_pixels)) is not stream.codec_context:
+            decoder = _decoder(stream, max_pixels)
+            if decoder is not stream.codec_context:
                 matrix = _first_matrix(data, max_pixels)
             for frame in _decoded(stream, decoder, index, set(numbers[~is_exact].tolist()), further_back):
                 if matrix is None:  # the first frame speaks for all
@@ -184,7 +196,8 @@ def decode_video(data: bytes, indices: list[int], size: tuple[int, int], max_pix
                 # A packet that gives no frame, being broken or half of one, gets the one that is shown next.
                 is_own = numbers == frame.pts
                 is_past = index.times[numbers] <= index.times[frame.pts or 0]
-                if (is_due := is_own | (is_past & ~is_filled)).any():
+                is_due = is_own | (is_past & ~is_filled)
+                if is_due.any():
                     pictures[is_due] = to_rgb(frame, size)
                     is_filled = is_filled | is_due
                     is_exact = is_exact | is_own

@@ -12,6 +12,8 @@ _LEAD_FRAMES = 10  # of silence kept ahead of a sound
 
 
 class Window(NamedTuple):
+    """A stretch of a recording that a speech model hears at once."""
+
     start: float  # seconds into the recording
     samples: np.ndarray
     sounds: np.ndarray  # the time in it of each 20 ms that is audible; none if it is silent
@@ -22,16 +24,22 @@ def _quietest_point(samples: np.ndarray, rate: int) -> int:
     taper = np.hanning(_PAUSE_FRAMES)  # so that the cut falls inside a shorter pause too, and not beside it
     pauses = np.convolve(band_powers(samples, rate).mean(axis=0), taper, "valid")
     backwards = pauses[: len(pauses) * 2 // 3 : -1]
-    return (len(pauses) - 1 - int(backwards.argmin()) + _PAUSE_FRAMES // 2) * (rate // FRAMES_PER_SECOND)
+    pause_start = len(pauses) - 1 - int(backwards.argmin())
+    middle_frame = pause_start + _PAUSE_FRAMES // 2
+    return middle_frame * (rate // FRAMES_PER_SECOND)
 
 
 def _leading_silence(samples: np.ndarray, rate: int) -> int:
     """Return how many leading `samples` to drop as silence: a second or more ahead of a sound, or none."""
     size = rate // FRAMES_PER_SECOND
     audible = audible_frames(samples, rate)
-    end = int(audible[0]) - _LEAD_FRAMES if len(audible) else 0
+    if not len(audible):
+        return 0
+    end = int(audible[0]) - _LEAD_FRAMES
     # Judged by itself too: beside a loud voice, a soft one can pass for the noise floor.
-    return end * size if end >= FRAMES_PER_SECOND and is_silent(samples[: end * size], rate) else 0
+    if end >= FRAMES_PER_SECOND and is_silent(samples[: end * size], rate):
+        return end * size
+    return 0
 
 
 def _window(start: int, samples: np.ndarray, rate: int) -> Window:
@@ -50,7 +58,8 @@ def windows(chunks: Iterable[np.ndarray], rate: int, max_samples: int) -> Iterat
         num_held += len(chunk)
         while num_held > max_samples:
             samples = np.concatenate(held)
-            if not (cut := _leading_silence(samples[:max_samples], rate)):
+            cut = _leading_silence(samples[:max_samples], rate)
+            if not cut:
                 cut = _quietest_point(samples[:max_samples], rate)
                 yield _window(start, samples[:cut], rate)
             held = [samples[cut:]]

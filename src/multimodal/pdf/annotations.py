@@ -19,7 +19,8 @@ _LINES = (raw.FPDF_ANNOT_LINE, raw.FPDF_ANNOT_POLYLINE, raw.FPDF_ANNOT_POLYGON)
 _FONT_SIZE = re.compile(r"(\d{1,4}(?:\.\d*)?)\s*(?:Tf|pt)")  # in an appearance string, or in CSS
 _DEFAULT_FONT_SIZE = 12
 _MAX_NOTE_LENGTH = 10_000  # characters, which would fill two pages
-_LETTER_WIDTH, _LINE_HEIGHT = 0.5, 1.25  # of the font's size
+_LETTER_WIDTH = 0.5  # of the font's size
+_LINE_HEIGHT = 1.25  # likewise
 
 
 def _shown(page: Any) -> Iterator[Any]:
@@ -90,16 +91,21 @@ def _write_text(page: Any, annotation: Any, text: str) -> None:
         raise InvalidRequest(
             f"the PDF has a note of {len(text)} characters and no appearance to draw; print it to a new PDF"
         )
-    if unknown := [one for one in text if not one.isspace() and not one.encode("cp1252", "ignore")]:
+    unknown = [letter for letter in text if not letter.isspace() and not letter.encode("cp1252", "ignore")]
+    if unknown:
         raise InvalidRequest(
             f"the PDF has a note with {unknown[0]!r} and no appearance to draw; print it to a new PDF"
         )
-    raw.FPDFAnnot_GetRect(annotation, box := raw.FS_RECTF())
-    (left, right), (bottom, top) = sorted((box.left, box.right)), sorted((box.bottom, box.top))
+    box = raw.FS_RECTF()
+    raw.FPDFAnnot_GetRect(annotation, box)
+    left, right = sorted((box.left, box.right))
+    bottom, top = sorted((box.bottom, box.top))
     stated = _FONT_SIZE.search(f"{_get(annotation, b'DA')} {_get(annotation, b'DS')}")
     size = (float(stated[1]) if stated else 0) or _DEFAULT_FONT_SIZE
-    while len(lines := _wrap(text, size, right - left)) * size * _LINE_HEIGHT > top - bottom and size > 1:
+    lines = _wrap(text, size, right - left)
+    while len(lines) * size * _LINE_HEIGHT > top - bottom and size > 1:
         size *= 0.9
+        lines = _wrap(text, size, right - left)
     widest = max([1, *(_width(page, line, size) for line in lines)])
     percent = 100 * min(1, (right - left) / widest)
     shown = " ".join(f"<{line.encode('cp1252', 'ignore').hex()}> Tj T*" for line in lines)
@@ -108,6 +114,7 @@ def _write_text(page: Any, annotation: Any, text: str) -> None:
 
 
 def add_missing_appearances(page: Any) -> None:
+    """Give a drawing to each line, note and stamp that has none."""
     for annotation in _shown(page):
         if raw.FPDFAnnot_HasKey(annotation, b"AP"):
             continue

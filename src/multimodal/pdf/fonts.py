@@ -41,6 +41,7 @@ class _SystemFonts(pdfium.PdfSysfontBase):
 
 @cache
 def use_system_fonts() -> None:
+    """Have PDFium look among the installed fonts for those that a PDF does not embed."""
     _SystemFonts().setup()
 
 

@@ -54,11 +54,13 @@ def list_pieces(data: bytes, max_count: int) -> list[tuple[int, int]]:
 
 
 def max_piece_size(data: bytes, number: int) -> tuple[int, int]:
+    """Return the largest (width, height) in pixels of a piece of the page `number`."""
     with _open(data) as document:
         return _pieces(document, number).max_size
 
 
 def draw_piece(data: bytes, number: int, piece: int) -> Image.Image:
+    """Draw one piece of the page `number`, with its form fields and annotations."""
     with _open(data) as document:
         page = document[number]
         if is_annotated := raw.FPDFPage_GetAnnotCount(page) > 0:

@@ -21,16 +21,25 @@ class Pieces:
     def __init__(self, width: float, height: float) -> None:
         short, long = sorted((width, height))
         is_cut = long > _MAX_WHOLE_RATIO * short and long * _SCALE > _MAX_EDGE
-        self.count = math.ceil(long / max(_PIECE_RATIO * short, _MIN_PIECE_POINTS)) if is_cut else 1
-        reach = long / self.count * (1 + 2 * _MARGIN * is_cut)
+        self.count = 1
+        reach = long  # the greatest length of a piece
+        if is_cut:
+            piece_length = max(_PIECE_RATIO * short, _MIN_PIECE_POINTS)
+            self.count = math.ceil(long / piece_length)
+            reach = long / self.count * (1 + 2 * _MARGIN)
         self._scale = min(_SCALE, _MAX_EDGE / reach)
-        self._is_wide, self._length = width > height, math.ceil(long * self._scale)
+        self._is_wide = width > height
+        self._length = math.ceil(long * self._scale)
         largest = math.ceil(short * self._scale), math.ceil(reach * self._scale)
         self.max_size = largest[::-1] if self._is_wide else largest  # of a piece, in pixels
 
     def draw(self, page: Any, number: int) -> Image.Image:
-        start = self._cut(page, number)[1] if number else 0
-        end = self._cut(page, number + 1)[0] if number + 1 < self.count else self._length
+        start = 0
+        end = self._length
+        if number > 0:
+            _, start = self._cut(page, number)
+        if number + 1 < self.count:
+            end, _ = self._cut(page, number + 1)
         return self._draw_span(page, start, end)
 
     def _cut(self, page: Any, number: int) -> tuple[int, int]:
