@@ -47,8 +47,8 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
     weights, own = (f"{size / 2**30:.1f} GiB" for size in (sizing.weights, sizing.rank_weights))
     num_tokens = num_blocks * sizing.layout.block_size
     in_window = sizing.kv_per_token(in_window=True)
-    states = sizing.layout.groups[-1]
-    if in_window or states.state_blocks:
+    states = sizing.layout.state_group
+    if in_window or states:
         num_tokens = num_blocks * arguments.tokens // sizing.blocks_of(arguments.tokens)
     window = f", and {in_window / 2**10:g} KiB more while it is in a window" if in_window else ""
     way = (
@@ -65,8 +65,8 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
         f"KV pool on {arguments.ranks} x {arguments.gpu_memory:g} GiB: {pool}",
         f"Requests of {arguments.tokens:,} tokens that fit: {count:,}",
     ]
-    if states.state_blocks:
-        mebibytes = states.state_blocks * sizing.layout.bytes_per_block / 2**20
+    if states:
+        mebibytes = states.kind.width * sizing.layout.bytes_per_block / 2**20
         lines.insert(3, f"Recurrent state: {mebibytes:.1f} MiB, saved every {states.block_tokens:,} tokens")
     if not isinstance(family, MediaFamily):
         return lines

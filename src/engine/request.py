@@ -193,10 +193,30 @@ class PromptResult(NamedTuple):
     scheduled_time: float = 0.0  # of its first admission
 
 
+class BlockStored(NamedTuple):
+    """A block has entered the prefix cache. A cache-aware router would send its prefix here."""
+
+    block_hash: bytes
+    parent_hash: bytes | None  # of the block before it in its KV group; None at a request's start
+    token_ids: list[int]
+    group: int
+    adapter: int
+
+
+class BlockEvicted(NamedTuple):
+    """A block has left the prefix cache."""
+
+    block_hash: bytes
+
+
+BlockEvent = BlockStored | BlockEvicted
+
+
 class EngineCoreOutputs(NamedTuple):
     rows: list[tuple[Any, ...]]  # NewTokens as plain tuples, which are far cheaper to make and pickle
     failures: dict[int, DespinaError]  # by request id
     prompts: tuple[PromptResult, ...] = ()
+    block_events: tuple[BlockEvent, ...] = ()  # only with `SchedulerLimits.reports_block_events`
 
     @property
     def tokens(self) -> list[NewToken]:

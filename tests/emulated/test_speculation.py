@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from despina.engine.kv_cache.kinds.attention import ChunkedAttention, FullAttention, SlidingWindow
 from despina.engine.ops import selection
 from despina.engine.ops.cuda.attention_plan import SplitKVPlanner, WorkItems
 from despina.engine.ops.interface import KeyRanges
 from despina.engine.request import LogitsProcessors, Prompt, Request, Sampling, TokenFilter
 from despina.engine.runner import graphs
-from despina.engine.runner.layout import causal_ranges
-from despina.engine.scheduler.limits import KVGroup
 from despina.engine.spec_decode import step_cost
 from tests.support.mtp import add_noise, with_mtp
 from tests.support.shapes import real_shapes
@@ -77,15 +76,14 @@ def test_steps_with_proposals_overlap_in_graphs(method, name, dtype, gpu, tiny, 
             assert [token.token_id for token in answers[id_]] == [token.token_id for token in expected]
 
 
-@pytest.mark.parametrize("reach", [{}, {"window": 700}, {"chunk": 1024}], ids=str)
+@pytest.mark.parametrize("kind", [FullAttention(), SlidingWindow(700), ChunkedAttention(1024)], ids=str)
 @pytest.mark.parametrize("shift", [0, 2, 5])
-def test_a_plan_for_every_outcome_is_narrowed_to_the_true_one(reach, shift, gpu):
+def test_a_plan_for_every_outcome_is_narrowed_to_the_true_one(kind, shift, gpu):
     """The chunks may move on by up to five positions. The second then crosses the end of a chunk of keys."""
-    group = KVGroup(16, **reach)
     positions = np.array([3000, *range(1019, 1023), *range(2000, 2040)])
-    lowest_starts, _ = causal_ranges(group, positions)
-    _, highest_ends = causal_ranges(group, positions + 5)
-    starts, ends = causal_ranges(group, positions + shift)
+    lowest_starts, _ = kind.key_ranges(positions)
+    _, highest_ends = kind.key_ranges(positions + 5)
+    starts, ends = kind.key_ranges(positions + shift)
     ranges = KeyRanges(np.array([0, 1, 5, 45]), lowest_starts, highest_ends, np.zeros(3, int))
     planner = SplitKVPlanner(real_shapes(128, torch.bfloat16, torch.device("cuda", 0)))
     plan = planner.plan(ranges, torch.from_numpy)

@@ -101,7 +101,7 @@ class EngineCoreServer:
             self.step_start = time.monotonic()
             output = core.step()
             self.step_start = None
-            if output.rows or output.failures:
+            if output.rows or output.failures or output.block_events:
                 self._send(output)
 
     def _report_rank_loss(self, cause: str) -> None:

@@ -2,10 +2,17 @@
 
 from collections import OrderedDict
 
+from despina.engine.request import BlockEvent, BlockEvicted
+
 
 class BlockPool:
-    def __init__(self, num_blocks: int) -> None:
+    """Hands out block numbers. A cached block that nobody references counts as free, and is evicted last."""
+
+    def __init__(self, num_blocks: int, reports_events: bool = False) -> None:
+        """With `reports_events`, the blocks that are stored and evicted are noted for `take_events`."""
         self.num_blocks = num_blocks
+        self.reports_events = reports_events
+        self.events: list[BlockEvent] = []  # the KVManager adds the stored blocks, as it knows their tokens
         self._ref_counts = [0] * num_blocks
         # Free blocks without a hash. A stack, so that memory already touched is reused first.
         self._uncached = list(reversed(range(num_blocks)))
@@ -22,7 +29,10 @@ class BlockPool:
 
     def shortfall(self, num_new: int, cached: list[int]) -> int:
         """Return how many more blocks must be free for `acquire` to succeed."""
-        num_needed = num_new + sum(block in self._evictable for block in cached)
+        num_needed = num_new
+        for block in cached:
+            if block in self._evictable:  # it counts as free until it is referenced
+                num_needed += 1
         return max(0, num_needed - self.num_free)
 
     def acquire(self, num_new: int, cached: list[int]) -> list[int] | None:
@@ -37,7 +47,7 @@ class BlockPool:
         return blocks
 
     def release(self, blocks: list[int]) -> None:
-        # Last block first, so that it is evicted first: it is useless without those before it.
+        """Drop a reference to each of `blocks`. The last is evicted first: it is useless without the rest."""
         for block in reversed(blocks):
             self._ref_counts[block] -= 1
             if self._ref_counts[block] > 0:
@@ -47,15 +57,26 @@ class BlockPool:
             else:
                 self._uncached.append(block)
 
-    def cache_full_block(self, block: int, block_hash: bytes) -> None:
-        """Add `block`, which is full and computed, to the prefix cache under `block_hash`."""
-        if block_hash not in self._block_by_hash:
-            self._block_by_hash[block_hash] = block
-            self._hash_by_block[block] = block_hash
+    def cache_full_block(self, block: int, block_hash: bytes) -> bool:
+        """Add a full and computed `block` to the prefix cache. Return False if that has its hash already."""
+        if block_hash in self._block_by_hash:
+            return False
+        self._block_by_hash[block_hash] = block
+        self._hash_by_block[block] = block_hash
+        return True
+
+    def take_events(self) -> tuple[BlockEvent, ...]:
+        """Return the events since the last call, oldest first."""
+        events = tuple(self.events)
+        self.events.clear()
+        return events
 
     def _take_free(self) -> int:
         if self._uncached:
             return self._uncached.pop()
         block, _ = self._evictable.popitem(last=False)
-        del self._block_by_hash[self._hash_by_block.pop(block)]
+        block_hash = self._hash_by_block.pop(block)
+        del self._block_by_hash[block_hash]
+        if self.reports_events:
+            self.events.append(BlockEvicted(block_hash))
         return block

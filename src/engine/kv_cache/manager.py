@@ -1,147 +1,249 @@
 """Allocates every KV group's blocks from one pool, and finds the prefix that all groups have cached."""
 
 import math
+import sys
+from itertools import islice
 from typing import NamedTuple
 
 from despina.engine.kv_cache.block_pool import BlockPool
-from despina.engine.scheduler.limits import KVGroup, SchedulerLimits
-from despina.engine.scheduler.sequence import Sequence
+from despina.engine.kv_cache.group import KVGroup
+from despina.engine.kv_cache.sequence import CachedSequence
+from despina.engine.request import BlockStored
 
 NO_BLOCK = 0  # stands in a block table where a window has passed; nothing reads it
 
+NewBlock = tuple[int, int, int]  # request index, group, block
+
+
+class GroupNeeds(NamedTuple):
+    """The block table that a sequence would get in one KV group."""
+
+    first_block: int  # it needs none of the blocks before this one
+    cached: list[int]
+    num_new: int
+
 
 class Needs(NamedTuple):
-    """The blocks that a sequence needs at its admission. Each list has an entry for each KV group."""
+    """The blocks that a sequence needs at its admission."""
 
-    first_blocks: list[int]
-    cached: list[list[int]]
-    num_new: list[int]
-
-    @property
-    def reused(self) -> list[int]:
-        return [block for blocks in self.cached for block in blocks]
+    by_group: list[GroupNeeds]
+    reused: list[int]  # the cached blocks of all groups
+    num_new: int
 
 
-def _first_block(group: KVGroup, sequence: Sequence, position: int) -> int:
+def _first_block(group: KVGroup, sequence: CachedSequence, position: int) -> int:
     """Return the first of the group's blocks that the tokens from `position` on still read."""
-    first = group.first_key(position)
-    for start, end in sequence.request.prompt.bidirectional_spans if first else ():
-        first = min(first, start) if start <= position < end else first
-    return group.num_full_blocks(first)
+    first_key = group.kind.first_key(position)
+    if first_key == 0:
+        return 0
+    for span in sequence.request.prompt.bidirectional_spans:
+        if span.start <= position < span.end:
+            first_key = min(first_key, span.start)
+    return group.num_full_blocks(first_key)
 
 
 class KVManager:
-    """A group of full attention gets a prompt's blocks at admission; one with a window, chunk by chunk."""
+    """Keeps the block tables of the running sequences. Each group's kind says which blocks they need."""
 
-    def __init__(self, limits: SchedulerLimits) -> None:
-        self.pool = BlockPool(limits.num_blocks)
-        self._limits = limits
-        self._groups = limits.groups
-        self._text_groups = [(index, group) for index, group in enumerate(self._groups) if not group.is_cross]
-        self._alignment = math.lcm(*(group.block_tokens for _, group in self._text_groups))
+    def __init__(
+        self, pool: BlockPool, groups: tuple[KVGroup, ...], block_size: int, prefix_caching: bool
+    ) -> None:
+        self.pool = pool
+        self._groups = groups
+        self._block_size = block_size
+        self._prefix_caching = prefix_caching
+        self._text_groups: dict[int, KVGroup] = {}  # by index
+        self._windowed_groups: dict[int, KVGroup] = {}  # those of them that release blocks
+        for index, group in enumerate(groups):
+            if group.kind.follows_text:
+                self._text_groups[index] = group
+            if group.kind.reach:
+                self._windowed_groups[index] = group
+        # A prefix is reused in multiples of this many tokens, which are whole blocks in every group.
+        block_tokens = [group.block_tokens for group in self._text_groups.values()]
+        self._alignment = math.lcm(*block_tokens)
 
-    def shares_blocks(self, sequence: Sequence) -> bool:
-        return self._limits.prefix_caching or bool(sequence.request.cache_salt)
+    # Prefix caching.
 
-    def reusable_hashes(self, sequence: Sequence, num_tokens: int) -> list[bytes]:
+    def shares_blocks(self, sequence: CachedSequence) -> bool:
+        """Return whether `sequence` takes part in prefix caching. A model that keeps no text has none."""
+        if not self._text_groups:
+            return False
+        return self._prefix_caching or bool(sequence.request.cache_salt)
+
+    def reusable_hashes(self, sequence: CachedSequence, num_tokens: int) -> list[bytes]:
         """Hash the first `num_tokens` by the block size, as far as they fill whole blocks in every group."""
-        aligned = num_tokens - num_tokens % self._alignment if self.shares_blocks(sequence) else 0
+        if not self.shares_blocks(sequence):
+            return []
+        aligned = num_tokens - num_tokens % self._alignment
         return sequence.block_hashes.of_full_blocks(sequence.token_ids, aligned)
 
-    def find_prefix(self, sequence: Sequence, hashes: list[bytes]) -> int:
+    def find_prefix(self, sequence: CachedSequence, hashes: list[bytes]) -> int:
         """Return the longest prefix of `hashes`, in tokens, after which every group has what it reads."""
-        length = len(hashes) * self._limits.block_size
-        checked = None
+        length = len(hashes) * self._block_size
         groups = self._text_groups
-        while length != checked:
+        while True:
             checked = length
-            for index, group in groups:
-                blocks = range(_first_block(group, sequence, length), group.num_full_blocks(length))
-                order = reversed(blocks) if group.reach else blocks
-                missing = next((at for at in order if self._find(index, at, hashes) is None), None)
-                if missing is not None:  # every longer prefix would read that block too
-                    length = group.first_token(missing) // self._alignment * self._alignment
-            groups = [entry for entry in groups if entry[1].reach]  # the others serve any shorter prefix too
+            for index in groups:
+                length = self._shorten_prefix(index, sequence, hashes, length)
+            if length == checked:
+                return length
+            # After a shorter prefix, a window reads other blocks. The other groups only read fewer.
+            groups = self._windowed_groups
+
+    def _shorten_prefix(self, index: int, sequence: CachedSequence, hashes: list[bytes], length: int) -> int:
+        """Return `length` if the group has all that the next token reads, or else a shorter one to try."""
+        group = self._groups[index]
+        first = _first_block(group, sequence, length)
+        block_indices = range(first, group.num_full_blocks(length))
+        if group.kind.reach:  # its later blocks matter first, and a shorter prefix may not need the others
+            block_indices = block_indices[::-1]
+        for block_index in block_indices:
+            if self._find(index, block_index, hashes) is None:
+                limit = group.first_token(block_index)  # every longer prefix would read that block too
+                return limit - limit % self._alignment
         return length
 
-    def admit(self, sequence: Sequence, hashes: list[bytes], num_cached: int, end: int) -> bool:
+    # Allocation.
+
+    def needs(self, sequence: CachedSequence, hashes: list[bytes], num_cached: int, end: int) -> Needs:
+        """Return the blocks that `admit` would reuse and allocate."""
+        num_cross_keys = sequence.request.prompt.num_cross_keys
+        by_group = []
+        reused = []
+        total_new = 0
+        for index, group in enumerate(self._groups):
+            first = _first_block(group, sequence, num_cached)
+            num_full = 0
+            if group.kind.follows_text:
+                num_full = group.num_full_blocks(num_cached)
+            cached = []
+            for block_index in range(first, num_full):
+                block = self._find(index, block_index, hashes)
+                cached.append(block or NO_BLOCK)
+            num_tokens = end if group.kind.reach else len(sequence.token_ids)
+            num_new = group.num_blocks(num_tokens, num_cross_keys) - num_full
+            by_group.append(GroupNeeds(first, cached, num_new))
+            reused += cached
+            total_new += num_new
+        return Needs(by_group, reused, total_new)
+
+    def admit(self, sequence: CachedSequence, hashes: list[bytes], num_cached: int, end: int) -> bool:
         """Give `sequence` its cached prefix, and blocks for a chunk up to `end`. Return whether they fit."""
         needs = self.needs(sequence, hashes, num_cached, end)
-        reused = needs.reused
-        if (acquired := self.pool.acquire(sum(needs.num_new), reused)) is None:
+        acquired = self.pool.acquire(needs.num_new, needs.reused)
+        if acquired is None:
             return False
-        new = iter(acquired[len(reused) :])
-        sequence.first_blocks = needs.first_blocks
-        sequence.block_ids = [
-            [NO_BLOCK] * first + blocks + [next(new) for _ in range(count)]
-            for first, blocks, count in zip(needs.first_blocks, needs.cached, needs.num_new, strict=True)
-        ]
+        new_blocks = iter(acquired[len(needs.reused) :])
+        sequence.first_blocks = []
+        sequence.block_ids = []
+        for first_block, cached, num_new in needs.by_group:
+            table = [NO_BLOCK] * first_block + cached
+            table += islice(new_blocks, num_new)
+            sequence.first_blocks.append(first_block)
+            sequence.block_ids.append(table)
         self._update_capacity(sequence)
         return True
 
-    def grow(self, sequence: Sequence, end: int) -> list[tuple[int, int, int]] | None:
-        """Allocate for the tokens up to `end`. Return (request index, group, block)s, or None if too few."""
+    def grow(self, sequence: CachedSequence, end: int) -> list[NewBlock] | None:
+        """Allocate for the tokens up to `end`. Return the new blocks, or None if too few are free."""
         tables = sequence.block_ids
-        wanted = [
-            at for at, group in self._text_groups for _ in range(len(tables[at]), group.num_blocks(end))
-        ]
-        if (blocks := self.pool.acquire(len(wanted), [])) is None:
+        wanted = []  # a group's index for each block
+        for index, group in self._text_groups.items():
+            num_missing = group.num_blocks(end) - len(tables[index])
+            wanted += [index] * num_missing
+        blocks = self.pool.acquire(len(wanted), [])
+        if blocks is None:
             return None
+        new_blocks = []
         for index, block in zip(wanted, blocks, strict=True):
             tables[index].append(block)
+            new_blocks.append((sequence.req_index, index, block))
         self._update_capacity(sequence)
-        return [(sequence.req_index, index, block) for index, block in zip(wanted, blocks, strict=True)]
+        return new_blocks
 
-    def commit(self, sequence: Sequence, start: int, end: int) -> None:
+    def _update_capacity(self, sequence: CachedSequence) -> None:
+        capacity = sys.maxsize
+        for index, group in self._text_groups.items():
+            num_blocks = len(sequence.block_ids[index])
+            capacity = min(capacity, group.first_token(num_blocks))
+        sequence.capacity = capacity
+
+    # After a step.
+
+    def commit(self, sequence: CachedSequence, start: int, end: int) -> None:
         """Cache the blocks that a computed chunk has filled, and release those that a window has left."""
         is_shared = self.shares_blocks(sequence)
-        hashes = sequence.block_hashes.of_full_blocks(sequence.token_ids, end) if is_shared else []
-        for index, group in self._text_groups:
+        hashes = []
+        if is_shared:
+            hashes = sequence.block_hashes.of_full_blocks(sequence.token_ids, end)
+        for index, group in self._text_groups.items():
             table = sequence.block_ids[index]
-            first = sequence.first_blocks[index]
-            for at in range(max(first, group.num_full_blocks(start)), group.num_full_blocks(end) * is_shared):
-                self.pool.cache_full_block(table[at], self._key(index, at, hashes))
-            # The last token is scheduled again if it could not be sampled.
-            if group.reach and (needed := _first_block(group, sequence, end - 1)) > first:
-                self.pool.release(table[first:needed][::-1])  # so that the oldest is evicted first
-                sequence.first_blocks[index] = needed
+            first_held = sequence.first_blocks[index]
+            if is_shared:
+                first_filled = max(first_held, group.num_full_blocks(start))
+                for block_index in range(first_filled, group.num_full_blocks(end)):
+                    key = self._key(index, block_index, hashes)
+                    is_new = self.pool.cache_full_block(table[block_index], key)
+                    if is_new and self.pool.reports_events:
+                        self._report_stored(sequence, index, block_index, hashes)
+            if index in self._windowed_groups:
+                # The last token is scheduled again if it could not be sampled.
+                first_needed = _first_block(group, sequence, end - 1)
+                if first_needed > first_held:
+                    left_behind = table[first_held:first_needed]
+                    self.pool.release(left_behind[::-1])  # so that the oldest is evicted first
+                    sequence.first_blocks[index] = first_needed
 
-    def free(self, sequence: Sequence) -> None:
+    def free(self, sequence: CachedSequence) -> None:
         """Release all blocks, so that each group's last tokens are evicted before any earlier ones."""
-        held = [
-            (group.first_token(at) if not group.is_cross else 0, table[at])
-            for group, table, first in zip(
-                self._groups, sequence.block_ids, sequence.first_blocks, strict=True
-            )
-            for at in range(first, len(table))
-        ]
-        self.pool.release([block for _, block in (sorted(held) if len(self._text_groups) > 1 else held)])
+        held = []  # (position, block)
+        for index, group in enumerate(self._groups):
+            table = sequence.block_ids[index]
+            follows_text = group.kind.follows_text
+            for block_index in range(sequence.first_blocks[index], len(table)):
+                position = group.first_token(block_index) if follows_text else 0
+                held.append((position, table[block_index]))
+        if len(self._text_groups) > 1:
+            held.sort()
+        self.pool.release([block for _, block in held])
         sequence.block_ids = []
 
-    def needs(self, sequence: Sequence, hashes: list[bytes], num_cached: int, end: int) -> Needs:
-        """Return the blocks that `admit` would reuse and allocate."""
-        needs = Needs([], [], [])
-        for index, group in enumerate(self._groups):
-            first = _first_block(group, sequence, num_cached)
-            if group.is_cross:
-                num_full = 0
-                num_tokens = sequence.request.prompt.num_cross_keys
-            else:
-                num_full = group.num_full_blocks(num_cached)
-                num_tokens = end if group.reach else len(sequence.token_ids)
-            needs.first_blocks.append(first)
-            needs.cached.append([self._find(index, at, hashes) or 0 for at in range(first, num_full)])
-            needs.num_new.append(group.num_blocks(num_tokens) - num_full)
-        return needs
+    # The prefix cache's keys.
 
-    def _update_capacity(self, sequence: Sequence) -> None:
-        sequence.capacity = min(one.first_token(len(sequence.block_ids[at])) for at, one in self._text_groups)
+    def _key(self, index: int, block_index: int, hashes: list[bytes]) -> bytes:
+        """Return the prefix cache's key for a block in the table of the group `index`.
 
-    def _key(self, index: int, at: int, hashes: list[bytes]) -> bytes:
-        """Return the prefix cache's key for block `at` of a group: its end's hash, its group and its part."""
+        It is the hash of all the tokens up to the block's end, then the group, then which part of an entry
+        the block is, as a recurrent state takes several. Where both numbers are 0, they are left out.
+        """
         group = self._groups[index]
-        last = hashes[group.first_token(at + group.width) // self._limits.block_size - 1]
-        return last + index.to_bytes(2) + (at % group.width).to_bytes(2) if index else last
+        width = group.kind.width
+        entry, part = divmod(block_index, width)
+        end = (entry + 1) * group.block_tokens
+        block_hash = hashes[end // self._block_size - 1]
+        if index == 0 and part == 0:
+            return block_hash
+        return block_hash + index.to_bytes(2) + part.to_bytes(2)
 
-    def _find(self, index: int, at: int, hashes: list[bytes]) -> int | None:
-        return self.pool.find(self._key(index, at, hashes))
+    def _find(self, index: int, block_index: int, hashes: list[bytes]) -> int | None:
+        key = self._key(index, block_index, hashes)
+        return self.pool.find(key)
+
+    def _report_stored(
+        self, sequence: CachedSequence, index: int, block_index: int, hashes: list[bytes]
+    ) -> None:
+        group = self._groups[index]
+        start = group.first_token(block_index)
+        end = start + group.block_tokens
+        parent_hash = None
+        if start > 0:
+            parent_hash = self._key(index, block_index - group.kind.width, hashes)
+        event = BlockStored(
+            block_hash=self._key(index, block_index, hashes),
+            parent_hash=parent_hash,
+            token_ids=sequence.token_ids[start:end],
+            group=index,
+            adapter=sequence.request.adapter,
+        )
+        self.pool.events.append(event)

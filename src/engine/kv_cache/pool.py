@@ -3,29 +3,69 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from despina.engine.layers.spec import AttentionLayer, ModelSpec
-from despina.engine.layers.transformer import LayerCache
+from despina.engine.kv_cache.block_tables import BlockTables
+from despina.engine.kv_cache.group import KVGroup, can_roll_back
+from despina.engine.kv_cache.inputs import LayerCache
+from despina.engine.kv_cache.kinds.base import GroupArrays
+from despina.engine.kv_cache.kinds.recurrent import RecurrentState
+from despina.engine.kv_cache.spec import AttentionLayer, AttentionSpec
 from despina.engine.ops.interface import PagedKV, PagedState, StateShape
-from despina.engine.scheduler.limits import KVGroup
 
 _STATE_TO_KV = 4  # states are saved so far apart that they take at most this many times the room of the KV
+_STATE_DTYPE = torch.float32
+_STATE_ALIGNMENT = 16  # bytes, for vector loads
+
+
+class CachedLayers(Protocol):
+    """What a model keeps in the cache. A ModelSpec is one."""
+
+    @property
+    def attention_layers(self) -> list[AttentionLayer]: ...
+
+    @property
+    def states(self) -> tuple[StateShape, ...]: ...
+
+
+class StatePlace(NamedTuple):
+    """Where one recurrent op keeps its state."""
+
+    part: int  # which of the state's blocks
+    offset: int  # in bytes
 
 
 def _state_bytes(shape: StateShape) -> int:
-    return -(-math.prod(shape.sizes) // 4) * 16  # aligned for vector loads
+    num_bytes = math.prod(shape.sizes) * _STATE_DTYPE.itemsize
+    return math.ceil(num_bytes / _STATE_ALIGNMENT) * _STATE_ALIGNMENT
+
+
+def _place_states(states: Sequence[StateShape], bytes_per_block: int) -> list[StatePlace]:
+    """Pack `states` into blocks in their order, so that none straddles two blocks."""
+    places = []
+    part = 0
+    offset = 0
+    for shape in states:
+        size = _state_bytes(shape)
+        if offset + size > bytes_per_block:
+            part += 1
+            offset = 0
+        places.append(StatePlace(part, offset))
+        offset += size
+    return places
 
 
 class KVLayout:
     """Sorts layers into groups, and divides a block among each group's layers.
 
-    The pool is a stack of planes, two for each layer of the largest group, and a block is one cell in each
-    plane. A smaller group gives each of its layers several planes, and a layer with narrower KV fits several
-    pages in a cell. Either way, that group's block holds more tokens.
+    The pool is a stack of planes, and a block is one cell in each plane. There is a plane for each tensor of
+    the largest group: usually the keys and the values of each of its layers. A smaller group gives each of
+    its tensors several planes, and a layer with narrower KV fits several pages in a cell. Either way, that
+    group's block holds more tokens.
 
     With recurrent layers, cells are widened until a block holds one layer's state.
     """
@@ -41,101 +81,199 @@ class KVLayout:
         self.block_size = block_size
         self.dtype = dtype
         self.states = states
-        counts = Counter(layer.spec for layer in layers if layer.shares is None)
-        self.specs = list(counts)  # of the attention groups
-        self.num_planes = max(counts.values())  # of keys, and as many of values
-        self.cell_width = math.lcm(*(spec.kv_width for spec in counts))
-        self.cell_width *= max(1, -(-sum(map(_state_bytes, set(states))) // self.bytes_per_block))
-        self.planes_per_layer = [self.num_planes // count for count in counts.values()]
-        self.pages_per_cell = [self.cell_width // spec.kv_width for spec in counts]
-        self.groups = tuple(
-            KVGroup(block_size * planes * pages, spec.window, spec.chunk, spec.is_cross)
-            for spec, planes, pages in zip(
-                self.specs, self.planes_per_layer, self.pages_per_cell, strict=True
-            )
-        )
-        self.state_places: list[
-            tuple[int, int]
-        ] = []  # which block of a state each op uses, and from which byte
-        part = offset = 0
-        for size in map(_state_bytes, states):
-            part, offset = (part, offset) if offset + size <= self.bytes_per_block else (part + 1, 0)
-            self.state_places.append((part, offset))
-            offset += size
+
+        # The size of a block.
+        num_tensors = Counter[AttentionSpec]()
+        for layer in layers:
+            if layer.shares is None:
+                num_tensors[layer.spec] += layer.spec.kind.num_tensors
+        self.specs = list(num_tensors)  # of the attention groups, which come first
+        self.num_planes = max(num_tensors.values(), default=1)
+        kv_widths = [spec.kv_width for spec in self.specs]
+        self.cell_width = math.lcm(*kv_widths)
         if states:
-            interval = math.lcm(*(group.block_tokens for group in self.groups)) * (part // _STATE_TO_KV + 1)
-            self.groups += (KVGroup(interval, window=2, state_blocks=part + 1),)
+            layer_bytes = sum(_state_bytes(shape) for shape in set(states))
+            self.cell_width *= math.ceil(layer_bytes / self.bytes_per_block)
+
+        # The attention groups.
+        self.planes_per_tensor = [self.num_planes // count for count in num_tensors.values()]
+        self.pages_per_cell = [self.cell_width // width for width in kv_widths]
+        groups = []
+        for index, spec in enumerate(self.specs):
+            num_pages = self.planes_per_tensor[index] * self.pages_per_cell[index]
+            groups.append(KVGroup(block_size * num_pages, spec.kind))
+
+        # The group of recurrent states.
+        self.state_places = _place_states(states, self.bytes_per_block)
+        self.state_group: KVGroup | None = None
+        if states:
+            num_parts = self.state_places[-1].part + 1
+            block_tokens = [group.block_tokens for group in groups]
+            interval = math.lcm(block_size, *block_tokens) * math.ceil(num_parts / _STATE_TO_KV)
+            self.state_group = KVGroup(interval, RecurrentState(num_parts))
+            groups.append(self.state_group)
+
+        self.groups = tuple(groups)
+        self.can_roll_back = can_roll_back(groups)
 
     @classmethod
-    def of(cls, spec: ModelSpec, block_size: int, dtype: torch.dtype) -> Self:
+    def of(cls, spec: CachedLayers, block_size: int, dtype: torch.dtype) -> Self:
         return cls(spec.attention_layers, block_size, dtype, spec.states)
 
     @property
     def bytes_per_block(self) -> int:
-        return 2 * self.num_planes * self.block_size * self.cell_width * self.dtype.itemsize
+        return self.num_planes * self.block_size * self.cell_width * self.dtype.itemsize
 
     @property
     def blocks_per_token(self) -> float:
-        return sum(group.width / group.block_tokens for group in self.groups if not group.is_cross)
+        total = 0.0
+        for group in self.groups:
+            if group.kind.follows_text:
+                total += group.kind.width / group.block_tokens
+        return total
+
+    @property
+    def cross_group(self) -> int:
+        """The index of the group that holds a prompt's cross keys. The model must have one."""
+        follows_text = [group.kind.follows_text for group in self.groups]
+        return follows_text.index(False)
 
     def blocks_to_keep(self, num_tokens: int) -> int:
         """Count the blocks that keep `num_tokens` of text in every layer, with no window freeing any."""
-        return sum(group.num_blocks(num_tokens) for group in self.groups if not group.is_cross)
+        return sum(group.num_blocks(num_tokens) for group in self.groups)
+
+    def bytes_per_token(self, in_window: bool) -> int:
+        """Return the bytes of a token of text, in the layers with a window or in those without."""
+        num_elements = 0
+        for spec, shares in self.layers:
+            kind = spec.kind
+            has_window = kind.reach is not None
+            if shares is None and kind.follows_text and has_window == in_window:
+                num_elements += kind.num_tensors * spec.kv_width
+        return num_elements * self.dtype.itemsize
 
 
 class KVPool:
+    """One tensor that holds every block, and each layer's view of it."""
+
     def __init__(self, layout: KVLayout, num_blocks: int, device: torch.device) -> None:
         self.layout = layout
         self.block_size = layout.block_size
-        self.num_blocks = num_blocks  # and one more, which the padding rows of a CUDA graph write to
+        self.num_blocks = num_blocks
+        num_allocated = num_blocks + 1  # the padding rows of a CUDA graph write to the spare one
+        num_cells = layout.num_planes * num_allocated
+        cell_size = layout.block_size * layout.cell_width
         # Left empty: on a CPU, the system then backs a page only when a request first writes to it.
-        shape = (2 * layout.num_planes * (num_blocks + 1), layout.block_size * layout.cell_width)
-        self.cells = torch.empty(shape, device=device, dtype=layout.dtype)
-        # In cells. A plane lies in one piece, unless a state needs its block to.
-        plane_stride, block_stride = (1, 2 * layout.num_planes) if layout.states else (num_blocks + 1, 1)
+        self.cells = torch.empty((num_cells, cell_size), device=device, dtype=layout.dtype)
+
+        # The strides are in cells. A plane lies in one piece, unless a state needs its block to.
+        if layout.states:
+            self._plane_stride = 1
+            self._block_stride = layout.num_planes
+            by_block = self.cells.view(1, num_allocated, -1)
+        else:
+            self._plane_stride = num_allocated
+            self._block_stride = 1
+            by_block = self.cells.view(layout.num_planes, num_allocated, -1)
         # Steps that are only timed read a block for each group, and NaN there could derail a router.
-        by_block = self.cells.view(1 if layout.states else 2 * layout.num_planes, num_blocks + 1, -1)
-        by_block[:, : len(layout.groups)].view(torch.uint8).zero_()
+        first_blocks = by_block[:, : len(layout.groups)]
+        first_blocks.view(torch.uint8).zero_()
+
         # By group: a block's pages are `block * page_strides + page_offsets`.
-        self.page_strides = [block_stride * pages for pages in layout.pages_per_cell]
-        self.page_offsets = [
-            (np.arange(planes)[:, None] * plane_stride * pages + np.arange(pages)).ravel()
-            for planes, pages in zip(layout.planes_per_layer, layout.pages_per_cell, strict=True)
-        ]
-        self.layers: list[LayerCache] = []  # for each of the model's attention layers
-        num_placed = Counter[int]()
+        self._page_strides: list[int] = []
+        self._page_offsets: list[np.ndarray] = []
+        for num_planes, num_pages in zip(layout.planes_per_tensor, layout.pages_per_cell, strict=True):
+            plane_starts = np.arange(num_planes) * self._plane_stride * num_pages
+            offsets = plane_starts[:, None] + np.arange(num_pages)
+            self._page_strides.append(self._block_stride * num_pages)
+            self._page_offsets.append(offsets.ravel())
+        if layout.state_group:  # its tables hold the blocks themselves
+            self._page_strides.append(1)
+            self._page_offsets.append(np.zeros(1, np.int64))
+
+        self.layers = self._layer_caches()  # for each of the model's attention layers
+        self.states = self._paged_states()  # for each of its recurrent ops
+
+    def _layer_caches(self) -> list[LayerCache]:
+        layout = self.layout
+        caches: list[LayerCache] = []
+        num_placed = Counter[int]()  # layers, by group
         for spec, shares in layout.layers:
             if shares is not None:
-                self.layers.append(self.layers[shares])
+                caches.append(caches[shares])
                 continue
-            count = layout.planes_per_layer[group := layout.specs.index(spec)]
-            planes = (num_placed[group] * count + first for first in (0, layout.num_planes))
-            length = (count - 1) * plane_stride + num_blocks * block_stride + 1
-            page = (layout.block_size, spec.num_kv_heads, spec.head_size)
-            pages = (self.cells.narrow(0, plane * plane_stride, length).view(-1, *page) for plane in planes)
-            self.layers.append(LayerCache(PagedKV(*pages), group))
+            group = layout.specs.index(spec)
+            num_planes = layout.planes_per_tensor[group]
+            # The stack has a section for each of a layer's tensors: all the keys, then all the values.
+            section = layout.num_planes // spec.kind.num_tensors
+            tensors = []
+            for index in range(spec.kind.num_tensors):
+                first_plane = index * section + num_placed[group] * num_planes
+                tensors.append(self._pages(spec, first_plane, num_planes))
+            pages = PagedKV(keys=tensors[0], values=tensors[-1])
+            caches.append(LayerCache(pages, group))
             num_placed[group] += 1
-        self.states: list[PagedState] = []  # for each of its recurrent ops
-        for (_, sizes), (part, offset) in zip(layout.states, layout.state_places, strict=True):
-            blocks = self.cells.view(num_blocks + 1, -1).view(torch.float32)
-            self.states.append(
-                PagedState(blocks.narrow(1, offset // 4, math.prod(sizes)).unflatten(1, sizes), part)
-            )
+        return caches
 
-    @property
-    def scratch_slots(self) -> list[int]:
-        """For each group, a slot of the spare block; for recurrent states, the name of none."""
-        slots = [self.num_blocks * stride * self.block_size for stride in self.page_strides]
-        return slots + [0] * bool(self.states)
+    def _pages(self, spec: AttentionSpec, first_plane: int, num_planes: int) -> Tensor:
+        """View some planes as pages, from the first block's cell in the first to the spare's in the last."""
+        first_cell = first_plane * self._plane_stride
+        last_plane = first_plane + num_planes - 1
+        last_cell = last_plane * self._plane_stride + self.num_blocks * self._block_stride
+        cells = self.cells[first_cell : last_cell + 1]
+        return cells.view(-1, self.block_size, spec.num_kv_heads, spec.head_size)
 
-    def max_pages(self, group: KVGroup, context_length: int) -> int:
-        """Return the most pages of one request in `group`; for cross-attention, of all requests."""
-        num_blocks = self.num_blocks if group.is_cross else group.num_blocks(context_length)
-        return num_blocks if group.state_blocks else num_blocks * group.block_tokens // self.block_size
+    def _paged_states(self) -> list[PagedState]:
+        states = []
+        for shape, place in zip(self.layout.states, self.layout.state_places, strict=True):
+            blocks = self.cells.view(self.num_blocks + 1, -1).view(_STATE_DTYPE)
+            start = place.offset // _STATE_DTYPE.itemsize
+            own = blocks.narrow(1, start, math.prod(shape.sizes))
+            states.append(PagedState(own.unflatten(1, shape.sizes), place.part))
+        return states
 
     def pages_of(self, group: int, block_ids: Sequence[int]) -> np.ndarray:
         """Expand a group's `block_ids` to their pages: the block table that its layers read."""
-        blocks = np.array(block_ids, np.int64)
-        if self.layout.groups[group].state_blocks:
-            return blocks
-        return (blocks[:, None] * self.page_strides[group] + self.page_offsets[group]).ravel()
+        first_pages = np.array(block_ids, np.int64) * self._page_strides[group]
+        pages = first_pages[:, None] + self._page_offsets[group]
+        return pages.ravel()
+
+    def new_block_tables(self, max_num_reqs: int, context_length: int) -> list[BlockTables]:
+        """Make each group's empty block tables."""
+        tables = []
+        for index, group in enumerate(self.layout.groups):
+            width = self._num_pages(index, group.num_blocks(context_length))
+            tables.append(BlockTables(max_num_reqs, width, self.block_size, group.block_tokens))
+        return tables
+
+    def padding(self, num_rows: int) -> list[GroupArrays]:
+        """Make each group's arrays for a graph's padding, which writes only to the spare block."""
+        by_group = []
+        for index, group in enumerate(self.layout.groups):
+            spare_page = self.num_blocks * self._page_strides[index]
+            by_group.append(group.kind.padding(num_rows, spare_page * self.block_size))
+        return by_group
+
+    def max_step_pages(self, num_sequences: int, context_length: int) -> int:
+        """Return the most pages that all the block tables of a step with `num_sequences` can hold."""
+        per_sequence = 0
+        for index, group in enumerate(self.layout.groups):
+            per_sequence += self._num_pages(index, group.num_blocks(context_length))
+        return num_sequences * per_sequence + self._max_cross_pages
+
+    @property
+    def max_cross_keys(self) -> int:
+        """The most cross keys that the pool can hold: 0 for a model without cross-attention."""
+        return self._max_cross_pages * self.block_size
+
+    @property
+    def _max_cross_pages(self) -> int:
+        """The context length does not bound a request's cross keys, so only the pool's size does."""
+        total = 0
+        for index, group in enumerate(self.layout.groups):
+            if not group.kind.follows_text:
+                total += self._num_pages(index, self.num_blocks)
+        return total
+
+    def _num_pages(self, group: int, num_blocks: int) -> int:
+        return num_blocks * len(self._page_offsets[group])

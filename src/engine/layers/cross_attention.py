@@ -2,9 +2,10 @@
 
 from torch import Tensor, nn
 
+from despina.engine.kv_cache.inputs import LayerCache
 from despina.engine.layers.linear import ColumnParallelLinear, RowParallelLinear, empty_parameter
 from despina.engine.layers.spec import DecoderSpec
-from despina.engine.layers.transformer import DecoderLayer, LayerCache, LayerKV, Mlp, Norm, StepInputs
+from despina.engine.layers.transformer import DecoderLayer, LayerKV, Mlp, Norm, StepInputs
 from despina.engine.ops.interface import Ops, PagedKV
 from despina.engine.ops.reference import store
 
@@ -59,7 +60,8 @@ class GatedCrossLayer(nn.Module):
         x = self.cross_attn(x, inputs, kv.cross) * self.cross_attn_attn_gate.tanh()
         x, residual = self.post_attention_layernorm(x, residual)
         x = self.mlp(x) * self.cross_attn_mlp_gate.tanh()
-        return x.masked_fill_(inputs.runs_cross_mlp[:, None] == 0, 0), residual
+        runs_mlp = inputs.group_arrays[kv.cross.group].runs_mlp
+        return x.masked_fill_(runs_mlp[:, None] == 0, 0), residual
 
 
 class EncoderDecoderLayer(DecoderLayer):

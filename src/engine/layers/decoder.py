@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from despina.engine.kv_cache.inputs import LayerCache
 from despina.engine.layers.cross_attention import CrossAttention, EncoderDecoderLayer, GatedCrossLayer
 from despina.engine.layers.linear import (
     ColumnParallelLinear,
@@ -17,7 +18,6 @@ from despina.engine.layers.rotary import RotaryEmbedding
 from despina.engine.layers.spec import DecoderSpec, ModelSpec
 from despina.engine.layers.transformer import (
     DecoderLayer,
-    LayerCache,
     LayerKV,
     Norm,
     PostNormLayer,

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from despina.engine.kv_cache.kinds.attention import sliding_or_full
+from despina.engine.kv_cache.kinds.cross_attention import CrossAttentionKV
+from despina.engine.kv_cache.spec import AttentionLayer, AttentionSpec, flops_per_key
 from despina.engine.layers.rotary import Rotary
 from despina.engine.ops.interface import Activation, Gate, NormStyle, OpShapes, Router, StateShape
 from despina.errors import LoadError
@@ -82,31 +85,6 @@ class Shard(NamedTuple):
 _ALONE = Shard()
 
 
-class AttentionSpec(NamedTuple):
-    """A layer's attention on this rank. Layers with equal specs form a KV group."""
-
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    window: int | None = None  # as in KVGroup
-    chunk: int | None = None
-    is_cross: bool = False
-
-    @property
-    def kv_width(self) -> int:
-        return self.num_kv_heads * self.head_size
-
-    def fit(self, shapes: OpShapes) -> OpShapes:
-        return replace(
-            shapes, num_heads=self.num_heads, num_kv_heads=self.num_kv_heads, head_size=self.head_size
-        )
-
-
-class AttentionLayer(NamedTuple):
-    spec: AttentionSpec
-    shares: int | None = None  # the earlier layer whose KV it reads, in place of keeping its own
-
-
 class ExpertsSpec(NamedTuple):
     """The layers whose MLP is a mixture of experts."""
 
@@ -162,9 +140,7 @@ class ModelSpec(ABC):
     @property
     def flops_per_key(self) -> int:
         """The FLOPs of one query on one key, summed over the full-attention layers."""
-        specs = [spec for spec, _ in self.attention_layers if not spec.is_cross]
-        full = [spec for spec in specs if not (spec.window or spec.chunk)] or specs[:1]
-        return sum(4 * spec.num_heads * spec.head_size for spec in full)
+        return flops_per_key(self.attention_layers)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,14 +180,16 @@ class DecoderSpec(ModelSpec):
     @property
     def attention_layers(self) -> list[AttentionLayer]:
         full = AttentionSpec(*self.local_heads, self.head_size)
+        sliding = full._replace(kind=sliding_or_full(self.sliding_window))
+        cross = full._replace(kind=CrossAttentionKV())
         specs = []
         for index in range(self.num_layers):
-            if index not in self.gated_cross_layers:
-                specs.append(
-                    full._replace(window=self.sliding_window) if index in self.sliding_layers else full
-                )
-            if index in self.gated_cross_layers or self.cross_attention_in_each_layer:
-                specs.append(full._replace(is_cross=True))
+            if index in self.gated_cross_layers:
+                specs.append(cross)
+                continue
+            specs.append(sliding if index in self.sliding_layers else full)
+            if self.cross_attention_in_each_layer:
+                specs.append(cross)
         return list(map(AttentionLayer, specs))
 
     def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes:

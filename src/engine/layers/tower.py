@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from despina.engine.kv_cache.inputs import GroupInputs, LayerCache
 from despina.engine.layers.rotary import Rotary
 from despina.engine.layers.spec import DecoderSpec, activation_named
-from despina.engine.layers.transformer import AttentionInputs, DecoderLayer, GroupInputs, LayerCache, LayerKV
+from despina.engine.layers.transformer import AttentionInputs, DecoderLayer, LayerKV
 from despina.engine.ops.interface import (
     AttentionBatch,
     AttentionPlanner,

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from despina.engine.kv_cache.inputs import GroupInputs, LayerCache
+from despina.engine.kv_cache.kinds.base import GroupArrays
 from despina.engine.layers.experts import FusedExperts
 from despina.engine.layers.linear import (
     ColumnParallelLinear,
@@ -17,12 +19,7 @@ from despina.engine.layers.linear import (
     packed_product,
 )
 from despina.engine.layers.spec import DecoderSpec, ExpertsSpec
-from despina.engine.ops.interface import AttentionBatch, Gate, Ops, PagedKV, PagedState, StateBatch
-
-
-class GroupInputs(NamedTuple):
-    slots: Tensor  # int32 [tokens]: where each token's KV goes
-    batch: AttentionBatch
+from despina.engine.ops.interface import Gate, Ops, PagedState, StateBatch
 
 
 @dataclass
@@ -39,16 +36,11 @@ class StepInputs(AttentionInputs):
     token_ids: Tensor
     positions: Tensor
     position_shifts: Tensor  # [3, tokens]; see Prompt
-    runs_cross_mlp: Tensor
     adapters: Tensor  # each token's LoRA adapter
+    group_arrays: Sequence[GroupArrays] = ()  # for each KV group: its kind's own arrays, as tensors
     states: Sequence[PagedState] = ()  # for each recurrent op
     state_batch: StateBatch | None = None
     output_rows: Tensor | None = None  # for a decoder that `can_drop_rows`: the only ones to return
-
-
-class LayerCache(NamedTuple):
-    pages: PagedKV
-    group: int
 
 
 class LayerKV(NamedTuple):

@@ -11,14 +11,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from despina.engine.kv_cache.inputs import active_groups
 from despina.engine.kv_cache.pool import KVPool
+from despina.engine.kv_cache.step import StepBounds
 from despina.engine.layers.model import Model
 from despina.engine.layers.transformer import StepInputs
 from despina.engine.lora.manager import LoRAManager
 from despina.engine.ops.interface import AttentionPlan, AttentionPlanner, Recorder, Replay
 from despina.engine.runner.device_tokens import DeviceTokens
-from despina.engine.runner.layout import StepArrays, StepBounds, StepLayout, active_groups, step_inputs
+from despina.engine.runner.layout import StepLayout
 from despina.engine.runner.shift import Shift
+from despina.engine.runner.step_arrays import StepArrays, step_inputs
 from despina.engine.runner.transfer import Transfer
 
 # Past the largest, the kernels take far longer than their launches. A CPU's kernels skip the padding.
@@ -64,7 +67,7 @@ class DecoderGraphs:
         self._model = model
         self._pool = pool
         self._context_length = context_length
-        self._groups = groups = pool.layout.groups
+        self._groups = pool.layout.groups
         self._is_on_host = model.ops.record is not None  # which then knows the last step's tokens
         self._transfer = transfer
         self._planners = planners
@@ -74,17 +77,13 @@ class DecoderGraphs:
         spec = model.decoder.spec
         self._sizes = {False: decode_sizes, True: list(MIXED_SIZES) if planners else []}  # by `is_mixed`
         max_rows = max(decode_sizes + self._sizes[True])
-        max_pages = [pool.max_pages(group, context_length) for group in groups]
-        self._max_cross_pages = sum(
-            count * group.is_cross for count, group in zip(max_pages, groups, strict=True)
-        )
-        max_block_ids = min(max_rows, max_decodes) * (sum(max_pages) - self._max_cross_pages)
-        buffer_size = StepArrays.buffer_size(max_rows, len(groups), max_block_ids + self._max_cross_pages)
+        max_block_ids = pool.max_step_pages(min(max_rows, max_decodes), context_length)
+        buffer_size = StepArrays.buffer_size(max_rows, pool, max_block_ids)
         self._buffer = torch.zeros(buffer_size, dtype=torch.int32, device=model.device)
         self._hidden = model.like.new_zeros(max_rows, spec.hidden_size)
         self._embeddings = model.like.new_zeros(max(self._sizes[True], default=0), spec.media_size)
         lora = {False, adapters is not None}
-        cross = {getattr(spec, "cross_attention_in_each_layer", False), self._max_cross_pages > 0}
+        cross = {getattr(spec, "cross_attention_in_each_layer", False), pool.max_cross_keys > 0}
         keys = [
             _Key(size, is_mixed, *flags)
             for is_mixed, sizes in self._sizes.items()
@@ -100,11 +99,11 @@ class DecoderGraphs:
         size = key.num_rows
         decoder = self._model.decoder
         max_queries = size if key.is_mixed else 1
-        max_cross_keys = self._max_cross_pages * self._pool.block_size if key.has_cross_keys else 0
+        max_cross_keys = self._pool.max_cross_keys if key.has_cross_keys else 0
         bounds = StepBounds(size, max_queries, self._context_length, max_cross_keys)
         planned = active_groups(self._groups, bounds) if self._planners else []
         plans = {group: self._planners[group].reserve(size, max_queries) for group in planned}
-        tensors = StepArrays.of_padding(size, self._pool.scratch_slots).send(self._transfer, self._buffer)
+        tensors = StepArrays.of_padding(size, self._pool).send(self._transfer, self._buffer)
         inputs = step_inputs(tensors, self._pool, bounds, plans)
 
         def step() -> None:
@@ -131,7 +130,7 @@ class DecoderGraphs:
         if self._is_on_host and min(arrays.token_ids.tolist()) < 0:
             token_ids = self._device_tokens.resolve(torch.from_numpy(arrays.token_ids))
             arrays = replace(arrays, token_ids=token_ids.numpy())
-        self._transfer.upload(arrays.padded(key.num_rows, self._pool.scratch_slots).packed()[0], self._buffer)
+        self._transfer.upload(arrays.padded(key.num_rows, self._pool).packed()[0], self._buffer)
         plans = {}
         for group, reserved in graph.plans.items():
             upload = partial(self._transfer.upload, into=reserved.work)

@@ -68,7 +68,6 @@ def store_cross_keys(
         if request.prompt.cross
         for item in request.prompt.cross.media
     ]
-    cross_group = next((index for index, group in enumerate(pool.layout.groups) if group.is_cross), 0)
     while wanted:
         count = max(1, _CROSS_KEYS_AT_ONCE // len(wanted[0][1].positions))
         batch = wanted[:count]
@@ -76,6 +75,6 @@ def store_cross_keys(
         encoded = encode(batch, failures)
         for req_index, item in batch:
             if req_index not in failures:
-                slots = table.block_tables[cross_group].slots(req_index, item.positions, pool.block_size)
+                slots = table.block_tables[pool.layout.cross_group].slots(req_index, item.positions)
                 with with_adapters(np.full(len(slots), table.adapters[req_index])):
                     decoder.store_cross_keys(encoded[item.key], upload(slots), pool.layers)

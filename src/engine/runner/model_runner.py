@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from despina.engine.kv_cache.inputs import active_groups
 from despina.engine.kv_cache.pool import KVLayout, KVPool
 from despina.engine.layers.model import Model
 from despina.engine.lora.manager import LoRAManager
@@ -17,7 +18,7 @@ from despina.engine.request import MediaItem
 from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.encoder_cache import EncoderCache
 from despina.engine.runner.graphs import DecoderGraphs
-from despina.engine.runner.layout import StepLayout, active_groups, step_inputs
+from despina.engine.runner.layout import StepLayout
 from despina.engine.runner.media_inputs import insert_media, store_cross_keys
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.row_adapters import RowAdapters
@@ -25,6 +26,7 @@ from despina.engine.runner.samples import Samples
 from despina.engine.runner.sampling.prompt_logprobs import PromptScorer
 from despina.engine.runner.sampling.sampler import Sampler
 from despina.engine.runner.shift import PositionShift, Shift, TokenShift
+from despina.engine.runner.step_arrays import step_inputs
 from despina.engine.runner.step_result import StepResult
 from despina.engine.runner.tentative_proposals import TentativeProposals
 from despina.engine.runner.transfer import Transfer
@@ -79,6 +81,7 @@ class ModelRunner:
         device = model.device
         self.transfer = Transfer(device)
         self.pool = KVPool(KVLayout.of(spec, block_size, model.kv_dtype), num_blocks, device)
+        self._can_roll_back = self.pool.layout.can_roll_back
         self.request_table = RequestTable(max_num_reqs, context_length, self.pool)
         self.device_tokens = DeviceTokens(max_num_reqs, device)
         self.sampler = Sampler(self.request_table, self.transfer, model.ops, self.device_tokens)
@@ -96,7 +99,7 @@ class ModelRunner:
         self.keeps_hidden_states = False  # of each step, for a proposer
         self.hidden_states: HiddenStates | None = None
         # A CPU records only decodes, so there each row of a short chunk is replayed as one.
-        self._max_split_rows = 0 if self._planners or self.pool.states else max_speculative_rows
+        self._max_split_rows = max_speculative_rows if self._can_roll_back and not self._planners else 0
         self._last_layout: StepLayout | None = None
         self._collect: Callable[[], ModelRunnerOutput] = ModelRunnerOutput
 
@@ -211,7 +214,7 @@ class ModelRunner:
         """Use the tokens of the `previous` step, which only the device knew when the decoder was queued."""
         if self.request_table.logits_processors:
             self.sampler.start_grammars(req_indices)
-        if self.hidden_states and scheduled.unsettled and not self.pool.states:  # see PositionShift
+        if self.hidden_states and scheduled.unsettled and self._can_roll_back:  # see PositionShift
             shifts = {req_index: len(previous.further[req_index]) for req_index in scheduled.unsettled}
             self.hidden_states = self.hidden_states.shifted(shifts)
 
@@ -250,7 +253,7 @@ class ModelRunner:
     def _layout(self, scheduled: SchedulerOutput) -> StepLayout:
         chunks = scheduled.chunks
         table = self.request_table
-        if scheduled.unsettled and self.pool.states:
+        if scheduled.unsettled and not self._can_roll_back:
             chunks = TokenShift.with_spare_rows(chunks, scheduled.unsettled)
         if (
             self.graphs
@@ -263,9 +266,7 @@ class ModelRunner:
         ):
             chunks = [(req_index, at, at + 1) for req_index, start, end in chunks for at in range(start, end)]
         advanced = self._last_layout and self._last_layout.advanced(chunks, table)
-        self._last_layout = advanced or StepLayout(
-            chunks, table, self.pool.layout.groups, self.pool.block_size
-        )
+        self._last_layout = advanced or StepLayout(chunks, table, self.pool.layout.groups)
         return self._last_layout
 
     def _forward(
@@ -324,9 +325,9 @@ class ModelRunner:
             return None
         assert self.samples
         upload = self.transfer.upload
-        if self.pool.states:
-            return TokenShift(layout, unsettled, self.samples, upload, self.device_tokens)
-        return PositionShift(layout, unsettled, self.samples, upload, self.request_table, self.pool)
+        if not self._can_roll_back:
+            return TokenShift(layout, unsettled, self.samples, upload, self.request_table, self.device_tokens)
+        return PositionShift(layout, unsettled, self.samples, upload, self.request_table)
 
     def _encode(
         self, wanted: list[tuple[int, MediaItem]], failures: dict[int, DespinaError]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from despina.engine.kv_cache.block_tables import BlockTables
 from despina.engine.kv_cache.pool import KVPool
 from despina.engine.request import LogitsProcessors, Prompt, Sampling
 from despina.engine.scheduler.output import Admission, SchedulerOutput
@@ -24,33 +25,6 @@ SAMPLING_ROW = np.dtype(
 )
 
 
-class BlockTables:
-    """One block table for each request index."""
-
-    def __init__(self, max_num_reqs: int, width: int) -> None:
-        self.ids = np.zeros((max_num_reqs, width), np.int32)
-        self._lengths = np.zeros(max_num_reqs, np.int32)
-
-    def assign(self, req_index: int, page_ids: np.ndarray, start: int = 0) -> None:
-        end = start + len(page_ids)
-        if (missing := end - self.ids.shape[1]) > 0:
-            self.ids = np.pad(self.ids, [(0, 0), (0, missing)])
-        self.ids[req_index, start:end] = page_ids
-        self._lengths[req_index] = end
-
-    def append(self, req_index: int, page_ids: np.ndarray) -> None:
-        self.assign(req_index, page_ids, int(self._lengths[req_index]))
-
-    def slots(self, req_indices: np.ndarray | int, indices: np.ndarray, block_size: int) -> np.ndarray:
-        return self.ids[req_indices, indices // block_size] * block_size + indices % block_size
-
-    def joined(self, req_indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the block tables of `req_indices`, concatenated, and where each starts."""
-        lengths = self._lengths[req_indices]
-        width = lengths.max()
-        return self.ids[req_indices, :width][np.arange(width) < lengths[:, None]], lengths.cumsum() - lengths
-
-
 class RequestTable:
     def __init__(self, max_num_reqs: int, context_length: int, pool: KVPool | None = None) -> None:
         """Make an empty table. Without a `pool`, it has no block tables."""
@@ -66,14 +40,9 @@ class RequestTable:
         self.draft_starts = np.full(max_num_reqs, context_length, np.int32)
         # Output tokens that such a table lacks. They count towards the sampler's noise.
         self.num_earlier_outputs = np.zeros(max_num_reqs, np.int32)
-        self.block_tables = (
-            [  # of pages, for each KV group
-                BlockTables(max_num_reqs, 0 if group.is_cross else pool.max_pages(group, context_length))
-                for group in pool.layout.groups
-            ]
-            if pool
-            else []
-        )
+        self.block_tables: list[BlockTables] = []  # for each KV group
+        if pool:
+            self.block_tables = pool.new_block_tables(max_num_reqs, context_length)
         self.last_cross_view = np.zeros((max_num_reqs, 3), np.int32)  # a CrossView, less its position
         self.last_position_shifts = np.zeros((max_num_reqs, 3), np.int32)
         self.sampling = np.zeros(max_num_reqs, SAMPLING_ROW)

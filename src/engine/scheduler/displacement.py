@@ -78,7 +78,7 @@ class Displacement:
         return shortfall <= len(freed)
 
     def _shortfall(self, needs: Needs) -> int:
-        return self._kv.pool.shortfall(sum(needs.num_new), needs.reused)
+        return self._kv.pool.shortfall(needs.num_new, needs.reused)
 
     def _needs(self, sequence: Sequence, hashes: list[bytes]) -> Needs:
         """Return the blocks that the waiting `sequence` needs for a first chunk of the usual length."""

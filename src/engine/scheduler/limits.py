@@ -6,94 +6,85 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from despina.engine.kv_cache.block_pool import BlockPool
+from despina.engine.kv_cache.group import KVGroup, can_roll_back
+from despina.engine.kv_cache.manager import KVManager
 from despina.engine.request import Prompt
 
-
-class KVGroup(NamedTuple):
-    """Layers that keep the same KV, and so share a block table. All groups' blocks have one byte size."""
-
-    block_tokens: int  # a multiple of the block size: a group with less KV for a token fits more in a block
-    window: int | None = None  # a token sees this many keys, its own included
-    chunk: int | None = None  # a token sees the keys since the last multiple of this
-    is_cross: bool = False  # it holds the keys of a prompt's media, written at admission
-    # Above 0, it holds recurrent states, of this many blocks each. For every `block_tokens` tokens, the table
-    # has the state after the latest of them. A token reads the state of the one before: a window of 2.
-    state_blocks: int = 0
-
-    @property
-    def width(self) -> int:
-        """The blocks that each `block_tokens` tokens take."""
-        return self.state_blocks or 1
-
-    @property
-    def reach(self) -> int | None:
-        return self.window or self.chunk
-
-    def first_key(self, position: int) -> int:
-        """Return the first key that the token at `position` sees."""
-        if self.window:
-            return max(0, position + 1 - self.window)
-        return position - position % self.chunk if self.chunk else 0
-
-    def num_blocks(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.block_tokens) * self.width
-
-    def num_full_blocks(self, num_tokens: int) -> int:
-        return num_tokens // self.block_tokens * self.width
-
-    def first_token(self, block_index: int) -> int:
-        return block_index // self.width * self.block_tokens
+_MAX_LENGTH = 1 << 31  # positions are int32
 
 
 @dataclass(frozen=True)
 class SchedulerLimits:
+    """The sizes that start-up has chosen. The frontend has them too, to refuse what could never run."""
+
     num_blocks: int
     block_size: int
     max_num_reqs: int
     token_budget: int
     prefix_caching: bool = True
     chunked_prefill: bool = True
-    kv_groups: tuple[KVGroup, ...] = ()  # by default, one of full attention
+    kv_groups: tuple[KVGroup, ...] | None = None  # by default one of full attention; empty for no cache
     num_adapter_slots: int = 0
     # The most prompt tokens in a step that also has decodes. Encoder work counts, as tokens of equal cost.
     prefill_budget: float = math.inf
     keys_per_token: float = math.inf  # attending to this many keys costs as much as one more token
     encoder_adapters: frozenset[int] = frozenset()  # those that change the embeddings of media
+    reports_block_events: bool = False  # each step's outputs name the blocks that were stored and evicted
 
     @property
     def groups(self) -> tuple[KVGroup, ...]:
-        return self.kv_groups or (KVGroup(self.block_size),)
+        if self.kv_groups is None:
+            return (KVGroup(self.block_size),)
+        return self.kv_groups
+
+    @property
+    def can_roll_back(self) -> bool:
+        return can_roll_back(self.groups)
+
+    def new_kv_manager(self) -> KVManager:
+        pool = BlockPool(self.num_blocks, self.reports_block_events)
+        return KVManager(pool, self.groups, self.block_size, self.prefix_caching)
 
     def token_cost(self, position: int) -> float:
+        """Return the work for the prompt token at `position`, where that for the first token is 1."""
         return 1 + position / self.keys_per_token
 
     def num_cross_blocks(self, prompt: Prompt) -> int:
-        return sum(group.num_blocks(prompt.num_cross_keys) for group in self.groups if group.is_cross)
+        """Return the blocks that `prompt` needs apart from its text."""
+        num_keys = prompt.num_cross_keys
+        return sum(group.num_blocks(0, num_keys) for group in self.groups)
 
     def num_text_blocks(self, num_tokens: int, longest_chunk: float) -> int:
         """Return the most blocks that `num_tokens` need at once, in chunks of up to `longest_chunk`."""
         # A window's blocks are released at block boundaries, and a step late.
         lag = longest_chunk + self.block_size + 2
-        total = 0
-        for group in self.groups:
-            held = min(num_tokens, group.reach + lag + group.block_tokens) if group.reach else num_tokens
-            total += 0 if group.is_cross else group.num_blocks(int(held))
-        return total
+        return sum(group.max_blocks_held(num_tokens, lag) for group in self.groups)
 
     def max_tokens(self, prompt: Prompt | None = None) -> int:
         """Return the longest request with `prompt` that fits the pool alone. Its last token needs no KV."""
-        spans = prompt.bidirectional_spans if prompt else ()
-        longest = self.token_budget + max((end - start for start, end in spans), default=0)
-        num_blocks = self.num_blocks - (self.num_cross_blocks(prompt) if prompt else 0)
-        return _max_tokens(self, num_blocks, longest if self.chunked_prefill else math.inf)
+        num_blocks = self.num_blocks
+        longest_chunk: float = self.token_budget
+        if prompt:
+            num_blocks -= self.num_cross_blocks(prompt)
+            span_lengths = [end - start for start, end in prompt.bidirectional_spans]
+            longest_chunk += max(span_lengths, default=0)
+        if not self.chunked_prefill:
+            longest_chunk = math.inf
+        return _max_tokens(self, num_blocks, longest_chunk)
 
 
 @lru_cache(maxsize=256)
 def _max_tokens(limits: SchedulerLimits, num_blocks: int, longest_chunk: float) -> int:
-    return bisect_right(range(1 << 31), num_blocks, key=lambda n: limits.num_text_blocks(n, longest_chunk))
+    def blocks_needed(num_tokens: int) -> int:
+        return limits.num_text_blocks(num_tokens, longest_chunk)
+
+    return bisect_right(range(_MAX_LENGTH), num_blocks, key=blocks_needed)
 
 
 class Ready(NamedTuple):
+    """The engine core's message that its model has loaded, and what it can serve."""
+
     context_length: int
     limits: SchedulerLimits
     can_generate: bool = True

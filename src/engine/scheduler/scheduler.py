@@ -20,7 +20,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
-from despina.engine.kv_cache.manager import KVManager
 from despina.engine.request import EngineCoreOutputs, MediaItem, PromptResult, Request
 from despina.engine.scheduler.displacement import Displacement
 from despina.engine.scheduler.fairness import Fairness
@@ -59,11 +58,11 @@ class Scheduler:
         """`encoder_cost` gives the work that an item's embeddings still need, in tokens."""
         self.limits = limits
         self._encoder_cost = encoder_cost
-        self.kv = KVManager(limits)
+        self.kv = limits.new_kv_manager()
         self.pool = self.kv.pool
         self.counts = SchedulerCounts()
         self._sequences: dict[int, Sequence] = {}  # by request id
-        self._is_recurrent = any(group.state_blocks for group in limits.groups)
+        self._is_recurrent = not limits.can_roll_back
         self._is_full = False  # in the last step, the next in line lacked blocks
         self._stalled: Sequence | None = None  # in the last step, it lacked blocks for its next chunk
         self._running: dict[int, Sequence] = {}  # by request index, oldest first
@@ -197,7 +196,11 @@ class Scheduler:
                 output.rows.append(row)
                 if reason:
                     self.remove(request_id)
-        return output._replace(prompts=self._take_prompts()) if self._prompts else output
+        if self._prompts:
+            output = output._replace(prompts=self._take_prompts())
+        if self.pool.events:
+            output = output._replace(block_events=self.pool.take_events())
+        return output
 
     def _take_prompts(self) -> tuple[PromptResult, ...]:
         """Return the results of the prompts that have their first token, and forget those that have left."""

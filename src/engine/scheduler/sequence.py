@@ -2,21 +2,19 @@
 
 import time
 
-from despina.engine.kv_cache.block_hashes import BlockHashes
+from despina.engine.kv_cache.sequence import CachedSequence
 from despina.engine.request import FinishReason, PromptResult, Request
 
 
-class Sequence:
+class Sequence(CachedSequence):
+    """A request in the scheduler, whether it waits or runs."""
+
     # Every step reads each sequence, so the fields that it needs are kept together in memory.
     __slots__ = (
         "_repetition_limit",
         "_stop_token_ids",
         "arrival_step",
-        "block_hashes",
-        "block_ids",
-        "capacity",
         "encoded_keys",
-        "first_blocks",
         "first_step",
         "is_behind",
         "max_length",
@@ -28,23 +26,18 @@ class Sequence:
         "parent_id",
         "queued_time",
         "rank",
-        "req_index",
-        "request",
         "request_id",
         "scheduled_time",
-        "token_ids",
     )
 
     def __init__(self, request: Request, block_size: int) -> None:
-        self.request = request
+        super().__init__(request, block_size)
         self.request_id = request.id
         self.parent_id = ~request.id if request.parent_id is None else request.parent_id
         self._stop_token_ids = request.stop_token_ids
         self._repetition_limit = request.repetition_limit
-        self.token_ids = list(request.prompt.token_ids)  # the prompt, then the output
         self.num_prompt_tokens = len(self.token_ids)
         self.max_length = self.num_prompt_tokens + request.max_tokens
-        self.block_hashes = BlockHashes(request, block_size)
         self.encoded_keys: set[bytes] = set()  # of the media items that it no longer waits for
         self.queued_time = time.monotonic()
         self.scheduled_time: float | None = None
@@ -54,10 +47,6 @@ class Sequence:
         self.arrival_step = 0
         self.num_yields = 0  # how often it was preempted while more urgent requests were there
         # These are valid only while it runs.
-        self.req_index = -1
-        self.block_ids: list[list[int]] = []  # a block table for each KV group
-        self.first_blocks: list[int] = []  # in each table; a window has left those before it
-        self.capacity = 0  # the tokens that all tables have blocks for
         self.first_step = 0  # the number of the step that admitted it
         self.num_scheduled = 0  # tokens whose KV is in the pool, or will be after the steps in flight
         self.num_unsettled = 0  # proposals in flight; each counts as scheduled once it is accepted

@@ -18,7 +18,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from despina.engine.kv_cache.manager import KVManager
 from despina.engine.request import Prompt
 from despina.engine.runner.model_runner import Guesses, ModelRunner
 from despina.engine.runner.samples import Samples
@@ -39,7 +38,7 @@ def _in_layout_order(chunks: Iterable[Chunk]) -> list[Chunk]:
 class DraftModel(Drafter):
     def __init__(self, runner: ModelRunner, limits: SchedulerLimits, cost: StepCost) -> None:
         self.runner = runner
-        self.kv = KVManager(limits)
+        self.kv = limits.new_kv_manager()
         self.cost = cost
         self._limits = limits
         self._own: dict[int, Sequence] = {}  # by the target's request index, which they share
@@ -61,7 +60,7 @@ class DraftModel(Drafter):
 
     def draft(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         runner = self.runner
-        has_states = bool(self.runner.pool.states)
+        has_states = not runner.pool.layout.can_roll_back
         counts = {
             one: min(count, runner.context_length - len(one.token_ids)) for one, count in wanted.items()
         }
@@ -107,7 +106,7 @@ class DraftModel(Drafter):
                 cells = (req_indices, offsets + 1)
                 guessed = guesses.token_ids.clamp(min=0).to(ahead.dtype)
                 ahead[cells] = torch.where(is_uncertain, guessed, ahead[cells])
-                num_skipped = 0 if runner.pool.states else depth + 1
+                num_skipped = depth + 1 if runner.pool.layout.can_roll_back else 0
                 step = _in_layout_order(
                     (req_index, len(self._own[req_index].token_ids) + num_skipped, end + depth + 1)
                     for req_index, _, end in chunks

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from despina.engine.kv_cache.inputs import LayerCache
 from despina.engine.layers.decoder import Obstacle, PagedDecoder
 from despina.engine.layers.linear import Linear
-from despina.engine.layers.transformer import LayerCache, StepInputs
+from despina.engine.layers.transformer import StepInputs
 
 
 class MtpDecoder(PagedDecoder):

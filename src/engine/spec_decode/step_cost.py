@@ -46,7 +46,7 @@ def _repeating_tables(pool: KVPool, period: int, length: int) -> list[list[int]]
     tables = []
     for group in pool.layout.groups:
         own_ids = list(islice(block_ids, group.num_blocks(period)))
-        num_blocks = 0 if group.is_cross else group.num_blocks(length)
+        num_blocks = group.num_blocks(length)
         tables.append(list(islice(cycle(own_ids), num_blocks)))
     return tables
 

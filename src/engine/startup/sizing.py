@@ -113,9 +113,4 @@ class Sizing:
 
     def kv_per_token(self, in_window: bool) -> int:
         """Return a token's bytes on a rank, in the layers that have a window or in those that have none."""
-        kept = (spec for spec, shares in self.layout.layers if shares is None and not spec.is_cross)
-        return sum(
-            2 * one.kv_width * self.layout.dtype.itemsize
-            for one in kept
-            if bool(one.window or one.chunk) == in_window
-        )
+        return self.layout.bytes_per_token(in_window)

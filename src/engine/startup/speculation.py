@@ -12,6 +12,7 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings, parse_settings
 from despina.engine.config.speculative import SpeculativeConfig
 from despina.engine.kv_cache.pool import KVLayout
+from despina.engine.kv_cache.spec import keeps_only_text
 from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
 from despina.engine.models.registry import load_family
@@ -72,10 +73,7 @@ def _load_draft_model(
         shared | own | is_dummy | {"limit_mm_per_prompt": _NO_MEDIA, "task": "generate"}
     )
     family = load_family(Checkpoint.open(settings))
-    if (
-        any(layer.spec.is_cross for layer in family.decoder_spec().attention_layers)
-        or family.bidirectional_prompt
-    ):
+    if not keeps_only_text(family.decoder_spec().attention_layers) or family.bidirectional_prompt:
         raise LoadError("it needs media of its own, and a draft reads only text")
     _check_vocabulary(target, family)
     if not (model := load_weights(family, settings, device, family.decoder_spec())).can_generate:
@@ -183,4 +181,4 @@ def build_speculator(
     message = "Speculating by %s; a step that checks %d tokens takes %.2f times a decode step"
     logger.info(message, config.method, count, cost.seconds[1 + count] / cost.seconds[1])
     vocab_size = runner.model.decoder.spec.vocab_size
-    return Speculator(count, cost, proposers, drafter, vocab_size, bool(runner.pool.states))
+    return Speculator(count, cost, proposers, drafter, vocab_size, not runner.pool.layout.can_roll_back)

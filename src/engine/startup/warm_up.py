@@ -22,8 +22,8 @@ def admit_to_block_zero(
 ) -> None:
     """Add all of `prompt` to `scheduled` in block 0. The results are garbage, but one block is enough."""
     req_index = len(scheduled.chunks)
-    lengths = [prompt.num_cross_keys if group.is_cross else len(prompt.token_ids) for group in layout.groups]
-    tables = [[0] * group.num_blocks(length) for group, length in zip(layout.groups, lengths, strict=True)]
+    lengths = [group.num_blocks(len(prompt.token_ids), prompt.num_cross_keys) for group in layout.groups]
+    tables = [[0] * length for length in lengths]
     request = Request(req_index, prompt, 1, sampling)
     scheduled.admissions.append(Admission(req_index, request, [], tables))
     scheduled.chunks.append((req_index, 0, len(prompt.token_ids)))

@@ -92,7 +92,7 @@ def test_forced_preemption(name, prefix_caching, token_budget, harness, oracle):
         CASES[name], 2, spare_blocks=3, prefix_caching=prefix_caching, token_budget=token_budget
     )
     # Windows and recurrent states free blocks as they go, so there only more requests fill the pool.
-    frees = [bool(group.reach) for group in core.scheduler.limits.groups]
+    frees = [bool(group.kind.reach) for group in core.scheduler.limits.groups]
     extra = CASES[name][-1:] * 12 if all(frees) or (any(frees) and name in known.MIXER_CASES) else []
     harness(name).check(core, CASES[name] + extra, oracle(name), 3 * STEPS)
     assert core.scheduler.counts.num_preemptions > 0
@@ -104,7 +104,9 @@ def test_a_second_round_comes_from_the_caches(name, harness, oracle):
     harness(name).check(core, CASES[name], oracle(name), STEPS)
     num_encoded = core.runner.encoder_cache.num_encoded
     harness(name).check(core, CASES[name], oracle(name), STEPS)
-    unit = math.lcm(*(group.block_tokens for group in core.scheduler.limits.groups if not group.is_cross))
+    unit = math.lcm(
+        *(group.block_tokens for group in core.scheduler.limits.groups if group.kind.follows_text)
+    )
     assert unit <= 24  # or short prompts would show nothing
     assert core.scheduler.counts.num_cached_tokens >= sum(
         len(harness(name).prompt(c).token_ids) - (4 if name in known.CASES else unit) for c in CASES[name]

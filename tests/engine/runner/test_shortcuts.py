@@ -17,9 +17,9 @@ def test_an_advanced_layout_is_the_one_that_would_have_been_built(name, tiny, mo
     def checked(previous, chunks, table):
         nonlocal num_advanced
         if ours := advance(previous, chunks, table):
-            built = StepLayout(chunks, table, core.runner.pool.layout.groups, 5)
+            built = StepLayout(chunks, table, core.runner.pool.layout.groups)
             assert all(map(np.array_equal, ours.arrays.flat, built.arrays.flat))
-            for field in vars(built).keys() - {"arrays", "_groups"}:
+            for field in vars(built).keys() - {"arrays", "groups"}:
                 assert np.array_equal(getattr(ours, field), getattr(built, field)), field
             num_advanced += 1
         return ours

@@ -7,10 +7,12 @@ from dataclasses import replace
 
 import pytest
 
+from despina.engine.kv_cache.group import KVGroup
+from despina.engine.kv_cache.kinds.attention import SlidingWindow
 from despina.engine.request import Prompt, Request
 from despina.engine.scheduler import fairness
 from despina.engine.scheduler.fairness import MAX_YIELDS, PATIENCE
-from despina.engine.scheduler.limits import KVGroup, SchedulerLimits
+from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from despina.engine.scheduler.scheduler import Scheduler
 from tests.engine.scheduler.test_scheduler import (
@@ -136,7 +138,7 @@ def test_an_urgent_prompt_does_not_wait_for_the_rest_of_a_long_one():
 
 
 def test_an_urgent_prompt_that_gets_its_blocks_chunk_by_chunk_takes_them_too():
-    run = Run(replace(ROOMY, num_blocks=24, token_budget=16, kv_groups=(KVGroup(4, window=64),)))
+    run = Run(replace(ROOMY, num_blocks=24, token_budget=16, kv_groups=(KVGroup(4, SlidingWindow(64)),)))
     run.add(0, priority=1, prompt_length=40, max_tokens=20)
     run.step(4)
     run.add(1, priority=0, prompt_length=70, max_tokens=1)

@@ -10,8 +10,17 @@ import pytest
 
 from despina.engine.kv_cache.block_hashes import BlockHashes
 from despina.engine.kv_cache.block_pool import BlockPool
+from despina.engine.kv_cache.group import KVGroup
+from despina.engine.kv_cache.kinds.attention import (
+    CausalAttention,
+    ChunkedAttention,
+    FullAttention,
+    SlidingWindow,
+)
+from despina.engine.kv_cache.kinds.cross_attention import CrossAttentionKV
+from despina.engine.kv_cache.kinds.recurrent import RecurrentState
 from despina.engine.request import CrossAttention, MediaItem, Prompt, Request, Span
-from despina.engine.scheduler.limits import KVGroup, SchedulerLimits
+from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from despina.engine.scheduler.scheduler import Scheduler
 
@@ -45,7 +54,7 @@ class RecordingRunner:
         self.text_groups = [
             (index, group)
             for index, group in enumerate(limits.groups)
-            if not (group.is_cross or group.state_blocks)
+            if isinstance(group.kind, CausalAttention)
         ]
         self.media_cost = 0  # of each item, in tokens
         self.num_accepted = {}  # in the last step, by request index
@@ -70,7 +79,7 @@ class RecordingRunner:
             self.slots.update(dict.fromkeys(self.cross_slots(req_index), request.id))
         for req_index, group, block_id in scheduled.new_blocks:
             self.request_table[req_index][2][group].append(block_id)
-        is_recurrent = any(group.state_blocks for group in self.limits.groups)
+        is_recurrent = not self.limits.can_roll_back
         self.check_budget(scheduled, is_recurrent)
         shifts = {req_index: self.num_accepted[req_index] for req_index in scheduled.unsettled}
         start_shifts = {} if is_recurrent else shifts  # a state has yet to advance over the accepted tokens
@@ -83,7 +92,7 @@ class RecordingRunner:
             self.request_table[req_index][1].extend(token_ids)
         rewound = set(scheduled.rewound).difference(scheduled.freed_indices)
         assert rewound <= {req_index for req_index, start, end in scheduled.chunks if end == start + 1}
-        if self.limits.groups[-2:][0].state_blocks:
+        if is_recurrent:
             for req_index, start, end in scheduled.chunks:
                 if req_index not in rewound:
                     self.advance_state(req_index, start, end - len(scheduled.proposals.get(req_index, ())))
@@ -107,11 +116,7 @@ class RecordingRunner:
                 span.start for span in request.prompt.bidirectional_spans if span.start <= start < span.end
             ]
             for index, group in self.text_groups:
-                first = (
-                    max(0, start + 1 - group.window)
-                    if group.window
-                    else start - start % (group.chunk or 9**9)
-                )
+                first = int(group.kind.key_starts(np.array(start)))
                 for position in range(min([first, *spans]), end):
                     expected = index, visible_content(request.prompt, token_ids, position)
                     assert self.slots[self.slot(req_index, index, position)] == expected
@@ -144,7 +149,7 @@ class RecordingRunner:
                 group.num_full_blocks(position),
                 visible_content(request.prompt, token_ids, position),
             )
-            return {(table[first + part], 0): (-1, part, content) for part in range(group.state_blocks)}
+            return {(table[first + part], 0): (-1, part, content) for part in range(group.kind.num_blocks)}
 
         assert not start or is_doomed or parts(start - 1).items() <= self.slots.items()
         for position in range(start, end):
@@ -159,7 +164,7 @@ class RecordingRunner:
 
     def cross_slots(self, req_index):
         num_keys = self.request_table[req_index][0].prompt.num_cross_keys
-        crosses = [index for index, group in enumerate(self.limits.groups) if group.is_cross]
+        crosses = [index for index, group in enumerate(self.limits.groups) if not group.kind.follows_text]
         return [self.slot(req_index, index, key) for index in crosses for key in range(num_keys)]
 
     def check_budget(self, scheduled, is_recurrent):
@@ -179,7 +184,7 @@ class RecordingRunner:
 def random_request(rng, request_id, limits):
     """From few ingredients, so that many requests nearly share a prefix."""
     num_cross_keys = min(
-        rng.choice([0, 0, 0, 2]), limits.num_blocks - sum(group.width for group in limits.groups) + 1
+        rng.choice([0, 0, 0, 2]), limits.num_blocks - sum(group.kind.width for group in limits.groups) + 1
     )
     cross = CrossAttention([MediaItem(rng.choice([b"cat", b"dog"]), {}, np.arange(num_cross_keys))], [])
     capacity = limits.max_tokens(Prompt([], [], [Span(0, 24)], cross)) - 1
@@ -199,20 +204,26 @@ def random_request(rng, request_id, limits):
 
 
 def random_groups(rng, block_size):
+    full = FullAttention()
     kinds = rng.choice(
-        [[{"window": 1}], [{"window": 5}, {}], [{}, {"window": 3}, {"chunk": 6}], [{"chunk": 4}]]
+        [
+            [SlidingWindow(1)],
+            [SlidingWindow(5), full],
+            [full, SlidingWindow(3), ChunkedAttention(6)],
+            [ChunkedAttention(4)],
+        ]
     )
-    kinds += [{"window": 2, "state_blocks": rng.choice([1, 3])}] * rng.choice([0, 1])
-    return [KVGroup(block_size * rng.choice([1, 1, 2, 3]), **kind) for kind in kinds]
+    kinds += [RecurrentState(rng.choice([1, 3]))] * rng.choice([0, 1])
+    return [KVGroup(block_size * rng.choice([1, 1, 2, 3]), kind) for kind in kinds]
 
 
 def random_limits(rng, bounds_prefill, has_windows=False):
     num_blocks, block_size = rng.choice([1, 3, 8, 20, 100]), rng.choice([1, 2, 4, 7])
     groups = random_groups(rng, block_size) if has_windows else [KVGroup(block_size)]
     return SchedulerLimits(
-        num_blocks=max(num_blocks, sum(group.width for group in groups)),
+        num_blocks=max(num_blocks, sum(group.kind.width for group in groups)),
         block_size=block_size,
-        kv_groups=(*groups, KVGroup(1, is_cross=True)),
+        kv_groups=(*groups, KVGroup(1, CrossAttentionKV())),
         max_num_reqs=rng.choice([1, 3, 16]),
         token_budget=rng.choice([1, 2, 5, 16, 200]),
         prefix_caching=rng.random() < 0.8,
@@ -223,7 +234,7 @@ def random_limits(rng, bounds_prefill, has_windows=False):
 
 def random_proposals(rng, scheduler, scheduled, runner):
     """Propose the right tokens, or nearly, for the decodes of a step that has nothing else."""
-    is_recurrent = any(group.state_blocks for group in scheduler.limits.groups)
+    is_recurrent = not scheduler.limits.can_roll_back
     room = scheduler.limits.token_budget - scheduled.num_rows(is_recurrent)
     if scheduled.admissions or any(end - start > 1 for _, start, end in scheduled.chunks):
         return {}
@@ -311,7 +322,7 @@ def test_no_rejected_proposal_is_read_or_shared_and_no_block_leaks(overlaps):
 
 def test_a_request_that_sits_a_step_out_comes_back_within_the_budget():
     """Its proposals may end it. Three are accepted, which its recurrent state then has to advance over."""
-    groups = (KVGroup(4), KVGroup(4, window=2, state_blocks=1))
+    groups = (KVGroup(4), KVGroup(4, RecurrentState(1)))
     scheduler = Scheduler(SchedulerLimits(99, 4, 6, token_budget=6, kv_groups=groups))
     scheduler.add(Request(0, Prompt([1, 2]), 6))
     scheduler.update(scheduler.schedule(), ModelRunnerOutput({0: 3}))
@@ -329,7 +340,7 @@ def test_a_request_that_sits_a_step_out_comes_back_within_the_budget():
 
 
 def test_a_window_frees_its_blocks_and_a_next_turn_still_finds_its_prefix():
-    limits = SchedulerLimits(120, 4, 4, 16, kv_groups=(KVGroup(4, window=8), KVGroup(20)))
+    limits = SchedulerLimits(120, 4, 4, 16, kv_groups=(KVGroup(4, SlidingWindow(8)), KVGroup(20)))
     runner, scheduler, prompt = RecordingRunner(limits), Scheduler(limits), list(range(3, 1003))
     for request in (Request(0, Prompt(prompt), 5), Request(1, Prompt([*prompt, 7, 7]), 5)):
         scheduler.add(request)
@@ -539,7 +550,7 @@ def test_the_pool_reuses_touched_blocks_first_and_evicts_cached_ones_last(is_cac
 
 
 def test_the_search_for_a_prefix_is_linear_when_its_states_are_evicted(monkeypatch):
-    limits = SchedulerLimits(999, 1, 2, 999, kv_groups=(KVGroup(1), KVGroup(1, window=2, state_blocks=1)))
+    limits = SchedulerLimits(999, 1, 2, 999, kv_groups=(KVGroup(1), KVGroup(1, RecurrentState(1))))
     scheduler, lookups = Scheduler(limits), []
     monkeypatch.setattr(
         scheduler.kv, "_find", lambda group, *_: lookups.append(group) or (None if group else 0)

@@ -10,10 +10,12 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
+from despina.engine.kv_cache.inputs import LayerCache
+from despina.engine.kv_cache.spec import AttentionLayer
 from despina.engine.layers.decoder import Obstacle, PagedDecoder
 from despina.engine.layers.linear import Linear
-from despina.engine.layers.spec import AttentionLayer, ModelSpec
-from despina.engine.layers.transformer import LayerCache, StepInputs, scaled
+from despina.engine.layers.spec import ModelSpec
+from despina.engine.layers.transformer import StepInputs, scaled
 from despina.engine.models.transformers.compat import using_ops
 from despina.engine.models.transformers.fusers.rotary import as_cos_sin
 from despina.engine.models.transformers.trace import Trace, embedding_as, replacing_forward, set_attention

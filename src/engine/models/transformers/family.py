@@ -5,7 +5,9 @@ from typing import Any, ClassVar
 import transformers
 from transformers.models.auto import modeling_auto
 
-from despina.engine.layers.spec import AttentionLayer, AttentionSpec, yarn_positions
+from despina.engine.kv_cache.kinds.attention import ChunkedAttention, sliding_or_full
+from despina.engine.kv_cache.spec import AttentionLayer, AttentionSpec
+from despina.engine.layers.spec import yarn_positions
 from despina.engine.models.family import Family
 from despina.engine.models.transformers.decoder import HfSpec
 from despina.errors import LoadError
@@ -51,9 +53,11 @@ def _estimated_layers(config: Any) -> tuple[AttentionLayer, ...]:
     full = AttentionSpec(heads, getattr(config, "num_key_value_heads", None) or heads, size)
     if latent := getattr(config, "qk_head_dim", None):  # its keys are cached as attention sees them, expanded
         full = AttentionSpec(heads, heads, latent)
-    sliding = full._replace(window=getattr(config, "sliding_window", None) or None)
+    sliding = full._replace(kind=sliding_or_full(getattr(config, "sliding_window", None)))
     kinds = {"sliding_attention": sliding, None: sliding}
-    kinds["chunked_attention"] = full._replace(chunk=getattr(config, "attention_chunk_size", None))
+    chunk_size = getattr(config, "attention_chunk_size", None)
+    if chunk_size:
+        kinds["chunked_attention"] = full._replace(kind=ChunkedAttention(chunk_size))
     types = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
     return tuple(AttentionLayer(kinds.get(kind, full)) for kind in types if kind in {*_ATTENDING, None})
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from despina.engine.kv_cache.spec import has_windows
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.model import Model, building_on
 from despina.engine.layers.spec import ModelSpec, Shard
@@ -189,7 +190,7 @@ def _own_logits(model: Any, token_ids: Tensor, precision: torch.dtype) -> Tensor
 
 def _check_window(config: Any, spec: HfSpec, trace: Trace) -> None:
     """Refuse a window or chunks that the model's masks lack, and only transformers' cache would apply."""
-    if any(layer.spec.window or layer.spec.chunk for layer in trace.layers):
+    if has_windows(trace.layers):
         return
     layer_types = getattr(config, "layer_types", None)
     for key, kind in (("sliding_window", "sliding_attention"), ("attention_chunk_size", "chunked_attention")):

@@ -15,7 +15,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from despina.engine.layers.spec import AttentionLayer, AttentionSpec
+from despina.engine.kv_cache.kinds.attention import (
+    ChunkedAttention,
+    FullAttention,
+    SlidingWindow,
+    sliding_or_full,
+)
+from despina.engine.kv_cache.kinds.base import CacheKind
+from despina.engine.kv_cache.spec import AttentionLayer, AttentionSpec
 from despina.engine.models.transformers.compat import using_ops
 from despina.engine.models.transformers.fusers.rotary import TracedRotation, fusable_rotary_size
 from despina.engine.models.transformers.waits import Wait, ignoring_waits, noting_waits
@@ -119,12 +126,12 @@ AttentionInterface.register(_UNMASKED, _attention)
 AttentionMaskInterface.register(_TRACE, _mask)
 
 
-def _window_and_chunk(call: _Call) -> tuple[int | None, int | None]:
+def _cache_kind(call: _Call) -> CacheKind:
     """Read which keys a query sees from the rule of its mask, far past where a short run could show it."""
     if call.mask is None:
         if not call.options["is_causal"]:
             raise LoadError("its attention is not causal, as in an encoder")
-        return call.options.get("sliding_window"), None
+        return sliding_or_full(call.options.get("sliding_window"))
     made = (
         call.mask if getattr(call.mask, "_base", None) is None else call.mask._base
     )  # a view changes nothing
@@ -135,10 +142,10 @@ def _window_and_chunk(call: _Call) -> tuple[int | None, int | None]:
     keys = torch.arange(4 * span, device=call.mask.device)
     queries = keys[[0, span - 1, span, 2 * span + 1, 3 * span - 1], None]
     seen = sees(keys[:1], keys[:1], queries, keys).expand(len(queries), -1)
-    firsts: dict[tuple[int | None, int | None], Any] = {
-        (None, None): 0,
-        (span, None): queries + 1 - span,
-        (None, span): queries // span * span,
+    firsts: dict[CacheKind, Any] = {
+        FullAttention(): 0,
+        SlidingWindow(span): queries + 1 - span,
+        ChunkedAttention(span): queries // span * span,
     }
     for kind, first in firsts.items():
         if torch.equal(seen, (first <= keys) & (keys <= queries)):
@@ -168,8 +175,8 @@ def _layer(call: _Call, calls: list[_Call], layers: list[AttentionLayer]) -> Att
     earlier = [(one, its.spec) for one, its in zip(calls, layers, strict=False)]
     # Most layers share a mask, which takes milliseconds to read.
     known = next((its for one, its in earlier if call.mask is not None and one.mask is call.mask), None)
-    window, chunk = (known.window, known.chunk) if known else _window_and_chunk(call)
-    spec = AttentionSpec(call.query.shape[1], call.key.shape[1], size, window, chunk)
+    kind = known.kind if known else _cache_kind(call)
+    spec = AttentionSpec(call.query.shape[1], call.key.shape[1], size, kind)
     places = [(one.key.data_ptr(), one.value.data_ptr(), its) for one, its in earlier]
     own = (call.key.data_ptr(), call.value.data_ptr(), spec)
     return AttentionLayer(spec, places.index(own) if own in places else None)

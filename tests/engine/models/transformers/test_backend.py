@@ -145,7 +145,7 @@ def test_layers_that_share_kv_keep_none_and_groups_differ_in_shape(tmp_path):
     assert try_model("gemma4_text", tmp_path, num_kv_shared_layers=2) == (EXACT, "")
     layout = Harness(tmp_path).new_core().runner.pool.layout
     assert [layer.shares for layer in layout.layers] == [None, None, 0, 1]
-    assert [(spec.num_kv_heads, spec.head_size, spec.window) for spec in layout.specs] == [
+    assert [(spec.num_kv_heads, spec.head_size, spec.kind.reach) for spec in layout.specs] == [
         (2, 16, 7),
         (2, 32, None),
     ]

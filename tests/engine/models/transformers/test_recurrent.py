@@ -25,7 +25,7 @@ def test_a_second_turn_recomputes_at_most_one_saving_interval(name, num_kept, ti
     """A chat template may drop the end of the first turn, such as its reasoning."""
     core, rng = Harness(tiny(name)).new_core(block_size=4), random.Random(0)
     states = core.scheduler.limits.groups[-1]
-    assert states.state_blocks and states.block_tokens <= 16
+    assert states.kind.num_blocks and states.block_tokens <= 16
     first = rng.choices(range(250), k=50)
     first += run_prompts(core, [Prompt(first)], 20)[0].token_ids
     second = first[:num_kept] + rng.choices(range(250), k=9)

@@ -1,0 +1,58 @@
+"""How a model's attention layers declare what they keep."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from despina.engine.kv_cache.kinds.attention import FullAttention
+from despina.engine.kv_cache.kinds.base import CacheKind
+from despina.engine.ops.interface import OpShapes
+
+
+class AttentionSpec(NamedTuple):
+    """A layer's attention on this rank. Layers with equal specs form a KV group."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    kind: CacheKind = FullAttention()
+
+    @property
+    def kv_width(self) -> int:
+        """The numbers that one token has in each of the layer's tensors."""
+        return self.num_kv_heads * self.head_size
+
+    def fit(self, shapes: OpShapes) -> OpShapes:
+        """Return `shapes` with this layer's heads."""
+        return replace(
+            shapes, num_heads=self.num_heads, num_kv_heads=self.num_kv_heads, head_size=self.head_size
+        )
+
+
+class AttentionLayer(NamedTuple):
+    """One of a model's calls of attention."""
+
+    spec: AttentionSpec
+    shares: int | None = None  # the earlier layer whose KV it reads, in place of keeping its own
+
+
+def keeps_only_text(layers: Sequence[AttentionLayer]) -> bool:
+    """Return whether `layers` attend to nothing but the request's own tokens."""
+    return all(layer.spec.kind.follows_text for layer in layers)
+
+
+def has_windows(layers: Sequence[AttentionLayer]) -> bool:
+    """Return whether any of `layers` sees only a bounded number of keys."""
+    return any(layer.spec.kind.reach for layer in layers)
+
+
+def flops_per_key(layers: Sequence[AttentionLayer]) -> int:
+    """Return the FLOPs that one more key of context costs a query.
+
+    Only the layers that see the whole context count. If there are none, the first layer stands for them.
+    """
+    on_text = [layer.spec for layer in layers if layer.spec.kind.follows_text]
+    counted = [spec for spec in on_text if spec.kind.reach is None]
+    if not counted:
+        counted = on_text[:1]
+    return sum(4 * spec.num_heads * spec.head_size for spec in counted)
