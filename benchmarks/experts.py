@@ -16,8 +16,8 @@ from benchmarks.cpu_ceilings import bandwidth
 from benchmarks.gpu.limits import decode_seconds, random_tokens, run_requests
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
-from despina.engine.executor.core import load_engine_core
 from despina.engine.models.registry import load_family
+from despina.engine.startup.engine_core import load_engine_core
 
 # A billion weights in experts, of which a token uses an eighth.
 CONFIG = hf.Qwen3MoeConfig(

@@ -16,9 +16,10 @@ from transformers import LlamaConfig
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
-from despina.engine.executor.core import EngineCore, load_engine_core
+from despina.engine.executor.core import EngineCore
 from despina.engine.models.registry import load_family
 from despina.engine.request import Prompt, Request
+from despina.engine.startup.engine_core import load_engine_core
 from despina.engine.system.lifetime import freeze_gc
 
 NUM_ROUNDS = 10

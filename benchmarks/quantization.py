@@ -22,10 +22,11 @@ from benchmarks import peers_install
 from benchmarks.gpu.limits import decode_seconds
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
-from despina.engine.executor.core import EngineCore, load_engine_core
+from despina.engine.executor.core import EngineCore
 from despina.engine.models.registry import load_family
-from despina.engine.request import Prompt, Request
-from despina.engine.scheduler.output import Admission, SchedulerOutput
+from despina.engine.request import Prompt
+from despina.engine.runner.dummy_steps import DummyBatch, all_logits, run_steps
+from despina.engine.startup.engine_core import load_engine_core
 
 # The Python Language Reference, as the standard library carries it.
 TEXT = "\n".join(topics[name] for name in ("objects", "naming", "execmodel", "exceptions", "types"))
@@ -66,9 +67,10 @@ def speed(model: str) -> None:
 def logprobs(core: EngineCore, chunks: list[list[int]]) -> torch.Tensor:
     rows = []
     for chunk in chunks:
-        admission = Admission(0, Request(0, Prompt(chunk), 1), [], [list(range(33))])
-        logits = core.runner.score(SchedulerOutput(admissions=[admission], chunks=[(0, 0, LENGTH)]))
-        core.runner.request_table.apply(SchedulerOutput(freed_indices=[0]))
+        batch = DummyBatch(core.runner.pool.layout, core.runner.pool.num_blocks)
+        batch.add(Prompt(chunk))
+        logits = all_logits(core.runner, batch.prefill())
+        run_steps(core.runner, [batch.release()])
         rows.append(logits[LENGTH // 2 : -1].log_softmax(dim=-1))
     return torch.cat(rows)
 

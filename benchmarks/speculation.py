@@ -14,9 +14,10 @@ from transformers import AutoTokenizer
 from benchmarks import peers_install
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
-from despina.engine.executor.core import EngineCore, load_engine_core
+from despina.engine.executor.core import EngineCore
 from despina.engine.models.registry import load_family
 from despina.engine.request import Prompt, Request, Sampling
+from despina.engine.startup.engine_core import load_engine_core
 
 _TEXT = " ".join(topics["objects"].split()[5:135])
 EDITS = [f'Copy this text, but replace the word "object" by "item". Give only the new text.\n\n{_TEXT}']

@@ -29,12 +29,13 @@ class TritonPythonModel:
         stub.check_numpy()
         # Not at the top: auto-complete runs in an interpreter of its own, which needs none of these.
         from despina.backend.instance import Instance
+        from despina.engine.executor.core_client import MPClient
         from despina.engine.executor.supervisor import Supervisor
         from despina.engine.system.lifetime import freeze_gc
 
         gc.disable()
         instance = Instance(args)
-        supervisor = Supervisor(own_process=True)  # first, so that the two processes import side by side
+        supervisor = Supervisor(MPClient())  # first, so that the two processes import side by side
         from despina.engine.config.imports import skip_unused_imports
 
         load = instance.settings, instance.device, instance.adapters, instance.num_on_device

@@ -11,9 +11,10 @@ from benchmarks.gpu.shapes import write_checkpoint
 from benchmarks.gpu.timing import measure_ceilings
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
-from despina.engine.executor.core import EngineCore, load_engine_core
+from despina.engine.executor.core import EngineCore
 from despina.engine.models.registry import load_family
 from despina.engine.request import Prompt, Request, Sampling
+from despina.engine.startup.engine_core import load_engine_core
 from despina.engine.system.lifetime import freeze_gc
 
 GREEDY, NUCLEUS = Sampling(), Sampling(temperature=0.6, top_p=0.9)

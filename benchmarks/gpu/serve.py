@@ -61,9 +61,7 @@ def check_answer(responses: list[pb_utils.InferenceResponse], case: Case, oracle
 def _check_engine(device: str) -> psutil.Process:
     """Return the engine's process. With DESPINA_OPS=kernels, it has loaded only if nothing fell back."""
     engines = [
-        child
-        for child in psutil.Process().children()
-        if "despina.engine.executor.worker" in " ".join(child.cmdline())
+        child for child in psutil.Process().children() if "despina.engine.worker" in " ".join(child.cmdline())
     ]
     assert len(engines) == 1, f"there are {len(engines)} engine processes"
     assert engines[0].environ()["DESPINA_OPS"] == "kernels"

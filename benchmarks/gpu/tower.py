@@ -14,12 +14,13 @@ from benchmarks.gpu.shapes import photos, write_checkpoint
 from benchmarks.gpu.timing import measure_ceilings, median_seconds
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
-from despina.engine.executor.core import EngineCore, load_engine_core
+from despina.engine.executor.core import EngineCore
 from despina.engine.frontend.prompt_builders import prompt_builder
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.registry import load_family
 from despina.engine.request import MediaItem
+from despina.engine.startup.engine_core import load_engine_core
 from despina.engine.system.lifetime import freeze_gc
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 import msgspec
 
 from despina.engine.config.settings import parse_settings
+from despina.engine.executor.core_client import EngineCoreClient, InprocClient, MPClient
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
 from despina.engine.inputs.prompt import RawInput
@@ -69,6 +70,15 @@ class Stream(Iterator[Output]):
         self._events.put(None)
 
 
+def _new_client(own_process: bool) -> EngineCoreClient:
+    if own_process:
+        return MPClient()
+    # Imported here, since a frontend with a child process needs no model runner.
+    from despina.engine.startup.engine_core import load_requested_core
+
+    return InprocClient(load_requested_core)
+
+
 class Engine:
     """One loaded model. Requests that are open at the same time, from any threads, share its batches.
 
@@ -84,7 +94,7 @@ class Engine:
         **settings: Any,
     ) -> None:
         parsed = parse_settings({"model": os.fspath(model), **settings})
-        supervisor = Supervisor(own_process or parsed.tensor_parallel_size > 1)
+        supervisor = Supervisor(_new_client(own_process or parsed.tensor_parallel_size > 1))
         supervisor.begin(parsed, device, {}, 1)
         self._frontend = Frontend(supervisor)
         self._close = weakref.finalize(self, self._frontend.close)

@@ -35,6 +35,7 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
     from despina.engine.ops.slow_paths import PathRecord, recording_paths
     from despina.engine.parallel.commands import CommandRunner
     from despina.engine.parallel.rank_runner import Signal, receive_step
+    from despina.engine.runner.step import Step
     from despina.engine.startup.device import open_device
     from despina.engine.startup.loading import load_runner
 
@@ -60,9 +61,7 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
         if isinstance(scheduled, Signal):
             commands.follow(scheduled)
             continue
-        if runner.request_table.unsettled and not scheduled.unsettled:
-            runner.collect()  # rank 0 may have waited for the last step's proposals, and gone on from there
-        runner.launch(scheduled)
+        runner.launch(Step(scheduled))
 
 
 def main() -> None:

@@ -7,13 +7,13 @@ import pytest
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
-from despina.engine.executor.core import load_engine_core
 from despina.engine.models.registry import load_family
 from despina.engine.ops import quantized_check, selection
 from despina.engine.ops.cuda import kernels
 from despina.engine.request import Prompt
 from despina.engine.runner import graphs
 from despina.engine.startup import loading
+from despina.engine.startup.engine_core import load_engine_core
 from tests.support.checkpoints import save_checkpoint
 from tests.support.harness import run_prompts
 from tests.support.mixer_models import MIXER_MODELS

@@ -58,7 +58,7 @@ def test_steps_with_proposals_overlap_in_graphs(method, name, dtype, gpu, tiny, 
     assert core.overlaps and core.runner.graphs
     core.runner.pool.cells.fill_(float("nan"))
     steps, launch = [], core.runner.launch
-    core.runner.launch = lambda scheduled, drafts: steps.append(scheduled) or launch(scheduled, drafts)
+    core.runner.launch = lambda step: steps.append(step.scheduled) or launch(step)
     num_waits, num_replays = gpu.stream.num_waits, gpu.stream.num_replays
 
     answers = run(core, REQUESTS)
@@ -68,7 +68,7 @@ def test_steps_with_proposals_overlap_in_graphs(method, name, dtype, gpu, tiny, 
     assert sum(bool(step.proposals and step.unsettled) for step in steps) >= 3
     counts = core.scheduler.counts
     assert 3 < counts.num_accepted_tokens < counts.num_draft_tokens
-    core.speculator, core.runner.keeps_hidden_states = None, False
+    core.speculator = None
     for id_, expected in run(core, [replace(request, cache_salt=b"own") for request in REQUESTS]).items():
         if dtype == "float32":
             assert_same(answers[id_], expected)

@@ -95,7 +95,7 @@ def test_a_drafters_cache_shares_what_the_targets_does(core):
 
     def num_cached(**scope):
         sequence = Sequence(Request(1, prompt, 8, scope=CacheScope(**scope)), 16)
-        return core.speculator.drafter._mirror(sequence, 1, b"")[2]
+        return core.speculator.drafter._mirror(sequence, 1, b"").num_cached
 
     assert num_cached(user=b"alice") == 64
     assert num_cached(user=b"bob") == num_cached() == 32

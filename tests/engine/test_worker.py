@@ -9,7 +9,7 @@ from despina.engine.system.channel import Channel
 
 LISTEN = """
 import socket, sys, types
-from despina.engine.executor import worker
+from despina.engine import worker
 
 channel = worker.CoreChannel(socket.socket(fileno=int(sys.argv[1])))
 worker._listen(channel, types.SimpleNamespace(receive=print))

@@ -4,12 +4,12 @@ import triton
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
-from despina.engine.executor.core import load_engine_core
 from despina.engine.frontend.prompt_builders import prompt_builder
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import parse_sampling_params
 from despina.engine.models.registry import load_family
 from despina.engine.request import Prompt
+from despina.engine.startup.engine_core import load_engine_core
 from tests.support.harness import run_prompts
 from tests.support.oracle import logprob_errors
 

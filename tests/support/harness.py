@@ -8,7 +8,7 @@ import torch
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
-from despina.engine.executor.core import EngineCore, load_engine_core
+from despina.engine.executor.core import EngineCore
 from despina.engine.frontend.prompt_builders import prompt_builder
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
@@ -18,6 +18,7 @@ from despina.engine.request import LogitsProcessors, Request, Sampling
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.scheduler import Scheduler
+from despina.engine.startup.engine_core import load_engine_core
 from tests.support.oracle import assert_matches
 
 # On a GPU, the default pool would take nearly all its memory, and the default batch many graphs.

@@ -230,7 +230,7 @@ class Server:
         return self.log.count(self._last_start)
 
     def engine_processes(self):
-        return set(running("despina.engine.executor.worker", self.processes()))
+        return set(running("despina.engine.worker", self.processes()))
 
     def load(self, name, model, settings=SMALL, **options):
         add_model(self.repository, name, {"model": os.fspath(model), **settings}, **options)

@@ -4,11 +4,11 @@ from collections import defaultdict
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
-from despina.engine.executor.core import load_engine_core
 from despina.engine.models.registry import load_family
 from despina.engine.spec_decode.draft_model import DraftModel
 from despina.engine.spec_decode.proposer import Proposal, Proposer
 from despina.engine.spec_decode.step_cost import StepCost
+from despina.engine.startup.engine_core import load_engine_core
 from tests.support.harness import SMALL
 
 FLAT = StepCost({1: 1, 64: 1}, 64)  # further rows cost next to nothing

@@ -19,9 +19,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from despina import LoadError
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
-from despina.engine.executor.core import load_engine_core
 from despina.engine.models.registry import load_family
 from despina.engine.request import Prompt
+from despina.engine.startup.engine_core import load_engine_core
 from tests.support.harness import SMALL, run_prompts
 from tests.support.media import ROOT
 from tests.support.sweep_models import MODEL_TYPES, save_tiny_model

@@ -1,1 +1,1 @@
-"""The engine core, the process that it runs in, and the connection to it."""
+"""The engine core, its loop, and the frontend's connection to it. Start-up loads the core."""

@@ -6,12 +6,15 @@ import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from despina.engine.executor.core_channel import CoreChannel
 from despina.engine.executor.messages import Ended, FromCore, Stop, ToCore
 from despina.engine.scheduler.limits import Ready
 from despina.engine.system.lifetime import describe_exit, start_module
+
+if TYPE_CHECKING:
+    from despina.engine.executor.core_server import CoreLoader
 
 _SILENCE_SECONDS = 10  # a loaded engine process reports several times a second, even inside a step
 # Defaults for the child's libraries, which read them as it starts.
@@ -38,12 +41,12 @@ class EngineCoreClient(Protocol):
 
 
 class InprocClient:
-    def __init__(self) -> None:
+    def __init__(self, load_core: "CoreLoader") -> None:
         # Imported here, since a frontend with a child process needs no model runner.
         from despina.engine.executor.core_server import EngineCoreServer
 
         self._outbox: SimpleQueue[FromCore] = SimpleQueue()
-        self._server = server = EngineCoreServer(self._outbox.put)
+        self._server = server = EngineCoreServer(load_core, self._outbox.put)
         self._thread = threading.Thread(target=server.serve, name="despina-core", daemon=True)
         self._thread.start()
         self._inbox = ThreadPoolExecutor(1, "despina-writer")  # `receive` stages pixels, which takes time
@@ -63,7 +66,7 @@ class InprocClient:
 
 class MPClient:
     def __init__(self) -> None:
-        self._process, ours = start_module("despina.engine.executor.worker", _CHILD_ENV_DEFAULTS)
+        self._process, ours = start_module("despina.engine.worker", _CHILD_ENV_DEFAULTS)
         self._channel = CoreChannel(ours)
         # A writer thread, so that no caller blocks while megabytes of pixels are sent.
         self._outbox: SimpleQueue[ToCore] = SimpleQueue()

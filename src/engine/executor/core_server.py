@@ -14,9 +14,8 @@ from typing import NamedTuple
 import torch
 
 from despina.engine.executor.control import Answer, Control
-from despina.engine.executor.core import IDLE_STEP_SECONDS, EngineCore, load_engine_core
+from despina.engine.executor.core import IDLE_STEP_SECONDS, EngineCore
 from despina.engine.executor.messages import Ended, FromCore, Load, Stop, ToCore, Vocabulary
-from despina.engine.models.registry import load_family
 from despina.engine.request import Abort, EngineCoreOutputs, Request
 from despina.engine.scheduler.limits import Ready
 from despina.engine.structured_output.compiler import Compilation, GrammarCompiler
@@ -24,6 +23,9 @@ from despina.engine.system.cores import CoreShare
 from despina.errors import DespinaError, describe
 
 logger = logging.getLogger(__name__)
+
+# Start-up's function that loads a core. Its second argument is called with the cause if a rank is lost.
+CoreLoader = Callable[[Load, Callable[[str], None]], EngineCore]
 
 
 class _Prepared(NamedTuple):
@@ -34,10 +36,13 @@ class _Prepared(NamedTuple):
 
 
 class EngineCoreServer:
-    def __init__(self, send: Callable[[FromCore], None], cores: CoreShare | None = None) -> None:
+    def __init__(
+        self, load_core: CoreLoader, send: Callable[[FromCore], None], cores: CoreShare | None = None
+    ) -> None:
         self.inbox: SimpleQueue[ToCore | Compilation | _Prepared] = SimpleQueue()
         self.core: EngineCore | None = None
         self.step_start: float | None = None  # None between steps
+        self._load_core = load_core
         self._send = send
         self._cores = cores
 
@@ -65,16 +70,7 @@ class EngineCoreServer:
         self._send(Ended(cause))
 
     def _load_and_run(self, load: Load) -> None:
-        family = load_family(load.checkpoint)
-        self.core = load_engine_core(
-            family,
-            load.settings,
-            load.device,
-            load.adapters,
-            load.num_instances,
-            self._report_rank_loss,
-            load.num_blocks,
-        )
+        self.core = self._load_core(load, self._report_rank_loss)
         with closing(self.core.commands):
             while load.commands:  # they hold whole files, so none is kept
                 self.core.carry_out(load.commands.pop(0))

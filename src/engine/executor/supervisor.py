@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 from despina.engine.config.settings import Settings
 from despina.engine.executor.control import Answer, ControlCalls
-from despina.engine.executor.core_client import EngineCoreClient, InprocClient, MPClient
+from despina.engine.executor.core_client import EngineCoreClient, MPClient
 from despina.engine.executor.messages import Ended, FromCore, Load, Log, Stats, ToCore, Vocabulary
 from despina.engine.request import EngineCoreOutputs
 from despina.engine.runner.commands import Command
@@ -20,17 +20,16 @@ logger = logging.getLogger(__name__)
 
 
 class Supervisor:
-    def __init__(self, own_process: bool) -> None:
-        """Start the process at once, so that it imports while the frontend gets ready."""
+    def __init__(self, client: EngineCoreClient) -> None:
         self.end_cause: str | None = None  # set once there will be no further engine core
         self.stats = Stats()
         self.num_restarts = 0
         self.on_message: Callable[[FromCore], None] | None = None  # sees each one first, for the metrics
         # While it is held, the core is neither replaced nor stopped. Reentrant: the GC may call `close`.
         self.lock = threading.RLock()
-        self._own_process = own_process
+        self._own_process = isinstance(client, MPClient)
         self._calls = ControlCalls()
-        self._client: EngineCoreClient = MPClient() if own_process else InprocClient()
+        self._client = client
         self._reader: threading.Thread | None = None
 
     def begin(self, settings: Settings, device: str, adapters: Mapping[str, str], num_instances: int) -> None:

@@ -6,11 +6,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from despina.engine.request import Prompt, Request
+from despina.engine.request import MediaItem, Prompt, Request
 from despina.engine.scheduler.output import Admission, Chunk, Premise, SchedulerOutput
 
 
 class _Admission(msgspec.Struct, array_like=True):
+    """An `Admission`, with only what a further rank needs of its request."""
+
     req_index: int
     prompt: Prompt  # without pixels
     adapter: int
@@ -20,9 +22,11 @@ class _Admission(msgspec.Struct, array_like=True):
 
 
 class _Step(msgspec.Struct, array_like=True):
+    """The fields of `SchedulerOutput` that a further rank needs. To send another, add it here."""
+
+    admissions: list[_Admission]
     freed_indices: list[int]
     rewound: list[int]
-    admissions: list[_Admission]
     new_blocks: list[tuple[int, int, int]]
     chunks: list[Chunk]
     proposals: dict[int, list[int]]
@@ -30,51 +34,60 @@ class _Step(msgspec.Struct, array_like=True):
     premises: dict[int, Premise]
 
 
-def _plain(value: Any) -> Any:
+_SENT_AS_THEY_ARE = [name for name in _Step.__struct_fields__ if name != "admissions"]
+
+
+def _encode_array(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     raise NotImplementedError(type(value))
 
 
-_ENCODER = msgspec.msgpack.Encoder(enc_hook=_plain)
-_DECODER = msgspec.msgpack.Decoder(_Step, dec_hook=lambda _, numbers: np.array(numbers, np.int64))
+def _decode_array(_: type, numbers: list[int]) -> np.ndarray:
+    return np.array(numbers, np.int64)
+
+
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=_encode_array)
+_DECODER = msgspec.msgpack.Decoder(_Step, dec_hook=_decode_array)
+
+
+def _without_inputs(item: MediaItem) -> MediaItem:
+    return replace(item, inputs={})
+
+
+def _pack(admission: Admission) -> _Admission:
+    request = admission.request
+    return _Admission(
+        req_index=admission.req_index,
+        prompt=request.prompt.with_media(_without_inputs),
+        adapter=request.adapter,
+        num_prompt_logprobs=request.num_prompt_logprobs,
+        output_ids=admission.output_ids,
+        block_ids=admission.block_ids,
+    )
+
+
+def _unpack(sent: _Admission) -> Admission:
+    request = Request(
+        id=0,
+        prompt=sent.prompt,
+        max_tokens=1,
+        adapter=sent.adapter,
+        num_prompt_logprobs=sent.num_prompt_logprobs,
+    )
+    return Admission(sent.req_index, request, sent.output_ids, sent.block_ids)
 
 
 def encode_step(scheduled: SchedulerOutput) -> bytes:
-    admissions = []
-    for req_index, request, output_ids, block_ids in scheduled.admissions:
-        prompt = request.prompt.with_media(lambda item: replace(item, inputs={}))
-        admission = _Admission(
-            req_index, prompt, request.adapter, request.num_prompt_logprobs, output_ids, block_ids
-        )
-        admissions.append(admission)
-    step = _Step(
-        freed_indices=scheduled.freed_indices,
-        rewound=scheduled.rewound,
-        admissions=admissions,
-        new_blocks=scheduled.new_blocks,
-        chunks=scheduled.chunks,
-        proposals=scheduled.proposals,
-        unsettled=scheduled.unsettled,
-        premises=scheduled.premises,
-    )
-    return _ENCODER.encode(step)
+    """Encode what the further ranks need of `scheduled`."""
+    admissions = [_pack(admission) for admission in scheduled.admissions]
+    fields = {name: getattr(scheduled, name) for name in _SENT_AS_THEY_ARE}
+    return _ENCODER.encode(_Step(admissions, **fields))
 
 
 def decode_step(data: bytes) -> SchedulerOutput:
-    scheduled = _DECODER.decode(data)
-    admissions = []
-    for one in scheduled.admissions:
-        request = Request(0, one.prompt, 1, adapter=one.adapter, num_prompt_logprobs=one.num_prompt_logprobs)
-        admission = Admission(one.req_index, request, one.output_ids, one.block_ids)
-        admissions.append(admission)
-    return SchedulerOutput(
-        freed_indices=scheduled.freed_indices,
-        rewound=scheduled.rewound,
-        admissions=admissions,
-        new_blocks=scheduled.new_blocks,
-        chunks=scheduled.chunks,
-        proposals=scheduled.proposals,
-        unsettled=scheduled.unsettled,
-        premises=scheduled.premises,
-    )
+    """Decode a step. The fields that were not sent have their defaults."""
+    step = _DECODER.decode(data)
+    admissions = [_unpack(sent) for sent in step.admissions]
+    fields = {name: getattr(step, name) for name in _SENT_AS_THEY_ARE}
+    return SchedulerOutput(admissions=admissions, **fields)

@@ -10,8 +10,8 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from despina.engine.layers.model import Model
-from despina.engine.lora.wrapping import EncoderVariant
 from despina.engine.request import MediaItem
+from despina.engine.runner.adapters import EncoderVariant
 from despina.engine.runner.encoder_runner import EncoderRunner, can_join
 from despina.engine.runner.transfer import Transfer
 from despina.errors import DespinaError, EngineError, describe

@@ -12,9 +12,9 @@ from despina.engine.layers.model import Model
 from despina.engine.layers.pixels import PIXEL_TABLE, normalise
 from despina.engine.layers.tower import BLOCK_SIZE, Encoder, Layers
 from despina.engine.layers.transformer import AttentionInputs
-from despina.engine.lora.wrapping import EncoderVariant
 from despina.engine.ops.interface import Recorder, Replay
 from despina.engine.request import MediaItem
+from despina.engine.runner.adapters import EncoderVariant
 from despina.engine.runner.transfer import Transfer
 
 # The most rows in one encoder call. One real image already keeps a CPU busy.

@@ -16,8 +16,8 @@ from despina.engine.kv_cache.pool import KVPool
 from despina.engine.kv_cache.step import StepBounds
 from despina.engine.layers.model import Model
 from despina.engine.layers.transformer import StepInputs
-from despina.engine.lora.manager import LoRAManager
 from despina.engine.ops.interface import AttentionPlan, AttentionPlanner, Recorder, Replay
+from despina.engine.runner.adapters import Adapters
 from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.layout import StepLayout
 from despina.engine.runner.shift import Shift
@@ -60,7 +60,7 @@ class DecoderGraphs:
         planners: list[AttentionPlanner],
         device_tokens: DeviceTokens,
         context_length: int,
-        adapters: LoRAManager | None,
+        adapters: Adapters | None,
         record: Recorder,
         max_decodes: int,
     ) -> None:

@@ -1,7 +1,6 @@
-"""Executes a scheduler output: prepares the inputs, then runs the encoder, the decoder and the sampler."""
+"""Executes a step: prepares the inputs, then runs the encoder, the decoder and the sampler."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,58 +11,48 @@ from torch import Tensor
 from despina.engine.kv_cache.inputs import active_groups
 from despina.engine.kv_cache.pool import KVLayout, KVPool
 from despina.engine.layers.model import Model
-from despina.engine.lora.manager import LoRAManager
-from despina.engine.ops.interface import Recorder
+from despina.engine.ops.interface import AttentionPlanner, Recorder
 from despina.engine.request import MediaItem
+from despina.engine.runner.adapters import Adapters
 from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.encoder_cache import EncoderCache
 from despina.engine.runner.graphs import DecoderGraphs
 from despina.engine.runner.layout import StepLayout
-from despina.engine.runner.media_inputs import insert_media, store_cross_keys
+from despina.engine.runner.media_inputs import Failures, insert_media, store_cross_keys
+from despina.engine.runner.pending_output import PendingOutput
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.row_adapters import RowAdapters
 from despina.engine.runner.samples import Samples
 from despina.engine.runner.sampling.prompt_logprobs import PromptScorer
-from despina.engine.runner.sampling.sampler import Sampler
+from despina.engine.runner.sampling.sampler import Sampler, SamplerOutput
 from despina.engine.runner.shift import PositionShift, Shift, TokenShift
+from despina.engine.runner.step import HiddenStates, SampledFrom, Step, StepResult
 from despina.engine.runner.step_arrays import step_inputs
-from despina.engine.runner.step_result import StepResult
 from despina.engine.runner.tentative_proposals import TentativeProposals
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import Chunk, ModelRunnerOutput, SchedulerOutput
-from despina.errors import DespinaError
 
 
-class HiddenStates(NamedTuple):
-    """The final hidden states of all of a step's rows."""
+class DecodedRows(NamedTuple):
+    """The decoder's output for the rows to sample. The logits of all a step's rows would take gigabytes."""
 
-    chunks: np.ndarray  # each row is a PromptChunk's four numbers, decodes included
-    rows: Tensor
-
-    def shifted(self, shifts: dict[int, int]) -> "HiddenStates":
-        """Move each chunk on by the number of positions that `shifts` gives for its request index."""
-        chunks = []
-        for req_index, start, end, row_offset in self.chunks.tolist():
-            shift = shifts.get(req_index, 0)
-            chunks.append((req_index, start + shift, end + shift, row_offset - shift))
-        return HiddenStates(np.array(chunks), self.rows)
-
-
-class Guesses(NamedTuple):
-    """The sampled rows of a step that the host does not wait for."""
-
-    rows: np.ndarray  # their numbers among all of the step's rows
     req_indices: np.ndarray
-    depths: np.ndarray
+    depths: np.ndarray  # how many of its request's proposals each row follows. Rows of depth 0 come first
     hidden: Tensor
-    token_ids: Tensor
+    hidden_states: HiddenStates | None = None  # of all the rows, if the step wants them
 
 
-def _chosen(hidden: Tensor, rows: Tensor | None) -> Tensor:
+def _select_rows(hidden: Tensor, rows: Tensor | None) -> Tensor:
     return hidden if rows is None else hidden[rows]
 
 
 class ModelRunner:
+    """Runs one model's steps on one device, and owns its KV pool and the state of its requests.
+
+    `launch` is the one way in and out: it takes a `Step`, and returns a `StepResult`. Between steps, only
+    commands change a runner (see commands.py).
+    """
+
     def __init__(
         self,
         model: Model,
@@ -71,40 +60,63 @@ class ModelRunner:
         block_size: int,
         max_num_reqs: int,
         context_length: int,
-        adapters: LoRAManager | None = None,
+        adapters: Adapters | None = None,
+        *,
         max_speculative_rows: int = 0,
+        headroom: int = 0,
     ) -> None:
+        """Allocate the KV pool.
+
+        A step with proposals has up to `max_speculative_rows`. `headroom` is the bytes that steps need
+        beside the weights and the pool, for `reserve_headroom`.
+        """
         self.model = model
         self.adapters = adapters
         self.context_length = context_length
-        spec = model.decoder.spec
+        self.max_num_reqs = max_num_reqs
+        self._headroom = headroom
+
         device = model.device
+        kv_layout = KVLayout.of(model.decoder.spec, block_size, model.kv_dtype)
         self.transfer = Transfer(device)
-        self.pool = KVPool(KVLayout.of(spec, block_size, model.kv_dtype), num_blocks, device)
-        self._can_roll_back = self.pool.layout.can_roll_back
+        self.pool = KVPool(kv_layout, num_blocks, device)
+        self.can_roll_back = kv_layout.can_roll_back  # a recurrent state cannot forget rejected proposals
         self.request_table = RequestTable(max_num_reqs, context_length, self.pool)
-        self.device_tokens = DeviceTokens(max_num_reqs, device)
-        self.sampler = Sampler(self.request_table, self.transfer, model.ops, self.device_tokens)
-        self.encoder_cache = EncoderCache(model, self.transfer, adapters.variants if adapters else None)
-        self._row_adapters = RowAdapters(model.decoder, adapters, self.request_table, self.transfer.upload)
-        self._scorer = PromptScorer(self.request_table, self.transfer, self._row_adapters.logits)
+        variants = adapters.variants if adapters else None
+        self.encoder_cache = EncoderCache(model, self.transfer, variants)
         self.graphs: DecoderGraphs | None = None
-        shapes = spec.op_shapes(device, model.dtype, block_size)
-        planner = model.ops.attention_planner
-        self._planners = [planner(one.fit(shapes)) for one in self.pool.layout.specs] if planner else []
-        self._max_num_reqs = max_num_reqs
-        self.samples: Samples | None = None  # of the last step
-        self.sampled_from = np.zeros(0, np.int32), model.like  # the last step's requests and hidden states
-        self.headroom = 0  # bytes
-        self.keeps_hidden_states = False  # of each step, for a proposer
-        self.hidden_states: HiddenStates | None = None
-        # A CPU records only decodes, so there each row of a short chunk is replayed as one.
-        self._max_split_rows = max_speculative_rows if self._can_roll_back and not self._planners else 0
+
+        table = self.request_table
+        self._device_tokens = DeviceTokens(max_num_reqs, device)
+        self._sampler = Sampler(table, self.transfer, model.ops, self._device_tokens)
+        self._row_adapters = RowAdapters(model.decoder, adapters, table, self.transfer.upload)
+        self._scorer = PromptScorer(table, self.transfer, self._row_adapters.logits)
+        self._planners = self._make_planners(block_size)
+        # A CPU records only decodes, so there each row of a short chunk is replayed as a decode.
+        self._max_split_rows = 0
+        if self.can_roll_back and not self._planners:
+            self._max_split_rows = max_speculative_rows
+
+        # What a step needs from the one before.
         self._last_layout: StepLayout | None = None
-        self._collect: Callable[[], ModelRunnerOutput] = ModelRunnerOutput
+        self._last_samples: Samples | None = None
+        self._last_sampled_from = SampledFrom(np.zeros(0, np.int32), model.like)
+        self._collect_last: Callable[[], ModelRunnerOutput] = ModelRunnerOutput
+
+    def _make_planners(self, block_size: int) -> list[AttentionPlanner]:
+        """Return a planner for each attention group, or none if the ops need no plans."""
+        model = self.model
+        make_planner = model.ops.attention_planner
+        if not make_planner:
+            return []
+        shapes = model.decoder.spec.op_shapes(model.device, model.dtype, block_size)
+        return [make_planner(spec.fit(shapes)) for spec in self.pool.layout.specs]
+
+    # Start-up
 
     @torch.inference_mode()
     def capture_graphs(self, record: Recorder) -> None:
+        """Record the encoder's and the decoder's graphs. If this raises, call `drop_graphs`."""
         if self.model.ops.capturable:
             self.encoder_cache.runner.capture_graphs(record)
         self.graphs = DecoderGraphs(
@@ -112,259 +124,326 @@ class ModelRunner:
             pool=self.pool,
             transfer=self.transfer,
             planners=self._planners,
-            device_tokens=self.device_tokens,
+            device_tokens=self._device_tokens,
             context_length=self.context_length,
             adapters=self.adapters,
             record=record,
-            max_decodes=max(self._max_num_reqs, self._max_split_rows),
+            max_decodes=max(self.max_num_reqs, self._max_split_rows),
         )
 
-    def execute(self, scheduled: SchedulerOutput) -> ModelRunnerOutput:
-        self.launch(scheduled)
-        return self.collect()
-
-    def execute_overlapped(self, steps: list[SchedulerOutput]) -> None:
-        for scheduled in steps:
-            self.launch(scheduled)
-        self.collect()
+    def drop_graphs(self) -> None:
+        """Go on without graphs. The encoder's go too, since they share a cuBLAS workspace with the rest."""
+        self.graphs = None
+        self.encoder_cache.runner.graphs.clear()
 
     def reserve_headroom(self) -> None:
         """Keep the activation peak in torch's allocator, so that later models do not count it as free."""
-        torch.empty(self.headroom, dtype=torch.uint8, device=self.model.device)
+        torch.empty(self._headroom, dtype=torch.uint8, device=self.model.device)
+
+    # A step
 
     @torch.inference_mode()
-    def launch(self, scheduled: SchedulerOutput, drafts: Tensor | None = None) -> ModelRunnerOutput:
-        """Start a step, and return the result of the one before.
+    def launch(self, step: Step) -> StepResult:
+        """Queue `step` on the device, and return without waiting for it.
 
-        The decoder is queued before that result is awaited, so the device is never idle. The sampler is
-        queued after it, so penalties and grammars know every token. `drafts` has the tokens of the proposals
-        that are DRAFTED, by request index.
+        The step before is awaited in the middle. The decoder is queued before that, so the device is never
+        idle. The sampler is queued after it, so penalties and grammars know every token.
         """
+        scheduled = step.scheduled
+        table = self.request_table
         self.transfer.next_step()
-        self.request_table.apply(scheduled)
+        table.apply(scheduled)
         if self.adapters and scheduled.admissions:
-            self.adapters.activate(set(self.request_table.adapters.tolist()))
+            self.adapters.activate(set(table.adapters.tolist()))
         if not scheduled.chunks:
             self.encoder_cache.drop_job()
-            return self.collect()
-        failures: dict[int, DespinaError] = {}
-        proposals = TentativeProposals(scheduled, self.request_table)
-        proposals.receive_drafts(drafts, self._share_drafts, self.device_tokens, self.transfer)
-        req_indices, depths, hidden = self._hidden_states(scheduled, failures)
-        count = len(depths) - np.count_nonzero(depths)
-        self.sampled_from = req_indices[:count], hidden[:count]
-        logits = self._row_adapters.logits(hidden, req_indices)
+            self._await_last_step()
+            return StepResult()
+
+        # Queue the decoder, and any encoder work for a later step.
+        failures: Failures = {}
+        proposals = TentativeProposals(scheduled, table)
+        proposals.receive_drafts(step.drafts, self._share_drafts, self._device_tokens, self.transfer)
+        decoded = self._decode(step, failures)
+        num_sampled = len(decoded.depths) - np.count_nonzero(decoded.depths)
+        self._last_sampled_from = SampledFrom(decoded.req_indices[:num_sampled], decoded.hidden[:num_sampled])
+        logits = self._row_adapters.logits(decoded.hidden, decoded.req_indices)
         if scheduled.encode_ahead:
             self.encoder_cache.advance(scheduled.encode_ahead, scheduled.encoder_budget)
-        previous = self.collect()
+
+        # Learn the tokens of the step before, and so which of this step's proposals hold.
+        previous = self._await_last_step()
         if scheduled.proposals or scheduled.unsettled:
             proposals.confirm()
-            self._catch_up(scheduled, previous, req_indices)
-            rows = np.flatnonzero(self.request_table.has_proposals(req_indices, depths))
-            if len(rows) < len(depths):  # the others were set aside in vain
-                logits = logits[self.transfer.upload(rows)]
-                req_indices = req_indices[rows]
-                depths = depths[rows]
-        self._collect = self._sample(hidden, logits, req_indices, depths, failures).collect
-        return previous
+            if table.logits_processors:
+                self._sampler.start_grammars(decoded.req_indices)
+            decoded = self._shift_hidden_states(decoded, scheduled, previous)
+            decoded, logits = self._drop_withdrawn_rows(decoded, logits)
 
-    @torch.inference_mode()
-    def guess(self, chunks: list[Chunk]) -> Guesses:
-        """Queue a step of a draft model, and leave its tokens on the device. See `without_waiting`."""
-        scheduled = SchedulerOutput(chunks=chunks)
-        layout = self._layout(scheduled)
-        hidden = self._forward(scheduled, layout, {}, self.transfer.upload(layout.sampled_rows))
-        logits = self.model.decoder.logits(hidden)
-        token_ids, _ = self.sampler.sample(logits, layout.sampled_requests, {}, layout.depths)
-        return Guesses(layout.sampled_rows, layout.sampled_requests, layout.depths, hidden, token_ids)
+        return self._sample(decoded, logits, failures)
 
-    @contextmanager
-    def without_waiting(self) -> Iterator[None]:
-        """Queue any number of guesses as one step, which has one pinned buffer and no result."""
-        self.transfer.next_step()
-        yield
-        self.collect()  # the step before, so that the next may have its buffer
-        wait = self.transfer.download([])
-
-        def collect() -> ModelRunnerOutput:
-            wait()
-            return ModelRunnerOutput()
-
-        self._collect = collect
-
-    @torch.inference_mode()
-    def score(self, scheduled: SchedulerOutput) -> Tensor:
-        """Run a step without sampling, and return the logits of all its rows."""
-        self.transfer.next_step()
-        self.request_table.apply(scheduled)
-        return self.model.decoder.logits(self._forward(scheduled, self._layout(scheduled), {})).cpu()
-
-    def collect(self) -> ModelRunnerOutput:
-        """Wait for the step that was launched last."""
-        collect = self._collect
-        self._collect = ModelRunnerOutput
+    def _await_last_step(self) -> ModelRunnerOutput:
+        collect = self._collect_last
+        self._collect_last = ModelRunnerOutput
         return collect()
 
-    def _share_drafts(self, drafts: Tensor) -> None:
-        """Send `drafts` from rank 0 to any other ranks."""
+    def _shift_hidden_states(
+        self, decoded: DecodedRows, scheduled: SchedulerOutput, previous: ModelRunnerOutput
+    ) -> DecodedRows:
+        """Give the hidden states the positions to which a `PositionShift` has moved them on the device."""
+        if not (decoded.hidden_states and scheduled.unsettled and self.can_roll_back):
+            return decoded
+        shifts = {}
+        for req_index in scheduled.unsettled:
+            shifts[req_index] = len(previous.further[req_index])
+        return decoded._replace(hidden_states=decoded.hidden_states.shifted(shifts))
 
-    def _catch_up(
-        self, scheduled: SchedulerOutput, previous: ModelRunnerOutput, req_indices: np.ndarray
-    ) -> None:
-        """Use the tokens of the `previous` step, which only the device knew when the decoder was queued."""
-        if self.request_table.logits_processors:
-            self.sampler.start_grammars(req_indices)
-        if self.hidden_states and scheduled.unsettled and self._can_roll_back:  # see PositionShift
-            shifts = {req_index: len(previous.further[req_index]) for req_index in scheduled.unsettled}
-            self.hidden_states = self.hidden_states.shifted(shifts)
+    def _drop_withdrawn_rows(self, decoded: DecodedRows, logits: Tensor) -> tuple[DecodedRows, Tensor]:
+        """Drop the rows that were set aside for proposals, and have turned out to hold none.
 
-    def _hidden_states(
-        self, scheduled: SchedulerOutput, failures: dict[int, DespinaError]
-    ) -> tuple[np.ndarray, np.ndarray, Tensor]:
-        """Return the requests, depths and hidden states of the rows to sample. All logits would take GBs."""
-        # A rewound token is not computed again, which would advance a recurrent state twice.
-        if rewound := set(scheduled.rewound).difference(scheduled.freed_indices):
-            last_requests, last_hidden = self.sampled_from
-            rows = np.flatnonzero(np.isin(last_requests, list(rewound)))
-            kept = last_requests[rows], np.zeros_like(rows), last_hidden[self.transfer.upload(rows)]
-            if not (chunks := [chunk for chunk in scheduled.chunks if chunk[0] not in rewound]):
-                return kept
-            new = self._hidden_states(replace(scheduled, rewound=[], chunks=chunks), failures)
-            return np.append(new[0], kept[0]), np.append(new[1], kept[1]), torch.cat([new[2], kept[2]])
+        `hidden` stays whole. Only its rows of depth 0 are read from here on, and those keep their places.
+        """
+        is_kept = self.request_table.has_proposals(decoded.req_indices, decoded.depths)
+        rows = np.flatnonzero(is_kept)
+        if len(rows) == len(is_kept):
+            return decoded, logits
+        kept = decoded._replace(req_indices=decoded.req_indices[rows], depths=decoded.depths[rows])
+        return kept, logits[self.transfer.upload(rows)]
+
+    # The decoder
+
+    def _decode(self, step: Step, failures: Failures) -> DecodedRows:
+        """Queue the decoder for all chunks but the rewound ones, which keep the last step's hidden states.
+
+        Computing a rewound token again would advance a recurrent state twice.
+        """
+        scheduled = step.scheduled
+        rewound = set(scheduled.rewound).difference(scheduled.freed_indices)
+        if not rewound:
+            return self._decode_chunks(step, failures)
+
+        last = self._last_sampled_from
+        rows = np.flatnonzero(np.isin(last.req_indices, list(rewound)))
+        kept = DecodedRows(
+            req_indices=last.req_indices[rows],
+            depths=np.zeros_like(rows),
+            hidden=last.hidden[self.transfer.upload(rows)],
+        )
+        chunks = []
+        for req_index, start, end in scheduled.chunks:
+            if req_index not in rewound:
+                chunks.append((req_index, start, end))
+        if not chunks:
+            return kept
+        others = replace(scheduled, chunks=chunks)
+        new = self._decode_chunks(step._replace(scheduled=others), failures)
+        return DecodedRows(
+            req_indices=np.append(new.req_indices, kept.req_indices),
+            depths=np.append(new.depths, kept.depths),
+            hidden=torch.cat([new.hidden, kept.hidden]),
+            hidden_states=new.hidden_states,
+        )
+
+    def _decode_chunks(self, step: Step, failures: Failures) -> DecodedRows:
+        scheduled = step.scheduled
+        table = self.request_table
         layout = self._layout(scheduled)
         shift = self._shift(scheduled, layout)
-        if self.request_table.logits_processors:
-            self.sampler.start_grammars(layout.sampled_requests)
-        sampled_rows = None  # if they are all the rows, in order
-        if scheduled.proposals or len(layout.sampled_rows) < len(layout.arrays.token_ids):
+        if table.logits_processors:
+            self._sampler.start_grammars(layout.sampled_requests)
+
+        sampled_rows = None  # stands for all the rows, in order
+        num_rows = len(layout.arrays.token_ids)
+        if scheduled.proposals or len(layout.sampled_rows) < num_rows:
             sampled_rows = self.transfer.upload(layout.sampled_rows)
             if shift:
                 sampled_rows = shift.correct_sampled_rows(sampled_rows)
-        if not (self.request_table.num_prompt_logprobs or self.keeps_hidden_states):
+
+        needs_all_rows = table.num_prompt_logprobs or step.wants_hidden_states
+        if not needs_all_rows:
             hidden = self._forward(scheduled, layout, failures, sampled_rows, shift)
-            return layout.sampled_requests, layout.depths, hidden
-        hidden = self._forward(scheduled, layout, failures, None, shift)
-        if self.request_table.num_prompt_logprobs:
-            self._scorer.score(layout.prompt_chunks, hidden)
-        if self.keeps_hidden_states:
-            self.hidden_states = HiddenStates(layout.chunks, hidden)
-        return layout.sampled_requests, layout.depths, _chosen(hidden, sampled_rows)
+            return DecodedRows(layout.sampled_requests, layout.depths, hidden)
+
+        all_hidden = self._forward(scheduled, layout, failures, None, shift)
+        if table.num_prompt_logprobs:
+            self._scorer.score(layout.prompt_chunks, all_hidden)
+        hidden_states = None
+        if step.wants_hidden_states:
+            hidden_states = HiddenStates(layout.chunks, all_hidden)
+        hidden = _select_rows(all_hidden, sampled_rows)
+        return DecodedRows(layout.sampled_requests, layout.depths, hidden, hidden_states)
 
     def _layout(self, scheduled: SchedulerOutput) -> StepLayout:
         chunks = scheduled.chunks
         table = self.request_table
-        if scheduled.unsettled and not self._can_roll_back:
+        if scheduled.unsettled and not self.can_roll_back:
             chunks = TokenShift.with_spare_rows(chunks, scheduled.unsettled)
-        if (
-            self.graphs
-            and len(chunks) < self._max_split_rows
-            and len(chunks) < sum(end - start for _, start, end in chunks) <= self._max_split_rows
-            and all(
-                start >= table.num_prompt_tokens[at] and not table.prompts[at].cross
-                for at, start, _ in chunks
-            )
-        ):
-            chunks = [(req_index, at, at + 1) for req_index, start, end in chunks for at in range(start, end)]
-        advanced = self._last_layout and self._last_layout.advanced(chunks, table)
-        self._last_layout = advanced or StepLayout(chunks, table, self.pool.layout.groups)
-        return self._last_layout
+        if self.graphs and len(chunks) < self._max_split_rows:
+            chunks = self._split_for_replay(chunks)
+        layout = None
+        if self._last_layout:
+            layout = self._last_layout.advanced(chunks, table)
+        if layout is None:
+            layout = StepLayout(chunks, table, self.pool.layout.groups)
+        self._last_layout = layout
+        return layout
+
+    def _split_for_replay(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Give each row a chunk of its own, if a CPU can then replay the step as one of decodes."""
+        table = self.request_table
+        num_rows = sum(end - start for _, start, end in chunks)
+        if not len(chunks) < num_rows <= self._max_split_rows:
+            return chunks
+        decodes = []
+        for req_index, start, end in chunks:
+            is_in_prompt = start < table.num_prompt_tokens[req_index]
+            if is_in_prompt or table.prompts[req_index].cross:
+                return chunks
+            for position in range(start, end):
+                decodes.append((req_index, position, position + 1))
+        return decodes
+
+    def _shift(self, scheduled: SchedulerOutput, layout: StepLayout) -> Shift | None:
+        """Return the correction for the chunks that follow proposals in flight, if there are any."""
+        unsettled = scheduled.unsettled
+        if not unsettled:
+            return None
+        in_flight = self._last_samples
+        assert in_flight
+        upload = self.transfer.upload
+        table = self.request_table
+        if self.can_roll_back:
+            return PositionShift(layout, unsettled, in_flight, upload, table)
+        return TokenShift(layout, unsettled, in_flight, upload, table, self._device_tokens)
 
     def _forward(
         self,
         scheduled: SchedulerOutput,
         layout: StepLayout,
-        failures: dict[int, DespinaError],
+        failures: Failures,
         rows: Tensor | None = None,
         shift: Shift | None = None,
     ) -> Tensor:
-        """Run the decoder, as a graph where there is one for the step. Return these `rows`, or all."""
-        is_mixed = layout.bounds.max_queries > 1 or bool(scheduled.admissions or layout.prompt_chunks)
-        graphs = self.graphs if self.graphs and self.graphs.covers(layout, is_mixed) else None
-        if graphs and not is_mixed:
-            return _chosen(graphs.run(layout, shift), rows)
-        decoder = self.model.decoder
-        table = self.request_table
-        upload = self.transfer.upload
+        """Queue the decoder, as a graph if there is one for the step. Return these `rows`, or all."""
+        has_prompts = bool(scheduled.admissions or layout.prompt_chunks)
+        is_mixed = has_prompts or layout.bounds.max_queries > 1
+        graphs = self.graphs
+        if graphs and not graphs.covers(layout, is_mixed):
+            graphs = None
+        if graphs and not is_mixed:  # a graph of decodes embeds its tokens by itself
+            return _select_rows(graphs.run(layout, shift), rows)
+
         store_cross_keys(
-            decoder=decoder,
+            decoder=self.model.decoder,
             admissions=scheduled.admissions,
-            table=table,
+            table=self.request_table,
             pool=self.pool,
             encode=self._encode,
             with_adapters=self._row_adapters.given,
-            upload=upload,
+            upload=self.transfer.upload,
             failures=failures,
         )
-        token_ids = self.device_tokens.resolve(upload(layout.arrays.token_ids))
+        token_ids = self.transfer.upload(layout.arrays.token_ids)
+        token_ids = self._device_tokens.resolve(token_ids)
         if shift:
             shift.correct_tokens(token_ids)
-        arrays = layout.arrays
-        embeddings = self._row_adapters.embed(token_ids, arrays.adapters)
         embeddings = insert_media(
-            decoder, embeddings, layout.prompt_chunks, table, self._encode, upload, failures
+            decoder=self.model.decoder,
+            embeddings=self._row_adapters.embed(token_ids, layout.arrays.adapters),
+            prompt_chunks=layout.prompt_chunks,
+            table=self.request_table,
+            encode=self._encode,
+            upload=self.transfer.upload,
+            failures=failures,
         )
         if graphs:
-            return _chosen(graphs.run(layout, shift, embeddings), rows)
-        planned = active_groups(self.pool.layout.groups, layout.bounds) if self._planners else []
-        plans = {group: self._planners[group].plan(arrays.key_ranges(group), upload) for group in planned}
+            return _select_rows(graphs.run(layout, shift, embeddings), rows)
+        return self._forward_eagerly(layout, token_ids, embeddings, rows, shift)
+
+    def _forward_eagerly(
+        self,
+        layout: StepLayout,
+        token_ids: Tensor,
+        embeddings: Tensor,
+        rows: Tensor | None,
+        shift: Shift | None,
+    ) -> Tensor:
+        decoder = self.model.decoder
+        arrays = layout.arrays
+        plans = {}
+        if self._planners:
+            for group in active_groups(self.pool.layout.groups, layout.bounds):
+                planner = self._planners[group]
+                plans[group] = planner.plan(arrays.key_ranges(group), self.transfer.upload)
         inputs = step_inputs(arrays.send(self.transfer), self.pool, layout.bounds, plans)
         inputs.token_ids = token_ids
         if shift:
             shift.apply(inputs, self._planners, plans)
-        # LoRA's masks have all rows, and other ranks do not know whether rank 0 needs all.
-        is_plain = decoder.can_drop_rows and self.model.shard.num_ranks == 1 and not arrays.adapters.any()
-        if rows is None or not is_plain:
+
+        # The last layer may skip the rows that are not wanted. But LoRA's masks have all rows, and other
+        # ranks do not know whether rank 0 needs all.
+        is_alone = self.model.shard.num_ranks == 1
+        can_drop_rows = decoder.can_drop_rows and is_alone and not arrays.adapters.any()
+        if rows is None or not can_drop_rows:
             with self._row_adapters.given(arrays.adapters):
-                return _chosen(decoder(embeddings, inputs, self.pool.layers), rows)
-        inputs.output_rows = rows if len(rows) else rows.new_zeros(1)  # not every kernel takes no rows
-        return decoder(embeddings, inputs, self.pool.layers)[: len(rows)]
+                hidden = decoder(embeddings, inputs, self.pool.layers)
+            return _select_rows(hidden, rows)
+        inputs.output_rows = rows
+        if len(rows) == 0:  # not every kernel takes no rows
+            inputs.output_rows = rows.new_zeros(1)
+        hidden = decoder(embeddings, inputs, self.pool.layers)
+        return hidden[: len(rows)]
 
-    def _shift(self, scheduled: SchedulerOutput, layout: StepLayout) -> Shift | None:
-        unsettled = scheduled.unsettled
-        if not unsettled:
-            return None
-        assert self.samples
-        upload = self.transfer.upload
-        if not self._can_roll_back:
-            return TokenShift(layout, unsettled, self.samples, upload, self.request_table, self.device_tokens)
-        return PositionShift(layout, unsettled, self.samples, upload, self.request_table)
+    # The sampler
 
-    def _encode(
-        self, wanted: list[tuple[int, MediaItem]], failures: dict[int, DespinaError]
-    ) -> dict[bytes, Tensor]:
-        return self.encoder_cache.fetch(wanted, failures)
-
-    def _run_sampler(
-        self, logits: Tensor, req_indices: np.ndarray, depths: np.ndarray, failures: dict[int, DespinaError]
-    ) -> tuple[Tensor, list[Tensor]]:
-        return self.sampler.sample(logits, req_indices, failures, depths)
-
-    def _sample(
-        self,
-        hidden: Tensor,
-        logits: Tensor,
-        req_indices: np.ndarray,
-        depths: np.ndarray,
-        failures: dict[int, DespinaError],
-    ) -> StepResult:
+    def _sample(self, decoded: DecodedRows, logits: Tensor, failures: Failures) -> StepResult:
         """Queue the sampler, leave the newest tokens for the next step, and start to download the results."""
         table = self.request_table
-        upload = self.transfer.upload
-        token_ids, ranking = self._run_sampler(logits, req_indices, depths, failures)
-        samples = Samples(token_ids, req_indices, depths, table.proposals, self._max_num_reqs)
-        self.samples = samples
-        self.device_tokens.newest[: len(samples.requests)].copy_(samples.newest(upload))
-        pooled = table.embedding_sizes[samples.requests].nonzero()[0]
-        vectors = None
-        if len(pooled):
-            vectors = self._row_adapters.head_input(hidden[upload(pooled)], samples.requests[pooled]).float()
-        return StepResult(
-            table=table,
-            transfer=self.transfer,
+        sampler_output = self._run_sampler(logits, decoded, failures)
+        samples = Samples(
+            token_ids=sampler_output.token_ids,
+            req_indices=decoded.req_indices,
+            depths=decoded.depths,
+            proposals=table.proposals,
+            max_num_reqs=self.max_num_reqs,
+        )
+        newest = samples.newest(self.transfer.upload)
+        self._device_tokens.newest[: len(samples.requests)].copy_(newest)
+        pending = PendingOutput(
+            table,
+            self.transfer,
             samples=samples,
-            ranking=ranking,
-            vectors=vectors,
+            sampler_output=sampler_output,
+            vectors=self._embedding_vectors(decoded.hidden, samples.requests),
             prompt_scores=self._scorer.take(),
-            unsampled=self.sampler.unsampled,
             failures=failures,
         )
+        self._last_samples = samples
+        self._collect_last = pending.collect
+        return StepResult(
+            collect=pending.collect,
+            samples=samples,
+            sampled_from=self._last_sampled_from,
+            unsampled=sampler_output.unsampled,
+            hidden_states=decoded.hidden_states,
+        )
+
+    def _embedding_vectors(self, hidden: Tensor, req_indices: np.ndarray) -> Tensor | None:
+        """Return a vector for each of `req_indices` that wants an embedding, or None if none does."""
+        sizes = self.request_table.embedding_sizes[req_indices]
+        (rows,) = sizes.nonzero()
+        if len(rows) == 0:
+            return None
+        pooled = hidden[self.transfer.upload(rows)]
+        return self._row_adapters.head_input(pooled, req_indices[rows]).float()
+
+    # What only rank 0 computes. With tensor parallelism, `RankRunner` broadcasts each of these.
+
+    def _share_drafts(self, drafts: Tensor) -> None:
+        """Send `drafts` from rank 0 to any other ranks."""
+
+    def _encode(self, wanted: list[tuple[int, MediaItem]], failures: Failures) -> dict[bytes, Tensor]:
+        return self.encoder_cache.fetch(wanted, failures)
+
+    def _run_sampler(self, logits: Tensor, decoded: DecodedRows, failures: Failures) -> SamplerOutput:
+        return self._sampler.sample(logits, decoded.req_indices, failures, decoded.depths)

@@ -6,14 +6,14 @@ import numpy as np
 from torch import Tensor
 
 from despina.engine.layers.decoder import PagedDecoder
-from despina.engine.lora.manager import LoRAManager
 from despina.engine.ops.interface import Upload
+from despina.engine.runner.adapters import Adapters
 from despina.engine.runner.request_table import RequestTable
 
 
 class RowAdapters:
     def __init__(
-        self, decoder: PagedDecoder, manager: LoRAManager | None, table: RequestTable, upload: Upload
+        self, decoder: PagedDecoder, manager: Adapters | None, table: RequestTable, upload: Upload
     ) -> None:
         self._decoder = decoder
         self._manager = manager

@@ -5,13 +5,22 @@ The scheduler has set rows aside for them. Which of those rows hold a proposal i
 
 from collections.abc import Callable
 from itertools import takewhile
+from typing import NamedTuple
 
 from torch import Tensor
 
 from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.transfer import Transfer
-from despina.engine.scheduler.output import DRAFTED, NO_PROPOSAL, SchedulerOutput
+from despina.engine.scheduler.output import DRAFTED, NO_PROPOSAL, Premise, SchedulerOutput
+
+
+class ProposalsAhead(NamedTuple):
+    """The proposals for a step that is scheduled while another is in flight. All are by request index."""
+
+    proposals: dict[int, list[int]]  # the drafter's tokens are DRAFTED
+    premises: dict[int, Premise]
+    drafts: Tensor | None  # the DRAFTED tokens
 
 
 class TentativeProposals:

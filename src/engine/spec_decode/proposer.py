@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from despina.engine.runner.model_runner import HiddenStates
 from despina.engine.runner.samples import Samples
+from despina.engine.runner.step import HiddenStates
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.step_cost import StepCost
 

@@ -7,9 +7,10 @@ from itertools import takewhile
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from despina.engine.runner.samples import Samples
+from despina.engine.runner.step import HiddenStates
+from despina.engine.runner.tentative_proposals import ProposalsAhead
 from despina.engine.scheduler.output import DRAFTED, NO_PROPOSAL, Premise, SchedulerOutput
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.proposer import Drafter, Proposal, Proposer
@@ -37,14 +38,6 @@ class _Offer(NamedTuple):
     rate: float  # the chance of each further one, if those before it are
     num_draft_rows: int = 0  # that each token takes in the drafter; 0 for tokens that were looked up
     premise: Premise | None = None  # what the step in flight must give, or the tokens are withdrawn
-
-
-class ProposalsAhead(NamedTuple):
-    """The proposals for a step that is scheduled while another is in flight. All are by request index."""
-
-    proposals: dict[int, list[int]]  # the drafter's tokens are DRAFTED
-    premises: dict[int, Premise]
-    drafts: Tensor | None  # the DRAFTED tokens
 
 
 @dataclass(slots=True)
@@ -106,6 +99,14 @@ class Speculator:
         self._vocab_size = vocab_size
         self._is_recurrent = is_recurrent
         self._acceptance: dict[int, dict[str, _Acceptance]] = {}  # by request index and kind
+
+    @property
+    def needs_hidden_states(self) -> bool:
+        return self.drafter is not None and self.drafter.needs_hidden_states
+
+    def observe(self, running: Mapping[int, Sequence], states: HiddenStates) -> None:
+        if self.drafter:
+            self.drafter.observe(running, states)
 
     def free(self, req_indices: list[int]) -> None:
         for req_index in req_indices:

@@ -2,89 +2,133 @@
 
 import time
 from collections.abc import Callable, Mapping
-from itertools import cycle, islice
+from typing import NamedTuple
 
 import numpy as np
 
-from despina.engine.kv_cache.pool import KVPool
-from despina.engine.request import Prompt, Request
+from despina.engine.request import Prompt
+from despina.engine.runner.dummy_steps import DummyBatch
 from despina.engine.runner.model_runner import ModelRunner
-from despina.engine.scheduler.output import Admission, SchedulerOutput
+from despina.engine.scheduler.output import SchedulerOutput
 
 _MEASURED_ROWS = {"cpu": (1, 4, 8, 32), "cuda": (1, 4, 16, 64, 128, 256, 512)}
 _REPEATS = 3
-_FAR_POSITION, _FAR_ROWS = 2048, 8  # of the step that shows what keys cost
+# The step that shows what keys cost.
+_FAR_POSITION = 2048
+_FAR_ROWS = 8
 _OVERLAPPED_STEPS = 4
+_LEAST_ROW_COST = 1 / 50  # of a mean row of the largest step. Noise may hide a row's cost, but it has one
+
+RunSteps = Callable[[list[SchedulerOutput]], object]  # runs them overlapped on every rank, and waits
 
 
 class StepCost:
-    """A list of seconds by rows, with lines through the measured `points`."""
+    """The `seconds` that a step takes, listed by its number of rows."""
 
     def __init__(
         self, points: Mapping[int, float], max_rows: int, per_key: float = 0, overlap_saves: float = 0
     ) -> None:
-        """A row also costs `per_key` for each token before it. A step that overlaps others is shorter."""
+        """Draw lines through the measured `points`, which are seconds by rows, and on to `max_rows`.
+
+        A row also costs `per_key` seconds for each token before it. A step that overlaps others is shorter
+        by `overlap_saves`.
+        """
         self.per_key = per_key
         self.overlap_saves = overlap_saves
         rows = np.array([0, *points])
-        seconds = np.array([0, *points.values()])
-        # Noise may hide a row's cost, but there always is one. And more rows never take less time.
-        seconds = np.minimum.accumulate(seconds[::-1])[::-1] + rows * seconds[-1] / rows[-1] / 50
-        slope = (seconds[-1] - seconds[-2]) / (rows[-1] - rows[-2])
-        wanted = np.arange(max_rows + 1)
-        self.seconds: list[float] = (
-            np.interp(wanted, rows, seconds) + slope * (wanted - rows[-1]).clip(0)
-        ).tolist()
+        measured = np.array([0, *points.values()])
+        # More rows never take less time, so a point is lowered to the least of those after it.
+        rising = np.minimum.accumulate(measured[::-1])[::-1]
+        least_per_row = _LEAST_ROW_COST * measured[-1] / rows[-1]
+        seconds = rising + rows * least_per_row
+
+        all_rows = np.arange(max_rows + 1)
+        last_slope = np.diff(seconds)[-1] / np.diff(rows)[-1]
+        rows_past_last = (all_rows - rows[-1]).clip(min=0)
+        listed = np.interp(all_rows, rows, seconds) + last_slope * rows_past_last
+        self.seconds: list[float] = listed.tolist()
 
 
-def _repeating_tables(pool: KVPool, period: int, length: int) -> list[list[int]]:
-    """Return block tables for `length` tokens. They repeat the blocks of their first `period` tokens.
+class _Trial(NamedTuple):
+    """Steps of one request that are timed together."""
 
-    So a far step reads keys that have been written, and no two rows of a step write to one slot.
-    """
-    block_ids = cycle(range(pool.num_blocks))
-    tables = []
-    for group in pool.layout.groups:
-        own_ids = list(islice(block_ids, group.num_blocks(period)))
-        num_blocks = group.num_blocks(length)
-        tables.append(list(islice(cycle(own_ids), num_blocks)))
-    return tables
+    position: int  # of the first step's first row
+    num_rows: int  # in each step. All but the first are proposals
+    num_steps: int = 1
 
 
-def measure_step_cost(
-    runner: ModelRunner, execute: Callable[[list[SchedulerOutput]], object], max_rows: int
-) -> StepCost:
-    """Time steps that check proposals on an idle `runner`. `execute` runs some on every rank, overlapped."""
-    longest = min(max_rows, runner.context_length - 1)
-    vocab_size = runner.model.decoder.spec.vocab_size
-    sizes = sorted({min(size, longest) for size in _MEASURED_ROWS[runner.model.device.type]})
-    far_rows = max(size for size in sizes if size <= _FAR_ROWS)
-    far = min(_FAR_POSITION, runner.context_length - 1 - far_rows)
-    # Tokens that differ, so that they reach different experts.
-    tokens = np.random.default_rng(0).integers(vocab_size // 8, vocab_size * 3 // 4, far + longest).tolist()
-    last_end = max(longest, far + far_rows)  # of any step below, and so within the context
-    tables = _repeating_tables(runner.pool, period=max(sizes), length=last_end)
+class _StepTimer:
+    """Times `trials` on an idle runner."""
 
-    def seconds(position: int, steps: list[SchedulerOutput]) -> float:
-        admission = Admission(0, Request(0, Prompt([]), 1), tokens[: position + 1], tables)
-        execute([SchedulerOutput(admissions=[admission])])
-        start = time.perf_counter()
-        execute(steps)
-        elapsed = time.perf_counter() - start
-        execute([SchedulerOutput(freed_indices=[0])])
-        return elapsed / len(steps)
+    def __init__(self, runner: ModelRunner, run_steps: RunSteps, trials: list[_Trial], max_rows: int) -> None:
+        self._pool = runner.pool
+        self._run_steps = run_steps
+        self._trials = trials
+        # Blocks repeat after the largest step, so no two rows of a step write to one slot.
+        self._period = max(trial.num_rows for trial in trials)
+        last_end = max(trial.position + trial.num_rows for trial in trials)
+        self._num_positions = max(max_rows, last_end)
+        # The tokens differ, so that they reach different experts.
+        vocab_size = runner.model.decoder.spec.vocab_size
+        rng = np.random.default_rng(0)
+        token_ids = rng.integers(vocab_size // 8, vocab_size * 3 // 4, self._num_positions)
+        self._token_ids = token_ids.tolist()
 
-    def checking(position: int, size: int) -> list[SchedulerOutput]:
-        proposals = {0: tokens[1:size]} if size > 1 else {}
-        return [SchedulerOutput(chunks=[(0, position, position + size)], proposals=proposals)]
+    def least_seconds(self) -> list[float]:
+        """Return the least time that a step of each trial takes, in several rounds."""
+        rounds = []
+        for _ in range(_REPEATS):
+            rounds.append([self._seconds_per_step(trial) for trial in self._trials])
+        return np.min(rounds, axis=0).tolist()
 
-    trials = [(0, checking(0, size)) for size in sizes] + [(far, checking(far, far_rows))]
-    if overlaps := runner.model.device.type == "cuda":
-        trials.append(
-            (0, [step for at in range(min(_OVERLAPPED_STEPS, longest)) for step in checking(at, 1)])
+    def _seconds_per_step(self, trial: _Trial) -> float:
+        batch = DummyBatch(self._pool.layout, self._pool.num_blocks)
+        batch.add(
+            Prompt([]),
+            output_ids=self._token_ids[: trial.position + 1],
+            num_positions=self._num_positions,
+            period=self._period,
         )
-    least = np.min([[seconds(*trial) for trial in trials] for _ in range(_REPEATS)], axis=0).tolist()
-    points = dict(zip(sizes, least, strict=False))
-    per_key = max(0, least[len(sizes)] - points[far_rows]) / (far_rows * max(far, _FAR_POSITION // 8))
-    saved = min(max(0, points[1] - least[-1]), min(points.values()) / 2) if overlaps else 0
-    return StepCost(points, max_rows, per_key, saved)
+        self._run_steps([batch.step()])
+        proposals = {}
+        if trial.num_rows > 1:
+            proposals[0] = self._token_ids[1 : trial.num_rows]
+        steps = []
+        for position in range(trial.position, trial.position + trial.num_steps):
+            chunk = (0, position, position + trial.num_rows)
+            steps.append(batch.step([chunk], proposals))
+
+        start = time.perf_counter()
+        self._run_steps(steps)
+        elapsed = time.perf_counter() - start
+        self._run_steps([batch.release()])
+        return elapsed / trial.num_steps
+
+
+def measure_step_cost(runner: ModelRunner, run_steps: RunSteps, max_rows: int) -> StepCost:
+    """Time steps that check proposals on an idle `runner`."""
+    device_type = runner.model.device.type
+    overlaps = device_type == "cuda"
+    last_position = runner.context_length - 1
+    longest = min(max_rows, last_position)
+    sizes = sorted({min(size, longest) for size in _MEASURED_ROWS[device_type]})
+    far_rows = max(size for size in sizes if size <= _FAR_ROWS)
+    far_position = min(_FAR_POSITION, last_position - far_rows)
+
+    trials = [_Trial(position=0, num_rows=size) for size in sizes]
+    trials.append(_Trial(far_position, far_rows))
+    if overlaps:
+        num_steps = min(_OVERLAPPED_STEPS, longest)
+        trials.append(_Trial(position=0, num_rows=1, num_steps=num_steps))
+    seconds = _StepTimer(runner, run_steps, trials, longest).least_seconds()
+
+    points = dict(zip(sizes, seconds, strict=False))
+    far_seconds = seconds[len(sizes)]
+    seconds_for_keys = max(0, far_seconds - points[far_rows])
+    # In a short context, the difference is mostly noise. It is then spread over more keys than there are.
+    num_keys = far_rows * max(far_position, _FAR_POSITION // 8)
+    overlap_saves = 0.0
+    if overlaps:
+        saved = max(0, points[1] - seconds[-1])
+        overlap_saves = min(saved, min(points.values()) / 2)
+    return StepCost(points, max_rows, seconds_for_keys / num_keys, overlap_saves)

@@ -72,8 +72,7 @@ def capture_graphs(runner: ModelRunner) -> None:
         if needs_proof:
             proof.prove_graphs(runner)
     except Exception as error:
-        runner.graphs = None
-        tower_graphs.clear()  # their cuBLAS workspace was freed with the failed graphs
+        runner.drop_graphs()
         if model.shard.num_ranks > 1:  # the others are waiting inside a collective
             raise LoadError(f"capturing CUDA graphs failed; try `enforce_eager`: {error}") from error
         remedy = 'set "enforce_eager": true'

@@ -282,15 +282,13 @@ def _build_runner(
     )
     context_length = _context_length(limits, max_length, settings, device)
     sizes = num_blocks, block_size, limits.max_num_reqs, context_length
-    runner = _runner_type(model)(
-        model, *sizes, lora, max_speculative_rows(limits, device) if settings.speculation else 0
-    )
+    max_rows = max_speculative_rows(limits, device) if settings.speculation else 0
+    runner = _runner_type(model)(model, *sizes, lora, max_speculative_rows=max_rows, headroom=headroom)
     report_fusions(model)
     if served_media(family, settings):
         report_tower(model, is_adapted=bool(limits.encoder_adapters))
     report_other_ranks(min_of_ranks)
     set_up_graphs(runner, settings.enforce_eager)
-    runner.headroom = headroom
     runner.reserve_headroom()
     num_tokens = num_blocks * context_length // limits.num_text_blocks(context_length, 1)
     message = "Loaded %s on %s in %s, with %s of the decoder's weights and KV for %d tokens"

@@ -11,10 +11,10 @@ from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, PlacedMedia, served_media
 from despina.engine.request import Prompt, Sampling
+from despina.engine.runner.dummy_steps import DummyBatch, run_steps
 from despina.engine.runner.encoder_cache import ENCODER_CACHE_BYTES
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import SchedulerOutput
-from despina.engine.startup.warm_up import admit_to_block_zero
 from despina.errors import LoadError
 
 _CPU_POOL_BYTES = 4 << 30
@@ -54,11 +54,11 @@ def dummy_batch(
         prompts.append(replace(prompt, token_ids=token_ids, bidirectional_spans=[]))
     if family.bidirectional_prompt or not settings.enable_chunked_prefill:
         prompts.append(Prompt([0] * (context_length - 1)))
-    scheduled = SchedulerOutput()
     layout = layout or KVLayout(family.decoder_spec().attention_layers, settings.block_size)
+    batch = DummyBatch(layout)
     for prompt in prompts:
-        admit_to_block_zero(scheduled, prompt, _COSTLIEST_SAMPLING, layout)
-    return scheduled
+        batch.add(prompt, _COSTLIEST_SAMPLING)
+    return batch.prefill()
 
 
 def profile_run(
@@ -75,7 +75,7 @@ def profile_run(
         with torch.inference_mode():
             cache.advance([replace(item, key=b"paused %d" % n) for n in range(count)], budget=0)
         batch = [(0, replace(item, key=b"%d" % n)) for n in range(count)]
-    result = runner.execute(scheduled)
+    result = run_steps(runner, [scheduled])
     with torch.inference_mode():
         cache.fetch(batch, result.failures)
     if result.failures:

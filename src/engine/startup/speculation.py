@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +18,13 @@ from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
 from despina.engine.models.registry import load_family
 from despina.engine.models.weight_files import WeightFiles
+from despina.engine.runner.dummy_steps import run_steps
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import SchedulerOutput
 from despina.engine.spec_decode.device_lookup import DeviceLookup
 from despina.engine.spec_decode.draft_model import DraftModel
+from despina.engine.spec_decode.draft_runner import DraftRunner
 from despina.engine.spec_decode.lookup import GrammarProposer, NgramProposer, PredictionProposer
 from despina.engine.spec_decode.mtp_drafter import MtpDrafter
 from despina.engine.spec_decode.mtp_layer import MtpDecoder
@@ -147,13 +150,18 @@ def _build_drafter(
     )
     length = min(target.context_length, decoder.spec.max_positions, config.max_model_len or 2**62)
     max_rows = max_speculative_rows(limits, model.device)
-    runner = ModelRunner(
-        model, num_blocks, limits.block_size, limits.max_num_reqs, max(2, length), None, max_rows
+    runner = DraftRunner(
+        model,
+        num_blocks,
+        limits.block_size,
+        limits.max_num_reqs,
+        max(2, length),
+        max_speculative_rows=max_rows,
     )
     report_fusions(model)
     set_up_graphs(runner, settings.enforce_eager or bool(config.enforce_eager))
     kind = MtpDrafter if isinstance(decoder, MtpDecoder) else DraftModel
-    return kind(runner, own, measure_step_cost(runner, runner.execute_overlapped, max_rows))
+    return kind(runner, own, measure_step_cost(runner, partial(run_steps, runner), max_rows))
 
 
 def build_speculator(
@@ -170,7 +178,6 @@ def build_speculator(
     drafter: Drafter | None = _build_drafter(draft, config, settings, runner, limits) if draft else None
     runner.reserve_headroom()  # a graph's capture releases it
     cost = measure_step_cost(runner, execute, max_speculative_rows(limits, runner.model.device))
-    runner.keeps_hidden_states = bool(drafter and drafter.needs_hidden_states)
     proposers: list[Proposer] = [GrammarProposer(), PredictionProposer()]
     if config.method == "ngram":
         min_size = config.prompt_lookup_min
@@ -181,4 +188,4 @@ def build_speculator(
     message = "Speculating by %s; a step that checks %d tokens takes %.2f times a decode step"
     logger.info(message, config.method, count, cost.seconds[1 + count] / cost.seconds[1])
     vocab_size = runner.model.decoder.spec.vocab_size
-    return Speculator(count, cost, proposers, drafter, vocab_size, not runner.pool.layout.can_roll_back)
+    return Speculator(count, cost, proposers, drafter, vocab_size, not runner.can_roll_back)

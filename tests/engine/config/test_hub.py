@@ -12,7 +12,9 @@ from despina import LoadError
 from despina.engine.chat.messages import ChatMessage
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
+from despina.engine.executor.core_client import InprocClient
 from despina.engine.executor.supervisor import Supervisor
+from despina.engine.startup.engine_core import load_requested_core
 from tests.engine.inputs.test_prompt import new_builder
 from tests.support.hub import Hub
 
@@ -76,7 +78,7 @@ def test_ranks_restarts_and_the_draft_get_the_commits_of_the_first_look(hub):
     for name in names:
         hub.push(name, version(1))
     settings = {"model": NAME, "tokenizer": names[1], "speculative_config": {"model": names[2]}}
-    supervisor = Supervisor(own_process=False)
+    supervisor = Supervisor(InprocClient(load_requested_core))
     supervisor.begin(parse_settings(settings), "cpu", {}, 1)
     supervisor.close()
     for name in names:

@@ -6,12 +6,14 @@ from contextlib import closing
 import pytest
 
 from despina.engine.config.settings import parse_settings
+from despina.engine.executor.core_client import InprocClient
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
 from despina.engine.inputs.prompt import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.outputs.output import join_outputs
 from despina.engine.scheduler.scheduler import Scheduler
+from despina.engine.startup.engine_core import load_requested_core
 from tests.support.cases import CASES
 from tests.support.harness import SMALL
 from tests.support.oracle import assert_output_matches
@@ -24,7 +26,7 @@ def test_waiting_tokens_are_joined_only_on_request(tiny, oracle, monkeypatch, jo
     monkeypatch.setattr(Scheduler, "remove", lambda *arguments: (remove(*arguments), is_made.set()))
     case, settings = CASES["llama"][0], parse_settings({"model": str(tiny("llama")), **SMALL})
     params = SamplingParams(max_tokens=12, ignore_eos=True, temperature=0, logprobs=5)
-    (supervisor := Supervisor(own_process=False)).begin(settings, "cpu", {}, 1)
+    (supervisor := Supervisor(InprocClient(load_requested_core))).begin(settings, "cpu", {}, 1)
     with closing(Frontend(supervisor, joins_tokens=joins_tokens)) as frontend:
         frontend.submit(RawInput(case.text), params, lambda delta: (is_made.wait(30), deltas.append(delta)))
         wait_for(lambda: deltas and deltas[-1].finish_reason)

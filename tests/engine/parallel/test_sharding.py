@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from despina import LoadError
-from despina.engine.executor.core import load_engine_core
 from despina.engine.layers.decoder import Decoder
 from despina.engine.layers.linear import Linear, LinearMethod, RowParallelLinear, WeightSlot
 from despina.engine.layers.spec import Shard
@@ -18,6 +17,7 @@ from despina.engine.parallel import rank_runner
 from despina.engine.parallel.wire import decode_step, encode_step
 from despina.engine.request import Request
 from despina.engine.scheduler.output import Admission, Premise, SchedulerOutput
+from despina.engine.startup.engine_core import load_engine_core
 from tests.support.cases import CASES
 from tests.support.harness import Harness
 

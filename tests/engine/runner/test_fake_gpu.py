@@ -30,7 +30,8 @@ from despina.engine.request import (
     Sampling,
     TokenFilter,
 )
-from despina.engine.runner.model_runner import ModelRunner
+from despina.engine.runner.model_runner import DecodedRows, ModelRunner
+from despina.engine.runner.step import Step
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.engine.startup import loading
@@ -121,6 +122,10 @@ def fake_runner(family, ops=KERNEL_OPS, max_num_reqs=2):
         yield ModelRunner(model, num_blocks=64, block_size=16, max_num_reqs=max_num_reqs, context_length=1024)
 
 
+def launch(runner, **fields):
+    return runner.launch(Step(SchedulerOutput(**fields)))
+
+
 def run_fake_steps(harness, prompt, ops):
     """Replays a step of a prompt and a decode, then one of two decodes, and then runs a step eagerly."""
     with fake_runner(harness.family, ops) as runner, OpCounter(Counter()):
@@ -133,11 +138,11 @@ def run_fake_steps(harness, prompt, ops):
             Admission(r.id, r, [], [list(range(32))] * len(runner.pool.layout.groups)) for r in requests
         ]
         length = len(prompt.token_ids)
-        runner.launch(SchedulerOutput(admissions=admissions, chunks=[(0, 0, length), (1, 0, 1)]))
-        first = runner.launch(SchedulerOutput(chunks=[(0, length, length + 1), (1, 1, 2)]))
-        runner.graphs = None
-        second = runner.launch(SchedulerOutput(chunks=[(0, 0, length + 2), (1, 2, 3)]))
-        for result in (first, second, runner.collect()):
+        first = launch(runner, admissions=admissions, chunks=[(0, 0, length), (1, 0, 1)])
+        second = launch(runner, chunks=[(0, length, length + 1), (1, 1, 2)])
+        runner.drop_graphs()
+        third = launch(runner, chunks=[(0, 0, length + 2), (1, 2, 3)])
+        for result in (first.collect(), second.collect(), third.collect()):
             assert not result.failures and result.token_ids.keys() == {0, 1}
 
 
@@ -205,7 +210,7 @@ def test_the_usual_sampling_takes_at_most_five_launches(usual, tiny, launched):
         hidden = runner.model.decoder.norm.weight.new_empty(2, runner.model.decoder.spec.hidden_size)
         logits = runner.model.decoder.logits(hidden)
         with OpCounter(launched):
-            runner._sample(hidden, logits, np.arange(2), np.zeros(2, int), {})
+            runner._sample(DecodedRows(np.arange(2), np.zeros(2, int), hidden), logits, {})
     assert 2 <= launched.total() + 1 <= 5, launched  # with the download, which the fixture leaves out
 
 
@@ -216,9 +221,9 @@ def test_a_mixed_step_of_up_to_512_tokens_is_one_graph(num_tokens, is_replayed, 
         runner.capture_graphs(lambda step, max_rows: replays.append)
         requests = [Request(0, Prompt([5]), 4), Request(1, Prompt([5] * num_tokens), 4)]
         first, second = (Admission(one.id, one, [], [list(range(32))]) for one in requests)
-        runner.execute(SchedulerOutput(admissions=[first], chunks=[(0, 0, 1)]))
+        launch(runner, admissions=[first], chunks=[(0, 0, 1)]).collect()
         replays.clear(), launched.clear()
-        runner.launch(SchedulerOutput(admissions=[second], chunks=[(0, 1, 2), (1, 0, num_tokens)]))
+        launch(runner, admissions=[second], chunks=[(0, 1, 2), (1, 0, num_tokens)])
     assert (replays, bool(launched)) == (([1 + num_tokens], False) if is_replayed else ([], True))
 
 

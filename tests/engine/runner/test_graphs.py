@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from despina import Engine
-from despina.engine.executor.core import load_engine_core
 from despina.engine.layers.cross_attention import CrossAttention
 from despina.engine.runner.graphs import MIXED_SIZES, graph_sizes
 from despina.engine.runner.recorder import cuda_recorder
+from despina.engine.startup.engine_core import load_engine_core
 from tests.support.cases import CASES, MIXER_CASES, NO_IMAGE
 from tests.support.harness import Harness
 from tests.support.replays import counting, run_again

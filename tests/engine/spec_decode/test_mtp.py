@@ -154,10 +154,10 @@ def test_a_layer_that_predicts_well_is_accepted(name, tiny, tmp_path):
     requests = [
         Request(at, Prompt(rng.choices(range(250), k=60)), 45, one) for at, one in enumerate(samplings)
     ]
-    speculator, core.speculator, core.runner.keeps_hidden_states = core.speculator, None, False
+    speculator, core.speculator = core.speculator, None
     expected = run(core, requests)
     # The target now has the prompts cached, and the MTP layer does not.
-    core.speculator, core.runner.keeps_hidden_states, counts = speculator, True, core.scheduler.counts
+    core.speculator, counts = speculator, core.scheduler.counts
     for core.overlaps in (False, True):
         for id_, answer in run(core, requests).items():
             assert_same(answer, expected[id_])
@@ -178,7 +178,7 @@ def test_a_full_batch_runs_the_layer_in_few_steps(tiny, tmp_path):
     core = load_core(with_mtp(tiny("glm4_moe"), tmp_path, copies_tokens=True), MTP)
     core.speculator.cost, runner = StepCost({1: 1, 64: 64}, 64), core.speculator.drafter.runner
     launch, launches = runner.launch, []
-    runner.launch = lambda scheduled: launches.append(scheduled) or launch(scheduled)
+    runner.launch = lambda step: launches.append(step) or launch(step)
     run(core, [Request(at, Prompt([5] * (1 + 4 * at)), 70) for at in range(8)])
     assert core.scheduler.counts.num_drafts == 0 and 2 <= len(launches) <= 3
 
@@ -192,9 +192,8 @@ from tests.support.speculation import assert_same, load_core, run
 core = load_core(sys.argv[1], json.loads(sys.argv[2]), tensor_parallel_size=2)
 requests = [Request(at, Prompt([5, 6, at]), 30, Sampling(at / 2, seed=at)) for at in range(3)]
 speculator, core.speculator, counts = core.speculator, None, core.scheduler.counts
-core.runner.keeps_hidden_states = False
 expected = run(core, [replace(request, cache_salt=b"own") for request in requests])
-core.speculator, core.runner.keeps_hidden_states = speculator, speculator.drafter.needs_hidden_states
+core.speculator = speculator
 for core.overlaps in (False, True):
     counts.num_accepted_tokens = 0
     for id_, answer in run(core, requests).items():

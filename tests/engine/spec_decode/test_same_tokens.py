@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from despina.engine.request import LogitBias, LogitsProcessors, Prompt, Request, Sampling, TokenFilter
-from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.runner.recorder import cuda_recorder
 from despina.engine.spec_decode.device_lookup import DeviceLookup
 from despina.engine.spec_decode.draft_model import DraftModel
+from despina.engine.spec_decode.draft_runner import DraftRunner
 from despina.engine.spec_decode.lookup import GrammarProposer, NgramProposer
 from despina.engine.spec_decode.speculator import Speculator
 from despina.engine.spec_decode.step_cost import StepCost
@@ -84,7 +84,7 @@ def random_request(rng, id_, shared, eos):
 
 def self_draft(harness, limits, num_blocks):
     """Draft with the model itself, on a pool of its own."""
-    runner = ModelRunner(harness.model, num_blocks, limits.block_size, limits.max_num_reqs, CONTEXT_LENGTH)
+    runner = DraftRunner(harness.model, num_blocks, limits.block_size, limits.max_num_reqs, CONTEXT_LENGTH)
     runner.pool.cells.fill_(float("nan"))
     return DraftModel(runner, replace(limits, num_blocks=num_blocks), FREE)
 
@@ -92,7 +92,7 @@ def self_draft(harness, limits, num_blocks):
 def speculate(core, proposers, drafter=None, count=5):
     cost = StepCost({1: 1, 64: 1}, min(64, core.scheduler.limits.token_budget))
     size = core.runner.model.decoder.spec.vocab_size
-    core.speculator = Speculator(count, cost, proposers, drafter, size, bool(core.runner.pool.states))
+    core.speculator = Speculator(count, cost, proposers, drafter, size, not core.runner.can_roll_back)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def check_media(harness, cases, core, num_tokens=14):
         for at, part in enumerate(parts)
     ]
     expected = run(harness.new_core(512), requests)
-    core.speculator = Speculator(4, FLAT, [Scripted(expected)], None, 10**6, bool(core.runner.pool.states))
+    core.speculator = Speculator(4, FLAT, [Scripted(expected)], None, 10**6, not core.runner.can_roll_back)
     for id_, answer in run(core, requests).items():
         assert_same(answer, expected[id_])
     assert 0 < core.scheduler.counts.num_accepted_tokens < core.scheduler.counts.num_draft_tokens

@@ -72,7 +72,7 @@ def test_weights_never_pass_through_float32_and_a_tied_head_is_kept_once():
         OPEN.format(SMOLLM2)
         + """
 import psutil
-from despina.engine.executor.core import load_engine_core
+from despina.engine.startup.engine_core import load_engine_core
 before = psutil.Process().memory_info().rss
 load_engine_core(family, settings, "cpu")
 peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024

@@ -11,13 +11,13 @@ import pytest
 import torch
 
 from despina.engine.config.settings import Settings
-from despina.engine.executor.core import load_engine_core
 from despina.engine.ops import selection
 from despina.engine.ops.cuda import kernels
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.runner.recorder import cuda_recorder
 from despina.engine.startup import loading
 from despina.engine.startup.device import choose_dtype
+from despina.engine.startup.engine_core import load_engine_core
 from tests.support.harness import Harness
 from tests.support.shapes import SMALL_SHAPES
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from despina import LoadError
-from despina.engine.executor.core import load_engine_core
 from despina.engine.runner.model_runner import ModelRunner
+from despina.engine.startup.engine_core import load_engine_core
 from despina.engine.startup.memory import GpuProfile, dummy_batch, gpu_share, profile_gpu, profile_run
 from tests.support.cases import CASES
 from tests.support.checkpoints import VISION_MODELS

@@ -12,7 +12,6 @@ from transformers.models.llama import modeling_llama
 from despina import LoadError
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
-from despina.engine.executor.core import load_engine_core
 from despina.engine.models.registry import load_family
 from despina.engine.models.transformers import quantized_loading
 from despina.engine.models.transformers.sharding import report_whole_blocks, sharding_plan
@@ -25,6 +24,7 @@ from despina.engine.runner import encoder_runner, graphs
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.startup import loading, reports
 from despina.engine.startup.device import open_device
+from despina.engine.startup.engine_core import load_engine_core
 from tests.support.emulated_gpu import emulated_gpu
 from tests.support.harness import SMALL
 from tests.support.sweep_models import save_tiny_model, tiny_model

@@ -3,7 +3,7 @@
 import logging
 from unittest.mock import patch
 
-from despina.engine.executor import worker
+from despina.engine import worker
 from despina.engine.executor.core import EngineCore
 from tests.support.emulated_gpu import emulated_gpu
 

@@ -11,9 +11,9 @@ from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.transformers.loader import PROOF_LENGTH, HfModel
 from despina.engine.models.transformers.media import HfMediaFamily
 from despina.engine.ops.quantized_weight import FP8
-from despina.engine.request import MediaItem, Prompt, Request
+from despina.engine.request import MediaItem, Prompt
+from despina.engine.runner.dummy_steps import DummyBatch, all_logits, run_steps
 from despina.engine.runner.model_runner import ModelRunner
-from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.errors import DespinaError, LoadError, describe
 
 # (request, start, end): two prompts in one step, a prompt's second chunk beside a decode, and two decodes.
@@ -48,26 +48,19 @@ def _errors(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> list[float]
 
 def prove(model: HfModel, runner: ModelRunner) -> None:
     """Raise unless an idle `runner` gives `model`'s own logits. It is idle again afterwards."""
-    blocks = iter(range(runner.pool.num_blocks))
-    admissions = []
+    batch = DummyBatch(runner.pool.layout, runner.pool.num_blocks)
     count = _num_prompts(runner)
     for index, length in enumerate(_PROMPT_LENGTHS[:count]):
         token_ids = model.proof_ids[index].tolist()
-        tables = [
-            [next(blocks) for _ in range(one.num_blocks(PROOF_LENGTH))] for one in runner.pool.layout.groups
-        ]
-        admissions.append(
-            Admission(index, Request(index, Prompt(token_ids[:length]), 9), token_ids[length:], tables)
-        )
+        batch.add(Prompt(token_ids[:length]), output_ids=token_ids[length:])
     errors = []
     for step in _STEPS:
         chunks = [chunk for chunk in step if chunk[0] < count]
-        logits = runner.score(SchedulerOutput(admissions=admissions, chunks=chunks))
-        admissions = []
+        logits = all_logits(runner, batch.step(chunks))
         order = sorted(chunks, key=lambda chunk: chunk[2] - chunk[1] > 1)  # as the layout has them
         expected = torch.cat([model.proof_logits[index, start:end] for index, start, end in order])
         errors += _errors(logits, expected, model.dtype)
-    runner.request_table.apply(SchedulerOutput(freed_indices=[*range(count)]))
+    run_steps(runner, [batch.release()])
     # A CPU rounds the inputs of integer weights to 8 bits.
     is_as_kv = model.kv_dtype == FP8 or not model.is_quantized
     tolerance, share = _TOLERANCE[model.kv_dtype if is_as_kv else torch.bfloat16]

@@ -1,5 +1,7 @@
 """Chooses the next token of a whole batch. Each stage runs only on the rows that ask for it."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,6 +16,14 @@ from despina.engine.structured_output.grammar import compute_bitmasks, start_bit
 from despina.errors import DespinaError, InvalidRequest
 
 _BIT_VALUES = 1 << np.arange(8, dtype=np.uint8)
+
+
+class SamplerOutput(NamedTuple):
+    """What the sampler has queued for a batch. The tensors are on the device."""
+
+    token_ids: Tensor
+    ranking: list[Tensor]  # of the rows that want logprobs, for `ranked_tokens`. Empty if none does
+    unsampled: tuple[int, ...] = ()  # the requests whose grammar was too slow. Their tokens are void
 
 
 def rank(logprobs: Tensor, token_ids: Tensor, num_likeliest: int) -> list[Tensor]:
@@ -60,12 +70,6 @@ class Sampler:
         self._upload = transfer.upload
         self._ops = ops
         self._device_tokens = device_tokens
-        self.unsampled: list[int] = []  # requests whose grammar was too slow for the last step
-
-    def take_unsampled(self) -> list[int]:
-        unsampled = self.unsampled
-        self.unsampled = []
-        return unsampled
 
     def start_grammars(self, req_indices: np.ndarray) -> None:
         """Have the grammars compute their bitmasks beside the forward pass, where the last token is known."""
@@ -86,7 +90,7 @@ class Sampler:
         req_indices: np.ndarray,
         failures: dict[int, DespinaError],
         depths: np.ndarray | None = None,
-    ) -> tuple[Tensor, list[Tensor]]:
+    ) -> SamplerOutput:
         """Return the sampled tokens, and the logprobs of the rows that want them. Never wait for the device.
 
         `logits` is [rows, vocabulary], and may be overwritten. The stages are in vLLM's order. A row's
@@ -95,8 +99,11 @@ class Sampler:
         table = self._table
         upload = self._upload
         void_rows = []
+        unsampled: list[int] = []
         if table.plain_greedy.issuperset(req_indices.tolist()):
-            return self._ops.sample(logits, np.zeros(len(logits), SAMPLING_OPTIONS), upload), []
+            return SamplerOutput(
+                self._ops.sample(logits, np.zeros(len(logits), SAMPLING_OPTIONS), upload), []
+            )
         depths = np.zeros_like(req_indices) if depths is None else depths
         options = table.sampling[req_indices]
         logprob_rows = np.flatnonzero(options["num_logprobs"] >= 0)
@@ -104,7 +111,7 @@ class Sampler:
 
         if table.logits_processors and not table.logits_processors.keys().isdisjoint(req_indices.tolist()):
             logits = logits.float()
-            void_rows = self._apply_processors(logits, req_indices, depths, failures)
+            void_rows = self._apply_processors(logits, req_indices, depths, failures, unsampled)
         has_penalty = (options["presence_penalty"] != 0) | (options["frequency_penalty"] != 0)
         if len(penalised := np.flatnonzero(has_penalty | (options["repetition_penalty"] != 1))):
             logits = logits.float()
@@ -116,14 +123,20 @@ class Sampler:
         chosen = token_ids.index_fill(0, upload(np.array(void_rows)), -1) if void_rows else token_ids
 
         if logprobs is None:
-            return chosen, []
-        return chosen, rank(logprobs, token_ids[upload(logprob_rows)], int(options["num_logprobs"].max()))
+            return SamplerOutput(chosen, [], tuple(unsampled))
+        ranking = rank(logprobs, token_ids[upload(logprob_rows)], int(options["num_logprobs"].max()))
+        return SamplerOutput(chosen, ranking, tuple(unsampled))
 
     def _column(self, options: np.ndarray, name: str) -> Tensor:
         return self._upload(options[name].copy())[:, None]
 
     def _apply_processors(
-        self, logits: Tensor, req_indices: np.ndarray, depths: np.ndarray, failures: dict[int, DespinaError]
+        self,
+        logits: Tensor,
+        req_indices: np.ndarray,
+        depths: np.ndarray,
+        failures: dict[int, DespinaError],
+        unsampled: list[int],
     ) -> list[int]:
         """Mask and bias `logits`. Return the rows past a proposal for which that cannot be done."""
         table = self._table
@@ -146,7 +159,7 @@ class Sampler:
                 if depth:
                     void_rows.append(row)
                 else:
-                    self.unsampled.append(req_index)
+                    unsampled.append(req_index)
                 continue
             if processors.bias:
                 cells.append(processors.bias.token_ids + row * vocab_size)

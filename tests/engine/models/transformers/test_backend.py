@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 from despina import Engine, LoadError
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
-from despina.engine.executor.core import load_engine_core
 from despina.engine.models.registry import load_family
 from despina.engine.models.transformers import decoder as hf_decoder
 from despina.engine.models.transformers import proof
 from despina.engine.ops import selection
 from despina.engine.startup import capture
+from despina.engine.startup.engine_core import load_engine_core
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import TEXT_CASES
 from tests.support.checkpoints import TOWER, edited_copy, randomise

@@ -46,7 +46,8 @@ def table_of(samplings, prompt_ids=(0,), output_ids=()):
 
 
 def sample(logits, table, req_indices, ops=OPS):
-    return Sampler(table, Transfer(DEVICE), ops, DeviceTokens(0, DEVICE)).sample(logits, req_indices, {})
+    output = Sampler(table, Transfer(DEVICE), ops, DeviceTokens(0, DEVICE)).sample(logits, req_indices, {})
+    return output.token_ids, output.ranking
 
 
 def random_logits(num_rows):

@@ -20,7 +20,7 @@ from despina.errors import describe
 if TYPE_CHECKING:
     from despina.engine.executor.core_server import EngineCoreServer
 
-logger = logging.getLogger("despina.engine.executor.worker")  # `__name__` is "__main__" here
+logger = logging.getLogger("despina.engine.worker")  # `__name__` is "__main__" here
 
 _REPORT_SECONDS = 0.05  # routers read the gauges this often
 
@@ -77,6 +77,7 @@ def main() -> None:
         return
     skip_unused_imports(load.checkpoint)
     from despina.engine.executor.core_server import EngineCoreServer
+    from despina.engine.startup.engine_core import load_requested_core
     from despina.engine.system.cores import CoreShare
 
     package_logger = logging.getLogger("despina")
@@ -90,7 +91,7 @@ def main() -> None:
             freeze_gc()
             threading.Thread(target=_report, args=(channel, server), daemon=True).start()
 
-    server = EngineCoreServer(send, CoreShare())
+    server = EngineCoreServer(load_requested_core, send, CoreShare())
     server.receive(load)
     threading.Thread(target=_listen, args=(channel, server), daemon=True).start()
     server.serve()
