@@ -26,8 +26,8 @@ def timed(function):
         return result
     return call
 
-hf_loader._own_logits, hf_loader.trace_model = timed(hf_loader._own_logits), timed(hf_loader.trace_model)
-proof.prove_model, proof.prove_graphs = timed(proof.prove_model), timed(proof.prove_graphs)
+hf_loader.own_logits, hf_loader.trace_model = timed(hf_loader.own_logits), timed(hf_loader.trace_model)
+proof.LogitsProof.check = timed(proof.LogitsProof.check)
 with Engine(sys.argv[1], model_impl="transformers"):
     total = time.perf_counter() - start
 parts = " + ".join(f"{one:.2f}" for one in spent)

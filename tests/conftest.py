@@ -132,12 +132,11 @@ def kernels_run_anywhere():
 def kernels(monkeypatch):
     """Engines use the GPU kernels, even on a CPU, and a slow path fails their load."""
     from despina.engine.ops import selection
-    from despina.engine.startup import device, loading
+    from despina.engine.startup import device
 
     monkeypatch.setenv("DESPINA_OPS", "kernels")
     monkeypatch.setattr(selection, "checked_cpu_kernels", selection.checked_kernels)
-    for module in (device, loading):
-        monkeypatch.setattr(module, "cpu_kernels", lambda: None)
+    monkeypatch.setattr(device, "cpu_kernels", lambda: None)
 
 
 @pytest.fixture(scope="session")

@@ -33,8 +33,7 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
     from despina.engine.config.checkpoint import Checkpoint
     from despina.engine.config.settings import parse_settings
     from despina.engine.models.media_family import MediaFamily
-    from despina.engine.models.registry import load_family
-    from despina.engine.models.transformers.family import HfFamily
+    from despina.engine.models.registry import load_backend, load_family
     from despina.engine.startup.memory import largest_media_prompt
     from despina.engine.startup.sizing import Sizing
 
@@ -51,15 +50,10 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
     if in_window or states:
         num_tokens = num_blocks * arguments.tokens // sizing.blocks_of(arguments.tokens)
     window = f", and {in_window / 2**10:g} KiB more while it is in a window" if in_window else ""
-    way = (
-        "in transformers' code, if it passes the proof at load"
-        if isinstance(family, HfFamily)
-        else "as a family of ours"
-    )
     pool = f"{num_tokens:,} tokens" if num_blocks else "none; the model does not fit"
     count = num_blocks // sizing.blocks_of(arguments.tokens)
     lines = [
-        f"Runs {way}",
+        f"Runs {load_backend(family).description}",
         f"Weights: {weights}, of which {own} on rank 0",
         f"KV for each token: {sizing.kv_per_token(in_window=False) / 2**10:g} KiB on each rank{window}",
         f"KV pool on {arguments.ranks} x {arguments.gpu_memory:g} GiB: {pool}",

@@ -20,7 +20,8 @@ from despina.engine.inputs.media_decoder import MediaReader
 from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput, check_length, naming_item
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.inputs.video_prompt import VideoInText, read_video, split_text_off
-from despina.engine.models.media_family import MediaFamily, Options, PlacedMedia, ProcessedMedia, served_media
+from despina.engine.models.media_family import MediaFamily, served_media
+from despina.engine.models.processed_media import Options, PlacedMedia, ProcessedMedia
 from despina.engine.request import CacheScope, Prompt
 from despina.errors import InvalidRequest, describe
 from despina.multimodal.documents import Page, is_document

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.media_decoder import MediaReader
-from despina.engine.models.media_family import FRAME_OPTIONS, Options, ProcessedMedia
+from despina.engine.models.processed_media import FRAME_OPTIONS, Options, ProcessedMedia
 from despina.engine.models.video import VideoInput, video_metadata
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest, describe

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,19 @@ from despina.engine.layers.tower import Encoder
 from despina.engine.ops.interface import Ops
 
 
+class Proof(Protocol):
+    """A check that a `ModelRunner` gives the logits that its model should. The runner must be idle."""
+
+    def has_room(self, runner: Any) -> bool:
+        """Say whether the context and the KV pool of `runner` can hold the check's requests."""
+
+    def check(self, runner: Any) -> None:
+        """Raise a LoadError if the logits are wrong. `runner` is idle again afterwards."""
+
+
 class Model(nn.Module):
+    """A decoder, perhaps an encoder of media, and the ops that they run on."""
+
     def __init__(self, decoder: PagedDecoder, encoder: Encoder | None, ops: Ops, like: Tensor) -> None:
         super().__init__()
         self.like = like.detach()  # any tensor on the model's device and of its dtype
@@ -25,18 +38,34 @@ class Model(nn.Module):
         self.shard = decoder.spec.shard
         self.can_generate = True  # not without a head; the model then gives only embeddings
         self.precision = ops.precision or like.dtype  # the `dtype` that the user sees
-        self.is_quantized, self.kv_dtype = False, self.precision
+        self.is_quantized = False
+        self.kv_dtype = self.precision
+        self.proof: Proof | None = None  # if its back end wants the graphs checked
+
+    @property
+    def weight_prefixes(self) -> list[str]:
+        """The prefixes, beside the usual ones, that an adapter's names for the weights may lack."""
+        return []
+
+    def current_weight_name(self, name: str) -> str:
+        """Return the model's name for a weight that an older version of transformers called `name`."""
+        return name
 
     @property
     def num_decoder_weights(self) -> int:
         """Count the weights in the decoder's linear layers, packed or not."""
-        return sum(one.in_size * one.out_size for one in self.decoder.modules() if isinstance(one, Linear))
+        return sum(layer.in_size * layer.out_size for layer in self._decoder_linears())
 
     @cached_property
     def flops_per_token(self) -> int:
         """Estimate the FLOPs that one token costs this rank's decoder."""
-        layers = (one for one in self.decoder.modules() if isinstance(one, Linear))
-        return int(2 * sum(one.in_size * one.out_size * one.active_share for one in layers))
+        active_weights = 0.0
+        for layer in self._decoder_linears():
+            active_weights += layer.in_size * layer.out_size * layer.active_share
+        return int(2 * active_weights)
+
+    def _decoder_linears(self) -> list[Linear]:
+        return [module for module in self.decoder.modules() if isinstance(module, Linear)]
 
     def process_weights_after_loading(self) -> None:
         """Let each layer repack its weights. The embeddings' stay, unless the CPU's kernels look them up."""

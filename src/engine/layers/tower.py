@@ -111,7 +111,7 @@ class Encoder(nn.Module):
     """
 
     host_inputs: ClassVar[tuple[str, ...]] = ()  # small ones that stay on the host, and arrive as lists
-    in_transformers_code: ClassVar[bool] = False
+    kernel_obstacle: ClassVar[str | None] = None  # why it runs without our kernels and graphs, if it does
 
     def __init__(self, spec: DecoderSpec | None) -> None:
         super().__init__()

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Container, Iterator
-from typing import Any
 
 from torch import Tensor
 
@@ -22,16 +21,8 @@ class AdapterNames:
         """`known` has our names of the tensors that an adapter may change."""
         self._family = family
         self._known = known
-        self._renamings: list[Any] = []
-        self._prefixes = [*_PREFIXES, "model.", ""]
-        if family.in_transformers_code:  # only then is transformers' model code imported
-            from transformers.conversion_mapping import get_model_conversion_mapping
-            from transformers.core_model_loading import WeightRenaming
-
-            source: Any = model.decoder.model
-            conversions = get_model_conversion_mapping(source)
-            self._renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
-            self._prefixes.append(f"{source.base_model_prefix}.")
+        self._model = model
+        self._prefixes = [*_PREFIXES, "model.", "", *model.weight_prefixes]
 
     def convert(self, name: str, tensor: Tensor, kind: str = "") -> dict[str, Tensor] | None:
         """Convert `tensor` as the checkpoint's of that `name`, or return None if the model has no such.
@@ -50,7 +41,4 @@ class AdapterNames:
         bare = _WRAPPERS.sub("", name)
         spellings = [*(prefix + bare for prefix in self._prefixes), name]
         yield from spellings
-        if self._renamings:
-            from transformers.core_model_loading import rename_source_key
-
-            yield from (rename_source_key(one, self._renamings, [])[0] for one in spellings)
+        yield from map(self._model.current_weight_name, spellings)

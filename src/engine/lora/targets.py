@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from despina.engine.layers.decoder import Decoder
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.model import Model
 from despina.engine.layers.transformer import Norm
@@ -78,7 +79,8 @@ def _hf_targets(model: Model) -> Targets:
         is_vector = isinstance(module, nn.Embedding) or "Norm" in type(module).__name__
         if is_vector and path in shapes and module in language_model and module is not table:
             vectors[path] = _num_blocks(shapes[path], decoder.num_traced_tokens) or 0
-    if model.encoder and model.encoder.in_transformers_code:  # a layer that works for both is neither's
+    # An encoder without a spec runs the source's own tower. A layer that works for both is neither's.
+    if model.encoder and model.encoder.spec is None:
         linears = {path: linear for path, linear in linears.items() if path not in outside}
     if isinstance(head, Linear):
         linears[paths[head]] = head
@@ -100,7 +102,7 @@ def _hf_targets(model: Model) -> Targets:
 
 
 def find_targets(model: Model, family: Family) -> Targets:
-    return _hf_targets(model) if family.in_transformers_code else _native_targets(model, family)
+    return _native_targets(model, family) if isinstance(model.decoder, Decoder) else _hf_targets(model)
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -28,7 +28,7 @@ class Family(ABC):
     # If not empty, only weights that start with one of these patterns are read, with that part replaced.
     weight_view: tuple[tuple[str, str], ...] = ()
     bidirectional_prompt: ClassVar[bool] = False  # all the prompt's tokens attend to each other
-    in_transformers_code: ClassVar[bool] = False
+    backend_name: ClassVar[str] = "native"  # a key of the registry's back ends
     transcribes: ClassVar[bool] = False  # its prompts are Whisper's
 
     def __init__(self, checkpoint: Checkpoint) -> None:

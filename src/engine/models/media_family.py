@@ -1,63 +1,35 @@
 """The base classes of the model families that take images, audio or video."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
-from msgspec import Meta
 from PIL import Image
 from torch import Tensor
 
-from despina.engine.config.parsing import PositiveCount, parse_fields
+from despina.engine.config.parsing import parse_fields
 from despina.engine.config.settings import Modality, Settings
-from despina.engine.layers.pixels import PIXEL_TABLE, RAW_PIXELS, pixel_table
+from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder
 from despina.engine.models.family import LOADING_OPTIONS, Family
+from despina.engine.models.processed_media import (
+    FRAME_OPTIONS,
+    Options,
+    PlacedMedia,
+    ProcessedMedia,
+    raw_pixel_inputs,
+)
+from despina.engine.models.video import VideoInput
 from despina.engine.ops.interface import Ops
-from despina.engine.request import MediaItem, Prompt, Span
+from despina.engine.request import Prompt, Span
 from despina.errors import DespinaError, LoadError
 from despina.multimodal.documents import Page
 from despina.multimodal.image import check_pixels
 
-if TYPE_CHECKING:
-    from despina.engine.models.video import VideoInput
-
 DecoderCall = Callable[..., Any]  # calls a method of DecoderService, by its name, in another process
-Options = Mapping[str, Any]  # mm_processor_kwargs
-# The value of the option `size`, for the families that have it.
-LongestEdge = Annotated[dict[Literal["longest_edge"], PositiveCount], Meta(min_length=1)]
-FRAME_OPTIONS: Options = {"fps": Annotated[float, Meta(gt=0, le=1000)], "num_frames": PositiveCount}
-
-
-@dataclass(frozen=True)
-class ProcessedMedia:
-    token_ids: list[int]  # they replace the placeholder in the prompt
-    embedding_offsets: np.ndarray  # into token_ids: the tokens that the encoder's rows replace
-    inputs: dict[str, np.ndarray]  # keyword arguments of the encoder
-    # A video's further frames, where each is encoded alone. Each has as many embeddings as `inputs`.
-    later_frames: Sequence[dict[str, np.ndarray]] = ()
-    frame_steps: Sequence[int] = (0,)  # for M-RoPE: the time positions of frames that form one block
-    scale: float = 1.0  # by which the processor shrank the image, where the output needs it
-
-    @property
-    def num_bytes(self) -> int:
-        return sum(array.nbytes for inputs in (self.inputs, *self.later_frames) for array in inputs.values())
-
-
-class PlacedMedia(NamedTuple):
-    key: bytes
-    start: int  # of its tokens, in the prompt
-    media: ProcessedMedia
-
-    def items(self) -> Iterator[MediaItem]:
-        frames = [self.media.inputs, *self.media.later_frames]
-        for at, positions in enumerate(np.split(self.media.embedding_offsets + self.start, len(frames))):
-            yield MediaItem(self.key + (b"frame %d" % at if at else b""), frames[at], positions)
 
 
 class MediaFamily(Family):
@@ -88,7 +60,7 @@ class MediaFamily(Family):
         return {self.modality: self}
 
     @cached_property
-    def video(self) -> "VideoInput | None":
+    def video(self) -> VideoInput | None:
         """How the model takes video, if it does. The frames go through the tower of its images."""
         return None
 
@@ -197,9 +169,7 @@ class VisionFamily(MediaFamily):
         return ProcessedMedia(token_ids.tolist(), offsets, inputs)
 
     def pixel_inputs(self, pixels: Tensor) -> dict[str, np.ndarray]:
-        """Pack the processor's raw `pixels` [any, 3, ...] as uint8, with the table that normalises them."""
-        table = pixel_table(self.processor.image_processor)
-        return {"pixel_values": pixels.to(torch.uint8).contiguous().numpy(), PIXEL_TABLE: table}
+        return raw_pixel_inputs(pixels, self.processor.image_processor)
 
     def small_item(self, defaults: Options) -> ProcessedMedia:
         return self.process(Image.new("RGB", (64, 64)), defaults)

@@ -2,7 +2,7 @@
 
 import importlib
 import logging
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import transformers
 
@@ -14,6 +14,9 @@ from despina.engine.models.media_family import MediaFamily
 from despina.engine.models.unread_keys import check_own_decoder, check_own_towers, check_uniform_layers
 from despina.engine.quantization.config import read_quantization
 from despina.errors import LoadError
+
+if TYPE_CHECKING:
+    from despina.engine.models.backend import Backend
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +54,10 @@ _HF_FAMILIES = {
     "Qwen3_5ForConditionalGeneration": "transformers.qwen3_5.Qwen35",
     "Qwen3_5MoeForConditionalGeneration": "transformers.qwen3_5.Qwen35",
 }
+_BACKENDS = {"native": "native.backend.NativeBackend", "transformers": "transformers.backend.HfBackend"}
 
 
-def _imported(path: str) -> type[Family]:
+def _imported(path: str) -> Any:
     module, name = path.rsplit(".", 1)
     return getattr(importlib.import_module(f"despina.engine.models.{module}"), name)
 
@@ -109,6 +113,12 @@ def _hf_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str
         if has_tower and is_whole and getattr(family.config, f"{modality}_token_id", None) is not None:
             return _imported(path)(checkpoint)
     return family
+
+
+def load_backend(family: Family) -> "Backend[Any]":
+    """Return the back end that runs `family`. Only now is it imported, since the frontend needs none."""
+    backend_class = _imported(_BACKENDS[family.backend_name])
+    return backend_class(family)
 
 
 def load_family(checkpoint: Checkpoint) -> Family:

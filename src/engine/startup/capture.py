@@ -58,19 +58,16 @@ def set_up_graphs(runner: ModelRunner, enforce_eager: bool) -> None:
 def capture_graphs(runner: ModelRunner) -> None:
     """Record `runner`'s steps as CUDA graphs or for a CPU's replay. If that fails, it goes without."""
     model = runner.model
-    needs_proof = hasattr(model, "proof_ids")
-    if needs_proof:
-        from despina.engine.startup import proof  # transformers' model code takes seconds to import
-
-        if not proof.has_room(runner):
-            cause = "the context or the KV pool is too small for the proof that they are right"
-            report_slow_path(_NO_GRAPHS, cause, remedy='raise "max_model_len" or the size of the KV pool')
-            return
+    proof = model.proof
+    if proof and not proof.has_room(runner):
+        cause = "the context or the KV pool is too small for the proof that they are right"
+        report_slow_path(_NO_GRAPHS, cause, remedy='raise "max_model_len" or the size of the KV pool')
+        return
     tower_graphs = runner.encoder_cache.runner.graphs
     try:
         runner.capture_graphs(model.ops.record or cuda_recorder())
-        if needs_proof:
-            proof.prove_graphs(runner)
+        if proof:  # a graph leaves out whatever the model's Python does at each step
+            proof.check(runner)
     except Exception as error:
         runner.drop_graphs()
         if model.shard.num_ranks > 1:  # the others are waiting inside a collective

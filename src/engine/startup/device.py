@@ -82,3 +82,13 @@ def choose_dtype(
     if overflows_float16:
         return torch.bfloat16 if has_bfloat16 else torch.float32
     return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
+
+
+def split_dtype(dtype: torch.dtype, device: torch.device) -> tuple[torch.dtype, torch.dtype | None]:
+    """Return the dtype of the tensors between the ops, and that which the ops round to, if it is another.
+
+    The CPU's kernels multiply in bfloat16, but always pass float32 on.
+    """
+    if device.type == "cpu" and dtype == torch.bfloat16 and cpu_kernels():
+        return torch.float32, dtype
+    return dtype, None

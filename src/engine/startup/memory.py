@@ -9,7 +9,8 @@ from despina.engine.config.settings import Settings
 from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
-from despina.engine.models.media_family import MediaFamily, PlacedMedia, served_media
+from despina.engine.models.media_family import MediaFamily, served_media
+from despina.engine.models.processed_media import PlacedMedia
 from despina.engine.request import Prompt, Sampling
 from despina.engine.runner.dummy_steps import DummyBatch, run_steps
 from despina.engine.runner.encoder_cache import ENCODER_CACHE_BYTES
@@ -96,6 +97,10 @@ class GpuProfile:
         """Return the bytes left for the KV pool, of the `utilization` share or of free memory if less."""
         room = min(int(utilization * self.total) - self.weights - self.overhead, self.free)
         return room - self.headroom(has_encoder) - _GPU_RESERVE_BYTES
+
+    def summary(self) -> str:
+        sizes = [f"{name} {size / 2**30:.1f} GiB" for name, size in vars(self).items()]
+        return ", ".join(sizes)
 
     def headroom(self, has_encoder: bool) -> int:
         return self.activations + (ENCODER_CACHE_BYTES if has_encoder else 0)

@@ -52,9 +52,9 @@ def report_tower(model: Model, is_adapted: bool) -> None:
     """Report what the tower lacks, whatever happens to the decoder's graphs."""
     if model.encoder is None:
         return
-    if model.encoder.in_transformers_code:
+    if model.encoder.kernel_obstacle:
         effect = "The tower runs without our kernels or graphs, one item at a time"
-        report_slow_path(effect, cause="it is in transformers' code")
+        report_slow_path(effect, model.encoder.kernel_obstacle)
     elif model.device.type == "cuda" and model.encoder.spec and not model.encoder.fixed_input:
         effect = "The tower has no graphs, so it launches its kernels one by one"
         report_slow_path(effect, cause="its inputs have no fixed shape")

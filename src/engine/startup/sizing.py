@@ -1,53 +1,32 @@
 """Estimates the GPU memory that a model needs, without loading its weights."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import nn
 
 from despina.engine.config.settings import Settings
 from despina.engine.kv_cache.pool import KVLayout
-from despina.engine.layers.decoder import Decoder
-from despina.engine.layers.linear import Linear
-from despina.engine.layers.spec import Shard
+from despina.engine.layers.spec import ModelSpec, Shard
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
-from despina.engine.models.native.loader import build_model
-from despina.engine.models.transformers.family import HfFamily
-from despina.engine.models.transformers.loader import empty_hf_model
-from despina.engine.models.transformers.sharding import splits_heads
-from despina.engine.models.transformers.trace import state_shapes
+from despina.engine.models.registry import load_backend
 from despina.engine.ops.quantized_weight import FP8
-from despina.engine.ops.reference import REFERENCE_OPS
-from despina.engine.quantization.schemes import Quantization, Scheme
 from despina.engine.request import Prompt
 from despina.engine.scheduler.limits import SchedulerLimits
-from despina.engine.startup.loading import DEFAULT_TOKEN_BUDGET
+from despina.engine.startup.limits import DEFAULT_TOKEN_BUDGET
 from despina.engine.startup.memory import MAX_CONTEXT_BYTES, GpuProfile
 
 _DTYPE = torch.bfloat16
 _LOGIT_COPIES = 6  # that the costliest sampling holds at once
 
 
-def _bytes_per_weight(scheme: Scheme) -> float:
-    is_by_group = scheme.group_size and scheme.block_rows == 1
-    return scheme.bits / 8 + ((2 + scheme.has_zeros) / scheme.group_size if is_by_group else 0)
-
-
-def _bytes_saved(decoder: nn.Module, quantization: Quantization | None) -> int:
-    """Estimate how much smaller than in 16 bits the layers of `decoder` are."""
-    if not (quantization and quantization.schemes):
-        return 0
-    saved = 0
-    for path, layer in decoder.named_modules(prefix="model"):
-        is_matrix = isinstance(layer, Linear | nn.Linear) and ".layers." in path
-        if is_matrix and (scheme := quantization.expected_scheme(path)):
-            weight: Any = layer.weight
-            saved += int(weight.numel() * (_DTYPE.itemsize - _bytes_per_weight(scheme)))
-    if isinstance(decoder, Decoder) and not quantization.method:  # the head becomes int8; a tied one, a copy
-        saved += decoder.lm_head.weight.numel() if decoder.lm_head else -decoder.embed_tokens.weight.numel()
-    return saved
+def _activation_bytes(spec: ModelSpec, max_num_seqs: int) -> int:
+    """Estimate what a real load measures in its profile run: a layer's peak activations, and the logits."""
+    own_mlp_size = len(spec.shard.share_of(spec.mlp_size))
+    layer_width = 4 * spec.hidden_size + 3 * own_mlp_size
+    layer_bytes = DEFAULT_TOKEN_BUDGET["cuda"] * layer_width * _DTYPE.itemsize
+    logit_bytes = max_num_seqs * spec.vocab_size * torch.float32.itemsize
+    return layer_bytes + _LOGIT_COPIES * logit_bytes
 
 
 @dataclass(frozen=True)
@@ -62,42 +41,16 @@ class Sizing:
 
     @classmethod
     def of(cls, family: Family, settings: Settings) -> "Sizing":
-        spec = family.decoder_spec().sharded(
-            Shard(0, settings.tensor_parallel_size, settings.enable_expert_parallel)
-        )
-
-        def weight_bytes(shard: Shard) -> int:
-            model: Any
-            if isinstance(family, HfFamily):
-                decoder = (model := empty_hf_model(family, _DTYPE, shard)).get_decoder()  # type: ignore[operator]
-            else:
-                model = build_model(family, REFERENCE_OPS, torch.device("meta"), _DTYPE, False, shard)
-                decoder = model.decoder
-            total = sum(parameter.nbytes for parameter in model.parameters())
-            return total - _bytes_saved(decoder, family.quantization)
-
-        # An estimate, where a real load measures: a layer's peak activations, and the logits.
-        layer_width = 4 * spec.hidden_size + 3 * len(spec.shard.share_of(spec.mlp_size))
-        activations = DEFAULT_TOKEN_BUDGET["cuda"] * layer_width * _DTYPE.itemsize
-        activations += settings.max_num_seqs * spec.vocab_size * 4 * _LOGIT_COPIES
-        layers = spec.attention_layers
-        states = spec.states
-        if isinstance(family, HfFamily):  # its estimate is for all ranks
-            whole = empty_hf_model(family, _DTYPE, Shard())
-            if splits_heads(whole, spec.shard.num_ranks):
-                own = (
-                    one._replace(num_kv_heads=len(spec.shard.share_of(one.num_kv_heads))) for one, _ in layers
-                )
-                layers = [layer._replace(spec=one) for layer, one in zip(layers, own, strict=True)]
-            states = state_shapes(whole) if family.is_recurrent else ()
+        shard = Shard(0, settings.tensor_parallel_size, settings.enable_expert_parallel)
+        spec = family.decoder_spec().sharded(shard)
+        size = load_backend(family).size(_DTYPE, shard)
+        kv_dtype = _DTYPE if settings.kv_cache_dtype == "auto" else FP8
         return cls(
-            weight_bytes(Shard()),
-            weight_bytes(spec.shard),
-            activations,
-            KVLayout(
-                layers, settings.block_size, _DTYPE if settings.kv_cache_dtype == "auto" else FP8, states
-            ),
-            isinstance(family, MediaFamily),
+            weights=size.weight_bytes,
+            rank_weights=size.rank_weight_bytes,
+            activations=_activation_bytes(spec, settings.max_num_seqs),
+            layout=KVLayout(size.layers, settings.block_size, kv_dtype, size.states),
+            has_encoder=isinstance(family, MediaFamily),
         )
 
     def num_blocks(self, gpu_bytes: int, utilization: float) -> int:

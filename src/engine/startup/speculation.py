@@ -32,9 +32,10 @@ from despina.engine.spec_decode.proposer import Drafter, Proposer
 from despina.engine.spec_decode.speculator import Speculator
 from despina.engine.spec_decode.step_cost import measure_step_cost
 from despina.engine.startup.capture import set_up_graphs
-from despina.engine.startup.loading import load_weights, max_speculative_rows
+from despina.engine.startup.limits import max_speculative_rows
 from despina.engine.startup.reports import report_fusions
 from despina.engine.startup.warm_up import warm_up
+from despina.engine.startup.weights import load_weights
 from despina.errors import LoadError
 
 logger = logging.getLogger(__name__)

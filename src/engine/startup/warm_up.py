@@ -5,7 +5,8 @@ from dataclasses import replace
 from despina.engine.config.settings import Settings
 from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
-from despina.engine.models.media_family import PlacedMedia, served_media
+from despina.engine.models.media_family import served_media
+from despina.engine.models.processed_media import PlacedMedia
 from despina.engine.request import Prompt, Sampling
 from despina.engine.runner.dummy_steps import DummyBatch, run_steps
 from despina.engine.runner.model_runner import ModelRunner

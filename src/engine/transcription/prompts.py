@@ -14,7 +14,8 @@ from despina.engine.inputs.cache_scope import scope_of
 from despina.engine.inputs.media_decoder import MediaReader
 from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput, naming_item
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.models.media_family import AudioFamily, PlacedMedia
+from despina.engine.models.media_family import AudioFamily
+from despina.engine.models.processed_media import PlacedMedia
 from despina.engine.request import CacheScope, TokenFilter
 from despina.engine.transcription.speech_window import SpeechWindow, TranscriptionPlan
 from despina.engine.transcription.timestamps import TimestampRules

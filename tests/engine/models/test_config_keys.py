@@ -76,12 +76,12 @@ def test_what_only_our_family_lacks_runs_in_transformers_code(changes, key, tiny
     folder = edited_copy(tiny("llama"), tmp_path, "config.json", **changes)
     with pytest.raises(LoadError, match=f"`{key}`"):
         family_of(folder, model_impl="despina")
-    assert family_of(folder).in_transformers_code
+    assert family_of(folder).backend_name == "transformers"
 
 
 @pytest.mark.parametrize("changes", [{"is_causal": True}, {"sliding_window": 1024}, {"sliding_window": None}])
 def test_a_value_that_changes_nothing_keeps_our_family(changes, tiny):
-    assert not family_of(tiny("llama"), hf_overrides=changes).in_transformers_code
+    assert family_of(tiny("llama"), hf_overrides=changes).backend_name == "native"
 
 
 @pytest.mark.parametrize(

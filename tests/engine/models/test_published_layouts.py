@@ -18,7 +18,9 @@ from despina.engine.layers.spec import Shard
 from despina.engine.models.native.loader import build_model, fill_weights
 from despina.engine.models.registry import load_family
 from despina.engine.models.transformers.family import HfFamily
-from despina.engine.models.transformers.loader import _encoder, _read, _take_tower, empty_hf_model
+from despina.engine.models.transformers.loader import empty_hf_model
+from despina.engine.models.transformers.source import _read
+from despina.engine.models.transformers.tower import build_encoder, take_tower
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.startup.sizing import Sizing
 from tests.support.checkpoints import save_checkpoint
@@ -71,8 +73,8 @@ def test_the_others_load_in_transformers_code_with_none_missing(name, published,
     )
     assert not any(report.values())
     if name.startswith("qwen3_5"):  # our tower takes the place of transformers'
-        tower = _take_tower(family, model)
-        encoder = _encoder(family, model, tower, REFERENCE_OPS)
+        tower = take_tower(family, model)
+        encoder = build_encoder(family, model, tower, REFERENCE_OPS)
         assert sum(map(torch.numel, encoder.parameters())) == sum(map(torch.numel, tower.values()))
 
 

@@ -35,6 +35,7 @@ from despina.engine.runner.step import Step
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.engine.startup import loading
+from despina.engine.startup.pool_size import OtherClaims
 from tests.support.cases import CASES, MIXER_CASES
 from tests.support.harness import Harness
 from tests.support.kernels import EXPERT_KERNELS, KERNELS
@@ -231,5 +232,5 @@ def test_a_fixed_pool_gets_the_warm_up_too(tiny, launched):
     """As does a restart, which fixes the pool at its former size."""
     harness = Harness(tiny("llama"), load_format="dummy", num_gpu_blocks_override=8)
     with fake_runner(harness.family) as runner:
-        loading._build_runner(runner.model, harness.family, harness.settings, {}, 64, 1, 0, None, None)
+        loading._build_runner(runner.model, harness.family, harness.settings, {}, 64, OtherClaims())
     assert launched.keys() == KERNELS.keys() - {"merge_kernel"}

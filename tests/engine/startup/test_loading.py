@@ -10,14 +10,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from despina.engine.config.settings import Settings
 from despina.engine.ops import selection
 from despina.engine.ops.cuda import kernels
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.runner.recorder import cuda_recorder
-from despina.engine.startup import loading
 from despina.engine.startup.device import choose_dtype
 from despina.engine.startup.engine_core import load_engine_core
+from despina.engine.startup.gpu_turn import gpu_load_lock
+from despina.engine.startup.limits import prefill_budget
 from tests.support.harness import Harness
 from tests.support.shapes import SMALL_SHAPES
 
@@ -54,10 +54,10 @@ def test_loads_take_turns_on_one_gpu_but_not_across_gpus(monkeypatch, tmp_path):
     has_lock = [threading.Event(), threading.Event()]
 
     def load(index):
-        with loading.gpu_load_lock(torch.device("cuda", index)):
+        with gpu_load_lock(torch.device("cuda", index)):
             has_lock[index].set()
 
-    with loading.gpu_load_lock(GPU):
+    with gpu_load_lock(GPU):
         for index in range(2):
             threading.Thread(target=load, args=(index,)).start()
         assert has_lock[1].wait(60) and not has_lock[0].wait(0.3)
@@ -166,4 +166,4 @@ def test_a_gpu_fallback_names_what_is_missing(has_gcc, has_headers, command, mon
 )
 def test_the_prefill_budget_follows_the_models_size(device, billions, setting, tokens):
     model = SimpleNamespace(device=torch.device(device), flops_per_token=2e9 * billions)
-    assert loading.prefill_budget(model, Settings(model="m", max_num_batched_tokens=setting)) == tokens
+    assert prefill_budget(model, setting) == tokens

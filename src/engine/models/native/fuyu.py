@@ -13,13 +13,14 @@ from despina.engine.layers.linear import Linear
 from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder, Inputs, Layers, TowerLayout
-from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
+from despina.engine.models.media_family import VisionFamily
 from despina.engine.models.native.persimmon import (
     DECODER_RENAMES,
     persimmon_spec,
     restore_rope_theta,
     split_qkv,
 )
+from despina.engine.models.processed_media import Options, PlacedMedia, ProcessedMedia
 from despina.engine.ops.interface import Ops
 from despina.engine.request import Prompt
 from despina.engine.tokenization.tokenizer import Tokenizer

@@ -10,8 +10,8 @@ from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.rotary import Rotary
 from despina.engine.layers.spec import DecoderSpec, activation_named, shared_fields, sliding_layers_of
 from despina.engine.models.family import Family
-from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia
 from despina.engine.models.native.siglip import SiglipEncoder, SiglipFamily
+from despina.engine.models.processed_media import Options, PlacedMedia, ProcessedMedia
 from despina.engine.ops.interface import NormStyle, Ops
 from despina.engine.request import Prompt, Span
 from despina.engine.tokenization.tokenizer import Tokenizer

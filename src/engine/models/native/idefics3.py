@@ -9,15 +9,10 @@ from PIL import Image
 
 from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.spec import DecoderSpec
-from despina.engine.models.media_family import (
-    FRAME_OPTIONS,
-    LongestEdge,
-    Options,
-    ProcessedMedia,
-    VisionFamily,
-)
+from despina.engine.models.media_family import VisionFamily
 from despina.engine.models.native.llama import llama_spec
 from despina.engine.models.native.siglip import VIT_RENAMES, SiglipEncoder, vit_spec
+from despina.engine.models.processed_media import FRAME_OPTIONS, LongestEdge, Options, ProcessedMedia
 from despina.engine.models.video import VideoInput
 from despina.engine.ops.interface import Ops
 

@@ -5,8 +5,9 @@ from PIL import Image
 
 from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.spec import DecoderSpec, activation_named, shared_fields
-from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
+from despina.engine.models.media_family import VisionFamily
 from despina.engine.models.native.mllama_tower import MLLAMA_TOWER_RENAMES, MllamaEncoder, mllama_tower_spec
+from despina.engine.models.processed_media import Options, PlacedMedia, ProcessedMedia
 from despina.engine.ops.interface import NormStyle, Ops
 from despina.engine.request import CrossAttention, CrossView, MediaItem, Prompt
 from despina.engine.tokenization.tokenizer import Tokenizer

@@ -7,9 +7,9 @@ from PIL import Image
 
 from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.spec import DecoderSpec
-from despina.engine.models.media_family import Options, ProcessedMedia
 from despina.engine.models.native.gemma import gemma_spec
 from despina.engine.models.native.siglip import SiglipEncoder, SiglipFamily
+from despina.engine.models.processed_media import Options, ProcessedMedia
 from despina.engine.ops.interface import Ops
 from despina.engine.tokenization.tokenizer import Tokenizer
 

@@ -15,8 +15,9 @@ from despina.engine.layers.rotary import Rotary, RotaryEmbedding
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder, Inputs, Layers, Tower, TowerLayout, tower_spec
 from despina.engine.layers.transformer import AttentionInputs, Norm
-from despina.engine.models.media_family import LongestEdge, Options, VisionFamily
+from despina.engine.models.media_family import VisionFamily
 from despina.engine.models.native.llava import Llava, feature_depths
+from despina.engine.models.processed_media import LongestEdge, Options
 from despina.engine.ops.interface import NormStyle, Ops
 
 TOWER_RENAMES = (

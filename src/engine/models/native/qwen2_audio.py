@@ -10,7 +10,7 @@ from torch import Tensor
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder, Inputs, Layers, TowerLayout
 from despina.engine.layers.transformer import AttentionInputs
-from despina.engine.models.media_family import AudioFamily, Options, ProcessedMedia
+from despina.engine.models.media_family import AudioFamily
 from despina.engine.models.native.audio_tower import (
     WHISPER_RENAMES,
     AudioEncoder,
@@ -18,6 +18,7 @@ from despina.engine.models.native.audio_tower import (
     with_key_bias,
 )
 from despina.engine.models.native.llama import llama_spec
+from despina.engine.models.processed_media import Options, ProcessedMedia
 from despina.engine.ops.interface import Ops
 from despina.errors import InvalidRequest
 

@@ -16,7 +16,7 @@ from despina.engine.config.settings import Settings
 from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.spec import DecoderSpec, activation_named, shared_fields, sliding_layers_of
 from despina.engine.layers.tower import tower_spec
-from despina.engine.models.media_family import Options, PlacedMedia, ProcessedMedia, VisionFamily
+from despina.engine.models.media_family import VisionFamily
 from despina.engine.models.native.qwen_tower import (
     QWEN_TOWER_RENAMES,
     QwenEncoder,
@@ -24,6 +24,7 @@ from despina.engine.models.native.qwen_tower import (
     qwen_rotary,
 )
 from despina.engine.models.native.qwen_video import QwenVideo
+from despina.engine.models.processed_media import Options, PlacedMedia, ProcessedMedia
 from despina.engine.ops.interface import NormStyle, Ops
 from despina.engine.request import Prompt
 from despina.errors import DespinaError, LoadError

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from despina.engine.layers.pixels import RAW_PIXELS
-from despina.engine.models.media_family import Options, ProcessedMedia, VisionFamily
+from despina.engine.models.media_family import VisionFamily
 from despina.engine.models.native.qwen_tower import arrange_patches
+from despina.engine.models.processed_media import Options, ProcessedMedia
 from despina.engine.models.video import VideoInput
 
 _DEFAULT_FPS = 2  # that of Qwen's own utilities

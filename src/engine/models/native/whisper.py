@@ -10,13 +10,14 @@ from despina.engine.layers.rotary import Rotary
 from despina.engine.layers.spec import DecoderSpec, activation_named
 from despina.engine.layers.tower import Encoder, Layers
 from despina.engine.layers.transformer import AttentionInputs
-from despina.engine.models.media_family import AudioFamily, Options, PlacedMedia, ProcessedMedia
+from despina.engine.models.media_family import AudioFamily
 from despina.engine.models.native.audio_tower import (
     WHISPER_RENAMES,
     AudioEncoder,
     audio_tower_spec,
     with_key_bias,
 )
+from despina.engine.models.processed_media import Options, PlacedMedia, ProcessedMedia
 from despina.engine.ops.interface import NormStyle, Ops
 from despina.engine.request import CrossAttention, CrossView, MediaItem, Prompt
 

@@ -28,7 +28,7 @@ def _is_plain(name: str, value: Tensor) -> bool:
 
 
 class HfEncoder(Encoder):
-    in_transformers_code = True
+    kernel_obstacle = "it is in transformers' code"
 
     def __init__(self, model: Any, media_token_ids: list[int], is_handled: Callable[..., bool]) -> None:
         """`is_handled(name, value, input_ids)` says whether the engine does what such an argument asks."""

@@ -63,7 +63,7 @@ def _estimated_layers(config: Any) -> tuple[AttentionLayer, ...]:
 
 
 class HfFamily(Family):
-    in_transformers_code = True
+    backend_name = "transformers"
     weight_renames: ClassVar[tuple[tuple[str, str], ...]] = (("^", "decoder.model."),)  # for LoRA adapters
     replaced_tower: ClassVar[str | None] = None  # the path of a tower that the family builds itself
 

@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 
 from despina.engine.layers.tower import Encoder
-from despina.engine.models.media_family import AudioFamily, MediaFamily, Options, ProcessedMedia, VisionFamily
+from despina.engine.models.media_family import AudioFamily, MediaFamily, VisionFamily
+from despina.engine.models.processed_media import Options, ProcessedMedia
 from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.video import VideoInput, video_metadata
 from despina.engine.ops.interface import Ops

@@ -259,7 +259,7 @@ def test_on_the_kernels_and_in_padded_graphs(model_type, saved, kernels, monkeyp
     core = harness.new_core(max_num_reqs=2, token_budget=16)
     core.runner.capture_graphs(run_again)
     assert harness.model.ops.capturable and proof._num_prompts(core.runner) == 2
-    proof.prove(harness.model, core.runner)
+    harness.model.proof.check(core.runner)
     harness.check(core, TEXT_CASES[-2:], Oracle(saved(model_type) / "short"), 3)
 
 

@@ -1,0 +1,57 @@
+"""The back end that runs a model in transformers' own code (vLLM's "Transformers backend")."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from despina.engine.kv_cache.spec import AttentionLayer
+from despina.engine.layers.model import Model
+from despina.engine.layers.spec import Shard
+from despina.engine.models.backend import Backend, LoadOptions, ModelSize, weight_bytes
+from despina.engine.models.media_family import MediaFamily
+from despina.engine.models.transformers.family import HfFamily
+from despina.engine.models.transformers.loader import empty_hf_model, load_hf_model
+from despina.engine.models.transformers.proof import prove_model
+from despina.engine.models.transformers.sharding import splits_heads
+from despina.engine.models.transformers.trace import state_shapes
+
+
+class HfBackend(Backend[HfFamily]):
+    """Runs any model that transformers has, with our attention, linear layers and fused ops put into it."""
+
+    description = "in transformers' code, if it passes the proof at load"
+
+    def load(self, options: LoadOptions) -> Model:
+        options.wait_for_device()
+        model = load_hf_model(self.family, options)
+        model.process_weights_after_loading()
+        return model
+
+    def size(self, dtype: torch.dtype, shard: Shard) -> ModelSize:
+        family = self.family
+        layers = family.decoder_spec().sharded(shard).attention_layers  # with the heads of all ranks
+        whole = empty_hf_model(family, dtype, Shard())
+        share = whole
+        if shard.num_ranks > 1:
+            share = empty_hf_model(family, dtype, shard)
+        if splits_heads(whole, shard.num_ranks):
+            layers = [_with_own_kv_heads(layer, shard) for layer in layers]
+        return ModelSize(
+            weight_bytes=self._weight_bytes(whole, dtype),
+            rank_weight_bytes=self._weight_bytes(share, dtype),
+            layers=layers,
+            states=state_shapes(whole) if family.is_recurrent else (),
+        )
+
+    def prove(self, model: Model, block_size: int, media: Sequence[MediaFamily]) -> None:
+        prove_model(model, self.family, block_size, media)
+
+    def _weight_bytes(self, model: Any, dtype: torch.dtype) -> int:
+        return weight_bytes(model, model.get_decoder(), dtype, self.family.quantization)
+
+
+def _with_own_kv_heads(layer: AttentionLayer, shard: Shard) -> AttentionLayer:
+    own_heads = shard.share_of(layer.spec.num_kv_heads)
+    spec = layer.spec._replace(num_kv_heads=len(own_heads))
+    return layer._replace(spec=spec)
