@@ -33,7 +33,7 @@ from despina.engine.config.parsing import read_parameters
 from despina.engine.config.settings import parse_settings
 from despina.engine.frontend.prompt_builders import prompt_builder
 from despina.engine.inputs.media_decoder import MediaReader
-from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import parse_sampling_params
 from despina.engine.models.registry import load_family
 
@@ -51,7 +51,7 @@ def ask(builder, raw_input, parameters=b"{}", context_length=8192):
     limits = builder.settings.max_parameter_bytes, builder.settings.max_parameter_depth
     params = parse_sampling_params(read_parameters(parameters, "sampling_parameters", *limits))
     for part in builder.build(raw_input, params, context_length):
-        builder.check(part.prompt, context_length)
+        builder.limits.check_prompt(part.prompt, context_length)
 
 
 def measure(work, cap=None):

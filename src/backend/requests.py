@@ -14,7 +14,7 @@ from despina.backend.schema import OPTIONAL_OUTPUTS
 from despina.engine.config.parsing import read_parameters
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.cache_scope import SCOPE_PARAMS
-from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest

@@ -13,7 +13,7 @@ from despina.engine.config.settings import parse_settings
 from despina.engine.executor.core_client import EngineCoreClient, InprocClient, MPClient
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
-from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
 from despina.engine.outputs.output import Output, join_outputs
 from despina.errors import DespinaError, InvalidRequest, describe_bad_json

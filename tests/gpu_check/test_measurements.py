@@ -29,7 +29,7 @@ from ci.gpu_check.results import LOG_VARIABLE
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.frontend.prompt_builders import prompt_builder
-from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.registry import load_family
 from despina.engine.ops import reference

@@ -5,7 +5,7 @@ import triton
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.frontend.prompt_builders import prompt_builder
-from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import parse_sampling_params
 from despina.engine.models.registry import load_family
 from despina.engine.request import Prompt

@@ -4,7 +4,7 @@ import json
 import shutil
 import string
 
-from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import parse_sampling_params
 from despina.engine.outputs.output import OutputWriter, join_outputs
 from despina.engine.request import NewToken

@@ -230,6 +230,11 @@ def parts_of(message: ChatMessage) -> list[str | Attachment]:
     return [message.content] if isinstance(message.content, str) else message.content
 
 
+def texts_of(message: ChatMessage) -> list[str]:
+    """Return the parts of a message's content that are text."""
+    return [part for part in parts_of(message) if isinstance(part, str)]
+
+
 def texts_in(messages: list[ChatMessage]) -> list[str]:
     texts = [part for message in messages for part in parts_of(message) if isinstance(part, str)]
     texts += [one.name for one in messages if one.name]

@@ -1,61 +1,133 @@
-"""Writes the Lark grammar of a chat reply: a free thought, and then text, a structured answer or calls."""
+"""The grammar of a chat reply: a free thought, and then text, a structured answer or tool calls.
+
+The frontend makes a `ReplyGrammar`, which only describes it. A grammar worker writes the rules.
+"""
+
+import msgspec
 
 from despina.engine.chat.argument_grammar import write_arguments
-from despina.engine.chat.formats import CALL_FORMATS, PLAIN_CALLS, THOUGHT_FORMATS, CallFormat
+from despina.engine.chat.formats import CALL_FORMATS, PLAIN_CALLS, THOUGHT_FORMATS, Stage, ThoughtFormat
 from despina.engine.chat.tools import Function
 from despina.engine.structured_output.lark import MARKER, Rules, either, quoted
-from despina.engine.structured_output.params import ReplyGrammar
-
-ANSWER = "answer"  # the name of the grammar for `structured_outputs`, beside this one
-
-
-def _define_free_text(rules: Rules, markers: list[str]) -> None:
-    """Define `free`: text with any special token that neither ends it nor starts one of `markers`."""
-    ids = rules.specials.ids
-    reserved = {ids.get(first) for text in markers for first in MARKER.findall(text)[:1]}
-    others = ",".join(map(str, sorted(set(ids.values()) - reserved - rules.specials.end_ids)))
-    rules.lines.append("free: TEXT" + f" (<[{others}]> TEXT)*" * bool(others))
+from despina.engine.structured_output.outer_grammar import ANSWER
+from despina.engine.structured_output.params import StructuredOutputs
 
 
-def _text(wanted: ReplyGrammar, form: CallFormat, rules: Rules) -> str:
-    if wanted.answer:
-        return f"@{ANSWER}"
-    if wanted.functions:
-        return rules.fill(form.text) or "free"
-    if form.trigger in ("", *rules.specials.ids):
-        return "free"
-    return rules.add(f"TEXT & ~(TEXT {quoted(form.trigger)} TEXT)", "WITHOUT_CALLS")
+class ReplyGrammar(msgspec.Struct, frozen=True, array_like=True):
+    """A chat reply that may think or call tools. To the grammar workers, it is an `OuterGrammar`."""
+
+    thought_format: str | None
+    stage: Stage
+    answer: StructuredOutputs | None
+    call_format: str | None = None  # without `functions`, its calls are banned
+    functions: dict[int, Function] = {}  # by their index in `tools`
+    is_required: bool = False
+    is_parallel: bool = True
+
+    @property
+    def parameter(self) -> str:
+        return "tools"
+
+    def write(self, rules: Rules) -> str:
+        return _ReplyWriter(self, rules).write()
+
+    def parts(self) -> dict[str, "ReplyGrammar"]:
+        """Return the grammar of each tool alone, by the place of its schema in the request."""
+        parts = {}
+        for index, function in self.functions.items():
+            place = f"tools[{index}].function.parameters"
+            parts[place] = msgspec.structs.replace(self, answer=None, functions={index: function})
+        return parts
 
 
-def _call(function: Function, form: CallFormat, rules: Rules) -> str:
-    name = quoted(function.name)
-    arguments = write_arguments(rules, form, function)
-    return rules.fill(form.call, NAME=name, QUOTED_NAME=quoted(name), ARGUMENTS=arguments)
+class _ReplyWriter:
+    def __init__(self, reply: ReplyGrammar, rules: Rules) -> None:
+        self._reply = reply
+        self._rules = rules
+        self._form = CALL_FORMATS[reply.call_format or PLAIN_CALLS]
 
+    def write(self) -> str:
+        reply = self._reply
+        rules = self._rules
+        thought = THOUGHT_FORMATS.get(reply.thought_format or "")
+        self._define_free_text(thought)
+        if reply.stage == "answer":  # the prompt has left no room for a thought
+            thought = None
 
-def _calls(wanted: ReplyGrammar, form: CallFormat, rules: Rules) -> str:
-    options = [_call(one, form, rules) for one in wanted.functions.values()]
-    call = rules.add(either(options))
-    lead = ""
-    if form.trigger:
-        follows_text = not (wanted.is_required or wanted.answer)
-        lead = rules.until("free", form.trigger) if follows_text else f"SPACE? {rules.literal(form.trigger)}"
-    more = f"({rules.fill(form.separator)} {call})*" if form.separator and wanted.is_parallel else ""
-    return f"{lead} {rules.fill(form.begin)} {call} {more} {rules.fill(form.end)}"
+        answer_open = thought.answer_open if thought else ""
+        text = f"{rules.literal(answer_open)} {self._text()}"
+        options = []
+        if not reply.is_required:
+            options.append(text)
+        if reply.functions:
+            options.append(self._calls())
+        start = either(options)
+        if thought:
+            start = f"{self._thought(thought)} {start}"
+        return rules.as_grammar(start)
 
+    def _define_free_text(self, thought: ThoughtFormat | None) -> None:
+        """Define the rule `free`: text with any special token that is no end token and starts no marker."""
+        markers = []
+        if thought:
+            markers += [thought.open, thought.close]
+        if self._reply.call_format:
+            markers.append(self._form.trigger)
 
-def write_reply(wanted: ReplyGrammar, rules: Rules) -> str:
-    form = CALL_FORMATS[wanted.call_format or PLAIN_CALLS]
-    thought = THOUGHT_FORMATS.get(wanted.thought_format or "")
-    markers = [thought.open, thought.close] if thought else []
-    _define_free_text(rules, [*markers, form.trigger * bool(wanted.call_format)])
-    thought = thought if wanted.stage != "answer" else None
-    text = f"{rules.literal(thought.answer_open if thought else '')} {_text(wanted, form, rules)}"
-    start = either(
-        [text] * (not wanted.is_required) + ([_calls(wanted, form, rules)] if wanted.functions else [])
-    )
-    if thought:
-        thinking = f"{rules.until('free', thought.close)} {rules.literal(thought.after) or 'SPACE?'}"
-        opened = f"(SPACE? {rules.literal(thought.open)} {thinking})?"
-        start = f"{thinking if wanted.stage == 'thought' else opened} {start}"
-    return rules.as_grammar(start)
+        specials = self._rules.specials
+        allowed_ids = set(specials.ids.values()) - specials.end_ids
+        for marker in markers:
+            first_token = MARKER.search(marker)
+            if first_token and first_token[0] in specials.ids:
+                allowed_ids.discard(specials.ids[first_token[0]])
+
+        rule = "free: TEXT"
+        if allowed_ids:
+            id_list = ",".join(map(str, sorted(allowed_ids)))
+            rule += f" (<[{id_list}]> TEXT)*"
+        self._rules.lines.append(rule)
+
+    def _thought(self, thought: ThoughtFormat) -> str:
+        """Return the rule for the rest of a thought that the prompt has opened, or for an optional one."""
+        rules = self._rules
+        body = rules.until("free", thought.close)
+        after = rules.literal(thought.after) or "SPACE?"
+        if self._reply.stage == "thought":
+            return f"{body} {after}"
+        return f"(SPACE? {rules.literal(thought.open)} {body} {after})?"
+
+    def _text(self) -> str:
+        """Return the rule for a reply without calls."""
+        trigger = self._form.trigger
+        if self._reply.answer:
+            return f"@{ANSWER}"
+        if self._reply.functions:
+            return self._rules.fill(self._form.text) or "free"
+        # No call is allowed. `free` bans a trigger that is a special token, but not one that is plain text.
+        if not trigger or trigger in self._rules.specials.ids:
+            return "free"
+        return self._rules.add(f"TEXT & ~(TEXT {quoted(trigger)} TEXT)", "WITHOUT_CALLS")
+
+    def _calls(self) -> str:
+        """Return the rule for a reply with one call or more."""
+        reply = self._reply
+        rules = self._rules
+        form = self._form
+        options = [self._call(function) for function in reply.functions.values()]
+        call = rules.add(either(options))
+
+        if not form.trigger:
+            lead = ""
+        elif reply.is_required or reply.answer:
+            lead = f"SPACE? {rules.literal(form.trigger)}"
+        else:
+            lead = rules.until("free", form.trigger)
+        further_calls = ""
+        if form.separator and reply.is_parallel:
+            further_calls = f"({rules.fill(form.separator)} {call})*"
+        return f"{lead} {rules.fill(form.begin)} {call} {further_calls} {rules.fill(form.end)}"
+
+    def _call(self, function: Function) -> str:
+        name = quoted(function.name)
+        arguments = write_arguments(self._rules, self._form, function)
+        return self._rules.fill(self._form.call, NAME=name, QUOTED_NAME=quoted(name), ARGUMENTS=arguments)

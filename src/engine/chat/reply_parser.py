@@ -13,24 +13,25 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from despina.engine.chat.reply_template import CALLS_FIELD, MARK, ReplyTemplate
 from despina.engine.chat.tools import GEMMA_KEY, Function
 from despina.engine.schemas.argument_types import Allowance, ArgumentTypes, Kinds, kind_of
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest
 
 _REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
-_CALLS = "tool_calls"
-_MARK = "\ufdd0"  # a noncharacter, which keeps a control token that the model spelt out from being one
-_HIDDEN = "\ufdd1"  # stands for a special token while stop strings are looked for
+_HIDDEN = "\ufdd1"  # a noncharacter, which stands for a special token while stop strings are looked for
 _BARE_KEY = re.compile(f"(?<=[{{,]){GEMMA_KEY}(?=:)")
 _BARE_NONE = re.compile(r"(?<=[:\[,])None(?=[,\]}])")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-# Of CPU time, for a request: to read its tools, and then to match keys to patterns on the output thread.
+# A request's CPU time for reading its tools, and then for matching keys to patterns on the output thread.
 _READING_SECONDS = 1.0
 _MATCHING_SECONDS = 0.1
 
 
 class ToolCall(NamedTuple):
+    """A call that the model has made."""
+
     id: str
     name: str
     arguments: str  # a JSON object
@@ -44,48 +45,23 @@ class ToolCall(NamedTuple):
 
 
 class ReplyParts(NamedTuple):
+    """What a piece of a reply adds to each of its parts."""
+
     text: str
     reasoning: str
     tool_calls: list[ToolCall]
 
 
-def _pattern(field: dict[str, Any], side: str) -> str | None:
-    if (texts := field.get(side)) is None:
-        return field.get(f"{side}_pattern")
-    return "|".join(
-        map(re.escape, [texts] if isinstance(texts, str) else sorted(texts, key=len, reverse=True))
-    )
+class ReplyPlan:
+    """How to read the replies to one prompt. Making it reads the tools' schemas, so that no reply has to."""
 
-
-class ReplyTemplate:
-    """A `response_template`'s `fields`, compiled for finding regions and for parsing one call."""
-
-    def __init__(self, fields: dict[str, dict[str, Any]], quote: str = "") -> None:
-        """With a `quote`, a call's JSON has that around its strings, and bare keys."""
-        from transformers.utils.chat_parsing.response_templates import load_response_template
-
-        def load(fields: dict[str, dict[str, Any]]) -> Any:
-            return load_response_template({"start_anchor": _MARK, "fields": fields})
-
-        regions: dict[str, dict[str, Any]] = {}
-        for name, field in fields.items():
-            start = _pattern(field, "open")
-            end = _pattern(field, "close")
-            if name == _CALLS:  # the region keeps its delimiters
-                start = f"(?P<start>{start or ''})"
-                end = end and f"(?<={end})"
-            patterns = {"open_pattern": start, "close_pattern": end}
-            regions[name] = {key: one for key, one in patterns.items() if one} | {
-                "content_args": {"strip": False},
-                "transform": ["{start}", "{content}"] if name == _CALLS else "",
-            }
-        self.regions = load(regions)
-        if call := fields.get(_CALLS):
-            # A value between tags is text, and gets its type from the schema.
-            self.has_typed_values = call.get("content") not in ("xml-inline", "kv-lines")
-            self.end = self.regions.fields[_CALLS].close_re
-            self.quote = quote
-            self.call = load({_CALLS: call | {"repeats": True}})
+    def __init__(self, template: ReplyTemplate, prefix: str, functions: dict[str, Function]) -> None:
+        self.template = template
+        self.prefix = prefix  # the part of the reply that is in the prompt
+        self.functions = functions
+        self.argument_types: dict[str, ArgumentTypes] = {}
+        if functions and not template.has_typed_values:
+            self.argument_types = _read_argument_types(functions)
 
 
 def _read_argument_types(functions: dict[str, Function]) -> dict[str, ArgumentTypes]:
@@ -107,50 +83,31 @@ def _read_argument_types(functions: dict[str, Function]) -> dict[str, ArgumentTy
     return types
 
 
-class ReplyPlan:
-    """How to read the replies to one prompt. Making it reads the tools' schemas, so that no reply has to."""
-
-    def __init__(self, template: ReplyTemplate, prefix: str, functions: dict[str, Function]) -> None:
-        self.template = template
-        self.prefix = prefix  # the part of the reply that is in the prompt
-        self.functions = functions
-        needs_types = functions and not template.has_typed_values
-        self.argument_types = _read_argument_types(functions) if needs_types else {}
-
-
 class _Trimmer:
-    """Holds white space back until text follows it, since that around a thought or a call is layout."""
+    """Holds white space back until text follows it. The white space around a thought or a call is layout."""
 
     def __init__(self, keeps_start: bool) -> None:
-        self.keeps_start = keeps_start
+        self.keeps_start = keeps_start  # the white space before the first visible text
         self.has_begun = False
         self.held = ""
 
     def add(self, text: str) -> str:
+        """Append `text`, and return what can be emitted."""
         visible = text.rstrip()
         if not visible:
             self.held += text
             return ""
         released = self.held + visible
         self.held = text[len(visible) :]
-        if not self.has_begun:
-            self.has_begun = True
-            return released if self.keeps_start else released.lstrip()
+        if not self.has_begun and not self.keeps_start:
+            released = released.lstrip()
+        self.has_begun = True
         return released
 
 
-def _typed(text: Any, allowed: Kinds) -> Any:
-    """Read `text` as JSON if that gives an `allowed` type. Where a string is allowed too, it may be one."""
-    with contextlib.suppress(msgspec.DecodeError, TypeError):
-        value = msgspec.json.decode(_PYTHON_WORDS.get(text, text))
-        if kind_of(value) in allowed - {"string"}:
-            return value
-    if isinstance(text, str) and "string" not in allowed:
-        raise ValueError("the value does not fit its schema")
-    return text
-
-
 class ReplyParser:
+    """Reads one reply. Each token's text goes through `guard`, then the stop strings, and then to `feed`."""
+
     def __init__(self, plan: ReplyPlan, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
@@ -161,71 +118,93 @@ class ReplyParser:
         self._parser.feed(plan.prefix)
         self._text = _Trimmer(keeps_start=True)
         self._reasoning = _Trimmer(keeps_start=False)
-        self._tail = ""  # of the text since the last control token
-        self._hidden = deque[str]()
+        self._tail = ""  # the end of the text since the last control token
+        self._hidden = deque[str]()  # what each _HIDDEN that has not yet been fed stands for
         self.has_calls = False
 
     def guard(self, token_id: int, text: str) -> str:
-        """Return the `text` of `token_id`, marked wherever it completes the spelling of a control token."""
-        if token_id in self._tokenizer.control_ids:
+        """Return the `text` of `token_id`, marked wherever it completes the spelling of a control token.
+
+        Only the real token may open or close a region. A special token that the output leaves out is hidden,
+        so that no stop string matches it.
+        """
+        tokenizer = self._tokenizer
+        if token_id in tokenizer.control_ids:
             self._tail = ""
-            if not (self._skips_special_tokens and token_id in self._tokenizer.special_ids):
-                return text
-            self._hidden.append(text)
-            return _HIDDEN
+            if self._skips_special_tokens and token_id in tokenizer.special_ids:
+                self._hidden.append(text)
+                return _HIDDEN
+            return text
+
+        # If the model writes the stand-in itself, that stands for itself.
         self._hidden += _HIDDEN * text.count(_HIDDEN)
-        start = len(self._tail)
-        both = self._tail + text
-        self._tail = both[-self._tokenizer.longest_control :]
-        for match in reversed(list(self._tokenizer.control_pattern.finditer(both))):
-            if (at := match.end() - 1 - start) >= 0:
-                text = text[:at] + _MARK + text[at:]
+        tail_length = len(self._tail)
+        recent = self._tail + text
+        self._tail = recent[-tokenizer.longest_control :]
+        spellings = list(tokenizer.control_pattern.finditer(recent))
+        for spelling in reversed(spellings):
+            last_character = spelling.end() - 1 - tail_length  # as an index into `text`
+            if last_character >= 0:
+                text = text[:last_character] + MARK + text[last_character:]
         return text
 
     def feed(self, new_text: str, is_last: bool) -> ReplyParts:
         """Add `new_text`, which has been through `guard`. Return what is now certain."""
+        new_text = re.sub(_HIDDEN, lambda _: self._hidden.popleft(), new_text)
+        events = self._parser.feed(new_text)
+        if is_last:
+            _, last_events = self._parser.finalize()
+            events = events + last_events
+
         text = ""
         reasoning = ""
         calls = []
-        new_text = re.sub(_HIDDEN, lambda _: self._hidden.popleft(), new_text)
-        for event in self._parser.feed(new_text) + (self._parser.finalize()[1] if is_last else []):
+        for event in events:
             field = event["field"]
             kind = event["type"]
-            if field == _CALLS and kind == "region_close":
-                calls += (parsed := self._parse_calls(*event["value"]))
-                text += "" if parsed else self._text.add(self._visible("".join(event["value"])))
-                self.has_calls |= bool(parsed)
-                self._text.keeps_start &= not parsed
+            if field == CALLS_FIELD and kind == "region_close":
+                start, body = event["value"]
+                new_calls = self._parse_calls(start, body)
+                if new_calls:
+                    calls += new_calls
+                    self.has_calls = True
+                    self._text.keeps_start = False
+                else:
+                    text += self._text.add(self._visible(start + body))
             elif field in _REASONING_FIELDS:
-                reasoning += self._reasoning.add(self._visible(event.get("text", "")))
+                thought = self._visible(event.get("text", ""))
+                reasoning += self._reasoning.add(thought)
                 self._text.keeps_start = False
-            elif field != _CALLS and kind == "region_chunk":
+            elif field != CALLS_FIELD and kind == "region_chunk":
                 text += self._text.add(self._visible(event["text"]))
+
+        # The white space at the end is a part of the text, unless it only follows a thought or a call.
         if is_last and not self.has_calls and (self._text.has_begun or self._text.keeps_start):
             text += self._text.held
         return ReplyParts(text, reasoning, calls)
 
     def _visible(self, text: str) -> str:
-        return (
-            self._tokenizer.special_pattern.sub("", text) if self._skips_special_tokens else text
-        ).replace(_MARK, "")
+        if self._skips_special_tokens:
+            text = self._tokenizer.special_pattern.sub("", text)
+        return text.replace(MARK, "")
 
     def _parse_calls(self, start: str, body: str) -> list[ToolCall]:
-        """Return the calls in a region, or none if it is not whole."""
+        """Return the calls in a region, or none if it is cut off or malformed."""
         from transformers.utils.chat_parsing import parse_response
 
         template = self._plan.template
-        if not (template.has_typed_values or not template.end or template.end.match(body, len(body))):
-            return []  # half a list of tags would parse
-        if template.quote:  # transformers would take only words as keys, and no control characters
-            parts = body.split(template.quote)
-            parts[::2] = (_BARE_NONE.sub("null", part) for part in parts[::2])
-            parts[::2] = (_BARE_KEY.sub(lambda key: json.dumps(key[0]), part) for part in parts[::2])
-            parts[1::2] = (json.dumps(part, ensure_ascii=False) for part in parts[1::2])
-            body = "".join(parts)
+        if not template.has_typed_values and template.end:
+            # Half a list of tags would parse, so check that the region is closed.
+            is_closed = template.end.match(body, len(body))
+            if not is_closed:
+                return []
+        if template.quote:
+            body = _as_json(body, template.quote)
         try:
-            (found,) = parse_response(start + body, template.call, prefix="")[_CALLS]
-            return [self._call(**one["function"]) for one in (found if isinstance(found, list) else [found])]
+            (found,) = parse_response(start + body, template.call, prefix="")[CALLS_FIELD]
+            if not isinstance(found, list):
+                found = [found]
+            return [self._call(**call["function"]) for call in found]
         except TimeoutError as error:  # the call may be valid, so it must not pass for text
             raise InvalidRequest(
                 "`tools` are too complex: matching the calls' keys to `patternProperties` took over "
@@ -237,9 +216,40 @@ class ReplyParser:
     def _call(self, name: str, arguments: dict[str, Any], **_: Any) -> ToolCall:
         if name not in self._plan.functions:
             raise LookupError(name)
-        values = dict(arguments.items())
-        if types := self._plan.argument_types.get(name):
-            values = {key: _typed(text, types.kinds_of(key)) for key, text in values.items()}
-        # Both raise for what JSON cannot hold: a number past a float's range, or half a surrogate pair.
-        text = json.dumps(values, ensure_ascii=False, allow_nan=False).encode().decode()
-        return ToolCall(f"call_{uuid.uuid4().hex[:24]}", name, text.replace(_MARK, ""))
+        values = dict(arguments.items())  # `dict` alone would also take a list of pairs
+        types = self._plan.argument_types.get(name)
+        if types:
+            for key, value in values.items():
+                values[key] = _typed(value, types.kinds_of(key))
+        # These raise for what JSON cannot hold: a number past a float's range, and half a surrogate pair.
+        text = json.dumps(values, ensure_ascii=False, allow_nan=False)
+        text.encode()
+        call_id = f"call_{uuid.uuid4().hex[:24]}"
+        return ToolCall(call_id, name, text.replace(MARK, ""))
+
+
+def _as_json(body: str, quote: str) -> str:
+    """Rewrite Gemma's arguments, which have bare keys and `quote` around their strings, as JSON.
+
+    transformers' own reader would take only words as keys, and no control characters in strings.
+    """
+    pieces = []
+    for index, piece in enumerate(body.split(quote)):
+        is_string = index % 2 == 1
+        if is_string:
+            pieces.append(json.dumps(piece, ensure_ascii=False))
+        else:
+            with_nulls = _BARE_NONE.sub("null", piece)
+            pieces.append(_BARE_KEY.sub(lambda key: json.dumps(key[0]), with_nulls))
+    return "".join(pieces)
+
+
+def _typed(text: Any, allowed: Kinds) -> Any:
+    """Read an argument's `text` as JSON if that gives an `allowed` type, and otherwise as a string."""
+    with contextlib.suppress(msgspec.DecodeError, TypeError):
+        value = msgspec.json.decode(_PYTHON_WORDS.get(text, text))
+        if kind_of(value) in allowed - {"string"}:
+            return value
+    if isinstance(text, str) and "string" not in allowed:
+        raise ValueError("the value does not fit its schema")
+    return text

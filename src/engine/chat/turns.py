@@ -19,82 +19,127 @@ To use one, write its name and arguments in this form, and wait for its result:
 </tool_call>"""
 _AFTER_RESULTS = "\n\nUse this to answer my question."
 
+_Escape = Callable[[str], str]
+
 
 def with_short_ids(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Give each call an id of nine letters or digits, as Mistral's templates demand."""
+    turns = []
+    for message in messages:
+        calls = tuple(map(_with_short_id, message.calls))
+        turns.append(message._replace(calls=calls))
+    return turns
 
-    def shortened(call: EarlierCall) -> EarlierCall:
-        is_short = re.fullmatch("[A-Za-z0-9]{9}", call.id)
-        return call if is_short else call._replace(id=hashlib.sha256(call.id.encode()).hexdigest()[:9])
 
-    return [message._replace(calls=tuple(map(shortened, message.calls))) for message in messages]
+def _with_short_id(call: EarlierCall) -> EarlierCall:
+    if re.fullmatch("[A-Za-z0-9]{9}", call.id):
+        return call
+    digest = hashlib.sha256(call.id.encode()).hexdigest()
+    return call._replace(id=digest[:9])
 
 
 def with_single_calls(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """Split parallel calls into turns of one, each before its result. Some templates write only the first."""
+    """Split parallel calls into turns of one call, each followed by its result.
+
+    Some templates write only the first call of a turn.
+    """
     turns: list[ChatMessage] = []
-    waiting: list[EarlierCall] = []  # of the last assistant message, and not yet in a turn
+    waiting: list[EarlierCall] = []  # the last assistant message's calls whose results have not come yet
     for message in messages:
-        if message.role == "tool" and message.calls[0] in waiting:
+        if message.role != "tool":
+            waiting = list(message.calls)
+        elif message.calls[0] in waiting:
+            # Put the call that this result answers right before it.
             waiting.remove(message.calls[0])
             if turns[-1].role == "assistant":
                 turns[-1] = turns[-1]._replace(calls=message.calls)
             else:
                 turns.append(ChatMessage("assistant", "", message.calls))
-        elif message.role != "tool":
-            waiting = list(message.calls)
-        # gpt-oss's template has one place for the text and the reasoning of such a turn.
-        reasoning = "" if message.calls and message.content else message.reasoning
-        turns.append(message._replace(calls=message.calls[:1], reasoning=reasoning))
+        turn = message._replace(calls=message.calls[:1])
+        if message.calls and message.content:
+            # gpt-oss's template has only one place for the text and the reasoning of such a turn.
+            turn = turn._replace(reasoning="")
+        turns.append(turn)
     return turns
 
 
-def _joined(message: ChatMessage, before: str = "", after: str = "") -> ChatMessage:
-    parts = [part for part in (before, *parts_of(message), after) if part]
-    texts = [part for part in parts if isinstance(part, str)]
-    return message._replace(content="\n\n".join(texts) if len(texts) == len(parts) else parts, calls=())
+def leading_system_messages(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Return the system messages that come before any other."""
+    return list(takewhile(lambda message: message.role == "system", messages))
 
 
 def with_one_system_message(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Join the system messages at the start, and make any later one a user's."""
-    count = sum(1 for _ in takewhile(lambda message: message.role == "system", messages))
-    first = [_joined(ChatMessage("system", [part for one in messages[:count] for part in parts_of(one)]))]
-    later = (one._replace(role="user") if one.role == "system" else one for one in messages[count:])
-    return [*first * bool(count), *later]
+    leading = leading_system_messages(messages)
+    turns = []
+    if leading:
+        parts = [part for message in leading for part in parts_of(message)]
+        turns.append(_joined(ChatMessage("system", parts)))
+    for message in messages[len(leading) :]:
+        if message.role == "system":
+            turns.append(message._replace(role="user"))
+        else:
+            turns.append(message)
+    return turns
 
 
 def as_plain_turns(
-    messages: list[ChatMessage],
-    tools: list[dict[str, Any]],
-    template: ChatTemplate,
-    escape: Callable[[str], str],
+    messages: list[ChatMessage], tools: list[dict[str, Any]], template: ChatTemplate, escape: _Escape
 ) -> list[ChatMessage]:
     """Write `tools`, calls and results as text, for a template that knows none of them."""
-
-    def dump(value: Any) -> str:
-        return escape(json.dumps(value, ensure_ascii=False))
-
-    turns: list[ChatMessage] = []
-    for at, message in enumerate(messages):
-        if message.role == "tool":
-            # In words, since a model that never saw Hermes's tags around a result would copy them.
-            result = escape(f"The tool {message.calls[0].name} returned:\n{message.content}")
-            earlier = turns.pop() if messages[at - 1].role == "tool" else ChatMessage("user", "")
-            is_last = at + 1 == len(messages) or messages[at + 1].role != "tool"
-            turns.append(_joined(earlier, after=result + _AFTER_RESULTS * is_last))
-        elif message.calls:
-            calls = (dump({"name": name, "arguments": arguments}) for _, name, arguments in message.calls)
-            turns.append(
-                _joined(message, after="\n".join(f"<tool_call>\n{one}\n</tool_call>" for one in calls))
-            )
-        else:
-            turns.append(message)
+    turns = _with_calls_as_text(messages, escape)
     if not tools:
         return turns
-    instructions = _INSTRUCTIONS.format(tools="\n".join(dump(tool["function"]) for tool in tools))
+
+    tool_lines = [_dump(tool["function"], escape) for tool in tools]
+    instructions = _INSTRUCTIONS.format(tools="\n".join(tool_lines))
     if turns[0].role == "system":
-        return [_joined(turns[0], after=instructions), *turns[1:]]
-    if template.takes_system:
-        return [ChatMessage("system", instructions), *turns]
-    first = _joined(template.without_markers(turns[0]), before=instructions)
-    return [first._replace(has_real_markers=True), *turns[1:]]
+        turns[0] = _joined(turns[0], after=instructions)
+    elif template.takes_system:
+        turns.insert(0, ChatMessage("system", instructions))
+    else:
+        # The instructions' markers must stay real, so the user's own text is escaped first.
+        escaped = template.without_markers(turns[0])
+        turns[0] = _joined(escaped, before=instructions)._replace(has_real_markers=True)
+    return turns
+
+
+def _with_calls_as_text(messages: list[ChatMessage], escape: _Escape) -> list[ChatMessage]:
+    """Write calls in Hermes's format, and each run of results as one user message."""
+    turns: list[ChatMessage] = []
+    for index, message in enumerate(messages):
+        if message.role == "tool":
+            # A result is in plain words: a model that never saw Hermes's tags around one would copy them.
+            result = escape(f"The tool {message.calls[0].name} returned:\n{message.content}")
+            starts_run = messages[index - 1].role != "tool"
+            ends_run = index + 1 == len(messages) or messages[index + 1].role != "tool"
+            if starts_run:
+                turns.append(ChatMessage("user", ""))
+            if ends_run:
+                result += _AFTER_RESULTS
+            turns[-1] = _joined(turns[-1], after=result)
+        elif message.calls:
+            calls = [_call_as_text(call, escape) for call in message.calls]
+            turns.append(_joined(message, after="\n".join(calls)))
+        else:
+            turns.append(message)
+    return turns
+
+
+def _call_as_text(call: EarlierCall, escape: _Escape) -> str:
+    body = _dump({"name": call.name, "arguments": call.arguments}, escape)
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+def _dump(value: Any, escape: _Escape) -> str:
+    return escape(json.dumps(value, ensure_ascii=False))
+
+
+def _joined(message: ChatMessage, before: str = "", after: str = "") -> ChatMessage:
+    """Return `message` with text around its content, and without its calls. Mere text becomes one string."""
+    parts = [before, *parts_of(message), after]
+    parts = [part for part in parts if part]
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) == len(parts):
+        return message._replace(content="\n\n".join(texts), calls=())
+    return message._replace(content=parts, calls=())

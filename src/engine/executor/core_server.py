@@ -75,7 +75,14 @@ class EngineCoreServer:
             while load.commands:  # they hold whole files, so none is kept
                 self.core.carry_out(load.commands.pop(0))
             if isinstance(vocabulary := self.inbox.get(), Vocabulary):
-                with closing(GrammarCompiler(load.settings, *vocabulary, self.inbox.put)) as grammars:
+                grammars = GrammarCompiler(
+                    load.settings,
+                    vocabulary.tokenizer_json,
+                    vocabulary.end_token_ids,
+                    on_compiled=self.inbox.put,
+                    outer_type=vocabulary.outer_type,
+                )
+                with closing(grammars):
                     self._run(self.core, grammars)
 
     def _run(self, core: EngineCore, grammars: GrammarCompiler) -> None:

@@ -7,6 +7,7 @@ from despina.engine.executor.control import Answer, Control
 from despina.engine.request import Abort, EngineCoreOutputs, Request
 from despina.engine.runner.commands import Command
 from despina.engine.scheduler.limits import Ready
+from despina.engine.structured_output.outer_grammar import OuterGrammar
 
 if TYPE_CHECKING:
     from despina.engine.config.checkpoint import Checkpoint
@@ -27,6 +28,7 @@ class Vocabulary(NamedTuple):
 
     tokenizer_json: str
     end_token_ids: frozenset[int]
+    outer_type: type[OuterGrammar]  # the class that describes a chat reply's grammar
 
 
 class Stop(NamedTuple):

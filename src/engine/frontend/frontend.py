@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 
+from despina.engine.chat.reply_grammar import ReplyGrammar
 from despina.engine.executor.messages import Vocabulary
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.adapters import AdapterRegistry
@@ -17,7 +18,7 @@ from despina.engine.frontend.prompt_builders import prompt_builder
 from despina.engine.frontend.request_log import log_request
 from despina.engine.inputs.input_processor import InputProcessor
 from despina.engine.inputs.job import InputJob
-from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.inputs.tokenizer_request import answer_query
 from despina.engine.models.registry import load_family
@@ -44,7 +45,7 @@ class Frontend:
             family = load_family(checkpoint)
             prompts = prompt_builder(family, settings)
             self.input_processor = inputs = InputProcessor(family, settings, self.adapters.numbers, prompts)
-            vocabulary = Vocabulary(inputs.prompts.tokenizer.to_json(), inputs.defaults.end_token_ids)
+            vocabulary = Vocabulary(prompts.tokenizer.to_json(), inputs.defaults.end_token_ids, ReplyGrammar)
             self.core = supervisor.start(vocabulary, self._events.put)
         except BaseException as error:
             supervisor.close()

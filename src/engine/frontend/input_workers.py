@@ -13,7 +13,7 @@ from despina.engine.frontend.admission import AdmissionController
 from despina.engine.frontend.priority_pool import PriorityPool
 from despina.engine.inputs.input_processor import ChildInput
 from despina.engine.inputs.job import InputJob
-from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.raw_input import RawInput
 
 _LONG_TEXT = 1 << 16  # bytes; a text this long goes to the media pool
 _MEDIA_PART = re.compile(rb'"(image_url|input_audio|video_url|file_data)"')

@@ -2,7 +2,7 @@
 
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.media_prompt import MediaPromptBuilder
-from despina.engine.inputs.prompt import PromptBuilder
+from despina.engine.inputs.prompt_builder import PromptBuilder
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import AudioFamily, MediaFamily
 from despina.engine.transcription.prompts import TranscriptionPromptBuilder

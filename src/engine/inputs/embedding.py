@@ -7,7 +7,9 @@ import msgspec
 from msgspec import Meta
 
 from despina.engine.config.parsing import Count, PositiveCount
-from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput
+from despina.engine.inputs.child_prompt import ChildPrompt
+from despina.engine.inputs.prompt_builder import PromptBuilder
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.errors import InvalidRequest, describe_bad_json
 

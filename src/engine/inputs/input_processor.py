@@ -15,8 +15,10 @@ from despina.engine.chat.reply_parser import ReplyPlan
 from despina.engine.config.embedder import embedding_obstacle
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.cache_scope import scope_of
+from despina.engine.inputs.child_prompt import ChildPrompt
 from despina.engine.inputs.embedding import embedding_prompt
-from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput
+from despina.engine.inputs.prompt_builder import PromptBuilder
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import GenerationDefaults, SamplingParams
 from despina.engine.models.family import Family
 from despina.engine.request import (
@@ -113,7 +115,7 @@ class InputProcessor:
         text = params.prediction if self._speculates else ""
         prediction = tuple(self.prompts.tokenizer.encode(text, add_special_tokens=False)) if text else ()
         for child in self._prompts(raw, params, core.context_length):
-            self.prompts.check(child.prompt, core.context_length)
+            self.prompts.limits.check_prompt(child.prompt, core.context_length)
             room = _room_after(child.prompt, core)
             default = self.defaults.max_tokens or (_RAW_PROMPT_MAX_TOKENS if child.as_sent else room)
             grammar = (

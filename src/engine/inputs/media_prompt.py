@@ -16,8 +16,11 @@ from despina.engine.chat.formatted_prompt import ChatFormat
 from despina.engine.chat.messages import Attachment, ChatMessage
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.cache_scope import scope_of
+from despina.engine.inputs.child_prompt import ChildPrompt
 from despina.engine.inputs.media_decoder import MediaReader
-from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput, check_length, naming_item
+from despina.engine.inputs.prompt_builder import PromptBuilder
+from despina.engine.inputs.prompt_limits import check_length
+from despina.engine.inputs.raw_input import RawInput, naming_item
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.inputs.video_prompt import VideoInText, read_video, split_text_off
 from despina.engine.models.media_family import MediaFamily, served_media
@@ -143,7 +146,7 @@ class MediaPromptBuilder(PromptBuilder):
         num_tokens = 0
         assert video is not None
         for index, item in enumerate(items):
-            check_length(num_tokens, context_length, "more than ")  # before more costly work
+            check_length(num_tokens, context_length, is_partial=True)  # before more costly work
             with naming_item(item, index):
                 key = self._key("video", data := files.read(item.payload), options, scope)
                 make = partial(read_video, video, data, options, self.settings, files)
@@ -176,7 +179,7 @@ class MediaPromptBuilder(PromptBuilder):
                 place(*entry)
             else:
                 index, item = entry
-                check_length(len(token_ids), context_length, "more than ")  # before more costly work
+                check_length(len(token_ids), context_length, is_partial=True)  # before more costly work
                 with naming_item(item, index):
                     key = self._key(family.modality, data := files.read(item.payload), options, scope)
                     is_image = family.modality == "image"
@@ -186,7 +189,7 @@ class MediaPromptBuilder(PromptBuilder):
                         if number:
                             files.check_wanted()
                             token_ids += self._between_images
-                            check_length(len(token_ids), context_length, "more than ")
+                            check_length(len(token_ids), context_length, is_partial=True)
                         own = key + (b"page %d" % number if number else b"")
                         place(own, self._make_once(own, partial(self._process, family, page, options, files)))
         return self._family.assemble(token_ids, placed)

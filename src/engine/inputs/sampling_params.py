@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from despina.engine.chat.options import ChatOptions
 from despina.engine.config.checkpoint import read_json
 from despina.engine.config.parsing import Count, PositiveCount, Seed, field_types, parse_fields
 from despina.engine.config.settings import Settings
@@ -100,7 +101,21 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def separates_reasoning(self) -> bool:
-        return bool(self.tools or self.separate_reasoning)
+        return self.chat_options.separates_reasoning
+
+    @property
+    def chat_options(self) -> ChatOptions:
+        return ChatOptions(
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            chat_template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            separate_reasoning=self.separate_reasoning,
+            structured_outputs=self.structured_outputs,
+        )
 
     @property
     def stop_strings(self) -> list[str]:

@@ -7,7 +7,8 @@ import msgspec
 
 from despina.engine.config.parsing import Count
 from despina.engine.inputs.input_processor import InputProcessor
-from despina.engine.inputs.prompt import PromptBuilder, RawInput
+from despina.engine.inputs.prompt_builder import PromptBuilder
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import parse_sampling_params
 from despina.errors import InvalidRequest, describe_bad_json
 
@@ -28,7 +29,7 @@ def _tokenize(query: _Query, prompts: PromptBuilder, context_length: int, has_en
         raw = RawInput("", messages=bytes(query.messages), has_ended=has_ended)
         (child,) = prompts.build(raw, parse_sampling_params(query.parameters), 2 * context_length)
         return child.prompt.token_ids
-    prompts.check_text(query.prompt, _MAX_TOKENS)
+    prompts.limits.check_text(query.prompt, _MAX_TOKENS)
     if query.add_special_tokens and not prompts.transcribes:
         return prompts.tokenize(query.prompt, prompts.tokenizer)
     return prompts.tokenizer.encode(query.prompt, query.add_special_tokens)
@@ -39,7 +40,7 @@ def _answer(query: _Query, inputs: InputProcessor, context_length: int, has_ende
     if (count := (query.prompt is not None) + bool(query.messages) + (query.tokens is not None)) > 1:
         raise InvalidRequest("give only one of `prompt`, `messages` and `tokens`")
     if query.tokens is not None:
-        prompts.check_token_ids(query.tokens)
+        prompts.limits.check_token_ids(query.tokens)
         return {"prompt": prompts.tokenizer.decode(query.tokens)}
     if count:
         token_ids = _tokenize(query, prompts, context_length, has_ended)

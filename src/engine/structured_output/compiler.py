@@ -15,6 +15,7 @@ from cachetools import LRUCache
 from despina.engine.config.settings import Settings
 from despina.engine.request import Request
 from despina.engine.structured_output.grammar import Grammar, Matcher, cause_of_death
+from despina.engine.structured_output.outer_grammar import OuterGrammar
 from despina.engine.structured_output.worker import GrammarService
 from despina.engine.system.fork_server import ForkServer, Worker, WorkerDied
 from despina.errors import DespinaError, InvalidRequest, as_despina_error
@@ -24,12 +25,13 @@ _NUM_RECENT = 32  # grammars that stay compiled with no request
 _QUICK_BYTES = 1 << 16
 _QUICK_SECONDS = 0.25
 _NUM_QUICK_THREADS = 8
+_CORES_PER_SLOW_THREAD = 4
 _WARM_UP = b'{"json": {"properties": {"a": {"items": {"type": "integer"}, "minItems": 2}}}}'
 _SPARE_DELAY_SECONDS = 0.1  # so that the fork does not compete with the request that took the last spare
 
 
-class _Wanted(NamedTuple):
-    """A grammar's key. Tenants compile apart, since the time would show that another had used it."""
+class _GrammarKey(NamedTuple):
+    """Tenants compile apart, since a quick answer would show one that another had used the grammar."""
 
     source: bytes
     tenant: bytes
@@ -37,14 +39,29 @@ class _Wanted(NamedTuple):
 
 @dataclass(eq=False)
 class Compilation:
-    wanted: _Wanted
-    requests: dict[int, Request] = field(default_factory=dict)  # that wait for it, by id
+    """A grammar that is being compiled, and the requests that wait for it."""
+
+    key: _GrammarKey
+    requests: dict[int, Request] = field(default_factory=dict)  # by id
     worker: Worker | None = None
     result: Grammar | DespinaError | None = None
 
 
+def _thread_pool(num_threads: int, cores: set[int]) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(
+        max_workers=num_threads,
+        thread_name_prefix="despina-grammar",
+        initializer=os.sched_setaffinity,
+        initargs=(0, cores),
+    )
+
+
 class GrammarCompiler:
-    """For the engine core's thread. Other threads wait for the workers, and call `on_compiled`."""
+    """Gives requests their matchers. Its public methods are for the engine core's thread.
+
+    Other threads wait for the workers, and call `on_compiled` with each finished compilation. The engine
+    core then passes that to `finish`.
+    """
 
     def __init__(
         self,
@@ -52,62 +69,75 @@ class GrammarCompiler:
         tokenizer_json: str,
         end_token_ids: Collection[int],
         on_compiled: Callable[[Compilation], None],
+        outer_type: type[OuterGrammar] | None = None,
     ) -> None:
         self._max_seconds = settings.max_grammar_seconds
         self._on_compiled = on_compiled
         self._settings = settings
-        self._server = ForkServer(GrammarService, tokenizer_json, end_token_ids, settings.max_grammar_bytes)
-        self._recent: LRUCache[_Wanted, Grammar] = LRUCache(_NUM_RECENT)
-        self._in_use = weakref.WeakValueDictionary[_Wanted, Grammar]()
-        self._compiling: dict[_Wanted, Compilation] = {}
+        self._server = ForkServer(
+            GrammarService, tokenizer_json, end_token_ids, settings.max_grammar_bytes, outer_type
+        )
+        self._recent: LRUCache[_GrammarKey, Grammar] = LRUCache(_NUM_RECENT)
+        self._in_use = weakref.WeakValueDictionary[_GrammarKey, Grammar]()
+        self._compiling: dict[_GrammarKey, Compilation] = {}
         self._awaited: dict[int, Compilation] = {}  # by request id
-        self._matchers = weakref.WeakValueDictionary[int, Matcher]()  # likewise
-        # Bounds the processes. A request that has to wait for one could not have run yet anyway.
+        self._matchers = weakref.WeakValueDictionary[int, Matcher]()  # by request id
+        # This bounds the processes. A request that has to wait for one could not have run yet anyway.
         self._processes = threading.Semaphore(settings.max_num_seqs + 2 * _NUM_RECENT)
         self._spare: list[Worker] = []
         self._fork_spare_soon()
-        cores = os.sched_getaffinity(0)  # all of them: this thread may later be pinned to one
-        self._quick, self._slow = (
-            ThreadPoolExecutor(count, "despina-grammar", os.sched_setaffinity, (0, cores))
-            for count in (_NUM_QUICK_THREADS, max(1, len(cores) // 4))
-        )
+        # The pools get all the cores, since this thread may later be pinned to one.
+        cores = os.sched_getaffinity(0)
+        num_slow_threads = max(1, len(cores) // _CORES_PER_SLOW_THREAD)
+        self._quick = _thread_pool(_NUM_QUICK_THREADS, cores)
+        self._slow = _thread_pool(num_slow_threads, cores)
 
     def add(self, request: Request, source: bytes) -> Request | None:
         """Return `request` with a matcher if its grammar is compiled. Otherwise keep it until it is."""
-        wanted = _Wanted(source, request.scope.tenant)
-        if (grammar := self._in_use.get(wanted)) and grammar.is_alive:
-            self._remember(wanted, grammar)
+        key = _GrammarKey(source, request.scope.tenant)
+        grammar = self._in_use.get(key)
+        if grammar and grammar.is_alive:
+            self._remember(key, grammar)
             return self._with_matcher(request, grammar)
-        is_new = wanted not in self._compiling
-        job = self._awaited[request.id] = self._compiling.setdefault(wanted, Compilation(wanted))
+
+        is_new = key not in self._compiling
+        job = self._compiling.setdefault(key, Compilation(key))
+        self._awaited[request.id] = job
         job.requests[request.id] = request
         if is_new:
-            is_slow = len(source) > _QUICK_BYTES
-            (self._slow if is_slow else self._quick).submit(self._compile, job, is_slow)
+            self._submit(job, is_slow=len(source) > _QUICK_BYTES)
         return None
 
     def finish(self, job: Compilation) -> tuple[list[Request], dict[int, DespinaError]]:
         """Return the requests that waited for `job`, with their matchers; or else their errors, by id."""
-        requests = [self._forget(id_) for id_ in list(job.requests)]
+        requests = [self._forget(request_id) for request_id in list(job.requests)]
         result = job.result
         job.result = None  # an idle engine core still holds its last message
-        if isinstance(result, Grammar) and requests:
-            self._remember(job.wanted, result)
-            return [self._with_matcher(request, result) for request in requests], {}
-        return [], {request.id: result for request in requests if isinstance(result, DespinaError)}
+        if result is None or not requests:
+            return [], {}
+        if isinstance(result, DespinaError):
+            return [], {request.id: result for request in requests}
+        self._remember(job.key, result)
+        ready = [self._with_matcher(request, result) for request in requests]
+        return ready, {}
 
     def abort(self, request_id: int) -> None:
-        if job := self._awaited.get(request_id):
+        """Stop any work on a grammar that only this request needs."""
+        job = self._awaited.get(request_id)
+        if job:
             self._forget(request_id)
-            if not job.requests and (worker := job.worker):
+            worker = job.worker  # read once, since another thread clears it
+            if worker and not job.requests:
                 worker.kill()
-        elif matcher := self._matchers.pop(request_id, None):
+            return
+        matcher = self._matchers.pop(request_id, None)
+        if matcher:
             matcher.grammar.abort(matcher)
 
     def close(self) -> None:
         for request_id in list(self._awaited):
             self.abort(request_id)
-        self._processes.release(1 << 10)  # for the threads that wait
+        self._processes.release(1 << 10)  # wakes every thread that waits for a process
         self._quick.shutdown(cancel_futures=True)
         self._slow.shutdown(cancel_futures=True)
         for grammar in self._in_use.values():
@@ -116,39 +146,73 @@ class GrammarCompiler:
         self._spare.clear()
         self._recent.clear()
 
-    def _remember(self, wanted: _Wanted, grammar: Grammar) -> None:
-        self._in_use[wanted] = grammar
+    def _remember(self, key: _GrammarKey, grammar: Grammar) -> None:
+        self._in_use[key] = grammar
         if not grammar.is_bloated:
-            self._recent[wanted] = grammar
+            self._recent[key] = grammar
 
     def _with_matcher(self, request: Request, grammar: Grammar) -> Request:
         assert request.logits_processors is not None
-        matcher = self._matchers[request.id] = grammar.new_matcher()
-        return replace(request, logits_processors=replace(request.logits_processors, matcher=matcher))
+        matcher = grammar.new_matcher()
+        self._matchers[request.id] = matcher
+        processors = replace(request.logits_processors, matcher=matcher)
+        return replace(request, logits_processors=processors)
 
     def _forget(self, request_id: int) -> Request:
+        """Take a request off its compilation's waiting list, and return it."""
         job = self._awaited.pop(request_id)
         request = job.requests.pop(request_id)
         if not job.requests:
-            del self._compiling[job.wanted]
+            del self._compiling[job.key]
         return request
 
+    def _submit(self, job: Compilation, is_slow: bool) -> None:
+        lane = self._slow if is_slow else self._quick
+        lane.submit(self._compile, job, is_slow)
+
+    # The methods below run on other threads.
+
     def _compile(self, job: Compilation, is_slow: bool) -> None:
-        seconds = self._max_seconds if is_slow else min(_QUICK_SECONDS, self._max_seconds)
+        seconds = self._max_seconds
+        if not is_slow:
+            seconds = min(_QUICK_SECONDS, seconds)
         try:
-            job.result = self._try(job, is_slow, seconds)
+            job.result = self._compile_in_worker(job, is_slow, seconds)
         except WorkerDied as error:
-            if error.passed_limit == "time" and seconds < self._max_seconds and job.requests:
-                self._slow.submit(self._compile, job, True)
+            deserves_more_time = error.passed_limit == "time" and seconds < self._max_seconds
+            if deserves_more_time and job.requests:
+                self._submit(job, is_slow=True)
                 return
             cause = cause_of_death(error, self._settings)
             job.result = InvalidRequest(f"`structured_outputs` cannot be compiled: {cause}")
         except Exception as error:
-            job.result = as_despina_error(error).with_traceback(None)  # whose frames hold the worker
+            # The traceback's frames would keep the worker alive.
+            job.result = as_despina_error(error).with_traceback(None)
         self._on_compiled(job)
 
+    def _compile_in_worker(self, job: Compilation, is_slow: bool, seconds: float) -> Grammar | None:
+        """Compile in a new worker. Return None if no request wants the grammar any more."""
+        with ExitStack() as slot:
+            self._processes.acquire()
+            slot.callback(self._processes.release)
+            if not job.requests:
+                return None
+            worker = self._take_worker()
+            job.worker = worker
+            # From here on the worker holds the slot, until it is garbage.
+            weakref.finalize(worker, slot.pop_all().close)
+        try:
+            if not job.requests:  # aborted before there was a worker to kill
+                return None
+            worker.send(seconds, "compile", job.key.source, is_slow)
+            first_bitmask = worker.receive()
+            retire = partial(self._recent.pop, job.key, None)
+            return Grammar(worker, first_bitmask, self._settings, retire)
+        finally:
+            job.worker = None
+
     def _take_worker(self) -> Worker:
-        with suppress(IndexError):
+        with suppress(IndexError):  # there is no spare
             worker = self._spare.pop()
             self._fork_spare_soon()
             if not worker.has_news():
@@ -157,32 +221,15 @@ class GrammarCompiler:
 
     def _fork_spare_soon(self) -> None:
         """Keep a worker ready. A fork and its page faults take several times as long as a usual schema."""
-
-        def fork() -> None:
-            with suppress(OSError):
-                (worker := self._server.fork()).send(self._max_seconds, "compile", _WARM_UP, False)
-                with suppress(DespinaError):  # a real compilation will report it
-                    worker.receive()
-                self._spare.append(worker)
-
-        timer = threading.Timer(_SPARE_DELAY_SECONDS, fork)
+        timer = threading.Timer(_SPARE_DELAY_SECONDS, self._fork_spare)
         timer.daemon = True
         timer.start()
 
-    def _try(self, job: Compilation, is_slow: bool, seconds: float) -> Grammar | None:
-        """Compile in a new worker. Return None if no request wants the grammar any more."""
-        with ExitStack() as unused:
-            self._processes.acquire()
-            unused.callback(self._processes.release)
-            if not job.requests:
-                return None
-            job.worker = worker = self._take_worker()
-            weakref.finalize(worker, unused.pop_all().close)
-        try:
-            if not job.requests:  # aborted before there was a worker to kill
-                return None
-            worker.send(seconds, "compile", job.wanted.source, is_slow)
-            retire = partial(self._recent.pop, job.wanted, None)
-            return Grammar(worker, worker.receive(), self._settings, retire)
-        finally:
-            job.worker = None
+    def _fork_spare(self) -> None:
+        is_slow = False
+        with suppress(OSError):
+            worker = self._server.fork()
+            worker.send(self._max_seconds, "compile", _WARM_UP, is_slow)
+            with suppress(DespinaError):  # a real compilation will report it
+                worker.receive()
+            self._spare.append(worker)

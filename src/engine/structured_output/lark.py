@@ -1,43 +1,61 @@
-"""Collects the rules of a grammar in llguidance's Lark, where special tokens are matched by id."""
+"""Collects the rules of a grammar in llguidance's Lark, where special tokens are matched by id.
+
+In Lark, a name in capitals is a terminal, which the lexer matches as one regular expression. Terminals can
+be intersected with `&` and negated with `~`. Any other name is a rule, which may be recursive.
+"""
 
 import json
+import math
 import re
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
-from llguidance import LLTokenizer
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
+NOTHING = r"/[^\s\S]/"  # matches no text at all
+EMPTY = '""'  # matches the empty text
+MARKER = re.compile(r"(<[^<>]+>|\[[A-Z_/]+\])")  # text that may be a special token
+# In a format's rule: a quoted string, a regex, or a name to fill in.
 _RULE_PART = re.compile(r'"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])*/|QUOTED_NAME|NAME|KEY|ARGUMENTS')
-NOTHING = r"/[^\s\S]/"
-MARKER = re.compile(r"(<[^<>]+>|\[[A-Z_/]+\])")
 
 
 class SpecialTokens:
     """The tokens that llguidance matches only by id."""
 
-    def __init__(self, tokenizer: LLTokenizer, tokenizer_json: str, end_token_ids: Collection[int]) -> None:
-        added = json.loads(tokenizer_json)["added_tokens"]
-        self.ids = {one["content"]: one["id"] for one in added if tokenizer.is_special_token(one["id"])}
+    def __init__(self, tokenizer: "LLTokenizer", tokenizer_json: str, end_token_ids: Collection[int]) -> None:
+        self.ids: dict[str, int] = {}
+        for token in json.loads(tokenizer_json)["added_tokens"]:
+            if tokenizer.is_special_token(token["id"]):
+                self.ids[token["content"]] = token["id"]
         self.end_ids = frozenset(end_token_ids)
 
 
 def quoted(text: str) -> str:
-    """Return Lark's literal for `text`. It is JSON's, but for the character that Lark takes only escaped."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+    """Return Lark's literal for `text`. That is JSON's, except that Lark takes DEL only as an escape."""
+    literal = json.dumps(text, ensure_ascii=False)
+    return literal.replace("\x7f", r"\u007f")
 
 
 def either(options: list[str]) -> str:
+    """Return an expression that matches any of `options`."""
     if not options:
         raise ValueError("the schema allows no value")
     return f"({' | '.join(options)})"
 
 
 def repeated(part: str, least: int, most: int | None) -> str:
+    """Return an expression that matches `part` from `least` to `most` times. None is no limit."""
     if most == 0:
-        return '""'
-    return f"{part}{{{least},{'' if most is None else most}}}"
+        return EMPTY
+    if most is None:
+        return f"{part}{{{least},}}"
+    return f"{part}{{{least},{most}}}"
 
 
 class Rules:
+    """The definitions of one grammar, as they are written. `tracked` explains `share`."""
+
     def __init__(self, specials: SpecialTokens, share: int = 0) -> None:
         self.specials = specials
         self.share = share
@@ -47,44 +65,57 @@ class Rules:
 
     def add(self, body: str, kind: str = "rule", options: str = "") -> str:
         """Define `body` once, and return its name. A `kind` in capitals makes it a terminal."""
-        if (name := self._names.get(key := (body, kind + options))) is None:
-            name = self._names[key] = f"{kind}{len(self.lines)}"
+        key = (body, kind + options)
+        if key not in self._names:
+            name = f"{kind}{len(self.lines)}"
+            self._names[key] = name
             self.lines.append(f"{name}{options}: {body}")
-        return name
+        return self._names[key]
 
     def literal(self, text: str) -> str:
-        ids = self.specials.ids
-        parts = [""]
-        for part in MARKER.split(text):
-            if part in ids:
-                parts += [part, ""]
-            else:
-                parts[-1] += part
-        return " ".join(f"<[{ids[one]}]>" if one in ids else quoted(one) for one in parts if one)
+        """Return an expression for exactly `text`, with the special tokens in it as ids."""
+        expressions = []
+        plain = ""  # the text since the last special token
+        for piece in MARKER.split(text):
+            if piece not in self.specials.ids:
+                plain += piece
+                continue
+            if plain:
+                expressions.append(quoted(plain))
+                plain = ""
+            expressions.append(f"<[{self.specials.ids[piece]}]>")
+        if plain:
+            expressions.append(quoted(plain))
+        return " ".join(expressions)
 
     def fill(self, rule: str, **values: str) -> str:
         """Return one of a format's rules, with its special tokens as ids and with `values` for its names."""
 
         def replace(match: re.Match[str]) -> str:
             part = match[0]
-            return f"({self.literal(json.loads(part))})" if part[0] == '"' else values.get(part, part)
+            if part.startswith('"'):
+                return f"({self.literal(json.loads(part))})"
+            return values.get(part, part)
 
         return _RULE_PART.sub(replace, rule.replace("\n", " "))
 
     def until(self, body: str, close: str) -> str:
-        """Return a rule for `body`, a terminal or `free`, up to the first `close` and with it."""
+        """Return a rule for `body` followed by the first `close`. The body is a terminal, or `free`."""
         if close in self.specials.ids:
             return f"{body} {self.literal(close)}"
-        return self.add(f"{'TEXT' if body == 'free' else body} {quoted(close)}", options="[lazy]")
+        # A lazy rule ends at its first match, but may hold only terminals.
+        terminal = "TEXT" if body == "free" else body
+        return self.add(f"{terminal} {quoted(close)}", options="[lazy]")
 
     def tracked(self, num_keys: int, num_bits: int) -> range:
         """Return which of an object's optional keys this grammar keeps from coming twice.
 
-        An object with more keys than bits needs several grammars at once, each for its own `share` of them.
+        A grammar has `num_bits` for remembering keys. If an object has more keys than that, the whole grammar
+        is written several times, each time tracking another share of the keys, and the output follows all.
         """
-        num_shares = max(-(-num_keys // num_bits), 1)
+        num_shares = max(math.ceil(num_keys / num_bits), 1)
         self.num_shares = max(self.num_shares, num_shares)
-        start = self.share % num_shares * num_bits
+        start = (self.share % num_shares) * num_bits
         return range(start, start + num_bits)
 
     def as_grammar(self, start: str) -> str:

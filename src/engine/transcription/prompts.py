@@ -11,8 +11,10 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 from despina.engine.chat.messages import Attachment
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.cache_scope import scope_of
+from despina.engine.inputs.child_prompt import ChildPrompt
 from despina.engine.inputs.media_decoder import MediaReader
-from despina.engine.inputs.prompt import ChildPrompt, PromptBuilder, RawInput, naming_item
+from despina.engine.inputs.prompt_builder import PromptBuilder
+from despina.engine.inputs.raw_input import RawInput, naming_item
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.media_family import AudioFamily
 from despina.engine.models.processed_media import PlacedMedia
@@ -46,7 +48,7 @@ class TranscriptionPromptBuilder(PromptBuilder):
         own = family.checkpoint.read_json("generation_config.json")
         # Stock checkpoints force English in config.json, whatever the speech.
         self._generation: dict[str, Any] = own or family.config.to_dict() | {"forced_decoder_ids": None}
-        looks_multilingual = self._vocab_size >= _SMALLEST_MULTILINGUAL_VOCABULARY
+        looks_multilingual = self.limits.vocab_size >= _SMALLEST_MULTILINGUAL_VOCABULARY
         self._is_multilingual = self._generation.get("is_multilingual", looks_multilingual)
         codes = LANGUAGES if self._is_multilingual else ["en"]
         known = {code: self.tokenizer.encode(f"<|{code}|>", add_special_tokens=False) for code in codes}
@@ -131,7 +133,7 @@ class TranscriptionPromptBuilder(PromptBuilder):
             first_timestamp_id=rules.first_id,
             languages={token_id: LANGUAGES[code] for code, token_id in self._language_ids.items()},
             language_position=None,
-            is_timed=is_timed and rules.first_id < self._vocab_size,
+            is_timed=is_timed and rules.first_id < self.limits.vocab_size,
         )
         if _START in text:
             if params.language or params.task:

@@ -7,7 +7,7 @@ import pytest
 
 from despina import InvalidRequest
 from despina.engine.chat import reply_parser
-from despina.engine.chat.renderer import _reply_template
+from despina.engine.chat.reply_template import template_for
 from despina.engine.chat.tools import Function
 from despina.engine.schemas import argument_types
 from despina.engine.schemas.argument_types import Allowance, ArgumentTypes
@@ -21,7 +21,7 @@ TOKENIZER = Tokenizer(byte_level())
 
 
 def plan_for(schema):
-    return reply_parser.ReplyPlan(_reply_template(None, "glm"), "", {"f": Function("f", parameters=schema)})
+    return reply_parser.ReplyPlan(template_for(None, "glm"), "", {"f": Function("f", parameters=schema)})
 
 
 def read(plan, **texts):

@@ -10,7 +10,7 @@ from PIL import Image
 
 from despina import Engine, InvalidRequest, LoadError
 from despina.engine.chat.messages import Attachment, read_messages
-from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.native import idefics3
 from despina.engine.scheduler.scheduler import Scheduler

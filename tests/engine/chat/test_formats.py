@@ -13,6 +13,7 @@ import pytest
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
 from despina import InvalidRequest
+from despina.engine.chat.reply_grammar import ReplyGrammar
 from despina.engine.structured_output.worker import GrammarService
 from tests.engine.chat.test_mistral_prompts import VERSIONS, write_version
 from tests.engine.inputs.test_prompt import new_builder
@@ -106,7 +107,7 @@ class Model:
         self.builder, self.tokenizer, self.end_id = builder, tokenizer, builder.tokenizer.eos_id
         # Gemma's objects take any key until they have the required one.
         self.hard_to_guess = "x:" if builder.tokenizer.special_tokens_in('<|"|>') else "</parameter>"
-        self._grammars = GrammarService(builder.tokenizer.to_json(), [self.end_id])
+        self._grammars = GrammarService(builder.tokenizer.to_json(), [self.end_id], outer_type=ReplyGrammar)
 
     def encode(self, text):
         return [*self.builder.tokenizer.encode(text, add_special_tokens=False), self.end_id]

@@ -9,7 +9,7 @@ from despina.engine.config.settings import parse_settings
 from despina.engine.executor.core_client import InprocClient
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
-from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.outputs.output import join_outputs
 from despina.engine.scheduler.scheduler import Scheduler

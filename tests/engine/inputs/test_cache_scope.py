@@ -7,7 +7,7 @@ import pytest
 
 from despina import Engine
 from despina.engine.inputs.media_prompt import MediaPromptBuilder
-from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.kv_cache.block_hashes import BlockHashes
 from despina.engine.request import CacheScope, Prompt, Request, Span

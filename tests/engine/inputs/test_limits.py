@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from despina import EngineError, InvalidRequest
-from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.multimodal.budget import Budget
 from tests.engine.inputs.test_prompt import build, new_builder
@@ -52,7 +52,7 @@ def test_a_long_text_is_tokenised_only_until_the_context_is_full(tiny, monkeypat
         parts(builder, "z" * 10**7, 1000)
     assert sum(lengths) < 10**5
     (part,) = parts(builder, "<pad>" * 30_000, 30_002)  # long, and it just fits
-    builder.check(part.prompt, 30_002)
+    builder.limits.check_prompt(part.prompt, 30_002)
 
 
 def test_images_are_decoded_together_only_within_the_pixel_limit(tiny, monkeypatch):

@@ -7,7 +7,7 @@ from despina import InvalidRequest, LoadError
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.frontend.prompt_builders import prompt_builder
-from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models import media_family
 from despina.engine.models.registry import load_family
@@ -32,7 +32,7 @@ def builder(tiny):
 
 def build(builder, text, *images, **options):
     (part,) = builder.build(RawInput(text, images), SamplingParams(mm_processor_kwargs=options), 200)
-    builder.check(part.prompt, 200)
+    builder.limits.check_prompt(part.prompt, 200)
     return part
 
 

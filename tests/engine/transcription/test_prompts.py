@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from despina import DespinaError, Engine, EngineError, InvalidRequest
-from despina.engine.inputs.prompt import RawInput
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.native import whisper
 from tests.engine.inputs.test_prompt import new_builder

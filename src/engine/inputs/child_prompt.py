@@ -1,0 +1,26 @@
+"""What a prompt builder makes of an input."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from despina.engine.chat.reply_grammar import ReplyGrammar
+from despina.engine.chat.reply_parser import ReplyPlan
+from despina.engine.request import LogitsRule, Prompt, TokenFilter
+
+# One filter for an output's first token, and one for the rest.
+TokenFilters = tuple[TokenFilter | None, TokenFilter | None]
+
+
+@dataclass(frozen=True)
+class ChildPrompt:
+    """The prompt of one child request. Most inputs make one; a transcription makes one for each window."""
+
+    prompt: Prompt
+    as_sent: bool = False  # we added no template and no placeholder
+    filters: TokenFilters = (None, None)
+    rule: LogitsRule | None = None
+    own_max_tokens: int = 0  # above 0, the child's default limit. The request's then only cuts the output
+    origin: Any = None  # for the parent request: what the prompt was made from, such as a window of speech
+    embedding_size: int = 0  # above 0, the output is an embedding
+    reply: ReplyPlan | None = None  # if the output is to be taken apart
+    reply_grammar: ReplyGrammar | None = None  # in place of the request's `structured_outputs`

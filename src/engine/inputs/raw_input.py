@@ -1,0 +1,51 @@
+"""A request's input, as the client sent it."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from despina.engine.chat.messages import Attachment
+from despina.engine.config.settings import Modality
+from despina.errors import InvalidRequest
+
+
+@dataclass(frozen=True)
+class RawInput:
+    """A request's input, not yet checked. A media item is a file's bytes, its base64, a data URL or a URL."""
+
+    text: str
+    images: Sequence[bytes | str] = ()
+    audio: Sequence[bytes | str] = ()
+    messages: bytes = b""  # JSON, in place of the text and the media; it is parsed on a worker
+    closed_inputs: Mapping[str, str] = field(default_factory=dict)  # media that cannot be served, and why
+    embedding_request: bytes | None = None  # JSON, in place of all the rest
+    token_ids: Sequence[int] = ()  # in place of all the rest
+    videos: Sequence[bytes | str] = ()
+    has_ended: threading.Event = field(default_factory=threading.Event)  # once set, work on its files stops
+
+    @property
+    def media(self) -> dict[Modality, Sequence[bytes | str]]:
+        """The media items by modality, not counting those inside `messages`."""
+        return {"image": self.images, "audio": self.audio, "video": self.videos}
+
+    @property
+    def has_media(self) -> bool:
+        return any(self.media.values())
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        attachments = []
+        for modality, items in self.media.items():
+            attachments += [Attachment(modality, item) for item in items]
+        return attachments
+
+
+@contextmanager
+def naming_item(item: Attachment, index: int) -> Iterator[None]:
+    """Make a refusal that is raised in the block say which media item it is about."""
+    try:
+        yield
+    except InvalidRequest as error:
+        place = f" (`{item.place}`)" if item.place else ""
+        raise InvalidRequest(f"{item.modality} {index}{place}: {error}") from error
