@@ -1,4 +1,4 @@
-"""A request as the engine core sees it, and the core's outputs. Plain data."""
+"""The messages between the frontend and the engine core: a request, and the core's outputs. Plain data."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,20 +11,29 @@ from despina.errors import DespinaError
 FinishReason = Literal["stop", "length", "repetition"]
 
 
+# A prompt.
+
+
 class Span(NamedTuple):
+    """A range of positions in a prompt."""
+
     start: int
     end: int  # exclusive
 
 
 @dataclass(frozen=True, slots=True)
 class MediaItem:
+    """An image, a clip or a video, processed and ready for the encoder."""
+
     key: bytes  # a hash of the content and of the settings that it was processed with
     inputs: dict[str, np.ndarray]  # for the family's encoder
     positions: np.ndarray  # ascending: where its embeddings go, in the prompt or among the cross keys
     adapter: int = 0  # the number of a LoRA adapter that changes the encoder
 
     def for_adapter(self, adapter: int) -> "MediaItem":
-        return replace(self, key=self.key + b" adapter %d" % adapter, adapter=adapter)
+        """Return the item as `adapter` encodes it, under a key of its own."""
+        key = self.key + b" adapter %d" % adapter
+        return replace(self, key=key, adapter=adapter)
 
     @property
     def num_bytes(self) -> int:
@@ -59,6 +68,8 @@ class CrossAttention:
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """A request's tokens and media, with any rules that its family has for attending to them."""
+
     token_ids: list[int]
     media: list[MediaItem] = field(default_factory=list)
     bidirectional_spans: list[Span] = field(default_factory=list)  # their tokens all see each other
@@ -67,7 +78,8 @@ class Prompt:
     position_shifts: np.ndarray | None = None
     spans_need_window: bool = False  # only sliding-window layers look ahead in a span, and no further back
     coordinate_scale: float | None = None  # for Fuyu's boxes: the factor by which its image was shrunk
-    num_shared_tokens: int = 0  # at its start. If its request names a user, all the others are that user's
+    # If its request names a user, only this many tokens at its start are shared with other users.
+    num_shared_tokens: int = 0
 
     @property
     def num_cross_keys(self) -> int:
@@ -75,15 +87,26 @@ class Prompt:
 
     @property
     def all_media(self) -> list[MediaItem]:
-        return self.media + (self.cross.media if self.cross else [])
+        cross_media = self.cross.media if self.cross else []
+        return self.media + cross_media
 
     def with_media(self, change: Callable[[MediaItem], MediaItem]) -> "Prompt":
-        cross = self.cross and replace(self.cross, media=list(map(change, self.cross.media)))
-        return replace(self, media=list(map(change, self.media)), cross=cross)
+        """Return the prompt with `change` applied to each of its media items."""
+        cross = self.cross
+        if cross:
+            cross_media = [change(item) for item in cross.media]
+            cross = replace(cross, media=cross_media)
+        media = [change(item) for item in self.media]
+        return replace(self, media=media, cross=cross)
+
+
+# How its output is generated.
 
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
+    """How the next token is drawn. The defaults are greedy."""
+
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
@@ -96,6 +119,8 @@ class Sampling:
 
 
 class TokenFilter(NamedTuple):
+    """A set of tokens to ban, or to ban all others."""
+
     token_ids: tuple[int, ...]
     keep: bool = False  # only these may be chosen; otherwise all but these
 
@@ -112,6 +137,8 @@ class LogitsRule(Protocol):
 
 
 class LogitBias(NamedTuple):
+    """Numbers to add to some tokens' logits."""
+
     token_ids: np.ndarray  # int64, each once
     values: np.ndarray  # float32
 
@@ -132,8 +159,13 @@ class LogitsProcessors:
 
 
 class RepetitionLimit(NamedTuple):
+    """Ends an output once a pattern of one of these sizes has come `min_count` times in a row."""
+
     pattern_sizes: range
     min_count: int
+
+
+# A request.
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +178,8 @@ class CacheScope:
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """One sequence to generate. A client's request may become several, which are its children."""
+
     id: int
     prompt: Prompt
     max_tokens: int
@@ -166,13 +200,26 @@ class Request:
     priority: int = 0  # a lower one is served sooner
 
 
+class Abort(NamedTuple):
+    """Tells the engine core to drop a request."""
+
+    request_id: int
+
+
+# The core's outputs.
+
+
 class RankedToken(NamedTuple):
+    """A token with its logprob, and its rank among all tokens at that position."""
+
     token_id: int
     logprob: float
     rank: int
 
 
 class NewToken(NamedTuple):
+    """A token that a step has generated for a request."""
+
     request_id: int
     token_id: int
     logprobs: list[RankedToken] | None  # the chosen token, then the likeliest
@@ -194,7 +241,7 @@ class PromptResult(NamedTuple):
 
 
 class BlockStored(NamedTuple):
-    """A block has entered the prefix cache. A cache-aware router would send its prefix here."""
+    """A block has entered the prefix cache. From these, a router can tell which engine has a prefix."""
 
     block_hash: bytes
     parent_hash: bytes | None  # of the block before it in its KV group; None at a request's start
@@ -213,6 +260,8 @@ BlockEvent = BlockStored | BlockEvicted
 
 
 class EngineCoreOutputs(NamedTuple):
+    """What one step sends to the frontend."""
+
     rows: list[tuple[Any, ...]]  # NewTokens as plain tuples, which are far cheaper to make and pickle
     failures: dict[int, DespinaError]  # by request id
     prompts: tuple[PromptResult, ...] = ()
@@ -221,7 +270,3 @@ class EngineCoreOutputs(NamedTuple):
     @property
     def tokens(self) -> list[NewToken]:
         return list(map(NewToken._make, self.rows))
-
-
-class Abort(NamedTuple):
-    request_id: int

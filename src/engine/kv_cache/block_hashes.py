@@ -6,6 +6,8 @@ from collections import defaultdict
 
 from despina.engine.request import Prompt, Request
 
+_NO_PARENT = bytes(32)
+
 
 def _pack(numbers: list[int]) -> bytes:
     return array("q", numbers).tobytes()
@@ -20,40 +22,65 @@ def _first_private_position(prompt: Prompt) -> int:
     return position
 
 
+def _span_content(prompt: Prompt, start: int, end: int) -> bytes:
+    """Describe all that is in a bidirectional span, since even its first token sees it."""
+    content = _pack([end, *prompt.token_ids[start:end]])
+    for item in prompt.media:
+        position = int(item.positions[0])
+        if start <= position < end:
+            content += _pack([position]) + item.key
+    return content
+
+
 class BlockHashes:
     """One request's block hashes. Each covers the parent's hash, the block's tokens and its extra keys."""
 
     def __init__(self, request: Request, block_size: int) -> None:
-        prompt = request.prompt
         self._block_size = block_size
         self._hashes: list[bytes] = []
         # By block index. Hashes are chained, so an extra key goes only into the first block that it affects.
         self._extra_keys: defaultdict[int, bytes] = defaultdict(bytes)
-        self._add_extra_key(0, b"owner" + _pack([request.adapter]) + request.cache_salt)
-        if request.scope.tenant:
-            self._add_extra_key(0, b"tenant" + request.scope.tenant)
-        if request.scope.user:
-            first_private_block = _first_private_position(prompt) // block_size
-            self._add_extra_key(first_private_block * block_size, b"user" + request.scope.user)
-        media = [(int(item.positions[0]), item.key) for item in prompt.media]
-        for start, key in media:
-            self._add_extra_key(start, b"media" + key)
+        self._add_owner_keys(request)
+        self._add_prompt_keys(request.prompt)
+
+    def _add_owner_keys(self, request: Request) -> None:
+        """Keep apart the blocks of different adapters, salts, tenants and users."""
+        owner = _pack([request.adapter]) + request.cache_salt
+        self._add_extra_key(0, b"owner" + owner)
+        scope = request.scope
+        if scope.tenant:
+            self._add_extra_key(0, b"tenant" + scope.tenant)
+        if scope.user:
+            position = _first_private_position(request.prompt)
+            block_start = position - position % self._block_size
+            self._add_extra_key(block_start, b"user" + scope.user)
+
+    def _add_prompt_keys(self, prompt: Prompt) -> None:
+        """Add what a block's keys and values depend on, beside the tokens up to its end."""
+        for item in prompt.media:
+            position = int(item.positions[0])
+            self._add_extra_key(position, b"media" + item.key)
         for start, end in prompt.bidirectional_spans:
-            inside = b"".join(_pack([position]) + key for position, key in media if start <= position < end)
-            self._add_extra_key(start, b"span" + _pack([end, *prompt.token_ids[start:end]]) + inside)
-        # Even a token ahead of an image may attend to it, so these count from the first block on.
-        for item in prompt.cross.media if prompt.cross else ():
-            self._add_extra_key(0, b"cross" + item.key)
+            content = _span_content(prompt, start, end)
+            self._add_extra_key(start, b"span" + content)
+        if prompt.cross:
+            # Even a token ahead of an image may attend to it, so these count from the first block on.
+            for item in prompt.cross.media:
+                self._add_extra_key(0, b"cross" + item.key)
 
     def _add_extra_key(self, position: int, content: bytes) -> None:
-        self._extra_keys[position // self._block_size] += hashlib.sha256(_pack([position]) + content).digest()
+        digest = hashlib.sha256(_pack([position]) + content).digest()
+        self._extra_keys[position // self._block_size] += digest
 
     def of_full_blocks(self, token_ids: list[int], num_tokens: int) -> list[bytes]:
         """Return the hashes of the blocks that the first `num_tokens` fill. `token_ids` may only grow."""
         size = self._block_size
         hashes = self._hashes
-        for index in range(len(hashes), num_tokens // size):
-            parent = hashes[-1] if hashes else bytes(32)
-            tokens = _pack(token_ids[index * size : (index + 1) * size])
-            hashes.append(hashlib.sha256(parent + tokens + self._extra_keys.get(index, b"")).digest())
-        return hashes[: num_tokens // size]
+        num_blocks = num_tokens // size
+        for index in range(len(hashes), num_blocks):
+            parent = hashes[-1] if hashes else _NO_PARENT
+            start = index * size
+            tokens = _pack(token_ids[start : start + size])
+            extra_keys = self._extra_keys.get(index, b"")
+            hashes.append(hashlib.sha256(parent + tokens + extra_keys).digest())
+        return hashes[:num_blocks]

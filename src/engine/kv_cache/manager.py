@@ -36,9 +36,9 @@ def _first_block(group: KVGroup, sequence: CachedSequence, position: int) -> int
     first_key = group.kind.first_key(position)
     if first_key == 0:
         return 0
-    for span in sequence.request.prompt.bidirectional_spans:
-        if span.start <= position < span.end:
-            first_key = min(first_key, span.start)
+    for start, end in sequence.request.prompt.bidirectional_spans:
+        if start <= position < end:
+            first_key = min(first_key, start)
     return group.num_full_blocks(first_key)
 
 

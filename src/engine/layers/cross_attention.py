@@ -10,33 +10,44 @@ from despina.engine.ops.interface import Ops, PagedKV
 from despina.engine.ops.reference import store
 
 
+def _projection_to_heads(spec: DecoderSpec, sizes: int | dict[str, int]) -> ColumnParallelLinear:
+    return ColumnParallelLinear(spec.hidden_size, sizes, spec.qkv_bias, spec.shard, spec.head_size)
+
+
 class CrossAttention(nn.Module):
+    """Attention whose keys and values come from the encoder. `store` writes them, once for each request."""
+
     def __init__(self, spec: DecoderSpec, ops: Ops, qk_norm: bool) -> None:
         super().__init__()
         self.spec = spec
         self.ops = ops
         query_size = spec.num_heads * spec.head_size
         kv_size = spec.num_kv_heads * spec.head_size
-        by_heads = (spec.qkv_bias, spec.shard, spec.head_size)
-        self.q_proj = ColumnParallelLinear(spec.hidden_size, query_size, *by_heads)
         kv_sizes = {"k_proj": kv_size, "v_proj": kv_size}
-        self.kv_proj = ColumnParallelLinear(spec.hidden_size, kv_sizes, *by_heads)
+        self.q_proj = _projection_to_heads(spec, query_size)
+        self.kv_proj = _projection_to_heads(spec, kv_sizes)
         self.o_proj = RowParallelLinear(query_size, spec.hidden_size, spec.output_bias, spec.shard)
         self.q_norm = Norm(spec.head_size, spec, ops) if qk_norm else None
         self.k_norm = Norm(spec.head_size, spec, ops) if qk_norm else None
 
     def store(self, features: Tensor, slots: Tensor, cache: PagedKV) -> None:
-        keys, values = self.kv_proj(features).view(len(features), -1, self.spec.head_size).chunk(2, dim=1)
-        store(self.k_norm(keys)[0] if self.k_norm else keys, values, slots, cache)
+        """Project the encoder's `features` to keys and values, and write those to `slots`."""
+        heads = self.kv_proj(features).view(len(features), -1, self.spec.head_size)
+        keys, values = heads.chunk(2, dim=1)
+        if self.k_norm:
+            keys, _ = self.k_norm(keys)
+        store(keys, values, slots, cache)
 
     def forward(self, x: Tensor, inputs: StepInputs, cache: LayerCache) -> Tensor:
-        batch = inputs.groups[cache.group].batch
-        queries = self.q_proj(x).view(len(x), -1, self.spec.head_size)
+        head_size = self.spec.head_size
+        queries = self.q_proj(x).view(len(x), -1, head_size)
         if self.q_norm:
-            queries = self.q_norm(queries)[0]
-        return self.o_proj(
-            self.ops.attend(queries, cache.pages, batch, self.spec.head_size**-0.5, None).flatten(1)
-        )
+            queries, _ = self.q_norm(queries)
+        batch = inputs.groups[cache.group].batch
+        scale = head_size**-0.5
+        soft_cap = None
+        attended = self.ops.attend(queries, cache.pages, batch, scale, soft_cap)
+        return self.o_proj(attended.flatten(1))
 
 
 class GatedCrossLayer(nn.Module):
@@ -61,7 +72,8 @@ class GatedCrossLayer(nn.Module):
         x, residual = self.post_attention_layernorm(x, residual)
         x = self.mlp(x) * self.cross_attn_mlp_gate.tanh()
         runs_mlp = inputs.group_arrays[kv.cross.group].runs_mlp
-        return x.masked_fill_(runs_mlp[:, None] == 0, 0), residual
+        x.masked_fill_(runs_mlp[:, None] == 0, 0)
+        return x, residual
 
 
 class EncoderDecoderLayer(DecoderLayer):

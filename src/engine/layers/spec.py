@@ -27,6 +27,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 def activation_named(name: Any) -> Activation:
+    """Return our activation for a config's `name`, or raise a LoadError."""
     if name not in _ACTIVATIONS:
         raise LoadError(f"activation {name!r} is not supported; supported: {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
@@ -37,12 +38,16 @@ def yarn_positions(config: Any) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") != "yarn":
         return 0
-    return int(rope.get("original_max_position_embeddings", 0) * (rope.get("factor") or 1))
+    original = rope.get("original_max_position_embeddings", 0)
+    factor = rope.get("factor") or 1
+    return int(original * factor)
 
 
 def shared_fields(config: Any, layer_type: str | None = None) -> dict[str, Any]:
     """Read the DecoderSpec fields that all of transformers' RoPE decoders name alike in `config`."""
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_size = getattr(config, "head_dim", None)
+    if not head_size:
+        head_size = config.hidden_size // config.num_attention_heads
     return {
         "vocab_size": config.vocab_size,
         "max_positions": max(config.max_position_embeddings, yarn_positions(config)),
@@ -58,6 +63,7 @@ def shared_fields(config: Any, layer_type: str | None = None) -> dict[str, Any]:
 
 
 def sliding_layers_of(config: Any) -> frozenset[int]:
+    """Return the indices of the layers that `config` gives a sliding window."""
     return frozenset(index for index, kind in enumerate(config.layer_types) if kind == "sliding_attention")
 
 
@@ -79,10 +85,19 @@ class Shard(NamedTuple):
     def share_of(self, count: int) -> range:
         """Return this rank's part of `count` items. With fewer items than ranks, several ranks share each."""
         start = self.rank * count // self.num_ranks
-        return range(start, max(start + 1, (self.rank + 1) * count // self.num_ranks))
+        end = (self.rank + 1) * count // self.num_ranks
+        return range(start, max(start + 1, end))
 
 
 _ALONE = Shard()
+
+
+def _can_divide(spec: AttentionSpec, num_ranks: int) -> bool:
+    if spec.num_heads % num_ranks:
+        return False
+    is_divided = spec.num_kv_heads % num_ranks == 0
+    is_replicated = num_ranks % spec.num_kv_heads == 0
+    return is_divided or is_replicated
 
 
 class ExpertsSpec(NamedTuple):
@@ -96,6 +111,8 @@ class ExpertsSpec(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(ABC):
+    """The sizes that the runner and start-up need of any decoder."""
+
     vocab_size: int
     max_positions: int
     hidden_size: int
@@ -114,12 +131,18 @@ class ModelSpec(ABC):
 
     def rank_counts(self) -> list[int]:
         """Return the numbers of ranks that can divide the heads. KV heads are replicated if too few."""
-        heads = {layer.spec[:2] for layer in replace(self, shard=_ALONE).attention_layers}
-        counts = range(1, min(heads)[0] + 1)
-        return [n for n in counts if all(own % n == 0 and (kv % n == 0 or n % kv == 0) for own, kv in heads)]
+        whole = replace(self, shard=_ALONE)
+        specs = {layer.spec for layer in whole.attention_layers}
+        fewest_heads = min((spec.num_heads for spec in specs), default=1)
+        counts = []
+        for num_ranks in range(1, fewest_heads + 1):
+            if all(_can_divide(spec, num_ranks) for spec in specs):
+                counts.append(num_ranks)
+        return counts
 
     @abstractmethod
-    def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes: ...
+    def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes:
+        """Return the shapes that the ops are chosen and checked for, on this rank."""
 
     @property
     def media_size(self) -> int:
@@ -128,7 +151,8 @@ class ModelSpec(ABC):
 
     def sharded(self, shard: Shard) -> Self:
         """Return the spec for `shard`. Raises if the heads cannot be divided among its number of ranks."""
-        if shard.num_ranks not in (sizes := self.rank_counts()):
+        sizes = self.rank_counts()
+        if shard.num_ranks not in sizes:
             whole = replace(self, shard=_ALONE).attention_layers[0].spec
             raise LoadError(
                 f"`tensor_parallel_size` is {shard.num_ranks}, which does not divide the model's "
@@ -145,6 +169,8 @@ class ModelSpec(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSpec(ModelSpec):
+    """The structure of a decoder that is built from our layers. Each family reads one from its config."""
+
     num_layers: int
     num_heads: int
     num_kv_heads: int
@@ -175,11 +201,14 @@ class DecoderSpec(ModelSpec):
     @property
     def local_heads(self) -> tuple[int, int]:
         """This rank's numbers of query heads and KV heads."""
-        return self.num_heads // self.shard.num_ranks, len(self.shard.share_of(self.num_kv_heads))
+        num_heads = self.num_heads // self.shard.num_ranks
+        kv_heads = self.shard.share_of(self.num_kv_heads)
+        return num_heads, len(kv_heads)
 
     @property
     def attention_layers(self) -> list[AttentionLayer]:
-        full = AttentionSpec(*self.local_heads, self.head_size)
+        num_heads, num_kv_heads = self.local_heads
+        full = AttentionSpec(num_heads, num_kv_heads, self.head_size)
         sliding = full._replace(kind=sliding_or_full(self.sliding_window))
         cross = full._replace(kind=CrossAttentionKV())
         specs = []
@@ -190,17 +219,18 @@ class DecoderSpec(ModelSpec):
             specs.append(sliding if index in self.sliding_layers else full)
             if self.cross_attention_in_each_layer:
                 specs.append(cross)
-        return list(map(AttentionLayer, specs))
+        return [AttentionLayer(spec) for spec in specs]
 
     def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes:
+        num_heads, num_kv_heads = self.local_heads
         return OpShapes(
             device=device,
             dtype=dtype,
             block_size=block_size,
             hidden_size=self.hidden_size,
             mlp_size=len(self.shard.share_of(self.mlp_size)),
-            num_heads=self.local_heads[0],
-            num_kv_heads=self.local_heads[1],
+            num_heads=num_heads,
+            num_kv_heads=num_kv_heads,
             head_size=self.head_size,
             rotary_size=2 * len(self.rotary.frequencies),
             norm_style=self.norm_style,

@@ -3,10 +3,10 @@
 That may be an adapter's slot, the steps that a long prompt would take, a request index, or blocks.
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from despina.engine.kv_cache.manager import KVManager, Needs
+from despina.engine.scheduler.adapter_slots import has_adapter_slot, users_of_one_slot
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.sequence import Sequence
 
@@ -20,6 +20,8 @@ def _blocks_of(sequences: Iterable[Sequence]) -> set[int]:
 
 
 class Displacement:
+    """Chooses the victims of an urgent request. It preempts none itself: the scheduler does."""
+
     def __init__(self, running: dict[int, Sequence], kv: KVManager, limits: SchedulerLimits) -> None:
         """`running` is the scheduler's own dictionary, with the oldest first."""
         self._running = running
@@ -27,26 +29,15 @@ class Displacement:
         self._limits = limits
 
     def victims_for(
-        self, sequence: Sequence, hashes: list[bytes], candidates: list[Sequence], has_adapter_slot: bool
+        self, sequence: Sequence, hashes: list[bytes], candidates: list[Sequence]
     ) -> Iterator[Sequence]:
         """Yield those of `candidates` that `sequence` displaces, or none if it could not start anyway.
 
         Preempt each before taking the next, since only the pool knows how many blocks that frees.
         """
-        in_the_way: list[Sequence] = []
-        if not has_adapter_slot:
-            in_the_way = self._users_of_an_adapter(candidates)
-            if not in_the_way:
-                return
-        # No request starts until the newest has its whole prompt. Without a cache, its work would be lost.
-        newest = next(reversed(self._running.values()))
-        tokens_per_step = min(self._limits.token_budget, self._limits.prefill_budget)
-        if newest.num_unscheduled > tokens_per_step and newest not in in_the_way:
-            if newest not in candidates or not self._limits.prefix_caching:
-                return
-            in_the_way.append(newest)
-        if not in_the_way and len(self._running) == self._limits.max_num_reqs:
-            in_the_way.append(candidates[0])
+        in_the_way = self._in_the_way(sequence, candidates)
+        if in_the_way is None:
+            return
         needs = self._needs(sequence, hashes)
         if not self._would_fit(needs, candidates):
             return
@@ -57,16 +48,30 @@ class Displacement:
             if candidate not in in_the_way:
                 yield candidate
 
-    def _users_of_an_adapter(self, candidates: list[Sequence]) -> list[Sequence]:
-        """Return the fewest `candidates` whose preemption frees an adapter's slot, or none if none would."""
-        num_users = Counter(sequence.request.adapter for sequence in self._running.values())
-        by_adapter: defaultdict[int, list[Sequence]] = defaultdict(list)
-        for candidate in candidates:
-            by_adapter[candidate.request.adapter].append(candidate)
-        choices = [
-            users for adapter, users in by_adapter.items() if adapter and len(users) == num_users[adapter]
-        ]
-        return min(choices, key=len, default=[])
+    def _in_the_way(self, sequence: Sequence, candidates: list[Sequence]) -> list[Sequence] | None:
+        """Return the `candidates` that must go for reasons other than blocks, or None if that is in vain."""
+        limits = self._limits
+        running = self._running.values()
+        in_the_way: list[Sequence] = []
+
+        # An adapter's slot.
+        if not has_adapter_slot(sequence, running, limits.num_adapter_slots):
+            in_the_way = users_of_one_slot(candidates, running)
+            if not in_the_way:
+                return None
+
+        # No request starts until the newest has its whole prompt. Without a cache, its work would be lost.
+        newest = next(reversed(running))
+        tokens_per_step = min(limits.token_budget, limits.prefill_budget)
+        if newest.num_unscheduled > tokens_per_step and newest not in in_the_way:
+            if newest not in candidates or not limits.prefix_caching:
+                return None
+            in_the_way.append(newest)
+
+        # A request index.
+        if not in_the_way and len(running) == limits.max_num_reqs:
+            in_the_way.append(candidates[0])
+        return in_the_way
 
     def _would_fit(self, needs: Needs, leaving: list[Sequence]) -> bool:
         """Return whether the pool would have room without `leaving`. A block that others use stays."""

@@ -14,6 +14,9 @@ Time is counted in steps, so the same arrivals always give the same schedule.
 
 import math
 from collections import Counter
+from collections.abc import Iterator
+from itertools import filterfalse
+from operator import attrgetter
 
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.scheduler.waiting_queue import WaitingQueue
@@ -22,6 +25,7 @@ PATIENCE = 64  # steps
 MAX_YIELDS = 3
 _SLOTS_PER_PROMOTION = 8
 _PROMOTED = -math.inf  # as a rank, it is ahead of every priority
+_rank_of = attrgetter("rank")
 
 
 def _is_protected(sequence: Sequence) -> bool:
@@ -29,10 +33,12 @@ def _is_protected(sequence: Sequence) -> bool:
 
 
 class Fairness:
+    """Owns the waiting queue, and ranks the waiting and the running against each other."""
+
     def __init__(self, running: dict[int, Sequence], num_slots: int) -> None:
         """`running` is the scheduler's own dictionary, with the oldest first."""
         self.waiting = WaitingQueue()
-        self.is_mixed = False  # the requests differ in priority. If not, only the parents' turns matter
+        self.is_mixed = False  # whether the requests differ in priority; if not, only parents' turns matter
         self._running = running
         self._num_by_priority = Counter[int]()  # of the waiting and the running
         self._num_promoted = 0
@@ -68,7 +74,9 @@ class Fairness:
     def promote_overdue(self, step: int) -> None:
         """Promote the request that more urgent ones have kept waiting the longest, if the time has come."""
         if self._num_promoted == self._max_promoted:
-            self._next_promotion = step + PATIENCE  # or with one slot, promoted requests would take them all
+            # The wait starts anew once a promoted request has left. Otherwise, with a single slot, promoted
+            # requests would follow each other and take all its steps.
+            self._next_promotion = step + PATIENCE
         if step < self._next_promotion or not self.waiting:
             return
         most_urgent = min(self._num_by_priority)
@@ -90,21 +98,16 @@ class Fairness:
         priority: float = claimant.request.priority
         if claimant.rank == _PROMOTED:
             # It holds up the requests behind it, so it may displace whatever they could.
-            next_rank = next((rank for rank in self.waiting.ranks if rank != _PROMOTED), priority)
-            priority = min(priority, next_rank)
-        victims = [
-            sequence
-            for sequence in reversed(self._running.values())
-            if sequence.rank > priority and not _is_protected(sequence)
-        ]
-        return sorted(victims, key=lambda sequence: -sequence.rank)
+            other_ranks = [rank for rank in self.waiting.ranks if rank != _PROMOTED]
+            priority = min([priority, *other_ranks])
+        victims = [sequence for sequence in self._unprotected() if sequence.rank > priority]
+        return sorted(victims, key=_rank_of, reverse=True)
 
     def victim_for_blocks(self) -> Sequence:
         """Choose a sequence to preempt because the pool is full: the newest of the least urgent."""
         victim = next(reversed(self._running.values()))
         if self.is_mixed:
-            unprotected = (other for other in reversed(self._running.values()) if not _is_protected(other))
-            victim = max(unprotected, key=lambda sequence: sequence.rank, default=victim)
+            victim = max(self._unprotected(), key=_rank_of, default=victim)
         return self.surplus_child(victim) or victim
 
     def surplus_child(self, other: Sequence) -> Sequence | None:
@@ -116,10 +119,19 @@ class Fairness:
         num_running = self.waiting.num_running
         if len(num_running) == len(self._running):  # no parent has several
             return None
-        ((parent_id, most),) = num_running.most_common(1)
-        if 2 * most <= len(self._running) or most <= num_running[other.parent_id] + 1:
+        parent_id, num_children = num_running.most_common(1)[0]
+        holds_most_slots = 2 * num_children > len(self._running)
+        lead = num_children - num_running[other.parent_id]
+        if not holds_most_slots or lead < 2:
             return None
-        for child in reversed(self._running.values()):
-            if child.parent_id == parent_id and not _is_protected(child):
-                return child if child.request.priority >= other.request.priority else None
+        for child in self._unprotected():
+            if child.parent_id != parent_id:
+                continue
+            if child.request.priority < other.request.priority:
+                return None
+            return child
         return None
+
+    def _unprotected(self) -> Iterator[Sequence]:
+        """Iterate over the running sequences that are not protected, the newest first."""
+        return filterfalse(_is_protected, reversed(self._running.values()))

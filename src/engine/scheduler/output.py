@@ -9,11 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from despina.engine.kv_cache.manager import NewBlock
 from despina.engine.request import MediaItem, RankedToken, Request
 from despina.errors import DespinaError
 
 
 class Admission(NamedTuple):
+    """A request that starts to run, or starts again after a preemption."""
+
     req_index: int
     request: Request
     output_ids: list[int]  # not empty after a preemption
@@ -34,15 +37,15 @@ class Premise(NamedTuple):
 
 @dataclass(slots=True)
 class SchedulerOutput:
+    """One step: the changes to the runner's request table, and the chunks to compute."""
+
     number: int = 0
-    freed_indices: list[int] = field(
-        default_factory=list
-    )  # freed request indices; applied before the admissions
-    rewound: list[int] = field(
-        default_factory=list
-    )  # their last sampled token is void; they are sampled again
+    # The request indices that have become free. The runner applies them before the admissions.
+    freed_indices: list[int] = field(default_factory=list)
+    # The requests whose last sampled token is void. They are sampled again.
+    rewound: list[int] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
-    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # (request index, group, block)
+    new_blocks: list[NewBlock] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     # By request index: tokens to check, for speculative decoding. They are the last rows of its chunk.
     proposals: dict[int, list[int]] = field(default_factory=dict)
@@ -59,8 +62,18 @@ class SchedulerOutput:
 
     def num_rows(self, is_recurrent: bool) -> int:
         """Count the rows that are taken. A recurrent model computes the proposals in flight again."""
-        num_repeated = sum(self.unsettled.values()) if is_recurrent else 0
-        return self.num_held_rows + num_repeated + sum(end - start for _, start, end in self.chunks)
+        num_rows = self.num_held_rows
+        for _, start, end in self.chunks:
+            num_rows += end - start
+        if is_recurrent:
+            num_rows += sum(self.unsettled.values())
+        return num_rows
+
+    def withdraw(self, req_index: int) -> None:
+        """Take a request's chunk and new blocks out of this step. The lists are changed in place."""
+        self.chunks[:] = [chunk for chunk in self.chunks if chunk[0] != req_index]
+        self.new_blocks[:] = [block for block in self.new_blocks if block[0] != req_index]
+        self.unsettled.pop(req_index, None)
 
 
 @dataclass(slots=True)

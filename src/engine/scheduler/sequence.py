@@ -33,6 +33,7 @@ class Sequence(CachedSequence):
     def __init__(self, request: Request, block_size: int) -> None:
         super().__init__(request, block_size)
         self.request_id = request.id
+        # A request that stands alone is its own parent, under an id that no real parent has.
         self.parent_id = ~request.id if request.parent_id is None else request.parent_id
         self._stop_token_ids = request.stop_token_ids
         self._repetition_limit = request.repetition_limit
@@ -50,7 +51,15 @@ class Sequence(CachedSequence):
         self.first_step = 0  # the number of the step that admitted it
         self.num_scheduled = 0  # tokens whose KV is in the pool, or will be after the steps in flight
         self.num_unsettled = 0  # proposals in flight; each counts as scheduled once it is accepted
-        self.is_behind = False  # it decodes, but its recurrent state lacks the proposals that were accepted
+        self.is_behind = False  # it decodes, but its cache lacks the proposals that were accepted
+
+    @property
+    def is_running(self) -> bool:
+        return self.req_index >= 0
+
+    @property
+    def has_output(self) -> bool:
+        return len(self.token_ids) > self.num_prompt_tokens
 
     @property
     def output_ids(self) -> list[int]:
@@ -65,7 +74,7 @@ class Sequence(CachedSequence):
 
     @property
     def scores_prompt(self) -> bool:
-        return self.request.num_prompt_logprobs is not None and len(self.token_ids) == self.num_prompt_tokens
+        return self.request.num_prompt_logprobs is not None and not self.has_output
 
     def start_prompt(self, num_cached_tokens: int) -> PromptResult:
         """Note that the prompt is admitted, perhaps not for the first time, and return its empty result."""
@@ -84,6 +93,7 @@ class Sequence(CachedSequence):
         )
 
     def append(self, token_id: int) -> FinishReason | None:
+        """Add a token to the output, and return why the request ends with it, if it does."""
         self.token_ids.append(token_id)
         if token_id in self._stop_token_ids:
             return "stop"
@@ -96,12 +106,17 @@ class Sequence(CachedSequence):
     def _is_looping(self, pattern_sizes: range, min_count: int) -> bool:
         """Return whether the output ends in a pattern that is repeated `min_count` times in a row."""
         tokens = self.token_ids
+        num_output_tokens = len(tokens) - self.num_prompt_tokens
         processors = self.request.logits_processors
-        if processors and len(tokens) - self.num_prompt_tokens < processors.min_tokens:
+        if processors and num_output_tokens < processors.min_tokens:
             return False
         for size in pattern_sizes:
-            if size * min_count > len(tokens) - self.num_prompt_tokens:
+            loop_length = size * min_count
+            if loop_length > num_output_tokens:
                 break
-            if tokens[-1] == tokens[-1 - size] and tokens[-size * min_count :] == tokens[-size:] * min_count:
+            if tokens[-1] != tokens[-1 - size]:  # a cheap test that rules most sizes out
+                continue
+            pattern = tokens[-size:]
+            if tokens[-loop_length:] == pattern * min_count:
                 return True
         return False

@@ -16,11 +16,13 @@ class _Line:
     """The waiting sequences of one rank."""
 
     def __init__(self) -> None:
+        # By parent id, in the order of their turns: the waiting children, as an ordered set.
         self.by_parent: OrderedDict[int, OrderedDict[Sequence, None]] = OrderedDict()
-        self._num_started = Counter[int]()  # in each waiting parent's turn
+        self._num_started = Counter[int]()  # by parent id: children started since the parent began to wait
 
     def __iter__(self) -> Iterator[Sequence]:
-        return (sequence for children in self.by_parent.values() for sequence in children)
+        for children in self.by_parent.values():
+            yield from children
 
     def add(self, sequence: Sequence, at_front: bool) -> None:
         children = self.by_parent.setdefault(sequence.parent_id, OrderedDict())
@@ -44,6 +46,8 @@ class _Line:
 
 
 class WaitingQueue:
+    """A line of waiting sequences for each rank."""
+
     def __init__(self) -> None:
         self.num_running = Counter[int]()  # by parent id; the scheduler reports starts and stops
         self.ranks: list[float] = []  # of the waiting sequences, each once and in ascending order
@@ -54,7 +58,8 @@ class WaitingQueue:
         return self._size
 
     def __iter__(self) -> Iterator[Sequence]:
-        return (sequence for rank in self.ranks for sequence in self._lines[rank])
+        for rank in self.ranks:
+            yield from self._lines[rank]
 
     def add(self, sequence: Sequence, at_front: bool = False) -> None:
         if sequence.rank not in self._lines:
@@ -72,11 +77,13 @@ class WaitingQueue:
             self.ranks.remove(sequence.rank)
 
     def start(self, sequence: Sequence) -> None:
+        """Remove `sequence` because it starts to run."""
         self.num_running[sequence.parent_id] += 1
         self._lines[sequence.rank].count_start(sequence.parent_id)
         self.remove(sequence)
 
     def stop(self, sequence: Sequence) -> None:
+        """Note that `sequence` no longer runs."""
         self.num_running[sequence.parent_id] -= 1
         if not self.num_running[sequence.parent_id]:
             del self.num_running[sequence.parent_id]
@@ -85,8 +92,10 @@ class WaitingQueue:
         """Return the next sequence to run.
 
         It is the oldest child of the first parent, in the first rank, that has under half of `total_running`.
+        If none has, it is that of the parent with the fewest running.
         """
-        by_parent = self._lines[self.ranks[0]].by_parent
+        first_line = self._lines[self.ranks[0]]
+        by_parent = first_line.by_parent
         for parent_id, children in by_parent.items():
             if 2 * self.num_running[parent_id] < total_running:
                 return next(iter(children))

@@ -52,10 +52,10 @@ class CausalAttention(CacheKind):
         """Let each token in a bidirectional span see the whole span."""
         if prompt.spans_need_window:
             return
-        for span in prompt.bidirectional_spans:
-            rows = rows_of(span.start, span.end)
-            arrays.key_starts[rows] = arrays.key_starts[rows].clip(max=span.start)
-            arrays.key_ends[rows] = span.end
+        for start, end in prompt.bidirectional_spans:
+            rows = rows_of(start, end)
+            arrays.key_starts[rows] = arrays.key_starts[rows].clip(max=start)
+            arrays.key_ends[rows] = end
 
     def move_rows(self, arrays: AttentionArrays, moved: MovedRows, tables: BlockTables) -> Corrections:
         slots = tables.slots(moved.req_indices, moved.positions)
@@ -112,9 +112,9 @@ class SlidingWindow(CausalAttention):
         if not prompt.spans_need_window:
             super().apply_prompt(arrays, prompt, rows_of)
             return
-        for span in prompt.bidirectional_spans:
-            rows = rows_of(span.start, span.end)
-            arrays.key_ends[rows] = span.end
+        for start, end in prompt.bidirectional_spans:
+            rows = rows_of(start, end)
+            arrays.key_ends[rows] = end
 
 
 @dataclass(frozen=True)
