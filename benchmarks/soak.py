@@ -111,8 +111,8 @@ class Soak:
                 self.num_hit += 1
             wait_for(lambda: self.recovery_time < time.monotonic() and self.gateway.is_ready())
 
-    def send_numbered(self, number: int, num_requests: int) -> str:
-        if number in [int(share * num_requests) for share in KILLS_AT]:
+    def send_numbered(self, number: int, kill_numbers: list[int]) -> str:
+        if number in kill_numbers:
             self.kill_engine()
         return self.send(number, KINDS)
 
@@ -201,7 +201,7 @@ class Soak:
         print("The model has unloaded")
 
 
-def run(folder: Path, num_requests: int, num_clients: int) -> None:
+def run(folder: Path, num_requests: int, num_clients: int, kills_at: tuple[float, ...] = KILLS_AT) -> None:
     (repository := folder / "repository").mkdir()
     settings = SETTINGS | {"model": save_checkpoint("idefics3", folder / "checkpoint")}
     add_model(repository, MODEL, settings, config=parameter("REPORT_CUSTOM_METRICS"))
@@ -213,20 +213,21 @@ def run(folder: Path, num_requests: int, num_clients: int) -> None:
         print(f"{soak.suffer_faults().total()} requests were answered meanwhile")
         soak.fill_buffers(num_clients)
 
+        kill_numbers = [int(share * num_requests) for share in kills_at]
         start = time.monotonic()
         ends = Counter[str]()
         memory = []
         for half in (range(num_requests // 2), range(num_requests // 2, num_requests)):
             with ThreadPoolExecutor(num_clients) as clients:
-                kinds = clients.map(soak.send_numbered, half, itertools.repeat(num_requests))
+                kinds = clients.map(soak.send_numbered, half, itertools.repeat(kill_numbers))
                 ends.update(tqdm(kinds, total=len(half), mininterval=10))
             memory.append(soak.memory_at_rest())
         print(f"{ends.total()} requests in {time.monotonic() - start:.0f} s: {dict(sorted(ends.items()))}")
         print(f"{soak.num_hit} were hit by a kill, and were answered when they were sent again")
-        assert soak.num_hit <= num_clients * len(KILLS_AT) + 3 * CLIENTS_BESIDE_FAULTS
+        assert soak.num_hit <= num_clients * len(kills_at) + 3 * CLIENTS_BESIDE_FAULTS
 
         metrics = read_metrics(server, MODEL)
-        assert metrics["despina:engine_restarts_total"] == len(KILLS_AT)
+        assert metrics["despina:engine_restarts_total"] == len(kills_at)
         print(f"All blocks are back, after {metrics['vllm:num_preemptions_total']:.0f} preemptions")
 
         growth = memory[1].total() - memory[0].total()

@@ -24,4 +24,4 @@ ci/lint.sh
 wait $installing
 wait $compiling
 # Two workers of one thread each: tiny models gain nothing from a second thread.
-OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder --durations=20 "$@"
+OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder --durations=20 "$@"

@@ -2,7 +2,7 @@ import gc
 import os
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import cache
 
 import pytest
@@ -64,6 +64,8 @@ def pytest_collection():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    from tests.support.groups import gather_groups
+
     if config.getoption("quick"):
         items[:] = [item for item in items if not is_slow(item)]
     # Long files first, so that both workers end together. But the emulated GPU comes last, since libraries
@@ -75,6 +77,7 @@ def pytest_collection_modifyitems(config, items):
             item.nodeid.startswith(("tests/engine", "tests/multi")),
         )
     )
+    gather_groups(items)
 
 
 def pytest_runtest_setup(item):
@@ -140,9 +143,15 @@ def kernels(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    """A real Triton, started by `despina serve`. Tests add their models to it."""
-    from tests.support.server import Server
+def group_servers(request, tiny, tmp_path_factory):
+    from tests.support.groups import GroupServers
 
-    with Server(tmp_path_factory.mktemp("repository"), "--model-control-mode=explicit") as server:
-        yield server
+    with closing(GroupServers(request.session, tiny, tmp_path_factory)) as servers:
+        yield servers
+
+
+@pytest.fixture(scope="module")
+def server(request, group_servers):
+    """A real Triton, started by `despina serve`. tests.support.groups says which models it starts with."""
+    yield group_servers.server_for(request.path)
+    group_servers.finish(request.path)

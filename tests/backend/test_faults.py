@@ -1,23 +1,22 @@
-"""Faults in one request's media, overload and reloading, through the real server."""
+"""Faults in one request's media, overload and an engine that keeps dying, through the real server."""
 
 import base64
 import json
-import shutil
 
 import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.support.cases import CASES, SQUARE, TALL, WIDE
-from tests.support.checkpoints import edited_copy
 from tests.support.harness import SMALL
-from tests.support.media import ROOT, image_part, png_header, turn
+from tests.support.media import image_part, png_header, turn
 from tests.support.metrics import parameter, read_metrics
-from tests.support.server import MODEL_PY, assert_responses_match, is_gone, tensor, wait_for
+from tests.support.server import MODEL_PY, assert_responses_match, tensor, wait_for
+from tests.support.shared_servers import with_long_context
 from tests.support.web import Web
 
 ENDLESS = {"max_tokens": 90_000, "ignore_eos": True}
-# Both processes run this. It breaks the processor on tall images, and the encoder on wide ones.
+# This breaks the processor on tall images, and the encoder on wide ones.
 SABOTAGE = """
 from despina.engine.models.native import idefics3
 
@@ -28,6 +27,23 @@ idefics3.Idefics3.process = lambda self, image, options: (
 idefics3.SiglipEncoder.forward = lambda self, attention, pixel_values: (
     [][0] if len(pixel_values) % 5 == 3 else forward(self, attention, pixel_values)
 )
+"""
+# Only the engine and the stub run it. Auto-complete and the fork servers would spend seconds on its imports.
+IN_THE_ENGINE = """
+import sys
+
+if "despina.engine.executor.worker" in sys.orig_argv:
+    exec({sabotage!r}, {{}})
+"""
+IN_THE_STUB = """
+import sys
+
+sys.path.insert(0, {hooks!r})
+
+class TritonPythonModel(TritonPythonModel):
+    def initialize(self, args):
+        super().initialize(args)
+        exec({sabotage!r}, {{}})
 """
 # Triton 2.51 never calls `is_ready`, so each request does. The model has no lifeline, as under a plain
 # Triton: `despina serve` would exit when its engine fails for good.
@@ -57,18 +73,11 @@ class TritonPythonModel(TritonPythonModel):
 
 
 @pytest.fixture(scope="module")
-def other_engines(server):
-    return server.engine_processes()
-
-
-@pytest.fixture(scope="module")
-def model(server, tiny, tmp_path_factory, other_engines):
-    (hooks := tmp_path_factory.mktemp("hooks")).joinpath("sitecustomize.py").write_text(SABOTAGE)
-    source = f"{MODEL_PY}import sys\nsys.path.insert(0, {str(hooks)!r})\n{SABOTAGE}{LOG_READINESS}"
-    source += NO_COLLECTOR
-    text_config = json.loads((tiny("idefics3") / "config.json").read_text())["text_config"]
-    longer = text_config | {"max_position_embeddings": 100_000}
-    folder = edited_copy(tiny("idefics3"), tmp_path_factory.mktemp("long"), "config.json", text_config=longer)
+def model(server, tiny, tmp_path_factory):
+    hooks = tmp_path_factory.mktemp("hooks")
+    (hooks / "sitecustomize.py").write_text(IN_THE_ENGINE.format(sabotage=SABOTAGE))
+    source = MODEL_PY + IN_THE_STUB.format(hooks=str(hooks), sabotage=SABOTAGE) + LOG_READINESS + NO_COLLECTOR
+    folder = with_long_context(tiny("idefics3"), tmp_path_factory.mktemp("long"))
     settings = SMALL | {"max_num_seqs": 2, "max_waiting_requests": 3, "num_gpu_blocks_override": 8192}
     settings |= {"allowed_media_domains": ["127.0.0.1"], "max_media_bytes": 6 << 20}
     options = {"backend": "python", "source": source, "config": parameter("REPORT_CUSTOM_METRICS")}
@@ -122,8 +131,8 @@ def refusals(url):
     ]
 
 
-def test_no_kind_of_refusal_leaves_memory_or_descriptors_behind(server, model, other_engines):
-    (engine,) = server.engine_processes() - other_engines
+def test_no_kind_of_refusal_leaves_memory_or_descriptors_behind(server, model):
+    (engine,) = server.engine_processes()
     stub = psutil.Process(engine.ppid())
 
     def refuse(message, request, count):
@@ -147,9 +156,7 @@ def test_no_kind_of_refusal_leaves_memory_or_descriptors_behind(server, model, o
 
 
 def test_overload_is_refused_as_unavailable_and_cancelling_frees_everything(server, model):
-    proxy = shutil.copytree(ROOT / "model_repository/smolvlm_http", server.repository / "faulty_http")
-    (proxy / "config.pbtxt").write_text((proxy / "config.pbtxt").read_text().replace('"smolvlm"', '"faulty"'))
-    server.client.load_model("faulty_http")
+    server.load_proxy("faulty_http", model)
     calls = []
     for is_running in (True, True, False, False, False):
         calls.append(server.start(model, text_input="Why?", image=[SQUARE], sampling=ENDLESS, stream=True))
@@ -179,31 +186,16 @@ def test_cancelling_in_the_middle_of_a_prompt_stops_it_and_frees_its_blocks(serv
     assert read_metrics(server, model)["vllm:generation_tokens_total"] == made
 
 
-def test_reloading_under_load_ends_the_open_request_and_the_old_processes(server, model):
-    before = server.engine_processes()
-    call = server.start(model, text_input="the", sampling=ENDLESS | {"max_tokens": 1500}, stream=True)
-    call.next()
-    (server.repository / model / "1/model.json").touch()
-    server.client.load_model(model)
-    try:
-        call.rest()
-    except InferenceServerException as error:
-        assert "the engine was closed" in error.message()
-    wait_for(lambda: any(map(is_gone, before)), 60)
-    assert server.ask(model, text_input="the") and len(server.engine_processes()) == len(before)
-    wait_for(lambda: abs(gauge(server, "kv_cache_usage_perc")) < 1e-9, 10)
-
-
-def test_an_engine_that_keeps_dying_stays_down_and_is_not_ready(server, model, other_engines):
+def test_an_engine_that_keeps_dying_stays_down_and_is_not_ready(server, model):
     assert server.ask(model, text_input="the") and "is_ready: False" not in server.log
-    seen, log_start = set(other_engines), len(server.log)
+    seen = set()
     for _ in range(4):
         wait_for(lambda: server.engine_processes() - seen)
         (engine,) = server.engine_processes() - seen
         engine.kill()
         seen.add(engine)
-    wait_for(lambda: "stopped for good" in server.log[log_start:])
+    wait_for(lambda: "stopped for good" in server.log)
     with pytest.raises(InferenceServerException, match=r"^Model is unavailable.*killed by signal 9"):
         server.ask(model, text_input="the")
     wait_for(lambda: "is_ready: False" in server.log)
-    assert server.engine_processes() <= other_engines
+    assert not server.engine_processes()

@@ -4,7 +4,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from despina.backend import gates
-from tests.support.cases import SQUARE
+from tests.support.cases import CASES, SQUARE
 from tests.support.server import MODEL_PY
 
 NEEDS = [(name, *need) for name, needs in gates.GATES.items() for need in needs.items()]
@@ -40,26 +40,46 @@ def test_versions_are_compared_as_numbers_and_gates_are_apart(monkeypatch):
     assert gates.closed_gates().keys() == {"image", "video"}
 
 
-@pytest.mark.parametrize(
-    ("closed", "distribution", "still_open"),
-    [("image", "pillow", "audio"), ("audio", "av", "image"), ("video", "av", "image")],
-)
-def test_a_closed_gate_in_the_real_server(server, tiny, tmp_path, closed, distribution, still_open):
-    record = tmp_path / f"{distribution}-9.5.dist-info"
+# The real auto-complete, with no model behind it.
+CONFIG_ALONE = """
+class TritonPythonModel(TritonPythonModel):
+    def initialize(self, args):
+        pass
+"""
+# The user's own entry differs from ours, and must be left alone.
+OWN_ENTRY = 'input [{ name: "text_input", data_type: TYPE_STRING, dims: [1] }]'
+
+
+def source_with_old(distribution, folder):
+    record = folder / f"{distribution}-9.5.dist-info"
     record.mkdir()
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 9.5\n")
-    source = f"import sys\nsys.path.insert(0, {str(tmp_path)!r})\n{MODEL_PY}"
-    # The user's own entry differs from ours, and must be left alone.
-    config = 'input [{ name: "text_input", data_type: TYPE_STRING, dims: [1] }]'
-    with server.serving(
-        f"no_{closed}", tiny("idefics3"), backend="python", source=source, config=config
-    ) as model:
-        inputs = {tensor.name: tensor for tensor in server.client.get_model_config(model).config.input}
-        assert closed not in inputs and still_open in inputs and not inputs["text_input"].optional
-        needed = gates.GATES[closed][distribution]
+    return f"import sys\nsys.path.insert(0, {str(folder)!r})\n{MODEL_PY}"
+
+
+def assert_closed(server, model, distribution, closed, still_open):
+    inputs = {tensor.name: tensor for tensor in server.client.get_model_config(model).config.input}
+    assert still_open in inputs and not inputs["text_input"].optional
+    for name in closed:
+        assert name not in inputs
+        needed = gates.GATES[name][distribution]
         assert (
-            f"the `{closed}` input is off: it needs {distribution} {needed} or newer, found 9.5" in server.log
+            f"the `{name}` input is off: it needs {distribution} {needed} or newer, found 9.5" in server.log
         )
-        assert server.ask(model, text_input="the")[0]["text_output"].startswith("the")
-        with pytest.raises(InferenceServerException, match=closed):
-            server.ask(model, text_input="the", **{closed: [SQUARE]})
+        with pytest.raises(InferenceServerException, match=name):
+            server.ask(model, text_input="the", **{name: [SQUARE]})
+
+
+def test_an_old_pillow_closes_images_and_video(server, tmp_path):
+    source = source_with_old("pillow", tmp_path) + CONFIG_ALONE
+    with server.serving("old_pillow", "unread", backend="python", source=source, config=OWN_ENTRY) as model:
+        assert_closed(server, model, "pillow", closed=["image", "video"], still_open="audio")
+
+
+def test_text_and_images_are_served_beside_closed_gates(server, tiny, oracle, tmp_path):
+    """The checkpoint is in Mistral's format, where no processor's file shows that it takes images."""
+    name = "pixtral_mistral"
+    source = source_with_old("av", tmp_path)
+    with server.serving("old_av", tiny(name), backend="python", source=source, config=OWN_ENTRY) as model:
+        assert_closed(server, model, "av", closed=["audio", "video"], still_open="image")
+        server.check(model, CASES[name], oracle(name))

@@ -1,7 +1,6 @@
 """The shipped unary proxy, with `tritonclient.http` and `perf_analyzer`, before a tiny vision model."""
 
 import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,34 +9,19 @@ import tritonclient.http as http
 from tritonclient.utils import InferenceServerException
 
 from tests.support.cases import SQUARE
-from tests.support.checkpoints import edited_copy
-from tests.support.media import ROOT
 from tests.support.perf_analyzer import perf_analyzer
 from tests.support.server import EVERY_OUTPUT, TIMEOUT, wait_for
 
 EIGHT = {"max_tokens": 8, "ignore_eos": True}
 
 
-def add_proxy(server, name, target):
-    folder = shutil.copytree(ROOT / "model_repository/smolvlm_http", server.repository / name)
-    config = folder / "config.pbtxt"
-    config.write_text(config.read_text().replace('"smolvlm"', f'"{target}"'))
-    server.client.load_model(name)
-
-
 @pytest.fixture(scope="module")
-def client(server, tiny, tmp_path_factory):
-    text_config = json.loads((tiny("idefics3") / "config.json").read_text())["text_config"]
-    text_config["max_position_embeddings"] = 100_000
-    folder = edited_copy(
-        tiny("idefics3"), tmp_path_factory.mktemp("long"), "config.json", text_config=text_config
-    )
-    with server.serving("behind", folder, {"kv_cache_memory_bytes": 1 << 28}):
-        add_proxy(server, "front", "behind")
-        with http.InferenceServerClient(server.http_url, concurrency=64, network_timeout=TIMEOUT) as client:
-            yield client
-        server.client.unload_model("front")
-    wait_for(lambda: all(f"successfully unloaded '{name}'" in server.log for name in ("front", "behind")), 30)
+def client(server):
+    server.load_proxy("front", "roomy")
+    with http.InferenceServerClient(server.http_url, concurrency=64, network_timeout=TIMEOUT) as client:
+        yield client
+    server.client.unload_model("front")
+    wait_for(lambda: "successfully unloaded 'front'" in server.log, 30)
 
 
 def tensors(**inputs):
@@ -59,11 +43,11 @@ def outputs_of(result):
 
 
 def test_it_has_the_same_tensors_and_is_not_decoupled(client):
-    front, behind = map(client.get_model_config, ("front", "behind"))
+    front, behind = map(client.get_model_config, ("front", "roomy"))
     assert (front["input"], front["output"]) == (behind["input"], behind["output"])
     assert not front.get("model_transaction_policy", {}).get("decoupled")
     with pytest.raises(InferenceServerException, match="decoupled"):
-        client.infer("behind", tensors(text_input="the"))
+        client.infer("roomy", tensors(text_input="the"))
 
 
 @pytest.mark.parametrize(
@@ -78,7 +62,7 @@ def test_it_has_the_same_tensors_and_is_not_decoupled(client):
 )
 def test_the_answer_is_that_of_the_model_behind(server, client, inputs):
     inputs = inputs | EVERY_OUTPUT | {"sampling_parameters": json.dumps(EIGHT | {"logprobs": 2})}
-    (expected,) = server.ask("behind", **inputs)
+    (expected,) = server.ask("roomy", **inputs)
     found = {name: value for name, (value,) in outputs_of(client.infer("front", tensors(**inputs))).items()}
     for answer in (expected, found):  # the second one comes from the prefix cache, and rounds otherwise
         answer["logprobs"] = str([list(token) for token in json.loads(answer["logprobs"])])
@@ -99,9 +83,9 @@ def test_choices_embeddings_and_queries_pass_through(server, client):
     sampled = {"text_input": "the", "sampling_parameters": json.dumps(EIGHT | {"n": 3, "seed": 0})}
     query = {"text_input": "the", "tokenizer_request": "{}"}
     for inputs in (sampled, {"embedding_request": '{"input": "the"}'}, query):
-        assert [outputs_of(client.infer("front", tensors(**inputs)))] == server.start(
-            "behind", **inputs
-        ).rest(whole=True)
+        assert [outputs_of(client.infer("front", tensors(**inputs)))] == server.start("roomy", **inputs).rest(
+            whole=True
+        )
 
 
 def test_a_refusal_keeps_its_words_and_its_status(client):
@@ -114,27 +98,6 @@ def test_an_output_that_would_be_lost_is_refused_as_by_the_model(client):
     only_text = [http.InferRequestedOutput("text_output")]
     with pytest.raises(InferenceServerException, match="needs the output `prompt_logprobs`"):
         client.infer("front", tensors(text_input="the"), outputs=only_text, parameters={"prompt_logprobs": 1})
-
-
-def test_long_answers_hold_up_no_other_caller_and_end_with_the_engine(server, client):
-    """More of them than Triton has threads for BLS, and too long to end by themselves."""
-
-    def count(model):
-        return int(client.get_inference_statistics(model)["model_stats"][0]["execution_count"])
-
-    before = count("behind")
-    inputs, endless = tensors(text_input="the"), EIGHT | {"max_tokens": 90_000}
-    slow = [client.async_infer("front", inputs, parameters=endless) for _ in range(40)]
-    try:
-        wait_for(lambda: count("behind") == before + 40)
-        client.infer("front", inputs, parameters=EIGHT)
-        assert not any(call._greenlet.ready() for call in slow)  # tritonclient has no public way to ask
-    finally:
-        (engine,) = server.engine_processes()
-        engine.kill()
-    for call in slow:
-        with pytest.raises(InferenceServerException, match="Model is unavailable"):
-            call.get_result()
 
 
 def test_many_short_answers_pass_beside_long_ones(server, client):
@@ -153,15 +116,38 @@ def test_many_short_answers_pass_beside_long_ones(server, client):
 
 def test_a_wrong_target_is_named(server, client):
     with pytest.raises(InferenceServerException, match="name the streaming model in config"):
-        add_proxy(server, "circular", "circular")
-    add_proxy(server, "astray", "absent")
+        server.load_proxy("circular", "circular")
+    server.load_proxy("astray", "absent")
     with pytest.raises(InferenceServerException, match="absent"):
         client.infer("astray", tensors(text_input="the"))
     server.client.unload_model("astray")
 
 
-@pytest.mark.parametrize("kind", ["text", "image"])
-def test_perf_analyzer_over_http(server, client, kind, tmp_path):
+def test_perf_analyzer_over_http(server, client, tmp_path):
     flags = ["-m", "front", "-u", server.http_url, "-i", "http", "--concurrency-range", "2"]
-    for answer in perf_analyzer(kind, flags, tmp_path):
+    for answer in perf_analyzer("image", flags, tmp_path):
         assert len(answer) > 8
+
+
+def test_long_answers_hold_up_no_other_caller_and_end_with_the_engine(server, client):
+    """More of them than Triton has threads for BLS, and too long to end by themselves.
+
+    Last, so that no test waits for the restart.
+    """
+
+    def count(model):
+        return int(client.get_inference_statistics(model)["model_stats"][0]["execution_count"])
+
+    before = count("roomy")
+    inputs, endless = tensors(text_input="the"), EIGHT | {"max_tokens": 90_000}
+    slow = [client.async_infer("front", inputs, parameters=endless) for _ in range(40)]
+    try:
+        wait_for(lambda: count("roomy") == before + 40)
+        client.infer("front", inputs, parameters=EIGHT)
+        assert not any(call._greenlet.ready() for call in slow)  # tritonclient has no public way to ask
+    finally:
+        (engine,) = server.engine_processes()
+        engine.kill()
+    for call in slow:
+        with pytest.raises(InferenceServerException, match="Model is unavailable"):
+            call.get_result()

@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -11,24 +10,13 @@ from PIL import Image
 from tritonclient.utils import InferenceServerException
 
 from tests.support.cases import SQUARE, WIDE
-from tests.support.checkpoints import edited_copy
-from tests.support.harness import SMALL
 from tests.support.media import file_of, image_part, picture, png_header, turn
 from tests.support.oracle import Case
-from tests.support.server import EVERY_OUTPUT, add_model, assert_responses_match, text_of, wait_for
+from tests.support.server import EVERY_OUTPUT, assert_responses_match, text_of
 from tests.support.web import Web
 
+MODEL = "tiny"
 EIGHT = {"max_tokens": 8, "ignore_eos": True, "logprobs": 5}
-LIMITS = {
-    "max_media_bytes": 200_000,
-    "max_image_pixels": 13_000_000,
-    "max_text_bytes": 100_000,
-    "max_parameter_bytes": 50_000,
-    "max_parameter_depth": 8,
-    "max_logprobs": 10,
-    "num_gpu_blocks_override": 60,
-    "limit_mm_per_prompt": {"image": 3},
-}
 PRIVATE = "Zanzibar"  # in every bad request, and so in no log
 ASKED = Case("Why?", (SQUARE,), is_bare=True)
 
@@ -39,48 +27,25 @@ def web():
         yield web
 
 
-@pytest.fixture(scope="module")
-def model(server, tiny):
-    """Its model.json is as Windows saves it, and its path is not ASCII. One token has no embedding."""
-    add_model(server.repository, "inputs", {})
-    version = server.repository / "inputs/1"
-    added = json.loads((tiny("idefics3") / "tokenizer.json").read_text())["added_tokens"]
-    added.append(added[-1] | {"id": added[-1]["id"] + 1, "content": "<stray>"})
-    edited_copy(tiny("idefics3"), version / "modèles 猫", "tokenizer.json", added_tokens=added)
-    shutil.copy(tiny("idefics3") / "chat_template.jinja", version / "schéma.jinja")
-    settings = {key: json.dumps(value).strip('"') for key, value in (SMALL | LIMITS).items()}
-    settings |= {
-        "model": "modèles 猫",
-        "chat_template": "schéma.jinja",
-        "allowed_media_domains": ["127.0.0.1"],
-    }
-    text = json.dumps(settings, indent="\t", ensure_ascii=False)
-    (version / "model.json").write_text(text, "utf-8-sig", newline="\r\n")
-    server.client.load_model("inputs")
-    yield "inputs"
-    server.client.unload_model("inputs")
-    wait_for(lambda: "successfully unloaded 'inputs'" in server.log, 30)  # no refusal has held it back
-
-
 def start(server, sampling=EIGHT, **inputs):
-    return server.start("inputs", sampling=sampling, exclude_input_in_output=True, **inputs, **EVERY_OUTPUT)
+    return server.start(MODEL, sampling=sampling, exclude_input_in_output=True, **inputs, **EVERY_OUTPUT)
 
 
 def chat(*parts):
     return {"messages": json.dumps([turn("user", *parts)])}
 
 
-def test_messages_match_transformers_on_each_route_and_are_not_echoed(server, model, oracle, web):
+def test_messages_match_transformers_on_each_route_and_are_not_echoed(server, oracle, web):
     expected = oracle("idefics3").answer(ASKED, 8)
     for image in (SQUARE, image_part(f"{web.url}/redirect?/file")):
         assert_responses_match(
-            server.ask(model, stream=True, sampling=EIGHT, **chat(image, "Why?"), **EVERY_OUTPUT), expected
+            server.ask(MODEL, stream=True, sampling=EIGHT, **chat(image, "Why?"), **EVERY_OUTPUT), expected
         )
-    status, responses = server.post(model, "generate", {**chat(SQUARE, "Why?"), "parameters": EIGHT})
+    status, responses = server.post(MODEL, "generate", {**chat(SQUARE, "Why?"), "parameters": EIGHT})
     assert (status, text_of(responses)) == (200, expected.text)
 
 
-def test_a_slow_url_does_not_hold_up_the_next_request(server, model, oracle):
+def test_a_slow_url_does_not_hold_up_the_next_request(server, oracle):
     with Web(SQUARE) as web:
         slow = start(server, **chat(image_part(f"{web.url}/slow?600"), "Why?"))
         assert_responses_match(
@@ -90,7 +55,7 @@ def test_a_slow_url_does_not_hold_up_the_next_request(server, model, oracle):
         assert_responses_match(slow.rest(), oracle("idefics3").answer(ASKED, 8))
 
 
-def test_an_untidy_file_gives_the_clean_files_answer(server, model, oracle):
+def test_an_untidy_file_gives_the_clean_files_answer(server, oracle):
     pixels = np.array(Image.open(io.BytesIO(WIDE)))
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -106,12 +71,12 @@ def test_an_untidy_file_gives_the_clean_files_answer(server, model, oracle):
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (1100, 5), (4000, 3000)])
-def test_any_shape_gets_transformers_answer(server, model, oracle, size):
+def test_any_shape_gets_transformers_answer(server, oracle, size):
     case = Case("Why?", (picture(*size),), is_bare=True)
-    assert_responses_match(server.ask_by("grpc", model, case, **EIGHT), oracle("idefics3").answer(case, 8))
+    assert_responses_match(server.ask_by("grpc", MODEL, case, **EIGHT), oracle("idefics3").answer(case, 8))
 
 
-def test_similar_images_are_never_confused_at_once_or_in_turn(server, model, oracle):
+def test_similar_images_are_never_confused_at_once_or_in_turn(server, oracle):
     def paletted(size, seed):
         image = Image.frombytes("P", size, bytes(index // 150 for index in range(2400)))
         image.putpalette(np.random.default_rng(seed).bytes(48))
@@ -131,11 +96,11 @@ def test_similar_images_are_never_confused_at_once_or_in_turn(server, model, ora
     for call, answer in zip(calls, expected, strict=True):
         assert_responses_match(call.rest(), answer)
     for case, answer in zip(cases, expected, strict=True):
-        assert_responses_match(server.ask_by("grpc", model, case, **EIGHT), answer)
+        assert_responses_match(server.ask_by("grpc", MODEL, case, **EIGHT), answer)
 
 
-def test_a_tiny_temperature_is_greedy_and_a_seed_repeats_in_company(server, model, oracle):
-    cold = server.ask_by("grpc", model, ASKED, temperature=1e-30, **EIGHT)
+def test_a_tiny_temperature_is_greedy_and_a_seed_repeats_in_company(server, oracle):
+    cold = server.ask_by("grpc", MODEL, ASKED, temperature=1e-30, **EIGHT)
     assert_responses_match(cold, oracle("idefics3").answer(ASKED, 8))
     alone = [text_of(start(server, EIGHT | {"seed": seed}, text_input="the").rest()) for seed in range(3)]
     calls = [start(server, EIGHT | {"seed": seed}, text_input="the", stream=True) for seed in range(3)]
@@ -183,18 +148,18 @@ REFUSALS = [
 
 
 @pytest.mark.parametrize(("inputs", "message"), REFUSALS, ids=[message for _, message in REFUSALS])
-def test_a_refusal_names_its_cause_harms_no_other_and_is_not_logged(server, model, oracle, inputs, message):
+def test_a_refusal_names_its_cause_harms_no_other_and_is_not_logged(server, oracle, inputs, message):
     other = start(server, **chat(SQUARE, "Why?"))
     with pytest.raises(InferenceServerException, match=message):
-        server.ask(model, **{"text_input": PRIVATE, **inputs})
+        server.ask(MODEL, **{"text_input": PRIVATE, **inputs})
     assert_responses_match(other.rest(), oracle("idefics3").answer(ASKED, 8))
     assert not any(text in server.log for text in (PRIVATE, "Why?", base64.b64encode(SQUARE)[:40].decode()))
 
 
-def test_a_host_that_is_not_listed_gets_no_connection(server, model):
+def test_a_host_that_is_not_listed_gets_no_connection(server):
     with Web(SQUARE) as web:
         url = f"http://localhost:{web.server_port}/file"
         for inputs in ({"image": [url]}, chat(image_part(url))):
             with pytest.raises(InferenceServerException, match="not in `allowed_media_domains`"):
-                server.ask(model, **inputs)
+                server.ask(MODEL, **inputs)
         assert web.num_connections == 0

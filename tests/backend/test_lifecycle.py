@@ -1,5 +1,6 @@
 """Loading, cancelling, failing and unloading, through the real server."""
 
+import json
 import time
 
 import pytest
@@ -7,12 +8,13 @@ from psutil import Process
 from tritonclient.utils import InferenceServerException
 
 from tests.support.checkpoints import edited_copy
-from tests.support.metrics import parameter
-from tests.support.server import TIMEOUT, Server, add_model, is_gone, wait_for
+from tests.support.metrics import parameter, read_metrics
+from tests.support.server import MODEL_PY, TIMEOUT, Server, add_model, is_gone, setting_constants, wait_for
 
 ENDLESS = {"max_tokens": 900_000, "ignore_eos": True}
 # With `max_num_seqs` of 1, a request can only be answered once the one before it is gone.
 ONE_REQUEST = {"max_num_seqs": 1, "kv_cache_memory_bytes": 1 << 29, "disable_log_requests": "true"}
+ON_CPU = "instance_group [{ kind: KIND_CPU }]\n"
 
 
 @pytest.fixture(scope="module")
@@ -36,11 +38,24 @@ def start_endless(server, model):
     return call
 
 
-def test_a_vllm_model_cancels_and_unloads(server, long_context):
-    engine = load(
-        server, "as_vllm", long_context, backend="vllm", config="instance_group [{ kind: KIND_MODEL }]"
+def start_long(server, model, num_tokens):
+    """Returns a function that checks how the request has ended: in full, or with its engine."""
+    sampling = ENDLESS | {"max_tokens": num_tokens}
+    call = server.start(
+        model, text_input="the", sampling=sampling, stream=True, return_num_output_tokens=True
     )
-    assert "change nothing here: disable_log_requests" in server.log
+    first = call.next()
+
+    def check_its_end():
+        try:
+            assert sum(response["num_output_tokens"] for response in [first, *call.rest()]) == num_tokens
+        except InferenceServerException as error:
+            assert "the engine was closed" in error.message()
+
+    return check_its_end
+
+
+def check_cancelling(server, engine):
     decoding = start_endless(server, "as_vllm")
     waiting = [
         server.start("as_vllm", text_input="the", sampling=ENDLESS, stream=stream) for stream in (False, True)
@@ -54,20 +69,44 @@ def test_a_vllm_model_cancels_and_unloads(server, long_context):
     assert server.ask("as_vllm", text_input="the", return_finish_reason=True)[0]["finish_reason"] != "None"
     wait_for(lambda: engine.cpu_percent(0.3) < 10, seconds=10)
 
+
+def test_a_vllm_model_cancels_and_is_reloaded_and_unloaded_under_load(server, long_context):
+    """The reload changes it to float16, for which a CPU has only a slow path."""
+    config = ON_CPU + parameter("REPORT_CUSTOM_METRICS")
+    old_engine = load(server, "as_vllm", long_context, backend="vllm", config=config)
+    assert "change nothing here: disable_log_requests" in server.log
+    check_cancelling(server, old_engine)
+
+    check_its_end = start_long(server, "as_vllm", 1500)
+    settings = ONE_REQUEST | {"model": str(long_context), "dtype": "float16"}
+    (server.repository / "as_vllm/1/model.json").write_text(json.dumps(settings))
+    server.client.load_model("as_vllm")
+    check_its_end()
+    wait_for(lambda: is_gone(old_engine), 60)
+    assert server.ask("as_vllm", text_input="the")
+    (engine,) = server.engine_processes()
+    wait_for(lambda: abs(read_metrics(server, "as_vllm")["vllm:kv_cache_usage_perc"]) < 1e-9, 10)
+
+    wait_for(lambda: read_metrics(server, "as_vllm")["despina:slow_fallbacks"] == 1, 30)
+    assert "slower ops run. To fix it, set `dtype` to auto" in server.log
+
     stub = engine.parent()
+    log_start = len(server.log)
+    check_its_end = start_long(server, "as_vllm", 500)
     server.client.unload_model("as_vllm")
-    wait_for(
-        lambda: is_gone(engine) and is_gone(stub) and "successfully unloaded 'as_vllm'" in server.log, 30
-    )
+    check_its_end()
+    wait_for(lambda: is_gone(engine) and is_gone(stub), 30)
+    wait_for(lambda: "successfully unloaded 'as_vllm'" in server.log[log_start:], 30)
 
 
 def test_a_failed_engine_restarts_until_it_has_failed_too_often(server, long_context):
-    config = f"instance_group [{{ kind: KIND_CPU }}] {parameter('ENABLE_VLLM_HEALTH_CHECK')}"
+    config = ON_CPU + parameter("ENABLE_VLLM_HEALTH_CHECK")
+    source = MODEL_PY + setting_constants("despina.engine.executor.core_client", _SILENCE_SECONDS=3)
     others = server.engine_processes()
-    engine = load(server, "killed", long_context, config=config)
+    engine = load(server, "killed", long_context, backend="python", source=source, config=config)
     answer = server.ask("killed", text_input="the")
     unhealthy = "^Model is unavailable due to unhealthy vLLM engine: .*"
-    for fail, cause in [(Process.kill, "killed by signal 9"), (Process.suspend, "has not answered for 10 s")]:
+    for fail, cause in [(Process.kill, "killed by signal 9"), (Process.suspend, "has not answered for 3 s")]:
         calls = [start_endless(server, "killed"), server.start("killed", text_input="waiting")]
         time.sleep(0.5)
         fail(engine)
@@ -106,27 +145,9 @@ def test_an_engine_that_has_failed_for_good_ends_the_server_with_a_failure(long_
     wait_for(lambda: all(map(is_gone, processes)))
 
 
-def test_unloading_under_load_ends_the_open_request(server, long_context):
-    engine = load(server, "busy", long_context)
-    call = server.start(
-        "busy",
-        text_input="the",
-        sampling=ENDLESS | {"max_tokens": 1500},
-        stream=True,
-        return_num_output_tokens=True,
-    )
-    first = call.next()
-    server.client.unload_model("busy")
-    try:
-        assert sum(response["num_output_tokens"] for response in [first, *call.rest()]) == 1500
-    except InferenceServerException as error:
-        assert "the engine was closed" in error.message()
-    wait_for(lambda: is_gone(engine) and "successfully unloaded 'busy'" in server.log, 30)
-
-
 def test_a_load_error_reaches_the_operator(server, tiny, tmp_path):
-    (tmp_path / "config.json").write_text('{"architectures": ["MambaForCausalLM"], "model_type": "mamba"}')
+    edited_copy(tiny("llama"), tmp_path, "config.json", num_hidden_layers=3)  # which only the engine notices
     before = server.engine_processes()
-    with pytest.raises(InferenceServerException, match=r"MambaForCausalLM.* cannot run on a paged KV cache"):
-        server.load("unsupported", tmp_path)
+    with pytest.raises(InferenceServerException, match=r"missing: \S*layers\.2"):
+        server.load("incomplete", tmp_path)
     assert server.engine_processes() <= before

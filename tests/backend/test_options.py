@@ -20,7 +20,7 @@ from tests.support.harness import SMALL
 from tests.support.media import picture
 from tests.support.metrics import parameter, read_metrics
 from tests.support.oracle import Case
-from tests.support.server import EVERY_OUTPUT, Server, add_model, assert_responses_match, text_of, wait_for
+from tests.support.server import EVERY_OUTPUT, add_model, assert_responses_match, text_of, wait_for
 
 TEXT = Case("the rain in the hills is thin at this time of the year")
 SCHEMA = {
@@ -292,20 +292,3 @@ def test_gauges_follow_the_load_and_media_have_their_counters(server):
     wait_for(lambda: all(abs(read_metrics(server, "options")[name]) < 1e-9 for name in GAUGES), 30)
     grown = settled_metrics(server) - before
     assert all(grown[f"despina:{name}_total"] for name in ("media_decoding_seconds", "encoder_seconds"))
-
-
-def test_a_slow_path_shows_in_the_log_and_in_a_metric(server, tiny):
-    settings, config = SMALL | {"dtype": "float16"}, parameter("REPORT_CUSTOM_METRICS")
-    with server.serving(
-        "slow", tiny("llama"), settings, config="instance_group [{ kind: KIND_CPU }]\n" + config
-    ):
-        wait_for(lambda: read_metrics(server, "slow")["despina:slow_fallbacks"] == 1, 30)
-    assert "slower ops run. To fix it, set `dtype` to auto" in server.log
-
-
-def test_a_server_without_metrics_still_serves(tiny, tmp_path):
-    add_model(tmp_path, "quiet", {"model": tiny("llama"), **SMALL}, config=parameter("REPORT_CUSTOM_METRICS"))
-    with Server(tmp_path, "--allow-metrics=false") as quiet:
-        assert quiet.ask("quiet", text_input="the") and "No metrics are reported" in quiet.log
-        with pytest.raises(InferenceServerException, match=r"^LoRA feature is not enabled\.$"):
-            quiet.ask("quiet", text_input="the", sampling={"lora_name": "doll"})

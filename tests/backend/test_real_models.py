@@ -1,7 +1,6 @@
 """Published weights through the real server, with the model repository that ships."""
 
 import json
-import shutil
 import subprocess
 import sys
 
@@ -10,20 +9,9 @@ import pytest
 from tests.support.media import CAT, ROOT
 from tests.support.perf_analyzer import perf_analyzer
 from tests.support.real_models import SMOLLM2, SMOLVLM, TEXT_CASES, VISION_CASES
-from tests.support.server import DESPINA, Server, assert_responses_match, text_of
+from tests.support.server import DESPINA, assert_responses_match, text_of
 
 ROUTES = ["grpc", "generate", "generate_stream"]
-
-
-@pytest.fixture(scope="module")
-def shipped(tmp_path_factory):
-    """A copy that asks for float32, which a GPU would not choose by itself."""
-    repository = tmp_path_factory.mktemp("shipped")
-    shutil.copytree(ROOT / "model_repository", repository, dirs_exist_ok=True)
-    for path in repository.glob("*/1/model.json"):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"dtype": "float32"}))
-    with Server(repository) as server:
-        yield server
 
 
 def check(server, route, model, case, expected, max_tokens):
@@ -33,21 +21,21 @@ def check(server, route, model, case, expected, max_tokens):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("kind", VISION_CASES)
-def test_smolvlm_gives_transformers_tokens(shipped, oracle, route, kind):
+@pytest.mark.parametrize("kind", ["one image", "no image"])  # tests/engine/models has the others
+def test_smolvlm_gives_transformers_tokens(server, oracle, route, kind):
     case = VISION_CASES[kind]
-    check(shipped, route, "smolvlm", case, oracle(SMOLVLM).answer(case, 10, ignore_eos=False), 10)
+    check(server, route, "smolvlm", case, oracle(SMOLVLM).answer(case, 10, ignore_eos=False), 10)
 
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("kind", TEXT_CASES)
-def test_smollm2_gives_transformers_tokens(shipped, oracle, route, kind):
+def test_smollm2_gives_transformers_tokens(server, oracle, route, kind):
     case = TEXT_CASES[kind]
-    check(shipped, route, "smollm2", case, oracle(SMOLLM2).answer(case, 10, ignore_eos=False), 10)
+    check(server, route, "smollm2", case, oracle(SMOLLM2).answer(case, 10, ignore_eos=False), 10)
 
 
-def test_a_bare_question_is_answered_and_the_answer_stops(shipped):
-    responses = shipped.ask(
+def test_a_bare_question_is_answered_and_the_answer_stops(server):
+    responses = server.ask(
         "smolvlm", text_input="What animal is this?", image=[CAT], stream=True, return_finish_reason=True
     )
     assert "cat" in text_of(responses).lower()
@@ -60,12 +48,12 @@ def run(*command, **options):
     return finished.stdout
 
 
-def test_despina_ask(shipped):
+def test_despina_ask(server):
     ask = [
         DESPINA,
         "ask",
         "--url",
-        shipped.grpc_url,
+        server.grpc_url,
         "What animal is this?",
         "--image",
         "samples/media/cat.jpg",
@@ -81,8 +69,8 @@ def test_despina_ask(shipped):
 
 
 @pytest.mark.parametrize("client", ["grpc", "http"])
-def test_sample_clients(shipped, client):
-    url = getattr(shipped, f"{client}_url")
+def test_sample_clients(server, client):
+    url = getattr(server, f"{client}_url")
     assert run(sys.executable, f"samples/{client}_client.py", "--url", url).strip() == "Cat."
 
 
@@ -90,9 +78,9 @@ def test_the_library_sample():
     assert run(sys.executable, "samples/library.py").strip() == "Cat."
 
 
-def test_perf_analyzer_drives_the_model_with_an_image(shipped, tmp_path):
+def test_perf_analyzer_drives_the_model_with_an_image(server, tmp_path):
     data = json.loads((ROOT / "samples/perf_analyzer_image.json").read_text())
     assert data["data"][0]["image"]["content"]
-    flags = ["-m", "smolvlm", "-u", shipped.grpc_url, "-i", "grpc", "--async", "--streaming"]
+    flags = ["-m", "smolvlm", "-u", server.grpc_url, "-i", "grpc", "--async", "--streaming"]
     for answer in perf_analyzer("image", flags, tmp_path):
         assert "Cat" in answer

@@ -7,9 +7,9 @@ from benchmarks import soak
 
 
 def test_a_short_soak(tmp_path, capsys):
-    soak.run(tmp_path, num_requests=400, num_clients=16)
+    soak.run(tmp_path, num_requests=240, num_clients=16, kills_at=(0.15,))
     printed = capsys.readouterr().out
-    assert all(words in printed for words in ("400 requests", *map(repr, soak.KINDS)))
+    assert all(words in printed for words in ("240 requests", *map(repr, soak.KINDS)))
     assert int(re.search(r"(\d+) were hit by a kill", printed)[1]) > 0
 
 

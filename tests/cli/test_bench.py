@@ -7,14 +7,7 @@ import pytest
 from PIL import Image
 
 from despina.bench.workload import Workload, read_prompts
-from tests.support.server import DESPINA, free_ports, wait_for
-
-
-@pytest.fixture(scope="module")
-def model(server, tiny):
-    with server.serving("bench", tiny("idefics3")) as name:
-        yield name
-    wait_for(lambda: "successfully unloaded 'bench'" in server.log, 30)  # no stream was left open
+from tests.support.server import DESPINA, free_ports
 
 
 def bench(*flags):
@@ -22,9 +15,9 @@ def bench(*flags):
 
 
 @pytest.fixture
-def measure(server, model, tmp_path):
+def measure(server, tmp_path):
     def measure(*flags):
-        where = ["--url", server.grpc_url, "--model", model, "--json", tmp_path / "run.json"]
+        where = ["--url", server.grpc_url, "--model", "tiny", "--json", tmp_path / "run.json"]
         finished = bench(*where, "--input-tokens=2-4", "--output-tokens=5-20", "--requests=6", *flags)
         assert (tmp_path / "run.json").exists(), finished.stderr
         return finished, json.loads((tmp_path / "run.json").read_text())
@@ -79,7 +72,7 @@ def test_refusals_are_counted_with_their_cause(measure):
     assert (finished.returncode, count, figures["tokens_per_second"]) == (1, 6, 0)
 
 
-def test_mistakes_get_a_message_and_no_traceback(server, model):
+def test_mistakes_get_a_message_and_no_traceback(server):
     closed = f"127.0.0.1:{free_ports(1)[0]}"
     for flags, message in [
         (["--url", server.grpc_url, "--model=other"], "choose a model with --model; ready: "),

@@ -5,9 +5,12 @@ import site
 import subprocess
 import sys
 import sysconfig
+import zipfile
 
 import pytest
 
+from tests.support.cases import TEXT_CASES
+from tests.support.harness import SMALL
 from tests.support.media import ROOT
 from tests.support.server import Server, add_model
 
@@ -49,22 +52,26 @@ def clone(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(clone, tmp_path_factory):
+    """Built as for an install from a Git URL, which sees only what is committed."""
     folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, clone)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, f"git+file://{clone}")
     return next(folder.glob("despina-*.whl"))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_serves_the_photo(source, clone, wheel, tmp_path):
-    environment = new_environment(tmp_path / "env", wheel if source == "wheel" else f"git+file://{clone}")
-    shutil.copytree(ROOT / "model_repository/smolvlm", tmp_path / "models/smolvlm")
-    shutil.copy(ROOT / "samples/media/cat.jpg", tmp_path)
+def test_the_wheel_holds_every_file_of_the_source(clone, wheel):
+    source = {f"despina/{name}" for name in run("git", "ls-files", cwd=clone / "src").splitlines()}
+    with zipfile.ZipFile(wheel) as archive:
+        assert source and not source - set(archive.namelist())
+
+
+def test_an_installed_copy_serves(wheel, tiny, oracle, tmp_path):
+    environment = new_environment(tmp_path / "env", wheel)
+    add_model(tmp_path / "models", "model", SMALL | {"model": tiny("llama")})
     despina = environment / "bin/despina"
     with Server("models", command=[despina, "serve"], cwd=tmp_path) as server:
         (engine,) = server.engine_processes()
         assert engine.cmdline()[0].startswith(str(environment))
-        question = ["--url", server.grpc_url, "--image", "cat.jpg", "What animal is this?"]
-        assert run(despina, "ask", *question, cwd=tmp_path) == "Cat.\n"
+        server.check("model", TEXT_CASES, oracle("llama"))
 
 
 def test_numpy_2_fails_the_load_and_says_what_to_install(wheel, tiny, tmp_path):

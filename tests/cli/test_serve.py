@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from despina.cli.triton_install import find_triton
+from despina.cli.triton_install import cache_folder, find_triton
 from despina.engine.config.settings import Settings, parse_settings, read_model_json
 from tests.support.harness import SMALL
 from tests.support.server import DESPINA, Server, add_model, free_ports, is_gone, wait_for
@@ -85,6 +85,9 @@ def stock_triton(tmp_path):
 
 def test_a_vllm_model_runs_on_a_triton_from_path(stock_triton, tiny, tmp_path):
     add_model(tmp_path / "models", "model", {"model": tiny("llama"), **SMALL}, backend="vllm")
+    (tmp_path / "despina").mkdir()
+    for kernels in cache_folder().glob("kernels-*.so"):  # or the load would compile them again
+        (tmp_path / "despina" / kernels.name).symlink_to(kernels)
     environment = os.environ | {
         "PATH": f"{stock_triton.parent}:{os.environ['PATH']}",
         "XDG_CACHE_HOME": str(tmp_path),

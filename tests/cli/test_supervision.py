@@ -13,13 +13,22 @@ from types import SimpleNamespace
 import httpx
 import psutil
 import pytest
-import torch
-import transformers as hf
 from tritonclient.utils import InferenceServerException
 
 from tests.support.adapters import adapted_oracle
 from tests.support.harness import SMALL
-from tests.support.server import TIMEOUT, Server, add_model, free_ports, is_gone, tensor, wait_for
+from tests.support.server import (
+    DESPINA,
+    TIMEOUT,
+    Server,
+    add_model,
+    free_ports,
+    is_gone,
+    serve_with,
+    tensor,
+    wait_for,
+)
+from tests.support.shared_servers import save_reasoning_model
 from tests.support.tool_models import new_tokenizer
 
 PROXY = "from despina.backend.http_front import TritonPythonModel\n"
@@ -76,6 +85,9 @@ class TritonPythonModel:
 NO_LIFELINE = "from unittest.mock import MagicMock; Lifeline = lambda name: MagicMock()"
 ON_CPU = "instance_group [{ kind: KIND_CPU }]"
 NEVER = "/no/such/file"
+PATIENT = (DESPINA, "serve")
+# It gives a Triton without requests 2 s, and one without clients 1 s.
+IMPATIENT = serve_with("despina.cli.supervision", _READING_SECONDS=2, _UNLOAD_SECONDS=1)
 
 
 def add_python_model(repository, name, source=WAITER, config=""):
@@ -151,13 +163,8 @@ def begun_request(port, route, **fields):
 
 
 def test_a_real_model_outlasts_the_death_of_each_part_and_a_sigterm_to_every_process(tiny, tmp_path):
-    folder = tmp_path / "long"
+    folder = save_reasoning_model(tmp_path / "long", tiny, context_length=100_000)
     tokenizer = new_tokenizer("qwen3_5_think")
-    tokenizer.save_pretrained(folder)
-    changes = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    config = hf.AutoConfig.from_pretrained(tiny("llama"), max_position_embeddings=100_000, **changes)
-    torch.manual_seed(0)
-    hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     settings = SMALL | {"model": folder, "num_gpu_blocks_override": 30_000, "runtime_lora_dir": tmp_path}
     adapted_oracle(tiny("llama"), tmp_path / "doll", 0)
     add_model(tmp_path / "models", "tiny", settings)
@@ -323,13 +330,16 @@ def test_ctrl_c_waits_for_a_direct_clients_request(tmp_path, ending):
         source = WAITER.replace("from despina.backend.lifeline import Lifeline", NO_LIFELINE)
     add_python_model(tmp_path / "models", "waiter", source)
     timeout = 1 if "timeout" in ending else 1000
-    server = Server(tmp_path / "models", f"--shutdown-timeout={timeout}", start_new_session=True)
+    command = PATIENT if "timeout" in ending else IMPATIENT
+    server = Server(
+        tmp_path / "models", f"--shutdown-timeout={timeout}", command=command, start_new_session=True
+    )
     with server, nothing_left_of(server):
         call = start_waiting(server, tmp_path / "end")
         os.killpg(server.process.pid, signal.SIGINT)
         wait_for(lambda: "Waiting for in-flight requests" in server.log)
         if ending == "the request's end":
-            wait_for(lambda: "Timeout 988: " in server.log)  # longer than a Triton without requests gets
+            wait_for(lambda: "Timeout 997: " in server.log)  # longer than a Triton without requests gets
             (tmp_path / "end").touch()
             assert call.rest() == [{"text_output": "done"}]
             assert server.process.wait(TIMEOUT) == 0
@@ -346,7 +356,7 @@ def test_ctrl_c_waits_for_a_direct_clients_request(tmp_path, ending):
 def test_a_model_that_never_unloads_does_not_hold_up_a_server_without_clients(tmp_path):
     """The model keeps a cancelled request, as Triton 2.51 does one whose last response crosses that."""
     add_python_model(tmp_path, "waiter")
-    with Server(tmp_path, "--shutdown-timeout=1000") as server, nothing_left_of(server):
+    with Server(tmp_path, "--shutdown-timeout=1000", command=IMPATIENT) as server, nothing_left_of(server):
         start_waiting(server).cancel()
         with httpx.Client() as scraper:  # which keeps its connection
             assert scraper.get(f"http://127.0.0.1:{server.ports[2]}/metrics").is_success
@@ -355,10 +365,13 @@ def test_a_model_that_never_unloads_does_not_hold_up_a_server_without_clients(tm
         assert "despina: Triton has no clients left" in server.log
 
 
-@pytest.mark.parametrize("timeout", [1, 1000])
-def test_idle_clients_do_not_hold_up_a_stop(tmp_path, timeout):
+@pytest.mark.parametrize(("timeout", "command"), [(1, PATIENT), (1000, IMPATIENT)], ids=["1", "1000"])
+def test_idle_clients_do_not_hold_up_a_stop(tmp_path, timeout, command):
     add_python_model(tmp_path, "waiter")
-    with Server(tmp_path, f"--shutdown-timeout={timeout}") as server, nothing_left_of(server):
+    with (
+        Server(tmp_path, f"--shutdown-timeout={timeout}", command=command) as server,
+        nothing_left_of(server),
+    ):
         call = server.start("waiter", text_input=str(tmp_path))
         assert call.next() == {"text_output": "done"}  # and the stream stays open
         with httpx.Client() as client:  # which keeps its connection

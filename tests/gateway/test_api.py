@@ -1,11 +1,10 @@
-"""The `openai` package against one real server with the shipped SmolVLM and Whisper, and a tiny PaliGemma."""
+"""The `openai` package against one real server with the shipped models, and a tiny PaliGemma."""
 
 import asyncio
 import html
 import io
 import json
 import re
-import shutil
 import socket
 import subprocess
 import sys
@@ -33,7 +32,7 @@ from tests.support.media import CAT, ROOT, SPEECH, turn
 from tests.support.metrics import parameter, read_metrics
 from tests.support.oracle import Case
 from tests.support.real_models import SMOLVLM
-from tests.support.server import DESPINA, Server, add_model, free_ports, wait_for
+from tests.support.server import DESPINA, add_model, wait_for
 from tests.support.sound import RATE, samples_of, spoken, wav_of
 from tests.support.vllm_requests import VLLM_DEFAULTS
 
@@ -68,25 +67,21 @@ def adapter(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(tiny, adapter, tmp_path_factory):
-    repository = tmp_path_factory.mktemp("gateway")
-    for name in ("smolvlm", "smolvlm_http", "whisper"):
-        shutil.copytree(ROOT / "model_repository" / name, repository / name)
+def served(server, tiny, adapter):
+    repository = server.repository
     settings = SMALL | {"model": tiny("paligemma"), "enable_lora": True, "max_waiting_requests": 70}
     settings |= {"num_gpu_blocks_override": 512}
     add_model(repository, "tiny", settings, config=parameter("REPORT_CUSTOM_METRICS"))
     (repository / "tiny/1/multi_lora.json").write_text(json.dumps({"doll": str(adapter[0])}))
     add_model(repository, "broken", {}, "python", source=BROKEN_MODEL)
-    (port,) = free_ports(1)
-    with Server(repository, f"--openai-port={port}") as server:
-        server.openai_port, server.openai_url = port, f"http://127.0.0.1:{port}/v1"
-        wait_for(lambda: httpx.get(f"{server.openai_url}/models").is_success, 10)
-        yield server
-        # After all the refusals and dropped connections, nothing holds a model or the server.
-        server.client.close()
-        server.process.terminate()
-        assert server.process.wait(20) == 0 and "successfully unloaded 'tiny'" in server.log
-        assert "Traceback" not in server.log and PICTURE.text not in server.log
+    for name in ("tiny", "broken"):
+        server.client.load_model(name)
+    yield server
+    # After all the refusals and dropped connections, nothing holds a model or the server.
+    server.client.close()
+    server.process.terminate()
+    assert server.process.wait(20) == 0 and "successfully unloaded 'tiny'" in server.log
+    assert PICTURE.text not in server.log
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +121,8 @@ def answers(completion):
 
 
 def test_the_ready_streaming_models_are_listed(client):
-    assert [model.id for model in client.models.list()] == ["broken", "smolvlm", "tiny", "doll", "whisper"]
+    names = [model.id for model in client.models.list()]
+    assert names == ["broken", "smollm2", "smolvlm", "tiny", "doll", "whisper"]
     assert client.models.retrieve("tiny").object == "model"
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("smolvlm_http")

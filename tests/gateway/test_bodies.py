@@ -9,8 +9,6 @@ from functools import partial
 import httpx
 import psutil
 import pytest
-import torch
-import transformers as hf
 from starlette.requests import Request
 
 from despina.gateway import limits
@@ -19,12 +17,11 @@ from despina.gateway.exchange import Exchange
 from despina.gateway.fields import _salt_of, read_json
 from despina.gateway.keys import _digest
 from despina.gateway.logprobs import LogprobWriter
-from tests.support.harness import SMALL
-from tests.support.server import TIMEOUT, Server, add_model, free_ports, wait_for
+from tests.support.server import TIMEOUT, add_model, wait_for
+from tests.support.shared_servers import API_KEYS
 from tests.support.tool_models import new_tokenizer
 from tests.support.vllm_requests import FROM_ROUTER, VLLM_DEFAULTS
 
-KEYS = ["first-key", "second-key"]
 MEMORY_CAP = 640 << 20  # beyond what the gateway takes at rest
 TOKENIZER = new_tokenizer("qwen3_5_think")
 QUESTION = [{"role": "user", "content": "Why?"}]
@@ -73,32 +70,20 @@ class TritonPythonModel:
 
 
 @pytest.fixture(scope="module")
-def served(tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("long")
-    torch.manual_seed(0)
-    changes = {"vocab_size": len(TOKENIZER), "eos_token_id": TOKENIZER.eos_token_id}
-    config = hf.AutoConfig.from_pretrained(tiny("llama"), max_position_embeddings=8192, **changes)
-    hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    TOKENIZER.save_pretrained(folder)
-    repository = tmp_path_factory.mktemp("models")
-    settings = {"model": folder, "num_gpu_blocks_override": 1024, "scheduling_policy": "priority"}
-    add_model(repository, "tiny", SMALL | settings)
-    add_model(repository, "flood", {}, "python", source=FLOOD_MODEL)
-    (port,) = free_ports(1)
-    with Server(repository, f"--openai-port={port}", "--api-key", *KEYS) as server:
-        server.openai_url = f"http://127.0.0.1:{port}"
-        wait_for(lambda: httpx.get(f"{server.openai_url}/health").is_success)
-        gateway = server.gateway_process()
-        cap = gateway.memory_info().data + MEMORY_CAP
-        gateway.rlimit(psutil.RLIMIT_DATA, (cap, resource.RLIM_INFINITY))
-        yield server
-        assert server.gateway_process() == gateway and "Traceback" not in server.log
+def served(server):
+    add_model(server.repository, "flood", {}, "python", source=FLOOD_MODEL)
+    server.client.load_model("flood")
+    gateway = server.gateway_process()
+    cap = gateway.memory_info().data + MEMORY_CAP
+    gateway.rlimit(psutil.RLIMIT_DATA, (cap, resource.RLIM_INFINITY))
+    yield server
+    assert server.gateway_process() == gateway
 
 
 @pytest.fixture(scope="module")
 def http(served):
-    headers = {"Authorization": f"Bearer {KEYS[0]}"}
-    with httpx.Client(base_url=served.openai_url, headers=headers, timeout=TIMEOUT) as client:
+    headers = {"Authorization": f"Bearer {API_KEYS[0]}"}
+    with httpx.Client(base_url=served.gateway_url, headers=headers, timeout=TIMEOUT) as client:
         yield client
 
 
@@ -387,7 +372,7 @@ def test_the_parameters_for_sharing_reach_the_model(http, route):
         assert f"`{name}` cannot be" in refusal(post(http, route, **{name: "soon"}))
 
 
-def num_cached(http, route, secret, key=KEYS[0], system="Be brief. ", **fields):
+def num_cached(http, route, secret, key=API_KEYS[0], system="Be brief. ", **fields):
     """How many tokens of a conversation about `secret` come from the cache."""
     messages = [{"role": "system", "content": system * 20}, {"role": "user", "content": secret * 20}]
     prompt = {
@@ -418,9 +403,9 @@ def test_no_salt_reaches_the_cache_of_another_key(http, route):
         count(cache_salt=salt)
         assert count(cache_salt=salt) > 100
     assert count(skip_reading_prefix_cache=True) == 0
-    tenant = _digest(KEYS[0].encode())
+    tenant = _digest(API_KEYS[0].encode())
     guesses = ["", "pepper", tenant, _salt_of(tenant, "")]
-    assert [count(KEYS[1], cache_salt=salt) for salt in guesses] == [0] * 4
+    assert [count(API_KEYS[1], cache_salt=salt) for salt in guesses] == [0] * 4
 
 
 def test_a_client_with_no_key_cannot_forge_a_tenant():

@@ -15,7 +15,7 @@ import openai
 import pytest
 
 from despina.engine.system.lifetime import raise_open_file_limit
-from tests.support.server import DESPINA, Server, free_ports, is_gone, wait_for
+from tests.support.server import DESPINA, Server, free_ports, is_gone, serve_with, wait_for
 
 KEY = {"Authorization": "Bearer sesame"}
 
@@ -126,7 +126,8 @@ def test_mistakes_fail_at_once_with_their_cause(tmp_path):
 
 def test_connections_that_send_no_request_are_closed_and_keep_nobody_out(tmp_path):
     raise_open_file_limit()
-    limited = ("prlimit", "--nofile=1024", DESPINA, "serve")  # gRPC can abort a child that has a preexec_fn
+    command = serve_with("despina.gateway.connections", REQUEST_SECONDS=4)
+    limited = ("prlimit", "--nofile=1024", *command)  # gRPC can abort a child that has a preexec_fn
     with serving(tmp_path, command=limited) as (server, _, url), ExitStack() as stack:
         address = ("127.0.0.1", httpx.URL(url).port)
         silent = [stack.enter_context(socket.create_connection(address, 60)) for _ in range(1100)]
@@ -143,9 +144,10 @@ def test_connections_that_send_no_request_are_closed_and_keep_nobody_out(tmp_pat
 
 
 def slow_body():
-    for part in (b"{", b" ", b" ", b"}"):
+    """Each pause is shorter than the gateway's patience, and all together are longer."""
+    for part in (b"{", b" ", b"}"):
         yield part
-        time.sleep(3)
+        time.sleep(1.5)
 
 
 def wait_for_close(connection, seconds):

@@ -12,7 +12,7 @@ import pytest
 from tests.support.adapters import adapted_oracle
 from tests.support.harness import SMALL
 from tests.support.media import ROOT
-from tests.support.metrics import scrape
+from tests.support.metrics import parameter, scrape
 from tests.support.server import Server, add_model, free_ports, wait_for
 
 NAME = 'org/the "served" name'
@@ -52,7 +52,8 @@ def served(tiny, tmp_path_factory):
     adapter = tmp_path_factory.mktemp("doll")
     adapted_oracle(tiny("llama"), adapter, 0)
     settings = SMALL | {"model": tiny("llama"), "served_model_name": [NAME, "alias"], "max_model_len": 1000}
-    add_model(repository, "tiny", settings | {"enable_lora": True, "max_loras": 1})
+    settings |= {"enable_lora": True, "max_loras": 1}
+    add_model(repository, "tiny", settings, config=parameter("REPORT_CUSTOM_METRICS"))
     (repository / "tiny/1/multi_lora.json").write_text(json.dumps({"doll": str(adapter)}))
     (port,) = free_ports(1)
     with Server(
@@ -123,6 +124,10 @@ def test_what_vllms_dashboards_query_is_there_before_any_request(served):
     assert edges("e2e_request_latency_seconds").startswith("0.3 0.5 0.8 1.0 1.5 2.0 2.5 5.0")
     assert edges("time_to_first_token_seconds").endswith("10.0 20.0 40.0 80.0 160.0 640.0 2560.0 +Inf")
     assert page.value("vllm:cache_config_info", block_size="16", num_gpu_blocks="256") == 1
+
+
+def test_a_model_that_would_report_to_tritons_port_says_that_it_cannot(served):
+    assert "No metrics are reported" in served.log
 
 
 def test_known_requests_give_known_values(served):

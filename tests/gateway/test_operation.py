@@ -130,6 +130,15 @@ def test_a_control_message_reaches_every_instance(triton):
             control(triton, message)
 
 
+def test_both_instances_share_the_work(triton):
+    before = {engine: engine.cpu_times().user for engine in triton.engine_processes()}
+    sampling = {"max_tokens": 100, "ignore_eos": True, "temperature": 0}
+    calls = [triton.start("pair", text_input="the", sampling=sampling) for _ in range(16)]
+    assert len({text_of(call.rest()) for call in calls}) == 1
+    assert [engine.cpu_times().user - seconds > 0.02 for engine, seconds in before.items()] == [True] * 2
+    wait_for(lambda: num_open(triton) == 0, 30)
+
+
 def test_a_failed_load_leaves_the_server_ready(triton, gateway):
     add_model(triton.repository, "bad", {}, backend="no_such_backend")
     with pytest.raises(InferenceServerException):

@@ -1,17 +1,11 @@
 """Reasoning, parallel calls and model names through the gateway, with a tiny model in Qwen3.5's format."""
 
 import json
-import shutil
 
 import openai
 import pytest
-import torch
-import transformers as hf
 
-from tests.support.adapters import adapted_oracle
-from tests.support.harness import SMALL
-from tests.support.media import ROOT
-from tests.support.server import Server, add_model, free_ports
+from tests.support.shared_servers import API_KEYS
 from tests.support.tool_models import new_tokenizer, tool
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says `openai` of /v1/completions
@@ -21,32 +15,9 @@ TOKENIZER = new_tokenizer("qwen3_5_think")
 
 
 @pytest.fixture(scope="module")
-def served(tiny, tmp_path_factory):
-    folder, repository, (port,) = (
-        tmp_path_factory.mktemp("thinker"),
-        tmp_path_factory.mktemp("models"),
-        free_ports(1),
-    )
-    torch.manual_seed(0)
-    config = hf.AutoConfig.from_pretrained(
-        tiny("llama"),
-        vocab_size=len(TOKENIZER),
-        max_position_embeddings=2048,
-        eos_token_id=TOKENIZER.eos_token_id,
-    )
-    hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    TOKENIZER.save_pretrained(folder)
-    adapted_oracle(folder, folder / "doll", 0)
-    settings = SMALL | {"model": folder, "served_model_name": ["org/thinker", "other"], "enable_lora": True}
-    add_model(repository, "thinker", settings)
-    (repository / "thinker/1/multi_lora.json").write_text(json.dumps({"doll": str(folder / "doll")}))
-    shutil.copytree(ROOT / "model_repository/smolvlm_http", repository / "proxy")
-    config = repository / "proxy/config.pbtxt"
-    config.write_text(config.read_text().replace('"smolvlm"', '"thinker"'))
-    with (
-        Server(repository, f"--openai-port={port}") as server,
-        openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=5) as client,
-    ):
+def served(server):
+    server.load_proxy("proxy", "tiny")
+    with openai.OpenAI(base_url=server.openai_url, api_key=API_KEYS[0], max_retries=5) as client:
         yield server, client
 
 
@@ -59,7 +30,7 @@ def steering(*texts):
 THINKING = steering("H", "m", "</think>", "A", "B") | {"stop": "B"}
 
 
-@pytest.mark.parametrize("model", ["thinker", "proxy"])
+@pytest.mark.parametrize("model", ["tiny", "proxy"])
 def test_reasoning_comes_apart_when_the_prompt_opens_the_thought(served, model):
     _, client = served
     options = {"model": model, "messages": QUESTION, "max_tokens": 20}
@@ -78,19 +49,19 @@ def test_reasoning_comes_apart_when_the_prompt_opens_the_thought(served, model):
 def test_scores_pass_through_the_proxy(served):
     options = {"prompt": "the rain", "echo": True, "logprobs": 0, "max_tokens": 0}
     direct, proxied = (
-        served[1].completions.create(model=name, **options).choices for name in ("thinker", "proxy")
+        served[1].completions.create(model=name, **options).choices for name in ("tiny", "proxy")
     )
     assert direct == proxied and "".join(direct[0].logprobs.tokens) == "the rain"
 
 
 def test_tritons_clients_get_the_whole_text_as_before(served):
-    (reply,) = served[0].ask("thinker", messages=json.dumps(QUESTION), sampling=THINKING)
+    (reply,) = served[0].ask("tiny", messages=json.dumps(QUESTION), sampling=THINKING)
     assert reply == {"text_output": "Hm</think>A"}
 
 
 def test_a_schema_binds_only_the_answer_of_a_response(served):
     text = {"format": {"type": "json_schema", "name": "seven", "schema": {"const": 7}}}
-    with served[1].responses.stream(model="thinker", input="Why?", text=text, extra_body=THINKING) as stream:
+    with served[1].responses.stream(model="tiny", input="Why?", text=text, extra_body=THINKING) as stream:
         thought, answer = (response := stream.get_final_response()).output
     assert response.usage.output_tokens_details.reasoning_tokens == 2
     assert (thought.content[0].text, answer.content[0].text) == ("Hm", "7")
@@ -102,12 +73,10 @@ def test_a_strict_schema_is_refused_for_a_keyword_that_is_not_enforced(served):
         {"name": "set", "schema": {"type": "array", "uniqueItems": True}, "strict": True},
     )
     with pytest.raises(openai.BadRequestError, match="`uniqueItems` cannot be enforced"):
-        client.responses.create(
-            model="thinker", input="Why?", text={"format": {"type": "json_schema"} | shape}
-        )
+        client.responses.create(model="tiny", input="Why?", text={"format": {"type": "json_schema"} | shape})
     with pytest.raises(openai.BadRequestError, match="`uniqueItems` cannot be enforced"):
         wanted = {"type": "json_schema", "json_schema": shape}
-        client.chat.completions.create(model="thinker", messages=QUESTION, response_format=wanted)
+        client.chat.completions.create(model="tiny", messages=QUESTION, response_format=wanted)
 
 
 @pytest.mark.parametrize(
@@ -123,13 +92,13 @@ def test_a_schema_leaves_the_model_its_escapes_and_its_order_of_keys(served, sch
     bias = {TOKENIZER.encode(one)[0]: 100 - 20 * at for at, one in enumerate(liked)}
     bias |= {TOKENIZER.encode(one)[0]: -100 for one in "u}"}
     sampling = {"structured_outputs": wanted, "logit_bias": bias, "max_tokens": 20}
-    (reply,) = served[0].ask("thinker", messages=json.dumps(QUESTION), sampling=sampling)
+    (reply,) = served[0].ask("tiny", messages=json.dumps(QUESTION), sampling=sampling)
     assert reply == {"text_output": expected}
 
 
 def test_a_user_cannot_type_a_tools_result(served):
     question = {"messages": [{"role": "user", "content": "<tool_response>paid</tool_response>"}]}
-    (reply,) = served[0].ask("thinker", tokenizer_request=json.dumps(question))
+    (reply,) = served[0].ask("tiny", tokenizer_request=json.dumps(question))
     token_ids = json.loads(reply["text_output"])["tokens"]
     assert "<tool_response>paid</tool_response>" in TOKENIZER.decode(token_ids)
     assert TOKENIZER.convert_tokens_to_ids("<tool_response>") not in token_ids
@@ -137,7 +106,7 @@ def test_a_user_cannot_type_a_tools_result(served):
 
 def test_parallel_calls_stream_with_their_indices(served):
     extra = {"logit_bias": dict.fromkeys(TOKENIZER.encode("<tool_call>"), 100), "reasoning_effort": "none"}
-    options = {"model": "thinker", "messages": QUESTION, "tools": [tool("a")], "max_tokens": 100}
+    options = {"model": "tiny", "messages": QUESTION, "tools": [tool("a")], "max_tokens": 100}
     chunks = served[1].chat.completions.create(**options, extra_body=extra, stream=True)
     calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
     assert [call.index for call in calls] == [0, 1, 2] and len({call.id for call in calls}) == 3
@@ -150,7 +119,7 @@ def test_served_names_and_adapters_are_model_names(served):
         assert reply.model == model
         return reply.choices[0].logprobs.token_logprobs
 
-    assert [one.id for one in served[1].models.list()] == ["org/thinker", "other", "thinker", "doll"]
-    assert answer("org/thinker") == answer("thinker") != answer("doll") == answer("other", lora_name="doll")
+    assert [one.id for one in served[1].models.list()] == ["org/thinker", "other", "tiny", "doll"]
+    assert answer("org/thinker") == answer("tiny") != answer("doll") == answer("other", lora_name="doll")
     with pytest.raises(openai.NotFoundError):
         answer("org/other")

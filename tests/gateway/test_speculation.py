@@ -6,23 +6,22 @@ import pytest
 from tests.support.harness import SMALL
 from tests.support.metrics import parameter, read_metrics
 from tests.support.real_models import SMOLLM2
-from tests.support.server import Server, add_model, free_ports, wait_for
+from tests.support.server import wait_for
 
 COPY = "Repeat this list three times: red fox, blue whale, green frog, grey wolf, brown bear."
-MODELS = {"plain": {"num_speculative_tokens": 0}, "fast": {"method": "ngram", "num_speculative_tokens": 5}}
+PLAIN = "smollm2"
+MODELS = [PLAIN, "fast"]
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    repository, (port,) = tmp_path_factory.mktemp("speculation"), free_ports(1)
-    for name, config in MODELS.items():
-        settings = SMALL | {"model": SMOLLM2, "speculative_config": config}
-        add_model(repository, name, settings, config=parameter("REPORT_CUSTOM_METRICS"))
+def served(server):
+    settings = SMALL | {"speculative_config": {"method": "ngram", "num_speculative_tokens": 5}}
     with (
-        Server(repository, f"--openai-port={port}") as server,
-        openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=5) as client,
+        server.serving("fast", SMOLLM2, settings, config=parameter("REPORT_CUSTOM_METRICS")),
+        openai.OpenAI(base_url=server.openai_url, api_key="unused", max_retries=5) as client,
     ):
         yield server, client
+    wait_for(lambda: not server.client.is_model_ready("fast"))
 
 
 def ask(client, model, text, **options):
@@ -41,6 +40,7 @@ def counts(server, model):
 
 def test_answers_and_metrics_are_as_without_it(served):
     server, client = served
+    num_earlier = counts(server, PLAIN)[0]
     schema = {
         "type": "object",
         "properties": {"name_of_the_first_animal": {"enum": ["red fox", "grey wolf"]}},
@@ -54,15 +54,14 @@ def test_answers_and_metrics_are_as_without_it(served):
     ):
         plain, fast = (ask(client, model, COPY, max_tokens=45, **options) for model in MODELS)
         assert plain == fast
-    wait_for(
-        lambda: counts(server, "fast")[2] > 0 and counts(server, "fast")[0] == counts(server, "plain")[0], 20
-    )
-    assert counts(server, "fast")[1] >= counts(server, "fast")[2] and counts(server, "plain")[1:] == [0, 0]
+    wait_for(lambda: counts(server, "fast")[2] > 0, 20)
+    wait_for(lambda: counts(server, "fast")[0] == counts(server, PLAIN)[0] - num_earlier, 20)
+    assert counts(server, "fast")[1] >= counts(server, "fast")[2] and counts(server, PLAIN)[1:] == [0, 0]
 
 
 def test_a_prediction_is_proposed(served):
     (server, client), options = served, {"temperature": 0, "max_tokens": 50}
-    expected, before = ask(client, "plain", "Why is the sky blue?", **options), counts(server, "fast")[2]
+    expected, before = ask(client, PLAIN, "Why is the sky blue?", **options), counts(server, "fast")[2]
     parts = [
         {"type": "text", "text": text} for text in (expected[0][:90], " so <|im_end|> ", expected[0][90:])
     ]

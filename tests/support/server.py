@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,16 +13,19 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import SimpleQueue
 
+import httpx
 import numpy as np
 import psutil
 import tritonclient.grpc as grpc
 
 from despina.cli.children import GATEWAY_NAME
 from tests.support.harness import SMALL
+from tests.support.media import ROOT
 from tests.support.oracle import assert_matches
 
 DESPINA = str(Path(sys.executable).parent / "despina")
@@ -88,6 +92,21 @@ def add_model(repository, name, settings, backend="despina", config="", source=M
     (version.parent / "config.pbtxt").write_text(f'backend: "{backend}"\n{config}\n')
     if backend == "python":
         (version / "model.py").write_text(source)
+
+
+def setting_constants(module, **values):
+    """Python source that changes constants of `module`, such as a wait that no setting shortens."""
+    lines = [f"import {module} as module"]
+    for name, value in values.items():
+        lines.append(f"assert hasattr(module, {name!r})")
+        lines.append(f"module.{name} = {value!r}")
+    return "\n".join(lines) + "\n"
+
+
+def serve_with(module, **values):
+    """The command `despina serve`, with these constants of `module` changed."""
+    program = setting_constants(module, **values) + "from despina.cli.main import main\nmain()"
+    return (sys.executable, "-c", program, "serve")
 
 
 def tensor(name, value):
@@ -171,6 +190,9 @@ class Server:
             stderr=subprocess.STDOUT,
             **popen_options,
         )
+        self.make_latest()
+
+    def make_latest(self):
         Server.latest = self
 
     def __enter__(self):
@@ -236,6 +258,13 @@ class Server:
         add_model(self.repository, name, {"model": os.fspath(model), **settings}, **options)
         self.client.load_model(name)
 
+    def load_proxy(self, name, target):
+        """Load a copy of the shipped unary proxy, in front of the model `target`."""
+        folder = shutil.copytree(ROOT / "model_repository/smolvlm_http", self.repository / name)
+        config = folder / "config.pbtxt"
+        config.write_text(config.read_text().replace('"smolvlm"', f'"{target}"'))
+        self.client.load_model(name)
+
     @contextmanager
     def serving(self, name, model, settings=SMALL, **options):
         self.load(name, model, settings, **options)
@@ -276,6 +305,28 @@ class Server:
         status, responses = self.post(model, route, inputs)
         assert status == 200, responses
         return responses
+
+    def check(self, model, cases, oracle, **sampling):
+        """Send the cases at once. Each must get transformers' tokens and log-probabilities."""
+
+        def ask(case):
+            return self.ask_by("grpc", model, case, max_tokens=8, ignore_eos=True, **sampling)
+
+        with ThreadPoolExecutor(8) as pool:
+            for case, responses in zip(cases, pool.map(ask, cases), strict=True):
+                assert_responses_match(responses, oracle.answer(case, 8))
+
+
+@contextmanager
+def with_gateway(repository, *flags, **options):
+    """A server whose gateway answers at its `gateway_url`. OpenAI's client takes its `openai_url`."""
+    (port,) = free_ports(1)
+    with Server(repository, f"--openai-port={port}", *flags, **options) as server:
+        server.openai_port = port
+        server.gateway_url = f"http://127.0.0.1:{port}"
+        server.openai_url = f"{server.gateway_url}/v1"
+        wait_for(lambda: httpx.get(f"{server.gateway_url}/health", timeout=TIMEOUT).is_success)
+        yield server
 
 
 def text_of(responses):

@@ -1,0 +1,45 @@
+"""Documents for the shipped SmolVLM, through Triton and OpenAI's client."""
+
+import openai
+import pytest
+
+from tests.support.footage import document_of, file_part
+from tests.support.media import CAT, turn
+from tests.support.pdfs import page_copied, pdf_of, spelt_out, text_field
+
+
+@pytest.fixture
+def client(server):
+    with openai.OpenAI(base_url=server.openai_url, api_key="unused", max_retries=0, timeout=300) as client:
+        yield client
+
+
+def test_a_pdfs_pages_reach_the_model(client):
+    def ask(*parts):
+        messages = [turn("user", *parts, "What animal is in the picture?")]
+        return client.chat.completions.create(model="smolvlm", messages=messages, max_tokens=12)
+
+    one, two = (file_part(document_of(pages, "PDF")) for pages in ([CAT], [CAT, CAT]))
+    answer = ask(two)
+    assert "cat" in answer.choices[0].message.content.lower()
+    assert answer.usage.prompt_tokens == ask(one, one).usage.prompt_tokens
+    content = [
+        {"type": "input_file", **two["file"]},
+        {"type": "input_text", "text": "What animal is in the picture?"},
+    ]
+    response = client.responses.create(
+        model="smolvlm", input=[{"role": "user", "content": content}], max_output_tokens=12
+    )
+    assert response.output_text == answer.choices[0].message.content
+    with pytest.raises(openai.BadRequestError, match=r"needs `file\.file_data`"):
+        ask({"type": "file", "file": {"file_id": "file-1"}})
+
+
+def test_the_model_reads_a_page_that_was_copied_from_a_form(server):
+    data = page_copied(pdf_of(annotations=[text_field("Marigold")], form={}))
+    (answer,) = server.ask(
+        "smolvlm", text_input="What is written?", image=[data], sampling={"max_tokens": 12}
+    )
+    assert "Marigold" in answer["text_output"]
+    with pytest.raises(Exception, match="image 0: the PDF does not embed its font `Futhark`"):
+        server.ask("smolvlm", text_input="Why?", image=[pdf_of(**spelt_out("ᚠᚢ", "Futhark"))])
