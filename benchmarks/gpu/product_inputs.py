@@ -8,9 +8,8 @@ from torch import Tensor
 
 from benchmarks.gpu.timing import DEVICE, DTYPE
 from despina.engine.ops.interface import ExpertWeights, Gate
-from despina.engine.ops.quantized_weight import QuantizedWeight, stack
+from despina.engine.ops.quantized_weight import QuantizedWeight, Scheme, stack
 from despina.engine.quantization.random_codes import random_weight
-from despina.engine.quantization.schemes import Scheme
 
 SCHEMES = {
     "FP8 by row": Scheme("fp8", rounds_inputs=True),

@@ -15,8 +15,7 @@ from torch import Tensor
 from benchmarks.gpu.product_inputs import GATE, ExpertsCase, LinearCase, Routing
 from benchmarks.gpu.timing import DEVICE, DTYPE
 from despina.engine.ops.interface import Ops, OutsideExperts, OutsideProduct, Product
-from despina.engine.ops.quantized_weight import QuantizedWeight
-from despina.engine.quantization.schemes import Scheme
+from despina.engine.ops.quantized_weight import QuantizedWeight, Scheme
 
 Call = Callable[[int], Tensor]  # takes the number of the call, which chooses its weights or its experts
 LinearContender = Callable[[Tensor], Call]  # takes the inputs

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from despina.engine.ops.quantized_weight import FP8, QuantizedWeight
-from despina.engine.quantization.schemes import Scheme
+from despina.engine.ops.quantized_weight import FP8, QuantizedWeight, Scheme
 
 
 class Form(NamedTuple):

@@ -113,6 +113,11 @@ class Decoder(PagedDecoder):
         scale = torch.tensor([spec.embedding_scale] * spec.hidden_size)
         self.register_buffer("embedding_scale", scale, persistent=False)
 
+    @property
+    def head(self) -> VocabParallelEmbedding:
+        """The layer that computes the logits. With a tied head, that is the embeddings."""
+        return self.lm_head or self.embed_tokens
+
     def embed(self, token_ids: Tensor) -> Tensor:
         x = self.embed_tokens.embed(token_ids)
         if self.project_in:

@@ -19,7 +19,7 @@ from despina.engine.lora.peft_names import AdapterNames
 from despina.engine.lora.targets import Targets, check_adapter, find_targets, tensor_shapes
 from despina.engine.lora.wrapping import EncoderVariant, decoder_pairs, own_media_linears, wrap_decoder
 from despina.engine.models.family import Family
-from despina.engine.models.native.loader import format_names
+from despina.engine.models.weight_files import format_names
 from despina.errors import LoadError
 
 _DEFAULT_SLOTS = 8

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from despina.engine.lora.layers import LoRAWeights
 from despina.engine.lora.peft_config import AdapterConfig, read_config
 from despina.engine.lora.peft_names import AdapterNames
+from despina.engine.models.weight_files import read_pickled_tensors
 from despina.errors import LoadError, describe
 
 _PREFIX = "base_model.model."
@@ -39,7 +39,7 @@ def _read_tensors(folder: Path) -> dict[str, Tensor]:
         raise LoadError(f"{folder} has neither adapter_model.safetensors nor adapter_model.bin")
     try:
         is_pickle = path.suffix == ".bin"
-        stored = torch.load(path, map_location="cpu", weights_only=True) if is_pickle else load_file(path)
+        stored = read_pickled_tensors(path) if is_pickle else load_file(path)
         # Copies, so that nothing keeps the file mapped.
         return {name.removeprefix(_PREFIX): tensor.detach().clone() for name, tensor in stored.items()}
     except Exception as error:  # a broken pickle can raise any kind

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
-from despina.engine.models.native.loader import rename_weight
+from despina.engine.models.native.filling import rename_weight
 
 _WRAPPERS = re.compile(r"^(model\.)?((language|text)_model\.)?(model\.)?")
 # The language model's come first: a tower's layers may be named as its are.

@@ -12,7 +12,7 @@ from despina.engine.layers.model import Model
 from despina.engine.layers.transformer import Norm
 from despina.engine.lora.peft_files import Adapter
 from despina.engine.models.family import Family
-from despina.engine.models.native.loader import format_names
+from despina.engine.models.weight_files import format_names
 from despina.errors import LoadError
 
 

@@ -19,7 +19,8 @@ from despina.engine.layers.spec import ModelSpec, Shard
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.interface import Ops, StateShape
-from despina.engine.quantization.schemes import Quantization, Scheme
+from despina.engine.ops.quantized_weight import Scheme
+from despina.engine.quantization.schemes import Quantization
 
 FamilyType = TypeVar("FamilyType", bound=Family)
 

@@ -4,13 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from despina.engine.ops.slow_paths import report_unquantized
-from despina.engine.quantization.schemes import Kind, Scheme
 from despina.errors import LoadError
 
 FP8 = torch.float8_e4m3fn
@@ -18,6 +16,22 @@ FP8_MAX = 448.0
 MIN_GROUP = 16
 NIBBLE_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # so that one mask takes two neighbours out of a word
 _ROW_FIELDS = ("codes", "scales", "zeros", "row_scales")
+
+Kind = Literal["int4", "int8", "fp4", "fp8"]
+
+
+class Scheme(NamedTuple):
+    """One way in which matrices are quantised."""
+
+    kind: Kind
+    group_size: int = 0  # the columns that share a scale; 0 is all
+    block_rows: int = 1  # the rows that share a scale; 0 is all
+    has_zeros: bool = False  # it is asymmetric
+    rounds_inputs: bool = False  # activations may be quantised too
+
+    @property
+    def bits(self) -> int:
+        return int(self.kind[-1])
 
 
 def to_fp8(x: Tensor) -> Tensor:
@@ -46,12 +60,12 @@ def _pack_words(codes: Tensor) -> Tensor:
     return torch.stack(pairs, dim=-1).flatten(1).view(torch.int32)
 
 
-def _fp4_values(codes: Tensor) -> Tensor:
+def fp4_values(codes: Tensor) -> Tensor:
     """Read E2M1 `codes` as the low end of float16's range: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with a sign."""
     return ((codes.short() & 8) << 12 | (codes.short() & 7) << 9).view(torch.float16) * 16384
 
 
-def _chunk_rows(matrix: Tensor, width: int) -> int:
+def chunk_rows(matrix: Tensor, width: int) -> int:
     """Count the rows to convert at once: on a CPU, as many as stay in its cache."""
     return max(1, (1 << 18 if matrix.is_cpu else 1 << 25) // width)
 
@@ -124,7 +138,7 @@ class QuantizedWeight:
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """Return the values, with the columns in the order of the layer's inputs."""
         output = self.codes.new_empty(self.shape, dtype=dtype)
-        for start in range(0, len(output), step := _chunk_rows(output, self.shape[1])):
+        for start in range(0, len(output), step := chunk_rows(output, self.shape[1])):
             rows = slice(start, start + step)
             output[rows] = self.map_rows(itemgetter(rows))._values()
         return output if self.order is None else output[:, self.order.argsort()]
@@ -132,7 +146,7 @@ class QuantizedWeight:
     def _values(self) -> Tensor:
         codes = self.unpacked()
         if self.kind == "fp4":
-            codes = _fp4_values(codes)
+            codes = fp4_values(codes)
         values = codes.float().unflatten(1, (-1, self.group_size))
         values -= 8 * (self.kind == "int4") if self.zeros is None else self.zeros[..., None]
         values *= 1 if self.scales is None else self.scales[..., None]
@@ -145,32 +159,3 @@ def stack(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     names = (name for name in _ROW_FIELDS if getattr(parts[0], name) is not None)
     fields: Any = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
     return replace(parts[0], **fields)
-
-
-def _quantize_rows(rows: Tensor, scheme: Scheme) -> tuple[Tensor, ...]:
-    groups = rows.float().unflatten(1, (-1, scheme.group_size or rows.shape[1]))
-    low = groups.amin(dim=-1, keepdim=True).clamp(max=0)
-    high = groups.amax(dim=-1, keepdim=True).clamp(min=0)
-    if scheme.bits == 8:
-        scales = torch.maximum(-low, high).clamp(min=1e-20) / (FP8_MAX if scheme.kind == "fp8" else 127)
-        codes = to_fp8(groups / scales) if scheme.kind == "fp8" else (groups / scales).round_().to(torch.int8)
-        return codes.flatten(1), scales[..., 0]
-    if scheme.kind == "fp4":  # only random weights come this way
-        scales = (torch.maximum(-low, high).clamp(min=1e-20) / 6).bfloat16()
-        gaps = (groups / scales).abs()[..., None] - _fp4_values(torch.arange(8, device=rows.device))
-        return (gaps.abs().argmin(dim=-1) + 8 * (groups < 0)).byte().flatten(1), scales[..., 0]
-    scales = (high - low).clamp(min=1e-20) / 15
-    zeros = (-low / scales).round_()
-    steps = (groups / scales).round_().clamp_(-zeros, 15 - zeros)
-    # The scale with the least squared error for these codes.
-    scales = torch.linalg.vecdot(steps, groups) / torch.linalg.vecdot(steps, steps).clamp(min=1)
-    return steps.add_(zeros).to(torch.uint8).flatten(1), scales.bfloat16(), zeros[..., 0].to(torch.int8)
-
-
-def quantize(matrix: Tensor, scheme: Scheme) -> QuantizedWeight | Tensor:
-    """Round `matrix` to the nearest codes. One whose rows are not whole groups stays as it is."""
-    if matrix.shape[1] % (scheme.group_size or MIN_GROUP):
-        report_unquantized(f"rows of {matrix.shape[1]} weights are not whole groups")
-        return matrix
-    chunks = (_quantize_rows(rows, scheme) for rows in matrix.split(_chunk_rows(matrix, matrix.shape[1])))
-    return QuantizedWeight.of(scheme, *map(torch.cat, zip(*chunks, strict=True)))

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from despina.engine.config.checkpoint import Checkpoint
-from despina.engine.quantization.schemes import AT_LOAD, Kind, Quantization, Scheme, block_of
+from despina.engine.ops.quantized_weight import Kind, Scheme
+from despina.engine.quantization.schemes import AT_LOAD, Quantization, block_of
 from despina.errors import LoadError
 
 Config = dict[str, Any]

@@ -18,11 +18,12 @@ from despina.engine.ops.quantized_weight import (
     MIN_GROUP,
     NIBBLE_SHIFTS,
     QuantizedWeight,
+    Scheme,
     refuse_nan_codes,
     unpack_words,
 )
 from despina.engine.ops.slow_paths import report_unquantized
-from despina.engine.quantization.schemes import Quantization, Scheme
+from despina.engine.quantization.schemes import Quantization
 from despina.errors import LoadError
 
 _PART = re.compile(

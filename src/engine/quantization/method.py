@@ -23,9 +23,9 @@ from despina.engine.layers.linear import (
 )
 from despina.engine.ops.interface import Ops, Product
 from despina.engine.ops.quantized_check import checked_product
-from despina.engine.ops.quantized_weight import MIN_GROUP, QuantizedWeight, quantize, stack
+from despina.engine.ops.quantized_weight import MIN_GROUP, QuantizedWeight, Scheme, stack
 from despina.engine.ops.slow_paths import report_unquantized
-from despina.engine.quantization.schemes import Scheme
+from despina.engine.quantization.at_load import quantize
 from despina.errors import LoadError
 
 Matrix = Tensor | QuantizedWeight

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from despina.engine.ops.quantized_weight import QuantizedWeight, to_fp8
-from despina.engine.quantization.schemes import Scheme
+from despina.engine.ops.quantized_weight import QuantizedWeight, Scheme, to_fp8
 
 STANDARD_DEVIATION = 0.02  # of the values, roughly
 # That of the codes that are drawn here, as numbers.

@@ -15,7 +15,8 @@ from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import GenerationDefaults, SamplingParams
 from despina.engine.layers.experts import FusedExperts
 from despina.engine.layers.spec import Shard
-from despina.engine.models.native.loader import build_model, fill_weights
+from despina.engine.models.native.building import build_model
+from despina.engine.models.native.filling import fill_weights
 from despina.engine.models.registry import load_family
 from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.transformers.loader import empty_hf_model

@@ -11,7 +11,8 @@ import transformers as hf
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings, read_model_json
 from despina.engine.kv_cache.pool import KVLayout
-from despina.engine.models.native.loader import build_model, fill_weights
+from despina.engine.models.native.building import build_model
+from despina.engine.models.native.filling import fill_weights
 from despina.engine.models.registry import load_family
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.request import Prompt, Request

@@ -14,11 +14,10 @@ from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.scaled_grouped_mm import SCALED_GROUPED_MM
 from despina.engine.ops.cuda.scaled_mm import SCALED_MM
 from despina.engine.ops.interface import ExpertWeights, Gate, OutsideExperts, OutsideProduct
-from despina.engine.ops.quantized_weight import FP8
+from despina.engine.ops.quantized_weight import FP8, Scheme
 from despina.engine.ops.selection import select_ops
 from despina.engine.ops.slow_paths import PathRecord, recording_paths
 from despina.engine.quantization.random_codes import random_weight
-from despina.engine.quantization.schemes import Scheme
 from tests.support.emulated_gpu import emulated_gpu
 from tests.support.shapes import SMALL_SHAPES
 

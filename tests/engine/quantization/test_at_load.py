@@ -8,8 +8,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from despina import LoadError
-from despina.engine.ops.quantized_weight import FP8, quantize
-from despina.engine.quantization.schemes import AT_LOAD, Scheme
+from despina.engine.ops.quantized_weight import FP8, Scheme
+from despina.engine.quantization.at_load import quantize
+from despina.engine.quantization.schemes import AT_LOAD
 from despina.engine.runner.recorder import cuda_recorder
 from tests.support.cases import CASES, MIXER_CASES, TEXT_CASES
 from tests.support.harness import Harness
@@ -51,7 +52,7 @@ def test_a_model_is_that_of_its_rounded_weights(name, kind, way, tiny, tmp_path,
 
     def round_matrices(weights):
         for key, weight in weights.items():
-            is_head = key == "lm_head.weight" and way == "auto"
+            is_head = key == "lm_head.weight"
             if is_head or key.endswith("_proj.weight"):
                 codes = quantize(
                     weight, AT_LOAD["int8" if is_head or (kind == "int4" and key in ends) else kind]
@@ -82,7 +83,7 @@ def test_a_tower_stays_as_it_is_or_on_a_cpu_becomes_int8(kind, way, tiny):
         (item,) = harness.prompt(CASES["llava"][0]).media
         results += harness.new_core().runner.encoder_cache.fetch([(0, item)], {}).values()
     error = (results[0] - results[1]).norm() / results[0].norm()
-    assert 0 < error < 0.05 if (kind, way, DEVICE.type) == ("int4", "auto", "cpu") else error == 0
+    assert 0 < error < 0.05 if (kind, DEVICE.type) == ("int4", "cpu") else error == 0
 
 
 def test_a_float32_router_stays_so_in_a_model_of_16_bits(tiny, oracle):

@@ -9,8 +9,8 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.models.registry import load_family
 from despina.engine.models.transformers.random_weights import fill_at_random
+from despina.engine.ops.quantized_weight import Scheme
 from despina.engine.quantization.random_codes import STANDARD_DEVIATION, random_weight
-from despina.engine.quantization.schemes import Scheme
 
 SCHEMES = [
     Scheme("fp8", 32, block_rows=32),

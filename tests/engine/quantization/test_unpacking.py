@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from despina import LoadError
-from despina.engine.ops.quantized_weight import FP8
+from despina.engine.ops.quantized_weight import FP8, Scheme
 from despina.engine.quantization.formats import read_quantized
-from despina.engine.quantization.schemes import Quantization, Scheme
+from despina.engine.quantization.schemes import Quantization
 from tests.support.shapes import DEVICE
 
 pytestmark = pytest.mark.device

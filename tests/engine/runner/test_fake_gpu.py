@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.gpu.shapes import write_checkpoint
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
-from despina.engine.models.native.loader import build_model
+from despina.engine.models.native.building import build_model
 from despina.engine.models.registry import load_family
 from despina.engine.ops.cuda import attention_plan, hopper_attention, quantized, tiling
 from despina.engine.ops.cuda.kernels import KERNEL_OPS

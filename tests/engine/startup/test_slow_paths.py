@@ -18,7 +18,8 @@ from despina.engine.models.transformers.sharding import report_whole_blocks, sha
 from despina.engine.models.transformers.waits import ignoring_waits, noting_waits
 from despina.engine.models.weight_files import WeightFiles
 from despina.engine.ops import quantized_check, selection, slow_paths
-from despina.engine.ops.quantized_weight import QuantizedWeight, quantize
+from despina.engine.ops.quantized_weight import QuantizedWeight
+from despina.engine.quantization.at_load import quantize
 from despina.engine.quantization.schemes import HEAD_SCHEME
 from despina.engine.runner import encoder_runner, graphs
 from despina.engine.runner.model_runner import ModelRunner

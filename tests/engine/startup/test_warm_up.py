@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from despina.engine.layers.tower import BLOCK_SIZE
-from despina.engine.models.native.loader import random_model
+from despina.engine.models.native.random_weights import random_model
 from despina.engine.ops.cuda import hopper_attention
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.self_test import SELF_TESTS, run_self_test

@@ -10,7 +10,9 @@ from despina.engine.layers.spec import Shard
 from despina.engine.models.backend import Backend, LoadOptions, ModelSize, weight_bytes
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
-from despina.engine.models.native.loader import build_model, load_model, random_model
+from despina.engine.models.native.building import build_model
+from despina.engine.models.native.loader import load_model
+from despina.engine.models.native.random_weights import random_model
 from despina.engine.ops.reference import REFERENCE_OPS
 
 
@@ -49,8 +51,7 @@ class NativeBackend(Backend[Family]):
         decoder: Any = model.decoder
         quantization = self.family.quantization
         total = weight_bytes(model, decoder, dtype, quantization)
-        is_quantized_at_load = quantization and quantization.schemes and not quantization.method
-        if not is_quantized_at_load:
+        if not (quantization and quantization.scheme_at_load):
             return total
         # The head becomes int8. A tied one becomes an int8 copy of the embeddings.
         if decoder.lm_head:

@@ -48,7 +48,15 @@ class HfBackend(Backend[HfFamily]):
         prove_model(model, self.family, block_size, media)
 
     def _weight_bytes(self, model: Any, dtype: torch.dtype) -> int:
-        return weight_bytes(model, model.get_decoder(), dtype, self.family.quantization)
+        quantization = self.family.quantization
+        total = weight_bytes(model, model.get_decoder(), dtype, quantization)
+        head = model.get_output_embeddings()
+        if not (quantization and quantization.scheme_at_load and head):
+            return total
+        # The head becomes int8. A tied one becomes an int8 copy of the embeddings.
+        if head.weight is model.get_input_embeddings().weight:
+            return total + head.weight.numel()
+        return total - head.weight.numel()
 
 
 def _with_own_kv_heads(layer: AttentionLayer, shard: Shard) -> AttentionLayer:

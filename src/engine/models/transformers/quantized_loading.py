@@ -19,69 +19,106 @@ from transformers.pytorch_utils import Conv1D
 
 from despina.engine.models.transformers.fusers.experts import expert_matrices, fusable_experts
 from despina.engine.models.transformers.waits import ignoring_waits
-from despina.engine.ops.quantized_weight import QuantizedWeight, quantize
+from despina.engine.ops.quantized_weight import QuantizedWeight, Scheme
 from despina.engine.ops.slow_paths import report_unquantized
-from despina.engine.quantization.schemes import Scheme, scheme_at_load
+from despina.engine.quantization.at_load import ModelParts, choose_schemes, quantize
 from despina.errors import LoadError
 
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
-_LAYER = re.compile(r"(.*\.layers)\.\d+")
-_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-_HOST = torch.device("cpu")
+HOST = torch.device("cpu")
+ROUTER_AND_HEAD_NAMES = ("gate", "router", "head")  # the ends of their paths
+
+_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<projection>\w+)\.weight")
+_LAYER = re.compile(r"(?P<layers>.*\.layers)\.\d+")
+_IN_A_TOWER_LAYER = re.compile(r"\.(layers?|blocks)\.\d+\.")
+_MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+
+def _stand_in(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
+class _Names:
+    """Finds where transformers would put a checkpoint's tensors in a model."""
+
+    def __init__(self, meta_model: Any) -> None:
+        self.modules = dict(meta_model.named_modules())
+        self._tensors = meta_model.state_dict()
+        self._prefix = meta_model.base_model_prefix
+        changes = get_model_conversion_mapping(meta_model)
+        self._renames = [change for change in changes if not isinstance(change, WeightConverter)]
+        self._converters = [change for change in changes if isinstance(change, WeightConverter)]
+
+    def owner_of(self, name: str) -> str:
+        """Return the path of the module that holds the tensor `name`. All a layer's experts have one."""
+        expert = _EXPERT.fullmatch(name)
+        if expert:
+            name = f"{expert['experts']}.down_proj"
+        renamed, _ = rename_source_key(name, self._renames, [], self._prefix, self._tensors)
+        return renamed.rpartition(".")[0]
+
+    def is_used(self, name: str) -> bool:
+        target, _ = rename_source_key(name, self._renames, self._converters, self._prefix, self._tensors)
+        return target in self._tensors
+
+    def is_plain_linear(self, path: str, shape: torch.Size) -> bool:
+        if type(self.modules.get(path)) is not nn.Linear:
+            return False
+        return self._tensors[f"{path}.weight"].shape == shape
+
+    def is_in_a_further_layer(self, path: str) -> bool:
+        """Return whether `path` is in a layer past the model's last, as those for MTP are."""
+        layer = _LAYER.match(path)
+        if not layer:
+            return False
+        return layer["layers"] in self.modules and layer[0] not in self.modules
+
+
+def _refuse_mixed_experts(names: _Names, dense: Mapping[str, Tensor], codes: Mapping[str, Any]) -> None:
+    for name in dense:
+        if _EXPERT.fullmatch(name) and names.owner_of(name) in codes:
+            raise LoadError(
+                f"{name} is not quantised, unlike other experts of its layer, which is not supported"
+            )
 
 
 def with_stand_ins(
     meta_model: Any, weights: Iterator[tuple[str, Any]]
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Split `weights` into a state dict for transformers, and the codes by the path of their module."""
-    shapes = meta_model.state_dict()
-    changes = get_model_conversion_mapping(meta_model)
-    renames = [one for one in changes if not isinstance(one, WeightConverter)]
-    converters = [change for change in changes if isinstance(change, WeightConverter)]
-    modules = dict(meta_model.named_modules())
+    names = _Names(meta_model)
     experts = fusable_experts(meta_model)
     state_dict = {}
-    codes = defaultdict[str, Any](dict)
-
-    def own_path(name: str) -> str:
-        renamed, _ = rename_source_key(name, renames, [], meta_model.base_model_prefix, shapes)
-        return renamed.rpartition(".")[0]
-
+    codes: dict[str, Any] = defaultdict(dict)
     for name, weight in weights:
-        match = _EXPERT.fullmatch(name)
-        path = own_path(f"{match[1]}.down_proj" if match else name)
+        expert = _EXPERT.fullmatch(name)
+        path = names.owner_of(name)
         if isinstance(weight, Tensor):
             state_dict[name] = weight
-        elif match and path in experts:
-            codes[path][f"{match[2]}.{_PROJECTIONS.get(match[3], match[3])}"] = weight.to(_HOST)
-        elif type(modules.get(path)) is nn.Linear and shapes[f"{path}.weight"].shape == weight.shape:
-            codes[path] = weight.to(_HOST)
-        elif (layer := _LAYER.match(path)) and layer[1] in modules and layer[0] not in modules:
-            continue  # a prediction layer, which the model does not have
-        else:  # transformers converts it, has no use for it, or refuses it
-            state_dict[name] = weight.dequantize(meta_model.dtype).to(_HOST)
-            target, _ = rename_source_key(name, renames, converters, meta_model.base_model_prefix, shapes)
-            if target in shapes:
+        elif expert and path in experts:
+            projection = _MIXTRAL_PROJECTIONS.get(expert["projection"], expert["projection"])
+            codes[path][f"{expert['index']}.{projection}"] = weight.to(HOST)
+        elif names.is_plain_linear(path, weight.shape):
+            codes[path] = weight.to(HOST)
+        elif not names.is_in_a_further_layer(path):
+            # transformers converts it, has no use for it, or refuses it.
+            state_dict[name] = weight.dequantize(meta_model.dtype).to(HOST)
+            if names.is_used(name):
                 report_unquantized("transformers does not load them into a plain linear layer", name)
-    if mixed := [
-        name
-        for name in state_dict
-        if (match := _EXPERT.fullmatch(name)) and own_path(f"{match[1]}.down_proj") in codes
-    ]:
-        raise LoadError(
-            f"{mixed[0]} is not quantised, unlike other experts of its layer, which is not supported"
-        )
+    _refuse_mixed_experts(names, state_dict, codes)
+
     for path in codes:
-        for name, weight in modules[path].named_parameters(path):
-            if "bias" not in name.rpartition(".")[2]:
-                state_dict[name] = torch.zeros((), dtype=weight.dtype).expand(weight.shape)
+        for name, weight in names.modules[path].named_parameters(path):
+            last_part = name.rpartition(".")[2]
+            if "bias" not in last_part:
+                state_dict[name] = _stand_in(weight.shape, weight.dtype)
     return state_dict, codes
 
 
-def _dequantizing(module: Any, x: Tensor) -> Tensor:
+def _dequantizing_forward(module: Any, x: Tensor) -> Tensor:
     """Multiply by codes that are still on the host. Our layer replaces `module` before the first step."""
     with ignoring_waits():
-        weight = module.quantized.to(x.device).dequantize(x.dtype)
+        codes = module.quantized.to(x.device)
+        weight = codes.dequantize(x.dtype)
     return F.linear(x, weight, module.bias)
 
 
@@ -91,31 +128,63 @@ def attach(
     """Give the module at `path` its `codes`. Its own weights become stand-ins, which `to` passes over."""
     module: Any = model.get_submodule(path)
     module.quantized = codes
-    for name in [name for name in module._parameters if "bias" not in name]:
-        weight = module._parameters.pop(name)
-        module.__dict__[name] = torch.zeros((), dtype=dtype).expand(weight.shape)
+    for name in list(module._parameters):
+        if "bias" not in name:
+            weight = module._parameters.pop(name)
+            module.__dict__[name] = _stand_in(weight.shape, dtype)
     if isinstance(codes, QuantizedWeight):
-        module.__dict__["forward"] = partial(_dequantizing, module)
+        module.__dict__["forward"] = partial(_dequantizing_forward, module)
 
 
-def quantize_at_load(model: Any, scheme: Scheme, device: torch.device, dtype: torch.dtype) -> None:
-    """Quantise the language model's linear layers and experts, one at a time. Routers stay as they are."""
-
-    def codes_of(matrix: Tensor, path: str = "") -> Any:
-        num_layers = model.config.get_text_config(decoder=True).num_hidden_layers
-        return quantize(matrix.to(device), scheme_at_load(scheme, path, num_layers)).to(_HOST)
-
-    experts = fusable_experts(model)
+def _parts_of(model: Any, expert_paths: Mapping[str, object], replaced_tower: str | None) -> ModelParts:
+    """Sort the linear layers of `model` by the part that they belong to."""
     in_decoder = set(model.get_decoder().modules())
+    head = model.get_output_embeddings()
+    decoder = {}
+    towers = []
+    for path, module in model.named_modules():
+        if not isinstance(module, nn.Linear | Conv1D):
+            continue
+        if module is head or path.endswith(ROUTER_AND_HEAD_NAMES):
+            continue
+        if replaced_tower and path.startswith(f"{replaced_tower}."):
+            continue
+        is_plain = type(module) is nn.Linear
+        if module in in_decoder and is_plain:
+            decoder[path] = module
+        elif module in in_decoder:
+            report_unquantized(f"their layers are `{type(module).__name__}`, not plain linear layers", path)
+        elif is_plain and _IN_A_TOWER_LAYER.search(path):
+            towers.append(module)
+    return ModelParts(
+        num_layers=model.config.get_text_config(decoder=True).num_hidden_layers,
+        decoder=decoder,
+        experts=[model.get_submodule(path) for path in expert_paths],
+        head=head if type(head) is nn.Linear else None,
+        towers=towers,
+    )
+
+
+def quantize_at_load(
+    model: Any, scheme: Scheme, device: torch.device, dtype: torch.dtype, replaced_tower: str | None = None
+) -> None:
+    """Quantise the layers of `model` on `device`, one matrix at a time, and keep the codes on the host.
+
+    The tower at the path `replaced_tower` is left as it is, since its weights move to a tower of ours.
+    """
+    experts = fusable_experts(model)
+    parts = _parts_of(model, experts, replaced_tower)
+    schemes = choose_schemes(parts, scheme, device)
+
+    def rounded(matrix: Tensor, module: nn.Module) -> QuantizedWeight | Tensor:
+        return quantize(matrix.to(device), schemes[module]).to(HOST)
+
     for path, module in model.named_modules():
         if path in experts:
             matrices = expert_matrices(module, experts[path])
-            attach(model, path, {name: codes_of(matrix) for name, matrix in matrices.items()}, dtype)
-        elif module not in in_decoder or path.endswith(("gate", "router", "head")):
-            continue
-        elif type(module) is nn.Linear:
-            codes = codes_of(module.weight, path)
+            by_name = {name: rounded(matrix, module) for name, matrix in matrices.items()}
+            attach(model, path, by_name, dtype)
+        elif module in schemes:
+            codes = rounded(module.weight, module)
             if isinstance(codes, QuantizedWeight):
                 attach(model, path, codes, dtype)
-        elif isinstance(module, nn.Linear | Conv1D):
-            report_unquantized(f"their layers are `{type(module).__name__}`, not plain linear layers", path)

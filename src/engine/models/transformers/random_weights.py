@@ -9,17 +9,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from despina.engine.models.transformers.fusers.experts import expert_matrices, fusable_experts
-from despina.engine.models.transformers.quantized_loading import attach
-from despina.engine.ops.quantized_weight import MIN_GROUP, QuantizedWeight
+from despina.engine.models.transformers.quantized_loading import HOST, ROUTER_AND_HEAD_NAMES, attach
+from despina.engine.ops.quantized_weight import MIN_GROUP, QuantizedWeight, Scheme
 from despina.engine.quantization.random_codes import random_weight
-from despina.engine.quantization.schemes import Quantization, Scheme
+from despina.engine.quantization.schemes import Quantization
 
-_HOST = torch.device("cpu")
-
-Shapes = dict[str, tuple[int, int]]  # of a module's matrices, by name; a linear layer's one is ""
+Shapes = dict[str, tuple[int, int]]  # of a module's matrices, by name
+_ONLY_MATRIX = ""  # the name of a linear layer's
 
 
 class _RandomMatrices(Mapping[str, QuantizedWeight]):
@@ -32,7 +31,8 @@ class _RandomMatrices(Mapping[str, QuantizedWeight]):
         self._seed = seed
 
     def __getitem__(self, name: str) -> QuantizedWeight:
-        self._generator.manual_seed(zlib.crc32(f"{self._seed}.{name}".encode()))
+        seed = zlib.crc32(f"{self._seed}.{name}".encode())
+        self._generator.manual_seed(seed)
         return random_weight(self._scheme, self._shapes[name], self._generator)
 
     def __iter__(self) -> Iterator[str]:
@@ -42,21 +42,26 @@ class _RandomMatrices(Mapping[str, QuantizedWeight]):
         return len(self._shapes)
 
 
-def quantized_shapes(model: Any, quantization: Quantization) -> dict[str, Shapes]:
-    """Find the modules that a checkpoint would have as codes, by path. Routers and the head are not."""
+def _decoder_matrices(model: Any) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """Yield the path and the matrices of each linear layer and set of experts, but for routers and heads."""
     experts = fusable_experts(model)
     in_decoder = set(model.get_decoder().modules())
-    found = {}
     for path, module in model.named_modules():
+        is_linear = type(module) is nn.Linear and module in in_decoder
         if path in experts:
-            matrices = expert_matrices(module, experts[path])
-        elif type(module) is nn.Linear and module in in_decoder:
-            matrices = {} if path.endswith(("gate", "router", "head")) else {"": module.weight}
-        else:
+            yield path, expert_matrices(module, experts[path])
+        elif is_linear and not path.endswith(ROUTER_AND_HEAD_NAMES):
+            yield path, {_ONLY_MATRIX: module.weight}
+
+
+def quantized_shapes(model: Any, quantization: Quantization) -> dict[str, Shapes]:
+    """Find the modules that a checkpoint would have as codes, by path."""
+    found = {}
+    for path, matrices in _decoder_matrices(model):
+        scheme = quantization.expected_scheme(path)
+        if not matrices or scheme is None:
             continue
         shapes = {name: (len(matrix), matrix.shape[1]) for name, matrix in matrices.items()}
-        if not shapes or not (scheme := quantization.expected_scheme(path)):
-            continue
         group_size = scheme.group_size or MIN_GROUP
         if all(width % group_size == 0 for _, width in shapes.values()):
             found[path] = shapes
@@ -65,13 +70,16 @@ def quantized_shapes(model: Any, quantization: Quantization) -> dict[str, Shapes
 
 def _initialize_the_rest(model: Any, quantized: Mapping[str, Shapes], device: torch.device) -> None:
     """Give memory to all but the `quantized` matrices, and have transformers fill it on `device`."""
+
+    def zeros_like(tensor: Tensor) -> Tensor:
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
+
     for path, module in model.named_modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if path not in quantized or "bias" in name:
-                memory = torch.zeros(parameter.shape, dtype=parameter.dtype, device=device)
-                module._parameters[name] = nn.Parameter(memory, requires_grad=False)
+                module._parameters[name] = nn.Parameter(zeros_like(parameter), requires_grad=False)
         for name, buffer in list(module.named_buffers(recurse=False)):
-            module._buffers[name] = torch.zeros(buffer.shape, dtype=buffer.dtype, device=device)
+            module._buffers[name] = zeros_like(buffer)
     model.init_weights()
 
 
@@ -86,5 +94,8 @@ def fill_at_random(
         scheme = quantization.expected_scheme(path)
         assert scheme is not None
         matrices = _RandomMatrices(scheme, shapes, device, seed=f"{seed}.{path}")
-        attach(model, path, matrices[""].to(_HOST) if "" in shapes else matrices, dtype)
-    model.to(_HOST)
+        if _ONLY_MATRIX in shapes:
+            attach(model, path, matrices[_ONLY_MATRIX].to(HOST), dtype)
+        else:
+            attach(model, path, matrices, dtype)
+    model.to(HOST)

@@ -10,12 +10,11 @@ import torch
 from torch import nn
 
 from despina.engine.models.backend import LoadOptions
-from despina.engine.models.native.loader import format_names
 from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.transformers.quantized_loading import attach, quantize_at_load, with_stand_ins
 from despina.engine.models.transformers.random_weights import fill_at_random
 from despina.engine.models.transformers.sharding import path_of
-from despina.engine.models.weight_files import WeightFiles
+from despina.engine.models.weight_files import WeightFiles, format_names
 from despina.errors import LoadError
 
 logger = logging.getLogger(__name__)
@@ -35,16 +34,16 @@ def load_source(family: HfFamily, options: LoadOptions) -> Source:
     dtype = options.dtype
     weight_dtype = options.precision or dtype
     quantization = family.quantization
-    quantizes_at_load = quantization and quantization.schemes and not quantization.method
+    scheme = quantization.scheme_at_load if quantization else None
     if options.seed is not None:
         source = Source(_random_model(family, options, options.seed))
     else:
-        if quantizes_at_load and dtype == torch.float32 and family.config.dtype:
+        if scheme and dtype == torch.float32 and family.config.dtype:
             # In the checkpoint's own dtype, the weights stay in the mapped file until they are quantised.
             weight_dtype = family.config.dtype
         source = _read(family, weight_dtype, options.device)
-    if quantization and quantizes_at_load:
-        quantize_at_load(source.model, quantization.schemes[0], options.device, dtype)
+    if scheme:
+        quantize_at_load(source.model, scheme, options.device, dtype, family.replaced_tower)
     if dtype == torch.float32:
         source.model.float()
     source.model.eval().requires_grad_(requires_grad=False)

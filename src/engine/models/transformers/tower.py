@@ -2,12 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from despina.engine.layers.model import building_on
 from despina.engine.layers.tower import Encoder
 from despina.engine.models.media_family import MediaFamily
-from despina.engine.models.native.loader import empty_encoder, fill_weights
+from despina.engine.models.native.loader import load_encoder
 from despina.engine.models.transformers.encoder import HfEncoder
 from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.transformers.media import HfMediaFamily
@@ -34,7 +34,5 @@ def build_encoder(family: HfFamily, source: Any, tower: dict[str, Tensor], ops: 
         return HfEncoder(source, family.media_token_ids, family.handles)
     if not isinstance(family, MediaFamily):
         return None
-    with building_on(source.device, source.dtype):
-        encoder = empty_encoder(family, ops).requires_grad_(requires_grad=False)
-    fill_weights(nn.ModuleDict({"encoder": encoder}), family, tower.items())
-    return encoder
+    like = torch.empty(0, dtype=source.dtype, device=source.device)
+    return load_encoder(family, ops, like, tower.items())

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from despina.engine.ops.cuda import tiling
 from despina.engine.ops.interface import ExpertWeights
-from despina.engine.ops.quantized_weight import QuantizedWeight
-from despina.engine.quantization.schemes import Kind
+from despina.engine.ops.quantized_weight import Kind, QuantizedWeight
 
 _MAX_PAIRED_GROUP = 32  # a step of a kernel's loop must take both groups of a word
 _WORDS_AT_ONCE = 1 << 21  # their copies take about 128 MiB

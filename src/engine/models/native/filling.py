@@ -1,0 +1,122 @@
+"""Gives each of a checkpoint's tensors our name for it, and loads it into the layer that it belongs to."""
+
+import re
+from collections.abc import Iterable
+from operator import itemgetter
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from despina.engine.layers.linear import Linear, WeightSlot
+from despina.engine.layers.model import Model
+from despina.engine.models.family import Family
+from despina.engine.models.weight_files import format_names
+from despina.engine.ops.quantized_weight import QuantizedWeight
+from despina.engine.ops.slow_paths import report_unquantized
+from despina.engine.quantization.method import Matrix
+from despina.errors import LoadError
+
+HEAD_PREFIX = "decoder.lm_head."
+EMBEDDINGS_PREFIX = "decoder.embed_tokens."
+# Old checkpoints store these, though they follow from the config.
+_DERIVED = re.compile(r"\.(inv_freq|cos_cached|sin_cached|position_ids)$")
+
+
+def rename_weight(family: Family, name: str) -> str:
+    """Return our name for the tensor that the checkpoint calls `name`."""
+    for pattern, replacement in family.weight_renames:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def weight_slots(model: nn.Module) -> dict[str, WeightSlot]:
+    """Say where each of the checkpoint's tensors goes. Outside the linear layers, all are replicated."""
+    linears = {path: module for path, module in model.named_modules() if isinstance(module, Linear)}
+    slots = {}
+    for name, tensor in model.state_dict().items():
+        owner = name.rpartition(".")[0]
+        if owner not in linears:
+            slots[name] = WeightSlot(tensor, tensor.shape)
+    for path, linear in linears.items():
+        slots |= linear.weight_slots(path)
+    return slots
+
+
+def _convert_codes(family: Family, name: str, weight: QuantizedWeight) -> Iterable[tuple[str, Matrix]]:
+    """Do to a quantised matrix what `family.convert_weight` does to a dense one.
+
+    The family is given a matrix in which each row holds its own number, from 1. Its results show which rows
+    go where, and a row of zeros shows padding.
+    """
+    numbers = torch.arange(1, weight.shape[0] + 1, device=weight.codes.device)
+    probe = numbers[:, None].expand(weight.shape)
+    converted: list[tuple[str, Matrix]] = []
+    for part_name, part in family.convert_weight(name, probe):
+        if part.shape[1:] != weight.shape[1:] or not part[:, 0].all():
+            report_unquantized("the family pads or reshapes them as they load", name)
+            return family.convert_weight(name, weight.dequantize(torch.float32))
+        if part is probe:
+            converted.append((part_name, weight))
+        else:
+            rows = part[:, 0] - 1
+            converted.append((part_name, weight.map_rows(itemgetter(rows))))
+    return converted
+
+
+def _convert(family: Family, name: str, weight: Matrix) -> Iterable[tuple[str, Matrix]]:
+    if isinstance(weight, Tensor):
+        return family.convert_weight(name, weight)
+    return _convert_codes(family, name, weight)
+
+
+def _is_idle_bias(family: Family, name: str, tensor: Matrix) -> bool:
+    """Return whether `tensor` is a bias of zeros, such as GPTQ gives to every layer."""
+    if not family.quantization or not name.endswith(".bias"):
+        return False
+    return not cast(Tensor, tensor).any()
+
+
+def _refuse_mismatch(family: Family, missing: list[str], left_over: list[str]) -> None:
+    faults = []
+    if missing:
+        faults.append(f"missing: {format_names(missing)}")
+    if left_over:
+        faults.append(f"left over: {format_names(left_over)}")
+    if faults:
+        raise LoadError(
+            f"the weights of {family.checkpoint.name} do not match its config; {'; '.join(faults)}"
+        )
+
+
+def fill_weights(
+    model: Model | nn.ModuleDict,
+    family: Family,
+    weights: Iterable[tuple[str, Matrix]],
+    head_as_embeddings: bool = False,
+) -> None:
+    """Load `weights` into `model`. Raise unless they fill each parameter exactly once, with none extra."""
+    unfilled = weight_slots(model)
+    left_over = []
+    lacks_encoder = isinstance(model, Model) and model.shard.rank > 0
+    for stored_name, weight in weights:
+        renamed = rename_weight(family, stored_name)
+        if head_as_embeddings:
+            renamed = renamed.replace(HEAD_PREFIX, EMBEDDINGS_PREFIX)
+        if _DERIVED.search(stored_name):
+            continue
+        if lacks_encoder and renamed.startswith("encoder."):
+            continue
+        for name, tensor in _convert(family, renamed, weight):
+            slot = unfilled.pop(name, None)
+            if slot is None:
+                if not _is_idle_bias(family, name, tensor):
+                    left_over.append(stored_name)
+            elif tensor.shape != slot.stored_shape:
+                raise LoadError(
+                    f"the weight {stored_name} has the shape {list(tensor.shape)}, "
+                    f"but the config implies {list(slot.stored_shape)}"
+                )
+            else:
+                slot.load(tensor)
+    _refuse_mismatch(family, missing=list(unfilled), left_over=left_over)
