@@ -1,7 +1,7 @@
 """Error messages for Triton's clients, and the tag that tells the gateway an error's kind.
 
-A gRPC stream gives an error no status. So a call with the gateway's correlation id gets the kind as a tag at
-the end of the message. Other clients get the messages of the vLLM backend, whose openings they match on.
+A gRPC stream gives an error no status. So the gateway's calls get the kind as a tag at the end of the
+message. Other clients get the messages of the vLLM backend, whose openings they match on.
 """
 
 from despina.errors import (
@@ -14,8 +14,6 @@ from despina.errors import (
     describe,
 )
 
-GATEWAY_CORRELATION_ID = int.from_bytes(b"gateway")
-CONTROL_PARAMETER = "despina_control"
 PREFIX = "Error generating stream: "
 _OPENINGS = {EngineUnavailable: "Model is unavailable due to unhealthy vLLM engine: ", UnknownLoRA: ""}
 _KINDS: list[type[DespinaError]] = [InvalidRequest, Overloaded, EngineUnavailable, EngineError]
@@ -23,19 +21,30 @@ _TAGS = {kind: f" [{kind.__name__}]" for kind in _KINDS}
 
 
 def kind_of(error: Exception) -> type[DespinaError]:
-    return next((kind for kind in _TAGS if isinstance(error, kind)), EngineError)
+    """Return the kind that decides the status of `error`. An unexpected error counts as the engine's."""
+    for kind in _KINDS:
+        if isinstance(error, kind):
+            return kind
+    return EngineError
 
 
 def with_kind_tag(error: Exception) -> str:
+    """Describe `error`, and append the tag that `split_kind` reads."""
     return describe(error) + _TAGS[kind_of(error)]
 
 
 def message_of(error: Exception, with_kind: bool) -> str:
-    opening = next((words for kind, words in _OPENINGS.items() if isinstance(error, kind)), PREFIX)
-    return opening + (with_kind_tag(error) if with_kind else describe(error))
+    """Return the message that a client gets for `error`, with the opening words of the vLLM backend."""
+    text = with_kind_tag(error) if with_kind else describe(error)
+    for kind, opening in _OPENINGS.items():
+        if isinstance(error, kind):
+            return opening + text
+    return PREFIX + text
 
 
 def split_kind(message: str) -> tuple[str, type[DespinaError] | None]:
     """Split `message` into its text and its tagged kind, which is None for Triton's own messages."""
-    kind = next((kind for kind, tag in _TAGS.items() if message.endswith(tag)), None)
-    return message.removesuffix(_TAGS[kind]) if kind else message, kind
+    for kind, tag in _TAGS.items():
+        if message.endswith(tag):
+            return message.removesuffix(tag), kind
+    return message, None

@@ -1,6 +1,6 @@
 """Helpers for the unary proxy's BLS calls to a streaming model, made from many threads at once.
 
-The streaming model knows such a call by its correlation id, and works around two bugs in Triton 2.51's stub:
+The streaming model knows such a call by a request parameter, and works around two bugs in Triton 2.51's stub:
 
 - It sends at most one response after the first. A thread that wakes in the iterator keeps its mutex while it
   waits for the GIL. If a further response comes then, while a thread with the GIL starts a call, all hang.
@@ -9,28 +9,29 @@ The streaming model knows such a call by its correlation id, and works around tw
 """
 
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
-CORRELATION_ID = int.from_bytes(b"despina")
-GATEWAYS_CORRELATION_ID = CORRELATION_ID + 1  # for a call that the proxy makes on behalf of the gateway
 _ERROR_MARK = b"\xff"  # never part of UTF-8
 
 
-def is_from_proxy(request: Any) -> bool:
-    is_ours = request.correlation_id() in (CORRELATION_ID, GATEWAYS_CORRELATION_ID)
-    return is_ours and "text_output" in request.requested_output_names()
+class Failure(NamedTuple):
+    """An error of the streaming model, as the proxy is to pass it on."""
+
+    message: str
+    status: str  # such as INVALID_ARG
 
 
 def error_as_text(message: str, status: str) -> bytes:
+    """Encode an error as an element of `text_output` that no real text can equal."""
     return _ERROR_MARK + f"{status} {message}".encode()
 
 
-def error_in(text: bytes) -> tuple[str, str] | None:
-    """Return the message and status that `error_as_text` encoded in `text`, or None for ordinary text."""
+def error_in(text: bytes) -> Failure | None:
+    """Return the error that `error_as_text` has encoded in `text`, or None for ordinary text."""
     if not text.startswith(_ERROR_MARK):
         return None
     status, _, message = text.removeprefix(_ERROR_MARK).decode().partition(" ")
-    return message, status
+    return Failure(message, status)
 
 
 def responses_to(call: Any, own_sender: Any, starting: AbstractContextManager[Any]) -> list[Any]:

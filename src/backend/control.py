@@ -11,9 +11,10 @@ from typing import Any
 import msgspec
 
 from despina.backend.siblings import Siblings
-from despina.engine.outputs.output import Output, OutputCallback
+from despina.engine.outputs.output import OutputCallback, answer_output
 from despina.errors import EngineError, InvalidRequest, as_despina_error
-from despina.wire_errors import CONTROL_PARAMETER, split_kind, with_kind_tag
+from despina.wire_errors import split_kind, with_kind_tag
+from despina.wire_parameters import CONTROL_PARAMETER
 
 Handler = Callable[[Any], Any]
 
@@ -28,15 +29,6 @@ class _Answer(msgspec.Struct):
     error: str | None = None  # ends in the tag of its kind
 
 
-def read_control(request: Any) -> bytes | None:
-    """Return the control message of a Triton request, or None if it is an ordinary request."""
-    parameters = request.parameters()
-    if CONTROL_PARAMETER not in parameters:
-        return None
-    message = msgspec.json.decode(parameters).get(CONTROL_PARAMETER)
-    return None if message is None else str(message).encode()
-
-
 class Controls:
     """Runs each kind of message's handler on every instance. A handler may block, and may raise."""
 
@@ -46,7 +38,8 @@ class Controls:
 
     def submit(self, message: bytes, callback: OutputCallback) -> None:
         """Return at once. A thread for each message keeps a slow one from holding up an abort."""
-        threading.Thread(target=self._gather, args=[message, callback], daemon=True).start()
+        thread = threading.Thread(target=self._gather, args=[message, callback], daemon=True)
+        thread.start()
 
     def close(self) -> None:
         self._siblings.close()
@@ -57,15 +50,14 @@ class Controls:
         except Exception as error:
             callback(as_despina_error(error))
         else:
-            text = msgspec.json.encode(values).decode()
-            callback(Output(text=text, token_ids=[], finish_reason="stop", num_input_tokens=0))
+            callback(answer_output(values))
 
     def _answer(self, data: bytes) -> bytes:
         try:
             return msgspec.json.encode(_Answer(value=self._handle(data)))
         except Exception as error:
-            text = with_kind_tag(error)
-            return msgspec.json.encode(_Answer(error=text.encode(errors="backslashreplace").decode()))
+            printable = with_kind_tag(error).encode(errors="backslashreplace").decode()
+            return msgspec.json.encode(_Answer(error=printable))
 
     def _handle(self, data: bytes) -> Any:
         try:
@@ -83,4 +75,5 @@ def _value_of(data: bytes) -> Any:
     if answer.error is None:
         return answer.value
     text, kind = split_kind(answer.error)
-    raise (kind or EngineError)(text)
+    error_type = kind or EngineError
+    raise error_type(text)

@@ -11,10 +11,12 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from despina.backend import bls, schema, stub
-from despina.backend.joining import JOINS
 from despina.backend.lifeline import Lifeline
+from despina.engine.outputs.declarations import OUTPUTS
+from despina.engine.outputs.joining import join_values
 from despina.errors import LoadError, describe
-from despina.wire_errors import CONTROL_PARAMETER, GATEWAY_CORRELATION_ID, split_kind
+from despina.wire_errors import split_kind
+from despina.wire_parameters import CONTROL_PARAMETER, GATEWAY_PARAMETER, PROXY_PARAMETER
 
 _MAX_OPEN = 1024  # later callers wait in Triton's queue
 # Until its first response, a BLS call holds one of the 32 threads that Triton also sends our responses with.
@@ -27,21 +29,50 @@ def _failure(message: str, status: str = "INTERNAL") -> Any:
 
 
 def _as_stream(request: Any) -> tuple[list[Any], bytes]:
-    """Return `request`'s inputs with streaming on, and the prompt that the proxy must then echo itself."""
+    """Return the inputs of `request` with streaming on, and the prompt that the proxy must then echo itself.
+
+    A stream's first response frees Triton's thread at once.
+    """
     inputs = {tensor.name(): tensor for tensor in request.inputs()}
 
     def single(name: str) -> Any:
-        return inputs[name].as_numpy().item() if name in inputs else None
+        if name not in inputs:
+            return None
+        return inputs[name].as_numpy().item()
 
     if single("stream") or single("embedding_request") or single("tokenizer_request"):
         return list(inputs.values()), b""
-    echo = b"" if single("exclude_input_in_output") else single("text_input") or b""
+    echo = b""
+    if not single("exclude_input_in_output"):
+        echo = single("text_input") or b""
     inputs.pop("exclude_input_in_output", None)
-    inputs["stream"] = pb_utils.Tensor("stream", np.array([True]))  # a stream frees Triton's thread at once
+    inputs["stream"] = pb_utils.Tensor("stream", np.array([True]))
     return list(inputs.values()), echo
 
 
+def _forwarded_parameters(request: Any) -> dict[str, Any]:
+    parameters = json.loads(request.parameters() or "{}")
+    for name, value in parameters.items():
+        if isinstance(value, float):  # which BLS does not take
+            parameters[name] = str(value)
+    parameters[PROXY_PARAMETER] = True
+    return parameters
+
+
+def _joined_tensor(name: str, deltas: list[np.ndarray], echo: bytes) -> Any:
+    """Join one output's arrays, one from each response, choice by choice."""
+    elements = []
+    for choice_deltas in zip(*deltas, strict=True):
+        element = join_values(OUTPUTS[name], choice_deltas)
+        if name == "text_output":
+            element = echo + element
+        elements.append(element)
+    return pb_utils.Tensor(name, np.array(elements, deltas[0].dtype))
+
+
 class TritonPythonModel:
+    """The proxy, as Triton's Python backend loads it. Each open request has a thread."""
+
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
         config.set_model_transaction_policy({"decoupled": False})
@@ -55,7 +86,7 @@ class TritonPythonModel:
     def _load(self, args: dict[str, str]) -> None:
         parameters = json.loads(args["model_config"]).get("parameters", {})
         self._target = parameters.get("model", {}).get("string_value")
-        if self._target in (None, "", args["model_name"]):
+        if not self._target or self._target == args["model_name"]:
             raise LoadError(
                 "name the streaming model in config.pbtxt: "
                 'parameters { key: "model" value: { string_value: "NAME" } }'
@@ -81,18 +112,13 @@ class TritonPythonModel:
 
     def _call(self, request: Any, sender: Any) -> Any:
         inputs, echo = _as_stream(request)
-        parameters = {  # BLS takes no floats
-            key: str(value) if isinstance(value, float) else value
-            for key, value in json.loads(request.parameters() or "{}").items()
-        }
-        is_from_gateway = request.correlation_id() == GATEWAY_CORRELATION_ID
+        parameters = _forwarded_parameters(request)
         call = pb_utils.InferenceRequest(
             model_name=self._target,
             inputs=inputs,
             # The model then refuses a request that would lose an output. Errors come in `text_output`.
             requested_output_names=list({"text_output", *request.requested_output_names()}),
             request_id=request.request_id(),
-            correlation_id=bls.GATEWAYS_CORRELATION_ID if is_from_gateway else bls.CORRELATION_ID,
             parameters=parameters,
             trace=request.trace(),
         )
@@ -104,15 +130,16 @@ class TritonPythonModel:
                 return pb_utils.InferenceResponse([], response.error())
             for tensor in response.output_tensors():
                 deltas[tensor.name()].append(tensor.as_numpy())
-        if error := bls.error_in(deltas["text_output"][-1][0]):
-            message, status = error
-            return _failure(message if is_from_gateway else split_kind(message)[0], status)
-        outputs = []
-        for name in deltas.keys() & request.requested_output_names():
-            elements = [JOINS[name](choice) for choice in zip(*deltas[name], strict=True)]
-            if name == "text_output":
-                elements = [echo + text for text in elements]
-            outputs.append(pb_utils.Tensor(name, np.array(elements, deltas[name][0].dtype)))
+
+        last_texts = deltas["text_output"][-1]
+        failure = bls.error_in(last_texts[0])
+        if failure:
+            message = failure.message
+            if parameters.get(GATEWAY_PARAMETER) is not True:  # only the gateway gets the error's kind
+                message, _ = split_kind(message)
+            return _failure(message, failure.status)
+        names = deltas.keys() & request.requested_output_names()
+        outputs = [_joined_tensor(name, deltas[name], echo) for name in names]
         return pb_utils.InferenceResponse(outputs)
 
     def finalize(self) -> None:

@@ -1,60 +1,71 @@
 """The model's tensors, and the completion of a bare config.pbtxt."""
 
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 from despina.backend.gates import closed_gates
+from despina.engine.outputs import declarations
+from despina.engine.outputs.declarations import Declaration, Type
 
 logger = logging.getLogger(__name__)
 
-# Name -> (type, the one dimension).
-OPTIONAL_OUTPUTS = {
-    "finish_reason": ("TYPE_STRING", -1),
-    "cumulative_logprob": ("TYPE_FP32", -1),
-    "logprobs": ("TYPE_STRING", -1),
-    "num_input_tokens": ("TYPE_UINT32", 1),
-    "num_output_tokens": ("TYPE_UINT32", -1),
-    "num_cached_tokens": ("TYPE_UINT32", 1),
-    "segments": ("TYPE_STRING", -1),
-    "audio_seconds": ("TYPE_FP32", 1),
-}
-OUTPUTS = {
-    "text_output": ("TYPE_STRING", -1),
-    **OPTIONAL_OUTPUTS,
-    # These three come when a sampling parameter asks for them.
-    "reasoning": ("TYPE_STRING", -1),
-    "tool_calls": ("TYPE_STRING", -1),
-    "prompt_logprobs": ("TYPE_STRING", 1),
-}
+_ANY_SIZE = -1
+_DATA_TYPES = {Type.COUNT: "TYPE_UINT32", Type.FLOAT: "TYPE_FP32"}  # the others are strings
+
+
+class TensorSpec(NamedTuple):
+    """A tensor's type and shape, in the words of config.pbtxt."""
+
+    data_type: str
+    size: int  # of its one dimension
+
+    def as_config(self, name: str) -> dict[str, Any]:
+        return {"name": name, "data_type": self.data_type, "dims": [self.size]}
+
+
+def _spec_of(output: Declaration) -> TensorSpec:
+    data_type = _DATA_TYPES.get(output.type, "TYPE_STRING")
+    size = _ANY_SIZE if output.is_per_choice else 1
+    return TensorSpec(data_type, size)
+
+
+_STRING = TensorSpec("TYPE_STRING", 1)
+_STRINGS = TensorSpec("TYPE_STRING", _ANY_SIZE)
+_BOOL = TensorSpec("TYPE_BOOL", 1)
+_SWITCHES = [output.switch for output in declarations.OUTPUTS.values() if output.has_switch]
+
 INPUTS = {
-    "text_input": ("TYPE_STRING", 1),
-    "image": ("TYPE_STRING", -1),
-    "audio": ("TYPE_STRING", -1),
-    "video": ("TYPE_STRING", -1),
-    "messages": ("TYPE_STRING", 1),
-    "embedding_request": ("TYPE_STRING", 1),
-    "prompt_token_ids": ("TYPE_INT32", -1),
-    "tokenizer_request": ("TYPE_STRING", 1),
-    "stream": ("TYPE_BOOL", 1),
-    "sampling_parameters": ("TYPE_STRING", 1),
-    "exclude_input_in_output": ("TYPE_BOOL", 1),
-    **{f"return_{name}": ("TYPE_BOOL", 1) for name in OPTIONAL_OUTPUTS},
+    "text_input": _STRING,
+    "image": _STRINGS,
+    "audio": _STRINGS,
+    "video": _STRINGS,
+    "messages": _STRING,
+    "embedding_request": _STRING,
+    "prompt_token_ids": TensorSpec("TYPE_INT32", _ANY_SIZE),
+    "tokenizer_request": _STRING,
+    "stream": _BOOL,
+    "sampling_parameters": _STRING,
+    "exclude_input_in_output": _BOOL,
+    **dict.fromkeys(_SWITCHES, _BOOL),
 }
+OUTPUTS = {name: _spec_of(output) for name, output in declarations.OUTPUTS.items()}
 
 
 def complete(config: Any) -> Any:
     """Add to `config` only what it lacks, since Triton raises on any conflict with the user's entries."""
     given = config.as_dict()
-    closed = closed_gates()
-    for cause in closed.values():
+    skipped = {tensor["name"] for tensor in given["input"] + given["output"]}
+    for name, cause in closed_gates().items():
         logger.warning("%s; text still works", cause)
-    skipped = {tensor["name"] for tensor in [*given["input"], *given["output"]]} | closed.keys()
-    for name, (data_type, size) in INPUTS.items():
+        skipped.add(name)
+
+    for name, spec in INPUTS.items():
         if name not in skipped:
-            config.add_input({"name": name, "data_type": data_type, "dims": [size], "optional": True})
-    for name, (data_type, size) in OUTPUTS.items():
+            config.add_input(spec.as_config(name) | {"optional": True})
+    for name, spec in OUTPUTS.items():
         if name not in skipped:
-            config.add_output({"name": name, "data_type": data_type, "dims": [size]})
+            config.add_output(spec.as_config(name))
+
     # A config that says otherwise is refused in `initialize`, with the reason.
     if "model_transaction_policy" not in given:
         config.set_model_transaction_policy({"decoupled": True})

@@ -11,23 +11,16 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from despina.backend.requests import ReplyFormat
-from despina.backend.responses import cancelled_response, data_response, error_response, prompt_logprobs_json
-from despina.engine.outputs.output import Output, join_outputs
+from despina.backend.responses import cancelled_response, data_response, error_response
+from despina.engine.outputs.elements import ReplyFormat, encode_large_parts
+from despina.engine.outputs.joining import join_outputs, nothing_new
+from despina.engine.outputs.output import Output
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1  # for cancellations; each poll is a round trip to the server
 _POLLS_AT_ONCE = 256  # so that a long queue does not hold up the running streams
 _NO_TOKENS = Output(text="", token_ids=[], finish_reason=None, num_input_tokens=0)
-_NOTHING_NEW: dict[str, Any] = {
-    "text": "",
-    "token_ids": [],
-    "logprobs": None,
-    "reasoning": "",
-    "tool_calls": (),
-    "segments": (),
-}
 
 
 def _nothing() -> None:
@@ -36,6 +29,8 @@ def _nothing() -> None:
 
 @dataclass(eq=False)
 class Reply:
+    """The responses to one Triton request: how they are to look, and what is still to be sent."""
+
     triton_sender: Any  # None after FINAL: it must not be touched again, and a live one blocks unloading
     is_for_proxy: bool = False  # `bls.py` says what that changes, and why
     wants_error_kind: bool = False
@@ -43,7 +38,6 @@ class Reply:
     format: ReplyFormat = field(default_factory=ReplyFormat)
     stop_work: Callable[[], None] = _nothing
     deltas: list[Output] = field(default_factory=list)  # not yet sent
-    prompt_logprobs: bytes = b"null"  # JSON, for the next response
     error: Exception | None = None
     choices: list[Output] = field(default_factory=lambda: [_NO_TOKENS])  # as of the last response
     num_finished: int = 0
@@ -58,10 +52,11 @@ class Reply:
         for delta in self.deltas:
             by_choice[delta.index].append(delta)
         self.deltas = []
-        self.choices = [
-            join_outputs(deltas) if deltas else replace(last, **_NOTHING_NEW)
-            for deltas, last in zip(by_choice, self.choices, strict=True)
-        ]
+        for index, deltas in enumerate(by_choice):
+            if deltas:
+                self.choices[index] = join_outputs(deltas)
+            else:
+                self.choices[index] = nothing_new(self.choices[index])
         return self.choices
 
 
@@ -73,6 +68,8 @@ _Event = Output | Exception | _Abort | None
 
 
 class Sender:
+    """Sends what other threads queue, and asks Triton on a timer which requests have been cancelled."""
+
     def __init__(self) -> None:
         self._events: SimpleQueue[tuple[Reply, _Event] | None] = SimpleQueue()
         self._open: set[Reply] = set()
@@ -86,9 +83,8 @@ class Sender:
 
     def put(self, reply: Reply, event: Output | Exception | None = None) -> None:
         """Queue `event` for `reply`, from any thread. With no event, only watch `reply` for cancellation."""
-        if isinstance(event, Output) and event.prompt_logprobs:  # too much for the thread that serves all
-            reply.prompt_logprobs = prompt_logprobs_json(event, reply.format)
-            event = replace(event, prompt_logprobs=None)
+        if isinstance(event, Output):
+            event = encode_large_parts(event, reply.format)
         self._events.put((reply, event))
 
     def allow_abort(self, reply: Reply, call_id: str) -> None:
@@ -99,7 +95,8 @@ class Sender:
     def abort(self, call_ids: list[str]) -> None:
         """End those of `call_ids` that are open here, from any thread."""
         for call_id in call_ids:
-            if reply := self._by_call_id.get(call_id):
+            reply = self._by_call_id.get(call_id)
+            if reply:
                 self._events.put((reply, _Abort()))
 
     def close(self) -> None:
@@ -110,11 +107,18 @@ class Sender:
     def _run(self) -> None:
         next_poll = 0.0
         is_closing = False
-        unpolled: list[Reply] = []
+        unpolled: list[Reply] = []  # those that this round of polls has yet to reach
         while not is_closing:
-            touched, is_closing = self._collect(0 if unpolled else _POLL_SECONDS if self._open else None)
+            if unpolled:
+                timeout: float | None = 0
+            elif self._open:
+                timeout = _POLL_SECONDS
+            else:
+                timeout = None
+            touched, is_closing = self._collect(timeout)
             for reply in touched:
                 self._guarded(self._flush, reply)
+
             if not unpolled and time.monotonic() >= next_poll:
                 unpolled = list(self._open)
             if unpolled:
@@ -141,43 +145,51 @@ class Sender:
             touched[reply] = None
             if isinstance(event, Output):
                 reply.deltas.append(event)
-                reply.num_finished += event.finish_reason is not None
+                if event.finish_reason is not None:
+                    reply.num_finished += 1
             elif isinstance(event, _Abort):
                 reply.is_aborted = True
             elif event is not None:
                 reply.error = event
-        return list(touched), any(event is None for event in events)
+        return list(touched), None in events
 
     def _flush(self, reply: Reply) -> None:
         if reply.is_aborted:
-            self._send(reply, cancelled_response(reply.is_for_proxy), is_final=True)
+            self._cancel(reply)
             return
         is_finished = reply.num_finished == len(reply.choices)
         if is_finished or (reply.deltas and reply.format.stream):
-            response = data_response(reply.take_deltas(), reply.format, reply.prompt_logprobs)
-            reply.prompt_logprobs = b"null"
+            response = data_response(reply.take_deltas(), reply.format)
             self._send(reply, response, is_final=is_finished)
-            if reply.is_for_proxy:
+            if reply.is_for_proxy:  # all the rest goes in one response
                 reply.format = replace(reply.format, stream=False)
         if reply.error and not is_finished:
             self._fail(reply, reply.error)
 
     def _fail(self, reply: Reply, error: Exception) -> None:
-        self._send(reply, error_response(error, reply.is_for_proxy, reply.wants_error_kind), is_final=True)
+        response = error_response(error, as_text=reply.is_for_proxy, with_kind=reply.wants_error_kind)
+        self._send(reply, response, is_final=True)
+
+    def _cancel(self, reply: Reply) -> None:
+        response = cancelled_response(as_text=reply.is_for_proxy)
+        self._send(reply, response, is_final=True)
 
     def _check_cancelled(self, reply: Reply) -> None:
         if reply.triton_sender.is_cancelled():
-            self._send(reply, cancelled_response(reply.is_for_proxy), is_final=True)
+            self._cancel(reply)
 
     def _send(self, reply: Reply, response: Any, is_final: bool) -> None:
         triton_sender = reply.triton_sender
+        flags = 0
         if is_final:
-            reply.triton_sender = reply.error = None  # an error's traceback holds the Triton request
+            flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+            reply.triton_sender = None
+            reply.error = None  # an error's traceback holds the Triton request
             self._open.discard(reply)
             self._by_call_id.pop(reply.call_id, None)
             reply.stop_work()
             reply.stop_work = _nothing  # it refers back to the reply
-        triton_sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if is_final else 0)
+        triton_sender.send(response, flags=flags)
 
     def _guarded(self, action: Callable[[Reply], None], reply: Reply) -> None:
         """Run `action` on `reply`. An error, such as full shared memory, fails `reply` but not the thread."""

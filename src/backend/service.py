@@ -11,17 +11,16 @@ import torch
 import triton_python_backend_utils as pb_utils
 
 from despina.backend.adapters import AdapterChanges
-from despina.backend.bls import GATEWAYS_CORRELATION_ID, is_from_proxy
-from despina.backend.control import Controls, Handler, read_control
+from despina.backend.control import Controls, Handler
 from despina.backend.instance import Instance
 from despina.backend.metric_reporter import open_reporter
+from despina.backend.metric_snapshot import Snapshot
 from despina.backend.metrics import Metrics
-from despina.backend.requests import ReplyFormat, read_query, read_request
+from despina.backend.requests import read_caller, read_query, read_request
 from despina.backend.sender import Reply, Sender
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
-from despina.engine.outputs.output import OutputCallback
-from despina.wire_errors import GATEWAY_CORRELATION_ID
+from despina.engine.outputs.elements import ReplyFormat
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +28,8 @@ _TICK_SECONDS = 0.1
 
 
 class Service:
+    """Owns an instance's frontend, sender and metrics, from the end of its load until it is unloaded."""
+
     def __init__(self, instance: Instance, supervisor: Supervisor) -> None:
         self._instance = instance
         torch.set_num_threads(1)  # for the media processors here; the engine core needs the CPUs
@@ -38,17 +39,19 @@ class Service:
         self._sender = Sender()
         self._metrics = None if instance.settings.disable_log_stats else Metrics(instance, self._frontend)
         self._reporter = open_reporter(instance, self._metrics)
+
         adapters = AdapterChanges(
             self._frontend.adapters, instance.name, instance.settings, instance.adapters
         )
         handlers: dict[str, Handler] = {
             "abort": self._sender.abort,
-            "metrics": lambda _: self._metrics and self._metrics.snapshot(),
-            "status": lambda _: self._frontend.supervisor.end_cause,
+            "metrics": self._answer_metrics,
+            "status": self._answer_status,
             **adapters.handlers(),
         }
         self._controls = Controls(instance.name, handlers)
         adapters.catch_up()
+
         self._is_closing = threading.Event()
         self._monitor = threading.Thread(target=self._watch, name="despina-monitor", daemon=True)
         self._monitor.start()
@@ -63,34 +66,17 @@ class Service:
 
     def accept(self, request: Any) -> None:
         """Submit `request` to the engine. Never raises, as that would fail all of `execute`'s requests."""
-        is_from_gateway = request.correlation_id() in (GATEWAY_CORRELATION_ID, GATEWAYS_CORRELATION_ID)
-        is_proxied = is_from_proxy(request)
-        reply = Reply(request.get_response_sender(), is_proxied, is_from_gateway or is_proxied)
-        callback: OutputCallback = partial(self._sender.put, reply)
-        if is_from_gateway and request.request_id():
-            self._sender.allow_abort(reply, request.request_id())
+        reply = Reply(request.get_response_sender())
         try:
-            if (message := read_control(request)) is not None:
-                reply.format = ReplyFormat(
-                    outputs=frozenset(request.requested_output_names()) & {"text_output"}
-                )
-                self._controls.submit(message, callback)
+            caller = read_caller(request)
+            reply.is_for_proxy = caller.is_proxy
+            reply.wants_error_kind = caller.is_gateway or caller.is_proxy
+            if caller.is_gateway and request.request_id():
+                self._sender.allow_abort(reply, request.request_id())
+            if caller.control_message is not None:
+                self._start_control(request, reply, caller.control_message)
                 return
-            raw_input, params, reply.format = read_request(request, self._instance.settings, is_from_gateway)
-            if (query := read_query(request)) is not None:
-                reply.format = ReplyFormat(outputs=reply.format.outputs)
-                reply.stop_work = self._frontend.query(query, callback)
-            else:
-                if is_from_gateway:
-                    reply.format = replace(
-                        reply.format, tokenizer=self._frontend.input_processor.prompts.tokenizer
-                    )
-                reply.expect(params.n)
-                submit = partial(self._frontend.submit, raw_input, params, request_id=request.request_id())
-                if self._metrics:
-                    reply.stop_work = self._metrics.requests.track(submit, params, callback)
-                else:
-                    reply.stop_work = submit(callback)
+            self._start_request(request, reply, caller.is_gateway)
         except Exception as error:
             if self._metrics:
                 self._metrics.requests.note_error(error)
@@ -106,6 +92,40 @@ class Service:
         self._sender.close()
         if self._reporter:
             self._reporter.close()
+
+    def _start_control(self, request: Any, reply: Reply, message: bytes) -> None:
+        passed_on = frozenset(request.requested_output_names())
+        reply.format = ReplyFormat(outputs=passed_on & {"text_output"})
+        self._controls.submit(message, partial(self._sender.put, reply))
+
+    def _start_request(self, request: Any, reply: Reply, is_from_gateway: bool) -> None:
+        raw_input, params, reply_format = read_request(request, self._instance.settings, is_from_gateway)
+        callback = partial(self._sender.put, reply)
+        query = read_query(request)
+        if query is not None:
+            reply.format = ReplyFormat(outputs=reply_format.outputs)
+            reply.stop_work = self._frontend.query(query, callback)
+            return
+
+        if is_from_gateway:
+            tokenizer = self._frontend.input_processor.prompts.tokenizer
+            reply_format = replace(reply_format, tokenizer=tokenizer)
+        reply.format = reply_format
+        reply.expect(params.n)
+        submit = partial(self._frontend.submit, raw_input, params, request_id=request.request_id())
+        if self._metrics:
+            reply.stop_work = self._metrics.requests.track(submit, params, callback)
+        else:
+            reply.stop_work = submit(callback)
+
+    def _answer_metrics(self, _body: Any) -> Snapshot | None:
+        if self._metrics is None:
+            return None
+        return self._metrics.snapshot()
+
+    def _answer_status(self, _body: Any) -> str | None:
+        """Return why the engine has failed for good, or None if it serves."""
+        return self._frontend.supervisor.end_cause
 
     def _watch(self) -> None:
         unloads_when_dead = self._instance.is_on("ENABLE_VLLM_HEALTH_CHECK")

@@ -15,7 +15,8 @@ from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
-from despina.engine.outputs.output import Output, join_outputs
+from despina.engine.outputs.joining import join_outputs
+from despina.engine.outputs.output import Output
 from despina.errors import DespinaError, InvalidRequest, describe_bad_json
 
 Media = Sequence[bytes | str]

@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 
+from despina.engine.outputs.declarations import OUTPUTS
 from despina.gateway import limits
 from despina.gateway.deltas import Delta, read_deltas
 from despina.gateway.errors import ApiError, from_triton
@@ -20,9 +21,9 @@ _MAX_OPEN_CALLS = 64  # of one HTTP request
 _ABORT_AGAIN_SECONDS = 0.5
 _ALWAYS = {
     "exclude_input_in_output": True,
-    "return_finish_reason": True,
-    "return_num_input_tokens": True,
-    "return_num_output_tokens": True,
+    OUTPUTS["finish_reason"].switch: True,
+    OUTPUTS["num_input_tokens"].switch: True,
+    OUTPUTS["num_output_tokens"].switch: True,
 }
 _DELTA_BYTES = 256  # what one takes besides its texts
 _EVENTS_IN_A_TURN = 1024

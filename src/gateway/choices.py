@@ -1,6 +1,5 @@
 """What /v1/chat/completions and /v1/completions share: their options, and a reply that is made of choices."""
 
-import io
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Annotated, Any, Literal
@@ -10,7 +9,7 @@ from msgspec import Meta
 
 from despina.gateway import limits
 from despina.gateway.calls import CallGroup
-from despina.gateway.deltas import Delta, Usage
+from despina.gateway.deltas import Delta, Usage, WholeChoice
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import Fields
 from despina.gateway.logprobs import LogprobWriter
@@ -69,36 +68,6 @@ def _structured_outputs(fields: Fields) -> _Json | None:
     if wanted.json_schema is None:
         return {"json_object": True}
     return {"json": wanted.json_schema.schema, "strict": bool(wanted.json_schema.strict)}
-
-
-class _WholeChoice:
-    """Joins one choice's deltas."""
-
-    def __init__(self, first: Delta) -> None:
-        self._last = first
-        self._text = io.StringIO(newline="")
-        self._reasoning = io.StringIO(newline="")
-        self._tool_calls: list[_Json] = []
-        self._steps = bytearray()  # the JSON of each token's log-probabilities, and a comma
-        self._prompt_logprobs = first.prompt_logprobs
-
-    def add(self, delta: Delta) -> None:
-        self._last = delta._replace(text="", reasoning="", logprobs=None)
-        self._text.write(delta.text)
-        self._reasoning.write(delta.reasoning)
-        self._tool_calls += delta.tool_calls
-        if delta.logprobs and delta.logprobs != b"[]":
-            self._steps += memoryview(delta.logprobs)[1:-1]
-            self._steps += b","
-
-    def as_delta(self) -> Delta:
-        return self._last._replace(
-            text=self._text.getvalue(),
-            reasoning=self._reasoning.getvalue(),
-            tool_calls=self._tool_calls,
-            logprobs=b"".join([b"[", memoryview(self._steps)[:-1], b"]"]) if self._steps else None,
-            prompt_logprobs=self._prompt_logprobs,
-        )
 
 
 class Completion:
@@ -166,14 +135,14 @@ class Completion:
             self._usage.add(shown)
             yield shown
 
-    async def _joined(self, deltas: AsyncIterator[Delta]) -> dict[int, _WholeChoice]:
-        choices: dict[int, _WholeChoice] = {}
+    async def _joined(self, deltas: AsyncIterator[Delta]) -> dict[int, WholeChoice]:
+        choices: dict[int, WholeChoice] = {}
         text_size = limits.Budget(limits.REPLY_BYTES)
         async for delta in deltas:
             limits.LOGPROBS.check(self._usage.num_output_tokens * self._logprobs_per_token)
             text_size.spend(len(delta.text) + len(delta.reasoning))
             if delta.choice_index not in choices:
-                choices[delta.choice_index] = _WholeChoice(delta)
+                choices[delta.choice_index] = WholeChoice()
             choices[delta.choice_index].add(delta)
         return choices
 
@@ -196,7 +165,7 @@ class Completion:
         return {**self._usage.as_json("prompt_tokens", "completion_tokens"), **details}
 
 
-async def _written(choices: dict[int, _WholeChoice], content: _Content) -> list[msgspec.Raw]:
+async def _written(choices: dict[int, WholeChoice], content: _Content) -> list[msgspec.Raw]:
     """Return the JSON of each choice, in order. It empties `choices` as it goes, to free their memory."""
     written = []
     size = limits.Budget(limits.REPLY_BYTES)

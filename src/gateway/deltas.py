@@ -6,18 +6,24 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from despina.engine.outputs.declarations import OUTPUTS, Declaration, Join, Type
+from despina.engine.outputs.elements import NULL
+from despina.engine.outputs.joining import join_values
+
+_NUMBER_BYTES = 4  # of a count, a float, and the length that stands ahead of each string
+
 
 class Delta(NamedTuple):
-    """One choice's part of a response."""
+    """One choice's part of a response. A field with an output's name gets that output's value."""
 
     prompt_index: int
     choice_index: int  # among the choices of all the prompts
     text: str
     finish_reason: str | None
-    logprobs: bytes | None  # the backend's JSON
     num_input_tokens: int
     num_output_tokens: int
     num_cached_tokens: int = 0
+    logprobs: bytes | None = None  # the backend's JSON
     reasoning: str = ""
     tool_calls: Sequence[dict[str, Any]] = ()
     prompt_logprobs: bytes | None = None  # the backend's JSON, once for each prompt
@@ -25,61 +31,113 @@ class Delta(NamedTuple):
     audio_seconds: float = 0.0
 
 
+# The field of Delta for each output that the gateway uses.
+_FIELDS = {name: name for name in OUTPUTS if name in Delta._fields}
+_FIELDS["text_output"] = "text"
+
+
 class Usage:
     """The token counts of one HTTP request. A prompt counts once, however many choices it has."""
 
     def __init__(self) -> None:
-        self.num_input_tokens = self.num_output_tokens = self.num_cached_tokens = 0
+        self.num_input_tokens = 0
+        self.num_output_tokens = 0
+        self.num_cached_tokens = 0
         self._prompt_lengths: dict[int, int] = {}
 
     def add(self, delta: Delta) -> None:
-        self.num_cached_tokens += delta.num_cached_tokens * (delta.prompt_index not in self._prompt_lengths)
-        self.num_input_tokens += delta.num_input_tokens - self._prompt_lengths.get(delta.prompt_index, 0)
+        if delta.prompt_index not in self._prompt_lengths:
+            self.num_cached_tokens += delta.num_cached_tokens
+        # A transcript's prompt tokens grow with each window.
+        num_counted = self._prompt_lengths.get(delta.prompt_index, 0)
+        self.num_input_tokens += delta.num_input_tokens - num_counted
         self._prompt_lengths[delta.prompt_index] = delta.num_input_tokens
         self.num_output_tokens += delta.num_output_tokens
 
     def as_json(self, input_name: str, output_name: str | None = None) -> dict[str, int]:
-        output = {output_name: self.num_output_tokens} if output_name else {}
-        total = self.num_input_tokens + self.num_output_tokens
-        return {input_name: self.num_input_tokens, **output, "total_tokens": total}
+        counts = {input_name: self.num_input_tokens}
+        if output_name:
+            counts[output_name] = self.num_output_tokens
+        counts["total_tokens"] = self.num_input_tokens + self.num_output_tokens
+        return counts
 
 
-def _strings(content: bytes) -> Iterator[bytes]:
-    end = 0
-    while end < len(content):
-        start = end + 4
-        end = start + int.from_bytes(content[end:start], "little")
-        yield content[start:end]
+class WholeChoice:
+    """Joins one choice's deltas as they come, since a million single ones would take too much memory."""
+
+    def __init__(self) -> None:
+        self._parts: list[Delta] = []  # each has more tokens than the next
+
+    def add(self, delta: Delta) -> None:
+        # Joining only parts of like size keeps a long output from being copied again for each token.
+        parts = self._parts
+        while parts and parts[-1].num_output_tokens <= delta.num_output_tokens:
+            delta = _join_deltas([parts.pop(), delta])
+        parts.append(delta)
+
+    def as_delta(self) -> Delta:
+        return _join_deltas(self._parts)
+
+
+def _join_deltas(deltas: list[Delta]) -> Delta:
+    if len(deltas) == 1:
+        return deltas[0]
+    joined = {}
+    for name, field in _FIELDS.items():
+        values = [getattr(delta, field) for delta in deltas]
+        joined[field] = join_values(OUTPUTS[name], values)
+    return deltas[-1]._replace(**joined)
 
 
 def read_text(response: Any) -> bytes:
     """Return the `text_output` of a response that has one choice."""
-    names = [output.name for output in response.outputs]
-    (text,) = _strings(response.raw_output_contents[names.index("text_output")])
+    names = [tensor.name for tensor in response.outputs]
+    content = response.raw_output_contents[names.index("text_output")]
+    (text,) = _strings(content)
     return text
 
 
 def read_deltas(response: Any, prompt_index: int) -> Iterator[Delta]:
-    raw = {one.name: data for one, data in zip(response.outputs, response.raw_output_contents, strict=True)}
-    texts = list(_strings(raw["text_output"]))
-    reasons = list(_strings(raw["finish_reason"]))
-    logprobs, thoughts, calls, scores, segments = (
-        list(_strings(raw[name])) if name in raw else None
-        for name in ("logprobs", "reasoning", "tool_calls", "prompt_logprobs", "segments")
-    )
-    for choice, (num_output_tokens,) in enumerate(struct.iter_unpack("<I", raw["num_output_tokens"])):
-        yield Delta(
-            prompt_index,
-            prompt_index * len(texts) + choice,
-            texts[choice].decode(),
-            None if reasons[choice] == b"None" else reasons[choice].decode(),
-            logprobs[choice] if logprobs else None,
-            int.from_bytes(raw["num_input_tokens"], "little"),
-            num_output_tokens,
-            int.from_bytes(raw.get("num_cached_tokens", b""), "little"),
-            thoughts[choice].decode() if thoughts else "",
-            msgspec.json.decode(calls[choice]) if calls else (),
-            scores[0] if scores and not choice and scores[0] != b"null" else None,
-            msgspec.json.decode(segments[choice]) if segments else None,
-            *struct.unpack("<f", raw.get("audio_seconds", bytes(4))),
-        )
+    """Yield a delta for each choice in `response`."""
+    tensors = {}
+    for tensor, content in zip(response.outputs, response.raw_output_contents, strict=True):
+        name = tensor.name
+        if name in _FIELDS:
+            tensors[name] = _read_values(OUTPUTS[name], content)
+
+    num_choices = len(tensors["text_output"])
+    for choice in range(num_choices):
+        fields = {}
+        for name, values in tensors.items():
+            if choice < len(values):
+                fields[_FIELDS[name]] = values[choice]
+            elif OUTPUTS[name].join is Join.LATEST:  # a fact of the request, which holds for every choice
+                fields[_FIELDS[name]] = values[0]
+        yield Delta(prompt_index, prompt_index * num_choices + choice, **fields)
+
+
+def _read_values(output: Declaration, content: bytes) -> Sequence[Any]:
+    """Return the value of each element in a tensor's `content`."""
+    if output.type is Type.COUNT:
+        return struct.unpack(f"<{len(content) // _NUMBER_BYTES}I", content)
+    if output.type is Type.FLOAT:
+        return struct.unpack(f"<{len(content) // _NUMBER_BYTES}f", content)
+    strings = _strings(content)
+    if output.type is Type.TEXT:
+        return [text.decode() for text in strings]
+    if output.type is Type.WORD:
+        return [None if word == b"None" else word.decode() for word in strings]
+    if output.is_large:
+        return [None if data == NULL else data for data in strings]
+    return [msgspec.json.decode(data) for data in strings]
+
+
+def _strings(content: bytes) -> list[bytes]:
+    strings = []
+    end = 0
+    while end < len(content):
+        start = end + _NUMBER_BYTES
+        length = int.from_bytes(content[end:start], "little")
+        end = start + length
+        strings.append(content[start:end])
+    return strings

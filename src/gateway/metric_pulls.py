@@ -81,6 +81,8 @@ class ServedModel:
 
 
 class MetricPuller:
+    """Asks the models for their metrics when the gateway is scraped, and keeps the running totals."""
+
     def __init__(self, triton: Triton) -> None:
         self.served: defaultdict[str, ServedModel] = defaultdict(ServedModel)
         self._triton = triton
@@ -108,12 +110,10 @@ class MetricPuller:
 
     async def _list_models(self) -> None:
         try:
-            inputs_by_model = await self._triton.streaming_models()
+            kinds = await self._triton.streaming_models()
         except ApiError:  # Triton is starting or stopping
-            inputs_by_model = {}
-        # Other streaming models may share the server, and would take a control message for a prompt.
-        # One of them may be Triton's vLLM backend, so this goes by an input that only Despina has.
-        models = {model for model, inputs in inputs_by_model.items() if "tokenizer_request" in inputs}
+            kinds = {}
+        models = {model for model, kind in kinds.items() if kind.is_despinas}
         for model in self._pulls.keys() - models:
             del self._pulls[model]
             self._answers.pop(model, None)

@@ -18,6 +18,8 @@ _ANSWER_SECONDS = 2
 
 
 class Target(NamedTuple):
+    """The model and adapter that serve a name."""
+
     model: str  # Triton's name
     lora_name: str | None = None
     max_model_len: int | None = None
@@ -39,6 +41,8 @@ async def query(calls: CallGroup, model: str, questions: list[dict[str, Any]]) -
 
 
 class ModelDirectory:
+    """Finds what serves a name. It asks the models for their names, and remembers the answers briefly."""
+
     def __init__(self, triton: Triton, watchdog: Watchdog) -> None:
         self._triton = triton
         self._watchdog = watchdog
@@ -81,7 +85,7 @@ class ModelDirectory:
     async def _list(self) -> dict[str, Target]:
         """Of two equal names, Triton's own wins, and else the first model's."""
         models = await self._triton.streaming_models()
-        ours = {model for model, inputs in models.items() if "tokenizer_request" in inputs}
+        ours = {model for model, kind in models.items() if kind.is_despinas}
         await asyncio.gather(*map(self._update, ours))
         for gone in self._known.keys() - ours:
             del self._known[gone]

@@ -12,7 +12,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from despina.gateway.deltas import read_text
 from despina.gateway.errors import ApiError, from_triton
-from despina.wire_errors import CONTROL_PARAMETER, GATEWAY_CORRELATION_ID
+from despina.wire_parameters import CONTROL_PARAMETER, GATEWAY_PARAMETER
 
 Inputs = Mapping[str, bytes | bool | list[int]]
 
@@ -31,38 +31,52 @@ class ModelKind(NamedTuple):
     """What a model's configuration tells of it."""
 
     streams: bool
+    backend: str
     inputs: set[str]
-    is_despinas: bool  # or its unary proxy. Another model would take a control message for a prompt.
     num_instances: int
+
+    @property
+    def is_despinas(self) -> bool:
+        """Whether it is a model of Despina's, or the unary proxy of one.
+
+        Any other would take a control message for a prompt. The backend `vllm` may be either Triton's own or
+        Despina under that name, so this goes by an input that only Despina's auto-complete adds.
+        """
+        return self.backend == "despina" or "tokenizer_request" in self.inputs
 
 
 def _kind_of(config: Any) -> ModelKind:
-    inputs = {tensor.name for tensor in config.input}
+    num_instances = 0
+    for group in config.instance_group:
+        num_instances += group.count * max(1, len(group.gpus))
     return ModelKind(
         streams=config.model_transaction_policy.decoupled,
-        inputs=inputs,
-        is_despinas=config.backend in ("despina", "vllm") or "tokenizer_request" in inputs,
-        num_instances=sum(group.count * max(1, len(group.gpus)) for group in config.instance_group),
+        backend=config.backend,
+        inputs={tensor.name for tensor in config.input},
+        num_instances=num_instances,
     )
 
 
 def build_request(model: str, inputs: Inputs) -> Any:
+    """Build a call to `model`, which is marked as the gateway's."""
     request = service_pb2.ModelInferRequest(model_name=model)
-    request.parameters["sequence_id"].int64_param = GATEWAY_CORRELATION_ID
+    request.parameters[GATEWAY_PARAMETER].bool_param = True
     for name, value in inputs.items():
         if isinstance(value, list):
             request.inputs.add(name=name, datatype="INT32", shape=[len(value)])
-            request.raw_input_contents.append(struct.pack(f"<{len(value)}i", *value))
+            content = struct.pack(f"<{len(value)}i", *value)
         elif isinstance(value, bool):
             request.inputs.add(name=name, datatype="BOOL", shape=[1])
-            request.raw_input_contents.append(bytes([value]))
+            content = bytes([value])
         else:
             request.inputs.add(name=name, datatype="BYTES", shape=[1])
-            request.raw_input_contents.append(len(value).to_bytes(4, "little") + value)
+            content = len(value).to_bytes(4, "little") + value
+        request.raw_input_contents.append(content)
     return request
 
 
 def from_grpc(error: Any) -> ApiError:
+    """Turn the failure of a gRPC call into the error that the HTTP client gets."""
     if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
         return ApiError(503, f"Triton does not answer; it may be starting or stopping: {error.details()}")
     return from_triton(error.details() or error.code().name)
@@ -104,7 +118,8 @@ class Triton:
         request = build_request(model, {"text_input": b""})  # the one input that a config may require
         message = msgspec.json.encode({"kind": kind, "body": body})
         request.parameters[CONTROL_PARAMETER].string_param = message.decode()
-        outcome = await asyncio.shield(self.run_in_background(self._answers_to(request)))
+        call = self.run_in_background(self._answers_to(request))
+        outcome = await asyncio.shield(call)
         if isinstance(outcome, ApiError):
             raise outcome
         return list(outcome)
@@ -125,12 +140,12 @@ class Triton:
         """Return whether the model `name` is ready, or without one the server."""
         with contextlib.suppress(grpc.RpcError, ValueError):  # protobuf refuses half a surrogate pair
             if name is None:
-                return (
-                    await self._stub.ServerReady(service_pb2.ServerReadyRequest(), timeout=_CHECK_SECONDS)
-                ).ready
-            return (
-                await self._stub.ModelReady(service_pb2.ModelReadyRequest(name=name), timeout=_CHECK_SECONDS)
-            ).ready
+                request = service_pb2.ServerReadyRequest()
+                response = await self._stub.ServerReady(request, timeout=_CHECK_SECONDS)
+            else:
+                request = service_pb2.ModelReadyRequest(name=name)
+                response = await self._stub.ModelReady(request, timeout=_CHECK_SECONDS)
+            return response.ready
         return False
 
     async def kind_of(self, model: str) -> ModelKind:
@@ -142,30 +157,31 @@ class Triton:
         return _kind_of(response.config)
 
     async def ready_models(self) -> dict[str, ModelKind]:
-        try:
-            request = service_pb2.RepositoryIndexRequest(ready=True)
-            index = await self._stub.RepositoryIndex(request, timeout=_CHECK_SECONDS)
-        except grpc.RpcError as error:
-            raise from_grpc(error) from error
+        index = await self._index(only_ready=True)
         models = {}
-        for name in sorted({model.name for model in index.models}):
+        for name in sorted({model.name for model in index}):
             with contextlib.suppress(ApiError):  # it has just been unloaded
                 models[name] = await self.kind_of(name)
         return models
 
-    async def streaming_models(self) -> dict[str, set[str]]:
-        """Return the names of each ready, decoupled model's inputs."""
+    async def streaming_models(self) -> dict[str, ModelKind]:
+        """Return the models that are ready and decoupled."""
         models = await self.ready_models()
-        return {name: kind.inputs for name, kind in models.items() if kind.streams}
+        return {name: kind for name, kind in models.items() if kind.streams}
 
     async def model_states(self) -> set[tuple[str, str]]:
         """Return the name and state of each model version that has ever begun to load."""
+        index = await self._index(only_ready=False)
+        return {(model.name, model.state) for model in index if model.state}
+
+    async def _index(self, only_ready: bool) -> Any:
+        """Return the repository's entries, one for each version of each model."""
         try:
-            request = service_pb2.RepositoryIndexRequest()
-            index = await self._stub.RepositoryIndex(request, timeout=_CHECK_SECONDS)
+            request = service_pb2.RepositoryIndexRequest(ready=only_ready)
+            response = await self._stub.RepositoryIndex(request, timeout=_CHECK_SECONDS)
         except grpc.RpcError as error:
             raise from_grpc(error) from error
-        return {(model.name, model.state) for model in index.models if model.state}
+        return response.models
 
     async def close(self) -> None:
         """Let the calls that are being aborted end first, since closing cancels them."""

@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from despina.backend.joining import JOINS
-from despina.backend.schema import OUTPUTS
-from despina.engine.chat.reply_parser import ToolCall
-from despina.engine.outputs.output import Logprob, Output, Segment, join_outputs
+from despina.engine.chat.tool_call import ToolCall
+from despina.engine.outputs.declarations import OUTPUTS
+from despina.engine.outputs.joining import join_outputs, join_values
+from despina.engine.outputs.output import Logprob, Output, Segment
 from tests.support import pb_utils
 
 
@@ -38,12 +38,10 @@ def element_of(monkeypatch):
     reply = responses.ReplyFormat(outputs=frozenset(OUTPUTS), shows_logprobs=True)
 
     def element_of(name, output):
-        scores = responses.prompt_logprobs_json(output, reply)
-        return responses.data_response([output], reply, scores).first_of(name)
+        return responses.data_response([output], reply).first_of(name)
 
     yield element_of
-    for name in ("requests", "responses"):  # other tests import them with a stand-in of their own
-        del sys.modules[f"despina.backend.{name}"]
+    del sys.modules["despina.backend.responses"]  # other tests import it with a stand-in of their own
 
 
 @pytest.mark.parametrize("name", OUTPUTS)
@@ -51,4 +49,4 @@ def test_the_proxy_joins_each_output_as_the_model_does(element_of, name):
     deltas = [delta(1), delta(2)]
     first, second = (element_of(name, one) for one in deltas)
     assert first != second, "give this output a value in `delta`"
-    assert JOINS[name]([first, second]) == element_of(name, join_outputs(deltas))
+    assert join_values(OUTPUTS[name], [first, second]) == element_of(name, join_outputs(deltas))

@@ -8,8 +8,8 @@ import pytest
 from tritonclient.grpc import InferRequestedOutput
 from tritonclient.utils import InferenceServerException
 
-from despina.backend import bls
-from despina.backend.schema import OPTIONAL_OUTPUTS
+from despina.engine.outputs.declarations import OUTPUTS
+from despina.wire_parameters import PROXY_PARAMETER
 from tests.support.cases import CASES, SQUARE
 from tests.support.media import SPEECH
 from tests.support.server import EVERY_OUTPUT, Call, assert_responses_match, text_of
@@ -83,7 +83,7 @@ def test_the_input_is_echoed_as_sent_unless_excluded(server):
     assert text_of(server.ask(MODEL, exclude_input_in_output=False, **request)) == "Ünï?" + answer
 
 
-@pytest.mark.parametrize("name", OPTIONAL_OUTPUTS)
+@pytest.mark.parametrize("name", [name for name, output in OUTPUTS.items() if output.has_switch])
 def test_each_return_input_adds_just_its_output(server, name):
     flags = dict.fromkeys(EVERY_OUTPUT, False) | {f"return_{name}": True}
     for response in server.ask(MODEL, text_input="the", stream=True, sampling=EIGHT, **flags):
@@ -99,7 +99,7 @@ def test_a_client_that_chooses_its_outputs_gets_just_those(server):
 def test_the_front_models_streams_come_in_two_responses_at_most(server):
     inputs = {"text_input": "the", "stream": True, **EVERY_OUTPUT}
     parameters = EIGHT | {"max_tokens": 400, "temperature": "0"}
-    deltas = Call(server.grpc_url, MODEL, inputs, parameters, sequence_id=bls.CORRELATION_ID).rest()
+    deltas = Call(server.grpc_url, MODEL, inputs, parameters | {PROXY_PARAMETER: True}).rest()
     assert len(deltas) <= 2 and sum(delta["num_output_tokens"] for delta in deltas) == 400
     assert text_of(deltas) == text_of(server.ask(MODEL, parameters=parameters, **inputs))
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from despina.wire_errors import CONTROL_PARAMETER
+from despina.wire_parameters import CONTROL_PARAMETER
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import CASES, TEXT_CASES
 from tests.support.harness import SMALL

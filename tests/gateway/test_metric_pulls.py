@@ -16,6 +16,7 @@ from despina.engine.scheduler.limits import Ready, SchedulerLimits
 from despina.gateway import metric_pulls, metrics
 from despina.gateway.errors import ApiError
 from despina.gateway.metrics import MetricsPage
+from despina.gateway.triton import ModelKind
 from tests.support.metrics import Page
 
 
@@ -58,8 +59,9 @@ class Triton:
         self.page = MetricsPage(self)
 
     async def streaming_models(self):
-        ours = {name: {"sampling_parameters", "tokenizer_request"} for name in self.models}
-        return ours | {"vllm_backend": {"text_input", "sampling_parameters"}}
+        ours = ModelKind(True, "vllm", {"sampling_parameters", "tokenizer_request"}, 1)
+        theirs = ours._replace(inputs={"text_input", "sampling_parameters"})
+        return dict.fromkeys(self.models, ours) | {"vllm_backend": theirs}
 
     async def control(self, model, kind):
         self.asked.append(model)

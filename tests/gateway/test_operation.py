@@ -18,7 +18,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from despina.cli.triton_install import find_triton, prepare_backends
-from despina.wire_errors import CONTROL_PARAMETER
+from despina.wire_parameters import CONTROL_PARAMETER
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import TEXT_CASES
 from tests.support.harness import SMALL

@@ -111,7 +111,7 @@ def embed(engine, token_ids):
     raw_input = RawInput("", embedding_request=json.dumps({"input": token_ids}).encode())
     outputs = SimpleQueue()
     engine._frontend.submit(raw_input, SamplingParams(max_tokens=1), outputs.put)
-    return torch.tensor(json.loads(outputs.get(timeout=60).text))
+    return torch.tensor(outputs.get(timeout=60).embedding)
 
 
 def run_prompts(core, prompts, max_tokens, sampling=GREEDY, filters=(None, None), adapters=None):

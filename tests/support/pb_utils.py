@@ -111,9 +111,6 @@ class InferenceRequest:
     def request_id(self):
         return ""
 
-    def correlation_id(self) -> int:
-        return 0
-
     def parameters(self) -> str:
         return "{}"
 

@@ -6,7 +6,8 @@ import string
 
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import parse_sampling_params
-from despina.engine.outputs.output import OutputWriter, join_outputs
+from despina.engine.outputs.joining import join_outputs
+from despina.engine.outputs.writer import OutputWriter
 from despina.engine.request import NewToken
 from tests.engine.inputs.test_prompt import new_builder
 from tests.support.clients import published_template

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from despina.engine.chat.reply_template import CALLS_FIELD, MARK, ReplyTemplate
+from despina.engine.chat.tool_call import ToolCall
 from despina.engine.chat.tools import GEMMA_KEY, Function
 from despina.engine.schemas.argument_types import Allowance, ArgumentTypes, Kinds, kind_of
 from despina.engine.tokenization.tokenizer import Tokenizer
@@ -27,21 +28,6 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 # A request's CPU time for reading its tools, and then for matching keys to patterns on the output thread.
 _READING_SECONDS = 1.0
 _MATCHING_SECONDS = 0.1
-
-
-class ToolCall(NamedTuple):
-    """A call that the model has made."""
-
-    id: str
-    name: str
-    arguments: str  # a JSON object
-
-    def as_openai(self) -> dict[str, Any]:
-        return {
-            "id": self.id,
-            "type": "function",
-            "function": {"name": self.name, "arguments": self.arguments},
-        }
 
 
 class ReplyParts(NamedTuple):

@@ -22,9 +22,10 @@ from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.inputs.tokenizer_request import answer_query
 from despina.engine.models.registry import load_family
-from despina.engine.outputs.output import Output, OutputCallback, OutputWriter
+from despina.engine.outputs.output import OutputCallback, answer_output
 from despina.engine.outputs.parent_request import MAX_OPEN_INPUTS, GenerationRequest
 from despina.engine.outputs.prompt_scores import ScoringCallback
+from despina.engine.outputs.writer import OutputWriter
 from despina.engine.transcription.request import TranscriptionRequest
 from despina.errors import DespinaError, EngineUnavailable, LoadError, as_despina_error, describe
 
@@ -93,7 +94,7 @@ class Frontend:
         return partial(self._cancel, job)
 
     def query(self, data: bytes, callback: OutputCallback) -> Callable[[], None]:
-        """Answer the `tokenizer_request` in `data` on a worker, with JSON as the text of one output.
+        """Answer the `tokenizer_request` in `data` on a worker, with one output that has an `answer`.
 
         Return at once a function that cancels it.
         """
@@ -122,8 +123,8 @@ class Frontend:
     ) -> None:
         try:
             if not has_ended.is_set():
-                text = answer_query(data, self.input_processor, self.core.context_length, has_ended)
-                callback(Output(text=text, token_ids=[], finish_reason="stop", num_input_tokens=0))
+                answer = answer_query(data, self.input_processor, self.core.context_length, has_ended)
+                callback(answer_output(answer))
         except Exception as error:
             release_frames(error)
             callback(as_despina_error(error))

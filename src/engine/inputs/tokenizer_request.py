@@ -61,11 +61,13 @@ def _answer(query: _Query, inputs: InputProcessor, context_length: int, has_ende
     }
 
 
-def answer_query(data: bytes, inputs: InputProcessor, context_length: int, has_ended: Event) -> str:
+def answer_query(
+    data: bytes, inputs: InputProcessor, context_length: int, has_ended: Event
+) -> dict[str, Any]:
     if len(data) > (limit := inputs.prompts.settings.max_text_bytes):
         raise InvalidRequest(f"`tokenizer_request` has {len(data)} bytes, over `max_text_bytes` of {limit}")
     try:
         query = msgspec.json.decode(data, type=_Query, strict=False)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise InvalidRequest(f"`tokenizer_request` is not valid: {describe_bad_json(error, data)}") from error
-    return msgspec.json.encode(_answer(query, inputs, context_length, has_ended), enc_hook=str).decode()
+    return _answer(query, inputs, context_length, has_ended)

@@ -5,9 +5,10 @@ from functools import partial
 
 from despina.engine.inputs.input_processor import ChildInput
 from despina.engine.inputs.job import InputJob
-from despina.engine.outputs.output import Output, OutputCallback, OutputWriter
+from despina.engine.outputs.output import Output, OutputCallback
 from despina.engine.outputs.prompt_scores import ScoringCallback
 from despina.engine.outputs.request_state import IntervalState, RequestState
+from despina.engine.outputs.writer import OutputWriter
 from despina.engine.request import Abort, NewToken, PromptResult, Request
 
 MAX_OPEN_INPUTS = 8  # a long recording's later windows are decoded as earlier ones finish

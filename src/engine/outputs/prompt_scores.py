@@ -3,7 +3,8 @@
 from concurrent.futures import Executor
 from dataclasses import replace
 
-from despina.engine.outputs.output import Logprob, Output, OutputCallback
+from despina.engine.outputs.output import Output, OutputCallback
+from despina.engine.outputs.writer import decode_prompt_logprobs
 from despina.engine.request import RankedToken
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import DespinaError, as_despina_error
@@ -27,12 +28,9 @@ class ScoringCallback:
     def _deliver(self, event: Output | DespinaError) -> None:
         try:
             if isinstance(event, Output) and event.prompt_logprobs is not None:
-                event = replace(event, prompt_logprobs=[None, *map(self._named, self.scores)])
+                prompt_logprobs = decode_prompt_logprobs(self.scores, self._tokenizer)
+                event = replace(event, prompt_logprobs=prompt_logprobs)
                 self.scores = []
             self._callback(event)
         except Exception as error:
             self._callback(as_despina_error(error))
-
-    def _named(self, ranked: list[RankedToken]) -> dict[int, Logprob]:
-        text_of = self._tokenizer.token_text
-        return {token_id: Logprob(logprob, rank, text_of(token_id)) for token_id, logprob, rank in ranked}

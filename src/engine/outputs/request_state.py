@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from despina.engine.outputs.output import Output, OutputWriter
+from despina.engine.outputs.output import Output
+from despina.engine.outputs.writer import OutputWriter
 from despina.engine.request import NewToken
 
 

@@ -4,8 +4,9 @@ import itertools
 
 from despina.engine.inputs.input_processor import CHILD_BITS, ChildInput
 from despina.engine.inputs.job import InputJob
-from despina.engine.outputs.output import Output, OutputCallback, OutputWriter
+from despina.engine.outputs.output import Output, OutputCallback
 from despina.engine.outputs.parent_request import MAX_OPEN_INPUTS, ParentRequest
+from despina.engine.outputs.writer import OutputWriter
 from despina.engine.request import Abort, NewToken, PromptResult
 from despina.engine.transcription.transcript import Transcript
 

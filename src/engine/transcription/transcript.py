@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from despina.engine.models.native.whisper import prompt_from
-from despina.engine.outputs.output import Output, OutputWriter, join_outputs
+from despina.engine.outputs.joining import join_outputs
+from despina.engine.outputs.output import Output
 from despina.engine.outputs.request_state import RequestState
+from despina.engine.outputs.writer import OutputWriter
 from despina.engine.request import LogitsProcessors, NewToken, PromptResult, RankedToken, Request, Sampling
 from despina.engine.transcription.language import LanguageGuess, choose_language
 from despina.engine.transcription.segments import SegmentWriter

@@ -11,7 +11,7 @@ from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.outputs.output import join_outputs
+from despina.engine.outputs.joining import join_outputs
 from despina.engine.scheduler.scheduler import Scheduler
 from despina.engine.startup.engine_core import load_requested_core
 from tests.support.cases import CASES

@@ -7,7 +7,8 @@ from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.outputs.output import OutputWriter, join_outputs
+from despina.engine.outputs.joining import join_outputs
+from despina.engine.outputs.writer import OutputWriter
 from despina.engine.request import NewToken, RankedToken
 from despina.engine.tokenization.tokenizer import Tokenizer
 from tests.support.tokenizers import byte_level

@@ -3,8 +3,8 @@
 from despina.engine.inputs.input_processor import ChildInput
 from despina.engine.inputs.job import InputJob
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.outputs.output import OutputWriter
 from despina.engine.outputs.parent_request import GenerationRequest
+from despina.engine.outputs.writer import OutputWriter
 from despina.engine.request import Abort, NewToken, Prompt, Request
 from despina.engine.tokenization.tokenizer import Tokenizer
 from tests.support.tokenizers import byte_level

@@ -9,7 +9,8 @@ import pytest
 from despina.engine.inputs.input_processor import ChildInput
 from despina.engine.inputs.job import InputJob
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.outputs.output import OutputWriter, join_outputs
+from despina.engine.outputs.joining import join_outputs
+from despina.engine.outputs.writer import OutputWriter
 from despina.engine.request import (
     Abort,
     CrossAttention,
