@@ -1,6 +1,6 @@
 """The requests with which each tiny checkpoint is compared with transformers."""
 
-from tests.support.checkpoints import TEXT_MODELS
+from tests.support.checkpoints import OPT_MODELS, TEXT_MODELS
 from tests.support.media import picture
 from tests.support.mixer_models import MIXER_TEXT_MODELS
 from tests.support.oracle import Case
@@ -90,7 +90,7 @@ GEMMA4_AUDIO_CASES = [
     Case("Both", (WIDE,), audio=(CLIPS[2],), is_bare=True),
     Case("What is this?", audio=(CLIPS[0],), is_bare=True),
 ]
-MIXER_CASES = dict.fromkeys(MIXER_TEXT_MODELS, TEXT_CASES) | {
+MIXER_CASES = dict.fromkeys(MIXER_TEXT_MODELS | OPT_MODELS, TEXT_CASES) | {
     **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], QWEN_VL_CASES),
     "gemma4": HF_IMAGE_CASES,
     "gemma4_audio": [SCALES[0], *GEMMA4_AUDIO_CASES, NO_IMAGE],

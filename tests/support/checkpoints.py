@@ -316,6 +316,9 @@ TEXT_MODELS = {
     "gemma3_text": partial(
         text_model, hf.Gemma3TextConfig, gemma3_pieces, **GEMMA3, final_logit_softcapping=4.0
     ),
+}
+# These run in transformers' code.
+OPT_MODELS = {
     "opt": partial(text_model, hf.OPTConfig, OptFiles, ffn_dim=80),
     "opt_350m": partial(
         text_model, hf.OPTConfig, OptFiles, ffn_dim=80, word_embed_proj_dim=24, do_layer_norm_before=False
@@ -366,7 +369,7 @@ def save_checkpoint(name, folder):
     from tests.support.hf_media_models import HF_MEDIA_MODELS  # these build on this file
     from tests.support.mixer_models import MIXER_MODELS
 
-    model, processor = (TEXT_MODELS | MEDIA_MODELS | HF_MEDIA_MODELS | MIXER_MODELS)[name]()
+    model, processor = (TEXT_MODELS | OPT_MODELS | MEDIA_MODELS | HF_MEDIA_MODELS | MIXER_MODELS)[name]()
     randomise(model)
     if name == "pixtral_mistral":
         return save_in_mistral_format(model, folder)

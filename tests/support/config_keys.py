@@ -33,7 +33,7 @@ from tests.support.harness import SMALL, Harness
 from tests.support.oracle import Oracle, logprob_errors
 
 OWN_FAMILIES = [
-    *(name for name in CASES if name not in ("pixtral_mistral", "llama3", "opt_350m")),  # formats and sizes
+    *(name for name in CASES if name not in ("pixtral_mistral", "llama3")),  # formats and sizes
     *("mixtral", "qwen3_moe", "glm4_moe", "qwen3_vl", "qwen3_vl_moe"),
 ]
 STEPS, TOLERANCE = 2, 1e-3  # the second step reads the cache

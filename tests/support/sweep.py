@@ -1,4 +1,4 @@
-"""Tries every causal language model of transformers, tiny and random, and writes the list in docs/models.md.
+"""Tries every causal language model of transformers, tiny and random, and lists them in docs/model-types.md.
 
 Run it from the repository's root: python -m tests.support.sweep [MODEL_TYPE ...]
 """
@@ -118,7 +118,7 @@ def main():
     if WRONG in outcomes:
         sys.exit(1)
     if not sys.argv[1:]:
-        text = (page := ROOT / "docs/models.md").read_text()
+        text = (page := ROOT / "docs/model-types.md").read_text()
         page.write_text(text[: text.index(_START)] + _START + listing(results) + text[text.index(_END) :])
 
 

@@ -16,22 +16,13 @@ from despina.engine.layers.linear import (
 )
 from despina.engine.layers.rotary import RotaryEmbedding
 from despina.engine.layers.spec import DecoderSpec, ModelSpec
-from despina.engine.layers.transformer import (
-    DecoderLayer,
-    LayerKV,
-    Norm,
-    PostNormLayer,
-    SelfAttention,
-    StepInputs,
-)
+from despina.engine.layers.transformer import DecoderLayer, LayerKV, Norm, SelfAttention, StepInputs
 from despina.engine.ops.interface import Ops
 
 
 def _layer(spec: DecoderSpec, ops: Ops, index: int) -> nn.Module:
     if index in spec.gated_cross_layers:
         return GatedCrossLayer(spec, ops)
-    if spec.norms_after_residual:
-        return PostNormLayer(spec, ops, index)
     return (EncoderDecoderLayer if spec.cross_attention_in_each_layer else DecoderLayer)(spec, ops, index)
 
 
@@ -71,10 +62,6 @@ class PagedDecoder(nn.Module, ABC):
     def set_kv_scales(self, scales: dict[int, tuple[float, float]]) -> None:
         """Divide keys and values by these `scales`, by layer, before an FP8 cache rounds them."""
 
-    def head_input(self, hidden: Tensor) -> Tensor:
-        """Return transformers' last hidden state for `hidden`."""
-        return hidden
-
     def is_looked_up(self, layer: Linear) -> bool:
         """Return whether `layer` holds the embeddings, so that its weight must stay as it is."""
         return False
@@ -91,11 +78,9 @@ class Decoder(PagedDecoder):
     def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
         self.spec = spec
-        width = spec.embedding_size or spec.hidden_size
+        width = spec.hidden_size
         num_embeddings = spec.vocab_size + spec.extra_embeddings
         self.embed_tokens = VocabParallelEmbedding(width, num_embeddings, False, spec.shard)
-        self.project_in = Linear(width, spec.hidden_size, bias=False) if spec.embedding_size else None
-        self.project_out = Linear(spec.hidden_size, width, bias=False) if spec.embedding_size else None
         self.embed_positions = (
             nn.Embedding(spec.max_positions, spec.hidden_size) if spec.learned_positions else None
         )
@@ -120,8 +105,6 @@ class Decoder(PagedDecoder):
 
     def embed(self, token_ids: Tensor) -> Tensor:
         x = self.embed_tokens.embed(token_ids)
-        if self.project_in:
-            x = self.project_in(x)
         return x if self.spec.embedding_scale == 1 else x * self.embedding_scale
 
     def lora_targets(self) -> dict[str, Linear]:
@@ -178,11 +161,8 @@ class Decoder(PagedDecoder):
                 x = x + deepstack[index]
         return self.norm(x, residual)[0]
 
-    def head_input(self, hidden: Tensor) -> Tensor:
-        return self.project_out(hidden) if self.project_out else hidden
-
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits of `hidden`, in the model's dtype, or in float32 if they are soft-capped."""
-        logits = (self.lm_head or self.embed_tokens)(self.head_input(hidden))
+        logits = self.head(hidden)
         cap = self.spec.logit_soft_cap
         return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)

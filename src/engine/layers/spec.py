@@ -187,7 +187,6 @@ class DecoderSpec(ModelSpec):
     gated_mlp: bool = True
     qk_norm: bool = False  # on each head's query and key
     sandwich_norms: bool = False  # on the outputs of attention and of the MLP
-    norms_after_residual: bool = False  # post-norm: on the residual stream itself, not on a branch's input
     attention_scale: float | None = None  # by default 1 / sqrt(head_size)
     attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None

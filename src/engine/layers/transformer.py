@@ -185,22 +185,3 @@ class DecoderLayer(nn.Module):
             return self.post_feedforward_layernorm(self.mlp(x))[0], residual
         x, residual = self.post_attention_layernorm(x, residual)
         return self.mlp(x), residual
-
-
-class PostNormLayer(nn.Module):
-    """A layer that normalises after each residual sum. The next layer, or the decoder, has the MLP's norm."""
-
-    def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
-        super().__init__()
-        self.input_layernorm = Norm(spec.hidden_size, spec, ops) if index else None
-        self.self_attn = SelfAttention(spec, ops)
-        self.post_attention_layernorm = Norm(spec.hidden_size, spec, ops)
-        self.mlp = Mlp(spec, ops)
-
-    def forward(
-        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
-    ) -> tuple[Tensor, Tensor | None]:
-        if self.input_layernorm:
-            x = self.input_layernorm(x, residual)[0]
-        x = self.post_attention_layernorm(self.self_attn(x, cos_sin, inputs, kv.text), x)[0]
-        return self.mlp(x), x

@@ -110,8 +110,8 @@ class LoRAManager:
             for path, wrapper in wrappers.items()
             if isinstance(wrapper, LoRALinear | LoRAEmbedding)
         }
-        self.changes_embeddings = not wrappers.keys().isdisjoint([targets.embeddings, "decoder.project_in"])
-        self.changes_head = not wrappers.keys().isdisjoint([targets.head, "decoder.project_out"])
+        self.changes_embeddings = targets.embeddings in wrappers
+        self.changes_head = targets.head in wrappers
         own_media_linears(model, targets, adapters)
         variants = enumerate((EncoderVariant.on_device(model, targets, adapter) for adapter in adapters), 1)
         self.variants = {number: variant for number, variant in variants if variant.changes}

@@ -49,14 +49,12 @@ def _own_encoder(model: Model) -> dict[str, nn.Module]:
 
 def _native_targets(model: Model, family: Family) -> Targets:
     decoder: Any = model.decoder
-    ends = {"project_in": decoder.project_in, "project_out": decoder.project_out}
-    ends["lm_head"] = decoder.lm_head or decoder.embed_tokens
     modules = decoder.named_modules(prefix="decoder")
     return Targets(
         embeddings="decoder.embed_tokens",
         head="decoder.lm_head",
         is_tied=decoder.lm_head is None and getattr(family.decoder_spec(), "tied_head", False),
-        linears=_decoder_linears(model) | {f"decoder.{name}": one for name, one in ends.items() if one},
+        linears=_decoder_linears(model) | {"decoder.lm_head": decoder.head},
         tables={"decoder.embed_tokens": decoder.embed_tokens},
         vectors={path: 1 for path, module in modules if isinstance(module, Norm | nn.Embedding)},
         media=_own_encoder(model),

@@ -34,7 +34,6 @@ FAMILIES = {
     "MistralForCausalLM": "native.llama.Llama",
     "MixtralForCausalLM": "native.moe.Mixtral",
     "MllamaForConditionalGeneration": "native.mllama.Mllama",
-    "OPTForCausalLM": "native.opt.Opt",
     "PaliGemmaForConditionalGeneration": "native.paligemma.PaliGemma",
     "PersimmonForCausalLM": "native.persimmon.Persimmon",
     "Qwen2AudioForConditionalGeneration": "native.qwen2_audio.Qwen2Audio",

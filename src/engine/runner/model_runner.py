@@ -434,8 +434,7 @@ class ModelRunner:
         (rows,) = sizes.nonzero()
         if len(rows) == 0:
             return None
-        pooled = hidden[self.transfer.upload(rows)]
-        return self._row_adapters.head_input(pooled, req_indices[rows]).float()
+        return hidden[self.transfer.upload(rows)].float()
 
     # What only rank 0 computes. With tensor parallelism, `RankRunner` broadcasts each of these.
 

@@ -39,7 +39,3 @@ class RowAdapters:
             return self._decoder.logits(hidden)
         with self.given(self._table.adapters[req_indices]):
             return self._decoder.logits(hidden)
-
-    def head_input(self, hidden: Tensor, req_indices: np.ndarray) -> Tensor:
-        with self.given(self._table.adapters[req_indices]):
-            return self._decoder.head_input(hidden)

@@ -36,7 +36,7 @@ def adapt(name, tiny, oracle, folder, **settings):
     return Harness(tiny(name), {variant: folder / variant for variant in VARIANTS}, **settings), oracles
 
 
-@pytest.mark.parametrize("name", ["qwen2", "opt", "paligemma", "fuyu", "mllama", "qwen2_vl", "whisper"])
+@pytest.mark.parametrize("name", ["qwen2", "paligemma", "fuyu", "mllama", "qwen2_vl", "whisper"])
 def test_adapters_and_the_base_model_share_a_batch_but_no_blocks(name, tiny, oracle, tmp_path):
     harness, oracles = adapt(name, tiny, oracle, tmp_path)
     first_steps = [one.answer(CASES[name][0], 6).logprobs[0] for one in oracles]

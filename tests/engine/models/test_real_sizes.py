@@ -100,7 +100,6 @@ def published(name):
     return lambda: hf.AutoConfig.for_model(**copy.deepcopy(PUBLISHED[name]))
 
 
-OPT_350M = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "ffn_dim": 4096}
 GEMMA = sizes(2048, 18, 8, 16384, num_key_value_heads=1, head_dim=256, vocab_size=257216)
 # The config, and the billions of parameters that show it to be the real one.
 CONFIGS = {
@@ -117,8 +116,6 @@ CONFIGS = {
     "gemma": (hf.GemmaConfig, 8.5),
     "gemma2": (hf.Gemma2Config, 2.6),
     "persimmon": (hf.PersimmonConfig, 9.4),
-    "opt": (hf.OPTConfig, 0.1),
-    "opt_350m": (lambda: hf.OPTConfig(**OPT_350M, word_embed_proj_dim=512, do_layer_norm_before=False), 0.3),
     "qwen2_vl": (published("qwen2_vl"), 2.2),
     "qwen2_5_vl": (published("qwen2_5_vl"), 8.3),
     "gemma3": (published("gemma3"), 4.3),
@@ -141,8 +138,6 @@ def meta_model(name):
 
 
 def published_name(name, model):
-    if model.config.model_type == "opt":
-        return name.removeprefix("model.")
     if model.config.model_type in ("qwen2_vl", "qwen2_5_vl"):
         return name.replace("model.visual.", "visual.").replace("language_model.", "")
     if not hasattr(model.config, "text_config"):

@@ -114,6 +114,7 @@ class HfFamily(Family):
             vocab_size=config.vocab_size,
             max_positions=_fixed_positions(shared),
             hidden_size=config.hidden_size,
+            embedding_size=getattr(config, "word_embed_proj_dim", None),  # OPT's
             mlp_size=mlp_size if isinstance(mlp_size, int) else 4 * config.hidden_size,
             layers=tuple(_estimated_layers(one)[at] for at, one in enumerate(by_layer))
             or _estimated_layers(config),

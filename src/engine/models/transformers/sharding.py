@@ -46,6 +46,8 @@ _PAIRED = {
 }
 _STANDING_ALONE = {"colwise_gather_output": _GatheringLinear, "rowwise_split_input": _SplittingLinear}
 _REPLICATED = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
+# For model types that transformers has no `tp_plan` for. OPT's attention cannot work on a share of its heads.
+_OWN_PLANS = {"opt": {"model.decoder.layers.*.fc1": "colwise", "model.decoder.layers.*.fc2": "rowwise"}}
 
 
 def path_of(model: nn.Module, part: nn.Module) -> str:
@@ -87,7 +89,8 @@ def sharding_plan(model: Any, num_ranks: int) -> dict[str, _Kind]:
     """Return the kind of each layer to shard. A block with anything that we cannot shard stays whole."""
     if num_ranks == 1:
         return {}
-    styles = {re.compile(re.escape(key).replace(r"\*", r"\d+")): one for key, one in model.tp_plan.items()}
+    tp_plan = model.tp_plan or _OWN_PLANS.get(model.config.model_type, {})
+    styles = {re.compile(re.escape(key).replace(r"\*", r"\d+")): one for key, one in tp_plan.items()}
     plan: dict[str, _Kind] = {}
     blocks: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for path, module in model.get_decoder().named_modules(prefix=path_of(model, model.get_decoder())):

@@ -57,7 +57,7 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("model_type", SPREAD)
 def test_a_spread_of_models_is_exact_and_listed_so(model_type, tmp_path):
     assert try_model(model_type, tmp_path) == (EXACT, "")
-    listed = (ROOT / "docs/models.md").read_text().partition("**Exact")[2].partition("\n- ")[0]
+    listed = (ROOT / "docs/model-types.md").read_text().partition("**Exact")[2].partition("\n- ")[0]
     assert model_type in re.findall(r"[\w-]+", listed)
 
 
@@ -212,11 +212,11 @@ def test_hf_overrides_change_the_config(tiny, tmp_path, model_impl):
 @pytest.mark.parametrize("model_impl", ["despina", "transformers"])
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_pytorch_model_bin_loads_and_runs_no_code(tiny, oracle, tmp_path, model_impl, is_zip):
-    (folder := edited_copy(tiny("opt"), tmp_path, "config.json")).joinpath("model.safetensors").unlink()
-    weights = oracle("opt").model.state_dict()
+    (folder := edited_copy(tiny("llama"), tmp_path, "config.json")).joinpath("model.safetensors").unlink()
+    weights = oracle("llama").model.state_dict()
     torch.save(weights, folder / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
     harness = Harness(folder, model_impl=model_impl)
-    harness.check(harness.new_core(), TEXT_CASES, oracle("opt"), 4)
+    harness.check(harness.new_core(), TEXT_CASES, oracle("llama"), 4)
     torch.save(weights | {"extra": re.compile("a")}, folder / "other.bin")
     (folder / "other.bin").replace(folder / "pytorch_model.bin")
     with pytest.raises(LoadError, match=r"holds more than tensors|Weights only load failed"):

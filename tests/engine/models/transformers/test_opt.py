@@ -1,0 +1,42 @@
+"""OPT in both of its layouts. test_parity.py has the plain comparisons with transformers."""
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from despina import Engine, InvalidRequest
+from tests.support.cases import TEXT_CASES
+from tests.support.checkpoints import edited_copy
+from tests.support.harness import SMALL, Harness, embed
+from tests.support.oracle import Case, assert_output_matches
+
+
+def test_a_vocabulary_and_merges_are_tokenizer_enough(tiny):
+    assert not (tiny("opt") / "tokenizer.json").exists()
+    harness = Harness(tiny("opt"))
+    tokenizer = harness.builder.tokenizer
+    for text in ("the", "</s>the"):
+        assert harness.prompt(Case(text)).token_ids == [2, tokenizer.token_id("the")]
+    assert tokenizer.eos_id == 2 and 2 in tokenizer.special_ids
+
+
+@pytest.mark.parametrize("name", ["opt", "opt_350m"])
+def test_weights_load_with_no_prefix_and_a_stored_head(name, tiny, oracle, tmp_path):
+    file = edited_copy(tiny(name), tmp_path, "config.json") / "model.safetensors"
+    weights = {key.removeprefix("model."): weight.clone() for key, weight in load_file(file).items()}
+    save_file(weights | {"lm_head.weight": weights["decoder.embed_tokens.weight"].clone()}, file)
+    harness = Harness(tmp_path)
+    harness.check(harness.new_core(), TEXT_CASES, oracle(name), 12)
+
+
+def test_two_ranks_serve_it_though_transformers_has_no_plan(tiny, oracle):
+    case = TEXT_CASES[0]
+    with Engine(tiny("opt_350m"), **SMALL, tensor_parallel_size=2) as engine:
+        output = engine.generate(case.text, max_tokens=4, logprobs=1, ignore_eos=True)
+    assert_output_matches(output, oracle("opt_350m").answer(case, 4))
+
+
+def test_an_embedding_of_the_350m_size_is_narrower_than_its_layers(tiny):
+    with Engine(tiny("opt_350m"), **SMALL) as engine:
+        assert len(embed(engine, [2, 5])) == 24
+        with pytest.raises(InvalidRequest, match="24"):
+            embed(engine, [2, 5], dimensions=25)
