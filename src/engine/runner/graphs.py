@@ -25,15 +25,22 @@ from despina.engine.runner.step_arrays import StepArrays, step_inputs
 from despina.engine.runner.transfer import Transfer
 
 # Past the largest, the kernels take far longer than their launches. A CPU's kernels skip the padding.
-_SIZES = {"cuda": (1, 2, 4, *range(8, 128, 8), *range(128, 513, 32)), "cpu": (1, 4, 16, 32, 64)}
+_SIZES = {
+    "cuda": (1, 2, 4, *range(8, 128, 8), *range(128, 513, 32)),
+    "cpu": (1, 4, 16, 32, 64),
+}
 MIXED_SIZES = (16, 32, 48, *range(64, 513, 32))
 
 
 def graph_sizes(max_num_reqs: int, device_type: str = "cuda") -> list[int]:
-    return sorted({min(size, max_num_reqs) for size in _SIZES[device_type]})
+    """Return the numbers of rows at which decode steps are captured, in ascending order."""
+    sizes = {min(size, max_num_reqs) for size in _SIZES[device_type]}
+    return sorted(sizes)
 
 
 class _Key(NamedTuple):
+    """Says which steps a graph can run."""
+
     num_rows: int
     is_mixed: bool  # has prompt tokens. The runner then makes the embeddings, since media may replace some
     has_lora: bool  # a step of the base model alone skips LoRA
@@ -41,6 +48,8 @@ class _Key(NamedTuple):
 
 
 class _Graph(NamedTuple):
+    """A captured step, with the tensors that it reads."""
+
     replay: Replay
     inputs: StepInputs
     plans: dict[int, AttentionPlan]
@@ -54,6 +63,7 @@ class DecoderGraphs:
 
     def __init__(
         self,
+        *,
         model: Model,
         pool: KVPool,
         transfer: Transfer,
@@ -66,57 +76,87 @@ class DecoderGraphs:
     ) -> None:
         self._model = model
         self._pool = pool
-        self._context_length = context_length
-        self._groups = pool.layout.groups
-        self._is_on_host = model.ops.record is not None  # which then knows the last step's tokens
         self._transfer = transfer
         self._planners = planners
-        self._adapters = adapters
         self._device_tokens = device_tokens
-        decode_sizes = graph_sizes(max_decodes, model.device.type)
+        self._context_length = context_length
+        self._adapters = adapters
+        # A CPU replays a step on the host, which then knows the last step's tokens.
+        self._is_on_host = model.ops.record is not None
+        self._decode_sizes = graph_sizes(max_decodes, model.device.type)
+        self._mixed_sizes = list(MIXED_SIZES) if planners else []
+
+        # All graphs share these inputs and this output.
         spec = model.decoder.spec
-        self._sizes = {False: decode_sizes, True: list(MIXED_SIZES) if planners else []}  # by `is_mixed`
-        max_rows = max(decode_sizes + self._sizes[True])
-        max_block_ids = pool.max_step_pages(min(max_rows, max_decodes), context_length)
+        max_rows = max(self._decode_sizes + self._mixed_sizes)
+        max_mixed_rows = max(self._mixed_sizes, default=0)
+        max_sequences = min(max_rows, max_decodes)
+        max_block_ids = pool.max_step_pages(max_sequences, context_length)
         buffer_size = StepArrays.buffer_size(max_rows, pool, max_block_ids)
         self._buffer = torch.zeros(buffer_size, dtype=torch.int32, device=model.device)
         self._hidden = model.like.new_zeros(max_rows, spec.hidden_size)
-        self._embeddings = model.like.new_zeros(max(self._sizes[True], default=0), spec.media_size)
-        lora = {False, adapters is not None}
-        cross = {getattr(spec, "cross_attention_in_each_layer", False), pool.max_cross_keys > 0}
-        keys = [
-            _Key(size, is_mixed, *flags)
-            for is_mixed, sizes in self._sizes.items()
-            for size, *flags in product(sizes, lora, cross)
-        ]
+        self._embeddings = model.like.new_zeros(max_mixed_rows, spec.media_size)
+
         # Largest first, so that the others fit in its memory.
-        keys.sort(reverse=True)
+        keys = sorted(self._all_keys(), reverse=True)
         progress = tqdm(keys, desc="Capturing graphs", unit="graph", mininterval=1, delay=1)
         self._graphs = {key: self._capture(key, record) for key in progress}
-        transfer.download([])()  # the first step may reuse the buffers that these uploads went through
+        # The first step may reuse the buffers that these uploads went through.
+        wait = transfer.download([])
+        wait()
+
+    def _all_keys(self) -> list[_Key]:
+        lora_options = [False]
+        if self._adapters is not None:
+            lora_options.append(True)
+        cross_options = [False]
+        spec = self._model.decoder.spec
+        if getattr(spec, "cross_attention_in_each_layer", False):  # each of its requests has cross keys
+            cross_options = [True]
+        elif self._pool.max_cross_keys:
+            cross_options.append(True)
+        keys = []
+        for has_lora, has_cross_keys in product(lora_options, cross_options):
+            for is_mixed in (False, True):
+                for size in self._sizes(is_mixed):
+                    keys.append(_Key(size, is_mixed, has_lora, has_cross_keys))
+        return keys
+
+    def _sizes(self, is_mixed: bool) -> list[int]:
+        return self._mixed_sizes if is_mixed else self._decode_sizes
 
     def _capture(self, key: _Key, record: Recorder) -> _Graph:
+        """Record a step that has nothing but padding, within the widest bounds that `key` allows."""
         size = key.num_rows
+        pool = self._pool
         decoder = self._model.decoder
-        max_queries = size if key.is_mixed else 1
-        max_cross_keys = self._pool.max_cross_keys if key.has_cross_keys else 0
-        bounds = StepBounds(size, max_queries, self._context_length, max_cross_keys)
-        planned = active_groups(self._groups, bounds) if self._planners else []
-        plans = {group: self._planners[group].reserve(size, max_queries) for group in planned}
-        tensors = StepArrays.of_padding(size, self._pool).send(self._transfer, self._buffer)
-        inputs = step_inputs(tensors, self._pool, bounds, plans)
+        adapters = self._adapters if key.has_lora else None
+        bounds = StepBounds(
+            num_decodes=size,
+            max_queries=size if key.is_mixed else 1,
+            max_keys=self._context_length,
+            max_cross_keys=pool.max_cross_keys if key.has_cross_keys else 0,
+        )
+        plans = {}
+        if self._planners:
+            for group in active_groups(pool.layout.groups, bounds):
+                plans[group] = self._planners[group].reserve(size, bounds.max_queries)
+        padding = StepArrays.of_padding(size, pool)
+        tensors = padding.send(self._transfer, self._buffer)
+        inputs = step_inputs(tensors, pool, bounds, plans)
 
         def step() -> None:
             hidden = self._hidden[:size]
             token_ids = inputs.token_ids
             if not self._is_on_host:
                 token_ids = self._device_tokens.resolve(token_ids)
-            lora = self._adapters if key.has_lora else None
-            with lora.selected(inputs.adapters) if lora else nullcontext():
+            with adapters.selected(inputs.adapters) if adapters else nullcontext():
                 embeddings = self._embeddings[:size] if key.is_mixed else decoder.embed(token_ids)
-                hidden.copy_(decoder(embeddings, replace(inputs, token_ids=token_ids), self._pool.layers))
+                resolved = replace(inputs, token_ids=token_ids)
+                hidden.copy_(decoder(embeddings, resolved, pool.layers))
 
-        return _Graph(record(step, size), inputs, plans)
+        replay = record(step, size)
+        return _Graph(replay, inputs, plans)
 
     def covers(self, layout: StepLayout, is_mixed: bool) -> bool:
         return self._key(layout, is_mixed) in self._graphs
@@ -124,17 +164,26 @@ class DecoderGraphs:
     def run(self, layout: StepLayout, shift: Shift | None, embeddings: Tensor | None = None) -> Tensor:
         """Replay `layout`'s graph. A mixed step needs `embeddings`. The next call overwrites the result."""
         arrays = layout.arrays
+        num_rows = len(arrays.token_ids)
         key = self._key(layout, is_mixed=embeddings is not None)
         graph = self._graphs[key]
-        num_rows = len(arrays.token_ids)
+
+        # Upload the arrays. A negative token id is a placeholder.
         if self._is_on_host and min(arrays.token_ids.tolist()) < 0:
-            token_ids = self._device_tokens.resolve(torch.from_numpy(arrays.token_ids))
+            token_ids = torch.from_numpy(arrays.token_ids)
+            token_ids = self._device_tokens.resolve(token_ids)
             arrays = replace(arrays, token_ids=token_ids.numpy())
-        self._transfer.upload(arrays.padded(key.num_rows, self._pool).packed()[0], self._buffer)
+        padded = arrays.padded(key.num_rows, self._pool)
+        packed, _ = padded.packed()
+        self._transfer.upload(packed, self._buffer)
+
+        # Plan each group's attention, into the tensors that the graph reads.
         plans = {}
         for group, reserved in graph.plans.items():
             upload = partial(self._transfer.upload, into=reserved.work)
-            plans[group] = self._planners[group].plan(arrays.key_ranges(group), upload)
+            ranges = arrays.key_ranges(group)
+            plans[group] = self._planners[group].plan(ranges, upload)
+
         if shift:
             shift.apply(graph.inputs, self._planners, plans)
         if embeddings is not None:
@@ -143,7 +192,10 @@ class DecoderGraphs:
         return self._hidden[:num_rows]
 
     def _key(self, layout: StepLayout, is_mixed: bool) -> _Key:
-        sizes = self._sizes[is_mixed]
-        num_rows = len(layout.arrays.token_ids)
-        size = sizes[bisect_left(sizes, num_rows)] if sizes and num_rows <= sizes[-1] else 0
-        return _Key(size, is_mixed, bool(layout.arrays.adapters.any()), layout.bounds.max_cross_keys > 0)
+        """Return the key of the smallest graph for `layout`. If there is none, it has 0 rows."""
+        sizes = self._sizes(is_mixed)
+        index = bisect_left(sizes, len(layout.arrays.token_ids))
+        size = sizes[index] if index < len(sizes) else 0
+        has_lora = bool(layout.arrays.adapters.any())
+        has_cross_keys = layout.bounds.max_cross_keys > 0
+        return _Key(size, is_mixed, has_lora, has_cross_keys)

@@ -24,6 +24,7 @@ Encode = Callable[[list[tuple[int, MediaItem]], Failures], dict[bytes, Tensor]]
 
 
 def insert_media(
+    *,
     decoder: PagedDecoder,
     embeddings: Tensor,
     prompt_chunks: list[PromptChunk],
@@ -33,25 +34,30 @@ def insert_media(
     failures: Failures,
 ) -> Tensor:
     """Write the media's embeddings over their placeholders, among the `embeddings` of a step's tokens."""
-    inline = [
-        (chunk, item)
-        for chunk in prompt_chunks
-        for item in table.prompts[chunk.req_index].media
-        if item.overlaps(chunk.start, chunk.end)
-    ]
-    # A request whose media fail goes through the step with the others, and the scheduler then drops it.
-    encoded = encode([(chunk.req_index, item) for chunk, item in inline], failures)
-    if decoder.spec.num_deepstack:
-        embeddings = F.pad(embeddings, (0, decoder.spec.media_size - decoder.spec.hidden_size))
+    inline = []
+    wanted = []
+    for chunk in prompt_chunks:
+        for item in table.prompts[chunk.req_index].media:
+            if item.overlaps(chunk.start, chunk.end):
+                inline.append((chunk, item))
+                wanted.append((chunk.req_index, item))
+    encoded = encode(wanted, failures)
+    spec = decoder.spec
+    if spec.num_deepstack:
+        num_missing = spec.media_size - spec.hidden_size
+        embeddings = F.pad(embeddings, (0, num_missing))
     for chunk, item in inline:
-        if chunk.req_index not in failures:
-            first, end = item.positions.searchsorted([chunk.start, chunk.end])
-            rows = upload(item.positions[first:end] + chunk.row_offset)
-            embeddings[rows] = encoded[item.key][first:end]
+        # A request whose media fail goes through the step with the others, and the scheduler then drops it.
+        if chunk.req_index in failures:
+            continue
+        first, end = item.positions.searchsorted([chunk.start, chunk.end])
+        rows = item.positions[first:end] + chunk.row_offset
+        embeddings[upload(rows)] = encoded[item.key][first:end]
     return embeddings
 
 
 def store_cross_keys(
+    *,
     decoder: PagedDecoder,
     admissions: list[Admission],
     table: RequestTable,
@@ -62,19 +68,22 @@ def store_cross_keys(
     failures: Failures,
 ) -> None:
     """Store new requests' cross-attention KV a few items at a time: 64 images' embeddings take GBs."""
-    wanted = [
-        (req_index, item)
-        for req_index, request, *_ in admissions
-        if request.prompt.cross
-        for item in request.prompt.cross.media
-    ]
+    wanted = []
+    for admission in admissions:
+        cross = admission.request.prompt.cross
+        if cross:
+            wanted += [(admission.req_index, item) for item in cross.media]
     while wanted:
-        count = max(1, _CROSS_KEYS_AT_ONCE // len(wanted[0][1].positions))
+        _, first_item = wanted[0]
+        count = max(1, _CROSS_KEYS_AT_ONCE // len(first_item.positions))
         batch = wanted[:count]
         wanted = wanted[count:]
         encoded = encode(batch, failures)
+        tables = table.block_tables[pool.layout.cross_group]
         for req_index, item in batch:
-            if req_index not in failures:
-                slots = table.block_tables[pool.layout.cross_group].slots(req_index, item.positions)
-                with with_adapters(np.full(len(slots), table.adapters[req_index])):
-                    decoder.store_cross_keys(encoded[item.key], upload(slots), pool.layers)
+            if req_index in failures:
+                continue
+            slots = tables.slots(req_index, item.positions)
+            adapters = np.full(len(slots), table.adapters[req_index])
+            with with_adapters(adapters):
+                decoder.store_cross_keys(encoded[item.key], upload(slots), pool.layers)
