@@ -31,7 +31,8 @@ class _LogForwarder(logging.Handler):
         self._channel = channel
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._channel.send(Log(record.name, record.levelno, self.format(record)))
+        line = Log(record.name, record.levelno, self.format(record))
+        self._channel.send(line)
 
 
 def _listen(channel: CoreChannel, server: "EngineCoreServer") -> None:
@@ -56,7 +57,11 @@ def _has_hung_up(channel: CoreChannel) -> bool:
 
 
 def _report(channel: CoreChannel, server: "EngineCoreServer") -> None:
-    while core := server.core:
+    """Send the core's stats while it lives, or `Ended` if a step hangs."""
+    while True:
+        core = server.core
+        if core is None:
+            return
         started = server.step_start
         if started is not None and time.monotonic() - started > core.max_step_seconds:
             channel.send(Ended(f"a step took over {core.max_step_seconds:g} s (`max_step_seconds`)"))
@@ -66,9 +71,11 @@ def _report(channel: CoreChannel, server: "EngineCoreServer") -> None:
 
 
 def main() -> None:
+    """Serve the frontend at the socket whose descriptor is the process's argument."""
     gc.disable()
     raise_open_file_limit()
-    channel = CoreChannel(socket.socket(fileno=int(sys.argv[1])))
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    channel = CoreChannel(connection)
     import torch  # noqa: F401  (while the parent looks for the checkpoint)
 
     try:

@@ -9,11 +9,15 @@ from despina.errors import EngineUnavailable
 
 
 class Control(NamedTuple):
+    """Asks the engine core to carry out a command."""
+
     call_id: int
     command: Command
 
 
 class Answer(NamedTuple):
+    """The engine core's answer to the `Control` with the same `call_id`."""
+
     call_id: int
     refusal: str  # empty if every rank has carried the command out
 
@@ -33,7 +37,8 @@ class ControlCalls:
         return Control(call_id, command), refusal
 
     def answer(self, answer: Answer) -> None:
-        if refusal := self._open.pop(answer.call_id, None):
+        refusal = self._open.pop(answer.call_id, None)
+        if refusal:
             refusal.set_result(answer.refusal)
 
     def fail_all(self, cause: str) -> None:

@@ -2,6 +2,7 @@
 
 import socket
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from cachetools import LRUCache
@@ -16,7 +17,7 @@ class _MediaCache:
     """The media items sent most recently. Both ends add the same prompts, so their caches agree."""
 
     def __init__(self) -> None:
-        self._recent: LRUCache[bytes, MediaItem] = LRUCache(_KEPT_MEDIA_BYTES, lambda item: item.num_bytes)
+        self._recent: LRUCache[bytes, MediaItem] = LRUCache(_KEPT_MEDIA_BYTES, attrgetter("num_bytes"))
         self._oversized: dict[bytes, MediaItem] = {}  # of one prompt, whose further choices may follow
 
     def find(self, key: bytes) -> MediaItem | None:
@@ -24,7 +25,8 @@ class _MediaCache:
 
     def add(self, prompt: Prompt) -> None:
         items = {item.key: item for item in prompt.all_media}
-        if sum(item.num_bytes for item in items.values()) > _KEPT_MEDIA_BYTES:
+        num_bytes = sum(item.num_bytes for item in items.values())
+        if num_bytes > _KEPT_MEDIA_BYTES:
             self._oversized = items
         else:
             self._recent.update(items)
@@ -45,13 +47,20 @@ class CoreChannel(Channel):
         super().send(message)
 
     def receive(self) -> Any:
-        if isinstance(message := super().receive(), Request):
-            message = replace(message, prompt=message.prompt.with_media(self._incoming))
-            self._media.add(message.prompt)
+        message = super().receive()
+        if isinstance(message, Request):
+            prompt = message.prompt.with_media(self._incoming)
+            message = replace(message, prompt=prompt)
+            self._media.add(prompt)
         return message
 
     def _outgoing(self, item: MediaItem) -> MediaItem:
-        return replace(item, inputs={}) if self._media.find(item.key) else item
+        if self._media.find(item.key):
+            return replace(item, inputs={})
+        return item
 
     def _incoming(self, item: MediaItem) -> MediaItem:
-        return replace(item, inputs=known.inputs) if (known := self._media.find(item.key)) else item
+        known = self._media.find(item.key)
+        if known:
+            return replace(item, inputs=known.inputs)
+        return item

@@ -30,6 +30,8 @@ _CHILD_ENV_DEFAULTS = {
 
 
 class EngineCoreClient(Protocol):
+    """Carries messages between the frontend and one engine core."""
+
     def send(self, message: ToCore) -> None:
         """Queue `message` without blocking, from any thread. If the core is gone, `receive` says why."""
 
@@ -41,13 +43,15 @@ class EngineCoreClient(Protocol):
 
 
 class InprocClient:
+    """Runs the engine core on a thread of this process."""
+
     def __init__(self, load_core: "CoreLoader") -> None:
         # Imported here, since a frontend with a child process needs no model runner.
         from despina.engine.executor.core_server import EngineCoreServer
 
         self._outbox: SimpleQueue[FromCore] = SimpleQueue()
-        self._server = server = EngineCoreServer(load_core, self._outbox.put)
-        self._thread = threading.Thread(target=server.serve, name="despina-core", daemon=True)
+        self._server = EngineCoreServer(load_core, self._outbox.put)
+        self._thread = threading.Thread(target=self._server.serve, name="despina-core", daemon=True)
         self._thread.start()
         self._inbox = ThreadPoolExecutor(1, "despina-writer")  # `receive` stages pixels, which takes time
 
@@ -65,6 +69,8 @@ class InprocClient:
 
 
 class MPClient:
+    """Runs the engine core in a child process, which imports its libraries while the frontend gets ready."""
+
     def __init__(self) -> None:
         self._process, ours = start_module("despina.engine.worker", _CHILD_ENV_DEFAULTS)
         self._channel = CoreChannel(ours)
@@ -77,7 +83,10 @@ class MPClient:
         self._outbox.put(message)
 
     def _write(self) -> None:
-        while not isinstance(message := self._outbox.get(), Stop):
+        while True:
+            message = self._outbox.get()
+            if isinstance(message, Stop):
+                return
             with contextlib.suppress(OSError):
                 self._channel.send(message)
             del message  # free its pixels before waiting for the next
@@ -88,8 +97,9 @@ class MPClient:
         except BlockingIOError:
             return Ended(f"the engine process has not answered for {_SILENCE_SECONDS} s")
         except (EOFError, OSError):
-            return Ended(f"the engine process {describe_exit(self._process.wait())}")
-        if isinstance(message, Ready):
+            status = self._process.wait()
+            return Ended(f"the engine process {describe_exit(status)}")
+        if isinstance(message, Ready):  # a load may be silent for any time
             timeout = struct.pack("ll", _SILENCE_SECONDS, 0)
             self._channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
         return message

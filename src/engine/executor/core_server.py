@@ -36,6 +36,8 @@ class _Prepared(NamedTuple):
 
 
 class EngineCoreServer:
+    """Loads an engine core and steps it, until it is stopped or fails."""
+
     def __init__(
         self, load_core: CoreLoader, send: Callable[[FromCore], None], cores: CoreShare | None = None
     ) -> None:
@@ -48,14 +50,18 @@ class EngineCoreServer:
 
     def receive(self, message: ToCore) -> None:
         """Queue `message` for the core. The calling thread stages a request's pixels, so no step has to."""
-        if isinstance(message, Request) and message.prompt.all_media and (core := self.core):
-            message = replace(message, prompt=message.prompt.with_media(core.runner.encoder_cache.stage))
+        core = self.core
+        if core and isinstance(message, Request) and message.prompt.all_media:
+            prompt = message.prompt.with_media(core.runner.encoder_cache.stage)
+            message = replace(message, prompt=prompt)
         self.inbox.put(message)
 
     def serve(self) -> None:
+        """Run the core on the calling thread. The last message that this sends is `Ended`."""
         cause = "the engine was closed"
         try:
-            if isinstance(load := self.inbox.get(), Load):
+            load = self.inbox.get()
+            if isinstance(load, Load):
                 self._load_and_run(load)
         except Exception as error:
             cause = describe(error)
@@ -63,7 +69,8 @@ class EngineCoreServer:
                 logger.exception("The engine core failed")
         self.core = None
         # On a thread, the process lives on: give the memory back to the GPU, if that still works.
-        if threading.current_thread() is not threading.main_thread() and torch.cuda.is_initialized():
+        is_on_thread = threading.current_thread() is not threading.main_thread()
+        if is_on_thread and torch.cuda.is_initialized():
             gc.collect()
             with suppress(Exception):
                 torch.cuda.empty_cache()
@@ -74,31 +81,25 @@ class EngineCoreServer:
         with closing(self.core.commands):
             while load.commands:  # they hold whole files, so none is kept
                 self.core.carry_out(load.commands.pop(0))
-            if isinstance(vocabulary := self.inbox.get(), Vocabulary):
-                grammars = GrammarCompiler(
-                    load.settings,
-                    vocabulary.tokenizer_json,
-                    vocabulary.end_token_ids,
-                    on_compiled=self.inbox.put,
-                    outer_type=vocabulary.outer_type,
-                )
-                with closing(grammars):
-                    self._run(self.core, grammars)
+            vocabulary = self.inbox.get()
+            if not isinstance(vocabulary, Vocabulary):
+                return
+            grammars = GrammarCompiler(
+                load.settings,
+                vocabulary.tokenizer_json,
+                vocabulary.end_token_ids,
+                on_compiled=self.inbox.put,
+                outer_type=vocabulary.outer_type,
+            )
+            with closing(grammars):
+                self._run(self.core, grammars)
 
     def _run(self, core: EngineCore, grammars: GrammarCompiler) -> None:
-        is_alone_on_cpu = core.runner.model.device.type == "cpu" and not core.leads_ranks
+        model = core.runner.model
+        is_alone_on_cpu = model.device.type == "cpu" and not core.leads_ranks
         cores = self._cores if is_alone_on_cpu else None
-        self._send(Ready(core.context_length, core.scheduler.limits, core.runner.model.can_generate))
-        while True:
-            while not (core.scheduler.has_work and self.inbox.empty()):
-                if cores and not core.scheduler.has_work:
-                    cores.rest()
-                try:
-                    message = self.inbox.get(timeout=IDLE_STEP_SECONDS if core.leads_ranks else None)
-                except Empty:
-                    break
-                if not self._handle(message, core, grammars):
-                    return
+        self._send(Ready(core.context_length, core.scheduler.limits, model.can_generate))
+        while self._wait_for_work(core, grammars, cores):
             if cores:
                 cores.work()
             self.step_start = time.monotonic()
@@ -107,20 +108,31 @@ class EngineCoreServer:
             if output.rows or output.failures or output.block_events:
                 self._send(output)
 
+    def _wait_for_work(self, core: EngineCore, grammars: GrammarCompiler, cores: CoreShare | None) -> bool:
+        """Handle messages until a step is due. Return False if the core is to stop instead."""
+        timeout = IDLE_STEP_SECONDS if core.leads_ranks else None
+        while not (core.scheduler.has_work and self.inbox.empty()):
+            if cores and not core.scheduler.has_work:
+                cores.rest()
+            try:
+                message = self.inbox.get(timeout=timeout)
+            except Empty:
+                break
+            if isinstance(message, Stop):
+                return False
+            self._handle(message, core, grammars)
+        return True
+
     def _report_rank_loss(self, cause: str) -> None:
         """Send `Ended` from another thread, as a step may hang. The frontend then kills this process."""
         self._send(Ended(cause))
 
     def _handle(
         self, message: ToCore | Compilation | _Prepared, core: EngineCore, grammars: GrammarCompiler
-    ) -> bool:
-        """Act on `message`, and return whether to keep running."""
+    ) -> None:
         match message:
-            case Request(logits_processors=processors) if processors and processors.grammar:
-                if request := grammars.add(message, processors.grammar):
-                    core.scheduler.add(request)
             case Request():
-                core.scheduler.add(message)
+                self._add_request(message, core, grammars)
             case Compilation():
                 requests, failures = grammars.finish(message)
                 for request in requests:
@@ -138,4 +150,13 @@ class EngineCoreServer:
                 if not refusal:
                     core.apply_command()
                 self._send(Answer(call_id, refusal))
-        return not isinstance(message, Stop)
+
+    def _add_request(self, request: Request, core: EngineCore, grammars: GrammarCompiler) -> None:
+        """Schedule `request`. If its grammar has yet to be compiled, it comes back with a `Compilation`."""
+        processors = request.logits_processors
+        if not (processors and processors.grammar):
+            core.scheduler.add(request)
+            return
+        with_matcher = grammars.add(request, processors.grammar)
+        if with_matcher:
+            core.scheduler.add(with_matcher)

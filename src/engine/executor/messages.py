@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Load(NamedTuple):
+    """The frontend's first message, which says what to load."""
+
     settings: Settings
     checkpoint: "Checkpoint"
     device: str
@@ -24,7 +26,10 @@ class Load(NamedTuple):
 
 
 class Vocabulary(NamedTuple):
-    """For grammars. It follows `Load`, which so need not wait for the tokenizer."""
+    """The tokenizer, for the grammar compiler.
+
+    It is sent after `Load`, so that the weights start loading first.
+    """
 
     tokenizer_json: str
     end_token_ids: frozenset[int]
@@ -32,11 +37,14 @@ class Vocabulary(NamedTuple):
 
 
 class Stop(NamedTuple):
-    pass
+    """Ends the engine core's loop."""
 
 
 class Stats(NamedTuple):
-    """The core's gauges, and its counters since the load. Sent periodically, so it is also the heartbeat."""
+    """The core's gauges, and its counters since the load.
+
+    The engine process sends them periodically, so they are also its heartbeat.
+    """
 
     num_running: int = 0
     num_waiting: int = 0
@@ -51,6 +59,8 @@ class Stats(NamedTuple):
 
 
 class Log(NamedTuple):
+    """A line of the engine process's log, for the frontend's loggers."""
+
     logger_name: str
     level: int
     text: str

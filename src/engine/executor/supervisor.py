@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 
 class Supervisor:
+    """Owns the client of the current engine core. Call `begin` and then `start` to load the first."""
+
     def __init__(self, client: EngineCoreClient) -> None:
         self.end_cause: str | None = None  # set once there will be no further engine core
         self.stats = Stats()
@@ -33,7 +35,11 @@ class Supervisor:
         self._reader: threading.Thread | None = None
 
     def begin(self, settings: Settings, device: str, adapters: Mapping[str, str], num_instances: int) -> None:
-        """Open the checkpoint, or else close. A process starts loading it, since that can be interrupted."""
+        """Open the checkpoint. If that fails, the supervisor is closed.
+
+        A core in its own process starts to load at once. One on a thread waits for `start`, since its load
+        could not be interrupted if the frontend's failed.
+        """
         if settings.log_level:  # the engine core's lines pass through this process's loggers too
             logging.getLogger("despina").setLevel(settings.log_level)
         try:
@@ -41,7 +47,8 @@ class Supervisor:
             from despina.engine.config.checkpoint import Checkpoint
 
             checkpoint = Checkpoint.open(settings)
-            self.load = Load(checkpoint.pin(settings), checkpoint, device, dict(adapters), num_instances)
+            pinned = checkpoint.pin(settings)
+            self.load = Load(pinned, checkpoint, device, dict(adapters), num_instances)
         except BaseException as error:
             self.close()
             if isinstance(error, Exception) and not isinstance(error, DespinaError):
@@ -57,7 +64,8 @@ class Supervisor:
         if not self._own_process:
             self._client.send(self.load)
         self._client.send(vocabulary)
-        if isinstance(ready := self._read_until_change(), Ended):
+        ready = self._read_until_change()
+        if isinstance(ready, Ended):
             raise LoadError(ready.cause)
         # Open requests were checked against this KV pool's size, so a restarted core must have the same.
         self.load = self.load._replace(num_blocks=ready.limits.num_blocks)
@@ -69,7 +77,7 @@ class Supervisor:
         self._client.send(message)
 
     def control(self, command: Command) -> Future[str]:
-        """Send `command`. The result is the core's refusal, or empty; or it raises that the core was lost."""
+        """Send `command`. The future has the core's refusal, or is empty. It raises if the core is lost."""
         with self.lock:
             message, refusal = self._calls.open(command)
             if self.end_cause:
@@ -86,6 +94,7 @@ class Supervisor:
             self._reader.join()
 
     def _read_until_change(self) -> Ready | Ended:
+        """Pass the core's messages on, until it says that it has loaded or ended."""
         while True:
             message = self._client.receive()
             if self.on_message:
@@ -106,7 +115,8 @@ class Supervisor:
         restarts = RestartBudget()
         ready_since: float | None = time.monotonic()
         while True:
-            if isinstance(change := self._read_until_change(), Ready):
+            change = self._read_until_change()
+            if isinstance(change, Ready):
                 logger.info("The engine has restarted")
                 ready_since = time.monotonic()
                 continue
@@ -117,23 +127,28 @@ class Supervisor:
                 return
 
     def _replace(self, cause: str, may_restart: bool) -> bool:
+        """Fail all that waited for the lost core, and start another if allowed. Return whether it has."""
         failed = self._client
-        successor = None
         with self.lock:
             if self.end_cause is None:
                 outcome = ", and restarts" if may_restart else " for good"
                 logger.error("The engine has stopped%s: %s", outcome, cause)
-                try:
-                    successor = MPClient() if may_restart else None
-                except OSError as error:
-                    cause += f", and no new one starts: {error}"
-                if successor:
-                    successor.send(self.load)
-                    successor.send(self._vocabulary)
-                    self._client, self.num_restarts = successor, self.num_restarts + 1
+                if may_restart:
+                    self._restart(cause)
                 else:
                     self.end_cause = cause
             self._calls.fail_all(self.end_cause or cause)
             self._post(Ended(self.end_cause or cause))
         failed.close()
-        return successor is not None
+        return self._client is not failed
+
+    def _restart(self, cause: str) -> None:
+        try:
+            successor = MPClient()
+        except OSError as error:
+            self.end_cause = f"{cause}, and no new one starts: {error}"
+            return
+        successor.send(self.load)
+        successor.send(self._vocabulary)
+        self._client = successor
+        self.num_restarts += 1

@@ -41,8 +41,10 @@ def _send_command(command: Command, group: Any) -> None:
         return array.size
 
     header = bytearray(msgspec.msgpack.encode(command, enc_hook=set_aside))
-    _broadcast(np.array([len(header)], np.int64), group)
-    for array in [np.frombuffer(header, np.uint8), *arrays]:
+    header_size = np.array([len(header)], np.int64)
+    _broadcast(header_size, group)
+    _broadcast(np.frombuffer(header, np.uint8), group)
+    for array in arrays:
         _broadcast(array, group)
 
 
@@ -61,12 +63,17 @@ def _receive_command(group: Any) -> Command:
 
 def _first_refusal(own: str, group: Any) -> str:
     """Return the refusal of the first rank that has one. Every rank gets the same."""
-    padded = bytearray(own.encode(errors="replace")[:_REFUSAL_BYTES]).ljust(_REFUSAL_BYTES, b"\0")
+    encoded = own.encode(errors="replace")[:_REFUSAL_BYTES]
+    padded = bytearray(encoded).ljust(_REFUSAL_BYTES, b"\0")
     sent = torch.frombuffer(padded, dtype=torch.uint8)
-    gathered = [torch.empty_like(sent) for _ in range(dist.get_world_size(group))]
+    num_ranks = dist.get_world_size(group)
+    gathered = [torch.empty_like(sent) for _ in range(num_ranks)]
     dist.all_gather(gathered, sent, group)
-    refusals = [row.numpy().tobytes().rstrip(b"\0").decode(errors="replace") for row in gathered]
-    return next(filter(None, refusals), "")
+    for row in gathered:
+        refusal = row.numpy().tobytes().rstrip(b"\0")
+        if refusal:
+            return refusal.decode(errors="replace")
+    return ""
 
 
 class CommandRunner:
@@ -125,6 +132,7 @@ class CommandRunner:
         return refusal
 
     def _change_for(self, command: Command) -> Callable[[], None]:
+        """Do the slow half of `command`, and return the quick half."""
         device = self._runner.model.device
         if device.type == "cuda":  # or pinning memory on this thread would open GPU 0
             torch.cuda.set_device(device)
@@ -132,6 +140,7 @@ class CommandRunner:
         assert adapters is not None
         match command:
             case AddAdapter(number, folder, files):
-                return partial(adapters.add, number, adapters.prepare(folder, files))
+                adapter = adapters.prepare(folder, files)
+                return partial(adapters.add, number, adapter)
             case RemoveAdapter(number):
                 return partial(adapters.remove, number)

@@ -35,24 +35,30 @@ class RankConfig(msgspec.Struct):
 
 
 def _local_ranks(settings: Settings, device: torch.device) -> int:
+    """Count the ranks on this machine, and check that it has a GPU for each."""
     size = settings.tensor_parallel_size
     num_nodes = settings.nnodes
     if size % num_nodes:
         raise LoadError(f"`tensor_parallel_size` is {size}, which `nnodes` of {num_nodes} does not divide")
-    if device.type == "cuda" and device.index + size // num_nodes > torch.cuda.device_count():
+    num_local = size // num_nodes
+    if device.type == "cuda" and device.index + num_local > torch.cuda.device_count():
         raise LoadError(
-            f"`tensor_parallel_size` needs {size // num_nodes} GPUs here, from GPU {device.index} on, "
+            f"`tensor_parallel_size` needs {num_local} GPUs here, from GPU {device.index} on, "
             f"but PyTorch sees {torch.cuda.device_count()}"
         )
-    return size // num_nodes
+    return num_local
 
 
 def join(store: dist.Store, rank: int, rank_config: RankConfig, device: torch.device) -> None:
+    """Join the process group as `rank`, and wait for the others."""
     if rank_config.settings.master_addr.startswith("127."):  # nothing then listens beyond this machine
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    backend = "gloo"
+    if device.type == "cuda":
+        backend = "cpu:gloo,cuda:nccl"  # scheduler outputs still use Gloo
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",  # scheduler outputs always use Gloo
+        backend,
         store=dist.PrefixStore("group", store),
         rank=rank,
         world_size=rank_config.settings.tensor_parallel_size,
@@ -61,7 +67,9 @@ def join(store: dist.Store, rank: int, rank_config: RankConfig, device: torch.de
 
 
 def all_reduce_min(value: int) -> int:
-    dist.all_reduce(agreed := torch.tensor([value]), dist.ReduceOp.MIN)
+    """Return the least of all ranks' values. Every rank must call this."""
+    agreed = torch.tensor([value])
+    dist.all_reduce(agreed, dist.ReduceOp.MIN)
     return int(agreed)
 
 
@@ -75,25 +83,26 @@ def host_group(
     """As rank 0, start the local ranks and wait for all to join. Call `on_loss` if a local one exits."""
     num_local = _local_ranks(settings, device)
     size = settings.tensor_parallel_size
-    address = (settings.master_addr, settings.master_port if settings.nnodes > 1 else 0)
-    try:
-        server_socket = socket.create_server(address)  # by itself, the store would listen on every interface
-    except OSError as error:
-        raise LoadError(f"cannot listen on `master_addr` and `master_port`, {address}: {error}") from error
+    server_socket = _listen(settings)
     host, port = server_socket.getsockname()
     store = dist.TCPStore(
-        host, port, None, True, JOIN_TIMEOUT, wait_for_workers=False, master_listen_fd=server_socket.detach()
+        host,
+        port,
+        is_master=True,
+        timeout=JOIN_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=server_socket.detach(),
     )
     rank_config = RankConfig(settings, adapters, device.type, num_local, num_blocks)
     store.set("rank_config", msgspec.json.encode(rank_config).decode())
-    if device.type == "cpu":
-        torch.set_num_threads(max(1, torch.get_num_threads() // num_local))
+
+    if device.type == "cpu":  # the ranks share the cores
+        num_threads = torch.get_num_threads() // num_local
+        torch.set_num_threads(max(1, num_threads))
+    first_gpu = device.index or 0
     for rank in range(1, num_local):
-        command = [sys.executable, "-P", "-m", "despina.engine.rank", f"{host}:{port}"]
-        flags = [f"--rank={rank}", f"--gpu={(device.index or 0) + rank}", f"--parent={os.getpid()}"]
-        environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-        process = subprocess.Popen([*command, *flags], stdin=subprocess.DEVNULL, env=environment)
-        threading.Thread(target=_watch, args=(process, rank, on_loss), daemon=True).start()
+        _start_rank(f"{host}:{port}", rank, first_gpu + rank, on_loss)
+
     if size > num_local:
         logger.info("Waiting for %d ranks to join at %s:%d", size - num_local, host, port)
     try:
@@ -103,5 +112,25 @@ def host_group(
     join(store, 0, rank_config, device)
 
 
-def _watch(process: subprocess.Popen[bytes], rank: int, on_loss: Callable[[str], None]) -> None:
-    on_loss(f"rank {rank} {describe_exit(process.wait())}")
+def _listen(settings: Settings) -> socket.socket:
+    """Open the store's socket. By itself, the store would listen on every interface."""
+    port = settings.master_port if settings.nnodes > 1 else 0  # on one machine, any free port will do
+    address = (settings.master_addr, port)
+    try:
+        return socket.create_server(address)
+    except OSError as error:
+        raise LoadError(f"cannot listen on `master_addr` and `master_port`, {address}: {error}") from error
+
+
+def _start_rank(address: str, rank: int, gpu: int, on_loss: Callable[[str], None]) -> None:
+    """Start a local rank's process, and a thread that reports its exit."""
+    command = [sys.executable, "-P", "-m", "despina.engine.rank", address]
+    command += [f"--rank={rank}", f"--gpu={gpu}", f"--parent={os.getpid()}"]
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment)
+
+    def watch() -> None:
+        status = process.wait()
+        on_loss(f"rank {rank} {describe_exit(status)}")
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -10,8 +10,11 @@ AHEAD_WIDTH = 128  # holds the tokens of a step with the most proposals, and as 
 
 
 class DeviceTokens:
+    """One buffer of such tokens, in two parts. It stays in place, so graphs can read it."""
+
     def __init__(self, max_num_reqs: int, device: torch.device) -> None:
-        self._all = torch.zeros(max_num_reqs * (1 + AHEAD_WIDTH), dtype=torch.int32, device=device)
+        size = max_num_reqs * (1 + AHEAD_WIDTH)
+        self._all = torch.zeros(size, dtype=torch.int32, device=device)
         # The newest token of each request that the last step sampled, in the order of its rows.
         self.newest = self._all[:max_num_reqs]
         # By request index: drafted tokens, and in a draft model also the target's that they follow.
@@ -25,4 +28,5 @@ class DeviceTokens:
     def resolve(self, token_ids: Tensor) -> Tensor:
         """Replace each placeholder in `token_ids` with its token, on the device."""
         indices = (~token_ids).clamp(min=0)
-        return torch.where(token_ids < 0, self._all.index_select(0, indices), token_ids)
+        stored = self._all.index_select(0, indices)
+        return torch.where(token_ids < 0, stored, token_ids)

@@ -25,6 +25,7 @@ _MAX_GRAPHS = 16
 
 
 def run_to_end(layers: Layers) -> Tensor:
+    """Run all the `layers` without a pause, and return the encoder's output."""
     try:
         while True:
             next(layers)
@@ -47,12 +48,15 @@ def can_join(first: MediaItem, second: MediaItem) -> bool:
     """Return whether two items can share a batch. A video's frames may differ from images in form."""
     if first.adapter != second.adapter:
         return False
-    return first.inputs.keys() == second.inputs.keys() and all(
-        np.array_equal(array, second.inputs[name])
-        if name == PIXEL_TABLE
-        else array.ndim == second.inputs[name].ndim
-        for name, array in first.inputs.items()
-    )
+    if first.inputs.keys() != second.inputs.keys():
+        return False
+    for name, array in first.inputs.items():
+        other = second.inputs[name]
+        if array.ndim != other.ndim:
+            return False
+        if name == PIXEL_TABLE and not np.array_equal(array, other):
+            return False
+    return True
 
 
 class _Graph(NamedTuple):
@@ -63,15 +67,18 @@ class _Graph(NamedTuple):
 
 
 class EncoderRunner:
+    """Uploads items' inputs, and runs the encoder on them with their adapter."""
+
     def __init__(self, model: Model, transfer: Transfer, variants: Mapping[int, EncoderVariant]) -> None:
         self._model = model
         self._transfer = transfer
         self._variants = variants
         self.graphs: dict[int, _Graph] = {}  # by the number of images, tiles or clips
         self.max_batch_rows = _MAX_BATCH_ROWS[model.device.type]
-        spec = model.encoder.spec if model.encoder else None
-        shapes = spec.op_shapes(model.device, model.dtype, BLOCK_SIZE) if spec else None
-        self._planner = model.ops.planner_for(shapes) if shapes else None
+        self._planner = None
+        if model.encoder and model.encoder.spec:
+            shapes = model.encoder.spec.op_shapes(model.device, model.dtype, BLOCK_SIZE)
+            self._planner = model.ops.planner_for(shapes)
 
     @property
     def encoder(self) -> Encoder:
@@ -79,54 +86,79 @@ class EncoderRunner:
         return self._model.encoder
 
     def num_rows(self, item: MediaItem) -> int:
-        return int(self.encoder.layout([item.inputs]).lengths.sum())
+        return self._count_rows(item.inputs)
+
+    def _count_rows(self, inputs: dict[str, np.ndarray]) -> int:
+        layout = self.encoder.layout([inputs])
+        return int(layout.lengths.sum())
 
     def cost(self, item: MediaItem) -> float:
         """Estimate the tower's work on `item`, as the number of tokens that cost the decoder as much."""
-        return self.encoder.flops(self.encoder.layout([item.inputs])) / self._model.flops_per_token
+        layout = self.encoder.layout([item.inputs])
+        return self.encoder.flops(layout) / self._model.flops_per_token
 
     def start(self, items: Sequence[MediaItem], may_replay: bool = True) -> Layers:
         """Encode `items` together, pausing after each layer. A graph runs them all at once."""
         batch = [item.inputs for item in items]
         inputs = self._upload(batch)
-        encoder = self.encoder
-        if adapter := items[0].adapter:  # the graphs are the base model's
-            return (yield from _adapted(encoder(self._attention(batch), **inputs), self._variants[adapter]))
-        if encoder.fixed_input and may_replay:
-            name, shape = encoder.fixed_input
-            if inputs[name].shape[1:] == shape and (graph := self.graphs.get(len(inputs[name]))):
-                graph.inputs.copy_(inputs[name])
-                graph.replay(len(graph.inputs))
-                return graph.embeddings.clone()
-        return (yield from encoder(self._attention(batch), **inputs))
+        adapter = items[0].adapter
+        if may_replay and not adapter:  # the graphs are the base model's
+            embeddings = self._replay(inputs)
+            if embeddings is not None:
+                return embeddings
+        layers = self.encoder(self._attention(batch), **inputs)
+        if adapter:
+            layers = _adapted(layers, self._variants[adapter])
+        return (yield from layers)
+
+    def _replay(self, inputs: dict[str, Any]) -> Tensor | None:
+        """Encode `inputs` by a graph, if there is one for their shape."""
+        if not self.encoder.fixed_input:
+            return None
+        name, shape = self.encoder.fixed_input
+        tensor = inputs[name]
+        graph = self.graphs.get(len(tensor))
+        if graph is None or tensor.shape[1:] != shape:
+            return None
+        graph.inputs.copy_(tensor)
+        graph.replay(len(graph.inputs))
+        return graph.embeddings.clone()
 
     def capture_graphs(self, record: Recorder) -> None:
         """Capture a tower whose input has a fixed shape, for each small number of images, tiles or clips."""
-        if not (self._model.encoder and self.encoder.fixed_input):
+        model = self._model
+        if not (model.encoder and model.encoder.fixed_input):
             return
-        (name, shape), model = self.encoder.fixed_input, self._model
-        one = {name: np.empty((1, *shape), np.uint8)}
-        max_count = min(_MAX_GRAPHS, _MAX_GRAPH_ROWS // int(self.encoder.layout([one]).lengths.sum()))
+        name, shape = model.encoder.fixed_input
+        single = {name: np.empty((1, *shape), np.uint8)}
+        max_count = min(_MAX_GRAPHS, _MAX_GRAPH_ROWS // self._count_rows(single))
         if not max_count:
             return
+        # All the graphs share one buffer of inputs, and one of outputs.
         inputs = torch.zeros(max_count, *shape, dtype=model.dtype, device=model.device)
-        output = run_to_end(self.encoder(self._attention([one]), **{name: inputs[:1]}))
-        outputs = output.new_empty(max_count * len(output), output.shape[1])
+
+        def encode(attention: AttentionInputs | None, count: int) -> Tensor:
+            layers = self.encoder(attention, **{name: inputs[:count]})
+            return run_to_end(layers)
 
         def step(attention: AttentionInputs, count: int, embeddings: Tensor) -> None:
-            embeddings.copy_(run_to_end(self.encoder(attention, **{name: inputs[:count]})))
+            embeddings.copy_(encode(attention, count))
 
+        output = encode(self._attention([single]), count=1)
+        rows_each, width = output.shape
+        outputs = output.new_empty(max_count * rows_each, width)
         for count in range(max_count, 0, -1):  # largest first, so that the others fit in its memory
-            attention = self._attention([one] * count)
-            embeddings = outputs[: count * len(output)]
+            attention = self._attention([single] * count)
             assert attention is not None
+            embeddings = outputs[: count * rows_each]
             replay = record(partial(step, attention, count, embeddings), count)
             self.graphs[count] = _Graph(replay, inputs[:count], attention, embeddings)
 
     def _attention(self, inputs: list[dict[str, np.ndarray]]) -> AttentionInputs | None:
         if self.encoder.spec is None:
             return None
-        return self.encoder.layout(inputs).attention_inputs(self._planner, self._transfer.upload)
+        layout = self.encoder.layout(inputs)
+        return layout.attention_inputs(self._planner, self._transfer.upload)
 
     def _upload(self, batch: list[dict[str, np.ndarray]]) -> dict[str, Any]:
         """Concatenate `batch`'s inputs on the device, and normalise their pixels there."""
@@ -134,12 +166,18 @@ class EncoderRunner:
         upload = self._transfer.upload
         dtype = self._model.dtype
         for name in batch[0].keys() - {PIXEL_TABLE}:
+            arrays = [item_inputs[name] for item_inputs in batch]
             if name in self.encoder.host_inputs:
-                inputs[name] = [value for one in batch for value in one[name].tolist()]
+                inputs[name] = []
+                for array in arrays:
+                    inputs[name] += array.tolist()
                 continue
-            parts = [upload(one[name]) for one in batch]
+            parts = [upload(array) for array in arrays]
             joined = parts[0] if len(parts) == 1 else torch.cat(parts)
             if joined.dtype == torch.uint8:
-                joined = normalise(joined, upload(batch[0][PIXEL_TABLE]).to(dtype))
-            inputs[name] = joined.to(dtype) if joined.is_floating_point() else joined
+                pixel_table = upload(batch[0][PIXEL_TABLE]).to(dtype)
+                joined = normalise(joined, pixel_table)
+            if joined.is_floating_point():
+                joined = joined.to(dtype)
+            inputs[name] = joined
         return inputs

@@ -23,6 +23,7 @@ from despina.engine.runner.pending_output import PendingOutput
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.row_adapters import RowAdapters
 from despina.engine.runner.samples import Samples
+from despina.engine.runner.sampling.processors import start_grammars
 from despina.engine.runner.sampling.prompt_logprobs import PromptScorer
 from despina.engine.runner.sampling.sampler import Sampler, SamplerOutput
 from despina.engine.runner.shift import PositionShift, Shift, TokenShift
@@ -176,7 +177,7 @@ class ModelRunner:
         if scheduled.proposals or scheduled.unsettled:
             proposals.confirm()
             if table.logits_processors:
-                self._sampler.start_grammars(decoded.req_indices)
+                start_grammars(table, decoded.req_indices)
             decoded = self._shift_hidden_states(decoded, scheduled, previous)
             decoded, logits = self._drop_withdrawn_rows(decoded, logits)
 
@@ -250,7 +251,7 @@ class ModelRunner:
         layout = self._layout(scheduled)
         shift = self._shift(scheduled, layout)
         if table.logits_processors:
-            self._sampler.start_grammars(layout.sampled_requests)
+            start_grammars(table, layout.sampled_requests)
 
         sampled_rows = None  # stands for all the rows, in order
         num_rows = len(layout.arrays.token_ids)

@@ -8,8 +8,9 @@ from torch import Tensor
 from despina.engine.request import RankedToken
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.samples import Samples
+from despina.engine.runner.sampling.logprobs import ranked_tokens
 from despina.engine.runner.sampling.prompt_logprobs import Scores
-from despina.engine.runner.sampling.sampler import SamplerOutput, ranked_tokens
+from despina.engine.runner.sampling.sampler import SamplerOutput
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import ModelRunnerOutput
 from despina.errors import DespinaError

@@ -12,6 +12,8 @@ from despina.engine.runner.request_table import RequestTable
 
 
 class RowAdapters:
+    """Calls the decoder's embeddings and head with each row's adapter, if any adapter changes them."""
+
     def __init__(
         self, decoder: PagedDecoder, manager: Adapters | None, table: RequestTable, upload: Upload
     ) -> None:
@@ -26,7 +28,8 @@ class RowAdapters:
         """Return a context in which the decoder's layers apply `adapters`, which has one for each row."""
         if not (self._manager and adapters.any()):
             return nullcontext()
-        return self._manager.selected(self._upload(adapters), set(adapters.tolist()))
+        present = set(adapters.tolist())
+        return self._manager.selected(self._upload(adapters), present)
 
     def embed(self, token_ids: Tensor, adapters: np.ndarray) -> Tensor:
         if not self._changes_embeddings:

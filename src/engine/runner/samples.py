@@ -32,7 +32,8 @@ class Samples:
         self.token_ids = token_ids
         self.req_indices = req_indices
         # Each request once. The rows of depth 0 come first.
-        self.requests = req_indices[: len(depths) - np.count_nonzero(depths)]
+        num_requests = len(depths) - np.count_nonzero(depths)
+        self.requests = req_indices[:num_requests]
         self._depths = depths
         self._max_num_reqs = max_num_reqs
         self._outcome: Outcome | None = None
@@ -40,7 +41,8 @@ class Samples:
     @cached_property
     def rows(self) -> np.ndarray:
         """The sampled rows, by request index and depth."""
-        rows = np.zeros((self._max_num_reqs, self._depths.max() + 1), np.int64)
+        num_depths = self._depths.max() + 1
+        rows = np.zeros((self._max_num_reqs, num_depths), np.int64)
         rows[self.req_indices, self._depths] = np.arange(len(self._depths))
         return rows
 
@@ -62,6 +64,8 @@ class Samples:
             for req_index, token_ids in self.proposals.items():
                 proposed[req_index, : len(token_ids)] = token_ids
             sampled = self.token_ids[upload(self.rows)]
-            is_confirmed = (sampled[:, :-1] == upload(proposed)) & (sampled[:, 1:] >= 0)
-            self._outcome = Outcome(sampled, is_confirmed.cumprod(dim=1).sum(dim=1))
+            is_right = sampled[:, :-1] == upload(proposed)
+            has_next_token = sampled[:, 1:] >= 0
+            is_accepted = (is_right & has_next_token).cumprod(dim=1)
+            self._outcome = Outcome(sampled, is_accepted.sum(dim=1))
         return self._outcome

@@ -4,7 +4,6 @@ The scheduler has set rows aside for them. Which of those rows hold a proposal i
 """
 
 from collections.abc import Callable
-from itertools import takewhile
 from typing import NamedTuple
 
 from torch import Tensor
@@ -24,6 +23,8 @@ class ProposalsAhead(NamedTuple):
 
 
 class TentativeProposals:
+    """Takes one step's proposals into the request table: first for the decoder, then for the sampler."""
+
     def __init__(self, scheduled: SchedulerOutput, table: RequestTable) -> None:
         self._scheduled = scheduled
         self._table = table
@@ -44,10 +45,11 @@ class TentativeProposals:
         """Give the decoder the DRAFTED tokens. Only rank 0 has `drafts`, and `share` sends them on."""
         if not self._num_drafted:
             return
-        stored = device_tokens.ahead[:, : max(self._num_drafted.values())]
+        width = max(self._num_drafted.values())
+        stored = device_tokens.ahead[:, :width]
         received = stored.new_empty(stored.shape)
         if drafts is not None:
-            received.copy_(drafts[:, : stored.shape[1]])
+            received.copy_(drafts[:, :width])
         share(received)
         stored.copy_(received.clamp(min=0))  # a row without a proposal computes any token
         placeholders = {
@@ -65,9 +67,13 @@ class TentativeProposals:
             (drafts,) = self._wait()
             for req_index, count in self._num_drafted.items():
                 drafted = drafts[req_index, :count].tolist()
-                proposals[req_index] = list(takewhile(lambda token_id: token_id != NO_PROPOSAL, drafted))
+                if NO_PROPOSAL in drafted:
+                    drafted = drafted[: drafted.index(NO_PROPOSAL)]
+                proposals[req_index] = drafted
         for req_index, premise in self._scheduled.premises.items():
-            actual = table.token_ids[req_index, premise.position : table.num_tokens[req_index]]
+            end = table.num_tokens[req_index]
+            actual = table.token_ids[req_index, premise.position : end]
             if actual.tolist() != premise.token_ids:
                 proposals.pop(req_index, None)
-        table.set_proposals({req_index: token_ids for req_index, token_ids in proposals.items() if token_ids})
+        real = {req_index: token_ids for req_index, token_ids in proposals.items() if token_ids}
+        table.set_proposals(real)

@@ -18,23 +18,29 @@ class Transfer:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        count = 2 if device.type == "cuda" else 0
-        self._staging = [torch.empty(_STAGING_BYTES, dtype=torch.uint8).pin_memory() for _ in range(count)]
-        self._num_used = 0
+        self._staging: list[Tensor] = []  # the first is this step's. A CPU needs none
+        if device.type == "cuda":
+            for _ in range(2):
+                buffer = torch.empty(_STAGING_BYTES, dtype=torch.uint8)
+                self._staging.append(buffer.pin_memory())
+        self._num_used = 0  # bytes of this step's buffer
         self._in_use: list[list[Tensor]] = [[], []]  # pinned media that this step and the last one upload
         self._pinned_sizes: dict[int, int] = {}  # of the arrays from `pin` that are alive, by address
 
     def pin(self, array: np.ndarray) -> np.ndarray:
         """Copy `array` to pinned memory, so that a step can upload it as it is. Any thread may call this."""
-        is_worth_it = self._staging and array.nbytes >= _MIN_PINNED_BYTES
-        if not is_worth_it or sum(self._pinned_sizes.copy().values()) + array.nbytes > _MAX_PINNED_BYTES:
+        if not self._staging or array.nbytes < _MIN_PINNED_BYTES:
+            return array
+        sizes = self._pinned_sizes.copy()  # other threads change it
+        if sum(sizes.values()) + array.nbytes > _MAX_PINNED_BYTES:
             return array
         try:
             pinned = torch.from_numpy(array).pin_memory().numpy()
         except RuntimeError:  # the system has no more to pin
             return array
-        self._pinned_sizes[pinned.ctypes.data] = pinned.nbytes
-        weakref.finalize(pinned, self._pinned_sizes.pop, pinned.ctypes.data, None)
+        address = pinned.ctypes.data
+        self._pinned_sizes[address] = pinned.nbytes
+        weakref.finalize(pinned, self._pinned_sizes.pop, address, None)
         return pinned
 
     def next_step(self) -> None:
@@ -58,7 +64,9 @@ class Transfer:
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
         """Start copying `tensors` to the host. Return a function that awaits all work up to the copies."""
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        event = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+        event = None
+        if self.device.type == "cuda":
+            event = torch.cuda.current_stream().record_event()
 
         def wait() -> list[np.ndarray]:
             if event:
@@ -68,9 +76,12 @@ class Transfer:
         return wait
 
     def _staged(self, tensor: Tensor) -> Tensor:
+        """Copy `tensor` to pinned memory: to this step's buffer, if it is small and there is room."""
         start = self._num_used
-        end = self._num_used + tensor.nbytes
+        end = start + tensor.nbytes
         if tensor.nbytes > _STAGING_BYTES // 4 or end > _STAGING_BYTES:
             return tensor.pin_memory()  # torch keeps the copy until the transfer is over
-        self._num_used = end + -end % _ALIGNMENT
-        return self._staging[0][start:end].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        padding = -end % _ALIGNMENT
+        self._num_used = end + padding
+        room = self._staging[0][start:end]
+        return room.view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -30,23 +30,36 @@ def continuations(texts: Tensor, ends: Tensor, min_size: int, max_size: int, cou
     A text with no match of `min_size` tokens gets NO_PROPOSAL.
     """
     device = texts.device
+    length = texts.shape[1]
     ends = ends[:, None]
-    tails = texts.gather(1, ends - max_size + torch.arange(max_size, device=device))
-    is_alike = texts.unfold(1, max_size, 1) == tails[:, None]  # [requests, places, max_size]
-    places = torch.arange(max_size, texts.shape[1] + 1, device=device)  # where each window ends
-    sizes = is_alike.flip(2).cumprod(dim=2, dtype=torch.uint8).sum(dim=2)
+
+    # Compare each text's tail with each of its windows.
+    tail_positions = ends - max_size + torch.arange(max_size, device=device)
+    tails = texts.gather(1, tail_positions)
+    windows = texts.unfold(1, max_size, 1)
+    is_alike = windows == tails[:, None]  # [requests, places, max_size]
+    places = torch.arange(max_size, length + 1, device=device)  # where each window ends
+    is_in_match = is_alike.flip(2).cumprod(dim=2, dtype=torch.uint8)
+    sizes = is_in_match.sum(dim=2)
+
+    # One score orders the places by all three criteria.
     likeness = sizes * max_size + is_alike.sum(dim=2)
     is_match = (sizes >= min_size) & (places < ends)
-    scores = (likeness * texts.shape[1] + places) * is_match
+    scores = (likeness * length + places) * is_match
     starts = scores.argmax(dim=1, keepdim=True) + max_size
+
     # A match near the end is a pattern that repeats.
-    following = texts.gather(1, starts + torch.arange(count, device=device) % (ends - starts))
-    return torch.where(is_match.any(dim=1, keepdim=True), following, NO_PROPOSAL)
+    offsets = torch.arange(count, device=device) % (ends - starts)
+    following = texts.gather(1, starts + offsets)
+    has_match = is_match.any(dim=1, keepdim=True)
+    return torch.where(has_match, following, NO_PROPOSAL)
 
 
 class DeviceLookup(Drafter):
+    """Drafts ahead by n-grams. With no step in flight, the host's `NgramProposer` knows as much."""
+
     def __init__(self, table: RequestTable, device: torch.device, min_size: int, max_size: int) -> None:
-        """`table` is the target's, and the sizes are those of the n-grams."""
+        """Match n-grams of these sizes. `table` is the target's, which is only read."""
         self.cost = StepCost({1: 0}, 1)  # next to nothing beside a step
         self._min_size = min_size
         self._max_size = max_size
@@ -62,9 +75,11 @@ class DeviceLookup(Drafter):
         self._transfer.next_step()
         upload = self._transfer.upload
         known = upload(self._known_tokens(list(wanted)))
-        req_indices = upload(np.array([sequence.req_index for sequence in wanted]))
+        indices = [sequence.req_index for sequence in wanted]
+        req_indices = upload(np.array(indices))
         sampled, num_accepted = in_flight.outcome(upload)
-        texts = torch.cat([known, sampled[req_indices].to(known.dtype)], dim=1)
+        newest = sampled[req_indices].to(known.dtype)
+        texts = torch.cat([known, newest], dim=1)
         ends = known.shape[1] + 1 + num_accepted[req_indices]
         count = max(wanted.values())
         token_ids = known.new_zeros(len(sampled), count)
@@ -73,9 +88,14 @@ class DeviceLookup(Drafter):
 
     def _known_tokens(self, sequences: list[Sequence]) -> np.ndarray:
         """Return the latest tokens of each sequence, padded on the left by one window or more."""
-        longest = min(_MAX_SEARCHED, max(len(sequence.token_ids) for sequence in sequences))
-        known = np.full((len(sequences), self._max_size + longest), _NO_TOKEN, np.int32)
+        longest = max(len(sequence.token_ids) for sequence in sequences)
+        num_searched = min(_MAX_SEARCHED, longest)
+        width = self._max_size + num_searched
+        known = np.full((len(sequences), width), _NO_TOKEN, np.int32)
         for row, sequence in zip(known, sequences, strict=True):
-            latest = self._table.token_ids[sequence.req_index, : len(sequence.token_ids)][-longest:]
+            # The table has the same tokens as the sequence, but needs no conversion from a list.
+            length = len(sequence.token_ids)
+            token_ids = self._table.token_ids[sequence.req_index, :length]
+            latest = token_ids[-num_searched:]
             row[-len(latest) :] = latest
         return known

@@ -16,7 +16,7 @@ class MtpDecoder(PagedDecoder):
     """Projects a token's embedding and the hidden state before it to one row, for a `block` of one layer."""
 
     def __init__(self, block: PagedDecoder, weights: Mapping[str, Tensor], eps: float, max_rows: int) -> None:
-        """`weights` are `enorm` and `hnorm`, which scale the two parts, and `eh_proj`."""
+        """Take the `weights` `enorm` and `hnorm`, which scale the two parts, and `eh_proj`."""
         super().__init__()
         self.block = block
         self.spec = block.spec
@@ -40,11 +40,15 @@ class MtpDecoder(PagedDecoder):
         return self._logits(hidden)
 
     def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
-        parts = [
-            F.rms_norm(part.float(), part.shape[1:], self._weights[name], self._eps).to(x.dtype)
-            for name, part in (("enorm", x), ("hnorm", self.previous[: len(x)]))
-        ]
-        return self.block(F.linear(torch.cat(parts, dim=1), self._weights["eh_proj"]), inputs, caches)
+        embedded = self._normalise(x, "enorm").to(x.dtype)
+        previous = self._normalise(self.previous[: len(x)], "hnorm").to(x.dtype)
+        joined = torch.cat([embedded, previous], dim=1)
+        projected = F.linear(joined, self._weights["eh_proj"])
+        return self.block(projected, inputs, caches)
+
+    def _normalise(self, x: Tensor, weight_name: str) -> Tensor:
+        weight = self._weights[weight_name]
+        return F.rms_norm(x.float(), x.shape[1:], weight, self._eps)
 
     def lora_targets(self) -> dict[str, Linear]:
         return {}

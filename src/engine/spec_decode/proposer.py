@@ -13,6 +13,8 @@ from despina.engine.spec_decode.step_cost import StepCost
 
 
 class Proposal(NamedTuple):
+    """Tokens that a proposer expects next."""
+
     token_ids: list[int]
     kind: str  # acceptance is measured for each request and kind
     prior: float  # the acceptance rate to assume until then

@@ -33,6 +33,7 @@ class StepCost:
         A row also costs `per_key` seconds for each token before it. A step that overlaps others is shorter
         by `overlap_saves`.
         """
+        self.max_rows = max_rows
         self.per_key = per_key
         self.overlap_saves = overlap_saves
         rows = np.array([0, *points])

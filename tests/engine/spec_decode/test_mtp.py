@@ -108,7 +108,7 @@ def test_drafts_after_proposals_in_flight_are_those_of_an_engine_that_waits(
 ):
     """Random weights make each draft depend on the hidden states. A script gives the accepted proposals."""
     monkeypatch.setattr(
-        "despina.engine.spec_decode.speculator._PRIOR_TRIALS", 10**6
+        "despina.engine.spec_decode.acceptance._PRIOR_TRIALS", 10**6
     )  # never give up drafting
     folder, rng = with_mtp(tiny(name), tmp_path), random.Random(0)
     requests = [Request(at, Prompt(rng.choices(range(250), k=9)), 90) for at in range(3)]

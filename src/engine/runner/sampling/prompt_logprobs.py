@@ -10,7 +10,7 @@ from torch import Tensor
 from despina.engine.request import RankedToken
 from despina.engine.runner.layout import PromptChunk
 from despina.engine.runner.request_table import RequestTable
-from despina.engine.runner.sampling.sampler import rank, ranked_tokens
+from despina.engine.runner.sampling.logprobs import rank, ranked_tokens
 from despina.engine.runner.transfer import Transfer
 
 _ROWS_AT_ONCE = 64  # of logits; a whole chunk's would take gigabytes
@@ -19,13 +19,17 @@ Logits = Callable[[Tensor, np.ndarray], Tensor]  # takes hidden states, and the 
 
 
 def _read(wait: Callable[[], list[np.ndarray]], targets: np.ndarray, vocab_size: int, count: int) -> Scores:
-    scores = ranked_tokens(np.full(len(targets), count), *wait())
-    for at in np.flatnonzero(targets >= vocab_size):  # a media placeholder that the head has no row for
-        scores[at][0] = RankedToken(int(targets[at]), -np.inf, vocab_size + 1)
+    counts = np.full(len(targets), count)
+    scores = ranked_tokens(counts, *wait())
+    # The head may have no row for a media placeholder, which then ranks last.
+    for row in np.flatnonzero(targets >= vocab_size):
+        scores[row][0] = RankedToken(int(targets[row]), -np.inf, vocab_size + 1)
     return scores
 
 
 class PromptScorer:
+    """Scores the prompts of the requests that ask for it, chunk by chunk."""
+
     def __init__(self, table: RequestTable, transfer: Transfer, logits: Logits) -> None:
         self._table = table
         self._transfer = transfer
@@ -37,22 +41,31 @@ class PromptScorer:
         table = self._table
         for chunk in chunks:
             count = table.num_prompt_logprobs.get(chunk.req_index)
-            end = min(chunk.end, table.num_prompt_tokens[chunk.req_index] - 1)
-            if count is None or end <= chunk.start:
+            if count is None:
                 continue
-            targets = table.token_ids[chunk.req_index, chunk.start + 1 : end + 1].astype(np.int64)
+            # Each row predicts the token after it, so the prompt's last row scores nothing.
+            last_position = table.num_prompt_tokens[chunk.req_index] - 1
+            end = min(chunk.end, last_position)
+            if end <= chunk.start:
+                continue
+            targets = table.token_ids[chunk.req_index, chunk.start + 1 : end + 1]
             rows = hidden[chunk.rows(chunk.start, end)]
-            token_ids = self._transfer.upload(targets)
-            parts = []
-            for at in range(0, len(targets), _ROWS_AT_ONCE):
-                some = rows[at : at + _ROWS_AT_ONCE]
-                logprobs = self._logits(some, np.full(len(some), chunk.req_index)).float().log_softmax(dim=-1)
-                vocab_size = logprobs.shape[1]
-                parts.append(
-                    rank(logprobs, token_ids[at : at + _ROWS_AT_ONCE].clamp(max=vocab_size - 1), count)
-                )
-            wait = self._transfer.download([torch.cat(column) for column in zip(*parts, strict=True)])
-            self._started[chunk.req_index] = partial(_read, wait, targets, vocab_size, count)
+            self._start(chunk.req_index, rows, targets.astype(np.int64), count)
+
+    def _start(self, req_index: int, hidden: Tensor, targets: np.ndarray, count: int) -> None:
+        """Rank each row's target and its `count` likeliest tokens, and start to download them."""
+        token_ids = self._transfer.upload(targets)
+        rankings = []
+        for start in range(0, len(targets), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            req_indices = np.full_like(targets[rows], req_index)
+            logprobs = self._logits(hidden[rows], req_indices).float().log_softmax(dim=-1)
+            vocab_size = logprobs.shape[1]
+            known_ids = token_ids[rows].clamp(max=vocab_size - 1)
+            rankings.append(rank(logprobs, known_ids, count))
+        ranking = [torch.cat(parts) for parts in zip(*rankings, strict=True)]
+        wait = self._transfer.download(ranking)
+        self._started[req_index] = partial(_read, wait, targets, vocab_size, count)
 
     def take(self) -> dict[int, Callable[[], Scores]]:
         """Return, by request index, a function that waits for the scores that were started."""

@@ -13,7 +13,8 @@ from despina.engine.ops.sampling import draw
 from despina.engine.request import Prompt, Request, Sampling
 from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.request_table import RequestTable
-from despina.engine.runner.sampling.sampler import Sampler, ranked_tokens, sampling_options
+from despina.engine.runner.sampling.logprobs import ranked_tokens
+from despina.engine.runner.sampling.sampler import Sampler, sampling_options
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import Admission, SchedulerOutput
 from tests.support.shapes import DEVICE
