@@ -1,12 +1,13 @@
 """A checkpoint's layer for multi-token prediction (MTP), as a model of one layer in transformers' code."""
 
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
 from despina.engine.models.family import Family
 from despina.engine.models.transformers.family import HfFamily
 from despina.errors import LoadError
 
+# The model types that have such a layer, by where their checkpoints keep it.
 _AFTER_THE_LAST_LAYER = ("deepseek_v3", "glm4_moe")
 _UNDER_MTP = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")  # whose norms scale by 1 + weight
 _VOCABULARY = (
@@ -15,30 +16,57 @@ _VOCABULARY = (
 )
 
 
+class _StoredNames(NamedTuple):
+    """Where a checkpoint keeps the parts of its MTP layer. Each is a pattern for the start of a name."""
+
+    layer: str
+    final_norm: str
+    enorm: str
+    hnorm: str
+    eh_proj: str
+
+
+def _stored_names(text_config: Any) -> _StoredNames:
+    model_type = text_config.model_type
+    if model_type in _UNDER_MTP:
+        return _StoredNames(
+            layer=r"mtp\.layers\.0\.",
+            final_norm=r"mtp\.norm\.",
+            enorm=r"mtp\.pre_fc_norm_embedding\.",
+            hnorm=r"mtp\.pre_fc_norm_hidden\.",
+            eh_proj=r"mtp\.fc\.",
+        )
+    if model_type in _AFTER_THE_LAST_LAYER:
+        start = rf"model\.layers\.{text_config.num_hidden_layers}\."
+        return _StoredNames(
+            layer=start + "(?=self_attn|mlp|input_|post_)",
+            final_norm=start + r"shared_head\.norm\.",
+            enorm=start + r"enorm\.",
+            hnorm=start + r"hnorm\.",
+            eh_proj=start + r"eh_proj\.",
+        )
+    supported = ", ".join(_AFTER_THE_LAST_LAYER + _UNDER_MTP)
+    raise LoadError(
+        f"`speculative_config`: the method mtp is not supported for a model of the type "
+        f"{model_type}, only for {supported}"
+    )
+
+
 class MtpFamily(HfFamily):
-    """Of several such layers, the first serves for every drafted token."""
+    """The MTP layer of a target's checkpoint. Of several such layers, the first drafts every token."""
 
     def __init__(self, target: Family) -> None:
         self._target = target
-        text = target.config.get_text_config(decoder=True)
-        if text.model_type in _UNDER_MTP:
-            layer = r"mtp\.layers\.0\."
-            norm = r"mtp\.norm\."
-            self.norm_offset = 1.0
-            stored = [rf"mtp\.{name}\." for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc")]
-        elif text.model_type in _AFTER_THE_LAST_LAYER:
-            start = rf"model\.layers\.{text.num_hidden_layers}\."
-            self.norm_offset = 0.0
-            layer = start + "(?=self_attn|mlp|input_|post_)"
-            norm = start + r"shared_head\.norm\."
-            stored = [rf"{start}{name}\." for name in ("enorm", "hnorm", "eh_proj")]
-        else:
-            raise LoadError(
-                f"`speculative_config`: the method mtp is not supported for a model of the type "
-                f"{text.model_type}, only for {', '.join(_AFTER_THE_LAST_LAYER + _UNDER_MTP)}"
-            )
-        self.weight_view = ((layer, "model.layers.0."), (norm, "model.norm."), *_VOCABULARY)
-        self.input_view = tuple(zip(stored, ("enorm.", "hnorm.", "eh_proj."), strict=True))
+        text_config = target.config.get_text_config(decoder=True)
+        stored = _stored_names(text_config)
+        self.norm_offset = 1.0 if text_config.model_type in _UNDER_MTP else 0.0
+        # A view picks tensors by their stored names, and renames them.
+        self.weight_view = (
+            (stored.layer, "model.layers.0."),
+            (stored.final_norm, "model.norm."),
+            *_VOCABULARY,
+        )
+        self.input_view = ((stored.enorm, "enorm."), (stored.hnorm, "hnorm."), (stored.eh_proj, "eh_proj."))
         super().__init__(target.checkpoint)
 
     def load_config(self) -> Any:

@@ -16,9 +16,10 @@ from despina.engine.ops.slow_paths import PathRecord, note_fast_path, recording_
 from despina.engine.parallel.group import host_group
 from despina.engine.scheduler.scheduler import Scheduler
 from despina.engine.startup.device import open_device
+from despina.engine.startup.draft_loading import load_draft
 from despina.engine.startup.gpu_turn import gpu_load_lock
 from despina.engine.startup.loading import load_runner
-from despina.engine.startup.speculation import build_speculator, load_draft
+from despina.engine.startup.speculation import build_speculator
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,25 @@ from despina.engine.runner.model_runner import ModelRunner
 from despina.errors import LoadError
 
 _PROMPT_LENGTH = 40
-# Greedy; drawn from the head's own logits; drawn from float32 ones, after penalties and logprobs.
-_SAMPLINGS = (Sampling(), Sampling(1.0, top_p=0.9), Sampling(1.0, repetition_penalty=1.1, num_logprobs=1))
+# One for each of the sampler's ways.
+_SAMPLINGS = (
+    Sampling(),  # greedy
+    Sampling(temperature=1.0, top_p=0.9),  # drawn from the head's own logits
+    Sampling(temperature=1.0, repetition_penalty=1.1, num_logprobs=1),  # drawn from float32 logits
+)
+
+
+def _small_prompts(family: Family, settings: Settings, max_tokens: int) -> list[Prompt]:
+    """Return a prompt of one token, a longer one, and one for each kind of media."""
+    length = min(_PROMPT_LENGTH, max_tokens)
+    prompts = [Prompt([0]), Prompt([0] * length)]
+    for media_family in served_media(family, settings):
+        item = media_family.small_item(media_family.default_options(settings))
+        placed = PlacedMedia(media_family.modality.encode(), 0, item)
+        prompt = media_family.assemble(item.token_ids, [placed])
+        token_ids = prompt.token_ids[:max_tokens]
+        prompts.append(replace(prompt, token_ids=token_ids, bidirectional_spans=[]))
+    return prompts
 
 
 def warm_up(
@@ -25,13 +42,15 @@ def warm_up(
     runner_type: type[ModelRunner] = ModelRunner,
 ) -> None:
     """Run a few small steps to compile the kernels. The ops' self-test has compiled those for attention."""
-    prompts = [Prompt([0]), Prompt([0] * min(_PROMPT_LENGTH, max_length - 1))]
-    for part in served_media(family, settings):
-        item = part.small_item(part.default_options(settings))
-        prompt = part.assemble(item.token_ids, [PlacedMedia(part.modality.encode(), 0, item)])
-        prompts.append(replace(prompt, token_ids=prompt.token_ids[: max_length - 1], bidirectional_spans=[]))
+    prompts = _small_prompts(family, settings, max_tokens=max_length - 1)
     longest = max(len(prompt.token_ids) for prompt in prompts)
-    runner = runner_type(model, 1, settings.block_size, len(prompts), longest + 1)
+    runner = runner_type(
+        model,
+        num_blocks=1,
+        block_size=settings.block_size,
+        max_num_reqs=len(prompts),
+        context_length=longest + 1,
+    )
     for sampling in _SAMPLINGS:
         batch = DummyBatch(runner.pool.layout)
         for prompt in prompts:
