@@ -23,7 +23,12 @@ SLOW_PATHS = (
     "tests/emulated/",
     "tests/test_scripts.py",
     # These load many models each.
-    *(f"tests/engine/{folder}/" for folder in ("models", "parallel", "spec_decode", "startup", "weights")),
+    *(
+        f"tests/engine/{folder}/"
+        for folder in ("models", "parallel", "spec_decode", "startup", "quantization")
+    ),
+    "tests/engine/lora/test_peft_files.py",
+    "tests/engine/transcription/test_real_speech.py",
     "tests/engine/runner/test_fake_gpu.py",
     # These need FFmpeg and Poppler.
     "tests/multimodal/test_frames.py",

@@ -1,8 +1,14 @@
 """Say what a model needs of a GPU's memory, and how many requests fit. Reads no weights."""
 
 import argparse
+from typing import TYPE_CHECKING
 
 from despina.errors import DespinaError, LoadError, describe
+
+if TYPE_CHECKING:
+    from despina.engine.config.settings import Settings
+    from despina.engine.models.media_family import MediaFamily
+    from despina.engine.startup.sizing import Sizing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,52 +35,76 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv-cache-dtype", metavar="TYPE", help="`kv_cache_dtype`: auto or fp8 (default: auto)")
 
 
+def _text_lines(sizing: "Sizing", num_blocks: int, arguments: argparse.Namespace) -> list[str]:
+    """Describe the weights, the KV pool and the requests of text alone that fit it."""
+    layout = sizing.layout
+    kv_in_window = sizing.kv_per_token(in_window=True)
+    kv = f"{sizing.kv_per_token(in_window=False) / 2**10:g} KiB on each rank"
+    if kv_in_window:
+        kv += f", and {kv_in_window / 2**10:g} KiB more while it is in a window"
+    weights = f"{sizing.weights / 2**30:.1f} GiB"
+    lines = [
+        f"Weights: {weights}, of which {sizing.rank_weights / 2**30:.1f} GiB on rank 0",
+        f"KV for each token: {kv}",
+    ]
+    states = layout.state_group
+    if states:
+        mebibytes = states.kind.width * layout.bytes_per_block / 2**20
+        lines.append(f"Recurrent state: {mebibytes:.1f} MiB, saved every {states.block_tokens:,} tokens")
+
+    request_blocks = sizing.blocks_of(arguments.tokens)
+    num_tokens = num_blocks * layout.block_size
+    if kv_in_window or states:  # then the tokens that fit depend on the requests' length
+        num_tokens = num_blocks * arguments.tokens // request_blocks
+    pool = f"{num_tokens:,} tokens" if num_blocks else "none; the model does not fit"
+    lines.append(f"KV pool on {arguments.ranks} x {arguments.gpu_memory:g} GiB: {pool}")
+    lines.append(f"Requests of {arguments.tokens:,} tokens that fit: {num_blocks // request_blocks:,}")
+    return lines
+
+
+def _media_lines(
+    family: "MediaFamily", settings: "Settings", sizing: "Sizing", num_blocks: int, num_tokens: int
+) -> list[str]:
+    """Describe the largest media item, and the requests of `num_tokens` that fit with one each."""
+    from despina.engine.startup.memory import largest_media_prompt
+
+    item = "image" if family.modality == "image" else "clip"
+    try:
+        media = largest_media_prompt(family, settings)
+    except (AttributeError, OSError, TypeError, ValueError):
+        return [f"Largest {item}: not known, since the checkpoint's processor files cannot be read"]
+    if media.cross:
+        size = f"{media.num_cross_keys:,} cross-attention keys"
+    else:
+        size = f"{len(media.token_ids):,} tokens"
+    count = num_blocks // sizing.blocks_of(num_tokens, media)
+    return [f"Largest {item}: {size}", f"Requests that fit with one each: {count:,}"]
+
+
 def _lines(arguments: argparse.Namespace) -> list[str]:
     from despina.engine.config.checkpoint import Checkpoint
     from despina.engine.config.settings import parse_settings
     from despina.engine.models.media_family import MediaFamily
     from despina.engine.models.registry import load_backend, load_family
-    from despina.engine.startup.memory import largest_media_prompt
     from despina.engine.startup.sizing import Sizing
 
-    given = {"tensor_parallel_size": arguments.ranks, "gpu_memory_utilization": arguments.utilization}
-    given |= {"quantization": arguments.quantization, "kv_cache_dtype": arguments.kv_cache_dtype}
-    settings = parse_settings({"model": arguments.model, **given})
+    settings = parse_settings(
+        {
+            "model": arguments.model,
+            "tensor_parallel_size": arguments.ranks,
+            "gpu_memory_utilization": arguments.utilization,
+            "quantization": arguments.quantization,
+            "kv_cache_dtype": arguments.kv_cache_dtype,
+        }
+    )
     family = load_family(Checkpoint.open(settings))
     sizing = Sizing.of(family, settings)
     num_blocks = sizing.num_blocks(int(arguments.gpu_memory * 2**30), settings.gpu_memory_utilization)
-    weights, own = (f"{size / 2**30:.1f} GiB" for size in (sizing.weights, sizing.rank_weights))
-    num_tokens = num_blocks * sizing.layout.block_size
-    in_window = sizing.kv_per_token(in_window=True)
-    states = sizing.layout.state_group
-    if in_window or states:
-        num_tokens = num_blocks * arguments.tokens // sizing.blocks_of(arguments.tokens)
-    window = f", and {in_window / 2**10:g} KiB more while it is in a window" if in_window else ""
-    pool = f"{num_tokens:,} tokens" if num_blocks else "none; the model does not fit"
-    count = num_blocks // sizing.blocks_of(arguments.tokens)
-    lines = [
-        f"Runs {load_backend(family).description}",
-        f"Weights: {weights}, of which {own} on rank 0",
-        f"KV for each token: {sizing.kv_per_token(in_window=False) / 2**10:g} KiB on each rank{window}",
-        f"KV pool on {arguments.ranks} x {arguments.gpu_memory:g} GiB: {pool}",
-        f"Requests of {arguments.tokens:,} tokens that fit: {count:,}",
-    ]
-    if states:
-        mebibytes = states.kind.width * sizing.layout.bytes_per_block / 2**20
-        lines.insert(3, f"Recurrent state: {mebibytes:.1f} MiB, saved every {states.block_tokens:,} tokens")
-    if not isinstance(family, MediaFamily):
-        return lines
-    item = "image" if family.modality == "image" else "clip"
-    try:
-        media = largest_media_prompt(family, settings)
-    except (AttributeError, OSError, TypeError, ValueError):
-        return [*lines, f"Largest {item}: not known, since the checkpoint's processor files cannot be read"]
-    if media.cross:
-        size = f"{media.num_cross_keys:,} cross-attention keys"
-    else:
-        size = f"{len(media.token_ids):,} tokens"
-    count = num_blocks // sizing.blocks_of(arguments.tokens, media)
-    return [*lines, f"Largest {item}: {size}", f"Requests that fit with one each: {count:,}"]
+    lines = [f"Runs {load_backend(family).description}"]
+    lines += _text_lines(sizing, num_blocks, arguments)
+    if isinstance(family, MediaFamily):
+        lines += _media_lines(family, settings, sizing, num_blocks, arguments.tokens)
+    return lines
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -23,6 +23,8 @@ from despina.engine.models.weight_files import format_names
 from despina.errors import LoadError
 
 _DEFAULT_SLOTS = 8
+_BASE_MODEL = 0  # as an adapter's number
+_EMPTY = -1  # in a slot, in place of an adapter's number
 _DEFAULT_LATER_RANK = 16  # vLLM's
 
 
@@ -30,7 +32,8 @@ def _holds(model: Model, layer: Any, matrix: Tensor) -> bool:
     """Return whether this rank's share of the embeddings or the head, `layer`, is already `matrix`."""
     product: Any = packed_product(layer)
     if isinstance(layer, Linear):
-        matrix = matrix[layer.matrices("")[""].rows]
+        (share,) = layer.matrices("").values()
+        matrix = matrix[share.rows]
     if product and not model.is_quantized:
         own = product.look_up(torch.arange(len(matrix)))
     elif hasattr(layer, "weight"):
@@ -45,15 +48,22 @@ def _settle_vocabulary(
 ) -> None:
     """Give a tied layer the other's matrix, and drop the matrices that PEFT has saved unchanged."""
     layers = targets.linears | targets.tables
-    names = {f"{path}.weight": layers[path] for path in (targets.embeddings, targets.head) if path in layers}
+    vocabulary_layers = {}
+    for path in (targets.embeddings, targets.head):
+        if path in layers:
+            vocabulary_layers[f"{path}.weight"] = layers[path]
 
     def is_new(tensors: dict[str, Tensor], name: str) -> bool:
-        return name in tensors and not min_of_ranks(int(_holds(model, names[name], tensors[name])))
+        """Return whether `tensors` has a matrix of that `name` that differs from the model's on any rank."""
+        if name not in tensors:
+            return False
+        is_same_here = _holds(model, vocabulary_layers[name], tensors[name])
+        return not min_of_ranks(int(is_same_here))
 
-    shared = [adapter.base_tensors[name] for name in names if is_new(adapter.base_tensors, name)]
-    for name in names:
-        if targets.is_tied and shared:
-            adapter.tensors.setdefault(name, shared[0])
+    new_base_names = [name for name in vocabulary_layers if is_new(adapter.base_tensors, name)]
+    for name in vocabulary_layers:
+        if targets.is_tied and new_base_names:
+            adapter.tensors.setdefault(name, adapter.base_tensors[new_base_names[0]])
         if not is_new(adapter.tensors, name):
             adapter.tensors.pop(name, None)
     adapter.base_tensors.clear()
@@ -67,6 +77,8 @@ class PreparedAdapter(NamedTuple):
 
 
 class LoRAManager:
+    """Holds a model's adapters, which the runner knows by their numbers. The base model is number 0."""
+
     def __init__(
         self,
         model: Model,
@@ -79,7 +91,8 @@ class LoRAManager:
         if family.checkpoint.is_mistral_format:
             raise LoadError("PEFT's adapters need the checkpoint in transformers' format, not in Mistral's")
         self._model = model
-        self._targets = targets = find_targets(model, family)
+        targets = find_targets(model, family)
+        self._targets = targets
         self._shapes = tensor_shapes(model, targets)
         self._names = AdapterNames(family, model, self._shapes)
         adapters = []
@@ -97,13 +110,19 @@ class LoRAManager:
             self._later_rank = settings.max_lora_rank or _DEFAULT_LATER_RANK
         else:
             self.num_slots = min(len(folders), self.num_slots)
-        self._in_slot = np.full(self.num_slots, -1, np.int32)  # adapter numbers; none is -1
-        self._device_in_slot = torch.full((self.num_slots,), -1, dtype=torch.int32, device=model.device)
+        self._in_slot = np.full(self.num_slots, _EMPTY, np.int32)
+        self._device_in_slot = torch.full((self.num_slots,), _EMPTY, dtype=torch.int32, device=model.device)
         self._mapping = LoRAMapping()
         self._numbers = range(1, len(folders) + 1)  # only these may have layers of their own
 
         wrappers = wrap_decoder(
-            model, targets, self._shapes, adapters, self.num_slots, self._mapping, self._later_rank
+            model,
+            targets,
+            self._shapes,
+            adapters,
+            num_slots=self.num_slots,
+            mapping=self._mapping,
+            later_rank=self._later_rank,
         )
         self._slots = {
             path: wrapper.slots
@@ -113,16 +132,21 @@ class LoRAManager:
         self.changes_embeddings = targets.embeddings in wrappers
         self.changes_head = targets.head in wrappers
         own_media_linears(model, targets, adapters)
-        variants = enumerate((EncoderVariant.on_device(model, targets, adapter) for adapter in adapters), 1)
-        self.variants = {number: variant for number, variant in variants if variant.changes}
+        self.variants: dict[int, EncoderVariant] = {}  # of the adapters that change the encoder
+        for number, adapter in enumerate(adapters, start=1):
+            variant = EncoderVariant.on_device(model, targets, adapter)
+            if variant.changes:
+                self.variants[number] = variant
 
     def _read(self, folder: Path, max_rank: int | None) -> Adapter:
         adapter = read_adapter(folder, self._names)
         if adapter.left_over and self._model.shard.rank == 0:  # the other ranks have no towers
             left_over = format_names(sorted(adapter.left_over))
             raise LoadError(f"it holds {left_over}, which this model lacks or cannot adapt")
-        for matrix in adapter.tensors.keys() & {f"{path}.weight" for path in self._targets.transposed}:
-            adapter.tensors[matrix] = adapter.tensors[matrix].t()
+        for path in self._targets.transposed:
+            name = f"{path}.weight"
+            if name in adapter.tensors:
+                adapter.tensors[name] = adapter.tensors[name].t()
         check_adapter(adapter, self._targets, self._shapes, max_rank)
         return adapter
 
@@ -138,7 +162,8 @@ class LoRAManager:
                 raise LoadError(str(error).replace(folder, shown_folder)) from error
         # The ranks need not agree here: one that finds its share changed refuses for all.
         _settle_vocabulary(self._model, self._targets, adapter, min_of_ranks=int)
-        whole_tensors = [*adapter.tensors, *(f"{name}.lora_B.bias" for name in adapter.added_biases)]
+        whole_tensors = list(adapter.tensors)
+        whole_tensors += [f"{name}.lora_B.bias" for name in adapter.added_biases]
         if whole_tensors:
             raise LoadError(
                 f"it holds {format_names(sorted(whole_tensors))}, and only LoRA matrices can be added while "
@@ -160,16 +185,23 @@ class LoRAManager:
         for slots in self._slots.values():
             slots.stored.pop(number, None)
         self.variants.pop(number, None)
-        self._in_slot[self._in_slot == number] = -1
+        self._in_slot[self._in_slot == number] = _EMPTY
 
     def activate(self, in_use: set[int]) -> None:
         """Give each adapter of `in_use` a slot. The scheduler never runs more than there are."""
-        for adapter in in_use.difference(held := self._in_slot, [0]):
-            slot = min(range(self.num_slots), key=lambda at: (held[at] in in_use, held[at] > 0))
-            held[slot] = adapter
+        for adapter in in_use.difference(self._in_slot, [_BASE_MODEL]):
+            slot = self._spare_slot(in_use)
+            self._in_slot[slot] = adapter
             self._device_in_slot[slot : slot + 1].fill_(adapter)
             for slots in self._slots.values():
                 slots.fill(slot, adapter)
+
+    def _spare_slot(self, in_use: set[int]) -> int:
+        """Return the first empty slot, or else the first whose adapter is not `in_use`."""
+        held = self._in_slot.tolist()
+        if _EMPTY in held:
+            return held.index(_EMPTY)
+        return next(slot for slot, adapter in enumerate(held) if adapter not in in_use)
 
     @contextmanager
     def selected(self, adapters: Tensor, present: Container[int] | None = None) -> Iterator[None]:

@@ -34,7 +34,7 @@ class Adapter:
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
     paths = (folder / "adapter_model.safetensors", folder / "adapter_model.bin")
-    path = next((one for one in paths if one.is_file()), None)
+    path = next(filter(Path.is_file, paths), None)
     if path is None:
         raise LoadError(f"{folder} has neither adapter_model.safetensors nor adapter_model.bin")
     try:
@@ -47,7 +47,8 @@ def _read_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def _add(own: dict[str, Any], new: dict[str, Any]) -> None:
-    if twice := own.keys() & new.keys():
+    twice = own.keys() & new.keys()
+    if twice:
         raise LoadError(f"it has weights for {min(twice)} under two names")
     own |= new
 
@@ -63,6 +64,15 @@ def _converted_pair(names: AdapterNames, module: str, a: Tensor, b: Tensor) -> d
     return {own: LoRAWeights(part, b) for own, part in parts.items()}
 
 
+def _check_pair(module: str, pair: LoRAWeights, config: AdapterConfig) -> None:
+    expected_rank = config.rank(module)
+    if not 0 < pair.rank == pair.b.shape[1] == expected_rank:
+        raise LoadError(f"its matrices for {module} do not have the rank that `r` or `rank_pattern` gives")
+    is_finite = pair.a.isfinite().all() and pair.b.isfinite().all()
+    if not is_finite:  # other requests' rows are multiplied by B too
+        raise LoadError(f"its matrices for {module} hold NaN or infinity")
+
+
 def _take_pair(
     adapter: Adapter,
     stored: dict[str, Tensor],
@@ -71,27 +81,34 @@ def _take_pair(
     names: AdapterNames,
 ) -> None:
     """Move the matrix A that `match` names from `stored` to `adapter`, with its B and the bias of that."""
-    module = match[1]
     name_of_a = match[0]
-    name_of_b = f"{module}.{match[2].replace('_A', '_B')}"
+    module, ending = match.groups()
+    name_of_b = f"{module}.{ending.replace('_A', '_B')}"
     if name_of_b not in stored:
         raise LoadError(f"it has {name_of_a}, but not {name_of_b}")
-    if key := config.key_against(module):
+    key = config.key_against(module)
+    if key:
         raise LoadError(f"it has matrices for {module}, which its `{key}` leaves out")
-    a, b = (stored[name].float().flatten(1) for name in (name_of_a, name_of_b))  # as a convolution is
-    if not 0 < len(a) == b.shape[1] == config.rank(module):
-        raise LoadError(f"its matrices for {module} do not have the rank that `r` or `rank_pattern` gives")
-    if not (a.isfinite().all() and b.isfinite().all()):  # other requests' rows are multiplied by B too
-        raise LoadError(f"its matrices for {module} hold NaN or infinity")
-    pairs = _converted_pair(names, module, a, b * config.scale(module))
+    # A convolution's matrices have more axes, and are flattened as its weight is.
+    a = stored.pop(name_of_a).float().flatten(1)
+    b = stored.pop(name_of_b).float().flatten(1)
+    _check_pair(module, LoRAWeights(a, b), config)
+
+    scale = config.scale(module)
+    pairs = _converted_pair(names, module, a, b * scale)
     if pairs is None:
         adapter.left_over.append(name_of_a)
-    _add(adapter.embedding_pairs if "embedding" in match[2] else adapter.pairs, pairs or {})
-    del stored[name_of_a], stored[name_of_b]
-    if (bias := stored.pop(f"{module}.lora_B.bias", None)) is not None:
-        column = bias.float()[:, None] * config.scale(module)
+    elif "embedding" in ending:
+        _add(adapter.embedding_pairs, pairs)
+    else:
+        _add(adapter.pairs, pairs)
+
+    bias = stored.pop(f"{module}.lora_B.bias", None)
+    if bias is not None:
+        column = bias.float()[:, None] * scale
         columns = names.convert(f"{module}.weight", column, ".weight") or {}
-        adapter.added_biases |= {own: part[:, 0] for own, part in columns.items()}
+        for name, part in columns.items():
+            adapter.added_biases[name] = part[:, 0]
 
 
 def _take_tensors(
@@ -110,14 +127,17 @@ def _take_tensors(
 
 
 def read_adapter(folder: Path, names: AdapterNames) -> Adapter:
+    """Read the adapter in `folder`, and give its tensors our `names`."""
     config = read_config(folder)
     stored = _read_tensors(folder)
     if not stored:
         raise LoadError("it holds no weights")
     adapter = Adapter()
     try:
-        for match in filter(None, map(_MATRIX_A.fullmatch, list(stored))):
-            _take_pair(adapter, stored, match, config, names)
+        for name in list(stored):
+            match = _MATRIX_A.fullmatch(name)
+            if match:
+                _take_pair(adapter, stored, match, config, names)
         _take_tensors(adapter, stored, config, names)
     except (RuntimeError, IndexError, ValueError) as error:  # as when a family splits a tensor
         raise LoadError(f"its tensors do not have this model's shape: {describe(error)}") from error

@@ -31,7 +31,8 @@ class AdapterNames:
         are returned, and without that ending.
         """
         for spelling in self._spellings(name):
-            parts = dict(self._family.convert_weight(rename_weight(self._family, spelling), tensor))
+            renamed = rename_weight(self._family, spelling)
+            parts = dict(self._family.convert_weight(renamed, tensor))
             parts = {own: part for own, part in parts.items() if own.endswith(kind)}
             if all(own in self._known for own in parts):
                 return {own.removesuffix(kind): part for own, part in parts.items()}
@@ -39,6 +40,7 @@ class AdapterNames:
 
     def _spellings(self, name: str) -> Iterator[str]:
         bare = _WRAPPERS.sub("", name)
-        spellings = [*(prefix + bare for prefix in self._prefixes), name]
+        spellings = [prefix + bare for prefix in self._prefixes]
+        spellings.append(name)
         yield from spellings
         yield from map(self._model.current_weight_name, spellings)

@@ -1,6 +1,7 @@
 """Says which of a model's layers an adapter may change, and checks an adapter against them."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,7 +34,9 @@ class Targets:
 def _num_blocks(shape: tuple[int, ...], num_tokens: int) -> int | None:
     """Count the blocks before the tokens' axis in an output of `shape`, or return None if that is unclear."""
     if len(shape) == 2:  # the tokens, or each token's heads
-        return None if shape[0] % num_tokens else 1
+        if shape[0] % num_tokens:
+            return None
+        return 1
     if shape[:-1].count(num_tokens) != 1:
         return None
     return math.prod(shape[: shape.index(num_tokens)])
@@ -61,59 +64,74 @@ def _native_targets(model: Model, family: Family) -> Targets:
     )
 
 
+def _is_vector_layer(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding) or "Norm" in type(module).__name__
+
+
 def _hf_targets(model: Model) -> Targets:
+    """Sort the modules of a model in transformers' code, by what its trace saw of them."""
     decoder: Any = model.decoder
     source = decoder.model
     root = "decoder.model"
     paths = {module: path for path, module in source.named_modules(prefix=root)}
-    shapes = {f"{root}.{path}": shape for path, shape in decoder.traced_shapes.items()}
+    output_shapes = {f"{root}.{path}": shape for path, shape in decoder.traced_shapes.items()}
     language_model = set(source.get_decoder().modules())
-    outside = {path: module for module, path in paths.items() if module not in language_model}
     table = source.get_input_embeddings()
     head = source.get_output_embeddings()
+    # An encoder without a spec runs the source's own tower. A layer that works for both is neither's.
+    runs_own_tower = model.encoder is not None and model.encoder.spec is None
+
     linears = _decoder_linears(model)
     vectors = {}
+    media = {}
     for module, path in paths.items():
-        is_vector = isinstance(module, nn.Embedding) or "Norm" in type(module).__name__
-        if is_vector and path in shapes and module in language_model and module is not table:
-            vectors[path] = _num_blocks(shapes[path], decoder.num_traced_tokens) or 0
-    # An encoder without a spec runs the source's own tower. A layer that works for both is neither's.
-    if model.encoder and model.encoder.spec is None:
-        linears = {path: linear for path, linear in linears.items() if path not in outside}
+        if module not in language_model:
+            if runs_own_tower:
+                linears.pop(path, None)
+            runs_for_text = any(paths[part] in output_shapes for part in module.modules())
+            if not runs_for_text:
+                media[path] = module
+        elif _is_vector_layer(module) and module is not table and path in output_shapes:
+            num_blocks = _num_blocks(output_shapes[path], decoder.num_traced_tokens)
+            if num_blocks:
+                vectors[path] = num_blocks
     if isinstance(head, Linear):
         linears[paths[head]] = head
-    media = {
-        path: module
-        for path, module in outside.items()
-        if not any(paths[part] in shapes for part in module.modules())
-    }
     return Targets(
         embeddings=paths[table],
         head=paths.get(head, ""),
         is_tied=bool(getattr(source.config, "tie_word_embeddings", False)),
         linears=linears,
         tables={paths[table]: table},
-        vectors={path: count for path, count in vectors.items() if count},
+        vectors=vectors,
         media=media | _own_encoder(model),
         transposed={f"{root}.{path}" for path in decoder.transposed_paths},
     )
 
 
 def find_targets(model: Model, family: Family) -> Targets:
-    return _native_targets(model, family) if isinstance(model.decoder, Decoder) else _hf_targets(model)
+    """Return the layers of `model` that an adapter may change."""
+    if isinstance(model.decoder, Decoder):
+        return _native_targets(model, family)
+    return _hf_targets(model)
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
+    """Return the parameters and buffers of `module` itself, without its children's."""
+    parameters = dict(module.named_parameters(recurse=False))
+    buffers = dict(module.named_buffers(recurse=False))
+    return parameters | buffers
 
 
 def tensor_shapes(model: Model, targets: Targets) -> dict[str, tuple[int, ...]]:
     """Return the shape of each tensor that an adapter may change, as the whole model has it."""
     vectors = {path: model.get_submodule(path) for path in targets.vectors}
     shapes: dict[str, tuple[int, ...]] = {}
-    for path, module in (targets.linears | targets.tables | vectors | targets.media).items():
+    modules = targets.linears | targets.tables | vectors | targets.media
+    for path, module in modules.items():
         if not isinstance(module, Linear):
-            shapes |= {f"{path}.{name}": tuple(one.shape) for name, one in own_tensors(module).items()}
+            for name, tensor in own_tensors(module).items():
+                shapes[f"{path}.{name}"] = tuple(tensor.shape)
             continue
         for name, matrix in module.matrices(path).items():
             shapes[f"{name}.weight"] = matrix.shape
@@ -130,17 +148,25 @@ def _linear_names(targets: Targets) -> set[str]:
     return names
 
 
+def _implied_shapes(adapter: Adapter) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Yield the name of each of the model's tensors that `adapter` changes, and the shape that it expects."""
+    for name, tensor in adapter.tensors.items():
+        yield name, tuple(tensor.shape)
+    for name, pair in adapter.pairs.items():
+        yield f"{name}.weight", (pair.out_size, pair.in_size)
+    for name, pair in adapter.embedding_pairs.items():  # a table has a row for each input
+        yield f"{name}.weight", (pair.in_size, pair.out_size)
+
+
 def check_adapter(
     adapter: Adapter, targets: Targets, shapes: dict[str, tuple[int, ...]], max_rank: int | None
 ) -> None:
+    """Refuse an `adapter` that has LoRA where none can go, a tensor of the wrong shape, or too high a rank."""
     misplaced = adapter.pairs.keys() - _linear_names(targets)
     misplaced |= adapter.embedding_pairs.keys() - targets.tables.keys()
     if misplaced:
         raise LoadError(f"LoRA cannot be applied to {format_names(sorted(misplaced))}")
-    found = {name: tuple(tensor.shape) for name, tensor in adapter.tensors.items()}
-    pairs = [(name, (len(b), a.shape[1])) for name, (a, b) in adapter.pairs.items()]
-    pairs += [(name, (a.shape[1], len(b))) for name, (a, b) in adapter.embedding_pairs.items()]
-    for name, shape in [*found.items(), *((f"{name}.weight", shape) for name, shape in pairs)]:
+    for name, shape in _implied_shapes(adapter):
         if shape != shapes[name]:
             raise LoadError(
                 f"its weights for {name} do not have this model's shape: "
@@ -149,6 +175,7 @@ def check_adapter(
     for name, bias in adapter.added_biases.items():
         if bias.shape != shapes[f"{name}.weight"][:1]:
             raise LoadError(f"its weights for {name}.bias do not have this model's shape")
-    rank = max((len(a) for a, _ in (adapter.pairs | adapter.embedding_pairs).values()), default=0)
+    all_pairs = adapter.pairs | adapter.embedding_pairs
+    rank = max((pair.rank for pair in all_pairs.values()), default=0)
     if max_rank and rank > max_rank:
         raise LoadError(f"its rank is {rank}, over `max_lora_rank` of {max_rank}")

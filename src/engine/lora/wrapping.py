@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -35,69 +35,117 @@ def rows_of(matrix: Tensor, rows: slice) -> Tensor:
 
 
 def _is_changed(linear: Linear, path: str, adapter: Adapter) -> bool:
-    return any(
-        name in adapter.pairs or f"{name}.weight" in adapter.tensors or f"{name}.bias" in adapter.tensors
-        for name in linear.matrices(path)
-    )
+    for name in linear.matrices(path):
+        if name in adapter.pairs:
+            return True
+        if f"{name}.weight" in adapter.tensors or f"{name}.bias" in adapter.tensors:
+            return True
+    return False
 
 
 def _linear_change(linear: Linear, path: str, adapter: Adapter) -> LinearChange:
-    """Cut this rank's share of `adapter` for one layer. B is block-diagonal, with a block per matrix."""
-    pairs = []
+    """Cut this rank's share of `adapter` for one layer.
+
+    A fused layer has several of the checkpoint's matrices. Their As are stacked, and their Bs become the
+    blocks on the diagonal of one B.
+    """
+    a_parts = []
+    b_parts = []
     matrices = []
     added_bias = torch.zeros(linear.out_size)
-    outputs = slice(0, 0)
-    for name, ((height, width), rows, columns) in linear.matrices(path).items():
-        outputs = slice(outputs.stop, outputs.stop + rows.stop - rows.start)
-        a, b = adapter.pairs.get(name, (torch.zeros(0, width), torch.zeros(height, 0)))
-        pairs.append((a[:, columns], rows_of(b, rows)))
-        if (matrix := adapter.tensors.get(f"{name}.weight")) is not None:
-            matrices.append((outputs, rows_of(matrix, rows)[:, columns].contiguous()))
-        if columns.start:  # where the ranks' outputs are summed, only rank 0 adds a bias
+    first_output = 0
+    for name, share in linear.matrices(path).items():
+        num_rows = share.rows.stop - share.rows.start
+        outputs = slice(first_output, first_output + num_rows)
+        first_output += num_rows
+
+        out_size, in_size = share.shape
+        pair = adapter.pairs.get(name, LoRAWeights.empty(in_size, out_size))
+        a_parts.append(pair.a[:, share.columns])
+        b_parts.append(rows_of(pair.b, share.rows))
+
+        matrix = adapter.tensors.get(f"{name}.weight")
+        if matrix is not None:
+            own_part = rows_of(matrix, share.rows)[:, share.columns]
+            matrices.append((outputs, own_part.contiguous()))
+
+        if share.columns.start:  # where the ranks' outputs are summed, only rank 0 adds a bias
             continue
-        if (bias := adapter.tensors.get(f"{name}.bias")) is not None and linear.bias is not None:
-            added_bias[outputs] += bias[rows].float() - linear.bias[outputs].float().cpu()
-        if (bias := adapter.added_biases.get(name)) is not None:
-            added_bias[outputs] += rows_of(bias[:, None], rows)[:, 0]
-    pair = LoRAWeights(torch.cat([a for a, _ in pairs]), torch.block_diag(*(b for _, b in pairs)))
-    return LinearChange(pair, matrices, added_bias)
+        new_bias = adapter.tensors.get(f"{name}.bias")
+        if new_bias is not None and linear.bias is not None:
+            old_bias = linear.bias[outputs].float().cpu()
+            added_bias[outputs] += new_bias[share.rows].float() - old_bias
+        lora_bias = adapter.added_biases.get(name)
+        if lora_bias is not None:
+            added_bias[outputs] += rows_of(lora_bias[:, None], share.rows)[:, 0]
+    fused_pair = LoRAWeights(torch.cat(a_parts), torch.block_diag(*b_parts))
+    return LinearChange(fused_pair, matrices, added_bias)
 
 
 def _new_tensors(module: nn.Module, path: str, adapter: Adapter) -> dict[str, Tensor]:
     """Return `adapter`'s tensors for `module` itself, by attribute, each of the kind that it replaces."""
     tensors = {}
     for name, old in own_tensors(module).items():
-        if (new := adapter.tensors.get(f"{path}.{name}")) is not None:
-            is_parameter = isinstance(old, nn.Parameter)
-            tensors[name] = nn.Parameter(new.to(old), requires_grad=False) if is_parameter else new.to(old)
+        stored = adapter.tensors.get(f"{path}.{name}")
+        if stored is None:
+            continue
+        new = stored.to(old)
+        if isinstance(old, nn.Parameter):
+            new = nn.Parameter(new, requires_grad=False)
+        tensors[name] = new
     return tensors
+
+
+def _copy_with(module: nn.Module, tensors: dict[str, Tensor]) -> nn.Module:
+    """Return a copy of `module` that has `tensors`, and shares all else with it."""
+    own = copy.copy(module)
+    own._parameters = dict(module._parameters)
+    own._buffers = dict(module._buffers)
+    vars(own).pop("forward", None)  # a fused one, which holds the base model's weights
+    for name, tensor in tensors.items():
+        setattr(own, name, tensor)
+    return own
 
 
 def _copies(module: nn.Module, path: str, adapters: list[Adapter], like: Tensor) -> dict[int, nn.Module]:
     """Copy `module` for each of `adapters` that replaces any of its tensors, and return them by number."""
     copies: dict[int, nn.Module] = {}
-    for number, adapter in enumerate(adapters, 1):
+    for number, adapter in enumerate(adapters, start=1):
         if isinstance(module, Linear):  # our embeddings, which may be packed or sharded
-            if (table := adapter.tensors.get(f"{path}.weight")) is not None:
+            table = adapter.tensors.get(f"{path}.weight")
+            if table is not None:
                 copies[number] = nn.Embedding.from_pretrained(table.to(like))
-        elif tensors := _new_tensors(module, path, adapter):
-            own = copies[number] = copy.copy(module)
-            own._parameters = dict(module._parameters)
-            own._buffers = dict(module._buffers)
-            vars(own).pop("forward", None)  # a fused one, which holds the base model's weights
-            for name, tensor in tensors.items():
-                setattr(own, name, tensor)
+        else:
+            tensors = _new_tensors(module, path, adapter)
+            if tensors:
+                copies[number] = _copy_with(module, tensors)
     return copies
 
 
 def _embedding_pair(table: Any, path: str, adapter: Adapter, shape: tuple[int, ...]) -> LoRAWeights:
-    a, b = adapter.embedding_pairs.get(path, (torch.zeros(0, shape[0]), torch.zeros(shape[1], 0)))
-    return LoRAWeights(a, b * float(getattr(table, "embed_scale", 1)))  # transformers' table may scale
+    vocab_size, hidden_size = shape
+    pair = adapter.embedding_pairs.get(path, LoRAWeights.empty(vocab_size, hidden_size))
+    scale = float(getattr(table, "embed_scale", 1))  # transformers' table may scale its output
+    return LoRAWeights(pair.a, pair.b * scale)
 
 
-def _attribute(model: Model, path: str) -> tuple[nn.Module, str]:
-    parent, _, name = path.rpartition(".")
-    return model.get_submodule(parent), name
+class Replacement(NamedTuple):
+    """A value for one attribute of a module."""
+
+    owner: nn.Module
+    name: str
+    value: Any
+
+    @classmethod
+    def of_layer(cls, model: Model, path: str, layer: nn.Module) -> Self:
+        parent, _, name = path.rpartition(".")
+        return cls(model.get_submodule(parent), name, layer)
+
+    def apply(self) -> "Replacement":
+        """Set the attribute, and return the replacement that undoes that."""
+        old_value = getattr(self.owner, self.name, None)
+        setattr(self.owner, self.name, self.value)
+        return self._replace(value=old_value)
 
 
 def wrap_decoder(
@@ -105,6 +153,7 @@ def wrap_decoder(
     targets: Targets,
     shapes: dict[str, tuple[int, ...]],
     adapters: list[Adapter],
+    *,
     num_slots: int,
     mapping: LoRAMapping,
     later_rank: int,
@@ -125,16 +174,19 @@ def wrap_decoder(
     for path, table in targets.tables.items():
         copies = _copies(table, path, adapters, like)
         if later_rank or copies or any(path in adapter.embedding_pairs for adapter in adapters):
-            pairs = [_embedding_pair(table, path, adapter, shapes[f"{path}.weight"]) for adapter in by_number]
-            wrappers[path] = LoRAEmbedding(table, Slots(pairs, num_slots, like, later_rank), copies, mapping)
+            shape = shapes[f"{path}.weight"]
+            pairs = [_embedding_pair(table, path, adapter, shape) for adapter in by_number]
+            slots = Slots(pairs, num_slots, like, later_rank)
+            wrappers[path] = LoRAEmbedding(table, slots, copies, mapping)
             if targets.linears.get(targets.head) is table:  # the head goes on without the wrapper
-                setattr(*_attribute(model, targets.head), table)
+                Replacement.of_layer(model, targets.head, table).apply()
     for path, num_blocks in targets.vectors.items():
         module = model.get_submodule(path)
-        if copies := _copies(module, path, adapters, like):
+        copies = _copies(module, path, adapters, like)
+        if copies:
             wrappers[path] = LayerWithCopies(module, copies, num_blocks, mapping)
     for path, wrapper in wrappers.items():
-        setattr(*_attribute(model, path), wrapper)
+        Replacement.of_layer(model, path, wrapper).apply()
     return wrappers
 
 
@@ -156,9 +208,8 @@ def own_media_linears(model: Model, targets: Targets, adapters: list[Adapter]) -
     """Put our layers in place of those in transformers' towers that have LoRA."""
     for path, module in targets.media.items():
         if type(module) is nn.Linear and any(path in adapter.pairs for adapter in adapters):
-            from despina.engine.models.transformers.sharding import (
-                swap_linear,  # it imports transformers' model code
-            )
+            # Only here, since it imports transformers' model code.
+            from despina.engine.models.transformers.sharding import swap_linear
 
             swap_linear(model, path)
             targets.media[path] = model.get_submodule(path)
@@ -168,23 +219,28 @@ class EncoderVariant:
     """The layers and tensors that one adapter puts in the towers and projectors, while it encodes a batch."""
 
     def __init__(self) -> None:
-        self.changes: list[tuple[nn.Module, str, Any]] = []  # each is an owner, an attribute and its value
+        self.changes: list[Replacement] = []
 
     @classmethod
     def on_device(cls, model: Model, targets: Targets, adapter: Adapter) -> Self:
+        """Make a variant whose layers have one slot, in which `adapter` is number 1 and serves all rows."""
         variant = cls()
         all_rows = LoRAMapping()
-        first = torch.ones(1, dtype=torch.int32, device=model.device)
-        all_rows.selection = Selection(first, (first != 1)[:, None, None], {1})
+        all_rows.selection = Selection(
+            adapters=torch.ones(1, dtype=torch.int32, device=model.device),
+            is_other_slot=torch.zeros(1, 1, 1, dtype=torch.bool, device=model.device),
+            present={1},
+        )
         for path, module in targets.media.items():
             if not isinstance(module, Linear):
-                variant.changes += [(module, *item) for item in _new_tensors(module, path, adapter).items()]
+                for name, tensor in _new_tensors(module, path, adapter).items():
+                    variant.changes.append(Replacement(module, name, tensor))
             elif _is_changed(module, path, adapter):
                 changes = [_linear_change(module, path, Adapter()), _linear_change(module, path, adapter)]
                 slots = Slots([change.pair for change in changes], 1, model.like)
-                slots.fill(0, 1)
+                slots.fill(slot=0, adapter=1)
                 layer = LoRALinear(module, slots, changes, all_rows, model.like)
-                variant.changes.append((*_attribute(model, path), layer))
+                variant.changes.append(Replacement.of_layer(model, path, layer))
         return variant
 
     @classmethod
@@ -197,16 +253,16 @@ class EncoderVariant:
                 pair = _linear_change(module, path, adapter).pair
             if pair:
                 layer = HostLoRALinear(module, on_host(pair, model.like))
-                variant.changes.append((*_attribute(model, path), layer))
+                variant.changes.append(Replacement.of_layer(model, path, layer))
         return variant
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        originals = [(owner, name, getattr(owner, name)) for owner, name, _ in self.changes]
+        undoings = []
         try:
             for change in self.changes:
-                setattr(*change)
+                undoings.append(change.apply())
             yield
         finally:
-            for original in originals:
-                setattr(*original)
+            for undoing in reversed(undoings):
+                undoing.apply()
