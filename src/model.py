@@ -14,6 +14,8 @@ stub.use_utf8()
 
 
 class TritonPythonModel:
+    """One instance of a model. Triton finds this class and its methods by their names."""
+
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
         stub.forward_logs()
@@ -33,21 +35,27 @@ class TritonPythonModel:
         from despina.engine.executor.supervisor import Supervisor
         from despina.engine.system.lifetime import freeze_gc
 
-        gc.disable()
+        gc.disable()  # for a faster load; `freeze_gc` turns it on again
         instance = Instance(args)
         supervisor = Supervisor(MPClient())  # first, so that the two processes import side by side
         from despina.engine.config.imports import skip_unused_imports
 
-        load = instance.settings, instance.device, instance.adapters, instance.num_on_device
         with ThreadPoolExecutor(1) as pool:
-            begun = pool.submit(supervisor.begin, *load)
+            begun = pool.submit(
+                supervisor.begin,
+                instance.settings,
+                instance.device,
+                instance.adapters,
+                instance.num_on_device,
+            )
             import torch  # noqa: F401  (while the hub answers)
         begun.result()
         skip_unused_imports(supervisor.load.checkpoint)
         from despina.backend.service import Service
 
         self._service = Service(instance, supervisor)
-        self._lifeline.watch_engine(lambda: supervisor.end_cause, instance.is_on("ENABLE_VLLM_HEALTH_CHECK"))
+        unloads_itself = instance.is_on("ENABLE_VLLM_HEALTH_CHECK")
+        self._lifeline.watch_engine(lambda: supervisor.end_cause, unloads_itself)
         self._lifeline.watch_requests(lambda: self._service.holds_requests)
         freeze_gc()
 

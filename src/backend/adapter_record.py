@@ -39,7 +39,8 @@ def _server_identity() -> list[object]:
     _, _, after_name = status.rpartition(b")")
     start_ticks = after_name.split()[_START_TIME_FIELD]
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_bytes()
-    return [boot_id, os.stat("/proc/self/ns/pid").st_ino, process_id, start_ticks]
+    namespace = os.stat("/proc/self/ns/pid").st_ino
+    return [boot_id, namespace, process_id, start_ticks]
 
 
 class AdapterRecord:
@@ -54,13 +55,14 @@ class AdapterRecord:
         if not self._folder.exists():
             return []
         self._check_owner()
-        return [msgspec.json.decode(file.read_bytes(), type=Entry) for file in self._folder.glob("*.json")]
+        files = self._folder.glob("*.json")
+        return [msgspec.json.decode(file.read_bytes(), type=Entry) for file in files]
 
     def write(self, entry: Entry) -> None:
         self._folder.mkdir(mode=0o700, exist_ok=True)
         self._check_owner()
         file = self._folder / f"{_digest(entry.name)}.json"
-        if entry.path is None and entry.listed_folder is None:
+        if entry.path is None and entry.listed_folder is None:  # no instance would start with this name
             file.unlink(missing_ok=True)
             return
         with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as draft:

@@ -28,7 +28,7 @@ class _Prepare(msgspec.Struct):
 
 
 class _Commit(msgspec.Struct):
-    """It says all about the load, for an instance that has started since the others prepared it."""
+    """The second half of a load. It repeats the first, for an instance that has started in between."""
 
     ticket: str
     name: str
@@ -70,12 +70,16 @@ class AdapterChanges:
         return AdapterRecord([self._model, self._settings.model, self._settings.revision])
 
     def _handler(self, body_type: type[_Body], act: Callable[[_Body], str | None]) -> Handler:
-        """Make a handler that checks its body. What is not found is an answer, as it has its own status."""
+        """Make a handler that checks its body, and then calls `act` with it.
+
+        An unknown name is answered and not raised, since the gateway gives it a status of its own.
+        """
 
         def handle(body: Any) -> dict[str, str | None]:
             self._has_caught_up.wait()
             try:
-                return {"result": act(msgspec.convert(body, body_type))}
+                checked_body = msgspec.convert(body, body_type)
+                return {"result": act(checked_body)}
             except msgspec.ValidationError as error:
                 raise InvalidRequest(f"the control message is not valid: {error}") from error
             except UnknownLoRA as error:
@@ -89,7 +93,8 @@ class AdapterChanges:
     def _commit(self, body: _Commit) -> None:
         if not self._registry.commit(body.ticket):
             self._load_or_drop(body.name, body.path, body.digest)
-        self._record.write(Entry(body.name, self._listed_folders.get(body.name), body.path, body.digest))
+        listed_folder = self._listed_folders.get(body.name)
+        self._record.write(Entry(body.name, listed_folder, body.path, body.digest))
 
     def _unload(self, name: str) -> None:
         entry = Entry(name, self._listed_folders.get(name))

@@ -16,7 +16,8 @@ def _unmet_requirement(distribution: str, needed: str) -> str | None:
     try:
         found = metadata.version(distribution)
         # By release number, so that a vendor's build such as 0.26.0a0+nv counts as 0.26.
-        if Version(Version(found).base_version) >= Version(needed):
+        release = Version(found).base_version
+        if Version(release) >= Version(needed):
             return None
     except metadata.PackageNotFoundError:
         found = "none"
@@ -27,8 +28,13 @@ def _unmet_requirement(distribution: str, needed: str) -> str | None:
 
 def closed_gates() -> dict[str, str]:
     """Return each media input that cannot be served, with the reason."""
-    causes = {
-        name: "; ".join(filter(None, (_unmet_requirement(*need) for need in needs.items())))
-        for name, needs in GATES.items()
-    }
-    return {name: f"the `{name}` input is off: it {cause}" for name, cause in causes.items() if cause}
+    closed = {}
+    for name, requirements in GATES.items():
+        causes = []
+        for distribution, needed in requirements.items():
+            cause = _unmet_requirement(distribution, needed)
+            if cause:
+                causes.append(cause)
+        if causes:
+            closed[name] = f"the `{name}` input is off: it {'; '.join(causes)}"
+    return closed

@@ -17,12 +17,23 @@ def _check_config(config: dict[str, Any]) -> None:
         raise LoadError("the engine forms its own batches: set `max_batch_size: 0`")
 
 
+def _device_name(instance_kind: str, gpu: int) -> str:
+    if instance_kind == "GPU":
+        return f"cuda:{gpu}"
+    if instance_kind == "CPU":
+        return "cpu"
+    return "auto"
+
+
 class Instance:
+    """An instance's name, settings, adapters and device. A config that cannot serve raises LoadError."""
+
     def __init__(self, args: dict[str, str]) -> None:
         self.name = args["model_name"]
         self.version = args["model_version"]
         self._config = json.loads(args["model_config"])
         _check_config(self._config)
+
         folder = Path(pb_utils.get_model_dir())
         self.settings = parse_settings(read_model_json(folder / "model.json"))
         listing = folder / "multi_lora.json"
@@ -38,15 +49,18 @@ class Instance:
                 f"KIND_GPU gives an instance one GPU, but `tensor_parallel_size` is "
                 f"{self.settings.tensor_parallel_size}: set `instance_group [{{ kind: KIND_MODEL }}]`"
             )
-        self.device = f"cuda:{gpu}" if kind == "GPU" else "cpu" if kind == "CPU" else "auto"
-        groups = self._config["instance_group"]
-        self.num_instances = sum(group["count"] * max(1, len(group["gpus"])) for group in groups)
-        self.num_on_device = sum(
-            group["count"]
-            for group in groups
-            if group["kind"] == f"KIND_{kind}" and (kind != "GPU" or gpu in group["gpus"])
-        )
+        self.device = _device_name(kind, gpu)
+
+        self.num_instances = 0  # of the model
+        self.num_on_device = 0  # those that share this one's device, and so its memory
+        for group in self._config["instance_group"]:
+            self.num_instances += group["count"] * max(1, len(group["gpus"]))
+            is_same_kind = group["kind"] == f"KIND_{kind}"
+            if is_same_kind and (kind != "GPU" or gpu in group["gpus"]):
+                self.num_on_device += group["count"]
 
     def is_on(self, parameter: str) -> bool:
         """Return whether `parameter` is "true" in config.pbtxt's `parameters`."""
-        return self._config.get("parameters", {}).get(parameter, {}).get("string_value", "").lower() == "true"
+        parameters = self._config.get("parameters", {})
+        value = parameters.get(parameter, {}).get("string_value", "")
+        return value.lower() == "true"

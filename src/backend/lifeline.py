@@ -39,11 +39,14 @@ def _unlink_shared_memory() -> None:
     """
     arguments = Path("/proc/self/cmdline").read_bytes().split(b"\0")
     mapped = Path("/proc/self/maps").read_bytes().split()
-    for path in {b"/dev/shm/" + argument for argument in arguments}.intersection(mapped):
+    candidates = {b"/dev/shm/" + argument for argument in arguments}
+    for path in candidates.intersection(mapped):
         os.unlink(path)
 
 
 class Lifeline:
+    """Reports a stub's state to `despina serve`, and ends the stub if Triton has died."""
+
     def __init__(self, model: str) -> None:
         self._latest = Report(model, "loading")
         self._report_lock = threading.Lock()
@@ -51,7 +54,8 @@ class Lifeline:
         self._find_failure: Callable[[], str | None] = lambda: None
         self._holds_requests: Callable[[], bool] = lambda: False
         self._connection: socket.socket | None = None
-        if address := os.environ.get(ADDRESS_VARIABLE):
+        address = os.environ.get(ADDRESS_VARIABLE)
+        if address:
             self._connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             self._connection.connect("\0" + address)
         _unlink_shared_memory()

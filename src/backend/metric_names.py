@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class HistogramSpec(NamedTuple):
+    """A histogram's help text, and the upper edges of its buckets."""
+
     help: str
     edges: tuple[float, ...]
 
@@ -17,7 +19,7 @@ class HistogramSpec(NamedTuple):
 _TOKENS = tuple(digit * 10**power for power in range(10) for digit in (1, 2, 5))
 _CHOICES = (1, 2, 5, 10, 20)
 _STEP_TOKENS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
-# The first two are those of Triton's vLLM backend. `vllm serve` adds longer times to them.
+# The two short ones are those of Triton's vLLM backend. `vllm serve` adds longer times to them.
 _SHORT_FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 _SHORT_TOKEN_GAP = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5)
 _FIRST_TOKEN = (*_SHORT_FIRST_TOKEN, 20, 40, 80, 160, 640, 2560)

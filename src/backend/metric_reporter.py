@@ -22,6 +22,8 @@ _MAX_TOKEN_GAPS = 200
 
 
 class TritonReporter:
+    """Copies an instance's metrics to Triton's, each time that `publish` is called."""
+
     def __init__(self, instance: Instance, metrics: Metrics) -> None:
         self._metrics = metrics
         self._num_instances = instance.num_instances
@@ -82,7 +84,7 @@ class TritonReporter:
         """Report `totals` as increments, since a model's instances share each metric."""
         for name, total in totals.items():
             change = total - self._reported[name]
-            if change > 0 or (change and name in GAUGES):
+            if change > 0 or (change < 0 and name in GAUGES):
                 self._reported[name] = total
                 self._series[name].increment(change)
 
@@ -97,6 +99,7 @@ def _server_has_metrics_off() -> bool:
 
 
 def open_reporter(instance: Instance, metrics: Metrics | None) -> TritonReporter | None:
+    """Return a reporter if the config asks for one and the server takes its metrics, or else None."""
     if metrics is None or not instance.is_on("REPORT_CUSTOM_METRICS"):
         return None
     if _server_has_metrics_off():

@@ -126,7 +126,8 @@ class _Record:
         if choice.first_token_time is None:
             self._start(choice, event, now)
         elif num_tokens:  # the tokens of one delta share the wait for it
-            self._metrics.token_gaps.observe((now - choice.latest_token_time) / num_tokens, num_tokens)
+            gap = (now - choice.latest_token_time) / num_tokens
+            self._metrics.token_gaps.observe(gap, num_tokens)
         choice.latest_token_time = now
         choice.num_tokens += num_tokens
         self._metrics.num_generated_tokens += num_tokens
@@ -165,10 +166,12 @@ class _Record:
     def _finish(self, choice: _Choice, last: Output, reason: str) -> None:
         metrics = self._metrics
         self._count_prompt(choice, last)
+        if reason == "tool_calls":  # vLLM's metric has no such reason
+            reason = "stop"
         with metrics.lock:
             if not self.num_unfinished:  # it was cancelled while this delta was on its way
                 return
-            metrics.finished["stop" if reason == "tool_calls" else reason] += 1
+            metrics.finished[reason] += 1
             self.num_unfinished -= 1
             is_last_choice = not self.num_unfinished
             if is_last_choice:

@@ -4,6 +4,8 @@ import msgspec
 
 
 class Distribution(msgspec.Struct):
+    """The values that a histogram has observed."""
+
     counts: list[int]  # of each bucket alone. The last bucket has no upper edge
     sum: float
 
@@ -17,6 +19,8 @@ class Totals(msgspec.Struct):
 
 
 class CacheConfig(msgspec.Struct):
+    """The labels of vLLM's `cache_config_info`."""
+
     block_size: int
     num_gpu_blocks: int
     enable_prefix_caching: bool
@@ -25,12 +29,16 @@ class CacheConfig(msgspec.Struct):
 
 
 class AdapterUse(msgspec.Struct):
+    """The LoRA adapters that the open requests use."""
+
     num_slots: int
     running: list[str]
     waiting: list[str]
 
 
 class Snapshot(msgspec.Struct):
+    """All the figures of one instance at one time."""
+
     instance_id: str  # a new one for each load
     model_name: str
     context_length: int

@@ -25,6 +25,8 @@ def _core_counters(stats: Stats) -> dict[str, float]:
 
 
 class Metrics:
+    """Gathers the figures of the requests, of the frontend and of the engine core's messages."""
+
     def __init__(self, instance: "Instance", frontend: Frontend) -> None:
         self.requests = RequestMetrics()
         self.context_length = frontend.core.context_length
@@ -76,7 +78,9 @@ class Metrics:
 
     def _served_name(self) -> str:
         names = self._instance.settings.served_model_name or self._instance.name
-        return names if isinstance(names, str) else names[0]
+        if isinstance(names, str):
+            return names
+        return names[0]
 
     def _cache_config(self) -> CacheConfig:
         settings = self._instance.settings
@@ -105,7 +109,9 @@ class Metrics:
                 self._note_step(message)
             case Stats():
                 counts = _core_counters(message)
-                self._core_counts = {name: self._lost_cores_counts[name] + counts[name] for name in counts}
+                for name, count in self._lost_cores_counts.items():
+                    counts[name] += count
+                self._core_counts = counts
             case Ended():
                 self._lost_cores_counts = self._core_counts
 

@@ -37,7 +37,9 @@ class Service:
         # The sender gives up the GIL in each call to Triton, and would wait 5 ms to get it back.
         sys.setswitchinterval(0.0005)
         self._sender = Sender()
-        self._metrics = None if instance.settings.disable_log_stats else Metrics(instance, self._frontend)
+        self._metrics: Metrics | None = None
+        if not instance.settings.disable_log_stats:
+            self._metrics = Metrics(instance, self._frontend)
         self._reporter = open_reporter(instance, self._metrics)
 
         adapters = AdapterChanges(

@@ -31,6 +31,7 @@ class _TritonHandler(logging.Handler):
 
 
 def forward_logs() -> None:
+    """Send Despina's log lines to Triton's log."""
     logger = logging.getLogger("despina")
     if not logger.handlers:
         logger.addHandler(_TritonHandler())

@@ -24,12 +24,30 @@ Messages = Sequence[Mapping[str, Any]] | str | bytes
 
 
 def _encode_messages(messages: Messages | None) -> bytes:
+    if messages is None:
+        return b""
+    if isinstance(messages, bytes):
+        return messages
     try:
         if isinstance(messages, str):
             return messages.encode()
-        return messages or b"" if isinstance(messages, bytes | None) else msgspec.json.encode(messages)
+        return msgspec.json.encode(messages)
     except (msgspec.EncodeError, RecursionError, TypeError, UnicodeError) as error:
         raise InvalidRequest(f"`messages` cannot be written as JSON: {describe_bad_json(error)}") from error
+
+
+def _media_items(name: str, items: Media) -> Media:
+    is_single = isinstance(items, bytes | str)
+    if is_single or not all(isinstance(item, bytes | str) for item in items):
+        raise InvalidRequest(f"`{name}` must be a list, each item a file's bytes or its base64")
+    return tuple(items)
+
+
+def _token_ids(values: Sequence[int]) -> list[int]:
+    try:
+        return list(map(operator.index, values))
+    except TypeError as error:
+        raise InvalidRequest(f"`prompt_token_ids` must be a list of integers: {error}") from error
 
 
 class Stream(Iterator[Output]):
@@ -45,16 +63,19 @@ class Stream(Iterator[Output]):
         self._cancel_request = weakref.finalize(self, cancel)  # also runs if the stream is dropped
 
     def __next__(self) -> Output:
-        event = None if self._is_finished else self._events.get()
-        self._is_finished = not isinstance(event, Output) or event.finish_reason is not None
-        if event is None:
+        if self._is_finished:
             raise StopIteration
-        if isinstance(event, DespinaError):
-            try:
-                raise event
-            finally:
-                del event  # or it and this frame would hold each other, and so the caller's files
-        return event
+        event = self._events.get()
+        if isinstance(event, Output):
+            self._is_finished = event.finish_reason is not None
+            return event
+        self._is_finished = True
+        if event is None:  # it was cancelled
+            raise StopIteration
+        try:
+            raise event
+        finally:
+            del event  # or it and this frame would hold each other, and so the caller's files
 
     def result(self) -> Output:
         """Wait for the request to finish, and join the unread deltas into one output."""
@@ -96,7 +117,7 @@ class Engine:
     ) -> None:
         parsed = parse_settings({"model": os.fspath(model), **settings})
         supervisor = Supervisor(_new_client(own_process or parsed.tensor_parallel_size > 1))
-        supervisor.begin(parsed, device, {}, 1)
+        supervisor.begin(parsed, device, adapters={}, num_instances=1)
         self._frontend = Frontend(supervisor)
         self._close = weakref.finalize(self, self._frontend.close)
 
@@ -117,20 +138,13 @@ class Engine:
         """
         if not isinstance(text, str):
             raise InvalidRequest(f"`text` must be a string, not {type(text).__name__}; is it `messages`?")
-        for name, items in (("images", images), ("audio", audio), ("videos", videos)):
-            if isinstance(items, bytes | str) or not all(isinstance(item, bytes | str) for item in items):
-                raise InvalidRequest(f"`{name}` must be a list, each item a file's bytes or its base64")
-        try:
-            token_ids = list(map(operator.index, prompt_token_ids))
-        except TypeError as error:
-            raise InvalidRequest(f"`prompt_token_ids` must be a list of integers: {error}") from error
         raw_input = RawInput(
-            text,
-            tuple(images),
-            tuple(audio),
-            _encode_messages(messages),
-            token_ids=token_ids,
-            videos=tuple(videos),
+            text=text,
+            images=_media_items("images", images),
+            audio=_media_items("audio", audio),
+            videos=_media_items("videos", videos),
+            token_ids=_token_ids(prompt_token_ids),
+            messages=_encode_messages(messages),
         )
         return Stream(self, raw_input, parse_sampling_params(sampling))
 
@@ -144,9 +158,9 @@ class Engine:
         messages: Messages | None = None,
         **sampling: Any,
     ) -> Output:
-        return self.stream(
-            text, images=images, audio=audio, videos=videos, messages=messages, **sampling
-        ).result()
+        """Run a request to its end, and return its whole output. It takes the arguments of `stream`."""
+        stream = self.stream(text, images=images, audio=audio, videos=videos, messages=messages, **sampling)
+        return stream.result()
 
     def load_lora_adapter(
         self, lora_name: str, lora_path: str | os.PathLike[str], *, load_inplace: bool = False

@@ -19,19 +19,21 @@ from despina.gateway.watchdog import Watchdog
 
 _MAX_OPEN_CALLS = 64  # of one HTTP request
 _ABORT_AGAIN_SECONDS = 0.5
+# The inputs of every call.
 _ALWAYS = {
     "exclude_input_in_output": True,
     OUTPUTS["finish_reason"].switch: True,
     OUTPUTS["num_input_tokens"].switch: True,
     OUTPUTS["num_output_tokens"].switch: True,
 }
-_DELTA_BYTES = 256  # what one takes besides its texts
+_DELTA_BYTES = 256  # the memory that a delta takes besides its texts
 _EVENTS_IN_A_TURN = 1024
 
 
 def _size_of(delta: Delta) -> int:
     num_characters = len(delta.text) + len(delta.reasoning)
-    return _DELTA_BYTES + num_characters + len(delta.logprobs or b"") + len(delta.prompt_logprobs or b"")
+    num_json_bytes = len(delta.logprobs or b"") + len(delta.prompt_logprobs or b"")
+    return _DELTA_BYTES + num_characters + num_json_bytes
 
 
 class CallGroup:
@@ -56,6 +58,7 @@ class CallGroup:
         self._unread_bytes = 0  # of the deltas in `_events`
 
     async def infer(self, model: str, requests: Sequence[Inputs]) -> AsyncIterator[Delta]:
+        """Call `model` once for each of `requests`, and yield the deltas of all the calls as they come."""
         self._model = model
         waiting = enumerate(requests)
         num_open = len(requests)
@@ -76,8 +79,9 @@ class CallGroup:
                 self._unread_bytes -= _size_of(event)
                 self._count(event)
                 yield event
-                if self._events.qsize() % _EVENTS_IN_A_TURN == _EVENTS_IN_A_TURN - 1:
-                    await asyncio.sleep(0)  # `get` lets no other request run while events are waiting
+                # `get` lets no other request run while events are waiting, so pause now and then.
+                if (self._events.qsize() + 1) % _EVENTS_IN_A_TURN == 0:
+                    await asyncio.sleep(0)
 
     def close(self) -> None:
         """Start no further call, and abort the open ones."""
@@ -138,11 +142,14 @@ class CallGroup:
     async def _call_sequentially(
         self, waiting: Iterator[tuple[int, Inputs]], turn: contextlib.AbstractAsyncContextManager[None]
     ) -> None:
+        """Make one call after another. Several tasks run this, and take their requests from the same iterator."""
         try:
             async with turn:
                 with self._watched():
-                    while not self._is_closed and (request := next(waiting, None)):
-                        await self._call(*request)
+                    for prompt_index, inputs in waiting:
+                        if self._is_closed:
+                            break
+                        await self._call(prompt_index, inputs)
         except grpc.RpcError as error:
             self._events.put_nowait(from_grpc(error))
         except Exception as error:
@@ -156,7 +163,8 @@ class CallGroup:
     async def _call(self, prompt_index: int, inputs: Inputs) -> None:
         request = build_request(self._model, {**_ALWAYS, **inputs})
         # A client chooses its request id. The random part keeps it from naming another's call.
-        request.id = call_id = f"{self.exchange.request_id}-{secrets.token_hex(8)}"
+        call_id = f"{self.exchange.request_id}-{secrets.token_hex(8)}"
+        request.id = call_id
         call = self._triton.start_call(request, metadata=tuple(self.exchange.trace_headers.items()))
         del request  # which may hold large media
         self._open[call_id] = call
@@ -172,24 +180,33 @@ class CallGroup:
         """Read `call` to its end, and return Triton's error message if it has one."""
         refusal = None
         is_complete = False
-        while (message := await call.read()) is not grpc.aio.EOF:
+        while True:
+            message = await call.read()
+            if message is grpc.aio.EOF:
+                break
             if message.error_message:
                 refusal = message.error_message
                 continue
             response = message.infer_response
             is_complete = response.parameters["triton_final_response"].bool_param
             if not self._is_closed:
-                for delta in read_deltas(response, prompt_index):
-                    self._unread_bytes += _size_of(delta)
-                    self._events.put_nowait(delta)
-                if self._unread_bytes > limits.UNREAD_BYTES.most:
-                    self._drop_unread()
+                self._queue_deltas(response, prompt_index)
         if not (refusal or is_complete):
             raise ApiError(500, "Triton ended the stream before the output was complete")
         return refusal
 
+    def _queue_deltas(self, response: Any, prompt_index: int) -> None:
+        for delta in read_deltas(response, prompt_index):
+            self._unread_bytes += _size_of(delta)
+            self._events.put_nowait(delta)
+        if self._unread_bytes > limits.UNREAD_BYTES.most:
+            self._drop_unread()
+
     async def _explained(self, error: ApiError) -> ApiError:
-        """Triton calls a model unknown while it loads or the server stops, but no client retries a 404."""
+        """Correct a 404 for a model that is loading, or whose server is stopping.
+
+        Triton calls such a model unknown, but no client retries a 404.
+        """
         if error.status != 404:
             return error
         try:

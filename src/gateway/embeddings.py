@@ -31,12 +31,14 @@ _LACKING = {
 
 def _as_base64(vector_json: str) -> str:
     vector = msgspec.json.decode(vector_json)
-    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+    floats = struct.pack(f"<{len(vector)}f", *vector)
+    return base64.b64encode(floats).decode()
 
 
 async def _request_bodies(fields: Fields) -> list[bytes]:
     """Write each input as soon as it is read, since token ids take far less room as JSON."""
-    pooling = {"dimensions": fields.take("dimensions", Annotated[int, Meta(ge=1)], None)}
+    dimensions = fields.take("dimensions", Annotated[int, Meta(ge=1)], None)
+    pooling = {"dimensions": dimensions}
     bodies = []
     async for given in fields.take_prompts("input"):
         if isinstance(given, str):
@@ -49,9 +51,10 @@ async def _request_bodies(fields: Fields) -> list[bytes]:
 
 
 async def embed(fields: Fields, calls: CallGroup) -> dict[str, Any]:
+    """Answer with a vector for each `input`, in their order."""
     fields.refuse_each(_LACKING)
     bodies = await _request_bodies(fields)
-    is_base64 = fields.take("encoding_format", Literal["float", "base64"], "float") == "base64"
+    encoding = fields.take("encoding_format", Literal["float", "base64"], "float")
     lora_name = fields.take("lora_name", str, None)
     parameters = msgspec.json.encode({"lora_name": lora_name, **fields.take_sharing()})
     limits.SHARED_PARAMETER_BYTES.check(len(parameters))
@@ -63,10 +66,13 @@ async def embed(fields: Fields, calls: CallGroup) -> dict[str, Any]:
     size = limits.Budget(limits.REPLY_BYTES)
     async for delta in calls.infer(fields.model, requests):
         usage.add(delta)
-        vector = _as_base64(delta.text) if is_base64 else msgspec.Raw(delta.text)
+        vector = _as_base64(delta.text) if encoding == "base64" else msgspec.Raw(delta.text)
         size.spend(len(vector))
         vectors[delta.prompt_index] = vector
-    data = [{"object": "embedding", "index": index, "embedding": vectors[index]} for index in sorted(vectors)]
+
+    data = []
+    for index in sorted(vectors):
+        data.append({"object": "embedding", "index": index, "embedding": vectors[index]})
     return {
         "id": f"embd-{calls.exchange.request_id}",
         "object": "list",

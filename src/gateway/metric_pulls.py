@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from cachetools import LRUCache, TTLCache
@@ -24,6 +24,11 @@ _REST_SECONDS = 10  # for which a model that keeps no metrics is left alone
 _MAX_INSTANCES = 1024  # that are remembered. Each load makes new ones
 
 
+class _Answer(NamedTuple):
+    time: float
+    snapshots: list[Snapshot]  # one for each of the model's instances
+
+
 class _SharedTask:
     """Work that callers share while it runs. They wait for it only until it is `_WAIT_SECONDS` old."""
 
@@ -35,11 +40,13 @@ class _SharedTask:
         self._is_worth_a_wait = True
 
     async def run(self) -> None:
+        """Start the work unless it is running, at most once in `_PACE_SECONDS`, and wait for it."""
         now = time.monotonic()
         if self._task is None or self._task.done():
             self.start_time = max(now, self.start_time + _PACE_SECONDS)
             self._task = asyncio.create_task(self._work_after(self.start_time - now))
-            # Otherwise each new try of a dead model would stall a router's view of the other models.
+            # Do not wait for work that was overdue a moment ago. Otherwise each new try of a dead model
+            # would stall a router's view of the other models.
             self._is_worth_a_wait = now - self._overdue_time > _WAIT_SECONDS
         seconds_left = self.start_time + _WAIT_SECONDS - now
         if seconds_left <= 0:
@@ -53,14 +60,22 @@ class _SharedTask:
 
 
 def _no_totals() -> Totals:
-    histograms = {name: Distribution([0] * (len(spec.edges) + 1), 0.0) for name, spec in HISTOGRAMS.items()}
-    return Totals(dict.fromkeys(COUNTERS, 0.0), dict.fromkeys(FINISH_REASONS, 0), histograms)
+    histograms = {}
+    for name, spec in HISTOGRAMS.items():
+        num_buckets = len(spec.edges) + 1
+        histograms[name] = Distribution(counts=[0] * num_buckets, sum=0.0)
+    return Totals(
+        counters=dict.fromkeys(COUNTERS, 0.0),
+        finished=dict.fromkeys(FINISH_REASONS, 0),
+        histograms=histograms,
+    )
 
 
 def _add_growth(totals: Totals, before: Totals, after: Totals) -> None:
     """Add to `totals` what an instance has counted between its snapshots `before` and `after`."""
     for name in totals.counters:
-        totals.counters[name] += max(0, after.counters[name] - before.counters[name])
+        growth = after.counters[name] - before.counters[name]
+        totals.counters[name] += max(0, growth)
     for reason in totals.finished:
         totals.finished[reason] += after.finished[reason] - before.finished[reason]
     for name, histogram in totals.histograms.items():
@@ -68,7 +83,8 @@ def _add_growth(totals: Totals, before: Totals, after: Totals) -> None:
         new = after.histograms[name]
         if new != old:
             histogram.sum += new.sum - old.sum
-            for bucket, (old_count, new_count) in enumerate(zip(old.counts, new.counts, strict=True)):
+            count_pairs = zip(old.counts, new.counts, strict=True)
+            for bucket, (old_count, new_count) in enumerate(count_pairs):
                 histogram.counts[bucket] += new_count - old_count
 
 
@@ -90,21 +106,23 @@ class MetricPuller:
         self._counted: LRUCache[str, Totals] = LRUCache(_MAX_INSTANCES)  # by instance id
         # These go by Triton's name for a model.
         self._pulls: dict[str, _SharedTask] = {}
-        self._answers: dict[str, tuple[float, list[Snapshot]]] = {}  # the latest, and its time
+        self._answers: dict[str, _Answer] = {}  # the latest
         self._resting: TTLCache[str, bool] = TTLCache(_MAX_INSTANCES, _REST_SECONDS)
 
     async def pull(self) -> None:
         """Bring the figures up to date, as far as the models answer in time."""
-        if not self._pulls or time.monotonic() - self._listing.start_time > _LISTING_SECONDS:
+        listing_age = time.monotonic() - self._listing.start_time
+        if not self._pulls or listing_age > _LISTING_SECONDS:
             await self._listing.run()
-        await asyncio.gather(*(pull.run() for pull in self._pulls.values()))
+        pulls = [pull.run() for pull in self._pulls.values()]
+        await asyncio.gather(*pulls)
 
     def live_instances(self) -> dict[str, list[Snapshot]]:
         """Return the latest snapshot of each instance that still answers, by served name."""
         by_name = defaultdict(list)
-        for answer_time, snapshots in self._answers.values():
-            if time.monotonic() - answer_time < _ANSWER_SECONDS:
-                for snapshot in snapshots:
+        for answer in self._answers.values():
+            if time.monotonic() - answer.time < _ANSWER_SECONDS:
+                for snapshot in answer.snapshots:
                     by_name[snapshot.model_name].append(snapshot)
         return by_name
 
@@ -122,7 +140,7 @@ class MetricPuller:
 
     async def _pull_model(self, model: str) -> None:
         snapshots = await self._ask(model)
-        self._answers[model] = (time.monotonic(), snapshots)
+        self._answers[model] = _Answer(time.monotonic(), snapshots)
         for snapshot in snapshots:
             served = self.served[snapshot.model_name]
             served.context_length = max(served.context_length, snapshot.context_length)

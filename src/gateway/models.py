@@ -27,7 +27,7 @@ class Target(NamedTuple):
 
 
 class _Question(NamedTuple):
-    """A model has been asked about itself."""
+    """A question to a model about itself, which may still be open."""
 
     task: asyncio.Task[None]
     deadline: float  # after which no listing waits for the answer
@@ -35,9 +35,17 @@ class _Question(NamedTuple):
 
 async def query(calls: CallGroup, model: str, questions: list[dict[str, Any]]) -> list[Any]:
     """Send `model` each of `questions` as a `tokenizer_request`, and return the answers."""
-    requests = [{"tokenizer_request": msgspec.json.encode(one)} for one in questions]
-    answers = {delta.prompt_index: delta.text async for delta in calls.infer(model, requests)}
+    requests = [{"tokenizer_request": msgspec.json.encode(question)} for question in questions]
+    answers = {}
+    async for delta in calls.infer(model, requests):
+        answers[delta.prompt_index] = delta.text
     return [msgspec.json.decode(answers[index]) for index in range(len(questions))]
+
+
+async def query_one(calls: CallGroup, model: str, question: dict[str, Any]) -> Any:
+    """Send `model` a single `tokenizer_request`. The empty one asks the model about itself."""
+    (answer,) = await query(calls, model, [question])
+    return answer
 
 
 class ModelDirectory:
@@ -65,14 +73,17 @@ class ModelDirectory:
             target = Target(name)
         else:
             with contextlib.suppress(ApiError):
-                target = (await self.list()).get(name)
+                targets = await self.list()
+                target = targets.get(name)
         if target is None:
             return Target(name)
         recent[name] = target
         return target
 
     async def only(self) -> str:
-        if len(models := await self._triton.streaming_models()) != 1:
+        """Return the model for a request that names none. There must be exactly one."""
+        models = await self._triton.streaming_models()
+        if len(models) != 1:
             raise ApiError(400, f"`model` is required, since {len(models)} models are served", "model")
         return next(iter(models))
 
@@ -83,7 +94,7 @@ class ModelDirectory:
         return await asyncio.shield(self._listing)
 
     async def _list(self) -> dict[str, Target]:
-        """Of two equal names, Triton's own wins, and else the first model's."""
+        """Ask the models, and list their names. Of two equal names, Triton's own wins, or else the first."""
         models = await self._triton.streaming_models()
         ours = {model for model, kind in models.items() if kind.is_despinas}
         await asyncio.gather(*map(self._update, ours))
@@ -95,7 +106,11 @@ class ModelDirectory:
         targets: dict[str, Target] = {}
         for model in models:
             facts = self._known.get(model, {})
-            own = Target(model, None, facts.get("max_model_len"), facts.get("loads_adapters", False))
+            own = Target(
+                model,
+                max_model_len=facts.get("max_model_len"),
+                loads_adapters=facts.get("loads_adapters", False),
+            )
             for name in [*facts.get("served_model_names", ()), model]:
                 if name == model or name not in models:
                     targets.setdefault(name, own)
@@ -115,12 +130,15 @@ class ModelDirectory:
             task = self._triton.run_in_background(self._ask(model))
             question = _Question(task, deadline=time.monotonic() + _ANSWER_SECONDS)
             self._questions[model] = question
-        await asyncio.wait([question.task], timeout=max(0, question.deadline - time.monotonic()))
+        seconds_left = max(0, question.deadline - time.monotonic())
+        await asyncio.wait([question.task], timeout=seconds_left)
 
     async def _ask(self, model: str) -> None:
         with contextlib.suppress(ApiError):
-            (facts,) = await query(CallGroup(self._triton, watchdog=self._watchdog), model, [{}])
+            calls = CallGroup(self._triton, watchdog=self._watchdog)
+            facts = await query_one(calls, model, question={})
+            # After a refresh, a newer question may be out. This answer is then only better than none.
             latest = self._questions.get(model)
             is_outdated = latest is not None and latest.task is not asyncio.current_task()
-            if not (is_outdated and model in self._known):
+            if not is_outdated or model not in self._known:
                 self._known[model] = facts

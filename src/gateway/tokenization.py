@@ -9,26 +9,32 @@ from despina.gateway.calls import CallGroup
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import Fields
 from despina.gateway.lacking import SPECIAL_TOKENS_OF_CHAT
-from despina.gateway.models import query
+from despina.gateway.models import query_one
 
 
 async def tokenize(fields: Fields, calls: CallGroup) -> Any:
+    """Answer with the tokens of a `prompt`, or of the prompt that the model would get for `messages`."""
     if fields.peek("messages") is not None:
         fields.refuse_each(SPECIAL_TOKENS_OF_CHAT)
     fields.drop("response_format")  # the model never sees it
-    names = ("prompt", "messages", "add_special_tokens", "return_token_strs")
-    question = {name: value for name in names if (value := fields.take(name, msgspec.Raw, None)) is not None}
-    if question.keys().isdisjoint(names[:2]):
+    question = {}
+    for name in ("prompt", "messages", "add_special_tokens", "return_token_strs"):
+        value = fields.take(name, msgspec.Raw, None)
+        if value is not None:
+            question[name] = value
+    if "prompt" not in question and "messages" not in question:
         raise ApiError(400, "`prompt` or `messages` is required", "prompt")
     question["parameters"] = msgspec.Raw(fields.sampling_parameters())
-    return (await query(calls, fields.model, [question]))[0]
+    return await query_one(calls, fields.model, question)
 
 
 async def detokenize(fields: Fields, calls: CallGroup) -> Any:
+    """Answer with the text of `tokens`, special tokens included."""
     tokens = fields.take_token_ids("tokens", limits.TOKENS_TO_DECODE)
     fields.refuse_the_rest()
-    return (await query(calls, fields.model, [{"tokens": tokens}]))[0]
+    return await query_one(calls, fields.model, {"tokens": tokens})
 
 
 async def tokenizer_info(fields: Fields, calls: CallGroup) -> Any:
-    return (await query(calls, fields.model, [{}]))[0]
+    """Answer with the model's special tokens, chat template, context length and names."""
+    return await query_one(calls, fields.model, question={})

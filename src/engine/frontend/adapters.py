@@ -51,12 +51,14 @@ class AdapterRegistry:
     def hold(self, parent_id: int, name: str | None) -> None:
         """Keep the adapter `name` for a request. Call this under the lock in which the name was looked up."""
         if name is not None:
-            self._held[parent_id] = self.numbers[name]
-            self._num_users[self.numbers[name]] += 1
+            number = self.numbers[name]
+            self._held[parent_id] = number
+            self._num_users[number] += 1
 
     def release(self, parent_id: int) -> None:
         """Note that a request has ended. The engine core must have been sent its aborts."""
-        if number := self._held.pop(parent_id, 0):
+        number = self._held.pop(parent_id, None)
+        if number is not None:
             with self._lock:
                 self._let_go(number)
 
@@ -70,7 +72,7 @@ class AdapterRegistry:
         self.commit(ticket)
 
     def unload(self, name: str) -> None:
-        self._folder()
+        self._folder()  # which raises if the adapters are fixed
         with self._lock:
             self._refuse_if_changing(name)
             if name not in self.numbers:
@@ -91,7 +93,8 @@ class AdapterRegistry:
             num_copies = _COPIES_PER_RANK * self._settings.tensor_parallel_size
             files = read_adapter_files(folder, path, max_bytes=free_host_bytes() / num_copies)
             digests = [hashlib.sha256(content.data).hexdigest() for content in files.values()]
-            self._add(ticket, change, AddAdapter(next(self._new_numbers), path, files))
+            command = AddAdapter(next(self._new_numbers), path, files)
+            self._add(ticket, change, command)
         except BaseException:
             self.cancel(ticket)
             raise
@@ -113,7 +116,8 @@ class AdapterRegistry:
     def cancel(self, ticket: str) -> None:
         """End a change that has not been committed, at any stage."""
         with self._lock:
-            if change := self._close(ticket):
+            change = self._close(ticket)
+            if change:
                 self._let_go(change.number)
 
     def _close(self, ticket: str) -> _Change | None:
@@ -143,6 +147,7 @@ class AdapterRegistry:
             raise InvalidRequest(f"the LoRA adapter {name!r} is being loaded; try again once that is done")
 
     def _add(self, ticket: str, change: _Change, command: AddAdapter) -> None:
+        """Give the engine core an adapter, wait for its answer, and mark `change` as prepared."""
         supervisor = self._supervisor
         with self._lock:
             num_restarts = supervisor.num_restarts
@@ -156,7 +161,8 @@ class AdapterRegistry:
                     raise EngineUnavailable("the engine restarted while the adapter was loaded; try again")
                 if self._changes.get(ticket) is not change:
                     raise InvalidRequest("the load of the adapter was called off")
-                supervisor.load = supervisor.load._replace(commands=[*supervisor.load.commands, command])
+                commands = [*supervisor.load.commands, command]  # which a restarted core is given
+                supervisor.load = supervisor.load._replace(commands=commands)
                 self._num_users[command.number] = 1
                 change.number = command.number
                 change.timer = threading.Timer(_CHANGE_SECONDS, self.cancel, (ticket,))

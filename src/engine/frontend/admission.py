@@ -21,18 +21,22 @@ class AdmissionController:
         self._file_bytes: dict[int, int] = {}  # by parent id
         self._priorities: dict[int, int] = {}  # likewise
         self._pixel_bytes: dict[int, int] = {}  # by request id
-        self._num_file_bytes = self._num_pixel_bytes = 0
+        self._num_file_bytes = 0
+        self._num_pixel_bytes = 0
 
     def __len__(self) -> int:
         return len(self._file_bytes)
 
     def enter(self, parent_id: int, num_bytes: int, priority: int = 0) -> None:
+        """Count a request with `num_bytes` of files as waiting, or raise Overloaded."""
         with self._changed:
             count = len(self)
             if self._is_over(count + 1, self._max_requests, priority):
                 raise Overloaded(f"{count} requests are waiting (`max_waiting_requests`); try again later")
             total_bytes = self._num_file_bytes + num_bytes
-            if self._num_file_bytes and num_bytes and self._is_over(total_bytes, self._max_bytes, priority):
+            # A request without files always passes, and so does one whose files are the only ones.
+            adds_to_others = num_bytes > 0 and self._num_file_bytes > 0
+            if adds_to_others and self._is_over(total_bytes, self._max_bytes, priority):
                 raise Overloaded(
                     f"{self._num_file_bytes} bytes of media are waiting, and {num_bytes} more would pass the "
                     f"limit of {self._max_bytes} (`max_waiting_media_bytes`); try again later"
@@ -42,6 +46,7 @@ class AdmissionController:
             self._num_file_bytes = total_bytes
 
     def leave(self, parent_id: int) -> None:
+        """Stop counting a request. It may have left already."""
         with self._changed:
             self._num_file_bytes -= self._file_bytes.pop(parent_id, 0)
             self._priorities.pop(parent_id, None)
@@ -54,7 +59,9 @@ class AdmissionController:
             self._changed.wait_for(lambda: has_room() or self._is_closed)
 
     def hold_pixels(self, request: Request) -> None:
-        if num_bytes := sum(item.num_bytes for item in request.prompt.all_media):
+        """Count the decoded media of a child request, until `release_pixels`."""
+        num_bytes = sum(item.num_bytes for item in request.prompt.all_media)
+        if num_bytes:
             with self._changed:
                 self._pixel_bytes[request.id] = num_bytes
                 self._num_pixel_bytes += num_bytes
@@ -75,5 +82,7 @@ class AdmissionController:
         """Return whether `amount` is too much. A request more urgent than a waiting one gets a margin."""
         if amount <= limit:
             return False
-        is_urgent = priority < max(self._priorities.values(), default=priority)
-        return not is_urgent or amount > limit + math.ceil(limit * _URGENT_MARGIN)
+        least_urgent = max(self._priorities.values(), default=priority)
+        if priority >= least_urgent:
+            return True
+        return amount > limit + math.ceil(limit * _URGENT_MARGIN)

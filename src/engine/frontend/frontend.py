@@ -31,40 +31,51 @@ from despina.errors import DespinaError, EngineUnavailable, LoadError, as_despin
 
 
 class Frontend:
+    """The side of the engine that clients call. It prepares their requests and delivers their outputs."""
+
     def __init__(self, supervisor: Supervisor, joins_tokens: bool = False) -> None:
         """Finish the load that `supervisor` has begun.
 
         With `joins_tokens`, tokens that have piled up reach a callback as one delta.
         """
-        settings, checkpoint, *_ = supervisor.load
+        settings = supervisor.load.settings
         self.supervisor = supervisor
         self.admission = AdmissionController(settings)
         self.adapters = AdapterRegistry(supervisor)
         self._ids = itertools.count()
         self._events: SimpleQueue[Event] = SimpleQueue()
+
         try:
-            family = load_family(checkpoint)
+            family = load_family(supervisor.load.checkpoint)
             prompts = prompt_builder(family, settings)
-            self.input_processor = inputs = InputProcessor(family, settings, self.adapters.numbers, prompts)
-            vocabulary = Vocabulary(prompts.tokenizer.to_json(), inputs.defaults.end_token_ids, ReplyGrammar)
+            self.input_processor = InputProcessor(family, settings, self.adapters.numbers, prompts)
+            end_token_ids = self.input_processor.defaults.end_token_ids
+            vocabulary = Vocabulary(prompts.tokenizer.to_json(), end_token_ids, ReplyGrammar)
             self.core = supervisor.start(vocabulary, self._events.put)
         except BaseException as error:
             supervisor.close()
             if isinstance(error, Exception) and not isinstance(error, DespinaError):
                 raise LoadError(f"cannot load {settings.model}: {describe(error)}") from error
             raise
-        if inputs.prompts.takes_media:
-            inputs.prompts.decoder.start()
-        self._scoring_thread = ThreadPoolExecutor(1, "despina-scores")
+
+        if prompts.takes_media:
+            prompts.decoder.start()
+        self._scoring_thread = ThreadPoolExecutor(1, thread_name_prefix="despina-scores")
         self.input_workers = InputWorkers(self.admission, self._events.put)
         self.output_processor = OutputProcessor(
-            self._events, supervisor, self.input_workers, self.admission, self.adapters, joins_tokens
+            events=self._events,
+            core=supervisor,
+            workers=self.input_workers,
+            admission=self.admission,
+            adapters=self.adapters,
+            joins_tokens=joins_tokens,
         )
 
     @property
     def media_seconds(self) -> float:
         """The CPU time spent on prompts with media."""
-        return self.input_workers.media_seconds + self.input_processor.prompts.decoder.cpu_seconds
+        decoder = self.input_processor.prompts.decoder
+        return self.input_workers.media_seconds + decoder.cpu_seconds
 
     def submit(
         self, raw_input: RawInput, params: SamplingParams, callback: OutputCallback, request_id: str = ""
@@ -75,14 +86,19 @@ class Frontend:
             log_request(request_id, params)
         prompts = self.input_processor.prompts
         self.input_processor.check(params)
-        pool, num_bytes = choose_pool(raw_input, prompts.may_fetch(raw_input), len(params.prediction))
-        writers = list(map(OutputWriter(prompts.tokenizer, params).for_choice, range(params.n)))
+        may_fetch = prompts.may_fetch(raw_input)
+        pool, num_bytes = choose_pool(raw_input, may_fetch, further_bytes=len(params.prediction))
+        writer = OutputWriter(prompts.tokenizer, params)
+        writers = [writer.for_choice(index) for index in range(params.n)]
         if params.prompt_logprobs is not None:
             callback = ScoringCallback(callback, prompts.tokenizer, self._scoring_thread)
+
         with self.supervisor.lock:  # so that a lost engine core's `Ended` is queued after this request
-            if cause := self.supervisor.end_cause:
+            cause = self.supervisor.end_cause
+            if cause:
                 raise EngineUnavailable(cause)
-            inputs = self.input_processor.process(parent_id := next(self._ids), raw_input, params, self.core)
+            parent_id = next(self._ids)
+            inputs = self.input_processor.process(parent_id, raw_input, params, self.core)
             self.admission.enter(parent_id, num_bytes, params.priority)
             job = InputJob(parent_id, pool, inputs, raw_input.has_ended, params.priority)
             self.adapters.hold(parent_id, params.lora_name)
@@ -104,7 +120,8 @@ class Frontend:
         if data == b"{}":  # the gateway finds a model by this one, so it neither waits nor meets an overload
             answer()
         else:
-            pool, num_bytes = choose_pool(raw_input, self.input_processor.prompts.may_fetch(raw_input))
+            may_fetch = self.input_processor.prompts.may_fetch(raw_input)
+            pool, num_bytes = choose_pool(raw_input, may_fetch)
             self.admission.enter(query_id, num_bytes)
             self.input_workers.run(pool, answer)
         return raw_input.has_ended.set

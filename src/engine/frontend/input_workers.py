@@ -20,11 +20,15 @@ _MEDIA_PART = re.compile(rb'"(image_url|input_audio|video_url|file_data)"')
 
 
 class NewInput(NamedTuple):
+    """The event that a worker has made an input of a request."""
+
     parent_id: int
     child_input: ChildInput | None  # None after the last
 
 
 class EndRequest(NamedTuple):
+    """The event that a request has failed on a worker, or has been cancelled."""
+
     parent_id: int
     error: Exception | None = None  # None if it was cancelled
 
@@ -42,7 +46,9 @@ def release_frames(error: BaseException) -> None:
         if id(current) not in seen:
             seen.add(id(current))
             traceback.clear_frames(current.__traceback__)
-            waiting += filter(None, (current.__cause__, current.__context__))
+            for origin in (current.__cause__, current.__context__):
+                if origin is not None:
+                    waiting.append(origin)
 
 
 def choose_pool(raw: RawInput, may_fetch: bool, further_bytes: int = 0) -> tuple[str, int]:
@@ -50,8 +56,20 @@ def choose_pool(raw: RawInput, may_fetch: bool, further_bytes: int = 0) -> tuple
     parts = [raw.text, raw.messages, raw.embedding_request or b"", raw.token_ids]
     parts += [item.payload for item in raw.attachments]
     num_bytes = sum(map(len, parts)) + further_bytes
-    is_heavy = raw.has_media or num_bytes >= _LONG_TEXT or _MEDIA_PART.search(raw.messages)
-    return ("urls", num_bytes) if may_fetch else ("media", num_bytes) if is_heavy else ("text", 0)
+    if may_fetch:
+        return "urls", num_bytes
+    if raw.has_media or num_bytes >= _LONG_TEXT or _MEDIA_PART.search(raw.messages):
+        return "media", num_bytes
+    return "text", 0
+
+
+def _yield_to_engine_core() -> None:
+    os.nice(10)  # on Linux, this affects only the calling thread
+
+
+def _new_pool(name: str, num_threads: int, on_start: Callable[[], None] | None = None) -> PriorityPool:
+    threads = ThreadPoolExecutor(num_threads, f"despina-{name}", initializer=on_start)
+    return PriorityPool(threads)
 
 
 class InputWorkers:
@@ -61,17 +79,18 @@ class InputWorkers:
         self._admission = admission
         self._post = post
         self.media_seconds = 0.0
-        num_decoders = min(max(2, len(os.sched_getaffinity(0)) // 2), 8)
-        low_priority = (os.nice, (10,))  # yield to the engine core; on Linux, nice affects only its thread
+        num_cores = len(os.sched_getaffinity(0))
+        num_media_threads = min(max(2, num_cores // 2), 8)
         self._pools = {
-            "text": PriorityPool(ThreadPoolExecutor(2, "despina-text")),
-            "media": PriorityPool(ThreadPoolExecutor(num_decoders, "despina-media", *low_priority)),
-            "urls": PriorityPool(ThreadPoolExecutor(16, "despina-urls", *low_priority)),
+            "text": _new_pool("text", num_threads=2),
+            "media": _new_pool("media", num_media_threads, on_start=_yield_to_engine_core),
+            "urls": _new_pool("urls", num_threads=16, on_start=_yield_to_engine_core),
         }
 
     def prepare(self, job: InputJob, count: int) -> None:
         """Make up to `count` more of the job's inputs. Call it again only once those have been posted."""
-        self._pools[job.pool].submit(partial(self._prepare, job, count), job.priority)
+        work = partial(self._prepare, job, count)
+        self._pools[job.pool].submit(work, job.priority)
 
     def run(self, pool: str, work: Callable[[], None]) -> None:
         self._pools[pool].submit(work)
@@ -87,7 +106,8 @@ class InputWorkers:
             if has_media and job.inputs:
                 self._admission.await_room_for_pixels(job.priority)
             for _ in range(count):
-                if child_input := next(job.inputs or iter(()), None):
+                child_input = job.next_input()
+                if child_input:
                     self._admission.hold_pixels(child_input.requests[0])
                 self._post(NewInput(job.parent_id, child_input))
                 if child_input is None:
@@ -95,5 +115,6 @@ class InputWorkers:
         except Exception as error:
             release_frames(error)
             self._post(EndRequest(job.parent_id, error))
-        spent = time.thread_time() - start
-        self.media_seconds += spent * has_media
+        if has_media:
+            spent = time.thread_time() - start
+            self.media_seconds += spent

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
@@ -21,10 +22,14 @@ from despina.errors import EngineUnavailable, as_despina_error
 logger = logging.getLogger(__name__)
 
 Event = ParentRequest | NewInput | EndRequest | EngineCoreOutputs | Ended | Stop
-_PAUSE_SECONDS = (0.001, 0.02)  # between two deliveries: the shortest worthwhile pause, and the longest
+# Between two deliveries. A shorter pause is not worth making.
+_MIN_PAUSE_SECONDS = 0.001
+_MAX_PAUSE_SECONDS = 0.02
 
 
 class OutputProcessor:
+    """Sends each request's children to the engine core, and turns their tokens into its callback's deltas."""
+
     def __init__(
         self,
         events: SimpleQueue[Event],
@@ -55,10 +60,14 @@ class OutputProcessor:
 
     def _run(self) -> None:
         while True:
-            pause = max(0, self._next_delivery - time.monotonic()) if self._steps else None
+            timeout = None
+            if self._steps:
+                timeout = max(0, self._next_delivery - time.monotonic())
+            # Take all the events that are there, or else wait for one.
+            num_events = max(1, self._events.qsize())
             try:
-                for _ in range(max(1, self._events.qsize())):
-                    if not self._handle(self._events.get(timeout=pause)):
+                for _ in range(num_events):
+                    if not self._handle(self._events.get(timeout=timeout)):
                         return
             except Empty:
                 pass
@@ -74,7 +83,7 @@ class OutputProcessor:
                 self.parents[event.job.parent_id] = event
             case NewInput(parent_id, child_input) if parent_id in self.parents:
                 self._add_input(parent_id, child_input)
-            case NewInput(_, child_input) if child_input:
+            case NewInput(_, child_input) if child_input:  # of a request that has ended
                 self._admission.release_pixels(child_input.requests[0].id)
             case EndRequest(parent_id, error):
                 self._end(parent_id, error)
@@ -91,50 +100,65 @@ class OutputProcessor:
                 self._admission.release_pixels(child_input.requests[0].id)
                 self._end(parent_id, refusal)
                 return
+        parent = self.parents[parent_id]
         try:
-            self.parents[parent_id].add_input(child_input)
+            parent.add_input(child_input)
         except Exception as failure:
             self._end(parent_id, failure)
         else:
-            self._advance(self.parents[parent_id])
+            self._advance(parent)
 
     def _deliver(self) -> None:
         """Deliver the pending steps' tokens, then schedule a pause that leaves the GIL to sending threads."""
         start = time.thread_time()
         steps = self._steps
         self._steps = []
-        by_request: defaultdict[int, list[NewToken]] = defaultdict(list)
-        for step in steps:
-            for result in step.prompts:
-                if parent := self.parents.get(parent_id_of(result.request_id)):
-                    parent.add_prompt(result)
-            for token in step.tokens:
-                by_request[token.request_id].append(token)
-        touched: dict[ParentRequest, None] = {}
-        for request_id, tokens in by_request.items():
-            self._admission.release_pixels(request_id)
-            if parent := self.parents.get(parent_id_of(request_id)):
-                had_started, touched[parent] = parent.has_started, None
-                parent.add_tokens(request_id, tokens)
-                if parent.has_started and not had_started:
-                    self._admission.leave(parent.job.parent_id)
-        for parent in touched:
+        for parent in self._hand_out(steps):
             self._advance(parent)
         for step in steps:
             for request_id, error in step.failures.items():
-                if (parent := self.parents.get(parent_id_of(request_id))) and parent.waits_for(request_id):
-                    self._end(parent.job.parent_id, error)
-        shortest, longest = _PAUSE_SECONDS
-        if (pause := 2 * (time.thread_time() - start)) > shortest:
-            self._next_delivery = time.monotonic() + min(pause, longest)
+                failed = self.parents.get(parent_id_of(request_id))
+                if failed and failed.waits_for(request_id):
+                    self._end(failed.job.parent_id, error)
+
+        pause = 2 * (time.thread_time() - start)
+        if pause > _MIN_PAUSE_SECONDS:
+            self._next_delivery = time.monotonic() + min(pause, _MAX_PAUSE_SECONDS)
+
+    def _hand_out(self, steps: list[EngineCoreOutputs]) -> Iterable[ParentRequest]:
+        """Give each request its prompt's result and its tokens. Return those that got tokens, in order."""
+        by_request: defaultdict[int, list[NewToken]] = defaultdict(list)
+        for step in steps:
+            for result in step.prompts:
+                parent = self.parents.get(parent_id_of(result.request_id))
+                if parent:
+                    parent.add_prompt(result)
+            for token in step.tokens:
+                by_request[token.request_id].append(token)
+
+        touched: dict[ParentRequest, None] = {}
+        for request_id, tokens in by_request.items():
+            self._admission.release_pixels(request_id)
+            parent = self.parents.get(parent_id_of(request_id))
+            if parent is None:
+                continue
+            touched[parent] = None
+            had_started = parent.has_started
+            parent.add_tokens(request_id, tokens)
+            if parent.has_started and not had_started:
+                self._admission.leave(parent.job.parent_id)
+        return touched
 
     def _advance(self, parent: ParentRequest) -> None:
+        """Deliver a request's deltas, ask for its further inputs, and send its messages to the core."""
         try:
             deltas = parent.take_deltas(self._joins_tokens)
             if parent.is_finished:
                 self._end(parent.job.parent_id)
-            elif count := parent.reserve_inputs():
-                self._workers.prepare(parent.job, count)
+            else:
+                num_inputs = parent.reserve_inputs()
+                if num_inputs:
+                    self._workers.prepare(parent.job, num_inputs)
             self._send(parent)
             for delta in deltas:
                 parent.callback(delta)
@@ -143,7 +167,8 @@ class OutputProcessor:
 
     def _end(self, parent_id: int, error: Exception | None = None) -> None:
         """Forget a request, stop what still runs for it, and report `error`. It may have ended already."""
-        if (parent := self.parents.pop(parent_id, None)) is None:
+        parent = self.parents.pop(parent_id, None)
+        if parent is None:
             return
         parent.job.end()
         parent.abort()
@@ -151,7 +176,8 @@ class OutputProcessor:
         self._admission.leave(parent_id)
         self._adapters.release(parent_id)
         if error is not None:
-            if (reported := as_despina_error(error)) is not error:
+            reported = as_despina_error(error)
+            if reported is not error:  # it is none that Despina raises on purpose
                 logger.error("A request failed", exc_info=error)
             with suppress(Exception):  # this thread serves every request
                 parent.callback(reported)

@@ -16,6 +16,8 @@ class _Task(NamedTuple):
 
 
 class PriorityPool:
+    """Decides which work runs next only when one of `threads` is free."""
+
     def __init__(self, threads: ThreadPoolExecutor) -> None:
         self._threads = threads
         self._lock = threading.Lock()
@@ -26,7 +28,8 @@ class PriorityPool:
     def submit(self, work: Callable[[], None], priority: int = 0) -> None:
         """Queue `work`. A lower `priority` is more urgent."""
         with self._lock:
-            self._by_priority.setdefault(priority, deque()).append(_Task(next(self._numbers), work))
+            task = _Task(next(self._numbers), work)
+            self._by_priority.setdefault(priority, deque()).append(task)
         self._threads.submit(self._run_next)
 
     def close(self) -> None:
@@ -37,12 +40,15 @@ class PriorityPool:
     def _run_next(self) -> None:
         with self._lock:
             self._num_turns += 1
-            if self._num_turns % _TURNS_PER_OLDEST:
-                priority = min(self._by_priority)
+            if self._num_turns % _TURNS_PER_OLDEST == 0:
+                priority = min(self._by_priority, key=self._oldest_number)
             else:
-                priority = min(self._by_priority, key=lambda level: self._by_priority[level][0].number)
+                priority = min(self._by_priority)
             tasks = self._by_priority[priority]
             task = tasks.popleft()
             if not tasks:
                 del self._by_priority[priority]
         task.work()
+
+    def _oldest_number(self, priority: int) -> int:
+        return self._by_priority[priority][0].number

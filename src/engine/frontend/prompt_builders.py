@@ -9,6 +9,7 @@ from despina.engine.transcription.prompts import TranscriptionPromptBuilder
 
 
 def prompt_builder(family: Family, settings: Settings) -> PromptBuilder:
+    """Return the builder for what `family` takes: speech to transcribe, media with text, or only text."""
     if isinstance(family, AudioFamily) and family.transcribes:
         return TranscriptionPromptBuilder(family, settings)
     if isinstance(family, MediaFamily):

@@ -26,10 +26,13 @@ class QueueLimits:
         self, parent_id: int, child_input: ChildInput, open_parents: Mapping[int, ParentRequest]
     ) -> Overloaded | None:
         """Count the request `parent_id`, or return its refusal. A recording's later windows always pass."""
-        if (self._max_requests is None and self._max_tokens is None) or parent_id in self._sizes:
+        has_limits = self._max_requests is not None or self._max_tokens is not None
+        if not has_limits or parent_id in self._sizes:
             return None
-        self._sizes = {other: size for other, size in self._sizes.items() if other in open_parents}
-        size = _Size(len(child_input.requests), len(child_input.requests[0].prompt.token_ids))
+        for ended_id in self._sizes.keys() - open_parents.keys():
+            del self._sizes[ended_id]
+        requests = child_input.requests
+        size = _Size(num_choices=len(requests), num_prompt_tokens=len(requests[0].prompt.token_ids))
 
         num_open = sum(other.num_choices for other in self._sizes.values())
         if self._max_requests is not None and num_open + size.num_choices > self._max_requests:
@@ -37,8 +40,11 @@ class QueueLimits:
                 f"{num_open} requests are open, and {size.num_choices} more would pass the limit of "
                 f"{self._max_requests} (`max_num_queued_reqs`); try again later"
             )
-        waiting = [other for other in self._sizes if not open_parents[other].has_started]
-        num_tokens = sum(self._sizes[other].num_prompt_tokens for other in waiting)
+
+        num_tokens = 0
+        for other_id, other in self._sizes.items():
+            if not open_parents[other_id].has_started:
+                num_tokens += other.num_prompt_tokens
         if self._max_tokens is not None and num_tokens >= self._max_tokens:
             return Overloaded(
                 f"{num_tokens} prompt tokens are waiting (`max_num_queued_tokens`); try again later"

@@ -70,57 +70,70 @@ class GenerationRequest(ParentRequest):
         super().__init__(job, callback)
         self._writers = writers
         self._stream_interval = stream_interval
-        job.inputs = job.inputs and map(partial(_start_parsers, writers), job.inputs)
-        self._choices: dict[int, RequestState] | None = None  # the unfinished, by request id
+        if job.inputs:
+            job.inputs = map(partial(_start_parsers, writers), job.inputs)
+        self._is_waiting_for_input = True
+        self._choices: dict[int, RequestState] = {}  # the unfinished ones, by request id
         # The further choices start at the first token, and then find their prompt in the prefix cache.
         self._siblings: list[Request] = []
 
     @property
     def is_finished(self) -> bool:
-        return self._choices == {}
+        return not (self._choices or self._is_waiting_for_input)
 
     def add_input(self, child_input: ChildInput | None) -> None:
         if child_input is None:
             return
-        (first, *self._siblings), self._choices = child_input.requests, {}
-        self.to_core.append(first)
-        for request, writer in zip(child_input.requests, self._writers, strict=True):
+        requests = child_input.requests
+        self._is_waiting_for_input = False
+        self.to_core.append(requests[0])
+        self._siblings = requests[1:]
+        for request, writer in zip(requests, self._writers, strict=True):
             self._choices[request.id] = self._new_state(writer, request.prompt.token_ids)
             writer.coordinate_scale = request.prompt.coordinate_scale
 
     def add_prompt(self, result: PromptResult) -> None:
-        if self._choices and result.request_id in self._choices:
-            self._choices[result.request_id].writer.note_start(result)
+        choice = self._choices.get(result.request_id)
+        if choice:
+            choice.writer.note_start(result)
         if result.logprobs and isinstance(self.callback, ScoringCallback):
-            self.callback.scores = result.logprobs
+            self.callback.scores = result.logprobs  # it decodes them away from this thread
             result = result._replace(logprobs=[])
-        for writer in () if self.has_started else self._writers:
-            writer.add_prompt(result)
+        if not self.has_started:  # every choice reports what the first one found in the cache
+            for writer in self._writers:
+                writer.add_prompt(result)
 
     def add_tokens(self, request_id: int, tokens: list[NewToken]) -> None:
-        if self._choices and (choice := self._choices.get(request_id)):
-            choice.tokens += tokens
-            self.to_core += self._siblings
+        choice = self._choices.get(request_id)
+        if choice is None:
+            return
+        choice.tokens += tokens
+        if not self.has_started:
             self.has_started = True
+            self.to_core += self._siblings
             self._siblings = []
 
     def waits_for(self, request_id: int) -> bool:
-        return request_id in (self._choices or ())
+        return request_id in self._choices
 
     def take_deltas(self, joins_tokens: bool) -> list[Output]:
-        deltas = list[Output]()
-        choices = self._choices or {}
-        for request_id, choice in list(choices.items()):
-            has_ended = bool(choice.tokens and choice.tokens[-1].finish_reason)
-            deltas += (own := choice.take_deltas(joins_tokens))
-            if own and own[-1].finish_reason:
-                del choices[request_id]
-                self.to_core += [] if has_ended else [Abort(request_id)]
+        deltas = []
+        for request_id, choice in list(self._choices.items()):
+            if not choice.tokens:
+                continue
+            core_has_ended_it = choice.tokens[-1].finish_reason is not None
+            own_deltas = choice.take_deltas(joins_tokens)
+            deltas += own_deltas
+            if own_deltas and own_deltas[-1].finish_reason:
+                del self._choices[request_id]
+                if not core_has_ended_it:  # a stop string has
+                    self.to_core.append(Abort(request_id))
         return deltas
 
     def abort(self) -> None:
-        self.to_core += map(Abort, self._choices or ())
+        self.to_core += [Abort(request_id) for request_id in self._choices]
         self._choices = {}
+        self._is_waiting_for_input = False
 
     def _new_state(self, writer: OutputWriter, prompt_ids: list[int]) -> RequestState:
         if self._stream_interval > 1:

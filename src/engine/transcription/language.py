@@ -7,27 +7,34 @@ from typing import NamedTuple
 from despina.engine.request import RankedToken
 from despina.engine.transcription.speech_window import SpeechWindow
 
-_SURE, _LIKELY = 0.7, 0.5  # one sure window changes the language, and so do two likely ones in a row
-_MIN_SECONDS = 3.0  # of a window that can be either
+_SURE = 0.7  # one window with this confidence changes the language
+_LIKELY = 0.5  # and so do two in a row with this one
+# A window that is shorter, or less likely to hold speech, gives no confidence at all.
+_MIN_SECONDS = 3.0
 _MIN_SPEECH_PROB = 0.4
-_LOOK_AHEAD = 3  # windows that a clip's doubtful first one asks
+_LOOK_AHEAD = 3  # further windows that are heard if a clip's first one is in doubt
 
 
 class LanguageGuess(NamedTuple):
-    best: int  # a language's token
-    probabilities: dict[int, float]  # of the likeliest ones
-    confidence: float
+    """The language that Whisper hears in one window. A language is known by its token."""
+
+    best: int
+    probabilities: dict[int, float]  # of the likeliest languages
+    confidence: float  # the best one's share of those, or 0 if the window cannot tell
 
     @classmethod
     def of(cls, ranked: list[RankedToken], window: SpeechWindow) -> "LanguageGuess":
         """Read the logprobs that follow the start token. The likeliest language is the first."""
-        shares = {
-            one.token_id: math.exp(one.logprob) for one in ranked if one.token_id in window.plan.languages
-        }
+        probabilities = {}
+        for token in ranked:
+            if token.token_id in window.plan.languages:
+                probabilities[token.token_id] = math.exp(token.logprob)
         best = ranked[0].token_id
-        total = sum(shares.values())
-        can_tell = total >= _MIN_SPEECH_PROB and window.sound_end >= _MIN_SECONDS
-        return cls(best, shares, shares[best] / total if can_tell else 0.0)
+        speech_prob = sum(probabilities.values())
+        confidence = 0.0
+        if speech_prob >= _MIN_SPEECH_PROB and window.sound_end >= _MIN_SECONDS:
+            confidence = probabilities[best] / speech_prob
+        return cls(best, probabilities, confidence)
 
     @property
     def is_sure(self) -> bool:
@@ -35,22 +42,39 @@ class LanguageGuess(NamedTuple):
 
 
 def choose_language(guesses: list[LanguageGuess | None], current: int | None) -> int | None:
-    """Return the language for the first of a clip's remaining `guesses`, after a window in `current`.
+    """Return the language for the first of a clip's remaining windows, or None if it cannot be told yet.
 
-    None stands for a guess that is still to come, and is returned if the choice needs it.
+    `guesses` has one for each of those windows, or None where it is still to come. `current` is the language
+    of the window before, or None at the clip's start.
     """
-    if (own := guesses[0]) is None or own.is_sure:
-        return own and own.best
-    if current is not None:
-        if own.best == current or own.confidence < _LIKELY or len(guesses) == 1:
-            return current
-        if (following := guesses[1]) is None:
-            return None
-        return own.best if following.best == own.best and following.confidence >= _LIKELY else current
+    own = guesses[0]
+    if own is None:
+        return None
+    if own.is_sure:
+        return own.best
+    if current is None:
+        return _first_language(guesses[: 1 + _LOOK_AHEAD])
+
+    # A window that is in doubt changes the language only if the next one agrees.
+    is_last = len(guesses) == 1
+    if own.best == current or own.confidence < _LIKELY or is_last:
+        return current
+    following = guesses[1]
+    if following is None:
+        return None
+    if following.best == own.best and following.confidence >= _LIKELY:
+        return own.best
+    return current
+
+
+def _first_language(guesses: list[LanguageGuess | None]) -> int | None:
+    """Return the language of the first window that is sure, or else the likeliest over all of them."""
     votes: defaultdict[int, float] = defaultdict(float)
-    for guess in guesses[: 1 + _LOOK_AHEAD]:
-        if guess is None or guess.is_sure:
-            return guess and guess.best
+    for guess in guesses:
+        if guess is None:
+            return None
+        if guess.is_sure:
+            return guess.best
         for language, probability in guess.probabilities.items():
             votes[language] += probability
-    return max(votes, key=votes.__getitem__)
+    return max(votes, key=lambda language: votes[language])

@@ -1,4 +1,4 @@
-"""The state of a request to Whisper: hands its windows to a transcript for each choice."""
+"""The state of a request to Whisper."""
 
 import itertools
 
@@ -12,13 +12,18 @@ from despina.engine.transcription.transcript import Transcript
 
 
 class TranscriptionRequest(ParentRequest):
+    """Hands a recording's windows to a `Transcript` for each choice, and asks for more as they finish."""
+
     def __init__(self, job: InputJob, writers: list[OutputWriter], callback: OutputCallback) -> None:
         super().__init__(job, callback)
-        ids = itertools.count((job.parent_id + 1 << CHILD_BITS) - 1, -1)  # the input processor's count up
-        self._choices = {
-            at: Transcript(writer, ids, self.to_core.append) for at, writer in enumerate(writers)
-        }
-        self._has_all_inputs, self._num_reserved = False, MAX_OPEN_INPUTS  # which a worker has yet to post
+        # The input processor numbers its children upwards, so the further ones count down from the top.
+        next_parents_first_id = (job.parent_id + 1) << CHILD_BITS
+        new_ids = itertools.count(next_parents_first_id - 1, step=-1)
+        self._choices: dict[int, Transcript] = {}  # the unfinished ones, by index
+        for index, writer in enumerate(writers):
+            self._choices[index] = Transcript(writer, new_ids, send=self.to_core.append)
+        self._has_all_inputs = False
+        self._num_reserved = MAX_OPEN_INPUTS  # the inputs that a worker has yet to post
 
     @property
     def is_finished(self) -> bool:
@@ -38,23 +43,26 @@ class TranscriptionRequest(ParentRequest):
                 self.to_core.append(Abort(request.id))  # which releases its features
 
     def add_prompt(self, result: PromptResult) -> None:
-        if choice := self._choice_of(result.request_id):
+        choice = self._choice_of(result.request_id)
+        if choice:
             choice.add_prompt(result)
 
     def add_tokens(self, request_id: int, tokens: list[NewToken]) -> None:
         self.has_started = True
-        if choice := self._choice_of(request_id):
+        choice = self._choice_of(request_id)
+        if choice:
             choice.add_tokens(request_id, tokens)
 
     def waits_for(self, request_id: int) -> bool:
         return self._choice_of(request_id) is not None
 
     def take_deltas(self, joins_tokens: bool) -> list[Output]:
-        deltas: list[Output] = []
+        deltas = []
         for index, choice in list(self._choices.items()):
-            deltas += (own := list(choice.take_deltas(joins_tokens)))
-            if own and own[-1].finish_reason:
-                self.to_core += map(Abort, self._choices.pop(index).children)
+            own_deltas = choice.take_deltas(joins_tokens)
+            deltas += own_deltas
+            if own_deltas and own_deltas[-1].finish_reason:
+                self._drop_choice(index)
             else:
                 choice.decide_languages()
         return deltas
@@ -62,12 +70,20 @@ class TranscriptionRequest(ParentRequest):
     def reserve_inputs(self) -> int:
         if self._has_all_inputs or self._num_reserved:
             return 0
-        self._num_reserved = MAX_OPEN_INPUTS - max(choice.num_open for choice in self._choices.values())
+        num_open = max(choice.num_open for choice in self._choices.values())
+        self._num_reserved = MAX_OPEN_INPUTS - num_open
         return self._num_reserved
 
     def abort(self) -> None:
-        self.to_core += [Abort(child) for choice in self._choices.values() for child in choice.children]
-        self._choices.clear()
+        for index in list(self._choices):
+            self._drop_choice(index)
+
+    def _drop_choice(self, index: int) -> None:
+        choice = self._choices.pop(index)
+        self.to_core += [Abort(request_id) for request_id in choice.children]
 
     def _choice_of(self, request_id: int) -> Transcript | None:
-        return next((choice for choice in self._choices.values() if request_id in choice.children), None)
+        for choice in self._choices.values():
+            if request_id in choice.children:
+                return choice
+        return None

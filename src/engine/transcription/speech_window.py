@@ -8,7 +8,10 @@ import numpy as np
 
 from despina.engine.request import TokenFilter
 
-_LONG_SILENCE, _LEAD = 1.2, 0.2  # seconds; the second is kept ahead of a sound
+# All in seconds.
+_LONG_SILENCE = 1.2
+_LEAD = 0.2  # of silence that is kept ahead of a sound
+_FIVE_FRAMES = 0.09  # five frames in a row start within this time
 
 
 @dataclass
@@ -30,6 +33,8 @@ class TranscriptionPlan:
 
 
 class SpeechWindow(NamedTuple):
+    """A stretch of a clip that Whisper hears at once."""
+
     plan: TranscriptionPlan
     clip: int  # which of the request's files
     start: float  # seconds into the clip; below 0 if silence is put ahead of that
@@ -38,20 +43,23 @@ class SpeechWindow(NamedTuple):
 
     @property
     def sound_end(self) -> float:
-        return float(self.sounds[-1]) if len(self.sounds) else 0.0
+        if not len(self.sounds):
+            return 0.0
+        return float(self.sounds[-1])
 
     @property
     def has_only_clicks(self) -> bool:
         """Whether no sound in it lasts a tenth of a second."""
-        return not (self.sounds[4:] - self.sounds[:-4] < 0.09).any()
+        spans_of_five = self.sounds[4:] - self.sounds[:-4]
+        return not (spans_of_five < _FIVE_FRAMES).any()
 
     def after(self, seconds: float) -> "SpeechWindow":
         """Return the part from `seconds` on, less any long silence that it would start with."""
         sounds = self.sounds[self.sounds >= seconds]
         if len(sounds) and sounds[0] - seconds > _LONG_SILENCE:
             seconds = float(sounds[0]) - _LEAD
-        return SpeechWindow(
-            self.plan, self.clip, self.start + seconds, self.seconds - seconds, sounds - seconds
+        return self._replace(
+            start=self.start + seconds, seconds=self.seconds - seconds, sounds=sounds - seconds
         )
 
     def with_lead(self, max_seconds: float) -> "SpeechWindow":
@@ -59,6 +67,8 @@ class SpeechWindow(NamedTuple):
 
         With timestamps, Whisper takes such words for the end of an earlier window's, and may leave them out.
         """
-        if self.start or self.sounds[0] >= _LEAD / 2 or self.seconds + _LEAD > max_seconds:
+        clip_begins_with_sound = self.start == 0 and self.sounds[0] < _LEAD / 2
+        has_room = self.seconds + _LEAD <= max_seconds
+        if not (clip_begins_with_sound and has_room):
             return self
         return self._replace(start=-_LEAD, seconds=self.seconds + _LEAD, sounds=self.sounds + _LEAD)
