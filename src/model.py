@@ -1,6 +1,8 @@
-"""The model that Triton's Python backend loads. A `model.py` of one line is enough to use it:
+"""The model that Triton's Python backend loads.
 
-from despina.model import TritonPythonModel
+A `model.py` of one line is enough to use it:
+
+    from despina.model import TritonPythonModel
 """
 
 import gc

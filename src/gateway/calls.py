@@ -142,7 +142,7 @@ class CallGroup:
     async def _call_sequentially(
         self, waiting: Iterator[tuple[int, Inputs]], turn: contextlib.AbstractAsyncContextManager[None]
     ) -> None:
-        """Make one call after another. Several tasks run this, and take their requests from the same iterator."""
+        """Make one call after another. Several tasks run this, and share the iterator `waiting`."""
         try:
             async with turn:
                 with self._watched():

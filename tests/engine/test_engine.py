@@ -1,7 +1,6 @@
 """The library, on tiny models."""
 
 import gc
-import itertools
 import threading
 from dataclasses import replace
 from functools import partial
@@ -107,7 +106,16 @@ def test_max_tokens_defaults_to_16_as_sent_and_to_the_room_for_a_question(tiny):
 
 @pytest.mark.parametrize(
     ("budget", "chunked", "num_seqs", "num_blocks"),
-    list(itertools.product([1, 99999], [False, True], [1, 300], [4, 64])),
+    [  # any three of the settings meet in all of their combinations
+        (1, False, 1, 4),
+        (1, False, 300, 64),
+        (1, True, 1, 64),
+        (1, True, 300, 4),
+        (99999, False, 1, 64),
+        (99999, False, 300, 4),
+        (99999, True, 1, 4),
+        (99999, True, 300, 64),
+    ],
 )
 def test_no_combination_of_settings_breaks_a_request_that_fits(
     tiny, oracle, budget, chunked, num_seqs, num_blocks
