@@ -161,7 +161,7 @@ def _implied_shapes(adapter: Adapter) -> Iterator[tuple[str, tuple[int, ...]]]:
 def check_adapter(
     adapter: Adapter, targets: Targets, shapes: dict[str, tuple[int, ...]], max_rank: int | None
 ) -> None:
-    """Refuse an `adapter` that has LoRA where none can go, a tensor of the wrong shape, or too high a rank."""
+    """Refuse an `adapter` with LoRA where none can go, a tensor of the wrong shape, or too high a rank."""
     misplaced = adapter.pairs.keys() - _linear_names(targets)
     misplaced |= adapter.embedding_pairs.keys() - targets.tables.keys()
     if misplaced:
