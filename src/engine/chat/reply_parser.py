@@ -16,7 +16,8 @@ import msgspec
 from despina.engine.chat.reply_template import CALLS_FIELD, MARK, ReplyTemplate
 from despina.engine.chat.tool_call import ToolCall
 from despina.engine.chat.tools import GEMMA_KEY, Function
-from despina.engine.schemas.argument_types import Allowance, ArgumentTypes, Kinds, kind_of
+from despina.engine.schemas.argument_types import Allowance, ArgumentTypes, Kinds
+from despina.engine.schemas.variant import kind_of
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest
 

@@ -4,7 +4,6 @@ Each part of a schema is visited once for a key, however many references lead to
 multiplied out. A malformed part allows anything here: it is the grammar that refuses it.
 """
 
-import math
 import re
 import time
 from contextlib import suppress
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import regex
 
 from despina.engine.schemas.references import References
-from despina.engine.schemas.variant import JSON_TYPES, Schema
+from despina.engine.schemas.variant import JSON_TYPES, Schema, kind_of
 
 Kinds = frozenset[str]  # `number` stands for `integer` too
 
@@ -37,9 +36,11 @@ class Allowance:
         self.resume()
 
     def resume(self) -> None:
+        """Start counting on this thread."""
         self._start = time.thread_time()
 
     def pause(self) -> None:
+        """Charge the time since `resume`, unless it was negligible."""
         spent = time.thread_time() - self._start
         if spent > _QUICK_SECONDS:
             self._seconds -= spent
@@ -58,29 +59,30 @@ class _Object:
 
     listed: dict[str, Kinds | None]  # None for a key that is only required
     patterns: list[tuple[regex.Pattern[str], Kinds]]
-    others: Kinds
-    unions: list[list["_Object"]]  # the arguments satisfy one of each
+    others: Kinds  # for a key that is not listed and matches no pattern
+    unions: list[list["_Object"]]  # the arguments satisfy one branch of each
 
 
 class _Found(NamedTuple):
+    """The types that a key may have. If any alternative lists the key, only those alternatives count."""
+
     kinds: Kinds  # in all the alternatives
     listed_kinds: Kinds  # in those that list the key
 
 
 def _stated(schema: Schema, keyword: str, kind: type) -> Any:
+    """Return the value of `keyword`, or an empty `kind` if it is missing or malformed."""
     value = schema.get(keyword)
     return value if isinstance(value, kind) else kind()
 
 
-def kind_of(value: Any) -> str:
-    return JSON_TYPES[type(value)].replace("integer", "number")
-
-
 def _own_kinds(schema: Schema) -> Kinds:
+    """Return the types that `schema` allows by its own keywords, apart from its references and unions."""
     if schema.get("not") in ({}, True):
         return _NOTHING
     kinds = _ANYTHING
-    if names := _stated(schema, "type", list) or _stated(schema, "type", str).split():
+    names = _stated(schema, "type", list) or _stated(schema, "type", str).split()
+    if names:
         kinds &= {str(name).replace("integer", "number") for name in names}
     if isinstance(schema.get("enum"), list):
         kinds &= set(map(kind_of, schema["enum"]))
@@ -90,10 +92,17 @@ def _own_kinds(schema: Schema) -> Kinds:
 
 
 def _compile(pattern: str) -> regex.Pattern[str]:
-    repeats = [(before, max(1, int(count))) for before, count in _COUNTED_REPEAT.findall(pattern)]
-    of_groups = math.prod(count for before, count in repeats if before == ")")
-    of_others = max((count for before, count in repeats if before != ")"), default=1)
-    if len(pattern) * of_groups * of_others > _MAX_PATTERN_SIZE or _VERBOSE_FLAG.search(pattern):
+    """Compile a client's pattern. That has no time limit, so a pattern that could grow huge is refused."""
+    group_repeats = 1  # groups may be nested, so their counts multiply
+    other_repeats = 1
+    for repeated, digits in _COUNTED_REPEAT.findall(pattern):
+        count = max(1, int(digits))
+        if repeated == ")":
+            group_repeats *= count
+        else:
+            other_repeats = max(other_repeats, count)
+    size = len(pattern) * group_repeats * other_repeats
+    if size > _MAX_PATTERN_SIZE or _VERBOSE_FLAG.search(pattern):
         raise ValueError(f"the key pattern {pattern:.100} is too complex")
     try:
         return regex.compile(pattern, cache_pattern=False)
@@ -102,6 +111,8 @@ def _compile(pattern: str) -> regex.Pattern[str]:
 
 
 class _Reader:
+    """Turns a schema into a graph of `_Object`s."""
+
     def __init__(self, root: Schema, allowance: Allowance) -> None:
         self.keys: set[str] = set()
         self.has_patterns = False
@@ -112,16 +123,19 @@ class _Reader:
         self._objects: dict[int, _Object] = {}
 
     def object(self, schema: Any) -> _Object:
-        if id(schema) not in self._objects:
-            self._objects[id(schema)] = _Object({}, [], _ANYTHING, [])
+        key = id(schema)
+        if key not in self._objects:
+            self._objects[key] = _Object(listed={}, patterns=[], others=_ANYTHING, unions=[])
             if "object" not in self._kinds_of(schema):
-                self._objects[id(schema)].others = _NOTHING
+                self._objects[key].others = _NOTHING
             elif isinstance(schema, dict):
-                self._objects[id(schema)] = self._read_object(schema)
-        return self._objects[id(schema)]
+                self._objects[key] = self._read_object(schema)
+        return self._objects[key]
 
     def _read_object(self, schema: Schema) -> _Object:
-        listed: dict[str, Kinds | None] = dict.fromkeys(map(str, _stated(schema, "required", list)))
+        listed: dict[str, Kinds | None] = {}
+        for key in _stated(schema, "required", list):
+            listed[str(key)] = None
         for key, value_schema in _stated(schema, "properties", dict).items():
             listed[key] = self._kinds_of(value_schema)
         patterns = []
@@ -129,24 +143,34 @@ class _Reader:
             self._allowance.check()
             patterns.append((_compile(pattern), self._kinds_of(value_schema)))
         self.keys.update(listed)
-        self.has_patterns |= bool(patterns)
-        unions = [list(map(self.object, union)) for union in self._unions(schema)]
-        return _Object(listed, patterns, self._kinds_of(schema.get("additionalProperties")), unions)
+        if patterns:
+            self.has_patterns = True
+        unions = []
+        for union in self._unions(schema):
+            unions.append([self.object(branch) for branch in union])
+        others = self._kinds_of(schema.get("additionalProperties"))
+        return _Object(listed, patterns, others, unions)
 
     def _kinds_of(self, schema: Any) -> Kinds:
         if not isinstance(schema, dict):
             return _NOTHING if schema is False else _ANYTHING
-        if id(schema) not in self._kinds:
+        key = id(schema)
+        if key not in self._kinds:
             self._allowance.check()
-            kinds = self._kinds[id(schema)] = _own_kinds(schema)
+            kinds = _own_kinds(schema)
+            self._kinds[key] = kinds
             for union in self._unions(schema):
                 kinds &= _NOTHING.union(*map(self._kinds_of, union))
-            self._kinds[id(schema)] = kinds
-        return self._kinds[id(schema)]
+            self._kinds[key] = kinds
+        return self._kinds[key]
 
     def _unions(self, schema: Schema) -> list[list[Any]]:
+        """List what `schema` brings in. A part of `allOf`, or a reference, is a union of one branch."""
         unions = [[part] for part in _stated(schema, "allOf", list)]
-        unions += filter(None, (_stated(schema, "anyOf", list), _stated(schema, "oneOf", list)))
+        for keyword in ("anyOf", "oneOf"):
+            branches = _stated(schema, keyword, list)
+            if branches:
+                unions.append(branches)
         if schema.get("$ref") is not None:
             with suppress(ValueError):
                 unions.append([self._references.target(schema)])
@@ -161,7 +185,9 @@ class ArgumentTypes:
         reader = _Reader(schema, allowance)
         self._root = reader.object(schema)
         self._listed = {key: self._look_up(key) for key in reader.keys}
-        self._unlisted = None if reader.has_patterns else self._look_up(None)
+        self._unlisted: Kinds | None = None  # without patterns, all unlisted keys have the same types
+        if not reader.has_patterns:
+            self._unlisted = self._look_up(None)
 
     def kinds_of(self, key: str) -> Kinds:
         """Return the types that `key` may have. Only a key that needs `patternProperties` takes any work."""
@@ -184,20 +210,26 @@ class ArgumentTypes:
             kinds = self._own_value_kinds(part, key)
             listed_kinds = kinds if key in part.listed else _NOTHING
             for union in part.unions:
-                branches = [self._find(branch, key, known) for branch in union]
-                kinds &= _NOTHING.union(*(branch.kinds for branch in branches))
-                listed_kinds = listed_kinds.union(*(branch.listed_kinds for branch in branches))
+                in_any_branch = _NOTHING
+                for branch in union:
+                    found = self._find(branch, key, known)
+                    in_any_branch |= found.kinds
+                    listed_kinds |= found.listed_kinds
+                kinds &= in_any_branch
             known[part] = _Found(kinds, listed_kinds & kinds)
         return known[part]
 
     def _own_value_kinds(self, part: _Object, key: str | None) -> Kinds:
         if key is None:
             return part.others
-        stated = [
-            kinds
-            for pattern, kinds in part.patterns
-            if pattern.search(key, timeout=self._allowance.check(), concurrent=False)
-        ]
-        if (described := part.listed.get(key)) is not None:
+        stated = []
+        for pattern, kinds in part.patterns:
+            seconds_left = self._allowance.check()
+            if pattern.search(key, timeout=seconds_left, concurrent=False):
+                stated.append(kinds)
+        described = part.listed.get(key)
+        if described is not None:
             stated.append(described)
-        return _ANYTHING.intersection(*stated) if stated else part.others
+        if not stated:
+            return part.others
+        return _ANYTHING.intersection(*stated)

@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Callable, Hashable, Iterator
 from fractions import Fraction
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import jsonschema
 import referencing
+from jsonschema import ValidationError
 from jsonschema.validators import extend, validator_for
 
 from despina.engine.schemas.string_formats import FORMAT_PATTERNS
@@ -17,62 +17,91 @@ from despina.engine.schemas.variant import Schema, matches
 _DRAFTS = (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator)
 _DYNAMIC_REFERENCE = re.compile(r'"\$(dynamic|recursive)Ref"')
 
+_Errors = Iterator[ValidationError]
 
-def _pattern(_: Any, pattern: str, value: Any, __: Schema) -> Iterator[jsonschema.ValidationError]:
+# The library calls a keyword's check with its validator, the keyword's value, the instance and the schema.
+
+
+def _pattern(_: Any, pattern: str, value: Any, __: Schema) -> _Errors:
     """Check `pattern`, which may name Unicode's classes. The library's own check cannot read those."""
     if isinstance(value, str) and not matches(pattern, value):
-        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
-def _format(_: Any, name: str, value: Any, __: Schema) -> Iterator[jsonschema.ValidationError]:
+def _format(_: Any, name: str, value: Any, __: Schema) -> _Errors:
     """Check `format` as the grammar does. It may be all that tells the schemas of a `oneOf` apart."""
-    if isinstance(value, str) and name in FORMAT_PATTERNS and not matches(FORMAT_PATTERNS[name], value):
-        yield jsonschema.ValidationError(f"{value!r} is no {name}")
+    if not isinstance(value, str) or name not in FORMAT_PATTERNS:
+        return
+    if not matches(FORMAT_PATTERNS[name], value):
+        yield ValidationError(f"{value!r} is no {name}")
 
 
-def _multiple_of(_: Any, step: float, value: Any, __: Schema) -> Iterator[jsonschema.ValidationError]:
+def _multiple_of(_: Any, step: float, value: Any, __: Schema) -> _Errors:
     """Check `multipleOf` in decimals, as the grammar does. In floats, 0.3 is no multiple of 0.1."""
-    if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
-        yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
+    if type(value) not in (int, float):
+        return
+    remainder = Fraction(str(value)) % Fraction(str(step))
+    if remainder:
+        yield ValidationError(f"{value} is not a multiple of {step}")
 
 
 def _hashable(value: Any) -> Hashable:
     if isinstance(value, dict):
-        return frozenset((key, _hashable(one)) for key, one in value.items())
+        return frozenset((key, _hashable(member)) for key, member in value.items())
     if isinstance(value, list):
         return "array", *map(_hashable, value)
     return isinstance(value, bool), value  # in JSON, true is not 1
 
 
-def _unique_items(_: Any, is_wanted: bool, value: Any, __: Schema) -> Iterator[jsonschema.ValidationError]:
+def _unique_items(_: Any, is_wanted: bool, value: Any, __: Schema) -> _Errors:
     """Check `uniqueItems` in one pass. The library compares all pairs of objects, which takes seconds."""
-    if is_wanted and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
-        yield jsonschema.ValidationError(f"{value!r} has an item twice")
+    if not is_wanted or not isinstance(value, list):
+        return
+    distinct = set(map(_hashable, value))
+    if len(distinct) < len(value):
+        yield ValidationError(f"{value!r} has an item twice")
+
+
+class _Outcome(NamedTuple):
+    first_error: ValidationError | None
+    value: Any  # held so that no other value gets its id
 
 
 class _References:
     """Checks each `$ref` once for each value. The library follows every path that leads to it."""
 
-    def __init__(self, follow: Callable[..., Iterator[jsonschema.ValidationError]]) -> None:
+    def __init__(self, follow: Callable[..., _Errors]) -> None:
         self._follow = follow
-        # The first error, by the ids of the schema and the value. The value is held so that its id stays.
-        self.known: dict[tuple[int, int], tuple[list[jsonschema.ValidationError], Any]] = {}
+        self.known: dict[tuple[int, int], _Outcome] = {}  # by the ids of the schema and the value
 
     def __call__(
         self, validator: Any, reference: str, value: Any, schema: Schema
-    ) -> Iterator[jsonschema.ValidationError]:
+    ) -> _Errors:
         key = (id(schema), id(value))
         if key not in self.known:
-            self.known[key] = list(islice(self._follow(validator, reference, value, schema), 1)), value
-        errors, _ = self.known[key]
-        for error in errors:
-            yield jsonschema.ValidationError(error.message, validator=error.validator)
+            errors = self._follow(validator, reference, value, schema)
+            self.known[key] = _Outcome(next(iter(errors), None), value)
+        error = self.known[key].first_error
+        if error is not None:
+            yield ValidationError(error.message, validator=error.validator)
+
+
+def _draft_of(schema: Schema) -> Any:
+    """Return the validator class of the draft that `schema` names, or else of the newest that it fits."""
+    named = validator_for(schema, default=None)
+    if named:
+        return named
+    for draft in _DRAFTS:
+        if draft(draft.META_SCHEMA).is_valid(schema):
+            return draft
+    return _DRAFTS[0]
 
 
 class FinalCheck:
+    """jsonschema's validator for one schema, with our own checks for some keywords."""
+
     def __init__(self, schema: Schema) -> None:
-        fitting = (draft for draft in _DRAFTS if draft(draft.META_SCHEMA).is_valid(schema))
-        draft = validator_for(schema, default=None) or next(fitting, _DRAFTS[0])
+        draft = _draft_of(schema)
         dependencies = jsonschema.Draft7Validator.VALIDATORS["dependencies"]
         keywords: dict[str, Any] = {
             "pattern": _pattern,
@@ -92,7 +121,8 @@ class FinalCheck:
     def find_fault(self, text: bytes) -> str:
         """Return what is wrong with the JSON `text`, or nothing."""
         try:
-            error = next(self._validator.iter_errors(json.loads(text)), None)
+            errors = self._validator.iter_errors(json.loads(text))
+            error = next(errors, None)
         except Exception as cause:  # a malformed schema raises all kinds
             return f"the output cannot be checked against the schema: {cause}"
         finally:

@@ -16,23 +16,24 @@ from despina.errors import DespinaError
 _PATIENCE_SECONDS = 0.01
 _PATIENCE_PER_MASK = 0.001
 _IDLE_PATIENCE_SECONDS = 0.1  # when the step has no other request to sample
-_STUCK_SECONDS = 0.25  # past its deadline, a call is not worth finishing for no request
+_STUCK_SECONDS = 0.25  # a call that is this far past its deadline is stopped, if no request needs it
 _BLOATED_BYTES = 256 << 20
 
 
 def cause_of_death(error: WorkerDied, settings: Settings) -> str:
+    """Tell a client why its grammar's worker died. llguidance aborts when its stack or memory runs out."""
     if error.passed_limit == "time":
         return too_slow(settings.max_grammar_seconds)
     return f"it is nested too deeply, or {too_large(settings.max_grammar_bytes)}"
 
 
 class Grammar:
-    """Its process ends once the last matcher, and the cache of recent grammars, have let go of it."""
+    """A compiled grammar. Its process ends once no matcher and no cache of grammars refers to it."""
 
     def __init__(
         self, worker: Worker, first_bitmask: bytes, settings: Settings, retire: Callable[[], object]
     ) -> None:
-        """`retire` takes the grammar out of that cache."""
+        """`retire` takes the grammar out of the cache of recent grammars."""
         self.worker = worker
         self.first_bitmask = first_bitmask
         self._settings = settings
@@ -41,8 +42,8 @@ class Grammar:
         self.deadline: float | None = None  # until when a step waits for the open call; None without one
         self._ids = itertools.count()
         self._matchers = weakref.WeakValueDictionary[int, Matcher]()  # those that the worker knows
-        self._is_slow = False
-        self._patience = 0.0
+        self._patience = 0.0  # in seconds, for the latest call
+        self._is_slow = False  # the last call took longer than that, so no step waits for the next
         self._failure: str | None = None
 
     @property
@@ -64,8 +65,10 @@ class Grammar:
     def abort(self, matcher: "Matcher") -> None:
         """Note that `matcher`'s request has ended early. Stop a slow call that no other request needs."""
         self._users.discard(matcher)
-        is_stuck = self.deadline is not None and time.monotonic() > self.deadline + _STUCK_SECONDS
-        if is_stuck and not self._users and not self.worker.has_news():
+        if self._users or self.deadline is None:
+            return
+        is_stuck = time.monotonic() > self.deadline + _STUCK_SECONDS
+        if is_stuck and not self.worker.has_news():
             self.worker.kill()
             self._retire()
 
@@ -77,31 +80,51 @@ class Grammar:
             new_tokens[matcher.id] = output_ids[matcher.num_consumed :].tolist()
             matcher.num_consumed = len(output_ids)
             matcher.result = None
-            matcher.lookahead, self._matchers[matcher.id] = None, matcher
+            matcher.lookahead = None
+            self._matchers[matcher.id] = matcher
             if matcher.proposal or matcher.wants_forced:
                 proposals[matcher.id] = matcher.proposal
         live = list(self._matchers)
         limit = self._settings.max_grammar_seconds
         self.worker.send(limit, "advance", new_tokens, live, limit, proposals)
+
         num_masks = len(outputs) + sum(map(len, proposals.values()))
         self._patience = _PATIENCE_SECONDS + _PATIENCE_PER_MASK * num_masks
-        self.deadline = time.monotonic() + (0 if self._is_slow else self._patience)
+        self.deadline = time.monotonic()
+        if not self._is_slow:
+            self.deadline += self._patience
 
     def read_bitmasks(self) -> None:
+        """Receive the open call's results, and give each matcher its own. If the call failed, all fail."""
         try:
             results = self.worker.receive()
         except DespinaError as error:
-            cause = cause_of_death(error, self._settings) if isinstance(error, WorkerDied) else str(error)
-            self._failure = self._failure or cause
+            self._note_failure(error)
             results = dict.fromkeys(self._matchers, self._failure)
-        self.deadline, self._is_slow = None, self.worker.cpu_seconds > self._patience
+        self.deadline = None
+        self._is_slow = self.worker.cpu_seconds > self._patience
         if self.is_bloated:
             self._retire()
-        for id_, result in results.items():
-            if matcher := self._matchers.get(id_):
-                matcher.lookahead = result if isinstance(result, Lookahead) else None
-                matcher.is_slow = matcher.wants_forced and matcher.lookahead is None
-                matcher.result = result.bitmasks[0] if isinstance(result, Lookahead) else result
+        for matcher_id, result in results.items():
+            matcher = self._matchers.get(matcher_id)
+            if matcher is None:  # its request has ended
+                continue
+            if isinstance(result, Lookahead):
+                matcher.lookahead = result
+                matcher.result = result.bitmasks[0]
+                matcher.is_slow = False
+            else:
+                matcher.lookahead = None
+                matcher.result = result
+                matcher.is_slow = matcher.wants_forced
+
+    def _note_failure(self, error: DespinaError) -> None:
+        if self._failure:  # the first cause is the true one
+            return
+        if isinstance(error, WorkerDied):
+            self._failure = cause_of_death(error, self._settings)
+        else:
+            self._failure = str(error)
 
 
 class Matcher:
@@ -111,9 +134,10 @@ class Matcher:
         self.grammar = grammar
         self.id = id_
         self.num_consumed = 0
-        self.result: bytes | str | None = first_bitmask  # a failure's cause, or None while it is computed
+        # The next token's bitmask, or the cause of a failure, or None while it is being computed.
+        self.result: bytes | str | None = first_bitmask
         self.proposal: list[int] = []  # to look ahead over, when the next bitmask is computed
-        self.wants_forced = False
+        self.wants_forced = False  # look ahead even without a proposal, for the tokens that are forced
         self.is_slow = False  # its last bitmask took too long to look ahead
         self.lookahead: Lookahead | None = None
 
@@ -124,25 +148,32 @@ class Matcher:
         if not depth:
             return self.result
         ahead = self.lookahead
-        return (
-            ahead.bitmasks[depth]
-            if ahead and ahead.token_ids[:depth] == output_ids[-depth:].tolist()
-            else None
-        )
+        if ahead and ahead.token_ids[:depth] == output_ids[-depth:].tolist():
+            return ahead.bitmasks[depth]
+        return None
 
     def forced_after(self, num_tokens: int, last_id: int) -> list[int]:
         """Return what is known to be forced after an output of `num_tokens` that ends in `last_id`."""
-        forced = self.lookahead.forced if self.lookahead else []
+        if not self.lookahead:
+            return []
+        forced = self.lookahead.forced
         depth = num_tokens - self.num_consumed
-        if forced and depth == 0:
+        if not 0 <= depth <= len(forced):
+            return []
+        if depth == 0:
             return forced[0]
-        return (
-            forced[depth - 1][1:] if 0 < depth <= len(forced) and forced[depth - 1][:1] == [last_id] else []
-        )
+        # If the last token was itself forced, the rest of its run still is.
+        run = forced[depth - 1]
+        if run[:1] == [last_id]:
+            return run[1:]
+        return []
 
 
 def start_bitmasks(outputs: Mapping[Matcher, np.ndarray]) -> dict[Grammar, dict[Matcher, np.ndarray]]:
-    """Start bringing each matcher up to its output, unless its grammar is busy. Return those behind."""
+    """Start bringing each matcher up to its output, unless its grammar is busy.
+
+    Return the matchers that are behind, with their outputs, by grammar.
+    """
     missing: dict[Grammar, dict[Matcher, np.ndarray]] = {}
     for matcher, output_ids in outputs.items():
         if matcher.result_after(output_ids) is None:
@@ -158,10 +189,12 @@ def compute_bitmasks(outputs: Mapping[Matcher, np.ndarray], has_other_work: bool
     idle_deadline = time.monotonic() + _IDLE_PATIENCE_SECONDS
     while missing := start_bitmasks(outputs):
         deadline = max(grammar.deadline or 0 for grammar in missing)
-        if not has_other_work and sum(map(len, missing.values())) == len(outputs):
+        num_missing = sum(map(len, missing.values()))
+        if not has_other_work and num_missing == len(outputs):
             deadline = max(deadline, idle_deadline)
         grammars = {grammar.worker: grammar for grammar in missing}
-        if not (ready := wait_for_any(list(grammars), deadline - time.monotonic())):
+        ready = wait_for_any(list(grammars), deadline - time.monotonic())
+        if not ready:
             return
         for worker in ready:
             grammars[worker].read_bitmasks()

@@ -12,20 +12,15 @@ from despina.engine.structured_output.characters import (
     in_json,
     json_spellings,
 )
-from despina.engine.structured_output.lark import Rules, either, quoted, repeated
+from despina.engine.structured_output.lark import EMPTY, Rules, either, quoted, repeated
 from despina.engine.structured_output.pattern_parser import Item, UnsupportedPattern, parse_pattern
 
 
-def _shortest(item: Item) -> Item:
-    """Repeat `item` as seldom as it allows. Beside any text that means the same, and spares the lexer."""
-    least = item.repeat[1:].partition(",")[0]
-    return item._replace(repeat=f"{{{least},{least}}}") if item.repeat else item
-
-
 class StringWriter:
-    """Every method returns the body of a terminal. `spell` gives the regex for one of some characters."""
+    """Writes the insides of strings. Every method returns the body of a terminal."""
 
     def __init__(self, rules: Rules, spell: Callable[[Characters], str] = bare) -> None:
+        """`spell` gives the regex for any one character of a set."""
         self._rules = rules
         self._spell = spell
 
@@ -35,7 +30,10 @@ class StringWriter:
         return self
 
     def constant(self, text: str) -> str:
-        return " ".join(self._character(each_of(one)) for one in text) or '""'
+        if not text:
+            return EMPTY
+        terminals = [self._character(each_of(character)) for character in text]
+        return " ".join(terminals)
 
     def any_text(self, least: int = 0, most: int | None = None) -> str:
         return repeated(self._character(EVERY_CHARACTER), least, most)
@@ -57,48 +55,76 @@ class StringWriter:
             if item.kind == "characters":
                 part = self._character(item.characters)
             else:
-                part = self._either([self._plain(branch) for branch in item.branches])
-            parts.append('""' if item.repeat == "{0,0}" else part + item.repeat)
-        return " ".join(parts) or '""'
+                branches = [self._plain(branch) for branch in item.branches]
+                part = self._either(branches)
+            if item.repeat == "{0,0}":
+                parts.append(EMPTY)
+            else:
+                parts.append(part + item.repeat)
+        return " ".join(parts) or EMPTY
 
     def _to_the_end(self, items: Sequence[Item], is_at_start: bool, may_skip: bool = False) -> str:
         """Match `items` and the rest of the string. With `may_skip`, any text may come first.
 
-        Terminals have no anchors or look-aheads. But up to the string's end, a look-ahead is an intersection.
+        Terminals have no anchors or look-aheads. But if a terminal runs to the string's end, `$` is the empty
+        text, and a look-ahead is an intersection.
         """
         if not items:
             return self.any_text()
         first, *rest = items
-        if first.has_assertion and first.repeat not in ("", "{0,1}" * (first.kind == "group")):
-            raise UnsupportedPattern("an anchor or a look-around is repeated")
+        _check_assertion(first, is_at_start)
         if first.kind == "start":
-            if not is_at_start:
-                raise UnsupportedPattern("^ is not at the start")
             return self._to_the_end(rest, is_at_start)
-        if first.kind == "group" and (first.has_assertion or (len(first.branches) == 1 and not first.repeat)):
-            branches = first.branches + ((),) * bool(first.repeat)
-            return self._either([self._to_the_end([*one, *rest], is_at_start, may_skip) for one in branches])
+        if _must_be_opened(first):
+            options = []
+            for branch in _branches(first):
+                options.append(self._to_the_end([*branch, *rest], is_at_start, may_skip))
+            return self._either(options)
         if may_skip:
-            return f"{self.any_text()} {self._to_the_end([_shortest(first), *rest], False)}"
+            skipped = self.any_text()
+            found = self._to_the_end([_shortest(first), *rest], is_at_start=False)
+            return f"{skipped} {found}"
         if first.kind == "end":
-            return f'("" & {self._either([self._to_the_end(rest, is_at_start)])})' if rest else '""'
+            return self._at_the_end(rest, is_at_start)
         if first.kind in ("ahead", "not ahead"):
-            writer, sign = (self, "") if first.kind == "ahead" else (self.excluder, "~")
-            ahead = self._either([writer._to_the_end(branch, is_at_start) for branch in first.branches])
-            return f"({self._either([self._to_the_end(rest, is_at_start)])} & {sign}{ahead})"
+            return self._look_ahead(first, rest, is_at_start)
+
         plain = list(takewhile(lambda item: not item.has_assertion, items))
-        if len(plain) == len(items):
+        remaining = items[len(plain) :]
+        if not remaining:
             plain[-1] = _shortest(plain[-1])
-        return f"{self._plain(plain)} {self._to_the_end(items[len(plain) :], False)}"
+        head = self._plain(plain)
+        tail = self._to_the_end(remaining, is_at_start=False)
+        return f"{head} {tail}"
+
+    def _at_the_end(self, rest: Sequence[Item], is_at_start: bool) -> str:
+        """Match `$`. The items after it, the `rest`, then have to match the empty text."""
+        if not rest:
+            return EMPTY
+        after = self._either([self._to_the_end(rest, is_at_start)])
+        return f"({EMPTY} & {after})"
+
+    def _look_ahead(self, item: Item, rest: Sequence[Item], is_at_start: bool) -> str:
+        writer = self
+        negation = ""
+        if item.kind == "not ahead":
+            writer = self.excluder
+            negation = "~"
+        branches = [writer._to_the_end(branch, is_at_start) for branch in item.branches]
+        ahead = self._either(branches)
+        after = self._either([self._to_the_end(rest, is_at_start)])
+        return f"({after} & {negation}{ahead})"
 
 
 class BareStringWriter(StringWriter):
+    """Writes strings that have no escapes."""
+
     def constant(self, text: str) -> str:
         return quoted(text)
 
 
 class JsonStringWriter(StringWriter):
-    """It spells characters as a JSON string may: bare, or as escapes."""
+    """Spells characters as a JSON string may: bare, or as escapes."""
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules, in_json)
@@ -109,3 +135,39 @@ class JsonStringWriter(StringWriter):
 
     def constant(self, text: str) -> str:
         return " | ".join(map(quoted, json_spellings(text)))
+
+
+def _check_assertion(item: Item, is_at_start: bool) -> None:
+    """Refuse an anchor or a look-ahead that stands where a terminal cannot express it."""
+    is_optional_group = item.kind == "group" and item.repeat == "{0,1}"
+    if item.has_assertion and item.repeat and not is_optional_group:
+        raise UnsupportedPattern("an anchor or a look-around is repeated")
+    if item.kind == "start" and not is_at_start:
+        raise UnsupportedPattern("^ is not at the start")
+
+
+def _must_be_opened(item: Item) -> bool:
+    """Return whether `item` is a group whose branches are each written together with what follows it.
+
+    That lets an assertion inside it see the rest of the string. It also drops brackets that do nothing.
+    """
+    if item.kind != "group":
+        return False
+    does_nothing = len(item.branches) == 1 and not item.repeat
+    return item.has_assertion or does_nothing
+
+
+def _branches(group: Item) -> list[tuple[Item, ...]]:
+    """Return the branches of a group that comes at most once, with an empty one if it is optional."""
+    branches = list(group.branches)
+    if group.repeat:
+        branches.append(())
+    return branches
+
+
+def _shortest(item: Item) -> Item:
+    """Repeat `item` as few times as it allows. Next to any text that matches the same, with less work."""
+    if not item.repeat:
+        return item
+    least, _, _ = item.repeat.removeprefix("{").partition(",")
+    return item._replace(repeat=f"{{{least},{least}}}")
