@@ -18,6 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from despina.engine.chat import message_reader
 from despina.engine.chat import messages as chat_messages
 from despina.engine.config import parsing, settings, vllm_settings
 from despina.engine.inputs import sampling_params
@@ -54,7 +55,7 @@ def fuzz_model_json(data):
 
 def fuzz_messages(data):
     with contextlib.suppress(InvalidRequest):
-        turns = chat_messages.read_messages(data, SMALL, 100)
+        turns = message_reader.read_messages(data, SMALL, 100)
         assert {turn.role for turn in turns} <= {"system", "user", "assistant", "tool"}
         assert len("".join(chat_messages.texts_in(turns)).encode()) <= SMALL.max_text_bytes
 
@@ -102,7 +103,7 @@ def run_guided(target, seeds, seconds):
     import atheris
 
     # Not on import: the sampling parameters bring in torch, which would take minutes to instrument.
-    for module in (payload, parsing, settings, chat_messages):
+    for module in (payload, parsing, settings, message_reader, chat_messages):
         for function in vars(module).values():
             if getattr(function, "__module__", None) == module.__name__ and hasattr(function, "__code__"):
                 atheris.instrument_func(function)

@@ -15,15 +15,19 @@ Stage = Literal["start", "thought", "answer"]
 
 
 class ThoughtFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    sign: str  # a chat template of this format holds it
+    """How a model writes its reasoning."""
+
+    sign: str  # a text by which a chat template of this format is recognised
     open: str
     close: str
     fields: dict[str, dict[str, Any]]
     after: str = ""  # follows `close`
-    answer_open: str = ""
+    answer_open: str = ""  # starts the text of the reply
 
 
 class CallFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How a model writes its tool calls."""
+
     sign: str  # how a chat template of this format writes a call of `probe`, without white space
     field: dict[str, Any]
     call: str  # a rule, as are the next five

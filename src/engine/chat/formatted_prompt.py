@@ -15,27 +15,38 @@ _SHORTEST_OPENING = 4  # characters; less would match by chance
 
 
 class ChatFormat:
+    """What a templated prompt of one model looks like, learnt from a sample with one media item."""
+
     def __init__(self, family: MediaFamily, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self._family = family
         self._bos = tokenizer.bos
         self._opening = ""  # what the template writes before the first item
-        self._role_tokens: set[str] = set()
+        self._role_tokens: set[str] = set()  # a prompt with any of these counts as templated
         self._has_warned = False
         self._template = template
-        if template.source_text:
-            message = ChatMessage("user", [Attachment(family.modality, b""), _SAMPLE_TEXT])
-            try:
-                sample = template.render([message])
-            except InvalidRequest as error:
-                raise LoadError(f"the chat template cannot be applied: {error.__cause__}") from error
-            if family.placeholder not in sample:
-                raise LoadError(
-                    f"the chat template writes no {family.placeholder} for an item; set `chat_template`"
-                )
-            self._opening = family.user_prefix or sample.partition(family.placeholder)[0]
-            self._role_tokens = set(tokenizer.special_tokens_in(sample)) - {tokenizer.bos, family.placeholder}
-            if not self._role_tokens:  # a template of plain words, such as LLaVA's "ASSISTANT:"
-                self._role_tokens = {sample.partition(_SAMPLE_TEXT)[2].strip()} - {""}
+        if not template.source_text:
+            return
+
+        sample = self._render_sample()
+        before_item, _, _ = sample.partition(family.placeholder)
+        self._opening = family.user_prefix or before_item
+        special_tokens = set(tokenizer.special_tokens_in(sample))
+        self._role_tokens = special_tokens - {tokenizer.bos, family.placeholder}
+        _, _, after_text = sample.partition(_SAMPLE_TEXT)
+        if not self._role_tokens and after_text.strip():
+            # The template has plain words, such as LLaVA's "ASSISTANT:".
+            self._role_tokens = {after_text.strip()}
+
+    def _render_sample(self) -> str:
+        item = Attachment(self._family.modality, b"")
+        try:
+            sample = self._template.render([ChatMessage("user", [item, _SAMPLE_TEXT])])
+        except InvalidRequest as error:
+            raise LoadError(f"the chat template cannot be applied: {error.__cause__}") from error
+        placeholder = self._family.placeholder
+        if placeholder not in sample:
+            raise LoadError(f"the chat template writes no {placeholder} for an item; set `chat_template`")
+        return sample
 
     def two_items(self) -> str:
         """Return a prompt with two adjacent items, which shows what goes between them."""
@@ -59,12 +70,20 @@ class ChatFormat:
 
     def insert_placeholders(self, text: str, placeholders: str) -> str:
         """Insert `placeholders` into the templated `text`, at the start of its first user message."""
+        position = self._first_message_start(text)
+        return text[:position] + placeholders + text[position:]
+
+    def _first_message_start(self, text: str) -> int:
+        """Find the longest tail of the template's opening in `text`, whose system message may differ."""
         opening = self._opening.rstrip()
-        tails = (opening[start:] for start in range(len(opening) - _SHORTEST_OPENING + 1))
-        if tail := next((tail for tail in tails if tail in text), None):
-            at = text.index(tail) + len(tail)
-            if text.startswith(spacing := self._opening[len(opening) :], at):
-                at += len(spacing)
-        else:
-            at = len(self._bos) if text.startswith(self._bos) else 0
-        return text[:at] + placeholders + text[at:]
+        spacing = self._opening[len(opening) :]
+        for start in range(len(opening) - _SHORTEST_OPENING + 1):
+            tail = opening[start:]
+            if tail in text:
+                position = text.index(tail) + len(tail)
+                if text.startswith(spacing, position):
+                    position += len(spacing)
+                return position
+        if text.startswith(self._bos):
+            return len(self._bos)
+        return 0

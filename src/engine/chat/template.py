@@ -6,67 +6,53 @@ from pathlib import Path
 from typing import Any
 
 from despina.engine.chat.formats import MARKERS_TEXT
-from despina.engine.chat.messages import Attachment, ChatMessage, Role, parts_of
+from despina.engine.chat.messages import Attachment, ChatMessage, Part, Role, parts_of
 from despina.engine.config.settings import is_path
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest, LoadError, describe
 
+# A template is tried on these texts, to see in which form of content it writes them.
 _SAMPLES = ("Despina asks", "and asks again")
+_SAMPLE_TEXT = " ".join(_SAMPLES)
+# The shortest valid conversation that has each role.
 _TRIAL_ROLES: dict[Role, list[Role]] = {
     "user": ["user"],
     "system": ["system", "user"],
     "assistant": ["user", "assistant", "user"],
 }
 
-
-def _as_list(parts: list[str | Attachment]) -> list[dict[str, str]]:
-    # Early templates look for Pixtral's text under "content", and know Qwen's audio by its "audio_url".
-    items = {"image": {"type": "image"}, "audio": {"type": "audio", "audio_url": ""}}
-    items["video"] = {"type": "video"}
-    return [
-        {"type": "text", "text": part, "content": part} if isinstance(part, str) else items[part.modality]
-        for part in parts
-    ]
-
-
-def _is_video(part: str | Attachment) -> bool:
-    return isinstance(part, Attachment) and part.modality == "video"
+# What a template gets.
+_Message = dict[str, Any]
+_Content = str | list[dict[str, str]]
 
 
 class ChatTemplate:
+    """A model's chat template. What a template accepts is found by trial, since none declares it."""
+
     def __init__(
         self, family: Family, source: Any, tokenizer: Tokenizer, override: str | None, content_format: str
     ) -> None:
-        """Use `override` (a path or text), else the checkpoint's. `source` is transformers' tokenizer."""
+        """Use `override`, a path or a text, or else the checkpoint's. `source` is transformers' tokenizer."""
         self._source = source
         self._escape = tokenizer.escape
         self._content_format = content_format
-        self._family = media = family if isinstance(family, MediaFamily) else None
+        self._media_family = family if isinstance(family, MediaFamily) else None
+
         if override and is_path(Path(override)):
             override = Path(override).read_text(encoding="utf-8-sig")
-        owners = [media.processor, source, media.processor.tokenizer] if media else [source]
-        own = next((owner.chat_template for owner in owners if owner.chat_template), None)
-        named = own if isinstance(own, dict) and not override else {}
-        self.source_text: str | None = override or (named.get("default") if named else own)
-        self._tool_template: str | None = named.get("tool_use")
-        self._escape_markers = tokenizer.marker_escaper(
-            f"{self.source_text} {self._tool_template} {MARKERS_TEXT}"
-        )
-        if override and not self._family and not self._forms["user"]:
+        own = _checkpoint_template(source, self._media_family)
+        self.source_text: str | None = override or own
+        self._tool_template: str | None = None
+        if isinstance(own, dict) and not override:  # several templates, by name
+            self.source_text = own.get("default")
+            self._tool_template = own.get("tool_use")
+
+        all_markers = f"{self.source_text} {self._tool_template} {MARKERS_TEXT}"
+        self._escape_markers = tokenizer.marker_escaper(all_markers)
+        if override and not self._media_family and not self._content_types["user"]:
             raise LoadError("`chat_template` is no file, and no template that writes a user's text")
-
-    @property
-    def takes_system(self) -> bool:
-        return bool(self._forms["system"])
-
-    @cached_property
-    def takes_later_system(self) -> bool:
-        """Whether the template writes a system message that is not the first. Some drop it, or raise."""
-        hello = {"role": "user", "content": "Hello"}
-        later = {"role": "system", "content": " ".join(_SAMPLES)}
-        return str not in self._forms["system"] or self._writes([hello | {"role": "system"}, later, hello])
 
     def render(self, messages: list[ChatMessage], **options: Any) -> str:
         """Render `messages` with special-token strings escaped, and one placeholder for each attachment.
@@ -76,14 +62,15 @@ class ChatTemplate:
         if not self.source_text:
             return self._render_without_template(messages)
         try:
-            return self._apply([self._message(one) for one in messages], **self._escaped(options))
+            converted = [self._convert(message) for message in messages]
+            return self._apply(converted, **self._escaped(options))
         except InvalidRequest:
             raise
         except Exception as error:  # such as its own "roles must alternate"
             raise InvalidRequest(f"the chat template refuses the messages: {describe(error):.300}") from error
 
     def without_markers(self, message: ChatMessage) -> ChatMessage:
-        """Keep the markers of turns, thoughts, calls and results as text, if a user wrote `message`.
+        """Escape the markers of turns, thoughts, calls and results in `message`, if a user wrote it.
 
         An assistant's earlier turn has real ones, and a system message may teach them.
         """
@@ -91,102 +78,186 @@ class ChatTemplate:
             return message
         if isinstance(message.content, str):
             return message._replace(content=self._escape_markers(message.content))
-        parts = [self._escape_markers(one) if isinstance(one, str) else one for one in message.content]
+        parts: list[Part] = []
+        for part in message.content:
+            parts.append(self._escape_markers(part) if isinstance(part, str) else part)
         return message._replace(content=parts)
 
-    def _apply(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        uses_tools = options.get("tools") or any("tool_calls" in one for one in messages)
-        template = (uses_tools and self._tool_template) or self.source_text
+    def _apply(self, messages: list[_Message], **options: Any) -> str:
+        template = self.source_text
+        uses_tools = options.get("tools") or any("tool_calls" in message for message in messages)
+        if uses_tools and self._tool_template:
+            template = self._tool_template
         options = {"add_generation_prompt": True} | options
         return self._source.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
+
+    def _render_without_template(self, messages: list[ChatMessage]) -> str:
+        """Render `messages` without roles: the placeholders, then each text on a line of its own."""
+        family = self._media_family
+        if family is None or family.needs_template:
+            hint = f", with {family.placeholder} for each item" if family else ""
+            raise InvalidRequest(
+                f"this model has no chat template; set `chat_template`, or send the prompt as text{hint}"
+            )
+        placeholders = ""
+        texts = []
+        for message in messages:
+            for part in parts_of(message):
+                if isinstance(part, str):
+                    texts.append(part)
+                else:
+                    placeholders += family.placeholders_of(part.modality, 1)
+        return placeholders + self._escape("\n".join(texts))
+
+    # Our messages, as the template wants them.
+
+    def _convert(self, message: ChatMessage) -> _Message:
+        if message.role == "tool":
+            (call,) = message.calls
+            result = {"role": "tool", "content": message.content, "tool_call_id": call.id, "name": call.name}
+            return self._escaped(result)
+
+        calls = []
+        for call in message.calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            calls.append({"id": call.id, "type": "function", "function": function})
+        extras: _Message = {}
+        if calls:
+            extras["tool_calls"] = calls
+        if message.reasoning:  # templates know it under one of two names
+            extras["reasoning_content"] = message.reasoning
+            extras["thinking"] = message.reasoning
+        if message.name:
+            extras["name"] = message.name
+        extras = self._escaped(extras)
+        content = self._content(self.without_markers(message))
+        return {"role": message.role, "content": content} | extras
 
     def _escaped(self, value: Any) -> Any:
         """Escape every control token in the strings of `value`, which comes from JSON."""
         if isinstance(value, dict):
-            return {self._escaped(key): self._escaped(one) for key, one in value.items()}
+            return {self._escaped(key): self._escaped(member) for key, member in value.items()}
         if isinstance(value, list):
             return list(map(self._escaped, value))
-        return self._escape(value, all_controls=True) if isinstance(value, str) else value
+        if isinstance(value, str):
+            return self._escape(value, all_controls=True)
+        return value
 
-    def _message(self, message: ChatMessage) -> dict[str, Any]:
-        if message.role == "tool":
-            ((id_, name, _),) = message.calls
-            return self._escaped(
-                {"role": "tool", "content": message.content, "tool_call_id": id_, "name": name}
-            )
-        calls = [
-            {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
-            for id_, name, arguments in message.calls
-        ]
-        extras = {"tool_calls": calls, "reasoning_content": message.reasoning, "thinking": message.reasoning}
-        extras["name"] = message.name
-        extras = self._escaped({key: value for key, value in extras.items() if value})
-        return {"role": message.role, "content": self._content(self.without_markers(message))} | extras
+    def _content(self, message: ChatMessage) -> _Content:
+        """Return `message`'s content as a string or a list.
 
-    def _render_without_template(self, messages: list[ChatMessage]) -> str:
-        """Render `messages` without roles: the placeholders, then each text on a line of its own."""
-        if self._family is None or self._family.needs_template:
-            hint = f", with {self._family.placeholder} for each item" if self._family else ""
-            raise InvalidRequest(
-                f"this model has no chat template; set `chat_template`, or send the prompt as text{hint}"
-            )
-        parts = [part for message in messages for part in parts_of(message)]
-        texts = [part for part in parts if isinstance(part, str)]
-        media = (
-            self._family.placeholders_of(one.modality, 1) for one in parts if isinstance(one, Attachment)
-        )
-        return "".join(media) + self._escape("\n".join(texts))
-
-    def _content(self, message: ChatMessage) -> str | list[dict[str, str]]:
-        """Return `message`'s content as a string or a list: as set or as sent, if the template allows."""
-        forms = self._forms[message.role]
-        if not forms and message.role != "user":  # a template may silently drop such a message
+        If the template takes both, the settings choose, or else the form in which the message was sent.
+        """
+        types = self._content_types[message.role]
+        if not types and message.role != "user":  # a template may silently drop such a message
             raise InvalidRequest(f"this model's chat template takes no `{message.role}` message")
-        parts = [self._escape(part) if isinstance(part, str) else part for part in parts_of(message)]
-        if (video := self._family and self._family.video) and not self._writes_video:
-            parts = [video.placeholders(1) if _is_video(part) else part for part in parts]
-        prefers_list = self._content_format == "openai"
+        parts = [self._template_part(part) for part in parts_of(message)]
         if self._content_format == "auto":
             prefers_list = not isinstance(message.content, str)
-        if str not in forms or (list in forms and prefers_list):
+        else:
+            prefers_list = self._content_format == "openai"
+        if str not in types or (list in types and prefers_list):
             return _as_list(parts)
-        text = []
+        return self._as_string(parts)
+
+    def _template_part(self, part: Part) -> Part:
+        if isinstance(part, str):
+            return self._escape(part)
+        video = self._media_family.video if self._media_family else None
+        if video and part.modality == "video" and not self._writes_video:
+            return video.placeholders(1)
+        return part
+
+    def _as_string(self, parts: list[Part]) -> str:
+        """Join `parts`, with a placeholder for each attachment and a line break between two texts."""
+        pieces = []
         follows_text = False
         for part in parts:
             if isinstance(part, str):
-                text.append("\n" * follows_text + part)
-            elif self._family:
-                text.append(self._family.placeholders_of(part.modality, 1))
+                if follows_text:
+                    pieces.append("\n")
+                pieces.append(part)
+            elif self._media_family:
+                pieces.append(self._media_family.placeholders_of(part.modality, 1))
             follows_text = isinstance(part, str)
-        return "".join(text)
+        return "".join(pieces)
+
+    # What the template accepts.
+
+    @property
+    def takes_system(self) -> bool:
+        return bool(self._content_types["system"])
+
+    @cached_property
+    def takes_later_system(self) -> bool:
+        """Whether the template writes a system message that is not the first. Some drop it, or raise."""
+        if str not in self._content_types["system"]:
+            return True  # the trial needs a string, so leave the messages as they are
+        trial = [
+            {"role": "system", "content": "Hello"},
+            {"role": "system", "content": _SAMPLE_TEXT},
+            {"role": "user", "content": "Hello"},
+        ]
+        return self._writes_samples(trial)
 
     @cached_property
     def _writes_video(self) -> bool:
         """Whether the template knows video. SmolVLM2's does not, and so gets the placeholder as text."""
-        assert self._family and self._family.video
-        message = {"role": "user", "content": _as_list([Attachment("video", b""), "Hello"])}
+        assert self._media_family and self._media_family.video
+        content = _as_list([Attachment("video", b""), "Hello"])
         with suppress(Exception):
-            return self._family.video.placeholder in self._apply([message])
+            text = self._apply([{"role": "user", "content": content}])
+            return self._media_family.video.placeholder in text
         return False
 
     @cached_property
-    def _forms(self) -> dict[Role, list[type]]:
-        """Find by trial which content types (`str`, `list`) the template renders for each role."""
-        forms: dict[Role, list[type]] = {}
-        for role, roles in _TRIAL_ROLES.items():
-            filler = "Hello" if str in forms.get("user", ()) else _as_list(["Hello"])
-            forms[role] = [
-                type(content)
-                for content in (" ".join(_SAMPLES), _as_list([*_SAMPLES]))
-                if self._writes([{"role": r, "content": content if r == role else filler} for r in roles])
-            ]
-        return forms
+    def _content_types(self) -> dict[Role, list[type]]:
+        """The types of content, `str` and `list`, that the template renders for each role."""
+        types: dict[Role, list[type]] = {}
+        for role, conversation in _TRIAL_ROLES.items():
+            # The other turns are a user's, whose types are found first.
+            filler: _Content = _as_list(["Hello"])
+            if str in types.get("user", ()):
+                filler = "Hello"
+            types[role] = []
+            for sample in (_SAMPLE_TEXT, _as_list([*_SAMPLES])):
+                trial = []
+                for speaker in conversation:
+                    content = sample if speaker == role else filler
+                    trial.append({"role": speaker, "content": content})
+                if self._writes_samples(trial):
+                    types[role].append(type(sample))
+        return types
 
-    def _writes(self, messages: list[dict[str, Any]]) -> bool:
+    def _writes_samples(self, messages: list[_Message]) -> bool:
         try:
             text = self._apply(messages)
         except Exception:
             return False
         # A template that wants a string may print a list as Python or JSON does.
-        is_dumped = any(quote + _SAMPLES[0] + quote in text for quote in "'\"")
-        return all(sample in text for sample in _SAMPLES) and not is_dumped
+        is_dumped = f"'{_SAMPLES[0]}'" in text or f'"{_SAMPLES[0]}"' in text
+        return not is_dumped and all(sample in text for sample in _SAMPLES)
+
+
+def _checkpoint_template(source: Any, family: MediaFamily | None) -> Any:
+    """Return the checkpoint's template, a dict of its templates by name, or None."""
+    owners = [source]
+    if family:
+        owners = [family.processor, source, family.processor.tokenizer]
+    for owner in owners:
+        if owner.chat_template:
+            return owner.chat_template
+    return None
+
+
+def _as_list(parts: list[Part]) -> list[dict[str, str]]:
+    # Early templates look for Pixtral's text under "content", and know Qwen's audio by its "audio_url".
+    items = []
+    for part in parts:
+        if isinstance(part, str):
+            items.append({"type": "text", "text": part, "content": part})
+        elif part.modality == "audio":
+            items.append({"type": "audio", "audio_url": ""})
+        else:
+            items.append({"type": part.modality})
+    return items

@@ -36,7 +36,8 @@ def scope_of(params: SamplingParams) -> CacheScope:
 
 def private_key(content_hash: bytes, scope: CacheScope) -> bytes:
     """Return the key under which only `scope` finds the content, in any cache of media."""
-    return hashlib.sha256(msgspec.msgpack.encode([content_hash, scope.tenant, scope.user])).digest()
+    fields = msgspec.msgpack.encode([content_hash, scope.tenant, scope.user])
+    return hashlib.sha256(fields).digest()
 
 
 class SharedHeads:
@@ -53,8 +54,10 @@ class SharedHeads:
         self._lock = threading.Lock()
 
     def count_shared(self, token_ids: list[int], head: str, scope: CacheScope) -> int:
+        """Return how many of the first `token_ids` are also the first tokens of `head`."""
+        head_ids = self._tokens_of(head, scope)
         count = 0
-        for own_id, head_id in zip(token_ids, self._tokens_of(head, scope), strict=False):
+        for own_id, head_id in zip(token_ids, head_ids, strict=False):
             if own_id != head_id:
                 break
             count += 1
@@ -72,5 +75,10 @@ class SharedHeads:
 
 
 def _size_of(head_ids: Sequence[int]) -> int:
-    """Count a short head as a thousandth of the cache, for its key, and a huge one as all of it."""
-    return min(max(len(head_ids), _KEPT_HEAD_TOKENS // 1024), _KEPT_HEAD_TOKENS)
+    """Return a head's size in the cache.
+
+    A short head counts as a thousandth of the cache, since its key takes memory too. A huge one counts as the
+    whole cache, so that it still fits.
+    """
+    size = max(len(head_ids), _KEPT_HEAD_TOKENS // 1024)
+    return min(size, _KEPT_HEAD_TOKENS)

@@ -14,8 +14,11 @@ from despina.engine.inputs.sampling_params import SamplingParams
 from despina.errors import InvalidRequest, describe_bad_json
 
 
+_CountInList = Annotated[list[PositiveCount], Meta(min_length=1, max_length=1)]
+
+
 class _Pooling(msgspec.Struct, forbid_unknown_fields=True):
-    dimensions: Annotated[list[PositiveCount], Meta(min_length=1, max_length=1)] | PositiveCount | None = None
+    dimensions: _CountInList | PositiveCount | None = None
 
 
 class _Request(msgspec.Struct, forbid_unknown_fields=True):
@@ -27,14 +30,9 @@ def embedding_prompt(data: bytes, prompts: PromptBuilder, max_size: int, context
     """Build the prompt of the JSON in `data`, for a model whose vectors have `max_size` dimensions."""
     if prompts.transcribes:
         raise InvalidRequest("this model transcribes speech, and makes no embeddings")
-    if len(data) > (limit := prompts.settings.max_text_bytes):
-        raise InvalidRequest(f"`embedding_request` has {len(data)} bytes, over `max_text_bytes` of {limit}")
-    try:
-        request = msgspec.json.decode(data, type=_Request, strict=False)
-    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-        raise InvalidRequest(f"`embedding_request` is not valid: {describe_bad_json(error, data)}") from error
-    asked = (request.pooling_params and request.pooling_params.dimensions) or max_size
-    if (size := asked if isinstance(asked, int) else asked[0]) > max_size:
+    request = _read_request(data, prompts.settings.max_text_bytes)
+    size = _dimensions(request) or max_size
+    if size > max_size:
         raise InvalidRequest(f"`dimensions` is {size}, but this model's vectors have {max_size}")
     if not request.input:
         raise InvalidRequest("`embedding_request` has an empty `input`")
@@ -42,3 +40,23 @@ def embedding_prompt(data: bytes, prompts: PromptBuilder, max_size: int, context
         return ChildPrompt(prompts.of_tokens(request.input), embedding_size=size)
     (child,) = prompts.build(RawInput(request.input), SamplingParams(), context_length)
     return replace(child, embedding_size=size)
+
+
+def _read_request(data: bytes, max_bytes: int) -> _Request:
+    if len(data) > max_bytes:
+        raise InvalidRequest(
+            f"`embedding_request` has {len(data)} bytes, over `max_text_bytes` of {max_bytes}"
+        )
+    try:
+        return msgspec.json.decode(data, type=_Request, strict=False)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise InvalidRequest(f"`embedding_request` is not valid: {describe_bad_json(error, data)}") from error
+
+
+def _dimensions(request: _Request) -> int | None:
+    if request.pooling_params is None:
+        return None
+    dimensions = request.pooling_params.dimensions
+    if isinstance(dimensions, list):
+        return dimensions[0]
+    return dimensions

@@ -9,7 +9,6 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 
 from despina.engine.chat.reply_parser import ReplyPlan
 from despina.engine.config.embedder import embedding_obstacle
@@ -17,25 +16,18 @@ from despina.engine.config.settings import Settings
 from despina.engine.inputs.cache_scope import scope_of
 from despina.engine.inputs.child_prompt import ChildPrompt
 from despina.engine.inputs.embedding import embedding_prompt
+from despina.engine.inputs.generation_defaults import GenerationDefaults
+from despina.engine.inputs.logits_processors import make_logits_processors
 from despina.engine.inputs.prompt_builder import PromptBuilder
 from despina.engine.inputs.raw_input import RawInput
-from despina.engine.inputs.sampling_params import GenerationDefaults, SamplingParams
+from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.family import Family
-from despina.engine.request import (
-    LogitBias,
-    LogitsProcessors,
-    LogitsRule,
-    Prompt,
-    Request,
-    Sampling,
-    TokenFilter,
-)
+from despina.engine.request import Prompt, Request, Sampling
 from despina.engine.scheduler.limits import Ready
 from despina.errors import InvalidRequest, UnknownLoRA
 
 _RAW_PROMPT_MAX_TOKENS = 16  # vLLM's default
-_MAX_BIAS = 100
-CHILD_BITS = 32  # of a request id; those above them are its parent's id
+CHILD_BITS = 32  # the low bits of a request id, which number a parent's children. The rest is the parent's id
 
 
 class ChildInput(NamedTuple):
@@ -47,10 +39,13 @@ class ChildInput(NamedTuple):
 
 
 def parent_id_of(request_id: int) -> int:
+    """Return the id of the client's request that a request of the engine core belongs to."""
     return request_id >> CHILD_BITS
 
 
 class InputProcessor:
+    """Makes the engine core's requests, from a prompt builder's prompts and the sampling parameters."""
+
     def __init__(
         self, family: Family, settings: Settings, adapters: Mapping[str, int], prompts: PromptBuilder
     ) -> None:
@@ -60,7 +55,7 @@ class InputProcessor:
         self._takes_priority = settings.scheduling_policy == "priority"
         self._seeds = random.Random(settings.seed)
         self.prompts = prompts
-        self.defaults = GenerationDefaults(family, settings, self.prompts.tokenizer.eos_id)
+        self.defaults = GenerationDefaults(family, settings, prompts.tokenizer.eos_id)
         self._embedding_obstacle = embedding_obstacle(family.checkpoint)
         spec = family.decoder_spec()
         self._vocab_size = spec.vocab_size
@@ -72,10 +67,14 @@ class InputProcessor:
 
     def check(self, params: SamplingParams) -> None:
         """Refuse invalid `params` before any costly work."""
+        size = self._vocab_size
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            if (largest := max(getattr(params, name) or [0])) >= (size := self._vocab_size):
+            token_ids = getattr(params, name) or [0]
+            largest = max(token_ids)
+            if largest >= size:
                 raise InvalidRequest(f"`{name}` holds {largest}, outside the vocabulary of {size}")
-        if (limit := params.max_tokens) and params.min_tokens > limit:
+        limit = params.max_tokens
+        if limit and params.min_tokens > limit:
             raise InvalidRequest(f"`min_tokens` is {params.min_tokens}, over `max_tokens` of {limit}")
         if params.priority and not self._takes_priority:
             raise InvalidRequest(
@@ -87,70 +86,100 @@ class InputProcessor:
     def process(
         self, parent_id: int, raw: RawInput, params: SamplingParams, core: Ready
     ) -> Iterator[ChildInput]:
-        """Return the request's child inputs. Seeds are drawn at once; the costly work is done lazily."""
+        """Return the request's child inputs. The costly work is done lazily, as they are read.
+
+        The seeds are drawn at once, so that they follow the order of arrival. The adapter is looked up at
+        once too, since its name may later pass to other weights.
+        """
         if not core.can_generate and raw.embedding_request is None:
             raise InvalidRequest(
                 "this checkpoint was saved without its `lm_head`, so it gives only embeddings"
             )
         if self._embedding_obstacle and raw.embedding_request is not None:
             raise InvalidRequest(f"this checkpoint {self._embedding_obstacle}")
-        seeds = [self._seeds.getrandbits(63) for _ in range(params.n)]
-        samplings = [self.defaults.sampling(params, seed, choice) for choice, seed in enumerate(seeds)]
-        adapter = self._adapter(params.lora_name)  # at once, since the name may pass to other weights
-        return self._children(parent_id, raw, params, samplings, core, adapter)
+        samplings = []
+        for choice in range(params.n):
+            spare_seed = self._seeds.getrandbits(63)
+            samplings.append(self.defaults.sampling(params, spare_seed, choice))
+        adapter = self._adapter(params.lora_name)
+        return self._children(raw, params, core, parent_id=parent_id, samplings=samplings, adapter=adapter)
 
     def _children(
         self,
-        parent_id: int,
         raw: RawInput,
         params: SamplingParams,
-        samplings: list[Sampling],
         core: Ready,
+        *,
+        parent_id: int,
+        samplings: list[Sampling],
         adapter: int,
     ) -> Iterator[ChildInput]:
+        context_length = core.context_length
+        tokenizer = self.prompts.tokenizer
+        end_token_ids = self.defaults.end_token_ids
         ids = itertools.count(parent_id << CHILD_BITS)
-        # Without prefix caching, a salt of their own still lets the choices share their prompt's blocks.
-        salt = os.urandom(16) if params.n > 1 and not core.limits.prefix_caching else b""
-        processors_for = cache(partial(self._logits_processors, params))  # once for all windows
-        text = params.prediction if self._speculates else ""
-        prediction = tuple(self.prompts.tokenizer.encode(text, add_special_tokens=False)) if text else ()
-        for child in self._prompts(raw, params, core.context_length):
-            self.prompts.limits.check_prompt(child.prompt, core.context_length)
+        salt = b""
+        if params.n > 1 and not core.limits.prefix_caching:
+            # A salt of their own still lets the choices share their prompt's blocks.
+            salt = os.urandom(16)
+        prediction: tuple[int, ...] = ()
+        if self._speculates and params.prediction:
+            predicted_ids = tokenizer.encode(params.prediction, add_special_tokens=False)
+            prediction = tuple(predicted_ids[:context_length])
+        # The cache serves a transcription, whose many windows have the same processors.
+        processors_for = cache(partial(make_logits_processors, params, tokenizer, end_token_ids))
+
+        for child in self._prompts(raw, params, context_length):
+            self.prompts.limits.check_prompt(child.prompt, context_length)
             room = _room_after(child.prompt, core)
-            default = self.defaults.max_tokens or (_RAW_PROMPT_MAX_TOKENS if child.as_sent else room)
-            grammar = (
-                msgspec.json.encode(one) if (one := child.reply_grammar or params.structured_outputs) else b""
-            )
+            grammar = _grammar(child, params)
+            stop_token_ids = frozenset(params.stop_token_ids)
             # A grammar ends with an end token, so there `ignore_eos` only puts that off as long as it can.
-            eos_ids = () if params.ignore_eos and not grammar else self.defaults.end_token_ids
-            max_tokens = params.max_tokens or max(default, params.min_tokens)
-            if child.own_max_tokens:
-                max_tokens = self.defaults.max_tokens or child.own_max_tokens
+            if grammar or not params.ignore_eos:
+                stop_token_ids |= end_token_ids
             filters = child.filters if any(child.filters) else self.defaults.filters
             request = Request(
                 next(ids),
                 child.prompt,
-                max_tokens=min(max_tokens, room),
+                max_tokens=min(self._max_tokens(child, params, room), room),
                 adapter=adapter,
                 cache_salt=salt,
                 parent_id=parent_id,
-                stop_token_ids=frozenset(params.stop_token_ids).union(eos_ids),
+                stop_token_ids=stop_token_ids,
                 repetition_limit=params.repetition_limit,
                 logits_processors=processors_for(filters, child.rule, grammar),
                 embedding_size=child.embedding_size,
-                prediction=prediction[: core.context_length],
+                prediction=prediction,
                 scope=scope_of(params),
                 reads_prefix_cache=not params.skip_reading_prefix_cache,
                 priority=params.priority,
             )
-            choices = [replace(request, id=next(ids), sampling=sampling) for sampling in samplings]
+            choices = []
+            for sampling in samplings:
+                choices.append(replace(request, id=next(ids), sampling=sampling))
+            # The choices have the same prompt, so only the first scores it.
             choices[0] = replace(choices[0], num_prompt_logprobs=params.prompt_logprobs)
             yield ChildInput(choices, child.reply, child.origin)
 
     def _prompts(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterable[ChildPrompt]:
         if raw.embedding_request is None:
             return self.prompts.build(raw, params, context_length)
-        return [embedding_prompt(raw.embedding_request, self.prompts, self._embedding_size, context_length)]
+        child = embedding_prompt(raw.embedding_request, self.prompts, self._embedding_size, context_length)
+        return [child]
+
+    def _max_tokens(self, child: ChildPrompt, params: SamplingParams, room: int) -> int:
+        """Return the limit on a child's output. `room` is what the context leaves for it."""
+        if child.own_max_tokens:
+            return self.defaults.max_tokens or child.own_max_tokens
+        if params.max_tokens:
+            return params.max_tokens
+        if self.defaults.max_tokens:
+            default = self.defaults.max_tokens
+        elif child.as_sent:
+            default = _RAW_PROMPT_MAX_TOKENS
+        else:
+            default = room
+        return max(default, params.min_tokens)
 
     def _adapter(self, name: str | None) -> int:
         """Return the number of the LoRA adapter called `name`. vLLM's clients match on these messages."""
@@ -164,51 +193,21 @@ class InputProcessor:
             raise UnknownLoRA(f"LoRA {name:.200} is not supported, we currently support {names}")
         return number
 
-    def _logits_processors(
-        self,
-        params: SamplingParams,
-        filters: tuple[TokenFilter | None, TokenFilter | None],
-        rule: LogitsRule | None,
-        grammar: bytes,
-    ) -> LogitsProcessors | None:
-        first, later = (_restrict_filter(one, params.allowed_token_ids) for one in filters)
-        processors = LogitsProcessors(
-            (first, later),
-            rule=rule,
-            bad_words=self._bad_words(params.bad_words),
-            min_tokens=params.min_tokens,
-            grammar=grammar,
-        )
-        if processors == LogitsProcessors() and not params.logit_bias:
-            return None
-        ignores_eos = params.ignore_eos and grammar
-        ignored = self.defaults.end_token_ids.difference(params.stop_token_ids) if ignores_eos else ()
-        biases = np.array(list(params.logit_bias.values())).clip(-_MAX_BIAS, _MAX_BIAS).astype(np.float32)
-        return replace(
-            processors,
-            bias=LogitBias(np.array(list(params.logit_bias)), biases) if params.logit_bias else None,
-            end_token_ids=self.defaults.end_token_ids.union(params.stop_token_ids),
-            ignored_token_ids=frozenset(ignored),
-        )
 
-    def _bad_words(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
-        """Tokenise each of `words` with and without a leading space, since the tokens differ."""
-        spellings = {space + word.lstrip() for word in words for space in ("", " ")}
-        encode = self.prompts.tokenizer.encode
-        return tuple(filter(None, {tuple(encode(text, add_special_tokens=False)) for text in spellings}))
-
-
-def _restrict_filter(own: TokenFilter | None, allowed_ids: list[int] | None) -> TokenFilter | None:
-    """Restrict the model's filter `own` to `allowed_ids`. A filter that forces a token is left as it is."""
-    if allowed_ids is None or (own and own.keep):
-        return own
-    return TokenFilter(tuple(set(allowed_ids).difference(own.token_ids if own else ())), keep=True)
+def _grammar(child: ChildPrompt, params: SamplingParams) -> bytes:
+    """Return the JSON from which a grammar worker writes the child's grammar, if it has one."""
+    wanted = child.reply_grammar or params.structured_outputs
+    if wanted is None:
+        return b""
+    return msgspec.json.encode(wanted)
 
 
 def _room_after(prompt: Prompt, core: Ready) -> int:
-    num_cross_blocks = core.limits.num_cross_blocks(prompt)
-    room = min(core.context_length, core.limits.max_tokens(prompt)) - len(prompt.token_ids)
+    """Return how many output tokens fit after `prompt`, in both the context and the KV pool."""
+    capacity = min(core.context_length, core.limits.max_tokens(prompt))
+    room = capacity - len(prompt.token_ids)
     if room < 1:
+        num_cross_blocks = core.limits.num_cross_blocks(prompt)
         raise InvalidRequest(
             f"the request can never fit the KV pool of {core.limits.num_blocks} blocks: "
             f"its media need {num_cross_blocks}, and it has {len(prompt.token_ids)} tokens besides"

@@ -28,14 +28,17 @@ class MediaDecoder:
     def __init__(self, modalities: list[str], max_pixels: int) -> None:
         self.cpu_seconds = 0.0  # of all the workers
         self.pixels = Budget(max_pixels)  # of all the images being decoded and processed
-        self._arguments = (modalities, max_pixels)
+        self._modalities = modalities
+        self._max_pixels = max_pixels
         self._lock = threading.Lock()
         self._server: ForkServer | None = None
         self._idle: list[Worker] = []
 
     def start(self) -> ForkServer:
+        """Return the fork server, and start it if this is the first call."""
         with self._lock:
-            self._server = self._server or ForkServer(DecoderService, *self._arguments)
+            if self._server is None:
+                self._server = ForkServer(DecoderService, self._modalities, self._max_pixels)
             return self._server
 
     def close(self) -> None:
@@ -49,7 +52,7 @@ class MediaDecoder:
         worker = None
         with suppress(IndexError):
             worker = self._idle.pop()
-        if worker is None or worker.has_news():
+        if worker is None or worker.has_news():  # an idle worker with news has died
             worker = self.start().fork()
         try:
             yield worker
@@ -96,7 +99,10 @@ class MediaReader(FileReader):
         last_end = 0.0
         with self._decoder.lend_worker() as worker:
             self._call(worker, "open_windows", data, rate, max_seconds, max_samples)
-            while (window := self._call(worker, "next_window")) is not None:
+            while True:
+                window = self._call(worker, "next_window")
+                if window is None:
+                    return
                 end = window.start + len(window.samples) / rate
                 self._earn_cpu_time(end - last_end)
                 last_end = end

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from despina.engine.chat.messages import Attachment, ChatMessage, attachments_in, read_messages, texts_in
+from despina.engine.chat.message_reader import read_messages
+from despina.engine.chat.messages import Attachment, ChatMessage, attachments_in, texts_in
 from despina.engine.chat.options import refuse_chat_options
 from despina.engine.chat.renderer import ChatRenderer
 from despina.engine.chat.template import ChatTemplate

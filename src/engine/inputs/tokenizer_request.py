@@ -24,50 +24,75 @@ class _Query(msgspec.Struct, forbid_unknown_fields=True):
     parameters: dict[str, Any] = {}  # sampling parameters that shape the prompt of `messages`
 
 
-def _tokenize(query: _Query, prompts: PromptBuilder, context_length: int, has_ended: Event) -> list[int]:
-    if query.prompt is None:
-        raw = RawInput("", messages=bytes(query.messages), has_ended=has_ended)
-        (child,) = prompts.build(raw, parse_sampling_params(query.parameters), 2 * context_length)
-        return child.prompt.token_ids
-    prompts.limits.check_text(query.prompt, _MAX_TOKENS)
-    if query.add_special_tokens and not prompts.transcribes:
-        return prompts.tokenize(query.prompt, prompts.tokenizer)
-    return prompts.tokenizer.encode(query.prompt, query.add_special_tokens)
-
-
-def _answer(query: _Query, inputs: InputProcessor, context_length: int, has_ended: Event) -> dict[str, Any]:
-    prompts = inputs.prompts
-    if (count := (query.prompt is not None) + bool(query.messages) + (query.tokens is not None)) > 1:
-        raise InvalidRequest("give only one of `prompt`, `messages` and `tokens`")
-    if query.tokens is not None:
-        prompts.limits.check_token_ids(query.tokens)
-        return {"prompt": prompts.tokenizer.decode(query.tokens)}
-    if count:
-        token_ids = _tokenize(query, prompts, context_length, has_ended)
-        spellings = prompts.tokenizer.spellings(token_ids) if query.return_token_strs else None
-        return {
-            "count": len(token_ids),
-            "max_model_len": context_length,
-            "tokens": token_ids,
-            "token_strs": spellings,
-        }
-    names = prompts.settings.served_model_name
-    return prompts.special_tokens | {
-        "chat_template": prompts.template.source_text,
-        "max_model_len": context_length,
-        "served_model_names": [names] if isinstance(names, str) else names,
-        "lora_names": inputs.adapter_names,
-        "loads_adapters": prompts.settings.runtime_lora_dir is not None,
-    }
-
-
 def answer_query(
     data: bytes, inputs: InputProcessor, context_length: int, has_ended: Event
 ) -> dict[str, Any]:
-    if len(data) > (limit := inputs.prompts.settings.max_text_bytes):
-        raise InvalidRequest(f"`tokenizer_request` has {len(data)} bytes, over `max_text_bytes` of {limit}")
+    """Answer the JSON in `data`. A query with no text and no tokens asks for a description of the model."""
+    prompts = inputs.prompts
+    query = _read_query(data, prompts.settings.max_text_bytes)
+    if query.tokens is not None:
+        prompts.limits.check_token_ids(query.tokens)
+        return {"prompt": prompts.tokenizer.decode(query.tokens)}
+    if query.prompt is not None:
+        token_ids = _tokenize_text(query.prompt, query.add_special_tokens, prompts)
+    elif query.messages:
+        token_ids = _tokenize_messages(query, prompts, context_length, has_ended)
+    else:
+        return _describe_model(inputs, context_length)
+
+    spellings = None
+    if query.return_token_strs:
+        spellings = prompts.tokenizer.spellings(token_ids)
+    return {
+        "count": len(token_ids),
+        "max_model_len": context_length,
+        "tokens": token_ids,
+        "token_strs": spellings,
+    }
+
+
+def _read_query(data: bytes, max_bytes: int) -> _Query:
+    if len(data) > max_bytes:
+        raise InvalidRequest(
+            f"`tokenizer_request` has {len(data)} bytes, over `max_text_bytes` of {max_bytes}"
+        )
     try:
         query = msgspec.json.decode(data, type=_Query, strict=False)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise InvalidRequest(f"`tokenizer_request` is not valid: {describe_bad_json(error, data)}") from error
-    return _answer(query, inputs, context_length, has_ended)
+    subjects = (query.prompt, query.messages or None, query.tokens)
+    given = [subject for subject in subjects if subject is not None]
+    if len(given) > 1:
+        raise InvalidRequest("give only one of `prompt`, `messages` and `tokens`")
+    return query
+
+
+def _tokenize_text(text: str, add_special_tokens: bool, prompts: PromptBuilder) -> list[int]:
+    prompts.limits.check_text(text, _MAX_TOKENS)
+    if add_special_tokens and not prompts.transcribes:
+        return prompts.tokenize(text, prompts.tokenizer)
+    return prompts.tokenizer.encode(text, add_special_tokens)
+
+
+def _tokenize_messages(
+    query: _Query, prompts: PromptBuilder, context_length: int, has_ended: Event
+) -> list[int]:
+    raw = RawInput("", messages=bytes(query.messages), has_ended=has_ended)
+    params = parse_sampling_params(query.parameters)
+    # Twice the context lets a client learn by how much a conversation is too long.
+    (child,) = prompts.build(raw, params, 2 * context_length)
+    return child.prompt.token_ids
+
+
+def _describe_model(inputs: InputProcessor, context_length: int) -> dict[str, Any]:
+    prompts = inputs.prompts
+    names = prompts.settings.served_model_name
+    if isinstance(names, str):
+        names = [names]
+    return prompts.special_tokens | {
+        "chat_template": prompts.template.source_text,
+        "max_model_len": context_length,
+        "served_model_names": names,
+        "lora_names": inputs.adapter_names,
+        "loads_adapters": prompts.settings.runtime_lora_dir is not None,
+    }

@@ -38,34 +38,61 @@ _GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")  # each o
 _BACKEND_CHOICES = ("_backend", "_backend_was_auto", "backend", "backend_was_auto", "disable_fallback")
 
 
+def translate_params(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Return `values` under our names, and a complaint for each of vLLM's keys that cannot be honoured."""
+    ours = {}
+    problems = []
+    for key, value in values.items():
+        if key in FIXED_PARAMS:
+            neutral_values, instead = FIXED_PARAMS[key]
+            if key == "best_of":  # the best `n` of `n` choices are all of them
+                neutral_values = [*neutral_values, from_json(values.get("n"))]
+            if not is_neutral(value, neutral_values):
+                problems.append(f"`{key}` cannot be {value!r:.100}: {instead}")
+        elif key not in IGNORED_PARAMS:
+            ours[key] = value
+    _translate_logprobs(ours)
+    _translate_structure(ours, problems)
+    return ours, problems
+
+
+def _translate_logprobs(ours: dict[str, Any]) -> None:
+    """Read OpenAI's chat form, where `logprobs` is a flag and `top_logprobs` is the count."""
+    shows_logprobs = ours.get("logprobs")
+    if not isinstance(shows_logprobs, bool):
+        return
+    num_top = ours.pop("top_logprobs", None) or 0
+    ours["logprobs"] = num_top if shows_logprobs else None
+
+
 def _translate_structure(ours: dict[str, Any], problems: list[str]) -> None:
-    guided = {name: one for name in _GUIDED if (one := ours.pop(f"guided_{name}", None)) is not None}
-    forms = ours.pop("structured_outputs", None), ours.pop("guided_decoding", None), guided or None
-    if len(given := [one for one in forms if one is not None]) > 1:
+    """Turn any of the three forms that vLLM has had into `structured_outputs`."""
+    guided = {}
+    for name in _GUIDED:
+        value = ours.pop(f"guided_{name}", None)
+        if value is not None:
+            guided[name] = value
+    forms = [
+        ours.pop("structured_outputs", None),
+        ours.pop("guided_decoding", None),
+        guided or None,
+    ]
+    given = [form for form in forms if form is not None]
+    if not given:
+        return
+    if len(given) > 1:
         problems.append(
             "give only one of `structured_outputs`, `guided_decoding` and the other `guided_` keys"
         )
-    if given and isinstance(entries := from_json(given[0]), dict):
-        kept = {
-            name: one for name, one in entries.items() if one is not None and name not in _BACKEND_CHOICES
-        }
-        if kept.pop("structural_tag", None):
-            problems.append("`structural_tag` is not supported: use `tools`, or a `grammar`")
-        ours["structured_outputs"] = kept
-    elif given:
-        ours["structured_outputs"] = given[0]
 
-
-def translate_params(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Return `values` under our names, and a complaint for each of vLLM's keys that cannot be honoured."""
-    ours = {key: value for key, value in values.items() if key not in IGNORED_PARAMS}
-    problems = []
-    for key in [key for key in ours if key in FIXED_PARAMS]:
-        (neutral, instead), value = FIXED_PARAMS[key], ours.pop(key)
-        if not is_neutral(value, [*neutral, from_json(ours.get("n"))] if key == "best_of" else neutral):
-            problems.append(f"`{key}` cannot be {value!r:.100}: {instead}")
-    if isinstance(shows_logprobs := ours.get("logprobs"), bool):  # OpenAI's chat form
-        num_top = ours.pop("top_logprobs", None)
-        ours["logprobs"] = (num_top or 0) if shows_logprobs else None
-    _translate_structure(ours, problems)
-    return ours, problems
+    entries = from_json(given[0])
+    if not isinstance(entries, dict):
+        ours["structured_outputs"] = given[0]  # the check of its type refuses it
+        return
+    kept = {}
+    for name, value in entries.items():
+        if value is not None and name not in _BACKEND_CHOICES:
+            kept[name] = value
+    if kept.pop("structural_tag", None):
+        problems.append("`structural_tag` is not supported: use `tools`, or a `grammar`")
+    ours["structured_outputs"] = kept

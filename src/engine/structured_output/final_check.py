@@ -74,9 +74,7 @@ class _References:
         self._follow = follow
         self.known: dict[tuple[int, int], _Outcome] = {}  # by the ids of the schema and the value
 
-    def __call__(
-        self, validator: Any, reference: str, value: Any, schema: Schema
-    ) -> _Errors:
+    def __call__(self, validator: Any, reference: str, value: Any, schema: Schema) -> _Errors:
         key = (id(schema), id(value))
         if key not in self.known:
             errors = self._follow(validator, reference, value, schema)

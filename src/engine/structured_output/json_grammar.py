@@ -305,7 +305,7 @@ class JsonWriter:
     ) -> str | None:
         """Return the rule for a member whose key is not `listed`, and is one of `names`.
 
-        Its value depends on which of the `patternProperties` the key matches, so each set of them is an option.
+        Its value depends on which `patternProperties` the key matches, so each set of them is an option.
         """
         insides = [self.string_inside(name, self.strings) for name in names]
         allowed_keys = [inside for inside in insides if inside]

@@ -16,7 +16,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._bytes_of = tokenizer.token_bytes
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
-        self._is_first = self._skipped.issuperset(prompt_ids)  # of the whole text
+        self._is_first = self._skipped.issuperset(prompt_ids)  # the next token starts the whole text
         self._held = b""  # the start of a character
 
     def add(self, token_id: int) -> str:
@@ -27,7 +27,8 @@ class Detokenizer:
             self._is_first = False
             if not self._tokenizer.decode([token_id]).startswith(" "):  # some drop a text's leading space
                 data = data.removeprefix(b" ")
-        text, num_read = utf_8_decode(data, "replace", False)
+        is_final = False  # so that the start of a character at the end is left unread
+        text, num_read = utf_8_decode(data, "replace", is_final)
         self._held = data[num_read:]
         return text
 

@@ -21,8 +21,9 @@ def _chat_template(file: Path) -> str | None:
     """Return the folder's own template, or else the one that mistral-common writes for this version."""
     if any(file.parent.glob("chat_template.j*")):
         return None  # transformers reads it
-    if own := (read_json(file.with_name("tokenizer_config.json")) or {}).get("chat_template"):
-        return own
+    config = read_json(file.with_name("tokenizer_config.json")) or {}
+    if config.get("chat_template"):
+        return config["chat_template"]
     try:
         from mistral_common.integrations.chat_templates.chat_templates import (
             convert_tokenizer_to_chat_template,
@@ -30,9 +31,8 @@ def _chat_template(file: Path) -> str | None:
     except ImportError:
         logger.warning("This model has no chat template without %s", _EXTRA)
         return ""
-    return _TRIMMED.replace(
-        "TEMPLATE", convert_tokenizer_to_chat_template(file, plain_thinking_support=False)
-    )
+    template = convert_tokenizer_to_chat_template(file, plain_thinking_support=False)
+    return _TRIMMED.replace("TEMPLATE", template)
 
 
 def load_tekken(folder: Path) -> Any:

@@ -9,7 +9,8 @@ import transformers as hf
 from PIL import Image
 
 from despina import Engine, InvalidRequest, LoadError
-from despina.engine.chat.messages import Attachment, read_messages
+from despina.engine.chat.message_reader import read_messages
+from despina.engine.chat.messages import Attachment
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.native import idefics3

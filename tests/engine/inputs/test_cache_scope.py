@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from despina import Engine
-from despina.engine.inputs.media_prompt import MediaPromptBuilder
+from despina.engine.inputs.media_processor import MediaProcessor
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.kv_cache.block_hashes import BlockHashes
@@ -135,7 +135,7 @@ def test_an_image_is_processed_and_encoded_once_for_each_salt_and_user(engine, m
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, **kw: work.append(name) or original(*args, **kw))
 
-    count_calls(MediaPromptBuilder, "_process")
+    count_calls(MediaProcessor, "_decode_and_process")
     count_calls(EncoderRunner, "start")
     messages = [SYSTEM, turn("user", picture(64, 64, 77), "Who is this?")]
     found = []
@@ -143,7 +143,7 @@ def test_an_image_is_processed_and_encoded_once_for_each_salt_and_user(engine, m
         work.clear()
         found.append(num_cached(engine, messages=messages, **scope))
         num_cached(engine, messages=[SYSTEM, *LATER[::-1], messages[1]], **scope)
-        assert work == ["_process", "start"]
+        assert work == ["_decode_and_process", "start"]
     text_only = num_cached(engine, messages=[SYSTEM, SECRET], user="erin")
     assert found[1:] == [text_only, text_only, 0] and text_only > 0
 

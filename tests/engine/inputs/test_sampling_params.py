@@ -6,7 +6,8 @@ import pytest
 from despina import InvalidRequest
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
-from despina.engine.inputs.sampling_params import GenerationDefaults, SamplingParams, parse_sampling_params
+from despina.engine.inputs.generation_defaults import GenerationDefaults
+from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
 from despina.engine.models.registry import load_family
 
 SAMPLES = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1}

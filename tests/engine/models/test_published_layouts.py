@@ -11,8 +11,9 @@ import transformers as hf
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.frontend.prompt_builders import prompt_builder
+from despina.engine.inputs.generation_defaults import GenerationDefaults
 from despina.engine.inputs.raw_input import RawInput
-from despina.engine.inputs.sampling_params import GenerationDefaults, SamplingParams
+from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.layers.experts import FusedExperts
 from despina.engine.layers.spec import Shard
 from despina.engine.models.native.building import build_model
