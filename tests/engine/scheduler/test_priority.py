@@ -15,13 +15,8 @@ from despina.engine.scheduler.fairness import MAX_YIELDS, PATIENCE
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from despina.engine.scheduler.scheduler import Scheduler
-from tests.engine.scheduler.test_scheduler import (
-    RecordingRunner,
-    random_limits,
-    random_proposals,
-    random_request,
-    solo_answer,
-)
+from tests.support.recording_runner import RecordingRunner, solo_answer
+from tests.support.simulation import random_limits, random_proposals, random_request
 
 ROOMY = SchedulerLimits(num_blocks=999, block_size=4, max_num_reqs=2, token_budget=99)
 both_ways = pytest.mark.parametrize("overlaps", [False, True])
