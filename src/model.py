@@ -40,7 +40,7 @@ class TritonPythonModel:
         gc.disable()  # for a faster load; `freeze_gc` turns it on again
         instance = Instance(args)
         supervisor = Supervisor(MPClient())  # first, so that the two processes import side by side
-        from despina.engine.config.imports import skip_unused_imports
+        from despina.engine.models.transformers.compat import skip_unused_imports
 
         with ThreadPoolExecutor(1) as pool:
             begun = pool.submit(

@@ -20,7 +20,7 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
     import torch.distributed as dist
 
     from despina.engine.config.checkpoint import Checkpoint
-    from despina.engine.config.imports import skip_unused_imports
+    from despina.engine.models.transformers.compat import skip_unused_imports
     from despina.engine.parallel.group import JOIN_TIMEOUT, RankConfig, join
 
     host, _, port = address.rpartition(":")

@@ -10,9 +10,9 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from despina.engine.config.imports import skip_unused_imports
 from despina.engine.executor.core_channel import CoreChannel
 from despina.engine.executor.messages import Ended, FromCore, Log
+from despina.engine.models.transformers.compat import skip_unused_imports
 from despina.engine.scheduler.limits import Ready
 from despina.engine.system.lifetime import freeze_gc, raise_open_file_limit
 from despina.errors import describe

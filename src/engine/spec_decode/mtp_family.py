@@ -4,6 +4,7 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from despina.engine.models.family import Family
+from despina.engine.models.transformers.compat import prepare_config
 from despina.engine.models.transformers.family import HfFamily
 from despina.errors import LoadError
 
@@ -81,4 +82,5 @@ class MtpFamily(HfFamily):
             config.first_k_dense_replace = 0
         if hasattr(config, "mlp_layer_types"):
             config.mlp_layer_types = ["sparse"]
-        return self.prepared(config)
+        prepare_config(config)
+        return config

@@ -58,7 +58,7 @@ def run(program):
 OPEN = """
 import sys
 from despina.engine.config.checkpoint import Checkpoint
-from despina.engine.config.imports import skip_unused_imports
+from despina.engine.models.transformers.compat import skip_unused_imports
 from despina.engine.config.settings import Settings
 settings = Settings(model={!r}, num_gpu_blocks_override=8, dtype="float32")
 skip_unused_imports(checkpoint := Checkpoint.open(settings))

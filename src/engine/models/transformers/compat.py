@@ -1,38 +1,438 @@
-"""Replaces functions that transformers' model files define for themselves, and that have no interface.
+"""Every patch of transformers: where we replace its functions, set its attributes or use its private names.
 
-Outside `using_ops` a wrapper only passes the call on, so other users of transformers see no change.
+Each is a `Patch`, with the names that it needs and the versions that it was tested on. A name that is gone
+fails the load, or is logged. The seams that transformers offers, such as `AttentionInterface`, are not here.
+
+The first patches act before transformers is imported, and the frontend must not import its model code. So
+this file imports neither torch nor transformers at the top.
 """
 
+from __future__ import annotations
+
+import importlib
+import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from copy import deepcopy
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import nn
+from despina.errors import LoadError, describe
 
-# A step or a trace. It has `convolve`, `scan` and `rotate`, and finds the state and the batch itself.
-_current: ContextVar[Any] = ContextVar("hooked_ops", default=None)
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+    from despina.engine.config.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+class Patch(NamedTuple):
+    """Some names inside transformers that we rely on."""
+
+    purpose: str
+    module: str  # that has them, below `transformers`; where many models' files do, one of those
+    names: tuple[str, ...]
+    tested: tuple[str, str]  # the first and the last minor version
+    owner: str | None = None  # the class in `module` whose instances have the names
+
+    def find(self, owner: Any = None) -> list[Any]:
+        """Return what the names stand for in `owner`, or in the module. Raise if one is gone."""
+        try:
+            if owner is None:
+                owner = importlib.import_module(f"transformers.{self.module}")
+            return [attrgetter(name)(owner) for name in self.names]
+        except (AttributeError, ImportError) as error:
+            raise self.failure(describe(error)) from error
+
+    def failure(self, cause: str) -> LoadError:
+        version = sys.modules["transformers"].__version__
+        first, last = self.tested
+        return LoadError(
+            f"transformers {version} lacks what we need {self.purpose}: {cause}; "
+            f"install a version from {first} to {last}"
+        )
+
+
+# A faster start. If one of these fails, the load goes on without it.
+
+HIDDEN_PACKAGES = Patch(
+    purpose="to keep it from importing packages that a text model does not use",
+    module="utils",
+    names=(
+        "is_torchvision_available",
+        "is_accelerate_available",
+        "is_kernels_available",
+        "is_torch_distributed_available",
+    ),
+    tested=("5.17", "5.27"),
+)
+MODEL_INDEX = Patch(
+    purpose="to spare it a second scan of its models' files",
+    module="utils.import_utils",
+    names=("define_import_structure",),
+    tested=("5.17", "5.27"),
+)
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "params.json")
+_UNUSED_PACKAGES = ("torchvision", "accelerate", "kernels")  # by a text model
+
+
+def skip_unused_imports(checkpoint: Checkpoint) -> None:
+    """Import transformers for `checkpoint` alone. Call this only in a process that serves just that model."""
+    has_media = any((checkpoint.folder / name).is_file() for name in _PROCESSOR_FILES)
+    is_too_late = any(name in sys.modules for name in ["transformers", *_UNUSED_PACKAGES])
+    if not (has_media or is_too_late):
+        _try_shortcut(_hide_packages)
+    _try_shortcut(_import_model_index)
+
+
+def _try_shortcut(shortcut: Callable[[], None]) -> None:
+    try:
+        shortcut()
+    except Exception as error:
+        logger.warning("The model starts more slowly. The cause: %s", describe(error))
+
+
+def _hide_packages() -> None:
+    """Tell transformers that torch.distributed and `_UNUSED_PACKAGES` are absent. It caches the answers.
+
+    Its configs would import them all, and with them torch's compiler and sympy: 2.7 s and 240 MiB.
+    """
+    import torch.distributed as dist
+
+    is_available = dist.is_available
+    dist.is_available = lambda: False
+    modules: dict[str, Any] = sys.modules
+    for name in _UNUSED_PACKAGES:
+        modules[name] = None  # so that importing it fails
+    try:
+        for ask in HIDDEN_PACKAGES.find():
+            ask()
+    finally:
+        dist.is_available = is_available
+        for name in _UNUSED_PACKAGES:
+            del modules[name]
+
+
+def _import_model_index() -> None:
+    """Import `transformers.models` with the index that its parent has cached. A scan takes half a second."""
+    (scan,) = MODEL_INDEX.find()
+    from transformers.utils import import_utils
+
+    models_folder = Path(import_utils.__file__).parents[1] / "models"
+    index: dict[frozenset[str], dict[str, Any]] = {}  # the names in each file, by the packages that it needs
+    for packages, files in scan(models_folder, prefix="models").items():
+        index[packages] = {}
+        for file, names in files.items():
+            if file.startswith("models."):
+                index[packages][file.removeprefix("models.")] = names
+    if "llama.configuration_llama" not in index.get(frozenset(), {}):
+        raise MODEL_INDEX.failure("its index has another form")
+    vars(import_utils)["define_import_structure"] = lambda _: index
+    try:
+        importlib.import_module("transformers.models")
+    finally:
+        vars(import_utils)["define_import_structure"] = scan
+
+
+# Configs, and building a model from one.
+
+IMPLEMENTATIONS = Patch(
+    purpose="to choose a model's attention and experts",
+    module="configuration_utils",
+    owner="PreTrainedConfig",
+    names=("_attn_implementation", "_experts_implementation"),
+    tested=("5.17", "5.27"),
+)
+FROM_CONFIG = Patch(
+    purpose="to build a model without reading weights",
+    module="modeling_utils",
+    names=("PreTrainedModel._from_config",),
+    tested=("5.17", "5.27"),
+)
+
+
+def prepare_config(config: Any) -> None:
+    """Remove from `config` what would make transformers load or run the model otherwise than we need.
+
+    Every config passes here first. So the guard also covers the functions below, where setting a name that
+    transformers does not read would do nothing.
+    """
+    IMPLEMENTATIONS.find(config)
+    # A config may name kernels that transformers would download and run. These two reach its parts too.
+    config._attn_implementation = None
+    config._experts_implementation = None
+    for part in (config, config.get_text_config(decoder=True)):
+        vars(part).pop("quantization_config", None)  # we read the codes ourselves
+        part.return_dict = True
+
+
+def attention_of(model: Any) -> str:
+    """Return the name of the language model's attention function."""
+    return model.config.get_text_config(decoder=True)._attn_implementation
+
+
+def set_attention(model: Any, name: str) -> None:
+    """Choose the language model's attention function. A tower keeps its own.
+
+    The public `set_attn_implementation` only warns and changes nothing, if it thinks a model unfit.
+    """
+    model.config.get_text_config(decoder=True)._attn_implementation = name
+
+
+def set_experts(experts: Any, name: str) -> None:
+    """Choose the function of `ExpertsInterface` that runs `experts`, and all that share their config."""
+    experts.config._experts_implementation = name
+
+
+def from_config(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    """Build a model with random weights. Only the Auto classes have a public way to do that."""
+    FROM_CONFIG.find()
+    return model_class._from_config(deepcopy(config), dtype=dtype)
+
+
+# The names of weights.
+
+CONVERSION_MAPPING = Patch(
+    purpose="to list how it converts a checkpoint's weights",
+    module="conversion_mapping",
+    names=("get_model_conversion_mapping",),
+    tested=("5.17", "5.27"),
+)
+WEIGHT_RENAMING = Patch(
+    purpose="to find the model's name for a checkpoint's weight",
+    module="core_model_loading",
+    names=("rename_source_key", "WeightRenaming", "WeightConverter"),
+    tested=("5.17", "5.27"),
+)
+
+
+class WeightNames:
+    """Names a checkpoint's tensors as transformers does when it loads them into `model`."""
+
+    def __init__(self, model: Any) -> None:
+        (list_changes,) = CONVERSION_MAPPING.find()
+        self._rename, renaming, converter = WEIGHT_RENAMING.find()
+        changes = list_changes(model)
+        self._renamings = [change for change in changes if isinstance(change, renaming)]
+        self._converters = [change for change in changes if isinstance(change, converter)]
+
+    def renamed(self, name: str, prefix: str | None = None, tensors: Any = None) -> str:
+        """Rename a tensor. Given the model's `tensors`, its base model's `prefix` is added or removed too."""
+        return self._rename(name, self._renamings, [], prefix, tensors)[0]
+
+    def converted(self, name: str, prefix: str, tensors: Any) -> str:
+        """Name the tensor that `name` ends up in, even if it is split or stacked with others on the way."""
+        return self._rename(name, self._renamings, self._converters, prefix, tensors)[0]
+
+
+# Functions that each model's file defines for itself, and that have no interface. A model that does not call
+# them shows in its trace: a recurrent layer is then refused, and RoPE is counted as a slow path.
+
+ROPE = Patch(
+    purpose="to leave RoPE to our kernel",
+    module="models.llama.modeling_llama",
+    names=("apply_rotary_pos_emb",),
+    tested=("5.17", "5.27"),
+)
+# 5.27's `causal_conv1d_forward` would serve too, but 5.17 lacks it. Without a cache, it calls this function.
+CONVOLUTION = Patch(
+    purpose="to keep a convolution's state in the KV pool",
+    module="models.lfm2.modeling_lfm2",
+    names=("causal_conv1d_fn",),
+    tested=("5.17", "5.27"),
+)
+DELTA_RULE = Patch(
+    purpose="to keep the delta rule's state in the KV pool",
+    module="models.qwen3_next.modeling_qwen3_next",
+    names=("torch_chunk_gated_delta_rule",),
+    tested=("5.17", "5.27"),
+)
+MAMBA2 = Patch(
+    purpose="to keep Mamba 2's state in the KV pool",
+    module="models.nemotron_h.modeling_nemotron_h",
+    names=("mamba2_chunk_scan",),
+    tested=("5.17", "5.27"),
+)
+
+# The step or the trace that this thread is running. It finds the KV pool, the states and the batch itself.
+current_run: ContextVar[Any] = ContextVar("current_run", default=None)
 
 
 @contextmanager
-def using_ops(ops: Any) -> Iterator[None]:
-    token = _current.set(ops)
+def running(run: Any) -> Iterator[None]:
+    """Send the calls of hooked functions to `run`, which is a step or a trace."""
+    token = current_run.set(run)
     try:
         yield
     finally:
-        _current.reset(token)
+        current_run.reset(token)
+
+
+def hook_function(model: nn.Module, patch: Patch, ours: Callable[..., Any]) -> None:
+    """Wrap the function of `patch` in those of `model`'s files that have it.
+
+    `ours` is given the current run, the model's own function and its arguments. Outside `running`, the
+    wrapper only passes the call on, so other users of transformers see no change.
+    """
+    (name,) = patch.names
+    files = {sys.modules[type(module).__module__] for module in model.modules()}
+    for file in files:
+        theirs = vars(file).get(name)
+        is_hooked = isinstance(theirs, partial) and theirs.func is _dispatch
+        if theirs and not is_hooked:
+            setattr(file, name, partial(_dispatch, theirs, ours))
 
 
 def _dispatch(theirs: Callable[..., Any], ours: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    ops = _current.get()
-    return theirs(*arguments, **options) if ops is None else ours(ops, theirs, *arguments, **options)
+    run = current_run.get()
+    if run is None:
+        return theirs(*arguments, **options)
+    return ours(run, theirs, *arguments, **options)
 
 
-def hook_functions(model: nn.Module, replacements: dict[str, Callable[..., Any]]) -> None:
-    """Wrap these functions in `model`'s files. A replacement first takes the ops and the model's function."""
-    for file in {sys.modules[type(module).__module__] for module in model.modules()}:
-        for name, ours in replacements.items():
-            if (theirs := vars(file).get(name)) and getattr(theirs, "func", None) is not _dispatch:
-                setattr(file, name, partial(_dispatch, theirs, ours))
+# One module's `forward`. This needs only that the model calls its modules, which the proof at load checks.
+
+
+def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """Have `module`, and no other of its class, run `forward`."""
+    module.__dict__["forward"] = forward
+
+
+@contextmanager
+def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Have `module` run `forward` for a while."""
+    module.__dict__["forward"] = forward
+    try:
+        yield
+    finally:
+        module.__dict__.pop("forward", None)
+
+
+def embedding_as(model: Any, embeddings: Tensor) -> AbstractContextManager[None]:
+    """Return a context in which `model`'s first lookup of tokens gives `embeddings` [tokens, size]."""
+    table = model.get_input_embeddings()
+
+    def look_up(*_: object, **__: object) -> Tensor:
+        del table.__dict__["forward"]
+        return embeddings[None]
+
+    return replacing_forward(table, look_up)
+
+
+# Experts. Those that lack a name stay in transformers' code, which is counted as a slow path.
+
+EXPERTS = Patch(
+    purpose="to read the layout and the gate of experts",
+    module="models.mixtral.modeling_mixtral",
+    owner="MixtralExperts",
+    names=("has_gate", "has_bias", "is_transposed", "_apply_gate"),
+    tested=("5.17", "5.27"),
+)
+LLAMA4_EXPERTS = Patch(
+    purpose="to run Llama 4's experts only on their own tokens",
+    module="models.llama4.modeling_llama4",
+    owner="Llama4TextMoe",
+    names=("router", "top_k", "hidden_dim", "shared_expert", "experts.act_fn"),
+    tested=("5.17", "5.27"),
+)
+
+
+class ExpertsLayout(NamedTuple):
+    """How a module of experts stores its weights."""
+
+    has_gate: bool
+    has_bias: bool
+    is_transposed: bool  # its weights are [experts, inputs, outputs]
+    apply_gate: Callable[[Tensor], Tensor]  # what it computes between its two projections
+
+
+def is_llama4_experts(module: nn.Module) -> bool:
+    """Recognise Llama 4's experts. They are outside `ExpertsInterface`, and run on every token."""
+    return type(module).__name__ == "Llama4TextExperts"
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Recognise a module of experts whose work we can take over."""
+    return hasattr(module, "_apply_gate") or is_llama4_experts(module)
+
+
+def experts_layout(module: Any) -> ExpertsLayout:
+    """Read the layout of a module that `is_experts`."""
+    if is_llama4_experts(module):
+        apply_gate = partial(_gate_by_first_half, module.act_fn)
+        return ExpertsLayout(has_gate=True, has_bias=False, is_transposed=True, apply_gate=apply_gate)
+    has_gate, has_bias, is_transposed, apply_gate = EXPERTS.find(module)
+    if not has_gate:
+        apply_gate = module.act_fn
+    return ExpertsLayout(has_gate, has_bias, is_transposed, apply_gate)
+
+
+def _gate_by_first_half(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return activation(gate) * up
+
+
+def route_llama4(block: nn.Module, run_experts: Callable[..., Tensor]) -> None:
+    """Have Llama 4's `block` call `run_experts(experts, rows, expert_ids, scores)`, as other models do."""
+    LLAMA4_EXPERTS.find(block)
+    replace_forward(block, partial(_llama4_forward, block, run_experts))
+
+
+def _llama4_forward(
+    block: Any, run_experts: Callable[..., Tensor], hidden_states: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Llama 4 scales an expert's input by its score, and not its output. So each choice is a row."""
+    x = hidden_states.reshape(-1, block.hidden_dim)
+    scores, logits = block.router(x)
+    expert_ids = logits.topk(block.top_k).indices
+    chosen_scores = scores.gather(1, expert_ids)
+    rows = (x[:, None] * chosen_scores[..., None]).flatten(0, 1)
+    row_ids = expert_ids.view(-1, 1)
+    routed = run_experts(block.experts, rows, row_ids, row_ids.new_ones(row_ids.shape))
+    by_token = routed.view(len(x), block.top_k, -1)
+    return block.shared_expert(x) + by_token.sum(dim=1), logits
+
+
+# Llama 4's temperature tuning.
+
+LLAMA4_TEMPERATURE = Patch(
+    purpose="to scale Llama 4's queries by their positions",
+    module="models.llama4.modeling_llama4",
+    owner="Llama4TextAttention",
+    names=("attn_temperature_tuning", "use_rope", "floor_scale", "attn_scale"),
+    tested=("5.17", "5.27"),
+)
+
+
+class Temperature(NamedTuple):
+    """How an attention layer's queries grow with their position."""
+
+    floor_scale: int  # the number of positions after which they grow again
+    attn_scale: float
+
+
+def take_over_temperatures(model: Any) -> dict[nn.Module, Temperature]:
+    """Stop `model`'s attention layers from scaling their queries, and return how we must scale them.
+
+    Llama 4 scales a query by its place in the batch, which in a step is not its position. That first matters
+    at position 8,191, where the proof at load cannot see it. So a name that is gone fails the load.
+    """
+    config = model.config.get_text_config(decoder=True)
+    if config.model_type != "llama4_text" and not hasattr(config, "attn_temperature_tuning"):
+        return {}
+    layers: list[Any] = [module for module in model.get_decoder().modules() if hasattr(module, "q_proj")]
+    if not layers:
+        raise LLAMA4_TEMPERATURE.failure("no attention layer has a `q_proj`")
+    temperatures = {}
+    for layer in layers:
+        is_tuned, uses_rope, floor_scale, attn_scale = LLAMA4_TEMPERATURE.find(layer)
+        if is_tuned and not uses_rope:
+            layer.attn_temperature_tuning = False
+            temperatures[layer] = Temperature(floor_scale, attn_scale)
+    return temperatures

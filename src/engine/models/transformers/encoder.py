@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from despina.engine.layers.tower import Encoder, Inputs, Layers, TowerLayout
-from despina.engine.models.transformers.trace import replacing_forward, set_attention
+from despina.engine.models.transformers.compat import attention_of, replacing_forward, set_attention
 
 _MANY_ROWS = 1 << 15  # so that each item is encoded alone: their inputs need not concatenate
 
@@ -47,7 +47,7 @@ class HfEncoder(Encoder):
             seen.update(arguments)
             raise _Entered
 
-        paged = model.config.get_text_config(decoder=True)._attn_implementation
+        paged = attention_of(model)
         set_attention(model, "eager")  # so that a mask which the model makes for the item can be read
         try:
             with replacing_forward(model.get_decoder(), enter):

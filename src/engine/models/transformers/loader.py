@@ -15,16 +15,13 @@ from despina.engine.layers.experts import FusedExperts
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.spec import Shard
 from despina.engine.models.backend import LoadOptions
-from despina.engine.models.transformers.decoder import HfDecoder, HfSpec, traced_spec
+from despina.engine.models.transformers.decoder import HfDecoder
 from despina.engine.models.transformers.family import HfFamily
-from despina.engine.models.transformers.fusers.experts import (
-    fusable_experts,
-    fuse_experts,
-    report_unfused_experts,
-)
+from despina.engine.models.transformers.fusers.experts import fusable_experts, fuse_experts, report_experts
 from despina.engine.models.transformers.fusers.mlps import fuse_mlps
 from despina.engine.models.transformers.fusers.norms import fuse_norms
-from despina.engine.models.transformers.fusers.recurrent import hook_recurrent_ops
+from despina.engine.models.transformers.fusers.recurrent import hook_recurrent_ops, report_recurrent_ops
+from despina.engine.models.transformers.fusers.report import log_fusions
 from despina.engine.models.transformers.fusers.rotary import hook_rotary, report_rotary
 from despina.engine.models.transformers.model import HfModel
 from despina.engine.models.transformers.proof import LogitsProof, own_logits, proof_token_ids
@@ -35,11 +32,11 @@ from despina.engine.models.transformers.sharding import (
     swap_linear,
 )
 from despina.engine.models.transformers.source import load_source, on_meta
+from despina.engine.models.transformers.spec import HfSpec
 from despina.engine.models.transformers.tower import build_encoder, take_tower
 from despina.engine.models.transformers.trace import Trace, trace_model
 from despina.engine.models.unread_keys import cache_limits
 from despina.engine.ops.reference import REFERENCE_OPS
-from despina.engine.ops.slow_paths import note_fast_path
 from despina.errors import LoadError, describe
 
 
@@ -67,20 +64,21 @@ def load_hf_model(family: HfFamily, options: LoadOptions) -> HfModel:
 
     # Choose the ops, and put them and our layers into the model.
     gate = experts[0].gate if experts else None
-    spec = replace(traced_spec(spec, trace), gate=gate)
+    spec = replace(trace.complete(spec), gate=gate)
     ops = options.choose_ops(spec)
     for layer in experts:
         layer.prepare(ops, layer.top_k)
     decoder = HfDecoder(source, spec, trace, ops)
     in_body = set(trace.body.modules())
     decoder.per_token_paths = _swap_linear_layers(source, trace, in_body)
-    fuse_norms(in_body.intersection(trace.rows_of), ops, options.dtype)
-    fuse_mlps(in_body, ops)
-    report_rotary(source.get_decoder(), trace.rotations, trace.calls)
-    if not experts:
-        report_unfused_experts(source)
-    if trace.states:  # the trace refuses a recurrent layer that does not run as our ops
-        note_fast_path("fused recurrent layers")
+    fusions = [
+        fuse_norms(in_body.intersection(trace.rows_of), ops, options.dtype),
+        fuse_mlps(in_body, ops),
+        report_rotary(source.get_decoder(), trace.rotations, trace.calls),
+        report_experts(source, experts),
+        report_recurrent_ops(trace.states),
+    ]
+    log_fusions(fusions)
 
     encoder = build_encoder(family, source, tower, ops) if shard.rank == 0 else None
     model = HfModel(decoder, encoder, ops, like)

@@ -1,14 +1,12 @@
 """A loaded model in transformers' code."""
 
 from functools import cached_property
-from typing import Any
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.model import Model
+from despina.engine.models.transformers.compat import WeightNames
 from despina.engine.models.transformers.decoder import HfDecoder
 
 
@@ -30,9 +28,8 @@ class HfModel(Model):
         return [f"{self.decoder.model.base_model_prefix}."]
 
     def current_weight_name(self, name: str) -> str:
-        return rename_source_key(name, self._renamings, [])[0]
+        return self._weight_names.renamed(name)
 
     @cached_property
-    def _renamings(self) -> list[Any]:
-        conversions = get_model_conversion_mapping(self.decoder.model)
-        return [change for change in conversions if isinstance(change, WeightRenaming)]
+    def _weight_names(self) -> WeightNames:
+        return WeightNames(self.decoder.model)

@@ -10,9 +10,9 @@ from torch import Tensor
 from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.layers.model import Model
 from despina.engine.models.media_family import MediaFamily
+from despina.engine.models.transformers.compat import set_attention
 from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.transformers.media import HfMediaFamily
-from despina.engine.models.transformers.trace import set_attention
 from despina.engine.ops.quantized_weight import FP8
 from despina.engine.request import MediaItem, Prompt
 from despina.engine.runner.dummy_steps import DummyBatch, all_logits, run_steps

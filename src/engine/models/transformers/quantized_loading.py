@@ -13,10 +13,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
+from despina.engine.models.transformers.compat import WeightNames, replace_forward
 from despina.engine.models.transformers.fusers.experts import expert_matrices, fusable_experts
 from despina.engine.models.transformers.waits import ignoring_waits
 from despina.engine.ops.quantized_weight import QuantizedWeight, Scheme
@@ -44,20 +43,18 @@ class _Names:
         self.modules = dict(meta_model.named_modules())
         self._tensors = meta_model.state_dict()
         self._prefix = meta_model.base_model_prefix
-        changes = get_model_conversion_mapping(meta_model)
-        self._renames = [change for change in changes if not isinstance(change, WeightConverter)]
-        self._converters = [change for change in changes if isinstance(change, WeightConverter)]
+        self._names = WeightNames(meta_model)
 
     def owner_of(self, name: str) -> str:
         """Return the path of the module that holds the tensor `name`. All a layer's experts have one."""
         expert = _EXPERT.fullmatch(name)
         if expert:
             name = f"{expert['experts']}.down_proj"
-        renamed, _ = rename_source_key(name, self._renames, [], self._prefix, self._tensors)
+        renamed = self._names.renamed(name, self._prefix, self._tensors)
         return renamed.rpartition(".")[0]
 
     def is_used(self, name: str) -> bool:
-        target, _ = rename_source_key(name, self._renames, self._converters, self._prefix, self._tensors)
+        target = self._names.converted(name, self._prefix, self._tensors)
         return target in self._tensors
 
     def is_plain_linear(self, path: str, shape: torch.Size) -> bool:
@@ -133,7 +130,7 @@ def attach(
             weight = module._parameters.pop(name)
             module.__dict__[name] = _stand_in(weight.shape, dtype)
     if isinstance(codes, QuantizedWeight):
-        module.__dict__["forward"] = partial(_dequantizing_forward, module)
+        replace_forward(module, partial(_dequantizing_forward, module))
 
 
 def _parts_of(model: Any, expert_paths: Mapping[str, object], replaced_tower: str | None) -> ModelParts:

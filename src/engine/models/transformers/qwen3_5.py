@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from despina.engine.models.native.qwen3_vl import QWEN3_TOWER_RENAMES, Qwen3VL
-from despina.engine.models.transformers.decoder import HfSpec
 from despina.engine.models.transformers.family import HfFamily
+from despina.engine.models.transformers.spec import HfSpec
 from despina.engine.models.unread_keys import check_own_towers
 
 

@@ -19,7 +19,7 @@ from despina.engine.layers.linear import (
     VocabParallelEmbedding,
 )
 from despina.engine.layers.spec import Shard
-from despina.engine.models.transformers.trace import replacing_forward
+from despina.engine.models.transformers.compat import replacing_forward
 from despina.engine.ops.slow_paths import report_slow_path
 from despina.engine.quantization.method import load_codes
 

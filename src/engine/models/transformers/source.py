@@ -3,13 +3,13 @@
 import logging
 import re
 from collections.abc import Iterable
-from copy import deepcopy
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from despina.engine.models.backend import LoadOptions
+from despina.engine.models.transformers.compat import from_config
 from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.transformers.quantized_loading import attach, quantize_at_load, with_stand_ins
 from despina.engine.models.transformers.random_weights import fill_at_random
@@ -53,7 +53,7 @@ def load_source(family: HfFamily, options: LoadOptions) -> Source:
 def on_meta(family: HfFamily, dtype: torch.dtype) -> Any:
     """Build the model with no memory for its weights."""
     with torch.device("meta"):
-        return family.model_class._from_config(deepcopy(family.config), dtype=dtype)
+        return from_config(family.model_class, family.config, dtype)
 
 
 def _random_model(family: HfFamily, options: LoadOptions, seed: int) -> Any:
@@ -64,7 +64,7 @@ def _random_model(family: HfFamily, options: LoadOptions, seed: int) -> Any:
         fill_at_random(model, quantization, options.device, options.dtype, seed)
         return model
     torch.manual_seed(seed)
-    return family.model_class._from_config(deepcopy(family.config), dtype=weight_dtype)
+    return from_config(family.model_class, family.config, weight_dtype)
 
 
 def _read(family: HfFamily, dtype: torch.dtype, device: torch.device) -> Source:

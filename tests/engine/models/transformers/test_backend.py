@@ -15,7 +15,7 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.models.registry import load_family
 from despina.engine.models.transformers import decoder as hf_decoder
-from despina.engine.models.transformers import proof
+from despina.engine.models.transformers import proof, step
 from despina.engine.ops import selection
 from despina.engine.startup import capture
 from despina.engine.startup.engine_core import load_engine_core
@@ -91,8 +91,8 @@ def test_a_recurrent_layer_that_we_lack_is_refused(saved, model_type, dtype):
 @pytest.mark.parametrize("model_type", ["gpt2", "gpt_oss"])
 def test_the_proof_passes_in_each_dtype_and_notices_a_wrong_scale(model_type, dtype, saved, monkeypatch):
     Harness(saved(model_type), dtype=dtype)
-    as_rows = hf_decoder._as_rows
-    monkeypatch.setattr(hf_decoder, "_as_rows", lambda *arguments: 1.5 * as_rows(*arguments))
+    as_rows = step._as_rows
+    monkeypatch.setattr(step, "_as_rows", lambda *arguments: 1.5 * as_rows(*arguments))
     with pytest.raises(LoadError, match="its logits differ"):
         Harness(saved(model_type), dtype=dtype)
 

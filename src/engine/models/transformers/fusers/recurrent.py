@@ -1,17 +1,35 @@
 """Runs a transformers model's recurrent layers as our ops, with their states in the KV pool.
 
-transformers has no interface for them: each model's file has the same three functions. We wrap those.
+transformers has no interface for them, but each model's file has the same three functions. The functions
+here stand in for those. Each is first given the step or the trace that is running, and the model's own.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from despina.engine.models.transformers.compat import hook_functions
+from despina.engine.models.transformers.compat import CONVOLUTION, DELTA_RULE, MAMBA2, hook_function
+from despina.engine.models.transformers.fusers.report import Fusions
+from despina.engine.ops.interface import StateShape
+from despina.engine.ops.slow_paths import note_fast_path
 from despina.errors import LoadError
+
+
+def hook_recurrent_ops(model: nn.Module) -> None:
+    """Have `model`'s recurrent layers call our ops."""
+    hook_function(model, CONVOLUTION, _causal_conv1d)
+    hook_function(model, DELTA_RULE, _gated_delta_rule)
+    hook_function(model, MAMBA2, _mamba2)
+
+
+def report_recurrent_ops(states: Sequence[StateShape]) -> Fusions:
+    """Report the ops whose `states` a trace has seen. None is left unfused, since the trace refuses that."""
+    if states:
+        note_fast_path("fused recurrent layers")
+    return Fusions("recurrent ops", len(states), len(states))
 
 
 def _rows(batch: Tensor) -> Tensor:
@@ -21,47 +39,57 @@ def _rows(batch: Tensor) -> Tensor:
 
 
 def _causal_conv1d(
-    ops: Any,
-    _: object,
+    run: Any,
+    theirs: object,
     hidden_states: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     activation: Any = None,
     **options: Any,
 ) -> Tensor:
-    if options.get("dilation", 1) != 1 or activation not in (None, "silu", "swish") or weight.shape[1] < 2:
+    """Convolve `hidden_states` [1, channels, tokens]."""
+    is_dilated = options.get("dilation", 1) != 1
+    num_taps = weight.shape[1]
+    if is_dilated or num_taps < 2 or activation not in (None, "silu", "swish"):
         raise LoadError("it has a kind of convolution that we lack")
     x = _rows(hidden_states.mT.to(weight.dtype))
-    return ops.convolve(x, weight.contiguous(), bias, bool(activation)).T[None].to(hidden_states.dtype)
+    output = run.convolve(x, weight.contiguous(), bias, silu=bool(activation))
+    return output.T[None].to(hidden_states.dtype)
 
 
 def _gated_delta_rule(
-    ops: Any, _: object, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any
+    run: Any,
+    theirs: object,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    g: Tensor,
+    beta: Tensor,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     if not options.get("use_qk_l2norm_in_kernel") or g.dim() != 3:
         raise LoadError("it has a kind of delta rule that we lack")
-    log_decays, rates = (one[0].float().contiguous() for one in (g, beta))
-    return ops.scan(*map(_rows, (query, key, value)), log_decays, rates, True)[None], None
+    log_decays = g[0].float().contiguous()
+    rates = beta[0].float().contiguous()
+    output = run.scan(_rows(query), _rows(key), _rows(value), log_decays, rates, is_delta=True)
+    return output[None], None
 
 
-def _mamba2(
-    ops: Any, _: object, hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **options: Any
-) -> Tensor:
-    bias = options.get("dt_bias")
-    skip = options.get("D")
-    dt = dt[0].float() if bias is None else dt[0].float() + bias
-    dt = (F.softplus(dt) if options.get("dt_softplus") else dt).clamp(*options.get("dt_limit", (0, math.inf)))
-    dt = dt.contiguous()
-    output = ops.scan(*map(_rows, (C, B, hidden_states)), dt * A, dt, False)[None].float()
-    return output if skip is None else output.addcmul(hidden_states, skip[:, None])
-
-
-_REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    "causal_conv1d_fn": _causal_conv1d,
-    "torch_chunk_gated_delta_rule": _gated_delta_rule,
-    "mamba2_chunk_scan": _mamba2,
-}
-
-
-def hook_recurrent_ops(model: nn.Module) -> None:
-    hook_functions(model, _REPLACEMENTS)
+def _mamba2(run: Any, theirs: object, *tensors: Tensor, **options: Any) -> Tensor:
+    """Run Mamba 2's scan, whose paper calls the last four `tensors` dt, A, B and C."""
+    values, time_steps, decay_rates, keys, queries = tensors
+    time_steps = time_steps[0].float()
+    if options.get("dt_bias") is not None:
+        time_steps = time_steps + options["dt_bias"]
+    if options.get("dt_softplus"):
+        time_steps = F.softplus(time_steps)
+    lowest, highest = options.get("dt_limit", (0, math.inf))
+    time_steps = time_steps.clamp(lowest, highest).contiguous()
+    log_decays = time_steps * decay_rates
+    output = run.scan(_rows(queries), _rows(keys), _rows(values), log_decays, time_steps, is_delta=False)
+    output = output[None].float()
+    skip_weights = options.get("D")
+    if skip_weights is None:
+        return output
+    return output.addcmul(values, skip_weights[:, None])
