@@ -6,15 +6,22 @@ import logging
 import os
 import signal
 import sys
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from despina.engine.system.lifetime import STOP_SIGNALS, die_with_parent, freeze_gc
 from despina.errors import LoadError, describe
+
+if TYPE_CHECKING:
+    from despina.engine.runner.model_runner import ModelRunner
 
 _GRACE_SECONDS = 10
 
 
 def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoReturn:
+    """Serve as a rank of the group at `address`. Without a `rank`, take the next one that is free.
+
+    The imports come in stages, since transformers must be told of the checkpoint before it is imported.
+    """
     gc.disable()
     import msgspec
     import torch.distributed as dist
@@ -23,25 +30,28 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
     from despina.engine.models.transformers.compat import skip_unused_imports
     from despina.engine.parallel.group import JOIN_TIMEOUT, RankConfig, join
 
+    # Ask rank 0 what to load.
     host, _, port = address.rpartition(":")
     if not port.isdecimal():
         raise LoadError(f"{address!r} is not HOST:PORT")
     store = dist.TCPStore(host, int(port), timeout=JOIN_TIMEOUT)
     rank_config = msgspec.json.decode(store.get("rank_config"), type=RankConfig)
-    settings = msgspec.structs.replace(rank_config.settings, model=model or rank_config.settings.model)
+    settings = rank_config.settings
+    if model:
+        settings = msgspec.structs.replace(settings, model=model)
     checkpoint = Checkpoint.open(settings)
     skip_unused_imports(checkpoint)
     from despina.engine.models.registry import load_family
     from despina.engine.ops.slow_paths import PathRecord, recording_paths
-    from despina.engine.parallel.commands import CommandRunner
-    from despina.engine.parallel.rank_runner import Signal, receive_step
-    from despina.engine.runner.step import Step
     from despina.engine.startup.device import open_device
     from despina.engine.startup.loading import load_runner
 
+    # Join the group, and load this rank's share.
     device = open_device(f"cuda:{gpu}" if rank_config.device_type == "cuda" else "cpu")
     family = load_family(checkpoint)
-    rank = rank or rank_config.num_local_ranks - 1 + store.add("joined", 1)
+    if not rank:  # the ranks on rank 0's machine have the first numbers
+        num_joined = store.add("joined", 1)
+        rank = rank_config.num_local_ranks + num_joined - 1
     if rank >= settings.tensor_parallel_size:
         raise LoadError(f"the group at {address} already has its {settings.tensor_parallel_size} ranks")
     store.set(f"present/{rank}", "")
@@ -50,6 +60,15 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
         runner, _ = load_runner(
             family, settings, device, rank_config.adapters, rank=rank, num_blocks=rank_config.num_blocks
         )
+    _run_steps(runner, settings.step_seconds(device.type))
+
+
+def _run_steps(runner: "ModelRunner", max_step_seconds: float) -> NoReturn:
+    from despina.engine.parallel.commands import CommandRunner
+    from despina.engine.parallel.group import JOIN_TIMEOUT
+    from despina.engine.parallel.rank_runner import Signal, receive_step
+    from despina.engine.runner.step import Step
+
     commands = CommandRunner(runner)
     freeze_gc()
     timeout = JOIN_TIMEOUT.total_seconds()  # rank 0 may still have a draft to set up
@@ -57,7 +76,7 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
         # Rank 0 broadcasts a step each second, even when idle. SIGALRM kills us even inside a collective.
         signal.setitimer(signal.ITIMER_REAL, timeout)
         scheduled = receive_step()
-        timeout = settings.step_seconds(device.type) + _GRACE_SECONDS
+        timeout = max_step_seconds + _GRACE_SECONDS
         if isinstance(scheduled, Signal):
             commands.follow(scheduled)
             continue
@@ -65,10 +84,12 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
 
 
 def main() -> None:
+    """Run a rank that rank 0 or torchrun has started."""
     parser = argparse.ArgumentParser(prog="torchrun ... -m despina.engine.rank", description=__doc__)
     parser.add_argument("address", metavar="HOST:PORT", help="the model's `master_addr` and `master_port`")
     parser.add_argument("--model", help="where the checkpoint is here, if not where rank 0 has it")
-    parser.add_argument("--gpu", type=int, default=os.environ.get("LOCAL_RANK", "0"), help=argparse.SUPPRESS)
+    local_rank = os.environ.get("LOCAL_RANK", "0")  # torchrun sets it
+    parser.add_argument("--gpu", type=int, default=local_rank, help=argparse.SUPPRESS)
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--parent", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

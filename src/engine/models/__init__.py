@@ -1,1 +1,1 @@
-"""The model families, one in each file. All of them run on the same decoder."""
+"""The model families, and the two back ends that load them: `native` and `transformers`."""

@@ -19,6 +19,8 @@ LOADING_OPTIONS = {"trust_remote_code": False, "mistral_format": False}
 
 
 class Family(ABC):
+    """What is particular to one architecture. The frontend makes one too, so it must be cheap to build."""
+
     # (pattern, replacement), applied in order to each of the checkpoint's weight names. Ours start with
     # `decoder.` or `encoder.`.
     weight_renames: ClassVar[tuple[tuple[str, str], ...]] = (
@@ -41,6 +43,7 @@ class Family(ABC):
     def decoder_spec(self) -> ModelSpec: ...
 
     def load_config(self) -> Any:
+        """Read the checkpoint's config with `hf_overrides`, as an object of transformers' class for it."""
         if not self.checkpoint.hf_overrides:
             return AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
         values = self.checkpoint.read_config()
@@ -52,7 +55,8 @@ class Family(ABC):
         from transformers import AutoTokenizer  # the engine process has no use for it
 
         folder = self.checkpoint.tokenizer_folder
-        if (folder / "tekken.json").is_file() and not (folder / "tokenizer.json").is_file():
+        has_usual_file = (folder / "tokenizer.json").is_file()
+        if not has_usual_file and (folder / "tekken.json").is_file():
             return load_tekken(folder)
         return AutoTokenizer.from_pretrained(folder, **LOADING_OPTIONS)
 

@@ -24,7 +24,7 @@ from despina.engine.models.processed_media import (
 )
 from despina.engine.models.video import VideoInput
 from despina.engine.ops.interface import Ops
-from despina.engine.request import Prompt, Span
+from despina.engine.request import MediaItem, Prompt, Span
 from despina.errors import DespinaError, LoadError
 from despina.multimodal.documents import Page
 from despina.multimodal.image import check_pixels
@@ -33,6 +33,8 @@ DecoderCall = Callable[..., Any]  # calls a method of DecoderService, by its nam
 
 
 class MediaFamily(Family):
+    """A family whose prompts hold media, which a processor prepares and an encoder turns into embeddings."""
+
     modality: ClassVar[Modality]
     # Published checkpoints, and those that transformers saves, differ in the optional parts.
     weight_renames: ClassVar[tuple[tuple[str, str], ...]] = (
@@ -48,9 +50,8 @@ class MediaFamily(Family):
 
     @cached_property
     def processor(self) -> Any:
-        from transformers import (
-            AutoProcessor,  # it imports torchvision and torch's compiler, which takes seconds
-        )
+        # It imports torchvision and torch's compiler, which takes seconds.
+        from transformers import AutoProcessor
 
         return AutoProcessor.from_pretrained(self.checkpoint.folder, **LOADING_OPTIONS)
 
@@ -70,9 +71,9 @@ class MediaFamily(Family):
         return str(getattr(self.processor, f"{self.modality}_token"))
 
     def load_tokenizer(self) -> Any:
-        # A processor may add tokens to its tokenizer.
-        is_own = self.checkpoint.tokenizer_folder == self.checkpoint.folder
-        return self.processor.tokenizer if is_own else super().load_tokenizer()
+        if self.checkpoint.tokenizer_folder == self.checkpoint.folder:
+            return self.processor.tokenizer  # the processor may have added tokens to it
+        return super().load_tokenizer()
 
     @abstractmethod
     def tower_spec(self) -> DecoderSpec | None:
@@ -84,7 +85,9 @@ class MediaFamily(Family):
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         """Flatten the encoder's convolutions. They run as matrix products, which need no cuDNN plans."""
-        return [(name, weight.flatten(1) if name.startswith("encoder.") and weight.dim() > 2 else weight)]
+        if name.startswith("encoder.") and weight.dim() > 2:
+            weight = weight.flatten(1)
+        return [(name, weight)]
 
     @abstractmethod
     def check(self, data: Any, settings: Settings, call: DecoderCall) -> int:
@@ -108,17 +111,20 @@ class MediaFamily(Family):
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         """Build the Prompt from `token_ids` and `placed`. It says how the decoder reads the media."""
-        items = [item for one in placed for item in one.items()]
-        return Prompt(token_ids, items, [Span(0, len(token_ids))] if self.bidirectional_prompt else [])
+        items: list[MediaItem] = []
+        for media in placed:
+            items += media.items()
+        spans = [Span(0, len(token_ids))] if self.bidirectional_prompt else []
+        return Prompt(token_ids, items, spans)
 
     def placeholders(self, count: int) -> str:
         """Return the text to insert for `count` items into a chat-formatted prompt without placeholders."""
         return self.placeholder * count
 
     def placeholders_of(self, modality: Modality, count: int) -> str:
-        return (self.video if modality == "video" and self.video else self.modalities[modality]).placeholders(
-            count
-        )
+        if modality == "video" and self.video:
+            return self.video.placeholders(count)
+        return self.modalities[modality].placeholders(count)
 
     def default_options(self, settings: Settings) -> dict[str, Any]:
         return self.parse_options(settings.mm_processor_kwargs, None, LoadError)
@@ -126,26 +132,37 @@ class MediaFamily(Family):
     def parse_options(
         self, values: Options, defaults: Options | None, error_type: type[DespinaError]
     ) -> dict[str, Any]:
-        types = {**self.processor_options, **(FRAME_OPTIONS if values and self.video else {})}
+        """Check `values`, which are a request's, or with no `defaults` those from `model.json`."""
+        types = dict(self.processor_options)
+        if values and self.video:  # asking for `video` loads the processor, which no values need
+            types.update(FRAME_OPTIONS)
         return parse_fields(values, types, "mm_processor_kwargs", error_type)
 
 
 def served_media(family: Family, settings: Settings) -> list[MediaFamily]:
     """Return the family of each kind of media that `family` takes and `settings` allow."""
-    modalities = family.modalities if isinstance(family, MediaFamily) else {}
-    limits = {modality: settings.media_limit(modality) for modality in modalities}
-    limits["image"] = settings.media_limit("image") or settings.media_limit("video")  # they share a tower
-    return [part for modality, part in modalities.items() if limits[modality]]
+    if not isinstance(family, MediaFamily):
+        return []
+    served = []
+    for modality, part in family.modalities.items():
+        serves_video = modality == "image" and settings.media_limit("video")  # they share a tower
+        if settings.media_limit(modality) or serves_video:
+            served.append(part)
+    return served
 
 
 class VisionFamily(MediaFamily):
+    """A family that takes images, and the pages of documents as images."""
+
     modality = "image"
 
     def check(self, data: bytes | Page, settings: Settings, call: DecoderCall) -> int:
         short, long = sorted(call("check_image", data, settings.max_image_pixels))
         # A processor that scales the short edge up before it crops, like CLIP's, makes a thin image huge.
         size = dict(getattr(self.processor.image_processor, "size", None) or {})
-        edge = 0 if size.get("longest_edge") else size.get("shortest_edge") or 0
+        edge = 0
+        if not size.get("longest_edge"):
+            edge = size.get("shortest_edge") or 0
         scaled = edge * edge * long // short
         check_pixels(scaled, settings.max_image_pixels, "is so thin that this model would scale it to")
         return max(short * long, scaled)
@@ -155,13 +172,14 @@ class VisionFamily(MediaFamily):
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
         """Process `image`, for a processor that expands a lone placeholder into just the image's tokens."""
+        image_options = {name: options[name] for name in options if name not in FRAME_OPTIONS}
         output = self.processor(
             text=self.placeholder,
             images=[image],
             add_special_tokens=False,
             return_tensors="pt",
             **RAW_PIXELS,
-            **{name: value for name, value in options.items() if name not in FRAME_OPTIONS},
+            **image_options,
         )
         token_ids = output["input_ids"][0].numpy()
         offsets = np.flatnonzero(token_ids == self.config.image_token_id)
@@ -178,7 +196,8 @@ class VisionFamily(MediaFamily):
         return int(self.config.vision_config.image_size)
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
-        return self.process(Image.new("RGB", (self.longest_edge(defaults),) * 2), {})
+        edge = self.longest_edge(defaults)
+        return self.process(Image.new("RGB", (edge, edge)), {})
 
     def parse_options(
         self, values: Options, defaults: Options | None, error_type: type[DespinaError]
@@ -194,6 +213,8 @@ class VisionFamily(MediaFamily):
 
 
 class AudioFamily(MediaFamily):
+    """A family that takes clips of audio, up to a length that its encoder fixes."""
+
     modality = "audio"
 
     @property
@@ -205,13 +226,17 @@ class AudioFamily(MediaFamily):
         """The most audio samples that the encoder takes at once."""
         return int(self.processor.feature_extractor.n_samples)
 
+    @property
+    def _max_seconds(self) -> float:
+        return self.max_samples / self.sample_rate
+
     def check(self, data: bytes, settings: Settings, call: DecoderCall) -> int:
-        if settings.max_audio_seconds < self.max_samples / self.sample_rate:  # else `decode` is stricter
+        if settings.max_audio_seconds < self._max_seconds:  # else `decode` is stricter
             call("check_audio", data, settings.max_audio_seconds)
         return 0
 
     def decode(self, data: bytes, call: DecoderCall) -> np.ndarray:
-        return call("decode_audio", data, self.sample_rate, self.max_samples / self.sample_rate)
+        return call("decode_audio", data, self.sample_rate, self._max_seconds)
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
         return self.process(np.zeros(self.max_samples, np.float32), {})

@@ -1,14 +1,13 @@
-"""The registry that maps a checkpoint's architecture to its model family."""
+"""Finds the family for a checkpoint's architecture, and the back end for a family."""
 
 import importlib
 import logging
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import transformers
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.embedder import refuse_other_embedders
-from despina.engine.layers.spec import DecoderSpec
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.models.unread_keys import check_own_decoder, check_own_towers, check_uniform_layers
@@ -53,31 +52,74 @@ _HF_FAMILIES = {
     "Qwen3_5ForConditionalGeneration": "transformers.qwen3_5.Qwen35",
     "Qwen3_5MoeForConditionalGeneration": "transformers.qwen3_5.Qwen35",
 }
+# Other models in transformers' code that take media, by the modality whose placeholder their config names.
+_HF_MEDIA_FAMILIES = {
+    "image": "transformers.media.HfVisionFamily",
+    "audio": "transformers.media.HfAudioFamily",
+}
 _BACKENDS = {"native": "native.backend.NativeBackend", "transformers": "transformers.backend.HfBackend"}
 
 
+def load_family(checkpoint: Checkpoint) -> Family:
+    """Return our own family for `checkpoint`, or else the one that runs it in transformers' code."""
+    refuse_other_embedders(checkpoint)
+    tries_own_family = checkpoint.model_impl != "transformers"
+    if checkpoint.is_mistral_format and tries_own_family:
+        return _imported("native.pixtral_mistral_format.MistralFormatPixtral")(checkpoint)
+    config = checkpoint.read_config()
+    read_quantization(checkpoint)  # so that a format which we lack is the cause that is named
+    architectures = config.get("architectures") or [None]
+    architecture = architectures[0]
+    if tries_own_family:
+        try:
+            return _own_family(checkpoint, config, architecture)
+        except LoadError as error:
+            if checkpoint.model_impl != "auto":
+                raise
+            if architecture in FAMILIES:
+                logger.info("Trying transformers' code, since in our own family %s", error)
+    return _hf_family(checkpoint, config, architecture)
+
+
+def load_backend(family: Family) -> "Backend[Any]":
+    """Return the back end that runs `family`. It is imported only here, since the frontend needs none."""
+    backend_class = _imported(_BACKENDS[family.backend_name])
+    return backend_class(family)
+
+
 def _imported(path: str) -> Any:
-    module, name = path.rsplit(".", 1)
-    return getattr(importlib.import_module(f"despina.engine.models.{module}"), name)
+    module_name, class_name = path.rsplit(".", 1)
+    module = importlib.import_module(f"despina.engine.models.{module_name}")
+    return getattr(module, class_name)
+
+
+def _with_head(architecture: str | None) -> str | None:
+    """Return our name for a model that was saved without its head, as embedding models are."""
+    if architecture and architecture.endswith("Model"):
+        for head in ("ForCausalLM", "ForConditionalGeneration"):
+            name = architecture.removesuffix("Model") + head
+            if name in FAMILIES:
+                return name
+    return architecture
 
 
 def _own_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str | None) -> Family:
-    if architecture and architecture.endswith("Model"):  # saved without its head, as embedding models are
-        with_head = [
-            architecture.removesuffix("Model") + end for end in ("ForCausalLM", "ForConditionalGeneration")
-        ]
-        architecture = next((name for name in with_head if name in FAMILIES), architecture)
+    architecture = _with_head(architecture)
     if architecture not in FAMILIES:
         raise LoadError(
             f"the architecture of {checkpoint.name}, {architecture}, is not supported by a family of ours; "
             f"try `model_impl` auto. Our families: {', '.join(FAMILIES)}"
         )
     path = FAMILIES[architecture]
-    if path == "native.llava.Llava" and config.get("vision_config", {}).get("model_type") == "pixtral":
-        path = "native.pixtral.Pixtral"  # it has no architecture name of its own
+    if path == "native.llava.Llava":
+        tower_type = config.get("vision_config", {}).get("model_type")
+        if tower_type == "pixtral":  # which has no architecture name of its own
+            path = "native.pixtral.Pixtral"
     family = _imported(path)(checkpoint)
+
+    # Making the specs refuses the variants that the family lacks.
     check_uniform_layers(family.config)
-    spec = cast(DecoderSpec, family.decoder_spec())  # which refuses the variants that the family lacks
+    spec = family.decoder_spec()
     check_own_decoder(family.config.get_text_config(decoder=True), spec)
     if isinstance(family, MediaFamily):
         check_own_towers(family.config)
@@ -92,7 +134,8 @@ def _hf_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str
     if not class_with_head(model_type, architecture):
         cause = "it needs remote code, which is never run" if "auto_map" in config else "it is not supported"
         hint = f"has no model of the type {model_type!r} that generates text"
-        if built_in := class_with_head(model_type, None):
+        built_in = class_with_head(model_type, None)
+        if built_in:
             hint = f"has {built_in} built in for its type; if that is the same model, "
             hint += "name it under `architectures` in `hf_overrides`"
         raise LoadError(
@@ -100,40 +143,20 @@ def _hf_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str
             f"transformers {transformers.__version__} {hint}"
         )
     family = HfFamily(checkpoint)
-    family.decoder_spec()
-    if path := _HF_FAMILIES.get(family.model_class.__name__):
-        return _imported(path)(checkpoint)
-    for modality, path in (
-        ("image", "transformers.media.HfVisionFamily"),
-        ("audio", "transformers.media.HfAudioFamily"),
-    ):
-        has_tower = family.config.get_text_config(decoder=True) is not family.config
-        is_whole = family.model_class.config_class is type(family.config)  # and not just its language model
-        if has_tower and is_whole and getattr(family.config, f"{modality}_token_id", None) is not None:
-            return _imported(path)(checkpoint)
-    return family
+    family.decoder_spec()  # which refuses a model that cannot be paged
+    path = _hf_media_family(family.config, family.model_class)
+    return _imported(path)(checkpoint) if path else family
 
 
-def load_backend(family: Family) -> "Backend[Any]":
-    """Return the back end that runs `family`. Only now is it imported, since the frontend needs none."""
-    backend_class = _imported(_BACKENDS[family.backend_name])
-    return backend_class(family)
-
-
-def load_family(checkpoint: Checkpoint) -> Family:
-    """Return our own family for `checkpoint`, or else the one that runs it in transformers' code."""
-    refuse_other_embedders(checkpoint)
-    if checkpoint.is_mistral_format and checkpoint.model_impl != "transformers":
-        return _imported("native.pixtral_mistral_format.MistralFormatPixtral")(checkpoint)
-    config = checkpoint.read_config()
-    read_quantization(checkpoint)  # so that a format which we lack is the cause that is named
-    architecture = (config.get("architectures") or [None])[0]
-    if checkpoint.model_impl != "transformers":
-        try:
-            return _own_family(checkpoint, config, architecture)
-        except LoadError as error:
-            if checkpoint.model_impl != "auto":
-                raise
-            if architecture in FAMILIES:
-                logger.info("Trying transformers' code, since in our own family %s", error)
-    return _hf_family(checkpoint, config, architecture)
+def _hf_media_family(config: Any, model_class: Any) -> str | None:
+    """Return the path of the family for a model in transformers' code, if it takes media."""
+    if model_class.__name__ in _HF_FAMILIES:
+        return _HF_FAMILIES[model_class.__name__]
+    has_tower = config.get_text_config(decoder=True) is not config
+    is_whole = model_class.config_class is type(config)  # and not just its language model
+    if not (has_tower and is_whole):
+        return None
+    for modality, path in _HF_MEDIA_FAMILIES.items():
+        if getattr(config, f"{modality}_token_id", None) is not None:
+            return path
+    return None

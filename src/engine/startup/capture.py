@@ -17,10 +17,12 @@ _NO_GRAPHS = f"There are no graphs, so {_WITHOUT_GRAPHS}"
 
 def _ops_allow_graphs(model: Model) -> bool:
     # Experts whose kernel has failed its check run on the reference op, which reads the routing.
-    all_experts = (module for module in model.modules() if isinstance(module, FusedExperts))
-    if any(experts.ops and experts.ops.experts is reference.experts for experts in all_experts):
-        return False
-    return model.ops.capturable if model.device.type == "cuda" else model.ops.record is not None
+    for module in model.modules():
+        if isinstance(module, FusedExperts) and module.ops and module.ops.experts is reference.experts:
+            return False
+    if model.device.type == "cuda":
+        return model.ops.capturable
+    return model.ops.record is not None
 
 
 def _graph_obstacle(model: Model) -> Obstacle | None:
@@ -39,7 +41,9 @@ def set_up_graphs(runner: ModelRunner, enforce_eager: bool) -> None:
     ops_allow_graphs = _ops_allow_graphs(model)
     obstacle = _graph_obstacle(model)
     can_record = ops_allow_graphs and obstacle is None
-    all_can_record = bool(all_reduce_min(can_record)) if model.shard.num_ranks > 1 else can_record
+    all_can_record = can_record
+    if model.shard.num_ranks > 1:
+        all_can_record = bool(all_reduce_min(can_record))
     if not ops_allow_graphs:  # the choice of the ops has reported that
         return
     if enforce_eager:

@@ -19,6 +19,7 @@ _DTYPES = {
     "half": torch.float16,
     "bfloat16": torch.bfloat16,
 }
+_AMPERE = (8, 0)  # the first compute capability with bfloat16
 
 
 class _UnusableGpu(NamedTuple):
@@ -51,37 +52,53 @@ def _unusable_gpu() -> _UnusableGpu | None:
 
 def open_device(name: str) -> torch.device:
     """Return the device for `name`: auto, cpu, cuda or cuda:N. A GPU becomes this thread's current device."""
-    if name == "auto" and (unusable := _unusable_gpu()):
-        report_fallback("Opening the GPU", unusable.error, "the far slower CPU serves", unusable.remedy)
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
         return torch.device("cpu")
+    if name == "auto":
+        unusable = _unusable_gpu()
+        if unusable:
+            report_fallback("Opening the GPU", unusable.error, "the far slower CPU serves", unusable.remedy)
+        if not torch.cuda.is_available():
+            return torch.device("cpu")
     kind, _, number = name.partition(":")
-    if kind not in ("auto", "cuda") or not (number or "0").isdecimal():
+    number = number or "0"
+    if kind not in ("auto", "cuda") or not number.isdecimal():
         raise LoadError(f"device {name!r} is not one of auto, cpu, cuda and cuda:N")
-    if (index := int(number or 0)) >= torch.cuda.device_count():
+    index = int(number)
+    if index >= torch.cuda.device_count():
         cause = _unusable_gpu() or f"PyTorch sees {torch.cuda.device_count()} GPUs"
         raise LoadError(f"GPU {index} was asked for, but {cause}")
     try:
         torch.cuda.set_device(index)
     except RuntimeError as error:
-        raise LoadError(f"GPU {index} was asked for, but {_unusable_gpu() or describe(error)}") from error
+        cause = _unusable_gpu() or describe(error)
+        raise LoadError(f"GPU {index} was asked for, but {cause}") from error
     return torch.device("cuda", index)
 
 
 def choose_dtype(
     name: str, stored: torch.dtype | None, device: torch.device, overflows_float16: bool = False
 ) -> torch.dtype:
+    """Return the dtype for the setting `name`. For auto, `stored` is the dtype of the checkpoint."""
     if name != "auto":
         if overflows_float16 and _DTYPES[name] == torch.float16:
             logger.warning("This model can overflow in float16 and give wrong outputs; set `dtype` to auto")
         return _DTYPES[name]
     if device.type == "cpu":
-        is_faster = stored == torch.bfloat16 and (kernels := cpu_kernels()) and kernels.HAS_BFLOAT16
-        return torch.bfloat16 if is_faster else torch.float32
-    has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+        if stored == torch.bfloat16 and _cpu_multiplies_bfloat16():
+            return torch.bfloat16
+        return torch.float32
+    has_bfloat16 = torch.cuda.get_device_capability(device) >= _AMPERE
     if overflows_float16:
         return torch.bfloat16 if has_bfloat16 else torch.float32
-    return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
+    if has_bfloat16 and stored != torch.float16:
+        return torch.bfloat16
+    return torch.float16
+
+
+def _cpu_multiplies_bfloat16() -> bool:
+    kernels = cpu_kernels()
+    return bool(kernels and kernels.HAS_BFLOAT16)
 
 
 def split_dtype(dtype: torch.dtype, device: torch.device) -> tuple[torch.dtype, torch.dtype | None]:

@@ -1,5 +1,6 @@
-"""Sizes the KV pool: from a profile run on a GPU, and from the machine's memory on a CPU."""
+"""Finds how much memory is left for the KV pool: by a profile run on a GPU, and by a rule on a CPU."""
 
+import math
 import os
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,7 @@ from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, served_media
 from despina.engine.models.processed_media import PlacedMedia
-from despina.engine.request import Prompt, Sampling
+from despina.engine.request import MediaItem, Prompt, Sampling
 from despina.engine.runner.dummy_steps import DummyBatch, run_steps
 from despina.engine.runner.encoder_cache import ENCODER_CACHE_BYTES
 from despina.engine.runner.model_runner import ModelRunner
@@ -20,6 +21,7 @@ from despina.errors import LoadError
 
 _CPU_POOL_BYTES = 4 << 30
 _GPU_RESERVE_BYTES = 768 << 20  # CUDA graphs, library workspaces and fragmentation
+_MAX_UTILIZATION = 0.98  # of all instances together
 MAX_CONTEXT_BYTES = 640 << 20  # what a CUDA context is taken to need, where that cannot be measured
 _COSTLIEST_SAMPLING = Sampling(
     temperature=1.0, top_p=0.9, min_p=0.01, repetition_penalty=1.1, num_logprobs=20
@@ -27,19 +29,24 @@ _COSTLIEST_SAMPLING = Sampling(
 
 
 def cpu_pool_bytes() -> int:
-    return min(_CPU_POOL_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
+    """Return the default size of a CPU's KV pool, which takes at most a quarter of the machine's memory."""
+    machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(_CPU_POOL_BYTES, machine_bytes // 4)
 
 
 def gpu_share(utilization: float, num_instances: int) -> float:
     """Return one instance's share of the GPU: `utilization`, as in vLLM, divided if they cannot all fit."""
-    return utilization if utilization * num_instances <= 0.98 else utilization / num_instances
+    if utilization * num_instances <= _MAX_UTILIZATION:
+        return utilization
+    return utilization / num_instances
 
 
 def largest_media_prompt(family: MediaFamily, settings: Settings) -> Prompt:
+    """Return a prompt that holds just the most expensive item that `settings` allow."""
     largest = family.largest_item(family.default_options(settings))
-    return family.assemble(
-        largest.token_ids, [PlacedMedia(f"largest {family.modality}".encode(), 0, largest)]
-    )
+    key = f"largest {family.modality}".encode()
+    placed = PlacedMedia(key, start=0, media=largest)
+    return family.assemble(largest.token_ids, [placed])
 
 
 def dummy_batch(
@@ -47,14 +54,15 @@ def dummy_batch(
 ) -> SchedulerOutput:
     """Build the costliest step: `token_budget` over the most requests, plus prompts that may exceed it."""
     max_num_reqs = min(settings.max_num_seqs, token_budget)
-    share = min(-(-token_budget // max_num_reqs), context_length - 1)
+    max_prompt_length = context_length - 1
+    share = min(math.ceil(token_budget / max_num_reqs), max_prompt_length)
     prompts = [Prompt([0] * share)] * max_num_reqs
     for part in served_media(family, settings):
         prompt = largest_media_prompt(part, settings)
-        token_ids = prompt.token_ids[: context_length - 1]
+        token_ids = prompt.token_ids[:max_prompt_length]
         prompts.append(replace(prompt, token_ids=token_ids, bidirectional_spans=[]))
     if family.bidirectional_prompt or not settings.enable_chunked_prefill:
-        prompts.append(Prompt([0] * (context_length - 1)))
+        prompts.append(Prompt([0] * max_prompt_length))
     layout = layout or KVLayout(family.decoder_spec().attention_layers, settings.block_size)
     batch = DummyBatch(layout)
     for prompt in prompts:
@@ -67,20 +75,29 @@ def profile_run(
 ) -> None:
     """Run `scheduled` on a one-block pool, then a full encoder batch of its media beside a paused batch."""
     longest = max(end for _, _, end in scheduled.chunks)
-    runner = runner_type(model, 1, block_size, len(scheduled.chunks), longest + 1)
-    media = [item for admission in scheduled.admissions for item in admission.request.prompt.all_media]
-    batch = []
+    runner = runner_type(model, 1, block_size, max_num_reqs=len(scheduled.chunks), context_length=longest + 1)
+    media = []
+    for admission in scheduled.admissions:
+        media += admission.request.prompt.all_media
     cache = runner.encoder_cache
-    for item in media[:1] if model.encoder else ():
-        count = max(1, cache.runner.max_batch_rows // cache.runner.num_rows(item))
+    full_batch = []
+    if media and model.encoder:
+        item = media[0]
+        batch_size = max(1, cache.runner.max_batch_rows // cache.runner.num_rows(item))
         with torch.inference_mode():
-            cache.advance([replace(item, key=b"paused %d" % n) for n in range(count)], budget=0)
-        batch = [(0, replace(item, key=b"%d" % n)) for n in range(count)]
+            cache.advance(_copies(item, batch_size, b"paused "), budget=0)
+        full_batch = [(0, copy) for copy in _copies(item, batch_size, b"")]
     result = run_steps(runner, [scheduled])
     with torch.inference_mode():
-        cache.fetch(batch, result.failures)
+        cache.fetch(full_batch, result.failures)
     if result.failures:
-        raise LoadError(f"on the largest media item, {next(iter(result.failures.values()))}")
+        failure = next(iter(result.failures.values()))
+        raise LoadError(f"on the largest media item, {failure}")
+
+
+def _copies(item: MediaItem, count: int, key_prefix: bytes) -> list[MediaItem]:
+    """Copy `item` under keys of their own, so that the cache encodes each."""
+    return [replace(item, key=key_prefix + b"%d" % number) for number in range(count)]
 
 
 @dataclass(frozen=True)
@@ -95,7 +112,8 @@ class GpuProfile:
 
     def pool_bytes(self, utilization: float, has_encoder: bool) -> int:
         """Return the bytes left for the KV pool, of the `utilization` share or of free memory if less."""
-        room = min(int(utilization * self.total) - self.weights - self.overhead, self.free)
+        rest_of_share = int(utilization * self.total) - self.weights - self.overhead
+        room = min(rest_of_share, self.free)
         return room - self.headroom(has_encoder) - _GPU_RESERVE_BYTES
 
     def summary(self) -> str:
@@ -103,7 +121,10 @@ class GpuProfile:
         return ", ".join(sizes)
 
     def headroom(self, has_encoder: bool) -> int:
-        return self.activations + (ENCODER_CACHE_BYTES if has_encoder else 0)
+        """Return the bytes that steps need beside the weights and the KV pool."""
+        if has_encoder:
+            return self.activations + ENCODER_CACHE_BYTES
+        return self.activations
 
 
 def used_outside_torch() -> int:
@@ -137,5 +158,6 @@ def profile_gpu(
     torch.cuda.empty_cache()
     weights = torch.cuda.memory_reserved()
     free, total = torch.cuda.mem_get_info()
-    overhead = min(used_at_start, MAX_CONTEXT_BYTES) + max(0, used_outside_torch() - used_at_start)
-    return GpuProfile(total, free, weights, peak - weights, overhead)
+    context = min(used_at_start, MAX_CONTEXT_BYTES)
+    added_by_the_load = max(0, used_outside_torch() - used_at_start)
+    return GpuProfile(total, free, weights, activations=peak - weights, overhead=context + added_by_the_load)

@@ -29,10 +29,12 @@ def _mlp_obstacle(mlp: nn.Module, form: MlpForm) -> str | None:
 
 
 def _report_mlp(path: str, mlp: nn.Module, form: MlpForm) -> None:
-    down = next(layer for layer in mlp.get_submodule("down_proj").modules() if isinstance(layer, Linear))
+    layers = mlp.get_submodule("down_proj").modules()  # LoRA may have wrapped it
+    down = next(layer for layer in layers if isinstance(layer, Linear))
     if not cpu_kernels().gains_by_fusion(down.in_size):
         return
-    if cause := _mlp_obstacle(mlp, form):
+    cause = _mlp_obstacle(mlp, form)
+    if cause:
         report_slow_path("Some MLPs are not fused, so they run as several ops", cause, example=path)
     else:
         note_fast_path("fused MLPs")
@@ -50,15 +52,17 @@ def report_fusions(model: Model) -> None:
 
 def report_tower(model: Model, is_adapted: bool) -> None:
     """Report what the tower lacks, whatever happens to the decoder's graphs."""
-    if model.encoder is None:
+    encoder = model.encoder
+    if encoder is None:
         return
-    if model.encoder.kernel_obstacle:
+    is_on_gpu = model.device.type == "cuda"
+    if encoder.kernel_obstacle:
         effect = "The tower runs without our kernels or graphs, one item at a time"
-        report_slow_path(effect, model.encoder.kernel_obstacle)
-    elif model.device.type == "cuda" and model.encoder.spec and not model.encoder.fixed_input:
+        report_slow_path(effect, encoder.kernel_obstacle)
+    elif is_on_gpu and encoder.spec and not encoder.fixed_input:
         effect = "The tower has no graphs, so it launches its kernels one by one"
         report_slow_path(effect, cause="its inputs have no fixed shape")
-    elif model.device.type == "cuda" and model.encoder.fixed_input and is_adapted:
+    elif is_on_gpu and encoder.fixed_input and is_adapted:
         effect = "For some requests, the tower launches its kernels one by one"
         report_slow_path(effect, cause="their LoRA adapter changes it")
 
@@ -66,7 +70,7 @@ def report_tower(model: Model, is_adapted: bool) -> None:
 def report_other_ranks(min_of_ranks: Callable[[int], int]) -> None:
     """Report that another rank has more failures than this one, since all ranks wait for the slowest."""
     own = current_record().num_failures
-    most = -min_of_ranks(-own)
+    most = -min_of_ranks(-own)  # the maximum over the ranks
     if most > own:
         error = LoadError(f"it has had {most} failures, and this rank {own}")
         report_fallback("A fast path of another rank", error, "all ranks wait for it", "see that rank's log")

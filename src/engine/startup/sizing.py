@@ -54,15 +54,31 @@ class Sizing:
         )
 
     def num_blocks(self, gpu_bytes: int, utilization: float) -> int:
-        profile = GpuProfile(gpu_bytes, gpu_bytes, self.rank_weights, self.activations, MAX_CONTEXT_BYTES)
+        """Count the blocks of the KV pool on an otherwise empty GPU."""
+        profile = GpuProfile(
+            total=gpu_bytes,
+            free=gpu_bytes,
+            weights=self.rank_weights,
+            activations=self.activations,
+            overhead=MAX_CONTEXT_BYTES,
+        )
         pool_bytes = profile.pool_bytes(utilization, self.has_encoder)
         return max(0, pool_bytes // self.layout.bytes_per_block)
 
     def blocks_of(self, num_tokens: int, media: Prompt | None = None) -> int:
         """Count the blocks that a decoding request with `media` and `num_tokens` of text holds."""
-        limits = SchedulerLimits(0, self.layout.block_size, 1, 1, kv_groups=self.layout.groups)
-        num_blocks = limits.num_text_blocks(num_tokens + (len(media.token_ids) if media else 0), 1)
-        return num_blocks + (limits.num_cross_blocks(media) if media else 0)
+        limits = SchedulerLimits(
+            num_blocks=0,
+            block_size=self.layout.block_size,
+            max_num_reqs=1,
+            token_budget=1,
+            kv_groups=self.layout.groups,
+        )
+        num_cross_blocks = 0
+        if media:
+            num_tokens += len(media.token_ids)
+            num_cross_blocks = limits.num_cross_blocks(media)
+        return limits.num_text_blocks(num_tokens, longest_chunk=1) + num_cross_blocks
 
     def kv_per_token(self, in_window: bool) -> int:
         """Return a token's bytes on a rank, in the layers that have a window or in those that have none."""

@@ -16,43 +16,64 @@ from despina.engine.request import Prompt, Span
 
 
 class Gemma4(HfVisionFamily):
+    """Its last layers may share KV, and in the larger models a picture's tokens attend to each other."""
+
     @cached_property
     def modalities(self) -> dict[Modality, MediaFamily]:
-        families: dict[Modality, MediaFamily] = {"image": self} if self.config.vision_config else {}
-        return families | ({"audio": HfAudioFamily(self.checkpoint)} if self.config.audio_config else {})
+        families: dict[Modality, MediaFamily] = {}
+        if self.config.vision_config:
+            families["image"] = self
+        if self.config.audio_config:
+            families["audio"] = HfAudioFamily(self.checkpoint)
+        return families
 
     def decoder_spec(self) -> HfSpec:
         spec = super().decoder_spec()
-        num_sharing = self.config.text_config.num_kv_shared_layers
-        own = spec.layers[: len(spec.layers) - num_sharing]
-        last = {layer.spec: index for index, layer in enumerate(own)}
-        sharing = (layer._replace(shares=last.get(layer.spec)) for layer in spec.layers[len(own) :])
+        text_config = self.config.text_config
+        # Each of the last layers reads the KV of the latest layer of its kind that keeps any.
+        num_keeping = len(spec.layers) - text_config.num_kv_shared_layers
+        layers = list(spec.layers[:num_keeping])
+        latest = {layer.spec: index for index, layer in enumerate(layers)}
+        for layer in spec.layers[num_keeping:]:
+            layers.append(layer._replace(shares=latest.get(layer.spec)))
         # A placeholder that stands for no item, as when the model writes one, counts as padding.
-        token_ids = (getattr(self.config, f"{kind}_token_id") for kind in ("image", "audio", "video"))
-        pairs = tuple((one, self.config.text_config.pad_token_id) for one in token_ids if one is not None)
-        return replace(spec, overflows_float16=True, embedded_as=pairs, layers=(*own, *sharing))
+        embedded_as = []
+        for modality in ("image", "audio", "video"):
+            token_id = getattr(self.config, f"{modality}_token_id")
+            if token_id is not None:
+                embedded_as.append((token_id, text_config.pad_token_id))
+        return replace(spec, overflows_float16=True, embedded_as=tuple(embedded_as), layers=tuple(layers))
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         """In the larger models' sliding-window layers, a picture's tokens also see its later ones."""
         prompt = super().assemble(token_ids, placed)
         if self.config.text_config.use_bidirectional_attention != "vision":
             return prompt
-        is_seen = np.zeros(len(token_ids) + 1, bool)
+        in_picture = np.zeros(len(token_ids) + 1, bool)  # the extra place ends a picture that comes last
         for item in prompt.media:
-            is_seen[item.positions] = token_ids[item.positions[0]] != self.config.audio_token_id
-        spans = [
-            Span(*ends) for ends in np.flatnonzero(np.diff(is_seen, prepend=False)).reshape(-1, 2).tolist()
-        ]
+            placeholder_id = token_ids[item.positions[0]]
+            in_picture[item.positions] = placeholder_id != self.config.audio_token_id
+        edges = np.flatnonzero(np.diff(in_picture, prepend=False))
+        spans = [Span(start, end) for start, end in edges.reshape(-1, 2).tolist()]
         return replace(prompt, bidirectional_spans=spans, spans_need_window=True)
 
     def handles(self, name: str, value: Any, input_ids: torch.Tensor) -> bool:
+        if name == "per_layer_inputs":  # which the model looks up from a step's tokens
+            return True
         if name != "attention_mask":
-            return name == "per_layer_inputs"  # which the model looks up from a step's tokens
-        is_seen = (input_ids == self.media_token_id) | (input_ids == self.config.video_token_id)
-        keys = torch.arange(len(input_ids), device=input_ids.device)
-        frames = (~is_seen).cumsum(0)
-        ages = keys[:, None] - keys
-        in_one_frame = is_seen[:, None] & is_seen & (frames[:, None] == frames)
-        in_window = ((ages >= 0) | in_one_frame) & (ages < self.config.text_config.sliding_window)
-        seen = {"full_attention": ages >= 0, "sliding_attention": in_window}
-        return all(torch.equal(mask[0, 0] == 0, seen[kind]) for kind, mask in value.items())
+            return False
+        seen = self._seen_keys(input_ids)
+        theirs = {layer_type: mask[0, 0] == 0 for layer_type, mask in value.items()}
+        return all(theirs[layer_type].equal(seen[layer_type]) for layer_type in theirs)
+
+    def _seen_keys(self, token_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Return which keys the engine shows each query of a prompt, by the type of the layer."""
+        in_picture = (token_ids == self.media_token_id) | (token_ids == self.config.video_token_id)
+        picture_numbers = (~in_picture).cumsum(0)  # equal within a run of a picture's tokens
+        has_same_number = picture_numbers[:, None] == picture_numbers
+        in_same_picture = in_picture[:, None] & in_picture & has_same_number
+        positions = torch.arange(len(token_ids), device=token_ids.device)
+        ages = positions[:, None] - positions
+        is_earlier = ages >= 0
+        in_window = ages < self.config.text_config.sliding_window
+        return {"full_attention": is_earlier, "sliding_attention": (is_earlier | in_same_picture) & in_window}

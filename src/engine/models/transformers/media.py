@@ -21,19 +21,27 @@ _TEXTS = ("One ", " two ", " three")  # around the placeholders, in the check of
 _NOT_INPUTS = ("labels", "video_metadata")
 # The runner takes uint8 for raw pixels, and NumPy has no bfloat16.
 _WIDER = {torch.uint8: torch.int32, torch.bfloat16: torch.float32}
+_SAMPLE_SIZES = ((64, 64), (150, 70))
+_LARGE_SIZES = ((2048, 2048), (2560, 1920), (3072, 1024))  # a grid of tiles may fit a wide image better
+_DEFAULT_CLIP_SECONDS = 30
 
 
 class HfMediaFamily(HfFamily, MediaFamily):
+    """A model whose own tower encodes its media, with whatever inputs its processor makes."""
+
     @property
     def media_token_id(self) -> int:
         return int(getattr(self.config, f"{self.modality}_token_id"))
 
     @property
     def media_token_ids(self) -> list[int]:
-        token_ids = (
-            getattr(self.config, f"{modality}_token_id", None) for modality in (*self.modalities, "video")
-        )
-        return [token_id for token_id in token_ids if token_id is not None]
+        """The placeholder tokens of all the kinds of media that the model takes."""
+        token_ids = []
+        for modality in [*self.modalities, "video"]:
+            token_id = getattr(self.config, f"{modality}_token_id", None)
+            if token_id is not None:
+                token_ids.append(token_id)
+        return token_ids
 
     def handles(self, name: str, value: Any, input_ids: torch.Tensor) -> bool:
         """Return whether the engine does what the language model's argument `name` asks for one item."""
@@ -56,44 +64,77 @@ class HfMediaFamily(HfFamily, MediaFamily):
         raise NotImplementedError
 
     def process(self, media: Any, options: Options) -> ProcessedMedia:
-        return self.from_output(self.run_processor(self.placeholder, [media], add_special_tokens=False))
+        output = self.run_processor(self.placeholder, [media], add_special_tokens=False)
+        return self.from_output(output)
 
     def from_output(self, output: Any) -> ProcessedMedia:
         """Keep all that the processor has made of one item, since the model will get it back."""
-        tensors = {name: torch.as_tensor(value) for name, value in output.items() if name not in _NOT_INPUTS}
-        inputs = {name: one.to(_WIDER.get(one.dtype, one.dtype)).numpy() for name, one in tensors.items()}
+        inputs = {}
+        for name, value in output.items():
+            if name in _NOT_INPUTS:
+                continue
+            tensor = torch.as_tensor(value)
+            dtype = _WIDER.get(tensor.dtype, tensor.dtype)
+            inputs[name] = tensor.to(dtype).numpy()
         token_ids = inputs["input_ids"][0]
-        return ProcessedMedia(
-            token_ids.tolist(), np.flatnonzero(np.isin(token_ids, self.media_token_ids)), inputs
-        )
-
-    def _is_by_item(self, items: list[Any]) -> bool:
-        """Return whether the processor expands each placeholder in a text as it does a lone one."""
-        text = self.placeholder.join(_TEXTS[: len(items) + 1])
-        placeholder_id = self.processor.tokenizer.convert_tokens_to_ids(self.placeholder)
-        expansions = iter([self.process(item, {}).token_ids for item in items])
-        expected = list[int]()
-        for token_id in self.processor.tokenizer(text)["input_ids"]:
-            expected += next(expansions) if token_id == placeholder_id else [token_id]
-        return self.run_processor(text, items)["input_ids"][0].tolist() == expected
+        offsets = np.flatnonzero(np.isin(token_ids, self.media_token_ids))
+        return ProcessedMedia(token_ids.tolist(), offsets, inputs)
 
     @cached_property
     def max_items(self) -> int | None:  # type: ignore[override]
         """Items are processed and cached one by one. A processor that treats several otherwise gets one."""
         try:
-            is_by_item = self._is_by_item(self.samples()[:1])
+            expands_one = self._expands_in_place(self.samples()[:1])
         except Exception as error:
             raise self.refusal(f"its processor fails on a sample: {describe(error)}") from error
-        if not is_by_item:
+        if not expands_one:
             raise self.refusal(f"its processor does more to a text than to expand {self.placeholder}")
         try:
-            return None if self._is_by_item(self.samples()) else 1
+            expands_several = self._expands_in_place(self.samples())
         except Exception:
             return 1
+        return None if expands_several else 1
+
+    def _expands_in_place(self, items: list[Any]) -> bool:
+        """Return whether the processor expands each placeholder in a text as it does a lone one."""
+        tokenizer = self.processor.tokenizer
+        text = self.placeholder.join(_TEXTS[: len(items) + 1])
+        placeholder_id = tokenizer.convert_tokens_to_ids(self.placeholder)
+        expansions = [self.process(item, {}).token_ids for item in items]
+        expected = []
+        for token_id in tokenizer(text)["input_ids"]:
+            if token_id == placeholder_id:
+                expected += expansions.pop(0)
+            else:
+                expected.append(token_id)
+        output = self.run_processor(text, items)
+        return output["input_ids"][0].tolist() == expected
+
+
+class HfVisionFamily(HfMediaFamily, VisionFamily):
+    """Such a model for images, and for video if its processor takes that."""
+
+    @cached_property
+    def video(self) -> VideoInput | None:
+        for name in ("video_processor", "video_token"):
+            if not getattr(self.processor, name, None):
+                return None
+        return _HfVideo(self) if "image" in self.modalities else None
+
+    def samples(self) -> list[Any]:
+        return [Image.new("RGB", size) for size in _SAMPLE_SIZES]
+
+    def run_processor(self, text: str, items: list[Any], **options: Any) -> Any:
+        return self.processor(text=[text], images=[items], return_tensors="pt", **options)
+
+    def largest_item(self, defaults: Options) -> ProcessedMedia:
+        images = (Image.new("RGB", size) for size in _LARGE_SIZES)
+        items = (self.process(image, {}) for image in images)
+        return max(items, key=lambda item: len(item.token_ids))
 
 
 class _HfVideo(VideoInput):
-    family: "HfVisionFamily"
+    family: HfVisionFamily
 
     def process(self, frames: np.ndarray, metadata: Any, options: Options) -> ProcessedMedia:
         if not self._expands_in_place:
@@ -104,42 +145,36 @@ class _HfVideo(VideoInput):
 
     @cached_property
     def _expands_in_place(self) -> bool:
+        """Whether the processor expands a placeholder in a text as it does a lone one, but for spaces."""
         frames = np.zeros((4, 64, 64, 3), np.uint8)
         metadata = video_metadata(VideoInfo(4, Fraction(1), 64, 64))
         metadata.frames_indices = [0, 1, 2, 3]
-        decode = self.family.processor.tokenizer.decode
-        alone, inside = (
-            decode(self.run_processor(frames, metadata, text)["input_ids"][0])
-            for text in (None, self.placeholder.join(_TEXTS[:2]))
-        )
-        return "".join(inside.split()) == "".join(alone.join(_TEXTS[:2]).split())
+
+        def expanded(text: str) -> str:
+            output = self.run_processor(frames, metadata, text)
+            return self.family.processor.tokenizer.decode(output["input_ids"][0])
+
+        before, after, _ = _TEXTS
+        expected = before + expanded(self.placeholder) + after
+        actual = expanded(before + self.placeholder + after)
+        return _without_spaces(actual) == _without_spaces(expected)
 
 
-class HfVisionFamily(HfMediaFamily, VisionFamily):
-    @cached_property
-    def video(self) -> VideoInput | None:
-        takes_video = all(getattr(self.processor, name, None) for name in ("video_processor", "video_token"))
-        return _HfVideo(self) if takes_video and "image" in self.modalities else None
-
-    def samples(self) -> list[Any]:
-        return [Image.new("RGB", size) for size in ((64, 64), (150, 70))]
-
-    def run_processor(self, text: str, items: list[Any], **options: Any) -> Any:
-        return self.processor(text=[text], images=[items], return_tensors="pt", **options)
-
-    def largest_item(self, defaults: Options) -> ProcessedMedia:
-        sizes = ((2048, 2048), (2560, 1920), (3072, 1024))  # a grid of tiles may fit a wide image better
-        items = (self.process(Image.new("RGB", size), {}) for size in sizes)
-        return max(items, key=lambda item: len(item.token_ids))
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
 
 
 class HfAudioFamily(HfMediaFamily, AudioFamily):
+    """Such a model for audio."""
+
     @property
     def max_samples(self) -> int:
-        return int(getattr(self.processor.feature_extractor, "n_samples", 30 * self.sample_rate))
+        default = _DEFAULT_CLIP_SECONDS * self.sample_rate
+        return int(getattr(self.processor.feature_extractor, "n_samples", default))
 
     def samples(self) -> list[Any]:
-        return [np.zeros(self.sample_rate * halves // 2, np.float32) for halves in (1, 2)]
+        lengths = (self.sample_rate // 2, self.sample_rate)
+        return [np.zeros(length, np.float32) for length in lengths]
 
     def small_item(self, defaults: Options) -> ProcessedMedia:
         return self.process(self.samples()[0], defaults)

@@ -20,18 +20,33 @@ from despina.engine.runner.model_runner import ModelRunner
 from despina.errors import DespinaError, LoadError, describe
 
 PROOF_LENGTH = 10
-# (request, start, end): two prompts in one step, a prompt's second chunk beside a decode, and two decodes.
-_STEPS = ([(0, 0, 4), (1, 0, 8)], [(1, 8, 9), (0, 4, 9)], [(0, 9, 10), (1, 9, 10)])
-_PROMPT_LENGTHS = (9, 8)
-# The error that rounding may cause, as a share of the logits' spread, and the share of rows held to it.
-# In 16 bits, a router may choose another expert for a few tokens.
-_TOLERANCE = {torch.float32: (2e-3, 1.0), torch.float16: (0.05, 0.75), torch.bfloat16: (0.1, 0.75)}
-_TOLERANCE[FP8] = (0.3, 0.75)  # for the graphs, which are proven on the real cache
-_MAX_TOLERANCE = 0.7  # unrelated logits differ by 1.4
+_PROMPT_LENGTHS = (9, 8)  # the rest of each row counts as its output
+# Chunks, as (request, start, end). Those of one token come first, as their rows do in a step's layout.
+_STEPS = (
+    [(0, 0, 4), (1, 0, 8)],  # two prompts
+    [(1, 8, 9), (0, 4, 9)],  # a decode beside a prompt's second chunk
+    [(0, 9, 10), (1, 9, 10)],  # two decodes
+)
+_BANNED_LOGIT = -1e4  # a model puts the tokens that it must never write below this
+
+
+class _Tolerance(NamedTuple):
+    error: float  # that rounding may cause, as a share of the logits' spread
+    quantile: float  # of the rows' errors that is held to it
+
+
+# In 16 bits, a router may choose another expert for a few tokens. So the worst rows do not count there.
+_TOLERANCES = {
+    torch.float32: _Tolerance(2e-3, quantile=1.0),
+    torch.float16: _Tolerance(0.05, quantile=0.75),
+    torch.bfloat16: _Tolerance(0.1, quantile=0.75),
+    FP8: _Tolerance(0.3, quantile=0.75),  # for the graphs, which are proven on the real cache
+}
+_MAX_ERROR = 0.7  # unrelated logits differ by 1.4
 
 
 class LogitsProof(NamedTuple):
-    """What the model gave by itself, before we changed it."""
+    """What the model gave by itself, before we changed it. A runner must give the same."""
 
     token_ids: Tensor  # [2, PROOF_LENGTH]
     logits: Tensor  # [4, PROOF_LENGTH, vocabulary]; the last two from embeddings with rounding noise
@@ -40,7 +55,45 @@ class LogitsProof(NamedTuple):
         return _num_prompts(runner) > 0
 
     def check(self, runner: ModelRunner) -> None:
-        _prove(self, runner)
+        errors = self._run(runner)
+        tolerance = self._tolerance(runner.model)
+        error = _quantile(errors, tolerance.quantile)
+        if error > tolerance.error:
+            raise LoadError(
+                "in a short run, its logits differ from its own forward pass's "
+                f"by {error:.2g} of their spread"
+            )
+
+    def _run(self, runner: ModelRunner) -> list[float]:
+        """Run as many of the prompts as `runner` has room for, and return the error of each row."""
+        num_prompts = _num_prompts(runner)
+        batch = DummyBatch(runner.pool.layout, runner.pool.num_blocks)
+        for request, length in enumerate(_PROMPT_LENGTHS[:num_prompts]):
+            token_ids = self.token_ids[request].tolist()
+            batch.add(Prompt(token_ids[:length]), output_ids=token_ids[length:])
+        errors = []
+        for step in _STEPS:
+            chunks = []
+            expected = []
+            for request, start, end in step:
+                if request < num_prompts:
+                    chunks.append((request, start, end))
+                    expected.append(self.logits[request, start:end])
+            logits = all_logits(runner, batch.step(chunks))
+            errors += _errors(logits, torch.cat(expected), runner.model.dtype)
+        run_steps(runner, [batch.release()])
+        return errors
+
+    def _tolerance(self, model: Model) -> _Tolerance:
+        coarsest = model.kv_dtype
+        if model.is_quantized and coarsest != FP8:
+            coarsest = torch.bfloat16  # a CPU rounds the inputs of integer weights to 8 bits
+        usual = _TOLERANCES[coarsest]
+        # Deep models with routers or states can magnify any rounding, their own too.
+        plain, noisy = self.logits.flatten(0, 1).chunk(2)
+        own_error = _quantile(_errors(noisy, plain, model.dtype), usual.quantile)
+        for_this_model = min(2 * own_error, _MAX_ERROR)
+        return usual._replace(error=max(usual.error, for_this_model))
 
 
 def proof_token_ids(config: Any, vocab_size: int) -> Tensor:
@@ -49,7 +102,9 @@ def proof_token_ids(config: Any, vocab_size: int) -> Tensor:
     for part in (config, config.get_text_config(decoder=True)):
         special_ids += [value for key, value in vars(part).items() if "token_i" in key]
     generator = torch.Generator().manual_seed(0)
-    drawn = torch.randint(vocab_size // 8, vocab_size * 3 // 4, (99,), generator=generator)
+    lowest = vocab_size // 8  # special tokens lie at either end of a vocabulary
+    highest = vocab_size * 3 // 4
+    drawn = torch.randint(lowest, highest, (99,), generator=generator)
     ordinary = [token_id for token_id in drawn.tolist() if token_id not in special_ids]
     return torch.tensor(ordinary[: 2 * PROOF_LENGTH]).view(2, -1)
 
@@ -74,58 +129,33 @@ def _num_prompts(runner: ModelRunner) -> int:
     if runner.context_length <= PROOF_LENGTH:
         return 0
     in_pool = runner.pool.num_blocks // runner.pool.layout.blocks_to_keep(PROOF_LENGTH)
-    return min(len(_PROMPT_LENGTHS), len(runner.request_table.num_tokens), in_pool)
+    in_table = len(runner.request_table.num_tokens)
+    return min(len(_PROMPT_LENGTHS), in_pool, in_table)
 
 
 def _errors(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> list[float]:
     """Return each row's error, as a share of its spread."""
-    is_banned = expected < -1e4
-    eps = torch.finfo(dtype).eps
-    ours, theirs = (
-        part.float().masked_fill(is_banned, 0) for part in (logits[:, : expected.shape[1]], expected)
-    )
+    is_banned = expected < _BANNED_LOGIT
+    ours = logits[:, : expected.shape[1]].float().masked_fill(is_banned, 0)
+    theirs = expected.float().masked_fill(is_banned, 0)
     # Logits with a large common offset, as GPT-2's, are rounded coarsely beside their spread.
-    excess = (ours - theirs).std(dim=1) - eps * theirs.abs().mean(dim=1)
-    return (excess / theirs.std(dim=1).clamp(min=1e-6)).nan_to_num(torch.inf).tolist()
+    rounding = torch.finfo(dtype).eps * theirs.abs().mean(dim=1)
+    excess = (ours - theirs).std(dim=1) - rounding
+    spread = theirs.std(dim=1).clamp(min=1e-6)
+    return (excess / spread).nan_to_num(torch.inf).tolist()
 
 
-def _prove(proof: LogitsProof, runner: ModelRunner) -> None:
-    """Raise unless an idle `runner` gives its model's own logits. It is idle again afterwards."""
-    model = runner.model
-    batch = DummyBatch(runner.pool.layout, runner.pool.num_blocks)
-    count = _num_prompts(runner)
-    for index, length in enumerate(_PROMPT_LENGTHS[:count]):
-        token_ids = proof.token_ids[index].tolist()
-        batch.add(Prompt(token_ids[:length]), output_ids=token_ids[length:])
-    errors = []
-    for step in _STEPS:
-        chunks = [chunk for chunk in step if chunk[0] < count]
-        logits = all_logits(runner, batch.step(chunks))
-        order = sorted(chunks, key=lambda chunk: chunk[2] - chunk[1] > 1)  # as the layout has them
-        expected = torch.cat([proof.logits[index, start:end] for index, start, end in order])
-        errors += _errors(logits, expected, model.dtype)
-    run_steps(runner, [batch.release()])
-    # A CPU rounds the inputs of integer weights to 8 bits.
-    is_as_kv = model.kv_dtype == FP8 or not model.is_quantized
-    tolerance, share = _TOLERANCE[model.kv_dtype if is_as_kv else torch.bfloat16]
-    # Deep models with routers or states can magnify any rounding, their own too.
-    plain, noisy = proof.logits.flatten(0, 1).chunk(2)
-    noise = float(np.quantile(_errors(noisy, plain, model.dtype), share, method="lower"))
-    tolerance = max(tolerance, min(2 * noise, _MAX_TOLERANCE))
-    if (error := np.quantile(errors, share, method="lower")) > tolerance:
-        raise LoadError(
-            f"in a short run, its logits differ from its own forward pass's by {error:.2g} of their spread"
-        )
+def _quantile(errors: list[float], quantile: float) -> float:
+    return float(np.quantile(errors, quantile, method="lower"))
 
 
 @torch.inference_mode()
 def prove_encoder(family: HfMediaFamily, runner: ModelRunner) -> None:
     """Raise unless a small item passes the encoder, which checks how media enter the language model."""
     media = family.small_item({})
-    failures = dict[int, DespinaError]()
-    runner.encoder_cache.fetch(
-        [(0, MediaItem(family.modality.encode(), media.inputs, media.embedding_offsets))], failures
-    )
+    item = MediaItem(family.modality.encode(), media.inputs, media.embedding_offsets)
+    failures: dict[int, DespinaError] = {}
+    runner.encoder_cache.fetch([(0, item)], failures)
     if failures:
         remedy = f"to serve only text, set `limit_mm_per_prompt` to 0 for `{family.modality}`"
         raise LoadError(f"{failures[0]}; {remedy}")
@@ -135,7 +165,9 @@ def prove_model(model: Model, family: HfFamily, block_size: int, media: Sequence
     """Prove a model that has just been loaded, and its encoder for each kind of `media`, on a small pool."""
     assert model.proof is not None
     layout = KVLayout.of(model.decoder.spec, block_size, model.kv_dtype)
-    runner = ModelRunner(model, 2 * layout.blocks_to_keep(PROOF_LENGTH), block_size, 2, PROOF_LENGTH + 1)
+    num_prompts = len(_PROMPT_LENGTHS)
+    num_blocks = num_prompts * layout.blocks_to_keep(PROOF_LENGTH)
+    runner = ModelRunner(model, num_blocks, block_size, num_prompts, context_length=PROOF_LENGTH + 1)
     try:
         model.proof.check(runner)
         for part in media:

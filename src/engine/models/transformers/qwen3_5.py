@@ -9,6 +9,8 @@ from despina.engine.models.unread_keys import check_own_towers
 
 
 class Qwen35(HfFamily, Qwen3VL):
+    """It processes its media as Qwen3-VL does, and takes the same positions in time, height and width."""
+
     weight_renames = (*QWEN3_TOWER_RENAMES, (r"^(?!encoder\.)", "decoder.model."))
     replaced_tower = "model.visual"
 

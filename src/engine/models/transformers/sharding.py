@@ -28,7 +28,8 @@ class _GatheringLinear(VocabParallelEmbedding):
     """A layer sharded by outputs, of which every rank then gets all."""
 
     def join_ranks(self, output: Tensor) -> Tensor:
-        return super().join_ranks(output.flatten(0, -2)).unflatten(0, output.shape[:-1])
+        rows = super().join_ranks(output.flatten(0, -2))
+        return rows.unflatten(0, output.shape[:-1])
 
 
 class _SplittingLinear(RowParallelLinear):
@@ -38,7 +39,8 @@ class _SplittingLinear(RowParallelLinear):
         return x[..., self._matrices[""].columns]
 
 
-_Kind = Callable[..., Linear]
+_Kind = Callable[..., Linear]  # one of our classes of linear layers
+# Our layer for each style in a `tp_plan`. The first three work only as a block of columns and then rows.
 _PAIRED = {
     "colwise": ColumnParallelLinear,
     "unit_colwise": ColumnParallelLinear,
@@ -51,72 +53,99 @@ _OWN_PLANS = {"opt": {"model.decoder.layers.*.fc1": "colwise", "model.decoder.la
 
 
 def path_of(model: nn.Module, part: nn.Module) -> str:
+    """Return the path of `part` in `model`."""
     return next(path for path, module in model.named_modules() if module is part)
+
+
+def _decoder_modules(model: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the language model's modules, with their paths in the whole `model`."""
+    decoder = model.get_decoder()
+    return decoder.named_modules(prefix=path_of(model, decoder))
 
 
 def swap_linear(model: Any, path: str, kind: _Kind = Linear, shard: Shard = Shard()) -> None:
     """Put our layer in place of the nn.Linear or Conv1D at `path`. Weights that stay whole are not copied."""
     module: Any = model.get_submodule(path)
     weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+    out_size, in_size = weight.shape
+    has_bias = module.bias is not None
     with torch.device("meta"):
-        layer = kind(weight.shape[1], len(weight), module.bias is not None, shard)
-    ((_, rows, columns),) = layer.matrices("").values()
-    if codes := getattr(module, "quantized", None):
-        load_codes(layer, {"": codes}, weight.new_empty(0, device=model.device))
+        layer = kind(in_size, out_size, has_bias, shard)
+    (share,) = layer.matrices("").values()
+    codes = getattr(module, "quantized", None)
+    if codes:
+        like = weight.new_empty(0, device=model.device)
+        load_codes(layer, {"": codes}, like)
     else:
-        layer.weight = nn.Parameter(weight[rows, columns].contiguous(), requires_grad=False)
-    if module.bias is not None:  # where the ranks' outputs are summed, only rank 0 adds it
-        layer.bias = nn.Parameter(module.bias[rows] * (not columns.start), requires_grad=False)
-    layer.__dict__ |= {"in_features": layer.in_size, "out_features": layer.out_size}
+        own_weight = weight[share.rows, share.columns].contiguous()
+        layer.weight = nn.Parameter(own_weight, requires_grad=False)
+    if has_bias:
+        # Where the ranks' outputs are summed, only the rank with the first columns adds the bias.
+        factor = 0 if share.columns.start else 1
+        layer.bias = nn.Parameter(module.bias[share.rows] * factor, requires_grad=False)
+    vars(layer).update(in_features=layer.in_size, out_features=layer.out_size)  # which some models read
     model.set_submodule(path, layer)
-
-
-def _by_kv_head(attention: Any, path: str, block: dict[str, Any]) -> dict[str, _Kind]:
-    """Cut keys and values by whole heads, so that ranks replicate them if there are too few."""
-    if f"{path}.k_proj" not in block or not hasattr(attention, "head_dim"):
-        return {}
-    num_heads = attention.k_proj.out_features // attention.head_dim
-    return {
-        f"{path}.{name}": partial(
-            ColumnParallelLinear, unit=getattr(attention, name).out_features // num_heads
-        )
-        for name in ("k_proj", "v_proj")
-        if f"{path}.{name}" in block
-    }
 
 
 def sharding_plan(model: Any, num_ranks: int) -> dict[str, _Kind]:
     """Return the kind of each layer to shard. A block with anything that we cannot shard stays whole."""
     if num_ranks == 1:
         return {}
-    tp_plan = model.tp_plan or _OWN_PLANS.get(model.config.model_type, {})
-    styles = {re.compile(re.escape(key).replace(r"\*", r"\d+")): one for key, one in tp_plan.items()}
     plan: dict[str, _Kind] = {}
+    # The layers that work only in pairs, by the path of their block. None marks one that we cannot shard.
     blocks: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-    for path, module in model.get_decoder().named_modules(prefix=path_of(model, model.get_decoder())):
-        style = next((style for pattern, style in styles.items() if pattern.fullmatch(path)), None)
+    for path, module, style in _planned_modules(model):
         is_linear = type(module) is nn.Linear
         if style in _STANDING_ALONE:
             if is_linear and module.out_features % num_ranks == 0:
                 plan[path] = _STANDING_ALONE[style]
-        elif style and style not in _REPLICATED:
-            blocks[path.rpartition(".")[0]][path] = _PAIRED.get(style) if is_linear else None
-    for parent, block in blocks.items():
-        has_own_weights = any(True for _ in model.get_submodule(parent).parameters(recurse=False))  # as sinks
-        if set(block.values()) == set(_PAIRED.values()) and not has_own_weights:
-            plan |= block | _by_kv_head(model.get_submodule(parent), parent, block)
+        elif style not in _REPLICATED:
+            block_path = path.rpartition(".")[0]
+            blocks[block_path][path] = _PAIRED.get(style) if is_linear else None
+    for block_path, kinds in blocks.items():
+        block = model.get_submodule(block_path)
+        is_paired = set(kinds.values()) == {ColumnParallelLinear, RowParallelLinear}
+        own_weights = list(block.parameters(recurse=False))  # such as attention's sinks
+        if is_paired and not own_weights:
+            plan |= kinds
+            plan |= _by_kv_head(block, block_path, kinds)
     return plan
+
+
+def _planned_modules(model: Any) -> Iterator[tuple[str, Any, str]]:
+    """Yield the path, the module and the style of each part of the language model that the plan names."""
+    tp_plan = model.tp_plan or _OWN_PLANS.get(model.config.model_type, {})
+    styles = {}
+    for key, style in tp_plan.items():
+        pattern = re.escape(key).replace(r"\*", r"\d+")
+        styles[re.compile(pattern)] = style
+    for path, module in _decoder_modules(model):
+        matching = [style for pattern, style in styles.items() if pattern.fullmatch(path)]
+        if matching and matching[0]:
+            yield path, module, matching[0]
+
+
+def _by_kv_head(attention: Any, path: str, sharded: Collection[str]) -> dict[str, _Kind]:
+    """Cut keys and values by whole heads, so that ranks replicate them if there are too few."""
+    if f"{path}.k_proj" not in sharded or not hasattr(attention, "head_dim"):
+        return {}
+    num_heads = attention.k_proj.out_features // attention.head_dim
+    kinds: dict[str, _Kind] = {}
+    for name in ("k_proj", "v_proj"):
+        if f"{path}.{name}" in sharded:
+            head_size = getattr(attention, name).out_features // num_heads
+            kinds[f"{path}.{name}"] = partial(ColumnParallelLinear, unit=head_size)
+    return kinds
 
 
 def report_whole_blocks(model: Any, sharded: Collection[str]) -> None:
     """Report the language model's blocks of linear layers of which none is among the `sharded` paths."""
-    decoder = model.get_decoder()
-    for path, block in decoder.named_modules(prefix=path_of(model, decoder)):
-        layers = [
-            f"{path}.{name}"
-            for name, layer in block.named_children()
-            if isinstance(layer, nn.Linear | Conv1D) and not name.endswith(("gate", "router"))
-        ]
+    for path, block in _decoder_modules(model):
+        layers = []
+        for name, layer in block.named_children():
+            is_router = name.endswith(("gate", "router"))
+            if isinstance(layer, nn.Linear | Conv1D) and not is_router:
+                layers.append(f"{path}.{name}")
         if len(layers) > 1 and not any(layer in sharded for layer in layers):
             effect = f"`{type(block).__name__}` is not sharded, so each rank holds and computes all of it"
             cause = "the `tp_plan` does not cut it by columns and rows, or it has weights such as sinks"
@@ -125,33 +154,38 @@ def report_whole_blocks(model: Any, sharded: Collection[str]) -> None:
 
 def splits_heads(model: Any, num_ranks: int) -> bool:
     """Return whether each rank computes only its own heads, and so keeps only their KV."""
-    plan = sharding_plan(model, num_ranks).items()
-    return any(
-        kind is ColumnParallelLinear and path.endswith((".q_proj", ".q_b_proj")) for path, kind in plan
-    )
+    for path, kind in sharding_plan(model, num_ranks).items():
+        if kind is ColumnParallelLinear and path.endswith((".q_proj", ".q_b_proj")):
+            return True
+    return False
 
 
-def _from_host(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return F.linear(x, weight.to(x.device), None if bias is None else bias.to(x.device))
+def _linear_from_host(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    if bias is not None:
+        bias = bias.to(x.device)
+    return F.linear(x, weight.to(x.device), bias)
 
 
-def _on_host(forward: Callable[..., Tensor], x: Tensor, *rest: Tensor) -> Tensor:
-    return forward(x.cpu(), *(one.cpu() for one in rest)).to(x.device)
+def _run_on_host(forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    on_host = [tensor.cpu() for tensor in inputs]
+    return forward(*on_host).to(inputs[0].device)
 
 
 @contextmanager
 def kept_on_host(model: nn.Module, paths: list[str]) -> Iterator[None]:
     """Keep the modules at `paths` whole on the host. Experts run there; other weights visit the device."""
     with ExitStack() as stack:
-        for module in map(model.get_submodule, paths):
+        for path in paths:
+            module = model.get_submodule(path)
             if hasattr(module, "quantized"):  # its codes are on the host anyway
                 continue
+            # The weights become plain attributes, which `to` passes over.
             weights: Any = dict(module._parameters)
-            module._parameters.clear()  # so that `to` passes them over
-            module.__dict__ |= weights
+            module._parameters.clear()
+            vars(module).update(weights)
             if "weight" in weights:
-                forward = partial(_from_host, weights["weight"], weights["bias"])
+                forward = partial(_linear_from_host, weights["weight"], weights["bias"])
             else:
-                forward = partial(_on_host, module.forward)
+                forward = partial(_run_on_host, module.forward)
             stack.enter_context(replacing_forward(module, forward))
         yield

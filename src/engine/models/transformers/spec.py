@@ -75,6 +75,7 @@ def estimated_spec(config: Any) -> HfSpec:
         vocab_size=config.vocab_size,
         max_positions=_fixed_positions(typical),
         hidden_size=config.hidden_size,
+        embedding_size=getattr(config, "word_embed_proj_dim", None),  # OPT's
         mlp_size=mlp_size,
         layers=tuple(layers),
     )

@@ -15,10 +15,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_WAITING_OPS = ("aten::item", "aten::is_nonzero")  # which lack those tags
 _is_ignoring: ContextVar[bool] = ContextVar("is_ignoring_waits", default=False)
 
 
 class Wait(NamedTuple):
+    """Something that needs a tensor's values on the host."""
+
     action: str
     place: str  # the file and the line
     is_ours: bool  # that line is Despina's, and not the model's
@@ -39,17 +42,21 @@ def _wait_at_caller(action: str) -> Wait:
     frame = inspect.currentframe()
     while frame:
         module = frame.f_globals.get("__name__", "")
-        if module != __name__ and module.startswith(("despina.", "transformers")):
-            place = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-            return Wait(action, place, is_ours=module.startswith("despina."))
+        is_ours = module.startswith("despina.")
+        if module != __name__ and (is_ours or module.startswith("transformers")):
+            file = Path(frame.f_code.co_filename).name
+            return Wait(action, f"{file}:{frame.f_lineno}", is_ours)
         frame = frame.f_back
     return Wait(action, "an unknown line", is_ours=False)
 
 
 def _op_waits(op: Any, args: Any) -> bool:
     if op is torch.ops.aten.index.Tensor:  # only a mask makes its shape depend on the data
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
-    return not _WAITING_TAGS.isdisjoint(op.tags) or op._schema.name in ("aten::item", "aten::is_nonzero")
+        indices = [index for index in args[1] if index is not None]
+        return any(index.dtype == torch.bool for index in indices)
+    if op._schema.name in _WAITING_OPS:
+        return True
+    return not _WAITING_TAGS.isdisjoint(op.tags)
 
 
 class _OpDetector(TorchDispatchMode):
