@@ -16,19 +16,19 @@ from despina.engine.tokenization.tokenizer import Tokenizer
 
 # With mistral-common installed, transformers would prefer a tokenizer that has no `tokenizers` backend.
 LOADING_OPTIONS = {"trust_remote_code": False, "mistral_format": False}
+Renames = tuple[tuple[str, str], ...]  # each is a pattern and its replacement
 
 
 class Family(ABC):
     """What is particular to one architecture. The frontend makes one too, so it must be cheap to build."""
 
-    # (pattern, replacement), applied in order to each of the checkpoint's weight names. Ours start with
-    # `decoder.` or `encoder.`.
-    weight_renames: ClassVar[tuple[tuple[str, str], ...]] = (
+    # Applied in order to each of the checkpoint's weight names. Ours start with `decoder.` or `encoder.`.
+    weight_renames: ClassVar[Renames] = (
         (r"^model\.", "decoder."),
         (r"^lm_head\.", "decoder.lm_head."),
     )
     # If not empty, only weights that start with one of these patterns are read, with that part replaced.
-    weight_view: tuple[tuple[str, str], ...] = ()
+    weight_view: Renames = ()
     bidirectional_prompt: ClassVar[bool] = False  # all the prompt's tokens attend to each other
     backend_name: ClassVar[str] = "native"  # a key of the registry's back ends
     transcribes: ClassVar[bool] = False  # its prompts are Whisper's

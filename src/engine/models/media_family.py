@@ -14,7 +14,7 @@ from despina.engine.config.settings import Modality, Settings
 from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import Encoder
-from despina.engine.models.family import LOADING_OPTIONS, Family
+from despina.engine.models.family import LOADING_OPTIONS, Family, Renames
 from despina.engine.models.processed_media import (
     FRAME_OPTIONS,
     Options,
@@ -37,7 +37,7 @@ class MediaFamily(Family):
 
     modality: ClassVar[Modality]
     # Published checkpoints, and those that transformers saves, differ in the optional parts.
-    weight_renames: ClassVar[tuple[tuple[str, str], ...]] = (
+    weight_renames: ClassVar[Renames] = (
         (r"^(model\.)?language_model\.(model\.)*", "decoder."),
         (r"^lm_head\.", "decoder.lm_head."),
         (r"^(model\.)?(?!decoder\.)", "encoder."),
@@ -157,7 +157,8 @@ class VisionFamily(MediaFamily):
     modality = "image"
 
     def check(self, data: bytes | Page, settings: Settings, call: DecoderCall) -> int:
-        short, long = sorted(call("check_image", data, settings.max_image_pixels))
+        image_size = call("check_image", data, settings.max_image_pixels)
+        short, long = sorted(image_size)
         # A processor that scales the short edge up before it crops, like CLIP's, makes a thin image huge.
         size = dict(getattr(self.processor.image_processor, "size", None) or {})
         edge = 0
@@ -183,21 +184,24 @@ class VisionFamily(MediaFamily):
         )
         token_ids = output["input_ids"][0].numpy()
         offsets = np.flatnonzero(token_ids == self.config.image_token_id)
-        inputs = self.pixel_inputs(output["pixel_values"].flatten(0, -4))
+        tiles = output["pixel_values"].flatten(0, -4)
+        inputs = self.pixel_inputs(tiles)
         return ProcessedMedia(token_ids.tolist(), offsets, inputs)
 
     def pixel_inputs(self, pixels: Tensor) -> dict[str, np.ndarray]:
         return raw_pixel_inputs(pixels, self.processor.image_processor)
 
     def small_item(self, defaults: Options) -> ProcessedMedia:
-        return self.process(Image.new("RGB", (64, 64)), defaults)
+        image = Image.new("RGB", (64, 64))
+        return self.process(image, defaults)
 
     def longest_edge(self, defaults: Options) -> int:
         return int(self.config.vision_config.image_size)
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
         edge = self.longest_edge(defaults)
-        return self.process(Image.new("RGB", (edge, edge)), {})
+        image = Image.new("RGB", (edge, edge))
+        return self.process(image, {})
 
     def parse_options(
         self, values: Options, defaults: Options | None, error_type: type[DespinaError]
@@ -239,4 +243,5 @@ class AudioFamily(MediaFamily):
         return call("decode_audio", data, self.sample_rate, self._max_seconds)
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
-        return self.process(np.zeros(self.max_samples, np.float32), {})
+        silence = np.zeros(self.max_samples, np.float32)
+        return self.process(silence, {})

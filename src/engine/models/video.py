@@ -17,7 +17,13 @@ def video_metadata(info: VideoInfo) -> Any:
     from transformers.video_utils import VideoMetadata
 
     seconds = float(info.num_frames / info.fps)
-    return VideoMetadata(info.num_frames, float(info.fps), info.width, info.height, seconds)
+    return VideoMetadata(
+        total_num_frames=info.num_frames,
+        fps=float(info.fps),
+        width=info.width,
+        height=info.height,
+        duration=seconds,
+    )
 
 
 class ImageFamily(Protocol):

@@ -18,7 +18,9 @@ _NO_GRAPHS = f"There are no graphs, so {_WITHOUT_GRAPHS}"
 def _ops_allow_graphs(model: Model) -> bool:
     # Experts whose kernel has failed its check run on the reference op, which reads the routing.
     for module in model.modules():
-        if isinstance(module, FusedExperts) and module.ops and module.ops.experts is reference.experts:
+        if not isinstance(module, FusedExperts):
+            continue
+        if module.ops and module.ops.experts is reference.experts:
             return False
     if model.device.type == "cuda":
         return model.ops.capturable

@@ -60,10 +60,13 @@ def dummy_batch(
     for part in served_media(family, settings):
         prompt = largest_media_prompt(part, settings)
         token_ids = prompt.token_ids[:max_prompt_length]
-        prompts.append(replace(prompt, token_ids=token_ids, bidirectional_spans=[]))
+        prompt = replace(prompt, token_ids=token_ids, bidirectional_spans=[])
+        prompts.append(prompt)
     if family.bidirectional_prompt or not settings.enable_chunked_prefill:
         prompts.append(Prompt([0] * max_prompt_length))
-    layout = layout or KVLayout(family.decoder_spec().attention_layers, settings.block_size)
+    if layout is None:
+        layers = family.decoder_spec().attention_layers
+        layout = KVLayout(layers, settings.block_size)
     batch = DummyBatch(layout)
     for prompt in prompts:
         batch.add(prompt, _COSTLIEST_SAMPLING)
@@ -75,7 +78,13 @@ def profile_run(
 ) -> None:
     """Run `scheduled` on a one-block pool, then a full encoder batch of its media beside a paused batch."""
     longest = max(end for _, _, end in scheduled.chunks)
-    runner = runner_type(model, 1, block_size, max_num_reqs=len(scheduled.chunks), context_length=longest + 1)
+    runner = runner_type(
+        model,
+        num_blocks=1,
+        block_size=block_size,
+        max_num_reqs=len(scheduled.chunks),
+        context_length=longest + 1,
+    )
     media = []
     for admission in scheduled.admissions:
         media += admission.request.prompt.all_media
@@ -83,7 +92,8 @@ def profile_run(
     full_batch = []
     if media and model.encoder:
         item = media[0]
-        batch_size = max(1, cache.runner.max_batch_rows // cache.runner.num_rows(item))
+        rows_per_item = cache.runner.num_rows(item)
+        batch_size = max(1, cache.runner.max_batch_rows // rows_per_item)
         with torch.inference_mode():
             cache.advance(_copies(item, batch_size, b"paused "), budget=0)
         full_batch = [(0, copy) for copy in _copies(item, batch_size, b"")]
@@ -97,7 +107,8 @@ def profile_run(
 
 def _copies(item: MediaItem, count: int, key_prefix: bytes) -> list[MediaItem]:
     """Copy `item` under keys of their own, so that the cache encodes each."""
-    return [replace(item, key=key_prefix + b"%d" % number) for number in range(count)]
+    keys = [key_prefix + b"%d" % number for number in range(count)]
+    return [replace(item, key=key) for key in keys]
 
 
 @dataclass(frozen=True)

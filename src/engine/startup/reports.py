@@ -40,10 +40,17 @@ def _report_mlp(path: str, mlp: nn.Module, form: MlpForm) -> None:
         note_fast_path("fused MLPs")
 
 
+def _is_fused_experts(module: nn.Module) -> bool:
+    """Say whether `module` holds experts that run on a kernel, and not on the reference op."""
+    if not isinstance(module, FusedExperts) or not module.ops:
+        return False
+    return module.ops.experts is not reference.experts
+
+
 def report_fusions(model: Model) -> None:
     """Report `model`'s fused experts, and on a CPU's kernels whether its MLPs are fused."""
     for path, module in model.named_modules():
-        if isinstance(module, FusedExperts) and module.ops and module.ops.experts is not reference.experts:
+        if _is_fused_experts(module):
             note_fast_path("fused experts")
         form = getattr(module, "mlp_form", None)
         if form and model.ops.fused_mlp:

@@ -40,8 +40,10 @@ def load_weights(
         decoder_shapes = spec.op_shapes(device, dtype, settings.block_size)
         decoder_shapes = replace(decoder_shapes, precision=precision, kv_dtype=kv_dtype)
         shapes = _for_each_kind_of_attention(decoder_shapes, spec)
-        tower = family.tower_spec() if isinstance(family, MediaFamily) else None
-        if tower and spec.shard.rank == 0:
+        tower = None
+        if isinstance(family, MediaFamily) and spec.shard.rank == 0:  # the other ranks have no encoder
+            tower = family.tower_spec()
+        if tower:
             tower_shapes = tower.op_shapes(device, dtype, BLOCK_SIZE)
             shapes.append(replace(tower_shapes, precision=precision))
         return select_ops(*shapes)
@@ -65,8 +67,11 @@ def _for_each_kind_of_attention(shapes: OpShapes, spec: ModelSpec) -> list[OpSha
     """Vary `shapes` by the layers' heads. Only the first keeps the other ops, which need just one check."""
     fitted = [layer.spec.fit(shapes) for layer in spec.attention_layers]
     first, *others = dict.fromkeys(fitted)
-    attention_only = [replace(other, router=None, gate=None, states=()) for other in others]
-    return [first, *attention_only]
+    all_shapes = [first]
+    for other in others:
+        attention_only = replace(other, router=None, gate=None, states=())
+        all_shapes.append(attention_only)
+    return all_shapes
 
 
 def use_fp8_cache(model: Model, family: Family, has_random_weights: bool) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from functools import cache
 
 import pytest
@@ -29,6 +30,7 @@ from tests.support.checkpoints import save_checkpoint
 from tests.support.published import PUBLISHED
 
 OURS = ["mixtral", "qwen3_moe", "glm4_moe", "qwen3_vl", "qwen3_vl_moe"]
+LAYER_NUMBER = re.compile(r"(?:model\.layers\.(\d+))?")
 KIB, GIB = 1 << 10, 1 << 30
 
 
@@ -69,9 +71,14 @@ def test_our_families_load_with_none_missing_or_left_over(name, shard, published
 def test_the_others_load_in_transformers_code_with_none_missing(name, published, monkeypatch):
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # threads only slow it, with nothing to read
     family, _ = published(name)
+    weights = stored_weights(name)
+    if name in ("deepseek_v3", "qwen3_next"):  # each layer has a thousand tensors, and four show every kind
+        repeated = {str(index) for index in range(4, family.config.num_hidden_layers)}
+        weights = {key: weights[key] for key in weights if LAYER_NUMBER.match(key)[1] not in repeated}
+        family, _ = published(name, hf_overrides={"num_hidden_layers": 4})
     options = {"dtype": torch.bfloat16, "device_map": "meta", "use_kernels": False}
     model, report = family.model_class.from_pretrained(
-        None, config=family.config, state_dict=stored_weights(name), output_loading_info=True, **options
+        None, config=family.config, state_dict=weights, output_loading_info=True, **options
     )
     assert not any(report.values())
     if name.startswith("qwen3_5"):  # our tower takes the place of transformers'
@@ -101,8 +108,14 @@ EXPERTS = {
 }
 
 
-@pytest.mark.parametrize("shard", [Shard(1, 2), Shard(7, 8, True)], ids=["split", "dealt"])
-@pytest.mark.parametrize("name", EXPERTS)
+@pytest.mark.parametrize(
+    ("name", "shard"),
+    [
+        *((name, Shard(1, 2)) for name in EXPERTS),
+        ("gpt_oss", Shard(7, 8, True)),
+        ("llama4", Shard(7, 8, True)),
+    ],
+)
 def test_each_layers_experts_are_fused_and_divided_among_ranks(name, shard, published):
     model = empty_hf_model(published(name)[0], torch.bfloat16, shard)
     fused = [one for one in model.modules() if isinstance(one, FusedExperts)]

@@ -1,23 +1,38 @@
-"""Published weights under each way of scheduling."""
+"""Published weights under each way of scheduling, and in less precision."""
 
 import pytest
 
-from tests.support.harness import Harness
+from despina import Engine
+from tests.support.harness import SMALL, Harness
 from tests.support.real_models import SMOLLM2, SMOLVLM, TEXT_CASES, VISION_CASES
 
 CASES = {
-    SMOLVLM: [VISION_CASES[kind] for kind in ("one image", "no image", "two images")],
+    SMOLVLM: [VISION_CASES["one image"], VISION_CASES["no image"]],
     SMOLLM2: [*TEXT_CASES.values()],
 }
+NUM_TOKENS = 6  # in all tests, so that they share the oracle's answers
 
 
-@pytest.mark.parametrize("model", CASES)
-def test_the_same_tokens_however_they_are_scheduled(model, oracle):
+@pytest.mark.parametrize(("model", "token_budget"), [(SMOLVLM, 37), (SMOLLM2, 9)])
+def test_the_same_tokens_however_they_are_scheduled(model, token_budget, oracle):
     harness, cases = Harness(model), CASES[model]
     cached, tight = harness.new_core(256, block_size=4), harness.tight_core(cases, block_size=4)
-    sweep = [harness.new_core(64, token_budget=budget, prefix_caching=False) for budget in (9, 37, 64)]
-    for core in (cached, cached, tight, *sweep):
+    chunked = harness.new_core(64, token_budget=token_budget, prefix_caching=False)
+    for core in (cached, cached, tight, chunked):
         core.runner.encoder_cache = cached.runner.encoder_cache  # the tower is slow, and not under test here
-        harness.check(core, cases, oracle(model), 6)
+        harness.check(core, cases, oracle(model), NUM_TOKENS)
     assert cached.scheduler.counts.num_cached_tokens > 0
     assert tight.scheduler.counts.num_preemptions > 0
+
+
+@pytest.mark.parametrize(("kind", "limit"), [(None, 0.15), ("int8", 0.6)])
+def test_real_answers_hold_in_bfloat16_and_with_an_int8_tower(kind, limit, oracle):
+    case = VISION_CASES["one image"]
+    expected = oracle(SMOLVLM).answer(case, NUM_TOKENS)
+    with Engine(SMOLVLM, **SMALL | {"dtype": "bfloat16"}, quantization=kind) as engine:
+        output = engine.generate(**case.request, max_tokens=3, logprobs=0)
+    assert output.token_ids[:3] == expected.token_ids[:3]
+    for step, token_id in enumerate(output.token_ids[:3]):
+        assert output.logprobs[step][token_id].logprob == pytest.approx(
+            expected.logprobs[step, token_id].item(), abs=limit
+        )

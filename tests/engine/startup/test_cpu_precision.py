@@ -6,15 +6,14 @@ import sys
 import pytest
 import torch
 
-from despina import Engine
 from despina.engine.models.native.loader import load_model
 from despina.engine.ops import quantized_check
 from despina.engine.ops.cpu import native
 from despina.engine.startup.device import choose_dtype
 from tests.support.cases import CASES, MIXER_CASES
-from tests.support.harness import SMALL, Harness
+from tests.support.harness import Harness
 from tests.support.oracle import logprob_errors
-from tests.support.real_models import SMOLLM2, SMOLVLM, VISION_CASES
+from tests.support.real_models import SMOLLM2
 
 
 @pytest.mark.parametrize("is_native", [False, True])
@@ -38,19 +37,6 @@ def test_bfloat16_has_the_kernels_their_replays_and_a_cache_of_16_bits(name, tin
     assert 1e-4 < logprob_errors(answer, oracle(name).score(case, answer.token_ids)).median() < 0.15
 
 
-@pytest.mark.parametrize(("kind", "limit"), [(None, 0.15), ("int8", 0.6)])
-def test_real_answers_hold_in_bfloat16_and_with_an_int8_tower(kind, limit, oracle):
-    case = VISION_CASES["one image"]
-    expected = oracle(SMOLVLM).answer(case, 10, ignore_eos=False)
-    with Engine(SMOLVLM, **SMALL | {"dtype": "bfloat16"}, quantization=kind) as engine:
-        output = engine.generate(**case.request, max_tokens=10, logprobs=0)
-    assert output.token_ids[:3] == expected.token_ids[:3]
-    for step, token_id in enumerate(output.token_ids[:3]):
-        assert output.logprobs[step][token_id].logprob == pytest.approx(
-            expected.logprobs[step, token_id].item(), abs=limit
-        )
-
-
 def run(program):
     return subprocess.check_output([sys.executable, "-c", program], text=True).split()
 
@@ -67,11 +53,18 @@ family = load_family(checkpoint)
 """
 
 
-def test_weights_never_pass_through_float32_and_a_tied_head_is_kept_once():
-    share, *imported = run(
-        OPEN.format(SMOLLM2)
-        + """
+@pytest.fixture(scope="module")
+def cold_load():
+    """What a new process says of transformers' scan of its models, and of a text model's load."""
+    program = """
 import psutil
+from transformers import models
+from transformers.utils import import_utils
+scan = import_utils.define_import_structure
+before = scan.cache_info()
+own = import_utils._LazyModule(models.__name__, models.__file__, scan(models.__file__))
+print(before.hits, scan.cache_info().misses - before.misses, own._class_to_module == models._class_to_module)
+
 from despina.engine.startup.engine_core import load_engine_core
 before = psutil.Process().memory_info().rss
 load_engine_core(family, settings, "cpu")
@@ -79,20 +72,17 @@ peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 102
 print((peak - before) / checkpoint.weight_files()[0].stat().st_size)
 print(*sys.modules.keys() & {"torchvision", "torch._dynamo", "sympy", "accelerate", "kernels"})
 """
-    )
+    words = run(OPEN.format(SMOLLM2) + program)
+    return {"scan": words[:3], "load": words[3:]}
+
+
+def test_weights_never_pass_through_float32_and_a_tied_head_is_kept_once(cold_load):
+    share, *imported = cold_load["load"]
     assert 1 < float(share) < 1.6 and not imported  # in float32, it would be over 2
 
 
-def test_transformers_scans_its_models_once_and_indexes_them_as_it_would(tiny):
-    program = """
-from transformers import models
-from transformers.utils import import_utils
-scan = import_utils.define_import_structure
-before = scan.cache_info()
-own = import_utils._LazyModule(models.__name__, models.__file__, scan(models.__file__))
-print(before.hits, scan.cache_info().misses - before.misses, own._class_to_module == models._class_to_module)
-"""
-    assert run(OPEN.format(str(tiny("llama"))) + program) == ["1", "1", "True"]
+def test_transformers_scans_its_models_once_and_indexes_them_as_it_would(cold_load):
+    assert cold_load["scan"] == ["1", "1", "True"]
 
 
 def test_the_frontend_imports_no_models_code(tiny):

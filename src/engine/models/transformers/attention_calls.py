@@ -42,7 +42,8 @@ def mask_with_rule(
     q_length: int, kv_length: int, dtype: torch.dtype, device: torch.device, **options: Any
 ) -> Tensor:
     """Make a mask of zeros that carries the rule for a real one. A model that changes it loses the rule."""
-    mask: Any = torch.zeros(1, 1, q_length, kv_length, dtype=dtype, device=device)
+    shape = (1, 1, q_length, kv_length)
+    mask: Any = torch.zeros(shape, dtype=dtype, device=device)
     mask.rule = _MaskRule(options["mask_function"], options.get("local_size"))
     return mask
 
@@ -56,10 +57,12 @@ def describe_layers(calls: Sequence[AttentionCall]) -> list[AttentionLayer]:
         _check_call(call)
         if call.mask is None or id(call.mask) not in kinds:
             kinds[id(call.mask)] = _cache_kind(call)
+        _, num_kv_heads, _, key_size = call.key.shape
+        value_size = call.value.shape[3]
         spec = AttentionSpec(
             num_heads=call.query.shape[1],
-            num_kv_heads=call.key.shape[1],
-            head_size=max(call.key.shape[3], call.value.shape[3]),  # the narrower is padded
+            num_kv_heads=num_kv_heads,
+            head_size=max(key_size, value_size),  # the narrower is padded
             kind=kinds[id(call.mask)],
         )
         place = (call.key.data_ptr(), call.value.data_ptr(), spec)
@@ -71,7 +74,8 @@ def describe_layers(calls: Sequence[AttentionCall]) -> list[AttentionLayer]:
 def check_rows(rows: Tensor) -> None:
     """Check that the outer two of an activation's `rows` [3, ...] are finite and equal."""
     first, _, last = rows.float()
-    if not first.isfinite().all() or not last.isfinite().all():
+    is_finite = first.isfinite() & last.isfinite()
+    if not is_finite.all():
         raise LoadError("it mixes tokens outside attention, in a kind of recurrent layer that we lack")
     if (first - last).norm() > _ROW_TOLERANCE * first.norm():
         raise LoadError("it takes positions from the order of its tokens, and ignores `position_ids`")
@@ -93,7 +97,8 @@ def _rule_of(mask: Any) -> _MaskRule:
     original = getattr(mask, "_base", None)  # a view of it changes nothing
     if original is None:
         original = mask
-    if not hasattr(original, "rule") or original.shape != mask.shape or original.any():
+    is_ours = hasattr(original, "rule")
+    if not is_ours or original.shape != mask.shape or original.any():
         raise LoadError("it makes an attention mask of its own")
     return original.rule
 
@@ -112,7 +117,8 @@ def _cache_kind(call: AttentionCall) -> CacheKind:
     positions = [0, span - 1, span, 2 * span + 1, 3 * span - 1]
     queries = keys[positions, None]
     zero = keys[:1]
-    seen = rule.sees(zero, zero, queries, keys).expand(len(queries), -1)
+    seen = rule.sees(zero, zero, queries, keys)
+    seen = seen.expand(len(queries), -1)
 
     first_keys: dict[CacheKind, Any] = {
         FullAttention(): 0,

@@ -15,6 +15,7 @@ from despina.engine.models.transformers.loader import empty_hf_model, load_hf_mo
 from despina.engine.models.transformers.proof import prove_model
 from despina.engine.models.transformers.sharding import splits_heads
 from despina.engine.models.transformers.trace import state_shapes
+from despina.engine.ops.interface import StateShape
 
 
 class HfBackend(Backend[HfFamily]):
@@ -37,11 +38,14 @@ class HfBackend(Backend[HfFamily]):
             share = empty_hf_model(family, dtype, shard)
         if splits_heads(whole, shard.num_ranks):
             layers = [_with_own_kv_heads(layer, shard) for layer in layers]
+        states: tuple[StateShape, ...] = ()
+        if family.is_recurrent:
+            states = state_shapes(whole)
         return ModelSize(
             weight_bytes=self._weight_bytes(whole, dtype),
             rank_weight_bytes=self._weight_bytes(share, dtype),
             layers=layers,
-            states=state_shapes(whole) if family.is_recurrent else (),
+            states=states,
         )
 
     def prove(self, model: Model, block_size: int, media: Sequence[MediaFamily]) -> None:
@@ -54,7 +58,8 @@ class HfBackend(Backend[HfFamily]):
         if not (quantization and quantization.scheme_at_load and head):
             return total
         # The head becomes int8. A tied one becomes an int8 copy of the embeddings.
-        if head.weight is model.get_input_embeddings().weight:
+        table = model.get_input_embeddings()
+        if head.weight is table.weight:
             return total + head.weight.numel()
         return total - head.weight.numel()
 

@@ -224,11 +224,13 @@ class WeightNames:
 
     def renamed(self, name: str, prefix: str | None = None, tensors: Any = None) -> str:
         """Rename a tensor. Given the model's `tensors`, its base model's `prefix` is added or removed too."""
-        return self._rename(name, self._renamings, [], prefix, tensors)[0]
+        new_name, _ = self._rename(name, self._renamings, [], prefix, tensors)
+        return new_name
 
     def converted(self, name: str, prefix: str, tensors: Any) -> str:
         """Name the tensor that `name` ends up in, even if it is split or stacked with others on the way."""
-        return self._rename(name, self._renamings, self._converters, prefix, tensors)[0]
+        target, _ = self._rename(name, self._renamings, self._converters, prefix, tensors)
+        return target
 
 
 # Functions that each model's file defines for itself, and that have no interface. A model that does not call
@@ -281,8 +283,9 @@ def hook_function(model: nn.Module, patch: Patch, ours: Callable[..., Any]) -> N
     wrapper only passes the call on, so other users of transformers see no change.
     """
     (name,) = patch.names
-    files = {sys.modules[type(module).__module__] for module in model.modules()}
-    for file in files:
+    file_names = {type(module).__module__ for module in model.modules()}
+    for file_name in file_names:
+        file = sys.modules[file_name]
         theirs = vars(file).get(name)
         is_hooked = isinstance(theirs, partial) and theirs.func is _dispatch
         if theirs and not is_hooked:
@@ -392,7 +395,8 @@ def _llama4_forward(
     scores, logits = block.router(x)
     expert_ids = logits.topk(block.top_k).indices
     chosen_scores = scores.gather(1, expert_ids)
-    rows = (x[:, None] * chosen_scores[..., None]).flatten(0, 1)
+    by_choice = x[:, None] * chosen_scores[..., None]
+    rows = by_choice.flatten(0, 1)
     row_ids = expert_ids.view(-1, 1)
     routed = run_experts(block.experts, rows, row_ids, row_ids.new_ones(row_ids.shape))
     by_token = routed.view(len(x), block.top_k, -1)
@@ -426,7 +430,8 @@ def take_over_temperatures(model: Any) -> dict[nn.Module, Temperature]:
     config = model.config.get_text_config(decoder=True)
     if config.model_type != "llama4_text" and not hasattr(config, "attn_temperature_tuning"):
         return {}
-    layers: list[Any] = [module for module in model.get_decoder().modules() if hasattr(module, "q_proj")]
+    modules = model.get_decoder().modules()
+    layers = [module for module in modules if hasattr(module, "q_proj")]
     if not layers:
         raise LLAMA4_TEMPERATURE.failure("no attention layer has a `q_proj`")
     temperatures = {}

@@ -56,7 +56,8 @@ class HfDecoder(PagedDecoder):
         for token_id, stand_in in self.spec.embedded_as:
             token_ids = token_ids.masked_fill(token_ids == token_id, stand_in)
         table = self.model.get_input_embeddings()
-        return table(token_ids[None].long())[0]
+        one_sequence = token_ids[None].long()
+        return table(one_sequence)[0]
 
     def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
         (body,) = self._body
@@ -83,7 +84,8 @@ class HfDecoder(PagedDecoder):
         output = self._output_type(last_hidden_state=hidden[None])
         token_ids = hidden.new_zeros((1, len(hidden)), dtype=torch.int64)
         with replacing_forward(body, lambda *_, **__: output):
-            logits = self.model(input_ids=token_ids, use_cache=False).logits[0]
+            with_head = self.model(input_ids=token_ids, use_cache=False)
+        logits = with_head.logits[0]
         num_missing = self.spec.vocab_size - logits.shape[1]  # tokens that it reads but never writes
         if num_missing > 0:
             return F.pad(logits, (0, num_missing), value=-torch.inf)
@@ -93,7 +95,10 @@ class HfDecoder(PagedDecoder):
         self._step.kv_scales = dict(scales.items())
 
     def lora_targets(self) -> dict[str, Linear]:
-        return {f"model.{path}": self.model.get_submodule(path) for path in self.per_token_paths}
+        targets = {}
+        for path in self.per_token_paths:
+            targets[f"model.{path}"] = self.model.get_submodule(path)
+        return targets
 
 
 def _capture_obstacle(model: Any, spec: HfSpec, trace: Trace) -> Obstacle | None:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import transformers
 from transformers.models.auto import modeling_auto
 
-from despina.engine.models.family import Family
+from despina.engine.models.family import Family, Renames
 from despina.engine.models.transformers.compat import prepare_config
 from despina.engine.models.transformers.spec import (
     ATTENDING_TYPES,
@@ -50,7 +50,7 @@ class HfFamily(Family):
     """A language model that has no family of ours, or that the user wants in transformers' code."""
 
     backend_name = "transformers"
-    weight_renames: ClassVar[tuple[tuple[str, str], ...]] = (("^", "decoder.model."),)  # for LoRA adapters
+    weight_renames: ClassVar[Renames] = (("^", "decoder.model."),)  # for LoRA adapters
     replaced_tower: ClassVar[str | None] = None  # the path of a tower that the family builds itself
 
     @property

@@ -54,7 +54,8 @@ class Gemma4(HfVisionFamily):
             placeholder_id = token_ids[item.positions[0]]
             in_picture[item.positions] = placeholder_id != self.config.audio_token_id
         edges = np.flatnonzero(np.diff(in_picture, prepend=False))
-        spans = [Span(start, end) for start, end in edges.reshape(-1, 2).tolist()]
+        starts_and_ends = edges.reshape(-1, 2).tolist()
+        spans = [Span(start, end) for start, end in starts_and_ends]
         return replace(prompt, bidirectional_spans=spans, spans_need_window=True)
 
     def handles(self, name: str, value: Any, input_ids: torch.Tensor) -> bool:
@@ -63,8 +64,11 @@ class Gemma4(HfVisionFamily):
         if name != "attention_mask":
             return False
         seen = self._seen_keys(input_ids)
-        theirs = {layer_type: mask[0, 0] == 0 for layer_type, mask in value.items()}
-        return all(theirs[layer_type].equal(seen[layer_type]) for layer_type in theirs)
+        for layer_type, mask in value.items():
+            seen_in_model = mask[0, 0] == 0
+            if not seen_in_model.equal(seen[layer_type]):
+                return False
+        return True
 
     def _seen_keys(self, token_ids: torch.Tensor) -> dict[str, torch.Tensor]:
         """Return which keys the engine shows each query of a prompt, by the type of the layer."""

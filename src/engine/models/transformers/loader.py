@@ -59,8 +59,10 @@ def load_hf_model(family: HfFamily, options: LoadOptions) -> HfModel:
         hook_rotary(source)
         if shard.num_ranks > 1:
             dist.all_reduce(torch.zeros(1))  # on Gloo, which notices a rank that has failed; NCCL would wait
-        trace = trace_model(source, int(proof_ids[0, 0]))
-        _check_window(source.config.get_text_config(decoder=True), spec, trace)
+        ordinary_token = int(proof_ids[0, 0])
+        trace = trace_model(source, ordinary_token)
+        text_config = source.config.get_text_config(decoder=True)
+        _check_window(text_config, spec, trace)
 
     # Choose the ops, and put them and our layers into the model.
     gate = experts[0].gate if experts else None
@@ -71,8 +73,9 @@ def load_hf_model(family: HfFamily, options: LoadOptions) -> HfModel:
     decoder = HfDecoder(source, spec, trace, ops)
     in_body = set(trace.body.modules())
     decoder.per_token_paths = _swap_linear_layers(source, trace, in_body)
+    traced_leaves = in_body.intersection(trace.rows_of)
     fusions = [
-        fuse_norms(in_body.intersection(trace.rows_of), ops, options.dtype),
+        fuse_norms(traced_leaves, ops, options.dtype),
         fuse_mlps(in_body, ops),
         report_rotary(source.get_decoder(), trace.rotations, trace.calls),
         report_experts(source, experts),
@@ -80,7 +83,9 @@ def load_hf_model(family: HfFamily, options: LoadOptions) -> HfModel:
     ]
     log_fusions(fusions)
 
-    encoder = build_encoder(family, source, tower, ops) if shard.rank == 0 else None
+    encoder = None
+    if shard.rank == 0:
+        encoder = build_encoder(family, source, tower, ops)
     model = HfModel(decoder, encoder, ops, like)
     model.is_quantized = family.quantization is not None
     model.can_generate = has_head

@@ -77,7 +77,8 @@ class HfMediaFamily(HfFamily, MediaFamily):
             dtype = _WIDER.get(tensor.dtype, tensor.dtype)
             inputs[name] = tensor.to(dtype).numpy()
         token_ids = inputs["input_ids"][0]
-        offsets = np.flatnonzero(np.isin(token_ids, self.media_token_ids))
+        is_media = np.isin(token_ids, self.media_token_ids)
+        offsets = np.flatnonzero(is_media)
         return ProcessedMedia(token_ids.tolist(), offsets, inputs)
 
     @cached_property
@@ -98,7 +99,8 @@ class HfMediaFamily(HfFamily, MediaFamily):
     def _expands_in_place(self, items: list[Any]) -> bool:
         """Return whether the processor expands each placeholder in a text as it does a lone one."""
         tokenizer = self.processor.tokenizer
-        text = self.placeholder.join(_TEXTS[: len(items) + 1])
+        around = _TEXTS[: len(items) + 1]
+        text = self.placeholder.join(around)
         placeholder_id = tokenizer.convert_tokens_to_ids(self.placeholder)
         expansions = [self.process(item, {}).token_ids for item in items]
         expected = []
@@ -108,7 +110,8 @@ class HfMediaFamily(HfFamily, MediaFamily):
             else:
                 expected.append(token_id)
         output = self.run_processor(text, items)
-        return output["input_ids"][0].tolist() == expected
+        actual = output["input_ids"][0].tolist()
+        return actual == expected
 
 
 class HfVisionFamily(HfMediaFamily, VisionFamily):
@@ -141,18 +144,21 @@ class _HfVideo(VideoInput):
             raise InvalidRequest(
                 f"this model's processor does more to a text than to expand {self.placeholder}"
             )
-        return self.family.from_output(self.run_processor(frames, metadata))
+        output = self.run_processor(frames, metadata)
+        return self.family.from_output(output)
 
     @cached_property
     def _expands_in_place(self) -> bool:
         """Whether the processor expands a placeholder in a text as it does a lone one, but for spaces."""
         frames = np.zeros((4, 64, 64, 3), np.uint8)
-        metadata = video_metadata(VideoInfo(4, Fraction(1), 64, 64))
+        info = VideoInfo(num_frames=4, fps=Fraction(1), width=64, height=64)
+        metadata = video_metadata(info)
         metadata.frames_indices = [0, 1, 2, 3]
 
         def expanded(text: str) -> str:
             output = self.run_processor(frames, metadata, text)
-            return self.family.processor.tokenizer.decode(output["input_ids"][0])
+            token_ids = output["input_ids"][0]
+            return self.family.processor.tokenizer.decode(token_ids)
 
         before, after, _ = _TEXTS
         expected = before + expanded(self.placeholder) + after

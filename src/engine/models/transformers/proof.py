@@ -70,7 +70,8 @@ class LogitsProof(NamedTuple):
         batch = DummyBatch(runner.pool.layout, runner.pool.num_blocks)
         for request, length in enumerate(_PROMPT_LENGTHS[:num_prompts]):
             token_ids = self.token_ids[request].tolist()
-            batch.add(Prompt(token_ids[:length]), output_ids=token_ids[length:])
+            prompt = Prompt(token_ids[:length])
+            batch.add(prompt, output_ids=token_ids[length:])
         errors = []
         for step in _STEPS:
             chunks = []
@@ -91,7 +92,8 @@ class LogitsProof(NamedTuple):
         usual = _TOLERANCES[coarsest]
         # Deep models with routers or states can magnify any rounding, their own too.
         plain, noisy = self.logits.flatten(0, 1).chunk(2)
-        own_error = _quantile(_errors(noisy, plain, model.dtype), usual.quantile)
+        own_errors = _errors(noisy, plain, model.dtype)
+        own_error = _quantile(own_errors, usual.quantile)
         for_this_model = min(2 * own_error, _MAX_ERROR)
         return usual._replace(error=max(usual.error, for_this_model))
 
@@ -100,13 +102,16 @@ def proof_token_ids(config: Any, vocab_size: int) -> Tensor:
     """Choose two rows of ordinary tokens. A token that the config names, such as an image's, is special."""
     special_ids = []
     for part in (config, config.get_text_config(decoder=True)):
-        special_ids += [value for key, value in vars(part).items() if "token_i" in key]
+        for key, value in vars(part).items():
+            if "token_id" in key or "token_index" in key:
+                special_ids.append(value)
     generator = torch.Generator().manual_seed(0)
     lowest = vocab_size // 8  # special tokens lie at either end of a vocabulary
     highest = vocab_size * 3 // 4
     drawn = torch.randint(lowest, highest, (99,), generator=generator)
     ordinary = [token_id for token_id in drawn.tolist() if token_id not in special_ids]
-    return torch.tensor(ordinary[: 2 * PROOF_LENGTH]).view(2, -1)
+    chosen = ordinary[: 2 * PROOF_LENGTH]
+    return torch.tensor(chosen).view(2, -1)
 
 
 def own_logits(source: Any, token_ids: Tensor, precision: torch.dtype) -> Tensor:
@@ -120,15 +125,18 @@ def own_logits(source: Any, token_ids: Tensor, precision: torch.dtype) -> Tensor
 
     set_attention(source, "eager")  # the one implementation that every model has, with all its options
     twice = token_ids.repeat(2, 1).to(source.device)
-    with source.get_input_embeddings().register_forward_hook(add_noise):
-        return source(input_ids=twice, use_cache=False).logits.cpu()
+    table = source.get_input_embeddings()
+    with table.register_forward_hook(add_noise):
+        output = source(input_ids=twice, use_cache=False)
+    return output.logits.cpu()
 
 
 def _num_prompts(runner: ModelRunner) -> int:
     """Count the proof's prompts that `runner` has room for."""
     if runner.context_length <= PROOF_LENGTH:
         return 0
-    in_pool = runner.pool.num_blocks // runner.pool.layout.blocks_to_keep(PROOF_LENGTH)
+    blocks_per_prompt = runner.pool.layout.blocks_to_keep(PROOF_LENGTH)
+    in_pool = runner.pool.num_blocks // blocks_per_prompt
     in_table = len(runner.request_table.num_tokens)
     return min(len(_PROMPT_LENGTHS), in_pool, in_table)
 
@@ -136,13 +144,17 @@ def _num_prompts(runner: ModelRunner) -> int:
 def _errors(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> list[float]:
     """Return each row's error, as a share of its spread."""
     is_banned = expected < _BANNED_LOGIT
-    ours = logits[:, : expected.shape[1]].float().masked_fill(is_banned, 0)
+    vocab_size = expected.shape[1]
+    unpadded = logits[:, :vocab_size]
+    ours = unpadded.float().masked_fill(is_banned, 0)
     theirs = expected.float().masked_fill(is_banned, 0)
     # Logits with a large common offset, as GPT-2's, are rounded coarsely beside their spread.
-    rounding = torch.finfo(dtype).eps * theirs.abs().mean(dim=1)
+    magnitude = theirs.abs().mean(dim=1)
+    rounding = torch.finfo(dtype).eps * magnitude
     excess = (ours - theirs).std(dim=1) - rounding
     spread = theirs.std(dim=1).clamp(min=1e-6)
-    return (excess / spread).nan_to_num(torch.inf).tolist()
+    errors = excess / spread
+    return errors.nan_to_num(torch.inf).tolist()
 
 
 def _quantile(errors: list[float], quantile: float) -> float:

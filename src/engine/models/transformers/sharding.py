@@ -81,8 +81,10 @@ def swap_linear(model: Any, path: str, kind: _Kind = Linear, shard: Shard = Shar
         layer.weight = nn.Parameter(own_weight, requires_grad=False)
     if has_bias:
         # Where the ranks' outputs are summed, only the rank with the first columns adds the bias.
-        factor = 0 if share.columns.start else 1
-        layer.bias = nn.Parameter(module.bias[share.rows] * factor, requires_grad=False)
+        own_bias = module.bias[share.rows].clone()
+        if share.columns.start:
+            own_bias.zero_()
+        layer.bias = nn.Parameter(own_bias, requires_grad=False)
     vars(layer).update(in_features=layer.in_size, out_features=layer.out_size)  # which some models read
     model.set_submodule(path, layer)
 
@@ -120,9 +122,10 @@ def _planned_modules(model: Any) -> Iterator[tuple[str, Any, str]]:
         pattern = re.escape(key).replace(r"\*", r"\d+")
         styles[re.compile(pattern)] = style
     for path, module in _decoder_modules(model):
-        matching = [style for pattern, style in styles.items() if pattern.fullmatch(path)]
-        if matching and matching[0]:
-            yield path, module, matching[0]
+        for pattern, style in styles.items():
+            if pattern.fullmatch(path):
+                yield path, module, style
+                break
 
 
 def _by_kv_head(attention: Any, path: str, sharded: Collection[str]) -> dict[str, _Kind]:

@@ -53,7 +53,8 @@ class PagedStep:
         self.caches = caches
         self.num_calls = 0
         self.states = iter(inputs.states)
-        self.no_rotation = embeddings.new_empty((len(embeddings), 0), dtype=torch.float32)
+        num_tokens = len(embeddings)
+        self.no_rotation = embeddings.new_empty((num_tokens, 0), dtype=torch.float32)
         self.dtype = embeddings.dtype
 
     def end(self) -> None:
@@ -86,7 +87,8 @@ class PagedStep:
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
         batch = self.inputs.state_batch
         assert batch is not None
-        return self.ops.convolve(x, weight, bias, silu, next(self.states), batch)
+        state = next(self.states)
+        return self.ops.convolve(x, weight, bias, silu, state, batch)
 
     def scan(
         self, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, rates: Tensor, is_delta: bool
@@ -111,11 +113,13 @@ def _paged_attention(
     # An FP8 cache holds scaled numbers, with the scales of the layer that has written them.
     step.layer_numbers[call] = getattr(module, "layer_idx", None)
     writer = call if shares is None else shares
-    key_scale, value_scale = step.kv_scales.get(step.layer_numbers[writer], _UNSCALED)
+    writers_number = step.layer_numbers[writer]
+    key_scale, value_scale = step.kv_scales.get(writers_number, _UNSCALED)
 
     cos_sin = step.rotation_of(query, key)
     if module in step.temperatures:
-        query = _with_temperature(query, step.inputs.positions, step.temperatures[module])
+        temperature = step.temperatures[module]
+        query = _with_temperature(query, step.inputs.positions, temperature)
     queries = _as_rows(query.to(step.dtype), spec.head_size)
     if shares is None:
         key = scaled(key, 1 / key_scale)
@@ -124,14 +128,18 @@ def _paged_attention(
         values = _as_rows(value.to(step.dtype), spec.head_size)
         queries = step.ops.rotate_and_store(queries, keys, values, cos_sin, slots, pages)
 
-    scale = options.get("scaling") or query.shape[3] ** -0.5
+    query_size = query.shape[3]
+    value_size = value.shape[3]
+    models_scale = options.get("scaling") or query_size**-0.5
+    scale = models_scale * key_scale
     soft_cap = options.get("softcap")
     sinks = options.get("s_aux")
     if sinks is not None:
         sinks = sinks.float()
-    output = step.ops.attend(queries.contiguous(), pages, batch, scale * key_scale, soft_cap, sinks)
+    queries = queries.contiguous()
+    output = step.ops.attend(queries, pages, batch, scale, soft_cap, sinks)
     output = scaled(output, value_scale)
-    without_padding = output[None, :, :, : value.shape[3]]
+    without_padding = output[None, :, :, :value_size]
     return without_padding.to(query.dtype).contiguous(), None
 
 

@@ -55,8 +55,11 @@ class Trace:
     @property
     def has_rows_by_token(self) -> bool:
         """Say whether all the body's layers work on the tokens, so that a replay may skip the last rows."""
-        row_counts = [self.rows_of.get(module, 0) for module in self.body.modules()]
-        return all(count % NUM_TOKENS == 0 for count in row_counts)
+        for module in self.body.modules():
+            num_rows = self.rows_of.get(module, 0)
+            if num_rows % NUM_TOKENS:
+                return False
+        return True
 
     def complete(self, estimate: HfSpec) -> HfSpec:
         """Return the spec of the model as it ran, in place of the `estimate` from its config."""
@@ -75,20 +78,28 @@ class Trace:
         # Where attention does the rotations, a step does not call the model's function.
         with ignoring_waits() if self.rotary_size else nullcontext():
             result = theirs(*arguments, **options)
-        rotation = TracedRotation(theirs, arguments, bool(options), result, next_call=len(self.calls))
+        rotation = TracedRotation(
+            function=theirs,
+            arguments=arguments,
+            has_options=bool(options),
+            result=result,
+            next_call=len(self.calls),
+        )
         self.rotations.append(rotation)
         return result
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
         num_channels, num_taps = weight.shape
-        self.states.append(StateShape("conv", (num_taps - 1, num_channels)))
+        sizes = (num_taps - 1, num_channels)
+        self.states.append(StateShape("conv", sizes))
         return x
 
     def scan(
         self, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, rates: Tensor, is_delta: bool
     ) -> Tensor:
         _, num_heads, value_size = values.shape
-        sizes = (num_heads, keys.shape[2], value_size)
+        key_size = keys.shape[2]
+        sizes = (num_heads, key_size, value_size)
         self.states.append(StateShape("delta" if is_delta else "mamba", sizes))
         return values
 
@@ -112,7 +123,8 @@ def trace_model(model: Any, token_id: int) -> Trace:
     logits = _run(model, model, trace, token_id, makes_masks=True).logits
     if not trace.calls:
         raise LoadError("it does not call transformers' attention interface")
-    if trace.body is None or logits.shape[:-1] != (1, NUM_TOKENS):
+    has_a_row_per_token = logits.shape[:-1] == (1, NUM_TOKENS)
+    if trace.body is None or not has_a_row_per_token:
         raise LoadError("it does not give one hidden state and one row of logits for each token")
     trace.layers = describe_layers(trace.calls)
     hidden = trace.output.last_hidden_state[0]
@@ -161,11 +173,15 @@ def _run(model: Any, part: nn.Module, trace: Trace, token_id: int, makes_masks: 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    options.setdefault("is_causal", getattr(module, "is_causal", True))
+    if "is_causal" not in options:
+        options["is_causal"] = getattr(module, "is_causal", True)
     trace: Trace = current_run.get()
-    trace.calls.append(AttentionCall(query, key, value, attention_mask, options))
+    call = AttentionCall(query, key, value, attention_mask, options)
+    trace.calls.append(call)
     batch_size, num_heads, num_tokens, _ = query.shape
-    return query.new_zeros(batch_size, num_tokens, num_heads, value.shape[3]), None
+    value_size = value.shape[3]
+    output = query.new_zeros(batch_size, num_tokens, num_heads, value_size)
+    return output, None
 
 
 AttentionInterface.register(_MASKED, _attention)

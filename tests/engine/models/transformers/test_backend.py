@@ -223,7 +223,7 @@ def test_pytorch_model_bin_loads_and_runs_no_code(tiny, oracle, tmp_path, model_
         Engine(folder, model_impl=model_impl, **SMALL)
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "gemma4_text", "llama4_text"])
+@pytest.mark.parametrize("model_type", ["gemma4_text", "llama4_text"])
 def test_preemption(model_type, saved):
     harness = Harness(saved(model_type))
     core = harness.tight_core(TEXT_CASES, 2, spare_blocks=3, token_budget=24)

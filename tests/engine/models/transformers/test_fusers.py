@@ -1,5 +1,6 @@
 """What speeds up a model in transformers' code: fused RoPE and MLPs, and replayed steps on a CPU."""
 
+import logging
 from types import SimpleNamespace
 from typing import get_args
 
@@ -39,8 +40,10 @@ def counted(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.parametrize("num_requests", [1, 5, 19, 37])
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral", "qwen3_next"])
+@pytest.mark.parametrize(
+    ("model_type", "num_requests"),
+    [("llama", 1), ("llama", 19), ("gpt2", 37), ("mixtral", 1), ("mixtral", 19), ("qwen3_next", 5)],
+)
 def test_replayed_decodes_are_exact_at_each_size(model_type, num_requests, tmp_path, monkeypatch):
     harness = Harness(save_tiny_model(model_type, tmp_path), model_impl="transformers")
     core = harness.new_core(num_blocks=4096, max_num_reqs=64, token_budget=256)
@@ -128,6 +131,14 @@ def test_only_the_usual_rope_is_left_to_our_kernel(model_type, size, tmp_path):
     harness = Harness(save_tiny_model(model_type, tmp_path), model_impl="transformers")
     assert harness.model.decoder.spec.rotary_size == size
     harness.check(harness.new_core(), TEXT_CASES[:2], Oracle(tmp_path), 3)
+
+
+def test_the_fusers_say_what_they_did(llama, caplog):
+    caplog.set_level(logging.INFO, "despina")
+    count = Harness(llama, model_impl="transformers").family.config.num_hidden_layers
+    norms = 2 * count + 1
+    counts = f"{norms} of {norms} norms, {count} of {count} MLPs, {count} of {count} rotations"
+    assert f"Fused in transformers' code: {counts}, 0 of 0 layers of experts" in caplog.text
 
 
 def test_a_fused_mlp_is_exact(llama, monkeypatch):

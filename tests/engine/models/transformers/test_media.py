@@ -13,12 +13,14 @@ pytestmark = pytest.mark.device
 TWO_IMAGES = Case("Compare", (WIDE, SQUARE), is_bare=True)
 
 
-def check_every_way(harness, cases, oracle):
+def check_every_way(harness, cases, oracle, in_chunks=True):
     assert isinstance(harness.family, HfMediaFamily)
     assert (
         oracle.answer(cases[0], 6).logprobs[0] - oracle.answer(cases[1], 6).logprobs[0]
     ).abs().max() > 0.05
     harness.check(harness.new_core(), cases, oracle, 6)
+    if not in_chunks:
+        return
     core = harness.new_core(1024, block_size=4, token_budget=13)
     for _ in range(2):
         harness.check(core, cases, oracle, 6)
@@ -29,7 +31,9 @@ def check_every_way(harness, cases, oracle):
 def test_vision_models_are_exact(name, tiny, oracle):
     several = [] if name == "llava_onevision" else [TWO_IMAGES]
     other = Case(SCALES[0].text, (TALL,), is_bare=True)
-    check_every_way(Harness(tiny(name)), [SCALES[0], other, SHAPES[0], *several, NO_IMAGE], oracle(name))
+    cases = [SCALES[0], other, SHAPES[0], *several, NO_IMAGE]
+    # Chunks and the prefix cache meet only the embeddings, whichever tower has made them.
+    check_every_way(Harness(tiny(name)), cases, oracle(name), in_chunks=name in ("llava_next", "mistral3"))
 
 
 def test_an_audio_model_is_exact(tiny, oracle):

@@ -1,8 +1,7 @@
 """Runs a transformers model's experts as our fused op, through its ExpertsInterface. Its routers stay."""
 
 import math
-from collections.abc import Sized
-from itertools import product
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -127,16 +126,24 @@ def _form_of(module: Any) -> ExpertsForm:
     x = torch.randn(4, 32, generator=generator) * torch.tensor(_ROW_SCALES)
     expected = layout.apply_gate(x.clone())
     deinterleaved = x.view(4, 16, 2).mT.flatten(1)
+    for is_interleaved, halves in ((False, x), (True, deinterleaved)):
+        for gate in _candidate_gates(module, layout):
+            actual = apply_gate(halves, gate)
+            if torch.allclose(actual, expected, rtol=1e-5, atol=2e-5):
+                return ExpertsForm(gate, is_interleaved, layout.is_transposed)
+    raise LoadError("their gate is of a kind that we lack")
+
+
+def _candidate_gates(module: Any, layout: compat.ExpertsLayout) -> Iterator[Gate]:
+    """Yield each gate that our op has, with no clamp or at any limit that `module` names."""
     limits = [math.inf]
     for name, value in vars(module).items():
         if "limit" in name and value:
             limits.append(float(value))
-    for is_interleaved, halves in ((False, x), (True, deinterleaved)):
-        for limit, offset, activation in product(limits, (0.0, 1.0), get_args(Activation)):
-            gate = Gate(activation, layout.has_gate, limit, offset, layout.has_bias)
-            if torch.allclose(apply_gate(halves, gate), expected, rtol=1e-5, atol=2e-5):
-                return ExpertsForm(gate, is_interleaved, layout.is_transposed)
-    raise LoadError("their gate is of a kind that we lack")
+    for limit in limits:
+        for offset in (0.0, 1.0):
+            for activation in get_args(Activation):
+                yield Gate(activation, layout.has_gate, limit, offset, layout.has_bias)
 
 
 def _take_weights(module: Any, form: ExpertsForm, shard: Shard, like: Tensor) -> FusedExperts:

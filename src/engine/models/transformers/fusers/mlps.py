@@ -1,5 +1,6 @@
 """Runs a transformers model's gated MLPs as the CPU's one kernel, in place of three products and two ops."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
@@ -86,7 +87,7 @@ def _activation_of(mlp: Any) -> Activation | None:
     drawn = torch.randn(4, 1, 4, 16, generator=generator)
     x, from_gate, from_up, from_down = drawn * torch.tensor(_ROW_SCALES)
     results = {"gate_proj": from_gate, "up_proj": from_up, "down_proj": from_down}
-    inputs: dict[str, list[Tensor]] = {name: [] for name in _NAMES}
+    inputs: dict[str, list[Tensor]] = defaultdict(list)
 
     def stand_in(name: str, rows: Tensor) -> Tensor:
         inputs[name].append(rows.clone())
@@ -101,7 +102,8 @@ def _activation_of(mlp: Any) -> Activation | None:
             (to_gate,) = inputs["gate_proj"]
             (to_up,) = inputs["up_proj"]
             (to_down,) = inputs["down_proj"]
-            is_plain = to_gate.equal(x) and to_up.equal(x) and output.equal(from_down)
+            passes_input_on = to_gate.equal(x) and to_up.equal(x)
+            is_plain = passes_input_on and output.equal(from_down)
         except Exception:  # it does more
             return None
     if not is_plain or to_down.shape != from_gate.shape:

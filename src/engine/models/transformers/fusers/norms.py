@@ -17,16 +17,20 @@ _SINGLE_OPS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)  # each is one of torch's
 
 def fuse_norms(modules: Iterable[nn.Module], ops: Ops, dtype: torch.dtype) -> Fusions:
     """Fuse the norms among `modules`, and report those that cannot be."""
-    norms = [module for module in modules if "Norm" in type(module).__name__]
+    num_found = 0
     num_fused = 0
-    for norm in norms:
-        cause = _fuse(norm, ops, dtype)
+    for module in modules:
+        name = type(module).__name__
+        if "Norm" not in name:
+            continue
+        num_found += 1
+        cause = _fuse(module, ops, dtype)
         if cause is None:
             num_fused += 1
             note_fast_path("fused norms")
-        elif not isinstance(norm, _SINGLE_OPS):
-            report_slow_path(f"`{type(norm).__name__}` is not fused, so it runs as several ops", cause)
-    return Fusions("norms", num_fused, len(norms))
+        elif not isinstance(module, _SINGLE_OPS):
+            report_slow_path(f"`{name}` is not fused, so it runs as several ops", cause)
+    return Fusions("norms", num_fused, num_found)
 
 
 def _fuse(norm: nn.Module, ops: Ops, dtype: torch.dtype) -> str | None:
@@ -59,12 +63,14 @@ def _style_of(norm: nn.Module, weight: Tensor) -> NormStyle | None:
     tolerance = max(1e-5, 2 * torch.finfo(x.dtype).eps)
     for style in (NormStyle(eps), NormStyle(eps, weight_offset=1.0)):
         actual, _ = reference.norm(x, None, weight, None, style)
-        if (actual - expected).norm() <= tolerance * expected.norm():
+        error = (actual - expected).norm()
+        if error <= tolerance * expected.norm():
             return style
     return None
 
 
 def _fused(ops: Ops, weight: Tensor, style: NormStyle, x: Tensor) -> Tensor:
     rows = x.to(weight.dtype).reshape(-1, len(weight))
-    normed, _ = ops.norm(rows.contiguous(), None, weight, None, style)
+    rows = rows.contiguous()
+    normed, _ = ops.norm(rows, None, weight, None, style)
     return normed.view(x.shape).to(x.dtype)

@@ -53,7 +53,8 @@ def _causal_conv1d(
     if is_dilated or num_taps < 2 or activation not in (None, "silu", "swish"):
         raise LoadError("it has a kind of convolution that we lack")
     x = _rows(hidden_states.mT.to(weight.dtype))
-    output = run.convolve(x, weight.contiguous(), bias, silu=bool(activation))
+    silu = activation is not None
+    output = run.convolve(x, weight.contiguous(), bias, silu)
     return output.T[None].to(hidden_states.dtype)
 
 
@@ -72,13 +73,16 @@ def _gated_delta_rule(
         raise LoadError("it has a kind of delta rule that we lack")
     log_decays = g[0].float().contiguous()
     rates = beta[0].float().contiguous()
-    output = run.scan(_rows(query), _rows(key), _rows(value), log_decays, rates, is_delta=True)
+    queries = _rows(query)
+    keys = _rows(key)
+    values = _rows(value)
+    output = run.scan(queries, keys, values, log_decays, rates, is_delta=True)
     return output[None], None
 
 
 def _mamba2(run: Any, theirs: object, *tensors: Tensor, **options: Any) -> Tensor:
     """Run Mamba 2's scan, whose paper calls the last four `tensors` dt, A, B and C."""
-    values, time_steps, decay_rates, keys, queries = tensors
+    hidden_states, time_steps, decay_rates, key, query = tensors
     time_steps = time_steps[0].float()
     if options.get("dt_bias") is not None:
         time_steps = time_steps + options["dt_bias"]
@@ -87,9 +91,12 @@ def _mamba2(run: Any, theirs: object, *tensors: Tensor, **options: Any) -> Tenso
     lowest, highest = options.get("dt_limit", (0, math.inf))
     time_steps = time_steps.clamp(lowest, highest).contiguous()
     log_decays = time_steps * decay_rates
-    output = run.scan(_rows(queries), _rows(keys), _rows(values), log_decays, time_steps, is_delta=False)
+    queries = _rows(query)
+    keys = _rows(key)
+    values = _rows(hidden_states)
+    output = run.scan(queries, keys, values, log_decays, time_steps, is_delta=False)
     output = output[None].float()
     skip_weights = options.get("D")
     if skip_weights is None:
         return output
-    return output.addcmul(values, skip_weights[:, None])
+    return output.addcmul(hidden_states, skip_weights[:, None])

@@ -79,7 +79,9 @@ def _rotary_size(rotations: Sequence[TracedRotation], calls: Sequence[AttentionC
     tables = []
     for rotation in rotations:
         queries, _, cos, sin = rotation.arguments
-        kinds.add((rotation.function, queries.shape[3], cos.shape[2]))
+        head_size = queries.shape[3]
+        width = cos.shape[2]
+        kinds.add((rotation.function, head_size, width))
         tables += [cos, sin]
     fed_calls = {rotation.next_call for rotation in rotations}
     if len(kinds) != 1 or len(fed_calls) < len(rotations):
@@ -134,13 +136,18 @@ def _feeds_one_call(rotation: TracedRotation, calls: Sequence[AttentionCall]) ->
 def _rotates_halves(function: Callable[..., Any], head_size: int, size: int, repeats: int) -> bool:
     """Compare `function` with our op on random numbers, with tables that have each angle `repeats` times."""
     generator = torch.Generator().manual_seed(0)
-    queries, keys = torch.randn(2, 1, 3, 2, head_size, generator=generator)
-    tables = torch.randn(2, 1, 2, size // 2, generator=generator)
+    num_heads = 3
+    num_tokens = 2
+    heads = torch.randn(2, 1, num_heads, num_tokens, head_size, generator=generator)
+    queries, keys = heads
+    tables = torch.randn(2, 1, num_tokens, size // 2, generator=generator)
     cos, sin = tables.repeat(1, 1, 1, repeats)
     try:
         cos_sin = as_cos_sin(cos, sin, size)
-        expected = [reference.rotate(_by_token(heads), cos_sin) for heads in (queries, keys)]
-        for theirs, ours in zip(function(queries, keys, cos, sin), expected, strict=True):
+        our_queries = reference.rotate(_by_token(queries), cos_sin)
+        our_keys = reference.rotate(_by_token(keys), cos_sin)
+        their_queries, their_keys = function(queries, keys, cos, sin)
+        for theirs, ours in [(their_queries, our_queries), (their_keys, our_keys)]:
             if not torch.allclose(_by_token(theirs), ours, atol=1e-5):
                 return False
     except Exception:  # it takes other shapes
