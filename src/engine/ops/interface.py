@@ -57,6 +57,8 @@ class AttentionPlan(NamedTuple):
 
 
 class AttentionPlanner(Protocol):
+    """Makes the plans of an implementation whose attention kernel needs them."""
+
     def plan(self, ranges: KeyRanges, upload: Upload) -> AttentionPlan:
         """Divide the attention over one step's `ranges` among the kernel's programs."""
 
@@ -91,12 +93,19 @@ class AttentionBatch:
         cls, ranges: KeyRanges, block_ids: np.ndarray, planner: AttentionPlanner | None, upload: Upload
     ) -> "AttentionBatch":
         """Upload `ranges` and `block_ids`, and plan their work."""
-        arrays = (*ranges[:3], block_ids, ranges.table_starts)
-        query_starts, key_starts, key_ends, blocks, tables = (upload(one.astype(np.int32)) for one in arrays)
+
+        def uploaded(array: np.ndarray) -> Tensor:
+            return upload(array.astype(np.int32))
+
         counts = np.diff(ranges.query_starts)
+        is_leading_decode = np.cumprod(counts == 1)
         return cls(
-            *(query_starts, key_starts, key_ends, blocks, tables),
-            num_decodes=int(np.cumprod(counts == 1).sum()),
+            query_starts=uploaded(ranges.query_starts),
+            key_starts=uploaded(ranges.key_starts),
+            key_ends=uploaded(ranges.key_ends),
+            block_ids=uploaded(block_ids),
+            table_starts=uploaded(ranges.table_starts),
+            num_decodes=int(is_leading_decode.sum()),
             max_queries=int(counts.max()),
             max_keys=int(ranges.key_ends.max()),
             plan=planner.plan(ranges, upload) if planner else None,
@@ -108,6 +117,8 @@ class AttentionBatch:
 
 
 class NormStyle(NamedTuple):
+    """What tells one model's norms from another's."""
+
     eps: float
     centred: bool = False  # LayerNorm, not RMSNorm
     weight_offset: float = 0.0  # Gemma scales by 1 + weight
@@ -196,10 +207,12 @@ class OpShapes:
     gate: Gate | None = None  # of the experts
     states: tuple[StateShape, ...] = ()
     precision: torch.dtype | None = None  # as in Ops
-    kv_dtype: torch.dtype | None = None  # if neither of the other two
+    kv_dtype: torch.dtype | None = None  # of the pool, if that is neither `precision` nor `dtype`
 
 
 class Norm(Protocol):
+    """RMSNorm or LayerNorm, fused with the residual sum before it."""
+
     def __call__(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, style: NormStyle
     ) -> tuple[Tensor, Tensor]:
@@ -207,11 +220,15 @@ class Norm(Protocol):
 
 
 class Activate(Protocol):
+    """An MLP's activation, fused with its gate."""
+
     def __call__(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         """Apply `activation` to `x`: [tokens, size], or if gated, [tokens, 2 * size] with the gate first."""
 
 
 class RotateAndStore(Protocol):
+    """The rotary embedding (RoPE), fused with the write to the KV pool."""
+
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor, slots: Tensor, cache: PagedKV
     ) -> Tensor:
@@ -223,6 +240,8 @@ class RotateAndStore(Protocol):
 
 
 class FusedMlp(Protocol):
+    """A whole MLP in one kernel, which only a CPU's ops have."""
+
     def __call__(
         self,
         x: Tensor,
@@ -239,6 +258,8 @@ class FusedMlp(Protocol):
 
 
 class Attend(Protocol):
+    """Attention over the KV pool, for decodes and prompts alike."""
+
     def __call__(
         self,
         queries: Tensor,
@@ -255,6 +276,8 @@ class Attend(Protocol):
 
 
 class Sample(Protocol):
+    """Temperature, min-p, top-k and top-p, and then a seeded draw."""
+
     def __call__(self, logits: Tensor, options: np.ndarray, upload: Upload) -> Tensor:
         """Choose a token for each row of `logits`, by that row of `options`, an array of SAMPLING_OPTIONS.
 
@@ -263,6 +286,8 @@ class Sample(Protocol):
 
 
 class Route(Protocol):
+    """The router of a mixture of experts."""
+
     def __call__(self, logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, Tensor]:
         """Return each token's experts and their scores: int32 and float32 [tokens, top_k], in any order.
 
@@ -271,6 +296,8 @@ class Route(Protocol):
 
 
 class Experts(Protocol):
+    """The MLPs of a mixture of experts."""
+
     def __call__(
         self,
         x: Tensor,
@@ -288,6 +315,8 @@ class Experts(Protocol):
 
 
 class Convolve(Protocol):
+    """The short convolution of a recurrent layer."""
+
     def __call__(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: PagedState, batch: StateBatch
     ) -> Tensor:
@@ -298,6 +327,8 @@ class Convolve(Protocol):
 
 
 class Scan(Protocol):
+    """The recurrence of a recurrent layer."""
+
     def __call__(
         self,
         queries: Tensor,
@@ -319,6 +350,8 @@ class Scan(Protocol):
 
 
 class PackedExperts(Protocol):
+    """One layer's experts, bound to an outside kernel."""
+
     def __call__(self, x: Tensor, ids: Tensor, scores: Tensor, first_expert: int) -> Tensor:
         """Do what `Experts` does, with the weights and the gate that were packed."""
 
@@ -336,7 +369,7 @@ class OutsideProduct(NamedTuple):
 
 
 class OutsideExperts(NamedTuple):
-    """The same for a layer's quantised experts, where `min_rows` is the mean for each expert.
+    """Another library's kernel for a layer's quantised experts. Here `min_rows` is the mean for each expert.
 
     `pack` takes the up and the down projection, the gate, and a tensor with the model's device and dtype.
     """
@@ -348,6 +381,8 @@ class OutsideExperts(NamedTuple):
 
 @dataclass(frozen=True)
 class Ops:
+    """One implementation of all the ops: the reference, the CPU's or the GPU's. A model's layers call it."""
+
     norm: Norm
     activate: Activate
     rotate_and_store: RotateAndStore
@@ -372,4 +407,6 @@ class Ops:
     attention_planner: Callable[[OpShapes], AttentionPlanner] | None = None
 
     def planner_for(self, shapes: OpShapes) -> AttentionPlanner | None:
-        return self.attention_planner(shapes) if self.attention_planner else None
+        if self.attention_planner is None:
+            return None
+        return self.attention_planner(shapes)

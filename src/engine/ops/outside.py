@@ -24,7 +24,9 @@ def allowed_names() -> tuple[str, ...]:
     if value == "none":
         return ()
     names = tuple(name.strip() for name in value.split(","))
-    if not set(names).issubset(DEFAULT_ORDER) or len(set(names)) < len(names):
+    are_known = set(names).issubset(DEFAULT_ORDER)
+    has_repeats = len(set(names)) < len(names)
+    if not are_known or has_repeats:
         raise LoadError(
             f"{VARIABLE} is {value!r}; it must be auto, none, "
             f"or some of these names, each once and with commas between them: {', '.join(DEFAULT_ORDER)}"

@@ -98,14 +98,17 @@ def _require_near(actual: Tensor, expected: Tensor, tolerance: float) -> None:
     tolerance = max(tolerance, 2 * torch.finfo(expected.dtype).eps)
     error = (actual.float() - expected.float()).norm()
     size = expected.float().norm()
-    if not error <= tolerance * size:  # which NaN fails too
+    is_near = error <= tolerance * size  # which NaN is not
+    if not is_near:
         raise ValueError(f"with {len(actual)} rows, it is off by {error / size:.2g}")
 
 
 def _sample_height(weight: QuantizedWeight) -> int:
     """Count the rows to check. Triton compiles apart for a height of 1, a multiple of 16, and any other."""
     height = weight.shape[0]
-    return min(height, _SAMPLE_HEIGHT + bool(height % 16))
+    if height % 16:
+        return min(height, _SAMPLE_HEIGHT + 1)
+    return min(height, _SAMPLE_HEIGHT)
 
 
 def _check_own_product(ops: Ops, weight: QuantizedWeight, bias: Tensor | None, like: Tensor) -> None:
@@ -113,26 +116,31 @@ def _check_own_product(ops: Ops, weight: QuantizedWeight, bias: Tensor | None, l
     sample = weight.map_rows(itemgetter(rows))
     sample_bias = None if bias is None else bias[rows]
     product = ops.pack_quantized(sample, sample_bias)
-    right = reference.pack_quantized(sample, sample_bias)
+    reference_product = reference.pack_quantized(sample, sample_bias)
+    _, width = weight.shape
     for count in _ROW_COUNTS:
-        x = _exact_rows(count, weight.shape[1], like)
-        _require_near(product(x), right(x), _PRODUCT_TOLERANCE)
+        x = _exact_rows(count, width, like)
+        _require_near(product(x), reference_product(x), _PRODUCT_TOLERANCE)
 
 
 def _check_outside_product(
     product: Product, min_rows: int, weight: QuantizedWeight, bias: Tensor | None, like: Tensor
 ) -> None:
     """Check `product` on the whole matrix, since a library chooses its kernel by the shape."""
-    right = reference.pack_quantized(weight, bias)
-    for count in (min_rows | 1, 2 * min_rows - 2 * min_rows % 16):  # one odd, and one of whole tiles
-        x = _exact_rows(count, weight.shape[1], like)
-        x[:, : weight.shape[1] // 2] /= 2  # FP8 holds that exactly too, and blocks get different scales
-        _require_near(product(x), right(x), _PRODUCT_TOLERANCE)
+    reference_product = reference.pack_quantized(weight, bias)
+    _, width = weight.shape
+    odd_count = min_rows | 1
+    whole_tiles_count = 2 * min_rows // 16 * 16
+    for count in (odd_count, whole_tiles_count):
+        x = _exact_rows(count, width, like)
+        x[:, : width // 2] /= 2  # FP8 holds that exactly too, and blocks get different scales
+        _require_near(product(x), reference_product(x), _PRODUCT_TOLERANCE)
 
 
-def _by_rows(for_few: Product, for_many: Product, min_rows: int, x: Tensor) -> Tensor:
-    has_many_rows = x.numel() >= min_rows * x.shape[-1]
-    return for_many(x) if has_many_rows else for_few(x)
+def _multiply_by_row_count(for_few: Product, for_many: Product, min_rows: int, x: Tensor) -> Tensor:
+    if x.numel() >= min_rows * x.shape[-1]:
+        return for_many(x)
+    return for_few(x)
 
 
 def _own_product(ops: Ops, weight: QuantizedWeight, bias: Tensor | None, like: Tensor) -> Product:
@@ -141,7 +149,8 @@ def _own_product(ops: Ops, weight: QuantizedWeight, bias: Tensor | None, like: T
     The reference never waits for the device, so a graph can capture either.
     """
     key = (ops.pack_quantized, weight.form, _sample_height(weight), bias is None)
-    if not _passes(key, partial(_check_own_product, ops, weight, bias, like), like, _TO_REFERENCE):
+    check = partial(_check_own_product, ops, weight, bias, like)
+    if not _passes(key, check, like, _TO_REFERENCE):
         return reference.pack_quantized(weight, bias)
     if ops.pack_quantized is not reference.pack_quantized:
         note_fast_path(f"{weight.kind} products")
@@ -159,21 +168,25 @@ def checked_product(ops: Ops, weight: QuantizedWeight, bias: Tensor | None, like
         check = partial(_check_outside_product, product, kernel.min_rows, weight, bias, like)
         if _passes(key, check, like, _to_next_in_order(kernel.name)):
             note_fast_path(f"{kernel.name} from {kernel.min_rows} rows")
-            return partial(_by_rows, own, product, kernel.min_rows)
+            return partial(_multiply_by_row_count, own, product, kernel.min_rows)
     return own
 
 
 def _first_experts(weights: ExpertWeights, count: int) -> ExpertWeights:
     height = weights.weight.shape[0] // weights.count_held
-    rows = itemgetter(slice(count * height))
-    is_dense = isinstance(weights.weight, Tensor)
-    weight = rows(weights.weight) if is_dense else weights.weight.map_rows(rows)
-    bias = None if weights.bias is None else rows(weights.bias)
+    rows = slice(count * height)
+    if isinstance(weights.weight, Tensor):
+        weight = weights.weight[rows]
+    else:
+        weight = weights.weight.map_rows(itemgetter(rows))
+    bias = None if weights.bias is None else weights.bias[rows]
     return ExpertWeights(weight, bias, count)
 
 
 def _form_of(weights: ExpertWeights) -> object:
-    return None if isinstance(weights.weight, Tensor) else weights.weight.form
+    if isinstance(weights.weight, Tensor):
+        return None
+    return weights.weight.form
 
 
 def _check_own_experts(ops: Ops, up: ExpertWeights, down: ExpertWeights, gate: Gate, like: Tensor) -> None:
@@ -182,12 +195,15 @@ def _check_own_experts(ops: Ops, up: ExpertWeights, down: ExpertWeights, gate: G
     down = _first_experts(down, 1)
     packed_up = ops.pack_experts(up)
     packed_down = ops.pack_experts(down)
+    _, width = up.weight.shape
+    first_expert = 0
     for count in _ROW_COUNTS:
-        x = _exact_rows(count, up.weight.shape[1], like)
+        x = _exact_rows(count, width, like)
         ids = x.new_zeros((count, 1), dtype=torch.int32)
         scores = x.new_ones((count, 1), dtype=torch.float32)
-        actual = ops.experts(x, ids, scores, packed_up, packed_down, gate, 0)
-        _require_near(actual, reference.experts(x, ids, scores, up, down, gate, 0), _EXPERTS_TOLERANCE)
+        actual = ops.experts(x, ids, scores, packed_up, packed_down, gate, first_expert)
+        expected = reference.experts(x, ids, scores, up, down, gate, first_expert)
+        _require_near(actual, expected, _EXPERTS_TOLERANCE)
 
 
 def _check_outside_experts(
@@ -200,15 +216,23 @@ def _check_outside_experts(
     run = kernel.pack(up, down, gate, like)
     if run is None:
         raise ValueError(f"it takes all the experts, but not the first {count}")
+
+    # Of the experts 1 to 4, which are held, the first gets most rows and the second none.
     first_expert = 1
     choices = torch.tensor([0, 1, 1, 1, 3, 4, 5], dtype=torch.int32)
-    shape = (kernel.min_rows + 50, 2)
+    num_tokens = kernel.min_rows + 50
+    top_k = 2
     generator = torch.Generator().manual_seed(0)
-    ids = choices[torch.randint(len(choices), shape, generator=generator)].to(like.device)
-    scores = torch.rand(shape, generator=generator, dtype=torch.float32).to(like.device)
-    x = _exact_rows(len(ids), up.weight.shape[1], like)
+    picks = torch.randint(len(choices), (num_tokens, top_k), generator=generator)
+    ids = choices[picks].to(like.device)
+    scores = torch.rand(ids.shape, generator=generator, dtype=torch.float32)
+    scores = scores.to(like.device)
+    _, width = up.weight.shape
+    x = _exact_rows(num_tokens, width, like)
+
     expected = reference.experts(x, ids, scores, up, down, gate, first_expert)
-    _require_near(run(x, ids, scores, first_expert), expected, _EXPERTS_TOLERANCE)
+    actual = run(x, ids, scores, first_expert)
+    _require_near(actual, expected, _EXPERTS_TOLERANCE)
 
 
 def checked_experts(ops: Ops, up: ExpertWeights, down: ExpertWeights, gate: Gate, like: Tensor) -> Ops:
@@ -222,8 +246,12 @@ def checked_experts(ops: Ops, up: ExpertWeights, down: ExpertWeights, gate: Gate
         if ops.experts is not reference.experts:
             note_fast_path("quantised experts")
         return ops
-    unpacked = reference.REFERENCE_OPS.pack_experts
-    return replace(ops, experts=reference.experts, pack_experts=unpacked, capturable=False)
+    return replace(
+        ops,
+        experts=reference.experts,
+        pack_experts=reference.REFERENCE_OPS.pack_experts,  # the reference cannot read the kernel's layout
+        capturable=False,
+    )
 
 
 def checked_outside_experts(

@@ -15,7 +15,10 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 MIN_GROUP = 16
 NIBBLE_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # so that one mask takes two neighbours out of a word
-_ROW_FIELDS = ("codes", "scales", "zeros", "row_scales")
+_ROW_FIELDS = ("codes", "scales", "zeros", "row_scales")  # those of QuantizedWeight that are by row
+_MAX_GROUP = 1 << 20
+_CPU_CHUNK = 1 << 18  # weights
+_GPU_CHUNK = 1 << 25
 
 Kind = Literal["int4", "int8", "fp4", "fp8"]
 
@@ -35,39 +38,58 @@ class Scheme(NamedTuple):
 
 
 def to_fp8(x: Tensor) -> Tensor:
+    """Convert `x` to FP8. Values beyond its range become its largest, where `to` alone could give NaN."""
     return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
 
 def refuse_nan_codes(codes: Tensor, name: str) -> None:
     """Refuse FP8 `codes` that hold a NaN, which the fast unpacking would read as 480 or -480."""
     # The two codes for NaN are the largest signed byte and the largest unsigned one.
-    if codes.view(torch.int8).max() == 0x7F or codes.view(torch.uint8).max() == 0xFF:
+    signed = codes.view(torch.int8)
+    unsigned = codes.view(torch.uint8)
+    if signed.max() == 0x7F or unsigned.max() == 0xFF:
         raise LoadError(f"the quantised weight's tensor {name} holds NaN")
 
 
 def unpack_words(words: Tensor, shifts: Sequence[int]) -> Tensor:
     """Split each int32 of `words` [rows, any] into the uint8 fields that start at these `shifts`."""
-    stored = words.contiguous().view(torch.uint8).unflatten(1, (-1, 4))
-    if len(shifts) == 4:
-        return stored.flatten(1)
-    fields = [stored[..., at // 8] >> 4 if at % 8 else stored[..., at // 8] & 15 for at in shifts]
+    stored = words.contiguous().view(torch.uint8)
+    if len(shifts) == 4:  # the fields are the bytes
+        return stored
+    by_word = stored.unflatten(1, (-1, 4))
+    fields = []
+    for shift in shifts:
+        byte = by_word[..., shift // 8]
+        is_high_nibble = shift % 8 != 0
+        fields.append(byte >> 4 if is_high_nibble else byte & 15)
     return torch.stack(fields, dim=-1).flatten(1)
 
 
 def _pack_words(codes: Tensor) -> Tensor:
+    """Put each eight 4-bit `codes` of a row into an int32, at NIBBLE_SHIFTS."""
     eights = codes.unflatten(1, (-1, 8))
-    pairs = [eights[..., low] | eights[..., low + 2] << 4 for low in (0, 4, 1, 5)]
-    return torch.stack(pairs, dim=-1).flatten(1).view(torch.int32)
+    word_bytes = []
+    for column in (0, 4, 1, 5):
+        low = eights[..., column]
+        high = eights[..., column + 2]
+        word_bytes.append(low | high << 4)
+    stored = torch.stack(word_bytes, dim=-1).flatten(1)
+    return stored.view(torch.int32)
 
 
 def fp4_values(codes: Tensor) -> Tensor:
-    """Read E2M1 `codes` as the low end of float16's range: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with a sign."""
-    return ((codes.short() & 8) << 12 | (codes.short() & 7) << 9).view(torch.float16) * 16384
+    """Return the values of E2M1 `codes` in float16: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with a sign."""
+    codes = codes.short()
+    sign = (codes & 8) << 12
+    magnitude = (codes & 7) << 9
+    # These bits are the low end of float16's range, whose exponent has a bias that is larger by 14.
+    return (sign | magnitude).view(torch.float16) * 2**14
 
 
 def chunk_rows(matrix: Tensor, width: int) -> int:
     """Count the rows to convert at once: on a CPU, as many as stay in its cache."""
-    return max(1, (1 << 18 if matrix.is_cpu else 1 << 25) // width)
+    num_weights = _CPU_CHUNK if matrix.is_cpu else _GPU_CHUNK
+    return max(1, num_weights // width)
 
 
 @dataclass(frozen=True)
@@ -86,76 +108,130 @@ class QuantizedWeight:
     @classmethod
     def of(cls, scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Self:
         """Build one from unpacked `codes`, a multiple of MIN_GROUP wide, and each row's `scales`."""
-        width = codes.shape[1]
-        packed = _pack_words(codes) if scheme.bits == 4 else codes.contiguous()
-        if scales.shape[1] == 1 and zeros is None:
-            return cls(
-                scheme.kind, packed, None, None, scales[:, 0].float().contiguous(), scheme.rounds_inputs
-            )
-        weight = cls(scheme.kind, packed, scales, zeros, None, scheme.rounds_inputs)
-        return weight._regrouped(scheme.group_size or width, 0, width)
+        _, width = codes.shape
+        _, num_groups = scales.shape
+        weight = cls(
+            kind=scheme.kind,
+            codes=_pack_words(codes) if scheme.bits == 4 else codes.contiguous(),
+            scales=scales,
+            zeros=zeros,
+            row_scales=None,
+            rounds_inputs=scheme.rounds_inputs,
+        )
+        if num_groups == 1 and zeros is None:
+            row_scales = scales[:, 0].float().contiguous()
+            return replace(weight, scales=None, row_scales=row_scales)
+        group_size = scheme.group_size or width
+        return weight._regrouped(group_size, start=0, end=width)
+
+    @property
+    def has_4_bits(self) -> bool:
+        return self.kind in ("int4", "fp4")
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([len(self.codes), self.codes.shape[1] * (8 if self.kind[-1] == "4" else 1)])
+        height, width = self.codes.shape
+        if self.has_4_bits:
+            width *= 8
+        return torch.Size([height, width])
 
     @property
     def group_size(self) -> int:
-        return self.shape[1] // (1 if self.scales is None else self.scales.shape[1])
+        _, width = self.shape
+        if self.scales is None:
+            return width
+        return width // self.scales.shape[1]
 
     @property
     def form(self) -> tuple[Any, ...]:
         """Equal for matrices that one kernel variant multiplies, and that can be stacked."""
-        dtypes = (getattr(getattr(self, name), "dtype", None) for name in _ROW_FIELDS)
-        return self.kind, self.shape[1], self.group_size, self.rounds_inputs, *dtypes
+        _, width = self.shape
+        dtypes = []
+        for name in _ROW_FIELDS:
+            tensor = getattr(self, name)
+            dtypes.append(None if tensor is None else tensor.dtype)
+        return self.kind, width, self.group_size, self.rounds_inputs, *dtypes
 
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> Self:
-        fields: Any = {name: change(one) for name in _ROW_FIELDS if (one := getattr(self, name)) is not None}
-        return replace(self, **fields)
+        """Apply `change` to each tensor that has a row for each of the matrix's rows."""
+        changed: dict[str, Any] = {}
+        for name in _ROW_FIELDS:
+            tensor = getattr(self, name)
+            if tensor is not None:
+                changed[name] = change(tensor)
+        return replace(self, **changed)
 
     def to(self, device: torch.device) -> Self:
-        order = None if self.order is None else self.order.to(device)
-        return replace(self.map_rows(lambda one: one.to(device)), order=order)
+        moved = self.map_rows(lambda tensor: tensor.to(device))
+        if self.order is None:
+            return moved
+        return replace(moved, order=self.order.to(device))
 
     def columns(self, start: int, end: int) -> Self:
         """Return these stored columns. Both are multiples of MIN_GROUP; a group that they cut is split."""
-        step = self.shape[1] // self.codes.shape[1]
+        codes_per_item = 8 if self.has_4_bits else 1
+        items = slice(start // codes_per_item, end // codes_per_item)
         order = None if self.order is None else self.order[start:end]
-        part = replace(self, codes=self.codes[:, start // step : end // step], order=order)
-        return part if self.scales is None else part._regrouped(self.group_size, start, end)
+        part = replace(self, codes=self.codes[:, items], order=order)
+        if self.scales is None:
+            return part
+        return part._regrouped(self.group_size, start, end)
 
     def _regrouped(self, size: int, start: int, end: int) -> Self:
+        """Keep the scales and zero points of the columns from `start` to `end`, in groups of `size`.
+
+        The new size is the largest power of two that divides all three. Each group keeps its old scale.
+        """
         assert self.scales is not None
-        groups = (
-            torch.arange(start, end, math.gcd(size, start, end, 1 << 20), device=self.codes.device) // size
-        )
-        zeros = None if self.zeros is None else self.zeros.index_select(1, groups)
-        return replace(self, scales=self.scales.index_select(1, groups), zeros=zeros)
+        new_size = math.gcd(size, start, end, _MAX_GROUP)
+        first_columns = torch.arange(start, end, new_size, device=self.codes.device)
+        old_groups = first_columns // size
+        scales = self.scales.index_select(1, old_groups)
+        zeros = self.zeros
+        if zeros is not None:
+            zeros = zeros.index_select(1, old_groups)
+        return replace(self, scales=scales, zeros=zeros)
 
     def unpacked(self) -> Tensor:
-        return unpack_words(self.codes, NIBBLE_SHIFTS) if self.kind[-1] == "4" else self.codes
+        """Return the codes as [rows, columns], with a byte for each."""
+        if self.has_4_bits:
+            return unpack_words(self.codes, NIBBLE_SHIFTS)
+        return self.codes
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """Return the values, with the columns in the order of the layer's inputs."""
         output = self.codes.new_empty(self.shape, dtype=dtype)
-        for start in range(0, len(output), step := chunk_rows(output, self.shape[1])):
+        height, width = output.shape
+        step = chunk_rows(output, width)
+        for start in range(0, height, step):
             rows = slice(start, start + step)
-            output[rows] = self.map_rows(itemgetter(rows))._values()
-        return output if self.order is None else output[:, self.order.argsort()]
+            chunk = self.map_rows(itemgetter(rows))
+            output[rows] = chunk._values()
+        if self.order is None:
+            return output
+        return output[:, self.order.argsort()]
 
     def _values(self) -> Tensor:
         codes = self.unpacked()
         if self.kind == "fp4":
             codes = fp4_values(codes)
         values = codes.float().unflatten(1, (-1, self.group_size))
-        values -= 8 * (self.kind == "int4") if self.zeros is None else self.zeros[..., None]
-        values *= 1 if self.scales is None else self.scales[..., None]
-        values *= 1 if self.row_scales is None else self.row_scales[:, None, None]
+        if self.zeros is not None:
+            values -= self.zeros[..., None]
+        elif self.kind == "int4":
+            values -= 8
+        if self.scales is not None:
+            values *= self.scales[..., None]
+        if self.row_scales is not None:
+            values *= self.row_scales[:, None, None]
         return values.flatten(1)
 
 
 def stack(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     """Join the rows of `parts`, which have one form."""
-    names = (name for name in _ROW_FIELDS if getattr(parts[0], name) is not None)
-    fields: Any = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
-    return replace(parts[0], **fields)
+    joined: dict[str, Any] = {}
+    for name in _ROW_FIELDS:
+        tensors = [getattr(part, name) for part in parts]
+        if tensors[0] is not None:
+            joined[name] = torch.cat(tensors)
+    return replace(parts[0], **joined)

@@ -1,6 +1,6 @@
 """The ops in plain PyTorch, on any device. They define what the others must compute."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -38,15 +38,22 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 def norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, style: NormStyle
 ) -> tuple[Tensor, Tensor]:
+    """Add the residual in the model's dtype, and normalise the sum in float32."""
     if residual is not None:
         x = x + residual
-    scale = weight.float() + style.weight_offset if style.weight_offset else weight.float()
+    scale = weight.float()
+    if style.weight_offset:
+        scale = scale + style.weight_offset
     normalise = F.layer_norm if style.centred else F.rms_norm
-    normed = normalise(x.float(), x.shape[-1:], scale, eps=style.eps)
-    return (normed if bias is None else normed + bias).to(x.dtype), x
+    size = x.shape[-1]
+    normed = normalise(x.float(), (size,), scale, eps=style.eps)
+    if bias is not None:
+        normed = normed + bias
+    return normed.to(x.dtype), x
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    """Apply `activation`. If `gated`, apply it to the first half of each row, and multiply by the second."""
     if not gated:
         return _ACTIVATIONS[activation](x)
     gate, up = x.chunk(2, dim=-1)
@@ -54,23 +61,30 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 
 
 def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """Apply RoPE to `x` [tokens, heads, head_size]. Dimension i is paired with dimension i + `half`."""
     half = cos_sin.shape[-1] // 2
     cos = cos_sin[:, None, :half]
     sin = cos_sin[:, None, half:]
     first = x[..., :half]
     second = x[..., half : 2 * half]
     rest = x[..., 2 * half :]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
+    new_first = first * cos - second * sin
+    new_second = second * cos + first * sin
+    rotated = torch.cat([new_first, new_second, rest], dim=-1)
+    return rotated.to(x.dtype)
 
 
 def store(keys: Tensor, values: Tensor, slots: Tensor, cache: PagedKV) -> None:
-    for part, rows in zip(cache, (keys, values), strict=True):
-        part.flatten(0, 1)[slots] = to_fp8(rows) if part.dtype == FP8 else rows.to(part.dtype)
+    """Write `keys` and `values` to these `slots` of the pool, in its dtype."""
+    for pool, rows in zip(cache, (keys, values), strict=True):
+        stored = to_fp8(rows) if pool.dtype == FP8 else rows.to(pool.dtype)
+        pool.flatten(0, 1)[slots] = stored
 
 
 def rotate_and_store(
     queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor, slots: Tensor, cache: PagedKV
 ) -> Tensor:
+    """Store the rotated keys and the values, and return the rotated queries."""
     store(rotate(keys, cos_sin), values, slots, cache)
     return rotate(queries, cos_sin)
 
@@ -88,6 +102,7 @@ def masked_attention(
     visible: Tensor,
     scale: float,
     soft_cap: float | None,
+    *,
     sinks: Tensor | None = None,
 ) -> Tensor:
     """Compute dense attention in float32 over [..., length, head_size]. A fully masked query gives zeros."""
@@ -97,8 +112,20 @@ def masked_attention(
     scores = scores.masked_fill(~visible, -torch.inf)
     weights = scores.softmax(dim=-1).masked_fill(~visible, 0)
     if sinks is not None:  # [..., queries, 1]
-        weights = weights * torch.sigmoid(scores.logsumexp(dim=-1, keepdim=True) - sinks)
+        log_sums = scores.logsumexp(dim=-1, keepdim=True)
+        weights = weights * torch.sigmoid(log_sums - sinks)  # the share that the sink leaves
     return (weights @ values.float()).to(queries.dtype)
+
+
+def _query_slices(batch: AttentionBatch, num_heads: int) -> Iterator[tuple[int, slice]]:
+    """Yield a sequence's number and some of its rows, so few that their scores fit in _MAX_SCORES."""
+    scores_per_query = num_heads * max(batch.max_keys, 1)
+    num_at_once = max(1, _MAX_SCORES // scores_per_query)
+    bounds = batch.query_starts.tolist()
+    for seq in range(batch.num_seqs):
+        end = bounds[seq + 1]
+        for first in range(bounds[seq], end, num_at_once):
+            yield seq, slice(first, min(first + num_at_once, end))
 
 
 def attend(
@@ -109,46 +136,89 @@ def attend(
     soft_cap: float | None,
     sinks: Tensor | None = None,
 ) -> Tensor:
+    """Gather each sequence's keys and values from the pool, and run dense attention over them."""
     _, block_size, num_kv_heads, _ = cache.keys.shape
-    group_size = queries.shape[1] // num_kv_heads
+    num_heads = queries.shape[1]
+    group_size = num_heads // num_kv_heads
+    keys_by_slot = cache.keys.flatten(0, 1)
+    values_by_slot = cache.values.flatten(0, 1)
     output = torch.zeros_like(queries)
-    bounds = batch.query_starts.tolist()
-    num_at_once = max(1, _MAX_SCORES // (queries.shape[1] * max(batch.max_keys, 1)))
-    for seq in range(batch.num_seqs):
-        for first in range(bounds[seq], bounds[seq + 1], num_at_once):
-            rows = slice(first, min(first + num_at_once, bounds[seq + 1]))
-            starts = batch.key_starts[rows, None]
-            ends = batch.key_ends[rows, None]
-            indices = torch.arange(int(starts.min()), int(ends.max()), device=queries.device)
-            slots = slots_of(batch, batch.table_starts[seq], indices, block_size)
-            # [kv_heads, keys, head_size]; a group's heads are further queries of one KV head.
-            keys, values = (part.flatten(0, 1)[slots].transpose(0, 1) for part in cache)
-            grouped = queries[rows].unflatten(1, (num_kv_heads, group_size)).transpose(0, 1).flatten(1, 2)
-            visible = ((starts <= indices) & (indices < ends)).repeat_interleave(group_size, dim=0)
-            own_sinks = None if sinks is None else sinks.view(num_kv_heads, -1, 1).repeat(1, len(starts), 1)
-            attended = masked_attention(grouped, keys, values, visible, scale, soft_cap, own_sinks)
-            output[rows] = attended.unflatten(1, (-1, group_size)).transpose(0, 1).flatten(1, 2)
+    for seq, rows in _query_slices(batch, num_heads):
+        starts = batch.key_starts[rows, None]
+        ends = batch.key_ends[rows, None]
+        first_key = int(starts.min())
+        end_key = int(ends.max())
+        indices = torch.arange(first_key, end_key, device=queries.device)
+        slots = slots_of(batch, batch.table_starts[seq], indices, block_size)
+        keys = keys_by_slot[slots].transpose(0, 1)  # [kv_heads, keys, head_size]
+        values = values_by_slot[slots].transpose(0, 1)
+
+        # The heads of a group become further queries of their KV head.
+        by_kv_head = queries[rows].unflatten(1, (num_kv_heads, group_size))
+        grouped = by_kv_head.transpose(0, 1).flatten(1, 2)
+        visible = (starts <= indices) & (indices < ends)
+        visible = visible.repeat_interleave(group_size, dim=0)
+        own_sinks = None
+        if sinks is not None:
+            num_queries = len(starts)
+            by_kv_head = sinks.view(num_kv_heads, group_size, 1)
+            own_sinks = by_kv_head.repeat(1, num_queries, 1)
+
+        attended = masked_attention(grouped, keys, values, visible, scale, soft_cap, sinks=own_sinks)
+        by_kv_head = attended.unflatten(1, (-1, group_size))
+        by_query = by_kv_head.transpose(0, 1)
+        output[rows] = by_query.flatten(1, 2)
     return output
 
 
+def _keep_best_groups(merits: Tensor, router: Router) -> Tensor:
+    """Rule out the experts of all but the `top_groups` groups whose two best experts have most merit."""
+    groups = merits.unflatten(1, (router.num_groups, -1))
+    group_merits = groups.topk(2).values.sum(dim=-1)
+    best = group_merits.topk(router.top_groups).indices
+    penalties = torch.full_like(group_merits, -torch.inf)
+    penalties.scatter_(1, best, 0)
+    return (groups + penalties[..., None]).flatten(1)
+
+
 def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, Tensor]:
-    scores = logits.float().sigmoid() if router.is_sigmoid else logits.float().softmax(dim=-1)
+    """Choose each token's experts by their merits, which are their scores plus the `bias`."""
+    logits = logits.float()
+    scores = logits.sigmoid() if router.is_sigmoid else logits.softmax(dim=-1)
     merits = scores if bias is None else scores + bias
     if router.num_groups > 1:
-        groups = merits.unflatten(1, (router.num_groups, -1))
-        best = groups.topk(2).values.sum(dim=-1).topk(router.top_groups).indices
-        penalties = torch.full_like(groups[..., 0], -torch.inf).scatter_(1, best, 0)
-        merits = (groups + penalties[..., None]).flatten(1)
-    chosen = scores.gather(1, ids := merits.topk(router.top_k).indices)
-    total = chosen.sum(dim=-1, keepdim=True) + 1e-20 if router.renormalises else 1
-    return ids.int(), chosen * router.scale / total
+        merits = _keep_best_groups(merits, router)
+    ids = merits.topk(router.top_k).indices
+    chosen = scores.gather(1, ids)
+    scaled = chosen * router.scale
+    if router.renormalises:
+        total = chosen.sum(dim=-1, keepdim=True)
+        scaled = scaled / (total + 1e-20)
+    return ids.int(), scaled
 
 
 def apply_gate(x: Tensor, gate: Gate) -> Tensor:
+    """Do what an expert does between its two products."""
+    activation = _ACTIVATIONS[gate.activation]
     if not gate.gated:
-        return _ACTIVATIONS[gate.activation](x)
-    first, up = x.clamp(max=gate.limit).chunk(2, dim=-1)
-    return _ACTIVATIONS[gate.activation](first) * (up.clamp(min=-gate.limit) + gate.up_offset)
+        return activation(x)
+    x = x.clamp(max=gate.limit)
+    first, up = x.chunk(2, dim=-1)
+    up = up.clamp(min=-gate.limit) + gate.up_offset
+    return activation(first) * up
+
+
+def _multiply_by_experts(rows: Tensor, weights: ExpertWeights, ids: Tensor, ends: Tensor) -> Tensor:
+    """Multiply `rows`, which are sorted by their experts' `ids`. Those past the last end give garbage."""
+    weight, bias, count = weights
+    if isinstance(weight, QuantizedWeight):
+        weight = weight.dequantize(rows.dtype)
+    matrices = weight.unflatten(0, (count, -1))
+    product = F.grouped_mm(rows, matrices.mT, offs=ends)
+    if bias is None:
+        return product
+    biases = bias.view(count, -1)
+    return product + biases[ids.clamp(max=count - 1)]
 
 
 def experts(
@@ -160,29 +230,39 @@ def experts(
     gate: Gate,
     first_expert: int,
 ) -> Tensor:
+    """Sort the (token, expert) pairs by expert, run two grouped products, and sum each token's results."""
     count = up.count_held
+    _, top_k = ids.shape
     own_ids = ids.flatten() - first_expert
     is_absent = (own_ids < 0) | (own_ids >= count)
-    sorted_ids, order = own_ids.masked_fill(is_absent, count).sort()
-    ends = torch.searchsorted(sorted_ids, torch.arange(count, device=x.device), right=True, out_int32=True)
+    sorted_ids, order = own_ids.masked_fill(is_absent, count).sort()  # other ranks' experts come last
+    held_ids = torch.arange(count, device=x.device)
+    ends = torch.searchsorted(sorted_ids, held_ids, right=True, out_int32=True)
 
-    def multiply(rows: Tensor, weights: ExpertWeights) -> Tensor:
-        weight, bias, _ = weights
-        stack = (weight if isinstance(weight, Tensor) else weight.dequantize(x.dtype)).unflatten(
-            0, (count, -1)
-        )
-        product = F.grouped_mm(rows, stack.mT, offs=ends)  # the rows past the last end are garbage
-        return product if bias is None else product + bias.view(count, -1)[sorted_ids.clamp(max=count - 1)]
+    rows = x[order // top_k]
+    hidden = apply_gate(_multiply_by_experts(rows, up, sorted_ids, ends), gate)
+    sorted_outputs = _multiply_by_experts(hidden, down, sorted_ids, ends)
 
-    outputs = multiply(apply_gate(multiply(x[order // ids.shape[1]], up), gate), down)
-    outputs = outputs[order.argsort()].masked_fill_(is_absent[:, None], 0).unflatten(0, ids.shape)
-    return (outputs * scores[..., None]).sum(dim=1).to(x.dtype)
+    outputs = sorted_outputs[order.argsort()]
+    outputs.masked_fill_(is_absent[:, None], 0)
+    weighted = outputs.unflatten(0, ids.shape) * scores[..., None]
+    return weighted.sum(dim=1).to(x.dtype)
 
 
 def pack_quantized(weight: QuantizedWeight, bias: Tensor | None) -> Product:
+    """Return a product that dequantises the whole of `weight` at each call."""
     return lambda x: F.linear(x, weight.dequantize(x.dtype), bias)
 
 
 REFERENCE_OPS = Ops(
-    norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan, pack_quantized
+    norm=norm,
+    activate=activate,
+    rotate_and_store=rotate_and_store,
+    attend=attend,
+    sample=sample,
+    route=route,
+    experts=experts,
+    convolve=convolve,
+    scan=scan,
+    pack_quantized=pack_quantized,
 )

@@ -17,22 +17,30 @@ GROUP_SIZE = 256  # tokens; see `draw`
 TopKTopP = Callable[[Tensor, Tensor, Tensor], None]
 
 
-def _shifted(x: Tensor, bits: int) -> Tensor:
-    return (x >> bits) & ((1 << (64 - bits)) - 1)  # as if unsigned
+def _unsigned_shift(x: Tensor, bits: int) -> Tensor:
+    """Shift int64 `x` to the right as if it had no sign."""
+    mask = (1 << (64 - bits)) - 1
+    return (x >> bits) & mask
 
 
 def _mix(x: Tensor, counter: Tensor) -> Tensor:
     """Return output number `counter` of SplitMix64 seeded with `x`. The constants are written as int64."""
     x = x + (counter + 1) * -0x61C8864680B583EB
-    x = (x ^ _shifted(x, 30)) * -0x40A7B892E31B1A47
-    x = (x ^ _shifted(x, 27)) * -0x6B2FB644ECCEEE15
-    return x ^ _shifted(x, 31)
+    x = (x ^ _unsigned_shift(x, 30)) * -0x40A7B892E31B1A47
+    x = (x ^ _unsigned_shift(x, 27)) * -0x6B2FB644ECCEEE15
+    return x ^ _unsigned_shift(x, 31)
 
 
 def _gumbel(seeds: Tensor, steps: Tensor, count: int) -> Tensor:
-    bits = _mix(_mix(seeds, steps)[:, None], torch.arange(count, device=seeds.device))
-    uniform = (_shifted(bits, 12).double() + 0.5) * 2.0**-52  # strictly between 0 and 1
-    return uniform.log().neg().log().neg().float()
+    """Draw `count` values of Gumbel noise for each row."""
+    states = _mix(seeds, steps)
+    counters = torch.arange(count, device=seeds.device)
+    bits = _mix(states[:, None], counters)
+    mantissas = _unsigned_shift(bits, 12).double()
+    uniform = (mantissas + 0.5) * 2.0**-52  # strictly between 0 and 1
+    exponential = -uniform.log()
+    gumbel = -exponential.log()
+    return gumbel.float()
 
 
 def draw(logits: Tensor, seeds: Tensor, steps: Tensor) -> Tensor:
@@ -42,12 +50,21 @@ def draw(logits: Tensor, seeds: Tensor, steps: Tensor) -> Tensor:
     a few hundred random numbers a row where the plain method needs one for each token of the vocabulary.
     """
     num_rows, vocab_size = logits.shape
-    groups = F.pad(logits, (0, -vocab_size % GROUP_SIZE), value=-torch.inf).view(num_rows, -1, GROUP_SIZE)
-    noise = _gumbel(seeds, steps, GROUP_SIZE + groups.shape[1])
-    group = (groups.logsumexp(dim=-1) + noise[:, GROUP_SIZE:]).argmax(dim=-1)
-    members = groups.take_along_dim(group[:, None, None], dim=1)[:, 0]
-    member = (members + noise[:, :GROUP_SIZE]).argmax(dim=-1)
-    return (group * GROUP_SIZE + member).clamp(max=vocab_size - 1)  # NaN logits must not leave the vocabulary
+    padding = -vocab_size % GROUP_SIZE
+    padded = F.pad(logits, (0, padding), value=-torch.inf)
+    groups = padded.view(num_rows, -1, GROUP_SIZE)
+    num_groups = groups.shape[1]
+    noise = _gumbel(seeds, steps, GROUP_SIZE + num_groups)
+    member_noise = noise[:, :GROUP_SIZE]
+    group_noise = noise[:, GROUP_SIZE:]
+
+    log_masses = groups.logsumexp(dim=-1)
+    group = (log_masses + group_noise).argmax(dim=-1)
+    chosen = groups.take_along_dim(group[:, None, None], dim=1)
+    members = chosen[:, 0]
+    member = (members + member_noise).argmax(dim=-1)
+    token_ids = group * GROUP_SIZE + member
+    return token_ids.clamp(max=vocab_size - 1)  # NaN logits must not leave the vocabulary
 
 
 def top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
@@ -56,11 +73,21 @@ def top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
     `logits` is contiguous float32 [rows, vocabulary], and each row's largest is 0. `top_k` is int32.
     """
     best = logits.sort(dim=-1, descending=True).values
-    within_k = best >= best.gather(1, top_k.long()[:, None] - 1)
-    probabilities = best.masked_fill(~within_k, -torch.inf).softmax(dim=-1)
-    within_p = (probabilities.cumsum(dim=-1) - probabilities < top_p[:, None]) | (top_p[:, None] >= 1)
-    num_kept = (within_k & within_p).sum(dim=-1, keepdim=True).clamp(min=1)
-    logits.masked_fill_(logits < best.gather(1, num_kept - 1), -torch.inf)
+    last_places = top_k.long() - 1
+    kth_best = best.gather(1, last_places[:, None])
+    within_k = best >= kth_best
+
+    k_best = best.masked_fill(~within_k, -torch.inf)
+    probabilities = k_best.softmax(dim=-1)
+    mass_before = probabilities.cumsum(dim=-1) - probabilities
+    top_p = top_p[:, None]
+    within_p = (mass_before < top_p) | (top_p >= 1)
+
+    is_kept = within_k & within_p
+    num_kept = is_kept.sum(dim=-1, keepdim=True)
+    num_kept = num_kept.clamp(min=1)
+    last_kept = best.gather(1, num_kept - 1)
+    logits.masked_fill_(logits < last_kept, -torch.inf)
 
 
 def process_logits(
@@ -71,20 +98,33 @@ def process_logits(
     def column(name: str) -> Tensor:
         return upload(options[name].copy())
 
-    logits = (logits - logits.amax(dim=-1, keepdim=True)) / column("temperature")[:, None]
+    largest = logits.amax(dim=-1, keepdim=True)
+    temperatures = column("temperature")
+    logits = (logits - largest) / temperatures[:, None]
     if options["min_p"].any():
-        logits.masked_fill_(logits < column("min_p").log()[:, None], -torch.inf)
-    if ((options["top_k"] < logits.shape[1]) | (options["top_p"] < 1)).any():
+        floors = column("min_p").log()
+        logits.masked_fill_(logits < floors[:, None], -torch.inf)
+    has_top_k = options["top_k"] < logits.shape[1]
+    has_top_p = options["top_p"] < 1
+    if (has_top_k | has_top_p).any():
         mask_tail(logits, column("top_k"), column("top_p"))
     return logits
 
 
 def sample(logits: Tensor, options: np.ndarray, upload: Upload, mask_tail: TopKTopP = top_k_top_p) -> Tensor:
+    """Take each row's likeliest token, and then draw anew for the rows that have a temperature."""
     logits = logits.float()
-    # On a CPU, NumPy's argmax is ten times as fast.
-    token_ids = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(dim=-1)
-    if len(sampled := options["temperature"].nonzero()[0]):
+    if logits.is_cpu:
+        likeliest = logits.numpy().argmax(-1)  # NumPy's argmax is ten times as fast there
+        token_ids = torch.from_numpy(likeliest)
+    else:
+        token_ids = logits.argmax(dim=-1)
+
+    (sampled,) = options["temperature"].nonzero()
+    if len(sampled):
         rows = upload(sampled)
         processed = process_logits(logits[rows], options[sampled], upload, mask_tail)
-        token_ids[rows] = draw(processed, upload(options["seed"][sampled]), upload(options["step"][sampled]))
+        seeds = upload(options["seed"][sampled])
+        steps = upload(options["step"][sampled])
+        token_ids[rows] = draw(processed, seeds, steps)
     return token_ids

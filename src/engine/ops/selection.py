@@ -7,10 +7,8 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -46,26 +44,32 @@ def report_fallback(what: str, error: Exception, instead: str, remedy: str) -> N
 
 def _gpu_kernel_remedy() -> str:
     """Say how to fix the GPU kernels. Triton builds a C module for each, with a compiler and Python.h."""
+    missing = []
     has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    has_headers = (Path(sysconfig.get_path("include")) / "Python.h").exists()
-    packages = {"gcc libc6-dev": has_compiler, f"python3.{sys.version_info.minor}-dev": has_headers}
-    if missing := [name for name, is_there in packages.items() if not is_there]:
+    if not has_compiler:
+        missing.append("gcc libc6-dev")
+    header = Path(sysconfig.get_path("include")) / "Python.h"
+    if not header.exists():
+        missing.append(f"python3.{sys.version_info.minor}-dev")
+    if missing:
         return f"run `apt-get install {' '.join(missing)}`"
-    version = torch.__version__.partition("+")[0]
+    version, _, _ = torch.__version__.partition("+")
     return f"install the triton that torch was built for: `{sys.executable} -m pip install torch=={version}`"
 
 
 def cpu_kernels() -> Any:
     """Return the module of the CPU's kernels, if they build and are to be used. Else return None."""
-    if _choice() != "reference":
-        with suppress(Exception):  # `checked_cpu_kernels` reports it
-            return importlib.import_module("despina.engine.ops.cpu.native")
-    return None
+    if _choice() == "reference":
+        return None
+    try:
+        return importlib.import_module("despina.engine.ops.cpu.native")
+    except Exception:  # `checked_cpu_kernels` reports it
+        return None
 
 
 def select_ops(*shapes: OpShapes) -> Ops:
     """Choose the ops for a model whose decoder and tower have these `shapes`."""
-    allowed_names()  # which refuses a bad value, whatever the model and the device
+    allowed_names()  # This refuses a bad DESPINA_OUTSIDE_KERNELS, whatever the model and the device.
     if _choice() == "reference":
         effect = "The much slower reference ops run, without graphs"
         report_slow_path(effect, cause="DESPINA_OPS is reference", remedy="unset DESPINA_OPS")
@@ -83,12 +87,14 @@ def select_ops(*shapes: OpShapes) -> Ops:
 
 
 def checked_cpu_kernels(*shapes: OpShapes) -> Ops:
+    """Return the C kernels if all of them build and pass their self-tests, and else PyTorch's ops."""
     try:
         from despina.engine.ops.cpu.native import BFLOAT16_OPS, NATIVE_OPS
 
         ops = BFLOAT16_OPS if shapes[0].precision else NATIVE_OPS
-        for name, one in product([*SELF_TESTS, "pack_linear"], shapes):
-            compare_with_reference(name, ops, one)
+        for name in [*SELF_TESTS, "pack_linear"]:
+            for own_shapes in shapes:
+                compare_with_reference(name, ops, own_shapes)
     except Exception as error:
         remedy = "run `apt-get install gcc libc6-dev`"
         report_fallback("Building the CPU kernels with gcc", error, "PyTorch's slower ops run", remedy)
@@ -98,6 +104,7 @@ def checked_cpu_kernels(*shapes: OpShapes) -> Ops:
 
 
 def checked_kernels(*shapes: OpShapes) -> Ops:
+    """Return the GPU's kernels, with the reference's op in place of each that fails its self-test."""
     instead = "the much slower reference ops run, without CUDA graphs"
     try:
         from despina.engine.ops.cuda.kernels import KERNEL_OPS
@@ -106,6 +113,8 @@ def checked_kernels(*shapes: OpShapes) -> Ops:
         return REFERENCE_OPS
     ops = KERNEL_OPS
     failures = {name: _failure(name, ops, shapes) for name in SELF_TESTS}
+
+    # Prompts have two attention kernels. If only the one that overlaps its softmax fails, the other serves.
     overlap_failure = failures["attend"]
     if overlap_failure:
         plain = replace(ops, attend=partial(ops.attend, may_overlap=False))  # type: ignore[call-arg]
@@ -114,16 +123,23 @@ def checked_kernels(*shapes: OpShapes) -> Ops:
             report_fallback(what, overlap_failure, "the plain attention kernel runs", _gpu_kernel_remedy())
             ops = plain
             failures["attend"] = None
+
     for name, failure in failures.items():
         if failure:
             report_fallback(f"The check of the GPU kernel `{name}`", failure, instead, _gpu_kernel_remedy())
-            ops = replace(ops, capturable=False, **{name: getattr(REFERENCE_OPS, name)})
-            if name == "experts":  # the reference cannot read the kernel's layout
-                ops = replace(ops, pack_experts=REFERENCE_OPS.pack_experts)
+            ops = _with_reference_op(ops, name)
+
     note_fast_path("GPU kernels" if ops.capturable else "some GPU kernels")
     if not overlap_failure and shapes[0].device.type == "cuda":
         _report_softmax_overlap(shapes)
     return ops
+
+
+def _with_reference_op(ops: Ops, name: str) -> Ops:
+    changes = {name: getattr(REFERENCE_OPS, name)}
+    if name == "experts":  # the reference cannot read the kernel's layout
+        changes["pack_experts"] = REFERENCE_OPS.pack_experts
+    return replace(ops, capturable=False, **changes)
 
 
 def _failure(name: str, ops: Ops, shapes: Sequence[OpShapes]) -> Exception | None:
@@ -140,11 +156,13 @@ def _report_softmax_overlap(shapes: Sequence[OpShapes]) -> None:
     """Report which heads get the overlapped prompt attention, if this GPU has it."""
     from despina.engine.ops.cuda import tiling
 
-    if not tiling.can_overlap(tiling.gpu_of(shapes[0].device).capability, shapes[0].dtype):
+    gpu = tiling.gpu_of(shapes[0].device)
+    if not tiling.can_overlap(gpu.capability, shapes[0].dtype):
         return
     for heads in shapes:
         group_size = heads.num_heads // heads.num_kv_heads
-        if tiling.overlapped_tiling(heads.head_size, heads.kv_dtype or heads.dtype, group_size):
+        kv_dtype = heads.kv_dtype or heads.dtype
+        if tiling.overlapped_tiling(heads.head_size, kv_dtype, group_size):
             note_fast_path("overlapped softmax")
         else:
             cause = f"that kernel has no tiling for heads of {heads.head_size} in groups of {group_size}"

@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class PathRecord:
+    """The paths that one load has taken."""
+
     fast_paths: list[str] = field(default_factory=list)
     slow_paths: dict[str, int] = field(default_factory=dict)  # each message's log level
     failed_checks: set[object] = field(default_factory=set)  # of kernels for quantised weights
@@ -22,7 +24,10 @@ class PathRecord:
 
     @property
     def num_slow_paths(self) -> int:
-        return len(self.slow_paths) + (self.draft.num_slow_paths if self.draft else 0)
+        count = len(self.slow_paths)
+        if self.draft:
+            count += self.draft.num_slow_paths
+        return count
 
     @property
     def num_failures(self) -> int:
@@ -48,6 +53,7 @@ def current_record() -> PathRecord:
 
 @contextmanager
 def recording_paths(record: PathRecord) -> Iterator[None]:
+    """Note in `record` each path that this thread reports meanwhile."""
     token = _current.set(record)
     try:
         yield

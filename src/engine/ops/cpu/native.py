@@ -1,17 +1,21 @@
-"""The C kernels as ops on float32 tensors. Importing this compiles them, if the cache lacks them."""
+"""The C kernels as ops on float32 tensors. Importing this compiles them, if the cache lacks them.
+
+`interface.py` says what each op does. The arguments of a kernel are in the order of its C function's.
+"""
 
 import ctypes
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from despina.engine.ops import reference, sampling
+from despina.engine.ops.cpu.bindings import Kernels
 from despina.engine.ops.cpu.compiler import load_kernels
 from despina.engine.ops.cpu.packing import STORAGES, PackedMatrix
-from despina.engine.ops.cpu.replay import record, recordable
+from despina.engine.ops.cpu.replay import record
 from despina.engine.ops.interface import (
     Activation,
     AttentionBatch,
@@ -27,37 +31,30 @@ from despina.engine.ops.interface import (
 )
 from despina.engine.ops.quantized_weight import QuantizedWeight
 
-_SIGMOID_FORMS = {
-    "silu": (1.0, 0.0),
-    "quick_gelu": (1.702, 0.0),
-    "gelu_tanh": (1.5957691216057308, 1.5957691216057308 * 0.044715),
+
+class _ActivationForm(NamedTuple):
+    """An activation as `activate_values` in vectors.h takes it."""
+
+    number: int
+    # The sigmoid form is x * sigmoid(linear * x + cubic * x^3).
+    linear: float = 0.0
+    cubic: float = 0.0
+
+
+_SIGMOID = 0
+_GELU_FACTOR = 1.5957691216057308  # 2 sqrt(2 / pi)
+_ACTIVATION_FORMS: dict[Activation, _ActivationForm] = {
+    "silu": _ActivationForm(_SIGMOID, linear=1.0),
+    "quick_gelu": _ActivationForm(_SIGMOID, linear=1.702),
+    "gelu_tanh": _ActivationForm(_SIGMOID, linear=_GELU_FACTOR, cubic=_GELU_FACTOR * 0.044715),
+    "gelu": _ActivationForm(1),
+    "relu": _ActivationForm(2),
+    "relu2": _ActivationForm(3),
 }
-_OTHER_FORMS = ("gelu", "relu", "relu2")  # as vectors.h numbers them
 _SPARE_ROWS = 15  # as in matrix.h
 _STRIP = 64  # as in linear.c
-_C_TYPES = {"p": ctypes.c_void_p, "l": ctypes.c_long, "i": ctypes.c_int, "f": ctypes.c_float}
-_library = load_kernels()
 
-
-def _bind(name: str, signature: str) -> Any:
-    return recordable(ctypes.CFUNCTYPE(None, *(_C_TYPES[letter] for letter in signature))((name, _library)))
-
-
-_replay = ctypes.CFUNCTYPE(None, *(_C_TYPES[letter] for letter in "lpl"))(("replay", _library))
-_linear = _bind("linear", "lppp")
-_mlp = _bind("mlp", "lpppppiiff")
-_look_up = _bind("look_up", "lppp")
-_norm = _bind("norm", "lpppppplllfif")
-_activate = _bind("activate", "lppliff")
-_rotary_table = _bind("rotary_table", "lppplf")
-_rotate_and_store = _bind("rotate_and_store", "lppppppppllllllli")
-_attend_decodes = _bind("attend_decodes", "lppppppppllllffpi")
-_attend_prompts = _bind("attend_prompts", "lppppppppllllffpip")
-_top_k_top_p = _bind("top_k_top_p", "lpppppl")
-_route = _bind("route", "lpppplliillf")
-_experts = _bind("experts", "lppppppppllliiffff")
-_convolve = _bind("convolve", "lpppppppppplpllli")
-_scan = _bind("scan", "lpppppppppppplpllllllli")
+_kernels = Kernels(load_kernels())
 
 
 def _pointer(tensor: Tensor | None) -> int | None:
@@ -67,10 +64,12 @@ def _pointer(tensor: Tensor | None) -> int | None:
 def norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, style: NormStyle
 ) -> tuple[Tensor, Tensor]:
+    """Add the residual and normalise, in one pass."""
     shape = x.shape
+    num_heads = shape[1] if len(shape) == 3 else 1
     normed = x.new_empty(shape)
     summed = x if residual is None else x.new_empty(shape)
-    _norm(
+    _kernels.norm(
         shape[0],
         normed.data_ptr(),
         summed.data_ptr(),
@@ -78,55 +77,67 @@ def norm(
         _pointer(residual),
         weight.data_ptr(),
         _pointer(bias),
-        shape[1] if len(shape) == 3 else 1,
+        num_heads,
         shape[-1],
         x.stride(0),
-        *style,
+        style.eps,
+        style.centred,
+        style.weight_offset,
     )
     return normed, summed
 
 
-def _form_of(activation: Activation) -> tuple[int, float, float]:
-    """Return the arguments `form`, `linear` and `cubic` of `activate_values`, in vectors.h."""
-    if activation in _SIGMOID_FORMS:
-        return 0, *_SIGMOID_FORMS[activation]
-    return 1 + _OTHER_FORMS.index(activation), 0.0, 0.0
-
-
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
-    if activation not in _SIGMOID_FORMS:
+    """Apply an activation. This kernel has only the sigmoid form, and the reference does the others."""
+    form, linear, cubic = _ACTIVATION_FORMS[activation]
+    if form != _SIGMOID:
         return reference.activate(x, activation, gated)
     num_tokens, width = x.shape
     size = width // 2 if gated else width
     output = x.new_empty((num_tokens, size))
-    _activate(num_tokens, output.data_ptr(), x.data_ptr(), size, gated, *_SIGMOID_FORMS[activation])
+    _kernels.activate(num_tokens, output.data_ptr(), x.data_ptr(), size, gated, linear, cubic)
     return output
 
 
 def rotary_table(positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+    """Return the cosines and then the sines of each position's angles, times `amplitude`."""
     positions = positions.int().contiguous()
-    cos_sin = frequencies.new_empty((len(positions), 2 * len(frequencies)))
-    pointers = map(Tensor.data_ptr, (cos_sin, positions, frequencies))
-    _rotary_table(len(positions), *pointers, len(frequencies), amplitude)
+    num_tokens = len(positions)
+    num_pairs = len(frequencies)
+    cos_sin = frequencies.new_empty((num_tokens, 2 * num_pairs))
+    _kernels.rotary_table(
+        num_tokens, cos_sin.data_ptr(), positions.data_ptr(), frequencies.data_ptr(), num_pairs, amplitude
+    )
     return cos_sin
 
 
 def rotate_and_store(
     queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor, slots: Tensor, cache: PagedKV
 ) -> Tensor:
-    num_tokens, num_heads, head_size = shape = queries.shape
+    """Rotate the queries and the keys, and write the keys and the values to the pool, in one pass."""
+    shape = queries.shape
+    num_tokens, num_heads, head_size = shape
+    num_kv_heads = keys.shape[1]
+    num_pairs = cos_sin.shape[1] // 2
     rotated = queries.new_empty(shape)
     cos_sin = cos_sin.contiguous()
-    _rotate_and_store(
+    _kernels.rotate_and_store(
         num_tokens,
-        *map(Tensor.data_ptr, (rotated, *cache, queries, keys, values, cos_sin, slots)),
+        rotated.data_ptr(),
+        cache.keys.data_ptr(),
+        cache.values.data_ptr(),
+        queries.data_ptr(),
+        keys.data_ptr(),
+        values.data_ptr(),
+        cos_sin.data_ptr(),
+        slots.data_ptr(),
         queries.stride(0),
         keys.stride(0),
         values.stride(0),
         num_heads,
-        keys.shape[1],
+        num_kv_heads,
         head_size,
-        cos_sin.shape[1] // 2,
+        num_pairs,
         STORAGES.index(cache.keys.dtype),
     )
     return rotated
@@ -140,13 +151,21 @@ def attend(
     soft_cap: float | None,
     sinks: Tensor | None = None,
 ) -> Tensor:
+    """Run paged attention, with one kernel for the decodes and another for the prompts that follow them."""
     _, block_size, num_kv_heads, head_size = cache.keys.shape
+    num_heads = queries.shape[1]
     output = torch.empty_like(queries)
-    first = batch.num_decodes
-    tensors = (output, queries, *cache, batch.key_starts, batch.key_ends, batch.block_ids)
-    pointers = list(map(Tensor.data_ptr, tensors))
-    sizes = (
-        queries.shape[1],
+    pointers = (
+        output.data_ptr(),
+        queries.data_ptr(),
+        cache.keys.data_ptr(),
+        cache.values.data_ptr(),
+        batch.key_starts.data_ptr(),
+        batch.key_ends.data_ptr(),
+        batch.block_ids.data_ptr(),
+    )
+    options = (
+        num_heads,
         num_kv_heads,
         head_size,
         block_size,
@@ -155,24 +174,52 @@ def attend(
         _pointer(sinks),
         STORAGES.index(cache.keys.dtype),
     )
-    _attend_decodes(first, *pointers, batch.table_starts.data_ptr(), *sizes)
-    if num_prompts := batch.num_seqs - first:
-        tables = batch.table_starts[first:]
-        query_starts = batch.query_starts[first:]
-        _attend_prompts(num_prompts, *pointers, tables.data_ptr(), *sizes, query_starts.data_ptr())
+    num_decodes = batch.num_decodes
+    _kernels.attend_decodes(num_decodes, *pointers, batch.table_starts.data_ptr(), *options)
+    num_prompts = batch.num_seqs - num_decodes
+    if num_prompts:
+        table_starts = batch.table_starts[num_decodes:].data_ptr()
+        query_starts = batch.query_starts[num_decodes:].data_ptr()
+        _kernels.attend_prompts(num_prompts, *pointers, table_starts, *options, query_starts)
     return output
 
 
 def top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
-    tensors = (logits, logits.exp(), logits.new_ones(logits.shape[1]), top_k, top_p)
-    _top_k_top_p(len(logits), *map(Tensor.data_ptr, tensors), logits.shape[1])
+    """Do what `sampling.top_k_top_p` does, without a sort."""
+    num_rows, vocab_size = logits.shape
+    probabilities = logits.exp()
+    ones = logits.new_ones(vocab_size)
+    _kernels.top_k_top_p(
+        num_rows,
+        logits.data_ptr(),
+        probabilities.data_ptr(),
+        ones.data_ptr(),
+        top_k.data_ptr(),
+        top_p.data_ptr(),
+        vocab_size,
+    )
 
 
 def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, Tensor]:
-    shape = (len(logits), router.top_k)
+    """Return each token's experts and their scores."""
+    num_tokens = len(logits)
+    shape = (num_tokens, router.top_k)
     ids = logits.new_empty(shape, dtype=torch.int32)
     scores = logits.new_empty(shape)
-    _route(len(logits), *map(_pointer, (ids, scores, logits, bias)), *router)
+    _kernels.route(
+        num_tokens,
+        ids.data_ptr(),
+        scores.data_ptr(),
+        logits.data_ptr(),
+        _pointer(bias),
+        router.num_experts,
+        router.top_k,
+        router.renormalises,
+        router.is_sigmoid,
+        router.num_groups,
+        router.top_groups,
+        router.scale,
+    )
     return ids, scores
 
 
@@ -185,36 +232,70 @@ def experts(
     gate: Gate,
     first_expert: int,
 ) -> Tensor:
+    """Run the experts, whose weights have been through `pack_experts`."""
+    num_tokens, top_k = ids.shape
     output = torch.empty_like(x)
-    rows, inner = (x.new_empty(ids.numel() + _SPARE_ROWS, one.weight.out_size) for one in (down, up))
-    form, linear, cubic = _form_of(gate.activation)
-    _experts(
-        len(x),
-        *map(_pointer, (output, rows, inner, x, ids, scores)),
-        *(
-            ctypes.addressof(up.weight),
-            ctypes.addressof(down.weight),
-            ids.shape[1],
-            first_expert,
-            up.count_held,
-        ),
-        *(form, gate.gated, gate.limit, gate.up_offset, linear, cubic),
+    # The kernel's working memory has a row for each (token, expert) pair.
+    num_rows = num_tokens * top_k + _SPARE_ROWS
+    rows = x.new_empty(num_rows, down.weight.out_size)
+    inner = x.new_empty(num_rows, up.weight.out_size)
+    form = _ACTIVATION_FORMS[gate.activation]
+    _kernels.experts(
+        num_tokens,
+        output.data_ptr(),
+        rows.data_ptr(),
+        inner.data_ptr(),
+        x.data_ptr(),
+        ids.data_ptr(),
+        scores.data_ptr(),
+        ctypes.addressof(up.weight),
+        ctypes.addressof(down.weight),
+        top_k,
+        first_expert,
+        up.count_held,
+        form.number,
+        gate.gated,
+        gate.limit,
+        gate.up_offset,
+        form.linear,
+        form.cubic,
     )
     return output
 
 
-def _state_arguments(state: PagedState, batch: StateBatch) -> list[int | None]:
-    pointers = map(_pointer, (*batch[:5], batch.block_ids[state.part :]))
-    return [*pointers, state.blocks.stride(0), state.blocks.data_ptr()]
+def _state_arguments(state: PagedState, batch: StateBatch) -> tuple[int, ...]:
+    """Return what recurrent.c calls STATE_ARGUMENTS."""
+    own_block_ids = batch.block_ids[state.part :]
+    return (
+        batch.first_rows.data_ptr(),
+        batch.lengths.data_ptr(),
+        batch.sources.data_ptr(),
+        batch.targets.data_ptr(),
+        batch.rows_left.data_ptr(),
+        own_block_ids.data_ptr(),
+        state.blocks.stride(0),
+        state.blocks.data_ptr(),
+    )
 
 
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: PagedState, batch: StateBatch
 ) -> Tensor:
+    """Apply a short causal convolution, and save each segment's last inputs."""
+    num_seqs = len(batch.lengths)
+    num_channels, num_taps = weight.shape
     output = x.new_empty(x.shape)
-    pointers = map(_pointer, (output, x, weight, bias))
-    _convolve(
-        len(batch.lengths), *pointers, *_state_arguments(state, batch), x.stride(0), *weight.shape, silu
+    _kernels.convolve(
+        num_seqs,
+        output.data_ptr(),
+        x.data_ptr(),
+        weight.data_ptr(),
+        _pointer(bias),
+        *_state_arguments(state, batch),
+        x.stride(0),
+        num_channels,
+        num_taps,
+        silu,
     )
     return output
 
@@ -229,51 +310,69 @@ def scan(
     state: PagedState,
     batch: StateBatch,
 ) -> Tensor:
+    """Run linear attention, and save the state after each segment."""
+    num_seqs = len(batch.lengths)
+    num_key_heads = keys.shape[1]
+    _, num_heads, key_size, value_size = state.blocks.shape
     output = values.new_empty(values.shape)
-    _scan(
-        len(batch.lengths),
-        *map(_pointer, (output, queries, keys, values, log_decays, rates)),
+    _kernels.scan(
+        num_seqs,
+        output.data_ptr(),
+        queries.data_ptr(),
+        keys.data_ptr(),
+        values.data_ptr(),
+        log_decays.data_ptr(),
+        rates.data_ptr(),
         *_state_arguments(state, batch),
-        *(
-            queries.stride(0),
-            keys.stride(0),
-            values.stride(0),
-            keys.shape[1],
-            *state.blocks.shape[1:],
-            is_delta,
-        ),
+        queries.stride(0),
+        keys.stride(0),
+        values.stride(0),
+        num_key_heads,
+        num_heads,
+        key_size,
+        value_size,
+        is_delta,
     )
     return output
 
 
 def pack_experts(weights: ExpertWeights, in_bfloat16: bool = False) -> ExpertWeights:
-    return ExpertWeights(PackedMatrix(_library, *weights, in_bfloat16), None, weights.count_held)
+    """Lay out one projection of the experts for the kernel. The packed matrix holds the bias too."""
+    weight, bias, count = weights
+    matrix = PackedMatrix(_kernels.library, weight, bias, count, in_bfloat16)
+    return ExpertWeights(matrix, None, count)
 
 
 class PackedProduct:
+    """A linear layer's product. It holds the weight and the bias in the kernels' layout."""
+
     def __init__(
         self, weight: Tensor | QuantizedWeight, bias: Tensor | None, in_bfloat16: bool = False
     ) -> None:
-        self._matrix = PackedMatrix(_library, weight, bias, 1, in_bfloat16)
-        self._address, (self._out_size, self._in_size) = ctypes.addressof(self._matrix), weight.shape
+        self._matrix = PackedMatrix(_kernels.library, weight, bias, in_bfloat16=in_bfloat16)
+        self._address = ctypes.addressof(self._matrix)
+        self._out_size, self._in_size = weight.shape
         self._form = self._matrix.form
 
     def __call__(self, x: Tensor) -> Tensor:
         x = self._checked(x)
+        num_rows = x.numel() // self._in_size
         output = x.new_empty((*x.shape[:-1], self._out_size))
-        _linear(x.numel() // self._in_size, output.data_ptr(), x.data_ptr(), self._address)
+        _kernels.linear(num_rows, output.data_ptr(), x.data_ptr(), self._address)
         return output
 
     def _checked(self, x: Tensor) -> Tensor:
-        if x.shape[-1] != self._in_size or x.dtype != torch.float32:  # C would read past its end
+        """Return `x` as the kernel reads it. With another width or dtype, C would read past its end."""
+        if x.shape[-1] != self._in_size or x.dtype != torch.float32:
             raise ValueError(f"expected float32 rows of {self._in_size}, got {x.dtype} {list(x.shape)}")
         return x.contiguous()
 
     def look_up(self, ids: Tensor) -> Tensor:
         """Return these rows of a matrix that is dense, or int8 with a scale for each row."""
         ids = ids.int().contiguous()
-        output = ids.new_empty((len(ids), self._in_size), dtype=torch.float32)
-        _look_up(len(ids), output.data_ptr(), ids.data_ptr(), self._address)
+        num_rows = len(ids)
+        output = ids.new_empty((num_rows, self._in_size), dtype=torch.float32)
+        _kernels.look_up(num_rows, output.data_ptr(), ids.data_ptr(), self._address)
         return output
 
 
@@ -284,13 +383,18 @@ def gains_by_fusion(width: int) -> bool:
 
 def mlp_obstacle(up: Any, down: Any, gated: bool, rest: Any) -> str | None:
     """Say why `fused_mlp` cannot take these products. Return None if it can."""
-    if not (isinstance(up, PackedProduct) and isinstance(down, PackedProduct)):
+    if not isinstance(up, PackedProduct) or not isinstance(down, PackedProduct):
         return "their matrices are not each one packed product"
-    if rest is not None and not (isinstance(rest, PackedProduct) and rest._form == up._form):
-        return "the gate and the rest are not quantised alike"  # they share their rounded inputs
-    if down._in_size % _STRIP:
+    if rest is not None:
+        is_alike = isinstance(rest, PackedProduct) and rest._form == up._form
+        if not is_alike:  # they share their rounded inputs
+            return "the gate and the rest are not quantised alike"
+    width = down._in_size
+    if width % _STRIP:
         return f"their width is not a multiple of {_STRIP}"
-    if up._out_size != down._in_size << (gated and rest is None):
+    up_gives_both_halves = gated and rest is None
+    up_size = 2 * width if up_gives_both_halves else width
+    if up._out_size != up_size:
         return "their matrices differ in width"
     return None
 
@@ -298,30 +402,54 @@ def mlp_obstacle(up: Any, down: Any, gated: bool, rest: Any) -> str | None:
 def fused_mlp(
     x: Tensor, up: Any, down: Any, activation: Activation, gated: bool, rest: Any = None
 ) -> Tensor | None:
+    """Run an MLP as one kernel, whose threads each take strips of its width. Return None if it cannot."""
     if mlp_obstacle(up, down, gated, rest):
         return None
     if down._in_size < _STRIP * torch.get_num_threads():  # some threads would have no strip
         return None
     x = up._checked(x)
+    num_rows = x.numel() // up._in_size
     output = x.new_empty((*x.shape[:-1], down._out_size))
-    pointers = (output.data_ptr(), x.data_ptr(), up._address, rest and rest._address, down._address)
-    form, linear, cubic = _form_of(activation)
-    _mlp(x.numel() // up._in_size, *pointers, form, gated, linear, cubic)
+    rest_address = None if rest is None else rest._address
+    form = _ACTIVATION_FORMS[activation]
+    _kernels.mlp(
+        num_rows,
+        output.data_ptr(),
+        x.data_ptr(),
+        up._address,
+        rest_address,
+        down._address,
+        form.number,
+        gated,
+        form.linear,
+        form.cubic,
+    )
     return output
 
 
 def pack_linear(weight: Tensor, bias: Tensor | None, in_bfloat16: bool = False) -> Product | None:
-    return None if weight.shape[1] % 2 else PackedProduct(weight, bias, in_bfloat16)
+    """Pack a dense layer. Return None for an odd width, since the kernels read columns in pairs."""
+    if weight.shape[1] % 2:
+        return None
+    return PackedProduct(weight, bias, in_bfloat16)
 
 
-sample = partial(sampling.sample, mask_tail=top_k_top_p)
 NATIVE_OPS = Ops(
-    *(norm, activate, rotate_and_store, attend, sample, route, experts, convolve, scan, PackedProduct),
+    norm=norm,
+    activate=activate,
+    rotate_and_store=rotate_and_store,
+    attend=attend,
+    sample=partial(sampling.sample, mask_tail=top_k_top_p),
+    route=route,
+    experts=experts,
+    convolve=convolve,
+    scan=scan,
+    pack_quantized=PackedProduct,
     pack_linear=pack_linear,
     fused_mlp=fused_mlp,
     rotary_table=rotary_table,
     pack_experts=pack_experts,
-    record=partial(record, _replay),
+    record=partial(record, _kernels.replay),
 )
 BFLOAT16_OPS = replace(
     NATIVE_OPS,
@@ -329,4 +457,4 @@ BFLOAT16_OPS = replace(
     pack_experts=partial(pack_experts, in_bfloat16=True),
     precision=torch.bfloat16,
 )
-HAS_BFLOAT16 = bool(_library.multiplies_bfloat16())
+HAS_BFLOAT16 = bool(_kernels.library.multiplies_bfloat16())

@@ -24,15 +24,26 @@ class _Group(NamedTuple):
 
 
 def _group(batch: AttentionBatch, seqs: Tensor, rows: Tensor, block_size: int) -> _Group:
-    starts, ends = batch.key_starts[rows][..., None], batch.key_ends[rows][..., None]  # [seqs, queries, 1]
-    first, end = starts.amin(dim=1), ends.amax(dim=1)  # [seqs, 1]
-    indices = first + torch.arange(int((end - first).max()))
+    """Find the keys of the queries `rows` [seqs, queries], which belong to the sequences `seqs`."""
+    starts = batch.key_starts[rows][..., None]  # [seqs, queries, 1]
+    ends = batch.key_ends[rows][..., None]
+    first = starts.amin(dim=1)  # [seqs, 1]
+    end = ends.amax(dim=1)
+    num_keys = int((end - first).max())
+    indices = first + torch.arange(num_keys)
     # Padding repeats a real key. A slot that was never written may hold NaN, which no mask hides.
-    slots = slots_of(batch, batch.table_starts[seqs, None], indices.minimum(end - 1), block_size)
-    if bool((starts == first[..., None]).all() & (ends - starts == indices.shape[1]).all()):
-        return _Group(rows.flatten(), slots.flatten(), len(seqs), None)
-    visible = (starts <= indices[:, None]) & (indices[:, None] < ends)
-    return _Group(rows.flatten(), slots.flatten(), len(seqs), visible[:, None])
+    real_indices = indices.minimum(end - 1)
+    table_starts = batch.table_starts[seqs, None]
+    slots = slots_of(batch, table_starts, real_indices, block_size)
+
+    start_together = (starts == first[..., None]).all()
+    see_all_keys = (ends - starts == num_keys).all()
+    visible = None
+    if not bool(start_together & see_all_keys):
+        key_indices = indices[:, None]
+        is_in_range = (starts <= key_indices) & (key_indices < ends)
+        visible = is_in_range[:, None]
+    return _Group(rows.flatten(), slots.flatten(), len(seqs), visible)
 
 
 def _decode_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
@@ -40,8 +51,12 @@ def _decode_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
     lengths = batch.key_ends - batch.key_starts
     decodes = lengths[: batch.num_decodes].nonzero()[:, 0]
     buckets = lengths[decodes].clamp(min=_SMALLEST_BUCKET).log2().ceil()
-    members = (decodes[buckets == bucket] for bucket in buckets.unique())
-    return [_group(batch, seqs, seqs[:, None], block_size) for seqs in members]
+    groups = []
+    for bucket in buckets.unique():
+        seqs = decodes[buckets == bucket]
+        rows = seqs[:, None]  # the decodes come first, so each one's row is its number
+        groups.append(_group(batch, seqs, rows, block_size))
+    return groups
 
 
 def _prompt_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
@@ -49,36 +64,52 @@ def _prompt_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
     lengths = batch.key_ends - batch.key_starts
     bounds = batch.query_starts.tolist()
     for seq in range(batch.num_decodes, batch.num_seqs):
-        rows_with_keys = bounds[seq] + lengths[bounds[seq] : bounds[seq + 1]].nonzero()[:, 0]
+        first_row = bounds[seq]
+        own_lengths = lengths[first_row : bounds[seq + 1]]
+        rows_with_keys = first_row + own_lengths.nonzero()[:, 0]
         for first in range(0, len(rows_with_keys), _MAX_QUERIES):
             rows = rows_with_keys[None, first : first + _MAX_QUERIES]
-            groups.append(_group(batch, torch.tensor([seq]), rows, block_size))
+            seqs = torch.tensor([seq])
+            groups.append(_group(batch, seqs, rows, block_size))
     return groups
 
 
-def _gathered(
+def _by_sequence_and_head(tokens: Tensor, num_seqs: int) -> Tensor:
+    """View [tokens, heads, head_size] as [seqs, heads, tokens of one, head_size]."""
+    by_sequence = tokens.unflatten(0, (num_seqs, -1))
+    return by_sequence.transpose(1, 2)
+
+
+def _gather(pool: Tensor, group: _Group, dtype: torch.dtype) -> Tensor:
+    """Copy the keys or the values of `group` from their `pool`, as [seqs, kv_heads, keys, head_size]."""
+    by_slot = pool.flatten(0, 1)
+    gathered = by_slot.index_select(0, group.slots)
+    return _by_sequence_and_head(gathered.to(dtype), group.num_seqs)
+
+
+def _attend_group(
     group: _Group, queries: Tensor, cache: PagedKV, scale: float, soft_cap: float | None, sinks: Tensor | None
 ) -> Tensor:
     """Attend `group` over a copy of its KV. With many queries, the copy costs little beside the scores."""
-    num_seqs = group.num_seqs
-    num_queries = len(group.rows) // num_seqs
-    num_keys = len(group.slots) // num_seqs
-    _, _, num_kv_heads, head_size = cache.keys.shape
-    gathered = (part.flatten(0, 1).index_select(0, group.slots).to(queries.dtype) for part in cache)
-    # [seqs, kv_heads, keys, head_size]
-    keys, values = (part.view(num_seqs, num_keys, -1, head_size).transpose(1, 2) for part in gathered)
-    queries = queries.view(num_seqs, num_queries, -1, head_size).transpose(1, 2)
+    keys = _gather(cache.keys, group, queries.dtype)
+    values = _gather(cache.values, group, queries.dtype)
+    queries = _by_sequence_and_head(queries, group.num_seqs)
     if soft_cap is None and sinks is None:
         attended = F.scaled_dot_product_attention(
             queries, keys, values, group.visible, scale=scale, enable_gqa=True
         )
-    else:
+    else:  # PyTorch's attention has neither. Here all gain an axis for the heads of a group.
+        num_kv_heads = keys.shape[1]
         grouped = queries.unflatten(1, (num_kv_heads, -1))
-        visible = torch.tensor(True) if group.visible is None else group.visible[:, None]
         keys = keys[:, :, None]
         values = values[:, :, None]
-        sinks = None if sinks is None else sinks.view(num_kv_heads, -1, 1, 1)
-        attended = masked_attention(grouped, keys, values, visible, scale, soft_cap, sinks).flatten(1, 2)
+        visible = torch.ones((), dtype=torch.bool)
+        if group.visible is not None:
+            visible = group.visible[:, None]
+        if sinks is not None:
+            sinks = sinks.view(num_kv_heads, -1, 1, 1)
+        attended = masked_attention(grouped, keys, values, visible, scale, soft_cap, sinks=sinks)
+        attended = attended.flatten(1, 2)
     return attended.transpose(1, 2).flatten(0, 1)
 
 
@@ -90,13 +121,15 @@ def attend(
     soft_cap: float | None,
     sinks: Tensor | None = None,
 ) -> Tensor:
+    """Run paged attention by groups of sequences. The first layer finds the groups, for all layers."""
     if batch.memo is None:
         block_size = cache.keys.shape[1]
         batch.memo = _prompt_groups(batch, block_size) + _decode_groups(batch, block_size)
     output = torch.zeros_like(queries)  # for the rows that see no key
     for group in batch.memo:
         group_queries = queries.index_select(0, group.rows)
-        output.index_copy_(0, group.rows, _gathered(group, group_queries, cache, scale, soft_cap, sinks))
+        attended = _attend_group(group, group_queries, cache, scale, soft_cap, sinks)
+        output.index_copy_(0, group.rows, attended)
     return output
 
 

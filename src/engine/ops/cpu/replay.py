@@ -20,15 +20,18 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from despina.engine.ops.interface import Replay
 
+_ALL_ROWS = -1  # in a _Call, this stands for the number of rows that a replay is given
+
 
 def _storages(values: Any) -> set[int]:
-    return {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(values) if torch.is_tensor(leaf)}
+    tensors = filter(torch.is_tensor, tree_leaves(values))
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
 
 
 def _view(memory: np.ndarray, like: Tensor) -> Tensor:
-    return (
-        torch.from_numpy(memory).view(like.dtype).as_strided(like.shape, like.stride(), like.storage_offset())
-    )
+    """Return a tensor with the dtype and the layout of `like`, in `memory`."""
+    flat = torch.from_numpy(memory).view(like.dtype)
+    return flat.as_strided(like.shape, like.stride(), like.storage_offset())
 
 
 def _copy_result(target: Any, call: Callable[[], Any]) -> None:
@@ -39,7 +42,7 @@ def _copy_result(target: Any, call: Callable[[], Any]) -> None:
 
 
 class _Call(ctypes.Structure):
-    """As in replay.c."""
+    """One call of a C kernel, as replay.c reads it. Its arguments are divided by their types."""
 
     _fields_ = (
         ("kernel", ctypes.c_void_p),
@@ -66,21 +69,34 @@ class _Recorder(TorchDispatchMode):
         return False  # nothing is compiled, and skipping it would import it
 
     def add_kernel(self, kernel: Any, num_rows: int, *arguments: object) -> None:
-        typed = list(zip(kernel.argtypes[1:], arguments, strict=True))
-        words = tuple(one or 0 for kind, one in typed if kind is not ctypes.c_float)
-        reals = tuple(one for kind, one in typed if kind is ctypes.c_float)
-        rows = -1 if num_rows == self._max_rows else num_rows
-        self._calls.append(_Call(ctypes.cast(kernel, ctypes.c_void_p), rows, words, reals))
+        words = []  # the integers and the pointers
+        reals = []
+        _, *kinds = kernel.argtypes  # the first is that of `num_rows`
+        for kind, argument in zip(kinds, arguments, strict=True):
+            if kind is ctypes.c_float:
+                reals.append(argument)
+            else:
+                words.append(argument or 0)  # None is the null pointer
+        if num_rows == self._max_rows:
+            num_rows = _ALL_ROWS
+        address = ctypes.cast(kernel, ctypes.c_void_p)
+        call = _Call(address, num_rows, tuple(words), tuple(reals))
+        self._calls.append(call)
 
     def finish(self, replay_kernels: Callable[..., None]) -> None:
+        """Join each run of C kernels into one step, which does not come back to Python between them."""
         for are_kernels, run in groupby(self._calls, lambda call: isinstance(call, _Call)):
             calls: list[Any] = list(run)
             if are_kernels:
-                calls = [partial(replay_kernels, self._num_rows, (_Call * len(calls))(*calls), len(calls))]
-            self._steps += calls
+                array = (_Call * len(calls))(*calls)
+                step = partial(replay_kernels, self._num_rows, array, len(calls))
+                self._steps.append(step)
+            else:
+                self._steps += calls
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
         if torch.Tag.inplace_view in op.tags:
             return result
         if op._schema.is_mutable:
@@ -91,22 +107,33 @@ class _Recorder(TorchDispatchMode):
         if not all(map(torch.is_tensor, tree_leaves(result))):
             raise RuntimeError(f"{op} reads a tensor's value, which a replay would not notice")
         # A literal, which `lift_fresh` brings in, is copied, since the step may write to it.
-        if op is not torch.ops.aten.lift_fresh.default and _storages(result) <= _storages(args):
+        is_literal = op is torch.ops.aten.lift_fresh.default
+        if not is_literal and _storages(result) <= _storages(args):
             return result  # only a view
-        lent = tree_map(lambda one: self._lend(one).copy_(one), result)
-        self._calls.append(partial(_copy_result, self._unowned(lent), self._bound(op, args, kwargs)))
+        lent = tree_map(self._lend_copy, result)
+        call = self._bound(op, args, kwargs)
+        self._calls.append(partial(_copy_result, self._unowned(lent), call))
         return lent
 
     def _bound(self, op: Any, args: Any, kwargs: Any) -> Callable[[], object]:
-        return partial(op, *self._unowned(args), **self._unowned(kwargs or {}))
+        return partial(op, *self._unowned(args), **self._unowned(kwargs))
+
+    def _lend_copy(self, tensor: Tensor) -> Tensor:
+        return self._lend(tensor).copy_(tensor)
 
     def _lend(self, like: Tensor) -> Tensor:
         """Allocate a tensor like `like`. Once it is dropped, a later layer reuses its cache-warm memory."""
         if not like.numel():
             return like
-        spare = self._spare[size := like.untyped_storage().nbytes()]
-        memory = spare.pop() if spare else torch.zeros(size, dtype=torch.uint8).numpy()
-        self._memory[memory.ctypes.data], loan = memory, memory.view()
+        size = like.untyped_storage().nbytes()
+        spare = self._spare[size]
+        if not spare:
+            new_memory = torch.zeros(size, dtype=torch.uint8)
+            spare.append(new_memory.numpy())
+        memory = spare.pop()
+        self._memory[memory.ctypes.data] = memory
+        # The view lives as long as a tensor uses it, and then the memory is spare again.
+        loan = memory.view()
         weakref.finalize(loan, spare.append, memory)
         return _view(loan, like)
 
@@ -115,7 +142,9 @@ class _Recorder(TorchDispatchMode):
 
         def alias(tensor: Tensor) -> Tensor:
             memory = self._memory.get(tensor.untyped_storage().data_ptr())
-            return tensor if memory is None else _view(memory, tensor)
+            if memory is None:
+                return tensor
+            return _view(memory, tensor)
 
         return tree_map_only(Tensor, alias, values)
 
@@ -136,7 +165,8 @@ def recordable(kernel: Callable[..., None]) -> Callable[..., None]:
     """Wrap `kernel`, whose first argument counts rows, so that `record` records it without running it."""
 
     def call(num_rows: int, *arguments: object) -> None:
-        if recorder := _current.recorder:
+        recorder = _current.recorder
+        if recorder:
             recorder.add_kernel(kernel, num_rows, *arguments)
         else:
             kernel(num_rows, *arguments)
@@ -146,7 +176,8 @@ def recordable(kernel: Callable[..., None]) -> Callable[..., None]:
 
 def record(replay_kernels: Callable[..., None], step: Callable[[], None], max_rows: int) -> Replay:
     """Record `step`. `replay_kernels` is replay.c's function."""
-    _current.recorder = recorder = _Recorder(max_rows)
+    recorder = _Recorder(max_rows)
+    _current.recorder = recorder
     try:
         with recorder:
             step()

@@ -11,6 +11,7 @@ _TILE = 1024
 
 @triton.jit
 def activated(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Apply the activation of this name to float32 `value`."""
     if ACTIVATION == "silu":
         value *= tl.sigmoid(value)
     elif ACTIVATION == "quick_gelu":
@@ -35,20 +36,26 @@ def activation_kernel(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
+    """Activate one tile of one token's row. If GATED, the row's second half multiplies the result."""
+    WIDTH: tl.constexpr = 2 * SIZE if GATED else SIZE
     token = tl.program_id(0).to(tl.int64)
     dims = tl.program_id(1) * TILE + tl.arange(0, TILE)
     is_dim = dims < SIZE
-    x += token * (2 * SIZE if GATED else SIZE)
-    value = activated(tl.load(x + dims, mask=is_dim, other=0.0).to(tl.float32), ACTIVATION)
+    x += token * WIDTH
+    value = tl.load(x + dims, mask=is_dim, other=0.0)
+    value = activated(value.to(tl.float32), ACTIVATION)
     if GATED:
-        value *= tl.load(x + SIZE + dims, mask=is_dim, other=0.0).to(tl.float32)
-    tl.store(output + token * SIZE + dims, value.to(output.dtype.element_ty), mask=is_dim)
+        up = tl.load(x + SIZE + dims, mask=is_dim, other=0.0)
+        value *= up.to(tl.float32)
+    targets = output + token * SIZE + dims
+    tl.store(targets, value.to(output.dtype.element_ty), mask=is_dim)
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
-    num_tokens, size = x.shape[0], x.shape[1] // 2 if gated else x.shape[1]
+    """Launch a program for each tile of each token's row."""
+    num_tokens, width = x.shape
+    size = width // 2 if gated else width
     output = x.new_empty((num_tokens, size))
-    activation_kernel[(num_tokens, triton.cdiv(size, _TILE))](
-        output, x, SIZE=size, TILE=_TILE, ACTIVATION=activation, GATED=gated
-    )
+    grid = (num_tokens, triton.cdiv(size, _TILE))
+    activation_kernel[grid](output, x, SIZE=size, TILE=_TILE, ACTIVATION=activation, GATED=gated)
     return output

@@ -10,7 +10,9 @@ from despina.engine.ops.interface import PagedState, StateBatch
 @triton.jit
 def state_at(blocks: tl.tensor, block_stride: tl.tensor, block_ids: tl.tensor, name: tl.tensor) -> tl.tensor:
     """Point to the state called `name`, as in StateBatch. For none, the pointer must not be used."""
-    return blocks + tl.load(block_ids + name - 1, name > 0, 0).to(tl.int64) * block_stride
+    entry = block_ids + name - 1
+    block = tl.load(entry, mask=name > 0, other=0)
+    return blocks + block.to(tl.int64) * block_stride
 
 
 @triton.jit
@@ -23,8 +25,13 @@ def _inputs_at(
     is_wanted: tl.tensor,
     SIZE: tl.constexpr,
 ) -> tl.tensor:
-    own = tl.load(x + places.to(tl.int64) * x_stride, is_wanted & (places >= 0), 0.0)
-    return own + tl.load(history_end + places * SIZE, is_wanted & (places < 0) & has_history, 0.0)
+    """Load the inputs at these `places`, each from `x` or from the history. One that has neither is zero."""
+    own_inputs = x + places.to(tl.int64) * x_stride
+    is_own = is_wanted & (places >= 0)
+    own = tl.load(own_inputs, mask=is_own, other=0.0)
+    earlier_inputs = history_end + places * SIZE
+    is_earlier = is_wanted & (places < 0) & has_history
+    return own + tl.load(earlier_inputs, mask=is_earlier, other=0.0)
 
 
 @triton.jit(do_not_specialize=["part"])
@@ -51,50 +58,104 @@ def convolve_kernel(
     CHANNELS: tl.constexpr,
 ) -> None:
     """Convolve some channels of one sequence."""
-    length = tl.load(lengths + tl.program_id(0))
+    seq = tl.program_id(0)
+    length = tl.load(lengths + seq)
     if length == 0:
         return
-    first = tl.load(first_rows + tl.program_id(0)).to(tl.int64)
-    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    is_channel, source = channels < SIZE, tl.load(sources + first)
+    first = tl.load(first_rows + seq).to(tl.int64)
+    first_channel = tl.program_id(1) * CHANNELS
+    channels = first_channel + tl.arange(0, CHANNELS)[None, :]
+    is_channel = channels < SIZE
+    source = tl.load(sources + first)
     x += first * x_stride + channels
-    history_end = state_at(blocks, block_stride, block_ids + part, source) + (TAPS - 1) * SIZE + channels
+    block_ids += part
+    history = state_at(blocks, block_stride, block_ids, source)
+    history_end = history + (TAPS - 1) * SIZE + channels
     for start in range(0, length, ROWS):
         places = start + tl.arange(0, ROWS)[:, None]
-        total, is_wanted = tl.zeros([ROWS, CHANNELS], tl.float32), is_channel & (places < length)
+        total = tl.zeros([ROWS, CHANNELS], tl.float32)
+        is_wanted = is_channel & (places < length)
         for tap in tl.static_range(TAPS):
+            tapped = places + tap + 1 - TAPS
             inputs = _inputs_at(
-                places + tap + 1 - TAPS, x, x_stride, history_end, source > 0, is_wanted, SIZE
+                places=tapped,
+                x=x,
+                x_stride=x_stride,
+                history_end=history_end,
+                has_history=source > 0,
+                is_wanted=is_wanted,
+                SIZE=SIZE,
             )
-            total += inputs * tl.load(weight + channels * TAPS + tap, is_channel, 0.0)
+            tap_weights = tl.load(weight + channels * TAPS + tap, is_channel, 0.0)
+            total += inputs * tap_weights
         if bias is not None:
             total += tl.load(bias + channels, is_channel, 0.0)
         if SILU:
             total *= tl.sigmoid(total)
-        tl.store(output + (first + places) * SIZE + channels, total, is_wanted)
+        output_rows = output + (first + places) * SIZE
+        tl.store(output_rows + channels, total, is_wanted)
 
-    # The first segment is saved last, since it may overwrite the history that a short second one needs.
-    ages, first_end = tl.arange(0, PADDED_TAPS)[:, None], tl.load(rows_left + first) + 1
-    is_kept, num_saved = is_channel & (ages < TAPS - 1), 0
+    # Save each segment's last inputs. The first segment is saved last, since it may overwrite the history
+    # that a short second one needs.
+    ages = tl.arange(0, PADDED_TAPS)[:, None]
+    first_end = tl.load(rows_left + first) + 1
+    is_kept = is_channel & (ages < TAPS - 1)
+    num_saved = 0
     while num_saved < length:
         start = (first_end + num_saved) % length
-        count, target = tl.load(rows_left + first + start) + 1, tl.load(targets + first + start)
+        count = tl.load(rows_left + first + start) + 1
+        target = tl.load(targets + first + start)
+        last_places = start + count + ages + 1 - TAPS
         kept = _inputs_at(
-            start + count + ages + 1 - TAPS, x, x_stride, history_end, source > 0, is_kept, SIZE
+            places=last_places,
+            x=x,
+            x_stride=x_stride,
+            history_end=history_end,
+            has_history=source > 0,
+            is_wanted=is_kept,
+            SIZE=SIZE,
         )
         tl.debug_barrier()
-        saved = state_at(blocks, block_stride, block_ids + part, target)
-        tl.store(saved + ages * SIZE + channels, kept, is_kept & (target > 0))
+        saved = state_at(blocks, block_stride, block_ids, target)
+        cells = saved + ages * SIZE + channels
+        tl.store(cells, kept, is_kept & (target > 0))
         num_saved += count
 
 
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: PagedState, batch: StateBatch
 ) -> Tensor:
-    output, (size, num_taps) = x.new_empty(x.shape), weight.shape
-    rows, channels = (1, 256) if batch.max_length == 1 else (32, 64)
-    convolve_kernel[(len(batch.lengths), triton.cdiv(size, channels))](
-        *(output, x, weight, bias, *batch[:-1], *state, state.blocks.stride(0), x.stride(0)),
-        *(size, num_taps, silu, triton.next_power_of_2(num_taps - 1), rows, channels),
+    """Launch a program for each sequence and each tile of channels."""
+    num_channels, num_taps = weight.shape
+    if batch.max_length == 1:
+        tile_rows = 1
+        tile_channels = 256
+    else:
+        tile_rows = 32
+        tile_channels = 64
+    output = x.new_empty(x.shape)
+    num_seqs = len(batch.lengths)
+    grid = (num_seqs, triton.cdiv(num_channels, tile_channels))
+    convolve_kernel[grid](
+        output,
+        x,
+        weight,
+        bias,
+        batch.first_rows,
+        batch.lengths,
+        batch.sources,
+        batch.targets,
+        batch.rows_left,
+        batch.block_ids,
+        state.blocks,
+        state.part,
+        state.blocks.stride(0),
+        x.stride(0),
+        SIZE=num_channels,
+        TAPS=num_taps,
+        SILU=silu,
+        PADDED_TAPS=triton.next_power_of_2(num_taps - 1),
+        ROWS=tile_rows,
+        CHANNELS=tile_channels,
     )
     return output

@@ -24,20 +24,27 @@ def group_kernel(
     first_expert: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    expert = first_expert + tl.program_id(0)
+    """List one expert's pairs in `order`, after those of the earlier experts that this rank holds."""
+    index = tl.program_id(0)
+    expert = first_expert + index
     start = 0
     for first in range(0, num_pairs, TILE):
         pairs = first + tl.arange(0, TILE)
         others = tl.load(ids + pairs, pairs < num_pairs, -1)
-        start += tl.sum(((others >= first_expert) & (others < expert)).to(tl.int32))
+        is_earlier = (others >= first_expert) & (others < expert)
+        start += tl.sum(is_earlier.to(tl.int32))
+
     end = start
     for first in range(0, num_pairs, TILE):
         pairs = first + tl.arange(0, TILE)
         is_own = tl.load(ids + pairs, pairs < num_pairs, -1) == expert
-        tl.store(order + end + tl.cumsum(is_own.to(tl.int32)) - 1, pairs, is_own)
-        end += tl.sum(is_own.to(tl.int32))
-    tl.store(spans + 2 * tl.program_id(0), start)
-    tl.store(spans + 2 * tl.program_id(0) + 1, end - start)
+        next_free = order + end
+        counts = is_own.to(tl.int32)
+        tl.store(next_free + tl.cumsum(counts) - 1, pairs, is_own)
+        end += tl.sum(counts)
+    span = spans + 2 * index
+    tl.store(span, start)
+    tl.store(span + 1, end - start)
 
 
 @triton.jit(do_not_specialize=["first_expert", "num_experts"])
@@ -52,6 +59,7 @@ def weighted_sum_kernel(
     TOP_K: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Sum one tile of a token's parts, each weighted by its expert's score."""
     token = tl.program_id(0).to(tl.int64)
     dims = tl.program_id(1) * TILE + tl.arange(0, TILE)
     total = tl.zeros([TILE], tl.float32)
@@ -59,7 +67,9 @@ def weighted_sum_kernel(
         pair = token * TOP_K + rank
         expert = tl.load(ids + pair) - first_expert
         is_held = (dims < size) & (expert >= 0) & (expert < num_experts)
-        total += tl.load(scores + pair) * tl.load(parts + pair * size + dims, is_held, 0.0)
+        score = tl.load(scores + pair)
+        part = tl.load(parts + pair * size + dims, is_held, 0.0)
+        total += score * part
     tl.store(output + token * size + dims, total, dims < size)
 
 
@@ -90,7 +100,8 @@ def experts(
     hidden = matmul(x, up.weight, up.bias, groups, gate)
     parts = matmul(hidden, down.weight, down.bias, groups)
     output = torch.empty_like(x)
-    weighted_sum_kernel[(num_tokens, triton.cdiv(size, _SUM_TILE))](
-        output, parts, ids, scores, first_expert, up.count_held, size, top_k, _SUM_TILE
+    grid = (num_tokens, triton.cdiv(size, _SUM_TILE))
+    weighted_sum_kernel[grid](
+        output, parts, ids, scores, first_expert, up.count_held, size, TOP_K=top_k, TILE=_SUM_TILE
     )
     return output

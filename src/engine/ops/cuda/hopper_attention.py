@@ -40,7 +40,9 @@ _WARPS = gl.constexpr(8)  # two warpgroups, each with half of the rows
 def _product_layout(width: int) -> gl.NVMMADistributedLayout:
     """Return how the threads hold a product's result that is `width` wide."""
     return gl.NVMMADistributedLayout(
-        version=[3, 0], warps_per_cta=[_WARPS.value, 1], instr_shape=[16, width, 16]
+        version=[3, 0],  # Hopper's instructions
+        warps_per_cta=[_WARPS.value, 1],
+        instr_shape=[16, width, 16],
     )
 
 
@@ -52,17 +54,27 @@ def _copy_layout(dtype: gl.dtype, width: int) -> gl.BlockedLayout:
     """
     vector = 128 // dtype.primitive_bitwidth
     threads_in_head = min(8, width // vector)
-    return gl.BlockedLayout([1, vector], [32 // threads_in_head, threads_in_head], [_WARPS.value, 1], [1, 0])
+    return gl.BlockedLayout(
+        size_per_thread=[1, vector],
+        threads_per_warp=[32 // threads_in_head, threads_in_head],
+        warps_per_cta=[_WARPS.value, 1],
+        order=[1, 0],
+    )
 
 
 @gluon.constexpr_function
 def _shape(count: int | None, rows: int, width: int) -> list[int]:
-    return [rows, width] if count is None else [count, rows, width]
+    if count is None:
+        return [rows, width]
+    return [count, rows, width]
 
 
 @gluon.jit
 def _allocate(
-    dtype: gl.constexpr, ROWS: gl.constexpr, WIDTHS: gl.constexpr, COUNT: gl.constexpr = None
+    dtype: gl.constexpr,
+    ROWS: gl.constexpr,
+    WIDTHS: gl.constexpr,  # of a head's parts
+    COUNT: gl.constexpr = None,
 ) -> gl.tuple:
     """Allocate a buffer of ROWS heads in shared memory. With COUNT, allocate that many, for `_buffer`."""
     parts = ()
@@ -79,6 +91,7 @@ def _allocate(
 
 @gluon.jit
 def _buffer(buffers: gl.tuple, index: gl.tensor) -> gl.tuple:
+    """Return one of the buffers that `_allocate` made with a COUNT."""
     parts = ()
     for part in gl.static_range(len(buffers)):
         parts += (buffers[part].index(index),)
@@ -90,7 +103,8 @@ def _copy_heads(buffer: gl.tuple, heads: gl.tensor, is_head: gl.tensor, HEAD_SIZ
     """Start to copy the heads that `heads` points to. The padding becomes zero."""
     dim_layout: gl.constexpr = gl.SliceLayout(0, heads.type.layout.parent)
     for part in gl.static_range(len(buffer)):
-        dims = part * buffer[0].shape[1] + gl.arange(0, buffer[part].shape[1], dim_layout)[None, :]
+        own_dims = gl.arange(0, buffer[part].shape[1], dim_layout)
+        dims = part * buffer[0].shape[1] + own_dims[None, :]
         is_inside = is_head[:, None] & (dims < HEAD_SIZE)
         async_copy.async_copy_global_to_shared(buffer[part], heads[:, None] + dims, is_inside)
 
@@ -126,7 +140,9 @@ def _operand(stored: gl.tuple, widened: gl.tuple) -> gl.tuple:
         tile = stored
     else:
         for part in gl.static_range(len(stored)):
-            widened[part].store(stored[part].load(_copy_layout(dtype, stored[part].shape[1])).to(dtype))
+            source = stored[part]
+            narrow = source.load(_copy_layout(dtype, source.shape[1]))
+            widened[part].store(narrow.to(dtype))
         fence_async_shared()
         tile = widened
     return tile
@@ -135,21 +151,23 @@ def _operand(stored: gl.tuple, widened: gl.tuple) -> gl.tuple:
 @gluon.jit
 def _start_scores(query: gl.tuple, key: gl.tuple) -> gl.tensor:
     """Start the product of the queries and a tile of keys."""
-    shape: gl.constexpr = [query[0].shape[0], key[0].shape[0]]
-    scores = gl.zeros(shape, gl.float32, _product_layout(key[0].shape[0]))
+    ROWS: gl.constexpr = query[0].shape[0]
+    KEYS: gl.constexpr = key[0].shape[0]
+    scores = gl.zeros([ROWS, KEYS], gl.float32, _product_layout(KEYS))
     for part in gl.static_range(len(key)):
-        scores = warpgroup_mma(
-            query[part], key[part].permute((1, 0)), scores, use_acc=part > 0, is_async=True
-        )
+        transposed = key[part].permute((1, 0))
+        scores = warpgroup_mma(query[part], transposed, scores, use_acc=part > 0, is_async=True)
     return scores
 
 
 @gluon.jit
 def _times_rows(totals: gl.tuple, factors: gl.tensor) -> gl.tuple:
+    """Multiply each row of every part of `totals` by its factor."""
     scaled = ()
     for part in gl.static_range(len(totals)):
-        own_factors = gl.convert_layout(factors, gl.SliceLayout(1, totals[part].type.layout))
-        scaled += (totals[part] * own_factors[:, None],)
+        total = totals[part]
+        own_factors = gl.convert_layout(factors, gl.SliceLayout(1, total.type.layout))
+        scaled += (total * own_factors[:, None],)
     return scaled
 
 
@@ -158,8 +176,10 @@ def _start_totals(totals: gl.tuple, shares: gl.tensor, value: gl.tuple) -> gl.tu
     """Start to add a tile of values, weighted by `shares`, to `totals`. Each part is one product."""
     pending = ()
     for part in gl.static_range(len(totals)):
-        operand = gl.convert_layout(shares, gl.DotOperandLayout(0, totals[part].type.layout, k_width=2))
-        pending += (warpgroup_mma(operand, value[part], totals[part], is_async=True),)
+        total = totals[part]
+        operand = gl.convert_layout(shares, gl.DotOperandLayout(0, total.type.layout, k_width=2))
+        product = warpgroup_mma(operand, value[part], total, is_async=True)
+        pending += (product,)
     return pending
 
 
@@ -187,35 +207,47 @@ def _softmax(
     Return its weights, the factor by which the earlier tiles' weights decay, and the new maximum and sum.
     """
     layout: gl.constexpr = scores.type.layout
+    row_layout: gl.constexpr = gl.SliceLayout(1, layout)
+    key_layout: gl.constexpr = gl.SliceLayout(0, layout)
     tile_keys: gl.constexpr = scores.shape[1]
     key_starts, key_ends, fields, end, unmasked_start, unmasked_end = mask
     to_log2 = scale * LOG2_E
     if CAPPED:  # tanh(x) = 2 sigmoid(2x) - 1
-        scores = 2 / (1 + gl.exp2(scores * (-2 * to_log2 / soft_cap))) - 1
+        exponents = scores * (-2 * to_log2 / soft_cap)
+        scores = 2 / (1 + gl.exp2(exponents)) - 1
         to_log2 = soft_cap * LOG2_E
-    if (tile_start < unmasked_start) | (tile_start + tile_keys > unmasked_end):
-        rows = gl.arange(0, scores.shape[0], gl.SliceLayout(1, layout))
-        indices = tile_start + gl.arange(0, tile_keys, gl.SliceLayout(0, layout))
+    needs_mask = (tile_start < unmasked_start) | (tile_start + tile_keys > unmasked_end)
+    if needs_mask:
+        rows = gl.arange(0, scores.shape[0], row_layout)
+        indices = tile_start + gl.arange(0, tile_keys, key_layout)
         first_token = gl.load(fields)  # read again, to spare the loop's registers
         num_tokens = gl.load(fields + 1)
         tokens = first_token + gl.minimum(rows // GROUP, num_tokens - 1)
         starts = gl.load(key_starts + tokens)
         ends = gl.minimum(gl.load(key_ends + tokens), end)
-        scores = gl.where(is_visible(starts, ends, indices), scores, float("-inf"))
-    new_max = gl.maximum(row_max, gl.max(scores, axis=1) * to_log2)
+        visible = is_visible(starts, ends, indices)
+        scores = gl.where(visible, scores, float("-inf"))
+    tile_max = gl.max(scores, axis=1) * to_log2
+    new_max = gl.maximum(row_max, tile_max)
     weights = gl.exp2(scores * to_log2 - new_max[:, None])
     decay = gl.exp2(row_max - new_max)
-    return weights, decay, new_max, row_sum * decay + gl.sum(weights, axis=1)
+    new_sum = row_sum * decay + gl.sum(weights, axis=1)
+    return weights, decay, new_max, new_sum
 
 
 @gluon.jit
 def _store_heads(heads: gl.tensor, is_head: gl.tensor, totals: gl.tuple, HEAD_SIZE: gl.constexpr) -> None:
+    """Store `totals` as the heads that `heads` points to, without their padding."""
     layout: gl.constexpr = heads.type.layout.parent
+    dim_layout: gl.constexpr = gl.SliceLayout(0, layout)
     for part in gl.static_range(len(totals)):
-        dims = part * totals[0].shape[1] + gl.arange(0, totals[part].shape[1], gl.SliceLayout(0, layout))
-        attended = gl.convert_layout(totals[part].to(heads.dtype.element_ty), layout)
+        own_dims = gl.arange(0, totals[part].shape[1], dim_layout)
+        dims = part * totals[0].shape[1] + own_dims
+        attended = totals[part].to(heads.dtype.element_ty)
+        attended = gl.convert_layout(attended, layout)
         is_inside = is_head[:, None] & (dims[None, :] < HEAD_SIZE)
-        gl.store(heads[:, None] + dims[None, :], attended, mask=is_inside)
+        cells = heads[:, None] + dims[None, :]
+        gl.store(cells, attended, mask=is_inside)
 
 
 @gluon.jit(do_not_specialize=["section"])
@@ -252,13 +284,16 @@ def attention_kernel(
     dtype: gl.constexpr = queries.dtype.element_ty
     kv_dtype: gl.constexpr = keys.dtype.element_ty
     row_layout: gl.constexpr = gl.SliceLayout(1, _product_layout(TILE_KEYS))
+    query_copy_layout: gl.constexpr = gl.SliceLayout(1, _copy_layout(dtype, WIDTHS[0]))
+    key_copy_layout: gl.constexpr = gl.SliceLayout(1, _copy_layout(kv_dtype, WIDTHS[0]))
     kv_head = gl.program_id(0) % KV_HEADS
     keys += kv_head * HEAD_SIZE
     values += kv_head * HEAD_SIZE
     first_item = gl.load(work + section) + gl.program_id(0) // KV_HEADS
     end_item = gl.load(work + section + 1)
+    stride = gl.num_programs(0) // KV_HEADS
     # Values hoisted out of this loop would hold registers all through the inner one.
-    for item in tl.range(first_item, end_item, gl.num_programs(0) // KV_HEADS, disable_licm=True):
+    for item in tl.range(first_item, end_item, stride, disable_licm=True):
         fields = work + item * ROW_SIZE  # as in WorkItems
         first_token = gl.load(fields)
         num_tokens = gl.load(fields + 1)
@@ -274,25 +309,41 @@ def attention_kernel(
         value_buffers = _allocate(kv_dtype, TILE_KEYS, WIDTHS, BUFFERS)
         wide_key = _allocate(dtype, TILE_KEYS, WIDTHS)  # these two take memory only for FP8
         wide_value = _allocate(dtype, TILE_KEYS, WIDTHS)
-        copied_rows = gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _copy_layout(dtype, WIDTHS[0])))
+        copied_rows = gl.arange(0, TILE_ROWS, query_copy_layout)
         head_offsets = heads_of(copied_rows, kv_head, KV_HEADS, GROUP) * HEAD_SIZE
         is_row = copied_rows < num_tokens * GROUP
         first_offset = first_token.to(gl.int64) * (KV_HEADS * GROUP * HEAD_SIZE)
         _copy_heads(query, queries + first_offset + head_offsets, is_row, HEAD_SIZE)
 
         # Fill all buffers. The block table is read one round ahead of the copies that need it.
-        ahead = start + gl.arange(0, TILE_KEYS, gl.SliceLayout(1, _copy_layout(kv_dtype, WIDTHS[0])))
+        ahead = start + gl.arange(0, TILE_KEYS, key_copy_layout)
         key_blocks = look_up(table, ahead, end, BLOCK_SIZE)
         value_blocks = key_blocks
         for index in gl.static_range(BUFFERS):
             next_blocks = look_up(table, ahead + TILE_KEYS, end, BLOCK_SIZE)
+            new_keys = _buffer(key_buffers, index)
             _copy_tile(
-                _buffer(key_buffers, index), keys, key_blocks, ahead, end, KV_HEADS, HEAD_SIZE, BLOCK_SIZE
+                buffer=new_keys,
+                pool=keys,
+                blocks=key_blocks,
+                indices=ahead,
+                end=end,
+                KV_HEADS=KV_HEADS,
+                HEAD_SIZE=HEAD_SIZE,
+                BLOCK_SIZE=BLOCK_SIZE,
             )
             if index > 0:
                 target = _buffer(value_buffers, index)
+                behind = ahead - TILE_KEYS
                 _copy_tile(
-                    target, values, value_blocks, ahead - TILE_KEYS, end, KV_HEADS, HEAD_SIZE, BLOCK_SIZE
+                    buffer=target,
+                    pool=values,
+                    blocks=value_blocks,
+                    indices=behind,
+                    end=end,
+                    KV_HEADS=KV_HEADS,
+                    HEAD_SIZE=HEAD_SIZE,
+                    BLOCK_SIZE=BLOCK_SIZE,
                 )
             async_copy.commit_group()
             value_blocks = key_blocks
@@ -302,11 +353,20 @@ def attention_kernel(
         # The first round has only scores.
         _finish_copies(BUFFERS - 1)
         key = _operand(_buffer(key_buffers, 0), wide_key)
-        scores = warpgroup_mma_wait(0, deps=(_start_scores(query, key),) + query + key)[0]
+        first_scores = _start_scores(query, key)
+        scores = warpgroup_mma_wait(0, deps=(first_scores,) + query + key)[0]
         row_max = gl.full([TILE_ROWS], -1e30, gl.float32, row_layout)  # finite, for rows that see no key
         row_sum = gl.zeros([TILE_ROWS], gl.float32, row_layout)
         weights, decay, row_max, row_sum = _softmax(
-            scores, row_max, row_sum, start, mask, scale, soft_cap, GROUP, CAPPED
+            scores=scores,
+            row_max=row_max,
+            row_sum=row_sum,
+            tile_start=start,
+            mask=mask,
+            scale=scale,
+            soft_cap=soft_cap,
+            GROUP=GROUP,
+            CAPPED=CAPPED,
         )
         shares = weights.to(dtype)
         pending_totals = ()
@@ -326,10 +386,27 @@ def attention_kernel(
             # While the scores are multiplied:
             value = _operand(_buffer(value_buffers, current), wide_value)
             target = _buffer(value_buffers, free)
-            _copy_tile(target, values, value_blocks, ahead - TILE_KEYS, end, KV_HEADS, HEAD_SIZE, BLOCK_SIZE)
-            pending_totals = _start_totals(_times_rows(totals, decay), shares, value)
             _copy_tile(
-                _buffer(key_buffers, free), keys, key_blocks, ahead, end, KV_HEADS, HEAD_SIZE, BLOCK_SIZE
+                buffer=target,
+                pool=values,
+                blocks=value_blocks,
+                indices=ahead - TILE_KEYS,
+                end=end,
+                KV_HEADS=KV_HEADS,
+                HEAD_SIZE=HEAD_SIZE,
+                BLOCK_SIZE=BLOCK_SIZE,
+            )
+            pending_totals = _start_totals(_times_rows(totals, decay), shares, value)
+            new_keys = _buffer(key_buffers, free)
+            _copy_tile(
+                buffer=new_keys,
+                pool=keys,
+                blocks=key_blocks,
+                indices=ahead,
+                end=end,
+                KV_HEADS=KV_HEADS,
+                HEAD_SIZE=HEAD_SIZE,
+                BLOCK_SIZE=BLOCK_SIZE,
             )
             async_copy.commit_group()
             ahead += TILE_KEYS
@@ -337,9 +414,18 @@ def attention_kernel(
             key_blocks = look_up(table, ahead, end, BLOCK_SIZE)
 
             # While the values are multiplied:
-            scores = warpgroup_mma_wait(len(WIDTHS), deps=(pending_scores,) + query + key)[0]
+            operands = (pending_scores,) + query + key
+            scores = warpgroup_mma_wait(len(WIDTHS), deps=operands)[0]
             weights, decay, row_max, row_sum = _softmax(
-                scores, row_max, row_sum, tile_start, mask, scale, soft_cap, GROUP, CAPPED
+                scores=scores,
+                row_max=row_max,
+                row_sum=row_sum,
+                tile_start=tile_start,
+                mask=mask,
+                scale=scale,
+                soft_cap=soft_cap,
+                GROUP=GROUP,
+                CAPPED=CAPPED,
             )
             shares = weights.to(dtype)
             free = current
@@ -353,6 +439,7 @@ def attention_kernel(
         pending_totals = _start_totals(_times_rows(totals, decay), shares, value)
         totals = warpgroup_mma_wait(0, deps=pending_totals + value)[: len(WIDTHS)]
 
+        # Store the result, or a partial one if the tile is split.
         num_rows = gl.load(fields + 1) * GROUP  # read again, to spare the loop's registers
         rows = gl.arange(0, TILE_ROWS, row_layout)
         row_sum = gl.where(row_sum == 0, 1.0, row_sum)
@@ -364,7 +451,9 @@ def attention_kernel(
             own_log_sums = log_sums + first_slot + heads_of(rows, kv_head, KV_HEADS, GROUP)
             gl.store(own_log_sums, row_max + gl.log2(row_sum), mask=rows < num_rows)
         elif sinks is not None:  # a split tile gets its sink in the merge
-            row_sum += gl.exp2(gl.load(sinks + kv_head * GROUP + rows % GROUP) * LOG2_E - row_max)
-        _store_heads(
-            results + head_offsets, copied_rows < num_rows, _times_rows(totals, 1 / row_sum), HEAD_SIZE
-        )
+            sink = gl.load(sinks + kv_head * GROUP + rows % GROUP)
+            row_sum += gl.exp2(sink * LOG2_E - row_max)
+        result_ptrs = results + head_offsets
+        is_result = copied_rows < num_rows
+        attended = _times_rows(totals, 1 / row_sum)
+        _store_heads(result_ptrs, is_result, attended, HEAD_SIZE)

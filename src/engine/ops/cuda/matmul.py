@@ -68,12 +68,17 @@ def _find_pairs(
         is_row = rows == 0
     else:
         candidates = tl.arange(0, PADDED_EXPERTS)
-        tile_counts = tl.cdiv(tl.load(spans + 2 * candidates + 1, candidates < num_experts, 0), ROWS)
+        pair_counts = tl.load(spans + 2 * candidates + 1, candidates < num_experts, 0)
+        tile_counts = tl.cdiv(pair_counts, ROWS)
         is_earlier = tl.cumsum(tile_counts) <= tile
         expert = tl.sum(is_earlier.to(tl.int32))
-        rows += (tile - tl.sum(tl.where(is_earlier, tile_counts, 0))) * ROWS
-        is_row = rows < tl.load(spans + 2 * expert + 1, expert < num_experts, 0)
-        pairs = tl.load(order + tl.load(spans + 2 * expert, expert < num_experts, 0) + rows, is_row, 0)
+        first_tile = tl.sum(tl.where(is_earlier, tile_counts, 0))
+        rows += (tile - first_tile) * ROWS
+        span = spans + 2 * expert
+        count = tl.load(span + 1, expert < num_experts, 0)
+        is_row = rows < count
+        first = tl.load(span, expert < num_experts, 0)
+        pairs = tl.load(order + first + rows, is_row, 0)
     return expert, pairs, is_row
 
 
@@ -85,6 +90,7 @@ def _gate(
     up_offset: tl.tensor,
     ACTIVATION: tl.constexpr,
 ) -> tl.tensor:
+    """Do what `reference.apply_gate` does. Without an ACTIVATION, return `first` as it is."""
     if ACTIVATION is not None:
         first = activated(tl.minimum(first, limit), ACTIVATION)
     if up is not None:
@@ -137,9 +143,19 @@ def matmul_kernel(
     num_tiles = tl.num_programs(0) // num_columns
     place = tl.program_id(0)
     # Eight row tiles go together, so that they find their weights in the L2 cache.
-    tile, column = tl.swizzle2d(place // num_columns, place % num_columns, num_tiles, num_columns, 8)
+    tile = place // num_columns
+    column = place % num_columns
+    tile, column = tl.swizzle2d(tile, column, num_tiles, num_columns, 8)
     expert, pairs, is_row = _find_pairs(
-        tile, ids, order, spans, first_expert, num_experts, num_pairs, PADDED_EXPERTS, ROWS
+        tile=tile,
+        ids=ids,
+        order=order,
+        spans=spans,
+        first_expert=first_expert,
+        num_experts=num_experts,
+        num_pairs=num_pairs,
+        PADDED_EXPERTS=PADDED_EXPERTS,
+        ROWS=ROWS,
     )
     if (expert < 0) | (expert >= num_experts):
         return
@@ -167,10 +183,12 @@ def matmul_kernel(
     first_step = split * num_steps // num_splits
     end_step = (split + 1) * num_steps // num_splits
     tl.assume(first_step < end_step)  # with a way round the loop, ptxas would wait after each MMA
-    # Only a loop that names its stages also loads ahead what no `dot` takes: the scales of the sums.
+    # Triton loads ahead what no `dot` takes (the scales of the sums) only if the loop names its stages.
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         start = step * INPUTS
-        values = tl.load(x + start, is_row[None, :] & (inputs < in_size - start), 0.0)
+        input_ptrs = x + start
+        is_input = is_row[None, :] & (inputs < in_size - start)
+        values = tl.load(input_ptrs, is_input, 0.0)
         if KIND is None or x_scales is not None:
             weights = load_columns(codes, first_row, weight_rows, start, in_size, INPUTS)
         else:
@@ -191,36 +209,45 @@ def matmul_kernel(
                 dtype=values.dtype,
             )
         if SCALES_SUMS:
-            scale = tl.load(scales + (start // GROUP * height + first_row + weight_rows[:, None]))
+            first_scale = start // GROUP * height + first_row
+            scale = tl.load(scales + (first_scale + weight_rows[:, None]))
             total += tl.dot(weights, values, input_precision="ieee") * scale
         elif x_scales is not None:  # sm_90 sums FP8 products in fewer bits, which must not go on past a step
             total = tl.dot(weights, values, total, out_dtype=SUMS, max_num_imprecise_acc=INPUTS)
         else:
             total = tl.dot(weights, values, total, input_precision="ieee")
 
+    # Scale the sums and add the bias. Then store them for `sum_splits_kernel`, or else apply the gate.
     sums = total.to(tl.float32)
     if x_scales is not None:
-        sums *= tl.load(x_scales + tokens, is_row, 0.0)[None, :]
+        token_scales = tl.load(x_scales + tokens, is_row, 0.0)
+        sums *= token_scales[None, :]
     if row_scales is not None:
-        sums *= tl.load(row_scales + first_row + weight_rows)[:, None]
-    if bias is not None:
-        sums += tl.load(bias + first_row + weight_rows, split == 0, 0.0)[:, None]
+        weight_scales = tl.load(row_scales + first_row + weight_rows)
+        sums *= weight_scales[:, None]
+    if bias is not None:  # only the first split adds it
+        biases = tl.load(bias + first_row + weight_rows, split == 0, 0.0)
+        sums += biases[:, None]
     if GATED:
-        by_matrix = tl.permute(tl.reshape(sums, [COLUMNS // 16, 2, 8, ROWS]), [0, 2, 3, 1])
-        first, up = tl.split(tl.reshape(by_matrix, [RESULTS, ROWS, 2]))
+        by_turn = tl.reshape(sums, [COLUMNS // 16, 2, 8, ROWS])
+        by_matrix = tl.permute(by_turn, [0, 2, 3, 1])
+        both_sums = tl.reshape(by_matrix, [RESULTS, ROWS, 2])
+        first, up = tl.split(both_sums)
     else:
         first = sums
         up = None
     columns = first_column + tl.arange(0, RESULTS)[:, None]
     is_result = (columns < out_size) & is_row[None, :]
     if partial_sums is not None and num_splits > 1:
-        own_sums = partial_sums + (split * num_pairs + pairs[None, :]) * MATRICES * out_size + columns
+        sum_rows = split * num_pairs + pairs[None, :]
+        own_sums = partial_sums + sum_rows * MATRICES * out_size + columns
         tl.store(own_sums, first, is_result)
         if GATED:
             tl.store(own_sums + out_size, up, is_result)
     else:
         result = _gate(first, up, limit, up_offset, ACTIVATION)
-        tl.store(output + pairs.to(tl.int64)[None, :] * out_size + columns, result, is_result)
+        output_rows = output + pairs.to(tl.int64)[None, :] * out_size
+        tl.store(output_rows + columns, result, is_result)
 
 
 @triton.jit(do_not_specialize=["num_splits"])
@@ -274,11 +301,13 @@ def matmul(
     tiles = choose_tiling(x, weight, num_rows)
     width = weight.shape[0] // groups.count_held
     out_size = width // 2 if gate and gate.gated else width
-    num_programs = groups.count_tiles(num_pairs, tiles.rows) * triton.cdiv(width, tiles.columns)
+    num_row_tiles = groups.count_tiles(num_pairs, tiles.rows)
+    num_programs = num_row_tiles * triton.cdiv(width, tiles.columns)
     output = x.new_empty((num_pairs, out_size))
 
     num_splits = 1
-    partial_sums = x_scales = None
+    partial_sums = None
+    x_scales = None
     if isinstance(weight, PackedWeight):
         # Split or not, the kernel gets the same types, so that one compiled variant serves both.
         num_splits = count_splits(x, num_programs)
@@ -312,7 +341,8 @@ def matmul(
         maxnreg=tiles.max_registers,
     )
     if num_splits > 1:
-        sum_splits_kernel[(num_pairs, triton.cdiv(out_size, _SUM_TILE))](
+        grid = (num_pairs, triton.cdiv(out_size, _SUM_TILE))
+        sum_splits_kernel[grid](
             output,
             partial_sums,
             num_splits,
@@ -325,16 +355,20 @@ def matmul(
 
 
 def pack_quantized(weight: QuantizedWeight, bias: Tensor | None) -> Product:
+    """Lay `weight` out for the kernel, and return the product of a linear layer with it."""
     packed = pack_weight(weight)
     out_size, in_size = packed.shape
 
     def multiply(x: Tensor) -> Tensor:
+        batch_shape = x.shape[:-1]
         rows = x.reshape(-1, in_size).contiguous()
-        if not len(rows):
-            return x.new_empty((*x.shape[:-1], out_size))
+        num_rows = len(rows)
+        if not num_rows:
+            return x.new_empty((*batch_shape, out_size))
         # With this many rows, unpacking once for cuBLAS costs less than unpacking in each tile.
-        if len(rows) > _MANY_ROWS and not rounds_inputs(packed, x, len(rows)):
+        if num_rows > _MANY_ROWS and not rounds_inputs(packed, x, num_rows):
             return F.linear(x, dequantize(packed, x.dtype), bias)
-        return matmul(rows, packed, bias, Groups()).unflatten(0, x.shape[:-1])
+        output = matmul(rows, packed, bias, Groups())
+        return output.unflatten(0, batch_shape)
 
     return multiply

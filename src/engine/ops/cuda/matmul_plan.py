@@ -15,6 +15,8 @@ _MIN_SPLIT = 256  # inputs; a shorter split would spend its time on starting and
 
 
 class Tiling(NamedTuple):
+    """How one launch of the product is tiled."""
+
     rows: int  # of the inputs
     columns: int  # rows of the weights: half as many results, if they are gated
     inputs: int  # in one step of the loop
@@ -23,22 +25,52 @@ class Tiling(NamedTuple):
     max_registers: int | None = None  # for each thread
 
 
+# For FEW_ROWS.
+_FEW_DENSE = Tiling(rows=16, columns=64, inputs=128, num_warps=4, num_stages=4)
+_FEW_4_BITS = _FEW_DENSE._replace(inputs=256, num_stages=3, max_registers=128)
+_FEW_8_BITS = _FEW_DENSE._replace(num_stages=5, max_registers=128)
+_FEW_8_BITS_IN_HALF_BLOCKS = _FEW_8_BITS._replace(inputs=64, num_stages=8)
+
+
 def rounds_inputs(weight: Tensor | PackedWeight, x: Tensor, num_rows: float) -> bool:
     """Return whether `x` is quantised too, for the GPU's 8-bit tensor cores (W8A8)."""
     if isinstance(weight, Tensor) or not weight.rounds_inputs or num_rows <= FEW_ROWS:
         return False
-    has_cores = has_fp8(x.device) if weight.kind == "fp8" else tiling.gpu_of(x.device).capability >= 80
-    fits_tiles = weight.scales is None or (weight.has_plain_scales and weight.group_size >= 128)
-    return has_cores and fits_tiles and x.dtype != torch.float32
+    if x.dtype == torch.float32:
+        return False
+    if weight.scales is not None:  # a step of the loop must lie within a group, whose scale its sums take
+        fits_tiles = weight.has_plain_scales and weight.group_size >= 128
+        if not fits_tiles:
+            return False
+    if weight.kind == "fp8":
+        return has_fp8(x.device)
+    return tiling.gpu_of(x.device).capability >= 80
 
 
-def _for_few_rows(weight: PackedWeight) -> Tiling:
+def _without_tensor_cores(weight: Tensor | PackedWeight, num_rows: float) -> Tiling:
+    if isinstance(weight, PackedWeight) and weight.pairs_groups:  # a step must take both groups of a word
+        return Tiling(rows=16, columns=64, inputs=64, num_warps=8, num_stages=2)
+    rows = 16 if num_rows <= FEW_ROWS else 64
+    return Tiling(rows, columns=64, inputs=32, num_warps=8, num_stages=2)
+
+
+def _for_few_rows(weight: Tensor | PackedWeight) -> Tiling:
     """Keep 16 to 32 KiB of codes on their way, in so little room that four programs fit an H100's SM."""
+    if isinstance(weight, Tensor):
+        return _FEW_DENSE
     if weight.kind in ("int4", "fp4"):
-        return Tiling(16, 64, 256, 4, 3, max_registers=128)
+        return _FEW_4_BITS
     if weight.has_plain_scales and weight.group_size == 64:  # blocks of 128 that a width or a shard cuts
-        return Tiling(16, 64, 64, 4, 8, max_registers=128)
-    return Tiling(16, 64, 128, 4, 5, max_registers=128)
+        return _FEW_8_BITS_IN_HALF_BLOCKS
+    return _FEW_8_BITS
+
+
+def _for_rounded_inputs(weight: PackedWeight, device: torch.device, num_rows: float) -> Tiling:
+    if num_rows <= _SOME_ROWS:
+        return Tiling(rows=64, columns=64, inputs=128, num_warps=4, num_stages=4)
+    if weight.kind == "int8" and not has_warpgroups(device):  # longer steps would spill
+        return Tiling(rows=128, columns=128, inputs=64, num_warps=8, num_stages=4)
+    return Tiling(rows=128, columns=128, inputs=128, num_warps=8, num_stages=3)
 
 
 def choose_tiling(x: Tensor, weight: Tensor | PackedWeight, num_rows: float) -> Tiling:
@@ -47,22 +79,18 @@ def choose_tiling(x: Tensor, weight: Tensor | PackedWeight, num_rows: float) -> 
     Each tiling is a variant to compile, so the load's checks have a number of rows for each.
     """
     capability = tiling.gpu_of(x.device).capability
-    is_dense = isinstance(weight, Tensor)
-    if capability < 80 or x.dtype == torch.float32:  # without tensor cores
-        if isinstance(weight, PackedWeight) and weight.pairs_groups:
-            return Tiling(16, 64, 64, 8, 2)
-        return Tiling(16 if num_rows <= FEW_ROWS else 64, 64, 32, 8, 2)
+    if capability < 80 or x.dtype == torch.float32:
+        return _without_tensor_cores(weight, num_rows)
     if num_rows <= FEW_ROWS:
-        return Tiling(16, 64, 128, 4, 4) if isinstance(weight, Tensor) else _for_few_rows(weight)
-    if rounds_inputs(weight, x, num_rows):
-        if num_rows <= _SOME_ROWS:
-            return Tiling(64, 64, 128, 4, 4)
-        if isinstance(weight, PackedWeight) and weight.kind == "int8" and not has_warpgroups(x.device):
-            return Tiling(128, 128, 64, 8, 4)  # longer steps would spill
-        return Tiling(128, 128, 128, 8, 3)
+        return _for_few_rows(weight)
+    if isinstance(weight, PackedWeight) and rounds_inputs(weight, x, num_rows):
+        return _for_rounded_inputs(weight, x.device, num_rows)
+    is_dense = isinstance(weight, Tensor)
     if num_rows <= _SOME_ROWS:
-        return Tiling(64, 128, 64, 4, 3 if is_dense else 4)
-    return Tiling(128, 256 if capability == 90 and is_dense else 128, 64, 8, 3)
+        num_stages = 3 if is_dense else 4
+        return Tiling(rows=64, columns=128, inputs=64, num_warps=4, num_stages=num_stages)
+    columns = 256 if capability == 90 and is_dense else 128
+    return Tiling(rows=128, columns=columns, inputs=64, num_warps=8, num_stages=3)
 
 
 def count_splits(x: Tensor, num_programs: int) -> int:
@@ -74,4 +102,6 @@ def count_splits(x: Tensor, num_programs: int) -> int:
     num_processors = tiling.gpu_of(x.device).num_processors
     if num_programs >= num_processors:
         return 1
-    return max(1, min(2 * num_processors // num_programs, x.shape[1] // _MIN_SPLIT))
+    wanted = 2 * num_processors // num_programs
+    most = x.shape[1] // _MIN_SPLIT
+    return max(1, min(wanted, most))

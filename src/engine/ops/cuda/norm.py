@@ -26,33 +26,46 @@ def norm_kernel(
 ) -> None:
     """Add the residual and normalise. A program takes one token: a single vector, or one for each head."""
     token = tl.program_id(0).to(tl.int64)
-    heads, dims = tl.arange(0, HEADS_PAD)[:, None], tl.arange(0, SIZE_PAD)[None, :]
+    heads = tl.arange(0, HEADS_PAD)[:, None]
+    dims = tl.arange(0, SIZE_PAD)[None, :]
     is_cell = (heads < HEADS) & (dims < SIZE)
     cells = heads * SIZE + dims
     packed = token * HEADS * SIZE + cells
-    value = tl.load(x + token * x_stride + cells, mask=is_cell, other=0.0)
+    x += token * x_stride
+    value = tl.load(x + cells, mask=is_cell, other=0.0)
     if residual is not None:
         addend = tl.load(residual + packed, mask=is_cell, other=0.0)
-        value = (value.to(tl.float32) + addend.to(tl.float32)).to(value.dtype)
+        total = value.to(tl.float32) + addend.to(tl.float32)
+        value = total.to(value.dtype)
         tl.store(summed + packed, value, mask=is_cell)
+
     wide = value.to(tl.float32)
     if CENTRED:
-        wide = tl.where(is_cell, wide - tl.sum(wide, axis=1)[:, None] / SIZE, 0.0)
-    wide *= tl.rsqrt(tl.sum(wide * wide, axis=1)[:, None] / SIZE + eps)
-    wide *= tl.load(weight + dims, mask=dims < SIZE).to(tl.float32) + weight_offset
+        mean = tl.sum(wide, axis=1)[:, None] / SIZE
+        wide = tl.where(is_cell, wide - mean, 0.0)
+    mean_square = tl.sum(wide * wide, axis=1)[:, None] / SIZE
+    wide *= tl.rsqrt(mean_square + eps)
+    scale = tl.load(weight + dims, mask=dims < SIZE)
+    wide *= scale.to(tl.float32) + weight_offset
     if bias is not None:
-        wide += tl.load(bias + dims, mask=dims < SIZE).to(tl.float32)
+        shift = tl.load(bias + dims, mask=dims < SIZE)
+        wide += shift.to(tl.float32)
     tl.store(normed + packed, wide.to(value.dtype), mask=is_cell)
 
 
 def norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, style: NormStyle
 ) -> tuple[Tensor, Tensor]:
-    num_heads, size = x.shape[1] if x.dim() == 3 else 1, x.shape[-1]
-    heads_pad, size_pad = triton.next_power_of_2(num_heads), triton.next_power_of_2(size)
+    """Launch a program for each token, with a warp for each 512 of its values."""
+    num_tokens = x.shape[0]
+    num_heads = x.shape[1] if x.dim() == 3 else 1
+    size = x.shape[-1]
+    heads_pad = triton.next_power_of_2(num_heads)
+    size_pad = triton.next_power_of_2(size)
+    wanted_warps = heads_pad * size_pad // 512
     normed = x.new_empty(x.shape)
     summed = x if residual is None else x.new_empty(x.shape)
-    norm_kernel[(x.shape[0],)](
+    norm_kernel[(num_tokens,)](
         normed,
         summed,
         x,
@@ -67,6 +80,6 @@ def norm(
         SIZE=size,
         SIZE_PAD=size_pad,
         CENTRED=style.centred,
-        num_warps=min(16, max(1, heads_pad * size_pad // 512)),
+        num_warps=min(16, max(1, wanted_warps)),
     )
     return normed, summed

@@ -39,17 +39,22 @@ class PackedWeight:
     @property
     def pairs_groups(self) -> bool:
         """Tell whether the scales of two groups share a word."""
-        return self.scales is not None and self.scales.element_size() == 2 and not self.zeros_beside_scales
+        if self.scales is None or self.zeros_beside_scales:
+            return False
+        return self.scales.element_size() == 2
 
     @property
     def has_plain_scales(self) -> bool:
         """Tell whether each group has a float32 scale and no more, which can multiply the group's sums."""
-        return self.scales is not None and self.scales.dtype == torch.float32 and self.zeros is None
+        if self.scales is None or self.zeros is not None:
+            return False
+        return self.scales.dtype == torch.float32
 
 
 def has_warpgroups(device: torch.device) -> bool:
     """Tell whether four warps multiply together, as on sm_90 and sm_100, or each alone."""
-    return tiling.gpu_of(device).capability // 10 in (9, 10)
+    major = tiling.gpu_of(device).capability // 10
+    return major in (9, 10)
 
 
 def _run_length(device: torch.device) -> int:
@@ -63,11 +68,13 @@ def _deal_codes(codes: Tensor, run_length: int) -> Tensor:
     Each 32 columns are dealt to four words in turn, `run_length` at a time. Neighbours stay in the same
     nibble of a word's two halves. The rows are padded to a multiple of 32 columns.
     """
-    padding = -codes.shape[1] % 4
-    dealt = codes.new_empty((len(codes), codes.shape[1] + padding))
-    shifts = torch.arange(0, 16, 4, dtype=torch.int32, device=codes.device)
-    rows_at_once = max(1, _WORDS_AT_ONCE // dealt.shape[1])
-    for start in range(0, len(codes), rows_at_once):
+    height, num_words = codes.shape
+    padding = -num_words % 4
+    padded_words = num_words + padding
+    dealt = codes.new_empty((height, padded_words))
+    shifts = torch.arange(0, 16, 4, dtype=torch.int32, device=codes.device)  # of a half word's nibbles
+    rows_at_once = max(1, _WORDS_AT_ONCE // padded_words)
+    for start in range(0, height, rows_at_once):
         rows = slice(start, start + rows_at_once)
         words = F.pad(codes[rows], (0, padding))
         neighbours = (words[..., None] >> shifts) & 0x000F000F
@@ -82,16 +89,21 @@ def _by_group(table: Tensor) -> Tensor:
 
 
 def _pair_groups(scales: Tensor) -> Tensor:
-    padded = F.pad(scales, (0, scales.shape[1] % 2))
+    """Let the 16-bit `scales` of each two neighbouring groups share a word."""
+    _, num_groups = scales.shape
+    padded = F.pad(scales, (0, num_groups % 2))
     return _by_group(padded.unflatten(1, (-1, 2)))
 
 
 def _pair_with_zeros(weight: QuantizedWeight, scales: Tensor) -> Tensor:
+    """Let each of the 16-bit `scales` share a word with its zero point."""
     if weight.zeros is None:
-        zeros = torch.full_like(scales, 8 if weight.kind == "int4" else 0, dtype=torch.int16)
+        default = 8 if weight.kind == "int4" else 0
+        zeros = torch.full_like(scales, default, dtype=torch.int16)
     else:
         zeros = weight.zeros.to(torch.int16)
-    pairs = torch.stack([scales.view(torch.int16), zeros], dim=-1)
+    scale_bits = scales.view(torch.int16)
+    pairs = torch.stack([scale_bits, zeros], dim=-1)
     return _by_group(pairs).view(scales.dtype)
 
 
@@ -110,12 +122,18 @@ def pack_weight(weight: QuantizedWeight) -> PackedWeight:
             zeros_beside_scales = True
         else:
             scales = _by_group(scales.float())
-            zeros = None if weight.zeros is None else _by_group(weight.zeros.int())
-    run_length = _run_length(weight.codes.device) if weight.kind in ("int4", "fp4") else 0
+            if weight.zeros is not None:
+                zeros = _by_group(weight.zeros.int())
+    if weight.has_4_bits:
+        run_length = _run_length(weight.codes.device)
+        codes = _deal_codes(weight.codes, run_length)
+    else:
+        run_length = 0
+        codes = weight.codes.contiguous()
     return PackedWeight(
         kind=weight.kind,
         shape=weight.shape,
-        codes=_deal_codes(weight.codes, run_length) if run_length else weight.codes.contiguous(),
+        codes=codes,
         run_length=run_length,
         group_size=0 if scales is None else weight.group_size,
         scales=scales,
@@ -127,6 +145,7 @@ def pack_weight(weight: QuantizedWeight) -> PackedWeight:
 
 
 def pack_experts(weights: ExpertWeights) -> ExpertWeights:
+    """Lay out one projection of quantised experts. The kernel reads dense ones as they are."""
     if isinstance(weights.weight, Tensor):
         return weights
     return weights._replace(weight=pack_weight(weights.weight))

@@ -21,8 +21,18 @@ def weight_arguments(weight: Tensor | PackedWeight) -> dict[str, Any]:
     """Return the arguments by which a kernel takes `weight`."""
     height, in_size = weight.shape
     if isinstance(weight, Tensor):
-        absent = dict.fromkeys(["scales", "zeros", "row_scales", "KIND", "RUN_LENGTH", "ZEROS_BESIDE_SCALES"])
-        return {"codes": weight.contiguous(), "in_size": in_size, "height": height, "GROUP": 0, **absent}
+        return {
+            "codes": weight.contiguous(),
+            "scales": None,
+            "zeros": None,
+            "row_scales": None,
+            "in_size": in_size,
+            "height": height,
+            "KIND": None,
+            "RUN_LENGTH": None,
+            "GROUP": 0,
+            "ZEROS_BESIDE_SCALES": None,
+        }
     return {
         "codes": readable(weight.codes),
         "scales": weight.scales,
@@ -53,6 +63,7 @@ def dequantize_kernel(
     ROWS: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> None:
+    """Unpack and scale one tile of the weights."""
     first_row = tl.program_id(0) * ROWS
     start = tl.program_id(1) * INPUTS
     rows = first_row + tl.arange(0, ROWS)
@@ -76,15 +87,16 @@ def dequantize_kernel(
         values *= tl.load(row_scales + rows, rows < height, 0.0)[:, None]
     inputs = start + tl.arange(0, INPUTS)[None, :]
     is_weight = (rows < height)[:, None] & (inputs < in_size)
-    tl.store(output + rows.to(tl.int64)[:, None] * in_size + inputs, values, is_weight)
+    output_rows = output + rows.to(tl.int64)[:, None] * in_size
+    tl.store(output_rows + inputs, values, is_weight)
 
 
 def dequantize(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
+    """Return the values of `weight`, as a new matrix."""
     output = weight.codes.new_empty(weight.shape, dtype=dtype)
     height, in_size = weight.shape
-    dequantize_kernel[(triton.cdiv(height, _TILE_ROWS), triton.cdiv(in_size, _TILE_INPUTS))](
-        output, **weight_arguments(weight), ROWS=_TILE_ROWS, INPUTS=_TILE_INPUTS
-    )
+    grid = (triton.cdiv(height, _TILE_ROWS), triton.cdiv(in_size, _TILE_INPUTS))
+    dequantize_kernel[grid](output, **weight_arguments(weight), ROWS=_TILE_ROWS, INPUTS=_TILE_INPUTS)
     return output
 
 
@@ -92,18 +104,22 @@ def dequantize(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
 def round_rows_kernel(
     codes: tl.tensor, scales: tl.tensor, x: tl.tensor, size: tl.tensor, TILE: tl.constexpr
 ) -> None:
+    """Quantise one row in two passes: the first finds its largest value, which becomes the largest code."""
     CODE: tl.constexpr = codes.dtype.element_ty
+    MAX_CODE: tl.constexpr = 127.0 if tl.int8 == CODE else 448.0
     row = tl.program_id(0).to(tl.int64)
     dims = tl.arange(0, TILE)
     x += row * size + dims
     codes += row * size + dims
     peaks = tl.full([TILE], 1e-20, tl.float32)
     for start in range(0, size, TILE):
-        peaks = tl.maximum(peaks, tl.abs(tl.load(x + start, dims < size - start, 0.0)))
-    scale = tl.max(peaks) / (127.0 if tl.int8 == CODE else 448.0)
+        some = tl.load(x + start, dims < size - start, 0.0)
+        peaks = tl.maximum(peaks, tl.abs(some))
+    scale = tl.max(peaks) / MAX_CODE
     tl.store(scales + row, scale)
     for start in range(0, size, TILE):
-        values = tl.load(x + start, dims < size - start, 0.0) * (1 / scale)
+        values = tl.load(x + start, dims < size - start, 0.0)
+        values *= 1 / scale
         if tl.int8 == CODE:
             values = tl.floor(values + 0.5)
         tl.store(codes + start, narrow(values, CODE), dims < size - start)
@@ -111,8 +127,9 @@ def round_rows_kernel(
 
 def round_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Quantise each row of `x` to int8 or FP8. Return the codes, and the rows' scales."""
+    num_rows, size = x.shape
     codes = x.new_empty(x.shape, dtype=dtype)
-    scales = x.new_empty(len(x), dtype=torch.float32)
+    scales = x.new_empty(num_rows, dtype=torch.float32)
     stored = codes.view(torch.uint8) if dtype == FP8 else codes
-    round_rows_kernel[(len(x),)](stored, scales, x, x.shape[1], _ROUNDED_AT_ONCE)
+    round_rows_kernel[(num_rows,)](stored, scales, x, size, _ROUNDED_AT_ONCE)
     return codes, scales

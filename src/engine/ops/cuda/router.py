@@ -11,7 +11,8 @@ from despina.engine.ops.interface import Router
 @triton.jit
 def _first_largest(values: tl.tensor, indices: tl.tensor) -> tl.tensor:
     """Return the lowest of `indices` at which `values` is largest. For NaN, that is past every expert."""
-    return tl.min(tl.where(values == tl.max(values), indices, 1 << 20))
+    is_largest = values == tl.max(values)
+    return tl.min(tl.where(is_largest, indices, 1 << 20))
 
 
 @triton.jit
@@ -31,11 +32,15 @@ def route_kernel(
     PADDED_SIZE: tl.constexpr,
     PADDED_K: tl.constexpr,
 ) -> None:
+    """Choose one token's experts by their merits, which are their scores plus the `bias`."""
     token = tl.program_id(0).to(tl.int64)
-    groups, members = tl.arange(0, PADDED_GROUPS), tl.arange(0, PADDED_SIZE)[None, :]
+    groups = tl.arange(0, PADDED_GROUPS)
+    members = tl.arange(0, PADDED_SIZE)[None, :]
     experts = groups[:, None] * GROUP_SIZE + members
     is_expert = (groups[:, None] < GROUPS) & (members < GROUP_SIZE)
-    scores = tl.load(logits + token * GROUPS * GROUP_SIZE + experts, is_expert, float("-inf")).to(tl.float32)
+    logits += token * GROUPS * GROUP_SIZE
+    scores = tl.load(logits + experts, is_expert, float("-inf"))
+    scores = scores.to(tl.float32)
     if SIGMOID:
         scores = tl.sigmoid(scores)
     else:
@@ -45,20 +50,31 @@ def route_kernel(
     if bias is not None:
         merits += tl.load(bias + experts, is_expert, 0.0)
     merits = tl.where(is_expert, merits, float("-inf"))
+
+    # Keep only the groups whose two best experts have most merit.
     if GROUPS > 1:
         first, place = tl.max(merits, axis=1, return_indices=True)
-        totals = first + tl.max(tl.where(members == place[:, None], float("-inf"), merits), axis=1)
-        is_kept = groups < 0
+        is_first = members == place[:, None]
+        others = tl.where(is_first, float("-inf"), merits)
+        totals = first + tl.max(others, axis=1)
+        is_kept = groups < 0  # none yet
         for _ in tl.static_range(TOP_GROUPS):
-            is_kept |= groups == _first_largest(tl.where(is_kept, float("-inf"), totals), groups)
+            totals_left = tl.where(is_kept, float("-inf"), totals)
+            is_kept |= groups == _first_largest(totals_left, groups)
         merits = tl.where(is_kept[:, None], merits, float("-inf"))
+
+    # Take the best expert that is left, TOP_K times.
     ranks = tl.arange(0, PADDED_K)
-    best_ids, best_scores = tl.zeros([PADDED_K], tl.int32), tl.zeros([PADDED_K], tl.float32)
+    best_ids = tl.zeros([PADDED_K], tl.int32)
+    best_scores = tl.zeros([PADDED_K], tl.float32)
     for rank in tl.static_range(TOP_K):
         best = _first_largest(merits, experts)
-        best_ids = tl.where(ranks == rank, best, best_ids)
-        best_scores = tl.where(ranks == rank, tl.sum(tl.where(experts == best, scores, 0.0)), best_scores)
-        merits = tl.where(experts == best, float("-inf"), merits)
+        is_rank = ranks == rank
+        best_ids = tl.where(is_rank, best, best_ids)
+        is_best = experts == best
+        score = tl.sum(tl.where(is_best, scores, 0.0))
+        best_scores = tl.where(is_rank, score, best_scores)
+        merits = tl.where(is_best, float("-inf"), merits)
     if RENORMALISES:
         best_scores /= tl.sum(best_scores) + 1e-20
     tl.store(ids + token * TOP_K + ranks, best_ids, ranks < TOP_K)
@@ -66,13 +82,27 @@ def route_kernel(
 
 
 def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, Tensor]:
-    ids, scores = (
-        logits.new_empty((len(logits), router.top_k), dtype=one) for one in (torch.int32, torch.float32)
-    )
-    sizes = (router.num_groups, router.num_experts // router.num_groups)
-    route_kernel[(len(logits),)](
-        *(ids, scores, logits, bias, float(router.scale), *sizes, router.top_groups, router.top_k),
-        *(router.is_sigmoid, router.renormalises, *map(triton.next_power_of_2, (*sizes, router.top_k))),
+    """Return each token's experts and their scores."""
+    num_tokens = len(logits)
+    shape = (num_tokens, router.top_k)
+    ids = logits.new_empty(shape, dtype=torch.int32)
+    scores = logits.new_empty(shape, dtype=torch.float32)
+    group_size = router.num_experts // router.num_groups
+    route_kernel[(num_tokens,)](
+        ids,
+        scores,
+        logits,
+        bias,
+        float(router.scale),
+        GROUPS=router.num_groups,
+        GROUP_SIZE=group_size,
+        TOP_GROUPS=router.top_groups,
+        TOP_K=router.top_k,
+        SIGMOID=router.is_sigmoid,
+        RENORMALISES=router.renormalises,
+        PADDED_GROUPS=triton.next_power_of_2(router.num_groups),
+        PADDED_SIZE=triton.next_power_of_2(group_size),
+        PADDED_K=triton.next_power_of_2(router.top_k),
         num_warps=1,  # so that its many reductions need no shared memory
     )
     return ids, scores

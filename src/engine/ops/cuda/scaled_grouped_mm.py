@@ -45,15 +45,18 @@ class _Projection(NamedTuple):
 
 def _projection(weights: ExpertWeights, like: Tensor) -> _Projection | None:
     """View `weights` for torch. Return None if it cannot multiply by them."""
-    weight, count = weights.weight, weights.count_held
-    if not isinstance(weight, QuantizedWeight) or weights.bias is not None:
+    weight, bias, count = weights
+    if not isinstance(weight, QuantizedWeight) or bias is not None:
         return None
     if not suits_torch(weight, like) or not has_only_row_scales(weight):
         return None
-    if count > _MAX_EXPERTS or weight.shape[0] // count % ALIGNMENT:
+    out_size = weight.shape[0] // count
+    if count > _MAX_EXPERTS or out_size % ALIGNMENT:
         return None
     assert weight.row_scales is not None
-    return _Projection(weight.codes.unflatten(0, (count, -1)).mT, weight.row_scales.view(count, -1))
+    codes = weight.codes.unflatten(0, (count, out_size))
+    scales = weight.row_scales.view(count, out_size)
+    return _Projection(codes.mT, scales)
 
 
 @triton.jit(do_not_specialize=["num_experts", "top_k"])
@@ -76,12 +79,16 @@ def sum_sorted_kernel(
     for rank in range(top_k):
         pair = token * top_k + rank
         place = tl.load(places + pair)
-        part = tl.load(parts + place * size + dims, mask=(dims < size) & (place < num_written), other=0.0)
+        is_written = (dims < size) & (place < num_written)
+        part_ptrs = parts + place * size + dims
+        part = tl.load(part_ptrs, mask=is_written, other=0.0)
         total += tl.load(scores + pair) * part
     tl.store(output + token * size + dims, total, mask=dims < size)
 
 
 class _Experts(NamedTuple):
+    """One layer's experts, as PackedExperts."""
+
     up: _Projection
     down: _Projection
     gate: Gate
@@ -91,23 +98,29 @@ class _Experts(NamedTuple):
         top_k = ids.shape[1]
         count = len(self.up.codes)
 
+        # Sort the (token, expert) pairs by expert. Those of other ranks' experts come last.
         own_ids = ids.flatten() - first_expert
         sorted_ids, order = own_ids.masked_fill(own_ids < 0, count).sort(stable=True)
         experts = torch.arange(count, dtype=ids.dtype, device=ids.device)
         ends = torch.searchsorted(sorted_ids, experts, right=True, out_int32=True)
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=ids.device))
+        sorted_rows = torch.arange(len(order), device=ids.device)
+        places = torch.empty_like(order).scatter_(0, order, sorted_rows)
 
+        # Run both products, each on rows that have been rounded to FP8.
         codes, scales = round_rows(x, FP8)
         tokens = order // top_k
-        sorted_codes = codes.view(torch.uint8).index_select(0, tokens).view(FP8)
-        wide = self.up.multiply(sorted_codes, scales.index_select(0, tokens), ends)
-        codes, scales = round_rows(activate(wide, self.gate.activation, self.gate.gated), FP8)
+        code_bytes = codes.view(torch.uint8)
+        sorted_codes = code_bytes.index_select(0, tokens).view(FP8)
+        sorted_scales = scales.index_select(0, tokens)
+        wide = self.up.multiply(sorted_codes, sorted_scales, ends)
+        hidden = activate(wide, self.gate.activation, self.gate.gated)
+        codes, scales = round_rows(hidden, FP8)
+        del hidden  # so that the next product can have its memory
         parts = self.down.multiply(codes, scales, ends)
 
         output = torch.empty_like(x)
-        sum_sorted_kernel[(num_tokens, triton.cdiv(size, _SUM_TILE))](
-            output, parts, places, scores, ends, count, top_k, size, TILE=_SUM_TILE
-        )
+        grid = (num_tokens, triton.cdiv(size, _SUM_TILE))
+        sum_sorted_kernel[grid](output, parts, places, scores, ends, count, top_k, size, TILE=_SUM_TILE)
         return output
 
 

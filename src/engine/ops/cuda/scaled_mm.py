@@ -24,7 +24,9 @@ _ROW_TILE = 16  # with scales by block, cuBLAS takes only some numbers of rows, 
 
 
 def is_aligned(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and int(tensor.storage_offset()) * tensor.itemsize % ALIGNMENT == 0
+    """Tell whether `tensor` is contiguous, and starts at a multiple of ALIGNMENT bytes."""
+    byte_offset = int(tensor.storage_offset()) * tensor.itemsize
+    return tensor.is_contiguous() and byte_offset % ALIGNMENT == 0
 
 
 def suits_torch(weight: QuantizedWeight, like: Tensor) -> bool:
@@ -33,11 +35,16 @@ def suits_torch(weight: QuantizedWeight, like: Tensor) -> bool:
         return False
     if weight.kind != "fp8" or not weight.rounds_inputs or weight.zeros is not None:
         return False
-    return all(side % ALIGNMENT == 0 for side in weight.shape) and is_aligned(weight.codes)
+    if any(side % ALIGNMENT for side in weight.shape):
+        return False
+    return is_aligned(weight.codes)
 
 
 def has_only_row_scales(weight: QuantizedWeight) -> bool:
-    return weight.scales is None and weight.row_scales is not None and is_aligned(weight.row_scales)
+    """Tell whether `weight` has one scale for each row and no other, in a tensor that torch can read."""
+    if weight.scales is not None or weight.row_scales is None:
+        return False
+    return is_aligned(weight.row_scales)
 
 
 def _scales_by_row_work(device: torch.device) -> bool:
@@ -62,11 +69,13 @@ def _block_scales(weight: QuantizedWeight) -> Tensor | None:
     if weight.group_size != BLOCK or weight.shape[0] % BLOCK:
         return None
     by_block = weight.scales.unflatten(0, (-1, BLOCK))
-    if not (by_block == by_block[:, :1]).all():
+    is_shared = by_block == by_block[:, :1]
+    if not is_shared.all():
         return None
     scales = by_block[:, 0].float()
-    padded = scales.new_zeros(len(scales), 4 * triton.cdiv(scales.shape[1], 4))
-    padded[:, : scales.shape[1]] = scales
+    num_row_blocks, num_input_blocks = scales.shape
+    padded = scales.new_zeros(num_row_blocks, 4 * triton.cdiv(num_input_blocks, 4))
+    padded[:, :num_input_blocks] = scales
     return padded.T
 
 
@@ -81,12 +90,20 @@ def round_blocks_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Quantise one block of inputs in a tile of rows. The padding gets zeros."""
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    first_row = tl.program_id(0).to(tl.int64) * ROWS
+    rows = first_row + tl.arange(0, ROWS)
     block = tl.program_id(1)
-    places = rows[:, None] * size + (block * BLOCK + tl.arange(0, BLOCK))[None, :]
-    values = tl.load(x + places, mask=(rows < num_rows)[:, None], other=0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values), axis=1), 1e-20) / 448.0
-    tl.store(codes + places, (values * (1 / scale)[:, None]).to(codes.dtype.element_ty))
+    row_starts = rows[:, None] * size
+    columns = block * BLOCK + tl.arange(0, BLOCK)
+    places = row_starts + columns[None, :]
+    is_row = rows < num_rows
+    values = tl.load(x + places, mask=is_row[:, None], other=0.0)
+    values = values.to(tl.float32)
+    peak = tl.max(tl.abs(values), axis=1)
+    scale = tl.maximum(peak, 1e-20) / 448.0
+    codes += places
+    values *= (1 / scale)[:, None]
+    tl.store(codes, values.to(codes.dtype.element_ty))
     tl.store(scales + block * tl.num_programs(0) * ROWS + rows, scale)
 
 
@@ -97,16 +114,18 @@ def round_blocks(x: Tensor) -> tuple[Tensor, Tensor]:
     """
     num_rows, size = x.shape
     num_tiles = triton.cdiv(num_rows, _ROW_TILE)
-    codes = x.new_empty((num_tiles * _ROW_TILE, size), dtype=FP8)
-    scales = x.new_empty((size // BLOCK, len(codes)), dtype=torch.float32)
-    round_blocks_kernel[(num_tiles, size // BLOCK)](
-        codes, scales, x, num_rows, size, ROWS=_ROW_TILE, BLOCK=BLOCK
-    )
+    padded_rows = num_tiles * _ROW_TILE
+    num_blocks = size // BLOCK
+    codes = x.new_empty((padded_rows, size), dtype=FP8)
+    scales = x.new_empty((num_blocks, padded_rows), dtype=torch.float32)
+    grid = (num_tiles, num_blocks)
+    round_blocks_kernel[grid](codes, scales, x, num_rows, size, ROWS=_ROW_TILE, BLOCK=BLOCK)
     return codes, scales.T
 
 
 def _multiply_by_row(codes: Tensor, row_scales: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    x_codes, x_scales = round_rows(x.reshape(-1, x.shape[-1]).contiguous(), FP8)
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    x_codes, x_scales = round_rows(rows, FP8)
     output = F.scaled_mm(
         x_codes,
         codes.T,
@@ -141,12 +160,16 @@ def _multiply_by_block(codes: Tensor, block_scales: Tensor, bias: Tensor | None,
 def _pack(weight: QuantizedWeight, bias: Tensor | None, like: Tensor) -> Product | None:
     if not suits_torch(weight, like):
         return None
-    if bias is not None and (bias.dtype != like.dtype or not is_aligned(bias)):
-        return None
+    if bias is not None:
+        suits_bias = bias.dtype == like.dtype and is_aligned(bias)
+        if not suits_bias:
+            return None
     if has_only_row_scales(weight) and _scales_by_row_work(like.device):
         assert weight.row_scales is not None
         return partial(_multiply_by_row, weight.codes, weight.row_scales, bias)
-    block_scales = _block_scales(weight) if _scales_by_block_work(like.device) else None
+    if not _scales_by_block_work(like.device):
+        return None
+    block_scales = _block_scales(weight)
     if block_scales is None:
         return None
     return partial(_multiply_by_block, weight.codes, block_scales, bias)

@@ -1,5 +1,7 @@
 """Linear attention (the gated delta rule, and Mamba 2): by token for decodes, in chunks for prompts."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -9,24 +11,49 @@ from despina.engine.ops.cuda import tiling
 from despina.engine.ops.cuda.convolution import state_at
 from despina.engine.ops.interface import PagedState, StateBatch
 
+_COLUMNS = 32  # of a head's state, for each program
+
+
+class _Tiling(NamedTuple):
+    chunk: int  # tokens at a time
+    num_warps: int
+    max_programs: int  # that share the sequences, for each head and tile of columns
+
+
+_FOR_DECODES = _Tiling(chunk=1, num_warps=4, max_programs=32)
+_FOR_PROMPTS = _Tiling(chunk=16, num_warps=8, max_programs=4)
+_FOR_PROMPTS_ON_HOPPER = _Tiling(chunk=32, num_warps=8, max_programs=4)
+
+
+@triton.jit
+def _load_wide(cells: tl.tensor, is_cell: tl.tensor) -> tl.tensor:
+    values = tl.load(cells, is_cell, 0.0)
+    return values.to(tl.float32)
+
 
 @triton.jit
 def _inverse_length(vectors: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     wide = vectors.to(tl.float32)
-    return tl.rsqrt(tl.sum(wide * wide, axis=AXIS, keep_dims=True) + 1e-6)
+    squared_length = tl.sum(wide * wide, axis=AXIS, keep_dims=True)
+    return tl.rsqrt(squared_length + 1e-6)
 
 
 @triton.jit
 def _inverse(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """Invert I + `lower`, by doubling the inverted diagonal blocks. A power series would lose digits."""
-    rows, columns = tl.arange(0, lower.shape[0])[:, None], tl.arange(0, lower.shape[0])[None, :]
-    inverse = tl.where(rows == columns, 1.0, tl.where(rows ^ columns == 1, -lower, 0.0))
+    SIZE: tl.constexpr = lower.shape[0]
+    rows = tl.arange(0, SIZE)[:, None]
+    columns = tl.arange(0, SIZE)[None, :]
+    # The blocks of 2 x 2 are inverted by negating their corners.
+    is_diagonal = rows == columns
+    first_corners = tl.where(rows ^ columns == 1, -lower, 0.0)
+    inverse = tl.where(is_diagonal, 1.0, first_corners)
     for level in tl.static_range(1, 8):
-        if 1 << level < lower.shape[0]:
-            corners = tl.where((rows ^ columns) >> level == 1, lower, 0.0)
-            inverse -= tl.dot(
-                inverse, tl.dot(corners, inverse, input_precision=PRECISION), input_precision=PRECISION
-            )
+        if 1 << level < SIZE:
+            is_corner = (rows ^ columns) >> level == 1
+            corners = tl.where(is_corner, lower, 0.0)
+            right = tl.dot(corners, inverse, input_precision=PRECISION)
+            inverse -= tl.dot(inverse, right, input_precision=PRECISION)
     return inverse
 
 
@@ -40,9 +67,11 @@ def _advance_one(
     rate: tl.tensor,
     DELTA: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    """Return the state after one token, and that token's result."""
     held *= tl.exp(log_decay)
     if DELTA:
-        query, key = query * _inverse_length(query, 0), key * _inverse_length(key, 0)
+        query *= _inverse_length(query, 0)
+        key *= _inverse_length(key, 0)
         value -= tl.sum(key * held, axis=0, keep_dims=True)
     held += key * (rate * value)
     return held, tl.sum(query * held, axis=0, keep_dims=True)
@@ -59,27 +88,40 @@ def _advance_chunk(
     DELTA: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    since_start, total, steps = tl.cumsum(log_decay), tl.sum(log_decay), tl.arange(0, query.shape[0])
-    gaps = tl.where(
-        steps[:, None] >= steps[None, :], since_start[:, None] - since_start[None, :], float("-inf")
-    )
-    between, decay, narrow = tl.exp(gaps), tl.exp(since_start)[:, None], held.to(key.dtype)
+    """Return the state after a chunk of tokens, and their results. `ops/recurrent.py` has the formulas."""
+    since_start = tl.cumsum(log_decay)
+    total = tl.sum(log_decay)
+    steps = tl.arange(0, query.shape[0])
+    is_causal = steps[:, None] >= steps[None, :]
+    gaps = since_start[:, None] - since_start[None, :]
+    between = tl.exp(tl.where(is_causal, gaps, float("-inf")))  # the decay from one token to a later one
+    decay = tl.exp(since_start)[:, None]
+    narrow_state = held.to(key.dtype)
+
     update = rate * value
-    if DELTA:  # each update depends on those before it. Keys stay as they are: the updates take their scale
+    if DELTA:
+        # Each update depends on those before it. The keys are not normalised: the updates take their scale.
         scale = _inverse_length(key, 1)
         rate *= scale * scale
-        update = scale * update - rate * decay * tl.dot(key, narrow, input_precision="ieee")
-        overlaps = rate * between * tl.dot(key, tl.trans(key), input_precision="ieee")
-        inverse = _inverse(tl.where(steps[:, None] > steps[None, :], overlaps, 0.0), PRECISION)
+        update = scale * update
+        update -= rate * decay * tl.dot(key, narrow_state, input_precision="ieee")
+        overlaps = rate * between
+        overlaps *= tl.dot(key, tl.trans(key), input_precision="ieee")
+        is_earlier = steps[:, None] > steps[None, :]
+        inverse = _inverse(tl.where(is_earlier, overlaps, 0.0), PRECISION)
         update = tl.dot(inverse, update, input_precision=PRECISION)
+
     scores = between * tl.dot(query, tl.trans(key), input_precision="ieee")
-    result = tl.dot(
-        scores, update, decay * tl.dot(query, narrow, input_precision="ieee"), input_precision=PRECISION
-    )
+    from_state = decay * tl.dot(query, narrow_state, input_precision="ieee")
+    result = tl.dot(scores, update, from_state, input_precision=PRECISION)
     if DELTA:
         result *= _inverse_length(query, 1)
+
     update *= tl.exp(total - since_start)[:, None]
-    return tl.dot(tl.trans(key), update.to(key.dtype), held * tl.exp(total), input_precision="ieee"), result
+    key_columns = tl.trans(key)
+    narrow_update = update.to(key.dtype)
+    decayed = held * tl.exp(total)
+    return tl.dot(key_columns, narrow_update, decayed, input_precision="ieee"), result
 
 
 @triton.jit(do_not_specialize=["part", "num_seqs"])
@@ -114,57 +156,98 @@ def scan_kernel(
     CHUNK: tl.constexpr,
 ) -> None:
     """Advance some columns of one head's state. A CHUNK of 1 takes the decodes, and any other the rest."""
-    head, num_decodes, num_real = tl.program_id(1), 0, 0
-    for start in range(0, num_seqs, 256):
-        counts = tl.load(lengths + start + tl.arange(0, 256), tl.arange(0, 256) < num_seqs - start, 0)
-        num_decodes += tl.sum((counts == 1).to(tl.int32))
-        num_real += tl.sum((counts > 0).to(tl.int32))
     WIDTH: tl.constexpr = HEADS * VALUE_SIZE
     SCALE: tl.constexpr = KEY_SIZE**-0.5 if DELTA else 1.0
+    head = tl.program_id(1)
+
+    # The decodes come first, then the prompts, and then a graph's padding.
+    num_decodes = 0
+    num_real = 0
+    for start in range(0, num_seqs, 256):
+        some_lengths = lengths + start + tl.arange(0, 256)
+        is_seq = tl.arange(0, 256) < num_seqs - start
+        counts = tl.load(some_lengths, is_seq, 0)
+        num_decodes += tl.sum((counts == 1).to(tl.int32))
+        num_real += tl.sum((counts > 0).to(tl.int32))
+
+    # Point to this head's part of each tensor.
     key_start = head // (HEADS // KEY_HEADS) * KEY_SIZE
-    queries, keys, values = queries + key_start, keys + key_start, values + head * VALUE_SIZE
-    output, log_decays, rates = output + head * VALUE_SIZE, log_decays + head, rates + head
+    queries += key_start
+    keys += key_start
+    values += head * VALUE_SIZE
+    output += head * VALUE_SIZE
+    log_decays += head
+    rates += head
     block_ids += part
     dims = tl.arange(0, PADDED_KEY)[:, None]
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    is_dim, is_column = dims < KEY_SIZE, columns < VALUE_SIZE
-    cells, is_cell = (head * KEY_SIZE + dims) * VALUE_SIZE + columns, is_dim & is_column
+    first_column = tl.program_id(0) * COLUMNS
+    columns = first_column + tl.arange(0, COLUMNS)[None, :]
+    is_dim = dims < KEY_SIZE
+    is_column = columns < VALUE_SIZE
+    cells = (head * KEY_SIZE + dims) * VALUE_SIZE + columns
+    is_cell = is_dim & is_column
+
+    if CHUNK == 1:
+        first_seq = 0
+        end_seq = num_decodes
+    else:
+        first_seq = num_decodes
+        end_seq = num_real
     # A graph has a sequence for each row, and most are padding. So a few programs share the real ones.
-    first, last = (0, num_decodes) if CHUNK == 1 else (num_decodes, num_real)
-    for seq in tl.range(first + tl.program_id(2), last, tl.num_programs(2), disable_licm=True):
+    first_seq += tl.program_id(2)
+    for seq in tl.range(first_seq, end_seq, tl.num_programs(2), disable_licm=True):
         row = tl.load(first_rows + seq).to(tl.int64)
         source = tl.load(sources + row)
-        held = tl.load(state_at(blocks, block_stride, block_ids, source) + cells, is_cell & (source > 0), 0.0)
+        old_state = state_at(blocks, block_stride, block_ids, source)
+        held = tl.load(old_state + cells, is_cell & (source > 0), 0.0)
         if CHUNK == 1:
-            query = tl.load(queries + row * query_stride + dims, is_dim, 0.0).to(tl.float32)
-            key = tl.load(keys + row * key_stride + dims, is_dim, 0.0).to(tl.float32)
-            value = tl.load(values + row * value_stride + columns, is_column, 0.0).to(tl.float32)
-            log_decay, rate = tl.load(log_decays + row * HEADS), tl.load(rates + row * HEADS)
+            query = _load_wide(queries + row * query_stride + dims, is_dim)
+            key = _load_wide(keys + row * key_stride + dims, is_dim)
+            value = _load_wide(values + row * value_stride + columns, is_column)
+            log_decay = tl.load(log_decays + row * HEADS)
+            rate = tl.load(rates + row * HEADS)
             held, result = _advance_one(held, query, key, value, log_decay, rate, DELTA)
             tl.store(output + row * WIDTH + columns, result * SCALE, is_column)
             target = tl.load(targets + row)
-            tl.store(state_at(blocks, block_stride, block_ids, target) + cells, held, is_cell & (target > 0))
+            new_state = state_at(blocks, block_stride, block_ids, target)
+            tl.store(new_state + cells, held, is_cell & (target > 0))
         else:
             end = row + tl.load(lengths + seq)
             while row < end:
-                segment_end, target = row + tl.load(rows_left + row) + 1, tl.load(targets + row)
+                segment_end = row + tl.load(rows_left + row) + 1
+                target = tl.load(targets + row)
                 for at in tl.range(row, segment_end, CHUNK, disable_licm=True):  # hoisted values would spill
-                    steps, across = tl.arange(0, CHUNK), tl.arange(0, PADDED_KEY)[None, :]
+                    steps = tl.arange(0, CHUNK)
+                    across = tl.arange(0, PADDED_KEY)[None, :]
                     is_token = steps < tl.cast(segment_end - at, tl.int32)  # the padding changes nothing
-                    down, is_key = steps[:, None], is_token[:, None] & (across < KEY_SIZE)
+                    down = steps[:, None]
+                    is_key = is_token[:, None] & (across < KEY_SIZE)
                     is_value = is_token[:, None] & is_column
-                    query = tl.load(queries + at * query_stride + (down * query_stride + across), is_key, 0.0)
-                    key = tl.load(keys + at * key_stride + (down * key_stride + across), is_key, 0.0)
-                    value = tl.load(
-                        values + at * value_stride + (down * value_stride + columns), is_value, 0.0
-                    )
+
+                    first_query = queries + at * query_stride
+                    query = tl.load(first_query + (down * query_stride + across), is_key, 0.0)
+                    first_key = keys + at * key_stride
+                    key = tl.load(first_key + (down * key_stride + across), is_key, 0.0)
+                    first_value = values + at * value_stride
+                    value = tl.load(first_value + (down * value_stride + columns), is_value, 0.0)
                     log_decay = tl.load(log_decays + at * HEADS + steps * HEADS, is_token, 0.0)
-                    rate = tl.load(rates + at * HEADS + steps * HEADS, is_token, 0.0)[:, None]
-                    held, result = _advance_chunk(held, query, key, value, log_decay, rate, DELTA, PRECISION)
-                    tl.store(output + at * WIDTH + (down * WIDTH + columns), result * SCALE, is_value)
-                tl.store(
-                    state_at(blocks, block_stride, block_ids, target) + cells, held, is_cell & (target > 0)
-                )
+                    rate = tl.load(rates + at * HEADS + steps * HEADS, is_token, 0.0)
+                    rate = rate[:, None]
+
+                    held, result = _advance_chunk(
+                        held=held,
+                        query=query,
+                        key=key,
+                        value=value,
+                        log_decay=log_decay,
+                        rate=rate,
+                        DELTA=DELTA,
+                        PRECISION=PRECISION,
+                    )
+                    first_result = output + at * WIDTH
+                    tl.store(first_result + (down * WIDTH + columns), result * SCALE, is_value)
+                new_state = state_at(blocks, block_stride, block_ids, target)
+                tl.store(new_state + cells, held, is_cell & (target > 0))
                 row = segment_end
 
 
@@ -178,37 +261,50 @@ def scan(
     state: PagedState,
     batch: StateBatch,
 ) -> Tensor:
-    output, (num_heads, key_size, value_size) = values.new_empty(values.shape), state.blocks.shape[1:]
+    """Launch the kernel for the decodes, and again for the prompts if the step may have any."""
+    _, num_heads, key_size, value_size = state.blocks.shape
+    num_seqs = len(batch.lengths)
     capability = tiling.gpu_of(values.device).capability
     has_tf32 = values.dtype != torch.float32 and capability >= 80
-    num_seqs = len(batch.lengths)
-    for chunk, num_warps, width in [(1, 4, 32), (32 if has_tf32 and capability == 90 else 16, 8, 4)][
-        : 1 + (batch.max_length > 1)
-    ]:
-        scan_kernel[(triton.cdiv(value_size, 32), num_heads, min(num_seqs, width))](
-            *(
-                output,
-                queries,
-                keys,
-                values,
-                log_decays,
-                rates,
-                *batch[:-1],
-                *state,
-                num_seqs,
-                state.blocks.stride(0),
-            ),
-            *(
-                queries.stride(0),
-                keys.stride(0),
-                values.stride(0),
-                keys.shape[1],
-                num_heads,
-                key_size,
-                value_size,
-            ),
-            *(is_delta, "tf32" if has_tf32 else "ieee", max(16, triton.next_power_of_2(key_size)), 32, chunk),
-            num_warps=num_warps,
+    tilings = [_FOR_DECODES]
+    if batch.max_length > 1:
+        is_hopper = has_tf32 and capability == 90
+        tilings.append(_FOR_PROMPTS_ON_HOPPER if is_hopper else _FOR_PROMPTS)
+
+    output = values.new_empty(values.shape)
+    num_column_tiles = triton.cdiv(value_size, _COLUMNS)
+    for tiles in tilings:
+        grid = (num_column_tiles, num_heads, min(num_seqs, tiles.max_programs))
+        scan_kernel[grid](
+            output,
+            queries,
+            keys,
+            values,
+            log_decays,
+            rates,
+            batch.first_rows,
+            batch.lengths,
+            batch.sources,
+            batch.targets,
+            batch.rows_left,
+            batch.block_ids,
+            state.blocks,
+            state.part,
+            num_seqs,
+            state.blocks.stride(0),
+            queries.stride(0),
+            keys.stride(0),
+            values.stride(0),
+            KEY_HEADS=keys.shape[1],
+            HEADS=num_heads,
+            KEY_SIZE=key_size,
+            VALUE_SIZE=value_size,
+            DELTA=is_delta,
+            PRECISION="tf32" if has_tf32 else "ieee",
+            PADDED_KEY=max(16, triton.next_power_of_2(key_size)),
+            COLUMNS=_COLUMNS,
+            CHUNK=tiles.chunk,
+            num_warps=tiles.num_warps,
             num_stages=1,
         )
     return output

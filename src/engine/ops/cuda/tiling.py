@@ -8,57 +8,90 @@ import triton
 
 
 class Gpu(NamedTuple):
+    """What the tilings need to know of a GPU."""
+
     capability: int  # 90 for sm_90
     num_processors: int
 
 
 @cache
 def gpu_of(device: torch.device) -> Gpu:
+    """Ask CUDA about `device`, once."""
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+    capability = 10 * properties.major + properties.minor
+    return Gpu(capability, properties.multi_processor_count)
 
 
 class Tiling(NamedTuple):
+    """How one launch of the attention kernel is tiled."""
+
     rows: int  # (query token, head of the group) pairs
     keys: int
     num_warps: int
-    num_stages: int
-    programs_per_processor: int  # that a launch needs to keep the GPU busy
+    programs_per_processor: int = 2  # that a launch needs to keep the GPU busy
+    # Three stages give two buffers for K and for V, or three where the matrix instructions read shared
+    # memory themselves.
+    num_stages: int = 3
 
 
-# (decodes, prompts) for heads of up to 128 dimensions, then for wider ones. Each is the largest that
-# compiles without spills and fits the shared memory. Three stages give two buffers for K and for V, or three
-# where the matrix instructions read shared memory themselves.
-_WITH_99_KIB = (  # sm_86, sm_89 and sm_120, and any that is not listed
-    (Tiling(16, 32, 4, 3, 4), Tiling(128, 32, 8, 3, 2)),
-    (Tiling(16, 16, 4, 3, 4), Tiling(64, 16, 4, 3, 2)),
+class _Tilings(NamedTuple):
+    """One architecture's tilings. Each is the largest that has no spills and fits the shared memory."""
+
+    decodes: Tiling
+    prompts: Tiling
+    wide_decodes: Tiling  # for heads of over 128 dimensions
+    wide_prompts: Tiling
+
+
+_WITH_99_KIB = _Tilings(  # sm_86, sm_89 and sm_120, and any that is not listed
+    decodes=Tiling(rows=16, keys=32, num_warps=4, programs_per_processor=4),
+    prompts=Tiling(rows=128, keys=32, num_warps=8),
+    wide_decodes=Tiling(rows=16, keys=16, num_warps=4, programs_per_processor=4),
+    wide_prompts=Tiling(rows=64, keys=16, num_warps=4),
 )
 _BY_ARCHITECTURE = {
-    80: (
-        (Tiling(16, 64, 4, 3, 4), Tiling(128, 64, 8, 3, 2)),
-        (Tiling(16, 32, 4, 3, 4), Tiling(64, 32, 4, 3, 2)),
+    80: _Tilings(
+        decodes=Tiling(rows=16, keys=64, num_warps=4, programs_per_processor=4),
+        prompts=Tiling(rows=128, keys=64, num_warps=8),
+        wide_decodes=Tiling(rows=16, keys=32, num_warps=4, programs_per_processor=4),
+        wide_prompts=Tiling(rows=64, keys=32, num_warps=4),
     ),
-    90: (
-        (Tiling(16, 64, 4, 3, 3), Tiling(128, 128, 8, 3, 2)),
-        (Tiling(16, 32, 4, 3, 3), Tiling(128, 32, 8, 3, 2)),
+    90: _Tilings(
+        decodes=Tiling(rows=16, keys=64, num_warps=4, programs_per_processor=3),
+        prompts=Tiling(rows=128, keys=128, num_warps=8),
+        wide_decodes=Tiling(rows=16, keys=32, num_warps=4, programs_per_processor=3),
+        wide_prompts=Tiling(rows=128, keys=32, num_warps=8),
     ),
-    100: (
-        (Tiling(16, 64, 4, 3, 3), Tiling(128, 64, 8, 3, 2)),
-        (Tiling(16, 32, 4, 3, 3), Tiling(128, 32, 8, 3, 2)),
+    100: _Tilings(
+        decodes=Tiling(rows=16, keys=64, num_warps=4, programs_per_processor=3),
+        prompts=Tiling(rows=128, keys=64, num_warps=8),
+        wide_decodes=Tiling(rows=16, keys=32, num_warps=4, programs_per_processor=3),
+        wide_prompts=Tiling(rows=128, keys=32, num_warps=8),
     ),
 }
 # Triton uses no tensor cores before sm_80, and exact float32 cannot use them.
-_WITHOUT_TENSOR_CORES = (
-    (Tiling(16, 32, 8, 3, 4), Tiling(64, 16, 8, 3, 2)),
-    (Tiling(16, 16, 8, 3, 4), Tiling(16, 16, 8, 3, 2)),
+_WITHOUT_TENSOR_CORES = _Tilings(
+    decodes=Tiling(rows=16, keys=32, num_warps=8, programs_per_processor=4),
+    prompts=Tiling(rows=64, keys=16, num_warps=8),
+    wide_decodes=Tiling(rows=16, keys=16, num_warps=8, programs_per_processor=4),
+    wide_prompts=Tiling(rows=16, keys=16, num_warps=8),
 )
 
 
 def head_parts(head_size: int) -> tuple[int, int]:
     """Cover a head with two powers of two: 80 is 64 + 16, where padding to 128 would waste over a third."""
     padded = max(16, triton.next_power_of_2(head_size))
-    tail = max(16, triton.next_power_of_2(head_size - padded // 2))
-    return (padded // 2, tail) if tail < padded // 2 else (padded, 0)
+    half = padded // 2
+    tail = max(16, triton.next_power_of_2(head_size - half))
+    if tail < half:
+        return half, tail
+    return padded, 0
+
+
+def _for_whole_tokens(tiling: Tiling, group_size: int) -> Tiling:
+    """Give `tiling` at least the rows for all the heads of one token's group."""
+    least_rows = triton.next_power_of_2(group_size)
+    return tiling._replace(rows=max(tiling.rows, least_rows))
 
 
 def tilings(capability: int, head_size: int, dtype: torch.dtype, group_size: int) -> tuple[Tiling, Tiling]:
@@ -68,9 +101,13 @@ def tilings(capability: int, head_size: int, dtype: torch.dtype, group_size: int
         table = _WITHOUT_TENSOR_CORES
     else:
         table = _BY_ARCHITECTURE.get(capability, _WITH_99_KIB)
-    least_rows = triton.next_power_of_2(group_size)  # a tile holds whole tokens
-    decode, prompt = (tiling._replace(rows=max(tiling.rows, least_rows)) for tiling in table[width > 128])
-    return decode, prompt
+    if width > 128:
+        decodes = table.wide_decodes
+        prompts = table.wide_prompts
+    else:
+        decodes = table.decodes
+        prompts = table.prompts
+    return _for_whole_tokens(decodes, group_size), _for_whole_tokens(prompts, group_size)
 
 
 class OverlappedTiling(NamedTuple):
@@ -94,4 +131,6 @@ def overlapped_tiling(head_size: int, kv_dtype: torch.dtype, group_size: int) ->
         return None
     if width <= 128:
         return OverlappedTiling(keys=128, buffers=3)
-    return OverlappedTiling(keys=64, buffers=3 if width <= 192 else 2)
+    if width <= 192:
+        return OverlappedTiling(keys=64, buffers=3)
+    return OverlappedTiling(keys=64, buffers=2)

@@ -16,7 +16,12 @@ def _halves(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Read each of `words` as two 16-bit floats, along a new last axis."""
     # ptxas sees that this split and the later joining cancel out, which it does not see of shifts.
     low, high = tl.inline_asm_elementwise(
-        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (tl.int16, tl.int16), is_pure=True, pack=1
+        asm="mov.b32 {$0, $1}, $2;",
+        constraints="=h,=h,r",
+        args=[words],
+        dtype=(tl.int16, tl.int16),
+        is_pure=True,
+        pack=1,
     )
     return tl.join(low, high).to(dtype, bitcast=True)
 
@@ -33,9 +38,9 @@ def _add_offset(words: tl.tensor, MASK: tl.constexpr, HALF: tl.constexpr) -> tl.
     mask = tl.full(words.shape, MASK * 0x10001, tl.int32)
     offset = tl.full(words.shape, _offset_bits(HALF) * 0x10001, tl.int32)
     return tl.inline_asm_elementwise(
-        "lop3.b32 $0, $1, $2, $3, 0xEA;",  # ($1 & $2) | $3
-        "=r,r,r,r",
-        [words, mask, offset],
+        asm="lop3.b32 $0, $1, $2, $3, 0xEA;",  # ($1 & $2) | $3
+        constraints="=r,r,r,r",
+        args=[words, mask, offset],
         dtype=tl.int32,
         is_pure=True,
         pack=1,
@@ -47,13 +52,16 @@ def _neighbours(words: tl.tensor, NIBBLE: tl.constexpr, KIND: tl.constexpr, HALF
     """Put this nibble of both halves of each word in its place in a 16-bit float."""
     if KIND == "int4":
         pairs = _add_offset(words >> 4 * NIBBLE, 15, HALF)
-    elif tl.bfloat16 == HALF:  # as the low end of the range; one product moves both the sign and the rest
+    elif tl.bfloat16 == HALF:
+        # FP4 is read as the low end of the float's range. One product moves both the sign and the rest.
         PLACE: tl.constexpr = 4 * (NIBBLE % 2)
         codes = (words >> 8 * (NIBBLE // 2)) & (0x000F000F << PLACE)
         pairs = (codes * (0x1040 >> PLACE)) & ~0x7E3F7E3F  # bits 15 and 8 to 6 of each half stay
     else:
         codes = words >> 4 * NIBBLE
-        pairs = ((codes & 0x00080008) << 12) | ((codes & 0x00070007) << 9)
+        signs = (codes & 0x00080008) << 12
+        magnitudes = (codes & 0x00070007) << 9
+        pairs = signs | magnitudes
     return pairs
 
 
@@ -64,14 +72,21 @@ def _unpack_nibbles(
     """Turn [rows, words] into [rows, columns]: FP4's values, or int4's codes plus the offset."""
     ROWS: tl.constexpr = words.shape[0]
     COLUMNS: tl.constexpr = 8 * words.shape[1]
-    even = tl.join(_neighbours(words, 0, KIND, HALF), _neighbours(words, 2, KIND, HALF))
-    odd = tl.join(_neighbours(words, 1, KIND, HALF), _neighbours(words, 3, KIND, HALF))
+    first = _neighbours(words, 0, KIND, HALF)
+    third = _neighbours(words, 2, KIND, HALF)
+    even = tl.join(first, third)
+    second = _neighbours(words, 1, KIND, HALF)
+    fourth = _neighbours(words, 3, KIND, HALF)
+    odd = tl.join(second, fourth)
     dealt = _halves(tl.join(even, odd), HALF)
     # This undoes the dealing of the codes to four words. It only renames registers.
-    by_word = tl.reshape(dealt, [ROWS, COLUMNS // 32, 4, 8 // RUN_LENGTH, RUN_LENGTH])
-    values = tl.reshape(tl.permute(by_word, [0, 1, 3, 2, 4]), [ROWS, COLUMNS])
-    if KIND == "fp4":  # by the difference of the two types' exponent biases
-        values *= tl.full([1, 1], 2.0**126 if tl.bfloat16 == HALF else 2.0**14, HALF)
+    TURNS: tl.constexpr = 8 // RUN_LENGTH
+    by_word = tl.reshape(dealt, [ROWS, COLUMNS // 32, 4, TURNS, RUN_LENGTH])
+    by_turn = tl.permute(by_word, [0, 1, 3, 2, 4])
+    values = tl.reshape(by_turn, [ROWS, COLUMNS])
+    if KIND == "fp4":
+        BIAS_GAP: tl.constexpr = 126 if tl.bfloat16 == HALF else 14  # between the two types' exponents
+        values *= tl.full([1, 1], 2.0**BIAS_GAP, HALF)
     return values
 
 
@@ -80,20 +95,27 @@ def _unpack_bytes(pairs: tl.tensor, KIND: tl.constexpr, HALF: tl.constexpr) -> t
     """Turn [rows, pairs] of int8 or FP8 codes into their values. The load has refused FP8's NaN."""
     # Each byte gets a half of the word, and its sign fills the rest of that half.
     words = tl.inline_asm_elementwise(
-        "prmt.b32 $0, $1, 0, 0x9180;",
-        "=r,r",
-        [pairs.to(tl.uint32)],
+        asm="prmt.b32 $0, $1, 0, 0x9180;",
+        constraints="=r,r",
+        args=[pairs.to(tl.uint32)],
         dtype=tl.int32,
         is_pure=True,
         pack=1,
     )
-    if KIND == "int8":  # the low seven bits, less 128 for the eighth
-        values = _halves(_add_offset(words, 127, HALF), HALF) - _halves(_add_offset(words, 128, HALF), HALF)
-    elif tl.bfloat16 == HALF:  # as the low end of the range, where FP8's subnormals are the float's
-        values = _halves((words << 4) & ~0x780F780F, HALF) * tl.full([1, 1, 1], 2.0**120, HALF)
+    if KIND == "int8":  # the low seven bits count upwards, and the eighth counts -128
+        low_bits = _halves(_add_offset(words, 127, HALF), HALF)
+        sign_bit = _halves(_add_offset(words, 128, HALF), HALF)
+        values = low_bits - sign_bit
+    elif tl.bfloat16 == HALF:
+        # FP8 is read as the low end of the float's range, where its subnormal numbers are the float's.
+        values = _halves((words << 4) & ~0x780F780F, HALF)
+        values *= tl.full([1, 1, 1], 2.0**120, HALF)
     else:
-        values = _halves((words << 7) & ~0x407F407F, HALF) * tl.full([1, 1, 1], 2.0**8, HALF)
-    return tl.reshape(values, [pairs.shape[0], 2 * pairs.shape[1]])
+        values = _halves((words << 7) & ~0x407F407F, HALF)
+        values *= tl.full([1, 1, 1], 2.0**8, HALF)
+    ROWS: tl.constexpr = pairs.shape[0]
+    COLUMNS: tl.constexpr = 2 * pairs.shape[1]
+    return tl.reshape(values, [ROWS, COLUMNS])
 
 
 @triton.jit
@@ -107,8 +129,10 @@ def load_columns(
 ) -> tl.tensor:
     """Load [rows, COUNT] of a row-major `matrix` from the column `start` on, with zeros past its `width`."""
     matrix += first_row.to(tl.int64) * width
-    columns = tl.multiple_of(start, COUNT) + tl.arange(0, COUNT)[None, :]
-    return tl.load(matrix + (rows[:, None] * width + columns), columns < width, 0.0)
+    start = tl.multiple_of(start, COUNT)
+    columns = start + tl.arange(0, COUNT)[None, :]
+    offsets = rows[:, None] * width + columns
+    return tl.load(matrix + offsets, columns < width, 0.0)
 
 
 @triton.jit
@@ -122,9 +146,11 @@ def _load_words(
     INPUTS: tl.constexpr,
 ) -> tl.tensor:
     """Load [rows, words] of a `table` of scales or zero points, in which a word serves SPAN columns."""
-    places = start // SPAN + tl.arange(0, (INPUTS + SPAN - 1) // SPAN)[None, :]
+    COUNT: tl.constexpr = (INPUTS + SPAN - 1) // SPAN
+    places = start // SPAN + tl.arange(0, COUNT)[None, :]
     words = table.to(tl.pointer_type(tl.int32))
-    return tl.load(words + (places * height + rows[:, None]), places * SPAN < in_size, 0)
+    offsets = places * height + rows[:, None]
+    return tl.load(words + offsets, places * SPAN < in_size, 0)
 
 
 @triton.jit
@@ -151,35 +177,42 @@ def load_weights(
         words = load_columns(codes, first_row, rows, start // 8, width, INPUTS // 8)
         values = _unpack_nibbles(words, KIND, RUN_LENGTH, HALF)
         if KIND == "int4" and zeros is None and not ZEROS_BESIDE_SCALES:
-            values -= tl.full([1, 1], 8 + (128 if tl.bfloat16 == HALF else 1024), HALF)
+            OFFSET: tl.constexpr = 128 if tl.bfloat16 == HALF else 1024
+            values -= tl.full([1, 1], 8 + OFFSET, HALF)  # the zero point is 8
     else:
         width = in_size // 16 * 8  # so written, Triton knows that it is a multiple of 8
         codes = codes.to(tl.pointer_type(tl.uint16))
         byte_pairs = load_columns(codes, first_row, rows, start // 2, width, INPUTS // 2)
         values = _unpack_bytes(byte_pairs, KIND, HALF)
+
     if scales is not None:
         ROWS: tl.constexpr = rows.shape[0]
         COUNT: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
         STORED: tl.constexpr = scales.dtype.element_ty
         rows += first_row
         if tl.float32 == STORED:
-            scale = _load_words(scales, rows, start, in_size, height, GROUP, INPUTS).to(STORED, bitcast=True)
+            scale_bits = _load_words(scales, rows, start, in_size, height, GROUP, INPUTS)
+            scale = scale_bits.to(STORED, bitcast=True)
             if zeros is not None:
                 zero = _load_words(zeros, rows, start, in_size, height, GROUP, INPUTS)
         elif ZEROS_BESIDE_SCALES:
             pairs = _load_words(scales, rows, start, in_size, height, GROUP, INPUTS)
-            scale = pairs.to(tl.int16).to(STORED, bitcast=True).to(dtype)
+            low_halves = pairs.to(tl.int16)
+            scale = low_halves.to(STORED, bitcast=True).to(dtype)
             zero = pairs >> 16
         else:
             pairs = _load_words(scales, rows, start, in_size, height, 2 * GROUP, INPUTS)
-            scale = tl.reshape(_halves(pairs, STORED), [ROWS, COUNT]).to(dtype)
+            by_word = _halves(pairs, STORED)
+            scale = tl.reshape(by_word, [ROWS, COUNT]).to(dtype)
         grouped = tl.reshape(values, [ROWS, COUNT, INPUTS // COUNT])
         if zeros is not None or ZEROS_BESIDE_SCALES:
             if KIND == "int4":
-                zero = (zero + _offset_bits(HALF)).to(tl.int16).to(HALF, bitcast=True)
+                zero_bits = zero + _offset_bits(HALF)  # the codes have that offset too
+                zero = zero_bits.to(tl.int16).to(HALF, bitcast=True)
             else:
                 zero = zero.to(tl.float32).to(HALF)
             grouped -= zero[:, :, None]
         # Float32 scales may be too small for 16 bits, so their products are in float32.
-        values = tl.reshape(grouped * scale[:, :, None], [ROWS, INPUTS])
+        scaled = grouped * scale[:, :, None]
+        values = tl.reshape(scaled, [ROWS, INPUTS])
     return values.to(dtype)

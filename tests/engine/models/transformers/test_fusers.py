@@ -143,7 +143,7 @@ def test_the_fusers_say_what_they_did(llama, caplog):
 
 def test_a_fused_mlp_is_exact(llama, monkeypatch):
     harness = Harness(llama, model_impl="transformers")
-    calls = counted(monkeypatch, native, "_mlp")
+    calls = counted(monkeypatch, native._kernels, "mlp")
     harness.check(harness.new_core(), TEXT_CASES, Oracle(llama), 4)
     assert calls
 

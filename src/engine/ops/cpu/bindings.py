@@ -1,0 +1,44 @@
+"""The signatures of the C kernels, as ctypes needs them."""
+
+import ctypes
+from typing import Any
+
+from despina.engine.ops.cpu.replay import recordable
+
+# A signature has one of these letters for each parameter.
+_C_TYPES = {
+    "p": ctypes.c_void_p,
+    "l": ctypes.c_long,
+    "i": ctypes.c_int,
+    "f": ctypes.c_float,
+}
+
+
+class Kernels:
+    """The functions of the compiled `library`. Each takes its number of rows first, and returns nothing."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.library = library
+        self.replay = self._function("replay", "lpl")
+        self.linear = self._kernel("linear", "lppp")
+        self.mlp = self._kernel("mlp", "lpppppiiff")
+        self.look_up = self._kernel("look_up", "lppp")
+        self.norm = self._kernel("norm", "lpppppplllfif")
+        self.activate = self._kernel("activate", "lppliff")
+        self.rotary_table = self._kernel("rotary_table", "lppplf")
+        self.rotate_and_store = self._kernel("rotate_and_store", "lppppppppllllllli")
+        self.attend_decodes = self._kernel("attend_decodes", "lppppppppllllffpi")
+        self.attend_prompts = self._kernel("attend_prompts", "lppppppppllllffpip")
+        self.top_k_top_p = self._kernel("top_k_top_p", "lpppppl")
+        self.route = self._kernel("route", "lpppplliillf")
+        self.experts = self._kernel("experts", "lppppppppllliiffff")
+        self.convolve = self._kernel("convolve", "lpppppppppplpllli")
+        self.scan = self._kernel("scan", "lpppppppppppplpllllllli")
+
+    def _function(self, name: str, signature: str) -> Any:
+        parameter_types = [_C_TYPES[letter] for letter in signature]
+        prototype = ctypes.CFUNCTYPE(None, *parameter_types)
+        return prototype((name, self.library))
+
+    def _kernel(self, name: str, signature: str) -> Any:
+        return recordable(self._function(name, signature))
