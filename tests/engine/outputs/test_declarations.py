@@ -5,16 +5,10 @@ import re
 import shutil
 import subprocess
 import sys
-import textwrap
 
 from tests.support.media import ROOT
 
-# Each of the page's snippets goes after this line of this file, all under engine/outputs/.
-PLACES = [
-    ("output.py", '    reasoning: str = ""\n'),
-    ("writer.py", "            token_ids=token_ids,\n"),
-    ("declarations.py", "_DECLARATIONS = [\n"),
-]
+FILES = ["output.py", "writer.py", "declarations.py"]  # under engine/outputs/, in the order of the page
 # Two tokens go through the writer, the sender, the unary proxy and the gateway.
 PROGRAM = """
 import json, sys
@@ -74,12 +68,11 @@ print(json.dumps({
 def test_adding_an_output_touches_one_folder(tmp_path):
     source = shutil.copytree(ROOT / "src", tmp_path / "despina")
     page = (ROOT / "docs/adding-an-output.md").read_text()
-    snippets = re.findall(r"```python\n(.*?) *```", page, re.DOTALL)
-    for snippet, (name, line) in zip(snippets, PLACES, strict=True):
+    changes = re.findall(r"```diff\n (.*?\n)(.*?)```", page, re.DOTALL)
+    for name, (line, additions) in zip(FILES, changes, strict=True):
         file = source / "engine/outputs" / name
         before, after = file.read_text().split(line)
-        indent = re.match(" *", line)[0]
-        file.write_text(before + line + textwrap.indent(textwrap.dedent(snippet), indent) + after)
+        file.write_text(before + line + re.sub(r"(?m)^\+", "", additions) + after)
 
     program = f"import sys; sys.path[:0] = {[str(tmp_path), str(ROOT)]}\n{PROGRAM}"
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path)
