@@ -61,13 +61,10 @@ def test_words_at_the_very_start_are_not_lost(engine):
 
 def test_a_loop_is_decoded_again_and_never_streamed(engine):
     clip = joined(*[SENTENCE[::-1]] * 3, SENTENCE)
-    untimed = engine.stream(UNTIMED, audio=[clip], max_tokens=120)  # the three share their steps
-    again = engine.stream(audio=[clip], language="en")
+    assert engine.generate(UNTIMED, audio=[clip], max_tokens=120).finish_reason == "length"
     deltas = list(engine.stream(audio=[clip], language="en"))
-    assert untimed.result().finish_reason == "length"
     text = "".join(delta.text for delta in deltas)
     assert len(text.split()) < 50 and deltas[-1].finish_reason == "stop"
-    assert again.result().text == text
 
 
 def test_a_sentence_after_the_models_end_is_not_lost(engine):

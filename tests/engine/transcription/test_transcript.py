@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from despina.engine.request import (
     PromptResult,
     RankedToken,
     Request,
+    Sampling,
 )
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.engine.transcription.request import TranscriptionRequest
@@ -138,6 +140,21 @@ def test_segments_come_in_order_with_the_recordings_times_and_no_timestamp_token
 def test_a_bad_attempt_is_tried_again_warmer_and_never_shown(bad):
     output = transcribe({"a": [bad, bad, said(0, " Fine.", 19)], "b": said(0, " Next.", 19)})
     assert output.text == " Fine. Next." and [one.temperature for one in output.segments] == [0.4, 0]
+
+
+@pytest.mark.parametrize(("temperature", "num_ways"), [(0, 1), (0.1, 2)])
+def test_only_a_greedy_requests_retries_are_the_same_whatever_its_seed(temperature, num_ways):
+    retries = set()
+    for seed in (11, 22):
+        parent, (window, _) = new_parent([("a", 0)])
+        window.requests[0] = replace(window.requests[0], sampling=Sampling(temperature, seed=seed))
+        parent.add_input(window)
+        request = parent.to_core.pop()
+        parent.add_tokens(request.id, answer(parent, request, {"a": said(0, LOOP, 19)}, None))
+        (retry,) = parent.to_core
+        assert retry.sampling.temperature > temperature
+        retries.add(retry.sampling)
+    assert len(retries) == num_ways
 
 
 def test_if_every_attempt_fails_the_likeliest_that_does_not_loop_is_taken():
