@@ -25,6 +25,12 @@ from tests.support.oracle import assert_matches
 SMALL = {"dtype": "float32", "num_gpu_blocks_override": 256, "max_num_seqs": 8}
 CONTEXT_LENGTH = 2048
 GREEDY = Sampling(num_logprobs=20)
+# These tiny models differ from another only in how they load, or in numbers. A step runs the same code.
+_TWINS = ("llama3", "mistral", "gemma3_text", "smolvlm", "paligemma2", "pixtral_mistral")
+
+
+def without_twins(names):
+    return [name for name in names if name not in _TWINS]
 
 
 @dataclass

@@ -13,7 +13,7 @@ from despina.engine.runner.recorder import cuda_recorder
 from despina.multimodal.image import decode_image
 from tests.support.cases import CASES
 from tests.support.checkpoints import MEDIA_MODELS, VISION_MODELS
-from tests.support.harness import Harness, run_prompts
+from tests.support.harness import Harness, run_prompts, without_twins
 from tests.support.media import picture
 from tests.support.oracle import assert_matches
 from tests.support.replays import counting, run_again
@@ -57,7 +57,7 @@ def test_an_item_that_breaks_its_batch_fails_alone(tiny, oracle):
         assert answers[index].token_ids == oracle("paligemma").answer(cases[index], 3).token_ids
 
 
-@pytest.mark.parametrize("name", MEDIA_MODELS)
+@pytest.mark.parametrize("name", without_twins(MEDIA_MODELS))
 def test_items_of_any_sizes_share_a_call_and_one_attention_for_each_layer(name, tiny, oracle):
     harness, calls, attentions = Harness(tiny(name)), [], []
     encoder, cases = harness.model.encoder, CASES[name]
@@ -111,8 +111,15 @@ def run_beside_a_stream(harness, core, cases):
     return harness.run(core, cases, 4), [len(layers) for layers in layers_by_step]
 
 
-@pytest.mark.parametrize("name", [name for name in MEDIA_MODELS if name != "fuyu"])
-@pytest.mark.parametrize("overlaps", [False, True])
+# Every tower runs with overlapped steps. Without them, one has inline media and one has cross-attention.
+@pytest.mark.parametrize(
+    ("name", "overlaps"),
+    [
+        *((name, True) for name in without_twins(MEDIA_MODELS) if name != "fuyu"),
+        ("idefics3", False),
+        ("mllama", False),
+    ],
+)
 def test_a_stream_gets_a_token_in_every_step_while_media_are_encoded(name, overlaps, tiny, oracle):
     harness, cases = Harness(tiny(name)), CASES[name]
     core = harness.new_core(512, overlaps=overlaps, prefill_budget=2, max_num_reqs=16)

@@ -37,7 +37,7 @@ from despina.engine.scheduler.output import Admission, SchedulerOutput
 from despina.engine.startup import loading
 from despina.engine.startup.pool_size import OtherClaims
 from tests.support.cases import CASES, MIXER_CASES
-from tests.support.harness import Harness
+from tests.support.harness import Harness, without_twins
 from tests.support.kernels import EXPERT_KERNELS, KERNELS
 from tests.support.quantized_forms import random_weight
 from tests.support.replays import run_again
@@ -147,7 +147,7 @@ def run_fake_steps(harness, prompt, ops):
             assert not result.failures and result.token_ids.keys() == {0, 1}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", without_twins(CASES))
 def test_a_step_keeps_to_its_device_and_never_waits_for_it(name, tiny, launched):
     harness = Harness(tiny(name), load_format="dummy")
     run_fake_steps(harness, harness.prompt(CASES[name][0]), KERNEL_OPS)

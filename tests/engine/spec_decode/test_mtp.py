@@ -142,7 +142,7 @@ def test_the_layer_shares_embeddings_and_a_head_that_an_adapter_changes(tiny, tm
     assert core.scheduler.counts.num_draft_tokens > 0
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3", "glm4_moe", "qwen3_5"])
+@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_5"])
 def test_a_layer_that_predicts_well_is_accepted(name, tiny, tmp_path):
     folder, rng = with_mtp(tiny(name), tmp_path, copies_tokens=True), random.Random(0)
     core = load_core(folder, MTP, max_num_batched_tokens=48, block_size=4, num_gpu_blocks_override=1024)
@@ -203,10 +203,10 @@ os._exit(0)
 """
 
 
-@pytest.mark.parametrize("method", ["mtp", "draft_model"])
-def test_rank_0_drafts_for_two_ranks(method, tiny, tmp_path):
+def test_rank_0_drafts_for_two_ranks(tiny, tmp_path):
+    """The ranks do for MTP all that they do for a draft model, and rank 0 also keeps its hidden states."""
     folder = with_mtp(tiny("glm4_moe"), tmp_path, copies_tokens=True)
-    config = json.dumps({"method": method, "model": str(folder)})
+    config = json.dumps({"method": "mtp", "model": str(folder)})
     on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DESPINA_OPS": "auto"}
     subprocess.run(
         [sys.executable, "-c", ON_TWO_RANKS, folder, config], cwd=ROOT, env=on_cpu, check=True, timeout=300

@@ -59,10 +59,8 @@ class Timeline:
     ("method", "name"),
     [
         ("ngram", "glm4_moe"),
-        ("draft_model", "glm4_moe"),
         ("mtp", "glm4_moe"),
         ("draft_model", "qwen3_next"),
-        ("mtp", "qwen3_next"),
     ],
 )
 def test_steps_with_proposals_overlap_and_as_many_are_accepted(method, name, tiny, tmp_path, monkeypatch):

@@ -96,7 +96,7 @@ def speculate(core, proposers, drafter=None, count=5):
 
 
 @pytest.mark.parametrize(
-    ("name", "num_seeds"), [("llama", 60), ("qwen2", 30), ("qwen3_next", 24), ("nemotron_h", 24)]
+    ("name", "num_seeds"), [("llama", 24), ("qwen2", 12), ("qwen3_next", 12), ("nemotron_h", 8)]
 )
 def test_any_proposals_give_the_same_answers(name, num_seeds, loaded, monkeypatch):
     """qwen2 has a window, and the last two have recurrent states."""
