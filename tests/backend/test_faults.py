@@ -11,7 +11,7 @@ from tests.support.cases import CASES, SQUARE, TALL, WIDE
 from tests.support.harness import SMALL
 from tests.support.media import image_part, png_header, turn
 from tests.support.metrics import parameter, read_metrics
-from tests.support.server import MODEL_PY, assert_responses_match, tensor, wait_for
+from tests.support.server import ENGINE_MODULE, MODEL_PY, assert_responses_match, tensor, wait_for
 from tests.support.shared_servers import with_long_context
 from tests.support.web import Web
 
@@ -32,7 +32,7 @@ idefics3.SiglipEncoder.forward = lambda self, attention, pixel_values: (
 IN_THE_ENGINE = """
 import sys
 
-if "despina.engine.executor.worker" in sys.orig_argv:
+if {module!r} in sys.orig_argv:
     exec({sabotage!r}, {{}})
 """
 IN_THE_STUB = """
@@ -75,7 +75,7 @@ class TritonPythonModel(TritonPythonModel):
 @pytest.fixture(scope="module")
 def model(server, tiny, tmp_path_factory):
     hooks = tmp_path_factory.mktemp("hooks")
-    (hooks / "sitecustomize.py").write_text(IN_THE_ENGINE.format(sabotage=SABOTAGE))
+    (hooks / "sitecustomize.py").write_text(IN_THE_ENGINE.format(module=ENGINE_MODULE, sabotage=SABOTAGE))
     source = MODEL_PY + IN_THE_STUB.format(hooks=str(hooks), sabotage=SABOTAGE) + LOG_READINESS + NO_COLLECTOR
     folder = with_long_context(tiny("idefics3"), tmp_path_factory.mktemp("long"))
     settings = SMALL | {"max_num_seqs": 2, "max_waiting_requests": 3, "num_gpu_blocks_override": 8192}

@@ -38,7 +38,9 @@ def test_a_video_gives_transformers_tokens_by_every_way_in(server, oracle, tmp_p
 
 def test_a_mirrored_video_is_answered_as_ffmpegs_copy_of_it_is(server):
     def logprobs(film):
-        (answer,) = server.ask_by("grpc", MODEL, Case("Why?", videos=(film,)), max_tokens=1)
+        (answer,) = server.ask_by(
+            "grpc", MODEL, Case("Why?", videos=(film,)), max_tokens=1, skip_reading_prefix_cache=True
+        )
         return answer["logprobs"]
 
     stored = ffmpeg(moving(10), "-c:v png", "mov")  # lossless

@@ -12,9 +12,11 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from despina import Engine
+from despina.engine import engine as library
 from despina.engine import rank
+from despina.engine.executor.core_client import InprocClient
 from despina.engine.executor.supervisor import Supervisor
+from despina.engine.startup.engine_core import load_requested_core
 from tests.support.harness import SMALL
 from tests.support.server import free_ports
 
@@ -29,15 +31,18 @@ def _run_rank(address, environment):
     rank.main()
 
 
-def _supervisor_on_a_thread(adapters):
-    class OnAThread(Supervisor):
-        def __init__(self, own_process):
-            super().__init__(own_process=False)
+def _load_on_a_thread(folder, stored_adapters, settings):
+    """The library would give rank 0 a process of its own, and takes no multi_lora.json."""
 
-        def begin(self, settings, device, _, num_instances):
-            super().begin(settings, device, adapters, num_instances)
+    class WithAdapters(Supervisor):
+        def begin(self, settings, device, adapters, num_instances):
+            super().begin(settings, device, stored_adapters, num_instances)
 
-    return OnAThread
+    with (
+        mock.patch.object(library, "Supervisor", WithAdapters),
+        mock.patch.object(library, "MPClient", lambda: InprocClient(load_requested_core)),
+    ):
+        return library.Engine(folder, device="cpu", **settings)
 
 
 def _leave_group():
@@ -59,6 +64,4 @@ def engine_on_ranks(folder, num_ranks=2, adapters=None, **settings):
             process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
-        with mock.patch("despina.engine.engine.Supervisor", _supervisor_on_a_thread(adapters or {})):
-            engine = Engine(folder, device="cpu", **settings)
-        yield stack.enter_context(engine)
+        yield stack.enter_context(_load_on_a_thread(folder, adapters or {}, settings))

@@ -29,6 +29,7 @@ from tests.support.media import ROOT
 from tests.support.oracle import assert_matches
 
 DESPINA = str(Path(sys.executable).parent / "despina")
+ENGINE_MODULE = "despina.engine.worker"
 MODEL_PY = "from despina.model import TritonPythonModel\n"
 TIMEOUT = 180
 EVERY_OUTPUT = {
@@ -252,7 +253,7 @@ class Server:
         return self.log.count(self._last_start)
 
     def engine_processes(self):
-        return set(running("despina.engine.worker", self.processes()))
+        return set(running(ENGINE_MODULE, self.processes()))
 
     def load(self, name, model, settings=SMALL, **options):
         add_model(self.repository, name, {"model": os.fspath(model), **settings}, **options)
