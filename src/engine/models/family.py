@@ -13,6 +13,7 @@ from despina.engine.models.unread_keys import check_any_model
 from despina.engine.quantization.config import read_quantization
 from despina.engine.tokenization.tekken import load_tekken
 from despina.engine.tokenization.tokenizer import Tokenizer
+from despina.errors import LoadError, describe
 
 # With mistral-common installed, transformers would prefer a tokenizer that has no `tokenizers` backend.
 LOADING_OPTIONS = {"trust_remote_code": False, "mistral_format": False}
@@ -49,7 +50,17 @@ class Family(ABC):
         values = self.checkpoint.read_config()
         if values["model_type"] == "mistral" and "layer_types" in values:  # as AutoConfig has it
             values["model_type"] = "ministral"
-        return CONFIG_MAPPING[values["model_type"]].from_dict(values)
+        config_class = CONFIG_MAPPING[values["model_type"]]
+        try:
+            return config_class.from_dict(values)
+        except (AttributeError, KeyError) as error:
+            cause = describe(error)
+            if isinstance(error, AttributeError) and error.name == "max_position_embeddings":
+                cause = "they ask for a scaled RoPE, and it has no `max_position_embeddings` to scale"
+            raise LoadError(
+                f"with `hf_overrides`, transformers cannot read a config of the type {values['model_type']}: "
+                f"{cause}"
+            ) from error
 
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer  # the engine process has no use for it

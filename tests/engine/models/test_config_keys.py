@@ -109,6 +109,22 @@ def test_an_override_at_the_top_reaches_the_language_model(name, rope, tiny):
     assert at_top.rotary != stored.rotary and at_top.norm_style != stored.norm_style
 
 
+@pytest.mark.parametrize("name", ["fuyu", "whisper"])
+@pytest.mark.parametrize(
+    ("scaling", "cause"),
+    [
+        (YARN, "no `max_position_embeddings` to scale"),
+        ({"rope_type": "yarn"}, "original_max_position_embeddings"),
+    ],
+)
+def test_a_scaling_that_a_config_cannot_take_is_refused_by_name(name, scaling, cause, tiny, tmp_path):
+    """Fuyu's config may have RoPE's key at the top, though only its language model has positions."""
+    stored = json.loads((tiny(name) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(stored | {"rope_scaling": None}))
+    with pytest.raises(LoadError, match=f"`hf_overrides`.*{cause}"):
+        family_of(tmp_path, hf_overrides={"rope_scaling": scaling})
+
+
 def test_a_new_scaling_keeps_the_sections_that_transformers_4_stored(tiny, tmp_path):
     stored = {"rope_parameters": None, "rope_scaling": {"type": "mrope", "mrope_section": [2, 2, 2]}}
     folder = edited_copy(tiny("llama"), tmp_path, "config.json", **stored)
