@@ -61,7 +61,7 @@ def check_any_model(config: Any, bidirectional_prompt: bool) -> None:
 
 def check_uniform_layers(config: Any) -> None:
     """Refuse layers with configs of their own, since a spec of ours describes all its layers."""
-    sub_configs = [getattr(config, name, None) for name in config.sub_configs]
+    sub_configs: list[Any] = [getattr(config, name, None) for name in config.sub_configs]
     for part in [config, *sub_configs]:
         if getattr(part, "is_heterogeneous", False):
             by_layer = part.to_dict()["per_layer_config"]

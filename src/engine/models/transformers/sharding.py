@@ -119,8 +119,8 @@ def _planned_modules(model: Any) -> Iterator[tuple[str, Any, str]]:
     tp_plan = model.tp_plan or _OWN_PLANS.get(model.config.model_type, {})
     styles = {}
     for key, style in tp_plan.items():
-        pattern = re.escape(key).replace(r"\*", r"\d+")
-        styles[re.compile(pattern)] = style
+        with_any_number = re.escape(key).replace(r"\*", r"\d+")
+        styles[re.compile(with_any_number)] = style
     for path, module in _decoder_modules(model):
         for pattern, style in styles.items():
             if pattern.fullmatch(path):
