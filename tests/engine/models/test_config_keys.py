@@ -114,7 +114,7 @@ def test_an_override_at_the_top_reaches_the_language_model(name, rope, tiny):
     ("scaling", "cause"),
     [
         (YARN, "no `max_position_embeddings` to scale"),
-        ({"rope_type": "yarn"}, "original_max_position_embeddings"),
+        ({"rope_type": "yarn", "factor": 4.0}, "original_max_position_embeddings"),
     ],
 )
 def test_a_scaling_that_a_config_cannot_take_is_refused_by_name(name, scaling, cause, tiny, tmp_path):

@@ -88,7 +88,7 @@ def test_the_profile_reads_the_peak_of_the_rehearsal(tiny, monkeypatch):
 def test_a_cpu_pool_is_bounded_untouched_and_needs_no_profile(tiny, monkeypatch):
     harness = Harness(tiny("idefics3"), num_gpu_blocks_override=None)
     monkeypatch.setenv("DESPINA_OPS", "auto")
-    monkeypatch.setattr(ModelRunner, "execute", None)
+    monkeypatch.setattr(ModelRunner, "launch", None)
     before = psutil.Process().memory_info().rss
     core = load_engine_core(harness.family, harness.settings, "cpu")
     pool_bytes = core.runner.pool.cells.nbytes
