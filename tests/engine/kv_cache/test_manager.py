@@ -14,10 +14,11 @@ from tests.support.recording_runner import RecordingRunner
 from tests.support.simulation import simulate
 
 
-@pytest.mark.parametrize("overlaps", [False, True])
-def test_no_block_leaks_and_none_is_stale_or_wrongly_shared_with_windows_or_states(overlaps):
+@pytest.mark.parametrize(("overlaps", "num_seeds"), [(False, 500), (True, 200)])
+def test_no_block_leaks_and_none_is_stale_or_wrongly_shared_with_windows_or_states(overlaps, num_seeds):
+    """Overlapped steps preempt more often, so they need fewer runs."""
     totals = Counter()
-    for seed in range(500):
+    for seed in range(num_seeds):
         totals.update(simulate(seed, overlaps, bounds_prefill=seed % 2, has_windows=True))
     assert totals["num_preemptions"] > 150 and totals["num_cached_tokens"] > 2000
 

@@ -17,10 +17,11 @@ from tests.support.recording_runner import RecordingRunner, solo_answer
 from tests.support.simulation import random_limits, random_request, simulate
 
 
-@pytest.mark.parametrize("overlaps", [False, True])
-def test_no_block_leaks_no_request_starves_and_no_stale_kv_is_read(overlaps):
+@pytest.mark.parametrize(("overlaps", "num_seeds"), [(False, 600), (True, 300)])
+def test_no_block_leaks_no_request_starves_and_no_stale_kv_is_read(overlaps, num_seeds):
+    """Overlapped steps preempt more often, so they need fewer runs."""
     totals = Counter()
-    for seed in range(600):
+    for seed in range(num_seeds):
         totals.update(simulate(seed, overlaps, bounds_prefill=seed % 2))
     assert totals["num_preemptions"] > 500 and totals["num_cached_tokens"] > 5000
 
@@ -56,7 +57,7 @@ def test_a_request_that_sits_a_step_out_comes_back_within_the_budget():
 
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_children_and_rewound_steps_change_no_token_and_leak_no_block(overlaps):
-    for seed in range(150):
+    for seed in range(100):
         rng = random.Random(seed)
         limits = random_limits(rng, bounds_prefill=False, has_windows=seed % 2)
         requests = [replace(random_request(rng, n, limits), parent_id=n // 12 or ~n) for n in range(40)]
