@@ -20,10 +20,12 @@ from despina.engine.layers.transformer import DecoderLayer, LayerKV, Norm, SelfA
 from despina.engine.ops.interface import Ops
 
 
-def _layer(spec: DecoderSpec, ops: Ops, index: int) -> nn.Module:
+def _build_layer(spec: DecoderSpec, ops: Ops, index: int) -> nn.Module:
     if index in spec.gated_cross_layers:
         return GatedCrossLayer(spec, ops)
-    return (EncoderDecoderLayer if spec.cross_attention_in_each_layer else DecoderLayer)(spec, ops, index)
+    if spec.cross_attention_in_each_layer:
+        return EncoderDecoderLayer(spec, ops, index)
+    return DecoderLayer(spec, ops, index)
 
 
 class Obstacle(NamedTuple):
@@ -72,6 +74,8 @@ class PagedDecoder(nn.Module, ABC):
 
 
 class Decoder(PagedDecoder):
+    """The decoder of all our families. Its DecoderSpec says how a family's differs from Llama's."""
+
     spec: DecoderSpec
     embedding_scale: Tensor
 
@@ -80,20 +84,22 @@ class Decoder(PagedDecoder):
         self.spec = spec
         width = spec.hidden_size
         num_embeddings = spec.vocab_size + spec.extra_embeddings
-        self.embed_tokens = VocabParallelEmbedding(width, num_embeddings, False, spec.shard)
-        self.embed_positions = (
-            nn.Embedding(spec.max_positions, spec.hidden_size) if spec.learned_positions else None
-        )
-        self.layers = nn.ModuleList(_layer(spec, ops, index) for index in range(spec.num_layers))
-        self.can_drop_rows = type(self.layers[-1]) is DecoderLayer and spec.num_deepstack < spec.num_layers
-        self.norm = Norm(spec.hidden_size, spec, ops)
-        self.lm_head = (
-            None if spec.tied_head else VocabParallelEmbedding(width, spec.vocab_size, False, spec.shard)
-        )
+        self.embed_tokens = VocabParallelEmbedding(width, num_embeddings, bias=False, shard=spec.shard)
+        self.embed_positions: nn.Embedding | None = None
+        if spec.learned_positions:
+            self.embed_positions = nn.Embedding(spec.max_positions, width)
+        layers = [_build_layer(spec, ops, index) for index in range(spec.num_layers)]
+        self.layers = nn.ModuleList(layers)
+        last_gets_deepstack = spec.num_deepstack >= spec.num_layers
+        self.can_drop_rows = type(layers[-1]) is DecoderLayer and not last_gets_deepstack
+        self.norm = Norm(width, spec, ops)
+        self.lm_head: VocabParallelEmbedding | None = None
+        if not spec.tied_head:
+            self.lm_head = VocabParallelEmbedding(width, spec.vocab_size, bias=False, shard=spec.shard)
         self.rotation = RotaryEmbedding(spec.rotary, ops.rotary_table)
-        self.sliding_rotation = (
-            RotaryEmbedding(spec.sliding_rotary, ops.rotary_table) if spec.sliding_rotary else None
-        )
+        self.sliding_rotation: RotaryEmbedding | None = None
+        if spec.sliding_rotary:
+            self.sliding_rotation = RotaryEmbedding(spec.sliding_rotary, ops.rotary_table)
         # Rounded to the model's dtype, as it was in training.
         scale = torch.tensor([spec.embedding_scale] * spec.hidden_size)
         self.register_buffer("embedding_scale", scale, persistent=False)
@@ -108,14 +114,16 @@ class Decoder(PagedDecoder):
         return x if self.spec.embedding_scale == 1 else x * self.embedding_scale
 
     def lora_targets(self) -> dict[str, Linear]:
-        modules = self.layers.named_modules(prefix="layers")  # routers and experts are neither of these
-        return {
-            path: one for path, one in modules if isinstance(one, ColumnParallelLinear | RowParallelLinear)
-        }
+        targets: dict[str, Linear] = {}
+        for path, module in self.layers.named_modules(prefix="layers"):
+            if isinstance(module, ColumnParallelLinear | RowParallelLinear):  # so no router or experts
+                targets[path] = module
+        return targets
 
     def set_kv_scales(self, scales: dict[int, tuple[float, float]]) -> None:
         for index, layer in enumerate(self.layers):
-            if isinstance(attention := getattr(layer, "self_attn", None), SelfAttention):
+            attention = getattr(layer, "self_attn", None)
+            if isinstance(attention, SelfAttention):
                 attention.kv_scales = scales.get(index, (1.0, 1.0))
 
     def is_looked_up(self, layer: Linear) -> bool:
@@ -128,35 +136,47 @@ class Decoder(PagedDecoder):
             attention.store(features, slots, cache.pages)
 
     def _by_layer(self, caches: list[LayerCache]) -> list[LayerKV]:
-        gated = self.spec.gated_cross_layers
-        in_each = self.spec.cross_attention_in_each_layer
-        rest = iter(caches)
-        return [
-            LayerKV(None, next(rest))
-            if index in gated
-            else LayerKV(next(rest), next(rest) if in_each else None)
-            for index in range(self.spec.num_layers)
-        ]
+        """Deal `caches`, of which there is one for each attention, out to the layers."""
+        spec = self.spec
+        remaining = iter(caches)
+        by_layer = []
+        for index in range(spec.num_layers):
+            text = None
+            cross = None
+            is_gated = index in spec.gated_cross_layers
+            if not is_gated:
+                text = next(remaining)
+            if is_gated or spec.cross_attention_in_each_layer:
+                cross = next(remaining)
+            by_layer.append(LayerKV(text, cross))
+        return by_layer
 
     def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
+        spec = self.spec
         deepstack: list[Tensor] = []
-        if self.spec.num_deepstack:
-            x, *deepstack = x.split(self.spec.hidden_size, dim=1)
+        if spec.num_deepstack:
+            x, *deepstack = x.split(spec.hidden_size, dim=1)
             x = x.contiguous()
         if self.embed_positions:
             x = x + self.embed_positions(inputs.positions)
-        cos_sin = sliding_cos_sin = self.rotation(inputs.positions, inputs.position_shifts)
+        full_cos_sin = self.rotation(inputs.positions, inputs.position_shifts)
+        sliding_cos_sin = full_cos_sin
         if self.sliding_rotation:
             sliding_cos_sin = self.sliding_rotation(inputs.positions, inputs.position_shifts)
+
         residual = None
-        sliding = self.spec.sliding_layers
-        for index, (layer, kv) in enumerate(zip(self.layers, self._by_layer(caches), strict=True)):
-            arguments = (x, residual, sliding_cos_sin if index in sliding else cos_sin, inputs, kv)
-            if (rows := inputs.output_rows) is not None and index == self.spec.num_layers - 1:
+        rows = inputs.output_rows
+        layer_caches = self._by_layer(caches)
+        for index, layer in enumerate(self.layers):
+            kv = layer_caches[index]
+            cos_sin = sliding_cos_sin if index in spec.sliding_layers else full_cos_sin
+            if rows is not None and index == spec.num_layers - 1:
+                # All rows store their KV, but only those that are returned need the last MLP.
                 last = cast(DecoderLayer, layer)
-                x, residual = last.feed_forward(*(one[rows] for one in last.attend(*arguments)))
+                x, residual = last.attend(x, residual, cos_sin, inputs, kv)
+                x, residual = last.feed_forward(x[rows], residual[rows])
             else:
-                x, residual = layer(*arguments)
+                x, residual = layer(x, residual, cos_sin, inputs, kv)
             if index < len(deepstack):
                 x = x + deepstack[index]
         return self.norm(x, residual)[0]
@@ -165,4 +185,6 @@ class Decoder(PagedDecoder):
         """Return the logits of `hidden`, in the model's dtype, or in float32 if they are soft-capped."""
         logits = self.head(hidden)
         cap = self.spec.logit_soft_cap
-        return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)
+        if cap is None:
+            return logits
+        return logits.float().div_(cap).tanh_().mul_(cap)

@@ -1,9 +1,11 @@
 """The routed experts of a layer (vLLM's FusedMoE). Their weights are two linear layers, stacked by expert."""
 
+from typing import NamedTuple
+
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from despina.engine.layers.linear import Linear, LinearMethod
+from despina.engine.layers.linear import Linear, LinearMethod, frozen_parameter
 from despina.engine.layers.spec import Shard
 from despina.engine.ops.interface import ExpertWeights, Gate, Ops
 from despina.engine.ops.quantized_check import ExpertsForManyRows, checked_experts, checked_outside_experts
@@ -23,50 +25,91 @@ class ExpertMethod(LinearMethod):
         pass
 
 
+class ExpertShare(NamedTuple):
+    """The experts that a rank holds, and its rows and columns of each one's matrices."""
+
+    experts: range
+    rows: slice
+    columns: slice
+
+
 class ExpertLinear(Linear):
-    """One projection of every expert. This rank has these `rows` and `columns` of the `held` ones."""
+    """One projection of all `count` experts. It fuses their matrices, under names such as `0.gate_proj`."""
 
     method_type = ExpertMethod
 
     def __init__(
-        self,
-        count: int,
-        heights: dict[str, int],
-        in_size: int,
-        bias: bool,
-        held: range,
-        rows: slice,
-        columns: slice,
+        self, count: int, heights: dict[str, int], in_size: int, bias: bool, share: ExpertShare
     ) -> None:
-        self.held = held
-        self._own = (rows, columns)
-        names = {f"{expert}.{name}": height for expert in range(count) for name, height in heights.items()}
-        super().__init__(in_size, names, bias)
+        self.held = share.experts
+        self._share = share
+        all_heights = {}
+        for expert in range(count):
+            for name, height in heights.items():
+                all_heights[f"{expert}.{name}"] = height
+        super().__init__(in_size, all_heights, bias)
 
     def stacked(self) -> ExpertWeights:
-        return ExpertWeights(
-            getattr(self.method, "quantized", None) or self.weight, self.bias, len(self.held)
-        )
+        weight = getattr(self.method, "quantized", None) or self.weight
+        return ExpertWeights(weight, self.bias, len(self.held))
 
     def adopt(self, weight: Tensor | None, bias: Tensor | None) -> None:
-        """Take this rank's part of `weight` [experts, matrices, rows, columns]. A whole one is not copied."""
-        (rows, columns), held = self._own, slice(self.held.start, self.held.stop)
+        """Take this rank's part of `weight` [experts, matrices, rows, columns] and of its `bias`."""
+        held = slice(self.held.start, self.held.stop)
+        rows = self._share.rows
+        columns = self._share.columns
         if weight is not None:
             part = weight[held, :, rows, columns]
-            part = part.contiguous() if part.shape == weight.shape else part.new_empty(part.shape).copy_(part)
-            self.weight = nn.Parameter(part.flatten(0, 2), requires_grad=False)
-        if bias is not None:  # where the ranks' outputs are summed, only rank 0 adds it
-            self.bias = nn.Parameter(bias[held, :, rows].flatten() * (not columns.start), requires_grad=False)
+            if part.shape != weight.shape:  # a view would keep the other ranks' parts in memory
+                part = part.new_empty(part.shape).copy_(part)
+            part = part.contiguous()
+            self.weight = frozen_parameter(part.flatten(0, 2))
+        if bias is not None:
+            # Where the ranks' outputs are summed, only rank 0 adds the bias.
+            factor = 0 if columns.start else 1
+            own_bias = bias[held, :, rows].flatten()
+            self.bias = frozen_parameter(own_bias * factor)
 
     def _rows(self, height: int, name: str) -> slice:
-        return self._own[0] if int(name.partition(".")[0]) in self.held else slice(0, 0)
+        expert = int(name.partition(".")[0])
+        if expert in self.held:
+            return self._share.rows
+        return slice(0, 0)
 
     def _columns(self, width: int) -> slice:
-        return self._own[1]
+        return self._share.columns
+
+
+def _sharding_unit(mlp_size: int, num_ranks: int) -> int:
+    """Choose the steps in which an expert is cut. The GPU's kernels load ahead only at multiples of 16."""
+    for unit in (32, 16):
+        if mlp_size % unit == 0 and mlp_size >= unit * num_ranks:
+            return unit
+    return ALIGNMENT
+
+
+def _divide_experts(count: int, mlp_size: int, shard: Shard) -> tuple[range, slice]:
+    """Return the experts that this rank holds, and its part of each one's `mlp_size`."""
+    unit = _sharding_unit(mlp_size, shard.num_ranks)
+    num_units = mlp_size // unit
+    num_to_divide = count if shard.expert_parallel else num_units
+    if num_to_divide < shard.num_ranks:
+        way = "without" if shard.expert_parallel else "with"
+        raise LoadError(
+            f"{count} experts of width {mlp_size} cannot be divided among {shard.num_ranks} ranks; "
+            f"try {way} `enable_expert_parallel`"
+        )
+    if shard.expert_parallel:
+        return shard.share_of(count), slice(0, num_units * unit)
+    units = shard.share_of(num_units)
+    return range(count), slice(units.start * unit, units.stop * unit)
 
 
 class FusedExperts(nn.Module):
-    """Each rank has a slice of every expert or, with expert parallelism, some whole ones."""
+    """Runs a layer's experts as one op.
+
+    Each rank has a slice of every expert or, with expert parallelism, some whole ones.
+    """
 
     ops: Ops | None = None
     top_k = 1
@@ -78,42 +121,40 @@ class FusedExperts(nn.Module):
         self.gate = gate
         self._count = count
         self._num_ranks = shard.num_ranks
-        # The GPU's kernels load ahead only at widths that are multiples of 16.
-        fitting = (one for one in (32, 16) if mlp_size % one == 0 and mlp_size >= one * shard.num_ranks)
-        held, units = range(count), range(mlp_size // (unit := next(fitting, ALIGNMENT)))
-        if len(held if shard.expert_parallel else units) < shard.num_ranks:
-            way = "without" if shard.expert_parallel else "with"
-            raise LoadError(
-                f"{count} experts of width {mlp_size} cannot be divided among {shard.num_ranks} ranks; "
-                f"try {way} `enable_expert_parallel`"
-            )
-        held, units = (
-            (shard.share_of(count), units) if shard.expert_parallel else (held, shard.share_of(len(units)))
-        )
-        inner = slice(units.start * unit, units.stop * unit)
+        held, inner = _divide_experts(count, mlp_size, shard)
         outer = slice(0, size)
-        heights = dict.fromkeys(["gate_proj", "up_proj"] if gate.gated else ["up_proj"], mlp_size)
-        self.up = ExpertLinear(count, heights, size, gate.has_bias, held, inner, outer)
-        self.down = ExpertLinear(count, {"down_proj": size}, mlp_size, gate.has_bias, held, outer, inner)
+        up_heights = {"up_proj": mlp_size}
+        if gate.gated:
+            up_heights = {"gate_proj": mlp_size, "up_proj": mlp_size}
+        up_share = ExpertShare(held, rows=inner, columns=outer)
+        down_share = ExpertShare(held, rows=outer, columns=inner)
+        self.up = ExpertLinear(count, up_heights, size, gate.has_bias, up_share)
+        self.down = ExpertLinear(count, {"down_proj": size}, mlp_size, gate.has_bias, down_share)
 
     def prepare(self, ops: Ops, top_k: int) -> None:
+        """Set the ops to run on, and how many experts each token passes."""
         self.ops = ops
-        self.up.active_share = self.down.active_share = top_k / self._count
+        active_share = top_k / self._count
+        self.up.active_share = active_share
+        self.down.active_share = active_share
 
     def pack(self, like: Tensor) -> None:
         """Hand the loaded weights over to the ops. `like` has the model's device and dtype."""
         assert self.ops is not None
         up = self.up.stacked()
         down = self.down.stacked()
-        if not all(isinstance(one.weight, Tensor) for one in (up, down)):
+        is_dense = isinstance(up.weight, Tensor) and isinstance(down.weight, Tensor)
+        if not is_dense:
             self.ops = checked_experts(self.ops, up, down, self.gate, like)
             self._outside = checked_outside_experts(self.ops, up, down, self.gate, like)
-        self._packed = self.ops.pack_experts(up), self.ops.pack_experts(down)
+        self._packed = (self.ops.pack_experts(up), self.ops.pack_experts(down))
+        # Free the unpacked weights.
         for layer in (self.up, self.down):
             layer.method = ExpertMethod()
             layer._parameters.pop("weight", None)
 
     def forward(self, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+        """Pass each row of `x` through the experts `ids` [tokens, top_k], and weigh them by `scores`."""
         if self.ops is None:  # a model in transformers' code is traced before its ops are chosen
             self.top_k = ids.shape[1]
             return x.clone()

@@ -1,5 +1,6 @@
 """Linear layers. A layer's class says how it is sharded, and its LinearMethod how its weights are stored."""
 
+import math
 from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
@@ -17,7 +18,13 @@ _NONE = slice(0)
 
 
 def empty_parameter(*shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
+    """Make a parameter for the loader to fill."""
+    return frozen_parameter(torch.empty(shape, dtype=dtype))
+
+
+def frozen_parameter(tensor: Tensor) -> nn.Parameter:
+    """Wrap `tensor` as a parameter that needs no gradient."""
+    return nn.Parameter(tensor, requires_grad=False)
 
 
 class MatrixShard(NamedTuple):
@@ -26,6 +33,10 @@ class MatrixShard(NamedTuple):
     shape: tuple[int, int]
     rows: slice  # may pass the matrix's end, and is then padded with zeros
     columns: slice
+
+    @property
+    def num_rows(self) -> int:
+        return self.rows.stop - self.rows.start
 
 
 class WeightSlot(NamedTuple):
@@ -41,8 +52,9 @@ class WeightSlot(NamedTuple):
             stored = stored.dequantize(self.target.dtype)
         target = torch.atleast_1d(self.target)
         shard = torch.atleast_1d(stored)[self.part]
-        target[: len(shard)].copy_(shard)  # from a view, so the rest of a mapped file is never read
-        target[len(shard) :].zero_()
+        num_rows = len(shard)
+        target[:num_rows].copy_(shard)  # from a view, so the rest of a mapped file is never read
+        target[num_rows:].zero_()
 
 
 class LinearMethod:
@@ -53,13 +65,19 @@ class LinearMethod:
 
     def weight_slots(self, layer: "Linear", matrix: MatrixShard, rows: slice) -> dict[str, WeightSlot]:
         """Map the name of each tensor of `matrix` to its destination, in these `rows` of `layer`."""
-        return {"weight": WeightSlot(layer.weight[rows], matrix.shape, (matrix.rows, matrix.columns))}
+        part = (matrix.rows, matrix.columns)
+        return {"weight": WeightSlot(layer.weight[rows], matrix.shape, part)}
 
     def process_weights_after_loading(self, layer: "Linear", ops: Ops, keeps_weight: bool) -> None:
-        if ops.pack_linear and (product := ops.pack_linear(layer.weight, layer.bias)):
-            layer.method = PackedLinearMethod(product)
-            if not keeps_weight:
-                del layer.weight
+        """Pack the matrix, if the ops have a packed form. With `keeps_weight`, the dense one stays too."""
+        if ops.pack_linear is None:
+            return
+        product = ops.pack_linear(layer.weight, layer.bias)
+        if product is None:
+            return
+        layer.method = PackedLinearMethod(product)
+        if not keeps_weight:
+            del layer.weight
 
     def apply(self, layer: "Linear", x: Tensor) -> Tensor:
         return F.linear(x, layer.weight, layer.bias)
@@ -86,7 +104,11 @@ class PackedLinearMethod(LinearMethod):
 
 
 class Linear(nn.Module):
-    """A linear layer replicated on every rank. A dict as `out_size` names the matrices that it fuses."""
+    """A linear layer that every rank has whole. Subclasses shard it, by overriding `_rows` or `_columns`.
+
+    A layer may fuse several of the checkpoint's matrices, as `qkv_proj` does. Then `out_size` is given as a
+    dict, with the height of each by its name. The attributes `in_size` and `out_size` are this rank's.
+    """
 
     weight: Tensor
     method_type: ClassVar = LinearMethod
@@ -96,58 +118,77 @@ class Linear(nn.Module):
         self, in_size: int, out_size: int | dict[str, int], bias: bool, shard: Shard = Shard()
     ) -> None:
         super().__init__()
-        self.shard, self.method = shard, self.method_type()
+        self.shard = shard
+        self.method = self.method_type()
         heights = out_size if isinstance(out_size, dict) else {"": out_size}
-        self._matrices = {
-            name: MatrixShard((height, in_size), self._rows(height, name), self._columns(in_size))
-            for name, height in heights.items()
-        }
-        self.in_size = len(range(in_size)[self._columns(in_size)])  # in_size and out_size are per rank
-        self.out_size = sum(matrix.rows.stop - matrix.rows.start for matrix in self._matrices.values())
+        columns = self._columns(in_size)
+        self._matrices: dict[str, MatrixShard] = {}
+        for name, height in heights.items():
+            rows = self._rows(height, name)
+            self._matrices[name] = MatrixShard((height, in_size), rows, columns)
+        self.in_size = len(range(in_size)[columns])
+        self.out_size = sum(matrix.num_rows for matrix in self._matrices.values())
         self.method.create_weights(self)
         self.bias = empty_parameter(self.out_size) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.join_ranks(self.method.apply(self, self.own_inputs(x)))
+        output = self.method.apply(self, self.own_inputs(x))
+        return self.join_ranks(output)
 
     def own_inputs(self, x: Tensor) -> Tensor:
+        """Return the part of `x` that this rank multiplies."""
         return x
 
     def join_ranks(self, output: Tensor) -> Tensor:
+        """Turn this rank's `output` into the layer's."""
         return output
 
     def matrices(self, path: str) -> dict[str, MatrixShard]:
         """Return the checkpoint's matrices that the layer at `path` fuses, by their paths."""
         parent = path.rpartition(".")[0]
-        return {f"{parent}.{name}" if name else path: matrix for name, matrix in self._matrices.items()}
+        by_path = {}
+        for name, matrix in self._matrices.items():
+            matrix_path = f"{parent}.{name}" if name else path
+            by_path[matrix_path] = matrix
+        return by_path
 
     def weight_slots(self, path: str) -> dict[str, WeightSlot]:
-        slots: dict[str, WeightSlot] = {}
-        rows = slice(0, 0)
+        """Return the destination of each checkpoint tensor of the layer at `path`, by the tensor's name."""
+        slots = {}
+        start = 0
         for name, matrix in self.matrices(path).items():
-            rows = slice(rows.stop, rows.stop + matrix.rows.stop - matrix.rows.start)
-            own = self.method.weight_slots(self, matrix, rows)
-            if self.bias is not None:  # where the ranks' outputs are summed, only rank 0 adds the bias
+            rows = slice(start, start + matrix.num_rows)
+            start = rows.stop
+            for kind, slot in self.method.weight_slots(self, matrix, rows).items():
+                slots[f"{name}.{kind}"] = slot
+            if self.bias is not None:
+                # Where the ranks' outputs are summed, only rank 0 adds the bias.
                 part = _NONE if matrix.columns.start else matrix.rows
-                own["bias"] = WeightSlot(self.bias[rows], matrix.shape[:1], (part,))
-            slots |= {f"{name}.{kind}": slot for kind, slot in own.items()}
+                stored_shape = matrix.shape[:1]
+                slots[f"{name}.bias"] = WeightSlot(self.bias[rows], stored_shape, (part,))
         return slots
 
     def _rows(self, height: int, name: str) -> slice:
+        """Return this rank's rows of the matrix `name`."""
         return slice(0, height)
 
     def _columns(self, width: int) -> slice:
+        """Return this rank's columns of each matrix."""
         return _ALL
 
 
 def packed_product(layer: nn.Module) -> Product | None:
     """Return the product that is all of `layer`'s arithmetic, if it has one. A layer with LoRA has none."""
-    is_packed = isinstance(layer, Linear) and isinstance(layer.method, PackedLinearMethod)
-    return cast(PackedLinearMethod, layer.method).product if is_packed else None
+    if isinstance(layer, Linear) and isinstance(layer.method, PackedLinearMethod):
+        return layer.method.product
+    return None
 
 
 class ColumnParallelLinear(Linear):
-    """A linear layer sharded by outputs, in whole units such as heads. Ranks replicate units if too few."""
+    """A linear layer sharded by outputs, in whole units such as heads.
+
+    If there are fewer units than ranks, several ranks hold each.
+    """
 
     def __init__(
         self, in_size: int, out_size: int | dict[str, int], bias: bool, shard: Shard, unit: int = 1
@@ -174,14 +215,20 @@ class RowParallelLinear(Linear):
 
 
 class VocabParallelEmbedding(Linear):
-    """Embeddings or an LM head, sharded by token. Shards are padded to one size, to all-gather the logits."""
+    """Embeddings or an LM head, sharded by token.
+
+    The shards are padded to one size, so that an all-gather can join the logits.
+    """
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self.shard.num_ranks == 1:
             return self._look_up(token_ids)
+        # Each rank gives zeros for the tokens that it does not hold, and the sum has them all.
         rows = token_ids - self._matrices[""].rows.start
+        is_elsewhere = (rows < 0) | (rows >= self.out_size)
         x = self._look_up(rows.clamp(0, self.out_size - 1))
-        dist.all_reduce(x.masked_fill_(((rows < 0) | (rows >= self.out_size))[:, None], 0))
+        x.masked_fill_(is_elsewhere[:, None], 0)
+        dist.all_reduce(x)
         return x
 
     def _look_up(self, rows: Tensor) -> Tensor:
@@ -190,14 +237,19 @@ class VocabParallelEmbedding(Linear):
         return cast(Any, self.method).product.look_up(rows)  # the CPU's kernels read their packed form
 
     def join_ranks(self, output: Tensor) -> Tensor:
-        if (num_ranks := self.shard.num_ranks) == 1:
+        num_ranks = self.shard.num_ranks
+        if num_ranks == 1:
             return output
-        gathered = output.new_empty((num_ranks * len(output), self.out_size))
-        if len(output):
+        num_tokens = len(output)
+        gathered = output.new_empty((num_ranks * num_tokens, self.out_size))
+        if num_tokens:
             dist.all_gather_into_tensor(gathered, output)
-        joined = gathered.view(num_ranks, *output.shape).transpose(0, 1).flatten(1)
-        return joined[:, : self._matrices[""].shape[0]].contiguous()
+        by_rank = gathered.view(num_ranks, *output.shape)
+        padded = by_rank.transpose(0, 1).flatten(1)
+        vocab_size = self._matrices[""].shape[0]
+        return padded[:, :vocab_size].contiguous()
 
     def _rows(self, height: int, name: str) -> slice:
-        size = -(-height // self.shard.num_ranks)
-        return slice(self.shard.rank * size, (self.shard.rank + 1) * size)
+        size = math.ceil(height / self.shard.num_ranks)
+        start = self.shard.rank * size
+        return slice(start, start + size)

@@ -19,6 +19,8 @@ _PLAIN_TYPES = ("default", "dynamic")
 
 @dataclass(frozen=True)
 class Rotary:
+    """The frequencies of a RoPE. A model without one has none."""
+
     frequencies: tuple[float, ...]  # one for each pair of rotated dimensions
     amplitude: float = 1.0
     axes: tuple[int, ...] = ()  # for M-RoPE and 2-D RoPE: the position axis that each frequency follows
@@ -27,13 +29,17 @@ class Rotary:
     def axial(cls, theta: float, row_exponents: np.ndarray, column_exponents: np.ndarray) -> "Rotary":
         """Build a tower's 2-D RoPE: the first frequencies follow a patch's row, the others its column."""
         exponents = np.concatenate([row_exponents, column_exponents]).astype(np.float32)
-        axes = (0,) * len(row_exponents) + (1,) * len(column_exponents)
-        return cls(tuple((1 / np.float32(theta) ** exponents).tolist()), axes=axes)
+        row_axes = (0,) * len(row_exponents)
+        column_axes = (1,) * len(column_exponents)
+        frequencies = 1 / np.float32(theta) ** exponents
+        return cls(tuple(frequencies.tolist()), axes=row_axes + column_axes)
 
     @classmethod
     def from_config(cls, config: Any, head_size: int, layer_type: str | None = None) -> "Rotary":
         """Read the RoPE parameters of `config`. Pass `layer_type` if it has a set for each type of layer."""
-        parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+        parameters = config.rope_parameters
+        if layer_type:
+            parameters = parameters[layer_type]
         rope_type = parameters["rope_type"]
         if rope_type in _SCALED_TYPES:
             frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=layer_type)
@@ -43,7 +49,8 @@ class Rotary:
             raise LoadError(f"rope type {rope_type!r} is not supported; supported: {supported}")
         size = int(head_size * parameters.get("partial_rotary_factor", 1.0))
         exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
-        return cls(tuple((1.0 / parameters["rope_theta"] ** exponents).tolist()))
+        frequencies = 1.0 / parameters["rope_theta"] ** exponents
+        return cls(tuple(frequencies.tolist()))
 
 
 class RotaryEmbedding(nn.Module):
@@ -55,10 +62,13 @@ class RotaryEmbedding(nn.Module):
     def __init__(self, rotary: Rotary, kernel: RotaryTable | None = None) -> None:
         super().__init__()
         self.amplitude = rotary.amplitude
-        self._kernel = None if rotary.axes else kernel
+        self._kernel = kernel
+        axes = None
+        if rotary.axes:
+            self._kernel = None  # it takes positions on one axis
+            axes = torch.tensor(rotary.axes, dtype=torch.int64)
         frequencies = torch.tensor(rotary.frequencies, dtype=torch.float32)
         self.register_buffer("frequencies", frequencies, persistent=False)
-        axes = torch.tensor(rotary.axes, dtype=torch.int64) if rotary.axes else None
         self.register_buffer("axes", axes, persistent=False)
 
     def forward(self, positions: Tensor, shifts: Tensor) -> Tensor:

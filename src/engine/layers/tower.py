@@ -4,6 +4,7 @@ They are the decoder's layers and run on its ops. An image, a window or a clip i
 layer makes one attention call whatever the batch holds.
 """
 
+import math
 from collections.abc import Generator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -27,15 +28,23 @@ from despina.engine.ops.interface import (
 
 BLOCK_SIZE = 16  # of a tower's keys and values, whose blocks are simply in order
 Layers = Generator[None, None, Tensor]  # pauses after each layer, and returns the embeddings
+_FULL_GROUP = 0  # the KV group of the layers that see a whole image
+_WINDOW_GROUP = 1
 Inputs = Sequence[dict[str, np.ndarray]]  # of each item of a batch
 
 
 def tower_spec(
-    num_layers: int, hidden_size: int, num_heads: int, mlp_size: int, activation: str, **fields: Any
+    *, num_layers: int, hidden_size: int, num_heads: int, mlp_size: int, activation: str, **fields: Any
 ) -> DecoderSpec:
     """Build a tower's spec. By default it has LayerNorm, biases, a plain MLP and no rotary positions."""
-    defaults: dict[str, Any] = {"norm_style": NormStyle(1e-5, centred=True), "rotary": Rotary(())}
-    defaults |= {"gated_mlp": False, "qkv_bias": True, "output_bias": True, "mlp_bias": True}
+    defaults: dict[str, Any] = {
+        "norm_style": NormStyle(1e-5, centred=True),
+        "rotary": Rotary(()),
+        "gated_mlp": False,
+        "qkv_bias": True,
+        "output_bias": True,
+        "mlp_bias": True,
+    }
     return DecoderSpec(
         vocab_size=0,
         max_positions=0,
@@ -62,25 +71,49 @@ class TowerLayout(NamedTuple):
 
     def attention_inputs(self, planner: AttentionPlanner | None, upload: Upload) -> AttentionInputs:
         num_rows = int(self.lengths.sum())
+        blocks = np.arange(math.ceil(num_rows / BLOCK_SIZE))
+        host_slots = np.arange(num_rows) if self.slots is None else self.slots
+        slots = upload(host_slots.astype(np.int32))
+        ranges = _key_ranges(self.lengths, self.key_ends)
+        full = AttentionBatch.from_host(ranges, blocks, planner, upload)
+        windows = full
+        if self.window_lengths is not None:
+            ranges = _key_ranges(self.window_lengths, key_ends=None)
+            windows = AttentionBatch.from_host(ranges, blocks, planner, upload)
+        groups = {
+            _FULL_GROUP: GroupInputs(slots, full),
+            _WINDOW_GROUP: GroupInputs(slots, windows),
+        }
+        return AttentionInputs(groups)
 
-        def attention(lengths: np.ndarray, key_ends: np.ndarray | None) -> AttentionBatch:
-            bounds = np.concatenate([[0], lengths.cumsum()])
-            ends = bounds[1:].repeat(lengths) if key_ends is None else key_ends
-            ranges = KeyRanges(bounds, bounds[:-1].repeat(lengths), ends, np.zeros_like(lengths))
-            return AttentionBatch.from_host(ranges, np.arange(-(-num_rows // BLOCK_SIZE)), planner, upload)
 
-        slots = upload((np.arange(num_rows) if self.slots is None else self.slots).astype(np.int32))
-        full = attention(self.lengths, self.key_ends)
-        sliding = full if self.window_lengths is None else attention(self.window_lengths, None)
-        return AttentionInputs({0: GroupInputs(slots, full), 1: GroupInputs(slots, sliding)})
+def _key_ranges(lengths: np.ndarray, key_ends: np.ndarray | None) -> KeyRanges:
+    """Let the rows of each run of `lengths` see that run: all of it, or up to their `key_ends`."""
+    bounds = np.concatenate([[0], lengths.cumsum()])
+    if key_ends is None:
+        key_ends = bounds[1:].repeat(lengths)
+    return KeyRanges(
+        query_starts=bounds,
+        key_starts=bounds[:-1].repeat(lengths),
+        key_ends=key_ends,
+        table_starts=np.zeros_like(lengths),
+    )
+
+
+def patch_counts(inputs: Inputs) -> np.ndarray:
+    """Count each item's patches, where the processor has cut the images into them."""
+    return np.array([len(item["pixel_values"]) for item in inputs])
 
 
 class Tower(nn.Module):
+    """An encoder's transformer layers. It pauses after each, so that decode steps can run in between."""
+
     def __init__(self, spec: DecoderSpec, ops: Ops, layer_type: type[DecoderLayer] = DecoderLayer) -> None:
         super().__init__()
         self.spec = spec
         self._precision = ops.precision
-        self.layers = nn.ModuleList(layer_type(spec, ops, index) for index in range(spec.num_layers))
+        layers = [layer_type(spec, ops, index) for index in range(spec.num_layers)]
+        self.layers = nn.ModuleList(layers)
 
     def forward(
         self, x: Tensor, inputs: AttentionInputs, cos_sin: Tensor | None = None, depths: Sequence[int] = ()
@@ -88,16 +121,21 @@ class Tower(nn.Module):
         """Return the hidden states [rows, hidden] after each of `depths` layers; by default, after all."""
         spec = self.spec
         depths = depths or [len(self.layers)]
-        shape = (-(-len(x) // BLOCK_SIZE), BLOCK_SIZE, spec.num_heads, spec.head_size)
-        pages = PagedKV(*x.new_empty((2, *shape), dtype=self._precision))  # each layer overwrites it
+        # All layers share one cache, since each reads only the keys that it has just stored.
+        num_blocks = math.ceil(len(x) / BLOCK_SIZE)
+        shape = (2, num_blocks, BLOCK_SIZE, spec.num_heads, spec.head_size)
+        keys, values = x.new_empty(shape, dtype=self._precision)
+        pages = PagedKV(keys, values)
         if cos_sin is None:
             cos_sin = x.new_empty((len(x), 0), dtype=torch.float32)
         x = x.contiguous()
         residual = None
         states = {0: x} if 0 in depths else {}
-        for depth in range(1, max(depths) + 1):
-            kv = LayerKV(LayerCache(pages, int(depth - 1 in spec.sliding_layers)), None)
-            x, residual = self.layers[depth - 1](x, residual, cos_sin, inputs, kv)
+        for index in range(max(depths)):
+            group = _WINDOW_GROUP if index in spec.sliding_layers else _FULL_GROUP
+            kv = LayerKV(text=LayerCache(pages, group), cross=None)
+            x, residual = self.layers[index](x, residual, cos_sin, inputs, kv)
+            depth = index + 1
             if depth in depths:
                 states[depth] = x + residual
             yield
@@ -125,17 +163,29 @@ class Encoder(nn.Module):
         return self.spec.num_layers if self.spec else 0
 
     def layout(self, inputs: Inputs) -> TowerLayout:
+        """Say which rows attend to each other. An encoder with no `fixed_input` overrides this."""
         assert self.fixed_input is not None
-        return TowerLayout(np.full(sum(len(one[self.fixed_input[0]]) for one in inputs), self.fixed_rows))
+        name, _ = self.fixed_input
+        count = sum(len(item[name]) for item in inputs)
+        return TowerLayout(np.full(count, self.fixed_rows))
 
     def flops(self, layout: TowerLayout) -> float:
         """Count the FLOPs of the tower's matrix products and attention for `layout`."""
-        if (spec := self.spec) is None:
+        spec = self.spec
+        if spec is None:
             return 0
         lengths = layout.lengths.astype(float)
+        num_mlp_matrices = 3 if spec.gated_mlp else 2
+        attention_weights = 4 * spec.hidden_size**2
+        mlp_weights = num_mlp_matrices * spec.hidden_size * spec.mlp_size
+        num_weights = self.num_layers * (attention_weights + mlp_weights)
+        product_flops = 2 * num_weights * lengths.sum()
+
         num_sliding = len(spec.sliding_layers)
-        num_weights = spec.hidden_size * (4 * spec.hidden_size + (2 + spec.gated_mlp) * spec.mlp_size)
-        num_pairs = (self.num_layers - num_sliding) * (lengths**2).sum()
+        num_full = self.num_layers - num_sliding
+        num_pairs = num_full * np.square(lengths).sum()  # of a query and a key
         if layout.window_lengths is not None:
-            num_pairs += num_sliding * (layout.window_lengths.astype(float) ** 2).sum()
-        return float(2 * num_weights * self.num_layers * lengths.sum() + 4 * spec.hidden_size * num_pairs)
+            window_lengths = layout.window_lengths.astype(float)
+            num_pairs += num_sliding * np.square(window_lengths).sum()
+        attention_flops = 4 * spec.hidden_size * num_pairs
+        return float(product_flops + attention_flops)

@@ -51,10 +51,13 @@ class LayerKV(NamedTuple):
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:
+    """Return `x` times `factor`. A factor of 1 costs no op."""
     return x if factor == 1 else x * factor
 
 
 class Norm(nn.Module):
+    """RMSNorm or LayerNorm, fused with the residual sum before it. It returns the result and that sum."""
+
     def __init__(self, size: int, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
         self.ops = ops
@@ -75,23 +78,31 @@ class MlpForm(NamedTuple):
 
 
 class Mlp(nn.Module):
+    """A plain or gated MLP. It is one kernel where the ops have one, and its layers are packed."""
+
     def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
         super().__init__()
         self.spec = spec
         self.ops = ops
-        heights = dict.fromkeys(["gate_proj", "up_proj"] if spec.gated_mlp else ["up_proj"], spec.mlp_size)
+        heights = {"up_proj": spec.mlp_size}
+        if spec.gated_mlp:
+            heights = {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size}
         self.in_proj = ColumnParallelLinear(spec.hidden_size, heights, spec.mlp_bias, spec.shard)
         self.down_proj = RowParallelLinear(spec.mlp_size, spec.hidden_size, spec.mlp_bias, spec.shard)
         self.mlp_form = MlpForm(up="in_proj", rest=None, is_gated=spec.gated_mlp)
 
     def forward(self, x: Tensor) -> Tensor:
-        form = (self.spec.activation, self.spec.gated_mlp)
-        fuse = self.ops.fused_mlp
-        if fuse and (up := packed_product(self.in_proj)) and (down := packed_product(self.down_proj)):
-            output = fuse(x, up, down, *form)
-            if output is not None:
-                return self.down_proj.join_ranks(output)
-        return self.down_proj(self.ops.activate(self.in_proj(x), *form))
+        spec = self.spec
+        if self.ops.fused_mlp:
+            up = packed_product(self.in_proj)
+            down = packed_product(self.down_proj)
+            if up and down:
+                output = self.ops.fused_mlp(x, up, down, spec.activation, spec.gated_mlp)
+                if output is not None:
+                    return self.down_proj.join_ranks(output)
+        x = self.in_proj(x)
+        x = self.ops.activate(x, spec.activation, spec.gated_mlp)
+        return self.down_proj(x)
 
 
 class SparseMlp(nn.Module):
@@ -101,25 +112,33 @@ class SparseMlp(nn.Module):
         super().__init__()
         self.router = experts.router
         self.ops = ops
-        sizes = (self.router.num_experts, spec.hidden_size, experts.mlp_size)
-        self.experts = FusedExperts(*sizes, Gate(spec.activation), spec.shard)
+        count = self.router.num_experts
+        gate = Gate(spec.activation)
+        self.experts = FusedExperts(count, spec.hidden_size, experts.mlp_size, gate, spec.shard)
         self.experts.prepare(ops, self.router.top_k)
-        self.shared_experts = (
-            Mlp(replace(spec, mlp_size=experts.shared_size), ops) if experts.shared_size else None
-        )
-        self.gate = Linear(spec.hidden_size, self.router.num_experts, bias=False)
-        self.score_bias = empty_parameter(sizes[0], dtype=torch.float32) if self.router.is_sigmoid else None
+        self.shared_experts: Mlp | None = None
+        if experts.shared_size:
+            shared_spec = replace(spec, mlp_size=experts.shared_size)
+            self.shared_experts = Mlp(shared_spec, ops)
+        self.gate = Linear(spec.hidden_size, count, bias=False)
+        self.score_bias: Tensor | None = None
         if self.router.is_sigmoid:  # such routers are trained in float32
-            self.gate.weight = empty_parameter(*sizes[:2], dtype=torch.float32)
+            self.score_bias = empty_parameter(count, dtype=torch.float32)
+            self.gate.weight = empty_parameter(count, spec.hidden_size, dtype=torch.float32)
             self.gate.method = UnpackedLinearMethod()
 
     def forward(self, x: Tensor) -> Tensor:
         logits = self.gate(x.float() if self.router.is_sigmoid else x)
-        output = self.experts(x, *self.ops.route(logits, self.score_bias, self.router))
-        return output.add_(self.shared_experts(x)) if self.shared_experts else output
+        ids, scores = self.ops.route(logits, self.score_bias, self.router)
+        output = self.experts(x, ids, scores)
+        if self.shared_experts:
+            output.add_(self.shared_experts(x))
+        return output
 
 
 class SelfAttention(nn.Module):
+    """Attention over the sequence's own keys, which it first stores in the KV pool."""
+
     kv_scales = (1.0, 1.0)  # of an FP8 cache
 
     def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
@@ -133,36 +152,46 @@ class SelfAttention(nn.Module):
             spec.hidden_size, parts, spec.qkv_bias, spec.shard, spec.head_size
         )
         self.o_proj = RowParallelLinear(query_size, spec.hidden_size, spec.output_bias, spec.shard)
-        self._num_heads = [*spec.local_heads, spec.local_heads[1]]  # of queries, keys and values
+        num_heads, num_kv_heads = spec.local_heads
+        self._num_heads = [num_heads, num_kv_heads, num_kv_heads]  # of queries, keys and values
         if spec.qk_norm:
             self.q_norm = Norm(spec.head_size, spec, ops)
             self.k_norm = Norm(spec.head_size, spec, ops)
 
     def forward(self, x: Tensor, cos_sin: Tensor, inputs: AttentionInputs, cache: LayerCache) -> Tensor:
-        spec, pages, (slots, batch) = self.spec, cache.pages, inputs.groups[cache.group]
+        spec = self.spec
+        pages = cache.pages
+        slots, batch = inputs.groups[cache.group]
         heads = self.qkv_proj(x).view(x.shape[0], -1, spec.head_size)
         queries, keys, values = heads.split(self._num_heads, dim=1)
         if spec.qk_norm:
-            queries = self.q_norm(queries)[0]
-            keys = self.k_norm(keys)[0]
+            queries, _ = self.q_norm(queries)
+            keys, _ = self.k_norm(keys)
+        # An FP8 cache holds scaled keys and values. Attention's scale and its output make up for that.
         key_scale, value_scale = self.kv_scales
         keys = scaled(keys, 1 / key_scale)
         values = scaled(values, 1 / value_scale)
         queries = self.ops.rotate_and_store(queries, keys, values, cos_sin, slots, pages)
-        scale = (spec.attention_scale or spec.head_size**-0.5) * key_scale
-        output = self.ops.attend(queries, pages, batch, scale, spec.attention_soft_cap)
-        return self.o_proj(scaled(output, value_scale).flatten(1))
+        scale = spec.attention_scale or spec.head_size**-0.5
+        output = self.ops.attend(queries, pages, batch, scale * key_scale, spec.attention_soft_cap)
+        output = scaled(output, value_scale)
+        return self.o_proj(output.flatten(1))
 
 
 class DecoderLayer(nn.Module):
+    """Attention and then an MLP, each after a norm. With sandwich norms, each is followed by one too."""
+
     def __init__(self, spec: DecoderSpec, ops: Ops, index: int) -> None:
         super().__init__()
         self.has_sandwich_norms = spec.sandwich_norms
         self.input_layernorm = Norm(spec.hidden_size, spec, ops)
         self.self_attn = SelfAttention(spec, ops)
         self.post_attention_layernorm = Norm(spec.hidden_size, spec, ops)
-        experts = spec.experts
-        self.mlp = SparseMlp(spec, experts, ops) if experts and index in experts.layers else Mlp(spec, ops)
+        self.mlp: nn.Module
+        if spec.experts and index in spec.experts.layers:
+            self.mlp = SparseMlp(spec, spec.experts, ops)
+        else:
+            self.mlp = Mlp(spec, ops)
         if spec.sandwich_norms:
             self.pre_feedforward_layernorm = Norm(spec.hidden_size, spec, ops)
             self.post_feedforward_layernorm = Norm(spec.hidden_size, spec, ops)
@@ -171,7 +200,8 @@ class DecoderLayer(nn.Module):
         self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
     ) -> tuple[Tensor, Tensor | None]:
         """Return (x, residual), whose sum is the layer's output. The next norm fuses that addition."""
-        return self.feed_forward(*self.attend(x, residual, cos_sin, inputs, kv))
+        x, residual = self.attend(x, residual, cos_sin, inputs, kv)
+        return self.feed_forward(x, residual)
 
     def attend(
         self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
@@ -181,7 +211,9 @@ class DecoderLayer(nn.Module):
 
     def feed_forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         if self.has_sandwich_norms:
-            x, residual = self.pre_feedforward_layernorm(self.post_attention_layernorm(x)[0], residual)
-            return self.post_feedforward_layernorm(self.mlp(x))[0], residual
+            x = self.post_attention_layernorm(x)[0]
+            x, residual = self.pre_feedforward_layernorm(x, residual)
+            x = self.mlp(x)
+            return self.post_feedforward_layernorm(x)[0], residual
         x, residual = self.post_attention_layernorm(x, residual)
         return self.mlp(x), residual

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.ops.quantized_weight import Kind, Scheme
@@ -65,72 +65,111 @@ def _require(is_supported: object, what: str) -> None:
 
 def _refuse_other_values(config: Config, allowed: Allowed, whose: str) -> None:
     for key, values in allowed.items():
-        if value := config.get(key):
-            shown = "" if isinstance(value, dict | list) else f" of {value}"
-            _require(str(value).lower() in values, f"{whose} `{key}`{shown}")
+        value = config.get(key)
+        if not value:
+            continue
+        what = f"{whose} `{key}`"
+        if not isinstance(value, dict | list):
+            what += f" of {value}"
+        _require(str(value).lower() in values, what)
+
+
+def _group_size(config: Config, default: int) -> int:
+    """Read `group_size`. Where a config has -1 for whole rows, a Scheme has 0."""
+    return max(config.get("group_size", default), 0)
 
 
 def _group_scheme(group: Config) -> Scheme:
+    """Read one of compressed-tensors' `config_groups`."""
     weights = group["weights"]
     _refuse_other_values(group, _COMPRESSED_FORMAT, "compressed-tensors'")
     _refuse_other_values(weights, _COMPRESSED_WEIGHTS, "compressed-tensors'")
     number_type = weights.get("type", "int")
-    kind: Any = f"{'fp' if number_type == 'float' else number_type}{weights['num_bits']}"
-    _require(kind in ("int4", "int8", "fp4", "fp8"), f"compressed-tensors' {kind}")
+    if number_type == "float":
+        number_type = "fp"
+    bits = weights["num_bits"]
+    kind: Any = f"{number_type}{bits}"
+    _require(kind in get_args(Kind), f"compressed-tensors' {kind}")
+
     group_size = max(weights.get("group_size") or 0, 0)
-    is_by_row = group_size > 0 or weights.get("strategy") == "channel"
-    rows, columns = weights.get("block_structure") or (int(is_by_row), group_size)
+    if weights.get("block_structure"):
+        block_rows, group_size = weights["block_structure"]
+    elif group_size > 0 or weights.get("strategy") == "channel":
+        block_rows = 1
+    else:
+        block_rows = 0
     inputs = group.get("input_activations") or {}
-    rounds_inputs = inputs.get("num_bits") == weights["num_bits"] == 8
-    return Scheme(kind, columns, rows, not weights.get("symmetric", True), rounds_inputs)
+    return Scheme(
+        kind,
+        group_size=group_size,
+        block_rows=block_rows,
+        has_zeros=not weights.get("symmetric", True),
+        rounds_inputs=bits == 8 and inputs.get("num_bits") == 8,
+    )
 
 
 def _compressed_tensors(config: Config) -> Quantization:
     _refuse_other_values(config, _COMPRESSED, "compressed-tensors'")
-    sparsity = (config.get("sparsity_config") or {}).get("format", "dense")
-    _require(sparsity == "dense", f"compressed-tensors' {sparsity}")
-    groups = (group for group in (config.get("config_groups") or {}).values() if group.get("weights"))
-    return Quantization("compressed-tensors", tuple(map(_group_scheme, groups)))
+    sparsity = config.get("sparsity_config") or {}
+    sparse_format = sparsity.get("format", "dense")
+    _require(sparse_format == "dense", f"compressed-tensors' {sparse_format}")
+    groups = config.get("config_groups") or {}
+    schemes = [_group_scheme(group) for group in groups.values() if group.get("weights")]
+    return Quantization("compressed-tensors", tuple(schemes))
 
 
 def _fp8(config: Config) -> Quantization:
     _refuse_other_values(config, _FP8, "FP8's")
     rows, columns = config.get("weight_block_size") or (0, 0)
-    return Quantization("fp8", (Scheme("fp8", columns, rows, rounds_inputs=True),))
+    scheme = Scheme("fp8", group_size=columns, block_rows=rows, rounds_inputs=True)
+    return Quantization("fp8", (scheme,))
 
 
-def _with_overrides(config: Config) -> list[Config]:
+def _variants(config: Config) -> list[Config]:
     """Return the config, and what each of GPTQModel's `dynamic` rules makes of it."""
-    return [config, *(config | changes for changes in (config.get("dynamic") or {}).values())]
+    rules = config.get("dynamic") or {}
+    return [config] + [config | changes for changes in rules.values()]
+
+
+def _awq_scheme(config: Config) -> Scheme:
+    layout = config.get("version") or config.get("format") or "gemm"
+    layout = str(layout).lower()
+    bits = config.get("bits", 4)
+    _require(layout == "gemm" and bits == 4, f"AWQ's {layout} of {bits} bits")
+    has_zeros = config.get("zero_point", True)
+    _require(has_zeros, "AWQ without a `zero_point`")
+    _refuse_other_values(config, _AWQ, "AWQ's")
+    return Scheme("int4", _group_size(config, default=128), has_zeros=True)
 
 
 def _awq(config: Config) -> Quantization:
-    schemes = []
-    for one in _with_overrides(config):
-        layout = str(one.get("version") or one.get("format") or "gemm").lower()
-        bits = one.get("bits", 4)
-        _require(layout == "gemm" and bits == 4, f"AWQ's {layout} of {bits} bits")
-        _require(one.get("zero_point", True), "AWQ without a `zero_point`")
-        _refuse_other_values(one, _AWQ, "AWQ's")
-        schemes.append(Scheme("int4", max(one.get("group_size", 128), 0), has_zeros=True))
+    schemes = map(_awq_scheme, _variants(config))
     return Quantization("awq", tuple(schemes))
 
 
+def _gptq_scheme(config: Config) -> Scheme:
+    _refuse_other_values(config, _GPTQ, "GPTQ's")
+    bits = config["bits"]
+    _require(bits in (4, 8), f"GPTQ of {bits} bits")
+    kind: Kind = "int4" if bits == 4 else "int8"
+    is_symmetric = config.get("sym", True)
+    return Scheme(kind, _group_size(config, default=-1), has_zeros=not is_symmetric)
+
+
 def _gptq(config: Config) -> Quantization:
-    schemes = []
-    for one in _with_overrides(config):
-        _refuse_other_values(one, _GPTQ, "GPTQ's")
-        _require(one["bits"] in (4, 8), f"GPTQ of {one['bits']} bits")
-        kind: Kind = "int4" if one["bits"] == 4 else "int8"
-        schemes.append(Scheme(kind, max(one.get("group_size", -1), 0), has_zeros=not one.get("sym", True)))
+    schemes = tuple(map(_gptq_scheme, _variants(config)))
     layout = config.get("checkpoint_format") or config.get("format") or "gptq"
-    rules = config.get("dynamic") or {}
+    ignored = []
+    for pattern in config.get("dynamic") or {}:
+        if pattern.startswith("-:"):  # GPTQModel's mark for the modules to skip
+            ignored.append("re:" + pattern.removeprefix("-:"))
+    meta = config.get("meta") or {}
     return Quantization(
         "gptq",
-        tuple(schemes),
-        ignored=tuple(f"re:{pattern[2:]}" for pattern in rules if pattern.startswith("-:")),
-        zero_offset=int(layout.lower() == "gptq"),
-        offsets_words="gptqmodel" in str((config.get("meta") or {}).get("quantizer")),
+        schemes,
+        ignored=tuple(ignored),
+        zero_offset=1 if layout.lower() == "gptq" else 0,
+        offsets_words="gptqmodel" in str(meta.get("quantizer")),
     )
 
 
@@ -138,12 +177,12 @@ def _modelopt_scheme(config: Config) -> Scheme:
     """Read the `quant_algo` of a whole checkpoint, or of one of its layers."""
     block_size = config.get("group_size") or 128
     schemes = {
-        "FP8": Scheme("fp8", 0, 0, rounds_inputs=True),
+        "FP8": Scheme("fp8", block_rows=0, rounds_inputs=True),
         "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8", rounds_inputs=True),
-        "FP8_PB_WO": Scheme("fp8", block_size, block_size),
-        "MXFP8": Scheme("fp8", 32, rounds_inputs=True),
-        "NVFP4": Scheme("fp4", 16),
-        "W4A16_NVFP4": Scheme("fp4", 16),
+        "FP8_PB_WO": Scheme("fp8", group_size=block_size, block_rows=block_size),
+        "MXFP8": Scheme("fp8", group_size=32, rounds_inputs=True),
+        "NVFP4": Scheme("fp4", group_size=16),
+        "W4A16_NVFP4": Scheme("fp4", group_size=16),
     }
     name = str(config.get("quant_algo"))
     _require(name.upper() in schemes, f"ModelOpt's {name}")
@@ -154,13 +193,21 @@ def _modelopt_scheme(config: Config) -> Scheme:
 def _modelopt(config: Config) -> Quantization:
     if config.get("quant_algo") != "MIXED_PRECISION":
         return Quantization("modelopt", (_modelopt_scheme(config),))
-    layers = {path: _modelopt_scheme(one) for path, one in config["quantized_layers"].items()}
-    by_block = {block_of(path): scheme for path, scheme in layers.items() if not path.startswith("mtp.")}
-    return Quantization("modelopt", tuple(dict.fromkeys(layers.values())), by_block=by_block)
+    schemes = []
+    by_block = {}
+    for path, layer_config in config["quantized_layers"].items():
+        scheme = _modelopt_scheme(layer_config)
+        if scheme not in schemes:
+            schemes.append(scheme)
+        if not path.startswith("mtp."):
+            by_block[block_of(path)] = scheme
+    return Quantization("modelopt", tuple(schemes), by_block=by_block)
 
 
 def _mxfp4(config: Config) -> Quantization:
-    return Quantization("mxfp4", (Scheme("fp4", 32),), ignored=("re:(?!.*experts)",))
+    scheme = Scheme("fp4", group_size=32)
+    all_but_experts = "re:(?!.*experts)"
+    return Quantization("mxfp4", (scheme,), ignored=(all_but_experts,))
 
 
 _FORMATS: dict[str, Callable[[Config], Quantization]] = {
@@ -175,24 +222,39 @@ _FORMATS: dict[str, Callable[[Config], Quantization]] = {
 
 def _stored_config(checkpoint: Checkpoint) -> Config | None:
     config = {} if checkpoint.is_mistral_format else checkpoint.read_config()
-    for owner in (config, config.get("text_config") or {}):
-        if own := owner.get("quantization_config") or owner.get("compression_config"):
-            is_by_modelopt = isinstance(own, dict) and "quant_algo" in own
-            return {"quant_method": "modelopt"} | own if is_by_modelopt else own
+    text_config = config.get("text_config") or {}
+    for owner in (config, text_config):
+        stored = owner.get("quantization_config") or owner.get("compression_config")
+        if isinstance(stored, dict) and "quant_algo" in stored:
+            return {"quant_method": "modelopt"} | stored
+        if stored:
+            return stored
     beside = checkpoint.read_json("hf_quant_config.json")  # older ModelOpt writes only this
-    return beside and beside.get("quantization", {}) | {"quant_method": "modelopt"}
+    if not beside:
+        return None
+    return beside.get("quantization", {}) | {"quant_method": "modelopt"}
+
+
+def _at_load(checkpoint: Checkpoint) -> Quantization | None:
+    """Return what the setting `quantization` asks of a checkpoint that is not quantised."""
+    wanted = checkpoint.quantization
+    if not wanted:
+        return None
+    if wanted not in AT_LOAD:
+        name = checkpoint.name
+        raise LoadError(f"`quantization` is {wanted}, but {name} is not quantised; try fp8, int8 or int4")
+    return Quantization(method=None, schemes=(AT_LOAD[wanted],))
 
 
 def read_quantization(checkpoint: Checkpoint) -> Quantization | None:
     """Return how the weights are, or are to be, quantised. Raise for a format that we cannot read."""
     name = checkpoint.name
     wanted = checkpoint.quantization
-    if not isinstance(config := _stored_config(checkpoint) or {}, dict):
-        raise LoadError(f"the `quantization_config` of {name} is malformed: it is not an object")
+    config = _stored_config(checkpoint)
     if not config:
-        if wanted and wanted not in AT_LOAD:
-            raise LoadError(f"`quantization` is {wanted}, but {name} is not quantised; try fp8, int8 or int4")
-        return Quantization(None, (AT_LOAD[wanted],)) if wanted else None
+        return _at_load(checkpoint)
+    if not isinstance(config, dict):
+        raise LoadError(f"the `quantization_config` of {name} is malformed: it is not an object")
     method = str(config.get("quant_method")).lower()
     try:
         _require(method in _FORMATS, f"{method}, unlike {', '.join(_FORMATS)},")
@@ -201,9 +263,12 @@ def read_quantization(checkpoint: Checkpoint) -> Quantization | None:
         raise LoadError(f"{name} is quantised, and {error}") from error
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise LoadError(f"the `quantization_config` of {name} is malformed: {error!r}") from error
+    # vLLM's names may add a kernel to the format, as `gptq_marlin` does.
     if wanted and wanted.partition("_")[0] != method:
         raise LoadError(
             f"`quantization` is {wanted}, but {name} is in the format {method}; leave the setting out"
         )
-    listed = (one for key in _IGNORE_LISTS for one in config.get(key) or ())
-    return replace(found, ignored=(*found.ignored, *listed))
+    ignored = list(found.ignored)
+    for key in _IGNORE_LISTS:
+        ignored += config.get(key) or []
+    return replace(found, ignored=tuple(ignored))

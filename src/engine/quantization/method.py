@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from despina.engine.layers.experts import ExpertLinear, ExpertMethod
 from despina.engine.layers.linear import (
@@ -20,6 +20,7 @@ from despina.engine.layers.linear import (
     MatrixShard,
     PackedLinearMethod,
     VocabParallelEmbedding,
+    frozen_parameter,
 )
 from despina.engine.ops.interface import Ops, Product
 from despina.engine.ops.quantized_check import checked_product
@@ -32,6 +33,8 @@ Matrix = Tensor | QuantizedWeight
 
 
 class _Slot(NamedTuple):
+    """Stands in for a WeightSlot: it hands a matrix to the method, and fills no parameter."""
+
     method: "QuantizedMethod"
     matrix: MatrixShard
     first_row: int
@@ -41,139 +44,195 @@ class _Slot(NamedTuple):
         return self.matrix.shape
 
     def load(self, stored: Matrix) -> None:
-        if self.matrix.rows.stop > self.matrix.rows.start:  # else another rank's expert
-            self.method.add(self.first_row, self.method.share_of(stored, self.matrix))
+        if self.matrix.num_rows > 0:  # else it is another rank's expert
+            part = self.method.share_of(stored, self.matrix)
+            self.method.add(self.first_row, part)
 
 
-def _run_key(part: Matrix) -> Any:
+def _form_of(part: Matrix) -> Any:
+    """Return what matrices must have in common to be multiplied as one."""
     if isinstance(part, Tensor):
         return None
-    return part.form, None if part.order is None else part.order.tolist()
+    order = None if part.order is None else part.order.tolist()
+    return part.form, order
 
 
-def _joined(run: list[Any]) -> Matrix:
-    return run[0] if len(run) == 1 else torch.cat(run) if isinstance(run[0], Tensor) else stack(run)
+def _join(parts: list[Any]) -> Matrix:
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], Tensor):
+        return torch.cat(parts)
+    return stack(parts)
 
 
 def product_of(ops: Ops, matrix: Matrix, bias: Tensor | None, like: Tensor) -> Product:
+    """Return the fastest product with `matrix` that `ops` have. `like` has the model's device and dtype."""
     if isinstance(matrix, QuantizedWeight):
         return checked_product(ops, matrix, bias, like)
-    packed = ops.pack_linear and ops.pack_linear(matrix, bias)
-    return packed or partial(F.linear, weight=matrix.to(like, copy=True), bias=bias)
+    if ops.pack_linear:
+        packed = ops.pack_linear(matrix, bias)
+        if packed:
+            return packed
+    weight = matrix.to(like, copy=True)
+    return partial(F.linear, weight=weight, bias=bias)
 
 
 def _reordered(product: Product, order: Tensor, matrix: MatrixShard, x: Tensor) -> Tensor:
     """Apply `product` to the inputs in activation order. A rank's columns then take every rank's inputs."""
-    if len(order) < matrix.shape[1]:
-        x = F.pad(x, (matrix.columns.start, matrix.shape[1] - matrix.columns.stop))
+    width = matrix.shape[1]
+    if len(order) < width:
+        x = F.pad(x, (matrix.columns.start, width - matrix.columns.stop))
         dist.all_reduce(x)
     return product(x.index_select(-1, order))
+
+
+def _side_by_side(products: list[Product], x: Tensor) -> Tensor:
+    outputs = [product(x) for product in products]
+    return torch.cat(outputs, dim=-1)
 
 
 class QuantizedMethod(LinearMethod):
     """Collects a layer's matrices as they are read, and then gives way to their products."""
 
     def __init__(self, like: Tensor, scheme: Scheme | None = None, stays_narrow: bool = False) -> None:
-        """Hold them on the device of `like`. With a `scheme`, quantise those that come in 16 bits.
+        """Hold the matrices on the device of `like`. With a `scheme`, quantise those that come in 16 bits.
 
-        With `stays_narrow`, a dense one is not widened before it is packed.
+        With `stays_narrow`, a dense one keeps the checkpoint's dtype until it is packed.
         """
         self._like = like
         self._scheme = scheme
         self._stays_narrow = stays_narrow
-        self._is_table = self._is_experts = self._keeps_views = False
-        self._early: tuple[Linear, Ops] | None = None
+        self._is_table = False  # rows are looked up in it
+        self._keeps_views = False  # dense parts stay in the mapped file
+        self._to_pack_early: tuple[Linear, Ops] | None = None
         self.parts: dict[int, Matrix] = {}  # by first row
 
     def install(self, layer: Linear, is_table: bool = False) -> None:
-        layer.method, self._is_table, self._is_experts = self, is_table, isinstance(layer, ExpertLinear)
-        self._keeps_views = self._stays_narrow and isinstance(layer, VocabParallelEmbedding)
+        """Become the method of `layer`, and free its dense weight."""
+        layer.method = self
         del layer.weight
+        self._is_table = is_table
+        self._keeps_views = self._stays_narrow and isinstance(layer, VocabParallelEmbedding)
 
     def pack_early(self, layer: Linear, ops: Ops) -> None:
-        """Pack `layer` as soon as it is whole, since each view holds a map of all the file."""
-        self._early = (layer, ops)
+        """Pack `layer` as soon as it has all its parts, since each view keeps the whole file mapped."""
+        self._to_pack_early = (layer, ops)
         self._keeps_views = True
 
     def add(self, first_row: int, part: Matrix) -> None:
         self.parts[first_row] = part
-        if self._early and len(self.parts) == len(self._early[0].matrices("")):
-            self.process_weights_after_loading(*self._early, keeps_weight=False)
+        if self._to_pack_early:
+            layer, ops = self._to_pack_early
+            if len(self.parts) == len(layer.matrices("")):
+                self.process_weights_after_loading(layer, ops, keeps_weight=False)
 
     def weight_slots(self, layer: Linear, matrix: MatrixShard, rows: slice) -> dict[str, Any]:
         return {"weight": _Slot(self, matrix, rows.start)}
 
     def share_of(self, stored: Matrix, matrix: MatrixShard) -> Matrix:
         """Copy this rank's share of `stored` to the device."""
-        device, (start, end, _) = self._like.device, matrix.columns.indices(matrix.shape[1])
+        height, width = matrix.shape
+        start, end, _ = matrix.columns.indices(width)
+        stored = self._in_final_form(stored, start, end)
+        if isinstance(stored, Tensor) and self._keeps_views and matrix.rows.stop <= height:
+            return stored[matrix.rows, start:end]
+
+        # A head's rows may pass the vocabulary's end. Their results are dropped.
+        rows = torch.arange(matrix.rows.start, matrix.rows.stop)
+        rows = rows.clamp(max=height - 1)
+
+        def own_rows(tensor: Tensor) -> Tensor:
+            return tensor.index_select(0, rows.to(tensor.device))
+
+        if isinstance(stored, QuantizedWeight):
+            codes = stored.columns(start, end).map_rows(own_rows)
+            return codes.to(self._like.device)
+        part = own_rows(stored[:, start:end])
+        return part if self._stays_narrow else part.to(self._like)
+
+    def _in_final_form(self, stored: Matrix, start: int, end: int) -> Matrix:
+        """Quantise or dequantise a whole matrix, of which this rank has the columns from `start` to `end`."""
         if self._is_table and isinstance(stored, QuantizedWeight):  # only our own int8 can be looked up
             report_unquantized("embeddings cannot be looked up in the checkpoint's codes")
             stored = stored.dequantize(self._like.dtype)
-        if self._scheme and isinstance(stored, Tensor):  # whole, so that all numbers of ranks get the same
-            stored = quantize(stored.to(device), self._scheme)
-        if isinstance(stored, QuantizedWeight) and (start % MIN_GROUP or end % MIN_GROUP):
+        if self._scheme and isinstance(stored, Tensor):
+            # It is cut only afterwards, so that any number of ranks gets the same codes.
+            stored = quantize(stored.to(self._like.device), self._scheme)
+        cuts_a_group = start % MIN_GROUP or end % MIN_GROUP
+        if isinstance(stored, QuantizedWeight) and cuts_a_group:
             report_unquantized(f"a rank's columns do not start and end at multiples of {MIN_GROUP}")
             stored = stored.dequantize(self._like.dtype)
-        # A head's rows may pass the vocabulary's end. Their results are dropped.
-        rows = torch.arange(matrix.rows.start, matrix.rows.stop).clamp(max=matrix.shape[0] - 1)
-        if isinstance(stored, Tensor):
-            if self._keeps_views and matrix.rows.stop <= len(stored):
-                return stored[matrix.rows, start:end]
-            part = stored[:, start:end].index_select(0, rows.to(stored.device))
-            return part if self._stays_narrow else part.to(self._like)
-        return (
-            stored.columns(start, end)
-            .map_rows(lambda one: one.index_select(0, rows.to(one.device)))
-            .to(device)
-        )
+        return stored
 
     def apply(self, layer: Linear, x: Tensor) -> Tensor:
         """Stand in for the product in a trace, which only follows where each token's numbers go."""
-        return x.index_select(-1, torch.arange(layer.out_size, device=x.device) % layer.in_size)
+        columns = torch.arange(layer.out_size, device=x.device) % layer.in_size
+        return x.index_select(-1, columns)
 
     def process_weights_after_loading(self, layer: Linear, ops: Ops, keeps_weight: bool) -> None:
+        """Join each run of parts that have one form, and give `layer` the method that multiplies by them."""
         parts = (self.parts.pop(row) for row in sorted(self.parts))
-        runs = [_joined(list(run)) for _, run in groupby(parts, _run_key)]
+        runs = [_join(list(run)) for _, run in groupby(parts, _form_of)]
         if len(runs) == 1 and isinstance(runs[0], Tensor):
-            layer.weight, layer.method = nn.Parameter(runs[0], requires_grad=False), layer.method_type()
-            layer.method.process_weights_after_loading(layer, ops, keeps_weight)
-            if self._stays_narrow and not self._is_experts and hasattr(layer, "weight"):  # it was not packed
-                layer.weight.data = layer.weight.to(self._like, copy=True)
+            self._become_dense(layer, runs[0], ops, keeps_weight)
         elif isinstance(layer, ExpertLinear):
-            if len(runs) > 1 or getattr(runs[0], "order", None) is not None:
-                raise LoadError(
-                    "experts with activation order, or not all quantised alike, are not supported"
-                )
-            layer.method = ExpertMethod(cast(QuantizedWeight, runs[0]))
+            self._become_experts(layer, runs)
         else:
-            heights = [run.shape[0] for run in runs]
-            biases = [None] * len(runs) if layer.bias is None else layer.bias.split(heights)
-            products = [self._product(layer, ops, *pair) for pair in zip(runs, biases, strict=True)]
-            if self._is_table and not hasattr(products[0], "look_up"):  # the kernel has failed its check
-                table = cast(QuantizedWeight, runs[0]).dequantize(self._like.dtype)
-                layer.weight = nn.Parameter(table, requires_grad=False)
-            layer.method = PackedLinearMethod(
-                products[0]
-                if len(products) == 1
-                else lambda x: torch.cat([one(x) for one in products], dim=-1)
-            )
+            self._become_products(layer, runs, ops)
+
+    def _become_dense(self, layer: Linear, weight: Tensor, ops: Ops, keeps_weight: bool) -> None:
+        layer.weight = frozen_parameter(weight)
+        layer.method = layer.method_type()
+        layer.method.process_weights_after_loading(layer, ops, keeps_weight)
+        # Experts are packed later, by FusedExperts.
+        stays_unpacked = hasattr(layer, "weight") and not isinstance(layer, ExpertLinear)
+        if self._stays_narrow and stays_unpacked:
+            layer.weight.data = layer.weight.to(self._like, copy=True)
+
+    def _become_experts(self, layer: Linear, runs: list[Matrix]) -> None:
+        weight = cast(QuantizedWeight, runs[0])
+        if len(runs) > 1 or weight.order is not None:
+            raise LoadError("experts with activation order, or not all quantised alike, are not supported")
+        layer.method = ExpertMethod(weight)
+
+    def _become_products(self, layer: Linear, runs: list[Matrix], ops: Ops) -> None:
+        products = []
+        start = 0
+        for run in runs:
+            end = start + run.shape[0]
+            bias = None if layer.bias is None else layer.bias[start:end]
+            products.append(self._product(layer, ops, run, bias))
+            start = end
+        if self._is_table and not hasattr(products[0], "look_up"):  # the kernel has failed its check
+            codes = cast(QuantizedWeight, runs[0])
+            layer.weight = frozen_parameter(codes.dequantize(self._like.dtype))
+        if len(products) == 1:
+            layer.method = PackedLinearMethod(products[0])
+        else:
+            layer.method = PackedLinearMethod(partial(_side_by_side, products))
 
     def _product(self, layer: Linear, ops: Ops, run: Matrix, bias: Tensor | None) -> Product:
         if isinstance(run, Tensor) or run.order is None:
             return product_of(ops, run, bias, self._like)
-        product = product_of(ops, replace(run, order=None), bias, self._like)
-        return partial(_reordered, product, run.order, next(iter(layer.matrices("").values())))
+        unordered = replace(run, order=None)
+        product = product_of(ops, unordered, bias, self._like)
+        matrices = list(layer.matrices("").values())  # which all have the same columns
+        return partial(_reordered, product, run.order, matrices[0])
 
 
 def load_codes(layer: Linear, codes: dict[str, Matrix], like: Tensor) -> None:
-    """Give `layer` its share of `codes`, by the names of the matrices that it fuses; a lone one's is ""."""
+    """Give `layer` its share of `codes`.
+
+    They are by the names of the matrices that it fuses. If it has only one, that name is empty.
+    """
     QuantizedMethod(like).install(layer)
-    for name, slot in layer.weight_slots("").items():
-        if name.endswith(".weight"):
-            if (
-                found := codes.get(own := name.removesuffix(".weight").lstrip("."))
-            ) is None or found.shape != slot.stored_shape:
-                raise LoadError(
-                    f"the quantised matrix {own} is missing, or is not of the shape {list(slot.stored_shape)}"
-                )
-            slot.load(found)
+    for tensor_name, slot in layer.weight_slots("").items():
+        if not tensor_name.endswith(".weight"):
+            continue
+        name = tensor_name.removesuffix(".weight").lstrip(".")
+        matrix = codes.get(name)
+        if matrix is None or matrix.shape != slot.stored_shape:
+            raise LoadError(
+                f"the quantised matrix {name} is missing, or is not of the shape {list(slot.stored_shape)}"
+            )
+        slot.load(matrix)

@@ -25,23 +25,37 @@ _KERNEL_SIZE = 3
 
 
 def audio_tower_spec(config: Any) -> DecoderSpec:
-    sizes = (config.encoder_layers, config.d_model, config.encoder_attention_heads, config.encoder_ffn_dim)
-    return tower_spec(*sizes, config.activation_function)
+    """Build the tower's spec from the config of Whisper, or of Qwen2-Audio's encoder."""
+    return tower_spec(
+        num_layers=config.encoder_layers,
+        hidden_size=config.d_model,
+        num_heads=config.encoder_attention_heads,
+        mlp_size=config.encoder_ffn_dim,
+        activation=config.activation_function,
+    )
 
 
 def with_key_bias(name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
     """Return `weight` and a zero bias. Whisper's k_proj has none, but is fused with v_proj, which has one."""
-    return [(name, weight), (name.replace(".weight", ".bias"), torch.zeros(len(weight)))]
+    bias_name = name.replace(".weight", ".bias")
+    bias = torch.zeros(len(weight))
+    return [(name, weight), (bias_name, bias)]
 
 
 def _convolve(linear: Linear, frames: Tensor, stride: int) -> Tensor:
     """Apply a 1-D convolution and GELU to [clips, frames, channels], as a matrix product."""
-    return F.gelu(linear(F.pad(frames, (0, 0, 1, 1)).unfold(1, _KERNEL_SIZE, stride).flatten(2)))
+    x = F.pad(frames, (0, 0, 1, 1))
+    x = x.unfold(1, _KERNEL_SIZE, stride).flatten(2)
+    x = linear(x)
+    return F.gelu(x)
 
 
 class AudioEncoder(Encoder):
+    """Two convolutions over log-mel frames, learned positions and a tower. A subclass adds `forward`."""
+
     def __init__(self, config: Any, ops: Ops) -> None:
-        super().__init__(spec := audio_tower_spec(config))
+        spec = audio_tower_spec(config)
+        super().__init__(spec)
         self.conv1 = Linear(_KERNEL_SIZE * config.num_mel_bins, spec.hidden_size, bias=True)
         self.conv2 = Linear(_KERNEL_SIZE * spec.hidden_size, spec.hidden_size, bias=True)
         self.embed_positions = nn.Embedding(config.max_source_positions, spec.hidden_size)
@@ -50,5 +64,7 @@ class AudioEncoder(Encoder):
 
     def embed_frames(self, input_features: Tensor) -> Tensor:
         """Embed `input_features` [clips, mel bins, frames] as [clips * frames / 2, hidden]."""
-        x = _convolve(self.conv2, _convolve(self.conv1, input_features.mT, stride=1), stride=2)
-        return (x + self.embed_positions.weight).flatten(0, 1)
+        x = _convolve(self.conv1, input_features.mT, stride=1)
+        x = _convolve(self.conv2, x, stride=2)
+        x = x + self.embed_positions.weight
+        return x.flatten(0, 1)

@@ -12,7 +12,7 @@ from torch import Tensor
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.spec import DecoderSpec
-from despina.engine.layers.tower import Encoder, Inputs, Layers, TowerLayout
+from despina.engine.layers.tower import Encoder, Inputs, Layers, TowerLayout, patch_counts
 from despina.engine.models.media_family import VisionFamily
 from despina.engine.models.native.persimmon import (
     DECODER_RENAMES,
@@ -37,7 +37,7 @@ class _Encoder(Encoder):
         self.vision_embed_tokens = Linear(patch_size, config.text_config.hidden_size, bias=True)
 
     def layout(self, inputs: Inputs) -> TowerLayout:
-        return TowerLayout(np.array([len(one["pixel_values"]) for one in inputs]))
+        return TowerLayout(patch_counts(inputs))
 
     def forward(self, attention: None, pixel_values: Tensor) -> Layers:
         yield from ()  # it has no layers to pause after
@@ -45,6 +45,8 @@ class _Encoder(Encoder):
 
 
 class Fuyu(VisionFamily):
+    """A prompt has one image, and no chat template. The answer may hold coordinates in that image."""
+
     weight_renames = VisionFamily.weight_renames + DECODER_RENAMES
     needs_template = False
     max_items = 1
@@ -65,30 +67,40 @@ class Fuyu(VisionFamily):
         """Tokenize the parts of `text` around the image separately, so that each gets a leading space."""
         if self.placeholder not in text:
             return super().tokenize(text, tokenizer)
-        if tag := _COORDINATES.search(text):
+        tag = _COORDINATES.search(text)
+        if tag:
             raise InvalidRequest(f"the prompt has a <{tag[1]}> tag, and Despina cannot give Fuyu coordinates")
-        parts = (text + _START_OF_ANSWER).split(self.placeholder)
-        first, *others = (tokenizer.encode(part, False) for part in parts)
-        return first + [token for part in others for token in (self.processor.image_token_id, *part)]
+        first, *others = (text + _START_OF_ANSWER).split(self.placeholder)
+        token_ids = list(tokenizer.encode(first, add_special_tokens=False))
+        for part in others:
+            token_ids.append(self.processor.image_token_id)
+            token_ids += tokenizer.encode(part, add_special_tokens=False)
+        return token_ids
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
         output = self.processor(text="", images=[image], return_tensors="pt", **RAW_PIXELS)
         token_ids = output["input_ids"][0].numpy()
         offsets = np.flatnonzero(token_ids == self.processor.image_token_id)
-        patches = output["pixel_values" if "pixel_values" in output else "image_patches"].flatten(0, -2)
-        inputs = self.pixel_inputs(patches.unflatten(1, (-1, 3)).mT)
+        name = "pixel_values" if "pixel_values" in output else "image_patches"  # by transformers' version
+        patches = output[name].flatten(0, -2)
+        channels_first = patches.unflatten(1, (-1, 3)).mT
+        inputs = self.pixel_inputs(channels_first)
         size = self.processor.image_processor.size
         scale = min(1.0, size["height"] / image.height, size["width"] / image.width)
-        # The image's own tokens end with the last row's newline and <s>.
-        return ProcessedMedia(token_ids[: offsets[-1] + 3].tolist(), offsets, inputs, scale=scale)
+        # The image's own tokens end with its last patch, that row's newline, and <s>.
+        end = offsets[-1] + 3
+        return ProcessedMedia(token_ids[:end].tolist(), offsets, inputs, scale=scale)
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         prompt = super().assemble(token_ids, placed)
-        return replace(prompt, coordinate_scale=placed[0].media.scale) if placed else prompt
+        if not placed:
+            return prompt
+        return replace(prompt, coordinate_scale=placed[0].media.scale)
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
         size = self.processor.image_processor.size
-        return self.process(Image.new("RGB", (size["width"], size["height"])), {})
+        image = Image.new("RGB", (size["width"], size["height"]))
+        return self.process(image, {})
 
     def tower_spec(self) -> None:
         return None

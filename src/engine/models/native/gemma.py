@@ -15,6 +15,7 @@ from despina.engine.ops.interface import NormStyle
 
 
 def gemma_spec(config: Any) -> DecoderSpec:
+    """Build the spec of a Gemma 1 or 2, alone or as PaliGemma's decoder."""
     require_model_type(config, "gemma", "gemma2")
     spec = DecoderSpec(
         **shared_fields(config),
@@ -42,5 +43,7 @@ def gemma_spec(config: Any) -> DecoderSpec:
 
 
 class Gemma(Family):
+    """Gemma 1 or 2, as the `model_type` says."""
+
     def decoder_spec(self) -> DecoderSpec:
         return gemma_spec(self.config)

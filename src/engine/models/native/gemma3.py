@@ -38,11 +38,15 @@ def _spec(config: Any) -> DecoderSpec:
 
 
 class Gemma3Text(Family):
+    """Gemma 3 without a tower. In transformers, only this form caps its logits."""
+
     def decoder_spec(self) -> DecoderSpec:
         return replace(_spec(self.config), logit_soft_cap=self.config.final_logit_softcapping)
 
 
 class Gemma3(SiglipFamily):
+    """Gemma 3 with images. An image's tokens all attend to each other."""
+
     def decoder_spec(self) -> DecoderSpec:
         spec = _spec(self.config.text_config)
         image_tokens = self.config.mm_tokens_per_image
@@ -55,24 +59,35 @@ class Gemma3(SiglipFamily):
         return replace(spec, tied_head=self.config.tie_word_embeddings)
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
-        """Tokenize `text` with blank lines around each image. Added as text, they merge with newlines."""
-        return super().tokenize(text.replace(self.placeholder, f"\n\n{self.placeholder}\n\n"), tokenizer)
+        """Tokenize `text` with blank lines around each image.
+
+        They are added as text, as the processor does, so that they form one token with any newlines there.
+        """
+        spaced = text.replace(self.placeholder, f"\n\n{self.placeholder}\n\n")
+        return super().tokenize(spaced, tokenizer)
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
-        config = self.config
         count = self.config.mm_tokens_per_image
         processor = self.processor.image_processor
         output = processor(image, do_pan_and_scan=False, return_tensors="pt", **RAW_PIXELS)
         tokenizer = self.processor.tokenizer  # whose ids transformers uses, whatever the config says
-        token_ids = [tokenizer.boi_token_id, *[config.image_token_id] * count, tokenizer.eoi_token_id]
-        return ProcessedMedia(token_ids, np.arange(1, count + 1), self.pixel_inputs(output["pixel_values"]))
+        image_ids = [self.config.image_token_id] * count
+        token_ids = [tokenizer.boi_token_id, *image_ids, tokenizer.eoi_token_id]
+        offsets = np.arange(1, count + 1)
+        inputs = self.pixel_inputs(output["pixel_values"])
+        return ProcessedMedia(token_ids, offsets, inputs)
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         prompt = super().assemble(token_ids, placed)
-        spans = [Span(int(item.positions[0]), int(item.positions[-1]) + 1) for item in prompt.media]
+        spans = []
+        for item in prompt.media:
+            first = int(item.positions[0])
+            last = int(item.positions[-1])
+            spans.append(Span(first, last + 1))
         return replace(prompt, bidirectional_spans=spans)
 
     def build_encoder(self, ops: Ops) -> SiglipEncoder:
         from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 
-        return SiglipEncoder(self.config.vision_config, ops, Gemma3MultiModalProjector(self.config))
+        projector = Gemma3MultiModalProjector(self.config)
+        return SiglipEncoder(self.config.vision_config, ops, projector)

@@ -25,19 +25,23 @@ class _SmolVLMVideo(VideoInput):
 
     def process(self, frames: np.ndarray, metadata: Any, options: Options) -> ProcessedMedia:
         # The processor enlarges frames before it shrinks them, so it gets them one by one.
-        tiles = [
-            self.processor(
+        tiles = []
+        for frame in frames:
+            output = self.processor(
                 frame[None], do_sample_frames=False, input_data_format="channels_last", **RAW_PIXELS
             )
-            for frame in frames
-        ]
-        first, *later = (self.pixel_inputs(one["pixel_values"][0]) for one in tiles)
-        token_ids = self.run_processor(frames[:, :1, :1], metadata, do_resize=False)["input_ids"][0].numpy()
+            tiles.append(self.pixel_inputs(output["pixel_values"][0]))
+        # The tokens depend only on the frames' number and times, so one pixel of each will do.
+        dots = frames[:, :1, :1]
+        output = self.run_processor(dots, metadata, do_resize=False)
+        token_ids = output["input_ids"][0].numpy()
         offsets = np.flatnonzero(token_ids == self.family.config.image_token_id)
-        return ProcessedMedia(token_ids.tolist(), offsets, first, later)
+        return ProcessedMedia(token_ids.tolist(), offsets, tiles[0], later_frames=tiles[1:])
 
 
 class Idefics3(VisionFamily):
+    """Idefics3 or SmolVLM. A checkpoint whose processor takes video, as SmolVLM2's does, gets that too."""
+
     weight_renames = (
         (r"^model\.text_model\.", "decoder."),
         (r"^lm_head\.", "decoder.lm_head."),
@@ -49,15 +53,20 @@ class Idefics3(VisionFamily):
 
     @cached_property
     def video(self) -> VideoInput | None:
-        return _SmolVLMVideo(self) if hasattr(self.processor, "video_processor") else None
+        if hasattr(self.processor, "video_processor"):
+            return _SmolVLMVideo(self)
+        return None
 
     def decoder_spec(self) -> DecoderSpec:
-        return replace(llama_spec(self.config.text_config), tied_head=self.config.tie_word_embeddings)
+        spec = llama_spec(self.config.text_config)
+        return replace(spec, tied_head=self.config.tie_word_embeddings)
 
     def longest_edge(self, defaults: Options) -> int:
         """Return the checkpoint's limit, or a higher one in `defaults`: a larger image is only more tiles."""
         own = self.processor.image_processor.size["longest_edge"]
-        return max(own, defaults["size"]["longest_edge"]) if "size" in defaults else own
+        if "size" not in defaults:
+            return own
+        return max(own, defaults["size"]["longest_edge"])
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
         edge = self.longest_edge(defaults)
@@ -71,4 +80,5 @@ class Idefics3(VisionFamily):
         """Build a plain SigLIP encoder. It needs no mask, as each tile is resized to the full square."""
         from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
 
-        return SiglipEncoder(self.config.vision_config, ops, Idefics3Connector(self.config))
+        projector = Idefics3Connector(self.config)
+        return SiglipEncoder(self.config.vision_config, ops, projector)

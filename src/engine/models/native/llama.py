@@ -22,6 +22,7 @@ def _sliding_layers(config: Any) -> frozenset[int]:
 
 
 def llama_spec(config: Any) -> DecoderSpec:
+    """Build the spec of a Llama or a relative, alone or as a vision or audio model's decoder."""
     require_model_type(config, "llama", "mistral", "ministral", "qwen2", "qwen3")
     attention_bias = config.model_type in ("llama", "qwen3") and config.attention_bias
     sliding_layers = _sliding_layers(config)
@@ -39,5 +40,7 @@ def llama_spec(config: Any) -> DecoderSpec:
 
 
 class Llama(Family):
+    """Llama, Mistral, Qwen2 or Qwen3, as the `model_type` says."""
+
     def decoder_spec(self) -> DecoderSpec:
         return llama_spec(self.config)

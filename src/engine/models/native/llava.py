@@ -19,15 +19,18 @@ from despina.engine.ops.interface import Ops
 def feature_depths(config: Any) -> list[int]:
     """Return the depths, in tower layers, at which the projector takes its features."""
     layers = config.vision_feature_layer
+    if isinstance(layers, int):
+        layers = [layers]
     depths = range(config.vision_config.num_hidden_layers + 1)
-    return [depths[layer] for layer in ([layers] if isinstance(layers, int) else layers)]
+    return [depths[layer] for layer in layers]  # a negative one counts from the end
 
 
 class _ClipEncoder(VitEncoder):
     def __init__(self, config: Any, ops: Ops) -> None:
         from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
-        super().__init__(vision := config.vision_config, ops, has_class_token=True)
+        vision = config.vision_config
+        super().__init__(vision, ops, has_class_token=True)
         self.class_embedding = empty_parameter(vision.hidden_size)
         self.pre_layrnorm = nn.LayerNorm(vision.hidden_size, vision.layer_norm_eps)
         self.multi_modal_projector = LlavaMultiModalProjector(config)
@@ -36,15 +39,22 @@ class _ClipEncoder(VitEncoder):
         self.first_row = 1 if config.vision_feature_select_strategy == "default" else 0
 
     def forward(self, attention: AttentionInputs, pixel_values: Tensor) -> Layers:
-        class_tokens = self.class_embedding.expand(len(pixel_values), 1, -1)
-        x = torch.cat([class_tokens, self.embed_patches(pixel_values)], dim=1)
+        num_images = len(pixel_values)
+        class_tokens = self.class_embedding.expand(num_images, 1, -1)
+        x = self.embed_patches(pixel_values)
+        x = torch.cat([class_tokens, x], dim=1)
         x = x + self.position_embedding.weight
-        states = yield from self.tower(self.pre_layrnorm(x).flatten(0, 1), attention, depths=self.depths)
-        features = torch.cat(states, dim=-1).unflatten(0, (len(pixel_values), -1))[:, self.first_row :]
-        return self.multi_modal_projector(features.flatten(0, 1))
+        x = self.pre_layrnorm(x).flatten(0, 1)
+        states = yield from self.tower(x, attention, depths=self.depths)
+        features = torch.cat(states, dim=-1)
+        by_image = features.unflatten(0, (num_images, -1))
+        kept = by_image[:, self.first_row :]
+        return self.multi_modal_projector(kept.flatten(0, 1))
 
 
 class Llava(VisionFamily):
+    """LLaVA 1.5, in which an image is a fixed number of tokens. Pixtral builds on it."""
+
     weight_renames = VisionFamily.weight_renames + VIT_RENAMES
 
     def decoder_spec(self) -> DecoderSpec:

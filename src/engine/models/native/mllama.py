@@ -6,7 +6,13 @@ from PIL import Image
 from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.spec import DecoderSpec, activation_named, shared_fields
 from despina.engine.models.media_family import VisionFamily
-from despina.engine.models.native.mllama_tower import MLLAMA_TOWER_RENAMES, MllamaEncoder, mllama_tower_spec
+from despina.engine.models.native.mllama_tower import (
+    MLLAMA_TOWER_RENAMES,
+    MllamaEncoder,
+    keys_per_tile,
+    mllama_tower_spec,
+    real_first,
+)
 from despina.engine.models.processed_media import Options, PlacedMedia, ProcessedMedia
 from despina.engine.ops.interface import NormStyle, Ops
 from despina.engine.request import CrossAttention, CrossView, MediaItem, Prompt
@@ -14,17 +20,19 @@ from despina.engine.tokenization.tokenizer import Tokenizer
 
 
 class Mllama(VisionFamily):
+    """An image's rows never enter the prompt. They are the keys of the gated cross-attention layers."""
+
     weight_renames = VisionFamily.weight_renames + MLLAMA_TOWER_RENAMES
 
     def decoder_spec(self) -> DecoderSpec:
         config = self.config.text_config
+        layers = frozenset(range(config.num_hidden_layers))
         return DecoderSpec(
             **shared_fields(config),
             norm_style=NormStyle(config.rms_norm_eps),
             activation=activation_named(config.hidden_act),
             extra_embeddings=8,
-            gated_cross_layers=frozenset(config.cross_attention_layers)
-            & set(range(config.num_hidden_layers)),
+            gated_cross_layers=layers.intersection(config.cross_attention_layers),
         )
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
@@ -39,28 +47,34 @@ class Mllama(VisionFamily):
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
         output = self.processor.image_processor([[image]], return_tensors="pt", **RAW_PIXELS)
         inputs = self.pixel_inputs(output["pixel_values"][0, 0])
-        inputs |= {name: np.asarray(output[name])[0] for name in ("aspect_ratio_ids", "aspect_ratio_mask")}
-        return ProcessedMedia([self.processor.image_token_id], np.arange(0), inputs)
+        for name in ("aspect_ratio_ids", "aspect_ratio_mask"):
+            inputs[name] = np.asarray(output[name])[0]
+        no_offsets = np.arange(0)
+        return ProcessedMedia([self.processor.image_token_id], no_offsets, inputs)
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         """Build the Prompt with all real tiles before all padding tiles, so each token sees one key range."""
         if not placed:
             return Prompt(token_ids)
-        vision = self.config.vision_config
-        keys_per_tile = (vision.image_size // vision.patch_size) ** 2 + 1
-        tile_masks = [media.inputs["aspect_ratio_mask"].ravel() for _, _, media in placed]
-        is_real = np.stack([mask.repeat(keys_per_tile) for mask in tile_masks])
-        key_indices = np.argsort(1 - is_real.ravel(), kind="stable").argsort().reshape(is_real.shape)
+        is_real = np.stack([self._real_keys(image.media) for image in placed])
+        key_indices = real_first(is_real.ravel()).reshape(is_real.shape)
         items = []
         # transformers, like the training code, lets the tokens before the first image see every tile.
-        views = [CrossView(0, 0, is_real.size, runs_mlp=False)]
-        for (key, position, media), row, count in zip(placed, key_indices, is_real.sum(axis=1), strict=True):
-            items.append(MediaItem(key, media.inputs, row))
+        views = [CrossView(position=0, key_start=0, key_end=is_real.size, runs_mlp=False)]
+        for index, image in enumerate(placed):
+            items.append(MediaItem(image.key, image.media.inputs, key_indices[index]))
+            key_start = int(key_indices[index, 0])
+            key_end = key_start + int(is_real[index].sum())
             # A token sees the latest image, or the latest run of adjacent ones.
-            is_adjacent = len(views) > 1 and views[-1].position == position - 1
-            key_start = views[-1].key_start if is_adjacent else int(row[0])
-            views.append(CrossView(position, key_start, int(row[0] + count)))
+            if index > 0 and views[-1].position == image.start - 1:
+                key_start = views[-1].key_start
+            views.append(CrossView(image.start, key_start, key_end))
         return Prompt(token_ids, cross=CrossAttention(items, views))
+
+    def _real_keys(self, media: ProcessedMedia) -> np.ndarray:
+        """Return, for each of an image's keys, whether it comes from a real tile and not from padding."""
+        is_real_tile = media.inputs["aspect_ratio_mask"].ravel() > 0
+        return is_real_tile.repeat(keys_per_tile(self.config.vision_config))
 
     def tower_spec(self) -> DecoderSpec:
         return mllama_tower_spec(self.config.vision_config)

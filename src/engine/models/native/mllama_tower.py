@@ -24,9 +24,29 @@ _TILE_ALIGNMENT = 8  # rows; real rows attend to the padding, so it is part of t
 
 
 def mllama_tower_spec(config: Any) -> DecoderSpec:
-    sizes = (config.num_hidden_layers, config.hidden_size, config.attention_heads, config.intermediate_size)
-    norm_style = NormStyle(config.norm_eps, centred=True)
-    return tower_spec(*sizes, config.hidden_act, norm_style=norm_style, qkv_bias=False, output_bias=False)
+    """Build the local tower's spec. The global one differs only in its number of layers."""
+    return tower_spec(
+        num_layers=config.num_hidden_layers,
+        hidden_size=config.hidden_size,
+        num_heads=config.attention_heads,
+        mlp_size=config.intermediate_size,
+        activation=config.hidden_act,
+        norm_style=NormStyle(config.norm_eps, centred=True),
+        qkv_bias=False,
+        output_bias=False,
+    )
+
+
+def keys_per_tile(config: Any) -> int:
+    """Count a tile's patches and its class token."""
+    patches_a_side = config.image_size // config.patch_size
+    return patches_a_side**2 + 1
+
+
+def real_first(is_real: np.ndarray) -> np.ndarray:
+    """Return each element's place along the last axis, once the real ones are moved before the padding."""
+    order = np.argsort(~is_real, axis=-1, kind="stable")
+    return order.argsort(axis=-1)
 
 
 class _GatedLayer(DecoderLayer):
@@ -45,6 +65,8 @@ class _GatedLayer(DecoderLayer):
 
 
 class MllamaEncoder(Encoder):
+    """Gives a row for each patch of each tile, padding tiles included."""
+
     def __init__(self, config: Any, ops: Ops) -> None:
         from transformers.models.mllama.modeling_mllama import (
             MllamaPrecomputedAspectRatioEmbedding,
@@ -53,10 +75,12 @@ class MllamaEncoder(Encoder):
 
         vision = config.vision_config
         text = config.text_config
-        super().__init__(spec := mllama_tower_spec(vision))
+        spec = mllama_tower_spec(vision)
+        super().__init__(spec)
         self.patch_size = vision.patch_size
-        self.num_patches = (vision.image_size // vision.patch_size) ** 2 + 1
-        self.tile_rows = self.num_patches + -self.num_patches % _TILE_ALIGNMENT
+        self.num_patches = keys_per_tile(vision)
+        self.padding = -self.num_patches % _TILE_ALIGNMENT
+        self.tile_rows = self.num_patches + self.padding
         # These layers' inputs, as in Meta's code. transformers 5 takes their outputs.
         self.depths = [spec.num_layers, *vision.intermediate_layers_indices]
         self.patch_embedding = Linear(3 * vision.patch_size**2, spec.hidden_size, bias=False)
@@ -67,7 +91,8 @@ class MllamaEncoder(Encoder):
         self.transformer = Tower(spec, ops)
         self.layernorm_post = nn.LayerNorm(spec.hidden_size)
         self.post_tile_positional_embedding = MllamaPrecomputedAspectRatioEmbedding(vision, is_gated=True)
-        self.global_transformer = Tower(replace(spec, num_layers=vision.num_global_layers), ops, _GatedLayer)
+        global_spec = replace(spec, num_layers=vision.num_global_layers)
+        self.global_transformer = Tower(global_spec, ops, _GatedLayer)
         self.multi_modal_projector = Linear(vision.vision_output_dim, text.hidden_size, bias=True)
 
     @property
@@ -76,14 +101,19 @@ class MllamaEncoder(Encoder):
 
     def layout(self, inputs: Inputs) -> TowerLayout:
         """Put the real rows' keys first: real rows see all of their image, and padding only real rows."""
-        is_real_tile = np.concatenate([one["aspect_ratio_mask"] for one in inputs]) > 0  # [images, tiles]
+        num_images = len(inputs)
+        tile_masks = [item["aspect_ratio_mask"] for item in inputs]
+        is_real_tile = np.concatenate(tile_masks) > 0  # [images, tiles]
         is_real_row = np.arange(self.tile_rows) < self.num_patches
-        is_real = (is_real_tile[:, :, None] & is_real_row).reshape(len(inputs), -1)
+        is_real = is_real_tile[:, :, None] & is_real_row
+        is_real = is_real.reshape(num_images, -1)
         length = is_real.shape[1]
-        starts = length * np.arange(len(inputs))[:, None]
-        slots = starts + np.argsort(~is_real, axis=1, kind="stable").argsort(axis=1)
-        key_ends = starts + np.where(is_real, length, is_real.sum(axis=1, keepdims=True))
-        return TowerLayout(np.full(len(inputs), length), slots=slots.ravel(), key_ends=key_ends.ravel())
+        num_real = is_real.sum(axis=1, keepdims=True)
+        starts = length * np.arange(num_images)[:, None]
+        slots = starts + real_first(is_real)
+        key_ends = starts + np.where(is_real, length, num_real)
+        lengths = np.full(num_images, length)
+        return TowerLayout(lengths, slots=slots.ravel(), key_ends=key_ends.ravel())
 
     def forward(
         self,
@@ -93,18 +123,27 @@ class MllamaEncoder(Encoder):
         aspect_ratio_mask: Tensor,
     ) -> Layers:
         """Encode `pixel_values` [images * tiles, 3, side, side]. An image's real tiles come first."""
-        tiles = aspect_ratio_mask.shape  # [images, tiles]
+        num_images, num_tiles = aspect_ratio_mask.shape
+        by_tile = (num_images, num_tiles, -1)
         pixel_values = pixel_values * aspect_ratio_mask.view(-1, 1, 1, 1)  # padding is zero after normalising
-        x = self.patch_embedding(patchify(pixel_values, self.patch_size).flatten(1))
-        x = self.pre_tile_positional_embedding(x.unflatten(0, (*tiles, -1)), aspect_ratio_ids)
-        x = torch.cat([self.class_embedding.expand(*tiles, 1, -1), x], dim=2)
-        x = self.layernorm_pre(self.gated_positional_embedding(x, aspect_ratio_ids))
-        x = F.pad(x, (0, 0, 0, self.tile_rows - self.num_patches)).flatten(0, 2)
+        x = patchify(pixel_values, self.patch_size).flatten(1)
+        x = self.patch_embedding(x).unflatten(0, by_tile)
+        x = self.pre_tile_positional_embedding(x, aspect_ratio_ids)
+        class_tokens = self.class_embedding.expand(num_images, num_tiles, 1, -1)
+        x = torch.cat([class_tokens, x], dim=2)
+        x = self.gated_positional_embedding(x, aspect_ratio_ids)
+        x = self.layernorm_pre(x)
+        x = F.pad(x, (0, 0, 0, self.padding))
+        x = x.flatten(0, 2)
 
         x, *earlier = yield from self.transformer(x, attention, depths=self.depths)
-        x = self.layernorm_post(x).unflatten(0, (*tiles, -1))
+        x = self.layernorm_post(x).unflatten(0, by_tile)
         x = self.post_tile_positional_embedding(x, aspect_ratio_ids)
         (x,) = yield from self.global_transformer(x.flatten(0, 2), attention)
-        features = torch.cat([x, torch.stack(earlier, dim=-1).flatten(1)], dim=-1)
-        unpadded = features.unflatten(0, (-1, self.tile_rows))[:, : self.num_patches]
+
+        # A row's features are the global tower's output, and then the earlier states interleaved.
+        features = torch.stack(earlier, dim=-1).flatten(1)
+        features = torch.cat([x, features], dim=-1)
+        tiles = features.unflatten(0, (-1, self.tile_rows))
+        unpadded = tiles[:, : self.num_patches]
         return self.multi_modal_projector(unpadded.flatten(0, 1))

@@ -15,6 +15,8 @@ from despina.engine.tokenization.tokenizer import Tokenizer
 
 
 class PaliGemma(SiglipFamily):
+    """A prompt is images and a plain text. Only the answer is causal."""
+
     bidirectional_prompt = True
     needs_template = False
 
@@ -25,20 +27,28 @@ class PaliGemma(SiglipFamily):
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
         """Tokenize `text` as images, BOS, text, newline. A prompt with its BOS gets only what it lacks."""
+        bos = tokenizer.bos
         images, placeholder, rest = text.rpartition(self.placeholder)
-        has_bos = rest.startswith(tokenizer.bos)
+        has_bos = rest.startswith(bos)
         if not placeholder:
-            return [tokenizer.token_id(tokenizer.bos)] * (not has_bos) + tokenizer.encode(text, False)
-        newline = "" if has_bos and rest.endswith("\n") else "\n"
-        prompt = images + placeholder + tokenizer.bos + rest.removeprefix(tokenizer.bos) + newline
-        return tokenizer.encode(prompt, False)
+            token_ids = tokenizer.encode(text, add_special_tokens=False)
+            if has_bos:
+                return token_ids
+            return [tokenizer.token_id(bos), *token_ids]
+        prompt = images + placeholder + bos + rest.removeprefix(bos)
+        if not (has_bos and rest.endswith("\n")):
+            prompt += "\n"
+        return tokenizer.encode(prompt, add_special_tokens=False)
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
-        pixels = self.processor.image_processor(image, return_tensors="pt", **RAW_PIXELS)["pixel_values"]
-        token_ids = [self.processor.image_token_id] * self.processor.image_seq_length
-        return ProcessedMedia(token_ids, np.arange(len(token_ids)), self.pixel_inputs(pixels))
+        output = self.processor.image_processor(image, return_tensors="pt", **RAW_PIXELS)
+        count = self.processor.image_seq_length
+        token_ids = [self.processor.image_token_id] * count
+        inputs = self.pixel_inputs(output["pixel_values"])
+        return ProcessedMedia(token_ids, np.arange(count), inputs)
 
     def build_encoder(self, ops: Ops) -> SiglipEncoder:
         from transformers.models.paligemma.modeling_paligemma import PaliGemmaMultiModalProjector
 
-        return SiglipEncoder(self.config.vision_config, ops, PaliGemmaMultiModalProjector(self.config))
+        projector = PaliGemmaMultiModalProjector(self.config)
+        return SiglipEncoder(self.config.vision_config, ops, projector)

@@ -23,14 +23,17 @@ DECODER_RENAMES = (
 
 def restore_rope_theta(config: Any, *stored_configs: dict[str, Any]) -> None:
     """Set `config`'s rope_theta from the first of `stored_configs` that has one, or to the old default."""
-    named = (
-        (stored | (stored.get("rope_scaling") or stored.get("rope_parameters") or {})).get("rope_theta")
-        for stored in stored_configs
-    )
-    config.rope_parameters["rope_theta"] = next(filter(None, named), _ROPE_THETA)
+    for stored in stored_configs:
+        rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
+        theta = (stored | rope).get("rope_theta")
+        if theta:
+            config.rope_parameters["rope_theta"] = theta
+            return
+    config.rope_parameters["rope_theta"] = _ROPE_THETA
 
 
 def persimmon_spec(config: Any) -> DecoderSpec:
+    """Build the spec of a Persimmon, alone or as Fuyu's decoder."""
     require_model_type(config, "persimmon")
     return DecoderSpec(
         **shared_fields(config),
@@ -48,14 +51,17 @@ def split_qkv(name: str, weight: Tensor, num_heads: int) -> Iterable[tuple[str, 
     """Split a fused QKV `weight`, whose rows are ordered [head, 3, dimension]. Others pass unchanged."""
     if ".query_key_value." not in name:
         return [(name, weight)]
-    parts = weight.unflatten(0, (num_heads, 3, -1)).unbind(1)
-    return [
-        (name.replace("query_key_value", f"{kind}_proj"), part.flatten(0, 1))
-        for kind, part in zip("qkv", parts, strict=True)
-    ]
+    by_head = weight.unflatten(0, (num_heads, 3, -1))
+    converted = []
+    for index, projection in enumerate(["q_proj", "k_proj", "v_proj"]):
+        matrix = by_head[:, index].flatten(0, 1)
+        converted.append((name.replace("query_key_value", projection), matrix))
+    return converted
 
 
 class Persimmon(Family):
+    """The text model on which Fuyu is built."""
+
     weight_renames = Family.weight_renames + DECODER_RENAMES
 
     def load_config(self) -> Any:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from despina.engine.layers.linear import Linear
-from despina.engine.layers.pixels import patchify
+from despina.engine.layers.pixels import grid_coordinates, patchify
 from despina.engine.layers.rotary import Rotary, RotaryEmbedding
 from despina.engine.layers.spec import DecoderSpec
-from despina.engine.layers.tower import Encoder, Inputs, Layers, Tower, TowerLayout, tower_spec
+from despina.engine.layers.tower import Encoder, Inputs, Layers, Tower, TowerLayout, patch_counts, tower_spec
 from despina.engine.layers.transformer import AttentionInputs, Norm
 from despina.engine.models.media_family import VisionFamily
 from despina.engine.models.native.llava import Llava, feature_depths
@@ -35,7 +35,8 @@ class _Encoder(Encoder):
         from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
         super().__init__(spec)
-        self.patch_conv = Linear(3 * config.vision_config.patch_size**2, spec.hidden_size, bias=False)
+        patch_width = 3 * config.vision_config.patch_size**2
+        self.patch_conv = Linear(patch_width, spec.hidden_size, bias=False)
         self.ln_pre = Norm(spec.hidden_size, spec, ops)
         self.rotation = RotaryEmbedding(spec.rotary)
         self.tower = Tower(spec, ops)
@@ -43,15 +44,19 @@ class _Encoder(Encoder):
         self.depths = feature_depths(config)
 
     def layout(self, inputs: Inputs) -> TowerLayout:
-        return TowerLayout(np.array([len(one["pixel_values"]) for one in inputs]))
+        return TowerLayout(patch_counts(inputs))
 
     def forward(self, attention: AttentionInputs, pixel_values: Tensor, coordinates: Tensor) -> Layers:
-        x = self.ln_pre(self.patch_conv(pixel_values.flatten(1)))[0]
-        states = yield from self.tower(x, attention, self.rotation.of_coordinates(coordinates), self.depths)
+        x = self.patch_conv(pixel_values.flatten(1))
+        x = self.ln_pre(x)[0]
+        cos_sin = self.rotation.of_coordinates(coordinates)
+        states = yield from self.tower(x, attention, cos_sin, self.depths)
         return self.multi_modal_projector(torch.cat(states, dim=-1))
 
 
 class Pixtral(Llava):
+    """Pixtral in transformers' format, where only its tower's `model_type` tells it from LLaVA."""
+
     weight_renames = VisionFamily.weight_renames + TOWER_RENAMES
     processor_options: ClassVar = {"size": LongestEdge}
 
@@ -64,22 +69,25 @@ class Pixtral(Llava):
     def pixel_inputs(self, pixels: Tensor) -> dict[str, np.ndarray]:
         """Cut the image into patches, so that images of any sizes can be concatenated."""
         size = self.config.vision_config.patch_size
-        grid = [side // size for side in pixels.shape[2:]]
-        coordinates = np.indices(grid, np.int32).reshape(2, -1).T.copy()
-        return super().pixel_inputs(patchify(pixels, size)) | {"coordinates": coordinates}
+        height, width = pixels.shape[2:]
+        inputs = super().pixel_inputs(patchify(pixels, size))
+        inputs["coordinates"] = grid_coordinates(height // size, width // size)
+        return inputs
 
     def tower_spec(self) -> DecoderSpec:
         config = self.config.vision_config
         head_size = config.hidden_size // config.num_attention_heads
         exponents = np.arange(0, head_size, 2) / head_size
+        theta = config.rope_parameters["rope_theta"]
+        rotary = Rotary.axial(theta, row_exponents=exponents[::2], column_exponents=exponents[1::2])
         return tower_spec(
-            config.num_hidden_layers,
-            config.hidden_size,
-            config.num_attention_heads,
-            config.intermediate_size,
-            config.hidden_act,
+            num_layers=config.num_hidden_layers,
+            hidden_size=config.hidden_size,
+            num_heads=config.num_attention_heads,
+            mlp_size=config.intermediate_size,
+            activation=config.hidden_act,
             norm_style=NormStyle(1e-5),
-            rotary=Rotary.axial(config.rope_parameters["rope_theta"], exponents[::2], exponents[1::2]),
+            rotary=rotary,
             gated_mlp=True,
             qkv_bias=False,
             output_bias=False,

@@ -34,6 +34,8 @@ _ROTATED = re.compile(r"^(decoder|encoder)\..*\.[qk]_proj\.weight$")
 
 
 class MistralFormatPixtral(Pixtral):
+    """Builds transformers' config and processor from Mistral's files, and is then a Pixtral."""
+
     weight_renames = (
         (r"^vision_encoder\.", "encoder.vision_tower."),
         (r"^vision_language_adapter\.w_in\.", "encoder.multi_modal_projector.linear_1."),
@@ -52,11 +54,13 @@ class MistralFormatPixtral(Pixtral):
         if self.checkpoint.hf_overrides:
             raise LoadError("`hf_overrides` changes config.json, which Mistral's own format lacks")
         text = self.checkpoint.read_json("params.json") or {}
-        if not (vision := text.get("vision_encoder")):
+        vision = text.get("vision_encoder")
+        if not vision:
             raise LoadError(
                 "in Mistral's own format only Pixtral is supported, and params.json has no `vision_encoder`"
             )
-        if found := [key for key in _UNSUPPORTED if text.get(key) or vision.get(key)]:
+        found = [key for key in _UNSUPPORTED if text.get(key) or vision.get(key)]
+        if found:
             raise LoadError(f"params.json has {', '.join(found)}, which Pixtral has not; it is not supported")
         return LlavaConfig(
             text_config=MistralConfig(
@@ -99,7 +103,9 @@ class MistralFormatPixtral(Pixtral):
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         """Permute Q and K weights from Mistral's interleaved RoPE to ours, which pairs a head's halves."""
-        if match := _ROTATED.match(name):
+        match = _ROTATED.match(name)
+        if match:
             config = self.config.text_config if match[1] == "decoder" else self.config.vision_config
-            weight = weight.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+            pairs = weight.unflatten(0, (-1, config.head_dim // 2, 2))
+            weight = pairs.transpose(1, 2).flatten(0, 2)
         return super().convert_weight(name, weight)

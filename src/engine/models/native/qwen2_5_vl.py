@@ -16,6 +16,8 @@ _MLP_ALIGNMENT = 64
 
 
 class Qwen25VL(Qwen2VL):
+    """It differs from Qwen2-VL only in its tower, and in a video's time positions."""
+
     @property
     def window_size(self) -> int:
         return int(self.config.vision_config.window_size // self._token_side)
@@ -26,16 +28,17 @@ class Qwen25VL(Qwen2VL):
 
     def tower_spec(self) -> DecoderSpec:
         config = self.config.vision_config
+        layers = frozenset(range(config.depth))
         return tower_spec(
-            config.depth,
-            config.hidden_size,
-            config.num_heads,
-            config.intermediate_size + self._mlp_padding,
-            config.hidden_act,
+            num_layers=config.depth,
+            hidden_size=config.hidden_size,
+            num_heads=config.num_heads,
+            mlp_size=config.intermediate_size + self._mlp_padding,
+            activation=config.hidden_act,
             norm_style=NormStyle(1e-6),
             rotary=qwen_rotary(config, config.hidden_size),
             gated_mlp=True,
-            sliding_layers=frozenset(range(config.depth)).difference(config.fullatt_block_indexes),
+            sliding_layers=layers.difference(config.fullatt_block_indexes),
         )
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
@@ -43,5 +46,7 @@ class Qwen25VL(Qwen2VL):
             if name.endswith(".down_proj.weight"):
                 weight = F.pad(weight, (0, self._mlp_padding))
             elif ".gate_proj." in name or ".up_proj." in name:
-                weight = F.pad(weight, (0, 0) * (weight.dim() - 1) + (0, self._mlp_padding))
+                # F.pad counts from the last axis, and this pads the first, of a matrix or a bias.
+                later_axes = (0, 0) * (weight.dim() - 1)
+                weight = F.pad(weight, [*later_axes, 0, self._mlp_padding])
         return super().convert_weight(name, weight)

@@ -22,6 +22,11 @@ from despina.engine.models.processed_media import Options, ProcessedMedia
 from despina.engine.ops.interface import Ops
 from despina.errors import InvalidRequest
 
+_TOWER_RENAMES = (
+    (r"^encoder\.audio_tower\.", "encoder."),
+    *WHISPER_RENAMES,
+)
+
 
 class _Encoder(AudioEncoder):
     """The audio encoder. Its layers skip a clip's padding, to which no row attends."""
@@ -35,18 +40,27 @@ class _Encoder(AudioEncoder):
         self.multi_modal_projector = Qwen2AudioMultiModalProjector(config)
 
     def layout(self, inputs: Inputs) -> TowerLayout:
-        return TowerLayout(np.concatenate([one["length"] for one in inputs]))
+        lengths = [item["length"] for item in inputs]
+        return TowerLayout(np.concatenate(lengths))
 
     def forward(self, attention: AttentionInputs, input_features: Tensor, length: list[int]) -> Layers:
         clips = self.embed_frames(input_features).chunk(len(length))
-        unpadded = torch.cat([clip[:count] for clip, count in zip(clips, length, strict=True)])
-        (x,) = yield from self.tower(unpadded, attention)
-        pairs = torch.cat([clip[: len(clip) // 2 * 2] for clip in x.split(length)]).unflatten(0, (-1, 2))
-        return self.multi_modal_projector(self.layer_norm(pairs.mean(dim=1)))
+        unpadded = [clip[:count] for clip, count in zip(clips, length, strict=True)]
+        (x,) = yield from self.tower(torch.cat(unpadded), attention)
+        # Each pair of a clip's rows is averaged into one token. An odd last row is dropped.
+        paired_rows = []
+        for clip in x.split(length):
+            num_pairs = len(clip) // 2
+            paired_rows.append(clip[: 2 * num_pairs])
+        pairs = torch.cat(paired_rows).unflatten(0, (-1, 2))
+        x = self.layer_norm(pairs.mean(dim=1))
+        return self.multi_modal_projector(x)
 
 
 class Qwen2Audio(AudioFamily):
-    weight_renames = (*AudioFamily.weight_renames, (r"^encoder\.audio_tower\.", "encoder."), *WHISPER_RENAMES)
+    """A clip takes a token for each 40 ms of its length, up to the tower's 30 seconds."""
+
+    weight_renames = AudioFamily.weight_renames + _TOWER_RENAMES
     user_prefix = "<|im_start|>user\n"
 
     def decoder_spec(self) -> DecoderSpec:
@@ -65,12 +79,15 @@ class Qwen2Audio(AudioFamily):
             return_tensors="np",
         )
         # The tower's second convolution halves the frames, and its pooling halves them again.
-        num_positions = (int(output["attention_mask"].sum()) + 1) // 2
-        if not (num_tokens := num_positions // 2):
+        num_frames = int(output["attention_mask"].sum())
+        num_positions = (num_frames + 1) // 2
+        num_tokens = num_positions // 2
+        if not num_tokens:
             seconds = len(samples) / self.sample_rate
             raise InvalidRequest(f"the audio lasts {seconds:.3f} s, too short for one token")
         inputs = {"input_features": output["input_features"], "length": np.array([num_positions])}
-        return ProcessedMedia([self.processor.audio_token_id] * num_tokens, np.arange(num_tokens), inputs)
+        token_ids = [self.processor.audio_token_id] * num_tokens
+        return ProcessedMedia(token_ids, np.arange(num_tokens), inputs)
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         if name.startswith("encoder.") and name.endswith(".k_proj.weight"):

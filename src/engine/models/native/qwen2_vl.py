@@ -29,13 +29,25 @@ from despina.engine.ops.interface import NormStyle, Ops
 from despina.engine.request import Prompt
 from despina.errors import DespinaError, LoadError
 
+NUM_AXES = 3  # of M-RoPE: time, height and width
 _MAX_ASPECT_RATIO = 200  # the processor refuses more
-# The processor rounds each side up to whole tokens, which can pass `max_pixels`. At that ratio, it adds
-# fewer tokens than this many more rows and columns would add to a square.
+# The processor rounds each side up to whole tokens, which can pass `max_pixels`, the more so for a thin
+# image. A square with this many more rows and columns of tokens is larger than any such image.
 _ROUNDING_MARGIN = 8
 
 
+def _block_positions(media: ProcessedMedia) -> np.ndarray:
+    """Return [3, tokens]: the time, row and column of each token of an image, or of a block of frames."""
+    rows, columns = media.inputs["grid"][0]
+    shape = (len(media.frame_steps), rows, columns)
+    positions = np.indices(shape).reshape(NUM_AXES, -1)
+    positions[0] = np.take(media.frame_steps, positions[0])
+    return positions
+
+
 class Qwen2VL(VisionFamily):
+    """The first of the Qwen VL families, and the base class of the later ones."""
+
     weight_renames: ClassVar[tuple[tuple[str, str], ...]] = (
         *QWEN_TOWER_RENAMES,
         (r"^model\.(language_model\.)?", "decoder."),
@@ -63,14 +75,18 @@ class Qwen2VL(VisionFamily):
             sliding_layers=sliding_layers_of(config),
         )
         sections = config.rope_parameters.get("mrope_section", [16, 24, 24])
-        axes = tuple(index % 3 for index, size in enumerate(sections) for _ in range(size))
-        if len(axes) != (count := len(spec.rotary.frequencies)):
+        axes: list[int] = []
+        for index, size in enumerate(sections):
+            axes += [index % NUM_AXES] * size
+        count = len(spec.rotary.frequencies)
+        if len(axes) != count:
             raise LoadError(f"`mrope_section` is {sections}, but must add up to a head's {count} frequencies")
-        return replace(spec, rotary=replace(spec.rotary, axes=axes))
+        rotary = replace(spec.rotary, axes=tuple(axes))
+        return replace(spec, rotary=rotary)
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         if ".qkv." in name:
-            names = (name.replace(".qkv.", f".{part}_proj.") for part in "qkv")
+            names = [name.replace(".qkv.", f".{part}_proj.") for part in "qkv"]
             return zip(names, weight.tensor_split(3), strict=True)
         return super().convert_weight(name, weight)
 
@@ -80,7 +96,8 @@ class Qwen2VL(VisionFamily):
     @property
     def _token_side(self) -> int:
         """The side of the square that one token covers, in pixels."""
-        return int(self.config.vision_config.patch_size * self.config.vision_config.spatial_merge_size)
+        config = self.config.vision_config
+        return int(config.patch_size * config.spatial_merge_size)
 
     @property
     def window_size(self) -> int | None:
@@ -90,17 +107,24 @@ class Qwen2VL(VisionFamily):
     def default_options(self, settings: Settings) -> dict[str, Any]:
         """Keep an item to half the context: a photo can take 16,384 tokens, and a video far more."""
         context_length = settings.max_model_len or self.config.text_config.max_position_embeddings
-        fitting = max(context_length // 2, 1) * self._token_side**2
-        limit = {"max_pixels": min(self.processor.image_processor.size["longest_edge"], fitting)}
-        limit["total_pixels"] = fitting
-        return self.parse_options(limit | super().default_options(settings), None, LoadError)
+        max_tokens = max(context_length // 2, 1)
+        fitting_pixels = max_tokens * self._token_side**2
+        checkpoint_pixels = self.processor.image_processor.size["longest_edge"]
+        limits = {
+            "max_pixels": min(checkpoint_pixels, fitting_pixels),
+            "total_pixels": fitting_pixels,
+        }
+        return self.parse_options(limits | super().default_options(settings), None, LoadError)
 
     def parse_options(
         self, values: Options, defaults: Options | None, error_type: type[DespinaError]
     ) -> dict[str, Any]:
         options = super().parse_options(values, defaults, error_type)
-        if defaults and options.get("total_pixels", 0) > (most := defaults["total_pixels"]):
-            raise error_type(f"mm_processor_kwargs: `total_pixels` is over this model's {most}")
+        if defaults:
+            most = defaults["total_pixels"]
+            if options.get("total_pixels", 0) > most:
+                raise error_type(f"mm_processor_kwargs: `total_pixels` is over this model's {most}")
+        # The model's `max_pixels` bounds a request's, which in turn bounds its `min_pixels`.
         limit = (defaults or options).get("max_pixels", math.inf)
         for name in ("max_pixels", "min_pixels"):
             if options.get(name, 0) > limit:
@@ -111,26 +135,36 @@ class Qwen2VL(VisionFamily):
         return options
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
-        if max(image.size) > (longest := _MAX_ASPECT_RATIO * min(image.size)):
-            image = image.resize((min(image.width, longest), min(image.height, longest)))
+        longest = _MAX_ASPECT_RATIO * min(image.size)
+        if max(image.size) > longest:
+            width = min(image.width, longest)
+            height = min(image.height, longest)
+            image = image.resize((width, height))
         processor = self.processor.image_processor
-        # Its "edges" are areas.
+        # What this processor calls edges are areas.
         max_pixels = options.get("max_pixels", processor.size["longest_edge"])
-        min_pixels = min(options.get("min_pixels", processor.size["shortest_edge"]), max_pixels)
-        size = {"shortest_edge": min_pixels, "longest_edge": max_pixels}
+        min_pixels = options.get("min_pixels", processor.size["shortest_edge"])
+        size = {"shortest_edge": min(min_pixels, max_pixels), "longest_edge": max_pixels}
         output = processor(image, size=size, return_tensors="pt", **RAW_PIXELS)
+
         merge_size = processor.merge_size
-        rows, columns = (output["image_grid_thw"][0, 1:] // merge_size).tolist()
-        order, inputs = arrange_patches(rows, columns, merge_size, self.window_size or max(rows, columns))
-        # [tokens, patches, 3, frames, pixels], whose frames are all the same
-        patches = output["pixel_values"].view(len(order), merge_size**2, 3, processor.temporal_patch_size, -1)
-        inputs |= self.pixel_inputs(patches[torch.from_numpy(order), :, :, 0].flatten(0, 1))
-        return ProcessedMedia([self.config.image_token_id] * len(order), np.arange(len(order)), inputs)
+        _, patch_rows, patch_columns = output["image_grid_thw"][0].tolist()
+        order, inputs = arrange_patches(patch_rows, patch_columns, merge_size, self.window_size)
+        num_tokens = len(order)
+        num_frames = processor.temporal_patch_size
+        # [tokens, patches, 3, frames, pixels]
+        patches = output["pixel_values"].view(num_tokens, merge_size**2, 3, num_frames, -1)
+        # The processor repeats an image as frames, so only the first is sent.
+        first_frame = patches[torch.from_numpy(order), :, :, 0]
+        inputs |= self.pixel_inputs(first_frame.flatten(0, 1))
+        token_ids = [self.config.image_token_id] * num_tokens
+        return ProcessedMedia(token_ids, np.arange(num_tokens), inputs)
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
         tokens_a_side = math.ceil(defaults["max_pixels"] ** 0.5 / self._token_side) + _ROUNDING_MARGIN
         side = tokens_a_side * self._token_side
-        return self.process(Image.new("RGB", (side, side)), {"max_pixels": side**2})
+        image = Image.new("RGB", (side, side))
+        return self.process(image, {"max_pixels": side**2})
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         """Build the Prompt with M-RoPE position shifts.
@@ -138,21 +172,32 @@ class Qwen2VL(VisionFamily):
         An image's tokens share one time position, and count rows and columns from it. A video's frames are
         either such images, or one block in which time advances. Text continues past the largest position.
         """
-        shifts = np.zeros((3, len(token_ids) + 1), np.int32)
-        for _, start, media in placed:
-            rows, columns = media.inputs["grid"][0]
-            block = np.indices((len(media.frame_steps), rows, columns)).reshape(3, -1)
-            block[0], size = np.take(media.frame_steps, block[0]), block.shape[1]
-            for first in media.embedding_offsets[::size] + start:
-                shifts[:, first : first + size] += block - np.arange(size)
-                shifts[:, first + size :] += block.max() + 1 - size
-        return replace(super().assemble(token_ids, placed), position_shifts=shifts if placed else None)
+        prompt = super().assemble(token_ids, placed)
+        if not placed:
+            return prompt
+        # The last column is for the tokens that follow the prompt.
+        shifts = np.zeros((NUM_AXES, len(token_ids) + 1), np.int32)
+        for item in placed:
+            block = _block_positions(item.media)
+            size = block.shape[1]
+            block_starts = item.start + item.media.embedding_offsets[::size]
+            for start in block_starts:
+                end = start + size
+                shifts[:, start:end] += block - np.arange(size)
+                shifts[:, end:] += block.max() + 1 - size
+        return replace(prompt, position_shifts=shifts)
 
     def tower_spec(self) -> DecoderSpec:
         config = self.config.vision_config
-        sizes = (config.depth, config.embed_dim, config.num_heads, int(config.embed_dim * config.mlp_ratio))
-        rotary = qwen_rotary(config, config.embed_dim)
-        return tower_spec(*sizes, config.hidden_act, norm_style=NormStyle(1e-6, centred=True), rotary=rotary)
+        return tower_spec(
+            num_layers=config.depth,
+            hidden_size=config.embed_dim,
+            num_heads=config.num_heads,
+            mlp_size=int(config.embed_dim * config.mlp_ratio),
+            activation=config.hidden_act,
+            norm_style=NormStyle(1e-6, centred=True),
+            rotary=qwen_rotary(config, config.embed_dim),
+        )
 
     def build_encoder(self, ops: Ops) -> QwenEncoder:
         output_size = self.config.text_config.hidden_size

@@ -10,7 +10,7 @@ from torch import Tensor
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.layers.tower import tower_spec
 from despina.engine.models.native.moe import moe_spec, qwen3_experts, split_experts
-from despina.engine.models.native.qwen2_vl import Qwen2VL
+from despina.engine.models.native.qwen2_vl import NUM_AXES, Qwen2VL
 from despina.engine.models.native.qwen_tower import (
     QWEN_TOWER_RENAMES,
     Qwen3Encoder,
@@ -29,8 +29,19 @@ QWEN3_TOWER_RENAMES = (
 )
 
 
+def _interleaved_axes(sections: list[int], num_frequencies: int) -> tuple[int, ...]:
+    """Let time, height and width take turns, each until its section is used up. Time has the rest."""
+    axes = []
+    for index in range(num_frequencies):
+        turn, axis = divmod(index, NUM_AXES)
+        axes.append(axis if turn < sections[axis] else 0)
+    return tuple(axes)
+
+
 class Qwen3VL(Qwen2VL):
-    weight_renames: ClassVar[tuple[tuple[str, str], ...]] = (*QWEN3_TOWER_RENAMES, *Qwen2VL.weight_renames)
+    """Some of the tower's earlier states are added to the outputs of the decoder's first layers."""
+
+    weight_renames: ClassVar[tuple[tuple[str, str], ...]] = QWEN3_TOWER_RENAMES + Qwen2VL.weight_renames
 
     @cached_property
     def video(self) -> Qwen3Video:
@@ -38,21 +49,22 @@ class Qwen3VL(Qwen2VL):
 
     def decoder_spec(self) -> DecoderSpec:
         config = self.config.text_config
+        experts = None
+        if "moe" in config.model_type:
+            experts = qwen3_experts(config, renormalises=True)
         spec = moe_spec(
             config,
-            qwen3_experts(config, renormalises=True) if "moe" in config.model_type else None,
+            experts,
             tied_head=self.config.tie_word_embeddings,
             qk_norm=True,
             qkv_bias=config.attention_bias,
             output_bias=config.attention_bias,
             num_deepstack=len(deepstack_layers(self.config.vision_config)),
         )
-        # Time, height and width take turns, until a section is used up. Time has the rest.
         sections = config.rope_parameters.get("mrope_section", [24, 20, 20])
-        axes = tuple(at % 3 * (at < 3 * sections[at % 3]) for at in range(len(spec.rotary.frequencies)))
-        return replace(
-            spec, rotary=replace(spec.rotary, axes=axes), sliding_window=None, sliding_layers=frozenset()
-        )
+        axes = _interleaved_axes(sections, len(spec.rotary.frequencies))
+        rotary = replace(spec.rotary, axes=axes)
+        return replace(spec, rotary=rotary, sliding_window=None, sliding_layers=frozenset())
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         if name.startswith("decoder."):
@@ -61,9 +73,15 @@ class Qwen3VL(Qwen2VL):
 
     def tower_spec(self) -> DecoderSpec:
         config = self.config.vision_config
-        sizes = (config.depth, config.hidden_size, config.num_heads, config.intermediate_size)
-        rotary = qwen_rotary(config, config.hidden_size)
-        return tower_spec(*sizes, config.hidden_act, norm_style=NormStyle(1e-6, centred=True), rotary=rotary)
+        return tower_spec(
+            num_layers=config.depth,
+            hidden_size=config.hidden_size,
+            num_heads=config.num_heads,
+            mlp_size=config.intermediate_size,
+            activation=config.hidden_act,
+            norm_style=NormStyle(1e-6, centred=True),
+            rotary=qwen_rotary(config, config.hidden_size),
+        )
 
     def build_encoder(self, ops: Ops) -> Qwen3Encoder:
         output_size = self.config.text_config.hidden_size

@@ -25,19 +25,30 @@ VIT_RENAMES = (
 
 
 def vit_spec(config: Any) -> DecoderSpec:
-    sizes = config.num_hidden_layers, config.hidden_size, config.num_attention_heads, config.intermediate_size
-    return tower_spec(*sizes, config.hidden_act, norm_style=NormStyle(config.layer_norm_eps, centred=True))
+    """Build the spec of SigLIP's or CLIP's tower."""
+    return tower_spec(
+        num_layers=config.num_hidden_layers,
+        hidden_size=config.hidden_size,
+        num_heads=config.num_attention_heads,
+        mlp_size=config.intermediate_size,
+        activation=config.hidden_act,
+        norm_style=NormStyle(config.layer_norm_eps, centred=True),
+    )
 
 
 class VitEncoder(Encoder):
     """The parts of a tower for square images of one size."""
 
     def __init__(self, config: Any, ops: Ops, has_class_token: bool) -> None:
-        super().__init__(spec := vit_spec(config))
+        spec = vit_spec(config)
+        super().__init__(spec)
         self.patch_size = config.patch_size
         self.fixed_input = ("pixel_values", (3, config.image_size, config.image_size))
-        self.fixed_rows = (config.image_size // config.patch_size) ** 2 + has_class_token
-        self.patch_embedding = Linear(3 * config.patch_size**2, spec.hidden_size, bias=not has_class_token)
+        self.fixed_rows = (config.image_size // config.patch_size) ** 2
+        if has_class_token:
+            self.fixed_rows += 1
+        patch_width = 3 * config.patch_size**2
+        self.patch_embedding = Linear(patch_width, spec.hidden_size, bias=not has_class_token)
         self.position_embedding = nn.Embedding(self.fixed_rows, spec.hidden_size)
         self.tower = Tower(spec, ops)
         self.post_layernorm = nn.LayerNorm(spec.hidden_size, config.layer_norm_eps)
@@ -45,10 +56,13 @@ class VitEncoder(Encoder):
     def embed_patches(self, pixel_values: Tensor) -> Tensor:
         """Embed `pixel_values` [images, 3, side, side] as [images, patches, hidden]."""
         patches = patchify(pixel_values, self.patch_size).flatten(1)
-        return self.patch_embedding(patches).unflatten(0, (len(pixel_values), -1))
+        x = self.patch_embedding(patches)
+        return x.unflatten(0, (len(pixel_values), -1))
 
 
 class SiglipEncoder(VitEncoder):
+    """SigLIP's tower, and a family's own projector after it."""
+
     def __init__(self, config: Any, ops: Ops, projector: nn.Module) -> None:
         """Build the tower, followed by `projector`, which takes [images, patches, hidden]."""
         super().__init__(config, ops, has_class_token=False)
@@ -62,6 +76,8 @@ class SiglipEncoder(VitEncoder):
 
 
 class SiglipFamily(VisionFamily):
+    """What Gemma 3 and PaliGemma share: a SigLIP tower under transformers' usual names."""
+
     weight_renames = VisionFamily.weight_renames + VIT_RENAMES
 
     def tower_spec(self) -> DecoderSpec:
@@ -70,4 +86,6 @@ class SiglipFamily(VisionFamily):
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         """Drop the tower's pooling head, which some checkpoints keep and none uses."""
-        return [] if name.startswith("encoder.head.") else super().convert_weight(name, weight)
+        if name.startswith("encoder.head."):
+            return []
+        return super().convert_weight(name, weight)

@@ -42,13 +42,17 @@ def prompt_from(prompt: Prompt, seconds: float) -> Prompt:
     def shifted(item: MediaItem) -> MediaItem:
         rest = item.inputs["input_features"][..., cut:]
         silence = max(rest.max() - 2, -1.5)  # where the feature extractor clips it
-        features = np.pad(rest, [(0, 0), (0, 0), (0, cut)], constant_values=silence)
-        return MediaItem(item.key + b" from %d" % cut, {"input_features": features}, item.positions)
+        padding = [(0, 0), (0, 0), (0, cut)]  # after the last frame
+        features = np.pad(rest, padding, constant_values=silence)
+        key = item.key + b" from %d" % cut
+        return MediaItem(key, {"input_features": features}, item.positions)
 
     return prompt.with_media(shifted)
 
 
 class Whisper(AudioFamily):
+    """A prompt has one window of audio. transcription/ cuts a recording into them, and writes the prompts."""
+
     transcribes = True
     weight_renames = (
         (r"^model\.", ""),
@@ -89,15 +93,18 @@ class Whisper(AudioFamily):
 
     def process(self, samples: np.ndarray, options: Options) -> ProcessedMedia:
         extractor = self.processor.feature_extractor
-        features = extractor(samples, sampling_rate=self.sample_rate, return_tensors="np")["input_features"]
+        output = extractor(samples, sampling_rate=self.sample_rate, return_tensors="np")
+        inputs = {"input_features": output["input_features"]}
         # No token stands for the audio. This one only keeps an audio-only prompt from being empty.
         token_ids = [self.config.decoder_start_token_id]
-        return ProcessedMedia(token_ids, np.arange(0), {"input_features": features})
+        return ProcessedMedia(token_ids, np.arange(0), inputs)
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
-        ((key, _, media),), num_keys = placed, self.config.max_source_positions
-        item = MediaItem(key, media.inputs, np.arange(num_keys))
-        return Prompt(token_ids, cross=CrossAttention([item], [CrossView(0, 0, num_keys)]))
+        (window,) = placed
+        num_keys = self.config.max_source_positions
+        item = MediaItem(window.key, window.media.inputs, np.arange(num_keys))
+        view = CrossView(position=0, key_start=0, key_end=num_keys)
+        return Prompt(token_ids, cross=CrossAttention([item], [view]))
 
     def tower_spec(self) -> DecoderSpec:
         return audio_tower_spec(self.config)

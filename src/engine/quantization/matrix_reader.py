@@ -1,0 +1,336 @@
+"""Converts the tensors of one quantised matrix, in any published format, into a QuantizedWeight."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from despina.engine.ops.quantized_weight import (
+    FP8,
+    MIN_GROUP,
+    NIBBLE_SHIFTS,
+    QuantizedWeight,
+    Scheme,
+    refuse_nan_codes,
+    unpack_words,
+)
+from despina.engine.ops.slow_paths import report_unquantized
+from despina.engine.quantization.schemes import Quantization
+from despina.errors import LoadError
+
+_WORD_BITS = 32
+_INT8_SIGN_BIT = 128  # flipping it turns an unsigned code into a signed one, and back
+_BFLOAT16_MANTISSA_BITS = 7
+_NVFP4_GROUP = 16
+_ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}  # of a word, by the bits of a field
+
+
+def _fields(words: Tensor, bits: int) -> Tensor:
+    """Split each of `words` into its fields of `bits`, the lowest first."""
+    return unpack_words(words, range(0, _WORD_BITS, bits))
+
+
+def _middle_code(bits: int) -> int:
+    return 2**bits // 2
+
+
+def _as_scales(stored: Tensor) -> Tensor:
+    """Widen scales that are stored in 8 bits to bfloat16."""
+    if stored.dtype in (torch.uint8, torch.float8_e8m0fnu):  # a power of two, which is bfloat16's exponent
+        exponents = stored.view(torch.uint8).to(torch.int16)
+        return (exponents << _BFLOAT16_MANTISSA_BITS).view(torch.bfloat16)
+    if stored.dtype == FP8:
+        return stored.bfloat16()
+    return stored
+
+
+def _modelopt_grid(scales: Tensor) -> Tensor:
+    """Make a grid of ModelOpt's FP8 scales, which are [rows], or [rows, 1, columns, 1] for blocks."""
+    if scales.dim() == 1:
+        return scales[:, None]
+    if scales.dim() == 4:
+        return scales.squeeze(3).squeeze(1)
+    return scales
+
+
+def _grid_shape(scheme: Scheme, shape: torch.Size, is_transposed: bool) -> tuple[int, int]:
+    """Return the shape of the scales that `scheme` gives to a matrix of `shape`."""
+    height, width = shape
+    num_blocks = math.ceil(height / (scheme.block_rows or height))
+    num_groups = math.ceil(width / (scheme.group_size or width))
+    if is_transposed:
+        return num_groups, num_blocks
+    return num_blocks, num_groups
+
+
+def _by_row(grid: Tensor, scheme: Scheme, height: int) -> Tensor:
+    """Repeat each row of `grid` for the matrix's rows that share it."""
+    repeated = grid.repeat_interleave(scheme.block_rows or height, dim=0)
+    return repeated[:height]
+
+
+class MatrixReader:
+    """Reads the matrix of the module at `path`. Its `tensors` are by the last part of their names.
+
+    Each tensor is taken out as it is read, so that any that is left over can be refused. A matrix comes
+    back dense if it is not quantised, or if no kernel takes its width.
+    """
+
+    def __init__(self, path: str, tensors: dict[str, Tensor], config: Quantization) -> None:
+        self._path = path
+        self._tensors = tensors
+        self._config = config
+
+    def read(self) -> Tensor | QuantizedWeight:
+        weight = self._read_in_its_format()
+        if self._tensors:
+            left_over = next(iter(self._tensors))
+            raise self._fault(left_over, f"is not part of a matrix in the format {self._config.method}")
+        return weight
+
+    def _read_in_its_format(self) -> Tensor | QuantizedWeight:
+        name = "weight_packed" if "weight_packed" in self._tensors else "weight"
+        stored = self._tensors.get(name)
+        if stored is None and self._config.method == "awq":
+            return self._read_awq()
+        if stored is None and self._config.method == "gptq":
+            return self._read_gptq()
+        if stored is not None and stored.dim() == 2:
+            if stored.dtype in (torch.int32, torch.int8):
+                return self._read_integers(name)
+            if stored.dtype == torch.uint8:
+                return self._read_fp4(name)
+            if stored.dtype == FP8:
+                return self._read_fp8(name)
+        return self._take(name)
+
+    # What all formats share.
+
+    def _fault(self, name: str, fault: str) -> LoadError:
+        return LoadError(f"the quantised weight's tensor {self._path}.{name} {fault}")
+
+    def _take(self, name: str, *shape: int) -> Tensor:
+        """Take the tensor `name` out. If a `shape` is given, it must have it, but a scalar may have any."""
+        tensor = self._tensors.pop(name, None)
+        if tensor is None:
+            raise self._fault(name, "is missing")
+        if not shape:
+            return tensor
+        is_scalar = tensor.numel() == 1 and max(shape) == 1
+        if tensor.shape != shape and not is_scalar:
+            fault = f"has the shape {list(tensor.shape)}, but the config implies {list(shape)}"
+            raise self._fault(name, fault)
+        return tensor.reshape(shape)
+
+    def _choose_scheme(self, name: str, kind: str, shape: torch.Size, is_transposed: bool) -> Scheme:
+        """Return the config's scheme that the scales `name` fit, or else its first of this `kind`."""
+        candidates = [
+            scheme
+            for scheme in self._config.schemes
+            if scheme.kind == kind and scheme.group_size % MIN_GROUP == 0
+        ]
+        if not candidates:
+            fault = f"is for {kind}, which the config does not have in groups that we support"
+            raise self._fault(name, fault)
+        scales = self._tensors.get(name)
+        for scheme in candidates:
+            if scales is not None and scales.shape == _grid_shape(scheme, shape, is_transposed):
+                return scheme
+        return candidates[0]
+
+    def _take_scales(
+        self, name: str, kind: str, shape: torch.Size, is_transposed: bool = False
+    ) -> tuple[Scheme, Tensor]:
+        """Return the scheme of a matrix of `shape`, and a row of the scales `name` for each of its rows."""
+        scheme = self._choose_scheme(name, kind, shape, is_transposed)
+        grid_shape = _grid_shape(scheme, shape, is_transposed)
+        scales = _as_scales(self._take(name, *grid_shape))
+        if not (scales.is_floating_point() and scales.isfinite().all()):
+            raise self._fault(name, "does not hold finite scales")
+        if is_transposed:
+            scales = scales.T
+        return scheme, _by_row(scales, scheme, shape[0])
+
+    def _take_order(self, name: str, scheme: Scheme, width: int) -> Tensor | None:
+        """Return the order that sorts the columns by group, or None if they are already sorted.
+
+        With activation order, the tensor `name` has the group of each column.
+        """
+        if name not in self._tensors:
+            return None
+        groups = self._take(name, width)
+        if groups.min() < 0:  # it was never set
+            return None
+        sorted_groups, order = groups.long().sort(stable=True)
+        columns = torch.arange(width, device=order.device)
+        group_size = scheme.group_size or width
+        if not torch.equal(sorted_groups, columns // group_size):
+            raise self._fault(name, "does not put the columns in groups of the config's size")
+        return None if torch.equal(order, columns) else order
+
+    def _may_be_symmetric(self, scheme: Scheme) -> bool:
+        """Return whether the config has a symmetric scheme whose scales are laid out as those of `scheme`."""
+        for other in self._config.schemes:
+            has_same_grid = other.group_size == scheme.group_size and other.block_rows == scheme.block_rows
+            if other.kind == scheme.kind and has_same_grid and not other.has_zeros:
+                return True
+        return False
+
+    def _build(
+        self,
+        scheme: Scheme,
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None = None,
+        order: Tensor | None = None,
+    ) -> Any:
+        """Make the weight from unpacked `codes`. Those of integers, and their `zeros`, come unsigned."""
+        height, width = codes.shape
+        if order is not None:
+            codes = codes[:, order]
+        if zeros is not None and not scheme.has_zeros:
+            is_middle = zeros == _middle_code(scheme.bits)
+            if is_middle.all():
+                zeros = None
+        if scheme.kind == "int8":
+            codes = (codes ^ _INT8_SIGN_BIT).view(torch.int8)
+            if zeros is not None:
+                zeros = zeros ^ _INT8_SIGN_BIT
+        if zeros is not None:
+            zeros = zeros.view(torch.int8)
+        padding = -width % MIN_GROUP
+        if not padding:
+            weight = QuantizedWeight.of(scheme, codes, scales, zeros)
+            return replace(weight, order=order)
+
+        # No kernel takes such a width, so the codes are padded only to find their values.
+        if ".experts." in self._path:
+            raise LoadError(f"{self._path} is {width} wide; quantised experts need a multiple of {MIN_GROUP}")
+        report_unquantized(f"their width is not a multiple of {MIN_GROUP}", self._path)
+        padded = torch.cat([codes, codes.new_zeros(height, padding)], dim=1)
+        weight = QuantizedWeight.of(scheme, padded, scales, zeros)
+        values = weight.dequantize(torch.float32)[:, :width]
+        return values if order is None else values[:, order.argsort()]
+
+    # AWQ and GPTQ. Both store their tensors transposed.
+
+    def _read_awq(self) -> Any:
+        codes = unpack_words(self._take("qweight"), NIBBLE_SHIFTS).T
+        scheme, scales = self._take_scales("scales", "int4", codes.shape, is_transposed=True)
+        height, num_groups = scales.shape
+        zero_words = self._take("qzeros", num_groups, height // 8)
+        zeros = unpack_words(zero_words, NIBBLE_SHIFTS).T
+        return self._build(scheme, codes, scales, zeros)
+
+    def _read_gptq(self) -> Any:
+        words = self._take("qweight")
+        bits = self._gptq_bits(height=words.shape[1])
+        codes = _fields(words.T, bits)
+        scheme, scales = self._take_scales("scales", f"int{bits}", codes.shape, is_transposed=True)
+        height, num_groups = scales.shape
+        zero_words = self._take("qzeros", num_groups, height * bits // _WORD_BITS)
+        zeros = self._gptq_zeros(zero_words, scheme)
+        order = self._take_order("g_idx", scheme, codes.shape[1])
+        return self._build(scheme, codes, scales, zeros, order)
+
+    def _gptq_bits(self, height: int) -> int:
+        """Return the bits of a code. Where modules differ in that, the width of `qzeros` shows it."""
+        choices = {scheme.bits for scheme in self._config.schemes}
+        if len(choices) > 1:
+            zero_words = self._tensors.get("qzeros")
+            num_words = 0 if zero_words is None else zero_words.shape[-1]
+            choices &= {_WORD_BITS * num_words // height}
+        return min(choices, default=4)
+
+    def _gptq_zeros(self, words: Tensor, scheme: Scheme) -> Tensor | None:
+        """Unpack the zero points in `words`, or return None if the matrix is symmetric."""
+        bits = scheme.bits
+        offset = self._config.zero_offset
+        stored = _fields(words, bits)
+        first = int(stored[0, 0])
+        middle = _middle_code(bits)
+        if self._may_be_symmetric(scheme) and (stored == first).all():
+            # Writers store the middle code, or one less, whichever format their config names.
+            if first in (middle, middle - 1):
+                return None
+            raise self._fault("qzeros", f"is {first} throughout, but `sym` implies {middle}")
+        if self._config.offsets_words:
+            restored = words + offset * _ONE_IN_EACH_FIELD[bits]
+            return _fields(restored, bits).T
+        highest_code = 2**bits - 1
+        return (stored.T + offset) & highest_code
+
+    # compressed-tensors' integers. They are signed, and offset to unsigned where they are packed in words.
+
+    def _read_integers(self, name: str) -> Any:
+        stored = self._take(name)
+        if stored.dtype == torch.int8:
+            bits = 8
+            codes = stored.view(torch.uint8) ^ _INT8_SIGN_BIT
+        else:
+            _, width = self._take("weight_shape", 2).long().tolist()
+            words_for_4_bits = math.ceil(width * 4 / _WORD_BITS)
+            bits = 4 if stored.shape[1] == words_for_4_bits else 8
+            codes = _fields(stored, bits)[:, :width]
+        scheme, scales = self._take_scales("weight_scale", f"int{bits}", codes.shape)
+        height, num_groups = scales.shape
+        zeros = self._take_integer_zeros(scheme, height, num_groups)
+        if zeros is not None:
+            zeros = _by_row(zeros, scheme, height)
+        order = self._take_order("weight_g_idx", scheme, codes.shape[1])
+        return self._build(scheme, codes, scales, zeros, order)
+
+    def _take_integer_zeros(self, scheme: Scheme, height: int, num_groups: int) -> Tensor | None:
+        name = "weight_zero_point"
+        stored = self._tensors.get(name)
+        if stored is None and self._may_be_symmetric(scheme):
+            return None
+        bits = scheme.bits
+        num_rows = height if scheme.block_rows else 1
+        if stored is not None and stored.dtype == torch.int32:  # packed down the columns
+            num_words = math.ceil(num_rows * bits / _WORD_BITS)
+            words = self._take(name, num_words, num_groups)
+            return _fields(words.T, bits).T[:num_rows]
+        signed = self._take(name, num_rows, num_groups)
+        unsigned = signed.int() + _middle_code(bits)
+        if (unsigned >> bits).any():
+            raise self._fault(name, f"does not fit in {bits} bits")
+        return unsigned.byte()
+
+    # Floating-point codes.
+
+    def _read_fp4(self, name: str) -> Any:
+        stored = self._take(name)
+        nibbles = [stored & 15, stored >> 4]
+        codes = torch.stack(nibbles, dim=-1).flatten(1)
+        scheme, scales = self._take_scales("weight_scale", "fp4", codes.shape)
+        weight = self._build(scheme, codes, scales)
+        if scheme.group_size != _NVFP4_GROUP:
+            return weight
+        # NVFP4 has a further scale for the whole matrix. compressed-tensors stores its inverse.
+        if self._config.method == "modelopt":
+            global_scale = self._take("weight_scale_2", 1).float()
+        else:
+            global_scale = 1 / self._take("weight_global_scale", 1).float()
+        row_scales = global_scale.repeat(len(codes))
+        if weight.row_scales is not None:
+            row_scales = row_scales * weight.row_scales
+        return replace(weight, row_scales=row_scales)
+
+    def _read_fp8(self, name: str) -> Any:
+        config = self._config
+        has_blocks = config.method == "fp8" and config.schemes[0].group_size
+        scale_name = "weight_scale"
+        if has_blocks or "weight_scale_inv" in self._tensors:
+            scale_name = "weight_scale_inv"
+        zeros = self._tensors.pop("weight_zero_point", None)
+        if zeros is not None and zeros.float().any():
+            raise self._fault("weight_zero_point", "is not zero, as FP8's must be")
+        if config.method == "modelopt" and scale_name in self._tensors:
+            self._tensors[scale_name] = _modelopt_grid(self._tensors[scale_name])
+        codes = self._take(name)
+        scheme, scales = self._take_scales(scale_name, "fp8", codes.shape)
+        refuse_nan_codes(codes, f"{self._path}.{name}")
+        return self._build(scheme, codes, scales)
