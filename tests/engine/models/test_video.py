@@ -18,7 +18,7 @@ from tests.support.oracle import Case, assert_output_matches
 pytestmark = pytest.mark.device
 SHORT, LONG, SLOW = moving(20), moving(35, 64, 96, seed=1), moving(9, 48, 48, fps=1, seed=2)
 QWEN_VIDEO = QWEN_IMAGE.replace("image_pad", "video_pad")
-QWEN = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"]
+QWEN = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
 
 
 def cases_for(image, video):

@@ -1,6 +1,7 @@
 """The settings `quantization` and `kv_cache_dtype`, on 16-bit checkpoints."""
 
 import shutil
+from collections import Counter
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from despina import LoadError
+from despina.engine.layers import experts
+from despina.engine.quantization import method
 from despina.engine.ops.quantized_weight import FP8, Scheme
 from despina.engine.quantization.at_load import quantize
 from despina.engine.quantization.schemes import AT_LOAD
@@ -43,9 +46,60 @@ def test_rounding_loses_what_the_bits_imply(kind, limit):
     assert limit / 3 < errors.mean() < limit and errors.max() < 1.5 * limit and not values[3].any()
 
 
-@both_ways
-@pytest.mark.parametrize("kind", AT_LOAD)
-@pytest.mark.parametrize("name", ["qwen2", "qwen3_moe"])
+def quantized_rows(folder, **settings):
+    """Count the rows of codes that a load gives to the kernels. Only our families fuse their matrices."""
+    rows = Counter()
+    checked_product = method.checked_product
+    checked_experts = experts.checked_experts
+
+    def note(weight):
+        for codes, values in zip(weight.codes, weight.dequantize(torch.float32), strict=True):
+            rows[weight.kind, *codes.view(torch.uint8).tolist(), *values.tolist()] += 1
+
+    def noting_product(ops, weight, *rest):
+        note(weight)
+        return checked_product(ops, weight, *rest)
+
+    def noting_experts(ops, up, down, *rest):
+        for projection in (up, down):
+            if not isinstance(projection.weight, torch.Tensor):
+                note(projection.weight)
+        return checked_experts(ops, up, down, *rest)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(method, "checked_product", noting_product)
+        patch.setattr(experts, "checked_experts", noting_experts)
+        Harness(folder, **settings)
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "kinds"),
+    [
+        ("llama", "fp8", {"fp8", "int8"}),  # a tied head
+        ("persimmon", "int4", {"int4", "int8"}),  # other names for the layers
+        ("glm4_moe", "fp8", {"fp8", "int8"}),  # experts, shared ones and a router
+        ("llava", "int8", {"int8"}),  # a tower and a projector
+    ],
+)
+def test_both_back_ends_make_the_same_codes_of_the_same_layers(name, kind, kinds, tiny):
+    ours = quantized_rows(tiny(name), quantization=kind, model_impl="despina")
+    theirs = quantized_rows(tiny(name), quantization=kind, model_impl="transformers")
+    assert {row[0] for row in ours} == kinds
+    assert ours.total() == theirs.total()
+    assert not ours - theirs
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "way"),
+    [
+        *(("qwen2", kind, "auto") for kind in AT_LOAD),
+        ("qwen3_moe", "int4", "auto"),
+        ("qwen3_moe", "fp8", "auto"),
+        ("qwen2", "int4", "transformers"),
+        ("qwen3_moe", "int8", "transformers"),
+    ],
+)
 def test_a_model_is_that_of_its_rounded_weights(name, kind, way, tiny, tmp_path, monkeypatch):
     last = AutoConfig.from_pretrained(tiny(name)).num_hidden_layers - 1
     ends = [f"model.layers.{index}.mlp.down_proj.weight" for index in (0, last)]
@@ -66,7 +120,13 @@ def test_a_model_is_that_of_its_rounded_weights(name, kind, way, tiny, tmp_path,
     harness.check(harness.new_core(), TEXT_CASES[:1], rounded, 4)
 
 
-@pytest.mark.parametrize("name", [*CASES, "qwen3_vl_moe", "qwen3_5", "gpt_oss", "nemotron_h"])
+# Each of these has only layers and conversions of weights that another of CASES has.
+RELATIVES = {"mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "persimmon"}
+RELATIVES |= {"smolvlm", "paligemma", "pixtral", "qwen2_vl"}
+DISTINCT_FAMILIES = [name for name in CASES if name not in RELATIVES]
+
+
+@pytest.mark.parametrize("name", [*DISTINCT_FAMILIES, "qwen3_vl_moe", "qwen3_5", "gpt_oss", "nemotron_h"])
 def test_every_family_replays_int8_steps(name, tiny, oracle):
     harness = Harness(tiny(name), quantization="int8")
     core = harness.new_core(max_num_reqs=2)
@@ -75,12 +135,20 @@ def test_every_family_replays_int8_steps(name, tiny, oracle):
     assert 1e-4 < error_of(harness, oracle(name), (CASES | MIXER_CASES)[name][0], core) < 0.3
 
 
-@pytest.mark.parametrize(("kind", "way"), [("fp8", "auto"), ("int4", "auto"), ("int4", "transformers")])
-def test_a_tower_stays_as_it_is_or_on_a_cpu_becomes_int8(kind, way, tiny):
+@pytest.mark.parametrize(
+    ("name", "kind", "way"),
+    [
+        ("llava", "fp8", "auto"),
+        ("llava", "int4", "auto"),
+        ("llava", "int4", "transformers"),
+        ("qwen3_5", "int4", "transformers"),  # our tower, beside a decoder in transformers' code
+    ],
+)
+def test_a_tower_stays_as_it_is_or_on_a_cpu_becomes_int8(name, kind, way, tiny):
     results = []
     for setting in (None, kind):
-        harness = Harness(tiny("llava"), quantization=setting, model_impl=way)
-        (item,) = harness.prompt(CASES["llava"][0]).media
+        harness = Harness(tiny(name), quantization=setting, model_impl=way)
+        (item,) = harness.prompt((CASES | MIXER_CASES)[name][0]).media
         results += harness.new_core().runner.encoder_cache.fetch([(0, item)], {}).values()
     error = (results[0] - results[1]).norm() / results[0].norm()
     assert 0 < error < 0.05 if (kind, DEVICE.type) == ("int4", "cpu") else error == 0

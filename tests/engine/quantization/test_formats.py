@@ -41,8 +41,14 @@ def holds_codes(layer):
     return isinstance(getattr(layer, "method", None), PackedLinearMethod)
 
 
-@both_ways
-@pytest.mark.parametrize("name", CHECKPOINTS)
+# Both back ends share the formats' readers. Between them, these have each way in which codes reach
+# transformers' modules. "auto" runs gpt-oss, Llama 4 and Qwen3.5 in transformers' code anyway.
+ALSO_IN_TRANSFORMERS = ["ct_w4a16_zeros", "ct_w8a8", "fp8_moe", "awq_moe", "gptq_act_order", "modelopt_mixed"]
+
+
+@pytest.mark.parametrize(
+    ("name", "way"), [*product(CHECKPOINTS, ["auto"]), *product(ALSO_IN_TRANSFORMERS, ["transformers"])]
+)
 def test_a_format_gives_its_own_readers_answers(name, way, quantized, reader, monkeypatch):
     """Exactly with the reference ops, and within the rounding of activations with the CPU's kernels."""
     harness = Harness(quantized / name, model_impl=way)
@@ -151,7 +157,6 @@ def test_the_ranks_shares_add_up(name, quantized, monkeypatch):
 DOWN = "model.layers.1.mlp.down_proj"
 
 
-@both_ways
 @pytest.mark.parametrize(
     ("name", "tensor"),
     [
@@ -170,13 +175,15 @@ DOWN = "model.layers.1.mlp.down_proj"
         ("mxfp4", "model.layers.1.mlp.experts.down_proj_scales"),
     ],
 )
-def test_a_missing_or_misshapen_scale_is_named(name, tensor, way, quantized, tmp_path):
+def test_a_missing_or_misshapen_scale_is_named(name, tensor, quantized, tmp_path):
+    """The last checkpoint runs in transformers' code, and the others in our families."""
+
     def doubled(weights):
         weights[tensor] = torch.cat([torch.atleast_1d(weights[tensor])] * 2)
 
     for change in (lambda weights: weights.pop(tensor), doubled):
         with pytest.raises(LoadError, match=f"{tensor} (is missing|has the shape)"):
-            Engine(changed(quantized / name, tmp_path, change), **SMALL, model_impl=way)
+            Engine(changed(quantized / name, tmp_path, change), **SMALL)
 
 
 @both_ways

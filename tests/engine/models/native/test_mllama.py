@@ -56,17 +56,22 @@ def test_text_ahead_of_an_image_is_not_shared_with_another_image(harness, oracle
     assert core.scheduler.counts.num_cached_tokens == 0
 
 
-def test_a_bare_question_gets_the_template_and_each_end_token_stops_it(tiny, oracle, monkeypatch):
+@pytest.fixture(scope="module")
+def engine(tiny):
+    with Engine(tiny("mllama"), **SMALL) as engine:
+        yield engine
+
+
+def test_a_bare_question_gets_the_template_and_each_end_token_stops_it(engine, oracle, monkeypatch):
     end_ids, tokenizer = oracle("mllama").model.generation_config.eos_token_id, oracle("mllama").tokenizer
     assert len(set(end_ids)) == 3
     assert tokenizer.decode(oracle("mllama").answer(CASES["mllama"][0], 1).prompt_ids).endswith(
         "assistant<|end_header_id|>"
     )
-    with Engine(tiny("mllama"), **SMALL) as engine:
-        for end_id in end_ids:
-            force_tokens(monkeypatch, [40, 41, end_id, 42])
-            output = engine.generate("What is this?", images=[SQUARE])
-            assert (output.token_ids, output.finish_reason) == ([40, 41, end_id], "stop")
+    for end_id in end_ids:
+        force_tokens(monkeypatch, [40, 41, end_id, 42])
+        output = engine.generate("What is this?", images=[SQUARE])
+        assert (output.token_ids, output.finish_reason) == ([40, 41, end_id], "stop")
 
 
 def test_a_raw_prompt_without_turn_tokens_logs_one_warning(tiny, caplog):
@@ -80,15 +85,14 @@ def test_a_raw_prompt_without_turn_tokens_logs_one_warning(tiny, caplog):
     assert "secret" not in caplog.text
 
 
-def test_penalties_allow_for_the_image_token_that_the_head_lacks(tiny, oracle):
+def test_penalties_allow_for_the_image_token_that_the_head_lacks(engine, oracle):
     case = CASES["mllama"][0]
     assert (
         max(oracle("mllama").answer(case, 1).prompt_ids)
         == oracle("mllama").model.config.text_config.vocab_size
     )
-    with Engine(tiny("mllama"), **SMALL) as engine:
-        options = {"repetition_penalty": 1e6, "max_tokens": 20, "ignore_eos": True}
-        assert len(set(engine.generate(case.text, images=case.images, **options).token_ids)) == 20
+    options = {"repetition_penalty": 1e6, "max_tokens": 20, "ignore_eos": True}
+    assert len(set(engine.generate(case.text, images=case.images, **options).token_ids)) == 20
 
 
 def test_cross_keys_count_against_the_pool(tiny):
@@ -118,13 +122,12 @@ def test_a_tower_fault_harms_no_other_request(tiny, oracle, monkeypatch):
         ({"max_pattern_size": 0}, [1, 1, 1, 1], None),
     ],
 )
-def test_repetition_detection_ends_a_loop(tiny, monkeypatch, detection, tokens, num_kept):
+def test_repetition_detection_ends_a_loop(engine, monkeypatch, detection, tokens, num_kept):
     force_tokens(monkeypatch, tokens)
-    with Engine(tiny("mllama"), **SMALL) as engine:
-        output = engine.generate(
-            "Why?", images=[SQUARE], max_tokens=len(tokens), repetition_detection=detection
-        )
+    output = engine.generate(
+        "Why?", images=[SQUARE], max_tokens=len(tokens), repetition_detection=detection
+    )
     assert (output.token_ids, output.finish_reason) == (
-        tokens[:num_kept],
-        "repetition" if num_kept else "length",
+    tokens[:num_kept],
+    "repetition" if num_kept else "length",
     )

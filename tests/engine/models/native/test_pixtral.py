@@ -21,10 +21,18 @@ from tests.support.harness import SMALL, Harness
 from tests.support.mistral_format import write_tekken
 from tests.support.oracle import Case, assert_output_matches
 
-COMBINATIONS = itertools.product([None, 1, 20], [None, {"image": 1}], [None, 64], [False, True])
+# Each value of a setting meets each value of every other.
+COMBINATIONS = [
+    (None, None, None, False),
+    (None, {"image": 1}, 64, True),
+    (1, None, 64, True),
+    (1, {"image": 1}, None, False),
+    (20, None, 64, False),
+    (20, {"image": 1}, None, True),
+]
 
 
-@pytest.mark.parametrize(("budget", "limit", "max_length", "chunked"), list(COMBINATIONS))
+@pytest.mark.parametrize(("budget", "limit", "max_length", "chunked"), COMBINATIONS)
 def test_any_combination_of_settings_loads_profiles_and_serves(
     tiny, oracle, budget, limit, max_length, chunked
 ):

@@ -1,9 +1,12 @@
 """OPT in both of its layouts. test_parity.py has the plain comparisons with transformers."""
 
+import json
+
 import pytest
 from safetensors.torch import load_file, save_file
 
 from despina import Engine, InvalidRequest
+from despina.engine.inputs.input_processor import InputProcessor
 from tests.support.cases import TEXT_CASES
 from tests.support.checkpoints import edited_copy
 from tests.support.harness import SMALL, Harness, embed
