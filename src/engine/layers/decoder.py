@@ -84,7 +84,8 @@ class Decoder(PagedDecoder):
         self.spec = spec
         width = spec.hidden_size
         num_embeddings = spec.vocab_size + spec.extra_embeddings
-        self.embed_tokens = VocabParallelEmbedding(width, num_embeddings, bias=False, shard=spec.shard)
+        shard = spec.shard
+        self.embed_tokens = VocabParallelEmbedding(width, num_embeddings, bias=False, shard=shard)
         self.embed_positions: nn.Embedding | None = None
         if spec.learned_positions:
             self.embed_positions = nn.Embedding(spec.max_positions, width)
@@ -95,7 +96,7 @@ class Decoder(PagedDecoder):
         self.norm = Norm(width, spec, ops)
         self.lm_head: VocabParallelEmbedding | None = None
         if not spec.tied_head:
-            self.lm_head = VocabParallelEmbedding(width, spec.vocab_size, bias=False, shard=spec.shard)
+            self.lm_head = VocabParallelEmbedding(width, spec.vocab_size, bias=False, shard=shard)
         self.rotation = RotaryEmbedding(spec.rotary, ops.rotary_table)
         self.sliding_rotation: RotaryEmbedding | None = None
         if spec.sliding_rotary:
@@ -187,4 +188,5 @@ class Decoder(PagedDecoder):
         cap = self.spec.logit_soft_cap
         if cap is None:
             return logits
-        return logits.float().div_(cap).tanh_().mul_(cap)
+        scaled = logits.float().div_(cap)
+        return scaled.tanh_().mul_(cap)

@@ -102,7 +102,9 @@ def _divide_experts(count: int, mlp_size: int, shard: Shard) -> tuple[range, sli
     if shard.expert_parallel:
         return shard.share_of(count), slice(0, num_units * unit)
     units = shard.share_of(num_units)
-    return range(count), slice(units.start * unit, units.stop * unit)
+    start = units.start * unit
+    end = units.stop * unit
+    return range(count), slice(start, end)
 
 
 class FusedExperts(nn.Module):
@@ -129,7 +131,8 @@ class FusedExperts(nn.Module):
         up_share = ExpertShare(held, rows=inner, columns=outer)
         down_share = ExpertShare(held, rows=outer, columns=inner)
         self.up = ExpertLinear(count, up_heights, size, gate.has_bias, up_share)
-        self.down = ExpertLinear(count, {"down_proj": size}, mlp_size, gate.has_bias, down_share)
+        down_heights = {"down_proj": size}
+        self.down = ExpertLinear(count, down_heights, mlp_size, gate.has_bias, down_share)
 
     def prepare(self, ops: Ops, top_k: int) -> None:
         """Set the ops to run on, and how many experts each token passes."""
@@ -147,7 +150,9 @@ class FusedExperts(nn.Module):
         if not is_dense:
             self.ops = checked_experts(self.ops, up, down, self.gate, like)
             self._outside = checked_outside_experts(self.ops, up, down, self.gate, like)
-        self._packed = (self.ops.pack_experts(up), self.ops.pack_experts(down))
+        packed_up = self.ops.pack_experts(up)
+        packed_down = self.ops.pack_experts(down)
+        self._packed = (packed_up, packed_down)
         # Free the unpacked weights.
         for layer in (self.up, self.down):
             layer.method = ExpertMethod()
@@ -159,10 +164,15 @@ class FusedExperts(nn.Module):
             self.top_k = ids.shape[1]
             return x.clone()
         first_expert = self.up.held.start
-        if self._outside and ids.numel() >= self._outside.min_rows * self._count:
-            output = self._outside.run(x, ids, scores, first_expert)
+        outside = self._outside
+        if outside and ids.numel() >= outside.min_rows * self._count:
+            output = outside.run(x, ids, scores, first_expert)
         else:
-            up, down = self._packed or (self.up.stacked(), self.down.stacked())
+            if self._packed:
+                up, down = self._packed
+            else:
+                up = self.up.stacked()
+                down = self.down.stacked()
             output = self.ops.experts(x, ids, scores, up, down, self.gate, first_expert)
         if self._num_ranks > 1:
             dist.all_reduce(output)

@@ -66,7 +66,8 @@ class LinearMethod:
     def weight_slots(self, layer: "Linear", matrix: MatrixShard, rows: slice) -> dict[str, WeightSlot]:
         """Map the name of each tensor of `matrix` to its destination, in these `rows` of `layer`."""
         part = (matrix.rows, matrix.columns)
-        return {"weight": WeightSlot(layer.weight[rows], matrix.shape, part)}
+        slot = WeightSlot(layer.weight[rows], matrix.shape, part)
+        return {"weight": slot}
 
     def process_weights_after_loading(self, layer: "Linear", ops: Ops, keeps_weight: bool) -> None:
         """Pack the matrix, if the ops have a packed form. With `keeps_weight`, the dense one stays too."""
@@ -125,7 +126,8 @@ class Linear(nn.Module):
         self._matrices: dict[str, MatrixShard] = {}
         for name, height in heights.items():
             rows = self._rows(height, name)
-            self._matrices[name] = MatrixShard((height, in_size), rows, columns)
+            shape = (height, in_size)
+            self._matrices[name] = MatrixShard(shape, rows, columns)
         self.in_size = len(range(in_size)[columns])
         self.out_size = sum(matrix.num_rows for matrix in self._matrices.values())
         self.method.create_weights(self)
@@ -159,13 +161,15 @@ class Linear(nn.Module):
         for name, matrix in self.matrices(path).items():
             rows = slice(start, start + matrix.num_rows)
             start = rows.stop
-            for kind, slot in self.method.weight_slots(self, matrix, rows).items():
+            by_kind = self.method.weight_slots(self, matrix, rows)
+            for kind, slot in by_kind.items():
                 slots[f"{name}.{kind}"] = slot
             if self.bias is not None:
                 # Where the ranks' outputs are summed, only rank 0 adds the bias.
                 part = _NONE if matrix.columns.start else matrix.rows
                 stored_shape = matrix.shape[:1]
-                slots[f"{name}.bias"] = WeightSlot(self.bias[rows], stored_shape, (part,))
+                target = self.bias[rows]
+                slots[f"{name}.bias"] = WeightSlot(target, stored_shape, (part,))
         return slots
 
     def _rows(self, height: int, name: str) -> slice:
@@ -198,7 +202,9 @@ class ColumnParallelLinear(Linear):
 
     def _rows(self, height: int, name: str) -> slice:
         units = self.shard.share_of(height // self._unit)
-        return slice(units.start * self._unit, units.stop * self._unit)
+        start = units.start * self._unit
+        end = units.stop * self._unit
+        return slice(start, end)
 
 
 class RowParallelLinear(Linear):
@@ -226,7 +232,8 @@ class VocabParallelEmbedding(Linear):
         # Each rank gives zeros for the tokens that it does not hold, and the sum has them all.
         rows = token_ids - self._matrices[""].rows.start
         is_elsewhere = (rows < 0) | (rows >= self.out_size)
-        x = self._look_up(rows.clamp(0, self.out_size - 1))
+        rows = rows.clamp(0, self.out_size - 1)
+        x = self._look_up(rows)
         x.masked_fill_(is_elsewhere[:, None], 0)
         dist.all_reduce(x)
         return x

@@ -54,7 +54,13 @@ def normalise(pixels: Tensor, table: Tensor) -> Tensor:
     That gives exactly the processor's values, whereas arithmetic in the model's dtype would round otherwise.
     """
     table_size = _NUM_CHANNELS * _NUM_LEVELS
-    channel_starts = torch.arange(0, table_size, _NUM_LEVELS, dtype=torch.int32, device=pixels.device)
+    channel_starts = torch.arange(
+        start=0,
+        end=table_size,
+        step=_NUM_LEVELS,
+        dtype=torch.int32,
+        device=pixels.device,
+    )
     indices = pixels.flatten(2) + channel_starts[:, None]
     values = table.flatten().index_select(0, indices.flatten())
     return values.view(pixels.shape)

@@ -28,11 +28,12 @@ class Rotary:
     @classmethod
     def axial(cls, theta: float, row_exponents: np.ndarray, column_exponents: np.ndarray) -> "Rotary":
         """Build a tower's 2-D RoPE: the first frequencies follow a patch's row, the others its column."""
-        exponents = np.concatenate([row_exponents, column_exponents]).astype(np.float32)
+        exponents = np.concatenate([row_exponents, column_exponents], dtype=np.float32)
         row_axes = (0,) * len(row_exponents)
         column_axes = (1,) * len(column_exponents)
         frequencies = 1 / np.float32(theta) ** exponents
-        return cls(tuple(frequencies.tolist()), axes=row_axes + column_axes)
+        axes = row_axes + column_axes
+        return cls(tuple(frequencies.tolist()), axes=axes)
 
     @classmethod
     def from_config(cls, config: Any, head_size: int, layer_type: str | None = None) -> "Rotary":
@@ -48,7 +49,8 @@ class Rotary:
             supported = ", ".join(_PLAIN_TYPES + _SCALED_TYPES)
             raise LoadError(f"rope type {rope_type!r} is not supported; supported: {supported}")
         size = int(head_size * parameters.get("partial_rotary_factor", 1.0))
-        exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
+        dimensions = torch.arange(0, size, 2, dtype=torch.float32)
+        exponents = dimensions / size
         frequencies = 1.0 / parameters["rope_theta"] ** exponents
         return cls(tuple(frequencies.tolist()))
 
@@ -77,7 +79,8 @@ class RotaryEmbedding(nn.Module):
             return self._kernel(positions, self.frequencies, self.amplitude)
         positions = positions[:, None]
         if self.axes is not None:
-            positions = positions + shifts.T.index_select(1, self.axes)
+            shift_of_frequency = shifts.T.index_select(1, self.axes)
+            positions = positions + shift_of_frequency
         return self._table(positions)
 
     def of_coordinates(self, coordinates: Tensor) -> Tensor:
@@ -87,5 +90,7 @@ class RotaryEmbedding(nn.Module):
 
     def _table(self, positions: Tensor) -> Tensor:
         angles = positions.float() * self.frequencies
-        table = torch.cat([angles.cos(), angles.sin()], dim=-1)
+        cos = angles.cos()
+        sin = angles.sin()
+        table = torch.cat([cos, sin], dim=-1)
         return table if self.amplitude == 1 else table * self.amplitude

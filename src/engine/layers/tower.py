@@ -72,7 +72,9 @@ class TowerLayout(NamedTuple):
     def attention_inputs(self, planner: AttentionPlanner | None, upload: Upload) -> AttentionInputs:
         num_rows = int(self.lengths.sum())
         blocks = np.arange(math.ceil(num_rows / BLOCK_SIZE))
-        host_slots = np.arange(num_rows) if self.slots is None else self.slots
+        host_slots = self.slots
+        if host_slots is None:
+            host_slots = np.arange(num_rows)
         slots = upload(host_slots.astype(np.int32))
         ranges = _key_ranges(self.lengths, self.key_ends)
         full = AttentionBatch.from_host(ranges, blocks, planner, upload)
@@ -102,7 +104,8 @@ def _key_ranges(lengths: np.ndarray, key_ends: np.ndarray | None) -> KeyRanges:
 
 def patch_counts(inputs: Inputs) -> np.ndarray:
     """Count each item's patches, where the processor has cut the images into them."""
-    return np.array([len(item["pixel_values"]) for item in inputs])
+    counts = [len(item["pixel_values"]) for item in inputs]
+    return np.array(counts)
 
 
 class Tower(nn.Module):
@@ -122,19 +125,21 @@ class Tower(nn.Module):
         spec = self.spec
         depths = depths or [len(self.layers)]
         # All layers share one cache, since each reads only the keys that it has just stored.
-        num_blocks = math.ceil(len(x) / BLOCK_SIZE)
+        num_rows = len(x)
+        num_blocks = math.ceil(num_rows / BLOCK_SIZE)
         shape = (2, num_blocks, BLOCK_SIZE, spec.num_heads, spec.head_size)
         keys, values = x.new_empty(shape, dtype=self._precision)
         pages = PagedKV(keys, values)
         if cos_sin is None:
-            cos_sin = x.new_empty((len(x), 0), dtype=torch.float32)
+            cos_sin = x.new_empty((num_rows, 0), dtype=torch.float32)
         x = x.contiguous()
         residual = None
         states = {0: x} if 0 in depths else {}
         for index in range(max(depths)):
             group = _WINDOW_GROUP if index in spec.sliding_layers else _FULL_GROUP
             kv = LayerKV(text=LayerCache(pages, group), cross=None)
-            x, residual = self.layers[index](x, residual, cos_sin, inputs, kv)
+            layer = self.layers[index]
+            x, residual = layer(x, residual, cos_sin, inputs, kv)
             depth = index + 1
             if depth in depths:
                 states[depth] = x + residual

@@ -87,8 +87,18 @@ class Mlp(nn.Module):
         heights = {"up_proj": spec.mlp_size}
         if spec.gated_mlp:
             heights = {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size}
-        self.in_proj = ColumnParallelLinear(spec.hidden_size, heights, spec.mlp_bias, spec.shard)
-        self.down_proj = RowParallelLinear(spec.mlp_size, spec.hidden_size, spec.mlp_bias, spec.shard)
+        self.in_proj = ColumnParallelLinear(
+            in_size=spec.hidden_size,
+            out_size=heights,
+            bias=spec.mlp_bias,
+            shard=spec.shard,
+        )
+        self.down_proj = RowParallelLinear(
+            in_size=spec.mlp_size,
+            out_size=spec.hidden_size,
+            bias=spec.mlp_bias,
+            shard=spec.shard,
+        )
         self.mlp_form = MlpForm(up="in_proj", rest=None, is_gated=spec.gated_mlp)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -114,7 +124,13 @@ class SparseMlp(nn.Module):
         self.ops = ops
         count = self.router.num_experts
         gate = Gate(spec.activation)
-        self.experts = FusedExperts(count, spec.hidden_size, experts.mlp_size, gate, spec.shard)
+        self.experts = FusedExperts(
+            count=count,
+            size=spec.hidden_size,
+            mlp_size=experts.mlp_size,
+            gate=gate,
+            shard=spec.shard,
+        )
         self.experts.prepare(ops, self.router.top_k)
         self.shared_experts: Mlp | None = None
         if experts.shared_size:
@@ -128,8 +144,9 @@ class SparseMlp(nn.Module):
             self.gate.method = UnpackedLinearMethod()
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = self.gate(x.float() if self.router.is_sigmoid else x)
-        ids, scores = self.ops.route(logits, self.score_bias, self.router)
+        router = self.router
+        logits = self.gate(x.float() if router.is_sigmoid else x)
+        ids, scores = self.ops.route(logits, self.score_bias, router)
         output = self.experts(x, ids, scores)
         if self.shared_experts:
             output.add_(self.shared_experts(x))
@@ -149,9 +166,18 @@ class SelfAttention(nn.Module):
         kv_size = spec.num_kv_heads * spec.head_size
         parts = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
         self.qkv_proj = ColumnParallelLinear(
-            spec.hidden_size, parts, spec.qkv_bias, spec.shard, spec.head_size
+            in_size=spec.hidden_size,
+            out_size=parts,
+            bias=spec.qkv_bias,
+            shard=spec.shard,
+            unit=spec.head_size,
         )
-        self.o_proj = RowParallelLinear(query_size, spec.hidden_size, spec.output_bias, spec.shard)
+        self.o_proj = RowParallelLinear(
+            in_size=query_size,
+            out_size=spec.hidden_size,
+            bias=spec.output_bias,
+            shard=spec.shard,
+        )
         num_heads, num_kv_heads = spec.local_heads
         self._num_heads = [num_heads, num_kv_heads, num_kv_heads]  # of queries, keys and values
         if spec.qk_norm:
@@ -162,7 +188,9 @@ class SelfAttention(nn.Module):
         spec = self.spec
         pages = cache.pages
         slots, batch = inputs.groups[cache.group]
-        heads = self.qkv_proj(x).view(x.shape[0], -1, spec.head_size)
+        num_tokens = x.shape[0]
+        fused = self.qkv_proj(x)
+        heads = fused.view(num_tokens, -1, spec.head_size)
         queries, keys, values = heads.split(self._num_heads, dim=1)
         if spec.qk_norm:
             queries, _ = self.q_norm(queries)
@@ -173,7 +201,8 @@ class SelfAttention(nn.Module):
         values = scaled(values, 1 / value_scale)
         queries = self.ops.rotate_and_store(queries, keys, values, cos_sin, slots, pages)
         scale = spec.attention_scale or spec.head_size**-0.5
-        output = self.ops.attend(queries, pages, batch, scale * key_scale, spec.attention_soft_cap)
+        scale *= key_scale
+        output = self.ops.attend(queries, pages, batch, scale, spec.attention_soft_cap)
         output = scaled(output, value_scale)
         return self.o_proj(output.flatten(1))
 

@@ -46,7 +46,10 @@ class ModelParts:
 
 def _is_outer_down_projection(path: str, num_layers: int) -> bool:
     match = _DOWN_PROJECTION.search(path)
-    return match is not None and int(match[1]) in (0, num_layers - 1)
+    if match is None:
+        return False
+    layer = int(match[1])
+    return layer in (0, num_layers - 1)
 
 
 def choose_schemes(parts: ModelParts, scheme: Scheme, device: torch.device) -> dict[nn.Module, Scheme]:
@@ -99,8 +102,11 @@ def _round_to_fp4(groups: Tensor) -> _Rounded:
 
 
 def _round_to_int4(groups: Tensor) -> _Rounded:
-    low = groups.amin(dim=-1, keepdim=True).clamp(max=0)
-    high = groups.amax(dim=-1, keepdim=True).clamp(min=0)
+    low = groups.amin(dim=-1, keepdim=True)
+    high = groups.amax(dim=-1, keepdim=True)
+    # The range includes zero, so that zero has a code.
+    low.clamp_(max=0)
+    high.clamp_(min=0)
     step = (high - low).clamp(min=_SMALLEST_RANGE) / _INT4_MAX
     zeros = (-low / step).round_()
     steps = (groups / step).round_()
@@ -109,7 +115,11 @@ def _round_to_int4(groups: Tensor) -> _Rounded:
     squares = torch.linalg.vecdot(steps, steps).clamp(min=1)
     scales = torch.linalg.vecdot(steps, groups) / squares
     codes = steps.add_(zeros).to(torch.uint8)
-    return _Rounded(codes, scales[..., None].bfloat16(), zeros.to(torch.int8))
+    return _Rounded(
+        codes=codes,
+        scales=scales[..., None].bfloat16(),
+        zeros=zeros.to(torch.int8),
+    )
 
 
 _ROUNDINGS = {
@@ -139,4 +149,9 @@ def quantize(matrix: Tensor, scheme: Scheme) -> QuantizedWeight | Tensor:
         if rounded.zeros is not None:
             zeros.append(rounded.zeros.flatten(1))
     all_zeros = torch.cat(zeros) if zeros else None
-    return QuantizedWeight.of(scheme, torch.cat(codes), torch.cat(scales), all_zeros)
+    return QuantizedWeight.of(
+        scheme,
+        codes=torch.cat(codes),
+        scales=torch.cat(scales),
+        zeros=all_zeros,
+    )

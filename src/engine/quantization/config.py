@@ -114,7 +114,10 @@ def _compressed_tensors(config: Config) -> Quantization:
     sparse_format = sparsity.get("format", "dense")
     _require(sparse_format == "dense", f"compressed-tensors' {sparse_format}")
     groups = config.get("config_groups") or {}
-    schemes = [_group_scheme(group) for group in groups.values() if group.get("weights")]
+    schemes = []
+    for group in groups.values():
+        if group.get("weights"):  # else it quantises only activations
+            schemes.append(_group_scheme(group))
     return Quantization("compressed-tensors", tuple(schemes))
 
 
@@ -139,7 +142,8 @@ def _awq_scheme(config: Config) -> Scheme:
     has_zeros = config.get("zero_point", True)
     _require(has_zeros, "AWQ without a `zero_point`")
     _refuse_other_values(config, _AWQ, "AWQ's")
-    return Scheme("int4", _group_size(config, default=128), has_zeros=True)
+    group_size = _group_size(config, default=128)
+    return Scheme("int4", group_size, has_zeros=True)
 
 
 def _awq(config: Config) -> Quantization:
@@ -153,7 +157,8 @@ def _gptq_scheme(config: Config) -> Scheme:
     _require(bits in (4, 8), f"GPTQ of {bits} bits")
     kind: Kind = "int4" if bits == 4 else "int8"
     is_symmetric = config.get("sym", True)
-    return Scheme(kind, _group_size(config, default=-1), has_zeros=not is_symmetric)
+    group_size = _group_size(config, default=-1)
+    return Scheme(kind, group_size, has_zeros=not is_symmetric)
 
 
 def _gptq(config: Config) -> Quantization:

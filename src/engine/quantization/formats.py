@@ -71,7 +71,8 @@ def _split_stack(
         if tensor.numel() == 1:  # all experts share it
             tensor = tensor.flatten().expand(num_experts)
         has_too_many_axes = is_transposed and tensor.dim() > 3
-        if len(tensor) != num_experts or codes.dim() < 3 or has_too_many_axes:
+        is_by_expert = len(tensor) == num_experts and codes.dim() >= 3
+        if not is_by_expert or has_too_many_axes:
             shape = list(tensor.shape)
             raise LoadError(
                 f"the quantised weight's tensor {path}{suffix} has the shape {shape}, not one by expert"
@@ -92,7 +93,8 @@ def _split_stack(
 
 def _read_stack(path: str, tensors: dict[str, Tensor], config: Quantization, text_config: Any) -> Weights:
     """Yield each expert's matrices from the stack at `path`, with the gate's apart from the up projection."""
-    for expert_path, expert_tensors in _split_stack(path, tensors, config.method, text_config.hidden_size):
+    experts = _split_stack(path, tensors, config.method, text_config.hidden_size)
+    for expert_path, expert_tensors in experts:
         weight: Any = MatrixReader(expert_path, expert_tensors, config).read()
         if expert_path.endswith("down_proj"):
             yield f"{expert_path}.weight", weight

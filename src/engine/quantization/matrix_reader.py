@@ -136,7 +136,8 @@ class MatrixReader:
             raise self._fault(name, fault)
         scales = self._tensors.get(name)
         for scheme in candidates:
-            if scales is not None and scales.shape == _grid_shape(scheme, shape, is_transposed):
+            grid_shape = _grid_shape(scheme, shape, is_transposed)
+            if scales is not None and scales.shape == grid_shape:
                 return scheme
         return candidates[0]
 
@@ -146,7 +147,8 @@ class MatrixReader:
         """Return the scheme of a matrix of `shape`, and a row of the scales `name` for each of its rows."""
         scheme = self._choose_scheme(name, kind, shape, is_transposed)
         grid_shape = _grid_shape(scheme, shape, is_transposed)
-        scales = _as_scales(self._take(name, *grid_shape))
+        stored = self._take(name, *grid_shape)
+        scales = _as_scales(stored)
         if not (scales.is_floating_point() and scales.isfinite().all()):
             raise self._fault(name, "does not hold finite scales")
         if is_transposed:
@@ -168,7 +170,9 @@ class MatrixReader:
         group_size = scheme.group_size or width
         if not torch.equal(sorted_groups, columns // group_size):
             raise self._fault(name, "does not put the columns in groups of the config's size")
-        return None if torch.equal(order, columns) else order
+        if torch.equal(order, columns):
+            return None
+        return order
 
     def _may_be_symmetric(self, scheme: Scheme) -> bool:
         """Return whether the config has a symmetric scheme whose scales are laid out as those of `scheme`."""
@@ -209,15 +213,19 @@ class MatrixReader:
         if ".experts." in self._path:
             raise LoadError(f"{self._path} is {width} wide; quantised experts need a multiple of {MIN_GROUP}")
         report_unquantized(f"their width is not a multiple of {MIN_GROUP}", self._path)
-        padded = torch.cat([codes, codes.new_zeros(height, padding)], dim=1)
+        filler = codes.new_zeros(height, padding)
+        padded = torch.cat([codes, filler], dim=1)
         weight = QuantizedWeight.of(scheme, padded, scales, zeros)
         values = weight.dequantize(torch.float32)[:, :width]
-        return values if order is None else values[:, order.argsort()]
+        if order is None:
+            return values
+        return values[:, order.argsort()]
 
     # AWQ and GPTQ. Both store their tensors transposed.
 
     def _read_awq(self) -> Any:
-        codes = unpack_words(self._take("qweight"), NIBBLE_SHIFTS).T
+        words = self._take("qweight")
+        codes = unpack_words(words, NIBBLE_SHIFTS).T
         scheme, scales = self._take_scales("scales", "int4", codes.shape, is_transposed=True)
         height, num_groups = scales.shape
         zero_words = self._take("qzeros", num_groups, height // 8)
@@ -270,7 +278,8 @@ class MatrixReader:
             bits = 8
             codes = stored.view(torch.uint8) ^ _INT8_SIGN_BIT
         else:
-            _, width = self._take("weight_shape", 2).long().tolist()
+            unpacked_shape = self._take("weight_shape", 2)
+            width = int(unpacked_shape[1])
             words_for_4_bits = math.ceil(width * 4 / _WORD_BITS)
             bits = 4 if stored.shape[1] == words_for_4_bits else 8
             codes = _fields(stored, bits)[:, :width]
@@ -292,7 +301,8 @@ class MatrixReader:
         if stored is not None and stored.dtype == torch.int32:  # packed down the columns
             num_words = math.ceil(num_rows * bits / _WORD_BITS)
             words = self._take(name, num_words, num_groups)
-            return _fields(words.T, bits).T[:num_rows]
+            padded = _fields(words.T, bits).T
+            return padded[:num_rows]
         signed = self._take(name, num_rows, num_groups)
         unsigned = signed.int() + _middle_code(bits)
         if (unsigned >> bits).any():

@@ -81,7 +81,9 @@ def _reordered(product: Product, order: Tensor, matrix: MatrixShard, x: Tensor) 
     """Apply `product` to the inputs in activation order. A rank's columns then take every rank's inputs."""
     width = matrix.shape[1]
     if len(order) < width:
-        x = F.pad(x, (matrix.columns.start, width - matrix.columns.stop))
+        before = matrix.columns.start
+        after = width - matrix.columns.stop
+        x = F.pad(x, (before, after))
         dist.all_reduce(x)
     return product(x.index_select(-1, order))
 
@@ -123,7 +125,8 @@ class QuantizedMethod(LinearMethod):
         self.parts[first_row] = part
         if self._to_pack_early:
             layer, ops = self._to_pack_early
-            if len(self.parts) == len(layer.matrices("")):
+            num_matrices = len(layer.matrices(""))
+            if len(self.parts) == num_matrices:
                 self.process_weights_after_loading(layer, ops, keeps_weight=False)
 
     def weight_slots(self, layer: Linear, matrix: MatrixShard, rows: slice) -> dict[str, Any]:
@@ -134,7 +137,8 @@ class QuantizedMethod(LinearMethod):
         height, width = matrix.shape
         start, end, _ = matrix.columns.indices(width)
         stored = self._in_final_form(stored, start, end)
-        if isinstance(stored, Tensor) and self._keeps_views and matrix.rows.stop <= height:
+        is_padded = matrix.rows.stop > height
+        if isinstance(stored, Tensor) and self._keeps_views and not is_padded:
             return stored[matrix.rows, start:end]
 
         # A head's rows may pass the vocabulary's end. Their results are dropped.
@@ -157,7 +161,8 @@ class QuantizedMethod(LinearMethod):
             stored = stored.dequantize(self._like.dtype)
         if self._scheme and isinstance(stored, Tensor):
             # It is cut only afterwards, so that any number of ranks gets the same codes.
-            stored = quantize(stored.to(self._like.device), self._scheme)
+            on_device = stored.to(self._like.device)
+            stored = quantize(on_device, self._scheme)
         cuts_a_group = start % MIN_GROUP or end % MIN_GROUP
         if isinstance(stored, QuantizedWeight) and cuts_a_group:
             report_unquantized(f"a rank's columns do not start and end at multiples of {MIN_GROUP}")
@@ -166,13 +171,16 @@ class QuantizedMethod(LinearMethod):
 
     def apply(self, layer: Linear, x: Tensor) -> Tensor:
         """Stand in for the product in a trace, which only follows where each token's numbers go."""
-        columns = torch.arange(layer.out_size, device=x.device) % layer.in_size
+        outputs = torch.arange(layer.out_size, device=x.device)
+        columns = outputs % layer.in_size
         return x.index_select(-1, columns)
 
     def process_weights_after_loading(self, layer: Linear, ops: Ops, keeps_weight: bool) -> None:
         """Join each run of parts that have one form, and give `layer` the method that multiplies by them."""
         parts = (self.parts.pop(row) for row in sorted(self.parts))
-        runs = [_join(list(run)) for _, run in groupby(parts, _form_of)]
+        runs = []
+        for _, run in groupby(parts, _form_of):
+            runs.append(_join(list(run)))
         if len(runs) == 1 and isinstance(runs[0], Tensor):
             self._become_dense(layer, runs[0], ops, keeps_weight)
         elif isinstance(layer, ExpertLinear):
@@ -200,8 +208,11 @@ class QuantizedMethod(LinearMethod):
         start = 0
         for run in runs:
             end = start + run.shape[0]
-            bias = None if layer.bias is None else layer.bias[start:end]
-            products.append(self._product(layer, ops, run, bias))
+            bias = None
+            if layer.bias is not None:
+                bias = layer.bias[start:end]
+            product = self._product(layer, ops, run, bias)
+            products.append(product)
             start = end
         if self._is_table and not hasattr(products[0], "look_up"):  # the kernel has failed its check
             codes = cast(QuantizedWeight, runs[0])

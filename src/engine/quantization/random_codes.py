@@ -32,8 +32,10 @@ def _random_scales(scheme: Scheme, shape: tuple[int, int], generator: torch.Gene
     block_rows = scheme.block_rows or height
     group_size = scheme.group_size or width
     grid = (math.ceil(height / block_rows), width // group_size)
-    factors = 0.5 + torch.rand(grid, generator=generator, device=generator.device)
-    scales = factors * (STANDARD_DEVIATION / _CODE_DEVIATIONS[scheme.kind])
+    uniform = torch.rand(grid, generator=generator, device=generator.device)
+    factors = 0.5 + uniform
+    mean_scale = STANDARD_DEVIATION / _CODE_DEVIATIONS[scheme.kind]
+    scales = factors * mean_scale
     if scheme.kind == "fp4":  # MXFP4's are powers of two
         scales = scales.log2().round().exp2()
     if scheme.bits == 4:

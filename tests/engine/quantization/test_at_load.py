@@ -10,8 +10,8 @@ from transformers import AutoConfig
 
 from despina import LoadError
 from despina.engine.layers import experts
-from despina.engine.quantization import method
 from despina.engine.ops.quantized_weight import FP8, Scheme
+from despina.engine.quantization import method
 from despina.engine.quantization.at_load import quantize
 from despina.engine.quantization.schemes import AT_LOAD
 from despina.engine.runner.recorder import cuda_recorder

@@ -56,8 +56,9 @@ class AudioEncoder(Encoder):
     def __init__(self, config: Any, ops: Ops) -> None:
         spec = audio_tower_spec(config)
         super().__init__(spec)
-        self.conv1 = Linear(_KERNEL_SIZE * config.num_mel_bins, spec.hidden_size, bias=True)
-        self.conv2 = Linear(_KERNEL_SIZE * spec.hidden_size, spec.hidden_size, bias=True)
+        width = spec.hidden_size
+        self.conv1 = Linear(_KERNEL_SIZE * config.num_mel_bins, width, bias=True)
+        self.conv2 = Linear(_KERNEL_SIZE * width, width, bias=True)
         self.embed_positions = nn.Embedding(config.max_source_positions, spec.hidden_size)
         self.tower = Tower(spec, ops)
         self.layer_norm = nn.LayerNorm(spec.hidden_size)

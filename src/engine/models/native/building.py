@@ -80,9 +80,14 @@ def _schemes(model: Model, quantization: Quantization | None, is_random: bool) -
         return {}
     decoder = cast(Decoder, model.decoder)
     experts = [layer for layer in model.modules() if isinstance(layer, ExpertLinear)]
-    parts = ModelParts(num_layers=len(decoder.layers), decoder=decoder.lora_targets(), experts=experts)
+    parts = ModelParts(
+        num_layers=len(decoder.layers),
+        decoder=decoder.lora_targets(),
+        experts=experts,
+    )
     if quantization.scheme_at_load:
-        parts = replace(parts, head=decoder.head, towers=tower_layers(model))
+        towers = tower_layers(model)
+        parts = replace(parts, head=decoder.head, towers=towers)
     elif not is_random:
         return {}  # the checkpoint has the codes
     return choose_schemes(parts, quantization.schemes[0], model.device)
@@ -114,7 +119,8 @@ def build_model_to_fill(
         return build_model(family, ops, device, dtype, stores_head, shard)
 
     # On the host, an empty tensor takes no memory until it is written.
-    model = build_model(family, ops, torch.device("cpu"), dtype, stores_head, shard)
+    host = torch.device("cpu")
+    model = build_model(family, ops, host, dtype, stores_head, shard)
     model.like = model.like.to(device)
     model.is_quantized = quantization is not None
     schemes = _schemes(model, quantization, is_random)
@@ -126,7 +132,8 @@ def build_model_to_fill(
             continue
         if is_random and layer not in schemes:
             continue
-        method = QuantizedMethod(model.like, schemes.get(layer), stays_narrow=has_cpu_kernels)
+        scheme = schemes.get(layer)
+        method = QuantizedMethod(model.like, scheme, stays_narrow=has_cpu_kernels)
         method.install(layer, is_table)
         if has_cpu_kernels and _can_pack_early(layer):
             method.pack_early(layer, ops)

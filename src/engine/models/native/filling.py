@@ -32,7 +32,10 @@ def rename_weight(family: Family, name: str) -> str:
 
 def weight_slots(model: nn.Module) -> dict[str, WeightSlot]:
     """Say where each of the checkpoint's tensors goes. Outside the linear layers, all are replicated."""
-    linears = {path: module for path, module in model.named_modules() if isinstance(module, Linear)}
+    linears = {}
+    for path, module in model.named_modules():
+        if isinstance(module, Linear):
+            linears[path] = module
     slots = {}
     for name, tensor in model.state_dict().items():
         owner = name.rpartition(".")[0]
@@ -49,18 +52,23 @@ def _convert_codes(family: Family, name: str, weight: QuantizedWeight) -> Iterab
     The family is given a matrix in which each row holds its own number, from 1. Its results show which rows
     go where, and a row of zeros shows padding.
     """
-    numbers = torch.arange(1, weight.shape[0] + 1, device=weight.codes.device)
+    height, width = weight.shape
+    device = weight.codes.device
+    numbers = torch.arange(1, height + 1, device=device)
     probe = numbers[:, None].expand(weight.shape)
     converted: list[tuple[str, Matrix]] = []
     for part_name, part in family.convert_weight(name, probe):
-        if part.shape[1:] != weight.shape[1:] or not part[:, 0].all():
+        has_whole_rows = part.shape[1:] == (width,)
+        if not has_whole_rows or not part[:, 0].all():
             report_unquantized("the family pads or reshapes them as they load", name)
-            return family.convert_weight(name, weight.dequantize(torch.float32))
+            values = weight.dequantize(torch.float32)
+            return family.convert_weight(name, values)
         if part is probe:
             converted.append((part_name, weight))
         else:
             rows = part[:, 0] - 1
-            converted.append((part_name, weight.map_rows(itemgetter(rows))))
+            selected = weight.map_rows(itemgetter(rows))
+            converted.append((part_name, selected))
     return converted
 
 

@@ -34,14 +34,16 @@ class _Encoder(Encoder):
     def __init__(self, config: Any) -> None:
         super().__init__(None)
         patch_size = config.patch_size**2 * config.num_channels
-        self.vision_embed_tokens = Linear(patch_size, config.text_config.hidden_size, bias=True)
+        hidden_size = config.text_config.hidden_size
+        self.vision_embed_tokens = Linear(patch_size, hidden_size, bias=True)
 
     def layout(self, inputs: Inputs) -> TowerLayout:
         return TowerLayout(patch_counts(inputs))
 
     def forward(self, attention: None, pixel_values: Tensor) -> Layers:
         yield from ()  # it has no layers to pause after
-        return self.vision_embed_tokens(pixel_values.mT.flatten(1))  # its weights have the channels last
+        channels_last = pixel_values.mT  # as its weights have them
+        return self.vision_embed_tokens(channels_last.flatten(1))
 
 
 class Fuyu(VisionFamily):
@@ -54,7 +56,8 @@ class Fuyu(VisionFamily):
     def load_config(self) -> Any:
         config = super().load_config()
         stored = self.checkpoint.read_config()
-        restore_rope_theta(config.text_config, stored.get("text_config") or {}, stored)
+        stored_text = stored.get("text_config") or {}
+        restore_rope_theta(config.text_config, stored_text, stored)
         return config
 
     def decoder_spec(self) -> DecoderSpec:
@@ -86,16 +89,20 @@ class Fuyu(VisionFamily):
         channels_first = patches.unflatten(1, (-1, 3)).mT
         inputs = self.pixel_inputs(channels_first)
         size = self.processor.image_processor.size
-        scale = min(1.0, size["height"] / image.height, size["width"] / image.width)
+        height_scale = size["height"] / image.height
+        width_scale = size["width"] / image.width
+        scale = min(1.0, height_scale, width_scale)
         # The image's own tokens end with its last patch, that row's newline, and <s>.
         end = offsets[-1] + 3
-        return ProcessedMedia(token_ids[:end].tolist(), offsets, inputs, scale=scale)
+        own_ids = token_ids[:end].tolist()
+        return ProcessedMedia(own_ids, offsets, inputs, scale=scale)
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         prompt = super().assemble(token_ids, placed)
         if not placed:
             return prompt
-        return replace(prompt, coordinate_scale=placed[0].media.scale)
+        image = placed[0].media
+        return replace(prompt, coordinate_scale=image.scale)
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
         size = self.processor.image_processor.size

@@ -41,7 +41,8 @@ class Gemma3Text(Family):
     """Gemma 3 without a tower. In transformers, only this form caps its logits."""
 
     def decoder_spec(self) -> DecoderSpec:
-        return replace(_spec(self.config), logit_soft_cap=self.config.final_logit_softcapping)
+        spec = _spec(self.config)
+        return replace(spec, logit_soft_cap=self.config.final_logit_softcapping)
 
 
 class Gemma3(SiglipFamily):

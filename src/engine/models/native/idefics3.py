@@ -36,7 +36,12 @@ class _SmolVLMVideo(VideoInput):
         output = self.run_processor(dots, metadata, do_resize=False)
         token_ids = output["input_ids"][0].numpy()
         offsets = np.flatnonzero(token_ids == self.family.config.image_token_id)
-        return ProcessedMedia(token_ids.tolist(), offsets, tiles[0], later_frames=tiles[1:])
+        return ProcessedMedia(
+            token_ids=token_ids.tolist(),
+            embedding_offsets=offsets,
+            inputs=tiles[0],
+            later_frames=tiles[1:],
+        )
 
 
 class Idefics3(VisionFamily):
@@ -71,7 +76,8 @@ class Idefics3(VisionFamily):
     def largest_item(self, defaults: Options) -> ProcessedMedia:
         edge = self.longest_edge(defaults)
         options = {"size": {"longest_edge": edge}, "do_image_splitting": True}
-        return self.process(Image.new("RGB", (edge, edge)), options)
+        image = Image.new("RGB", (edge, edge))
+        return self.process(image, options)
 
     def tower_spec(self) -> DecoderSpec:
         return vit_spec(self.config.vision_config)

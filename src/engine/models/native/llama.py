@@ -14,7 +14,8 @@ from despina.engine.ops.interface import NormStyle
 
 
 def _sliding_layers(config: Any) -> frozenset[int]:
-    if config.model_type == "llama" or getattr(config, "sliding_window", None) is None:
+    window = getattr(config, "sliding_window", None)
+    if config.model_type == "llama" or window is None:
         return frozenset()
     if config.model_type == "mistral":
         return frozenset(range(config.num_hidden_layers))

@@ -71,7 +71,9 @@ def _head_equals_embeddings(decoder: Decoder) -> bool:
         return False
     head = _loaded_matrix(decoder.lm_head)
     table = _loaded_matrix(decoder.embed_tokens)
-    return isinstance(head, Tensor) and isinstance(table, Tensor) and torch.equal(head, table)
+    if isinstance(head, Tensor) and isinstance(table, Tensor):
+        return torch.equal(head, table)
+    return False
 
 
 def quantize_tied_head(model: Model, family: Family) -> None:
@@ -123,6 +125,10 @@ def load_encoder(
         parts = ModelParts(towers=tower_layers(encoder))
         schemes = choose_schemes(parts, family.quantization.scheme_at_load, like.device)
         for layer, scheme in schemes.items():
-            QuantizedMethod(like, scheme).install(cast(Linear, layer))
-    fill_weights(nn.ModuleDict({"encoder": encoder}), family, weights)
+            method = QuantizedMethod(like, scheme)
+            method.install(cast(Linear, layer))
+    holder = nn.ModuleDict(
+        {"encoder": encoder}
+    )  # which gives its weights the names that they have in a Model
+    fill_weights(holder, family, weights)
     return encoder

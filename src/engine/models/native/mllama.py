@@ -45,7 +45,8 @@ class Mllama(VisionFamily):
         return tokenizer.encode(text, add_special_tokens=False)
 
     def process(self, image: Image.Image, options: Options) -> ProcessedMedia:
-        output = self.processor.image_processor([[image]], return_tensors="pt", **RAW_PIXELS)
+        processor = self.processor.image_processor
+        output = processor([[image]], return_tensors="pt", **RAW_PIXELS)
         inputs = self.pixel_inputs(output["pixel_values"][0, 0])
         for name in ("aspect_ratio_ids", "aspect_ratio_mask"):
             inputs[name] = np.asarray(output[name])[0]
@@ -56,18 +57,24 @@ class Mllama(VisionFamily):
         """Build the Prompt with all real tiles before all padding tiles, so each token sees one key range."""
         if not placed:
             return Prompt(token_ids)
-        is_real = np.stack([self._real_keys(image.media) for image in placed])
+        masks = [self._real_keys(image.media) for image in placed]
+        is_real = np.stack(masks)
         key_indices = real_first(is_real.ravel()).reshape(is_real.shape)
         items = []
         # transformers, like the training code, lets the tokens before the first image see every tile.
-        views = [CrossView(position=0, key_start=0, key_end=is_real.size, runs_mlp=False)]
+        num_keys = is_real.size
+        first_view = CrossView(position=0, key_start=0, key_end=num_keys, runs_mlp=False)
+        views = [first_view]
         for index, image in enumerate(placed):
-            items.append(MediaItem(image.key, image.media.inputs, key_indices[index]))
-            key_start = int(key_indices[index, 0])
+            own_keys = key_indices[index]
+            item = MediaItem(image.key, image.media.inputs, own_keys)
+            items.append(item)
+            key_start = int(own_keys[0])
             key_end = key_start + int(is_real[index].sum())
             # A token sees the latest image, or the latest run of adjacent ones.
-            if index > 0 and views[-1].position == image.start - 1:
-                key_start = views[-1].key_start
+            previous = views[-1]
+            if index > 0 and previous.position == image.start - 1:
+                key_start = previous.key_start
             views.append(CrossView(image.start, key_start, key_end))
         return Prompt(token_ids, cross=CrossAttention(items, views))
 

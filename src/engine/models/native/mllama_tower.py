@@ -59,9 +59,11 @@ class _GatedLayer(DecoderLayer):
         self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
     ) -> tuple[Tensor, Tensor | None]:
         x, residual = self.input_layernorm(x, residual)
-        x = self.self_attn(x, cos_sin, inputs, kv.text) * self.gate_attn.tanh()
+        x = self.self_attn(x, cos_sin, inputs, kv.text)
+        x = x * self.gate_attn.tanh()
         x, residual = self.post_attention_layernorm(x, residual)
-        return self.mlp(x) * self.gate_ffn.tanh(), residual
+        x = self.mlp(x)
+        return x * self.gate_ffn.tanh(), residual
 
 
 class MllamaEncoder(Encoder):
@@ -83,7 +85,8 @@ class MllamaEncoder(Encoder):
         self.tile_rows = self.num_patches + self.padding
         # These layers' inputs, as in Meta's code. transformers 5 takes their outputs.
         self.depths = [spec.num_layers, *vision.intermediate_layers_indices]
-        self.patch_embedding = Linear(3 * vision.patch_size**2, spec.hidden_size, bias=False)
+        patch_width = 3 * vision.patch_size**2
+        self.patch_embedding = Linear(patch_width, spec.hidden_size, bias=False)
         self.class_embedding = empty_parameter(spec.hidden_size)
         self.pre_tile_positional_embedding = MllamaPrecomputedAspectRatioEmbedding(vision, is_gated=True)
         self.gated_positional_embedding = MllamaPrecomputedPositionEmbedding(vision)
@@ -139,7 +142,8 @@ class MllamaEncoder(Encoder):
         x, *earlier = yield from self.transformer(x, attention, depths=self.depths)
         x = self.layernorm_post(x).unflatten(0, by_tile)
         x = self.post_tile_positional_embedding(x, aspect_ratio_ids)
-        (x,) = yield from self.global_transformer(x.flatten(0, 2), attention)
+        x = x.flatten(0, 2)
+        (x,) = yield from self.global_transformer(x, attention)
 
         # A row's features are the global tower's output, and then the earlier states interleaved.
         features = torch.stack(earlier, dim=-1).flatten(1)

@@ -56,7 +56,8 @@ def split_experts(name: str, weight: Tensor, config: Any) -> list[tuple[str, Ten
     for expert, fused in enumerate(weight):
         matrices = fused.tensor_split(len(parts))
         for part, matrix in zip(parts, matrices, strict=True):
-            converted.append((f"{match['experts']}.{expert}.{part}_proj.weight", matrix))
+            matrix_name = f"{match['experts']}.{expert}.{part}_proj.weight"
+            converted.append((matrix_name, matrix))
     return converted
 
 
@@ -117,7 +118,8 @@ class Glm4Moe(MoeFamily):
             scale=config.routed_scaling_factor,
         )
         layers = frozenset(range(config.first_k_dense_replace, config.num_hidden_layers))
-        experts = ExpertsSpec(router, size, layers, shared_size=size * config.n_shared_experts)
+        shared_size = size * config.n_shared_experts
+        experts = ExpertsSpec(router, size, layers, shared_size)
         spec = moe_spec(config, experts, qk_norm=config.use_qk_norm, qkv_bias=config.attention_bias)
         return replace(spec, sliding_window=None, sliding_layers=frozenset())
 

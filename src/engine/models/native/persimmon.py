@@ -55,7 +55,8 @@ def split_qkv(name: str, weight: Tensor, num_heads: int) -> Iterable[tuple[str, 
     converted = []
     for index, projection in enumerate(["q_proj", "k_proj", "v_proj"]):
         matrix = by_head[:, index].flatten(0, 1)
-        converted.append((name.replace("query_key_value", projection), matrix))
+        matrix_name = name.replace("query_key_value", projection)
+        converted.append((matrix_name, matrix))
     return converted
 
 

@@ -51,7 +51,8 @@ class _Encoder(Encoder):
         x = self.ln_pre(x)[0]
         cos_sin = self.rotation.of_coordinates(coordinates)
         states = yield from self.tower(x, attention, cos_sin, self.depths)
-        return self.multi_modal_projector(torch.cat(states, dim=-1))
+        features = torch.cat(states, dim=-1)
+        return self.multi_modal_projector(features)
 
 
 class Pixtral(Llava):
@@ -79,7 +80,9 @@ class Pixtral(Llava):
         head_size = config.hidden_size // config.num_attention_heads
         exponents = np.arange(0, head_size, 2) / head_size
         theta = config.rope_parameters["rope_theta"]
-        rotary = Rotary.axial(theta, row_exponents=exponents[::2], column_exponents=exponents[1::2])
+        row_exponents = exponents[::2]
+        column_exponents = exponents[1::2]
+        rotary = Rotary.axial(theta, row_exponents, column_exponents)
         return tower_spec(
             num_layers=config.num_hidden_layers,
             hidden_size=config.hidden_size,

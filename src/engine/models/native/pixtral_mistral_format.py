@@ -105,7 +105,10 @@ class MistralFormatPixtral(Pixtral):
         """Permute Q and K weights from Mistral's interleaved RoPE to ours, which pairs a head's halves."""
         match = _ROTATED.match(name)
         if match:
-            config = self.config.text_config if match[1] == "decoder" else self.config.vision_config
-            pairs = weight.unflatten(0, (-1, config.head_dim // 2, 2))
+            config = self.config.vision_config
+            if match[1] == "decoder":
+                config = self.config.text_config
+            num_pairs = config.head_dim // 2
+            pairs = weight.unflatten(0, (-1, num_pairs, 2))
             weight = pairs.transpose(1, 2).flatten(0, 2)
         return super().convert_weight(name, weight)

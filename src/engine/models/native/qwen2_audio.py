@@ -45,14 +45,18 @@ class _Encoder(AudioEncoder):
 
     def forward(self, attention: AttentionInputs, input_features: Tensor, length: list[int]) -> Layers:
         clips = self.embed_frames(input_features).chunk(len(length))
-        unpadded = [clip[:count] for clip, count in zip(clips, length, strict=True)]
-        (x,) = yield from self.tower(torch.cat(unpadded), attention)
+        unpadded = []
+        for clip, num_rows in zip(clips, length, strict=True):
+            unpadded.append(clip[:num_rows])
+        x = torch.cat(unpadded)
+        (x,) = yield from self.tower(x, attention)
         # Each pair of a clip's rows is averaged into one token. An odd last row is dropped.
         paired_rows = []
         for clip in x.split(length):
             num_pairs = len(clip) // 2
             paired_rows.append(clip[: 2 * num_pairs])
-        pairs = torch.cat(paired_rows).unflatten(0, (-1, 2))
+        x = torch.cat(paired_rows)
+        pairs = x.unflatten(0, (-1, 2))
         x = self.layer_norm(pairs.mean(dim=1))
         return self.multi_modal_projector(x)
 
@@ -68,7 +72,8 @@ class Qwen2Audio(AudioFamily):
 
     def placeholders(self, count: int) -> str:
         clip = self.processor.audio_bos_token + self.placeholder + self.processor.audio_eos_token
-        return "".join(f"Audio {number}: {clip}\n" for number in range(1, count + 1))
+        numbers = range(1, count + 1)
+        return "".join(f"Audio {number}: {clip}\n" for number in numbers)
 
     def process(self, samples: np.ndarray, options: Options) -> ProcessedMedia:
         output = self.processor.feature_extractor(
@@ -85,7 +90,10 @@ class Qwen2Audio(AudioFamily):
         if not num_tokens:
             seconds = len(samples) / self.sample_rate
             raise InvalidRequest(f"the audio lasts {seconds:.3f} s, too short for one token")
-        inputs = {"input_features": output["input_features"], "length": np.array([num_positions])}
+        inputs = {
+            "input_features": output["input_features"],
+            "length": np.array([num_positions]),
+        }
         token_ids = [self.processor.audio_token_id] * num_tokens
         return ProcessedMedia(token_ids, np.arange(num_tokens), inputs)
 

@@ -114,7 +114,8 @@ class Qwen2VL(VisionFamily):
             "max_pixels": min(checkpoint_pixels, fitting_pixels),
             "total_pixels": fitting_pixels,
         }
-        return self.parse_options(limits | super().default_options(settings), None, LoadError)
+        values = limits | super().default_options(settings)
+        return self.parse_options(values, defaults=None, error_type=LoadError)
 
     def parse_options(
         self, values: Options, defaults: Options | None, error_type: type[DespinaError]
@@ -153,7 +154,8 @@ class Qwen2VL(VisionFamily):
         num_tokens = len(order)
         num_frames = processor.temporal_patch_size
         # [tokens, patches, 3, frames, pixels]
-        patches = output["pixel_values"].view(num_tokens, merge_size**2, 3, num_frames, -1)
+        shape = (num_tokens, merge_size**2, 3, num_frames, -1)
+        patches = output["pixel_values"].view(shape)
         # The processor repeats an image as frames, so only the first is sent.
         first_frame = patches[torch.from_numpy(order), :, :, 0]
         inputs |= self.pixel_inputs(first_frame.flatten(0, 1))
@@ -161,7 +163,8 @@ class Qwen2VL(VisionFamily):
         return ProcessedMedia(token_ids, np.arange(num_tokens), inputs)
 
     def largest_item(self, defaults: Options) -> ProcessedMedia:
-        tokens_a_side = math.ceil(defaults["max_pixels"] ** 0.5 / self._token_side) + _ROUNDING_MARGIN
+        pixels_a_side = defaults["max_pixels"] ** 0.5
+        tokens_a_side = math.ceil(pixels_a_side / self._token_side) + _ROUNDING_MARGIN
         side = tokens_a_side * self._token_side
         image = Image.new("RGB", (side, side))
         return self.process(image, {"max_pixels": side**2})
@@ -176,7 +179,8 @@ class Qwen2VL(VisionFamily):
         if not placed:
             return prompt
         # The last column is for the tokens that follow the prompt.
-        shifts = np.zeros((NUM_AXES, len(token_ids) + 1), np.int32)
+        num_columns = len(token_ids) + 1
+        shifts = np.zeros((NUM_AXES, num_columns), np.int32)
         for item in placed:
             block = _block_positions(item.media)
             size = block.shape[1]
@@ -184,7 +188,8 @@ class Qwen2VL(VisionFamily):
             for start in block_starts:
                 end = start + size
                 shifts[:, start:end] += block - np.arange(size)
-                shifts[:, end:] += block.max() + 1 - size
+                num_positions = block.max() + 1
+                shifts[:, end:] += num_positions - size
         return replace(prompt, position_shifts=shifts)
 
     def tower_spec(self) -> DecoderSpec:
@@ -201,4 +206,5 @@ class Qwen2VL(VisionFamily):
 
     def build_encoder(self, ops: Ops) -> QwenEncoder:
         output_size = self.config.text_config.hidden_size
-        return QwenEncoder(self.config.vision_config, self.tower_spec(), ops, output_size)
+        spec = self.tower_spec()
+        return QwenEncoder(self.config.vision_config, spec, ops, output_size)

@@ -85,4 +85,5 @@ class Qwen3VL(Qwen2VL):
 
     def build_encoder(self, ops: Ops) -> Qwen3Encoder:
         output_size = self.config.text_config.hidden_size
-        return Qwen3Encoder(self.config.vision_config, self.tower_spec(), ops, output_size)
+        spec = self.tower_spec()
+        return Qwen3Encoder(self.config.vision_config, spec, ops, output_size)

@@ -92,8 +92,10 @@ class Merger(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.ln_q(x.view(-1, self._norm_size))[0]
-        return self.mlp(x.view(-1, self._token_size))
+        x = x.view(-1, self._norm_size)
+        x = self.ln_q(x)[0]
+        tokens = x.view(-1, self._token_size)
+        return self.mlp(tokens)
 
 
 class QwenEncoder(Encoder):
@@ -125,7 +127,8 @@ class QwenEncoder(Encoder):
         cos_sin = self.rotation.of_coordinates(coordinates)
         (x,) = yield from self.tower(self.embed(pixel_values), attention, cos_sin)
         # Put the tokens back into the image's own order.
-        places = torch.arange(len(moves), device=moves.device) + moves
+        tokens = torch.arange(len(moves), device=moves.device)
+        places = tokens + moves
         return self.merger(x).index_select(0, places)
 
     def embed(self, pixel_values: Tensor) -> Tensor:
@@ -161,7 +164,8 @@ class Qwen3Encoder(QwenEncoder):
         grid = F.interpolate(square[None], size, mode="bilinear", align_corners=True)
         # Each token's patches lie together: [rows, columns, merge, merge, hidden].
         grid = grid.reshape(-1, rows, merge, columns, merge)
-        return grid.permute(1, 3, 2, 4, 0).flatten(0, 3)
+        grid = grid.permute(1, 3, 2, 4, 0)
+        return grid.flatten(0, 3)
 
     def forward(  # type: ignore[override]
         self,
@@ -177,5 +181,7 @@ class Qwen3Encoder(QwenEncoder):
         cos_sin = self.rotation.of_coordinates(coordinates)
         states = yield from self.tower(x, attention, cos_sin, self._depths)
         mergers = [self.merger, *self.deepstack_merger_list]
-        features = [merger(state) for merger, state in zip(mergers, states, strict=True)]
+        features = []
+        for merger, state in zip(mergers, states, strict=True):
+            features.append(merger(state))
         return torch.cat(features, dim=1)

@@ -26,7 +26,8 @@ class QwenVideo(VideoInput):
 
     def sampling(self, metadata: Any, options: Options) -> Options:
         if "num_frames" not in options:
-            return {"fps": options.get("fps") or self.processor.fps or _DEFAULT_FPS}
+            default_fps = self.processor.fps or _DEFAULT_FPS
+            return {"fps": options.get("fps") or default_fps}
         count = super().sampling(metadata, options)["num_frames"]
         # The processor may round up to whole groups. Where the video is too short for that, round down.
         rounded_up = math.ceil(count / self._group_size) * self._group_size
@@ -69,10 +70,13 @@ class QwenVideo(VideoInput):
         num_groups, patch_rows, patch_columns = output["video_grid_thw"][0].tolist()
         order, layout = arrange_patches(patch_rows, patch_columns, merge_size, self._window_size)
         # [groups, tokens, patches, 3, frames, pixels]
-        shape = (num_groups, len(order), merge_size**2, 3, self._group_size, -1)
+        num_tokens = len(order)
+        patches_per_token = merge_size**2
+        shape = (num_groups, num_tokens, patches_per_token, 3, self._group_size, -1)
         inputs = []
         for group in output["pixel_values_videos"].view(shape):
-            patches = group[torch.from_numpy(order)].flatten(0, 1)
+            sorted_tokens = group[torch.from_numpy(order)]
+            patches = sorted_tokens.flatten(0, 1)
             inputs.append(layout | self.pixel_inputs(patches))
 
         token_ids = output["input_ids"][0].numpy()

@@ -43,8 +43,9 @@ class VitEncoder(Encoder):
         spec = vit_spec(config)
         super().__init__(spec)
         self.patch_size = config.patch_size
-        self.fixed_input = ("pixel_values", (3, config.image_size, config.image_size))
-        self.fixed_rows = (config.image_size // config.patch_size) ** 2
+        side = config.image_size
+        self.fixed_input = ("pixel_values", (3, side, side))
+        self.fixed_rows = (side // config.patch_size) ** 2
         if has_class_token:
             self.fixed_rows += 1
         patch_width = 3 * config.patch_size**2
@@ -70,8 +71,11 @@ class SiglipEncoder(VitEncoder):
 
     def forward(self, attention: AttentionInputs, pixel_values: Tensor) -> Layers:
         x = self.embed_patches(pixel_values) + self.position_embedding.weight
-        (x,) = yield from self.tower(x.flatten(0, 1), attention)
-        features = self.post_layernorm(x).unflatten(0, (len(pixel_values), -1))
+        x = x.flatten(0, 1)
+        (x,) = yield from self.tower(x, attention)
+        num_images = len(pixel_values)
+        features = self.post_layernorm(x)
+        features = features.unflatten(0, (num_images, -1))
         return self.multi_modal_projector(features).flatten(0, 1)
 
 

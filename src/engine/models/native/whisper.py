@@ -28,7 +28,8 @@ class _Encoder(AudioEncoder):
     def __init__(self, config: Any, ops: Ops) -> None:
         super().__init__(config, ops)
         self.fixed_rows = config.max_source_positions
-        self.fixed_input = ("input_features", (config.num_mel_bins, 2 * self.fixed_rows))
+        num_frames = 2 * self.fixed_rows  # the second convolution halves them
+        self.fixed_input = ("input_features", (config.num_mel_bins, num_frames))
 
     def forward(self, attention: AttentionInputs, input_features: Tensor) -> Layers:
         (x,) = yield from self.tower(self.embed_frames(input_features), attention)
@@ -102,9 +103,11 @@ class Whisper(AudioFamily):
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
         (window,) = placed
         num_keys = self.config.max_source_positions
-        item = MediaItem(window.key, window.media.inputs, np.arange(num_keys))
+        key_indices = np.arange(num_keys)
+        item = MediaItem(window.key, window.media.inputs, key_indices)
         view = CrossView(position=0, key_start=0, key_end=num_keys)
-        return Prompt(token_ids, cross=CrossAttention([item], [view]))
+        cross = CrossAttention([item], [view])
+        return Prompt(token_ids, cross=cross)
 
     def tower_spec(self) -> DecoderSpec:
         return audio_tower_spec(self.config)

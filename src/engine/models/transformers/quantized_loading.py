@@ -67,7 +67,9 @@ class _Names:
         layer = _LAYER.match(path)
         if not layer:
             return False
-        return layer["layers"] in self.modules and layer[0] not in self.modules
+        has_the_list = layer["layers"] in self.modules
+        has_the_layer = layer[0] in self.modules
+        return has_the_list and not has_the_layer
 
 
 def _refuse_mixed_experts(names: _Names, dense: Mapping[str, Tensor], codes: Mapping[str, Any]) -> None:
@@ -98,7 +100,8 @@ def with_stand_ins(
             codes[path] = weight.to(HOST)
         elif not names.is_in_a_further_layer(path):
             # transformers converts it, has no use for it, or refuses it.
-            state_dict[name] = weight.dequantize(meta_model.dtype).to(HOST)
+            values = weight.dequantize(meta_model.dtype)
+            state_dict[name] = values.to(HOST)
             if names.is_used(name):
                 report_unquantized("transformers does not load them into a plain linear layer", name)
     _refuse_mixed_experts(names, state_dict, codes)
@@ -174,12 +177,16 @@ def quantize_at_load(
     schemes = choose_schemes(parts, scheme, device)
 
     def rounded(matrix: Tensor, module: nn.Module) -> QuantizedWeight | Tensor:
-        return quantize(matrix.to(device), schemes[module]).to(HOST)
+        on_device = matrix.to(device)
+        codes = quantize(on_device, schemes[module])
+        return codes.to(HOST)
 
     for path, module in model.named_modules():
         if path in experts:
             matrices = expert_matrices(module, experts[path])
-            by_name = {name: rounded(matrix, module) for name, matrix in matrices.items()}
+            by_name = {}
+            for name, matrix in matrices.items():
+                by_name[name] = rounded(matrix, module)
             attach(model, path, by_name, dtype)
         elif module in schemes:
             codes = rounded(module.weight, module)

@@ -61,7 +61,10 @@ def quantized_shapes(model: Any, quantization: Quantization) -> dict[str, Shapes
         scheme = quantization.expected_scheme(path)
         if not matrices or scheme is None:
             continue
-        shapes = {name: (len(matrix), matrix.shape[1]) for name, matrix in matrices.items()}
+        shapes = {}
+        for name, matrix in matrices.items():
+            height, width = matrix.shape
+            shapes[name] = (height, width)
         group_size = scheme.group_size or MIN_GROUP
         if all(width % group_size == 0 for _, width in shapes.values()):
             found[path] = shapes
@@ -77,7 +80,8 @@ def _initialize_the_rest(model: Any, quantized: Mapping[str, Shapes], device: to
     for path, module in model.named_modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if path not in quantized or "bias" in name:
-                module._parameters[name] = nn.Parameter(zeros_like(parameter), requires_grad=False)
+                memory = zeros_like(parameter)
+                module._parameters[name] = nn.Parameter(memory, requires_grad=False)
         for name, buffer in list(module.named_buffers(recurse=False)):
             module._buffers[name] = zeros_like(buffer)
     model.init_weights()
@@ -95,7 +99,8 @@ def fill_at_random(
         assert scheme is not None
         matrices = _RandomMatrices(scheme, shapes, device, seed=f"{seed}.{path}")
         if _ONLY_MATRIX in shapes:
-            attach(model, path, matrices[_ONLY_MATRIX].to(HOST), dtype)
+            codes = matrices[_ONLY_MATRIX].to(HOST)
+            attach(model, path, codes, dtype)
         else:
             attach(model, path, matrices, dtype)
     model.to(HOST)

@@ -124,10 +124,8 @@ def test_a_tower_fault_harms_no_other_request(tiny, oracle, monkeypatch):
 )
 def test_repetition_detection_ends_a_loop(engine, monkeypatch, detection, tokens, num_kept):
     force_tokens(monkeypatch, tokens)
-    output = engine.generate(
-        "Why?", images=[SQUARE], max_tokens=len(tokens), repetition_detection=detection
-    )
+    output = engine.generate("Why?", images=[SQUARE], max_tokens=len(tokens), repetition_detection=detection)
     assert (output.token_ids, output.finish_reason) == (
-    tokens[:num_kept],
-    "repetition" if num_kept else "length",
+        tokens[:num_kept],
+        "repetition" if num_kept else "length",
     )
