@@ -39,7 +39,12 @@ class ExpertLinear(Linear):
     method_type = ExpertMethod
 
     def __init__(
-        self, count: int, heights: dict[str, int], in_size: int, bias: bool, share: ExpertShare
+        self,
+        count: int,
+        heights: dict[str, int],
+        in_size: int,
+        bias: bool,
+        share: ExpertShare,
     ) -> None:
         self.held = share.experts
         self._share = share

@@ -116,7 +116,11 @@ class Linear(nn.Module):
     active_share = 1.0  # of its weights, which one token is multiplied by
 
     def __init__(
-        self, in_size: int, out_size: int | dict[str, int], bias: bool, shard: Shard = Shard()
+        self,
+        in_size: int,
+        out_size: int | dict[str, int],
+        bias: bool,
+        shard: Shard = Shard(),
     ) -> None:
         super().__init__()
         self.shard = shard
@@ -195,7 +199,12 @@ class ColumnParallelLinear(Linear):
     """
 
     def __init__(
-        self, in_size: int, out_size: int | dict[str, int], bias: bool, shard: Shard, unit: int = 1
+        self,
+        in_size: int,
+        out_size: int | dict[str, int],
+        bias: bool,
+        shard: Shard,
+        unit: int = 1,
     ) -> None:
         self._unit = unit
         super().__init__(in_size, out_size, bias, shard)

@@ -34,7 +34,13 @@ Inputs = Sequence[dict[str, np.ndarray]]  # of each item of a batch
 
 
 def tower_spec(
-    *, num_layers: int, hidden_size: int, num_heads: int, mlp_size: int, activation: str, **fields: Any
+    *,
+    num_layers: int,
+    hidden_size: int,
+    num_heads: int,
+    mlp_size: int,
+    activation: str,
+    **fields: Any,
 ) -> DecoderSpec:
     """Build a tower's spec. By default it has LayerNorm, biases, a plain MLP and no rotary positions."""
     defaults: dict[str, Any] = {
@@ -119,7 +125,11 @@ class Tower(nn.Module):
         self.layers = nn.ModuleList(layers)
 
     def forward(
-        self, x: Tensor, inputs: AttentionInputs, cos_sin: Tensor | None = None, depths: Sequence[int] = ()
+        self,
+        x: Tensor,
+        inputs: AttentionInputs,
+        cos_sin: Tensor | None = None,
+        depths: Sequence[int] = (),
     ) -> Generator[None, None, list[Tensor]]:
         """Return the hidden states [rows, hidden] after each of `depths` layers; by default, after all."""
         spec = self.spec

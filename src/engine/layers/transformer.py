@@ -226,14 +226,24 @@ class DecoderLayer(nn.Module):
             self.post_feedforward_layernorm = Norm(spec.hidden_size, spec, ops)
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        cos_sin: Tensor,
+        inputs: AttentionInputs,
+        kv: LayerKV,
     ) -> tuple[Tensor, Tensor | None]:
         """Return (x, residual), whose sum is the layer's output. The next norm fuses that addition."""
         x, residual = self.attend(x, residual, cos_sin, inputs, kv)
         return self.feed_forward(x, residual)
 
     def attend(
-        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        cos_sin: Tensor,
+        inputs: AttentionInputs,
+        kv: LayerKV,
     ) -> tuple[Tensor, Tensor]:
         x, residual = self.input_layernorm(x, residual)
         return self.self_attn(x, cos_sin, inputs, kv.text), residual

@@ -1,7 +1,8 @@
 """Quantises a 16-bit checkpoint as it loads: which layers get which scheme, and how a matrix is rounded.
 
 Both back ends list their model's layers as `ModelParts`, and round what `choose_schemes` names with
-`quantize`. So a checkpoint gets the same codes in either.
+`quantize`. So a checkpoint gets the same codes in either, as long as the model's dtype holds its values:
+transformers converts the weights to that dtype before they are quantised.
 """
 
 import re

@@ -55,7 +55,10 @@ def _is_transposed(path: str, codes: Tensor, method: str | None, hidden_size: in
 
 
 def _split_stack(
-    path: str, tensors: dict[str, Tensor], method: str | None, hidden_size: int
+    path: str,
+    tensors: dict[str, Tensor],
+    method: str | None,
+    hidden_size: int,
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """Cut the quantised stack of all experts at `path` into each expert's path and tensors."""
     codes_suffix, scales_suffix = _STACK_SUFFIXES.get(method, _FP8_STACK_SUFFIXES)

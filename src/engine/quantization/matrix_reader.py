@@ -142,7 +142,11 @@ class MatrixReader:
         return candidates[0]
 
     def _take_scales(
-        self, name: str, kind: str, shape: torch.Size, is_transposed: bool = False
+        self,
+        name: str,
+        kind: str,
+        shape: torch.Size,
+        is_transposed: bool = False,
     ) -> tuple[Scheme, Tensor]:
         """Return the scheme of a matrix of `shape`, and a row of the scales `name` for each of its rows."""
         scheme = self._choose_scheme(name, kind, shape, is_transposed)

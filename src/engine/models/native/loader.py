@@ -89,7 +89,11 @@ def quantize_tied_head(model: Model, family: Family) -> None:
 
 
 def load_model(
-    family: Family, ops: Ops, device: torch.device, dtype: torch.dtype, shard: Shard = Shard()
+    family: Family,
+    ops: Ops,
+    device: torch.device,
+    dtype: torch.dtype,
+    shard: Shard = Shard(),
 ) -> Model:
     """Load this rank's share of the checkpoint. One that has no head gives only embeddings."""
     stored = _StoredWeights(family)
@@ -113,7 +117,10 @@ def load_model(
 
 
 def load_encoder(
-    family: MediaFamily, ops: Ops, like: Tensor, weights: Iterable[tuple[str, Matrix]]
+    family: MediaFamily,
+    ops: Ops,
+    like: Tensor,
+    weights: Iterable[tuple[str, Matrix]],
 ) -> Encoder:
     """Load only the family's encoder, for a model whose decoder runs in transformers' code.
 

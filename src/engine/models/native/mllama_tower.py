@@ -56,7 +56,12 @@ class _GatedLayer(DecoderLayer):
         self.gate_ffn = empty_parameter(1)
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, inputs: AttentionInputs, kv: LayerKV
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        cos_sin: Tensor,
+        inputs: AttentionInputs,
+        kv: LayerKV,
     ) -> tuple[Tensor, Tensor | None]:
         x, residual = self.input_layernorm(x, residual)
         x = self.self_attn(x, cos_sin, inputs, kv.text)

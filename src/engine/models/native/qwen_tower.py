@@ -49,7 +49,10 @@ def deepstack_layers(config: Any) -> list[int]:
 
 
 def arrange_patches(
-    patch_rows: int, patch_columns: int, merge_size: int, window_size: int | None
+    patch_rows: int,
+    patch_columns: int,
+    merge_size: int,
+    window_size: int | None,
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Sort an image's tokens by attention window, so that each window's patches lie together.
 
@@ -79,7 +82,12 @@ class Merger(nn.Module):
     """Turns neighbouring patches into one token. It normalises rows of `norm_size`: a patch, or a token."""
 
     def __init__(
-        self, spec: DecoderSpec, ops: Ops, norm_size: int, token_size: int, output_size: int
+        self,
+        spec: DecoderSpec,
+        ops: Ops,
+        norm_size: int,
+        token_size: int,
+        output_size: int,
     ) -> None:
         super().__init__()
         self._norm_size = norm_size
@@ -122,7 +130,12 @@ class QwenEncoder(Encoder):
         return TowerLayout(lengths, np.concatenate(window_lengths))
 
     def forward(
-        self, attention: AttentionInputs, pixel_values: Tensor, coordinates: Tensor, moves: Tensor, **_: Any
+        self,
+        attention: AttentionInputs,
+        pixel_values: Tensor,
+        coordinates: Tensor,
+        moves: Tensor,
+        **_: Any,
     ) -> Layers:
         cos_sin = self.rotation.of_coordinates(coordinates)
         (x,) = yield from self.tower(self.embed(pixel_values), attention, cos_sin)

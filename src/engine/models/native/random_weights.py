@@ -22,7 +22,12 @@ def _fill_quantized_layers(model: Model, generator: torch.Generator) -> None:
 
 
 def random_model(
-    family: Family, ops: Ops, device: torch.device, dtype: torch.dtype, seed: int, shard: Shard = Shard()
+    family: Family,
+    ops: Ops,
+    device: torch.device,
+    dtype: torch.dtype,
+    seed: int,
+    shard: Shard = Shard(),
 ) -> Model:
     """Build this rank's share of the model, with weights small enough to keep its outputs finite."""
     model = build_model_to_fill(family, ops, device, dtype, shard, stores_head=False, is_random=True)

@@ -123,7 +123,10 @@ def _dequantizing_forward(module: Any, x: Tensor) -> Tensor:
 
 
 def attach(
-    model: nn.Module, path: str, codes: QuantizedWeight | Mapping[str, Any], dtype: torch.dtype
+    model: nn.Module,
+    path: str,
+    codes: QuantizedWeight | Mapping[str, Any],
+    dtype: torch.dtype,
 ) -> None:
     """Give the module at `path` its `codes`. Its own weights become stand-ins, which `to` passes over."""
     module: Any = model.get_submodule(path)
@@ -166,7 +169,11 @@ def _parts_of(model: Any, expert_paths: Mapping[str, object], replaced_tower: st
 
 
 def quantize_at_load(
-    model: Any, scheme: Scheme, device: torch.device, dtype: torch.dtype, replaced_tower: str | None = None
+    model: Any,
+    scheme: Scheme,
+    device: torch.device,
+    dtype: torch.dtype,
+    replaced_tower: str | None = None,
 ) -> None:
     """Quantise the layers of `model` on `device`, one matrix at a time, and keep the codes on the host.
 

@@ -88,7 +88,11 @@ def _initialize_the_rest(model: Any, quantized: Mapping[str, Shapes], device: to
 
 
 def fill_at_random(
-    model: Any, quantization: Quantization, device: torch.device, dtype: torch.dtype, seed: int
+    model: Any,
+    quantization: Quantization,
+    device: torch.device,
+    dtype: torch.dtype,
+    seed: int,
 ) -> None:
     """Fill `model`, which is on the meta device. It ends on the host, like one that was read from files."""
     quantized = quantized_shapes(model, quantization)
