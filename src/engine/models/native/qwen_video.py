@@ -64,7 +64,7 @@ class QwenVideo(VideoInput):
             "shortest_edge": max(1, min(least, most)),
             "longest_edge": max(1, most),
         }
-        output = self.run_processor(frames, metadata, size=size, **RAW_PIXELS)
+        output = self.run_processor(frames, metadata, text=None, size=size, **RAW_PIXELS)
 
         merge_size = self.processor.merge_size
         num_groups, patch_rows, patch_columns = output["video_grid_thw"][0].tolist()
