@@ -10,5 +10,6 @@ extras=(--extra={audio,bench,heic,mistral,openai,pdf,server,video})
 "$venv/bin/uv" pip compile --quiet --python "$venv/bin/python" --resolution lowest-direct "${extras[@]}" \
     pyproject.toml >"$venv/lowest.txt"
 "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --constraint "$venv/lowest.txt" --editable ".[dev]"
+ci/test_libraries.sh "$venv"
 unset PYTHONDONTWRITEBYTECODE
-OMP_NUM_THREADS=1 "$venv/bin/pytest" --numprocesses=2 --dist=loadfile "${@:---quick}"
+OMP_NUM_THREADS=1 "$venv/bin/pytest" --numprocesses=2 --dist=loadgroup "${@:---quick}"

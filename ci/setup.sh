@@ -13,19 +13,9 @@ if [[ ! -x .venv/bin/pip ]]; then
     done
     "$python" -m venv .venv
 fi
-# The tests' format libraries and clients each have a folder of their own.
-install_test_libraries() {
-    local install=(.venv/bin/pip install --quiet --no-compile --no-deps --upgrade)
-    grep -v auto-gptq tests/support/format_libraries.txt |
-        "${install[@]}" --target .venv/formats --requirement /dev/stdin
-    # auto-gptq has no wheel for Python 3.12, and only its Python code is used.
-    "${install[@]}" --target .venv/formats --python-version 3.11 --only-binary=:all: \
-        "$(grep auto-gptq tests/support/format_libraries.txt)"
-    "${install[@]}" --target .venv/clients --requirement tests/support/client_libraries.txt
-}
 
 # pip uses one core, so two of them run side by side.
-if [[ $extras == dev ]]; then install_test_libraries; fi &
+if [[ $extras == dev ]]; then ci/test_libraries.sh .venv; fi &
 # Python compiles what it imports. Compiling all of torch beforehand takes longer.
 .venv/bin/pip install --no-compile --constraint constraints.txt --editable ".[$extras]"
 wait $!

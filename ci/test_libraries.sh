@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Installs the tests' format libraries and clients into folders of their own, in the given virtual environment.
+set -euo pipefail
+venv=$1
+lists=$(dirname "$0")/../tests/support
+install=("$venv/bin/pip" install --quiet --no-compile --no-deps --upgrade)
+grep -v auto-gptq "$lists/format_libraries.txt" | "${install[@]}" --target "$venv/formats" --requirement /dev/stdin
+# auto-gptq has no wheel for Python 3.12, and only its Python code is used.
+"${install[@]}" --target "$venv/formats" --python-version 3.11 --only-binary=:all: \
+    "$(grep auto-gptq "$lists/format_libraries.txt")"
+"${install[@]}" --target "$venv/clients" --requirement "$lists/client_libraries.txt"
