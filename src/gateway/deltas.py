@@ -1,7 +1,6 @@
 """Reads Triton's responses. Reading the protobuf messages costs far less than tritonclient's arrays."""
 
-import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,7 +9,7 @@ from despina.engine.outputs.declarations import OUTPUTS, Declaration, Join, Type
 from despina.engine.outputs.elements import NULL
 from despina.engine.outputs.joining import join_values
 
-_NUMBER_BYTES = 4  # of a count, a float, and the length that stands ahead of each string
+_LENGTH_BYTES = 4  # ahead of each string in a tensor
 
 
 class Delta(NamedTuple):
@@ -34,6 +33,7 @@ class Delta(NamedTuple):
 # The field of Delta for each output that the gateway uses.
 _FIELDS = {name: name for name in OUTPUTS if name in Delta._fields}
 _FIELDS["text_output"] = "text"
+_STATE_FIELDS = {field for name, field in _FIELDS.items() if OUTPUTS[name].join is Join.LATEST}
 
 
 class Usage:
@@ -99,44 +99,70 @@ def read_text(response: Any) -> bytes:
 
 def read_deltas(response: Any, prompt_index: int) -> Iterator[Delta]:
     """Yield a delta for each choice in `response`."""
-    tensors = {}
+    columns = {}  # the values of each field of Delta, for the choices that have one
     for tensor, content in zip(response.outputs, response.raw_output_contents, strict=True):
         name = tensor.name
         if name in _FIELDS:
-            tensors[name] = _read_values(OUTPUTS[name], content)
+            columns[_FIELDS[name]] = _READERS[name](content)
 
-    num_choices = len(tensors["text_output"])
+    num_choices = len(columns["text"])
     for choice in range(num_choices):
         fields = {}
-        for name, values in tensors.items():
+        for field, values in columns.items():
             if choice < len(values):
-                fields[_FIELDS[name]] = values[choice]
-            elif OUTPUTS[name].join is Join.LATEST:  # a fact of the request, which holds for every choice
-                fields[_FIELDS[name]] = values[0]
+                fields[field] = values[choice]
+            elif field in _STATE_FIELDS:  # a fact of the request, which holds for every choice
+                fields[field] = values[0]
         yield Delta(prompt_index, prompt_index * num_choices + choice, **fields)
 
 
-def _read_values(output: Declaration, content: bytes) -> Sequence[Any]:
-    """Return the value of each element in a tensor's `content`."""
-    if output.type is Type.COUNT:
-        return struct.unpack(f"<{len(content) // _NUMBER_BYTES}I", content)
-    if output.type is Type.FLOAT:
-        return struct.unpack(f"<{len(content) // _NUMBER_BYTES}f", content)
-    strings = _strings(content)
-    if output.type is Type.TEXT:
-        return [text.decode() for text in strings]
-    if output.type is Type.WORD:
-        return [None if word == b"None" else word.decode() for word in strings]
-    if output.is_large:
-        return [None if data == NULL else data for data in strings]
-    return [msgspec.json.decode(data) for data in strings]
+def _read_counts(content: bytes) -> Sequence[int]:
+    return memoryview(content).cast("I")
+
+
+def _read_floats(content: bytes) -> Sequence[float]:
+    return memoryview(content).cast("f")
+
+
+def _read_texts(content: bytes) -> list[str]:
+    return list(map(bytes.decode, _strings(content)))
+
+
+def _read_words(content: bytes) -> list[str | None]:
+    return [None if word == b"None" else word.decode() for word in _strings(content)]
+
+
+def _read_json(content: bytes) -> list[Any]:
+    return [msgspec.json.decode(data) for data in _strings(content)]
+
+
+def _read_unparsed_json(content: bytes) -> list[bytes | None]:
+    return [None if data == NULL else data for data in _strings(content)]
+
+
+def _reader_of(output: Declaration) -> Callable[[bytes], Sequence[Any]]:
+    """Return the function that reads the value of each element from a tensor's content."""
+    match output.type:
+        case Type.COUNT:
+            return _read_counts
+        case Type.FLOAT:
+            return _read_floats
+        case Type.TEXT:
+            return _read_texts
+        case Type.WORD:
+            return _read_words
+        case Type.JSON_LIST:
+            return _read_unparsed_json if output.is_large else _read_json
+
+
+_READERS = {name: _reader_of(OUTPUTS[name]) for name in _FIELDS}
 
 
 def _strings(content: bytes) -> list[bytes]:
     strings = []
     end = 0
     while end < len(content):
-        start = end + _NUMBER_BYTES
+        start = end + _LENGTH_BYTES
         length = int.from_bytes(content[end:start], "little")
         end = start + length
         strings.append(content[start:end])
