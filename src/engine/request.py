@@ -1,6 +1,6 @@
 """The messages between the frontend and the engine core: a request, and the core's outputs. Plain data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -125,7 +125,7 @@ class TokenFilter(NamedTuple):
     keep: bool = False  # only these may be chosen; otherwise all but these
 
 
-class LogitsRule(Protocol):
+class LogitsRule(Hashable, Protocol):
     """A feature's own rule for the next token, such as Whisper's for timestamps.
 
     It is pickled for the engine process, and no other rank gets it. It must be hashable, since the
