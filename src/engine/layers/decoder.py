@@ -132,7 +132,8 @@ class Decoder(PagedDecoder):
 
     def store_cross_keys(self, features: Tensor, slots: Tensor, caches: list[LayerCache]) -> None:
         attentions = (module for module in self.modules() if isinstance(module, CrossAttention))
-        crosses = (kv.cross for kv in self._by_layer(caches) if kv.cross)
+        layer_caches = self._by_layer(caches)
+        crosses = (kv.cross for kv in layer_caches if kv.cross)
         for attention, cache in zip(attentions, crosses, strict=True):
             attention.store(features, slots, cache.pages)
 

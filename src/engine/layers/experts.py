@@ -135,9 +135,21 @@ class FusedExperts(nn.Module):
             up_heights = {"gate_proj": mlp_size, "up_proj": mlp_size}
         up_share = ExpertShare(held, rows=inner, columns=outer)
         down_share = ExpertShare(held, rows=outer, columns=inner)
-        self.up = ExpertLinear(count, up_heights, size, gate.has_bias, up_share)
+        self.up = ExpertLinear(
+            count,
+            heights=up_heights,
+            in_size=size,
+            bias=gate.has_bias,
+            share=up_share,
+        )
         down_heights = {"down_proj": size}
-        self.down = ExpertLinear(count, down_heights, mlp_size, gate.has_bias, down_share)
+        self.down = ExpertLinear(
+            count,
+            heights=down_heights,
+            in_size=mlp_size,
+            bias=gate.has_bias,
+            share=down_share,
+        )
 
     def prepare(self, ops: Ops, top_k: int) -> None:
         """Set the ops to run on, and how many experts each token passes."""

@@ -76,7 +76,8 @@ class _Rounded(NamedTuple):
 
 
 def _symmetric_scales(groups: Tensor, largest_code: float) -> Tensor:
-    largest = groups.abs().amax(dim=-1, keepdim=True)
+    magnitudes = groups.abs()
+    largest = magnitudes.amax(dim=-1, keepdim=True)
     return largest.clamp(min=_SMALLEST_RANGE) / largest_code
 
 

@@ -79,7 +79,8 @@ def _schemes(model: Model, quantization: Quantization | None, is_random: bool) -
     if not quantization or not quantization.schemes:
         return {}
     decoder = cast(Decoder, model.decoder)
-    experts = [layer for layer in model.modules() if isinstance(layer, ExpertLinear)]
+    layers = _linear_layers(model)
+    experts = [layer for layer in layers if isinstance(layer, ExpertLinear)]
     parts = ModelParts(
         num_layers=len(decoder.layers),
         decoder=decoder.lora_targets(),

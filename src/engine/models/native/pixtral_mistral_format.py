@@ -59,7 +59,10 @@ class MistralFormatPixtral(Pixtral):
             raise LoadError(
                 "in Mistral's own format only Pixtral is supported, and params.json has no `vision_encoder`"
             )
-        found = [key for key in _UNSUPPORTED if text.get(key) or vision.get(key)]
+        found = []
+        for key in _UNSUPPORTED:
+            if text.get(key) or vision.get(key):
+                found.append(key)
         if found:
             raise LoadError(f"params.json has {', '.join(found)}, which Pixtral has not; it is not supported")
         return LlavaConfig(

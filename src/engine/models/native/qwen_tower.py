@@ -120,7 +120,13 @@ class QwenEncoder(Encoder):
         self.patch_embed = Linear(patch_width, spec.hidden_size, self.has_patch_bias)
         self.rotation = RotaryEmbedding(spec.rotary)
         self.tower = Tower(spec, ops)
-        self.merger = Merger(spec, ops, spec.hidden_size, self.token_size, output_size)
+        self.merger = Merger(
+            spec,
+            ops,
+            norm_size=spec.hidden_size,
+            token_size=self.token_size,
+            output_size=output_size,
+        )
 
     def layout(self, inputs: Inputs) -> TowerLayout:
         lengths = patch_counts(inputs)
@@ -163,9 +169,16 @@ class Qwen3Encoder(QwenEncoder):
         indices = deepstack_layers(config)
         self._depths = [spec.num_layers] + [index + 1 for index in indices]
         self.pos_embed = nn.Embedding(config.num_position_embeddings, spec.hidden_size)
-        self.deepstack_merger_list = nn.ModuleList(
-            Merger(spec, ops, self.token_size, self.token_size, output_size) for _ in indices
-        )
+        self.deepstack_merger_list = nn.ModuleList()
+        for _ in indices:
+            merger = Merger(
+                spec,
+                ops,
+                norm_size=self.token_size,
+                token_size=self.token_size,
+                output_size=output_size,
+            )
+            self.deepstack_merger_list.append(merger)
 
     def _positions(self, rows: int, columns: int) -> Tensor:
         """Stretch the square table of positions over an image of `rows` x `columns` tokens."""
@@ -180,6 +193,12 @@ class Qwen3Encoder(QwenEncoder):
         grid = grid.permute(1, 3, 2, 4, 0)
         return grid.flatten(0, 3)
 
+    def _positions_of_batch(self, grid: list[list[int]]) -> Tensor:
+        by_image = []
+        for rows, columns in grid:
+            by_image.append(self._positions(rows, columns))
+        return torch.cat(by_image)
+
     def forward(  # type: ignore[override]
         self,
         attention: AttentionInputs,
@@ -189,8 +208,7 @@ class Qwen3Encoder(QwenEncoder):
         **_: Any,
     ) -> Layers:
         x = self.embed(pixel_values)
-        positions = (self._positions(rows, columns) for rows, columns in grid)
-        x += torch.cat(list(positions)).to(x.dtype)
+        x += self._positions_of_batch(grid).to(x.dtype)
         cos_sin = self.rotation.of_coordinates(coordinates)
         states = yield from self.tower(x, attention, cos_sin, self._depths)
         mergers = [self.merger, *self.deepstack_merger_list]

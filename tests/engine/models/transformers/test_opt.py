@@ -9,10 +9,11 @@ from safetensors.torch import load_file, save_file
 from despina import Engine
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
+from tests.support.adapters import adapted_oracle
 from tests.support.cases import TEXT_CASES
 from tests.support.checkpoints import edited_copy
-from tests.support.harness import SMALL, Harness, embed
-from tests.support.oracle import Case, assert_output_matches
+from tests.support.harness import SMALL, Harness, embed, run_prompts
+from tests.support.oracle import Case, assert_matches, assert_output_matches
 
 
 def test_a_vocabulary_and_merges_are_tokenizer_enough(tiny):
@@ -31,6 +32,15 @@ def test_weights_load_with_no_prefix_and_a_stored_head(name, tiny, oracle, tmp_p
     save_file(weights | {"lm_head.weight": weights["decoder.embed_tokens.weight"].clone()}, file)
     harness = Harness(tmp_path)
     harness.check(harness.new_core(), TEXT_CASES, oracle(name), 12)
+
+
+@pytest.mark.parametrize("name", ["opt", "opt_350m"])
+def test_an_adapter_gives_pefts_answer(name, tiny, tmp_path):
+    case = TEXT_CASES[0]
+    adapted = adapted_oracle(tiny(name), tmp_path, 0)
+    harness = Harness(tiny(name), {"doll": tmp_path})
+    (answer,) = run_prompts(harness.new_core(), [harness.prompt(case)], 4, adapters=[1])
+    assert_matches(answer.token_ids, answer.logprobs, adapted.answer(case, 4))
 
 
 def test_two_ranks_serve_it_though_transformers_has_no_plan(tiny, oracle):
