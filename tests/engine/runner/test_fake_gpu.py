@@ -30,6 +30,7 @@ from despina.engine.request import (
     Sampling,
     TokenFilter,
 )
+from despina.engine.runner import encoder_runner, graphs
 from despina.engine.runner.model_runner import DecodedRows, ModelRunner
 from despina.engine.runner.step import Step
 from despina.engine.runner.transfer import Transfer
@@ -127,12 +128,19 @@ def launch(runner, **fields):
     return runner.launch(Step(SchedulerOutput(**fields)))
 
 
-def run_fake_steps(harness, prompt, ops):
+@pytest.fixture
+def few_graphs(monkeypatch):
+    """The graphs of other sizes are captured by the same code."""
+    monkeypatch.setattr(encoder_runner, "_MAX_GRAPHS", 2)
+    monkeypatch.setattr(graphs, "MIXED_SIZES", (512,))
+
+
+def run_fake_steps(harness, prompt, ops, sampling=EVERY_OPTION, processors=EVERY_RULE):
     """Replays a step of a prompt and a decode, then one of two decodes, and then runs a step eagerly."""
     with fake_runner(harness.family, ops) as runner, OpCounter(Counter()):
         runner.capture_graphs(run_again)
         requests = [
-            Request(0, prompt, 4, EVERY_OPTION, logits_processors=EVERY_RULE),
+            Request(0, prompt, 4, sampling, logits_processors=processors),
             Request(1, Prompt([5]), 4, embedding_size=8),
         ]
         admissions = [
@@ -148,14 +156,16 @@ def run_fake_steps(harness, prompt, ops):
 
 
 @pytest.mark.parametrize("name", without_twins(CASES))
-def test_a_step_keeps_to_its_device_and_never_waits_for_it(name, tiny, launched):
+def test_a_step_keeps_to_its_device_and_never_waits_for_it(name, tiny, launched, few_graphs):
+    """The sampler is the same for every family, so only Llama runs its penalties, rules and logprobs."""
     harness = Harness(tiny(name), load_format="dummy")
-    run_fake_steps(harness, harness.prompt(CASES[name][0]), KERNEL_OPS)
+    options = {} if name == "llama" else {"sampling": Sampling(0.8, 5, 0.9, 0.1), "processors": None}
+    run_fake_steps(harness, harness.prompt(CASES[name][0]), KERNEL_OPS, **options)
     assert launched.keys() == KERNELS.keys()
 
 
 @pytest.mark.parametrize("name", ["glm4_moe", "qwen3_vl_moe"])
-def test_nor_does_a_step_with_experts(name, tiny, launched):
+def test_nor_does_a_step_with_experts(name, tiny, launched, few_graphs):
     harness = Harness(tiny(name), load_format="dummy")
     run_fake_steps(harness, harness.prompt(MIXER_CASES[name][0]), KERNEL_OPS)
     assert launched.keys() == (KERNELS | EXPERT_KERNELS).keys()
