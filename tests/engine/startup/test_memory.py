@@ -14,10 +14,11 @@ from tests.support.harness import Harness
 from tests.support.media import picture
 
 GIB = 1 << 30
+SAME_PROCESSOR = ("smolvlm", "paligemma2")  # as idefics3 and paligemma
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("name", VISION_MODELS)
+@pytest.mark.parametrize("name", [name for name in VISION_MODELS if name not in SAME_PROCESSOR])
 def test_the_dummy_batch_is_the_budget_plus_the_largest_image(name, tiny):
     harness = Harness(tiny(name))
     scheduled = dummy_batch(harness.family, harness.settings, token_budget=64, context_length=1024)

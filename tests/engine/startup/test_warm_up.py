@@ -15,6 +15,8 @@ from tests.support.harness import Harness
 from tests.support.kernels import KERNELS
 
 SAMPLINGS = [Sampling(), Sampling(0.5, top_k=3), Sampling(1.0, presence_penalty=1.0, num_logprobs=2)]
+# Each of these launches only what others do: a sibling, or its tower and its language model apart.
+REPEATS = ("llama3", "gemma", "gemma3_text", "smolvlm", "paligemma2", "pixtral_mistral")
 
 
 def variant_of(argument):
@@ -36,7 +38,7 @@ class VariantSpy:
         self.variants.add((self.name, *map(variant_of, arguments), *constants.items()))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name not in REPEATS])
 def test_serving_needs_no_kernel_variant_that_the_load_did_not_run(name, tiny, monkeypatch):
     harness, variants = Harness(tiny(name), load_format="dummy"), set()
     for kernel, module in KERNELS.items():
