@@ -13,7 +13,6 @@ from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.errors import InvalidRequest, describe_bad_json
 
-
 _CountInList = Annotated[list[PositiveCount], Meta(min_length=1, max_length=1)]
 
 

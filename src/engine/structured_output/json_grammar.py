@@ -127,8 +127,9 @@ class JsonWriter:
         if inside:
             close = self._sign(closing, before=self._blank)
             endings.append(f"{inside} {close}")
+        close_at_once = self._sign(closing)
         if may_be_empty:
-            endings.append(self._sign(closing))
+            endings.append(close_at_once)
         if not endings:
             return None
         start = self._sign(opening, after=self._blank)
