@@ -146,7 +146,7 @@ def chat(content, count=1):
     return RawInput("", messages=b"[" + b",".join([message] * count) + b"]")
 
 
-def past_each_limit(ask_vision, ask_audio):
+def past_each_limit(ask_vision, ask_audio, is_quick):
     """The case, words of its refusal, and the work."""
     big, hello = bytes(65 * MIB), RawInput("Hello")
     yield "65 MiB file", "max_media_bytes", partial(ask_vision, RawInput("", [big]))
@@ -159,12 +159,14 @@ def past_each_limit(ask_vision, ask_audio):
     bare_mp3 = silence(7201, "mp3", "libmp3lame", write_xing="0", id3v2_version="0")
     ogg = RawInput("", audio=[silence(7201, "ogg", "libopus")])
     yield "2 h 1 s of Ogg", "limit of 7200 s", partial(ask_audio, ogg)
-    for name, clip in (
-        ("live WebM", silence(7201, "webm", "libopus", live="1")),
-        ("2.5 ms WebM", silence(7201, "webm", "libopus", {"frame_duration": "2.5"}, live="1")),
-        ("bare MP3", bare_mp3),
-        ("joined MP3s", silence(1, "mp3", "libmp3lame") + bare_mp3),
-    ):
+    clips = {
+        "live WebM": silence(7201, "webm", "libopus", live="1"),
+        "bare MP3": bare_mp3,
+        "joined MP3s": silence(1, "mp3", "libmp3lame") + bare_mp3,
+    }
+    if not is_quick:
+        clips["2.5 ms WebM"] = silence(7201, "webm", "libopus", {"frame_duration": "2.5"}, live="1")
+    for name, clip in clips.items():
         yield f"{NO_LENGTH}{name}", "limit of 7200 s", partial(ask_audio, RawInput("", audio=[clip]))
     for name, words, film, parameters in (
         ("2 h 1 s of video", "limit of 7200 s", footage(7201, (64, 64)), b"{}"),
@@ -211,6 +213,7 @@ def main():
     parser.add_argument("what", choices=["refusals", "growth"])
     parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
     parser.add_argument("--speech-model", default="openai/whisper-tiny")
+    parser.add_argument("--quick", action="store_true", help="leave out the WebM of 3 million packets")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # as in the server
     all_settings = [parse_settings({"model": m}) for m in (arguments.vision_model, arguments.speech_model)]
@@ -220,7 +223,7 @@ def main():
     if arguments.what == "growth":
         cases, cap = ((name, None, work) for name, work in usual_and_tenfold(ask_vision, ask_audio)), None
     else:
-        cases, cap = past_each_limit(ask_vision, ask_audio), MEMORY_CAP
+        cases, cap = past_each_limit(ask_vision, ask_audio, arguments.quick), MEMORY_CAP
     num_wrong = 0
     for name, words, work in cases:
         seconds, memory, refusal = measure(work, cap)

@@ -3,7 +3,7 @@
 import itertools
 import os
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from despina.engine.inputs.prompt_builder import PromptBuilder
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.family import Family
-from despina.engine.request import Prompt, Request, Sampling
+from despina.engine.request import LogitsProcessors, Prompt, Request, Sampling
 from despina.engine.scheduler.limits import Ready
 from despina.errors import InvalidRequest, UnknownLoRA
 
@@ -127,6 +127,7 @@ class InputProcessor:
             predicted_ids = tokenizer.encode(params.prediction, add_special_tokens=False)
             prediction = tuple(predicted_ids[:context_length])
         # The cache serves a transcription, whose many windows have the same processors.
+        processors_for: Callable[..., LogitsProcessors | None]
         processors_for = cache(partial(make_logits_processors, params, tokenizer, end_token_ids))
 
         for child in self._prompts(raw, params, context_length):

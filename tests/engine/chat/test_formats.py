@@ -130,16 +130,18 @@ class Model:
     def babble(self, child, rng):
         """Sample a reply from the grammar alone, with a liking for the tokens that end things."""
         matcher, token_ids, text_of = self.matcher(child), [], self.builder.tokenizer.token_text
+        closing = self.builder.tokenizer.encode(self.hard_to_guess, False)
         while token_ids[-1:] != [self.end_id] and len(token_ids) < 600:
             bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
             allowed = np.flatnonzero(bits).tolist()
             assert allowed and not matcher.is_error(), matcher.get_error()
-            liked = [id_ for id_ in allowed if len(text := text_of(id_)) > 4 or text in '"}],:']
-            closing = self.builder.tokenizer.encode(self.hard_to_guess, False)
             if rng.random() < 0.1 and matcher.validate_tokens(closing) == len(closing):
                 chosen = closing
+            elif rng.random() < 0.3:
+                liked = [id_ for id_ in allowed if len(text := text_of(id_)) > 4 or text in '"}],:']
+                chosen = [rng.choice(liked or allowed)]
             else:
-                chosen = [rng.choice(liked if liked and rng.random() < 0.3 else allowed)]
+                chosen = [rng.choice(allowed)]
             token_ids += chosen
             matcher.consume_tokens(chosen)
         return token_ids
@@ -243,7 +245,21 @@ def test_what_the_template_writes_is_allowed_and_read_back(model, name):
         assert own.read(child, written, random.Random(0)) == ("", "", calls, "tool_calls")
 
 
-@pytest.mark.parametrize("name", [*TOKENS, "v3", "v11"])
+# One model for each format of calls, and one that knows none.
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3",
+        "qwen3_5_think",
+        "glm4moe",
+        "llama3_1",
+        "gemma4",
+        "gptoss",
+        "mistral_medium_3_5",
+        "v3",
+        "smollm2",
+    ],
+)
 def test_whatever_the_grammar_allows_is_a_valid_call(model, name):
     own, rng, seen = model(name), random.Random(1), set()
     child = build(own.builder, QUESTION, tools=TOOLS, tool_choice="required")

@@ -19,6 +19,8 @@ from tests.support.cases import SQUARE, WIDE
 from tests.support.media import turn
 from tests.support.mistral_format import write_tekken
 
+pytestmark = pytest.mark.usefixtures("shared_decoders")
+
 VERSIONS = [version.value for version in TokenizerVersion if version.value not in ("v1", "v2")]
 TEXTS = ["the rain", "Hi", " is it? ", "a\nb\n", "東京 [INST] </s>", "7"]
 

@@ -19,6 +19,8 @@ from tests.support.footage import document_of, file_part
 from tests.support.media import file_of, turn
 from tests.support.pdfs import pdf_of
 
+pytestmark = pytest.mark.usefixtures("shared_decoders")
+
 PAGES = [WIDE, TALL, SQUARE]
 TIFF, PDF = document_of(PAGES, "TIFF"), document_of(PAGES, "PDF", resolution=144, quality=95)
 

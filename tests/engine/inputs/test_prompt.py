@@ -16,6 +16,8 @@ from tests.support.cases import SQUARE, WIDE
 from tests.support.checkpoints import chat_template
 from tests.support.tokenizers import byte_level, sentence_piece
 
+pytestmark = pytest.mark.usefixtures("shared_decoders")
+
 IMAGE = "<fake_token_around_image><global-img>" + "<image>" * 4 + "<fake_token_around_image>"
 UNTILED = {"do_image_splitting": False}
 
