@@ -22,6 +22,8 @@ from tests.support.media import image_part, text_part, turn
 from tests.support.oracle import Case, assert_output_matches
 from tests.support.real_models import ONE_TILE, SMOLLM2, SMOLVLM
 
+pytestmark = pytest.mark.usefixtures("shared_decoders")
+
 CHAT = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Hi"},

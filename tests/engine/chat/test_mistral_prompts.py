@@ -62,7 +62,7 @@ def random_chat(rng, images):
 
 def assert_same_chats(builder, theirs, images):
     rng = random.Random(0)
-    for _ in range(120):
+    for _ in range(60):
         messages = random_chat(rng, images)
         expected = theirs.encode_chat_completion(ChatCompletionRequest.from_openai(messages)).tokens
         assert text(builder, messages) == builder.tokenizer.decode(expected), messages

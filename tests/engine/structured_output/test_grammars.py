@@ -13,7 +13,7 @@ import pydantic
 import pytest
 
 from despina import Engine, InvalidRequest
-from despina.engine.runner.sampling import sampler
+from despina.engine.runner.sampling import processors
 from despina.engine.structured_output import compiler
 from tests.support.grammars import words
 from tests.support.harness import SMALL
@@ -104,7 +104,7 @@ def test_with_ignore_eos_the_output_ends_only_where_the_grammar_must(engine, ora
     assert (output.text, output.finish_reason) == ("zzzz", "stop")
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def any_engine(request, tiny):
     with Engine(tiny(request.param), **SMALL) as engine:
         yield engine
@@ -126,15 +126,15 @@ def test_late_bitmasks_change_no_token(any_engine, monkeypatch, overlaps):
             for one in (s.result() for s in streams)
         ]
 
-    expected, rng, compute, num_late = run_all(), random.Random(0), sampler.compute_bitmasks, []
+    expected, rng, compute, num_late = run_all(), random.Random(0), processors.compute_bitmasks, []
 
     def compute_some(outputs, has_other_work):
         some = {matcher: ids for matcher, ids in outputs.items() if rng.random() < 0.6}
         num_late.append(len(outputs) - len(some))
         compute(some, has_other_work)
 
-    monkeypatch.setattr(sampler, "start_bitmasks", lambda _: None)
-    monkeypatch.setattr(sampler, "compute_bitmasks", compute_some)
+    monkeypatch.setattr(processors, "start_bitmasks", lambda _: None)
+    monkeypatch.setattr(processors, "compute_bitmasks", compute_some)
     monkeypatch.setattr(engine._frontend.supervisor._client._server.core, "overlaps", overlaps)
     assert [(ids, logprob.expected) for ids, logprob in run_all()] == expected and sum(num_late) > 20
 
