@@ -1,6 +1,7 @@
 """Encoder calls are batched, spread over steps or replayed, and one bad item fails alone."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -23,6 +24,12 @@ from tests.support.sound import melody
 pytestmark = pytest.mark.device
 
 
+@pytest.fixture(scope="module")
+def loaded(tiny):
+    """A model's harness, for the tests that only watch it. Each makes a core, and so caches, of its own."""
+    return cache(lambda name: Harness(tiny(name)))
+
+
 def alike(name):
     first = CASES[name][0]
     return [
@@ -34,8 +41,8 @@ def alike(name):
 
 
 @pytest.mark.parametrize("name", ["idefics3", "paligemma", "llava", "fuyu", "mllama", "gemma3", "whisper"])
-def test_items_of_one_shape_share_a_call(name, tiny, oracle):
-    harness, calls = Harness(tiny(name)), []
+def test_items_of_one_shape_share_a_call(name, loaded, oracle):
+    harness, calls = loaded(name), []
     harness.model.encoder.register_forward_hook(lambda *_: calls.append(1))
     core = harness.new_core()
     harness.check(core, alike(name), oracle(name), 3)
@@ -58,8 +65,8 @@ def test_an_item_that_breaks_its_batch_fails_alone(tiny, oracle):
 
 
 @pytest.mark.parametrize("name", without_twins(MEDIA_MODELS))
-def test_items_of_any_sizes_share_a_call_and_one_attention_for_each_layer(name, tiny, oracle):
-    harness, calls, attentions = Harness(tiny(name)), [], []
+def test_items_of_any_sizes_share_a_call_and_one_attention_for_each_layer(name, loaded, oracle):
+    harness, calls, attentions = loaded(name), [], []
     encoder, cases = harness.model.encoder, CASES[name]
     encoder.register_forward_hook(lambda *_: calls.append(1))
     for module in encoder.modules():
@@ -72,8 +79,8 @@ def test_items_of_any_sizes_share_a_call_and_one_attention_for_each_layer(name, 
 
 
 @pytest.mark.parametrize("name", VISION_MODELS)
-def test_pixels_travel_as_bytes_and_become_the_processors_very_numbers(name, tiny):
-    family = Harness(tiny(name), load_format="dummy").family
+def test_pixels_travel_as_bytes_and_become_the_processors_very_numbers(name, loaded):
+    family = loaded(name).family
     image, processor = decode_image(picture(120, 50, 2)), family.processor.image_processor
     inputs = family.process(image, {}).inputs
     assert inputs["pixel_values"].dtype == np.uint8
@@ -120,8 +127,8 @@ def run_beside_a_stream(harness, core, cases):
         ("mllama", False),
     ],
 )
-def test_a_stream_gets_a_token_in_every_step_while_media_are_encoded(name, overlaps, tiny, oracle):
-    harness, cases = Harness(tiny(name)), CASES[name]
+def test_a_stream_gets_a_token_in_every_step_while_media_are_encoded(name, overlaps, loaded, oracle):
+    harness, cases = loaded(name), CASES[name]
     core = harness.new_core(512, overlaps=overlaps, prefill_budget=2, max_num_reqs=16)
     cases = [cases[0], cases[-2]]
     answers, layers_by_step = run_beside_a_stream(harness, core, cases)
@@ -132,16 +139,16 @@ def test_a_stream_gets_a_token_in_every_step_while_media_are_encoded(name, overl
     assert core.runner.encoder_cache.num_encoded == len(keys)
 
 
-def test_an_item_that_was_encoded_ahead_is_no_cache_hit(tiny):
-    harness = Harness(tiny("mllama"))
+def test_an_item_that_was_encoded_ahead_is_no_cache_hit(loaded):
+    harness = loaded("mllama")
     core = harness.new_core(prefill_budget=2, prefix_caching=False)
     run_beside_a_stream(harness, core, CASES["mllama"][:1] * 2)
     assert (core.runner.encoder_cache.num_encoded, core.runner.encoder_cache.num_hits) == (1, 1)
 
 
-def test_media_that_the_cache_cannot_hold_together_are_served_beside_a_stream(tiny, oracle, monkeypatch):
+def test_media_that_the_cache_cannot_hold_together_are_served_beside_a_stream(loaded, oracle, monkeypatch):
     monkeypatch.setattr(encoder_cache, "ENCODER_CACHE_BYTES", 100)
-    harness, case = Harness(tiny("mllama")), CASES["mllama"][-2]
+    harness, case = loaded("mllama"), CASES["mllama"][-2]
     core = harness.new_core(prefill_budget=2)
     core.runner.encoder_cache.runner.max_batch_rows = 1
     (answer,), _ = run_beside_a_stream(harness, core, [case])
