@@ -65,7 +65,7 @@ class RecordingRunner:
             if isinstance(group.kind, CausalAttention)
         ]
         self.cross_groups = [index for index, group in enumerate(self.groups) if not group.kind.follows_text]
-        self.is_recurrent = not limits.can_roll_back
+        self.can_roll_back = limits.can_roll_back
         self.media_cost = 0  # of each item, in tokens
         self.num_accepted = {}  # in the last step, by request index
         self.checked = set()  # the requests whose last chunk had proposals
@@ -82,7 +82,7 @@ class RecordingRunner:
             self.request_table[req_index].token_ids.extend(token_ids)
         rewound = set(scheduled.rewound).difference(scheduled.freed_indices)
         assert rewound <= {req_index for req_index, start, end in chunks if end == start + 1}
-        if self.is_recurrent:
+        if not self.can_roll_back:
             for req_index, start, end in chunks:
                 if req_index not in rewound:
                     self.advance_state(req_index, start, end - len(scheduled.proposals.get(req_index, ())))
@@ -130,7 +130,7 @@ class RecordingRunner:
         chunks = []
         for req_index, start, end in scheduled.chunks:
             shift = self.num_accepted[req_index] if req_index in scheduled.unsettled else 0
-            chunks.append((req_index, start if self.is_recurrent else start + shift, end + shift))
+            chunks.append((req_index, start + shift if self.can_roll_back else start, end + shift))
         return chunks
 
     def write(self, req_index, start, end):
@@ -195,7 +195,8 @@ class RecordingRunner:
 
     def check_budget(self, scheduled):
         """Only one span that cannot be split may go over."""
-        if scheduled.num_rows(self.is_recurrent) - scheduled.num_held_rows > self.limits.token_budget:
+        num_rows = scheduled.num_rows(can_roll_back=self.can_roll_back)
+        if num_rows - scheduled.num_held_rows > self.limits.token_budget:
             ((req_index, start, end),) = [
                 (req_index, start, end)
                 for req_index, start, end in scheduled.chunks

@@ -72,8 +72,8 @@ def random_limits(rng, bounds_prefill, has_windows=False, kind=None):
 
 def random_proposals(rng, scheduler, scheduled, runner):
     """Propose the right tokens, or nearly, for the decodes of a step that has nothing else."""
-    is_recurrent = not scheduler.limits.can_roll_back
-    room = scheduler.limits.token_budget - scheduled.num_rows(is_recurrent)
+    num_rows = scheduled.num_rows(can_roll_back=scheduler.limits.can_roll_back)
+    room = scheduler.limits.token_budget - num_rows
     if scheduled.admissions or any(end - start > 1 for _, start, end in scheduled.chunks):
         return {}
     proposals = {}

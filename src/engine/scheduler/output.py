@@ -60,12 +60,12 @@ class SchedulerOutput:
     encode_ahead: list[MediaItem] = field(default_factory=list)
     encoder_budget: float = 0
 
-    def num_rows(self, is_recurrent: bool) -> int:
-        """Count the rows that are taken. A recurrent model computes the proposals in flight again."""
+    def num_rows(self, *, can_roll_back: bool) -> int:
+        """Count the rows that are taken. If the cache cannot roll back, the proposals in flight run again."""
         num_rows = self.num_held_rows
         for _, start, end in self.chunks:
             num_rows += end - start
-        if is_recurrent:
+        if not can_roll_back:
             num_rows += sum(self.unsettled.values())
         return num_rows
 

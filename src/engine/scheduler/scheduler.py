@@ -222,7 +222,7 @@ class Scheduler:
         if self._can_roll_back:  # each decode has one row
             num_rows = len(scheduled.chunks) + scheduled.num_held_rows
         else:
-            num_rows = scheduled.num_rows(is_recurrent=True)
+            num_rows = scheduled.num_rows(can_roll_back=False)
         return PrefillBudget(self.limits, num_rows, has_decodes=bool(scheduled.chunks))
 
     # Phases 3 and 4: prefills.

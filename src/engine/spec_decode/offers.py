@@ -29,7 +29,7 @@ class PlainStep(NamedTuple):
     num_rows: int
     num_keys: int  # of all its requests
     overlaps: bool  # the step before is still in flight
-    is_recurrent: bool
+    can_roll_back: bool  # the cache can forget a rejected proposal
 
 
 def _likeliest_first(offers: Mapping[Sequence, Offer]) -> list[tuple[float, int, Sequence]]:
@@ -70,7 +70,7 @@ def best_lengths(
     for count, (chance, depth, sequence) in enumerate(candidates, 1):
         num_tokens += chance
         num_rows += 1
-        if step.is_recurrent:  # the next step computes the token again, unless it knows of a rejection
+        if not step.can_roll_back:  # the next step computes the token again, unless it knows of a rejection
             num_rows += 1 if step.overlaps else chance
         if num_rows > max_rows:
             break

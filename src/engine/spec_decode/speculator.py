@@ -40,7 +40,8 @@ class Speculator:
         proposers: Iterable[Proposer],
         drafter: Drafter | None,
         vocab_size: int,
-        is_recurrent: bool = False,
+        *,
+        can_roll_back: bool = True,
     ) -> None:
         """Give a request up to `max_tokens` proposals, and a step no more rows than `cost` lists."""
         self.cost = cost
@@ -48,7 +49,7 @@ class Speculator:
         self._proposers = list(proposers)
         self._max_tokens = max_tokens
         self._vocab_size = vocab_size
-        self._is_recurrent = is_recurrent
+        self._can_roll_back = can_roll_back
         self._acceptance: dict[int, dict[str, Acceptance]] = {}  # by request index and kind
 
     @property
@@ -136,7 +137,7 @@ class Speculator:
     ) -> _Plan:
         """Choose the proposals for a step. `in_flight` has those of the step before, unless it has ended."""
         plan = _Plan(looked_up={}, premises={}, wanted={})
-        num_rows = scheduled.num_rows(self._is_recurrent)
+        num_rows = scheduled.num_rows(can_roll_back=self._can_roll_back)
         if not self._has_room(scheduled, num_rows):
             return plan
         ends = {}
@@ -153,7 +154,7 @@ class Speculator:
             num_rows=num_rows,
             num_keys=sum(ends.values()),
             overlaps=in_flight is not None,
-            is_recurrent=self._is_recurrent,
+            can_roll_back=self._can_roll_back,
         )
         draft_cost = self.drafter.cost if self.drafter else None
         lengths = best_lengths(offers, step, self.cost, draft_cost)

@@ -63,7 +63,7 @@ def build_speculator(
         proposers=proposers,
         drafter=drafter,
         vocab_size=model.decoder.spec.vocab_size,
-        is_recurrent=not runner.can_roll_back,
+        can_roll_back=runner.can_roll_back,
     )
 
 

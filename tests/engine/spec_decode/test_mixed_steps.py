@@ -20,7 +20,9 @@ SCORED = Sampling(0.7, seed=1, num_logprobs=2)
 def overlapping_core(harness, expected, **options):
     """Return a core that is given the `expected` tokens as proposals, and a list that collects its steps."""
     core = harness.new_core(overlaps=True, **options)
-    core.speculator = Speculator(2, FLAT, [Scripted(expected)], None, 10**6, not core.runner.can_roll_back)
+    core.speculator = Speculator(
+        2, FLAT, [Scripted(expected)], None, 10**6, can_roll_back=core.runner.can_roll_back
+    )
     steps = []
     launch = core.runner.launch
     core.runner.launch = lambda step: steps.append(step.scheduled) or launch(step)

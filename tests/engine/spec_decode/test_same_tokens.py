@@ -92,7 +92,9 @@ def self_draft(harness, limits, num_blocks):
 def speculate(core, proposers, drafter=None, count=5):
     cost = StepCost({1: 1, 64: 1}, min(64, core.scheduler.limits.token_budget))
     size = core.runner.model.decoder.spec.vocab_size
-    core.speculator = Speculator(count, cost, proposers, drafter, size, not core.runner.can_roll_back)
+    core.speculator = Speculator(
+        count, cost, proposers, drafter, size, can_roll_back=core.runner.can_roll_back
+    )
 
 
 @pytest.mark.parametrize(
@@ -173,7 +175,9 @@ def check_media(harness, cases, core, num_tokens=14):
         for at, part in enumerate(parts)
     ]
     expected = run(harness.new_core(512), requests)
-    core.speculator = Speculator(4, FLAT, [Scripted(expected)], None, 10**6, not core.runner.can_roll_back)
+    core.speculator = Speculator(
+        4, FLAT, [Scripted(expected)], None, 10**6, can_roll_back=core.runner.can_roll_back
+    )
     for id_, answer in run(core, requests).items():
         assert_same(answer, expected[id_])
     assert 0 < core.scheduler.counts.num_accepted_tokens < core.scheduler.counts.num_draft_tokens
