@@ -46,6 +46,8 @@ FAMILIES = {
     "SmolVLMForConditionalGeneration": "native.idefics3.Idefics3",
     "WhisperForConditionalGeneration": "native.whisper.Whisper",
 }
+# A stored model.json may ask for a family of ours for these, and must still serve. They have none.
+_ALWAYS_IN_TRANSFORMERS = ("OPTForCausalLM", "OPTModel")
 # Models in transformers' code whose media do more than replace placeholder tokens.
 _HF_FAMILIES = {
     "Gemma4ForConditionalGeneration": "transformers.gemma4.Gemma4",
@@ -70,7 +72,13 @@ def load_family(checkpoint: Checkpoint) -> Family:
     read_quantization(checkpoint)  # so that a format which we lack is the cause that is named
     architectures = config.get("architectures") or [None]
     architecture = architectures[0]
-    if tries_own_family:
+    if architecture in _ALWAYS_IN_TRANSFORMERS and checkpoint.model_impl in ("despina", "vllm"):
+        logger.warning(
+            "%s runs in transformers' code, although `model_impl` is %s: it has no family of ours",
+            checkpoint.name,
+            checkpoint.model_impl,
+        )
+    elif tries_own_family:
         try:
             return _own_family(checkpoint, config, architecture)
         except LoadError as error:

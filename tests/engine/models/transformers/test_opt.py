@@ -7,8 +7,11 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from despina import Engine
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.settings import parse_settings
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.models.registry import load_family
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import TEXT_CASES
 from tests.support.checkpoints import edited_copy
@@ -23,6 +26,13 @@ def test_a_vocabulary_and_merges_are_tokenizer_enough(tiny):
     for text in ("the", "</s>the"):
         assert harness.prompt(Case(text)).token_ids == [2, tokenizer.token_id("the")]
     assert tokenizer.eos_id == 2 and 2 in tokenizer.special_ids
+
+
+@pytest.mark.parametrize("model_impl", ["despina", "vllm"])
+def test_stored_settings_that_ask_for_a_family_of_ours_get_transformers_code(model_impl, tiny, caplog):
+    settings = parse_settings({"model": str(tiny("opt")), "model_impl": model_impl})
+    assert load_family(Checkpoint.open(settings)).backend_name == "transformers"
+    assert f"runs in transformers' code, although `model_impl` is {model_impl}" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["opt", "opt_350m"])
