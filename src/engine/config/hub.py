@@ -3,13 +3,19 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from huggingface_hub import hf_hub_download, model_info, resolve_revision, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, IncompleteSnapshotError, OfflineModeIsEnabled
+from huggingface_hub.errors import (
+    HfHubHTTPError,
+    IncompleteSnapshotError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+)
 from huggingface_hub.utils import filter_repo_objects, tqdm
 
 from despina.errors import LoadError, describe
@@ -38,6 +44,19 @@ def _patiently(call: Callable[[], _Result]) -> _Result:
                 raise
         time.sleep(seconds)
     return call()
+
+
+def _online_or_cached(download: Callable[..., _Result]) -> _Result:
+    """Call `download`, or read the cache if the hub will not list the files.
+
+    The hub's client does this itself from version 2, which transformers 5.17 does not allow.
+    """
+    try:
+        return _patiently(download)
+    except HfHubHTTPError as error:
+        with suppress(LocalEntryNotFoundError):
+            return download(local_files_only=True)
+        raise error
 
 
 @dataclass(frozen=True)
@@ -97,7 +116,7 @@ class Snapshot:
         )
         wanted = filter_repo_objects(self.files or (), allow_patterns=[*patterns], ignore_patterns=[*ignored])
         try:
-            folder = Path(str(_patiently(download)))
+            folder = Path(str(_online_or_cached(download)))
             for file in wanted:  # if its own listing fails, that call returns whatever the cache holds
                 _patiently(partial(hf_hub_download, self.name, file, **location))
             return folder
