@@ -30,7 +30,9 @@ class LoRAWeights(NamedTuple):
     @classmethod
     def empty(cls, in_size: int, out_size: int) -> "LoRAWeights":
         """Return a pair of rank 0, which changes nothing."""
-        return cls(torch.zeros(0, in_size), torch.zeros(out_size, 0))
+        a = torch.zeros(0, in_size)
+        b = torch.zeros(out_size, 0)
+        return cls(a, b)
 
     @property
     def rank(self) -> int:
@@ -43,6 +45,10 @@ class LoRAWeights(NamedTuple):
     @property
     def out_size(self) -> int:
         return len(self.b)
+
+    def is_finite(self) -> bool:
+        """Return whether it is safe in a slot: other requests' rows are multiplied by its B too."""
+        return all(matrix.isfinite().all() for matrix in self)
 
 
 class LinearChange(NamedTuple):
@@ -64,7 +70,8 @@ class Selection(NamedTuple):
         """Yield the present adapters' `copies`, each after a mask [rows, 1] of its rows."""
         for adapter, copy in copies.items():
             if adapter in self.present:
-                yield (self.adapters == adapter)[:, None], copy
+                is_own = self.adapters == adapter
+                yield is_own[:, None], copy
 
 
 class LoRAMapping:
@@ -77,7 +84,7 @@ def on_host(pair: LoRAWeights, like: Tensor) -> LoRAWeights:
     """Return `pair` in the dtype of `like`, ready to be copied to its device."""
     a = pair.a.to(like.dtype)
     b = pair.b.to(like.dtype)
-    if not (a.isfinite().all() and b.isfinite().all()):  # other requests' rows are multiplied by B too
+    if not LoRAWeights(a, b).is_finite():
         raise LoadError(f"a LoRA adapter's matrices overflow {like.dtype}; set `dtype` to bfloat16")
     if like.is_cuda:  # so that the copy does not wait for the step under way
         return LoRAWeights(a.pin_memory(), b.pin_memory())
@@ -87,42 +94,62 @@ def on_host(pair: LoRAWeights, like: Tensor) -> LoRAWeights:
 class Slots:
     """One layer's A and B matrices. All adapters' stay on the host; the slots are on the device of `like`."""
 
-    def __init__(self, pairs: Sequence[LoRAWeights], num_slots: int, like: Tensor, min_rank: int = 0) -> None:
-        """`pairs` has the base model's, of rank 0, and then each adapter's. Later ones fit `min_rank`."""
+    def __init__(
+        self,
+        pairs: Sequence[LoRAWeights],
+        num_slots: int,
+        like: Tensor,
+        min_rank: int = 0,
+    ) -> None:
+        """`pairs` has the base model's, of rank 0, and then each adapter's.
+
+        `min_rank` leaves room for the adapters that are added later.
+        """
         self.stored: dict[int, LoRAWeights] = {}
         for number, pair in enumerate(pairs):
             if pair.rank:
                 self.stored[number] = on_host(pair, like)
         highest_rank = max(pair.rank for pair in pairs)
-        self.rank = math.ceil(max(min_rank, highest_rank) / _RANK_MULTIPLE) * _RANK_MULTIPLE
-        self._a = like.new_zeros(num_slots, self.rank, pairs[0].in_size)
-        self._b = like.new_zeros(pairs[0].out_size, num_slots, self.rank)
+        needed_rank = max(min_rank, highest_rank)
+        self.rank = math.ceil(needed_rank / _RANK_MULTIPLE) * _RANK_MULTIPLE
+        base = pairs[0]
+        self._a = like.new_zeros(num_slots, self.rank, base.in_size)
+        self._b = like.new_zeros(base.out_size, num_slots, self.rank)
 
     def fill(self, slot: int, adapter: int) -> None:
+        """Copy the matrices of `adapter` into `slot`. If it has none for this layer, the slot holds zeros."""
         slot_a = self._a[slot].zero_()
         slot_b = self._b[:, slot].zero_()
         pair = self.stored.get(adapter)
         if pair:
-            slot_a[: pair.rank].copy_(pair.a, non_blocking=True)
-            slot_b[:, : pair.rank].copy_(pair.b, non_blocking=True)
+            rank = pair.rank
+            slot_a[:rank].copy_(pair.a, non_blocking=True)
+            slot_b[:, :rank].copy_(pair.b, non_blocking=True)
 
     def add_product(self, output: Tensor, x: Tensor, selection: Selection) -> None:
+        """Add to each row of `output` its adapter's product with that row of `x`."""
         all_a = self._a.flatten(0, 1)
-        self._add(output, x @ all_a.T, selection)
+        low_rank = x @ all_a.T
+        self._add(output, low_rank, selection)
 
     def add_look_up(self, output: Tensor, token_ids: Tensor, selection: Selection) -> None:
+        """Do the same for embeddings, where the product with A is the token's column of it."""
         all_a = self._a.flatten(0, 1)
-        self._add(output, all_a.T.index_select(0, token_ids), selection)
+        low_rank = all_a.T.index_select(0, token_ids)
+        self._add(output, low_rank, selection)
 
     def _add(self, output: Tensor, low_rank: Tensor, selection: Selection) -> None:
         """Multiply each row of `low_rank`, its product with every slot's A, by the B of its own slot."""
-        by_slot = low_rank.view(len(output), len(self._a), self.rank)
+        num_slots = len(self._a)
+        by_slot = low_rank.view(len(output), num_slots, self.rank)
         by_slot.masked_fill_(selection.is_other_slot, 0)
         all_b = self._b.flatten(1)
         output.addmm_(by_slot.flatten(1), all_b.T)
 
 
 class _Wrapper(nn.Module):
+    """Takes the place of the layer `base`, and applies the adapters that `mapping` gives to its rows."""
+
     def __init__(self, base: nn.Module, mapping: LoRAMapping) -> None:
         super().__init__()
         self.base: Any = base
@@ -140,15 +167,21 @@ class LoRALinear(_Wrapper):
     """A linear layer with adapters. Their products are added before the ranks' results are joined."""
 
     def __init__(
-        self, base: Linear, slots: Slots, changes: list[LinearChange], mapping: LoRAMapping, like: Tensor
+        self,
+        base: Linear,
+        slots: Slots,
+        changes: list[LinearChange],
+        mapping: LoRAMapping,
+        like: Tensor,
     ) -> None:
         """`changes` has the base model's, which is empty, and then each adapter's."""
         super().__init__(base, mapping)
         self.slots = slots
         self._matrices: dict[int, list[tuple[slice, Tensor]]] = {}
         for adapter, change in enumerate(changes):
-            if change.matrices:
-                self._matrices[adapter] = [(outputs, matrix.to(like)) for outputs, matrix in change.matrices]
+            for outputs, matrix in change.matrices:
+                replaced = self._matrices.setdefault(adapter, [])
+                replaced.append((outputs, matrix.to(like)))
         # There is a row for each adapter, and a last one for all that are added later.
         bias_rows = [change.added_bias for change in changes]
         bias_rows.append(torch.zeros(base.out_size))
@@ -176,7 +209,8 @@ class LoRALinear(_Wrapper):
         if self.slots.rank:
             self.slots.add_product(output, x, selection)
         if self._added_biases is not None:
-            rows = selection.adapters.clamp(max=len(self._added_biases) - 1)
+            last_row = len(self._added_biases) - 1
+            rows = selection.adapters.clamp(max=last_row)
             output += self._added_biases.index_select(0, rows)
 
 
@@ -191,14 +225,19 @@ class HostLoRALinear(_Wrapper):
         a = self._pair.a.to(x, non_blocking=True)
         b = self._pair.b.to(x, non_blocking=True)
         output: Tensor = self.base(x)
-        return output + F.linear(F.linear(x, a), b)
+        low_rank = F.linear(x, a)
+        return output + F.linear(low_rank, b)
 
 
 class LoRAEmbedding(_Wrapper):
     """Embeddings with LoRA. `copies` are the tables of the adapters that have their own."""
 
     def __init__(
-        self, base: nn.Module, slots: Slots, copies: Mapping[int, nn.Module], mapping: LoRAMapping
+        self,
+        base: nn.Module,
+        slots: Slots,
+        copies: Mapping[int, nn.Module],
+        mapping: LoRAMapping,
     ) -> None:
         super().__init__(base, mapping)
         self.slots = slots
@@ -227,7 +266,11 @@ class LayerWithCopies(_Wrapper):
     """
 
     def __init__(
-        self, base: nn.Module, copies: Mapping[int, nn.Module], num_blocks: int, mapping: LoRAMapping
+        self,
+        base: nn.Module,
+        copies: Mapping[int, nn.Module],
+        num_blocks: int,
+        mapping: LoRAMapping,
     ) -> None:
         super().__init__(base, mapping)
         self._copies = copies
@@ -237,21 +280,24 @@ class LayerWithCopies(_Wrapper):
         selection = self._mapping.selection
         if not selection:
             return self.base(*inputs, **options)
-        # On copies of the inputs, since our norms add to the residual in place.
+        # The adapters' layers run first, and on clones, since our norms add to the residual in place.
         others = []
         for is_own, copy in selection.each(self._copies):
             own_inputs = tree_map_only(Tensor, Tensor.clone, inputs)
-            others.append((is_own, copy(*own_inputs, **options)))
+            own = copy(*own_inputs, **options)
+            others.append((is_own, own))
         result = self.base(*inputs, **options)
         for is_own, own in others:
             if isinstance(result, tuple):  # with the residual, which no weight changes
                 output, *rest = result
-                result = (self._chosen(is_own, own[0], output), *rest)
+                output = self._chosen(is_own, own[0], output)
+                result = (output, *rest)
             else:
                 result = self._chosen(is_own, own, result)
         return result
 
     def _chosen(self, is_own: Tensor, own: Tensor, other: Tensor) -> Tensor:
+        """Take the rows for which `is_own` holds from `own`, and the rest from `other`."""
         shape = (self._num_blocks, len(is_own), -1)
         chosen = torch.where(is_own, own.reshape(shape), other.reshape(shape))
         return chosen.reshape(other.shape)

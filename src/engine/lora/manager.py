@@ -13,11 +13,12 @@ from torch import Tensor
 from despina.engine.config.settings import Settings
 from despina.engine.layers.linear import Linear, packed_product
 from despina.engine.layers.model import Model
+from despina.engine.lora.encoder_variant import EncoderVariant, own_media_linears
 from despina.engine.lora.layers import LoRAEmbedding, LoRALinear, LoRAMapping, LoRAWeights, Selection
 from despina.engine.lora.peft_files import Adapter, read_adapter
 from despina.engine.lora.peft_names import AdapterNames
 from despina.engine.lora.targets import Targets, check_adapter, find_targets, tensor_shapes
-from despina.engine.lora.wrapping import EncoderVariant, decoder_pairs, own_media_linears, wrap_decoder
+from despina.engine.lora.wrapping import decoder_pairs, wrap_decoder
 from despina.engine.models.family import Family
 from despina.engine.models.weight_files import format_names
 from despina.errors import LoadError
@@ -40,13 +41,21 @@ def _holds(model: Model, layer: Any, matrix: Tensor) -> bool:
         own = layer.weight[: len(matrix)]
     else:
         return False
-    return torch.equal(own.to("cpu", model.precision), matrix.to(model.precision))
+    own = own.to("cpu", model.precision)
+    return torch.equal(own, matrix.to(model.precision))
 
 
 def _settle_vocabulary(
-    model: Model, targets: Targets, adapter: Adapter, min_of_ranks: Callable[[int], int]
+    model: Model,
+    targets: Targets,
+    adapter: Adapter,
+    min_of_ranks: Callable[[int], int],
 ) -> None:
-    """Give a tied layer the other's matrix, and drop the matrices that PEFT has saved unchanged."""
+    """Keep only those of `adapter`'s whole embeddings and head that differ from the model's.
+
+    PEFT saves them whenever they have LoRA, even unchanged. If it would write a new matrix over one of two
+    tied layers, the other layer gets that matrix too.
+    """
     layers = targets.linears | targets.tables
     vocabulary_layers = {}
     for path in (targets.embeddings, targets.head):
@@ -60,10 +69,13 @@ def _settle_vocabulary(
         is_same_here = _holds(model, vocabulary_layers[name], tensors[name])
         return not min_of_ranks(int(is_same_here))
 
-    new_base_names = [name for name in vocabulary_layers if is_new(adapter.base_tensors, name)]
+    overwritten = []
     for name in vocabulary_layers:
-        if targets.is_tied and new_base_names:
-            adapter.tensors.setdefault(name, adapter.base_tensors[new_base_names[0]])
+        if is_new(adapter.base_tensors, name):
+            overwritten.append(adapter.base_tensors[name])
+    for name in vocabulary_layers:
+        if targets.is_tied and overwritten:
+            adapter.tensors.setdefault(name, overwritten[0])
         if not is_new(adapter.tensors, name):
             adapter.tensors.pop(name, None)
     adapter.base_tensors.clear()
@@ -97,8 +109,11 @@ class LoRAManager:
         self._names = AdapterNames(family, model, self._shapes)
         adapters = []
         for name, folder in folders.items():
+            if not folder:
+                adapters.append(Adapter())
+                continue
             try:
-                adapter = self._read(Path(folder), settings.max_lora_rank) if folder else Adapter()
+                adapter = self._read(Path(folder), settings.max_lora_rank)
             except LoadError as error:
                 raise LoadError(f"the LoRA adapter {name!r} cannot be used: {error}") from error
             _settle_vocabulary(model, targets, adapter, min_of_ranks)
@@ -155,11 +170,13 @@ class LoRAManager:
         # From files, since safetensors would hold the GIL while it copied bytes from memory.
         with tempfile.TemporaryDirectory(prefix="despina-adapter-") as folder:
             for name, content in files.items():
-                Path(folder, Path(name).name).write_bytes(content.data)
+                file = Path(folder, Path(name).name)
+                file.write_bytes(content.data)
             try:
                 adapter = self._read(Path(folder), self._later_rank)
             except LoadError as error:
-                raise LoadError(str(error).replace(folder, shown_folder)) from error
+                message = str(error).replace(folder, shown_folder)
+                raise LoadError(message) from error
         # The ranks need not agree here: one that finds its share changed refuses for all.
         _settle_vocabulary(self._model, self._targets, adapter, min_of_ranks=int)
         whole_tensors = list(adapter.tensors)
@@ -169,12 +186,13 @@ class LoRAManager:
                 f"it holds {format_names(sorted(whole_tensors))}, and only LoRA matrices can be added while "
                 "the model serves; list it in multi_lora.json or --lora-modules"
             )
-        return PreparedAdapter(
-            pairs=decoder_pairs(self._targets, self._shapes, adapter, self._model.like),
-            variant=EncoderVariant.on_host(self._model, self._targets, adapter),
-        )
+        model = self._model
+        pairs = decoder_pairs(self._targets, self._shapes, adapter, model.like)
+        variant = EncoderVariant.on_host(model, self._targets, adapter)
+        return PreparedAdapter(pairs, variant)
 
     def add(self, number: int, adapter: PreparedAdapter) -> None:
+        """Keep `adapter` under `number`. It gets a slot when a request first uses it."""
         for path, pair in adapter.pairs.items():
             self._slots[path].stored[number] = pair
         if adapter.variant.changes:
@@ -189,7 +207,8 @@ class LoRAManager:
 
     def activate(self, in_use: set[int]) -> None:
         """Give each adapter of `in_use` a slot. The scheduler never runs more than there are."""
-        for adapter in in_use.difference(self._in_slot, [_BASE_MODEL]):
+        without_a_slot = in_use.difference(self._in_slot, [_BASE_MODEL])
+        for adapter in without_a_slot:
             slot = self._spare_slot(in_use)
             self._in_slot[slot] = adapter
             self._device_in_slot[slot : slot + 1].fill_(adapter)

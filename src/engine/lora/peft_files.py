@@ -41,9 +41,13 @@ def _read_tensors(folder: Path) -> dict[str, Tensor]:
         is_pickle = path.suffix == ".bin"
         stored = read_pickled_tensors(path) if is_pickle else load_file(path)
         # Copies, so that nothing keeps the file mapped.
-        return {name.removeprefix(_PREFIX): tensor.detach().clone() for name, tensor in stored.items()}
+        tensors = {}
+        for stored_name, tensor in stored.items():
+            name = stored_name.removeprefix(_PREFIX)
+            tensors[name] = tensor.detach().clone()
     except Exception as error:  # a broken pickle can raise any kind
         raise LoadError(f"cannot read {path.name} in {folder}: {describe(error)}") from error
+    return tensors
 
 
 def _add(own: dict[str, Any], new: dict[str, Any]) -> None:
@@ -53,23 +57,23 @@ def _add(own: dict[str, Any], new: dict[str, Any]) -> None:
     own |= new
 
 
-def _converted_pair(names: AdapterNames, module: str, a: Tensor, b: Tensor) -> dict[str, LoRAWeights] | None:
+def _converted_pair(names: AdapterNames, module: str, pair: LoRAWeights) -> dict[str, LoRAWeights] | None:
     """Do to the rows of B, or to the columns of A, what the family does to those of the layer's matrix."""
-    parts = names.convert(f"{module}.weight", b, ".weight")
-    if parts is None:
+    b_parts = names.convert_matrix(module, pair.b)
+    if b_parts is None:
         return None
-    if all(part.shape[1] == len(a) for part in parts.values()):
-        return {own: LoRAWeights(a, part) for own, part in parts.items()}
-    parts = names.convert(f"{module}.weight", a, ".weight") or {}
-    return {own: LoRAWeights(part, b) for own, part in parts.items()}
+    changes_only_rows = all(b.shape[1] == pair.rank for b in b_parts.values())
+    if changes_only_rows:
+        return {name: LoRAWeights(pair.a, b) for name, b in b_parts.items()}
+    a_parts = names.convert_matrix(module, pair.a) or {}
+    return {name: LoRAWeights(a, pair.b) for name, a in a_parts.items()}
 
 
 def _check_pair(module: str, pair: LoRAWeights, config: AdapterConfig) -> None:
     expected_rank = config.rank(module)
     if not 0 < pair.rank == pair.b.shape[1] == expected_rank:
         raise LoadError(f"its matrices for {module} do not have the rank that `r` or `rank_pattern` gives")
-    is_finite = pair.a.isfinite().all() and pair.b.isfinite().all()
-    if not is_finite:  # other requests' rows are multiplied by B too
+    if not pair.is_finite():
         raise LoadError(f"its matrices for {module} hold NaN or infinity")
 
 
@@ -95,7 +99,8 @@ def _take_pair(
     _check_pair(module, LoRAWeights(a, b), config)
 
     scale = config.scale(module)
-    pairs = _converted_pair(names, module, a, b * scale)
+    scaled_pair = LoRAWeights(a, b * scale)
+    pairs = _converted_pair(names, module, scaled_pair)
     if pairs is None:
         adapter.left_over.append(name_of_a)
     elif "embedding" in ending:
@@ -106,17 +111,22 @@ def _take_pair(
     bias = stored.pop(f"{module}.lora_B.bias", None)
     if bias is not None:
         column = bias.float()[:, None] * scale
-        columns = names.convert(f"{module}.weight", column, ".weight") or {}
+        columns = names.convert_matrix(module, column) or {}
         for name, part in columns.items():
             adapter.added_biases[name] = part[:, 0]
 
 
 def _take_tensors(
-    adapter: Adapter, stored: dict[str, Tensor], config: AdapterConfig, names: AdapterNames
+    adapter: Adapter,
+    stored: dict[str, Tensor],
+    config: AdapterConfig,
+    names: AdapterNames,
 ) -> None:
+    """Give `adapter` the whole tensors, which are all that is left in `stored`."""
     # PEFT may store a trained copy twice. It reads the shorter name, so that comes last.
     for name in sorted(stored, key=len, reverse=True):
-        parts = names.convert(_WRAPPER.sub("", name), stored[name])
+        unwrapped_name = _WRAPPER.sub("", name)
+        parts = names.convert(unwrapped_name, stored[name])
         if parts is None:
             adapter.left_over.append(name)
         elif config.has_copy_of(name) and ".original_module." not in name:

@@ -15,7 +15,11 @@ _PREFIXES = ("model.language_model.", "model.text_model.", "language_model.model
 
 
 class AdapterNames:
-    """A class with a head, one without, and a language model alone differ in the start of their names."""
+    """Converts an adapter's tensors as the family converts a checkpoint's.
+
+    A class with a head, one without, and a language model alone differ in the start of their names. So each
+    possible start is tried.
+    """
 
     def __init__(self, family: Family, model: Model, known: Container[str]) -> None:
         """`known` has our names of the tensors that an adapter may change."""
@@ -24,21 +28,28 @@ class AdapterNames:
         self._model = model
         self._prefixes = [*_PREFIXES, "model.", "", *model.weight_prefixes]
 
-    def convert(self, name: str, tensor: Tensor, kind: str = "") -> dict[str, Tensor] | None:
+    def convert_matrix(self, module: str, matrix: Tensor) -> dict[str, Tensor] | None:
+        """Convert `matrix` as the weight of `module`, and return its parts by the paths of our modules."""
+        return self.convert(f"{module}.weight", matrix, ending=".weight")
+
+    def convert(self, name: str, tensor: Tensor, ending: str = "") -> dict[str, Tensor] | None:
         """Convert `tensor` as the checkpoint's of that `name`, or return None if the model has no such.
 
-        The result is empty for a layer that no answer depends on. With `kind`, only names that end in it
-        are returned, and without that ending.
+        The result is empty for a layer that no answer depends on. With an `ending`, only the names that
+        have it are returned, and without it.
         """
         for spelling in self._spellings(name):
             renamed = rename_weight(self._family, spelling)
-            parts = dict(self._family.convert_weight(renamed, tensor))
-            parts = {own: part for own, part in parts.items() if own.endswith(kind)}
-            if all(own in self._known for own in parts):
-                return {own.removesuffix(kind): part for own, part in parts.items()}
+            parts = {}
+            for own_name, part in self._family.convert_weight(renamed, tensor):
+                if own_name.endswith(ending):
+                    parts[own_name] = part
+            if all(own_name in self._known for own_name in parts):
+                return {own_name.removesuffix(ending): parts[own_name] for own_name in parts}
         return None
 
     def _spellings(self, name: str) -> Iterator[str]:
+        """Yield what a checkpoint may call the tensor `name`, the likeliest first."""
         bare = _WRAPPERS.sub("", name)
         spellings = [prefix + bare for prefix in self._prefixes]
         spellings.append(name)

@@ -16,10 +16,14 @@ from despina.engine.models.family import Family
 from despina.engine.models.weight_files import format_names
 from despina.errors import LoadError
 
+Shape = tuple[int, ...]
+Shapes = dict[str, Shape]  # by the name of the tensor
+_HF_ROOT = "decoder.model"  # the path of transformers' model in ours
+
 
 @dataclass
 class Targets:
-    """Layers by their paths in the model."""
+    """The layers that an adapter may change, by their paths in the model."""
 
     embeddings: str
     head: str
@@ -31,35 +35,44 @@ class Targets:
     transposed: set[str] = field(default_factory=set)  # linear layers that store [in_size, out_size]
 
 
-def _num_blocks(shape: tuple[int, ...], num_tokens: int) -> int | None:
+def _num_blocks(shape: Shape, num_tokens: int) -> int | None:
     """Count the blocks before the tokens' axis in an output of `shape`, or return None if that is unclear."""
     if len(shape) == 2:  # the tokens, or each token's heads
         if shape[0] % num_tokens:
             return None
         return 1
-    if shape[:-1].count(num_tokens) != 1:
+    leading_axes = shape[:-1]
+    if leading_axes.count(num_tokens) != 1:
         return None
-    return math.prod(shape[: shape.index(num_tokens)])
+    token_axis = shape.index(num_tokens)
+    return math.prod(shape[:token_axis])
 
 
 def _decoder_linears(model: Model) -> dict[str, Linear]:
-    return {f"decoder.{path}": linear for path, linear in model.decoder.lora_targets().items()}
+    linears = model.decoder.lora_targets()
+    return {f"decoder.{path}": linears[path] for path in linears}
 
 
 def _own_encoder(model: Model) -> dict[str, nn.Module]:
-    return dict(model.encoder.named_modules(prefix="encoder")) if model.encoder else {}
+    if model.encoder is None:
+        return {}
+    return dict(model.encoder.named_modules(prefix="encoder"))
 
 
 def _native_targets(model: Model, family: Family) -> Targets:
     decoder: Any = model.decoder
-    modules = decoder.named_modules(prefix="decoder")
+    vectors = {}
+    for path, module in decoder.named_modules(prefix="decoder"):
+        if isinstance(module, Norm | nn.Embedding):
+            vectors[path] = 1
+    is_tied_in_config = getattr(family.decoder_spec(), "tied_head", False)
     return Targets(
         embeddings="decoder.embed_tokens",
         head="decoder.lm_head",
-        is_tied=decoder.lm_head is None and getattr(family.decoder_spec(), "tied_head", False),
+        is_tied=decoder.lm_head is None and is_tied_in_config,
         linears=_decoder_linears(model) | {"decoder.lm_head": decoder.head},
         tables={"decoder.embed_tokens": decoder.embed_tokens},
-        vectors={path: 1 for path, module in modules if isinstance(module, Norm | nn.Embedding)},
+        vectors=vectors,
         media=_own_encoder(model),
     )
 
@@ -72,9 +85,10 @@ def _hf_targets(model: Model) -> Targets:
     """Sort the modules of a model in transformers' code, by what its trace saw of them."""
     decoder: Any = model.decoder
     source = decoder.model
-    root = "decoder.model"
-    paths = {module: path for path, module in source.named_modules(prefix=root)}
-    output_shapes = {f"{root}.{path}": shape for path, shape in decoder.traced_shapes.items()}
+    paths = {module: path for path, module in source.named_modules(prefix=_HF_ROOT)}
+    output_shapes = {}
+    for path, shape in decoder.traced_shapes.items():
+        output_shapes[f"{_HF_ROOT}.{path}"] = shape
     language_model = set(source.get_decoder().modules())
     table = source.get_input_embeddings()
     head = source.get_output_embeddings()
@@ -105,7 +119,7 @@ def _hf_targets(model: Model) -> Targets:
         tables={paths[table]: table},
         vectors=vectors,
         media=media | _own_encoder(model),
-        transposed={f"{root}.{path}" for path in decoder.transposed_paths},
+        transposed={f"{_HF_ROOT}.{path}" for path in decoder.transposed_paths},
     )
 
 
@@ -123,10 +137,10 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     return parameters | buffers
 
 
-def tensor_shapes(model: Model, targets: Targets) -> dict[str, tuple[int, ...]]:
+def tensor_shapes(model: Model, targets: Targets) -> Shapes:
     """Return the shape of each tensor that an adapter may change, as the whole model has it."""
     vectors = {path: model.get_submodule(path) for path in targets.vectors}
-    shapes: dict[str, tuple[int, ...]] = {}
+    shapes: Shapes = {}
     modules = targets.linears | targets.tables | vectors | targets.media
     for path, module in modules.items():
         if not isinstance(module, Linear):
@@ -141,14 +155,18 @@ def tensor_shapes(model: Model, targets: Targets) -> dict[str, tuple[int, ...]]:
 
 
 def _linear_names(targets: Targets) -> set[str]:
-    names = {path for path, module in targets.media.items() if type(module) is nn.Linear}
-    for path, module in (targets.linears | targets.media).items():
+    """Return the names of the matrices that can take LoRA."""
+    names: set[str] = set()
+    modules = targets.linears | targets.media
+    for path, module in modules.items():
         if isinstance(module, Linear):
             names.update(module.matrices(path))
+        elif type(module) is nn.Linear:  # in one of transformers' towers
+            names.add(path)
     return names
 
 
-def _implied_shapes(adapter: Adapter) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _implied_shapes(adapter: Adapter) -> Iterator[tuple[str, Shape]]:
     """Yield the name of each of the model's tensors that `adapter` changes, and the shape that it expects."""
     for name, tensor in adapter.tensors.items():
         yield name, tuple(tensor.shape)
@@ -159,7 +177,10 @@ def _implied_shapes(adapter: Adapter) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 
 def check_adapter(
-    adapter: Adapter, targets: Targets, shapes: dict[str, tuple[int, ...]], max_rank: int | None
+    adapter: Adapter,
+    targets: Targets,
+    shapes: Shapes,
+    max_rank: int | None,
 ) -> None:
     """Refuse an `adapter` with LoRA where none can go, a tensor of the wrong shape, or too high a rank."""
     misplaced = adapter.pairs.keys() - _linear_names(targets)
@@ -173,9 +194,11 @@ def check_adapter(
                 f"{list(shape)}, and not {list(shapes[name])}"
             )
     for name, bias in adapter.added_biases.items():
-        if bias.shape != shapes[f"{name}.weight"][:1]:
+        matrix_shape = shapes[f"{name}.weight"]
+        if bias.shape != matrix_shape[:1]:
             raise LoadError(f"its weights for {name}.bias do not have this model's shape")
     all_pairs = adapter.pairs | adapter.embedding_pairs
-    rank = max((pair.rank for pair in all_pairs.values()), default=0)
+    ranks = [pair.rank for pair in all_pairs.values()]
+    rank = max(ranks, default=0)
     if max_rank and rank > max_rank:
         raise LoadError(f"its rank is {rank}, over `max_lora_rank` of {max_rank}")

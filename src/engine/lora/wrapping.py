@@ -1,99 +1,23 @@
-"""Builds the layers that apply adapters: the decoder's, which take any mix, and each adapter's own towers."""
+"""Wraps the decoder's layers, so that each row of a batch can have another adapter."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from despina.engine.layers.linear import Linear
 from despina.engine.layers.model import Model
 from despina.engine.lora.layers import (
-    HostLoRALinear,
     LayerWithCopies,
-    LinearChange,
     LoRAEmbedding,
     LoRALinear,
     LoRAMapping,
     LoRAWeights,
-    Selection,
     Slots,
     on_host,
 )
 from despina.engine.lora.peft_files import Adapter
-from despina.engine.lora.targets import Targets, own_tensors
-
-
-def rows_of(matrix: Tensor, rows: slice) -> Tensor:
-    """Return these `rows` of `matrix`, with zeros for those past its end."""
-    part = matrix[rows]
-    missing = rows.stop - rows.start - len(part)
-    return F.pad(part, (0, 0, 0, missing)) if missing else part
-
-
-def _is_changed(linear: Linear, path: str, adapter: Adapter) -> bool:
-    for name in linear.matrices(path):
-        if name in adapter.pairs:
-            return True
-        if f"{name}.weight" in adapter.tensors or f"{name}.bias" in adapter.tensors:
-            return True
-    return False
-
-
-def _linear_change(linear: Linear, path: str, adapter: Adapter) -> LinearChange:
-    """Cut this rank's share of `adapter` for one layer.
-
-    A fused layer has several of the checkpoint's matrices. Their As are stacked, and their Bs become the
-    blocks on the diagonal of one B.
-    """
-    a_parts = []
-    b_parts = []
-    matrices = []
-    added_bias = torch.zeros(linear.out_size)
-    first_output = 0
-    for name, share in linear.matrices(path).items():
-        num_rows = share.rows.stop - share.rows.start
-        outputs = slice(first_output, first_output + num_rows)
-        first_output += num_rows
-
-        out_size, in_size = share.shape
-        pair = adapter.pairs.get(name, LoRAWeights.empty(in_size, out_size))
-        a_parts.append(pair.a[:, share.columns])
-        b_parts.append(rows_of(pair.b, share.rows))
-
-        matrix = adapter.tensors.get(f"{name}.weight")
-        if matrix is not None:
-            own_part = rows_of(matrix, share.rows)[:, share.columns]
-            matrices.append((outputs, own_part.contiguous()))
-
-        if share.columns.start:  # where the ranks' outputs are summed, only rank 0 adds a bias
-            continue
-        new_bias = adapter.tensors.get(f"{name}.bias")
-        if new_bias is not None and linear.bias is not None:
-            old_bias = linear.bias[outputs].float().cpu()
-            added_bias[outputs] += new_bias[share.rows].float() - old_bias
-        lora_bias = adapter.added_biases.get(name)
-        if lora_bias is not None:
-            added_bias[outputs] += rows_of(lora_bias[:, None], share.rows)[:, 0]
-    fused_pair = LoRAWeights(torch.cat(a_parts), torch.block_diag(*b_parts))
-    return LinearChange(fused_pair, matrices, added_bias)
-
-
-def _new_tensors(module: nn.Module, path: str, adapter: Adapter) -> dict[str, Tensor]:
-    """Return `adapter`'s tensors for `module` itself, by attribute, each of the kind that it replaces."""
-    tensors = {}
-    for name, old in own_tensors(module).items():
-        stored = adapter.tensors.get(f"{path}.{name}")
-        if stored is None:
-            continue
-        new = stored.to(old)
-        if isinstance(old, nn.Parameter):
-            new = nn.Parameter(new, requires_grad=False)
-        tensors[name] = new
-    return tensors
+from despina.engine.lora.shares import embedding_pair, is_changed, linear_change, new_tensors
+from despina.engine.lora.targets import Shapes, Targets
 
 
 def _copy_with(module: nn.Module, tensors: dict[str, Tensor]) -> nn.Module:
@@ -107,7 +31,12 @@ def _copy_with(module: nn.Module, tensors: dict[str, Tensor]) -> nn.Module:
     return own
 
 
-def _copies(module: nn.Module, path: str, adapters: list[Adapter], like: Tensor) -> dict[int, nn.Module]:
+def _copies(
+    module: nn.Module,
+    path: str,
+    adapters: list[Adapter],
+    like: Tensor,
+) -> dict[int, nn.Module]:
     """Copy `module` for each of `adapters` that replaces any of its tensors, and return them by number."""
     copies: dict[int, nn.Module] = {}
     for number, adapter in enumerate(adapters, start=1):
@@ -116,42 +45,23 @@ def _copies(module: nn.Module, path: str, adapters: list[Adapter], like: Tensor)
             if table is not None:
                 copies[number] = nn.Embedding.from_pretrained(table.to(like))
         else:
-            tensors = _new_tensors(module, path, adapter)
+            tensors = new_tensors(module, path, adapter)
             if tensors:
                 copies[number] = _copy_with(module, tensors)
     return copies
 
 
-def _embedding_pair(table: Any, path: str, adapter: Adapter, shape: tuple[int, ...]) -> LoRAWeights:
-    vocab_size, hidden_size = shape
-    pair = adapter.embedding_pairs.get(path, LoRAWeights.empty(vocab_size, hidden_size))
-    scale = float(getattr(table, "embed_scale", 1))  # transformers' table may scale its output
-    return LoRAWeights(pair.a, pair.b * scale)
-
-
-class Replacement(NamedTuple):
-    """A value for one attribute of a module."""
-
-    owner: nn.Module
-    name: str
-    value: Any
-
-    @classmethod
-    def of_layer(cls, model: Model, path: str, layer: nn.Module) -> Self:
-        parent, _, name = path.rpartition(".")
-        return cls(model.get_submodule(parent), name, layer)
-
-    def apply(self) -> "Replacement":
-        """Set the attribute, and return the replacement that undoes that."""
-        old_value = getattr(self.owner, self.name, None)
-        setattr(self.owner, self.name, self.value)
-        return self._replace(value=old_value)
+def _set_layer(model: Model, path: str, layer: nn.Module) -> None:
+    """Put `layer` at `path`. Unlike `set_submodule`, this also fills a place that holds None."""
+    parent_path, _, name = path.rpartition(".")
+    parent = model.get_submodule(parent_path)
+    setattr(parent, name, layer)
 
 
 def wrap_decoder(
     model: Model,
     targets: Targets,
-    shapes: dict[str, tuple[int, ...]],
+    shapes: Shapes,
     adapters: list[Adapter],
     *,
     num_slots: int,
@@ -162,107 +72,62 @@ def wrap_decoder(
 
     With a `later_rank`, every layer that can take LoRA is wrapped, with room for matrices of that rank.
     """
-    by_number = [Adapter(), *adapters]
+    by_number = [Adapter(), *adapters]  # the base model is number 0
     wrappers: dict[str, nn.Module] = {}
     like = model.like
+
+    # Linear layers, with the head.
     for path, linear in targets.linears.items():
-        if later_rank or any(_is_changed(linear, path, adapter) for adapter in adapters):
-            changes = [_linear_change(linear, path, adapter) for adapter in by_number]
-            fused_rank = later_rank * len(linear.matrices(path))
-            slots = Slots([change.pair for change in changes], num_slots, like, fused_rank)
-            wrappers[path] = LoRALinear(linear, slots, changes, mapping, like)
+        is_adapted = any(is_changed(linear, path, adapter) for adapter in adapters)
+        if not (is_adapted or later_rank):
+            continue
+        changes = [linear_change(linear, path, adapter) for adapter in by_number]
+        pairs = [change.pair for change in changes]
+        num_matrices = len(linear.matrices(path))
+        slots = Slots(pairs, num_slots, like, min_rank=later_rank * num_matrices)
+        wrappers[path] = LoRALinear(linear, slots, changes, mapping, like)
+
+    # Embeddings of tokens.
     for path, table in targets.tables.items():
         copies = _copies(table, path, adapters, like)
-        if later_rank or copies or any(path in adapter.embedding_pairs for adapter in adapters):
-            shape = shapes[f"{path}.weight"]
-            pairs = [_embedding_pair(table, path, adapter, shape) for adapter in by_number]
-            slots = Slots(pairs, num_slots, like, later_rank)
-            wrappers[path] = LoRAEmbedding(table, slots, copies, mapping)
-            if targets.linears.get(targets.head) is table:  # the head goes on without the wrapper
-                Replacement.of_layer(model, targets.head, table).apply()
+        has_pairs = any(path in adapter.embedding_pairs for adapter in adapters)
+        if not (copies or has_pairs or later_rank):
+            continue
+        shape = shapes[f"{path}.weight"]
+        pairs = [embedding_pair(table, path, adapter, shape) for adapter in by_number]
+        slots = Slots(pairs, num_slots, like, min_rank=later_rank)
+        wrappers[path] = LoRAEmbedding(table, slots, copies, mapping)
+        is_also_the_head = targets.linears.get(targets.head) is table
+        if is_also_the_head:  # which must not get the embeddings' wrapper
+            _set_layer(model, targets.head, table)
+
+    # Norms and other embeddings.
     for path, num_blocks in targets.vectors.items():
         module = model.get_submodule(path)
         copies = _copies(module, path, adapters, like)
         if copies:
             wrappers[path] = LayerWithCopies(module, copies, num_blocks, mapping)
+
     for path, wrapper in wrappers.items():
-        Replacement.of_layer(model, path, wrapper).apply()
+        _set_layer(model, path, wrapper)
     return wrappers
 
 
 def decoder_pairs(
-    targets: Targets, shapes: dict[str, tuple[int, ...]], adapter: Adapter, like: Tensor
+    targets: Targets,
+    shapes: Shapes,
+    adapter: Adapter,
+    like: Tensor,
 ) -> dict[str, LoRAWeights]:
     """Cut this rank's share of `adapter`'s matrices, by the path of the wrapper that takes each pair."""
     pairs = {}
     for path, linear in targets.linears.items():
-        if _is_changed(linear, path, adapter):
-            pairs[path] = on_host(_linear_change(linear, path, adapter).pair, like)
+        if is_changed(linear, path, adapter):
+            change = linear_change(linear, path, adapter)
+            pairs[path] = on_host(change.pair, like)
     for path, table in targets.tables.items():
         if path in adapter.embedding_pairs:
-            pairs[path] = on_host(_embedding_pair(table, path, adapter, shapes[f"{path}.weight"]), like)
+            shape = shapes[f"{path}.weight"]
+            pair = embedding_pair(table, path, adapter, shape)
+            pairs[path] = on_host(pair, like)
     return pairs
-
-
-def own_media_linears(model: Model, targets: Targets, adapters: list[Adapter]) -> None:
-    """Put our layers in place of those in transformers' towers that have LoRA."""
-    for path, module in targets.media.items():
-        if type(module) is nn.Linear and any(path in adapter.pairs for adapter in adapters):
-            # Only here, since it imports transformers' model code.
-            from despina.engine.models.transformers.sharding import swap_linear
-
-            swap_linear(model, path)
-            targets.media[path] = model.get_submodule(path)
-
-
-class EncoderVariant:
-    """The layers and tensors that one adapter puts in the towers and projectors, while it encodes a batch."""
-
-    def __init__(self) -> None:
-        self.changes: list[Replacement] = []
-
-    @classmethod
-    def on_device(cls, model: Model, targets: Targets, adapter: Adapter) -> Self:
-        """Make a variant whose layers have one slot, in which `adapter` is number 1 and serves all rows."""
-        variant = cls()
-        all_rows = LoRAMapping()
-        all_rows.selection = Selection(
-            adapters=torch.ones(1, dtype=torch.int32, device=model.device),
-            is_other_slot=torch.zeros(1, 1, 1, dtype=torch.bool, device=model.device),
-            present={1},
-        )
-        for path, module in targets.media.items():
-            if not isinstance(module, Linear):
-                for name, tensor in _new_tensors(module, path, adapter).items():
-                    variant.changes.append(Replacement(module, name, tensor))
-            elif _is_changed(module, path, adapter):
-                changes = [_linear_change(module, path, Adapter()), _linear_change(module, path, adapter)]
-                slots = Slots([change.pair for change in changes], 1, model.like)
-                slots.fill(slot=0, adapter=1)
-                layer = LoRALinear(module, slots, changes, all_rows, model.like)
-                variant.changes.append(Replacement.of_layer(model, path, layer))
-        return variant
-
-    @classmethod
-    def on_host(cls, model: Model, targets: Targets, adapter: Adapter) -> Self:
-        """Make a variant of LoRA matrices alone, which keeps none of the device's memory."""
-        variant = cls()
-        for path, module in targets.media.items():
-            pair = adapter.pairs.get(path)
-            if isinstance(module, Linear) and _is_changed(module, path, adapter):
-                pair = _linear_change(module, path, adapter).pair
-            if pair:
-                layer = HostLoRALinear(module, on_host(pair, model.like))
-                variant.changes.append(Replacement.of_layer(model, path, layer))
-        return variant
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        undoings = []
-        try:
-            for change in self.changes:
-                undoings.append(change.apply())
-            yield
-        finally:
-            for undoing in reversed(undoings):
-                undoing.apply()

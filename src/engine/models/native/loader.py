@@ -134,8 +134,7 @@ def load_encoder(
         for layer, scheme in schemes.items():
             method = QuantizedMethod(like, scheme)
             method.install(cast(Linear, layer))
-    holder = nn.ModuleDict(
-        {"encoder": encoder}
-    )  # which gives its weights the names that they have in a Model
+    # This gives its weights the names that they have in a Model.
+    holder = nn.ModuleDict({"encoder": encoder})
     fill_weights(holder, family, weights)
     return encoder
