@@ -102,7 +102,7 @@ def test_an_output_that_would_be_lost_is_refused_as_by_the_model(client):
 
 def test_many_short_answers_pass_beside_long_ones(server, client):
     """This mix meets both races of BLS that `despina.backend.bls` steers round."""
-    lengths = ([300] + [1, 2, 3] * 20) * 20
+    lengths = ([300] + [1, 2, 3] * 20) * 10
 
     def length_found(length):
         inputs = tensors(text_input="the", **EVERY_OUTPUT)

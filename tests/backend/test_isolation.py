@@ -85,7 +85,7 @@ def bystander(server, oracle):
         (DEEP_SCHEMA, "cannot be compiled: it is nested too deeply"),
         (DEEP_GRAMMAR, "cannot be compiled: it is nested too deeply"),
         ({"json": '{"items":' * 9000 + "{}" + "}" * 9000}, "is not valid"),
-        (slow_to_compile(0), r"cannot be compiled: it took over the limit of 3 s \(`max_grammar_seconds`\)"),
+        (slow_to_compile(0), r"cannot be compiled: it took over the limit of 2 s \(`max_grammar_seconds`\)"),
     ],
     ids=["references", "rules", "nested text", "slow"],
 )
@@ -213,7 +213,7 @@ def test_a_compilation_stops_when_its_client_leaves(server):
         while not is_gone(worker):
             seconds = worker.cpu_times().user
             time.sleep(0.02)
-    assert seconds < 2  # of the 3 that it is allowed
+    assert seconds < 1.3  # of the 2 that it is allowed
 
 
 @pytest.mark.parametrize("keyword", ["allOf", "anyOf"])

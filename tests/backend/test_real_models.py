@@ -60,7 +60,7 @@ def test_despina_ask(server):
     ]
     assert run(*ask, "--model", "smolvlm") == "Cat.\n"
     for flags, cause in [
-        ([], "choose a model with --model; ready: smollm2, smolvlm, whisper"),
+        ([], "choose a model with --model; ready: pipeline, smollm2, smolvlm, whisper"),
         (["--model=smolvlm", "--audio=samples/media/speech.wav"], "this model takes no `audio` input"),
         (["--image=missing.png"], "cannot read missing.png"),
     ]:

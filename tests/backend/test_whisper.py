@@ -26,17 +26,6 @@ WHISPER = "openai/whisper-tiny"
 SENTENCE = samples_of(SPEECH)
 # The model hears "leads" for "leaves", as it does in transformers.
 HEARD = r" [Tt]he train to the city lea(?:d|ve)s at (?:7|seven) in the morning\."
-ENSEMBLE = """
-platform: "ensemble"
-input [{ name: "speech", data_type: TYPE_STRING, dims: [1] }]
-output [{ name: "reply", data_type: TYPE_STRING, dims: [-1] }]
-ensemble_scheduling { step [
-  { model_name: "whisper", model_version: -1
-    input_map { key: "audio" value: "speech" } output_map { key: "text_output" value: "words" } },
-  { model_name: "smollm2", model_version: -1
-    input_map { key: "text_input" value: "words" } output_map { key: "text_output" value: "reply" } }
-] }
-"""
 
 
 def transcribe(server, *clips):
@@ -164,13 +153,9 @@ def test_despina_ask_and_the_sample_client(server):
 
 
 def test_an_ensemble_feeds_a_transcript_to_a_language_model(server):
-    (server.repository / "pipeline/1").mkdir(parents=True)
-    (server.repository / "pipeline/config.pbtxt").write_text(ENSEMBLE)
-    server.client.load_model("pipeline")
     words = text_of(server.ask(MODEL, audio=[SPEECH]))
     expected = text_of(server.ask("smollm2", text_input=words))
     replies = [response["reply"] for response in server.ask("pipeline", speech=[SPEECH]) if response]
-    server.client.unload_model("pipeline")
     assert replies == [expected] and len(expected) > len(words) > 0
 
 

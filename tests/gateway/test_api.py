@@ -122,7 +122,7 @@ def answers(completion):
 
 def test_the_ready_streaming_models_are_listed(client):
     names = [model.id for model in client.models.list()]
-    assert names == ["broken", "smollm2", "smolvlm", "tiny", "doll", "whisper"]
+    assert names == ["broken", "pipeline", "smollm2", "smolvlm", "tiny", "doll", "whisper"]
     assert client.models.retrieve("tiny").object == "model"
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("smolvlm_http")

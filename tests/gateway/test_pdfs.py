@@ -1,11 +1,13 @@
 """Documents for the shipped SmolVLM, through Triton and OpenAI's client."""
 
+import httpx
 import openai
 import pytest
 
 from tests.support.footage import document_of, file_part
 from tests.support.media import CAT, turn
 from tests.support.pdfs import page_copied, pdf_of, spelt_out, text_field
+from tests.support.server import TIMEOUT
 
 
 @pytest.fixture
@@ -14,17 +16,21 @@ def client(server):
         yield client
 
 
-def test_a_pdfs_pages_reach_the_model(client):
+def test_a_pdfs_pages_reach_the_model(server, client):
     def ask(*parts):
         messages = [turn("user", *parts, "What animal is in the picture?")]
         return client.chat.completions.create(model="smolvlm", messages=messages, max_tokens=12)
 
+    def count_tokens(*parts):
+        body = {"model": "smolvlm", "messages": [turn("user", *parts, "What animal is in the picture?")]}
+        return len(httpx.post(f"{server.gateway_url}/tokenize", json=body, timeout=TIMEOUT).json()["tokens"])
+
     one, two = (file_part(document_of(pages, "PDF")) for pages in ([CAT], [CAT, CAT]))
-    answer = ask(two)
+    answer = ask(one)
     assert "cat" in answer.choices[0].message.content.lower()
-    assert answer.usage.prompt_tokens == ask(one, one).usage.prompt_tokens
+    assert answer.usage.prompt_tokens == count_tokens(one) < count_tokens(two) == count_tokens(one, one)
     content = [
-        {"type": "input_file", **two["file"]},
+        {"type": "input_file", **one["file"]},
         {"type": "input_text", "text": "What animal is in the picture?"},
     ]
     response = client.responses.create(

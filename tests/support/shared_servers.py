@@ -31,6 +31,17 @@ LIMITS = {
     "limit_mm_per_prompt": {"image": 3},
 }
 ROOMY_BATCH = 48  # requests, which is more than Triton has threads for BLS
+ENSEMBLE = """
+platform: "ensemble"
+input [{ name: "speech", data_type: TYPE_STRING, dims: [1] }]
+output [{ name: "reply", data_type: TYPE_STRING, dims: [-1] }]
+ensemble_scheduling { step [
+  { model_name: "whisper", model_version: -1
+    input_map { key: "audio" value: "speech" } output_map { key: "text_output" value: "words" } },
+  { model_name: "smollm2", model_version: -1
+    input_map { key: "text_input" value: "words" } output_map { key: "text_output" value: "reply" } }
+] }
+"""
 
 
 def no_models(repository, tiny):
@@ -39,12 +50,18 @@ def no_models(repository, tiny):
 
 @contextmanager
 def shipped_models(repository, tiny):
-    """The models that ship, behind a gateway. They ask for float32, which a GPU would not choose."""
+    """The models that ship and an ensemble of two of them, behind a gateway.
+
+    They ask for float32, which a GPU would not choose by itself.
+    """
     shutil.copytree(ROOT / "model_repository", repository, dirs_exist_ok=True)
     for path in repository.glob("*/1/model.json"):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"dtype": "float32"}))
     with (repository / "smollm2/config.pbtxt").open("a") as config:
         config.write(parameter("REPORT_CUSTOM_METRICS"))
+    # Now, since a later load of an ensemble would load its models again.
+    (repository / "pipeline/1").mkdir(parents=True)
+    (repository / "pipeline/config.pbtxt").write_text(ENSEMBLE)
     with with_gateway(repository, EXPLICIT, LOAD_ALL) as server:
         yield server
     assert server.process.returncode == 0 and "Traceback" not in server.log
@@ -92,7 +109,7 @@ def roomy_vision_model(folder, tiny):
         "model": checkpoint,
         "max_num_seqs": ROOMY_BATCH,
         "num_gpu_blocks_override": 8192,
-        "max_grammar_seconds": 3,
+        "max_grammar_seconds": 2,
         "allowed_media_domains": ["127.0.0.1"],
         "max_decode_bytes": 128 << 20,
         "chat_template": "{% if tools %}" + tagged + "{% else %}" + own + "{% endif %}",
