@@ -136,13 +136,12 @@ class EngineCore:
     def stats(self) -> Stats:
         """Return the current gauges and counters. Any thread may call this."""
         scheduler = self.scheduler
-        pool = scheduler.pool
         counts = scheduler.counts
         encoder_cache = self.runner.encoder_cache
         return Stats(
             num_running=scheduler.num_running,
             num_waiting=scheduler.num_waiting,
-            kv_usage=1 - pool.num_free / pool.num_blocks,
+            kv_usage=scheduler.pool.usage,
             num_preemptions=counts.num_preemptions,
             num_encoder_hits=encoder_cache.num_hits,
             encoder_seconds=encoder_cache.seconds,

@@ -1,4 +1,8 @@
-"""The messages between the frontend and the engine core, besides `Request` and `EngineCoreOutputs`."""
+"""The messages between the frontend and the engine core.
+
+`Request`, `Abort`, `EngineCoreOutputs` and `Ready` are defined elsewhere, since code that may not import the
+executor uses them too.
+"""
 
 from typing import TYPE_CHECKING, NamedTuple
 

@@ -24,6 +24,13 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._uncached) + len(self._evictable)
 
+    @property
+    def usage(self) -> float:
+        """The share of the blocks that are referenced. A model with no cache may have no blocks."""
+        if self.num_blocks == 0:
+            return 0.0
+        return 1 - self.num_free / self.num_blocks
+
     def find(self, block_hash: bytes) -> int | None:
         return self._block_by_hash.get(block_hash)
 

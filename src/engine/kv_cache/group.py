@@ -22,7 +22,7 @@ class KVGroup:
 
     def num_blocks(self, num_tokens: int, num_cross_keys: int = 0) -> int:
         """Return the length of the block table of a request with these numbers of tokens and cross keys."""
-        num_entries = self.kind.num_entries(num_tokens, num_cross_keys)
+        num_entries = num_tokens if self.kind.follows_text else num_cross_keys
         num_started = -(-num_entries // self.block_tokens)
         return num_started * self.kind.width
 

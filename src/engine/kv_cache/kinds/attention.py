@@ -68,10 +68,8 @@ class CausalAttention(CacheKind):
 class FullAttention(CausalAttention):
     """A token sees all the keys up to its own."""
 
-    can_advance = True
-
     @property
-    def reach(self) -> None:
+    def reach(self) -> int | None:
         return None
 
     def first_key(self, position: int) -> int:
@@ -79,6 +77,11 @@ class FullAttention(CausalAttention):
 
     def key_starts(self, positions: np.ndarray) -> np.ndarray:
         return np.zeros_like(positions)
+
+    @property
+    def can_advance(self) -> bool:
+        """`advanced` would be wrong for a subclass with other key ranges or other arrays."""
+        return self.reach is None and self.arrays_type is AttentionArrays
 
     def advanced(
         self, arrays: AttentionArrays, req_indices: np.ndarray, positions: np.ndarray, tables: BlockTables

@@ -29,11 +29,10 @@ class CacheKind(ABC):
     # The tensors that each layer keeps: keys and values. With one, as in latent attention, it serves as both.
     num_tensors: ClassVar[int] = 2
     # It has an entry for each token of text, so it grows with the request and takes part in prefix caching.
+    # If not, it has an entry for each of the prompt's cross keys.
     follows_text: ClassVar[bool] = True
     # What a rejected proposal has written can be overwritten. If not, proposals must leave nothing behind.
     can_roll_back: ClassVar[bool] = True
-    # It implements `advanced`.
-    can_advance: ClassVar[bool] = False
 
     # Blocks: how many a request holds, and which it releases and reuses.
 
@@ -57,10 +56,6 @@ class CacheKind(ABC):
 
         The blocks before that entry are released, and a prefix can be reused without them.
         """
-
-    def num_entries(self, num_tokens: int, num_cross_keys: int) -> int:
-        """Return the length of a request in this cache, before anything is released."""
-        return num_tokens
 
     # A step's arrays.
 
@@ -86,6 +81,11 @@ class CacheKind(ABC):
     def fit_bounds(self, arrays: GroupArrays, bounds: StepBounds) -> StepBounds:
         """Return `bounds` with any size that only this kind knows."""
         return bounds
+
+    @property
+    def can_advance(self) -> bool:
+        """Whether `advanced` may be called."""
+        return False
 
     def advanced(
         self, arrays: GroupArrays, req_indices: np.ndarray, positions: np.ndarray, tables: BlockTables

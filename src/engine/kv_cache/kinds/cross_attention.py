@@ -27,7 +27,6 @@ class CrossAttentionKV(CacheKind):
 
     arrays_type = CrossArrays
     follows_text = False
-    can_advance = True
 
     @property
     def reach(self) -> None:
@@ -35,9 +34,6 @@ class CrossAttentionKV(CacheKind):
 
     def first_key(self, position: int) -> int:
         return 0
-
-    def num_entries(self, num_tokens: int, num_cross_keys: int) -> int:
-        return num_cross_keys
 
     def lay_out(self, rows: StepRows, tables: BlockTables, table_starts: np.ndarray) -> CrossArrays:
         """Give each row its prompt's last view. `apply_prompt` gives the earlier ones to their rows."""
@@ -61,6 +57,10 @@ class CrossAttentionKV(CacheKind):
 
     def fit_bounds(self, arrays: CrossArrays, bounds: StepBounds) -> StepBounds:
         return bounds._replace(max_cross_keys=int(arrays.key_ends.max()))
+
+    @property
+    def can_advance(self) -> bool:
+        return True
 
     def advanced(
         self, arrays: CrossArrays, req_indices: np.ndarray, positions: np.ndarray, tables: BlockTables
