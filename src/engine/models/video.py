@@ -1,18 +1,20 @@
 """The base class of a vision family's video input."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from despina.engine.models.processed_media import Options, ProcessedMedia, raw_pixel_inputs
-from despina.multimodal.video import VideoInfo
+
+if TYPE_CHECKING:  # every model imports this file, and most need no video decoder
+    from despina.multimodal.video import VideoInfo
 
 _DEFAULT_NUM_FRAMES = 32  # vLLM's, for a processor that has none
 
 
-def video_metadata(info: VideoInfo) -> Any:
+def video_metadata(info: "VideoInfo") -> Any:
     """Describe a video as transformers' processors expect."""
     from transformers.video_utils import VideoMetadata
 

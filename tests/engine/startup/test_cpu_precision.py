@@ -43,6 +43,7 @@ def run(program):
 
 OPEN = """
 import sys
+import despina.engine.worker  # the shortcuts come too late if this imports transformers
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.models.transformers.compat import skip_unused_imports
 from despina.engine.config.settings import Settings
@@ -70,7 +71,8 @@ before = psutil.Process().memory_info().rss
 load_engine_core(family, settings, "cpu")
 peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
 print((peak - before) / checkpoint.weight_files()[0].stat().st_size)
-print(*sys.modules.keys() & {"torchvision", "torch._dynamo", "sympy", "accelerate", "kernels"})
+unused = {"torchvision", "torch._dynamo", "sympy", "accelerate", "kernels", "despina.multimodal.video"}
+print(*sys.modules.keys() & unused)
 """
     words = run(OPEN.format(SMOLLM2) + program)
     return {"scan": words[:3], "load": words[3:]}
