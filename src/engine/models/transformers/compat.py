@@ -347,12 +347,13 @@ LLAMA4_EXPERTS = Patch(
 
 
 class ExpertsLayout(NamedTuple):
-    """How a module of experts stores its weights."""
+    """How a module of experts stores its weights, and what it computes beside its projections."""
 
     has_gate: bool
     has_bias: bool
     is_transposed: bool  # its weights are [experts, inputs, outputs]
     apply_gate: Callable[[Tensor], Tensor]  # what it computes between its two projections
+    has_norm: bool = False  # it normalises each expert's output
 
 
 def is_llama4_experts(module: nn.Module) -> bool:
@@ -373,7 +374,9 @@ def experts_layout(module: Any) -> ExpertsLayout:
     has_gate, has_bias, is_transposed, apply_gate = EXPERTS.find(module)
     if not has_gate:
         apply_gate = module.act_fn
-    return ExpertsLayout(has_gate, has_bias, is_transposed, apply_gate)
+    # 5.17 has no such experts. If the name changes, the norm's weights or the proof still show it.
+    has_norm = getattr(module, "has_post_expert_norm", False)
+    return ExpertsLayout(has_gate, has_bias, is_transposed, apply_gate, has_norm)
 
 
 def _gate_by_first_half(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

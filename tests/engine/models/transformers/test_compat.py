@@ -148,6 +148,13 @@ def test_experts_whose_layout_is_unknown_are_counted_as_a_slow_path():
     assert (fusions.num_fused, fusions.num_found) == (0, model.config.num_hidden_layers)
 
 
+def test_experts_that_normalise_their_outputs_are_not_fused():
+    model = tiny_model("mixtral")
+    assert fusable_experts(model)
+    model.model.layers[0].mlp.experts.has_post_expert_norm = True
+    assert not fusable_experts(model)
+
+
 @pytest.mark.parametrize("scan", [None, lambda folder: {}, lambda folder, prefix: {frozenset(): {}}])
 def test_a_shortcut_of_the_start_whose_target_has_changed_only_warns(scan, tiny, monkeypatch, caplog):
     checkpoint = checkpoint_of(tiny("llama"))

@@ -115,8 +115,7 @@ def _form_of(module: Any) -> ExpertsForm:
     known_weights = {_up_name(layout.has_gate), "down_proj"}
     if layout.has_bias:
         known_weights |= {f"{name}_bias" for name in known_weights}
-    has_norm = getattr(module, "has_post_expert_norm", False)
-    if has_norm or not known_weights.issuperset(module.state_dict()):
+    if layout.has_norm or not known_weights.issuperset(module.state_dict()):
         raise LoadError("they have more than two projections and a gate")
     if any(size % ALIGNMENT for size in module.down_proj.shape[1:]):
         raise LoadError(f"their sizes are not multiples of {ALIGNMENT}")
