@@ -68,21 +68,23 @@ class Model(nn.Module):
         return [module for module in self.decoder.modules() if isinstance(module, Linear)]
 
     def process_weights_after_loading(self) -> None:
-        """Let each layer repack its weights. The embeddings' stay, unless the CPU's kernels look them up."""
-        self._process(self)
+        """Let each layer repack its weights into the form that its kernel reads."""
+        self._pack(self)
 
-    def _process(self, module: nn.Module) -> None:
+    def _pack(self, module: nn.Module) -> None:
         for child in module.children():
-            self._process(child)
+            self._pack(child)
         if isinstance(module, FusedExperts):
             module.pack(self.like)
             # Its kernel may have given way to the reference.
             if self.ops.capturable and module.ops and not module.ops.capturable:
                 self.ops = replace(self.ops, capturable=False)
         elif isinstance(module, Linear):
-            is_table = self.decoder.is_looked_up(module) and not self.ops.record
-            if not (is_table and self.decoder.lm_head):
-                module.method.process_weights_after_loading(module, self.ops, keeps_weight=is_table)
+            # Embeddings are looked up in their plain weight. Only the CPU's kernels can read a packed one.
+            keeps_weight = self.decoder.is_looked_up(module) and not self.ops.record
+            if keeps_weight and self.decoder.lm_head:
+                return  # they are not the head too, so nothing multiplies by them
+            module.method.process_weights_after_loading(module, self.ops, keeps_weight=keeps_weight)
 
     @property
     def device(self) -> torch.device:

@@ -74,6 +74,8 @@ class DeviceLookup(Drafter):
         # The target has waited for the step that checked the drafts before last, so their buffer is free.
         self._transfer.next_step()
         upload = self._transfer.upload
+
+        # Each text is the tokens that the host knows, and then those that the step in flight gives.
         known = upload(self._known_tokens(list(wanted)))
         indices = [sequence.req_index for sequence in wanted]
         req_indices = upload(np.array(indices))
@@ -81,6 +83,7 @@ class DeviceLookup(Drafter):
         newest = sampled[req_indices].to(known.dtype)
         texts = torch.cat([known, newest], dim=1)
         ends = known.shape[1] + 1 + num_accepted[req_indices]
+
         count = max(wanted.values())
         token_ids = known.new_zeros(len(sampled), count)
         token_ids[req_indices] = continuations(texts, ends, self._min_size, self._max_size, count)

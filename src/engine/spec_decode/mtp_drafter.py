@@ -87,14 +87,16 @@ class MtpDrafter(DraftModel):
 
     def _read_all(self, running: Mapping[int, Sequence]) -> None:
         """Read every request's hidden states at once, so that the layer runs in few steps of a full batch."""
-        no_drafts = {}
+        counts = {}  # of tokens to draft: none, since this only reads
         for req_index, spans in self._unread.items():
             if spans and req_index in running:
-                no_drafts[running[req_index]] = 0
-        while self._read(no_drafts).num_tokens:
-            pass
-        for sequence in no_drafts:
-            if _num_positions(self._unread[sequence.req_index]) >= _MAX_KEPT:
+                counts[running[req_index]] = 0
+        reading = self._read(counts)
+        while reading.num_tokens:  # a step reads no more than its token budget
+            reading = self._read(counts)
+        for sequence in counts:
+            left_over = self._unread[sequence.req_index]
+            if _num_positions(left_over) >= _MAX_KEPT:
                 self.free(sequence.req_index)
 
     def _first_mirror(self, sequence: Sequence) -> Mirror:
@@ -106,10 +108,12 @@ class MtpDrafter(DraftModel):
         first_position = self._unread[sequence.req_index][0].start
         # The hidden states depend on the media and the adapter too.
         media_keys = b"".join(item.key for item in request.prompt.all_media)
-        whole = self._mirror(sequence, num_skipped=1, salt=media_keys + bytes(request.adapter))
+        salt = media_keys + bytes(request.adapter)
+        whole = self._mirror(sequence, num_skipped=1, salt=salt)
         if whole.num_cached >= first_position:
             return whole
-        return self._mirror(sequence, num_skipped=first_position + 1, salt=os.urandom(16))
+        unique_salt = os.urandom(16)  # a copy that lacks its start must share no blocks
+        return self._mirror(sequence, num_skipped=first_position + 1, salt=unique_salt)
 
     def _target_offset(self, req_index: int) -> int:
         """Return how far the hidden state that a row reads stands past the row's own position."""
@@ -147,7 +151,8 @@ class MtpDrafter(DraftModel):
         req_indices = last.sampled_from.req_indices.tolist()
         row_of = {req_index: row for row, req_index in enumerate(req_indices)}
         rows = np.array([row_of[req_index] for req_index, _, _ in chunks])
-        hidden = last.sampled_from.hidden[self.runner.transfer.upload(rows)]
+        device_rows = self.runner.transfer.upload(rows)
+        hidden = last.sampled_from.hidden[device_rows]
         self._decoder.previous[: len(hidden)] = hidden
 
     def _prepare_next_ahead(self, chunks: list[Chunk], last: Guesses, is_uncertain: Tensor) -> None:

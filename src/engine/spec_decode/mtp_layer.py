@@ -16,7 +16,7 @@ class MtpDecoder(PagedDecoder):
     """Projects a token's embedding and the hidden state before it to one row, for a `block` of one layer."""
 
     def __init__(self, block: PagedDecoder, weights: Mapping[str, Tensor], eps: float, max_rows: int) -> None:
-        """Take the `weights` `enorm` and `hnorm`, which scale the two parts, and `eh_proj`."""
+        """Wrap `block`. `weights` has the two parts' norms, `enorm` and `hnorm`, and their `eh_proj`."""
         super().__init__()
         self.block = block
         self.spec = block.spec
@@ -40,9 +40,10 @@ class MtpDecoder(PagedDecoder):
         return self._logits(hidden)
 
     def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
-        embedded = self._normalise(x, "enorm").to(x.dtype)
-        previous = self._normalise(self.previous[: len(x)], "hnorm").to(x.dtype)
-        joined = torch.cat([embedded, previous], dim=1)
+        previous = self.previous[: len(x)]
+        normed_tokens = self._normalise(x, "enorm").to(x.dtype)
+        normed_states = self._normalise(previous, "hnorm").to(x.dtype)
+        joined = torch.cat([normed_tokens, normed_states], dim=1)
         projected = F.linear(joined, self._weights["eh_proj"])
         return self.block(projected, inputs, caches)
 

@@ -17,7 +17,8 @@ _REPEATS = 3
 _FAR_POSITION = 2048
 _FAR_ROWS = 8
 _OVERLAPPED_STEPS = 4
-_LEAST_ROW_COST = 1 / 50  # of a mean row of the largest step. Noise may hide a row's cost, but it has one
+# Noise may hide what a row costs. So each row is charged this share of a mean row of the largest step too.
+_LEAST_ROW_COST = 1 / 50
 
 RunSteps = Callable[[list[SchedulerOutput]], object]  # runs them overlapped on every rank, and waits
 

@@ -93,7 +93,7 @@ def _turn_for_both_models(settings: Settings, device: torch.device) -> AbstractC
     Other loads onto the GPU must wait for the draft's weights and KV too. Ranks all load at the same time, so
     they cannot take turns.
     """
-    is_alone_on_gpu = device.type == "cuda" and settings.tensor_parallel_size == 1
-    if settings.speculation and is_alone_on_gpu:
+    takes_turns = device.type == "cuda" and settings.tensor_parallel_size == 1
+    if settings.speculation and takes_turns:
         return gpu_load_lock(device)
     return nullcontext()

@@ -16,7 +16,7 @@ from despina.engine.request import Prompt, Span
 
 
 class Gemma4(HfVisionFamily):
-    """Its last layers may share KV, and in the larger models a picture's tokens attend to each other."""
+    """Gemma 4. Its last layers may share KV, and in the larger models a picture's tokens see each other."""
 
     @cached_property
     def modalities(self) -> dict[Modality, MediaFamily]:

@@ -83,7 +83,11 @@ class HfMediaFamily(HfFamily, MediaFamily):
 
     @cached_property
     def max_items(self) -> int | None:  # type: ignore[override]
-        """Items are processed and cached one by one. A processor that treats several otherwise gets one."""
+        """The most items that one prompt may have, or None for no limit.
+
+        We process and cache each item alone. If the processor gives other tokens for several items together,
+        a prompt may have only one.
+        """
         try:
             expands_one = self._expands_in_place(self.samples()[:1])
         except Exception as error:
@@ -115,7 +119,7 @@ class HfMediaFamily(HfFamily, MediaFamily):
 
 
 class HfVisionFamily(HfMediaFamily, VisionFamily):
-    """Such a model for images, and for video if its processor takes that."""
+    """A model in transformers' code that takes images, and video if its processor does."""
 
     @cached_property
     def video(self) -> VideoInput | None:
@@ -171,7 +175,7 @@ def _without_spaces(text: str) -> str:
 
 
 class HfAudioFamily(HfMediaFamily, AudioFamily):
-    """Such a model for audio."""
+    """A model in transformers' code that takes audio."""
 
     @property
     def max_samples(self) -> int:

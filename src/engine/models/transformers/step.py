@@ -112,9 +112,9 @@ def _paged_attention(
 
     # An FP8 cache holds scaled numbers, with the scales of the layer that has written them.
     step.layer_numbers[call] = getattr(module, "layer_idx", None)
-    writer = call if shares is None else shares
-    writers_number = step.layer_numbers[writer]
-    key_scale, value_scale = step.kv_scales.get(writers_number, _UNSCALED)
+    writing_call = call if shares is None else shares
+    writing_layer = step.layer_numbers[writing_call]
+    key_scale, value_scale = step.kv_scales.get(writing_layer, _UNSCALED)
 
     cos_sin = step.rotation_of(query, key)
     if module in step.temperatures:
