@@ -1,4 +1,4 @@
-"""Every kernel's self-test, compiled for sm_90 in bfloat16, at the head sizes of real models."""
+"""Every kernel's self-test, compiled for sm_90 in 16 bits, at the head sizes of real models."""
 
 import re
 from dataclasses import replace
@@ -11,21 +11,14 @@ from despina.engine.ops import cuda, quantized_check
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.interface import ExpertWeights, Gate
 from despina.engine.ops.quantized_check import checked_experts, checked_outside_experts, checked_product
-from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.selection import checked_kernels
 from despina.engine.ops.self_test import compare_with_reference
 from tests.support.quantized_forms import random_weight
-from tests.support.shapes import real_mixer_shapes, real_shapes
+from tests.support.shapes import ATTENTION_SHAPES, real_mixer_shapes, real_shapes
 
 CUDA = torch.device("cuda", 0)
 LLAMA = real_shapes(128, torch.bfloat16, CUDA)
 MIXERS = real_mixer_shapes(torch.bfloat16, CUDA)
-ATTENTION = {
-    "sinks": replace(LLAMA, head_size=64, rotary_size=64, num_heads=16, num_kv_heads=2, has_sinks=True),
-    "head of two parts": replace(real_shapes(80, torch.bfloat16, CUDA), num_heads=2, num_kv_heads=2),
-    "soft cap": replace(real_shapes(256, torch.bfloat16, CUDA), num_heads=4, num_kv_heads=2),
-    "FP8 cache": replace(LLAMA, kv_dtype=FP8),
-}
 
 
 def check_quantized_products(form):
@@ -52,7 +45,8 @@ def test_every_kernel_passes_a_check_of_the_load(gpu, monkeypatch):
     assert set(gpu.launches) == set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))
 
 
-@pytest.mark.parametrize("shapes", ATTENTION.values(), ids=ATTENTION)
-def test_other_kinds_of_attention(shapes, gpu):
+@pytest.mark.parametrize("name", ["sinks", "two parts", "wide and capped", "FP8 KV"])
+def test_other_kinds_of_attention(name, gpu):
+    shapes = replace(ATTENTION_SHAPES[name], device=CUDA)
     compare_with_reference("rotate_and_store", KERNEL_OPS, shapes)
     compare_with_reference("attend", KERNEL_OPS, shapes)

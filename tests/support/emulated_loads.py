@@ -29,6 +29,7 @@ class Loaded:
         settings = parse_settings({"model": str(folder), **SETTINGS, **changes})
         family = load_family(Checkpoint.open(settings))
         self.gpu = gpu
+        self.max_step_tokens = settings.max_num_batched_tokens
         self.builder = prompt_builder(family, settings)
         self.core = load_engine_core(family, settings, "auto", adapters)
         assert self.core.runner.model.device.type == "cuda"
@@ -60,7 +61,8 @@ class Loaded:
 
     def check_graphs_equal_eager_steps(self):
         """These batches fill their graphs, so both ways make the same sums, and must give the same bits."""
-        batches = [[Prompt(list(range(5, 5 + size))) for size in sizes] for sizes in ([9, 7], [48])]
+        sizes_of_batches = [[9, 7], [48]] if self.max_step_tokens >= 48 else [[9, 7]]
+        batches = [[Prompt(list(range(5, 5 + size))) for size in sizes] for sizes in sizes_of_batches]
         replayed = [self.serve(prompts) for prompts in batches]
         self.core.runner.graphs = None
         self.core.runner.model.decoder.can_drop_rows = False  # A graph runs the last MLP on all rows too.

@@ -4,9 +4,12 @@ import re
 import subprocess
 import tempfile
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
+
+from tests.support.emulated_gpu.compiler import cached_with, cubin_of
 
 _LABEL_OR_INSTRUCTION = re.compile(
     r"^(?P<label>\.L_x_\d+):|/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w\s+)?(?P<instruction>[^;]+);", re.MULTILINE
@@ -18,18 +21,24 @@ class Resources(NamedTuple):
     spilled_bytes: int
 
 
-def _run_on_cubin(cubin: bytes, tool: Any, option: str) -> str:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        return subprocess.run(
-            [tool.path, option, file.name], capture_output=True, check=True, text=True
-        ).stdout
+def _run_on_cubin(kernel: Any, tool: Any, *options: str) -> str:
+    def run() -> bytes:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(cubin_of(kernel))
+            file.flush()
+            return subprocess.run([tool.path, *options, file.name], capture_output=True, check=True).stdout
+
+    suffix = "".join([Path(tool.path).name, *options])
+    return cached_with(kernel.metadata, suffix, run).decode()
+
+
+def disassembly(kernel: Any) -> str:
+    return _run_on_cubin(kernel, triton.knobs.nvidia.nvdisasm, "--print-code", "--no-dataflow")
 
 
 @cache
 def resources(kernel: Any) -> Resources:
-    usage = _run_on_cubin(kernel.asm["cubin"], triton.knobs.nvidia.cuobjdump, "-res-usage")
+    usage = _run_on_cubin(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage")
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     return Resources(int(registers), int(stack))
 
@@ -37,11 +46,10 @@ def resources(kernel: Any) -> Resources:
 @cache
 def main_loop(kernel: Any) -> list[str]:
     """Return the instructions of the only loop that uses the tensor cores, from its label to its branch."""
-    listing = _run_on_cubin(kernel.asm["cubin"], triton.knobs.nvidia.nvdisasm, "-c")
     instructions = []
     places = {}
     loops = []
-    for match in _LABEL_OR_INSTRUCTION.finditer(listing):
+    for match in _LABEL_OR_INSTRUCTION.finditer(disassembly(kernel)):
         if match["label"]:
             places[match["label"]] = len(instructions)
             continue

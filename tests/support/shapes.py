@@ -6,6 +6,7 @@ import torch
 
 from despina.engine.ops.cuda.tiling import Gpu
 from despina.engine.ops.interface import Gate, NormStyle, OpShapes, Router, StateShape
+from despina.engine.ops.quantized_weight import FP8
 
 H100 = Gpu(90, 132)
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -99,3 +100,24 @@ def real_shapes(head_size, dtype, device):
         128: replace(common, num_heads=32, num_kv_heads=8),
         256: replace(common, num_heads=16, num_kv_heads=8, hidden_size=3584, **_GEMMA),
     }[head_size]
+
+
+_FEW_HEADS = replace(real_shapes(128, torch.bfloat16, torch.device("cpu")), num_heads=8, num_kv_heads=2)
+# Each path of the attention kernels. Tests share these, since every other shape is compiled anew.
+ATTENTION_SHAPES = {
+    "heads of 128": _FEW_HEADS,
+    "FP8 KV": replace(_FEW_HEADS, kv_dtype=FP8),
+    "sinks": replace(_FEW_HEADS, head_size=64, rotary_size=64, num_kv_heads=1, has_sinks=True),
+    "two parts": replace(
+        _FEW_HEADS,
+        head_size=72,
+        rotary_size=72,
+        num_heads=7,
+        num_kv_heads=1,
+        block_size=5,
+        dtype=torch.float16,
+    ),
+    "wide and capped": replace(
+        _FEW_HEADS, head_size=256, rotary_size=256, num_heads=4, num_kv_heads=1, soft_cap=3.0
+    ),
+}

@@ -1,4 +1,8 @@
-"""What the compiler makes of the kernels for each architecture. It says nothing of time."""
+"""What the compiler makes of the kernels for each architecture. It says nothing of time.
+
+Every kernel is compiled for sm_90. Each other architecture gets the kernels that take another path there:
+those with its own tilings, its tensor cores or its number formats.
+"""
 
 from dataclasses import replace
 
@@ -9,31 +13,30 @@ from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.matmul import Groups, matmul
 from despina.engine.ops.cuda.packing import pack_weight
 from despina.engine.ops.interface import Gate
-from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.self_test import SELF_TESTS, run_self_test
+from tests.support.emulated_gpu.compiler import cubin_of
 from tests.support.emulated_gpu.driver import SHARED_KIB
 from tests.support.launches import recorded_launches
 from tests.support.machine_code import buffer_counts, resources, uses_tensor_cores, waits_for_all_loads
 from tests.support.quantized_forms import unfilled_weight
-from tests.support.shapes import MIXER_OPS, real_mixer_shapes, real_shapes
+from tests.support.shapes import ATTENTION_SHAPES, MIXER_OPS, real_mixer_shapes, real_shapes
 
 CPU = torch.device("cpu")
-# A dtype, a head size and the ops. Before sm_80 there is no bfloat16, and Gemma's heads of 256 get float32.
-CASES = {
-    capability: ["bfloat16-128-all", *(f"bfloat16-{size}-attend" for size in (64, 80, 256))]
-    for capability in SHARED_KIB
-} | {75: ["float16-128-all", "float16-64-attend", "float16-80-attend", "float32-256-attend"]}
-CASES[80] += ["float16-128-all", "bfloat16-64-all", "bfloat16-256-all"]
-CASES[89] += ["float32-128-attend", "float32-256-attend"]
-CASES[90] += ["bfloat16-64-all", "bfloat16-256-all", "bfloat16-72-attend", "float32-128-attend"]
-CASES[90] += ["bfloat16-64-sinks"]
-ATTENTION = {"attention_kernel", "merge_kernel"}
-OTHERS = {f"{op}_kernel" for op in ("rotate_and_store", "norm", "activation", "cutoff", "draw")}
+# The dtypes and head sizes of attention. Before sm_80 there is no bfloat16, and Gemma's heads of 256 get
+# float32. On sm_100, a head of two parts has its sums in tensor memory.
+ATTENTION_CASES = {
+    75: ["float16-128", "float32-256"],
+    80: ["bfloat16-128", "bfloat16-256"],
+    89: ["bfloat16-128", "bfloat16-256", "float32-128", "float32-256"],
+    90: ["bfloat16-128"],
+    100: ["bfloat16-128", "bfloat16-80", "bfloat16-256"],
+    120: ["bfloat16-128", "bfloat16-256"],
+}
 FORMS = {
     75: ["awq", "fp8"],
     80: ["w8a8", "fp8_block"],
-    89: ["fp8_block", "w8a16"],
-    90: ["w4a16", "fp8", "mxfp4"],
+    89: ["fp8_block"],
+    90: ["w4a16", "fp8"],
     100: ["nvfp4"],
     120: ["fp8"],
 }
@@ -54,14 +57,19 @@ def compile_launches(launches):
     for kernel in kernels:
         assert f"sm_{capability}" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= SHARED_KIB[capability] << 10, kernel.name
+        assert cubin_of(kernel)
     return kernels
 
 
-def compile_self_tests(capability, names, shapes):
+def self_test_launches(capability, names, shapes):
     with recorded_launches(capability) as launches:
         for name in names:
             run_self_test(name, KERNEL_OPS, shapes)
-    return compile_launches(launches)
+    return launches
+
+
+def compile_self_tests(capability, names, shapes):
+    return compile_launches(self_test_launches(capability, names, shapes))
 
 
 def named(name, kernels):
@@ -74,41 +82,91 @@ def assert_pipelined_product(kernel, max_spilled_bytes=0):
     assert resources(kernel).spilled_bytes <= max_spilled_bytes
 
 
-@pytest.mark.parametrize(("capability", "case"), pairs_of(CASES))
-def test_kernels_fit_shared_memory_use_tensor_cores_and_load_ahead(capability, case):
-    dtype, head_size, ops = case.split("-")
-    shapes = replace(real_shapes(int(head_size), getattr(torch, dtype), CPU), has_sinks=ops == "sinks")
-    kernels = compile_self_tests(capability, SELF_TESTS if ops == "all" else ["attend"], shapes)
-    assert {kernel.name for kernel in kernels} == ATTENTION | (OTHERS if ops == "all" else set())
-    if "16-128-" in case:
-        assert [kernel.name for kernel in kernels if resources(kernel).spilled_bytes] == []
-    attention = named("attention_kernel", kernels)
-    has_one_tiling = case == "float32-256-attend"  # there, both are the smallest
-    assert len(attention) == (1 if has_one_tiling else 2)
-    if capability >= 80:
-        for kernel in attention:
-            assert uses_tensor_cores(kernel) != (dtype == "float32")
-            buffers = buffer_counts(kernel)
-            assert len(buffers) >= 2 and min(buffers) >= 2  # for keys and for values
-            assert not waits_for_all_loads(kernel)
+def compile_attention(capability, shapes):
+    launches = self_test_launches(capability, ["attend"], shapes)
+    return compile_launches([launch for launch in launches if launch.name == "attention_kernel"])
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB)
-def test_the_kernels_of_experts_and_recurrent_layers(capability):
-    kernels = compile_self_tests(capability, MIXER_OPS, real_mixer_shapes(dtype_for(capability), CPU))
-    names = ("route", "group", "matmul", "weighted_sum", "convolve", "scan")
+def assert_loads_ahead(kernel, shapes):
+    assert uses_tensor_cores(kernel) != (shapes.dtype == torch.float32)
+    buffers = buffer_counts(kernel)
+    assert len(buffers) >= 2 and min(buffers) >= 2  # for keys and for values
+    assert not waits_for_all_loads(kernel)
+
+
+@pytest.mark.parametrize(("capability", "head_size"), [(75, 128), (90, 64), (90, 128), (90, 256)])
+def test_the_kernels_around_attention(capability, head_size):
+    shapes = real_shapes(head_size, dtype_for(capability), CPU)
+    launches = self_test_launches(capability, SELF_TESTS, shapes)
+    kernels = compile_launches([launch for launch in launches if launch.name != "attention_kernel"])
+    names = ("merge", "rotate_and_store", "norm", "activation", "cutoff", "draw")
     assert {kernel.name for kernel in kernels} == {f"{name}_kernel" for name in names}
+    if head_size == 128:
+        assert [kernel.name for kernel in kernels if resources(kernel).spilled_bytes] == []
+
+
+@pytest.mark.parametrize(("capability", "case"), pairs_of(ATTENTION_CASES))
+def test_attention_fits_shared_memory_uses_tensor_cores_and_loads_ahead(capability, case):
+    dtype, head_size = case.split("-")
+    shapes = real_shapes(int(head_size), getattr(torch, dtype), CPU)
+    kernels = compile_attention(capability, shapes)
+    if case.endswith("16-128"):
+        assert [kernel.name for kernel in kernels if resources(kernel).spilled_bytes] == []
+    has_one_tiling = case == "float32-256"  # there, both are the smallest
+    assert len(kernels) == (1 if has_one_tiling else 2)
     if capability >= 80:
         for kernel in kernels:
-            is_chunked_scan = kernel.name == "scan_kernel" and uses_tensor_cores(kernel)
-            assert resources(kernel).spilled_bytes <= (160 if is_chunked_scan else 0), kernel.name
-        for kernel in named("matmul_kernel", kernels):
-            assert_pipelined_product(kernel)
+            assert_loads_ahead(kernel, shapes)
+
+
+@pytest.mark.parametrize("name", ["sinks", "two parts", "wide and capped"])
+def test_so_do_its_other_kinds_on_sm_90(name):
+    shapes = ATTENTION_SHAPES[name]
+    kernels = compile_attention(90, shapes)
+    assert len(kernels) == 2
+    for kernel in kernels:
+        assert_loads_ahead(kernel, shapes)
+
+
+def assert_lean_mixers(kernels):
+    for kernel in kernels:
+        is_chunked_scan = kernel.name == "scan_kernel" and uses_tensor_cores(kernel)
+        assert resources(kernel).spilled_bytes <= (160 if is_chunked_scan else 0), kernel.name
+    for kernel in named("matmul_kernel", kernels):
+        assert_pipelined_product(kernel)
+
+
+def test_the_kernels_of_experts_and_recurrent_layers():
+    kernels = compile_self_tests(90, MIXER_OPS, real_mixer_shapes(torch.bfloat16, CPU))
+    names = ("route", "group", "matmul", "weighted_sum", "convolve", "scan")
+    assert {kernel.name for kernel in kernels} == {f"{name}_kernel" for name in names}
+    assert_lean_mixers(kernels)
+
+
+def has_a_loop_of_its_own(launch):
+    """The experts' second product, and the first for unsorted pairs, repeat the loops of the others."""
+    if launch.name == "matmul_kernel":
+        return launch.arguments["GATED"] and launch.arguments["order"] is not None
+    return launch.name == "scan_kernel" and launch.arguments["CHUNK"] > 1
+
+
+@pytest.mark.parametrize("capability", [75, 80, 100, 120])
+def test_their_products_on_other_architectures(capability):
+    """sm_86 and sm_89 get the same tilings and instructions as sm_80, but have less shared memory."""
+    shapes = real_mixer_shapes(dtype_for(capability), CPU)
+    launches = self_test_launches(capability, ["experts", "scan"], shapes)
+    kernels = compile_launches(list(filter(has_a_loop_of_its_own, launches)))
+    assert len(named("matmul_kernel", kernels)) == (3 if capability >= 80 else 2)
+    assert len(named("scan_kernel", kernels)) == 2
+    if capability >= 80:
+        assert_lean_mixers(kernels)
+    if capability == 80:
+        assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_KIB[89] << 10
 
 
 @pytest.mark.parametrize("capability", [75, 80, 90])
 def test_the_kernels_of_an_fp8_cache(capability):
-    shapes = replace(real_shapes(128, dtype_for(capability), CPU), kv_dtype=FP8)
+    shapes = replace(ATTENTION_SHAPES["FP8 KV"], dtype=dtype_for(capability))
     kernels = compile_self_tests(capability, ["rotate_and_store", "attend"], shapes)
     attention = named("attention_kernel", kernels)
     assert len(attention) >= 2
@@ -128,6 +186,8 @@ def test_the_kernels_of_quantised_weights(capability, form):
         for count in (1, 40, 300):
             product(x[:count])
         matmul(x[:1], pack_weight(weight), None, groups, Gate("silu"))
+    if capability != 90:  # the sum of the splits is the same everywhere
+        launches = [launch for launch in launches if launch.name != "sum_splits_kernel"]
     kernels = compile_launches(launches)
     has_8_bit_cores = capability >= {"w8a8": 80, "fp8": 89, "fp8_block": 89}.get(form, 999)
     assert bool(named("round_rows_kernel", kernels)) == has_8_bit_cores

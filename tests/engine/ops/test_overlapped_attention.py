@@ -3,14 +3,13 @@
 import logging
 import random
 import re
-import subprocess
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import pytest
 import torch
-import triton
 
 from despina import LoadError
 from despina.engine.ops import selection, slow_paths
@@ -22,17 +21,13 @@ from despina.engine.ops.self_test import SELF_TESTS, compare_with_reference, run
 from tests.support.attention import attend_both_ways, causal, random_sequences
 from tests.support.emulated_gpu import emulated_kernels
 from tests.support.emulated_gpu.driver import SHARED_KIB
-from tests.support.shapes import DEVICE, real_shapes
+from tests.support.launches import recorded_launches
+from tests.support.machine_code import disassembly, resources
+from tests.support.shapes import ATTENTION_SHAPES, DEVICE, real_shapes
 
 LLAMA = real_shapes(128, torch.bfloat16, torch.device("cpu"))
-PLAIN = replace(LLAMA, num_heads=8, num_kv_heads=2)
-VARIANTS = {
-    "heads of 128": PLAIN,
-    "FP8 KV": replace(PLAIN, kv_dtype=FP8),
-    "sinks": replace(PLAIN, head_size=64, num_kv_heads=1, has_sinks=True),
-    "two parts": replace(PLAIN, head_size=72, num_heads=7, num_kv_heads=1, block_size=5, dtype=torch.float16),
-    "wide and capped": replace(PLAIN, head_size=256, num_heads=4, num_kv_heads=1, soft_cap=3.0),
-}
+PLAIN = ATTENTION_SHAPES["heads of 128"]
+VARIANTS = ATTENTION_SHAPES
 
 
 class Instruction(NamedTuple):
@@ -40,33 +35,23 @@ class Instruction(NamedTuple):
     operands: str
 
 
-def compile_attention(shapes, monkeypatch, capability=90, may_overlap=True):
-    """Return the kernels that the self-test launches for decodes and for prompts, with their functions."""
-    launch = triton.JITFunction.run
-    compiled = {}
-
-    def compile_only(function, *arguments, **options):
-        if function.__name__ == "attention_kernel":
-            section = arguments[function.arg_names.index("section")]
-            compiled[section] = function, launch(function, *arguments, **options | {"warmup": True})
-
-    def attend(*arguments):
-        return attention.attend(*arguments, may_overlap=may_overlap)
-
-    with emulated_kernels(capability), monkeypatch.context() as patch:
-        patch.setattr(triton.JITFunction, "run", compile_only)
+def attention_launches(shapes, capability=90, may_overlap=True):
+    """Return a launch of the self-test for decodes, and one for prompts."""
+    attend = partial(attention.attend, may_overlap=may_overlap)
+    with recorded_launches(capability) as launches:
         run_self_test("attend", replace(KERNEL_OPS, attend=attend), shapes)
-    return compiled[0], compiled[1]
+    by_section = {launch.arguments.get("section"): launch for launch in launches}
+    return by_section[attention_plan.DECODES], by_section[attention_plan.PROMPTS]
 
 
-def inspect_binary(kernel, tool, option, folder):
-    (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    return subprocess.check_output([tool.path, option, path], text=True, stderr=subprocess.DEVNULL)
+def prompt_kernel(shapes):
+    _, prompts = attention_launches(shapes)
+    return prompts.compile()
 
 
-def main_loop(kernel, folder):
+def main_loop(kernel):
     """Return the machine instructions of the innermost loop that multiplies."""
-    listing = inspect_binary(kernel, triton.knobs.nvidia.nvdisasm, "-c", folder)
+    listing = disassembly(kernel)
     instructions, labels, loops = [], {}, []
     pattern = r"^(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w\s+)?([^\s;]+)([^;]*);"
     for label, name, operands in re.findall(pattern, listing, re.MULTILINE):
@@ -121,41 +106,40 @@ def overlap_in(loop):
 
 
 @pytest.mark.parametrize("shapes", (VARIANTS | {"Llama 8B": LLAMA}).values(), ids=[*VARIANTS, "Llama 8B"])
-def test_every_exponential_runs_while_a_product_is_in_flight(shapes, monkeypatch, tmp_path):
-    _, (_, kernel) = compile_attention(shapes, monkeypatch)
-    overlap = overlap_in(main_loop(kernel, tmp_path))
+def test_every_exponential_runs_while_a_product_is_in_flight(shapes):
+    kernel = prompt_kernel(shapes)
+    overlap = overlap_in(main_loop(kernel))
     # A thread has 2 rows of a quarter of the keys. Serialised products would each have a wait of their own.
     assert overlap.hidden >= (64 if shapes.head_size <= 128 else 32)
     assert (overlap.exposed, overlap.num_waits, overlap.clobbered) == (0, 2, set())
     assert kernel.metadata.shared <= SHARED_KIB[90] << 10
-    usage = inspect_binary(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage", tmp_path)
-    spilled_bytes = int(re.search(r"STACK:(\d+)", usage)[1])
-    assert spilled_bytes <= (64 if shapes.kv_dtype else 0)
+    assert resources(kernel).spilled_bytes <= (64 if shapes.kv_dtype else 0)
 
 
 @pytest.mark.parametrize("name", ["heads of 128", "FP8 KV"])
-def test_a_proxy_fence_lies_between_each_write_to_shared_memory_and_its_product(name, monkeypatch):
+def test_a_proxy_fence_lies_between_each_write_to_shared_memory_and_its_product(name):
     """Without it, the tensor cores may read what was there before. The emulator would not notice."""
-    _, (_, kernel) = compile_attention(VARIANTS[name], monkeypatch)
+    kernel = prompt_kernel(VARIANTS[name])
     events = re.findall(r"cp\.async\.wait_group|st\.shared|fence\.proxy|wgmma\.mma_async", kernel.asm["ptx"])
     before_products = {event for event, following in pairwise(events) if following == "wgmma.mma_async"}
     assert before_products == {"fence.proxy", "wgmma.mma_async"}
 
 
-def test_the_plain_kernel_fails_that_check_and_still_takes_the_decodes(monkeypatch, tmp_path):
-    plain_decodes, (_, plain_prompts) = compile_attention(LLAMA, monkeypatch, may_overlap=False)
-    overlap = overlap_in(main_loop(plain_prompts, tmp_path))
+def test_the_plain_kernel_fails_that_check_and_still_takes_the_decodes():
+    plain_decodes, plain_prompts = attention_launches(LLAMA, may_overlap=False)
+    overlap = overlap_in(main_loop(plain_prompts.compile()))
     assert overlap.hidden == 0 and overlap.exposed >= 64
-    decodes, (function, _) = compile_attention(LLAMA, monkeypatch)
-    assert decodes == plain_decodes and function is hopper_attention.attention_kernel
+    decodes, prompts = attention_launches(LLAMA)
+    assert decodes.compile() == plain_decodes.compile()
+    assert prompts.function is hopper_attention.attention_kernel
 
 
 @pytest.mark.parametrize(
     ("capability", "dtype"), [(80, torch.bfloat16), (100, torch.bfloat16), (90, torch.float32)]
 )
-def test_other_architectures_and_float32_keep_the_plain_kernel(capability, dtype, monkeypatch):
-    _, (function, _) = compile_attention(replace(LLAMA, dtype=dtype), monkeypatch, capability)
-    assert function is attention.attention_kernel
+def test_other_architectures_and_float32_keep_the_plain_kernel(capability, dtype):
+    _, prompts = attention_launches(replace(LLAMA, dtype=dtype), capability)
+    assert prompts.function is attention.attention_kernel
 
 
 def with_one_program(planner, plan):

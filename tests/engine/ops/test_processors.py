@@ -18,10 +18,12 @@ from tests.support.media import ROOT
 from tests.support.quantized_forms import FORMS, random_weight
 
 FLAGS = set(Path("/proc/cpuinfo").read_text().split())
+# On such a processor, the kernels that all other tests use are those for AVX2.
+IS_PLAIN_AVX2 = "avx2" in FLAGS and FLAGS.isdisjoint({"avx512f", "avx_vnni"})
 # gcc's options, and what a processor needs to run the result.
 BUILDS = {
     "sse2": (["-march=x86-64"], {"sse2"}),
-    "avx2": (["-march=haswell"], {"avx2"}),
+    "avx2": ([] if IS_PLAIN_AVX2 else ["-march=haswell"], {"avx2"}),
     "avx-vnni": (["-march=haswell", "-mavxvnni"], {"avx_vnni"}),
     "avx512": (["-march=skylake-avx512"], {"avx512bw"}),
     "amx": (["-march=sapphirerapids"], {"amx_bf16"}),
@@ -98,13 +100,13 @@ def check_the_fused_mlp(library):
 def test_products(build, monkeypatch):
     options, needs = BUILDS[build]
     monkeypatch.setattr(compiler, "_COMMAND", (*compiler._COMMAND, *options))
-    others = ("attention.c", "recurrent.c", "experts.c")
-    monkeypatch.setattr(
-        compiler, "_SOURCES", [one for one in compiler._SOURCES if not one.name.endswith(others)]
-    )
+    if build != "avx2":  # the whole of that library is needed anyway
+        others = ("attention.c", "recurrent.c", "experts.c")
+        sources = [source for source in compiler._SOURCES if not source.name.endswith(others)]
+        monkeypatch.setattr(compiler, "_SOURCES", sources)
     if not needs <= FLAGS:
-        # This build cannot run here, and unrolling its loops would take four times as long.
-        monkeypatch.setattr(compiler, "_COMMAND", (*compiler._COMMAND, "-O1"))
+        # This build cannot run here, and optimising it would take many times as long.
+        monkeypatch.setattr(compiler, "_COMMAND", (*compiler._COMMAND, "-O0"))
         monkeypatch.setattr(ctypes, "CDLL", Path)  # its constructor would run
         assert compiler.load_kernels().stat().st_size > 10_000
         return
@@ -130,13 +132,15 @@ def test_products(build, monkeypatch):
     assert build != "emulated amx" or ctypes.c_long.in_dll(library, "num_amx_products").value > 0
 
 
-@pytest.mark.parametrize("processor", ["haswell"] if "avx2" in FLAGS else [])
-def test_every_op_without_avx512(processor):
-    program = f"""
+WITHOUT_AVX512 = """
 import sys, pytest
 from despina.engine.ops.cpu import compiler
-compiler._COMMAND += ("-march={processor}",)
-files = [f"tests/engine/ops/test_{{name}}.py" for name in ("ops", "mixers", "quantized")]
+compiler._COMMAND += ("-march=haswell",)
+files = [f"tests/engine/ops/test_{name}.py" for name in ("ops", "mixers", "quantized")]
 sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", "test_cpu_ or test_pack or int8_head"]))
 """
-    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+if "avx2" in FLAGS and not IS_PLAIN_AVX2:
+
+    def test_every_op_without_avx512():
+        subprocess.run([sys.executable, "-c", WITHOUT_AVX512], cwd=ROOT, check=True)

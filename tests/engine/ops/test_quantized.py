@@ -56,14 +56,19 @@ def test_cpu_products(form):
     ]
 
 
-@pytest.fixture(params=[80, 90] if DEVICE.type == "cpu" else [None])
+@pytest.fixture
 def generation(request):
-    """Emulated, the kernels run as on a GPU without FP8, and as on one with it."""
-    with emulated_kernels(request.param) if request.param else nullcontext():
+    """Emulated, the kernels run as on a GPU of this capability. sm_80 has no FP8, and sm_90 has."""
+    with emulated_kernels(request.param) if DEVICE.type == "cpu" else nullcontext():
         yield
 
 
-@every_form
+# sm_80 deals the codes of 4 bits in another order, has its own tiling for int8, and reads FP8 as bytes.
+@pytest.mark.parametrize(
+    ("form", "generation"),
+    [(form, 90) for form in FORMS] + [(form, 80) for form in ("awq", "w8a8", "fp8_block")],
+    indirect=["generation"],
+)
 def test_gpu_products(form, generation):
     like = torch.empty(0, dtype=torch.float16, device=DEVICE)
     weight = random_weight(form, 70, 384)
@@ -79,8 +84,13 @@ def test_gpu_products_at_real_sizes(form, dtype):
     check_product(KERNEL_OPS, random_weight(form, 1024, 14336), [1, 16, 64, 200, 1000], like, 0.04)
 
 
-@every_form
-@pytest.mark.parametrize(("ops", "dtype"), [(NATIVE_OPS, torch.float32), (KERNEL_OPS, torch.float16)])
+# On a GPU, experts differ from a linear layer in the rows that they read. These forms have every table that
+# is read by row: scales with zeros, pairs of scales with a row's scale, and float32 scales with the inputs'.
+@pytest.mark.parametrize(
+    ("form", "ops", "dtype"),
+    [(form, NATIVE_OPS, torch.float32) for form in FORMS]
+    + [(form, KERNEL_OPS, torch.float16) for form in ("awq", "nvfp4", "fp8_block")],
+)
 def test_experts(form, ops, dtype):
     torch.manual_seed(0)
     device = DEVICE if ops is KERNEL_OPS else torch.device("cpu")
@@ -94,7 +104,9 @@ def test_experts(form, ops, dtype):
 
 
 @pytest.mark.parametrize("name", ["rotate_and_store", "attend"])
-@pytest.mark.parametrize("shapes", ["float16", "odd sizes"])
+@pytest.mark.parametrize(
+    ("shapes", "generation"), [("float16", 80), ("odd sizes", 80), ("odd sizes", 90)], indirect=["generation"]
+)
 def test_the_fp8_cache(name, shapes, generation):
     compare_with_reference(name, KERNEL_OPS, shapes := replace(SMALL_SHAPES[shapes], kv_dtype=FP8))
     for ops in (NATIVE_OPS, PORTABLE_OPS):

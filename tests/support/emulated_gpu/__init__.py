@@ -25,6 +25,7 @@ import triton
 
 from despina.engine.kv_cache.pool import KVPool
 from despina.engine.ops.cuda import attention_plan, tiling
+from tests.support.emulated_gpu.compiler import stopping_at_ptx
 from tests.support.emulated_gpu.driver import Driver, Submit, run_at_once
 from tests.support.emulated_gpu.kernel import GpuFault
 from tests.support.emulated_gpu.scratch import construct_noted_pool
@@ -53,6 +54,7 @@ def emulated_kernels(
     triton.runtime.driver.set_active(driver)
     try:
         with (
+            stopping_at_ptx(),
             patch.object(tiling, "gpu_of", lambda _: gpu),
             patch.object(attention_plan, "gpu_of", lambda _: gpu),
             patch.object(KVPool, "__init__", construct_noted_pool),
