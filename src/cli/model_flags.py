@@ -4,6 +4,7 @@ Values stay as they were typed. `parse_settings` converts and checks them, as it
 """
 
 import argparse
+import re
 from typing import Any
 
 from despina.engine.config.settings import Settings
@@ -18,6 +19,8 @@ from despina.engine.config.vllm_settings import (
 _OWN_KEYS = ("lora_modules", "port")
 _KEYS = {*Settings.__struct_fields__, *FIXED_KEYS, *FLAG_KEYS, *IGNORED_KEYS, *TRANSLATED_KEYS, *_OWN_KEYS}
 _LIST_KEYS = ("allowed_media_domains", "lora_modules", "served_model_name")
+_FLAG = re.compile(r"--?[A-Za-z]")  # any other word is a value, even -1e-5
+_VALUE_MARK = " "  # ahead of each value, so that argparse takes none for a flag
 _SHORT_FLAGS = {
     "-ac": "attention_config",
     "-asc": "api_server_count",
@@ -48,7 +51,8 @@ def _with_entry(earlier: Any, path: list[str], value: Any) -> dict[str, Any]:
 class _Store(argparse.Action):
     """Stores a flag's words as a setting. With none, the flag is a switch."""
 
-    def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, flag: Any = None) -> None:
+    def __call__(self, parser: Any, namespace: argparse.Namespace, marked: Any, flag: Any = None) -> None:
+        words = [word.removeprefix(_VALUE_MARK) for word in marked]
         settings = vars(namespace)
         key, *path = self.dest.split(".")
         if key in _LIST_KEYS or len(words) > 1:
@@ -59,6 +63,14 @@ class _Store(argparse.Action):
             settings[key] = _with_entry(from_json(settings.get(key)), path, from_json(words[0]))
         else:
             settings[key] = words[0]
+
+
+def _split_flag(word: str) -> tuple[str, list[str]]:
+    """Return the flag in `word`, and the value that is joined to it, as in `--seed=1` or `-O3`, if any."""
+    if re.fullmatch(r"-O\d", word):
+        return "-O", [word.removeprefix("-O")]
+    flag, *values = word.split("=", 1)
+    return flag, values
 
 
 def _add_flag(parser: argparse.ArgumentParser, flag: str) -> bool:
@@ -81,7 +93,7 @@ def read_model_flags(words: list[str]) -> tuple[dict[str, Any], list[str]]:
     The model may come first, with no flag. vLLM takes dashes or underscores in a flag, and after a dot any
     entry of a JSON object. So the parser gets the spellings that `words` use.
     """
-    if words and not words[0].startswith("-"):
+    if words and not _FLAG.match(words[0]):
         words = ["--model", *words]
     parser = argparse.ArgumentParser(
         prog="despina serve",
@@ -90,15 +102,19 @@ def read_model_flags(words: list[str]) -> tuple[dict[str, Any], list[str]]:
         argument_default=argparse.SUPPRESS,
         conflict_handler="resolve",
     )
-    parser.add_argument("-O", dest="optimization_level")  # its value may follow without a space, as in -O3
-    parsed_words = []
-    spaced_flags = []
+    vllms_words = []
+    tritons_words = []
+    is_vllms = False  # the latest flag, to which the values after it belong
     for word in words:
-        is_flag = word.startswith("-")
-        is_vllms = is_flag and _add_flag(parser, word.partition("=")[0])
-        if word.startswith("--") and " " in word and not is_vllms:  # argparse would take it for a value
-            spaced_flags.append(word)
+        values = [word]
+        if _FLAG.match(word):
+            flag, values = _split_flag(word)
+            is_vllms = _add_flag(parser, flag)
+            if is_vllms:
+                vllms_words.append(flag)
+        if is_vllms:
+            vllms_words += [_VALUE_MARK + value for value in values]
         else:
-            parsed_words.append(word)
-    settings, others = parser.parse_known_args(parsed_words)
-    return vars(settings), others + spaced_flags
+            tritons_words.append(word)
+    settings = parser.parse_args(vllms_words)
+    return vars(settings), tritons_words
