@@ -1,5 +1,6 @@
 """Reads Triton's responses. Reading the protobuf messages costs far less than tritonclient's arrays."""
 
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from despina.engine.outputs.declarations import OUTPUTS, Declaration, Join, Type
 from despina.engine.outputs.elements import NULL
 from despina.engine.outputs.joining import join_values
 
-_LENGTH_BYTES = 4  # ahead of each string in a tensor
+_LENGTH = struct.Struct("<I")  # ahead of each string in a tensor
 
 
 class Delta(NamedTuple):
@@ -99,8 +100,10 @@ def read_text(response: Any) -> bytes:
 
 def read_deltas(response: Any, prompt_index: int) -> Iterator[Delta]:
     """Yield a delta for each choice in `response`."""
+    tensors = response.outputs[:]  # protobuf makes a list sooner than it iterates over a field
+    contents = response.raw_output_contents[:]
     columns = {}  # the values of each field of Delta, for the choices that have one
-    for tensor, content in zip(response.outputs, response.raw_output_contents, strict=True):
+    for tensor, content in zip(tensors, contents, strict=True):
         name = tensor.name
         if name in _FIELDS:
             columns[_FIELDS[name]] = _READERS[name](content)
@@ -162,8 +165,8 @@ def _strings(content: bytes) -> list[bytes]:
     strings = []
     end = 0
     while end < len(content):
-        start = end + _LENGTH_BYTES
-        length = int.from_bytes(content[end:start], "little")
+        (length,) = _LENGTH.unpack_from(content, end)
+        start = end + _LENGTH.size
         end = start + length
         strings.append(content[start:end])
     return strings

@@ -51,7 +51,7 @@ proxied = http_front._joined_tensor("token_lengths", streamed, echo=b"")
 contents = {"text_output": bytes(4), "finish_reason": b"\\4\\0\\0\\0stop"}
 contents |= {"token_lengths": b"\\3\\0\\0\\0[1]", "num_input_tokens": bytes(4), "num_output_tokens": bytes(4)}
 tensors = [SimpleNamespace(name=name) for name in contents]
-(read,) = read_deltas(SimpleNamespace(outputs=tensors, raw_output_contents=contents.values()), 0)
+(read,) = read_deltas(SimpleNamespace(outputs=tensors, raw_output_contents=list(contents.values())), 0)
 
 print(json.dumps({
     "config": [tensor for tensor in config.as_dict()["output"] if tensor["name"] == "token_lengths"],
