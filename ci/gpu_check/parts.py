@@ -1,8 +1,11 @@
 """The parts of the check: their order, commands and time limits."""
 
+import os
 import re
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -50,11 +53,15 @@ class Part:
         limit = ["timeout", "--signal=ABRT", "--kill-after=20", str(self.limit_seconds)]
         logging = {LOG_VARIABLE: str(log), "PYTEST_ADDOPTS": f"--report-log={log}", "PYTHONFAULTHANDLER": "1"}
         environment = environment | self.variables | logging
-        process = subprocess.Popen(limit + self.command, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL)
+        process = subprocess.Popen(
+            limit + self.command, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, process_group=0
+        )
         try:
             return process.wait()
         finally:
-            process.terminate()  # after Ctrl-C; `timeout` passes it on to the group
+            # What is left after Ctrl-C or a crash would hold the GPU's memory during the next part.
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def marked_files(*folders: str) -> list[str]:

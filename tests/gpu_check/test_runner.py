@@ -72,6 +72,12 @@ def test_no_failure_ends_the_rest_or_loses_a_figure(tmp_path, capfd):
     assert capfd.readouterr().err.count("Fatal Python error: Aborted") == 2  # the hang's stack too
 
 
+def test_a_crashed_part_leaves_no_process_to_hold_the_gpu(tmp_path):
+    starts_child = f"open('{tmp_path}/pid', 'w').write(str(subprocess.Popen(['sleep', '100']).pid))"
+    run([part("crashes", f"{starts_child}; os.abort()")], tmp_path)
+    wait_for(lambda: has_ended(int((tmp_path / "pid").read_text())))
+
+
 def test_a_missed_target_and_a_failed_peer_still_pass(tmp_path):
     program = (
         "with report.attempt_peer('peer'): 1 / 0\nreport.figure('a', 1, '%', 80)\nexit(report.has_failed)"
