@@ -18,6 +18,7 @@ from despina.backend.metric_snapshot import Snapshot
 from despina.backend.metrics import Metrics
 from despina.backend.requests import read_caller, read_query, read_request
 from despina.backend.sender import Reply, Sender
+from despina.backend.stub import may_unload_models
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
 from despina.engine.outputs.elements import ReplyFormat
@@ -141,9 +142,11 @@ class Service:
 
     def _unload(self) -> None:
         logger.error("Unloading %s, whose engine cannot be restarted", self._instance.name)
+        refusal = "Triton did not unload it, as it does only in explicit model control mode"
+        if not may_unload_models():
+            logger.error(refusal)
+            return
         try:
             pb_utils.unload_model(self._instance.name)
         except pb_utils.TritonModelException as error:
-            logger.error(
-                "Triton did not unload it, as it does only in explicit model control mode: %s", error
-            )
+            logger.error("%s: %s", refusal, error)

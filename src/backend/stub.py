@@ -3,6 +3,7 @@
 import contextlib
 import locale
 import logging
+import os
 import sys
 from pathlib import Path
 
@@ -53,3 +54,16 @@ def check_numpy() -> None:
             "this Triton's Python backend was built for NumPy 1, and cannot work with "
             f"NumPy {np.__version__}. Install NumPy 1: {sys.executable} -m pip install 'numpy<2'"
         )
+
+
+def may_unload_models() -> bool:
+    """Return False if our parent is a tritonserver that is not in explicit model control mode.
+
+    Triton 2.51 does not refuse `unload_model` there, but crashes the stub. A program that embeds Triton has
+    flags of its own, so it counts as willing.
+    """
+    program, *flags = Path(f"/proc/{os.getppid()}/cmdline").read_bytes().split(b"\0")
+    if not program.endswith(b"tritonserver"):
+        return True
+    values = [flag.rpartition(b"=")[2].lower() for flag in flags]
+    return b"explicit" in values

@@ -142,6 +142,7 @@ def test_an_engine_that_has_failed_for_good_ends_the_server_with_a_failure(long_
         "despina: the server has failed: the engine of the model 'doomed' has failed for good: "
         "the engine process was killed by signal 9"
     )
+    assert "successfully unloaded 'doomed'" in own.log  # so its stub has not crashed
     wait_for(lambda: all(map(is_gone, processes)))
 
 
