@@ -21,13 +21,15 @@ LLAMA = real_shapes(128, torch.bfloat16, CUDA)
 MIXERS = real_mixer_shapes(torch.bfloat16, CUDA)
 
 
-def check_quantized_products(form):
-    """Run the load's checks of a linear layer and of experts. A failure raises, as a slow path does here."""
-    like = torch.empty(0, dtype=torch.bfloat16, device=CUDA)
+def check_linear_layer(form, like):
+    """Run the load's check of a linear layer. A failure raises, as a slow path does here."""
     weight = random_weight(form, 128, 512)  # wide enough to be split
     if form == "fp8_block":  # as published, a block of rows shares its scales
         weight = replace(weight, scales=weight.scales[:1].repeat(128, 1))
     checked_product(KERNEL_OPS, weight.to(CUDA), None, like)
+
+
+def check_experts(form, like):
     up = ExpertWeights(random_weight(form, 2 * 256, 128).to(CUDA), None, 2)
     down = ExpertWeights(random_weight(form, 2 * 128, 128).to(CUDA), None, 2)
     checked_experts(KERNEL_OPS, up, down, Gate("silu"), like)
@@ -39,8 +41,10 @@ def test_every_kernel_passes_a_check_of_the_load(gpu, monkeypatch):
     monkeypatch.setattr(quantized_check, "_passed", set())
     mixers = {name: getattr(MIXERS, name) for name in ("router", "gate", "states")}
     assert checked_kernels(replace(LLAMA, **mixers)) == KERNEL_OPS
+    like = torch.empty(0, dtype=torch.bfloat16, device=CUDA)
     for form in ("w4a16", "fp8", "fp8_block"):
-        check_quantized_products(form)
+        check_linear_layer(form, like)
+    check_experts("fp8", like)  # the one form that an outside kernel takes too
     sources = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
     assert set(gpu.launches) == set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))
 

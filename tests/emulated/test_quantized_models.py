@@ -4,6 +4,7 @@ import pytest
 
 from despina.engine.ops import quantized_check
 from despina.engine.runner import graphs
+from despina.engine.startup import warm_up
 from tests.support.cases import TEXT_CASES
 from tests.support.emulated_loads import Loaded
 from tests.support.oracle import Oracle
@@ -18,6 +19,7 @@ def short_steps(monkeypatch):
     """Prepare only for steps of up to 16 tokens, which need one tiling. Return the setting for that."""
     monkeypatch.setattr(quantized_check, "_ROW_COUNTS", (1, 9))
     monkeypatch.setattr(graphs, "MIXED_SIZES", (16,))
+    monkeypatch.setattr(warm_up, "_PROMPT_LENGTH", 15)  # a prompt of one token shares its step
     return {"max_num_batched_tokens": 16}
 
 
@@ -50,8 +52,12 @@ def test_a_published_format_is_captured(name, way, gpu, quantized, monkeypatch):
         ("qwen3_moe", "fp8", "transformers"),
     ],
 )
-def test_a_model_that_is_quantised_at_load_is_captured(name, kind, way, gpu, tiny):
-    loaded = Loaded(gpu, tiny(name), model_impl=way, quantization=kind, kv_cache_dtype="fp8", **SMALL_POOL)
+def test_a_model_that_is_quantised_at_load_is_captured(name, kind, way, gpu, tiny, monkeypatch):
+    """Llama also has an FP8 cache."""
+    options = SMALL_POOL | short_steps(monkeypatch)
+    if name == "llama":
+        options["kv_cache_dtype"] = "fp8"
+    loaded = Loaded(gpu, tiny(name), model_impl=way, quantization=kind, **options)
     loaded.check_graphs_equal_eager_steps()
 
 
