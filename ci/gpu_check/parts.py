@@ -1,5 +1,6 @@
 """The parts of the check: their order, commands and time limits."""
 
+import ctypes
 import os
 import re
 import signal
@@ -13,6 +14,7 @@ from pathlib import Path
 from ci.gpu_check.environment import ROOT
 from ci.gpu_check.results import LOG_VARIABLE
 
+_PR_SET_PDEATHSIG = 1
 _AGAINST_GENERATE = ("llama", "paligemma", "pixtral", "fuyu", "mllama")
 _TARGETS = ("attention", "limits", "tower", "stall", "experts", "quantized", "speculation")
 _QUANTIZED = ("qwen3_5", "gpt_oss", "products")
@@ -38,6 +40,11 @@ TESTS = {
 }
 
 
+def _end_with_this_script() -> None:
+    """Have the kernel signal `timeout` if this script is killed. It passes that on to the part's group."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
 @dataclass(frozen=True)
 class Part:
     name: str
@@ -54,7 +61,12 @@ class Part:
         logging = {LOG_VARIABLE: str(log), "PYTEST_ADDOPTS": f"--report-log={log}", "PYTHONFAULTHANDLER": "1"}
         environment = environment | self.variables | logging
         process = subprocess.Popen(
-            limit + self.command, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, process_group=0
+            limit + self.command,
+            cwd=ROOT,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            process_group=0,
+            preexec_fn=_end_with_this_script,
         )
         try:
             return process.wait()

@@ -112,6 +112,23 @@ def test_an_interrupted_run_leaves_its_figures_and_no_process(tmp_path):
     wait_for(lambda: has_ended(int(figure["unit"])))
 
 
+def test_a_killed_run_leaves_no_process(tmp_path):
+    pid_file = tmp_path / "pid"
+    sleeper = part("first", f"print(os.getpid(), file=open('{pid_file}', 'w'), flush=True); time.sleep(100)")
+    program = (
+        "import os, pathlib; from ci.gpu_check.__main__ import *\n"
+        f"results = Results(pathlib.Path('{tmp_path}/results.json'), ['first'], False)\n"
+        f"run_parts([{sleeper}], dict(os.environ), results)"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT) as runner:
+        try:
+            process_id = int(wait_for(lambda: pid_file.exists() and pid_file.read_text()))
+        finally:
+            runner.kill()
+    wait_for(lambda: has_ended(process_id))
+    assert json.loads((tmp_path / "results.json").read_text())["parts"]["first"]["status"] == "running"
+
+
 @pytest.mark.parametrize("num_workers", [1, 2])
 def test_failed_tests_are_named_once(num_workers, tmp_path):
     (tmp_path / "test_broken.py").write_text("import not_installed")
