@@ -100,6 +100,19 @@ def test_the_gpu_script_runs_the_emulated_tests(tmp_path):
     assert "takes no parts" in attempt("ci/gpu.sh", "--emulated", "kernels").stderr
 
 
+def test_the_tiny_form_finds_tests_for_its_later_parts():
+    """This run of pytest has those tests too, so here they are only collected, in one process."""
+    names = ["graphs", "parity"]
+    files = [file for name in names for file in marked_files(*TESTS[name][0])]
+    keywords = " or ".join(f"({TESTS[name][1]})" for name in names)
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "device or gpu", "-k", keywords]
+    finished = attempt(*command, *files)
+    assert finished.returncode == 0, finished.stdout
+    listed = finished.stdout
+    for name in names:
+        assert any(f"{file}::" in listed for file in marked_files(*TESTS[name][0])), listed
+
+
 def test_the_gpu_script_runs_every_file_of_device_tests_and_no_other():
     files = [
         word for part in select_parts([], False, 1, None) for word in part.command if word.endswith(".py")

@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from tests.support.cases import TEXT_CASES
+from tests.support.cases import CASES
 from tests.support.harness import SMALL
 from tests.support.media import ROOT
 from tests.support.server import Server, add_model
@@ -65,13 +65,14 @@ def test_the_wheel_holds_every_file_of_the_source(clone, wheel):
 
 
 def test_an_installed_copy_serves(wheel, tiny, oracle, tmp_path):
+    """With images, so that its decoders' processes start from the installed files too."""
     environment = new_environment(tmp_path / "env", wheel)
-    add_model(tmp_path / "models", "model", SMALL | {"model": tiny("llama")})
+    add_model(tmp_path / "models", "model", SMALL | {"model": tiny("idefics3")})
     despina = environment / "bin/despina"
     with Server("models", command=[despina, "serve"], cwd=tmp_path) as server:
         (engine,) = server.engine_processes()
         assert engine.cmdline()[0].startswith(str(environment))
-        server.check("model", TEXT_CASES, oracle("llama"))
+        server.check("model", CASES["idefics3"], oracle("idefics3"))
 
 
 def test_numpy_2_fails_the_load_and_says_what_to_install(wheel, tiny, tmp_path):

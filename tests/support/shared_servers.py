@@ -155,10 +155,13 @@ def reasoning_model(folder, tiny):
         assert "Traceback" not in server.log
 
 
+@contextmanager
 def stored_models(repository, tiny):
     """The first release's folders, behind a gateway. Only `smolvlm` is loaded, with tiny weights."""
     shutil.copytree(RELEASED_MODELS, repository, dirs_exist_ok=True)
     organisation = repository / "smolvlm/1/HuggingFaceTB"  # a folder comes before the hub
     organisation.mkdir()
     (organisation / "SmolVLM-256M-Instruct").symlink_to(tiny("smolvlm"))
-    return with_gateway(repository, EXPLICIT, "--load-model=smolvlm")
+    with with_gateway(repository, EXPLICIT, "--load-model=smolvlm") as server:
+        yield server
+    assert "successfully unloaded 'smolvlm'" in server.log  # no call of its proxy has held it back

@@ -203,10 +203,10 @@ os._exit(0)
 """
 
 
-def test_rank_0_drafts_for_two_ranks(tiny, tmp_path):
-    """The ranks do for MTP all that they do for a draft model, and rank 0 also keeps its hidden states."""
+@pytest.mark.parametrize("method", ["mtp", "draft_model"])
+def test_rank_0_drafts_for_two_ranks(method, tiny, tmp_path):
     folder = with_mtp(tiny("glm4_moe"), tmp_path, copies_tokens=True)
-    config = json.dumps({"method": "mtp", "model": str(folder)})
+    config = json.dumps({"method": method, "model": str(folder)})
     on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DESPINA_OPS": "auto"}
     subprocess.run(
         [sys.executable, "-c", ON_TWO_RANKS, folder, config], cwd=ROOT, env=on_cpu, check=True, timeout=300
