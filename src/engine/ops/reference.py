@@ -239,13 +239,14 @@ def experts(
     held_ids = torch.arange(count, device=x.device)
     ends = torch.searchsorted(sorted_ids, held_ids, right=True, out_int32=True)
 
+    # Each stage has a row for each pair. They share a name, so that each frees the one before it.
     rows = x[order // top_k]
-    hidden = apply_gate(_multiply_by_experts(rows, up, sorted_ids, ends), gate)
-    sorted_outputs = _multiply_by_experts(hidden, down, sorted_ids, ends)
-
-    outputs = sorted_outputs[order.argsort()]
-    outputs.masked_fill_(is_absent[:, None], 0)
-    weighted = outputs.unflatten(0, ids.shape) * scores[..., None]
+    rows = _multiply_by_experts(rows, up, sorted_ids, ends)
+    rows = apply_gate(rows, gate)
+    rows = _multiply_by_experts(rows, down, sorted_ids, ends)
+    rows = rows[order.argsort()]
+    rows.masked_fill_(is_absent[:, None], 0)
+    weighted = rows.unflatten(0, ids.shape) * scores[..., None]
     return weighted.sum(dim=1).to(x.dtype)
 
 
