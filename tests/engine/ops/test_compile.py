@@ -23,10 +23,10 @@ from tests.support.shapes import ATTENTION_SHAPES, MIXER_OPS, real_mixer_shapes,
 
 CPU = torch.device("cpu")
 # The dtypes and head sizes of attention. Before sm_80 there is no bfloat16, and Gemma's heads of 256 get
-# float32. On sm_100, a head of two parts has its sums in tensor memory.
+# float32. A head of two parts (80) has further products, with other instructions on sm_80 and on sm_100.
 ATTENTION_CASES = {
     75: ["float16-128", "float32-256"],
-    80: ["bfloat16-128", "bfloat16-256"],
+    80: ["bfloat16-128", "bfloat16-80", "bfloat16-256"],
     89: ["bfloat16-128", "bfloat16-256", "float32-128", "float32-256"],
     90: ["bfloat16-128"],
     100: ["bfloat16-128", "bfloat16-80", "bfloat16-256"],
@@ -35,7 +35,7 @@ ATTENTION_CASES = {
 FORMS = {
     75: ["awq", "fp8"],
     80: ["w8a8", "fp8_block"],
-    89: ["fp8_block"],
+    89: ["fp8_block", "w8a16"],
     90: ["w4a16", "fp8"],
     100: ["nvfp4"],
     120: ["fp8"],

@@ -86,10 +86,14 @@ def test_gpu_products_at_real_sizes(form, dtype):
 
 # On a GPU, experts differ from a linear layer in the rows that they read. These forms have every table that
 # is read by row: scales with zeros, pairs of scales with a row's scale, and float32 scales with the inputs'.
+# Only w8a8 has integer sums. A real GPU is fast enough for all forms.
+GPU_EXPERT_FORMS = ("awq", "nvfp4", "fp8_block", "w8a8") if DEVICE.type == "cpu" else FORMS
+
+
 @pytest.mark.parametrize(
     ("form", "ops", "dtype"),
     [(form, NATIVE_OPS, torch.float32) for form in FORMS]
-    + [(form, KERNEL_OPS, torch.float16) for form in ("awq", "nvfp4", "fp8_block")],
+    + [(form, KERNEL_OPS, torch.float16) for form in GPU_EXPERT_FORMS],
 )
 def test_experts(form, ops, dtype):
     torch.manual_seed(0)
