@@ -208,9 +208,9 @@ class ReplyParser:
         if types:
             for key, value in values.items():
                 values[key] = _typed(value, types.kinds_of(key))
-        # These raise for what JSON cannot hold: a number past a float's range, and half a surrogate pair.
-        text = json.dumps(values, ensure_ascii=False, allow_nan=False)
-        text.encode()
+        # A call that JSON cannot hold is malformed, so the next two lines are meant to raise for it.
+        text = json.dumps(values, ensure_ascii=False, allow_nan=False)  # a number past a float's range
+        text.encode()  # half a surrogate pair
         call_id = f"call_{uuid.uuid4().hex[:24]}"
         return ToolCall(call_id, name, text.replace(MARK, ""))
 

@@ -19,7 +19,9 @@ class ChildPrompt:
     as_sent: bool = False  # we added no template and no placeholder
     filters: TokenFilters = (None, None)
     rule: LogitsRule | None = None
-    own_max_tokens: int = 0  # above 0, the child's default limit. The request's then only cuts the output
+    # Above 0, the child may generate this many tokens, unless the settings give `max_new_tokens`. The
+    # request's `max_tokens` then limits only the output that the parent makes of its children.
+    own_max_tokens: int = 0
     origin: Any = None  # for the parent request: what the prompt was made from, such as a window of speech
     embedding_size: int = 0  # above 0, the output is an embedding
     reply: ReplyPlan | None = None  # if the output is to be taken apart

@@ -49,7 +49,7 @@ def _hashable(value: Any) -> Hashable:
     if isinstance(value, dict):
         return frozenset((key, _hashable(member)) for key, member in value.items())
     if isinstance(value, list):
-        return "array", *map(_hashable, value)
+        return "array", tuple(map(_hashable, value))
     return isinstance(value, bool), value  # in JSON, true is not 1
 
 

@@ -73,7 +73,8 @@ class StopStrings:
         for end in range(len(self.held) + 1, len(text) + 1):
             while start < end and not self._starts_a_stop(text[start:end]):
                 start += 1
-            if text[end - 1] in self._last_characters and self._ends_in_a_stop(text[start:end]):
+            may_end_here = text[end - 1] in self._last_characters
+            if may_end_here and self._ends_in_a_stop(text[start:end]):
                 return self._cut(text[:end]), True
         if is_last:
             start = len(text)
@@ -90,8 +91,14 @@ class StopStrings:
     def _ends_in_a_stop(self, tail: str) -> bool:
         backwards = tail[::-1]
         index = bisect_right(self._endings, backwards)
-        return index > 0 and backwards.startswith(self._endings[index - 1])
+        if index == 0:
+            return False
+        # No ending starts with another, so only the one that sorts just before can match.
+        return backwards.startswith(self._endings[index - 1])
 
     def _starts_a_stop(self, tail: str) -> bool:
         index = bisect_left(self._stops, tail)
-        return index < len(self._stops) and self._stops[index].startswith(tail)
+        if index == len(self._stops):
+            return False
+        # The stop strings that start with `tail` sort right after it.
+        return self._stops[index].startswith(tail)

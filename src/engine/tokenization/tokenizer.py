@@ -130,7 +130,7 @@ class Tokenizer:
         controls = self._sorted_controls
         for start in reversed(range(earliest, end)):
             tail = text[start:end]
-            index = bisect_right(controls, tail)
+            index = bisect_right(controls, tail)  # the longer ones that start with `tail` sort from here on
             if index < len(controls) and controls[index].startswith(tail):
                 return text[:end] + self._mark + text[end:]
         return text
