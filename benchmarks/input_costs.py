@@ -125,6 +125,26 @@ def silence(seconds, container, codec, codec_options=None, **options):
     return buffer.getvalue()
 
 
+def webm_of_shortest_frames(seconds):
+    """A live WebM of silence, with 400 packets in a second.
+
+    FFmpeg writes the header. The clusters are written here, since it takes ten seconds to mux two hours.
+    """
+    cluster_id = b"\x1f\x43\xb6\x75"
+    sample = silence(1, "webm", "libopus", {"frame_duration": "2.5"}, live="1")
+    header, _, _ = sample.partition(cluster_id)
+    blocks = b""
+    for index in range(400):
+        milliseconds = int(2.5 * index + 0.5)
+        # A block's id, size and track; its time in the cluster; the keyframe flag, and a packet of Opus.
+        blocks += b"\xa3\x87\x81" + struct.pack(">H", milliseconds) + b"\x80\xa0\xff\xfe"
+    clusters = []
+    for second in range(seconds):
+        body = b"\xe7\x84" + struct.pack(">I", 1000 * second) + blocks  # it starts with its time
+        clusters.append(cluster_id + struct.pack(">H", 0x4000 | len(body)) + body)
+    return header + b"".join(clusters)
+
+
 def footage(seconds, size, fps=30):
     """H.264 of a photo that slides, with a keyframe every 2 s. Those 2 s are encoded once, and repeated."""
     pixels, buffer = np.asarray(Image.open(CAT).resize(size)), io.BytesIO()
@@ -146,7 +166,7 @@ def chat(content, count=1):
     return RawInput("", messages=b"[" + b",".join([message] * count) + b"]")
 
 
-def past_each_limit(ask_vision, ask_audio, is_quick):
+def past_each_limit(ask_vision, ask_audio):
     """The case, words of its refusal, and the work."""
     big, hello = bytes(65 * MIB), RawInput("Hello")
     yield "65 MiB file", "max_media_bytes", partial(ask_vision, RawInput("", [big]))
@@ -163,9 +183,8 @@ def past_each_limit(ask_vision, ask_audio, is_quick):
         "live WebM": silence(7201, "webm", "libopus", live="1"),
         "bare MP3": bare_mp3,
         "joined MP3s": silence(1, "mp3", "libmp3lame") + bare_mp3,
+        "2.5 ms WebM": webm_of_shortest_frames(7201),  # so many packets that keeping them would pass the cap
     }
-    if not is_quick:
-        clips["2.5 ms WebM"] = silence(7201, "webm", "libopus", {"frame_duration": "2.5"}, live="1")
     for name, clip in clips.items():
         yield f"{NO_LENGTH}{name}", "limit of 7200 s", partial(ask_audio, RawInput("", audio=[clip]))
     for name, words, film, parameters in (
@@ -213,7 +232,6 @@ def main():
     parser.add_argument("what", choices=["refusals", "growth"])
     parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
     parser.add_argument("--speech-model", default="openai/whisper-tiny")
-    parser.add_argument("--quick", action="store_true", help="leave out the WebM of 3 million packets")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # as in the server
     all_settings = [parse_settings({"model": m}) for m in (arguments.vision_model, arguments.speech_model)]
@@ -223,7 +241,7 @@ def main():
     if arguments.what == "growth":
         cases, cap = ((name, None, work) for name, work in usual_and_tenfold(ask_vision, ask_audio)), None
     else:
-        cases, cap = past_each_limit(ask_vision, ask_audio, arguments.quick), MEMORY_CAP
+        cases, cap = past_each_limit(ask_vision, ask_audio), MEMORY_CAP
     num_wrong = 0
     for name, words, work in cases:
         seconds, memory, refusal = measure(work, cap)

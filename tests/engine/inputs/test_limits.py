@@ -103,8 +103,8 @@ def test_only_a_request_with_a_url_may_wait_for_the_network(tiny):
 
 def test_input_past_each_default_limit_costs_under_a_cpu_second_and_fits_a_memory_cap(tiny):
     models = ["--vision-model", tiny("smolvlm"), "--speech-model", tiny("whisper")]
-    command = [sys.executable, ROOT / "benchmarks/input_costs.py", "refusals", "--quick", *models]
+    command = [sys.executable, ROOT / "benchmarks/input_costs.py", "refusals", *models]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert (finished.returncode, finished.stdout.count(" MiB \n")) == (0, 22), (
+    assert (finished.returncode, finished.stdout.count(" MiB \n")) == (0, 23), (
         finished.stdout + finished.stderr
     )
