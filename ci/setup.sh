@@ -3,8 +3,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 extras=${1:-server,audio}
-stamp=.venv/.installed-$extras-$({ pwd; cat pyproject.toml constraints.txt tests/support/*.txt; } | cksum | cut -d' ' -f1)
-[[ -e $stamp ]] && exit
+checksum=$({ pwd; cat pyproject.toml constraints.txt tests/support/*.txt; } | cksum | cut -d' ' -f1)
+stamp=.venv/.installed-$extras-$checksum
+[[ -e $stamp || -e .venv/.installed-dev-$checksum ]] && exit  # dev has all the other extras
 
 if [[ ! -x .venv/bin/pip ]]; then
     for python in ${PYTHON:-python3 python3.12 python3.11} ""; do
