@@ -23,5 +23,5 @@ installing=$!
 ci/lint.sh
 wait $installing
 wait $compiling
-# Tiny models gain nothing from a second thread. A third worker uses the core that a test leaves while it waits.
-OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=3 --dist=loadgroup --no-loadscope-reorder --durations=20 "$@"
+# Two workers of one thread each: tiny models gain nothing from a second thread.
+OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder --durations=20 "$@"
