@@ -20,14 +20,6 @@ from despina.engine.layers.transformer import DecoderLayer, LayerKV, Norm, SelfA
 from despina.engine.ops.interface import Ops
 
 
-def _build_layer(spec: DecoderSpec, ops: Ops, index: int) -> nn.Module:
-    if index in spec.gated_cross_layers:
-        return GatedCrossLayer(spec, ops)
-    if spec.cross_attention_in_each_layer:
-        return EncoderDecoderLayer(spec, ops, index)
-    return DecoderLayer(spec, ops, index)
-
-
 class Obstacle(NamedTuple):
     """Why a decoder's steps cannot be recorded as graphs."""
 
@@ -74,7 +66,7 @@ class PagedDecoder(nn.Module, ABC):
 
 
 class Decoder(PagedDecoder):
-    """The decoder of all our families. Its DecoderSpec says how a family's differs from Llama's."""
+    """The decoder of our families. Its DecoderSpec says how a family's differs from Llama's."""
 
     spec: DecoderSpec
     embedding_scale: Tensor
@@ -89,7 +81,7 @@ class Decoder(PagedDecoder):
         self.embed_positions: nn.Embedding | None = None
         if spec.learned_positions:
             self.embed_positions = nn.Embedding(spec.max_positions, width)
-        layers = [_build_layer(spec, ops, index) for index in range(spec.num_layers)]
+        layers = [self.build_layer(ops, index) for index in range(spec.num_layers)]
         self.layers = nn.ModuleList(layers)
         last_gets_deepstack = spec.num_deepstack >= spec.num_layers
         self.can_drop_rows = type(layers[-1]) is DecoderLayer and not last_gets_deepstack
@@ -104,6 +96,15 @@ class Decoder(PagedDecoder):
         # Rounded to the model's dtype, as it was in training.
         scale = torch.tensor([spec.embedding_scale] * spec.hidden_size)
         self.register_buffer("embedding_scale", scale, persistent=False)
+
+    def build_layer(self, ops: Ops, index: int) -> nn.Module:
+        """Build the layer at `index`. A family with layers of its own overrides this."""
+        spec = self.spec
+        if index in spec.gated_cross_layers:
+            return GatedCrossLayer(spec, ops)
+        if spec.cross_attention_in_each_layer:
+            return EncoderDecoderLayer(spec, ops, index)
+        return DecoderLayer(spec, ops, index)
 
     @property
     def head(self) -> VocabParallelEmbedding:
@@ -139,17 +140,12 @@ class Decoder(PagedDecoder):
 
     def _by_layer(self, caches: list[LayerCache]) -> list[LayerKV]:
         """Deal `caches`, of which there is one for each attention, out to the layers."""
-        spec = self.spec
         remaining = iter(caches)
         by_layer = []
-        for index in range(spec.num_layers):
-            text = None
-            cross = None
-            is_gated = index in spec.gated_cross_layers
-            if not is_gated:
-                text = next(remaining)
-            if is_gated or spec.cross_attention_in_each_layer:
-                cross = next(remaining)
+        for index in range(self.spec.num_layers):
+            attention = self.spec.attention_of(index)
+            text = next(remaining) if attention.text else None
+            cross = next(remaining) if attention.cross else None
             by_layer.append(LayerKV(text, cross))
         return by_layer
 

@@ -109,6 +109,13 @@ class ExpertsSpec(NamedTuple):
     shared_size: int = 0  # of the shared experts together, which every token passes
 
 
+class LayerAttention(NamedTuple):
+    """A decoder layer's calls of attention. A recurrent layer has neither."""
+
+    text: AttentionLayer | None = None
+    cross: AttentionLayer | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(ABC):
     """The sizes that the runner and start-up need of any decoder."""
@@ -204,21 +211,25 @@ class DecoderSpec(ModelSpec):
         kv_heads = self.shard.share_of(self.num_kv_heads)
         return num_heads, len(kv_heads)
 
-    @property
-    def attention_layers(self) -> list[AttentionLayer]:
+    def attention_of(self, index: int) -> LayerAttention:
+        """Return what the layer at `index` attends to, on this rank."""
         num_heads, num_kv_heads = self.local_heads
         full = AttentionSpec(num_heads, num_kv_heads, self.head_size)
-        sliding = full._replace(kind=sliding_or_full(self.sliding_window))
-        cross = full._replace(kind=CrossAttentionKV())
-        specs = []
+        cross = AttentionLayer(full._replace(kind=CrossAttentionKV()))
+        if index in self.gated_cross_layers:
+            return LayerAttention(cross=cross)
+        window = self.sliding_window if index in self.sliding_layers else None
+        text = AttentionLayer(full._replace(kind=sliding_or_full(window)))
+        if self.cross_attention_in_each_layer:
+            return LayerAttention(text, cross)
+        return LayerAttention(text)
+
+    @property
+    def attention_layers(self) -> list[AttentionLayer]:
+        layers: list[AttentionLayer] = []
         for index in range(self.num_layers):
-            if index in self.gated_cross_layers:
-                specs.append(cross)
-                continue
-            specs.append(sliding if index in self.sliding_layers else full)
-            if self.cross_attention_in_each_layer:
-                specs.append(cross)
-        return [AttentionLayer(spec) for spec in specs]
+            layers += filter(None, self.attention_of(index))
+        return layers
 
     def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes:
         num_heads, num_kv_heads = self.local_heads

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.layers.decoder import Decoder
 from despina.engine.layers.spec import ModelSpec
 from despina.engine.models.unread_keys import check_any_model
 from despina.engine.quantization.config import read_quantization
@@ -32,6 +33,7 @@ class Family(ABC):
     weight_view: Renames = ()
     bidirectional_prompt: ClassVar[bool] = False  # all the prompt's tokens attend to each other
     backend_name: ClassVar[str] = "native"  # a key of the registry's back ends
+    decoder_class: ClassVar[type[Decoder]] = Decoder  # that the native back end builds from the spec
     transcribes: ClassVar[bool] = False  # its prompts are Whisper's
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -55,7 +55,7 @@ def build_model(
         encoder = None
         if isinstance(family, MediaFamily) and shard.rank == 0:
             encoder = empty_encoder(family, ops)
-        decoder = Decoder(spec, ops)
+        decoder = family.decoder_class(spec, ops)
         model = Model(decoder, encoder, ops, decoder.norm.weight)
         _replace_torch_linears(model)
         return model.eval().requires_grad_(requires_grad=False)
