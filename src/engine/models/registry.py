@@ -57,7 +57,7 @@ _HF_FAMILIES = {
 # Other models in transformers' code that take media, by the modality whose placeholder their config names.
 _HF_MEDIA_FAMILIES = {
     "image": "transformers.media.HfVisionFamily",
-    "audio": "transformers.media.HfAudioFamily",
+    "audio": "transformers.audio.HfAudioFamily",
 }
 _BACKENDS = {"native": "native.backend.NativeBackend", "transformers": "transformers.backend.HfBackend"}
 

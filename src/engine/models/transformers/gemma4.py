@@ -10,7 +10,8 @@ import torch
 from despina.engine.config.settings import Modality
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.models.processed_media import PlacedMedia
-from despina.engine.models.transformers.media import HfAudioFamily, HfVisionFamily
+from despina.engine.models.transformers.audio import HfAudioFamily
+from despina.engine.models.transformers.media import HfVisionFamily
 from despina.engine.models.transformers.spec import HfSpec
 from despina.engine.request import Prompt, Span
 

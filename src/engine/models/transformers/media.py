@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from despina.engine.layers.tower import Encoder
-from despina.engine.models.media_family import AudioFamily, MediaFamily, VisionFamily
+from despina.engine.models.media_family import MediaFamily, VisionFamily
 from despina.engine.models.processed_media import Options, ProcessedMedia
 from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.video import VideoInput, video_metadata
@@ -23,7 +23,6 @@ _NOT_INPUTS = ("labels", "video_metadata")
 _WIDER = {torch.uint8: torch.int32, torch.bfloat16: torch.float32}
 _SAMPLE_SIZES = ((64, 64), (150, 70))
 _LARGE_SIZES = ((2048, 2048), (2560, 1920), (3072, 1024))  # a grid of tiles may fit a wide image better
-_DEFAULT_CLIP_SECONDS = 30
 
 
 class HfMediaFamily(HfFamily, MediaFamily):
@@ -172,24 +171,3 @@ class _HfVideo(VideoInput):
 
 def _without_spaces(text: str) -> str:
     return "".join(text.split())
-
-
-class HfAudioFamily(HfMediaFamily, AudioFamily):
-    """A model in transformers' code that takes audio."""
-
-    @property
-    def max_samples(self) -> int:
-        default = _DEFAULT_CLIP_SECONDS * self.sample_rate
-        return int(getattr(self.processor.feature_extractor, "n_samples", default))
-
-    def samples(self) -> list[Any]:
-        lengths = (self.sample_rate // 2, self.sample_rate)
-        return [np.zeros(length, np.float32) for length in lengths]
-
-    def small_item(self, defaults: Options) -> ProcessedMedia:
-        return self.process(self.samples()[0], defaults)
-
-    def run_processor(self, text: str, items: list[Any], **options: Any) -> Any:
-        return self.processor(
-            text=text, audio=items, sampling_rate=self.sample_rate, return_tensors="pt", **options
-        )
