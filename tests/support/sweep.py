@@ -1,15 +1,19 @@
-"""Tries every causal language model of transformers, tiny and random, and lists them in docs/model-types.md.
+"""Tries the models of transformers, tiny and random, and lists them in docs/model-types.md.
 
-Run it from the repository's root: python -m tests.support.sweep [MODEL_TYPE ...]
+Run it from the repository's root: python -m tests.support.sweep [--only text|media] [MODEL_TYPE ...]
 """
 
+import argparse
+import logging
 import random
 import re
 import sys
 import tempfile
 import textwrap
+import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,11 +28,13 @@ from despina.engine.request import Prompt
 from despina.engine.startup.engine_core import load_engine_core
 from tests.support.harness import SMALL, run_prompts
 from tests.support.media import ROOT
+from tests.support.sweep_media import EXACT, NOT_SHRUNK, REFUSED, WRONG, try_media_model
+from tests.support.sweep_media_models import MEDIA_TYPES
 from tests.support.sweep_models import MODEL_TYPES, save_tiny_model
 
-EXACT, REFUSED, NOT_SHRUNK, WRONG = "exact", "refused", "not shrunk", "wrong"
 NUM_TOKENS, TOLERANCE = 6, 1e-3
-_START, _END = "<!-- The sweep writes from here. -->\n", "<!-- The sweep writes up to here. -->"
+_START = "<!-- The sweep writes the {} models from here. -->\n"
+_END = "<!-- The sweep writes the {} models up to here. -->"
 
 
 def own_logprobs(model, token_ids):
@@ -75,16 +81,18 @@ def try_model(model_type, folder, **changes):
     return EXACT, ""
 
 
-def _try_in_scratch(model_type):
+def _try_in_scratch(try_one, model_type):
     torch.set_num_threads(1)
-    hf.logging.set_verbosity_error()
+    logging.disable()
     hf.logging.disable_progress_bar()
+    start = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         try:
-            outcome, cause = try_model(model_type, Path(folder))
+            outcome, cause = try_one(model_type, Path(folder))
         except Exception as error:
             outcome, cause = WRONG, f"at load, {error!r}"
-    print(f"{model_type:28} {outcome:10} {' '.join(cause.split()):.200}", flush=True)
+    seconds = time.process_time() - start
+    print(f"{model_type:28} {seconds:3.0f} s {outcome:10} {' '.join(cause.split()):.200}", flush=True)
     return outcome, cause
 
 
@@ -92,7 +100,7 @@ def listing(results):
     by_cause = defaultdict(list)
     for model_type, (outcome, cause) in results.items():
         cause = re.sub(r" of the type .*", " other than attention", cause)
-        cause = re.sub(r"; for full attention.*", "", cause)
+        cause = re.sub(r"; (for full attention|to serve only text).*", "", cause)
         cause = re.sub(r"^(in a short run).*", "its logits differ in the short run", cause)
         cause = cause if cause.startswith(("it", "an ")) else "its code fails in the proof"
         by_cause[{EXACT: "", NOT_SHRUNK: "~"}.get(outcome, cause)].append(model_type)
@@ -109,17 +117,42 @@ def listing(results):
     )
 
 
-def main():
-    model_types = sys.argv[1:] or MODEL_TYPES
-    with ProcessPoolExecutor(2) as pool:
-        results = dict(zip(model_types, pool.map(_try_in_scratch, model_types), strict=True))
-    outcomes = [outcome for outcome, _ in results.values()]
+def _sweep(try_one, model_types, num_jobs):
+    with ProcessPoolExecutor(num_jobs) as pool:
+        results = list(pool.map(partial(_try_in_scratch, try_one), model_types))
+    outcomes = [outcome for outcome, _ in results]
     print({outcome: outcomes.count(outcome) for outcome in (EXACT, REFUSED, NOT_SHRUNK, WRONG)})
     if WRONG in outcomes:
         sys.exit(1)
-    if not sys.argv[1:]:
-        text = (page := ROOT / "docs/model-types.md").read_text()
-        page.write_text(text[: text.index(_START)] + _START + listing(results) + text[text.index(_END) :])
+    return dict(zip(model_types, results, strict=True))
+
+
+def _write_list(kind, results):
+    page = ROOT / "docs/model-types.md"
+    before, start, rest = page.read_text().partition(_START.format(kind))
+    after = rest[rest.index(_END.format(kind)) :]
+    page.write_text(before + start + listing(results) + after)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model_types", nargs="*", help="try only these, and leave the page as it is")
+    parser.add_argument("--only", choices=["text", "media"])
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--model-impl", default="auto", help="for the media models")
+    parser.add_argument("--tracebacks", action="store_true", help="of the media models' errors")
+    arguments = parser.parse_args()
+    unknown = set(arguments.model_types) - {*MODEL_TYPES, *MEDIA_TYPES}
+    if unknown:
+        parser.error(f"unknown model types: {', '.join(sorted(unknown))}")
+    try_media = partial(try_media_model, model_impl=arguments.model_impl, shows_errors=arguments.tracebacks)
+    for kind, try_one, all_types in (("text", try_model, MODEL_TYPES), ("media", try_media, MEDIA_TYPES)):
+        model_types = [name for name in arguments.model_types or all_types if name in all_types]
+        if not model_types or arguments.only not in (None, kind):
+            continue
+        results = _sweep(try_one, model_types, arguments.jobs)
+        if not arguments.model_types:
+            _write_list(kind, results)
 
 
 if __name__ == "__main__":

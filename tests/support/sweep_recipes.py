@@ -1,0 +1,178 @@
+"""What each image-text or audio-text model type needs to be shrunk, beyond the usual names of its sizes."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Recipe:
+    like: str | None = None  # the model type whose processor classes it uses
+    config: dict = field(default_factory=dict)  # by dotted paths
+    images: dict = field(default_factory=dict)  # for the image processor
+    sound: dict = field(default_factory=dict)  # for the feature extractor
+    processor: dict = field(default_factory=dict)
+    classes: dict = field(default_factory=dict)  # of the processor's parts, where transformers lists none
+    tokens: dict = field(default_factory=dict)  # the token for a key of the config, where its name misleads
+    image: str | None = None  # what the chat template writes for an item, if not the usual
+    audio: str | None = None
+
+
+def _square(edge):
+    return {"height": edge, "width": edge}
+
+
+def _areas(least, most):
+    return {"size": {"shortest_edge": least**2, "longest_edge": most**2}}
+
+
+_QWEN3_IMAGES = {"patch_size": 16, **_areas(64, 256)}
+_QWEN3_VL = Recipe("qwen3_vl", images=_QWEN3_IMAGES)
+_GLM_MARKS = {"image_start": "<|begin_of_image|>", "image_end": "<|end_of_image|>"}
+_GLM_MARKS |= {"video_start": "<|begin_of_video|>", "video_end": "<|end_of_video|>"}
+_GLM = {"tokens": _GLM_MARKS, "image": "<|begin_of_image|><|image|><|end_of_image|>"}
+_HALF_ROTATED = {"text_config.rope_parameters.partial_rotary_factor": 0.5}
+_HALF_ROTATED |= {"text_config.rope_parameters.mrope_section": [2, 1, 1]}
+_QUARTER_ROTATED = {"text_config.head_dim": 32, "text_config.rope_parameters.mrope_section": [2, 1, 1]}
+_SAM = {"num_hidden_layers": 1, "global_attn_indexes": [], "window_size": 8}
+_GOT = {f"vision_config.{name}": value for name, value in _SAM.items()}
+_DEEPSEEK_SAM = {
+    "vision_config.sam_config.image_size": 256,
+    "vision_config.sam_config.downsample_channels": [64, 64],
+    "text_config.mlp_layer_types": ["dense", "sparse"] * 2,
+}
+_CLIP_IMAGES = {"size": {"shortest_edge": 56}, "crop_size": _square(56)}
+_CLIP = {"vision_config.image_size": 56}
+_CLIP_TOKENS = {
+    "patch_size": 14,
+    "vision_feature_select_strategy": "default",
+    "num_additional_image_tokens": 1,
+}
+_GRID = {"image_grid_pinpoints": [[56, 112], [112, 56], [112, 112]]}
+_WHISPER = {"feature_size": 128, "chunk_length": 4}
+_FOUR_SECONDS = {"audio_config.max_source_positions": 200}
+_MINICPM = {"config": _QUARTER_ROTATED | {"insert_layer_id": 1, "vision_config.insert_layer_id": 1}}
+_MINICPM["images"] = {"patch_size": 16, "scale_resolution": 128}
+_OMNI = {
+    "sound": {"feature_size": 128},
+    "tokens": {
+        "vision_start": "<vision_bos>",
+        "vision_end": "<vision_eos>",
+        "audio_start": "<audio_bos>",
+        "audio_end": "<audio_eos>",
+    },
+    "image": "<vision_bos><image><vision_eos>",
+    "audio": "<audio_bos><audio><audio_eos>",
+}
+_SILENT = {"enable_audio_output": False}
+_GRANITE_SPEECH = {
+    "encoder_config.context_size": 20,
+    "encoder_config.max_pos_emb": 32,
+    "has_lora_adapter": False,
+}
+
+RECIPES = {
+    "aria": Recipe(
+        config={
+            "vision_config.image_size": 490,
+            "vision_config.patch_size": 70,
+            "projector_patch_to_query_dict": {49: 8},
+            "max_value_projector_patch_to_query_dict": 8,
+        },
+        images={"max_image_size": 490},
+        processor={"size_conversion": {490: 8}},
+    ),
+    "blip-2": Recipe(images={"size": _square(224)}, processor={"num_query_tokens": 32}, image=""),
+    "cohere_compass": Recipe(config={"text_config.logit_scale": 1.5}, images=_areas(64, 256)),
+    "cosmos3_edge": Recipe(images=_areas(64, 256)),
+    "cosmos3_omni": _QWEN3_VL,
+    "deepseek_ocr2": Recipe(config=_DEEPSEEK_SAM, images={"size": _square(256)}),
+    "deepseek_vl_hybrid": Recipe(
+        config={"vision_config.image_size": 64, "high_res_vision_config.image_size": 256},
+        images={"size": _square(64), "high_res_size": _square(256)},
+        processor={"num_image_tokens": 16},
+    ),
+    "ernie4_5_vl_moe": Recipe(
+        config={"text_config.moe_intermediate_size": [64, 32]}, image="<image_start><image><image_end>"
+    ),
+    "fun_asr_nano": Recipe(),
+    "glm46v": Recipe(config=_HALF_ROTATED, **_GLM),
+    "glm4v": Recipe(config=_HALF_ROTATED, **_GLM),
+    "glm4v_moe": Recipe("glm4v", _HALF_ROTATED, **_GLM),
+    "glm5_next": Recipe(**_GLM),
+    "glm_ocr": Recipe("glm46v", **_GLM),
+    "glmasr": Recipe(sound=_WHISPER),
+    "glmga": Recipe("glm46v", _HALF_ROTATED, **_GLM),
+    "got_ocr2": Recipe(config=_GOT, images={"size": _square(1024)}),
+    "granite4_vision": Recipe(
+        config={
+            "vision_config.image_size": 56,
+            "vision_config.patch_size": 7,
+            "downsample_rate": "2/4",
+            "deepstack_layer_map": [[-1, 0], [-2, 1]],
+            "spatial_target_layers": [0, 1, 2, 3],
+            **_GRID,
+        },
+        images=_CLIP_IMAGES | _GRID,
+        processor=_CLIP_TOKENS | {"patch_size": 7, "downsample_rate": "2/4"},
+    ),
+    "granite_docling": Recipe(
+        config={"vision_config.image_size": 128},
+        images={"size": _square(128)},
+        processor={"image_seq_len": 4},
+    ),
+    "granite_speech": Recipe(config=_GRANITE_SPEECH),
+    "granite_speech_plus": Recipe(config=_GRANITE_SPEECH),
+    "hunyuan_vl": Recipe(images=_areas(64, 256), image="<image_start><image><image_end>"),
+    "hy_v4_vl": Recipe(images=_areas(64, 256)),
+    "idefics2": Recipe(
+        config={
+            "perceiver_config.resampler_n_latents": 8,
+            "perceiver_config.resampler_n_heads": 4,
+            "perceiver_config.resampler_head_dim": 16,
+        },
+        images={"size": {"shortest_edge": 64, "longest_edge": 224}},
+        processor={"image_seq_len": 8},
+    ),
+    "instructblip": Recipe(images={"size": _square(224)}, processor={"num_query_tokens": 32}, image=""),
+    "janus": Recipe(
+        config={"vision_config.image_size": 64, "vq_config.base_channels": 32},
+        images={"size": _square(64)},
+        processor={"num_image_tokens": 16},
+    ),
+    "lfm2_vl": Recipe(
+        config={"text_config.layer_types": ["conv", "full_attention"] * 2},
+        images={"min_image_tokens": 4, "max_image_tokens": 16, "tile_size": 128},
+    ),
+    "lfm3_vl": Recipe(images=_QWEN3_IMAGES),
+    "llava_next_video": Recipe(config=_CLIP | _GRID, images=_CLIP_IMAGES | _GRID, processor=_CLIP_TOKENS),
+    "llava_onevision1_5": Recipe(images={"temporal_patch_size": 1}),
+    "minicpm_ocr": Recipe(**_MINICPM),
+    "minicpmv4_6": Recipe(**_MINICPM),
+    "minicpmv4_7": Recipe(**_MINICPM),
+    "mistral_large4": Recipe(
+        images={"patch_size": _square(14)}, processor={"patch_size": 14, "spatial_merge_size": 2}
+    ),
+    "molmo2": Recipe(config={"adapter_config.vision_feature_layer": [3, 1]}),
+    "molmo3": Recipe(config={"adapter_config.vision_feature_layer": [3, 1]}),
+    "moss_transcribe_diarize": Recipe(),
+    "musicflamingo": Recipe(config=_FOUR_SECONDS, sound=_WHISPER),
+    "ovis2": Recipe(images={"size": _square(224)}),
+    "ovis2_5": Recipe(images=_areas(64, 256)),
+    "paddleocr_vl": Recipe(images=_areas(56, 224)),
+    "pp_chart2table": Recipe(config=_GOT),
+    "qianfan_ocr": Recipe(
+        config={"vision_config.image_size": [56, 56]},
+        images={"size": _square(56), "max_patches": 4},
+        processor={"image_seq_length": 4},
+        image="<image>",
+    ),
+    "qwen2_5_omni": Recipe(config=_SILENT, **_OMNI),
+    "qwen2_5_omni_thinker": Recipe("qwen2_5_omni", **_OMNI),
+    "qwen3_asr": Recipe(audio="<audio_bos><audio><audio_eos>"),
+    "qwen3_omni_moe": Recipe(config=_SILENT, images=_QWEN3_IMAGES, **_OMNI),
+    "qwen3_omni_moe_thinker": Recipe("qwen3_omni_moe", images=_QWEN3_IMAGES, **_OMNI),
+    "qwen4": Recipe("qwen3_vl", _QUARTER_ROTATED, _QWEN3_IMAGES),
+    "qwen4_exp": Recipe("qwen3_vl", _QUARTER_ROTATED, _QWEN3_IMAGES),
+    "qwen4_moe": Recipe("qwen3_vl", _QUARTER_ROTATED, _QWEN3_IMAGES),
+    "video_llama_3": Recipe(images={"patch_size": 16}),
+    "video_llava": Recipe(config=_CLIP, images=_CLIP_IMAGES),
+}
