@@ -47,7 +47,10 @@ _CONV, _GROUPED = StateShape("conv", (3, 300)), Router(24, 5, True, True, 3, 2, 
 # For the ops of experts and of recurrent layers.
 MIXER_SHAPES = {
     "qwen": replace(
-        _PLAIN, router=Router(12, 3), gate=Gate("silu"), states=(_CONV, StateShape("delta", (4, 24, 40)))
+        _PLAIN,
+        router=Router(12, 3, has_shared=True),
+        gate=Gate("silu"),
+        states=(_CONV, StateShape("delta", (4, 24, 40))),
     ),
     "grouped": replace(
         _PLAIN,
@@ -72,7 +75,7 @@ MIXER_SHAPES = {
         states=(_CONV, StateShape("delta", (4, 16, 16))),
     ),
 }
-MIXER_OPS = ["route", "experts", "convolve", "scan"]
+MIXER_OPS = ["route", "experts", "convolve", "scan", "delta_rule", "gated_norm", "sigmoid_gate"]
 
 
 def real_mixer_shapes(dtype, device):

@@ -1,7 +1,8 @@
 """The routed experts of a layer (vLLM's FusedMoE). Their weights are two linear layers, stacked by expert."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -9,10 +10,11 @@ from despina.engine.layers.linear import Linear, LinearMethod, frozen_parameter
 from despina.engine.layers.spec import Shard
 from despina.engine.ops.interface import ExpertWeights, Gate, Ops
 from despina.engine.ops.quantized_check import ExpertsForManyRows, checked_experts, checked_outside_experts
-from despina.engine.ops.quantized_weight import QuantizedWeight
+from despina.engine.ops.quantized_weight import QuantizedWeight, stack
 from despina.errors import LoadError
 
 ALIGNMENT = 8  # of an expert's sizes, on every rank
+Matrix = Tensor | QuantizedWeight
 
 
 class ExpertMethod(LinearMethod):
@@ -23,6 +25,13 @@ class ExpertMethod(LinearMethod):
 
     def process_weights_after_loading(self, layer: Linear, ops: Ops, keeps_weight: bool) -> None:
         pass
+
+
+def _form_of(matrix: Matrix) -> tuple[object, ...]:
+    """Return what the matrices of one stack of experts have in common."""
+    if isinstance(matrix, Tensor):
+        return matrix.shape[1], matrix.dtype
+    return matrix.form, matrix.order is None
 
 
 class ExpertShare(NamedTuple):
@@ -48,6 +57,7 @@ class ExpertLinear(Linear):
     ) -> None:
         self.held = share.experts
         self._share = share
+        self._holds_all = len(self.held) == count
         all_heights = {}
         for expert in range(count):
             for name, height in heights.items():
@@ -57,6 +67,24 @@ class ExpertLinear(Linear):
     def stacked(self) -> ExpertWeights:
         weight = getattr(self.method, "quantized", None) or self.weight
         return ExpertWeights(weight, self.bias, len(self.held))
+
+    def can_append(self, matrices: list[Matrix]) -> bool:
+        """Say whether `matrices` can be one more expert. With expert parallelism, they cannot."""
+        weight, bias, count = self.stacked()
+        if bias is not None or not self._holds_all:
+            return False
+        height = sum(matrix.shape[0] for matrix in matrices)
+        is_alike = all(_form_of(matrix) == _form_of(weight) for matrix in matrices)
+        return is_alike and height * count == weight.shape[0]
+
+    def append(self, matrices: list[Any]) -> None:
+        """Copy `matrices` in as the expert after the last."""
+        weight = self.stacked().weight
+        if isinstance(weight, Tensor):
+            self.weight = frozen_parameter(torch.cat([weight, *matrices]))
+        else:
+            self.method = ExpertMethod(stack([weight, *matrices]))
+        self.held = range(self.held.start, self.held.stop + 1)
 
     def adopt(self, weight: Tensor | None, bias: Tensor | None) -> None:
         """Take this rank's part of `weight` [experts, matrices, rows, columns] and of its `bias`."""
@@ -180,17 +208,17 @@ class FusedExperts(nn.Module):
         if self.ops is None:  # a model in transformers' code is traced before its ops are chosen
             self.top_k = ids.shape[1]
             return x.clone()
-        first_expert = self.up.held.start
-        outside = self._outside
-        if outside and ids.numel() >= outside.min_rows * self._count:
-            output = outside.run(x, ids, scores, first_expert)
-        else:
-            if self._packed:
-                up, down = self._packed
-            else:
-                up = self.up.stacked()
-                down = self.down.stacked()
-            output = self.ops.experts(x, ids, scores, up, down, self.gate, first_expert)
+        output = self.own_part(x, ids, scores)
         if self._num_ranks > 1:
             dist.all_reduce(output)
         return output
+
+    def own_part(self, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+        """Return this rank's part of the result. The ranks' parts add up to it."""
+        assert self.ops is not None
+        first_expert = self.up.held.start
+        outside = self._outside
+        if outside and ids.numel() >= outside.min_rows * self._count:
+            return outside.run(x, ids, scores, first_expert)
+        up, down = self._packed or (self.up.stacked(), self.down.stacked())
+        return self.ops.experts(x, ids, scores, up, down, self.gate, first_expert)

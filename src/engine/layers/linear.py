@@ -58,7 +58,7 @@ class WeightSlot(NamedTuple):
 
 
 class LinearMethod:
-    """Holds a layer's weights as one dense matrix. Other formats override these four methods."""
+    """Holds a layer's weights as one dense matrix. Other formats override these methods."""
 
     def create_weights(self, layer: "Linear") -> None:
         layer.weight = empty_parameter(layer.out_size, layer.in_size)
@@ -68,6 +68,10 @@ class LinearMethod:
         part = (matrix.rows, matrix.columns)
         slot = WeightSlot(layer.weight[rows], matrix.shape, part)
         return {"weight": slot}
+
+    def loaded_matrices(self, layer: "Linear") -> list[Tensor | QuantizedWeight]:
+        """Return this rank's matrices in the order of their rows, or none if they have been packed."""
+        return [layer.weight] if hasattr(layer, "weight") else []
 
     def process_weights_after_loading(self, layer: "Linear", ops: Ops, keeps_weight: bool) -> None:
         """Pack the matrix, if the ops have a packed form. With `keeps_weight`, the dense one stays too."""
@@ -113,6 +117,7 @@ class Linear(nn.Module):
 
     weight: Tensor
     method_type: ClassVar = LinearMethod
+    is_quantizable = True  # at load
     active_share = 1.0  # of its weights, which one token is multiplied by
 
     def __init__(

@@ -10,7 +10,8 @@ from despina.engine.layers.spec import DecoderSpec
 from despina.errors import LoadError
 
 _WEIGHT_FILES = (None, "model.safetensors", "model.safetensors.index.json")
-_PARTLY_ROTATED = ("persimmon", "glm4_moe")  # in other models, transformers rotates the whole head
+# In other models, transformers rotates the whole head.
+_PARTLY_ROTATED = ("persimmon", "glm4_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 _TOWER_ROPE_TYPES = ("default", "axial")
 _TOWERS = ("vision_config", "audio_config")
 _LIMIT_KEYS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
@@ -107,7 +108,7 @@ def _check_cache(config: Any, spec: DecoderSpec) -> None:
                 raise _refusal(limit.key, limit.size, effect)
         elif limit:
             raise _refusal(limit.key, limit.size, effect)
-        elif layer_type != "full_attention":
+        elif layer_type != ("full_attention" if any(spec.attention_of(index)) else "linear_attention"):
             raise _refusal("layer_types", layer_type, "in a model that has no such layers")
     modes = getattr(config, "kv_sharing_modes", None)
     if modes:

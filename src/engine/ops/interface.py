@@ -134,6 +134,11 @@ class Router(NamedTuple):
     num_groups: int = 1  # grouped top-k: only the `top_groups` with the best pairs of experts compete
     top_groups: int = 1
     scale: float = 1.0
+    has_shared: bool = False  # every token also passes one more expert, whose score is its logit's sigmoid
+
+    @property
+    def num_chosen(self) -> int:
+        return self.top_k + self.has_shared
 
 
 class Gate(NamedTuple):
@@ -292,6 +297,8 @@ class Route(Protocol):
         """Return each token's experts and their scores: int32 and float32 [tokens, top_k], in any order.
 
         `logits` is contiguous [tokens, experts]. `bias`, float32 [experts], counts only for the choice.
+        A shared expert has the logit and the number after the others', and padding may follow that logit.
+        It comes last in the results, as one more column.
         """
 
 
@@ -349,6 +356,47 @@ class Scan(Protocol):
         """
 
 
+class DeltaGates(NamedTuple):
+    """The inputs from which the gated delta rule makes its `log_decays` and its `rates`."""
+
+    steps: Tensor  # [tokens, heads], as is the next; they are views of one projection
+    rate_logits: Tensor
+    log_speeds: Tensor  # float32 [heads], as is the next
+    step_biases: Tensor
+
+
+class DeltaRule(Protocol):
+    """The gated delta rule, fused with its gates."""
+
+    def __call__(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: DeltaGates,
+        state: PagedState,
+        batch: StateBatch,
+    ) -> Tensor:
+        """Run `Scan` with log_decay = -exp(log_speed) softplus(step + bias) and rate = sigmoid(logit)."""
+
+
+class GatedNorm(Protocol):
+    """RMSNorm of each head, fused with the gate after it."""
+
+    def __call__(self, x: Tensor, gates: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Return the norm of `x`, contiguous [tokens, heads, size], times the SiLU of as many `gates`."""
+
+
+class SigmoidGate(Protocol):
+    """The gate on the output of attention, or of a shared expert."""
+
+    def __call__(self, x: Tensor, gates: Tensor, addend: Tensor | None) -> Tensor:
+        """Return `x` times the sigmoid of `gates`, plus the `addend`.
+
+        `x` and `addend` are contiguous [tokens, size]. `gates` is [tokens, size or 1], with dense rows.
+        """
+
+
 class PackedExperts(Protocol):
     """One layer's experts, bound to an outside kernel."""
 
@@ -392,6 +440,9 @@ class Ops:
     experts: Experts
     convolve: Convolve
     scan: Scan
+    delta_rule: DeltaRule
+    gated_norm: GatedNorm
+    sigmoid_gate: SigmoidGate
     pack_quantized: Callable[[QuantizedWeight, Tensor | None], Product]  # returns its product, with the bias
     # Repacks a weight and a bias, and returns their faster product with [tokens, size]; None if it cannot.
     pack_linear: Callable[[Tensor, Tensor | None], Product | None] | None = None

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.engine.ops.interface import PagedState, StateBatch
+from despina.engine.ops.interface import DeltaGates, PagedState, StateBatch
 
 _CHUNK = 64  # tokens whose effects on each other are one small matrix
 
@@ -127,3 +127,13 @@ def scan(
             results = _scan_chunk(chunk, is_delta, held)
             output[rows] = results.transpose(0, 1)
     return output
+
+
+def delta_rule(
+    queries: Tensor, keys: Tensor, values: Tensor, gates: DeltaGates, state: PagedState, batch: StateBatch
+) -> Tensor:
+    """Compute the gates in float32, and run the gated delta rule."""
+    steps = F.softplus(gates.steps.float() + gates.step_biases)
+    log_decays = -gates.log_speeds.exp() * steps
+    rates = gates.rate_logits.float().sigmoid()
+    return scan(queries, keys, values, log_decays, rates, is_delta=True, state=state, batch=batch)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from despina.engine.ops.gates import gated_norm, sigmoid_gate
 from despina.engine.ops.interface import (
     Activation,
     AttentionBatch,
@@ -19,7 +20,7 @@ from despina.engine.ops.interface import (
     Router,
 )
 from despina.engine.ops.quantized_weight import FP8, QuantizedWeight, to_fp8
-from despina.engine.ops.recurrent import convolve, scan
+from despina.engine.ops.recurrent import convolve, delta_rule, scan
 from despina.engine.ops.sampling import sample
 
 # Bounds the score matrix of a long prompt.
@@ -183,8 +184,9 @@ def _keep_best_groups(merits: Tensor, router: Router) -> Tensor:
 
 def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, Tensor]:
     """Choose each token's experts by their merits, which are their scores plus the `bias`."""
-    logits = logits.float()
-    scores = logits.sigmoid() if router.is_sigmoid else logits.softmax(dim=-1)
+    count = router.num_experts
+    routed = logits[:, :count].float()
+    scores = routed.sigmoid() if router.is_sigmoid else routed.softmax(dim=-1)
     merits = scores if bias is None else scores + bias
     if router.num_groups > 1:
         merits = _keep_best_groups(merits, router)
@@ -194,6 +196,10 @@ def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, 
     if router.renormalises:
         total = chosen.sum(dim=-1, keepdim=True)
         scaled = scaled / (total + 1e-20)
+    if router.has_shared:
+        ids = F.pad(ids, (0, 1), value=count)
+        shared_scores = logits[:, count, None].float().sigmoid()
+        scaled = torch.cat([scaled, shared_scores], dim=1)
     return ids.int(), scaled
 
 
@@ -265,5 +271,8 @@ REFERENCE_OPS = Ops(
     experts=experts,
     convolve=convolve,
     scan=scan,
+    delta_rule=delta_rule,
+    gated_norm=gated_norm,
+    sigmoid_gate=sigmoid_gate,
     pack_quantized=pack_quantized,
 )

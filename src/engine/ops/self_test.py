@@ -21,6 +21,7 @@ from despina.engine.ops.interface import (
 )
 from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.ops.self_test_gates import run_delta_rule, run_gated_norm, run_sigmoid_gate
 from despina.engine.ops.self_test_inputs import NUM_TOKENS, SeededInputs
 
 _TOLERANCE = {
@@ -203,10 +204,12 @@ def _test_route(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
     rows = evenly_spread**3 / 4
     logits = rows[1:].clone()  # so that it is aligned as a model's are, and compiles the same kernel
     bias = rows[0] / 7 if router.is_sigmoid else None
+    if router.has_shared:  # its logit, and then padding
+        logits = torch.cat([logits, inputs.normal(NUM_TOKENS, 8).float()], dim=1)
     ids, scores = ops.route(logits, bias, router)
 
     # The experts may come in any order, so each score is compared at its expert's place.
-    all_ids = torch.arange(num_experts, device=ids.device)
+    all_ids = torch.arange(num_experts + router.has_shared, device=ids.device)
     is_chosen = ids[..., None] == all_ids
     scores_by_expert = (is_chosen * scores[..., None]).sum(dim=1)
     return [scores_by_expert * num_experts]
@@ -343,6 +346,9 @@ SELF_TESTS: dict[str, _Workload] = {
     "experts": _test_experts,
     "convolve": _test_convolve,
     "scan": _test_scan,
+    "delta_rule": run_delta_rule,
+    "gated_norm": run_gated_norm,
+    "sigmoid_gate": run_sigmoid_gate,
 }
 
 

@@ -132,6 +132,9 @@ class QuantizedMethod(LinearMethod):
     def weight_slots(self, layer: Linear, matrix: MatrixShard, rows: slice) -> dict[str, Any]:
         return {"weight": _Slot(self, matrix, rows.start)}
 
+    def loaded_matrices(self, layer: Linear) -> list[Matrix]:
+        return [self.parts[row] for row in sorted(self.parts)]
+
     def share_of(self, stored: Matrix, matrix: MatrixShard) -> Matrix:
         """Copy this rank's share of `stored` to the device."""
         height, width = matrix.shape

@@ -138,7 +138,7 @@ def assert_lean_mixers(kernels):
 
 def test_the_kernels_of_experts_and_recurrent_layers():
     kernels = compile_self_tests(90, MIXER_OPS, real_mixer_shapes(torch.bfloat16, CPU))
-    names = ("route", "group", "matmul", "weighted_sum", "convolve", "scan")
+    names = ("route", "group", "matmul", "weighted_sum", "convolve", "scan", "gated_norm", "sigmoid_gate")
     assert {kernel.name for kernel in kernels} == {f"{name}_kernel" for name in names}
     assert_lean_mixers(kernels)
 

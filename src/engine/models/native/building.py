@@ -81,9 +81,10 @@ def _schemes(model: Model, quantization: Quantization | None, is_random: bool) -
     decoder = cast(Decoder, model.decoder)
     layers = _linear_layers(model)
     experts = [layer for layer in layers if isinstance(layer, ExpertLinear)]
+    projections = decoder.lora_targets()
     parts = ModelParts(
         num_layers=len(decoder.layers),
-        decoder=decoder.lora_targets(),
+        decoder={path: layer for path, layer in projections.items() if layer.is_quantizable},
         experts=experts,
     )
     if quantization.scheme_at_load:

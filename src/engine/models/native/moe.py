@@ -16,10 +16,16 @@ from despina.errors import LoadError
 _STACKED = re.compile(r"(?P<experts>.*\.experts)\.(?P<parts>gate_up|down)_proj")
 
 
+def check_expert_sizes(config: Any, experts: ExpertsSpec) -> None:
+    """Refuse `experts` whose sizes the kernels cannot take."""
+    if config.hidden_size % ALIGNMENT or experts.mlp_size % ALIGNMENT:
+        raise LoadError(f"experts whose sizes are not multiples of {ALIGNMENT} are not supported")
+
+
 def moe_spec(config: Any, experts: ExpertsSpec | None, **fields: Any) -> DecoderSpec:
     """Build the spec of a Llama with `experts`. `fields` add to those that `config` gives."""
-    if experts and (config.hidden_size % ALIGNMENT or experts.mlp_size % ALIGNMENT):
-        raise LoadError(f"experts whose sizes are not multiples of {ALIGNMENT} are not supported")
+    if experts:
+        check_expert_sizes(config, experts)
     window = getattr(config, "sliding_window", None)
     sliding_layers = range(config.num_hidden_layers) if window else ()
     return DecoderSpec(

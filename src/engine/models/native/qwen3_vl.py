@@ -29,7 +29,7 @@ QWEN3_TOWER_RENAMES = (
 )
 
 
-def _interleaved_axes(sections: list[int], num_frequencies: int) -> tuple[int, ...]:
+def interleaved_axes(sections: list[int], num_frequencies: int) -> tuple[int, ...]:
     """Let time, height and width take turns, each until its section is used up. Time has the rest."""
     axes = []
     for index in range(num_frequencies):
@@ -62,7 +62,7 @@ class Qwen3VL(Qwen2VL):
             num_deepstack=len(deepstack_layers(self.config.vision_config)),
         )
         sections = config.rope_parameters.get("mrope_section", [24, 20, 20])
-        axes = _interleaved_axes(sections, len(spec.rotary.frequencies))
+        axes = interleaved_axes(sections, len(spec.rotary.frequencies))
         rotary = replace(spec.rotary, axes=axes)
         return replace(spec, rotary=rotary, sliding_window=None, sliding_layers=frozenset())
 

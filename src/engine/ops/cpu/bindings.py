@@ -30,10 +30,13 @@ class Kernels:
         self.attend_decodes = self._kernel("attend_decodes", "lppppppppllllffpi")
         self.attend_prompts = self._kernel("attend_prompts", "lppppppppllllffpip")
         self.top_k_top_p = self._kernel("top_k_top_p", "lpppppl")
-        self.route = self._kernel("route", "lpppplliillf")
+        self.route = self._kernel("route", "lpppplliillfli")
         self.experts = self._kernel("experts", "lppppppppllliiffff")
         self.convolve = self._kernel("convolve", "lpppppppppplpllli")
         self.scan = self._kernel("scan", "lpppppppppppplpllllllli")
+        self.delta_gates = self._kernel("delta_gates", "lppppppll")
+        self.gated_norm = self._kernel("gated_norm", "lpppplllf")
+        self.sigmoid_gate = self._kernel("sigmoid_gate", "lpppplli")
 
     def _function(self, name: str, signature: str) -> Any:
         parameter_types = [_C_TYPES[letter] for letter in signature]

@@ -29,20 +29,23 @@ static void keep_top_groups(float *merits, long group_size, long num_groups, lon
 }
 
 void route(long num_tokens, int32_t *ids, float *chosen, const float *logits, const float *bias, long num_experts,
-           long top_k, int renormalises, int is_sigmoid, long num_groups, long top_groups, float scale) {
+           long top_k, int renormalises, int is_sigmoid, long num_groups, long top_groups, float scale,
+           long width, int has_shared) {
 #pragma omp parallel for if (num_tokens > 32)
     for (long token = 0; token < num_tokens; token++) {
-        const float *own = logits + token * num_experts, peak = own[largest(own, num_experts)];
+        const float *own = logits + token * width, peak = own[largest(own, num_experts)];
         float scores[num_experts], merits[num_experts], sum = 0, total = 1e-20f;
         for (long i = 0; i < num_experts; i++)
             sum += scores[i] = is_sigmoid ? 1 / (1 + exponential(-own[i])) : exponential(own[i] - peak);
         for (long i = 0; i < num_experts; i++) merits[i] = (scores[i] /= is_sigmoid ? 1 : sum) + (bias ? bias[i] : 0);
         if (num_groups > 1) keep_top_groups(merits, num_experts / num_groups, num_groups, top_groups);
-        for (long pair = token * top_k; pair < (token + 1) * top_k; pair++) {
+        const long first = token * (top_k + has_shared), end = first + top_k;
+        for (long pair = first; pair < end; pair++) {
             const long best = ids[pair] = largest(merits, num_experts);
             merits[best] = -INFINITY, total += chosen[pair] = scores[best];
         }
-        for (long k = 0; k < top_k; k++) chosen[token * top_k + k] *= renormalises ? scale / total : scale;
+        for (long pair = first; pair < end; pair++) chosen[pair] *= renormalises ? scale / total : scale;
+        if (has_shared) ids[end] = num_experts, chosen[end] = 1 / (1 + exponential(-own[num_experts]));
     }
 }
 

@@ -19,6 +19,7 @@ from despina.engine.ops.cpu.replay import record
 from despina.engine.ops.interface import (
     Activation,
     AttentionBatch,
+    DeltaGates,
     ExpertWeights,
     Gate,
     NormStyle,
@@ -203,7 +204,7 @@ def top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
 def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, Tensor]:
     """Return each token's experts and their scores."""
     num_tokens = len(logits)
-    shape = (num_tokens, router.top_k)
+    shape = (num_tokens, router.num_chosen)
     ids = logits.new_empty(shape, dtype=torch.int32)
     scores = logits.new_empty(shape)
     _kernels.route(
@@ -219,6 +220,8 @@ def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, 
         router.num_groups,
         router.top_groups,
         router.scale,
+        logits.shape[1],
+        router.has_shared,
     )
     return ids, scores
 
@@ -336,6 +339,37 @@ def scan(
     return output
 
 
+def delta_rule(
+    queries: Tensor, keys: Tensor, values: Tensor, gates: DeltaGates, state: PagedState, batch: StateBatch
+) -> Tensor:
+    """Compute the gates with one kernel, and run the scan with another."""
+    num_tokens, num_heads = gates.steps.shape
+    log_decays = values.new_empty((num_tokens, num_heads))
+    rates = torch.empty_like(log_decays)
+    pointers = [tensor.data_ptr() for tensor in (log_decays, rates, *gates)]
+    _kernels.delta_gates(num_tokens, *pointers, gates.steps.stride(0), num_heads)
+    return scan(queries, keys, values, log_decays, rates, is_delta=True, state=state, batch=batch)
+
+
+def gated_norm(x: Tensor, gates: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Normalise and gate each head, in one pass."""
+    num_tokens, num_heads, size = x.shape
+    output = torch.empty_like(x)
+    pointers = [tensor.data_ptr() for tensor in (output, x, gates, weight)]
+    _kernels.gated_norm(num_tokens, *pointers, gates.stride(0), num_heads, size, eps)
+    return output
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor, addend: Tensor | None) -> Tensor:
+    """Gate `x` and add the `addend`, in one pass."""
+    num_tokens, size = x.shape
+    has_one_gate = gates.shape[1] == 1
+    output = torch.empty_like(x)
+    pointers = [_pointer(tensor) for tensor in (output, x, gates, addend)]
+    _kernels.sigmoid_gate(num_tokens, *pointers, gates.stride(0), size, has_one_gate)
+    return output
+
+
 def pack_experts(weights: ExpertWeights, in_bfloat16: bool = False) -> ExpertWeights:
     """Lay out one projection of the experts for the kernel. The packed matrix holds the bias too."""
     weight, bias, count = weights
@@ -444,6 +478,9 @@ NATIVE_OPS = Ops(
     experts=experts,
     convolve=convolve,
     scan=scan,
+    delta_rule=delta_rule,
+    gated_norm=gated_norm,
+    sigmoid_gate=sigmoid_gate,
     pack_quantized=PackedProduct,
     pack_linear=pack_linear,
     fused_mlp=fused_mlp,

@@ -5,6 +5,7 @@ from despina.engine.ops.cuda.attention import attend
 from despina.engine.ops.cuda.attention_plan import SplitKVPlanner
 from despina.engine.ops.cuda.convolution import convolve
 from despina.engine.ops.cuda.experts import experts
+from despina.engine.ops.cuda.gates import gated_norm, sigmoid_gate
 from despina.engine.ops.cuda.matmul import pack_quantized
 from despina.engine.ops.cuda.norm import norm
 from despina.engine.ops.cuda.packing import pack_experts
@@ -13,7 +14,7 @@ from despina.engine.ops.cuda.router import route
 from despina.engine.ops.cuda.sampling import sample
 from despina.engine.ops.cuda.scaled_grouped_mm import SCALED_GROUPED_MM
 from despina.engine.ops.cuda.scaled_mm import SCALED_MM
-from despina.engine.ops.cuda.scan import scan
+from despina.engine.ops.cuda.scan import delta_rule, scan
 from despina.engine.ops.interface import Ops
 
 KERNEL_OPS = Ops(
@@ -26,6 +27,9 @@ KERNEL_OPS = Ops(
     experts=experts,
     convolve=convolve,
     scan=scan,
+    delta_rule=delta_rule,
+    gated_norm=gated_norm,
+    sigmoid_gate=sigmoid_gate,
     pack_quantized=pack_quantized,
     outside_products=(SCALED_MM,),
     outside_experts=(SCALED_GROUPED_MM,),

@@ -22,6 +22,8 @@ def route_kernel(
     logits: tl.tensor,
     bias: tl.tensor,  # or None
     scale: tl.tensor,
+    WIDTH: tl.constexpr,  # of a row of logits
+    SHARED: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
@@ -38,7 +40,7 @@ def route_kernel(
     members = tl.arange(0, PADDED_SIZE)[None, :]
     experts = groups[:, None] * GROUP_SIZE + members
     is_expert = (groups[:, None] < GROUPS) & (members < GROUP_SIZE)
-    logits += token * GROUPS * GROUP_SIZE
+    logits += token * WIDTH
     scores = tl.load(logits + experts, is_expert, float("-inf"))
     scores = scores.to(tl.float32)
     if SIGMOID:
@@ -77,14 +79,19 @@ def route_kernel(
         merits = tl.where(is_best, float("-inf"), merits)
     if RENORMALISES:
         best_scores /= tl.sum(best_scores) + 1e-20
-    tl.store(ids + token * TOP_K + ranks, best_ids, ranks < TOP_K)
-    tl.store(chosen + token * TOP_K + ranks, best_scores * scale, ranks < TOP_K)
+    first_pair = token * (TOP_K + 1 if SHARED else TOP_K)
+    tl.store(ids + first_pair + ranks, best_ids, ranks < TOP_K)
+    tl.store(chosen + first_pair + ranks, best_scores * scale, ranks < TOP_K)
+    if SHARED:
+        shared_logit = tl.load(logits + GROUPS * GROUP_SIZE).to(tl.float32)
+        tl.store(ids + first_pair + TOP_K, GROUPS * GROUP_SIZE)
+        tl.store(chosen + first_pair + TOP_K, tl.sigmoid(shared_logit))
 
 
 def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, Tensor]:
     """Return each token's experts and their scores."""
     num_tokens = len(logits)
-    shape = (num_tokens, router.top_k)
+    shape = (num_tokens, router.num_chosen)
     ids = logits.new_empty(shape, dtype=torch.int32)
     scores = logits.new_empty(shape, dtype=torch.float32)
     group_size = router.num_experts // router.num_groups
@@ -94,6 +101,8 @@ def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, 
         logits,
         bias,
         float(router.scale),
+        WIDTH=logits.shape[1],
+        SHARED=router.has_shared,
         GROUPS=router.num_groups,
         GROUP_SIZE=group_size,
         TOP_GROUPS=router.top_groups,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from despina.engine.ops.cuda import tiling
 from despina.engine.ops.cuda.convolution import state_at
-from despina.engine.ops.interface import PagedState, StateBatch
+from despina.engine.ops.interface import DeltaGates, PagedState, StateBatch
 
 _COLUMNS = 32  # of a head's state, for each program
 
@@ -55,6 +55,25 @@ def _inverse(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
             right = tl.dot(corners, inverse, input_precision=PRECISION)
             inverse -= tl.dot(inverse, right, input_precision=PRECISION)
     return inverse
+
+
+@triton.jit
+def _load_gates(
+    log_decays: tl.tensor,  # these two point to the tokens' cells
+    rates: tl.tensor,
+    is_token: tl.tensor,
+    log_speeds: tl.tensor,  # these two point to the head's, or are None
+    step_biases: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Load the tokens' two gates, or with `log_speeds` compute them from the inputs in DeltaGates."""
+    log_decay = _load_wide(log_decays, is_token)
+    rate = _load_wide(rates, is_token)
+    if log_speeds is not None:
+        step = log_decay + tl.load(step_biases)
+        softplus = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
+        log_decay = tl.where(is_token, -tl.exp(tl.load(log_speeds)) * softplus, 0.0)
+        rate = tl.where(is_token, tl.sigmoid(rate), 0.0)
+    return log_decay, rate
 
 
 @triton.jit
@@ -124,7 +143,10 @@ def _advance_chunk(
     return tl.dot(key_columns, narrow_update, decayed, input_precision="ieee"), result
 
 
-@triton.jit(do_not_specialize=["part", "num_seqs"])
+@triton.jit(
+    do_not_specialize=["part", "num_seqs"],
+    do_not_specialize_on_alignment=["log_decays", "log_speeds", "step_biases"],
+)
 def scan_kernel(
     output: tl.tensor,
     queries: tl.tensor,
@@ -132,6 +154,8 @@ def scan_kernel(
     values: tl.tensor,
     log_decays: tl.tensor,
     rates: tl.tensor,
+    log_speeds: tl.tensor,  # with this and the next, the last two are the `steps` and the `rate_logits`
+    step_biases: tl.tensor,
     first_rows: tl.tensor,
     lengths: tl.tensor,
     sources: tl.tensor,
@@ -145,6 +169,7 @@ def scan_kernel(
     query_stride: tl.tensor,
     key_stride: tl.tensor,
     value_stride: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
@@ -178,6 +203,9 @@ def scan_kernel(
     output += head * VALUE_SIZE
     log_decays += head
     rates += head
+    if log_speeds is not None:
+        log_speeds += head
+        step_biases += head
     block_ids += part
     dims = tl.arange(0, PADDED_KEY)[:, None]
     first_column = tl.program_id(0) * COLUMNS
@@ -204,8 +232,8 @@ def scan_kernel(
             query = _load_wide(queries + row * query_stride + dims, is_dim)
             key = _load_wide(keys + row * key_stride + dims, is_dim)
             value = _load_wide(values + row * value_stride + columns, is_column)
-            log_decay = tl.load(log_decays + row * HEADS)
-            rate = tl.load(rates + row * HEADS)
+            gate = row * GATE_STRIDE
+            log_decay, rate = _load_gates(log_decays + gate, rates + gate, row >= 0, log_speeds, step_biases)
             held, result = _advance_one(held, query, key, value, log_decay, rate, DELTA)
             tl.store(output + row * WIDTH + columns, result * SCALE, is_column)
             target = tl.load(targets + row)
@@ -230,8 +258,13 @@ def scan_kernel(
                     key = tl.load(first_key + (down * key_stride + across), is_key, 0.0)
                     first_value = values + at * value_stride
                     value = tl.load(first_value + (down * value_stride + columns), is_value, 0.0)
-                    log_decay = tl.load(log_decays + at * HEADS + steps * HEADS, is_token, 0.0)
-                    rate = tl.load(rates + at * HEADS + steps * HEADS, is_token, 0.0)
+                    log_decay, rate = _load_gates(
+                        log_decays=log_decays + at * GATE_STRIDE + steps * GATE_STRIDE,
+                        rates=rates + at * GATE_STRIDE + steps * GATE_STRIDE,
+                        is_token=is_token,
+                        log_speeds=log_speeds,
+                        step_biases=step_biases,
+                    )
                     rate = rate[:, None]
 
                     held, result = _advance_chunk(
@@ -260,6 +293,9 @@ def scan(
     is_delta: bool,
     state: PagedState,
     batch: StateBatch,
+    *,
+    log_speeds: Tensor | None = None,
+    step_biases: Tensor | None = None,
 ) -> Tensor:
     """Launch the kernel for the decodes, and again for the prompts if the step may have any."""
     _, num_heads, key_size, value_size = state.blocks.shape
@@ -282,6 +318,8 @@ def scan(
             values,
             log_decays,
             rates,
+            log_speeds,
+            step_biases,
             batch.first_rows,
             batch.lengths,
             batch.sources,
@@ -295,6 +333,7 @@ def scan(
             queries.stride(0),
             keys.stride(0),
             values.stride(0),
+            GATE_STRIDE=num_heads if log_speeds is None else log_decays.stride(0),
             KEY_HEADS=keys.shape[1],
             HEADS=num_heads,
             KEY_SIZE=key_size,
@@ -308,3 +347,21 @@ def scan(
             num_stages=1,
         )
     return output
+
+
+def delta_rule(
+    queries: Tensor, keys: Tensor, values: Tensor, gates: DeltaGates, state: PagedState, batch: StateBatch
+) -> Tensor:
+    """Run the scan, which computes the gates as it loads their inputs."""
+    return scan(
+        queries,
+        keys,
+        values,
+        log_decays=gates.steps,
+        rates=gates.rate_logits,
+        is_delta=True,
+        state=state,
+        batch=batch,
+        log_speeds=gates.log_speeds,
+        step_biases=gates.step_biases,
+    )
