@@ -15,7 +15,9 @@ pytestmark = pytest.mark.usefixtures("short_loads")
     ("name", "way"),
     [
         *[(name, way) for name in ("llama", "qwen3_moe", "smolvlm") for way in ("auto", "transformers")],
-        ("qwen3_next", "transformers"),  # Recurrent models have no family of ours.
+        ("qwen3_next", "auto"),
+        ("qwen3_5_moe_text", "auto"),  # Its shared expert runs with the others.
+        ("qwen3_next", "transformers"),
         ("nemotron_h", "transformers"),
     ],
 )

@@ -35,6 +35,7 @@ from tests.support.oracle import Oracle, logprob_errors
 OWN_FAMILIES = [
     *(name for name in CASES if name not in ("pixtral_mistral", "llama3")),  # formats and sizes
     *("mixtral", "qwen3_moe", "glm4_moe", "qwen3_vl", "qwen3_vl_moe"),
+    *("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"),
 ]
 STEPS, TOLERANCE = 2, 1e-3  # the second step reads the cache
 # Values for the keys that a config may lack, where a boolean would not do.

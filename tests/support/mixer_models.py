@@ -113,6 +113,8 @@ MIXER_TEXT_MODELS = {
         hf.DeepseekV3Config, GROUPED, LATENT, num_key_value_heads=4, first_k_dense_replace=1
     ),
     "qwen3_next": _text(hf.Qwen3NextConfig, DELTA_NET, EXPERTS, SHARED),
+    "qwen3_5_text": _text(hf.Qwen3_5TextConfig, DELTA_NET, attention_bias=True, tie_word_embeddings=True),
+    "qwen3_5_moe_text": _text(hf.Qwen3_5MoeTextConfig, DELTA_NET, EXPERTS, shared_expert_intermediate_size=24),
     "phi3": _text(hf.Phi3Config, sliding_window=11),
     "lfm2": _text(hf.Lfm2Config, num_hidden_layers=3, layer_types=["conv", "full_attention", "conv"]),
     "nemotron_h": _text(

@@ -41,8 +41,13 @@ FAMILIES = {
     "Qwen2_5_VLForConditionalGeneration": "native.qwen2_5_vl.Qwen25VL",
     "Qwen3ForCausalLM": "native.llama.Llama",
     "Qwen3MoeForCausalLM": "native.moe.Qwen3Moe",
+    "Qwen3NextForCausalLM": "native.qwen3_5.Qwen35Text",
     "Qwen3VLForConditionalGeneration": "native.qwen3_vl.Qwen3VL",
     "Qwen3VLMoeForConditionalGeneration": "native.qwen3_vl.Qwen3VL",
+    "Qwen3_5ForCausalLM": "native.qwen3_5.Qwen35Text",
+    "Qwen3_5ForConditionalGeneration": "native.qwen3_5.Qwen35",
+    "Qwen3_5MoeForCausalLM": "native.qwen3_5.Qwen35Text",
+    "Qwen3_5MoeForConditionalGeneration": "native.qwen3_5.Qwen35",
     "SmolVLMForConditionalGeneration": "native.idefics3.Idefics3",
     "WhisperForConditionalGeneration": "native.whisper.Whisper",
 }
@@ -104,7 +109,7 @@ def _imported(path: str) -> Any:
 def _with_head(architecture: str | None) -> str | None:
     """Return our name for a model that was saved without its head, as embedding models are."""
     if architecture and architecture.endswith("Model"):
-        for head in ("ForCausalLM", "ForConditionalGeneration"):
+        for head in ("ForConditionalGeneration", "ForCausalLM"):  # where both exist, it has the tower
             name = architecture.removesuffix("Model") + head
             if name in FAMILIES:
                 return name

@@ -70,12 +70,12 @@ def test_our_families_load_with_none_missing_or_left_over(name, shard, published
 @pytest.mark.parametrize("name", [name for name in PUBLISHED if name not in OURS])
 def test_the_others_load_in_transformers_code_with_none_missing(name, published, monkeypatch):
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # threads only slow it, with nothing to read
-    family, _ = published(name)
+    family, _ = published(name, model_impl="transformers")
     weights = stored_weights(name)
     if name in ("deepseek_v3", "qwen3_next"):  # each layer has a thousand tensors, and four show every kind
         repeated = {str(index) for index in range(4, family.config.num_hidden_layers)}
         weights = {key: weights[key] for key in weights if LAYER_NUMBER.match(key)[1] not in repeated}
-        family, _ = published(name, hf_overrides={"num_hidden_layers": 4})
+        family, _ = published(name, model_impl="transformers", hf_overrides={"num_hidden_layers": 4})
     options = {"dtype": torch.bfloat16, "device_map": "meta", "use_kernels": False}
     model, report = family.model_class.from_pretrained(
         None, config=family.config, state_dict=weights, output_loading_info=True, **options
@@ -117,7 +117,7 @@ EXPERTS = {
     ],
 )
 def test_each_layers_experts_are_fused_and_divided_among_ranks(name, shard, published):
-    model = empty_hf_model(published(name)[0], torch.bfloat16, shard)
+    model = empty_hf_model(published(name, model_impl="transformers")[0], torch.bfloat16, shard)
     fused = [one for one in model.modules() if isinstance(one, FusedExperts)]
     count, size = EXPERTS[name]
     assert [one.up.weight.numel() + one.down.weight.numel() for one in fused] == [

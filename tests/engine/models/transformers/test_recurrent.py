@@ -37,7 +37,7 @@ def test_a_second_turn_recomputes_at_most_one_saving_interval(name, num_kept, ti
 
 @pytest.mark.parametrize("name", RECURRENT)
 def test_a_lost_state_would_show(name, tiny, oracle):
-    harness = Harness(tiny(name))
+    harness = Harness(tiny(name), model_impl="transformers")
     step, ops = harness.model.decoder._step, harness.model.ops
     op = "convolve" if name == "lfm2" else "scan"
 
