@@ -14,7 +14,7 @@ from despina.engine.ops.quantized_check import checked_experts, checked_outside_
 from despina.engine.ops.selection import checked_kernels
 from despina.engine.ops.self_test import compare_with_reference
 from tests.support.quantized_forms import random_weight
-from tests.support.shapes import ATTENTION_SHAPES, real_mixer_shapes, real_shapes
+from tests.support.shapes import ATTENTION_SHAPES, FUSED_NORMS, real_mixer_shapes, real_shapes
 
 CUDA = torch.device("cuda", 0)
 LLAMA = real_shapes(128, torch.bfloat16, CUDA)
@@ -40,7 +40,7 @@ def test_every_kernel_passes_a_check_of_the_load(gpu, monkeypatch):
     """So a new kernel fails this test until a check launches it."""
     monkeypatch.setattr(quantized_check, "_passed", set())
     mixers = {name: getattr(MIXERS, name) for name in ("router", "gate", "states")}
-    assert checked_kernels(replace(LLAMA, **mixers)) == KERNEL_OPS
+    assert checked_kernels(replace(LLAMA, **FUSED_NORMS, **mixers)) == KERNEL_OPS
     like = torch.empty(0, dtype=torch.bfloat16, device=CUDA)
     for form in ("w4a16", "fp8", "fp8_block"):
         check_linear_layer(form, like)
@@ -54,3 +54,8 @@ def test_other_kinds_of_attention(name, gpu):
     shapes = replace(ATTENTION_SHAPES[name], device=CUDA)
     compare_with_reference("rotate_and_store", KERNEL_OPS, shapes)
     compare_with_reference("attend", KERNEL_OPS, shapes)
+
+
+def test_the_heads_norms_with_a_partial_rotation_and_an_fp8_cache(gpu):
+    shapes = replace(ATTENTION_SHAPES["FP8 KV"], device=CUDA, rotary_size=32, **FUSED_NORMS)
+    compare_with_reference("rotate_and_store", KERNEL_OPS, shapes)

@@ -33,7 +33,10 @@ _LAYER_NORM = {
     "gated": False,
 }
 _GEMMA = {"norm_style": NormStyle(1e-6, weight_offset=1.0), "activation": "gelu_tanh", "soft_cap": 3.0}
+# The norms of Gemma 4, which are fused with the ops around them.
+FUSED_NORMS = {"qk_norm": True, "value_norm": True, "shares_kv": True, "has_sandwich": True}
 SMALL_SHAPES = {
+    "fused norms": replace(_PLAIN, head_size=24, rotary_size=8, hidden_size=72, **FUSED_NORMS, **_GEMMA),
     "plain": _PLAIN,
     "float16": replace(_PLAIN, dtype=torch.float16, head_size=64, rotary_size=64, qk_norm=True),
     "odd sizes": replace(
@@ -48,7 +51,7 @@ _CONV, _GROUPED = StateShape("conv", (3, 300)), Router(24, 5, True, True, 3, 2, 
 MIXER_SHAPES = {
     "qwen": replace(
         _PLAIN,
-        router=Router(12, 3, has_shared=True),
+        router=Router(12, 3, scales_experts=True, has_shared=True),
         gate=Gate("silu"),
         states=(_CONV, StateShape("delta", (4, 24, 40))),
     ),

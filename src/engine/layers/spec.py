@@ -151,6 +151,10 @@ class ModelSpec(ABC):
     def op_shapes(self, device: torch.device, dtype: torch.dtype, block_size: int) -> OpShapes:
         """Return the shapes that the ops are chosen and checked for, on this rank."""
 
+    def fit_shapes(self, shapes: OpShapes, layer: AttentionLayer) -> OpShapes:
+        """Return the model's `shapes` as they are in `layer`."""
+        return layer.spec.fit(shapes)
+
     @property
     def media_size(self) -> int:
         """The width of the encoder's rows."""
@@ -193,6 +197,8 @@ class DecoderSpec(ModelSpec):
     mlp_bias: bool = False
     gated_mlp: bool = True
     qk_norm: bool = False  # on each head's query and key
+    value_norm: bool = False  # on each head's value, without a weight
+    has_sinks: bool = False  # a learned score for each head, which takes a share of its softmax
     sandwich_norms: bool = False  # on the outputs of attention and of the MLP
     attention_scale: float | None = None  # by default 1 / sqrt(head_size)
     attention_soft_cap: float | None = None
@@ -248,6 +254,8 @@ class DecoderSpec(ModelSpec):
             activation=self.activation,
             gated=self.gated_mlp,
             soft_cap=self.attention_soft_cap,
+            has_sinks=self.has_sinks,
+            value_norm=self.value_norm,
             router=self.experts.router if self.experts else None,
             gate=Gate(self.activation) if self.experts else None,
         )

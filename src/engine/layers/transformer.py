@@ -19,7 +19,7 @@ from despina.engine.layers.linear import (
     packed_product,
 )
 from despina.engine.layers.spec import DecoderSpec, ExpertsSpec
-from despina.engine.ops.interface import Gate, Ops, PagedState, StateBatch
+from despina.engine.ops.interface import Gate, HeadNorms, Ops, PagedState, StateBatch
 
 
 @dataclass
@@ -153,21 +153,31 @@ class SparseMlp(nn.Module):
         return output
 
 
+def plain_weight(norm: nn.Module) -> Tensor | None:
+    """Return the weight of `norm`, if another op may apply it: it is an RMSNorm that no adapter replaces."""
+    if isinstance(norm, Norm) and not norm.style.centred:
+        return norm.weight
+    return None
+
+
 class SelfAttention(nn.Module):
     """Attention over the sequence's own keys, which it first stores in the KV pool."""
 
     kv_scales = (1.0, 1.0)  # of an FP8 cache
+    sinks: Tensor | None
+    value_weight: Tensor | None  # of the values' norm, which has only ones
 
-    def __init__(self, spec: DecoderSpec, ops: Ops) -> None:
+    def __init__(self, spec: DecoderSpec, ops: Ops, projections: Sequence[str] = "qkv") -> None:
+        """Without a `v` among its `projections`, the keys are the values. With only `q`, it stores no KV."""
         super().__init__()
         self.spec = spec
         self.ops = ops
         query_size = spec.num_heads * spec.head_size
         kv_size = spec.num_kv_heads * spec.head_size
-        parts = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
+        sizes = {"q": query_size, "k": kv_size, "v": kv_size}
         self.qkv_proj = ColumnParallelLinear(
             in_size=spec.hidden_size,
-            out_size=parts,
+            out_size={f"{name}_proj": sizes[name] for name in projections},
             bias=spec.qkv_bias,
             shard=spec.shard,
             unit=spec.head_size,
@@ -179,32 +189,65 @@ class SelfAttention(nn.Module):
             shard=spec.shard,
         )
         num_heads, num_kv_heads = spec.local_heads
-        self._num_heads = [num_heads, num_kv_heads, num_kv_heads]  # of queries, keys and values
-        if spec.qk_norm:
-            self.q_norm = Norm(spec.head_size, spec, ops)
-            self.k_norm = Norm(spec.head_size, spec, ops)
+        num_keys = num_kv_heads if "k" in projections else 0
+        num_values = num_kv_heads if "v" in projections else 0
+        self._num_heads = [num_heads, num_keys, num_values]
+        self.q_norm = Norm(spec.head_size, spec, ops) if spec.qk_norm else None
+        self.k_norm = Norm(spec.head_size, spec, ops) if spec.qk_norm and num_keys else None
+        value_weight = torch.ones(spec.head_size) if spec.value_norm and num_keys else None
+        self.register_buffer("value_weight", value_weight, persistent=False)
+        # Every rank loads all the sinks, and reads those of its own heads.
+        self.sinks = empty_parameter(spec.num_heads, dtype=torch.float32) if spec.has_sinks else None
+        first_head = spec.shard.rank * num_heads
+        self._own_heads = slice(first_head, first_head + num_heads)
 
     def forward(self, x: Tensor, cos_sin: Tensor, inputs: AttentionInputs, cache: LayerCache) -> Tensor:
+        num_tokens = x.shape[0]
+        fused = self.qkv_proj(x)
+        heads = fused.view(num_tokens, -1, self.spec.head_size)
+        queries, keys, values = heads.split(self._num_heads, dim=1)
+        if not values.shape[1]:
+            values = keys
+        output = self.attend(queries, keys, values, cos_sin, inputs, cache)
+        return self.o_proj(output.flatten(1))
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cos_sin: Tensor,
+        inputs: AttentionInputs,
+        cache: LayerCache,
+    ) -> Tensor:
+        """Normalise, rotate and store the projected heads, and attend. Return [tokens, heads, head_size]."""
         spec = self.spec
         pages = cache.pages
         slots, batch = inputs.groups[cache.group]
-        num_tokens = x.shape[0]
-        fused = self.qkv_proj(x)
-        heads = fused.view(num_tokens, -1, spec.head_size)
-        queries, keys, values = heads.split(self._num_heads, dim=1)
-        if spec.qk_norm:
-            queries, _ = self.q_norm(queries)
-            keys, _ = self.k_norm(keys)
+        queries, query_weight = _apply_or_defer(self.q_norm, queries)
+        keys, key_weight = _apply_or_defer(self.k_norm, keys)
+        norms = HeadNorms(query_weight, key_weight, self.value_weight, spec.norm_style)
+        queries = self.ops.rotate_and_store(
+            queries, keys, values, cos_sin, slots, pages, norms, self.kv_scales
+        )
         # An FP8 cache holds scaled keys and values. Attention's scale and its output make up for that.
         key_scale, value_scale = self.kv_scales
-        keys = scaled(keys, 1 / key_scale)
-        values = scaled(values, 1 / value_scale)
-        queries = self.ops.rotate_and_store(queries, keys, values, cos_sin, slots, pages)
         scale = spec.attention_scale or spec.head_size**-0.5
         scale *= key_scale
-        output = self.ops.attend(queries, pages, batch, scale, spec.attention_soft_cap)
-        output = scaled(output, value_scale)
-        return self.o_proj(output.flatten(1))
+        sinks = None if self.sinks is None else self.sinks[self._own_heads]
+        output = self.ops.attend(queries, pages, batch, scale, spec.attention_soft_cap, sinks)
+        return scaled(output, value_scale)
+
+
+def _apply_or_defer(norm: nn.Module | None, heads: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Return `heads` and the weight for `rotate_and_store`. A `norm` that the op lacks is applied here."""
+    if norm is None:
+        return heads, None
+    weight = plain_weight(norm)
+    if weight is None:
+        lie_apart = heads.stride(1) != heads.shape[2]
+        heads, _ = norm(heads.contiguous() if lie_apart else heads)
+    return heads, weight
 
 
 class DecoderLayer(nn.Module):

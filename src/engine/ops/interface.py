@@ -1,7 +1,7 @@
 """The interface that each implementation of the ops follows. `reference.py` defines the results."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -124,6 +124,28 @@ class NormStyle(NamedTuple):
     weight_offset: float = 0.0  # Gemma scales by 1 + weight
 
 
+class HeadNorms(NamedTuple):
+    """The weights [head_size] of an RMSNorm on each head. A projection without weights has no norm."""
+
+    query: Tensor | None = None
+    key: Tensor | None = None
+    value: Tensor | None = None
+    style: NormStyle = NormStyle(0.0)
+
+
+NO_NORMS = HeadNorms()
+
+
+class Sandwich(NamedTuple):
+    """The weights [size] of the RMSNorms between one block of a layer and the next."""
+
+    after: Tensor  # on the block's output
+    before: tuple[Tensor, ...]  # on the new residual: one for each reader of it, and at most three
+    eps: float
+    scale: Tensor | None = None  # [1]: it multiplies the new residual
+    branches: tuple[Tensor, ...] = ()  # for a block of two branches: on each, before they are added
+
+
 class Router(NamedTuple):
     """How a mixture of experts (MoE) chooses each token's experts, and weighs them."""
 
@@ -134,6 +156,7 @@ class Router(NamedTuple):
     num_groups: int = 1  # grouped top-k: only the `top_groups` with the best pairs of experts compete
     top_groups: int = 1
     scale: float = 1.0
+    scales_experts: bool = False  # each expert has a learned factor on its score
     has_shared: bool = False  # every token also passes one more expert, whose score is its logit's sigmoid
 
     @property
@@ -208,6 +231,9 @@ class OpShapes:
     gated: bool
     soft_cap: float | None
     has_sinks: bool = False
+    value_norm: bool = False
+    shares_kv: bool = False  # some layers have only queries
+    has_sandwich: bool = False  # the model calls `sandwich_norm`
     router: Router | None = None
     gate: Gate | None = None  # of the experts
     states: tuple[StateShape, ...] = ()
@@ -224,23 +250,49 @@ class Norm(Protocol):
         """Return the norm of `x + residual`, and that sum. `x` is [tokens, size] or [tokens, heads, size]."""
 
 
+class SandwichNorm(Protocol):
+    """The norm after a block, the residual sum, and the norms before the next block."""
+
+    def __call__(
+        self, outputs: Sequence[Tensor], residual: Tensor, sandwich: Sandwich
+    ) -> tuple[list[Tensor], Tensor]:
+        """Add a block's `outputs`, one for each branch, to `residual`. All are contiguous [tokens, size].
+
+        Return the new residual as each norm of `sandwich.before` leaves it, and the new residual itself.
+        """
+
+
 class Activate(Protocol):
     """An MLP's activation, fused with its gate."""
 
-    def __call__(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        """Apply `activation` to `x`: [tokens, size], or if gated, [tokens, 2 * size] with the gate first."""
+    def __call__(self, x: Tensor, activation: Activation, gated: bool, rest: Tensor | None = None) -> Tensor:
+        """Apply `activation` to `x`: [tokens, size], or if gated, [tokens, 2 * size] with the gate first.
+
+        A gated one's second half may come apart, as `rest`. The rows of both are dense.
+        """
 
 
 class RotateAndStore(Protocol):
-    """The rotary embedding (RoPE), fused with the write to the KV pool."""
+    """The heads' norms and the rotary embedding (RoPE), fused with the write to the KV pool."""
 
     def __call__(
-        self, queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor, slots: Tensor, cache: PagedKV
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cos_sin: Tensor,
+        slots: Tensor,
+        cache: PagedKV,
+        norms: HeadNorms = NO_NORMS,
+        kv_scales: tuple[float, float] = (1.0, 1.0),
     ) -> Tensor:
         """Write the rotated keys and the values to `slots`, and return the rotated queries.
 
         The first three are [tokens, heads, head_size] views of one projection. `cos_sin` is float32
         [tokens, rotary_size]: cosines, then sines. Dimensions past `rotary_size` are not rotated.
+
+        The `norms` come before the rotation, and keys and values are divided by `kv_scales` after it. The
+        queries' heads may lie apart. Keys and values may have no heads, and then nothing is stored.
         """
 
 
@@ -293,12 +345,15 @@ class Sample(Protocol):
 class Route(Protocol):
     """The router of a mixture of experts."""
 
-    def __call__(self, logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, logits: Tensor, bias: Tensor | None, router: Router, expert_scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Return each token's experts and their scores: int32 and float32 [tokens, top_k], in any order.
 
         `logits` is contiguous [tokens, experts]. `bias`, float32 [experts], counts only for the choice.
         A shared expert has the logit and the number after the others', and padding may follow that logit.
         It comes last in the results, as one more column.
+        `expert_scales`, float32 [experts], multiply the final scores.
         """
 
 
@@ -432,6 +487,7 @@ class Ops:
     """One implementation of all the ops: the reference, the CPU's or the GPU's. A model's layers call it."""
 
     norm: Norm
+    sandwich_norm: SandwichNorm
     activate: Activate
     rotate_and_store: RotateAndStore
     attend: Attend

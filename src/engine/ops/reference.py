@@ -1,6 +1,6 @@
 """The ops in plain PyTorch, on any device. They define what the others must compute."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -9,15 +9,18 @@ from torch import Tensor
 
 from despina.engine.ops.gates import gated_norm, sigmoid_gate
 from despina.engine.ops.interface import (
+    NO_NORMS,
     Activation,
     AttentionBatch,
     ExpertWeights,
     Gate,
+    HeadNorms,
     NormStyle,
     Ops,
     PagedKV,
     Product,
     Router,
+    Sandwich,
 )
 from despina.engine.ops.quantized_weight import FP8, QuantizedWeight, to_fp8
 from despina.engine.ops.recurrent import convolve, delta_rule, scan
@@ -53,12 +56,38 @@ def norm(
     return normed.to(x.dtype), x
 
 
-def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+def _rms_norm(x: Tensor, weight: Tensor | None, style: NormStyle) -> Tensor:
+    """Return `x` in float32, and normalised if there is a `weight`."""
+    if weight is None:
+        return x.float()
+    normed, _ = norm(x.float(), None, weight, None, style)
+    return normed
+
+
+def sandwich_norm(
+    outputs: Sequence[Tensor], residual: Tensor, sandwich: Sandwich
+) -> tuple[list[Tensor], Tensor]:
+    """Compute in float32, but for the new residual, which is rounded before its norms read it."""
+    style = NormStyle(sandwich.eps)
+    x = outputs[0]
+    if sandwich.branches:
+        first, second = map(partial(_rms_norm, style=style), outputs, sandwich.branches)
+        x = first + second
+    total = residual + _rms_norm(x, sandwich.after, style)
+    if sandwich.scale is not None:
+        total = total * sandwich.scale
+    total = total.to(residual.dtype)
+    normed = [_rms_norm(total, weight, style).to(total.dtype) for weight in sandwich.before]
+    return normed, total
+
+
+def activate(x: Tensor, activation: Activation, gated: bool, rest: Tensor | None = None) -> Tensor:
     """Apply `activation`. If `gated`, apply it to the first half of each row, and multiply by the second."""
     if not gated:
         return _ACTIVATIONS[activation](x)
-    gate, up = x.chunk(2, dim=-1)
-    return _ACTIVATIONS[activation](gate) * up
+    if rest is None:
+        x, rest = x.chunk(2, dim=-1)
+    return _ACTIVATIONS[activation](x) * rest
 
 
 def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
@@ -83,11 +112,23 @@ def store(keys: Tensor, values: Tensor, slots: Tensor, cache: PagedKV) -> None:
 
 
 def rotate_and_store(
-    queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor, slots: Tensor, cache: PagedKV
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    cos_sin: Tensor,
+    slots: Tensor,
+    cache: PagedKV,
+    norms: HeadNorms = NO_NORMS,
+    kv_scales: tuple[float, float] = (1.0, 1.0),
 ) -> Tensor:
-    """Store the rotated keys and the values, and return the rotated queries."""
-    store(rotate(keys, cos_sin), values, slots, cache)
-    return rotate(queries, cos_sin)
+    """Store the rotated keys and the values, and return the rotated queries. Only the results are rounded."""
+    key_scale, value_scale = kv_scales
+    if keys.shape[1]:
+        keys = _rms_norm(keys, norms.key, norms.style)
+        values = _rms_norm(values, norms.value, norms.style)
+        store(rotate(keys, cos_sin) / key_scale, values / value_scale, slots, cache)
+    normed = _rms_norm(queries, norms.query, norms.style)
+    return rotate(normed, cos_sin).to(queries.dtype)
 
 
 def slots_of(batch: AttentionBatch, table_starts: Tensor, key_indices: Tensor, block_size: int) -> Tensor:
@@ -182,7 +223,9 @@ def _keep_best_groups(merits: Tensor, router: Router) -> Tensor:
     return (groups + penalties[..., None]).flatten(1)
 
 
-def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, bias: Tensor | None, router: Router, expert_scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Choose each token's experts by their merits, which are their scores plus the `bias`."""
     count = router.num_experts
     routed = logits[:, :count].float()
@@ -196,6 +239,8 @@ def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, 
     if router.renormalises:
         total = chosen.sum(dim=-1, keepdim=True)
         scaled = scaled / (total + 1e-20)
+    if expert_scales is not None:
+        scaled = scaled * expert_scales[ids]
     if router.has_shared:
         ids = F.pad(ids, (0, 1), value=count)
         shared_scores = logits[:, count, None].float().sigmoid()
@@ -263,6 +308,7 @@ def pack_quantized(weight: QuantizedWeight, bias: Tensor | None) -> Product:
 
 REFERENCE_OPS = Ops(
     norm=norm,
+    sandwich_norm=sandwich_norm,
     activate=activate,
     rotate_and_store=rotate_and_store,
     attend=attend,

@@ -23,6 +23,7 @@ from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.ops.self_test_gates import run_delta_rule, run_gated_norm, run_sigmoid_gate
 from despina.engine.ops.self_test_inputs import NUM_TOKENS, SeededInputs
+from despina.engine.ops.self_test_norms import run_head_norms, run_sandwiches
 
 _TOLERANCE = {
     torch.float32: 1e-4,
@@ -69,7 +70,11 @@ def _test_activate(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
     if shapes.gated:
         width *= 2
     x = 2 * inputs.normal(NUM_TOKENS, width)
-    return [ops.activate(x, shapes.activation, shapes.gated)]
+    results = [ops.activate(x, shapes.activation, shapes.gated)]
+    if shapes.gated:
+        gate = inputs.normal(NUM_TOKENS, shapes.mlp_size)
+        results.append(ops.activate(gate, shapes.activation, gated=True, rest=x[:, : shapes.mlp_size]))
+    return results
 
 
 def _test_rotate_and_store(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
@@ -91,7 +96,7 @@ def _test_rotate_and_store(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
     rotated = ops.rotate_and_store(queries, keys, values, cos_sin, slots, cache)
     stored_keys = cache.keys.to(rotated.dtype)
     stored_values = cache.values.to(rotated.dtype)
-    return [rotated, stored_keys, stored_values]
+    return [rotated, stored_keys, stored_values, *run_head_norms(ops, inputs, cos_sin, slots)]
 
 
 def _run_attention(ops: Ops, inputs: SeededInputs, sequences: list[_QueryRanges]) -> Tensor:
@@ -206,7 +211,8 @@ def _test_route(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
     bias = rows[0] / 7 if router.is_sigmoid else None
     if router.has_shared:  # its logit, and then padding
         logits = torch.cat([logits, inputs.normal(NUM_TOKENS, 8).float()], dim=1)
-    ids, scores = ops.route(logits, bias, router)
+    expert_scales = rows[0] + 3 if router.scales_experts else None
+    ids, scores = ops.route(logits, bias, router, expert_scales)
 
     # The experts may come in any order, so each score is compared at its expert's place.
     all_ids = torch.arange(num_experts + router.has_shared, device=ids.device)
@@ -338,6 +344,7 @@ def _test_fused_mlp(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
 
 SELF_TESTS: dict[str, _Workload] = {
     "norm": _test_norm,
+    "sandwich_norm": run_sandwiches,
     "activate": _test_activate,
     "rotate_and_store": _test_rotate_and_store,
     "attend": _test_attend,

@@ -65,7 +65,7 @@ def load_weights(
 
 def _for_each_kind_of_attention(shapes: OpShapes, spec: ModelSpec) -> list[OpShapes]:
     """Vary `shapes` by the layers' heads. Only the first keeps the other ops, which need just one check."""
-    fitted = [layer.spec.fit(shapes) for layer in spec.attention_layers]
+    fitted = [spec.fit_shapes(shapes, layer) for layer in spec.attention_layers]
     first, *others = dict.fromkeys(fitted)
     all_shapes = [first]
     for other in others:

@@ -28,9 +28,9 @@ static void keep_top_groups(float *merits, long group_size, long num_groups, lon
     for (long i = 0; i < num_groups * group_size; i++) merits[i] = is_kept[i / group_size] ? merits[i] : -INFINITY;
 }
 
-void route(long num_tokens, int32_t *ids, float *chosen, const float *logits, const float *bias, long num_experts,
-           long top_k, int renormalises, int is_sigmoid, long num_groups, long top_groups, float scale,
-           long width, int has_shared) {
+void route(long num_tokens, int32_t *ids, float *chosen, const float *logits, const float *bias,
+           const float *expert_scales, long num_experts, long top_k, int renormalises, int is_sigmoid,
+           long num_groups, long top_groups, float scale, long width, int has_shared) {
 #pragma omp parallel for if (num_tokens > 32)
     for (long token = 0; token < num_tokens; token++) {
         const float *own = logits + token * width, peak = own[largest(own, num_experts)];
@@ -45,6 +45,7 @@ void route(long num_tokens, int32_t *ids, float *chosen, const float *logits, co
             merits[best] = -INFINITY, total += chosen[pair] = scores[best];
         }
         for (long pair = first; pair < end; pair++) chosen[pair] *= renormalises ? scale / total : scale;
+        for (long pair = first; expert_scales && pair < end; pair++) chosen[pair] *= expert_scales[ids[pair]];
         if (has_shared) ids[end] = num_experts, chosen[end] = 1 / (1 + exponential(-own[num_experts]));
     }
 }

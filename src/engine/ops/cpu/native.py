@@ -4,6 +4,7 @@
 """
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,17 +18,20 @@ from despina.engine.ops.cpu.compiler import load_kernels
 from despina.engine.ops.cpu.packing import STORAGES, PackedMatrix
 from despina.engine.ops.cpu.replay import record
 from despina.engine.ops.interface import (
+    NO_NORMS,
     Activation,
     AttentionBatch,
     DeltaGates,
     ExpertWeights,
     Gate,
+    HeadNorms,
     NormStyle,
     Ops,
     PagedKV,
     PagedState,
     Product,
     Router,
+    Sandwich,
     StateBatch,
 )
 from despina.engine.ops.quantized_weight import QuantizedWeight
@@ -88,15 +92,48 @@ def norm(
     return normed, summed
 
 
-def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+def _pointers(tensors: Sequence[Tensor], count: int) -> list[int | None]:
+    """Return `count` pointers: those of `tensors`, and then null ones."""
+    unused = [None] * (count - len(tensors))
+    return [*map(_pointer, tensors), *unused]
+
+
+def sandwich_norm(
+    outputs: Sequence[Tensor], residual: Tensor, sandwich: Sandwich
+) -> tuple[list[Tensor], Tensor]:
+    """Normalise a block's outputs, add them to the residual, and normalise that, in one pass."""
+    num_tokens, size = residual.shape
+    total = torch.empty_like(residual)
+    normed = [torch.empty_like(residual) for _ in sandwich.before]
+    _kernels.sandwich_norm(
+        num_tokens,
+        total.data_ptr(),
+        residual.data_ptr(),
+        sandwich.after.data_ptr(),
+        _pointer(sandwich.scale),
+        *_pointers(outputs, 2),
+        *_pointers(sandwich.branches, 2),
+        *_pointers(normed, 3),
+        *_pointers(sandwich.before, 3),
+        size,
+        sandwich.eps,
+    )
+    return normed, total
+
+
+def activate(x: Tensor, activation: Activation, gated: bool, rest: Tensor | None = None) -> Tensor:
     """Apply an activation. This kernel has only the sigmoid form, and the reference does the others."""
     form, linear, cubic = _ACTIVATION_FORMS[activation]
     if form != _SIGMOID:
-        return reference.activate(x, activation, gated)
-    num_tokens, width = x.shape
-    size = width // 2 if gated else width
+        return reference.activate(x, activation, gated, rest)
+    if gated and rest is None:
+        x, rest = x.chunk(2, dim=1)
+    num_tokens, size = x.shape
+    strides = (x.stride(0), 0 if rest is None else rest.stride(0))
     output = x.new_empty((num_tokens, size))
-    _kernels.activate(num_tokens, output.data_ptr(), x.data_ptr(), size, gated, linear, cubic)
+    _kernels.activate(
+        num_tokens, output.data_ptr(), x.data_ptr(), _pointer(rest), size, *strides, linear, cubic
+    )
     return output
 
 
@@ -113,13 +150,21 @@ def rotary_table(positions: Tensor, frequencies: Tensor, amplitude: float) -> Te
 
 
 def rotate_and_store(
-    queries: Tensor, keys: Tensor, values: Tensor, cos_sin: Tensor, slots: Tensor, cache: PagedKV
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    cos_sin: Tensor,
+    slots: Tensor,
+    cache: PagedKV,
+    norms: HeadNorms = NO_NORMS,
+    kv_scales: tuple[float, float] = (1.0, 1.0),
 ) -> Tensor:
-    """Rotate the queries and the keys, and write the keys and the values to the pool, in one pass."""
+    """Normalise and rotate the heads, and write the keys and the values to the pool, in one pass."""
     shape = queries.shape
     num_tokens, num_heads, head_size = shape
     num_kv_heads = keys.shape[1]
     num_pairs = cos_sin.shape[1] // 2
+    key_scale, value_scale = kv_scales
     rotated = queries.new_empty(shape)
     cos_sin = cos_sin.contiguous()
     _kernels.rotate_and_store(
@@ -132,7 +177,11 @@ def rotate_and_store(
         values.data_ptr(),
         cos_sin.data_ptr(),
         slots.data_ptr(),
+        _pointer(norms.query),
+        _pointer(norms.key),
+        _pointer(norms.value),
         queries.stride(0),
+        queries.stride(1),
         keys.stride(0),
         values.stride(0),
         num_heads,
@@ -140,6 +189,10 @@ def rotate_and_store(
         head_size,
         num_pairs,
         STORAGES.index(cache.keys.dtype),
+        norms.style.weight_offset,
+        norms.style.eps,
+        1 / key_scale,
+        1 / value_scale,
     )
     return rotated
 
@@ -201,7 +254,9 @@ def top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
     )
 
 
-def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, bias: Tensor | None, router: Router, expert_scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Return each token's experts and their scores."""
     num_tokens = len(logits)
     shape = (num_tokens, router.num_chosen)
@@ -213,6 +268,7 @@ def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, 
         scores.data_ptr(),
         logits.data_ptr(),
         _pointer(bias),
+        _pointer(expert_scales),
         router.num_experts,
         router.top_k,
         router.renormalises,
@@ -470,6 +526,7 @@ def pack_linear(weight: Tensor, bias: Tensor | None, in_bfloat16: bool = False) 
 
 NATIVE_OPS = Ops(
     norm=norm,
+    sandwich_norm=sandwich_norm,
     activate=activate,
     rotate_and_store=rotate_and_store,
     attend=attend,

@@ -31,31 +31,35 @@ def activated(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 def activation_kernel(
     output: tl.tensor,
     x: tl.tensor,
+    rest: tl.tensor,  # or None
+    x_stride: tl.tensor,
+    rest_stride: tl.tensor,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
 ) -> None:
-    """Activate one tile of one token's row. If GATED, the row's second half multiplies the result."""
-    WIDTH: tl.constexpr = 2 * SIZE if GATED else SIZE
+    """Activate one tile of one token's row, and multiply the result by the same tile of `rest`."""
     token = tl.program_id(0).to(tl.int64)
     dims = tl.program_id(1) * TILE + tl.arange(0, TILE)
     is_dim = dims < SIZE
-    x += token * WIDTH
-    value = tl.load(x + dims, mask=is_dim, other=0.0)
+    value = tl.load(x + token * x_stride + dims, mask=is_dim, other=0.0)
     value = activated(value.to(tl.float32), ACTIVATION)
-    if GATED:
-        up = tl.load(x + SIZE + dims, mask=is_dim, other=0.0)
+    if rest is not None:
+        up = tl.load(rest + token * rest_stride + dims, mask=is_dim, other=0.0)
         value *= up.to(tl.float32)
     targets = output + token * SIZE + dims
     tl.store(targets, value.to(output.dtype.element_ty), mask=is_dim)
 
 
-def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+def activate(x: Tensor, activation: Activation, gated: bool, rest: Tensor | None = None) -> Tensor:
     """Launch a program for each tile of each token's row."""
-    num_tokens, width = x.shape
-    size = width // 2 if gated else width
+    if gated and rest is None:
+        x, rest = x.chunk(2, dim=1)
+    num_tokens, size = x.shape
+    rest_stride = 0 if rest is None else rest.stride(0)
     output = x.new_empty((num_tokens, size))
     grid = (num_tokens, triton.cdiv(size, _TILE))
-    activation_kernel[grid](output, x, SIZE=size, TILE=_TILE, ACTIVATION=activation, GATED=gated)
+    activation_kernel[grid](
+        output, x, rest, x.stride(0), rest_stride, SIZE=size, TILE=_TILE, ACTIVATION=activation
+    )
     return output

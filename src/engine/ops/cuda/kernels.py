@@ -12,6 +12,7 @@ from despina.engine.ops.cuda.packing import pack_experts
 from despina.engine.ops.cuda.rotary import rotate_and_store
 from despina.engine.ops.cuda.router import route
 from despina.engine.ops.cuda.sampling import sample
+from despina.engine.ops.cuda.sandwich import sandwich_norm
 from despina.engine.ops.cuda.scaled_grouped_mm import SCALED_GROUPED_MM
 from despina.engine.ops.cuda.scaled_mm import SCALED_MM
 from despina.engine.ops.cuda.scan import delta_rule, scan
@@ -19,6 +20,7 @@ from despina.engine.ops.interface import Ops
 
 KERNEL_OPS = Ops(
     norm=norm,
+    sandwich_norm=sandwich_norm,
     activate=activate,
     rotate_and_store=rotate_and_store,
     attend=attend,

@@ -21,6 +21,7 @@ def route_kernel(
     chosen: tl.tensor,
     logits: tl.tensor,
     bias: tl.tensor,  # or None
+    expert_scales: tl.tensor,  # or None
     scale: tl.tensor,
     WIDTH: tl.constexpr,  # of a row of logits
     SHARED: tl.constexpr,
@@ -79,6 +80,8 @@ def route_kernel(
         merits = tl.where(is_best, float("-inf"), merits)
     if RENORMALISES:
         best_scores /= tl.sum(best_scores) + 1e-20
+    if expert_scales is not None:
+        best_scores *= tl.load(expert_scales + best_ids, best_ids < GROUPS * GROUP_SIZE, 0.0)
     first_pair = token * (TOP_K + 1 if SHARED else TOP_K)
     tl.store(ids + first_pair + ranks, best_ids, ranks < TOP_K)
     tl.store(chosen + first_pair + ranks, best_scores * scale, ranks < TOP_K)
@@ -88,7 +91,9 @@ def route_kernel(
         tl.store(chosen + first_pair + TOP_K, tl.sigmoid(shared_logit))
 
 
-def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, bias: Tensor | None, router: Router, expert_scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Return each token's experts and their scores."""
     num_tokens = len(logits)
     shape = (num_tokens, router.num_chosen)
@@ -100,6 +105,7 @@ def route(logits: Tensor, bias: Tensor | None, router: Router) -> tuple[Tensor, 
         scores,
         logits,
         bias,
+        expert_scales,
         float(router.scale),
         WIDTH=logits.shape[1],
         SHARED=router.has_shared,
