@@ -50,7 +50,8 @@ def _text_lines(sizing: "Sizing", num_blocks: int, arguments: argparse.Namespace
     states = layout.state_group
     if states:
         mebibytes = states.kind.width * layout.bytes_per_block / 2**20
-        lines.append(f"Recurrent state: {mebibytes:.1f} MiB, saved every {states.block_tokens:,} tokens")
+        saves = f"every {states.save_interval:,} tokens, and within {states.block_tokens:,} of a turn's end"
+        lines.append(f"Recurrent state: {mebibytes:.1f} MiB, saved {saves}")
 
     request_blocks = sizing.blocks_of(arguments.tokens)
     num_tokens = num_blocks * layout.block_size

@@ -78,7 +78,8 @@ class Prompt:
     position_shifts: np.ndarray | None = None
     spans_need_window: bool = False  # only sliding-window layers look ahead in a span, and no further back
     coordinate_scale: float | None = None  # for Fuyu's boxes: the factor by which its image was shrunk
-    # If its request names a user, only this many tokens at its start are shared with other users.
+    # The tokens before a chat's first user turn. If its request names a user, only these are shared with
+    # other users. A recurrent model saves its state after them.
     num_shared_tokens: int = 0
 
     @property

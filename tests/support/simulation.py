@@ -32,7 +32,7 @@ def random_request(rng, request_id, limits):
     max_tokens = rng.randint(1, min(capacity + 1 - length, 20))
     return Request(
         request_id,
-        Prompt(token_ids, media, spans, cross if num_cross_keys else None),
+        Prompt(token_ids, media, spans, cross if num_cross_keys else None, num_shared_tokens=length // 3),
         max_tokens,
         stop_token_ids=frozenset(rng.choice([[], [2]])),
     )
@@ -48,8 +48,11 @@ def random_groups(rng, block_size):
             [ChunkedAttention(4)],
         ]
     )
-    kinds += [RecurrentState(rng.choice([1, 3]))] * rng.choice([0, 1])
-    return [KVGroup(block_size * rng.choice([1, 1, 2, 3]), kind) for kind in kinds]
+    groups = [KVGroup(block_size * rng.choice([1, 1, 2, 3]), kind) for kind in kinds]
+    if rng.random() < 0.5:
+        states = RecurrentState(rng.choice([1, 3]))
+        groups.append(KVGroup(block_size * rng.choice([1, 1, 2, 3]), states, rng.choice([1, 2, 5])))
+    return groups
 
 
 def random_limits(rng, bounds_prefill, has_windows=False, kind=None):

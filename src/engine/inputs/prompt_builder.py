@@ -55,6 +55,7 @@ class PromptBuilder:
         )
         self._renderer = ChatRenderer(self.template, source, self.tokenizer, settings)
         self._heads = SharedHeads(self._chat_tokens)
+        self._saves_states = family.is_recurrent
 
         self.limits = PromptLimits(family, settings, self.tokenizer)
         self.takes_media = any(self.limits.media.values())
@@ -114,8 +115,8 @@ class PromptBuilder:
         items = attachments_in(messages)
         prompt = self._chat_prompt(raw, chat.text, items, params, context_length)
         scope = scope_of(params)
-        if scope.user:
-            # Only the tokens before the first user turn are shared with other users.
+        if scope.user or self._saves_states:
+            # Only the tokens before the first user turn are shared with other users. A state is saved there.
             head = self._renderer.render_head(messages, options)
             num_shared = self._heads.count_shared(prompt.token_ids, head, scope)
             prompt = replace(prompt, num_shared_tokens=num_shared)

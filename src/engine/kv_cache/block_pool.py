@@ -72,6 +72,22 @@ class BlockPool:
         self._hash_by_block[block] = block_hash
         return True
 
+    def refresh(self, block_hash: bytes) -> None:
+        """Make a cached block the last to be evicted. It may have been evicted already."""
+        block = self._block_by_hash.get(block_hash)
+        if block is not None and block in self._evictable:
+            self._evictable.move_to_end(block)
+
+    def evict(self, block_hash: bytes) -> None:
+        """Take a block out of the prefix cache, if it is there. Those that reference it keep it."""
+        block = self._block_by_hash.get(block_hash)
+        if block is None:
+            return
+        self._forget(block)
+        if block in self._evictable:
+            del self._evictable[block]
+            self._uncached.append(block)
+
     def take_events(self) -> tuple[BlockEvent, ...]:
         """Return the events since the last call, oldest first."""
         events = tuple(self.events)
@@ -82,8 +98,11 @@ class BlockPool:
         if self._uncached:
             return self._uncached.pop()
         block, _ = self._evictable.popitem(last=False)
+        self._forget(block)
+        return block
+
+    def _forget(self, block: int) -> None:
         block_hash = self._hash_by_block.pop(block)
         del self._block_by_hash[block_hash]
         if self.reports_events:
             self.events.append(BlockEvicted(block_hash))
-        return block

@@ -43,3 +43,12 @@ class BlockTables:
         page_ids = self.ids[req_indices, :width][is_used]
         starts = lengths.cumsum() - lengths
         return page_ids, starts
+
+    def joined_parts(
+        self, req_indices: np.ndarray, firsts: np.ndarray, ends: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Join only the pages from `firsts` to `ends`. The starts are those that the whole tables would have."""
+        lengths = ends - firsts
+        starts = lengths.cumsum() - lengths - firsts
+        columns = np.arange(lengths.sum()) - starts.repeat(lengths)
+        return self.ids[req_indices.repeat(lengths), columns], starts

@@ -2,13 +2,14 @@
 
 import math
 import sys
-from itertools import islice
+from collections.abc import Callable
 from typing import NamedTuple
 
 from despina.engine.kv_cache.block_pool import BlockPool
 from despina.engine.kv_cache.group import KVGroup
+from despina.engine.kv_cache.saves import EVERY_ENTRY, ChosenSaves, Saves
 from despina.engine.kv_cache.sequence import CachedSequence
-from despina.engine.request import BlockStored
+from despina.engine.request import BlockStored, Prompt
 
 NO_BLOCK = 0  # stands in a block table where a window has passed; nothing reads it
 
@@ -20,7 +21,8 @@ class GroupNeeds(NamedTuple):
 
     first_block: int  # it needs none of the blocks before this one
     cached: list[int]
-    num_new: int
+    length: int
+    saves: Saves
 
 
 class Needs(NamedTuple):
@@ -34,8 +36,8 @@ class Needs(NamedTuple):
 def _first_block(group: KVGroup, sequence: CachedSequence, position: int) -> int:
     """Return the first of the group's blocks that the tokens from `position` on still read."""
     first_key = group.kind.first_key(position)
-    if first_key == 0:
-        return 0
+    if first_key == 0 or group.save_stride > 1:  # a state does not look back to the start of a span
+        return group.num_full_blocks(first_key)
     for start, end in sequence.request.prompt.bidirectional_spans:
         if start <= position < end:
             first_key = min(first_key, start)
@@ -46,9 +48,16 @@ class KVManager:
     """Keeps the block tables of the running sequences. Each group's kind says which blocks they need."""
 
     def __init__(
-        self, pool: BlockPool, groups: tuple[KVGroup, ...], block_size: int, prefix_caching: bool
+        self,
+        pool: BlockPool,
+        groups: tuple[KVGroup, ...],
+        block_size: int,
+        prefix_caching: bool,
+        max_tokens_with_spares: Callable[[Prompt], int],
     ) -> None:
+        """`max_tokens_with_spares` gives the length up to which a request has room for further saves."""
         self.pool = pool
+        self._max_tokens_with_spares = max_tokens_with_spares
         self._groups = groups
         self._block_size = block_size
         self._prefix_caching = prefix_caching
@@ -61,7 +70,10 @@ class KVManager:
                 self._windowed_groups[index] = group
         # A prefix is reused in multiples of this many tokens, which are whole blocks in every group.
         block_tokens = [group.block_tokens for group in self._text_groups.values()]
-        self._alignment = math.lcm(*block_tokens)
+        self._fine_alignment = math.lcm(*block_tokens)
+        # A request with no room for further saves keeps to the regular ones.
+        intervals = [group.save_interval for group in self._text_groups.values()]
+        self._regular_alignment = math.lcm(*intervals)
 
     # Prefix caching.
 
@@ -75,21 +87,27 @@ class KVManager:
         """Hash the first `num_tokens` by the block size, as far as they fill whole blocks in every group."""
         if not self.shares_blocks(sequence):
             return []
-        aligned = num_tokens - num_tokens % self._alignment
+        aligned = num_tokens - num_tokens % self._alignment(sequence)
         return sequence.block_hashes.of_full_blocks(sequence.token_ids, aligned)
 
     def find_prefix(self, sequence: CachedSequence, hashes: list[bytes]) -> int:
         """Return the longest prefix of `hashes`, in tokens, after which every group has what it reads."""
+        return self._find_prefix_in(list(self._text_groups), sequence, hashes)
+
+    def _find_prefix_in(self, indices: list[int], sequence: CachedSequence, hashes: list[bytes]) -> int:
+        """Return the longest prefix that the groups with these `indices` have."""
         length = len(hashes) * self._block_size
-        groups = self._text_groups
+        alignment = self._alignment(sequence)
+        windowed = [index for index in indices if index in self._windowed_groups]
         while True:
             checked = length
-            for index in groups:
+            for index in indices:
                 length = self._shorten_prefix(index, sequence, hashes, length)
+                length -= length % alignment
             if length == checked:
                 return length
             # After a shorter prefix, a window reads other blocks. The other groups only read fewer.
-            groups = self._windowed_groups
+            indices = windowed
 
     def _shorten_prefix(self, index: int, sequence: CachedSequence, hashes: list[bytes], length: int) -> int:
         """Return `length` if the group has all that the next token reads, or else a shorter one to try."""
@@ -100,9 +118,32 @@ class KVManager:
             block_indices = block_indices[::-1]
         for block_index in block_indices:
             if self._find(index, block_index, hashes) is None:
-                limit = group.first_token(block_index)  # every longer prefix would read that block too
-                return limit - limit % self._alignment
+                return group.first_token(block_index)  # every longer prefix would read that block too
         return length
+
+    def _alignment(self, sequence: CachedSequence) -> int:
+        if self._fine_alignment == self._regular_alignment or self._has_spares(sequence):
+            return self._fine_alignment
+        return self._regular_alignment
+
+    def _has_spares(self, sequence: CachedSequence) -> bool:
+        return len(sequence.token_ids) < self._max_tokens_with_spares(sequence.request.prompt)
+
+    def _choose_saves(
+        self, group: KVGroup, sequence: CachedSequence, hashes: list[bytes], num_cached: int
+    ) -> Saves:
+        if group.save_stride == 1:
+            return EVERY_ENTRY
+        is_shared = self.shares_blocks(sequence)
+        saves = ChosenSaves(group, num_cached, is_regular=is_shared)
+        if is_shared and self._has_spares(sequence):
+            prompt = sequence.request.prompt
+            # The keys and values of an earlier request are cached as far as it had the same tokens.
+            saving_all = [index for index, other in self._text_groups.items() if other.save_stride == 1]
+            junction = self._find_prefix_in(saving_all, sequence, hashes)
+            max_tokens = self._max_tokens_with_spares(prompt)
+            saves.mark_likely_starts(prompt, junction, len(sequence.token_ids), max_tokens)
+        return saves
 
     # Allocation.
 
@@ -122,10 +163,11 @@ class KVManager:
                 block = self._find(index, block_index, hashes)
                 cached.append(block or NO_BLOCK)
             num_tokens = end if group.kind.reach else len(sequence.token_ids)
-            num_new = group.num_blocks(num_tokens, num_cross_keys) - num_full
-            by_group.append(GroupNeeds(first, cached, num_new))
+            length = group.num_blocks(num_tokens, num_cross_keys)
+            saves = self._choose_saves(group, sequence, hashes, num_cached)
+            by_group.append(GroupNeeds(first, cached, length, saves))
             reused += cached
-            total_new += num_new
+            total_new += saves.count_new(num_full, length)
         return Needs(by_group, reused, total_new)
 
     def admit(self, sequence: CachedSequence, hashes: list[bytes], num_cached: int, end: int) -> bool:
@@ -137,9 +179,11 @@ class KVManager:
         new_blocks = iter(acquired[len(needs.reused) :])
         sequence.first_blocks = []
         sequence.block_ids = []
-        for first_block, cached, num_new in needs.by_group:
+        sequence.saves = []
+        for first_block, cached, length, saves in needs.by_group:
             table = [NO_BLOCK] * first_block + cached
-            table += islice(new_blocks, num_new)
+            saves.extend(table, length, new_blocks)
+            sequence.saves.append(saves)
             sequence.first_blocks.append(first_block)
             sequence.block_ids.append(table)
         self._update_capacity(sequence)
@@ -148,17 +192,19 @@ class KVManager:
     def grow(self, sequence: CachedSequence, end: int) -> list[NewBlock] | None:
         """Allocate for the tokens up to `end`. Return the new blocks, or None if too few are free."""
         tables = sequence.block_ids
-        wanted = []  # a group's index for each block
+        num_new = 0
         for index, group in self._text_groups.items():
-            num_missing = group.num_blocks(end) - len(tables[index])
-            wanted += [index] * num_missing
-        blocks = self.pool.acquire(len(wanted), [])
-        if blocks is None:
+            num_new += sequence.saves[index].count_new(len(tables[index]), group.num_blocks(end))
+        acquired = self.pool.acquire(num_new, [])
+        if acquired is None:
             return None
+        unused = iter(acquired)
         new_blocks = []
-        for index, block in zip(wanted, blocks, strict=True):
-            tables[index].append(block)
-            new_blocks.append((sequence.req_index, index, block))
+        for index, group in self._text_groups.items():
+            table = tables[index]
+            old_length = len(table)
+            sequence.saves[index].extend(table, group.num_blocks(end), unused)
+            new_blocks += [(sequence.req_index, index, block) for block in table[old_length:]]
         self._update_capacity(sequence)
         return new_blocks
 
@@ -180,20 +226,34 @@ class KVManager:
         for index, group in self._text_groups.items():
             table = sequence.block_ids[index]
             first_held = sequence.first_blocks[index]
+            saves = sequence.saves[index]
             if is_shared:
                 first_filled = max(first_held, group.num_full_blocks(start))
                 for block_index in range(first_filled, group.num_full_blocks(end)):
-                    key = self._key(index, block_index, hashes)
-                    is_new = self.pool.cache_full_block(table[block_index], key)
-                    if is_new and self.pool.reports_events:
-                        self._report_stored(sequence, index, block_index, hashes)
+                    if saves.is_saved(block_index):
+                        self._cache(sequence, index, block_index, hashes)
             if index in self._windowed_groups:
                 # The last token is scheduled again if it could not be sampled.
                 first_needed = _first_block(group, sequence, end - 1)
                 if first_needed > first_held:
-                    left_behind = table[first_held:first_needed]
+                    passed = range(first_held, first_needed)
+                    left_behind = [table[block_index] for block_index in filter(saves.is_saved, passed)]
                     self.pool.release(left_behind[::-1])  # so that the oldest is evicted first
                     sequence.first_blocks[index] = first_needed
+
+    def _cache(self, sequence: CachedSequence, index: int, block_index: int, hashes: list[bytes]) -> None:
+        """Add a full block to the prefix cache. It replaces the sequence's last passing save."""
+        key = self._key(index, block_index, hashes)
+        is_new = self.pool.cache_full_block(sequence.block_ids[index][block_index], key)
+        if is_new and self.pool.reports_events:
+            self._report_stored(sequence, index, block_index, hashes)
+        saves = sequence.saves[index]
+        if isinstance(saves, ChosenSaves):
+            part = block_index % self._groups[index].kind.width
+            if part in saves.passing_keys:
+                self.pool.evict(saves.passing_keys.pop(part))
+            if is_new and saves.is_passing(block_index):
+                saves.passing_keys[part] = key
 
     def free(self, sequence: CachedSequence) -> None:
         """Release all blocks, so that each group's last tokens are evicted before any earlier ones."""
@@ -201,13 +261,27 @@ class KVManager:
         for index, group in enumerate(self._groups):
             table = sequence.block_ids[index]
             follows_text = group.kind.follows_text
+            saves = sequence.saves[index]
+            last_entry = len(table) - group.kind.width
             for block_index in range(sequence.first_blocks[index], len(table)):
-                position = group.first_token(block_index) if follows_text else 0
-                held.append((position, table[block_index]))
+                if block_index >= last_entry or saves.is_saved(block_index):  # else a later entry has it too
+                    position = group.first_token(block_index) if follows_text else 0
+                    held.append((position, table[block_index]))
+            if isinstance(saves, ChosenSaves):
+                self._refresh_marks(sequence, index, saves.marks)
         if len(self._text_groups) > 1:
             held.sort()
         self.pool.release([block for _, block in held])
         sequence.block_ids = []
+
+    def _refresh_marks(self, sequence: CachedSequence, index: int, marks: set[int]) -> None:
+        """Keep the marked states as long as the sequence's other blocks. They were released much earlier."""
+        group = self._groups[index]
+        hashes = sequence.block_hashes.of_full_blocks(sequence.token_ids, max(marks, default=0))
+        for mark in marks:
+            end = group.num_full_blocks(mark)
+            for block_index in range(end - group.kind.width, end):
+                self.pool.refresh(self._key(index, block_index, hashes))
 
     # The prefix cache's keys.
 

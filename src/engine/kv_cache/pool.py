@@ -109,8 +109,9 @@ class KVLayout:
         if states:
             num_parts = self.state_places[-1].part + 1
             block_tokens = [group.block_tokens for group in groups]
-            interval = math.lcm(block_size, *block_tokens) * math.ceil(num_parts / _STATE_TO_KV)
-            self.state_group = KVGroup(interval, RecurrentState(num_parts))
+            entry_tokens = math.lcm(block_size, *block_tokens)
+            save_stride = math.ceil(num_parts / _STATE_TO_KV)
+            self.state_group = KVGroup(entry_tokens, RecurrentState(num_parts), save_stride)
             groups.append(self.state_group)
 
         self.groups = tuple(groups)
@@ -129,7 +130,7 @@ class KVLayout:
         total = 0.0
         for group in self.groups:
             if group.kind.follows_text:
-                total += group.kind.width / group.block_tokens
+                total += group.kind.width / group.save_interval
         return total
 
     @property
@@ -140,7 +141,7 @@ class KVLayout:
 
     def blocks_to_keep(self, num_tokens: int) -> int:
         """Count the blocks that keep `num_tokens` of text in every layer, with no window freeing any."""
-        return sum(group.num_blocks(num_tokens) for group in self.groups)
+        return sum(group.num_kept_blocks(num_tokens) for group in self.groups)
 
     def bytes_per_token(self, in_window: bool) -> int:
         """Return the bytes of a token of text, in the layers with a window or in those without."""
@@ -254,12 +255,15 @@ class KVPool:
             by_group.append(group.kind.padding(num_rows, spare_page * self.block_size))
         return by_group
 
-    def max_step_pages(self, num_sequences: int, context_length: int) -> int:
-        """Return the most pages that all the block tables of a step with `num_sequences` can hold."""
-        per_sequence = 0
+    def max_step_pages(self, num_sequences: int, num_rows: int, context_length: int) -> int:
+        """Return the most pages that the block tables of a step with `num_sequences` and `num_rows` hold."""
+        total = self._max_cross_pages
         for index, group in enumerate(self.layout.groups):
-            per_sequence += self._num_pages(index, group.num_blocks(context_length))
-        return num_sequences * per_sequence + self._max_cross_pages
+            num_blocks = num_sequences * group.num_blocks(context_length)
+            if group is self.layout.state_group:  # a step has only the entries that its chunks touch
+                num_blocks = group.num_blocks(num_rows) + 2 * num_sequences * group.kind.width
+            total += self._num_pages(index, num_blocks)
+        return total
 
     @property
     def max_cross_keys(self) -> int:

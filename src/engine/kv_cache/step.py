@@ -46,9 +46,13 @@ class MovedRows(NamedTuple):
 
 
 class UncertainRows(NamedTuple):
-    """Rows that keep their positions. The step in flight decides how many of their tokens are certain."""
+    """Rows that keep their positions. The step in flight decides how many of their tokens are certain.
 
-    positions: np.ndarray  # [rows], as are the next two
+    They are whole chunks.
+    """
+
+    positions: np.ndarray  # [rows], as are the next three
+    req_indices: np.ndarray
     chunk_ends: np.ndarray
     table_starts: np.ndarray
     certain_ends: np.ndarray  # [rows] or [outcomes, rows]; the tokens from there on may be rejected

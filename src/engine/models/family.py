@@ -45,6 +45,11 @@ class Family(ABC):
     @abstractmethod
     def decoder_spec(self) -> ModelSpec: ...
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some of its layers keep a state in place of keys and values."""
+        return bool(self.decoder_spec().states)
+
     def load_config(self) -> Any:
         """Read the checkpoint's config with `hf_overrides`, as an object of transformers' class for it."""
         if not self.checkpoint.hf_overrides:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import cycle, islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,9 +49,11 @@ class DummyBatch:
         tables = []
         for group in self._groups:
             length = group.num_blocks(num_positions, prompt.num_cross_keys)
-            num_distinct = group.num_blocks(period or num_positions, prompt.num_cross_keys)
+            num_distinct = group.num_kept_blocks(period or num_positions, prompt.num_cross_keys)
             own_ids = list(islice(self._block_ids, num_distinct))
-            table = islice(cycle(own_ids), length)
+            entries = np.array(own_ids, np.int64).reshape(-1, group.kind.width)
+            in_runs = entries.repeat(group.save_stride, axis=0).ravel().tolist()
+            table = islice(cycle(in_runs), length)
             tables.append(list(table))
         req_index = len(self._admissions)
         request = Request(req_index, prompt, max_tokens=1, sampling=sampling)

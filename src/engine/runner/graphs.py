@@ -91,7 +91,7 @@ class DecoderGraphs:
         max_rows = max(self._decode_sizes + self._mixed_sizes)
         max_mixed_rows = max(self._mixed_sizes, default=0)
         max_sequences = min(max_rows, max_decodes)
-        max_block_ids = pool.max_step_pages(max_sequences, context_length)
+        max_block_ids = pool.max_step_pages(max_sequences, max_rows, context_length)
         buffer_size = StepArrays.buffer_size(max_rows, pool, max_block_ids)
         self._buffer = torch.zeros(buffer_size, dtype=torch.int32, device=model.device)
         self._hidden = model.like.new_zeros(max_rows, spec.hidden_size)

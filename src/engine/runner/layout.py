@@ -113,7 +113,7 @@ class StepLayout:
         pages = [_NO_PAGES]
         num_pages = 0
         for group, tables in zip(self.groups, table.block_tables, strict=True):
-            page_ids, table_starts = tables.joined(rows.req_indices)
+            page_ids, table_starts = group.kind.step_tables(rows, tables)
             table_starts += num_pages
             pages.append(page_ids)
             num_pages += len(page_ids)

@@ -1,6 +1,7 @@
 """The runner's state for each running request, in tables that a whole batch can index at once."""
 
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 
@@ -93,8 +94,8 @@ class RequestTable:
             self._free(req_index)
         for admission in scheduled.admissions:
             self._admit(admission)
-        for req_index, group, block_id in scheduled.new_blocks:
-            page_ids = self._pages_of(group, [block_id])
+        for (req_index, group), new_blocks in groupby(scheduled.new_blocks, key=lambda block: block[:2]):
+            page_ids = self._pages_of(group, [block_id for _, _, block_id in new_blocks])
             self.block_tables[group].append(req_index, page_ids)
         self.set_proposals(scheduled.proposals)
 

@@ -191,7 +191,7 @@ class TokenShift(Shift):
         by_group = []
         for index, group in enumerate(layout.groups):
             table_starts = layout.table_starts[index][sequences]
-            uncertain = UncertainRows(positions, ends, table_starts, certain_ends)
+            uncertain = UncertainRows(positions, self._req_indices, ends, table_starts, certain_ends)
             by_group.append(group.kind.settle_rows(uncertain, table.block_tables[index]))
         return by_group
 

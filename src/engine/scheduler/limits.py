@@ -9,6 +9,7 @@ from typing import NamedTuple
 from despina.engine.kv_cache.block_pool import BlockPool
 from despina.engine.kv_cache.group import KVGroup, can_roll_back
 from despina.engine.kv_cache.manager import KVManager
+from despina.engine.kv_cache.saves import NUM_SPARE_STATES
 from despina.engine.request import Prompt
 
 _MAX_LENGTH = 1 << 31  # positions are int32
@@ -44,7 +45,7 @@ class SchedulerLimits:
 
     def new_kv_manager(self) -> KVManager:
         pool = BlockPool(self.num_blocks, self.reports_block_events)
-        return KVManager(pool, self.groups, self.block_size, self.prefix_caching)
+        return KVManager(pool, self.groups, self.block_size, self.prefix_caching, self.max_tokens_with_spares)
 
     def token_cost(self, position: int) -> float:
         """Return the work for the prompt token at `position`, where that for the first token is 1."""
@@ -63,7 +64,14 @@ class SchedulerLimits:
 
     def max_tokens(self, prompt: Prompt | None = None) -> int:
         """Return the longest request with `prompt` that fits the pool alone. Its last token needs no KV."""
-        num_blocks = self.num_blocks
+        return self._max_tokens_in(self.num_blocks, prompt)
+
+    def max_tokens_with_spares(self, prompt: Prompt) -> int:
+        """Return the longest request with `prompt` that also has room for further saves of its state."""
+        state_blocks = sum(group.kind.width for group in self.groups if group.save_stride > 1)
+        return self._max_tokens_in(self.num_blocks - NUM_SPARE_STATES * state_blocks, prompt)
+
+    def _max_tokens_in(self, num_blocks: int, prompt: Prompt | None) -> int:
         longest_chunk: float = self.token_budget
         if prompt:
             num_blocks -= self.num_cross_blocks(prompt)

@@ -59,6 +59,10 @@ class CacheKind(ABC):
 
     # A step's arrays.
 
+    def step_tables(self, rows: StepRows, tables: BlockTables) -> tuple[np.ndarray, np.ndarray]:
+        """Return the pages that a step uploads, and where each sequence's table starts in them."""
+        return tables.joined(rows.req_indices)
+
     @abstractmethod
     def lay_out(self, rows: StepRows, tables: BlockTables, table_starts: np.ndarray) -> GroupArrays:
         """Make a step's arrays. `table_starts` says where each sequence's table is in its `block_ids`."""

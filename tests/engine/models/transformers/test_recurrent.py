@@ -25,14 +25,33 @@ def test_a_second_turn_recomputes_at_most_one_saving_interval(name, num_kept, ti
     """A chat template may drop the end of the first turn, such as its reasoning."""
     core, rng = Harness(tiny(name)).new_core(block_size=4), random.Random(0)
     states = core.scheduler.limits.groups[-1]
-    assert states.kind.num_blocks and states.block_tokens <= 16
+    assert states.kind.num_blocks and states.save_interval <= 16
     first = rng.choices(range(250), k=50)
     first += run_prompts(core, [Prompt(first)], 20)[0].token_ids
     second = first[:num_kept] + rng.choices(range(250), k=9)
     (answer,) = run_prompts(core, [Prompt(second)], 1)
-    assert 0 <= num_kept - core.scheduler.counts.num_cached_tokens <= states.block_tokens
+    assert 0 <= num_kept - core.scheduler.counts.num_cached_tokens <= states.save_interval
     expected = own_logprobs(oracle(name).model, second)[-1]
     assert all(abs(expected[token_id] - ours) < 1e-3 for token_id, ours in answer.logprobs[0].items())
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_turns_and_system_prompts_are_reused_between_the_regular_saves(name, tiny, oracle, monkeypatch):
+    monkeypatch.setattr("despina.engine.kv_cache.pool._STATE_TO_KV", 0.02)
+    core = Harness(tiny(name)).new_core(512, block_size=4, token_budget=32)
+    states = core.scheduler.limits.groups[-1]
+    assert states.save_interval >= 200
+    rng = random.Random(0)
+    system = rng.choices(range(250), k=41)
+    first = system + rng.choices(range(250), k=40)
+    first += run_prompts(core, [Prompt(first, num_shared_tokens=41)], 20)[0].token_ids
+    for start, num_computed in [(first, len(first) - 1), (system, 41)]:
+        before = core.scheduler.counts.num_cached_tokens
+        token_ids = start + rng.choices(range(250), k=9)
+        (answer,) = run_prompts(core, [Prompt(token_ids)], 1)
+        assert 0 <= num_computed - (core.scheduler.counts.num_cached_tokens - before) < states.block_tokens
+        expected = own_logprobs(oracle(name).model, token_ids)[-1]
+        assert all(abs(expected[token_id] - ours) < 1e-3 for token_id, ours in answer.logprobs[0].items())
 
 
 @pytest.mark.parametrize("name", RECURRENT)
