@@ -4,6 +4,8 @@ import hashlib
 from array import array
 from collections import defaultdict
 
+import numpy as np
+
 from despina.engine.request import Prompt, Request
 
 _NO_PARENT = bytes(32)
@@ -63,10 +65,22 @@ class BlockHashes:
         for start, end in prompt.bidirectional_spans:
             content = _span_content(prompt, start, end)
             self._add_extra_key(start, b"span" + content)
+        if prompt.position_shifts is not None:
+            self._add_position_keys(prompt.position_shifts)
         if prompt.cross:
             # Even a token ahead of an image may attend to it, so these count from the first block on.
             for item in prompt.cross.media:
                 self._add_extra_key(0, b"cross" + item.key)
+
+    def _add_position_keys(self, shifts: np.ndarray) -> None:
+        """Add where the `shifts` change. A mark's position may depend on the image that follows it."""
+        steps = np.diff(shifts, prepend=0)
+        changes = np.flatnonzero(steps.any(axis=0))
+        for index in np.unique(changes // self._block_size).tolist():
+            start = index * self._block_size
+            in_block = steps[:, start : start + self._block_size]
+            places = np.argwhere(in_block)
+            self._add_extra_key(start, b"positions" + places.tobytes() + in_block[in_block != 0].tobytes())
 
     def _add_extra_key(self, position: int, content: bytes) -> None:
         digest = hashlib.sha256(_pack([position]) + content).digest()

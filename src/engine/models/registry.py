@@ -56,6 +56,7 @@ _ALWAYS_IN_TRANSFORMERS = ("OPTForCausalLM", "OPTModel")
 # Models in transformers' code whose media do more than replace placeholder tokens.
 _HF_FAMILIES = {
     "Gemma4ForConditionalGeneration": "transformers.gemma4.Gemma4",
+    "GotOcr2ForConditionalGeneration": "transformers.got_ocr2.GotOcr2",
     "Qwen3_5ForConditionalGeneration": "transformers.qwen3_5.Qwen35",
     "Qwen3_5MoeForConditionalGeneration": "transformers.qwen3_5.Qwen35",
 }

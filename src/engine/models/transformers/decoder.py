@@ -18,7 +18,10 @@ from despina.engine.models.transformers.compat import (
     set_attention,
     take_over_temperatures,
 )
+from despina.engine.models.transformers.deepstack import adding_features
+from despina.engine.models.transformers.positions import num_position_axes, on_axes
 from despina.engine.models.transformers.spec import HfSpec
+from despina.engine.models.transformers.stand_ins import placeholder_stand_ins
 from despina.engine.models.transformers.step import PAGED_ATTENTION, PagedStep
 from despina.engine.models.transformers.trace import Trace
 from despina.engine.ops.interface import Ops
@@ -40,6 +43,8 @@ class HfDecoder(PagedDecoder):
         if not trace.has_rows_by_token:
             self.replay_obstacle = Obstacle("it has a layer whose rows are not the step's tokens")
         set_attention(model, PAGED_ATTENTION)
+        self._num_axes = num_position_axes(model)
+        self._embedded_as = spec.embedded_as or placeholder_stand_ins(model)
 
         # What LoRA needs to know of the model's layers, by their paths.
         self.per_token_paths: list[str] = []  # the linear layers with a row for each token
@@ -53,7 +58,7 @@ class HfDecoder(PagedDecoder):
                 self.transposed_paths.append(path)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        for token_id, stand_in in self.spec.embedded_as:
+        for token_id, stand_in in self._embedded_as:
             token_ids = token_ids.masked_fill(token_ids == token_id, stand_in)
         table = self.model.get_input_embeddings()
         one_sequence = token_ids[None].long()
@@ -62,13 +67,15 @@ class HfDecoder(PagedDecoder):
     def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
         (body,) = self._body
         token_ids = inputs.token_ids[None].long()
-        positions = inputs.positions[None].long()
-        if self.spec.has_mrope:
-            positions = positions + inputs.position_shifts[:, None]
+        positions = on_axes(inputs.positions[None].long(), inputs.position_shifts, self._num_axes)
+        features: list[Tensor] = []
+        if self.spec.num_deepstack:
+            x, *features = x.split(self.spec.hidden_size, dim=1)
+            x = x.contiguous()
         step = self._step
         step.begin(x, inputs, caches)
         try:
-            with embedding_as(self.model, x), running(step):  # `x` may hold media
+            with embedding_as(self.model, x), adding_features(self.model, features), running(step):
                 output = body(input_ids=token_ids, position_ids=positions, use_cache=False)
         finally:
             step.end()

@@ -1,8 +1,11 @@
 """Vision and audio models in transformers' code, whose embeddings replace placeholder tokens."""
 
+from contextlib import suppress
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from inspect import signature
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,10 +13,17 @@ from PIL import Image
 
 from despina.engine.layers.tower import Encoder
 from despina.engine.models.media_family import MediaFamily, VisionFamily
-from despina.engine.models.processed_media import Options, ProcessedMedia
+from despina.engine.models.processed_media import Options, PlacedMedia, ProcessedMedia
+from despina.engine.models.transformers.deepstack import deepstack_layers
 from despina.engine.models.transformers.family import HfFamily
+from despina.engine.models.transformers.junctions import Junctions
+from despina.engine.models.transformers.lookahead import Lookahead
+from despina.engine.models.transformers.media_rules import MediaRules
+from despina.engine.models.transformers.spec import HfSpec
 from despina.engine.models.video import VideoInput, video_metadata
 from despina.engine.ops.interface import Ops
+from despina.engine.request import Prompt
+from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest, describe
 from despina.multimodal.video import VideoInfo
 
@@ -22,7 +32,15 @@ _NOT_INPUTS = ("labels", "video_metadata")
 # The runner takes uint8 for raw pixels, and NumPy has no bfloat16.
 _WIDER = {torch.uint8: torch.int32, torch.bfloat16: torch.float32}
 _SAMPLE_SIZES = ((64, 64), (150, 70))
-_LARGE_SIZES = ((2048, 2048), (2560, 1920), (3072, 1024))  # a grid of tiles may fit a wide image better
+_LARGE_SIZES = ((4096, 4096), (2560, 1920), (3072, 1024))  # a grid of tiles may fit a wide image better
+
+
+class SamplePrompt(NamedTuple):
+    """A short text with images, as we build it and as the model's processor does."""
+
+    prompt: Prompt  # without the text's last token
+    last_id: int
+    inputs: dict[str, np.ndarray]  # the processor's, for the whole text
 
 
 class HfMediaFamily(HfFamily, MediaFamily):
@@ -41,6 +59,15 @@ class HfMediaFamily(HfFamily, MediaFamily):
             if token_id is not None:
                 token_ids.append(token_id)
         return token_ids
+
+    @property
+    def lookahead(self) -> Lookahead:
+        """Where an item's tokens see each other."""
+        return Lookahead.NOWHERE
+
+    def decoder_spec(self) -> HfSpec:
+        num_deepstack = len(deepstack_layers(self.config))
+        return replace(super().decoder_spec(), num_deepstack=num_deepstack)
 
     def handles(self, name: str, value: Any, input_ids: torch.Tensor) -> bool:
         """Return whether the engine does what the language model's argument `name` asks for one item."""
@@ -63,8 +90,57 @@ class HfMediaFamily(HfFamily, MediaFamily):
         raise NotImplementedError
 
     def process(self, media: Any, options: Options) -> ProcessedMedia:
-        output = self.run_processor(self.placeholder, [media], add_special_tokens=False)
-        return self.from_output(output)
+        text = self._shortest_text
+        output = self.run_processor(text, [media], add_special_tokens=False)
+        return self.without_marks(self.from_output(output), text, self.placeholder)
+
+    def without_marks(self, item: ProcessedMedia, text: str, placeholder: str) -> ProcessedMedia:
+        """Keep only the tokens that replace `placeholder`, of an item that was processed in `text`."""
+        tokenizer = self.processor.tokenizer
+        before, _, after = text.partition(placeholder)
+        start = len(tokenizer.tokenize(before))
+        end = len(item.token_ids) - len(tokenizer.tokenize(after))
+        if self._opens_text(item.token_ids[0]):  # some processors insist on it
+            start += 1
+        offsets = item.embedding_offsets - start
+        return replace(item, token_ids=item.token_ids[start:end], embedding_offsets=offsets)
+
+    @cached_property
+    def _shortest_text(self) -> str:
+        """The lone placeholder, or with its marks if the processor refuses it without them."""
+        if self._marked_placeholder != self.placeholder:
+            try:
+                self.run_processor(self.placeholder, self.samples()[:1], add_special_tokens=False)
+            except ValueError:
+                return self._marked_placeholder
+        return self.placeholder
+
+    @property
+    def _marked_placeholder(self) -> str:
+        return self.placeholders(1).strip()
+
+    def _opens_text(self, token_id: int) -> bool:
+        tokenizer = self.processor.tokenizer
+        return token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id)
+
+    @cached_property
+    def _opening_ids(self) -> list[int] | None:
+        """What the processor puts before a text, if that is not what its tokenizer puts there."""
+        text = _TEXTS[0] + self._marked_placeholder
+        with suppress(Exception):  # `max_items` reports that, if media are served
+            first_id = int(self.run_processor(text, self.samples()[:1])["input_ids"][0][0])
+            tokenizers_first_id = self.processor.tokenizer(text)["input_ids"][0]
+            if first_id != tokenizers_first_id:
+                return [first_id] if self._opens_text(first_id) else []
+        return None
+
+    def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
+        if self.placeholder not in text or self._opening_ids is None:
+            return super().tokenize(text, tokenizer)
+        token_ids = tokenizer.encode(text, add_special_tokens=False)
+        if token_ids[:1] == self._opening_ids:
+            return token_ids
+        return self._opening_ids + token_ids
 
     def from_output(self, output: Any) -> ProcessedMedia:
         """Keep all that the processor has made of one item, since the model will get it back."""
@@ -81,6 +157,21 @@ class HfMediaFamily(HfFamily, MediaFamily):
         return ProcessedMedia(token_ids.tolist(), offsets, inputs)
 
     @cached_property
+    def _junctions(self) -> Junctions:
+        return Junctions(self.processor.tokenizer)
+
+    def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
+        if not placed:
+            return super().assemble(token_ids, placed)
+        token_ids, placed = self._junctions.join(token_ids, placed)
+        prompt = super().assemble(token_ids, placed)
+        return self._with_rules(prompt, placed)
+
+    def _with_rules(self, prompt: Prompt, placed: list[PlacedMedia]) -> Prompt:
+        """Add how the language model reads the prompt's media, where they do more than replace tokens."""
+        return prompt
+
+    @cached_property
     def max_items(self) -> int | None:  # type: ignore[override]
         """The most items that one prompt may have, or None for no limit.
 
@@ -94,27 +185,38 @@ class HfMediaFamily(HfFamily, MediaFamily):
         if not expands_one:
             raise self.refusal(f"its processor does more to a text than to expand {self.placeholder}")
         try:
-            expands_several = self._expands_in_place(self.samples())
+            takes_several = self._takes_several()
         except Exception:
             return 1
-        return None if expands_several else 1
+        return None if takes_several else 1
+
+    def _takes_several(self) -> bool:
+        return self._expands_in_place(self.samples())
 
     def _expands_in_place(self, items: list[Any]) -> bool:
         """Return whether the processor expands each placeholder in a text as it does a lone one."""
+        expected, _ = self._expand(items)
+        output = self.run_processor(self._sample_text(items), items)
+        return output["input_ids"][0].tolist() == expected
+
+    def _sample_text(self, items: list[Any]) -> str:
+        return self._marked_placeholder.join(_TEXTS[: len(items) + 1])
+
+    def _expand(self, items: list[Any]) -> tuple[list[int], list[PlacedMedia]]:
+        """Expand the sample text's placeholders one by one, as for a request."""
         tokenizer = self.processor.tokenizer
-        around = _TEXTS[: len(items) + 1]
-        text = self.placeholder.join(around)
         placeholder_id = tokenizer.convert_tokens_to_ids(self.placeholder)
-        expansions = [self.process(item, {}).token_ids for item in items]
-        expected = []
-        for token_id in tokenizer(text)["input_ids"]:
-            if token_id == placeholder_id:
-                expected += expansions.pop(0)
-            else:
-                expected.append(token_id)
-        output = self.run_processor(text, items)
-        actual = output["input_ids"][0].tolist()
-        return actual == expected
+        text_ids = tokenizer(self._sample_text(items), add_special_tokens=self._opening_ids is None).input_ids
+        token_ids = list(self._opening_ids or ())
+        placed: list[PlacedMedia] = []
+        for token_id in text_ids:
+            if token_id != placeholder_id:
+                token_ids.append(token_id)
+                continue
+            media = self.process(items[len(placed)], {})
+            placed.append(PlacedMedia(b"sample %d" % len(placed), len(token_ids), media))
+            token_ids += media.token_ids
+        return self._junctions.join(token_ids, placed)
 
 
 class HfVisionFamily(HfMediaFamily, VisionFamily):
@@ -128,7 +230,66 @@ class HfVisionFamily(HfMediaFamily, VisionFamily):
         return _HfVideo(self) if "image" in self.modalities else None
 
     def samples(self) -> list[Any]:
-        return [Image.new("RGB", size) for size in _SAMPLE_SIZES]
+        """Return two images of noise. In a blank one, patches that change places would go unseen."""
+        generator = np.random.default_rng(0)
+        shapes = [(height, width, 3) for width, height in _SAMPLE_SIZES]
+        return [Image.fromarray(generator.integers(256, size=shape, dtype=np.uint8)) for shape in shapes]
+
+    @cached_property
+    def rules(self) -> MediaRules:
+        return MediaRules(self, self._sample_inputs(self.samples()[:1]))
+
+    @property
+    def lookahead(self) -> Lookahead:
+        return self.rules.lookahead
+
+    def _with_rules(self, prompt: Prompt, placed: list[PlacedMedia]) -> Prompt:
+        return self.rules.apply(prompt, placed)
+
+    def sample_prompt(self) -> SamplePrompt:
+        items = self.samples()[: self.max_items]
+        token_ids, placed = self._expand(items)
+        prompt = self.assemble(token_ids[:-1], placed)
+        inputs = self.from_output(self._sample_inputs(items)).inputs
+        return SamplePrompt(prompt, token_ids[-1], inputs)
+
+    def _sample_inputs(self, items: list[Any]) -> Any:
+        output = self.run_processor(self._sample_text(items), items)
+        return {name: value for name, value in output.items() if name not in _NOT_INPUTS}
+
+    def _takes_several(self) -> bool:
+        """Where an image's tokens also see those of later images, no one range of keys describes that."""
+        rules = self.rules  # which are then ready for the first request
+        return super()._takes_several() and rules.hold_for(self._sample_inputs(self.samples()))
+
+    @cached_property
+    def _in_template(self) -> tuple[str | None, str]:
+        return self.in_template("image", self.placeholder)
+
+    def in_template(self, modality: str, placeholder: str) -> tuple[str | None, str]:
+        """Return what the chat template writes before a user's text, and what an item adds to that."""
+        text = _TEXTS[0].strip()
+        openings = []
+        for items in ([], [{"type": modality}]):
+            message = {"role": "user", "content": [*items, {"type": "text", "text": text}]}
+            with suppress(Exception):  # it may have no template
+                rendered = self.processor.apply_chat_template([message], tokenize=False)
+                openings.append(rendered.rpartition(text)[0])
+        if len(openings) == 2 and openings[1].startswith(openings[0]):
+            added = openings[1].removeprefix(openings[0])
+            if added.count(placeholder) == 1:
+                return openings[0], added
+        return None, placeholder
+
+    @property
+    def user_prefix(self) -> str | None:  # type: ignore[override]
+        """Only where an image has a mark before it, which a text without images lacks."""
+        opening, item = self._in_template
+        return None if item.startswith(self.placeholder) else opening
+
+    def placeholders(self, count: int) -> str:
+        _, item = self._in_template
+        return item * count
 
     def run_processor(self, text: str, items: list[Any], **options: Any) -> Any:
         return self.processor(text=[text], images=[items], return_tensors="pt", **options)
@@ -142,13 +303,28 @@ class HfVisionFamily(HfMediaFamily, VisionFamily):
 class _HfVideo(VideoInput):
     family: HfVisionFamily
 
+    def placeholders(self, count: int) -> str:
+        _, item = self.family.in_template("video", self.placeholder)
+        return item * count
+
+    def frame_indices(self, metadata: Any, options: Options) -> list[int]:
+        """Where the processor samples only by `fps`, as GLM-4V's does, `num_frames` thins its frames out."""
+        if "num_frames" in signature(self.processor.sample_frames).parameters:
+            return super().frame_indices(metadata, options)
+        indices = self.processor.sample_frames(metadata, fps=options.get("fps"))
+        count = min(len(indices), options.get("num_frames", len(indices)))
+        kept = np.linspace(0, len(indices) - 1, count).round().astype(int)
+        last = metadata.total_num_frames - 1
+        return [min(int(indices[place]), last) for place in kept]
+
     def process(self, frames: np.ndarray, metadata: Any, options: Options) -> ProcessedMedia:
         if not self._expands_in_place:
             raise InvalidRequest(
                 f"this model's processor does more to a text than to expand {self.placeholder}"
             )
-        output = self.run_processor(frames, metadata)
-        return self.family.from_output(output)
+        text = self.placeholders(1).strip()  # a processor may tell frames from images by their marks
+        output = self.run_processor(frames, metadata, text)
+        return self.family.without_marks(self.family.from_output(output), text, self.placeholder)
 
     @cached_property
     def _expands_in_place(self) -> bool:

@@ -12,7 +12,8 @@ from despina.engine.layers.model import Model
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.models.transformers.compat import set_attention
 from despina.engine.models.transformers.family import HfFamily
-from despina.engine.models.transformers.media import HfMediaFamily
+from despina.engine.models.transformers.media import HfMediaFamily, HfVisionFamily
+from despina.engine.models.transformers.media_proof import needs_picture_proof, picture_logits
 from despina.engine.ops.quantized_weight import FP8
 from despina.engine.request import MediaItem, Prompt
 from despina.engine.runner.dummy_steps import DummyBatch, all_logits, run_steps
@@ -55,13 +56,14 @@ class LogitsProof(NamedTuple):
         return _num_prompts(runner) > 0
 
     def check(self, runner: ModelRunner) -> None:
-        errors = self._run(runner)
-        tolerance = self._tolerance(runner.model)
+        self.check_errors(self._run(runner), runner.model, "a short run")
+
+    def check_errors(self, errors: list[float], model: Model, run: str) -> None:
+        tolerance = self._tolerance(model)
         error = _quantile(errors, tolerance.quantile)
         if error > tolerance.error:
             raise LoadError(
-                "in a short run, its logits differ from its own forward pass's "
-                f"by {error:.2g} of their spread"
+                f"in {run}, its logits differ from its own forward pass's by {error:.2g} of their spread"
             )
 
     def _run(self, runner: ModelRunner) -> list[float]:
@@ -169,8 +171,22 @@ def prove_encoder(family: HfMediaFamily, runner: ModelRunner) -> None:
     failures: dict[int, DespinaError] = {}
     runner.encoder_cache.fetch([(0, item)], failures)
     if failures:
-        remedy = f"to serve only text, set `limit_mm_per_prompt` to 0 for `{family.modality}`"
-        raise LoadError(f"{failures[0]}; {remedy}")
+        raise LoadError(f"{failures[0]}; {_only_text(family)}")
+
+
+def prove_pictures(family: HfVisionFamily, model: Model, block_size: int) -> None:
+    """Raise unless a prompt with images gets the positions, masks and features that the model gives it."""
+    assert isinstance(model.proof, LogitsProof)
+    try:
+        logits = picture_logits(family, model, block_size)
+        if logits:
+            model.proof.check_errors(_errors(*logits, model.dtype), model, "a prompt with images")
+    except (ValueError, DespinaError) as error:
+        raise LoadError(f"{error}; {_only_text(family)}") from error
+
+
+def _only_text(family: HfMediaFamily) -> str:
+    return f"to serve only text, set `limit_mm_per_prompt` to 0 for `{family.modality}`"
 
 
 def prove_model(model: Model, family: HfFamily, block_size: int, media: Sequence[MediaFamily]) -> None:
@@ -185,5 +201,7 @@ def prove_model(model: Model, family: HfFamily, block_size: int, media: Sequence
         for part in media:
             if model.encoder and isinstance(part, HfMediaFamily):
                 prove_encoder(part, runner)
+            if model.encoder and isinstance(part, HfVisionFamily) and needs_picture_proof(part, model):
+                prove_pictures(part, model, block_size)
     except Exception as error:
         raise family.refusal(describe(error)) from error

@@ -31,7 +31,7 @@ def take_tower(family: HfFamily, source: nn.Module) -> dict[str, Tensor]:
 def build_encoder(family: HfFamily, source: Any, tower: dict[str, Tensor], ops: Ops) -> Encoder | None:
     """Return the model's encoder, if it takes media. `tower` has the weights that `take_tower` took."""
     if isinstance(family, HfMediaFamily):
-        return HfEncoder(source, family.media_token_ids, family.handles)
+        return HfEncoder(source, family)
     if not isinstance(family, MediaFamily):
         return None
     like = torch.empty(0, dtype=source.dtype, device=source.device)

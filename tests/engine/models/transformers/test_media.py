@@ -52,8 +52,7 @@ def test_a_processor_that_treats_several_images_otherwise_gets_one(tiny, oracle)
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("qwen2_vl", "through `position_ids`"),
-        ("gemma3", "through `attention_mask`"),
+        ("paligemma", "through `attention_mask`"),
         ("mllama", "it has cross-attention"),
         ("whisper", "it has cross-attention"),
     ],
