@@ -29,6 +29,16 @@ class GroupInputs(NamedTuple):
     batch: AttentionBatch
 
 
+class StepCache(NamedTuple):
+    """All that one layer needs of the cache in a step."""
+
+    pages: PagedKV
+    slots: Tensor
+    batch: AttentionBatch
+    arrays: GroupArrays  # its kind's own, as tensors
+    scales: tuple[float, float]  # by which an FP8 cache's keys and values are divided
+
+
 class UploadedArrays(NamedTuple):
     """The cache's arrays for one step, on the device."""
 
@@ -62,6 +72,7 @@ def attention_inputs(
             max_queries=bounds.max_queries,
             max_keys=groups[index].kind.max_keys(bounds),
             plan=plans.get(index),
+            long_chunks=bounds.long_chunks,
         )
         slots = getattr(arrays, "slots", _NO_SLOTS)
         inputs[index] = GroupInputs(slots, batch)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from despina.engine.kv_cache.kinds.attention import FullAttention
 from despina.engine.kv_cache.kinds.base import CacheKind
-from despina.engine.ops.interface import OpShapes
+from despina.engine.kv_cache.kinds.latent import LatentAttention
+from despina.engine.ops.interface import LatentShape, OpShapes
 
 
 class AttentionSpec(NamedTuple):
@@ -24,8 +25,17 @@ class AttentionSpec(NamedTuple):
 
     def fit(self, shapes: OpShapes) -> OpShapes:
         """Return `shapes` with this layer's heads."""
+        kind = self.kind
+        latent = None
+        if isinstance(kind, LatentAttention):
+            rotary_size = self.head_size - kind.latent_size
+            latent = LatentShape(kind.latent_size, rotary_size, kind.key_size, kind.value_size)
         return replace(
-            shapes, num_heads=self.num_heads, num_kv_heads=self.num_kv_heads, head_size=self.head_size
+            shapes,
+            num_heads=self.num_heads,
+            num_kv_heads=self.num_kv_heads,
+            head_size=self.head_size,
+            latent=latent,
         )
 
 

@@ -35,6 +35,7 @@ class StepBounds(NamedTuple):
     max_queries: int
     max_keys: int
     max_cross_keys: int = 0
+    long_chunks: tuple[range, ...] = ()  # the positions of each
 
 
 class MovedRows(NamedTuple):

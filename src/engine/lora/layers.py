@@ -66,6 +66,10 @@ class Selection(NamedTuple):
     is_other_slot: Tensor  # [rows, slots, 1]
     present: Container[int]  # the adapters that a row may have
 
+    def take(self, rows: slice) -> "Selection":
+        """Return the selection of some of the rows."""
+        return Selection(self.adapters[rows], self.is_other_slot[rows], self.present)
+
     def each(self, copies: Mapping[int, _Copy]) -> Iterator[tuple[Tensor, _Copy]]:
         """Yield the present adapters' `copies`, each after a mask [rows, 1] of its rows."""
         for adapter, copy in copies.items():
@@ -138,6 +142,18 @@ class Slots:
         low_rank = all_a.T.index_select(0, token_ids)
         self._add(output, low_rank, selection)
 
+    def add_head_products(
+        self, output: Tensor, x: Tensor, part: slice, is_transposed: bool, selection: Selection
+    ) -> None:
+        """Do the same for each head of `x` [rows, heads, size], with that `part` of the head's outputs."""
+        num_rows, num_heads, _ = x.shape
+        all_a = self._a.flatten(0, 1)
+        all_b = self._b.view(num_heads, -1, len(all_a))[:, part]
+        low_rank = torch.einsum("tho,hor->thr", x, all_b) if is_transposed else x @ all_a.T
+        by_slot = low_rank.reshape(num_rows, num_heads, -1, self.rank)
+        low_rank = by_slot.masked_fill(selection.is_other_slot[:, None], 0).flatten(2)
+        output += low_rank @ all_a if is_transposed else torch.einsum("thr,hor->tho", low_rank, all_b)
+
     def _add(self, output: Tensor, low_rank: Tensor, selection: Selection) -> None:
         """Multiply each row of `low_rank`, its product with every slot's A, by the B of its own slot."""
         num_slots = len(self._a)
@@ -209,9 +225,33 @@ class LoRALinear(_Wrapper):
         if self.slots.rank:
             self.slots.add_product(output, x, selection)
         if self._added_biases is not None:
-            last_row = len(self._added_biases) - 1
-            rows = selection.adapters.clamp(max=last_row)
-            output += self._added_biases.index_select(0, rows)
+            output += self._biases_of(selection)
+
+    def _biases_of(self, selection: Selection) -> Tensor:
+        assert self._added_biases is not None
+        last_row = len(self._added_biases) - 1
+        rows = selection.adapters.clamp(max=last_row)
+        return self._added_biases.index_select(0, rows)
+
+    # Latent attention multiplies by the base layer's matrix itself. These follow its `AdaptedByHead`.
+
+    def adapt_heads(self, output: Tensor, x: Tensor, part: slice, is_transposed: bool = False) -> None:
+        if not self._mapping.selection:
+            return
+        num_rows, num_heads, _ = x.shape
+        selection = self._mapping.selection.take(slice(num_rows))
+        for is_own, [(_, matrix)] in selection.each(self._matrices):
+            heads = matrix.unflatten(0, (num_heads, -1))[:, part]
+            own = torch.einsum("thi,hio->tho", x, heads if is_transposed else heads.mT)
+            output.copy_(torch.where(is_own[:, None], own, output))
+        if self.slots.rank:
+            self.slots.add_head_products(output, x, part, is_transposed, selection)
+        if self._added_biases is not None and not is_transposed:
+            output += self._biases_of(selection).view(num_rows, num_heads, -1)[..., part]
+
+    def adapt_as_row(self, output: Tensor, x: Tensor, row: int) -> None:
+        if self._mapping.selection:
+            self._adapt(output, x, self._mapping.selection.take(slice(row, row + 1)))
 
 
 class HostLoRALinear(_Wrapper):

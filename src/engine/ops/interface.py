@@ -20,6 +20,9 @@ Upload = Callable[[np.ndarray], Tensor]  # copies an array to the device, withou
 Replay = Callable[[int], None]
 Recorder = Callable[[Callable[[], None], int], Replay]  # takes the step, and its number of rows
 
+# A chunk with more tokens is long. Long chunks come last in a step, and no graph has room for one.
+MAX_SHORT_CHUNK = 512
+
 # One row's sampling parameters. The GPU kernels read it as eight 32-bit words.
 SAMPLING_OPTIONS = np.dtype(
     [
@@ -86,6 +89,7 @@ class AttentionBatch:
     max_queries: int  # of any one sequence
     max_keys: int  # an upper bound on key_ends
     plan: AttentionPlan | None = None  # for the ops that have a planner
+    long_chunks: tuple[range, ...] = ()  # the positions of the last sequences, as in StepBounds
     memo: Any = field(default=None, repr=False)  # what an implementation derives once for all layers
 
     @classmethod
@@ -114,6 +118,29 @@ class AttentionBatch:
     @property
     def num_seqs(self) -> int:
         return self.table_starts.shape[0]
+
+
+class LatentShape(NamedTuple):
+    """The widths in latent attention. A row of its pool is a latent and then a rotary key."""
+
+    latent_size: int
+    rotary_size: int
+    key_size: int  # of the part of a head's key that comes from the latent
+    value_size: int
+
+
+class PartialAttention(NamedTuple):
+    """Attention over the keys so far, to which further keys can be added. Both are contiguous float32."""
+
+    attended: Tensor  # [queries, heads, value_size]
+    log_sums: Tensor  # [queries, heads]: the logarithm of each softmax's denominator
+
+    @classmethod
+    def of_no_keys(cls, queries: Tensor, value_size: int) -> "PartialAttention":
+        """Start one. Its logarithms are finite, so that a query without keys needs no case of its own."""
+        num_queries, num_heads, _ = queries.shape
+        attended = queries.new_zeros((num_queries, num_heads, value_size), dtype=torch.float32)
+        return cls(attended, attended.new_full((num_queries, num_heads), -1e30))
 
 
 class NormStyle(NamedTuple):
@@ -234,6 +261,7 @@ class OpShapes:
     value_norm: bool = False
     shares_kv: bool = False  # some layers have only queries
     has_sandwich: bool = False  # the model calls `sandwich_norm`
+    latent: LatentShape | None = None  # if the attention is latent, and so has ops of its own
     router: Router | None = None
     gate: Gate | None = None  # of the experts
     states: tuple[StateShape, ...] = ()
@@ -329,6 +357,63 @@ class Attend(Protocol):
         """Run paged attention. `queries` and the result are contiguous [tokens, heads, head_size].
 
         `sinks` is float32 [heads]: a further score in each softmax, whose value is zero.
+        """
+
+
+class StoreLatents(Protocol):
+    """Latent attention's RoPE, fused with the write to the KV pool."""
+
+    def __call__(
+        self,
+        rotary_queries: Tensor,
+        latents: Tensor,
+        rotary_keys: Tensor,
+        cos_sin: Tensor,
+        is_interleaved: bool,
+        slots: Tensor,
+        pool: Tensor,
+    ) -> Tensor:
+        """Write each token's latent and its rotated key to its slot, and return the rotated queries.
+
+        The queries are a view [tokens, heads, size], and the next two are views [tokens, size]. `cos_sin` is
+        contiguous. If `is_interleaved`, neighbours are rotated together. The results are always in halves.
+        """
+
+
+class AttendLatents(Protocol):
+    """Latent attention with absorbed weights: a row of the pool is every head's key, and starts its value."""
+
+    def __call__(
+        self,
+        latent_queries: Tensor,
+        rotary_queries: Tensor,
+        pool: Tensor,
+        batch: AttentionBatch,
+        scale: float,
+    ) -> Tensor:
+        """Return each head's weighted mean of the latents. The queries are contiguous [tokens, heads, size].
+
+        `batch` has no long chunks.
+        """
+
+
+class AttendExpanded(Protocol):
+    """Latent attention of one sequence, over some of its keys that have been expanded for each head."""
+
+    def __call__(
+        self,
+        queries: Tensor,
+        rotary_queries: Tensor,
+        expanded: Tensor,
+        rotary_keys: Tensor,
+        key_ends: Tensor,
+        scale: float,
+        partial: PartialAttention,
+    ) -> None:
+        """Add these keys to `partial`. Each query sees those before its end, which may lie outside them.
+
+        `expanded` is contiguous [keys, heads, key_size + value_size], and `rotary_keys` is a view
+        [keys, size]. `queries` is a view, and `rotary_queries` is contiguous.
         """
 
 
@@ -491,6 +576,9 @@ class Ops:
     activate: Activate
     rotate_and_store: RotateAndStore
     attend: Attend
+    store_latents: StoreLatents
+    attend_latents: AttendLatents
+    attend_expanded: AttendExpanded
     sample: Sample
     route: Route
     experts: Experts

@@ -18,6 +18,7 @@ from despina.engine.ops.interface import (
     NormStyle,
     Ops,
     PagedKV,
+    PartialAttention,
     Product,
     Router,
     Sandwich,
@@ -213,6 +214,69 @@ def attend(
     return output
 
 
+def store_latents(
+    rotary_queries: Tensor,
+    latents: Tensor,
+    rotary_keys: Tensor,
+    cos_sin: Tensor,
+    is_interleaved: bool,
+    slots: Tensor,
+    pool: Tensor,
+) -> Tensor:
+    """Store each latent with its rotated key, and return the rotated queries."""
+    heads = torch.cat([rotary_keys[:, None], rotary_queries], dim=1)
+    if is_interleaved:
+        heads = torch.cat([heads[..., 0::2], heads[..., 1::2]], dim=-1)
+    heads = rotate(heads, cos_sin)
+    rows = torch.cat([latents[:, None], heads[:, :1]], dim=-1)
+    store(rows, rows, slots, PagedKV(pool, pool))
+    return heads[:, 1:].contiguous()
+
+
+def attend_latents(
+    latent_queries: Tensor, rotary_queries: Tensor, pool: Tensor, batch: AttentionBatch, scale: float
+) -> Tensor:
+    """Run attention with one KV head, whose rows serve as keys and as values."""
+    queries = torch.cat([latent_queries, rotary_queries], dim=-1)
+    attended = attend(queries, PagedKV(pool, pool), batch, scale, soft_cap=None)
+    return attended[..., : latent_queries.shape[2]]
+
+
+def add_to_partial(partial: PartialAttention, attended: Tensor, log_sums: Tensor) -> None:
+    """Merge the attention over further keys into `partial`, by its share of the softmax."""
+    shares = torch.sigmoid(log_sums - partial.log_sums)
+    partial.attended.lerp_(attended, shares[..., None])
+    partial.log_sums.copy_(torch.logaddexp(partial.log_sums, log_sums))
+
+
+def attend_expanded(
+    queries: Tensor,
+    rotary_queries: Tensor,
+    expanded: Tensor,
+    rotary_keys: Tensor,
+    key_ends: Tensor,
+    scale: float,
+    partial: PartialAttention,
+) -> None:
+    """Run dense attention in float32, for so few queries at a time that their scores fit in _MAX_SCORES."""
+    num_keys, num_heads, _ = expanded.shape
+    key_size = queries.shape[2]
+    keys = expanded[..., :key_size].float()
+    values = expanded[..., key_size:].float()
+    indices = torch.arange(num_keys, device=queries.device)
+    num_at_once = max(1, _MAX_SCORES // (num_heads * num_keys))
+    for first in range(0, len(queries), num_at_once):
+        rows = slice(first, first + num_at_once)
+        scores = torch.einsum("qhd,khd->qhk", queries[rows].float(), keys)
+        scores += rotary_queries[rows].float() @ rotary_keys.float().T
+        is_hidden = indices >= key_ends[rows, None, None]
+        scores = (scores * scale).masked_fill(is_hidden, -torch.inf)
+        weights = scores.softmax(dim=-1).masked_fill(is_hidden, 0)
+        attended = torch.einsum("qhk,khd->qhd", weights, values)
+        own = PartialAttention(partial.attended[rows], partial.log_sums[rows])
+        add_to_partial(own, attended, scores.logsumexp(dim=-1))
+
+
 def _keep_best_groups(merits: Tensor, router: Router) -> Tensor:
     """Rule out the experts of all but the `top_groups` groups whose two best experts have most merit."""
     groups = merits.unflatten(1, (router.num_groups, -1))
@@ -312,6 +376,9 @@ REFERENCE_OPS = Ops(
     activate=activate,
     rotate_and_store=rotate_and_store,
     attend=attend,
+    store_latents=store_latents,
+    attend_latents=attend_latents,
+    attend_expanded=attend_expanded,
     sample=sample,
     route=route,
     experts=experts,

@@ -160,6 +160,8 @@ def _report_softmax_overlap(shapes: Sequence[OpShapes]) -> None:
     if not tiling.can_overlap(gpu.capability, shapes[0].dtype):
         return
     for heads in shapes:
+        if heads.latent:  # which has kernels of its own
+            continue
         group_size = heads.num_heads // heads.num_kv_heads
         kv_dtype = heads.kv_dtype or heads.dtype
         if tiling.overlapped_tiling(heads.head_size, kv_dtype, group_size):

@@ -1,7 +1,7 @@
 """Kernel self-tests: small seeded workloads, one for each op, that show whether two implementations agree."""
 
 from collections.abc import Callable
-from itertools import chain, product
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -9,20 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.engine.ops.interface import (
-    SAMPLING_OPTIONS,
-    AttentionBatch,
-    ExpertWeights,
-    Gate,
-    KeyRanges,
-    Ops,
-    OpShapes,
-    Product,
-)
+from despina.engine.ops.interface import SAMPLING_OPTIONS, ExpertWeights, Gate, Ops, OpShapes, Product
+from despina.engine.ops.latent_self_test import LATENT_SELF_TESTS
 from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.ops.self_test_gates import run_delta_rule, run_gated_norm, run_sigmoid_gate
-from despina.engine.ops.self_test_inputs import NUM_TOKENS, SeededInputs
+from despina.engine.ops.self_test_inputs import NUM_TOKENS, QueryRanges, SeededInputs
 from despina.engine.ops.self_test_norms import run_head_norms, run_sandwiches
 
 _TOLERANCE = {
@@ -34,7 +26,6 @@ _VOCAB_SIZE = 4112
 _NUM_HELD_EXPERTS = 3
 
 _Workload = Callable[[Ops, SeededInputs], list[Tensor]]  # runs one op, and returns its results
-_QueryRanges = list[tuple[int, int]]  # the first key and the end of the keys, for each query of a sequence
 
 
 def _run_norm(ops: Ops, inputs: SeededInputs, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -79,6 +70,8 @@ def _test_activate(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
 
 def _test_rotate_and_store(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
     shapes = inputs.shapes
+    if shapes.latent:
+        return []
     cache = inputs.cache(num_blocks=NUM_TOKENS)
     all_slots = inputs.shuffled(NUM_TOKENS * shapes.block_size)
     slots = inputs.integers(all_slots[:NUM_TOKENS])
@@ -99,31 +92,13 @@ def _test_rotate_and_store(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
     return [rotated, stored_keys, stored_values, *run_head_norms(ops, inputs, cos_sin, slots)]
 
 
-def _run_attention(ops: Ops, inputs: SeededInputs, sequences: list[_QueryRanges]) -> Tensor:
+def _run_attention(ops: Ops, inputs: SeededInputs, sequences: list[QueryRanges]) -> Tensor:
     shapes = inputs.shapes
-    query_starts = [0]
-    table_starts = []
-    num_blocks = 0
-    for ranges in sequences:
-        query_starts.append(query_starts[-1] + len(ranges))
-        table_starts.append(num_blocks)
-        num_keys = max(end for _, end in ranges)
-        num_blocks += num_keys // shapes.block_size + 1
-    key_starts, key_ends = np.array(list(chain(*sequences))).T
-    key_ranges = KeyRanges(
-        query_starts=np.array(query_starts),
-        key_starts=key_starts,
-        key_ends=key_ends,
-        table_starts=np.array(table_starts),
-    )
-    block_ids = np.array(inputs.shuffled(num_blocks))
-    planner = ops.planner_for(shapes)
-    batch = AttentionBatch.from_host(key_ranges, block_ids, planner, inputs.upload)
-
-    queries = inputs.normal(len(key_ends), shapes.num_heads, shapes.head_size)
+    batch = inputs.attention_batch(ops, sequences)
+    queries = inputs.normal(len(batch.key_ends), shapes.num_heads, shapes.head_size)
     # Large queries give sharp weights. Flat ones would average the values to about zero, whatever the mask.
     queries = inputs.rounded(3 * queries)
-    cache = inputs.cache(num_blocks)
+    cache = inputs.cache(len(batch.block_ids))
     scale = shapes.head_size**-0.5
     if not shapes.has_sinks:
         return ops.attend(queries, cache, batch, scale, shapes.soft_cap)
@@ -132,6 +107,8 @@ def _run_attention(ops: Ops, inputs: SeededInputs, sequences: list[_QueryRanges]
 
 
 def _test_attend(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
+    if inputs.shapes.latent:
+        return []
     first_token = [(0, 1)]
     sees_nothing = [(0, 0)]
     windowed_decode = [(21, 90)]
@@ -348,6 +325,7 @@ SELF_TESTS: dict[str, _Workload] = {
     "activate": _test_activate,
     "rotate_and_store": _test_rotate_and_store,
     "attend": _test_attend,
+    **LATENT_SELF_TESTS,
     "sample": _test_sample,
     "route": _test_route,
     "experts": _test_experts,

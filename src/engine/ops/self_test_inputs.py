@@ -1,17 +1,27 @@
 """Seeded inputs for the self-tests. Two implementations of an op that draw alike get the same numbers."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from despina.engine.ops.interface import OpShapes, PagedKV, PagedState, StateBatch
+from despina.engine.ops.interface import (
+    AttentionBatch,
+    KeyRanges,
+    Ops,
+    OpShapes,
+    PagedKV,
+    PagedState,
+    StateBatch,
+)
 
 NUM_TOKENS = 5
 _NUM_STATE_BLOCKS = 16
+
+QueryRanges = list[tuple[int, int]]  # the first key and the end of the keys, for each query of a sequence
 
 
 class _Segment(NamedTuple):
@@ -74,6 +84,28 @@ class SeededInputs:
         keys = self.normal(*shape).to(dtype)
         values = self.normal(*shape).to(dtype)
         return PagedKV(keys, values)
+
+    def attention_batch(self, ops: Ops, sequences: list[QueryRanges]) -> AttentionBatch:
+        """Give each sequence shuffled blocks for its keys, and plan their attention for `ops`."""
+        shapes = self.shapes
+        query_starts = [0]
+        table_starts = []
+        num_blocks = 0
+        for ranges in sequences:
+            query_starts.append(query_starts[-1] + len(ranges))
+            table_starts.append(num_blocks)
+            num_keys = max(end for _, end in ranges)
+            num_blocks += num_keys // shapes.block_size + 1
+        key_starts, key_ends = np.array(list(chain(*sequences))).T
+        key_ranges = KeyRanges(
+            query_starts=np.array(query_starts),
+            key_starts=key_starts,
+            key_ends=key_ends,
+            table_starts=np.array(table_starts),
+        )
+        block_ids = np.array(self.shuffled(num_blocks))
+        planner = ops.planner_for(shapes)
+        return AttentionBatch.from_host(key_ranges, block_ids, planner, self.upload)
 
     def projections(self) -> tuple[Tensor, ...]:
         """Draw queries, keys and values as views of one tensor, as a fused projection gives them."""

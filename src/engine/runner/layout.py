@@ -11,12 +11,14 @@ import numpy as np
 from despina.engine.kv_cache.group import KVGroup
 from despina.engine.kv_cache.kinds.base import GroupArrays
 from despina.engine.kv_cache.step import StepBounds, StepRows
+from despina.engine.ops.interface import MAX_SHORT_CHUNK
 from despina.engine.request import Prompt
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.step_arrays import StepArrays
 from despina.engine.scheduler.output import Chunk
 
 _ADVANCE = np.array([0, 1, 1, -1])  # added to a decode's PromptChunk, it gives the next step's
+_LENGTH_LIMITS = np.array([1, MAX_SHORT_CHUNK])  # of a decode and of a short chunk
 _NO_PAGES = np.zeros(0, np.int32)
 
 
@@ -36,7 +38,7 @@ class PromptChunk(NamedTuple):
 
 
 class StepLayout:
-    """One step's rows: first the sequences with a single token, then the longer chunks."""
+    """One step's rows: first the sequences with a single token, then the short chunks, then the long."""
 
     def __init__(self, chunks: list[Chunk], table: RequestTable, groups: Sequence[KVGroup]) -> None:
         self.groups = groups
@@ -46,8 +48,8 @@ class StepLayout:
         # Order the chunks.
         numbers = np.fromiter(chain.from_iterable(chunks), np.int32)
         req_indices, starts, ends = numbers.reshape(-1, 3).T
-        is_longer = ends - starts > 1
-        order = np.argsort(is_longer, kind="stable")
+        length_classes = _LENGTH_LIMITS.searchsorted(ends - starts)
+        order = np.argsort(length_classes, kind="stable")
         req_indices = req_indices[order]
         starts = starts[order]
         ends = ends[order]
@@ -99,10 +101,12 @@ class StepLayout:
         self.sampled_requests = row_requests[self.sampled_rows]
         self.depths = depths[self.sampled_rows]
 
+        is_long = lengths > MAX_SHORT_CHUNK
         self.bounds = StepBounds(
             num_decodes=int(np.count_nonzero(lengths == 1)),
             max_queries=int(lengths.max()),
             max_keys=int(ends.max()),
+            long_chunks=tuple(map(range, starts[is_long], ends[is_long])),
         )
         for group, arrays in zip(groups, group_arrays, strict=True):
             self.bounds = group.kind.fit_bounds(arrays, self.bounds)

@@ -48,12 +48,15 @@ def mask_with_rule(
     return mask
 
 
-def describe_layers(calls: Sequence[AttentionCall]) -> list[AttentionLayer]:
+def describe_layers(calls: Sequence[AttentionCall | AttentionLayer]) -> list[AttentionLayer]:
     """Describe the layer of each call. Raise if our attention cannot do what one of them asks."""
     layers = []
     kinds: dict[int, CacheKind] = {}  # by the mask's id; most layers share one, which is slow to read
     writers: dict[tuple[int, int, AttentionSpec], int] = {}  # the first call with each keys and values
     for index, call in enumerate(calls):
+        if isinstance(call, AttentionLayer):  # a fused module has declared it
+            layers.append(call)
+            continue
         _check_call(call)
         if call.mask is None or id(call.mask) not in kinds:
             kinds[id(call.mask)] = _cache_kind(call)

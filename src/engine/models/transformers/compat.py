@@ -406,6 +406,17 @@ def _llama4_forward(
     return block.shared_expert(x) + by_token.sum(dim=1), logits
 
 
+# Latent attention, whose `forward` we replace.
+
+LATENT_ATTENTION = Patch(
+    purpose="to keep only the latents of latent attention",
+    module="models.deepseek_v3.modeling_deepseek_v3",
+    owner="DeepseekV3Attention",
+    names=("kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj", "o_proj", "scaling", "layer_idx"),
+    tested=("5.17", "5.27"),
+)
+
+
 # Llama 4's temperature tuning.
 
 LLAMA4_TEMPERATURE = Patch(

@@ -18,11 +18,13 @@ from despina.engine.models.backend import LoadOptions
 from despina.engine.models.transformers.decoder import HfDecoder
 from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.transformers.fusers.experts import fusable_experts, fuse_experts, report_experts
+from despina.engine.models.transformers.fusers.latent import fuse_latent_attention, report_latent_attention
 from despina.engine.models.transformers.fusers.mlps import fuse_mlps
 from despina.engine.models.transformers.fusers.norms import fuse_norms
 from despina.engine.models.transformers.fusers.recurrent import hook_recurrent_ops, report_recurrent_ops
 from despina.engine.models.transformers.fusers.report import log_fusions
 from despina.engine.models.transformers.fusers.rotary import hook_rotary, report_rotary
+from despina.engine.models.transformers.fusers.routers import fusable_router, fuse_routers
 from despina.engine.models.transformers.model import HfModel
 from despina.engine.models.transformers.proof import LogitsProof, own_logits, proof_token_ids
 from despina.engine.models.transformers.sharding import (
@@ -57,6 +59,7 @@ def load_hf_model(family: HfFamily, options: LoadOptions) -> HfModel:
         proof_logits, experts = _run_then_shard(source, proof_ids, precision, shard, like)
         hook_recurrent_ops(source.to(options.device))
         hook_rotary(source)
+        fuse_latent_attention(source)
         if shard.num_ranks > 1:
             dist.all_reduce(torch.zeros(1))  # on Gloo, which notices a rank that has failed; NCCL would wait
         ordinary_token = int(proof_ids[0, 0])
@@ -66,7 +69,7 @@ def load_hf_model(family: HfFamily, options: LoadOptions) -> HfModel:
 
     # Choose the ops, and put them and our layers into the model.
     gate = experts[0].gate if experts else None
-    spec = replace(trace.complete(spec), gate=gate)
+    spec = replace(trace.complete(spec), gate=gate, router=fusable_router(source))
     ops = options.choose_ops(spec)
     for layer in experts:
         layer.prepare(ops, layer.top_k)
@@ -80,6 +83,8 @@ def load_hf_model(family: HfFamily, options: LoadOptions) -> HfModel:
         report_rotary(source.get_decoder(), trace.rotations, trace.calls),
         report_experts(source, experts),
         report_recurrent_ops(trace.states),
+        *report_latent_attention(source),
+        *fuse_routers(source, spec.router, ops),
     ]
     log_fusions(fusions)
 

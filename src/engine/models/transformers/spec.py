@@ -8,7 +8,8 @@ import torch
 from despina.engine.kv_cache.kinds.attention import ChunkedAttention, sliding_or_full
 from despina.engine.kv_cache.spec import AttentionLayer, AttentionSpec
 from despina.engine.layers.spec import ModelSpec, yarn_positions
-from despina.engine.ops.interface import Gate, NormStyle, OpShapes
+from despina.engine.models.transformers.latent_forms import latent_form, latent_spec
+from despina.engine.ops.interface import Gate, NormStyle, OpShapes, Router
 
 # The values of a config's `layer_types` that we serve. The trace refuses the recurrent ops that we lack.
 ATTENDING_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid"}
@@ -26,6 +27,7 @@ class HfSpec(ModelSpec):
     soft_cap: float | None = None
     has_sinks: bool = False
     gate: Gate | None = None  # of its experts, if they run as our op
+    router: Router | None = None  # if its routers run as our op
     rotary_size: int = 0  # if our kernel applies its RoPE
     has_mrope: bool = False  # it takes positions in time, height and width
     embedded_as: tuple[tuple[int, int], ...] = ()  # (token, the token whose embedding it gets)
@@ -47,6 +49,7 @@ class HfSpec(ModelSpec):
             rotary_size=self.rotary_size,
             soft_cap=self.soft_cap,
             has_sinks=self.has_sinks,
+            router=self.router,
             gate=self.gate,
             states=tuple(dict.fromkeys(self.states)),
             # The model has norms and MLPs of its own, so any values will do for these.
@@ -111,8 +114,10 @@ def _estimated_layers(config: Any) -> list[AttentionLayer]:
 
 def _full_attention(config: Any) -> AttentionSpec:
     num_heads = config.num_attention_heads
+    if latent_form(config):
+        return latent_spec(config, num_heads)
     expanded_size = getattr(config, "qk_head_dim", None)
-    if expanded_size:  # latent attention, whose keys are cached as attention sees them
+    if expanded_size:  # latent attention of another form, whose keys are cached as attention sees them
         return AttentionSpec(num_heads, num_heads, expanded_size)
     num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // num_heads

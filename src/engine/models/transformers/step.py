@@ -1,6 +1,7 @@
 """What a transformers model calls during a step: our paged attention, our RoPE and our recurrent ops."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from despina.engine.kv_cache.inputs import LayerCache
+from despina.engine.kv_cache.inputs import LayerCache, StepCache
+from despina.engine.kv_cache.spec import AttentionLayer
 from despina.engine.layers.transformer import StepInputs, scaled
 from despina.engine.models.transformers.compat import Temperature, current_run
 from despina.engine.models.transformers.fusers.rotary import as_cos_sin
@@ -16,7 +18,7 @@ from despina.engine.models.transformers.trace import Trace
 from despina.engine.ops.interface import Ops, PagedState
 
 PAGED_ATTENTION = "despina"  # it has no mask function, so transformers builds no mask
-_UNSCALED = (1, 1)  # the scales of keys and values
+_UNSCALED = (1.0, 1.0)  # the scales of keys and values
 
 
 class _PendingRotation(NamedTuple):
@@ -46,7 +48,7 @@ class PagedStep:
         self.layer_numbers: dict[int, int | None] = {}  # that number, for each attention call
         self._rotary_size = trace.rotary_size  # 0 if the model's own code rotates
         self._pending: _PendingRotation | None = None
-        self._tables: dict[tuple[Tensor, Tensor], Tensor] = {}  # cos_sin, by this step's cos and sin
+        self._memo: dict[Hashable, Any] = {}
 
     def begin(self, embeddings: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> None:
         self.inputs = inputs
@@ -60,17 +62,32 @@ class PagedStep:
     def end(self) -> None:
         """Let go of the KV pool, so that a profile run's is freed."""
         del self.inputs, self.caches, self.states
-        self._tables.clear()
+        self._memo.clear()
+
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """Return what `make` gave at this step's first call with `key`."""
+        if key not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]
+
+    def next_cache(self, layer: AttentionLayer, layer_number: int | None) -> StepCache:
+        """Return the cache of the model's next `layer`. `layer_number` is the model's, which names scales."""
+        call = self.num_calls
+        self.num_calls += 1
+        pages, group = self.caches[call]
+        slots, batch = self.inputs.groups[group]
+        # An FP8 cache holds scaled numbers, with the scales of the layer that has written them.
+        self.layer_numbers[call] = layer_number
+        writing_call = call if layer.shares is None else layer.shares
+        scales = self.kv_scales.get(self.layer_numbers[writing_call], _UNSCALED)
+        return StepCache(pages, slots, batch, self.inputs.group_arrays[group], scales)
 
     def rotate(self, theirs: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Stand in for `apply_rotary_pos_emb`. Where it can, it leaves the work to the next attention."""
         if not self._rotary_size:
             return theirs(*arguments, **options)
         queries, keys, cos, sin = arguments
-        cos_sin = self._tables.get((cos, sin))
-        if cos_sin is None:
-            cos_sin = as_cos_sin(cos, sin, self._rotary_size)
-            self._tables[cos, sin] = cos_sin
+        cos_sin = self.once((cos, sin), partial(as_cos_sin, cos, sin, self._rotary_size))
         self._pending = _PendingRotation(queries, keys, cos_sin)
         return queries, keys
 
@@ -104,17 +121,10 @@ def _paged_attention(
 ) -> tuple[Tensor, None]:
     """Store the step's keys and values, and attend. All three inputs are [1, heads, tokens, size]."""
     step: PagedStep = current_run.get()
-    call = step.num_calls
-    step.num_calls += 1
-    spec, shares = step.layers[call]
-    pages, group = step.caches[call]
-    slots, batch = step.inputs.groups[group]
-
-    # An FP8 cache holds scaled numbers, with the scales of the layer that has written them.
-    step.layer_numbers[call] = getattr(module, "layer_idx", None)
-    writing_call = call if shares is None else shares
-    writing_layer = step.layer_numbers[writing_call]
-    key_scale, value_scale = step.kv_scales.get(writing_layer, _UNSCALED)
+    layer = step.layers[step.num_calls]
+    spec, shares = layer
+    cache = step.next_cache(layer, getattr(module, "layer_idx", None))
+    key_scale, value_scale = cache.scales
 
     cos_sin = step.rotation_of(query, key)
     if module in step.temperatures:
@@ -126,7 +136,7 @@ def _paged_attention(
         value = scaled(value, 1 / value_scale)
         keys = _as_rows(key.to(step.dtype), spec.head_size)
         values = _as_rows(value.to(step.dtype), spec.head_size)
-        queries = step.ops.rotate_and_store(queries, keys, values, cos_sin, slots, pages)
+        queries = step.ops.rotate_and_store(queries, keys, values, cos_sin, cache.slots, cache.pages)
 
     query_size = query.shape[3]
     value_size = value.shape[3]
@@ -137,7 +147,7 @@ def _paged_attention(
     if sinks is not None:
         sinks = sinks.float()
     queries = queries.contiguous()
-    output = step.ops.attend(queries, pages, batch, scale, soft_cap, sinks)
+    output = step.ops.attend(queries, cache.pages, cache.batch, scale, soft_cap, sinks)
     output = scaled(output, value_scale)
     without_padding = output[None, :, :, :value_size]
     return without_padding.to(query.dtype).contiguous(), None

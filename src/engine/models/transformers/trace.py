@@ -39,7 +39,8 @@ _POSITIONS = [5, 6, 5]
 class Trace:
     """What a model did in the run. While it runs, this stands in for a step."""
 
-    calls: list[AttentionCall] = field(default_factory=list)
+    # In their order: the calls of the attention function, and the layers that fused modules declare.
+    calls: list[AttentionCall | AttentionLayer] = field(default_factory=list)
     rotations: list[TracedRotation] = field(default_factory=list)
     states: list[StateShape] = field(default_factory=list)
     body: Any = None  # the module that makes the hidden states
@@ -63,16 +64,21 @@ class Trace:
 
     def complete(self, estimate: HfSpec) -> HfSpec:
         """Return the spec of the model as it ran, in place of the `estimate` from its config."""
-        sinks = [call.options.get("s_aux") for call in self.calls]
+        options = [call.options for call in self.calls if isinstance(call, AttentionCall)]
+        sinks = [own.get("s_aux") for own in options]
         return replace(
             estimate,
             layers=tuple(self.layers),
             states=tuple(self.states),
-            soft_cap=self.calls[0].options.get("softcap"),
+            soft_cap=options[0].get("softcap") if options else None,
             has_sinks=any(sink is not None for sink in sinks),
             rotary_size=self.rotary_size,
             hidden_size=self.output.last_hidden_state.shape[-1],
         )
+
+    def next_cache(self, layer: AttentionLayer, layer_number: int | None) -> None:
+        """Note a `layer` that a fused module keeps. A step would return its cache, and a trace has none."""
+        self.calls.append(layer)
 
     def rotate(self, theirs: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         # Where attention does the rotations, a step does not call the model's function.

@@ -15,6 +15,7 @@ from torch import Tensor
 from despina.engine.ops import reference, sampling
 from despina.engine.ops.cpu.bindings import Kernels
 from despina.engine.ops.cpu.compiler import load_kernels
+from despina.engine.ops.cpu.latent import LatentKernels
 from despina.engine.ops.cpu.packing import STORAGES, PackedMatrix
 from despina.engine.ops.cpu.replay import record
 from despina.engine.ops.interface import (
@@ -60,6 +61,7 @@ _SPARE_ROWS = 15  # as in matrix.h
 _STRIP = 64  # as in linear.c
 
 _kernels = Kernels(load_kernels())
+_latent = LatentKernels(_kernels)
 
 
 def _pointer(tensor: Tensor | None) -> int | None:
@@ -234,7 +236,7 @@ def attend(
     if num_prompts:
         table_starts = batch.table_starts[num_decodes:].data_ptr()
         query_starts = batch.query_starts[num_decodes:].data_ptr()
-        _kernels.attend_prompts(num_prompts, *pointers, table_starts, *options, query_starts)
+        _kernels.attend_prompts(num_prompts, *pointers, table_starts, *options, query_starts, None)
     return output
 
 
@@ -530,6 +532,9 @@ NATIVE_OPS = Ops(
     activate=activate,
     rotate_and_store=rotate_and_store,
     attend=attend,
+    store_latents=_latent.store_latents,
+    attend_latents=_latent.attend_latents,
+    attend_expanded=_latent.attend_expanded,
     sample=partial(sampling.sample, mask_tail=top_k_top_p),
     route=route,
     experts=experts,
@@ -549,6 +554,7 @@ BFLOAT16_OPS = replace(
     NATIVE_OPS,
     pack_linear=partial(pack_linear, in_bfloat16=True),
     pack_experts=partial(pack_experts, in_bfloat16=True),
+    attend_expanded=partial(_latent.attend_expanded, precision=torch.bfloat16),
     precision=torch.bfloat16,
 )
 HAS_BFLOAT16 = bool(_kernels.library.multiplies_bfloat16())

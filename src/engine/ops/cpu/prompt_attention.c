@@ -4,24 +4,10 @@
 #include <math.h>
 #include <string.h>
 
-#include "paged.h"
+#include "rows.h"
 #include "amx.h"
 
-#define ROWS (2 * LANES)
 #define WIDTH (LANES == 16 ? 8 : 4)  // results in one pass: their sums hide a multiplication's latency
-#define SETS 4   // of ROWS, that share each tile read from the pool
-#define ALIGNED __attribute__((aligned(64)))
-
-typedef float __attribute__((may_alias)) number;
-typedef number column[ROWS];  // a number for each row
-
-struct rows {
-    column top, total;
-    int32_t starts[ROWS], ends[ROWS];
-    column *queries, *sums;  // a column for each dimension
-    long start, end;         // of the keys that any row sees
-    long latest_start, earliest_end;  // of those that all rows see, and which so need no mask
-};
 
 INLINE floats add_product(floats sums, floats terms, const number *factor, int in_pairs) {
 #if MULTIPLIES_BFLOAT16
@@ -181,7 +167,7 @@ static void attend_by_amx(struct rows sets[SETS], const struct paged *kv, long s
 }
 #endif
 
-static void attend_sets(struct rows sets[SETS], const struct paged *kv, long head_size, float scale, float soft_cap) {
+void attend_sets(struct rows sets[SETS], const struct paged *kv, long head_size, float scale, float soft_cap) {
     const int in_pairs = MULTIPLIES_BFLOAT16 && kv->storage == BFLOAT16 && head_size % 2 == 0;
     long start = INT32_MAX, end = 0, offsets[TILE_KEYS];
     for (struct rows *rows = sets; rows < sets + SETS; rows++) {
@@ -239,11 +225,12 @@ INLINE void turn_heads(float *heads, const long *places, long count, number *col
 }
 
 // `query_starts` and `table_starts` begin at the first of the `num_seqs` sequences.
+// `log_sums` may be null. Otherwise it gets the logarithm of each softmax's denominator.
 void attend_prompts(long num_seqs, float *output, const float *queries, const void *keys, const void *values,
                     const int32_t *key_starts, const int32_t *key_ends, const int32_t *block_ids,
                     const int32_t *table_starts, long num_heads, long num_kv_heads, long head_size,
                     long block_size, float scale, float soft_cap, const float *sinks, enum storage storage,
-                    const int32_t *query_starts) {
+                    const int32_t *query_starts, float *log_sums) {
     const long group_size = num_heads / num_kv_heads;
 #pragma omp parallel
     for (long seq = 0; seq < num_seqs; seq++) {
@@ -272,6 +259,10 @@ void attend_prompts(long num_seqs, float *output, const float *queries, const vo
                     turn_heads((float *)queries, places + at, count - at < LANES ? count - at : LANES,
                                sets[at / ROWS].queries[0] + at % ROWS, head_size, 1);
                 attend_sets(sets, &kv, head_size, scale, soft_cap);
+                for (long index = 0; log_sums && index < count; index++) {
+                    const struct rows *rows = sets + index / ROWS;
+                    log_sums[places[index] / head_size] = rows->top[index % ROWS] + logf(rows->total[index % ROWS]);
+                }
                 for (long at = 0; at < count; at += LANES) {
                     number *sums = sets[at / ROWS].sums[0] + at % ROWS;
                     const floats total = *(floats *)(sets[at / ROWS].total + at % ROWS);

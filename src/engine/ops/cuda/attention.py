@@ -25,7 +25,7 @@ _SPLITS_AT_ONCE = tl.constexpr(32)
 
 
 @triton.jit
-def _load_heads(
+def load_heads(
     heads: tl.tensor, is_head: tl.tensor, FIRST: tl.constexpr, WIDTH: tl.constexpr, HEAD_SIZE: tl.constexpr
 ) -> tl.tensor:
     """Load WIDTH dimensions, from FIRST on, of the heads that `heads` points to. The padding is zero."""
@@ -36,7 +36,7 @@ def _load_heads(
 
 
 @triton.jit
-def _store_heads(
+def store_heads(
     heads: tl.tensor, is_head: tl.tensor, part: tl.tensor, FIRST: tl.constexpr, HEAD_SIZE: tl.constexpr
 ) -> None:
     """Store `part` as the dimensions from FIRST on of the heads that `heads` points to."""
@@ -99,10 +99,10 @@ def attention_kernel(
         heads = heads_of(rows, kv_head, KV_HEADS, GROUP)
         first_head = first_token.to(tl.int64) * HEADS
         query_ptrs = queries + first_head * HEAD_SIZE + heads * HEAD_SIZE
-        query = _load_heads(query_ptrs, is_row, 0, MAIN, HEAD_SIZE)
+        query = load_heads(query_ptrs, is_row, 0, MAIN, HEAD_SIZE)
         total = tl.zeros([TILE_ROWS, MAIN], tl.float32)
         if TAIL > 0:
-            query_tail = _load_heads(query_ptrs, is_row, MAIN, TAIL, HEAD_SIZE)
+            query_tail = load_heads(query_ptrs, is_row, MAIN, TAIL, HEAD_SIZE)
             total_tail = tl.zeros([TILE_ROWS, TAIL], tl.float32)
         # Finite, so that a row which has seen no key yet needs no case of its own.
         row_max = tl.full([TILE_ROWS], -1e30, tl.float32)
@@ -121,11 +121,11 @@ def attention_kernel(
 
             # Score the keys. They are widened, since the pool may be in FP8.
             key_ptrs = keys + offsets
-            key = _load_heads(key_ptrs, is_key, 0, MAIN, HEAD_SIZE)
+            key = load_heads(key_ptrs, is_key, 0, MAIN, HEAD_SIZE)
             key = widen(key, dtype)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             if TAIL > 0:
-                key_tail = _load_heads(key_ptrs, is_key, MAIN, TAIL, HEAD_SIZE)
+                key_tail = load_heads(key_ptrs, is_key, MAIN, TAIL, HEAD_SIZE)
                 key_tail = widen(key_tail, dtype)
                 scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
             if CAPPED:  # tanh(x) = 2 sigmoid(2x) - 1
@@ -147,12 +147,12 @@ def attention_kernel(
             row_sum = row_sum * decay + tl.sum(weights, axis=1)
             shares = weights.to(dtype)
             value_ptrs = values + offsets
-            value = _load_heads(value_ptrs, is_key, 0, MAIN, HEAD_SIZE)
+            value = load_heads(value_ptrs, is_key, 0, MAIN, HEAD_SIZE)
             value = widen(value, dtype)
             total *= decay[:, None]
             total = tl.dot(shares, value, total, input_precision="ieee")
             if TAIL > 0:
-                value_tail = _load_heads(value_ptrs, is_key, MAIN, TAIL, HEAD_SIZE)
+                value_tail = load_heads(value_ptrs, is_key, MAIN, TAIL, HEAD_SIZE)
                 value_tail = widen(value_tail, dtype)
                 total_tail *= decay[:, None]
                 total_tail = tl.dot(shares, value_tail, total_tail, input_precision="ieee")
@@ -171,10 +171,10 @@ def attention_kernel(
             row_sum += tl.exp2(sink * LOG2_E - row_max)
         attended = (total / row_sum[:, None]).to(dtype)
         target_ptrs = target + heads * HEAD_SIZE
-        _store_heads(target_ptrs, is_row, attended, 0, HEAD_SIZE)
+        store_heads(target_ptrs, is_row, attended, 0, HEAD_SIZE)
         if TAIL > 0:
             attended_tail = (total_tail / row_sum[:, None]).to(dtype)
-            _store_heads(target_ptrs, is_row, attended_tail, MAIN, HEAD_SIZE)
+            store_heads(target_ptrs, is_row, attended_tail, MAIN, HEAD_SIZE)
 
 
 @triton.jit
@@ -210,7 +210,7 @@ def merge_kernel(
             is_split = splits < num_splits
             log_sum_ptrs = log_sums + parts
             log_sum = tl.load(log_sum_ptrs, mask=is_split, other=float("-inf"))
-            results = _load_heads(partials + parts * HEAD_SIZE, is_split, 0, HEAD_PAD, HEAD_SIZE)
+            results = load_heads(partials + parts * HEAD_SIZE, is_split, 0, HEAD_PAD, HEAD_SIZE)
             new_top = tl.maximum(top, tl.max(log_sum, axis=0))
             weights = tl.exp2(log_sum - new_top)
             decay = tl.exp2(top - new_top)

@@ -107,11 +107,11 @@ def _largest_first(columns: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 class SplitKVPlanner:
     """The GPU kernels' AttentionPlanner."""
 
-    def __init__(self, shapes: OpShapes) -> None:
+    def __init__(self, shapes: OpShapes, own_tilings: tuple[Tiling, Tiling] | None = None) -> None:
         gpu = gpu_of(shapes.device)
         group_size = shapes.num_heads // shapes.num_kv_heads
         self._device = shapes.device
-        self._tilings = tilings(gpu.capability, shapes.head_size, shapes.dtype, group_size)
+        self._tilings = own_tilings or tilings(gpu.capability, shapes.head_size, shapes.dtype, group_size)
         # Each of these is a pair too, for DECODES and for PROMPTS.
         self._tile_tokens = []
         self._wanted_items = []  # which keep the GPU busy

@@ -4,8 +4,12 @@ from despina.engine.ops.cuda.activation import activate
 from despina.engine.ops.cuda.attention import attend
 from despina.engine.ops.cuda.attention_plan import SplitKVPlanner
 from despina.engine.ops.cuda.convolution import convolve
+from despina.engine.ops.cuda.expanded_attention import attend_expanded
 from despina.engine.ops.cuda.experts import experts
 from despina.engine.ops.cuda.gates import gated_norm, sigmoid_gate
+from despina.engine.ops.cuda.latent_attention import attend_latents
+from despina.engine.ops.cuda.latent_plan import LatentPlanner
+from despina.engine.ops.cuda.latent_store import store_latents
 from despina.engine.ops.cuda.matmul import pack_quantized
 from despina.engine.ops.cuda.norm import norm
 from despina.engine.ops.cuda.packing import pack_experts
@@ -16,7 +20,14 @@ from despina.engine.ops.cuda.sandwich import sandwich_norm
 from despina.engine.ops.cuda.scaled_grouped_mm import SCALED_GROUPED_MM
 from despina.engine.ops.cuda.scaled_mm import SCALED_MM
 from despina.engine.ops.cuda.scan import delta_rule, scan
-from despina.engine.ops.interface import Ops
+from despina.engine.ops.interface import AttentionPlanner, Ops, OpShapes
+
+
+def _planner(shapes: OpShapes) -> AttentionPlanner:
+    if shapes.latent:
+        return LatentPlanner(shapes)
+    return SplitKVPlanner(shapes)
+
 
 KERNEL_OPS = Ops(
     norm=norm,
@@ -24,6 +35,9 @@ KERNEL_OPS = Ops(
     activate=activate,
     rotate_and_store=rotate_and_store,
     attend=attend,
+    store_latents=store_latents,
+    attend_latents=attend_latents,
+    attend_expanded=attend_expanded,
     sample=sample,
     route=route,
     experts=experts,
@@ -37,5 +51,5 @@ KERNEL_OPS = Ops(
     outside_experts=(SCALED_GROUPED_MM,),
     pack_experts=pack_experts,
     capturable=True,
-    attention_planner=SplitKVPlanner,
+    attention_planner=_planner,
 )

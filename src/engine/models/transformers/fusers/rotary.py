@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from despina.engine.kv_cache.spec import AttentionLayer
 from despina.engine.models.transformers.attention_calls import AttentionCall
 from despina.engine.models.transformers.compat import ROPE, hook_function
 from despina.engine.models.transformers.fusers.report import Fusions
 from despina.engine.ops import reference
 from despina.engine.ops.slow_paths import note_fast_path, report_slow_path
 from despina.errors import LoadError
+
+_Calls = Sequence[AttentionCall | AttentionLayer]  # as in a Trace
 
 
 class TracedRotation(NamedTuple):
@@ -44,7 +47,7 @@ def as_cos_sin(cos: Tensor, sin: Tensor, size: int) -> Tensor:
     return torch.cat([cosines, sines], dim=1).float()
 
 
-def fusable_rotary_size(rotations: Sequence[TracedRotation], calls: Sequence[AttentionCall]) -> int:
+def fusable_rotary_size(rotations: Sequence[TracedRotation], calls: _Calls) -> int:
     """Return the width of a trace's `rotations` if its attention `calls` can do them all. Else return 0."""
     try:
         return _rotary_size(rotations, calls)
@@ -52,13 +55,12 @@ def fusable_rotary_size(rotations: Sequence[TracedRotation], calls: Sequence[Att
         return 0
 
 
-def report_rotary(
-    decoder: nn.Module, rotations: Sequence[TracedRotation], calls: Sequence[AttentionCall]
-) -> Fusions:
+def report_rotary(decoder: nn.Module, rotations: Sequence[TracedRotation], calls: _Calls) -> Fusions:
     """Report whether the RoPE of the language model `decoder` is fused, if it has any."""
     num_fused = 0
     has_tables = any("Rotary" in type(module).__name__ for module in decoder.modules())
-    if rotations or has_tables:
+    calls_attention = any(isinstance(call, AttentionCall) for call in calls)  # a fused module rotates itself
+    if rotations or (has_tables and calls_attention):
         try:
             _rotary_size(rotations, calls)
         except LoadError as error:
@@ -69,7 +71,7 @@ def report_rotary(
     return Fusions("rotations", num_fused, len(rotations))
 
 
-def _rotary_size(rotations: Sequence[TracedRotation], calls: Sequence[AttentionCall]) -> int:
+def _rotary_size(rotations: Sequence[TracedRotation], calls: _Calls) -> int:
     """Return the width of a trace's `rotations`. Raise if its attention `calls` cannot do them all."""
     if not rotations:
         raise LoadError("the model does not call `apply_rotary_pos_emb`")
@@ -111,7 +113,7 @@ def _storages(*tensors: Tensor) -> set[int]:
     return {tensor.untyped_storage().data_ptr() for tensor in tensors}
 
 
-def _feeds_one_call(rotation: TracedRotation, calls: Sequence[AttentionCall]) -> bool:
+def _feeds_one_call(rotation: TracedRotation, calls: _Calls) -> bool:
     """Say whether `rotation` is called as usual, and only the next attention call gets its results."""
     is_usual = _are_tensors(rotation.arguments, 4) and _are_tensors(rotation.result, 2)
     if rotation.has_options or not is_usual:
@@ -120,11 +122,12 @@ def _feeds_one_call(rotation: TracedRotation, calls: Sequence[AttentionCall]) ->
     results = _storages(queries, keys)
     readers = []
     for index, call in enumerate(calls):
-        if results & _storages(call.query, call.key, call.value):
+        if isinstance(call, AttentionCall) and results & _storages(call.query, call.key, call.value):
             readers.append(index)
     if readers != [rotation.next_call]:
         return False
     call = calls[rotation.next_call]
+    assert isinstance(call, AttentionCall)
     is_passed_on = call.query is queries and call.key is keys
     if not is_passed_on or queries._version or keys._version:  # a change in place raises the version
         return False
