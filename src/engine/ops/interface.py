@@ -239,6 +239,43 @@ class StateBatch(NamedTuple):
     max_length: int
 
 
+class Selection(NamedTuple):
+    """How many keys an indexer chooses for each query.
+
+    It scores whole pools of `pool_size` tokens. The tokens after the last whole pool are always chosen.
+    """
+
+    top_k: int  # in pools
+    pool_size: int = 1
+
+    @property
+    def max_keys(self) -> int:
+        return (self.top_k + 1) * self.pool_size - 1
+
+
+class ChosenKeys(NamedTuple):
+    """The keys that each query of a step reads in indexed attention. Tensors are int32 and contiguous."""
+
+    slots: Tensor  # [tokens, Selection.max_keys], by rising position; those past a row's count are undefined
+    counts: Tensor  # [tokens]
+
+
+class IndexedShapes(NamedTuple):
+    """How a model uses the ops of indexed attention, on this rank."""
+
+    selection: Selection
+    # Of the indexer.
+    index_heads: int
+    index_size: int
+    rotary_size: int
+    is_interleaved: bool
+    # Of the attention over the chosen keys.
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    latent_size: int | None = None
+
+
 @dataclass(frozen=True)
 class OpShapes:
     """How one model uses the ops. Kernels are compiled for these, so the self-test also warms them up."""
@@ -265,6 +302,7 @@ class OpShapes:
     router: Router | None = None
     gate: Gate | None = None  # of the experts
     states: tuple[StateShape, ...] = ()
+    indexed: IndexedShapes | None = None
     precision: torch.dtype | None = None  # as in Ops
     kv_dtype: torch.dtype | None = None  # of the pool, if that is neither `precision` nor `dtype`
 
@@ -414,6 +452,59 @@ class AttendExpanded(Protocol):
 
         `expanded` is contiguous [keys, heads, key_size + value_size], and `rotary_keys` is a view
         [keys, size]. `queries` is a view, and `rotary_queries` is contiguous.
+        """
+
+
+class StoreIndexKeys(Protocol):
+    """An indexer's rotary embedding, fused with the write of its keys to the KV pool."""
+
+    def __call__(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        cos_sin: Tensor,
+        is_interleaved: bool,
+        slots: Tensor,
+        pages: Tensor,
+    ) -> Tensor:
+        """Write the rotated `keys` [tokens, size] to `slots`, and return the rotated `queries`.
+
+        `queries` is [tokens, heads, size]. Both have dense rows, and `cos_sin` is as in `RotateAndStore`.
+        If `is_interleaved`, neighbours are paired, and the results are laid out as if halves had been.
+        `pages` is [blocks, page_size, 1, size], with any strides in its first two dimensions. Slot
+        `block * page_size + offset` is one key, and nothing is written for a negative slot.
+        """
+
+
+class ChooseKeys(Protocol):
+    """The indexer of indexed (sparse) attention: its scores and their top-k."""
+
+    def __call__(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        pages: Tensor,
+        batch: AttentionBatch,
+        kv_batch: AttentionBatch,
+        selection: Selection,
+    ) -> ChosenKeys:
+        """Choose the keys with the best scores, sum(weights * relu(queries @ key)). The earlier wins a tie.
+
+        `queries` is contiguous [tokens, heads, size], and `weights` contiguous [tokens, heads]. `batch` finds
+        the index keys in `pages`, which have one for each pool of a block. Its ranges count tokens, from 0.
+        The result has the slots that the block tables of `kv_batch` give to the chosen positions.
+        """
+
+
+class AttendChosen(Protocol):
+    """Attention over the keys that an indexer has chosen."""
+
+    def __call__(
+        self, queries: Tensor, cache: PagedKV, chosen: ChosenKeys, scale: float, latent_size: int | None
+    ) -> Tensor:
+        """Attend with contiguous `queries` [tokens, heads, head_size]. A query without keys gives zeros.
+
+        With a `latent_size`, a value is that many of its key's first numbers, and the result is as narrow.
         """
 
 
@@ -579,6 +670,9 @@ class Ops:
     store_latents: StoreLatents
     attend_latents: AttendLatents
     attend_expanded: AttendExpanded
+    store_index_keys: StoreIndexKeys
+    choose_keys: ChooseKeys
+    attend_chosen: AttendChosen
     sample: Sample
     route: Route
     experts: Experts

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from despina.engine.ops.gates import gated_norm, sigmoid_gate
+from despina.engine.ops.indexed import attend_chosen, choose_keys, store_index_keys
 from despina.engine.ops.interface import (
     NO_NORMS,
     Activation,
@@ -379,6 +380,9 @@ REFERENCE_OPS = Ops(
     store_latents=store_latents,
     attend_latents=attend_latents,
     attend_expanded=attend_expanded,
+    store_index_keys=store_index_keys,
+    choose_keys=choose_keys,
+    attend_chosen=attend_chosen,
     sample=sample,
     route=route,
     experts=experts,

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from despina.engine.ops import self_test_indexed
 from despina.engine.ops.interface import SAMPLING_OPTIONS, ExpertWeights, Gate, Ops, OpShapes, Product
 from despina.engine.ops.latent_self_test import LATENT_SELF_TESTS
 from despina.engine.ops.quantized_weight import FP8
@@ -326,6 +327,9 @@ SELF_TESTS: dict[str, _Workload] = {
     "rotate_and_store": _test_rotate_and_store,
     "attend": _test_attend,
     **LATENT_SELF_TESTS,
+    "store_index_keys": self_test_indexed.run_store_index_keys,
+    "choose_keys": self_test_indexed.run_choose_keys,
+    "attend_chosen": self_test_indexed.run_attend_chosen,
     "sample": _test_sample,
     "route": _test_route,
     "experts": _test_experts,
@@ -361,8 +365,8 @@ def _require_close(actual: Tensor, expected: Tensor, tolerance: float) -> None:
 
 def compare_with_reference(name: str, ops: Ops, shapes: OpShapes) -> None:
     """Raise if the op called `name` fails, or differs from the reference by more than rounding."""
-    # Token ids are equal or wrong.
-    tolerance = 0 if name == "sample" else _TOLERANCE[shapes.precision or shapes.dtype]
+    # Token ids and slots are equal or wrong.
+    tolerance = 0 if name in ("sample", "choose_keys") else _TOLERANCE[shapes.precision or shapes.dtype]
     results = run_self_test(name, ops, shapes)
     references = run_self_test(name, REFERENCE_OPS, shapes)
     for actual, expected in zip(results, references, strict=True):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from despina.engine.ops import reference, sampling
+from despina.engine.ops.cpu import indexer
 from despina.engine.ops.cpu.bindings import Kernels
 from despina.engine.ops.cpu.compiler import load_kernels
 from despina.engine.ops.cpu.latent import LatentKernels
@@ -535,6 +536,9 @@ NATIVE_OPS = Ops(
     store_latents=_latent.store_latents,
     attend_latents=_latent.attend_latents,
     attend_expanded=_latent.attend_expanded,
+    store_index_keys=partial(indexer.store_index_keys, _kernels),
+    choose_keys=partial(indexer.choose_keys, _kernels),
+    attend_chosen=partial(indexer.attend_chosen, _kernels),
     sample=partial(sampling.sample, mask_tail=top_k_top_p),
     route=route,
     experts=experts,

@@ -3,6 +3,7 @@
 from despina.engine.ops.cuda.activation import activate
 from despina.engine.ops.cuda.attention import attend
 from despina.engine.ops.cuda.attention_plan import SplitKVPlanner
+from despina.engine.ops.cuda.chosen_attention import attend_chosen
 from despina.engine.ops.cuda.convolution import convolve
 from despina.engine.ops.cuda.expanded_attention import attend_expanded
 from despina.engine.ops.cuda.experts import experts
@@ -10,6 +11,7 @@ from despina.engine.ops.cuda.gates import gated_norm, sigmoid_gate
 from despina.engine.ops.cuda.latent_attention import attend_latents
 from despina.engine.ops.cuda.latent_plan import LatentPlanner
 from despina.engine.ops.cuda.latent_store import store_latents
+from despina.engine.ops.cuda.indexer import choose_keys, store_index_keys
 from despina.engine.ops.cuda.matmul import pack_quantized
 from despina.engine.ops.cuda.norm import norm
 from despina.engine.ops.cuda.packing import pack_experts
@@ -38,6 +40,9 @@ KERNEL_OPS = Ops(
     store_latents=store_latents,
     attend_latents=attend_latents,
     attend_expanded=attend_expanded,
+    store_index_keys=store_index_keys,
+    choose_keys=choose_keys,
+    attend_chosen=attend_chosen,
     sample=sample,
     route=route,
     experts=experts,
