@@ -216,6 +216,8 @@ def muse_glimmer():
 DOCUMENT_MODELS = {
     "glm4v": partial(glm, "Glm4v"),
     "glm_ocr": partial(glm, "GlmOcr"),
-    **{make.__name__: make for make in (paddleocr_vl, hunyuan_vl, got_ocr2, granite_docling, granite4_vision)},
+    **{
+        make.__name__: make for make in (paddleocr_vl, hunyuan_vl, got_ocr2, granite_docling, granite4_vision)
+    },
     **{make.__name__: make for make in (kimi_k25, mistral_small_4, muse_glimmer)},
 }

@@ -114,7 +114,9 @@ MIXER_TEXT_MODELS = {
     ),
     "qwen3_next": _text(hf.Qwen3NextConfig, DELTA_NET, EXPERTS, SHARED),
     "qwen3_5_text": _text(hf.Qwen3_5TextConfig, DELTA_NET, attention_bias=True, tie_word_embeddings=True),
-    "qwen3_5_moe_text": _text(hf.Qwen3_5MoeTextConfig, DELTA_NET, EXPERTS, shared_expert_intermediate_size=24),
+    "qwen3_5_moe_text": _text(
+        hf.Qwen3_5MoeTextConfig, DELTA_NET, EXPERTS, shared_expert_intermediate_size=24
+    ),
     "phi3": _text(hf.Phi3Config, sliding_window=11),
     "lfm2": _text(hf.Lfm2Config, num_hidden_layers=3, layer_types=["conv", "full_attention", "conv"]),
     "nemotron_h": _text(

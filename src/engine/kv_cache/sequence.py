@@ -8,7 +8,16 @@ from despina.engine.request import Request
 class CachedSequence:
     """The part of a scheduler's sequence that the KVManager works on."""
 
-    __slots__ = ("block_hashes", "block_ids", "capacity", "first_blocks", "req_index", "request", "saves", "token_ids",)
+    __slots__ = (
+        "block_hashes",
+        "block_ids",
+        "capacity",
+        "first_blocks",
+        "req_index",
+        "request",
+        "saves",
+        "token_ids",
+    )
 
     def __init__(self, request: Request, block_size: int) -> None:
         self.request = request

@@ -8,10 +8,10 @@ from despina.engine.ops.cuda.convolution import convolve
 from despina.engine.ops.cuda.expanded_attention import attend_expanded
 from despina.engine.ops.cuda.experts import experts
 from despina.engine.ops.cuda.gates import gated_norm, sigmoid_gate
+from despina.engine.ops.cuda.indexer import choose_keys, store_index_keys
 from despina.engine.ops.cuda.latent_attention import attend_latents
 from despina.engine.ops.cuda.latent_plan import LatentPlanner
 from despina.engine.ops.cuda.latent_store import store_latents
-from despina.engine.ops.cuda.indexer import choose_keys, store_index_keys
 from despina.engine.ops.cuda.matmul import pack_quantized
 from despina.engine.ops.cuda.norm import norm
 from despina.engine.ops.cuda.packing import pack_experts

@@ -83,7 +83,11 @@ def _shifted_by_one(rules, inputs, theirs=media_rules.MediaRules._position_shift
 @pytest.mark.parametrize(
     ("name", "fault", "cause"),
     [
-        ("glm_ocr", (media_rules.MediaRules, "_position_shifts", _shifted_by_one), "the positions in a prompt"),
+        (
+            "glm_ocr",
+            (media_rules.MediaRules, "_position_shifts", _shifted_by_one),
+            "the positions in a prompt",
+        ),
         ("qwen3_vl", (deepstack, "_add", lambda *_: None), "in a prompt with images, its logits"),
         ("gemma3", (media_rules, "picture_spans", lambda _: []), "through `attention_mask`"),
     ],
