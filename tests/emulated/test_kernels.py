@@ -13,7 +13,7 @@ from despina.engine.ops.interface import ExpertWeights, Gate
 from despina.engine.ops.quantized_check import checked_experts, checked_outside_experts, checked_product
 from despina.engine.ops.selection import checked_kernels
 from despina.engine.ops.self_test import compare_with_reference
-from tests.support.indexed_shapes import INDEXED_SHAPES
+from tests.support.attention_shapes import INDEXED_OPS, INDEXED_SHAPES, LATENT_OPS, LATENT_SHAPES
 from tests.support.quantized_forms import random_weight
 from tests.support.shapes import ATTENTION_SHAPES, FUSED_NORMS, real_mixer_shapes, real_shapes
 
@@ -41,8 +41,11 @@ def test_every_kernel_passes_a_check_of_the_load(gpu, monkeypatch):
     """So a new kernel fails this test until a check launches it."""
     monkeypatch.setattr(quantized_check, "_passed", set())
     mixers = {name: getattr(MIXERS, name) for name in ("router", "gate", "states")}
-    mixers["indexed"] = INDEXED_SHAPES["GLM-5"].indexed
     assert checked_kernels(replace(LLAMA, **FUSED_NORMS, **mixers)) == KERNEL_OPS
+    for op in LATENT_OPS:
+        compare_with_reference(op, KERNEL_OPS, replace(LATENT_SHAPES["DeepSeek-V3 on 8 ranks"], device=CUDA))
+    for op in INDEXED_OPS:
+        compare_with_reference(op, KERNEL_OPS, replace(INDEXED_SHAPES["GLM-5 on 8 ranks"], device=CUDA))
     like = torch.empty(0, dtype=torch.bfloat16, device=CUDA)
     for form in ("w4a16", "fp8", "fp8_block"):
         check_linear_layer(form, like)

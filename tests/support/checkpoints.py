@@ -184,7 +184,7 @@ def qwen_vl(prefix, tower, text=None, **options):
     tokenizer = byte_level([f"<|{name}|>" for name in names], eos="<|im_end|>", adds_bos=False)
     placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
     template = chat_template("<|im_start|>user\n", placeholder, "<|im_end|>\n<|im_start|>assistant\n")
-    is_qwen3 = prefix.startswith("Qwen3")
+    is_qwen3 = prefix.startswith(("Qwen3", "Qwen4"))
     video_size = {
         "shortest_edge": 4 * 256,
         "longest_edge": (80 if is_qwen3 else 12) * 256,
@@ -366,10 +366,12 @@ def randomise(model):
 
 def save_checkpoint(name, folder):
     torch.manual_seed(0)
-    from tests.support.hf_media_models import HF_MEDIA_MODELS  # these build on this file
+    from tests.support.attention_models import ATTENTION_MODELS  # these build on this file
+    from tests.support.hf_media_models import HF_MEDIA_MODELS
     from tests.support.mixer_models import MIXER_MODELS
 
-    model, processor = (TEXT_MODELS | OPT_MODELS | MEDIA_MODELS | HF_MEDIA_MODELS | MIXER_MODELS)[name]()
+    makers = TEXT_MODELS | OPT_MODELS | MEDIA_MODELS | HF_MEDIA_MODELS | MIXER_MODELS | ATTENTION_MODELS
+    model, processor = makers[name]()
     randomise(model)
     if name == "pixtral_mistral":
         return save_in_mistral_format(model, folder)

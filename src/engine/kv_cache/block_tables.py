@@ -47,7 +47,7 @@ class BlockTables:
     def joined_parts(
         self, req_indices: np.ndarray, firsts: np.ndarray, ends: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Join only the pages from `firsts` to `ends`. The starts are those that the whole tables would have."""
+        """Join only the pages from `firsts` to `ends`. The starts are those of the whole tables."""
         lengths = ends - firsts
         starts = lengths.cumsum() - lengths - firsts
         columns = np.arange(lengths.sum()) - starts.repeat(lengths)

@@ -20,6 +20,7 @@ class LayerCache(NamedTuple):
 
     pages: PagedKV
     group: int
+    index_pages: Tensor | None = None  # [blocks, pools, 1, size], if it has an indexer
 
 
 class GroupInputs(NamedTuple):
@@ -37,6 +38,7 @@ class StepCache(NamedTuple):
     batch: AttentionBatch
     arrays: GroupArrays  # its kind's own, as tensors
     scales: tuple[float, float]  # by which an FP8 cache's keys and values are divided
+    index_pages: Tensor | None = None
 
 
 class UploadedArrays(NamedTuple):

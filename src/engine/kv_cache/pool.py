@@ -16,6 +16,7 @@ from despina.engine.kv_cache.kinds.base import GroupArrays
 from despina.engine.kv_cache.kinds.recurrent import RecurrentState
 from despina.engine.kv_cache.spec import AttentionLayer, AttentionSpec
 from despina.engine.ops.interface import PagedKV, PagedState, StateShape
+from despina.errors import LoadError
 
 _STATE_TO_KV = 4  # states are saved so far apart that they take at most this many times the room of the KV
 _STATE_DTYPE = torch.float32
@@ -59,6 +60,21 @@ def _place_states(states: Sequence[StateShape], bytes_per_block: int) -> list[St
     return places
 
 
+def _indexers_per_tensor(spec: AttentionSpec, block_size: int) -> int:
+    """Count the indexers whose keys fit in the room of one of the group's tensors."""
+    indexer = spec.indexer
+    assert indexer is not None
+    if block_size % indexer.pool_size:
+        raise LoadError(
+            f"`block_size` is {block_size}; it must be a multiple of {indexer.pool_size}, "
+            "the number of tokens that the model's indexer scores together"
+        )
+    count = spec.kv_width * indexer.pool_size // indexer.size
+    if not count:
+        raise LoadError("an indexer whose keys are larger than a rank's own keys is not supported")
+    return count
+
+
 class KVLayout:
     """Sorts layers into groups, and divides a block among each group's layers.
 
@@ -66,6 +82,8 @@ class KVLayout:
     the largest group: usually the keys and the values of each of its layers. A smaller group gives each of
     its tensors several planes, and a layer with narrower KV fits several pages in a cell. Either way, that
     group's block holds more tokens.
+
+    Index keys are small, so those of several layers share one more tensor of their group.
 
     With recurrent layers, cells are widened until a block holds one layer's state.
     """
@@ -83,10 +101,12 @@ class KVLayout:
         self.states = states
 
         # The size of a block.
-        num_tensors = Counter[AttentionSpec]()
-        for layer in layers:
-            if layer.shares is None:
-                num_tensors[layer.spec] += layer.spec.kind.num_tensors
+        self.num_layers = Counter(layer.spec for layer in layers if layer.shares is None)
+        num_tensors = {spec: count * spec.kind.num_tensors for spec, count in self.num_layers.items()}
+        num_indexers = Counter(layer.spec for layer in layers if layer.has_indexer)
+        for spec, count in num_indexers.items():
+            num_tensors[spec] += math.ceil(count / _indexers_per_tensor(spec, block_size))
+        self._num_tensors = num_tensors
         self.specs = list(num_tensors)  # of the attention groups, which come first
         self.num_planes = max(num_tensors.values(), default=1)
         kv_widths = [spec.kv_width for spec in self.specs]
@@ -146,11 +166,10 @@ class KVLayout:
     def bytes_per_token(self, in_window: bool) -> int:
         """Return the bytes of a token of text, in the layers with a window or in those without."""
         num_elements = 0
-        for spec, shares in self.layers:
-            kind = spec.kind
-            has_window = kind.reach is not None
-            if shares is None and kind.follows_text and has_window == in_window:
-                num_elements += kind.num_tensors * spec.kv_width
+        for spec, num_tensors in self._num_tensors.items():
+            has_window = spec.kind.reach is not None
+            if spec.kind.follows_text and has_window == in_window:
+                num_elements += num_tensors * spec.kv_width
         return num_elements * self.dtype.itemsize
 
 
@@ -196,28 +215,44 @@ class KVPool:
         self.states = self._paged_states()  # for each of its recurrent ops
 
     def _layer_caches(self) -> list[LayerCache]:
+        """A group's tensors are all its layers' keys, then all their values, and then their index keys."""
         layout = self.layout
         caches: list[LayerCache] = []
         num_placed = Counter[int]()  # layers, by group
-        for spec, shares in layout.layers:
-            if shares is not None:
-                caches.append(caches[shares])
+        num_indexers = Counter[int]()
+        for layer in layout.layers:
+            if layer.shares is not None:
+                caches.append(caches[layer.shares])
                 continue
-            group = layout.specs.index(spec)
-            num_planes = layout.planes_per_tensor[group]
-            # The stack has a section for each of a layer's tensors: all the keys, then all the values.
-            section = layout.num_planes // spec.kind.num_tensors
-            tensors = []
-            for index in range(spec.kind.num_tensors):
-                first_plane = index * section + num_placed[group] * num_planes
-                tensors.append(self._pages(spec, first_plane, num_planes))
-            pages = PagedKV(keys=tensors[0], values=tensors[-1])
-            caches.append(LayerCache(pages, group))
+            group = layout.specs.index(layer.spec)
+            num_layers = layout.num_layers[layer.spec]
+            numbers = range(num_placed[group], layer.spec.kind.num_tensors * num_layers, num_layers)
+            tensors = [self._pages(group, number) for number in numbers]
             num_placed[group] += 1
+            index_pages = None
+            if layer.has_indexer:
+                index_pages = self._index_pages(group, num_indexers[group])
+                num_indexers[group] += 1
+            pages = PagedKV(keys=tensors[0], values=tensors[-1])
+            caches.append(LayerCache(pages, group, index_pages))
         return caches
 
-    def _pages(self, spec: AttentionSpec, first_plane: int, num_planes: int) -> Tensor:
-        """View some planes as pages, from the first block's cell in the first to the spare's in the last."""
+    def _index_pages(self, group: int, number: int) -> Tensor:
+        """View the keys of a group's indexer `number`. It has one part of each page of a tensor."""
+        spec = self.layout.specs[group]
+        assert spec.indexer is not None
+        first_tensor = spec.kind.num_tensors * self.layout.num_layers[spec]
+        tensor, part = divmod(number, _indexers_per_tensor(spec, self.block_size))
+        shared = self._pages(group, first_tensor + tensor).flatten(1)
+        shape = (self.block_size // spec.indexer.pool_size, 1, spec.indexer.size)
+        part_size = math.prod(shape)
+        return shared.narrow(1, part * part_size, part_size).unflatten(1, shape)
+
+    def _pages(self, group: int, number: int) -> Tensor:
+        """View a group's tensor `number` as pages: from the first block in its first plane to the spare one."""
+        spec = self.layout.specs[group]
+        num_planes = self.layout.planes_per_tensor[group]
+        first_plane = number * num_planes
         first_cell = first_plane * self._plane_stride
         last_plane = first_plane + num_planes - 1
         last_cell = last_plane * self._plane_stride + self.num_blocks * self._block_stride

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from despina.engine.kv_cache.kinds.attention import FullAttention
 from despina.engine.kv_cache.kinds.base import CacheKind
+from despina.engine.kv_cache.kinds.indexed import IndexedAttention, Indexer
 from despina.engine.kv_cache.kinds.latent import LatentAttention
-from despina.engine.ops.interface import LatentShape, OpShapes
+from despina.engine.ops.interface import IndexerShape, LatentShape, OpShapes, Selection
 
 
 class AttentionSpec(NamedTuple):
@@ -23,6 +24,10 @@ class AttentionSpec(NamedTuple):
         """The numbers that one token has in each of the layer's tensors."""
         return self.num_kv_heads * self.head_size
 
+    @property
+    def indexer(self) -> Indexer | None:
+        return self.kind.indexer if isinstance(self.kind, IndexedAttention) else None
+
     def fit(self, shapes: OpShapes) -> OpShapes:
         """Return `shapes` with this layer's heads."""
         kind = self.kind
@@ -30,6 +35,11 @@ class AttentionSpec(NamedTuple):
         if isinstance(kind, LatentAttention):
             rotary_size = self.head_size - kind.latent_size
             latent = LatentShape(kind.latent_size, rotary_size, kind.key_size, kind.value_size)
+        if isinstance(kind, IndexedAttention):
+            own = kind.indexer
+            selection = Selection(own.top_k, own.pool_size)
+            indexer = IndexerShape(selection, own.num_heads, own.size, own.rotary_size, own.is_interleaved)
+            shapes = replace(shapes, indexer=indexer, rotary_size=own.rotary_size)
         return replace(
             shapes,
             num_heads=self.num_heads,
@@ -44,6 +54,20 @@ class AttentionLayer(NamedTuple):
 
     spec: AttentionSpec
     shares: int | None = None  # the earlier layer whose KV it reads, in place of keeping its own
+    has_indexer: bool = False  # in indexed attention, it keeps index keys and chooses for itself
+
+    @property
+    def flops_per_key(self) -> int:
+        """The FLOPs that one more key in sight costs a query of a long prompt."""
+        spec = self.spec
+        kind = spec.kind
+        if spec.indexer:  # which bounds the keys that attention reads
+            indexer = spec.indexer
+            return self.has_indexer * 2 * indexer.num_heads * indexer.size // indexer.pool_size
+        if isinstance(kind, LatentAttention):
+            rotary_size = spec.head_size - kind.latent_size
+            return 2 * spec.num_heads * (kind.key_size + rotary_size + kind.value_size)
+        return 4 * spec.num_heads * spec.head_size
 
 
 def keeps_only_text(layers: Sequence[AttentionLayer]) -> bool:
@@ -61,8 +85,8 @@ def flops_per_key(layers: Sequence[AttentionLayer]) -> int:
 
     Only the layers that see the whole context count. If there are none, the first layer stands for them.
     """
-    on_text = [layer.spec for layer in layers if layer.spec.kind.follows_text]
-    counted = [spec for spec in on_text if spec.kind.reach is None]
+    on_text = [layer for layer in layers if layer.spec.kind.follows_text]
+    counted = [layer for layer in on_text if layer.spec.kind.reach is None]
     if not counted:
         counted = on_text[:1]
-    return sum(4 * spec.num_heads * spec.head_size for spec in counted)
+    return sum(layer.flops_per_key for layer in counted)

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from despina.engine.kv_cache.inputs import StepCache
 from despina.engine.kv_cache.kinds.latent import LatentAttention
-from despina.engine.layers.linear import Linear, PackedLinearMethod, UnpackedLinearMethod, frozen_parameter
+from despina.engine.layers.linear import Linear, UnpackedLinearMethod, frozen_parameter
 from despina.engine.layers.transformer import scaled
-from despina.engine.ops.interface import AttentionBatch, Ops, PartialAttention
+from despina.engine.ops.interface import AttentionBatch, ChosenKeys, Ops, PartialAttention
+from despina.engine.ops.quantized_weight import QuantizedWeight
 from despina.engine.ops.reference import slots_of
 
 KEYS_AT_ONCE = 4096  # that are expanded; with DeepSeek-V3's 128 heads they take 256 MiB
@@ -35,17 +36,24 @@ class AdaptedByHead(Protocol):
         """Do so for the whole product, with the adapter of one `row` of the step for all of `x`."""
 
 
-def make_dense(layer: Linear, like: Tensor) -> None:
-    """Have a loaded up projection hold its matrix as plain numbers, since no kernel multiplies it by head.
+class LatentQueries(NamedTuple):
+    """A step's queries, as [tokens, heads, size], and the factor on their scores."""
 
-    The product with the identity gives them for every quantised or packed form.
-    """
-    if isinstance(layer.method, PackedLinearMethod):
-        identity = torch.eye(layer.in_size, dtype=like.dtype, device=like.device)
-        weight = layer.method.apply(layer, identity).T.contiguous()
-        vars(layer).pop("weight", None)
-        layer.weight = frozen_parameter(weight)
-        layer.method = UnpackedLinearMethod()
+    plain: Tensor  # the part that meets the keys from the up projection
+    rotary: Tensor  # the rest, which has been rotated
+    scale: float
+
+    def of_rows(self, rows: slice) -> "LatentQueries":
+        return LatentQueries(self.plain[rows], self.rotary[rows], self.scale)
+
+
+def make_dense(layer: Linear, like: Tensor) -> None:
+    """Have a loaded up projection keep its matrix as plain numbers, since no kernel multiplies it by head."""
+    (matrix,) = layer.method.loaded_matrices(layer)
+    if isinstance(matrix, QuantizedWeight):
+        matrix = matrix.dequantize(like.dtype)
+    layer.weight = frozen_parameter(matrix.to(like))
+    layer.method = UnpackedLinearMethod()
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
@@ -118,53 +126,39 @@ def _long_chunks(batch: AttentionBatch, block_size: int) -> list[_LongChunk]:
     return batch.memo
 
 
-def _attend_absorbed(
-    ops: Ops, up: UpProjection, queries: Tensor, rotary_queries: Tensor, cache: StepCache, scale: float
-) -> Tensor:
+def _attend_absorbed(ops: Ops, up: UpProjection, queries: LatentQueries, cache: StepCache) -> Tensor:
     stored_scale, _ = cache.scales
-    absorbed = up.absorb(queries)
-    attended = ops.attend_latents(
-        absorbed, rotary_queries, cache.pages.keys, cache.batch, scale * stored_scale
-    )
+    absorbed = up.absorb(queries.plain)
+    scale = queries.scale * stored_scale
+    attended = ops.attend_latents(absorbed, queries.rotary, cache.pages.keys, cache.batch, scale)
     return up.values(scaled(attended, stored_scale))
 
 
 def _attend_expanded(
-    ops: Ops,
-    up: UpProjection,
-    queries: Tensor,
-    rotary_queries: Tensor,
-    cache: StepCache,
-    scale: float,
-    chunk: _LongChunk,
+    ops: Ops, up: UpProjection, queries: LatentQueries, cache: StepCache, chunk: _LongChunk
 ) -> Tensor:
     stored_scale, _ = cache.scales
     latent_size = up.kind.latent_size
     by_slot = cache.pages.keys.flatten(0, 2)
-    queries = queries[chunk.rows]
-    rotary_queries = rotary_queries[chunk.rows]
-    partial = PartialAttention.of_no_keys(queries, up.kind.value_size)
+    plain, rotary, scale = queries.of_rows(chunk.rows)
+    partial = PartialAttention.of_no_keys(plain, up.kind.value_size)
     for slots, key_ends in chunk.parts:
-        stored = scaled(by_slot[slots].to(queries.dtype), stored_scale)
+        stored = scaled(by_slot[slots].to(plain.dtype), stored_scale)
         expanded = up.expand(stored[:, :latent_size], chunk.rows.start)
         rotary_keys = stored[:, latent_size:]
-        ops.attend_expanded(queries, rotary_queries, expanded, rotary_keys, key_ends, scale, partial)
+        ops.attend_expanded(plain, rotary, expanded, rotary_keys, key_ends, scale, partial)
         del expanded  # before the next is made
     return partial.attended
 
 
-def attend(
-    ops: Ops, up: UpProjection, queries: Tensor, rotary_queries: Tensor, cache: StepCache, scale: float
-) -> Tensor:
-    """Attend a step's rows to the stored latents, and return [tokens, heads, value_size].
-
-    `queries` is the part that meets the keys from `up`, and `rotary_queries` the rotated rest.
-    """
+def attend(ops: Ops, up: UpProjection, queries: LatentQueries, cache: StepCache) -> Tensor:
+    """Attend a step's rows to the stored latents, and return [tokens, heads, value_size]."""
     batch = cache.batch
     if not batch.long_chunks:
-        return _attend_absorbed(ops, up, queries, rotary_queries, cache, scale)
+        return _attend_absorbed(ops, up, queries, cache)
     chunks = _long_chunks(batch, block_size=cache.pages.keys.shape[1])
-    output = queries.new_empty((*queries.shape[:2], up.kind.value_size))
+    num_tokens, num_heads, _ = queries.plain.shape
+    output = queries.plain.new_empty((num_tokens, num_heads, up.kind.value_size))
     num_seqs = batch.num_seqs - len(chunks)
     if num_seqs:
         rows = slice(chunks[0].rows.start)
@@ -174,8 +168,18 @@ def attend(
             table_starts=batch.table_starts[:num_seqs],
             long_chunks=(),
         )
-        own_cache = cache._replace(batch=short)
-        output[rows] = _attend_absorbed(ops, up, queries[rows], rotary_queries[rows], own_cache, scale)
+        output[rows] = _attend_absorbed(ops, up, queries.of_rows(rows), cache._replace(batch=short))
     for chunk in chunks:
-        output[chunk.rows] = _attend_expanded(ops, up, queries, rotary_queries, cache, scale, chunk)
+        output[chunk.rows] = _attend_expanded(ops, up, queries, cache, chunk)
     return output
+
+
+def attend_chosen(
+    ops: Ops, up: UpProjection, queries: LatentQueries, cache: StepCache, chosen: ChosenKeys
+) -> Tensor:
+    """Attend each row to its own `chosen` latents. No two rows share them, so none is worth expanding."""
+    stored_scale, _ = cache.scales
+    whole = torch.cat([up.absorb(queries.plain), queries.rotary], dim=2)
+    scale = queries.scale * stored_scale
+    attended = ops.attend_chosen(whole, cache.pages, chosen, scale, up.kind.latent_size)
+    return up.values(scaled(attended, stored_scale))

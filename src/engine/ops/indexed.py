@@ -61,7 +61,7 @@ def _is_chosen(scores: Tensor, key_ends: Tensor, num_keys: int, selection: Selec
     pools = torch.arange(scores.shape[1], device=scores.device)
     is_whole = pools < whole_pools
     order = scores.masked_fill(~is_whole, -torch.inf).argsort(dim=1, descending=True, stable=True)
-    is_best = torch.zeros_like(is_whole).scatter_(1, order[:, : selection.top_k], True)
+    is_best = torch.zeros_like(is_whole).scatter_(1, order[:, : selection.top_k], value=True)
     in_best_pool = (is_best & is_whole).repeat_interleave(pool_size, dim=1)
 
     positions = torch.arange(num_keys, device=scores.device)
@@ -75,7 +75,6 @@ def choose_keys(
     weights: Tensor,
     pages: Tensor,
     batch: AttentionBatch,
-    kv_batch: AttentionBatch,
     selection: Selection,
 ) -> ChosenKeys:
     """Gather each sequence's index keys, score them in float32, and sort the scores."""
@@ -89,7 +88,7 @@ def choose_keys(
         first_row, end_row = bounds[seq : seq + 2]
         num_keys = int(batch.key_ends[first_row:end_row].max())
         pool_slots = _sequence_slots(batch, seq, num_keys // pool_size, page_size)
-        kv_slots = _sequence_slots(kv_batch, seq, num_keys, page_size * pool_size)
+        kv_slots = _sequence_slots(batch, seq, num_keys, page_size * pool_size)
         keys = pages[pool_slots // page_size, pool_slots % page_size, 0].float()
         for rows in _slices(first_row, end_row, num_heads * num_keys):
             by_head = (queries[rows].float() @ keys.T).relu()

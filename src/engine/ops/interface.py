@@ -22,6 +22,8 @@ Recorder = Callable[[Callable[[], None], int], Replay]  # takes the step, and it
 
 # A chunk with more tokens is long. Long chunks come last in a step, and no graph has room for one.
 MAX_SHORT_CHUNK = 512
+# The scores that an indexer keeps at once on a GPU: 256 MiB. A step with more takes its queries in turns.
+MAX_INDEX_SCORES = 1 << 26
 
 # One row's sampling parameters. The GPU kernels read it as eight 32-bit words.
 SAMPLING_OPTIONS = np.dtype(
@@ -260,20 +262,14 @@ class ChosenKeys(NamedTuple):
     counts: Tensor  # [tokens]
 
 
-class IndexedShapes(NamedTuple):
-    """How a model uses the ops of indexed attention, on this rank."""
+class IndexerShape(NamedTuple):
+    """How a model uses the ops of an indexer."""
 
     selection: Selection
-    # Of the indexer.
-    index_heads: int
-    index_size: int
+    num_heads: int
+    size: int
     rotary_size: int
     is_interleaved: bool
-    # Of the attention over the chosen keys.
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    latent_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -299,10 +295,10 @@ class OpShapes:
     shares_kv: bool = False  # some layers have only queries
     has_sandwich: bool = False  # the model calls `sandwich_norm`
     latent: LatentShape | None = None  # if the attention is latent, and so has ops of its own
+    indexer: IndexerShape | None = None  # if the attention is indexed, and so has ops of its own
     router: Router | None = None
     gate: Gate | None = None  # of the experts
     states: tuple[StateShape, ...] = ()
-    indexed: IndexedShapes | None = None
     precision: torch.dtype | None = None  # as in Ops
     kv_dtype: torch.dtype | None = None  # of the pool, if that is neither `precision` nor `dtype`
 
@@ -485,14 +481,12 @@ class ChooseKeys(Protocol):
         weights: Tensor,
         pages: Tensor,
         batch: AttentionBatch,
-        kv_batch: AttentionBatch,
         selection: Selection,
     ) -> ChosenKeys:
         """Choose the keys with the best scores, sum(weights * relu(queries @ key)). The earlier wins a tie.
 
-        `queries` is contiguous [tokens, heads, size], and `weights` contiguous [tokens, heads]. `batch` finds
-        the index keys in `pages`, which have one for each pool of a block. Its ranges count tokens, from 0.
-        The result has the slots that the block tables of `kv_batch` give to the chosen positions.
+        `queries` is contiguous [tokens, heads, size], and `weights` contiguous [tokens, heads]. `pages` has
+        an index key for each pool of a block. The ranges of `batch` count tokens, from 0.
         """
 
 

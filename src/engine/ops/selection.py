@@ -160,7 +160,7 @@ def _report_softmax_overlap(shapes: Sequence[OpShapes]) -> None:
     if not tiling.can_overlap(gpu.capability, shapes[0].dtype):
         return
     for heads in shapes:
-        if heads.latent:  # which has kernels of its own
+        if heads.latent or heads.indexer:  # which have kernels of their own
             continue
         group_size = heads.num_heads // heads.num_kv_heads
         kv_dtype = heads.kv_dtype or heads.dtype

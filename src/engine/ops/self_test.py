@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.engine.ops import self_test_indexed
 from despina.engine.ops.interface import SAMPLING_OPTIONS, ExpertWeights, Gate, Ops, OpShapes, Product
-from despina.engine.ops.latent_self_test import LATENT_SELF_TESTS
 from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.ops.self_test_gates import run_delta_rule, run_gated_norm, run_sigmoid_gate
+from despina.engine.ops.self_test_indexed import run_attend_chosen, run_choose_keys, run_store_index_keys
 from despina.engine.ops.self_test_inputs import NUM_TOKENS, QueryRanges, SeededInputs
+from despina.engine.ops.self_test_latent import run_attend_expanded, run_attend_latents, run_store_latents
 from despina.engine.ops.self_test_norms import run_head_norms, run_sandwiches
 
 _TOLERANCE = {
@@ -108,7 +108,7 @@ def _run_attention(ops: Ops, inputs: SeededInputs, sequences: list[QueryRanges])
 
 
 def _test_attend(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
-    if inputs.shapes.latent:
+    if inputs.shapes.latent or inputs.shapes.indexer:
         return []
     first_token = [(0, 1)]
     sees_nothing = [(0, 0)]
@@ -326,10 +326,12 @@ SELF_TESTS: dict[str, _Workload] = {
     "activate": _test_activate,
     "rotate_and_store": _test_rotate_and_store,
     "attend": _test_attend,
-    **LATENT_SELF_TESTS,
-    "store_index_keys": self_test_indexed.run_store_index_keys,
-    "choose_keys": self_test_indexed.run_choose_keys,
-    "attend_chosen": self_test_indexed.run_attend_chosen,
+    "store_latents": run_store_latents,
+    "attend_latents": run_attend_latents,
+    "attend_expanded": run_attend_expanded,
+    "store_index_keys": run_store_index_keys,
+    "choose_keys": run_choose_keys,
+    "attend_chosen": run_attend_chosen,
     "sample": _test_sample,
     "route": _test_route,
     "experts": _test_experts,

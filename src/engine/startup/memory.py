@@ -12,6 +12,7 @@ from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily, served_media
 from despina.engine.models.processed_media import PlacedMedia
+from despina.engine.ops.interface import MAX_INDEX_SCORES
 from despina.engine.request import MediaItem, Prompt, Sampling
 from despina.engine.runner.dummy_steps import DummyBatch, run_steps
 from despina.engine.runner.encoder_cache import ENCODER_CACHE_BYTES
@@ -21,6 +22,8 @@ from despina.errors import LoadError
 
 _CPU_POOL_BYTES = 4 << 30
 _GPU_RESERVE_BYTES = 768 << 20  # CUDA graphs, library workspaces and fragmentation
+# An indexer's scores grow with contexts that the profile run lacks. Graphs and other steps each keep theirs.
+_INDEX_SCORE_BYTES = 2 * MAX_INDEX_SCORES * torch.int32.itemsize
 _MAX_UTILIZATION = 0.98  # of all instances together
 MAX_CONTEXT_BYTES = 640 << 20  # what a CUDA context is taken to need, where that cannot be measured
 _COSTLIEST_SAMPLING = Sampling(
@@ -171,4 +174,7 @@ def profile_gpu(
     free, total = torch.cuda.mem_get_info()
     context = min(used_at_start, MAX_CONTEXT_BYTES)
     added_by_the_load = max(0, used_outside_torch() - used_at_start)
-    return GpuProfile(total, free, weights, activations=peak - weights, overhead=context + added_by_the_load)
+    activations = peak - weights
+    if any(layer.has_indexer for layer in model.decoder.spec.attention_layers):
+        activations += _INDEX_SCORE_BYTES
+    return GpuProfile(total, free, weights, activations, overhead=context + added_by_the_load)

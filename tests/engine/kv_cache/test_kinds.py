@@ -111,10 +111,10 @@ class Rig:
         arrays.query_starts[2:] = num_rows  # so the sequences of the padding have no queries
         inputs = step_inputs(arrays.send(Transfer(CPU)), self.pool, layout.bounds, {})
         tokens = inputs.token_ids.float()[:, None, None].repeat(1, 1, HEAD_SIZE)
-        for number, (pages, group) in enumerate(self.pool.layers):
+        for number, (pages, group, _) in enumerate(self.pool.layers):
             store(tokens + 100 * number, tokens + 100 * number, inputs.groups[group].slots, pages)
         means = {position: [] for position in inputs.positions[:num_rows].tolist()}
-        for number, (pages, group) in enumerate(self.pool.layers):
+        for number, (pages, group, _) in enumerate(self.pool.layers):
             batch = inputs.groups[group].batch
             attended = REFERENCE_OPS.attend(torch.zeros_like(tokens), pages, batch, 1.0, None)
             for row, position in enumerate(means):

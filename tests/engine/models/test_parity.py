@@ -33,7 +33,7 @@ MODEL_OF_EACH_CACHE = {
     "cross-attention in all layers": "whisper",
     "positions on three axes": "qwen2_5_vl",
     "KV shared between layers": "gemma4_audio",
-    "keys wider than values": "deepseek_v3",
+    "latents": "deepseek_v3",
     "the delta rule's states": "qwen3_5",
     "Mamba's states": "nemotron_h",
     "a convolution's states": "lfm2",

@@ -1,12 +1,34 @@
-"""The kind of cache that holds the keys of an indexer, which chooses what indexed attention reads."""
+"""Indexed (sparse) attention, in which a query reads only the keys that an indexer scores highest."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from despina.engine.kv_cache.kinds.attention import FullAttention
+from despina.engine.kv_cache.kinds.latent import LatentAttention
+
+
+class Indexer(NamedTuple):
+    """An indexer's sizes. It keeps one small key for each pool of neighbouring tokens."""
+
+    top_k: int  # in pools
+    pool_size: int
+    num_heads: int  # of its queries
+    size: int
+    rotary_size: int
+    is_interleaved: bool  # its RoPE pairs neighbours, and not halves
 
 
 @dataclass(frozen=True)
-class IndexKeys(FullAttention):
-    """Each token stores one index key, and scores all those up to its own."""
+class IndexedAttention(FullAttention):
+    """A token keeps its key and value as usual, and its index keys lie in the same block.
 
-    num_tensors = 1
+    Any earlier key may be chosen, so none is released. A layer without an indexer of its own reads what the
+    last one has chosen.
+    """
+
+    indexer: Indexer
+
+
+@dataclass(frozen=True)
+class IndexedLatentAttention(IndexedAttention, LatentAttention):
+    """The same, for tokens that keep latents, as in DeepSeek-V3.2."""

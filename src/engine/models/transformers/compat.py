@@ -406,13 +406,41 @@ def _llama4_forward(
     return block.shared_expert(x) + by_token.sum(dim=1), logits
 
 
-# Latent attention, whose `forward` we replace.
+# Latent and indexed attention, and n-gram embeddings, whose `forward` we replace.
 
 LATENT_ATTENTION = Patch(
     purpose="to keep only the latents of latent attention",
     module="models.deepseek_v3.modeling_deepseek_v3",
     owner="DeepseekV3Attention",
     names=("kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj", "o_proj", "scaling", "layer_idx"),
+    tested=("5.17", "5.27"),
+)
+INDEXER = Patch(
+    purpose="to keep an indexer's keys in the KV pool",
+    module="models.deepseek_v32.modeling_deepseek_v32",
+    owner="DeepseekV32Indexer",
+    names=("wq_b", "wk", "k_norm", "weights_proj"),
+    tested=("5.17", "5.27"),
+)
+POOLED_ATTENTION = Patch(
+    purpose="to run Qwen4's indexed attention on the KV pool",
+    module="models.qwen4_exp.modeling_qwen4_exp",
+    owner="Qwen4ExpTextAttention",
+    names=("q_norm", "k_norm", "scaling", "indexer.index_qk_proj", "indexer.q_layernorm", "indexer.k_layernorm"),
+    tested=("5.17", "5.27"),
+)
+NGRAM_EMBEDDING = Patch(
+    purpose="to keep the tokens of Qwen4's n-grams in the KV pool",
+    module="models.qwen4_exp.modeling_qwen4_exp",
+    owner="Qwen4ExpTextNGramEmbedding",
+    names=(
+        "eos_token_id",
+        "ngram_size",
+        "heads_per_ngram",
+        "layer_multipliers",
+        "ngram_heads_vocab_sizes",
+        "ngram_heads_offsets",
+    ),
     tested=("5.17", "5.27"),
 )
 

@@ -6,6 +6,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from despina.engine.models.family import Family, Renames
+from despina.engine.models.transformers.attention_forms import INDEXED_TYPES, is_indexed, is_pooled
 from despina.engine.models.transformers.compat import prepare_config
 from despina.engine.models.transformers.spec import (
     ATTENDING_TYPES,
@@ -57,7 +58,7 @@ class HfFamily(Family):
     def is_recurrent(self) -> bool:
         config = self.config.get_text_config(decoder=True)
         layer_types = getattr(config, "layer_types", None) or ()
-        return not RECURRENT_TYPES.isdisjoint(layer_types)
+        return is_pooled(config) or not RECURRENT_TYPES.isdisjoint(layer_types)
 
     @property
     def model_class(self) -> Any:
@@ -85,6 +86,7 @@ class HfFamily(Family):
             raise self.refusal(f"it has layers of the type {', '.join(unknown_types)}")
         if not hasattr(config, "num_attention_heads") or layer_types.isdisjoint(ATTENDING_TYPES):
             raise self.refusal("it has no attention")
-        if getattr(config, "index_topk", None):
-            raise self.refusal("an indexer chooses the keys that it attends to")
+        has_indexer = getattr(config, "index_topk", None) or not layer_types.isdisjoint(INDEXED_TYPES)
+        if has_indexer and not is_indexed(config):
+            raise self.refusal("its indexed attention has another form than DeepSeek-V3.2's, GLM-5's or Qwen4's")
         return estimated_spec(config)

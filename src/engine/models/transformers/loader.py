@@ -17,9 +17,10 @@ from despina.engine.layers.spec import Shard
 from despina.engine.models.backend import LoadOptions
 from despina.engine.models.transformers.decoder import HfDecoder
 from despina.engine.models.transformers.family import HfFamily
+from despina.engine.models.transformers.fusers.attention import fuse_attention, report_attention
 from despina.engine.models.transformers.fusers.experts import fusable_experts, fuse_experts, report_experts
-from despina.engine.models.transformers.fusers.latent import fuse_latent_attention, report_latent_attention
 from despina.engine.models.transformers.fusers.mlps import fuse_mlps
+from despina.engine.models.transformers.fusers.ngrams import hook_ngrams
 from despina.engine.models.transformers.fusers.norms import fuse_norms
 from despina.engine.models.transformers.fusers.recurrent import hook_recurrent_ops, report_recurrent_ops
 from despina.engine.models.transformers.fusers.report import log_fusions
@@ -59,7 +60,8 @@ def load_hf_model(family: HfFamily, options: LoadOptions) -> HfModel:
         proof_logits, experts = _run_then_shard(source, proof_ids, precision, shard, like)
         hook_recurrent_ops(source.to(options.device))
         hook_rotary(source)
-        fuse_latent_attention(source)
+        hook_ngrams(source)
+        fuse_attention(source)
         if shard.num_ranks > 1:
             dist.all_reduce(torch.zeros(1))  # on Gloo, which notices a rank that has failed; NCCL would wait
         ordinary_token = int(proof_ids[0, 0])
@@ -83,7 +85,7 @@ def load_hf_model(family: HfFamily, options: LoadOptions) -> HfModel:
         report_rotary(source.get_decoder(), trace.rotations, trace.calls),
         report_experts(source, experts),
         report_recurrent_ops(trace.states),
-        *report_latent_attention(source),
+        *report_attention(source),
         *fuse_routers(source, spec.router, ops),
     ]
     log_fusions(fusions)
@@ -106,6 +108,8 @@ def empty_hf_model(family: HfFamily, dtype: torch.dtype, shard: Shard) -> nn.Mod
     like = model.get_input_embeddings().weight
     fuse_experts(model, fusable_experts(model), shard, like)
     hook_recurrent_ops(model)
+    hook_ngrams(model)
+    fuse_attention(model)
     return model.eval()
 
 

@@ -8,7 +8,7 @@ from despina.engine.layers.linear import Linear
 from despina.engine.layers.model import Model
 from despina.engine.models.transformers.compat import WeightNames
 from despina.engine.models.transformers.decoder import HfDecoder
-from despina.engine.models.transformers.fusers.latent import make_up_projections_dense
+from despina.engine.models.transformers.fusers.attention import make_up_projections_dense
 
 
 class HfModel(Model):
@@ -17,8 +17,8 @@ class HfModel(Model):
     decoder: HfDecoder
 
     def process_weights_after_loading(self) -> None:
-        super().process_weights_after_loading()
         make_up_projections_dense(self.decoder, self.like)
+        super().process_weights_after_loading()
         # A packed layer has no `weight`, but models ask for its dtype. One that reads it fails the proof.
         for layer in self.modules():
             if isinstance(layer, Linear) and not hasattr(layer, "weight"):

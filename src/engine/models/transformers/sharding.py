@@ -20,7 +20,7 @@ from despina.engine.layers.linear import (
 )
 from despina.engine.layers.spec import Shard
 from despina.engine.models.transformers.compat import replacing_forward
-from despina.engine.models.transformers.fusers.latent import latent_styles
+from despina.engine.models.transformers.fusers.attention import head_styles
 from despina.engine.ops.slow_paths import report_slow_path
 from despina.engine.quantization.method import load_codes
 
@@ -122,7 +122,7 @@ def _planned_modules(model: Any) -> Iterator[tuple[str, Any, str]]:
     for key, style in tp_plan.items():
         with_any_number = re.escape(key).replace(r"\*", r"\d+")
         styles[re.compile(with_any_number)] = style
-    by_head = latent_styles(model)
+    by_head = head_styles(model)
     for path, module in _decoder_modules(model):
         if module in by_head:
             yield path, module, by_head[module]

@@ -8,11 +8,12 @@ import torch
 from despina.engine.kv_cache.kinds.attention import ChunkedAttention, sliding_or_full
 from despina.engine.kv_cache.spec import AttentionLayer, AttentionSpec
 from despina.engine.layers.spec import ModelSpec, yarn_positions
-from despina.engine.models.transformers.latent_forms import latent_form, latent_spec
+from despina.engine.models.transformers.attention_forms import INDEXED_TYPES, listed_layers
 from despina.engine.ops.interface import Gate, NormStyle, OpShapes, Router
 
 # The values of a config's `layer_types` that we serve. The trace refuses the recurrent ops that we lack.
 ATTENDING_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid"}
+ATTENDING_TYPES |= INDEXED_TYPES
 RECURRENT_TYPES = {"linear_attention", "mamba", "conv", "hybrid"}
 LAYER_TYPES = {*ATTENDING_TYPES, *RECURRENT_TYPES, "mlp", "moe"}
 _DEFAULT_POSITIONS = 2048
@@ -98,6 +99,9 @@ def _fixed_positions(config: Any) -> int:
 
 
 def _estimated_layers(config: Any) -> list[AttentionLayer]:
+    listed = listed_layers(config)
+    if listed:
+        return listed
     full = _full_attention(config)
     window = getattr(config, "sliding_window", None)
     sliding = full._replace(kind=sliding_or_full(window))
@@ -114,8 +118,6 @@ def _estimated_layers(config: Any) -> list[AttentionLayer]:
 
 def _full_attention(config: Any) -> AttentionSpec:
     num_heads = config.num_attention_heads
-    if latent_form(config):
-        return latent_spec(config, num_heads)
     expanded_size = getattr(config, "qk_head_dim", None)
     if expanded_size:  # latent attention of another form, whose keys are cached as attention sees them
         return AttentionSpec(num_heads, num_heads, expanded_size)

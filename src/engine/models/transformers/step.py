@@ -74,13 +74,13 @@ class PagedStep:
         """Return the cache of the model's next `layer`. `layer_number` is the model's, which names scales."""
         call = self.num_calls
         self.num_calls += 1
-        pages, group = self.caches[call]
+        pages, group, index_pages = self.caches[call]
         slots, batch = self.inputs.groups[group]
         # An FP8 cache holds scaled numbers, with the scales of the layer that has written them.
         self.layer_numbers[call] = layer_number
         writing_call = call if layer.shares is None else layer.shares
         scales = self.kv_scales.get(self.layer_numbers[writing_call], _UNSCALED)
-        return StepCache(pages, slots, batch, self.inputs.group_arrays[group], scales)
+        return StepCache(pages, slots, batch, self.inputs.group_arrays[group], scales, index_pages)
 
     def rotate(self, theirs: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Stand in for `apply_rotary_pos_emb`. Where it can, it leaves the work to the next attention."""
@@ -122,7 +122,7 @@ def _paged_attention(
     """Store the step's keys and values, and attend. All three inputs are [1, heads, tokens, size]."""
     step: PagedStep = current_run.get()
     layer = step.layers[step.num_calls]
-    spec, shares = layer
+    spec = layer.spec
     cache = step.next_cache(layer, getattr(module, "layer_idx", None))
     key_scale, value_scale = cache.scales
 
@@ -131,7 +131,7 @@ def _paged_attention(
         temperature = step.temperatures[module]
         query = _with_temperature(query, step.inputs.positions, temperature)
     queries = _as_rows(query.to(step.dtype), spec.head_size)
-    if shares is None:
+    if layer.shares is None:
         key = scaled(key, 1 / key_scale)
         value = scaled(value, 1 / value_scale)
         keys = _as_rows(key.to(step.dtype), spec.head_size)

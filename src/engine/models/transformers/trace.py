@@ -80,6 +80,10 @@ class Trace:
         """Note a `layer` that a fused module keeps. A step would return its cache, and a trace has none."""
         self.calls.append(layer)
 
+    def once(self, key: object, make: Callable[[], Any]) -> Any:
+        """Stand in for a step's memo."""
+        return make()
+
     def rotate(self, theirs: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         # Where attention does the rotations, a step does not call the model's function.
         with ignoring_waits() if self.rotary_size else nullcontext():

@@ -33,7 +33,7 @@ class Kernels:
         self.store_latents = self._kernel("store_latents", "lppppppplllllllii")
         self.attend_latent_decodes = self._kernel("attend_latent_decodes", "lppppppplllfi")
         self.store_index_keys = self._kernel("store_index_keys", "lppppppllllllllii")
-        self.choose_keys = self._kernel("choose_keys", "lpppppppppppllllllli")
+        self.choose_keys = self._kernel("choose_keys", "lpppppppppllllllli")
         self.top_k_top_p = self._kernel("top_k_top_p", "lpppppl")
         self.route = self._kernel("route", "lppppplliillfli")
         self.experts = self._kernel("experts", "lppppppppllliiffff")

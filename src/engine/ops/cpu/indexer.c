@@ -108,17 +108,18 @@ static void keep_best(int32_t *best, const int32_t *ranks, long num_pools, long 
 
 void choose_keys(long num_tokens, int32_t *slots, int32_t *counts, const float *queries, const float *weights,
                  const void *keys, const int32_t *query_starts, const int32_t *key_ends, const int32_t *block_ids,
-                 const int32_t *table_starts, const int32_t *kv_block_ids, const int32_t *kv_table_starts,
-                 long num_heads, long size, long page_stride, long slot_stride, long page_size, long top_k,
-                 long pool_size, enum storage storage) {
+                 const int32_t *table_starts, long num_heads, long size, long page_stride, long slot_stride,
+                 long page_size, long top_k, long pool_size, enum storage storage) {
     const struct indexer indexer = {keys, num_heads, size, page_stride, slot_stride, page_size, storage};
     const long block_size = page_size * pool_size;
     const long width = (top_k + 1) * pool_size - 1;
 #pragma omp parallel for schedule(dynamic) if (num_tokens > 1)
     for (long token = 0; token < num_tokens; token++) {
+        counts[token] = 0;
+        if (!key_ends[token]) continue;  // a replay's padding, which is in no sequence
         long seq = 0;
         while (query_starts[seq + 1] <= token) seq++;
-        const int32_t *kv_table = kv_block_ids + kv_table_starts[seq];
+        const int32_t *table = block_ids + table_starts[seq];
         const long num_pools = key_ends[token] / pool_size;
         int32_t *own = slots + token * width;
         long count = 0;
@@ -126,16 +127,15 @@ void choose_keys(long num_tokens, int32_t *slots, int32_t *counts, const float *
         if (num_pools > top_k) {
             int32_t *ranks = malloc((num_pools + top_k) * sizeof *ranks);
             int32_t *best = ranks + num_pools;
-            score_pools(ranks, num_pools, &indexer, block_ids + table_starts[seq], queries + token * num_heads * size,
-                        weights + token * num_heads);
+            score_pools(ranks, num_pools, &indexer, table, queries + token * num_heads * size, weights + token * num_heads);
             keep_best(best, ranks, num_pools, top_k);
             for (; count < top_k * pool_size; count++)
-                own[count] = slot_of(kv_table, best[count / pool_size] * pool_size + count % pool_size, block_size);
+                own[count] = slot_of(table, best[count / pool_size] * pool_size + count % pool_size, block_size);
             free(ranks);
             first_unscored = num_pools * pool_size;
         }
         for (long position = first_unscored; position < key_ends[token]; position++)
-            own[count++] = slot_of(kv_table, position, block_size);
+            own[count++] = slot_of(table, position, block_size);
         counts[token] = count;
     }
 }

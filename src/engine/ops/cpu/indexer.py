@@ -49,7 +49,6 @@ def choose_keys(
     weights: Tensor,
     pages: Tensor,
     batch: AttentionBatch,
-    kv_batch: AttentionBatch,
     selection: Selection,
 ) -> ChosenKeys:
     """Score each query's keys and keep the best, one query to a thread."""
@@ -67,8 +66,6 @@ def choose_keys(
         batch.key_ends.data_ptr(),
         batch.block_ids.data_ptr(),
         batch.table_starts.data_ptr(),
-        kv_batch.block_ids.data_ptr(),
-        kv_batch.table_starts.data_ptr(),
         num_heads,
         size,
         pages.stride(0),

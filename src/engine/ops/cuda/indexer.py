@@ -11,10 +11,17 @@ from torch import Tensor
 from despina.engine.ops.cuda import tiling
 from despina.engine.ops.cuda.attention_indexing import look_up
 from despina.engine.ops.cuda.fp8 import narrow, readable, widen
-from despina.engine.ops.interface import AttentionBatch, ChosenKeys, Selection
+from despina.engine.ops.interface import (
+    MAX_INDEX_SCORES,
+    AttentionBatch,
+    AttentionPlan,
+    ChosenKeys,
+    KeyRanges,
+    Selection,
+    Upload,
+)
 from despina.engine.ops.quantized_weight import FP8
 
-MAX_SCORES = 1 << 26  # that are kept at once: 256 MiB. A step with more takes its queries in turns
 _TILE_HEADS = 8  # of the kernel that stores
 _PROMPT_COLUMNS = 128  # (query, head) pairs that share each load of a tile of keys
 _PROGRAMS_PER_PROCESSOR = 4
@@ -22,6 +29,22 @@ _SEQS_AT_ONCE = tl.constexpr(128)
 _SEARCH_TILE = tl.constexpr(2048)
 _PIVOTS = tl.constexpr(4)
 _LOWEST_RANK = tl.constexpr(-(2**31))  # below that of any score
+
+
+class NoPlanner:
+    """The planner of indexed attention, whose kernels find their own work on the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._plan = AttentionPlan(work=torch.empty(0, dtype=torch.int32, device=device), launch=None)
+
+    def plan(self, ranges: KeyRanges, upload: Upload) -> AttentionPlan:
+        return self._plan
+
+    def narrow(self, plan: AttentionPlan, key_starts: Tensor, key_ends: Tensor) -> None:
+        pass
+
+    def reserve(self, max_tokens: int, max_queries: int) -> AttentionPlan:
+        return self._plan
 
 
 @triton.jit
@@ -353,16 +376,15 @@ def choose_keys(
     weights: Tensor,
     pages: Tensor,
     batch: AttentionBatch,
-    kv_batch: AttentionBatch,
     selection: Selection,
 ) -> ChosenKeys:
-    """Score the keys and keep the best, for as many queries at a time as MAX_SCORES allows."""
+    """Score the keys and keep the best, for as many queries at a time as MAX_INDEX_SCORES allows."""
     num_tokens = len(queries)
     slots = batch.key_ends.new_empty((num_tokens, selection.max_keys))
     counts = batch.key_ends.new_empty(num_tokens)
     max_pools = batch.max_keys // selection.pool_size
     rank_stride = (max_pools // 16 + 1) * 16  # Triton would compile anew for one that 16 does not divide
-    num_at_once = min(num_tokens, max(1, MAX_SCORES // rank_stride))
+    num_at_once = min(num_tokens, max(1, MAX_INDEX_SCORES // rank_stride))
     ranks = slots.new_empty((num_at_once, rank_stride))
     for first_token in range(0, num_tokens, num_at_once):
         tokens = range(first_token, min(first_token + num_at_once, num_tokens))
@@ -373,8 +395,8 @@ def choose_keys(
             ranks,
             batch.query_starts,
             batch.key_ends,
-            kv_batch.block_ids,
-            kv_batch.table_starts,
+            batch.block_ids,
+            batch.table_starts,
             first_token,
             batch.num_seqs,
             selection.top_k,

@@ -8,7 +8,7 @@ from despina.engine.ops.cuda.convolution import convolve
 from despina.engine.ops.cuda.expanded_attention import attend_expanded
 from despina.engine.ops.cuda.experts import experts
 from despina.engine.ops.cuda.gates import gated_norm, sigmoid_gate
-from despina.engine.ops.cuda.indexer import choose_keys, store_index_keys
+from despina.engine.ops.cuda.indexer import NoPlanner, choose_keys, store_index_keys
 from despina.engine.ops.cuda.latent_attention import attend_latents
 from despina.engine.ops.cuda.latent_plan import LatentPlanner
 from despina.engine.ops.cuda.latent_store import store_latents
@@ -26,6 +26,8 @@ from despina.engine.ops.interface import AttentionPlanner, Ops, OpShapes
 
 
 def _planner(shapes: OpShapes) -> AttentionPlanner:
+    if shapes.indexer:
+        return NoPlanner(shapes.device)
     if shapes.latent:
         return LatentPlanner(shapes)
     return SplitKVPlanner(shapes)

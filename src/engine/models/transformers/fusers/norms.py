@@ -1,6 +1,6 @@
 """Runs a transformers model's RMSNorms as our one kernel, in place of half a dozen ops each."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from despina.engine.models.transformers.compat import replace_forward
 from despina.engine.models.transformers.fusers.report import Fusions
-from despina.engine.ops import reference
 from despina.engine.ops.interface import NormStyle, Ops
+from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.ops.slow_paths import note_fast_path, report_slow_path
 
 _SINGLE_OPS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)  # each is one of torch's kernels already
@@ -42,27 +42,37 @@ def _fuse(norm: nn.Module, ops: Ops, dtype: torch.dtype) -> str | None:
     (weight,) = weights
     if weight.dtype != dtype:
         return f"its weights are in {weight.dtype}, and the model is in {dtype}"
-    style = _style_of(norm, weight)
+    group_size = getattr(norm, "group_size", None) or len(weight)
+    style = _style_of(norm, weight, group_size)
     if style is None:
         return "it takes further inputs, or its results are not our kernel's"
-    replace_forward(norm, partial(_fused, ops, weight, style))
+    replace_forward(norm, _forward(ops, weight, style, group_size))
     return None
 
 
-def _style_of(norm: nn.Module, weight: Tensor) -> NormStyle | None:
+def _forward(ops: Ops, weight: Tensor, style: NormStyle, group_size: int) -> Callable[[Tensor], Tensor]:
+    """Return a norm that divides each `group_size` numbers of a row by their own root mean square."""
+    if group_size == len(weight):
+        return partial(_fused, ops, weight, style)
+    unweighted = partial(_fused, ops, weight.new_ones(group_size), NormStyle(style.eps))
+    return partial(_fused_by_group, unweighted, weight, style.weight_offset, group_size)
+
+
+def _style_of(norm: nn.Module, weight: Tensor, group_size: int) -> NormStyle | None:
     """Return the style whose results on random rows are `norm`'s, if there is one."""
     eps = getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None)
     takes_one_input = norm.forward.__code__.co_argcount == 2  # beside `self`
-    if not isinstance(eps, float) or not takes_one_input:
+    if not isinstance(eps, float) or not takes_one_input or len(weight) % group_size:
         return None
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(1, 2, len(weight), generator=generator) + 0.5
+    x *= torch.linspace(0.5, 2, len(weight))  # so that a norm of a row's parts differs from one of the whole
     x[0, 1] *= eps**0.5  # a row so small that it shows where `eps` is added
     x = x.to(weight)
     expected = norm(x).float()
     tolerance = max(1e-5, 2 * torch.finfo(x.dtype).eps)
     for style in (NormStyle(eps), NormStyle(eps, weight_offset=1.0)):
-        actual, _ = reference.norm(x, None, weight, None, style)
+        actual = _forward(REFERENCE_OPS, weight, style, group_size)(x)
         error = (actual - expected).norm()
         if error <= tolerance * expected.norm():
             return style
@@ -74,3 +84,14 @@ def _fused(ops: Ops, weight: Tensor, style: NormStyle, x: Tensor) -> Tensor:
     rows = rows.contiguous()
     normed, _ = ops.norm(rows, None, weight, None, style)
     return normed.view(x.shape).to(x.dtype)
+
+
+def _fused_by_group(
+    unweighted: Callable[[Tensor], Tensor], weight: Tensor, weight_offset: float, group_size: int, x: Tensor
+) -> Tensor:
+    """Our kernel gives all its rows the same weights, so those of the groups are applied after it."""
+    groups = x.unflatten(-1, (-1, group_size))
+    normed = unweighted(groups).flatten(-2)
+    if weight_offset:
+        return torch.addcmul(normed, normed, weight)
+    return normed * weight

@@ -8,7 +8,8 @@ from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.self_test_inputs import NUM_TOKENS, QueryRanges, SeededInputs
 
 
-def _test_store_latents(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
+def run_store_latents(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
+    """Store some tokens with each pairing of RoPE, and return the queries and the pool."""
     shapes = inputs.shapes
     if not shapes.latent:
         return []
@@ -43,8 +44,9 @@ def _run_absorbed(ops: Ops, inputs: SeededInputs, sequences: list[QueryRanges]) 
     return ops.attend_latents(latent_queries, rotary_queries, pool, batch, shapes.head_size**-0.5)
 
 
-def _test_attend_latents(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
-    if not inputs.shapes.latent:
+def run_attend_latents(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
+    """Attend decodes and short chunks to latents, with their keys whole and split."""
+    if not inputs.shapes.latent or inputs.shapes.indexer:
         return []
     first_token = [(0, 1)]
     sees_nothing = [(0, 0)]
@@ -61,9 +63,10 @@ def _test_attend_latents(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
     ]
 
 
-def _test_attend_expanded(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
+def run_attend_expanded(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
+    """Attend a long chunk to expanded keys, a part at a time."""
     shapes = inputs.shapes
-    if not shapes.latent:
+    if not shapes.latent or shapes.indexer:
         return []
     latent_size, rotary_size, key_size, value_size = shapes.latent
     num_heads = min(shapes.num_heads, 2)  # each is a task of its own
@@ -80,10 +83,3 @@ def _test_attend_expanded(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
         ops.attend_expanded(own, rotary_queries, expanded, rotary_keys, key_ends, scale, partial)
         key_ends = key_ends - num_keys
     return list(partial)
-
-
-LATENT_SELF_TESTS = {
-    "store_latents": _test_store_latents,
-    "attend_latents": _test_attend_latents,
-    "attend_expanded": _test_attend_expanded,
-}

@@ -1,0 +1,41 @@
+"""Latent and indexed attention, compiled for sm_90. `test_kernels.py` has one more shape of each."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from despina.engine.ops.cuda import indexer
+from despina.engine.ops.cuda.kernels import KERNEL_OPS
+from despina.engine.ops.self_test import compare_with_reference
+from tests.support.attention_shapes import INDEXED_OPS, INDEXED_SHAPES, LATENT_OPS, LATENT_SHAPES
+from tests.support.cases import TEXT_CASES
+from tests.support.emulated_loads import Loaded
+
+CUDA = torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize("name", ["GLM-4 MoE Lite", "Mistral Small 4 with FP8 KV"])
+def test_the_latent_kernels_equal_the_reference(name, gpu):
+    for op in LATENT_OPS:
+        compare_with_reference(op, KERNEL_OPS, replace(LATENT_SHAPES[name], device=CUDA))
+
+
+@pytest.mark.parametrize("name", ["DeepSeek-V3.2 on 2 ranks with FP8 KV", "Qwen4"])
+def test_the_indexed_kernels_equal_the_reference(name, gpu):
+    for op in INDEXED_OPS:
+        compare_with_reference(op, KERNEL_OPS, replace(INDEXED_SHAPES[name], device=CUDA))
+
+
+def test_queries_take_turns_if_their_scores_would_not_fit(gpu, monkeypatch):
+    monkeypatch.setattr(indexer, "MAX_INDEX_SCORES", 600)
+    compare_with_reference("choose_keys", KERNEL_OPS, replace(INDEXED_SHAPES["GLM-5 on 8 ranks"], device=CUDA))
+    assert gpu.launches["top_keys_kernel"] > 2
+
+
+@pytest.mark.usefixtures("short_loads")
+@pytest.mark.parametrize("name", ["deepseek_r1", "glm_moe_dsa", "qwen4_exp_text"])
+def test_a_model_is_captured_and_gives_transformers_answers(name, gpu, tiny, oracle):
+    loaded = Loaded(gpu, tiny(name), num_gpu_blocks_override=128)
+    loaded.check_against(oracle(name), TEXT_CASES[1:], 0.25)
+    loaded.check_graphs_equal_eager_steps()

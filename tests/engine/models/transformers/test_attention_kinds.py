@@ -1,0 +1,142 @@
+"""Latent and indexed attention against transformers, on tiny checkpoints."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from despina import LoadError
+from despina.engine.kv_cache.pool import KVLayout
+from despina.engine.layers import latent_attention
+from despina.engine.ops.interface import MAX_SHORT_CHUNK
+from tests.support.adapters import adapted_oracle
+from tests.support.attention_models import ATTENTION_MODELS, INDEXED_MEDIA_MODELS, INDEXED_MODELS
+from tests.support.cases import QWEN_VL_CASES, TEXT_CASES
+from tests.support.checkpoints import edited_copy
+from tests.support.harness import Harness, run_prompts
+from tests.support.oracle import Case, Oracle, assert_matches, assert_output_matches, logprob_errors
+from tests.support.ranks import engine_on_ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore:::peft")
+every_model = pytest.mark.parametrize("name", ATTENTION_MODELS)
+every_form = pytest.mark.parametrize("name", ["deepseek_r1", "glm_moe_dsa", "qwen4_exp_text"])
+STEPS = 12
+LONG_CASE = Case("".join(chr(33 + number * number % 89) for number in range(MAX_SHORT_CHUNK + 90)))
+
+
+def cases_of(name):
+    return QWEN_VL_CASES if name in INDEXED_MEDIA_MODELS else TEXT_CASES
+
+
+@pytest.fixture(scope="module")
+def harness(tiny):
+    return cache(lambda name: Harness(tiny(name)))
+
+
+@pytest.mark.device
+@every_model
+def test_in_a_batch_in_chunks_and_from_the_prefix_cache(name, harness, oracle):
+    for token_budget in (2048, 7):
+        core = harness(name).new_core(block_size=4, token_budget=token_budget)
+        harness(name).check(core, cases_of(name), oracle(name), STEPS)
+    num_cached = core.scheduler.counts.num_cached_tokens
+    harness(name).check(core, cases_of(name), oracle(name), STEPS)
+    assert core.scheduler.counts.num_cached_tokens > num_cached
+
+
+@pytest.mark.device
+@every_model
+def test_after_a_preemption(name, harness, oracle):
+    cases = cases_of(name)
+    core = harness(name).tight_core(cases, block_size=4, spare_blocks=3, token_budget=24)
+    extra = cases[-1:] * 12 if name.startswith("qwen4") else []  # recurrent states free blocks as they go
+    harness(name).check(core, cases + extra, oracle(name), 2 * STEPS)
+    assert core.scheduler.counts.num_preemptions > 0
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "qwen4_exp_text"])
+def test_those_prompts_are_long_enough_for_the_choice_to_matter(name, tiny, oracle, tmp_path):
+    all_keys = {"index_topk" if name == "deepseek_v32" else "indexer_budget": 512}
+    dense = Oracle(edited_copy(tiny(name), tmp_path, "config.json", **all_keys))
+    first, second = (one.answer(TEXT_CASES[0], STEPS).logprobs[0] for one in (oracle(name), dense))
+    assert (first - second).abs().max() > 0.1
+
+
+@every_form
+def test_the_reference_ops(name, tiny, oracle, monkeypatch):
+    monkeypatch.setenv("DESPINA_OPS", "reference")
+    harness = Harness(tiny(name))
+    harness.check(harness.new_core(token_budget=13), TEXT_CASES, oracle(name), STEPS)
+
+
+@every_form
+def test_a_cpu_replays_its_decodes(name, harness, oracle):
+    core = harness(name).new_core()
+    core.runner.capture_graphs(harness(name).model.ops.record)
+    assert core.runner.graphs
+    harness(name).check(core, TEXT_CASES, oracle(name), STEPS)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("name", ["deepseek_r1", "glm4_moe_lite", "mistral4"])
+def test_a_long_chunk_expands_its_keys_in_parts_beside_short_ones(name, harness, oracle, monkeypatch):
+    monkeypatch.setattr(latent_attention, "KEYS_AT_ONCE", 250)
+    lengths = []
+    expand = latent_attention.UpProjection.expand
+
+    def noting_expand(self, latents, row):
+        lengths.append(len(latents))
+        return expand(self, latents, row)
+
+    monkeypatch.setattr(latent_attention.UpProjection, "expand", noting_expand)
+    after_a_prefix = Case(LONG_CASE.text[:50] + LONG_CASE.text[::-1])
+    core = harness(name).new_core()
+    harness(name).check(core, [TEXT_CASES[0], LONG_CASE, TEXT_CASES[2]], oracle(name), 2)
+    harness(name).check(core, [after_a_prefix], oracle(name), 2)
+    assert max(lengths) == 250
+    assert core.scheduler.counts.num_cached_tokens == 48
+
+
+def test_only_latents_and_index_keys_are_kept(harness):
+    def numbers_per_token(name):
+        return KVLayout.of(harness(name).model.decoder.spec, 16, torch.int8).bytes_per_token(in_window=False)
+
+    row = 32 + 8
+    assert numbers_per_token("deepseek_r1") == 2 * row
+    assert numbers_per_token("glm_moe_dsa") == 4 * row + row  # two indexers' keys of 16 fit in one more row
+
+
+@every_form
+def test_an_fp8_cache(name, tiny, oracle):
+    harness = Harness(tiny(name), kv_cache_dtype="fp8")
+    harness.model.decoder.set_kv_scales(dict.fromkeys(range(4), (0.05, 0.02)))
+    cases = [Case("rain"), Case("thin")]  # with more tokens, rounding would change an indexer's choice
+    if name == "deepseek_r1":
+        cases.append(LONG_CASE)
+    for case, answer in zip(cases, harness.run(harness.new_core(), cases, 2), strict=True):
+        assert 1e-4 < logprob_errors(answer, oracle(name).score(case, answer.token_ids)).max() < 0.5
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1", "glm_moe_dsa", "qwen4_exp_text"])
+def test_lora_on_all_of_attention_beside_the_base_model(name, tiny, oracle, tmp_path):
+    targets = r".*self_attn\.(\w+_proj\w*|indexer\.(w[qk]\w*|\w+_proj))"
+    adapted = adapted_oracle(tiny(name), tmp_path, 0, target_modules=targets)
+    harness = Harness(tiny(name), {"own": tmp_path})
+    for case in [TEXT_CASES[0], LONG_CASE] if name == "deepseek_r1" else TEXT_CASES[:1]:
+        answers = run_prompts(harness.new_core(), [harness.prompt(case)] * 2, 4, adapters=[0, 1])
+        for answer, expected in zip(answers, (oracle(name), adapted), strict=True):
+            assert_matches(answer.token_ids, answer.logprobs, expected.answer(case, 4))
+
+
+@every_form
+def test_two_ranks_share_the_heads(name, tiny, oracle):
+    with engine_on_ranks(tiny(name)) as engine:
+        streams = [engine.stream(**case.request, max_tokens=6, ignore_eos=True, logprobs=5) for case in TEXT_CASES]
+        for case, stream in zip(TEXT_CASES, streams, strict=True):
+            assert_output_matches(stream.result(), oracle(name).answer(case, 6))
+
+
+@pytest.mark.parametrize("name", [name for name in INDEXED_MODELS if name.startswith("qwen4")][:1])
+def test_a_block_that_would_cut_a_pool_is_refused(name, tiny):
+    with pytest.raises(LoadError, match="`block_size` is 5; it must be a multiple of 2"):
+        Harness(tiny(name), block_size=5)
