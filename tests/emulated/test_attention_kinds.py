@@ -29,7 +29,9 @@ def test_the_indexed_kernels_equal_the_reference(name, gpu):
 
 def test_queries_take_turns_if_their_scores_would_not_fit(gpu, monkeypatch):
     monkeypatch.setattr(indexer, "MAX_INDEX_SCORES", 600)
-    compare_with_reference("choose_keys", KERNEL_OPS, replace(INDEXED_SHAPES["GLM-5 on 8 ranks"], device=CUDA))
+    compare_with_reference(
+        "choose_keys", KERNEL_OPS, replace(INDEXED_SHAPES["GLM-5 on 8 ranks"], device=CUDA)
+    )
     assert gpu.launches["top_keys_kernel"] > 2
 
 

@@ -4,8 +4,9 @@ from functools import partial
 
 import transformers as hf
 
-from tests.support.checkpoints import qwen_vl, text_model
+from tests.support.checkpoints import decoder_config, qwen_vl, text_model
 from tests.support.mixer_models import DELTA_NET, EXPERTS, GROUPED, LATENT, QWEN3_TOWER, SHARED
+from tests.support.tokenizers import byte_level
 
 # All the widths differ, so that taking one for another shows.
 _SIZES = LATENT | {"kv_lora_rank": 32, "v_head_dim": 12, "num_key_value_heads": 4}
@@ -13,7 +14,7 @@ _EXPERTS = GROUPED | {"first_k_dense_replace": 1}
 _ONE_GROUP = {"n_group": 1, "topk_group": 1}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 128.0, "original_max_position_embeddings": 8}
 _YARN |= {"mscale": 1.0, "mscale_all_dim": 0.7}
-# With few heads many of an indexer's scores would be exactly zero, and transformers breaks ties in no fixed way.
+# With few heads many index scores would be exactly zero, and transformers breaks ties in no fixed way.
 _INDEXER = {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 8}
 _POOLED = {"indexer_n_heads": 24, "indexer_head_dim": 32, "indexer_budget": 8, "indexer_compress_ratio": 4}
 _QWEN4 = DELTA_NET | _POOLED | {"indexer_kv_heads": 1, "hc_count": 3, "hc_lowrank": 16}
@@ -29,14 +30,21 @@ def _latent(config_name, **options):
     return lambda: text_model(getattr(hf, config_name), **_SIZES | options)
 
 
+def _mistral4():
+    """Its queries grow every 8 positions here. `AutoModelForCausalLM` does not know it."""
+    tokenizer = byte_level()
+    rope = _YARN | {"llama_4_scaling_beta": 0.3}
+    config = decoder_config(hf.Mistral4Config, tokenizer, **_SIZES | _EXPERTS, rope_parameters=rope)
+    return hf.Mistral4ForCausalLM(config), tokenizer
+
+
 LATENT_MODELS = {
     "deepseek_r1": _latent("DeepseekV3Config", **_EXPERTS, rope_parameters=_YARN, attention_bias=True),
     # Kimi K2 is DeepSeek-V3's code with one group of experts.
     "kimi_k2": _latent("DeepseekV3Config", **_EXPERTS | _ONE_GROUP),
     "deepseek_v2": _latent("DeepseekV2Config", **_EXPERTS, q_lora_rank=None),
     "glm4_moe_lite": _latent("Glm4MoeLiteConfig", **GROUPED | _ONE_GROUP, v_head_dim=40),
-    # Its queries grow every 8 positions here.
-    "mistral4": _latent("Mistral4Config", **_EXPERTS, rope_parameters=_YARN | {"llama_4_scaling_beta": 0.3}),
+    "mistral4": _mistral4,
     "minicpm3": _latent("MiniCPM3Config", scale_emb=1, dim_model_base=48),
     "youtu": _latent("YoutuConfig", tie_word_embeddings=False, rope_interleave=False),
     "axk1": _latent("AXK1Config", **_EXPERTS),

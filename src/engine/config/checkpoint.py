@@ -31,6 +31,8 @@ _DECISIVE_FILES = [
     "modules.json",
     "[0-9]*_*/config.json",
 ]
+# Model types of remote code, each with the type under which transformers has the same model.
+_BUILT_IN_TYPES = {"kimi_k2": "deepseek_v3"}
 
 
 def _untagged(entries: dict[str, Any]) -> Any:
@@ -141,12 +143,14 @@ class Checkpoint:
         return read_json(self.folder / name)
 
     def read_config(self) -> dict[str, Any]:
-        """Return config.json with `hf_overrides` applied."""
+        """Return config.json with `hf_overrides` applied, and with transformers' name for its type."""
         config = self.read_json("config.json")
         if config is None:
             if "gguf" in self.name.lower() or any(self.folder.glob("*.gguf")):
                 raise LoadError(f"{self.name} {_NO_GGUF}")
             raise LoadError(f"{self.name} has no config.json")
+        if str(config.get("model_type")) in _BUILT_IN_TYPES:
+            config["model_type"] = _BUILT_IN_TYPES[config["model_type"]]
         overrides = deepcopy(self.hf_overrides)  # transformers writes into its RoPE entries
         return apply_overrides(config, overrides)
 

@@ -64,11 +64,7 @@ def _indexers_per_tensor(spec: AttentionSpec, block_size: int) -> int:
     """Count the indexers whose keys fit in the room of one of the group's tensors."""
     indexer = spec.indexer
     assert indexer is not None
-    if block_size % indexer.pool_size:
-        raise LoadError(
-            f"`block_size` is {block_size}; it must be a multiple of {indexer.pool_size}, "
-            "the number of tokens that the model's indexer scores together"
-        )
+    indexer.check_block_size(block_size)
     count = spec.kv_width * indexer.pool_size // indexer.size
     if not count:
         raise LoadError("an indexer whose keys are larger than a rank's own keys is not supported")
@@ -249,7 +245,7 @@ class KVPool:
         return shared.narrow(1, part * part_size, part_size).unflatten(1, shape)
 
     def _pages(self, group: int, number: int) -> Tensor:
-        """View a group's tensor `number` as pages: from the first block in its first plane to the spare one."""
+        """View a group's tensor `number` as pages, from its first plane's first block to the spare."""
         spec = self.layout.specs[group]
         num_planes = self.layout.planes_per_tensor[group]
         first_plane = number * num_planes

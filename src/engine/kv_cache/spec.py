@@ -37,6 +37,7 @@ class AttentionSpec(NamedTuple):
             latent = LatentShape(kind.latent_size, rotary_size, kind.key_size, kind.value_size)
         if isinstance(kind, IndexedAttention):
             own = kind.indexer
+            own.check_block_size(shapes.block_size)
             selection = Selection(own.top_k, own.pool_size)
             indexer = IndexerShape(selection, own.num_heads, own.size, own.rotary_size, own.is_interleaved)
             shapes = replace(shapes, indexer=indexer, rotary_size=own.rotary_size)

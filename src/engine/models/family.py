@@ -12,6 +12,7 @@ from despina.engine.layers.decoder import Decoder
 from despina.engine.layers.spec import ModelSpec
 from despina.engine.models.unread_keys import check_any_model
 from despina.engine.quantization.config import read_quantization
+from despina.engine.tokenization.kimi import VOCABULARY_FILE, load_kimi_tokenizer
 from despina.engine.tokenization.tekken import load_tekken
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import LoadError, describe
@@ -52,9 +53,9 @@ class Family(ABC):
 
     def load_config(self) -> Any:
         """Read the checkpoint's config with `hf_overrides`, as an object of transformers' class for it."""
-        if not self.checkpoint.hf_overrides:
-            return AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
         values = self.checkpoint.read_config()
+        if values == self.checkpoint.read_json("config.json"):
+            return AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
         if values["model_type"] == "mistral" and "layer_types" in values:  # as AutoConfig has it
             values["model_type"] = "ministral"
         config_class = CONFIG_MAPPING[values["model_type"]]
@@ -76,6 +77,8 @@ class Family(ABC):
         has_usual_file = (folder / "tokenizer.json").is_file()
         if not has_usual_file and (folder / "tekken.json").is_file():
             return load_tekken(folder)
+        if not has_usual_file and (folder / VOCABULARY_FILE).is_file():
+            return load_kimi_tokenizer(folder)
         return AutoTokenizer.from_pretrained(folder, **LOADING_OPTIONS)
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:

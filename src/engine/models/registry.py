@@ -59,11 +59,19 @@ _HF_FAMILIES = {
     "GotOcr2ForConditionalGeneration": "transformers.got_ocr2.GotOcr2",
     "Qwen3_5ForConditionalGeneration": "transformers.qwen3_5.Qwen35",
     "Qwen3_5MoeForConditionalGeneration": "transformers.qwen3_5.Qwen35",
+    "Qwen4ExpForConditionalGeneration": "transformers.qwen3_5.Qwen35",
+    "Qwen4ForConditionalGeneration": "transformers.qwen3_5.Qwen35",
+    "Qwen4MoeForConditionalGeneration": "transformers.qwen3_5.Qwen35",
 }
 # Other models in transformers' code that take media, by the modality whose placeholder their config names.
 _HF_MEDIA_FAMILIES = {
     "image": "transformers.media.HfVisionFamily",
     "audio": "transformers.audio.HfAudioFamily",
+}
+# Models whose attention fits none of our kinds of cache, by how their model type starts.
+_OTHER_CACHES = {
+    "deepseek_v4": "DeepSeek-V4 attends to compressed groups of keys beside a window",
+    "glm5_next": "GLM-5.3-Flash pools its index keys by learned weights, and its states decay by channel",
 }
 _BACKENDS = {"native": "native.backend.NativeBackend", "transformers": "transformers.backend.HfBackend"}
 
@@ -75,6 +83,9 @@ def load_family(checkpoint: Checkpoint) -> Family:
     if checkpoint.is_mistral_format and tries_own_family:
         return _imported("native.pixtral_mistral_format.MistralFormatPixtral")(checkpoint)
     config = checkpoint.read_config()
+    for prefix, cause in _OTHER_CACHES.items():
+        if str(config.get("model_type")).startswith(prefix):
+            raise LoadError(f"{checkpoint.name} is not supported: {cause}")
     read_quantization(checkpoint)  # so that a format which we lack is the cause that is named
     architectures = config.get("architectures") or [None]
     architecture = architectures[0]
@@ -152,6 +163,10 @@ def _hf_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str
         if built_in:
             hint = f"has {built_in} built in for its type; if that is the same model, "
             hint += "name it under `architectures` in `hf_overrides`"
+        elif hasattr(getattr(transformers, architecture or "", None), "generate"):
+            built_in_type = getattr(transformers, architecture or "").config_class.model_type
+            hint += f", but has that class for the type {built_in_type!r}; if that is the same model, "
+            hint += "name that `model_type` in `hf_overrides`"
         raise LoadError(
             f"the architecture of {checkpoint.name} is {architecture}, and {cause}. "
             f"transformers {transformers.__version__} {hint}"

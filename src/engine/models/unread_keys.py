@@ -16,6 +16,14 @@ _TOWER_ROPE_TYPES = ("default", "axial")
 _TOWERS = ("vision_config", "audio_config")
 _LIMIT_KEYS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 
+# Keys that a model's remote code reads, with the only values that transformers' code for it computes.
+_DEEPSEEK_ROUTER = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+_FIXED_KEYS: dict[str, dict[str, object]] = {
+    "deepseek_v3": _DEEPSEEK_ROUTER,
+    "deepseek_v32": _DEEPSEEK_ROUTER | {"rope_interleave": True, "indexer_rope_interleave": False},
+    "glm_moe_dsa": _DEEPSEEK_ROUTER | {"rope_interleave": True, "indexer_rope_interleave": True},
+}
+
 
 class CacheLimit(NamedTuple):
     """A key of the config by which transformers' cache keeps only a layer's latest tokens."""
@@ -49,8 +57,13 @@ def check_any_model(config: Any, bidirectional_prompt: bool) -> None:
     file = getattr(config, "transformers_weights", None)
     if file not in _WEIGHT_FILES:
         raise _refusal("transformers_weights", file, "so the weights are in a file of another name")
+    text_config = config.get_text_config(decoder=True)
+    for key, fixed in _FIXED_KEYS.get(text_config.model_type, {}).items():
+        value = getattr(text_config, key, fixed)
+        if value != fixed:
+            raise _refusal(key, value, f"but transformers' code for this model always has {fixed!r}")
     effect = "so a token attends to later ones, as in an encoder"
-    for part in (config, config.get_text_config(decoder=True)):
+    for part in (config, text_config):
         # Gemma 4's "vision" concerns only an image's tokens.
         scope = getattr(part, "use_bidirectional_attention", None)
         if scope and scope != "vision" and not bidirectional_prompt:

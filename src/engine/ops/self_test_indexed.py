@@ -1,6 +1,5 @@
 """The self-tests' workloads for the ops of indexed attention. A model without an indexer has none."""
 
-
 import torch
 from torch import Tensor
 

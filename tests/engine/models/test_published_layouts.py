@@ -131,7 +131,7 @@ COSTS = {
     "qwen3_moe": (96, 0, 0),
     "glm4_moe": (184, 0, 0),
     "qwen3_vl": (144, 0, 0),
-    "deepseek_v3": (61 * 96, 0, 0),  # expanded, with values padded to the keys' size
+    "deepseek_v3": (61 * (512 + 64) * 2 / KIB, 0, 0),  # only latents and rotary keys
     "gpt_oss": (24, 24, 0),
     "phi3": (0, 384, 0),
     "llama4": (48, 144, 0),

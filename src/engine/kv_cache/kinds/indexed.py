@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from despina.engine.kv_cache.kinds.attention import FullAttention
 from despina.engine.kv_cache.kinds.latent import LatentAttention
+from despina.errors import LoadError
 
 
 class Indexer(NamedTuple):
@@ -16,6 +17,14 @@ class Indexer(NamedTuple):
     size: int
     rotary_size: int
     is_interleaved: bool  # its RoPE pairs neighbours, and not halves
+
+    def check_block_size(self, block_size: int) -> None:
+        """Refuse blocks that would cut a pool."""
+        if block_size % self.pool_size:
+            raise LoadError(
+                f"`block_size` is {block_size}; it must be a multiple of {self.pool_size}, "
+                "the number of tokens that the model's indexer scores together"
+            )
 
 
 @dataclass(frozen=True)

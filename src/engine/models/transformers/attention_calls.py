@@ -14,6 +14,7 @@ from despina.engine.kv_cache.kinds.attention import (
 )
 from despina.engine.kv_cache.kinds.base import CacheKind
 from despina.engine.kv_cache.spec import AttentionLayer, AttentionSpec
+from despina.engine.models.transformers.waits import ignoring_waits
 from despina.errors import LoadError
 
 NUM_TOKENS = 3  # of a trace
@@ -74,6 +75,7 @@ def describe_layers(calls: Sequence[AttentionCall | AttentionLayer]) -> list[Att
     return layers
 
 
+@ignoring_waits()  # a fused module calls this while the trace runs
 def check_rows(rows: Tensor) -> None:
     """Check that the outer two of an activation's `rows` [3, ...] are finite and equal."""
     first, _, last = rows.float()

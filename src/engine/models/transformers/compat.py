@@ -426,7 +426,14 @@ POOLED_ATTENTION = Patch(
     purpose="to run Qwen4's indexed attention on the KV pool",
     module="models.qwen4_exp.modeling_qwen4_exp",
     owner="Qwen4ExpTextAttention",
-    names=("q_norm", "k_norm", "scaling", "indexer.index_qk_proj", "indexer.q_layernorm", "indexer.k_layernorm"),
+    names=(
+        "q_norm",
+        "k_norm",
+        "scaling",
+        "indexer.index_qk_proj",
+        "indexer.q_layernorm",
+        "indexer.k_layernorm",
+    ),
     tested=("5.17", "5.27"),
 )
 NGRAM_EMBEDDING = Patch(

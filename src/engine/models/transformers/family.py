@@ -25,8 +25,10 @@ def class_with_head(model_type: str | None, architecture: str | None) -> str | N
     """Return the name of transformers' class that generates for a checkpoint, if it has one."""
     if architecture:
         named_class = getattr(transformers, architecture, None)
-        if named_class is None:
-            return None
+        if named_class is None:  # remote code may spell the built-in class's name otherwise
+            built_in = class_with_head(model_type, None)
+            is_same = built_in and _letters(built_in) == _letters(architecture)
+            return built_in if is_same else None
         if issubclass(named_class, transformers.GenerationMixin):
             return architecture if _takes_config(named_class, model_type) else None
         is_saved_without_head = architecture.endswith("Model")
@@ -37,6 +39,10 @@ def class_with_head(model_type: str | None, architecture: str | None) -> str | N
         if model_type in class_names:
             return class_names[model_type]
     return None
+
+
+def _letters(class_name: str) -> str:
+    return class_name.replace("_", "").lower()
 
 
 def _takes_config(model_class: Any, model_type: str | None) -> bool:
@@ -88,5 +94,7 @@ class HfFamily(Family):
             raise self.refusal("it has no attention")
         has_indexer = getattr(config, "index_topk", None) or not layer_types.isdisjoint(INDEXED_TYPES)
         if has_indexer and not is_indexed(config):
-            raise self.refusal("its indexed attention has another form than DeepSeek-V3.2's, GLM-5's or Qwen4's")
+            raise self.refusal(
+                "its indexed attention has another form than DeepSeek-V3.2's, GLM-5's or Qwen4's"
+            )
         return estimated_spec(config)

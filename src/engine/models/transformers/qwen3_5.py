@@ -1,4 +1,4 @@
-"""Qwen3.5, dense or with experts: its language model in transformers' code, behind our Qwen3-VL tower."""
+"""Qwen3.5 or Qwen4: its language model in transformers' code, behind our Qwen3-VL tower."""
 
 from dataclasses import replace
 

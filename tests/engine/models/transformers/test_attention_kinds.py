@@ -1,5 +1,6 @@
 """Latent and indexed attention against transformers, on tiny checkpoints."""
 
+import json
 from functools import cache
 
 import pytest
@@ -9,8 +10,9 @@ from despina import LoadError
 from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.layers import latent_attention
 from despina.engine.ops.interface import MAX_SHORT_CHUNK
+from despina.engine.ops.quantized_weight import FP8
 from tests.support.adapters import adapted_oracle
-from tests.support.attention_models import ATTENTION_MODELS, INDEXED_MEDIA_MODELS, INDEXED_MODELS
+from tests.support.attention_models import ATTENTION_MODELS, INDEXED_MEDIA_MODELS
 from tests.support.cases import QWEN_VL_CASES, TEXT_CASES
 from tests.support.checkpoints import edited_copy
 from tests.support.harness import Harness, run_prompts
@@ -71,6 +73,8 @@ def test_the_reference_ops(name, tiny, oracle, monkeypatch):
 
 @every_form
 def test_a_cpu_replays_its_decodes(name, harness, oracle):
+    decoder = harness(name).model.decoder
+    assert (decoder.capture_obstacle, decoder.replay_obstacle) == (None, None)
     core = harness(name).new_core()
     core.runner.capture_graphs(harness(name).model.ops.record)
     assert core.runner.graphs
@@ -106,18 +110,41 @@ def test_only_latents_and_index_keys_are_kept(harness):
     assert numbers_per_token("glm_moe_dsa") == 4 * row + row  # two indexers' keys of 16 fit in one more row
 
 
-@every_form
-def test_an_fp8_cache(name, tiny, oracle):
+def rounded(x, scale):
+    return (x / scale).to(FP8).float() * scale
+
+
+@pytest.mark.parametrize(
+    ("name", "cases"),
+    [
+        ("deepseek_r1", [TEXT_CASES[0], LONG_CASE]),
+        ("glm_moe_dsa", [Case("rain")]),  # with more tokens, rounding could change an indexer's choice
+    ],
+)
+def test_an_fp8_cache_equals_transformers_with_rounded_latents(name, cases, tiny, oracle):
+    scale = 0.05
     harness = Harness(tiny(name), kv_cache_dtype="fp8")
+    harness.model.decoder.set_kv_scales(dict.fromkeys(range(4), (scale, 1.0)))
+    rounding = Oracle(tiny(name))
+    for layer in rounding.model.model.layers:
+        attention = layer.self_attn
+        attention.expand_kv = lambda *kept, expand=attention.expand_kv: expand(
+            *(rounded(x, scale) for x in kept)
+        )
+    for case, answer in zip(cases, harness.run(harness.new_core(), cases, 3), strict=True):
+        assert logprob_errors(answer, rounding.score(case, answer.token_ids)).max() < 0.01
+        assert logprob_errors(answer, oracle(name).score(case, answer.token_ids)).max() > 0.03
+
+
+def test_qwen4_applies_the_scales_of_an_fp8_cache(tiny, oracle):
+    harness = Harness(tiny("qwen4_exp_text"), kv_cache_dtype="fp8")
     harness.model.decoder.set_kv_scales(dict.fromkeys(range(4), (0.05, 0.02)))
-    cases = [Case("rain"), Case("thin")]  # with more tokens, rounding would change an indexer's choice
-    if name == "deepseek_r1":
-        cases.append(LONG_CASE)
-    for case, answer in zip(cases, harness.run(harness.new_core(), cases, 2), strict=True):
-        assert 1e-4 < logprob_errors(answer, oracle(name).score(case, answer.token_ids)).max() < 0.5
+    (answer,) = harness.run(harness.new_core(), [Case("rain")], 2)
+    expected = oracle("qwen4_exp_text").score(Case("rain"), answer.token_ids)
+    assert 1e-4 < logprob_errors(answer, expected).max() < 0.5
 
 
-@pytest.mark.parametrize("name", ["deepseek_r1", "glm_moe_dsa", "qwen4_exp_text"])
+@every_form
 def test_lora_on_all_of_attention_beside_the_base_model(name, tiny, oracle, tmp_path):
     targets = r".*self_attn\.(\w+_proj\w*|indexer\.(w[qk]\w*|\w+_proj))"
     adapted = adapted_oracle(tiny(name), tmp_path, 0, target_modules=targets)
@@ -131,12 +158,23 @@ def test_lora_on_all_of_attention_beside_the_base_model(name, tiny, oracle, tmp_
 @every_form
 def test_two_ranks_share_the_heads(name, tiny, oracle):
     with engine_on_ranks(tiny(name)) as engine:
-        streams = [engine.stream(**case.request, max_tokens=6, ignore_eos=True, logprobs=5) for case in TEXT_CASES]
+        streams = [
+            engine.stream(**case.request, max_tokens=6, ignore_eos=True, logprobs=5) for case in TEXT_CASES
+        ]
         for case, stream in zip(TEXT_CASES, streams, strict=True):
             assert_output_matches(stream.result(), oracle(name).answer(case, 6))
 
 
-@pytest.mark.parametrize("name", [name for name in INDEXED_MODELS if name.startswith("qwen4")][:1])
-def test_a_block_that_would_cut_a_pool_is_refused(name, tiny):
+def test_a_block_that_would_cut_a_pool_is_refused(tiny):
     with pytest.raises(LoadError, match="`block_size` is 5; it must be a multiple of 2"):
-        Harness(tiny(name), block_size=5)
+        Harness(tiny("qwen4_exp_text"), block_size=5)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name"), [("deepseek_v41", "DeepSeek-V4"), ("glm5_next", "GLM-5.3-Flash")]
+)
+def test_a_model_that_fits_neither_kind_is_refused_by_name_whatever_its_weights(model_type, name, tmp_path):
+    config = {"model_type": model_type, "quantization_config": {"quant_method": "fp8", "expert_dtype": "fp4"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(LoadError, match=f"is not supported: {name} "):
+        Harness(tmp_path)

@@ -21,7 +21,7 @@ from despina.engine.models.transformers.fusers.latent import FusedLatentAttentio
 from despina.engine.models.transformers.fusers.report import Fusions
 from despina.engine.ops.slow_paths import note_fast_path, report_slow_path
 
-# How a layer is sharded by head, in the words of a `tp_plan`. Every rank has all of an indexer, and all latents.
+# How a layer is sharded by head, in the words of a `tp_plan`. Each rank keeps indexers and latents whole.
 _STYLES = {
     "q_proj": "colwise",
     "q_b_proj": "colwise",
