@@ -17,8 +17,8 @@ _TOWERS = ("vision_config", "audio_config")
 _LIMIT_KEYS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 
 # Keys that a model's remote code reads, with the only values that transformers' code for it computes.
-_DEEPSEEK_ROUTER = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
-_FIXED_KEYS: dict[str, dict[str, object]] = {
+_DEEPSEEK_ROUTER: dict[str, object] = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+_FIXED_KEYS = {
     "deepseek_v3": _DEEPSEEK_ROUTER,
     "deepseek_v32": _DEEPSEEK_ROUTER | {"rope_interleave": True, "indexer_rope_interleave": False},
     "glm_moe_dsa": _DEEPSEEK_ROUTER | {"rope_interleave": True, "indexer_rope_interleave": True},

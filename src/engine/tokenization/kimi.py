@@ -1,6 +1,6 @@
 """Loads Kimi's tokenizer from its vocabulary, tiktoken.model, without the remote code that comes with it.
 
-The file lacks the pattern that cuts a text into words. transformers would take GPT-4's, and give other tokens.
+The file lacks the pattern that cuts a text into words. transformers would guess GPT-4's, which differs.
 """
 
 from base64 import b64decode

@@ -55,6 +55,14 @@ def test_a_published_template_shares_the_system_text_and_tools_and_no_word_of_th
     assert shared_text(builder, longer, tools=TOOLS) == first
 
 
+def test_a_recurrent_model_finds_the_end_of_the_system_text_without_a_user(tiny, tmp_path):
+    """It saves its state there."""
+    builder = builder_for(new_tokenizer(next(iter(TOKENS))), tiny("lfm2"), tmp_path)
+    prompt = build(builder, [SYSTEM, SECRET]).prompt
+    head = builder.tokenizer.decode(prompt.token_ids[: prompt.num_shared_tokens])
+    assert TEXT in head and "Zebra" not in head
+
+
 @pytest.mark.parametrize(
     ("template", "messages", "options", "expected"),
     [

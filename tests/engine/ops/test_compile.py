@@ -14,6 +14,7 @@ from despina.engine.ops.cuda.matmul import Groups, matmul
 from despina.engine.ops.cuda.packing import pack_weight
 from despina.engine.ops.interface import Gate
 from despina.engine.ops.self_test import SELF_TESTS, run_self_test
+from tests.support.attention_shapes import INDEXED_SHAPES, LATENT_SHAPES
 from tests.support.emulated_gpu.compiler import cubin_of
 from tests.support.emulated_gpu.driver import SHARED_KIB
 from tests.support.launches import recorded_launches
@@ -162,6 +163,22 @@ def test_their_products_on_other_architectures(capability):
         assert_lean_mixers(kernels)
     if capability == 80:
         assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_KIB[89] << 10
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90, 100])
+def test_latent_and_indexed_attention_fit_and_use_tensor_cores(capability):
+    """sm_120 gets the tilings of sm_89, and has as much shared memory."""
+    latent_ops = ["attend_latents", "attend_expanded"]
+    kernels = compile_self_tests(capability, latent_ops, LATENT_SHAPES["DeepSeek-V3 on 8 ranks"])
+    kernels |= compile_self_tests(
+        capability, ["choose_keys", "attend_chosen"], INDEXED_SHAPES["GLM-5 on 8 ranks"]
+    )
+    for name in ("latent_attention", "expanded_attention", "index_scores", "chosen_attention"):
+        variants = named(f"{name}_kernel", kernels)
+        assert variants and all(map(uses_tensor_cores, variants))
+        if capability == 90:
+            for kernel in variants:
+                assert_pipelined_product(kernel)
 
 
 @pytest.mark.parametrize("capability", [75, 80, 90])

@@ -110,6 +110,13 @@ def test_experts_and_recurrent_layers(name, is_parallel, tiny, oracle):
         check(engine, MIXER_CASES[name], oracle(name))
 
 
+@pytest.mark.parametrize("name", ["deepseek_r1", "glm_moe_dsa", "qwen4_exp_text"])
+def test_latent_and_indexed_attention_are_sharded_by_head(name, tiny, oracle, caplog):
+    with engine_on_ranks(tiny(name)) as engine:
+        check(engine, TEXT_CASES, oracle(name))
+    assert "Attention` is not sharded" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("name", "way"),
     [("gptq_act_order", "despina"), ("awq_moe", "despina"), ("mxfp4", "transformers"), (HYBRID, "auto")],

@@ -16,8 +16,7 @@ from tests.support.attention_models import ATTENTION_MODELS, INDEXED_MEDIA_MODEL
 from tests.support.cases import QWEN_VL_CASES, TEXT_CASES
 from tests.support.checkpoints import edited_copy
 from tests.support.harness import Harness, run_prompts
-from tests.support.oracle import Case, Oracle, assert_matches, assert_output_matches, logprob_errors
-from tests.support.ranks import engine_on_ranks
+from tests.support.oracle import Case, Oracle, assert_matches, logprob_errors
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 every_model = pytest.mark.parametrize("name", ATTENTION_MODELS)
@@ -153,16 +152,6 @@ def test_lora_on_all_of_attention_beside_the_base_model(name, tiny, oracle, tmp_
         answers = run_prompts(harness.new_core(), [harness.prompt(case)] * 2, 4, adapters=[0, 1])
         for answer, expected in zip(answers, (oracle(name), adapted), strict=True):
             assert_matches(answer.token_ids, answer.logprobs, expected.answer(case, 4))
-
-
-@every_form
-def test_two_ranks_share_the_heads(name, tiny, oracle):
-    with engine_on_ranks(tiny(name)) as engine:
-        streams = [
-            engine.stream(**case.request, max_tokens=6, ignore_eos=True, logprobs=5) for case in TEXT_CASES
-        ]
-        for case, stream in zip(TEXT_CASES, streams, strict=True):
-            assert_output_matches(stream.result(), oracle(name).answer(case, 6))
 
 
 def test_a_block_that_would_cut_a_pool_is_refused(tiny):

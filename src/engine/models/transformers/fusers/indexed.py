@@ -48,7 +48,7 @@ class FusedIndexedLatentAttention(FusedLatentAttention):
         index_inputs = None
         if self.layer.has_indexer:
             index_inputs = self._index_inputs(hidden_states, projections.query_latents)
-        chosen = options.get("prev_topk_indices")
+        chosen: Any = options.get("prev_topk_indices")
         if cache is None:
             attended = self.traced(projections)
         else:
@@ -99,7 +99,8 @@ class FusedPooledAttention:
         module = self.module
         head_size = module.head_dim
         cache = run.next_cache(self.layer, module.layer_idx)
-        cos_sin = run.once("cos_sin", partial(as_cos_sin, *position_embeddings, self.indexer.rotary_size))
+        cos, sin = position_embeddings
+        cos_sin = run.once("cos_sin", partial(as_cos_sin, cos, sin, self.indexer.rotary_size))
 
         with_gates = module.q_proj(hidden_states).unflatten(2, (-1, 2 * head_size))
         (gates,) = with_gates[..., head_size:].flatten(2)
