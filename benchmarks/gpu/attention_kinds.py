@@ -1,4 +1,4 @@
-"""Time latent and indexed attention alone, at the shapes that one of eight ranks has of DeepSeek-V3 and V3.2."""
+"""Time latent and indexed attention alone, as on one of eight ranks of DeepSeek-V3 and V3.2."""
 
 from collections.abc import Callable
 from contextlib import nullcontext

@@ -74,7 +74,7 @@ def test_it_gives_a_recurrent_state_and_its_saving_interval(tmp_path, monkeypatc
     printed = plan(monkeypatch, capsys, tmp_path)
     # 36 layers, each of 2.1 MiB in a block of 96 tokens' KV.
     assert "KV for each token: 24 KiB" in printed
-    assert "Recurrent state: 81.0 MiB, saved every 864 tokens" in printed
+    assert "Recurrent state: 81.0 MiB, saved every 864 tokens, and within 96 of a turn's end" in printed
 
 
 def test_it_counts_quantised_weights_and_kv(tmp_path, monkeypatch, capsys):

@@ -19,7 +19,8 @@ def test_an_advanced_layout_is_the_one_that_would_have_been_built(name, tiny, mo
         if ours := advance(previous, chunks, table):
             built = StepLayout(chunks, table, core.runner.pool.layout.groups)
             assert all(map(np.array_equal, ours.arrays.flat, built.arrays.flat))
-            for field in vars(built).keys() - {"arrays", "groups"}:
+            assert ours.bounds == built.bounds
+            for field in vars(built).keys() - {"arrays", "groups", "bounds"}:
                 assert np.array_equal(getattr(ours, field), getattr(built, field)), field
             num_advanced += 1
         return ours

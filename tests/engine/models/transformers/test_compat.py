@@ -21,6 +21,7 @@ from despina.engine.models.transformers import compat
 from despina.engine.models.transformers.fusers.experts import fusable_experts, report_experts
 from despina.engine.ops.slow_paths import PathRecord, recording_paths
 from despina.engine.request import Prompt
+from tests.support.attention_models import ATTENTION_MODELS
 from tests.support.harness import Harness, run_prompts
 from tests.support.media import ROOT
 from tests.support.oracle import Oracle
@@ -40,6 +41,10 @@ PATCHES = [
     "MAMBA2",
     "EXPERTS",
     "LLAMA4_EXPERTS",
+    "LATENT_ATTENTION",
+    "INDEXER",
+    "POOLED_ATTENTION",
+    "NGRAM_EMBEDDING",
     "LLAMA4_TEMPERATURE",
 ]
 # A model with an instance of each class that a patch names.
@@ -48,6 +53,10 @@ MODEL_TYPES = {
     "MixtralExperts": "mixtral",
     "Llama4TextMoe": "llama4_text",
     "Llama4TextAttention": "llama4_text",
+    "DeepseekV3Attention": "deepseek_r1",
+    "DeepseekV32Indexer": "deepseek_v32",
+    "Qwen4ExpTextAttention": "qwen4_exp_text",
+    "Qwen4ExpTextNGramEmbedding": "qwen4_exp_text",
 }
 
 
@@ -55,7 +64,8 @@ def owner_of(patch):
     module = import_module(f"transformers.{patch.module}")
     if patch.owner is None:
         return module
-    model = tiny_model(MODEL_TYPES[patch.owner])
+    name = MODEL_TYPES[patch.owner]
+    model = ATTENTION_MODELS[name]()[0] if name in ATTENTION_MODELS else tiny_model(name)
     return next(
         part for part in [model.config, *model.modules()] if isinstance(part, vars(module)[patch.owner])
     )

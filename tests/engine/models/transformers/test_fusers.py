@@ -1,7 +1,6 @@
 """What speeds up a model in transformers' code: fused RoPE and MLPs, and replayed steps on a CPU."""
 
 import logging
-from types import SimpleNamespace
 from typing import get_args
 
 import pytest
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.models.llama import modeling_llama
 
+from despina.engine.models.transformers.attention_calls import AttentionCall
 from despina.engine.models.transformers.fusers import mlps
 from despina.engine.models.transformers.fusers.rotary import TracedRotation, fusable_rotary_size
 from despina.engine.ops import reference
@@ -91,7 +91,7 @@ def test_rope_whose_results_change_in_place_stays_the_models():
         arguments = (*torch.ones(2, 1, 2, 3, 16), *torch.ones(2, 1, 3, 16))
         queries, keys = result = rotate(*arguments)
     rotations = [TracedRotation(rotate, arguments, False, result, 0)]
-    calls = [SimpleNamespace(query=queries, key=keys, value=arguments[1])]
+    calls = [AttentionCall(queries, keys, arguments[1], mask=None, options={})]
     assert fusable_rotary_size(rotations, calls) == 16
     queries.mul_(2)
     assert fusable_rotary_size(rotations, calls) == 0
