@@ -149,6 +149,13 @@ class Decoder(PagedDecoder):
             by_layer.append(LayerKV(text, cross))
         return by_layer
 
+    def rotations(self, inputs: StepInputs) -> tuple[Tensor, Tensor]:
+        """Return the step's `cos_sin` for the layers without a window, and for those with one."""
+        full = self.rotation(inputs.positions, inputs.position_shifts)
+        if self.sliding_rotation is None:
+            return full, full
+        return full, self.sliding_rotation(inputs.positions, inputs.position_shifts)
+
     def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
         spec = self.spec
         deepstack: list[Tensor] = []
@@ -157,10 +164,7 @@ class Decoder(PagedDecoder):
             x = x.contiguous()
         if self.embed_positions:
             x = x + self.embed_positions(inputs.positions)
-        full_cos_sin = self.rotation(inputs.positions, inputs.position_shifts)
-        sliding_cos_sin = full_cos_sin
-        if self.sliding_rotation:
-            sliding_cos_sin = self.sliding_rotation(inputs.positions, inputs.position_shifts)
+        full_cos_sin, sliding_cos_sin = self.rotations(inputs)
 
         residual = None
         rows = inputs.output_rows

@@ -107,6 +107,8 @@ class ExpertsSpec(NamedTuple):
     mlp_size: int  # of each expert
     layers: frozenset[int]
     shared_size: int = 0  # of the shared experts together, which every token passes
+    gate: Gate | None = None  # if it is more than the decoder's activation
+    router_bias: bool = False  # on the router's logits
 
 
 class LayerAttention(NamedTuple):
@@ -217,6 +219,13 @@ class DecoderSpec(ModelSpec):
         kv_heads = self.shard.share_of(self.num_kv_heads)
         return num_heads, len(kv_heads)
 
+    @property
+    def experts_gate(self) -> Gate | None:
+        """What an expert does between its two products, if there are any."""
+        if self.experts is None:
+            return None
+        return self.experts.gate or Gate(self.activation)
+
     def attention_of(self, index: int) -> LayerAttention:
         """Return what the layer at `index` attends to, on this rank."""
         num_heads, num_kv_heads = self.local_heads
@@ -257,5 +266,5 @@ class DecoderSpec(ModelSpec):
             has_sinks=self.has_sinks,
             value_norm=self.value_norm,
             router=self.experts.router if self.experts else None,
-            gate=Gate(self.activation) if self.experts else None,
+            gate=self.experts_gate,
         )

@@ -19,7 +19,7 @@ from despina.engine.layers.linear import (
     packed_product,
 )
 from despina.engine.layers.spec import DecoderSpec, ExpertsSpec
-from despina.engine.ops.interface import Gate, HeadNorms, Ops, PagedState, StateBatch
+from despina.engine.ops.interface import HeadNorms, Ops, PagedState, StateBatch
 
 
 @dataclass
@@ -123,7 +123,8 @@ class SparseMlp(nn.Module):
         self.router = experts.router
         self.ops = ops
         count = self.router.num_experts
-        gate = Gate(spec.activation)
+        gate = spec.experts_gate
+        assert gate is not None
         self.experts = FusedExperts(
             count=count,
             size=spec.hidden_size,
@@ -136,7 +137,7 @@ class SparseMlp(nn.Module):
         if experts.shared_size:
             shared_spec = replace(spec, mlp_size=experts.shared_size)
             self.shared_experts = Mlp(shared_spec, ops)
-        self.gate = Linear(spec.hidden_size, count, bias=False)
+        self.gate = Linear(spec.hidden_size, count, bias=experts.router_bias)
         self.score_bias: Tensor | None = None
         if self.router.is_sigmoid:  # such routers are trained in float32
             self.score_bias = empty_parameter(count, dtype=torch.float32)

@@ -1,23 +1,32 @@
-"""Gemma 4 in transformers' code, with images, video and, where the checkpoint has that tower, audio."""
+"""Gemma 4 with images, video and, where the checkpoint takes it, audio.
+
+Its processor and its towers are always transformers'. Its language model is ours, or transformers' too.
+"""
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from despina.engine.config.settings import Modality
+from despina.engine.layers.gemma4 import Gemma4Decoder, Gemma4Spec
+from despina.engine.layers.tower import Encoder
 from despina.engine.models.media_family import MediaFamily
+from despina.engine.models.native.gemma4 import convert_gemma4_weight, gemma4_spec
 from despina.engine.models.processed_media import PlacedMedia
 from despina.engine.models.transformers.audio import HfAudioFamily
 from despina.engine.models.transformers.media import HfVisionFamily
 from despina.engine.models.transformers.spec import HfSpec
+from despina.engine.ops.interface import Ops
 from despina.engine.request import Prompt, Span
 
 
-class Gemma4(HfVisionFamily):
-    """Gemma 4. Its last layers may share KV, and in the larger models a picture's tokens see each other."""
+class _Gemma4Media(HfVisionFamily):
+    """Gemma 4's prompts, whichever back end runs its language model."""
+
+    spans_need_window: ClassVar[bool] = True  # a picture's tokens look ahead only in layers with a window
 
     @cached_property
     def modalities(self) -> dict[Modality, MediaFamily]:
@@ -28,25 +37,18 @@ class Gemma4(HfVisionFamily):
             families["audio"] = HfAudioFamily(self.checkpoint)
         return families
 
-    def decoder_spec(self) -> HfSpec:
-        spec = super().decoder_spec()
-        text_config = self.config.text_config
-        # Each of the last layers reads the KV of the latest layer of its kind that keeps any.
-        num_keeping = len(spec.layers) - text_config.num_kv_shared_layers
-        layers = list(spec.layers[:num_keeping])
-        latest = {layer.spec: index for index, layer in enumerate(layers)}
-        for layer in spec.layers[num_keeping:]:
-            layers.append(layer._replace(shares=latest.get(layer.spec)))
-        # A placeholder that stands for no item, as when the model writes one, counts as padding.
-        embedded_as = []
+    @property
+    def embedded_as(self) -> tuple[tuple[int, int], ...]:
+        """Each placeholder, with the padding token. That stands in where no item does, as in an output."""
+        pairs = []
         for modality in ("image", "audio", "video"):
             token_id = getattr(self.config, f"{modality}_token_id")
             if token_id is not None:
-                embedded_as.append((token_id, text_config.pad_token_id))
-        return replace(spec, overflows_float16=True, embedded_as=tuple(embedded_as), layers=tuple(layers))
+                pairs.append((token_id, self.config.text_config.pad_token_id))
+        return tuple(pairs)
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
-        """In the larger models' sliding-window layers, a picture's tokens also see its later ones."""
+        """In the larger models, a picture's tokens also see its later ones."""
         prompt = super().assemble(token_ids, placed)
         if self.config.text_config.use_bidirectional_attention != "vision":
             return prompt
@@ -57,7 +59,63 @@ class Gemma4(HfVisionFamily):
         edges = np.flatnonzero(np.diff(in_picture, prepend=False))
         starts_and_ends = edges.reshape(-1, 2).tolist()
         spans = [Span(start, end) for start, end in starts_and_ends]
-        return replace(prompt, bidirectional_spans=spans, spans_need_window=True)
+        return replace(prompt, bidirectional_spans=spans, spans_need_window=self.spans_need_window)
+
+
+class Gemma4(_Gemma4Media):
+    """Our decoder, behind transformers' towers."""
+
+    backend_name = "native"
+    decoder_class = Gemma4Decoder
+    weight_renames = MediaFamily.weight_renames
+
+    def decoder_spec(self) -> Gemma4Spec:  # type: ignore[override]
+        spec = gemma4_spec(self.config.text_config, self.config.tie_word_embeddings)
+        return replace(spec, embedded_as=self.embedded_as)
+
+    def build_encoder(self, ops: Ops) -> Encoder:
+        from despina.engine.models.transformers.gemma4_towers import TowerEncoder
+
+        return TowerEncoder(self.config)
+
+    def stored_path(self, path: str) -> str:
+        return f"model.language_model.{path}"
+
+    def convert_weight(self, name: str, weight: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+        if name.startswith("encoder."):
+            return [(name, weight)]
+        return convert_gemma4_weight(name, weight, self.config.text_config)
+
+
+class Gemma4Unified(Gemma4):
+    """The layout of Gemma 4 12B, which has projections in place of towers."""
+
+    spans_need_window = False
+    weight_renames = (
+        *Gemma4.weight_renames,
+        (r"^encoder\.embed_vision\.(?=embedding_projection)", "encoder.embed_vision.multimodal_embedder."),
+        (r"^encoder\.vision_embedder\.", "encoder.embed_vision."),
+    )
+
+    def build_encoder(self, ops: Ops) -> Encoder:
+        from despina.engine.models.transformers.gemma4_towers import UnifiedEncoder
+
+        return UnifiedEncoder(self.config)
+
+
+class HfGemma4(_Gemma4Media):
+    """The whole model in transformers' code."""
+
+    def decoder_spec(self) -> HfSpec:
+        spec = super().decoder_spec()
+        text_config = self.config.text_config
+        # Each of the last layers reads the KV of the latest layer of its kind that keeps any.
+        num_keeping = len(spec.layers) - text_config.num_kv_shared_layers
+        layers = list(spec.layers[:num_keeping])
+        latest = {layer.spec: index for index, layer in enumerate(layers)}
+        for layer in spec.layers[num_keeping:]:
+            layers.append(layer._replace(shares=latest.get(layer.spec)))
+        return replace(spec, overflows_float16=True, embedded_as=self.embedded_as, layers=tuple(layers))
 
     def handles(self, name: str, value: Any, input_ids: torch.Tensor) -> bool:
         if name == "per_layer_inputs":  # which the model looks up from a step's tokens
