@@ -13,7 +13,7 @@ from despina.errors import LoadError
 
 # Other rope types change with the sequence's length, which would invalidate the keys already cached.
 # "dynamic" starts to do so only past the context that we serve.
-_SCALED_TYPES = ("linear", "llama3", "yarn")
+_SCALED_TYPES = ("linear", "llama3", "yarn", "proportional")
 _PLAIN_TYPES = ("default", "dynamic")
 
 

@@ -27,7 +27,7 @@ class RouterLinear(Linear):
         return slice(0, ALIGNMENT if name == _SHARED_GATE else height)
 
 
-class _UnjoinedLinear(RowParallelLinear):
+class UnjoinedLinear(RowParallelLinear):
     """Gives only this rank's part of the sum."""
 
     def join_ranks(self, output: Tensor) -> Tensor:
@@ -69,9 +69,7 @@ class SharedExpertMlp(nn.Module):
         self.router = experts.router
         self._num_ranks = spec.shard.num_ranks
         shared = Mlp(replace(spec, mlp_size=experts.shared_size), ops)
-        shared.down_proj = _UnjoinedLinear(
-            experts.shared_size, spec.hidden_size, bias=False, shard=spec.shard
-        )
+        shared.down_proj = UnjoinedLinear(experts.shared_size, spec.hidden_size, bias=False, shard=spec.shard)
         # Modules are packed in this order, so the experts find the shared one's matrices as they were read.
         self.experts = _Experts(spec, experts, shared)
         self.experts.prepare(ops, self.router.top_k)

@@ -177,6 +177,10 @@ class Encoder(nn.Module):
     def num_layers(self) -> int:
         return self.spec.num_layers if self.spec else 0
 
+    def layer_stacks(self) -> list[nn.Module]:
+        """Return the modules that hold its transformer layers."""
+        return [module for module in self.modules() if isinstance(module, Tower)]
+
     def layout(self, inputs: Inputs) -> TowerLayout:
         """Say which rows attend to each other. An encoder with no `fixed_input` overrides this."""
         assert self.fixed_input is not None

@@ -25,8 +25,12 @@ FAMILIES = {
     "Gemma2ForCausalLM": "native.gemma.Gemma",
     "Gemma3ForCausalLM": "native.gemma3.Gemma3Text",
     "Gemma3ForConditionalGeneration": "native.gemma3.Gemma3",
+    "Gemma4ForCausalLM": "native.gemma4.Gemma4Text",
+    "Gemma4ForConditionalGeneration": "transformers.gemma4.Gemma4",
+    "Gemma4UnifiedForConditionalGeneration": "transformers.gemma4.Gemma4Unified",
     "GemmaForCausalLM": "native.gemma.Gemma",
     "Glm4MoeForCausalLM": "native.moe.Glm4Moe",
+    "GptOssForCausalLM": "native.gpt_oss.GptOss",
     "Idefics3ForConditionalGeneration": "native.idefics3.Idefics3",
     "LlamaForCausalLM": "native.llama.Llama",
     "LlavaForConditionalGeneration": "native.llava.Llava",
@@ -55,7 +59,7 @@ FAMILIES = {
 _ALWAYS_IN_TRANSFORMERS = ("OPTForCausalLM", "OPTModel")
 # Models in transformers' code whose media do more than replace placeholder tokens.
 _HF_FAMILIES = {
-    "Gemma4ForConditionalGeneration": "transformers.gemma4.Gemma4",
+    "Gemma4ForConditionalGeneration": "transformers.gemma4.HfGemma4",
     "GotOcr2ForConditionalGeneration": "transformers.got_ocr2.GotOcr2",
     "Qwen3_5ForConditionalGeneration": "transformers.qwen3_5.Qwen35",
     "Qwen3_5MoeForConditionalGeneration": "transformers.qwen3_5.Qwen35",

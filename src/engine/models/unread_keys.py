@@ -12,6 +12,9 @@ from despina.errors import LoadError
 _WEIGHT_FILES = (None, "model.safetensors", "model.safetensors.index.json")
 # In other models, transformers rotates the whole head.
 _PARTLY_ROTATED = ("persimmon", "glm4_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+# Its family reads each layer's own heads, checks their rotation, and shares KV between layers.
+_GEMMA4 = ("gemma4_text", "gemma4_unified_text")
+_HEAD_KEYS = {"head_dim", "num_key_value_heads"}
 _TOWER_ROPE_TYPES = ("default", "axial")
 _TOWERS = ("vision_config", "audio_config")
 _LIMIT_KEYS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
@@ -79,7 +82,9 @@ def check_uniform_layers(config: Any) -> None:
     for part in [config, *sub_configs]:
         if getattr(part, "is_heterogeneous", False):
             by_layer = part.to_dict()["per_layer_config"]
-            raise _refusal("per_layer_config", by_layer, "so its layers differ")
+            differing = set().union(*by_layer.values())
+            if part.model_type not in _GEMMA4 or differing - _HEAD_KEYS:
+                raise _refusal("per_layer_config", by_layer, "so its layers differ")
 
 
 def check_own_towers(config: Any) -> None:
@@ -99,7 +104,7 @@ def check_own_towers(config: Any) -> None:
 def check_own_decoder(config: Any, spec: DecoderSpec) -> None:
     """Refuse what the language model's `config` asks for, and `spec` would compute otherwise."""
     _check_cache(config, spec)
-    if config.model_type in _PARTLY_ROTATED:
+    if config.model_type in _PARTLY_ROTATED + _GEMMA4:
         return
     for rotary in filter(None, (spec.rotary, spec.sliding_rotary)):
         rotated_share = 2 * len(rotary.frequencies) / spec.head_size
@@ -124,5 +129,5 @@ def _check_cache(config: Any, spec: DecoderSpec) -> None:
         elif layer_type != ("full_attention" if any(spec.attention_of(index)) else "linear_attention"):
             raise _refusal("layer_types", layer_type, "in a model that has no such layers")
     modes = getattr(config, "kv_sharing_modes", None)
-    if modes:
+    if modes and config.model_type not in _GEMMA4:
         raise _refusal("kv_sharing_modes", modes, effect)

@@ -12,7 +12,7 @@ from despina.engine.layers.experts import ExpertLinear
 from despina.engine.layers.linear import Linear, UnpackedLinearMethod, VocabParallelEmbedding
 from despina.engine.layers.model import Model, building_on
 from despina.engine.layers.spec import DecoderSpec, Shard
-from despina.engine.layers.tower import Encoder, Tower
+from despina.engine.layers.tower import Encoder
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.interface import Ops
@@ -69,8 +69,9 @@ def tower_layers(owner: nn.Module) -> list[Linear]:
     """Return the linear layers of all the towers in `owner`."""
     layers = []
     for module in owner.modules():
-        if isinstance(module, Tower):
-            layers += _linear_layers(module)
+        if isinstance(module, Encoder):
+            for stack in module.layer_stacks():
+                layers += _linear_layers(stack)
     return layers
 
 

@@ -11,6 +11,14 @@ from despina.engine.models.transformers.decoder import HfDecoder
 from despina.engine.models.transformers.fusers.attention import make_up_projections_dense
 
 
+def stand_in_for_packed_weights(owner: torch.nn.Module, like: torch.Tensor) -> None:
+    """Give each packed layer a `weight`, since models ask for its dtype. One that reads it gets NaN."""
+    for layer in owner.modules():
+        if isinstance(layer, Linear) and not hasattr(layer, "weight"):
+            not_a_number = like.new_full((), torch.nan)
+            layer.weight = not_a_number.expand(layer.out_size, layer.in_size)
+
+
 class HfModel(Model):
     """A model whose decoder wraps one of transformers'."""
 
@@ -19,11 +27,7 @@ class HfModel(Model):
     def process_weights_after_loading(self) -> None:
         make_up_projections_dense(self.decoder, self.like)
         super().process_weights_after_loading()
-        # A packed layer has no `weight`, but models ask for its dtype. One that reads it fails the proof.
-        for layer in self.modules():
-            if isinstance(layer, Linear) and not hasattr(layer, "weight"):
-                not_a_number = self.like.new_full((), torch.nan)
-                layer.weight = not_a_number.expand(layer.out_size, layer.in_size)
+        stand_in_for_packed_weights(self, self.like)
 
     @property
     def weight_prefixes(self) -> list[str]:
