@@ -1,9 +1,10 @@
-"""Time whole steps of a model whose experts are published quantised: Qwen3.5-35B-A3B or gpt-oss-120b.
+"""Time whole steps of a model whose experts are published quantised: Qwen3.5, gpt-oss or Gemma 4.
 
-Both run in transformers' code. Their codes are drawn on the device, so the host never holds them.
+Their codes are drawn on the device, so the host never holds them.
 """
 
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,6 +58,20 @@ MODELS = {
         bytes_per_code=1 / 2 + 1 / 32,
         pool_bytes=3 << 30,
     ),
+    "gemma4": Served(
+        title="Gemma 4 26B-A4B in NVFP4",
+        checkpoint="gemma4",
+        overrides={
+            "quantization_config": {
+                "quant_method": "modelopt",
+                "quant_algo": "NVFP4",
+                "ignore": ["self_attn", "mlp", "router"],  # which leaves the experts
+            }
+        },
+        tiny_overrides={},
+        bytes_per_code=1 / 2 + 1 / 16,
+        pool_bytes=8 << 30,
+    ),
 }
 
 
@@ -72,6 +87,11 @@ def settings_of(served: Served, scratch: Path, is_tiny: bool) -> Settings:
     )
 
 
+def in_transformers_code(settings: Settings) -> HfFamily:
+    """Return the family whose modules are named as in the checkpoint, so that its weights can be counted."""
+    return load_family(replace(Checkpoint.open(settings), model_impl="transformers"))
+
+
 def step_bytes(family: HfFamily, bytes_per_code: float) -> float:
     """Count the bytes of weights that one stream's step reads: its own experts, and all else but the tower.
 
@@ -81,7 +101,8 @@ def step_bytes(family: HfFamily, bytes_per_code: float) -> float:
         model = family.model_class._from_config(deepcopy(family.config))
     quantized = quantized_shapes(model, family.quantization)
     in_step = {*model.get_decoder().modules(), model.get_output_embeddings()} - {model.get_input_embeddings()}
-    top_k = family.config.get_text_config(decoder=True).num_experts_per_tok
+    config = family.config.get_text_config(decoder=True)
+    top_k = getattr(config, "top_k_experts", None) or config.num_experts_per_tok
     total = 0.0
     for path, module in model.named_modules():
         if module not in in_step:
@@ -100,7 +121,7 @@ def run(report: Report, scratch: Path) -> None:
     ceilings = measure_ceilings(report)
     torch.cuda.empty_cache()  # gpt-oss needs nearly all of 80 GB
     settings = settings_of(served, scratch, report.is_tiny)
-    num_bytes = step_bytes(load_family(Checkpoint.open(settings)), served.bytes_per_code)
+    num_bytes = step_bytes(in_transformers_code(settings), served.bytes_per_code)
     core = start_core(settings)
     with report.attempt(name := f"{served.title}, one stream"):
         seconds = decode_seconds(core, [32], num_tokens)

@@ -1,5 +1,6 @@
 """Checkpoint folders without weights: real configs and image sizes, around the tests' small tokenizers."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import transformers as hf
@@ -7,6 +8,7 @@ import transformers as hf
 from despina.bench.workload import Workload
 from tests.support import checkpoints
 from tests.support.mixer_models import MIXER_MODELS
+from tests.support.published import PUBLISHED
 
 
 def _sizes(hidden: int, layers: int, heads: int, mlp: int, **more: object) -> dict:
@@ -37,6 +39,14 @@ def _gpt_oss(_: object) -> tuple[hf.PretrainedConfig, object]:
     """Return gpt-oss-120b's config."""
     sizes = _sizes(2880, 36, 64, 2880, num_key_value_heads=8, head_dim=64, vocab_size=201088)
     return hf.GptOssConfig(**sizes, num_local_experts=128, num_experts_per_tok=4, sliding_window=128), None
+
+
+def _gemma4(small: hf.Gemma4Processor) -> tuple[hf.PretrainedConfig, object]:
+    """Return Gemma 4 26B-A4B's config."""
+    small.image_processor = hf.Gemma4ImageProcessor()
+    small.video_processor = hf.Gemma4VideoProcessor()
+    tokens = {name: getattr(small, name) for name in ("image_token_id", "audio_token_id", "video_token_id")}
+    return hf.Gemma4Config.from_dict(deepcopy(PUBLISHED["gemma4_moe"].config) | tokens), small
 
 
 def _qwen3_5_moe(small: hf.Qwen3VLProcessor) -> tuple[hf.PretrainedConfig, object]:
@@ -124,6 +134,7 @@ REAL = {
     "llama": _llama,
     "qwen3_moe": _qwen3_moe,
     "gpt_oss": _gpt_oss,
+    "gemma4": _gemma4,
     "qwen3_5_moe": _qwen3_5_moe,
     "paligemma": _paligemma,
     "pixtral": _pixtral,

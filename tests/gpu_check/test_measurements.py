@@ -144,12 +144,13 @@ def test_the_real_qwen_has_its_size_and_takes_1080p_whole(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("part", "billions", "gigabytes"), [("qwen3_5", 35.1, 3.48), ("gpt_oss", 116.8, 5.00)]
+    ("part", "billions", "gigabytes"),
+    [("qwen3_5", 35.1, 3.48), ("gpt_oss", 116.8, 5.00), ("gemma4", 25.8, 5.59)],
 )
 def test_the_quantised_experts_have_their_published_sizes(part, billions, gigabytes, tmp_path):
     """The sizes leave out Qwen's prediction layer. A step reads about 3 and 5.1 billion weights."""
     served = quantized_experts.MODELS[part]
-    family = load_family(Checkpoint.open(quantized_experts.settings_of(served, tmp_path, is_tiny=False)))
+    family = quantized_experts.in_transformers_code(quantized_experts.settings_of(served, tmp_path, False))
     with torch.device("meta"):
         model = family.model_class._from_config(copy.deepcopy(family.config))
     assert model.num_parameters() / 1e9 == pytest.approx(billions, abs=0.05)
