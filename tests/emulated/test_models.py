@@ -18,6 +18,8 @@ pytestmark = pytest.mark.usefixtures("short_loads")
         ("qwen3_next", "auto"),
         ("qwen3_5_moe_text", "auto"),  # Its shared expert runs with the others.
         ("qwen3_next", "transformers"),
+        ("gpt_oss", "auto"),
+        ("gemma4_text", "auto"),
         ("nemotron_h", "transformers"),
     ],
 )

@@ -94,5 +94,6 @@ MIXER_CASES = dict.fromkeys(MIXER_TEXT_MODELS | OPT_MODELS, TEXT_CASES) | {
     **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], QWEN_VL_CASES),
     "gemma4": HF_IMAGE_CASES,
     "gemma4_audio": [SCALES[0], *GEMMA4_AUDIO_CASES, NO_IMAGE],
+    "gemma4_unified": [SCALES[0], GEMMA4_AUDIO_CASES[0], NO_IMAGE],
     "llama4": HF_IMAGE_CASES,
 }

@@ -36,6 +36,7 @@ OWN_FAMILIES = [
     *(name for name in CASES if name not in ("pixtral_mistral", "llama3")),  # formats and sizes
     *("mixtral", "qwen3_moe", "glm4_moe", "qwen3_vl", "qwen3_vl_moe"),
     *("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("gpt_oss", "gemma4", "gemma4_text", "gemma4_unified"),
 ]
 STEPS, TOLERANCE = 2, 1e-3  # the second step reads the cache
 # Values for the keys that a config may lack, where a boolean would not do.
@@ -170,7 +171,8 @@ class Bench:
         self._stored = json.loads((source / "config.json").read_text())
         self._oracle, self._ours = copy(oracle), None
         config = oracle.model.config
-        self._parts = {"": config} | {key: getattr(config, key) for key in config.sub_configs}
+        parts = {key: getattr(config, key) for key in config.sub_configs}
+        self._parts = {"": config} | {key: part for key, part in parts.items() if part}
         weights = {name: -weight for name, weight in oracle.model.state_dict().items()}
         save_file(weights, folder / "other.safetensors")
         with quick_configs():

@@ -47,6 +47,9 @@ GEMMA4_SMALL = GEMMA4 | {
 GEMMA4_LARGE = GEMMA4 | {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
 GEMMA4_LARGE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA4_LARGE |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+GEMMA4_UNIFIED = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+# No published model has all of these at once.
+GEMMA4_TEXT = GEMMA4_LARGE | GEMMA4_SMALL | {"use_double_wide_mlp": True, "attention_bias": True}
 LLAMA4 = {"head_dim": 16, "num_local_experts": 4, "intermediate_size": 24, "intermediate_size_mlp": 80}
 LLAMA4 |= {"no_rope_layer_interval": 2, "attention_chunk_size": 9, "floor_scale": 7}
 QWEN3_TOWER = {
@@ -58,28 +61,66 @@ QWEN3_TOWER = {
 DEEPSTACK = QWEN3_TOWER | {"depth": 3, "deepstack_visual_indexes": [0, 1]}
 
 
-def gemma4(text, has_audio):
+def _with_trained_buffers(model, processor):
+    """Gemma 4 keeps some learned numbers in buffers, which start at values that change nothing."""
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "std_scale")):
+            buffer.uniform_(0.6, 1.2)
+        elif name.endswith("std_bias"):
+            buffer.normal_()
+        elif name.endswith("put_max"):
+            buffer.fill_(2.0)
+    return model, processor
+
+
+def gemma4_text():
+    return _with_trained_buffers(*text_model(hf.Gemma4TextConfig, **GEMMA4_TEXT))
+
+
+def _gemma4_processor(prefix, features):
     tokens = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
     tokens |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
     tokenizer = byte_level([*tokens.values(), "<|turn>"], extra_special_tokens=tokens)
     template = chat_template(
         "<|turn>user\n", "<|image|>{% elif part['type'] == 'audio' %}<|audio|>", "<|turn>"
     )
-    images = hf.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=70, pooling_kernel_size=2)
-    videos = hf.Gemma4VideoProcessor(patch_size=4, max_soft_tokens=70, pooling_kernel_size=2)
-    features = hf.Gemma4AudioFeatureExtractor(feature_size=16)
-    processor = hf.Gemma4Processor(features, images, tokenizer, videos, template)
+    sizes = {"patch_size": 4, "max_soft_tokens": 70, "pooling_kernel_size": 2}
+    images = getattr(hf, f"{prefix}ImageProcessor")(**sizes)
+    videos = getattr(hf, f"{prefix}VideoProcessor")(**sizes)
+    return getattr(hf, f"{prefix}Processor")(features, images, tokenizer, videos, template)
+
+
+def _gemma4_model(prefix, processor, text, **parts):
+    text_config = decoder_config(getattr(hf, f"{prefix}TextConfig"), processor.tokenizer, **text)
+    for name in ("image_token_id", "audio_token_id", "video_token_id"):
+        parts[name] = getattr(processor, name)
+    config_class = getattr(hf, f"{prefix}Config")
+    return _with_trained_buffers(*vision_model(config_class, processor, text_config, **parts))
+
+
+def gemma4_unified():
+    features = hf.Gemma4UnifiedAudioFeatureExtractor()
+    sizes = {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 72}
+    return _gemma4_model(
+        "Gemma4Unified",
+        _gemma4_processor("Gemma4Unified", features),
+        GEMMA4_UNIFIED,
+        vision_config=hf.Gemma4UnifiedVisionConfig(patch_size=4, pooling_kernel_size=2, **sizes),
+        audio_config=hf.Gemma4UnifiedAudioConfig(),
+    )
+
+
+def gemma4(text, has_audio):
+    processor = _gemma4_processor("Gemma4", hf.Gemma4AudioFeatureExtractor(feature_size=16))
     tower = {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 4, "pooling_kernel_size": 2}
     audio = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 24}
-    return vision_model(
-        hf.Gemma4Config,
+    tower |= {"use_clipped_linears": has_audio, "standardize": not has_audio}
+    return _gemma4_model(
+        "Gemma4",
         processor,
-        decoder_config(hf.Gemma4TextConfig, tokenizer, **text),
+        text,
         vision_config=hf.Gemma4VisionConfig(**TOWER, **tower, position_embedding_size=64),
         audio_config=hf.Gemma4AudioConfig(**audio, subsampling_conv_channels=[16, 8]) if has_audio else None,
-        **{
-            f"{name}_token_id": getattr(processor, f"{name}_token_id") for name in ("image", "audio", "video")
-        },
     )
 
 
@@ -117,6 +158,7 @@ MIXER_TEXT_MODELS = {
     "qwen3_5_moe_text": _text(
         hf.Qwen3_5MoeTextConfig, DELTA_NET, EXPERTS, shared_expert_intermediate_size=24
     ),
+    "gemma4_text": gemma4_text,
     "phi3": _text(hf.Phi3Config, sliding_window=11),
     "lfm2": _text(hf.Lfm2Config, num_hidden_layers=3, layer_types=["conv", "full_attention", "conv"]),
     "nemotron_h": _text(
@@ -136,6 +178,7 @@ MIXER_MEDIA_MODELS = {
     "qwen3_5_moe": partial(qwen_vl, "Qwen3_5Moe", QWEN3_TOWER, DELTA_NET | EXPERTS | SHARED | ONE_KV_HEAD),
     "gemma4": partial(gemma4, GEMMA4_LARGE, has_audio=False),
     "gemma4_audio": partial(gemma4, GEMMA4_SMALL, has_audio=True),
+    "gemma4_unified": gemma4_unified,
     "llama4": llama4,
 }
 MIXER_MODELS = MIXER_TEXT_MODELS | MIXER_MEDIA_MODELS

@@ -19,15 +19,18 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import qwen_vl, randomise, text_model
 from tests.support.media import ROOT
-from tests.support.mixer_models import DELTA_NET, QWEN3_TOWER
+from tests.support.mixer_models import DELTA_NET, GEMMA4_SMALL, GEMMA4_TEXT, QWEN3_TOWER
 
 LIBRARIES = ROOT / ".venv/formats"
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "vocab_size": 320}
+PER_LAYER = {"hidden_size_per_layer_input": 32}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 WHOLE_GROUPS = {"linear_value_head_dim": 8, "intermediate_size": 96}
 MODELS = {
     "qwen2": partial(text_model, hf.Qwen2Config, **SIZES),  # it has biases
     "llama": partial(text_model, hf.LlamaConfig, **SIZES),
+    "gemma4": partial(text_model, hf.Gemma4TextConfig, **GEMMA4_SMALL | SIZES | PER_LAYER),
+    "gemma4_moe": partial(text_model, hf.Gemma4TextConfig, **GEMMA4_TEXT | SIZES | PER_LAYER),
     "qwen3_moe": partial(text_model, hf.Qwen3MoeConfig, **SIZES, **EXPERTS),
     "llama4": partial(
         text_model, hf.Llama4TextConfig, **SIZES, num_local_experts=4, intermediate_size_mlp=96
@@ -222,6 +225,17 @@ def modelopt(name, folder, twin, recipe, rules=()):
     export_hf_checkpoint(model, torch.bfloat16, export_dir=folder)
     stored = load_file(folder / "model.safetensors")
 
+    # Gemma 4's experts are saved in stacks, and ModelOpt writes each apart. Their twins are views.
+    stacks = {key: read.pop(key) for key in list(read) if key.endswith("_proj") and key not in stored}
+    views = {}
+    for key, stack in stacks.items():
+        stacks[key] = stack.float()
+        for expert, fused in enumerate(stacks[key]):
+            experts, _, parts = key.removesuffix("_proj").rpartition(".")
+            names = [f"{experts}.{expert}.{part}_proj.weight" for part in parts.split("_")]
+            views |= zip(names, fused.chunk(len(names)), strict=True)
+    read |= views
+
     def scale_of(key):
         return f"{key.removesuffix('weight')}{'' if key.endswith('weight') else '_'}weight_scale"
 
@@ -233,7 +247,9 @@ def modelopt(name, folder, twin, recipe, rules=()):
             read[key] = turn(codes.dequantize(scale=turn(scale), double_scale=whole, block_sizes={-1: 16}))
         else:
             read[key] = turn(modelopt_fp8_values(codes, scale))
-    save(twin, read)
+    for key, view in views.items():
+        view.copy_(read.pop(key))
+    save(twin, read | stacks)
 
 
 FORMATS = {
@@ -264,6 +280,8 @@ FORMATS = {
 }
 # These are read into a form that one of the above has, and so run the same kernels.
 OTHER_SPELLINGS = {
+    "ct_w4a16_gemma4": partial(compressed_tensors, "gemma4", preset="W4A16", group_size=32),
+    "modelopt_nvfp4_gemma4": partial(modelopt, "gemma4_moe", recipe="NVFP4_DEFAULT_CFG"),
     "modelopt_w4a16": partial(modelopt, "llama", recipe="W4A16_NVFP4_CFG"),
     "modelopt_fp8_channel": partial(modelopt, "qwen2", recipe="FP8_PER_CHANNEL_PER_TOKEN_CFG"),
     "modelopt_mixed": partial(modelopt, "llama", recipe="FP8_DEFAULT_CFG", rules=mixed_rules("*")),

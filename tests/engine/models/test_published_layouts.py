@@ -153,8 +153,9 @@ def test_the_plan_has_the_right_kv_and_state(name, published):
 
 @pytest.mark.parametrize(("name", "kib"), [("gemma4_moe", 100), ("gpt_oss", 24), ("phi3", 384)])
 def test_the_plan_divides_kv_among_ranks_only_where_attention_is_divided(name, kib, published):
-    """gpt-oss's sinks and Phi-3's joint projection keep their attention whole on each rank."""
-    assert Sizing.of(*published(name, tensor_parallel_size=2)).kv_per_token(in_window=True) == kib * KIB
+    """In transformers' code, gpt-oss's sinks and Phi-3's joint projection keep their attention whole."""
+    sizing = Sizing.of(*published(name, tensor_parallel_size=2, model_impl="transformers"))
+    assert sizing.kv_per_token(in_window=True) == kib * KIB
 
 
 def test_qwen3_next_fits_four_gpus_of_80_gib(published):

@@ -53,6 +53,7 @@ def test_qwen_is_exact(name, tiny, oracle):
         ("llava_onevision", "<image>", "<video>"),
         ("gemma4", "<|image|>", "<|video|>"),
         ("gemma4_audio", "<|image|>", "<|video|>"),
+        ("gemma4_unified", "<|image|>", "<|video|>"),
     ],
 )
 def test_other_families_are_exact(name, image, video, tiny, oracle):

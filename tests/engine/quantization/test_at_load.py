@@ -126,7 +126,9 @@ RELATIVES |= {"smolvlm", "paligemma", "pixtral", "qwen2_vl"}
 DISTINCT_FAMILIES = [name for name in CASES if name not in RELATIVES]
 
 
-@pytest.mark.parametrize("name", [*DISTINCT_FAMILIES, "qwen3_vl_moe", "qwen3_5", "gpt_oss", "nemotron_h"])
+@pytest.mark.parametrize(
+    "name", [*DISTINCT_FAMILIES, "qwen3_vl_moe", "qwen3_5", "gpt_oss", "gemma4_audio", "nemotron_h"]
+)
 def test_every_family_replays_int8_steps(name, tiny, oracle):
     harness = Harness(tiny(name), quantization="int8")
     core = harness.new_core(max_num_reqs=2)
@@ -141,6 +143,7 @@ def test_every_family_replays_int8_steps(name, tiny, oracle):
         ("llava", "fp8", "auto"),
         ("llava", "int4", "auto"),
         ("llava", "int4", "transformers"),
+        ("gemma4", "int4", "auto"),  # transformers' tower, before a decoder of ours
         ("qwen3_5", "int4", "transformers"),  # our tower, beside a decoder in transformers' code
     ],
 )

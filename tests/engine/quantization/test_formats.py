@@ -42,8 +42,9 @@ def holds_codes(layer):
 
 
 # Both back ends share the formats' readers. Between them, these have each way in which codes reach
-# transformers' modules. "auto" runs gpt-oss, Llama 4 and Qwen3.5 in transformers' code anyway.
+# transformers' modules. "auto" runs Llama 4 in transformers' code anyway.
 ALSO_IN_TRANSFORMERS = ["ct_w4a16_zeros", "ct_w8a8", "fp8_moe", "awq_moe", "gptq_act_order", "modelopt_mixed"]
+ALSO_IN_TRANSFORMERS += ["mxfp4", "modelopt_fp8_stacks"]
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,8 @@ def test_random_codes_have_the_values_of_a_new_matrix(scheme):
 
 def test_quantised_matrices_take_no_memory_until_their_layer_is_built(tiny):
     overrides = {"quantization_config": {"quant_method": "mxfp4"}, "hidden_size": 64, "intermediate_size": 64}
-    family = load_family(Checkpoint.open(Settings(model=str(tiny("gpt_oss")), hf_overrides=overrides)))
+    settings = Settings(model=str(tiny("gpt_oss")), hf_overrides=overrides, model_impl="transformers")
+    family = load_family(Checkpoint.open(settings))
     torch.manual_seed(0)
     # One model has too few sinks to show their usual size.
     plain = [family.model_class._from_config(deepcopy(family.config), dtype=torch.float32) for _ in range(8)]

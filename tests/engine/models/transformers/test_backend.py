@@ -90,11 +90,11 @@ def test_a_recurrent_layer_that_we_lack_is_refused(saved, model_type, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("model_type", ["gpt2", "gpt_oss"])
 def test_the_proof_passes_in_each_dtype_and_notices_a_wrong_scale(model_type, dtype, saved, monkeypatch):
-    Harness(saved(model_type), dtype=dtype)
+    Harness(saved(model_type), dtype=dtype, model_impl="transformers")
     as_rows = step._as_rows
     monkeypatch.setattr(step, "_as_rows", lambda *arguments: 1.5 * as_rows(*arguments))
     with pytest.raises(LoadError, match="its logits differ"):
-        Harness(saved(model_type), dtype=dtype)
+        Harness(saved(model_type), dtype=dtype, model_impl="transformers")
 
 
 def test_a_config_cannot_name_kernels_to_download(saved, tmp_path):
@@ -143,7 +143,7 @@ def test_an_override_of_rope_scaling_keeps_the_other_rotary_settings(saved):
 
 def test_layers_that_share_kv_keep_none_and_groups_differ_in_shape(tmp_path):
     assert try_model("gemma4_text", tmp_path, num_kv_shared_layers=2) == (EXACT, "")
-    layout = Harness(tmp_path).new_core().runner.pool.layout
+    layout = Harness(tmp_path, model_impl="transformers").new_core().runner.pool.layout
     assert [layer.shares for layer in layout.layers] == [None, None, 0, 1]
     assert [(spec.num_kv_heads, spec.head_size, spec.kind.reach) for spec in layout.specs] == [
         (2, 16, 7),
@@ -225,7 +225,7 @@ def test_pytorch_model_bin_loads_and_runs_no_code(tiny, oracle, tmp_path, model_
 
 @pytest.mark.parametrize("model_type", ["gemma4_text", "llama4_text"])
 def test_preemption(model_type, saved):
-    harness = Harness(saved(model_type))
+    harness = Harness(saved(model_type), model_impl="transformers")
     core = harness.tight_core(TEXT_CASES, 2, spare_blocks=3, token_budget=24)
     harness.check(core, TEXT_CASES, Oracle(saved(model_type)), 36)
     assert core.scheduler.counts.num_preemptions > 0
@@ -253,9 +253,8 @@ def test_adapters_and_the_base_model_share_a_batch(model_type, targets, saved, t
 def test_on_the_kernels_and_in_padded_graphs(model_type, saved, kernels, monkeypatch):
     monkeypatch.setattr(selection, "compare_with_reference", lambda *_: None)  # the ops' own tests do this
     monkeypatch.setattr("despina.engine.runner.graphs.MIXED_SIZES", (16,))
-    harness = Harness(
-        save_tiny_model(model_type, saved(model_type) / "short", num_hidden_layers=2, layer_types=None)
-    )
+    folder = save_tiny_model(model_type, saved(model_type) / "short", num_hidden_layers=2, layer_types=None)
+    harness = Harness(folder, model_impl="transformers")
     core = harness.new_core(max_num_reqs=2, token_budget=16)
     core.runner.capture_graphs(run_again)
     assert harness.model.ops.capturable and proof._num_prompts(core.runner) == 2
