@@ -26,7 +26,22 @@ SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "vocab_size
 PER_LAYER = {"hidden_size_per_layer_input": 32}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 WHOLE_GROUPS = {"linear_value_head_dim": 8, "intermediate_size": 96}
+INDEXED = {
+    "kv_lora_rank": 32,
+    "q_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+}
+INDEXED |= {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 8, "num_key_value_heads": 4}
+INDEXED |= {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+}
 MODELS = {
+    "glm_moe_dsa": partial(text_model, hf.GlmMoeDsaConfig, **SIZES, **INDEXED),
     "qwen2": partial(text_model, hf.Qwen2Config, **SIZES),  # it has biases
     "llama": partial(text_model, hf.LlamaConfig, **SIZES),
     "gemma4": partial(text_model, hf.Gemma4TextConfig, **GEMMA4_SMALL | SIZES | PER_LAYER),
@@ -280,6 +295,7 @@ FORMATS = {
 }
 # These are read into a form that one of the above has, and so run the same kernels.
 OTHER_SPELLINGS = {
+    "fp8_indexed": partial(fp8, "glm_moe_dsa"),
     "ct_w4a16_gemma4": partial(compressed_tensors, "gemma4", preset="W4A16", group_size=32),
     "modelopt_nvfp4_gemma4": partial(modelopt, "gemma4_moe", recipe="NVFP4_DEFAULT_CFG"),
     "modelopt_w4a16": partial(modelopt, "llama", recipe="W4A16_NVFP4_CFG"),

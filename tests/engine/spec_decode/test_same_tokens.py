@@ -98,10 +98,11 @@ def speculate(core, proposers, drafter=None, count=5):
 
 
 @pytest.mark.parametrize(
-    ("name", "num_seeds"), [("llama", 24), ("qwen2", 12), ("qwen3_next", 12), ("nemotron_h", 8)]
+    ("name", "num_seeds"),
+    [("llama", 24), ("qwen2", 12), ("glm_moe_dsa", 8), ("qwen3_next", 12), ("nemotron_h", 8)],
 )
 def test_any_proposals_give_the_same_answers(name, num_seeds, loaded, monkeypatch):
-    """qwen2 has a window, and the last two have recurrent states."""
+    """qwen2 has a window, glm_moe_dsa an indexer, and the last two have recurrent states."""
     (harness, with_matcher, eos), totals = loaded(name), np.zeros(4, int)
     for seed in range(num_seeds):
         rng = random.Random(seed)
