@@ -23,6 +23,10 @@ _GPU_CHUNK = 1 << 25
 Kind = Literal["int4", "int8", "fp4", "fp8"]
 
 
+class BrokenWeight(LoadError):
+    """A quantised matrix's tensors do not fit its format. That may show only when it is read."""
+
+
 class Scheme(NamedTuple):
     """One way in which matrices are quantised."""
 
@@ -48,7 +52,7 @@ def refuse_nan_codes(codes: Tensor, name: str) -> None:
     signed = codes.view(torch.int8)
     unsigned = codes.view(torch.uint8)
     if signed.max() == 0x7F or unsigned.max() == 0xFF:
-        raise LoadError(f"the quantised weight's tensor {name} holds NaN")
+        raise BrokenWeight(f"the quantised weight's tensor {name} holds NaN")
 
 
 def unpack_words(words: Tensor, shifts: Sequence[int]) -> Tensor:
@@ -106,8 +110,13 @@ class QuantizedWeight:
     order: Tensor | None = None  # with activation order: which of the layer's inputs each column takes
 
     @classmethod
-    def of(cls, scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Self:
-        """Build one from unpacked `codes`, a multiple of MIN_GROUP wide, and each row's `scales`."""
+    def of(
+        cls, scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None = None, start: int = 0
+    ) -> Self:
+        """Build one from unpacked `codes`, a multiple of MIN_GROUP wide, and each row's `scales`.
+
+        The codes may be only the columns from `start` on. The scales are always those of whole rows.
+        """
         _, width = codes.shape
         _, num_groups = scales.shape
         weight = cls(
@@ -122,7 +131,7 @@ class QuantizedWeight:
             row_scales = scales[:, 0].float().contiguous()
             return replace(weight, scales=None, row_scales=row_scales)
         group_size = scheme.group_size or width
-        return weight._regrouped(group_size, start=0, end=width)
+        return weight._regrouped(group_size, start, start + width)
 
     @property
     def has_4_bits(self) -> bool:
