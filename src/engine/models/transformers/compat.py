@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
+from enum import Enum, auto
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -212,6 +213,49 @@ WEIGHT_RENAMING = Patch(
 )
 
 
+class Joining(Enum):
+    """What transformers does to a checkpoint's tensor on the way to a weight."""
+
+    AS_IT_IS = auto()
+    TURNED = auto()  # each matrix of a stack is transposed
+    TURNED_TO_FIT = auto()  # the same, unless it has the weight's shape already
+    ONE_BY_ONE = auto()  # it is stacked with other experts' tensors, and several such stacks joined by rows
+    STACKS_BY_ROWS = auto()  # it is a stack, and is joined with others by rows
+    OTHERWISE = auto()
+
+
+class Conversion(NamedTuple):
+    """How a checkpoint's tensor reaches the model."""
+
+    target: str  # the name of the model's weight
+    joining: Joining = Joining.AS_IT_IS
+    part: int = 0  # its place among what is joined by rows
+
+
+_STACK = ("MergeModulelist", {"dim": 0})
+_BY_ROWS = ("Concatenate", {"dim": 1})
+# By the operations' classes and settings. One that has been renamed or has a new setting fits none of these.
+_JOININGS = (
+    ([("Transpose", {"dim0": 1, "dim1": 2})], Joining.TURNED),
+    ([("Transpose", {"dim0": 1, "dim1": 2, "check_dims": True})], Joining.TURNED_TO_FIT),
+    ([_STACK], Joining.ONE_BY_ONE),
+    ([_STACK, _BY_ROWS], Joining.ONE_BY_ONE),
+    ([_BY_ROWS], Joining.STACKS_BY_ROWS),
+)
+
+
+def _joining_of(converter: Any) -> Joining:
+    steps = []
+    for operation in converter.operations:
+        settings = vars(operation).items()
+        given = {key: value for key, value in settings if value is not None and value is not False}
+        steps.append((type(operation).__name__, given))
+    for known_steps, joining in _JOININGS:
+        if steps == known_steps and len(converter.target_patterns) == 1:
+            return joining
+    return Joining.OTHERWISE
+
+
 class WeightNames:
     """Names a checkpoint's tensors as transformers does when it loads them into `model`."""
 
@@ -221,16 +265,24 @@ class WeightNames:
         changes = list_changes(model)
         self._renamings = [change for change in changes if isinstance(change, renaming)]
         self._converters = [change for change in changes if isinstance(change, converter)]
+        self._by_pattern = {}  # how a tensor that matches it is joined, and as which part
+        for change in self._converters:
+            for part, pattern in enumerate(change.source_patterns):
+                self._by_pattern[pattern] = (_joining_of(change), part)
 
     def renamed(self, name: str, prefix: str | None = None, tensors: Any = None) -> str:
         """Rename a tensor. Given the model's `tensors`, its base model's `prefix` is added or removed too."""
         new_name, _ = self._rename(name, self._renamings, [], prefix, tensors)
         return new_name
 
-    def converted(self, name: str, prefix: str, tensors: Any) -> str:
-        """Name the tensor that `name` ends up in, even if it is split or stacked with others on the way."""
-        target, _ = self._rename(name, self._renamings, self._converters, prefix, tensors)
-        return target
+    def conversion(self, name: str, prefix: str, tensors: Any) -> Conversion:
+        """Say which tensor `name` ends up in, even if it is split or stacked with others on the way."""
+        target, pattern = self._rename(name, self._renamings, self._converters, prefix, tensors)
+        if target not in tensors and name in tensors:  # it has the model's own name already
+            return Conversion(name)
+        if pattern is None:
+            return Conversion(target)
+        return Conversion(target, *self._by_pattern[pattern])
 
 
 # Functions that each model's file defines for itself, and that have no interface. A model that does not call
@@ -307,14 +359,22 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     module.__dict__["forward"] = forward
 
 
+def restore_forward(module: nn.Module) -> None:
+    """Have `module` run its class's `forward` again."""
+    module.__dict__.pop("forward", None)
+
+
 @contextmanager
 def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     """Have `module` run `forward` for a while."""
-    module.__dict__["forward"] = forward
+    before = module.__dict__.get("forward")
+    replace_forward(module, forward)
     try:
         yield
     finally:
-        module.__dict__.pop("forward", None)
+        restore_forward(module)
+        if before:
+            replace_forward(module, before)
 
 
 def embedding_as(model: Any, embeddings: Tensor) -> AbstractContextManager[None]:
