@@ -22,8 +22,8 @@ def take_tower(family: HfFamily, source: nn.Module) -> dict[str, Tensor]:
     tower = source.get_submodule(path)
     weights = tower.state_dict(prefix=f"{path}.")
     for name, module in tower.named_modules(prefix=path):
-        if hasattr(module, "quantized"):
-            weights[f"{name}.weight"] = module.quantized
+        if hasattr(module, "stored"):
+            weights[f"{name}.weight"] = module.stored
     source.set_submodule(path, nn.Identity())
     return weights
 

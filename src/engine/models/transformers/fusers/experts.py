@@ -15,7 +15,7 @@ from despina.engine.models.transformers.fusers.report import Fusions
 from despina.engine.ops.interface import Activation, Gate
 from despina.engine.ops.reference import REFERENCE_OPS, apply_gate
 from despina.engine.ops.slow_paths import report_slow_path
-from despina.engine.quantization.method import load_codes
+from despina.engine.quantization.method import load_matrices
 from despina.errors import LoadError, describe
 
 _FUSED = "despina"
@@ -146,7 +146,7 @@ def _candidate_gates(module: Any, layout: compat.ExpertsLayout) -> Iterator[Gate
 
 
 def _take_weights(module: Any, form: ExpertsForm, shard: Shard, like: Tensor) -> FusedExperts:
-    """Remove `module`'s weights or its codes, and return our layer with this rank's share of them."""
+    """Remove `module`'s weights, stored or loaded, and return our layer with this rank's share of them."""
     up, down = _stacks(module, form)
     up_name = _up_name(form.gate.gated)
     _take(module, up_name)
@@ -157,25 +157,25 @@ def _take_weights(module: Any, form: ExpertsForm, shard: Shard, like: Tensor) ->
     down_bias = _take(module, "down_proj_bias")
     if down_bias is not None:
         down_bias = down_bias[:, None]
-    codes = vars(module).pop("quantized", None)
+    stored = vars(module).pop("stored", None)
 
     num_experts, _, hidden_size, mlp_size = down.shape
     with torch.device("meta"):
         fused = FusedExperts(num_experts, hidden_size, mlp_size, form.gate, shard)
-    if not codes:
+    if not stored:
         fused.up.adopt(up, up_bias)
         fused.down.adopt(down, down_bias)
         return fused
     fused.up.adopt(None, up_bias)
     fused.down.adopt(None, down_bias)
     for layer in (fused.up, fused.down):
-        load_codes(layer, codes, like)
+        load_matrices(layer, stored, like)
         layer.method.process_weights_after_loading(layer, REFERENCE_OPS, keeps_weight=False)
     return fused
 
 
 def _take(module: nn.Module, name: str) -> Any:
-    """Remove a weight, which may be kept on the host as a plain attribute, and return it."""
+    """Remove a weight, which may be a stand-in that is a plain attribute, and return it."""
     on_host = module.__dict__.pop(name, None)
     return module._parameters.pop(name, on_host)
 
