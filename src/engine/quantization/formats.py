@@ -6,15 +6,16 @@ A matrix is quantised if its tensors are, whatever the config's lists say. Their
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from operator import itemgetter
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from despina.engine.ops.quantized_weight import QuantizedWeight
+from despina.engine.ops.quantized_weight import MIN_GROUP
 from despina.engine.quantization.matrix_reader import MatrixReader
 from despina.engine.quantization.schemes import Quantization
+from despina.engine.quantization.stored_matrix import Matrix, StoredMatrix
 from despina.errors import LoadError
 
 _PART = re.compile(
@@ -41,7 +42,8 @@ _SCALE_NAMES = {
     "_weight_scale_2": "weight_scale_2",
 }
 
-Weights = Iterator[tuple[str, Tensor | QuantizedWeight]]
+Weights = Iterator[tuple[str, Tensor | StoredMatrix]]
+_MapTensors = Callable[[], dict[str, Tensor]]  # maps a module's tensors anew, by the ends of their names
 
 
 def _is_transposed(path: str, codes: Tensor, method: str | None, hidden_size: int) -> bool:
@@ -54,13 +56,13 @@ def _is_transposed(path: str, codes: Tensor, method: str | None, hidden_size: in
     return codes.shape[hidden_axis] != hidden_size
 
 
-def _split_stack(
+def _stacks_by_name(
     path: str,
     tensors: dict[str, Tensor],
     method: str | None,
     hidden_size: int,
-) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """Cut the quantised stack of all experts at `path` into each expert's path and tensors."""
+) -> dict[str, Tensor]:
+    """View the tensors of the stack at `path` as [experts, ...], under the names that one matrix has."""
     codes_suffix, scales_suffix = _STACK_SUFFIXES.get(method, _FP8_STACK_SUFFIXES)
     for suffix in (codes_suffix, scales_suffix):
         if suffix not in tensors:
@@ -88,30 +90,48 @@ def _split_stack(
     for suffix in tensors:
         if suffix != codes_suffix:
             stacks[_SCALE_NAMES.get(suffix, "weight_scale")] = by_expert(suffix)
-    parent, _, projection = path.rpartition(".")
-    for expert in range(num_experts):
-        expert_tensors = {name: stack[expert] for name, stack in stacks.items()}
-        yield f"{parent}.{expert}.{projection}", expert_tensors
+    return stacks
 
 
-def _read_stack(path: str, tensors: dict[str, Tensor], config: Quantization, text_config: Any) -> Weights:
+def _stored(path: str, map_tensors: _MapTensors, config: Quantization, device: torch.device) -> Any:
+    """Return the matrix at `path` unread. Tensors that hold no codes are refused, or are a plain tensor."""
+    reader = MatrixReader(path, map_tensors(), config, device)
+    if not reader.shape:
+        return reader.read()
+
+    def read_part(rows: slice, columns: slice) -> Matrix:
+        return MatrixReader(path, map_tensors(), config, device).read(rows, columns)
+
+    has_a_kernel = reader.shape[1] % MIN_GROUP == 0
+    return StoredMatrix(reader.shape, read_part, is_quantized=has_a_kernel)
+
+
+def _split_stack(
+    path: str, map_tensors: _MapTensors, config: Quantization, text_config: Any, device: torch.device
+) -> Weights:
     """Yield each expert's matrices from the stack at `path`, with the gate's apart from the up projection."""
-    experts = _split_stack(path, tensors, config.method, text_config.hidden_size)
-    for expert_path, expert_tensors in experts:
-        weight: Any = MatrixReader(expert_path, expert_tensors, config).read()
-        if expert_path.endswith("down_proj"):
+
+    def map_stacks() -> dict[str, Tensor]:
+        return _stacks_by_name(path, map_tensors(), config.method, text_config.hidden_size)
+
+    def map_expert(expert: int) -> dict[str, Tensor]:
+        return {name: stack[expert] for name, stack in map_stacks().items()}
+
+    parent, _, projection = path.rpartition(".")
+    num_experts, height, _ = map_stacks()["weight"].shape
+    rows = torch.arange(height)
+    if text_config.model_type == "gpt_oss":  # it alternates the two matrices' rows
+        gate_rows, up_rows = rows[0::2], rows[1::2]
+    else:
+        gate_rows, up_rows = rows.tensor_split(2)
+    for expert in range(num_experts):
+        expert_path = f"{parent}.{expert}.{projection}"
+        weight = _stored(expert_path, partial(map_expert, expert), config, device)
+        if projection == "down_proj":
             yield f"{expert_path}.weight", weight
             continue
-        if text_config.model_type == "gpt_oss":  # it alternates the two matrices' rows
-            gate_rows = slice(0, None, 2)
-            up_rows = slice(1, None, 2)
-        else:
-            half = weight.shape[0] // 2
-            gate_rows = slice(half)
-            up_rows = slice(half, None)
-        expert = expert_path.removesuffix(".gate_up_proj")
-        yield f"{expert}.gate_proj.weight", weight.map_rows(itemgetter(gate_rows))
-        yield f"{expert}.up_proj.weight", weight.map_rows(itemgetter(up_rows))
+        yield f"{parent}.{expert}.gate_proj.weight", weight.select_rows(gate_rows)
+        yield f"{parent}.{expert}.up_proj.weight", weight.select_rows(up_rows)
 
 
 def _group_by_module(names: list[str]) -> dict[str, dict[str, str]]:
@@ -155,17 +175,21 @@ def read_quantized(
     text_config: Any,
     device: torch.device,
 ) -> Weights:
-    """Yield the weights under the names that they have in 16 bits. Codes are unpacked on `device`."""
+    """Yield the weights under the names that they have in 16 bits. `read` maps a tensor of the checkpoint.
+
+    A quantised matrix is not read until a part of it is asked for, which is then unpacked on `device`.
+    """
+
+    def map_tensors(parts: dict[str, str]) -> dict[str, Tensor]:
+        return {part: read(name) for part, name in parts.items()}
+
     modules = _group_by_module(names)
     _refuse_additions(modules)
     for path, parts in modules.items():
-        tensors = {part: read(name) for part, name in parts.items()}
-        if _is_plain(tensors):
-            (part,) = parts
-            yield parts[part], tensors[part]
-            continue
-        tensors = {part: tensor.to(device) for part, tensor in tensors.items()}
-        if _STACKED.fullmatch(path):
-            yield from _read_stack(path, tensors, config, text_config)
+        if len(parts) == 1 and _is_plain(map_tensors(parts)):
+            (name,) = parts.values()
+            yield name, read(name)
+        elif _STACKED.fullmatch(path):
+            yield from _split_stack(path, partial(map_tensors, parts), config, text_config, device)
         else:
-            yield f"{path}.weight", MatrixReader(path, tensors, config).read()
+            yield f"{path}.weight", _stored(path, partial(map_tensors, parts), config, device)

@@ -132,7 +132,7 @@ def test_fp8_codes_for_nan_fail_the_load_and_all_others_pass(nan_code):
     config = Quantization("compressed-tensors", (FORMS["fp8"].scheme,))
 
     def read():
-        return dict(read_quantized(list(tensors), tensors.get, config, None, DEVICE))["proj.weight"]
+        return dict(read_quantized(list(tensors), tensors.get, config, None, DEVICE))["proj.weight"].read()
 
     assert read().dequantize(torch.float32).max() == 448
     codes[3, 5] = nan_code

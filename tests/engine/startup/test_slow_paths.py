@@ -13,7 +13,7 @@ from despina import LoadError
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.models.registry import load_family
-from despina.engine.models.transformers import quantized_loading
+from despina.engine.models.transformers import stored_weights
 from despina.engine.models.transformers.sharding import report_whole_blocks, sharding_plan
 from despina.engine.models.transformers.waits import ignoring_waits, noting_waits
 from despina.engine.models.weight_files import WeightFiles
@@ -21,6 +21,7 @@ from despina.engine.ops import quantized_check, selection, slow_paths
 from despina.engine.ops.quantized_weight import QuantizedWeight
 from despina.engine.quantization.at_load import quantize
 from despina.engine.quantization.schemes import HEAD_SCHEME
+from despina.engine.quantization.stored_matrix import StoredMatrix
 from despina.engine.runner import encoder_runner, graphs
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.startup import loading, reports
@@ -164,13 +165,13 @@ def test_a_block_that_each_rank_computes_whole_is_counted(model_type, whole):
 
 def test_codes_that_no_product_takes_are_counted(saved, strict, monkeypatch, caplog):
     folder = saved.llama()
-    read = WeightFiles.weights
+    read = WeightFiles.stored
 
     def with_quantised_embeddings(files, device):
         for name, weight in read(files, device):
-            yield name, quantize(weight, HEAD_SCHEME) if "embed_tokens" in name else weight
+            yield name, StoredMatrix.of(quantize(weight, HEAD_SCHEME)) if "embed_tokens" in name else weight
 
-    monkeypatch.setattr(WeightFiles, "weights", with_quantised_embeddings)
+    monkeypatch.setattr(WeightFiles, "stored", with_quantised_embeddings)
     assert_slow_paths(load(folder), caplog, ["embeddings cannot be looked up"])
 
 
@@ -220,7 +221,7 @@ def make_dequantising_wait(monkeypatch):
 
 def wait_in_our_own_code(monkeypatch):
     make_dequantising_wait(monkeypatch)
-    monkeypatch.setattr(quantized_loading, "ignoring_waits", torch.no_grad)
+    monkeypatch.setattr(stored_weights, "ignoring_waits", torch.no_grad)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +230,7 @@ def wait_in_our_own_code(monkeypatch):
         (break_the_capture, {}, '"enforce_eager": true. The cause: ZeroDivisionError'),
         (break_the_self_test, {}, "apt-get install gcc"),
         (break_the_driver, {"device": "auto"}, "driver on your system is too old"),
-        (wait_in_our_own_code, IN_TRANSFORMERS | {"quantization": "fp8"}, "at quantized_loading.py:"),
+        (wait_in_our_own_code, IN_TRANSFORMERS | {"quantization": "fp8"}, "at stored_matrix.py:"),
     ],
 )
 def test_a_fault_is_counted_or_fails_a_strict_load(
