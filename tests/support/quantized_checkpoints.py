@@ -26,6 +26,28 @@ SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "vocab_size
 PER_LAYER = {"hidden_size_per_layer_input": 32}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 WHOLE_GROUPS = {"linear_value_head_dim": 8, "intermediate_size": 96}
+# In these, as in a large model, one matrix or one layer is a small part of the whole.
+DEEP = SIZES | {
+    "num_hidden_layers": 8,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "moe_intermediate_size": 256,
+    "num_experts_per_tok": 2,
+}
+DEEPSEEK = {
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+}
+DEEPSEEK |= {
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+}
 MODELS = {
     "qwen2": partial(text_model, hf.Qwen2Config, **SIZES),  # it has biases
     "llama": partial(text_model, hf.LlamaConfig, **SIZES),
@@ -37,6 +59,9 @@ MODELS = {
     ),
     "gpt_oss": partial(text_model, hf.GptOssConfig, **SIZES, num_local_experts=4, num_experts_per_tok=2),
     "qwen3_5": partial(qwen_vl, "Qwen3_5", QWEN3_TOWER, DELTA_NET | WHOLE_GROUPS),
+    "deep_qwen3_moe": partial(text_model, hf.Qwen3MoeConfig, **DEEP, num_experts=4),
+    "deep_gpt_oss": partial(text_model, hf.GptOssConfig, **DEEP, num_local_experts=4),
+    "deep_deepseek": partial(text_model, hf.DeepseekV3Config, **DEEP, **DEEPSEEK),
 }
 
 
@@ -289,11 +314,18 @@ OTHER_SPELLINGS = {
 HYBRID = "modelopt_mixed_hybrid"
 CHECKPOINTS = FORMATS | OTHER_SPELLINGS
 CHECKPOINTS[HYBRID] = partial(modelopt, "qwen3_5", recipe="FP8_DEFAULT_CFG", rules=mixed_rules("*language"))
+DEEP_CHECKPOINTS = {
+    "deep_fp8": partial(fp8, "deep_qwen3_moe"),
+    "deep_awq": partial(awq, "deep_qwen3_moe"),
+    "deep_mxfp4": partial(mxfp4, "deep_gpt_oss"),
+    "deep_fp8_deepseek": partial(fp8, "deep_deepseek"),
+}
 
 if __name__ == "__main__":
     import peft  # noqa: F401  (before it could see the libraries)
 
     sys.path.append(str(LIBRARIES))
     with torch.no_grad():
-        for key in sys.argv[2:] or CHECKPOINTS:
-            CHECKPOINTS[key](Path(sys.argv[1], key), Path(sys.argv[1], f"{key}_read"))
+        writers = CHECKPOINTS | DEEP_CHECKPOINTS
+        for key in sys.argv[2:] or writers:
+            writers[key](Path(sys.argv[1], key), Path(sys.argv[1], f"{key}_read"))

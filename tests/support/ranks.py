@@ -20,8 +20,8 @@ from despina.engine.startup.engine_core import load_requested_core
 from tests.support.harness import SMALL
 from tests.support.server import free_ports
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload([__name__, "transformers.modeling_utils", "transformers.processing_utils"])
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload([__name__, "transformers.modeling_utils", "transformers.processing_utils"])
 
 
 def _run_rank(address, environment):
@@ -60,7 +60,7 @@ def engine_on_ranks(folder, num_ranks=2, adapters=None, **settings):
         stack.enter_context(mock.patch.dict(os.environ))  # joining a group sets variables
         stack.callback(_leave_group)
         for _ in range(1, num_ranks):
-            process = _FORKS.Process(target=_run_rank, args=(f"127.0.0.1:{port}", dict(os.environ)))
+            process = FORKS.Process(target=_run_rank, args=(f"127.0.0.1:{port}", dict(os.environ)))
             process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
