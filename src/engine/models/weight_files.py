@@ -8,13 +8,14 @@ from pathlib import Path
 from pickle import UnpicklingError
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 from tqdm import tqdm
 
 from despina.engine.models.family import Family
-from despina.engine.ops.quantized_weight import QuantizedWeight
-from despina.engine.quantization.formats import read_quantized
+from despina.engine.models.mapped_tensors import TensorInFile, locate_tensors
+from despina.engine.quantization.formats import Weights, read_quantized
+from despina.engine.quantization.stored_matrix import Matrix
 from despina.errors import LoadError
 
 _KV_SCALE = re.compile(r".*\.(?P<of>k|v|kv)_scale")
@@ -47,13 +48,14 @@ def refuse_codes(name: str, dtype: torch.dtype) -> None:
 
 
 class WeightFiles:
-    """A checkpoint's safetensors or .bin files. A tensor is read only when it is asked for."""
+    """A checkpoint's safetensors or .bin files. Their tensors are mapped, so only what is used is read."""
 
     def __init__(self, family: Family, view: tuple[tuple[str, str], ...] = ()) -> None:
         """List the tensors in the family's files. A `view` stands in for the family's `weight_view`."""
         self._family = family
         self._read_pickled = lru_cache(1)(read_pickled_tensors)
         self._view = view or family.weight_view
+        self._located: dict[str, TensorInFile] = {}
         self.names: dict[str, Path] = {}  # each tensor's file
         for file in family.checkpoint.weight_files():
             try:
@@ -62,12 +64,17 @@ class WeightFiles:
                 raise LoadError(f"cannot read {file}: it is broken, or holds more than tensors") from error
             except (OSError, EOFError, RuntimeError, SafetensorError) as error:
                 raise LoadError(f"cannot read {file}: {error}") from error
+        self._in_view: dict[str, str] = {}  # each tensor's own name, by the one that the view gives it
+        for name in self.names:
+            if name_in_view := self._name_in_view(name):
+                self._in_view[name_in_view] = name
 
     def _names_in(self, file: Path) -> list[str]:
         if file.suffix == ".bin":
             return list(self._read_pickled(file))
-        with safe_open(file, "pt") as opened:
-            return opened.offset_keys()
+        located = locate_tensors(file)
+        self._located |= located
+        return list(located)
 
     def _name_in_view(self, name: str) -> str | None:
         """Return the name that the view gives to a tensor, or None if the view leaves it out."""
@@ -83,21 +90,26 @@ class WeightFiles:
         file = self.names[name]
         if file.suffix == ".bin":
             return self._read_pickled(file)[name]
-        # Mapped anew for each tensor, so that the pages already copied leave this process.
-        with safe_open(file, "pt") as opened:
-            return opened.get_tensor(name)
+        return self._located[name].map()
 
-    def weights(self, device: torch.device) -> Iterator[tuple[str, Tensor | QuantizedWeight]]:
-        """Yield each weight. A quantised one is on `device`, under the name that it has in 16 bits."""
+    def map(self, name: str) -> Tensor:
+        """Map anew a plain tensor that `stored` has yielded under `name`."""
+        return self._read(self._in_view[name])
+
+    def stored(self, device: torch.device) -> Weights:
+        """Yield each weight unread. A quantised one has its name in 16 bits, and is unpacked on `device`."""
         in_view = filter(self._name_in_view, self.names)
         names = [name for name in in_view if not _KV_SCALE.fullmatch(name)]
         progress = tqdm(desc="Loading weights", total=len(names), unit="tensor", mininterval=1)
+        unseen = set(names)
 
         def read(name: str) -> Tensor:
-            progress.update()
+            if name in unseen:
+                unseen.remove(name)
+                progress.update()
             return self._read(name)
 
-        weights: Iterator[tuple[str, Tensor | QuantizedWeight]]
+        weights: Weights
         quantization = self._family.quantization
         if quantization and quantization.method:
             text_config = self._family.config.get_text_config(decoder=True)
@@ -110,14 +122,14 @@ class WeightFiles:
                     refuse_codes(name, weight.dtype)
                 yield self._name_in_view(name) or name, weight
 
-    def refuse_any_codes(self) -> None:
-        """Raise if a checkpoint that is not said to be quantised has quantised tensors."""
-        for file in set(self.names.values()):
-            if file.suffix == ".bin":
-                continue
-            with safe_open(file, "pt") as opened:
-                for name in opened.offset_keys():
-                    refuse_codes(name, opened.get_tensor(name).dtype)
+    def weights(self, device: torch.device) -> Iterator[tuple[str, Matrix]]:
+        """Yield each weight whole."""
+        for name, weight in self.stored(device):
+            yield name, weight if isinstance(weight, Tensor) else weight.read()
+
+    def named_like_kv_scales(self) -> dict[str, Tensor]:
+        """Return the tensors that `stored` takes for a KV cache's scales. Some are a model's own weights."""
+        return {name: self.map(name) for name in self._in_view if _KV_SCALE.fullmatch(name)}
 
     def _read_kv_scale(self, name: str) -> float:
         """Read one scale. Where each head has its own, return the largest."""

@@ -132,11 +132,18 @@ _ROUNDINGS = {
 }
 
 
+def has_whole_groups(width: int, scheme: Scheme) -> bool:
+    """Return whether rows of `width` can be quantised. If not, report that they stay as they are."""
+    if width % (scheme.group_size or MIN_GROUP):
+        report_unquantized(f"rows of {width} weights are not whole groups")
+        return False
+    return True
+
+
 def quantize(matrix: Tensor, scheme: Scheme) -> QuantizedWeight | Tensor:
     """Round `matrix` to the nearest codes. One whose rows are not whole groups stays as it is."""
     width = matrix.shape[1]
-    if width % (scheme.group_size or MIN_GROUP):
-        report_unquantized(f"rows of {width} weights are not whole groups")
+    if not has_whole_groups(width, scheme):
         return matrix
     round_groups = _ROUNDINGS[scheme.kind]
     group_size = scheme.group_size or width

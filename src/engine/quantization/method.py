@@ -3,6 +3,7 @@
 Each matrix that a layer fuses may have its own form.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -24,12 +25,10 @@ from despina.engine.layers.linear import (
 )
 from despina.engine.ops.interface import Ops, Product
 from despina.engine.ops.quantized_check import checked_product
-from despina.engine.ops.quantized_weight import MIN_GROUP, QuantizedWeight, Scheme, stack
+from despina.engine.ops.quantized_weight import QuantizedWeight, Scheme, stack
 from despina.engine.ops.slow_paths import report_unquantized
-from despina.engine.quantization.at_load import quantize
+from despina.engine.quantization.stored_matrix import Matrix, StoredMatrix, take_rows
 from despina.errors import LoadError
-
-Matrix = Tensor | QuantizedWeight
 
 
 class _Slot(NamedTuple):
@@ -43,10 +42,19 @@ class _Slot(NamedTuple):
     def stored_shape(self) -> tuple[int, int]:
         return self.matrix.shape
 
-    def load(self, stored: Matrix) -> None:
+    def load(self, stored: Matrix | StoredMatrix) -> None:
         if self.matrix.num_rows > 0:  # else it is another rank's expert
-            part = self.method.share_of(stored, self.matrix)
+            part = self.method.share_of(StoredMatrix.of(stored), self.matrix)
             self.method.add(self.first_row, part)
+
+
+def copy_share(stored: StoredMatrix, matrix: MatrixShard) -> Matrix:
+    """Read and copy a rank's share. A head's rows may pass the vocabulary's end, and then repeat its last."""
+    last_row = matrix.shape[0] - 1
+    start = min(matrix.rows.start, last_row)
+    part = stored.read(slice(start, matrix.rows.stop), matrix.columns)
+    rows = torch.arange(matrix.rows.start, matrix.rows.stop).clamp(max=last_row)
+    return take_rows(part, rows - start)
 
 
 def _form_of(part: Matrix) -> Any:
@@ -135,42 +143,20 @@ class QuantizedMethod(LinearMethod):
     def loaded_matrices(self, layer: Linear) -> list[Matrix]:
         return [self.parts[row] for row in sorted(self.parts)]
 
-    def share_of(self, stored: Matrix, matrix: MatrixShard) -> Matrix:
-        """Copy this rank's share of `stored` to the device."""
-        height, width = matrix.shape
-        start, end, _ = matrix.columns.indices(width)
-        stored = self._in_final_form(stored, start, end)
-        is_padded = matrix.rows.stop > height
-        if isinstance(stored, Tensor) and self._keeps_views and not is_padded:
-            return stored[matrix.rows, start:end]
-
-        # A head's rows may pass the vocabulary's end. Their results are dropped.
-        rows = torch.arange(matrix.rows.start, matrix.rows.stop)
-        rows = rows.clamp(max=height - 1)
-
-        def own_rows(tensor: Tensor) -> Tensor:
-            return tensor.index_select(0, rows.to(tensor.device))
-
-        if isinstance(stored, QuantizedWeight):
-            codes = stored.columns(start, end).map_rows(own_rows)
-            return codes.to(self._like.device)
-        part = own_rows(stored[:, start:end])
-        return part if self._stays_narrow else part.to(self._like)
-
-    def _in_final_form(self, stored: Matrix, start: int, end: int) -> Matrix:
-        """Quantise or dequantise a whole matrix, of which this rank has the columns from `start` to `end`."""
-        if self._is_table and isinstance(stored, QuantizedWeight):  # only our own int8 can be looked up
+    def share_of(self, stored: StoredMatrix, matrix: MatrixShard) -> Matrix:
+        """Read this rank's share of `stored`, and copy it to the device."""
+        if self._is_table and stored.is_quantized:  # only our own int8 can be looked up
             report_unquantized("embeddings cannot be looked up in the checkpoint's codes")
-            stored = stored.dequantize(self._like.dtype)
-        if self._scheme and isinstance(stored, Tensor):
-            # It is cut only afterwards, so that any number of ranks gets the same codes.
-            on_device = stored.to(self._like.device)
-            stored = quantize(on_device, self._scheme)
-        cuts_a_group = start % MIN_GROUP or end % MIN_GROUP
-        if isinstance(stored, QuantizedWeight) and cuts_a_group:
-            report_unquantized(f"a rank's columns do not start and end at multiples of {MIN_GROUP}")
-            stored = stored.dequantize(self._like.dtype)
-        return stored
+            stored = StoredMatrix.of(stored.values(self._like.dtype))
+        if self._scheme:
+            stored = stored.rounded(self._scheme, self._like.device)
+        is_padded = matrix.rows.stop > matrix.shape[0]
+        if self._keeps_views and not (is_padded or stored.is_quantized):
+            return stored.read(matrix.rows, matrix.columns)
+        part = copy_share(stored, matrix)
+        if isinstance(part, QuantizedWeight):
+            return part.to(self._like.device)
+        return part if self._stays_narrow else part.to(self._like)
 
     def apply(self, layer: Linear, x: Tensor) -> Tensor:
         """Stand in for the product in a trace, which only follows where each token's numbers go."""
@@ -234,8 +220,8 @@ class QuantizedMethod(LinearMethod):
         return partial(_reordered, product, run.order, matrices[0])
 
 
-def load_codes(layer: Linear, codes: dict[str, Matrix], like: Tensor) -> None:
-    """Give `layer` its share of `codes`.
+def load_matrices(layer: Linear, stored: Mapping[str, StoredMatrix], like: Tensor) -> None:
+    """Give `layer` its share of the `stored` matrices.
 
     They are by the names of the matrices that it fuses. If it has only one, that name is empty.
     """
@@ -244,9 +230,7 @@ def load_codes(layer: Linear, codes: dict[str, Matrix], like: Tensor) -> None:
         if not tensor_name.endswith(".weight"):
             continue
         name = tensor_name.removesuffix(".weight").lstrip(".")
-        matrix = codes.get(name)
+        matrix = stored.get(name)
         if matrix is None or matrix.shape != slot.stored_shape:
-            raise LoadError(
-                f"the quantised matrix {name} is missing, or is not of the shape {list(slot.stored_shape)}"
-            )
-        slot.load(matrix)
+            raise LoadError(f"the matrix {name} is missing, or is not of the shape {list(slot.stored_shape)}")
+        cast(_Slot, slot).load(matrix)

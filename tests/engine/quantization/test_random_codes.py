@@ -47,21 +47,24 @@ def test_quantised_matrices_take_no_memory_until_their_layer_is_built(tiny):
     plain = [family.model_class._from_config(deepcopy(family.config), dtype=torch.float32) for _ in range(8)]
     with torch.device("meta"):
         model = family.model_class._from_config(deepcopy(family.config), dtype=torch.float32)
-    fill_at_random(model, family.quantization, torch.device("cpu"), torch.float32, seed=0)
+    fill_at_random(model, family.quantization, torch.device("cpu"), seed=0)
 
     # As in the published checkpoint, only the experts are quantised.
-    coded = {path: module for path, module in model.named_modules() if hasattr(module, "quantized")}
+    stored = {path: module for path, module in model.named_modules() if hasattr(module, "stored")}
+    coded = {path: module for path, module in stored.items() if isinstance(module.stored, dict)}
+    assert not any(module.stored.is_quantized for path, module in stored.items() if path not in coded)
     assert list(coded) == [f"model.layers.{number}.mlp.experts" for number in range(2)]
-    first, second = (module.quantized for module in coded.values())
+    first, second = (module.stored for module in coded.values())
     assert all(module.down_proj.untyped_storage().nbytes() == 4 for module in coded.values())
-    assert first["0.up_proj"].codes is not first["0.up_proj"].codes
-    assert torch.equal(first["0.up_proj"].codes, first["0.up_proj"].codes)
-    assert not torch.equal(first["0.up_proj"].codes, first["1.up_proj"].codes)
-    assert not torch.equal(first["0.up_proj"].codes, second["0.up_proj"].codes)
+    assert first["0.up_proj"].read().codes is not first["0.up_proj"].read().codes
+    assert torch.equal(first["0.up_proj"].read().codes, first["0.up_proj"].read().codes)
+    assert not torch.equal(first["0.up_proj"].read().codes, first["1.up_proj"].read().codes)
+    assert not torch.equal(first["0.up_proj"].read().codes, second["0.up_proj"].read().codes)
 
     for name, buffer in model.named_buffers():
         assert torch.equal(buffer, plain[0].get_buffer(name)), name
-    for name, parameter in model.named_parameters():
+    plain_matrices = {f"{path}.weight": stored[path].stored.read() for path in stored.keys() - coded.keys()}
+    for name, parameter in [*model.named_parameters(), *plain_matrices.items()]:
         drawn = torch.stack([other.get_parameter(name) for other in plain])
         expected = drawn.square().mean().sqrt().item()
         assert parameter.square().mean().sqrt().item() == pytest.approx(expected, rel=0.9), name

@@ -21,8 +21,10 @@ def words(*shape):
 def values(config, tensors, device=DEVICE):
     named = {f"m.{name}": one for name, one in tensors.items()}
     ((_, weight),) = read_quantized([*named], named.get, config, None, device)
-    return weight.map_rows(lambda one: one.index_select(0, torch.arange(16, device=device))).dequantize(
-        torch.float32
+    return (
+        weight.read()
+        .map_rows(lambda one: one.index_select(0, torch.arange(16, device=device)))
+        .dequantize(torch.float32)
     )
 
 

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from operator import itemgetter
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +11,16 @@ from despina.engine.layers.linear import Linear, WeightSlot
 from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
 from despina.engine.models.weight_files import format_names
-from despina.engine.ops.quantized_weight import QuantizedWeight
 from despina.engine.ops.slow_paths import report_unquantized
-from despina.engine.quantization.method import Matrix
+from despina.engine.quantization.stored_matrix import StoredMatrix
 from despina.errors import LoadError
 
 HEAD_PREFIX = "decoder.lm_head."
 EMBEDDINGS_PREFIX = "decoder.embed_tokens."
 # Old checkpoints store these, though they follow from the config.
 _DERIVED = re.compile(r"\.(inv_freq|cos_cached|sin_cached|position_ids)$")
+
+Weight = Tensor | StoredMatrix
 
 
 def rename_weight(family: Family, name: str) -> str:
@@ -46,43 +46,51 @@ def weight_slots(model: nn.Module) -> dict[str, WeightSlot]:
     return slots
 
 
-def _convert_codes(family: Family, name: str, weight: QuantizedWeight) -> Iterable[tuple[str, Matrix]]:
+def _convert_codes(family: Family, name: str, weight: StoredMatrix) -> Iterable[tuple[str, Weight]]:
     """Do to a quantised matrix what `family.convert_weight` does to a dense one.
 
     The family is given a matrix in which each row holds its own number, from 1. Its results show which rows
     go where, and a row of zeros shows padding.
     """
     height, width = weight.shape
-    device = weight.codes.device
-    numbers = torch.arange(1, height + 1, device=device)
+    numbers = torch.arange(1, height + 1, dtype=torch.int32)
     probe = numbers[:, None].expand(weight.shape)
-    converted: list[tuple[str, Matrix]] = []
+    converted: list[tuple[str, Weight]] = []
     for part_name, part in family.convert_weight(name, probe):
         has_whole_rows = part.shape[1:] == (width,)
         if not has_whole_rows or not part[:, 0].all():
             report_unquantized("the family pads or reshapes them as they load", name)
-            values = weight.dequantize(torch.float32)
+            values = weight.values(torch.float32)
             return family.convert_weight(name, values)
         if part is probe:
             converted.append((part_name, weight))
         else:
             rows = part[:, 0] - 1
-            selected = weight.map_rows(itemgetter(rows))
-            converted.append((part_name, selected))
+            converted.append((part_name, weight.select_rows(rows)))
     return converted
 
 
-def _convert(family: Family, name: str, weight: Matrix) -> Iterable[tuple[str, Matrix]]:
+def _convert(family: Family, name: str, weight: Weight) -> Iterable[tuple[str, Weight]]:
     if isinstance(weight, Tensor):
         return family.convert_weight(name, weight)
+    if not weight.is_quantized:
+        return family.convert_weight(name, cast(Tensor, weight.read()))
     return _convert_codes(family, name, weight)
 
 
-def _is_idle_bias(family: Family, name: str, tensor: Matrix) -> bool:
+def _is_idle_bias(family: Family, name: str, tensor: Weight) -> bool:
     """Return whether `tensor` is a bias of zeros, such as GPTQ gives to every layer."""
     if not family.quantization or not name.endswith(".bias"):
         return False
     return not cast(Tensor, tensor).any()
+
+
+def _load(slot: Any, weight: Weight) -> None:
+    """Fill `slot`. A parameter takes a stored matrix whole, and any other slot reads its share by itself."""
+    if isinstance(slot, WeightSlot) and isinstance(weight, StoredMatrix):
+        slot.load(weight.read())
+    else:
+        slot.load(weight)
 
 
 def _refuse_mismatch(family: Family, missing: list[str], left_over: list[str]) -> None:
@@ -100,7 +108,7 @@ def _refuse_mismatch(family: Family, missing: list[str], left_over: list[str]) -
 def fill_weights(
     model: Model | nn.ModuleDict,
     family: Family,
-    weights: Iterable[tuple[str, Matrix]],
+    weights: Iterable[tuple[str, Weight]],
     head_as_embeddings: bool = False,
 ) -> None:
     """Load `weights` into `model`. Raise unless they fill each parameter exactly once, with none extra."""
@@ -126,5 +134,5 @@ def fill_weights(
                     f"but the config implies {list(slot.stored_shape)}"
                 )
             else:
-                slot.load(tensor)
+                _load(slot, tensor)
     _refuse_mismatch(family, missing=list(unfilled), left_over=left_over)

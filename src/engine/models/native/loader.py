@@ -1,7 +1,7 @@
 """Loads a model of one of our families: builds it, and streams its weights in one tensor at a time."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import cast
 
 import torch
@@ -19,8 +19,10 @@ from despina.engine.models.native.filling import EMBEDDINGS_PREFIX, HEAD_PREFIX,
 from despina.engine.models.weight_files import WeightFiles
 from despina.engine.ops.interface import Ops
 from despina.engine.quantization.at_load import ModelParts, choose_schemes, quantize
-from despina.engine.quantization.method import Matrix, QuantizedMethod, product_of
+from despina.engine.quantization.formats import Weights
+from despina.engine.quantization.method import QuantizedMethod, product_of
 from despina.engine.quantization.schemes import HEAD_SCHEME
+from despina.engine.quantization.stored_matrix import Matrix, StoredMatrix
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +56,8 @@ class _StoredWeights:
                 return True
         return False
 
-    def read(self, device: torch.device) -> Iterator[tuple[str, Matrix]]:
-        for name, weight in self._files.weights(device):
+    def read(self, device: torch.device) -> Weights:
+        for name, weight in self._files.stored(device):
             if not name.startswith(_OTHER_HEADS + _MTP_LAYERS):
                 yield self._full_name(name), weight
 
@@ -120,7 +122,7 @@ def load_encoder(
     family: MediaFamily,
     ops: Ops,
     like: Tensor,
-    weights: Iterable[tuple[str, Matrix]],
+    weights: Iterable[tuple[str, Tensor | StoredMatrix]],
 ) -> Encoder:
     """Load only the family's encoder, for a model whose decoder runs in transformers' code.
 

@@ -13,7 +13,7 @@ from despina.engine.models.media_family import MediaFamily
 from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.transformers.loader import empty_hf_model, load_hf_model
 from despina.engine.models.transformers.proof import prove_model
-from despina.engine.models.transformers.sharding import splits_heads
+from despina.engine.models.transformers.sharding import is_tied, splits_heads
 from despina.engine.models.transformers.trace import state_shapes
 from despina.engine.ops.interface import StateShape
 
@@ -42,8 +42,8 @@ class HfBackend(Backend[HfFamily]):
         if family.is_recurrent:
             states = state_shapes(whole)
         return ModelSize(
-            weight_bytes=self._weight_bytes(whole, dtype),
-            rank_weight_bytes=self._weight_bytes(share, dtype),
+            weight_bytes=self._weight_bytes(whole, dtype, is_tied(whole)),
+            rank_weight_bytes=self._weight_bytes(share, dtype, is_tied(whole)),
             layers=layers,
             states=states,
         )
@@ -51,15 +51,16 @@ class HfBackend(Backend[HfFamily]):
     def prove(self, model: Model, block_size: int, media: Sequence[MediaFamily]) -> None:
         prove_model(model, self.family, block_size, media)
 
-    def _weight_bytes(self, model: Any, dtype: torch.dtype) -> int:
+    def _weight_bytes(self, model: Any, dtype: torch.dtype, has_tied_head: bool) -> int:
         quantization = self.family.quantization
         total = weight_bytes(model, model.get_decoder(), dtype, quantization)
         head = model.get_output_embeddings()
+        if has_tied_head and not is_tied(model):  # its share is a view of the whole embeddings
+            total -= head.weight.nbytes
         if not (quantization and quantization.scheme_at_load and head):
             return total
         # The head becomes int8. A tied one becomes an int8 copy of the embeddings.
-        table = model.get_input_embeddings()
-        if head.weight is table.weight:
+        if has_tied_head:
             return total + head.weight.numel()
         return total - head.weight.numel()
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from tqdm import tqdm
 from transformers.pytorch_utils import Conv1D
 
 from despina.engine.kv_cache.spec import has_windows
@@ -26,20 +27,26 @@ from despina.engine.models.transformers.fusers.recurrent import hook_recurrent_o
 from despina.engine.models.transformers.fusers.report import log_fusions
 from despina.engine.models.transformers.fusers.rotary import hook_rotary, report_rotary
 from despina.engine.models.transformers.fusers.routers import fusable_router, fuse_routers
+from despina.engine.models.transformers.media import HfMediaFamily
 from despina.engine.models.transformers.model import HfModel
 from despina.engine.models.transformers.proof import LogitsProof, own_logits, proof_token_ids
 from despina.engine.models.transformers.sharding import (
-    kept_on_host,
+    ShardedEmbedding,
+    is_tied,
     report_whole_blocks,
     sharding_plan,
     swap_linear,
+    tie_sharded_head,
+    vocabulary_plan,
 )
 from despina.engine.models.transformers.source import load_source, on_meta
 from despina.engine.models.transformers.spec import HfSpec
+from despina.engine.models.transformers.stored_weights import keep_on_host, read_whole_layers
 from despina.engine.models.transformers.tower import build_encoder, take_tower
 from despina.engine.models.transformers.trace import Trace, trace_model
+from despina.engine.models.transformers.whole_pass import taking_turns
 from despina.engine.models.unread_keys import cache_limits
-from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.ops.quantized_weight import BrokenWeight
 from despina.errors import LoadError, describe
 
 
@@ -57,7 +64,7 @@ def load_hf_model(family: HfFamily, options: LoadOptions) -> HfModel:
     if family.quantization and options.device.type == "cpu":
         precision = torch.bfloat16  # the CPU's quantised kernels round their inputs about as much
     with _refusing_on_errors(family):
-        proof_logits, experts = _run_then_shard(source, proof_ids, precision, shard, like)
+        proof_logits, experts = _run_then_shard(source, family, proof_ids, precision, shard, like)
         hook_recurrent_ops(source.to(options.device))
         hook_rotary(source)
         hook_ngrams(source)
@@ -103,8 +110,11 @@ def load_hf_model(family: HfFamily, options: LoadOptions) -> HfModel:
 def empty_hf_model(family: HfFamily, dtype: torch.dtype, shard: Shard) -> nn.Module:
     """Build a rank's share of the model on the meta device."""
     model = on_meta(family, dtype)
-    for path, kind in sharding_plan(model, shard.num_ranks).items():
+    has_tied_head = is_tied(model)
+    for path, kind in _layers_to_shard(model, family, shard).items():
         swap_linear(model, path, kind, shard)
+    if has_tied_head:
+        tie_sharded_head(model)
     like = model.get_input_embeddings().weight
     fuse_experts(model, fusable_experts(model), shard, like)
     hook_recurrent_ops(model)
@@ -115,49 +125,55 @@ def empty_hf_model(family: HfFamily, dtype: torch.dtype, shard: Shard) -> nn.Mod
 
 @contextmanager
 def _refusing_on_errors(family: HfFamily) -> Iterator[None]:
-    """Take whatever the model's code raises as the cause why we cannot run it, but for a lack of memory."""
+    """Take whatever the model's code raises as the cause why we cannot run it, unless it is not its fault."""
     try:
         yield
-    except (torch.OutOfMemoryError, MemoryError):
+    except (torch.OutOfMemoryError, MemoryError, BrokenWeight):
         raise
     except Exception as error:
         raise family.refusal(describe(error)) from error
 
 
+def _layers_to_shard(source: Any, family: HfFamily, shard: Shard) -> dict[str, Any]:
+    """Return the kind of each linear layer to shard, the head and the embeddings among them, by path."""
+    runs_own_tower = isinstance(family, HfMediaFamily)
+    return sharding_plan(source, shard.num_ranks) | vocabulary_plan(source, shard.num_ranks, runs_own_tower)
+
+
+def _check_sharding(source: Any, shard: Shard) -> None:
+    if shard.num_ranks == 1:
+        return
+    plan = sharding_plan(source, shard.num_ranks)
+    if not (plan or fusable_experts(source)):
+        raise LoadError("its `tp_plan` has no layer that we can shard; set `tensor_parallel_size` to 1")
+    report_whole_blocks(source, plan)
+
+
 def _run_then_shard(
-    source: Any, proof_ids: Tensor, precision: torch.dtype, shard: Shard, like: Tensor
+    source: Any, family: HfFamily, proof_ids: Tensor, precision: torch.dtype, shard: Shard, like: Tensor
 ) -> tuple[Tensor, list[FusedExperts]]:
-    """Return the whole model's logits for `proof_ids`, and its experts once it is cut down to `shard`.
+    """Return the whole model's logits for `proof_ids`, and its experts once this rank has read its share.
 
     The logits come first, so that the proof covers the sharding and the fused experts too.
     """
-    plan = sharding_plan(source, shard.num_ranks)
-    plain_experts = {}
-    quantized_experts = {}
-    for path, form in fusable_experts(source).items():
-        if hasattr(source.get_submodule(path), "quantized"):
-            quantized_experts[path] = form
+    _check_sharding(source, shard)
+    plan = _layers_to_shard(source, family, shard)
+    forms = fusable_experts(source)
+    has_tied_head = is_tied(source)
+    for path in [*plan, *forms]:
+        keep_on_host(source.get_submodule(path), forms.get(path))
+    read_whole_layers(source.to(like.device), plan, like.device)
+    with taking_turns(source, plan, forms, shard):
+        logits = own_logits(source, proof_ids, precision, like.device)
+
+    experts = []
+    for path in tqdm([*plan, *forms], "Loading this rank's shares", unit="layer", mininterval=1):
+        if path in plan:
+            swap_linear(source, path, plan[path], shard, like.device)
         else:
-            plain_experts[path] = form
-    host_paths = []  # of the modules that may fit the device only once they are sharded
-    if shard.num_ranks > 1:
-        if not (plan or plain_experts or quantized_experts):
-            raise LoadError("its `tp_plan` has no layer that we can shard; set `tensor_parallel_size` to 1")
-        report_whole_blocks(source, plan)
-        host_paths = [*plan, *plain_experts]
-
-    # transformers' code cannot run quantised experts, so our reference op does that for it.
-    experts = fuse_experts(source, quantized_experts, shard, like)
-    for layer in experts:
-        layer.ops = REFERENCE_OPS
-    with kept_on_host(source, host_paths):
-        logits = own_logits(source.to(like.device), proof_ids, precision)
-    for layer in experts:
-        layer.ops = None
-
-    for path, kind in plan.items():
-        swap_linear(source, path, kind, shard)
-    experts += fuse_experts(source, plain_experts, shard, like)
+            experts += fuse_experts(source, {path: forms[path]}, shard, like)
+    if has_tied_head:
+        tie_sharded_head(source)
     return logits, experts
 
 
@@ -180,11 +196,11 @@ def _swap_linear_layers(source: Any, trace: Trace, in_body: set[nn.Module]) -> l
     per_token_paths = []
     for path, module in list(source.named_modules()):
         num_rows = trace.rows_of.get(module)
-        if not num_rows and not hasattr(module, "quantized"):
+        if not num_rows and not hasattr(module, "stored"):
             continue
         if type(module) in (nn.Linear, Conv1D):
             swap_linear(source, path)
-        elif not isinstance(module, Linear):
+        elif not isinstance(module, Linear) or isinstance(module, ShardedEmbedding):
             continue
         if num_rows == num_tokens and module in in_body:
             per_token_paths.append(path)

@@ -116,7 +116,7 @@ def proof_token_ids(config: Any, vocab_size: int) -> Tensor:
     return torch.tensor(chosen).view(2, -1)
 
 
-def own_logits(source: Any, token_ids: Tensor, precision: torch.dtype) -> Tensor:
+def own_logits(source: Any, token_ids: Tensor, precision: torch.dtype, device: torch.device) -> Tensor:
     """Return the logits of `token_ids`, and then of the same with their embeddings' last bits changed."""
 
     def add_noise(module: object, arguments: object, embeddings: Tensor) -> None:
@@ -126,7 +126,7 @@ def own_logits(source: Any, token_ids: Tensor, precision: torch.dtype) -> Tensor
         copies += copies * noise * torch.finfo(precision).eps
 
     set_attention(source, "eager")  # the one implementation that every model has, with all its options
-    twice = token_ids.repeat(2, 1).to(source.device)
+    twice = token_ids.repeat(2, 1).to(device)
     table = source.get_input_embeddings()
     with table.register_forward_hook(add_noise):
         output = source(input_ids=twice, use_cache=False)

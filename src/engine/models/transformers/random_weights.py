@@ -1,45 +1,42 @@
-"""Builds a quantised checkpoint's model in transformers' code with random weights (`load_format` dummy).
+"""Gives random weights (`load_format` dummy) to a model in transformers' code that may not fit whole.
 
-The quantised matrices never exist in 16 bits, which for a large model would not fit the host. Their codes
-are drawn on the device, and an expert's only when its layer asks for them.
+The decoder's matrices are stored ones: each is drawn on the device when it is read, a quantised one as codes.
 """
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from despina.engine.models.transformers.fusers.experts import expert_matrices, fusable_experts
-from despina.engine.models.transformers.quantized_loading import HOST, ROUTER_AND_HEAD_NAMES, attach
-from despina.engine.ops.quantized_weight import MIN_GROUP, QuantizedWeight, Scheme
-from despina.engine.quantization.random_codes import random_weight
+from despina.engine.models.transformers.quantizing import ROUTER_AND_HEAD_NAMES
+from despina.engine.models.transformers.stored_weights import attach
+from despina.engine.ops.quantized_weight import MIN_GROUP, Scheme
+from despina.engine.quantization.random_codes import STANDARD_DEVIATION, random_weight
 from despina.engine.quantization.schemes import Quantization
+from despina.engine.quantization.stored_matrix import Matrix, StoredMatrix, cut
 
 Shapes = dict[str, tuple[int, int]]  # of a module's matrices, by name
 _ONLY_MATRIX = ""  # the name of a linear layer's
 
 
-class _RandomMatrices(Mapping[str, QuantizedWeight]):
-    """A module's matrices. Each is drawn when it is asked for, and is always the same, on every rank."""
+def _random_matrix(
+    like: Tensor, scheme: Scheme | None, generator: torch.Generator, seed: str
+) -> StoredMatrix:
+    """Return a matrix that is always the same, on every rank. `like` has its shape and dtype."""
+    height, width = like.shape
+    dtype = like.dtype
 
-    def __init__(self, scheme: Scheme, shapes: Shapes, device: torch.device, seed: str) -> None:
-        self._scheme = scheme
-        self._shapes = shapes
-        self._generator = torch.Generator(device)
-        self._seed = seed
+    def read_part(rows: slice, columns: slice) -> Matrix:
+        generator.manual_seed(zlib.crc32(seed.encode()))
+        if scheme:
+            return cut(random_weight(scheme, (height, width), generator), rows, columns)
+        whole = torch.empty(height, width, dtype=dtype, device=generator.device)
+        return whole.normal_(0, STANDARD_DEVIATION, generator=generator)[rows, columns]
 
-    def __getitem__(self, name: str) -> QuantizedWeight:
-        seed = zlib.crc32(f"{self._seed}.{name}".encode())
-        self._generator.manual_seed(seed)
-        return random_weight(self._scheme, self._shapes[name], self._generator)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._shapes)
-
-    def __len__(self) -> int:
-        return len(self._shapes)
+    return StoredMatrix(like.shape, read_part, is_quantized=scheme is not None)
 
 
 def _decoder_matrices(model: Any) -> Iterator[tuple[str, dict[str, Tensor]]]:
@@ -50,7 +47,11 @@ def _decoder_matrices(model: Any) -> Iterator[tuple[str, dict[str, Tensor]]]:
         is_linear = type(module) is nn.Linear and module in in_decoder
         if path in experts:
             yield path, expert_matrices(module, experts[path])
-        elif is_linear and not path.endswith(ROUTER_AND_HEAD_NAMES):
+        elif (
+            is_linear
+            and module is not model.get_output_embeddings()
+            and not path.endswith(ROUTER_AND_HEAD_NAMES)
+        ):
             yield path, {_ONLY_MATRIX: module.weight}
 
 
@@ -71,15 +72,15 @@ def quantized_shapes(model: Any, quantization: Quantization) -> dict[str, Shapes
     return found
 
 
-def _initialize_the_rest(model: Any, quantized: Mapping[str, Shapes], device: torch.device) -> None:
-    """Give memory to all but the `quantized` matrices, and have transformers fill it on `device`."""
+def _initialize_the_rest(model: Any, stored: Collection[str], device: torch.device) -> None:
+    """Give memory to all but the `stored` modules' matrices, and have transformers fill it on `device`."""
 
     def zeros_like(tensor: Tensor) -> Tensor:
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
 
     for path, module in model.named_modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            if path not in quantized or "bias" in name:
+            if path not in stored or "bias" in name:
                 memory = zeros_like(parameter)
                 module._parameters[name] = nn.Parameter(memory, requires_grad=False)
         for name, buffer in list(module.named_buffers(recurse=False)):
@@ -87,24 +88,19 @@ def _initialize_the_rest(model: Any, quantized: Mapping[str, Shapes], device: to
     model.init_weights()
 
 
-def fill_at_random(
-    model: Any,
-    quantization: Quantization,
-    device: torch.device,
-    dtype: torch.dtype,
-    seed: int,
-) -> None:
+def fill_at_random(model: Any, quantization: Quantization | None, device: torch.device, seed: int) -> None:
     """Fill `model`, which is on the meta device. It ends on the host, like one that was read from files."""
-    quantized = quantized_shapes(model, quantization)
+    schemes = {}
+    if quantization and quantization.method:
+        schemes = {path: quantization.expected_scheme(path) for path in quantized_shapes(model, quantization)}
+    by_module = dict(_decoder_matrices(model))
     torch.manual_seed(seed)
-    _initialize_the_rest(model, quantized, device)
-    for path, shapes in quantized.items():
-        scheme = quantization.expected_scheme(path)
-        assert scheme is not None
-        matrices = _RandomMatrices(scheme, shapes, device, seed=f"{seed}.{path}")
-        if _ONLY_MATRIX in shapes:
-            codes = matrices[_ONLY_MATRIX].to(HOST)
-            attach(model, path, codes, dtype)
-        else:
-            attach(model, path, matrices, dtype)
-    model.to(HOST)
+    _initialize_the_rest(model, by_module, device)
+    generator = torch.Generator(device)
+    for path, matrices in by_module.items():
+        stored = {}
+        for name, like in matrices.items():
+            stored[name] = _random_matrix(like, schemes.get(path), generator, f"{seed}.{path}.{name}")
+        dtype = next(iter(matrices.values())).dtype
+        attach(model.get_submodule(path), stored.get(_ONLY_MATRIX, stored), dtype)
+    model.cpu()

@@ -1,9 +1,8 @@
 """Swaps our linear layers into a transformers model, sharded as the model's `tp_plan` says."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,13 +15,15 @@ from despina.engine.layers.linear import (
     ColumnParallelLinear,
     Linear,
     RowParallelLinear,
+    UnpackedLinearMethod,
     VocabParallelEmbedding,
+    frozen_parameter,
 )
 from despina.engine.layers.spec import Shard
-from despina.engine.models.transformers.compat import replacing_forward
 from despina.engine.models.transformers.fusers.attention import head_styles
 from despina.engine.ops.slow_paths import report_slow_path
-from despina.engine.quantization.method import load_codes
+from despina.engine.quantization.method import copy_share, load_matrices
+from despina.engine.quantization.stored_matrix import StoredMatrix
 
 
 class _GatheringLinear(VocabParallelEmbedding):
@@ -31,6 +32,19 @@ class _GatheringLinear(VocabParallelEmbedding):
     def join_ranks(self, output: Tensor) -> Tensor:
         rows = super().join_ranks(output.flatten(0, -2))
         return rows.unflatten(0, output.shape[:-1])
+
+
+class ShardedEmbedding(VocabParallelEmbedding):
+    """Stands in for an nn.Embedding, with this rank's share of the tokens."""
+
+    method_type = UnpackedLinearMethod
+    active_share = 0.0
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return super().embed(token_ids.flatten()).unflatten(0, token_ids.shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.embed(x)
 
 
 class _SplittingLinear(RowParallelLinear):
@@ -64,30 +78,78 @@ def _decoder_modules(model: Any) -> Iterator[tuple[str, Any]]:
     return decoder.named_modules(prefix=path_of(model, decoder))
 
 
-def swap_linear(model: Any, path: str, kind: _Kind = Linear, shard: Shard = Shard()) -> None:
-    """Put our layer in place of the nn.Linear or Conv1D at `path`. Weights that stay whole are not copied."""
+def swap_linear(
+    model: Any, path: str, kind: _Kind = Linear, shard: Shard = Shard(), device: Any = None
+) -> None:
+    """Put our layer in place of the nn.Linear, Conv1D or nn.Embedding at `path`, and read its share.
+
+    That goes to `device`, or to the model's. Weights that are loaded and stay whole are not copied.
+    """
     module: Any = model.get_submodule(path)
     weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+    bias = getattr(module, "bias", None)
     out_size, in_size = weight.shape
-    has_bias = module.bias is not None
     with torch.device("meta"):
-        layer = kind(in_size, out_size, has_bias, shard)
+        layer = kind(in_size, out_size, bias is not None, shard)
     (share,) = layer.matrices("").values()
-    codes = getattr(module, "quantized", None)
-    if codes:
-        like = weight.new_empty(0, device=model.device)
-        load_codes(layer, {"": codes}, like)
+    like = weight.new_empty(0, device=device or model.device)
+    stored = vars(module).pop("stored", None)
+    if stored and stored.is_quantized:
+        load_matrices(layer, {"": stored}, like)
+    elif stored or shard.num_ranks > 1:
+        own_weight: Any = copy_share(stored or StoredMatrix.of(weight), share)
+        layer.weight = frozen_parameter(own_weight.to(like))
     else:
-        own_weight = weight[share.rows, share.columns].contiguous()
-        layer.weight = nn.Parameter(own_weight, requires_grad=False)
-    if has_bias:
+        layer.weight = frozen_parameter(weight.contiguous())
+    if bias is not None:
+        own_bias = F.pad(bias, (0, max(0, share.rows.stop - out_size)))[share.rows].clone()
         # Where the ranks' outputs are summed, only the rank with the first columns adds the bias.
-        own_bias = module.bias[share.rows].clone()
         if share.columns.start:
             own_bias.zero_()
-        layer.bias = nn.Parameter(own_bias, requires_grad=False)
+        layer.bias = frozen_parameter(own_bias)
     vars(layer).update(in_features=layer.in_size, out_features=layer.out_size)  # which some models read
     model.set_submodule(path, layer)
+
+
+def vocabulary_plan(model: Any, num_ranks: int, runs_own_tower: bool) -> dict[str, _Kind]:
+    """Return the kinds of the head and the embeddings, where they are plain layers that can be sharded.
+
+    A model that `runs_own_tower` looks tokens up as it encodes media, which rank 0 does alone.
+    """
+    if num_ranks == 1:
+        return {}
+    table = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    num_places = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+    plan: dict[str, _Kind] = {}
+    is_plain_table = type(table) is nn.Embedding and table.max_norm is None and num_places[table] == 1
+    if is_plain_table and not runs_own_tower:
+        plan[path_of(model, table)] = ShardedEmbedding
+    if type(head) is nn.Linear and num_places[head] == 1:
+        # A padded share is no view of whole embeddings, so it would take further memory.
+        needs_a_copy = is_tied(model) and not plan and head.out_features % num_ranks
+        if not needs_a_copy:
+            plan[path_of(model, head)] = _GatheringLinear
+    return plan
+
+
+def is_tied(model: Any) -> bool:
+    """Return whether the head's weight is the embeddings'."""
+    head = model.get_output_embeddings()
+    return getattr(head, "weight", None) is model.get_input_embeddings().weight
+
+
+def tie_sharded_head(model: Any) -> None:
+    """Have a tied head that has been sharded use the embeddings' memory again, unless it is quantised."""
+    head = model.get_output_embeddings()
+    table = model.get_input_embeddings()
+    if not isinstance(head, _GatheringLinear) or not hasattr(head, "weight"):
+        return
+    if isinstance(table, ShardedEmbedding):
+        head.weight = table.weight
+    else:
+        (share,) = head.matrices("").values()
+        head.weight = frozen_parameter(table.weight[share.rows])
 
 
 def sharding_plan(model: Any, num_ranks: int) -> dict[str, _Kind]:
@@ -166,34 +228,3 @@ def splits_heads(model: Any, num_ranks: int) -> bool:
         if kind is ColumnParallelLinear and path.endswith((".q_proj", ".q_b_proj")):
             return True
     return False
-
-
-def _linear_from_host(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    if bias is not None:
-        bias = bias.to(x.device)
-    return F.linear(x, weight.to(x.device), bias)
-
-
-def _run_on_host(forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    on_host = [tensor.cpu() for tensor in inputs]
-    return forward(*on_host).to(inputs[0].device)
-
-
-@contextmanager
-def kept_on_host(model: nn.Module, paths: list[str]) -> Iterator[None]:
-    """Keep the modules at `paths` whole on the host. Experts run there; other weights visit the device."""
-    with ExitStack() as stack:
-        for path in paths:
-            module = model.get_submodule(path)
-            if hasattr(module, "quantized"):  # its codes are on the host anyway
-                continue
-            # The weights become plain attributes, which `to` passes over.
-            weights: Any = dict(module._parameters)
-            module._parameters.clear()
-            vars(module).update(weights)
-            if "weight" in weights:
-                forward = partial(_linear_from_host, weights["weight"], weights["bias"])
-            else:
-                forward = partial(_run_on_host, module.forward)
-            stack.enter_context(replacing_forward(module, forward))
-        yield

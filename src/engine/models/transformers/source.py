@@ -1,4 +1,4 @@
-"""Has transformers build a model and read its weights. The loader calls the result the source."""
+"""Has transformers build a model, whose large matrices stay unread. The loader calls that the source."""
 
 import logging
 import re
@@ -11,10 +11,13 @@ from torch import nn
 from despina.engine.models.backend import LoadOptions
 from despina.engine.models.transformers.compat import from_config
 from despina.engine.models.transformers.family import HfFamily
-from despina.engine.models.transformers.quantized_loading import attach, quantize_at_load, with_stand_ins
+from despina.engine.models.transformers.quantizing import quantize_at_load
 from despina.engine.models.transformers.random_weights import fill_at_random
 from despina.engine.models.transformers.sharding import path_of
+from despina.engine.models.transformers.sorting import sort_weights
+from despina.engine.models.transformers.stored_weights import Stored, attach, matrix_names, to_float32
 from despina.engine.models.weight_files import WeightFiles, format_names
+from despina.engine.quantization.stored_matrix import StoredMatrix
 from despina.errors import LoadError
 
 logger = logging.getLogger(__name__)
@@ -23,7 +26,7 @@ _LAYER = re.compile(r".*?\.\d+(?=\.)")  # the start of a weight's name, up to th
 
 
 class Source(NamedTuple):
-    """transformers' model, on the CPU."""
+    """transformers' model, on the CPU. Most of its matrices are stored ones."""
 
     model: Any
     has_head: bool = True  # without one, it gives only embeddings
@@ -43,9 +46,9 @@ def load_source(family: HfFamily, options: LoadOptions) -> Source:
             weight_dtype = family.config.dtype
         source = _read(family, weight_dtype, options.device)
     if scheme:
-        quantize_at_load(source.model, scheme, options.device, dtype, family.replaced_tower)
+        quantize_at_load(source.model, scheme, options.device, family.replaced_tower)
     if dtype == torch.float32:
-        source.model.float()
+        to_float32(source.model)
     source.model.eval().requires_grad_(requires_grad=False)
     return source
 
@@ -58,39 +61,29 @@ def on_meta(family: HfFamily, dtype: torch.dtype) -> Any:
 
 def _random_model(family: HfFamily, options: LoadOptions, seed: int) -> Any:
     weight_dtype = options.precision or options.dtype
-    quantization = family.quantization
-    if quantization and quantization.schemes and quantization.method:
+    if family.quantization or options.shard.num_ranks > 1:  # it may not fit whole
         model = on_meta(family, weight_dtype)
-        fill_at_random(model, quantization, options.device, options.dtype, seed)
+        fill_at_random(model, family.quantization, options.device, seed)
         return model
     torch.manual_seed(seed)
     return from_config(family.model_class, family.config, weight_dtype)
 
 
 def _read(family: HfFamily, dtype: torch.dtype, device: torch.device) -> Source:
-    """Load the checkpoint's weights. Quantised ones are unpacked on `device`."""
-    files = WeightFiles(family)
-    folder: Any = family.checkpoint.weight_files()[0].parent
-    codes: dict[str, Any] = {}
-    given: dict[str, Any] = {}
-    is_stored_quantized = family.quantization and family.quantization.method
-    if family.weight_view or is_stored_quantized:  # transformers cannot read such files by itself
-        state_dict, codes = with_stand_ins(on_meta(family, dtype), files.weights(device))
-        given["state_dict"] = state_dict
-        folder = None
-    else:
-        files.refuse_any_codes()
+    """Open the checkpoint. Quantised weights will be unpacked on `device`."""
+    weights = sort_weights(on_meta(family, dtype), WeightFiles(family), device)
     model, report = family.model_class.from_pretrained(
-        folder,
+        None,
         config=family.config,
         dtype=dtype,
+        state_dict=weights.state_dict,
         output_loading_info=True,
         use_kernels=False,  # left unset, it fails where we have hidden the `kernels` package
-        **given,
     )
-    for path, module_codes in codes.items():
-        attach(model, path, module_codes, dtype)
+    for path, stored in weights.stored.items():
+        _attach_as_loaded(model.get_submodule(path), stored)
 
+    is_quantized = bool(family.quantization and family.quantization.method)
     name = family.checkpoint.name
     head = path_of(model, model.get_output_embeddings() or model)
     mismatch = f"the weights of {name} do not match its config"
@@ -98,13 +91,22 @@ def _read(family: HfFamily, dtype: torch.dtype, device: torch.device) -> Source:
     missing = sorted(key for key in report["missing_keys"] if not key.startswith(f"{head}."))
     if missing:
         raise LoadError(f"{mismatch}; missing: {format_names(missing)}")
-    left_over = _left_over(model, report["unexpected_keys"], is_quantized=bool(codes))
+    left_over = _left_over(model, report["unexpected_keys"], is_quantized)
     if left_over:
         raise LoadError(f"{mismatch}; left over: {format_names(left_over)}")
     has_head = not report["missing_keys"]
     if not has_head:
         logger.warning("%s has no weights for `%s`, so it gives only embeddings", name, head)
     return Source(model, has_head)
+
+
+def _attach_as_loaded(module: nn.Module, stored: Stored) -> None:
+    """Have `stored` read in the dtype that transformers has chosen for the module's weights."""
+    dtype = module.get_parameter(matrix_names(module)[0]).dtype
+    if isinstance(stored, StoredMatrix):
+        attach(module, stored.in_dtype(dtype), dtype)
+    else:
+        attach(module, {name: matrix.in_dtype(dtype) for name, matrix in stored.items()}, dtype)
 
 
 def _left_over(model: Any, unexpected: Iterable[str], is_quantized: bool) -> list[str]:
