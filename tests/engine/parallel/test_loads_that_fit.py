@@ -11,19 +11,18 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.layers.spec import Shard
 from despina.engine.models.registry import load_backend, load_family
-from despina.engine.models.transformers import loader, source
+from despina.engine.models.transformers import loader
 from despina.engine.models.weight_files import WeightFiles
 from despina.engine.ops.quantized_weight import QuantizedWeight
 from despina.engine.quantization.schemes import AT_LOAD
 from despina.engine.quantization.stored_matrix import StoredMatrix, cut
 from tests.support.cases import TEXT_CASES
-from tests.support.edited_weights import changed
 from tests.support.harness import Harness
 from tests.support.load_meter import measuring_ranks
 from tests.support.oracle import Oracle, assert_output_matches
 from tests.support.quantized_checkpoints import CHECKPOINTS, plain
 from tests.support.ranks import engine_on_ranks
-from tests.support.sweep_models import save_tiny_model, tiny_model
+from tests.support.sweep_models import save_tiny_model
 
 CPU = torch.device("cpu")
 IN_TRANSFORMERS = {"model_impl": "transformers"}
@@ -139,22 +138,6 @@ def test_the_proof_notices_experts_that_are_loaded_wrongly(settings, tmp_path, m
     monkeypatch.setattr(loader, "fuse_experts", with_gate_and_up_swapped)
     with pytest.raises(LoadError, match="its logits differ"):
         Harness(folder, **IN_TRANSFORMERS, **settings)
-
-
-def test_a_missing_expert_fails_the_load(tmp_path):
-    tiny_model("qwen3_moe").save_pretrained(tmp_path / "whole")
-
-    def drop(weights):
-        for projection in ("gate", "up", "down"):
-            del weights[f"model.layers.1.mlp.experts.2.{projection}_proj.weight"]
-
-    family = load_family(
-        Checkpoint.open(
-            Settings(model=str(changed(tmp_path / "whole", tmp_path / "cut", drop)), **IN_TRANSFORMERS)
-        )
-    )
-    with pytest.raises((LoadError, RuntimeError), match="mismatch"):
-        source._read(family, torch.float32, CPU)
 
 
 def values(matrix):

@@ -85,8 +85,7 @@ def _read_part(view: _View, expert: int, rows: slice, columns: slice) -> Tensor:
 
 
 def _is_turned(piece: Piece, stack: Tensor) -> bool:
-    joining = piece.conversion.joining
-    return joining is Joining.TURNED or (joining is Joining.TURNED_TO_FIT and piece.shape != stack.shape)
+    return piece.conversion.joining is Joining.TURNED_TO_FIT and piece.shape != stack.shape
 
 
 def _fills(piece: Piece, stack: Tensor) -> bool:
