@@ -217,8 +217,7 @@ class Joining(Enum):
     """What transformers does to a checkpoint's tensor on the way to a weight."""
 
     AS_IT_IS = auto()
-    TURNED = auto()  # each matrix of a stack is transposed
-    TURNED_TO_FIT = auto()  # the same, unless it has the weight's shape already
+    TURNED_TO_FIT = auto()  # each matrix of a stack is transposed, unless it has the weight's shape already
     ONE_BY_ONE = auto()  # it is stacked with other experts' tensors, and several such stacks joined by rows
     STACKS_BY_ROWS = auto()  # it is a stack, and is joined with others by rows
     OTHERWISE = auto()
@@ -236,7 +235,6 @@ _STACK = ("MergeModulelist", {"dim": 0})
 _BY_ROWS = ("Concatenate", {"dim": 1})
 # By the operations' classes and settings. One that has been renamed or has a new setting fits none of these.
 _JOININGS = (
-    ([("Transpose", {"dim0": 1, "dim1": 2})], Joining.TURNED),
     ([("Transpose", {"dim0": 1, "dim1": 2, "check_dims": True})], Joining.TURNED_TO_FIT),
     ([_STACK], Joining.ONE_BY_ONE),
     ([_STACK, _BY_ROWS], Joining.ONE_BY_ONE),
