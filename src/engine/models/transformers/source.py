@@ -15,7 +15,7 @@ from despina.engine.models.transformers.quantizing import quantize_at_load
 from despina.engine.models.transformers.random_weights import fill_at_random
 from despina.engine.models.transformers.sharding import path_of
 from despina.engine.models.transformers.sorting import sort_weights
-from despina.engine.models.transformers.stored_weights import Stored, attach, matrix_names, to_float32
+from despina.engine.models.transformers.stored_weights import Stored, attach, matrix_names, set_final_dtypes
 from despina.engine.models.weight_files import WeightFiles, format_names
 from despina.engine.quantization.stored_matrix import StoredMatrix
 from despina.errors import LoadError
@@ -42,13 +42,12 @@ def load_source(family: HfFamily, options: LoadOptions) -> Source:
         source = Source(_random_model(family, options, options.seed))
     else:
         if scheme and dtype == torch.float32 and family.config.dtype:
-            # In the checkpoint's own dtype, the weights stay in the mapped file until they are quantised.
+            # The codes are rounded from the checkpoint's own values, which need no copy.
             weight_dtype = family.config.dtype
         source = _read(family, weight_dtype, options.device)
     if scheme:
         quantize_at_load(source.model, scheme, options.device, family.replaced_tower)
-    if dtype == torch.float32:
-        to_float32(source.model)
+    set_final_dtypes(source.model, dtype)
     source.model.eval().requires_grad_(requires_grad=False)
     return source
 

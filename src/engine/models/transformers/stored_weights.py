@@ -57,12 +57,18 @@ def keep_on_host(module: Any, form: ExpertsForm | None = None) -> None:
     attach(module, stored, module.down_proj.dtype)
 
 
-def to_float32(model: nn.Module) -> None:
-    """Convert `model`'s weights, and the stand-ins whose dtype a stored matrix takes in the end."""
-    model.float()
+def set_final_dtypes(model: nn.Module, dtype: torch.dtype) -> None:
+    """Convert all of `model` if it runs in float32. A quantised layer always works in the model's `dtype`.
+
+    A stand-in has the dtype that its layer will have.
+    """
+    is_float32 = dtype == torch.float32
+    if is_float32:
+        model.float()
     for module in model.modules():
-        if isinstance(getattr(module, "stored", None), StoredMatrix):
-            module.__dict__["weight"] = stand_in(module.__dict__["weight"].shape, torch.float32)
+        stored = getattr(module, "stored", None)
+        if isinstance(stored, StoredMatrix) and (is_float32 or stored.is_quantized):
+            module.__dict__["weight"] = stand_in(stored.shape, dtype)
 
 
 def read_whole_layers(model: nn.Module, sharded: Collection[str], device: torch.device) -> None:
