@@ -150,8 +150,10 @@ def assert_parts_are_those_of_the_whole(matrix):
     assert isinstance(whole, QuantizedWeight)
     assert whole.shape == matrix.shape
     height, width = matrix.shape
+    middle = width // 32 * 16
+    spans = [slice(0, 32), slice(middle, middle + 16), slice(middle, width), slice(width - 16, width)]
     for rows in (slice(3, 21), slice(height - 5, height)):  # which cut words and blocks
-        for columns in (slice(0, 32), slice(16, 48), slice(32, width)):
+        for columns in spans:
             part = matrix.read(rows, columns)
             expected = cut(whole, rows, columns)
             assert torch.equal(values(part), values(expected))
