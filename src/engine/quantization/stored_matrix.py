@@ -1,10 +1,11 @@
 """A matrix that stays where it is stored until some of it is asked for. So a rank reads only its share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from operator import itemgetter
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -39,6 +40,21 @@ class StoredMatrix:
         if isinstance(matrix, StoredMatrix):
             return matrix
         return cls(matrix.shape, partial(cut, matrix), isinstance(matrix, QuantizedWeight))
+
+    @classmethod
+    def stacked(cls, parts: Sequence["StoredMatrix"]) -> "StoredMatrix":
+        """Join the rows of `parts`, which hold plain numbers."""
+        *starts, height = accumulate((part.shape[0] for part in parts), initial=0)
+
+        def read_part(rows: slice, columns: slice) -> Matrix:
+            pieces: list[Any] = []
+            for start, part in zip(starts, parts, strict=True):
+                if start < rows.stop and rows.start < start + part.shape[0]:
+                    own_rows = slice(max(rows.start - start, 0), rows.stop - start)
+                    pieces.append(part.read(own_rows, columns))
+            return torch.cat(pieces)
+
+        return cls(torch.Size([height, parts[0].shape[1]]), read_part)
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> Matrix:
         """Read a part, which may be a view of the file. Rows past the matrix's end are left out."""

@@ -16,6 +16,7 @@ from despina.engine.models.weight_files import WeightFiles
 from despina.engine.ops.quantized_weight import QuantizedWeight
 from despina.engine.quantization.schemes import AT_LOAD
 from despina.engine.quantization.stored_matrix import StoredMatrix, cut
+from tests.support.attention_models import ATTENTION_MODELS
 from tests.support.cases import TEXT_CASES
 from tests.support.harness import Harness
 from tests.support.load_meter import measuring_ranks
@@ -112,6 +113,17 @@ def test_the_head_and_the_embeddings_are_sharded_as_the_plan_says(is_tied, measu
     assert planned / size_of(folder) == pytest.approx(0.5, abs=0.01)
     for usage in measure(folder, dtype=torch.float32):
         assert usage.held == pytest.approx(planned, rel=0.03)
+
+
+def test_qwen4s_ngram_table_is_sharded_too(measure, tmp_path):
+    """It is most of this model, and is stored in four parts."""
+    model, tokenizer = ATTENTION_MODELS["qwen4_exp_text"]()
+    model.config.ngram_vocab_size_base = 100_000
+    type(model)(model.config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    for usage in measure(tmp_path, dtype=torch.float32):
+        assert usage.read / size_of(tmp_path) < 0.6
+        assert usage.held / size_of(tmp_path) < 0.55
 
 
 def test_a_head_with_a_bias_and_padded_shares_gives_the_same_answers(tmp_path):

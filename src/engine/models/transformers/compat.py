@@ -508,6 +508,26 @@ NGRAM_EMBEDDING = Patch(
     ),
     tested=("5.17", "5.27"),
 )
+NGRAM_CONVOLUTION = Patch(
+    purpose="to keep the state of the convolution after Qwen4's n-grams in the KV pool",
+    module="models.qwen4_exp.modeling_qwen4_exp",
+    owner="Qwen4ExpTextPLELayer",
+    names=("_short_conv",),
+    tested=("5.17", "5.27"),
+)
+
+
+def replace_ngram_convolution(layer: nn.Module, ours: Callable[[Any, Tensor], Tensor]) -> None:
+    """Have `layer` call `ours` with the current run and its hidden states, if there is a run."""
+    (theirs,) = NGRAM_CONVOLUTION.find(layer)
+
+    def convolve(hidden_states: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        run = current_run.get()
+        if run is None:
+            return theirs(hidden_states, *arguments, **options)
+        return ours(run, hidden_states)
+
+    layer.__dict__["_short_conv"] = convolve
 
 
 # Llama 4's temperature tuning.

@@ -21,6 +21,7 @@ from despina.engine.layers.linear import (
 )
 from despina.engine.layers.spec import Shard
 from despina.engine.models.transformers.fusers.attention import head_styles
+from despina.engine.models.transformers.fusers.ngrams import ngram_tables
 from despina.engine.ops.slow_paths import report_slow_path
 from despina.engine.quantization.method import copy_share, load_matrices
 from despina.engine.quantization.stored_matrix import StoredMatrix
@@ -112,7 +113,7 @@ def swap_linear(
 
 
 def vocabulary_plan(model: Any, num_ranks: int, runs_own_tower: bool) -> dict[str, _Kind]:
-    """Return the kinds of the head and the embeddings, where they are plain layers that can be sharded.
+    """Return the kinds of the head and all embeddings, where they are plain layers that can be sharded.
 
     A model that `runs_own_tower` looks tokens up as it encodes media, which rank 0 does alone.
     """
@@ -130,6 +131,8 @@ def vocabulary_plan(model: Any, num_ranks: int, runs_own_tower: bool) -> dict[st
         needs_a_copy = is_tied(model) and not plan and head.out_features % num_ranks
         if not needs_a_copy:
             plan[path_of(model, head)] = _GatheringLinear
+    for ngram_table in ngram_tables(model):
+        plan[path_of(model, ngram_table)] = ShardedEmbedding
     return plan
 
 

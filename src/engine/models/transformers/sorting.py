@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from despina.engine.models.transformers.compat import Conversion, Joining, WeightNames
 from despina.engine.models.transformers.fusers.experts import fusable_experts
+from despina.engine.models.transformers.fusers.ngrams import ngram_tables
 from despina.engine.models.transformers.stored_experts import Piece, expert_shapes, plain_experts
 from despina.engine.models.transformers.stored_weights import Stored, matrix_names, stand_in
 from despina.engine.models.weight_files import WeightFiles
@@ -22,6 +23,7 @@ from despina.engine.quantization.stored_matrix import StoredMatrix
 from despina.errors import LoadError
 
 _EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<projection>\w+)\.weight")
+_TABLE_PART = re.compile(r"\.ngram_embedding\.shard_(\d+)\.weight$")  # transformers joins their rows
 _MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
@@ -54,13 +56,15 @@ class _Sorter:
         self._modules = dict(meta_model.named_modules())
         self._tensors = meta_model.state_dict()
         self._names = WeightNames(meta_model)
-        self._table = meta_model.get_input_embeddings()
+        self._tables = {meta_model.get_input_embeddings(), *ngram_tables(meta_model)}
         self._forms = fusable_experts(meta_model)
         self._num_owners = Counter(
             weight for _, weight in meta_model.named_parameters(remove_duplicate=False)
         )
         self._pieces: defaultdict[str, list[Piece]] = defaultdict(list)  # of plain experts, by their path
         self._codes: defaultdict[str, dict[str, StoredMatrix]] = defaultdict(dict)  # of quantised ones
+        # The parts of each n-gram table, by its name and their numbers.
+        self._table_parts: defaultdict[str, dict[int, StoredMatrix]] = defaultdict(dict)
         self._sorted = SortedWeights({}, {})
 
     def is_used(self, name: str) -> bool:
@@ -69,10 +73,14 @@ class _Sorter:
     def add_plain(self, name: str, weight: Tensor) -> None:
         conversion = self._conversion(name)
         path, _, kind = conversion.target.rpartition(".")
-        if path in self._forms and kind in matrix_names(self._modules[path]):
+        matrix = StoredMatrix(weight.shape, partial(_read_part, self._files, name))
+        table_part = _TABLE_PART.search(name)
+        if table_part and self._modules.get(path) in self._tables:
+            self._table_parts[conversion.target][int(table_part[1])] = matrix
+        elif path in self._forms and kind in matrix_names(self._modules[path]):
             self._pieces[path].append(Piece(name, weight.shape, conversion))
         elif conversion.joining is Joining.AS_IT_IS and self._can_wait(conversion.target, weight.shape):
-            self._leave(name, path, StoredMatrix(weight.shape, partial(_read_part, self._files, name)))
+            self._leave(name, path, matrix)
         else:
             self._sorted.state_dict[name] = weight
 
@@ -94,6 +102,11 @@ class _Sorter:
             self._sorted.state_dict[name] = stand_in(weight.shape, self._dtype)
 
     def finish(self) -> SortedWeights:
+        for name, parts in self._table_parts.items():
+            table = StoredMatrix.stacked([parts[number] for number in sorted(parts)])
+            if not self._can_wait(name, table.shape):
+                raise LoadError(f"the parts of {name} do not make up the shape that the config gives it")
+            self._leave(name, name.rpartition(".")[0], table)
         for path, codes in self._codes.items():
             self._check_quantized_experts(path, codes)
             self._leave_experts(path, codes)
@@ -112,7 +125,7 @@ class _Sorter:
         """Return whether the model's tensor `name` is a plain layer's matrix of `shape`, tied to no other."""
         path, _, kind = name.rpartition(".")
         module = self._modules.get(path)
-        is_plain = type(module) is nn.Linear or (module is self._table and type(module) is nn.Embedding)
+        is_plain = type(module) is nn.Linear or (module in self._tables and type(module) is nn.Embedding)
         if module is None or not is_plain or kind != "weight":
             return False
         return module.weight.shape == shape and self._num_owners[module.weight] == 1

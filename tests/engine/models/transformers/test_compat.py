@@ -45,6 +45,7 @@ PATCHES = [
     "INDEXER",
     "POOLED_ATTENTION",
     "NGRAM_EMBEDDING",
+    "NGRAM_CONVOLUTION",
     "LLAMA4_TEMPERATURE",
 ]
 # A model with an instance of each class that a patch names.
@@ -56,6 +57,7 @@ MODEL_TYPES = {
     "DeepseekV3Attention": "deepseek_r1",
     "DeepseekV32Indexer": "deepseek_v32",
     "Qwen4ExpTextAttention": "qwen4_exp_text",
+    "Qwen4ExpTextPLELayer": "qwen4_exp_text",
     "Qwen4ExpTextNGramEmbedding": "qwen4_exp_text",
 }
 

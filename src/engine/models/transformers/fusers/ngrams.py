@@ -8,9 +8,20 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from despina.engine.models.transformers.compat import NGRAM_EMBEDDING, current_run, replace_forward
+from despina.engine.models.transformers.compat import (
+    NGRAM_EMBEDDING,
+    current_run,
+    replace_forward,
+    replace_ngram_convolution,
+)
+
+
+def ngram_tables(model: Any) -> list[nn.Module]:
+    """List the tables of `model`'s n-gram embeddings. One may be larger than a GPU's memory."""
+    return [module.ngram_embedding for module in model.modules() if hasattr(module, "ngram_embedding")]
 
 
 def hook_ngrams(model: nn.Module) -> None:
@@ -19,6 +30,17 @@ def hook_ngrams(model: nn.Module) -> None:
         if hasattr(module, "ngram_embedding"):
             NGRAM_EMBEDDING.find(module)
             replace_forward(module, partial(_embed, module))
+        elif hasattr(module, "ple_embedding"):
+            replace_ngram_convolution(module, partial(_convolve, module.conv1d))
+
+
+def _convolve(convolution: Any, run: Any, hidden_states: Tensor) -> Tensor:
+    """Run the dilated `convolution` after the embeddings, as a plain one with zeros between its taps."""
+    weight = convolution.weight[:, 0]
+    num_zeros = convolution.dilation[0] - 1
+    after_zeros = F.pad(weight[..., None], (num_zeros, 0))
+    taps = after_zeros.flatten(1)[:, num_zeros:].contiguous()
+    return run.convolve(hidden_states[0].contiguous(), taps, convolution.bias, silu=True)[None]
 
 
 def _embed(module: Any, input_ids: Tensor, *arguments: Any, **options: Any) -> Tensor:

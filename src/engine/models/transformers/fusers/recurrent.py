@@ -48,23 +48,14 @@ def _causal_conv1d(
     **options: Any,
 ) -> Tensor:
     """Convolve `hidden_states` [1, channels, tokens]."""
+    is_dilated = options.get("dilation", 1) != 1
     num_taps = weight.shape[1]
-    if num_taps < 2 or activation not in (None, "silu", "swish"):
+    if is_dilated or num_taps < 2 or activation not in (None, "silu", "swish"):
         raise LoadError("it has a kind of convolution that we lack")
     x = _rows(hidden_states.mT.to(weight.dtype))
     silu = activation is not None
-    taps = _spread(weight, options.get("dilation", 1))
-    output = run.convolve(x, taps.contiguous(), bias, silu)
+    output = run.convolve(x, weight.contiguous(), bias, silu)
     return output.T[None].to(hidden_states.dtype)
-
-
-def _spread(weight: Tensor, dilation: int) -> Tensor:
-    """Put zeros between the taps of a dilated convolution, which makes it an ordinary one."""
-    num_zeros = dilation - 1
-    if not num_zeros:
-        return weight
-    after_zeros = F.pad(weight[..., None], (num_zeros, 0))
-    return after_zeros.flatten(1)[:, num_zeros:]
 
 
 def _gated_delta_rule(
