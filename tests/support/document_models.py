@@ -86,7 +86,7 @@ def hunyuan_vl():
 
 
 def got_ocr2():
-    """Like the published checkpoint, it has no chat template. Its processor writes 256 tokens for an image."""
+    """Like the published checkpoint, it has no chat template. An image is always 256 tokens."""
     tokenizer = byte_level(["<|im_start|>", "<|im_end|>", "<img>", "</img>", "<imgpad>"], adds_bos=False)
     processor = hf.GotOcr2Processor(hf.GotOcr2ImageProcessor(size={"height": 128, "width": 128}), tokenizer)
     tower = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "mlp_dim": 32}

@@ -5,6 +5,7 @@ import transformers as hf
 from tests.support.checkpoints import TOWER, chat_template, decoder_config, vision_model
 from tests.support.document_models import DOCUMENT_MODELS
 from tests.support.mistral_format import tekken
+from tests.support.speech_models import SPEECH_MODELS
 from tests.support.tokenizers import byte_level
 
 SQUARE = {"height": 32, "width": 32}
@@ -169,4 +170,4 @@ VISION_MODELS = {
         *(aya_vision, cohere2_vision, deepseek_vl, lighton_ocr, llava_with_phi3),
     )
 }
-HF_MEDIA_MODELS = VISION_MODELS | DOCUMENT_MODELS | {"audioflamingo3": audioflamingo3}
+HF_MEDIA_MODELS = VISION_MODELS | DOCUMENT_MODELS | SPEECH_MODELS | {"audioflamingo3": audioflamingo3}

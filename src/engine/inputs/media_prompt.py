@@ -133,6 +133,7 @@ class MediaPromptBuilder(PromptBuilder):
         self, raw: RawInput, text: str, items: list[Attachment], params: SamplingParams, context_length: int
     ) -> Prompt:
         """Return the prompt for `text`, which has a placeholder for each of `items`."""
+        self._check_adapter(items, params)
         processor = self._new_processor(raw, params)
         text_ids = self.tokenize(text, self.tokenizer)
         queues = self._queues(text_ids, items)
@@ -157,6 +158,15 @@ class MediaPromptBuilder(PromptBuilder):
             with naming_item(entry.attachment, entry.number):
                 self._place_file(expansion, self._by_placeholder[token_id], entry.attachment)
         return self._family.assemble(expansion.token_ids, expansion.placed)
+
+    def _check_adapter(self, items: list[Attachment], params: SamplingParams) -> None:
+        sent = {item.modality for item in items}
+        for modality, part in self._family.modalities.items():
+            if modality in sent and part.needs_adapter and not params.lora_name:
+                raise InvalidRequest(
+                    f"this model takes `{modality}` only through the LoRA adapter in its own folder; "
+                    "list that folder in `multi_lora.json`, and give its name as `lora_name`"
+                )
 
     def _new_processor(self, raw: RawInput, params: SamplingParams) -> MediaProcessor:
         defaults = self._default_options

@@ -66,6 +66,11 @@ class MediaFamily(Family):
         return None
 
     @property
+    def needs_adapter(self) -> bool:
+        """Whether it understands its items only through a LoRA adapter in the checkpoint's folder."""
+        return False
+
+    @property
     def placeholder(self) -> str:
         """The token that stands for one item in a prompt."""
         return str(getattr(self.processor, f"{self.modality}_token"))

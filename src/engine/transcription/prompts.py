@@ -2,35 +2,26 @@
 
 import hashlib
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from despina.engine.chat.messages import Attachment
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.cache_scope import scope_of
 from despina.engine.inputs.child_prompt import ChildPrompt
-from despina.engine.inputs.media_decoder import MediaReader
 from despina.engine.inputs.prompt_builder import PromptBuilder
-from despina.engine.inputs.raw_input import RawInput, naming_item
+from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.media_family import AudioFamily
 from despina.engine.models.processed_media import PlacedMedia
 from despina.engine.request import CacheScope, Prompt, TokenFilter
+from despina.engine.transcription.clips import read_clips
 from despina.engine.transcription.planner import TranscriptionPlanner
 from despina.engine.transcription.speech_window import SpeechWindow, TranscriptionPlan
 from despina.errors import InvalidRequest
-from despina.multimodal.windows import Window
 
 _MAX_WINDOW_TOKENS = 224  # Whisper's own limit. What a window has beyond them is decoded as its rest
 _FAINT_PEAK = 10 ** (-40 / 20)  # 40 decibels under full scale
 _RAISED_PEAK = 10 ** (-12 / 20)
-
-
-class _Clip(NamedTuple):
-    item: Attachment
-    number: int  # among the request's items of the same modality, for error messages
-    data: bytes
 
 
 def _loud_enough(samples: np.ndarray) -> np.ndarray:
@@ -61,13 +52,12 @@ class TranscriptionPromptBuilder(PromptBuilder):
         token_ids, plan = self._planner.plan(raw.text, params)
         scope = scope_of(params)
         files = self._new_file_reader(raw)
-        clips = self._read_clips(raw, files)
+        clips = read_clips(raw, files, self.settings)
 
         has_speech = False
         for clip_index, clip in enumerate(clips):
             earlier_seconds = plan.seconds
-            for start, samples, sounds in self._windows(clip, files):
-                files.check_wanted()
+            for start, samples, sounds in clip.windows(self._family.sample_rate, self._family.max_samples):
                 seconds = len(samples) / self._family.sample_rate
                 plan.seconds = earlier_seconds + start + seconds
                 if len(sounds):
@@ -76,24 +66,6 @@ class TranscriptionPromptBuilder(PromptBuilder):
                     yield self._window_prompt(token_ids, window, samples, scope)
         if not has_speech:
             yield self._silent_prompt(plan, scope)
-
-    def _read_clips(self, raw: RawInput, files: MediaReader) -> list[_Clip]:
-        """Read and check all of the request's files, so that a bad one is refused before any output."""
-        clips = []
-        for modality, payloads in raw.media.items():
-            for number, payload in enumerate(payloads):
-                item = Attachment(modality, payload)
-                with naming_item(item, number):
-                    data = files.read(payload)
-                    files.call("check_audio", data, self.settings.max_audio_seconds)
-                clips.append(_Clip(item, number, data))
-        return clips
-
-    def _windows(self, clip: _Clip, files: MediaReader) -> Iterator[Window]:
-        family = self._family
-        max_seconds = self.settings.max_audio_seconds
-        with naming_item(clip.item, clip.number):
-            yield from files.windows(clip.data, family.sample_rate, max_seconds, family.max_samples)
 
     def _window_prompt(
         self, token_ids: list[int], window: SpeechWindow, samples: np.ndarray, scope: CacheScope

@@ -1,4 +1,4 @@
-"""The state of a request to Whisper."""
+"""The state of a request for a transcript."""
 
 import itertools
 
@@ -8,20 +8,28 @@ from despina.engine.outputs.output import Output, OutputCallback
 from despina.engine.outputs.parent_request import MAX_OPEN_INPUTS, ParentRequest
 from despina.engine.outputs.writer import OutputWriter
 from despina.engine.request import Abort, NewToken, PromptResult
+from despina.engine.transcription.plain_transcript import PlainTranscript
 from despina.engine.transcription.transcript import Transcript
+
+_Choice = Transcript | PlainTranscript
 
 
 class TranscriptionRequest(ParentRequest):
-    """Hands a recording's windows to a `Transcript` for each choice, and asks for more as they finish."""
+    """Hands a recording's windows to a transcript for each choice, and asks for more as they finish."""
 
-    def __init__(self, job: InputJob, writers: list[OutputWriter], callback: OutputCallback) -> None:
+    def __init__(
+        self, job: InputJob, writers: list[OutputWriter], callback: OutputCallback, is_whisper: bool
+    ) -> None:
         super().__init__(job, callback)
         # The input processor numbers its children upwards, so the further ones count down from the top.
         next_parents_first_id = (job.parent_id + 1) << CHILD_BITS
         new_ids = itertools.count(next_parents_first_id - 1, step=-1)
-        self._choices: dict[int, Transcript] = {}  # the unfinished ones, by index
+        self._choices: dict[int, _Choice] = {}  # the unfinished ones, by index
         for index, writer in enumerate(writers):
-            self._choices[index] = Transcript(writer, new_ids, send=self.to_core.append)
+            if is_whisper:
+                self._choices[index] = Transcript(writer, new_ids, send=self.to_core.append)
+            else:
+                self._choices[index] = PlainTranscript(writer, send=self.to_core.append)
         self._has_all_inputs = False
         self._num_reserved = MAX_OPEN_INPUTS  # the inputs that a worker has yet to post
 
@@ -63,7 +71,7 @@ class TranscriptionRequest(ParentRequest):
             deltas += own_deltas
             if own_deltas and own_deltas[-1].finish_reason:
                 self._drop_choice(index)
-            else:
+            elif isinstance(choice, Transcript):
                 choice.decide_languages()
         return deltas
 
@@ -82,7 +90,7 @@ class TranscriptionRequest(ParentRequest):
         choice = self._choices.pop(index)
         self.to_core += [Abort(request_id) for request_id in choice.children]
 
-    def _choice_of(self, request_id: int) -> Transcript | None:
+    def _choice_of(self, request_id: int) -> _Choice | None:
         for choice in self._choices.values():
             if request_id in choice.children:
                 return choice

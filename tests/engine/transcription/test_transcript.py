@@ -48,7 +48,7 @@ def new_parent(windows, num_choices=1, detects=False, **params):
     """`windows` has each one's name and clip. It lasts 20 s, and its sound ends at 19 s."""
     plan = TranscriptionPlan(START, END, NO_SPEECH, FIRST_TIME, LANGUAGES, 1 if detects else None, True)
     writers = list(map(OutputWriter(TOKENIZER, SamplingParams(**params)).for_choice, range(num_choices)))
-    parent, inputs = TranscriptionRequest(InputJob(0, "media", None), writers, print), []
+    parent, inputs = TranscriptionRequest(InputJob(0, "media", None), writers, print, is_whisper=True), []
     for at, (name, clip) in enumerate(windows):
         item = MediaItem(name.encode(), {"input_features": np.zeros((1, 1, 3000))}, np.arange(1))
         prompt = Prompt([START, 301, 320], cross=CrossAttention([item], []))

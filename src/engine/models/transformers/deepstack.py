@@ -32,7 +32,7 @@ def deepstack_layers(config: Any) -> list[int]:
 
 
 def deepstack_features(arguments: Arguments, layers: Sequence[int], is_media: Tensor) -> list[Tensor]:
-    """Return what the language model's `arguments` add to the media tokens at each of `layers`, if anything."""
+    """Return what the language model's `arguments` add to the media tokens at each of `layers`."""
     by_layer = dict(arguments.get(_BEFORE_LAYERS) or {})
     by_layer.update(enumerate(arguments.get(_AFTER_LAYERS) or (), start=1))
     if not by_layer:

@@ -34,7 +34,7 @@ class HfEncoder(Encoder):
         super().__init__(None)
         self._model = [model]  # in a list, it is no submodule; the decoder owns its weights
         self._family = family
-        self._has_mrope = num_position_axes(model) > 0
+        self._has_mrope = family.gives_positions and num_position_axes(model) > 0
         self._deepstack_layers = deepstack_layers(family.config)
 
     def layout(self, inputs: Inputs) -> TowerLayout:

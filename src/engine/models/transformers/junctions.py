@@ -1,6 +1,6 @@
 """Tokenises the words at the ends of an item together with the text beside them, as a processor does.
 
-Gemma 3's processor writes two line breaks around an image. With one more from the template, they are one token.
+Gemma 3's processor writes two line breaks around an image. With the template's, they are one token.
 """
 
 from dataclasses import replace
@@ -44,7 +44,7 @@ class Junctions:
         return min(places), max(places) + 1
 
     def _as_one_text(self, *pieces: list[int]) -> list[int]:
-        """Tokenise `pieces` anew, unless one would not survive that, as an escaped control token would not."""
+        """Tokenise `pieces` anew, unless one would change by that, as an escaped control token would."""
         present = [piece for piece in pieces if piece]
         if len(present) > 1:
             texts = [self._tokenizer.decode(piece, clean_up_tokenization_spaces=False) for piece in present]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 from inspect import signature
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -45,6 +45,8 @@ class SamplePrompt(NamedTuple):
 
 class HfMediaFamily(HfFamily, MediaFamily):
     """A model whose own tower encodes its media, with whatever inputs its processor makes."""
+
+    gives_positions: ClassVar[bool] = False  # its prompts get their M-RoPE from the model's own code
 
     @property
     def media_token_id(self) -> int:
@@ -154,7 +156,38 @@ class HfMediaFamily(HfFamily, MediaFamily):
         token_ids = inputs["input_ids"][0]
         is_media = np.isin(token_ids, self.media_token_ids)
         offsets = np.flatnonzero(is_media)
+        if not len(offsets):
+            raise ValueError("it makes no token of so small an item")
         return ProcessedMedia(token_ids.tolist(), offsets, inputs)
+
+    @cached_property
+    def _in_template(self) -> tuple[str | None, str]:
+        return self.in_template(self.modality, self.placeholder)
+
+    def in_template(self, modality: str, placeholder: str) -> tuple[str | None, str]:
+        """Return what the chat template writes before a user's text, and what an item adds to that."""
+        text = _TEXTS[0].strip()
+        openings = []
+        for items in ([], [{"type": modality}]):
+            message = {"role": "user", "content": [*items, {"type": "text", "text": text}]}
+            with suppress(Exception):  # it may have no template
+                rendered = self.processor.apply_chat_template([message], tokenize=False)
+                openings.append(rendered.rpartition(text)[0])
+        if len(openings) == 2 and openings[1].startswith(openings[0]):
+            added = openings[1].removeprefix(openings[0])
+            if added.count(placeholder) == 1:
+                return openings[0], added
+        return None, placeholder
+
+    @property
+    def user_prefix(self) -> str | None:  # type: ignore[override]
+        """Only where an item has a mark before it, which a text without items lacks."""
+        opening, item = self._in_template
+        return None if item.startswith(self.placeholder) else opening
+
+    def placeholders(self, count: int) -> str:
+        _, item = self._in_template
+        return item * count
 
     @cached_property
     def _junctions(self) -> Junctions:
@@ -222,6 +255,8 @@ class HfMediaFamily(HfFamily, MediaFamily):
 class HfVisionFamily(HfMediaFamily, VisionFamily):
     """A model in transformers' code that takes images, and video if its processor does."""
 
+    gives_positions = True
+
     @cached_property
     def video(self) -> VideoInput | None:
         for name in ("video_processor", "video_token"):
@@ -261,35 +296,6 @@ class HfVisionFamily(HfMediaFamily, VisionFamily):
         """Where an image's tokens also see those of later images, no one range of keys describes that."""
         rules = self.rules  # which are then ready for the first request
         return super()._takes_several() and rules.hold_for(self._sample_inputs(self.samples()))
-
-    @cached_property
-    def _in_template(self) -> tuple[str | None, str]:
-        return self.in_template("image", self.placeholder)
-
-    def in_template(self, modality: str, placeholder: str) -> tuple[str | None, str]:
-        """Return what the chat template writes before a user's text, and what an item adds to that."""
-        text = _TEXTS[0].strip()
-        openings = []
-        for items in ([], [{"type": modality}]):
-            message = {"role": "user", "content": [*items, {"type": "text", "text": text}]}
-            with suppress(Exception):  # it may have no template
-                rendered = self.processor.apply_chat_template([message], tokenize=False)
-                openings.append(rendered.rpartition(text)[0])
-        if len(openings) == 2 and openings[1].startswith(openings[0]):
-            added = openings[1].removeprefix(openings[0])
-            if added.count(placeholder) == 1:
-                return openings[0], added
-        return None, placeholder
-
-    @property
-    def user_prefix(self) -> str | None:  # type: ignore[override]
-        """Only where an image has a mark before it, which a text without images lacks."""
-        opening, item = self._in_template
-        return None if item.startswith(self.placeholder) else opening
-
-    def placeholders(self, count: int) -> str:
-        _, item = self._in_template
-        return item * count
 
     def run_processor(self, text: str, items: list[Any], **options: Any) -> Any:
         return self.processor(text=[text], images=[items], return_tensors="pt", **options)

@@ -1,4 +1,4 @@
-"""Finds how a model embeds a placeholder that stands for no item, as when the model itself has written one."""
+"""Finds how a model embeds a placeholder that stands for no item, as when it has written one itself."""
 
 from contextlib import suppress
 from typing import Any

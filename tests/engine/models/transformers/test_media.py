@@ -52,7 +52,6 @@ def test_a_processor_that_treats_several_images_otherwise_gets_one(tiny, oracle)
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("paligemma", "through `attention_mask`"),
         ("mllama", "it has cross-attention"),
         ("whisper", "it has cross-attention"),
     ],
