@@ -48,15 +48,19 @@ class Expected:
 
 class Oracle:
     def __init__(self, source):
-        self.kind = kind = (config := hf.AutoConfig.from_pretrained(source)).model_type
+        self.kind = (config := hf.AutoConfig.from_pretrained(source)).model_type
         self.model_class = getattr(hf, config.architectures[0])
         if self.model_class is hf.MistralForCausalLM:  # `layer_types` make it a Ministral
             self.model_class = hf.AutoModelForCausalLM
         self.load_model(source)
-        has_media = hasattr(config, "text_config") or kind == "whisper"
-        self.processor = (hf.AutoProcessor if has_media else hf.AutoTokenizer).from_pretrained(source)
+        self.model = getattr(self.model, "thinker", self.model)
+        self.processor = self.load_processor(source, config)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self._answers = {}
+
+    def load_processor(self, source, config):
+        has_media = hasattr(config, "text_config") or self.kind == "whisper"
+        return (hf.AutoProcessor if has_media else hf.AutoTokenizer).from_pretrained(source)
 
     def load_model(self, source):
         """Load the model, and return the names of the weights that its files lack."""

@@ -102,8 +102,8 @@ class Frontend:
             self.admission.enter(parent_id, num_bytes, params.priority)
             job = InputJob(parent_id, pool, inputs, raw_input.has_ended, params.priority)
             self.adapters.hold(parent_id, params.lora_name)
-            if prompts.transcribes:
-                self._events.put(TranscriptionRequest(job, writers, callback))
+            if prompts.is_transcription(raw_input, params):
+                self._events.put(TranscriptionRequest(job, writers, callback, is_whisper=prompts.transcribes))
             else:
                 self._events.put(GenerationRequest(job, writers, callback, settings.stream_interval))
             self.input_workers.prepare(job, MAX_OPEN_INPUTS)

@@ -84,6 +84,10 @@ class PromptBuilder:
             logger.error("Building a prompt failed with %s:\n%s", type(error).__name__, frames)
             raise EngineError(describe(error)) from error
 
+    def is_transcription(self, raw: RawInput, params: SamplingParams) -> bool:
+        """Return whether the child prompts of `raw` are the windows of a recording."""
+        return self.transcribes
+
     def may_fetch(self, raw: RawInput) -> bool:
         """Return whether `raw` may wait on the network, and so should not hold a worker that others need."""
         if not self.settings.allowed_media_domains:

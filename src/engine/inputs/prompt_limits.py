@@ -6,6 +6,7 @@ from despina.engine.config.settings import Modality, Settings
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
+from despina.engine.models.transcriber import transcriber_of
 from despina.engine.request import Prompt
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest
@@ -45,7 +46,7 @@ class PromptLimits:
     def __init__(self, family: Family, settings: Settings, tokenizer: Tokenizer) -> None:
         self._settings = settings
         self._tokenizer = tokenizer
-        self._transcribes = family.transcribes
+        self._transcribes = family.transcribes or transcriber_of(family) is not None
         self._scores_prompts = not (family.transcribes or family.bidirectional_prompt)
         spec = family.decoder_spec()
         self.vocab_size = spec.vocab_size + spec.extra_embeddings

@@ -57,20 +57,23 @@ FAMILIES = {
 }
 # A stored model.json may ask for a family of ours for these, and must still serve. They have none.
 _ALWAYS_IN_TRANSFORMERS = ("OPTForCausalLM", "OPTModel")
-# Models in transformers' code whose media do more than replace placeholder tokens.
+# Models in transformers' code that take their media in a way of their own.
 _HF_FAMILIES = {
     "Gemma4ForConditionalGeneration": "transformers.gemma4.HfGemma4",
     "GotOcr2ForConditionalGeneration": "transformers.got_ocr2.GotOcr2",
+    "GraniteSpeechForConditionalGeneration": "transformers.granite_speech.GraniteSpeech",
+    "GraniteSpeechPlusForConditionalGeneration": "transformers.granite_speech.GraniteSpeech",
+    "Qwen2_5OmniForConditionalGeneration": "transformers.qwen_omni.QwenOmni",
+    "Qwen2_5OmniThinkerForConditionalGeneration": "transformers.qwen_omni.QwenOmni",
+    "Qwen3ASRForConditionalGeneration": "transformers.qwen3_asr.Qwen3Asr",
+    "Qwen3OmniMoeForConditionalGeneration": "transformers.qwen_omni.QwenOmni",
+    "Qwen3OmniMoeThinkerForConditionalGeneration": "transformers.qwen_omni.QwenOmni",
     "Qwen3_5ForConditionalGeneration": "transformers.qwen3_5.Qwen35",
     "Qwen3_5MoeForConditionalGeneration": "transformers.qwen3_5.Qwen35",
     "Qwen4ExpForConditionalGeneration": "transformers.qwen3_5.Qwen35",
     "Qwen4ForConditionalGeneration": "transformers.qwen3_5.Qwen35",
     "Qwen4MoeForConditionalGeneration": "transformers.qwen3_5.Qwen35",
-}
-# Other models in transformers' code that take media, by the modality whose placeholder their config names.
-_HF_MEDIA_FAMILIES = {
-    "image": "transformers.media.HfVisionFamily",
-    "audio": "transformers.audio.HfAudioFamily",
+    "VoxtralForConditionalGeneration": "transformers.voxtral.Voxtral",
 }
 # Models whose attention fits none of our kinds of cache, by how their model type starts.
 _OTHER_CACHES = {
@@ -189,7 +192,10 @@ def _hf_media_family(config: Any, model_class: Any) -> str | None:
     is_whole = model_class.config_class is type(config)  # and not just its language model
     if not (has_tower and is_whole):
         return None
-    for modality, path in _HF_MEDIA_FAMILIES.items():
-        if getattr(config, f"{modality}_token_id", None) is not None:
-            return path
-    return None
+    takes_images = getattr(config, "image_token_id", None) is not None
+    takes_audio = getattr(config, "audio_token_id", None) is not None
+    if takes_images and takes_audio and getattr(config, "audio_config", None):
+        return "transformers.audio.HfVisionAudioFamily"
+    if takes_images:
+        return "transformers.media.HfVisionFamily"
+    return "transformers.audio.HfAudioFamily" if takes_audio else None
