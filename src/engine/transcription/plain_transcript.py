@@ -103,13 +103,13 @@ class PlainTranscript:
         del window.tokens[:count]
         if tokens and not window.has_begun:
             window.has_begun = True
-            tokens[:0] = self._space_before(tokens[0])
+            tokens[:0] = self._space_before(tokens[0], window.marks)
         return tokens
 
-    def _space_before(self, first: NewToken) -> list[NewToken]:
+    def _space_before(self, first: NewToken, marks: WindowMarks) -> list[NewToken]:
         tokenizer = self._writer.tokenizer
         starts_with_space = tokenizer.token_text(first.token_id)[:1].isspace()
-        is_empty = first.finish_reason == "stop"
+        is_empty = first.finish_reason == "stop" or first.token_id == marks.end_id
         if is_empty or starts_with_space or _NEEDS_NO_SPACE.match(self._last_character):
             return []
         space_id = tokenizer.encode(" ", add_special_tokens=False)[-1]

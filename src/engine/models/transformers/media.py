@@ -157,7 +157,7 @@ class HfMediaFamily(HfFamily, MediaFamily):
         is_media = np.isin(token_ids, self.media_token_ids)
         offsets = np.flatnonzero(is_media)
         if not len(offsets):
-            raise ValueError("it makes no token of so small an item")
+            raise ValueError("it makes no placeholder token of it; it may be too short")
         return ProcessedMedia(token_ids.tolist(), offsets, inputs)
 
     @cached_property
@@ -270,6 +270,11 @@ class HfVisionFamily(HfMediaFamily, VisionFamily):
         shapes = [(height, width, 3) for width, height in _SAMPLE_SIZES]
         return [Image.fromarray(generator.integers(256, size=shape, dtype=np.uint8)) for shape in shapes]
 
+    @property
+    def placeholder(self) -> str:
+        """Qianfan-OCR's processor reads one token in a text, and writes another for the embeddings."""
+        return str(getattr(self.processor, "image_placeholder_token", super().placeholder))
+
     @cached_property
     def rules(self) -> MediaRules:
         return MediaRules(self, self._sample_inputs(self.samples()[:1]))
@@ -310,7 +315,9 @@ class _HfVideo(VideoInput):
     family: HfVisionFamily
 
     def placeholders(self, count: int) -> str:
-        _, item = self.family.in_template("video", self.placeholder)
+        opening, item = self.family.in_template("video", self.placeholder)
+        if opening is None:  # the chat template knows no video, so it gets an image's marks
+            return super().placeholders(count)
         return item * count
 
     def frame_indices(self, metadata: Any, options: Options) -> list[int]:
@@ -328,27 +335,35 @@ class _HfVideo(VideoInput):
             raise InvalidRequest(
                 f"this model's processor does more to a text than to expand {self.placeholder}"
             )
-        text = self.placeholders(1).strip()  # a processor may tell frames from images by their marks
+        # A processor may tell frames from images by their marks.
+        text = self.placeholder if self.replaces_marks else self.placeholders(1).strip()
         output = self.run_processor(frames, metadata, text)
         return self.family.without_marks(self.family.from_output(output), text, self.placeholder)
 
     @cached_property
+    def replaces_marks(self) -> bool:  # type: ignore[override]
+        """Whether the processor drops the marks around a placeholder, as Qwen3-VL's does."""
+        marked = self.placeholders(1).strip()
+        with suppress(Exception):  # `process` reports that, as the request's error
+            return marked != self.placeholder and self._expanded(marked) == self._expanded(self.placeholder)
+        return False
+
+    @cached_property
     def _expands_in_place(self) -> bool:
         """Whether the processor expands a placeholder in a text as it does a lone one, but for spaces."""
+        before, after, _ = _TEXTS
+        expected = before + self._expanded(self.placeholder) + after
+        actual = self._expanded(before + self.placeholder + after)
+        return _without_spaces(actual) == _without_spaces(expected)
+
+    def _expanded(self, text: str) -> str:
+        """Return what the processor makes of `text` with a small video."""
         frames = np.zeros((4, 64, 64, 3), np.uint8)
         info = VideoInfo(num_frames=4, fps=Fraction(1), width=64, height=64)
         metadata = video_metadata(info)
         metadata.frames_indices = [0, 1, 2, 3]
-
-        def expanded(text: str) -> str:
-            output = self.run_processor(frames, metadata, text)
-            token_ids = output["input_ids"][0]
-            return self.family.processor.tokenizer.decode(token_ids)
-
-        before, after, _ = _TEXTS
-        expected = before + expanded(self.placeholder) + after
-        actual = expanded(before + self.placeholder + after)
-        return _without_spaces(actual) == _without_spaces(expected)
+        token_ids = self.run_processor(frames, metadata, text)["input_ids"][0]
+        return self.family.processor.tokenizer.decode(token_ids)
 
 
 def _without_spaces(text: str) -> str:

@@ -1,17 +1,16 @@
 """Image models in transformers' code with M-RoPE, deep-stack features or bidirectional images."""
 
-import io
-
 import pytest
-from PIL import Image
 
 from despina import Engine, InvalidRequest, LoadError
-from despina.engine.models.transformers import deepstack, media_rules
+from despina.engine.models.transformers import decoder, deepstack, media_rules, positions
 from despina.engine.models.transformers.media import HfVisionFamily
-from tests.support.cases import NO_IMAGE, SQUARE, TALL, WIDE
+from tests.support.cases import NO_IMAGE, QWEN_IMAGE, SQUARE, TALL, WIDE
 from tests.support.document_models import DOCUMENT_MODELS
+from tests.support.footage import moving
 from tests.support.harness import SMALL, Harness
-from tests.support.oracle import Case
+from tests.support.oracle import Case, assert_output_matches
+from tests.support.sweep_media import compare_media
 
 pytestmark = pytest.mark.device
 CASES = [
@@ -44,28 +43,13 @@ def test_exact_in_a_batch_in_chunks_from_the_cache_and_after_a_preemption(name, 
     assert core.scheduler.counts.num_preemptions > 0
 
 
-def test_got_ocr2_gets_the_prompt_that_its_processor_writes(tiny, oracle, monkeypatch):
-    harness = Harness(tiny("got_ocr2"))
-    transformers = oracle("got_ocr2")
-
-    def inputs(case):
-        pages = [Image.open(io.BytesIO(data)).convert("RGB") for data in case.images]
-        options = {"multi_page": len(pages) > 1, "format": "format" in case.text}
-        return transformers.processor(pages, return_tensors="pt", **options)
-
-    monkeypatch.setattr(transformers, "inputs", inputs)
+def test_got_ocr2_gets_the_prompt_that_its_processor_writes(tiny, oracle):
     cases = [
         Case("", (SQUARE,)),
         Case(" OCR with format: ", (WIDE,)),
         Case(" OCR across multi pages: ", (TALL, SQUARE)),
     ]
-    core = harness.new_core(token_budget=200)
-    for _ in range(2):
-        harness.check(core, cases, transformers, NUM_TOKENS)
-    assert core.scheduler.counts.num_cached_tokens > 0
-    core = harness.tight_core(cases, block_size=2, prefix_caching=False)
-    harness.check(core, cases, transformers, NUM_TOKENS)
-    assert core.scheduler.counts.num_preemptions > 0
+    compare_media(Harness(tiny("got_ocr2")), oracle("got_ocr2"), cases)
 
 
 def test_placeholders_are_inserted_with_their_marks_and_refused_where_the_model_needs_those(tiny, oracle):
@@ -74,6 +58,45 @@ def test_placeholders_are_inserted_with_their_marks_and_refused_where_the_model_
     assert harness.prompt(templated).token_ids == oracle("glm_ocr").answer(CASES[2], NUM_TOKENS).prompt_ids
     with pytest.raises(InvalidRequest, match="cannot give positions to this prompt's media"):
         harness.prompt(Case("<|image|><|image|>", (WIDE, SQUARE)))
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "video"),
+    [
+        (
+            "glm4v",
+            "<|begin_of_image|><|image|><|end_of_image|>",
+            "<|begin_of_video|><|video|><|end_of_video|>",
+        ),
+        ("qwen2_5_vl", QWEN_IMAGE, QWEN_IMAGE.replace("image_pad", "video_pad")),
+        ("qwen3_vl", QWEN_IMAGE, QWEN_IMAGE.replace("image_pad", "video_pad")),
+    ],
+)
+def test_a_video_gets_its_positions_from_the_models_code(name, image, video, tiny, oracle):
+    videos = (moving(20), moving(35, 64, 96, seed=1))
+    cases = [
+        Case(f"{video}What happens?", videos=videos[:1], options={"fps": 2}),
+        Case(f"In {video} or {image} or {video}?", (WIDE,), videos=videos, options={"num_frames": 4}),
+    ]
+    if name == "glm4v":  # for which transformers takes neither `num_frames` nor images beside a video
+        cases[1] = Case(f"In {video} or {video}?", videos=videos, options={"fps": 2})
+    compare_media(Harness(tiny(name), model_impl="transformers"), oracle(name), cases)
+
+
+@pytest.mark.parametrize("name", ["hunyuan_vl", "granite_docling"])
+def test_recorded_steps_keep_the_positions_and_take_the_features(name, tiny, oracle):
+    with Engine(tiny(name), **SMALL) as engine:
+        streams = [engine.stream(**case.request, max_tokens=6, logprobs=5, ignore_eos=True) for case in CASES]
+        for case, stream in zip(CASES, streams, strict=True):
+            assert_output_matches(stream.result(), oracle(name).answer(case, NUM_TOKENS))
+
+
+def _with_axes_swapped(token_positions, shifts, num_axes):
+    return positions.on_axes(token_positions, shifts[[0, 2, 1]], num_axes)
+
+
+def _without_the_first(model, features):
+    return deepstack.adding_features(model, [0 * features[0], *features[1:]])
 
 
 def _shifted_by_one(rules, inputs, theirs=media_rules.MediaRules._position_shifts):
@@ -88,11 +111,16 @@ def _shifted_by_one(rules, inputs, theirs=media_rules.MediaRules._position_shift
             (media_rules.MediaRules, "_position_shifts", _shifted_by_one),
             "the positions in a prompt",
         ),
+        ("paddleocr_vl", (decoder, "on_axes", _with_axes_swapped), "in a prompt with images, its logits"),
         ("qwen3_vl", (deepstack, "_add", lambda *_: None), "in a prompt with images, its logits"),
+        ("qwen3_omni_moe", (decoder, "adding_features", _without_the_first), "with images, its logits"),
         ("gemma3", (media_rules, "picture_spans", lambda _: []), "through `attention_mask`"),
     ],
 )
-def test_the_proof_finds_a_fault(name, fault, cause, tiny, monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_proof_finds_a_fault(name, fault, cause, dtype, tiny, monkeypatch):
+    settings = SMALL | {"model_impl": "transformers", "dtype": dtype}
+    Harness(tiny(name), **settings)
     monkeypatch.setattr(*fault)
     with pytest.raises(LoadError, match=f"{cause}.*to serve only text"):
-        Engine(tiny(name), model_impl="transformers", **SMALL)
+        Harness(tiny(name), **settings)
