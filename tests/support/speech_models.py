@@ -229,7 +229,7 @@ class SpeechOracle(Oracle):
             if self.kind == "qwen3_asr" and case.audio:
                 clip = samples_of(case.audio[0])
                 return self.processor.apply_transcription_request(clip, case.language, case.text or None)
-            if self.kind.startswith("granite_speech") and case.audio:
+            if self.kind == "granite_speech" and case.audio:
                 message = {"role": "user", "content": "<|audio|>" * len(case.audio) + case.text}
                 text = self.processor.apply_chat_template([message], add_generation_prompt=True)
                 return self.processor(text, [samples_of(clip) for clip in case.audio], return_tensors="pt")

@@ -28,7 +28,15 @@ from despina.engine.request import Prompt
 from despina.engine.startup.engine_core import load_engine_core
 from tests.support.harness import SMALL, run_prompts
 from tests.support.media import ROOT
-from tests.support.sweep_media import EXACT, NOT_SHRUNK, REFUSED, WRONG, try_media_model
+from tests.support.sweep_media import (
+    EXACT,
+    NOT_SHRUNK,
+    REFUSED,
+    UNFORESEEN,
+    WRONG,
+    refusal_by_plan,
+    try_media_model,
+)
 from tests.support.sweep_media_models import MEDIA_TYPES
 from tests.support.sweep_models import MODEL_TYPES, save_tiny_model
 
@@ -81,6 +89,17 @@ def try_model(model_type, folder, **changes):
     return EXACT, ""
 
 
+def try_and_plan_model(model_type, folder):
+    """Return as `try_model` does, but a model is wrong too if it loads and `despina plan` refuses it."""
+    outcome, cause = try_model(model_type, folder)
+    planned = refusal_by_plan(folder) if outcome != NOT_SHRUNK else None
+    if outcome == EXACT and planned:
+        return WRONG, f"it loads, but `despina plan` refuses it: {planned}"
+    if outcome == REFUSED and planned != cause:
+        cause = f"{cause} {UNFORESEEN}"
+    return outcome, cause
+
+
 def _try_in_scratch(try_one, model_type):
     torch.set_num_threads(1)
     logging.disable()
@@ -99,11 +118,15 @@ def _try_in_scratch(try_one, model_type):
 def listing(results):
     by_cause = defaultdict(list)
     for model_type, (outcome, cause) in results.items():
-        cause = re.sub(r" of the type .*", " other than attention", cause)
+        is_unforeseen = cause.endswith(UNFORESEEN)
+        cause = cause.removesuffix(f" {UNFORESEEN}")
+        cause = re.sub(r"^(the media encoder failed: ValueError|it is not supported): ", "", cause)
+        cause = re.sub(r" of the type .*", " of a type that we lack", cause)
         cause = re.sub(r"; (for full attention|to serve only text).*", "", cause)
         cause = re.sub(r"^(in a short run).*", "its logits differ in the short run", cause)
-        cause = cause if cause.startswith(("it", "an ")) else "its code fails in the proof"
-        by_cause[{EXACT: "", NOT_SHRUNK: "~"}.get(outcome, cause)].append(model_type)
+        cause = "its code fails in the proof" if re.match(r"\w+Error", cause) else cause
+        name = f"{model_type}†" if is_unforeseen else model_type
+        by_cause[{EXACT: "", NOT_SHRUNK: "~"}.get(outcome, cause)].append(name)
     titles = {
         "": f"Exact in transformers {hf.__version__}",
         "~": "Not tried, since the sweep cannot shrink them",
@@ -146,7 +169,10 @@ def main():
     if unknown:
         parser.error(f"unknown model types: {', '.join(sorted(unknown))}")
     try_media = partial(try_media_model, model_impl=arguments.model_impl, shows_errors=arguments.tracebacks)
-    for kind, try_one, all_types in (("text", try_model, MODEL_TYPES), ("media", try_media, MEDIA_TYPES)):
+    for kind, try_one, all_types in (
+        ("text", try_and_plan_model, MODEL_TYPES),
+        ("media", try_media, MEDIA_TYPES),
+    ):
         model_types = [name for name in arguments.model_types or all_types if name in all_types]
         if not model_types or arguments.only not in (None, kind):
             continue

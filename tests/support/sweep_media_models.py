@@ -17,6 +17,7 @@ from transformers.models.auto import (
 from tests.support.checkpoints import MEDIA_MODELS, randomise, save_checkpoint
 from tests.support.hf_media_models import HF_MEDIA_MODELS
 from tests.support.mixer_models import MIXER_MODELS
+from tests.support.speech_models import standing_in_for_sound_packages
 from tests.support.sweep_models import MAX_WEIGHTS, NUM_LAYERS, _shrunk
 from tests.support.sweep_recipes import RECIPES, Recipe
 from tests.support.tokenizers import byte_level
@@ -110,10 +111,13 @@ def _tokenizer(processor_class, values, recipe):
     read = set(re.findall(r"tokenizer\.(\w+)_token(?:_id)?\b", source))
     optional = set(re.findall(r'hasattr\((?:self\.)?tokenizer, "(\w+)_token"\)', source))
     names = sorted(read - optional - {*_TEXT_TOKENS, "unk"})
-    named = {f"{name}_token": f"<{name}>" for name in names}
+    named = {f"{name}_token": recipe.tokens.get(name, f"<{name}>") for name in names}
     specials = ["<unk>", *named.values(), *_LITERAL_TOKEN.findall(source), *recipe.tokens.values()]
+    specials += recipe.token_keys.values()
     specials += [f"<{name}>" for _, _, name in _token_keys(values) if name not in _TEXT_TOKENS]
-    return byte_level(list(dict.fromkeys(specials)), extra_special_tokens=named, unk_token="<unk>")
+    return byte_level(
+        list(dict.fromkeys(specials)), extra_special_tokens=named, unk_token="<unk>", adds_bos=recipe.adds_bos
+    )
 
 
 def _component(kind, model_type, recipe):
@@ -124,12 +128,13 @@ def _component(kind, model_type, recipe):
     elif kind == "video_processor":
         names = video_processing_auto.VIDEO_PROCESSOR_MAPPING_NAMES
         options = {key: value for key, value in recipe.images.items() if key.endswith("patch_size")}
+        options |= recipe.videos
     else:
         names = feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES
         options = recipe.sound
     name = recipe.classes.get(kind) or names.get(model_type) or names[recipe.like]
     if isinstance(name, dict):
-        name = name["torchvision"]
+        name = name.get("torchvision") or name["pil"]
     return getattr(hf, name)(**options)
 
 
@@ -170,7 +175,9 @@ def _chat_template(processor, values, recipe):
     return (
         "{{ bos_token }}{% for message in messages %}USER: {% for part in message['content'] %}"
         "{% if part['type'] == 'image' %}" + image + "{% elif part['type'] == 'audio' %}" + audio + ""
-        "{% else %}{{ part['text'] }}{% endif %}{% endfor %}{% endfor %} ASSISTANT:"
+        "{% elif part['type'] == 'video' %}"
+        + recipe.video
+        + "{% else %}{{ part['text'] }}{% endif %}{% endfor %}{% endfor %} ASSISTANT:"
     )
 
 
@@ -185,6 +192,8 @@ def tiny_media_model(model_type, **changes):
     processor.chat_template = _chat_template(processor, values, recipe)
     for part, key, name in _token_keys(values):
         part[key] = _token_id(name, processor, recipe)
+    for path, token in recipe.token_keys.items():
+        _set(values, path, processor.tokenizer.convert_tokens_to_ids(token))
     for path, value in changes.items():
         _set(values, path, value)
     config = config_class.from_dict(values)
@@ -203,7 +212,8 @@ def save_media_model(model_type, folder, **changes):
     is_written_out = model_type in MEDIA_MODELS | HF_MEDIA_MODELS | MIXER_MODELS
     if is_written_out and model_type not in RECIPES:
         return save_checkpoint(model_type, folder)
-    model, processor = tiny_media_model(model_type, **changes)
+    with standing_in_for_sound_packages():
+        model, processor = tiny_media_model(model_type, **changes)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder

@@ -1,0 +1,34 @@
+"""Those checks of a load that need no weights, so that `despina plan` refuses what the load would."""
+
+import logging
+from typing import Any
+
+from despina.engine.models.transformers.family import HfFamily
+from despina.engine.models.transformers.loader import check_window
+from despina.engine.models.transformers.trace import state_shapes, trace_model
+from despina.errors import LoadError, describe
+
+logger = logging.getLogger(__name__)
+
+_SCANNING_TYPES = {"linear_attention", "mamba", "hybrid"}  # of the layers that do more than convolve
+
+
+def check_without_weights(family: HfFamily, model: Any) -> None:
+    """Trace `model`, which is on the meta device, and raise if its shapes and masks rule it out."""
+    config = model.config.get_text_config(decoder=True)
+    spec = family.decoder_spec()
+    try:
+        _check_states(model, config)
+        check_window(config, spec, trace_model(model, token_id=0))
+    except LoadError as error:
+        raise family.refusal(describe(error)) from error
+    except Exception as error:
+        logger.debug("The model reads its tensors' values, so only a load can tell: %s", describe(error))
+
+
+def _check_states(model: Any, config: Any) -> None:
+    """Refuse recurrent layers that call none of our scans. A load finds them by the values that they mix."""
+    if _SCANNING_TYPES.isdisjoint(getattr(config, "layer_types", None) or ()):
+        return
+    if all(state.kind == "conv" for state in state_shapes(model)):
+        raise LoadError("it mixes tokens outside attention, in a kind of recurrent layer that we lack")
