@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from despina.errors import DespinaError, LoadError, describe
 
 if TYPE_CHECKING:
+    from despina.engine.config.checkpoint import Checkpoint
     from despina.engine.config.settings import Settings
     from despina.engine.models.media_family import MediaFamily
     from despina.engine.startup.sizing import Sizing
@@ -82,10 +83,16 @@ def _media_lines(
     return [f"Largest {item}: {size}", f"Requests that fit with one each: {count:,}"]
 
 
+def _has_processor(checkpoint: "Checkpoint") -> bool:
+    """Say whether there is more to check than the config, which is all that a plan needs."""
+    return all(any(checkpoint.folder.glob(name)) for name in ("*processor_config.json", "t*ken*.json"))
+
+
 def _lines(arguments: argparse.Namespace) -> list[str]:
     from despina.engine.config.checkpoint import Checkpoint
     from despina.engine.config.settings import parse_settings
-    from despina.engine.models.media_family import MediaFamily
+    from despina.engine.frontend.prompt_builders import prompt_builder
+    from despina.engine.models.media_family import served_media
     from despina.engine.models.registry import load_backend, load_family
     from despina.engine.startup.sizing import Sizing
 
@@ -103,8 +110,11 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
     num_blocks = sizing.num_blocks(int(arguments.gpu_memory * 2**30), settings.gpu_memory_utilization)
     lines = [f"Runs {load_backend(family).description}"]
     lines += _text_lines(sizing, num_blocks, arguments)
-    if isinstance(family, MediaFamily):
-        lines += _media_lines(family, settings, sizing, num_blocks, arguments.tokens)
+    parts = served_media(family, settings)
+    if parts and _has_processor(family.checkpoint):
+        prompt_builder(family, settings)  # which refuses a processor or a chat template as a load does
+    for part in parts:
+        lines += _media_lines(part, settings, sizing, num_blocks, arguments.tokens)
     return lines
 
 

@@ -111,6 +111,9 @@ class Oracle:
                 "input_ids": torch.tensor([ids]),
                 "attention_mask": torch.ones(1, len(ids), dtype=torch.long),
             }
+        if kind == "got_ocr2":  # its processor writes the whole prompt, from options
+            choices = {"multi_page": len(images) > 1, "format": "format" in case.text}
+            return self.processor(images, return_tensors="pt", **choices)
         inputs = self.processor(text=text, images=[images], return_tensors="pt", **options)
         if kind == "llama4":  # its processor gives bfloat16
             inputs["pixel_values"] = inputs["pixel_values"].float()

@@ -186,10 +186,13 @@ def _hf_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str
 
 def _hf_media_family(config: Any, model_class: Any) -> str | None:
     """Return the path of the family for a model in transformers' code, if it takes media."""
+    from despina.engine.models.transformers.family import class_with_head
+
     if model_class.__name__ in _HF_FAMILIES:
         return _HF_FAMILIES[model_class.__name__]
     has_tower = config.get_text_config(decoder=True) is not config
     is_whole = model_class.config_class is type(config)  # and not just its language model
+    is_whole |= model_class.__name__ == class_with_head(config.model_type, None)
     if not (has_tower and is_whole):
         return None
     takes_images = getattr(config, "image_token_id", None) is not None

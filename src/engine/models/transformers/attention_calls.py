@@ -78,6 +78,8 @@ def describe_layers(calls: Sequence[AttentionCall | AttentionLayer]) -> list[Att
 @ignoring_waits()  # a fused module calls this while the trace runs
 def check_rows(rows: Tensor) -> None:
     """Check that the outer two of an activation's `rows` [3, ...] are finite and equal."""
+    if rows.is_meta:  # in a plan, which has no values
+        return
     first, _, last = rows.float()
     is_finite = first.isfinite() & last.isfinite()
     if not is_finite.all():
@@ -103,7 +105,8 @@ def _rule_of(mask: Any) -> _MaskRule:
     if original is None:
         original = mask
     is_ours = hasattr(original, "rule")
-    if not is_ours or original.shape != mask.shape or original.any():
+    is_changed = not original.is_meta and original.any()
+    if not is_ours or original.shape != mask.shape or is_changed:
         raise LoadError("it makes an attention mask of its own")
     return original.rule
 
@@ -118,7 +121,8 @@ def _cache_kind(call: AttentionCall) -> CacheKind:
     # Ask the rule about a few queries around the edges of its window or chunks.
     rule = _rule_of(call.mask)
     span = rule.size or _FAR
-    keys = torch.arange(4 * span, device=call.mask.device)
+    device = "cpu" if call.mask.is_meta else call.mask.device
+    keys = torch.arange(4 * span, device=device)
     positions = [0, span - 1, span, 2 * span + 1, 3 * span - 1]
     queries = keys[positions, None]
     zero = keys[:1]

@@ -15,6 +15,7 @@ from despina.engine.models.transformers.loader import empty_hf_model, load_hf_mo
 from despina.engine.models.transformers.proof import prove_model
 from despina.engine.models.transformers.sharding import splits_heads
 from despina.engine.models.transformers.trace import state_shapes
+from despina.engine.models.transformers.weightless import check_without_weights
 from despina.engine.ops.interface import StateShape
 
 
@@ -33,6 +34,7 @@ class HfBackend(Backend[HfFamily]):
         family = self.family
         layers = family.decoder_spec().sharded(shard).attention_layers  # with the heads of all ranks
         whole = empty_hf_model(family, dtype, Shard())
+        check_without_weights(family, whole)
         share = whole
         if shard.num_ranks > 1:
             share = empty_hf_model(family, dtype, shard)

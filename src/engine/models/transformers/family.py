@@ -30,7 +30,8 @@ def class_with_head(model_type: str | None, architecture: str | None) -> str | N
             is_same = built_in and _letters(built_in) == _letters(architecture)
             return built_in if is_same else None
         if issubclass(named_class, transformers.GenerationMixin):
-            return architecture if _takes_config(named_class, model_type) else None
+            is_for_type = architecture == class_with_head(model_type, None)
+            return architecture if is_for_type or _takes_config(named_class, model_type) else None
         is_saved_without_head = architecture.endswith("Model")
         if not is_saved_without_head:
             return None

@@ -67,7 +67,7 @@ def load_hf_model(family: HfFamily, options: LoadOptions) -> HfModel:
         ordinary_token = int(proof_ids[0, 0])
         trace = trace_model(source, ordinary_token)
         text_config = source.config.get_text_config(decoder=True)
-        _check_window(text_config, spec, trace)
+        check_window(text_config, spec, trace)
 
     # Choose the ops, and put them and our layers into the model.
     gate = experts[0].gate if experts else None
@@ -161,7 +161,7 @@ def _run_then_shard(
     return logits, experts
 
 
-def _check_window(config: Any, spec: HfSpec, trace: Trace) -> None:
+def check_window(config: Any, spec: HfSpec, trace: Trace) -> None:
     """Refuse a window or chunks that the model's masks lack, and only transformers' cache would apply."""
     if has_windows(trace.layers):
         return

@@ -139,7 +139,7 @@ def trace_model(model: Any, token_id: int) -> Trace:
     trace.layers = describe_layers(trace.calls)
     hidden = trace.output.last_hidden_state[0]
     check_rows(hidden)
-    if hidden[1].isfinite().all():
+    if not hidden.is_meta and hidden[1].isfinite().all():
         raise LoadError("it does not look its tokens up in its input embeddings")
     trace.rotary_size = fusable_rotary_size(trace.rotations, trace.calls)
     if trace.wait:
