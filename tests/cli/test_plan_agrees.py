@@ -7,6 +7,7 @@ import pytest
 from despina import Engine, LoadError
 from tests.cli.test_plan import plan
 from tests.support.harness import SMALL
+from tests.support.sweep_media_models import save_media_model
 from tests.support.sweep_models import save_tiny_model
 
 
@@ -33,6 +34,11 @@ def assert_both_refuse(folder, cause, tmp_path, monkeypatch, capsys):
 def test_a_language_model_that_cannot_be_paged(model_type, cause, tmp_path, monkeypatch, capsys):
     folder = save_tiny_model(model_type, tmp_path / "whole")
     assert_both_refuse(folder, cause, tmp_path, monkeypatch, capsys)
+
+
+def test_images_that_reach_the_language_model_in_a_way_that_we_lack(tmp_path, monkeypatch, capsys):
+    folder = save_media_model("ernie4_5_vl_moe", tmp_path / "whole")
+    assert_both_refuse(folder, "through `moe_mm_token_type_ids` too", tmp_path, monkeypatch, capsys)
 
 
 def test_a_chat_template_that_drops_images(tiny, tmp_path, monkeypatch, capsys):

@@ -120,7 +120,8 @@ def listing(results):
     for model_type, (outcome, cause) in results.items():
         is_unforeseen = cause.endswith(UNFORESEEN)
         cause = cause.removesuffix(f" {UNFORESEEN}")
-        cause = re.sub(r"^(the media encoder failed: ValueError|it is not supported): ", "", cause)
+        cause = re.sub(r"^it is not supported: ", "", cause)
+        cause = re.sub(r"^the architecture of it .*", "it does not generate text token by token", cause)
         cause = re.sub(r" of the type .*", " of a type that we lack", cause)
         cause = re.sub(r"; (for full attention|to serve only text).*", "", cause)
         cause = re.sub(r"^(in a short run).*", "its logits differ in the short run", cause)

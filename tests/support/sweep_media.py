@@ -123,13 +123,15 @@ def compare_media(harness, oracle, cases):
             "its items are not in the prompt"
         )
     longest = max(len(prompt.token_ids) for prompt in prompts)
-    core = harness.new_core(len(cases) * longest, block_size=2, token_budget=longest // 3)
+    layers = harness.model.decoder.spec.attention_layers
+    block_size = 4 if any(layer.has_indexer for layer in layers) else 2  # Qwen4 scores four tokens together
+    core = harness.new_core(len(cases) * longest, block_size, token_budget=longest // 3)
     for _ in range(2):
         harness.check(core, cases, oracle, NUM_TOKENS)
     if not harness.family.bidirectional_prompt:
         assert core.scheduler.counts.num_cached_tokens > 0, "no cached prefix"
     cases = cases[-_MAX_BATCH:]
-    core = harness.tight_core(cases, block_size=2, prefix_caching=False)
+    core = harness.tight_core(cases, block_size, prefix_caching=False)
     harness.check(core, cases, oracle, NUM_TOKENS)
     has_long_blocks = bool(harness.model.decoder.spec.states)  # which a few tokens may not fill
     assert has_long_blocks or core.scheduler.counts.num_preemptions > 0, "no preemption"
@@ -137,6 +139,7 @@ def compare_media(harness, oracle, cases):
 
 def _cause(error, folder):
     cause = str(error).rpartition("in transformers' code: ")[2]
+    cause = cause.removeprefix("the media encoder failed: ValueError: ")
     return cause.replace(str(folder), "it")
 
 

@@ -3,8 +3,13 @@
 import logging
 from typing import Any
 
+import torch
+
+from despina.engine.models.transformers.encoder import HfEncoder
 from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.transformers.loader import check_window
+from despina.engine.models.transformers.media import HfVisionFamily
+from despina.engine.models.transformers.source import on_meta
 from despina.engine.models.transformers.trace import state_shapes, trace_model
 from despina.errors import LoadError, describe
 
@@ -24,6 +29,24 @@ def check_without_weights(family: HfFamily, model: Any) -> None:
         raise family.refusal(describe(error)) from error
     except Exception as error:
         logger.debug("The model reads its tensors' values, so only a load can tell: %s", describe(error))
+
+
+def check_pictures_without_weights(family: HfVisionFamily) -> None:
+    """Raise if a prompt with images gives the language model more than the engine follows."""
+    sample = family.sample_prompt().inputs
+    inputs = {name: torch.from_numpy(array) for name, array in sample.items()}
+    try:
+        arguments = family.rules.arguments(inputs)
+    except Exception as error:
+        logger.debug("The model needs its pixels, so only a load can tell: %s", describe(error))
+        return
+    if arguments.get("inputs_embeds") is None:  # as some models have it when they get no pixels
+        return
+    try:
+        HfEncoder(on_meta(family, torch.float32), family).check_arguments(arguments, inputs)
+    except ValueError as error:
+        remedy = "to serve only text, set `limit_mm_per_prompt` to 0 for `image`"
+        raise family.refusal(f"{error}; {remedy}") from error
 
 
 def _check_states(model: Any, config: Any) -> None:

@@ -1,5 +1,8 @@
 """Image models in transformers' code with M-RoPE, deep-stack features or bidirectional images."""
 
+import json
+import shutil
+
 import pytest
 
 from despina import Engine, InvalidRequest, LoadError
@@ -124,3 +127,23 @@ def test_the_proof_finds_a_fault(name, fault, cause, dtype, tiny, monkeypatch):
     monkeypatch.setattr(*fault)
     with pytest.raises(LoadError, match=f"{cause}.*to serve only text"):
         Harness(tiny(name), **settings)
+
+
+def test_kimi_takes_images_from_the_files_of_its_remote_code(tiny, oracle, tmp_path):
+    folder = shutil.copytree(tiny("kimi_k25"), tmp_path / "kimi")
+    config = json.loads((folder / "config.json").read_text())
+    tower = config["vision_config"]
+    for name in ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"):
+        tower[f"vt_{name}"] = tower.pop(name)
+    for name in ("pos_emb_height", "pos_emb_width"):
+        tower[f"init_{name}"] = tower.pop(name)
+    tower["mm_hidden_size"] = config.pop("projection_hidden_size")
+    config["media_placeholder_token_id"] = config.pop("image_token_id")
+    config["architectures"] = ["KimiK25ForConditionalGeneration"]
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "processor_config.json").unlink()
+    processor = {"auto_map": {"AutoProcessor": "kimi_k25_processor.KimiK25Processor"}}
+    processor["media_proc_cfg"] = {"in_patch_limit": 64, "patch_size": 8, "patch_limit_on_one_side": 512}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    harness = Harness(folder)
+    harness.check(harness.new_core(), CASES, oracle("kimi_k25"), NUM_TOKENS)
