@@ -108,11 +108,13 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
     family = load_family(Checkpoint.open(settings))
     sizing = Sizing.of(family, settings)
     num_blocks = sizing.num_blocks(int(arguments.gpu_memory * 2**30), settings.gpu_memory_utilization)
-    lines = [f"Runs {load_backend(family).description}"]
+    backend = load_backend(family)
+    lines = [f"Runs {backend.description}"]
     lines += _text_lines(sizing, num_blocks, arguments)
     parts = served_media(family, settings)
     if parts and _has_processor(family.checkpoint):
         prompt_builder(family, settings)  # which refuses a processor or a chat template as a load does
+        backend.check_media(parts)
     for part in parts:
         lines += _media_lines(part, settings, sizing, num_blocks, arguments.tokens)
     return lines

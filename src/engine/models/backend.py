@@ -63,6 +63,9 @@ class Backend(ABC, Generic[FamilyType]):
     def size(self, dtype: torch.dtype, shard: Shard) -> ModelSize:
         """Estimate the model's size from its config alone."""
 
+    def check_media(self, media: Sequence[MediaFamily]) -> None:
+        """Raise the LoadError of `prove` for `media`, if the config and the processor alone show it."""
+
     @abstractmethod
     def prove(self, model: Model, block_size: int, media: Sequence[MediaFamily]) -> None:
         """Raise a LoadError unless `model` computes what it should, for text and for each kind of `media`."""

@@ -63,6 +63,7 @@ _HF_FAMILIES = {
     "GotOcr2ForConditionalGeneration": "transformers.got_ocr2.GotOcr2",
     "GraniteSpeechForConditionalGeneration": "transformers.granite_speech.GraniteSpeech",
     "GraniteSpeechPlusForConditionalGeneration": "transformers.granite_speech.GraniteSpeech",
+    "Kimi_K25ForConditionalGeneration": "transformers.kimi_k25.KimiK25",
     "Qwen2_5OmniForConditionalGeneration": "transformers.qwen_omni.QwenOmni",
     "Qwen2_5OmniThinkerForConditionalGeneration": "transformers.qwen_omni.QwenOmni",
     "Qwen3ASRForConditionalGeneration": "transformers.qwen3_asr.Qwen3Asr",

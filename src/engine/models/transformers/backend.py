@@ -12,10 +12,14 @@ from despina.engine.models.backend import Backend, LoadOptions, ModelSize, weigh
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.transformers.loader import empty_hf_model, load_hf_model
+from despina.engine.models.transformers.media import HfVisionFamily
 from despina.engine.models.transformers.proof import prove_model
 from despina.engine.models.transformers.sharding import splits_heads
 from despina.engine.models.transformers.trace import state_shapes
-from despina.engine.models.transformers.weightless import check_without_weights
+from despina.engine.models.transformers.weightless import (
+    check_pictures_without_weights,
+    check_without_weights,
+)
 from despina.engine.ops.interface import StateShape
 
 
@@ -49,6 +53,11 @@ class HfBackend(Backend[HfFamily]):
             layers=layers,
             states=states,
         )
+
+    def check_media(self, media: Sequence[MediaFamily]) -> None:
+        for part in media:
+            if isinstance(part, HfVisionFamily):
+                check_pictures_without_weights(part)
 
     def prove(self, model: Model, block_size: int, media: Sequence[MediaFamily]) -> None:
         prove_model(model, self.family, block_size, media)
