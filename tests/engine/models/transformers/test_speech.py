@@ -14,6 +14,7 @@ from tests.support.cases import SQUARE, TALL, WIDE
 from tests.support.checkpoints import edited_copy
 from tests.support.harness import SMALL, Harness
 from tests.support.oracle import Case, assert_output_matches
+from tests.support.ranks import engine_on_ranks
 from tests.support.sound import RATE, melody, samples_of, wav_of
 from tests.support.speech_models import SPEECH_MODELS, SpeechOracle
 from tests.support.sweep_media import compare_media
@@ -64,6 +65,13 @@ def test_the_thinker_takes_images_and_clips_in_one_prompt_and_in_one_batch(tiny,
         Case(f"Hear {clip} and see {image}, then {clip}.", (WIDE,), audio=(SHORT, OTHER)),
     ]
     compare_media(Harness(tiny("qwen3_omni_moe")), transformers("qwen3_omni_moe"), cases)
+
+
+def test_two_ranks_share_the_thinker_with_its_positions_and_its_features(tiny, transformers):
+    case = asking(LONG, images=(TALL, WIDE))
+    with engine_on_ranks(tiny("qwen3_omni_moe")) as engine:
+        output = engine.generate(**case.request, **OPTIONS)
+    assert_output_matches(output, transformers("qwen3_omni_moe").answer(case, 6))
 
 
 def test_a_chat_with_a_clip(served, transformers):
