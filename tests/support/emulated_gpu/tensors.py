@@ -138,6 +138,9 @@ class GpuTensors(TorchFunctionMode):
             return self._create(name, function, arguments, options)
         if not any(map(is_on_gpu, tensors_in([arguments, options]))):
             return function(*arguments, **options)
+        if name == "arange" or (name == "expand" and not is_on_gpu(arguments[0])):
+            self._stream.wait(f"a tensor as a size in {name}")  # which is read, for a result on the host
+            return function(*arguments, **options)
         if name == "copy_":
             return self._copy(*arguments, **options)
         self._check(name, arguments, options)
