@@ -38,7 +38,7 @@ class HfBackend(Backend[HfFamily]):
         family = self.family
         layers = family.decoder_spec().sharded(shard).attention_layers  # with the heads of all ranks
         whole = empty_hf_model(family, dtype, Shard())
-        check_without_weights(family, whole)
+        check_without_weights(family, whole, shard.num_ranks)
         share = whole
         if shard.num_ranks > 1:
             share = empty_hf_model(family, dtype, shard)

@@ -85,7 +85,10 @@ class HfFamily(Family):
     def decoder_spec(self) -> HfSpec:
         config = self.config.get_text_config(decoder=True)
         is_encoder_decoder = getattr(self.config, "is_encoder_decoder", False)
-        if is_encoder_decoder or getattr(config, "cross_attention_layers", None):
+        cross_layers = getattr(
+            config, "cross_attention_layers", getattr(config, "cross_layer_interval", None)
+        )
+        if is_encoder_decoder or cross_layers:
             raise self.refusal("it has cross-attention")
         layer_types = set(getattr(config, "layer_types", None) or ["attention"])
         unknown_types = sorted(layer_types - LAYER_TYPES)
