@@ -36,6 +36,12 @@ def test_a_language_model_that_cannot_be_paged(model_type, cause, tmp_path, monk
     assert_both_refuse(folder, cause, tmp_path, monkeypatch, capsys)
 
 
+def test_a_model_with_nothing_to_shard(tmp_path, monkeypatch, capsys):
+    folder = save_tiny_model("gpt2", tmp_path)
+    with pytest.raises(SystemExit, match="its `tp_plan` has no layer that we can shard"):
+        plan(monkeypatch, capsys, folder, "--ranks=2")
+
+
 def test_images_that_reach_the_language_model_in_a_way_that_we_lack(tmp_path, monkeypatch, capsys):
     folder = save_media_model("ernie4_5_vl_moe", tmp_path / "whole")
     assert_both_refuse(folder, "through `moe_mm_token_type_ids` too", tmp_path, monkeypatch, capsys)

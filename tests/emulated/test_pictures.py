@@ -6,13 +6,14 @@ from tests.support.cases import SQUARE, WIDE
 from tests.support.emulated_loads import Loaded
 from tests.support.harness import run_prompts
 from tests.support.oracle import Case
+from tests.support.speech_models import SpeechOracle
 
 pytestmark = pytest.mark.usefixtures("short_loads")
 
 
-def test_a_model_with_both_and_with_a_tower_for_audio_is_captured(gpu, tiny, oracle):
+def test_a_model_with_both_and_with_a_tower_for_audio_is_captured(gpu, tiny):
     loaded = Loaded(gpu, tiny("qwen3_omni_moe"), gpu_memory_utilization=0.105)
     cases = [Case("What?", (image,), is_bare=True) for image in (SQUARE, WIDE)]
     # The tower is a slow path, which waits. This fills the encoder cache.
     run_prompts(loaded.core, [loaded.prompt(case) for case in cases], 1)
-    loaded.check_against(oracle("qwen3_omni_moe"), cases, 0.25)
+    loaded.check_against(SpeechOracle(tiny("qwen3_omni_moe")), cases, 0.25)

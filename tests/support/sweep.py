@@ -76,6 +76,8 @@ def try_model(model_type, folder, **changes):
     except Exception as error:
         return NOT_SHRUNK, repr(error)
     options = {"model_impl": "transformers", "block_size": 2, "max_num_batched_tokens": 13, "max_num_seqs": 4}
+    if model_type.startswith("qwen4"):  # its indexer scores four tokens together
+        options["block_size"] = 4
     options["limit_mm_per_prompt"] = {"image": 0, "audio": 0}  # these checkpoints have no processor
     settings = parse_settings({"model": str(folder), **SMALL, **options})
     try:

@@ -24,6 +24,8 @@ _SIZES = {
     "head_dim kv_channels swa_head_dim qk_nope_head_dim kv_lora_rank q_lora_rank": 16,
     "qk_rope_head_dim rotary_dim v_head_dim hidden_size_per_layer_input laurel_rank": 8,
     "global_head_dim": 32,
+    "index_head_dim index_topk indexer_head_dim indexer_budget": 16,
+    "indexer_n_heads": 64,  # with few, scores tie at zero, and transformers breaks ties in no fixed way
     "mamba_n_heads mamba_d_state linear_key_head_dim linear_value_head_dim": 8,
     "mamba_d_head d_head": 16,
     "mamba_num_heads mamba_head_dim ssm_state_size linear_num_value_heads": 4,

@@ -38,6 +38,7 @@ _GLM["video"] = "<|begin_of_video|><|video|><|end_of_video|>"
 _HALF_ROTATED = {"text_config.rope_parameters.partial_rotary_factor": 0.5}
 _HALF_ROTATED |= {"text_config.rope_parameters.mrope_section": [2, 1, 1]}
 _QUARTER_ROTATED = {"text_config.head_dim": 32, "text_config.rope_parameters.mrope_section": [2, 1, 1]}
+_QWEN4 = Recipe("qwen3_vl", _QUARTER_ROTATED | {"text_config.indexer_head_dim": 32}, _QWEN3_IMAGES)
 _SAM = {"num_hidden_layers": 1, "global_attn_indexes": [], "window_size": 8}
 _GOT = {f"vision_config.{name}": value for name, value in _SAM.items()}
 _DEEPSEEK_SAM = {
@@ -203,9 +204,9 @@ RECIPES = {
     "qwen3_omni_moe_thinker": Recipe(
         "qwen3_omni_moe", images=_QWEN3_IMAGES, token_keys={_VISION_START: "<vision_bos>"}, **_OMNI
     ),
-    "qwen4": Recipe("qwen3_vl", _QUARTER_ROTATED, _QWEN3_IMAGES),
-    "qwen4_exp": Recipe("qwen3_vl", _QUARTER_ROTATED, _QWEN3_IMAGES),
-    "qwen4_moe": Recipe("qwen3_vl", _QUARTER_ROTATED, _QWEN3_IMAGES),
+    "qwen4": _QWEN4,
+    "qwen4_exp": _QWEN4,
+    "qwen4_moe": _QWEN4,
     "step3p7": Recipe(config={"text_config.sliding_window": 7}),
     "video_llama_3": Recipe(images={"patch_size": 16}),
     "video_llava": Recipe(config=_CLIP, images=_CLIP_IMAGES, videos=_CLIP_IMAGES),

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from despina.engine.layers.experts import FusedExperts
 from despina.engine.models.transformers.encoder import HfEncoder
 from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.transformers.loader import check_window
 from despina.engine.models.transformers.media import HfVisionFamily
+from despina.engine.models.transformers.sharding import sharding_plan
 from despina.engine.models.transformers.source import on_meta
 from despina.engine.models.transformers.trace import state_shapes, trace_model
 from despina.errors import LoadError, describe
@@ -18,11 +20,12 @@ logger = logging.getLogger(__name__)
 _SCANNING_TYPES = {"linear_attention", "mamba", "hybrid"}  # of the layers that do more than convolve
 
 
-def check_without_weights(family: HfFamily, model: Any) -> None:
+def check_without_weights(family: HfFamily, model: Any, num_ranks: int) -> None:
     """Trace `model`, which is on the meta device, and raise if its shapes and masks rule it out."""
     config = model.config.get_text_config(decoder=True)
     spec = family.decoder_spec()
     try:
+        _check_ranks(model, num_ranks)
         _check_states(model, config)
         check_window(config, spec, trace_model(model, token_id=0))
     except LoadError as error:
@@ -47,6 +50,12 @@ def check_pictures_without_weights(family: HfVisionFamily) -> None:
     except ValueError as error:
         remedy = "to serve only text, set `limit_mm_per_prompt` to 0 for `image`"
         raise family.refusal(f"{error}; {remedy}") from error
+
+
+def _check_ranks(model: Any, num_ranks: int) -> None:
+    has_experts = any(isinstance(module, FusedExperts) for module in model.modules())
+    if num_ranks > 1 and not (has_experts or sharding_plan(model, num_ranks)):
+        raise LoadError("its `tp_plan` has no layer that we can shard; set `tensor_parallel_size` to 1")
 
 
 def _check_states(model: Any, config: Any) -> None:
