@@ -30,7 +30,8 @@ def class_with_head(model_type: str | None, architecture: str | None) -> str | N
             is_same = built_in and _letters(built_in) == _letters(architecture)
             return built_in if is_same else None
         if issubclass(named_class, transformers.GenerationMixin):
-            return architecture if _takes_config(named_class, model_type) else None
+            is_for_type = architecture == class_with_head(model_type, None)
+            return architecture if is_for_type or _takes_config(named_class, model_type) else None
         is_saved_without_head = architecture.endswith("Model")
         if not is_saved_without_head:
             return None
@@ -84,7 +85,10 @@ class HfFamily(Family):
     def decoder_spec(self) -> HfSpec:
         config = self.config.get_text_config(decoder=True)
         is_encoder_decoder = getattr(self.config, "is_encoder_decoder", False)
-        if is_encoder_decoder or getattr(config, "cross_attention_layers", None):
+        cross_layers = getattr(
+            config, "cross_attention_layers", getattr(config, "cross_layer_interval", None)
+        )
+        if is_encoder_decoder or cross_layers:
             raise self.refusal("it has cross-attention")
         layer_types = set(getattr(config, "layer_types", None) or ["attention"])
         unknown_types = sorted(layer_types - LAYER_TYPES)

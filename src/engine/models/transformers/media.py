@@ -5,7 +5,7 @@ from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 from inspect import signature
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -45,6 +45,8 @@ class SamplePrompt(NamedTuple):
 
 class HfMediaFamily(HfFamily, MediaFamily):
     """A model whose own tower encodes its media, with whatever inputs its processor makes."""
+
+    gives_positions: ClassVar[bool] = False  # its prompts get their M-RoPE from the model's own code
 
     @property
     def media_token_id(self) -> int:
@@ -154,7 +156,38 @@ class HfMediaFamily(HfFamily, MediaFamily):
         token_ids = inputs["input_ids"][0]
         is_media = np.isin(token_ids, self.media_token_ids)
         offsets = np.flatnonzero(is_media)
+        if not len(offsets):
+            raise ValueError("it makes no placeholder token of it; it may be too short")
         return ProcessedMedia(token_ids.tolist(), offsets, inputs)
+
+    @cached_property
+    def _in_template(self) -> tuple[str | None, str]:
+        return self.in_template(self.modality, self.placeholder)
+
+    def in_template(self, modality: str, placeholder: str) -> tuple[str | None, str]:
+        """Return what the chat template writes before a user's text, and what an item adds to that."""
+        text = _TEXTS[0].strip()
+        openings = []
+        for items in ([], [{"type": modality}]):
+            message = {"role": "user", "content": [*items, {"type": "text", "text": text}]}
+            with suppress(Exception):  # it may have no template
+                rendered = self.processor.apply_chat_template([message], tokenize=False)
+                openings.append(rendered.rpartition(text)[0])
+        if len(openings) == 2 and openings[1].startswith(openings[0]):
+            added = openings[1].removeprefix(openings[0])
+            if added.count(placeholder) == 1:
+                return openings[0], added
+        return None, placeholder
+
+    @property
+    def user_prefix(self) -> str | None:  # type: ignore[override]
+        """Only where an item has a mark before it, which a text without items lacks."""
+        opening, item = self._in_template
+        return None if item.startswith(self.placeholder) else opening
+
+    def placeholders(self, count: int) -> str:
+        _, item = self._in_template
+        return item * count
 
     @cached_property
     def _junctions(self) -> Junctions:
@@ -222,6 +255,8 @@ class HfMediaFamily(HfFamily, MediaFamily):
 class HfVisionFamily(HfMediaFamily, VisionFamily):
     """A model in transformers' code that takes images, and video if its processor does."""
 
+    gives_positions = True
+
     @cached_property
     def video(self) -> VideoInput | None:
         for name in ("video_processor", "video_token"):
@@ -234,6 +269,11 @@ class HfVisionFamily(HfMediaFamily, VisionFamily):
         generator = np.random.default_rng(0)
         shapes = [(height, width, 3) for width, height in _SAMPLE_SIZES]
         return [Image.fromarray(generator.integers(256, size=shape, dtype=np.uint8)) for shape in shapes]
+
+    @property
+    def placeholder(self) -> str:
+        """Qianfan-OCR's processor reads one token in a text, and writes another for the embeddings."""
+        return str(getattr(self.processor, "image_placeholder_token", super().placeholder))
 
     @cached_property
     def rules(self) -> MediaRules:
@@ -262,35 +302,6 @@ class HfVisionFamily(HfMediaFamily, VisionFamily):
         rules = self.rules  # which are then ready for the first request
         return super()._takes_several() and rules.hold_for(self._sample_inputs(self.samples()))
 
-    @cached_property
-    def _in_template(self) -> tuple[str | None, str]:
-        return self.in_template("image", self.placeholder)
-
-    def in_template(self, modality: str, placeholder: str) -> tuple[str | None, str]:
-        """Return what the chat template writes before a user's text, and what an item adds to that."""
-        text = _TEXTS[0].strip()
-        openings = []
-        for items in ([], [{"type": modality}]):
-            message = {"role": "user", "content": [*items, {"type": "text", "text": text}]}
-            with suppress(Exception):  # it may have no template
-                rendered = self.processor.apply_chat_template([message], tokenize=False)
-                openings.append(rendered.rpartition(text)[0])
-        if len(openings) == 2 and openings[1].startswith(openings[0]):
-            added = openings[1].removeprefix(openings[0])
-            if added.count(placeholder) == 1:
-                return openings[0], added
-        return None, placeholder
-
-    @property
-    def user_prefix(self) -> str | None:  # type: ignore[override]
-        """Only where an image has a mark before it, which a text without images lacks."""
-        opening, item = self._in_template
-        return None if item.startswith(self.placeholder) else opening
-
-    def placeholders(self, count: int) -> str:
-        _, item = self._in_template
-        return item * count
-
     def run_processor(self, text: str, items: list[Any], **options: Any) -> Any:
         return self.processor(text=[text], images=[items], return_tensors="pt", **options)
 
@@ -304,7 +315,9 @@ class _HfVideo(VideoInput):
     family: HfVisionFamily
 
     def placeholders(self, count: int) -> str:
-        _, item = self.family.in_template("video", self.placeholder)
+        opening, item = self.family.in_template("video", self.placeholder)
+        if opening is None:  # the chat template knows no video, so it gets an image's marks
+            return super().placeholders(count)
         return item * count
 
     def frame_indices(self, metadata: Any, options: Options) -> list[int]:
@@ -322,27 +335,35 @@ class _HfVideo(VideoInput):
             raise InvalidRequest(
                 f"this model's processor does more to a text than to expand {self.placeholder}"
             )
-        text = self.placeholders(1).strip()  # a processor may tell frames from images by their marks
+        # A processor may tell frames from images by their marks.
+        text = self.placeholder if self.replaces_marks else self.placeholders(1).strip()
         output = self.run_processor(frames, metadata, text)
         return self.family.without_marks(self.family.from_output(output), text, self.placeholder)
 
     @cached_property
+    def replaces_marks(self) -> bool:  # type: ignore[override]
+        """Whether the processor drops the marks around a placeholder, as Qwen3-VL's does."""
+        marked = self.placeholders(1).strip()
+        with suppress(Exception):  # `process` reports that, as the request's error
+            return marked != self.placeholder and self._expanded(marked) == self._expanded(self.placeholder)
+        return False
+
+    @cached_property
     def _expands_in_place(self) -> bool:
         """Whether the processor expands a placeholder in a text as it does a lone one, but for spaces."""
+        before, after, _ = _TEXTS
+        expected = before + self._expanded(self.placeholder) + after
+        actual = self._expanded(before + self.placeholder + after)
+        return _without_spaces(actual) == _without_spaces(expected)
+
+    def _expanded(self, text: str) -> str:
+        """Return what the processor makes of `text` with a small video."""
         frames = np.zeros((4, 64, 64, 3), np.uint8)
         info = VideoInfo(num_frames=4, fps=Fraction(1), width=64, height=64)
         metadata = video_metadata(info)
         metadata.frames_indices = [0, 1, 2, 3]
-
-        def expanded(text: str) -> str:
-            output = self.run_processor(frames, metadata, text)
-            token_ids = output["input_ids"][0]
-            return self.family.processor.tokenizer.decode(token_ids)
-
-        before, after, _ = _TEXTS
-        expected = before + expanded(self.placeholder) + after
-        actual = expanded(before + self.placeholder + after)
-        return _without_spaces(actual) == _without_spaces(expected)
+        token_ids = self.run_processor(frames, metadata, text)["input_ids"][0]
+        return self.family.processor.tokenizer.decode(token_ids)
 
 
 def _without_spaces(text: str) -> str:
