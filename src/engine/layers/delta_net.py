@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from despina.engine.layers.experts import ALIGNMENT
 from despina.engine.layers.linear import (
     ColumnParallelLinear,
     Linear,
@@ -42,6 +43,7 @@ class DeltaNetSpec(NamedTuple):
     keys: Heads
     values: Heads
     num_taps: int
+    is_quantized: bool = False  # then the gates' matrices, which stay in 16 bits, differ from the others
 
     def can_divide(self, num_ranks: int) -> bool:
         is_divided = self.keys.number % num_ranks == 0
@@ -101,16 +103,23 @@ class GatedDeltaNet(nn.Module):
         self.ops = ops
         self._first_state = first_state
         shard = spec.shard
-        keys, values, num_taps = sizes
+        keys = sizes.keys
+        values = sizes.values
         self._keys = keys.on(shard)
         self._values = values.on(shard)
 
-        # Checkpoints quantise the first projection and not the second, so they are two products.
         inputs = {"in_proj_q": keys, "in_proj_k": keys, "in_proj_v": values, "in_proj_z": values}
-        self.in_proj = _Projection(spec.hidden_size, inputs, shard)
         gate = Heads(values.number, size=1)
-        self.gates_proj = _GateProjection(spec.hidden_size, {"in_proj_b": gate, "in_proj_a": gate}, shard)
-        self.conv1d = _Taps(num_taps, {"conv1d_q": keys, "conv1d_k": keys, "conv1d_v": values}, shard)
+        gates = {"in_proj_b": gate, "in_proj_a": gate}
+        # One product makes them all, unless the matrices differ in form or its rows would not be aligned.
+        self.gates_proj: _GateProjection | None = None
+        if sizes.is_quantized or 2 * self._values.number % ALIGNMENT:
+            self.gates_proj = _GateProjection(spec.hidden_size, gates, shard)
+        else:
+            inputs |= gates
+        self.in_proj = _Projection(spec.hidden_size, inputs, shard)
+        channels = {"conv1d_q": keys, "conv1d_k": keys, "conv1d_v": values}
+        self.conv1d = _Taps(sizes.num_taps, channels, shard)
         # Every rank has these two whole.
         self._own_heads = gate.rows_on(shard)
         self.A_log = empty_parameter(values.number, dtype=torch.float32)
@@ -125,7 +134,10 @@ class GatedDeltaNet(nn.Module):
         delta_state = inputs.states[self._first_state + 1]
         widths = [self._keys.width, self._keys.width, self._values.width]
 
-        channels, output_gates = self.in_proj(x).split([sum(widths), self._values.width], dim=1)
+        ends = [sum(widths), sum(widths) + self._values.width]
+        channels, output_gates, gate_inputs = self.in_proj(x).tensor_split(ends, dim=1)
+        if self.gates_proj is not None:
+            gate_inputs = self.gates_proj(x)
         taps = self.conv1d.weight
         channels = self.ops.convolve(channels, taps, bias=None, silu=True, state=conv_state, batch=batch)
         queries, keys, values = channels.split(widths, dim=1)
@@ -133,15 +145,15 @@ class GatedDeltaNet(nn.Module):
             queries.unflatten(1, self._keys),
             keys.unflatten(1, self._keys),
             values.unflatten(1, self._values),
-            self._gates(x),
+            self._gates(gate_inputs),
             delta_state,
             batch,
         )
         output = self.norm(output, output_gates.unflatten(1, self._values))
         return self.out_proj(output.flatten(1))
 
-    def _gates(self, x: Tensor) -> DeltaGates:
-        rate_logits, steps = self.gates_proj(x).chunk(2, dim=1)
+    def _gates(self, gate_inputs: Tensor) -> DeltaGates:
+        rate_logits, steps = gate_inputs.chunk(2, dim=1)
         log_speeds = self.A_log[self._own_heads]
         step_biases = self.dt_bias[self._own_heads]
         return DeltaGates(steps, rate_logits, log_speeds, step_biases)

@@ -1,5 +1,6 @@
 """Qwen3-Next, and Qwen3.5 with its successors: dense or with experts, with or without Qwen3-VL's tower."""
 
+import re
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
@@ -19,10 +20,10 @@ from despina.errors import LoadError
 _LAYER_TYPES = {"linear_attention", "full_attention"}
 
 
-def _delta_net(config: Any) -> DeltaNetSpec:
+def _delta_net(config: Any, is_quantized: bool = False) -> DeltaNetSpec:
     keys = Heads(config.linear_num_key_heads, config.linear_key_head_dim)
     values = Heads(config.linear_num_value_heads, config.linear_value_head_dim)
-    return DeltaNetSpec(keys, values, config.linear_conv_kernel_dim)
+    return DeltaNetSpec(keys, values, config.linear_conv_kernel_dim, is_quantized)
 
 
 def _experts(config: Any) -> ExpertsSpec | None:
@@ -52,22 +53,24 @@ def _refuse_variants(config: Any) -> None:
         raise LoadError("`linear_num_value_heads` is not a multiple of `linear_num_key_heads`")
 
 
-def _hybrid_spec(config: Any, tied_head: bool) -> HybridSpec:
+def _hybrid_spec(config: Any, tied_head: bool, is_quantized: bool) -> HybridSpec:
     """Build the spec of the language model that `config` describes."""
     _refuse_variants(config)
     if config.model_type == "qwen3_5_moe_text":  # its only MLPs are the shared experts
         config = copy(config)
         config.intermediate_size = config.shared_expert_intermediate_size
     layer_types = enumerate(config.layer_types)
+    fields = shared_fields(config)
+    fields["tied_head"] = tied_head
     spec = HybridSpec(
-        **shared_fields(config) | {"tied_head": tied_head},
+        **fields,
         norm_style=NormStyle(config.rms_norm_eps, weight_offset=1.0),
         activation="silu",
         qk_norm=True,
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,
         experts=_experts(config),
-        delta_net=_delta_net(config),
+        delta_net=_delta_net(config, is_quantized),
         recurrent_layers=tuple(index for index, kind in layer_types if kind == "linear_attention"),
     )
     return spec.sharded(Shard())  # which lists its states
@@ -79,7 +82,7 @@ def _fused_parts(module: str, config: Any) -> tuple[int, dict[str, int]] | None:
     They come in equal groups, each of which has some rows of each matrix in turn. Return the number of
     groups, and each matrix's height.
     """
-    keys, values, _ = _delta_net(config)
+    keys, values, *_ = _delta_net(config)
     inputs = {"in_proj_q": keys.width, "in_proj_k": keys.width, "in_proj_v": values.width}
     query_size = config.num_attention_heads * config.head_dim
     layouts = {
@@ -113,6 +116,15 @@ def _convert_decoder_weight(name: str, weight: Tensor, config: Any) -> list[tupl
     return converted
 
 
+def _stored_matrix(path: str, config: Any) -> str:
+    """Return the path of the stored matrix that our matrix at `path` is split from."""
+    if config.model_type == "qwen3_next":
+        path = re.sub(r"in_proj_[qkvz]$", "in_proj_qkvz", path)
+    else:
+        path = re.sub(r"in_proj_[qkv]$", "in_proj_qkv", path)
+    return path.replace("self_attn.gate_proj", "self_attn.q_proj")
+
+
 class Qwen35Text(Family):
     """Qwen3-Next, or the language model of Qwen3.5. A tower in its checkpoint is left out."""
 
@@ -121,7 +133,13 @@ class Qwen35Text(Family):
 
     def decoder_spec(self) -> HybridSpec:
         config = self.config.get_text_config(decoder=True)
-        return _hybrid_spec(config, config.tie_word_embeddings or self.config.tie_word_embeddings)
+        tied_head = config.tie_word_embeddings or self.config.tie_word_embeddings
+        return _hybrid_spec(config, tied_head, is_quantized=self.quantization is not None)
+
+    def stored_path(self, path: str) -> str:
+        config = self.config.get_text_config(decoder=True)
+        prefix = "model" if config is self.config else "model.language_model"
+        return f"{prefix}.{_stored_matrix(path, config)}"
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         if name.startswith("decoder.visual."):
@@ -136,10 +154,15 @@ class Qwen35(Qwen3VL):
 
     def decoder_spec(self) -> HybridSpec:
         config = self.config.text_config
-        spec = _hybrid_spec(config, self.config.tie_word_embeddings)
+        spec = _hybrid_spec(
+            config, self.config.tie_word_embeddings, is_quantized=self.quantization is not None
+        )
         sections = config.rope_parameters.get("mrope_section", [11, 11, 10])
         axes = interleaved_axes(sections, len(spec.rotary.frequencies))
         return replace(spec, rotary=replace(spec.rotary, axes=axes))
+
+    def stored_path(self, path: str) -> str:
+        return super().stored_path(_stored_matrix(path, self.config.text_config))
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         if name.startswith("decoder."):
