@@ -7,7 +7,7 @@ code. `registry.load_backend` returns the one that serves a family.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -83,10 +83,14 @@ def weight_bytes(
             continue
         scheme = quantization.expected_scheme(path)
         if scheme:
-            weight: Any = layer.weight
-            saved_per_weight = dtype.itemsize - _bytes_per_weight(scheme)
-            total -= int(weight.numel() * saved_per_weight)
+            total -= saved_bytes(layer, dtype, scheme)
     return total
+
+
+def saved_bytes(layer: Linear | nn.Linear, dtype: torch.dtype, scheme: Scheme) -> int:
+    """Estimate how much smaller `layer`, which was built in `dtype`, is when `scheme` quantises it."""
+    saved_per_weight = dtype.itemsize - _bytes_per_weight(scheme)
+    return int(layer.weight.numel() * saved_per_weight)
 
 
 def _bytes_per_weight(scheme: Scheme) -> float:

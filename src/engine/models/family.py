@@ -85,6 +85,10 @@ class Family(ABC):
         """Rearrange or split `weight`, whose `name` has been through `weight_renames`."""
         return [(name, weight)]
 
+    def stored_path(self, path: str) -> str:
+        """Return what a `quantization_config` calls the decoder's matrix at `path`, which is `layers...`."""
+        return f"model.{path}"
+
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
         """Tokenize `text`, adding the family's special tokens. A placeholder stays one token."""
         has_bos = tokenizer.bos and text.startswith(tokenizer.bos)

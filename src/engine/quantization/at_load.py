@@ -19,7 +19,6 @@ from despina.engine.ops.quantized_weight import (
     QuantizedWeight,
     Scheme,
     chunk_rows,
-    fp4_values,
     to_fp8,
 )
 from despina.engine.ops.slow_paths import report_unquantized
@@ -30,8 +29,6 @@ _DOWN_PROJECTION = re.compile(r"\blayers\.(\d+)\.(?:mlp\.down_proj|mlp\.dense_4h
 _SMALLEST_RANGE = 1e-20  # so that a group of zeros has a scale to divide by
 _INT8_MAX = 127
 _INT4_MAX = 15
-_FP4_MAX = 6
-_FP4_SIGN_BIT = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,17 +89,6 @@ def _round_to_fp8(groups: Tensor) -> _Rounded:
     return _Rounded(to_fp8(groups / scales), scales)
 
 
-def _round_to_fp4(groups: Tensor) -> _Rounded:
-    """Round to E2M1. Only the random weights of an FP4 checkpoint come this way."""
-    scales = _symmetric_scales(groups, _FP4_MAX).bfloat16()
-    positive_codes = torch.arange(_FP4_SIGN_BIT, device=groups.device)
-    magnitudes = (groups / scales).abs()
-    gaps = magnitudes[..., None] - fp4_values(positive_codes)
-    nearest = gaps.abs().argmin(dim=-1)
-    codes = torch.where(groups < 0, nearest + _FP4_SIGN_BIT, nearest)
-    return _Rounded(codes.byte(), scales)
-
-
 def _round_to_int4(groups: Tensor) -> _Rounded:
     low = groups.amin(dim=-1, keepdim=True)
     high = groups.amax(dim=-1, keepdim=True)
@@ -127,7 +113,6 @@ def _round_to_int4(groups: Tensor) -> _Rounded:
 _ROUNDINGS = {
     "int8": _round_to_int8,
     "fp8": _round_to_fp8,
-    "fp4": _round_to_fp4,
     "int4": _round_to_int4,
 }
 

@@ -7,10 +7,10 @@ import torch
 
 from despina.engine.layers.model import Model
 from despina.engine.layers.spec import Shard
-from despina.engine.models.backend import Backend, LoadOptions, ModelSize, weight_bytes
+from despina.engine.models.backend import Backend, LoadOptions, ModelSize, saved_bytes
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
-from despina.engine.models.native.building import build_model
+from despina.engine.models.native.building import build_model, expected_schemes
 from despina.engine.models.native.loader import load_model
 from despina.engine.models.native.random_weights import random_model
 from despina.engine.ops.reference import REFERENCE_OPS
@@ -50,7 +50,9 @@ class NativeBackend(Backend[Family]):
         model = build_model(self.family, REFERENCE_OPS, meta, dtype, stores_head=False, shard=shard)
         decoder: Any = model.decoder
         quantization = self.family.quantization
-        total = weight_bytes(model, decoder, dtype, quantization)
+        total = sum(parameter.nbytes for parameter in model.parameters())
+        for layer, scheme in expected_schemes(model, self.family).items():
+            total -= saved_bytes(layer, dtype, scheme)
         if not (quantization and quantization.scheme_at_load):
             return total
         # The head becomes int8. A tied one becomes an int8 copy of the embeddings.

@@ -16,7 +16,7 @@ from despina.engine.layers.tower import Encoder
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.ops.interface import Ops
-from despina.engine.ops.quantized_weight import Scheme
+from despina.engine.ops.quantized_weight import MIN_GROUP, Scheme
 from despina.engine.quantization.at_load import ModelParts, choose_schemes
 from despina.engine.quantization.method import QuantizedMethod
 from despina.engine.quantization.schemes import Quantization
@@ -75,25 +75,46 @@ def tower_layers(owner: nn.Module) -> list[Linear]:
     return layers
 
 
-def _schemes(model: Model, quantization: Quantization | None, is_random: bool) -> dict[nn.Module, Scheme]:
-    """Return the scheme of each layer whose matrices come in 16 bits, and are to be quantised."""
-    if not quantization or not quantization.schemes:
+def _projections(decoder: Decoder) -> dict[str, Linear]:
+    """Return the linear layers that may be quantised, but for the experts, by their paths."""
+    return {path: layer for path, layer in decoder.lora_targets().items() if layer.is_quantizable}
+
+
+def _experts(decoder: Decoder) -> dict[str, Linear]:
+    return {path: layer for path, layer in decoder.named_modules() if isinstance(layer, ExpertLinear)}
+
+
+def expected_schemes(model: Model, family: Family) -> dict[Linear, Scheme]:
+    """Say how the config quantises each of the decoder's layers. It serves where no weights are read.
+
+    A layer that fuses several matrices goes by its first.
+    """
+    if not family.quantization:
         return {}
     decoder = cast(Decoder, model.decoder)
-    layers = _linear_layers(model)
-    experts = [layer for layer in layers if isinstance(layer, ExpertLinear)]
-    projections = decoder.lora_targets()
+    schemes = {}
+    for path, layer in (_projections(decoder) | _experts(decoder)).items():
+        matrix_path, matrix = next(iter(layer.matrices(path).items()))
+        scheme = family.quantization.expected_scheme(family.stored_path(matrix_path))
+        _, width = matrix.shape
+        if scheme and width % (scheme.group_size or MIN_GROUP) == 0:
+            schemes[layer] = scheme
+    return schemes
+
+
+def _schemes_at_load(model: Model, quantization: Quantization | None) -> dict[nn.Module, Scheme]:
+    """Return the scheme of each layer whose matrices come in 16 bits, and are to be quantised."""
+    if not quantization or not quantization.scheme_at_load:
+        return {}
+    decoder = cast(Decoder, model.decoder)
     parts = ModelParts(
         num_layers=len(decoder.layers),
-        decoder={path: layer for path, layer in projections.items() if layer.is_quantizable},
-        experts=experts,
+        decoder=_projections(decoder),
+        experts=list(_experts(decoder).values()),
+        head=decoder.head,
+        towers=tower_layers(model),
     )
-    if quantization.scheme_at_load:
-        towers = tower_layers(model)
-        parts = replace(parts, head=decoder.head, towers=towers)
-    elif not is_random:
-        return {}  # the checkpoint has the codes
-    return choose_schemes(parts, quantization.schemes[0], model.device)
+    return choose_schemes(parts, quantization.scheme_at_load, model.device)
 
 
 def _can_pack_early(layer: Linear) -> bool:
@@ -126,14 +147,15 @@ def build_model_to_fill(
     model = build_model(family, ops, host, dtype, stores_head, shard)
     model.like = model.like.to(device)
     model.is_quantized = quantization is not None
-    schemes = _schemes(model, quantization, is_random)
+    schemes = _schemes_at_load(model, quantization)
+    coded = expected_schemes(model, family) if is_random else {}
     for layer in _linear_layers(model):
         is_table = model.decoder.is_looked_up(layer)
         if isinstance(layer.method, UnpackedLinearMethod):
             continue
         if is_table and not has_cpu_kernels:  # only they can look rows up in a packed matrix
             continue
-        if is_random and layer not in schemes:
+        if is_random and layer not in schemes and layer not in coded:
             continue
         scheme = schemes.get(layer)
         method = QuantizedMethod(model.like, scheme, stays_narrow=has_cpu_kernels)
