@@ -29,11 +29,13 @@ IN_TRANSFORMERS_CODE = ["ct_fp8_channel", "gptq_act_order", "awq_moe", "mxfp4", 
 # Steps of over 16 tokens take other tiles, in which these formats' inputs are quantised too. For the others,
 # test_quantized.py has those tiles.
 WITH_LONG_STEPS = ["ct_w8a8", "ct_fp8_channel"]
+WITH_SHARED_EXPERT = "fp8_hybrid"  # on a GPU, that expert's codes join the others'
 
 
 @pytest.mark.parametrize(
     ("name", "way"),
-    [(name, "auto") for name in FORMATS] + [(name, "transformers") for name in IN_TRANSFORMERS_CODE],
+    [(name, "auto") for name in [*FORMATS, WITH_SHARED_EXPERT]]
+    + [(name, "transformers") for name in IN_TRANSFORMERS_CODE],
 )
 def test_a_published_format_is_captured(name, way, gpu, quantized, monkeypatch):
     steps = {} if name in WITH_LONG_STEPS else short_steps(monkeypatch)

@@ -50,6 +50,9 @@ DEEPSEEK |= {
 }
 INDEXED = DEEPSEEK | {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 8}
 INDEXED |= {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+HYBRID_EXPERTS = DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 96}
+HYBRID_EXPERTS |= {"hidden_size": 64, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+NEVER_QUANTIZED = ("lm_head", "embed_tokens", "mlp.gate.", "shared_expert_gate", "visual")
 MODELS = {
     "glm_moe_dsa": partial(text_model, hf.GlmMoeDsaConfig, **SIZES, **INDEXED),
     "qwen2": partial(text_model, hf.Qwen2Config, **SIZES),  # it has biases
@@ -65,6 +68,8 @@ MODELS = {
     "deep_qwen3_moe": partial(text_model, hf.Qwen3MoeConfig, **DEEP, num_experts=4),
     "deep_gpt_oss": partial(text_model, hf.GptOssConfig, **DEEP, num_local_experts=4),
     "deep_deepseek": partial(text_model, hf.DeepseekV3Config, **DEEP, **DEEPSEEK),
+    "qwen3_5_moe": partial(qwen_vl, "Qwen3_5Moe", QWEN3_TOWER | {"out_hidden_size": 64}, HYBRID_EXPERTS),
+    "qwen3_next": partial(text_model, hf.Qwen3NextConfig, **HYBRID_EXPERTS),
 }
 
 
@@ -87,9 +92,10 @@ def save(folder, weights, config=None):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": config}))
 
 
-def by_matrix(name, folder, twin, convert, config, skipped=("lm_head", "embed_tokens", "mlp.gate.")):
+def by_matrix(name, folder, twin, convert, config, left_out=()):
     """`convert` gives a matrix's tensors by the ends of their names, and the matrix that is read back."""
     (_, weights), (_, read) = plain(name, folder), plain(name, twin)
+    skipped = NEVER_QUANTIZED + left_out
     for key in [
         key for key, one in read.items() if one.dim() == 2 and not any(part in key for part in skipped)
     ]:
@@ -111,7 +117,7 @@ def as_linear(matrix):
     return layer
 
 
-def awq(name, folder, twin):
+def awq(name, folder, twin, left_out=()):
     bare_package("awq")
     from awq.modules.linear.gemm import WQLinear_GEMM
     from awq.utils.packing_utils import dequantize_gemm
@@ -124,11 +130,11 @@ def awq(name, folder, twin):
         layer = WQLinear_GEMM.from_linear(as_linear(matrix), 4, 32, scales=scales.T, zeros=zeros.T)
         return layer.state_dict(), dequantize_gemm(layer.qweight, layer.qzeros, layer.scales.float(), 4, 32).T
 
-    config = hf.AwqConfig(group_size=32, modules_to_not_convert=["mlp.gate"]).to_dict()
-    by_matrix(name, folder, twin, convert, config)
+    config = hf.AwqConfig(group_size=32, modules_to_not_convert=["mlp.gate", *left_out]).to_dict()
+    by_matrix(name, folder, twin, convert, config, left_out)
 
 
-def gptq(name, folder, twin, bits, group_size, sym, desc_act):
+def gptq(name, folder, twin, bits, group_size, sym, desc_act, left_out=()):
     bare_package("auto_gptq")
     from auto_gptq.nn_modules.qlinear.qlinear_cuda import QuantLinear
     from auto_gptq.quantization.gptq import GPTQ
@@ -150,14 +156,18 @@ def gptq(name, folder, twin, bits, group_size, sym, desc_act):
         "sym": sym,
         "desc_act": desc_act,
     }
-    by_matrix(name, folder, twin, convert, config)
+    if left_out:
+        config["dynamic"] = {f"-:.*{part}.*": {} for part in left_out}
+    by_matrix(name, folder, twin, convert, config, left_out)
 
 
-def fp8(name, folder, twin):
-    """As Qwen and DeepSeek publish it. One part of a fused projection is left out."""
+def fp8(name, folder, twin, left_out=("k_proj",)):
+    """As Qwen and DeepSeek publish it. By default, one part of a fused projection is left out."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-    config = hf.FineGrainedFP8Config(weight_block_size=(16, 32), modules_to_not_convert=["lm_head", "k_proj"])
+    config = hf.FineGrainedFP8Config(
+        weight_block_size=(16, 32), modules_to_not_convert=["lm_head", *left_out]
+    )
     quantizer = types.SimpleNamespace(quantization_config=config)
 
     def convert(matrix):
@@ -165,9 +175,7 @@ def fp8(name, folder, twin):
         tensors = {key.removeprefix("m."): one for key, one in stored.items()}
         return tensors, Fp8Dequantize(quantizer)._dequantize_one(*tensors.values(), torch.float32)
 
-    by_matrix(
-        name, folder, twin, convert, config.to_dict(), ("lm_head", "embed_tokens", "mlp.gate.", "k_proj")
-    )
+    by_matrix(name, folder, twin, convert, config.to_dict(), left_out)
 
 
 def mxfp4(name, folder, twin):
@@ -324,6 +332,22 @@ DEEP_CHECKPOINTS = {
     "deep_mxfp4": partial(mxfp4, "deep_gpt_oss"),
     "deep_fp8_deepseek": partial(fp8, "deep_deepseek"),
 }
+ALL_BUT_EXPERTS = ("linear_attn", "self_attn", "shared_expert")
+ONLY_EXPERTS = [{"quantizer_name": f"*{part}*", "enable": False} for part in (*ALL_BUT_EXPERTS, "visual")]
+NO_GATES = [{"quantizer_name": "*shared_expert_gate*", "enable": False}]
+# Each leaves out the layers that the published checkpoints of its format do.
+HYBRIDS_WITH_EXPERTS = {
+    "fp8_hybrid": partial(fp8, "qwen3_5_moe", left_out=("in_proj_a", "in_proj_b")),
+    "gptq_hybrid": partial(
+        gptq, "qwen3_5_moe", bits=4, group_size=32, sym=True, desc_act=False, left_out=ALL_BUT_EXPERTS
+    ),
+    "awq_hybrid": partial(awq, "qwen3_next", left_out=("in_proj_ba",)),
+    "modelopt_nvfp4_hybrid": partial(modelopt, "qwen3_5_moe", recipe="NVFP4_DEFAULT_CFG", rules=ONLY_EXPERTS),
+    "modelopt_mixed_experts_hybrid": partial(
+        modelopt, "qwen3_5_moe", recipe="FP8_DEFAULT_CFG", rules=mixed_rules("*language") + NO_GATES
+    ),
+}
+CHECKPOINTS |= HYBRIDS_WITH_EXPERTS
 
 if __name__ == "__main__":
     import peft  # noqa: F401  (before it could see the libraries)

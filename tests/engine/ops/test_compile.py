@@ -12,7 +12,7 @@ import torch
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.matmul import Groups, matmul
 from despina.engine.ops.cuda.packing import pack_weight
-from despina.engine.ops.interface import Gate
+from despina.engine.ops.interface import Gate, Router
 from despina.engine.ops.self_test import SELF_TESTS, run_self_test
 from tests.support.attention_shapes import INDEXED_SHAPES, LATENT_SHAPES
 from tests.support.emulated_gpu.compiler import cubin_of
@@ -141,6 +141,15 @@ def test_the_kernels_of_experts_and_recurrent_layers():
     kernels = compile_self_tests(90, MIXER_OPS, real_mixer_shapes(torch.bfloat16, CPU))
     names = ("route", "group", "matmul", "weighted_sum", "convolve", "scan", "gated_norm", "sigmoid_gate")
     assert {kernel.name for kernel in kernels} == {f"{name}_kernel" for name in names}
+    assert_lean_mixers(kernels)
+
+
+@pytest.mark.parametrize("capability", [80, 120])
+def test_the_gates_of_qwen3_next_on_other_architectures(capability):
+    router = Router(512, 10, has_shared=True)
+    shapes = replace(real_mixer_shapes(torch.bfloat16, CPU), router=router)
+    kernels = compile_self_tests(capability, ["route", "delta_rule", "gated_norm", "sigmoid_gate"], shapes)
+    assert len(named("scan_kernel", kernels)) == 2
     assert_lean_mixers(kernels)
 
 

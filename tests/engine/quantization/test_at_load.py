@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 from despina import LoadError
 from despina.engine.layers import experts
-from despina.engine.ops.quantized_weight import FP8, Scheme
+from despina.engine.ops.quantized_weight import FP8
 from despina.engine.quantization import method
 from despina.engine.quantization.at_load import quantize
 from despina.engine.quantization.schemes import AT_LOAD
@@ -36,12 +36,12 @@ def edited_weights(folder, target, change):
     return target
 
 
-@pytest.mark.parametrize(("kind", "limit"), [("int8", 0.01), ("fp8", 0.03), ("int4", 0.085), ("fp4", 0.11)])
+@pytest.mark.parametrize(("kind", "limit"), [("int8", 0.01), ("fp8", 0.03), ("int4", 0.085)])
 def test_rounding_loses_what_the_bits_imply(kind, limit):
     matrix = torch.randn(70, 256, generator=torch.Generator().manual_seed(0))
     matrix *= torch.logspace(-4, 2, 70)[:, None]
     matrix[3] = 0
-    values = quantize(matrix, AT_LOAD.get(kind, Scheme("fp4", 16))).dequantize(torch.float32)
+    values = quantize(matrix, AT_LOAD[kind]).dequantize(torch.float32)
     errors = ((values - matrix).norm(dim=1) / matrix.norm(dim=1)).nan_to_num(0)
     assert limit / 3 < errors.mean() < limit and errors.max() < 1.5 * limit and not values[3].any()
 

@@ -45,6 +45,7 @@ def holds_codes(layer):
 # transformers' modules. "auto" runs Llama 4 in transformers' code anyway.
 ALSO_IN_TRANSFORMERS = ["ct_w4a16_zeros", "ct_w8a8", "fp8_moe", "awq_moe", "gptq_act_order", "modelopt_mixed"]
 ALSO_IN_TRANSFORMERS += ["mxfp4", "modelopt_fp8_stacks"]
+ONLY_IN_EXPERTS = {"mxfp4": 2, "gptq_hybrid": 3, "modelopt_nvfp4_hybrid": 3}  # and their numbers of layers
 
 
 @pytest.mark.parametrize(
@@ -59,7 +60,7 @@ def test_a_format_gives_its_own_readers_answers(name, way, quantized, reader, mo
     monkeypatch.setenv("DESPINA_OPS", "reference")
     harness = Harness(quantized / name, model_impl=way)
     layers = [one for path, one in harness.model.named_modules() if ".layers." in path]
-    assert len(list(filter(holds_codes, layers))) >= (2 if name == "mxfp4" else 6)
+    assert len(list(filter(holds_codes, layers))) >= ONLY_IN_EXPERTS.get(name, 6)
     (answer,) = harness.run(harness.new_core(), [CASE], 4)
     tolerance = 0.05 if name == "ct_nvfp4" else 1e-3  # that reader rounds each weight to bfloat16
     assert_matches(answer.token_ids, answer.logprobs, reader(name).answer(CASE, 4), tolerance)

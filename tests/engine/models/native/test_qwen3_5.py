@@ -16,15 +16,17 @@ from despina.engine.config.settings import parse_settings
 from despina.engine.layers.spec import Shard
 from despina.engine.models.native.building import build_model
 from despina.engine.models.native.filling import fill_weights
-from despina.engine.models.registry import load_family
+from despina.engine.models.registry import load_backend, load_family
 from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.quantization.method import QuantizedMethod
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import MIXER_CASES, NO_IMAGE, TEXT_CASES
 from tests.support.checkpoints import edited_copy
 from tests.support.decode_launches import DecodeLaunches
 from tests.support.harness import Harness, run_prompts
-from tests.support.oracle import assert_matches, assert_output_matches
+from tests.support.oracle import Oracle, assert_matches, assert_output_matches
 from tests.support.published import PUBLISHED
+from tests.support.quantized_checkpoints import HYBRIDS_WITH_EXPERTS
 from tests.support.ranks import engine_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -35,8 +37,8 @@ def family_of(folder, **settings):
     return load_family(Checkpoint.open(parse_settings({"model": str(folder), **settings})))
 
 
-def published(name, folder, num_layers=None):
-    (folder / "config.json").write_text(json.dumps(PUBLISHED[name].config))
+def published(name, folder, num_layers=None, **changes):
+    (folder / "config.json").write_text(json.dumps(PUBLISHED[name].config | changes))
     family = family_of(folder, model_impl="despina")
     if num_layers:
         config = family.config.get_text_config()
@@ -62,10 +64,21 @@ def test_a_shared_expert_joins_the_others_if_it_has_their_size(name, is_stacked,
     harness.check(harness.new_core(token_budget=13), TEXT_CASES, oracle(name), 6)
 
 
-@pytest.mark.parametrize(("name", "ops"), [("qwen3_5_moe_text", "reference"), ("qwen3_next", "auto")])
-def test_lora_on_every_matrix_and_norm_beside_the_base_model(name, ops, tiny, oracle, tmp_path, monkeypatch):
+EVERY_MATRIX = r".*\.(\w+_proj\w*|shared_expert_gate)"
+# In Qwen3-Next, PEFT takes the shared expert's names for the routed experts, whose adapters are refused.
+MIXERS_AND_GATE = r".*(_attn\.\w+_proj\w*|shared_expert_gate)"
+
+
+@pytest.mark.parametrize(
+    ("name", "ops", "targets"),
+    [
+        ("qwen3_5_moe_text", "reference", EVERY_MATRIX),
+        ("qwen3_5_moe_text", "auto", EVERY_MATRIX),
+        ("qwen3_next", "auto", MIXERS_AND_GATE),
+    ],
+)
+def test_lora_on_matrices_and_norms_beside_the_base(name, ops, targets, tiny, oracle, tmp_path, monkeypatch):
     monkeypatch.setenv("DESPINA_OPS", ops)
-    targets = r".*\.(\w+_proj\w*|in_proj_\w+|shared_expert_gate)"
     adapted = adapted_oracle(tiny(name), tmp_path, 0, target_modules=targets, modules_to_save=["norm"])
     harness = Harness(tiny(name), {"own": tmp_path}, model_impl="despina")
     case = TEXT_CASES[0]
@@ -178,6 +191,49 @@ def test_a_rank_keeps_only_its_own_heads_states(tmp_path):
     assert [state.sizes for state in states] == [(3, 2048), (8, 128, 128)] * 30
 
 
+@pytest.mark.parametrize("name", HYBRIDS_WITH_EXPERTS)
+def test_a_quantised_checkpoint_runs_on_two_ranks(name, quantized, monkeypatch):
+    monkeypatch.setenv("DESPINA_OPS", "reference")  # which round no activation
+    settings = {"model_impl": "despina", "enable_expert_parallel": "nvfp4" in name}
+    with engine_on_ranks(quantized / name, **settings) as engine:
+        output = engine.generate(**TEXT_CASES[0].request, max_tokens=4, ignore_eos=True, logprobs=5)
+    assert_output_matches(output, Oracle(quantized / f"{name}_read").answer(TEXT_CASES[0], 4))
+
+
+def forms_of_codes(folder, **settings):
+    """Return the kind of codes that each quantised layer of the decoder is given, by its path."""
+    forms = {}
+    process = QuantizedMethod.process_weights_after_loading
+
+    def note(method, layer, *arguments, **options):
+        forms[layer] = getattr(method.loaded_matrices(layer)[0], "kind", None)
+        process(method, layer, *arguments, **options)
+
+    with patch.object(QuantizedMethod, "process_weights_after_loading", note):
+        layers = Harness(folder, **settings).model.decoder.layers
+    return {path: forms[layer] for path, layer in layers.named_modules() if forms.get(layer)}
+
+
+@pytest.mark.parametrize("name", HYBRIDS_WITH_EXPERTS)
+def test_random_weights_are_quantised_where_the_checkpoints_are(name, quantized):
+    """`despina plan` sizes a model by the same reading of its config."""
+    stored = forms_of_codes(quantized / name)
+    assert stored["0.mlp.experts.up"]
+    assert forms_of_codes(quantized / name, load_format="dummy") == stored
+
+
+def test_a_plan_counts_the_layers_that_nvidia_leaves_in_16_bits(tmp_path):
+    blocks = ("linear_attn*", "self_attn*", "mlp.shared_expert*")
+    ignored = [f"model.language_model.layers.{index}.{block}" for index in range(4) for block in blocks]
+    nvfp4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ignored}
+    plain, coded = (
+        load_backend(published("qwen3_5_moe", tmp_path, 4, **changes)).size(torch.bfloat16, Shard())
+        for changes in ({}, {"quantization_config": nvfp4})
+    )
+    num_routed_weights = 4 * 256 * 3 * 2048 * 512
+    assert plain.weight_bytes - coded.weight_bytes == num_routed_weights * (2 - 1 / 2 - 2 / 16)
+
+
 def all_in(form):
     return lambda path: None if NEVER_QUANTIZED.search(path) else form
 
@@ -198,8 +254,9 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "qwen3_next"])
 def test_a_decode_step_makes_at_most_20_launches_a_layer(name, form, tmp_path):
-    """With only 16 layers, the launches outside the layers count for more than in the whole model."""
-    launches = DecodeLaunches(published(name, tmp_path, num_layers=16), FORMS[form])
+    """The dense model is whole. In a part of the others, the launches outside the layers count for more."""
+    num_layers = None if name == "qwen3_5" else 16
+    changes = {} if form == "bfloat16" else {"quantization_config": {"quant_method": "fp8"}}
+    launches = DecodeLaunches(published(name, tmp_path, num_layers, **changes), FORMS[form])
     for num_streams in (1, 8, 64, 256):
-        print(name, form, num_streams, launches.per_layer(num_streams))
         assert launches.per_layer(num_streams) <= 20, launches.count(num_streams)
