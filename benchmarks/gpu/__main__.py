@@ -14,6 +14,7 @@ from despina.engine.system.lifetime import freeze_gc
 _PARTS = ("serve", "attention", "limits", "tower", "stall", "experts", "quantized", "speculation", "products")
 _MODULES = {name: name for name in _PARTS}
 _MODULES["latent"] = "attention_kinds"
+_MODULES["hybrid"] = "hybrid"
 _MODULES |= dict.fromkeys(("qwen3_5", "gpt_oss", "gemma4"), "quantized_experts")
 _MODULES |= dict.fromkeys(("llama", "paligemma", "pixtral", "fuyu", "mllama"), "against_generate")
 

@@ -16,7 +16,7 @@ import transformers as hf
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
 
-from benchmarks.gpu import limits, product_peers, products, quantized, quantized_experts, serve
+from benchmarks.gpu import hybrid, limits, product_peers, products, quantized, quantized_experts, serve
 from benchmarks.gpu.attention import Measured, measure_peer, our_attention
 from benchmarks.gpu.attention_inputs import AttentionInputs, Heads
 from benchmarks.gpu.attention_peers import torch_batched, torch_varlen
@@ -31,10 +31,12 @@ from despina.engine.config.settings import Settings
 from despina.engine.frontend.prompt_builders import prompt_builder
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.models.native.building import build_model
 from despina.engine.models.registry import load_family
 from despina.engine.ops import reference
 from despina.engine.ops.interface import OutsideExperts, OutsideProduct
 from despina.engine.ops.reference import REFERENCE_OPS
+from despina.engine.quantization.schemes import Quantization
 from despina.engine.startup.sizing import Sizing
 from tests.support import pb_utils
 from tests.support.checkpoints import QWEN2_5_TOWER
@@ -156,6 +158,19 @@ def test_the_quantised_experts_have_their_published_sizes(part, billions, gigaby
     assert model.num_parameters() / 1e9 == pytest.approx(billions, abs=0.05)
     step_bytes = quantized_experts.step_bytes(family, served.bytes_per_code)
     assert step_bytes / 1e9 == pytest.approx(gigabytes, abs=0.01)
+
+
+def test_a_step_of_the_hybrid_reads_3_billion_weights(tmp_path):
+    """The benchmark counts our layers, and this counts the checkpoint's matrices in transformers' model."""
+    settings = hybrid.settings_of(tmp_path, is_tiny=False)
+    family = load_family(Checkpoint.open(settings))
+    model = build_model(family, REFERENCE_OPS, torch.device("meta"), torch.bfloat16, stores_head=False)
+    core = types.SimpleNamespace(runner=types.SimpleNamespace(model=model))
+    in_transformers = quantized_experts.in_transformers_code(settings)
+    in_transformers.quantization = Quantization(None, ())
+    expected = quantized_experts.step_bytes(in_transformers, bytes_per_code=2)
+    assert expected / 2e9 == pytest.approx(2.95, abs=0.01)
+    assert limits.step_bytes(core) == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_tokens_bytes_are_those_of_its_experts():
