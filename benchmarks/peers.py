@@ -19,14 +19,14 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from benchmarks import cpu_ceilings, peers_install, peers_report, peers_servers
+from benchmarks import cpu_ceilings, peers_hybrid, peers_install, peers_report, peers_servers
 from benchmarks.peers_servers import Launch, Server
 from despina.bench.load import Client, run_load
 from despina.bench.report import summarise
 from despina.bench.workload import Job, Workload
 from despina.errors import DespinaError
 
-SIZES = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")}
+SIZES = ("135M", "1.7B", "hybrid")
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ENGINES = (
     "despina",
@@ -48,12 +48,12 @@ LARGE_HEATS = (
 @dataclass(frozen=True)
 class Row:
     workload: Workload
-    rounds: tuple[int, int]  # for each size
+    rounds: tuple[int, int, int]  # for each size
     concurrency: int = 1  # a round is this many requests, at once
 
     def jobs(self, size: str, is_smoke: bool) -> list[list[Job]]:
         """Return the requests to warm up with, and then each round's."""
-        count, rounds = self.concurrency, self.rounds[list(SIZES).index(size)]
+        count, rounds = self.concurrency, self.rounds[SIZES.index(size)]
         count, rounds = (min(count, 2), 1) if is_smoke else (count, rounds)
         jobs = self.workload.jobs((1 + rounds) * count)
         if count > 1:  # a whole batch warms up, on short prompts
@@ -65,11 +65,18 @@ class Row:
 
 # Each row has its own seed, so that none finds another's prompts in a cache.
 ROWS = {
-    "one-stream": Row(Workload((8, 8), (128, 128)), (11, 3)),
-    "32-streams": Row(Workload(seed=1), (3, 1), 32),
-    "prefill": Row(Workload((1000, 1000), (1, 1), seed=2), (5, 3)),
-    "new-image": Row(Workload((8, 8), (1, 1), "image", seed=3), (7, 7)),
+    "one-stream": Row(Workload((8, 8), (128, 128)), (11, 3, 3)),
+    "32-streams": Row(Workload(seed=1), (3, 1, 1), 32),
+    "prefill": Row(Workload((1000, 1000), (1, 1), seed=2), (5, 3, 3)),
+    "new-image": Row(Workload((8, 8), (1, 1), "image", seed=3), (7, 7, 7)),
 }
+
+
+def model_of(size: str, folder: Path) -> str:
+    """Return the model's name on the hub, or its folder."""
+    if size == "hybrid":
+        return str(peers_hybrid.write_checkpoint(folder))
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
 def measure(client: Client, row: Row, jobs: list[Job]) -> float:
@@ -87,7 +94,7 @@ def measure(client: Client, row: Row, jobs: list[Job]) -> float:
 
 def heats(engines: list[str], size: str) -> list[list[str]]:
     """Divide `engines` into those that are loaded together. With 1.7B, not all fit 20 GiB."""
-    every_heat = [ENGINES] if size == "135M" else LARGE_HEATS
+    every_heat = LARGE_HEATS if size == "1.7B" else [ENGINES]
     return [own for heat in every_heat if (own := [engine for engine in heat if engine in engines])]
 
 
@@ -103,8 +110,9 @@ class Race:
         for media in (None, "image") if self._size == "135M" else (None,):
             rows = [row for row in self._arguments.rows if ROWS[row].workload.media == media]
             able = [engine for engine in engines if rows and not (media and engine.startswith("llama.cpp"))]
+            weighs = not media and not self._arguments.speed_only
             with ExitStack() as stack:
-                for engine in (one for one in able if one in peers_report.TARGETS and not media):
+                for engine in (one for one in able if one in peers_report.TARGETS and weighs):
                     # Alone, since servers that share libraries would each be charged only a part of them.
                     with self._noting_failure(engine), self._start(engine, media) as started:
                         self._weigh(engine, *started)
@@ -115,7 +123,7 @@ class Race:
                         if engine not in peers_report.TARGETS:
                             server.pause()  # an idle peer may poll
                             stack.callback(server.resume)
-                            if not media:
+                            if weighs:
                                 self._weigh(engine, *running[engine])
                 for row in rows:
                     self._take_turns(row, running)
@@ -140,7 +148,7 @@ class Race:
 
     def _start(self, engine: str, media: str | None) -> AbstractContextManager[tuple[Client, Server]]:
         (name, _, form), arguments = engine.partition(":"), self._arguments
-        model = VISION_MODEL if media else SIZES[self._size]
+        model = VISION_MODEL if media else model_of(self._size, arguments.folder)
         print(f"{engine}: starting {model}", file=sys.stderr)
         form = arguments.vllm_dtype if name == "vllm" else form
         launch = Launch(
@@ -165,6 +173,7 @@ def parse_arguments(instruction_sets: list[str]) -> argparse.Namespace:
     add("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     add("--output", type=Path, help="writes OUTPUT.json and OUTPUT.png (default: FOLDER/peers)")
     add("--install-only", action="store_true")
+    add("--speed-only", action="store_true", help="leaves out the start and the memory")
     add("--smoke", action="store_true", help="a few short requests; the figures mean nothing")
     add("--vllm-dtype", default="bfloat16" if has_bfloat16 else "float32", help="default: %(default)s, here")
     add("--vllm-eager", action="store_true", help="uncompiled; starts sooner")
@@ -183,7 +192,7 @@ def install(arguments: argparse.Namespace) -> None:
             peers_install.install_vllm(arguments.folder / name)
         for size in arguments.sizes if name == "llama.cpp" else ():
             peers_install.install_llama_cpp(arguments.folder / name)
-            peers_install.gguf(arguments.folder / name, SIZES[size], form)
+            peers_install.gguf(arguments.folder / name, model_of(size, arguments.folder), form)
 
 
 def main() -> None:

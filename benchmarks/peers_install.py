@@ -6,6 +6,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+from benchmarks import peers_hybrid
 from despina.engine.config.hub import Snapshot
 
 VLLM, TORCH, LLAMA_CPP = "0.32.0", "2.13.0", "0.3.38"
@@ -16,6 +17,8 @@ _TOOLS = ("llama-server", "llama-quantize", "llama-perplexity")
 
 def checkpoint(name: str) -> str:
     """Return a folder, so that no engine's start waits for the hub."""
+    if Path(name).is_dir():
+        return name
     return str(Snapshot.open(name, None, None).download(["*.json", "*.txt", "*.safetensors"], ["*/*"]))
 
 
@@ -72,6 +75,8 @@ def gguf(folder: Path, model: str, kind: str) -> Path:
         _run(*_PIP, "install", "--upgrade", "--no-deps", "--target", folder / "converter", "sentencepiece")
         script = folder / f"llama_cpp_python-{LLAMA_CPP}/vendor/llama.cpp/convert_hf_to_gguf.py"
         convert = [script, checkpoint(model), "--outtype=f16", "--outfile", folder / "draft"]
+        if Path(model).name == peers_hybrid.NAME:  # which has no layer for multi-token prediction
+            convert.append("--no-mtp")
         _run(sys.executable, *convert, env=os.environ | {"PYTHONPATH": str(folder / "converter")})
     else:
         _run(folder / "build/bin/llama-quantize", gguf(folder, model, "F16"), folder / "draft", kind)

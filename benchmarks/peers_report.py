@@ -18,7 +18,9 @@ TARGETS = {
     "despina:int8": (("vllm", "llama.cpp:Q8_0"), 1.1, 1, ("int8",)),
     "despina:int4": (("llama.cpp:Q4_0",), 1.0, 19 / 32, ("int8",)),
 }
-_WEIGHTS = {"135M": (106.2e6, 28.3e6), "1.7B": (1610.6e6, 100.7e6)}  # in the layers, and in the head
+TITLES = {"135M": "SmolLM2-135M", "1.7B": "SmolLM2-1.7B", "hybrid": "Qwen3.5-0.8B"}
+# In the layers, and in the head.
+WEIGHTS = {"135M": (106.2e6, 28.3e6), "1.7B": (1610.6e6, 100.7e6), "hybrid": (498.1e6, 254.3e6)}
 
 
 def _table(lines: list[list[str]]) -> str:
@@ -36,7 +38,7 @@ def _ratio(row: str, by_engine: dict[str, float], ours: str) -> str:
 
 def _limits(record: dict, size: str, ours: str) -> dict[str, float]:
     """Return the tokens a second that the weights' bytes, or the layers' products alone, would allow."""
-    (layers, head), (*_, size_of_weight, precisions) = _WEIGHTS[size], TARGETS[ours]
+    (layers, head), (*_, size_of_weight, precisions) = WEIGHTS[size], TARGETS[ours]
     rate = max(record["rates"][name] for name in precisions)
     num_bytes = layers * size_of_weight + head * max(size_of_weight, 1)
     # With 32 streams, each output token has about one prompt token beside it.
@@ -55,7 +57,7 @@ def tables(record: dict) -> str:
     for size, figures in record["figures"].items():
         rows = [row for row in LABELS if figures.get(row)]
         engines = dict.fromkeys(engine for row in rows for engine in figures[row])
-        lines = [[f"SmolLM2-{size}", *map(LABELS.get, rows)]]
+        lines = [[TITLES[size], *map(LABELS.get, rows)]]
         for engine in engines:
             cells = (figures[row].get(engine) for row in rows)
             lines.append([engine, *("" if one is None else f"{float(f'{one:.3g}'):,g}" for one in cells)])
@@ -86,7 +88,7 @@ def plot(record: dict, path: Path) -> None:
             axes.bar_label(
                 axes.barh(list(by_engine), list(by_engine.values()), color=colours), fmt="{:.4g}", padding=3
             )
-            axes.set_title(f"SmolLM2-{size}: {LABELS[row]}", loc="left", fontsize=10)
+            axes.set_title(f"{TITLES[size]}: {LABELS[row]}", loc="left", fontsize=10)
             axes.margins(x=0.2)
             axes.invert_yaxis()
     figure.savefig(path, dpi=100)

@@ -175,6 +175,7 @@ def llama_cpp(launch: Launch) -> Started:
     command += ["--host", "127.0.0.1", "--port", port, "--threads", CORES, "--threads-batch", CORES]
     # One KV pool lets any slots share a batch. No prompt repeats, so saving old ones would only cost.
     command += ["--parallel", 32, "--ctx-size", 32 * 320, "--kv-unified", "--cache-ram", 0]
+    command += ["--ctx-checkpoints", 0]  # as would saving recurrent states
     url = f"http://127.0.0.1:{port}"
     with _process(command, f"{url}/health", launch.folder / f"llama.cpp{launch.form}.log") as server:
         yield OpenAIClient(url), server

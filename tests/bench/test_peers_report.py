@@ -1,4 +1,18 @@
-from benchmarks import peers_report
+import pytest
+import torch
+import transformers as hf
+
+from benchmarks import peers_hybrid, peers_report
+from tests.support.published import PUBLISHED
+
+
+def test_the_hybrid_has_the_shapes_of_the_published_language_model():
+    with torch.device("meta"):
+        model = hf.AutoModelForCausalLM.from_config(peers_hybrid.config()).model
+    shapes = {f"model.language_model.{name}": weight.shape for name, weight in model.named_parameters()}
+    listing = PUBLISHED["qwen3_5"].listing()
+    assert shapes == {name: shape for name, shape in listing.items() if "language_model" in name}
+    assert sum(peers_report.WEIGHTS["hybrid"]) == pytest.approx(model.num_parameters(), rel=1e-3)
 
 
 def test_each_setting_is_held_to_the_best_of_its_peers(tmp_path):
