@@ -87,7 +87,8 @@ class Family(ABC):
 
     def stored_path(self, path: str) -> str:
         """Return what a `quantization_config` calls the decoder's matrix at `path`, which is `layers...`."""
-        return f"model.{path}"
+        prefix = "model.language_model" if hasattr(self.config, "text_config") else "model"
+        return f"{prefix}.{path}"
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
         """Tokenize `text`, adding the family's special tokens. A placeholder stays one token."""

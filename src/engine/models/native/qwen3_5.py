@@ -138,8 +138,7 @@ class Qwen35Text(Family):
 
     def stored_path(self, path: str) -> str:
         config = self.config.get_text_config(decoder=True)
-        prefix = "model" if config is self.config else "model.language_model"
-        return f"{prefix}.{_stored_matrix(path, config)}"
+        return super().stored_path(_stored_matrix(path, config))
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         if name.startswith("decoder.visual."):

@@ -66,9 +66,6 @@ class Qwen3VL(Qwen2VL):
         rotary = replace(spec.rotary, axes=axes)
         return replace(spec, rotary=rotary, sliding_window=None, sliding_layers=frozenset())
 
-    def stored_path(self, path: str) -> str:
-        return f"model.language_model.{path}"
-
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         if name.startswith("decoder."):
             return split_experts(name, weight, self.config.text_config)
