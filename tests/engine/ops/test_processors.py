@@ -88,7 +88,8 @@ def check_the_fused_mlp(library):
         for x in (torch.randn(count, 256) for count in (1, 7, 59, 811)):
             inner, output = torch.empty(len(x), 256), torch.empty(len(x), 70)
             wide = product(library, x, up, in_bfloat16, bias)
-            call(library.activate, len(x), inner, wide, 256, gated, 1.0, 0.0)
+            rest = wide[:, 256:] if gated else None
+            call(library.activate, len(x), inner, wide, rest, 256, wide.stride(0), wide.stride(0), 1.0, 0.0)
             call(library.mlp, len(x), output, x, matrices[0], None, matrices[1], 0, gated, 1.0, 0.0)
             assert torch.equal(output, expected := product(library, inner, down, in_bfloat16))
             if gated:
@@ -101,7 +102,7 @@ def test_products(build, monkeypatch):
     options, needs = BUILDS[build]
     monkeypatch.setattr(compiler, "_COMMAND", (*compiler._COMMAND, *options))
     if build != "avx2":  # the whole of that library is needed anyway
-        others = ("attention.c", "recurrent.c", "experts.c")
+        others = ("attention.c", "latent.c", "recurrent.c", "experts.c")
         sources = [source for source in compiler._SOURCES if not source.name.endswith(others)]
         monkeypatch.setattr(compiler, "_SOURCES", sources)
     if not needs <= FLAGS:
