@@ -37,6 +37,17 @@ class PromptChunk(NamedTuple):
         return slice(start + self.row_offset, end + self.row_offset)
 
 
+def _row_order(lengths: np.ndarray) -> np.ndarray:
+    """Return the indices that sort chunks of these `lengths` into decodes, short chunks and long ones."""
+    return np.argsort(_LENGTH_LIMITS.searchsorted(lengths), kind="stable")
+
+
+def in_layout_order(chunks: list[Chunk]) -> list[Chunk]:
+    """Return `chunks` in the order in which a step has their rows."""
+    lengths = np.array([end - start for _, start, end in chunks])
+    return [chunks[index] for index in _row_order(lengths)]
+
+
 class StepLayout:
     """One step's rows: first the sequences with a single token, then the short chunks, then the long."""
 
@@ -48,8 +59,7 @@ class StepLayout:
         # Order the chunks.
         numbers = np.fromiter(chain.from_iterable(chunks), np.int32)
         req_indices, starts, ends = numbers.reshape(-1, 3).T
-        length_classes = _LENGTH_LIMITS.searchsorted(ends - starts)
-        order = np.argsort(length_classes, kind="stable")
+        order = _row_order(ends - starts)
         req_indices = req_indices[order]
         starts = starts[order]
         ends = ends[order]
