@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from despina.engine.request import Prompt
+from despina.engine.runner.layout import in_layout_order
 from despina.engine.runner.samples import Samples
 from despina.engine.runner.step import StepResult
 from despina.engine.scheduler.limits import SchedulerLimits
@@ -47,16 +48,6 @@ class Reading(NamedTuple):
     num_tokens: int
     # By request index, the length of each request that was read to its end. The step drafts its first token.
     lengths: dict[int, int]
-
-
-def _is_several_tokens(chunk: Chunk) -> bool:
-    _, start, end = chunk
-    return end - start > 1
-
-
-def _in_layout_order(chunks: list[Chunk]) -> list[Chunk]:
-    """Put the chunks of a single token first, as a step's layout does."""
-    return sorted(chunks, key=_is_several_tokens)
 
 
 class DraftModel(Drafter):
@@ -154,7 +145,7 @@ class DraftModel(Drafter):
         if not chunks:
             return Reading(StepResult(), num_tokens, lengths)
 
-        chunks = _in_layout_order(chunks)
+        chunks = in_layout_order(chunks)
         self._prepare_reading(chunks)
         result = self.runner.launch_chunks(chunks)
         for req_index, start, end in chunks:
@@ -174,7 +165,7 @@ class DraftModel(Drafter):
         with self.runner.without_waiting():
             sampled, num_accepted = in_flight.outcome(upload)
             ahead[:, : sampled.shape[1]] = sampled.clamp(0, self._last_id)
-            chunks = _in_layout_order(first_chunks)
+            chunks = in_layout_order(first_chunks)
             self._prepare_reading(chunks)
             for depth in range(max_count):
                 guesses = self.runner.guess(chunks)
@@ -253,7 +244,7 @@ class DraftModel(Drafter):
                 if self.runner.can_roll_back:
                     start += depth
                 chunks.append((req_index, start, first_end + depth))
-        return _in_layout_order(chunks)
+        return in_layout_order(chunks)
 
     # For a draft whose rows need more than their tokens, as MTP's do
 

@@ -12,9 +12,11 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
+from despina.engine.ops.interface import MAX_SHORT_CHUNK
 from despina.engine.request import Prompt, Request, Sampling
 from despina.engine.scheduler.output import DRAFTED
 from despina.engine.spec_decode.step_cost import StepCost
+from despina.engine.startup.draft_loading import DRAFT_TOKEN_BUDGET
 from despina.errors import LoadError
 from tests.support.adapters import adapted_oracle
 from tests.support.media import ROOT
@@ -100,6 +102,24 @@ def test_drafts_are_those_of_the_published_layer(name, tiny, tmp_path):
         for _, token_ids, drafted in (own[0], own[-1]):
             assert drafted == oracle_drafts(folder, token_ids, len(drafted))
     assert max(len(drafted) for *_, drafted in notes) == 3
+
+
+def test_each_request_keeps_its_hidden_states_when_a_long_chunk_moves_behind_a_short_one(
+    tiny, tmp_path, monkeypatch
+):
+    """The second step has the long rest of one prompt, and then a short prompt."""
+    monkeypatch.setitem(DRAFT_TOKEN_BUDGET, "cpu", DRAFT_TOKEN_BUDGET["cuda"])
+    folder, rng = with_mtp(tiny("deepseek_v3"), tmp_path), random.Random(0)
+    budget = MAX_SHORT_CHUNK + 64
+    core = load_core(
+        folder, MTP, max_num_batched_tokens=budget, hf_overrides={"max_position_embeddings": 2048}
+    )
+    notes = note_drafts(core)
+    lengths = (budget + MAX_SHORT_CHUNK + 8, 40)
+    run(core, [Request(at, Prompt(rng.choices(range(250), k=size)), 6) for at, size in enumerate(lengths)])
+    for request_id in range(2):
+        _, token_ids, drafted = next(note for note in notes if note[0] == request_id)
+        assert drafted == oracle_drafts(folder, token_ids, len(drafted))
 
 
 @pytest.mark.parametrize("name", ["glm4_moe", "qwen3_5"])
