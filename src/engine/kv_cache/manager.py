@@ -268,20 +268,23 @@ class KVManager:
                     position = group.first_token(block_index) if follows_text else 0
                     held.append((position, table[block_index]))
             if isinstance(saves, ChosenSaves):
-                self._refresh_marks(sequence, index, saves.marks)
+                self._refresh_saves(sequence, index, saves)
         if len(self._text_groups) > 1:
             held.sort()
         self.pool.release([block for _, block in held])
         sequence.block_ids = []
 
-    def _refresh_marks(self, sequence: CachedSequence, index: int, marks: set[int]) -> None:
-        """Keep the marked states as long as the sequence's other blocks. They were released much earlier."""
+    def _refresh_saves(self, sequence: CachedSequence, index: int, saves: ChosenSaves) -> None:
+        """Keep the marked states and the last one as long as the other blocks. They were released earlier."""
         group = self._groups[index]
+        marks = saves.marks
         hashes = sequence.block_hashes.of_full_blocks(sequence.token_ids, max(marks, default=0))
         for mark in marks:
             end = group.num_full_blocks(mark)
             for block_index in range(end - group.kind.width, end):
                 self.pool.refresh(self._key(index, block_index, hashes))
+        for key in saves.passing_keys.values():
+            self.pool.refresh(key)
 
     # The prefix cache's keys.
 

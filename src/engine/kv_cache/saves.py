@@ -46,7 +46,9 @@ class ChosenSaves(Saves):
         """With `is_regular`, an entry is saved at each multiple of the group's `save_interval`."""
         self._group = group
         self._is_regular = is_regular
-        self.marks = {num_cached} - {0}  # the entry that it starts from is in the prefix cache
+        # The entry that it starts from is in the prefix cache. It is no mark, as a chat has now gone past it.
+        self._num_cached = num_cached
+        self.marks: set[int] = set()
         self._output_ends = range(0)
         # The prefix cache's keys of its latest passing entry, one for each of the entry's blocks.
         self.passing_keys: dict[int, bytes] = {}
@@ -59,12 +61,13 @@ class ChosenSaves(Saves):
         """
         step = self._group.block_tokens
         prompt_length = len(prompt.token_ids)
-        likely_starts = (
+        likely_starts = [
             prompt.num_shared_tokens,  # the end of the system prompt and the tools
-            junction,
             prompt_length - _REPLY_OPENING_TOKENS,
             prompt_length - 1,  # the same prompt again, whose last token is always computed
-        )
+        ]
+        if junction > self._num_cached:
+            likely_starts.append(junction)
         for position in likely_starts:
             if position >= step:
                 self.marks.add(position - position % step)
@@ -96,7 +99,7 @@ class ChosenSaves(Saves):
         return block_index == 0 or self.is_saved(block_index - 1)
 
     def _is_lasting(self, end: int) -> bool:
-        if end in self.marks:
+        if end == self._num_cached or end in self.marks:
             return True
         return self._is_regular and end % self._group.save_interval == 0
 

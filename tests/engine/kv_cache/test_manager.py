@@ -112,6 +112,29 @@ def test_the_state_at_a_prompts_end_outlasts_what_was_cached_during_its_answer()
     assert scheduler.schedule().chunks[0][1:] == (40, 41)
 
 
+def test_the_state_at_a_turns_end_is_the_last_of_its_states_to_be_evicted():
+    chat = Chat(recurrent_limits())
+    history, _ = chat.send([5] * 41, 30)
+    pool = chat.scheduler.pool
+    prompt_state_blocks = 2 * 3
+    pool.release(pool.acquire(len(pool._uncached) + prompt_state_blocks, []))
+    assert chat.send(history)[1] == 64
+
+
+def test_the_state_that_a_chat_has_gone_past_is_evicted_before_another_chats():
+    chat = Chat(recurrent_limits())
+    history, _ = chat.send([5] * 41, 30)
+    scheduler = chat.scheduler
+    scheduler.add(Request(1, Prompt(history + [6] * 30), 20))
+    scheduler.add(Request(2, Prompt([7] * 17), 1))
+    while scheduler.has_work:
+        scheduler.update(scheduled := scheduler.schedule(), chat.runner.execute(scheduled))
+    first_turn_state_blocks = 3 * 3
+    pool = scheduler.pool
+    pool.release(pool.acquire(len(pool._uncached) + first_turn_state_blocks, []))
+    assert chat.send([7] * 17)[1] == 16
+
+
 def test_without_prefix_caching_a_request_holds_one_state():
     chat = Chat(recurrent_limits(prefix_caching=False))
     chat.send([5] * 799)
