@@ -97,6 +97,22 @@ def head_styles(model: Any) -> dict[nn.Module, str]:
     return styles
 
 
+def layers_not_to_round(model: Any) -> set[nn.Module]:
+    """Return the layers of latent attention that a load should not quantise, since that would save nothing.
+
+    An up projection is held dense anyway. An indexer's tiny layer for its heads' weights is like a router.
+    """
+    if not latent_form(model.config.get_text_config(decoder=True)):
+        return set()
+    layers = set()
+    for module in _attention_modules(model):
+        layers.add(module.kv_b_proj)
+        indexer = getattr(module, "indexer", None)
+        if indexer is not None:
+            layers.add(indexer.weights_proj)
+    return layers
+
+
 def make_up_projections_dense(model: nn.Module, like: Tensor) -> None:
     """Keep the up projection of each fused layer of latent attention from being packed."""
     for module in model.modules():
