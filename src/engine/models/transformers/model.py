@@ -4,7 +4,7 @@ from functools import cached_property
 
 import torch
 
-from despina.engine.layers.linear import Linear
+from despina.engine.layers.linear import Linear, UnpackedLinearMethod
 from despina.engine.layers.model import Model
 from despina.engine.models.transformers.compat import WeightNames
 from despina.engine.models.transformers.decoder import HfDecoder
@@ -19,6 +19,15 @@ def stand_in_for_packed_weights(owner: torch.nn.Module, like: torch.Tensor) -> N
             layer.weight = not_a_number.expand(layer.out_size, layer.in_size)
 
 
+def _leave_wider_layers_unpacked(owner: torch.nn.Module, like: torch.Tensor) -> None:
+    """Leave their weights to the layers that stay in float32, since a model casts their inputs to match."""
+    for layer in owner.modules():
+        if isinstance(layer, Linear) and hasattr(layer, "weight"):
+            is_wider = layer.weight.dtype.itemsize > like.dtype.itemsize
+            if is_wider:
+                layer.method = UnpackedLinearMethod()
+
+
 class HfModel(Model):
     """A model whose decoder wraps one of transformers'."""
 
@@ -26,6 +35,7 @@ class HfModel(Model):
 
     def process_weights_after_loading(self) -> None:
         make_up_projections_dense(self.decoder, self.like)
+        _leave_wider_layers_unpacked(self, self.like)
         super().process_weights_after_loading()
         stand_in_for_packed_weights(self, self.like)
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from despina.engine.models.transformers.fusers.attention import layers_not_to_round
 from despina.engine.models.transformers.fusers.experts import fusable_experts
 from despina.engine.models.transformers.stored_weights import keep_on_host
 from despina.engine.ops.quantized_weight import Scheme
@@ -22,12 +23,13 @@ def _parts_of(model: Any, expert_paths: Mapping[str, object], replaced_tower: st
     """Sort the linear layers of `model` by the part that they belong to."""
     in_decoder = set(model.get_decoder().modules())
     head = model.get_output_embeddings()
+    not_to_round = layers_not_to_round(model)
     decoder = {}
     towers = []
     for path, module in model.named_modules():
         if not isinstance(module, nn.Linear | Conv1D):
             continue
-        if module is head or path.endswith(ROUTER_AND_HEAD_NAMES):
+        if module is head or module in not_to_round or path.endswith(ROUTER_AND_HEAD_NAMES):
             continue
         if replaced_tower and path.startswith(f"{replaced_tower}."):
             continue

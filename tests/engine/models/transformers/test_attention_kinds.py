@@ -143,6 +143,24 @@ def test_qwen4_applies_the_scales_of_an_fp8_cache(tiny, oracle):
     assert 1e-4 < logprob_errors(answer, expected).max() < 0.5
 
 
+def test_float16_on_a_cpu_with_an_indexer_whose_weights_stay_in_float32(tiny, oracle):
+    harness = Harness(tiny("glm_moe_dsa"), dtype="float16")
+    (answer,) = harness.run(harness.new_core(), [Case("rain")], 3)
+    assert logprob_errors(answer, oracle("glm_moe_dsa").score(Case("rain"), answer.token_ids)).max() < 0.1
+
+
+def test_a_load_rounds_neither_the_up_projection_nor_the_weights_of_an_indexers_heads(tiny, oracle):
+    harness = Harness(tiny("glm_moe_dsa"), quantization="fp8")
+    ours = harness.model.decoder.model.model.layers[0].self_attn
+    theirs = oracle("glm_moe_dsa").model.model.layers[0].self_attn
+    is_exact = {}
+    for path in ("kv_b_proj", "indexer.weights_proj", "indexer.wk"):
+        original = theirs.get_submodule(path)
+        x = torch.eye(original.in_features)
+        is_exact[path] = torch.allclose(ours.get_submodule(path)(x), original(x), atol=1e-5)
+    assert is_exact == {"kv_b_proj": True, "indexer.weights_proj": True, "indexer.wk": False}
+
+
 @every_form
 def test_lora_on_all_of_attention_beside_the_base_model(name, tiny, oracle, tmp_path):
     targets = r".*self_attn\.(\w+_proj\w*|indexer\.(w[qk]\w*|\w+_proj))"
