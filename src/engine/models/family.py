@@ -12,7 +12,7 @@ from despina.engine.layers.decoder import Decoder
 from despina.engine.layers.spec import ModelSpec
 from despina.engine.models.unread_keys import check_any_model
 from despina.engine.quantization.config import read_quantization
-from despina.engine.tokenization.kimi import VOCABULARY_FILE, load_kimi_tokenizer
+from despina.engine.tokenization.kimi import load_kimi_tokenizer, needs_tiktoken_file
 from despina.engine.tokenization.tekken import load_tekken
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import LoadError, describe
@@ -77,7 +77,7 @@ class Family(ABC):
         has_usual_file = (folder / "tokenizer.json").is_file()
         if not has_usual_file and (folder / "tekken.json").is_file():
             return load_tekken(folder)
-        if not has_usual_file and (folder / VOCABULARY_FILE).is_file():
+        if needs_tiktoken_file(folder):
             return load_kimi_tokenizer(folder)
         return AutoTokenizer.from_pretrained(folder, **LOADING_OPTIONS)
 

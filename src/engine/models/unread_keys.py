@@ -22,6 +22,7 @@ _LIMIT_KEYS = {"sliding_attention": "sliding_window", "chunked_attention": "atte
 # Keys that a model's remote code reads, with the only values that transformers' code for it computes.
 _DEEPSEEK_ROUTER: dict[str, object] = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 _FIXED_KEYS = {
+    "deepseek_v2": {"scoring_func": "softmax", "norm_topk_prob": False},
     "deepseek_v3": _DEEPSEEK_ROUTER,
     "deepseek_v32": _DEEPSEEK_ROUTER | {"rope_interleave": True, "indexer_rope_interleave": False},
     "glm_moe_dsa": _DEEPSEEK_ROUTER | {"rope_interleave": True, "indexer_rope_interleave": True},

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 from despina.engine.config.checkpoint import read_json
 from despina.errors import LoadError
 
-VOCABULARY_FILE = "tiktoken.model"
+_VOCABULARY_FILE = "tiktoken.model"
 _REMOTE_MODULES = ("tokenization_kimi.", "tokenization_moonshot.")  # which have this pattern
 _NUM_RESERVED = 256  # ids after the vocabulary, of which tokenizer_config.json names some
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -32,17 +32,40 @@ _WORDS = (
 WORD_PATTERN = "|".join(_WORDS)
 
 
+def _read_config(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "tokenizer_config.json") or {}
+
+
+def _is_kimis(config: dict[str, Any]) -> bool:
+    remote_code = str(config.get("auto_map"))
+    return any(module in remote_code for module in _REMOTE_MODULES)
+
+
+def needs_tiktoken_file(folder: Path) -> bool:
+    """Return whether the tokenizer is in tiktoken.model. Kimi's remote code reads no tokenizer.json."""
+    if not (folder / _VOCABULARY_FILE).is_file():
+        return False
+    has_usual_file = (folder / "tokenizer.json").is_file()
+    return not has_usual_file or _is_kimis(_read_config(folder))
+
+
 def _read_ranks(file: Path) -> dict[str, int]:
     """Return each token's id, with its bytes spelled as a byte-level tokenizer spells them."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     spelling = bytes_to_unicode()
     ranks = {}
-    for line in file.read_bytes().splitlines():
-        if line:
+    broken = f"{file} is not a whole vocabulary, with a token in base64 and its id on each line"
+    for line in filter(None, file.read_bytes().splitlines()):
+        try:
             encoded, rank = line.split()
             token = b64decode(encoded).decode("latin-1").translate(spelling)
             ranks[token] = int(rank)
+        except ValueError as error:
+            raise LoadError(broken) from error
+    has_every_byte = all(letter in ranks for letter in spelling.values())
+    if not has_every_byte:
+        raise LoadError(broken)
     return ranks
 
 
@@ -78,14 +101,13 @@ def load_kimi_tokenizer(folder: Path) -> Any:
     """Return transformers' tokenizer for the vocabulary in `folder`. Refuse that of another model."""
     from transformers import TokenizersBackend
 
-    config = read_json(folder / "tokenizer_config.json") or {}
-    remote_code = str(config.get("auto_map"))
-    if not any(module in remote_code for module in _REMOTE_MODULES):
+    config = _read_config(folder)
+    if not _is_kimis(config):
         raise LoadError(
-            f"{VOCABULARY_FILE} does not say how a text is cut into words, and this one is not Kimi's; "
+            f"{_VOCABULARY_FILE} does not say how a text is cut into words, and this one is not Kimi's; "
             "set `tokenizer` to a folder with the model's tokenizer.json"
         )
-    ranks = _read_ranks(folder / VOCABULARY_FILE)
+    ranks = _read_ranks(folder / _VOCABULARY_FILE)
     backend = Tokenizer(models.BPE(ranks, _merges(ranks), ignore_merges=True))
     into_words = pre_tokenizers.Split(Regex(WORD_PATTERN), behavior="isolated")
     into_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -95,7 +95,12 @@ def test_another_type_with_a_built_in_class_loads_only_if_the_user_says_that_it_
 
 @pytest.mark.parametrize(
     ("name", "key", "value"),
-    [("kimi_k2", "scoring_func", "softmax"), ("glm_moe_dsa", "indexer_rope_interleave", False)],
+    [
+        ("kimi_k2", "scoring_func", "softmax"),
+        ("deepseek_v2", "scoring_func", "sigmoid"),
+        ("deepseek_v2", "norm_topk_prob", True),
+        ("glm_moe_dsa", "indexer_rope_interleave", False),
+    ],
 )
 def test_a_key_that_only_the_remote_code_would_honour_is_refused(name, key, value, tiny, tmp_path):
     with pytest.raises(LoadError, match=f"`{key}` is {value!r}, but transformers' code"):
@@ -119,14 +124,24 @@ def test_its_pattern_parts_han_from_other_letters_and_words_at_their_capitals(tm
     assert [text[start:end] for _, (start, end) in pieces] == ["你好", "the", "Rain's", " ", "202", "45"]
 
 
-def test_a_chat_with_kimis_own_files(kimi):
-    (kimi / "tokenizer.json").unlink()
+@pytest.mark.parametrize("has_usual_file", [False, True])
+def test_a_chat_with_kimis_own_files(has_usual_file, kimi):
+    if not has_usual_file:
+        (kimi / "tokenizer.json").unlink()
     encoding = save_vocabulary(kimi, 257)
     with Engine(kimi, **SMALL) as engine:
         output = engine.generate(messages=[{"role": "user", "content": "the rain"}], max_tokens=2)
     assert output.num_input_tokens == len(
         encoding.encode("<|im_user|>the rain<|im_end|><think>", allowed_special="all")
     )
+
+
+@pytest.mark.parametrize("content", ["", "version https://git-lfs.github.com/spec/v1\n", "IQ== 0\nIg=="])
+def test_a_broken_vocabulary_is_named(content, tmp_path):
+    save_vocabulary(tmp_path, 257)
+    (tmp_path / "tiktoken.model").write_text(content)
+    with pytest.raises(LoadError, match=r"tiktoken\.model is not a whole vocabulary"):
+        load_kimi_tokenizer(tmp_path)
 
 
 def test_another_models_vocabulary_is_refused(tmp_path):
