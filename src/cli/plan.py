@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from despina.engine.models.media_family import MediaFamily
     from despina.engine.startup.sizing import Sizing
 
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags of `despina plan` to `parser`."""
@@ -85,7 +87,8 @@ def _media_lines(
 
 def _has_processor(checkpoint: "Checkpoint") -> bool:
     """Say whether there is more to check than the config, which is all that a plan needs."""
-    return all(any(checkpoint.folder.glob(name)) for name in ("*processor_config.json", "t*ken*.json"))
+    has_vocabulary = any((checkpoint.tokenizer_folder / name).is_file() for name in _VOCABULARY_FILES)
+    return has_vocabulary and any(checkpoint.folder.glob("*processor_config.json"))
 
 
 def _lines(arguments: argparse.Namespace) -> list[str]:

@@ -63,3 +63,9 @@ def test_a_model_that_loads_is_planned_with_each_kind_of_item(
     printed = plan(monkeypatch, capsys, without_weights(tiny(name), tmp_path))
     sized = [line for line in printed.splitlines() if line.startswith("Largest") and line.endswith("tokens")]
     assert [line.split()[1].rstrip(":") for line in sized] == items
+
+
+def test_a_folder_without_its_vocabulary_is_still_planned(tiny, tmp_path, monkeypatch, capsys):
+    folder = without_weights(tiny("llava"), tmp_path)
+    (folder / "tokenizer.json").unlink()
+    assert "Requests of 2,048 tokens that fit" in plan(monkeypatch, capsys, folder)
