@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from pickle import UnpicklingError
@@ -44,6 +44,14 @@ def refuse_codes(name: str, dtype: torch.dtype) -> None:
     if holds_codes and name.endswith(_MATRIX_ENDINGS):
         raise LoadError(
             f"the weight {name} is in {dtype}, but no `quantization_config` that we read covers it"
+        )
+
+
+def check_shape(name: str, shape: Sequence[int], implied: Sequence[int]) -> None:
+    """Raise unless the checkpoint's tensor `name` has the shape that the config has `implied`."""
+    if list(shape) != list(implied):
+        raise LoadError(
+            f"the weight {name} has the shape {list(shape)}, but the config implies {list(implied)}"
         )
 
 

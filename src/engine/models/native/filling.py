@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from despina.engine.layers.linear import Linear, WeightSlot
 from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
-from despina.engine.models.weight_files import format_names
+from despina.engine.models.weight_files import check_shape, format_names
 from despina.engine.ops.slow_paths import report_unquantized
 from despina.engine.quantization.stored_matrix import StoredMatrix
 from despina.errors import LoadError
@@ -128,11 +128,7 @@ def fill_weights(
             if slot is None:
                 if not _is_idle_bias(family, name, tensor):
                     left_over.append(stored_name)
-            elif tensor.shape != slot.stored_shape:
-                raise LoadError(
-                    f"the weight {stored_name} has the shape {list(tensor.shape)}, "
-                    f"but the config implies {list(slot.stored_shape)}"
-                )
             else:
+                check_shape(stored_name, tensor.shape, slot.stored_shape)
                 _load(slot, tensor)
     _refuse_mismatch(family, missing=list(unfilled), left_over=left_over)

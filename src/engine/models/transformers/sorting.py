@@ -17,7 +17,7 @@ from despina.engine.models.transformers.fusers.experts import fusable_experts
 from despina.engine.models.transformers.fusers.ngrams import ngram_tables
 from despina.engine.models.transformers.stored_experts import Piece, expert_shapes, plain_experts
 from despina.engine.models.transformers.stored_weights import Stored, matrix_names, stand_in
-from despina.engine.models.weight_files import WeightFiles
+from despina.engine.models.weight_files import WeightFiles, check_shape
 from despina.engine.ops.slow_paths import report_unquantized
 from despina.engine.quantization.stored_matrix import StoredMatrix
 from despina.errors import LoadError
@@ -75,6 +75,8 @@ class _Sorter:
         path, _, kind = conversion.target.rpartition(".")
         matrix = StoredMatrix(weight.shape, partial(_read_part, self._files, name))
         table_part = _TABLE_PART.search(name)
+        if conversion.joining is Joining.AS_IT_IS and conversion.target in self._tensors:
+            check_shape(name, weight.shape, self._tensors[conversion.target].shape)
         if table_part and self._modules.get(path) in self._tables:
             self._table_parts[conversion.target][int(table_part[1])] = matrix
         elif path in self._forms and kind in matrix_names(self._modules[path]):
@@ -111,6 +113,7 @@ class _Sorter:
             self._check_quantized_experts(path, codes)
             self._leave_experts(path, codes)
         for path, pieces in self._pieces.items():
+            _check_pieces(pieces, self._tensors)
             stored = plain_experts(self._modules[path], self._forms[path], pieces, self._files.map)
             if stored and self._takes_stand_ins(path):
                 self._leave_experts(path, stored)
@@ -160,6 +163,24 @@ class _Sorter:
         for name in matrix_names(self._modules[path]):
             stack = self._tensors[f"{path}.{name}"]
             self._sorted.state_dict[f"{path}.{name}"] = stand_in(stack.shape, stack.dtype)
+
+
+def _check_pieces(pieces: list[Piece], stacks: dict[str, Tensor]) -> None:
+    """Refuse experts that are stored one by one, unless all of them are there and have one shape."""
+    by_projection = defaultdict(list)
+    for piece in pieces:
+        if piece.conversion.joining is Joining.ONE_BY_ONE:
+            by_projection[piece.conversion].append(piece)
+    for first, *others in by_projection.values():
+        count = 1 + len(others)
+        num_experts = len(stacks[first.conversion.target])
+        if count != num_experts:
+            raise LoadError(
+                f"the config has {num_experts} experts, but {count} weights are like {first.name}"
+            )
+        for piece in others:
+            if piece.shape != first.shape:
+                raise LoadError(f"the weights {first.name} and {piece.name} differ in shape")
 
 
 def _read_part(files: WeightFiles, name: str, rows: slice, columns: slice) -> Tensor:

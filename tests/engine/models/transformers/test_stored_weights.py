@@ -3,7 +3,9 @@
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
+from despina import LoadError
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.models.registry import load_family
@@ -47,11 +49,28 @@ def test_stacks_are_turned_only_if_they_do_not_fit(tiny, tmp_path):
     assert_experts_stay_and_are_transformers(changed(tiny("qwen3_vl_moe"), tmp_path, turn))
 
 
-def test_experts_that_lack_one_are_left_to_transformers_which_refuses_them(tmp_path):
+def test_experts_that_lack_one_are_refused(tmp_path):
     def drop(weights):
         for projection in ("gate", "up", "down"):
             del weights[f"model.layers.1.mlp.experts.2.{projection}_proj.weight"]
 
     folder = changed(save_tiny_model("qwen3_moe", tmp_path / "whole"), tmp_path / "cut", drop)
-    with pytest.raises(RuntimeError, match="mismatch"):
+    with pytest.raises(LoadError, match="the config has 4 experts, but 3 weights are like .*down_proj"):
         read(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("self_attn.q_proj", r"q_proj.weight has the shape \[3, 64\], but the config implies"),
+        ("mlp.experts.1.up_proj", "experts.1.up_proj.weight differ in shape"),
+    ],
+)
+def test_a_weight_that_does_not_fit_is_named(name, cause, tmp_path):
+    file = save_tiny_model("qwen3_moe", tmp_path) / "model.safetensors"
+    weights = {key: weight.clone() for key, weight in load_file(file).items()}
+    key = f"model.layers.0.{name}.weight"
+    weights[key] = weights[key][:3]
+    save_file(weights, file)
+    with pytest.raises(LoadError, match=cause):
+        read(tmp_path)
