@@ -48,22 +48,26 @@ class KimiK25(HfVisionFamily):
 
     @cached_property
     def processor(self) -> Any:
+        """It is put together here, since transformers would cut words by another rule than Kimi's."""
+        tokenizer = Family.load_tokenizer(self)
+        return transformers.Kimi_K25Processor(
+            image_processor=self._image_processor(),
+            tokenizer=tokenizer,
+            video_processor=transformers.Kimi_K25VideoProcessor(),
+            chat_template=tokenizer.chat_template,
+        )
+
+    def _image_processor(self) -> Any:
         values = (self.checkpoint.read_json("preprocessor_config.json") or {}).get("media_proc_cfg")
         if not values:  # transformers has saved it
-            return super().processor
+            return transformers.Kimi_K25ImageProcessor.from_pretrained(self.checkpoint.folder)
         if values.get("fixed_output_tokens"):
             raise LoadError("the processor's `fixed_output_tokens` is set, and only its remote code has that")
         options = {ours: values[theirs] for theirs, ours in _PROCESSOR_KEYS.items() if theirs in values}
         longest_side = values.get("patch_limit_on_one_side")
         if longest_side:
             options["size"] = {"max_height": longest_side, "max_width": longest_side}
-        tokenizer = Family.load_tokenizer(self)
-        return transformers.Kimi_K25Processor(
-            image_processor=transformers.Kimi_K25ImageProcessor(**options),
-            tokenizer=tokenizer,
-            video_processor=transformers.Kimi_K25VideoProcessor(),
-            chat_template=tokenizer.chat_template,
-        )
+        return transformers.Kimi_K25ImageProcessor(**options)
 
 
 def _copy_keys(source: Any, target: Any, names: dict[str, str]) -> None:

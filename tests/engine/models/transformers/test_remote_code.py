@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import shutil
 
 import pytest
 import tiktoken
@@ -13,9 +14,10 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.models.registry import load_family
 from despina.engine.tokenization.kimi import WORD_PATTERN, load_kimi_tokenizer
-from tests.support.cases import TEXT_CASES
+from tests.support.cases import TEXT_CASES, WIDE
 from tests.support.checkpoints import edited_copy
 from tests.support.harness import SMALL, Harness
+from tests.support.oracle import Case
 
 REMOTE_MODEL = {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}
 REMOTE_TOKENIZER = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
@@ -49,12 +51,13 @@ def texts(count, seed):
     return ["".join(draw.choices(WORDS, k=12)) for _ in range(count)]
 
 
-def save_vocabulary(folder, size, remote_code=REMOTE_TOKENIZER):
+def save_vocabulary(folder, size, remote_code=REMOTE_TOKENIZER, marks=()):
     """Its tokens cross the borders of words, so that another pattern gives other tokens."""
     ranks = bpe_train("".join(texts(20, 0)), size, r"[\s\S]{1,12}", visualise=None)
     lines = [b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items()]
     (folder / "tiktoken.model").write_bytes(b"".join(lines))
     special = {"[BOS]": size, "[EOS]": size + 1, "<|im_end|>": size + 2, "<|im_user|>": size + 3}
+    special |= {mark: number for number, mark in enumerate(marks, start=size + 6)}
     added = {str(number): {"content": token, "special": True} for token, number in special.items()}
     added[str(size + 5)] = {"content": "<think>", "special": False}
     config = {"added_tokens_decoder": added, "auto_map": remote_code, "tokenizer_class": "TikTokenTokenizer"}
@@ -127,6 +130,43 @@ def test_a_chat_with_kimis_own_files(kimi):
     assert output.num_input_tokens == len(
         encoding.encode("<|im_user|>the rain<|im_end|><think>", allowed_special="all")
     )
+
+
+@pytest.mark.parametrize("has_remote_processor", [True, False])
+def test_kimi_k25s_prompts_have_tiktokens_tokens_with_and_without_an_image(
+    has_remote_processor, tiny, tmp_path
+):
+    folder = shutil.copytree(tiny("kimi_k25"), tmp_path / "kimi")
+    template = (folder / "chat_template.jinja").read_text()
+    (folder / "tokenizer.json").unlink()
+    marks = [
+        "<|user|>",
+        "<|assistant|>",
+        "<|media_begin|>",
+        "<|media_content|>",
+        "<|media_pad|>",
+        "<|media_end|>",
+    ]
+    encoding = save_vocabulary(folder, 380, marks=marks)
+    (folder / "chat_template.jinja").write_text(template)
+    config = json.loads((folder / "config.json").read_text())
+    config["image_token_id"] = encoding.encode_single_token("<|media_pad|>")
+    config["video_token_id"] = config["text_config"]["vocab_size"] = 380 + 256
+    (folder / "config.json").write_text(json.dumps(config))
+    if has_remote_processor:
+        (folder / "processor_config.json").unlink()
+        processor = {"auto_map": {"AutoProcessor": "kimi_k25_processor.KimiK25Processor"}}
+        processor["media_proc_cfg"] = {"in_patch_limit": 64, "patch_size": 8}
+        (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+
+    harness = Harness(folder, load_format="dummy")
+    words = "".join(texts(10, 2))
+    assert harness.prompt(Case(words)).token_ids == encoding.encode(words)
+    text = f"{words}<|media_begin|>image<|media_content|><|media_pad|><|media_end|>\n{words}"
+    prompt = harness.prompt(Case(text, (WIDE,)))
+    (image,) = prompt.all_media
+    expanded = text.replace("<|media_pad|>", "<|media_pad|>" * len(image.positions))
+    assert prompt.token_ids == encoding.encode(expanded, allowed_special="all")
 
 
 def test_another_models_vocabulary_is_refused(tmp_path):
