@@ -19,6 +19,8 @@ from despina.errors import LoadError
 
 # The tasks of transformers' Auto classes that generate text, with those that take media first.
 _GENERATING_TASKS = ("IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM")
+# Published configs that name a class which transformers has renamed since.
+_FORMER_NAMES = {"Qwen2_5OmniModel": "Qwen2_5OmniForConditionalGeneration"}
 
 
 def class_with_head(model_type: str | None, architecture: str | None) -> str | None:
@@ -27,7 +29,9 @@ def class_with_head(model_type: str | None, architecture: str | None) -> str | N
         named_class = getattr(transformers, architecture, None)
         if named_class is None:  # remote code may spell the built-in class's name otherwise
             built_in = class_with_head(model_type, None)
-            is_same = built_in and _letters(built_in) == _letters(architecture)
+            is_same = built_in and _letters(built_in) == _letters(
+                _FORMER_NAMES.get(architecture, architecture)
+            )
             return built_in if is_same else None
         if issubclass(named_class, transformers.GenerationMixin):
             is_for_type = architecture == class_with_head(model_type, None)
