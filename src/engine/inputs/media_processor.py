@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from cachetools import LRUCache
 from PIL import Image
 
@@ -19,6 +20,8 @@ from despina.engine.models.video import VideoInput
 from despina.errors import InvalidRequest, describe
 from despina.multimodal.documents import Page
 from despina.multimodal.image import widen_thin_image
+
+_FEW_SAMPLES = 1024  # a spectrogram's frame may need more than a clip of this length has
 
 
 class KeyedMedia(NamedTuple):
@@ -97,4 +100,6 @@ class MediaProcessor:
                 thicker = widen_thin_image(decoded)
                 if thicker:
                     return self._run_processor(family, thicker)
+            if isinstance(decoded, np.ndarray) and len(decoded) < _FEW_SAMPLES:
+                raise InvalidRequest(f"it is too short for this model: {len(decoded)} samples") from error
             raise InvalidRequest(f"the model's processor cannot take it: {describe(error)}") from error

@@ -1,6 +1,8 @@
 """Language models that hear, in transformers' code, against transformers."""
 
 import base64
+import json
+import shutil
 from dataclasses import replace
 from functools import cache
 
@@ -8,6 +10,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from despina import Engine, InvalidRequest, LoadError
 from tests.support.cases import SQUARE, TALL, WIDE
@@ -18,6 +21,7 @@ from tests.support.ranks import engine_on_ranks
 from tests.support.sound import RATE, melody, samples_of, wav_of
 from tests.support.speech_models import SPEECH_MODELS, SpeechOracle
 from tests.support.sweep_media import compare_media
+from tests.support.sweep_media_models import save_media_model
 
 pytestmark = pytest.mark.device
 SHORT, OTHER, LONG = melody(1.3, 1), melody(1.3, 2), melody(4.1, 3)
@@ -158,3 +162,21 @@ def test_qwen3_asr_in_its_makers_layout_is_refused(tiny, tmp_path):
     edited_copy(tiny("qwen3_asr"), tmp_path, "config.json", thinker_config={"text_config": {}})
     with pytest.raises(LoadError, match="whose name ends in -hf"):
         Engine(tmp_path, **SMALL)
+
+
+@pytest.mark.parametrize("name", ["granite_speech", "qwen3_omni_moe"])
+def test_a_clip_that_is_shorter_than_a_frame_is_refused_as_that(name, tiny):
+    with pytest.raises(InvalidRequest, match="audio 0: it is too short for this model: 100 samples"):
+        Harness(tiny(name)).prompt(asking(wav_of(samples_of(SHORT)[:100])))
+
+
+def test_qwen2_5_omni_loads_under_its_published_name(tmp_path):
+    thinker = save_media_model("qwen2_5_omni_thinker", tmp_path / "thinker")
+    whole = shutil.copytree(thinker, tmp_path / "whole")
+    weights = load_file(thinker / "model.safetensors")
+    save_file({f"thinker.{name}": weight for name, weight in weights.items()}, whole / "model.safetensors")
+    config = {"architectures": ["Qwen2_5OmniModel"], "model_type": "qwen2_5_omni"}
+    config["thinker_config"] = json.loads((thinker / "config.json").read_text())
+    (whole / "config.json").write_text(json.dumps(config))
+    harness = Harness(whole)
+    harness.check(harness.new_core(), [asking(SHORT, images=(WIDE,))], SpeechOracle(thinker), 4)
