@@ -92,12 +92,17 @@ class Oracle:
         images = [Image.open(io.BytesIO(data)).convert("RGB") for data in case.images]
         if case.videos:
             sampling = {name: options.pop(name) for name in ("fps", "num_frames") if name in options}
+            if kind in ("muse_glimmer", "muse_spark"):  # whose samplers have no default for this
+                sampling["temporal_patch_size"] = self.processor.video_processor.temporal_patch_size
             read = [
                 read_by_transformers(one, self.processor.video_processor, **sampling) for one in case.videos
             ]
             options |= {"videos": [frames for frames, _ in read], "video_metadata": [one for _, one in read]}
             options |= {"images": [images]} if images else {}
-            return self.processor(text=[text], do_sample_frames=False, return_tensors="pt", **options)
+            options |= {"do_sample_frames": False, "return_metadata": True}
+            inputs = self.processor(text=[text], return_tensors="pt", **options)
+            inputs.pop("video_metadata", None)
+            return inputs
         if case.audio:
             options |= {"images": [images]} if images else {}
             clips = [samples_of(clip) for clip in case.audio]

@@ -46,6 +46,7 @@ class VideoInput(ABC):
     """Chooses a video's frames, and turns them into tokens and inputs for the tower."""
 
     replaces_marks: ClassVar[bool] = False  # its tokens also stand for the marks around a placeholder
+    takes_several: ClassVar[bool] = True  # in one prompt
 
     def __init__(self, family: ImageFamily) -> None:
         self.family = family
@@ -84,16 +85,17 @@ class VideoInput(ABC):
         """Run the checkpoint's processor on the sampled `frames` [frames, height, width, 3]."""
 
     def run_processor(
-        self, frames: np.ndarray, metadata: Any, text: str | None = None, **options: Any
+        self, frames: np.ndarray, metadata: Any, text: str | None = None, count: int = 1, **options: Any
     ) -> Any:
+        """Run the checkpoint's processor on a `text` that shows the video `count` times."""
         given = {
-            "video_metadata": [metadata],
+            "video_metadata": [metadata] * count,
             "do_sample_frames": False,
             "input_data_format": "channels_last",
         }
         return self.family.processor(
             text=[text or self.placeholder],
-            videos=[frames],
+            videos=[frames] * count,
             videos_kwargs=given | options,
             add_special_tokens=False,
             return_tensors="pt",
