@@ -3,7 +3,7 @@
 import argparse
 import io
 import traceback
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 
 import transformers as hf
@@ -90,16 +90,18 @@ def media_cases(modalities):
 
 
 def video_cases(harness, oracle):
-    """Return a case with a video, if the engine takes that and transformers answers it."""
+    """Return cases with one video and with two, if the engine takes video and transformers answers them."""
     video = harness.family.video
     if not video:
         return []
-    case = Case(f"See {video.placeholders(1)}What happens?", videos=(moving(20),), options={"fps": 2})
-    try:
-        oracle.answer(case, NUM_TOKENS)
-    except Exception:  # the tiny model's recipe is for images
-        return []
-    return [case]
+    cases = []
+    for videos in [(moving(20),), (moving(20, seed=1), moving(20))]:
+        text = f"See {video.placeholders(1)}" * len(videos) + "What happens?"
+        case = Case(text, videos=videos, options={"fps": 2})
+        with suppress(Exception):  # the tiny model's recipe is for images
+            oracle.answer(case, NUM_TOKENS)
+            cases.append(case)
+    return cases
 
 
 def _takes(harness, case):

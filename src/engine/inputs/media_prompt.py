@@ -210,6 +210,8 @@ class MediaPromptBuilder(PromptBuilder):
         video = self._family.video
         assert video is not None
         _check_placeholders("video", video.placeholder, text.count(video.placeholder), len(videos))
+        if len(videos) > 1 and not video.takes_several:
+            raise InvalidRequest(f"`video` has {len(videos)} items, but this model takes 1 in a prompt")
         if video.replaces_marks:
             text = text.replace(video.placeholders(1), video.placeholder)
 

@@ -9,11 +9,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+import transformers
 from PIL import Image
 
 from despina.engine.layers.tower import Encoder
 from despina.engine.models.media_family import MediaFamily, VisionFamily
-from despina.engine.models.processed_media import Options, PlacedMedia, ProcessedMedia
+from despina.engine.models.processed_media import FRAME_OPTIONS, Options, PlacedMedia, ProcessedMedia
 from despina.engine.models.transformers.deepstack import deepstack_layers
 from despina.engine.models.transformers.family import HfFamily
 from despina.engine.models.transformers.junctions import Junctions
@@ -29,6 +30,7 @@ from despina.multimodal.video import VideoInfo
 
 _TEXTS = ("One ", " two ", " three")  # around the placeholders, in the check of the processor
 _NOT_INPUTS = ("labels", "video_metadata")
+_VIDEO_OPTIONS = {"return_metadata": True}  # Muse's processors need it for timestamps, and do not ask
 # The runner takes uint8 for raw pixels, and NumPy has no bfloat16.
 _WIDER = {torch.uint8: torch.int32, torch.bfloat16: torch.float32}
 _SAMPLE_SIZES = ((64, 64), (150, 70))
@@ -321,14 +323,27 @@ class _HfVideo(VideoInput):
         return item * count
 
     def frame_indices(self, metadata: Any, options: Options) -> list[int]:
-        """Where the processor samples only by `fps`, as GLM-4V's does, `num_frames` thins its frames out."""
-        if "num_frames" in signature(self.processor.sample_frames).parameters:
-            return super().frame_indices(metadata, options)
-        indices = self.processor.sample_frames(metadata, fps=options.get("fps"))
-        count = min(len(indices), options.get("num_frames", len(indices)))
-        kept = np.linspace(0, len(indices) - 1, count).round().astype(int)
+        """A sampler that works by `fps` keeps its own limits, and `num_frames` then thins its frames out."""
+        if self._samples_by_rate(options):
+            at_rate = self._sample(metadata, {"fps": options.get("fps")})
+            return _thinned(at_rate, options.get("num_frames"))
+        return self._sample(metadata, self.sampling(metadata, options))
+
+    def _samples_by_rate(self, options: Options) -> bool:
+        if "num_frames" not in signature(self.processor.sample_frames).parameters:
+            return True
+        if "num_frames" in options and "fps" not in options:
+            return False
+        usual_sampler = transformers.BaseVideoProcessor.sample_frames
+        return bool(self.processor.fps) and type(self.processor).sample_frames is not usual_sampler
+
+    def _sample(self, metadata: Any, amount: Options) -> list[int]:
+        """Run the sampler with the processor's other settings, as transformers does. Muse's need those."""
+        names = signature(self.processor.sample_frames).parameters.keys() - FRAME_OPTIONS.keys()
+        settings = {name: value for name in names if (value := getattr(self.processor, name, None))}
+        indices = self.processor.sample_frames(metadata, **settings, **amount)
         last = metadata.total_num_frames - 1
-        return [min(int(indices[place]), last) for place in kept]
+        return [min(int(index), last) for index in indices]
 
     def process(self, frames: np.ndarray, metadata: Any, options: Options) -> ProcessedMedia:
         if not self._expands_in_place:
@@ -337,7 +352,7 @@ class _HfVideo(VideoInput):
             )
         # A processor may tell frames from images by their marks.
         text = self.placeholder if self.replaces_marks else self.placeholders(1).strip()
-        output = self.run_processor(frames, metadata, text)
+        output = self.run_processor(frames, metadata, text, **_VIDEO_OPTIONS)
         return self.family.without_marks(self.family.from_output(output), text, self.placeholder)
 
     @cached_property
@@ -356,14 +371,30 @@ class _HfVideo(VideoInput):
         actual = self._expanded(before + self.placeholder + after)
         return _without_spaces(actual) == _without_spaces(expected)
 
-    def _expanded(self, text: str) -> str:
-        """Return what the processor makes of `text` with a small video."""
+    @cached_property
+    def takes_several(self) -> bool:  # type: ignore[override]
+        """Whether the processor expands a second video as it does the first. MiniCPM-V's numbers them."""
+        text = self.placeholders(1).strip() + _TEXTS[1]
+        with suppress(Exception):  # it may refuse a second one
+            together = self._expanded(text * 2, count=2)
+            return _without_spaces(together) == _without_spaces(self._expanded(text) * 2)
+        return False
+
+    def _expanded(self, text: str, count: int = 1) -> str:
+        """Return what the processor makes of `text` with `count` small videos."""
         frames = np.zeros((4, 64, 64, 3), np.uint8)
         info = VideoInfo(num_frames=4, fps=Fraction(1), width=64, height=64)
         metadata = video_metadata(info)
         metadata.frames_indices = [0, 1, 2, 3]
-        token_ids = self.run_processor(frames, metadata, text)["input_ids"][0]
+        token_ids = self.run_processor(frames, metadata, text, count, **_VIDEO_OPTIONS)["input_ids"][0]
         return self.family.processor.tokenizer.decode(token_ids)
+
+
+def _thinned(indices: list[int], limit: int | None) -> list[int]:
+    """Keep at most `limit` of the frames, evenly spaced."""
+    count = min(len(indices), limit or len(indices))
+    places = np.linspace(0, len(indices) - 1, count).round().astype(int)
+    return [indices[place] for place in places]
 
 
 def _without_spaces(text: str) -> str:

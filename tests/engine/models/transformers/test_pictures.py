@@ -2,18 +2,21 @@
 
 import json
 import shutil
+from fractions import Fraction
 
 import pytest
 
 from despina import Engine, InvalidRequest, LoadError
 from despina.engine.models.transformers import decoder, deepstack, media_rules, positions
 from despina.engine.models.transformers.media import HfVisionFamily
+from despina.engine.models.video import video_metadata
+from despina.multimodal.video import VideoInfo
 from tests.support.cases import NO_IMAGE, QWEN_IMAGE, SQUARE, TALL, WIDE
 from tests.support.document_models import DOCUMENT_MODELS
 from tests.support.footage import moving
 from tests.support.harness import SMALL, Harness
 from tests.support.oracle import Case, assert_output_matches
-from tests.support.sweep_media import compare_media
+from tests.support.sweep_media import EXACT, compare_media, try_media_model
 
 pytestmark = pytest.mark.device
 CASES = [
@@ -71,6 +74,7 @@ def test_placeholders_are_inserted_with_their_marks_and_refused_where_the_model_
             "<|begin_of_image|><|image|><|end_of_image|>",
             "<|begin_of_video|><|video|><|end_of_video|>",
         ),
+        ("muse_glimmer", "<|patch|>", "<|video|>"),
         ("qwen2_5_vl", QWEN_IMAGE, QWEN_IMAGE.replace("image_pad", "video_pad")),
         ("qwen3_vl", QWEN_IMAGE, QWEN_IMAGE.replace("image_pad", "video_pad")),
     ],
@@ -84,6 +88,23 @@ def test_a_video_gets_its_positions_from_the_models_code(name, image, video, tin
     if name == "glm4v":  # for which transformers takes neither `num_frames` nor images beside a video
         cases[1] = Case(f"In {video} or {video}?", videos=videos, options={"fps": 2})
     compare_media(Harness(tiny(name), model_impl="transformers"), oracle(name), cases)
+
+
+@pytest.mark.parametrize("name", ["muse_glimmer", "qwen3_vl"])
+def test_a_videos_frames_are_those_that_transformers_takes(name, tiny):
+    """Their samplers have a rate of their own, with a least and a greatest number of frames."""
+    video = Harness(tiny(name), model_impl="transformers").family.video
+    for num_frames, options in [(30, {}), (90_000, {}), (300, {"fps": 8})]:
+        metadata = video_metadata(VideoInfo(num_frames, fps=Fraction(30), width=64, height=64))
+        expected = video.processor.sample_frames(metadata, temporal_patch_size=2, **options).tolist()
+        assert video.frame_indices(metadata, options) == expected
+    assert len(video.frame_indices(metadata, {"fps": 8, "num_frames": 6})) == 6
+
+
+def test_a_second_video_is_refused_where_the_processor_numbers_them(tmp_path):
+    assert try_media_model("minicpmv4_6", tmp_path) == (EXACT, "with video")
+    with pytest.raises(InvalidRequest, match="`video` has 2 items, but this model takes 1"):
+        Harness(tmp_path).prompt(Case("Compare", videos=(moving(20), moving(20, seed=1))))
 
 
 @pytest.mark.parametrize("name", ["hunyuan_vl", "granite_docling"])
