@@ -17,3 +17,10 @@ def test_a_model_with_both_and_with_a_tower_for_audio_is_captured(gpu, tiny):
     # The tower is a slow path, which waits. This fills the encoder cache.
     run_prompts(loaded.core, [loaded.prompt(case) for case in cases], 1)
     loaded.check_against(SpeechOracle(tiny("qwen3_omni_moe")), cases, 0.25)
+
+
+def test_a_model_that_blanks_its_placeholders_by_a_mask_is_captured(gpu, tiny):
+    loaded = Loaded(
+        gpu, tiny("granite_speech"), gpu_memory_utilization=0.105, limit_mm_per_prompt={"audio": 0}
+    )
+    loaded.check_against(SpeechOracle(tiny("granite_speech")), [Case("no sound at all")], 0.25)

@@ -219,7 +219,11 @@ class GpuTensors(TorchFunctionMode):
             map(is_on_gpu, indices)
         )
         needs_values = any(part.dtype == torch.bool or not part.dim() for part in indices)
-        if is_on_host or needs_values:
+        # torch turns `tensor[mask] = number` into `masked_fill_`.
+        only_fills = (
+            isinstance(value, int | float) and isinstance(index, Tensor) and index.dtype == torch.bool
+        )
+        if is_on_host or (needs_values and not only_fills):
             self._stream.wait("indexing")
         if isinstance(value, Tensor) and value.dim() and is_on_gpu(value) != is_on_gpu(tensor):
             if indices:
