@@ -64,9 +64,8 @@ class HfEncoder(Encoder):
         """Raise unless the engine does all that the language model's `arguments` for `inputs` ask."""
         (token_ids,) = inputs["input_ids"]
         for name, value in arguments.items():
-            if not self._is_followed(name, value, inputs) and not self._family.handles(
-                name, value, token_ids
-            ):
+            is_followed_here = self._is_followed(name, value, inputs)
+            if not (is_followed_here or self._family.handles(name, value, token_ids)):
                 raise ValueError(f"its media reach the language model through `{name}` too")
         if arguments.get("inputs_embeds") is None:
             raise ValueError("its media do not enter its language model as embeddings")

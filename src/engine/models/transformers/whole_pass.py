@@ -36,11 +36,12 @@ def taking_turns(
                 stack.enter_context(replacing_forward(layer, forward))
         for path, form in experts.items():
             module = model.get_submodule(path)
-            run = _run_llama4_experts
-            if not is_llama4_experts(module):
+            if is_llama4_experts(module):
+                forward = partial(_run_llama4_experts, module, form, shard)
+            else:
                 set_experts(module, "eager")
-                run = _run_experts  # type: ignore[assignment]
-            stack.enter_context(replacing_forward(module, partial(run, module, form, shard)))
+                forward = partial(_run_experts, module, form, shard)
+            stack.enter_context(replacing_forward(module, forward))
         yield
 
 
@@ -70,9 +71,8 @@ def _holding(module: Any, form: ExpertsForm, expert: int, like: Tensor, count: i
     """Give `module` stacks of `count` experts, which all are views of this one `expert`."""
     names = ("gate_up_proj" if form.gate.gated else "up_proj", "down_proj")
     stand_ins = {name: getattr(module, name) for name in names}
-    if expert < len(
-        module.down_proj
-    ):  # a further one has no weights, and the model's code knows what it does
+    has_weights = expert < len(module.down_proj)  # the model's code knows what a further one does
+    if has_weights:
         stacks = {name: like.new_empty(1, *stack.shape[1:]) for name, stack in stand_ins.items()}
         for name, matrix in one_experts_matrices(stacks, form).items():
             matrix.copy_(module.stored[f"{expert}.{name}"].values(like.dtype))
