@@ -119,7 +119,13 @@ def test_latent_and_indexed_attention_are_sharded_by_head(name, tiny, oracle, ca
 
 @pytest.mark.parametrize(
     ("name", "way"),
-    [("gptq_act_order", "despina"), ("awq_moe", "despina"), ("mxfp4", "transformers"), (HYBRID, "auto")],
+    [
+        ("gptq_act_order", "despina"),
+        ("gptq_act_order", "transformers"),
+        ("awq_moe", "despina"),
+        ("mxfp4", "transformers"),
+        (HYBRID, "auto"),
+    ],
 )
 def test_scales_are_cut_with_their_weights(name, way, quantized, monkeypatch):
     monkeypatch.setenv("DESPINA_OPS", "reference")  # which round no activation
