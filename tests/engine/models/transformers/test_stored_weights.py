@@ -55,7 +55,7 @@ def test_experts_that_lack_one_are_refused(tmp_path):
             del weights[f"model.layers.1.mlp.experts.2.{projection}_proj.weight"]
 
     folder = changed(save_tiny_model("qwen3_moe", tmp_path / "whole"), tmp_path / "cut", drop)
-    with pytest.raises(LoadError, match="the config has 4 experts, but 3 weights are like .*down_proj"):
+    with pytest.raises(LoadError, match=r"the config has 4 experts, but 3 weights are like .*down_proj"):
         read(folder)
 
 
