@@ -119,8 +119,10 @@ async def transcribe(fields: Fields, calls: CallGroup, task: str | None = None) 
     target_languages = ["en"] if task == "translate" else []
     fields.refuse("to_language", target_languages, "/v1/audio/translations translates into English")
     max_tokens = fields.take("max_completion_tokens", int, None)
-    inputs = {"audio": fields.files["file"], "text_input": fields.take("prompt", str, "").encode()}
-    parameters = fields.sampling_parameters(task=task, max_tokens=max_tokens)
+    context = fields.take("prompt", str, "")
+    inputs = {"audio": fields.files["file"], "text_input": context.encode()}
+    text_is_context = bool(context) or None
+    parameters = fields.sampling_parameters(task=task, max_tokens=max_tokens, text_is_context=text_is_context)
     inputs |= {"stream": streams, "sampling_parameters": parameters}
     deltas = calls.infer(fields.model, [inputs])
     if streams:

@@ -46,7 +46,9 @@ class PromptLimits:
     def __init__(self, family: Family, settings: Settings, tokenizer: Tokenizer) -> None:
         self._settings = settings
         self._tokenizer = tokenizer
-        self._transcribes = family.transcribes or transcriber_of(family) is not None
+        transcriber = transcriber_of(family)
+        self._transcribes = family.transcribes or transcriber is not None
+        self._takes_context = transcriber.takes_context if transcriber else family.transcribes
         self._scores_prompts = not (family.transcribes or family.bidirectional_prompt)
         spec = family.decoder_spec()
         self.vocab_size = spec.vocab_size + spec.extra_embeddings
@@ -63,6 +65,11 @@ class PromptLimits:
             raise InvalidRequest("this model does not predict its prompt, and so has no `prompt_logprobs`")
         if (params.language or params.task) and not self._transcribes:
             raise InvalidRequest("`language` and `task` are for a model that transcribes, such as Whisper")
+        if params.text_is_context and not self._takes_context:
+            raise InvalidRequest(
+                "this model takes no context for a transcript (`prompt`, or `text_is_context`), "
+                "and would answer it as a question; leave it out, or ask in a chat"
+            )
 
     def check_media_counts(self, counts: Mapping[Modality, int], closed_inputs: Mapping[str, str]) -> None:
         for modality, count in counts.items():

@@ -72,6 +72,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     mm_processor_kwargs: dict[str, Any] = {}
     language: str | None = None
     task: Literal["transcribe", "translate"] | None = None
+    text_is_context: bool = False  # the text beside a clip has names and spellings, and is no question
     # These say which requests share cached work; see cache_scope.py.
     cache_salt: str = ""
     user: str = ""

@@ -46,7 +46,7 @@ class SpeechPromptBuilder(MediaPromptBuilder):
         if (params.language or params.task) and not self.is_transcription(raw, params):
             raise InvalidRequest(
                 "`language` and `task` are for a transcript: send them with `audio` alone, "
-                "since this model takes a text or `prompt` beside that as a question"
+                "since this model takes a text beside that as a question"
             )
         yield from super().build(raw, params, context_length)
 

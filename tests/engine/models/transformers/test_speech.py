@@ -90,6 +90,15 @@ def test_a_chat_with_a_clip(served, transformers):
         engine.generate(messages=messages, language="de")
 
 
+def test_context_for_a_transcript_is_never_answered_as_a_question(served):
+    name, engine = served
+    if name == "qwen3_asr":
+        assert engine.generate("Despina", audio=[SHORT], text_is_context=True, **OPTIONS).token_ids
+        return
+    with pytest.raises(InvalidRequest, match="takes no context for a transcript"):
+        engine.generate("Despina", audio=[SHORT], text_is_context=True, **OPTIONS)
+
+
 def test_a_clip_alone_is_transcribed_by_the_models_own_request(served, transformers):
     name, engine = served
     case = Case(INSTRUCTIONS.get(name, ""), audio=(SHORT,), is_bare=True, language="de")
