@@ -97,7 +97,8 @@ class MediaPromptBuilder(PromptBuilder):
     ) -> Prompt:
         return self._prompt(raw, self._trimmed(text), items, params, context_length)
 
-    def _chat_tokens(self, text: str) -> list[int]:
+    def _chat_tokens(self, text: str, add_special_tokens: bool) -> list[int]:
+        # As the processor does, the family adds the special tokens that the template has left out.
         return self.tokenize(self._trimmed(text), self.tokenizer)
 
     # The text.

@@ -69,6 +69,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     separate_reasoning: bool | None = None
+    documents: list[dict[str, Any]] = []  # for the chat template
+    add_special_tokens: bool | None = None  # by default, to a text and not to `messages`
     mm_processor_kwargs: dict[str, Any] = {}
     language: str | None = None
     task: Literal["transcribe", "translate"] | None = None
