@@ -1,20 +1,15 @@
 """Reads and checks the JSON of OpenAI-style chat messages."""
 
 import re
-from itertools import groupby
 from typing import Any, get_args
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
-from despina.engine.chat.messages import (
-    Attachment,
-    ChatMessage,
-    EarlierCall,
-    Part,
-    Role,
-    attachments_in,
-    texts_of,
-)
+from despina.engine.chat.custom_tools import INPUT_KEY
+from despina.engine.chat.earlier_arguments import read_arguments
+from despina.engine.chat.messages import Attachment, ChatMessage, EarlierCall, Part, Role
+from despina.engine.chat.pairing import MAX_CALLS, Result, paired
 from despina.engine.config.settings import Modality, Settings
 from despina.errors import InvalidRequest, describe_bad_json
 
@@ -24,21 +19,44 @@ _ROLES: dict[str, Role] = {
     "user": "user",
     "assistant": "assistant",
     "tool": "tool",
+    "function": "tool",
 }
 _MEDIA_VALUE = re.compile(rb'"(?:url|image_url|audio_url|video_url|data|file_data)"\s*:\s*"')
-_PART_TYPES = ("text", "image_url", "input_audio", "audio_url", "video_url", "file", "refusal")
-_MAX_CALLS = 128  # in one turn
+# The key that holds the value of each type of part.
+_PART_KEYS = {
+    "text": "text",
+    "image_url": "image_url",
+    "input_audio": "input_audio",
+    "audio_url": "audio_url",
+    "video_url": "video_url",
+    "file": "file",
+    "refusal": "refusal",
+    "thinking": "thinking",
+    "input_text": "text",
+    "output_text": "text",
+    "input_image": "image_url",
+}
 _NOTHING = (b"", b"null", b"[]")  # as JSON
 
 
 class _Function(msgspec.Struct):
     name: str
-    arguments: str | dict[str, Any] | None = None
+    arguments: Any = None
+
+
+class _Custom(msgspec.Struct):
+    name: str
+    input: str | None = None
 
 
 class _Call(msgspec.Struct):
-    function: _Function
-    id: str = ""
+    function: _Function | None = None
+    custom: _Custom | None = None
+    id: str | None = None
+
+
+class _Text(msgspec.Struct):
+    text: str = ""
 
 
 class _Url(msgspec.Struct):
@@ -54,9 +72,10 @@ class _Audio(msgspec.Struct):
 
 
 class _Part(msgspec.Struct, gc=False):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
+    type: str | None = None
+    text: str | UnsetType | None = UNSET
+    refusal: str | UnsetType | None = UNSET
+    thinking: str | list[_Text] | None = None
     image_url: _Url | str | None = None
     audio_url: _Url | str | None = None
     video_url: _Url | str | None = None
@@ -68,13 +87,14 @@ class _SentMessage(msgspec.Struct, gc=False):
     """A message as sent. Unknown keys are ignored, since clients send a response back with all its keys."""
 
     role: str
-    content: str | list[_Part] | None = None
+    content: str | list[_Part | str] | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
     name: str | None = None
     reasoning: Any = None
     reasoning_content: Any = None
-    function_call: msgspec.Raw = msgspec.Raw()
+    refusal: Any = None
+    function_call: _Function | tuple[()] | None = None
     audio: msgspec.Raw = msgspec.Raw()
 
 
@@ -95,13 +115,10 @@ def read_messages(data: bytes, settings: Settings, context_length: int) -> list[
     if count >= context_length:  # each makes a token or more, and a template takes long over so many
         raise InvalidRequest(f"`messages` has {count} parts, but the context holds {context_length} tokens")
 
-    messages = []
-    open_calls: list[EarlierCall] = []  # the calls of the last turn that have no result yet
-    for index, message in enumerate(sent):
-        messages.append(_read_message(message, f"messages[{index}]", open_calls))
-    if not any(message.content for message in messages):
+    messages = paired([_read_message(message, f"messages[{index}]") for index, message in enumerate(sent)])
+    if not any(message.content or message.calls or message.reasoning for message in messages):
         raise InvalidRequest("the prompt is empty: `messages` holds no text and no media")
-    return _with_media_after_results(messages)
+    return messages
 
 
 def _check_size(data: bytes, settings: Settings) -> None:
@@ -142,110 +159,107 @@ def _count_parts(messages: list[_SentMessage]) -> int:
     return count
 
 
-def _read_message(message: _SentMessage, place: str, open_calls: list[EarlierCall]) -> ChatMessage:
-    """Read one message, and bring `open_calls` up to date. Errors name it as `place`."""
+def _read_message(message: _SentMessage, place: str) -> ChatMessage | Result:
+    """Read one message. Errors name it as `place`."""
     role = _ROLES.get(message.role)
     if role is None:
         raise InvalidRequest(
             f"`{place}`: the role `{message.role:.50}` is not supported; use one of {', '.join(_ROLES)}"
         )
-    for key in ("function_call", "audio"):
-        if bytes(getattr(message, key)) not in _NOTHING:
-            raise InvalidRequest(f"`{place}`: `{key}` is not supported")
-    calls = message.tool_calls or []
-    if len(calls) > _MAX_CALLS:
-        raise InvalidRequest(f"`{place}` has more `tool_calls` than the limit of {_MAX_CALLS}")
+    if bytes(message.audio) not in _NOTHING:
+        raise InvalidRequest(f"`{place}`: `audio` is not supported")
+    calls = _read_calls(message, place)
     if calls and role != "assistant":
         raise InvalidRequest(f"`{place}`: only an assistant message has `tool_calls`")
-    reasoning = _read_reasoning(message) if role == "assistant" else ""
-    if message.content is None and not (calls or reasoning):
-        raise InvalidRequest(f"`{place}` has no `content`")
 
     content = _read_content(message, place)
     if role == "tool":
-        answered = _take_answered_call(message, place, open_calls)
-        return ChatMessage("tool", content, calls=(answered,))
-    open_calls.clear()
-    for index, call in enumerate(calls):
-        open_calls.append(_read_call(call, f"{place}.tool_calls[{index}]"))
-    return ChatMessage(role, content, tuple(open_calls), reasoning, name=message.name or "")
+        return Result(message.tool_call_id, message.name, content, place)
+    reasoning = _read_reasoning(message) if role == "assistant" else ""
+    return ChatMessage(role, content, calls, reasoning, name=message.name or "")
 
 
 def _read_reasoning(message: _SentMessage) -> str:
     for reasoning in (message.reasoning, message.reasoning_content):
         if reasoning and isinstance(reasoning, str):
             return reasoning
-    return ""
+    parts = message.content if isinstance(message.content, list) else []
+    thoughts = [_thought_in(part) for part in parts if isinstance(part, _Part) and part.type == "thinking"]
+    return "\n\n".join(filter(None, thoughts))
+
+
+def _thought_in(part: _Part) -> str:
+    if isinstance(part.thinking, list):  # as Mistral's clients send it
+        return "".join(piece.text for piece in part.thinking)
+    return part.thinking or ""
 
 
 def _read_content(message: _SentMessage, place: str) -> str | list[Part]:
+    refusal = message.refusal if isinstance(message.refusal, str) else ""
     if not isinstance(message.content, list):
-        return message.content or ""
+        return message.content or refusal
     parts = []
     for index, sent_part in enumerate(message.content):
-        part = _read_part(sent_part, f"{place}.content[{index}]")
+        part = _read_part(sent_part, message.role, f"{place}.content[{index}]")
         if part:
             parts.append(part)
-    return parts or ""
+    return parts or refusal
 
 
-def _read_part(part: _Part, place: str) -> Part:
-    match part:
-        case _Part(type="text", text=str(text)) | _Part(type="refusal", refusal=str(text)):
-            return text
-        case _Part(type="image_url", image_url=_Url(url=url) | str(url)):
+def _read_part(part: _Part | str, role: str, place: str) -> Part:
+    """Return a part of the content. It is an empty text if it adds nothing to that."""
+    if isinstance(part, str):
+        return part
+    kind = part.type or _implied_type(part, place)
+    match kind, part:
+        case ("text" | "input_text" | "output_text", _Part(text=str() | None as text)):
+            return text or ""
+        case ("refusal", _Part(refusal=str() | None as text)):
+            return text or ""
+        case ("thinking", _):
+            return "" if role == "assistant" else _thought_in(part)
+        case ("redacted_thinking", _):  # only the server that wrote it can read it
+            return ""
+        case ("image_url" | "input_image", _Part(image_url=_Url(url=url) | str(url))):
             return Attachment("image", url, place)
-        case _Part(type="input_audio", input_audio=_Audio(data=data)):
+        case ("input_audio", _Part(input_audio=_Audio(data=data))):
             return Attachment("audio", data, place)
-        case _Part(type="audio_url", audio_url=_Url(url=url) | str(url)):
+        case ("audio_url", _Part(audio_url=_Url(url=url) | str(url))):
             return Attachment("audio", url, place)
-        case _Part(type="video_url", video_url=_Url(url=url) | str(url)):
+        case ("video_url", _Part(video_url=_Url(url=url) | str(url))):
             return Attachment("video", url, place)
-        case _Part(type="file", file=_File(file_data=str(data))):  # a document, whose pages are images
+        case ("file", _Part(file=_File(file_data=str(data)))):  # a document, whose pages are images
             return Attachment("image", data, place)
-        case _Part(type="file", file=_File()):
+        case ("file", _Part(file=_File())):
             raise InvalidRequest(f"`{place}` needs `file.file_data`: no files are stored here")
-        case _Part(type=kind) if kind in _PART_TYPES:
-            raise InvalidRequest(f"`{place}` has the type `{part.type}`, but no key `{part.type}`")
+    if kind in _PART_KEYS:
+        raise InvalidRequest(f"`{place}` has the type `{kind}`, but no key `{_PART_KEYS[kind]}`")
     raise InvalidRequest(
-        f"`{place}`: the type `{part.type:.50}` is not supported; use one of {', '.join(_PART_TYPES)}"
+        f"`{place}`: the type `{kind:.50}` is not supported; use one of {', '.join(_PART_KEYS)}"
     )
+
+
+def _implied_type(part: _Part, place: str) -> str:
+    """Return the type of a part that states none, which vLLM takes from its key."""
+    for kind, key in _PART_KEYS.items():
+        if getattr(part, key):
+            return kind
+    raise InvalidRequest(f"`{place}` has no `type`")
+
+
+def _read_calls(message: _SentMessage, place: str) -> tuple[EarlierCall, ...]:
+    sent = message.tool_calls or []
+    if not sent and isinstance(message.function_call, _Function):  # OpenAI's first form of a call
+        sent = [_Call(function=message.function_call)]
+    if len(sent) > MAX_CALLS:
+        raise InvalidRequest(f"`{place}` has more `tool_calls` than the limit of {MAX_CALLS}")
+    return tuple(_read_call(call, f"{place}.tool_calls[{index}]") for index, call in enumerate(sent))
 
 
 def _read_call(call: _Call, place: str) -> EarlierCall:
-    arguments = call.function.arguments or {}
-    if not isinstance(arguments, str):
-        return EarlierCall(call.id, call.function.name, arguments)
-    try:
-        values = msgspec.json.decode(arguments, type=dict)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InvalidRequest(f"`{place}.function.arguments` must be a JSON object: {error}") from error
-    return EarlierCall(call.id, call.function.name, values)
-
-
-def _take_answered_call(result: _SentMessage, place: str, open_calls: list[EarlierCall]) -> EarlierCall:
-    """Take the call that a tool's `result` answers out of `open_calls`. With no id, that is the first."""
-    call_id = result.tool_call_id
-    for index, call in enumerate(open_calls):
-        if call_id is None or call_id == call.id:
-            return open_calls.pop(index)
-    raise InvalidRequest(
-        f"`{place}`: its `tool_call_id` {call_id!r:.100} answers no open call of the turn before"
-    )
-
-
-def _with_media_after_results(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """Move the media of tools' results to a user message after them, since few templates take any there."""
-    turns: list[ChatMessage] = []
-    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
-        if not are_results:
-            turns += run
-            continue
-        results = list(run)
-        for result in results:
-            text = "\n".join(texts_of(result))
-            turns.append(result._replace(content=text))
-        media = attachments_in(results)
-        if media:
-            turns.append(ChatMessage("user", [*media]))
-    return turns
+    call_id = call.id or ""
+    if call.custom:
+        return EarlierCall(call_id, call.custom.name, {INPUT_KEY: call.custom.input or ""})
+    if call.function:
+        return EarlierCall(call_id, call.function.name, read_arguments(call.function.arguments))
+    raise InvalidRequest(f"`{place}` has neither `function` nor `custom`")

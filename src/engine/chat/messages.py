@@ -70,3 +70,37 @@ def attachments_in(messages: list[ChatMessage]) -> list[Attachment]:
     for message in messages:
         attachments += [part for part in parts_of(message) if isinstance(part, Attachment)]
     return attachments
+
+
+def joined_contents(contents: list[str | list[Part]], separator: str = "\n\n") -> str | list[Part]:
+    """Join the contents of several messages, with `separator` where two texts meet."""
+    filled = [content for content in contents if content]
+    if len(filled) == 1:
+        return filled[0]
+    runs: list[list[str] | Attachment] = []  # each list becomes one text
+    for content in filled:
+        for index, part in enumerate([content] if isinstance(content, str) else content):
+            if isinstance(part, Attachment):
+                runs.append(part)
+            elif index == 0 and runs and isinstance(runs[-1], list):
+                runs[-1].append(part)
+            else:
+                runs.append([part])
+    parts = [separator.join(run) if isinstance(run, list) else run for run in runs]
+    match parts:
+        case []:
+            return ""
+        case [str(text)]:
+            return text
+    return parts
+
+
+def joined_messages(messages: list[ChatMessage]) -> ChatMessage:
+    """Return one message with all that is in `messages`, which have the same role."""
+    if len(messages) == 1:
+        return messages[0]
+    return messages[0]._replace(
+        content=joined_contents([message.content for message in messages]),
+        calls=tuple(call for message in messages for call in message.calls),
+        reasoning="\n\n".join(message.reasoning for message in messages if message.reasoning),
+    )

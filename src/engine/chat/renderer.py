@@ -12,13 +12,16 @@ from despina.engine.chat.reply_grammar import ReplyGrammar
 from despina.engine.chat.reply_parser import ReplyPlan
 from despina.engine.chat.reply_template import template_for
 from despina.engine.chat.template import ChatTemplate
-from despina.engine.chat.tools import Function, ToolChoice, read_tools, with_optional_keys
+from despina.engine.chat.tools import Function, ToolChoice, as_template_tool, read_tools, with_plain_schema
 from despina.engine.chat.turns import (
-    as_plain_turns,
+    alternating,
     leading_system_messages,
+    with_calls_as_text,
     with_one_system_message,
     with_short_ids,
     with_single_calls,
+    with_tools_as_text,
+    without_system_messages,
 )
 from despina.engine.config.settings import Settings
 from despina.engine.config.vllm_settings import from_json
@@ -27,6 +30,8 @@ from despina.errors import InvalidRequest, LoadError
 
 _STAND_IN = "DespinaStandsIn"  # for a user's words
 _TAIL_LENGTH = 100  # characters at a prompt's end, in which a thought's marker is looked for
+# Whether the roles are made to alternate, and whether the tools' schemas are made plain.
+_ATTEMPTS = ((False, False), (True, False), (False, True), (True, True))
 
 
 class Chat(NamedTuple):
@@ -110,19 +115,41 @@ class ChatRenderer:
         """Return the prompt's text, and the turns as the template got them."""
         tools = []
         if choice.functions:
-            tools = [with_optional_keys(tool) for tool in options.tools]
+            tools = [as_template_tool(tool) for tool in options.tools]
         variables = self._variables(options, choice)
 
-        has_later_system = any(message.role == "system" for message in messages[1:])
-        if has_later_system and not self._template.takes_later_system:
+        # No template declares what it demands. So it gets what the client sent, and then ever plainer forms.
+        refusals = []
+        for alternates, has_plain_schemas in _ATTEMPTS:
+            if has_plain_schemas and not tools:
+                break
+            shown = list(map(with_plain_schema, tools)) if has_plain_schemas else tools
+            turns, tool_variables = self._fit(messages, shown, alternates)
+            try:
+                return self._template.render(turns, **variables | tool_variables), turns
+            except InvalidRequest as refusal:
+                refusals.append(refusal)
+        raise refusals[-1]
+
+    def _fit(
+        self, messages: list[ChatMessage], tools: list[dict[str, Any]], alternates: bool
+    ) -> tuple[list[ChatMessage], dict[str, Any]]:
+        """Return the turns as the template can write them, and the variables that give it the tools."""
+        template = self._template
+        if not template.takes_system:
+            messages = without_system_messages(messages)
+        elif any(message.role == "system" for message in messages[1:]) and not template.takes_later_system:
             messages = with_one_system_message(messages)
-        if tools or any(message.calls for message in messages):
-            if self._formats.call_format or self._formats.has_own_calls:
-                messages = self._native_turns(messages)
-                variables["tools"] = tools or None
-            else:
-                messages = as_plain_turns(messages, tools, self._template, self._escape)
-        return self._template.render(messages, **variables), messages
+
+        uses_tools = tools or any(message.calls for message in messages)
+        is_native = uses_tools and (self._formats.call_format or self._formats.has_own_calls)
+        if not is_native:
+            messages = with_calls_as_text(messages, self._escape)
+        if alternates:
+            messages = alternating(messages)
+        if is_native:
+            return self._native_turns(messages), {"tools": tools or None}
+        return with_tools_as_text(messages, tools, template, self._escape), {}
 
     def _variables(self, options: ChatOptions, choice: ToolChoice) -> dict[str, Any]:
         """Return the template's variables, other than the messages and the tools."""

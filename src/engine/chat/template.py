@@ -16,12 +16,14 @@ from despina.errors import InvalidRequest, LoadError, describe
 # A template is tried on these texts, to see in which form of content it writes them.
 _SAMPLES = ("Despina asks", "and asks again")
 _SAMPLE_TEXT = " ".join(_SAMPLES)
+_OTHER_TEXT = "Despina listens"
 # The shortest valid conversation that has each role.
 _TRIAL_ROLES: dict[Role, list[Role]] = {
     "user": ["user"],
     "system": ["system", "user"],
     "assistant": ["user", "assistant", "user"],
 }
+_BEFORE_LATER_SYSTEM: list[list[Role]] = [["system"], ["user", "assistant"], ["system", "user", "assistant"]]
 
 # What a template gets.
 _Message = dict[str, Any]
@@ -186,19 +188,23 @@ class ChatTemplate:
 
     @property
     def takes_system(self) -> bool:
-        return bool(self._content_types["system"])
+        return not self.source_text or bool(self._content_types["system"])
 
     @cached_property
     def takes_later_system(self) -> bool:
         """Whether the template writes a system message that is not the first. Some drop it, or raise."""
-        if str not in self._content_types["system"]:
-            return True  # the trial needs a string, so leave the messages as they are
-        trial = [
-            {"role": "system", "content": "Hello"},
-            {"role": "system", "content": _SAMPLE_TEXT},
-            {"role": "user", "content": "Hello"},
-        ]
-        return self._writes_samples(trial)
+        if not self.source_text:
+            return True
+        for before in _BEFORE_LATER_SYSTEM:
+            trial = [ChatMessage(role, _OTHER_TEXT) for role in before]
+            trial += [ChatMessage("system", _SAMPLE_TEXT), ChatMessage("user", "Hello")]
+            try:
+                text = self.render(trial)
+            except InvalidRequest:
+                return False
+            if _SAMPLE_TEXT not in text or text.count(_OTHER_TEXT) < len(before):
+                return False
+        return True
 
     @cached_property
     def _writes_video(self) -> bool:

@@ -1,10 +1,12 @@
 """Checks a request's `tools` and `tool_choice`."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import Meta
 
+from despina.engine.chat.custom_tools import CustomTool, ToolName
+from despina.engine.schemas.loosening import loosened
+from despina.engine.schemas.plain_schema import plain_schema
 from despina.engine.schemas.variant import Schema
 from despina.errors import InvalidRequest
 
@@ -14,10 +16,11 @@ GEMMA_KEY = r"[^{}\[\],:<\s\x00-\x1f][^{}\[\],:<]*"  # a key that Gemma may writ
 class Function(msgspec.Struct, frozen=True):
     """A tool that the model may call."""
 
-    name: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,128}\Z")]
+    name: str
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
+    is_custom: bool = False  # its only argument is a custom tool's text
 
     @property
     def schema(self) -> Schema:
@@ -34,9 +37,30 @@ class ToolChoice(NamedTuple):
     is_parallel: bool = True
 
 
-class _Tool(msgspec.Struct):
-    type: Literal["function"]
-    function: Function
+class _SentFunction(msgspec.Struct):
+    name: ToolName
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class _FunctionTool(msgspec.Struct, tag="function"):
+    function: _SentFunction
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+
+class _CustomTool(msgspec.Struct, tag="custom"):
+    custom: CustomTool
+
+    @property
+    def name(self) -> str:
+        return self.custom.name
+
+
+_Tool = _FunctionTool | _CustomTool
 
 
 class _Allowed(msgspec.Struct):
@@ -47,7 +71,7 @@ class _Allowed(msgspec.Struct):
 class _Parameters(msgspec.Struct):
     type: Literal["object"] = "object"
     properties: dict[str, Schema | bool] = {}
-    required: list[str] = []
+    required: list[str] | None = None
 
 
 def read_tools(tools: list[Schema], choice: str | Schema | None, is_parallel: bool) -> ToolChoice:
@@ -74,8 +98,12 @@ def read_tools(tools: list[Schema], choice: str | Schema | None, is_parallel: bo
     return ToolChoice(chosen, is_required=True, is_parallel=False)
 
 
-def with_optional_keys(tool: dict[str, Any]) -> dict[str, Any]:
-    """Fill in a tool's optional keys, since chat templates assume them."""
+def as_template_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Return a checked tool as chat templates assume it: a function, with all of its optional keys."""
+    if tool["type"] == "custom":
+        custom = msgspec.convert(tool["custom"], CustomTool)
+        described = {"name": custom.name, "description": custom.description, "parameters": custom.shown_schema}
+        tool = {"type": "function", "function": described}
     function = {}
     for key, value in tool["function"].items():
         if value is not None:
@@ -87,18 +115,36 @@ def with_optional_keys(tool: dict[str, Any]) -> dict[str, Any]:
     return tool | {"function": function}
 
 
+def with_plain_schema(tool: dict[str, Any]) -> dict[str, Any]:
+    """Return a template's tool with a schema that any template can walk."""
+    function = tool["function"]
+    return tool | {"function": function | {"parameters": plain_schema(function["parameters"])}}
+
+
 def _read_functions(tools: list[Schema]) -> dict[int, Function]:
     functions = {}
     names = set()
     for index, tool in enumerate(tools):
         place = f"tools[{index}]"
-        function = _convert(tool, _Tool, place).function
-        _convert(function.schema, _Parameters, f"{place}.function.parameters")
+        function = _as_function(_convert(tool, _Tool, place), place)
         if function.name in names:
             raise InvalidRequest(f"`{place}`: an earlier tool is also called {function.name}")
         names.add(function.name)
         functions[index] = function
     return functions
+
+
+def _as_function(tool: _Tool, place: str) -> Function:
+    if isinstance(tool, _CustomTool):
+        return Function(tool.name, tool.custom.description, tool.custom.schema, is_custom=True)
+    sent = tool.function
+    function = Function(sent.name, sent.description, sent.parameters, sent.strict)
+    if function.strict:
+        _convert(function.schema, _Parameters, f"{place}.function.parameters")
+        return function
+    # Arguments are an object, whatever the schema says.
+    parameters = loosened(function.schema) | {"type": "object"}
+    return msgspec.structs.replace(function, parameters=parameters)
 
 
 def _choose(functions: dict[int, Function], named: list[_Tool]) -> dict[int, Function]:
@@ -108,7 +154,7 @@ def _choose(functions: dict[int, Function], named: list[_Tool]) -> dict[int, Fun
     indices = {function.name: index for index, function in functions.items()}
     chosen = {}
     for tool in named:
-        name = tool.function.name
+        name = tool.name
         if name not in indices:
             raise InvalidRequest(f"`tool_choice` names {name}, which is not among the `tools`")
         index = indices[name]

@@ -1,13 +1,13 @@
-"""Rewrites a conversation's tool calls, results and system messages into what a chat template can take."""
+"""Rewrites a conversation's roles, tool calls and results into what a chat template can take."""
 
 import hashlib
 import json
 import re
 from collections.abc import Callable
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
-from despina.engine.chat.messages import ChatMessage, EarlierCall, parts_of
+from despina.engine.chat.messages import ChatMessage, EarlierCall, joined_messages, parts_of
 from despina.engine.chat.template import ChatTemplate
 
 _INSTRUCTIONS = """You can use these tools:
@@ -18,6 +18,9 @@ To use one, write its name and arguments in this form, and wait for its result:
 {{"name": "NAME", "arguments": {{"KEY": "VALUE"}}}}
 </tool_call>"""
 _AFTER_RESULTS = "\n\nUse this to answer my question."
+# These stand where a template demands a turn and the history has none. Some refuse an empty one.
+_USER_STAND_IN = ChatMessage("user", "...")
+_ASSISTANT_STAND_IN = ChatMessage("assistant", "...")
 
 _Escape = Callable[[str], str]
 
@@ -43,23 +46,21 @@ def with_single_calls(messages: list[ChatMessage]) -> list[ChatMessage]:
 
     Some templates write only the first call of a turn.
     """
-    turns: list[ChatMessage] = []
-    waiting: list[EarlierCall] = []  # the last assistant message's calls whose results have not come yet
-    for message in messages:
-        if message.role != "tool":
-            waiting = list(message.calls)
-        elif message.calls[0] in waiting:
-            # Put the call that this result answers right before it.
-            waiting.remove(message.calls[0])
-            if turns[-1].role == "assistant":
-                turns[-1] = turns[-1]._replace(calls=message.calls)
-            else:
-                turns.append(ChatMessage("assistant", "", message.calls))
-        turn = message._replace(calls=message.calls[:1])
-        if message.calls and message.content:
-            # gpt-oss's template has only one place for the text and the reasoning of such a turn.
-            turn = turn._replace(reasoning="")
-        turns.append(turn)
+    turns = []
+    for index, message in enumerate(messages):
+        if message.role == "tool":
+            continue
+        if not message.calls:
+            turns.append(message)
+            continue
+        # A turn's results follow it in the order of its calls, unless it ends the conversation.
+        results = messages[index + 1 : index + 1 + len(message.calls)]
+        # gpt-oss's template has only one place for the text and the reasoning of such a turn.
+        turn = message._replace(reasoning="") if message.content else message
+        for position, call in enumerate(message.calls):
+            turns.append(turn._replace(calls=(call,)))
+            turns += results[position : position + 1]
+            turn = ChatMessage("assistant", "")
     return turns
 
 
@@ -83,11 +84,48 @@ def with_one_system_message(messages: list[ChatMessage]) -> list[ChatMessage]:
     return turns
 
 
-def as_plain_turns(
+def without_system_messages(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Make each system message a user's. Those at the start become the start of the first user turn."""
+    turns = [message._replace(role="user") if message.role == "system" else message for message in messages]
+    if messages[0].role != "system":
+        return turns
+    end = len(leading_system_messages(messages))
+    if end < len(messages) and messages[end].role == "user":
+        end += 1
+    return [joined_messages(turns[:end]), *turns[end:]]
+
+
+def alternating(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Return the conversation in the form that the strictest templates demand.
+
+    It has at most one system message, and then the user and the assistant take turns, the user first. Calls
+    and their results belong to the assistant's turn, which ends in a text.
+    """
+    spoken = []
+    for message in with_one_system_message(messages):
+        if message.content or message.calls:
+            spoken.append(message)
+    turns: list[ChatMessage] = []
+    for role, run in groupby(spoken, lambda message: message.role):
+        previous = turns[-1].role if turns else "system"
+        if role == "assistant" and previous == "system":
+            turns.append(_USER_STAND_IN)
+        if role == "user" and previous == "tool":
+            turns.append(_ASSISTANT_STAND_IN)
+        if role == "tool":
+            turns += run
+        else:
+            turns.append(joined_messages(list(run)))
+    if not turns or turns[-1].role == "system":
+        turns.append(_USER_STAND_IN)
+    return turns
+
+
+def with_tools_as_text(
     messages: list[ChatMessage], tools: list[dict[str, Any]], template: ChatTemplate, escape: _Escape
 ) -> list[ChatMessage]:
-    """Write `tools`, calls and results as text, for a template that knows none of them."""
-    turns = _with_calls_as_text(messages, escape)
+    """Describe `tools` in the first message, for a template that knows none."""
+    turns = list(messages)
     if not tools:
         return turns
 
@@ -98,13 +136,15 @@ def as_plain_turns(
     elif template.takes_system:
         turns.insert(0, ChatMessage("system", instructions))
     else:
+        if turns[0].role != "user":
+            turns.insert(0, ChatMessage("user", ""))
         # The instructions' markers must stay real, so the user's own text is escaped first.
         escaped = template.without_markers(turns[0])
         turns[0] = _joined(escaped, before=instructions)._replace(has_real_markers=True)
     return turns
 
 
-def _with_calls_as_text(messages: list[ChatMessage], escape: _Escape) -> list[ChatMessage]:
+def with_calls_as_text(messages: list[ChatMessage], escape: _Escape) -> list[ChatMessage]:
     """Write calls in Hermes's format, and each run of results as one user message."""
     turns: list[ChatMessage] = []
     for index, message in enumerate(messages):

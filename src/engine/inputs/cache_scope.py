@@ -7,7 +7,7 @@ the head of its conversation, which is the system text and the tools, with other
 import hashlib
 import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import msgspec
 from cachetools import LRUCache
@@ -48,14 +48,15 @@ class SharedHeads:
     comes again with every request, so its tokens are kept.
     """
 
-    def __init__(self, tokenize: Callable[[str], list[int]]) -> None:
+    def __init__(self, tokenize: Callable[[str, bool], list[int]]) -> None:
+        """`tokenize` takes a text, and whether to add special tokens."""
         self._tokenize = tokenize
-        self._recent: LRUCache[tuple[bytes, bytes], Sequence[int]] = LRUCache(_KEPT_HEAD_TOKENS, _size_of)
+        self._recent: LRUCache[Hashable, Sequence[int]] = LRUCache(_KEPT_HEAD_TOKENS, _size_of)
         self._lock = threading.Lock()
 
-    def count_shared(self, token_ids: list[int], head: str, scope: CacheScope) -> int:
+    def count_shared(self, token_ids: list[int], head: str, add_special_tokens: bool, scope: CacheScope) -> int:
         """Return how many of the first `token_ids` are also the first tokens of `head`."""
-        head_ids = self._tokens_of(head, scope)
+        head_ids = self._tokens_of(head, add_special_tokens, scope)
         count = 0
         for own_id, head_id in zip(token_ids, head_ids, strict=False):
             if own_id != head_id:
@@ -63,12 +64,12 @@ class SharedHeads:
             count += 1
         return count
 
-    def _tokens_of(self, head: str, scope: CacheScope) -> Sequence[int]:
-        key = (scope.tenant, _digest(head))
+    def _tokens_of(self, head: str, add_special_tokens: bool, scope: CacheScope) -> Sequence[int]:
+        key = (scope.tenant, _digest(head), add_special_tokens)
         with self._lock:
             head_ids = self._recent.get(key)
         if head_ids is None:
-            head_ids = array("i", self._tokenize(head))
+            head_ids = array("i", self._tokenize(head, add_special_tokens))
             with self._lock:
                 self._recent[key] = head_ids
         return head_ids

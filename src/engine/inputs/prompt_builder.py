@@ -71,10 +71,15 @@ class PromptBuilder:
                 yield self._from_messages(raw, params, context_length)
                 return
             refuse_chat_options(params.chat_options)
+            if params.documents:
+                raise InvalidRequest("`documents` needs the prompt as `messages`")
             if raw.token_ids:
                 yield self._from_token_ids(raw, context_length)
+                return
+            self._check_text_and_media(raw, context_length)
+            if params.add_special_tokens is False:
+                yield self._from_bare_text(raw)
             else:
-                self._check_text_and_media(raw, context_length)
                 yield from self._build(raw, params, context_length)
         except DespinaError:
             raise
@@ -108,9 +113,18 @@ class PromptBuilder:
         prompt = self.of_tokens(list(raw.token_ids))
         return ChildPrompt(prompt, as_sent=True)
 
+    def _from_bare_text(self, raw: RawInput) -> ChildPrompt:
+        if raw.has_media or self.transcribes:
+            raise InvalidRequest("`add_special_tokens` cannot be false for a prompt with media")
+        token_ids = self.tokenizer.encode(raw.text, add_special_tokens=False)
+        return ChildPrompt(self.of_tokens(token_ids), as_sent=True)
+
     def _from_messages(self, raw: RawInput, params: SamplingParams, context_length: int) -> ChildPrompt:
         messages = self._checked_messages(raw, context_length)
         options = params.chat_options
+        if params.documents:
+            variables = {"documents": params.documents} | options.chat_template_kwargs
+            options = options._replace(chat_template_kwargs=variables)
         chat = self._renderer.render(messages, options)
         items = attachments_in(messages)
         prompt = self._chat_prompt(raw, chat.text, items, params, context_length)
@@ -118,7 +132,8 @@ class PromptBuilder:
         if scope.user or self._saves_states:
             # Only the tokens before the first user turn are shared with other users. A state is saved there.
             head = self._renderer.render_head(messages, options)
-            num_shared = self._heads.count_shared(prompt.token_ids, head, scope)
+            adds_tokens = bool(params.add_special_tokens)
+            num_shared = self._heads.count_shared(prompt.token_ids, head, adds_tokens, scope)
             prompt = replace(prompt, num_shared_tokens=num_shared)
         return ChildPrompt(prompt, reply=chat.reply, reply_grammar=chat.grammar)
 
@@ -151,11 +166,11 @@ class PromptBuilder:
         self, raw: RawInput, text: str, items: list[Attachment], params: SamplingParams, context_length: int
     ) -> Prompt:
         """Return the prompt of a rendered conversation, whose `text` has a placeholder for each item."""
-        return Prompt(self._chat_tokens(text))
+        return Prompt(self._chat_tokens(text, bool(params.add_special_tokens)))
 
-    def _chat_tokens(self, text: str) -> list[int]:
+    def _chat_tokens(self, text: str, add_special_tokens: bool) -> list[int]:
         # As in transformers, a text model's template writes every special token, BOS included.
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        return self.tokenizer.encode(text, add_special_tokens)
 
     # Subclasses call these two.
 

@@ -19,7 +19,7 @@ class _Query(msgspec.Struct, forbid_unknown_fields=True):
     prompt: str | None = None
     messages: msgspec.Raw = msgspec.Raw()
     tokens: list[Count] | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # by default, to a `prompt` and not to `messages`
     return_token_strs: bool = False
     parameters: dict[str, Any] = {}  # sampling parameters that shape the prompt of `messages`
 
@@ -34,7 +34,7 @@ def answer_query(
         prompts.limits.check_token_ids(query.tokens)
         return {"prompt": prompts.tokenizer.decode(query.tokens)}
     if query.prompt is not None:
-        token_ids = _tokenize_text(query.prompt, query.add_special_tokens, prompts)
+        token_ids = _tokenize_text(query.prompt, query.add_special_tokens is not False, prompts)
     elif query.messages:
         token_ids = _tokenize_messages(query, prompts, context_length, has_ended)
     else:
@@ -79,6 +79,8 @@ def _tokenize_messages(
 ) -> list[int]:
     raw = RawInput("", messages=bytes(query.messages), has_ended=has_ended)
     params = parse_sampling_params(query.parameters)
+    if query.add_special_tokens is not None:
+        params = msgspec.structs.replace(params, add_special_tokens=query.add_special_tokens)
     # Twice the context lets a client learn by how much a conversation is too long.
     (child,) = prompts.build(raw, params, 2 * context_length)
     return child.prompt.token_ids

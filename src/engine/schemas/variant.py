@@ -25,6 +25,7 @@ JSON_TYPES = {
 }
 NUMBER_KINDS = ("integer", "number")
 CONSTANTS = "_constants"  # our own keyword, for the scalars of one type in an `enum` or a `const`
+GRAMMAR = "_grammar"  # our own keyword, for the `syntax` and the `definition` of a custom tool's text
 
 _Count = Annotated[float, msgspec.Meta(ge=0, multiple_of=1)]  # 2.0 is a count too
 _Step = Annotated[float, msgspec.Meta(gt=0)]
