@@ -202,7 +202,8 @@ class ArgumentTypes:
 
     def _look_up(self, key: str | None) -> Kinds:
         found = self._find(self._root, key, {})
-        return found.listed_kinds or found.kinds
+        # A key that can have no value is never written, unless the grammar has left it free.
+        return found.listed_kinds or found.kinds or _ANYTHING
 
     def _find(self, part: _Object, key: str | None, known: dict[_Object, _Found]) -> _Found:
         if part not in known:

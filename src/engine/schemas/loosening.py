@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from despina.engine.schemas.references import References
-from despina.engine.schemas.variant import CONSTANTS, GRAMMAR, JSON_TYPES, Schema
+from despina.engine.schemas.variant import CONSTANTS, GRAMMAR, JSON_TYPES, Schema, kind_of
 
 _TYPE_NAMES = tuple(JSON_TYPES.values())
 _MAX_LEAST_COUNT = 100_000  # no reply has room for more characters, items or keys
@@ -60,6 +60,12 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("maxLength", "maxItems", "maxProperties"), _is_count),
     **dict.fromkeys((CONSTANTS, GRAMMAR), lambda _: False),  # our own keywords mean nothing from a client
 }
+_RANGES = (
+    ("minimum", "maximum"),
+    ("minLength", "maxLength"),
+    ("minItems", "maxItems"),
+    ("minProperties", "maxProperties"),
+)
 # The keywords whose value is a schema, a list of schemas, or schemas by name.
 _ONE_SCHEMA = ("items", "additionalItems", "additionalProperties", "propertyNames")
 _SCHEMA_LISTS = ("items", "prefixItems", "allOf", "anyOf", "oneOf")
@@ -92,9 +98,22 @@ def _copy(schema: Any, referring: list[Schema]) -> Any:
             copy[keyword] = value
         elif isinstance(value, dict):
             copy[keyword] = {name: _copy(part, referring) for name, part in value.items()}
+    _drop_contradictions(copy)
     if "$ref" in copy:
         referring.append(copy)
     return copy
+
+
+def _drop_contradictions(schema: Schema) -> None:
+    """Drop the keywords that together allow no value. An optional key would otherwise be banned unseen."""
+    for least, most in _RANGES:
+        if least in schema and most in schema and schema[least] > schema[most]:
+            del schema[least], schema[most]
+    if "enum" in schema and "type" in schema:
+        names = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
+        kinds = {name.replace("integer", "number") for name in names}
+        if kinds.isdisjoint(map(kind_of, schema["enum"])):
+            del schema["enum"]
 
 
 def _drop_dangling(root: Schema, referring: list[Schema]) -> None:

@@ -11,12 +11,13 @@ from itertools import combinations
 from typing import Any
 
 from despina.engine.schemas.reader import SchemaReader
-from despina.engine.schemas.variant import Scalar, Variant
+from despina.engine.schemas.variant import GRAMMAR, Scalar, Variant
 from despina.engine.structured_output.lark import NOTHING, Rules, either, quoted, repeated
 from despina.engine.structured_output.members import Members, write_members
 from despina.engine.structured_output.numbers import integers, multiples, numbers
 from despina.engine.structured_output.pattern_parser import UnsupportedPattern
 from despina.engine.structured_output.strings import JsonStringWriter, StringWriter
+from despina.engine.structured_output.text_grammar import write_text
 from despina.engine.structured_output.unenforced import Unenforced
 
 # It is bounded, or a small model could write white space until `max_tokens`.
@@ -175,10 +176,13 @@ class JsonWriter:
 
     def string(self, inside: str) -> str:
         """Return the terminal for `inside` between quotes."""
-        return self._scalar(f'"\\"" ({inside}) "\\""')
+        in_quotes = f'"\\"" ({inside}) "\\""'
+        return self.rules.add(in_quotes) if inside in self.rules.text_rules else self._scalar(in_quotes)
 
     def string_inside(self, variant: Variant, strings: StringWriter) -> str | None:
         """Return the terminal for the strings of `variant`, without their quotes."""
+        for grammar in variant.stated(GRAMMAR, dict[str, str]):
+            return write_text(self.rules, strings, grammar["syntax"], grammar["definition"])
         if variant.constants is not None:
             constants = [strings.constant(str(value)) for value in variant.constants]
             return either(constants) if constants else None

@@ -61,6 +61,7 @@ class Rules:
         self.share = share
         self.num_shares = 1
         self.lines = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
+        self.text_rules: set[str] = set()  # the insides of strings that are rules, and so fit in no terminal
         self._names: dict[tuple[str, str], str] = {}
 
     def add(self, body: str, kind: str = "rule", options: str = "") -> str:
@@ -100,9 +101,11 @@ class Rules:
         return _RULE_PART.sub(replace, rule.replace("\n", " "))
 
     def until(self, body: str, close: str) -> str:
-        """Return a rule for `body` followed by the first `close`. The body is a terminal, or `free`."""
+        """Return a rule for `body` followed by the first `close`. It is a terminal, a text rule or `free`."""
         if close in self.specials.ids:
             return f"{body} {self.literal(close)}"
+        if body in self.text_rules:  # whose terminals are single characters, which a longer one would beat
+            return f"{body} {' '.join(map(quoted, close))}"
         # A lazy rule ends at its first match, but may hold only terminals.
         terminal = "TEXT" if body == "free" else body
         return self.add(f"{terminal} {quoted(close)}", options="[lazy]")

@@ -5,7 +5,7 @@ worker's limits. A request therefore carries only a description of the grammar, 
 the class of these descriptions once, and the fork server imports it before it forks any worker.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from despina.engine.structured_output.lark import Rules
@@ -31,6 +31,9 @@ class OuterGrammar(Protocol):
 
     def write(self, rules: Rules) -> str:
         """Return the grammar in llguidance's Lark."""
+
+    def loosened(self, compiles: Callable[["OuterGrammar"], bool]) -> "OuterGrammar":
+        """Return this grammar without the parts that it may do without, where they fail `compiles`."""
 
     def parts(self) -> Mapping[str, "OuterGrammar"]:
         """Return a smaller grammar for each place in the request that could make this one fail."""

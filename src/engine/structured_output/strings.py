@@ -42,21 +42,25 @@ class StringWriter:
         """Match the strings in which `pattern` is found."""
         return self._to_the_end([parse_pattern(pattern)], is_at_start=True, may_skip=True)
 
+    def matching(self, pattern: str) -> str:
+        """Match the strings that `pattern` matches as a whole."""
+        return self._to_the_end([parse_pattern(pattern), Item("end")], is_at_start=True)
+
     def _character(self, characters: Characters) -> str:
         return self._rules.add(f"/{self._spell(characters)}/", "CHARACTER")
 
     def _either(self, options: list[str]) -> str:
         return self._rules.add(either(options), "PATTERN")
 
-    def _plain(self, items: Sequence[Item]) -> str:
-        """Match `items`, which have no assertions."""
+    def plain(self, items: Sequence[Item], kind: str = "PATTERN") -> str:
+        """Match `items`, which have no assertions. A `kind` in lower case makes each group a rule."""
         parts = []
         for item in items:
             if item.kind == "characters":
                 part = self._character(item.characters)
             else:
-                branches = [self._plain(branch) for branch in item.branches]
-                part = self._either(branches)
+                branches = [self.plain(branch, kind) for branch in item.branches]
+                part = self._rules.add(either(branches), kind)
             if item.repeat == "{0,0}":
                 parts.append(EMPTY)
             else:
@@ -93,7 +97,7 @@ class StringWriter:
         remaining = items[len(plain) :]
         if not remaining:
             plain[-1] = _shortest(plain[-1])
-        head = self._plain(plain)
+        head = self.plain(plain)
         tail = self._to_the_end(remaining, is_at_start=False)
         return f"{head} {tail}"
 

@@ -5,6 +5,7 @@ import resource
 import sys
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -79,6 +80,9 @@ class GrammarService:
         return self._start(wanted, "structured_outputs")
 
     def _start_outer(self, outer: OuterGrammar) -> bytes:
+        with suppress(InvalidRequest):
+            return self._start(outer, outer.parameter)
+        outer = outer.loosened(self._compiles)
         try:
             return self._start(outer, outer.parameter)
         except InvalidRequest:
@@ -88,6 +92,13 @@ class GrammarService:
             for place, part in outer.parts().items():
                 self._start(part, place)
             raise
+
+    def _compiles(self, outer: OuterGrammar) -> bool:
+        try:
+            self._start(outer, outer.parameter)
+        except InvalidRequest:
+            return False
+        return True
 
     def _start(self, wanted: StructuredOutputs | OuterGrammar, place: str) -> bytes:
         """Make the matcher that all outputs start from. An error blames `place` in the request."""
