@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from despina.engine.chat.tool_call import ToolCall
+from despina.engine.chat.tool_call import ToolCall, ToolCallDelta
 from despina.engine.outputs.declarations import OUTPUTS
 from despina.engine.outputs.joining import join_outputs, join_values
 from despina.engine.outputs.output import Logprob, Output, Segment
@@ -22,6 +22,7 @@ def delta(number):
         cumulative_logprob=-number,
         reasoning=f"thought {number}",
         tool_calls=(ToolCall(f"call {number}", "clock", "{}"),),
+        tool_call_deltas=(ToolCallDelta(number, "{}", f"call {number}", "clock"),),
         num_cached_tokens=number,
         segments=(Segment(0, number, number + 1, "text", [number], None, 0, 0, 0, 0),),
         audio_seconds=number,

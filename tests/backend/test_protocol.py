@@ -46,6 +46,7 @@ def test_a_bare_config_is_completed(server):
         "audio_seconds": ("TYPE_FP32", "1"),
         "reasoning": ("TYPE_STRING", "-1"),
         "tool_calls": ("TYPE_STRING", "-1"),
+        "tool_call_deltas": ("TYPE_STRING", "-1"),
         "prompt_logprobs": ("TYPE_STRING", "1"),
     }
 

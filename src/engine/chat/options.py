@@ -20,12 +20,14 @@ class ChatOptions(NamedTuple):
     add_generation_prompt: bool | None
     continue_final_message: bool
     separate_reasoning: bool | None
+    include_reasoning: bool
+    thinking_token_budget: int | None
     structured_outputs: StructuredOutputs | None
 
     @property
     def separates_reasoning(self) -> bool:
         """Whether the reply is taken apart into reasoning, text and tool calls."""
-        return bool(self.tools or self.separate_reasoning)
+        return bool(self.tools or self.separate_reasoning or not self.include_reasoning)
 
 
 def refuse_chat_options(options: ChatOptions) -> None:
@@ -33,4 +35,8 @@ def refuse_chat_options(options: ChatOptions) -> None:
     for name in _ONLY_FOR_MESSAGES:
         if getattr(options, name):
             raise InvalidRequest(f"`{name}` needs the prompt as `messages`")
+    if not options.include_reasoning:
+        raise InvalidRequest("to leave the reasoning out, `include_reasoning` needs the prompt as `messages`")
+    if options.thinking_token_budget is not None:
+        raise InvalidRequest("`thinking_token_budget` needs the prompt as `messages`")
     read_tools([], options.tool_choice, is_parallel=True)  # refuses a choice that asks for a call

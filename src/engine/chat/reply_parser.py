@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from despina.engine.chat.reply_template import CALLS_FIELD, MARK, ReplyTemplate
-from despina.engine.chat.tool_call import ToolCall
+from despina.engine.chat.tool_call import ToolCall, ToolCallDelta
 from despina.engine.chat.tools import GEMMA_KEY, Function
 from despina.engine.schemas.argument_types import Allowance, ArgumentTypes, Kinds
 from despina.engine.schemas.variant import kind_of
@@ -37,6 +37,7 @@ class ReplyParts(NamedTuple):
     text: str
     reasoning: str
     tool_calls: list[ToolCall]
+    tool_call_deltas: list[ToolCallDelta]
 
 
 class ReplyPlan:
@@ -108,6 +109,7 @@ class ReplyParser:
         self._tail = ""  # the end of the text since the last control token
         self._hidden = deque[str]()  # what each _HIDDEN that has not yet been fed stands for
         self.has_calls = False
+        self._num_calls = 0
 
     def guard(self, token_id: int, text: str) -> str:
         """Return the `text` of `token_id`, marked wherever it completes the spelling of a control token.
@@ -168,7 +170,11 @@ class ReplyParser:
         # The white space at the end is a part of the text, unless it only follows a thought or a call.
         if is_last and not self.has_calls and (self._text.has_begun or self._text.keeps_start):
             text += self._text.held
-        return ReplyParts(text, reasoning, calls)
+        deltas = []
+        for call in calls:
+            deltas.append(ToolCallDelta(self._num_calls, call.arguments, call.id, call.name))
+            self._num_calls += 1
+        return ReplyParts(text, reasoning, calls, deltas)
 
     def _visible(self, text: str) -> str:
         if self._skips_special_tokens:

@@ -16,3 +16,16 @@ class ToolCall(NamedTuple):
             "type": "function",
             "function": {"name": self.name, "arguments": self.arguments},
         }
+
+
+class ToolCallDelta(NamedTuple):
+    """A piece of a call, as it is written. Only a call's first delta has its `id` and its `name`."""
+
+    position: int  # of the call in its reply
+    arguments: str
+    id: str = ""
+    name: str = ""
+
+    def as_json(self) -> dict[str, Any]:
+        head = {"id": self.id, "name": self.name} if self.id else {}
+        return {"index": self.position, **head, "arguments": self.arguments}

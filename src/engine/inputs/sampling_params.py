@@ -60,7 +60,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     structured_outputs: StructuredOutputs | None = None
     repetition_detection: RepetitionDetection | None = None
     prediction: str = ""
-    # These eight shape the prompt and the reply of `messages`.
+    # These ten shape the prompt and the reply of `messages`.
     tools: list[dict[str, Any]] = []
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
@@ -69,6 +69,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     separate_reasoning: bool | None = None
+    include_reasoning: bool = True
+    thinking_token_budget: Annotated[int, Meta(ge=-1, lt=2**62)] | None = None  # -1 is no limit, as in vLLM
     mm_processor_kwargs: dict[str, Any] = {}
     language: str | None = None
     task: Literal["transcribe", "translate"] | None = None
@@ -104,6 +106,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             separate_reasoning=self.separate_reasoning,
+            include_reasoning=self.include_reasoning,
+            thinking_token_budget=None if self.thinking_token_budget == -1 else self.thinking_token_budget,
             structured_outputs=self.structured_outputs,
         )
 

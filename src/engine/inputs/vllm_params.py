@@ -28,7 +28,6 @@ FIXED_PARAMS: dict[str, tuple[list[Any], str]] = {
     "logprob_token_ids": ([], "use `logprobs`"),
     "prompt_logprob_token_ids": ([], "use `prompt_logprobs`"),
     "prompt_logprob_start": ([0], "use `prompt_logprobs`"),
-    "thinking_token_budget": ([-1], "use `reasoning_effort` or `max_tokens`"),
     "extra_args": ([], _LACKING),
     "routed_experts_prompt_start": ([0], _LACKING),
     "trace_decode_token_ids": ([], _LACKING),

@@ -79,6 +79,10 @@ def _is_gateways_with_audio(call: Call) -> bool:
     return call.is_from_gateway and call.has_audio
 
 
+def _is_gateways_with_tools(call: Call) -> bool:
+    return call.is_from_gateway and bool(call.params.tools)
+
+
 _DECLARATIONS = [
     Declaration(
         name="text_output",
@@ -175,6 +179,15 @@ _DECLARATIONS = [
         fields=["tool_calls"],
         element=lambda output, _: json_list(call.as_openai() for call in output.tool_calls),
         parameter="tools",
+    ),
+    Declaration(
+        name="tool_call_deltas",
+        type=Type.JSON_LIST,
+        join=Join.ADD,
+        fields=["tool_call_deltas"],
+        element=lambda output, _: json_list(delta.as_json() for delta in output.tool_call_deltas),
+        has_switch=True,
+        is_sent_to=_is_gateways_with_tools,
     ),
     Declaration(
         name="prompt_logprobs",

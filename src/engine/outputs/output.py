@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from despina.engine.chat.tool_call import ToolCall
+from despina.engine.chat.tool_call import ToolCall, ToolCallDelta
 from despina.engine.request import FinishReason
 from despina.errors import DespinaError
 
@@ -56,7 +56,8 @@ class Output:
     cumulative_logprob: float | None = None  # likewise; of the whole output so far
     index: int = 0  # which of the `n` choices
     reasoning: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
+    tool_calls: tuple[ToolCall, ...] = ()  # each comes whole, once it has ended or is cut off
+    tool_call_deltas: tuple[ToolCallDelta, ...] = ()  # the same calls, as they are written
     num_cached_tokens: int = 0  # of the prompt
     segments: tuple[Segment, ...] = ()  # of a transcript. Each comes with its last token
     audio_seconds: float = 0.0  # of a transcript: the length of the clips, as far as they have been read

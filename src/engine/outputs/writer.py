@@ -132,7 +132,7 @@ class OutputWriter:
             prompt_logprobs = decode_prompt_logprobs(self._prompt_scores, self.tokenizer)
             output = replace(output, prompt_token_ids=prompt_ids, prompt_logprobs=prompt_logprobs)
         if self._parser:
-            return _parsed(output, self._parser)
+            return _parsed(output, self._parser, self.params.include_reasoning)
         return output
 
     def _embedding_output(self, vector: np.ndarray, prompt_ids: list[int]) -> Output:
@@ -199,12 +199,17 @@ class OutputWriter:
         return None
 
 
-def _parsed(output: Output, parser: ReplyParser) -> Output:
+def _parsed(output: Output, parser: ReplyParser, includes_reasoning: bool) -> Output:
     """Move the reasoning and the tool calls out of the text of `output`."""
     finish_reason = output.finish_reason
-    text, reasoning, calls = parser.feed(output.text, is_last=finish_reason is not None)
+    parts = parser.feed(output.text, is_last=finish_reason is not None)
     if finish_reason == "stop" and parser.has_calls:
         finish_reason = "tool_calls"
     return replace(
-        output, text=text, reasoning=reasoning, tool_calls=tuple(calls), finish_reason=finish_reason
+        output,
+        text=parts.text,
+        reasoning=parts.reasoning if includes_reasoning else "",
+        tool_calls=tuple(parts.tool_calls),
+        tool_call_deltas=tuple(parts.tool_call_deltas),
+        finish_reason=finish_reason,
     )
