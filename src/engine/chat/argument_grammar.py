@@ -82,7 +82,7 @@ class _GemmaWriter(_BareWriter):
     keeps_order = False
 
     def string(self, inside: str) -> str:
-        text = self.rules.add(inside, "VALUE")
+        text = inside if inside in self.rules.text_rules else self.rules.add(inside, "VALUE")
         closed_text = self.rules.until(text, self.form.value_close)
         return self.rules.add(f"{self.close} {closed_text}")
 
@@ -140,7 +140,11 @@ class _TagWriter(_BareWriter):
             return [self.rules.until("TEXT", self.form.value_close)]
 
         options = []
-        if texts:
+        if self.rules.text_rules.intersection(texts):  # a custom tool's text, which has no alternatives
+            text = self.rules.add(f'{texts[0]} "\\n"') if self._has_own_lines else texts[0]
+            self.rules.text_rules.add(text)
+            options.append(self.rules.until(text, self.form.value_close))
+        elif texts:
             options.append(self._closed_text(either(texts)))
         other_values = self._other_values(others)
         if other_values:

@@ -3,10 +3,13 @@
 The frontend makes a `ReplyGrammar`, which only describes it. A grammar worker writes the rules.
 """
 
+from collections.abc import Callable
+
 import msgspec
 
 from despina.engine.chat.argument_grammar import write_arguments
 from despina.engine.chat.formats import CALL_FORMATS, PLAIN_CALLS, THOUGHT_FORMATS, Stage, ThoughtFormat
+from despina.engine.chat.lax_tools import with_free_parts
 from despina.engine.chat.tools import Function
 from despina.engine.structured_output.lark import MARKER, Rules, either, quoted
 from despina.engine.structured_output.outer_grammar import ANSWER
@@ -31,11 +34,20 @@ class ReplyGrammar(msgspec.Struct, frozen=True, array_like=True):
     def write(self, rules: Rules) -> str:
         return _ReplyWriter(self, rules).write()
 
+    def loosened(self, compiles: Callable[["ReplyGrammar"], bool]) -> "ReplyGrammar":
+        """Leave free what cannot be enforced in the tools that are not `strict`."""
+
+        def compiles_alone(function: Function) -> bool:
+            return compiles(msgspec.structs.replace(self, answer=None, functions={0: function}))
+
+        functions = {index: with_free_parts(one, compiles_alone) for index, one in self.functions.items()}
+        return msgspec.structs.replace(self, functions=functions)
+
     def parts(self) -> dict[str, "ReplyGrammar"]:
         """Return the grammar of each tool alone, by the place of its schema in the request."""
         parts = {}
         for index, function in self.functions.items():
-            place = f"tools[{index}].function.parameters"
+            place = f"tools[{index}].{'custom.format' if function.is_custom else 'function.parameters'}"
             parts[place] = msgspec.structs.replace(self, answer=None, functions={index: function})
         return parts
 
