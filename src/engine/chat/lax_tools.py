@@ -19,8 +19,8 @@ _TRIAL_KEY = "value"
 
 
 def with_free_parts(function: Function, compiles: Callable[[Function], bool]) -> Function:
-    """Return `function` with as much of its schema as `compiles`. A strict or custom tool stays as it is."""
-    if function.strict or function.is_custom or compiles(function):
+    """Return `function` with as much of its schema as `compiles`. A strict tool stays as it is."""
+    if function.strict or compiles(function):
         return function
 
     def with_schema(schema: Schema) -> Function:

@@ -199,8 +199,9 @@ class ChatRenderer:
     def _plan_with_own_template(self, text: str, functions: dict[str, Function]) -> ReplyPlan:
         for name, function in functions.items():
             if function.strict:
+                kind = "custom" if function.is_custom else "strict"
                 raise InvalidRequest(
-                    f"the tool {name} is `strict`, but no grammar holds this model's calls unless "
+                    f"the tool {name} is `{kind}`, but no grammar holds this model's calls unless "
                     "`tool_choice` requires one"
                 )
         template = self._formats.own_template(with_calls=bool(functions))

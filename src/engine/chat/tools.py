@@ -136,7 +136,8 @@ def _read_functions(tools: list[Schema]) -> dict[int, Function]:
 
 def _as_function(tool: _Tool, place: str) -> Function:
     if isinstance(tool, _CustomTool):
-        return Function(tool.name, tool.custom.description, tool.custom.schema, is_custom=True)
+        custom = tool.custom
+        return Function(custom.name, custom.description, custom.schema, strict=True, is_custom=True)
     sent = tool.function
     function = Function(sent.name, sent.description, sent.parameters, sent.strict)
     if function.strict:
