@@ -8,9 +8,12 @@ class ToolCall(NamedTuple):
 
     id: str
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # a JSON object, or a custom tool's text
+    is_custom: bool = False
 
     def as_openai(self) -> dict[str, Any]:
+        if self.is_custom:
+            return {"id": self.id, "type": "custom", "custom": {"name": self.name, "input": self.arguments}}
         return {
             "id": self.id,
             "type": "function",
@@ -25,7 +28,8 @@ class ToolCallDelta(NamedTuple):
     arguments: str
     id: str = ""
     name: str = ""
+    is_custom: bool = False
 
     def as_json(self) -> dict[str, Any]:
         head = {"id": self.id, "name": self.name} if self.id else {}
-        return {"index": self.position, **head, "arguments": self.arguments}
+        return {"index": self.position, **head, "input" if self.is_custom else "arguments": self.arguments}

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from despina.engine.chat.custom_calls import CustomCalls
 from despina.engine.chat.reply_parser import ReplyParser, ReplyPlan
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.outputs.output import Logprob, Output, Start, TokenLogprobs
@@ -75,6 +76,7 @@ class OutputWriter:
     def parse_as(self, plan: ReplyPlan) -> None:
         """Take the output apart into text, reasoning and tool calls."""
         self._parser = ReplyParser(plan, self.tokenizer, self.params.skip_special_tokens)
+        self._custom_calls = CustomCalls(plan.functions)
 
     def add_prompt(self, result: PromptResult) -> None:
         self._num_cached_tokens = result.num_cached_tokens
@@ -132,7 +134,9 @@ class OutputWriter:
             prompt_logprobs = decode_prompt_logprobs(self._prompt_scores, self.tokenizer)
             output = replace(output, prompt_token_ids=prompt_ids, prompt_logprobs=prompt_logprobs)
         if self._parser:
-            return _parsed(output, self._parser, self.params.include_reasoning)
+            output = _parsed(output, self._parser, self.params.include_reasoning)
+            calls, deltas = self._custom_calls.rewrite(output.tool_calls, output.tool_call_deltas)
+            return replace(output, tool_calls=calls, tool_call_deltas=deltas)
         return output
 
     def _embedding_output(self, vector: np.ndarray, prompt_ids: list[int]) -> Output:
