@@ -46,6 +46,10 @@ def tool(name, required=(), definitions=None, **properties):
     }
 
 
+def strict_tool(name, **properties):
+    return {"type": "function", "function": tool(name, **properties)["function"] | {"strict": True}}
+
+
 def typed(kind, **keys):
     return {"type": kind, "description": "A value", **keys}
 

@@ -5,7 +5,6 @@ found by trial, since a failure may come from any stage, llguidance included.
 """
 
 from collections.abc import Callable
-from math import inf
 from typing import Any
 
 import msgspec
@@ -16,6 +15,8 @@ from despina.engine.schemas.variant import Schema
 
 _DEFINITIONS = ("$defs", "definitions")
 _TRIAL_KEY = "value"
+_READING_SECONDS = 10
+_ANY_ARGUMENTS = {"type": "object"}
 
 
 def with_free_parts(function: Function, compiles: Callable[[Function], bool]) -> Function:
@@ -33,7 +34,10 @@ def with_free_parts(function: Function, compiles: Callable[[Function], bool]) ->
         return compiles(with_schema({"properties": {_TRIAL_KEY: part}, "required": [_TRIAL_KEY]} | definitions))
 
     # An argument keeps its types, by which a format of bare texts reads it.
-    types = ArgumentTypes(schema, Allowance(inf))
+    try:
+        types = ArgumentTypes(schema, Allowance(_READING_SECONDS))
+    except (RecursionError, TimeoutError, ValueError):
+        return with_schema(_ANY_ARGUMENTS)
     properties = {}
     for key, part in schema.get("properties", {}).items():
         properties[key] = _freed(part, holds, {"type": sorted(types.kinds_of(key))})
@@ -43,7 +47,7 @@ def with_free_parts(function: Function, compiles: Callable[[Function], bool]) ->
     # The fault is in what the schema says of the arguments as a whole.
     simple = {"properties": properties, "required": schema.get("required"), "additionalProperties": True}
     simplified = with_schema(simple | definitions)
-    return simplified if compiles(simplified) else with_schema({"type": "object"})
+    return simplified if compiles(simplified) else with_schema(_ANY_ARGUMENTS)
 
 
 def _freed(part: Any, holds: Callable[[Any], bool], last_resort: Schema) -> Any:

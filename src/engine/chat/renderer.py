@@ -21,6 +21,7 @@ from despina.engine.chat.turns import (
     with_short_ids,
     with_single_calls,
     with_tools_as_text,
+    with_user_first,
     without_system_messages,
 )
 from despina.engine.config.settings import Settings
@@ -126,6 +127,8 @@ class ChatRenderer:
             shown = list(map(with_plain_schema, tools)) if has_plain_schemas else tools
             turns, tool_variables = self._fit(messages, shown, alternates)
             try:
+                if options.continue_final_message:
+                    _check_continued(messages, turns)
                 return self._template.render(turns, **variables | tool_variables), turns
             except InvalidRequest as refusal:
                 refusals.append(refusal)
@@ -147,9 +150,15 @@ class ChatRenderer:
             messages = with_calls_as_text(messages, self._escape)
         if alternates:
             messages = alternating(messages)
+        elif (tools and is_native and not template.takes_call_first) or self._loses_system(messages):
+            messages = with_user_first(messages)
         if is_native:
             return self._native_turns(messages), {"tools": tools or None}
         return with_tools_as_text(messages, tools, template, self._escape), {}
+
+    def _loses_system(self, messages: list[ChatMessage]) -> bool:
+        is_alone = all(message.role == "system" for message in messages)
+        return is_alone and not self._template.takes_system_alone
 
     def _variables(self, options: ChatOptions, choice: ToolChoice) -> dict[str, Any]:
         """Return the template's variables, other than the messages and the tools."""
@@ -253,6 +262,12 @@ class ChatRenderer:
             is_required=choice.is_required,
             is_parallel=is_parallel,
         )
+
+
+def _check_continued(messages: list[ChatMessage], turns: list[ChatMessage]) -> None:
+    """Refuse `turns` in which the reply would go on with another's words than in `messages`."""
+    if (messages[-1].role == "assistant") != (turns[-1].role == "assistant"):
+        raise InvalidRequest("the chat template cannot continue the final message, which has no text")
 
 
 def _read_choice(options: ChatOptions) -> ToolChoice:

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from despina.engine.chat.formats import MARKERS_TEXT
-from despina.engine.chat.messages import Attachment, ChatMessage, Part, Role, parts_of
+from despina.engine.chat.messages import Attachment, ChatMessage, EarlierCall, Part, Role, parts_of
 from despina.engine.config.settings import is_path
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
@@ -24,10 +24,15 @@ _TRIAL_ROLES: dict[Role, list[Role]] = {
     "assistant": ["user", "assistant", "user"],
 }
 _BEFORE_LATER_SYSTEM: list[list[Role]] = [["system"], ["user", "assistant"], ["system", "user", "assistant"]]
+_TRIAL_SCHEMA = {"type": "object", "properties": {"text": {"type": "string", "description": "A text"}}}
+_TRIAL_TOOLS = [
+    {"type": "function", "function": {"name": "note", "description": "Notes", "parameters": _TRIAL_SCHEMA}}
+]
 
 # What a template gets.
 _Message = dict[str, Any]
 _Content = str | list[dict[str, str]]
+_Form = Literal["string", "parts", "one part"]  # of content
 
 
 class ChatTemplate:
@@ -53,7 +58,7 @@ class ChatTemplate:
 
         all_markers = f"{self.source_text} {self._tool_template} {MARKERS_TEXT}"
         self._escape_markers = tokenizer.marker_escaper(all_markers)
-        if override and not self._media_family and not self._content_types["user"]:
+        if override and not self._media_family and not self._content_forms["user"]:
             raise LoadError("`chat_template` is no file, and no template that writes a user's text")
 
     def render(self, messages: list[ChatMessage], **options: Any) -> str:
@@ -64,7 +69,8 @@ class ChatTemplate:
         if not self.source_text:
             return self._render_without_template(messages)
         try:
-            converted = [self._convert(message) for message in messages]
+            as_strings = bool(options.get("tools")) and self._dumps_parts_beside_tools
+            converted = [self._convert(message, as_strings) for message in messages]
             return self._apply(converted, **self._escaped(options))
         except InvalidRequest:
             raise
@@ -113,7 +119,7 @@ class ChatTemplate:
 
     # Our messages, as the template wants them.
 
-    def _convert(self, message: ChatMessage) -> _Message:
+    def _convert(self, message: ChatMessage, as_string: bool) -> _Message:
         if message.role == "tool":
             (call,) = message.calls
             result = {"role": "tool", "content": message.content, "tool_call_id": call.id, "name": call.name}
@@ -132,7 +138,7 @@ class ChatTemplate:
         if message.name:
             extras["name"] = message.name
         extras = self._escaped(extras)
-        content = self._content(self.without_markers(message))
+        content = self._content(self.without_markers(message), as_string)
         return {"role": message.role, "content": content} | extras
 
     def _escaped(self, value: Any) -> Any:
@@ -145,20 +151,24 @@ class ChatTemplate:
             return self._escape(value, all_controls=True)
         return value
 
-    def _content(self, message: ChatMessage) -> _Content:
+    def _content(self, message: ChatMessage, as_string: bool) -> _Content:
         """Return `message`'s content as a string or a list.
 
         If the template takes both, the settings choose, or else the form in which the message was sent.
         """
-        types = self._content_types[message.role]
-        if not types and message.role != "user":  # a template may silently drop such a message
+        forms = self._content_forms[message.role]
+        if not forms and message.role != "user":  # a template may silently drop such a message
             raise InvalidRequest(f"this model's chat template takes no `{message.role}` message")
         parts = [self._template_part(part) for part in parts_of(message)]
-        if self._content_format == "auto":
+        if "one part" in forms:
+            return _as_list([self._as_string(parts)])
+        if as_string:
+            prefers_list = False
+        elif self._content_format == "auto":
             prefers_list = not isinstance(message.content, str)
         else:
             prefers_list = self._content_format == "openai"
-        if str not in types or (list in types and prefers_list):
+        if "string" not in forms or ("parts" in forms and prefers_list):
             return _as_list(parts)
         return self._as_string(parts)
 
@@ -188,7 +198,7 @@ class ChatTemplate:
 
     @property
     def takes_system(self) -> bool:
-        return not self.source_text or bool(self._content_types["system"])
+        return not self.source_text or bool(self._content_forms["system"])
 
     @cached_property
     def takes_later_system(self) -> bool:
@@ -198,13 +208,28 @@ class ChatTemplate:
         for before in _BEFORE_LATER_SYSTEM:
             trial = [ChatMessage(role, _OTHER_TEXT) for role in before]
             trial += [ChatMessage("system", _SAMPLE_TEXT), ChatMessage("user", "Hello")]
-            try:
-                text = self.render(trial)
-            except InvalidRequest:
-                return False
+            text = self._try(trial)
             if _SAMPLE_TEXT not in text or text.count(_OTHER_TEXT) < len(before):
                 return False
         return True
+
+    @cached_property
+    def takes_system_alone(self) -> bool:
+        """Whether the template writes a system message that nothing follows. Gemma 3's drops it."""
+        return _SAMPLE_TEXT in self._try([ChatMessage("system", _SAMPLE_TEXT)])
+
+    @cached_property
+    def takes_call_first(self) -> bool:
+        """Whether the assistant may speak first beside tools. Llama 3's takes any first turn for a user's."""
+        calls = (EarlierCall("a1b2c3d4e", "note", {"text": _SAMPLE_TEXT}),)
+        trial = [ChatMessage("assistant", "", calls), ChatMessage("tool", "Done", calls)]
+        return _SAMPLE_TEXT in self._try([*trial, ChatMessage("user", "Hello")], tools=_TRIAL_TOOLS)
+
+    @cached_property
+    def _dumps_parts_beside_tools(self) -> bool:
+        """Whether the template takes a list of parts only without tools, as Llama 3.2 Vision's does."""
+        trial = [{"role": "user", "content": _as_list([*_SAMPLES])}]
+        return self._writes_samples(trial) and not self._writes_samples(trial, tools=_TRIAL_TOOLS)
 
     @cached_property
     def _writes_video(self) -> bool:
@@ -217,31 +242,44 @@ class ChatTemplate:
         return False
 
     @cached_property
-    def _content_types(self) -> dict[Role, list[type]]:
-        """The types of content, `str` and `list`, that the template renders for each role."""
-        types: dict[Role, list[type]] = {}
+    def _content_forms(self) -> dict[Role, list[_Form]]:
+        """The forms of content that the template renders for each role."""
+        samples: dict[_Form, _Content] = {
+            "string": _SAMPLE_TEXT,
+            "parts": _as_list([*_SAMPLES]),
+            "one part": _as_list([_SAMPLE_TEXT]),
+        }
+        forms: dict[Role, list[_Form]] = {}
         for role, conversation in _TRIAL_ROLES.items():
-            # The other turns are a user's, whose types are found first.
+            # The other turns are a user's, whose forms are found first.
             filler: _Content = _as_list(["Hello"])
-            if str in types.get("user", ()):
+            if "string" in forms.get("user", ()):
                 filler = "Hello"
-            types[role] = []
-            for sample in (_SAMPLE_TEXT, _as_list([*_SAMPLES])):
+            forms[role] = []
+            for form, sample in samples.items():
+                if form == "one part" and forms[role]:  # it is for a template that reads only the first part
+                    continue
                 trial = []
                 for speaker in conversation:
                     content = sample if speaker == role else filler
                     trial.append({"role": speaker, "content": content})
                 if self._writes_samples(trial):
-                    types[role].append(type(sample))
-        return types
+                    forms[role].append(form)
+        return forms
 
-    def _writes_samples(self, messages: list[_Message]) -> bool:
+    def _try(self, messages: list[ChatMessage], **options: Any) -> str:
+        """Return the template's text for `messages`, or nothing if it refuses them."""
+        with suppress(InvalidRequest):
+            return self.render(messages, **options)
+        return ""
+
+    def _writes_samples(self, messages: list[_Message], **options: Any) -> bool:
         try:
-            text = self._apply(messages)
+            text = self._apply(messages, **options)
         except Exception:
             return False
         # A template that wants a string may print a list as Python or JSON does.
-        is_dumped = f"'{_SAMPLES[0]}'" in text or f'"{_SAMPLES[0]}"' in text
+        is_dumped = any(f"{quote}text{quote}: {quote}{_SAMPLES[0]}" in text for quote in "'\"")
         return not is_dumped and all(sample in text for sample in _SAMPLES)
 
 

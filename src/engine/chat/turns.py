@@ -95,6 +95,14 @@ def without_system_messages(messages: list[ChatMessage]) -> list[ChatMessage]:
     return [joined_messages(turns[:end]), *turns[end:]]
 
 
+def with_user_first(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Put a stand-in for the user after the leading system messages, unless the user speaks there."""
+    start = len(leading_system_messages(messages))
+    if start < len(messages) and messages[start].role == "user":
+        return messages
+    return [*messages[:start], _USER_STAND_IN, *messages[start:]]
+
+
 def alternating(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Return the conversation in the form that the strictest templates demand.
 
@@ -107,18 +115,13 @@ def alternating(messages: list[ChatMessage]) -> list[ChatMessage]:
             spoken.append(message)
     turns: list[ChatMessage] = []
     for role, run in groupby(spoken, lambda message: message.role):
-        previous = turns[-1].role if turns else "system"
-        if role == "assistant" and previous == "system":
-            turns.append(_USER_STAND_IN)
-        if role == "user" and previous == "tool":
+        if role == "user" and turns and turns[-1].role == "tool":
             turns.append(_ASSISTANT_STAND_IN)
         if role == "tool":
             turns += run
         else:
             turns.append(joined_messages(list(run)))
-    if not turns or turns[-1].role == "system":
-        turns.append(_USER_STAND_IN)
-    return turns
+    return with_user_first(turns)
 
 
 def with_tools_as_text(

@@ -104,10 +104,7 @@ def _compile(pattern: str) -> regex.Pattern[str]:
     size = len(pattern) * group_repeats * other_repeats
     if size > _MAX_PATTERN_SIZE or _VERBOSE_FLAG.search(pattern):
         raise ValueError(f"the key pattern {pattern:.100} is too complex")
-    try:
-        return regex.compile(pattern, cache_pattern=False)
-    except regex.error as error:
-        raise ValueError(f"the `pattern` {pattern:.100} cannot be matched: {error}") from error
+    return regex.compile(pattern, cache_pattern=False)
 
 
 class _Reader:
@@ -139,16 +136,19 @@ class _Reader:
         for key, value_schema in _stated(schema, "properties", dict).items():
             listed[key] = self._kinds_of(value_schema)
         patterns = []
+        others = self._kinds_of(schema.get("additionalProperties"))
         for pattern, value_schema in _stated(schema, "patternProperties", dict).items():
             self._allowance.check()
-            patterns.append((_compile(pattern), self._kinds_of(value_schema)))
+            try:
+                patterns.append((_compile(pattern), self._kinds_of(value_schema)))
+            except regex.error:
+                others = _ANYTHING
         self.keys.update(listed)
         if patterns:
             self.has_patterns = True
         unions = []
         for union in self._unions(schema):
             unions.append([self.object(branch) for branch in union])
-        others = self._kinds_of(schema.get("additionalProperties"))
         return _Object(listed, patterns, others, unions)
 
     def _kinds_of(self, schema: Any) -> Kinds:

@@ -152,7 +152,7 @@ def test_an_answer_can_be_sent_back_as_the_client_got_it(builder):
         ([], "the prompt is empty"),
         ([turn("user", "")], "the prompt is empty"),
         ({"role": "user"}, "must be a JSON list"),
-        ([{"role": "user"}], r"`messages\[0\]` has no `content`"),
+        ([{"role": "user"}], "the prompt is empty"),
         ([{"role": "user", "content": 5}], r"got `int` at `messages\[0\].content`"),
         ([turn("user", "\ud800")], r"\\ud800 is half of a surrogate pair"),
         (
@@ -161,9 +161,9 @@ def test_an_answer_can_be_sent_back_as_the_client_got_it(builder):
         ),
         (
             [{"role": "assistant", "tool_calls": [{"id": "a"}]}],
-            r"`function` at `messages\[0\].tool_calls\[0\]`",
+            r"`messages\[0\].tool_calls\[0\]` has neither `function` nor `custom`",
         ),
-        ([{"role": "assistant", "function_call": {"name": "a"}}], "`function_call` is not supported"),
+        ([{"role": "assistant", "audio": {"id": "a"}}], "`audio` is not supported"),
         (
             [turn("user", "a", {"type": "image_embeds"})],
             r"content\[1\]`: the type `image_embeds` is not supported",
@@ -202,8 +202,7 @@ def test_what_a_template_lacks_or_refuses_is_named(tiny):
         "CONTENT", "{{ m.content if m.role != 'system' }}"
     )
     builder = new_builder(tiny("llama"), chat_template=picky)
-    with pytest.raises(InvalidRequest, match="takes no `system` message"):
-        tokens(builder, CHAT[:2])
+    assert text(builder, CHAT[:2]) == "<s>[user]Be brief.\n\nHi[assistant]"
     with pytest.raises(InvalidRequest, match="too chatty"):
         tokens(builder, CHAT[1:] * 2)
 

@@ -29,6 +29,7 @@ from tests.support.tool_models import (
     new_tokenizer,
     read_reply,
     results,
+    strict_tool,
     tool,
     typed,
 )
@@ -664,15 +665,15 @@ def test_the_name_of_a_messages_author_reaches_the_template(tiny, tmp_path):
             r"`tools\[1\]` .*missing required field `function`",
         ),
         (QUESTION, {"tools": [tool("a b")]}, r"at `tools\[0\].function.name`"),
-        (QUESTION, {"tools": [tool("a", x=5)]}, r"`tools\[0\].function.parameters` is not valid"),
+        (QUESTION, {"tools": [strict_tool("a", x=5)]}, r"`tools\[0\].function.parameters` is not valid"),
         (
             QUESTION,
-            {"tools": [TOOLS[0], tool("a", x=typed("text"))]},
+            {"tools": [TOOLS[0], strict_tool("a", x=typed("text"))]},
             r"`tools\[1\].function.parameters` is not valid",
         ),
         (
             QUESTION,
-            {"tools": [tool("a", x={"$ref": "#/$defs/No"})]},
+            {"tools": [strict_tool("a", x={"$ref": "#/$defs/No"})]},
             r"`tools\[0\].function.parameters` is not valid",
         ),
         (QUESTION, {"tools": TOOLS[:1] * 2}, r"`tools\[1\]`: an earlier tool is also called get_weather"),
@@ -681,18 +682,12 @@ def test_the_name_of_a_messages_author_reaches_the_template(tiny, tmp_path):
         (QUESTION, {"chat_template_kwargs": {"chat_template": "x"}}, "cannot set `chat_template`"),
         (QUESTION, {"continue_final_message": True, "add_generation_prompt": True}, "goes with neither"),
         (
-            [*QUESTION, *results(PARIS)],
+            [*QUESTION, {"role": "tool", "content": "18 degrees"}],
             {},
-            r"`messages\[1\]`: its `tool_call_id` 'aaaaaaaaa' answers no open call",
+            r"`messages\[1\]` has no `tool_call_id`, and answers no open call",
         ),
         ([*QUESTION, calling(PARIS, reasoning="the rain " * 10**5)], {}, "the prompt has more than"),
         ([*QUESTION, calling([]) | {"tool_calls": calling(PARIS)["tool_calls"] * 129}], {}, "limit of 128"),
-        ([*QUESTION, calling(PARIS), *results(PARIS) * 2], {}, r"`messages\[3\]`: .* answers no open call"),
-        (
-            [*QUESTION, calling([("get", [1])])],
-            {},
-            r"`messages\[1\].tool_calls\[0\].function.arguments` must be",
-        ),
     ],
 )
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_coder"])
