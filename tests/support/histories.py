@@ -15,7 +15,9 @@ path: /(.+)/
 
 %import common.LF
 """
-PATCH = '*** Begin Patch\n*** Add File: a "b".py\n+print("é\\n", "😀")\n+\n*** Delete File: c\n*** End Patch\n'
+PATCH = (
+    '*** Begin Patch\n*** Add File: a "b".py\n+print("é\\n", "😀")\n+\n*** Delete File: c\n*** End Patch\n'
+)
 
 
 def custom_tool(name, syntax=None, definition=""):
@@ -58,7 +60,7 @@ class History:
     """A random conversation. Each of its `words` is in one text that the model must get to read."""
 
     def __init__(self, rng, typed_text="", image=None):
-        """`typed_text` is added to all that a user or a tool says, and `image` is a file that they may show."""
+        """`typed_text` is added to all that a user or a tool says, who may also show the `image`."""
         self._rng, self._typed_text, self._image = rng, typed_text, image
         self._call_ids, self.words, self.num_images = [], [], 0
         makers = [self._system, self._user, self._answer, self._thought, *[self._calls, self._result] * 2]

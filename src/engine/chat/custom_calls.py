@@ -52,24 +52,22 @@ class CustomCalls:
         self, calls: Sequence[ToolCall], deltas: Sequence[ToolCallDelta]
     ) -> tuple[tuple[ToolCall, ...], tuple[ToolCallDelta, ...]]:
         """Take the `calls` that have just ended, and the `deltas` since the last time."""
-        new_deltas = []
-        for delta in deltas:
-            if delta.id:
-                self._begin(delta)
-            if self._current:
-                delta = delta._replace(arguments=self._current.add(delta.arguments), is_custom=True)
-            if delta.id or delta.arguments:
-                new_deltas.append(delta)
-        new_calls = []
-        for call in calls:
-            text = self._texts.pop(call.id, None)
-            if text:
-                call = call._replace(arguments="".join(text.pieces), is_custom=True)
-            new_calls.append(call)
-        return tuple(new_calls), tuple(new_deltas)
+        new_deltas = [delta for delta in map(self._delta, deltas) if delta.id or delta.arguments]
+        return tuple(map(self._call, calls)), tuple(new_deltas)
 
-    def _begin(self, delta: ToolCallDelta) -> None:
-        self._current = None
-        function = self._functions.get(delta.name)
-        if function and function.is_custom:
-            self._current = self._texts[delta.id] = _Text()
+    def _delta(self, delta: ToolCallDelta) -> ToolCallDelta:
+        if delta.id:  # a call begins
+            self._current = None
+            function = self._functions.get(delta.name)
+            if function and function.is_custom:
+                self._current = _Text()
+                self._texts[delta.id] = self._current
+        if self._current is None:
+            return delta
+        return delta._replace(arguments=self._current.add(delta.arguments), is_custom=True)
+
+    def _call(self, call: ToolCall) -> ToolCall:
+        text = self._texts.pop(call.id, None)
+        if text is None:
+            return call
+        return call._replace(arguments="".join(text.pieces), is_custom=True)

@@ -31,7 +31,9 @@ def with_free_parts(function: Function, compiles: Callable[[Function], bool]) ->
     definitions = {keyword: schema[keyword] for keyword in _DEFINITIONS if keyword in schema}
 
     def holds(part: Any) -> bool:
-        return compiles(with_schema({"properties": {_TRIAL_KEY: part}, "required": [_TRIAL_KEY]} | definitions))
+        return compiles(
+            with_schema({"properties": {_TRIAL_KEY: part}, "required": [_TRIAL_KEY]} | definitions)
+        )
 
     # An argument keeps its types, by which a format of bare texts reads it.
     try:

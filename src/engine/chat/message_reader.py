@@ -220,6 +220,11 @@ def _read_part(part: _Part | str, role: str, place: str) -> Part:
             return "" if role == "assistant" else _thought_in(part)
         case ("redacted_thinking", _):  # only the server that wrote it can read it
             return ""
+    return _read_media(part, kind, place)
+
+
+def _read_media(part: _Part, kind: str, place: str) -> Attachment:
+    match kind, part:
         case ("image_url" | "input_image", _Part(image_url=_Url(url=url) | str(url))):
             return Attachment("image", url, place)
         case ("input_audio", _Part(input_audio=_Audio(data=data))):

@@ -209,6 +209,8 @@ class ChatTemplate:
             trial = [ChatMessage(role, _OTHER_TEXT) for role in before]
             trial += [ChatMessage("system", _SAMPLE_TEXT), ChatMessage("user", "Hello")]
             text = self._try(trial)
+            if not text and before[-1] != "system":
+                continue  # Mistral's refuses one only in some places, and a refusal is not silent
             if _SAMPLE_TEXT not in text or text.count(_OTHER_TEXT) < len(before):
                 return False
         return True

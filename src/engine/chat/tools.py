@@ -102,7 +102,11 @@ def as_template_tool(tool: dict[str, Any]) -> dict[str, Any]:
     """Return a checked tool as chat templates assume it: a function, with all of its optional keys."""
     if tool["type"] == "custom":
         custom = msgspec.convert(tool["custom"], CustomTool)
-        described = {"name": custom.name, "description": custom.description, "parameters": custom.shown_schema}
+        described = {
+            "name": custom.name,
+            "description": custom.description,
+            "parameters": custom.shown_schema,
+        }
         tool = {"type": "function", "function": described}
     function = {}
     for key, value in tool["function"].items():

@@ -54,7 +54,9 @@ class SharedHeads:
         self._recent: LRUCache[Hashable, Sequence[int]] = LRUCache(_KEPT_HEAD_TOKENS, _size_of)
         self._lock = threading.Lock()
 
-    def count_shared(self, token_ids: list[int], head: str, add_special_tokens: bool, scope: CacheScope) -> int:
+    def count_shared(
+        self, token_ids: list[int], head: str, add_special_tokens: bool, scope: CacheScope
+    ) -> int:
         """Return how many of the first `token_ids` are also the first tokens of `head`."""
         head_ids = self._tokens_of(head, add_special_tokens, scope)
         count = 0

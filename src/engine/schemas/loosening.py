@@ -85,7 +85,7 @@ def _copy(schema: Any, referring: list[Schema]) -> Any:
     """Return a well-formed copy of `schema`, and add its parts that have a `$ref` to `referring`."""
     if not isinstance(schema, dict):
         return schema is not False  # anything else that is no schema allows every value
-    copy = {}
+    copy: Schema = {}
     for keyword, value in schema.items():
         if keyword in _CHECKS and not _CHECKS[keyword](value):
             continue

@@ -85,9 +85,7 @@ class _Writer:
                 return EMPTY
             return self._rules.add(either(branches), self._kind) + node.repeat
 
+        gap = "" if is_in_terminal else self._gap
         if isinstance(node, Item):
-            written = self._strings.plain([node], self._kind)
-        else:
-            written = self._name(node)
-        ends_terminal = not is_in_terminal and (isinstance(node, Item) or _is_terminal(node))
-        return f"{written} {self._gap}" if ends_terminal else written
+            return f"{self._strings.plain([node], self._kind)} {gap}"
+        return f"{self._name(node)} {gap}" if _is_terminal(node) else self._name(node)

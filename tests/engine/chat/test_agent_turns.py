@@ -3,7 +3,6 @@
 import json
 import sys
 from itertools import pairwise
-from os.path import commonprefix
 
 import pytest
 import transformers as hf
@@ -23,6 +22,10 @@ OPENING_TOKENS = 16  # before a prompt's end, where a recurrent state is saved
 SCANNING = ["gptoss", "gemma4"]
 
 
+def count_common(old, new):
+    return next((index for index, token_id in enumerate(old) if new[index] != token_id), len(old))
+
+
 def agent_turns(num_turns, asks_every):
     """Yield the history of each request. Items come as a client of the Responses API records them."""
     history = [{"role": "developer", "content": "You write code."}, {"role": "user", "content": "Mend it."}]
@@ -37,12 +40,19 @@ def agent_turns(num_turns, asks_every):
             arguments = '{"path": "cut o' if turn == 3 else json.dumps({"path": call_id})
             call = {"id": call_id, "function": {"name": f"t{turn % 30}", "arguments": arguments}}
             history.append({"role": "assistant", "tool_calls": [call]})
-        history += [{"role": "tool", "tool_call_id": call_id, "content": "A line."} for call_id in reversed(ids)]
+        history += [
+            {"role": "tool", "tool_call_id": call_id, "content": "A line."} for call_id in reversed(ids)
+        ]
 
 
 @pytest.mark.parametrize(
     ("template", "is_recurrent", "keeps_turns"),
-    [("qwen2_5", False, True), ("qwen3_coder", True, True), ("qwen3", False, False), ("qwen3_5_think", True, False)],
+    [
+        ("qwen2_5", False, True),
+        ("qwen3_coder", True, True),
+        ("qwen3", False, False),
+        ("qwen3_5_think", True, False),
+    ],
 )
 def test_each_turn_takes_its_old_tokens_from_the_cache(tmp_path, template, is_recurrent, keeps_turns):
     """Qwen3's templates drop the reasoning since the last question, once the user asks another."""
@@ -55,10 +65,12 @@ def test_each_turn_takes_its_old_tokens_from_the_cache(tmp_path, template, is_re
     prompts = [build(builder, chat, tools=TOOLS).prompt.token_ids for chat in chats]
     with Engine(tmp_path, block_size=BLOCK_SIZE, **SMALL | {"num_gpu_blocks_override": 4096}) as engine:
         cached = [
-            engine.generate(messages=chat, tools=TOOLS, prompt_cache_key="task", max_tokens=1).num_cached_tokens
+            engine.generate(
+                messages=chat, tools=TOOLS, prompt_cache_key="task", max_tokens=1
+            ).num_cached_tokens
             for chat in chats
         ]
-    unchanged = [len(commonprefix(pair)) for pair in pairwise(prompts)]
+    unchanged = [count_common(*pair) for pair in pairwise(prompts)]
     assert (unchanged == [len(old) for old in prompts[:-1]]) == keeps_turns
     for old, num_unchanged, num_cached in zip(prompts[:-1], unchanged, cached[1:], strict=True):
         assert num_cached > 0.9 * len(old)

@@ -27,7 +27,10 @@ USER = {"role": "user", "content": "Go"}
 
 
 def call(call_id, name="look", arguments="{}"):
-    return {"role": "assistant", "tool_calls": [{"id": call_id, "function": {"name": name, "arguments": arguments}}]}
+    return {
+        "role": "assistant",
+        "tool_calls": [{"id": call_id, "function": {"name": name, "arguments": arguments}}],
+    }
 
 
 def result(call_id, content):
@@ -104,8 +107,17 @@ def test_a_lost_result_has_a_stand_in_and_a_lost_call_leaves_a_text():
 
 
 def test_a_repeated_id_means_the_latest_turns_calls_in_their_order():
-    chat = [call("a", "old"), USER, call("a", "first"), call("a", "second"), result("a", "1"), result("a", "2")]
-    results = [(one.calls[0].name, one.calls[0].id, one.content[:2]) for one in read(*chat) if one.role == "tool"]
+    chat = [
+        call("a", "old"),
+        USER,
+        call("a", "first"),
+        call("a", "second"),
+        result("a", "1"),
+        result("a", "2"),
+    ]
+    results = [
+        (one.calls[0].name, one.calls[0].id, one.content[:2]) for one in read(*chat) if one.role == "tool"
+    ]
     assert results == [("old", "a", "No"), ("first", "a", "1"), ("second", "a_1", "2")]
 
 
@@ -125,7 +137,13 @@ def test_null_content_and_the_parts_of_other_servers():
         "A",
         Attachment("audio", "u", "messages[0].content[1]"),
     ]
-    chat = [USER, says("assistant", None) | {"refusal": "No."}, says("user", None), call("a"), result("a", None)]
+    chat = [
+        USER,
+        says("assistant", None) | {"refusal": "No."},
+        says("user", None),
+        call("a"),
+        result("a", None),
+    ]
     assert [content for _, _, content in outline(*chat)] == ["Go", "No.", "", "", ""]
 
 
@@ -168,7 +186,14 @@ def test_any_history_keeps_its_images(tiny, model, template):
 
 
 def test_a_template_that_takes_a_history_gets_it_as_it_is(builder):
-    chat = [says("assistant", "Hi"), USER, USER, says("system", "Rule"), *[says("assistant", "Yes")] * 2, USER]
+    chat = [
+        says("assistant", "Hi"),
+        USER,
+        USER,
+        says("system", "Rule"),
+        *[says("assistant", "Yes")] * 2,
+        USER,
+    ]
     expected = new_tokenizer("qwen2_5").apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     assert prompt(builder("qwen2_5"), chat) == expected
 

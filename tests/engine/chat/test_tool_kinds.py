@@ -27,7 +27,12 @@ GRAMMARS = {
     "text": (None, "", ['a "b"\n\\n\t😀 ', "12", ""], []),
     "regex": ("regex", r'^\d{2}"(\n|x)\\$', ['12"\n\\', '00"x\\'], ['12"n\\', ' 12"x\\', '12"x\\y']),
     "lark": ("lark", PATCH_GRAMMAR, [PATCH, PATCH[:-1]], [PATCH.replace("+\n", "\n"), PATCH[:-3], ""]),
-    "recursive": ("lark", NESTED, ['[[#a\\"</b>\n, -1.5], NIL, [], abc]', "#\n"], ["[[1]", "[#a]", "a b c d"]),
+    "recursive": (
+        "lark",
+        NESTED,
+        ['[[#a\\"</b>\n, -1.5], NIL, [], abc]', "#\n"],
+        ["[[1]", "[#a]", "a b c d"],
+    ),
 }
 
 
@@ -80,7 +85,9 @@ def test_only_the_faulty_member_of_an_argument_is_freed(model):
         assert own.allows(child, written) == (count == 1)
 
 
-@pytest.mark.parametrize("case", ["unknown type", "dangling reference", "circular reference", "bound as text"])
+@pytest.mark.parametrize(
+    "case", ["unknown type", "dangling reference", "circular reference", "bound as text"]
+)
 def test_a_strict_tool_is_refused_for_a_lax_part(model, case):
     own = model("qwen2_5")
     with pytest.raises(InvalidRequest, match=r"`tools\[0\].function.parameters` is not valid"):
