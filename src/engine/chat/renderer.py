@@ -1,9 +1,11 @@
 """Renders a conversation with its tools and options, and plans how the reply is constrained and read."""
 
 import inspect
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from despina.engine.chat.call_turns import CallWriter, with_numbered_ids
+from despina.engine.chat.effort import EffortVariables
 from despina.engine.chat.formats import CALL_FORMATS, PLAIN_CALLS, THOUGHT_FORMATS, Stage
 from despina.engine.chat.messages import ChatMessage, texts_of
 from despina.engine.chat.model_formats import ModelFormats
@@ -12,6 +14,7 @@ from despina.engine.chat.reply_grammar import ReplyGrammar
 from despina.engine.chat.reply_parser import ReplyPlan
 from despina.engine.chat.reply_template import template_for
 from despina.engine.chat.template import ChatTemplate
+from despina.engine.chat.thinking_budget import Marker, ThinkingBudget, marker_of
 from despina.engine.chat.tools import Function, ToolChoice, read_tools, with_optional_keys
 from despina.engine.chat.turns import (
     as_plain_turns,
@@ -35,6 +38,7 @@ class Chat(NamedTuple):
     text: str
     reply: ReplyPlan | None = None  # if the reply is to be taken apart
     grammar: ReplyGrammar | None = None
+    budget: ThinkingBudget | None = None
 
 
 class ChatRenderer:
@@ -43,6 +47,8 @@ class ChatRenderer:
     def __init__(self, template: ChatTemplate, source: Any, tokenizer: Tokenizer, settings: Settings) -> None:
         """`source` is transformers' tokenizer."""
         self._template = template
+        self._marker_of = partial(marker_of, tokenizer=tokenizer, source=source)
+        self._efforts = EffortVariables(template)
         self._escape = partial(tokenizer.escape, all_controls=True)
         # A template's variable cannot have the name of one of transformers' own arguments.
         arguments = inspect.signature(source.apply_chat_template).parameters
@@ -53,6 +59,7 @@ class ChatRenderer:
             raise LoadError(f"settings: `default_chat_template_kwargs` cannot set `{min(reserved)}`")
         self._formats = ModelFormats(
             template,
+            tokenizer,
             response_template=getattr(source, "response_template", None),
             has_reasoning_parser=bool(settings.reasoning_parser),
         )
@@ -60,19 +67,23 @@ class ChatRenderer:
     def render(self, messages: list[ChatMessage], options: ChatOptions) -> Chat:
         choice = _read_choice(options)
         text, turns = self._write(messages, options, choice)
+        stage = self._stage(text, turns, options)
+        budget = self._budget(stage, options)
         if not options.separates_reasoning:
-            return Chat(text)
+            return Chat(text, budget=budget)
 
         functions = {function.name: function for function in choice.functions.values()}
         if self._needs_own_template(choice, options):
-            return Chat(text, self._plan_with_own_template(text, functions))
+            return Chat(text, self._plan_with_own_template(text, functions), budget=budget)
         if not options.tools and not self._formats.thought_format:
             return Chat(text)
-        stage = self._stage(text, turns, options)
+        if functions and not choice.is_required:
+            self._formats.check_free_choice()
         return Chat(
             text,
             reply=self._plan(stage, functions),
             grammar=self._grammar(stage, choice, options),
+            budget=budget,
         )
 
     def render_head(self, messages: list[ChatMessage], options: ChatOptions) -> str:
@@ -120,9 +131,20 @@ class ChatRenderer:
             if self._formats.call_format or self._formats.has_own_calls:
                 messages = self._native_turns(messages)
                 variables["tools"] = tools or None
+                if self._formats.call_format:
+                    return self._write_in_format(self._formats.call_format, messages, variables), messages
             else:
                 messages = as_plain_turns(messages, tools, self._template, self._escape)
         return self._template.render(messages, **variables), messages
+
+    def _write_in_format(self, name: str, messages: list[ChatMessage], variables: dict[str, Any]) -> str:
+        """Apply the template, and write the calls or the tools that it leaves out in the format `name`."""
+        writer = CallWriter(CALL_FORMATS[name], self._escape)
+        if not self._formats.writes_calls:
+            messages = writer.with_calls(messages)
+        if variables["tools"] and not self._formats.lists_tools:
+            messages = writer.with_tools(messages, variables["tools"])
+        return writer.fill(self._template.render(messages, **variables))
 
     def _variables(self, options: ChatOptions, choice: ToolChoice) -> dict[str, Any]:
         """Return the template's variables, other than the messages and the tools."""
@@ -136,8 +158,7 @@ class ChatRenderer:
             )
         variables = dict(self._default_variables)
         if options.reasoning_effort:
-            variables["reasoning_effort"] = options.reasoning_effort
-            variables["enable_thinking"] = options.reasoning_effort != "none"
+            variables.update(self._efforts.of(options.reasoning_effort, options.chat_template_kwargs))
         variables.update(options.chat_template_kwargs)
         variables["add_generation_prompt"] = not continues and options.add_generation_prompt is not False
         variables["continue_final_message"] = continues
@@ -150,6 +171,8 @@ class ChatRenderer:
         form = CALL_FORMATS[self._formats.call_format]
         if form.has_short_ids:
             messages = with_short_ids(messages)
+        if form.numbered_id:
+            messages = with_numbered_ids(messages, form.numbered_id)
         if not form.separator:
             messages = with_single_calls(messages)
         return messages
@@ -190,11 +213,28 @@ class ChatRenderer:
             is_open = begun.rfind(thought.open) > begun.rfind(thought.close)
             return "thought" if is_open else "answer"
         tail = text[-_TAIL_LENGTH:].rstrip()
-        if tail.endswith(thought.open.rstrip()):
+        if tail.endswith((thought.open.rstrip(), *thought.prompt_ends)):
             return "thought"
+        if thought.answer_open and tail.endswith(thought.answer_open):
+            return "answer"
         if tail.endswith(thought.close) and not thought.after:
             return "answer"
         return "start"
+
+    def _budget(self, stage: Stage, options: ChatOptions) -> ThinkingBudget | None:
+        if options.thinking_token_budget is None:
+            return None
+        if self._formats.thought_format is None:
+            self._formats.check_no_own_thought()
+            return None
+        return ThinkingBudget(
+            options.thinking_token_budget, *self._thought_markers, is_open=stage == "thought"
+        )
+
+    @cached_property
+    def _thought_markers(self) -> tuple[Marker, Marker]:
+        thought = THOUGHT_FORMATS[self._formats.thought_format or ""]
+        return self._marker_of(thought.open), self._marker_of(thought.close)
 
     def _plan(self, stage: Stage, functions: dict[str, Function]) -> ReplyPlan:
         thought_format = self._formats.thought_format
@@ -206,7 +246,9 @@ class ChatRenderer:
         call_format = None
         if functions:
             call_format = self._formats.call_format or PLAIN_CALLS
-        return ReplyPlan(template_for(thought_format, call_format), prefix, functions)
+        return ReplyPlan(
+            template_for(thought_format, call_format, self._formats.own_trigger), prefix, functions
+        )
 
     def _grammar(self, stage: Stage, choice: ToolChoice, options: ChatOptions) -> ReplyGrammar | None:
         if not options.tools and not options.structured_outputs:
@@ -224,6 +266,7 @@ class ChatRenderer:
             functions=choice.functions,
             is_required=choice.is_required,
             is_parallel=is_parallel,
+            own_trigger=self._formats.own_trigger,
         )
 
 

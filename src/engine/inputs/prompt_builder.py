@@ -120,7 +120,7 @@ class PromptBuilder:
             head = self._renderer.render_head(messages, options)
             num_shared = self._heads.count_shared(prompt.token_ids, head, scope)
             prompt = replace(prompt, num_shared_tokens=num_shared)
-        return ChildPrompt(prompt, reply=chat.reply, reply_grammar=chat.grammar)
+        return ChildPrompt(prompt, rule=chat.budget, reply=chat.reply, reply_grammar=chat.grammar)
 
     def _checked_messages(self, raw: RawInput, context_length: int) -> list[ChatMessage]:
         if raw.text or raw.has_media or raw.token_ids:

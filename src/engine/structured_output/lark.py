@@ -8,6 +8,7 @@ import json
 import math
 import re
 from collections.abc import Collection
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
 NOTHING = r"/[^\s\S]/"  # matches no text at all
 EMPTY = '""'  # matches the empty text
-MARKER = re.compile(r"(<[^<>]+>|\[[A-Z_/]+\])")  # text that may be a special token
 # In a format's rule: a quoted string, a regex, or a name to fill in.
 _RULE_PART = re.compile(r'"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])*/|QUOTED_NAME|NAME|KEY|ARGUMENTS')
 
@@ -29,6 +29,12 @@ class SpecialTokens:
             if tokenizer.is_special_token(token["id"]):
                 self.ids[token["content"]] = token["id"]
         self.end_ids = frozenset(end_token_ids)
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        """Matches the text of any of these tokens, as its only group."""
+        longest_first = sorted(self.ids, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def quoted(text: str) -> str:
@@ -76,7 +82,7 @@ class Rules:
         """Return an expression for exactly `text`, with the special tokens in it as ids."""
         expressions = []
         plain = ""  # the text since the last special token
-        for piece in MARKER.split(text):
+        for piece in self.specials.pattern.split(text):
             if piece not in self.specials.ids:
                 plain += piece
                 continue
@@ -100,12 +106,13 @@ class Rules:
         return _RULE_PART.sub(replace, rule.replace("\n", " "))
 
     def until(self, body: str, close: str) -> str:
-        """Return a rule for `body` followed by the first `close`. The body is a terminal, or `free`."""
-        if close in self.specials.ids:
-            return f"{body} {self.literal(close)}"
-        # A lazy rule ends at its first match, but may hold only terminals.
-        terminal = "TEXT" if body == "free" else body
-        return self.add(f"{terminal} {quoted(close)}", options="[lazy]")
+        """Return a rule for the terminal `body`, followed by the first `close`."""
+        special = self.specials.pattern.search(close)
+        if not special:  # a lazy rule ends at its first match, but may hold only terminals
+            return self.add(f"{body} {quoted(close)}", options="[lazy]")
+        if special.start():  # the lexer would take the text before that token for a part of the body
+            body = self.add(f"{body} {quoted(close[: special.start()])}", "UNTIL")
+        return f"{body} {self.literal(close[special.start() :])}"
 
     def tracked(self, num_keys: int, num_bits: int) -> range:
         """Return which of an object's optional keys this grammar keeps from coming twice.
