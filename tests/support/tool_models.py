@@ -118,8 +118,8 @@ def build(builder, messages, context_length=20_000, **parameters):
     return child
 
 
-def read_reply(builder, child, token_ids, rng=None, reason="stop", **parameters):
-    """Pass `token_ids` to an output writer, in random runs with an `rng`. The last ends for `reason`."""
+def stream_reply(builder, child, token_ids, run_length=None, reason="stop", **parameters):
+    """Pass `token_ids` to an output writer, all at once or in runs. The last ends for `reason`."""
     writer = OutputWriter(builder.tokenizer, parse_sampling_params(parameters))
     writer.parse_as(child.reply)
     tokens = [
@@ -128,9 +128,24 @@ def read_reply(builder, child, token_ids, rng=None, reason="stop", **parameters)
     ]
     deltas = []
     while tokens and not (deltas and deltas[-1].finish_reason):
-        count = rng.choice([1, 1, 2, 3, 9]) if rng else len(tokens)
+        count = run_length() if run_length else len(tokens)
         deltas.append(writer.add(tokens[:count], child.prompt.token_ids, True))
         del tokens[:count]
-    output = join_outputs(deltas)
+
+    # The deltas of calls add up to the calls, and only a call's first has its id and its name.
+    output, streamed = join_outputs(deltas), []
+    for piece in output.tool_call_deltas:
+        if piece.id:
+            streamed.append([piece.id, piece.name, ""])
+        assert piece.position == len(streamed) - 1 and bool(piece.name) == bool(piece.id)
+        streamed[-1][2] += piece.arguments
+    assert streamed == list(map(list, output.tool_calls))
+    return deltas
+
+
+def read_reply(builder, child, token_ids, rng=None, reason="stop", **parameters):
+    """Return the parts of a reply, which comes in random runs with an `rng`."""
+    run_length = rng and (lambda: rng.choice([1, 1, 2, 3, 9]))
+    output = join_outputs(stream_reply(builder, child, token_ids, run_length, reason, **parameters))
     calls = [(call.name, json.loads(call.arguments)) for call in output.tool_calls]
     return output.reasoning, output.text, calls, output.finish_reason

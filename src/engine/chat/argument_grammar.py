@@ -1,8 +1,9 @@
-"""Writes the rule for a call's arguments from its tool's schema: as JSON, as tags, or as Gemma 4 does.
+"""Writes the rule for a call's arguments from its tool's schema: as JSON, tags, Python or Gemma 4's.
 
 The arguments may come in any order, the required ones too.
 """
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,8 @@ from despina.engine.structured_output.strings import BareStringWriter
 from despina.engine.structured_output.unenforced import Unenforced
 
 _LINE_BREAK = r'"\n"?'
-# Qwen3-Coder's template writes these values as Python does.
+_PYTHON_KEY = r"[A-Za-z_][A-Za-z0-9_.-]*"
+# Several templates write these values as Python does.
 _PYTHON_WORDS: dict[str, list[Scalar]] = {"boolean": [True, False], "null": [None]}
 
 
@@ -30,6 +32,8 @@ def write_arguments(rules: Rules, form: CallFormat, function: Function) -> str:
         writer = JsonWriter(rules, reader, unenforced)
     elif form.arguments == "tags":
         writer = _TagWriter(rules, reader, unenforced, form)
+    elif form.arguments == "python":
+        writer = _PythonWriter(rules, reader, unenforced, form)
     else:
         writer = _GemmaWriter(rules, reader, unenforced, form)
 
@@ -101,12 +105,11 @@ class _GemmaWriter(_BareWriter):
 class _TagWriter(_BareWriter):
     """Writes each argument between tags: as bare text if it is a string, and otherwise as JSON."""
 
-    key_syntax = r"[^<>\n]+"
+    key_syntax = r'[^<>"\n]+'
 
     def __init__(self, rules: Rules, reader: SchemaReader, unenforced: Unenforced, form: CallFormat) -> None:
         super().__init__(rules, reader, unenforced, form)
         self._json = JsonWriter(rules, reader, unenforced)
-        self._has_own_lines = form.value_open.endswith('\\n"')  # a value is not on its tags' lines
 
     def object(self, variant: Variant, keeps_order: bool, is_closed: bool = False) -> str | None:
         members = self.members(variant, self._tag, is_closed)
@@ -119,50 +122,92 @@ class _TagWriter(_BareWriter):
         return f"{tags}?" if members.may_be_empty else tags
 
     def _tag(self, key: str, schemas: list[Any]) -> str | None:
-        options = self._closed_values(self.variants(schemas))
-        if not options:
-            return None
-        opening = self.rules.fill(self.form.value_open, KEY=key)
-        return self.rules.add(f"{opening} {either(options)}")
-
-    def _closed_values(self, variants: list[Variant]) -> list[str]:
-        """Return the options for a value together with its closing tag."""
+        variants = self.variants(schemas)
         texts = []
-        others = []
         for variant in variants:
-            if variant.kind != "string":
-                others.append(variant)
-                continue
-            text = self.string_inside(variant, self.strings)
+            text = self.string_inside(variant, self.strings) if variant.kind == "string" else None
             if text:
                 texts.append(text)
-        if self.strings.any_text() in texts:  # which covers the values of every other type
-            return [self.rules.until("TEXT", self.form.value_close)]
+        is_any_text = self.strings.any_text() in texts
 
         options = []
-        if texts:
-            options.append(self._closed_text(either(texts)))
-        other_values = self._other_values(others)
-        if other_values:
-            line_break = _LINE_BREAK if self._has_own_lines else ""
-            options.append(f"{either(other_values)} {line_break} {self.close}")
-        return options
+        opening = self.rules.fill(self.form.value_open, KEY=key)
+        if is_any_text:
+            options.append(f"{opening} {self.rules.until('TEXT', self.form.value_close)}")
+        elif texts:
+            options.append(f"{opening} {self._closed_text(either(texts))}")
+        # Any text covers the values of every other type, unless those have a tag of their own.
+        if self.form.other_open or not is_any_text:
+            others = self._other_values([variant for variant in variants if variant.kind != "string"])
+            if others:
+                opening = self.rules.fill(self.form.other_open or self.form.value_open, KEY=key)
+                line_break = _LINE_BREAK if self.form.has_own_lines else ""
+                options.append(f"{opening} {either(others)} {line_break} {self.close}")
+        return self.rules.add(either(options)) if options else None
 
     def _closed_text(self, inside: str) -> str:
         text = self.rules.add(inside, "VALUE")
-        if self._has_own_lines:
+        if self.form.has_own_lines:
             # The parser drops a last line break. So the value is followed by one, or does not end in one.
             text = self.rules.add(f'{text} "\\n" | {text} & /(?s:.*[^\\n])?/', "VALUE")
         return self.rules.until(text, self.form.value_close)
 
     def _other_values(self, variants: list[Variant]) -> list[str]:
         """Return the options for a value that is not a string."""
-        words = []
-        for variant in variants:
-            for value in _PYTHON_WORDS.get(variant.kind, ()):
-                if variant.allows(value):
-                    words.append(quoted(str(value)))
         as_json = self._json.union(variants)
         if not as_json:
             return []
-        return [as_json, *words]
+        return [as_json, *_python_words(variants)]
+
+
+class _PythonWriter(_BareWriter):
+    """Writes the arguments as those of a call in Python."""
+
+    key_syntax = _PYTHON_KEY
+
+    def __init__(self, rules: Rules, reader: SchemaReader, unenforced: Unenforced, form: CallFormat) -> None:
+        super().__init__(rules, reader, unenforced, form)
+        self._values = _PythonValueWriter(rules, reader, unenforced)
+
+    def object(self, variant: Variant, keeps_order: bool, is_closed: bool = False) -> str | None:
+        members = self.members(variant, self._argument, is_closed)
+        if members is None:
+            return None
+        inside = write_members(self.rules, members, "/, ?/", keeps_order)
+        if not inside:
+            return EMPTY
+        return f"({inside})?" if members.may_be_empty else inside
+
+    def listed_key(self, key: str) -> str:
+        return quoted(key if re.fullmatch(_PYTHON_KEY, key) else json.dumps(key, ensure_ascii=False))
+
+    def _argument(self, key: str, schemas: list[Any]) -> str | None:
+        value = self._values.value(schemas)
+        return f'{key} "=" {value}' if value else None
+
+
+class _PythonValueWriter(JsonWriter):
+    """Writes JSON that may also have Python's constants, and strings in single quotes."""
+
+    def union(self, variants: list[Variant]) -> str | None:
+        as_json = super().union(variants)
+        if not as_json:
+            return None
+        options = [as_json, *_python_words(variants)]
+        bare = BareStringWriter(self.rules)
+        for variant in variants:
+            inside = self.string_inside(variant, bare) if variant.kind == "string" else None
+            if inside == bare.any_text():
+                options.append(r"""/'([^'\\]|\\['"\\nrt])*'/""")
+            elif inside:  # without escapes, which the conditions would count as characters
+                options.append(self.rules.add(rf""" "'" (({inside}) & /[^'\\]*/) "'" """, "VALUE"))
+        return either(options)
+
+
+def _python_words(variants: list[Variant]) -> list[str]:
+    words = []
+    for variant in variants:
+        for value in _PYTHON_WORDS.get(variant.kind, ()):
+            if variant.allows(value):
+                words.append(quoted(str(value)))
+    return words

@@ -6,9 +6,9 @@ The frontend makes a `ReplyGrammar`, which only describes it. A grammar worker w
 import msgspec
 
 from despina.engine.chat.argument_grammar import write_arguments
-from despina.engine.chat.formats import CALL_FORMATS, PLAIN_CALLS, THOUGHT_FORMATS, Stage, ThoughtFormat
+from despina.engine.chat.formats import PLAIN_CALLS, THOUGHT_FORMATS, Stage, ThoughtFormat, call_format_of
 from despina.engine.chat.tools import Function
-from despina.engine.structured_output.lark import MARKER, Rules, either, quoted
+from despina.engine.structured_output.lark import Rules, either, quoted
 from despina.engine.structured_output.outer_grammar import ANSWER
 from despina.engine.structured_output.params import StructuredOutputs
 
@@ -23,6 +23,7 @@ class ReplyGrammar(msgspec.Struct, frozen=True, array_like=True):
     functions: dict[int, Function] = {}  # by their index in `tools`
     is_required: bool = False
     is_parallel: bool = True
+    own_trigger: str = ""  # see `call_format_of`
 
     @property
     def parameter(self) -> str:
@@ -44,23 +45,29 @@ class _ReplyWriter:
     def __init__(self, reply: ReplyGrammar, rules: Rules) -> None:
         self._reply = reply
         self._rules = rules
-        self._form = CALL_FORMATS[reply.call_format or PLAIN_CALLS]
+        self._before_last_text = ""  # the part of `free` up to its last special token
+        self._form = call_format_of(reply.call_format or PLAIN_CALLS, reply.own_trigger)
+        self._triggers = [text for text in (self._form.trigger, self._form.short_trigger) if text]
 
     def write(self) -> str:
         reply = self._reply
         rules = self._rules
         thought = THOUGHT_FORMATS.get(reply.thought_format or "")
         self._define_free_text(thought)
+        text = self._text()
+        if thought and thought.answer_close and not reply.answer:
+            text += f" ({rules.literal(thought.answer_close)})?"
         if reply.stage == "answer":  # the prompt has left no room for a thought
             thought = None
 
-        answer_open = thought.answer_open if thought else ""
-        text = f"{rules.literal(answer_open)} {self._text()}"
+        answer_open = rules.literal(thought.answer_open) if thought else ""
+        if answer_open and thought and not thought.answer_pattern:  # the text is read without it too
+            answer_open = f"({answer_open})?"
         options = []
         if not reply.is_required:
-            options.append(text)
+            options.append(f"{answer_open} {text}")
         if reply.functions:
-            options.append(self._calls())
+            options.append(self._calls(answer_open))
         start = either(options)
         if thought:
             start = f"{self._thought(thought)} {start}"
@@ -72,25 +79,27 @@ class _ReplyWriter:
         if thought:
             markers += [thought.open, thought.close]
         if self._reply.call_format:
-            markers.append(self._form.trigger)
+            markers += self._triggers
 
         specials = self._rules.specials
         allowed_ids = set(specials.ids.values()) - specials.end_ids
         for marker in markers:
-            first_token = MARKER.search(marker)
-            if first_token and first_token[0] in specials.ids:
+            first_token = specials.pattern.search(marker)
+            if first_token:
                 allowed_ids.discard(specials.ids[first_token[0]])
 
-        rule = "free: TEXT"
         if allowed_ids:
             id_list = ",".join(map(str, sorted(allowed_ids)))
-            rule += f" (<[{id_list}]> TEXT)*"
-        self._rules.lines.append(rule)
+            self._before_last_text = f"(TEXT <[{id_list}]>)*"
+        self._rules.lines.append(f"free: {self._before_last_text} TEXT")
+
+    def _free_until(self, marker: str) -> str:
+        return f"{self._before_last_text} {self._rules.until('TEXT', marker)}"
 
     def _thought(self, thought: ThoughtFormat) -> str:
         """Return the rule for the rest of a thought that the prompt has opened, or for an optional one."""
         rules = self._rules
-        body = rules.until("free", thought.close)
+        body = self._free_until(thought.close)
         after = rules.literal(thought.after) or "SPACE?"
         if self._reply.stage == "thought":
             return f"{body} {after}"
@@ -98,17 +107,17 @@ class _ReplyWriter:
 
     def _text(self) -> str:
         """Return the rule for a reply without calls."""
-        trigger = self._form.trigger
         if self._reply.answer:
             return f"@{ANSWER}"
         if self._reply.functions:
             return self._rules.fill(self._form.text) or "free"
         # No call is allowed. `free` bans a trigger that is a special token, but not one that is plain text.
-        if not trigger or trigger in self._rules.specials.ids:
+        plain = [quoted(text) for text in self._triggers if not self._rules.specials.pattern.search(text)]
+        if not plain:
             return "free"
-        return self._rules.add(f"TEXT & ~(TEXT {quoted(trigger)} TEXT)", "WITHOUT_CALLS")
+        return self._rules.add(f"TEXT & ~(TEXT {either(plain)} TEXT)", "WITHOUT_CALLS")
 
-    def _calls(self) -> str:
+    def _calls(self, answer_open: str) -> str:
         """Return the rule for a reply with one call or more."""
         reply = self._reply
         rules = self._rules
@@ -116,18 +125,25 @@ class _ReplyWriter:
         options = [self._call(function) for function in reply.functions.values()]
         call = rules.add(either(options))
 
-        if not form.trigger:
-            lead = ""
-        elif reply.is_required or reply.answer:
-            lead = f"SPACE? {rules.literal(form.trigger)}"
-        else:
-            lead = rules.until("free", form.trigger)
+        lead = rules.fill(form.begin)
+        if form.trigger:
+            leads = [f"{self._up_to(form.trigger)} {lead}"]
+            if form.short_trigger:
+                leads.append(self._up_to(form.short_trigger))
+            lead = f"{answer_open} {either(leads)}"
         further_calls = ""
         if form.separator and reply.is_parallel:
             further_calls = f"({rules.fill(form.separator)} {call})*"
-        return f"{lead} {rules.fill(form.begin)} {call} {further_calls} {rules.fill(form.end)}"
+        return f"{lead} {call} {further_calls} {rules.fill(form.end)}"
+
+    def _up_to(self, trigger: str) -> str:
+        """Return the rule for `trigger` and the text that may come before it."""
+        if self._reply.is_required or self._reply.answer:
+            return f"SPACE? {self._rules.literal(trigger)}"
+        return self._free_until(trigger)
 
     def _call(self, function: Function) -> str:
         name = quoted(function.name)
         arguments = write_arguments(self._rules, self._form, function)
-        return self._rules.fill(self._form.call, NAME=name, QUOTED_NAME=quoted(name), ARGUMENTS=arguments)
+        rule = self._form.call.replace("{name}", function.name)
+        return self._rules.fill(rule, NAME=name, QUOTED_NAME=quoted(name), ARGUMENTS=arguments)

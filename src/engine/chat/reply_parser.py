@@ -1,31 +1,22 @@
-"""Takes a streamed reply apart into reasoning, text and tool calls, with transformers' response parser.
-
-That parser only finds the regions here. Each call is then parsed alone, so that one which was cut off or is
-malformed comes back as text, and harms nothing else.
-"""
+"""Takes a streamed reply apart into reasoning, text and tool calls."""
 
 import contextlib
 import json
 import re
-import uuid
 from collections import deque
 from typing import Any, NamedTuple
 
-import msgspec
-
-from despina.engine.chat.reply_template import CALLS_FIELD, MARK, ReplyTemplate
+from despina.engine.chat.argument_reader import ArgumentReader, typed_value
+from despina.engine.chat.call_stream import CallStream
+from despina.engine.chat.reply_template import CALLS_FIELD, MARK, Part, Region, ReplyTemplate
+from despina.engine.chat.scanner import Match, Reading, Scanner, TextEnded, discard
 from despina.engine.chat.tool_call import ToolCall, ToolCallDelta
-from despina.engine.chat.tools import GEMMA_KEY, Function
-from despina.engine.schemas.argument_types import Allowance, ArgumentTypes, Kinds
-from despina.engine.schemas.variant import kind_of
+from despina.engine.chat.tools import Function
+from despina.engine.schemas.argument_types import Allowance, ArgumentTypes
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest
 
-_REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 _HIDDEN = "\ufdd1"  # a noncharacter, which stands for a special token while stop strings are looked for
-_BARE_KEY = re.compile(f"(?<=[{{,]){GEMMA_KEY}(?=:)")
-_BARE_NONE = re.compile(r"(?<=[:\[,])None(?=[,\]}])")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 # A request's CPU time for reading its tools, and then for matching keys to patterns on the output thread.
 _READING_SECONDS = 1.0
 _MATCHING_SECONDS = 0.1
@@ -97,19 +88,27 @@ class ReplyParser:
     """Reads one reply. Each token's text goes through `guard`, then the stop strings, and then to `feed`."""
 
     def __init__(self, plan: ReplyPlan, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
-        from transformers.utils.chat_parsing import ResponseParser
-
         self._plan = plan
         self._tokenizer = tokenizer
         self._skips_special_tokens = skip_special_tokens
-        self._parser = ResponseParser(plan.template.regions, prefix="")
-        self._parser.feed(plan.prefix)
-        self._text = _Trimmer(keeps_start=True)
-        self._reasoning = _Trimmer(keeps_start=False)
         self._tail = ""  # the end of the text since the last control token
         self._hidden = deque[str]()  # what each _HIDDEN that has not yet been fed stands for
-        self.has_calls = False
-        self._num_calls = 0
+
+        self._text = _Trimmer(keeps_start=True)
+        self._reasoning = _Trimmer(keeps_start=False)
+        self._calls = CallStream()
+        self._part = plan.template.outside  # that is being read
+        self._pieces: list[tuple[Part, str]] = []  # of text and reasoning, since the last `feed`
+        self._scanner = Scanner()
+        self._reading = self._read_reply()
+        self._scanner.add(plan.prefix)
+        next(self._reading)
+        self._pieces.clear()
+
+    @property
+    def ends_with_calls(self) -> bool:
+        """Whether the reply has calls, and none of them is cut off."""
+        return self._calls.are_whole
 
     def guard(self, token_id: int, text: str) -> str:
         """Return the `text` of `token_id`, marked wherever it completes the spelling of a control token.
@@ -137,112 +136,139 @@ class ReplyParser:
                 text = text[:last_character] + MARK + text[last_character:]
         return text
 
-    def feed(self, new_text: str, is_last: bool) -> ReplyParts:
+    def feed(self, new_text: str, is_last: bool, is_cut_off: bool = False) -> ReplyParts:
         """Add `new_text`, which has been through `guard`. Return what is now certain."""
-        new_text = re.sub(_HIDDEN, lambda _: self._hidden.popleft(), new_text)
-        events = self._parser.feed(new_text)
-        if is_last:
-            _, last_events = self._parser.finalize()
-            events = events + last_events
+        self._scanner.add(re.sub(_HIDDEN, lambda _: self._hidden.popleft(), new_text))
+        self._scanner.has_ended = is_last
+        self._scanner.is_cut_off = is_cut_off
+        try:
+            next(self._reading)
+        except TextEnded:
+            self._end()
+        except TimeoutError as error:
+            raise InvalidRequest(
+                "`tools` are too complex: matching the calls' keys to `patternProperties` took over "
+                f"{_MATCHING_SECONDS:g} s"
+            ) from error
 
         text = ""
         reasoning = ""
-        calls = []
-        for event in events:
-            field = event["field"]
-            kind = event["type"]
-            if field == CALLS_FIELD and kind == "region_close":
-                start, body = event["value"]
-                new_calls = self._parse_calls(start, body)
-                if new_calls:
-                    calls += new_calls
-                    self.has_calls = True
-                    self._text.keeps_start = False
-                else:
-                    text += self._text.add(self._visible(start + body))
-            elif field in _REASONING_FIELDS:
-                thought = self._visible(event.get("text", ""))
-                reasoning += self._reasoning.add(thought)
+        for part, piece in self._pieces:
+            if part == "text":
+                text += self._text.add(self._visible(piece))
+            elif part == "reasoning":
+                reasoning += self._reasoning.add(self._visible(piece))
                 self._text.keeps_start = False
-            elif field != CALLS_FIELD and kind == "region_chunk":
-                text += self._text.add(self._visible(event["text"]))
+            elif part == "calls":
+                self._text.keeps_start = False
+        self._pieces.clear()
 
         # The white space at the end is a part of the text, unless it only follows a thought or a call.
-        if is_last and not self.has_calls and (self._text.has_begun or self._text.keeps_start):
+        if is_last and not self._calls.count and (self._text.has_begun or self._text.keeps_start):
             text += self._text.held
-        deltas = []
-        for call in calls:
-            deltas.append(ToolCallDelta(self._num_calls, call.arguments, call.id, call.name))
-            self._num_calls += 1
-        return ReplyParts(text, reasoning, calls, deltas)
+        return ReplyParts(text, reasoning, *self._calls.take())
 
     def _visible(self, text: str) -> str:
         if self._skips_special_tokens:
             text = self._tokenizer.special_pattern.sub("", text)
         return text.replace(MARK, "")
 
-    def _parse_calls(self, start: str, body: str) -> list[ToolCall]:
-        """Return the calls in a region, or none if it is cut off or malformed."""
+    def _write(self, text: str) -> None:
+        self._pieces.append((self._part, text))
+
+    def _end(self) -> None:
+        """End the reply. If it is cut off, the unread text is the beginning of what may be a marker."""
+        self._calls.cut_off()
+        rest = self._scanner.unread
+        # One character, such as "<", is more likely text, unless a call could begin with it.
+        longest_text = 0 if self._part == "text" and self._plan.functions else 1
+        if len(rest.strip()) <= longest_text:
+            self._write(rest)
+
+    def _read_reply(self) -> Reading[None]:
+        template = self._plan.template
+        regions = {region.open: region for region in template.regions}
+        while True:
+            self._part = template.outside
+            opening = yield from self._scanner.find(list(regions), self._write)
+            region = regions[opening.re]
+            if region.part == "calls" and template.form:
+                yield from self._read_calls(opening)
+            elif region.part == "calls":
+                yield from self._read_own_calls(opening, region)
+            elif region.part != "markup":
+                self._part = region.part
+                self._write("")  # even an empty thought makes the white space after it layout
+                yield from self._scanner.find([region.close], self._write)
+            elif not opening[0]:  # a checkpoint's pattern may match nothing, and would do so for ever
+                del regions[opening.re]
+
+    def _read_calls(self, head: Match) -> Reading[None]:
+        """Read calls in one of our formats. Their grammar allows nothing else up to the reply's end."""
+        plan = self._plan
+        assert plan.template.form
+        if head["name"] not in plan.functions:  # a structured answer may look like a call
+            self._write(head[0])
+            return
+        self._part = "calls"
+        arguments = ArgumentReader(plan.template.form, self._scanner, self._calls.write)
+        while True:
+            self._calls.begin(head["name"])
+            yield from arguments.read(plan.argument_types.get(head["name"]))
+            self._calls.end()
+            head = yield from self._scanner.find([plan.template.head], discard)
+
+    # The calls of a checkpoint's `response_template`, which only transformers can parse, and only whole.
+
+    def _read_own_calls(self, opening: Match, region: Region) -> Reading[None]:
+        self._part = "calls"
+        pieces = [opening[0]]
+        is_closed = False
+        with contextlib.suppress(TextEnded):
+            closing = yield from self._scanner.find([region.close], pieces.append)
+            pieces.append(closing[0])
+            is_closed = True
+        text = "".join(pieces)
+
+        # Half a list of tags would parse, so it counts only if the model has ended it.
+        may_be_whole = is_closed or self._plan.template.has_typed_values or not self._scanner.is_cut_off
+        calls = self._parse_own_calls(text) if may_be_whole else []
+        for name, arguments in calls:
+            self._write("")
+            self._calls.begin(name)
+            self._calls.write(arguments)
+            self._calls.end()
+        if not calls and (is_closed or not self._scanner.is_cut_off):
+            self._pieces.append(("text", text))  # no grammar has held it, and it is malformed
+        elif not calls and (name := region.open.match(text).groupdict().get("name")) in self._plan.functions:
+            self._calls.begin(name)
+        if not is_closed:
+            raise TextEnded
+
+    def _parse_own_calls(self, text: str) -> list[tuple[str, str]]:
+        """Return the name and the arguments of each call in a region, or nothing if it is malformed."""
         from transformers.utils.chat_parsing import parse_response
 
-        template = self._plan.template
-        if not template.has_typed_values and template.end:
-            # Half a list of tags would parse, so check that the region is closed.
-            is_closed = template.end.match(body, len(body))
-            if not is_closed:
-                return []
-        if template.quote:
-            body = _as_json(body, template.quote)
         try:
-            (found,) = parse_response(start + body, template.call, prefix="")[CALLS_FIELD]
+            (found,) = parse_response(text, self._plan.template.own_calls, prefix="")[CALLS_FIELD]
             if not isinstance(found, list):
                 found = [found]
-            return [self._call(**call["function"]) for call in found]
-        except TimeoutError as error:  # the call may be valid, so it must not pass for text
-            raise InvalidRequest(
-                "`tools` are too complex: matching the calls' keys to `patternProperties` took over "
-                f"{_MATCHING_SECONDS:g} s"
-            ) from error
+            return [self._own_call(**call["function"]) for call in found]
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
             return []
 
-    def _call(self, name: str, arguments: dict[str, Any], **_: Any) -> ToolCall:
+    def _own_call(self, name: str, arguments: dict[str, Any], **_: Any) -> tuple[str, str]:
         if name not in self._plan.functions:
             raise LookupError(name)
         values = dict(arguments.items())  # `dict` alone would also take a list of pairs
         types = self._plan.argument_types.get(name)
         if types:
-            for key, value in values.items():
-                values[key] = _typed(value, types.kinds_of(key))
+            for key, text in values.items():
+                kinds = types.kinds_of(key)
+                values[key] = typed_value(text, kinds)
+                if isinstance(values[key], str) and "string" not in kinds:
+                    raise ValueError("the value does not fit its schema")
         # A call that JSON cannot hold is malformed, so the next two lines are meant to raise for it.
-        text = json.dumps(values, ensure_ascii=False, allow_nan=False)  # a number past a float's range
-        text.encode()  # half a surrogate pair
-        call_id = f"call_{uuid.uuid4().hex[:24]}"
-        return ToolCall(call_id, name, text.replace(MARK, ""))
-
-
-def _as_json(body: str, quote: str) -> str:
-    """Rewrite Gemma's arguments, which have bare keys and `quote` around their strings, as JSON.
-
-    transformers' own reader would take only words as keys, and no control characters in strings.
-    """
-    pieces = []
-    for index, piece in enumerate(body.split(quote)):
-        is_string = index % 2 == 1
-        if is_string:
-            pieces.append(json.dumps(piece, ensure_ascii=False))
-        else:
-            with_nulls = _BARE_NONE.sub("null", piece)
-            pieces.append(_BARE_KEY.sub(lambda key: json.dumps(key[0]), with_nulls))
-    return "".join(pieces)
-
-
-def _typed(text: Any, allowed: Kinds) -> Any:
-    """Read an argument's `text` as JSON if that gives an `allowed` type, and otherwise as a string."""
-    with contextlib.suppress(msgspec.DecodeError, TypeError):
-        value = msgspec.json.decode(_PYTHON_WORDS.get(text, text))
-        if kind_of(value) in allowed - {"string"}:
-            return value
-    if isinstance(text, str) and "string" not in allowed:
-        raise ValueError("the value does not fit its schema")
-    return text
+        as_json = json.dumps(values, ensure_ascii=False, allow_nan=False)  # a number past a float's range
+        as_json.encode()  # half a surrogate pair
+        return name, as_json

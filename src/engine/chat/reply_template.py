@@ -1,70 +1,99 @@
-"""Compiles a description of a model's replies, in the form of transformers' `response_template`."""
+"""Says which regions a model's replies have: from our formats, or from a checkpoint's `response_template`."""
 
 import re
 from functools import cache
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from despina.engine.chat.formats import CALL_FORMATS, THOUGHT_FORMATS
+from despina.engine.chat.formats import THOUGHT_FORMATS, CallFormat, ThoughtFormat, call_format_of
+from despina.engine.chat.scanner import Pattern, compiled
 
 CALLS_FIELD = "tool_calls"
 # A noncharacter. Put inside the text of a control token that the model spelt out, it keeps that plain text.
 MARK = "\ufdd0"
 
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
+_NAME = r'(?P<name>[^\s",<>()\[\]{}]{1,256})'
+_NEVER = "(?!)"
+
 _Field = dict[str, Any]
+Part = Literal["text", "reasoning", "calls", "markup"]
 
 
-class ReplyTemplate:
-    """A `response_template`'s `fields`, compiled once for finding regions and once for parsing one call."""
+class Region(NamedTuple):
+    """A stretch of a reply between two markers. One of markup is only its opening marker."""
 
-    def __init__(self, fields: dict[str, _Field], quote: str = "") -> None:
-        """With a `quote`, a call's JSON has that around its strings, and bare keys."""
-        regions = {name: _as_region(name, field) for name, field in fields.items()}
-        self.regions = _load(regions)
-        call = fields.get(CALLS_FIELD)
-        if call:
-            # A value between tags is text, and gets its type from the schema.
-            self.has_typed_values = call.get("content") not in ("xml-inline", "kv-lines")
-            self.end = self.regions.fields[CALLS_FIELD].close_re
-            self.quote = quote
-            self.call = _load({CALLS_FIELD: call | {"repeats": True}})
+    part: Part
+    open: Pattern
+    close: Pattern = compiled(_NEVER)
+
+
+class ReplyTemplate(NamedTuple):
+    """How to take a model's replies apart."""
+
+    regions: list[Region]
+    outside: Part  # what lies between the regions
+    form: CallFormat | None = None  # of the calls, if it is one of ours. Their region then runs to the end
+    head: Pattern = None  # starts each further call in `form`
+    own_calls: Any = None  # otherwise, transformers' template that parses a whole region of calls
+    has_typed_values: bool = True  # if not, a value is bare text, and gets its type from the schema
 
 
 @cache
-def template_for(thought_format: str | None, call_format: str | None) -> ReplyTemplate:
-    """Return the template for a pair of our formats."""
-    fields: dict[str, _Field] = {"content": {}}
-    if thought_format:
-        fields.update(THOUGHT_FORMATS[thought_format].fields)
+def template_for(thought_format: str | None, call_format: str | None, own_trigger: str = "") -> ReplyTemplate:
+    """Return the template for a pair of our formats. `call_format_of` explains `own_trigger`."""
+    thought = THOUGHT_FORMATS.get(thought_format or "")
+    regions = _thought_regions(thought) if thought else []
+    outside: Part = "markup" if thought and thought.answer_pattern else "text"
     if not call_format:
-        return ReplyTemplate(fields)
-    form = CALL_FORMATS[call_format]
-    fields[CALLS_FIELD] = form.field
-    quote = form.value_close if form.arguments == "gemma" else ""
-    return ReplyTemplate(fields, quote)
+        return ReplyTemplate(regions, outside)
+    form = call_format_of(call_format, own_trigger)
+    head = form.head.replace("NAME", _NAME)
+    regions.append(Region("calls", compiled(form.start + head)))
+    has_typed_values = form.arguments != "tags" or bool(form.other_open)
+    return ReplyTemplate(regions, outside, form, compiled(head), has_typed_values=has_typed_values)
 
 
-def _load(fields: dict[str, _Field]) -> Any:
+def _thought_regions(thought: ThoughtFormat) -> list[Region]:
+    close = compiled(re.escape(thought.close))
+    regions = [Region("reasoning", compiled(thought.open_pattern or re.escape(thought.open)), close)]
+    if thought.answer_pattern:
+        regions.append(Region("text", compiled(thought.answer_pattern), close))
+    for marker in thought.layout:
+        regions.append(Region("markup", compiled(re.escape(marker))))
+    return regions
+
+
+def template_from(fields: dict[str, _Field]) -> ReplyTemplate:
+    """Return the template for the `fields` of a checkpoint's `response_template`."""
     from transformers.utils.chat_parsing.response_templates import load_response_template
 
-    return load_response_template({"start_anchor": MARK, "fields": fields})
+    regions = []
+    outside: Part = "markup"
+    for name, field in fields.items():
+        part = _part_of(name)
+        start = _delimiter_pattern(field, "open")
+        end = compiled(_delimiter_pattern(field, "close") or _NEVER)
+        if start:
+            regions.append(Region(part, compiled(start), end))
+        else:
+            outside = part
+            regions.append(Region("markup", end))
+    call = fields.get(CALLS_FIELD)
+    if not call:
+        return ReplyTemplate(regions, outside)
+    if outside == "calls":
+        raise ValueError(f"its `{CALLS_FIELD}` has no opening marker")
+    own_calls = load_response_template(
+        {"start_anchor": MARK, "fields": {CALLS_FIELD: call | {"repeats": True}}}
+    )
+    has_typed_values = call.get("content") not in ("xml-inline", "kv-lines")
+    return ReplyTemplate(regions, outside, own_calls=own_calls, has_typed_values=has_typed_values)
 
 
-def _as_region(name: str, field: _Field) -> _Field:
-    """Return a field with the same delimiters as `field`, whose content is left unparsed."""
-    start = _delimiter_pattern(field, "open")
-    end = _delimiter_pattern(field, "close")
-    region: _Field = {"content_args": {"strip": False}, "transform": ""}
-    if name == CALLS_FIELD:
-        # A call is parsed later, or returned as text, so its region keeps both delimiters.
-        region["transform"] = ["{start}", "{content}"]
-        start = f"(?P<start>{start or ''})"
-        if end:
-            end = f"(?<={end})"
-    if start:
-        region["open_pattern"] = start
-    if end:
-        region["close_pattern"] = end
-    return region
+def _part_of(field_name: str) -> Part:
+    if field_name == CALLS_FIELD:
+        return "calls"
+    return "reasoning" if field_name in REASONING_FIELDS else "text"
 
 
 def _delimiter_pattern(field: _Field, side: str) -> str | None:

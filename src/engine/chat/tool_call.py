@@ -8,7 +8,7 @@ class ToolCall(NamedTuple):
 
     id: str
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # a JSON object, or its beginning if the call is cut off
 
     def as_openai(self) -> dict[str, Any]:
         return {

@@ -202,8 +202,9 @@ class OutputWriter:
 def _parsed(output: Output, parser: ReplyParser, includes_reasoning: bool) -> Output:
     """Move the reasoning and the tool calls out of the text of `output`."""
     finish_reason = output.finish_reason
-    parts = parser.feed(output.text, is_last=finish_reason is not None)
-    if finish_reason == "stop" and parser.has_calls:
+    is_cut_off = finish_reason not in (None, "stop")
+    parts = parser.feed(output.text, is_last=finish_reason is not None, is_cut_off=is_cut_off)
+    if finish_reason == "stop" and parser.ends_with_calls:
         finish_reason = "tool_calls"
     return replace(
         output,

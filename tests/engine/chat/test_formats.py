@@ -17,6 +17,7 @@ from despina.engine.chat.reply_grammar import ReplyGrammar
 from despina.engine.structured_output.worker import GrammarService
 from tests.engine.chat.test_mistral_prompts import VERSIONS, write_version
 from tests.engine.inputs.test_prompt import new_builder
+from tests.support.call_templates import chatml
 from tests.support.grammars import doubling
 from tests.support.schemas import SchemaMaker
 from tests.support.tool_models import (
@@ -29,11 +30,12 @@ from tests.support.tool_models import (
     new_tokenizer,
     read_reply,
     results,
+    stream_reply,
     tool,
     typed,
 )
 
-NATIVE = [name for name in TOKENS if name not in ("smollm2", "lfm2_2_5")]
+NATIVE = [name for name in TOKENS if name != "smollm2"]
 SINGLE = ("llama3_1", "gptoss")
 QUESTION = [{"role": "user", "content": "Weather?"}]
 PARIS = [("get_weather", {"city": "Paris"})]
@@ -107,6 +109,9 @@ class Model:
         self.builder, self.tokenizer, self.end_id = builder, tokenizer, builder.tokenizer.eos_id
         # Gemma's objects take any key until they have the required one.
         self.hard_to_guess = "x:" if builder.tokenizer.special_tokens_in('<|"|>') else "</parameter>"
+        closing = re.search(r"</param>|</atem:parameter>|</(?=.DSML)", builder.template.source_text or "")
+        if closing:
+            self.hard_to_guess = closing[0]
         self._grammars = GrammarService(builder.tokenizer.to_json(), [self.end_id], outer_type=ReplyGrammar)
 
     def encode(self, text):
@@ -278,20 +283,15 @@ def test_whatever_the_grammar_allows_is_a_valid_call(model, name):
 @pytest.mark.parametrize(
     "name", ["qwen2_5", "qwen3_coder", "glm4moe", "llama3_1", "gemma4", "gptoss", "v3", "v13"]
 )
-def test_a_call_that_has_begun_is_held_to_its_schema_and_may_be_cut_off(model, name):
+def test_a_call_that_has_begun_is_held_to_its_schema(model, name):
     own = model(name)
-    child, good = build(own.builder, QUESTION, tools=TOOLS), written_by_template(own, name, CALLS[:1])
+    child = build(own.builder, QUESTION, tools=TOOLS)
     for bad in (
         ("get_wetter", CALLS[0][1]),
         ("get_weather", {"days": 3}),
         ("get_weather", {"city": "", "days": "x"}),
     ):
         assert not own.allows(child, written_by_template(own, name, [bad]))
-    token_ids = own.encode(good)[:-1]
-    for end in range(1, len(token_ids)):
-        _, text, calls, reason = read_reply(own.builder, child, token_ids[:end], reason="length")
-        assert reason == "length" and calls in ([], CALLS[:1])
-        assert calls or "Paulo" not in own.builder.tokenizer.decode(token_ids[:end]) or "Paulo" in text
 
 
 OPEN = {"type": "object", "properties": {}}
@@ -424,7 +424,8 @@ def test_a_reply_is_an_object_or_a_call(model, name):
 
 def test_a_number_past_a_floats_range_is_not_turned_into_null(model):
     own, written = model("qwen2_5"), HERMES.replace('"Paris"', '"Paris", "days": 1e999')
-    assert own.read(build(own.builder, QUESTION, tools=TOOLS), written) == ("", written, [], "stop")
+    (output,) = stream_reply(own.builder, build(own.builder, QUESTION, tools=TOOLS), own.encode(written))
+    assert output.tool_calls[0].arguments == '{"city": "Paris", "days": 1e999}'
 
 
 def test_qwen3_coder_writes_pythons_none(model):
@@ -632,7 +633,8 @@ def test_a_marker_that_the_model_spells_out_is_text(model):
 
 def test_a_checkpoints_own_response_template_is_used(tiny, tmp_path):
     tokenizer = new_tokenizer("lfm2_2_5")
-    calls = {"open_pattern": r"<\|tool_call_start\|>\[(?P<name>\w+)", "close": "<|tool_call_end|>"}
+    tokenizer.chat_template = chatml("<|tool_call_start|>!", "{{ f.name }}", finish="<|tool_call_end|>")
+    calls = {"open_pattern": r"<\|tool_call_start\|>!(?P<name>\w+)", "close": "<|tool_call_end|>"}
     calls |= {"content": "xml-inline", "content_args": {"tag_pattern": r"(?P<key>\w+)='(?P<value>.*?)'"}}
     fields = {"content": {"close": "<|im_end|>"}, "thinking": {"open": "<think>", "close": "</think>"}}
     fields["tool_calls"] = calls | {"transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
@@ -640,8 +642,10 @@ def test_a_checkpoints_own_response_template_is_used(tiny, tmp_path):
     own = Model(builder_for(tokenizer, tiny("llama"), tmp_path))
     child = build(own.builder, QUESTION, tools=TOOLS)
     assert tokenizer.decode(child.prompt.token_ids) == as_transformers(tokenizer, QUESTION, tools=TOOLS)
-    written = "<think>Hmm.</think>Wait.<|tool_call_start|>[get_weather(city='Paris')]<|tool_call_end|>"
+    written = "<think>Hmm.</think>Wait.<|tool_call_start|>!get_weather(city='Paris')<|tool_call_end|>"
     assert own.read(child, written, random.Random(0)) == ("Hmm.", "Wait.", PARIS, "tool_calls")
+    (cut,) = stream_reply(own.builder, child, own.encode(written)[:-4], reason="length")
+    assert (cut.text, cut.tool_calls[0][1:]) == ("Wait.", ("get_weather", ""))
     with pytest.raises(InvalidRequest, match="ping is `strict`, but no grammar holds"):
         build(
             own.builder, QUESTION, tools=[{"type": "function", "function": {"name": "ping", "strict": True}}]

@@ -1,0 +1,77 @@
+"""Ends a model's thought once it has had its `thinking_token_budget`."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from despina.engine.tokenization.tokenizer import Tokenizer
+
+
+class Marker(NamedTuple):
+    """The tokens of a text that opens or closes a thought."""
+
+    token_ids: tuple[int, ...]
+    # For each of them, the tokens that may stand there. Plain text merges with its neighbours, as in ".</".
+    variants: tuple[tuple[int, ...], ...]
+
+    def ends_in(self, token_ids: np.ndarray) -> np.ndarray:
+        """Return the position after each place where `token_ids` have this marker."""
+        length = len(self.token_ids)
+        starts = np.arange(len(token_ids) - length + 1)
+        for offset, variants in enumerate(self.variants):
+            starts = starts[np.isin(token_ids[starts + offset], variants)]
+        return starts + length
+
+    def next_token(self, token_ids: np.ndarray) -> int:
+        """Return the token that begins this marker after `token_ids`, or goes on with it."""
+        longest = min(len(self.token_ids) - 1, len(token_ids))
+        for num_written in range(longest, 0, -1):
+            pairs = zip(token_ids[-num_written:].tolist(), self.variants, strict=False)
+            if all(token_id in variants for token_id, variants in pairs):
+                return self.token_ids[num_written]
+        return self.token_ids[0]
+
+
+def marker_of(text: str, tokenizer: Tokenizer, source: Any) -> Marker:
+    """Tokenise `text`. `source` is transformers' tokenizer."""
+    token_ids = tokenizer.encode(text, add_special_tokens=False)
+    variants: list[tuple[int, ...]] = [(token_id,) for token_id in token_ids]
+    spellings = tokenizer.spellings(token_ids)
+    for index, has_edge in ((0, str.endswith), (-1, str.startswith)):
+        if token_ids[index] not in tokenizer.control_ids:
+            vocabulary = source.get_vocab().items()
+            variants[index] = tuple(id_ for token, id_ in vocabulary if has_edge(token, spellings[index]))
+    return Marker(tuple(token_ids), tuple(variants))
+
+
+@dataclass(frozen=True)
+class ThinkingBudget:
+    """The `LogitsRule` that forces a thought's closing marker after `num_tokens` of it."""
+
+    num_tokens: int
+    open: Marker
+    close: Marker
+    is_open: bool  # the prompt has opened the thought
+
+    def apply(self, logits: Any, outputs: dict[int, np.ndarray], upload: Any) -> None:
+        for row, output_ids in outputs.items():
+            if not self._is_spent(output_ids):
+                continue
+            token_id = self.close.next_token(output_ids)
+            # A grammar bans the marker inside a character. Then the thought goes on for another token.
+            logit = logits[row, token_id].clone()
+            logits[row].masked_fill_(logit > -math.inf, -math.inf)
+            logits[row, token_id] = logit
+
+    def _is_spent(self, output_ids: np.ndarray) -> bool:
+        """Return whether the output is inside a thought that has had all its tokens."""
+        if len(output_ids) < self.num_tokens:
+            return False
+        closes = self.close.ends_in(output_ids)
+        if self.is_open and not len(closes):
+            return True
+        rest = output_ids[closes[-1] :] if len(closes) else output_ids
+        opens = self.open.ends_in(rest)
+        return len(opens) > 0 and len(rest) - opens[0] >= self.num_tokens
