@@ -1,5 +1,6 @@
 """Tools with lax schemas, and custom tools, in each way of writing arguments."""
 
+import json
 import random
 from functools import cache
 
@@ -10,7 +11,11 @@ from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.outputs.joining import join_outputs
 from despina.engine.outputs.writer import OutputWriter
 from despina.engine.request import NewToken
+from tests.engine.chat.test_call_streams import FORMATS as ALL_FORMATS
+from tests.engine.chat.test_call_streams import written as written_in_history
 from tests.engine.chat.test_formats import QUESTION, Model, written_by_template
+from tests.support.call_templates import OWN_TEMPLATES, tokenizer_for
+from tests.support.clients import published_template
 from tests.support.histories import LAX, PATCH, PATCH_GRAMMAR, custom_tool
 from tests.support.tool_models import build, builder_for, new_tokenizer, strict_tool, tool, typed
 
@@ -41,6 +46,16 @@ def model(tiny, tmp_path_factory):
     @cache
     def load(name):
         tokenizer = new_tokenizer(name)
+        return Model(builder_for(tokenizer, tiny("llama"), tmp_path_factory.mktemp(name)), tokenizer)
+
+    return load
+
+
+@pytest.fixture(scope="module")
+def any_model(tiny, tmp_path_factory):
+    @cache
+    def load(name):
+        tokenizer = tokenizer_for(OWN_TEMPLATES.get(name) or published_template(name))
         return Model(builder_for(tokenizer, tiny("llama"), tmp_path_factory.mktemp(name)), tokenizer)
 
     return load
@@ -103,22 +118,38 @@ def streamed(own, child, token_ids, reason="stop"):
     return join_outputs([writer.add([token], child.prompt.token_ids, True) for token in tokens])
 
 
-@pytest.mark.parametrize("name", [*FORMATS, "gptoss"])
+@pytest.mark.parametrize("name", ALL_FORMATS)
 @pytest.mark.parametrize("kind", GRAMMARS)
-def test_a_custom_tools_text_is_held_to_its_grammar_and_comes_back_as_text(model, name, kind):
-    own, (syntax, definition, good, bad) = model(name), GRAMMARS[kind]
+def test_a_custom_tools_text_is_held_to_its_grammar_and_comes_back_as_text(any_model, name, kind):
+    own, (syntax, definition, good, bad) = any_model(name), GRAMMARS[kind]
     tools, choice = [tool("other"), custom_tool("run", syntax, definition)], custom_tool("run")
     child = build(own.builder, QUESTION, tools=tools, tool_choice=choice)
-    assert not own.allows(child, written_by_template(own, name, [("other", {})]))
-    for text in bad:
-        assert not own.allows(child, written_by_template(own, name, [("run", {"input": text})])), text
+
+    def reply_with(text):
+        reply = written_in_history(own, [("run", {"input": "TEXT"})], tools)
+        if "='TEXT'" in reply:  # in Python's form, a grammar's text has JSON's quotes
+            return reply.replace("'TEXT'", json.dumps(text))
+        return written_in_history(own, [("run", {"input": text})], tools)
+
+    assert not own.allows(child, written_in_history(own, [("other", {})], tools))
+    assert [text for text in bad if own.allows(child, reply_with(text))] == []
     for text in good:
-        written = written_by_template(own, name, [("run", {"input": text})])
-        assert own.allows(child, written), written
-        output = streamed(own, child, own.encode(written))
+        assert own.allows(child, reply_with(text)), reply_with(text)
+        output = streamed(own, child, own.encode(reply_with(text)))
         (call,) = output.tool_calls
         assert call.as_openai() == {"id": call.id, "type": "custom", "custom": {"name": "run", "input": text}}
-        assert "".join(delta.as_json()["input"] for delta in output.tool_call_deltas) == text
+        pieces = [delta.as_json()["input"] for delta in output.tool_call_deltas]
+        assert "".join(pieces) == text and len(pieces) > len(text) // 4
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_custom_call_that_is_cut_off_has_the_start_of_its_text(model, name):
+    own, texts = model(name), set()
+    child = build(own.builder, QUESTION, tools=[custom_tool("run")])
+    token_ids = own.encode(written_by_template(own, name, [("run", {"input": 'a"\nb'})]))
+    for end in range(1, len(token_ids)):
+        texts.update(call.arguments for call in streamed(own, child, token_ids[:end], "length").tool_calls)
+    assert {"", 'a"', 'a"\nb'} <= texts and all('a"\nb\n'.startswith(text) for text in texts)
 
 
 def test_the_model_reads_the_grammar_and_may_escape_any_character(model):
