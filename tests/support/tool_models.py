@@ -140,7 +140,7 @@ def stream_reply(builder, child, token_ids, run_length=None, reason="stop", **pa
     output, streamed = join_outputs(deltas), []
     for piece in output.tool_call_deltas:
         if piece.id:
-            streamed.append([piece.id, piece.name, ""])
+            streamed.append([piece.id, piece.name, "", piece.is_custom])
         assert piece.position == len(streamed) - 1 and bool(piece.name) == bool(piece.id)
         streamed[-1][2] += piece.arguments
     assert streamed == list(map(list, output.tool_calls))

@@ -146,6 +146,8 @@ class _TagWriter(_BareWriter):
         return self.rules.add(either(options)) if options else None
 
     def _closed_text(self, texts: list[str]) -> str:
+        if self.form.wrapper:
+            texts = self._with_wrapped(texts)
         if texts[0] in self.rules.text_rules:  # a custom tool's text, which has no alternatives
             line_break = "\n" if self.form.has_own_lines else ""
             return self.rules.until(texts[0], line_break + self.form.value_close)
@@ -154,6 +156,16 @@ class _TagWriter(_BareWriter):
             # The parser drops a last line break. So the value is followed by one, or does not end in one.
             text = self.rules.add(f'{text} "\\n" | {text} & /(?s:.*[^\\n])?/', "VALUE")
         return self.rules.until(text, self.form.value_close)
+
+    def _with_wrapped(self, texts: list[str]) -> list[str]:
+        """Let `texts` also stand inside the format's wrapper."""
+        opening, closing = (" ".join(map(quoted, side)) for side in self.form.wrapper)
+        wrapped = f"{opening} {either(texts)} {closing}"
+        if texts[0] not in self.rules.text_rules:
+            return [*texts, wrapped]
+        rule = self.rules.add(either([*texts, wrapped]))
+        self.rules.text_rules.add(rule)
+        return [rule]
 
     def _other_values(self, variants: list[Variant]) -> list[str]:
         """Return the options for a value that is not a string."""

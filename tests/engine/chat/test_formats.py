@@ -646,7 +646,7 @@ def test_a_checkpoints_own_response_template_is_used(tiny, tmp_path):
     written = "<think>Hmm.</think>Wait.<|tool_call_start|>!get_weather(city='Paris')<|tool_call_end|>"
     assert own.read(child, written, random.Random(0)) == ("Hmm.", "Wait.", PARIS, "tool_calls")
     (cut,) = stream_reply(own.builder, child, own.encode(written)[:-4], reason="length")
-    assert (cut.text, cut.tool_calls[0][1:]) == ("Wait.", ("get_weather", ""))
+    assert (cut.text, cut.tool_calls[0][1:]) == ("Wait.", ("get_weather", "", False))
     with pytest.raises(InvalidRequest, match="ping is `strict`, but no grammar holds"):
         build(
             own.builder, QUESTION, tools=[{"type": "function", "function": {"name": "ping", "strict": True}}]

@@ -7,17 +7,22 @@ from functools import cache
 import pytest
 
 from despina import InvalidRequest
-from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.outputs.joining import join_outputs
-from despina.engine.outputs.writer import OutputWriter
-from despina.engine.request import NewToken
 from tests.engine.chat.test_call_streams import FORMATS as ALL_FORMATS
 from tests.engine.chat.test_call_streams import written as written_in_history
 from tests.engine.chat.test_formats import QUESTION, Model, written_by_template
 from tests.support.call_templates import OWN_TEMPLATES, tokenizer_for
 from tests.support.clients import published_template
 from tests.support.histories import LAX, PATCH, PATCH_GRAMMAR, custom_tool
-from tests.support.tool_models import build, builder_for, new_tokenizer, strict_tool, tool, typed
+from tests.support.tool_models import (
+    build,
+    builder_for,
+    new_tokenizer,
+    stream_reply,
+    strict_tool,
+    tool,
+    typed,
+)
 
 FORMATS = ["qwen2_5", "qwen3_coder", "glm4moe", "gemma4"]
 NESTED = r"""
@@ -111,11 +116,7 @@ def test_a_strict_tool_is_refused_for_a_lax_part(model, case):
 
 def streamed(own, child, token_ids, reason="stop"):
     """The output of a reply whose tokens come one by one."""
-    writer = OutputWriter(own.builder.tokenizer, SamplingParams())
-    writer.parse_as(child.reply)
-    tokens = [NewToken(0, token_id, None, None) for token_id in token_ids[:-1]]
-    tokens.append(NewToken(0, token_ids[-1], None, reason))
-    return join_outputs([writer.add([token], child.prompt.token_ids, True) for token in tokens])
+    return join_outputs(stream_reply(own.builder, child, token_ids, lambda: 1, reason))
 
 
 @pytest.mark.parametrize("name", ALL_FORMATS)
