@@ -147,7 +147,7 @@ class _TagWriter(_BareWriter):
 
     def _closed_text(self, texts: list[str]) -> str:
         if self.form.wrapper:
-            texts = self._with_wrapped(texts)
+            texts = self._with_wrapped(texts, self.form.wrapper)
         if texts[0] in self.rules.text_rules:  # a custom tool's text, which has no alternatives
             line_break = "\n" if self.form.has_own_lines else ""
             return self.rules.until(texts[0], line_break + self.form.value_close)
@@ -157,9 +157,9 @@ class _TagWriter(_BareWriter):
             text = self.rules.add(f'{text} "\\n" | {text} & /(?s:.*[^\\n])?/', "VALUE")
         return self.rules.until(text, self.form.value_close)
 
-    def _with_wrapped(self, texts: list[str]) -> list[str]:
+    def _with_wrapped(self, texts: list[str], wrapper: tuple[str, str]) -> list[str]:
         """Let `texts` also stand inside the format's wrapper."""
-        opening, closing = (" ".join(map(quoted, side)) for side in self.form.wrapper)
+        opening, closing = (" ".join(map(quoted, side)) for side in wrapper)
         wrapped = f"{opening} {either(texts)} {closing}"
         if texts[0] not in self.rules.text_rules:
             return [*texts, wrapped]
