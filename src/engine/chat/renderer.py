@@ -1,9 +1,11 @@
 """Renders a conversation with its tools and options, and plans how the reply is constrained and read."""
 
 import inspect
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from despina.engine.chat.call_turns import CallWriter, with_numbered_ids
+from despina.engine.chat.effort import EffortVariables
 from despina.engine.chat.formats import CALL_FORMATS, PLAIN_CALLS, THOUGHT_FORMATS, Stage
 from despina.engine.chat.messages import ChatMessage, texts_of
 from despina.engine.chat.model_formats import ModelFormats
@@ -12,13 +14,18 @@ from despina.engine.chat.reply_grammar import ReplyGrammar
 from despina.engine.chat.reply_parser import ReplyPlan
 from despina.engine.chat.reply_template import template_for
 from despina.engine.chat.template import ChatTemplate
-from despina.engine.chat.tools import Function, ToolChoice, read_tools, with_optional_keys
+from despina.engine.chat.thinking_budget import Marker, ThinkingBudget, marker_of
+from despina.engine.chat.tools import Function, ToolChoice, as_template_tool, read_tools, with_plain_schema
 from despina.engine.chat.turns import (
-    as_plain_turns,
+    alternating,
     leading_system_messages,
+    with_calls_as_text,
     with_one_system_message,
     with_short_ids,
     with_single_calls,
+    with_tools_as_text,
+    with_user_first,
+    without_system_messages,
 )
 from despina.engine.config.settings import Settings
 from despina.engine.config.vllm_settings import from_json
@@ -27,6 +34,8 @@ from despina.errors import InvalidRequest, LoadError
 
 _STAND_IN = "DespinaStandsIn"  # for a user's words
 _TAIL_LENGTH = 100  # characters at a prompt's end, in which a thought's marker is looked for
+# Whether the roles are made to alternate, and whether the tools' schemas are made plain.
+_ATTEMPTS = ((False, False), (True, False), (False, True), (True, True))
 
 
 class Chat(NamedTuple):
@@ -35,6 +44,7 @@ class Chat(NamedTuple):
     text: str
     reply: ReplyPlan | None = None  # if the reply is to be taken apart
     grammar: ReplyGrammar | None = None
+    budget: ThinkingBudget | None = None
 
 
 class ChatRenderer:
@@ -43,6 +53,8 @@ class ChatRenderer:
     def __init__(self, template: ChatTemplate, source: Any, tokenizer: Tokenizer, settings: Settings) -> None:
         """`source` is transformers' tokenizer."""
         self._template = template
+        self._marker_of = partial(marker_of, tokenizer=tokenizer, source=source)
+        self._efforts = EffortVariables(template)
         self._escape = partial(tokenizer.escape, all_controls=True)
         # A template's variable cannot have the name of one of transformers' own arguments.
         arguments = inspect.signature(source.apply_chat_template).parameters
@@ -53,6 +65,7 @@ class ChatRenderer:
             raise LoadError(f"settings: `default_chat_template_kwargs` cannot set `{min(reserved)}`")
         self._formats = ModelFormats(
             template,
+            tokenizer,
             response_template=getattr(source, "response_template", None),
             has_reasoning_parser=bool(settings.reasoning_parser),
         )
@@ -60,19 +73,23 @@ class ChatRenderer:
     def render(self, messages: list[ChatMessage], options: ChatOptions) -> Chat:
         choice = _read_choice(options)
         text, turns = self._write(messages, options, choice)
+        stage = self._stage(text, turns, options)
+        budget = self._budget(stage, options)
         if not options.separates_reasoning:
-            return Chat(text)
+            return Chat(text, budget=budget)
 
         functions = {function.name: function for function in choice.functions.values()}
         if self._needs_own_template(choice, options):
-            return Chat(text, self._plan_with_own_template(text, functions))
+            return Chat(text, self._plan_with_own_template(text, functions), budget=budget)
         if not options.tools and not self._formats.thought_format:
             return Chat(text)
-        stage = self._stage(text, turns, options)
+        if functions and not choice.is_required:
+            self._formats.check_free_choice()
         return Chat(
             text,
             reply=self._plan(stage, functions),
             grammar=self._grammar(stage, choice, options),
+            budget=budget,
         )
 
     def render_head(self, messages: list[ChatMessage], options: ChatOptions) -> str:
@@ -110,19 +127,61 @@ class ChatRenderer:
         """Return the prompt's text, and the turns as the template got them."""
         tools = []
         if choice.functions:
-            tools = [with_optional_keys(tool) for tool in options.tools]
+            tools = [as_template_tool(tool) for tool in options.tools]
         variables = self._variables(options, choice)
 
-        has_later_system = any(message.role == "system" for message in messages[1:])
-        if has_later_system and not self._template.takes_later_system:
+        # No template declares what it demands. So it gets what the client sent, and then ever plainer forms.
+        refusals = []
+        for alternates, has_plain_schemas in _ATTEMPTS:
+            if has_plain_schemas and not tools:
+                break
+            shown = list(map(with_plain_schema, tools)) if has_plain_schemas else tools
+            turns, tool_variables = self._fit(messages, shown, alternates)
+            try:
+                if options.continue_final_message:
+                    _check_continued(messages, turns)
+                if tool_variables and self._formats.call_format:
+                    text = self._write_in_format(self._formats.call_format, turns, variables | tool_variables)
+                    return text, turns
+                return self._template.render(turns, **variables | tool_variables), turns
+            except InvalidRequest as refusal:
+                refusals.append(refusal)
+        raise refusals[-1]
+
+    def _fit(
+        self, messages: list[ChatMessage], tools: list[dict[str, Any]], alternates: bool
+    ) -> tuple[list[ChatMessage], dict[str, Any]]:
+        """Return the turns as the template can write them, and the variables that give it the tools."""
+        template = self._template
+        if not template.takes_system:
+            messages = without_system_messages(messages)
+        elif any(message.role == "system" for message in messages[1:]) and not template.takes_later_system:
             messages = with_one_system_message(messages)
-        if tools or any(message.calls for message in messages):
-            if self._formats.call_format or self._formats.has_own_calls:
-                messages = self._native_turns(messages)
-                variables["tools"] = tools or None
-            else:
-                messages = as_plain_turns(messages, tools, self._template, self._escape)
-        return self._template.render(messages, **variables), messages
+
+        uses_tools = tools or any(message.calls for message in messages)
+        is_native = uses_tools and (self._formats.call_format or self._formats.has_own_calls)
+        if not is_native:
+            messages = with_calls_as_text(messages, self._escape)
+        if alternates:
+            messages = alternating(messages)
+        elif (tools and is_native and not template.takes_call_first) or self._loses_system(messages):
+            messages = with_user_first(messages)
+        if is_native:
+            return self._native_turns(messages), {"tools": tools or None}
+        return with_tools_as_text(messages, tools, template, self._escape), {}
+
+    def _loses_system(self, messages: list[ChatMessage]) -> bool:
+        is_alone = all(message.role == "system" for message in messages)
+        return is_alone and not self._template.takes_system_alone
+
+    def _write_in_format(self, name: str, messages: list[ChatMessage], variables: dict[str, Any]) -> str:
+        """Apply the template, and write the calls or the tools that it leaves out in the format `name`."""
+        writer = CallWriter(CALL_FORMATS[name], self._escape)
+        if not self._formats.writes_calls:
+            messages = writer.with_calls(messages)
+        if variables["tools"] and not self._formats.lists_tools:
+            messages = writer.with_tools(messages, variables["tools"])
+        return writer.fill(self._template.render(messages, **variables))
 
     def _variables(self, options: ChatOptions, choice: ToolChoice) -> dict[str, Any]:
         """Return the template's variables, other than the messages and the tools."""
@@ -136,8 +195,7 @@ class ChatRenderer:
             )
         variables = dict(self._default_variables)
         if options.reasoning_effort:
-            variables["reasoning_effort"] = options.reasoning_effort
-            variables["enable_thinking"] = options.reasoning_effort != "none"
+            variables.update(self._efforts.of(options.reasoning_effort, options.chat_template_kwargs))
         variables.update(options.chat_template_kwargs)
         variables["add_generation_prompt"] = not continues and options.add_generation_prompt is not False
         variables["continue_final_message"] = continues
@@ -150,6 +208,8 @@ class ChatRenderer:
         form = CALL_FORMATS[self._formats.call_format]
         if form.has_short_ids:
             messages = with_short_ids(messages)
+        if form.numbered_id:
+            messages = with_numbered_ids(messages, form.numbered_id)
         if not form.separator:
             messages = with_single_calls(messages)
         return messages
@@ -172,8 +232,9 @@ class ChatRenderer:
     def _plan_with_own_template(self, text: str, functions: dict[str, Function]) -> ReplyPlan:
         for name, function in functions.items():
             if function.strict:
+                kind = "custom" if function.is_custom else "strict"
                 raise InvalidRequest(
-                    f"the tool {name} is `strict`, but no grammar holds this model's calls unless "
+                    f"the tool {name} is `{kind}`, but no grammar holds this model's calls unless "
                     "`tool_choice` requires one"
                 )
         template = self._formats.own_template(with_calls=bool(functions))
@@ -190,11 +251,28 @@ class ChatRenderer:
             is_open = begun.rfind(thought.open) > begun.rfind(thought.close)
             return "thought" if is_open else "answer"
         tail = text[-_TAIL_LENGTH:].rstrip()
-        if tail.endswith(thought.open.rstrip()):
+        if tail.endswith((thought.open.rstrip(), *thought.prompt_ends)):
             return "thought"
+        if thought.answer_open and tail.endswith(thought.answer_open):
+            return "answer"
         if tail.endswith(thought.close) and not thought.after:
             return "answer"
         return "start"
+
+    def _budget(self, stage: Stage, options: ChatOptions) -> ThinkingBudget | None:
+        if options.thinking_token_budget is None:
+            return None
+        if self._formats.thought_format is None:
+            self._formats.check_no_own_thought()
+            return None
+        return ThinkingBudget(
+            options.thinking_token_budget, *self._thought_markers, is_open=stage == "thought"
+        )
+
+    @cached_property
+    def _thought_markers(self) -> tuple[Marker, Marker]:
+        thought = THOUGHT_FORMATS[self._formats.thought_format or ""]
+        return self._marker_of(thought.open), self._marker_of(thought.close)
 
     def _plan(self, stage: Stage, functions: dict[str, Function]) -> ReplyPlan:
         thought_format = self._formats.thought_format
@@ -206,7 +284,9 @@ class ChatRenderer:
         call_format = None
         if functions:
             call_format = self._formats.call_format or PLAIN_CALLS
-        return ReplyPlan(template_for(thought_format, call_format), prefix, functions)
+        return ReplyPlan(
+            template_for(thought_format, call_format, self._formats.own_trigger), prefix, functions
+        )
 
     def _grammar(self, stage: Stage, choice: ToolChoice, options: ChatOptions) -> ReplyGrammar | None:
         if not options.tools and not options.structured_outputs:
@@ -224,7 +304,14 @@ class ChatRenderer:
             functions=choice.functions,
             is_required=choice.is_required,
             is_parallel=is_parallel,
+            own_trigger=self._formats.own_trigger,
         )
+
+
+def _check_continued(messages: list[ChatMessage], turns: list[ChatMessage]) -> None:
+    """Refuse `turns` in which the reply would go on with another's words than in `messages`."""
+    if (messages[-1].role == "assistant") != (turns[-1].role == "assistant"):
+        raise InvalidRequest("the chat template cannot continue the final message, which has no text")
 
 
 def _read_choice(options: ChatOptions) -> ToolChoice:
