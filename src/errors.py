@@ -20,6 +20,10 @@ class InvalidRequest(DespinaError):
     """The request cannot be served as it was sent."""
 
 
+class ContextOverflow(InvalidRequest):
+    """The prompt does not fit the context. Clients know this by the words "prompt is too long"."""
+
+
 class UnknownLoRA(InvalidRequest):
     """The request names a LoRA adapter that is not served."""
 

@@ -186,7 +186,7 @@ def _is_required(output: Declaration, params: SamplingParams) -> bool:
     if not output.parameter:
         return False
     value = getattr(params, output.parameter)
-    return value is not None and value != []
+    return value is not None and value is not False and value != []
 
 
 def _with_needs_of(outputs: frozenset[str], params: SamplingParams) -> SamplingParams:

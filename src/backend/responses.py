@@ -10,11 +10,12 @@ from despina.backend.bls import error_as_text
 from despina.engine.outputs.declarations import OUTPUTS, Type
 from despina.engine.outputs.elements import ReplyFormat
 from despina.engine.outputs.output import Output
-from despina.errors import EngineUnavailable, InvalidRequest, Overloaded
+from despina.errors import ContextOverflow, EngineUnavailable, InvalidRequest, Overloaded
 from despina.wire_errors import kind_of, message_of
 
 _NUMPY_TYPES = {Type.COUNT: np.uint32, Type.FLOAT: np.float32}  # the others are strings
 _STATUSES: dict[type[Exception], str] = {
+    ContextOverflow: "INVALID_ARG",
     InvalidRequest: "INVALID_ARG",
     Overloaded: "UNAVAILABLE",
     EngineUnavailable: "UNAVAILABLE",

@@ -20,7 +20,8 @@ from despina.engine.system.lifetime import return_freed_memory
 from despina.errors import describe
 from despina.gateway.adapters import AdapterRoutes
 from despina.gateway.calls import CallGroup
-from despina.gateway.completions import complete_chat, complete_text
+from despina.gateway.chat_completions import complete_chat
+from despina.gateway.completions import complete_text
 from despina.gateway.connections import Server
 from despina.gateway.drain import Drain, DrainMiddleware
 from despina.gateway.embeddings import embed
@@ -30,16 +31,19 @@ from despina.gateway.fields import CHAT_OPTIONS, Fields, read_form, read_json, r
 from despina.gateway.front import with_front
 from despina.gateway.health import Health
 from despina.gateway.http_counts import CountingMiddleware
+from despina.gateway.messages import count_message_tokens, create_message
 from despina.gateway.metrics import MetricsPage
 from despina.gateway.models import ModelDirectory
 from despina.gateway.options import Options
-from despina.gateway.responses import respond
+from despina.gateway.response_store import ResponseStore
+from despina.gateway.responses import ResponseRoutes
 from despina.gateway.tokenization import detokenize, tokenize, tokenizer_info
 from despina.gateway.transcriptions import transcribe, translate
 from despina.gateway.triton import Triton
 from despina.gateway.watchdog import Watchdog
 
 _TRIM_SECONDS = 1
+_WITH_NAMED_EVENTS = ("/v1/responses", "/v1/messages")  # their streams have no end mark
 
 _Reader = Callable[[Request], Awaitable[Fields]]
 _Handler = Callable[[Fields, CallGroup], Awaitable[Any]]  # gives a JSON object, text, or a stream of events
@@ -49,8 +53,9 @@ def _json(body: object, status: int = 200, headers: Mapping[str, str] | None = N
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
-async def _event_stream(events: AsyncIterator[Any], exchange: Exchange, is_named: bool) -> Response:
-    """Send server-sent events. Those of /v1/responses are named by their type, and have no end mark."""
+async def _event_stream(events: AsyncIterator[Any], exchange: Exchange, path: str) -> Response:
+    """Send server-sent events, as the API at `path` does."""
+    is_named = path in _WITH_NAMED_EVENTS
     first = await anext(events)  # before the headers, so that a refusal has its own status
 
     def encode(event: Any) -> bytes:
@@ -64,7 +69,7 @@ async def _event_stream(events: AsyncIterator[Any], exchange: Exchange, is_named
                 yield encode(event)
         except ApiError as error:
             exchange.error_status = error.status
-            yield encode(error.body)
+            yield encode(error.body(path))
         if not is_named:
             yield b"data: [DONE]\n\n"
 
@@ -80,7 +85,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, f"{route}: {error.detail}")
     if not isinstance(error, ApiError):
         error = ApiError(500, describe(error))
-    return _json(error.body, error.status, headers)
+    return _json(error.body(request.scope["path"]), error.status, headers)
 
 
 async def _close_at_end(request: Request, calls: CallGroup, drain: Drain) -> None:
@@ -93,7 +98,7 @@ async def _close_at_end(request: Request, calls: CallGroup, drain: Drain) -> Non
 
 
 class _Gateway:
-    def __init__(self, triton: Triton, drain: Drain, max_body_bytes: int) -> None:
+    def __init__(self, triton: Triton, drain: Drain, store: ResponseStore, max_body_bytes: int) -> None:
         self._drain = drain
         self._triton = triton
         self._max_body_bytes = max_body_bytes
@@ -102,6 +107,7 @@ class _Gateway:
         self._directory = ModelDirectory(triton, self._watchdog)
         self._health = Health(triton, self._directory, self._watchdog)
         self._adapters = AdapterRoutes(triton, self._directory, self._watchdog)
+        self._responses = ResponseRoutes(store)
 
     def routes(self) -> list[Route]:
         return [
@@ -109,9 +115,12 @@ class _Gateway:
             Route("/version", self._version),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
-            self._route("/v1/chat/completions", read_json, complete_chat, CHAT_OPTIONS),
-            self._route("/v1/responses", read_json, respond, (*CHAT_OPTIONS, "include", "store")),
-            self._route("/v1/completions", read_json, complete_text),
+            self._route("/v1/chat/completions", read_json, complete_chat, (*CHAT_OPTIONS, "return_token_ids", "store")),
+            self._route("/v1/responses", read_json, self._responses.create, (*CHAT_OPTIONS, "include", "store")),
+            Route("/v1/responses/{id:path}", self._responses.retrieve_or_delete, methods=["GET", "DELETE"]),
+            self._route("/v1/messages", read_json, create_message, CHAT_OPTIONS),
+            self._route("/v1/messages/count_tokens", read_json, count_message_tokens, CHAT_OPTIONS),
+            self._route("/v1/completions", read_json, complete_text, ["return_token_ids"]),
             self._route("/v1/embeddings", read_json, embed),
             self._route("/v1/audio/transcriptions", read_form, transcribe, ["timestamp_granularities"]),
             self._route("/v1/audio/translations", read_form, translate, ["timestamp_granularities"]),
@@ -152,7 +161,7 @@ class _Gateway:
             self._triton.run_in_background(_close_at_end(request, calls, self._drain))
             reply = await handle(fields, calls)
             if isinstance(reply, AsyncIterator):
-                return await _event_stream(reply, exchange, is_named=handle is respond)
+                return await _event_stream(reply, exchange, path)
             return PlainTextResponse(reply) if isinstance(reply, str) else _json(reply)
 
         return Route(path, endpoint, methods=["GET" if read is read_query else "POST"])
@@ -193,10 +202,11 @@ class _Gateway:
         return Request(request.scope, receive)
 
 
-async def _keep_memory_flat() -> None:
+async def _keep_memory_flat(store: ResponseStore) -> None:
     """Large bodies arrive in small pieces, which would leave the heap at the size of its peak."""
     while True:
         await asyncio.sleep(_TRIM_SECONDS)
+        store.drop_old()
         return_freed_memory()
 
 
@@ -206,14 +216,15 @@ async def serve(listener: socket.socket, triton_url: str, options: Options) -> N
     # Only what falls through to `Exception` is logged.
     handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), _error_response)
     drain = Drain()
-    gateway = _Gateway(triton, drain, options.max_body_bytes)
+    store = ResponseStore(options.store_bytes, options.store_seconds)
+    gateway = _Gateway(triton, drain, store, options.max_body_bytes)
     middleware = [Middleware(DrainMiddleware, drain)]
     metrics = MetricsPage(triton)
     routes = [*gateway.routes(), metrics.route()]
     app = Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
     counted_app = CountingMiddleware(with_front(app, options), metrics.http_counts, routes)
     server = Server(counted_app, options)
-    trimming = asyncio.create_task(_keep_memory_flat())
+    trimming = asyncio.create_task(_keep_memory_flat(store))
     try:
         await server.serve_until_drained(listener, drain, options.shutdown_timeout)
     finally:

@@ -32,7 +32,10 @@ _EVENTS_IN_A_TURN = 1024
 
 def _size_of(delta: Delta) -> int:
     num_characters = len(delta.text) + len(delta.reasoning)
+    for fragment in delta.tool_call_deltas:
+        num_characters += len(fragment["arguments"])
     num_json_bytes = len(delta.logprobs or b"") + len(delta.prompt_logprobs or b"")
+    num_json_bytes += len(delta.input_token_ids or b"")
     return _DELTA_BYTES + num_characters + num_json_bytes
 
 

@@ -70,6 +70,14 @@ def _structured_outputs(fields: Fields) -> _Json | None:
     return {"json": wanted.json_schema.schema, "strict": bool(wanted.json_schema.strict)}
 
 
+def num_prompt_logprobs(fields: Fields) -> int | None:
+    """Return `prompt_logprobs`, and leave it among the fields."""
+    count = fields.look("prompt_logprobs", int, None)
+    if count is not None and fields.look("stream", bool, default=False):
+        raise ApiError(400, "`prompt_logprobs` cannot be streamed", "prompt_logprobs")
+    return count
+
+
 class Completion:
     """One request to either route. Its constructor consumes all the remaining `fields`."""
 
@@ -77,6 +85,7 @@ class Completion:
         """Unless it `generates`, the one token that the backend must make is dropped."""
         self.streams: bool = fields.take("stream", bool, default=False)
         self.num_choices: int = fields.look("n", int, 1)  # for each prompt
+        self.shows_token_ids: bool = fields.look("return_token_ids", bool, default=False)
         self.logprobs = LogprobWriter(
             shows_ids=fields.take("return_tokens_as_token_ids", bool, default=False)
         )
@@ -131,7 +140,9 @@ class Completion:
                 continue
             shown = delta
             if not self._generates:
-                shown = delta._replace(text="", logprobs=None, finish_reason="length", num_output_tokens=0)
+                shown = delta._replace(
+                    text="", logprobs=None, finish_reason="length", num_output_tokens=0, output_token_ids=()
+                )
             self._usage.add(shown)
             yield shown
 

@@ -1,100 +1,21 @@
-"""/v1/chat/completions and /v1/completions."""
+"""/v1/completions."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from msgspec import Meta
 
 from despina.gateway import limits
 from despina.gateway.calls import CallGroup
-from despina.gateway.choices import Completion, Reply
+from despina.gateway.choices import Completion, Reply, num_prompt_logprobs
 from despina.gateway.deltas import Delta
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import Fields
-from despina.gateway.lacking import SPECIAL_TOKENS_OF_CHAT, SPECIAL_TOKENS_OF_TEXT, Lacking
-from despina.gateway.logprobs import LogprobWriter, Offsets, TextLogprobs
+from despina.gateway.logprobs import Offsets, TextLogprobs
 from despina.gateway.models import query
 from despina.gateway.triton import Inputs
 
 _Json = dict[str, Any]
 _Prompt = str | list[int]
-
-_CHAT_LACKS = {
-    **SPECIAL_TOKENS_OF_CHAT,
-    "echo": Lacking([False], "put your last message before the reply yourself"),
-}
-
-
-def _num_prompt_logprobs(fields: Fields) -> int | None:
-    count = fields.look("prompt_logprobs", int, None)
-    if count is not None and fields.look("stream", bool, default=False):
-        raise ApiError(400, "`prompt_logprobs` cannot be streamed", "prompt_logprobs")
-    return count
-
-
-class _ChatWriter:
-    """Writes the choices of /v1/chat/completions."""
-
-    def __init__(self, completion: Completion, num_top: int, shows_reasoning: bool) -> None:
-        self._streams = completion.streams
-        self._logprobs = completion.logprobs
-        self._num_top = num_top
-        self._shows_reasoning = shows_reasoning
-        self._num_calls: dict[int, int] = {}  # by choice, once it has begun
-        self.scores: _Json = {}  # the prompt's, which go beside the choices
-
-    async def content(self, delta: Delta) -> _Json:
-        message: _Json = {"content": delta.text}
-        if delta.choice_index not in self._num_calls:
-            message["role"] = "assistant"
-            self._num_calls[delta.choice_index] = 0
-        if delta.reasoning and self._shows_reasoning:
-            # Under vLLM's name, and under the one that it had and many clients still read.
-            message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
-        if delta.tool_calls:
-            message |= {"content": delta.text or None, "tool_calls": self._tool_calls(delta)}
-        if delta.prompt_logprobs:
-            self.scores["prompt_logprobs"] = await self._logprobs.of_prompt(delta.prompt_logprobs)
-        logprobs = None
-        if delta.logprobs:
-            logprobs = await self._logprobs.of_chat(delta.logprobs, self._num_top)
-        message_key = "delta" if self._streams else "message"
-        return {message_key: message, "logprobs": logprobs}
-
-    def _tool_calls(self, delta: Delta) -> list[_Json]:
-        if not self._streams:
-            return list(delta.tool_calls)
-        first = self._num_calls[delta.choice_index]
-        self._num_calls[delta.choice_index] += len(delta.tool_calls)
-        return [{"index": index, **call} for index, call in enumerate(delta.tool_calls, first)]
-
-
-async def complete_chat(fields: Fields, calls: CallGroup) -> Reply:
-    """Serve /v1/chat/completions."""
-    messages = fields.take("messages", msgspec.Raw)
-    fields.refuse_each(_CHAT_LACKS)
-    num_scores = _num_prompt_logprobs(fields)
-    shows_reasoning = fields.take("include_reasoning", bool, default=True)
-    if not (shows_reasoning or fields.look("separate_reasoning", bool, default=True)):
-        message = "to leave the reasoning out, `include_reasoning` needs `separate_reasoning` to be true"
-        raise ApiError(400, message, "include_reasoning")
-    shows_logprobs = fields.take("logprobs", bool, default=False)
-    num_top = fields.take("top_logprobs", Annotated[int, Meta(ge=0, le=20)], 0)
-    if num_top and not shows_logprobs:
-        raise ApiError(400, "`top_logprobs` needs `logprobs` to be true", "top_logprobs")
-
-    completion = Completion(fields, num_top if shows_logprobs else None)
-    if num_scores is not None and len(messages) * (num_scores + 1) > limits.LOGPROBS.most:
-        question = {"messages": messages, "parameters": msgspec.Raw(completion.parameters)}
-        (answer,) = await query(calls, fields.model, [question])
-        limits.LOGPROBS.check(answer["count"] * (num_scores + 1), "prompt_logprobs")
-
-    writer = _ChatWriter(completion, num_top, shows_reasoning)
-    kind = "chat.completion.chunk" if completion.streams else "chat.completion"
-    reply = await completion.reply(calls, [{"messages": bytes(messages)}], "chatcmpl-", kind, writer.content)
-    if isinstance(reply, dict):
-        return reply | writer.scores
-    return reply
 
 
 class _TextWriter:
@@ -102,13 +23,14 @@ class _TextWriter:
 
     def __init__(
         self,
-        logprobs: LogprobWriter,
+        completion: Completion,
         texts: list[str],
         echoes: bool,
         echoes_logprobs: bool,
         shows_scores: bool,
     ) -> None:
-        self._logprobs = logprobs
+        self._logprobs = completion.logprobs
+        self._shows_token_ids = completion.shows_token_ids
         self._texts = texts
         self._echoes = echoes
         self._echoes_logprobs = echoes_logprobs
@@ -116,6 +38,7 @@ class _TextWriter:
         self._offsets: dict[int, Offsets] = {}  # by choice, once it has begun
         self._echoed: dict[int, TextLogprobs] = {}  # by prompt
         self._scores: dict[int, msgspec.Raw] = {}  # by prompt
+        self._prompt_ids: dict[int, msgspec.Raw] = {}  # by prompt
 
     async def content(self, delta: Delta) -> _Json:
         prompt = self._texts[delta.prompt_index]
@@ -136,6 +59,11 @@ class _TextWriter:
             choice["text"] = prompt + delta.text
         if self._shows_scores:
             choice["prompt_logprobs"] = self._scores[delta.prompt_index]
+        if delta.input_token_ids:
+            self._prompt_ids[delta.prompt_index] = msgspec.Raw(delta.input_token_ids)
+        if self._shows_token_ids:
+            choice["token_ids"] = delta.output_token_ids
+            choice["prompt_token_ids"] = self._prompt_ids.get(delta.prompt_index) if is_first else None
         return choice
 
     async def _keep_scores(self, prompt_index: int, backend_json: bytes) -> None:
@@ -155,9 +83,6 @@ async def _prompts(fields: Fields) -> list[_Prompt]:
         prompts.append(prompt)
     if not prompts or [] in prompts:
         raise ApiError(400, "`prompt` is or holds an empty list", "prompt")
-    if any(isinstance(prompt, str) for prompt in prompts):
-        fields.refuse_each(SPECIAL_TOKENS_OF_TEXT)
-    fields.drop("add_special_tokens")  # vLLM adds none to token ids either
     return prompts
 
 
@@ -186,7 +111,7 @@ async def _check_scores(prompts: list[_Prompt], per_token: int, model: str, call
 async def complete_text(fields: Fields, calls: CallGroup) -> Reply:
     """Serve /v1/completions."""
     prompts = await _prompts(fields)
-    shows_scores = _num_prompt_logprobs(fields) is not None
+    shows_scores = num_prompt_logprobs(fields) is not None
     echoes = fields.take("echo", bool, default=False)
     num_logprobs = fields.take("logprobs", int, None)
     echoes_logprobs = echoes and num_logprobs is not None
@@ -211,7 +136,7 @@ async def complete_text(fields: Fields, calls: CallGroup) -> Reply:
     if echoes and not completion.streams:
         limits.REPLY_BYTES.check(sum(map(len, texts)) * completion.num_choices, "echo")
 
-    writer = _TextWriter(completion.logprobs, texts, echoes, echoes_logprobs, shows_scores)
+    writer = _TextWriter(completion, texts, echoes, echoes_logprobs, shows_scores)
     requests: list[Inputs] = [
         {"text_input": prompt.encode()} if isinstance(prompt, str) else {"prompt_token_ids": prompt}
         for prompt in prompts

@@ -25,7 +25,10 @@ class Delta(NamedTuple):
     num_cached_tokens: int = 0
     logprobs: bytes | None = None  # the backend's JSON
     reasoning: str = ""
-    tool_calls: Sequence[dict[str, Any]] = ()
+    tool_call_deltas: Sequence[dict[str, Any]] = ()
+    stop_string: str = ""
+    input_token_ids: bytes | None = None  # the backend's JSON, once for each prompt
+    output_token_ids: Sequence[int] = ()
     prompt_logprobs: bytes | None = None  # the backend's JSON, once for each prompt
     segments: Sequence[dict[str, Any]] | None = None  # None if the model has no such output
     audio_seconds: float = 0.0

@@ -79,5 +79,6 @@ async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
     while (await receive()).get("more_body"):
         pass
     headers = {"Connection": "close"}  # so that the retry is routed anew
-    response = Response(msgspec.json.encode(_REFUSAL.body), _REFUSAL.status, headers, "application/json")
+    body = msgspec.json.encode(_REFUSAL.body(scope["path"]))
+    response = Response(body, _REFUSAL.status, headers, "application/json")
     await response(scope, receive, send)

@@ -1,15 +1,24 @@
-"""OpenAI's error shape, and the HTTP status for each of Triton's error messages."""
+"""OpenAI's and Anthropic's error shapes, and the HTTP status for each of Triton's error messages."""
 
 import re
 from typing import Any
 
-from despina.errors import DespinaError, EngineUnavailable, InvalidRequest, Overloaded
+from despina.errors import ContextOverflow, DespinaError, EngineUnavailable, InvalidRequest, Overloaded
 from despina.wire_errors import PREFIX, split_kind
 
 DEAD_STUB = "model_process_dead"
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_ANTHROPICS_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 _Status = tuple[int, str | None]  # the HTTP status and OpenAI's error code
 _OUR_STATUSES: dict[type[DespinaError], _Status] = {
+    ContextOverflow: (400, "context_length_exceeded"),
     InvalidRequest: (400, None),
     Overloaded: (429, "overloaded"),
     EngineUnavailable: (503, None),
@@ -22,6 +31,11 @@ _TRITONS_STATUSES: dict[str, _Status] = {
 }
 
 
+def is_anthropics(path: str) -> bool:
+    """Return whether `path` belongs to Anthropic's API."""
+    return path == "/v1/messages" or path.startswith("/v1/messages/")
+
+
 class ApiError(DespinaError):
     """An error that the client gets with this HTTP `status`. `param` names the field at fault."""
 
@@ -31,8 +45,11 @@ class ApiError(DespinaError):
         self.param = param
         self.code = code
 
-    @property
-    def body(self) -> dict[str, Any]:
+    def body(self, path: str) -> dict[str, Any]:
+        """Write the error as the API at `path` does."""
+        if is_anthropics(path):
+            kind = _ANTHROPICS_TYPES.get(self.status, "invalid_request_error")
+            return {"type": "error", "error": {"type": kind, "message": str(self)}}
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 

@@ -17,7 +17,7 @@ from despina.gateway.errors import ApiError
 from despina.gateway.exchange import Exchange
 from despina.gateway.lacking import IGNORED, LACKING, LEAVE_OUT, Lacking
 
-CHAT_OPTIONS = ("parallel_tool_calls", "reasoning_effort", "tool_choice", "tools")
+CHAT_OPTIONS = ("documents", "parallel_tool_calls", "reasoning_effort", "tool_choice", "tools")
 
 _REQUIRED: Any = object()
 _BAD_JSON = (msgspec.DecodeError, RecursionError, UnicodeError)
@@ -52,7 +52,7 @@ def _why_bad(error: Exception, data: memoryview) -> str:
     return describe_bad_json(error, data)[:500]  # it may quote a key or a value
 
 
-def _decode(data: msgspec.Raw, kind: Any, name: str, place: str = "") -> Any:
+def decode(data: msgspec.Raw, kind: Any, name: str, place: str = "") -> Any:
     """Decode the field `name`, or its part at `place`."""
     try:
         return msgspec.json.decode(data, type=kind, strict=False)
@@ -65,13 +65,13 @@ def _decode(data: msgspec.Raw, kind: Any, name: str, place: str = "") -> Any:
 def _decode_token_ids(data: msgspec.Raw, limit: limits.Limit, name: str, place: str = "") -> list[int]:
     num_ids = bytes(data).count(b",") + 1
     limit.check(num_ids, name)
-    return _decode(data, list[_TokenId], name, place)
+    return decode(data, list[_TokenId], name, place)
 
 
 def _decode_prompt(data: msgspec.Raw, name: str, place: str = "") -> str | list[int]:
     if _is_list(data):
         return _decode_token_ids(data, limits.TOKEN_IDS, name, place)
-    return _decode(data, str | list[int], name, place)
+    return decode(data, str | list[int], name, place)
 
 
 def _is_list(data: msgspec.Raw | bytes) -> bool:
@@ -101,6 +101,8 @@ class Fields:
     def __init__(self, values: Mapping[str, msgspec.Raw], files: dict[str, bytes] | None = None) -> None:
         limits.FIELDS.check(len(values))
         self.files = files or {}
+        metadata = values.get("metadata")  # which most routes ignore
+        self.metadata = metadata if metadata and memoryview(metadata) != b"null" else None
         self._values = {
             name: value
             for name, value in values.items()
@@ -121,11 +123,11 @@ class Fields:
         """Return a field's value, and leave it among the fields."""
         if name not in self._values:
             return default
-        return _decode(self._values[name], kind, name)
+        return decode(self._values[name], kind, name)
 
     def take(self, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
         if name in self._values:
-            return _decode(self._values.pop(name), kind, name)
+            return decode(self._values.pop(name), kind, name)
         if default is _REQUIRED:
             raise ApiError(400, f"`{name}` is required", name)
         return default
@@ -140,7 +142,7 @@ class Fields:
     def take_each(self, name: str, kind: Any, limit: limits.Limit) -> Iterator[Any]:
         """Take a list, whose items are counted first and then decoded only as far as the caller reads."""
         items = self._take_items(name, limit)
-        return (_decode(item, kind, name, f"{name}[{index}]") for index, item in enumerate(items))
+        return (decode(item, kind, name, f"{name}[{index}]") for index, item in enumerate(items))
 
     def _take_items(self, name: str, limit: limits.Limit) -> list[msgspec.Raw]:
         if len(self._values.get(name, b"")) > _MOST_UNCHECKED_LIST_BYTES:
@@ -149,6 +151,11 @@ class Fields:
         items = self.take(name, list[msgspec.Raw], [])
         limit.check(len(items), name)
         return items
+
+    def check_tool_bytes(self) -> None:
+        """Call this before the tools are parsed whole, schemas and all."""
+        for name in ("tools", "tool_choice"):
+            limits.TOOL_BYTES.check(len(self._values.get(name, b"")), name)
 
     def take_token_ids(self, name: str, limit: limits.Limit) -> list[int]:
         return _decode_token_ids(self.take(name, msgspec.Raw), limit, name)

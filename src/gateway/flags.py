@@ -82,6 +82,22 @@ def _add_general(group: Any) -> None:
     )
     _add_flag(
         group,
+        "--openai-store-bytes",
+        type=int,
+        default=256 << 20,
+        metavar="N",
+        help="the memory for stored responses; with 0, none is stored (default: %(default)s)",
+    )
+    _add_flag(
+        group,
+        "--openai-store-seconds",
+        type=_seconds,
+        default=3600.0,
+        metavar="SECONDS",
+        help="how long a response is stored (default: %(default)g)",
+    )
+    _add_flag(
+        group,
         "--shutdown-timeout",
         type=_seconds,
         default=300.0,  # vLLM's default is 0, which cuts every open request at each deploy

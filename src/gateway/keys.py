@@ -13,12 +13,22 @@ from despina.gateway.errors import ApiError
 
 _OPEN_PATHS = ("/health", "/metrics", "/version")  # every other path needs a key, whatever is added later
 _REFUSAL = ApiError(
-    401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`", code="invalid_api_key"
+    401,
+    "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or as `x-api-key: KEY`",
+    code="invalid_api_key",
 )
 
 
 def _digest(key: bytes) -> str:
     return hashlib.sha256(b"despina tenant " + key).hexdigest()
+
+
+def _offered_keys(headers: Headers) -> list[bytes]:
+    """Anthropic's clients may send both headers, with a placeholder in one."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    keys = [token] if scheme.lower() == "bearer" else []
+    keys.append(headers.get("x-api-key", ""))
+    return [key.encode("latin-1").strip() for key in keys]
 
 
 class KeyCheck:
@@ -33,11 +43,10 @@ class KeyCheck:
         if scope["path"] in _OPEN_PATHS or scope["path"].startswith("/health/"):
             await self._app(scope, receive, send)
             return
-        authorization = Headers(scope=scope).get("authorization", "").encode("latin-1")
-        scheme, _, key = authorization.partition(b" ")
-        tenant = _digest(key.strip())
-        if scheme.lower() != b"bearer" or tenant not in self._key_numbers:
-            body = msgspec.json.encode(_REFUSAL.body)
+        digests = map(_digest, _offered_keys(Headers(scope=scope)))
+        tenant = next((digest for digest in digests if digest in self._key_numbers), None)
+        if tenant is None:
+            body = msgspec.json.encode(_REFUSAL.body(scope["path"]))
             refusal = Response(body, _REFUSAL.status, {"WWW-Authenticate": "Bearer"}, "application/json")
             await refusal(scope, receive, send)
             return

@@ -59,7 +59,7 @@ LACKING = {
     "web_search_options": Lacking([]),
     # vLLM's
     "chat_template": Lacking([], "set `chat_template` in the model's settings"),
-    "documents": Lacking([[]], "put them in a message, or in `chat_template_kwargs`"),
+    "documents": Lacking([[]], _IN_CHAT),
     "ec_transfer_params": Lacking([{}], _NO_TRANSFER),
     "enable_response_messages": Lacking([False], "read `output`"),
     "hotwords": Lacking([""], _IN_PROMPT),
@@ -68,9 +68,7 @@ LACKING = {
     "previous_input_messages": Lacking([[]], "send the whole conversation as `input`"),
     "prompt_embeds": Lacking([[]], "send text or token ids as `prompt`"),
     "return_prompt_text": Lacking([False], "ask /tokenize, and then /detokenize"),
-    "return_token_ids": Lacking(
-        [False], "use `logprobs` with `return_tokens_as_token_ids`, and /tokenize for the prompt"
-    ),
+    "return_token_ids": Lacking([False], "use /v1/chat/completions or /v1/completions"),
     "return_token_offsets": Lacking([False], "read `text_offset` in a completion's `logprobs`"),
     "return_weight_versions": Lacking([False]),
     "transcript_mode": Lacking([]),
@@ -78,10 +76,14 @@ LACKING = {
     "vllm_xargs": Lacking([{}]),
     # vllm-router adds these to each request.
     "no_stop_trim": Lacking([False], "use `include_stop_str_in_output`"),
-    "return_hidden_states": Lacking([False], "use /v1/embeddings"),
-    "stream_reasoning": Lacking([True], "join the chunks' `reasoning`, or set `include_reasoning` to false"),
+    "return_hidden_states": Lacking([False]),
+    "stream_reasoning": Lacking([True], "join the chunks' `reasoning`"),
 }
 
-# Whether `add_special_tokens` asks for nothing depends on the kind of prompt.
-SPECIAL_TOKENS_OF_CHAT = {"add_special_tokens": Lacking([False], "the chat template writes them")}
-SPECIAL_TOKENS_OF_TEXT = {"add_special_tokens": Lacking([True], "send the token ids that /tokenize gives")}
+# For the chat APIs whose reply is one choice, with no log-probabilities.
+ONE_CHOICE = {
+    "logprobs": Lacking([False], _IN_CHAT),
+    "n": Lacking([1], _IN_CHAT),
+    "prompt_logprobs": Lacking([], _IN_CHAT),
+    "top_logprobs": Lacking([0], _IN_CHAT),
+}

@@ -30,6 +30,8 @@ class Options:
 
     api_keys: list[str] = field(repr=False)
     max_body_bytes: int
+    store_bytes: int
+    store_seconds: float
     shutdown_timeout: float
     root_path: str
     tls: Tls | None
@@ -107,11 +109,15 @@ def read_options(arguments: argparse.Namespace) -> Options:
     """Check the gateway's flags among `arguments`, and add what environment variables say."""
     if arguments.openai_max_body_bytes < 1:
         raise LoadError("--openai-max-body-bytes must be 1 or more")
+    if arguments.openai_store_bytes < 0:
+        raise LoadError("--openai-store-bytes must be 0 or more")
     root_path = (arguments.root_path or "").strip("/")
     is_quiet = arguments.uvicorn_log_level in _LEVELS_WITHOUT_ACCESS_LOG
     return Options(
         api_keys=_read_keys(arguments),
         max_body_bytes=arguments.openai_max_body_bytes,
+        store_bytes=arguments.openai_store_bytes,
+        store_seconds=arguments.openai_store_seconds,
         shutdown_timeout=arguments.shutdown_timeout,
         root_path=f"/{root_path}" if root_path else "",
         tls=_read_tls(arguments),

@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from despina.gateway.errors import is_anthropics
 from despina.gateway.exchange import Exchange
 
 ID_HEADER = "X-Request-Id"
@@ -44,11 +45,14 @@ class RequestIds:
         if _REQUEST_ID.fullmatch(given_id):
             exchange.request_id = given_id
         scope.setdefault("state", {})["exchange"] = exchange
+        header_names = [ID_HEADER.lower().encode()]
+        if is_anthropics(scope["path"]):
+            header_names.append(b"request-id")
 
         def send_with_id(message: Message) -> Awaitable[None]:  # no coroutine, since every token passes here
             if message["type"] == "http.response.start":
-                id_header = (ID_HEADER.lower().encode(), exchange.request_id.encode())
-                message["headers"] = [*message.get("headers", ()), id_header]
+                id_headers = [(name, exchange.request_id.encode()) for name in header_names]
+                message["headers"] = [*message.get("headers", ()), *id_headers]
             return send(message)
 
         await self._app(scope, receive, send_with_id)

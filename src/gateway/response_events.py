@@ -6,149 +6,155 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, NamedTuple
 
-from despina.gateway.deltas import Delta, Usage
+from despina.gateway.chat_events import (
+    TEXT,
+    Event,
+    Finished,
+    Part,
+    PartBegan,
+    PartEnded,
+    PartGrew,
+    Started,
+    StillWriting,
+    is_cut_off,
+)
 from despina.gateway.errors import ApiError
 
 _Json = dict[str, Any]
-_QUIET_SECONDS = 10  # after which an event tells the client that the stream lives
 
 
-class _TextItem(NamedTuple):
-    """A kind of output item that holds text."""
+class _ItemKind(NamedTuple):
+    """How a kind of output item is written."""
 
     id_prefix: str
     keys: _Json  # the item's own, beside those that all have
-    part: _Json  # its one content part, without the text
+    event: str  # the name of the events for its text, before `.delta` and `.done`
+    text_key: str
+    content_part: _Json | None = None  # that holds the text, unless the item itself does
 
 
-_TEXT_ITEMS = {
-    "reasoning": _TextItem("rs", keys={"summary": []}, part={"type": "reasoning_text"}),
-    "message": _TextItem(
-        "msg", keys={"role": "assistant"}, part={"type": "output_text", "annotations": [], "logprobs": []}
-    ),
-}
+_REASONING = _ItemKind(
+    "rs", {"type": "reasoning", "summary": []}, "reasoning_text", "text", {"type": "reasoning_text"}
+)
+_MESSAGE = _ItemKind(
+    "msg",
+    {"type": "message", "role": "assistant"},
+    "output_text",
+    "text",
+    {"type": "output_text", "annotations": [], "logprobs": []},
+)
+_FUNCTION_CALL = _ItemKind("fc", {"type": "function_call"}, "function_call_arguments", "arguments")
+_CUSTOM_CALL = _ItemKind("ctc", {"type": "custom_tool_call"}, "custom_tool_call_input", "input")
 
 
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{uuid.uuid4().hex}"
+def _kind_of(part: Part) -> _ItemKind:
+    if part.kind == "call":
+        return _CUSTOM_CALL if part.tool.is_custom else _FUNCTION_CALL
+    return _REASONING if part.kind == "reasoning" else _MESSAGE
 
 
 class ResponseWriter:
-    """Turns one request's deltas into numbered events, and keeps the output items for the last event."""
+    """Writes one request's numbered events, and keeps the output items for the last."""
 
     def __init__(
-        self, request_fields: _Json, count_tokens: Callable[[str], Awaitable[int]], shows_reasoning: bool
+        self, head: _Json, count_tokens: Callable[[str], Awaitable[int]], keep: Callable[[_Json], bool]
     ) -> None:
+        """If `head` has `store`, `keep` gets the whole response, and says whether it has stored it."""
         self._count_tokens = count_tokens
-        self._shows_reasoning = shows_reasoning
-        self._thoughts: list[str] = []
-        self._last_sent = time.monotonic()
-        head = {"object": "response", "created_at": int(time.time()), "store": False}
-        self._head = request_fields | head | {"error": None, "incomplete_details": None, "usage": None}
+        self._keep = keep
+        self._head = head | {"object": "response", "created_at": int(time.time())}
+        self._head |= {"error": None, "incomplete_details": None, "usage": None}
         self._numbers = itertools.count()
         self._items: list[_Json] = []  # the finished ones
-        self._open: _Json | None = None  # an item that holds text
+        self._item: _Json = {}  # the open one
         self._texts: list[str] = []  # of that item
 
-    async def events(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[_Json]:
-        usage = Usage()
-        has_begun = False
+    async def write(self, events: AsyncIterator[Event]) -> AsyncIterator[_Json]:
+        has_started = False
         try:
-            async for delta in deltas:
-                if not has_begun:
-                    yield self._response("created", status="in_progress")
-                    yield self._response("in_progress", status="in_progress")
-                has_begun = True
-                usage.add(delta)
-                for event in self._add(delta):
-                    yield event
-                if time.monotonic() > self._last_sent + _QUIET_SECONDS:  # a long call is being written
-                    yield self._response("in_progress", status="in_progress")
+            async for event in events:
+                has_started = True
+                for written in self._translate(event):
+                    yield written
+                if isinstance(event, Finished):
+                    yield await self._last_event(event)
         except ApiError as error:
-            if not has_begun:
-                raise
-            yield self._response(
-                "failed", status="failed", error={"code": "server_error", "message": str(error)}
-            )
+            if has_started:
+                failure = {"code": "server_error", "message": str(error)}
+                yield self._event("failed", response=self._response("failed", error=failure, store=False))
             raise
-        status = "completed"
-        details = None
-        if delta.finish_reason in ("length", "repetition"):
-            status = "incomplete"
+
+    def _translate(self, event: Event) -> Iterator[_Json]:
+        match event:
+            case PartGrew(part, text):
+                self._texts.append(text)
+                yield self._of_text(_kind_of(part), "delta", delta=text)
+            case PartBegan(part):
+                yield from self._begin(part)
+            case PartEnded(part, is_whole):
+                yield from self._end(part, is_whole)
+            case Started():
+                yield self._event("created", response=self._response("in_progress"))
+                yield self._event("in_progress", response=self._response("in_progress"))
+            case StillWriting():
+                yield self._event("in_progress", response=self._response("in_progress"))
+            case Finished(reason) if not self._items:  # a response has at least a message
+                yield from self._begin(TEXT)
+                yield from self._end(TEXT, is_whole=not is_cut_off(reason))
+
+    async def _last_event(self, end: Finished) -> _Json:
+        usage: _Json = end.usage.as_json("input_tokens", "output_tokens")
+        num_reasoning_tokens = await self._count_tokens(end.thought) if end.thought else 0
+        usage["input_tokens_details"] = {"cached_tokens": end.usage.num_cached_tokens, "cache_write_tokens": 0}
+        usage["output_tokens_details"] = {"reasoning_tokens": num_reasoning_tokens}
+        if is_cut_off(end.reason):
             details = {"reason": "max_output_tokens"}
-        for event in self._finish_output(status):
-            yield event
-        counts = await self._usage_json(usage)
-        yield self._response(status, status=status, incomplete_details=details, usage=counts)
-
-    def _finish_output(self, status: str) -> Iterator[_Json]:
-        """Close the open item. A response with no item at all gets an empty message."""
-        if not self._items and self._open is None:
-            yield from self._add_text("message", "")
-        yield from self._close(status)
-
-    async def _usage_json(self, usage: Usage) -> _Json:
-        thought = "".join(self._thoughts)
-        num_reasoning_tokens = await self._count_tokens(thought) if thought else 0
-        counts: _Json = usage.as_json("input_tokens", "output_tokens")
-        counts["input_tokens_details"] = {"cached_tokens": usage.num_cached_tokens, "cache_write_tokens": 0}
-        counts["output_tokens_details"] = {"reasoning_tokens": num_reasoning_tokens}
-        return counts
+            response = self._response("incomplete", usage=usage, incomplete_details=details)
+        else:
+            response = self._response("completed", usage=usage)
+        if response["store"]:  # before the event, upon which a client may name the response at once
+            response["store"] = self._keep(response)
+        return self._event(response["status"], response=response)
 
     def _event(self, kind: str, **fields: Any) -> _Json:
-        self._last_sent = time.monotonic()
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
-    def _response(self, kind: str, **fields: Any) -> _Json:
-        return self._event(kind, response=self._head | {"output": list(self._items)} | fields)
+    def _response(self, status: str, **fields: Any) -> _Json:
+        return self._head | {"output": list(self._items), "status": status} | fields
 
-    def _of_item(self, kind: str, item: _Json, **fields: Any) -> _Json:
-        return self._event(kind, output_index=len(self._items), item_id=item["id"], **fields)
+    def _of_item(self, kind: str, **fields: Any) -> _Json:
+        return self._event(kind, output_index=len(self._items), item_id=self._item["id"], **fields)
 
-    def _add(self, delta: Delta) -> Iterator[_Json]:
-        if delta.reasoning:
-            self._thoughts.append(delta.reasoning)
-            if self._shows_reasoning:
-                yield from self._add_text("reasoning", delta.reasoning)
-        if delta.text:
-            yield from self._add_text("message", delta.text)
-        for call in delta.tool_calls:
-            yield from self._close("completed")
-            name = call["function"]["name"]
-            arguments = call["function"]["arguments"]
-            item = {"id": _new_id("fc"), "type": "function_call", "call_id": call["id"], "name": name}
-            yield self._added(item | {"arguments": ""})
-            yield self._of_item("function_call_arguments.delta", item, delta=arguments)
-            yield self._of_item("function_call_arguments.done", item, name=name, arguments=arguments)
-            yield self._done(item | {"arguments": arguments, "status": "completed"})
+    def _of_text(self, kind: _ItemKind, stage: str, **fields: Any) -> _Json:
+        if kind.content_part:
+            fields["content_index"] = 0
+        if kind is _MESSAGE:
+            fields["logprobs"] = []
+        return self._of_item(f"{kind.event}.{stage}", **fields)
 
-    def _added(self, item: _Json) -> _Json:
-        return self._event(
-            "output_item.added", output_index=len(self._items), item=item | {"status": "in_progress"}
-        )
+    def _begin(self, part: Part) -> Iterator[_Json]:
+        kind = _kind_of(part)
+        self._texts = []
+        self._item = {"id": f"{kind.id_prefix}_{uuid.uuid4().hex}", **kind.keys, "status": "in_progress"}
+        if kind.content_part:
+            self._item["content"] = []
+        else:
+            self._item |= {"call_id": part.call_id, "name": part.tool.name, kind.text_key: ""}
+        if part.tool.namespace:
+            self._item["namespace"] = part.tool.namespace
+        yield self._event("output_item.added", output_index=len(self._items), item=self._item)
+        if kind.content_part:
+            yield self._of_item("content_part.added", content_index=0, part=kind.content_part | {"text": ""})
 
-    def _done(self, item: _Json) -> _Json:
+    def _end(self, part: Part, is_whole: bool) -> Iterator[_Json]:
+        kind = _kind_of(part)
+        filled: _Json = {kind.text_key: "".join(self._texts)}
+        name = {"name": part.tool.name} if kind is _FUNCTION_CALL else {}
+        yield self._of_text(kind, "done", **filled, **name)
+        if kind.content_part:
+            content_part = kind.content_part | filled
+            yield self._of_item("content_part.done", content_index=0, part=content_part)
+            filled = {"content": [content_part]}
+        item = self._item | filled | {"status": "completed" if is_whole else "incomplete"}
+        yield self._event("output_item.done", output_index=len(self._items), item=item)
         self._items.append(item)
-        return self._event("output_item.done", output_index=len(self._items) - 1, item=item)
-
-    def _add_text(self, kind: str, text: str) -> Iterator[_Json]:
-        prefix, keys, part = _TEXT_ITEMS[kind]
-        if self._open is None or self._open["type"] != kind:
-            yield from self._close("completed")
-            self._open = {"id": _new_id(prefix), "type": kind, "content": [], **keys}
-            self._texts = []
-            yield self._added(self._open)
-            yield self._of_item("content_part.added", self._open, content_index=0, part=part | {"text": ""})
-        self._texts.append(text)
-        yield self._of_item(f"{part['type']}.delta", self._open, content_index=0, delta=text, logprobs=[])
-
-    def _close(self, status: str) -> Iterator[_Json]:
-        item = self._open
-        if item is None:
-            return
-        self._open = None
-        text = "".join(self._texts)
-        part = _TEXT_ITEMS[item["type"]].part | {"text": text}
-        yield self._of_item(f"{part['type']}.done", item, content_index=0, text=text, logprobs=[])
-        yield self._of_item("content_part.done", item, content_index=0, part=part)
-        yield self._done(item | {"content": [part], "status": status})

@@ -6,16 +6,15 @@ import msgspec
 
 from despina.gateway import limits
 from despina.gateway.calls import CallGroup
+from despina.gateway.chat_tools import translate_tools
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import Fields
-from despina.gateway.lacking import SPECIAL_TOKENS_OF_CHAT
 from despina.gateway.models import query_one
 
 
 async def tokenize(fields: Fields, calls: CallGroup) -> Any:
     """Answer with the tokens of a `prompt`, or of the prompt that the model would get for `messages`."""
-    if fields.peek("messages") is not None:
-        fields.refuse_each(SPECIAL_TOKENS_OF_CHAT)
+    translate_tools(fields)
     fields.drop("response_format")  # the model never sees it
     question = {}
     for name in ("prompt", "messages", "add_special_tokens", "return_token_strs"):

@@ -8,7 +8,7 @@ from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.request import Prompt
 from despina.engine.tokenization.tokenizer import Tokenizer
-from despina.errors import InvalidRequest
+from despina.errors import ContextOverflow, InvalidRequest
 
 _CHUNK_LENGTH = 1 << 15  # characters, of a long text whose tokens are counted
 _BOUNDARY_TOKENS = 32  # the most tokens that cutting a text into two chunks can add
@@ -21,9 +21,11 @@ def check_length(num_tokens: int, context_length: int, is_partial: bool = False)
     """Refuse a prompt that leaves no room for an output. A partial count is of only the prompt's start."""
     if num_tokens >= context_length:
         bound = "more than " if is_partial else ""
-        raise InvalidRequest(
-            f"the prompt has {bound}{num_tokens} tokens, but the context (`max_model_len`, or the KV pool "
-            f"if that is smaller) holds {context_length}, and the output needs at least one"
+        # Up to "maximum", these are the words from which Anthropic's clients read how much to trim.
+        raise ContextOverflow(
+            f"prompt is too long: {bound}{num_tokens} tokens > {context_length - 1} maximum. The context "
+            f"(`max_model_len`, or the KV pool if that is smaller) holds {context_length}, and the output "
+            "needs at least one"
         )
 
 
