@@ -71,6 +71,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     separate_reasoning: bool | None = None
     include_reasoning: bool = True
     thinking_token_budget: Annotated[int, Meta(ge=-1, lt=2**62)] | None = None  # -1 is no limit, as in vLLM
+    documents: list[dict[str, Any]] = []  # for the chat template
+    add_special_tokens: bool | None = None  # by default, to a text and not to `messages`
     mm_processor_kwargs: dict[str, Any] = {}
     language: str | None = None
     task: Literal["transcribe", "translate"] | None = None
