@@ -5,6 +5,7 @@ message. Other clients get the messages of the vLLM backend, whose openings they
 """
 
 from despina.errors import (
+    ContextOverflow,
     DespinaError,
     EngineError,
     EngineUnavailable,
@@ -16,7 +17,14 @@ from despina.errors import (
 
 PREFIX = "Error generating stream: "
 _OPENINGS = {EngineUnavailable: "Model is unavailable due to unhealthy vLLM engine: ", UnknownLoRA: ""}
-_KINDS: list[type[DespinaError]] = [InvalidRequest, Overloaded, EngineUnavailable, EngineError]
+# Each comes before the kind that it is a case of.
+_KINDS: list[type[DespinaError]] = [
+    ContextOverflow,
+    InvalidRequest,
+    Overloaded,
+    EngineUnavailable,
+    EngineError,
+]
 _TAGS = {kind: f" [{kind.__name__}]" for kind in _KINDS}
 
 

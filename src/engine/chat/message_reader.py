@@ -11,7 +11,7 @@ from despina.engine.chat.earlier_arguments import read_arguments
 from despina.engine.chat.messages import Attachment, ChatMessage, EarlierCall, Part, Role
 from despina.engine.chat.pairing import MAX_CALLS, Result, paired
 from despina.engine.config.settings import Modality, Settings
-from despina.errors import InvalidRequest, describe_bad_json
+from despina.errors import ContextOverflow, InvalidRequest, describe_bad_json
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -113,7 +113,9 @@ def read_messages(data: bytes, settings: Settings, context_length: int) -> list[
         raise InvalidRequest(f"`messages` must be a JSON list of chat messages: {cause}") from error
     count = _count_parts(sent)
     if count >= context_length:  # each makes a token or more, and a template takes long over so many
-        raise InvalidRequest(f"`messages` has {count} parts, but the context holds {context_length} tokens")
+        raise ContextOverflow(
+            f"prompt is too long: `messages` has {count} parts, but the context holds {context_length} tokens"
+        )
 
     messages = paired([_read_message(message, f"messages[{index}]") for index, message in enumerate(sent)])
     if not any(message.content or message.calls or message.reasoning for message in messages):

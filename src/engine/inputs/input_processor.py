@@ -24,7 +24,7 @@ from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.family import Family
 from despina.engine.request import LogitsProcessors, Prompt, Request, Sampling
 from despina.engine.scheduler.limits import Ready
-from despina.errors import InvalidRequest, UnknownLoRA
+from despina.errors import ContextOverflow, InvalidRequest, UnknownLoRA
 
 _RAW_PROMPT_MAX_TOKENS = 16  # vLLM's default
 CHILD_BITS = 32  # the low bits of a request id, which number a parent's children. The rest is the parent's id
@@ -209,8 +209,8 @@ def _room_after(prompt: Prompt, core: Ready) -> int:
     room = capacity - len(prompt.token_ids)
     if room < 1:
         num_cross_blocks = core.limits.num_cross_blocks(prompt)
-        raise InvalidRequest(
-            f"the request can never fit the KV pool of {core.limits.num_blocks} blocks: "
+        raise ContextOverflow(
+            f"prompt is too long: the request can never fit the KV pool of {core.limits.num_blocks} blocks: "
             f"its media need {num_cross_blocks}, and it has {len(prompt.token_ids)} tokens besides"
         )
     return room
