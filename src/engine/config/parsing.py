@@ -1,7 +1,6 @@
 """Reads settings and parameters as people write them: numbers, booleans and JSON may come in strings."""
 
 import contextlib
-import difflib
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -17,6 +16,17 @@ Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 PositiveCount = Annotated[int, msgspec.Meta(ge=1, lt=2**62)]
 Seed = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _MAX_PROBLEMS = 64  # in one error
+_LONG_KEY = 8  # letters. In a shorter key, such as `top_a`, another letter makes another name
+# What other APIs and libraries call the same thing.
+_SYNONYMS = {
+    "max_completion_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "random_seed": "seed",
+    "stop_sequences": "stop",
+    "stop_strings": "stop",
+}
 _CONTAINERS = (msgspec.inspect.DictType, msgspec.inspect.ListType, msgspec.inspect.StructType)
 
 
@@ -83,11 +93,27 @@ def _convert(value: Any, annotation: Any) -> Any:
     return msgspec.convert(value, annotation, strict=False)
 
 
+def _without_one(text: str) -> set[str]:
+    return {text[:index] + text[index + 1 :] for index in range(len(text))}
+
+
+def _is_spelling_of(key: str, name: str) -> bool:
+    """Return whether `key` is `name` with one slip. A key that only looks alike may do another job."""
+    written = re.sub("[_-]", "", key.lower())
+    meant = name.replace("_", "")
+    if written == meant or written in _without_one(meant) or meant in _without_one(written):
+        return True
+    if _without_one(written).isdisjoint(_without_one(meant)):
+        return False
+    has_moved_letter = sorted(written) == sorted(meant)
+    return has_moved_letter or len(meant) >= _LONG_KEY
+
+
 def _unknown_key(key: str, known: Collection[str], lists_known: bool) -> str:
     problem = f"unknown key `{key:.100}`"
-    nearest = difflib.get_close_matches(key[:100], known, n=1)
-    if nearest:
-        return f"{problem}; did you mean `{nearest[0]}`?"
+    meant = [name for name in known if name == _SYNONYMS.get(key) or _is_spelling_of(key[:100], name)]
+    if len(meant) == 1:
+        return f"{problem}; did you mean `{meant[0]}`?"
     if lists_known:
         return f"{problem}; known keys: {', '.join(known) or 'none'}"
     return problem
