@@ -23,6 +23,7 @@ def delta(number):
         reasoning=f"thought {number}",
         tool_calls=(ToolCall(f"call {number}", "clock", "{}"),),
         tool_call_deltas=(ToolCallDelta(number, "{}", f"call {number}", "clock"),),
+        stop_string="." if number == 2 else "",
         num_cached_tokens=number,
         segments=(Segment(0, number, number + 1, "text", [number], None, 0, 0, 0, 0),),
         audio_seconds=number,

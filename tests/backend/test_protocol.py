@@ -47,6 +47,9 @@ def test_a_bare_config_is_completed(server):
         "reasoning": ("TYPE_STRING", "-1"),
         "tool_calls": ("TYPE_STRING", "-1"),
         "tool_call_deltas": ("TYPE_STRING", "-1"),
+        "stop_string": ("TYPE_STRING", "-1"),
+        "input_token_ids": ("TYPE_STRING", "1"),
+        "output_token_ids": ("TYPE_STRING", "-1"),
         "prompt_logprobs": ("TYPE_STRING", "1"),
     }
 

@@ -51,6 +51,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     prompt_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    return_token_ids: bool = False
     logit_bias: dict[Count, Annotated[float, Meta(ge=-1e308, le=1e308)]] = {}
     allowed_token_ids: Annotated[list[Count], Meta(min_length=1)] | None = None
     bad_words: Annotated[list[_BadWord], Meta(max_length=128)] = []

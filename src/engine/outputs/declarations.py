@@ -10,6 +10,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from despina.engine.outputs.elements import (
+    NULL,
     ReplyFormat,
     json_list,
     logprobs_element,
@@ -188,6 +189,32 @@ _DECLARATIONS = [
         element=lambda output, _: json_list(delta.as_json() for delta in output.tool_call_deltas),
         has_switch=True,
         is_sent_to=_is_gateways_with_tools,
+    ),
+    Declaration(
+        name="stop_string",
+        type=Type.TEXT,
+        join=Join.ADD,
+        fields=["stop_string"],
+        element=lambda output, _: output.stop_string.encode(),
+        is_sent_to=lambda call: call.is_from_gateway and bool(call.params.stop),
+    ),
+    Declaration(
+        name="input_token_ids",
+        type=Type.JSON_LIST,
+        join=Join.ADD,
+        fields=["prompt_token_ids"],
+        element=lambda output, _: json_list(output.prompt_token_ids) if output.prompt_token_ids else NULL,
+        is_per_choice=False,
+        is_large=True,
+        parameter="return_token_ids",
+    ),
+    Declaration(
+        name="output_token_ids",
+        type=Type.JSON_LIST,
+        join=Join.ADD,
+        fields=["token_ids"],
+        element=lambda output, _: json_list(output.token_ids),
+        parameter="return_token_ids",
     ),
     Declaration(
         name="prompt_logprobs",

@@ -58,12 +58,13 @@ class Output:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()  # each comes whole, once it has ended or is cut off
     tool_call_deltas: tuple[ToolCallDelta, ...] = ()  # the same calls, as they are written
+    stop_string: str = ""  # that has ended the output
     num_cached_tokens: int = 0  # of the prompt
     segments: tuple[Segment, ...] = ()  # of a transcript. Each comes with its last token
     audio_seconds: float = 0.0  # of a transcript: the length of the clips, as far as they have been read
 
     # These come once, in the first choice's first delta, if the request has `prompt_logprobs`.
-    prompt_token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None  # also with `return_token_ids`
     prompt_logprobs: list[TokenLogprobs | None] | None = None  # the first token has none
 
     # Only the server uses these.

@@ -127,9 +127,12 @@ class OutputWriter:
             logprobs=logprobs or None,
             cumulative_logprob=self._cumulative_logprob if logprobs else None,
             index=self._index,
+            stop_string=self._stop_string(),
             num_cached_tokens=self._num_cached_tokens,
             start=self._start,
         )
+        if starts_child and self._index == 0 and self.params.return_token_ids:
+            output = replace(output, prompt_token_ids=prompt_ids)
         if starts_child and self._index == 0 and self.params.prompt_logprobs is not None:
             prompt_logprobs = decode_prompt_logprobs(self._prompt_scores, self.tokenizer)
             output = replace(output, prompt_token_ids=prompt_ids, prompt_logprobs=prompt_logprobs)
@@ -138,6 +141,14 @@ class OutputWriter:
             calls, deltas = self._custom_calls.rewrite(output.tool_calls, output.tool_call_deltas)
             return replace(output, tool_calls=calls, tool_call_deltas=deltas)
         return output
+
+    def _stop_string(self) -> str:
+        """Return the stop string that was found, if any, with the special tokens that its marks stand for."""
+        found = self._stop_strings.found
+        if not (found and self._marks):
+            return found
+        tokens = {ord(mark): self.tokenizer.token_text(token_id) for token_id, mark in self._marks.items()}
+        return found.translate(tokens)
 
     def _embedding_output(self, vector: np.ndarray, prompt_ids: list[int]) -> Output:
         normalised = vector / max(np.linalg.norm(vector), _MIN_NORM)

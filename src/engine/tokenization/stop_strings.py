@@ -62,6 +62,7 @@ class StopStrings:
         self._lengths = sorted({len(stop) for stop in stops}, reverse=True)
         self._endings = _shortest_endings(stops)
         self.held = ""  # the text's longest tail that starts a stop string
+        self.found = ""  # the stop string that has ended the text
 
     def add(self, new_text: str, is_last: bool) -> tuple[str, bool]:
         """Append `new_text`, and return the text that is safe to emit and whether a stop string was found."""
@@ -83,10 +84,8 @@ class StopStrings:
 
     def _cut(self, text: str) -> str:
         """Return what is emitted of a `text` that ends in a stop string. Of several, the longest counts."""
-        if self._include:
-            return text
-        length = next(length for length in self._lengths if text[-length:] in self._stop_set)
-        return text[:-length]
+        self.found = next(text[-length:] for length in self._lengths if text[-length:] in self._stop_set)
+        return text if self._include else text.removesuffix(self.found)
 
     def _ends_in_a_stop(self, tail: str) -> bool:
         backwards = tail[::-1]
