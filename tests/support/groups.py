@@ -18,7 +18,12 @@ SHARING_FILES = {
     ],
     "limited_vision_model": ["backend/test_protocol.py", "backend/test_inputs.py", "cli/test_bench.py"],
     "roomy_vision_model": ["backend/test_isolation.py", "backend/test_http_front.py"],
-    "reasoning_model": ["gateway/test_reasoning.py", "gateway/test_bodies.py"],
+    "reasoning_model": [
+        "gateway/test_reasoning.py",
+        "gateway/test_chat_apis.py",
+        "gateway/test_coding_agents.py",
+        "gateway/test_bodies.py",
+    ],
     "stored_models": ["released/test_version_1.py", "gateway/test_video.py"],
 }
 _GROUP_OF_FILE = {TESTS / file: group for group, files in SHARING_FILES.items() for file in files}

@@ -210,7 +210,8 @@ def _room_after(prompt: Prompt, core: Ready) -> int:
     if room < 1:
         num_cross_blocks = core.limits.num_cross_blocks(prompt)
         raise ContextOverflow(
-            f"prompt is too long: the request can never fit the KV pool of {core.limits.num_blocks} blocks: "
+            "the prompt is too long, and the request can never fit the KV pool of "
+            f"{core.limits.num_blocks} blocks: "
             f"its media need {num_cross_blocks}, and it has {len(prompt.token_ids)} tokens besides"
         )
     return room

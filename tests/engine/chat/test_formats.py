@@ -685,7 +685,7 @@ def test_the_name_of_a_messages_author_reaches_the_template(tiny, tmp_path):
             {},
             r"`messages\[1\]`: its `tool_call_id` 'aaaaaaaaa' answers no open call",
         ),
-        ([*QUESTION, calling(PARIS, reasoning="the rain " * 10**5)], {}, "the prompt has more than"),
+        ([*QUESTION, calling(PARIS, reasoning="the rain " * 10**5)], {}, "it has more than"),
         ([*QUESTION, calling([]) | {"tool_calls": calling(PARIS)["tool_calls"] * 129}], {}, "limit of 128"),
         ([*QUESTION, calling(PARIS), *results(PARIS) * 2], {}, r"`messages\[3\]`: .* answers no open call"),
         (
