@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from despina.gateway.deltas import Delta, Usage
+from despina.gateway.deltas import Delta, Usage, text_of_call
 from despina.gateway.toolbox import Tool, Toolbox
 
 _QUIET_SECONDS = 10  # after which the client is told that the stream lives
@@ -114,7 +114,7 @@ class PartSplitter:
 
     def _add_to_call(self, fragment: dict[str, Any]) -> Iterator[PartEvent]:
         assert self._open is not None
-        text = fragment["arguments"]
+        text = text_of_call(fragment)
         self._arguments.append(text)
         if text:
             yield PartGrew(self._open, text)

@@ -40,6 +40,11 @@ _FIELDS["text_output"] = "text"
 _STATE_FIELDS = {field for name, field in _FIELDS.items() if OUTPUTS[name].join is Join.LATEST}
 
 
+def text_of_call(fragment: dict[str, Any]) -> str:
+    """Return what one of `tool_call_deltas` adds to a function's arguments, or to a custom tool's input."""
+    return fragment["input"] if "input" in fragment else fragment["arguments"]
+
+
 class Usage:
     """The token counts of one HTTP request. A prompt counts once, however many choices it has."""
 

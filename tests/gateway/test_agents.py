@@ -71,10 +71,14 @@ def test_a_whole_loop_with_openais_client(client, streams):
     assert "21" in reply.choices[0].message.content and not reply.choices[0].message.tool_calls
 
 
-def test_a_cut_off_call_is_text(client):
-    (choice,) = chat(client, False, QUESTION, tool_choice="required", max_tokens=9).choices
-    assert (choice.finish_reason, choice.message.tool_calls) == ("length", None)
-    assert "<tool_call>" in choice.message.content
+def test_a_cut_off_call_has_the_start_of_its_arguments(client):
+    whole = chat(client, False, QUESTION, tool_choice=WEATHER)
+    limit = whole.usage.completion_tokens - 8
+    (choice,) = chat(client, False, QUESTION, tool_choice=WEATHER, max_tokens=limit).choices
+    (call,) = choice.message.tool_calls
+    arguments = whole.choices[0].message.tool_calls[0].function.arguments
+    assert (choice.finish_reason, choice.message.content) == ("length", None)
+    assert arguments.startswith(call.function.arguments) and call.function.arguments != arguments
 
 
 def test_tools_through_triton(served):
@@ -186,12 +190,9 @@ def test_responses_with_a_schema_a_limit_and_mistakes(client):
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert cut.usage.input_tokens_details.cached_tokens >= 16
     for mistake, words in [
-        ({"previous_response_id": "resp_1"}, "nothing is stored"),
-        ({"tools": [{"type": "web_search"}]}, r"`tools\[0\]` has the type 'web_search'"),
-        (
-            {"input": [{"type": "function_call_output", "call_id": "a", "output": ""}]},
-            r"`input\[0\]`.* no call",
-        ),
+        ({"previous_response_id": "resp_1"}, "'resp_1' was not found"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "forces 'web_search'"),
+        ({"input": [{"type": "compaction"}]}, r"`input\[0\]`: the type `compaction`"),
         ({"temperature": -1, "stream": True}, "`temperature` cannot be"),
     ]:
         with pytest.raises(openai.BadRequestError, match=words):

@@ -444,7 +444,6 @@ TOOL = {"type": "function", "function": {"name": "look"}}
         (complete, "max_tokens", 0),
         (chat, "modalities", ["text", "audio"]),
         (chat, "audio", {"voice": "alloy", "format": "wav"}),
-        (chat, "store", True),
         (chat, "top_logprobs", 2),
         (chat, "max_completion_tokens", 0),
         (chat, "response_format", {"type": "json_schema"}),

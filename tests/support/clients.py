@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.isolation import run_isolated
+
 FOLDER = Path(sys.prefix, "clients")
+CODEX = FOLDER / "codex_cli_bin/bin/codex"
 
 
 def published_template(name):
@@ -20,3 +23,10 @@ def run_client(source, *arguments, **variables):
     finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert finished.returncode == 0, finished.stderr[-3000:]
     return json.loads(finished.stdout.splitlines()[-1])
+
+
+def run_isolated_client(source, port, *arguments, **variables):
+    """As `run_client`, where nothing can be reached but `port` of loopback."""
+    command = [sys.executable, "-c", source, *map(str, arguments)]
+    output = run_isolated(command, port, os.environ | {"PYTHONPATH": str(FOLDER), **variables})
+    return json.loads(output.splitlines()[-1])

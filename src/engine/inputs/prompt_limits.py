@@ -21,11 +21,9 @@ def check_length(num_tokens: int, context_length: int, is_partial: bool = False)
     """Refuse a prompt that leaves no room for an output. A partial count is of only the prompt's start."""
     if num_tokens >= context_length:
         bound = "more than " if is_partial else ""
-        # Up to "maximum", these are the words from which Anthropic's clients read how much to trim.
         raise ContextOverflow(
-            f"prompt is too long: {bound}{num_tokens} tokens > {context_length - 1} maximum. The context "
-            f"(`max_model_len`, or the KV pool if that is smaller) holds {context_length}, and the output "
-            "needs at least one"
+            f"the prompt is too long: it has {bound}{num_tokens} tokens, but the context (`max_model_len`, "
+            f"or the KV pool if that is smaller) holds {context_length}, and the output needs at least one"
         )
 
 
