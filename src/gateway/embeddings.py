@@ -12,7 +12,7 @@ from despina.gateway.calls import CallGroup
 from despina.gateway.deltas import Usage
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import Fields
-from despina.gateway.lacking import SPECIAL_TOKENS_OF_TEXT, Lacking
+from despina.gateway.lacking import Lacking
 
 _NO_CHAT = "send the token ids that /tokenize gives for the messages"
 # vLLM's own fields for embeddings.
