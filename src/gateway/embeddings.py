@@ -42,7 +42,7 @@ async def _request_bodies(fields: Fields) -> list[bytes]:
     bodies = []
     async for given in fields.take_prompts("input"):
         if isinstance(given, str):
-            fields.refuse_each(SPECIAL_TOKENS_OF_TEXT)
+            fields.refuse("add_special_tokens", [True], "send the token ids that /tokenize gives")
         bodies.append(msgspec.json.encode({"input": given, "pooling_params": pooling}))
     if not bodies:
         raise ApiError(400, "an empty `input` has nothing to embed", "input")

@@ -1,6 +1,7 @@
 """What the three chat APIs share, and what each adds, with a tiny model in Qwen3.5's format."""
 
 import json
+import uuid
 
 import httpx
 import openai
@@ -77,7 +78,7 @@ def prompt_of(http, messages, **fields):
 
 def assert_has_prompt(http, route, fields, messages, **chat_fields):
     """Assert that a request makes the prompt of a chat, by how much of that it leaves in a fresh cache."""
-    common = {"cache_salt": repr(fields)[-4000:][::4], "max_tokens": 1}
+    common = {"cache_salt": uuid.uuid4().hex, "max_tokens": 1}
     reply = ask(http, route, **fields, **common)["usage"]
     usage = ask(http, CHAT, messages=messages, **chat_fields, **common)["usage"]
     assert reply["input_tokens"] == usage["prompt_tokens"]
@@ -246,11 +247,11 @@ def test_a_last_message_of_the_assistant_is_continued(http):
     assert_has_prompt(http, MESSAGES, {"messages": messages}, messages, continue_final_message=True)
 
 
-@pytest.mark.parametrize("stop", ["Bm", "<|im_start|>"])
+@pytest.mark.parametrize("stop", ["BQ", "<pad>"])
 def test_a_message_names_its_stop_sequence(http, stop):
     bias = liking("</think>", "q", *([stop] if stop.startswith("<") else stop))
     options = {"messages": QUESTION, "max_tokens": 9, "stop_sequences": ["zz", stop], "logit_bias": bias}
-    options |= {"presence_penalty": 0, "repetition_penalty": 100}
+    options |= {"repetition_penalty": 100}
     ending = {"stop_reason": "stop_sequence", "stop_sequence": stop}
     assert ask(http, MESSAGES, **options).items() >= (ending | {"content": [text("q")]}).items()
     assert events_of(http, MESSAGES, **options)[-2]["delta"] == ending
@@ -394,6 +395,7 @@ def test_a_stored_response_is_continued_retrieved_and_deleted(http, client, stre
     with pytest.raises(openai.BadRequestError, match="was not found"):
         client.responses.create(**ANSWERING, input=references)
     third = {"input": "Why?", "previous_response_id": second.id}
+    answer = {"role": "assistant", "content": second.output_text}
     assert_has_prompt(http, RESPONSES, third, [*messages, answer, *QUESTION])
 
 
@@ -415,9 +417,10 @@ def test_a_response_is_stored_only_for_its_key_and_only_if_wanted(client):
         for act in (asker.responses.retrieve, asker.responses.delete):
             with pytest.raises(openai.NotFoundError):
                 act(response.id)
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(openai.BadRequestError) as refusal:
             asker.responses.create(**ANSWERING, input="And?", previous_response_id=response.id)
-        with pytest.raises(openai.BadRequestError, match="item_not_found"):
+        assert refusal.value.code == "previous_response_not_found"
+        with pytest.raises(openai.BadRequestError, match="was not found"):
             asker.responses.create(**ANSWERING, input=[{"id": response.output[0].id}])
     stranger.responses.create(**ANSWERING, input="Mine", extra_headers={"X-Request-Id": stored.id})
     assert client.responses.retrieve(stored.id) == stored

@@ -66,7 +66,7 @@ def steering_relay(server, steer):
     class Relay(BaseHTTPRequestHandler):
         def do_POST(self):
             sent = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            body = sent | (SAYS_DONE if exchanges else steer(sent))
+            body = sent | steer(sent, is_first=not exchanges)
             headers = {"Authorization": self.headers["Authorization"]}
             reply = httpx.post(server.gateway_url + self.path, json=body, headers=headers, timeout=TIMEOUT)
             exchanges.append((sent, reply.text))
@@ -101,10 +101,11 @@ def codex_turn(server, model, folder, steer):
 
 
 def test_codex_runs_a_command_and_sends_its_output(server, long_model, tmp_path):
-    def steer(sent):
+    def steer(sent, is_first):
         (command,) = [tool for tool in sent["tools"] if tool.get("name") == "exec_command"]
         command["parameters"]["properties"] = {"cmd": {"type": "string", "const": "echo $((6 * 7))"}}
-        return without_thought() | {"tool_choice": {"type": "function", "name": "exec_command"}}
+        choice = {"type": "function", "name": "exec_command"}
+        return without_thought() | {"tool_choice": choice} if is_first else SAYS_DONE
 
     items, request, usage = codex_turn(server, long_model, tmp_path, steer)
     call, result = request["input"][-2:]
@@ -115,9 +116,9 @@ def test_codex_runs_a_command_and_sends_its_output(server, long_model, tmp_path)
 
 
 def test_codex_applies_a_patch_that_its_grammar_has_held(server, long_model, tmp_path):
-    def steer(sent):
-        choice = {"type": "custom", "name": "apply_patch"}
-        return without_thought("\n", "E", "A", "*") | {"tool_choice": choice, "max_output_tokens": 300}
+    def steer(sent, is_first):
+        forcing = {"tool_choice": {"type": "custom", "name": "apply_patch"}, "max_output_tokens": 300}
+        return without_thought("\n", "E", "A", "*") | forcing if is_first else SAYS_DONE
 
     items, request, _ = codex_turn(server, KNOWN_TO_CODEX, tmp_path, steer)
     call, result = request["input"][-2:]
@@ -178,13 +179,13 @@ print(json.dumps([found, errors]))
 
 
 def test_anthropics_sdk_runs_a_tool_loop(server):
-    calling = {"logit_bias": liking("H", "m", "</think>"), "repetition_penalty": 100}
+    calling = {"logit_bias": liking("Z", "</think>"), "repetition_penalty": 100}
     arguments = [server.gateway_url, API_KEYS[0], json.dumps(calling), json.dumps(SAYS_DONE)]
     loops, (overflow, wrong_key) = run_isolated_client(ANTHROPIC, server.openai_port, *arguments)
     assert len(loops) == 2
     for first, second, count in loops:
         thought, call = first["content"]
-        assert thought["thinking"] and thought["signature"]
+        assert thought["thinking"] == "Z" and thought["signature"]
         assert (first["stop_reason"], call["name"]) == ("tool_use", "weather")
         assert call["input"] == {"city": "São Paulo"}
         assert (second["stop_reason"], second["content"][0]["text"]) == ("end_turn", "Done")
