@@ -115,8 +115,12 @@ class _Gateway:
             Route("/version", self._version),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
-            self._route("/v1/chat/completions", read_json, complete_chat, (*CHAT_OPTIONS, "return_token_ids", "store")),
-            self._route("/v1/responses", read_json, self._responses.create, (*CHAT_OPTIONS, "include", "store")),
+            self._route(
+                "/v1/chat/completions", read_json, complete_chat, (*CHAT_OPTIONS, "return_token_ids", "store")
+            ),
+            self._route(
+                "/v1/responses", read_json, self._responses.create, (*CHAT_OPTIONS, "include", "store")
+            ),
             Route("/v1/responses/{id:path}", self._responses.retrieve_or_delete, methods=["GET", "DELETE"]),
             self._route("/v1/messages", read_json, create_message, CHAT_OPTIONS),
             self._route("/v1/messages/count_tokens", read_json, count_message_tokens, CHAT_OPTIONS),

@@ -11,7 +11,7 @@ import grpc  # type: ignore[import-untyped]
 
 from despina.engine.outputs.declarations import OUTPUTS
 from despina.gateway import limits
-from despina.gateway.deltas import Delta, read_deltas, text_of_call
+from despina.gateway.deltas import Delta, read_deltas
 from despina.gateway.errors import ApiError, from_triton
 from despina.gateway.exchange import Exchange
 from despina.gateway.triton import Inputs, Triton, build_request, from_grpc
@@ -31,12 +31,9 @@ _EVENTS_IN_A_TURN = 1024
 
 
 def _size_of(delta: Delta) -> int:
-    num_characters = len(delta.text) + len(delta.reasoning)
-    for fragment in delta.tool_call_deltas:
-        num_characters += len(text_of_call(fragment))
     num_json_bytes = len(delta.logprobs or b"") + len(delta.prompt_logprobs or b"")
     num_json_bytes += len(delta.input_token_ids or b"")
-    return _DELTA_BYTES + num_characters + num_json_bytes
+    return _DELTA_BYTES + delta.num_characters + num_json_bytes
 
 
 class CallGroup:

@@ -45,7 +45,11 @@ class _ChoiceWriter:
                 case PartBegan(Part(kind="call") as part):
                     self._call_index += 1
                     named = {"name": part.tool.flat_name, _text_key(part): ""}
-                    calls[self._call_index] = {"id": part.call_id, "type": part.tool.kind, part.tool.kind: named}
+                    calls[self._call_index] = {
+                        "id": part.call_id,
+                        "type": part.tool.kind,
+                        part.tool.kind: named,
+                    }
 
         message: _Json = {"content": texts["text"]}
         if not self._has_begun:

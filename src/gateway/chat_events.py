@@ -4,7 +4,7 @@ A reply is a row of parts: thoughts, texts and tool calls. Each begins, grows an
 """
 
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -30,15 +30,21 @@ class Started(NamedTuple):
 
 
 class PartBegan(NamedTuple):
+    """A part has begun, and has no text yet."""
+
     part: Part
 
 
 class PartGrew(NamedTuple):
+    """The open part has more text."""
+
     part: Part
     text: str
 
 
 class PartEnded(NamedTuple):
+    """The open part has ended, or has been cut off."""
+
     part: Part
     is_whole: bool
 
@@ -48,6 +54,8 @@ class StillWriting(NamedTuple):
 
 
 class Finished(NamedTuple):
+    """The reply has ended, after all of its parts."""
+
     reason: str | None
     stop_string: str
     usage: Usage
@@ -86,7 +94,7 @@ class PartSplitter:
 
     def add(self, delta: Delta) -> Iterator[PartEvent]:
         later_fragments = []
-        for fragment in delta.tool_call_deltas:
+        for fragment in self._fragments(delta):
             if fragment["index"] == self._call_index:  # it was written before anything else in this delta
                 yield from self._add_to_call(fragment)
             else:
@@ -101,6 +109,13 @@ class PartSplitter:
             yield from self._add_to_call(fragment)
         if delta.finish_reason:
             yield from self._end(is_cut_off(delta.finish_reason))
+
+    def _fragments(self, delta: Delta) -> Sequence[dict[str, Any]]:
+        """A config that is not auto-completed may lack `tool_call_deltas`. Each call then comes whole."""
+        if delta.tool_call_deltas is not None:
+            return delta.tool_call_deltas
+        numbered = enumerate(delta.tool_calls, self._call_index + 1)
+        return [{"index": index, "id": call["id"], **call[call["type"]]} for index, call in numbered]
 
     def _add_text(self, part: Part, text: str) -> Iterator[PartEvent]:
         if self._open is not part:

@@ -151,7 +151,7 @@ class Completion:
         text_size = limits.Budget(limits.REPLY_BYTES)
         async for delta in deltas:
             limits.LOGPROBS.check(self._usage.num_output_tokens * self._logprobs_per_token)
-            text_size.spend(len(delta.text) + len(delta.reasoning))
+            text_size.spend(delta.num_characters)
             if delta.choice_index not in choices:
                 choices[delta.choice_index] = WholeChoice()
             choices[delta.choice_index].add(delta)

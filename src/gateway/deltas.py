@@ -25,13 +25,20 @@ class Delta(NamedTuple):
     num_cached_tokens: int = 0
     logprobs: bytes | None = None  # the backend's JSON
     reasoning: str = ""
-    tool_call_deltas: Sequence[dict[str, Any]] = ()
+    tool_calls: Sequence[dict[str, Any]] = ()
+    tool_call_deltas: Sequence[dict[str, Any]] | None = None  # None if the model has not sent this output
     stop_string: str = ""
     input_token_ids: bytes | None = None  # the backend's JSON, once for each prompt
     output_token_ids: Sequence[int] = ()
     prompt_logprobs: bytes | None = None  # the backend's JSON, once for each prompt
     segments: Sequence[dict[str, Any]] | None = None  # None if the model has no such output
     audio_seconds: float = 0.0
+
+    @property
+    def num_characters(self) -> int:
+        """The length of its text, its thought and its calls."""
+        num_in_calls = sum(len(text_of_call(fragment)) for fragment in self.tool_call_deltas or ())
+        return len(self.text) + len(self.reasoning) + num_in_calls
 
 
 # The field of Delta for each output that the gateway uses.

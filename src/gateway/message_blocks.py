@@ -36,6 +36,8 @@ Content = str | list[Block] | None
 
 
 class Message(msgspec.Struct, gc=False):
+    """One turn, as the client sent it."""
+
     role: Literal["user", "assistant", "system"]
     content: Content = None
 
@@ -155,7 +157,12 @@ def _assistant_turn(blocks: list[Block], place: str) -> _Json:
             calls.append({"id": block.id, "function": {"name": block.name, "arguments": arguments}})
         elif not _is_opaque(block):
             raise _unsupported(block, f"{place}[{index}]")
-    return {"role": "assistant", "content": "".join(texts), "reasoning": "".join(thoughts), "tool_calls": calls}
+    return {
+        "role": "assistant",
+        "content": "".join(texts),
+        "reasoning": "".join(thoughts),
+        "tool_calls": calls,
+    }
 
 
 def chat_messages(message: Message, place: str) -> list[_Json]:

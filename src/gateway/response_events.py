@@ -105,7 +105,10 @@ class ResponseWriter:
     async def _last_event(self, end: Finished) -> _Json:
         usage: _Json = end.usage.as_json("input_tokens", "output_tokens")
         num_reasoning_tokens = await self._count_tokens(end.thought) if end.thought else 0
-        usage["input_tokens_details"] = {"cached_tokens": end.usage.num_cached_tokens, "cache_write_tokens": 0}
+        usage["input_tokens_details"] = {
+            "cached_tokens": end.usage.num_cached_tokens,
+            "cache_write_tokens": 0,
+        }
         usage["output_tokens_details"] = {"reasoning_tokens": num_reasoning_tokens}
         if is_cut_off(end.reason):
             details = {"reason": "max_output_tokens"}

@@ -135,7 +135,7 @@ class Conversation:
             self.tools[f"{place}.tools[{index}]"] = tool
 
     def _add_built_in(self, item: Item, kind: str, place: str) -> None:
-        """Add the use of a built-in tool that the client has run. One that a host has run has no `call_id`."""
+        """Add the use of a built-in tool that the client has run. One that a host ran has no `call_id`."""
         if not item.call_id:
             return
         if kind.endswith("_call"):

@@ -82,7 +82,7 @@ def _toolbox(fields: Fields, conversation: Conversation) -> Toolbox:
     for index, tool in enumerate(fields.take_each("tools", _Json, limits.RESPONSE_ITEMS)):
         toolbox.add(tool, f"tools[{index}]")
     for place, tool in conversation.tools.items():
-        toolbox.add(tool, place)
+        toolbox.add_unless_known(tool, place)
     return toolbox
 
 
@@ -174,7 +174,9 @@ class ResponseRoutes:
             return []
         stored = self._store.find(tenant, response_id)
         if stored is None:
-            raise self._store.not_found(400, response_id, "previous_response_id", "previous_response_not_found")
+            raise self._store.not_found(
+                400, response_id, "previous_response_id", "previous_response_not_found"
+            )
         return msgspec.json.decode(stored.items, type=list[msgspec.Raw])
 
     def _referred_item(self, item_id: str, tenant: str, budget: limits.Budget) -> msgspec.Raw:

@@ -1,4 +1,4 @@
-"""Turns a client's tools into the engine's flat list of functions and custom tools, and finds the way back."""
+"""Turns a client's tools into the engine's list of functions and custom tools, and finds the way back."""
 
 from typing import Any, NamedTuple
 
@@ -80,6 +80,16 @@ class Toolbox:
             self._left_out.append(kind)
         else:
             raise ApiError(400, f"`{place}` needs a `type`", place)
+
+    def add_unless_known(self, tool: _Json, place: str) -> None:
+        """Add a tool that an item of the history brings. Another item, or `tools`, may have it too."""
+        brought = Toolbox()
+        brought.add(tool, place)
+        for definition in brought.tools:
+            flat_name = definition[definition["type"]]["name"]
+            if flat_name not in self._by_flat_name:
+                self._by_flat_name[flat_name] = brought.tool_named(flat_name)
+                self.tools.append(definition)
 
     def tool_named(self, flat_name: str) -> Tool:
         return self._by_flat_name.get(flat_name) or Tool(flat_name)

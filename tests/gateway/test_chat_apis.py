@@ -106,14 +106,20 @@ def streamed_call(http, route, **fields):
 
 @pytest.mark.parametrize(
     ("route", "whole_end", "cut_end"),
-    [(CHAT, "tool_calls", "length"), (RESPONSES, "completed", "incomplete"), (MESSAGES, "tool_use", "max_tokens")],
+    [
+        (CHAT, "tool_calls", "length"),
+        (RESPONSES, "completed", "incomplete"),
+        (MESSAGES, "tool_use", "max_tokens"),
+    ],
 )
 def test_arguments_stream_as_they_are_written_and_a_cut_call_stays_a_call(http, route, whole_end, cut_end):
     fragments, end = streamed_call(http, route)
     whole = "".join(fragments)
     assert (json.loads(whole), end) == ({"note": NOTE}, whole_end) and len(fragments) > 3
     fragments, end = streamed_call(http, route, max_tokens=100)
-    assert end == cut_end and whole.startswith("".join(fragments)) and 30 < len("".join(fragments)) < len(whole)
+    assert (
+        end == cut_end and whole.startswith("".join(fragments)) and 30 < len("".join(fragments)) < len(whole)
+    )
 
 
 def test_a_cut_call_that_is_not_streamed(http):
@@ -122,7 +128,10 @@ def test_a_cut_call_that_is_not_streamed(http):
     )
     (choice,) = ChatCompletion.model_validate(chat).choices
     (item,) = response["output"]
-    assert (choice.message.content, choice.message.tool_calls[0].function.arguments) == (None, item["arguments"])
+    assert (choice.message.content, choice.message.tool_calls[0].function.arguments) == (
+        None,
+        item["arguments"],
+    )
     assert item["status"] == "incomplete" and item["arguments"].startswith('{"note"')
     assert [(block["name"], block["input"]) for block in message["content"]] == [("write", {})]
 
@@ -131,10 +140,16 @@ def test_a_namespace_and_a_custom_tool_are_called_by_their_own_names(http):
     grammar = {"syntax": "lark", "definition": 'start: "say \\"" WORD "\\""\nWORD: "é" | "è"'}
     say = {"type": "custom", "name": "say", "format": {"type": "grammar", **grammar}}
     wake = {"type": "function", "name": "wake"}
-    tools = [{"type": "web_search"}, {"type": "namespace", "name": "home", "description": "", "tools": [wake]}, say]
+    tools = [
+        {"type": "web_search"},
+        {"type": "namespace", "name": "home", "description": "", "tools": [wake]},
+        say,
+    ]
 
     def call(choice):
-        events = events_of(http, RESPONSES, input="Why?", tools=tools, tool_choice=choice, **without_thought())
+        events = events_of(
+            http, RESPONSES, input="Why?", tools=tools, tool_choice=choice, **without_thought()
+        )
         (item,) = events[-1]["response"]["output"]
         return item, "".join(event["delta"] for event in events if event["type"].endswith(".delta"))
 
@@ -187,11 +202,15 @@ def test_items_in_any_order_make_the_prompt_of_an_orderly_chat(http):
         {"type": "function_call", "call_id": "a", "namespace": "home", "name": "wake", "arguments": "{}"},
         {"type": "custom_tool_call", "call_id": "b", "name": "say", "input": "Hi"},
         {"type": "local_shell_call", "call_id": "c", "action": {"command": "ls"}},
-        {"type": "custom_tool_call_output", "call_id": "b", "output": [{"type": "input_text", "text": "Said"}]},
+        {
+            "type": "custom_tool_call_output",
+            "call_id": "b",
+            "output": [{"type": "input_text", "text": "Said"}],
+        },
         {"role": "user", "content": "Hurry"},
         {"type": "local_shell_call_output", "call_id": "c", "output": "a.txt"},
         {"type": "function_call_output", "call_id": "a", "output": None},
-        {"type": "additional_tools", "tools": FORCED[RESPONSES]["tools"]},
+        *[{"type": "additional_tools", "tools": FORCED[RESPONSES]["tools"]}] * 2,
     ]
     calls = [
         function_call("a", "home__wake"),
@@ -199,7 +218,12 @@ def test_items_in_any_order_make_the_prompt_of_an_orderly_chat(http):
         function_call("c", "local_shell", command="ls"),
     ]
     messages = [*QUESTION, {"role": "assistant", "reasoning": "Hm", "tool_calls": calls}]
-    messages += [result("a", ""), result("b", "Said"), result("c", "a.txt"), {"role": "user", "content": "Hurry"}]
+    messages += [
+        result("a", ""),
+        result("b", "Said"),
+        result("c", "a.txt"),
+        {"role": "user", "content": "Hurry"},
+    ]
     assert_has_prompt(http, RESPONSES, {"input": items}, messages, tools=FORCED[CHAT]["tools"])
 
 
@@ -271,14 +295,18 @@ def test_a_message_has_a_format_and_may_hide_its_thought(http):
     options["output_config"] = {"format": {"type": "json_schema", "schema": {"const": 7}}}
     thought, answer = ask(http, MESSAGES, **options)["content"]
     assert (thought["thinking"], answer) == ("Hm", text("7"))
-    assert ask(http, MESSAGES, **options, thinking={"type": "adaptive", "display": "omitted"})["content"] == [answer]
+    assert ask(http, MESSAGES, **options, thinking={"type": "adaptive", "display": "omitted"})["content"] == [
+        answer
+    ]
 
 
 def test_a_budget_ends_the_thought_on_each_api(http):
     options = {"logit_bias": liking("H"), "max_tokens": 12}
     chat = ask(http, CHAT, messages=QUESTION, thinking_token_budget=3, store=True, **options)
     response = ask(http, RESPONSES, input=QUESTION, thinking_token_budget=3, **options)
-    message = ask(http, MESSAGES, messages=QUESTION, thinking={"type": "enabled", "budget_tokens": 3}, **options)
+    message = ask(
+        http, MESSAGES, messages=QUESTION, thinking={"type": "enabled", "budget_tokens": 3}, **options
+    )
     assert chat["choices"][0]["message"]["reasoning"] == "HHH"
     assert response["output"][0]["content"][0]["text"] == message["content"][0]["thinking"] == "HHH"
 
@@ -298,8 +326,18 @@ def test_anthropics_user_has_a_private_cache(http):
         ({"model": "absent"}, 404, "not_found_error", "absent"),
         ({"messages": None}, 400, "invalid_request_error", "`messages` is required"),
         ({"messages": [{"role": "tool"}]}, 400, "invalid_request_error", "`messages[0].role`"),
-        ({"system": [{"type": "song"}]}, 400, "invalid_request_error", "`system[0]`: a block of the type `song`"),
-        ({"system": [{"type": "image", "source": {"type": "file"}}]}, 400, "invalid_request_error", "no files"),
+        (
+            {"system": [{"type": "song"}]},
+            400,
+            "invalid_request_error",
+            "`system[0]`: a block of the type `song`",
+        ),
+        (
+            {"system": [{"type": "image", "source": {"type": "file"}}]},
+            400,
+            "invalid_request_error",
+            "no files",
+        ),
         ({"mcp_servers": [{}]}, 400, "invalid_request_error", "`mcp_servers` is not supported"),
         ({"temperature": -1, "stream": True}, 400, "invalid_request_error", "`temperature` cannot be"),
     ],
@@ -349,7 +387,9 @@ def test_token_ids_come_on_request(http):
     assert first["prompt_token_ids"] == prompt_ids and not any("prompt_token_ids" in one for one in others)
     assert [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]] == [70] * 6
 
-    choices = ask(http, "/v1/completions", prompt=["the", [71]], add_special_tokens=False, **options)["choices"]
+    choices = ask(http, "/v1/completions", prompt=["the", [71]], add_special_tokens=False, **options)[
+        "choices"
+    ]
     assert [choice["prompt_token_ids"] for choice in choices] == [TOKENIZER.encode("the")] * 2 + [[71]] * 2
     assert [choice["token_ids"] for choice in choices] == [[70] * 3] * 4
 

@@ -33,3 +33,13 @@ def test_a_call_ends_before_the_text_and_the_call_that_come_in_the_same_delta():
 def test_a_call_is_whole_if_its_arguments_are():
     assert parts_of(("", [first(0, "a", "{}")], "length")) == [("a", "{}", True)]
     assert parts_of(("", [first(0, "a", '{"b')], "stop")) == [("a", '{"b', False)]
+
+
+def test_calls_come_whole_from_a_model_whose_config_lacks_their_deltas():
+    splitter = PartSplitter(Toolbox(), shows_reasoning=True)
+    events = []
+    for name in "ab":
+        call = {"id": name, "type": "function", "function": {"name": name, "arguments": "{}"}}
+        events += splitter.add(Delta(0, 0, "", None, 1, 1, tool_calls=[call]))
+    grown = [(event.part.call_id, event.text) for event in events if isinstance(event, PartGrew)]
+    assert grown == [("a", "{}"), ("b", "{}")]

@@ -136,10 +136,11 @@ url, key, calling, answering = sys.argv[1], sys.argv[2], *map(json.loads, sys.ar
 client = anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, _strict_response_validation=True)
 EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
 schema = {"type": "object", "properties": {"city": {"enum": ["São Paulo"]}}, "required": ["city"]}
+hosted = {"type": "web_search_20250305", "name": "web_search"}
 common = {
     "model": "tiny",
     "system": [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}],
-    "tools": [{"name": "weather", "input_schema": schema}, {"type": "web_search_20250305", "name": "web_search"}],
+    "tools": [{"name": "weather", "input_schema": schema}, hosted],
     "thinking": {"type": "enabled", "budget_tokens": 1024},
 }
 
@@ -192,7 +193,9 @@ def test_anthropics_sdk_runs_a_tool_loop(server):
         usage = second["usage"]
         assert usage["input_tokens"] + usage["cache_read_input_tokens"] == count
         assert usage["cache_read_input_tokens"] > usage["input_tokens"] > 0
-    assert overflow[:2] == ["BadRequestError", "invalid_request_error"] and "prompt is too long" in overflow[2]
+    assert (
+        overflow[:2] == ["BadRequestError", "invalid_request_error"] and "prompt is too long" in overflow[2]
+    )
     assert wrong_key[:2] == ["AuthenticationError", "authentication_error"] and wrong_key[3]
 
 
@@ -202,9 +205,10 @@ import litellm
 
 litellm.telemetry = False
 url, key = sys.argv[1:]
+cases = [("a", 1, False), ("a", -1, False), ("a" * 9000, 1, False), ("a" * 9000, 1, True)]
 found = []
 for provider, base in (("openai", f"{url}/v1"), ("hosted_vllm", f"{url}/v1"), ("anthropic", url)):
-    for text, limit, streams in (("a", 1, False), ("a", -1, False), ("a" * 9000, 1, False), ("a" * 9000, 1, True)):
+    for text, limit, streams in cases:
         options = {"messages": [{"role": "user", "content": text}], "max_tokens": limit, "stream": streams}
         try:
             list(litellm.completion(f"{provider}/tiny", api_base=base, api_key=key, **options))

@@ -15,15 +15,15 @@ def test_a_fact_of_the_request_reaches_every_choice_and_its_prompts_scores_only_
         "finish_reason": strings(b"None", b"stop"),
         "num_input_tokens": struct.pack("<I", 7),
         "num_output_tokens": struct.pack("<2I", 1, 0),
-        "tool_call_deltas": strings(b'[{"id": "a"}]', b"[]"),
+        "tool_calls": strings(b'[{"id": "a"}]', b"[]"),
         "prompt_logprobs": strings(b"[null]"),
         "audio_seconds": struct.pack("<f", 1.5),
     }
     tensors = [SimpleNamespace(name=name) for name in contents]
     response = SimpleNamespace(outputs=tensors, raw_output_contents=list(contents.values()))
     assert list(read_deltas(response, prompt_index=3)) == [
-        Delta(3, 6, "é", None, 7, 1, tool_call_deltas=[{"id": "a"}], prompt_logprobs=b"[null]", audio_seconds=1.5),
-        Delta(3, 7, "", "stop", 7, 0, tool_call_deltas=[], audio_seconds=1.5),
+        Delta(3, 6, "é", None, 7, 1, tool_calls=[{"id": "a"}], prompt_logprobs=b"[null]", audio_seconds=1.5),
+        Delta(3, 7, "", "stop", 7, 0, tool_calls=[], audio_seconds=1.5),
     ]
 
 

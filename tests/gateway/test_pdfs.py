@@ -1,5 +1,7 @@
 """Documents for the shipped SmolVLM, through Triton and OpenAI's client."""
 
+import base64
+
 import httpx
 import openai
 import pytest
@@ -37,6 +39,12 @@ def test_a_pdfs_pages_reach_the_model(server, client):
         model="smolvlm", input=[{"role": "user", "content": content}], max_output_tokens=12
     )
     assert response.output_text == answer.choices[0].message.content
+    question = {"type": "text", "text": "What animal is in the picture?"}
+    for kind, data in (("document", document_of([CAT], "PDF")), ("image", CAT)):
+        block = {"type": kind, "source": {"type": "base64", "data": base64.b64encode(data).decode()}}
+        body = {"model": "smolvlm", "messages": [{"role": "user", "content": [block, question]}]}
+        reply = httpx.post(f"{server.openai_url}/messages", json=body | {"max_tokens": 12}, timeout=TIMEOUT)
+        assert "cat" in reply.json()["content"][0]["text"].lower()
     with pytest.raises(openai.BadRequestError, match=r"needs `file\.file_data`"):
         ask({"type": "file", "file": {"file_id": "file-1"}})
 
