@@ -114,7 +114,8 @@ def read_messages(data: bytes, settings: Settings, context_length: int) -> list[
     count = _count_parts(sent)
     if count >= context_length:  # each makes a token or more, and a template takes long over so many
         raise ContextOverflow(
-            f"the prompt is too long: `messages` has {count} parts, but the context holds {context_length} tokens"
+            f"the prompt is too long: `messages` has {count} parts, "
+            f"but the context holds {context_length} tokens"
         )
 
     messages = paired([_read_message(message, f"messages[{index}]") for index, message in enumerate(sent)])
