@@ -8,7 +8,7 @@ class ToolCall(NamedTuple):
 
     id: str
     name: str
-    arguments: str  # a JSON object, or a custom tool's text
+    arguments: str  # a JSON object or a custom tool's text, or its beginning if the call is cut off
     is_custom: bool = False
 
     def as_openai(self) -> dict[str, Any]:
