@@ -109,8 +109,11 @@ def test_parallel_calls_stream_with_their_indices(served):
     options = {"model": "tiny", "messages": QUESTION, "tools": [tool("a")], "max_tokens": 100}
     chunks = served[1].chat.completions.create(**options, extra_body=extra, stream=True)
     calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
-    assert [call.index for call in calls] == [0, 1, 2] and len({call.id for call in calls}) == 3
-    assert {(call.function.name, call.function.arguments) for call in calls} == {("a", "{}")}
+    heads = [call for call in calls if call.id]
+    assert [(call.index, call.function.name) for call in heads] == [(index, "a") for index in range(4)]
+    assert len({call.id for call in heads}) == 4
+    *whole, cut = ("".join(one.function.arguments for one in calls if one.index == at) for at in range(4))
+    assert whole == ["{}"] * 3 and cut in ("", "{")
 
 
 def test_served_names_and_adapters_are_model_names(served):
