@@ -119,6 +119,8 @@ class ModelFormats:
 
     def _trial(self, messages: list[ChatMessage]) -> str:
         """Return `messages` with one tool as the template writes them, or nothing if it refuses."""
+        if not self._template.source_text:
+            return ""
         try:
             return self._template.render(messages, tools=[_PROBE_TOOL])
         except InvalidRequest:
