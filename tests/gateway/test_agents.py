@@ -73,7 +73,7 @@ def test_a_whole_loop_with_openais_client(client, streams):
 
 def test_a_cut_off_call_has_the_start_of_its_arguments(client):
     whole = chat(client, False, QUESTION, tool_choice=WEATHER)
-    limit = whole.usage.completion_tokens - 8
+    limit = whole.usage.completion_tokens - 11  # before the arguments end
     (choice,) = chat(client, False, QUESTION, tool_choice=WEATHER, max_tokens=limit).choices
     (call,) = choice.message.tool_calls
     arguments = whole.choices[0].message.tool_calls[0].function.arguments

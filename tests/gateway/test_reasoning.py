@@ -112,8 +112,8 @@ def test_parallel_calls_stream_with_their_indices(served):
     heads = [call for call in calls if call.id]
     assert [(call.index, call.function.name) for call in heads] == [(index, "a") for index in range(4)]
     assert len({call.id for call in heads}) == 4
-    *whole, cut = ("".join(one.function.arguments for one in calls if one.index == at) for at in range(4))
-    assert whole == ["{}"] * 3 and cut in ("", "{")
+    arguments = ["".join(call.function.arguments for call in calls if call.index == at) for at in range(4)]
+    assert arguments == ["{}"] * 4  # the last is cut off in its closing tag
 
 
 def test_served_names_and_adapters_are_model_names(served):
