@@ -31,9 +31,9 @@ _EVENTS_IN_A_TURN = 1024
 
 
 def _size_of(delta: Delta) -> int:
-    num_characters = len(delta.text) + len(delta.reasoning)
     num_json_bytes = len(delta.logprobs or b"") + len(delta.prompt_logprobs or b"")
-    return _DELTA_BYTES + num_characters + num_json_bytes
+    num_json_bytes += len(delta.input_token_ids or b"")
+    return _DELTA_BYTES + delta.num_characters + num_json_bytes
 
 
 class CallGroup:

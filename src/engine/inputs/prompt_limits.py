@@ -9,7 +9,7 @@ from despina.engine.models.media_family import MediaFamily
 from despina.engine.models.transcriber import transcriber_of
 from despina.engine.request import Prompt
 from despina.engine.tokenization.tokenizer import Tokenizer
-from despina.errors import InvalidRequest
+from despina.errors import ContextOverflow, InvalidRequest
 
 _CHUNK_LENGTH = 1 << 15  # characters, of a long text whose tokens are counted
 _BOUNDARY_TOKENS = 32  # the most tokens that cutting a text into two chunks can add
@@ -22,9 +22,9 @@ def check_length(num_tokens: int, context_length: int, is_partial: bool = False)
     """Refuse a prompt that leaves no room for an output. A partial count is of only the prompt's start."""
     if num_tokens >= context_length:
         bound = "more than " if is_partial else ""
-        raise InvalidRequest(
-            f"the prompt has {bound}{num_tokens} tokens, but the context (`max_model_len`, or the KV pool "
-            f"if that is smaller) holds {context_length}, and the output needs at least one"
+        raise ContextOverflow(
+            f"the prompt is too long: it has {bound}{num_tokens} tokens, but the context (`max_model_len`, "
+            f"or the KV pool if that is smaller) holds {context_length}, and the output needs at least one"
         )
 
 
