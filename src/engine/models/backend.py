@@ -78,8 +78,9 @@ def weight_bytes(
     total = sum(parameter.nbytes for parameter in model.parameters())
     if not (quantization and quantization.schemes):
         return total
-    for path, layer in decoder.named_modules(prefix="model"):
-        if not isinstance(layer, Linear | nn.Linear) or ".layers." not in path:
+    in_decoder = set(decoder.modules())
+    for path, layer in model.named_modules():  # a config lists layers by their paths in the whole model
+        if not isinstance(layer, Linear | nn.Linear) or layer not in in_decoder or ".layers." not in path:
             continue
         scheme = quantization.expected_scheme(path)
         if scheme:

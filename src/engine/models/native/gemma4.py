@@ -136,10 +136,6 @@ class Gemma4Text(Family):
         config = self.config.get_text_config(decoder=True)
         return gemma4_spec(config, config.tie_word_embeddings)
 
-    def stored_path(self, path: str) -> str:
-        is_alone = self.config.get_text_config(decoder=True) is self.config
-        return f"model.{path}" if is_alone else f"model.language_model.{path}"
-
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         if _TOWER_WEIGHT.match(name):
             return []

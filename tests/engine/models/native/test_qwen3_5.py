@@ -37,9 +37,9 @@ def family_of(folder, **settings):
     return load_family(Checkpoint.open(parse_settings({"model": str(folder), **settings})))
 
 
-def published(name, folder, num_layers=None, **changes):
+def published(name, folder, num_layers=None, way="despina", **changes):
     (folder / "config.json").write_text(json.dumps(PUBLISHED[name].config | changes))
-    family = family_of(folder, model_impl="despina")
+    family = family_of(folder, model_impl=way)
     if num_layers:
         config = family.config.get_text_config()
         config.layer_types = config.layer_types[:num_layers]
@@ -222,12 +222,13 @@ def test_random_weights_are_quantised_where_the_checkpoints_are(name, quantized)
     assert forms_of_codes(quantized / name, load_format="dummy") == stored
 
 
-def test_a_plan_counts_the_layers_that_nvidia_leaves_in_16_bits(tmp_path):
+@pytest.mark.parametrize("way", ["despina", "transformers"])
+def test_a_plan_counts_the_layers_that_nvidia_leaves_in_16_bits(way, tmp_path):
     blocks = ("linear_attn*", "self_attn*", "mlp.shared_expert*")
     ignored = [f"model.language_model.layers.{index}.{block}" for index in range(4) for block in blocks]
     nvfp4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ignored}
     plain, coded = (
-        load_backend(published("qwen3_5_moe", tmp_path, 4, **changes)).size(torch.bfloat16, Shard())
+        load_backend(published("qwen3_5_moe", tmp_path, 4, way, **changes)).size(torch.bfloat16, Shard())
         for changes in ({}, {"quantization_config": nvfp4})
     )
     num_routed_weights = 4 * 256 * 3 * 2048 * 512
