@@ -5,7 +5,7 @@ Its processor and its towers are always transformers'. Its language model is our
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,8 +25,6 @@ from despina.engine.request import Prompt, Span
 
 class _Gemma4Media(HfVisionFamily):
     """Gemma 4's prompts, whichever back end runs its language model."""
-
-    spans_need_window: ClassVar[bool] = True  # a picture's tokens look ahead only in layers with a window
 
     @cached_property
     def modalities(self) -> dict[Modality, MediaFamily]:
@@ -48,7 +46,7 @@ class _Gemma4Media(HfVisionFamily):
         return tuple(pairs)
 
     def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
-        """In the larger models, a picture's tokens also see its later ones."""
+        """In the larger models, a picture's tokens also see its later ones, in the layers with a window."""
         prompt = super().assemble(token_ids, placed)
         if self.config.text_config.use_bidirectional_attention != "vision":
             return prompt
@@ -59,7 +57,7 @@ class _Gemma4Media(HfVisionFamily):
         edges = np.flatnonzero(np.diff(in_picture, prepend=False))
         starts_and_ends = edges.reshape(-1, 2).tolist()
         spans = [Span(start, end) for start, end in starts_and_ends]
-        return replace(prompt, bidirectional_spans=spans, spans_need_window=self.spans_need_window)
+        return replace(prompt, bidirectional_spans=spans, spans_need_window=True)
 
 
 class Gemma4(_Gemma4Media):
@@ -78,9 +76,6 @@ class Gemma4(_Gemma4Media):
 
         return TowerEncoder(self.config)
 
-    def stored_path(self, path: str) -> str:
-        return f"model.language_model.{path}"
-
     def convert_weight(self, name: str, weight: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
         if name.startswith("encoder."):
             return [(name, weight)]
@@ -90,7 +85,6 @@ class Gemma4(_Gemma4Media):
 class Gemma4Unified(Gemma4):
     """The layout of Gemma 4 12B, which has projections in place of towers."""
 
-    spans_need_window = False
     weight_renames = (
         *Gemma4.weight_renames,
         (r"^encoder\.embed_vision\.(?=embedding_projection)", "encoder.embed_vision.multimodal_embedder."),

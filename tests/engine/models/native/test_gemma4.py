@@ -3,6 +3,8 @@
 test_parity.py has its batches, chunks and caches, and test_fused_layers.py what it shares with gpt-oss.
 """
 
+from dataclasses import replace
+
 import pytest
 from safetensors import safe_open
 
@@ -10,7 +12,6 @@ from despina import Engine, InvalidRequest, LoadError
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.models.registry import load_family
-from despina.engine.models.transformers.gemma4 import Gemma4, Gemma4Unified
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import CLIPS, GEMMA4_AUDIO_CASES, MIXER_CASES, NO_IMAGE, SCALES, SQUARE
 from tests.support.checkpoints import edited_copy
@@ -36,12 +37,16 @@ def test_each_modality_has_its_own_placeholders_limit_and_numbering(tiny):
         engine.generate(**GEMMA4_AUDIO_CASES[2].request)
 
 
-@pytest.mark.parametrize(("name", "family"), [("gemma4", Gemma4), ("gemma4_unified", Gemma4Unified)])
-def test_an_image_that_looks_ahead_in_other_layers_would_show(name, family, tiny, oracle, monkeypatch):
-    monkeypatch.setattr(family, "spans_need_window", not family.spans_need_window)
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_unified"])
+def test_an_image_looks_ahead_only_in_the_layers_with_a_window(name, tiny, oracle):
     harness = Harness(tiny(name), model_impl="despina")
+    prompt = harness.prompt(SCALES[0])
+    in_all_layers = replace(prompt, spans_need_window=False)
+    right, wrong = run_prompts(harness.new_core(prefix_caching=False), [prompt, in_all_layers], 2)
+    expected = oracle(name).answer(SCALES[0], 2)
+    assert_matches(right.token_ids, right.logprobs, expected)
     with pytest.raises(AssertionError):
-        harness.check(harness.new_core(), SCALES[:1], oracle(name), 2)
+        assert_matches(wrong.token_ids, wrong.logprobs, expected)
 
 
 @pytest.mark.parametrize("name", ["gemma4", "gemma4_audio"])
