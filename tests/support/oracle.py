@@ -149,6 +149,8 @@ class Oracle:
 
     def generate(self, case, max_tokens, **options):
         inputs = self.whisper_inputs(case) if self.kind == "whisper" else self.inputs(case)
+        if self.kind == "gemma4_unified":  # only with this cache does transformers give it Google's masks
+            options["cache_implementation"] = "static"
         output = hf.GenerationMixin.generate(
             self.model,
             **inputs,
