@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from despina.engine.layers.spec import Shard
-from despina.engine.ops.interface import Ops, Product
+from despina.engine.ops.interface import Gate, Ops, Product
 from despina.engine.ops.quantized_weight import QuantizedWeight
 from despina.engine.ops.slow_paths import report_unquantized
 
@@ -100,6 +100,7 @@ class PackedLinearMethod(LinearMethod):
 
     def __init__(self, product: Product) -> None:
         self.product = product
+        self.with_gate: Product | None = None  # the product and the layer's `gate`, as one kernel
 
     def process_weights_after_loading(self, layer: "Linear", ops: Ops, keeps_weight: bool) -> None:
         pass
@@ -119,6 +120,7 @@ class Linear(nn.Module):
     method_type: ClassVar = LinearMethod
     is_quantizable = True  # at load
     active_share = 1.0  # of its weights, which one token is multiplied by
+    gate: Gate | None = None  # that an MLP applies to its results
 
     def __init__(
         self,
@@ -194,6 +196,13 @@ def packed_product(layer: nn.Module) -> Product | None:
     """Return the product that is all of `layer`'s arithmetic, if it has one. A layer with LoRA has none."""
     if isinstance(layer, Linear) and isinstance(layer.method, PackedLinearMethod):
         return layer.method.product
+    return None
+
+
+def product_with_gate(layer: nn.Module) -> Product | None:
+    """Return the kernel that does both the product of `layer` and its `gate`, if it has one."""
+    if isinstance(layer, Linear) and isinstance(layer.method, PackedLinearMethod):
+        return layer.method.with_gate
     return None
 
 

@@ -89,7 +89,7 @@ class RotaryEmbedding(nn.Module):
         return self._table(coordinates.index_select(1, self.axes))
 
     def _table(self, positions: Tensor) -> Tensor:
-        angles = positions.float() * self.frequencies
+        angles = positions * self.frequencies
         cos = angles.cos()
         sin = angles.sin()
         table = torch.cat([cos, sin], dim=-1)

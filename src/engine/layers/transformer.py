@@ -17,9 +17,10 @@ from despina.engine.layers.linear import (
     UnpackedLinearMethod,
     empty_parameter,
     packed_product,
+    product_with_gate,
 )
 from despina.engine.layers.spec import DecoderSpec, ExpertsSpec
-from despina.engine.ops.interface import HeadNorms, Ops, PagedState, StateBatch
+from despina.engine.ops.interface import MANY_ROWS, Gate, HeadNorms, Ops, PagedState, StateBatch
 
 
 @dataclass
@@ -93,6 +94,8 @@ class Mlp(nn.Module):
             bias=spec.mlp_bias,
             shard=spec.shard,
         )
+        if spec.gated_mlp:
+            self.in_proj.gate = Gate(spec.activation)
         self.down_proj = RowParallelLinear(
             in_size=spec.mlp_size,
             out_size=spec.hidden_size,
@@ -110,9 +113,13 @@ class Mlp(nn.Module):
                 output = self.ops.fused_mlp(x, up, down, spec.activation, spec.gated_mlp)
                 if output is not None:
                     return self.down_proj.join_ranks(output)
-        x = self.in_proj(x)
-        x = self.ops.activate(x, spec.activation, spec.gated_mlp)
-        return self.down_proj(x)
+        return self.down_proj(self._activated(x))
+
+    def _activated(self, x: Tensor) -> Tensor:
+        with_gate = product_with_gate(self.in_proj)
+        if with_gate and 0 < len(x) <= MANY_ROWS:
+            return with_gate(x.contiguous())
+        return self.ops.activate(self.in_proj(x), self.spec.activation, self.spec.gated_mlp)
 
 
 class SparseMlp(nn.Module):

@@ -22,6 +22,8 @@ Recorder = Callable[[Callable[[], None], int], Replay]  # takes the step, and it
 
 # A chunk with more tokens is long. Long chunks come last in a step, and no graph has room for one.
 MAX_SHORT_CHUNK = 512
+# With more rows, a GPU's quantised product may go to another library's kernel.
+MANY_ROWS = 256
 # The scores that an indexer keeps at once on a GPU: 256 MiB. A step with more takes its queries in turns.
 MAX_INDEX_SCORES = 1 << 26
 
@@ -194,7 +196,7 @@ class Router(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """What an expert does between its two products."""
+    """What an expert or an MLP does between its two products."""
 
     activation: Activation
     gated: bool = True
@@ -679,6 +681,8 @@ class Ops:
     # Repacks a weight and a bias, and returns their faster product with [tokens, size]; None if it cannot.
     pack_linear: Callable[[Tensor, Tensor | None], Product | None] | None = None
     fused_mlp: FusedMlp | None = None
+    # Joins a product from `pack_quantized` and the gate after it, for 1 to MANY_ROWS rows; None if it cannot.
+    fuse_gate: Callable[[Product, Gate], Product | None] | None = None
     rotary_table: RotaryTable | None = None
     # Repacks a projection. `experts` takes only the results.
     pack_experts: Callable[[ExpertWeights], ExpertWeights] = lambda same: same

@@ -5,7 +5,7 @@ for each of the GPU's tilings, so it also compiles the kernel. Outside kernels a
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
@@ -14,7 +14,15 @@ import torch
 from torch import Tensor
 
 from despina.engine.ops import reference
-from despina.engine.ops.interface import ExpertWeights, Gate, Ops, OutsideExperts, PackedExperts, Product
+from despina.engine.ops.interface import (
+    MANY_ROWS,
+    ExpertWeights,
+    Gate,
+    Ops,
+    OutsideExperts,
+    PackedExperts,
+    Product,
+)
 from despina.engine.ops.outside import VARIABLE, in_order
 from despina.engine.ops.quantized_weight import QuantizedWeight
 from despina.engine.ops.selection import report_fallback
@@ -25,6 +33,7 @@ _ROW_COUNTS = (1, 9, 40, 140, 300)
 _SAMPLE_HEIGHT = 48  # the rows of a matrix on which our own kernel is checked
 _SAMPLE_EXPERTS = 4  # on which an outside kernel is checked
 _PRODUCT_TOLERANCE = 1e-3
+_GATE_TOLERANCE = 0.03  # the reference rounds both factors, and their product
 _EXPERTS_TOLERANCE = 0.08  # between their products, the rows are rounded to 8 bits
 
 _passed: set[object] = set()  # the checks that have passed in this process
@@ -51,6 +60,7 @@ _TO_REFERENCE = _Fallback(
     remedy="use a 16-bit checkpoint, and report this",
 )
 _TO_REFERENCE_EXPERTS = _TO_REFERENCE._replace(instead="the much slower reference op runs, without graphs")
+_TO_GATE_APART = _TO_REFERENCE._replace(instead="an MLP's gate takes a launch of its own")
 
 
 def _to_next_in_order(name: str) -> _Fallback:
@@ -137,10 +147,18 @@ def _check_outside_product(
         _require_near(product(x), reference_product(x), _PRODUCT_TOLERANCE)
 
 
-def _multiply_by_row_count(for_few: Product, for_many: Product, min_rows: int, x: Tensor) -> Tensor:
-    if x.numel() >= min_rows * x.shape[-1]:
-        return for_many(x)
-    return for_few(x)
+@dataclass(frozen=True)
+class _ByRowCount:
+    """Our own product, and an outside kernel's, which takes over at `min_rows`."""
+
+    own: Product
+    outside: Product
+    min_rows: int
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.numel() >= self.min_rows * x.shape[-1]:
+            return self.outside(x)
+        return self.own(x)
 
 
 def _own_product(ops: Ops, weight: QuantizedWeight, bias: Tensor | None, like: Tensor) -> Product:
@@ -168,8 +186,45 @@ def checked_product(ops: Ops, weight: QuantizedWeight, bias: Tensor | None, like
         check = partial(_check_outside_product, product, kernel.min_rows, weight, bias, like)
         if _passes(key, check, like, _to_next_in_order(kernel.name)):
             note_fast_path(f"{kernel.name} from {kernel.min_rows} rows")
-            return partial(_multiply_by_row_count, own, product, kernel.min_rows)
+            return _ByRowCount(own, product, kernel.min_rows)
     return own
+
+
+def _gated_sample_height(weight: QuantizedWeight) -> int:
+    half = weight.map_rows(itemgetter(slice(weight.shape[0] // 2)))
+    return 2 * _sample_height(half)
+
+
+def _check_fused_gate(
+    ops: Ops, weight: QuantizedWeight, bias: Tensor | None, gate: Gate, like: Tensor
+) -> None:
+    assert ops.fuse_gate is not None
+    rows = slice(_gated_sample_height(weight))
+    sample = weight.map_rows(itemgetter(rows))
+    sample_bias = None if bias is None else bias[rows]
+    fused = ops.fuse_gate(ops.pack_quantized(sample, sample_bias), gate)
+    assert fused is not None
+    reference_product = reference.pack_quantized(sample, sample_bias)
+    _, width = weight.shape
+    for count in _ROW_COUNTS:
+        if count <= MANY_ROWS:
+            x = _exact_rows(count, width, like)
+            _require_near(fused(x), reference.apply_gate(reference_product(x), gate), _GATE_TOLERANCE)
+
+
+def checked_fused_gate(
+    ops: Ops, product: Product, weight: QuantizedWeight, bias: Tensor | None, gate: Gate, like: Tensor
+) -> Product | None:
+    """Join `gate` to `product`, which is `checked_product`'s, if `ops` have that kernel and it passes."""
+    if ops.fuse_gate is None:
+        return None
+    own = product.own if isinstance(product, _ByRowCount) else product
+    fused = ops.fuse_gate(own, gate)
+    if fused is None:
+        return None
+    key = (ops.fuse_gate, gate, weight.form, _gated_sample_height(weight), bias is None)
+    check = partial(_check_fused_gate, ops, weight, bias, gate, like)
+    return fused if _passes(key, check, like, _TO_GATE_APART) else None
 
 
 def _first_experts(weights: ExpertWeights, count: int) -> ExpertWeights:

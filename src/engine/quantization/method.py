@@ -24,7 +24,7 @@ from despina.engine.layers.linear import (
     frozen_parameter,
 )
 from despina.engine.ops.interface import Ops, Product
-from despina.engine.ops.quantized_check import checked_product
+from despina.engine.ops.quantized_check import checked_fused_gate, checked_product
 from despina.engine.ops.quantized_weight import QuantizedWeight, Scheme, stack
 from despina.engine.ops.slow_paths import report_unquantized
 from despina.engine.quantization.stored_matrix import Matrix, StoredMatrix, take_rows
@@ -206,10 +206,15 @@ class QuantizedMethod(LinearMethod):
         if self._is_table and not hasattr(products[0], "look_up"):  # the kernel has failed its check
             codes = cast(QuantizedWeight, runs[0])
             layer.weight = frozen_parameter(codes.dequantize(self._like.dtype))
-        if len(products) == 1:
-            layer.method = PackedLinearMethod(products[0])
-        else:
+        if len(products) > 1:
             layer.method = PackedLinearMethod(partial(_side_by_side, products))
+            return
+        product = products[0]
+        method = PackedLinearMethod(product)
+        if layer.gate:
+            codes = cast(QuantizedWeight, runs[0])
+            method.with_gate = checked_fused_gate(ops, product, codes, layer.bias, layer.gate, self._like)
+        layer.method = method
 
     def _product(self, layer: Linear, ops: Ops, run: Matrix, bias: Tensor | None) -> Product:
         if isinstance(run, Tensor) or run.order is None:

@@ -100,6 +100,19 @@ def test_split_experts_are_gated_after_their_sums(num_tokens, many_processors):
     assert_near(actual, reference.experts(x.float(), ids.int(), scores, up, down, gate, 1), EPSILON)
 
 
+@pytest.mark.parametrize(("form", "width"), [("awq", 640), ("fp8", 256)])
+def test_an_mlps_gate_is_applied_in_its_first_product(form, width, many_processors):
+    """Only the wider one is split. The halves are not whole tiles, and FP8 rounds the inputs of 40 rows."""
+    gate = Gate("gelu_tanh")
+    weight = random_weight(form, 2 * 70, width)
+    bias = draw(2 * 70) / 8
+    fused = KERNEL_OPS.fuse_gate(KERNEL_OPS.pack_quantized(weight.to(DEVICE), bias), gate)
+    values = weight.dequantize(torch.float32).to(DEVICE)
+    for count in (3, 40):
+        x = draw(count, width).sign()  # which that rounding does not change
+        assert_near(fused(x), reference.apply_gate(F.linear(x.float(), values, bias.float()), gate), EPSILON)
+
+
 @pytest.fixture
 def first_load(monkeypatch):
     monkeypatch.setattr(quantized_check, "_passed", set())
@@ -123,6 +136,30 @@ def test_the_check_at_load_compiles_every_variant_of_a_product(height, first_loa
         for count in (1, 2, 16, 17, 96, 97, 256, 257):
             product(torch.empty(count, 512, dtype=DTYPE, device="meta"))
     assert variants_of(in_service) <= variants_of(at_load)
+
+
+def fused_gate_of(ops, weight):
+    like = torch.empty(0, dtype=DTYPE, device=weight.codes.device)
+    product = ops.pack_quantized(weight, None)
+    return quantized_check.checked_fused_gate(ops, product, weight, None, Gate("silu"), like)
+
+
+def test_the_check_at_load_compiles_every_variant_of_a_fused_gate(first_load):
+    weight = random_weight("w4a16", 1, 512).map_rows(lambda field: field.expand(4096, -1))
+    with recorded_launches(executes=True) as at_load:
+        fused_gate_of(KERNEL_OPS, weight)
+    with recorded_launches() as in_service:
+        product = KERNEL_OPS.pack_quantized(unfilled_weight("w4a16", 4096, 512), None)
+        fused = KERNEL_OPS.fuse_gate(product, Gate("silu"))
+        for count in (1, 2, 16, 17, 96, 97, 256):
+            fused(torch.empty(count, 512, dtype=DTYPE, device="meta"))
+    assert variants_of(in_service) <= variants_of(at_load)
+
+
+def test_a_fused_gate_that_fails_its_check_is_not_used(first_load, monkeypatch):
+    monkeypatch.setenv("DESPINA_OPS", "auto")
+    ops = replace(KERNEL_OPS, fuse_gate=lambda product, _: KERNEL_OPS.fuse_gate(product, Gate("relu2")))
+    assert fused_gate_of(ops, random_weight("awq", 32, 128).to(DEVICE)) is None
 
 
 def test_the_check_at_load_compiles_every_variant_of_experts(first_load):

@@ -34,10 +34,13 @@ class Linear(NamedTuple):
     width: int
     has_bias: bool = False
     top_k: int = 1
+    gate: Gate | None = None
 
     def pack(self, form) -> Callable[[int], object]:
         bias = unfilled(self.height) if self.has_bias else None
         product = KERNEL_OPS.pack_quantized(unfilled_weight(form, self.height, self.width), bias)
+        if self.gate:
+            product = KERNEL_OPS.fuse_gate(product, self.gate)
         return lambda num_tokens: product(unfilled(num_tokens, self.width))
 
 
@@ -70,6 +73,7 @@ LAYERS = {
     "Llama 8B qkv": Linear(6144, 4096),
     "Llama 8B o": Linear(4096, 4096),
     "Llama 8B gate and up": Linear(28672, 4096),
+    "Llama 8B gate and up, gated": Linear(28672, 4096, gate=Gate("silu")),
     "Llama 8B down": Linear(4096, 14336),
     "Llama 8B head": Linear(128256, 4096),
     "Qwen3-30B-A3B qkv": Linear(5120, 2048),

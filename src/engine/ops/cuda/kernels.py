@@ -12,7 +12,7 @@ from despina.engine.ops.cuda.indexer import NoPlanner, choose_keys, store_index_
 from despina.engine.ops.cuda.latent_attention import attend_latents
 from despina.engine.ops.cuda.latent_plan import LatentPlanner
 from despina.engine.ops.cuda.latent_store import store_latents
-from despina.engine.ops.cuda.matmul import pack_quantized
+from despina.engine.ops.cuda.matmul import fuse_gate, pack_quantized
 from despina.engine.ops.cuda.norm import norm
 from despina.engine.ops.cuda.packing import pack_experts
 from despina.engine.ops.cuda.rotary import rotate_and_store
@@ -54,6 +54,7 @@ KERNEL_OPS = Ops(
     gated_norm=gated_norm,
     sigmoid_gate=sigmoid_gate,
     pack_quantized=pack_quantized,
+    fuse_gate=fuse_gate,
     outside_products=(SCALED_MM,),
     outside_experts=(SCALED_GROUPED_MM,),
     pack_experts=pack_experts,

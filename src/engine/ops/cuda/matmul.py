@@ -5,6 +5,8 @@ a few tokens fill the narrow side of their tile.
 """
 
 import math
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +20,9 @@ from despina.engine.ops.cuda.matmul_plan import choose_tiling, count_splits, rou
 from despina.engine.ops.cuda.packing import PackedWeight, pack_weight
 from despina.engine.ops.cuda.quantized import dequantize, round_rows, weight_arguments
 from despina.engine.ops.cuda.unpacking import load_columns, load_weights
-from despina.engine.ops.interface import Gate, Product
+from despina.engine.ops.interface import MANY_ROWS, Gate, Product
 from despina.engine.ops.quantized_weight import QuantizedWeight
 
-_MANY_ROWS = 256
 _SUM_TILE = 512
 _SPLITS_AT_ONCE = 8
 
@@ -354,21 +355,35 @@ def matmul(
     return output
 
 
-def pack_quantized(weight: QuantizedWeight, bias: Tensor | None) -> Product:
-    """Lay `weight` out for the kernel, and return the product of a linear layer with it."""
-    packed = pack_weight(weight)
-    out_size, in_size = packed.shape
+@dataclass(frozen=True)
+class QuantizedProduct:
+    """The product of a linear layer with a quantised matrix."""
 
-    def multiply(x: Tensor) -> Tensor:
+    packed: PackedWeight
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        packed = self.packed
+        out_size, in_size = packed.shape
         batch_shape = x.shape[:-1]
         rows = x.reshape(-1, in_size).contiguous()
         num_rows = len(rows)
         if not num_rows:
             return x.new_empty((*batch_shape, out_size))
         # With this many rows, unpacking once for cuBLAS costs less than unpacking in each tile.
-        if num_rows > _MANY_ROWS and not rounds_inputs(packed, x, num_rows):
-            return F.linear(x, dequantize(packed, x.dtype), bias)
-        output = matmul(rows, packed, bias, Groups())
+        if num_rows > MANY_ROWS and not rounds_inputs(packed, x, num_rows):
+            return F.linear(x, dequantize(packed, x.dtype), self.bias)
+        output = matmul(rows, packed, self.bias, Groups())
         return output.unflatten(0, batch_shape)
 
-    return multiply
+
+def pack_quantized(weight: QuantizedWeight, bias: Tensor | None) -> Product:
+    """Lay `weight` out for the kernel, and return the product of a linear layer with it."""
+    return QuantizedProduct(pack_weight(weight), bias)
+
+
+def fuse_gate(product: Product, gate: Gate) -> Product | None:
+    """Have the kernel apply `gate` to its sums, if `product` is the kernel's. The weights are shared."""
+    if not isinstance(product, QuantizedProduct):
+        return None
+    return partial(matmul, weight=product.packed, bias=product.bias, groups=Groups(), gate=gate)

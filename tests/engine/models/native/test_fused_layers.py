@@ -155,8 +155,8 @@ FORMS = {
     "MLPs in NVFP4": only(r"\.mlp\.", "nvfp4"),
 }
 # These miss the target with many streams, as docs/performance.md says. Their many small products each
-# take a launch to add up their splits, and in FP8 another to round their inputs.
-OVER_THE_TARGET = {("gemma4_e2b", "FP8"): 25.2, ("gemma4_moe", "FP8"): 25, ("gemma4_moe", "W4A16"): 21.1}
+# take a launch to add up their splits, and another to round their inputs.
+OVER_THE_TARGET = {("gemma4_e2b", "FP8"): 24.1, ("gemma4_moe", "FP8"): 23.9}
 
 
 @pytest.mark.parametrize(
