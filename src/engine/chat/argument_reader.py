@@ -44,7 +44,7 @@ def _read_python(text: str) -> Any:
     value = ast.literal_eval(text) if text.startswith(("[", "{")) else text
     if repr(value) != text:
         raise ValueError("Python would not print this")
-    return json.loads(json.dumps(value, allow_nan=False))
+    return msgspec.json.decode(json.dumps(value))  # which refuses half a surrogate pair
 
 
 class ArgumentReader:

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 _MAX_ENCODINGS = 3  # how often a client may have written the arguments as JSON
+_MAX_DEPTH = 64  # a template recurses for each level
 _WRAPPER_KEY = "arguments"
 
 
@@ -22,8 +23,18 @@ def read_arguments(sent: Any) -> dict[str, Any]:
             value = msgspec.json.decode(value.strip() or "null")
         except (msgspec.DecodeError, RecursionError):
             break
+    if _is_deeper(value, _MAX_DEPTH):
+        value = sent if isinstance(sent, str) else msgspec.json.encode(sent).decode()
     if isinstance(value, dict):
         return value
     if value is None or value == []:
         return {}
     return {_WRAPPER_KEY: value}
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    """Return whether `value` has more than `depth` levels of lists and objects."""
+    if not isinstance(value, dict | list):
+        return False
+    members = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_is_deeper(member, depth - 1) for member in members)

@@ -9,6 +9,7 @@ from despina.errors import InvalidRequest
 
 _LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _LEVEL_NAMES = ("reasoning_effort", "thinking_effort", "reasoning_strength")
+_SWITCH_NAMES = ("thinking", "reasoning")
 
 
 class EffortVariables:
@@ -34,9 +35,7 @@ class EffortVariables:
         variables["medium_effort"] = effort in ("minimal", "low", "medium")
         if not thinks:
             variables["thinking_budget"] = 0
-        if self._reads_thinking:
-            variables["thinking"] = thinks
-        return variables
+        return variables | dict.fromkeys(self._switches, thinks)
 
     def _nearest_level(self, effort: str) -> str:
         """Return `effort` if the template takes it, and otherwise the next level above it, or below."""
@@ -47,9 +46,9 @@ class EffortVariables:
         return effort
 
     @cached_property
-    def _reads_thinking(self) -> bool:
-        """Whether `thinking` is a switch. Other templates keep an earlier turn's thought under that name."""
-        return self._trial(thinking=True) != self._trial(thinking=False)
+    def _switches(self) -> list[str]:
+        """The names that switch the thought. Other templates keep an earlier turn's thought under them."""
+        return [name for name in _SWITCH_NAMES if self._trial(**{name: True}) != self._trial(**{name: False})]
 
     def _trial(self, **variables: Any) -> str:
         try:

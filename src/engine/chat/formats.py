@@ -22,13 +22,14 @@ class ThoughtFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     sign: str  # a text by which a chat template of this format is recognised
     open: str
     close: str
-    open_pattern: str = ""  # for reading `open`, if that counts only in some places
+    is_first: bool = False  # `open` counts only at a reply's start
     prompt_ends: tuple[str, ...] = ()  # other than `open`, with which a prompt leaves the thought open
     after: str = ""  # follows `close`
     answer_open: str = ""  # starts the text of the reply
     answer_close: str = ""  # may end it
     answer_pattern: str = ""  # if there is one, text counts only from its match up to `close`
     layout: tuple[str, ...] = ()  # otherwise, the markers that are left out of the text
+    wrapper: tuple[str, str] | None = None  # plain texts that may stand around the answer after a thought
 
 
 class WrittenCalls(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -63,9 +64,8 @@ class CallFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     # Reading it.
     start: str = ""  # the pattern for what comes before the first `head`
     head: str = ""  # the pattern for a call up to its arguments
-    key: str = (
-        ""  # the pattern for a value's opening tag. With `other_open`, a string's has the group `string`
-    )
+    key: str = ""  # the pattern for a value's opening tag; with `other_open`, `string` is a group of it
+    excludes_text: bool = False  # a reply is either text or calls
     wrapper: tuple[str, str] | None = None  # texts that may stand around a string
 
     # Earlier turns.

@@ -6,7 +6,13 @@ from despina.engine.chat.tools import read_tools
 from despina.engine.structured_output.params import StructuredOutputs
 from despina.errors import InvalidRequest
 
-_ONLY_FOR_MESSAGES = ("tools", "chat_template_kwargs", "continue_final_message", "separate_reasoning")
+_ONLY_FOR_MESSAGES = (
+    "tools",
+    "documents",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "separate_reasoning",
+)
 
 
 class ChatOptions(NamedTuple):
@@ -15,6 +21,7 @@ class ChatOptions(NamedTuple):
     tools: list[dict[str, Any]]
     tool_choice: str | dict[str, Any] | None
     parallel_tool_calls: bool
+    documents: list[dict[str, Any]]
     chat_template_kwargs: dict[str, Any]
     reasoning_effort: str | None
     add_generation_prompt: bool | None

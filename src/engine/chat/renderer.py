@@ -1,6 +1,7 @@
 """Renders a conversation with its tools and options, and plans how the reply is constrained and read."""
 
 import inspect
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from despina.engine.chat.reply_grammar import ReplyGrammar
 from despina.engine.chat.reply_parser import ReplyPlan
 from despina.engine.chat.reply_template import template_for
 from despina.engine.chat.template import ChatTemplate
-from despina.engine.chat.thinking_budget import Marker, ThinkingBudget, marker_of
+from despina.engine.chat.thinking_budget import ThinkingBudget, blank_token_ids, marker_of
 from despina.engine.chat.tools import Function, ToolChoice, as_template_tool, read_tools, with_plain_schema
 from despina.engine.chat.turns import (
     alternating,
@@ -53,7 +54,8 @@ class ChatRenderer:
     def __init__(self, template: ChatTemplate, source: Any, tokenizer: Tokenizer, settings: Settings) -> None:
         """`source` is transformers' tokenizer."""
         self._template = template
-        self._marker_of = partial(marker_of, tokenizer=tokenizer, source=source)
+        self._tokenizer = tokenizer
+        self._source = source
         self._efforts = EffortVariables(template)
         self._escape = partial(tokenizer.escape, all_controls=True)
         # A template's variable cannot have the name of one of transformers' own arguments.
@@ -71,8 +73,15 @@ class ChatRenderer:
         )
 
     def render(self, messages: list[ChatMessage], options: ChatOptions) -> Chat:
-        choice = _read_choice(options)
-        text, turns = self._write(messages, options, choice)
+        try:
+            choice = _read_choice(options)
+            text, turns = self._write(messages, options, choice)
+        except RecursionError as error:
+            raise InvalidRequest("`tools` are nested too deeply") from error
+        if options.documents and text == self._text_or_nothing(messages, options._replace(documents=[])):
+            raise InvalidRequest(
+                "this model's chat template does not write `documents`; put them in a message"
+            )
         stage = self._stage(text, turns, options)
         budget = self._budget(stage, options)
         if not options.separates_reasoning:
@@ -87,7 +96,7 @@ class ChatRenderer:
             self._formats.check_free_choice()
         return Chat(
             text,
-            reply=self._plan(stage, functions),
+            reply=self._plan(stage, functions, has_answer=bool(options.structured_outputs)),
             grammar=self._grammar(stage, choice, options),
             budget=budget,
         )
@@ -105,21 +114,27 @@ class ChatRenderer:
             # Some templates move the system text or the tools to the last user turn.
             turns.append(ChatMessage("assistant", _STAND_IN))
             turns.append(ChatMessage("user", _STAND_IN))
-        # A list or an object, such as `documents`, may be the user's own.
+        # The documents, and any other list or object, may be the user's own.
         simple_variables = {
             name: value
             for name, value in options.chat_template_kwargs.items()
             if not isinstance(value, list | dict)
         }
-        options = options._replace(chat_template_kwargs=simple_variables, continue_final_message=False)
-        try:
-            text, _ = self._write(turns, options, _read_choice(options))
-        except InvalidRequest:
-            return ""
-        head, stand_in, _ = text.partition(_STAND_IN)
+        options = options._replace(
+            chat_template_kwargs=simple_variables, documents=[], continue_final_message=False
+        )
+        head, stand_in, _ = self._text_or_nothing(turns, options).partition(_STAND_IN)
         return head if stand_in else ""
 
     # The prompt.
+
+    def _text_or_nothing(self, messages: list[ChatMessage], options: ChatOptions) -> str:
+        """Return the prompt's text, or nothing if the template refuses."""
+        try:
+            text, _ = self._write(messages, options, _read_choice(options))
+        except InvalidRequest:
+            return ""
+        return text
 
     def _write(
         self, messages: list[ChatMessage], options: ChatOptions, choice: ToolChoice
@@ -197,6 +212,10 @@ class ChatRenderer:
         if options.reasoning_effort:
             variables.update(self._efforts.of(options.reasoning_effort, options.chat_template_kwargs))
         variables.update(options.chat_template_kwargs)
+        if options.documents:
+            if "documents" in options.chat_template_kwargs:
+                raise InvalidRequest("`documents` is also in `chat_template_kwargs`; send it once")
+            variables["documents"] = options.documents
         variables["add_generation_prompt"] = not continues and options.add_generation_prompt is not False
         variables["continue_final_message"] = continues
         return variables
@@ -265,16 +284,23 @@ class ChatRenderer:
         if self._formats.thought_format is None:
             self._formats.check_no_own_thought()
             return None
-        return ThinkingBudget(
-            options.thinking_token_budget, *self._thought_markers, is_open=stage == "thought"
+        return replace(
+            self._empty_budget, num_tokens=options.thinking_token_budget, is_open=stage == "thought"
         )
 
     @cached_property
-    def _thought_markers(self) -> tuple[Marker, Marker]:
+    def _empty_budget(self) -> ThinkingBudget:
+        """The parts of a budget that are the same for all requests, and may take long to find."""
         thought = THOUGHT_FORMATS[self._formats.thought_format or ""]
-        return self._marker_of(thought.open), self._marker_of(thought.close)
+        return ThinkingBudget(
+            num_tokens=0,
+            open=marker_of(thought.open, self._tokenizer, self._source),
+            close=marker_of(thought.close, self._tokenizer, self._source),
+            is_open=False,
+            lead_ids=blank_token_ids(self._tokenizer) if thought.is_first else None,
+        )
 
-    def _plan(self, stage: Stage, functions: dict[str, Function]) -> ReplyPlan:
+    def _plan(self, stage: Stage, functions: dict[str, Function], has_answer: bool) -> ReplyPlan:
         thought_format = self._formats.thought_format
         prefix = ""
         if thought_format and stage == "thought":
@@ -284,9 +310,8 @@ class ChatRenderer:
         call_format = None
         if functions:
             call_format = self._formats.call_format or PLAIN_CALLS
-        return ReplyPlan(
-            template_for(thought_format, call_format, self._formats.own_trigger), prefix, functions
-        )
+        template = template_for(thought_format, call_format, self._formats.own_trigger)
+        return ReplyPlan(template, prefix, functions, has_answer)
 
     def _grammar(self, stage: Stage, choice: ToolChoice, options: ChatOptions) -> ReplyGrammar | None:
         if not options.tools and not options.structured_outputs:

@@ -34,10 +34,16 @@ class ReplyParts(NamedTuple):
 class ReplyPlan:
     """How to read the replies to one prompt. Making it reads the tools' schemas, so that no reply has to."""
 
-    def __init__(self, template: ReplyTemplate, prefix: str, functions: dict[str, Function]) -> None:
+    def __init__(
+        self, template: ReplyTemplate, prefix: str, functions: dict[str, Function], has_answer: bool = False
+    ) -> None:
+        """`has_answer` says that a reply without calls is a structured answer."""
         self.template = template
         self.prefix = prefix  # the part of the reply that is in the prompt
         self.functions = functions
+        # The grammar allows nothing after a text, so what looks like a marker there is a part of it.
+        excludes_text = bool(template.form and template.form.excludes_text)
+        self.ends_with_text = has_answer or excludes_text
         self.argument_types: dict[str, ArgumentTypes] = {}
         if functions and not template.has_typed_values:
             self.argument_types = _read_argument_types(functions)
@@ -99,6 +105,7 @@ class ReplyParser:
         self._calls = CallStream()
         self._part = plan.template.outside  # that is being read
         self._pieces: list[tuple[Part, str]] = []  # of text and reasoning, since the last `feed`
+        self._is_rest_text = False
         self._scanner = Scanner()
         self._reading = self._read_reply()
         self._scanner.add(plan.prefix)
@@ -129,7 +136,7 @@ class ReplyParser:
         tail_length = len(self._tail)
         recent = self._tail + text
         self._tail = recent[-tokenizer.longest_control :]
-        spellings = list(tokenizer.control_pattern.finditer(recent))
+        spellings = list(tokenizer.guarded_pattern.finditer(recent))
         for spelling in reversed(spellings):
             last_character = spelling.end() - 1 - tail_length  # as an index into `text`
             if last_character >= 0:
@@ -175,6 +182,8 @@ class ReplyParser:
 
     def _write(self, text: str) -> None:
         self._pieces.append((self._part, text))
+        if self._plan.ends_with_text and self._part == "text" and text.strip():
+            self._is_rest_text = True
 
     def _end(self) -> None:
         """End the reply. If it is cut off, the unread text is the beginning of what may be a marker."""
@@ -182,7 +191,7 @@ class ReplyParser:
         rest = self._scanner.unread
         # One character, such as "<", is more likely text, unless a call could begin with it.
         longest_text = 0 if self._part == "text" and self._plan.functions else 1
-        if len(rest.strip()) <= longest_text:
+        if self._is_rest_text or len(rest.strip()) <= longest_text:
             self._write(rest)
 
     def _read_reply(self) -> Reading[None]:
@@ -192,7 +201,10 @@ class ReplyParser:
             self._part = template.outside
             opening = yield from self._scanner.find(list(regions), self._write)
             region = regions[opening.re]
-            if region.part == "calls" and template.form:
+            if self._is_rest_text:
+                self._write(opening[0])
+                yield from self._scanner.find([], self._write)
+            elif region.part == "calls" and template.form:
                 yield from self._read_calls(opening)
             elif region.part == "calls":
                 yield from self._read_own_calls(opening, region)
@@ -200,6 +212,8 @@ class ReplyParser:
                 self._part = region.part
                 self._write("")  # even an empty thought makes the white space after it layout
                 yield from self._scanner.find([region.close], self._write)
+            elif region.partner:
+                regions[region.partner] = Region("markup", region.partner)
             elif not opening[0]:  # a checkpoint's pattern may match nothing, and would do so for ever
                 del regions[opening.re]
 

@@ -25,6 +25,7 @@ class Region(NamedTuple):
     part: Part
     open: Pattern
     close: Pattern = compiled(_NEVER)
+    partner: Pattern = None  # markup that counts only after this markup
 
 
 class ReplyTemplate(NamedTuple):
@@ -55,11 +56,16 @@ def template_for(thought_format: str | None, call_format: str | None, own_trigge
 
 def _thought_regions(thought: ThoughtFormat) -> list[Region]:
     close = compiled(re.escape(thought.close))
-    regions = [Region("reasoning", compiled(thought.open_pattern or re.escape(thought.open)), close)]
+    lead = r"\A\s*" if thought.is_first else ""
+    regions = [Region("reasoning", compiled(lead + re.escape(thought.open)), close)]
     if thought.answer_pattern:
         regions.append(Region("text", compiled(thought.answer_pattern), close))
     for marker in thought.layout:
         regions.append(Region("markup", compiled(re.escape(marker))))
+    if thought.wrapper:
+        opening, closing = map(re.escape, thought.wrapper)
+        after_thought = compiled(rf"(?<={close.pattern}\s*){opening}")
+        regions.append(Region("markup", after_thought, partner=compiled(rf"{closing}\s*\Z")))
     return regions
 
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from despina.engine.chat.early_exits import with_early_exits
 from despina.engine.chat.formats import MARKERS_TEXT
 from despina.engine.chat.messages import Attachment, ChatMessage, EarlierCall, Part, Role, parts_of
 from despina.engine.config.settings import is_path
@@ -96,6 +97,8 @@ class ChatTemplate:
         uses_tools = options.get("tools") or any("tool_calls" in message for message in messages)
         if uses_tools and self._tool_template:
             template = self._tool_template
+        if template:
+            template = with_early_exits(template)
         options = {"add_generation_prompt": True} | options
         return self._source.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
 

@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from despina.engine.tokenization.tokenizer import Tokenizer
+
+_MAX_BLANK_LENGTH = 4  # characters of white space, as a reply's grammar allows before a thought
 
 
 class Marker(NamedTuple):
@@ -46,6 +49,15 @@ def marker_of(text: str, tokenizer: Tokenizer, source: Any) -> Marker:
     return Marker(tuple(token_ids), tuple(variants))
 
 
+def blank_token_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    """Return the tokens of the white space that may come before a thought."""
+    token_ids = set()
+    for length in range(1, _MAX_BLANK_LENGTH + 1):
+        for characters in product(" \n", repeat=length):
+            token_ids.update(tokenizer.encode("".join(characters), add_special_tokens=False))
+    return frozenset(token_ids)
+
+
 @dataclass(frozen=True)
 class ThinkingBudget:
     """The `LogitsRule` that forces a thought's closing marker after `num_tokens` of it."""
@@ -54,6 +66,7 @@ class ThinkingBudget:
     open: Marker
     close: Marker
     is_open: bool  # the prompt has opened the thought
+    lead_ids: frozenset[int] | None = None  # if a thought must come first, the tokens that may precede it
 
     def apply(self, logits: Any, outputs: dict[int, np.ndarray], upload: Any) -> None:
         for row, output_ids in outputs.items():
@@ -72,6 +85,9 @@ class ThinkingBudget:
         closes = self.close.ends_in(output_ids)
         if self.is_open and not len(closes):
             return True
-        rest = output_ids[closes[-1] :] if len(closes) else output_ids
-        opens = self.open.ends_in(rest)
-        return len(opens) > 0 and len(rest) - opens[0] >= self.num_tokens
+        start = closes[-1] if len(closes) else 0
+        opens = start + self.open.ends_in(output_ids[start:])
+        if not len(opens) or len(output_ids) - opens[0] < self.num_tokens:
+            return False
+        lead = output_ids[: opens[0] - len(self.open.token_ids)]
+        return self.lead_ids is None or all(token_id in self.lead_ids for token_id in lead)

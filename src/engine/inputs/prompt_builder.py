@@ -71,8 +71,6 @@ class PromptBuilder:
                 yield self._from_messages(raw, params, context_length)
                 return
             refuse_chat_options(params.chat_options)
-            if params.documents:
-                raise InvalidRequest("`documents` needs the prompt as `messages`")
             if raw.token_ids:
                 yield self._from_token_ids(raw, context_length)
                 return
@@ -126,9 +124,6 @@ class PromptBuilder:
     def _from_messages(self, raw: RawInput, params: SamplingParams, context_length: int) -> ChildPrompt:
         messages = self._checked_messages(raw, context_length)
         options = params.chat_options
-        if params.documents:
-            variables = {"documents": params.documents} | options.chat_template_kwargs
-            options = options._replace(chat_template_kwargs=variables)
         chat = self._renderer.render(messages, options)
         items = attachments_in(messages)
         prompt = self._chat_prompt(raw, chat.text, items, params, context_length)

@@ -60,7 +60,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     structured_outputs: StructuredOutputs | None = None
     repetition_detection: RepetitionDetection | None = None
     prediction: str = ""
-    # These ten shape the prompt and the reply of `messages`.
+    # These eleven shape the prompt and the reply of `messages`.
     tools: list[dict[str, Any]] = []
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
@@ -71,7 +71,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     separate_reasoning: bool | None = None
     include_reasoning: bool = True
     thinking_token_budget: Annotated[int, Meta(ge=-1, lt=2**62)] | None = None  # -1 is no limit, as in vLLM
-    documents: list[dict[str, Any]] = []  # for the chat template
+    documents: list[dict[str, Any]] = []
     add_special_tokens: bool | None = None  # by default, to a text and not to `messages`
     mm_processor_kwargs: dict[str, Any] = {}
     language: str | None = None
@@ -104,6 +104,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
             tools=self.tools,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
+            documents=self.documents,
             chat_template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort,
             add_generation_prompt=self.add_generation_prompt,

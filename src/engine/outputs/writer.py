@@ -53,6 +53,7 @@ class OutputWriter:
         self._detokenizer: Detokenizer | None = None  # of the current child request
         self._parser: ReplyParser | None = None
         self._follows_special = False
+        self._has_met_stop_string = False
         self._num_input_tokens = 0
         self._num_output_tokens = 0
         self._num_cached_tokens = 0
@@ -134,10 +135,25 @@ class OutputWriter:
             prompt_logprobs = decode_prompt_logprobs(self._prompt_scores, self.tokenizer)
             output = replace(output, prompt_token_ids=prompt_ids, prompt_logprobs=prompt_logprobs)
         if self._parser:
-            output = _parsed(output, self._parser, self.params.include_reasoning)
-            calls, deltas = self._custom_calls.rewrite(output.tool_calls, output.tool_call_deltas)
-            return replace(output, tool_calls=calls, tool_call_deltas=deltas)
+            return self._parsed(output, self._parser)
         return output
+
+    def _parsed(self, output: Output, parser: ReplyParser) -> Output:
+        """Move the reasoning and the tool calls out of the text of `output`."""
+        finish_reason = output.finish_reason
+        is_cut_off = self._has_met_stop_string or finish_reason not in (None, "stop")
+        parts = parser.feed(output.text, is_last=finish_reason is not None, is_cut_off=is_cut_off)
+        calls, deltas = self._custom_calls.rewrite(parts.tool_calls, parts.tool_call_deltas)
+        if finish_reason == "stop" and parser.ends_with_calls:
+            finish_reason = "tool_calls"
+        return replace(
+            output,
+            text=parts.text,
+            reasoning=parts.reasoning if self.params.include_reasoning else "",
+            tool_calls=calls,
+            tool_call_deltas=deltas,
+            finish_reason=finish_reason,
+        )
 
     def _embedding_output(self, vector: np.ndarray, prompt_ids: list[int]) -> Output:
         normalised = vector / max(np.linalg.norm(vector), _MIN_NORM)
@@ -184,10 +200,10 @@ class OutputWriter:
 
         if params.stop and self._num_output_tokens > params.min_tokens:
             text += self._marks.get(token.token_id, "")
-            text, has_stopped = self._stop_strings.add(text, is_last=finish_reason is not None)
+            text, self._has_met_stop_string = self._stop_strings.add(text, is_last=finish_reason is not None)
             if self._marks:
                 text = without_marks(text)
-            if has_stopped:
+            if self._has_met_stop_string:
                 finish_reason = "stop"
         return text, finish_reason
 
@@ -201,20 +217,3 @@ class OutputWriter:
         if self._num_output_tokens == self.params.max_tokens:
             return "length"
         return None
-
-
-def _parsed(output: Output, parser: ReplyParser, includes_reasoning: bool) -> Output:
-    """Move the reasoning and the tool calls out of the text of `output`."""
-    finish_reason = output.finish_reason
-    is_cut_off = finish_reason not in (None, "stop")
-    parts = parser.feed(output.text, is_last=finish_reason is not None, is_cut_off=is_cut_off)
-    if finish_reason == "stop" and parser.ends_with_calls:
-        finish_reason = "tool_calls"
-    return replace(
-        output,
-        text=parts.text,
-        reasoning=parts.reasoning if includes_reasoning else "",
-        tool_calls=tuple(parts.tool_calls),
-        tool_call_deltas=tuple(parts.tool_call_deltas),
-        finish_reason=finish_reason,
-    )

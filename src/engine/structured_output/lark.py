@@ -113,6 +113,8 @@ class Rules:
             end = special.start() if special else len(close)
             return " ".join([body, *map(quoted, close[:end]), self.literal(close[end:])])
         if not special:  # a lazy rule ends at its first match, but may hold only terminals
+            if body != "TEXT":  # it might match only with `close` in its middle, where a reader would stop
+                body = self.add(f"{body} & ~(TEXT {quoted(close)} TEXT)", "UNTIL")
             return self.add(f"{body} {quoted(close)}", options="[lazy]")
         if special.start():  # the lexer would take the text before that token for a part of the body
             body = self.add(f"{body} {quoted(close[: special.start()])}", "UNTIL")

@@ -19,6 +19,7 @@ from despina.errors import LoadError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _TAG = re.compile(r"<[^\s\d]+>|\[[A-Z_/]+\]")  # not the thousands of spare ones, such as <unused7>
+_TAG_WORD = re.compile(r"\uff5c\w+\uff5c")  # DeepSeek's word between wide bars, which makes a tag markup
 
 
 def _byte_spellings() -> dict[str, int]:
@@ -64,7 +65,7 @@ class Tokenizer:
         for token_id, token in self._backend.get_added_tokens_decoder().items():
             if token.special:
                 special[token_id] = token
-            elif _TAG.fullmatch(token.content):
+            elif _TAG.fullmatch(token.content) or _TAG_WORD.fullmatch(token.content):
                 tags[token_id] = token
         self._controls: dict[int, tokenizers.AddedToken] = special | tags
         special_texts = [token.content for token in special.values()]
@@ -73,6 +74,9 @@ class Tokenizer:
         self.control_ids = frozenset(self._controls)
         self.special_pattern = _any_of(special_texts)
         self.control_pattern = _any_of(control_texts)
+        # A grammar takes the spelling of a tag's word for its token, so a reply's reader must too.
+        words = [token.content for token in tags.values() if _TAG_WORD.fullmatch(token.content)]
+        self.guarded_pattern = _any_of(set(control_texts).difference(words))
         self.longest_control = max(map(len, control_texts), default=1)
 
         self._escapable_specials = _any_of([*special_texts, *placeholders])

@@ -8,18 +8,20 @@ import pytest
 import transformers as hf
 
 from despina import Engine
+from despina.engine.chat.early_exits import with_early_exits
 from tests.engine.inputs.test_prompt import new_builder
 from tests.support.checkpoints import decoder_config
+from tests.support.clients import FOLDER
 from tests.support.harness import SMALL
 from tests.support.mixer_models import DELTA_NET
-from tests.support.tool_models import build, builder_for, new_tokenizer, tool
+from tests.support.tool_models import CALLS, build, builder_for, calling, new_tokenizer, results, tool
 
 NUM_TURNS = 20
 TOOLS = [tool(f"t{number}", path={"type": "string"}) for number in range(30)]
 BLOCK_SIZE = 16
 OPENING_TOKENS = 16  # before a prompt's end, where a recurrent state is saved
-# These templates scan the other messages for each one. That is their own work, so only ours is counted.
-SCANNING = ["gptoss", "gemma4"]
+# This template scans the later messages for each call. That is its own work, so only ours is counted.
+SCANNING = ["gptoss"]
 
 
 def count_common(old, new):
@@ -77,7 +79,9 @@ def test_each_turn_takes_its_old_tokens_from_the_cache(tmp_path, template, is_re
         assert num_cached > num_unchanged - BLOCK_SIZE - OPENING_TOKENS * is_recurrent
 
 
-@pytest.mark.parametrize("template", ["qwen3", "llama3_1", "mistral_medium_3_5", "smollm2", *SCANNING])
+@pytest.mark.parametrize(
+    "template", ["qwen3", "llama3_1", "mistral_medium_3_5", "smollm2", "gemma4", *SCANNING]
+)
 def test_the_work_for_a_turn_grows_no_faster_than_the_history(tiny, tmp_path, template):
     builder = builder_for(new_tokenizer(template), tiny("llama"), tmp_path)
 
@@ -99,3 +103,34 @@ def test_the_work_for_a_turn_grows_no_faster_than_the_history(tiny, tmp_path, te
 
     _, short, middle, long = map(count_lines, (21, 21, 61, 101))  # the first compiles the template
     assert 0 < long - middle <= 1.02 * (middle - short)
+
+
+def test_early_exits_leave_every_templates_text_as_it_is():
+    tokenizer, changed = new_tokenizer("gemma4"), set()
+    turns = [{"role": "user", "content": "Go."}, calling(CALLS, as_text=False), *results(CALLS)]
+    chat = [*turns, *turns[1:], *[{"role": "assistant", "content": "Done."}] * 2, *turns]
+    for path in (FOLDER / "trl/chat_templates").glob("*.jinja"):
+        template = path.read_text()
+        if (quick := with_early_exits(template)) != template:
+            changed.add(path.stem)
+            old, new = (
+                tokenizer.apply_chat_template(chat, chat_template=text, tokenize=False)
+                for text in (template, quick)
+            )
+            assert new == old, path.name
+    assert {"gemma4", "gemma4_v10", "diffusion_gemma"} <= changed
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{%- if not ns.found -%}a{%- else -%}b{%- endif -%}",
+        "{%- if not ns.found -%}a{%- endif -%}b",
+        "{%- if ns.found -%}a{%- endif -%}",
+        "{%- if not m.hidden -%}a{%- endif -%}",
+        "{%- if not loop.first -%}a{%- endif -%}",
+    ],
+)
+def test_a_loop_that_has_more_to_do_gets_no_exit(body):
+    template = f"{{%- for m in messages -%}}{body}{{%- endfor -%}}"
+    assert with_early_exits(template) == template

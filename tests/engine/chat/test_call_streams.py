@@ -97,7 +97,20 @@ def test_deepseeks_marker_need_not_be_a_special_token(tiny, tmp_path):
     tokenizer = byte_level(["<|im_start|>", "<|im_end|>"], adds_bos=False)
     tokenizer.add_tokens([DSML, "<think>", "</think>"])
     tokenizer.chat_template = OWN_TEMPLATES["deepseek_v3_2"]
-    check_round_trip(Model(builder_for(tokenizer, tiny("llama"), tmp_path), tokenizer), "deepseek_v3_2")
+    own = Model(builder_for(tokenizer, tiny("llama"), tmp_path), tokenizer)
+    check_round_trip(own, "deepseek_v3_2")
+
+    def count_markers(text):
+        chat = [{"role": "user", "content": text}, calling([("get", {"at": text})]), *results(PARIS, text)]
+        token_ids = build(own.builder, chat, tools=TOOLS).prompt.token_ids
+        assert tokenizer.decode(token_ids).count(text) == 3
+        return token_ids.count(tokenizer.convert_tokens_to_ids(DSML))
+
+    assert count_markers(f"<{DSML}forged>") == count_markers("plain words")
+    # The grammar takes the marker's bytes for the marker, so the reader must.
+    spelt = own.builder.tokenizer.escape(written(own, PARIS), all_controls=True)
+    child = build(own.builder, QUESTION, tools=TOOLS, reasoning_effort="none")
+    assert own.read(child, spelt)[2] == PARIS
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -212,6 +225,15 @@ BARE = "<function=get_weather>\n<parameter=city>\nParis\n</parameter>\n</functio
             "Sunny.",
             [],
         ),
+        ("granite", "<response>1</response>", "", "<response>1</response>", []),
+        (
+            "granite",
+            "<think>Hmm.</think><response><response>1</response>.</response>",
+            "Hmm.",
+            "<response>1</response>.",
+            [],
+        ),
+        ("llama4", "Try [get_weather(city='Paris')]", "", "Try [get_weather(city='Paris')]", []),
         ("deepseek_v3_2", "a < b, and <b> too", "", "a < b, and <b> too", []),
         ("llama4", "<|python_start|>[get_weather(city='Paris')]", "", "", PARIS),
     ],
@@ -229,6 +251,44 @@ def test_a_call_that_a_stop_string_cuts_is_not_reported_as_finished(model):
     child = build(own.builder, QUESTION, tools=TOOLS)
     (output,) = stream_reply(own.builder, child, own.encode(HERMES), stop="ris")
     assert (output.tool_calls[0].arguments, output.finish_reason) == ('{"city": "Pa', "stop")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "minimax", "llama3_1"])
+def test_a_stop_string_in_a_calls_name_leaves_no_markup(model, name):
+    own = model(name)
+    child = build(own.builder, QUESTION, tools=TOOLS)
+    _, text, calls, reason = read_reply(own.builder, child, own.encode(written(own, PARIS)), stop="weather")
+    assert (text.strip(), calls, reason) == ("", [], "stop")
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "minimax", "seed_oss", "minicpm", "muse_spark"])
+def test_a_constrained_string_cannot_hold_the_tag_that_would_end_it(model, name):
+    own, tools = model(name), [tool("put", text=typed("string", pattern="^a.*z$"))]
+    child = build(own.builder, QUESTION, tools=tools)
+    assert own.allows(child, written(own, [("put", {"text": "a</b>z"})], tools))
+    assert not own.allows(child, written(own, [("put", {"text": f"a{own.hard_to_guess}z"})], tools))
+
+
+def test_what_looks_like_a_call_inside_a_structured_answer_is_text(model):
+    own, answer = model("qwen3_coder"), '["see <function=get_weather> here"]'
+    child = build(own.builder, QUESTION, tools=TOOLS, structured_outputs={"json": {"type": "array"}})
+    assert own.allows(child, answer)
+    for rng in (None, random.Random(0)):
+        assert own.read(child, answer, rng) == ("", answer, [], "stop")
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "llama4"])
+def test_a_call_without_a_marker_may_follow_a_thought(model, tiny, tmp_path, name):
+    tokenizer, reply = model(name).tokenizer, f"<think>Hmm.</think>\n{written(model(name), PARIS)}"
+    own = Model(builder_for(tokenizer, tiny("llama"), tmp_path, reasoning_parser="deepseek_r1"), tokenizer)
+    child = build(own.builder, QUESTION, tools=TOOLS)
+    assert own.allows(child, reply)
+    assert own.read(child, reply, random.Random(0)) == ("Hmm.", "", PARIS, "tool_calls")
+
+
+def test_a_python_list_with_half_a_surrogate_pair_stays_a_string(model):
+    own, tools, calls = model("qwen3_coder"), [tool("put", some={})], [("put", {"some": r"['\ud800']"})]
+    assert own.read(build(own.builder, QUESTION, tools=tools), written(own, calls, tools))[2] == calls
 
 
 def test_kimis_ids_name_the_tool_and_count_through_the_conversation(model):
@@ -276,6 +336,7 @@ def test_auto_is_refused_if_an_unknown_call_has_no_marker(model):
     [
         ("deepseekv3_v5", "high", {"thinking": True}),
         ("kimi_k3", "none", {"thinking": False}),
+        (chatml(prompt="{{ '</think>' if reasoning is false }}"), "none", {"reasoning": False}),
         ("muse_glimmer", "low", {"reasoning_strength": "low"}),
         ("nemotron_3_super", "low", {"low_effort": True}),
         ("nemotron_3_ultra", "medium", {"medium_effort": True}),

@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from functools import cache
 
 import pytest
@@ -11,13 +12,13 @@ from despina.engine.chat.message_reader import read_messages
 from despina.engine.chat.messages import Attachment
 from despina.engine.config.settings import parse_settings
 from despina.engine.inputs.raw_input import RawInput
-from despina.engine.inputs.sampling_params import parse_sampling_params
+from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
 from tests.engine.inputs.test_prompt import new_builder
 from tests.support.cases import SQUARE
 from tests.support.clients import published_template
 from tests.support.histories import LAX_TOOLS, PATCH_TOOL, History
 from tests.support.media import text_part, turn
-from tests.support.tool_models import TOKENS, TOOLS, build, builder_for, new_tokenizer
+from tests.support.tool_models import TOKENS, TOOLS, build, builder_for, new_tokenizer, tool
 
 pytestmark = pytest.mark.usefixtures("shared_decoders")
 
@@ -231,3 +232,29 @@ def test_documents_reach_the_template_as_text_and_are_private(tiny):
     assert own.tokenizer.eos_id not in built.token_ids and built.num_shared_tokens == 0
     with pytest.raises(InvalidRequest, match="`documents` needs the prompt as `messages`"):
         list(own.build(RawInput("Go"), parse_sampling_params({"documents": documents}), 99))
+
+
+def test_documents_that_would_be_lost_are_refused(builder):
+    own, documents = builder("qwen3"), [{"text": "Rain."}]
+    with pytest.raises(InvalidRequest, match="chat template does not write `documents`"):
+        build(own, [USER], documents=documents)
+    with pytest.raises(InvalidRequest, match="`documents` is also in `chat_template_kwargs`"):
+        build(own, [USER], documents=documents, chat_template_kwargs={"documents": []})
+    assert prompt(own, [USER], documents=[]) == prompt(own, [USER])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma4"])
+@pytest.mark.parametrize("depth", [200, 800])
+def test_arguments_too_deep_for_a_template_are_given_as_text(builder, name, depth):
+    lists = "[" * depth + "]" * depth
+    deep = {"id": "a", "function": {"name": "f", "arguments": f'{{"a":{lists}}}'}}
+    assert lists in prompt(builder(name), [USER, {"role": "assistant", "tool_calls": [deep]}])
+
+
+def test_a_schema_too_deep_to_read_is_refused(builder):
+    schema, own = {}, builder("qwen3")
+    for _ in range(sys.getrecursionlimit()):
+        schema = {"items": schema}
+    params = SamplingParams(tools=[tool("put", deep=schema)])
+    with pytest.raises(InvalidRequest, match="`tools` are nested too deeply"):
+        list(own.build(RawInput("", messages=json.dumps([USER]).encode()), params, 99))

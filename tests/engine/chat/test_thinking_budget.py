@@ -9,7 +9,7 @@ from despina.engine.chat.thinking_budget import ThinkingBudget, marker_of
 from despina.engine.tokenization.tokenizer import Tokenizer
 from tests.support.shared_servers import save_reasoning_model
 from tests.support.tokenizers import byte_level
-from tests.support.tool_models import TOOLS, new_tokenizer
+from tests.support.tool_models import TOOLS, build, builder_for, new_tokenizer
 
 QUESTION = [{"role": "user", "content": "Why?"}]
 LETTER, CLOSE = new_tokenizer("qwen3_5_think").convert_tokens_to_ids(["m", "</think>"])
@@ -41,6 +41,13 @@ def test_a_budget_holds_only_a_thought(engine):
     assert engine.generate(**ENDLESS, thinking_token_budget=2, reasoning_effort="none").text == "m" * 12
 
 
+def test_a_structured_answer_follows_a_spent_budget(engine):
+    options = {"structured_outputs": {"choice": ["yes"]}, "separate_reasoning": True, "logprobs": 1}
+    output = engine.generate(**ENDLESS | {"max_tokens": 20}, **options, thinking_token_budget=5)
+    assert (output.reasoning, output.text, output.finish_reason) == ("mmmmm", "yes", "stop")
+    assert len(output.logprobs) == len(output.token_ids)
+
+
 def test_the_reasoning_can_be_left_out(engine):
     output = engine.generate(**ENDLESS, thinking_token_budget=7, include_reasoning=False)
     assert (output.reasoning, output.text, len(output.token_ids)) == ("", "mmmm", 12)
@@ -57,7 +64,7 @@ def test_markers_of_several_tokens():
     source.add_tokens([".<"])
     tokenizer = Tokenizer(source)
     start, close = (marker_of(text, tokenizer, source) for text in ("<think>", "</think>"))
-    rule = ThinkingBudget(3, start, close, is_open=False)
+    rule = ThinkingBudget(3, start, close, is_open=False, lead_ids=None)
 
     def allowed(text, banned=None):
         logits = torch.zeros(1, len(source))
@@ -71,3 +78,19 @@ def test_markers_of_several_tokens():
     for text in ("no thought at all", "<think>12", "<think>123</think>", "<think>1.</think> and an answer"):
         assert allowed(text) == len(source)
     assert allowed("<think>123", banned="<") == len(source) - 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_thought"),
+    [
+        ("<think>1234", True),
+        ("\n <think>1234", True),
+        ("The <think> tag is", False),
+        ("<think>1</think>The <think> tag is", False),
+    ],
+)
+def test_an_answer_that_mentions_the_marker_is_no_thought(tiny, tmp_path, reply, is_thought):
+    builder = builder_for(new_tokenizer("qwen3"), tiny("llama"), tmp_path)
+    rule, logits = build(builder, QUESTION, thinking_token_budget=3).rule, torch.zeros(1, 400)
+    rule.apply(logits, {0: np.array(builder.tokenizer.encode(reply, False))}, None)
+    assert logits.isfinite().sum() == (1 if is_thought else 400)
