@@ -39,7 +39,7 @@ class Marker(NamedTuple):
 
 def marker_of(text: str, tokenizer: Tokenizer, source: Any) -> Marker:
     """Tokenise `text`. `source` is transformers' tokenizer."""
-    token_ids = tokenizer.encode(text, add_special_tokens=False)
+    token_ids = _tokens_inside_a_text(text, tokenizer)
     variants: list[tuple[int, ...]] = [(token_id,) for token_id in token_ids]
     spellings = tokenizer.spellings(token_ids)
     for index, has_edge in ((0, str.endswith), (-1, str.startswith)):
@@ -47,6 +47,15 @@ def marker_of(text: str, tokenizer: Tokenizer, source: Any) -> Marker:
             vocabulary = source.get_vocab().items()
             variants[index] = tuple(id_ for token, id_ in vocabulary if has_edge(token, spellings[index]))
     return Marker(tuple(token_ids), tuple(variants))
+
+
+def _tokens_inside_a_text(text: str, tokenizer: Tokenizer) -> list[int]:
+    """Tokenise `text` without the space that some tokenizers put at a text's start."""
+    lead = tokenizer.encode("\n", add_special_tokens=False)
+    token_ids = tokenizer.encode(f"\n{text}", add_special_tokens=False)
+    if token_ids[: len(lead)] == lead:
+        return token_ids[len(lead) :]
+    return tokenizer.encode(text, add_special_tokens=False)  # its first token has taken in the line break
 
 
 def blank_token_ids(tokenizer: Tokenizer) -> frozenset[int]:

@@ -8,7 +8,7 @@ from despina import Engine, InvalidRequest
 from despina.engine.chat.thinking_budget import ThinkingBudget, marker_of
 from despina.engine.tokenization.tokenizer import Tokenizer
 from tests.support.shared_servers import save_reasoning_model
-from tests.support.tokenizers import byte_level
+from tests.support.tokenizers import byte_level, sentence_piece
 from tests.support.tool_models import TOOLS, build, builder_for, new_tokenizer
 
 QUESTION = [{"role": "user", "content": "Why?"}]
@@ -59,8 +59,9 @@ def test_both_need_messages(engine, option):
         engine.generate("Why?", **option)
 
 
-def test_markers_of_several_tokens():
-    source = byte_level()
+@pytest.mark.parametrize("new_source", [byte_level, sentence_piece])
+def test_markers_of_several_tokens(new_source):
+    source = new_source()
     source.add_tokens([".<"])
     tokenizer = Tokenizer(source)
     start, close = (marker_of(text, tokenizer, source) for text in ("<think>", "</think>"))
