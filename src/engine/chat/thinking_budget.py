@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from despina.engine.tokenization.tokenizer import Tokenizer
+
+_MAX_BLANK_LENGTH = 4  # characters of white space, as a reply's grammar allows before a thought
 
 
 class Marker(NamedTuple):
@@ -36,7 +39,7 @@ class Marker(NamedTuple):
 
 def marker_of(text: str, tokenizer: Tokenizer, source: Any) -> Marker:
     """Tokenise `text`. `source` is transformers' tokenizer."""
-    token_ids = tokenizer.encode(text, add_special_tokens=False)
+    token_ids = _tokens_inside_a_text(text, tokenizer)
     variants: list[tuple[int, ...]] = [(token_id,) for token_id in token_ids]
     spellings = tokenizer.spellings(token_ids)
     for index, has_edge in ((0, str.endswith), (-1, str.startswith)):
@@ -44,6 +47,24 @@ def marker_of(text: str, tokenizer: Tokenizer, source: Any) -> Marker:
             vocabulary = source.get_vocab().items()
             variants[index] = tuple(id_ for token, id_ in vocabulary if has_edge(token, spellings[index]))
     return Marker(tuple(token_ids), tuple(variants))
+
+
+def _tokens_inside_a_text(text: str, tokenizer: Tokenizer) -> list[int]:
+    """Tokenise `text` without the space that some tokenizers put at a text's start."""
+    lead = tokenizer.encode("\n", add_special_tokens=False)
+    token_ids = tokenizer.encode(f"\n{text}", add_special_tokens=False)
+    if token_ids[: len(lead)] == lead:
+        return token_ids[len(lead) :]
+    return tokenizer.encode(text, add_special_tokens=False)  # its first token has taken in the line break
+
+
+def blank_token_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    """Return the tokens of the white space that may come before a thought."""
+    token_ids = set()
+    for length in range(1, _MAX_BLANK_LENGTH + 1):
+        for characters in product(" \n", repeat=length):
+            token_ids.update(tokenizer.encode("".join(characters), add_special_tokens=False))
+    return frozenset(token_ids)
 
 
 @dataclass(frozen=True)
@@ -54,6 +75,7 @@ class ThinkingBudget:
     open: Marker
     close: Marker
     is_open: bool  # the prompt has opened the thought
+    lead_ids: frozenset[int] | None = None  # if a thought must come first, the tokens that may precede it
 
     def apply(self, logits: Any, outputs: dict[int, np.ndarray], upload: Any) -> None:
         for row, output_ids in outputs.items():
@@ -72,6 +94,9 @@ class ThinkingBudget:
         closes = self.close.ends_in(output_ids)
         if self.is_open and not len(closes):
             return True
-        rest = output_ids[closes[-1] :] if len(closes) else output_ids
-        opens = self.open.ends_in(rest)
-        return len(opens) > 0 and len(rest) - opens[0] >= self.num_tokens
+        start = closes[-1] if len(closes) else 0
+        opens = start + self.open.ends_in(output_ids[start:])
+        if not len(opens) or len(output_ids) - opens[0] < self.num_tokens:
+            return False
+        lead = output_ids[: opens[0] - len(self.open.token_ids)]
+        return self.lead_ids is None or all(token_id in self.lead_ids for token_id in lead)
