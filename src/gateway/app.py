@@ -60,7 +60,8 @@ async def _event_stream(events: AsyncIterator[Any], exchange: Exchange, path: st
 
     def encode(event: Any) -> bytes:
         name = b"event: %b\n" % event.get("type", "error").encode() if is_named else b""
-        return b"%bdata: %b\n\n" % (name, msgspec.json.encode(event))
+        data = msgspec.json.encode(event).translate(None, b"\r\n")  # a client's JSON is echoed as it came
+        return b"%bdata: %b\n\n" % (name, data)
 
     async def lines() -> AsyncIterator[bytes]:
         yield encode(first)

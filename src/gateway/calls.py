@@ -14,6 +14,7 @@ from despina.gateway import limits
 from despina.gateway.deltas import Delta, read_deltas
 from despina.gateway.errors import ApiError, from_triton
 from despina.gateway.exchange import Exchange
+from despina.gateway.places import Places
 from despina.gateway.triton import Inputs, Triton, build_request, from_grpc
 from despina.gateway.watchdog import Watchdog
 
@@ -49,6 +50,7 @@ class CallGroup:
         self.exchange = exchange or Exchange()
         # The context in which the calls of a list run. It keeps their adapter from changing between them.
         self.list_turn: Callable[[], contextlib.AbstractAsyncContextManager[None]] = contextlib.nullcontext
+        self.places = Places()  # for errors, if the route has translated its request
         self._triton = triton
         self._watchdog = watchdog
         self._model = ""
@@ -173,7 +175,7 @@ class CallGroup:
         finally:
             del self._open[call_id]
         if refusal:
-            raise await self._explained(from_triton(refusal))
+            raise await self._explained(from_triton(self.places.reword(refusal)))
         self._events.put_nowait(None)
 
     async def _read(self, call: Any, prompt_index: int) -> str | None:

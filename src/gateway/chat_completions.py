@@ -15,6 +15,7 @@ from despina.gateway.choices import Completion, Reply, num_prompt_logprobs
 from despina.gateway.deltas import Delta
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import Fields
+from despina.gateway.places import Places
 
 _Json = dict[str, Any]
 
@@ -105,6 +106,7 @@ async def complete_chat(fields: Fields, calls: CallGroup) -> Reply:
     fields.refuse("echo", [False], "put your last message before the reply yourself")
     fields.take("store", bool, default=False)  # as in vLLM, it stores nothing
     toolbox = translate_tools(fields)
+    calls.places = Places(tools=toolbox.places)
     num_scores = num_prompt_logprobs(fields)
     shows_reasoning = take_include_reasoning(fields)
     shows_logprobs = fields.take("logprobs", bool, default=False)

@@ -108,7 +108,7 @@ class PartSplitter:
                 yield from self._begin_call(fragment)
             yield from self._add_to_call(fragment)
         if delta.finish_reason:
-            yield from self._end(is_cut_off(delta.finish_reason))
+            yield from self._end(delta.finish_reason)
 
     def _fragments(self, delta: Delta) -> Sequence[dict[str, Any]]:
         """A config that is not auto-completed may lack `tool_call_deltas`. Each call then comes whole."""
@@ -135,17 +135,21 @@ class PartSplitter:
             yield PartGrew(self._open, text)
 
     def _begin(self, part: Part) -> Iterator[PartEvent]:
-        yield from self._end(is_cut=False)
+        yield from self._end(finish_reason=None)
         self._open = part
         yield PartBegan(part)
 
-    def _end(self, is_cut: bool) -> Iterator[PartEvent]:
+    def _end(self, finish_reason: str | None) -> Iterator[PartEvent]:
+        """End the open part. With no `finish_reason`, another part follows it."""
         part = self._open
         if part is None:
             return
         self._open = None
-        is_whole = not is_cut
-        if part.kind == "call" and not part.tool.is_custom:
+        if part.kind != "call":
+            is_whole = not is_cut_off(finish_reason)
+        elif part.tool.is_custom:
+            is_whole = finish_reason in (None, "tool_calls")
+        else:
             # A limit may come just after a call, and a stop string may come inside of one.
             is_whole = _is_json("".join(self._arguments))
         yield PartEnded(part, is_whole)

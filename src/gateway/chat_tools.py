@@ -29,11 +29,21 @@ def _lifted(value: Any) -> Any:
         return value
     kind = value.get("type")
     inner = value.get(kind) if isinstance(kind, str) else None
-    lifted = {**inner, "type": kind} if isinstance(inner, dict) else dict(value)
-    if isinstance(lifted.get("format"), dict):
-        lifted["format"] = _lifted(lifted["format"])
-    if isinstance(lifted.get("tools"), list):
-        lifted["tools"] = [_lifted(tool) for tool in lifted["tools"]]
+    return {**inner, "type": kind} if isinstance(inner, dict) else value
+
+
+def _lifted_tool(value: Any) -> Any:
+    tool = _lifted(value)
+    if isinstance(tool, dict) and "format" in tool:
+        return tool | {"format": _lifted(tool["format"])}
+    return tool
+
+
+def _lifted_with_members(value: Any) -> Any:
+    """Lift a tool or a choice, and the tools that it lists."""
+    lifted = _lifted_tool(value)
+    if isinstance(lifted, dict) and isinstance(lifted.get("tools"), list):
+        return lifted | {"tools": [_lifted_tool(tool) for tool in lifted["tools"]]}
     return lifted
 
 
@@ -44,8 +54,8 @@ def translate_tools(fields: Fields) -> Toolbox:
         return toolbox
     fields.check_tool_bytes()
     for index, tool in enumerate(fields.take_each("tools", _Json, limits.RESPONSE_ITEMS)):
-        toolbox.add(_lifted(tool), f"tools[{index}]")
-    choice = _lifted(fields.take("tool_choice", str | _Json, None))
+        toolbox.add(_lifted_with_members(tool), f"tools[{index}]")
+    choice = _lifted_with_members(fields.take("tool_choice", str | _Json, None))
     fields.set_default("tools", toolbox.tools)
     fields.set_default("tool_choice", toolbox.choice(choice))
     return toolbox

@@ -7,6 +7,7 @@ from despina.errors import ContextOverflow, DespinaError, EngineUnavailable, Inv
 from despina.wire_errors import PREFIX, split_kind
 
 DEAD_STUB = "model_process_dead"
+OVERFLOW = "context_length_exceeded"
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _ANTHROPICS_TYPES = {
     401: "authentication_error",
@@ -18,7 +19,7 @@ _ANTHROPICS_TYPES = {
 }
 _Status = tuple[int, str | None]  # the HTTP status and OpenAI's error code
 _OUR_STATUSES: dict[type[DespinaError], _Status] = {
-    ContextOverflow: (400, "context_length_exceeded"),
+    ContextOverflow: (400, OVERFLOW),
     InvalidRequest: (400, None),
     Overloaded: (429, "overloaded"),
     EngineUnavailable: (503, None),

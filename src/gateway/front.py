@@ -6,7 +6,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from despina.gateway.access_log import AccessLog
 from despina.gateway.keys import KeyCheck
 from despina.gateway.options import Options
-from despina.gateway.request_ids import ID_HEADER, RequestIds
+from despina.gateway.request_ids import ANTHROPICS_ID_HEADER, ID_HEADER, RequestIds
 
 
 class _RootPath:
@@ -35,7 +35,7 @@ def with_front(app: ASGIApp, options: Options) -> ASGIApp:
             allow_methods=options.cors.methods,
             allow_headers=options.cors.headers,
             allow_credentials=options.cors.allows_credentials,
-            expose_headers=[ID_HEADER, "Retry-After"],
+            expose_headers=[ID_HEADER, ANTHROPICS_ID_HEADER, "Retry-After"],
         )
     if options.has_access_log:
         app = AccessLog(app, options.quiet_paths)

@@ -9,7 +9,7 @@ from despina.gateway.errors import ApiError
 from despina.gateway.fields import decode
 
 _Json = dict[str, Any]
-# Claude Code starts its system text with such a block. It differs in each request, so nothing after it
+# Claude Code starts its system text with such a line. It differs in each request, so nothing after it
 # would come from the prefix cache.
 _BILLING_NOTE = "x-anthropic-billing-header:"
 
@@ -28,6 +28,7 @@ class Block(msgspec.Struct, gc=False):
     is_error: bool | None = None
     title: str | None = None
     context: str | None = None
+    citations: msgspec.Raw = msgspec.Raw(b"null")
     source: msgspec.Raw = msgspec.Raw(b"null")
     content: msgspec.Raw = msgspec.Raw(b"null")
 
@@ -49,6 +50,10 @@ class _Source(msgspec.Struct):
     content: Content = None
 
 
+class _Citations(msgspec.Struct):
+    enabled: bool | None = None
+
+
 def _text(text: str) -> _Json:
     return {"type": "text", "text": text}
 
@@ -65,6 +70,13 @@ def _file(source: _Source, place: str) -> str:
         message = f"`{place}`: the type `{source.type:.50}` is not supported; no files are stored here"
         raise ApiError(400, message, "messages")
     return source.data or source.url
+
+
+def _refuse_citations(block: Block, place: str) -> None:
+    citations = decode(block.citations, _Citations | None, "messages", f"{place}.citations")
+    if citations and citations.enabled:
+        message = f"`{place}.citations` is not supported; ask for quotations in the prompt"
+        raise ApiError(400, message, "messages", "unsupported_parameter")
 
 
 def _document(block: Block, place: str) -> Iterator[_Json]:
@@ -88,8 +100,10 @@ def _parts_of(block: Block, place: str, is_nested: bool = False) -> Iterator[_Js
     elif block.type == "tool_reference":
         yield _text(block.tool_name)
     elif block.type == "document" and not is_nested:
+        _refuse_citations(block, place)
         yield from _document(block, f"{place}.source")
     elif block.type == "search_result" and not is_nested:
+        _refuse_citations(block, place)
         origin = decode(block.source, str, "messages", f"{place}.source")
         yield _text(f"{block.title or ''} ({origin})")
         yield from _parts(_inner(block, place), f"{place}.content", is_nested=True)
@@ -174,10 +188,16 @@ def chat_messages(message: Message, place: str) -> list[_Json]:
     return _user_turn(message.role, message.content, f"{place}.content")
 
 
+def _without_billing_note(text: str) -> str:
+    return text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING_NOTE) else text
+
+
 def system_messages(system: Content) -> list[_Json]:
     """Return the system message for the field `system`, if it has any text."""
-    if isinstance(system, list):
-        system = [block for block in system if not (block.text or "").startswith(_BILLING_NOTE)]
-    if not system:
-        return []
-    return [{"role": "system", "content": _plain(_parts(system, "system"))}]
+    parts = []
+    for part in _parts(system, "system"):
+        if part["type"] != "text":
+            parts.append(part)
+        elif text := _without_billing_note(part["text"]):
+            parts.append(_text(text))
+    return [{"role": "system", "content": _plain(parts)}] if parts else []

@@ -9,11 +9,13 @@ from msgspec import Meta
 from despina.gateway import limits
 from despina.gateway.calls import CallGroup
 from despina.gateway.chat_request import ChatRequest, take_include_reasoning
+from despina.gateway.context_edits import edit_context
 from despina.gateway.errors import ApiError
 from despina.gateway.fields import Fields, decode
 from despina.gateway.lacking import ONE_CHOICE, Lacking
 from despina.gateway.message_blocks import Content, Message, chat_messages, system_messages
 from despina.gateway.message_events import MessageWriter
+from despina.gateway.places import Places
 from despina.gateway.toolbox import Toolbox, hosted_tool_error
 
 _Json = dict[str, Any]
@@ -22,8 +24,8 @@ _LACKING = {
     "container": Lacking([]),
     "mcp_servers": Lacking([[]], "give their tools as `tools`, and run them in the client"),
 }
-# These steer Anthropic's caches, billing and machines, or allow it to drop old turns.
-_IGNORED = ("cache_control", "context_management", "diagnostics", "inference_geo", "speed")
+# These steer Anthropic's caches, billing and machines.
+_IGNORED = ("cache_control", "diagnostics", "inference_geo", "speed")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _EFFORTS = {"low": "low", "medium": "medium"}  # any other is `high`, the most that templates know
 
@@ -33,7 +35,16 @@ class _Tool(msgspec.Struct):
     type: str | None = None
     description: str | None = None
     input_schema: msgspec.Raw = msgspec.Raw()
+    input_examples: list[msgspec.Raw] | None = None
     strict: bool | None = None
+
+    @property
+    def whole_description(self) -> str:
+        """No chat template has a place for the examples, so they follow the description."""
+        lines = [self.description] if self.description else []
+        for example in self.input_examples or ():
+            lines.append(f"Example input: {bytes(example).decode(errors='replace')}")
+        return "\n".join(lines)
 
     @property
     def is_built_in(self) -> bool:
@@ -60,19 +71,35 @@ class _Format(msgspec.Struct):
 class _OutputConfig(msgspec.Struct):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: _Format | None = None
+    task_budget: msgspec.Raw = msgspec.Raw(b"null")
+
+    def __post_init__(self) -> None:
+        if memoryview(self.task_budget) != b"null":
+            raise ValueError("`task_budget` is not supported; use `max_tokens`")
 
 
 class _Metadata(msgspec.Struct):
     user_id: Annotated[str, Meta(max_length=limits.NAME_BYTES.most)] | None = None
 
 
-def _messages(fields: Fields) -> list[_Json]:
+def _messages(fields: Fields) -> tuple[list[_Json], list[str]]:
+    """Return the chat messages, and the place in the request of each."""
     if fields.peek("messages") is None:
         raise ApiError(400, "`messages` is required", "messages")
     messages = system_messages(fields.take("system", Content, None))
+    places = ["system"] * len(messages)
     for index, message in enumerate(fields.take_each("messages", Message, limits.RESPONSE_ITEMS)):
-        messages += chat_messages(message, f"messages[{index}]")
-    return messages
+        place = f"messages[{index}]"
+        translated = chat_messages(message, place)
+        messages += translated
+        places += [place] * len(translated)
+    edit_context(fields, messages)
+    return messages, places
+
+
+def _stop_strings(fields: Fields) -> list[str]:
+    stop = fields.take("stop", str | list[str], None) or []  # the sampling parameter
+    return fields.take("stop_sequences", list[str], []) + ([stop] if isinstance(stop, str) else stop)
 
 
 def _ends_in_a_prefill(messages: list[_Json]) -> bool:
@@ -84,7 +111,8 @@ def _toolbox(tools: list[_Tool]) -> Toolbox:
     toolbox = Toolbox()
     for index, tool in enumerate(tools):
         given: _Json = {"type": tool.type if tool.is_built_in else "function", "name": tool.name}
-        optional = {"description": tool.description, "parameters": tool.input_schema, "strict": tool.strict}
+        description = tool.whole_description
+        optional = {"description": description, "parameters": tool.input_schema, "strict": tool.strict}
         given |= {key: value for key, value in optional.items() if value}
         toolbox.add(given, f"tools[{index}]")
     return toolbox
@@ -106,21 +134,21 @@ def _reasoning_effort(thinking: _Thinking, output: _OutputConfig) -> str | None:
     return None
 
 
-def _chat_request(fields: Fields) -> ChatRequest:
+def _chat_request(fields: Fields, calls: CallGroup) -> ChatRequest:
     fields.refuse_each(_LACKING)
     fields.drop(*_IGNORED)
-    messages = _messages(fields)
+    messages, places = _messages(fields)
     fields.check_tool_bytes()
     tools = list(fields.take_each("tools", _Tool, limits.RESPONSE_ITEMS))
     toolbox = _toolbox(tools)
+    calls.places = Places(places, toolbox.places, "input_schema")
     choice = fields.take("tool_choice", _ToolChoice, _ToolChoice())
     thinking = fields.take("thinking", _Thinking, _Thinking())
     output = fields.take("output_config", _OutputConfig, _OutputConfig())
     earlier_format = fields.take("output_format", _Format, None)  # its place while it was in beta
     wanted = output.format or earlier_format
     metadata = decode(fields.metadata, _Metadata, "metadata") if fields.metadata else _Metadata()
-    if fields.peek("stop_sequences"):
-        fields.set_default("stop", fields.take("stop_sequences", list[str]))
+    fields.set_default("stop", _stop_strings(fields))
     shows_reasoning = take_include_reasoning(fields) and thinking.display != "omitted"
     parameters = fields.sampling_parameters(
         tools=toolbox.tools,
@@ -139,7 +167,7 @@ async def create_message(fields: Fields, calls: CallGroup) -> _Json | AsyncItera
     """Serve /v1/messages."""
     streams = fields.take("stream", bool, default=False)
     max_tokens = fields.look("max_tokens", Annotated[int, Meta(ge=1)], None)
-    request = _chat_request(fields)
+    request = _chat_request(fields, calls)
     writer = MessageWriter(f"msg_{calls.exchange.request_id}", fields.model_name, max_tokens)
     events = writer.write(request.events(calls, streams))
     if streams:
@@ -152,4 +180,4 @@ async def create_message(fields: Fields, calls: CallGroup) -> _Json | AsyncItera
 async def count_message_tokens(fields: Fields, calls: CallGroup) -> _Json:
     """Serve /v1/messages/count_tokens."""
     fields.drop("stream")
-    return {"input_tokens": await _chat_request(fields).count_tokens(calls)}
+    return {"input_tokens": await _chat_request(fields, calls).count_tokens(calls)}

@@ -10,6 +10,7 @@ from despina.gateway.errors import is_anthropics
 from despina.gateway.exchange import Exchange
 
 ID_HEADER = "X-Request-Id"
+ANTHROPICS_ID_HEADER = "request-id"
 
 # An id reaches Triton's log and its error messages, so it has no spaces, quotes or brackets.
 _REQUEST_ID = re.compile(r"[\w.:/+=@|;,-]{1,128}", re.ASCII)
@@ -47,7 +48,7 @@ class RequestIds:
         scope.setdefault("state", {})["exchange"] = exchange
         header_names = [ID_HEADER.lower().encode()]
         if is_anthropics(scope["path"]):
-            header_names.append(b"request-id")
+            header_names.append(ANTHROPICS_ID_HEADER.encode())
 
         def send_with_id(message: Message) -> Awaitable[None]:  # no coroutine, since every token passes here
             if message["type"] == "http.response.start":

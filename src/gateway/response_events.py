@@ -18,7 +18,7 @@ from despina.gateway.chat_events import (
     StillWriting,
     is_cut_off,
 )
-from despina.gateway.errors import ApiError
+from despina.gateway.errors import OVERFLOW, ApiError
 
 _Json = dict[str, Any]
 
@@ -80,9 +80,15 @@ class ResponseWriter:
                     yield await self._last_event(event)
         except ApiError as error:
             if has_started:
-                failure = {"code": "server_error", "message": str(error)}
-                yield self._event("failed", response=self._response("failed", error=failure, store=False))
+                yield self._failure("server_error", error)
+            elif error.code == OVERFLOW:  # Codex knows an overflow only as an event, and not by a status
+                yield self._event("created", response=self._response("in_progress"))
+                yield self._failure(OVERFLOW, error)
             raise
+
+    def _failure(self, code: str, error: ApiError) -> _Json:
+        failure = {"code": code, "message": str(error)}
+        return self._event("failed", response=self._response("failed", error=failure, store=False))
 
     def _translate(self, event: Event) -> Iterator[_Json]:
         match event:

@@ -54,7 +54,7 @@ def _part(part: _Part, place: str) -> _Json:
     has_text = part.text is not None or part.refusal is not None
     if part.type in _TEXT_PARTS and has_text:
         return {"type": "text", "text": part.text or part.refusal or ""}
-    if part.type == "input_image" and part.image_url:
+    if part.type in ("input_image", "computer_screenshot") and part.image_url:
         return {"type": "image_url", "image_url": part.image_url}
     if part.type == "input_audio" and part.input_audio:
         return {"type": "input_audio", "input_audio": part.input_audio}
@@ -81,13 +81,20 @@ def _as_text(data: msgspec.Raw, place: str) -> str:
 
 
 class Conversation:
-    """Collects a message for each item."""
+    """Collects at most one message for each item."""
 
     def __init__(self) -> None:
         self.messages: list[_Json] = []
+        self.places: list[str] = []  # of each message's item
         self.tools: dict[str, _Json] = {}  # that items have brought, by their places
+        self._tool_bytes = limits.Budget(limits.TOOL_BYTES)
 
     def add(self, item: Item, place: str) -> None:
+        self._translate(item, place)
+        if len(self.places) < len(self.messages):
+            self.places.append(place)
+
+    def _translate(self, item: Item, place: str) -> None:
         kind = item.type or "message"
         if kind == "message":
             self._add_message(item, place)
@@ -129,17 +136,22 @@ class Conversation:
         self.messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
 
     def _add_tools(self, item: Item, place: str) -> None:
-        limits.TOOL_BYTES.check(len(item.tools), "input")
+        self._tool_bytes.spend(len(item.tools))
         tools = decode(item.tools, list[_Json], "input", f"{place}.tools")
         for index, tool in enumerate(tools):
             self.tools[f"{place}.tools[{index}]"] = tool
 
     def _add_built_in(self, item: Item, kind: str, place: str) -> None:
         """Add the use of a built-in tool that the client has run. One that a host ran has no `call_id`."""
+        if kind == "local_shell_call_output":  # OpenAI's specification has its call's id under `id`
+            item.call_id = item.call_id or item.id
         if not item.call_id:
             return
         if kind.endswith("_call"):
             arguments = _as_text(item.action or item.operation or item.arguments, place)
             self._add_call(item, "function", name=kind.removesuffix("_call"), arguments=arguments)
+        elif kind == "computer_call_output":
+            screenshot = decode(item.output, _Part, "input", f"{place}.output")
+            self._add_result(item, [_part(screenshot, f"{place}.output")])
         else:
             self._add_result(item, _as_text(item.output or item.tools, place))

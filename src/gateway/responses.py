@@ -14,6 +14,7 @@ from despina.gateway.chat_request import ChatRequest, take_include_reasoning
 from despina.gateway.fields import Fields, decode, read_query
 from despina.gateway.lacking import ONE_CHOICE, Lacking
 from despina.gateway.models import query_one
+from despina.gateway.places import Places
 from despina.gateway.response_events import ResponseWriter
 from despina.gateway.response_items import Conversation, Item
 from despina.gateway.response_store import ResponseStore
@@ -87,9 +88,7 @@ def _toolbox(fields: Fields, conversation: Conversation) -> Toolbox:
 
 
 def _chat_request(fields: Fields, conversation: Conversation) -> ChatRequest:
-    instructions = fields.take("instructions", str, "")
-    system = [{"role": "system", "content": instructions}] if instructions else []
-    messages = msgspec.json.encode(system + conversation.messages)
+    messages = msgspec.json.encode(conversation.messages)
     toolbox = _toolbox(fields, conversation)
     shows_reasoning = take_include_reasoning(fields)
     parameters = fields.sampling_parameters(
@@ -114,7 +113,6 @@ class ResponseRoutes:
         tenant = calls.exchange.tenant
         head = {name: fields.peek(name) or default for name, default in _ECHOED.items()}
         head |= {
-            "id": "resp_" + calls.exchange.request_id.removeprefix("resp_"),  # vLLM's clients give it whole
             "model": fields.model_name,
             "metadata": fields.metadata,
             "store": fields.take("store", bool, default=True) and self._store.is_on,
@@ -122,6 +120,9 @@ class ResponseRoutes:
         streams = fields.take("stream", bool, default=False)
         items, conversation = self._history(fields, tenant)
         request = _chat_request(fields, conversation)
+        calls.places = Places(conversation.places, request.toolbox.places, "parameters")
+        wanted_id = "resp_" + calls.exchange.request_id.removeprefix("resp_")  # vLLM's clients give it whole
+        head["id"] = self._store.new_id(tenant, wanted_id, is_stored=bool(head["store"]))
 
         async def count_tokens(text: str) -> int:
             answer = await query_one(calls, fields.model, {"prompt": text, "add_special_tokens": False})
@@ -150,6 +151,8 @@ class ResponseRoutes:
     def _history(self, fields: Fields, tenant: str) -> tuple[list[msgspec.Raw], Conversation]:
         """Return the items of the earlier responses and of `input`, and the messages that they make."""
         conversation = Conversation()
+        if instructions := fields.take("instructions", str, ""):
+            conversation.add(Item(role="system", content=instructions), "instructions")
         items = self._earlier_items(fields.take("previous_response_id", str, ""), tenant)
         for index, data in enumerate(items):
             place = f"previous_response_id[{index}]"
@@ -177,6 +180,7 @@ class ResponseRoutes:
             raise self._store.not_found(
                 400, response_id, "previous_response_id", "previous_response_not_found"
             )
+        limits.BodyCounter().add(stored.items)  # or a long chain could gather what no body may hold
         return msgspec.json.decode(stored.items, type=list[msgspec.Raw])
 
     def _referred_item(self, item_id: str, tenant: str, budget: limits.Budget) -> msgspec.Raw:

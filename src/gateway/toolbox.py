@@ -11,6 +11,7 @@ _KEYS = {
     "function": ("name", "description", "parameters", "strict"),
     "custom": ("name", "description", "format"),
 }
+_MOST_NAME_LENGTH = 128  # as in the engine. A namespace's name is copied for each of its tools.
 
 
 class Tool(NamedTuple):
@@ -30,10 +31,10 @@ class Tool(NamedTuple):
         return f"{self.namespace}__{self.name}" if self.namespace else self.name
 
 
-def _name_of(tool: _Json, place: str) -> str:
-    name = tool.get("name")
-    if not isinstance(name, str):
-        raise ApiError(400, f"`{place}` needs a `name`", place)
+def _name_of(tool: _Json, place: str, key: str = "name") -> str:
+    name = tool.get(key)
+    if not isinstance(name, str) or len(name) > _MOST_NAME_LENGTH:
+        raise ApiError(400, f"`{place}` needs a `{key}` of at most {_MOST_NAME_LENGTH} characters", place)
     return name
 
 
@@ -42,6 +43,11 @@ def _objects(tools: Any, place: str) -> list[_Json]:
         raise ApiError(400, f"`{place}` must be a list of objects", place)
     limits.RESPONSE_ITEMS.check(len(tools), place)
     return tools
+
+
+def _named_tool(reference: _Json) -> Tool:
+    namespace = _name_of(reference, "tool_choice", "namespace") if reference.get("namespace") else None
+    return Tool(_name_of(reference, "tool_choice"), namespace, is_custom=reference["type"] == "custom")
 
 
 def _reference(tool: Tool) -> _Json:
@@ -66,7 +72,9 @@ class Toolbox:
 
     def __init__(self) -> None:
         self.tools: list[_Json] = []  # as the engine takes them
+        self.places: list[str] = []  # of each of those, in the request
         self._by_flat_name: dict[str, Tool] = {}
+        self._by_namespace: dict[str, list[Tool]] = {}
         self._left_out: list[str] = []  # the types of the hosted tools
 
     def add(self, tool: _Json, place: str) -> None:
@@ -85,11 +93,10 @@ class Toolbox:
         """Add a tool that an item of the history brings. Another item, or `tools`, may have it too."""
         brought = Toolbox()
         brought.add(tool, place)
-        for definition in brought.tools:
+        for definition, own_place in zip(brought.tools, brought.places, strict=True):
             flat_name = definition[definition["type"]]["name"]
             if flat_name not in self._by_flat_name:
-                self._by_flat_name[flat_name] = brought.tool_named(flat_name)
-                self.tools.append(definition)
+                self._keep(brought.tool_named(flat_name), definition, own_place)
 
     def tool_named(self, flat_name: str) -> Tool:
         return self._by_flat_name.get(flat_name) or Tool(flat_name)
@@ -103,12 +110,12 @@ class Toolbox:
         if choice.get("type") == "allowed_tools":
             return self._allowed(_objects(choice.get("tools"), "tool_choice.tools"), choice.get("mode"))
         if choice.get("type") in ("function", "custom"):
-            (tool,) = self._chosen(choice)
+            (tool,) = self._chosen([choice])
             return _reference(tool)
         return self._allowed([choice], "required")
 
     def _allowed(self, tools: list[_Json], mode: Any) -> str | _Json:
-        chosen = [tool for given in tools for tool in self._chosen(given)]
+        chosen = self._chosen(tools)
         if tools and not chosen:
             if mode == "auto":
                 return "none"
@@ -116,14 +123,22 @@ class Toolbox:
         allowed = {"mode": mode, "tools": [_reference(tool) for tool in chosen]}
         return {"type": "allowed_tools", "allowed_tools": allowed}
 
-    def _chosen(self, chosen: _Json) -> list[Tool]:
-        kind = chosen.get("type")
-        if kind not in ("function", "custom", "namespace"):
-            return []
-        name = _name_of(chosen, "tool_choice")
-        if kind != "namespace":
-            return [Tool(name, chosen.get("namespace"), is_custom=kind == "custom")]
-        members = [tool for tool in self._by_flat_name.values() if tool.namespace == name]
+    def _chosen(self, references: list[_Json]) -> list[Tool]:
+        """Return the tools that `references` name, but for the hosted ones."""
+        tools = []
+        namespaces = set()
+        for reference in references:
+            kind = reference.get("type")
+            if kind == "namespace":
+                namespaces.add(_name_of(reference, "tool_choice"))
+            elif kind in ("function", "custom"):
+                tools.append(_named_tool(reference))
+        for name in sorted(namespaces):
+            tools += self._members_of(name)
+        return tools
+
+    def _members_of(self, name: str) -> list[Tool]:
+        members = self._by_namespace.get(name)
         if not members:
             message = f"`tool_choice` names the namespace {name:.100}, which is not among the `tools`"
             raise ApiError(400, message, "tool_choice")
@@ -133,11 +148,14 @@ class Toolbox:
         name = _name_of(namespace, place)
         about = namespace.get("description")
         for index, member in enumerate(_objects(namespace.get("tools"), f"{place}.tools")):
+            own_place = f"{place}.tools[{index}]"
             described = {"type": "function", **member}
+            if described["type"] not in ("function", "custom"):
+                raise ApiError(400, f"`{own_place}` must be a function or a custom tool", own_place)
             if about and index == 0:  # only once, since it may be a whole manual
                 own = member.get("description") or ""
                 described["description"] = f"{own}\n\nAbout all `{name}` tools: {about}".lstrip()
-            self._add_one(described, f"{place}.tools[{index}]", name)
+            self._add_one(described, own_place, name)
 
     def _add_one(self, given: _Json, place: str, namespace: str | None = None) -> None:
         tool = Tool(_name_of(given, place), namespace, is_custom=given["type"] == "custom")
@@ -145,5 +163,11 @@ class Toolbox:
         definition["name"] = tool.flat_name
         if "format" in definition:
             definition["format"] = _nested_format(definition["format"])
+        self._keep(tool, {"type": tool.kind, tool.kind: definition}, place)
+
+    def _keep(self, tool: Tool, definition: _Json, place: str) -> None:
+        self.tools.append(definition)
+        self.places.append(place)
         self._by_flat_name[tool.flat_name] = tool
-        self.tools.append({"type": tool.kind, tool.kind: definition})
+        if tool.namespace:
+            self._by_namespace.setdefault(tool.namespace, []).append(tool)

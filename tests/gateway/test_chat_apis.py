@@ -4,12 +4,16 @@ import json
 import uuid
 
 import httpx
+import msgspec
 import openai
 import pydantic
 import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import ResponseStreamEvent
 
+from despina.gateway.context_edits import edit_context
+from despina.gateway.fields import Fields
+from despina.gateway.toolbox import Toolbox
 from tests.gateway.test_coding_agents import liking, without_thought
 from tests.gateway.test_reasoning import QUESTION, THINKING, TOKENIZER
 from tests.support.server import TIMEOUT
@@ -194,7 +198,8 @@ def result(call_id, content):
     return {"role": "tool", "tool_call_id": call_id, "content": content}
 
 
-def test_items_in_any_order_make_the_prompt_of_an_orderly_chat(http):
+@pytest.mark.parametrize("id_key", ["call_id", "id"])
+def test_items_in_any_order_make_the_prompt_of_an_orderly_chat(http, id_key):
     items = [
         *QUESTION,
         {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]},
@@ -208,7 +213,7 @@ def test_items_in_any_order_make_the_prompt_of_an_orderly_chat(http):
             "output": [{"type": "input_text", "text": "Said"}],
         },
         {"role": "user", "content": "Hurry"},
-        {"type": "local_shell_call_output", "call_id": "c", "output": "a.txt"},
+        {"type": "local_shell_call_output", id_key: "c", "output": "a.txt"},
         {"type": "function_call_output", "call_id": "a", "output": None},
         *[{"type": "additional_tools", "tools": FORCED[RESPONSES]["tools"]}] * 2,
     ]
@@ -464,3 +469,136 @@ def test_a_response_is_stored_only_for_its_key_and_only_if_wanted(client):
             asker.responses.create(**ANSWERING, input=[{"id": response.output[0].id}])
     stranger.responses.create(**ANSWERING, input="Mine", extra_headers={"X-Request-Id": stored.id})
     assert client.responses.retrieve(stored.id) == stored
+
+
+def test_requests_with_one_id_keep_their_own_conversations(client):
+    headers = {"X-Request-Id": uuid.uuid4().hex}
+    first, second = (client.responses.create(**ANSWERING, input=one, extra_headers=headers) for one in "ab")
+    assert first.id != second.id
+    assert [client.responses.retrieve(response.id) for response in (first, second)] == [first, second]
+
+
+def test_a_chain_of_responses_cannot_gather_more_values_than_a_body(http):
+    filler = {"type": "reasoning", "summary": [{}] * 300_000}
+    options = {"input": [filler, *QUESTION], "max_output_tokens": 1}
+    first = ask(http, RESPONSES, **options)
+    second = ask(http, RESPONSES, **options, previous_response_id=first["id"])
+    refusal = post(http, RESPONSES, input="And?", max_output_tokens=1, previous_response_id=second["id"])
+    assert refusal.json()["error"]["code"] == "request_too_large"
+
+
+def test_a_stream_echoes_indented_json_on_one_line(http):
+    body = FORCED[RESPONSES] | {"model": "tiny", "stream": True, "max_output_tokens": 1}
+    reply = http.post(RESPONSES, content=json.dumps(body, indent=2).replace("\n", "\r\n"))
+    events = [json.loads(line[6:]) for line in reply.text.split("\n") if line.startswith("data: ")]
+    assert events[0]["response"]["tools"] == events[-1]["response"]["tools"] == body["tools"]
+
+
+def test_an_overflow_is_an_event_in_a_stream_of_responses(client):
+    events = []
+    with pytest.raises(openai.APIError, match="prompt is too long") as refusal:
+        events += client.responses.create(model="tiny", input="z" * 9000, stream=True)
+    assert [event.type for event in events] == ["response.created", "response.failed"]
+    assert events[-1].response.error.code == refusal.value.code == "context_length_exceeded"
+
+
+def namespace(name, *tools):
+    return {"type": "namespace", "name": name, "tools": tools}
+
+
+def clearing(**edit):
+    return {"context_management": {"edits": [{"type": "clear_thinking_20251015", **edit}]}}
+
+
+def with_block(block):
+    return {"messages": [{"role": "user", "content": [block]}]}
+
+
+CITED = {"citations": {"enabled": True}}
+BAD_SCHEMA = {"name": "b", "strict": True, "parameters": {"type": "dict"}}
+SCREENSHOT = {"type": "computer_screenshot", "image_url": "data:image/png;base64,AAAA"}
+LONG_TOOLS = {"type": "additional_tools", "tools": [{"type": "web_search", "description": "a" * (3 << 20)}]}
+CALLING = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "a"}] * 129}
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "words"),
+    [
+        (RESPONSES, {"instructions": "a", "input": [*QUESTION, {"role": "cat"}]}, "`input[1]`: the role"),
+        (MESSAGES, {"system": "a", "messages": [*QUESTION, CALLING]}, "`messages[1]` has more"),
+        (RESPONSES, {"tools": [SEARCH, namespace("n", WRITE, BAD_SCHEMA)]}, "`tools[1].tools[1].parameters`"),
+        (
+            CHAT,
+            {"tools": [SEARCH, {"type": "function", "function": BAD_SCHEMA}]},
+            "`tools[1].function.parameters`",
+        ),
+        (
+            MESSAGES,
+            {"tools": [ANTHROPICS_SEARCH, {"name": "b", "strict": True, "input_schema": {"type": "dict"}}]},
+            "`tools[1].input_schema`",
+        ),
+        (RESPONSES, {"tools": [namespace("n" * 129, WRITE)]}, "`tools[0]` needs a `name` of at most 128"),
+        (RESPONSES, {"tools": [namespace("n", namespace("m"))]}, "`tools[0].tools[0]` must be a function"),
+        (RESPONSES, {"input": [LONG_TOOLS, LONG_TOOLS, *QUESTION]}, "bytes of tools"),
+        (
+            RESPONSES,
+            {"input": [{"type": "computer_call_output", "call_id": "a", "output": SCREENSHOT}]},
+            "takes no `image`",
+        ),
+        (MESSAGES, with_block({"type": "document", **CITED}), "`messages[0].content[0].citations` is not"),
+        (
+            MESSAGES,
+            with_block({"type": "search_result", **CITED}),
+            "`messages[0].content[0].citations` is not",
+        ),
+        (MESSAGES, clearing(type="compact_20260112"), "`compact_20260112` is not supported"),
+        (MESSAGES, clearing(keep={"type": "thinking_turns", "value": 0}), "edits[0].keep"),
+        (MESSAGES, {"output_config": {"task_budget": {"total": 9}}}, "`task_budget` is not supported"),
+    ],
+)
+def test_a_refusal_names_what_the_client_has_sent(http, route, fields, words):
+    question = {"input" if route == RESPONSES else "messages": QUESTION, "max_tokens": 1}
+    reply = post(http, route, **question | fields)
+    assert reply.status_code == 400 and words in reply.json()["error"]["message"], reply.text
+
+
+def test_a_namespace_that_a_choice_repeats_is_listed_once():
+    toolbox = Toolbox()
+    toolbox.add(namespace("n") | {"tools": [{"name": "a"}, {"name": "b"}]}, "tools[0]")
+    choice = toolbox.choice({"type": "allowed_tools", "mode": "auto", "tools": [namespace("n")] * 3})
+    assert [tool["function"]["name"] for tool in choice["allowed_tools"]["tools"]] == ["n__a", "n__b"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "kept"),
+    [
+        ({"keep": "all"}, "abcd"),  # as Claude Code sends it
+        ({"keep": {"type": "all"}}, "abcd"),
+        ({"keep": {"type": "thinking_turns", "value": 2}}, "bcd"),
+        ({}, "cd"),
+    ],
+)
+def test_old_thoughts_are_cleared_on_request(edit, kept):
+    a, b, c, d = ({"role": "assistant", "reasoning": thought} for thought in "abcd")
+    messages = [*QUESTION, a, *QUESTION, b, *QUESTION, c, result("a", ""), *QUESTION, d, *QUESTION]
+    edit_context(
+        Fields({name: msgspec.Raw(json.dumps(value)) for name, value in clearing(**edit).items()}), messages
+    )
+    assert "".join(message.get("reasoning", "") for message in messages) == kept
+
+
+def test_a_tools_examples_and_the_text_after_a_billing_line_reach_the_model(http):
+    fields = clearing(keep="all") | {
+        "system": [text("x-anthropic-billing-header: cch=1\nBe brief.")],
+        "messages": QUESTION,
+        "tools": [FORCED[MESSAGES]["tools"][0] | {"input_examples": [{}]}],
+    }
+    tool = {"type": "function", "function": WRITE | {"description": "Writes\nExample input: {}"}}
+    messages = [{"role": "system", "content": "Be brief."}, *QUESTION]
+    assert_has_prompt(http, MESSAGES, fields, messages, tools=[tool])
+
+
+def test_a_message_has_both_kinds_of_stop_strings(http):
+    options = THINKING | {"messages": QUESTION, "max_tokens": 9}
+    stops = [ask(http, MESSAGES, **options, stop_sequences=[stop])["stop_sequence"] for stop in "Az"]
+    assert stops == ["A", "B"]

@@ -35,6 +35,16 @@ def test_a_call_is_whole_if_its_arguments_are():
     assert parts_of(("", [first(0, "a", '{"b')], "stop")) == [("a", '{"b', False)]
 
 
+def test_a_custom_call_is_whole_only_if_the_model_has_ended_it():
+    toolbox = Toolbox()
+    toolbox.add({"type": "custom", "name": "say"}, "tools[0]")
+    fragments = [{"index": 0, "id": "a", "name": "say", "input": "Hi"}]
+    for reason in ("tool_calls", "stop", "length"):
+        delta = Delta(0, 0, "", reason, 1, 1, tool_call_deltas=fragments)
+        *_, ended = PartSplitter(toolbox, shows_reasoning=True).add(delta)
+        assert ended.is_whole == (reason == "tool_calls")
+
+
 def test_calls_come_whole_from_a_model_whose_config_lacks_their_deltas():
     splitter = PartSplitter(Toolbox(), shows_reasoning=True)
     events = []

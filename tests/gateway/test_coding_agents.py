@@ -83,8 +83,8 @@ def steering_relay(server, steer):
             relay.shutdown()
 
 
-def codex_turn(server, model, folder, steer):
-    """Run one turn in `folder`/work. Return Codex's finished items, its last request and its usage."""
+def run_codex(server, model, folder, steer, script='"$@" "Do it."'):
+    """Run a shell script, whose arguments start Codex, in `folder`/work. Return its events and exchanges."""
     for name in ("home", "tmp", "work"):
         (folder / name).mkdir()
     variables = {"CODEX_HOME": folder / "home", "HOME": folder / "home", "TMPDIR": folder / "tmp"}
@@ -92,9 +92,15 @@ def codex_turn(server, model, folder, steer):
     options = ["--json", "--skip-git-repo-check", "--sandbox", "workspace-write", "--model", model]
     with steering_relay(server, steer) as (port, exchanges):
         (folder / "home/config.toml").write_text(CODEX_SETTINGS.format(port=port))
-        output = run_isolated([CODEX, "exec", *options, "Do it."], port, variables, folder / "work")
-    events = [json.loads(line) for line in output.splitlines()]
-    assert events[-1]["type"] == "turn.completed" and len(exchanges) == 2, output
+        command = ["sh", "-c", script, "sh", CODEX, "exec", *options]
+        output = run_isolated(command, port, variables, folder / "work")
+    return [json.loads(line) for line in output.splitlines()], exchanges
+
+
+def codex_turn(server, model, folder, steer):
+    """Run one turn. Return Codex's finished items, its last request and its usage."""
+    events, exchanges = run_codex(server, model, folder, steer)
+    assert events[-1]["type"] == "turn.completed" and len(exchanges) == 2, events
     items = {event["item"]["type"]: event["item"] for event in events if event["type"] == "item.completed"}
     assert items["agent_message"]["text"] == "Done"
     return items, exchanges[-1][0], events[-1]["usage"]
@@ -125,6 +131,19 @@ def test_codex_applies_a_patch_that_its_grammar_has_held(server, long_model, tmp
     assert (call["type"], result["type"]) == ("custom_tool_call", "custom_tool_call_output")
     assert call["input"].startswith("*** Begin Patch\n*** Add File: ")
     assert items["file_change"]["status"] == "completed" and len(list((tmp_path / "work").iterdir())) == 1
+
+
+def test_codex_compacts_after_an_overflow(server, tmp_path):
+    def steer(sent, is_first):
+        """Codex's own prompt overflows `tiny`. The later requests are answered as if they were short."""
+        return {} if is_first else SAYS_DONE | {"input": "Why?", "instructions": None, "tools": []}
+
+    script = '"$@" "Do it."; "$@" resume --last "Go on."'
+    events, exchanges = run_codex(server, "tiny", tmp_path, steer, script)
+    failed, completed = [event for event in events if event["type"] in ("turn.failed", "turn.completed")]
+    assert "ran out of room" in failed["error"]["message"] and completed["type"] == "turn.completed"
+    _, (compaction, _), _ = exchanges
+    assert "summary" in json.dumps(compaction["input"][-1])
 
 
 ANTHROPIC = """
