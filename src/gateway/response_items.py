@@ -18,6 +18,7 @@ class _Part(msgspec.Struct, gc=False):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: str | None = None
     image_url: str | None = None
     file_data: str | None = None
     file_url: str | None = None
@@ -54,11 +55,13 @@ def _part(part: _Part, place: str) -> _Json:
     has_text = part.text is not None or part.refusal is not None
     if part.type in _TEXT_PARTS and has_text:
         return {"type": "text", "text": part.text or part.refusal or ""}
+    if part.type == "thinking":
+        return {"type": "thinking", "thinking": part.thinking}
     if part.type in ("input_image", "computer_screenshot") and part.image_url:
         return {"type": "image_url", "image_url": part.image_url}
     if part.type == "input_audio" and part.input_audio:
         return {"type": "input_audio", "input_audio": part.input_audio}
-    if part.type == "input_audio" and part.audio_url:
+    if part.type in ("input_audio", "audio_url") and part.audio_url:
         return {"type": "audio_url", "audio_url": part.audio_url}
     file = part.file_data or part.file_url
     if part.type == "input_file" and file:
@@ -78,6 +81,13 @@ def _as_text(data: msgspec.Raw, place: str) -> str:
     if memoryview(data)[:1] == b'"':
         return decode(data, str, "input", place)
     return bytes(data).decode(errors="replace")
+
+
+def _output(data: msgspec.Raw, place: str) -> str | list[_Json] | None:
+    """Return a tool's output. An object is shown to the model as its JSON."""
+    if memoryview(data)[:1] in (b"", b"{"):
+        return _as_text(data, place)
+    return _content(decode(data, _Content, "input", place), place)
 
 
 class Conversation:
@@ -105,8 +115,7 @@ class Conversation:
         elif kind == "custom_tool_call":
             self._add_call(item, "custom", input=item.input or "")
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            output = decode(item.output, _Content, "input", f"{place}.output") if item.output else None
-            self._add_result(item, _content(output, f"{place}.output"))
+            self._add_result(item, _output(item.output, f"{place}.output"))
         elif kind == "additional_tools":
             self._add_tools(item, place)
         elif kind.endswith(("_call", "_output")) or kind in _HOSTED_RECORDS:
@@ -121,9 +130,9 @@ class Conversation:
         self.messages.append({"role": item.role, "content": content})
 
     def _add_reasoning(self, item: Item) -> None:
-        if not isinstance(item.content, list):
-            return
-        thought = "".join(part.text or "" for part in item.content)
+        thought = item.content
+        if isinstance(thought, list):
+            thought = "".join(part.text or "" for part in thought)
         if thought:
             self.messages.append({"role": "assistant", "reasoning": thought})
 

@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse, Response
 from despina.gateway import limits
 from despina.gateway.calls import CallGroup
 from despina.gateway.chat_request import ChatRequest, take_include_reasoning
+from despina.gateway.errors import ApiError
 from despina.gateway.fields import Fields, decode, read_query
 from despina.gateway.lacking import ONE_CHOICE, Lacking
 from despina.gateway.models import query_one
@@ -70,6 +71,17 @@ def _structured_outputs(text: _Text) -> _Json | None:
     return {"json": text.format.schema, "strict": bool(text.format.strict)}
 
 
+def _echoed(fields: Fields) -> _Json:
+    """Return the fields that the response repeats. Parts of them are never decoded, and so not checked."""
+    given = {name: fields.peek(name) for name in _ECHOED} | {"metadata": fields.metadata}
+    for name, data in given.items():
+        try:
+            bytes(data or b"").decode()
+        except UnicodeDecodeError as error:
+            raise ApiError(400, f"`{name}` is not valid UTF-8", name) from error
+    return {name: data or _ECHOED.get(name) for name, data in given.items()}
+
+
 def _new_items(fields: Fields, is_required: bool) -> list[msgspec.Raw]:
     if fields.has_list("input") or not (is_required or fields.peek("input")):
         return list(fields.take_each("input", msgspec.Raw, limits.RESPONSE_ITEMS))
@@ -111,10 +123,8 @@ class ResponseRoutes:
         fields.refuse_each(_LACKING)
         fields.drop("stream_options", "max_tool_calls")  # the last is for built-in tools
         tenant = calls.exchange.tenant
-        head = {name: fields.peek(name) or default for name, default in _ECHOED.items()}
-        head |= {
+        head = _echoed(fields) | {
             "model": fields.model_name,
-            "metadata": fields.metadata,
             "store": fields.take("store", bool, default=True) and self._store.is_on,
         }
         streams = fields.take("stream", bool, default=False)

@@ -545,6 +545,11 @@ CALLING = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "nam
             {"input": [{"type": "computer_call_output", "call_id": "a", "output": SCREENSHOT}]},
             "takes no `image`",
         ),
+        (
+            RESPONSES,
+            {"input": [{"role": "user", "content": [{"type": "audio_url", "audio_url": "AAAA"}]}]},
+            "takes no `audio`",
+        ),
         (MESSAGES, with_block({"type": "document", **CITED}), "`messages[0].content[0].citations` is not"),
         (
             MESSAGES,
@@ -602,3 +607,22 @@ def test_a_message_has_both_kinds_of_stop_strings(http):
     options = THINKING | {"messages": QUESTION, "max_tokens": 9}
     stops = [ask(http, MESSAGES, **options, stop_sequences=[stop])["stop_sequence"] for stop in "Az"]
     assert stops == ["A", "B"]
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        {"type": "reasoning", "content": "Hm"},
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}]},
+    ],
+)
+def test_a_thought_in_another_form_and_an_output_that_is_an_object_are_taken(http, thought):
+    call = {"type": "function_call", "call_id": "a", "name": "wake", "arguments": "{}"}
+    items = [*QUESTION, thought, call, {"type": "function_call_output", "call_id": "a", "output": {}}]
+    calling = {"role": "assistant", "reasoning": "Hm", "tool_calls": [function_call("a", "wake")]}
+    assert_has_prompt(http, RESPONSES, {"input": items}, [*QUESTION, calling, result("a", "{}")])
+
+
+def test_a_response_echoes_only_valid_text(http):
+    reply = http.post(RESPONSES, content=b'{"model": "tiny", "input": "Why?", "metadata": {"a": "\xff"}}')
+    assert reply.json()["error"]["message"] == "`metadata` is not valid UTF-8"
