@@ -18,6 +18,7 @@ class _Part(msgspec.Struct, gc=False):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: str | None = None
     image_url: str | None = None
     file_data: str | None = None
     file_url: str | None = None
@@ -54,11 +55,13 @@ def _part(part: _Part, place: str) -> _Json:
     has_text = part.text is not None or part.refusal is not None
     if part.type in _TEXT_PARTS and has_text:
         return {"type": "text", "text": part.text or part.refusal or ""}
-    if part.type == "input_image" and part.image_url:
+    if part.type == "thinking":
+        return {"type": "thinking", "thinking": part.thinking}
+    if part.type in ("input_image", "computer_screenshot") and part.image_url:
         return {"type": "image_url", "image_url": part.image_url}
     if part.type == "input_audio" and part.input_audio:
         return {"type": "input_audio", "input_audio": part.input_audio}
-    if part.type == "input_audio" and part.audio_url:
+    if part.type in ("input_audio", "audio_url") and part.audio_url:
         return {"type": "audio_url", "audio_url": part.audio_url}
     file = part.file_data or part.file_url
     if part.type == "input_file" and file:
@@ -80,14 +83,28 @@ def _as_text(data: msgspec.Raw, place: str) -> str:
     return bytes(data).decode(errors="replace")
 
 
+def _output(data: msgspec.Raw, place: str) -> str | list[_Json] | None:
+    """Return a tool's output. An object is shown to the model as its JSON."""
+    if memoryview(data)[:1] in (b"", b"{"):
+        return _as_text(data, place)
+    return _content(decode(data, _Content, "input", place), place)
+
+
 class Conversation:
-    """Collects a message for each item."""
+    """Collects at most one message for each item."""
 
     def __init__(self) -> None:
         self.messages: list[_Json] = []
+        self.places: list[str] = []  # of each message's item
         self.tools: dict[str, _Json] = {}  # that items have brought, by their places
+        self._tool_bytes = limits.Budget(limits.TOOL_BYTES)
 
     def add(self, item: Item, place: str) -> None:
+        self._translate(item, place)
+        if len(self.places) < len(self.messages):
+            self.places.append(place)
+
+    def _translate(self, item: Item, place: str) -> None:
         kind = item.type or "message"
         if kind == "message":
             self._add_message(item, place)
@@ -98,8 +115,7 @@ class Conversation:
         elif kind == "custom_tool_call":
             self._add_call(item, "custom", input=item.input or "")
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            output = decode(item.output, _Content, "input", f"{place}.output") if item.output else None
-            self._add_result(item, _content(output, f"{place}.output"))
+            self._add_result(item, _output(item.output, f"{place}.output"))
         elif kind == "additional_tools":
             self._add_tools(item, place)
         elif kind.endswith(("_call", "_output")) or kind in _HOSTED_RECORDS:
@@ -114,9 +130,9 @@ class Conversation:
         self.messages.append({"role": item.role, "content": content})
 
     def _add_reasoning(self, item: Item) -> None:
-        if not isinstance(item.content, list):
-            return
-        thought = "".join(part.text or "" for part in item.content)
+        thought = item.content
+        if isinstance(thought, list):
+            thought = "".join(part.text or "" for part in thought)
         if thought:
             self.messages.append({"role": "assistant", "reasoning": thought})
 
@@ -129,17 +145,22 @@ class Conversation:
         self.messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
 
     def _add_tools(self, item: Item, place: str) -> None:
-        limits.TOOL_BYTES.check(len(item.tools), "input")
+        self._tool_bytes.spend(len(item.tools))
         tools = decode(item.tools, list[_Json], "input", f"{place}.tools")
         for index, tool in enumerate(tools):
             self.tools[f"{place}.tools[{index}]"] = tool
 
     def _add_built_in(self, item: Item, kind: str, place: str) -> None:
         """Add the use of a built-in tool that the client has run. One that a host ran has no `call_id`."""
+        if kind == "local_shell_call_output":  # OpenAI's specification has its call's id under `id`
+            item.call_id = item.call_id or item.id
         if not item.call_id:
             return
         if kind.endswith("_call"):
             arguments = _as_text(item.action or item.operation or item.arguments, place)
             self._add_call(item, "function", name=kind.removesuffix("_call"), arguments=arguments)
+        elif kind == "computer_call_output":
+            screenshot = decode(item.output, _Part, "input", f"{place}.output")
+            self._add_result(item, [_part(screenshot, f"{place}.output")])
         else:
             self._add_result(item, _as_text(item.output or item.tools, place))
