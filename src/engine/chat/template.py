@@ -164,7 +164,7 @@ class ChatTemplate:
             raise InvalidRequest(f"this model's chat template takes no `{message.role}` message")
         parts = [self._template_part(part) for part in parts_of(message)]
         if "one part" in forms:
-            return _as_list([self._as_string(parts)])
+            return _as_list(_with_one_text(parts))
         if as_string:
             prefers_list = False
         elif self._content_format == "auto":
@@ -297,6 +297,16 @@ def _checkpoint_template(source: Any, family: MediaFamily | None) -> Any:
         if owner.chat_template:
             return owner.chat_template
     return None
+
+
+def _with_one_text(parts: list[Part]) -> list[Part]:
+    """Join all the texts in the first one's place. Attachments stay parts, which a template may mark."""
+    texts = [part for part in parts if isinstance(part, str)]
+    joined: list[Part] = [part for part in parts if not isinstance(part, str)]
+    if texts or not joined:
+        place = parts.index(texts[0]) if texts else 0
+        joined.insert(place, "\n".join(texts))
+    return joined
 
 
 def _as_list(parts: list[Part]) -> list[dict[str, str]]:
