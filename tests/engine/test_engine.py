@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -161,11 +162,21 @@ def test_an_encoder_fault_fails_its_request_alone_and_poisons_no_cache(tiny, ora
         assert_output_matches(start(bad).result(), oracle("idefics3").answer(bad, 8))
 
 
-def test_cancelling_stops_the_work(tiny, monkeypatch):
-    steps, launch = [], ModelRunner.launch
-    monkeypatch.setattr(
-        ModelRunner, "launch", lambda self, scheduled: steps.append(1) or launch(self, scheduled)
-    )
+@pytest.fixture
+def steps(monkeypatch):
+    """Counts the steps, and paces them. A tiny model could else finish before this thread gets its turn."""
+    counted, launch = [], ModelRunner.launch
+
+    def paced_launch(self, scheduled):
+        counted.append(1)
+        time.sleep(0.002)
+        return launch(self, scheduled)
+
+    monkeypatch.setattr(ModelRunner, "launch", paced_launch)
+    return counted
+
+
+def test_cancelling_stops_the_work(tiny, steps):
     with Engine(tiny("llama"), **SMALL | {"max_num_seqs": 1}) as engine:
         start = partial(engine.stream, "the", max_tokens=1000, ignore_eos=True)
         next(running := start())
@@ -179,6 +190,7 @@ def test_cancelling_stops_the_work(tiny, monkeypatch):
             streams[2].result()
 
 
+@pytest.mark.usefixtures("steps")
 @pytest.mark.parametrize("own_process", [False, True])
 def test_closing_fails_open_requests_and_leaves_nothing_running(tiny, own_process):
     threads, children = set(threading.enumerate()), set(psutil.Process().children())
