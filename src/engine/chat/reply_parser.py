@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from despina.engine.chat.argument_reader import ArgumentReader, typed_value
 from despina.engine.chat.call_stream import CallStream
 from despina.engine.chat.reply_template import CALLS_FIELD, MARK, Part, Region, ReplyTemplate
-from despina.engine.chat.scanner import Match, Reading, Scanner, TextEnded, discard
+from despina.engine.chat.scanner import Match, Reading, Scanner, TextEnded, compiled, discard
 from despina.engine.chat.tool_call import ToolCall, ToolCallDelta
 from despina.engine.chat.tools import Function
 from despina.engine.schemas.argument_types import Allowance, ArgumentTypes
@@ -44,6 +44,8 @@ class ReplyPlan:
         # The grammar allows nothing after a text, so what looks like a marker there is a part of it.
         excludes_text = bool(template.form and template.form.excludes_text)
         self.ends_with_text = has_answer or excludes_text
+        # Such a format's calls have no marker, so their start may as well be that of the answer.
+        self.answer_may_look_like_call = has_answer and excludes_text
         self.argument_types: dict[str, ArgumentTypes] = {}
         if functions and not template.has_typed_values:
             self.argument_types = _read_argument_types(functions)
@@ -191,7 +193,8 @@ class ReplyParser:
         rest = self._scanner.unread
         # One character, such as "<", is more likely text, unless a call could begin with it.
         longest_text = 0 if self._part == "text" and self._plan.functions else 1
-        if self._is_rest_text or len(rest.strip()) <= longest_text:
+        may_be_answer = self._part == "text" and self._plan.answer_may_look_like_call
+        if self._is_rest_text or may_be_answer or len(rest.strip()) <= longest_text:
             self._write(rest)
 
     def _read_reply(self) -> Reading[None]:
@@ -230,7 +233,24 @@ class ReplyParser:
             self._calls.begin(head["name"])
             yield from arguments.read(plan.argument_types.get(head["name"]))
             self._calls.end()
-            head = yield from self._scanner.find([plan.template.head], discard)
+            head = yield from self._find_next_head(after=head["name"])
+
+    def _find_next_head(self, after: str) -> Reading[Match]:
+        """Skip the markup after a call. A further closing tag there shows that its text has held one."""
+        template = self._plan.template
+        assert template.form
+        close = template.form.value_close
+        patterns = [template.head]
+        function = self._plan.functions.get(after)
+        if close and function and function.is_custom:  # a recursive grammar cannot ban the tag
+            patterns.append(compiled(re.escape(close)))
+        found = yield from self._scanner.find(patterns, discard)
+        if found.re is not template.head:
+            raise InvalidRequest(
+                f"the text for the tool {after} has {close}, which ends a value in this model's format; "
+                "give the tool a grammar that excludes it"
+            )
+        return found
 
     # The calls of a checkpoint's `response_template`, which only transformers can parse, and only whole.
 

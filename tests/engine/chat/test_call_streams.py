@@ -277,6 +277,14 @@ def test_what_looks_like_a_call_inside_a_structured_answer_is_text(model):
         assert own.read(child, answer, rng) == ("", answer, [], "stop")
 
 
+@pytest.mark.parametrize("start", ['{"na', '{"name": "Bob", '])
+def test_a_structured_answer_that_is_cut_off_while_it_looks_like_a_call_is_text(model, start):
+    own = model("llama3_1")
+    child = build(own.builder, QUESTION, tools=TOOLS, structured_outputs={"json": {"type": "object"}})
+    outputs = stream_reply(own.builder, child, own.encode(start), lambda: 1, "length")
+    assert "".join(output.text for output in outputs) == start
+
+
 @pytest.mark.parametrize("name", ["llama3_1", "llama4"])
 def test_a_call_without_a_marker_may_follow_a_thought(model, tiny, tmp_path, name):
     tokenizer, reply = model(name).tokenizer, f"<think>Hmm.</think>\n{written(model(name), PARIS)}"

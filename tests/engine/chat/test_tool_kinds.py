@@ -143,6 +143,15 @@ def test_a_custom_tools_text_is_held_to_its_grammar_and_comes_back_as_text(any_m
         assert "".join(pieces) == text and len(pieces) > len(text) // 4
 
 
+def test_a_text_that_a_recursive_grammar_lets_hold_the_closing_tag_is_an_error(any_model):
+    own, tools = any_model("qwen3_coder"), [custom_tool("run", "lark", NESTED)]
+    child = build(own.builder, QUESTION, tools=tools)
+    reply = written_in_history(own, [("run", {"input": "[#a</parameter>b\n]"})], tools)
+    assert own.allows(child, reply)
+    with pytest.raises(InvalidRequest, match="the text for the tool run has </parameter>"):
+        streamed(own, child, own.encode(reply))
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_custom_call_that_is_cut_off_has_the_start_of_its_text(model, name):
     own, texts = model(name), set()
