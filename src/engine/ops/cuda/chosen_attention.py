@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from despina.engine.ops.cuda import tiling
+from despina.engine.ops.cuda.attention import load_heads
 from despina.engine.ops.cuda.attention_indexing import LOG2_E
 from despina.engine.ops.cuda.fp8 import readable, widen
 from despina.engine.ops.interface import ChosenKeys, PagedKV
@@ -16,15 +17,6 @@ from despina.engine.ops.interface import ChosenKeys, PagedKV
 _MAX_SPLITS = tl.constexpr(16)
 _MIN_SPLIT_KEYS = 128
 _PROGRAMS_PER_PROCESSOR = 2
-
-
-@triton.jit
-def _load_part(
-    starts: tl.tensor, is_row: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """Load the dimensions from FIRST to END of the rows at `starts`, padded with zeros to WIDTH."""
-    dims = FIRST + tl.arange(0, WIDTH)[None, :]
-    return tl.load(starts[:, None] + dims, mask=is_row[:, None] & (dims < END), other=0.0)
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -64,9 +56,9 @@ def chosen_attention_kernel(
     slots += token * width
 
     query_ptrs = queries + heads * HEAD_SIZE
-    query = _load_part(query_ptrs, is_head, 0, VALUE_SIZE, MAIN)
+    query = load_heads(query_ptrs, is_head, 0, MAIN, VALUE_SIZE)
     if TAIL > 0:
-        query_tail = _load_part(query_ptrs, is_head, VALUE_SIZE, HEAD_SIZE, TAIL)
+        query_tail = load_heads(query_ptrs, is_head, VALUE_SIZE, TAIL, HEAD_SIZE)
     total = tl.zeros([TILE_HEADS, MAIN], tl.float32)
     row_max = tl.full([TILE_HEADS], -1e30, tl.float32)
     row_sum = tl.zeros([TILE_HEADS], tl.float32)
@@ -80,10 +72,10 @@ def chosen_attention_kernel(
         offsets = (next_slots.to(tl.int64) * KV_HEADS + kv_head) * HEAD_SIZE
         next_slots = tl.load(slots + indices + TILE_KEYS, mask=indices + TILE_KEYS < end, other=0)
 
-        key = widen(_load_part(keys + offsets, is_key, 0, VALUE_SIZE, MAIN), dtype)
+        key = widen(load_heads(keys + offsets, is_key, 0, MAIN, VALUE_SIZE), dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if TAIL > 0:
-            key_tail = widen(_load_part(keys + offsets, is_key, VALUE_SIZE, HEAD_SIZE, TAIL), dtype)
+            key_tail = widen(load_heads(keys + offsets, is_key, VALUE_SIZE, TAIL, HEAD_SIZE), dtype)
             scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
         scores = tl.where(is_key[None, :], scores * (scale * LOG2_E), float("-inf"))
 
@@ -94,7 +86,7 @@ def chosen_attention_kernel(
         row_sum = row_sum * decay + tl.sum(shares, axis=1)
         value = key
         if values is not None:
-            value = widen(_load_part(values + offsets, is_key, 0, VALUE_SIZE, MAIN), dtype)
+            value = widen(load_heads(values + offsets, is_key, 0, MAIN, VALUE_SIZE), dtype)
         total = tl.dot(shares.to(dtype), value, total * decay[:, None], input_precision="ieee")
 
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
@@ -122,14 +114,10 @@ def chosen_merge_kernel(
     parts = head * num_splits + splits
     log_sum = tl.load(log_sums + parts, mask=is_split, other=float("-inf"))
     shares = tl.exp2(log_sum - tl.max(log_sum, axis=0))
-    results = _load_part(partials + parts * VALUE_SIZE, is_split, 0, VALUE_SIZE, MAIN)
+    results = load_heads(partials + parts * VALUE_SIZE, is_split, 0, MAIN, VALUE_SIZE)
     merged = tl.sum(results.to(tl.float32) * shares[:, None], axis=0) / tl.sum(shares, axis=0)
     dims = tl.arange(0, MAIN)
     tl.store(output + head * VALUE_SIZE + dims, merged.to(output.dtype.element_ty), mask=dims < VALUE_SIZE)
-
-
-def _padded(size: int) -> int:
-    return max(16, triton.next_power_of_2(size))
 
 
 def _tiling(capability: int, dtype: torch.dtype, group_size: int) -> tiling.Tiling:
@@ -174,8 +162,8 @@ def attend_chosen(
         GROUP=group_size,
         HEAD_SIZE=head_size,
         VALUE_SIZE=value_size,
-        MAIN=_padded(value_size),
-        TAIL=_padded(head_size - value_size) if head_size > value_size else 0,
+        MAIN=tiling.padded_width(value_size),
+        TAIL=tiling.padded_width(head_size - value_size) if head_size > value_size else 0,
         TILE_HEADS=tiles.rows,
         TILE_KEYS=tiles.keys,
         num_warps=tiles.num_warps,
@@ -185,6 +173,6 @@ def attend_chosen(
         return partials.squeeze(2)
     output = queries.new_empty((num_tokens, num_heads, value_size))
     chosen_merge_kernel[(num_tokens * num_heads,)](
-        output, partials, log_sums, num_splits, VALUE_SIZE=value_size, MAIN=_padded(value_size)
+        output, partials, log_sums, num_splits, VALUE_SIZE=value_size, MAIN=tiling.padded_width(value_size)
     )
     return output

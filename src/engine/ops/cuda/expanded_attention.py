@@ -8,7 +8,7 @@ from torch import Tensor
 from despina.engine.ops.cuda import tiling
 from despina.engine.ops.cuda.attention import load_heads, store_heads
 from despina.engine.ops.cuda.attention_indexing import LOG2_E
-from despina.engine.ops.cuda.latent_attention import padded_width
+from despina.engine.ops.cuda.tiling import padded_width
 from despina.engine.ops.interface import PartialAttention
 
 

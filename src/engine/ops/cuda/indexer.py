@@ -333,8 +333,8 @@ def _score(
     """Write the ranks of the scores of `tokens` to the first rows of `ranks`."""
     _, num_heads, size = queries.shape
     gpu = tiling.gpu_of(queries.device)
-    padded_heads = max(16, triton.next_power_of_2(num_heads))
-    padded_size = max(16, triton.next_power_of_2(size))
+    padded_heads = tiling.padded_width(num_heads)
+    padded_size = tiling.padded_width(size)
     has_tensor_cores = gpu.capability >= 80 and queries.dtype != torch.float32
     tile_keys = 64 if has_tensor_cores else 16
     tile_tokens = 1

@@ -14,6 +14,7 @@ from despina.engine.ops.cuda.attention_indexing import LOG2_E, ROW_SIZE, heads_o
 from despina.engine.ops.cuda.attention_plan import DECODES, PROMPTS
 from despina.engine.ops.cuda.fp8 import readable, widen
 from despina.engine.ops.cuda.latent_plan import num_head_groups
+from despina.engine.ops.cuda.tiling import padded_width
 from despina.engine.ops.interface import AttentionBatch
 
 
@@ -109,11 +110,6 @@ def latent_attention_kernel(
             tl.store(log_sums + first_slot + heads, row_max + tl.log2(row_sum), mask=is_row)
         attended = (total * (1 / row_sum)[None, :]).to(dtype)
         store_heads(target + heads * LATENT, is_row, tl.trans(attended), 0, LATENT)
-
-
-def padded_width(size: int) -> int:
-    """Return the width of a tile that holds `size` dimensions, and that a product can take."""
-    return max(16, triton.next_power_of_2(size))
 
 
 def attend_latents(

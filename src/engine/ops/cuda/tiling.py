@@ -78,11 +78,16 @@ _WITHOUT_TENSOR_CORES = _Tilings(
 )
 
 
+def padded_width(size: int) -> int:
+    """Return the width of a tile that holds `size` dimensions, and that a product can take."""
+    return max(16, triton.next_power_of_2(size))
+
+
 def head_parts(head_size: int) -> tuple[int, int]:
     """Cover a head with two powers of two: 80 is 64 + 16, where padding to 128 would waste over a third."""
-    padded = max(16, triton.next_power_of_2(head_size))
+    padded = padded_width(head_size)
     half = padded // 2
-    tail = max(16, triton.next_power_of_2(head_size - half))
+    tail = padded_width(head_size - half)
     if tail < half:
         return half, tail
     return padded, 0
