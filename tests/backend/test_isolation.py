@@ -138,7 +138,8 @@ def test_a_killed_grammar_process_is_replaced(server):
     first = text_of(structured(server, wanted).rest())
     lost = server.engine.children(recursive=True)
     for process in lost:
-        process.kill()
+        with suppress(psutil.NoSuchProcess):  # a worker ends with its fork server
+            process.kill()
     wait_for(lambda: all(map(is_gone, lost)), 10)
     assert text_of(structured(server, wanted).rest()) == first
 
