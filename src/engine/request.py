@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from despina.engine.config.recipe import Task
 from despina.errors import DespinaError
 
 FinishReason = Literal["stop", "length", "repetition"]
@@ -166,6 +167,16 @@ class RepetitionLimit(NamedTuple):
     min_count: int
 
 
+class Pooling(NamedTuple):
+    """Asks for vectors or scores in place of text. The model's recipe says what each task computes."""
+
+    task: Task = "embed"
+    size: int = 0  # cut each row to this many numbers; 0 keeps all
+    is_activated: bool = True  # normalise a vector, or turn scores into probabilities
+    first_position: int = 0  # the tokens before it are not pooled
+    reads_all_tokens: bool = False  # and not just the last. Such a request cannot use the prefix cache
+
+
 # A request.
 
 
@@ -189,7 +200,7 @@ class Request:
     repetition_limit: RepetitionLimit | None = None
     logits_processors: LogitsProcessors | None = None
     adapter: int = 0  # a LoRA adapter's number; 0 is the base model
-    embedding_size: int = 0  # return this many dimensions of the last token's hidden state
+    pooling: Pooling | None = None  # its one token then means nothing, and carries the result
     # The engine's own salt; the client's is in `scope`. Only requests with the same salt share KV blocks.
     # With one, they do even without prefix caching.
     cache_salt: bytes = b""
@@ -225,7 +236,7 @@ class NewToken(NamedTuple):
     token_id: int
     logprobs: list[RankedToken] | None  # the chosen token, then the likeliest
     finish_reason: FinishReason | None
-    embedding: np.ndarray | None = None
+    pooled: np.ndarray | None = None  # float32 [rows, size], for a request with `pooling`
 
 
 class PromptResult(NamedTuple):

@@ -149,7 +149,6 @@ class InputProcessor:
                 stop_token_ids=stop_token_ids,
                 repetition_limit=params.repetition_limit,
                 logits_processors=processors_for(filters, child.rule, grammar),
-                embedding_size=child.embedding_size,
                 prediction=prediction,
                 scope=scope_of(params),
                 reads_prefix_cache=not params.skip_reading_prefix_cache,

@@ -9,9 +9,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from despina.engine.config.recipe import last_token_recipe
 from despina.engine.layers.decoder import PagedDecoder
 from despina.engine.layers.experts import FusedExperts
 from despina.engine.layers.linear import Linear
+from despina.engine.layers.pooler import Pooler
 from despina.engine.layers.tower import Encoder
 from despina.engine.ops.interface import Ops
 
@@ -37,6 +39,8 @@ class Model(nn.Module):
         self.ops = ops
         self.shard = decoder.spec.shard
         self.can_generate = True  # not without a head; the model then gives only embeddings
+        recipe = last_token_recipe(decoder.spec.embedding_size or decoder.spec.hidden_size)
+        self.pooler = Pooler(recipe.heads, steps={})  # start-up replaces it by the checkpoint's own
         self.precision = ops.precision or like.dtype  # the `dtype` that the user sees
         self.is_quantized = False
         self.kv_dtype = self.precision

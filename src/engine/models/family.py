@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.recipe import Recipe, last_token_recipe
 from despina.engine.layers.decoder import Decoder
 from despina.engine.layers.spec import ModelSpec
 from despina.engine.models.unread_keys import check_any_model
@@ -50,6 +51,21 @@ class Family(ABC):
     def is_recurrent(self) -> bool:
         """Whether some of its layers keep a state in place of keys and values."""
         return bool(self.decoder_spec().states)
+
+    @property
+    def generates(self) -> bool:
+        """Whether it is made to write text. An encoder or a classifier is not."""
+        return True
+
+    @property
+    def num_segments(self) -> int:
+        """How many token types it tells apart. A token of type `t` has `t * vocab_size` added to its id."""
+        return 1
+
+    def own_recipe(self) -> Recipe:
+        """Return how the architecture pools, where neither the checkpoint's files nor the settings say."""
+        spec = self.decoder_spec()
+        return last_token_recipe(spec.embedding_size or spec.hidden_size)
 
     def load_config(self) -> Any:
         """Read the checkpoint's config with `hf_overrides`, as an object of transformers' class for it."""

@@ -55,6 +55,20 @@ FAMILIES = {
     "SmolVLMForConditionalGeneration": "native.idefics3.Idefics3",
     "WhisperForConditionalGeneration": "native.whisper.Whisper",
 }
+# Models that give only vectors and scores, by model type, whichever head their architecture names.
+POOLING_FAMILIES = {
+    "bert": "native.bert.Bert",
+    "camembert": "native.bert.Roberta",
+    "clip": "native.clip.Clip",
+    "colpali": "native.colpali.ColPali",
+    "colqwen2": "native.colpali.ColQwen2",
+    "distilbert": "native.bert.DistilBert",
+    "modernbert": "native.modernbert.ModernBert",
+    "mpnet": "native.mpnet.MPNet",
+    "roberta": "native.bert.Roberta",
+    "siglip": "native.clip.Siglip",
+    "xlm-roberta": "native.bert.Roberta",
+}
 # A stored model.json may ask for a family of ours for these, and must still serve. They have none.
 _ALWAYS_IN_TRANSFORMERS = ("OPTForCausalLM", "OPTModel")
 # Models in transformers' code that take their media in a way of their own.
@@ -137,6 +151,11 @@ def _with_head(architecture: str | None) -> str | None:
 
 
 def _own_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str | None) -> Family:
+    pooling_path = POOLING_FAMILIES.get(str(config.get("model_type")))
+    if pooling_path:
+        family = _imported(pooling_path)(checkpoint)
+        family.decoder_spec()  # which refuses the variants that the family lacks
+        return family
     architecture = _with_head(architecture)
     if architecture not in FAMILIES:
         raise LoadError(

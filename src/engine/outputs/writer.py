@@ -98,8 +98,8 @@ class OutputWriter:
 
     def add(self, tokens: list[NewToken], prompt_ids: list[int], is_last_child: bool) -> Output:
         """Make one delta from `tokens` of one child request. Any after the choice's end are dropped."""
-        if tokens[0].embedding is not None:
-            return self._embedding_output(tokens[0].embedding, prompt_ids)
+        if tokens[0].pooled is not None:
+            return self._embedding_output(tokens[0].pooled, prompt_ids)
         starts_child = self._detokenizer is None
         if self._detokenizer is None:
             self._detokenizer = self._new_detokenizer(prompt_ids)

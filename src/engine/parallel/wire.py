@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from despina.engine.request import MediaItem, Prompt, Request
+from despina.engine.request import MediaItem, Pooling, Prompt, Request
 from despina.engine.scheduler.output import Admission, Chunk, Premise, SchedulerOutput
 
 
@@ -17,6 +17,7 @@ class _Admission(msgspec.Struct, array_like=True):
     prompt: Prompt  # without pixels
     adapter: int
     num_prompt_logprobs: int | None  # all ranks take part in the logits
+    pooling: Pooling | None  # and all skip them together
     output_ids: list[int]
     block_ids: list[list[int]]
 
@@ -62,6 +63,7 @@ def _pack(admission: Admission) -> _Admission:
         prompt=request.prompt.with_media(_without_inputs),
         adapter=request.adapter,
         num_prompt_logprobs=request.num_prompt_logprobs,
+        pooling=request.pooling,
         output_ids=admission.output_ids,
         block_ids=admission.block_ids,
     )
@@ -74,6 +76,7 @@ def _unpack(sent: _Admission) -> Admission:
         max_tokens=1,
         adapter=sent.adapter,
         num_prompt_logprobs=sent.num_prompt_logprobs,
+        pooling=sent.pooling,
     )
     return Admission(sent.req_index, request, sent.output_ids, sent.block_ids)
 

@@ -20,6 +20,7 @@ from despina.engine.runner.graphs import DecoderGraphs
 from despina.engine.runner.layout import StepLayout
 from despina.engine.runner.media_inputs import Failures, insert_media, store_cross_keys
 from despina.engine.runner.pending_output import PendingOutput
+from despina.engine.runner.pooling import RequestPooler
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.row_adapters import RowAdapters
 from despina.engine.runner.samples import Samples
@@ -92,6 +93,7 @@ class ModelRunner:
         self._sampler = Sampler(table, self.transfer, model.ops, self._device_tokens)
         self._row_adapters = RowAdapters(model.decoder, adapters, table, self.transfer.upload)
         self._scorer = PromptScorer(table, self.transfer, self._row_adapters.logits)
+        self._pooler = RequestPooler(model.pooler, table, self.transfer.upload)
         self._planners = self._make_planners(block_size)
         # A CPU records only decodes, so there each row of a short chunk is replayed as a decode.
         self._max_split_rows = 0
@@ -154,6 +156,7 @@ class ModelRunner:
         table = self.request_table
         self.transfer.next_step()
         table.apply(scheduled)
+        self._pooler.free(scheduled.freed_indices)
         if self.adapters and scheduled.admissions:
             self.adapters.activate(set(table.adapters.tolist()))
         if not scheduled.chunks:
@@ -168,13 +171,13 @@ class ModelRunner:
         decoded = self._decode(step, failures)
         num_sampled = len(decoded.depths) - np.count_nonzero(decoded.depths)
         self._last_sampled_from = SampledFrom(decoded.req_indices[:num_sampled], decoded.hidden[:num_sampled])
-        logits = self._row_adapters.logits(decoded.hidden, decoded.req_indices)
+        logits = self._logits(decoded)
         if scheduled.encode_ahead:
             self.encoder_cache.advance(scheduled.encode_ahead, scheduled.encoder_budget)
 
         # Learn the tokens of the step before, and so which of this step's proposals hold.
         previous = self._await_last_step()
-        if scheduled.proposals or scheduled.unsettled:
+        if logits is not None and (scheduled.proposals or scheduled.unsettled):
             proposals.confirm()
             if table.logits_processors:
                 start_grammars(table, decoded.req_indices)
@@ -182,6 +185,13 @@ class ModelRunner:
             decoded, logits = self._drop_withdrawn_rows(decoded, logits)
 
         return self._sample(decoded, logits, failures)
+
+    def _logits(self, decoded: DecodedRows) -> Tensor | None:
+        """Queue the head, unless all the rows are pooled."""
+        poolings = self.request_table.poolings
+        if poolings and all(req_index in poolings for req_index in decoded.req_indices.tolist()):
+            return None
+        return self._row_adapters.logits(decoded.hidden, decoded.req_indices)
 
     def _await_last_step(self) -> ModelRunnerOutput:
         collect = self._collect_last
@@ -260,18 +270,21 @@ class ModelRunner:
             if shift:
                 sampled_rows = shift.correct_sampled_rows(sampled_rows)
 
-        needs_all_rows = table.num_prompt_logprobs or step.wants_hidden_states
-        if not needs_all_rows:
-            hidden = self._forward(scheduled, layout, failures, sampled_rows, shift)
-            return DecodedRows(layout.sampled_requests, layout.depths, hidden)
-
-        all_hidden = self._forward(scheduled, layout, failures, None, shift)
-        if table.num_prompt_logprobs:
-            self._scorer.score(layout.prompt_chunks, all_hidden)
         hidden_states = None
-        if step.wants_hidden_states:
-            hidden_states = HiddenStates(layout.chunks, all_hidden)
-        hidden = _select_rows(all_hidden, sampled_rows)
+        pools_all_rows = table.poolings and self._pooler.needs_all_rows(layout.prompt_chunks)
+        if table.num_prompt_logprobs or step.wants_hidden_states or pools_all_rows:
+            all_hidden = self._forward(scheduled, layout, failures, None, shift)
+            if table.num_prompt_logprobs:
+                self._scorer.score(layout.prompt_chunks, all_hidden)
+            if pools_all_rows:
+                self._pooler.pool_all_tokens(layout.prompt_chunks, all_hidden)
+            if step.wants_hidden_states:
+                hidden_states = HiddenStates(layout.chunks, all_hidden)
+            hidden = _select_rows(all_hidden, sampled_rows)
+        else:
+            hidden = self._forward(scheduled, layout, failures, sampled_rows, shift)
+        if table.poolings:
+            self._pooler.pool_last_tokens(layout.sampled_requests, hidden)
         return DecodedRows(layout.sampled_requests, layout.depths, hidden, hidden_states)
 
     def _layout(self, scheduled: SchedulerOutput) -> StepLayout:
@@ -397,10 +410,14 @@ class ModelRunner:
 
     # The sampler
 
-    def _sample(self, decoded: DecodedRows, logits: Tensor, failures: Failures) -> StepResult:
+    def _sample(self, decoded: DecodedRows, logits: Tensor | None, failures: Failures) -> StepResult:
         """Queue the sampler, leave the newest tokens for the next step, and start to download the results."""
         table = self.request_table
-        sampler_output = self._run_sampler(logits, decoded, failures)
+        if logits is None:
+            no_tokens = decoded.hidden.new_zeros(len(decoded.req_indices), dtype=torch.int64)
+            sampler_output = SamplerOutput(no_tokens, ranking=[])
+        else:
+            sampler_output = self._run_sampler(logits, decoded, failures)
         samples = Samples(
             token_ids=sampler_output.token_ids,
             req_indices=decoded.req_indices,
@@ -415,7 +432,7 @@ class ModelRunner:
             self.transfer,
             samples=samples,
             sampler_output=sampler_output,
-            vectors=self._embedding_vectors(decoded.hidden, samples.requests),
+            pooled=self._pooler.take(),
             prompt_scores=self._scorer.take(),
             failures=failures,
         )
@@ -428,14 +445,6 @@ class ModelRunner:
             unsampled=sampler_output.unsampled,
             hidden_states=decoded.hidden_states,
         )
-
-    def _embedding_vectors(self, hidden: Tensor, req_indices: np.ndarray) -> Tensor | None:
-        """Return a vector for each of `req_indices` that wants an embedding, or None if none does."""
-        sizes = self.request_table.embedding_sizes[req_indices]
-        (rows,) = sizes.nonzero()
-        if len(rows) == 0:
-            return None
-        return hidden[self.transfer.upload(rows)].float()
 
     # What only rank 0 computes. With tensor parallelism, `RankRunner` broadcasts each of these.
 

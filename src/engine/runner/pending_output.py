@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
-from torch import Tensor
 
 from despina.engine.request import RankedToken
+from despina.engine.runner.pooling import PooledBatch
 from despina.engine.runner.request_table import RequestTable
 from despina.engine.runner.samples import Samples
 from despina.engine.runner.sampling.logprobs import ranked_tokens
@@ -29,26 +29,26 @@ class PendingOutput:
         *,
         samples: Samples,
         sampler_output: SamplerOutput,
-        vectors: Tensor | None,
+        pooled: list[PooledBatch],
         prompt_scores: Mapping[int, Callable[[], Scores]],
         failures: dict[int, DespinaError],
     ) -> None:
-        """Start the downloads. `vectors` has a row for each request that wants an embedding."""
+        """Start the downloads."""
         self._table = table
         self._samples = samples
+        self._pooled = pooled
         self._prompt_scores = prompt_scores
         self._unsampled = sampler_output.unsampled
         self._failures = failures
         self._output: ModelRunnerOutput | None = None
-        # These are read now. By the time of `collect`, other requests may have the request indices.
+        # This is read now. By the time of `collect`, other requests may have the request indices.
         self._num_logprobs = table.sampling["num_logprobs"][samples.req_indices]
-        self._embedding_sizes = table.embedding_sizes[samples.requests]
         self._positions = table.append_placeholders(samples.requests)
         table.unsettled = set(samples.proposals)
 
         tensors = {"token_ids": samples.token_ids}
-        if vectors is not None:
-            tensors["vectors"] = vectors
+        for number, batch in enumerate(pooled):
+            tensors[f"pooled {number}"] = batch.rows
         if samples.proposals:
             outcome = samples.outcome(transfer.upload)
             tensors["num_accepted"] = outcome.num_accepted
@@ -83,11 +83,8 @@ class PendingOutput:
             if row < len(req_indices):
                 output.logprobs[req_indices[row]] = ranked
 
-        if "vectors" in arrays:
-            pooled_rows = np.flatnonzero(self._embedding_sizes)
-            for row, vector in zip(pooled_rows, arrays["vectors"], strict=True):
-                size = self._embedding_sizes[row]
-                output.embeddings[req_indices[row]] = vector[:size]
+        for number, batch in enumerate(self._pooled):
+            output.pooled |= batch.by_request(arrays[f"pooled {number}"])
 
         for req_index in self._samples.proposals:
             num_accepted = arrays["num_accepted"][req_index]

@@ -7,7 +7,7 @@ import numpy as np
 
 from despina.engine.kv_cache.block_tables import BlockTables
 from despina.engine.kv_cache.pool import KVPool
-from despina.engine.request import LogitsProcessors, Prompt, Request, Sampling
+from despina.engine.request import LogitsProcessors, Pooling, Prompt, Request, Sampling
 from despina.engine.scheduler.output import Admission, SchedulerOutput
 
 _NO_LOGPROBS = -1
@@ -57,7 +57,7 @@ class RequestTable:
         self.version = 0  # changes with the requests and their block tables
 
         # The tokens. One that is still on the device is a negative placeholder here; see DeviceTokens.
-        self.token_ids = zeros(context_length)
+        self.token_ids = zeros(context_length + 1)  # a prompt that is pooled may fill the context
         self.num_tokens = zeros()
         self.num_prompt_tokens = zeros()
         self.proposals: dict[int, list[int]] = {}  # this step's. In `token_ids`, they follow `num_tokens`
@@ -82,7 +82,7 @@ class RequestTable:
         self.logits_processors: dict[int, LogitsProcessors] = {}
         self.num_prompt_logprobs: dict[int, int] = {}  # of the requests whose prompt is to be scored
         self.plain_greedy: set[int] = set()  # the requests that want only each step's likeliest token
-        self.embedding_sizes = zeros()
+        self.poolings: dict[int, Pooling] = {}  # of the requests that want vectors or scores
 
     def apply(self, scheduled: SchedulerOutput) -> None:
         """Make the changes that come before the step `scheduled`."""
@@ -168,6 +168,7 @@ class RequestTable:
         del self.prompts[req_index]
         self.logits_processors.pop(req_index, None)
         self.num_prompt_logprobs.pop(req_index, None)
+        self.poolings.pop(req_index, None)
         self.unsettled.discard(req_index)
         self.adapters[req_index] = 0
 
@@ -199,7 +200,8 @@ class RequestTable:
 
         # For the sampler.
         self.sampling[req_index] = _sampling_row(request.sampling)
-        self.embedding_sizes[req_index] = request.embedding_size
+        if request.pooling:
+            self.poolings[req_index] = request.pooling
         if request.logits_processors:
             self.logits_processors[req_index] = request.logits_processors
         if request.num_prompt_logprobs is not None and not admission.output_ids:

@@ -84,7 +84,7 @@ class ModelRunnerOutput:
     logprobs: dict[int, list[RankedToken]] = field(default_factory=dict)
     # For each position of a chunk, the logprobs of the prompt's next token.
     prompt_logprobs: dict[int, list[list[RankedToken]]] = field(default_factory=dict)
-    embeddings: dict[int, np.ndarray] = field(default_factory=dict)
+    pooled: dict[int, np.ndarray] = field(default_factory=dict)
     failures: dict[int, DespinaError] = field(default_factory=dict)
     # One further token, with its logprobs, for each proposal that was accepted.
     further: dict[int, list[tuple[int, list[RankedToken] | None]]] = field(default_factory=dict)

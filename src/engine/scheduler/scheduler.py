@@ -363,7 +363,7 @@ class Scheduler:
         running = self._running
         token_ids = result.token_ids
         logprobs = result.logprobs
-        embeddings = result.embeddings
+        pooled = result.pooled
         for req_index, start, scheduled_end in scheduled.chunks:
             sequence = running.get(req_index)
             if sequence is None or sequence.first_step > scheduled.number:  # as in `_still_running`
@@ -381,7 +381,7 @@ class Scheduler:
                 continue
             request_id = sequence.request_id
             reason = sequence.append(token_id)
-            row = (request_id, token_id, logprobs.get(req_index), reason, embeddings.get(req_index))
+            row = (request_id, token_id, logprobs.get(req_index), reason, pooled.get(req_index))
             output.rows.append(row)
             if reason:
                 self.remove(request_id)

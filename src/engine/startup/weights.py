@@ -17,6 +17,8 @@ from despina.engine.models.weight_files import WeightFiles
 from despina.engine.ops.interface import Ops, OpShapes
 from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.selection import select_ops
+from despina.engine.pooling.checkpoint_recipe import read_recipe
+from despina.engine.pooling.head_weights import load_pooler
 from despina.engine.startup.device import choose_dtype, split_dtype
 
 
@@ -58,7 +60,9 @@ def load_weights(
         wait_for_device=wait_for_device,
     )
     backend = load_backend(family)
+    recipe = read_recipe(family, settings)
     model = backend.load(options)
+    model.pooler = load_pooler(family, recipe, device, seed)
     backend.prove(model, settings.block_size, served_media(family, settings))
     return model
 

@@ -141,7 +141,7 @@ def run_fake_steps(harness, prompt, ops, sampling=EVERY_OPTION, processors=EVERY
         runner.capture_graphs(run_again)
         requests = [
             Request(0, prompt, 4, sampling, logits_processors=processors),
-            Request(1, Prompt([5]), 4, embedding_size=8),
+            Request(1, Prompt([5]), 4, pooling=Pooling(size=8)),
         ]
         admissions = [
             Admission(r.id, r, [], [list(range(32))] * len(runner.pool.layout.groups)) for r in requests

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from despina.engine.request import LogitsProcessors, Prompt, Request, Sampling
+from despina.engine.request import LogitsProcessors, Pooling, Prompt, Request, Sampling
 from despina.engine.spec_decode.speculator import Speculator
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import CASES, MIXER_CASES
@@ -54,7 +54,7 @@ def test_images_embeddings_scored_prompts_and_adapters_join_a_step(name, tiny, t
     requests = [
         Request(0, text, 70, SCORED),
         Request(1, text, 70, SCORED, adapter=1),
-        Request(2, text, 1, embedding_size=8),
+        Request(2, text, 1, pooling=Pooling(size=8)),
         Request(3, text, 3, SCORED, num_prompt_logprobs=1),
         Request(4, part.prompt, 5, SCORED, logits_processors=LogitsProcessors(part.filters)),
     ]
@@ -70,7 +70,7 @@ def test_images_embeddings_scored_prompts_and_adapters_join_a_step(name, tiny, t
 
         for id_, answer in expected.items():
             assert_same(answers[id_], answer)
-        np.testing.assert_allclose(answers[2][0].embedding, expected[2][0].embedding, atol=2e-3)
+        np.testing.assert_allclose(answers[2][0].pooled, expected[2][0].pooled, atol=2e-3)
         np.testing.assert_allclose(scores[3], expected_scores[3], atol=2e-3)
         assert len(scores[3]) == 10
         joined |= {admission.request.id for step in steps if step.unsettled for admission in step.admissions}

@@ -1,0 +1,84 @@
+"""Says how a model's final hidden states become vectors and scores, and how its inputs are written.
+
+This is plain data. A family gives the recipe of its architecture, and `pooling/checkpoint_recipe.py`
+completes it from the checkpoint's files and the settings.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+# The two that start with `token_` give a row for each token, and the others one row for the whole input.
+Task = Literal["embed", "classify", "token_embed", "token_classify"]
+Mode = Literal["cls", "last", "mean", "max", "mean_sqrt_len", "weighted_mean"]
+FinalActivation = Literal["normalize", "softmax", "sigmoid", "identity"]
+InnerActivation = Literal["identity", "tanh", "relu", "gelu", "silu", "sigmoid"]
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dense:
+    """A linear layer and its activation. Its tensors are `<name>.weight` and perhaps `<name>.bias`."""
+
+    name: str
+    in_size: int
+    out_size: int
+    has_bias: bool
+    activation: InnerActivation = "identity"
+    folder: str = ""  # of a sentence-transformers module; empty for the model's own weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerNorm:
+    """A LayerNorm, whose tensors are named as those of a `Dense`."""
+
+    name: str
+    size: int
+    eps: float
+    has_bias: bool
+    folder: str = ""
+
+
+@dataclass(frozen=True)
+class Normalize:
+    """Scales each row to a length of 1, ahead of further steps."""
+
+
+HeadStep = Dense | LayerNorm | Normalize
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """Makes one task's result: pool the tokens, take the steps, cut to `dimensions`, and activate."""
+
+    size: int  # of each row of the result
+    modes: tuple[Mode, ...] = ()  # their results are concatenated. With none, each token keeps its row
+    steps: tuple[HeadStep, ...] = ()
+    activation: FinalActivation = "normalize"
+    is_activated: bool = True  # unless a request says otherwise, by `use_activation`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What a model can compute besides text. The first of `heads` serves a request that names no task."""
+
+    heads: Mapping[Task, Head]
+    labels: tuple[str, ...] = ()  # of a classifier's scores
+    similarity: Similarity = "cosine"  # by which vectors of `embed` score a document against a query
+
+    # The vectors' sizes.
+    sizes: tuple[int, ...] = ()  # those that it was trained for. If there are none, any will do
+    default_size: int | None = None
+
+    # The inputs.
+    prompts: Mapping[str, str] = field(default_factory=dict)  # texts to put before an input, by name
+    default_prompt_name: str | None = None
+    pools_prompt: bool = True  # if not, the prompt's tokens are left out of the pooling
+    max_length: int | None = None  # in tokens, where it is less than the model's positions
+    lowers_case: bool = False
+    uses_chat_template: bool = False  # even a bare text, or a query and a document, are put into it
+
+
+def last_token_recipe(size: int) -> Recipe:
+    """Return the recipe of a decoder that generates: its last token's state, or each token's, normalised."""
+    return Recipe(heads={"embed": Head(size=size, modes=("last",)), "token_embed": Head(size=size)})

@@ -1,0 +1,1 @@
+"""Vectors and scores: how a checkpoint pools, and the requests that ask for them."""
