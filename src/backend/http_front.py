@@ -61,6 +61,8 @@ def _forwarded_parameters(request: Any) -> dict[str, Any]:
 
 def _joined_tensor(name: str, deltas: list[np.ndarray], echo: bytes) -> Any:
     """Join one output's arrays, one from each response, choice by choice."""
+    if OUTPUTS[name].is_array:
+        return pb_utils.Tensor(name, deltas[-1])
     elements = []
     for choice_deltas in zip(*deltas, strict=True):
         element = join_values(OUTPUTS[name], choice_deltas)

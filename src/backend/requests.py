@@ -16,11 +16,11 @@ from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
 from despina.engine.outputs.declarations import OUTPUTS, Call, Declaration
 from despina.engine.outputs.elements import ReplyFormat
+from despina.engine.pooling.inputs import POOLING_PARAMS
 from despina.errors import InvalidRequest
 from despina.wire_parameters import CONTROL_PARAMETER, GATEWAY_PARAMETER, PARAMETER_PREFIX, PROXY_PARAMETER
 
 _closed_gates = cache(closed_gates)
-_EMBEDDING_PARAMS = ("lora_name", "priority", "skip_reading_prefix_cache", *SCOPE_PARAMS)
 
 
 class Caller(NamedTuple):
@@ -37,6 +37,7 @@ class ParsedRequest(NamedTuple):
     raw_input: RawInput
     params: SamplingParams
     reply: ReplyFormat
+    embedding_request: bytes | None = None  # JSON. Of `raw_input`, only the images then count
 
 
 def read_caller(request: Any) -> Caller:
@@ -73,10 +74,10 @@ def read_request(request: Any, settings: Settings, is_from_gateway: bool) -> Par
     elif raw_input.messages and params.separate_reasoning is None:
         has_reasoning_output = "reasoning" in request.requested_output_names()
         params = msgspec.structs.replace(params, separate_reasoning=has_reasoning_output)
-    call = Call(params, has_audio=bool(raw_input.audio), is_from_gateway=is_from_gateway)
+    embedding_request = _single(request, "embedding_request")
+    call = Call(params, bool(raw_input.audio), is_from_gateway, is_pooled=embedding_request is not None)
     outputs = _choose_outputs(request, call)
 
-    embedding_request = _single(request, "embedding_request")
     if embedding_request is not None:
         return _as_embedding_request(embedding_request, raw_input, params, outputs)
     reply = ReplyFormat(
@@ -202,11 +203,14 @@ def _as_embedding_request(
     data: bytes, raw_input: RawInput, params: SamplingParams, outputs: frozenset[str]
 ) -> ParsedRequest:
     # Clients of the vLLM backend have to send a `text_input` beside it, which means nothing.
-    if raw_input.has_media or raw_input.messages or raw_input.token_ids:
-        raise InvalidRequest("`embedding_request` takes text or token ids: send no media or `messages`")
-    kept = {name: getattr(params, name) for name in _EMBEDDING_PARAMS}
+    if raw_input.audio or raw_input.videos or raw_input.messages or raw_input.token_ids:
+        raise InvalidRequest(
+            "beside `embedding_request`, only `image` is read: put `messages` and token ids into its `input`"
+        )
+    kept = {name: getattr(params, name) for name in POOLING_PARAMS}
     return ParsedRequest(
-        raw_input=RawInput("", embedding_request=data),
+        raw_input=RawInput("", images=raw_input.images, closed_inputs=raw_input.closed_inputs),
         params=SamplingParams(max_tokens=1, temperature=0, **kept),
         reply=ReplyFormat(outputs=outputs),
+        embedding_request=data,
     )

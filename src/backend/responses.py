@@ -28,6 +28,11 @@ def data_response(choices: Sequence[Output], reply: ReplyFormat) -> Any:
     for name, declaration in OUTPUTS.items():
         if name not in reply.outputs:
             continue
+        if declaration.is_array:
+            array = declaration.element(choices[0], reply)
+            if array is not None:
+                tensors.append(pb_utils.Tensor(name, array))
+            continue
         shown = choices if declaration.is_per_choice else choices[:1]
         elements = [declaration.element(choice, reply) for choice in shown]
         dtype = _NUMPY_TYPES.get(declaration.type, np.object_)

@@ -10,23 +10,30 @@ from despina.engine.outputs.declarations import Declaration, Type
 logger = logging.getLogger(__name__)
 
 _ANY_SIZE = -1
-_DATA_TYPES = {Type.COUNT: "TYPE_UINT32", Type.FLOAT: "TYPE_FP32"}  # the others are strings
+# The other types are strings.
+_DATA_TYPES = {
+    Type.COUNT: "TYPE_UINT32",
+    Type.COUNTS: "TYPE_UINT32",
+    Type.FLOAT: "TYPE_FP32",
+    Type.FLOAT_ROWS: "TYPE_FP32",
+}
 
 
 class TensorSpec(NamedTuple):
     """A tensor's type and shape, in the words of config.pbtxt."""
 
     data_type: str
-    size: int  # of its one dimension
+    size: int  # of each dimension
+    num_dims: int = 1
 
     def as_config(self, name: str) -> dict[str, Any]:
-        return {"name": name, "data_type": self.data_type, "dims": [self.size]}
+        return {"name": name, "data_type": self.data_type, "dims": [self.size] * self.num_dims}
 
 
 def _spec_of(output: Declaration) -> TensorSpec:
     data_type = _DATA_TYPES.get(output.type, "TYPE_STRING")
     size = _ANY_SIZE if output.is_per_choice else 1
-    return TensorSpec(data_type, size)
+    return TensorSpec(data_type, size, num_dims=2 if output.type is Type.FLOAT_ROWS else 1)
 
 
 _STRING = TensorSpec("TYPE_STRING", 1)

@@ -22,10 +22,12 @@ from despina.backend.stub import may_unload_models
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
 from despina.engine.outputs.elements import ReplyFormat
+from despina.engine.pooling.inputs import PoolingCall
 
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
+_MAX_RESULT_BYTES = 256 << 20  # of one request's vectors. As JSON, they still fit a gRPC message
 
 
 class Service:
@@ -102,7 +104,8 @@ class Service:
         self._controls.submit(message, partial(self._sender.put, reply))
 
     def _start_request(self, request: Any, reply: Reply, is_from_gateway: bool) -> None:
-        raw_input, params, reply_format = read_request(request, self._instance.settings, is_from_gateway)
+        parsed = read_request(request, self._instance.settings, is_from_gateway)
+        raw_input, params, reply_format, embedding_request = parsed
         callback = partial(self._sender.put, reply)
         query = read_query(request)
         if query is not None:
@@ -115,7 +118,11 @@ class Service:
             reply_format = replace(reply_format, tokenizer=tokenizer)
         reply.format = reply_format
         reply.expect(params.n)
-        submit = partial(self._frontend.submit, raw_input, params, request_id=request.request_id())
+        if embedding_request is None:
+            submit = partial(self._frontend.submit, raw_input, params, request_id=request.request_id())
+        else:
+            call = PoolingCall(embedding_request, raw_input, params, _MAX_RESULT_BYTES)
+            submit = partial(self._frontend.pool, call, request_id=request.request_id())
         if self._metrics:
             reply.stop_work = self._metrics.requests.track(submit, params, callback)
         else:

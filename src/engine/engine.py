@@ -17,6 +17,7 @@ from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
 from despina.engine.outputs.joining import join_outputs
 from despina.engine.outputs.output import Output
+from despina.engine.retrieval import Retrieval
 from despina.errors import DespinaError, InvalidRequest, describe_bad_json
 
 Media = Sequence[bytes | str]
@@ -101,7 +102,7 @@ def _new_client(own_process: bool) -> EngineCoreClient:
     return InprocClient(load_requested_core)
 
 
-class Engine:
+class Engine(Retrieval):
     """One loaded model. Requests that are open at the same time, from any threads, share its batches.
 
     `settings` are the keys of `model.json`. With `own_process`, the engine core runs in a child process.

@@ -212,6 +212,12 @@ class Request:
     priority: int = 0  # a lower one is served sooner
 
 
+class RequestBatch(NamedTuple):
+    """Requests without media or grammars that go to the engine core in one message, and so start together."""
+
+    requests: list[Request]
+
+
 class Abort(NamedTuple):
     """Tells the engine core to drop a request."""
 

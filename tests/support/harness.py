@@ -1,8 +1,6 @@
 """Drives the scheduler and the runner by hand, so that a test decides exactly what shares a batch."""
 
-import json
 from dataclasses import dataclass, field
-from queue import SimpleQueue
 
 import torch
 
@@ -11,7 +9,7 @@ from despina.engine.config.settings import parse_settings
 from despina.engine.executor.core import EngineCore
 from despina.engine.frontend.prompt_builders import prompt_builder
 from despina.engine.inputs.raw_input import RawInput
-from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
+from despina.engine.inputs.sampling_params import parse_sampling_params
 from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.models.registry import load_family
 from despina.engine.request import LogitsProcessors, Request, Sampling
@@ -113,11 +111,7 @@ class Harness:
 
 
 def embed(engine, token_ids):
-    """The vector that a library `engine` would give a server's client."""
-    raw_input = RawInput("", embedding_request=json.dumps({"input": token_ids}).encode())
-    outputs = SimpleQueue()
-    engine._frontend.submit(raw_input, SamplingParams(max_tokens=1), outputs.put)
-    return torch.tensor(outputs.get(timeout=60).embedding)
+    return torch.from_numpy(engine.embed([token_ids])[0])
 
 
 def run_prompts(core, prompts, max_tokens, sampling=GREEDY, filters=(None, None), adapters=None):

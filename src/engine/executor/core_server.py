@@ -16,7 +16,7 @@ import torch
 from despina.engine.executor.control import Answer, Control
 from despina.engine.executor.core import IDLE_STEP_SECONDS, EngineCore
 from despina.engine.executor.messages import Ended, FromCore, Load, Stop, ToCore, Vocabulary
-from despina.engine.request import Abort, EngineCoreOutputs, Request
+from despina.engine.request import Abort, EngineCoreOutputs, Request, RequestBatch
 from despina.engine.scheduler.limits import Ready
 from despina.engine.structured_output.compiler import Compilation, GrammarCompiler
 from despina.engine.system.cores import CoreShare
@@ -50,6 +50,10 @@ class EngineCoreServer:
 
     def receive(self, message: ToCore) -> None:
         """Queue `message` for the core. The calling thread stages a request's pixels, so no step has to."""
+        if isinstance(message, RequestBatch):
+            for request in message.requests:
+                self.inbox.put(request)
+            return
         core = self.core
         if core and isinstance(message, Request) and message.prompt.all_media:
             prompt = message.prompt.with_media(core.runner.encoder_cache.stage)

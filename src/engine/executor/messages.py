@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from despina.engine.config.settings import Settings
 from despina.engine.executor.control import Answer, Control
-from despina.engine.request import Abort, EngineCoreOutputs, Request
+from despina.engine.request import Abort, EngineCoreOutputs, Request, RequestBatch
 from despina.engine.runner.commands import Command
 from despina.engine.scheduler.limits import Ready
 from despina.engine.structured_output.outer_grammar import OuterGrammar
@@ -76,5 +76,5 @@ class Ended(NamedTuple):
     cause: str
 
 
-ToCore = Load | Vocabulary | Request | Abort | Control | Stop
+ToCore = Load | Vocabulary | Request | RequestBatch | Abort | Control | Stop
 FromCore = Ready | EngineCoreOutputs | Stats | Answer | Log | Ended

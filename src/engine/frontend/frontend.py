@@ -2,10 +2,13 @@
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
+from typing import Any
 
 from despina.engine.chat.reply_grammar import ReplyGrammar
 from despina.engine.executor.messages import Vocabulary
@@ -26,8 +29,19 @@ from despina.engine.outputs.output import OutputCallback, answer_output
 from despina.engine.outputs.parent_request import MAX_OPEN_INPUTS, GenerationRequest
 from despina.engine.outputs.prompt_scores import ScoringCallback
 from despina.engine.outputs.writer import OutputWriter
+from despina.engine.pooling.checkpoint_recipe import read_recipe
+from despina.engine.pooling.inputs import PoolingCall, PoolingInputs
+from despina.engine.pooling.plan import abilities_of, tasks_of
+from despina.engine.pooling.request import PoolingRequest
 from despina.engine.transcription.request import TranscriptionRequest
-from despina.errors import DespinaError, EngineUnavailable, LoadError, as_despina_error, describe
+from despina.errors import (
+    DespinaError,
+    EngineUnavailable,
+    InvalidRequest,
+    LoadError,
+    as_despina_error,
+    describe,
+)
 
 
 class Frontend:
@@ -49,6 +63,7 @@ class Frontend:
             family = load_family(supervisor.load.checkpoint)
             prompts = prompt_builder(family, settings)
             self.input_processor = InputProcessor(family, settings, self.adapters.numbers, prompts)
+            self.pooling = PoolingInputs(family, read_recipe(family, settings), prompts)
             end_token_ids = self.input_processor.defaults.end_token_ids
             vocabulary = Vocabulary(prompts.tokenizer.to_json(), end_token_ids, ReplyGrammar)
             self.core = supervisor.start(vocabulary, self._events.put)
@@ -58,6 +73,7 @@ class Frontend:
                 raise LoadError(f"cannot load {settings.model}: {describe(error)}") from error
             raise
 
+        self._family_generates = family.generates
         if prompts.takes_media:
             prompts.decoder.start()
         self._scoring_thread = ThreadPoolExecutor(1, thread_name_prefix="despina-scores")
@@ -77,6 +93,10 @@ class Frontend:
         decoder = self.input_processor.prompts.decoder
         return self.input_workers.media_seconds + decoder.cpu_seconds
 
+    @property
+    def generates(self) -> bool:
+        return self._family_generates and self.core.can_generate
+
     def submit(
         self, raw_input: RawInput, params: SamplingParams, callback: OutputCallback, request_id: str = ""
     ) -> Callable[[], None]:
@@ -84,6 +104,8 @@ class Frontend:
         settings = self.supervisor.load.settings
         if settings.enable_log_requests:
             log_request(request_id, params)
+        if not self.generates:
+            raise self._no_generation()
         prompts = self.input_processor.prompts
         self.input_processor.check(params)
         may_fetch = prompts.may_fetch(raw_input)
@@ -93,11 +115,7 @@ class Frontend:
         if params.prompt_logprobs is not None:
             callback = ScoringCallback(callback, prompts.tokenizer, self._scoring_thread)
 
-        with self.supervisor.lock:  # so that a lost engine core's `Ended` is queued after this request
-            cause = self.supervisor.end_cause
-            if cause:
-                raise EngineUnavailable(cause)
-            parent_id = next(self._ids)
+        with self._new_parent_id() as parent_id:
             inputs = self.input_processor.process(parent_id, raw_input, params, self.core)
             self.admission.enter(parent_id, num_bytes, params.priority)
             job = InputJob(parent_id, pool, inputs, raw_input.has_ended, params.priority)
@@ -108,6 +126,44 @@ class Frontend:
                 self._events.put(GenerationRequest(job, writers, callback, settings.stream_interval))
             self.input_workers.prepare(job, MAX_OPEN_INPUTS)
         return partial(self._cancel, job)
+
+    def pool(self, call: PoolingCall, callback: OutputCallback, request_id: str = "") -> Callable[[], None]:
+        """Start a request for vectors or scores, which gives one output. Return a function to cancel it."""
+        params = call.params
+        if self.supervisor.load.settings.enable_log_requests:
+            log_request(request_id, params)
+        self.input_processor.check(params)
+        if isinstance(call.request, bytes):
+            whole_input = replace(call.raw, messages=call.request)
+            pool, num_bytes = choose_pool(whole_input, self.input_processor.prompts.may_fetch(whole_input))
+        else:  # the library's, whose inputs are its caller's memory
+            pool = "text" if call.request.is_one_text else "media"
+            num_bytes = 0
+
+        with self._new_parent_id() as parent_id:
+            adapter = self.input_processor.adapter_number(params.lora_name)
+            inputs = self.pooling.process(parent_id, call, self.core, adapter)
+            self.admission.enter(parent_id, num_bytes, params.priority)
+            job = InputJob(parent_id, pool, inputs, call.raw.has_ended, params.priority)
+            self.adapters.hold(parent_id, params.lora_name)
+            self._events.put(PoolingRequest(job, callback))
+            self.input_workers.prepare(job, MAX_OPEN_INPUTS)
+        return partial(self._cancel, job)
+
+    @contextmanager
+    def _new_parent_id(self) -> Iterator[int]:
+        """Hold the supervisor's lock, so that a lost engine core's `Ended` is queued after the request."""
+        with self.supervisor.lock:
+            cause = self.supervisor.end_cause
+            if cause:
+                raise EngineUnavailable(cause)
+            yield next(self._ids)
+
+    def _no_generation(self) -> InvalidRequest:
+        cause = "this model does not generate text"
+        if self._family_generates:
+            cause = "this checkpoint was saved without its `lm_head`, so it gives only embeddings"
+        return InvalidRequest(f"{cause}. It can {abilities_of(self.pooling.recipe)}")
 
     def query(self, data: bytes, callback: OutputCallback) -> Callable[[], None]:
         """Answer the `tokenizer_request` in `data` on a worker, with one output that has an `answer`.
@@ -140,13 +196,22 @@ class Frontend:
     ) -> None:
         try:
             if not has_ended.is_set():
-                answer = answer_query(data, self.input_processor, self.core.context_length, has_ended)
+                processor = self.input_processor
+                answer = answer_query(data, processor, self.core.context_length, has_ended, self._abilities())
                 callback(answer_output(answer))
         except Exception as error:
             release_frames(error)
             callback(as_despina_error(error))
         finally:
             self.admission.leave(query_id)
+
+    def _abilities(self) -> dict[str, Any]:
+        tasks = [] if self.input_processor.prompts.transcribes else tasks_of(self.pooling.recipe)
+        return {
+            "generates": self.generates,
+            "pooling_tasks": tasks,
+            "max_input_tokens": self.pooling.max_length(self.core),
+        }
 
     def _cancel(self, job: InputJob) -> None:
         self._events.put(EndRequest(job.parent_id))

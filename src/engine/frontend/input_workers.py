@@ -16,7 +16,7 @@ from despina.engine.inputs.job import InputJob
 from despina.engine.inputs.raw_input import RawInput
 
 _LONG_TEXT = 1 << 16  # bytes; a text this long goes to the media pool
-_MEDIA_PART = re.compile(rb'"(image_url|input_audio|video_url|file_data)"')
+_MEDIA_PART = re.compile(rb'"(image_url|input_audio|video_url|file_data|images)"')
 
 
 class NewInput(NamedTuple):
@@ -53,7 +53,7 @@ def release_frames(error: BaseException) -> None:
 
 def choose_pool(raw: RawInput, may_fetch: bool, further_bytes: int = 0) -> tuple[str, int]:
     """Return the thread pool for `raw`, and the bytes that it counts against `max_waiting_media_bytes`."""
-    parts = [raw.text, raw.messages, raw.embedding_request or b"", raw.token_ids]
+    parts = [raw.text, raw.messages, raw.token_ids]
     parts += [item.payload for item in raw.attachments]
     num_bytes = sum(map(len, parts)) + further_bytes
     if may_fetch:

@@ -32,7 +32,8 @@ class QueueLimits:
         for ended_id in self._sizes.keys() - open_parents.keys():
             del self._sizes[ended_id]
         requests = child_input.requests
-        size = _Size(num_choices=len(requests), num_prompt_tokens=len(requests[0].prompt.token_ids))
+        num_choices = 1 if requests[0].pooling else len(requests)  # a list of inputs is one request
+        size = _Size(num_choices, num_prompt_tokens=len(requests[0].prompt.token_ids))
 
         num_open = sum(other.num_choices for other in self._sizes.values())
         if self._max_requests is not None and num_open + size.num_choices > self._max_requests:

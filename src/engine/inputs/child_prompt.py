@@ -23,6 +23,5 @@ class ChildPrompt:
     # request's `max_tokens` then limits only the output that the parent makes of its children.
     own_max_tokens: int = 0
     origin: Any = None  # for the parent request: what the prompt was made from, such as a window of speech
-    embedding_size: int = 0  # above 0, the output is an embedding
     reply: ReplyPlan | None = None  # if the output is to be taken apart
     reply_grammar: ReplyGrammar | None = None  # in place of the request's `structured_outputs`

@@ -3,7 +3,7 @@
 import itertools
 import os
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -11,11 +11,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from despina.engine.chat.reply_parser import ReplyPlan
-from despina.engine.config.embedder import embedding_obstacle
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.cache_scope import scope_of
 from despina.engine.inputs.child_prompt import ChildPrompt
-from despina.engine.inputs.embedding import embedding_prompt
 from despina.engine.inputs.generation_defaults import GenerationDefaults
 from despina.engine.inputs.logits_processors import make_logits_processors
 from despina.engine.inputs.prompt_builder import PromptBuilder
@@ -56,10 +54,7 @@ class InputProcessor:
         self._seeds = random.Random(settings.seed)
         self.prompts = prompts
         self.defaults = GenerationDefaults(family, settings, prompts.tokenizer.eos_id)
-        self._embedding_obstacle = embedding_obstacle(family.checkpoint)
-        spec = family.decoder_spec()
-        self._vocab_size = spec.vocab_size
-        self._embedding_size = spec.embedding_size or spec.hidden_size
+        self._vocab_size = family.decoder_spec().vocab_size
 
     @property
     def adapter_names(self) -> list[str]:
@@ -81,7 +76,7 @@ class InputProcessor:
                 f"`priority` is {params.priority}, but this model serves requests as they come: "
                 "send 0, or load it with `scheduling_policy` set to priority"
             )
-        self._adapter(params.lora_name)
+        self.adapter_number(params.lora_name)
 
     def process(
         self, parent_id: int, raw: RawInput, params: SamplingParams, core: Ready
@@ -91,17 +86,11 @@ class InputProcessor:
         The seeds are drawn at once, so that they follow the order of arrival. The adapter is looked up at
         once too, since its name may later pass to other weights.
         """
-        if not core.can_generate and raw.embedding_request is None:
-            raise InvalidRequest(
-                "this checkpoint was saved without its `lm_head`, so it gives only embeddings"
-            )
-        if self._embedding_obstacle and raw.embedding_request is not None:
-            raise InvalidRequest(f"this checkpoint {self._embedding_obstacle}")
         samplings = []
         for choice in range(params.n):
             spare_seed = self._seeds.getrandbits(63)
             samplings.append(self.defaults.sampling(params, spare_seed, choice))
-        adapter = self._adapter(params.lora_name)
+        adapter = self.adapter_number(params.lora_name)
         return self._children(raw, params, core, parent_id=parent_id, samplings=samplings, adapter=adapter)
 
     def _children(
@@ -130,9 +119,9 @@ class InputProcessor:
         processors_for: Callable[..., LogitsProcessors | None]
         processors_for = cache(partial(make_logits_processors, params, tokenizer, end_token_ids))
 
-        for child in self._prompts(raw, params, context_length):
+        for child in self.prompts.build(raw, params, context_length):
             self.prompts.limits.check_prompt(child.prompt, context_length)
-            room = _room_after(child.prompt, core)
+            room = room_after(child.prompt, core)
             grammar = _grammar(child, params)
             stop_token_ids = frozenset(params.stop_token_ids)
             # A grammar ends with an end token, so there `ignore_eos` only puts that off as long as it can.
@@ -161,12 +150,6 @@ class InputProcessor:
             choices[0] = replace(choices[0], num_prompt_logprobs=params.prompt_logprobs)
             yield ChildInput(choices, child.reply, child.origin)
 
-    def _prompts(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterable[ChildPrompt]:
-        if raw.embedding_request is None:
-            return self.prompts.build(raw, params, context_length)
-        child = embedding_prompt(raw.embedding_request, self.prompts, self._embedding_size, context_length)
-        return [child]
-
     def _max_tokens(self, child: ChildPrompt, params: SamplingParams, room: int) -> int:
         """Return the limit on a child's output. `room` is what the context leaves for it."""
         if child.own_max_tokens:
@@ -181,7 +164,7 @@ class InputProcessor:
             default = room
         return max(default, params.min_tokens)
 
-    def _adapter(self, name: str | None) -> int:
+    def adapter_number(self, name: str | None) -> int:
         """Return the number of the LoRA adapter called `name`. vLLM's clients match on these messages."""
         if name is None:
             return 0
@@ -202,7 +185,7 @@ def _grammar(child: ChildPrompt, params: SamplingParams) -> bytes:
     return msgspec.json.encode(wanted)
 
 
-def _room_after(prompt: Prompt, core: Ready) -> int:
+def room_after(prompt: Prompt, core: Ready) -> int:
     """Return how many output tokens fit after `prompt`, in both the context and the KV pool."""
     capacity = min(core.context_length, core.limits.max_tokens(prompt))
     room = capacity - len(prompt.token_ids)

@@ -87,6 +87,10 @@ class PromptLimits:
 
     def check_text(self, text: str, context_length: int) -> None:
         """Check a text before it is tokenised."""
+        self.check_bytes(text)
+        self.check_long_text(text, context_length)
+
+    def check_bytes(self, text: str) -> None:
         limit = self._settings.max_text_bytes
         num_bytes = len(text)  # a lower bound, which spares encoding a huge text
         if num_bytes <= limit:
@@ -98,7 +102,6 @@ class PromptLimits:
             raise InvalidRequest(
                 f"the text has at least {num_bytes} bytes, over the limit of {limit} (`max_text_bytes`)"
             )
-        self.check_long_text(text, context_length)
 
     def check_long_text(self, text: str, context_length: int) -> None:
         """Refuse an over-long `text` chunk by chunk: tokenising megabytes takes seconds and gigabytes."""

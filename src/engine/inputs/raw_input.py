@@ -19,7 +19,6 @@ class RawInput:
     audio: Sequence[bytes | str] = ()
     messages: bytes = b""  # JSON, in place of the text and the media; it is parsed on a worker
     closed_inputs: Mapping[str, str] = field(default_factory=dict)  # media that cannot be served, and why
-    embedding_request: bytes | None = None  # JSON, in place of all the rest
     token_ids: Sequence[int] = ()  # in place of all the rest
     videos: Sequence[bytes | str] = ()
     has_ended: threading.Event = field(default_factory=threading.Event)  # once set, work on its files stops

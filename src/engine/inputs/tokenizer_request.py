@@ -25,9 +25,12 @@ class _Query(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def answer_query(
-    data: bytes, inputs: InputProcessor, context_length: int, has_ended: Event
+    data: bytes, inputs: InputProcessor, context_length: int, has_ended: Event, abilities: dict[str, Any]
 ) -> dict[str, Any]:
-    """Answer the JSON in `data`. A query with no text and no tokens asks for a description of the model."""
+    """Answer the JSON in `data`. A query with no text and no tokens asks for a description of the model.
+
+    That description includes the entries of `abilities`.
+    """
     prompts = inputs.prompts
     query = _read_query(data, prompts.settings.max_text_bytes)
     if query.tokens is not None:
@@ -38,7 +41,7 @@ def answer_query(
     elif query.messages:
         token_ids = _tokenize_messages(query, prompts, context_length, has_ended)
     else:
-        return _describe_model(inputs, context_length)
+        return _describe_model(inputs, context_length) | abilities
 
     spellings = None
     if query.return_token_strs:

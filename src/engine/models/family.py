@@ -67,6 +67,14 @@ class Family(ABC):
         spec = self.decoder_spec()
         return last_token_recipe(spec.embedding_size or spec.hidden_size)
 
+    def pooling_text(self, text: str, is_query: bool) -> str:
+        """Return a plain text as the model's own processor would write it, for a vector or a score."""
+        return text
+
+    def pooling_tokens(self, token_ids: list[int]) -> list[int]:
+        """Return what the model reads for a text's tokens, once those have been truncated."""
+        return token_ids
+
     def load_config(self) -> Any:
         """Read the checkpoint's config with `hf_overrides`, as an object of transformers' class for it."""
         values = self.checkpoint.read_config()

@@ -18,6 +18,7 @@ from despina.engine.outputs.elements import (
     text_element,
 )
 from despina.engine.outputs.output import Output
+from despina.engine.outputs.pooled_elements import pooled_array
 
 
 class Type(Enum):
@@ -28,6 +29,9 @@ class Type(Enum):
     JSON_LIST = auto()  # or `null`
     COUNT = auto()
     FLOAT = auto()
+    # With these two, the one choice's element is the whole tensor, or None to leave the tensor out.
+    COUNTS = auto()
+    FLOAT_ROWS = auto()
 
 
 class Join(Enum):
@@ -43,6 +47,7 @@ class Call(NamedTuple):
     params: Any  # its SamplingParams
     has_audio: bool
     is_from_gateway: bool
+    is_pooled: bool = False  # it asks for vectors or scores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +71,10 @@ class Declaration:
     needs: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def is_array(self) -> bool:
+        return self.type in (Type.COUNTS, Type.FLOAT_ROWS)
+
+    @property
     def switch(self) -> str:
         return f"return_{self.name}"
 
@@ -82,6 +91,17 @@ def _is_gateways_with_audio(call: Call) -> bool:
 
 def _is_gateways_with_tools(call: Call) -> bool:
     return call.is_from_gateway and bool(call.params.tools)
+
+
+def _pooled_output(name: str, array_type: Type) -> Declaration:
+    return Declaration(
+        name=name,
+        type=array_type,
+        join=Join.LATEST,
+        fields=["pooled"],
+        element=lambda output, _: pooled_array(output.pooled, name),
+        is_sent_to=lambda call: call.is_pooled,
+    )
 
 
 _DECLARATIONS = [
@@ -226,6 +246,10 @@ _DECLARATIONS = [
         is_large=True,
         parameter="prompt_logprobs",
     ),
+    _pooled_output("vectors", Type.FLOAT_ROWS),
+    _pooled_output("scores", Type.FLOAT_ROWS),
+    _pooled_output("row_counts", Type.COUNTS),
+    _pooled_output("input_indices", Type.COUNTS),
 ]
 
 OUTPUTS = {declaration.name: declaration for declaration in _DECLARATIONS}

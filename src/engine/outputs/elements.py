@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import msgspec
 
 from despina.engine.outputs.output import Logprob, Output, TokenLogprobs
+from despina.engine.outputs.pooled_elements import pooled_json
 
 NULL = b"null"
 _TOKENS_AT_ONCE = 32
@@ -52,8 +53,8 @@ def join_json_lists(parts: Iterable[bytes]) -> bytes:
 
 def text_element(output: Output, reply: ReplyFormat) -> bytes:
     """Return `text_output`. An embedding or an answer goes there as JSON, as in Triton's vLLM backend."""
-    if output.embedding is not None:
-        return msgspec.json.encode(output.embedding)
+    if output.pooled:
+        return output.pooled_json or pooled_json(output.pooled, reply.outputs)
     if output.answer is not None:
         return msgspec.json.encode(output.answer, enc_hook=str)
     return (reply.echo + output.text).encode()
@@ -85,6 +86,8 @@ def prompt_logprobs_element(output: Output, reply: ReplyFormat) -> bytes:
 
 def encode_large_parts(output: Output, reply: ReplyFormat) -> Output:
     """Write now what would take too long on the sender's thread, which serves every request."""
+    if output.pooled:
+        return replace(output, pooled_json=pooled_json(output.pooled, reply.outputs))
     if not output.prompt_logprobs:
         return output
     encoded = prompt_logprobs_element(output, reply)

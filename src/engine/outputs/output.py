@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from despina.engine.chat.tool_call import ToolCall, ToolCallDelta
 from despina.engine.request import FinishReason
 from despina.errors import DespinaError
@@ -44,6 +46,18 @@ class Start(NamedTuple):
     max_tokens: int  # the most that any one of its children may generate
 
 
+class Pooled(NamedTuple):
+    """A request's vectors or scores. It has a result for each input, and for each page of a PDF."""
+
+    task: str
+    rows: np.ndarray  # float32 [rows, size], of one result after another
+    row_counts: np.ndarray  # uint32 [results], as are the next two
+    input_indices: np.ndarray
+    token_counts: np.ndarray
+    labels: tuple[str, ...]  # of a classifier's columns
+    has_vllm_form: bool  # it is one vector, which the client wants as JSON
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Output:
     """One choice's output, or a delta of it. `declarations.py` says how each field is sent and joined."""
@@ -68,9 +82,10 @@ class Output:
     prompt_logprobs: list[TokenLogprobs | None] | None = None  # the first token has none
 
     # Only the server uses these.
-    embedding: list[float] | None = field(default=None, repr=False)  # normalised
+    pooled: Pooled | None = field(default=None, repr=False)
     answer: Any = field(default=None, repr=False)  # to a `tokenizer_request` or a control message
     prompt_logprobs_json: bytes | None = field(default=None, repr=False)  # see `encode_large_parts`
+    pooled_json: bytes | None = field(default=None, repr=False)  # likewise
     start: Start | None = field(default=None, compare=False, repr=False)  # for the metrics
 
 

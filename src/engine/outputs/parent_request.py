@@ -9,7 +9,7 @@ from despina.engine.outputs.output import Output, OutputCallback
 from despina.engine.outputs.prompt_scores import ScoringCallback
 from despina.engine.outputs.request_state import IntervalState, RequestState
 from despina.engine.outputs.writer import OutputWriter
-from despina.engine.request import Abort, NewToken, PromptResult, Request
+from despina.engine.request import Abort, NewToken, PromptResult, Request, RequestBatch
 
 MAX_OPEN_INPUTS = 8  # a long recording's later windows are decoded as earlier ones finish
 
@@ -20,7 +20,7 @@ class ParentRequest(ABC):
     def __init__(self, job: InputJob, callback: OutputCallback) -> None:
         self.job = job
         self.callback = callback
-        self.to_core: list[Request | Abort] = []
+        self.to_core: list[Request | RequestBatch | Abort] = []
         self.has_started = False
 
     @property

@@ -3,8 +3,6 @@
 from copy import copy
 from dataclasses import replace
 
-import numpy as np
-
 from despina.engine.chat.custom_calls import CustomCalls
 from despina.engine.chat.reply_parser import ReplyParser, ReplyPlan
 from despina.engine.inputs.sampling_params import SamplingParams
@@ -14,8 +12,6 @@ from despina.engine.tokenization.coordinates import CoordinateDetokenizer
 from despina.engine.tokenization.detokenizer import Detokenizer
 from despina.engine.tokenization.stop_strings import StopStrings, mark_special_tokens, without_marks
 from despina.engine.tokenization.tokenizer import Tokenizer
-
-_MIN_NORM = 1e-12  # of an embedding, so that a vector of zeros stays one
 
 
 def decode_logprobs(ranked: list[RankedToken], tokenizer: Tokenizer) -> TokenLogprobs:
@@ -98,8 +94,6 @@ class OutputWriter:
 
     def add(self, tokens: list[NewToken], prompt_ids: list[int], is_last_child: bool) -> Output:
         """Make one delta from `tokens` of one child request. Any after the choice's end are dropped."""
-        if tokens[0].pooled is not None:
-            return self._embedding_output(tokens[0].pooled, prompt_ids)
         starts_child = self._detokenizer is None
         if self._detokenizer is None:
             self._detokenizer = self._new_detokenizer(prompt_ids)
@@ -164,18 +158,6 @@ class OutputWriter:
             tool_calls=calls,
             tool_call_deltas=deltas,
             finish_reason=finish_reason,
-        )
-
-    def _embedding_output(self, vector: np.ndarray, prompt_ids: list[int]) -> Output:
-        normalised = vector / max(np.linalg.norm(vector), _MIN_NORM)
-        return Output(
-            text="",
-            token_ids=[],
-            finish_reason="stop",
-            num_input_tokens=len(prompt_ids),
-            num_cached_tokens=self._num_cached_tokens,
-            embedding=normalised.tolist(),
-            start=self._start,
         )
 
     def _new_detokenizer(self, prompt_ids: list[int]) -> Detokenizer:

@@ -9,19 +9,27 @@ from typing import Any
 import numpy as np
 
 _HEADER = struct.Struct("QQ")  # the pickle's size, and how many arrays follow it
+_MIN_APART_BYTES = 64 << 10  # copying a smaller array into the pickle costs less than a call to send it
 
 
 class Channel:
-    """One end of the socket. Arrays go straight from their memory into new memory, without the GIL."""
+    """One end of the socket. Large arrays go straight from their memory into new memory, without the GIL."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._send_lock = threading.Lock()
 
     def send(self, message: object) -> None:
-        buffers: list[pickle.PickleBuffer] = []
-        data = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
-        arrays = [buffer.raw() for buffer in buffers]
+        arrays: list[memoryview] = []
+
+        def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+            array = buffer.raw()
+            if array.nbytes < _MIN_APART_BYTES:
+                return True
+            arrays.append(array)
+            return False
+
+        data = pickle.dumps(message, protocol=5, buffer_callback=stays_in_pickle)
         sizes = struct.pack(f"{len(arrays)}Q", *(array.nbytes for array in arrays))
         header = _HEADER.pack(len(data), len(arrays))
         with self._send_lock:

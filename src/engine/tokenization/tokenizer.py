@@ -11,7 +11,7 @@ import uuid
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import tokenizers
 
@@ -48,6 +48,19 @@ class _PlainTokenizer(NamedTuple):
     real_ids: dict[int, int]  # by the stand-in's id
 
 
+class PairFrame(NamedTuple):
+    """The special tokens that a tokenizer puts around two texts."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    num_first_type: int  # how many of them have the first text's token type
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.before) + len(self.between) + len(self.after)
+
+
 class Tokenizer:
     """Wraps a private copy of the tokenizer, since transformers changes its settings in each call."""
 
@@ -59,6 +72,8 @@ class Tokenizer:
         self._backend = _unbounded_copy(source.backend_tokenizer)
         self.bos: str = source.bos_token or ""
         self.eos_id: int | None = source.eos_token_id
+        self.truncation_side: Literal["left", "right"] = getattr(source, "truncation_side", "right")
+        self.has_token_types = "token_type_ids" in getattr(source, "model_input_names", ())
 
         special = {}
         tags = {}  # Qwen's <tool_call>, for one, is not flagged as special, so that it shows in the output
@@ -106,6 +121,31 @@ class Tokenizer:
         token_ids = _encode(plain.backend, text, add_special_tokens)
         real_ids = plain.real_ids
         return [real_ids.get(token_id, token_id) for token_id in token_ids]
+
+    def encode_many(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        """Tokenise `texts`, none of which has been through `escape`."""
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+    def token_offsets(self, text: str) -> list[tuple[int, int]]:
+        """Return where in `text` each of its tokens starts and ends."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+        return encoding.offsets
+
+    @cached_property
+    def pair_frame(self) -> PairFrame:
+        encoding = self._backend.encode("a", "a")
+        token_ids = encoding.ids
+        own_positions = [at for at, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
+        length = len(own_positions) // 2  # of each text
+        first_start = own_positions[0]
+        second_start = own_positions[length]
+        return PairFrame(
+            before=token_ids[:first_start],
+            between=token_ids[first_start + length : second_start],
+            after=token_ids[second_start + length :],
+            num_first_type=encoding.type_ids.count(0) - length,
+        )
 
     def token_id(self, token: str) -> int:
         token_id = self._backend.token_to_id(token)

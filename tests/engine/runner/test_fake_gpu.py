@@ -25,6 +25,7 @@ from despina.engine.request import (
     LogitBias,
     LogitsProcessors,
     MediaItem,
+    Pooling,
     Prompt,
     Request,
     Sampling,

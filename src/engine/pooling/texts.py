@@ -1,0 +1,173 @@
+"""Tokenises the texts and the pairs of texts that a request wants vectors or scores for."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from despina.engine.config.recipe import Recipe
+from despina.engine.inputs.prompt_builder import PromptBuilder
+from despina.engine.models.family import Family
+from despina.engine.pooling.lengths import keep, room_for_text, share_room, useful_part
+from despina.engine.pooling.plan import Plan, Role
+from despina.engine.pooling.templates import PoolingTemplate
+from despina.engine.tokenization.tokenizer import PairFrame
+
+_NO_FRAME = PairFrame([], [], [], num_first_type=0)
+
+
+class TextEncoder:
+    """Turns texts into token ids, with the model's special tokens and within the plan's limit.
+
+    Its methods yield one result at a time, so that the caller knows which input a refusal is about.
+    """
+
+    def __init__(
+        self, family: Family, recipe: Recipe, prompts: PromptBuilder, template: PoolingTemplate | None
+    ) -> None:
+        self._family = family
+        self._recipe = recipe
+        self._tokenizer = prompts.tokenizer
+        self._template = template
+        self._limits = prompts.limits
+        self._second_type_offset = 0
+        if family.num_segments > 1 and self._tokenizer.has_token_types:
+            self._second_type_offset = family.decoder_spec().vocab_size
+        self._num_before, self._num_after = self._count_special_tokens()
+
+    def _count_special_tokens(self) -> tuple[int, int]:
+        """Count the tokens that are added before a text, and after it."""
+        bare = self._tokenizer.encode("a", add_special_tokens=False)
+        (whole,) = self._tokenize(["a"], add_special_tokens=True)
+        for start in range(len(whole)):
+            if whole[start : start + len(bare)] == bare:
+                return start, len(whole) - start - len(bare)
+        return 0, 0
+
+    def _tokenize(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        if add_special_tokens and self._family.generates:  # as for its other prompts
+            return [self._family.tokenize(text, self._tokenizer) for text in texts]
+        return self._tokenizer.encode_many(texts, add_special_tokens)
+
+    def _written(self, text: str, role: Role, plan: Plan) -> str:
+        """Return `text` as the tokenizer gets it, where there is no chat template."""
+        text = (role.prompt or "") + useful_part(text, self._tokenizer, plan.length)
+        if self._recipe.lowers_case:
+            text = text.lower()
+        return self._family.pooling_text(text, role.is_query)
+
+    def count_unpooled(self, role: Role, plan: Plan) -> int:
+        """Count the tokens at the start of each text that the checkpoint leaves out of the pooling."""
+        if self._recipe.pools_prompt or not role.prompt:
+            return 0
+        (token_ids,) = self._tokenize([self._written("", role, plan)], plan.add_special_tokens)
+        ends_in_special = bool(token_ids) and token_ids[-1] in self._tokenizer.special_ids
+        return len(token_ids) - ends_in_special
+
+    def texts(self, texts: Sequence[str], role: Role, plan: Plan) -> Iterator[list[int]]:
+        if self._template:
+            for text in texts:
+                yield self._templated_text(self._template, text, role, plan)
+            return
+        written = [self._written(text, role, plan) for text in texts]
+        for token_ids in self._tokenize(written, plan.add_special_tokens):
+            if plan.add_special_tokens:
+                yield self._fitted(token_ids, role, plan, self._num_before, self._num_after)
+            else:
+                yield self._fitted(token_ids, role, plan)
+
+    def token_ids(self, token_ids: list[int], role: Role, plan: Plan) -> list[int]:
+        """Fit the ids that a client has sent. Truncation spares the special tokens at their ends."""
+        special_ids = self._tokenizer.special_ids
+        start = token_ids[: self._num_before]
+        end = token_ids[len(start) :][::-1][: self._num_after]
+        num_before = len(start) if special_ids.issuperset(start) else 0
+        num_after = len(end) if special_ids.issuperset(end) else 0
+        return self._fitted(token_ids, role, plan, num_before, num_after)
+
+    def _fitted(
+        self, token_ids: list[int], role: Role, plan: Plan, num_before: int = 0, num_after: int = 0
+    ) -> list[int]:
+        rule = plan.length
+        if len(token_ids) > min(rule.limit, role.max_tokens or rule.limit):
+            end = len(token_ids) - num_after
+            own = keep(token_ids[num_before:end], role.max_tokens, rule.side)
+            room = room_for_text(len(own), num_before + num_after, rule)
+            token_ids = token_ids[:num_before] + keep(own, room, rule.side) + token_ids[end:]
+        return self._finished(token_ids)
+
+    def _finished(self, token_ids: list[int]) -> list[int]:
+        self._limits.check_token_ids(token_ids)  # a tokenizer may have more than its model
+        return self._family.pooling_tokens(token_ids)
+
+    def pairs(self, queries: Sequence[str], documents: Sequence[str], plan: Plan) -> Iterator[list[int]]:
+        """Join each query with its document, for a cross-encoder."""
+        if self._template:
+            for query, document in zip(queries, documents, strict=True):
+                yield self._templated_pair(self._template, query, document, plan)
+            return
+        distinct = list(dict.fromkeys(queries))
+        query_ids = dict(zip(distinct, self._bare(distinct, plan.queries, plan), strict=True))
+        for query, document_ids in zip(queries, self._bare(documents, plan.inputs, plan), strict=True):
+            yield self._joined(query_ids[query], document_ids, plan)
+
+    def _bare(self, texts: Sequence[str], role: Role, plan: Plan) -> list[list[int]]:
+        written = [self._written(text, role, plan) for text in texts]
+        encoded = self._tokenizer.encode_many(written, add_special_tokens=False)
+        return [keep(token_ids, role.max_tokens, plan.length.side) for token_ids in encoded]
+
+    def _joined(self, first: list[int], second: list[int], plan: Plan) -> list[int]:
+        rule = plan.length
+        frame = self._tokenizer.pair_frame if plan.add_special_tokens else _NO_FRAME
+        room = room_for_text(len(first) + len(second), frame.num_tokens, rule)
+        num_first, num_second = share_room(len(first), len(second), room)
+        first = keep(first, num_first, rule.side)
+        second = keep(second, num_second, rule.side)
+        token_ids = self._finished(frame.before + first + frame.between + second + frame.after)
+        offset = self._second_type_offset
+        if offset:
+            boundary = len(first) + frame.num_first_type
+            token_ids[boundary:] = [token_id + offset for token_id in token_ids[boundary:]]
+        return token_ids
+
+    # With a chat template, truncation shortens the user's texts, so that the template's end stays.
+
+    def _templated_text(self, template: PoolingTemplate, text: str, role: Role, plan: Plan) -> list[int]:
+        text = self._capped(text, role, plan)
+        return self._rendered(lambda first, _: template.text(first, role.prompt), text, "", plan)
+
+    def _templated_pair(self, template: PoolingTemplate, query: str, document: str, plan: Plan) -> list[int]:
+        query = self._capped(query, plan.queries, plan)
+        document = self._capped(document, plan.inputs, plan)
+        prompt = plan.queries.prompt
+        return self._rendered(
+            lambda first, second: template.pair(first, second, prompt), query, document, plan
+        )
+
+    def _capped(self, text: str, role: Role, plan: Plan) -> str:
+        text = useful_part(text, self._tokenizer, plan.length)
+        if role.max_tokens:
+            return self._cut(text, role.max_tokens, plan)
+        return text
+
+    def _cut(self, text: str, count: int, plan: Plan) -> str:
+        """Return the part of `text` that its `count` kept tokens come from."""
+        offsets = self._tokenizer.token_offsets(text)
+        if len(offsets) <= count:
+            return text
+        if plan.length.side == "right":
+            start_of_dropped, _ = offsets[count]
+            return text[:start_of_dropped]
+        _, end_of_dropped = offsets[len(offsets) - count - 1]
+        return text[end_of_dropped:]
+
+    def _rendered(self, render: Callable[[str, str], str], first: str, second: str, plan: Plan) -> list[int]:
+        while True:
+            token_ids = self._tokenizer.encode(render(first, second), add_special_tokens=False)
+            if len(token_ids) <= plan.length.limit:
+                return self._finished(token_ids)
+            num_first = len(self._tokenizer.token_offsets(first))
+            num_second = len(self._tokenizer.token_offsets(second))
+            num_own = num_first + num_second
+            num_fixed = len(token_ids) - num_own
+            room = room_for_text(num_own, num_fixed, plan.length)
+            num_first, num_second = share_room(num_first, num_second, room)
+            first = self._cut(first, num_first, plan)
+            second = self._cut(second, num_second, plan)

@@ -1,0 +1,128 @@
+"""Tokenises all of a request's texts in batches, and keeps their tokens in little memory."""
+
+from array import array
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from threading import Event
+from typing import NamedTuple
+
+from despina.engine.inputs.prompt_limits import PromptLimits
+from despina.engine.pooling.lengths import too_long
+from despina.engine.pooling.plan import Plan, Role
+from despina.engine.pooling.texts import TextEncoder
+from despina.engine.pooling.wire import Input, Item
+from despina.errors import InvalidRequest
+
+BATCH_SIZE = 64  # texts that are tokenised together, and that go to the engine core together
+
+
+class TokenizedField(NamedTuple):
+    """A request's queries, or its other inputs. An item with media or messages is still as it was sent."""
+
+    role: Role
+    entries: "deque[array[int] | Item]"
+    num_unpooled: int = 0  # tokens at the start of each text
+
+
+@contextmanager
+def naming_input(role: Role, index: int) -> Iterator[None]:
+    """Make a refusal that is raised in the block say which input it is about."""
+    try:
+        yield
+    except InvalidRequest as error:
+        raise type(error)(f"`{role.name}[{index}]`: {error}") from error
+
+
+def _plain(given: Input) -> Input:
+    """Return an item that holds only a text as that text."""
+    if isinstance(given, Item) and given == Item(text=given.text):
+        return given.text
+    return given
+
+
+class Tokenized:
+    """Tokenises the fields of one request."""
+
+    def __init__(self, encoder: TextEncoder, limits: PromptLimits, plan: Plan, has_ended: Event) -> None:
+        self._encoder = encoder
+        self._limits = limits
+        self._plan = plan
+        self._has_ended = has_ended
+
+    def with_queries(self, queries: Sequence[Input], documents: Sequence[Input]) -> list[TokenizedField]:
+        """Return the pairs as one field, or else the queries and then the documents."""
+        plan = self._plan
+        if len(queries) not in (1, len(documents)):
+            raise InvalidRequest(
+                f"`query` has {len(queries)} inputs; send one, or one for each of the {len(documents)} "
+                "in `input`"
+            )
+        if not plan.joins_pairs:
+            return [self.field(queries, plan.queries), self.field(documents, plan.inputs)]
+        query_texts = self._only_texts(queries, plan.queries)
+        document_texts = self._only_texts(documents, plan.inputs)
+        if len(query_texts) == 1:
+            query_texts *= len(documents)
+        field = TokenizedField(plan.inputs, deque())
+        for batch in self._batches(len(documents)):
+            pairs = self._encoder.pairs(query_texts[batch], document_texts[batch], plan)
+            for _ in document_texts[batch]:
+                with naming_input(field.role, len(field.entries)):
+                    field.entries.append(self._checked(next(pairs), num_unpooled=0))
+        return [field]
+
+    def field(self, inputs: Sequence[Input], role: Role) -> TokenizedField:
+        plan = self._plan
+        field = TokenizedField(role, deque(), self._encoder.count_unpooled(role, plan))
+        for batch in self._batches(len(inputs)):
+            given = [_plain(entry) for entry in inputs[batch]]
+            texts = [entry for entry in given if isinstance(entry, str)]
+            self._check_texts(given, role, batch.start)
+            encoded = self._encoder.texts(texts, role, plan)
+            for entry in given:
+                with naming_input(role, len(field.entries)):
+                    if isinstance(entry, Item):
+                        field.entries.append(entry)
+                    elif isinstance(entry, str):
+                        field.entries.append(self._checked(next(encoded), field.num_unpooled))
+                    else:
+                        field.entries.append(self._checked(self._sent_ids(entry, role), field.num_unpooled))
+        return field
+
+    def _batches(self, count: int) -> Iterator[slice]:
+        for start in range(0, count, BATCH_SIZE):
+            if self._has_ended.is_set():
+                raise InvalidRequest("the request has ended")
+            yield slice(start, start + BATCH_SIZE)
+
+    def _sent_ids(self, token_ids: list[int], role: Role) -> list[int]:
+        if role.prompt:
+            raise InvalidRequest(
+                f"token ids cannot follow the prompt {role.prompt!r:.100}; send text, or set `prompt` to "
+                "an empty string"
+            )
+        return self._encoder.token_ids(token_ids, role, self._plan)
+
+    def _only_texts(self, inputs: Sequence[Input], role: Role) -> list[str]:
+        texts = []
+        for index, entry in enumerate(map(_plain, inputs)):
+            if not isinstance(entry, str):
+                with naming_input(role, index):
+                    raise InvalidRequest("this model reads a query and a document together, and only as text")
+            texts.append(entry)
+        self._check_texts(texts, role, first_index=0)
+        return texts
+
+    def _check_texts(self, inputs: Sequence[Input], role: Role, first_index: int) -> None:
+        for index, entry in enumerate(inputs, first_index):
+            if isinstance(entry, str) and not entry.isascii():
+                with naming_input(role, index):
+                    self._limits.check_bytes(entry)
+
+    def _checked(self, token_ids: list[int], num_unpooled: int) -> "array[int]":
+        if len(token_ids) <= num_unpooled:
+            raise InvalidRequest("the prompt is empty: its text makes no token")
+        if len(token_ids) > self._plan.length.limit:  # the family has added some
+            raise too_long(len(token_ids), self._plan.length)
+        return array("i", token_ids)
