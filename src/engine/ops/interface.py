@@ -293,6 +293,7 @@ class OpShapes:
     gated: bool
     soft_cap: float | None
     has_sinks: bool = False
+    has_relative_bias: bool = False
     value_norm: bool = False
     shares_kv: bool = False  # some layers have only queries
     has_sandwich: bool = False  # the model calls `sandwich_norm`
@@ -378,6 +379,17 @@ class FusedMlp(Protocol):
         """
 
 
+class RelativeBias(NamedTuple):
+    """A learned term of each attention score, by the head and by the key's index less the query's."""
+
+    table: Tensor  # contiguous float32 [heads, 2 * reach + 1]; a greater distance takes the outer column
+    positions: Tensor  # int32 [tokens]: each query's index among its sequence's keys; they rise by one
+
+    @property
+    def reach(self) -> int:
+        return self.table.shape[1] // 2
+
+
 class Attend(Protocol):
     """Attention over the KV pool, for decodes and prompts alike."""
 
@@ -389,10 +401,13 @@ class Attend(Protocol):
         scale: float,
         soft_cap: float | None,
         sinks: Tensor | None = None,
+        *,
+        bias: RelativeBias | None = None,
     ) -> Tensor:
         """Run paged attention. `queries` and the result are contiguous [tokens, heads, head_size].
 
         `sinks` is float32 [heads]: a further score in each softmax, whose value is zero.
+        `bias` is added to the scaled scores, before the soft cap.
         """
 
 

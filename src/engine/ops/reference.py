@@ -21,6 +21,7 @@ from despina.engine.ops.interface import (
     PagedKV,
     PartialAttention,
     Product,
+    RelativeBias,
     Router,
     Sandwich,
 )
@@ -148,9 +149,12 @@ def masked_attention(
     soft_cap: float | None,
     *,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Compute dense attention in float32 over [..., length, head_size]. A fully masked query gives zeros."""
     scores = queries.float() @ keys.float().mT * scale
+    if bias is not None:
+        scores = scores + bias
     if soft_cap is not None:
         scores = torch.tanh(scores / soft_cap) * soft_cap
     scores = scores.masked_fill(~visible, -torch.inf)
@@ -159,6 +163,12 @@ def masked_attention(
         log_sums = scores.logsumexp(dim=-1, keepdim=True)
         weights = weights * torch.sigmoid(log_sums - sinks)  # the share that the sink leaves
     return (weights @ values.float()).to(queries.dtype)
+
+
+def bias_at(bias: RelativeBias, distances: Tensor) -> Tensor:
+    """Return the bias [heads, ...] of the keys that lie these `distances` after their queries."""
+    columns = distances.clamp(-bias.reach, bias.reach) + bias.reach
+    return bias.table[:, columns]
 
 
 def _query_slices(batch: AttentionBatch, num_heads: int) -> Iterator[tuple[int, slice]]:
@@ -179,6 +189,8 @@ def attend(
     scale: float,
     soft_cap: float | None,
     sinks: Tensor | None = None,
+    *,
+    bias: RelativeBias | None = None,
 ) -> Tensor:
     """Gather each sequence's keys and values from the pool, and run dense attention over them."""
     _, block_size, num_kv_heads, _ = cache.keys.shape
@@ -207,8 +219,15 @@ def attend(
             num_queries = len(starts)
             by_kv_head = sinks.view(num_kv_heads, group_size, 1)
             own_sinks = by_kv_head.repeat(1, num_queries, 1)
+        own_bias = None
+        if bias is not None:
+            by_head = bias_at(bias, indices - bias.positions[rows, None])
+            by_kv_head = by_head.unflatten(0, (num_kv_heads, group_size))
+            own_bias = by_kv_head.transpose(1, 2).flatten(1, 2)
 
-        attended = masked_attention(grouped, keys, values, visible, scale, soft_cap, sinks=own_sinks)
+        attended = masked_attention(
+            grouped, keys, values, visible, scale, soft_cap, sinks=own_sinks, bias=own_bias
+        )
         by_kv_head = attended.unflatten(1, (-1, group_size))
         by_query = by_kv_head.transpose(0, 1)
         output[rows] = by_query.flatten(1, 2)

@@ -164,8 +164,11 @@ def _report_softmax_overlap(shapes: Sequence[OpShapes]) -> None:
             continue
         group_size = heads.num_heads // heads.num_kv_heads
         kv_dtype = heads.kv_dtype or heads.dtype
-        if tiling.overlapped_tiling(heads.head_size, kv_dtype, group_size):
+        effect = "Prompt attention does not overlap its softmax with its products"
+        if heads.has_relative_bias:
+            report_slow_path(effect, cause="that kernel has no relative bias")
+        elif tiling.overlapped_tiling(heads.head_size, kv_dtype, group_size):
             note_fast_path("overlapped softmax")
         else:
             cause = f"that kernel has no tiling for heads of {heads.head_size} in groups of {group_size}"
-            report_slow_path("Prompt attention does not overlap its softmax with its products", cause)
+            report_slow_path(effect, cause)

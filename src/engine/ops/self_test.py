@@ -9,7 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.engine.ops.interface import SAMPLING_OPTIONS, ExpertWeights, Gate, Ops, OpShapes, Product
+from despina.engine.ops.interface import (
+    SAMPLING_OPTIONS,
+    ExpertWeights,
+    Gate,
+    Ops,
+    OpShapes,
+    Product,
+    RelativeBias,
+)
 from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.reference import REFERENCE_OPS
 from despina.engine.ops.self_test_gates import run_delta_rule, run_gated_norm, run_sigmoid_gate
@@ -25,6 +33,7 @@ _TOLERANCE = {
 }
 _VOCAB_SIZE = 4112
 _NUM_HELD_EXPERTS = 3
+_BIAS_REACH = 20  # less than the longer sequences, whose far keys so share a column
 
 _Workload = Callable[[Ops, SeededInputs], list[Tensor]]  # runs one op, and returns its results
 
@@ -93,6 +102,17 @@ def _test_rotate_and_store(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
     return [rotated, stored_keys, stored_values, *run_head_norms(ops, inputs, cos_sin, slots)]
 
 
+def _draw_relative_bias(inputs: SeededInputs, sequences: list[QueryRanges]) -> RelativeBias:
+    """Draw a table, and put each sequence's queries in the middle of its keys."""
+    table = 3 * inputs.normal(inputs.shapes.num_heads, 2 * _BIAS_REACH + 1).float()
+    positions: list[int] = []
+    for ranges in sequences:
+        num_keys = max(end for _, end in ranges)
+        first = max(num_keys - len(ranges), 0) // 2
+        positions += range(first, first + len(ranges))
+    return RelativeBias(table, inputs.integers(positions))
+
+
 def _run_attention(ops: Ops, inputs: SeededInputs, sequences: list[QueryRanges]) -> Tensor:
     shapes = inputs.shapes
     batch = inputs.attention_batch(ops, sequences)
@@ -101,10 +121,13 @@ def _run_attention(ops: Ops, inputs: SeededInputs, sequences: list[QueryRanges])
     queries = inputs.rounded(3 * queries)
     cache = inputs.cache(len(batch.block_ids))
     scale = shapes.head_size**-0.5
-    if not shapes.has_sinks:
-        return ops.attend(queries, cache, batch, scale, shapes.soft_cap)
-    sinks = 4 + 3 * inputs.normal(shapes.num_heads).float()
-    return ops.attend(queries, cache, batch, scale, shapes.soft_cap, sinks)
+    sinks = None
+    if shapes.has_sinks:
+        sinks = 4 + 3 * inputs.normal(shapes.num_heads).float()
+    bias = None
+    if shapes.has_relative_bias:
+        bias = _draw_relative_bias(inputs, sequences)
+    return ops.attend(queries, cache, batch, scale, shapes.soft_cap, sinks, bias=bias)
 
 
 def _test_attend(ops: Ops, inputs: SeededInputs) -> list[Tensor]:

@@ -17,7 +17,7 @@ from despina.engine.ops.cpu.native import BFLOAT16_OPS, NATIVE_OPS
 from despina.engine.ops.cpu.portable import PORTABLE_OPS
 from despina.engine.ops.cuda import kernels as kernel_module
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
-from despina.engine.ops.interface import AttentionBatch, NormStyle, PagedKV
+from despina.engine.ops.interface import AttentionBatch, NormStyle, PagedKV, RelativeBias
 from despina.engine.ops.selection import checked_cpu_kernels, checked_kernels
 from despina.engine.ops.self_test import SELF_TESTS, compare_with_reference
 from tests.support.shapes import DEVICE, SMALL_SHAPES, real_shapes
@@ -57,6 +57,36 @@ def test_attention_sinks():
     compare_with_reference("attend", KERNEL_OPS, shapes)
     for ops in (NATIVE_OPS, PORTABLE_OPS):
         compare_with_reference("attend", ops, replace(shapes, device=torch.device("cpu")))
+
+
+def test_the_reference_adds_a_relative_bias_by_head_and_clamped_distance():
+    torch.manual_seed(0)
+    keys, values = torch.randn(2, 9, 2, 8)
+    queries = torch.randn(9, 6, 8)
+    table = 3 * torch.randn(6, 7)
+    cache = PagedKV(keys[None], values[None])
+    zero = integers([0])
+    batch = AttentionBatch(integers([0, 9]), integers([0] * 9), integers([9] * 9), zero, zero, 0, 9, 9)
+    output = reference.attend(queries, cache, batch, 0.7, None, bias=RelativeBias(table, integers(range(9))))
+    for row in range(9):
+        columns = [min(max(key - row, -3), 3) + 3 for key in range(9)]
+        for head in range(6):
+            scores = keys[:, head // 3] @ queries[row, head] * 0.7 + table[head, columns]
+            torch.testing.assert_close(output[row, head], scores.softmax(dim=0) @ values[:, head // 3])
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [SMALL_SHAPES["odd sizes"], replace(SMALL_SHAPES["float16"], num_heads=2, soft_cap=9.0, has_sinks=True)],
+    ids=["in groups", "with a cap and sinks"],
+)
+def test_attention_with_a_relative_bias(shapes):
+    shapes = replace(shapes, has_relative_bias=True)
+    compare_with_reference("attend", KERNEL_OPS, shapes)
+    shapes = replace(shapes, device=torch.device("cpu"), dtype=torch.float32)
+    compare_with_reference("attend", PORTABLE_OPS, shapes)
+    compare_with_reference("attend", NATIVE_OPS, shapes)
+    compare_with_reference("attend", BFLOAT16_OPS, replace(shapes, precision=torch.bfloat16))
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"])
@@ -151,8 +181,9 @@ def test_without_a_compiler_or_onednn_the_cpu_still_serves(monkeypatch, caplog):
     assert PORTABLE_OPS.pack_linear(torch.randn(4, 4), None) is None
 
 
-def ignores_the_window(queries, cache, batch, scale, soft_cap):
-    return reference.attend(queries, cache, replace(batch, key_starts=0 * batch.key_starts), scale, soft_cap)
+def ignores_the_window(queries, cache, batch, *arguments, **options):
+    whole = replace(batch, key_starts=0 * batch.key_starts)
+    return reference.attend(queries, cache, whole, *arguments, **options)
 
 
 def does_not_compile(*_):

@@ -12,6 +12,7 @@ _C_TYPES = {
     "i": ctypes.c_int,
     "f": ctypes.c_float,
 }
+NO_BIAS = (None, None, 0)  # the attention kernels' relative bias: its table, positions and reach
 
 
 class Kernels:
@@ -28,8 +29,8 @@ class Kernels:
         self.sandwich_norm = self._kernel("sandwich_norm", "lpppppppppppppplf")
         self.rotary_table = self._kernel("rotary_table", "lppplf")
         self.rotate_and_store = self._kernel("rotate_and_store", "lppppppppppplllllllliffff")
-        self.attend_decodes = self._kernel("attend_decodes", "lppppppppllllffpi")
-        self.attend_prompts = self._kernel("attend_prompts", "lppppppppllllffpipp")
+        self.attend_decodes = self._kernel("attend_decodes", "lppppppppllllffpippl")
+        self.attend_prompts = self._kernel("attend_prompts", "lppppppppllllffpipplpp")
         self.store_latents = self._kernel("store_latents", "lppppppplllllllii")
         self.attend_latent_decodes = self._kernel("attend_latent_decodes", "lppppppplllfi")
         self.store_index_keys = self._kernel("store_index_keys", "lppppppllllllllii")

@@ -11,7 +11,9 @@ struct group {  // the query heads of one token that share a KV head
     float *output;
     const float *queries, *sinks;
     struct paged kv;
+    struct bias bias;
     long size, start, end;
+    long position;  // of the token, if there is a bias
     float scale, soft_cap;
 };
 
@@ -83,6 +85,9 @@ INLINE void attend_group(struct group group, long head_size, enum storage storag
                 const float *query = group.queries + head * head_size;
                 *(floats *)(weights + key) = score(query, keys, offsets + key, head_size, storage) * group.scale;
             }
+            // Past `count`, the last key is repeated. So must its bias be, or the maximum could be no real score.
+            for (long key = 0; group.bias.table && key < TILE_KEYS; key++)
+                weights[key] += bias_at(&group.bias, head, first + (key < count ? key : count - 1) - group.position);
             for (long key = 0; group.soft_cap && key < TILE_KEYS; key++)
                 weights[key] = tanhf(weights[key] / group.soft_cap) * group.soft_cap;
 #pragma omp simd reduction(max : new_top)
@@ -119,7 +124,8 @@ INLINE void attend_sized(struct group group, long head_size, enum storage storag
 void attend_decodes(long num_seqs, float *output, const float *queries, const void *keys, const void *values,
                     const int32_t *key_starts, const int32_t *key_ends, const int32_t *block_ids,
                     const int32_t *table_starts, long num_heads, long num_kv_heads, long head_size,
-                    long block_size, float scale, float soft_cap, const float *sinks, enum storage storage) {
+                    long block_size, float scale, float soft_cap, const float *sinks, enum storage storage,
+                    const float *bias_table, const int32_t *positions, long bias_reach) {
     const long group_size = num_heads / num_kv_heads;
     // A sequence's KV heads lie side by side, so one thread takes them all if there is work enough.
 #pragma omp parallel for schedule(dynamic, num_seqs >= 4 * omp_get_max_threads() ? num_kv_heads : 1)
@@ -131,6 +137,8 @@ void attend_decodes(long num_seqs, float *output, const float *queries, const vo
             .sinks = sinks ? sinks + kv_head * group_size : NULL,
             .kv = {keys, values, block_ids + table_starts[seq], block_size, num_kv_heads * head_size,
                    kv_head * head_size, storage},
+            .bias = bias_of_group(bias_table, bias_reach, kv_head, group_size),
+            .position = bias_table ? positions[seq] : 0,
             .size = group_size,
             .start = key_starts[seq],
             .end = key_ends[seq],

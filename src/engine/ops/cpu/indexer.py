@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from despina.engine.ops.cpu.bindings import Kernels
+from despina.engine.ops.cpu.bindings import NO_BIAS, Kernels
 from despina.engine.ops.cpu.packing import STORAGES
 from despina.engine.ops.interface import AttentionBatch, ChosenKeys, PagedKV, Selection
 
@@ -114,5 +114,6 @@ def attend_chosen(
         soft_cap,
         sinks,
         STORAGES.index(cache.keys.dtype),
+        *NO_BIAS,
     )
     return output[..., :latent_size].contiguous()

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.engine.ops.cpu.bindings import Kernels
+from despina.engine.ops.cpu.bindings import NO_BIAS, Kernels
 from despina.engine.ops.cpu.packing import STORAGES
 from despina.engine.ops.interface import AttentionBatch, PagedKV, PartialAttention
 from despina.engine.ops.reference import add_to_partial
@@ -150,6 +150,7 @@ class LatentKernels:
             0.0,  # no soft cap
             None,  # no sinks
             STORAGES.index(cache.keys.dtype),
+            *NO_BIAS,
             batch.query_starts[batch.num_decodes :].data_ptr(),
             None if log_sums is None else log_sums.data_ptr(),
         )

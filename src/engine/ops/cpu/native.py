@@ -14,7 +14,7 @@ from torch import Tensor
 
 from despina.engine.ops import reference, sampling
 from despina.engine.ops.cpu import indexer
-from despina.engine.ops.cpu.bindings import Kernels
+from despina.engine.ops.cpu.bindings import NO_BIAS, Kernels
 from despina.engine.ops.cpu.compiler import load_kernels
 from despina.engine.ops.cpu.latent import LatentKernels
 from despina.engine.ops.cpu.packing import STORAGES, PackedMatrix
@@ -32,6 +32,7 @@ from despina.engine.ops.interface import (
     PagedKV,
     PagedState,
     Product,
+    RelativeBias,
     Router,
     Sandwich,
     StateBatch,
@@ -200,6 +201,12 @@ def rotate_and_store(
     return rotated
 
 
+def _bias_arguments(bias: RelativeBias | None) -> tuple[int | None, int | None, int]:
+    if bias is None:
+        return NO_BIAS
+    return bias.table.data_ptr(), bias.positions.data_ptr(), bias.reach
+
+
 def attend(
     queries: Tensor,
     cache: PagedKV,
@@ -207,6 +214,8 @@ def attend(
     scale: float,
     soft_cap: float | None,
     sinks: Tensor | None = None,
+    *,
+    bias: RelativeBias | None = None,
 ) -> Tensor:
     """Run paged attention, with one kernel for the decodes and another for the prompts that follow them."""
     _, block_size, num_kv_heads, head_size = cache.keys.shape
@@ -230,6 +239,7 @@ def attend(
         soft_cap or 0.0,
         _pointer(sinks),
         STORAGES.index(cache.keys.dtype),
+        *_bias_arguments(bias),
     )
     num_decodes = batch.num_decodes
     _kernels.attend_decodes(num_decodes, *pointers, batch.table_starts.data_ptr(), *options)

@@ -12,6 +12,22 @@ struct paged {
     enum storage storage;  // float32, bfloat16 or FP8
 };
 
+// The relative bias of the query heads that share a KV head. Without a table, there is none.
+struct bias {
+    const float *table;  // [num_heads, 2 * reach + 1]
+    long num_heads, reach;
+};
+
+INLINE struct bias bias_of_group(const float *table, long reach, long kv_head, long group_size) {
+    return (struct bias){table ? table + kv_head * group_size * (2 * reach + 1) : NULL, group_size, reach};
+}
+
+// Return the bias of a key that lies `distance` after its query.
+INLINE float bias_at(const struct bias *bias, long head, long distance) {
+    const long reach = bias->reach, clamped = distance < -reach ? -reach : distance > reach ? reach : distance;
+    return bias->table[head * (2 * reach + 1) + reach + clamped];
+}
+
 // Find the offsets of the keys from `first` on. Past `end`, repeat the last: an unwritten slot may hold NaN.
 static void locate(const struct paged *kv, long first, long end, long offsets[TILE_KEYS]) {
     long block = first / kv->block_size, within = first % kv->block_size;

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.engine.ops.interface import AttentionBatch, PagedKV, Product
-from despina.engine.ops.reference import REFERENCE_OPS, masked_attention, slots_of
+from despina.engine.ops.interface import AttentionBatch, PagedKV, Product, RelativeBias
+from despina.engine.ops.reference import REFERENCE_OPS, bias_at, masked_attention, slots_of
 
 _SMALLEST_BUCKET = 128  # keys; below this, padding costs less than another call
 _MAX_QUERIES = 512  # of a prompt in one call; later keys are then not scored at all
@@ -18,6 +18,7 @@ class _Group(NamedTuple):
     """Sequences that are padded to one length and attended together."""
 
     rows: Tensor  # [seqs * queries]
+    indices: Tensor  # [seqs, keys]: of the keys, in their sequences
     slots: Tensor  # [seqs * keys]
     num_seqs: int
     visible: Tensor | None  # [seqs, 1, queries, keys]; None if every query sees every key, as in a tower
@@ -43,7 +44,7 @@ def _group(batch: AttentionBatch, seqs: Tensor, rows: Tensor, block_size: int) -
         key_indices = indices[:, None]
         is_in_range = (starts <= key_indices) & (key_indices < ends)
         visible = is_in_range[:, None]
-    return _Group(rows.flatten(), slots.flatten(), len(seqs), visible)
+    return _Group(rows.flatten(), indices, slots.flatten(), len(seqs), visible)
 
 
 def _decode_groups(batch: AttentionBatch, block_size: int) -> list[_Group]:
@@ -87,18 +88,33 @@ def _gather(pool: Tensor, group: _Group, dtype: torch.dtype) -> Tensor:
     return _by_sequence_and_head(gathered.to(dtype), group.num_seqs)
 
 
+def _bias_of(group: _Group, bias: RelativeBias) -> Tensor:
+    """Return the bias of each of the scores of `group`, as [seqs, heads, queries, keys]."""
+    positions = bias.positions[group.rows].view(group.num_seqs, -1, 1)
+    distances = group.indices[:, None] - positions
+    return bias_at(bias, distances).transpose(0, 1)
+
+
 def _attend_group(
-    group: _Group, queries: Tensor, cache: PagedKV, scale: float, soft_cap: float | None, sinks: Tensor | None
+    group: _Group,
+    queries: Tensor,
+    cache: PagedKV,
+    scale: float,
+    soft_cap: float | None,
+    *,
+    sinks: Tensor | None,
+    bias: RelativeBias | None,
 ) -> Tensor:
     """Attend `group` over a copy of its KV. With many queries, the copy costs little beside the scores."""
     keys = _gather(cache.keys, group, queries.dtype)
     values = _gather(cache.values, group, queries.dtype)
     queries = _by_sequence_and_head(queries, group.num_seqs)
-    if soft_cap is None and sinks is None:
+    if soft_cap is None and sinks is None and bias is None:
         attended = F.scaled_dot_product_attention(
             queries, keys, values, group.visible, scale=scale, enable_gqa=True
         )
-    else:  # PyTorch's attention has neither. Here all gain an axis for the heads of a group.
+    else:  # PyTorch's attention has no cap or sinks, and rounds a bias.
+        # All gain an axis for the heads of a group.
         num_kv_heads = keys.shape[1]
         grouped = queries.unflatten(1, (num_kv_heads, -1))
         keys = keys[:, :, None]
@@ -108,7 +124,10 @@ def _attend_group(
             visible = group.visible[:, None]
         if sinks is not None:
             sinks = sinks.view(num_kv_heads, -1, 1, 1)
-        attended = masked_attention(grouped, keys, values, visible, scale, soft_cap, sinks=sinks)
+        terms = None
+        if bias is not None:
+            terms = _bias_of(group, bias).unflatten(1, (num_kv_heads, -1))
+        attended = masked_attention(grouped, keys, values, visible, scale, soft_cap, sinks=sinks, bias=terms)
         attended = attended.flatten(1, 2)
     return attended.transpose(1, 2).flatten(0, 1)
 
@@ -120,6 +139,8 @@ def attend(
     scale: float,
     soft_cap: float | None,
     sinks: Tensor | None = None,
+    *,
+    bias: RelativeBias | None = None,
 ) -> Tensor:
     """Run paged attention by groups of sequences. The first layer finds the groups, for all layers."""
     if batch.memo is None:
@@ -128,7 +149,7 @@ def attend(
     output = torch.zeros_like(queries)  # for the rows that see no key
     for group in batch.memo:
         group_queries = queries.index_select(0, group.rows)
-        attended = _attend_group(group, group_queries, cache, scale, soft_cap, sinks)
+        attended = _attend_group(group, group_queries, cache, scale, soft_cap, sinks=sinks, bias=bias)
         output.index_copy_(0, group.rows, attended)
     return output
 

@@ -62,6 +62,23 @@ INLINE floats weight_of(floats x, int in_pairs) {
     return chosen((words)(x < -87.0f), (floats){0}, decayed(x));
 }
 
+// Add the relative bias to a tile's `scores`, which are not yet scaled. A key earlier is as far as a token later. So
+// the biases of the last key, for these rows and those after them, hold every key's column as a contiguous run.
+static void add_bias(const struct rows *rows, column *scores, long first, long count, float scale) {
+    const long group_size = rows->bias.num_heads, length = (count - 1) * group_size + ROWS;
+    const float unscale = 1 / scale;
+    float biases[length];
+    long head = rows->first_row % group_size, distance = first + count - 1 - rows->first_row / group_size;
+    for (long row = 0; row < length; row++) {
+        biases[row] = bias_at(&rows->bias, head, distance) * unscale;
+        if (++head == group_size) head = 0, distance--;
+    }
+    for (long key = 0; key < count; key++) {
+        const floats *run = (const floats *)(biases + (count - 1 - key) * group_size);
+        for (int half = 0; half < 2; half++) ((floats *)scores[key])[half] += run[half];
+    }
+}
+
 // Online softmax: turn a tile's `scores` into weights, and set `decay`, which rescales the earlier tiles.
 INLINE void weigh(struct rows *restrict rows, column *restrict scores, int first, int count, float scale,
                   floats decay[2], int in_pairs) {
@@ -101,6 +118,7 @@ INLINE void add_tile(struct rows *rows, const number *keys, const number *values
     count += count & in_pairs;
     for (long key = 0; key < count; key += WIDTH)
         accumulate(scores + key, NULL, keys + key * width, width, 1, rows->queries, width, WIDTH, in_pairs);
+    if (rows->bias.table) add_bias(rows, scores, first, count, scale);
     for (long key = 0; soft_cap && key < count; key++)
         for (int row = 0; row < ROWS; row++) scores[key][row] = tanhf(scores[key][row] * scale / soft_cap);
     weigh(rows, scores, first, count, soft_cap ? soft_cap : scale, decay, in_pairs);
@@ -156,6 +174,7 @@ static void attend_by_amx(struct rows sets[SETS], const struct paged *kv, long s
             const long count = rows->end - first < AMX_KEYS ? (rows->end - first + 31) & -32 : AMX_KEYS;
             floats decay[2];
             for (long key = 0; key < count; key += 32) multiply_columns(scores + key, keys[key], head_size / 2, rows->queries, head_size / 2);
+            if (rows->bias.table) add_bias(rows, scores, first, count, scale);
             weigh(rows, scores, first, count, scale, decay, 1);
             for (long pair = 0; pair < count / 2; pair++) pair_up(scores[pair], scores[2 * pair], scores[2 * pair + 1]);
             for (long dim = 0; dim < head_size; dim += 32) multiply_columns(sums + dim, values[dim], AMX_KEYS / 2, scores, count / 2);
@@ -230,6 +249,7 @@ void attend_prompts(long num_seqs, float *output, const float *queries, const vo
                     const int32_t *key_starts, const int32_t *key_ends, const int32_t *block_ids,
                     const int32_t *table_starts, long num_heads, long num_kv_heads, long head_size,
                     long block_size, float scale, float soft_cap, const float *sinks, enum storage storage,
+                    const float *bias_table, const int32_t *positions, long bias_reach,
                     const int32_t *query_starts, float *log_sums) {
     const long group_size = num_heads / num_kv_heads;
 #pragma omp parallel
@@ -246,6 +266,10 @@ void attend_prompts(long num_seqs, float *output, const float *queries, const vo
                 memset(memory, 0, sizeof memory);
                 for (int set = 0; set < SETS; set++)
                     sets[set].queries = memory[set][0], sets[set].sums = memory[set][1];
+                for (int set = 0; bias_table && set < SETS; set++) {
+                    sets[set].bias = bias_of_group(bias_table, bias_reach, kv_head, group_size);
+                    sets[set].first_row = positions[query_starts[seq]] * group_size + first + set * ROWS;
+                }
                 long places[SETS * ROWS];
                 for (long index = 0; index < count; index++) {
                     struct rows *rows = sets + index / ROWS;

@@ -14,6 +14,8 @@ struct rows {
     column *queries, *sums;  // a column for each dimension
     long start, end;         // of the keys that any row sees
     long latest_start, earliest_end;  // of those that all rows see, and which so need no mask
+    struct bias bias;
+    long first_row;  // with a bias: the first row's position times the group's size, plus its head
 };
 
 // Attend `sets` to their ranges of keys. Afterwards a row's result is its sums over its total.

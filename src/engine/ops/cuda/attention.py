@@ -18,7 +18,7 @@ from despina.engine.ops.cuda.attention_indexing import (
 )
 from despina.engine.ops.cuda.attention_plan import DECODES, MERGES, PROMPTS
 from despina.engine.ops.cuda.fp8 import readable, widen
-from despina.engine.ops.interface import AttentionBatch, PagedKV
+from despina.engine.ops.interface import AttentionBatch, PagedKV, RelativeBias
 
 _MERGE_SECTION = tl.constexpr(MERGES)
 _SPLITS_AT_ONCE = tl.constexpr(32)
@@ -46,7 +46,18 @@ def store_heads(
     tl.store(cells, part, mask=is_cell)
 
 
-@triton.jit(do_not_specialize=["section"])
+@triton.jit
+def _bias_of(
+    table: tl.tensor, reach: tl.tensor, heads: tl.tensor, positions: tl.tensor, indices: tl.tensor
+) -> tl.tensor:
+    """Load the relative bias of the keys `indices`, for rows with these `heads` and `positions`."""
+    distances = indices[None, :] - positions[:, None]
+    distances = tl.minimum(tl.maximum(distances, -reach), reach)
+    middles = heads * (2 * reach + 1) + reach
+    return tl.load(table + (middles[:, None] + distances))
+
+
+@triton.jit(do_not_specialize=["section", "bias_reach"])
 def attention_kernel(
     output: tl.tensor,  # [tokens, heads, head_size]
     partials: tl.tensor,  # [partials, heads, head_size]
@@ -71,6 +82,9 @@ def attention_kernel(
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     CAPPED: tl.constexpr,
+    bias_table: tl.tensor = None,  # these three are a RelativeBias, or None
+    bias_positions: tl.tensor = None,
+    bias_reach: tl.tensor = None,
 ) -> None:
     """Attend one KV head of a work item. A CUDA graph's grid is fixed: a program may take several or none.
 
@@ -108,6 +122,8 @@ def attention_kernel(
         row_max = tl.full([TILE_ROWS], -1e30, tl.float32)
         row_sum = tl.zeros([TILE_ROWS], tl.float32)
         to_log2 = soft_cap * LOG2_E if CAPPED else scale * LOG2_E
+        if bias_table is not None:
+            positions = tl.load(bias_positions + first_token) + rows // GROUP
 
         # The block table is read one tile ahead. Inside the tile, that load would use up pipeline stages.
         columns = tl.arange(0, TILE_KEYS)
@@ -128,6 +144,9 @@ def attention_kernel(
                 key_tail = load_heads(key_ptrs, is_key, MAIN, TAIL, HEAD_SIZE)
                 key_tail = widen(key_tail, dtype)
                 scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
+            if bias_table is not None:  # the scores are scaled later
+                own_heads = kv_head * GROUP + rows % GROUP
+                scores += _bias_of(bias_table, bias_reach, own_heads, positions, indices) * (1 / scale)
             if CAPPED:  # tanh(x) = 2 sigmoid(2x) - 1
                 scores = 2 * tl.sigmoid(scores * (2 * scale / soft_cap)) - 1
             needs_mask = (tile_start < unmasked_start) | (tile_start + TILE_KEYS > unmasked_end)
@@ -249,11 +268,13 @@ def attend(
     scale: float,
     soft_cap: float | None,
     sinks: Tensor | None = None,
+    *,
+    bias: RelativeBias | None = None,
     may_overlap: bool = True,
 ) -> Tensor:
     """Run the work items of `batch.plan`. Rows outside it, such as a CUDA graph's padding, stay unwritten.
 
-    With `may_overlap`, prompts go to `hopper_attention` where it applies.
+    With `may_overlap`, prompts go to `hopper_attention` where it applies. That kernel has no `bias`.
     """
     assert batch.plan is not None
     work, launch = batch.plan
@@ -271,7 +292,7 @@ def attend(
         tiles = launch.tilings[section]
         grid = (num_items * num_kv_heads,)
         overlapped = None
-        if may_overlap and section == PROMPTS:
+        if may_overlap and section == PROMPTS and bias is None:
             overlapped = _overlapped_tiling(queries, cache)
         if overlapped:
             # Gluon is experimental. If a later Triton breaks this import, only this kernel fails its check.
@@ -290,6 +311,10 @@ def attend(
                 TAIL=tail,
                 TILE_KEYS=tiles.keys,
                 num_stages=tiles.num_stages,
+            )
+        if bias is not None:
+            kernel = partial(
+                kernel, bias_table=bias.table, bias_positions=bias.positions, bias_reach=bias.reach
             )
         kernel(
             output,
