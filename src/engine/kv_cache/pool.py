@@ -14,7 +14,7 @@ from despina.engine.kv_cache.group import KVGroup, can_roll_back
 from despina.engine.kv_cache.inputs import LayerCache
 from despina.engine.kv_cache.kinds.base import GroupArrays
 from despina.engine.kv_cache.kinds.recurrent import RecurrentState
-from despina.engine.kv_cache.spec import AttentionLayer, AttentionSpec
+from despina.engine.kv_cache.spec import AttentionLayer, AttentionSpec, keys_last_one_step
 from despina.engine.ops.interface import PagedKV, PagedState, StateShape
 from despina.errors import LoadError
 
@@ -82,6 +82,9 @@ class KVLayout:
     Index keys are small, so those of several layers share one more tensor of their group.
 
     With recurrent layers, cells are widened until a block holds one layer's state.
+
+    If the keys last for one step, each layer reads only those that it has just stored. So all layers share
+    the tensors of one, and the pool is only a scratch buffer for a step's rows.
     """
 
     def __init__(
@@ -95,9 +98,14 @@ class KVLayout:
         self.block_size = block_size
         self.dtype = dtype
         self.states = states
+        self.is_scratch = keys_last_one_step(layers)
+        if self.is_scratch and (states or not all(layer.spec.kind.lasts_one_step for layer in layers)):
+            raise LoadError("a model in which only some layers keep a cache is not supported")
 
         # The size of a block.
         self.num_layers = Counter(layer.spec for layer in layers if layer.shares is None)
+        if self.is_scratch:
+            self.num_layers = Counter(self.num_layers.keys())
         num_tensors = {spec: count * spec.kind.num_tensors for spec, count in self.num_layers.items()}
         num_indexers = Counter(layer.spec for layer in layers if layer.has_indexer)
         for spec, count in num_indexers.items():
@@ -158,6 +166,12 @@ class KVLayout:
     def blocks_to_keep(self, num_tokens: int) -> int:
         """Count the blocks that keep `num_tokens` of text in every layer, with no window freeing any."""
         return sum(group.num_kept_blocks(num_tokens) for group in self.groups)
+
+    def scratch_blocks(self, num_rows: int) -> int:
+        """Count the blocks of scratch that a step of `num_rows` needs. A model with a cache needs none."""
+        if not self.is_scratch:
+            return 0
+        return math.ceil(num_rows / self.block_size)
 
     def bytes_per_token(self, in_window: bool) -> int:
         """Return the bytes of a token of text, in the layers with a window or in those without."""
@@ -224,7 +238,8 @@ class KVPool:
             num_layers = layout.num_layers[layer.spec]
             numbers = range(num_placed[group], layer.spec.kind.num_tensors * num_layers, num_layers)
             tensors = [self._pages(group, number) for number in numbers]
-            num_placed[group] += 1
+            if not layout.is_scratch:
+                num_placed[group] += 1
             index_pages = None
             if layer.has_indexer:
                 index_pages = self._index_pages(group, num_indexers[group])
@@ -293,7 +308,7 @@ class KVPool:
             num_blocks = num_sequences * group.num_blocks(context_length)
             if group is self.layout.state_group:  # a step has only the entries that its chunks touch
                 num_blocks = group.num_blocks(num_rows) + 2 * num_sequences * group.kind.width
-            total += self._num_pages(index, num_blocks)
+            total += self._num_pages(index, num_blocks) + self.layout.scratch_blocks(num_rows)
         return total
 
     @property
@@ -306,7 +321,7 @@ class KVPool:
         """The context length does not bound a request's cross keys, so only the pool's size does."""
         total = 0
         for index, group in enumerate(self.layout.groups):
-            if not group.kind.follows_text:
+            if not group.kind.follows_text and not group.kind.lasts_one_step:
                 total += self._num_pages(index, self.num_blocks)
         return total
 

@@ -76,6 +76,11 @@ def keeps_only_text(layers: Sequence[AttentionLayer]) -> bool:
     return all(layer.spec.kind.follows_text for layer in layers)
 
 
+def keys_last_one_step(layers: Sequence[AttentionLayer]) -> bool:
+    """Return whether `layers` are those of a model with no KV cache."""
+    return any(layer.spec.kind.lasts_one_step for layer in layers)
+
+
 def has_windows(layers: Sequence[AttentionLayer]) -> bool:
     """Return whether any of `layers` sees only a bounded number of keys."""
     return any(layer.spec.kind.reach for layer in layers)
@@ -86,7 +91,7 @@ def flops_per_key(layers: Sequence[AttentionLayer]) -> int:
 
     Only the layers that see the whole context count. If there are none, the first layer stands for them.
     """
-    on_text = [layer for layer in layers if layer.spec.kind.follows_text]
+    on_text = [layer for layer in layers if layer.spec.kind.follows_text or layer.spec.kind.lasts_one_step]
     counted = [layer for layer in on_text if layer.spec.kind.reach is None]
     if not counted:
         counted = on_text[:1]

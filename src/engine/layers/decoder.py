@@ -12,6 +12,7 @@ from despina.engine.layers.linear import (
     ColumnParallelLinear,
     Linear,
     RowParallelLinear,
+    UnpackedLinearMethod,
     VocabParallelEmbedding,
 )
 from despina.engine.layers.rotary import RotaryEmbedding
@@ -78,6 +79,8 @@ class Decoder(PagedDecoder):
         num_embeddings = spec.vocab_size + spec.extra_embeddings
         shard = spec.shard
         self.embed_tokens = VocabParallelEmbedding(width, num_embeddings, bias=False, shard=shard)
+        if not spec.keeps_keys:  # so they are not the head too, and a plain table is the quickest to look up
+            self.embed_tokens.method = UnpackedLinearMethod()
         self.embed_positions: nn.Embedding | None = None
         if spec.learned_positions:
             self.embed_positions = nn.Embedding(spec.max_positions, width)

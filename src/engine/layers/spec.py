@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from despina.engine.kv_cache.kinds.attention import sliding_or_full
+from despina.engine.kv_cache.kinds.base import CacheKind
 from despina.engine.kv_cache.kinds.cross_attention import CrossAttentionKV
-from despina.engine.kv_cache.spec import AttentionLayer, AttentionSpec, flops_per_key
+from despina.engine.kv_cache.kinds.one_step import OneStepAttention
+from despina.engine.kv_cache.spec import AttentionLayer, AttentionSpec, flops_per_key, keys_last_one_step
 from despina.engine.layers.rotary import Rotary
 from despina.engine.ops.interface import Activation, Gate, NormStyle, OpShapes, Router, StateShape
 from despina.errors import LoadError
@@ -138,6 +140,11 @@ class ModelSpec(ABC):
     def attention_layers(self) -> list[AttentionLayer]:
         """What each attention layer keeps, in the order in which they run."""
 
+    @property
+    def has_kv_cache(self) -> bool:
+        """Whether a request keeps anything from one step to the next. An encoder's does not."""
+        return not keys_last_one_step(self.attention_layers)
+
     def rank_counts(self) -> list[int]:
         """Return the numbers of ranks that can divide the heads. KV heads are replicated if too few."""
         whole = replace(self, shard=_ALONE)
@@ -205,7 +212,9 @@ class DecoderSpec(ModelSpec):
     attention_scale: float | None = None  # by default 1 / sqrt(head_size)
     attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None
-    sliding_window: int | None = None
+    keeps_keys: bool = True  # if not, each input is computed whole in one step, and nothing is generated
+    is_causal: bool = True  # if not, a token sees later ones too, and `keeps_keys` must be off
+    sliding_window: int | None = None  # the latest keys; if not causal, the keys on each side of a token
     sliding_layers: frozenset[int] = frozenset()
     sliding_rotary: Rotary | None = None  # where the sliding-window layers have their own
     gated_cross_layers: frozenset[int] = frozenset()  # these attend to the media, not to the text
@@ -234,10 +243,18 @@ class DecoderSpec(ModelSpec):
         if index in self.gated_cross_layers:
             return LayerAttention(cross=cross)
         window = self.sliding_window if index in self.sliding_layers else None
-        text = AttentionLayer(full._replace(kind=sliding_or_full(window)))
+        text = AttentionLayer(full._replace(kind=self._text_kind(window)))
         if self.cross_attention_in_each_layer:
             return LayerAttention(text, cross)
         return LayerAttention(text)
+
+    def _text_kind(self, window: int | None) -> CacheKind:
+        if not self.is_causal:
+            assert not self.keeps_keys
+            return OneStepAttention(radius=window)
+        if self.keeps_keys:
+            return sliding_or_full(window)
+        return OneStepAttention(radius=window - 1 if window else None, is_causal=True)
 
     @property
     def attention_layers(self) -> list[AttentionLayer]:

@@ -27,6 +27,14 @@ _FIXED_KEYS = {
     "deepseek_v32": _DEEPSEEK_ROUTER | {"rope_interleave": True, "indexer_rope_interleave": False},
     "glm_moe_dsa": _DEEPSEEK_ROUTER | {"rope_interleave": True, "indexer_rope_interleave": True},
 }
+# Keys of an encoder's config, with the only value that our families compute, and the effect of another.
+_ENCODER_KEYS = {
+    "is_decoder": (False, "so a token attends only to earlier ones"),
+    "is_causal": (False, "so a token attends only to earlier ones"),
+    "add_cross_attention": (False, "so its layers attend to another model's states"),
+    "position_embedding_type": ("absolute", "so its positions are not those of transformers' code"),
+    "feed_forward_type": ("original", "so its MLPs are not those of transformers' code"),
+}
 
 
 class CacheLimit(NamedTuple):
@@ -75,6 +83,19 @@ def check_any_model(config: Any, bidirectional_prompt: bool) -> None:
         is_causal = getattr(part, "is_causal", True)
         if not is_causal:
             raise _refusal("is_causal", is_causal, effect)
+
+
+def check_own_encoder(config: Any) -> None:
+    """Refuse what a text encoder's `config` asks for, and our families lack."""
+    for key, (fixed, effect) in _ENCODER_KEYS.items():
+        value = getattr(config, key, None)
+        if value not in (None, fixed):
+            raise _refusal(key, value, effect)
+    # Jina's and Nomic's models name one of transformers' types, but compute something else.
+    for key, target in (getattr(config, "auto_map", None) or {}).items():
+        if key.startswith("AutoModel"):
+            raise _refusal(f"auto_map.{key}", target, "so the model is in remote code, which is never run")
+    check_uniform_layers(config)
 
 
 def check_uniform_layers(config: Any) -> None:

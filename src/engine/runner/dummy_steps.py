@@ -8,12 +8,18 @@ import torch
 from torch import Tensor
 
 from despina.engine.kv_cache.pool import KVLayout
-from despina.engine.request import Prompt, Request, Sampling
+from despina.engine.layers.model import Model
+from despina.engine.request import Pooling, Prompt, Request, Sampling
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.runner.step import Step, StepResult
 from despina.engine.scheduler.output import Admission, Chunk, ModelRunnerOutput, SchedulerOutput
 
 _GREEDY = Sampling()
+
+
+def dummy_poolings(model: Model) -> list[Pooling]:
+    """Return a pooling of all the tokens for each of `model`'s tasks."""
+    return [Pooling(task, reads_all_tokens=True) for task in model.pooler.heads]
 
 
 class DummyBatch:
@@ -37,6 +43,7 @@ class DummyBatch:
         output_ids: Sequence[int] = (),
         num_positions: int | None = None,
         period: int | None = None,
+        pooling: Pooling | None = None,
     ) -> None:
         """Add a request, which gets the next request index, from 0 on.
 
@@ -56,7 +63,7 @@ class DummyBatch:
             table = islice(cycle(in_runs), length)
             tables.append(list(table))
         req_index = len(self._admissions)
-        request = Request(req_index, prompt, max_tokens=1, sampling=sampling)
+        request = Request(req_index, prompt, max_tokens=1, sampling=sampling, pooling=pooling)
         self._admissions.append(Admission(req_index, request, list(output_ids), tables))
 
     def step(

@@ -83,7 +83,7 @@ class DecoderGraphs:
         self._adapters = adapters
         # A CPU replays a step on the host, which then knows the last step's tokens.
         self._is_on_host = model.ops.record is not None
-        self._decode_sizes = graph_sizes(max_decodes, model.device.type)
+        self._decode_sizes = [] if pool.layout.is_scratch else graph_sizes(max_decodes, model.device.type)
         self._mixed_sizes = list(MIXED_SIZES) if planners else []
 
         # All graphs share these inputs and this output.
@@ -134,7 +134,7 @@ class DecoderGraphs:
         bounds = StepBounds(
             num_decodes=size,
             max_queries=size if key.is_mixed else 1,
-            max_keys=self._context_length,
+            max_keys=size if pool.layout.is_scratch else self._context_length,
             max_cross_keys=pool.max_cross_keys if key.has_cross_keys else 0,
         )
         plans = {}

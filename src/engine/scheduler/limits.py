@@ -43,6 +43,11 @@ class SchedulerLimits:
     def can_roll_back(self) -> bool:
         return can_roll_back(self.groups)
 
+    @property
+    def has_kv_cache(self) -> bool:
+        """If not, each request is done in one step, and `num_blocks` is the size of a scratch buffer."""
+        return not any(group.kind.lasts_one_step for group in self.groups)
+
     def new_kv_manager(self) -> KVManager:
         pool = BlockPool(self.num_blocks, self.reports_block_events)
         return KVManager(pool, self.groups, self.block_size, self.prefix_caching, self.max_tokens_with_spares)

@@ -48,6 +48,7 @@ class Scheduler:
         self.pool = self.kv.pool
         self.counts = SchedulerCounts()
         self._can_roll_back = limits.can_roll_back
+        self._has_kv_cache = limits.has_kv_cache
 
         self._sequences: dict[int, Sequence] = {}  # by request id
         self._running: dict[int, Sequence] = {}  # by request index, oldest first
@@ -103,8 +104,9 @@ class Scheduler:
         """Schedule a step. At most one earlier step may still await its `update`."""
         scheduled = self._scheduled
 
-        # Phase 1: preempt the requests that have to give way.
-        self._make_way()
+        # Phase 1: preempt the requests that have to give way. Without a cache, all are in their only step.
+        if self._has_kv_cache:
+            self._make_way()
 
         # Phase 2: decode.
         unfinished = self._schedule_decodes()

@@ -40,6 +40,8 @@ def _graph_obstacle(model: Model) -> Obstacle | None:
 def set_up_graphs(runner: ModelRunner, enforce_eager: bool) -> None:
     """Capture `runner`'s graphs, or report why it gets none. Every rank must call this."""
     model = runner.model
+    if model.device.type == "cpu" and runner.pool.layout.is_scratch:  # a CPU replays only decodes
+        return
     ops_allow_graphs = _ops_allow_graphs(model)
     obstacle = _graph_obstacle(model)
     can_record = ops_allow_graphs and obstacle is None

@@ -53,13 +53,16 @@ def scheduler_limits(
     keys_per_token = math.inf  # a token budget that the user set is not cut for long contexts
     if not settings.max_num_batched_tokens:
         keys_per_token = model.flops_per_token / spec.flops_per_key
+    max_num_reqs = min(settings.max_num_seqs, token_budget)
+    if not layout.is_scratch:  # each request then holds a block
+        max_num_reqs = min(max_num_reqs, num_blocks)
     return SchedulerLimits(
         num_blocks=num_blocks,
         block_size=settings.block_size,
-        max_num_reqs=min(settings.max_num_seqs, token_budget, num_blocks),
+        max_num_reqs=max_num_reqs,
         token_budget=token_budget,
-        prefix_caching=settings.enable_prefix_caching,
-        chunked_prefill=settings.enable_chunked_prefill,
+        prefix_caching=settings.enable_prefix_caching and not layout.is_scratch,
+        chunked_prefill=settings.enable_chunked_prefill and not layout.is_scratch,
         kv_groups=layout.groups,
         num_adapter_slots=lora.num_slots if lora else 0,
         prefill_budget=prefill_budget(model, settings.max_num_batched_tokens),

@@ -127,8 +127,12 @@ def _build_runner(
 
 
 def _log_load(name: str, model: Model, limits: SchedulerLimits, context_length: int) -> None:
+    num_weights = f"{model.num_decoder_weights:,}"
+    if not limits.has_kv_cache:
+        message = "Loaded %s on %s in %s, with %s weights and no KV cache, for inputs of up to %d tokens"
+        logger.info(message, name, model.device, model.precision, num_weights, context_length)
+        return
     blocks_per_context = limits.num_text_blocks(context_length, 1)
     num_tokens = limits.num_blocks * context_length // blocks_per_context
-    num_weights = f"{model.num_decoder_weights:,}"
     message = "Loaded %s on %s in %s, with %s of the decoder's weights and KV for %d tokens"
     logger.info(message, name, model.device, model.precision, num_weights, num_tokens)

@@ -14,7 +14,7 @@ from despina.engine.models.media_family import MediaFamily, served_media
 from despina.engine.models.processed_media import PlacedMedia
 from despina.engine.ops.interface import MAX_INDEX_SCORES
 from despina.engine.request import MediaItem, Prompt, Sampling
-from despina.engine.runner.dummy_steps import DummyBatch, run_steps
+from despina.engine.runner.dummy_steps import DummyBatch, dummy_poolings, run_steps
 from despina.engine.runner.encoder_cache import ENCODER_CACHE_BYTES
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.output import SchedulerOutput
@@ -76,14 +76,38 @@ def dummy_batch(
     return batch.prefill()
 
 
+def dummy_pooled_batch(
+    model: Model, family: Family, settings: Settings, token_budget: int, context_length: int
+) -> SchedulerOutput:
+    """Build the costliest step of a model with no KV cache: the most rows, in the longest inputs."""
+    num_rows = min(max(token_budget, context_length), settings.max_num_seqs * context_length)
+    prompts = []
+    for start in range(0, num_rows, context_length):
+        length = min(context_length, num_rows - start)
+        prompts.append(Prompt([0] * length))
+    for part in served_media(family, settings):
+        prompts.append(largest_media_prompt(part, settings))
+    heads = model.pooler.heads
+    poolings = dummy_poolings(model)
+    of_each_token = [pooling for pooling in poolings if not heads[pooling.task].modes]
+    costliest = (of_each_token or poolings)[0]
+    layout = KVLayout.of(model.decoder.spec, settings.block_size, model.kv_dtype)
+    batch = DummyBatch(layout)
+    for prompt in prompts:
+        batch.add(prompt, pooling=costliest)
+    return batch.prefill()
+
+
 def profile_run(
     model: Model, scheduled: SchedulerOutput, block_size: int, runner_type: type[ModelRunner] = ModelRunner
 ) -> None:
-    """Run `scheduled` on a one-block pool, then a full encoder batch of its media beside a paused batch."""
+    """Run `scheduled` on the least pool, then a full encoder batch of its media beside a paused batch."""
     longest = max(end for _, _, end in scheduled.chunks)
+    num_rows = sum(end - start for _, start, end in scheduled.chunks)
+    layout = KVLayout.of(model.decoder.spec, block_size, model.kv_dtype)
     runner = runner_type(
         model,
-        num_blocks=1,
+        num_blocks=max(1, layout.scratch_blocks(num_rows)),
         block_size=block_size,
         max_num_reqs=len(scheduled.chunks),
         context_length=longest + 1,

@@ -10,7 +10,13 @@ from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
 from despina.engine.runner.model_runner import ModelRunner
-from despina.engine.startup.memory import cpu_pool_bytes, dummy_batch, gpu_share, profile_gpu
+from despina.engine.startup.memory import (
+    cpu_pool_bytes,
+    dummy_batch,
+    dummy_pooled_batch,
+    gpu_share,
+    profile_gpu,
+)
 from despina.errors import LoadError
 
 logger = logging.getLogger(__name__)
@@ -50,9 +56,21 @@ def size_pool(
     max_length: int,
     runner_type: type[ModelRunner],
 ) -> PoolSize:
-    """Size the pool as the settings say, or else by the memory that the device has left."""
+    """Size the pool as the settings say, or else by the memory that the device has left.
+
+    A model with no KV cache gets only the scratch for its largest step, and leaves the rest to other models.
+    """
     block_size = settings.block_size
     layout = KVLayout.of(model.decoder.spec, block_size, model.kv_dtype)
+    if layout.is_scratch:
+        num_blocks = layout.scratch_blocks(max(token_budget, max_length))
+        if model.device.type == "cpu":
+            return PoolSize(num_blocks)
+        scheduled = dummy_pooled_batch(model, family, settings, token_budget, max_length)
+        profile = profile_gpu(model, scheduled, block_size, claims.used_at_start, runner_type)
+        logger.info("GPU memory: %s", profile.summary())
+        scratch_bytes = num_blocks * layout.bytes_per_block  # the profile run counts these as activations
+        return PoolSize(num_blocks, max(0, profile.headroom(model.encoder is not None) - scratch_bytes))
     if settings.num_gpu_blocks_override:  # which counts blocks of `block_size` tokens in all layers
         num_tokens = settings.num_gpu_blocks_override * block_size
         return PoolSize(layout.blocks_to_keep(num_tokens))

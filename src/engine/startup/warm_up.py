@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from despina.engine.config.settings import Settings
+from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import served_media
 from despina.engine.models.processed_media import PlacedMedia
-from despina.engine.request import Prompt, Sampling
-from despina.engine.runner.dummy_steps import DummyBatch, run_steps
+from despina.engine.request import Pooling, Prompt, Sampling
+from despina.engine.runner.dummy_steps import DummyBatch, dummy_poolings, run_steps
 from despina.engine.runner.model_runner import ModelRunner
 from despina.errors import LoadError
 
@@ -34,6 +35,12 @@ def _small_prompts(family: Family, settings: Settings, max_tokens: int) -> list[
     return prompts
 
 
+def _kinds_of_request(model: Model) -> list[tuple[Sampling, Pooling | None]]:
+    if model.can_generate:
+        return [(sampling, None) for sampling in _SAMPLINGS]
+    return [(Sampling(), pooling) for pooling in dummy_poolings(model)]
+
+
 def warm_up(
     model: Model,
     family: Family,
@@ -44,17 +51,19 @@ def warm_up(
     """Run a few small steps to compile the kernels. The ops' self-test has compiled those for attention."""
     prompts = _small_prompts(family, settings, max_tokens=max_length - 1)
     longest = max(len(prompt.token_ids) for prompt in prompts)
+    num_rows = sum(len(prompt.token_ids) for prompt in prompts)
+    layout = KVLayout.of(model.decoder.spec, settings.block_size, model.kv_dtype)
     runner = runner_type(
         model,
-        num_blocks=1,
+        num_blocks=max(1, layout.scratch_blocks(num_rows)),
         block_size=settings.block_size,
         max_num_reqs=len(prompts),
         context_length=longest + 1,
     )
-    for sampling in _SAMPLINGS:
-        batch = DummyBatch(runner.pool.layout)
+    for sampling, pooling in _kinds_of_request(model):
+        batch = DummyBatch(layout)
         for prompt in prompts:
-            batch.add(prompt, sampling)
+            batch.add(prompt, sampling, pooling=pooling)
         output = run_steps(runner, [batch.prefill()])
         if output.failures:
             first_failure = next(iter(output.failures.values()))

@@ -62,6 +62,7 @@ def load_weights(
     backend = load_backend(family)
     recipe = read_recipe(family, settings)
     model = backend.load(options)
+    model.can_generate &= family.generates
     model.pooler = load_pooler(family, recipe, device, seed)
     backend.prove(model, settings.block_size, served_media(family, settings))
     return model

@@ -20,6 +20,13 @@ class AttentionArrays(NamedTuple):
     key_ends: np.ndarray
     table_starts: np.ndarray  # [seqs]
 
+    @classmethod
+    def of_padding(cls, num_rows: int, scratch_slot: int) -> "AttentionArrays":
+        """Make rows that see no key, and that all write to `scratch_slot`."""
+        slots = np.full(num_rows, scratch_slot)
+        key_starts, key_ends, table_starts = np.zeros((3, num_rows), np.int32)
+        return cls(slots, key_starts, key_ends, table_starts)
+
 
 @dataclass(frozen=True)
 class CausalAttention(CacheKind):
@@ -41,9 +48,7 @@ class CausalAttention(CacheKind):
         return AttentionArrays(slots, key_starts, key_ends, table_starts)
 
     def padding(self, num_rows: int, scratch_slot: int) -> AttentionArrays:
-        slots = np.full(num_rows, scratch_slot)
-        key_starts, key_ends, table_starts = np.zeros((3, num_rows), np.int32)
-        return AttentionArrays(slots, key_starts, key_ends, table_starts)
+        return AttentionArrays.of_padding(num_rows, scratch_slot)
 
     def max_keys(self, bounds: StepBounds) -> int:
         return bounds.max_keys

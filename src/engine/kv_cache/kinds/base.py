@@ -29,10 +29,12 @@ class CacheKind(ABC):
     # The tensors that each layer keeps: keys and values. With one, as in latent attention, it serves as both.
     num_tensors: ClassVar[int] = 2
     # It has an entry for each token of text, so it grows with the request and takes part in prefix caching.
-    # If not, it has an entry for each of the prompt's cross keys.
+    # If not, it has an entry for each of the prompt's cross keys, if there are any.
     follows_text: ClassVar[bool] = True
     # What a rejected proposal has written can be overwritten. If not, proposals must leave nothing behind.
     can_roll_back: ClassVar[bool] = True
+    # Its keys are of no use after their step. A request then holds no blocks, and its prompt is never split.
+    lasts_one_step: ClassVar[bool] = False
 
     # Blocks: how many a request holds, and which it releases and reuses.
 

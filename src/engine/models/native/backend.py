@@ -58,4 +58,6 @@ class NativeBackend(Backend[Family]):
         # The head becomes int8. A tied one becomes an int8 copy of the embeddings.
         if decoder.lm_head:
             return total - decoder.lm_head.weight.numel()
+        if not model.can_generate:
+            return total
         return total + decoder.embed_tokens.weight.numel()

@@ -19,7 +19,6 @@ from despina.engine.ops.interface import Ops
 from despina.engine.ops.quantized_weight import MIN_GROUP, Scheme
 from despina.engine.quantization.at_load import ModelParts, choose_schemes
 from despina.engine.quantization.method import QuantizedMethod
-from despina.engine.quantization.schemes import Quantization
 
 
 def empty_encoder(family: MediaFamily, ops: Ops) -> Encoder:
@@ -57,6 +56,7 @@ def build_model(
             encoder = empty_encoder(family, ops)
         decoder = family.decoder_class(spec, ops)
         model = Model(decoder, encoder, ops, decoder.norm.weight)
+        model.can_generate = family.generates
         _replace_torch_linears(model)
         return model.eval().requires_grad_(requires_grad=False)
 
@@ -102,8 +102,9 @@ def expected_schemes(model: Model, family: Family) -> dict[Linear, Scheme]:
     return schemes
 
 
-def _schemes_at_load(model: Model, quantization: Quantization | None) -> dict[nn.Module, Scheme]:
+def _schemes_at_load(model: Model, family: Family) -> dict[nn.Module, Scheme]:
     """Return the scheme of each layer whose matrices come in 16 bits, and are to be quantised."""
+    quantization = family.quantization
     if not quantization or not quantization.scheme_at_load:
         return {}
     decoder = cast(Decoder, model.decoder)
@@ -111,7 +112,7 @@ def _schemes_at_load(model: Model, quantization: Quantization | None) -> dict[nn
         num_layers=len(decoder.layers),
         decoder=_projections(decoder),
         experts=list(_experts(decoder).values()),
-        head=decoder.head,
+        head=decoder.head if family.generates else decoder.lm_head,
         towers=tower_layers(model),
     )
     return choose_schemes(parts, quantization.scheme_at_load, model.device)
@@ -147,7 +148,7 @@ def build_model_to_fill(
     model = build_model(family, ops, host, dtype, stores_head, shard)
     model.like = model.like.to(device)
     model.is_quantized = quantization is not None
-    schemes = _schemes_at_load(model, quantization)
+    schemes = _schemes_at_load(model, family)
     coded = expected_schemes(model, family) if is_random else {}
     for layer in _linear_layers(model):
         is_table = model.decoder.is_looked_up(layer)
