@@ -22,6 +22,15 @@ def causal(sequences, sliding_window=None):
     ]
 
 
+def bidirectional(lengths, reach=None):
+    """The ranges of each query of an encoder's texts. With a `reach`, it sees so many keys on each side."""
+    sequences = []
+    for length in lengths:
+        own_reach = reach or length
+        sequences.append([(max(0, at - own_reach), min(length, at + own_reach + 1)) for at in range(length)])
+    return sequences
+
+
 def key_ranges(sequences, block_size=16):
     widths = [max(end for _, end in ranges) // block_size + 1 for ranges in sequences]
     starts, ends = np.array([one for ranges in sequences for one in ranges]).T

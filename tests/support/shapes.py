@@ -127,3 +127,6 @@ ATTENTION_SHAPES = {
         _FEW_HEADS, head_size=256, rotary_size=256, num_heads=4, num_kv_heads=1, soft_cap=3.0
     ),
 }
+_ENCODER = replace(_FEW_HEADS, num_heads=2, num_kv_heads=2, rotary_size=0)
+# The heads of MiniLM and of BERT-base.
+ENCODER_SHAPES = {f"heads of {size}": replace(_ENCODER, head_size=size) for size in (32, 64)}

@@ -54,7 +54,10 @@ def _bias_of(
     distances = indices[None, :] - positions[:, None]
     distances = tl.minimum(tl.maximum(distances, -reach), reach)
     middles = heads * (2 * reach + 1) + reach
-    return tl.load(table + (middles[:, None] + distances))
+    cells = table + (middles[:, None] + distances)
+    # `tl.load` would choose another layout than the scores', and pass the whole tile through shared memory.
+    load: tl.constexpr = "ld.global.nc.f32 $0, [$1];"
+    return tl.inline_asm_elementwise(load, "=f,l", [cells], dtype=tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit(do_not_specialize=["section", "bias_reach"])
