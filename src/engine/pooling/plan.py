@@ -163,10 +163,10 @@ def _length_rule(request: EmbeddingRequest, max_length: int, default_side: Side)
     side = request.truncation_side or default_side
     if wanted is None or wanted == -1:
         return LengthRule(max_length, truncates=wanted is not None, side=side)
-    if wanted > max_length:
+    if not 0 < wanted <= max_length:
         raise InvalidRequest(
-            f"`truncate_prompt_tokens` is {wanted}, but this model takes at most {max_length} tokens; "
-            "-1 stands for that"
+            f"`truncate_prompt_tokens` is {wanted}, but this model takes from 1 to {max_length} tokens; "
+            "-1 stands for the most"
         )
     return LengthRule(wanted, truncates=True, side=side)
 

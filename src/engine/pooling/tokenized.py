@@ -49,6 +49,7 @@ class Tokenized:
         self._limits = limits
         self._plan = plan
         self._has_ended = has_ended
+        limits.check_bytes(plan.queries.prompt or "")
 
     def with_queries(self, queries: Sequence[Input], documents: Sequence[Input]) -> list[TokenizedField]:
         """Return the pairs as one field, or else the queries and then the documents."""

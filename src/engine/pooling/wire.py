@@ -54,7 +54,7 @@ class EmbeddingRequest(msgspec.Struct, forbid_unknown_fields=True):
     prompt_name: str | None = None
     prompt: str | None = None
     add_special_tokens: bool = True
-    truncate_prompt_tokens: PositiveCount | Literal[-1] | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # -1 is the model's limit
     truncation_side: Side | None = None
     max_tokens_per_query: PositiveCount | None = None
     max_tokens_per_doc: PositiveCount | None = None
