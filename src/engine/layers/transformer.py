@@ -1,7 +1,7 @@
 """The parts of a decoder layer. Parameters start empty, and are named as transformers names Llama's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from despina.engine.layers.linear import (
     product_with_gate,
 )
 from despina.engine.layers.spec import DecoderSpec, ExpertsSpec
-from despina.engine.ops.interface import MANY_ROWS, Gate, HeadNorms, Ops, PagedState, StateBatch
+from despina.engine.ops.interface import MANY_ROWS, Gate, HeadNorms, Ops, PagedState, RelativeBias, StateBatch
 
 
 @dataclass
@@ -28,6 +28,7 @@ class AttentionInputs:
     """A batch's metadata for attention, in the decoder or in a tower."""
 
     groups: dict[int, GroupInputs]  # by KV group; cross-attention's is absent if no request has cross keys
+    relative_bias: RelativeBias | None = field(default=None, kw_only=True)  # a model with one sets it
 
 
 @dataclass
@@ -243,7 +244,8 @@ class SelfAttention(nn.Module):
         scale = spec.attention_scale or spec.head_size**-0.5
         scale *= key_scale
         sinks = None if self.sinks is None else self.sinks[self._own_heads]
-        output = self.ops.attend(queries, pages, batch, scale, spec.attention_soft_cap, sinks)
+        soft_cap = spec.attention_soft_cap
+        output = self.ops.attend(queries, pages, batch, scale, soft_cap, sinks, bias=inputs.relative_bias)
         return scaled(output, value_scale)
 
 
