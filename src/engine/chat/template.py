@@ -59,7 +59,7 @@ class ChatTemplate:
 
         all_markers = f"{self.source_text} {self._tool_template} {MARKERS_TEXT}"
         self._escape_markers = tokenizer.marker_escaper(all_markers)
-        if override and not self._media_family and not self._content_forms["user"]:
+        if override and not self._media_family and not self._content_forms["user"] and not self._is_for_pairs:
             raise LoadError("`chat_template` is no file, and no template that writes a user's text")
 
     def render(self, messages: list[ChatMessage], **options: Any) -> str:
@@ -72,7 +72,7 @@ class ChatTemplate:
         try:
             as_strings = bool(options.get("tools")) and self._dumps_parts_beside_tools
             converted = [self._convert(message, as_strings) for message in messages]
-            return self._apply(converted, **self._escaped(options))
+            return self.apply(converted, **self._escaped(options))
         except InvalidRequest:
             raise
         except Exception as error:  # such as its own "roles must alternate"
@@ -92,7 +92,8 @@ class ChatTemplate:
             parts.append(self._escape_markers(part) if isinstance(part, str) else part)
         return message._replace(content=parts)
 
-    def _apply(self, messages: list[_Message], **options: Any) -> str:
+    def apply(self, messages: list[_Message], **options: Any) -> str:
+        """Render `messages` as they are, with any roles. The caller has escaped their texts."""
         template = self.source_text
         uses_tools = options.get("tools") or any("tool_calls" in message for message in messages)
         if uses_tools and self._tool_template:
@@ -101,6 +102,12 @@ class ChatTemplate:
             template = with_early_exits(template)
         options = {"add_generation_prompt": True} | options
         return self._source.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
+
+    def user_content(self, content: str | list[Part], as_list: bool) -> _Content:
+        """Escape what a user wrote, for a message that goes to `apply`."""
+        message = self.without_markers(ChatMessage("user", content))
+        parts = [self._template_part(part) for part in parts_of(message)]
+        return _as_list(parts) if as_list else self._as_string(parts)
 
     def _render_without_template(self, messages: list[ChatMessage]) -> str:
         """Render `messages` without roles: the placeholders, then each text on a line of its own."""
@@ -160,7 +167,8 @@ class ChatTemplate:
         If the template takes both, the settings choose, or else the form in which the message was sent.
         """
         forms = self._content_forms[message.role]
-        if not forms and message.role != "user":  # a template may silently drop such a message
+        # A template may silently drop such a message.
+        if not forms and (message.role != "user" or self._is_for_pairs):
             raise InvalidRequest(f"this model's chat template takes no `{message.role}` message")
         parts = [self._template_part(part) for part in parts_of(message)]
         if "one part" in forms:
@@ -231,6 +239,14 @@ class ChatTemplate:
         return _SAMPLE_TEXT in self._try([*trial, ChatMessage("user", "Hello")], tools=_TRIAL_TOOLS)
 
     @cached_property
+    def _is_for_pairs(self) -> bool:
+        """Whether it is a reranker's template, which writes a query and a document."""
+        pair = list(zip(("query", "document"), _SAMPLES, strict=True))
+        as_strings: list[_Message] = [{"role": role, "content": text} for role, text in pair]
+        as_parts: list[_Message] = [{"role": role, "content": _as_list([text])} for role, text in pair]
+        return self._writes_samples(as_strings) or self._writes_samples(as_parts)
+
+    @cached_property
     def _dumps_parts_beside_tools(self) -> bool:
         """Whether the template takes a list of parts only without tools, as Llama 3.2 Vision's does."""
         trial = [{"role": "user", "content": _as_list([*_SAMPLES])}]
@@ -242,7 +258,7 @@ class ChatTemplate:
         assert self._media_family and self._media_family.video
         content = _as_list([Attachment("video", b""), "Hello"])
         with suppress(Exception):
-            text = self._apply([{"role": "user", "content": content}])
+            text = self.apply([{"role": "user", "content": content}])
             return self._media_family.video.placeholder in text
         return False
 
@@ -280,7 +296,7 @@ class ChatTemplate:
 
     def _writes_samples(self, messages: list[_Message], **options: Any) -> bool:
         try:
-            text = self._apply(messages, **options)
+            text = self.apply(messages, **options)
         except Exception:
             return False
         # A template that wants a string may print a list as Python or JSON does.

@@ -2,24 +2,27 @@
 
 import glob
 import json
+import posixpath
 import re
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from despina.engine.config.hf_overrides import apply_overrides
 from despina.engine.config.hub import Snapshot
+from despina.engine.config.modules import model_subfolder, read_modules
 from despina.engine.config.settings import Settings
 from despina.errors import LoadError
 
 _GGUF = re.compile(r"(\.gguf|-gguf:\w+)$", re.IGNORECASE)  # a file, or a repository and its variant
 _NO_GGUF = "is in GGUF, which is not supported; use the 16-bit checkpoint, with `quantization` int8 or int4"
+_WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 _UNUSED_FILES = ["*/*", "*_results.json", "trainer_state.json"]
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-# A model would load without these, and answer wrongly. The last is for the modules of an embedder.
+# A model would load without these, and answer wrongly. The last four are sentence-transformers'.
 _DECISIVE_FILES = [
     "config.json",
     "params.json",
@@ -29,6 +32,8 @@ _DECISIVE_FILES = [
     "chat_template.j*",
     "additional_chat_templates/*.jinja",
     "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_*_config.json",
     "[0-9]*_*/config.json",
 ]
 # Model types of remote code, each with the type under which transformers has the same model.
@@ -62,18 +67,43 @@ def _superseded_files(folder: Path) -> list[str]:
     return ["params.json"]
 
 
-def _fetch_small_files(
-    name: str, revision: str | None, download_dir: str | None
-) -> tuple[Path, Snapshot | None]:
-    """Return the folder `name`, or that of the hub's model `name` and the commit that it holds."""
+class _Location(NamedTuple):
+    root: Path
+    subfolder: str  # in which sentence-transformers has put the model, if in any
+    snapshot: Snapshot | None  # the commit that `root` holds, if it is the hub's
+
+    @property
+    def folder(self) -> Path:
+        return self.root / self.subfolder
+
+
+def _within(subfolder: str, patterns: list[str]) -> list[str]:
+    return [posixpath.join(glob.escape(subfolder), pattern) for pattern in patterns]
+
+
+def _fetch_module_files(snapshot: Snapshot, root: Path) -> None:
+    """Fetch the small files in the folders of sentence-transformers' modules."""
+    subfolder = model_subfolder(root)
+    if subfolder:
+        snapshot.download(_within(subfolder, _SMALL_FILES), may_lack=True, is_quiet=True)
+        snapshot.download(_within(subfolder, _DECISIVE_FILES), is_quiet=True)
+    configs = [posixpath.join(module.path, "config.json") for module in read_modules(root)]
+    lacking = [glob.escape(name) for name in configs if not (root / name).is_file()]
+    if lacking:
+        snapshot.download(lacking, is_quiet=True)
+
+
+def _fetch_small_files(name: str, revision: str | None, download_dir: str | None) -> _Location:
+    """Find the folder `name`, or that of the hub's model `name`."""
     folder = Path(name).expanduser()
     if folder.is_dir():
-        return folder.absolute(), None
+        return _Location(folder.absolute(), model_subfolder(folder), snapshot=None)
     snapshot = Snapshot.open(name, revision, download_dir)
     folder = snapshot.download(_SMALL_FILES, _UNUSED_FILES, may_lack=True, is_quiet=True)
     # An offline cache may lack some of the small files, but none of these.
     folder = snapshot.download(_DECISIVE_FILES, _superseded_files(folder), is_quiet=True)
-    return folder, snapshot
+    _fetch_module_files(snapshot, folder)
+    return _Location(folder, model_subfolder(folder), snapshot)
 
 
 @dataclass(frozen=True)
@@ -89,25 +119,26 @@ class Checkpoint:
     hf_overrides: dict[str, Any] = field(default_factory=dict)
     quantization: str | None = None  # the setting
     is_for_generation: bool = False  # the settings say so, whatever a modules.json suggests
+    subfolder: str = ""  # the end of `folder`, if sentence-transformers has put the model below its own files
 
     @classmethod
     def open(cls, settings: Settings) -> "Checkpoint":
         """Fetch the config and tokenizer files only, so a model is refused before gigabytes arrive."""
         if _GGUF.search(settings.model):
             raise LoadError(f"{settings.model} {_NO_GGUF}")
-        folder, snapshot = _fetch_small_files(settings.model, settings.revision, settings.download_dir)
-        tokenizer_folder = folder
-        tokenizer_snapshot = snapshot
+        model = _fetch_small_files(settings.model, settings.revision, settings.download_dir)
+        tokenizer = model
         name = settings.tokenizer or settings.model
         revision = settings.tokenizer_revision
         if name != settings.model or revision not in (None, settings.revision):
-            tokenizer_folder, tokenizer_snapshot = _fetch_small_files(name, revision, settings.download_dir)
+            tokenizer = _fetch_small_files(name, revision, settings.download_dir)
         return cls(
             name=settings.model,
-            folder=folder,
-            tokenizer_folder=tokenizer_folder,
-            snapshot=snapshot,
-            tokenizer_snapshot=tokenizer_snapshot,
+            folder=model.folder,
+            subfolder=model.subfolder,
+            tokenizer_folder=tokenizer.folder,
+            snapshot=model.snapshot,
+            tokenizer_snapshot=tokenizer.snapshot,
             model_impl=settings.model_impl,
             hf_overrides=settings.hf_overrides,
             quantization=settings.quantization,
@@ -139,6 +170,12 @@ class Checkpoint:
             return self.snapshot
         return Snapshot.open(draft.model, draft.revision, settings.download_dir)
 
+    @property
+    def root(self) -> Path:
+        """The folder that holds sentence-transformers' modules.json, if there is one."""
+        depth = len(Path(self.subfolder).parts)
+        return self.folder.parents[depth - 1] if depth else self.folder
+
     def read_json(self, name: str) -> dict[str, Any] | None:
         return read_json(self.folder / name)
 
@@ -162,7 +199,7 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """Return the paths of the weights, downloading any that are missing. Safetensors come first."""
-        single_names = ["model.safetensors", "pytorch_model.bin"]
+        single_names = _WEIGHT_FILES
         if self.is_mistral_format:
             single_names = ["consolidated.safetensors"]
         lacking = []
@@ -173,6 +210,19 @@ class Checkpoint:
                 return [self.folder / name for name in names]
             lacking.append(", ".join(missing))
         raise LoadError(f"{self.name} lacks {', and also '.join(lacking)}")
+
+    def module_weight_file(self, path: str) -> Path:
+        """Return the weights of the sentence-transformers module at `path`, downloading them if need be."""
+        names = [posixpath.join(path, name) for name in _WEIGHT_FILES]
+        for name in names:
+            if (self.root / name).is_file():
+                return self.root / name
+        if self.snapshot:
+            for name in names:
+                self.snapshot.download([glob.escape(name)], may_lack=True, is_quiet=True)
+                if (self.root / name).is_file():
+                    return self.root / name
+        raise LoadError(f"{self.name} lacks {', and also '.join(names)}")
 
     def _find_weights(self, single_name: str) -> list[str]:
         """Return the file called `single_name`, or else the shards that its index lists.
@@ -192,7 +242,7 @@ class Checkpoint:
             for names in choices:
                 # With the index, something matches even if the model is in shards.
                 patterns = [*map(glob.escape, names), index_name]
-                self.snapshot.download(patterns, may_lack=True)
+                self.snapshot.download(_within(self.subfolder, patterns), may_lack=True)
                 if not self._missing(names):
                     return names
         return choices[-1]

@@ -6,13 +6,13 @@ completes it from the checkpoint's files and the settings.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 # The two that start with `token_` give a row for each token, and the others one row for the whole input.
 Task = Literal["embed", "classify", "token_embed", "token_classify"]
 Mode = Literal["cls", "last", "mean", "max", "mean_sqrt_len", "weighted_mean"]
 FinalActivation = Literal["normalize", "softmax", "sigmoid", "identity"]
-InnerActivation = Literal["identity", "tanh", "relu", "gelu", "silu", "sigmoid"]
+InnerActivation = Literal["identity", "tanh", "relu", "leaky_relu", "elu", "gelu", "silu", "mish", "sigmoid"]
 Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
 
 
@@ -26,6 +26,7 @@ class Dense:
     has_bias: bool
     activation: InnerActivation = "identity"
     folder: str = ""  # of a sentence-transformers module; empty for the model's own weights
+    has_residual: bool = False  # its input is added, through the matrix `residual` if the sizes differ
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,24 @@ class Normalize:
     """Scales each row to a length of 1, ahead of further steps."""
 
 
-HeadStep = Dense | LayerNorm | Normalize
+@dataclass(frozen=True, kw_only=True)
+class TokenLogits:
+    """The logits that the language model's own head gives to a few tokens."""
+
+    tokens: tuple[int | str, ...]  # each is an id, or an entry of the tokenizer's vocabulary
+    is_difference: bool = False  # the only result is the first token's logit less the second's
+    softcap: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibrate:
+    """Turns each logit into `(logit - mean) / sigma`."""
+
+    mean: float
+    sigma: float
+
+
+HeadStep = Dense | LayerNorm | Normalize | TokenLogits | Calibrate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +83,7 @@ class Recipe:
     heads: Mapping[Task, Head]
     labels: tuple[str, ...] = ()  # of a classifier's scores
     similarity: Similarity = "cosine"  # by which vectors of `embed` score a document against a query
+    obstacle: str | None = None  # why it has no heads, without a subject
 
     # The vectors' sizes.
     sizes: tuple[int, ...] = ()  # those that it was trained for. If there are none, any will do
@@ -77,6 +96,17 @@ class Recipe:
     max_length: int | None = None  # in tokens, where it is less than the model's positions
     lowers_case: bool = False
     uses_chat_template: bool = False  # even a bare text, or a query and a document, are put into it
+    leaves_texts_bare: bool = False  # the template is only for a query with a document
+    template_options: Mapping[str, Any] = field(default_factory=dict)  # such as `add_generation_prompt`
+
+    def weight_prefixes(self) -> tuple[str, ...]:
+        """Return how the names of the heads' tensors start, for those that are in the model's own files."""
+        prefixes = []
+        for head in self.heads.values():
+            for step in head.steps:
+                if isinstance(step, Dense | LayerNorm) and not step.folder:
+                    prefixes.append(f"{step.name}.")
+        return tuple(prefixes)
 
 
 def last_token_recipe(size: int) -> Recipe:

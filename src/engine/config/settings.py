@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta
 
 from despina.engine.config.parsing import Count, PositiveCount, Seed, field_types, parse_fields
+from despina.engine.config.pooler_config import parse_pooler_config
 from despina.engine.config.runtime_lora import settle_runtime_lora
 from despina.engine.config.speculative import SpeculativeConfig, parse_speculative_config
 from despina.engine.config.vllm_settings import translate_settings
@@ -38,6 +39,7 @@ _Quantization = Literal[
     "modelopt_fp4",
     "mxfp4",
 ]
+_Task = Literal["auto", "generate", "transcription", "embed", "embedding", "classify", "score", "reward"]
 
 _DEFAULT_MEDIA_LIMIT = 64
 _PATH_KEYS = (
@@ -113,10 +115,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     master_addr: str = "127.0.0.1"
     master_port: Annotated[int, Meta(ge=1, le=65535)] = 29501
     max_step_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
-    # Every decoder both generates and embeds, so only "generate" matters: see embedder.py.
+    # The checkpoint says what a model can do. pooling/overrides.py checks these three against that.
     runner: Literal["auto", "generate", "pooling"] = "auto"
-    convert: Literal["auto", "none", "embed"] = "auto"
-    task: Literal["auto", "generate", "embed", "embedding", "transcription"] = "auto"
+    convert: Literal["auto", "none", "embed", "classify", "reward"] = "auto"
+    task: _Task = "auto"
+    pooler_config: dict[str, Any] = {}
     disable_log_stats: bool = False
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] | None = None
     enable_log_requests: bool = False
@@ -173,6 +176,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     if is_mtp and speculative.get("model") == parsed["model"]:  # vLLM's recipes name the model again
         parsed["speculative_config"] = speculative | {"model": None}
     parse_speculative_config(parsed.get("speculative_config", {}))
+    parse_pooler_config(parsed.get("pooler_config", {}))
     settle_runtime_lora(parsed)
     return Settings(**parsed)
 

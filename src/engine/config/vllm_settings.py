@@ -40,6 +40,7 @@ _RENAMED = {
     "device_memory_utilization": "gpu_memory_utilization",
     "max_num_active_seqs": "max_num_seqs",
     "max_num_scheduled_tokens": "max_num_batched_tokens",
+    "override_pooler_config": "pooler_config",
 }
 # Keys that are now an entry of a setting.
 _MOVED = {
@@ -119,6 +120,8 @@ def _translate_values(ours: dict[str, Any]) -> None:
     for key, values in _AS_DEFAULT.items():
         if str(ours.get(key)) in values:
             ours[key] = None
+    if is_neutral(ours.get("pooler_config"), []):
+        ours.pop("pooler_config", None)
     for key in ours.keys() & _SIZES:
         ours[key] = _size(ours[key])
     max_logprobs = from_json(ours.get("max_logprobs"))
@@ -173,6 +176,8 @@ def _complaint_about_fixed_key(key: str, given: Any) -> str | None:
 
 def _translate_key(ours: dict[str, Any], key: str, value: Any) -> str | None:
     """Put one of TRANSLATED_KEYS into `ours`, under our name for it. Return a complaint if `value` is bad."""
+    if key == "override_pooler_config" and not is_neutral(ours.get("pooler_config"), []):
+        return None if is_neutral(value, []) else f"give only one of `pooler_config` and `{key}`"
     if key in _RENAMED:
         ours[_RENAMED[key]] = value
     elif key in _MOVED:

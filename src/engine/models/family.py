@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.recipe import Recipe, last_token_recipe
 from despina.engine.layers.decoder import Decoder
 from despina.engine.layers.spec import ModelSpec
+from despina.engine.models.classifiers import classifier_recipe, is_classifier, unpooled_pad_id
 from despina.engine.models.unread_keys import check_any_model
 from despina.engine.quantization.config import read_quantization
 from despina.engine.tokenization.kimi import load_kimi_tokenizer, needs_tiktoken_file
@@ -34,6 +36,7 @@ class Family(ABC):
     # If not empty, only weights that start with one of these patterns are read, with that part replaced.
     weight_view: Renames = ()
     bidirectional_prompt: ClassVar[bool] = False  # all the prompt's tokens attend to each other
+    can_attend_both_ways: ClassVar[bool] = False  # it reads the config's keys that ask for that
     backend_name: ClassVar[str] = "native"  # a key of the registry's back ends
     decoder_class: ClassVar[type[Decoder]] = Decoder  # that the native back end builds from the spec
     transcribes: ClassVar[bool] = False  # its prompts are Whisper's
@@ -42,7 +45,7 @@ class Family(ABC):
         self.checkpoint = checkpoint
         self.quantization = read_quantization(checkpoint)
         self.config = self.load_config()
-        check_any_model(self.config, self.bidirectional_prompt)
+        check_any_model(self.config, self.bidirectional_prompt, self.can_attend_both_ways)
 
     @abstractmethod
     def decoder_spec(self) -> ModelSpec: ...
@@ -55,17 +58,28 @@ class Family(ABC):
     @property
     def generates(self) -> bool:
         """Whether it is made to write text. An encoder or a classifier is not."""
-        return True
+        return not is_classifier(self.config)
 
     @property
     def num_segments(self) -> int:
         """How many token types it tells apart. A token of type `t` has `t * vocab_size` added to its id."""
         return 1
 
+    @property
+    def state_size(self) -> int:
+        """The size of a token's final hidden state."""
+        spec = self.decoder_spec()
+        return spec.embedding_size or spec.hidden_size
+
     def own_recipe(self) -> Recipe:
         """Return how the architecture pools, where neither the checkpoint's files nor the settings say."""
-        spec = self.decoder_spec()
-        return last_token_recipe(spec.embedding_size or spec.hidden_size)
+        if is_classifier(self.config):
+            return classifier_recipe(self.config, self.state_size)
+        return last_token_recipe(self.state_size)
+
+    @cached_property
+    def _unpooled_pad_id(self) -> int | None:
+        return unpooled_pad_id(self.config, self.own_recipe())
 
     def pooling_text(self, text: str, is_query: bool) -> str:
         """Return a plain text as the model's own processor would write it, for a vector or a score."""
@@ -73,7 +87,10 @@ class Family(ABC):
 
     def pooling_tokens(self, token_ids: list[int]) -> list[int]:
         """Return what the model reads for a text's tokens, once those have been truncated."""
-        return token_ids
+        end = len(token_ids)
+        while end > 1 and token_ids[end - 1] == self._unpooled_pad_id:
+            end -= 1
+        return token_ids[:end]
 
     def load_config(self) -> Any:
         """Read the checkpoint's config with `hf_overrides`, as an object of transformers' class for it."""

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from despina.engine.config.checkpoint import Checkpoint
-from despina.engine.config.embedder import refuse_other_embedders
+from despina.engine.config.modules import GENERATE_ALONE, lacking_modules
+from despina.engine.models.classifiers import CLASSIFIER_ENDINGS
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
 from despina.engine.models.unread_keys import check_own_decoder, check_own_towers, check_uniform_layers
@@ -63,6 +64,7 @@ POOLING_FAMILIES = {
     "colpali": "native.colpali.ColPali",
     "colqwen2": "native.colpali.ColQwen2",
     "distilbert": "native.bert.DistilBert",
+    "llama_bidirec": "native.llama.BidirectionalLlama",
     "modernbert": "native.modernbert.ModernBert",
     "mpnet": "native.mpnet.MPNet",
     "roberta": "native.bert.Roberta",
@@ -90,22 +92,29 @@ _HF_FAMILIES = {
     "Qwen4MoeForConditionalGeneration": "transformers.qwen3_5.Qwen35",
     "VoxtralForConditionalGeneration": "transformers.voxtral.Voxtral",
 }
-# Models whose attention fits none of our kinds of cache, by how their model type starts.
-_OTHER_CACHES = {
+# Models that neither back end runs, by how their model type starts.
+_REFUSED_TYPES = {
     "deepseek_v4": "DeepSeek-V4 attends to compressed groups of keys beside a window",
     "glm5_next": "GLM-5.3-Flash pools its index keys by learned weights, and its states decay by channel",
+    "siglip2": "SigLIP 2's NaFlex form takes images at their own size; those of a fixed resolution work",
 }
-_BACKENDS = {"native": "native.backend.NativeBackend", "transformers": "transformers.backend.HfBackend"}
+_BACKENDS = {
+    "native": "native.backend.NativeBackend",
+    "text_encoders": "transformers.text_encoders.backend.HfEncoderBackend",
+    "transformers": "transformers.backend.HfBackend",
+}
 
 
 def load_family(checkpoint: Checkpoint) -> Family:
     """Return our own family for `checkpoint`, or else the one that runs it in transformers' code."""
-    refuse_other_embedders(checkpoint)
+    obstacle = lacking_modules(checkpoint.root)  # such a checkpoint may not even have a config.json
+    if obstacle and not checkpoint.is_for_generation:
+        raise LoadError(f"{checkpoint.name} {obstacle}. {GENERATE_ALONE}")
     tries_own_family = checkpoint.model_impl != "transformers"
     if checkpoint.is_mistral_format and tries_own_family:
         return _imported("native.pixtral_mistral_format.MistralFormatPixtral")(checkpoint)
     config = checkpoint.read_config()
-    for prefix, cause in _OTHER_CACHES.items():
+    for prefix, cause in _REFUSED_TYPES.items():
         if str(config.get("model_type")).startswith(prefix):
             raise LoadError(f"{checkpoint.name} is not supported: {cause}")
     read_quantization(checkpoint)  # so that a format which we lack is the cause that is named
@@ -121,7 +130,8 @@ def load_family(checkpoint: Checkpoint) -> Family:
         try:
             return _own_family(checkpoint, config, architecture)
         except LoadError as error:
-            if checkpoint.model_impl != "auto":
+            # What such a family refuses, transformers' code would refuse too, and less clearly.
+            if checkpoint.model_impl != "auto" or str(config.get("model_type")) in POOLING_FAMILIES:
                 raise
             if architecture in FAMILIES:
                 logger.info("Trying transformers' code, since in our own family %s", error)
@@ -140,23 +150,29 @@ def _imported(path: str) -> Any:
     return getattr(module, class_name)
 
 
-def _with_head(architecture: str | None) -> str | None:
-    """Return our name for a model that was saved without its head, as embedding models are."""
-    if architecture and architecture.endswith("Model"):
-        for head in ("ForConditionalGeneration", "ForCausalLM"):  # where both exist, it has the tower
-            name = architecture.removesuffix("Model") + head
-            if name in FAMILIES:
-                return name
+def _with_head(architecture: str | None, config: dict[str, Any]) -> str | None:
+    """Return our name for a model that was saved without its head, as embedders are, or with another."""
+    heads = ["ForCausalLM", "ForConditionalGeneration"]
+    if "text_config" in config:  # where both exist, the second has the tower
+        heads.reverse()
+    for ending in (*CLASSIFIER_ENDINGS, "Model"):
+        if architecture and architecture.endswith(ending):
+            stem = architecture.removesuffix(ending)
+            names = [stem + head for head in heads]
+            names.append(stem.removesuffix("Text") + "ForCausalLM")
+            return next((name for name in names if name in FAMILIES), architecture)
     return architecture
 
 
 def _own_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str | None) -> Family:
     pooling_path = POOLING_FAMILIES.get(str(config.get("model_type")))
+    if (config.get("vlm_config") or {}).get("model_type") == "qwen2_5_vl" and pooling_path:
+        pooling_path = "native.colpali.ColQwen25"  # which has no model type of its own
     if pooling_path:
         family = _imported(pooling_path)(checkpoint)
         family.decoder_spec()  # which refuses the variants that the family lacks
         return family
-    architecture = _with_head(architecture)
+    architecture = _with_head(architecture, config)
     if architecture not in FAMILIES:
         raise LoadError(
             f"the architecture of {checkpoint.name}, {architecture}, is not supported by a family of ours; "
@@ -181,7 +197,12 @@ def _own_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: st
 
 def _hf_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str | None) -> Family:
     from despina.engine.models.transformers.family import HfFamily, class_with_head
+    from despina.engine.models.transformers.text_encoders.family import HfEncoderFamily, is_text_encoder
 
+    if is_text_encoder(config, architecture):
+        encoder = HfEncoderFamily(checkpoint)
+        encoder.decoder_spec()  # which refuses a model of another form
+        return encoder
     model_type = config.get("model_type")
     if not class_with_head(model_type, architecture):
         cause = "it needs remote code, which is never run" if "auto_map" in config else "it is not supported"

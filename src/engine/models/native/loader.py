@@ -57,8 +57,10 @@ class _StoredWeights:
         return False
 
     def read(self, device: torch.device) -> Weights:
+        """Yield the model's weights. Those of its pooling heads are loaded apart."""
+        skipped = _OTHER_HEADS + _MTP_LAYERS + self._family.own_recipe().weight_prefixes()
         for name, weight in self._files.stored(device):
-            if not name.startswith(_OTHER_HEADS + _MTP_LAYERS):
+            if not name.startswith(skipped):
                 yield self._full_name(name), weight
 
 
@@ -80,7 +82,7 @@ def _head_equals_embeddings(decoder: Decoder) -> bool:
 
 def quantize_tied_head(model: Model, family: Family) -> None:
     """Give a tied head codes of its own, where the embeddings stay in 16 bits."""
-    if not family.quantization or not family.quantization.scheme_at_load:
+    if not family.quantization or not family.quantization.scheme_at_load or not model.can_generate:
         return
     decoder = cast(Decoder, model.decoder)
     table = decoder.embed_tokens
@@ -109,7 +111,9 @@ def load_model(
     if decoder.lm_head and not stores_head:
         decoder.lm_head = None
         model.can_generate = False
-        logger.warning("%s has no weights for its head, so it gives only embeddings", family.checkpoint.name)
+        if family.generates:
+            name = family.checkpoint.name
+            logger.warning("%s has no weights for its head, so it gives only embeddings", name)
 
     fill_weights(model, family, stored.read(device), head_as_embeddings)
     if _head_equals_embeddings(decoder):  # a tied head that was stored all the same
