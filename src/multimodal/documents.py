@@ -20,6 +20,7 @@ class Page(NamedTuple):
     data: bytes  # the whole file
     number: int  # from 0; in a TIFF, previews count
     piece: int = 0  # of a PDF's page that is so long that it is cut
+    may_cut: bool = True  # if not, such a page is shrunk into one piece
 
 
 def is_document(data: bytes) -> bool:
@@ -37,10 +38,10 @@ def _pdf() -> ModuleType:
     return pages
 
 
-def page_numbers(data: bytes, max_count: int, max_pixels: int) -> list[tuple[int, int]]:
+def page_numbers(data: bytes, max_count: int, max_pixels: int, may_cut: bool = True) -> list[tuple[int, int]]:
     """List the `number` and the `piece` of the document's Pages, but no more than `max_count`."""
     if _PDF.match(data):
-        return _pdf().list_pieces(data, max_count)
+        return _pdf().list_pieces(data, max_count, may_cut)
     check_image(data, max_pixels)
     numbers: list[int] = []
     try:
@@ -62,7 +63,7 @@ def check_page(page: Page, max_pixels: int) -> tuple[int, int]:
     """Return the (width, height) in pixels that the page has at most, and refuse one over `max_pixels`."""
     if not _PDF.match(page.data):
         return check_image(page.data, max_pixels, page.number)
-    width, height = _pdf().max_piece_size(page.data, page.number)
+    width, height = _pdf().max_piece_size(page.data, page.number, page.may_cut)
     check_pixels(width * height, max_pixels)
     return width, height
 

@@ -29,6 +29,8 @@ from despina.errors import InvalidRequest
 from despina.multimodal.documents import Page, is_document
 from despina.multimodal.image import allow_pixels
 
+_MAX_PAGES = 10_000  # of a document whose pages are prompts of their own
+
 
 class _Unread(NamedTuple):
     """An item whose file has not been read yet."""
@@ -82,26 +84,59 @@ class MediaPromptBuilder(PromptBuilder):
         return self._family.assemble(token_ids, [])
 
     def _build(self, raw: RawInput, params: SamplingParams, context_length: int) -> Iterator[ChildPrompt]:
-        text = raw.text
-        items = raw.attachments
-        as_sent = not items or self._has_placeholder(raw)
-        if not as_sent:
-            text = self._with_placeholders(text, items)
-        elif items:
-            self._chat.warn_once_if_untemplated(text)
-        prompt = self._prompt(raw, text, items, params, context_length)
-        yield ChildPrompt(prompt, as_sent)
+        text = self.written(raw)
+        processor = self._new_processor(self._new_file_reader(raw), params)
+        prompt = self._prompt(processor, text, raw.attachments, params, context_length)
+        yield ChildPrompt(prompt, as_sent=text == raw.text)
+
+    def by_page(
+        self,
+        text: str,
+        images: list[Attachment],
+        *,
+        paged: int | None,
+        params: SamplingParams,
+        context_length: int,
+        files: MediaReader,
+    ) -> Iterator[Prompt]:
+        """Yield the prompt for `text`, which has a placeholder for each of `images`.
+
+        If the one at the index `paged` is a document, yield a prompt for each page, drawn as it is asked for.
+        """
+        text = self._trimmed(text)
+        processor = self._new_processor(files, params)
+        if paged is None:
+            yield self._prompt(processor, text, images, params, context_length)
+            return
+        self._check_adapter(images, params)
+        text_ids = self.tokenize(text, self.tokenizer)
+        family = self._family.modalities["image"]
+        image_id = self.tokenizer.token_id(family.placeholder)
+        for page in self._each_page(processor, family, _Unread(paged, images[paged])):
+            queues = self._queues(text_ids, images)
+            queues[image_id][paged] = page
+            yield self._expanded(text_ids, queues, _Expansion(processor, context_length, len(images)))
 
     def _chat_prompt(
         self, raw: RawInput, text: str, items: list[Attachment], params: SamplingParams, context_length: int
     ) -> Prompt:
-        return self._prompt(raw, self._trimmed(text), items, params, context_length)
+        processor = self._new_processor(self._new_file_reader(raw), params)
+        return self._prompt(processor, self._trimmed(text), items, params, context_length)
 
     def _chat_tokens(self, text: str, add_special_tokens: bool) -> list[int]:
         # As the processor does, the family adds the special tokens that the template has left out.
         return self.tokenize(self._trimmed(text), self.tokenizer)
 
     # The text.
+
+    def written(self, raw: RawInput) -> str:
+        """Return the text of `raw`, with a placeholder for each of its media items."""
+        if not raw.has_media:
+            return raw.text
+        if not self._has_placeholder(raw):
+            return self._with_placeholders(raw.text, raw.attachments)
+        self._chat.warn_once_if_untemplated(raw.text)
+        return raw.text
 
     def _has_placeholder(self, raw: RawInput) -> bool:
         video = self._family.video
@@ -131,11 +166,15 @@ class MediaPromptBuilder(PromptBuilder):
     # The tokens.
 
     def _prompt(
-        self, raw: RawInput, text: str, items: list[Attachment], params: SamplingParams, context_length: int
+        self,
+        processor: MediaProcessor,
+        text: str,
+        items: list[Attachment],
+        params: SamplingParams,
+        context_length: int,
     ) -> Prompt:
         """Return the prompt for `text`, which has a placeholder for each of `items`."""
         self._check_adapter(items, params)
-        processor = self._new_processor(raw, params)
         text_ids = self.tokenize(text, self.tokenizer)
         queues = self._queues(text_ids, items)
         videos = [item for item in items if item.modality == "video"]
@@ -146,7 +185,10 @@ class MediaPromptBuilder(PromptBuilder):
             text_ids = self.tokenize(text, self.tokenizer)
 
         num_images = sum(item.modality == "image" for item in items)
-        expansion = _Expansion(processor, context_length, num_images)
+        return self._expanded(text_ids, queues, _Expansion(processor, context_length, num_images))
+
+    def _expanded(self, text_ids: list[int], queues: dict[int, _Queue], expansion: _Expansion) -> Prompt:
+        """Replace each placeholder among `text_ids` with the next item of its queue."""
         for token_id in text_ids:
             if token_id not in queues:
                 expansion.token_ids.append(token_id)
@@ -169,13 +211,13 @@ class MediaPromptBuilder(PromptBuilder):
                     "list that folder in `multi_lora.json`, and give its name as `lora_name`"
                 )
 
-    def _new_processor(self, raw: RawInput, params: SamplingParams) -> MediaProcessor:
+    def _new_processor(self, files: MediaReader, params: SamplingParams) -> MediaProcessor:
         defaults = self._default_options
         options = self._family.parse_options(params.mm_processor_kwargs, defaults, InvalidRequest)
         return MediaProcessor(
             self.settings,
             self._cache,
-            files=self._new_file_reader(raw),
+            files=files,
             options=defaults | options,
             private_key=partial(self._media_key, scope=scope_of(params)),
         )
@@ -275,6 +317,27 @@ class MediaPromptBuilder(PromptBuilder):
                 f"and {cause} {limit} in a prompt"
             )
         return [Page(document, number, piece) for number, piece in numbers]
+
+    def _each_page(
+        self, processor: MediaProcessor, family: MediaFamily, item: _Unread
+    ) -> Iterator[KeyedMedia]:
+        """Process an image, or a document's pages one at a time. A long page is shrunk, and not cut."""
+        files = processor.files
+        with naming_item(item.attachment, item.number):
+            data = files.read(item.attachment.payload)
+            key = processor.key_of("image", data)
+            if not is_document(data):
+                yield processor.process(family, key, data)
+                return
+            may_cut = False
+            numbers = files.call(
+                "page_numbers", data, _MAX_PAGES + 1, self.settings.max_image_pixels, may_cut
+            )
+            if len(numbers) > _MAX_PAGES:
+                raise InvalidRequest(f"it has more than {_MAX_PAGES} pages; split it")
+            for number, piece in numbers:
+                page_key = key + b"whole page %d" % number
+                yield processor.process(family, page_key, Page(data, number, piece, may_cut))
 
     @cached_property
     def _between_images(self) -> list[int]:

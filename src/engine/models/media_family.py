@@ -75,6 +75,11 @@ class MediaFamily(Family):
         """The token that stands for one item in a prompt."""
         return str(getattr(self.processor, f"{self.modality}_token"))
 
+    @property
+    def lone_image_prompt(self) -> str | None:
+        """The fixed text around an image's placeholder, if the model embeds an image only by itself."""
+        return None
+
     def load_tokenizer(self) -> Any:
         if self.checkpoint.tokenizer_folder == self.checkpoint.folder:
             return self.processor.tokenizer  # the processor may have added tokens to it

@@ -38,28 +38,28 @@ def _open(data: bytes) -> Iterator[Any]:
         raise InvalidRequest("the PDF is broken, is cut off or has no pages") from error
 
 
-def _pieces(document: Any, number: int) -> Pieces:
+def _pieces(document: Any, number: int, may_cut: bool) -> Pieces:
     width, height = document.get_page_size(number)
     if not 0 < width * height < math.inf:
         raise InvalidRequest(f"the PDF is broken: its page {number + 1} is {width:g} by {height:g} points")
-    return Pieces(width, height)
+    return Pieces(width, height, may_cut)
 
 
-def list_pieces(data: bytes, max_count: int) -> list[tuple[int, int]]:
+def list_pieces(data: bytes, max_count: int, may_cut: bool = True) -> list[tuple[int, int]]:
     """List the first `max_count` pieces, each as its page's number and its own number in that page."""
     with _open(data) as document:
-        numbers = range(len(document))
-        pieces = ((number, piece) for number in numbers for piece in range(_pieces(document, number).count))
+        counts = (_pieces(document, number, may_cut).count for number in range(len(document)))
+        pieces = ((number, piece) for number, count in enumerate(counts) for piece in range(count))
         return list(islice(pieces, max_count))
 
 
-def max_piece_size(data: bytes, number: int) -> tuple[int, int]:
+def max_piece_size(data: bytes, number: int, may_cut: bool = True) -> tuple[int, int]:
     """Return the largest (width, height) in pixels of a piece of the page `number`."""
     with _open(data) as document:
-        return _pieces(document, number).max_size
+        return _pieces(document, number, may_cut).max_size
 
 
-def draw_piece(data: bytes, number: int, piece: int) -> Image.Image:
+def draw_piece(data: bytes, number: int, piece: int, may_cut: bool = True) -> Image.Image:
     """Draw one piece of the page `number`, with its form fields and annotations."""
     with _open(data) as document:
         page = document[number]
@@ -69,7 +69,7 @@ def draw_piece(data: bytes, number: int, piece: int) -> Image.Image:
             document.init_forms()  # it applies to the pages that are loaded after it
             page = document[number]
             show_widgets_without_a_field(page)
-        image = _pieces(document, number).draw(page, piece)
+        image = _pieces(document, number, may_cut).draw(page, piece)
         if piece == 0:  # once for the page
             check_fonts(page)
             # Flattening moves the annotations' text to where it can be checked. It is no way to draw them:

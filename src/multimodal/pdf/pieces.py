@@ -18,12 +18,12 @@ _MIN_GAP = 4  # rows of pixels
 class Pieces:
     """The pieces of a page of this size in points, from the top or from the left. Most pages are one."""
 
-    def __init__(self, width: float, height: float) -> None:
+    def __init__(self, width: float, height: float, may_cut: bool = True) -> None:
         short, long = sorted((width, height))
-        is_cut = long > _MAX_WHOLE_RATIO * short and long * _SCALE > _MAX_EDGE
+        is_long = long > _MAX_WHOLE_RATIO * short and long * _SCALE > _MAX_EDGE
         self.count = 1
         reach = long  # the greatest length of a piece
-        if is_cut:
+        if is_long and may_cut:
             piece_length = max(_PIECE_RATIO * short, _MIN_PIECE_POINTS)
             self.count = math.ceil(long / piece_length)
             reach = long / self.count * (1 + 2 * _MARGIN)

@@ -4,15 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from despina.engine.layers.linear import empty_parameter
 from despina.engine.layers.spec import DecoderSpec, require_model_type
 from despina.engine.layers.tower import Encoder, Layers
 from despina.engine.layers.transformer import AttentionInputs
 from despina.engine.models.media_family import VisionFamily
 from despina.engine.models.native.llama import llama_spec
-from despina.engine.models.native.siglip import VIT_RENAMES, VitEncoder, vit_spec
+from despina.engine.models.native.siglip import VIT_RENAMES, ClipVitEncoder, vit_spec
 from despina.engine.ops.interface import Ops
 
 
@@ -25,14 +24,11 @@ def feature_depths(config: Any) -> list[int]:
     return [depths[layer] for layer in layers]  # a negative one counts from the end
 
 
-class _ClipEncoder(VitEncoder):
+class _ClipEncoder(ClipVitEncoder):
     def __init__(self, config: Any, ops: Ops) -> None:
         from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
-        vision = config.vision_config
-        super().__init__(vision, ops, has_class_token=True)
-        self.class_embedding = empty_parameter(vision.hidden_size)
-        self.pre_layrnorm = nn.LayerNorm(vision.hidden_size, vision.layer_norm_eps)
+        super().__init__(config.vision_config, ops)
         self.multi_modal_projector = LlavaMultiModalProjector(config)
         self.depths = feature_depths(config)
         # The "default" strategy drops the class token.
@@ -40,11 +36,7 @@ class _ClipEncoder(VitEncoder):
 
     def forward(self, attention: AttentionInputs, pixel_values: Tensor) -> Layers:
         num_images = len(pixel_values)
-        class_tokens = self.class_embedding.expand(num_images, 1, -1)
-        x = self.embed_patches(pixel_values)
-        x = torch.cat([class_tokens, x], dim=1)
-        x = x + self.position_embedding.weight
-        x = self.pre_layrnorm(x).flatten(0, 1)
+        x = self.embed(pixel_values)
         states = yield from self.tower(x, attention, depths=self.depths)
         features = torch.cat(states, dim=-1)
         by_image = features.unflatten(0, (num_images, -1))

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from despina.engine.layers.linear import Linear
+from despina.engine.layers.linear import Linear, empty_parameter
 from despina.engine.layers.pixels import patchify
 from despina.engine.layers.spec import DecoderSpec, require_model_type
 from despina.engine.layers.tower import Encoder, Layers, Tower, tower_spec
@@ -59,6 +60,23 @@ class VitEncoder(Encoder):
         patches = patchify(pixel_values, self.patch_size).flatten(1)
         x = self.patch_embedding(patches)
         return x.unflatten(0, (len(pixel_values), -1))
+
+
+class ClipVitEncoder(VitEncoder):
+    """The parts of CLIP's tower, which has a class token and a norm before its layers."""
+
+    def __init__(self, config: Any, ops: Ops) -> None:
+        super().__init__(config, ops, has_class_token=True)
+        self.class_embedding = empty_parameter(config.hidden_size)
+        self.pre_layrnorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+
+    def embed(self, pixel_values: Tensor) -> Tensor:
+        """Return the first layer's input: each image's class token and then its patches, as rows."""
+        class_tokens = self.class_embedding.expand(len(pixel_values), 1, -1)
+        x = self.embed_patches(pixel_values)
+        x = torch.cat([class_tokens, x], dim=1)
+        x = x + self.position_embedding.weight
+        return self.pre_layrnorm(x).flatten(0, 1)
 
 
 class SiglipEncoder(VitEncoder):
