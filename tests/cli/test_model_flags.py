@@ -12,6 +12,11 @@ from despina.cli.model_flags import read_model_flags
     [
         ("--served-model-name=a b", {"served_model_name": ["a", "b"]}),
         ("--hf-overrides.bias -1e-5", {"hf_overrides": {"bias": -1e-5}}),
+        ("--pooler-config.pooling_type MEAN", {"pooler_config": {"pooling_type": "MEAN"}}),
+        (
+            """--convert classify --override-pooler-config '{"softmax": false}'""",
+            {"convert": "classify", "override_pooler_config": '{"softmax": false}'},
+        ),
         ("--chat-template '--- {{ text }}'", {"chat_template": "--- {{ text }}"}),
         ("--chat-template ' {{ text }}'", {"chat_template": " {{ text }}"}),
     ],

@@ -29,15 +29,22 @@ UNWANTED = ["onnx/config.json", "checkpoint-500/tokenizer.json", "pytorch_model.
 def version(number):
     """A repository in which every file says which version it is of."""
     files = dict.fromkeys(WANTED + UNWANTED, json.dumps({"version": number}).encode())
+    pooling = {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling", "version": number}
+    files["modules.json"] = json.dumps([pooling]).encode()
     index = {"version": number, "weight_map": dict(zip("ab", SHARDS, strict=True))}
     return {name: data + b" " * at for at, (name, data) in enumerate(files.items())} | {
         INDEX: json.dumps(index).encode()
     }
 
 
+def version_of(file):
+    content = json.loads(file.read_bytes())
+    return (content[0] if isinstance(content, list) else content)["version"]
+
+
 def versions_in(folder):
     files = [path for path in folder.rglob("*") if path.is_file()]
-    return {str(path.relative_to(folder)): json.loads(path.read_bytes())["version"] for path in files}
+    return {str(path.relative_to(folder)): version_of(path) for path in files}
 
 
 def whole(number):
@@ -202,3 +209,26 @@ def test_additional_templates_are_used_as_transformers_uses_them(hub, tiny):
     for options, start in [({}, "Plain"), ({"tools": tools}, "With clock")]:
         expected = theirs.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False, **options)
         assert template.render([ChatMessage("user", "Hi")], **options) == expected == f"{start}: Hi"
+
+
+def test_a_model_in_a_subfolder_and_a_modules_weights_are_fetched_and_then_read_offline(hub, monkeypatch):
+    library = "sentence_transformers.models"
+    modules = [
+        {"type": f"{library}.Transformer", "path": "body"},
+        {"type": f"{library}.Dense", "path": "top"},
+    ]
+    wanted = ["body/config.json", "body/vocab.txt", "body/model.safetensors", "top/config.json"]
+    wanted.append("top/pytorch_model.bin")
+    files = dict.fromkeys([*wanted, "body/pytorch_model.bin", "onnx/config.json"], b'{"version": 1}')
+    hub.push("org/early", files | {"modules.json": json.dumps(modules).encode()})
+    for is_offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        checkpoint = Checkpoint.open(parse_settings({"model": "org/early"}))
+        root = checkpoint.root
+        assert checkpoint.tokenizer_folder == root / "body"
+        assert checkpoint.weight_files() == [root / "body/model.safetensors"]
+        assert checkpoint.module_weight_file("top") == root / "top/pytorch_model.bin"
+        held = {str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()}
+        assert held == {"modules.json", *wanted}
+        with pytest.raises(LoadError, match=r"lacks other/model\.safetensors, and also other/pytorch_model"):
+            checkpoint.module_weight_file("other")
