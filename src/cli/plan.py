@@ -38,6 +38,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv-cache-dtype", metavar="TYPE", help="`kv_cache_dtype`: auto or fp8 (default: auto)")
 
 
+def _weights_line(sizing: "Sizing") -> str:
+    weights = f"{sizing.weights / 2**30:.1f} GiB"
+    return f"Weights: {weights}, of which {sizing.rank_weights / 2**30:.1f} GiB on rank 0"
+
+
+def _lines_without_cache(sizing: "Sizing", arguments: argparse.Namespace) -> list[str]:
+    """Describe a model with no KV cache. It takes only what its largest step needs."""
+    needed = sizing.bytes_without_cache() / 2**30
+    rest = f"{arguments.gpu_memory - needed:.1f} GiB are left for other models"
+    if needed > arguments.gpu_memory * arguments.utilization:
+        rest = "the model does not fit"
+    memory = f"{needed:.1f} of {arguments.gpu_memory:g} GiB"
+    return [
+        _weights_line(sizing),
+        "KV cache: none, since each input is computed in one step",
+        f"With a step of {sizing.max_step_rows:,} tokens: {memory}; {rest}",
+    ]
+
+
 def _text_lines(sizing: "Sizing", num_blocks: int, arguments: argparse.Namespace) -> list[str]:
     """Describe the weights, the KV pool and the requests of text alone that fit it."""
     layout = sizing.layout
@@ -45,11 +64,7 @@ def _text_lines(sizing: "Sizing", num_blocks: int, arguments: argparse.Namespace
     kv = f"{sizing.kv_per_token(in_window=False) / 2**10:g} KiB on each rank"
     if kv_in_window:
         kv += f", and {kv_in_window / 2**10:g} KiB more while it is in a window"
-    weights = f"{sizing.weights / 2**30:.1f} GiB"
-    lines = [
-        f"Weights: {weights}, of which {sizing.rank_weights / 2**30:.1f} GiB on rank 0",
-        f"KV for each token: {kv}",
-    ]
+    lines = [_weights_line(sizing), f"KV for each token: {kv}"]
     states = layout.state_group
     if states:
         mebibytes = states.kind.width * layout.bytes_per_block / 2**20
@@ -97,6 +112,7 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
     from despina.engine.frontend.prompt_builders import prompt_builder
     from despina.engine.models.media_family import served_media
     from despina.engine.models.registry import load_backend, load_family
+    from despina.engine.startup.encoder_settings import check_cache_settings
     from despina.engine.startup.sizing import Sizing
 
     settings = parse_settings(
@@ -109,10 +125,13 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
         }
     )
     family = load_family(Checkpoint.open(settings))
+    check_cache_settings(family, settings)
     sizing = Sizing.of(family, settings)
-    num_blocks = sizing.num_blocks(int(arguments.gpu_memory * 2**30), settings.gpu_memory_utilization)
     backend = load_backend(family)
     lines = [f"Runs {backend.description}"]
+    if sizing.layout.is_scratch:
+        return lines + _lines_without_cache(sizing, arguments)
+    num_blocks = sizing.num_blocks(int(arguments.gpu_memory * 2**30), settings.gpu_memory_utilization)
     lines += _text_lines(sizing, num_blocks, arguments)
     parts = served_media(family, settings)
     if parts and _has_processor(family.checkpoint):

@@ -25,6 +25,19 @@ class BertSpec(DecoderSpec):
         return 0 if self.padding_id is None else self.padding_id + 1
 
 
+def positions_skipping_padding(token_ids: Tensor, positions: Tensor, padding_id: int) -> Tensor:
+    """Return RoBERTa's positions for a step of whole sequences, whose plain `positions` count from 0.
+
+    A pad token gets `padding_id`, and the others count on from there.
+    """
+    is_counted = (token_ids != padding_id).int()
+    counts = is_counted.cumsum(0)  # over the whole step
+    rows = torch.arange(len(counts), device=counts.device)
+    first_rows = rows - positions
+    in_earlier_sequences = (counts - is_counted).index_select(0, first_rows)
+    return (counts - in_earlier_sequences) * is_counted + padding_id
+
+
 class BertLayer(nn.Module):
     """Attention and then an MLP. A norm follows each, on the sum of its input and its output."""
 
@@ -79,9 +92,5 @@ class BertDecoder(Decoder):
         padding_id = self.spec.padding_id
         if padding_id is None:
             return inputs.positions
-        is_counted = (inputs.token_ids % self.spec.vocab_size != padding_id).int()
-        counts = is_counted.cumsum(0)  # over the whole step
-        rows = torch.arange(len(counts), device=counts.device)
-        first_rows = rows - inputs.positions
-        in_earlier_sequences = (counts - is_counted).index_select(0, first_rows)
-        return (counts - in_earlier_sequences) * is_counted + padding_id
+        token_ids = inputs.token_ids % self.spec.vocab_size
+        return positions_skipping_padding(token_ids, inputs.positions, padding_id)

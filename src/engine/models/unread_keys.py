@@ -16,6 +16,7 @@ _PARTLY_ROTATED = ("persimmon", "glm4_moe", "qwen3_next", "qwen3_5_text", "qwen3
 _GEMMA4 = ("gemma4_text", "gemma4_unified_text")
 _HEAD_KEYS = {"head_dim", "num_key_value_heads"}
 _TOWER_ROPE_TYPES = ("default", "axial")
+_TWO_WAY_FAMILIES = "Llama, Mistral, Qwen2, Qwen3 and Gemma 3 for text"
 _TOWERS = ("vision_config", "audio_config")
 _LIMIT_KEYS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 
@@ -64,8 +65,23 @@ def _refusal(key: str, value: object, effect: str) -> LoadError:
     return LoadError(f"the config's `{key}` is {value!r:.100}, {effect}; that is not supported")
 
 
-def check_any_model(config: Any, bidirectional_prompt: bool) -> None:
-    """Refuse what neither back end computes. PaliGemma's `bidirectional_prompt` sets one of these keys."""
+def attends_both_ways(config: Any) -> bool:
+    """Return whether a decoder's `config` lets a token see later ones. Only Gemma 3 has a key of its own."""
+    if not getattr(config, "is_causal", True):
+        return True
+    if not getattr(config, "use_bidirectional_attention", False):
+        return False
+    if config.model_type != "gemma3_text":
+        effect = "which transformers' code for this model ignores, as it reads only `is_causal`"
+        raise _refusal("use_bidirectional_attention", value=True, effect=effect)
+    return True
+
+
+def check_any_model(config: Any, bidirectional_prompt: bool, can_attend_both_ways: bool = False) -> None:
+    """Refuse what neither back end computes. PaliGemma's `bidirectional_prompt` sets one of these keys.
+
+    A family that `can_attend_both_ways` reads the keys for that by itself.
+    """
     file = getattr(config, "transformers_weights", None)
     if file not in _WEIGHT_FILES:
         raise _refusal("transformers_weights", file, "so the weights are in a file of another name")
@@ -74,7 +90,11 @@ def check_any_model(config: Any, bidirectional_prompt: bool) -> None:
         value = getattr(text_config, key, fixed)
         if value != fixed:
             raise _refusal(key, value, f"but transformers' code for this model always has {fixed!r}")
-    effect = "so a token attends to later ones, as in an encoder"
+    if getattr(config, "use_bidirectional_attention", False) and getattr(config, "is_causal", False):
+        raise _refusal("is_causal", value=True, effect="which contradicts `use_bidirectional_attention`")
+    if can_attend_both_ways:
+        return
+    effect = f"so a token attends to later ones, which only our own {_TWO_WAY_FAMILIES} can do"
     for part in (config, text_config):
         # Gemma 4's "vision" concerns only an image's tokens.
         scope = getattr(part, "use_bidirectional_attention", None)
@@ -125,7 +145,8 @@ def check_own_towers(config: Any) -> None:
 
 def check_own_decoder(config: Any, spec: DecoderSpec) -> None:
     """Refuse what the language model's `config` asks for, and `spec` would compute otherwise."""
-    _check_cache(config, spec)
+    if spec.keeps_keys:
+        _check_cache(config, spec)
     if config.model_type in _PARTLY_ROTATED + _GEMMA4:
         return
     for rotary in filter(None, (spec.rotary, spec.sliding_rotary)):

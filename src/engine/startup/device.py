@@ -77,7 +77,11 @@ def open_device(name: str) -> torch.device:
 
 
 def choose_dtype(
-    name: str, stored: torch.dtype | None, device: torch.device, overflows_float16: bool = False
+    name: str,
+    stored: torch.dtype | None,
+    device: torch.device,
+    overflows_float16: bool = False,
+    is_encoder: bool = False,
 ) -> torch.dtype:
     """Return the dtype for the setting `name`. For auto, `stored` is the dtype of the checkpoint."""
     if name != "auto":
@@ -91,6 +95,8 @@ def choose_dtype(
     has_bfloat16 = torch.cuda.get_device_capability(device) >= _AMPERE
     if overflows_float16:
         return torch.bfloat16 if has_bfloat16 else torch.float32
+    if is_encoder and stored != torch.bfloat16:  # its vectors are more exact with three more bits
+        return torch.float16
     if has_bfloat16 and stored != torch.float16:
         return torch.bfloat16
     return torch.float16

@@ -72,6 +72,8 @@ def _draft_settings(target: Settings, config: SpeculativeConfig) -> Settings:
 def _load_draft_model(target: Family, settings: Settings, device: torch.device) -> Draft:
     family = load_family(Checkpoint.open(settings))
     spec = family.decoder_spec()
+    if not family.generates:
+        raise LoadError("it gives only vectors or scores")
     if not keeps_only_text(spec.attention_layers) or family.bidirectional_prompt:
         raise LoadError("it needs media of its own, and a draft reads only text")
     _check_vocabulary(target, family)

@@ -17,6 +17,7 @@ from despina.engine.parallel.group import host_group
 from despina.engine.scheduler.scheduler import Scheduler
 from despina.engine.startup.device import open_device
 from despina.engine.startup.draft_loading import load_draft
+from despina.engine.startup.encoder_settings import check_cache_settings
 from despina.engine.startup.gpu_turn import gpu_load_lock
 from despina.engine.startup.loading import load_runner
 from despina.engine.startup.speculation import build_speculator
@@ -51,6 +52,7 @@ def load_engine_core(
 
     `adapters` has each LoRA adapter's folder, by name. `num_blocks` fixes the KV pool's size, for a restart.
     """
+    check_cache_settings(family, settings)
     folders = dict(adapters or {})
     paths = PathRecord()
     with recording_paths(paths):

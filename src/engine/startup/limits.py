@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 # On a CPU a larger step is no more efficient, and keeps the running streams waiting.
 DEFAULT_TOKEN_BUDGET = {"cpu": 512, "cuda": 8192}
+_CPU_TOKEN_BUDGET_WITHOUT_CACHE = 1024  # no stream waits, and whole inputs leave a part of each step empty
 # The prompt and encoder work that a step may add to its decodes: about 35 ms on an H100, 1 s on two cores.
 _PREFILL_FLOPS = {"cpu": 1e11, "cuda": 2e13}
 _MIN_PREFILL_TOKENS = 512  # smaller matrix multiplications would not saturate the device
@@ -23,6 +24,15 @@ _PREFILL_MULTIPLE = 128
 _CPU_SPECULATIVE_ROWS = 64
 _MIN_GPU_SPECULATIVE_ROWS = 128
 _MAX_GPU_SPECULATIVE_ROWS = 512
+
+
+def step_token_budget(model: Model, settings: Settings) -> int:
+    """Return the most tokens of a step, but for a prompt that is longer and cannot be split."""
+    if settings.max_num_batched_tokens:
+        return settings.max_num_batched_tokens
+    if model.device.type == "cpu" and not model.decoder.spec.has_kv_cache:
+        return _CPU_TOKEN_BUDGET_WITHOUT_CACHE
+    return DEFAULT_TOKEN_BUDGET[model.device.type]
 
 
 def prefill_budget(model: Model, max_num_batched_tokens: int | None) -> int:

@@ -17,12 +17,13 @@ from despina.engine.parallel.rank_runner import RankRunner
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.startup.capture import set_up_graphs
+from despina.engine.startup.encoder_settings import check_takes_adapters
 from despina.engine.startup.gpu_turn import GpuTurn
 from despina.engine.startup.limits import (
-    DEFAULT_TOKEN_BUDGET,
     fit_context,
     max_speculative_rows,
     scheduler_limits,
+    step_token_budget,
 )
 from despina.engine.startup.pool_size import OtherClaims, PoolSize, pool_setting, size_pool
 from despina.engine.startup.reports import report_fusions, report_other_ranks, report_tower
@@ -80,13 +81,14 @@ def _build_runner(
     # The adapters and the kernels come first, so that the profile run counts their memory.
     lora = None
     if adapters or settings.runtime_lora_dir:
+        check_takes_adapters(model, family)
         lora = LoRAManager(model, family, settings, adapters, min_of_ranks)
     min_of_ranks(0)  # a barrier on Gloo, which notices a rank whose load has failed; NCCL would wait for it
     if device.type == "cuda":
         warm_up(model, family, settings, max_length, runner_type)
 
     # The KV pool, which has one size on all ranks, and the limits that follow from it.
-    token_budget = settings.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET[device.type]
+    token_budget = step_token_budget(model, settings)
     if num_blocks:
         pool = PoolSize(num_blocks)
     else:

@@ -11,6 +11,7 @@ from despina.engine.layers.model import Model
 from despina.engine.models.family import Family
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.startup.memory import (
+    GpuProfile,
     cpu_pool_bytes,
     dummy_batch,
     dummy_pooled_batch,
@@ -69,8 +70,10 @@ def size_pool(
         scheduled = dummy_pooled_batch(model, family, settings, token_budget, max_length)
         profile = profile_gpu(model, scheduled, block_size, claims.used_at_start, runner_type)
         logger.info("GPU memory: %s", profile.summary())
-        scratch_bytes = num_blocks * layout.bytes_per_block  # the profile run counts these as activations
-        return PoolSize(num_blocks, max(0, profile.headroom(model.encoder is not None) - scratch_bytes))
+        _check_share(profile, gpu_share(settings.gpu_memory_utilization, claims.num_instances))
+        headroom = profile.headroom(has_encoder=model.encoder is not None)
+        scratch_bytes = num_blocks * layout.bytes_per_block  # the profile run has counted these too
+        return PoolSize(num_blocks, max(0, headroom - scratch_bytes))
     if settings.num_gpu_blocks_override:  # which counts blocks of `block_size` tokens in all layers
         num_tokens = settings.num_gpu_blocks_override * block_size
         return PoolSize(layout.blocks_to_keep(num_tokens))
@@ -99,6 +102,14 @@ def size_pool(
     if num_blocks < layout.blocks_to_keep(1):
         raise LoadError(f"there is no memory left for the KV pool; {remedy}")
     return PoolSize(num_blocks, headroom)
+
+
+def _check_share(profile: GpuProfile, share: float) -> None:
+    if profile.weights + profile.activations > share * profile.total:
+        raise LoadError(
+            "the model and its largest step exceed `gpu_memory_utilization`; raise that, or lower "
+            f"`max_num_batched_tokens` or `max_model_len` (GPU memory: {profile.summary()})"
+        )
 
 
 def _bytes_per_block(layout: KVLayout, draft: KVLayout | None) -> float:

@@ -20,11 +20,19 @@ _DTYPE = torch.bfloat16
 _LOGIT_COPIES = 6  # that the costliest sampling holds at once
 
 
+def _max_step_rows(spec: ModelSpec) -> int:
+    """Return the rows of the largest step. With no KV cache, an input that exceeds the budget runs whole."""
+    budget = DEFAULT_TOKEN_BUDGET["cuda"]
+    return budget if spec.has_kv_cache else max(budget, spec.max_positions)
+
+
 def _activation_bytes(spec: ModelSpec, max_num_seqs: int) -> int:
     """Estimate what a real load measures in its profile run: a layer's peak activations, and the logits."""
     own_mlp_size = len(spec.shard.share_of(spec.mlp_size))
     layer_width = 4 * spec.hidden_size + 3 * own_mlp_size
-    layer_bytes = DEFAULT_TOKEN_BUDGET["cuda"] * layer_width * _DTYPE.itemsize
+    layer_bytes = _max_step_rows(spec) * layer_width * _DTYPE.itemsize
+    if not spec.has_kv_cache:
+        return layer_bytes
     logit_bytes = max_num_seqs * spec.vocab_size * torch.float32.itemsize
     return layer_bytes + _LOGIT_COPIES * logit_bytes
 
@@ -38,6 +46,7 @@ class Sizing:
     activations: int
     layout: KVLayout
     has_encoder: bool
+    max_step_rows: int
 
     @classmethod
     def of(cls, family: Family, settings: Settings) -> "Sizing":
@@ -51,7 +60,14 @@ class Sizing:
             activations=_activation_bytes(spec, settings.max_num_seqs),
             layout=KVLayout(size.layers, settings.block_size, kv_dtype, size.states),
             has_encoder=isinstance(family, MediaFamily),
+            max_step_rows=_max_step_rows(spec),
         )
+
+    def bytes_without_cache(self) -> int:
+        """Count all that rank 0 of a model with no KV cache takes: its context, weights and largest step."""
+        scratch_bytes = self.layout.scratch_blocks(self.max_step_rows) * self.layout.bytes_per_block
+        profile = GpuProfile(total=0, free=0, weights=self.rank_weights, activations=self.activations)
+        return MAX_CONTEXT_BYTES + self.rank_weights + profile.headroom(self.has_encoder) + scratch_bytes
 
     def num_blocks(self, gpu_bytes: int, utilization: float) -> int:
         """Count the blocks of the KV pool on an otherwise empty GPU."""

@@ -30,7 +30,13 @@ def load_weights(
     wait_for_device: Callable[[], None] = lambda: None,
 ) -> Model:
     """Load the share of `family`'s model that `spec` describes."""
-    chosen = choose_dtype(settings.dtype, family.config.dtype, device, spec.overflows_float16)
+    chosen = choose_dtype(
+        settings.dtype,
+        stored=family.config.dtype,
+        device=device,
+        overflows_float16=spec.overflows_float16,
+        is_encoder=not spec.has_kv_cache,
+    )
     dtype, precision = split_dtype(chosen, device)
     kv_dtype = None if settings.kv_cache_dtype == "auto" else FP8
     seed = None

@@ -36,14 +36,14 @@ def test_no_key_that_only_transformers_reads_makes_us_wrong(name, tiny, oracle, 
 
 def test_a_key_that_we_stop_reading_is_found(tiny, oracle, tmp_path, monkeypatch):
     monkeypatch.setattr("despina.engine.models.family.check_any_model", lambda *_: None)
-    bench = Bench("qwen2", tiny("qwen2"), oracle("qwen2"), tmp_path / "copy")
+    bench = Bench("gemma", tiny("gemma"), oracle("gemma"), tmp_path / "copy")
     assert Change("", "is_causal", False) in bench.wrong_among(bench.unread_changes())
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "key"),
     [
-        ("qwen2", {"is_causal": False}, "is_causal"),
+        ("qwen3_moe", {"is_causal": False}, "is_causal"),
         ("phi3", {"is_causal": False}, "is_causal"),
         ("llava", {"is_causal": False}, "is_causal"),
         ("qwen2_vl", {"text_config": {"is_causal": False}}, "is_causal"),

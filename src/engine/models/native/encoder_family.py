@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from despina.engine.config.recipe import Dense, Head, HeadStep, Recipe
+from despina.engine.models.classifiers import architecture_of
 from despina.engine.models.family import Family
 from despina.engine.models.unread_keys import check_own_encoder
 
@@ -42,10 +43,10 @@ class EncoderFamily(Family):
 
     def own_recipe(self) -> Recipe:
         """Return the head that the architecture names. Any other embeds, by the mean of its tokens."""
-        architectures = self.config.architectures or [""]
-        if architectures[0].endswith("ForSequenceClassification"):
+        architecture = architecture_of(self.config)
+        if architecture.endswith("ForSequenceClassification"):
             return Recipe(heads={"classify": self.sequence_head()})
-        if architectures[0].endswith("ForTokenClassification"):
+        if architecture.endswith("ForTokenClassification"):
             head = Head(size=self.config.num_labels, steps=self.token_steps(), activation="softmax")
             return Recipe(heads={"token_classify": head})
         return mean_recipe(self.config.hidden_size)

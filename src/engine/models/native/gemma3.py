@@ -9,8 +9,8 @@ from PIL import Image
 from despina.engine.layers.pixels import RAW_PIXELS
 from despina.engine.layers.rotary import Rotary
 from despina.engine.layers.spec import DecoderSpec, activation_named, shared_fields, sliding_layers_of
-from despina.engine.models.family import Family
 from despina.engine.models.native.siglip import SiglipEncoder, SiglipFamily
+from despina.engine.models.native.two_way_family import TwoWayFamily
 from despina.engine.models.processed_media import Options, PlacedMedia, ProcessedMedia
 from despina.engine.ops.interface import NormStyle, Ops
 from despina.engine.request import Prompt, Span
@@ -37,10 +37,13 @@ def _spec(config: Any) -> DecoderSpec:
     )
 
 
-class Gemma3Text(Family):
-    """Gemma 3 without a tower. In transformers, only this form caps its logits."""
+class Gemma3Text(TwoWayFamily):
+    """Gemma 3 without a tower, or EmbeddingGemma. In transformers, only this form caps its logits.
 
-    def decoder_spec(self) -> DecoderSpec:
+    With `use_bidirectional_attention`, the config's class has already halved the file's `sliding_window`.
+    """
+
+    def causal_spec(self) -> DecoderSpec:
         spec = _spec(self.config)
         return replace(spec, logit_soft_cap=self.config.final_logit_softcapping)
 

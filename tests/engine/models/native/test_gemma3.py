@@ -54,6 +54,6 @@ def test_what_we_lack_is_refused_by_name(harness, tiny, tmp_path):
         harness.prompt(Case("Why?", (WIDE,), options={"do_pan_and_scan": True}))
     folder = edited_copy(tiny("gemma3_text"), tmp_path, "config.json", use_bidirectional_attention=True)
     with pytest.raises(LoadError, match="use_bidirectional_attention"):
-        Harness(folder, model_impl="despina")
+        Harness(folder, model_impl="transformers")
     with pytest.raises(LoadError, match="use_bidirectional_attention"):
-        Harness(folder)
+        Harness(tiny("gemma3"), hf_overrides={"text_config": {"use_bidirectional_attention": True}})
