@@ -209,6 +209,10 @@ class SelfAttention(nn.Module):
         self.sinks = empty_parameter(spec.num_heads, dtype=torch.float32) if spec.has_sinks else None
         first_head = spec.shard.rank * num_heads
         self._own_heads = slice(first_head, first_head + num_heads)
+        self._scale = spec.attention_scale or spec.head_size**-0.5
+        changes_heads = bool(spec.rotary.frequencies) or spec.qk_norm or spec.value_norm
+        changes_scores = spec.has_sinks or spec.attention_soft_cap is not None
+        self._needs_no_copy = not (spec.keeps_keys or changes_heads or changes_scores)
 
     def forward(self, x: Tensor, cos_sin: Tensor, inputs: AttentionInputs, cache: LayerCache) -> Tensor:
         num_tokens = x.shape[0]
@@ -217,7 +221,14 @@ class SelfAttention(nn.Module):
         queries, keys, values = heads.split(self._num_heads, dim=1)
         if not values.shape[1]:
             values = keys
-        output = self.attend(queries, keys, values, cos_sin, inputs, cache)
+        if self.ops.attend_in_place and self._needs_no_copy:
+            block_size = cache.pages.keys.shape[1]
+            batch = inputs.groups[cache.group].batch
+            output = self.ops.attend_in_place(
+                queries, keys, values, block_size, batch, self._scale, bias=inputs.relative_bias
+            )
+        else:
+            output = self.attend(queries, keys, values, cos_sin, inputs, cache)
         return self.o_proj(output.flatten(1))
 
     def attend(
@@ -241,8 +252,7 @@ class SelfAttention(nn.Module):
         )
         # An FP8 cache holds scaled keys and values. Attention's scale and its output make up for that.
         key_scale, value_scale = self.kv_scales
-        scale = spec.attention_scale or spec.head_size**-0.5
-        scale *= key_scale
+        scale = self._scale * key_scale
         sinks = None if self.sinks is None else self.sinks[self._own_heads]
         soft_cap = spec.attention_soft_cap
         output = self.ops.attend(queries, pages, batch, scale, soft_cap, sinks, bias=inputs.relative_bias)

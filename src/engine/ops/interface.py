@@ -411,6 +411,26 @@ class Attend(Protocol):
         """
 
 
+class AttendInPlace(Protocol):
+    """Attention on a step's own keys and values where the projection left them. Only a CPU's ops have it."""
+
+    def __call__(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        block_size: int,
+        batch: AttentionBatch,
+        scale: float,
+        *,
+        bias: RelativeBias | None = None,
+    ) -> Tensor:
+        """Do what `Attend` does with a pool whose slots are the rows of `keys` and `values`.
+
+        The three are views [tokens, heads, head_size] of one tensor.
+        """
+
+
 class StoreLatents(Protocol):
     """Latent attention's RoPE, fused with the write to the KV pool."""
 
@@ -696,6 +716,7 @@ class Ops:
     # Repacks a weight and a bias, and returns their faster product with [tokens, size]; None if it cannot.
     pack_linear: Callable[[Tensor, Tensor | None], Product | None] | None = None
     fused_mlp: FusedMlp | None = None
+    attend_in_place: AttendInPlace | None = None
     # Joins a product from `pack_quantized` and the gate after it, for 1 to MANY_ROWS rows; None if it cannot.
     fuse_gate: Callable[[Product, Gate], Product | None] | None = None
     rotary_table: RotaryTable | None = None

@@ -18,7 +18,7 @@ from despina.engine.ops.cpu.portable import PORTABLE_OPS
 from despina.engine.ops.interface import Ops, OpShapes
 from despina.engine.ops.outside import allowed_names
 from despina.engine.ops.reference import REFERENCE_OPS
-from despina.engine.ops.self_test import SELF_TESTS, compare_with_reference
+from despina.engine.ops.self_test import CPU_SELF_TESTS, SELF_TESTS, compare_with_reference
 from despina.engine.ops.slow_paths import log_slow_path, note_fast_path, report_slow_path
 from despina.errors import LoadError, describe
 
@@ -92,7 +92,7 @@ def checked_cpu_kernels(*shapes: OpShapes) -> Ops:
         from despina.engine.ops.cpu.native import BFLOAT16_OPS, NATIVE_OPS
 
         ops = BFLOAT16_OPS if shapes[0].precision else NATIVE_OPS
-        for name in [*SELF_TESTS, "pack_linear"]:
+        for name in [*SELF_TESTS, *CPU_SELF_TESTS]:
             for own_shapes in shapes:
                 compare_with_reference(name, ops, own_shapes)
     except Exception as error:

@@ -15,6 +15,7 @@ from despina.engine.ops.interface import (
     Gate,
     Ops,
     OpShapes,
+    PagedKV,
     Product,
     RelativeBias,
 )
@@ -160,6 +161,25 @@ def _test_attend(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
         _run_attention(ops, inputs, [long_decode]),
         _run_attention(ops, inputs, [sees_nothing, shorter_decode, long_prefix]),
     ]
+
+
+def _test_attend_in_place(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
+    """Ops that lack it attend to a copy of the same keys and values."""
+    shapes = inputs.shapes
+    if shapes.latent or shapes.indexer:
+        return []
+    sequences = [[(0, 1)], [(3, 40)] * 37]
+    batch = inputs.attention_batch(ops, sequences)
+    num_queries = len(batch.key_ends)
+    num_slots = len(batch.block_ids) * shapes.block_size
+    queries, keys, values = inputs.projections(num_slots)
+    scale = shapes.head_size**-0.5
+    bias = _draw_relative_bias(inputs, sequences) if shapes.has_relative_bias else None
+    queries = queries[:num_queries]
+    if ops.attend_in_place:
+        return [ops.attend_in_place(queries, keys, values, shapes.block_size, batch, scale, bias=bias)]
+    pages = [heads.contiguous().unflatten(0, (-1, shapes.block_size)) for heads in (keys, values)]
+    return [ops.attend(queries.contiguous(), PagedKV(*pages), batch, scale, None, bias=bias)]
 
 
 class _SamplingCase(NamedTuple):
@@ -364,16 +384,19 @@ SELF_TESTS: dict[str, _Workload] = {
     "gated_norm": run_gated_norm,
     "sigmoid_gate": run_sigmoid_gate,
 }
+CPU_SELF_TESTS = ("pack_linear", "attend_in_place")  # of the ops that only a CPU has
 
 
 def run_self_test(name: str, ops: Ops, shapes: OpShapes) -> list[Tensor]:
     """Return what the op called `name` gives on its workload.
 
-    The name is one in SELF_TESTS, or `pack_linear`, which only a CPU's ops have.
+    The name is one in SELF_TESTS or in CPU_SELF_TESTS.
     """
     inputs = SeededInputs(shapes)
     if name == "pack_linear":
         return _test_packed_products(ops, inputs) + _test_fused_mlp(ops, inputs)
+    if name == "attend_in_place":
+        return _test_attend_in_place(ops, inputs)
     return SELF_TESTS[name](ops, inputs)
 
 

@@ -107,11 +107,11 @@ class SeededInputs:
         planner = ops.planner_for(shapes)
         return AttentionBatch.from_host(key_ranges, block_ids, planner, self.upload)
 
-    def projections(self) -> tuple[Tensor, ...]:
+    def projections(self, num_tokens: int = NUM_TOKENS) -> tuple[Tensor, ...]:
         """Draw queries, keys and values as views of one tensor, as a fused projection gives them."""
         shapes = self.shapes
         head_counts = [shapes.num_heads, shapes.num_kv_heads, shapes.num_kv_heads]
-        fused = self.normal(NUM_TOKENS, sum(head_counts), shapes.head_size)
+        fused = self.normal(num_tokens, sum(head_counts), shapes.head_size)
         return fused.split(head_counts, dim=1)
 
     def recurrent_step(self, sizes: tuple[int, ...], has_prompts: bool) -> tuple[PagedState, StateBatch]:

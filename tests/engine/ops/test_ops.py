@@ -19,7 +19,7 @@ from despina.engine.ops.cuda import kernels as kernel_module
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.interface import AttentionBatch, NormStyle, PagedKV, RelativeBias
 from despina.engine.ops.selection import checked_cpu_kernels, checked_kernels
-from despina.engine.ops.self_test import SELF_TESTS, compare_with_reference
+from despina.engine.ops.self_test import CPU_SELF_TESTS, SELF_TESTS, compare_with_reference
 from tests.support.shapes import DEVICE, SMALL_SHAPES, real_shapes
 
 pytestmark = pytest.mark.device
@@ -105,7 +105,7 @@ def test_kernels_agree_at_real_sizes(name, dtype, head_size):
     compare_with_reference(name, KERNEL_OPS, real_shapes(head_size, dtype, DEVICE))
 
 
-@pytest.mark.parametrize("name", [*SELF_TESTS, "pack_linear"])
+@pytest.mark.parametrize("name", [*SELF_TESTS, *CPU_SELF_TESTS])
 @pytest.mark.parametrize(
     "shapes", [*SMALL_SHAPES.values(), real_shapes(128, None, None)], ids=[*SMALL_SHAPES, "real"]
 )

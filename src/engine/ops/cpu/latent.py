@@ -152,5 +152,7 @@ class LatentKernels:
             STORAGES.index(cache.keys.dtype),
             *NO_BIAS,
             batch.query_starts[batch.num_decodes :].data_ptr(),
+            queries.shape[1] * head_size,
+            num_kv_heads * head_size,
             None if log_sums is None else log_sums.data_ptr(),
         )

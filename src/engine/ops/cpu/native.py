@@ -247,7 +247,49 @@ def attend(
     if num_prompts:
         table_starts = batch.table_starts[num_decodes:].data_ptr()
         query_starts = batch.query_starts[num_decodes:].data_ptr()
-        _kernels.attend_prompts(num_prompts, *pointers, table_starts, *options, query_starts, None)
+        strides = (num_heads * head_size, num_kv_heads * head_size)
+        _kernels.attend_prompts(num_prompts, *pointers, table_starts, *options, query_starts, *strides, None)
+    return output
+
+
+def attend_in_place(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    block_size: int,
+    batch: AttentionBatch,
+    scale: float,
+    *,
+    bias: RelativeBias | None = None,
+) -> Tensor:
+    """Run the kernel for prompts on a projection's results, with no copy into a pool."""
+    _, num_heads, head_size = queries.shape
+    output = queries.new_empty(queries.shape)
+    no_soft_cap = 0.0
+    _kernels.attend_prompts(
+        batch.num_seqs,
+        output.data_ptr(),
+        queries.data_ptr(),
+        keys.data_ptr(),
+        values.data_ptr(),
+        batch.key_starts.data_ptr(),
+        batch.key_ends.data_ptr(),
+        batch.block_ids.data_ptr(),
+        batch.table_starts.data_ptr(),
+        num_heads,
+        keys.shape[1],
+        head_size,
+        block_size,
+        scale,
+        no_soft_cap,
+        None,
+        STORAGES.index(torch.float32),
+        *_bias_arguments(bias),
+        batch.query_starts.data_ptr(),
+        queries.stride(0),
+        keys.stride(0),
+        None,
+    )
     return output
 
 
@@ -543,6 +585,7 @@ NATIVE_OPS = Ops(
     activate=activate,
     rotate_and_store=rotate_and_store,
     attend=attend,
+    attend_in_place=attend_in_place,
     store_latents=_latent.store_latents,
     attend_latents=_latent.attend_latents,
     attend_expanded=_latent.attend_expanded,
@@ -566,6 +609,7 @@ NATIVE_OPS = Ops(
 )
 BFLOAT16_OPS = replace(
     NATIVE_OPS,
+    attend_in_place=None,  # keys that are rounded as they are stored multiply twice as fast
     pack_linear=partial(pack_linear, in_bfloat16=True),
     pack_experts=partial(pack_experts, in_bfloat16=True),
     attend_expanded=partial(_latent.attend_expanded, precision=torch.bfloat16),

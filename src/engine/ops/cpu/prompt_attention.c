@@ -2,6 +2,7 @@
 // a token. The softmax then needs no sums across lanes, and keys and values are read one element at a time.
 // With `in_pairs`, each number that is multiplied is a word of two bfloat16, along the sum.
 #include <math.h>
+#include <omp.h>
 #include <string.h>
 
 #include "rows.h"
@@ -243,44 +244,48 @@ INLINE void turn_heads(float *heads, const long *places, long count, number *col
         }
 }
 
-// `query_starts` and `table_starts` begin at the first of the `num_seqs` sequences.
+// `query_starts` and `table_starts` begin at the first of the `num_seqs` sequences. The strides are from one token to the next.
 // `log_sums` may be null. Otherwise it gets the logarithm of each softmax's denominator.
 void attend_prompts(long num_seqs, float *output, const float *queries, const void *keys, const void *values,
                     const int32_t *key_starts, const int32_t *key_ends, const int32_t *block_ids,
                     const int32_t *table_starts, long num_heads, long num_kv_heads, long head_size,
                     long block_size, float scale, float soft_cap, const float *sinks, enum storage storage,
                     const float *bias_table, const int32_t *positions, long bias_reach,
-                    const int32_t *query_starts, float *log_sums) {
+                    const int32_t *query_starts, long query_stride, long kv_stride, float *log_sums) {
     const long group_size = num_heads / num_kv_heads;
 #pragma omp parallel
     for (long seq = 0; seq < num_seqs; seq++) {
         const long num_rows = (query_starts[seq + 1] - query_starts[seq]) * group_size;
-#pragma omp for collapse(2) schedule(dynamic) nowait
+        // Of a short sequence, a thread takes neighbouring heads, which share cache lines.
+        const long share = num_kv_heads / omp_get_num_threads();
+        const long heads_at_once = num_rows <= SETS * ROWS && share ? share : 1;
+#pragma omp for collapse(2) schedule(dynamic, heads_at_once) nowait
         for (long kv_head = 0; kv_head < num_kv_heads; kv_head++)
             for (long first = 0; first < num_rows; first += SETS * ROWS) {
                 const long count = num_rows - first < SETS * ROWS ? num_rows - first : SETS * ROWS;
                 const struct paged kv = {keys, values, block_ids + table_starts[seq], block_size,
-                                         num_kv_heads * head_size, kv_head * head_size, storage};
+                                         kv_stride, kv_head * head_size, storage};
                 struct rows sets[SETS] = {0};
                 column memory[SETS][2][head_size] ALIGNED;
-                memset(memory, 0, sizeof memory);
+                memset(memory, 0, (count + ROWS - 1) / ROWS * sizeof memory[0]);  // the other sets see no keys
                 for (int set = 0; set < SETS; set++)
                     sets[set].queries = memory[set][0], sets[set].sums = memory[set][1];
                 for (int set = 0; bias_table && set < SETS; set++) {
                     sets[set].bias = bias_of_group(bias_table, bias_reach, kv_head, group_size);
                     sets[set].first_row = positions[query_starts[seq]] * group_size + first + set * ROWS;
                 }
-                long places[SETS * ROWS];
+                long places[SETS * ROWS], query_places[SETS * ROWS];
                 for (long index = 0; index < count; index++) {
                     struct rows *rows = sets + index / ROWS;
                     const long row = index % ROWS, token = query_starts[seq] + (first + index) / group_size;
                     const long head = kv_head * group_size + (first + index) % group_size;
                     places[index] = (token * num_heads + head) * head_size;
+                    query_places[index] = token * query_stride + head * head_size;
                     rows->starts[row] = key_starts[token], rows->ends[row] = key_ends[token];
                     if (sinks) rows->top[row] = sinks[head], rows->total[row] = 1;
                 }
                 for (long at = 0; at < count; at += LANES)
-                    turn_heads((float *)queries, places + at, count - at < LANES ? count - at : LANES,
+                    turn_heads((float *)queries, query_places + at, count - at < LANES ? count - at : LANES,
                                sets[at / ROWS].queries[0] + at % ROWS, head_size, 1);
                 attend_sets(sets, &kv, head_size, scale, soft_cap);
                 for (long index = 0; log_sums && index < count; index++) {
