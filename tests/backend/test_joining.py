@@ -46,7 +46,8 @@ def element_of(monkeypatch):
     del sys.modules["despina.backend.responses"]  # other tests import it with a stand-in of their own
 
 
-@pytest.mark.parametrize("name", OUTPUTS)
+# An array comes whole, in a request's only response.
+@pytest.mark.parametrize("name", [name for name, output in OUTPUTS.items() if not output.is_array])
 def test_the_proxy_joins_each_output_as_the_model_does(element_of, name):
     deltas = [delta(1), delta(2)]
     first, second = (element_of(name, one) for one in deltas)

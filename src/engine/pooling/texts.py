@@ -62,7 +62,7 @@ class TextEncoder:
         return len(token_ids) - ends_in_special
 
     def texts(self, texts: Sequence[str], role: Role, plan: Plan) -> Iterator[list[int]]:
-        if self._template:
+        if self._template and not self._recipe.leaves_texts_bare:
             for text in texts:
                 yield self._templated_text(self._template, text, role, plan)
             return
