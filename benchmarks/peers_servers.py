@@ -81,14 +81,14 @@ class Server:
 Started = Iterator[tuple[Client, Server]]
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [opened.getsockname()[1] for opened in sockets]
 
 
 @contextmanager
-def _process(command: list, ready_url: str, log: Path, **variables: str) -> Iterator[Server]:
+def server_process(command: list, ready_url: str, log: Path, **variables: str) -> Iterator[Server]:
     # Each engine picks its own thread count, and none compiles its Python anew at every start.
     dropped = ("OMP_NUM_THREADS", "PYTHONDONTWRITEBYTECODE")
     environment = {name: value for name, value in os.environ.items() if name not in dropped}
@@ -123,7 +123,7 @@ def _process(command: list, ready_url: str, log: Path, **variables: str) -> Iter
 
 @contextmanager
 def despina(launch: Launch) -> Started:
-    http, grpc, metrics = _free_ports(3)
+    http, grpc, metrics = free_ports(3)
     with tempfile.TemporaryDirectory() as repository:
         version = Path(repository, "model/1")
         version.mkdir(parents=True)
@@ -134,13 +134,13 @@ def despina(launch: Launch) -> Started:
         command = [Path(sys.executable).parent / "despina", "serve", "--model-repository", repository]
         command += [f"--http-port={http}", f"--grpc-port={grpc}", f"--metrics-port={metrics}"]
         ready_url = f"http://127.0.0.1:{http}/v2/models/model/ready"
-        with _process(command, ready_url, launch.folder / f"despina{launch.form}.log") as server:
+        with server_process(command, ready_url, launch.folder / f"despina{launch.form}.log") as server:
             yield TritonClient(f"127.0.0.1:{grpc}"), server
 
 
 @contextmanager
 def vllm(launch: Launch) -> Started:
-    (port,), home = _free_ports(1), launch.folder / "vllm"
+    (port,), home = free_ports(1), launch.folder / "vllm"
     # The wheel's `vllm` command fails: it looks for a distribution of that name.
     command = [home / "bin/python", "-m", "vllm.entrypoints.openai.api_server"]
     command += ["--model", launch.checkpoint, "--host=127.0.0.1", f"--port={port}", f"--dtype={launch.form}"]
@@ -164,18 +164,18 @@ def vllm(launch: Launch) -> Started:
         variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(CORES)}
         variables |= {"KMP_BLOCKTIME": "5", "KMP_TPAUSE": "0"}  # as it does for a worker
     url = f"http://127.0.0.1:{port}"
-    with _process(command, f"{url}/health", launch.folder / "vllm.log", **variables) as server:
+    with server_process(command, f"{url}/health", launch.folder / "vllm.log", **variables) as server:
         yield OpenAIClient(url), server
 
 
 @contextmanager
 def llama_cpp(launch: Launch) -> Started:
-    (port,), home = _free_ports(1), launch.folder / "llama.cpp"
+    (port,), home = free_ports(1), launch.folder / "llama.cpp"
     command = [home / "build/bin/llama-server", "--model", gguf(home, launch.model, launch.form)]
     command += ["--host", "127.0.0.1", "--port", port, "--threads", CORES, "--threads-batch", CORES]
     # One KV pool lets any slots share a batch. No prompt repeats, so saving old ones would only cost.
     command += ["--parallel", 32, "--ctx-size", 32 * 320, "--kv-unified", "--cache-ram", 0]
     command += ["--ctx-checkpoints", 0]  # as would saving recurrent states
     url = f"http://127.0.0.1:{port}"
-    with _process(command, f"{url}/health", launch.folder / f"llama.cpp{launch.form}.log") as server:
+    with server_process(command, f"{url}/health", launch.folder / f"llama.cpp{launch.form}.log") as server:
         yield OpenAIClient(url), server

@@ -65,9 +65,13 @@ def run_isolated(command, port, environment, folder=None):
     return finished.stdout
 
 
-def _run_inside(path, port, *command):
+def bring_up_loopback():
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP_AND_RUNNING))
+
+
+def _run_inside(path, port, *command):
+    bring_up_loopback()
     _in_background(_forward, socket.create_server(("127.0.0.1", int(port))), socket.AF_UNIX, path)
     return subprocess.run(command, timeout=_SECONDS).returncode
 
