@@ -160,7 +160,7 @@ class SplitKVPlanner:
         column["unmasked_start"].clamp_(min=key_starts.index_select(0, lasts))
         column["unmasked_end"].clamp_(max=key_ends.index_select(0, firsts))
 
-    def reserve(self, max_tokens: int, max_queries: int) -> AttentionPlan:
+    def reserve(self, max_tokens: int, max_queries: int, are_whole: bool = False) -> AttentionPlan:
         """Allocate a plan that any step within these bounds fits.
 
         Splitting adds at most the wanted number of items. It at least doubles the tiles that it touches, so
@@ -168,6 +168,8 @@ class SplitKVPlanner:
         """
         decode_tokens, prompt_tokens = self._tile_tokens
         decode_splits, prompt_splits = self._wanted_items
+        # A whole sequence has as many keys as queries, which may be too few for any tile to be split.
+        can_split = not are_whole or max_queries > _MIN_KEYS_PER_SPLIT[PROMPTS]
         if max_queries > decode_tokens:  # the step may have prompts, and then most of its tokens are theirs
             num_prompt_tiles = _ceil_div(max_tokens, prompt_tokens) + _SPARE_TILES
             num_items = (2 * decode_splits, num_prompt_tiles + prompt_splits)
@@ -179,8 +181,8 @@ class SplitKVPlanner:
         launch = Launch(
             tilings=self._tilings,
             num_items=num_items,
-            num_merges=min(max_tokens, self._max_merges),
-            num_partials=decode_partials + prompt_partials,
+            num_merges=min(max_tokens, self._max_merges) if can_split else 0,
+            num_partials=decode_partials + prompt_partials if can_split else 0,
         )
         # After the header, a token has at most one tile and one merge.
         num_rows = 1 + 2 * max_tokens + decode_splits + prompt_splits

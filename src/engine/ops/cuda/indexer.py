@@ -43,7 +43,7 @@ class NoPlanner:
     def narrow(self, plan: AttentionPlan, key_starts: Tensor, key_ends: Tensor) -> None:
         pass
 
-    def reserve(self, max_tokens: int, max_queries: int) -> AttentionPlan:
+    def reserve(self, max_tokens: int, max_queries: int, are_whole: bool = False) -> AttentionPlan:
         return self._plan
 
 
