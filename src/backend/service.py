@@ -27,7 +27,6 @@ from despina.engine.pooling.inputs import PoolingCall
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
-_MAX_RESULT_BYTES = 256 << 20  # of one request's vectors. As JSON, they still fit a gRPC message
 
 
 class Service:
@@ -121,7 +120,7 @@ class Service:
         if embedding_request is None:
             submit = partial(self._frontend.submit, raw_input, params, request_id=request.request_id())
         else:
-            call = PoolingCall(embedding_request, raw_input, params, _MAX_RESULT_BYTES)
+            call = PoolingCall(embedding_request, raw_input, params)
             submit = partial(self._frontend.pool, call, request_id=request.request_id())
         if self._metrics:
             reply.stop_work = self._metrics.requests.track(submit, params, callback)

@@ -1,6 +1,5 @@
 """The library's calls for vectors and scores, which `Engine` inherits."""
 
-import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from queue import SimpleQueue
@@ -133,7 +132,7 @@ class Retrieval:
             request.query = [_as_input(query, "query")]
 
         events: SimpleQueue[Output | DespinaError] = SimpleQueue()
-        cancel = self._frontend.pool(PoolingCall(request, RawInput(""), params, math.inf), events.put)
+        cancel = self._frontend.pool(PoolingCall(request, RawInput(""), params), events.put)
         try:
             event = events.get()
         finally:

@@ -150,7 +150,7 @@ def test_a_bad_request_is_refused_with_its_cause(server, model, request_fields, 
 
 
 def test_an_encoder_that_is_asked_to_generate_says_what_it_can_do(server):
-    with pytest.raises(InferenceServerException, match="does not generate text. It can embed an input"):
+    with pytest.raises(InferenceServerException, match=r"does not generate text\. It can embed an input"):
         server.ask("minilm", text_input="Once upon a time")
 
 

@@ -210,6 +210,7 @@ class Frontend:
         return {
             "generates": self.generates,
             "pooling_tasks": tasks,
+            "prompt_names": list(self.pooling.recipe.prompts),
             "max_input_tokens": self.pooling.max_length(self.core),
         }
 

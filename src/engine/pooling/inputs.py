@@ -1,14 +1,16 @@
 """Turns a request for vectors or scores into requests for the engine core, one for each input or page."""
 
 import itertools
+import math
 from array import array
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from despina.engine.config.recipe import Recipe
 from despina.engine.inputs.cache_scope import SCOPE_PARAMS, scope_of
 from despina.engine.inputs.input_processor import CHILD_BITS, ChildInput, room_after
+from despina.engine.inputs.media_decoder import MediaReader
 from despina.engine.inputs.prompt_builder import PromptBuilder
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
@@ -17,14 +19,15 @@ from despina.engine.pooling.media import MediaInputs
 from despina.engine.pooling.plan import Plan, make_plan
 from despina.engine.pooling.templates import PoolingTemplate
 from despina.engine.pooling.texts import TextEncoder
-from despina.engine.pooling.tokenized import BATCH_SIZE, Tokenized, TokenizedField, naming_input
+from despina.engine.pooling.tokenized import BATCH_SIZE, MediaPair, Tokenized, TokenizedField, naming_input
 from despina.engine.pooling.wire import EmbeddingRequest, Item, listed, read_embedding_request
 from despina.engine.request import Prompt, Request
 from despina.engine.scheduler.limits import Ready
-from despina.errors import InvalidRequest
+from despina.errors import ContextOverflow, InvalidRequest
 
 # The only sampling parameters that such a request has a use for.
 POOLING_PARAMS = ("lora_name", "priority", "skip_reading_prefix_cache", *SCOPE_PARAMS)
+MAX_RESULT_BYTES = 256 << 20  # of a remote request's vectors. As JSON, they still fit a gRPC message
 _FLOAT_BYTES = 4
 
 
@@ -34,7 +37,11 @@ class PoolingCall(NamedTuple):
     request: bytes | EmbeddingRequest  # JSON is parsed on a worker
     raw: RawInput  # its `images` are further inputs
     params: SamplingParams
-    max_result_bytes: float
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether a server's client has sent it. Only then are its results and its files limited in total."""
+        return isinstance(self.request, bytes)
 
 
 class Origin(NamedTuple):
@@ -54,9 +61,9 @@ class _Batch(NamedTuple):
 class _RowBudget:
     """Counts the rows that a request will hold in memory, and refuses too many."""
 
-    def __init__(self, plan: Plan, max_bytes: float) -> None:
+    def __init__(self, plan: Plan, call: PoolingCall) -> None:
         self._plan = plan
-        self._max_bytes = max_bytes
+        self._max_bytes = MAX_RESULT_BYTES if call.is_remote else math.inf
         self._num_bytes = 0
 
     def spend(self, num_inputs: int, num_tokens: int, is_query: bool) -> None:
@@ -103,10 +110,11 @@ class PoolingInputs:
             reads_prefix_cache=not (plan.pooling.reads_all_tokens or params.skip_reading_prefix_cache),
             priority=params.priority,
         )
+        files = self._media.new_reader(call.raw) if call.is_remote else None
         for field in fields:
             is_query = field.role.name == "query"
             text_pooling = plan.pooling._replace(first_position=field.num_unpooled)
-            for batch in self._batches(field, plan, call, core):
+            for batch in self._batches(field, plan, call, core, files):
                 if not batch.is_text:
                     budget.spend(1, len(batch.prompts[0].token_ids), is_query)
                 pooling = text_pooling if batch.is_text else plan.pooling
@@ -128,63 +136,73 @@ class PoolingInputs:
         if not inputs or request.input == "":
             raise InvalidRequest("`embedding_request` has an empty `input`")
         if not plan.has_row_per_token:
-            _RowBudget(plan, call.max_result_bytes).spend(len(inputs), 0, is_query=False)
+            _RowBudget(plan, call).spend(len(inputs), 0, is_query=False)
 
         tokenized = Tokenized(self._texts, self._prompts.limits, plan, call.raw.has_ended)
         if request.query is None:
             fields = [tokenized.field(inputs, plan.inputs)]
         else:
             fields = tokenized.with_queries(listed(request.query, "query"), inputs)
-        budget = _RowBudget(plan, call.max_result_bytes)
+        budget = _RowBudget(plan, call)
         for field in fields:
             lengths = [len(entry) for entry in field.entries if isinstance(entry, array)]
             budget.spend(len(lengths), sum(lengths), is_query=field.role.name == "query")
         return plan, fields, budget
 
-    def _batches(self, field: TokenizedField, plan: Plan, call: PoolingCall, core: Ready) -> Iterator[_Batch]:
+    def _batches(
+        self, field: TokenizedField, plan: Plan, call: PoolingCall, core: Ready, files: MediaReader | None
+    ) -> Iterator[_Batch]:
         """Yield runs of texts, and each other input or page alone. Each leaves `field` as it is used."""
         entries = field.entries
         index = 0
         while entries:
-            entry = entries.popleft()
-            if isinstance(entry, Item):
-                with naming_input(field.role, index):
-                    for prompt in self._item_prompts(entry, field, plan, call, core):
-                        yield _Batch([index], [prompt], is_text=False)
-                index += 1
-                continue
-            texts = [entry]
+            texts = []
             while entries and len(texts) < BATCH_SIZE and isinstance(entries[0], array):
-                texts.append(entries.popleft())  # type: ignore[arg-type]
-            prompts = [self._prompts.of_tokens(token_ids.tolist()) for token_ids in texts]
-            for prompt in prompts:
-                if prompt.bidirectional_spans:
+                texts.append(entries[0].tolist())
+                entries.popleft()
+            if texts:
+                prompts = [self._prompts.of_tokens(token_ids) for token_ids in texts]
+                for prompt in prompts:
+                    if prompt.bidirectional_spans:
+                        _check_room(prompt, core)
+                yield _Batch(list(range(index, index + len(texts))), prompts, is_text=True)
+                index += len(texts)
+                continue
+            entry = entries.popleft()
+            assert not isinstance(entry, array)
+            with naming_input(field.role, index):
+                for prompt in self._media_prompts(entry, field.role, plan, call, files):
                     _check_room(prompt, core)
-            yield _Batch(list(range(index, index + len(texts))), prompts, is_text=True)
-            index += len(texts)
+                    yield _Batch([index], [prompt], is_text=False)
+            index += 1
 
-    def _item_prompts(
-        self, item: Item, field: TokenizedField, plan: Plan, call: PoolingCall, core: Ready
+    def _media_prompts(
+        self, entry: Item | MediaPair, role: Role, plan: Plan, call: PoolingCall, files: MediaReader | None
     ) -> Iterator[Prompt]:
-        role = field.role
-        prompts = self._media.build(
-            item,
-            is_query=role.is_query,
-            prompt=role.prompt,
-            params=call.params,
-            context_length=self.max_length(core),
-            raw=call.raw,
-        )
+        """Yield the prompt of an input that is no plain text, or of each of its pages."""
+        if not plan.add_special_tokens:
+            raise InvalidRequest("`add_special_tokens` can be false only for a plain text")
+        shared: dict[str, Any] = {
+            "params": call.params,
+            "context_length": plan.max_length,
+            "raw": call.raw,
+            "files": files or self._media.new_reader(call.raw),
+        }
+        if isinstance(entry, MediaPair):
+            prompts = self._media.build_pair(*entry, prompt=plan.queries.prompt, **shared)
+            caps = (plan.queries.max_tokens, role.max_tokens)
+        else:
+            prompts = self._media.build(entry, is_query=role.is_query, prompt=role.prompt, **shared)
+            caps = (None, role.max_tokens)
+        limit = min(filter(None, (plan.length.limit, *caps)))
         for page, prompt in enumerate(prompts):
             if page and role.name == "query":
                 raise InvalidRequest("a query cannot be a PDF of several pages")
-            num_tokens = len(prompt.token_ids)
-            if num_tokens > plan.length.limit:
-                raise InvalidRequest(
-                    f"the prompt is too long: it has {num_tokens} tokens, and the limit is "
-                    f"{plan.length.limit}. Only a plain text can be truncated"
+            if len(prompt.token_ids) > limit:
+                raise ContextOverflow(
+                    f"the prompt is too long: it has {len(prompt.token_ids)} tokens, and the request's limit "
+                    f"is {limit}. Only a plain text can be truncated"
                 )
-            _check_room(prompt, core)
             yield prompt
 
 

@@ -52,6 +52,7 @@ class Plan:
     inputs: Role
     queries: Role
     length: LengthRule
+    max_length: int  # the model's own limit, which also covers what a family adds after truncation
     add_special_tokens: bool
     has_vllm_form: bool
 
@@ -149,6 +150,8 @@ def _roles(request: EmbeddingRequest, recipe: Recipe, joins_pairs: bool) -> tupl
             if getattr(request, name):
                 raise InvalidRequest(f"`{name}` needs a `query`; use `truncate_prompt_tokens`")
         prompt = _chosen_prompt(request, recipe, default_name=None)
+        if recipe.leaves_texts_bare and request.prompt is None and request.prompt_name is None:
+            prompt = None  # a reranker's default prompt is its instruction for pairs
         inputs = Role("input", prompt, is_query=request.prompt_name == "query", max_tokens=None)
         return inputs, inputs
     query_prompt = _chosen_prompt(request, recipe, default_name=None if joins_pairs else "query")
@@ -194,6 +197,7 @@ def make_plan(request: EmbeddingRequest, recipe: Recipe, max_length: int, defaul
         inputs=inputs,
         queries=queries,
         length=_length_rule(request, max_length, default_side),
+        max_length=max_length,
         add_special_tokens=request.add_special_tokens,
         has_vllm_form=request.has_vllm_form,
     )

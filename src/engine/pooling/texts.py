@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from despina.engine.config.recipe import Recipe
 from despina.engine.inputs.prompt_builder import PromptBuilder
 from despina.engine.models.family import Family
+from despina.engine.models.media_family import MediaFamily
 from despina.engine.pooling.lengths import keep, room_for_text, share_room, useful_part
 from despina.engine.pooling.plan import Plan, Role
 from despina.engine.pooling.templates import PoolingTemplate
@@ -97,15 +98,16 @@ class TextEncoder:
         self._limits.check_token_ids(token_ids)  # a tokenizer may have more than its model
         return self._family.pooling_tokens(token_ids)
 
-    def pairs(self, queries: Sequence[str], documents: Sequence[str], plan: Plan) -> Iterator[list[int]]:
+    def pairs(self, pairs: Sequence[tuple[str, str]], plan: Plan) -> Iterator[list[int]]:
         """Join each query with its document, for a cross-encoder."""
         if self._template:
-            for query, document in zip(queries, documents, strict=True):
+            for query, document in pairs:
                 yield self._templated_pair(self._template, query, document, plan)
             return
-        distinct = list(dict.fromkeys(queries))
-        query_ids = dict(zip(distinct, self._bare(distinct, plan.queries, plan), strict=True))
-        for query, document_ids in zip(queries, self._bare(documents, plan.inputs, plan), strict=True):
+        distinct_queries = list(dict.fromkeys(query for query, _ in pairs))
+        query_ids = dict(zip(distinct_queries, self._bare(distinct_queries, plan.queries, plan), strict=True))
+        documents = self._bare([document for _, document in pairs], plan.inputs, plan)
+        for (query, _), document_ids in zip(pairs, documents, strict=True):
             yield self._joined(query_ids[query], document_ids, plan)
 
     def _bare(self, texts: Sequence[str], role: Role, plan: Plan) -> list[list[int]]:
@@ -158,9 +160,15 @@ class TextEncoder:
         _, end_of_dropped = offsets[len(offsets) - count - 1]
         return text[end_of_dropped:]
 
+    def _template_tokens(self, text: str, plan: Plan) -> list[int]:
+        """Tokenise a rendered template. A media model's processor adds the tokenizer's special tokens too."""
+        if plan.add_special_tokens and isinstance(self._family, MediaFamily):
+            return self._family.tokenize(text, self._tokenizer)
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
     def _rendered(self, render: Callable[[str, str], str], first: str, second: str, plan: Plan) -> list[int]:
         while True:
-            token_ids = self._tokenizer.encode(render(first, second), add_special_tokens=False)
+            token_ids = self._template_tokens(render(first, second), plan)
             if len(token_ids) <= plan.length.limit:
                 return self._finished(token_ids)
             num_first = len(self._tokenizer.token_offsets(first))

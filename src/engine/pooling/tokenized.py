@@ -17,11 +17,18 @@ from despina.errors import InvalidRequest
 BATCH_SIZE = 64  # texts that are tokenised together, and that go to the engine core together
 
 
+class MediaPair(NamedTuple):
+    """A query and a document that a model reads together, of which one or both have images."""
+
+    query: Item
+    document: Item
+
+
 class TokenizedField(NamedTuple):
     """A request's queries, or its other inputs. An item with media or messages is still as it was sent."""
 
     role: Role
-    entries: "deque[array[int] | Item]"
+    entries: "deque[array[int] | Item | MediaPair]"
     num_unpooled: int = 0  # tokens at the start of each text
 
 
@@ -39,6 +46,10 @@ def _plain(given: Input) -> Input:
     if isinstance(given, Item) and given == Item(text=given.text):
         return given.text
     return given
+
+
+def _as_item(given: str | Item) -> Item:
+    return Item(text=given) if isinstance(given, str) else given
 
 
 class Tokenized:
@@ -61,17 +72,28 @@ class Tokenized:
             )
         if not plan.joins_pairs:
             return [self.field(queries, plan.queries), self.field(documents, plan.inputs)]
-        query_texts = self._only_texts(queries, plan.queries)
-        document_texts = self._only_texts(documents, plan.inputs)
-        if len(query_texts) == 1:
-            query_texts *= len(documents)
+        return [self._pairs(queries, documents)]
+
+    def _pairs(self, queries: Sequence[Input], documents: Sequence[Input]) -> TokenizedField:
+        plan = self._plan
+        firsts = self._without_token_ids(queries, plan.queries)
+        seconds = self._without_token_ids(documents, plan.inputs)
+        if len(firsts) == 1:
+            firsts *= len(seconds)
         field = TokenizedField(plan.inputs, deque())
-        for batch in self._batches(len(documents)):
-            pairs = self._encoder.pairs(query_texts[batch], document_texts[batch], plan)
-            for _ in document_texts[batch]:
+        for batch in self._batches(len(seconds)):
+            pairs = list(zip(firsts[batch], seconds[batch], strict=True))
+            text_pairs = [
+                (one, other) for one, other in pairs if isinstance(one, str) and isinstance(other, str)
+            ]
+            encoded = self._encoder.pairs(text_pairs, plan)
+            for query, document in pairs:
                 with naming_input(field.role, len(field.entries)):
-                    field.entries.append(self._checked(next(pairs), num_unpooled=0))
-        return [field]
+                    if isinstance(query, str) and isinstance(document, str):
+                        field.entries.append(self._checked(next(encoded), num_unpooled=0))
+                    else:
+                        field.entries.append(MediaPair(_as_item(query), _as_item(document)))
+        return field
 
     def field(self, inputs: Sequence[Input], role: Role) -> TokenizedField:
         plan = self._plan
@@ -105,25 +127,25 @@ class Tokenized:
             )
         return self._encoder.token_ids(token_ids, role, self._plan)
 
-    def _only_texts(self, inputs: Sequence[Input], role: Role) -> list[str]:
-        texts = []
+    def _without_token_ids(self, inputs: Sequence[Input], role: Role) -> list[str | Item]:
+        entries = []
         for index, entry in enumerate(map(_plain, inputs)):
-            if not isinstance(entry, str):
+            if isinstance(entry, list):
                 with naming_input(role, index):
-                    raise InvalidRequest("this model reads a query and a document together, and only as text")
-            texts.append(entry)
-        self._check_texts(texts, role, first_index=0)
-        return texts
+                    raise InvalidRequest("this model joins a query and a document itself: send no token ids")
+            entries.append(entry)
+        self._check_texts(entries, role, first_index=0)
+        return entries
 
     def _check_texts(self, inputs: Sequence[Input], role: Role, first_index: int) -> None:
         for index, entry in enumerate(inputs, first_index):
-            if isinstance(entry, str) and not entry.isascii():
-                with naming_input(role, index):
+            with naming_input(role, index):
+                if isinstance(entry, str):
                     self._limits.check_bytes(entry)
 
     def _checked(self, token_ids: list[int], num_unpooled: int) -> "array[int]":
         if len(token_ids) <= num_unpooled:
             raise InvalidRequest("the prompt is empty: its text makes no token")
-        if len(token_ids) > self._plan.length.limit:  # the family has added some
-            raise too_long(len(token_ids), self._plan.length)
+        if len(token_ids) > self._plan.max_length:  # the family has added some
+            raise too_long(len(token_ids), self._plan.length._replace(limit=self._plan.max_length))
         return array("i", token_ids)

@@ -1,5 +1,6 @@
 """The request for vectors or scores, which Triton's `embedding_request` holds as JSON."""
 
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,6 +11,7 @@ from despina.errors import InvalidRequest, describe_bad_json
 
 Side = Literal["left", "right"]
 _CountInList = Annotated[list[PositiveCount], Meta(min_length=1, max_length=1)]
+_START_OF_FILE = re.compile(rb'"(?:data:[^",]{0,200},)?[A-Za-z0-9+/\\_-]{512}')  # a string of base64
 
 
 class Item(msgspec.Struct, forbid_unknown_fields=True):
@@ -86,11 +88,27 @@ def listed(inputs: Inputs, name: str) -> list[Any]:
     return [inputs] if num_numbers else inputs
 
 
+def _fits_without_files(data: bytes, max_bytes: int) -> bool:
+    """Return whether `data` has at most `max_bytes` apart from its files, which have limits of their own."""
+    position = 0
+    room = max_bytes
+    while len(data) - position > room:
+        file = _START_OF_FILE.search(data, position, position + room)
+        if file is None:
+            return False
+        room -= file.end() - position
+        position = data.find(b'"', file.end())
+        if position < 0:
+            return False
+    return True
+
+
 def read_embedding_request(data: bytes, max_bytes: int) -> EmbeddingRequest:
-    """Parse the JSON in `data`."""
-    if len(data) > max_bytes:
+    """Parse the JSON in `data`. Its size is checked first, since parsing can take many times its memory."""
+    if not _fits_without_files(data, max_bytes):
         raise InvalidRequest(
-            f"`embedding_request` has {len(data)} bytes, over `max_text_bytes` of {max_bytes}"
+            f"`embedding_request` has {len(data)} bytes, and files aside it is over `max_text_bytes` of "
+            f"{max_bytes}"
         )
     try:
         return msgspec.json.decode(data, type=EmbeddingRequest, strict=False)

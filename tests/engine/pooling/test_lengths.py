@@ -1,5 +1,7 @@
 """Truncation gives the tokens that transformers' tokenizer does."""
 
+import base64
+import json
 import random
 
 import pytest
@@ -9,7 +11,9 @@ from transformers import TokenizersBackend
 
 from despina.engine.pooling.lengths import keep, share_room, useful_part
 from despina.engine.pooling.plan import LengthRule
+from despina.engine.pooling.wire import read_embedding_request
 from despina.engine.tokenization.tokenizer import Tokenizer
+from despina.errors import InvalidRequest
 
 WORDS = ["<s>", "</s>", "a", *(f"w{number}" for number in range(50))]
 
@@ -52,3 +56,16 @@ def test_only_the_useful_part_of_a_huge_text_is_tokenised(side):
     assert len(part) < len(text) / 4
     whole_ids, part_ids = tokenizer.encode_many([text, part], add_special_tokens=False)
     assert keep(part_ids, 100, side) == keep(whole_ids, 100, side)
+
+
+def test_files_do_not_count_as_text():
+    def read(text, images):
+        data = json.dumps({"input": [text, {"images": images}]}).encode()
+        return read_embedding_request(data, max_bytes=3000)
+
+    file = base64.b64encode(random.Random(0).randbytes(30_000)).decode()
+    images = [file, f"data:application/pdf;base64,{file}"]
+    assert read("word " * 300, images).input[1].images == images
+    for text, many in [("word " * 400, images), ("a", [file[:600]] * 10), ("a", ["AAAA"] * 1000)]:
+        with pytest.raises(InvalidRequest, match="files aside it is over `max_text_bytes` of 3000"):
+            read(text, many)
