@@ -16,7 +16,7 @@ from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.family import Family
 from despina.engine.pooling.media import MediaInputs
-from despina.engine.pooling.plan import Plan, make_plan
+from despina.engine.pooling.plan import Plan, Role, make_plan
 from despina.engine.pooling.templates import PoolingTemplate
 from despina.engine.pooling.texts import TextEncoder
 from despina.engine.pooling.tokenized import BATCH_SIZE, MediaPair, Tokenized, TokenizedField, naming_input
