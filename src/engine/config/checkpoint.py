@@ -6,6 +6,7 @@ import posixpath
 import re
 from copy import deepcopy
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ _NO_GGUF = "is in GGUF, which is not supported; use the 16-bit checkpoint, with 
 _WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 _UNUSED_FILES = ["*/*", "*_results.json", "trainer_state.json"]
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_MODULE_CONFIGS = "[0-9]*_*/config.json"
 # A model would load without these, and answer wrongly. The last four are sentence-transformers'.
 _DECISIVE_FILES = [
     "config.json",
@@ -34,7 +36,7 @@ _DECISIVE_FILES = [
     "modules.json",
     "config_sentence_transformers.json",
     "sentence_*_config.json",
-    "[0-9]*_*/config.json",
+    _MODULE_CONFIGS,
 ]
 # Model types of remote code, each with the type under which transformers has the same model.
 _BUILT_IN_TYPES = {"kimi_k2": "deepseek_v3"}
@@ -88,7 +90,9 @@ def _fetch_module_files(snapshot: Snapshot, root: Path) -> None:
         snapshot.download(_within(subfolder, _SMALL_FILES), may_lack=True, is_quiet=True)
         snapshot.download(_within(subfolder, _DECISIVE_FILES), is_quiet=True)
     configs = [posixpath.join(module.path, "config.json") for module in read_modules(root)]
-    lacking = [glob.escape(name) for name in configs if not (root / name).is_file()]
+    # Those with the usual names have come already, or do not exist, as a Normalize module's may not.
+    unusual = [name for name in configs if not fnmatch(name, _MODULE_CONFIGS)]
+    lacking = [glob.escape(name) for name in unusual if not (root / name).is_file()]
     if lacking:
         snapshot.download(lacking, is_quiet=True)
 

@@ -6,7 +6,7 @@ from typing import Any
 from despina.engine.config.checkpoint import read_json
 from despina.engine.config.modules import GENERATE_ALONE, Module, read_modules
 from despina.engine.config.pooler_config import parse_pooler_config
-from despina.engine.config.recipe import Recipe, TokenLogits
+from despina.engine.config.recipe import Head, Recipe, Task, TokenLogits
 from despina.engine.config.settings import Settings
 from despina.engine.models.classifiers import PROCESS_REWARD_MODEL, architecture_of, head_from_tokens
 from despina.engine.models.family import Family
@@ -48,8 +48,10 @@ def _checkpoint_recipe(family: Family, modules: list[Module]) -> Recipe:
         recipe = recipe_of_modules(family, own, modules)
         saved_activation = read_model_file(family.checkpoint).activation_fn
     if from_tokens:  # these keys mean a score as vLLM gives it, whatever the modules say
-        others = {task: head for task, head in recipe.heads.items() if task != "classify"}
-        recipe = replace(recipe, heads={"classify": from_tokens, **(others if family.generates else {})})
+        heads: dict[Task, Head] = {"classify": from_tokens}
+        if family.generates:
+            heads |= {task: head for task, head in recipe.heads.items() if task not in heads}
+        recipe = replace(recipe, heads=heads)
         saved_activation = None
 
     max_length = recipe.max_length

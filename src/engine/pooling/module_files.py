@@ -26,7 +26,7 @@ def lacking(what: str) -> Obstacle:
     return Obstacle(unsupported(what))
 
 
-class _Strict(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class _Strict(msgspec.Struct, forbid_unknown_fields=True):
     """A module's config. Any further key might change its result."""
 
 

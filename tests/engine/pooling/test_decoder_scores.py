@@ -34,6 +34,10 @@ CHAT_TEMPLATE = (
     "{% for message in messages if message.role in ('system', 'user') %}"
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
 )
+JUDGE = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
+    'Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+)
 SCORE_TEMPLATE = "{{ instruction | default('Rank') }}: {{ messages[0].content }} | {{ messages[1].content }}"
 
 
@@ -146,15 +150,10 @@ class Reranker:
         return float(logits_of(self.model, token_ids)[-1, answers].softmax(dim=0)[1])
 
     def published(self, instruction, query, document):
-        prefix = (
-            "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
-            'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
-            "<|im_start|>user\n"
-        )
         suffix = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
         pair = f"<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}"
         encode = self.tokenizer.encode
-        return encode(prefix) + encode(pair, split_special_tokens=True) + encode(suffix)
+        return encode(JUDGE) + encode(pair, split_special_tokens=True) + encode(suffix)
 
 
 @pytest.fixture(scope="module")
@@ -233,3 +232,21 @@ def test_a_template_for_pairs_refuses_a_chat_that_it_would_drop(reranker):
         pytest.raises(InvalidRequest, match="takes no `user` message"),
     ):
         engine.generate(messages=[{"role": "user", "content": "a"}], max_tokens=1)
+
+
+def test_the_reranker_with_a_tower_gets_its_own_published_prompt(tiny, tmp_path):
+    processor = hf.AutoProcessor.from_pretrained(tiny("qwen3_vl"))
+    processor.tokenizer.add_tokens(["yes", "no"])
+    processor.chat_template = CHAT_TEMPLATE
+    processor.save_pretrained(tmp_path)
+    model = hf.AutoModelForImageTextToText.from_pretrained(tiny("qwen3_vl"))
+    model.resize_token_embeddings(len(processor.tokenizer), mean_resizing=False)
+    randomise(model)
+    model.save_pretrained(tmp_path)
+
+    prompt = f"{JUDGE}<Instruct>: Sort<Query>:{QUERY}\n<Document>:a<|im_end|>\n<|im_start|>assistant\n"
+    logits = logits_of(model, processor.tokenizer.encode(prompt, add_special_tokens=False))[-1]
+    no, yes = logits[processor.tokenizer.convert_tokens_to_ids(["no", "yes"])]
+    overrides = ORIGINAL_RERANKER | {"architectures": ["Qwen3VLForSequenceClassification"]}
+    with Engine(tmp_path, **SMALL, hf_overrides=overrides) as engine:
+        assert_close(engine.score(QUERY, ["a"], prompt="Sort", use_activation=False), [yes - no])
