@@ -112,6 +112,7 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
     from despina.engine.frontend.prompt_builders import prompt_builder
     from despina.engine.models.media_family import served_media
     from despina.engine.models.registry import load_backend, load_family
+    from despina.engine.pooling.checkpoint_recipe import read_recipe
     from despina.engine.startup.encoder_settings import check_cache_settings
     from despina.engine.startup.sizing import Sizing
 
@@ -125,6 +126,7 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
         }
     )
     family = load_family(Checkpoint.open(settings))
+    read_recipe(family, settings)  # which refuses the modules and heads that we lack
     check_cache_settings(family, settings)
     sizing = Sizing.of(family, settings)
     backend = load_backend(family)

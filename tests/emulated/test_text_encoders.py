@@ -8,8 +8,11 @@ import triton
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.models.registry import load_family
+from despina.engine.quantization.at_load import quantize
+from despina.engine.quantization.schemes import AT_LOAD
 from despina.engine.request import Pooling, Prompt, Request
 from despina.engine.startup.engine_core import load_engine_core
+from despina.errors import LoadError
 from tests.support.text_encoders import CONTEXT, TinyEncoder, cosines, random_inputs
 
 pytestmark = pytest.mark.usefixtures("short_loads")
@@ -34,13 +37,24 @@ def token_states(core, inputs):
     return np.concatenate([states[request_id] for request_id in range(len(inputs))])
 
 
+def round_weights(model, kind):
+    """Give transformers' model the values of our codes. Both of its layers are outer ones."""
+    for path, layer in model.base_model.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            keeps_8_bits = kind == "int4" and path.endswith("mlp.Wo")
+            codes = quantize(layer.weight, AT_LOAD["int8" if keeps_8_bits else kind])
+            layer.weight.copy_(codes.dequantize(torch.float32))
+
+
 @pytest.mark.parametrize(
     ("name", "quantization", "dtype", "least"),
     [
         ("xlm-roberta", None, torch.float16, 0.9999),
         ("modernbert", None, torch.float16, 0.9999),
         ("embeddinggemma", None, torch.bfloat16, 0.995),
-        ("bert", "int8", torch.float16, 0.995),
+        ("bert", "int8", torch.float16, 0.999),
+        ("modernbert", "int4", torch.float16, 0.999),
+        ("embeddinggemma", "fp8", torch.bfloat16, 0.95),
     ],
 )
 def test_an_encoder_gives_transformers_states_in_graphs_and_beyond(
@@ -48,6 +62,8 @@ def test_an_encoder_gives_transformers_states_in_graphs_and_beyond(
 ):
     tiny = TinyEncoder(name, tmp_path)
     core = load(tmp_path, quantization=quantization)
+    if quantization:
+        round_weights(tiny.model, quantization)
     assert core.runner.model.dtype == dtype
     assert core.runner.pool.num_blocks * core.runner.pool.block_size == TOKEN_BUDGET
     assert core.stats().num_fallbacks == 0
@@ -65,3 +81,9 @@ def test_an_encoder_gives_transformers_states_in_graphs_and_beyond(
         assert cosines(actual, expected).min() > least
     assert gpu.stream.num_waits == num_waits
     assert new_kernels == []
+
+
+def test_an_encoder_keeps_within_its_share_of_the_gpu(gpu, tmp_path):
+    TinyEncoder("xlm-roberta", tmp_path)
+    with pytest.raises(LoadError, match="`gpu_memory_utilization`"):
+        load(tmp_path, gpu_memory_utilization=1e-5)  # under the emulator's peak of 1 MiB

@@ -140,7 +140,8 @@ class DecoderGraphs:
         plans = {}
         if self._planners:
             for group in active_groups(pool.layout.groups, bounds):
-                plans[group] = self._planners[group].reserve(size, bounds.max_queries)
+                planner = self._planners[group]
+                plans[group] = planner.reserve(size, bounds.max_queries, are_whole=pool.layout.is_scratch)
         padding = StepArrays.of_padding(size, pool)
         tensors = padding.send(self._transfer, self._buffer)
         inputs = step_inputs(tensors, pool, bounds, plans)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from despina.engine.config.recipe import Dense, Head, InnerActivation
 from despina.engine.layers.bert import BertDecoder, BertSpec
+from despina.engine.layers.decoder import Decoder
 from despina.engine.layers.rotary import Rotary
 from despina.engine.layers.spec import activation_named
 from despina.engine.models.family import Renames
@@ -64,7 +65,7 @@ def with_padding_id(spec: BertSpec, padding_id: int | None) -> BertSpec:
 class Bert(EncoderFamily):
     """BERT, and the many models that have its architecture, such as MiniLM, E5 and BGE."""
 
-    decoder_class = BertDecoder
+    decoder_class: ClassVar[type[Decoder]] = BertDecoder
     weight_renames: ClassVar[Renames] = (
         *SHARED_RENAMES,
         (r"\.attention\.self\.(q|k|v)(?:uery|ey|alue)\.", r".self_attn.\1_proj."),

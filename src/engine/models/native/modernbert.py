@@ -37,7 +37,8 @@ class ModernBert(EncoderFamily):
 
     def decoder_spec(self) -> ModernBertSpec:
         config = self.config
-        fields = shared_fields(config, "full_attention") | {"tied_head": True}
+        fields = shared_fields(config, "full_attention")
+        fields["tied_head"] = True  # so that none is built
         return ModernBertSpec(
             **fields,
             norm_style=NormStyle(config.norm_eps, centred=True),
