@@ -95,8 +95,7 @@ class Mlp(nn.Module):
             bias=spec.mlp_bias,
             shard=spec.shard,
         )
-        if spec.gated_mlp:
-            self.in_proj.gate = Gate(spec.activation)
+        self.in_proj.gate = Gate(spec.activation, gated=spec.gated_mlp)
         self.down_proj = RowParallelLinear(
             in_size=spec.mlp_size,
             out_size=spec.hidden_size,

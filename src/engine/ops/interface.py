@@ -72,8 +72,11 @@ class AttentionPlanner(Protocol):
     def narrow(self, plan: AttentionPlan, key_starts: Tensor, key_ends: Tensor) -> None:
         """Fit `plan` to the true ranges, on the device. They lie within those that it was made for."""
 
-    def reserve(self, max_tokens: int, max_queries: int) -> AttentionPlan:
-        """Allocate an empty plan for a CUDA graph. Any step within these bounds can upload its work to it."""
+    def reserve(self, max_tokens: int, max_queries: int, are_whole: bool = False) -> AttentionPlan:
+        """Allocate an empty plan for a CUDA graph. Any step within these bounds can upload its work to it.
+
+        If the sequences `are_whole`, each has no keys but those of its queries.
+        """
 
 
 @dataclass

@@ -156,7 +156,7 @@ class PoolingInputs:
         entries = field.entries
         index = 0
         while entries:
-            texts = []
+            texts: list[list[int]] = []
             while entries and len(texts) < BATCH_SIZE and isinstance(entries[0], array):
                 texts.append(entries[0].tolist())
                 entries.popleft()

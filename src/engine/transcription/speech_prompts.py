@@ -37,7 +37,7 @@ class SpeechPromptBuilder(MediaPromptBuilder):
 
     def is_transcription(self, raw: RawInput, params: SamplingParams) -> bool:
         """Return whether `raw` is clips alone, with no question about them."""
-        has_other_input = raw.images or raw.videos or raw.messages or raw.token_ids or raw.embedding_request
+        has_other_input = raw.images or raw.videos or raw.messages or raw.token_ids
         if has_other_input or not raw.audio or self._has_placeholder(raw):
             return False
         return self._transcriber.takes_context or not raw.text
