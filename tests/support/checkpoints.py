@@ -355,7 +355,7 @@ def randomise(model):
             weight += 0.1 * torch.randn_like(weight)
         elif name.endswith("embed_tokens.weight") and "vision" not in name:
             # A large tied head only repeats its input, and Gemma scales its embeddings up.
-            is_head = weight is model.get_output_embeddings().weight
+            is_head = weight is getattr(model.get_output_embeddings(), "weight", None)
             weight.normal_(0, 0.05 if "gemma" in model.config.model_type else 0.2 if is_head else 1.0)
         else:
             weight.normal_(0, 1.5 / weight[0].numel() ** 0.5)

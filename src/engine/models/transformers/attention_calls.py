@@ -34,6 +34,18 @@ class AttentionCall(NamedTuple):
     options: dict[str, Any]
 
 
+KindReader = Callable[[AttentionCall], CacheKind]  # it raises for a call that no kind of cache serves
+
+
+class SeenKeys(NamedTuple):
+    """What the rule of a mask says of a few queries, around the edges of its window or its chunks."""
+
+    span: int  # the size of those
+    queries: Tensor  # [queries, 1]
+    keys: Tensor  # [keys]
+    seen: Tensor  # [queries, keys]
+
+
 class _MaskRule(NamedTuple):
     sees: Callable[..., Tensor]  # takes indices of the batch, the head, the query and the key
     size: int | None  # of its window or its chunks
@@ -49,7 +61,9 @@ def mask_with_rule(
     return mask
 
 
-def describe_layers(calls: Sequence[AttentionCall | AttentionLayer]) -> list[AttentionLayer]:
+def describe_layers(
+    calls: Sequence[AttentionCall | AttentionLayer], read_kind: KindReader
+) -> list[AttentionLayer]:
     """Describe the layer of each call. Raise if our attention cannot do what one of them asks."""
     layers = []
     kinds: dict[int, CacheKind] = {}  # by the mask's id; most layers share one, which is slow to read
@@ -60,7 +74,7 @@ def describe_layers(calls: Sequence[AttentionCall | AttentionLayer]) -> list[Att
             continue
         _check_call(call)
         if call.mask is None or id(call.mask) not in kinds:
-            kinds[id(call.mask)] = _cache_kind(call)
+            kinds[id(call.mask)] = read_kind(call)
         _, num_kv_heads, _, key_size = call.key.shape
         value_size = call.value.shape[3]
         spec = AttentionSpec(
@@ -111,24 +125,26 @@ def _rule_of(mask: Any) -> _MaskRule:
     return original.rule
 
 
-def _cache_kind(call: AttentionCall) -> CacheKind:
-    """Read which keys a query sees from the rule of its mask, far past where a short run could show it."""
-    if call.mask is None:
-        if not call.options["is_causal"]:
-            raise LoadError("its attention is not causal, as in an encoder")
-        return sliding_or_full(call.options.get("sliding_window"))
-
-    # Ask the rule about a few queries around the edges of its window or chunks.
-    rule = _rule_of(call.mask)
+def seen_keys(mask: Tensor) -> SeenKeys:
+    """Read which keys a query sees from the rule of `mask`, far past where a short run could show it."""
+    rule = _rule_of(mask)
     span = rule.size or _FAR
-    device = "cpu" if call.mask.is_meta else call.mask.device
+    device = "cpu" if mask.is_meta else mask.device
     keys = torch.arange(4 * span, device=device)
     positions = [0, span - 1, span, 2 * span + 1, 3 * span - 1]
     queries = keys[positions, None]
     zero = keys[:1]
     seen = rule.sees(zero, zero, queries, keys)
-    seen = seen.expand(len(queries), -1)
+    return SeenKeys(span, queries, keys, seen.expand(len(queries), len(keys)))
 
+
+def causal_kind(call: AttentionCall) -> CacheKind:
+    """Return the kind of cache for a decoder's `call`."""
+    if call.mask is None:
+        if not call.options["is_causal"]:
+            raise LoadError("its attention is not causal, as in an encoder")
+        return sliding_or_full(call.options.get("sliding_window"))
+    span, queries, keys, seen = seen_keys(call.mask)
     first_keys: dict[CacheKind, Any] = {
         FullAttention(): 0,
         SlidingWindow(span): queries + 1 - span,

@@ -66,22 +66,26 @@ class HfDecoder(PagedDecoder):
 
     def forward(self, x: Tensor, inputs: StepInputs, caches: list[LayerCache]) -> Tensor:
         (body,) = self._body
-        token_ids = inputs.token_ids[None].long()
-        positions = on_axes(inputs.positions[None].long(), inputs.position_shifts, self._num_axes)
         features: list[Tensor] = []
         if self.spec.num_deepstack:
             x, *features = x.split(self.spec.hidden_size, dim=1)
             x = x.contiguous()
+        x, model_inputs = self.embeddings_and_inputs(x, inputs)
         step = self._step
         step.begin(x, inputs, caches)
         try:
             with embedding_as(self.model, x), adding_features(self.model, features), running(step):
-                output = body(input_ids=token_ids, position_ids=positions, use_cache=False)
+                output = body(**model_inputs, use_cache=False)
         finally:
             step.end()
         if step.num_calls != len(caches):
             raise RuntimeError(f"the model ran {step.num_calls} of its {len(caches)} attention layers")
         return output.last_hidden_state[0]
+
+    def embeddings_and_inputs(self, x: Tensor, inputs: StepInputs) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return what the model's lookup of the step's tokens gives, and the arguments of its body."""
+        positions = on_axes(inputs.positions[None].long(), inputs.position_shifts, self._num_axes)
+        return x, {"input_ids": inputs.token_ids[None].long(), "position_ids": positions}
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Run the model around a body that returns `hidden`, so that its own head, scale and cap apply."""
@@ -108,10 +112,17 @@ class HfDecoder(PagedDecoder):
         return targets
 
 
+def wait_obstacle(trace: Trace) -> Obstacle | None:
+    """Return the wait for the device that keeps the traced model from having graphs, if it has one."""
+    if not trace.wait:
+        return None
+    cause = f"a step waits for a tensor's values, by {trace.wait.action} at {trace.wait.place}"
+    return Obstacle(cause, is_fault=trace.wait.is_ours)
+
+
 def _capture_obstacle(model: Any, spec: HfSpec, trace: Trace) -> Obstacle | None:
     if trace.wait:
-        cause = f"a step waits for a tensor's values, by {trace.wait.action} at {trace.wait.place}"
-        return Obstacle(cause, is_fault=trace.wait.is_ours)
+        return wait_obstacle(trace)
     # A graph's buffer for the embeddings is as wide as the hidden states.
     embedding_size = model.get_input_embeddings().weight.shape[1]
     if embedding_size != spec.hidden_size:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import transformers
 from transformers.models.auto import modeling_auto
 
+from despina.engine.models.classifiers import CLASSIFIER_ENDINGS
 from despina.engine.models.family import Family, Renames
 from despina.engine.models.transformers.attention_forms import INDEXED_TYPES, is_indexed, is_pooled
 from despina.engine.models.transformers.compat import prepare_config
@@ -36,7 +37,8 @@ def class_with_head(model_type: str | None, architecture: str | None) -> str | N
         if issubclass(named_class, transformers.GenerationMixin):
             is_for_type = architecture == class_with_head(model_type, None)
             return architecture if is_for_type or _takes_config(named_class, model_type) else None
-        is_saved_without_head = architecture.endswith("Model")
+        # A classifier's own head is loaded apart, with its recipe.
+        is_saved_without_head = architecture.endswith(("Model", *CLASSIFIER_ENDINGS))
         if not is_saved_without_head:
             return None
     for task in _GENERATING_TASKS:
@@ -64,6 +66,7 @@ class HfFamily(Family):
     backend_name = "transformers"
     weight_renames: ClassVar[Renames] = (("^", "decoder.model."),)  # for LoRA adapters
     replaced_tower: ClassVar[str | None] = None  # the path of a tower that the family builds itself
+    optional_weights: ClassVar[tuple[str, ...]] = ()  # how the names of those that never run start
 
     @property
     def is_recurrent(self) -> bool:

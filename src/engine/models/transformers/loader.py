@@ -60,10 +60,8 @@ def load_hf_model(family: HfFamily, options: LoadOptions) -> HfModel:
     tower = take_tower(family, source)
 
     # Take the model's own logits for the proof, shard it, and trace it.
-    precision = options.precision or options.dtype
-    if family.quantization and options.device.type == "cpu":
-        precision = torch.bfloat16  # the CPU's quantised kernels round their inputs about as much
-    with _refusing_on_errors(family):
+    precision = proof_precision(family, options)
+    with refusing_on_errors(family):
         proof_logits, experts = _run_then_shard(source, family, proof_ids, precision, shard, like)
         hook_recurrent_ops(source.to(options.device))
         hook_rotary(source)
@@ -84,7 +82,7 @@ def load_hf_model(family: HfFamily, options: LoadOptions) -> HfModel:
         layer.prepare(ops, layer.top_k)
     decoder = HfDecoder(source, spec, trace, ops)
     in_body = set(trace.body.modules())
-    decoder.per_token_paths = _swap_linear_layers(source, trace, in_body)
+    decoder.per_token_paths = swap_linear_layers(source, trace, in_body)
     traced_leaves = in_body.intersection(trace.rows_of)
     fusions = [
         fuse_norms(traced_leaves, ops, options.dtype),
@@ -102,7 +100,7 @@ def load_hf_model(family: HfFamily, options: LoadOptions) -> HfModel:
         encoder = build_encoder(family, source, tower, ops)
     model = HfModel(decoder, encoder, ops, like)
     model.is_quantized = family.quantization is not None
-    model.can_generate = has_head
+    model.can_generate = has_head and family.generates
     model.proof = LogitsProof(proof_ids, proof_logits)
     return model
 
@@ -123,8 +121,15 @@ def empty_hf_model(family: HfFamily, dtype: torch.dtype, shard: Shard) -> nn.Mod
     return model.eval()
 
 
+def proof_precision(family: HfFamily, options: LoadOptions) -> torch.dtype:
+    """Return the dtype whose rounding the proof must allow for."""
+    if family.quantization and options.device.type == "cpu":
+        return torch.bfloat16  # the CPU's quantised kernels round their inputs about as much
+    return options.precision or options.dtype
+
+
 @contextmanager
-def _refusing_on_errors(family: HfFamily) -> Iterator[None]:
+def refusing_on_errors(family: HfFamily) -> Iterator[None]:
     """Take whatever the model's code raises as the cause why we cannot run it, unless it is not its fault."""
     try:
         yield
@@ -187,7 +192,7 @@ def check_window(config: Any, spec: HfSpec, trace: Trace) -> None:
             raise LoadError(f"it leaves its `{limit.key}` to transformers' cache; {remedy}")
 
 
-def _swap_linear_layers(source: Any, trace: Trace, in_body: set[nn.Module]) -> list[str]:
+def swap_linear_layers(source: Any, trace: Trace, in_body: set[nn.Module]) -> list[str]:
     """Put our layers in place of the linear layers that text goes through, and of all quantised ones.
 
     Return the paths of those in the body that have a row for each token, which are what LoRA can adapt.

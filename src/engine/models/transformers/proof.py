@@ -1,6 +1,7 @@
 """Proves that a model in transformers' code gives, through our cache, the logits that it gives by itself."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,9 +60,9 @@ class LogitsProof(NamedTuple):
         self.check_errors(self._run(runner), runner.model, "a short run")
 
     def check_errors(self, errors: list[float], model: Model, run: str) -> None:
-        tolerance = self._tolerance(model)
-        error = _quantile(errors, tolerance.quantile)
-        if error > tolerance.error:
+        plain, noisy = self.logits.flatten(0, 1).chunk(2)
+        error = excess_error(errors, row_errors(noisy, plain, model.dtype), model)
+        if error is not None:
             raise LoadError(
                 f"in {run}, its logits differ from its own forward pass's by {error:.2g} of their spread"
             )
@@ -83,21 +84,25 @@ class LogitsProof(NamedTuple):
                     chunks.append((request, start, end))
                     expected.append(self.logits[request, start:end])
             logits = all_logits(runner, batch.step(chunks))
-            errors += _errors(logits, torch.cat(expected), runner.model.dtype)
+            errors += row_errors(logits, torch.cat(expected), runner.model.dtype)
         run_steps(runner, [batch.release()])
         return errors
 
-    def _tolerance(self, model: Model) -> _Tolerance:
-        coarsest = model.kv_dtype
-        if model.is_quantized and coarsest != FP8:
-            coarsest = torch.bfloat16  # a CPU rounds the inputs of integer weights to 8 bits
-        usual = _TOLERANCES[coarsest]
-        # Deep models with routers or states can magnify any rounding, their own too.
-        plain, noisy = self.logits.flatten(0, 1).chunk(2)
-        own_errors = _errors(noisy, plain, model.dtype)
-        own_error = _quantile(own_errors, usual.quantile)
-        for_this_model = min(2 * own_error, _MAX_ERROR)
-        return usual._replace(error=max(usual.error, for_this_model))
+
+def excess_error(errors: list[float], own_errors: list[float], model: Model) -> float | None:
+    """Return the typical one of the rows' `errors`, if rounding does not explain it.
+
+    `own_errors` are those that rounding noise causes in the model's own forward pass.
+    """
+    coarsest = model.kv_dtype
+    if model.is_quantized and coarsest != FP8:
+        coarsest = torch.bfloat16  # a CPU rounds the inputs of integer weights to 8 bits
+    usual = _TOLERANCES[coarsest]
+    # Deep models with routers or states can magnify any rounding, their own too.
+    own_error = _quantile(own_errors, usual.quantile)
+    for_this_model = min(2 * own_error, _MAX_ERROR)
+    error = _quantile(errors, usual.quantile)
+    return error if error > max(usual.error, for_this_model) else None
 
 
 def proof_token_ids(config: Any, vocab_size: int) -> Tensor:
@@ -116,19 +121,23 @@ def proof_token_ids(config: Any, vocab_size: int) -> Tensor:
     return torch.tensor(chosen).view(2, -1)
 
 
-def own_logits(source: Any, token_ids: Tensor, precision: torch.dtype, device: torch.device) -> Tensor:
-    """Return the logits of `token_ids`, and then of the same with their embeddings' last bits changed."""
+def adding_noise(source: Any, precision: torch.dtype) -> AbstractContextManager[object]:
+    """Return a context in which the embeddings of a batch's second half have their last bits changed."""
 
     def add_noise(module: object, arguments: object, embeddings: Tensor) -> None:
-        copies = embeddings[len(token_ids) :]
+        copies = embeddings[len(embeddings) // 2 :]
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn(copies.shape, generator=generator).to(copies)
         copies += copies * noise * torch.finfo(precision).eps
 
+    return source.get_input_embeddings().register_forward_hook(add_noise)
+
+
+def own_logits(source: Any, token_ids: Tensor, precision: torch.dtype, device: torch.device) -> Tensor:
+    """Return the logits of `token_ids`, and then of the same with their embeddings' last bits changed."""
     set_attention(source, "eager")  # the one implementation that every model has, with all its options
     twice = token_ids.repeat(2, 1).to(device)
-    table = source.get_input_embeddings()
-    with table.register_forward_hook(add_noise):
+    with adding_noise(source, precision):
         output = source(input_ids=twice, use_cache=False)
     return output.logits.cpu()
 
@@ -143,7 +152,7 @@ def _num_prompts(runner: ModelRunner) -> int:
     return min(len(_PROMPT_LENGTHS), in_pool, in_table)
 
 
-def _errors(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> list[float]:
+def row_errors(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> list[float]:
     """Return each row's error, as a share of its spread."""
     is_banned = expected < _BANNED_LOGIT
     vocab_size = expected.shape[1]
@@ -180,7 +189,7 @@ def prove_pictures(family: HfVisionFamily, model: Model, block_size: int) -> Non
     try:
         logits = picture_logits(family, model, block_size)
         if logits:
-            model.proof.check_errors(_errors(*logits, model.dtype), model, "a prompt with images")
+            model.proof.check_errors(row_errors(*logits, model.dtype), model, "a prompt with images")
     except (ValueError, DespinaError) as error:
         raise LoadError(f"{error}; {_only_text(family)}") from error
 

@@ -87,14 +87,15 @@ def _read(family: HfFamily, dtype: torch.dtype, device: torch.device) -> Source:
     head = path_of(model, model.get_output_embeddings() or model)
     mismatch = f"the weights of {name} do not match its config"
     # transformers has filled the missing weights with random numbers.
-    missing = sorted(key for key in report["missing_keys"] if not key.startswith(f"{head}."))
+    absent = [key for key in report["missing_keys"] if not key.startswith(family.optional_weights)]
+    missing = sorted(key for key in absent if not key.startswith(f"{head}."))
     if missing:
         raise LoadError(f"{mismatch}; missing: {format_names(missing)}")
     left_over = _left_over(model, report["unexpected_keys"], is_quantized)
     if left_over:
         raise LoadError(f"{mismatch}; left over: {format_names(left_over)}")
-    has_head = not report["missing_keys"]
-    if not has_head:
+    has_head = not absent
+    if not has_head and family.generates:
         logger.warning("%s has no weights for `%s`, so it gives only embeddings", name, head)
     return Source(model, has_head)
 

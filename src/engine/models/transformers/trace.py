@@ -18,6 +18,8 @@ from despina.engine.kv_cache.spec import AttentionLayer
 from despina.engine.models.transformers.attention_calls import (
     NUM_TOKENS,
     AttentionCall,
+    KindReader,
+    causal_kind,
     check_rows,
     describe_layers,
     mask_with_rule,
@@ -131,12 +133,34 @@ def trace_model(model: Any, token_id: int) -> Trace:
     """Trace `model` on the ordinary token `token_id`. Raise if it cannot run on a paged KV cache."""
     trace = Trace()
     logits = _run(model, model, trace, token_id, makes_masks=True).logits
-    if not trace.calls:
-        raise LoadError("it does not call transformers' attention interface")
+    _require_calls(trace)
     has_a_row_per_token = logits.shape[:-1] == (1, NUM_TOKENS)
     if trace.body is None or not has_a_row_per_token:
         raise LoadError("it does not give one hidden state and one row of logits for each token")
-    trace.layers = describe_layers(trace.calls)
+    _read_trace(model, trace, token_id, causal_kind)
+    return trace
+
+
+def trace_base_model(model: Any, token_id: int, read_kind: KindReader) -> Trace:
+    """Trace a `model` that has no head, as `trace_model` does. Each of its layers stores its own keys."""
+    trace = Trace()
+    output = _run(model, model, trace, token_id, makes_masks=True)
+    _require_calls(trace)
+    trace.body = model
+    trace.output = output
+    _read_trace(model, trace, token_id, read_kind)
+    trace.layers = [layer._replace(shares=None) for layer in trace.layers]
+    return trace
+
+
+def _require_calls(trace: Trace) -> None:
+    if not trace.calls:
+        raise LoadError("it does not call transformers' attention interface")
+
+
+def _read_trace(model: Any, trace: Trace, token_id: int, read_kind: KindReader) -> None:
+    """Check what `model` has done, and fill in what follows from that."""
+    trace.layers = describe_layers(trace.calls, read_kind)
     hidden = trace.output.last_hidden_state[0]
     check_rows(hidden)
     if not hidden.is_meta and hidden[1].isfinite().all():
@@ -147,7 +171,6 @@ def trace_model(model: Any, token_id: int) -> Trace:
         as_a_step = Trace(rotary_size=trace.rotary_size)
         _run(model, trace.body, as_a_step, token_id, makes_masks=False)
         trace.wait = as_a_step.wait
-    return trace
 
 
 def state_shapes(model: Any) -> tuple[StateShape, ...]:
