@@ -22,7 +22,7 @@ _PADDING_ID = 1
 _NUM_BUCKETS = 32
 _REACH = 128  # keys that are further from their query share its last bucket
 
-_STORED_BIAS = "encoder.relative_attention_bias.weight"  # [buckets, heads]
+_BIAS_NAME = "decoder.relative_bias"  # a checkpoint has it as [buckets, heads]
 
 
 def distance_buckets() -> Tensor:
@@ -73,6 +73,7 @@ class MPNet(Bert):
     decoder_class = MPNetDecoder
     weight_renames = (
         *SHARED_RENAMES,
+        (r"^encoder\.relative_attention_bias\.weight$", _BIAS_NAME),
         (r"\.attention\.attn\.(q|k|v|o)\.", r".self_attn.\1_proj."),
         (r"\.attention\.LayerNorm\.", ".attention_norm."),
         (r"\.intermediate\.dense\.", ".mlp.up_proj."),
@@ -100,7 +101,7 @@ class MPNet(Bert):
         return self.first_token_head("classifier.dense", "tanh", "classifier.out_proj")
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
-        if name != _STORED_BIAS:
+        if name != _BIAS_NAME:
             return super().convert_weight(name, weight)
         check_shape(name, weight.shape, (_NUM_BUCKETS, self.config.num_attention_heads))
-        return [("decoder.relative_bias", weight[distance_buckets()].T)]
+        return [(name, weight[distance_buckets()].T)]
