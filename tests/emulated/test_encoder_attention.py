@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from despina.engine.ops.cuda import attention, hopper_attention
-from despina.engine.ops.cuda.attention_plan import PROMPTS
+from despina.engine.ops.cuda.attention_plan import PROMPTS, SplitKVPlanner
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.self_test import compare_with_reference
-from tests.support.attention import attend_both_ways, bidirectional
+from tests.support.attention import attend_both_ways, bidirectional, key_ranges, upload
+from tests.support.emulated_gpu import emulated_kernels
 from tests.support.launches import recorded_launches
-from tests.support.shapes import ENCODER_SHAPES
+from tests.support.shapes import ENCODER_SHAPES, H100
 
 
 def many_texts():
@@ -37,3 +38,16 @@ def test_a_relative_bias_stays_out_of_the_kernel_that_lacks_it():
     with recorded_launches(executes=True) as launches:
         compare_with_reference("attend", KERNEL_OPS, shapes)
     assert {launch.function for launch in launches} == {attention.attention_kernel, attention.merge_kernel}
+
+
+@pytest.mark.parametrize("capability", [75, 80, 89, 90, 100])
+def test_a_graph_of_whole_texts_needs_no_merge(capability):
+    with emulated_kernels(capability, H100.num_processors):
+        planner = SplitKVPlanner(ENCODER_SHAPES["heads of 64"])
+    assert planner.reserve(512, 512, are_whole=True).launch.num_merges == 0
+    for lengths in ([512], [16], [1, 16, 495]):
+        ranges, _ = key_ranges(bidirectional(lengths))
+        assert planner.plan(ranges, upload).launch.num_merges == 0
+    ranges, _ = key_ranges(bidirectional([513]))
+    assert planner.plan(ranges, upload).launch.num_merges > 0
+    assert planner.reserve(513, 513, are_whole=True).launch.num_merges > 0

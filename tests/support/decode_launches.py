@@ -20,7 +20,7 @@ from despina.engine.models.native.building import build_model
 from despina.engine.ops import quantized_check
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.quantization.method import QuantizedMethod
-from despina.engine.request import Prompt, Sampling
+from despina.engine.request import Pooling, Prompt, Sampling
 from despina.engine.runner import encoder_runner, graphs
 from despina.engine.runner.dummy_steps import DummyBatch
 from despina.engine.runner.model_runner import ModelRunner
@@ -83,10 +83,10 @@ def _download(transfer, tensors):
 
 
 @contextmanager
-def _only_a_graph_of(num_rows):
+def _only_a_graph_of(num_rows, mixed_sizes=()):
     with (
         patch.object(graphs, "graph_sizes", lambda *_: [num_rows]),
-        patch.object(graphs, "MIXED_SIZES", ()),
+        patch.object(graphs, "MIXED_SIZES", mixed_sizes),
         patch.dict(encoder_runner._MAX_BATCH_ROWS, meta=1),
         patch.object(Transfer, "download", _download),
     ):
@@ -121,6 +121,21 @@ class DecodeLaunches:
             kernels.clear()
             with _TorchLaunches() as others:
                 runner.launch(Step(batch.step(chunks)))
+        return Counter(launch.name for launch in kernels) + others.counts
+
+    def count_for_texts(self, lengths):
+        """Count the launches of an encoder's step, which is a graph if it has at most 512 tokens."""
+        pooling = Pooling("embed", reads_all_tokens=True)
+        mixed_sizes = (min(sum(lengths), 512),)
+        with recorded_launches() as kernels, _only_a_graph_of(1, mixed_sizes), torch.inference_mode():
+            runner = ModelRunner(self._model, 4096, 16, len(lengths), _CONTEXT_LENGTH)
+            runner.capture_graphs(run_again)
+            batch = DummyBatch(runner.pool.layout)
+            for length in lengths:
+                batch.add(Prompt([5] * length), pooling=pooling)
+            kernels.clear()
+            with _TorchLaunches() as others:
+                runner.launch(Step(batch.prefill()))
         return Counter(launch.name for launch in kernels) + others.counts
 
     def per_layer(self, num_streams):

@@ -20,7 +20,7 @@ from tests.support.emulated_gpu.driver import SHARED_KIB
 from tests.support.launches import recorded_launches
 from tests.support.machine_code import buffer_counts, resources, uses_tensor_cores, waits_for_all_loads
 from tests.support.quantized_forms import unfilled_weight
-from tests.support.shapes import ATTENTION_SHAPES, MIXER_OPS, real_mixer_shapes, real_shapes
+from tests.support.shapes import ATTENTION_SHAPES, ENCODER_SHAPES, MIXER_OPS, real_mixer_shapes, real_shapes
 
 CPU = torch.device("cpu")
 # The dtypes and head sizes of attention. Before sm_80 there is no bfloat16, and Gemma's heads of 256 get
@@ -127,6 +127,14 @@ def test_so_do_its_other_kinds_on_sm_90(name):
     assert len(kernels) == 2
     for kernel in kernels:
         assert_loads_ahead(kernel, shapes)
+
+
+def test_a_relative_bias_takes_no_shared_memory_and_spills_nothing():
+    shapes = replace(ENCODER_SHAPES["heads of 64"], has_relative_bias=True)
+    for kernel in compile_attention(90, shapes):
+        assert_loads_ahead(kernel, shapes)
+        assert kernel.metadata.shared <= 112 << 10  # the queries, and three tiles of keys and of values
+        assert resources(kernel).spilled_bytes == 0
 
 
 def assert_lean_mixers(kernels):
