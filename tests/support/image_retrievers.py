@@ -10,9 +10,11 @@ from PIL import Image
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from tests.support.checkpoints import TOWER, VISION_MODELS, randomise
+from tests.support.media import picture
 
 TEXT_TOWER = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 3}
 MAX_TOKENS = 40  # of CLIP's and SigLIP's texts
+MIXED = ["A red Cat, sitting.", picture(50, 70), "x", picture(90, 40, seed=1), "two dogs in the rain"]
 
 
 def with_random_parts(model):

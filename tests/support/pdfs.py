@@ -52,6 +52,15 @@ def pdf_of(content="", size=(300, 60), font=HELVETICA, annotations=(), form=None
     return bytes_of(writer)
 
 
+def coloured_pages(sizes=((90, 70), (60, 90), (90, 70), (120, 60))):
+    """A page of each size, with a box whose place and colour are its own."""
+    writer = pypdf.PdfWriter()
+    for number, size in enumerate(sizes):
+        content = f"{number / 5} 0.2 0.7 rg {10 * number} 5 40 {20 + 8 * number} re f"
+        writer.append(io.BytesIO(pdf_of(content, size)))
+    return bytes_of(writer)
+
+
 def page_copied(data):
     writer = pypdf.PdfWriter()
     writer.add_page(pypdf.PdfReader(io.BytesIO(data)).pages[0])

@@ -35,7 +35,7 @@ class MediaInputs:
         self._lone_image_prompt = family.lone_image_prompt if isinstance(family, MediaFamily) else None
 
     def new_reader(self, raw: RawInput) -> MediaReader:
-        """Return a reader for all the items of a request, which so share its limits on time."""
+        """Return a reader of files. The items that share one also share its limits on time."""
         return MediaReader(self._prompts.decoder, self._prompts.settings, raw.has_ended)
 
     def build(
@@ -47,7 +47,7 @@ class MediaInputs:
         params: SamplingParams,
         context_length: int,
         raw: RawInput,
-        files: MediaReader | None = None,
+        files: MediaReader,
     ) -> Iterator[Prompt]:
         """Yield the prompt of `item`. If its only image is a document, yield one for each page, lazily.
 
@@ -74,7 +74,7 @@ class MediaInputs:
             paged=0 if len(item.images) == 1 else None,
             params=params,
             context_length=room,
-            files=files or self.new_reader(raw),
+            files=files,
         )
 
     def build_pair(

@@ -1,12 +1,10 @@
-"""CLIP, SigLIP, ColPali and ColQwen through the library, against transformers."""
+"""How CLIP, SigLIP, ColPali and ColQwen read their inputs: long texts, PDFs and messages."""
 
-import io
 import shutil
 from contextlib import ExitStack
 from functools import cache
 
 import numpy as np
-import pypdf
 import pypdfium2
 import pytest
 from safetensors.torch import save_file
@@ -15,26 +13,15 @@ from despina import Engine
 from despina.engine.inputs.media_processor import MediaProcessor
 from despina.errors import InvalidRequest, LoadError
 from tests.support.checkpoints import edited_copy
-from tests.support.image_retrievers import LATE_INTERACTION, MAX_TOKENS, TWO_TOWERS, Retriever
+from tests.support.image_retrievers import MAX_TOKENS, MIXED, Retriever
 from tests.support.media import picture, turn
-from tests.support.pdfs import bytes_of, pdf_of
+from tests.support.pdfs import coloured_pages
 
 pytestmark = pytest.mark.usefixtures("shared_decoders")
 
 SETTINGS = {"dtype": "float32", "limit_mm_per_prompt": {"image": 2}, "kv_cache_memory_bytes": 1 << 22}
-MIXED = ["A red Cat, sitting.", picture(50, 70), "x", picture(90, 40, seed=1), "two dogs in the rain"]
 TOLERANCE = 1e-4
-
-
-def pdf_with(page_sizes):
-    writer = pypdf.PdfWriter()
-    for number, size in enumerate(page_sizes):
-        content = f"{number / 5} 0.2 0.7 rg {10 * number} 5 40 {20 + 8 * number} re f"
-        writer.append(io.BytesIO(pdf_of(content, size)))
-    return bytes_of(writer)
-
-
-PDF = pdf_with([(90, 70), (60, 90), (90, 70), (120, 60)])
+PDF = coloured_pages()
 PAGES = [page.render(scale=2).to_pil() for page in pypdfium2.PdfDocument(PDF)]
 
 
@@ -55,11 +42,6 @@ def assert_close(results, expected):
         np.testing.assert_allclose(result, wanted, atol=TOLERANCE)
 
 
-@pytest.mark.parametrize("name", TWO_TOWERS)
-def test_texts_and_images_in_one_request_get_transformers_vectors(name, served, reference):
-    assert_close(served(name).embed(MIXED), [reference(name).vector(given) for given in MIXED])
-
-
 @pytest.mark.parametrize("name", ["clip", "old_wide_clip"])
 def test_clip_pools_at_its_first_eos(name, served, reference):
     text = "a cat<|endoftext|> and more"
@@ -76,11 +58,6 @@ def test_siglip_fills_its_positions_and_is_padded_after_truncation(served, refer
     for limit, num_kept in [(-1, MAX_TOKENS - 1), (6, 5)]:
         wanted = reference("siglip").vector(text[:num_kept])
         assert_close(engine.embed([text], truncate_prompt_tokens=limit), [wanted])
-
-
-@pytest.mark.parametrize("name", LATE_INTERACTION)
-def test_queries_and_images_get_transformers_vectors_for_each_token(name, served, reference):
-    assert_close(served(name).embed_tokens(MIXED), [reference(name).token_vectors(given) for given in MIXED])
 
 
 @pytest.mark.parametrize("name", ["colpali", "colqwen2"])
@@ -102,7 +79,7 @@ def test_a_truncated_query_keeps_its_augmentation_tokens(served, reference):
 
 
 def test_a_long_page_is_one_result(served, reference):
-    document = pdf_with([(100, 3072), (90, 70)])
+    document = coloured_pages([(100, 3072), (90, 70)])
     long_page, usual_page = pypdfium2.PdfDocument(document)
     images = [long_page.render(scale=1).to_pil(), usual_page.render(scale=2).to_pil()]
     assert_close(served("siglip").embed([document]), [reference("siglip").vector(page) for page in images])
@@ -155,14 +132,20 @@ def test_asking_to_generate_says_what_it_can_do(name, ability, served):
         list(served(name).stream("Hello"))
 
 
-def test_colpali_loads_under_the_names_that_it_was_published_with(reference, tmp_path):
-    model = reference("colpali")
+@pytest.mark.parametrize(
+    ("name", "decoder", "head"),
+    [
+        ("colpali", "language_model.model.", "vlm.language_model.lm_head"),
+        ("colqwen2", "model.", "vlm.lm_head"),
+    ],
+)
+def test_weights_load_under_the_names_of_transformers_4(name, decoder, head, reference, tmp_path):
+    model = reference(name)
     shutil.copytree(model.folder, tmp_path, dirs_exist_ok=True)
-    weights = {}
-    for name, weight in model.model.state_dict().items():
-        name = name.replace("language_model.", "language_model.model.")
-        weights[name.replace("vision_tower.", "vision_tower.vision_model.")] = weight
-    weights["vlm.language_model.lm_head.weight"] = model.model.vlm.get_input_embeddings().weight.clone()
+    weights = {f"{head}.weight": model.model.vlm.get_input_embeddings().weight.clone()}
+    for path, weight in model.model.state_dict().items():
+        old_path = path.replace("language_model.", decoder)
+        weights[old_path.replace("vision_tower.", "vision_tower.vision_model.")] = weight
     save_file(weights, tmp_path / "model.safetensors")
     with Engine(str(tmp_path), **SETTINGS) as engine:
         assert_close(engine.embed_tokens(MIXED[:2]), [model.token_vectors(given) for given in MIXED[:2]])
@@ -172,3 +155,14 @@ def test_naflex_is_refused_by_name(reference, tmp_path):
     changes = {"model_type": "siglip2", "architectures": ["Siglip2Model"]}
     with pytest.raises(LoadError, match="NaFlex"):
         Engine(str(edited_copy(reference("siglip").folder, tmp_path, "config.json", **changes)))
+
+
+def test_the_first_siglips_tokenizer_is_read_from_its_json_file(reference, tmp_path):
+    """The checkpoint names a class that needs sentencepiece, and that drops all punctuation."""
+    model = reference("siglip")
+    edited_copy(model.folder, tmp_path, "tokenizer_config.json", tokenizer_class="SiglipTokenizer")
+    with Engine(str(tmp_path), **SETTINGS) as engine:
+        assert_close(engine.embed(["Cats and/or <dogs>!"]), [model.vector("cats andor dogs")])
+    (tmp_path / "tokenizer.json").unlink()
+    with pytest.raises(LoadError, match=r"no tokenizer\.json; set `tokenizer`"):
+        Engine(str(tmp_path), **SETTINGS)

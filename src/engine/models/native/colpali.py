@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from tokenizers.processors import TemplateProcessing
 from torch import Tensor
@@ -39,7 +39,7 @@ class _Retriever(VisionFamily):
         super().__init__(checkpoint)
         require_model_type(self.config, self.wrapped_type)
         check_uniform_layers(self.config)
-        check_own_decoder(self.config.text_config, self.decoder_spec())
+        check_own_decoder(self.config.text_config, cast(DecoderSpec, self.decoder_spec()))
         check_own_towers(self.config)
         self.tower_spec()  # which refuses the variants that the family lacks
 

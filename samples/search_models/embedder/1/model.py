@@ -1,0 +1,1 @@
+from despina.model import TritonPythonModel  # noqa: F401
