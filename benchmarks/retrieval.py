@@ -86,6 +86,7 @@ def our_server(model: str, precision: str, scratch: Path) -> Iterator[Embedder]:
     command = [Path(sys.executable).parent / "despina", "serve", model, "--served-model-name=model"]
     command += [f"--port={port}", f"--http-port={http_port}", f"--grpc-port={grpc_port}"]
     command += [f"--metrics-port={metrics_port}", *OUR_FLAGS[precision]]
+    command += ['--pooler-config={"pooling_type": "MEAN"}']  # as the peers pool a bare BERT
     url = f"http://127.0.0.1:{port}"
     with (
         server_process(command, f"{url}/health", scratch / f"despina-{precision}.log"),

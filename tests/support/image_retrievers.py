@@ -110,4 +110,11 @@ class Retriever:
     def token_vectors(self, given):
         inputs = self._inputs(given)
         inputs.pop("labels", None)
+        if "image_grid_thw" in inputs:
+            # ColQwen2 was trained with M-RoPE. transformers 4 gave it these positions, and 5 leaves them out.
+            token_ids = inputs["input_ids"]
+            is_image = (token_ids == self.model.config.vlm_config.image_token_id).int()
+            inputs["position_ids"], _ = self.model.vlm.get_rope_index(
+                token_ids, is_image, inputs["image_grid_thw"]
+            )
         return self.model(**inputs).embeddings[0]

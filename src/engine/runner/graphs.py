@@ -94,7 +94,7 @@ class DecoderGraphs:
         max_block_ids = pool.max_step_pages(max_sequences, max_rows, context_length)
         buffer_size = StepArrays.buffer_size(max_rows, pool, max_block_ids)
         self._buffer = torch.zeros(buffer_size, dtype=torch.int32, device=model.device)
-        self._hidden = model.like.new_zeros(max_rows, spec.hidden_size)
+        self._hidden = model.like.new_zeros(max_rows, spec.embedding_size or spec.hidden_size)
         self._embeddings = model.like.new_zeros(max_mixed_rows, spec.media_size)
 
         # Largest first, so that the others fit in its memory.

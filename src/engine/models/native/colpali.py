@@ -14,9 +14,7 @@ from despina.engine.models.media_family import VisionFamily
 from despina.engine.models.native.paligemma import PaliGemma
 from despina.engine.models.native.qwen2_5_vl import Qwen25VL
 from despina.engine.models.native.qwen2_vl import Qwen2VL
-from despina.engine.models.processed_media import PlacedMedia
 from despina.engine.models.unread_keys import check_own_decoder, check_own_towers, check_uniform_layers
-from despina.engine.request import Prompt
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import LoadError
 
@@ -128,10 +126,6 @@ class ColQwen2(_Retriever, Qwen2VL):
     def pooling_text(self, text: str, is_query: bool) -> str:
         """Write `text` as a query. For the processor, every text is one."""
         return f"{self.processor.query_prefix}{text}"
-
-    def assemble(self, token_ids: list[int], placed: list[PlacedMedia]) -> Prompt:
-        """Number an image's tokens as text is numbered. transformers gives this model no M-RoPE positions."""
-        return replace(super().assemble(token_ids, placed), position_shifts=None)
 
 
 class ColQwen25(ColQwen2, Qwen25VL):

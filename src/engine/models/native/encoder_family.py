@@ -42,22 +42,17 @@ class EncoderFamily(Family):
         return Dense(name=name, in_size=config.hidden_size, out_size=config.num_labels, has_bias=True)
 
     def own_recipe(self) -> Recipe:
-        """Return the head that the architecture names. Any other embeds, by the mean of its tokens."""
+        """Return the head that the architecture names. Any other embeds by its first token, as in vLLM."""
         architecture = architecture_of(self.config)
         if architecture.endswith("ForSequenceClassification"):
             return Recipe(heads={"classify": self.sequence_head()})
         if architecture.endswith("ForTokenClassification"):
             head = Head(size=self.config.num_labels, steps=self.token_steps(), activation="softmax")
             return Recipe(heads={"token_classify": head})
-        return mean_recipe(self.config.hidden_size)
+        each_token = Head(size=self.config.hidden_size)
+        return Recipe(heads={"embed": replace(each_token, modes=("cls",)), "token_embed": each_token})
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         if name.startswith(SKIPPED):
             return []
         return [(name, weight)]
-
-
-def mean_recipe(size: int) -> Recipe:
-    """Return the recipe of a bare encoder: the mean of its tokens' states, or each token's, normalised."""
-    each_token = Head(size=size)
-    return Recipe(heads={"embed": replace(each_token, modes=("mean",)), "token_embed": each_token})

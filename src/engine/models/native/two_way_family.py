@@ -3,10 +3,8 @@
 from abc import abstractmethod
 from dataclasses import replace
 
-from despina.engine.config.recipe import Recipe
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.models.family import Family
-from despina.engine.models.native.encoder_family import mean_recipe
 from despina.engine.models.unread_keys import attends_both_ways
 from despina.errors import InvalidRequest
 
@@ -39,10 +37,3 @@ class TwoWayFamily(Family):
                 "it ends with the config's `pad_token_id`, which a bidirectional classifier does not support"
             )
         return kept
-
-    def own_recipe(self) -> Recipe:
-        """An encoder embeds by the mean of its tokens. A classifier keeps its head, on the last token."""
-        recipe = super().own_recipe()
-        if attends_both_ways(self.config) and "embed" in recipe.heads:
-            return mean_recipe(self.config.hidden_size)
-        return recipe

@@ -47,7 +47,7 @@ def check_states(engine, tiny, **options):
 
 
 @pytest.mark.parametrize("name", ENCODERS)
-def test_each_tokens_state_and_their_mean_are_those_of_transformers(name, encoder):
+def test_each_tokens_state_is_that_of_transformers_and_vllms_token_is_pooled(name, encoder):
     tiny = encoder(name)
     with load(tiny.folder) as engine:
         check_states(engine, tiny)
@@ -56,8 +56,9 @@ def test_each_tokens_state_and_their_mean_are_those_of_transformers(name, encode
             engine.embed(random_inputs([CONTEXT + 1]))
         with pytest.raises(InvalidRequest, match="embed"):
             engine.generate("Hello")
-    means = np.stack([tiny.states(token_ids).mean(axis=0) for token_ids in INPUTS])
-    np.testing.assert_allclose(vectors, means / np.linalg.norm(means, axis=1, keepdims=True), atol=TOLERANCE)
+    is_decoder = hasattr(tiny.model.config, "num_key_value_heads")
+    rows = np.stack([tiny.states(token_ids)[-1 if is_decoder else 0] for token_ids in INPUTS])
+    np.testing.assert_allclose(vectors, rows / np.linalg.norm(rows, axis=1, keepdims=True), atol=TOLERANCE)
 
 
 @pytest.mark.parametrize(
