@@ -19,6 +19,10 @@ RUN numpy=$(python3 -c 'import numpy; print(numpy.__version__.split(".")[0])') \
     && despina install-backend \
     && despina install-backend --name vllm
 
+# With OpenAI's vocabulary, the gateway can read the token ids that LangChain sends to be embedded.
+ENV TIKTOKEN_CACHE_DIR=/opt/tiktoken
+RUN python3 -c 'import tiktoken; tiktoken.get_encoding("cl100k_base")'
+
 # Triton's HTTP, gRPC and metrics, and OpenAI's API.
 EXPOSE 8000 8001 8002 9000
 CMD ["despina", "serve", "--model-repository=/models", "--host=0.0.0.0", "--openai-port=9000"]

@@ -21,10 +21,11 @@ from despina.errors import describe
 from despina.gateway.adapters import AdapterRoutes
 from despina.gateway.calls import CallGroup
 from despina.gateway.chat_completions import complete_chat
+from despina.gateway.cohere_embed import embed_v1, embed_v2
 from despina.gateway.completions import complete_text
 from despina.gateway.connections import Server
 from despina.gateway.drain import Drain, DrainMiddleware
-from despina.gateway.embeddings import embed
+from despina.gateway.embeddings import classify, embed, pool
 from despina.gateway.errors import ApiError
 from despina.gateway.exchange import Exchange
 from despina.gateway.fields import CHAT_OPTIONS, Fields, read_form, read_json, read_query
@@ -35,8 +36,10 @@ from despina.gateway.messages import count_message_tokens, create_message
 from despina.gateway.metrics import MetricsPage
 from despina.gateway.models import ModelDirectory
 from despina.gateway.options import Options
+from despina.gateway.pooling_calls import TRUNCATION_OPTIONS
 from despina.gateway.response_store import ResponseStore
 from despina.gateway.responses import ResponseRoutes
+from despina.gateway.scoring import rerank, rerank_v2, score
 from despina.gateway.tokenization import detokenize, tokenize, tokenizer_info
 from despina.gateway.transcriptions import transcribe, translate
 from despina.gateway.triton import Triton
@@ -44,9 +47,16 @@ from despina.gateway.watchdog import Watchdog
 
 _TRIM_SECONDS = 1
 _WITH_NAMED_EVENTS = ("/v1/responses", "/v1/messages")  # their streams have no end mark
+_TOKENIZER_PATHS = ("/tokenize", "/detokenize", "/tokenizer_info")  # which are the same for every adapter
+_OPTIONAL_MODEL_IN_V1 = (
+    "/v1/rerank",
+    "/v1/score",
+    "/v1/embed",
+)  # the others there are OpenAI's or Anthropic's
+_SCORING_OPTIONS = (*TRUNCATION_OPTIONS, "documents")
 
 _Reader = Callable[[Request], Awaitable[Fields]]
-_Handler = Callable[[Fields, CallGroup], Awaitable[Any]]  # gives a JSON object, text, or a stream of events
+_Handler = Callable[[Fields, CallGroup], Awaitable[Any]]  # gives JSON, text, events or a whole response
 
 
 def _json(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -126,7 +136,16 @@ class _Gateway:
             self._route("/v1/messages", read_json, create_message, CHAT_OPTIONS),
             self._route("/v1/messages/count_tokens", read_json, count_message_tokens, CHAT_OPTIONS),
             self._route("/v1/completions", read_json, complete_text, ["return_token_ids"]),
-            self._route("/v1/embeddings", read_json, embed),
+            self._route("/v1/embeddings", read_json, embed, TRUNCATION_OPTIONS),
+            self._route("/pooling", read_json, pool, TRUNCATION_OPTIONS),
+            self._route("/classify", read_json, classify, TRUNCATION_OPTIONS),
+            self._route("/score", read_json, score, _SCORING_OPTIONS),
+            self._route("/v1/score", read_json, score, _SCORING_OPTIONS),
+            self._route("/rerank", read_json, rerank, _SCORING_OPTIONS),
+            self._route("/v1/rerank", read_json, rerank, _SCORING_OPTIONS),
+            self._route("/v2/rerank", read_json, rerank_v2, _SCORING_OPTIONS),
+            self._route("/v1/embed", read_json, embed_v1),
+            self._route("/v2/embed", read_json, embed_v2),
             self._route("/v1/audio/transcriptions", read_form, transcribe, ["timestamp_granularities"]),
             self._route("/v1/audio/translations", read_form, translate, ["timestamp_granularities"]),
             self._route("/tokenize", read_json, tokenize, CHAT_OPTIONS),
@@ -160,13 +179,15 @@ class _Gateway:
             fields = await read(self._limited(request))
             calls = CallGroup(self._triton, exchange, self._watchdog)
             fields.refuse_unsupported(options)
-            await self._choose_model(fields, is_openais=path.startswith("/v1/"))
+            await self._choose_model(fields, path)
             exchange.model = fields.model_name
             self._adapters.keep_lists_whole(fields, calls)
             self._triton.run_in_background(_close_at_end(request, calls, self._drain))
             reply = await handle(fields, calls)
             if isinstance(reply, AsyncIterator):
                 return await _event_stream(reply, exchange, path)
+            if isinstance(reply, Response):
+                return reply
             return PlainTextResponse(reply) if isinstance(reply, str) else _json(reply)
 
         return Route(path, endpoint, methods=["GET" if read is read_query else "POST"])
@@ -177,13 +198,14 @@ class _Gateway:
 
         return Route(path, endpoint, methods=["POST"])
 
-    async def _choose_model(self, fields: Fields, is_openais: bool) -> None:
-        """Read `model`. The tokenizer's routes may leave it out, and are the same for every adapter."""
-        if not is_openais and fields.peek("model") is None:
+    async def _choose_model(self, fields: Fields, path: str) -> None:
+        """Read `model`. vLLM's and Cohere's own routes may leave it out."""
+        is_required = path.startswith("/v1/") and path not in _OPTIONAL_MODEL_IN_V1
+        if not is_required and fields.peek("model") is None:
             fields.set_default("model", await self._directory.only())
         fields.model_name = fields.take("model", str)
         fields.model, lora_name, *_ = await self._directory.find(fields.model_name)
-        if lora_name and is_openais:
+        if lora_name and path not in _TOKENIZER_PATHS:
             fields.set_default("lora_name", lora_name)
 
     def _limited(self, request: Request) -> Request:

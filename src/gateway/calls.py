@@ -59,10 +59,15 @@ class CallGroup:
         self._is_closed = False
         self._unread_bytes = 0  # of the deltas in `_events`
 
-    async def infer(self, model: str, requests: Sequence[Inputs]) -> AsyncIterator[Delta]:
-        """Call `model` once for each of `requests`, and yield the deltas of all the calls as they come."""
+    async def infer(
+        self, model: str, requests: Sequence[Inputs], first_index: int = 0
+    ) -> AsyncIterator[Delta]:
+        """Call `model` once for each of `requests`, and yield the deltas of all the calls as they come.
+
+        Their prompts are numbered from `first_index`.
+        """
         self._model = model
-        waiting = enumerate(requests)
+        waiting = enumerate(requests, first_index)
         num_open = len(requests)
         turn = self.list_turn if num_open > 1 else contextlib.nullcontext
         for _ in range(min(num_open, _MAX_OPEN_CALLS)):
@@ -84,6 +89,11 @@ class CallGroup:
                 # `get` lets no other request run while events are waiting, so pause now and then.
                 if (self._events.qsize() + 1) % _EVENTS_IN_A_TURN == 0:
                     await asyncio.sleep(0)
+
+    def aside(self) -> "CallGroup":
+        """Return a group for the gateway's own short calls, whose tokens and errors are not the client's."""
+        exchange = Exchange(self.exchange.request_id, trace_headers=self.exchange.trace_headers)
+        return CallGroup(self._triton, exchange, self._watchdog)
 
     def close(self) -> None:
         """Start no further call, and abort the open ones."""

@@ -33,6 +33,11 @@ class Delta(NamedTuple):
     prompt_logprobs: bytes | None = None  # the backend's JSON, once for each prompt
     segments: Sequence[dict[str, Any]] | None = None  # None if the model has no such output
     audio_seconds: float = 0.0
+    # The bytes of the tensors that answer an `embedding_request`.
+    vectors: bytes | None = None
+    scores: bytes | None = None
+    row_counts: bytes | None = None
+    input_indices: bytes | None = None
 
     @property
     def num_characters(self) -> int:
@@ -142,6 +147,10 @@ def _read_floats(content: bytes) -> Sequence[float]:
     return memoryview(content).cast("f")
 
 
+def _read_whole(content: bytes) -> list[bytes]:
+    return [content]
+
+
 def _read_texts(content: bytes) -> list[str]:
     return list(map(bytes.decode, _strings(content)))
 
@@ -165,6 +174,8 @@ def _reader_of(output: Declaration) -> Callable[[bytes], Sequence[Any]]:
             return _read_counts
         case Type.FLOAT:
             return _read_floats
+        case Type.COUNTS | Type.FLOAT_ROWS:
+            return _read_whole
         case Type.TEXT:
             return _read_texts
         case Type.WORD:

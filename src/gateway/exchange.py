@@ -19,6 +19,7 @@ class Exchange:
     tenant: str = ""  # a digest of the API key, if the server has keys
     key_number: int | None = None  # that key's place among them, from 1
     trace_headers: dict[str, str] = field(default_factory=dict)  # `traceparent` and `tracestate`
+    user_agent: str = ""
     model: str = ""  # as the client named it
     usage: Usage = field(default_factory=Usage)
     first_token_time: float | None = None  # by `time.monotonic`

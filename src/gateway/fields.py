@@ -34,7 +34,7 @@ _TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 _RequestId = Annotated[str, Meta(max_length=128, pattern=r"\A[A-Za-z0-9_.:/+=@|;,-]*\Z")]
 
 
-class _AnyList(msgspec.Struct, array_like=True, gc=False):
+class AnyList(msgspec.Struct, array_like=True, gc=False):
     """Decoding this skips a list's items."""
 
 
@@ -68,7 +68,8 @@ def _decode_token_ids(data: msgspec.Raw, limit: limits.Limit, name: str, place: 
     return decode(data, list[_TokenId], name, place)
 
 
-def _decode_prompt(data: msgspec.Raw, name: str, place: str = "") -> str | list[int]:
+def decode_prompt(data: msgspec.Raw, name: str, place: str = "") -> str | list[int]:
+    """Decode a text or token ids."""
     if _is_list(data):
         return _decode_token_ids(data, limits.TOKEN_IDS, name, place)
     return decode(data, str | list[int], name, place)
@@ -139,15 +140,19 @@ class Fields:
     def has_list(self, name: str) -> bool:
         return _is_list(self._values.get(name, b""))
 
+    def is_empty_list(self, name: str) -> bool:
+        return name in self._values and _is_one_of(self._values[name], [[]])
+
     def take_each(self, name: str, kind: Any, limit: limits.Limit) -> Iterator[Any]:
         """Take a list, whose items are counted first and then decoded only as far as the caller reads."""
-        items = self._take_items(name, limit)
+        items = self.take_items(name, limit)
         return (decode(item, kind, name, f"{name}[{index}]") for index, item in enumerate(items))
 
-    def _take_items(self, name: str, limit: limits.Limit) -> list[msgspec.Raw]:
+    def take_items(self, name: str, limit: limits.Limit) -> list[msgspec.Raw]:
+        """Take a list of texts, lists or objects, and leave each as JSON."""
         if len(self._values.get(name, b"")) > _MOST_UNCHECKED_LIST_BYTES:
             # A body may hold far more numbers than other items, and each would become an object below.
-            self.look(name, list[str | _AnyList | _AnyObject], [])
+            self.look(name, list[str | AnyList | _AnyObject], [])
         items = self.take(name, list[msgspec.Raw], [])
         limit.check(len(items), name)
         return items
@@ -163,11 +168,11 @@ class Fields:
     async def take_prompts(self, name: str) -> AsyncIterator[str | list[int]]:
         """Take a text, token ids, or a list of either. Each is decoded only when the caller asks for it."""
         if not self.has_list(name) or _STARTS_WITH_NUMBER.match(memoryview(self._values[name])):
-            yield _decode_prompt(self.take(name, msgspec.Raw), name)
+            yield decode_prompt(self.take(name, msgspec.Raw), name)
             return
         pacer = limits.Pacer()
-        for index, item in enumerate(self._take_items(name, limits.PROMPTS)):
-            yield _decode_prompt(item, name, f"{name}[{index}]")
+        for index, item in enumerate(self.take_items(name, limits.PROMPTS)):
+            yield decode_prompt(item, name, f"{name}[{index}]")
             await pacer.after(len(item) // 256)
 
     def take_sharing(self) -> dict[str, msgspec.Raw]:

@@ -25,7 +25,6 @@ IGNORED = (
     "return_mm_kwargs",  # the same
     "service_tier",
     "session_id",  # for routers
-    "truncation_side",  # for `truncate_prompt_tokens`, which is refused
 )
 
 _TOOLS = "use `tools` and `tool_choice`"
@@ -73,6 +72,7 @@ LACKING = {
     "return_weight_versions": Lacking([False]),
     "transcript_mode": Lacking([]),
     "truncate_prompt_tokens": Lacking([], "shorten the prompt, with the help of /tokenize"),
+    "truncation_side": Lacking(["left", "right"]),  # it does nothing without `truncate_prompt_tokens`
     "vllm_xargs": Lacking([{}]),
     # vllm-router adds these to each request.
     "no_stop_trim": Lacking([False], "use `include_stop_str_in_output`"),

@@ -13,7 +13,7 @@ from despina.gateway.tls import check_tls
 
 __all__ = ["add_arguments", "listen", "run", "with_port"]
 
-_MODULES = ("grpc", "python_multipart", "starlette", "tritonclient", "uvicorn")
+_MODULES = ("grpc", "ml_dtypes", "python_multipart", "starlette", "tritonclient", "uvicorn")
 
 
 def with_port(host: str, port: int | str) -> str:

@@ -40,6 +40,7 @@ RESPONSE_ITEMS = Limit("items or tools", 32_768, _SHORTEN)
 REFERRED_BYTES = Limit("bytes of items that are given by reference", 128 << 20, _SHORTEN)
 TOOL_BYTES = Limit("bytes of tools", 4 << 20, "send fewer tools")
 TOKENS_TO_DECODE = Limit("tokens to detokenize", 1 << 20, _SPLIT)
+DECODED_BYTES = Limit("bytes of text that OpenAI's token ids stand for", 128 << 20, _SPLIT)
 LOGPROBS = Limit(
     "log-probabilities in a reply", 1 << 21, "ask for fewer of them, or for fewer choices or prompts"
 )

@@ -41,7 +41,7 @@ class RequestIds:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        exchange = Exchange(trace_headers=_trace_headers(headers))
+        exchange = Exchange(trace_headers=_trace_headers(headers), user_agent=headers.get("user-agent", ""))
         given_id = headers.get(ID_HEADER, "")
         if _REQUEST_ID.fullmatch(given_id):
             exchange.request_id = given_id

@@ -5,6 +5,7 @@ import html
 import io
 import json
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -27,11 +28,12 @@ from despina.gateway.logprobs import LogprobWriter, Offsets
 from despina.gateway.transcriptions import subtitles
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import CASES, SQUARE
+from tests.support.clients import CL100K_BASE
 from tests.support.harness import SMALL
 from tests.support.media import CAT, ROOT, SPEECH, turn
 from tests.support.metrics import parameter, read_metrics
 from tests.support.oracle import Case
-from tests.support.real_models import SMOLVLM
+from tests.support.real_models import SMOLLM2, SMOLVLM
 from tests.support.server import DESPINA, add_model, wait_for
 from tests.support.sound import RATE, samples_of, spoken, wav_of
 from tests.support.vllm_requests import VLLM_DEFAULTS
@@ -418,6 +420,21 @@ def test_token_ids_are_embedded_as_their_text_is(client):
         assert reply.usage.prompt_tokens == reply.usage.total_tokens == torch.tensor(given).numel()
 
 
+def test_a_decoder_tells_its_own_ids_from_openais_even_in_a_few_words(served, client):
+    """Each tokenizer would also give the other's ids for this text, from some nonsense."""
+    text = "where is the train station"
+    own = [hf.AutoTokenizer.from_pretrained(SMOLLM2)(text).input_ids]
+    for has_vocabulary, words in [(False, "seem to be of OpenAI's"), (True, "may be of this model's")]:
+        if has_vocabulary:
+            shutil.copy(CL100K_BASE, served.repository)  # which is also this server's cache for tiktoken
+        with pytest.raises(openai.BadRequestError, match=words):
+            embed(client, [[2940, 374, 279, 5542, 8216]], "smollm2")
+        reply = embed(client, own, "smollm2")
+        assert reply.usage.prompt_tokens == len(own[0])
+        (of_text,) = embed(client, text, "smollm2").data
+        assert reply.data[0].embedding == pytest.approx(of_text.embedding, abs=1e-4)
+
+
 def test_a_response_sees_an_image_as_a_chat_does(client):
     image = {"type": "input_image", "image_url": MESSAGES[0]["content"][0]["image_url"]["url"]}
     given = [{"role": "user", "content": [image, {"type": "input_text", "text": PICTURE.text}]}]
@@ -488,7 +505,7 @@ BOTH_STRUCTURES = {"response_format": {"type": "json_object"}, "structured_outpu
         (complete, {"prompt": [10**6]}, 400, "outside the vocabulary"),
         (complete, {"extra_body": {"tools": [TOOL]}}, 400, "`tools` is not supported"),
         (chat, {"tools": [TOOL, TOOL]}, 400, r"`tools\[1\]`"),
-        (embed, {"input": ["a", "", "b"]}, 400, "empty `input`"),
+        (embed, {"input": ["a", "", "b"], "model": "smollm2"}, 400, r"`input\[1\]`: the prompt is empty"),
         (embed, {"input": []}, 400, "empty `input`"),
         (embed, {"extra_body": {"top_k": 1}}, 400, "`top_k` is not supported"),
         (transcribe, {"file": b"\0" * 99, "stream": True}, 400, "audio 0"),

@@ -35,19 +35,25 @@ SMALLEST = {
     TOKENIZE: {"messages": QUESTION},
     DETOKENIZE: {"tokens": [70]},
 }
-# A real model would take minutes to write as much. Each response is 1 MiB, and counts as 1,000 tokens.
+# A real model would take minutes to write as much. A text or vector has 1 MiB, a response 1,000 tokens.
 FLOOD_MODEL = """
 import json
 import numpy as np
 import triton_python_backend_utils as pb_utils
 from despina.backend import schema
 
-def response(text):
+def response(text, *others):
     values = {"text_output": text, "finish_reason": "None", "logprobs": "[]"}
     tensors = [pb_utils.Tensor(name, np.array([value], object)) for name, value in values.items()]
     counts = ("num_input_tokens", "num_output_tokens")
     tensors += [pb_utils.Tensor(name, np.array([1000], np.uint32)) for name in counts]
-    return pb_utils.InferenceResponse(tensors)
+    return pb_utils.InferenceResponse([*tensors, *others])
+
+def vectors(count):
+    answer = json.dumps({"task": "embed", "labels": [], "token_counts": [1] * count})
+    arrays = {"vectors": np.full((count, 2**18), 0.123456789, np.float32)}
+    arrays |= {"row_counts": np.ones(count, np.uint32), "input_indices": np.arange(count, dtype=np.uint32)}
+    return response(answer, *(pb_utils.Tensor(name, array) for name, array in arrays.items()))
 
 class TritonPythonModel:
     auto_complete_config = staticmethod(schema.complete)
@@ -59,6 +65,9 @@ class TritonPythonModel:
             final = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
             if "sampling_parameters" not in given:  # a control message
                 sender.send(pb_utils.InferenceResponse([], pb_utils.TritonError("unknown")), flags=final)
+                continue
+            if "embedding_request" in given:
+                sender.send(vectors(len(json.loads(given["embedding_request"])["input"])), flags=final)
                 continue
             parameters = json.loads(given["sampling_parameters"])
             count = parameters["max_tokens"] // 1000 if given.get("stream") else 1
@@ -283,7 +292,19 @@ def test_generated_logprobs_stop_at_the_limit(http):
 
 
 def test_embeddings_stop_at_the_size_of_a_reply(http):
-    assert words_of(limits.REPLY_BYTES) in refusal(post(http, EMBEDDINGS, model="flood", input=["a"] * 270))
+    reply = post(http, EMBEDDINGS, model="flood", input=["a"] * 100)
+    assert words_of(limits.REPLY_BYTES) in refusal(reply)
+
+
+def test_the_vectors_of_tokens_stop_at_the_size_of_a_reply(http):
+    """Two gigabytes would come, if the whole list were sent at once."""
+    body = {
+        "model": "flood",
+        "input": ["a" * 1000] * 2000,
+        "task": "token_embed",
+        "encoding_format": "base64",
+    }
+    assert words_of(limits.REPLY_BYTES) in refusal(http.post("/pooling", json=body))
 
 
 def test_a_stream_that_is_not_read_ends_with_an_error(served, http):
@@ -321,9 +342,9 @@ def test_vllms_fields_are_taken_at_their_defaults(http, route):
         (CHAT, "request_id", "a\r\nb", "not valid"),
         (COMPLETIONS, "documents", [{"text": "a"}], CHAT),
         (RESPONSES, "prompt_logprobs", 1, CHAT),
-        (EMBEDDINGS, "truncate_prompt_tokens", 5, "shorten"),
-        (EMBEDDINGS, "use_activation", False, "normalised"),
-        (EMBEDDINGS, "embed_dtype", "float16", "convert"),
+        (COMPLETIONS, "truncate_prompt_tokens", 5, "shorten"),
+        (EMBEDDINGS, "padding", "max_length", "needs padding"),
+        (EMBEDDINGS, "embed_dtype", "float16", "base64"),
     ],
 )
 def test_another_value_is_refused_with_what_to_do(http, route, name, value, instead):

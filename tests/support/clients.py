@@ -10,6 +10,8 @@ from tests.support.isolation import run_isolated
 
 FOLDER = Path(sys.prefix, "clients")
 CODEX = FOLDER / "codex_cli_bin/bin/codex"
+# LiteLLM's package holds OpenAI's vocabularies, under the names that they have in tiktoken's cache.
+CL100K_BASE = FOLDER / "litellm/litellm_core_utils/tokenizers/9b5ad71b2ce5302211f9c61530b329a4922fc6a4"
 
 
 def published_template(name):

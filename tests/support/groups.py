@@ -24,6 +24,11 @@ SHARING_FILES = {
         "gateway/test_coding_agents.py",
         "gateway/test_bodies.py",
     ],
+    "retrieval_models": [
+        "backend/test_retrieval.py",
+        "gateway/test_retrieval.py",
+        "gateway/test_retrieval_clients.py",
+    ],
     "stored_models": ["released/test_version_1.py", "gateway/test_video.py"],
 }
 _GROUP_OF_FILE = {TESTS / file: group for group, files in SHARING_FILES.items() for file in files}

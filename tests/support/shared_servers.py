@@ -1,6 +1,7 @@
 """The servers that the `server` fixture gives. tests.support.groups says which files share each."""
 
 import json
+import os
 import shutil
 from contextlib import contextmanager
 
@@ -30,6 +31,12 @@ LIMITS = {
     "num_gpu_blocks_override": 60,
     "limit_mm_per_prompt": {"image": 3},
 }
+RETRIEVAL_MODELS = {
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "e5": "intfloat/e5-small-v2",
+    "marco": "cross-encoder/ms-marco-MiniLM-L6-v2",
+}
+SMALL_TEXT_BYTES = 1000
 ROOMY_BATCH = 48  # requests, which is more than Triton has threads for BLS
 ENSEMBLE = """
 platform: "ensemble"
@@ -42,6 +49,11 @@ ensemble_scheduling { step [
     input_map { key: "text_input" value: "words" } output_map { key: "text_output" value: "reply" } }
 ] }
 """
+
+
+def with_tiktoken_cache(folder):
+    """An environment in which a gateway has OpenAI's vocabulary only once a test puts it into `folder`."""
+    return os.environ | {"TIKTOKEN_CACHE_DIR": str(folder)}
 
 
 def no_models(repository, tiny):
@@ -62,7 +74,7 @@ def shipped_models(repository, tiny):
     # Now, since a later load of an ensemble would load its models again.
     (repository / "pipeline/1").mkdir(parents=True)
     (repository / "pipeline/config.pbtxt").write_text(ENSEMBLE)
-    with with_gateway(repository, EXPLICIT, LOAD_ALL) as server:
+    with with_gateway(repository, EXPLICIT, LOAD_ALL, env=with_tiktoken_cache(repository)) as server:
         yield server
     assert server.process.returncode == 0 and "Traceback" not in server.log
 
@@ -153,6 +165,32 @@ def reasoning_model(folder, tiny):
     with with_gateway(repository, EXPLICIT, LOAD_ALL, "--api-key", *API_KEYS, command=command) as server:
         yield server
         assert "Traceback" not in server.log
+
+
+@contextmanager
+def retrieval_models(folder, tiny):
+    """Real embedders and a real reranker, behind a gateway that has keys.
+
+    `chat` is a tiny decoder with the adapter `doll`, and a low `max_text_bytes`.
+    """
+    repository = folder / "models"
+    for name, model in RETRIEVAL_MODELS.items():
+        settings = {"model": model, "dtype": "float32"}
+        add_model(repository, name, settings, config=parameter("REPORT_CUSTOM_METRICS"))
+    settings = SMALL | {
+        "model": tiny("llama"),
+        "chat_template": "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}{{ end }}{% endfor %}",
+        "enable_lora": True,
+        "max_text_bytes": SMALL_TEXT_BYTES,
+    }
+    add_model(repository, "chat", settings)
+    adapted_oracle(tiny("llama"), folder / "doll", 0)
+    (repository / "chat/1/multi_lora.json").write_text(json.dumps({"doll": str(folder / "doll")}))
+    flags = [EXPLICIT, LOAD_ALL, "--api-key", *API_KEYS]
+    with with_gateway(repository, *flags, env=with_tiktoken_cache(folder)) as server:
+        server.tiktoken_cache = folder
+        yield server
+    assert "Traceback" not in server.log
 
 
 @contextmanager
