@@ -109,7 +109,7 @@ def server_process(command: list, ready_url: str, log: Path, **variables: str) -
         try:
             while not is_ready():
                 if process.poll() is not None or time.perf_counter() > start + _START_SECONDS:
-                    raise DespinaError(f"it did not start; see {log}")
+                    raise DespinaError(f"it did not start. {log} ends:\n{log.read_text()[-2000:]}")
                 time.sleep(0.1)
             yield Server(process.pid, time.perf_counter() - start)
         finally:

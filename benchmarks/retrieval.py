@@ -98,14 +98,15 @@ def our_server(model: str, precision: str, scratch: Path) -> Iterator[Embedder]:
 @contextmanager
 def infinity_server(folder: Path, model: str, engine: str, scratch: Path) -> Iterator[Embedder]:
     (port,) = free_ports(1)
-    command = [folder / "infinity/bin/python", "-c", "from infinity_emb.cli import cli; cli()", "v2"]
-    command += ["--model-id", model, "--served-model-name=model", f"--engine={engine}", "--device=cpu"]
+    command = ["env", f"--chdir={model}"]  # it finds a folder's ONNX file only by a relative path
+    command += [folder / "infinity/bin/python", "-c", "from infinity_emb.cli import cli; cli()", "v2"]
+    command += ["--model-id=.", "--served-model-name=model", f"--engine={engine}", "--device=cpu"]
     command += ["--dtype=float32", "--no-bettertransformer", "--host=127.0.0.1", f"--port={port}"]
     command += ["--no-model-warmup", "--log-level=warning"]
     url = f"http://127.0.0.1:{port}"
     log = scratch / f"infinity-{engine}.log"
     with (
-        server_process(command, f"{url}/health", log, INFINITY_HOME=str(scratch)),
+        server_process(command, f"{url}/health", log, INFINITY_HOME=str(scratch), HF_HUB_CACHE=str(scratch)),
         httpx.Client(trust_env=False, timeout=None) as http,
     ):
         yield partial(over_http, http, f"{url}/embeddings")
@@ -182,6 +183,7 @@ def compare_rates(model: str, arguments: argparse.Namespace, scratch: Path) -> N
 def compare_latencies(model: str, arguments: argparse.Namespace, scratch: Path) -> None:
     with in_process_peer(arguments.folder, model, "onnx", "float32", scratch):
         exported = str(scratch / "onnx-export")
+    Path(exported, "onnx/model.onnx").rename(f"{exported}/model.onnx")  # where Infinity's optimum finds it
     queries = [" ".join(text.split()[:8]) for text in mixed_texts(100 * arguments.rounds, seed=1)]
     with ExitStack() as stack:
         servers = {
@@ -253,6 +255,7 @@ def main() -> None:
     parser.add_argument("--texts", type=int, default=2000)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
+    arguments.folder = arguments.folder and arguments.folder.absolute()
     has_peers = arguments.what != "growth"
     if has_peers and not arguments.folder:
         parser.error("the peers need --folder")

@@ -11,14 +11,10 @@ from tritonclient.utils import InferenceServerException
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from tests.support.clients import run_client
-from tests.support.metrics import parameter, read_metrics
-from tests.support.server import Call, Server, add_model, wait_for
+from tests.support.metrics import read_metrics
+from tests.support.server import Call, wait_for
+from tests.support.shared_servers import RETRIEVAL_MODELS
 
-MODELS = {
-    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
-    "e5": "intfloat/e5-small-v2",
-    "marco": "cross-encoder/ms-marco-MiniLM-L6-v2",
-}
 QUERY = "How many people live in Berlin?"
 LONG = "The river runs past the old mill, and on to the sea. " * 60
 TEXTS = [
@@ -48,23 +44,11 @@ print(json.dumps(results))
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    repository = tmp_path_factory.mktemp("retrieval")
-    for name, model in MODELS.items():
-        add_model(
-            repository, name, {"model": model, "dtype": "float32"}, config=parameter("REPORT_CUSTOM_METRICS")
-        )
-    with Server(repository, "--model-control-mode=explicit", "--load-model=*") as server:
-        yield server
-    assert "Traceback" not in server.log
-
-
-@pytest.fixture(scope="module")
 def expected(server):
     """The server has fetched the files."""
-    folders = {
-        name: str(Checkpoint.open(parse_settings({"model": model})).folder) for name, model in MODELS.items()
-    }
+    folders = {}
+    for name, model in RETRIEVAL_MODELS.items():
+        folders[name] = str(Checkpoint.open(parse_settings({"model": model})).folder)
     return run_client(ORACLE, *map(json.dumps, (folders, QUERY, TEXTS, LONG)), HF_HUB_OFFLINE="1")
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from array import array
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from despina.engine.pooling.media import MediaInputs
 from despina.engine.pooling.plan import Plan, Role, make_plan
 from despina.engine.pooling.templates import PoolingTemplate
 from despina.engine.pooling.texts import TextEncoder
-from despina.engine.pooling.tokenized import BATCH_SIZE, MediaPair, Tokenized, TokenizedField, naming_input
+from despina.engine.pooling.tokenized import MediaPair, Tokenized, TokenizedField, naming_input
 from despina.engine.pooling.wire import EmbeddingRequest, Item, listed, read_embedding_request
 from despina.engine.request import Prompt, Request
 from despina.engine.scheduler.limits import Ready
@@ -145,8 +144,8 @@ class PoolingInputs:
             fields = tokenized.with_queries(listed(request.query, "query"), inputs)
         budget = _RowBudget(plan, call)
         for field in fields:
-            lengths = [len(entry) for entry in field.entries if isinstance(entry, array)]
-            budget.spend(len(lengths), sum(lengths), is_query=field.role.name == "query")
+            num_texts = sum(isinstance(entry, int) for entry in field.entries)
+            budget.spend(num_texts, field.num_tokens, is_query=field.role.name == "query")
         return plan, fields, budget
 
     def _batches(
@@ -156,10 +155,7 @@ class PoolingInputs:
         entries = field.entries
         index = 0
         while entries:
-            texts: list[list[int]] = []
-            while entries and len(texts) < BATCH_SIZE and isinstance(entries[0], array):
-                texts.append(entries[0].tolist())
-                entries.popleft()
+            texts = field.take_texts()
             if texts:
                 prompts = [self._prompts.of_tokens(token_ids) for token_ids in texts]
                 for prompt in prompts:
@@ -169,7 +165,7 @@ class PoolingInputs:
                 index += len(texts)
                 continue
             entry = entries.popleft()
-            assert not isinstance(entry, array)
+            assert not isinstance(entry, int)
             with naming_input(field.role, index):
                 for prompt in self._media_prompts(entry, field.role, plan, call, files):
                     _check_room(prompt, core)

@@ -24,12 +24,41 @@ class MediaPair(NamedTuple):
     document: Item
 
 
-class TokenizedField(NamedTuple):
-    """A request's queries, or its other inputs. An item with media or messages is still as it was sent."""
+class TokenizedField:
+    """A request's queries, or its other inputs, which leave it in their order once all have been added.
 
-    role: Role
-    entries: "deque[array[int] | Item | MediaPair]"
-    num_unpooled: int = 0  # tokens at the start of each text
+    The texts' tokens lie in one array, which shrinks as they leave. So their vectors can take its memory.
+    """
+
+    def __init__(self, role: Role, num_unpooled: int = 0) -> None:
+        self.role = role
+        self.num_unpooled = num_unpooled  # tokens at the start of each text
+        self.entries: deque[int | Item | MediaPair] = deque()  # a text's is its number of tokens
+        self._tokens = array("i")
+        self._is_reversed = False
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self._tokens)
+
+    def add_text(self, token_ids: list[int]) -> None:
+        self.entries.append(len(token_ids))
+        self._tokens.extend(token_ids)
+
+    def take_texts(self) -> list[list[int]]:
+        """Remove a batch of the texts that come before the next item, and return their tokens."""
+        if not self._is_reversed:  # an array is quick to shorten only at its end
+            self._tokens.reverse()
+            self._is_reversed = True
+        texts: list[list[int]] = []
+        while self.entries and len(texts) < BATCH_SIZE:
+            length = self.entries[0]
+            if not isinstance(length, int):
+                break
+            self.entries.popleft()
+            texts.append(self._tokens[-length:].tolist()[::-1])
+            del self._tokens[-length:]
+        return texts
 
 
 @contextmanager
@@ -80,7 +109,7 @@ class Tokenized:
         seconds = self._without_token_ids(documents, plan.inputs)
         if len(firsts) == 1:
             firsts *= len(seconds)
-        field = TokenizedField(plan.inputs, deque())
+        field = TokenizedField(plan.inputs)
         for batch in self._batches(len(seconds)):
             pairs = list(zip(firsts[batch], seconds[batch], strict=True))
             text_pairs = [
@@ -90,14 +119,14 @@ class Tokenized:
             for query, document in pairs:
                 with naming_input(field.role, len(field.entries)):
                     if isinstance(query, str) and isinstance(document, str):
-                        field.entries.append(self._checked(next(encoded), num_unpooled=0))
+                        field.add_text(self._checked(next(encoded), num_unpooled=0))
                     else:
                         field.entries.append(MediaPair(_as_item(query), _as_item(document)))
         return field
 
     def field(self, inputs: Sequence[Input], role: Role) -> TokenizedField:
         plan = self._plan
-        field = TokenizedField(role, deque(), self._encoder.count_unpooled(role, plan))
+        field = TokenizedField(role, self._encoder.count_unpooled(role, plan))
         for batch in self._batches(len(inputs)):
             given = [_plain(entry) for entry in inputs[batch]]
             texts = [entry for entry in given if isinstance(entry, str)]
@@ -108,9 +137,9 @@ class Tokenized:
                     if isinstance(entry, Item):
                         field.entries.append(entry)
                     elif isinstance(entry, str):
-                        field.entries.append(self._checked(next(encoded), field.num_unpooled))
+                        field.add_text(self._checked(next(encoded), field.num_unpooled))
                     else:
-                        field.entries.append(self._checked(self._sent_ids(entry, role), field.num_unpooled))
+                        field.add_text(self._checked(self._sent_ids(entry, role), field.num_unpooled))
         return field
 
     def _batches(self, count: int) -> Iterator[slice]:
@@ -143,9 +172,9 @@ class Tokenized:
                 if isinstance(entry, str):
                     self._limits.check_bytes(entry)
 
-    def _checked(self, token_ids: list[int], num_unpooled: int) -> "array[int]":
+    def _checked(self, token_ids: list[int], num_unpooled: int) -> list[int]:
         if len(token_ids) <= num_unpooled:
             raise InvalidRequest("the prompt is empty: its text makes no token")
         if len(token_ids) > self._plan.max_length:  # the family has added some
             raise too_long(len(token_ids), self._plan.length._replace(limit=self._plan.max_length))
-        return array("i", token_ids)
+        return token_ids
