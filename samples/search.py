@@ -30,8 +30,13 @@ class Passage(NamedTuple):
 
 def read_passages(file: Path) -> list[Passage]:
     """Cut the text of each page of a PDF into passages."""
+    try:
+        document = pypdfium2.PdfDocument(file)
+    except pypdfium2.PdfiumError as error:  # it is empty or broken, or needs a password
+        print(f"Skipping {file.name}: {error}")
+        return []
     passages = []
-    with closing(pypdfium2.PdfDocument(file)) as document:
+    with closing(document):
         for number, page in enumerate(document, start=1):
             words = page.get_textpage().get_text_bounded().split()
             if not words:

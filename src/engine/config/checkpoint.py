@@ -14,7 +14,7 @@ import msgspec
 
 from despina.engine.config.hf_overrides import apply_overrides
 from despina.engine.config.hub import Snapshot
-from despina.engine.config.modules import model_subfolder, read_modules
+from despina.engine.config.modules import Module, Obstacle, model_subfolder, read_modules
 from despina.engine.config.settings import Settings
 from despina.errors import LoadError
 
@@ -83,13 +83,28 @@ def _within(subfolder: str, patterns: list[str]) -> list[str]:
     return [posixpath.join(glob.escape(subfolder), pattern) for pattern in patterns]
 
 
+def _listed_modules(root: Path) -> list[Module]:
+    """Return none for a broken modules.json. That is refused later, unless the model is only to generate."""
+    try:
+        return read_modules(root)
+    except Obstacle:
+        return []
+
+
+def _locate(root: Path, snapshot: Snapshot | None) -> _Location:
+    """A modules.json that was copied from another checkpoint may name a subfolder which this one lacks."""
+    subfolder = model_subfolder(_listed_modules(root))
+    return _Location(root, subfolder if (root / subfolder).is_dir() else "", snapshot)
+
+
 def _fetch_module_files(snapshot: Snapshot, root: Path) -> None:
     """Fetch the small files in the folders of sentence-transformers' modules."""
-    subfolder = model_subfolder(root)
+    modules = _listed_modules(root)
+    subfolder = model_subfolder(modules)
     if subfolder:
         snapshot.download(_within(subfolder, _SMALL_FILES), may_lack=True, is_quiet=True)
         snapshot.download(_within(subfolder, _DECISIVE_FILES), is_quiet=True)
-    configs = [posixpath.join(module.path, "config.json") for module in read_modules(root)]
+    configs = [posixpath.join(module.path, "config.json") for module in modules]
     # Those with the usual names have come already, or do not exist, as a Normalize module's may not.
     unusual = [name for name in configs if not fnmatch(name, _MODULE_CONFIGS)]
     lacking = [glob.escape(name) for name in unusual if not (root / name).is_file()]
@@ -101,13 +116,13 @@ def _fetch_small_files(name: str, revision: str | None, download_dir: str | None
     """Find the folder `name`, or that of the hub's model `name`."""
     folder = Path(name).expanduser()
     if folder.is_dir():
-        return _Location(folder.absolute(), model_subfolder(folder), snapshot=None)
+        return _locate(folder.absolute(), snapshot=None)
     snapshot = Snapshot.open(name, revision, download_dir)
     folder = snapshot.download(_SMALL_FILES, _UNUSED_FILES, may_lack=True, is_quiet=True)
     # An offline cache may lack some of the small files, but none of these.
     folder = snapshot.download(_DECISIVE_FILES, _superseded_files(folder), is_quiet=True)
     _fetch_module_files(snapshot, folder)
-    return _Location(folder, model_subfolder(folder), snapshot)
+    return _locate(folder, snapshot)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """Reads modules.json, in which sentence-transformers lists the stages of a model."""
 
+import json
 from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from despina.errors import LoadError
-
 MODEL_MODULES = ("Transformer", "CLIPModel")  # one of these comes first
 _HEAD_MODULES = ("Pooling", "Dense", "LayerNorm", "Normalize", "Dropout", "LogitScore", "MultiVectorMask")
+_IS_MODULAR = "is a sentence-transformers model (modules.json)"
 GENERATE_ALONE = 'If it also generates text, `"runner": "generate"` serves that alone'
 
 
@@ -25,39 +25,48 @@ class Module(msgspec.Struct, frozen=True):
         return self.type
 
 
+class Obstacle(Exception):
+    """Why a checkpoint cannot be pooled as its files ask. The message has no subject."""
+
+
+def lacking(what: str) -> Obstacle:
+    """Return the obstacle of a checkpoint that has `what`."""
+    return Obstacle(f"{_IS_MODULAR} with {what}, which is not supported")
+
+
+def broken(cause: object) -> Obstacle:
+    """Return the obstacle of a checkpoint whose files are at fault. `cause` goes on from "but"."""
+    return Obstacle(f"{_IS_MODULAR}, but {cause}")
+
+
 def read_modules(root: Path) -> list[Module]:
     """Return the modules of the checkpoint in the folder `root`. One of transformers alone has none."""
     file = root / "modules.json"
     try:
         if not file.is_file():
             return []
-        modules = msgspec.json.decode(file.read_bytes(), type=list[Module])
-    except (OSError, msgspec.DecodeError) as error:
-        raise LoadError(f"cannot read {file}: {error}") from error
+        modules = msgspec.convert(json.loads(file.read_bytes()), list[Module])
+    except (OSError, ValueError) as error:
+        raise broken(f"we cannot read {file}: {error}") from error
     for module in modules:
         path = PurePosixPath(module.path)
         if path.is_absolute() or ".." in path.parts:
-            raise LoadError(f"cannot read {file}: the path {module.path!r} leaves the checkpoint's folder")
+            raise broken(f"the path {module.path!r} in {file} leaves the checkpoint's folder")
     return modules
 
 
-def model_subfolder(root: Path) -> str:
-    """Return the folder below `root` that holds the model itself. It is empty but for early versions."""
+def supported_modules(root: Path) -> list[Module]:
+    """As `read_modules`, but refuse by name those that we lack."""
     modules = read_modules(root)
+    names = dict.fromkeys(module.name for module in modules)
+    unknown = [f"a {name} module" for name in names if name not in MODEL_MODULES + _HEAD_MODULES]
+    if unknown:
+        raise lacking(" and ".join(unknown))
+    return modules
+
+
+def model_subfolder(modules: list[Module]) -> str:
+    """Return the folder that holds the model itself. It is empty but for early versions."""
     if not modules or modules[0].name not in MODEL_MODULES:
         return ""
     return "/".join(PurePosixPath(modules[0].path).parts)
-
-
-def unsupported(what: str) -> str:
-    """Word the obstacle `what`. The sentence has no subject, so that a checkpoint's name can go before it."""
-    return f"is a sentence-transformers model (modules.json) with {what}, which is not supported"
-
-
-def lacking_modules(root: Path) -> str | None:
-    """Name the checkpoint's modules that we lack, as an obstacle, if there are any."""
-    names = dict.fromkeys(module.name for module in read_modules(root))
-    lacking = [f"a {name} module" for name in names if name not in MODEL_MODULES + _HEAD_MODULES]
-    if not lacking:
-        return None
-    return unsupported(" and ".join(lacking))

@@ -99,6 +99,12 @@ class Recipe:
     leaves_texts_bare: bool = False  # the template is only for a query with a document
     template_options: Mapping[str, Any] = field(default_factory=dict)  # such as `add_generation_prompt`
 
+    @property
+    def has_tokens_by_text(self) -> bool:
+        """Whether vLLM's keys make its classifier. A LogitScore module has ids, and its files say all."""
+        steps = [step for head in self.heads.values() for step in head.steps]
+        return any(isinstance(step, TokenLogits) and isinstance(step.tokens[0], str) for step in steps)
+
     def weight_prefixes(self) -> tuple[str, ...]:
         """Return how the names of the heads' tensors start, for those that are in the model's own files."""
         prefixes = []

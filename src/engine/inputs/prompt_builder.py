@@ -174,7 +174,7 @@ class PromptBuilder:
     # Subclasses call these two.
 
     def _new_file_reader(self, raw: RawInput) -> MediaReader:
-        return MediaReader(self.decoder, self.settings, raw.has_ended)
+        return raw.files or MediaReader(self.decoder, self.settings, raw.has_ended)
 
     def _media_key(self, content_hash: bytes, scope: CacheScope) -> bytes:
         """Return the key by which every cache knows a media item: the processor, encoder and prefix cache."""

@@ -4,10 +4,14 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from despina.engine.chat.messages import Attachment
 from despina.engine.config.settings import Modality
 from despina.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from despina.engine.inputs.media_decoder import MediaReader
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class RawInput:
     token_ids: Sequence[int] = ()  # in place of all the rest
     videos: Sequence[bytes | str] = ()
     has_ended: threading.Event = field(default_factory=threading.Event)  # once set, work on its files stops
+    files: "MediaReader | None" = None  # if it shares its limits on time with the other inputs of a list
 
     @property
     def media(self) -> dict[Modality, Sequence[bytes | str]]:

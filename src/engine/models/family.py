@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.checkpoint import Checkpoint, read_json
 from despina.engine.config.recipe import Recipe, last_token_recipe
 from despina.engine.layers.decoder import Decoder
 from despina.engine.layers.spec import ModelSpec
@@ -23,6 +23,14 @@ from despina.errors import LoadError, describe
 # With mistral-common installed, transformers would prefer a tokenizer that has no `tokenizers` backend.
 LOADING_OPTIONS = {"trust_remote_code": False, "mistral_format": False}
 Renames = tuple[tuple[str, str], ...]  # each is a pattern and its replacement
+
+
+def _add_eos_of_remote_code(tokenizer: Any, config: dict[str, Any]) -> None:
+    """gte-Qwen2's own tokenizer class appends the token that is pooled, which its tokenizer.json does not."""
+    is_asked = config.get("auto_map") and config.get("add_eos_token")
+    if is_asked and tokenizer.encode("a")[-1] != tokenizer.eos_token_id:
+        tokenizer.add_bos_token = bool(config.get("add_bos_token"))
+        tokenizer.add_eos_token = True
 
 
 class Family(ABC):
@@ -120,7 +128,10 @@ class Family(ABC):
             return load_tekken(folder)
         if needs_tiktoken_file(folder):
             return load_kimi_tokenizer(folder)
-        return AutoTokenizer.from_pretrained(folder, **LOADING_OPTIONS)
+        tokenizer = AutoTokenizer.from_pretrained(folder, **LOADING_OPTIONS)
+        if (self.checkpoint.root / "modules.json").is_file() and not self.checkpoint.is_for_generation:
+            _add_eos_of_remote_code(tokenizer, read_json(folder / "tokenizer_config.json") or {})
+        return tokenizer
 
     def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
         """Rearrange or split `weight`, whose `name` has been through `weight_renames`."""

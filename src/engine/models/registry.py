@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from despina.engine.config.checkpoint import Checkpoint
-from despina.engine.config.modules import GENERATE_ALONE, lacking_modules
+from despina.engine.config.modules import GENERATE_ALONE, Obstacle, supported_modules
 from despina.engine.models.classifiers import CLASSIFIER_ENDINGS
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
@@ -107,9 +107,7 @@ _BACKENDS = {
 
 def load_family(checkpoint: Checkpoint) -> Family:
     """Return our own family for `checkpoint`, or else the one that runs it in transformers' code."""
-    obstacle = lacking_modules(checkpoint.root)  # such a checkpoint may not even have a config.json
-    if obstacle and not checkpoint.is_for_generation:
-        raise LoadError(f"{checkpoint.name} {obstacle}. {GENERATE_ALONE}")
+    _refuse_unknown_modules(checkpoint)  # such a checkpoint may not even have a config.json
     tries_own_family = checkpoint.model_impl != "transformers"
     if checkpoint.is_mistral_format and tries_own_family:
         return _imported("native.pixtral_mistral_format.MistralFormatPixtral")(checkpoint)
@@ -120,6 +118,11 @@ def load_family(checkpoint: Checkpoint) -> Family:
     read_quantization(checkpoint)  # so that a format which we lack is the cause that is named
     architectures = config.get("architectures") or [None]
     architecture = architectures[0]
+    if "ColBERT" in str(architecture):  # it would load as a bare encoder, and give other vectors
+        raise LoadError(
+            f"{checkpoint.name} is not supported: {architecture} projects each token, marks and pads its "
+            "queries, and drops punctuation from its documents"
+        )
     if architecture in _ALWAYS_IN_TRANSFORMERS and checkpoint.model_impl in ("despina", "vllm"):
         logger.warning(
             "%s runs in transformers' code, although `model_impl` is %s: it has no family of ours",
@@ -136,6 +139,15 @@ def load_family(checkpoint: Checkpoint) -> Family:
             if architecture in FAMILIES:
                 logger.info("Trying transformers' code, since in our own family %s", error)
     return _hf_family(checkpoint, config, architecture)
+
+
+def _refuse_unknown_modules(checkpoint: Checkpoint) -> None:
+    if checkpoint.is_for_generation:
+        return
+    try:
+        supported_modules(checkpoint.root)
+    except Obstacle as obstacle:
+        raise LoadError(f"{checkpoint.name} {obstacle}. {GENERATE_ALONE}") from obstacle
 
 
 def load_backend(family: Family) -> "Backend[Any]":

@@ -4,14 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from despina.engine.config.checkpoint import read_json
-from despina.engine.config.modules import GENERATE_ALONE, Module, read_modules
+from despina.engine.config.modules import GENERATE_ALONE, Module, Obstacle, supported_modules
 from despina.engine.config.pooler_config import parse_pooler_config
 from despina.engine.config.recipe import Head, Recipe, Task, TokenLogits
 from despina.engine.config.settings import Settings
 from despina.engine.models.classifiers import PROCESS_REWARD_MODEL, architecture_of, head_from_tokens
 from despina.engine.models.family import Family
-from despina.engine.pooling.labels import with_labels
-from despina.engine.pooling.module_files import Obstacle
+from despina.engine.pooling.labels import SCORE_TASKS, with_labels
 from despina.engine.pooling.module_recipe import read_model_file, recipe_of_modules
 from despina.engine.pooling.overrides import with_overrides
 from despina.errors import LoadError
@@ -24,8 +23,9 @@ def read_recipe(family: Family, settings: Settings) -> Recipe:
     checkpoint = family.checkpoint
     if checkpoint.is_for_generation and not family.generates:
         raise LoadError(f"the settings ask to `generate`, but {checkpoint.name} gives only vectors or scores")
-    modules = read_modules(checkpoint.root)
+    modules: list[Module] = []
     try:
+        modules = supported_modules(checkpoint.root)
         recipe = _checkpoint_recipe(family, modules)
     except Obstacle as obstacle:
         # A client can read such a reranker's score from the log-probabilities of one token.
@@ -47,6 +47,9 @@ def _checkpoint_recipe(family: Family, modules: list[Module]) -> Recipe:
     if modules:
         recipe = recipe_of_modules(family, own, modules)
         saved_activation = read_model_file(family.checkpoint).activation_fn
+    if _gives_scores(own) and not _gives_scores(recipe):
+        # A classifier has kept the files of the embedder that it was trained from. CrossEncoder ignores them.
+        recipe, saved_activation = own, None
     if from_tokens:  # these keys mean a score as vLLM gives it, whatever the modules say
         heads: dict[Task, Head] = {"classify": from_tokens}
         if family.generates:
@@ -64,6 +67,10 @@ def _checkpoint_recipe(family: Family, modules: list[Module]) -> Recipe:
         sizes=_matryoshka_sizes(family.config) or recipe.sizes,
     )
     return with_labels(recipe, family.config, saved_activation)
+
+
+def _gives_scores(recipe: Recipe) -> bool:
+    return any(task in recipe.heads for task in SCORE_TASKS)
 
 
 def _tokenizer_limit(family: Family) -> int | None:
@@ -97,11 +104,9 @@ def _with_pair_template(recipe: Recipe, settings: Settings) -> Recipe:
     classifier = recipe.heads.get("classify")
     if classifier is None:
         return recipe
-    token_steps = [step for step in classifier.steps if isinstance(step, TokenLogits)]
-    if token_steps and recipe.uses_chat_template:
+    answers_with_token = any(isinstance(step, TokenLogits) for step in classifier.steps)
+    if answers_with_token and recipe.uses_chat_template:
         return replace(recipe, leaves_texts_bare=True)
-    # vLLM's keys name tokens by their texts. A LogitScore module has ids, and its files say all.
-    has_vllm_keys = any(isinstance(step.tokens[0], str) for step in token_steps)
-    if (has_vllm_keys or settings.chat_template) and not recipe.uses_chat_template:
+    if (recipe.has_tokens_by_text or settings.chat_template) and not recipe.uses_chat_template:
         return replace(recipe, uses_chat_template=True, leaves_texts_bare=True)
     return recipe

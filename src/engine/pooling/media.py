@@ -60,7 +60,7 @@ class MediaInputs:
             )
         room = context_length + 1  # the builder keeps a place for an output token
         if item.messages and not self._lone_image_prompt:
-            yield self._conversation(item, prompt, params, room, raw)
+            yield self._conversation(item, prompt, params, room, replace(raw, files=files))
             return
         if item.messages:
             item = self._without_roles(item, room)

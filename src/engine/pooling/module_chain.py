@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
-from despina.engine.config.modules import Module
+from despina.engine.config.modules import Module, lacking
 from despina.engine.config.recipe import (
     Dense,
     Head,
@@ -24,7 +24,7 @@ from despina.engine.config.recipe import (
 )
 from despina.engine.models.family import Family
 from despina.engine.pooling import module_files as files
-from despina.engine.pooling.module_files import CAUSAL_LOGITS, SCORES, SENTENCE, TOKENS, lacking
+from despina.engine.pooling.module_files import CAUSAL_LOGITS, SCORES, SENTENCE, TOKENS
 
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 

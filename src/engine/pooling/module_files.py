@@ -1,13 +1,14 @@
 """Reads the JSON files of sentence-transformers into structs, and refuses the keys that we do not know."""
 
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 from despina.engine.config.checkpoint import read_json
-from despina.engine.config.modules import unsupported
+from despina.engine.config.modules import broken, lacking
 from despina.engine.config.parsing import Count, PositiveCount
+from despina.errors import LoadError
 
 TOKENS = "token_embeddings"
 SENTENCE = "sentence_embedding"
@@ -15,15 +16,6 @@ SCORES = "scores"
 CAUSAL_LOGITS = "causal_logits"
 
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
-
-
-class Obstacle(Exception):
-    """Why a checkpoint cannot be pooled as its files ask. The message has no subject."""
-
-
-def lacking(what: str) -> Obstacle:
-    """Return the obstacle of a checkpoint that has `what`."""
-    return Obstacle(unsupported(what))
 
 
 class _Strict(msgspec.Struct, forbid_unknown_fields=True):
@@ -55,9 +47,10 @@ class TransformerFile(_Strict):
     modality_config: dict[str, ModalityEntry] = {}
     module_output_name: str | None = None
     processing_kwargs: dict[str, dict[str, Any] | None] | None = None
-    max_seq_length: PositiveCount | None = None
-    do_lower_case: bool = False
+    max_seq_length: Annotated[float, msgspec.Meta(ge=1)] | None = None  # 1e30 stands for no limit
+    do_lower_case: bool | None = None
     unpad_inputs: bool | None = None  # which changes no result
+    backend: str | None = None  # which the library ignores
     query_length: Any = None
     document_length: Any = None
     query_expansion: Any = None
@@ -148,9 +141,12 @@ class MultiVectorMaskFile(_Strict):
 
 def read_file(root: Path, name: str, struct: type[_Struct], is_optional: bool = False) -> _Struct:
     """Read the file `name` below `root`. An optional one that is missing gives the defaults."""
-    values = read_json(root / name)
+    try:
+        values = read_json(root / name)
+    except LoadError as error:
+        raise broken(f"we {error}") from error
     if values is None and not is_optional:
-        raise Obstacle(f"is a sentence-transformers model (modules.json), but lacks {name}")
+        raise broken(f"lacks {name}")
     try:
         return msgspec.convert(values or {}, struct)
     except msgspec.ValidationError as error:

@@ -6,18 +6,22 @@ from dataclasses import replace
 from typing import Any, cast, get_args
 
 from despina.engine.config.checkpoint import Checkpoint
-from despina.engine.config.modules import MODEL_MODULES, Module, lacking_modules
+from despina.engine.config.modules import MODEL_MODULES, Module, broken, lacking
 from despina.engine.config.recipe import Normalize, Recipe, Similarity
 from despina.engine.models.family import Family
 from despina.engine.pooling.module_chain import ModuleChain
-from despina.engine.pooling.module_files import ModelFile, Obstacle, TransformerFile, lacking, read_file
+from despina.engine.pooling.module_files import ModelFile, TransformerFile, read_file
 
 # Early versions named the Transformer module's file after the model.
 _FILE_KINDS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 # Arguments for transformers that change no result here, or that `_max_length` reads.
 _HARMLESS_ARGUMENTS = {
+    "add_pooling_layer",
     "attn_implementation",
+    "device_map",
     "dtype",
+    "logits_to_keep",
+    "low_cpu_mem_usage",
     "max_length",
     "model_max_length",
     "padding",
@@ -25,12 +29,23 @@ _HARMLESS_ARGUMENTS = {
     "pad_to_multiple_of",
     "restore_suffix",
     "return_tensors",
+    "safe_serialization",
     "torch_dtype",
     "truncation",
     "trust_remote_code",
     "use_cache",
     "use_fast",
+    "use_safetensors",
 }
+# The groups of arguments whose lengths are a text's, in the library's order of preference.
+_TEXT_GROUPS = (
+    "processing_kwargs.chat_template",
+    "processing_kwargs.text",
+    "processing_kwargs.common",
+    "tokenizer_args",
+    "processor_kwargs",
+)
+_ANY_LENGTH = 2**31  # more than any model's positions
 
 
 def read_model_file(checkpoint: Checkpoint) -> ModelFile:
@@ -71,13 +86,26 @@ def _refuse_options(transformer: TransformerFile) -> None:
 
 def _max_length(transformer: TransformerFile) -> int | None:
     """Return the longest sequence, if the module's file has it. Newer versions leave it to the tokenizer."""
-    groups = _arguments(transformer).values()
-    for key in ("max_length", "model_max_length"):
-        for group in groups:
-            length = group.get(key)
-            if isinstance(length, int) and length > 0:
-                return length
-    return transformer.max_seq_length
+    arguments = _arguments(transformer)
+    groups = [arguments.get(place, {}) for place in _TEXT_GROUPS]
+    lengths = [group.get(key) for key in ("max_length", "model_max_length") for group in groups]
+    for length in (*lengths, transformer.max_seq_length):
+        if isinstance(length, int | float) and length >= 1:
+            return int(min(length, _ANY_LENGTH))
+    return None
+
+
+def _refuse_remote_decoder(family: Family, transformer: TransformerFile) -> None:
+    """The configs of Stella and the first gte-Qwen2 name a usual decoder, but their code sees both ways."""
+    config = family.checkpoint.read_config()
+    remote_class = (config.get("auto_map") or {}).get("AutoModel")
+    runs_it = transformer.transformer_task == "feature-extraction"
+    if remote_class and runs_it and family.generates and "is_causal" not in config:
+        raise broken(
+            f"its model is remote code ({remote_class}), which is never run. If that code is "
+            f"{family.config.model_type}'s but for the attention mask, set `is_causal` in `hf_overrides`: "
+            "false if a token attends to later ones, as in Stella and gte-Qwen2, and else true"
+        )
 
 
 def _template_options(transformer: TransformerFile) -> dict[str, Any]:
@@ -117,15 +145,13 @@ def _truncated(recipe: Recipe, size: int) -> Recipe:
 def recipe_of_modules(family: Family, own: Recipe, modules: list[Module]) -> Recipe:
     """Complete `own`, the family's recipe, from the files of `modules`. Raise an Obstacle if we cannot."""
     checkpoint = family.checkpoint
-    obstacle = lacking_modules(checkpoint.root)
-    if obstacle:
-        raise Obstacle(obstacle)
     first, *others = modules
     if first.name not in MODEL_MODULES:
         raise lacking(f"a {first.name} module in the first place")
     model = read_model_file(checkpoint)
     transformer = _read_transformer_file(checkpoint)
     _refuse_options(transformer)
+    _refuse_remote_decoder(family, transformer)
 
     chain = ModuleChain(family, dict(own.heads))
     chain.start(first, transformer)

@@ -46,6 +46,7 @@ _PUBLISHED_PROMPTS = {
 _SAMPLE_TEXT = {"user": "Despina asks"}
 _SAMPLE_PAIR = {"query": "Despina asks", "document": "Despina finds"}
 _SAMPLE_PROMPT = "Despina listens"
+_SAMPLE_ROLE = "despina"
 
 
 class _Form(NamedTuple):
@@ -64,6 +65,8 @@ class PoolingTemplate:
         self.variables = {"add_generation_prompt": False, **recipe.template_options}
         self._text_form = self._find_form(_SAMPLE_TEXT)
         self._pair_form = self._find_form(_SAMPLE_PAIR)
+        if recipe.has_tokens_by_text and not prompts.settings.chat_template and self._writes_any_role():
+            self._pair_form = None  # it is a chat model's, and no reranker was trained on what it would write
         self._published = None
         if self._pair_form is None and self._answers_yes_or_no(recipe):
             self._published = _PUBLISHED_PROMPTS.get(family.config.model_type)
@@ -136,6 +139,10 @@ class PoolingTemplate:
             if not is_dumped and all(sample in text for sample in expected):
                 return form
         return None
+
+    def _writes_any_role(self) -> bool:
+        form = self._pair_form
+        return form is not None and _SAMPLE_ROLE in self._try({_SAMPLE_ROLE: "a", "document": "b"}, form)
 
     def _differs_by_task(self) -> bool:
         """Whether it writes a query otherwise than a document, as sentence-transformers lets it."""

@@ -1,8 +1,8 @@
 """Classifiers, reward models and yes-or-no rerankers on decoders, with transformers as the oracle."""
 
+import shutil
 from queue import SimpleQueue
 
-import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -20,7 +20,7 @@ from despina.engine.pooling.token_rows import read_token_rows
 from despina.engine.pooling.wire import EmbeddingRequest
 from tests.support.checkpoints import decoder_config, edited_copy, randomise
 from tests.support.harness import SMALL
-from tests.support.module_checkpoints import QUERY, TEXTS, assert_close
+from tests.support.module_checkpoints import PAIR_TEMPLATE, QUERY, TEXTS, assert_close
 from tests.support.tokenizers import byte_level
 
 TOKEN_IDS = [5, 80, 17, 33, 120]
@@ -164,7 +164,7 @@ def reranker(tmp_path_factory):
 def count_cached_tokens(engine, query, document):
     outputs = SimpleQueue()
     request = EmbeddingRequest(input=[document], query=[query], task="score")
-    engine._frontend.pool(PoolingCall(request, RawInput(""), parse_sampling_params({}), np.inf), outputs.put)
+    engine._frontend.pool(PoolingCall(request, RawInput(""), parse_sampling_params({})), outputs.put)
     return outputs.get().num_cached_tokens
 
 
@@ -201,11 +201,14 @@ def test_the_settings_template_writes_the_pair_for_an_untied_head(model_impl, tm
             assert_close(engine.score(QUERY, ["it is"], prompt=instruction), [reranker.score(token_ids)])
 
 
-def test_other_tokens_give_their_logits_and_no_prompt_is_guessed(reranker):
+def test_other_tokens_give_their_logits_and_no_prompt_is_guessed(reranker, tmp_path):
+    """The chat template of this copy writes any role, as most do."""
+    folder = shutil.copytree(reranker.folder, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(PAIR_TEMPLATE)
     tokens = ["a", "b", "yes"]
     overrides = {"classifier_from_token": tokens, "method": "no_post_processing"}
     logits = logits_of(reranker.model, TOKEN_IDS)[-1, reranker.tokenizer.convert_tokens_to_ids(tokens)]
-    with Engine(reranker.folder, **SMALL, hf_overrides=overrides) as engine:
+    with Engine(folder, **SMALL, hf_overrides=overrides) as engine:
         assert engine.labels == tuple(tokens)
         assert_close(engine.classify([TOKEN_IDS], use_activation=False)[0], logits)
         with pytest.raises(InvalidRequest, match="writes the messages of `query` and `document`"):

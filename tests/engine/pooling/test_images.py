@@ -15,6 +15,7 @@ from despina.errors import InvalidRequest, LoadError
 from tests.support.checkpoints import edited_copy
 from tests.support.image_retrievers import MAX_TOKENS, MIXED, Retriever
 from tests.support.media import picture, turn
+from tests.support.module_checkpoints import module_list, recipe_of, write_files
 from tests.support.pdfs import coloured_pages
 
 pytestmark = pytest.mark.usefixtures("shared_decoders")
@@ -149,6 +150,34 @@ def test_weights_load_under_the_names_of_transformers_4(name, decoder, head, ref
     save_file(weights, tmp_path / "model.safetensors")
     with Engine(str(tmp_path), **SETTINGS) as engine:
         assert_close(engine.embed_tokens(MIXED[:2]), [model.token_vectors(given) for given in MIXED[:2]])
+
+
+def test_sentence_transformers_first_clip_module_has_the_model_in_a_subfolder(reference, tmp_path):
+    model = reference("old_wide_clip")
+    shutil.copytree(model.folder, tmp_path / "0_CLIPModel")
+    (module,) = module_list("CLIPModel")
+    write_files(tmp_path, {"modules.json": [module | {"path": "0_CLIPModel"}]})
+    with Engine(str(tmp_path), **SETTINGS) as engine:
+        vectors = engine.embed(MIXED[:2])
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    assert not np.allclose(lengths, 1)
+    assert_close(vectors / lengths, [model.vector(given) for given in MIXED[:2]])
+
+
+def test_sentence_transformers_retrieval_task_keeps_the_retrievers_own_recipe(reference, tmp_path):
+    folder = reference("colpali").folder
+    entry = {"method": "forward", "method_output_name": "embeddings"}
+    files = {
+        "modules.json": module_list("Transformer", "MultiVectorMask"),
+        "1_MultiVectorMask/config.json": {"skiplist_words": [], "skiplist_tasks": ["document"]},
+        "sentence_bert_config.json": {
+            "transformer_task": "retrieval",
+            "modality_config": {"text": entry, "image": entry},
+            "module_output_name": "token_embeddings",
+        },
+    }
+    saved = write_files(shutil.copytree(folder, tmp_path / "model"), files)
+    assert recipe_of(saved) == recipe_of(folder)
 
 
 def test_naflex_is_refused_by_name(reference, tmp_path):

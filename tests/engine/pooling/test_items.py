@@ -1,7 +1,9 @@
 """Images and messages in a chat template: Qwen3-VL's embedder and reranker, and chat models."""
 
 import io
+from queue import SimpleQueue
 
+import msgspec
 import numpy as np
 import pypdfium2
 import pytest
@@ -12,6 +14,10 @@ from PIL import Image
 from tokenizers import processors
 
 from despina import Engine
+from despina.engine.inputs.media_decoder import MediaReader
+from despina.engine.inputs.raw_input import RawInput
+from despina.engine.inputs.sampling_params import parse_sampling_params
+from despina.engine.pooling.inputs import PoolingCall
 from despina.errors import InvalidRequest
 from tests.support.clients import run_client
 from tests.support.image_retrievers import Retriever
@@ -103,6 +109,27 @@ def test_qwen3_vl_embedding_equals_sentence_transformers(embedder):
             engine.embed(chats, prompt="Find a car.")
 
         np.testing.assert_allclose(engine.embed([PDF]), engine.embed(PAGES), atol=TOLERANCE)
+
+
+def test_a_remote_requests_conversations_and_images_share_its_limits_on_time(embedder, monkeypatch):
+    readers = []
+    read = MediaReader.read
+
+    def recording(self, payload):
+        readers.append(self)
+        return read(self, payload)
+
+    monkeypatch.setattr(MediaReader, "read", recording)
+    folder, _ = embedder
+    inputs = [{"messages": [turn("user", WIDE)]}, {"messages": [turn("user", TALL)]}]
+    request = msgspec.json.encode({"input": inputs})
+    outputs = SimpleQueue()
+    with Engine(str(folder / "embedder"), **SETTINGS) as engine:
+        engine._frontend.pool(
+            PoolingCall(request, RawInput("", [WIDE]), parse_sampling_params({})), outputs.put
+        )
+        assert len(outputs.get().pooled.rows) == len(readers) == 3
+    assert len(set(readers)) == 1
 
 
 def test_a_clip_of_sentence_transformers_is_not_normalised(embedder):

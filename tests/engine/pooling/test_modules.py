@@ -1,13 +1,18 @@
 """Checkpoints that sentence-transformers has saved, with that library as the oracle."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import save_file
 
 from despina import Engine, InvalidRequest, LoadError
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.settings import parse_settings
+from despina.engine.models.registry import load_family
 from tests.support.cases import CASES
 from tests.support.harness import SMALL
 from tests.support.module_checkpoints import (
@@ -161,6 +166,77 @@ def outputs(method, name):
 def test_what_we_lack_fails_the_load_by_name(files, cause, embedder):
     with pytest.raises(LoadError, match=cause):
         recipe_of(embedder(files))
+
+
+@pytest.mark.parametrize("name", [MODULES, POOLING, MODEL, TRANSFORMER])
+@pytest.mark.parametrize("content", [b"", b"[3]", b"\xff{"])
+def test_a_broken_file_does_not_stop_a_model_that_is_only_to_generate(name, content, embedder):
+    folder = embedder({})
+    (folder / name).write_bytes(content)
+    with pytest.raises(LoadError, match=f'cannot read .*{name}.*"runner": "generate"'):
+        recipe_of(folder)
+    assert name in recipe_of(folder, runner="generate").obstacle
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_files_may_be_saved_as_on_windows(encoding, embedder):
+    folder = embedder({MODEL: {"prompts": {"query": "Frage über: "}}, TRANSFORMER: {"max_seq_length": 30}})
+    as_published = recipe_of(folder)
+    for name in (MODULES, POOLING, MODEL, TRANSFORMER):
+        text = json.dumps(json.loads((folder / name).read_bytes()), indent=2, ensure_ascii=False)
+        (folder / name).write_text(text, encoding=encoding, newline="\r\n")
+    assert recipe_of(folder) == as_published
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_seq_length": 30.0, "do_lower_case": None, "backend": "torch"},
+        {"model_args": {"add_pooling_layer": False, "safe_serialization": True, "max_length": 20}},
+        {"processing_kwargs": {"audio": {"max_length": 20}}},
+        {"max_seq_length": int(1e30), "tokenizer_args": {"model_max_length": 30}},
+    ],
+)
+def test_an_option_that_changes_no_vector_is_passed_over(options, embedder):
+    assert recipe_of(embedder({TRANSFORMER: {"max_seq_length": 30} | options})).max_length == 30
+
+
+def test_a_copied_module_list_may_name_a_subfolder_that_is_not_there(embedder):
+    first, *others = module_list("Transformer", "Pooling")
+    assert "embed" in recipe_of(embedder({MODULES: [first | {"path": "0_Transformer"}, *others]})).heads
+
+
+def test_a_classifier_ignores_the_files_of_the_embedder_that_it_was_trained_from(embedder):
+    folder = embedder({MODEL: {"prompts": {"query": "Ask: "}, "default_prompt_name": "query"}})
+    recipe = recipe_of(folder, hf_overrides={"architectures": ["Qwen3ForSequenceClassification"]})
+    assert list(recipe.heads) == ["classify"]
+    assert not recipe.prompts
+
+
+def test_a_decoder_in_remote_code_needs_its_mask_named_and_gets_its_eos(embedder, tiny):
+    """Stella and gte-Qwen2 are published so."""
+    remote_code = {
+        "config.json": {"auto_map": {"AutoModel": "modeling_qwen.Qwen2Model"}},
+        "tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["own.Slow", "own.Fast"]}},
+    }
+    remote_code["tokenizer_config.json"] |= {"add_eos_token": True}
+    base = tiny("qwen3")
+    folder = embedder(
+        {name: json.loads((base / name).read_text()) | remote_code[name] for name in remote_code}
+    )
+    with pytest.raises(LoadError, match=r"remote code \(modeling_qwen.*set `is_causal`"):
+        recipe_of(folder)
+
+    def token_ids(**values):
+        family = load_family(Checkpoint.open(parse_settings({"model": str(folder), **values})))
+        return family.load_tokenizer().encode("a cat")
+
+    usual = hf.AutoTokenizer.from_pretrained(base)
+    assert token_ids(runner="generate") == usual.encode("a cat")
+    for is_causal in (False, True):
+        overrides = {"is_causal": is_causal}
+        assert "embed" in recipe_of(folder, hf_overrides=overrides).heads
+        assert token_ids(hf_overrides=overrides) == usual.encode("a cat</s>", add_special_tokens=False)
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,7 @@ def test_an_entry_that_we_lack_is_refused_before_the_model_is_read(config, cause
         ({"hf_overrides": CLASSIFIER, "convert": "embed"}, "has only classify"),
         ({"hf_overrides": CLASSIFIER, "runner": "generate"}, "gives only vectors or scores"),
         ({"hf_overrides": CLASSIFIER | {"sbert_ce_default_activation_function": "torch.nn.Tanh"}}, "Tanh"),
+        ({"hf_overrides": {"architectures": ["HF_ColBERT"], "model_type": "bert"}}, "HF_ColBERT projects"),
         ({"hf_overrides": {"classifier_from_token": ["a"]}}, "needs a `method`"),
         ({"hf_overrides": {"is_original_qwen3_reranker": True}}, "must list tokens"),
         ({"hf_overrides": {"classifier_from_token": ["a"], "method": "from_2_way_softmax"}}, "two tokens"),
