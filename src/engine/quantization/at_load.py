@@ -27,6 +27,8 @@ from despina.engine.quantization.schemes import AT_LOAD, HEAD_SCHEME
 # The last matrix of a layer's MLP, under our name and under those of Persimmon and OPT in transformers.
 _DOWN_PROJECTION = re.compile(r"\blayers\.(\d+)\.(?:mlp\.down_proj|mlp\.dense_4h_to_h|fc2)$")
 _SMALLEST_RANGE = 1e-20  # so that a group of zeros has a scale to divide by
+# BERT's few huge activations magnify the error of a whole row's scale. A CPU pays little for groups.
+_ENCODER_INT8 = Scheme("int8", group_size=32)
 _INT8_MAX = 127
 _INT4_MAX = 15
 
@@ -40,6 +42,7 @@ class ModelParts:
     experts: Sequence[nn.Module] = ()
     head: nn.Module | None = None
     towers: Sequence[nn.Module] = ()  # the linear layers in the towers' transformer layers
+    is_encoder: bool = False  # the `decoder` is a model with no KV cache
 
 
 def _is_outer_down_projection(path: str, num_layers: int) -> bool:
@@ -52,6 +55,8 @@ def _is_outer_down_projection(path: str, num_layers: int) -> bool:
 
 def choose_schemes(parts: ModelParts, scheme: Scheme, device: torch.device) -> dict[nn.Module, Scheme]:
     """Return the scheme of each layer that is quantised, where the user has asked for `scheme`."""
+    if parts.is_encoder and device.type == "cpu" and scheme is AT_LOAD["int8"]:
+        scheme = _ENCODER_INT8
     schemes = dict.fromkeys(parts.experts, scheme)
     for path, layer in parts.decoder.items():
         schemes[layer] = scheme

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -49,14 +50,16 @@ def _parts_of(model: Any, expert_paths: Mapping[str, object], replaced_tower: st
     )
 
 
-def quantize_at_load(model: Any, scheme: Scheme, device: torch.device, replaced_tower: str | None) -> None:
+def quantize_at_load(
+    model: Any, scheme: Scheme, device: torch.device, replaced_tower: str | None, is_encoder: bool
+) -> None:
     """Have the layers of `model` give codes when they are read, which are rounded on `device`.
 
     The tower at the path `replaced_tower` is left as it is, since its weights move to a tower of ours.
     """
     experts = fusable_experts(model)
     parts = _parts_of(model, experts, replaced_tower)
-    schemes = choose_schemes(parts, scheme, device)
+    schemes = choose_schemes(replace(parts, is_encoder=is_encoder), scheme, device)
     for path, module in model.named_modules():
         if path in experts:
             keep_on_host(module, experts[path])

@@ -46,7 +46,8 @@ def load_source(family: HfFamily, options: LoadOptions) -> Source:
             weight_dtype = family.config.dtype
         source = _read(family, weight_dtype, options.device)
     if scheme:
-        quantize_at_load(source.model, scheme, options.device, family.replaced_tower)
+        is_encoder = not family.decoder_spec().has_kv_cache
+        quantize_at_load(source.model, scheme, options.device, family.replaced_tower, is_encoder)
     set_final_dtypes(source.model, dtype)
     source.model.eval().requires_grad_(requires_grad=False)
     return source

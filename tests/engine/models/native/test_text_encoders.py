@@ -12,6 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from despina import Engine
 from despina.cli.main import main
+from despina.engine.config.checkpoint import Checkpoint
+from despina.engine.config.settings import Settings
+from despina.engine.models.registry import load_family
 from despina.errors import InvalidRequest, LoadError
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import edited_copy
@@ -65,6 +68,7 @@ def test_each_tokens_state_is_that_of_transformers_and_vllms_token_is_pooled(nam
     "settings",
     [
         {"max_num_batched_tokens": 8},  # most inputs exceed it
+        {"max_num_batched_tokens": 2**30, "max_num_seqs": 3},  # a scratch for so many would not fit
         {"max_num_seqs": 2, "block_size": 5, "num_gpu_blocks_override": 1},
     ],
     ids=str,
@@ -187,6 +191,22 @@ def test_a_variant_that_we_lack_is_refused_by_name(name, changes, key, encoder, 
         load(folder)
 
 
+@pytest.mark.parametrize(("name", "model_impl"), [("sans_pos", "auto"), ("rope", "transformers")])
+def test_modernbert_rotates_whatever_its_config_calls_that(name, model_impl, encoder):
+    tiny = encoder("modernbert")
+    with load(tiny.folder, model_impl=model_impl, hf_overrides={"position_embedding_type": name}) as engine:
+        check_states(engine, tiny)
+
+
+def test_embeddinggemmas_window_is_the_files_in_each_version_of_transformers(encoder, monkeypatch):
+    family = load_family(Checkpoint.open(Settings(model=str(encoder("embeddinggemma").folder))))
+    assert family.decoder_spec().sliding_window == 3
+    as_saved = family.config.to_dict()
+    monkeypatch.setattr(type(family.config), "to_dict", lambda _: as_saved)
+    family.config.sliding_window = 4  # as in 5.17, whose bound is exclusive
+    assert family.decoder_spec().sliding_window == 3
+
+
 @pytest.mark.parametrize(
     ("key", "value"),
     [
@@ -255,4 +275,4 @@ def test_real_vectors_hold_in_int8():
     for quantization in (None, "int8"):
         with load("sentence-transformers/all-MiniLM-L6-v2", quantization=quantization) as engine:
             vectors.append(engine.embed(texts))
-    assert cosines(*vectors).min() > 0.99
+    assert cosines(*vectors).min() > 0.998  # one scale for each row would give 0.997
