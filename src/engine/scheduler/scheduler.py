@@ -107,6 +107,8 @@ class Scheduler:
         # Phase 1: preempt the requests that have to give way. Without a cache, all are in their only step.
         if self._has_kv_cache:
             self._make_way()
+        elif self._fairness.is_mixed:
+            self._fairness.promote_overdue(scheduled.number)
 
         # Phase 2: decode.
         unfinished = self._schedule_decodes()

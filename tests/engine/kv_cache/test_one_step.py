@@ -11,6 +11,7 @@ from despina.engine.request import Prompt, Request
 from despina.engine.runner.dummy_steps import DummyBatch
 from despina.engine.runner.layout import StepLayout
 from despina.engine.runner.request_table import RequestTable
+from despina.engine.scheduler.fairness import PATIENCE
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import ModelRunnerOutput
 from despina.engine.scheduler.scheduler import Scheduler
@@ -70,7 +71,7 @@ def test_a_model_cannot_keep_the_keys_of_only_some_layers():
         layout_of(OneStepAttention(), AttentionSpec(2, 2, 8).kind)
 
 
-def test_a_request_in_its_only_step_takes_no_blocks_and_never_gives_way():
+def scheduler_without_cache():
     limits = SchedulerLimits(
         num_blocks=1,
         block_size=BLOCK_SIZE,
@@ -79,7 +80,11 @@ def test_a_request_in_its_only_step_takes_no_blocks_and_never_gives_way():
         chunked_prefill=False,
         kv_groups=layout_of(OneStepAttention()).groups,
     )
-    scheduler = Scheduler(limits)
+    return Scheduler(limits)
+
+
+def test_a_request_in_its_only_step_takes_no_blocks_and_never_gives_way():
+    scheduler = scheduler_without_cache()
     for request_id in (0, 1):
         scheduler.add(Request(request_id, Prompt([7] * 20), max_tokens=1, priority=5))
     first = scheduler.schedule()
@@ -91,3 +96,15 @@ def test_a_request_in_its_only_step_takes_no_blocks_and_never_gives_way():
     output = scheduler.update(first, ModelRunnerOutput(token_ids={0: 0, 1: 0}))
     assert [row[0] for row in output.rows] == [0, 1]
     assert [chunk[1:] for chunk in scheduler.schedule().chunks] == [(0, 20)]
+
+
+def test_a_flood_of_urgent_requests_does_not_starve_another():
+    scheduler = scheduler_without_cache()
+    scheduler.add(Request(0, Prompt([7] * 20), max_tokens=1, priority=5))
+    for request_id in range(1, 4 * PATIENCE):
+        scheduler.add(Request(request_id, Prompt([7] * 20), max_tokens=1, priority=0))
+    finished = []
+    while scheduler.has_work:
+        output = scheduler.update(scheduler.schedule(), ModelRunnerOutput(token_ids={0: 0, 1: 0}))
+        finished += [row[0] for row in output.rows]
+    assert finished.index(0) == 2 * PATIENCE
