@@ -36,6 +36,8 @@ _ENCODER_KEYS = {
     "position_embedding_type": ("absolute", "so its positions are not those of transformers' code"),
     "feed_forward_type": ("original", "so its MLPs are not those of transformers' code"),
 }
+# ModernBERT always rotates. Its published configs call that "absolute", "sans_pos" or "rope".
+_IDLE_ENCODER_KEYS = {("modernbert", "position_embedding_type")}
 
 
 class CacheLimit(NamedTuple):
@@ -109,7 +111,7 @@ def check_own_encoder(config: Any) -> None:
     """Refuse what a text encoder's `config` asks for, and our families lack."""
     for key, (fixed, effect) in _ENCODER_KEYS.items():
         value = getattr(config, key, None)
-        if value not in (None, fixed):
+        if value not in (None, fixed) and (config.model_type, key) not in _IDLE_ENCODER_KEYS:
             raise _refusal(key, value, effect)
     # Jina's and Nomic's models name one of transformers' types, but compute something else.
     for key, target in (getattr(config, "auto_map", None) or {}).items():

@@ -38,14 +38,19 @@ def _spec(config: Any) -> DecoderSpec:
 
 
 class Gemma3Text(TwoWayFamily):
-    """Gemma 3 without a tower, or EmbeddingGemma. In transformers, only this form caps its logits.
-
-    With `use_bidirectional_attention`, the config's class has already halved the file's `sliding_window`.
-    """
+    """Gemma 3 without a tower, or EmbeddingGemma. In transformers, only this form caps its logits."""
 
     def causal_spec(self) -> DecoderSpec:
         spec = _spec(self.config)
         return replace(spec, logit_soft_cap=self.config.final_logit_softcapping)
+
+    def decoder_spec(self) -> DecoderSpec:
+        spec = super().decoder_spec()
+        if not self.config.use_bidirectional_attention:
+            return spec
+        # The file's window spans both sides. The attribute is half of it, or in transformers 5.17 one more.
+        both_sides = self.config.to_dict()["sliding_window"]
+        return replace(spec, sliding_window=both_sides // 2)
 
 
 class Gemma3(SiglipFamily):
