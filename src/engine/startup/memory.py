@@ -77,10 +77,9 @@ def dummy_batch(
 
 
 def dummy_pooled_batch(
-    model: Model, family: Family, settings: Settings, token_budget: int, context_length: int
+    model: Model, family: Family, settings: Settings, num_rows: int, context_length: int
 ) -> SchedulerOutput:
-    """Build the costliest step of a model with no KV cache: the most rows, in the longest inputs."""
-    num_rows = min(max(token_budget, context_length), settings.max_num_seqs * context_length)
+    """Build the costliest step of a model with no KV cache: `num_rows`, in the longest inputs."""
     prompts = []
     for start in range(0, num_rows, context_length):
         length = min(context_length, num_rows - start)

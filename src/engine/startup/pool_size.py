@@ -64,10 +64,11 @@ def size_pool(
     block_size = settings.block_size
     layout = KVLayout.of(model.decoder.spec, block_size, model.kv_dtype)
     if layout.is_scratch:
-        num_blocks = layout.scratch_blocks(max(token_budget, max_length))
+        num_rows = min(max(token_budget, max_length), settings.max_num_seqs * max_length)
+        num_blocks = layout.scratch_blocks(num_rows)
         if model.device.type == "cpu":
             return PoolSize(num_blocks)
-        scheduled = dummy_pooled_batch(model, family, settings, token_budget, max_length)
+        scheduled = dummy_pooled_batch(model, family, settings, num_rows, max_length)
         profile = profile_gpu(model, scheduled, block_size, claims.used_at_start, runner_type)
         logger.info("GPU memory: %s", profile.summary())
         _check_share(profile, gpu_share(settings.gpu_memory_utilization, claims.num_instances))
