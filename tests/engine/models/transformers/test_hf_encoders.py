@@ -98,6 +98,8 @@ def test_remote_code_is_passed_over_only_where_transformers_has_taken_it_in(elec
     ("class_name", "changes", "cause"),
     [
         ("DebertaV2Model", {}, "does not call transformers' attention interface"),
+        ("LongformerModel", {"attention_window": 8}, "does not call transformers' attention interface"),
+        ("XmodModel", {}, "needs each text's language"),
         ("MobileBertModel", NARROW, "mixes tokens outside attention"),
         # It scales its embeddings by the share of mask tokens, which it would count over the whole step.
         (
@@ -129,16 +131,18 @@ def test_the_proof_notices_a_model_that_counts_its_positions_otherwise(electra, 
         load(electra.folder)
 
 
-def test_an_adapter_changes_only_its_own_requests(electra, tmp_path):
-    adapted = AnyEncoder("ElectraModel", tmp_path / "model", **NARROW)
+def test_an_adapter_changes_only_its_own_requests(tmp_path):
+    """It was trained under a head, and adapts that and the pooler too."""
+    base = AnyEncoder("BertForPreTraining", tmp_path / "base")
+    adapted = AnyEncoder("BertForPreTraining", tmp_path / "model")
     save_adapter(adapted.model, tmp_path / "adapters" / "a", seed=1, target_modules="all-linear")
     expected = adapted.states(INPUTS[0])
-    assert np.abs(expected - electra.states(INPUTS[0])).max() > 0.1
-    with load(electra.folder, enable_lora=True, runtime_lora_dir=str(tmp_path / "adapters")) as engine:
+    assert np.abs(expected - base.states(INPUTS[0])).max() > 0.1
+    with load(base.folder, enable_lora=True, runtime_lora_dir=str(tmp_path / "adapters")) as engine:
         engine.load_lora_adapter("a", str(tmp_path / "adapters" / "a"))
         actual, *_ = engine.embed_tokens(INPUTS, use_activation=False, lora_name="a")
         np.testing.assert_allclose(actual, expected, atol=1e-4)
-        np.testing.assert_allclose(*both_states(engine, electra, INPUTS), atol=1e-4)
+        np.testing.assert_allclose(*both_states(engine, base, INPUTS), atol=1e-4)
 
 
 def size_of(folder, shard=Shard(), **values):

@@ -1,9 +1,12 @@
 """The family of any text encoder that runs in transformers' code."""
 
+import inspect
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import transformers
+from torch import Tensor
 from transformers.models.auto import modeling_auto
 
 from despina.engine.config.recipe import Dense, Head, HeadStep, InnerActivation, Mode
@@ -18,6 +21,8 @@ from despina.errors import LoadError
 _TAKEN_IN = ("esm", "esmc", "eurobert", "gte", "jina_embeddings_v3", "nomic_bert")
 _ROBERTAS = ("camembert", "data2vec-text", "roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl")
 _EUROBERT_MODES: dict[str, Mode] = {"bos": "cls", "mean": "mean"}
+_FURTHER_INPUTS = {"layoutlm": "each word's box on its page", "xmod": "each text's language"}  # by model type
+_UNUSED_LAYERS = ("pooler.", "cls.", "lm_head.")  # PEFT's "all-linear" adapts these too
 
 
 class _Classifier(NamedTuple):
@@ -57,6 +62,7 @@ class HfEncoderFamily(EncoderFamily, HfFamily):
 
     backend_name = "text_encoders"
     optional_weights = ("pooler.",)
+    weight_renames = ()  # `convert_weight` gives the names
 
     @property
     def model_class(self) -> Any:
@@ -85,6 +91,13 @@ class HfEncoderFamily(EncoderFamily, HfFamily):
         config.chunk_size_feed_forward = 0  # it changes no result, and would have to divide each step's rows
         return config
 
+    def convert_weight(self, name: str, weight: Tensor) -> Iterable[tuple[str, Tensor]]:
+        """Place a LoRA adapter's tensor in the base model. It may have been trained under a head."""
+        path = name.removeprefix(f"{self.model_class.base_model_prefix}.")
+        if path.startswith(_UNUSED_LAYERS):
+            return []
+        return [(f"decoder.model.{path}", weight)]
+
     def refusal(self, cause: object) -> LoadError:
         name = f"{self.checkpoint.name} ({self.model_class.__name__})"
         return LoadError(f"{name} cannot run on packed texts in transformers' code: {cause}")
@@ -95,6 +108,11 @@ class HfEncoderFamily(EncoderFamily, HfFamily):
         has_parts = any(getattr(config, name, None) for name in config.sub_configs)
         if has_parts or not all(hasattr(config, name) for name in sizes):
             raise self.refusal("it is not one stack of attention layers over a text")
+        if config.model_type in _FURTHER_INPUTS:
+            raise self.refusal(f"it needs {_FURTHER_INPUTS[config.model_type]}")
+        # A trace would show this too, but some such models fail in it first.
+        if not hasattr(inspect.getmodule(self.model_class), "ALL_ATTENTION_FUNCTIONS"):
+            raise self.refusal("it does not call transformers' attention interface")
         spec = estimated_spec(config)
         whole = spec.layers[0].spec._replace(kind=OneStepAttention())
         first_position = 0 if self.padding_id is None else self.padding_id + 1
