@@ -48,11 +48,8 @@ from despina.gateway.watchdog import Watchdog
 _TRIM_SECONDS = 1
 _WITH_NAMED_EVENTS = ("/v1/responses", "/v1/messages")  # their streams have no end mark
 _TOKENIZER_PATHS = ("/tokenize", "/detokenize", "/tokenizer_info")  # which are the same for every adapter
-_OPTIONAL_MODEL_IN_V1 = (
-    "/v1/rerank",
-    "/v1/score",
-    "/v1/embed",
-)  # the others there are OpenAI's or Anthropic's
+# The other routes there are OpenAI's or Anthropic's.
+_OPTIONAL_MODEL_IN_V1 = ("/v1/rerank", "/v1/score", "/v1/embed")
 _SCORING_OPTIONS = (*TRUNCATION_OPTIONS, "documents")
 
 _Reader = Callable[[Request], Awaitable[Fields]]
@@ -144,8 +141,8 @@ class _Gateway:
             self._route("/rerank", read_json, rerank, _SCORING_OPTIONS),
             self._route("/v1/rerank", read_json, rerank, _SCORING_OPTIONS),
             self._route("/v2/rerank", read_json, rerank_v2, _SCORING_OPTIONS),
-            self._route("/v1/embed", read_json, embed_v1),
-            self._route("/v2/embed", read_json, embed_v2),
+            self._route("/v1/embed", read_json, embed_v1, TRUNCATION_OPTIONS),
+            self._route("/v2/embed", read_json, embed_v2, TRUNCATION_OPTIONS),
             self._route("/v1/audio/transcriptions", read_form, transcribe, ["timestamp_granularities"]),
             self._route("/v1/audio/translations", read_form, translate, ["timestamp_granularities"]),
             self._route("/tokenize", read_json, tokenize, CHAT_OPTIONS),

@@ -12,7 +12,7 @@ from despina.gateway.embeddings import PROMPT_OF_INPUT_TYPE, Dimensions
 from despina.gateway.errors import OVERFLOW, ApiError
 from despina.gateway.fields import Fields
 from despina.gateway.models import query_one
-from despina.gateway.pooling_calls import PoolingCalls, Result
+from despina.gateway.pooling_calls import TRUNCATION_OPTIONS, PoolingCalls, Result
 from despina.gateway.pooling_inputs import Entries, media_entry, take_contents, text_entry
 from despina.gateway.vectors import Encoding, VectorWriter
 
@@ -95,6 +95,8 @@ async def _written(results: list[Result], kind: str, writer: VectorWriter) -> li
 
 async def _embed(fields: Fields, calls: CallGroup, types: list[str]) -> dict[str, Any]:
     inputs = _take_inputs(fields)
+    for name in TRUNCATION_OPTIONS:
+        fields.refuse(name, [], "set `truncate` and `max_tokens`")
     pooling = PoolingCalls(fields, calls, task="embed")
     max_tokens = _take_truncation(fields, pooling)
     pooling.pooling_params["dimensions"] = fields.take("output_dimension", Dimensions, None)

@@ -98,9 +98,9 @@ async def embed(fields: Fields, calls: CallGroup) -> dict[str, Any] | Response:
     pooling, inputs = await _take_request(fields, calls, task="embed")
     encoding = take_encoding(fields)
     fields.refuse_the_rest()
-    says_whose_ids = pooling.options["add_special_tokens"] is not None
-    if not says_whose_ids and may_be_openais(inputs, encoding.format, calls.exchange.user_agent):
-        probe = TokenProbe(fields.model, calls.aside(), pooling.sharing)
+    are_ids_own = pooling.options["add_special_tokens"] is False  # true is the default, and says nothing
+    if not are_ids_own and may_be_openais(inputs, encoding.format, calls.exchange.user_agent):
+        probe = TokenProbe(fields.model, calls.aside())
         inputs = await read_openai_tokens(inputs, fields.model_name, probe)
     written = await _written_results(pooling, inputs, encoding)
     if not encoding.is_json:

@@ -36,6 +36,7 @@ BODY_ITEMS = Limit("JSON strings, lists and objects in a body", 500_000, _SPLIT)
 PROMPTS = Limit("prompts or inputs", 2048, _SPLIT)
 TOKEN_IDS = Limit("token ids", 1 << 22, _SPLIT)  # that are held as Python's integers at one time
 SHARED_PARAMETER_BYTES = Limit("bytes of parameters for several prompts", 2 << 20, "send each prompt alone")
+TEMPLATE_OPTION_BYTES = Limit("bytes, counted once for each conversation", 128 << 20, _SPLIT)
 RESPONSE_ITEMS = Limit("items or tools", 32_768, _SHORTEN)
 REFERRED_BYTES = Limit("bytes of items that are given by reference", 128 << 20, _SHORTEN)
 TOOL_BYTES = Limit("bytes of tools", 4 << 20, "send fewer tools")

@@ -106,9 +106,11 @@ class ModelDirectory:
         targets: dict[str, Target] = {}
         for model in models:
             facts = self._known.get(model, {})
+            # Clients cut their texts by this, and an embedder may take fewer tokens than its context holds.
+            length_name = "max_model_len" if facts.get("generates", True) else "max_input_tokens"
             own = Target(
                 model,
-                max_model_len=facts.get("max_model_len"),
+                max_model_len=facts.get(length_name),
                 loads_adapters=facts.get("loads_adapters", False),
             )
             for name in [*facts.get("served_model_names", ()), model]:

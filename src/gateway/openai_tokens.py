@@ -5,7 +5,7 @@ header says so. Taken for the model's own, they would give the vectors of nonsen
 
 - An embedder's own ids lie between its special tokens, such as `[CLS]` and `[SEP]`.
 - A tokenizer's ids survive: they come out the same when their text is tokenised again. A few of another's
-  often do too, so a model that generates is also asked whether they make sense to it.
+  often do too. For a model with no closing token, that leaves a doubt, which is refused.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from despina.gateway import limits
 from despina.gateway.errors import ApiError
 from despina.gateway.openai_vocabulary import NAME, load_vocabulary
 from despina.gateway.pooling_inputs import Entries, text_entry
-from despina.gateway.token_probe import EDGE_TOKENS, SAMPLE_TOKENS, Frame, TokenProbe, is_most, survives
+from despina.gateway.token_probe import EDGE_TOKENS, SAMPLE_TOKENS, TokenProbe, is_most, survives
 
 _NUM_SAMPLES = 4  # of the longest inputs
 _REMEDY = (
@@ -42,14 +42,27 @@ async def read_openai_tokens(inputs: Entries, model_name: str, probe: TokenProbe
     samples = [_ends_of(msgspec.json.decode(entry.json)) for entry in longest]
     vocabulary = await asyncio.to_thread(load_vocabulary, model_name)
     frame = await probe.frame()
-    are_own = _are_an_embedders if frame.after else _are_a_decoders
-    if await are_own(samples, frame, probe, vocabulary):
+    if frame.after and all(map(frame.surrounds, samples)):
+        # The special tokens may be punctuation to OpenAI, with which a text can start and end.
+        are_openais = vocabulary and _most_survive_openais(samples, vocabulary, edge=0)
+        if are_openais and not await probe.most_survive(samples, frame):
+            raise _doubt()
         return inputs
     if not vocabulary:
         raise _refusal(
-            "seem to be of OpenAI's vocabulary and not of this model's, and this server cannot read them "
+            "may be of OpenAI's vocabulary and not of this model's, and this server cannot read them "
             f"without tiktoken's `{NAME}` in its TIKTOKEN_CACHE_DIR"
         )
+    are_openais = _most_survive_openais(samples, vocabulary, EDGE_TOKENS)
+    if not frame.after and await probe.most_survive(samples, frame):
+        if are_openais:
+            raise _doubt()
+        return inputs
+    if not are_openais:
+        flaw = (
+            "lack this model's special tokens" if frame.after else "are not as this model's tokenizer gives"
+        )
+        raise _refusal(f"{flaw}, and are not of OpenAI's `{NAME}` either")
     return await _as_texts(inputs, vocabulary)
 
 
@@ -57,34 +70,6 @@ def _ends_of(token_ids: list[int]) -> list[int]:
     """Leave out the middle of a long list, which no test reads."""
     del token_ids[2 * SAMPLE_TOKENS : -SAMPLE_TOKENS]
     return token_ids
-
-
-async def _are_an_embedders(
-    samples: list[list[int]], frame: Frame, probe: TokenProbe, vocabulary: Any
-) -> bool:
-    """Decide for a model whose tokenizer closes each text with a special token."""
-    if not all(map(frame.surrounds, samples)):
-        if vocabulary and not _most_survive_openais(samples, vocabulary, EDGE_TOKENS):
-            raise _refusal(f"lack this model's special tokens, and are not of OpenAI's `{NAME}` either")
-        return False
-    # The special tokens may be punctuation to OpenAI, with which a text can start and end.
-    are_openais_too = vocabulary and _most_survive_openais(samples, vocabulary, edge=0)
-    if are_openais_too and not await probe.most_survive(samples, frame):
-        raise _doubt()
-    return True
-
-
-async def _are_a_decoders(samples: list[list[int]], frame: Frame, probe: TokenProbe, vocabulary: Any) -> bool:
-    """Decide for any other model."""
-    if vocabulary and not _most_survive_openais(samples, vocabulary, EDGE_TOKENS):
-        return True
-    if not await probe.most_survive(samples, frame):
-        return False
-    if await probe.generates() and await probe.finds_sense(samples, frame):
-        return True
-    if vocabulary:
-        raise _doubt()
-    return False
 
 
 def _refusal(cause: str) -> ApiError:
@@ -103,7 +88,9 @@ def _most_survive_openais(samples: list[list[int]], vocabulary: Any, edge: int) 
             text = vocabulary.decode(token_ids)
         except KeyError:  # an id that it does not have
             return False
-        survived.append(survives(token_ids, vocabulary.encode(text, allowed_special="all"), edge))
+        # By default, LangChain encodes `<|endoftext|>` as any other text.
+        readings = (vocabulary.encode_ordinary(text), vocabulary.encode(text, allowed_special="all"))
+        survived.append(any(survives(token_ids, again, edge) for again in readings))
     return is_most(starts, survived)
 
 

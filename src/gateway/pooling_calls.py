@@ -98,8 +98,7 @@ class PoolingCalls:
         self._model = fields.model
         self._calls = calls
         lora_name = fields.take("lora_name", str, None)
-        self.sharing = fields.take_sharing()
-        self._parameters = msgspec.json.encode({"lora_name": lora_name, **self.sharing})
+        self._parameters = msgspec.json.encode({"lora_name": lora_name, **fields.take_sharing()})
         limits.SHARED_PARAMETER_BYTES.check(len(self._parameters))
 
     async def all_results(self, inputs: Entries, queries: Entries | None = None) -> list[Result]:
@@ -161,6 +160,9 @@ class PoolingCalls:
     def _reworded(self, error: ApiError, inputs: Entries, queries: Entries | None, start: int) -> ApiError:
         """Make `error` name the client's fields. The call's first input is the client's at `start`."""
         message = str(error)
+        if _OVER_MODELS_BYTES.match(message):  # the call had only that input
+            subject = "with its query, it" if queries else "it"
+            message = message.replace("`embedding_request`", f"`input[0]`: {subject}", 1)
         found = _PLACE.match(message)
         rest = message[found.end() :] if found else message
         for ours, theirs in self.wording.items():

@@ -13,7 +13,7 @@ from despina.gateway.fields import AnyList, Fields, decode, decode_prompt
 _TOKEN_IDS = re.compile(rb"\[\s*[-\d]")
 _OBJECTS = re.compile(rb"\[\s*\{")
 _PDF = re.compile(r"data:application/pdf|(data:[^,]{0,200},)?JVBERi")  # the last is `%PDF` in base64
-_CHAT_OPTIONS = {"add_generation_prompt": bool, "chat_template_kwargs": msgspec.Raw}
+_CHAT_OPTIONS = {"add_generation_prompt": bool, "chat_template_kwargs": dict[str, msgspec.Raw]}
 
 
 class Entry(NamedTuple):
@@ -136,13 +136,13 @@ async def take_inputs(fields: Fields) -> Entries:
     else:
         values, is_list = take_listed(fields, name)
 
-    has_conversation = any(_OBJECTS.match(memoryview(data)) for data in values)
-    chat_options = _take_chat_options(fields, has_conversation)
+    num_conversations = sum(bool(_OBJECTS.match(memoryview(data))) for data in values)
+    chat_options = _take_chat_options(fields, num_conversations)
     entries = Entries(name, [], is_list)
     pacer = limits.Pacer()
     for index, data in enumerate(values):
         entries.items.append(_read_input(data, chat_options, name, entries.place_of(index)))
-        await pacer.after(1 + len(data) // 256)
+        await pacer.after(1 + len(entries.items[-1].json) // 256)
     return entries
 
 
@@ -156,13 +156,15 @@ def _is_one_input(data: msgspec.Raw, name: str) -> bool:
     return name == "messages" or "role" in first
 
 
-def _take_chat_options(fields: Fields, has_conversation: bool) -> dict[str, Any]:
+def _take_chat_options(fields: Fields, num_conversations: int) -> dict[str, Any]:
     fields.refuse("continue_final_message", [False], "send the token ids that /tokenize gives")
-    if not has_conversation:
+    if not num_conversations:
         fields.refuse("add_generation_prompt", [False], "it is for `messages`")
         fields.refuse("chat_template_kwargs", [{}], "it is for `messages`")
         return {}
     fields.refuse("add_special_tokens", [False], "the chat template writes them")
+    num_bytes = len(fields.peek("chat_template_kwargs") or b"")  # of which each conversation gets a copy
+    limits.TEMPLATE_OPTION_BYTES.check(num_bytes * num_conversations, "chat_template_kwargs")
     return {name: fields.take(name, kind) for name, kind in _CHAT_OPTIONS.items() if fields.peek(name)}
 
 

@@ -1,21 +1,14 @@
-"""Asks a model whether token ids look like its own."""
+"""Asks a model's tokenizer whether token ids look like its own."""
 
-import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
-
-import msgspec
 
 from despina.gateway.calls import CallGroup
 from despina.gateway.errors import ApiError
 from despina.gateway.models import query, query_one
-from despina.gateway.triton import Inputs
 
 SAMPLE_TOKENS = 256  # of each list, that are tokenised again
 EDGE_TOKENS = 4  # that can change where a text was cut, as LangChain cuts long ones
-_SCORED_TOKENS = 24
-# To a small model, the tokens of a real text average about -6, and those of nonsense about -13.
-_LEAST_MEAN_LOGPROB = -10
 
 
 class Frame(NamedTuple):
@@ -53,12 +46,11 @@ def is_most(samples: Sequence[list[int]], survived: Sequence[bool]) -> bool:
 
 
 class TokenProbe:
-    """The questions to one model. `sharing` keeps what it computes for them in the client's own cache."""
+    """The questions to one model."""
 
-    def __init__(self, model: str, calls: CallGroup, sharing: Mapping[str, msgspec.Raw]) -> None:
+    def __init__(self, model: str, calls: CallGroup) -> None:
         self._model = model
         self._calls = calls
-        self._sharing = sharing
 
     async def frame(self) -> Frame:
         questions = [{"prompt": "a", "add_special_tokens": adds} for adds in (True, False)]
@@ -68,10 +60,6 @@ class TokenProbe:
             if whole[start:end] == bare:
                 return Frame(whole[:start], whole[end:])
         return Frame([], [])
-
-    async def generates(self) -> bool:
-        facts = await self._ask({})
-        return facts["generates"]
 
     async def most_survive(self, samples: list[list[int]], frame: Frame) -> bool:
         """Return whether the ids come out the same when their text is tokenised again."""
@@ -87,35 +75,6 @@ class TokenProbe:
             return False  # an id that it does not have
         again = await self._ask({**text, "add_special_tokens": False})
         return survives(token_ids, again["tokens"], EDGE_TOKENS)
-
-    async def finds_sense(self, samples: list[list[int]], frame: Frame) -> bool:
-        """Return whether one of the longer `samples` reads as text to the model, or it cannot say.
-
-        A text's first token is left out, since any can come there. So one token alone makes no sense.
-        """
-        line_break = await self._ask({"prompt": "\n", "add_special_tokens": False})
-        context = frame.before + line_break["tokens"]  # a model may predict badly from its first position
-        starts = [frame.inside(sample)[:_SCORED_TOKENS] for sample in samples]
-        longest = max(map(len, starts))
-        for token_ids in starts:
-            if len(token_ids) > max(1, longest // 2):
-                scores = await self._logprobs(context + token_ids)
-                if not scores or statistics.fmean(scores[len(context) :]) > _LEAST_MEAN_LOGPROB:
-                    return True
-        return False
-
-    async def _logprobs(self, token_ids: list[int]) -> list[float]:
-        """Return the log-probability of each token but the first, or none if the model cannot say."""
-        parameters = msgspec.json.encode({"prompt_logprobs": 0, "max_tokens": 1, **self._sharing})
-        request: Inputs = {"prompt_token_ids": token_ids, "sampling_parameters": parameters}
-        try:
-            (delta,) = [delta async for delta in self._calls.infer(self._model, [request])]
-        except ApiError as error:
-            if error.status != 400:
-                raise
-            return []
-        _, *steps = msgspec.json.decode(delta.prompt_logprobs or b"")
-        return [step[str(token_id)]["logprob"] for token_id, step in zip(token_ids[1:], steps, strict=True)]
 
     async def _ask(self, question: dict[str, Any]) -> Any:
         return await query_one(self._calls, self._model, question)

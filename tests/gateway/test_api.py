@@ -414,25 +414,31 @@ def test_token_ids_are_embedded_as_their_text_is(client):
     token_ids = hf.AutoTokenizer.from_pretrained(SMOLVLM)(TEXT.text).input_ids
     (of_text,) = embed(client, model="smolvlm").data
     for given, count in [(token_ids, 1), ([token_ids[::-1], token_ids], 2)]:
-        reply = embed(client, given, "smolvlm")
+        reply = embed(client, given, "smolvlm", extra_body={"add_special_tokens": False})
         likeness = [torch.tensor(one.embedding) @ torch.tensor(of_text.embedding) for one in reply.data]
         assert [bool(one > 0.999) for one in likeness] == [False] * (count - 1) + [True]
         assert reply.usage.prompt_tokens == reply.usage.total_tokens == torch.tensor(given).numel()
 
 
-def test_a_decoder_tells_its_own_ids_from_openais_even_in_a_few_words(served, client):
-    """Each tokenizer would also give the other's ids for this text, from some nonsense."""
-    text = "where is the train station"
-    own = [hf.AutoTokenizer.from_pretrained(SMOLLM2)(text).input_ids]
-    for has_vocabulary, words in [(False, "seem to be of OpenAI's"), (True, "may be of this model's")]:
+def test_a_decoder_refuses_ids_that_may_be_its_own_or_openais(served, client):
+    tokenizer = hf.AutoTokenizer.from_pretrained(SMOLLM2)
+    # Each tokenizer would also give the other's ids for these texts, from some nonsense.
+    doubtful = [tokenizer("where is the train station").input_ids, [2940, 374, 279, 5542, 8216]]
+    doubtful.append(
+        [1820, 279, 279, 279, 279]
+    )  # OpenAI's "the the the the the", which the model finds likely
+    for has_vocabulary, words in [(False, "TIKTOKEN_CACHE_DIR"), (True, "may be of this model's")]:
         if has_vocabulary:
             shutil.copy(CL100K_BASE, served.repository)  # which is also this server's cache for tiktoken
-        with pytest.raises(openai.BadRequestError, match=words):
-            embed(client, [[2940, 374, 279, 5542, 8216]], "smollm2")
-        reply = embed(client, own, "smollm2")
-        assert reply.usage.prompt_tokens == len(own[0])
-        (of_text,) = embed(client, text, "smollm2").data
-        assert reply.data[0].embedding == pytest.approx(of_text.embedding, abs=1e-4)
+        for token_ids in doubtful:
+            with pytest.raises(openai.BadRequestError, match=f"{words}.*add_special_tokens: false"):
+                embed(client, [token_ids], "smollm2")
+
+    text = "The river runs past the old mill, and on to the sea, where 12 boats wait for the tide."
+    (of_ids,) = embed(client, [tokenizer(text).input_ids], "smollm2").data
+    assert of_ids.embedding == pytest.approx(embed(client, text, "smollm2").data[0].embedding, abs=1e-4)
+    with pytest.raises(openai.BadRequestError, match="not as this model's tokenizer gives"):
+        embed(client, [[151_000, 152_000]], "smollm2")
 
 
 def test_a_response_sees_an_image_as_a_chat_does(client):

@@ -300,18 +300,27 @@ def test_a_list_over_the_models_limit_on_bytes_is_split(http):
     assert_close(column(scores, "score"), (rows * rows[::-1]).sum(1))
     error = post(http, EMBEDDINGS, model="chat", input=[*texts, [10**6]]).json()["error"]
     assert error["message"].startswith("`input[9]`: ") and "vocabulary" in error["message"]
+    error = post(http, EMBEDDINGS, model="chat", input=[*texts, "a " * SMALL_TEXT_BYTES]).json()["error"]
+    assert error["message"].startswith("`input[9]`: it has") and "`max_text_bytes`" in error["message"]
+
+
+def test_an_embedder_is_listed_with_the_length_that_it_takes(http):
+    assert http.get("/v1/models/minilm").json()["max_model_len"] == 256  # of its 512 positions
 
 
 @pytest.mark.parametrize(
-    ("route", "key"), [("/pooling", "data"), ("/rerank", "results"), ("/v2/embed", "embeddings")]
+    ("route", "read"),
+    [
+        ("/pooling", lambda reply: reply["data"][0]["data"]),
+        ("/rerank", lambda reply: reply["results"][0]["relevance_score"]),
+        ("/v2/embed", lambda reply: reply["embeddings"]["float"][0]),
+    ],
 )
-def test_an_adapter_is_named_as_the_model(http, route, key):
-    by_name = ask(http, route, model="doll")[key]
-    assert (
-        by_name
-        == ask(http, route, model="chat", lora_name="doll")[key]
-        != ask(http, route, model="chat")[key]
-    )
+def test_an_adapter_is_named_as_the_model(http, route, read):
+    by_name = read(ask(http, route, model="doll"))
+    # The last digit depends on whether a query and its document share a step.
+    assert by_name == pytest.approx(read(ask(http, route, model="chat", lora_name="doll")), abs=1e-5)
+    assert by_name != pytest.approx(read(ask(http, route, model="chat")), abs=1e-3)
 
 
 def test_the_unary_proxy_serves_vectors(server, http):
@@ -345,6 +354,16 @@ def test_a_route_is_guarded_counted_and_logged(server, http, route):
         (EMBEDDINGS, {"input": None}, "`input` is required"),
         (EMBEDDINGS, {"messages": [turn("user", "a")]}, "only one of `input` and `messages`"),
         (EMBEDDINGS, {"input": None, "messages": ["a"]}, "`messages[0]` must be a list of messages"),
+        (
+            EMBEDDINGS,
+            {"input": [turn("user", "a")], "chat_template_kwargs": 3},
+            "`chat_template_kwargs` is not",
+        ),
+        (
+            EMBEDDINGS,
+            {"input": [[turn("user", "a")]] * 2048, "chat_template_kwargs": {"a": "a" * 2**16}},
+            "counted once for each conversation",
+        ),
         (EMBEDDINGS, {"add_generation_prompt": True}, "it is for `messages`"),
         (EMBEDDINGS, {"input_type": "poem"}, "`input_type` is 'poem'"),
         (EMBEDDINGS, {"prompt_name": "poem"}, "`prompt_name` is 'poem'"),
@@ -367,6 +386,7 @@ def test_a_route_is_guarded_counted_and_logged(server, http, route):
         ("/v2/embed", {"images": ["a"]}, "exactly one of"),
         ("/v2/embed", {"embedding_types": ["int8"]}, "`embedding_types` has `int8`"),
         ("/v2/embed", {"output_dimension": 999}, "`output_dimension` is 999"),
+        ("/v2/embed", {"truncation_side": "left"}, "set `truncate`"),
         ("/v2/embed", {"max_tokens": 999}, "`max_tokens` is 999"),
         ("/v2/embed", {"texts": [LONG], "truncate": "NONE"}, "set `truncate` to END"),
         ("/v2/embed", {"texts": [QUERY], "truncate": "NONE", "max_tokens": 3}, "over `max_tokens`"),

@@ -18,6 +18,7 @@ TEXTS = [
     "Cats sleep all day.",
     "Berlin has 3.7 million inhabitants.",
     "",
+    "<|endoftext|>",
     "a",
     "Ünï, 東京 🙂\r\n  def f(): pass",
 ]
@@ -50,6 +51,8 @@ results["documents"] = embeddings().embed_documents(texts)
 results["queries"] = [embeddings().embed_query(text) for text in texts]
 results["async"] = asyncio.run(embeddings().aembed_documents(texts))
 results["floats"] = embeddings(model_kwargs={"encoding_format": "float"}).embed_documents(texts)
+special = {"extra_body": {"add_special_tokens": True}}
+results["special"] = embeddings(model_kwargs=special).embed_documents(texts)
 results["decoder"] = embeddings("chat").embed_documents([query])
 results["other ids"] = refusal(lambda: embeddings(tiktoken_model_name="gpt-4o").embed_documents(texts))
 results["too long"] = refusal(lambda: embeddings().embed_query(long))
@@ -111,7 +114,7 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["documents", "queries", "async", "floats", "as text"])
+@pytest.mark.parametrize("name", ["documents", "queries", "async", "floats", "special", "as text"])
 def test_langchain_gets_the_vectors_of_its_texts(results, ask, name):
     assert_close(results[name], vectors(ask, TEXTS))
 
