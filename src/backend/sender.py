@@ -12,6 +12,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from despina.backend.responses import cancelled_response, data_response, error_response
+from despina.backend.shared_memory import SharedMemory
 from despina.engine.outputs.elements import ReplyFormat, encode_large_parts
 from despina.engine.outputs.joining import join_outputs, nothing_new
 from despina.engine.outputs.output import Output
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1  # for cancellations; each poll is a round trip to the server
 _POLLS_AT_ONCE = 256  # so that a long queue does not hold up the running streams
+_COPIES_FOR_PROXY = 3  # the proxy's own shared memory holds a response as it comes and as it leaves
 _NO_TOKENS = Output(text="", token_ids=[], finish_reason=None, num_input_tokens=0)
 
 
@@ -74,6 +76,7 @@ class Sender:
         self._events: SimpleQueue[tuple[Reply, _Event] | None] = SimpleQueue()
         self._open: set[Reply] = set()
         self._by_call_id: dict[str, Reply] = {}
+        self._shared_memory = SharedMemory()
         self._thread = threading.Thread(target=self._run, name="despina-sender", daemon=True)
         self._thread.start()
 
@@ -159,12 +162,20 @@ class Sender:
             return
         is_finished = reply.num_finished == len(reply.choices)
         if is_finished or (reply.deltas and reply.format.stream):
-            response = data_response(reply.take_deltas(), reply.format)
+            choices = reply.take_deltas()
+            self._check_room(choices[0], reply)
+            response = data_response(choices, reply.format)
             self._send(reply, response, is_final=is_finished)
             if reply.is_for_proxy:  # all the rest goes in one response
                 reply.format = replace(reply.format, stream=False)
         if reply.error and not is_finished:
             self._fail(reply, reply.error)
+
+    def _check_room(self, output: Output, reply: Reply) -> None:
+        pooled = output.pooled
+        if pooled:
+            num_bytes = pooled.num_bytes + len(output.pooled_json or b"")
+            self._shared_memory.check_room(num_bytes * (_COPIES_FOR_PROXY if reply.is_for_proxy else 1))
 
     def _fail(self, reply: Reply, error: Exception) -> None:
         response = error_response(error, as_text=reply.is_for_proxy, with_kind=reply.wants_error_kind)

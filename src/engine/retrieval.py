@@ -10,14 +10,16 @@ import numpy as np
 
 from despina.engine.frontend.frontend import Frontend
 from despina.engine.inputs.raw_input import RawInput
-from despina.engine.inputs.sampling_params import parse_sampling_params
+from despina.engine.inputs.sampling_params import SamplingParams, parse_sampling_params
 from despina.engine.outputs.output import Output, Pooled
 from despina.engine.pooling.inputs import POOLING_PARAMS, PoolingCall
+from despina.engine.pooling.plan import Plan
 from despina.engine.pooling.wire import EmbeddingRequest, Input, Item, PoolingParams
 from despina.errors import DespinaError, InvalidRequest
 
 # A text, a file's bytes, token ids, or a mapping with `text`, `images` or `messages`.
 GivenInput = str | bytes | Sequence[int] | Mapping[str, Any]
+_FILE_TYPES = (bytes, bytearray, memoryview)
 
 
 class Ranked(NamedTuple):
@@ -31,8 +33,8 @@ class Ranked(NamedTuple):
 def _as_input(given: GivenInput, name: str) -> Input:
     if isinstance(given, str):
         return given
-    if isinstance(given, bytes):
-        return Item(images=[given])
+    if isinstance(given, _FILE_TYPES):
+        return Item(images=[bytes(given)])
     try:
         if not isinstance(given, Mapping):
             return [operator.index(token_id) for token_id in given]
@@ -50,8 +52,10 @@ def _as_input(given: GivenInput, name: str) -> Input:
 
 
 def _as_inputs(inputs: Iterable[GivenInput], name: str) -> list[Any]:
-    if isinstance(inputs, str | bytes | Mapping):
+    if isinstance(inputs, (str, Mapping, *_FILE_TYPES)) or not np.iterable(inputs):
         raise InvalidRequest(f"`{name}` must be a list; put a single input into one")
+    if hasattr(inputs, "columns"):  # a DataFrame would give the names of those
+        raise InvalidRequest(f"`{name}` is a table; pass one of its columns")
     return [_as_input(given, f"{name}[{index}]") for index, given in enumerate(inputs)]
 
 
@@ -59,8 +63,32 @@ def _take(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
 
 
+def _read_options(task: str, given: dict[str, Any]) -> tuple[EmbeddingRequest, SamplingParams]:
+    """Return the request without its inputs, and its sampling parameters."""
+    for name in ("input", "task"):
+        if name in given:
+            raise InvalidRequest(f"`{name}` is no option: the call and its arguments say that")
+    options = {
+        name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()
+    }
+    params = parse_sampling_params(_take(options, POOLING_PARAMS))
+    changes = _take(options, PoolingParams.__struct_fields__)
+    try:
+        nested = msgspec.convert(options.get("pooling_params") or {}, dict)
+        fields = {"task": task, "pooling_params": nested | changes}
+        return msgspec.convert(options | fields, EmbeddingRequest), params
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"the options are not valid: {error}") from error
+
+
+def _no_results(plan: Plan) -> Pooled:
+    rows = np.empty((0, plan.result_size), np.float32)
+    counts = np.empty(0, np.uint32)
+    return Pooled(plan.task, rows, counts, counts, counts, plan.labels, has_vllm_form=False)
+
+
 def _by_result(pooled: Pooled) -> list[np.ndarray]:
-    return np.split(pooled.rows, pooled.row_counts.cumsum()[:-1].astype(np.int64))
+    return np.split(pooled.rows, pooled.row_counts.cumsum(dtype=np.int64))[:-1]
 
 
 class Retrieval:
@@ -121,15 +149,12 @@ class Retrieval:
         options: dict[str, Any],
         query: GivenInput | None = None,
     ) -> Pooled:
-        params = parse_sampling_params(_take(options, POOLING_PARAMS))
-        fields = {"task": task, "pooling_params": _take(options, PoolingParams.__struct_fields__)}
-        try:
-            request = msgspec.convert(options | fields, EmbeddingRequest)
-        except msgspec.ValidationError as error:
-            raise InvalidRequest(f"the options are not valid: {error}") from error
+        request, params = _read_options(task, options)
         request.input = _as_inputs(inputs, "inputs" if query is None else "documents")
         if query is not None:
             request.query = [_as_input(query, "query")]
+        if not request.input:
+            return _no_results(self._frontend.pooling.plan(request, self._frontend.core))
 
         events: SimpleQueue[Output | DespinaError] = SimpleQueue()
         cancel = self._frontend.pool(PoolingCall(request, RawInput(""), params), events.put)

@@ -52,7 +52,7 @@ def test_a_response_holds_no_tensor_that_triton_would_drop(pb_utils, chosen):
         parameters=str,
         requested_output_names=lambda: set(chosen),
     )
-    *_, reply = requests.read_request(request, parse_settings({"model": "any"}), is_from_gateway=True)
+    reply = requests.read_request(request, parse_settings({"model": "any"}), is_from_gateway=True).reply
     output = Output(
         text="a", token_ids=[1], finish_reason="stop", num_input_tokens=1, logprobs=None, cumulative_logprob=0
     )

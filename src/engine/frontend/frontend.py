@@ -25,7 +25,7 @@ from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.inputs.tokenizer_request import answer_query
 from despina.engine.models.registry import load_family
-from despina.engine.outputs.output import OutputCallback, answer_output
+from despina.engine.outputs.output import Output, OutputCallback, answer_output
 from despina.engine.outputs.parent_request import MAX_OPEN_INPUTS, GenerationRequest
 from despina.engine.outputs.prompt_scores import ScoringCallback
 from despina.engine.outputs.writer import OutputWriter
@@ -42,6 +42,8 @@ from despina.errors import (
     as_despina_error,
     describe,
 )
+
+_LARGE_RESULT_BYTES = 256 << 10
 
 
 class Frontend:
@@ -146,9 +148,15 @@ class Frontend:
             self.admission.enter(parent_id, num_bytes, params.priority)
             job = InputJob(parent_id, pool, inputs, call.raw.has_ended, params.priority)
             self.adapters.hold(parent_id, params.lora_name)
-            self._events.put(PoolingRequest(job, callback))
+            self._events.put(PoolingRequest(job, partial(self._deliver_pooled, callback)))
             self.input_workers.prepare(job, MAX_OPEN_INPUTS)
         return partial(self._cancel, job)
+
+    def _deliver_pooled(self, callback: OutputCallback, event: Output | DespinaError) -> None:
+        """Keep a large result off the output thread: `callback` may take seconds to write it as JSON."""
+        if isinstance(event, Output) and event.pooled and event.pooled.num_bytes > _LARGE_RESULT_BYTES:
+            callback = ScoringCallback(callback, self.input_processor.prompts.tokenizer, self._scoring_thread)
+        callback(event)
 
     @contextmanager
     def _new_parent_id(self) -> Iterator[int]:

@@ -32,8 +32,10 @@ class QueueLimits:
         for ended_id in self._sizes.keys() - open_parents.keys():
             del self._sizes[ended_id]
         requests = child_input.requests
-        num_choices = 1 if requests[0].pooling else len(requests)  # a list of inputs is one request
-        size = _Size(num_choices, num_prompt_tokens=len(requests[0].prompt.token_ids))
+        if requests[0].pooling:  # a list of inputs is one request, with the tokens of its first batch
+            size = _Size(1, sum(len(request.prompt.token_ids) for request in requests))
+        else:
+            size = _Size(len(requests), len(requests[0].prompt.token_ids))
 
         num_open = sum(other.num_choices for other in self._sizes.values())
         if self._max_requests is not None and num_open + size.num_choices > self._max_requests:

@@ -57,6 +57,10 @@ class Pooled(NamedTuple):
     labels: tuple[str, ...]  # of a classifier's columns
     has_vllm_form: bool  # it is one vector, which the client wants as JSON
 
+    @property
+    def num_bytes(self) -> int:
+        return self.rows.nbytes + self.row_counts.nbytes + self.input_indices.nbytes
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Output:

@@ -90,7 +90,16 @@ class PoolingInputs:
 
     def max_length(self, core: Ready) -> int:
         """Return the most tokens that one input may have."""
-        return min(core.context_length, self.recipe.max_length or core.context_length)
+        num_in_pool = core.limits.max_tokens() - 1  # that counts a last token, which needs no KV
+        return min(core.context_length, num_in_pool, self.recipe.max_length or core.context_length)
+
+    def plan(self, request: EmbeddingRequest, core: Ready) -> Plan:
+        """Check all of `request` but its inputs."""
+        if self._prompts.transcribes:
+            raise InvalidRequest("this model transcribes speech, and makes no embeddings")
+        if self.recipe.obstacle:
+            raise InvalidRequest(f"this checkpoint {self.recipe.obstacle}")
+        return make_plan(request, self.recipe, self.max_length(core), self._prompts.tokenizer.truncation_side)
 
     def process(self, parent_id: int, call: PoolingCall, core: Ready, adapter: int) -> Iterator[ChildInput]:
         """Yield the request's child inputs: first those of its queries, if they are embedded apart.
@@ -121,14 +130,10 @@ class PoolingInputs:
                 yield ChildInput(requests, origin=Origin(plan, is_query, batch.input_indices))
 
     def _prepare(self, call: PoolingCall, core: Ready) -> tuple[Plan, list[TokenizedField], _RowBudget]:
-        if self._prompts.transcribes:
-            raise InvalidRequest("this model transcribes speech, and makes no embeddings")
-        if self.recipe.obstacle:
-            raise InvalidRequest(f"this checkpoint {self.recipe.obstacle}")
         request = call.request
         if isinstance(request, bytes):
             request = read_embedding_request(request, self._prompts.settings.max_text_bytes)
-        plan = make_plan(request, self.recipe, self.max_length(core), self._prompts.tokenizer.truncation_side)
+        plan = self.plan(request, core)
         if call.raw.images and plan.has_vllm_form:
             raise InvalidRequest("to send `image` beside a text or token ids, make `input` a list")
         inputs = listed(request.input, "input") + [Item(images=[image]) for image in call.raw.images]

@@ -19,6 +19,24 @@ def keep(token_ids: list[int], count: int | None, side: Side) -> list[int]:
     return token_ids[len(token_ids) - count :]
 
 
+def text_of_tokens(text: str, tokenizer: Tokenizer, count: int, side: Side) -> str:
+    """Return the part of `text` that `keep` would leave the tokens of.
+
+    A character may have several tokens, and a token's offsets may leave out its spaces, or be empty.
+    """
+    offsets = tokenizer.token_offsets(text)
+    if len(offsets) <= count:
+        return text
+    if not count:
+        return ""
+    if side == "right":
+        _, end_of_kept = offsets[count - 1]
+        start_of_dropped, _ = offsets[count]
+        return text[: min(end_of_kept, start_of_dropped, len(text) - 1)]
+    _, end_of_dropped = offsets[-count - 1]
+    return text[max(end_of_dropped, 1) :]
+
+
 def useful_part(text: str, tokenizer: Tokenizer, rule: LengthRule) -> str:
     """Drop the part of a huge `text` that lies far past the limit: tokenising megabytes takes seconds."""
     size = max(_MIN_CHARACTERS, _CHARACTERS_PER_TOKEN * rule.limit)

@@ -56,6 +56,11 @@ class Plan:
     add_special_tokens: bool
     has_vllm_form: bool
 
+    @property
+    def result_size(self) -> int:
+        """The size of each row that the client gets."""
+        return 1 if self.comparison else self.size
+
 
 def _scoring_task(recipe: Recipe) -> Task | None:
     """Return the task by which the model scores a document for a query, if it can."""
@@ -123,16 +128,16 @@ def _choose_size(wanted: int | None, task: Task, recipe: Recipe) -> int:
 
 def _prompt_named(name: str | None, recipe: Recipe) -> str | None:
     """Return the checkpoint's prompt. Every model takes `query` and `document`, even with no such prompt."""
-    if name is not None:
-        for known_name in _PROMPT_NAMES.get(name, (name,)):
-            if recipe.prompts.get(known_name):
-                return recipe.prompts[known_name]
-        if name in recipe.prompts:
-            return ""
-        if name not in _PROMPT_NAMES:
-            names = ", ".join(dict.fromkeys([*recipe.prompts, *_PROMPT_NAMES]))
-            raise InvalidRequest(f"`prompt_name` is {name!r:.100}, but this model's prompts are: {names}")
-    return recipe.prompts.get(recipe.default_prompt_name or "")
+    if name is None:
+        return recipe.prompts.get(recipe.default_prompt_name or "")
+    names = dict.fromkeys([*recipe.prompts, *_PROMPT_NAMES])
+    if name not in names:
+        listed = ", ".join(names)
+        raise InvalidRequest(f"`prompt_name` is {name!r:.100}, but this model's prompts are: {listed}")
+    for known_name in _PROMPT_NAMES.get(name, (name,)):
+        if recipe.prompts.get(known_name):
+            return recipe.prompts[known_name]
+    return None
 
 
 def _chosen_prompt(request: EmbeddingRequest, recipe: Recipe, default_name: str | None) -> str | None:

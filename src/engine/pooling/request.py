@@ -72,17 +72,13 @@ class PoolingRequest(ParentRequest):
                 self._num_missing_queries += 1
             else:
                 num_rows += self._add_result(request, input_index, plan)
-        width = 1 if plan.comparison else plan.size
-        self._rows.resize((num_rows, width), refcheck=False)  # in place, where a copy would double the peak
+        self._rows.resize((num_rows, plan.result_size), refcheck=False)  # a copy would double the peak
         self.to_core.append(requests[0] if len(requests) == 1 else RequestBatch(requests))
 
     def _add_result(self, request: Request, input_index: int, plan: Plan) -> int:
         """Note the result that `request` will give, and return its number of rows."""
-        assert request.pooling
         num_tokens = len(request.prompt.token_ids)
-        num_rows = 1
-        if plan.has_row_per_token and not plan.comparison:
-            num_rows = num_tokens - request.pooling.first_position
+        num_rows = num_tokens if plan.has_row_per_token and not plan.comparison else 1
         self._row_counts.append(num_rows)
         self._input_indices.append(input_index)
         self._token_counts.append(num_tokens)

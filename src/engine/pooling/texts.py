@@ -6,7 +6,7 @@ from despina.engine.config.recipe import Recipe
 from despina.engine.inputs.prompt_builder import PromptBuilder
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import MediaFamily
-from despina.engine.pooling.lengths import keep, room_for_text, share_room, useful_part
+from despina.engine.pooling.lengths import keep, room_for_text, share_room, text_of_tokens, useful_part
 from despina.engine.pooling.plan import Plan, Role
 from despina.engine.pooling.templates import PoolingTemplate
 from despina.engine.tokenization.tokenizer import PairFrame
@@ -25,7 +25,7 @@ class TextEncoder:
     ) -> None:
         self._family = family
         self._recipe = recipe
-        self._tokenizer = prompts.tokenizer
+        self._tokenizer = prompts.tokenizer.lowering_case() if recipe.lowers_case else prompts.tokenizer
         self._template = template
         self._limits = prompts.limits
         self._second_type_offset = 0
@@ -49,14 +49,12 @@ class TextEncoder:
 
     def _written(self, text: str, role: Role, plan: Plan) -> str:
         """Return `text` as the tokenizer gets it, where there is no chat template."""
-        text = (role.prompt or "") + useful_part(text, self._tokenizer, plan.length)
-        if self._recipe.lowers_case:
-            text = text.lower()
+        text = useful_part((role.prompt or "") + text, self._tokenizer, plan.length)
         return self._family.pooling_text(text, role.is_query)
 
     def count_unpooled(self, role: Role, plan: Plan) -> int:
         """Count the tokens at the start of each text that the checkpoint leaves out of the pooling."""
-        if self._recipe.pools_prompt or not role.prompt:
+        if self._recipe.pools_prompt or plan.has_row_per_token or not role.prompt:
             return 0
         (token_ids,) = self._tokenize([self._written("", role, plan)], plan.add_special_tokens)
         ends_in_special = bool(token_ids) and token_ids[-1] in self._tokenizer.special_ids
@@ -146,19 +144,8 @@ class TextEncoder:
     def _capped(self, text: str, role: Role, plan: Plan) -> str:
         text = useful_part(text, self._tokenizer, plan.length)
         if role.max_tokens:
-            return self._cut(text, role.max_tokens, plan)
+            return text_of_tokens(text, self._tokenizer, role.max_tokens, plan.length.side)
         return text
-
-    def _cut(self, text: str, count: int, plan: Plan) -> str:
-        """Return the part of `text` that its `count` kept tokens come from."""
-        offsets = self._tokenizer.token_offsets(text)
-        if len(offsets) <= count:
-            return text
-        if plan.length.side == "right":
-            start_of_dropped, _ = offsets[count]
-            return text[:start_of_dropped]
-        _, end_of_dropped = offsets[len(offsets) - count - 1]
-        return text[end_of_dropped:]
 
     def _template_tokens(self, text: str, plan: Plan) -> list[int]:
         """Tokenise a rendered template. A media model's processor adds the tokenizer's special tokens too."""
@@ -177,5 +164,5 @@ class TextEncoder:
             num_fixed = len(token_ids) - num_own
             room = room_for_text(num_own, num_fixed, plan.length)
             num_first, num_second = share_room(num_first, num_second, room)
-            first = self._cut(first, num_first, plan)
-            second = self._cut(second, num_second, plan)
+            first = text_of_tokens(first, self._tokenizer, num_first, plan.length.side)
+            second = text_of_tokens(second, self._tokenizer, num_second, plan.length.side)

@@ -173,8 +173,10 @@ class Tokenized:
                     self._limits.check_bytes(entry)
 
     def _checked(self, token_ids: list[int], num_unpooled: int) -> list[int]:
-        if len(token_ids) <= num_unpooled:
+        if not token_ids:
             raise InvalidRequest("the prompt is empty: its text makes no token")
+        if len(token_ids) <= num_unpooled:
+            raise InvalidRequest(f"it has no token past its prompt's {num_unpooled}, which are not pooled")
         if len(token_ids) > self._plan.max_length:  # the family has added some
             raise too_long(len(token_ids), self._plan.length._replace(limit=self._plan.max_length))
         return token_ids

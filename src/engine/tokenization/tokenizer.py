@@ -6,14 +6,16 @@ into one string. So `escape` puts a secret mark into each that the user typed, a
 ones as plain text.
 """
 
+import copy
 import re
 import uuid
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import tokenizers
+from tokenizers import normalizers
 
 from despina.errors import LoadError
 
@@ -107,6 +109,16 @@ class Tokenizer:
 
     def to_json(self) -> str:
         return self._backend.to_str()
+
+    def lowering_case(self) -> Self:
+        """Return a copy that lowers a text's case, except in special tokens. It reads the same marks."""
+        backend = _unbounded_copy(self._backend)
+        own_steps = [backend.normalizer] if backend.normalizer else []
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own_steps])
+        lowering = copy.copy(self)
+        lowering._backend = backend
+        vars(lowering).pop("_plain", None)
+        return lowering
 
     # From text to tokens.
 
@@ -254,10 +266,10 @@ class Tokenizer:
 
 
 def _unbounded_copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    copy = tokenizers.Tokenizer.from_str(backend.to_str())
-    copy.no_truncation()
-    copy.no_padding()
-    return copy
+    unbounded = tokenizers.Tokenizer.from_str(backend.to_str())
+    unbounded.no_truncation()
+    unbounded.no_padding()
+    return unbounded
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

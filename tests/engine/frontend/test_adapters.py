@@ -96,15 +96,15 @@ def test_a_name_that_gets_other_weights_finds_nothing_in_the_caches(engine, orac
 
 def test_open_and_waiting_requests_keep_their_weights(engine, oracles, root, monkeypatch):
     """The requests are held before the engine core, and then wait there for the one slot."""
-    inputs = engine._frontend.input_processor
+    prompts = engine._frontend.input_processor.prompts
     is_changed = threading.Event()
-    build = inputs._prompts
+    build = prompts.build
 
     def build_later(*arguments):
         assert is_changed.wait(120)
         return build(*arguments)
 
-    monkeypatch.setattr(inputs, "_prompts", build_later)
+    monkeypatch.setattr(prompts, "build", build_later)
     shutil.copytree(root / "doll", root / "passing")
     engine.load_lora_adapter("pet", "passing")
     shutil.rmtree(root / "passing")

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import pytest
@@ -58,6 +59,16 @@ def test_a_queue_limit_refuses_until_there_is_room(new_engine, monkeypatch, limi
                 engine.generate("the", **GREEDY)
         assert admitted.result().finish_reason == "length"
         assert engine.generate(**first, **GREEDY).finish_reason == "length"
+
+
+def test_all_inputs_of_a_list_count_as_queued_tokens(new_engine, monkeypatch):
+    with new_engine(max_num_queued_tokens=8) as engine, ThreadPoolExecutor(1) as thread:
+        with held_steps(monkeypatch):
+            admitted = thread.submit(engine.embed, [[5, 6]] * 4)
+            wait_for(lambda: engine._frontend.output_processor._queue_limits._sizes)
+            with pytest.raises(Overloaded, match="8 prompt tokens are waiting"):
+                engine.embed([[5]])
+        assert len(admitted.result()) == 4
 
 
 def test_a_stream_interval_joins_tokens_and_changes_no_answer(new_engine):

@@ -33,7 +33,7 @@ from tests.support.tokenizers import byte_level
 
 settings = parse_settings({"model": "any"})
 request = config.request(return_token_lengths=[True])
-_, params, reply_format = read_request(request, settings, is_from_gateway=False)
+_, params, reply_format, _ = read_request(request, settings, is_from_gateway=False)
 writer = OutputWriter(Tokenizer(byte_level()), params)
 tokens = [NewToken(0, 40, None, None), NewToken(0, 41, None, "length")]
 deltas = [writer.add([token], [5], True) for token in tokens]

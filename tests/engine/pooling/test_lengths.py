@@ -1,19 +1,24 @@
-"""Truncation gives the tokens that transformers' tokenizer does."""
+"""Texts get the tokens that transformers' tokenizer gives, also when they are truncated."""
 
 import base64
 import json
 import random
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
-from tokenizers.processors import TemplateProcessing
+from tokenizers.processors import ByteLevel, TemplateProcessing
 from transformers import TokenizersBackend
 
-from despina.engine.pooling.lengths import keep, share_room, useful_part
-from despina.engine.pooling.plan import LengthRule
-from despina.engine.pooling.wire import read_embedding_request
+from despina.engine.config.recipe import last_token_recipe
+from despina.engine.pooling.lengths import keep, share_room, text_of_tokens, useful_part
+from despina.engine.pooling.plan import LengthRule, make_plan
+from despina.engine.pooling.texts import TextEncoder
+from despina.engine.pooling.wire import EmbeddingRequest, read_embedding_request
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest
+from tests.support.tokenizers import byte_level
 
 WORDS = ["<s>", "</s>", "a", *(f"w{number}" for number in range(50))]
 
@@ -56,6 +61,67 @@ def test_only_the_useful_part_of_a_huge_text_is_tokenised(side):
     assert len(part) < len(text) / 4
     whole_ids, part_ids = tokenizer.encode_many([text, part], add_special_tokens=False)
     assert keep(part_ids, 100, side) == keep(whole_ids, 100, side)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("trims_offsets", [False, True])
+def test_cutting_a_text_always_drops_tokens(side, trims_offsets):
+    """Or a template would be rendered for ever. A trimmed space has an offset of no width."""
+    source = byte_level(adds_bos=False)
+    source.backend_tokenizer.post_processor = ByteLevel(trim_offsets=trims_offsets)
+    tokenizer = Tokenizer(source)
+    text = " the  cat 東京 is in "
+    num_tokens = len(tokenizer.token_offsets(text))
+    for count in range(num_tokens):
+        part = text_of_tokens(text, tokenizer, count, side)
+        assert text.startswith(part) if side == "right" else text.endswith(part)
+        assert count - 2 <= len(tokenizer.token_offsets(part)) <= count
+
+
+def text_encoder(recipe):
+    family = SimpleNamespace(
+        num_segments=1, generates=False, pooling_text=lambda text, _: text, pooling_tokens=list
+    )
+    limits = SimpleNamespace(check_token_ids=len)
+    tokenizer = Tokenizer(byte_level(specials=["[SEP]"]))
+    return tokenizer, TextEncoder(family, recipe, SimpleNamespace(tokenizer=tokenizer, limits=limits), None)
+
+
+def test_lower_case_is_the_tokenizers_as_in_sentence_transformers():
+    """It spares special tokens, and knows no final sigma."""
+    recipe = replace(last_token_recipe(8), lowers_case=True)
+    tokenizer, encoder = text_encoder(recipe)
+    plan = make_plan(EmbeddingRequest(), recipe, 50, "right")
+    (token_ids,) = encoder.texts(["Title[SEP]ΟΔΟΣ"], plan.inputs, plan)
+    assert tokenizer.decode(token_ids) == "<s>title[SEP]οδοσ"
+    assert tokenizer.decode(tokenizer.encode("Title", add_special_tokens=False)) == "Title"
+
+
+def test_a_huge_prompt_is_not_tokenised_whole_with_each_text():
+    recipe = last_token_recipe(8)
+    _, encoder = text_encoder(recipe)
+    plan = make_plan(EmbeddingRequest(prompt="x" * 100_000), recipe, 50, "right")
+    with pytest.raises(InvalidRequest, match=r"at least \d{5} tokens"):
+        next(encoder.texts(["a"], plan.inputs, plan))
+
+
+def test_a_prompt_that_is_not_pooled_still_has_its_tokens_rows():
+    recipe = replace(last_token_recipe(8), pools_prompt=False)
+    _, encoder = text_encoder(recipe)
+    for task, count in [("embed", 3), ("token_embed", 0)]:
+        plan = make_plan(EmbeddingRequest(task=task, prompt="q:"), recipe, 50, "right")
+        assert encoder.count_unpooled(plan.inputs, plan) == count
+
+
+def test_a_side_without_a_prompt_does_not_get_the_default():
+    recipe = replace(last_token_recipe(8), prompts={"query": "Ask: "}, default_prompt_name="query")
+
+    def plan_of(**fields):
+        return make_plan(EmbeddingRequest(input=["a"], **fields), recipe, 50, "right")
+
+    assert plan_of().inputs.prompt == plan_of(query="b").queries.prompt == "Ask: "
+    assert not plan_of(prompt_name="document").inputs.prompt
+    assert not plan_of(query="b").inputs.prompt
 
 
 def test_files_do_not_count_as_text():

@@ -1,6 +1,8 @@
 """Requests for vectors and scores on a decoder, through the library, with transformers as the oracle."""
 
+import threading
 import tracemalloc
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -9,8 +11,13 @@ import torch.nn.functional as F
 
 from despina import Engine, InvalidRequest
 from despina.engine.config.recipe import Head
+from despina.engine.frontend import frontend
+from despina.engine.inputs.raw_input import RawInput
+from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.layers.pooler import Pooler
+from despina.engine.pooling.inputs import PoolingCall
 from despina.engine.pooling.scores import compare
+from despina.engine.pooling.wire import EmbeddingRequest
 from despina.engine.request import Pooling, Prompt, Request
 from tests.support.harness import SMALL, Harness
 
@@ -35,6 +42,12 @@ def states(oracle):
         return output.hidden_states[-1][0]
 
     return states_of
+
+
+class Table(list):
+    """Stands for pandas' DataFrame, whose iterator gives the names of its columns."""
+
+    columns = ("text",)
 
 
 def assert_close(actual, expected):
@@ -66,6 +79,32 @@ def test_an_input_is_truncated_only_on_request(engine, side):
     )
 
 
+def test_an_input_that_fills_a_small_pool_is_pooled(tiny, states):
+    """The context is a token longer than the pool, since a last token that is generated needs no KV."""
+    with Engine(tiny("llama"), **SMALL | {"num_gpu_blocks_override": 2, "block_size": 16}) as engine:
+        with pytest.raises(InvalidRequest, match="it has 50 tokens, and the limit is 32"):
+            engine.embed(INPUTS[-1:])
+        (vector,) = engine.embed(INPUTS[-1:], truncate_prompt_tokens=-1, use_activation=False)
+    assert_close(vector, states(INPUTS[-1][:32])[-1])
+
+
+def test_an_empty_list_has_empty_results(engine):
+    size = engine.embed(INPUTS[:1]).shape[1]
+    assert engine.embed([]).shape == (0, size)
+    assert engine.embed(iter([]), dimensions=8).shape == (0, 8)
+    assert engine.score("a", []).shape == (0,)
+    assert engine.rerank("a", []) == engine.embed_tokens([]) == []
+    with pytest.raises(InvalidRequest, match="does not have the task"):
+        engine.classify([])
+
+
+def test_arrays_and_both_forms_of_the_options_are_taken(engine):
+    assert_close(engine.embed(np.array(["a", "the"])), engine.embed(["a", "the"]))
+    expected = engine.embed(INPUTS[2:3], dimensions=8, use_activation=False)
+    assert_close(engine.embed(np.array(INPUTS[2:3]), dimensions=np.int64(8), use_activation=False), expected)
+    assert_close(engine.embed(INPUTS[2:3], pooling_params={"dimensions": 8}, use_activation=False), expected)
+
+
 def test_a_long_list_keeps_its_order(engine):
     order = np.random.default_rng(0).integers(0, 3, 700)
     assert_close(engine.embed(INPUTS[index] for index in order), engine.embed(INPUTS)[order])
@@ -83,6 +122,23 @@ def test_a_list_takes_little_more_memory_than_its_vectors(tiny):
     with Engine(tiny("llama"), **SMALL | {"max_num_seqs": 128}) as engine:
         # A request that is open takes over a kilobyte. An input that waits takes its list's few pointers.
         assert peak_beyond_vectors(4000) - peak_beyond_vectors(1000) < 3000 * 200
+
+
+def test_writing_a_large_result_holds_up_no_other_request(engine, monkeypatch):
+    monkeypatch.setattr(frontend, "_LARGE_RESULT_BYTES", 1000)
+    request = EmbeddingRequest(input=INPUTS[-1:], task="token_embed")
+    is_writing, may_end = threading.Event(), threading.Event()
+    has_waited = SimpleQueue()
+
+    def write(_):
+        is_writing.set()
+        has_waited.put(may_end.wait(20))
+
+    engine._frontend.pool(PoolingCall(request, RawInput(""), SamplingParams()), write)
+    assert is_writing.wait(60)
+    engine.embed(INPUTS[:1])
+    may_end.set()
+    assert has_waited.get()
 
 
 def test_documents_are_ranked_by_the_cosine(engine):
@@ -105,7 +161,13 @@ def test_each_similarity(comparison, score):
     ("inputs", "options", "message"),
     [
         ("a text", {}, "`inputs` must be a list"),
-        ([], {}, "empty `input`"),
+        (None, {}, "`inputs` must be a list"),
+        (Table(), {}, "`inputs` is a table"),
+        ([bytearray(b"file")], {}, "takes no `image`"),
+        ([memoryview(b"file")], {}, "takes no `image`"),
+        (["a"], {"task": "retrieval.query"}, "`task` is no option"),
+        (["a"], {"input": ["b"]}, "`input` is no option"),
+        (["a"], {"pooling_params": 8}, "options are not valid"),
         ([[]], {}, r"`input\[0\]`: the prompt is empty"),
         ([[5], [99999]], {}, r"`input\[1\]`: .*outside the vocabulary"),
         ([[-1]], {}, "outside the vocabulary"),

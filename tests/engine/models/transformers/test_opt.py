@@ -1,16 +1,11 @@
 """OPT in both of its layouts. test_parity.py has the plain comparisons with transformers."""
 
-import json
-from queue import SimpleQueue
-
 import pytest
 from safetensors.torch import load_file, save_file
 
-from despina import Engine
+from despina import Engine, InvalidRequest
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
-from despina.engine.inputs.raw_input import RawInput
-from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.registry import load_family
 from tests.support.adapters import adapted_oracle
 from tests.support.cases import TEXT_CASES
@@ -63,8 +58,5 @@ def test_two_ranks_serve_it_though_transformers_has_no_plan(tiny, oracle):
 def test_an_embedding_of_the_350m_size_is_narrower_than_its_layers(tiny):
     with Engine(tiny("opt_350m"), **SMALL) as engine:
         assert len(embed(engine, [2, 5])) == 24
-        request = {"input": [2, 5], "pooling_params": {"dimensions": 25}}
-        raw_input = RawInput("", embedding_request=json.dumps(request).encode())
-        outputs = SimpleQueue()
-        engine._frontend.submit(raw_input, SamplingParams(max_tokens=1), outputs.put)
-        assert "this model's vectors have 24" in str(outputs.get(timeout=60))
+        with pytest.raises(InvalidRequest, match="this model's vectors have 24"):
+            engine.embed([[2, 5]], dimensions=25)
