@@ -134,7 +134,8 @@ def load_family(checkpoint: Checkpoint) -> Family:
             return _own_family(checkpoint, config, architecture)
         except LoadError as error:
             # What such a family refuses, transformers' code would refuse too, and less clearly.
-            if checkpoint.model_impl != "auto" or str(config.get("model_type")) in POOLING_FAMILIES:
+            only_pools = str(config.get("model_type")) in POOLING_FAMILIES and not config.get("is_decoder")
+            if checkpoint.model_impl != "auto" or only_pools:
                 raise
             if architecture in FAMILIES:
                 logger.info("Trying transformers' code, since in our own family %s", error)
@@ -218,7 +219,7 @@ def _hf_family(checkpoint: Checkpoint, config: dict[str, Any], architecture: str
     model_type = config.get("model_type")
     if not class_with_head(model_type, architecture):
         cause = "it needs remote code, which is never run" if "auto_map" in config else "it is not supported"
-        hint = f"has no model of the type {model_type!r} that generates text"
+        hint = f"has no model of the type {model_type!r} that generates text or fills in masked tokens"
         built_in = class_with_head(model_type, None)
         if built_in:
             hint = f"has {built_in} built in for its type; if that is the same model, "

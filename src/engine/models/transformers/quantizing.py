@@ -17,6 +17,7 @@ from despina.engine.ops.slow_paths import report_unquantized
 from despina.engine.quantization.at_load import ModelParts, choose_schemes, has_whole_groups
 
 ROUTER_AND_HEAD_NAMES = ("gate", "router", "head")  # the ends of their paths
+_IN_A_LIST = re.compile(r"\.\d+\.")
 _IN_A_TOWER_LAYER = re.compile(r"\.(layers?|blocks)\.\d+\.")
 
 
@@ -59,7 +60,10 @@ def quantize_at_load(
     """
     experts = fusable_experts(model)
     parts = _parts_of(model, experts, replaced_tower)
-    schemes = choose_schemes(replace(parts, is_encoder=is_encoder), scheme, device)
+    if is_encoder:  # ELECTRA and ALBERT project their embeddings, and every later number carries that error
+        in_layers = {path: layer for path, layer in parts.decoder.items() if _IN_A_LIST.search(path)}
+        parts = replace(parts, decoder=in_layers, is_encoder=True)
+    schemes = choose_schemes(parts, scheme, device)
     for path, module in model.named_modules():
         if path in experts:
             keep_on_host(module, experts[path])

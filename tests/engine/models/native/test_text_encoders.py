@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from despina import Engine
@@ -177,7 +178,6 @@ def test_a_head_that_we_do_not_know_is_not_dropped(encoder, tmp_path):
     ("name", "changes", "key"),
     [
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
-        ("bert", {"is_decoder": True}, "is_decoder"),
         ("bert", {"is_causal": True}, "is_causal"),
         ("xlm-roberta", {"auto_map": {"AutoModel": "modeling_lora.XLMRobertaLoRA"}}, "auto_map.AutoModel"),
         ("modernbert pairs", {"classifier_activation": "relu6"}, "classifier_activation"),
@@ -189,6 +189,19 @@ def test_a_variant_that_we_lack_is_refused_by_name(name, changes, key, encoder, 
     folder = edited_copy(encoder(name).folder, tmp_path, "config.json", **changes)
     with pytest.raises(LoadError, match=f"`{key}`"):
         load(folder)
+
+
+def test_a_bert_that_is_a_decoder_generates_in_transformers_code(encoder, tmp_path):
+    source = encoder("bert").folder
+    torch.manual_seed(0)
+    model = hf.BertLMHeadModel(hf.AutoConfig.from_pretrained(source, is_decoder=True)).eval()
+    model.save_pretrained(tmp_path)
+    hf.AutoTokenizer.from_pretrained(source).save_pretrained(tmp_path)
+    with pytest.raises(LoadError, match="`is_decoder`"):
+        load(tmp_path, model_impl="despina")
+    with load(tmp_path) as engine:
+        output = engine.generate(prompt_token_ids=INPUTS[0], max_tokens=1, temperature=0)
+    assert output.token_ids == [model(torch.tensor([INPUTS[0]])).logits[0, -1].argmax()]
 
 
 @pytest.mark.parametrize(("name", "model_impl"), [("sans_pos", "auto"), ("rope", "transformers")])
