@@ -51,6 +51,10 @@ def test_a_bare_config_is_completed(server):
         "input_token_ids": ("TYPE_STRING", "1"),
         "output_token_ids": ("TYPE_STRING", "-1"),
         "prompt_logprobs": ("TYPE_STRING", "1"),
+        "vectors": ("TYPE_FP32", "-1", "-1"),
+        "scores": ("TYPE_FP32", "-1", "-1"),
+        "row_counts": ("TYPE_UINT32", "-1"),
+        "input_indices": ("TYPE_UINT32", "-1"),
     }
 
 
