@@ -83,6 +83,7 @@ class Recipe:
     heads: Mapping[Task, Head]
     labels: tuple[str, ...] = ()  # of a classifier's scores
     similarity: Similarity = "cosine"  # by which vectors of `embed` score a document against a query
+    compares_vectors: bool = True  # a chat model's would rank documents by chance
     obstacle: str | None = None  # why it has no heads, without a subject
 
     # The vectors' sizes.

@@ -36,6 +36,8 @@ def read_recipe(family: Family, settings: Settings) -> Recipe:
         raise LoadError(f"{checkpoint.name} {obstacle}{remedy}") from obstacle
     _refuse_step_pooling(family, settings)
     recipe = _with_pair_template(recipe, settings)
+    if not (modules or _gives_scores(recipe)) and _is_only_known_to_generate(family, settings):
+        recipe = replace(recipe, compares_vectors=False)
     return with_overrides(recipe, settings)
 
 
@@ -67,6 +69,15 @@ def _checkpoint_recipe(family: Family, modules: list[Module]) -> Recipe:
         sizes=_matryoshka_sizes(family.config) or recipe.sizes,
     )
     return with_labels(recipe, family.config, saved_activation)
+
+
+def _is_only_known_to_generate(family: Family, settings: Settings) -> bool:
+    """Return whether neither its architecture nor a setting makes it an embedder."""
+    architecture = architecture_of(family.config)
+    has_head = not architecture.endswith("Model") or architecture.endswith("LMHeadModel")
+    asks_for_pooling = settings.runner == "pooling" or bool(settings.pooler_config)
+    names_a_task = {settings.convert, settings.task} - {"auto", "none", "generate", "transcription"}
+    return family.generates and has_head and not (asks_for_pooling or names_a_task)
 
 
 def _gives_scores(recipe: Recipe) -> bool:

@@ -67,6 +67,8 @@ def _scoring_task(recipe: Recipe) -> Task | None:
     classifier = recipe.heads.get("classify")
     if classifier:
         return "classify" if classifier.size == 1 else None
+    if not recipe.compares_vectors:
+        return None
     if "embed" in recipe.heads:
         return "embed"
     return "token_embed" if "token_embed" in recipe.heads else None
@@ -96,6 +98,12 @@ def _choose_task(request: EmbeddingRequest, recipe: Recipe) -> tuple[str, Task]:
         name = "score" if has_query else next(iter(recipe.heads))
     if request.has_vllm_form:
         name = "embed"
+    if name == "score" and not recipe.compares_vectors:
+        raise InvalidRequest(
+            "nothing in this checkpoint says that it can score documents. If it is a yes-or-no reranker, "
+            "load it with `classifier_from_token` in `hf_overrides`; to compare its vectors, "
+            "with `convert` embed"
+        )
     if name not in tasks_of(recipe):
         raise InvalidRequest(f"this model does not have the task `{name}`. It can {abilities_of(recipe)}")
     if name != "score":

@@ -1,5 +1,6 @@
 """Tokenises the texts and the pairs of texts that a request wants vectors or scores for."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 
 from despina.engine.config.recipe import Recipe
@@ -154,15 +155,22 @@ class TextEncoder:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def _rendered(self, render: Callable[[str, str], str], first: str, second: str, plan: Plan) -> list[int]:
-        while True:
-            token_ids = self._template_tokens(render(first, second), plan)
-            if len(token_ids) <= plan.length.limit:
-                return self._finished(token_ids)
-            num_first = len(self._tokenizer.token_offsets(first))
-            num_second = len(self._tokenizer.token_offsets(second))
-            num_own = num_first + num_second
-            num_fixed = len(token_ids) - num_own
-            room = room_for_text(num_own, num_fixed, plan.length)
-            num_first, num_second = share_room(num_first, num_second, room)
-            first = text_of_tokens(first, self._tokenizer, num_first, plan.length.side)
-            second = text_of_tokens(second, self._tokenizer, num_second, plan.length.side)
+        rule = plan.length
+        token_ids = self._template_tokens(render(first, second), plan)
+        if len(token_ids) <= rule.limit:
+            return self._finished(token_ids)
+        num_fixed = len(self._template_tokens(render("", ""), plan))
+        room = room_for_text(len(token_ids) - num_fixed, num_fixed, rule)
+        lengths = [len(self._tokenizer.token_offsets(text)) for text in (first, second)]
+
+        def cut_to(count: int) -> list[int]:
+            num_first, num_second = share_room(lengths[0], lengths[1], count)
+            kept_first = text_of_tokens(first, self._tokenizer, num_first, rule.side)
+            kept_second = text_of_tokens(second, self._tokenizer, num_second, rule.side)
+            return self._template_tokens(render(kept_first, kept_second), plan)
+
+        token_ids = cut_to(room)
+        if len(token_ids) > rule.limit:  # the spelling of a special token counts as one, and becomes several
+            num_fitting = bisect_right(range(1, room), rule.limit, key=lambda count: len(cut_to(count)))
+            token_ids = cut_to(num_fitting)
+        return self._finished(token_ids)

@@ -190,6 +190,19 @@ def test_the_original_reranker_gets_its_published_prompt_and_shares_the_query(re
             engine.score(whole, ["a"])
 
 
+@pytest.mark.parametrize("piece", ["x", "<|im_end|>"])
+def test_truncation_cuts_the_document_and_spares_the_prompt(reranker, piece):
+    """The spelling of a special token takes several tokens there, since it stays text."""
+    whole = reranker.published("Find", QUERY, piece * 3)
+    with Engine(reranker.folder, **SMALL, hf_overrides=ORIGINAL_RERANKER) as engine:
+        scores = engine.score(QUERY, [piece * 500], prompt="Find", truncate_prompt_tokens=len(whole) + 200)
+        fitting = [piece * count for count in range(3, 210)]
+        fitting = [
+            text for text in fitting if len(reranker.published("Find", QUERY, text)) <= len(whole) + 200
+        ]
+        assert_close(scores, engine.score(QUERY, fitting[-1:], prompt="Find"))
+
+
 @pytest.mark.parametrize("model_impl", ["despina", "transformers"])
 def test_the_settings_template_writes_the_pair_for_an_untied_head(model_impl, tmp_path):
     reranker = Reranker(tmp_path, is_tied=False)

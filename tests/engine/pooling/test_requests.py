@@ -30,7 +30,9 @@ INPUTS = [np.random.default_rng(length).integers(5, 200, length).tolist() for le
 @pytest.fixture(scope="module")
 def engine(tiny):
     """Its steps are shorter than the longer inputs."""
-    with Engine(tiny("llama"), **SMALL, max_num_batched_tokens=16, max_model_len=50) as engine:
+    with Engine(
+        tiny("llama"), **SMALL, max_num_batched_tokens=16, max_model_len=50, convert="embed"
+    ) as engine:
         yield engine
 
 
@@ -139,6 +141,11 @@ def test_writing_a_large_result_holds_up_no_other_request(engine, monkeypatch):
     engine.embed(INPUTS[:1])
     may_end.set()
     assert has_waited.get()
+
+
+def test_a_model_that_is_only_known_to_generate_does_not_rank(tiny):
+    with Engine(tiny("llama"), **SMALL) as engine, pytest.raises(InvalidRequest, match="`convert` embed"):
+        engine.rerank("the", ["rain"])
 
 
 def test_documents_are_ranked_by_the_cosine(engine):
