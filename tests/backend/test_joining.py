@@ -42,8 +42,7 @@ def element_of(monkeypatch):
     def element_of(name, output):
         return responses.data_response([output], reply).first_of(name)
 
-    yield element_of
-    del sys.modules["despina.backend.responses"]  # other tests import it with a stand-in of their own
+    return element_of
 
 
 # An array comes whole, in a request's only response.

@@ -15,6 +15,7 @@ from tests.support import pb_utils
 def test_a_result_needs_free_room_unless_one_as_large_has_been_sent(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton_python_backend_utils", pb_utils)
     module = importlib.import_module("despina.backend.sender")
+    monkeypatch.setattr(module, "pb_utils", pb_utils)
     errors = []
     monkeypatch.setattr(module, "data_response", lambda *_: "data")
     monkeypatch.setattr(module, "error_response", lambda error, **_: errors.append(str(error)) or "error")

@@ -42,6 +42,8 @@ def pb_utils(monkeypatch):
         InferenceResponse=lambda output_tensors: output_tensors,
     )
     monkeypatch.setitem(sys.modules, "triton_python_backend_utils", fake)
+    for name in ("requests", "responses"):  # another test may have imported them with a stand-in of its own
+        monkeypatch.setattr(importlib.import_module(f"despina.backend.{name}"), "pb_utils", fake)
 
 
 @pytest.mark.parametrize("chosen", [["text_output"], ["finish_reason", "logprobs"]])

@@ -374,6 +374,7 @@ def test_idle_clients_do_not_hold_up_a_stop(tmp_path, timeout, command):
     ):
         call = server.start("waiter", text_input=str(tmp_path))
         assert call.next() == {"text_output": "done"}  # and the stream stays open
+        time.sleep(0.5)  # a stub reports ten times a second, so the request may count as open until then
         with httpx.Client() as client:  # which keeps its connection
             assert client.get(f"http://{server.http_url}/v2/health/ready").is_success
             server.process.terminate()

@@ -182,6 +182,7 @@ def retrieval_models(folder, tiny):
         "chat_template": "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}{{ end }}{% endfor %}",
         "enable_lora": True,
         "max_text_bytes": SMALL_TEXT_BYTES,
+        "convert": "embed",
     }
     add_model(repository, "chat", settings)
     adapted_oracle(tiny("llama"), folder / "doll", 0)
