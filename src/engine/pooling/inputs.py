@@ -49,6 +49,7 @@ class Origin(NamedTuple):
     plan: Plan
     is_query: bool
     input_indices: list[int]
+    min_rows: int  # that the whole request's results will have. Its images and pages may add more
 
 
 class _Batch(NamedTuple):
@@ -119,6 +120,8 @@ class PoolingInputs:
             priority=params.priority,
         )
         files = self._media.new_reader(call.raw) if call.is_remote else None
+        last = fields[-1]
+        min_rows = last.num_tokens if plan.keeps_row_per_token else len(last.entries)
         for field in fields:
             is_query = field.role.name == "query"
             text_pooling = plan.pooling._replace(first_position=field.num_unpooled)
@@ -127,7 +130,7 @@ class PoolingInputs:
                     budget.spend(1, len(batch.prompts[0].token_ids), is_query)
                 pooling = text_pooling if batch.is_text else plan.pooling
                 requests = [new_request(next(ids), prompt, pooling=pooling) for prompt in batch.prompts]
-                yield ChildInput(requests, origin=Origin(plan, is_query, batch.input_indices))
+                yield ChildInput(requests, origin=Origin(plan, is_query, batch.input_indices, min_rows))
 
     def _prepare(self, call: PoolingCall, core: Ready) -> tuple[Plan, list[TokenizedField], _RowBudget]:
         request = call.request

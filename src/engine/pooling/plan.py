@@ -57,6 +57,11 @@ class Plan:
     has_vllm_form: bool
 
     @property
+    def keeps_row_per_token(self) -> bool:
+        """Whether the client gets each token's row, and not a score that is made of them."""
+        return self.has_row_per_token and not self.comparison
+
+    @property
     def result_size(self) -> int:
         """The size of each row that the client gets."""
         return 1 if self.comparison else self.size

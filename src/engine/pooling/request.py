@@ -40,6 +40,7 @@ class PoolingRequest(ParentRequest):
         self._arrived: list[tuple[int, np.ndarray]] = []  # results that are not yet placed
 
         self._rows = np.empty((0, 0), np.float32)
+        self._num_rows = 0  # that have been given to a child
         self._row_counts = array("I")
         self._input_indices = array("I")
         self._token_counts = array("I")
@@ -60,25 +61,28 @@ class PoolingRequest(ParentRequest):
         self._num_reserved -= 1
         self._num_open_batches += 1
         origin: Origin = child_input.origin
-        plan = self._plan = origin.plan
+        plan = origin.plan
+        if self._plan is None:
+            self._plan = plan
+            self._rows = np.empty((origin.min_rows, plan.result_size), np.float32)
         requests = child_input.requests
         batch = {request.id for request in requests}
-        num_rows = len(self._rows)
         for request, input_index in zip(requests, origin.input_indices, strict=True):
-            self._children[request.id] = _Child(batch, origin.is_query, input_index, num_rows)
+            self._children[request.id] = _Child(batch, origin.is_query, input_index, self._num_rows)
             self._num_tokens += len(request.prompt.token_ids)
             if origin.is_query:
                 self._queries.append(None)
                 self._num_missing_queries += 1
             else:
-                num_rows += self._add_result(request, input_index, plan)
-        self._rows.resize((num_rows, plan.result_size), refcheck=False)  # a copy would double the peak
+                self._num_rows += self._add_result(request, input_index, plan)
+        if self._num_rows > len(self._rows):  # in place, where a copy would double the peak
+            self._rows.resize((self._num_rows, plan.result_size), refcheck=False)
         self.to_core.append(requests[0] if len(requests) == 1 else RequestBatch(requests))
 
     def _add_result(self, request: Request, input_index: int, plan: Plan) -> int:
         """Note the result that `request` will give, and return its number of rows."""
         num_tokens = len(request.prompt.token_ids)
-        num_rows = num_tokens if plan.has_row_per_token and not plan.comparison else 1
+        num_rows = num_tokens if plan.keeps_row_per_token else 1
         self._row_counts.append(num_rows)
         self._input_indices.append(input_index)
         self._token_counts.append(num_tokens)

@@ -1,5 +1,6 @@
 """Tokenises all of a request's texts in batches, and keeps their tokens in little memory."""
 
+import mmap
 from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from despina.engine.pooling.wire import Input, Item
 from despina.errors import InvalidRequest
 
 BATCH_SIZE = 64  # texts that are tokenised together, and that go to the engine core together
+_TOKEN_BYTES = 4
 
 
 class MediaPair(NamedTuple):
@@ -27,37 +29,39 @@ class MediaPair(NamedTuple):
 class TokenizedField:
     """A request's queries, or its other inputs, which leave it in their order once all have been added.
 
-    The texts' tokens lie in one array, which shrinks as they leave. So their vectors can take its memory.
+    The texts' tokens lie in a mapping of their own, whose pages go back to the system as the texts leave.
+    So their vectors can take that memory, where malloc would keep it.
     """
 
     def __init__(self, role: Role, num_unpooled: int = 0) -> None:
         self.role = role
         self.num_unpooled = num_unpooled  # tokens at the start of each text
         self.entries: deque[int | Item | MediaPair] = deque()  # a text's is its number of tokens
-        self._tokens = array("i")
-        self._is_reversed = False
-
-    @property
-    def num_tokens(self) -> int:
-        return len(self._tokens)
+        self.num_tokens = 0  # that have been added
+        self._memory = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+        self._num_taken_bytes = 0
 
     def add_text(self, token_ids: list[int]) -> None:
         self.entries.append(len(token_ids))
-        self._tokens.extend(token_ids)
+        self.num_tokens += len(token_ids)
+        num_bytes = self.num_tokens * _TOKEN_BYTES
+        if num_bytes > len(self._memory):
+            self._memory.resize(2 * num_bytes)
+        self._memory.write(array("i", token_ids))
 
     def take_texts(self) -> list[list[int]]:
         """Remove a batch of the texts that come before the next item, and return their tokens."""
-        if not self._is_reversed:  # an array is quick to shorten only at its end
-            self._tokens.reverse()
-            self._is_reversed = True
         texts: list[list[int]] = []
         while self.entries and len(texts) < BATCH_SIZE:
             length = self.entries[0]
             if not isinstance(length, int):
                 break
             self.entries.popleft()
-            texts.append(self._tokens[-length:].tolist()[::-1])
-            del self._tokens[-length:]
+            start = self._num_taken_bytes
+            self._num_taken_bytes += length * _TOKEN_BYTES
+            texts.append(array("i", self._memory[start : self._num_taken_bytes]).tolist())
+        num_free_pages = self._num_taken_bytes // mmap.PAGESIZE
+        self._memory.madvise(mmap.MADV_DONTNEED, 0, num_free_pages * mmap.PAGESIZE)
         return texts
 
 
