@@ -5,7 +5,7 @@ header says so. Taken for the model's own, they would give the vectors of nonsen
 
 - An embedder's own ids lie between its special tokens, such as `[CLS]` and `[SEP]`.
 - A tokenizer's ids survive: they come out the same when their text is tokenised again. A few of another's
-  often do too. For a model with no closing token, that leaves a doubt, which is refused.
+  often do too. Without those special tokens, that leaves a doubt, which is refused.
 """
 
 import asyncio
@@ -54,9 +54,10 @@ async def read_openai_tokens(inputs: Entries, model_name: str, probe: TokenProbe
             f"without tiktoken's `{NAME}` in its TIKTOKEN_CACHE_DIR"
         )
     are_openais = _most_survive_openais(samples, vocabulary, EDGE_TOKENS)
-    if not frame.after and await probe.most_survive(samples, frame):
-        if are_openais:
-            raise _doubt()
+    are_own = await probe.most_survive(samples, frame)
+    if are_own and are_openais:
+        raise _doubt()
+    if are_own and not frame.after:
         return inputs
     if not are_openais:
         flaw = (

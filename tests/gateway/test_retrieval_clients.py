@@ -151,6 +151,14 @@ def test_a_models_own_ids_are_embedded_as_they_are(server, results, ask):
         assert_close(of_ids("minilm", [1037]), vectors(ask, [[1037]]))
 
 
+def test_a_models_own_ids_without_its_special_tokens_are_never_read_as_openais(server, results, ask):
+    with openai.OpenAI(base_url=server.openai_url, api_key=API_KEYS[0]) as client:
+        for text in ["river", "train station", QUERY, LONG[:300]]:
+            token_ids = ask("/tokenize", model="minilm", prompt=text, add_special_tokens=False)["tokens"]
+            with pytest.raises(openai.BadRequestError, match="add_special_tokens: false"):
+                client.embeddings.create(model="minilm", input=[token_ids])
+
+
 @pytest.mark.parametrize("name", ["v1 rerank", "v1 fields", "v2 rerank"])
 def test_coheres_client_reranks(results, ask, name):
     documents = [*TEXTS, LONG] if name == "v2 rerank" else TEXTS
