@@ -123,7 +123,7 @@ class PoolingInputs:
         last = fields[-1]
         min_rows = last.num_tokens if plan.keeps_row_per_token else len(last.entries)
         for field in fields:
-            is_query = field.role.name == "query"
+            is_query = field.role.is_query_field
             text_pooling = plan.pooling._replace(first_position=field.num_unpooled)
             for batch in self._batches(field, plan, call, core, files):
                 if not batch.is_text:
@@ -153,7 +153,7 @@ class PoolingInputs:
         budget = _RowBudget(plan, call)
         for field in fields:
             num_texts = sum(isinstance(entry, int) for entry in field.entries)
-            budget.spend(num_texts, field.num_tokens, is_query=field.role.name == "query")
+            budget.spend(num_texts, field.num_tokens, is_query=field.role.is_query_field)
         return plan, fields, budget
 
     def _batches(
@@ -194,13 +194,14 @@ class PoolingInputs:
         }
         if isinstance(entry, MediaPair):
             prompts = self._media.build_pair(*entry, prompt=plan.queries.prompt, **shared)
-            caps = (plan.queries.max_tokens, role.max_tokens)
+            role_limits = [plan.queries.max_tokens, role.max_tokens]
         else:
             prompts = self._media.build(entry, is_query=role.is_query, prompt=role.prompt, **shared)
-            caps = (None, role.max_tokens)
-        limit = min(filter(None, (plan.length.limit, *caps)))
+            role_limits = [role.max_tokens]
+        set_limits = [limit for limit in role_limits if limit]
+        limit = min([plan.length.limit, *set_limits])
         for page, prompt in enumerate(prompts):
-            if page and role.name == "query":
+            if page and role.is_query_field:
                 raise InvalidRequest("a query cannot be a PDF of several pages")
             if len(prompt.token_ids) > limit:
                 raise ContextOverflow(

@@ -29,6 +29,11 @@ class Role(NamedTuple):
     is_query: bool
     max_tokens: int | None  # each is cut to this many, not counting special tokens
 
+    @property
+    def is_query_field(self) -> bool:
+        """Whether these are the request's `query`. Its `input` may be written as queries too."""
+        return self.name == "query"
+
 
 class LengthRule(NamedTuple):
     """What happens to a long input."""

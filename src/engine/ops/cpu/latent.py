@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.engine.ops.cpu.bindings import NO_BIAS, Kernels
+from despina.engine.ops.cpu.bindings import Kernels
 from despina.engine.ops.cpu.packing import STORAGES
+from despina.engine.ops.cpu.prompt_attention import attend_prompts
 from despina.engine.ops.interface import AttentionBatch, PagedKV, PartialAttention
 from despina.engine.ops.reference import add_to_partial
 
@@ -82,7 +83,10 @@ class LatentKernels:
             STORAGES.index(pool.dtype),
         )
         if batch.num_seqs > batch.num_decodes:
-            self._attend_prompts(output, queries, PagedKV(pool, pool), batch, scale)
+            cache = PagedKV(pool, pool)
+            attend_prompts(
+                self._kernels, output, queries, cache, batch, scale, first_sequence=batch.num_decodes
+            )
         return output[..., : latent_queries.shape[2]]
 
     def attend_expanded(
@@ -119,40 +123,14 @@ class LatentKernels:
         )
         output = torch.empty_like(whole_queries)
         log_sums = torch.empty_like(partial.log_sums)
-        self._attend_prompts(output, whole_queries, cache, batch, scale, log_sums)
-        add_to_partial(partial, output[..., :value_size], log_sums)
-
-    def _attend_prompts(
-        self,
-        output: Tensor,
-        queries: Tensor,
-        cache: PagedKV,
-        batch: AttentionBatch,
-        scale: float,
-        log_sums: Tensor | None = None,
-    ) -> None:
-        _, block_size, num_kv_heads, head_size = cache.keys.shape
-        self._kernels.attend_prompts(
-            batch.num_seqs - batch.num_decodes,
-            output.data_ptr(),
-            queries.data_ptr(),
-            cache.keys.data_ptr(),
-            cache.values.data_ptr(),
-            batch.key_starts.data_ptr(),
-            batch.key_ends.data_ptr(),
-            batch.block_ids.data_ptr(),
-            batch.table_starts[batch.num_decodes :].data_ptr(),
-            queries.shape[1],
-            num_kv_heads,
-            head_size,
-            block_size,
+        attend_prompts(
+            self._kernels,
+            output,
+            whole_queries,
+            cache,
+            batch,
             scale,
-            0.0,  # no soft cap
-            None,  # no sinks
-            STORAGES.index(cache.keys.dtype),
-            *NO_BIAS,
-            batch.query_starts[batch.num_decodes :].data_ptr(),
-            queries.shape[1] * head_size,
-            num_kv_heads * head_size,
-            None if log_sums is None else log_sums.data_ptr(),
+            first_sequence=batch.num_decodes,
+            log_sums=log_sums,
         )
+        add_to_partial(partial, output[..., :value_size], log_sums)

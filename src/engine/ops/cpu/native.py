@@ -14,10 +14,11 @@ from torch import Tensor
 
 from despina.engine.ops import reference, sampling
 from despina.engine.ops.cpu import indexer
-from despina.engine.ops.cpu.bindings import NO_BIAS, Kernels
+from despina.engine.ops.cpu.bindings import Kernels
 from despina.engine.ops.cpu.compiler import load_kernels
 from despina.engine.ops.cpu.latent import LatentKernels
 from despina.engine.ops.cpu.packing import STORAGES, PackedMatrix
+from despina.engine.ops.cpu.prompt_attention import attend_prompts, bias_arguments
 from despina.engine.ops.cpu.replay import record
 from despina.engine.ops.interface import (
     NO_NORMS,
@@ -201,12 +202,6 @@ def rotate_and_store(
     return rotated
 
 
-def _bias_arguments(bias: RelativeBias | None) -> tuple[int | None, int | None, int]:
-    if bias is None:
-        return NO_BIAS
-    return bias.table.data_ptr(), bias.positions.data_ptr(), bias.reach
-
-
 def attend(
     queries: Tensor,
     cache: PagedKV,
@@ -221,7 +216,8 @@ def attend(
     _, block_size, num_kv_heads, head_size = cache.keys.shape
     num_heads = queries.shape[1]
     output = torch.empty_like(queries)
-    pointers = (
+    _kernels.attend_decodes(
+        batch.num_decodes,
         output.data_ptr(),
         queries.data_ptr(),
         cache.keys.data_ptr(),
@@ -229,8 +225,7 @@ def attend(
         batch.key_starts.data_ptr(),
         batch.key_ends.data_ptr(),
         batch.block_ids.data_ptr(),
-    )
-    options = (
+        batch.table_starts.data_ptr(),
         num_heads,
         num_kv_heads,
         head_size,
@@ -239,16 +234,21 @@ def attend(
         soft_cap or 0.0,
         _pointer(sinks),
         STORAGES.index(cache.keys.dtype),
-        *_bias_arguments(bias),
+        *bias_arguments(bias),
     )
-    num_decodes = batch.num_decodes
-    _kernels.attend_decodes(num_decodes, *pointers, batch.table_starts.data_ptr(), *options)
-    num_prompts = batch.num_seqs - num_decodes
-    if num_prompts:
-        table_starts = batch.table_starts[num_decodes:].data_ptr()
-        query_starts = batch.query_starts[num_decodes:].data_ptr()
-        strides = (num_heads * head_size, num_kv_heads * head_size)
-        _kernels.attend_prompts(num_prompts, *pointers, table_starts, *options, query_starts, *strides, None)
+    if batch.num_seqs > batch.num_decodes:
+        attend_prompts(
+            _kernels,
+            output,
+            queries,
+            cache,
+            batch,
+            scale,
+            first_sequence=batch.num_decodes,
+            soft_cap=soft_cap,
+            sinks=sinks,
+            bias=bias,
+        )
     return output
 
 
@@ -263,32 +263,10 @@ def attend_in_place(
     bias: RelativeBias | None = None,
 ) -> Tensor:
     """Run the kernel for prompts on a projection's results, with no copy into a pool."""
-    _, num_heads, head_size = queries.shape
     output = queries.new_empty(queries.shape)
-    no_soft_cap = 0.0
-    _kernels.attend_prompts(
-        batch.num_seqs,
-        output.data_ptr(),
-        queries.data_ptr(),
-        keys.data_ptr(),
-        values.data_ptr(),
-        batch.key_starts.data_ptr(),
-        batch.key_ends.data_ptr(),
-        batch.block_ids.data_ptr(),
-        batch.table_starts.data_ptr(),
-        num_heads,
-        keys.shape[1],
-        head_size,
-        block_size,
-        scale,
-        no_soft_cap,
-        None,
-        STORAGES.index(torch.float32),
-        *_bias_arguments(bias),
-        batch.query_starts.data_ptr(),
-        queries.stride(0),
-        keys.stride(0),
-        None,
+    rows = PagedKV(keys, values)
+    attend_prompts(
+        _kernels, output, queries, rows, batch, scale, first_sequence=0, rows_block_size=block_size, bias=bias
     )
     return output
 
