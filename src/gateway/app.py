@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -106,10 +107,11 @@ async def _close_at_end(request: Request, calls: CallGroup, drain: Drain) -> Non
 
 
 class _Gateway:
-    def __init__(self, triton: Triton, drain: Drain, store: ResponseStore, max_body_bytes: int) -> None:
+    def __init__(self, triton: Triton, drain: Drain, store: ResponseStore, options: Options) -> None:
+        self._embed = partial(embed, prefers_openai_tokens=options.prefers_openai_tokens)
         self._drain = drain
         self._triton = triton
-        self._max_body_bytes = max_body_bytes
+        self._max_body_bytes = options.max_body_bytes
         self._start_time = int(time.time())
         self._watchdog = Watchdog(triton)
         self._directory = ModelDirectory(triton, self._watchdog)
@@ -133,7 +135,7 @@ class _Gateway:
             self._route("/v1/messages", read_json, create_message, CHAT_OPTIONS),
             self._route("/v1/messages/count_tokens", read_json, count_message_tokens, CHAT_OPTIONS),
             self._route("/v1/completions", read_json, complete_text, ["return_token_ids"]),
-            self._route("/v1/embeddings", read_json, embed, TRUNCATION_OPTIONS),
+            self._route("/v1/embeddings", read_json, self._embed, TRUNCATION_OPTIONS),
             self._route("/pooling", read_json, pool, TRUNCATION_OPTIONS),
             self._route("/classify", read_json, classify, TRUNCATION_OPTIONS),
             self._route("/score", read_json, score, _SCORING_OPTIONS),
@@ -241,7 +243,7 @@ async def serve(listener: socket.socket, triton_url: str, options: Options) -> N
     handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), _error_response)
     drain = Drain()
     store = ResponseStore(options.store_bytes, options.store_seconds)
-    gateway = _Gateway(triton, drain, store, options.max_body_bytes)
+    gateway = _Gateway(triton, drain, store, options)
     middleware = [Middleware(DrainMiddleware, drain)]
     metrics = MetricsPage(triton)
     routes = [*gateway.routes(), metrics.route()]

@@ -93,7 +93,7 @@ def _bytes_reply(
     return Response(body, headers=headers, media_type="application/octet-stream")
 
 
-async def embed(fields: Fields, calls: CallGroup) -> dict[str, Any] | Response:
+async def embed(fields: Fields, calls: CallGroup, prefers_openai_tokens: bool) -> dict[str, Any] | Response:
     """Answer with a vector for each input, or for each page of a PDF, in their order."""
     pooling, inputs = await _take_request(fields, calls, task="embed")
     encoding = take_encoding(fields)
@@ -101,7 +101,7 @@ async def embed(fields: Fields, calls: CallGroup) -> dict[str, Any] | Response:
     are_ids_own = pooling.options["add_special_tokens"] is False  # true is the default, and says nothing
     if not are_ids_own and may_be_openais(inputs, encoding.format, calls.exchange.user_agent):
         probe = TokenProbe(fields.model, calls.aside())
-        inputs = await read_openai_tokens(inputs, fields.model_name, probe)
+        inputs = await read_openai_tokens(inputs, fields.model_name, probe, prefers_openai_tokens)
     written = await _written_results(pooling, inputs, encoding)
     if not encoding.is_json:
         return _bytes_reply(list_reply("embd", fields, calls, []), written, encoding)

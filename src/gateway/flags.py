@@ -98,6 +98,12 @@ def _add_general(group: Any) -> None:
     )
     _add_flag(
         group,
+        "--openai-langchain",
+        action=argparse.BooleanOptionalAction,
+        help="take token ids to embed that may be OpenAI's or the model's as OpenAI's, which LangChain sends",
+    )
+    _add_flag(
+        group,
         "--shutdown-timeout",
         type=_seconds,
         default=300.0,  # vLLM's default is 0, which cuts every open request at each deploy

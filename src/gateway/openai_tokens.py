@@ -36,8 +36,13 @@ def may_be_openais(inputs: Entries, encoding_format: str, user_agent: str) -> bo
     return is_openais_client and inputs.is_list and all(entry.is_token_ids for entry in inputs.items)
 
 
-async def read_openai_tokens(inputs: Entries, model_name: str, probe: TokenProbe) -> Entries:
-    """Return `inputs` as texts if their ids are OpenAI's, or as they are if the model's. Refuse a doubt."""
+async def read_openai_tokens(
+    inputs: Entries, model_name: str, probe: TokenProbe, prefers_openais: bool
+) -> Entries:
+    """Return `inputs` as texts if their ids are OpenAI's, or as they are if the model's.
+
+    A doubt is refused, unless the server's operator `prefers_openais`.
+    """
     longest = heapq.nlargest(_NUM_SAMPLES, inputs.items, key=lambda entry: len(entry.json))
     samples = [_ends_of(msgspec.json.decode(entry.json)) for entry in longest]
     vocabulary = await asyncio.to_thread(load_vocabulary, model_name)
@@ -54,9 +59,11 @@ async def read_openai_tokens(inputs: Entries, model_name: str, probe: TokenProbe
             f"without tiktoken's `{NAME}` in its TIKTOKEN_CACHE_DIR"
         )
     are_openais = _most_survive_openais(samples, vocabulary, EDGE_TOKENS)
+    if are_openais and prefers_openais:
+        return await _as_texts(inputs, vocabulary)
     are_own = await probe.most_survive(samples, frame)
     if are_own and are_openais:
-        raise _doubt()
+        raise _doubt(". If all such requests are LangChain's, start the server with --openai-langchain")
     if are_own and not frame.after:
         return inputs
     if not are_openais:
@@ -77,8 +84,8 @@ def _refusal(cause: str) -> ApiError:
     return ApiError(400, f"the token ids in `input` {cause}. {_REMEDY}", "input")
 
 
-def _doubt() -> ApiError:
-    return _refusal("may be of this model's vocabulary or of OpenAI's, which would be another text")
+def _doubt(hint: str = "") -> ApiError:
+    return _refusal(f"may be of this model's vocabulary or of OpenAI's, which would be another text{hint}")
 
 
 def _most_survive_openais(samples: list[list[int]], vocabulary: Any, edge: int) -> bool:

@@ -32,6 +32,7 @@ class Options:
     max_body_bytes: int
     store_bytes: int
     store_seconds: float
+    prefers_openai_tokens: bool
     shutdown_timeout: float
     root_path: str
     tls: Tls | None
@@ -118,6 +119,7 @@ def read_options(arguments: argparse.Namespace) -> Options:
         max_body_bytes=arguments.openai_max_body_bytes,
         store_bytes=arguments.openai_store_bytes,
         store_seconds=arguments.openai_store_seconds,
+        prefers_openai_tokens=bool(arguments.openai_langchain),
         shutdown_timeout=arguments.shutdown_timeout,
         root_path=f"/{root_path}" if root_path else "",
         tls=_read_tls(arguments),

@@ -5,10 +5,8 @@ import json
 import os
 import socket
 import ssl
-import subprocess
-import sys
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
@@ -16,7 +14,7 @@ import pytest
 
 from tests.support.certificates import make_certificate
 from tests.support.harness import SMALL
-from tests.support.server import Server, add_model, free_ports, wait_for
+from tests.support.server import Server, add_model, free_ports, gateway_alone, wait_for
 
 KEYS = ("sesame-one", "sesame-two")
 ORIGIN = "https://app.example"
@@ -197,27 +195,6 @@ def test_the_trace_context_reaches_triton_and_a_bad_one_fails_nothing(served, cl
     for sent_id in (trace_id, "00f067aa0ba902b7"):  # the trace's, and the client's span's
         assert sent_id.encode() in spans() or bytes.fromhex(sent_id) in spans()  # as JSON, or as protobuf
     assert SECRET.encode() not in spans()
-
-
-@contextmanager
-def gateway_alone(triton_url, *flags, launcher=(), **options):
-    """The process, and its port."""
-    (port,) = free_ports(1)
-    command = [
-        *launcher,
-        sys.executable,
-        "-m",
-        "despina.gateway",
-        f"--openai-port={port}",
-        f"--url={triton_url}",
-    ]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*command, *flags], **pipes, **options) as gateway:
-        try:
-            assert str(port) in gateway.stderr.readline()
-            yield gateway, port
-        finally:
-            gateway.kill()
 
 
 def test_a_stream_that_fails_after_its_headers_is_logged_as_failed(served):

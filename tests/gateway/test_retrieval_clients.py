@@ -10,8 +10,8 @@ import openai
 import pytest
 
 from tests.support.clients import CL100K_BASE, run_isolated_client
-from tests.support.server import TIMEOUT
-from tests.support.shared_servers import API_KEYS
+from tests.support.server import TIMEOUT, gateway_alone
+from tests.support.shared_servers import API_KEYS, with_tiktoken_cache
 
 QUERY = "How many people live in Berlin?"
 TEXTS = [
@@ -79,6 +79,22 @@ replies = {
 results |= {name: json.loads(reply.json()) for name, reply in replies.items()}
 results["v2 refusal"] = refusal(lambda: second.rerank(model="marco", query=query, documents=[]))
 print(json.dumps(results))
+"""
+KEYWORDS = ["train station", "water"]  # whose ids both tokenizers give back
+QUERIES = """
+import json, sys
+import openai
+from langchain_openai import OpenAIEmbeddings
+
+url, key, queries = json.loads(sys.argv[1])
+
+def answer(query):
+    try:
+        return OpenAIEmbeddings(base_url=url, api_key=key, model="minilm").embed_query(query)
+    except openai.BadRequestError as error:
+        return str(error)
+
+print(json.dumps([answer(query) for query in queries]))
 """
 
 
@@ -157,6 +173,18 @@ def test_a_models_own_ids_without_its_special_tokens_are_never_read_as_openais(s
             token_ids = ask("/tokenize", model="minilm", prompt=text, add_special_tokens=False)["tokens"]
             with pytest.raises(openai.BadRequestError, match="add_special_tokens: false"):
                 client.embeddings.create(model="minilm", input=[token_ids])
+
+
+def test_a_server_for_langchain_reads_its_keywords_that_another_refuses(server, results, ask):
+    def answers_at(port):
+        arguments = json.dumps([f"http://127.0.0.1:{port}/v1", API_KEYS[0], KEYWORDS])
+        variables = {"TIKTOKEN_CACHE_DIR": str(server.tiktoken_cache), "LANGSMITH_TRACING": "false"}
+        return run_isolated_client(QUERIES, port, arguments, **variables)
+
+    assert all("--openai-langchain" in answer for answer in answers_at(server.openai_port))
+    environment = with_tiktoken_cache(server.tiktoken_cache)
+    with gateway_alone(server.grpc_url, "--openai-langchain", env=environment) as (_, port):
+        assert_close(answers_at(port), vectors(ask, KEYWORDS))
 
 
 @pytest.mark.parametrize("name", ["v1 rerank", "v1 fields", "v2 rerank"])

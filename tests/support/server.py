@@ -339,3 +339,24 @@ def assert_responses_match(responses, expected):
     logprobs = [{int(token_id): entry["logprob"] for token_id, entry in step.items()} for step in steps]
     assert_matches([next(iter(step)) for step in logprobs], logprobs, expected)  # the chosen token is first
     assert {response["num_input_tokens"] for response in responses} == {len(expected.prompt_ids)}
+
+
+@contextmanager
+def gateway_alone(triton_url, *flags, launcher=(), **options):
+    """The process, and its port."""
+    (port,) = free_ports(1)
+    command = [
+        *launcher,
+        sys.executable,
+        "-m",
+        "despina.gateway",
+        f"--openai-port={port}",
+        f"--url={triton_url}",
+    ]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, *flags], **pipes, **options) as gateway:
+        try:
+            assert str(port) in gateway.stderr.readline()
+            yield gateway, port
+        finally:
+            gateway.kill()
