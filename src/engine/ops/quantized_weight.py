@@ -15,12 +15,16 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 MIN_GROUP = 16
 NIBBLE_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # so that one mask takes two neighbours out of a word
-_ROW_FIELDS = ("codes", "scales", "zeros", "row_scales")  # those of QuantizedWeight that are by row
+NL4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # of GGUF's IQ4_NL
+# The fields of QuantizedWeight that have a number for each group, for each super-group, and that are by row.
+_GROUP_FIELDS = ("scales", "zeros", "offsets")
+_SUPER_FIELDS = ("super_scales", "super_offsets")
+_ROW_FIELDS = ("codes", "row_scales", *_GROUP_FIELDS, *_SUPER_FIELDS)
 _MAX_GROUP = 1 << 20
 _CPU_CHUNK = 1 << 18  # weights
 _GPU_CHUNK = 1 << 25
 
-Kind = Literal["int4", "int8", "fp4", "fp8"]
+Kind = Literal["int2", "int3", "int4", "int5", "int6", "int8", "nl4", "fp4", "fp8"]
 
 
 class BrokenWeight(LoadError):
@@ -81,6 +85,11 @@ def _pack_words(codes: Tensor) -> Tensor:
     return stored.view(torch.int32)
 
 
+def stored_codes(kind: Kind, codes: Tensor) -> Tensor:
+    """Turn [rows, columns] of `codes`, with a byte for each, into the form that a QuantizedWeight holds."""
+    return _pack_words(codes) if kind.endswith("4") else codes.contiguous()
+
+
 def fp4_values(codes: Tensor) -> Tensor:
     """Return the values of E2M1 `codes` in float16: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with a sign."""
     codes = codes.short()
@@ -98,16 +107,26 @@ def chunk_rows(matrix: Tensor, width: int) -> int:
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A matrix whose values are (code - zero point) * the group's scale * the row's scale."""
+    """A matrix whose values are ((code - zero point) * the group's scale - its offset) * the row's scale.
+
+    In GGUF's K types, the scales and the offsets are small integers, and a super-group of several groups
+    has a factor for each of the two.
+    """
 
     kind: Kind
-    # [rows, columns] of int8 or FP8. Or int32 [rows, columns / 8]: codes from 0 to 15, at NIBBLE_SHIFTS.
+    # With 4 bits, int32 [rows, columns / 8]: codes from 0 to 15, at NIBBLE_SHIFTS. Otherwise [rows, columns]
+    # of int8, of FP8, or of uint8 for unsigned codes of 2 to 6 bits, which each device's packing makes small.
     codes: Tensor
-    scales: Tensor | None  # [rows, groups], in any float dtype. A group is a power of two, from MIN_GROUP
-    zeros: Tensor | None  # int8 [rows, groups], in the codes' range. Without them it is 0, or 8 for int4
+    # [rows, groups], in any float dtype, or int8 with `super_scales`.
+    # A group is a power of two, from MIN_GROUP.
+    scales: Tensor | None
+    zeros: Tensor | None  # int8 [rows, groups], in the codes' range. Without them, all are `usual_zero`
     row_scales: Tensor | None  # float32 [rows]
     rounds_inputs: bool = False
     order: Tensor | None = None  # with activation order: which of the layer's inputs each column takes
+    offsets: Tensor | None = None  # with the shape and dtype of `scales`. Such a matrix has no `zeros`
+    super_scales: Tensor | None = None  # float16 [rows, super-groups]
+    super_offsets: Tensor | None = None  # the same, if there are both `super_scales` and `offsets`
 
     @classmethod
     def of(
@@ -121,7 +140,7 @@ class QuantizedWeight:
         _, num_groups = scales.shape
         weight = cls(
             kind=scheme.kind,
-            codes=_pack_words(codes) if scheme.bits == 4 else codes.contiguous(),
+            codes=stored_codes(scheme.kind, codes),
             scales=scales,
             zeros=zeros,
             row_scales=None,
@@ -131,11 +150,23 @@ class QuantizedWeight:
             row_scales = scales[:, 0].float().contiguous()
             return replace(weight, scales=None, row_scales=row_scales)
         group_size = scheme.group_size or width
-        return weight._regrouped(group_size, start, start + width)
+        return weight._regrouped(_GROUP_FIELDS, group_size, start, start + width)
+
+    @property
+    def bits(self) -> int:
+        return int(self.kind[-1])
 
     @property
     def has_4_bits(self) -> bool:
-        return self.kind in ("int4", "fp4")
+        return self.bits == 4
+
+    @property
+    def usual_zero(self) -> int:
+        """The zero point where there are no `zeros`. Unsigned codes without offsets have it in the middle."""
+        is_unsigned = self.kind.startswith("int") and self.bits < 8
+        if is_unsigned and self.offsets is None:
+            return 1 << (self.bits - 1)
+        return 0
 
     @property
     def shape(self) -> torch.Size:
@@ -152,6 +183,14 @@ class QuantizedWeight:
         return width // self.scales.shape[1]
 
     @property
+    def super_size(self) -> int:
+        """The number of columns in a super-group."""
+        _, width = self.shape
+        if self.super_scales is None:
+            return width
+        return width // self.super_scales.shape[1]
+
+    @property
     def form(self) -> tuple[Any, ...]:
         """Equal for matrices that one kernel variant multiplies, and that can be stacked."""
         _, width = self.shape
@@ -159,7 +198,7 @@ class QuantizedWeight:
         for name in _ROW_FIELDS:
             tensor = getattr(self, name)
             dtypes.append(None if tensor is None else tensor.dtype)
-        return self.kind, width, self.group_size, self.rounds_inputs, *dtypes
+        return self.kind, width, self.group_size, self.super_size, self.rounds_inputs, *dtypes
 
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> Self:
         """Apply `change` to each tensor that has a row for each of the matrix's rows."""
@@ -184,22 +223,23 @@ class QuantizedWeight:
         part = replace(self, codes=self.codes[:, items], order=order)
         if self.scales is None:
             return part
-        return part._regrouped(self.group_size, start, end)
+        part = part._regrouped(_SUPER_FIELDS, self.super_size, start, end)
+        return part._regrouped(_GROUP_FIELDS, self.group_size, start, end)
 
-    def _regrouped(self, size: int, start: int, end: int) -> Self:
-        """Keep the scales and zero points of the columns from `start` to `end`, in groups of `size`.
+    def _regrouped(self, names: Sequence[str], size: int, start: int, end: int) -> Self:
+        """Keep the part of these fields that serves the columns from `start` to `end`, in groups of `size`.
 
-        The new size is the largest power of two that divides all three. Each group keeps its old scale.
+        The new size is the largest power of two that divides all three. Each group keeps its old numbers.
         """
-        assert self.scales is not None
         new_size = math.gcd(size, start, end, _MAX_GROUP)
         first_columns = torch.arange(start, end, new_size, device=self.codes.device)
         old_groups = first_columns // size
-        scales = self.scales.index_select(1, old_groups)
-        zeros = self.zeros
-        if zeros is not None:
-            zeros = zeros.index_select(1, old_groups)
-        return replace(self, scales=scales, zeros=zeros)
+        changed: dict[str, Any] = {}
+        for name in names:
+            tensor = getattr(self, name)
+            if tensor is not None:
+                changed[name] = tensor.index_select(1, old_groups)
+        return replace(self, **changed)
 
     def unpacked(self) -> Tensor:
         """Return the codes as [rows, columns], with a byte for each."""
@@ -224,16 +264,29 @@ class QuantizedWeight:
         codes = self.unpacked()
         if self.kind == "fp4":
             codes = fp4_values(codes)
+        elif self.kind == "nl4":
+            table = torch.tensor(NL4_VALUES, device=codes.device)
+            codes = table[codes.long()]
         values = codes.float().unflatten(1, (-1, self.group_size))
         if self.zeros is not None:
             values -= self.zeros[..., None]
-        elif self.kind == "int4":
-            values -= 8
+        elif self.usual_zero:
+            values -= self.usual_zero
         if self.scales is not None:
-            values *= self.scales[..., None]
+            values *= _times_super(self.scales, self.super_scales)[..., None]
+        if self.offsets is not None:
+            values -= _times_super(self.offsets, self.super_offsets)[..., None]
         if self.row_scales is not None:
             values *= self.row_scales[:, None, None]
         return values.flatten(1)
+
+
+def _times_super(by_group: Tensor, by_super_group: Tensor | None) -> Tensor:
+    """Multiply each group's number by that of its super-group. float32 holds the product exactly."""
+    if by_super_group is None:
+        return by_group
+    nested = by_group.float().unflatten(1, (by_super_group.shape[1], -1))
+    return (nested * by_super_group[..., None]).flatten(1)
 
 
 def stack(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
