@@ -20,6 +20,24 @@ typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef uint32_t word __attribute__((may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
+// Return a vector with `x` in every lane. Subtracting 0 changes no number, not even -0, and so costs nothing.
+INLINE floats splat(float x) { return x - (floats){0}; }
+
+// Return a * b + c, rounded once if the processor has FMA. The compiler is free to fuse or not to fuse the plain
+// expression, and chooses differently from place to place. So code whose bits must agree uses this.
+INLINE floats multiply_add(floats a, floats b, floats c) {
+#if defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(__FMA__)
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(__FP_FAST_FMAF)
+    for (int lane = 0; lane < LANES; lane++) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+    return c;
+#else
+    return a * b + c;
+#endif
+}
+
 // Transpose a square of LANES by LANES words. The strides are in words. Each round interleaves two rows.
 INLINE void transpose(void *target, long target_stride, const void *source, long source_stride) {
     words rows[2][LANES], zip;
