@@ -1,0 +1,1 @@
+"""Reads GGUF files, and describes what they hold in the terms of a transformers checkpoint."""

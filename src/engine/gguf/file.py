@@ -1,0 +1,76 @@
+"""An opened GGUF model, which may be split over several files."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from despina.engine.gguf.header import GgufTensor, Header, read_header
+from despina.errors import LoadError
+
+_SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+
+
+def split_names(name: str) -> list[str]:
+    """Return the names of all the files of the model to which the file `name` belongs, in their order."""
+    match = _SPLIT.fullmatch(name)
+    if not match or not int(match["count"]):
+        return [name]
+    stem, count, suffix = match.groups()
+    return [f"{stem}-{number:05d}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def _check_splits(paths: Sequence[Path], headers: Sequence[Header]) -> None:
+    """Refuse files that are not exactly the parts of one model, each in its place."""
+    num_tensors = sum(len(header.tensors) for header in headers)
+    for index, (path, header) in enumerate(zip(paths, headers, strict=True)):
+        count = header.metadata.get("split.count") or 1
+        own_index = header.metadata.get("split.no", 0)
+        if (own_index, count) != (index, len(paths)):
+            raise LoadError(
+                f"{path} is part {own_index + 1} of {count}, but its name makes it part {index + 1} of "
+                f"{len(paths)}; split files are named as in model-00001-of-00002.gguf"
+            )
+    for path, header in zip(paths, headers, strict=True):
+        if header.metadata.get("split.tensors.count", num_tensors) != num_tensors:
+            raise LoadError(f"{path} and the other split files are not of one model")
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    """The metadata and the tensors of a model, or of a vision model's projector."""
+
+    path: Path  # of the first file
+    metadata: dict[str, Any]
+    tensors: dict[str, GgufTensor]
+
+    @classmethod
+    def open(cls, paths: Sequence[Path]) -> Self:
+        """Read the headers of a model's files, which are in their order."""
+        headers = [read_header(path) for path in paths]
+        _check_splits(paths, headers)
+        tensors: dict[str, GgufTensor] = {}
+        for path, header in zip(paths, headers, strict=True):
+            if not tensors.keys().isdisjoint(header.tensors):
+                raise LoadError(f"{path} repeats tensors of the other split files")
+            tensors |= header.tensors
+        return cls(paths[0], headers[0].metadata, tensors)
+
+    @property
+    def architecture(self) -> str:
+        return str(self.require("general.architecture"))
+
+    def require(self, key: str) -> Any:
+        """Return the value of `key`, without which the file cannot be served."""
+        if key not in self.metadata:
+            raise LoadError(f"{self.path} lacks the key `{key}`")
+        return self.metadata[key]
+
+
+@dataclass(frozen=True)
+class GgufPaths:
+    """The files that a model is served from."""
+
+    model: tuple[Path, ...]
+    mmproj: Path | None = None  # a vision model's tower and projector

@@ -1,0 +1,117 @@
+"""Reads one GGUF file's header with the `gguf` library: its metadata, and where its tensors lie."""
+
+import math
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
+
+from despina.errors import LoadError, describe
+
+_ARRAY_START = struct.Struct("<IQ")  # the items' type, and their number
+_LENGTH = struct.Struct("<Q")  # of a string
+
+
+class GgufTensor(NamedTuple):
+    """Where one of a file's tensors lies, and in what type."""
+
+    name: str
+    type: str  # such as Q4_K
+    shape: tuple[int, ...]  # in torch's order, which is the reverse of the file's
+    file: Path
+    offset: int
+
+    @property
+    def num_bytes(self) -> int:
+        block_size, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[self.type]]
+        return math.prod(self.shape) // block_size * block_bytes
+
+
+class Header(NamedTuple):
+    """A file's metadata by key, as Python's values, and its tensors by name."""
+
+    metadata: dict[str, Any]
+    tensors: dict[str, GgufTensor]
+
+
+def _read_strings(data: memoryview, start: int, count: int) -> tuple[list[str], int]:
+    """Return the strings and their end. Bytes that are not UTF-8 become surrogates."""
+    strings = []
+    end = start
+    for _ in range(count):
+        (length,) = _LENGTH.unpack_from(data, end)
+        start = end + _LENGTH.size
+        end = start + length
+        if end > len(data):
+            raise EOFError("a string passes the file's end")
+        strings.append(str(data[start:end], "utf-8", "surrogateescape"))
+    return strings, end
+
+
+class _Reader(GGUFReader):
+    """The library's reader makes arrays for each token, which takes seconds, and reads past a file's end."""
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if self.byte_order != "I":
+            raise LoadError("it is big-endian, which is not supported")
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        data = self.data.data
+        item_type, count = _ARRAY_START.unpack_from(data, orig_offs)
+        start = orig_offs + _ARRAY_START.size
+        if count > len(data) - start:
+            raise EOFError("an array passes the file's end")
+        if item_type == GGUFValueType.STRING:
+            strings, end = _read_strings(data, start, count)
+            items = np.array(strings, dtype=object)
+        else:
+            items = np.frombuffer(data, self.gguf_scalar_to_np[item_type], count, start)
+            end = start + items.nbytes
+        return end - orig_offs, [items], [0], [GGUFValueType.ARRAY]
+
+    def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
+        """Only note the tensors, so that a header can be read before the rest of its file is there."""
+        self.tensor_fields = fields
+
+
+def _tensor_of(field: ReaderField, path: Path, data_offset: int) -> GgufTensor:
+    *_, sizes, (type_number,), (offset,) = (part.tolist() for part in field.parts)
+    try:
+        tensor_type = GGMLQuantizationType(type_number)
+    except ValueError:
+        cause = f"its tensor {field.name} has the type number {type_number}, which is not supported"
+        raise LoadError(cause) from None
+    block_size, _ = GGML_QUANT_SIZES[tensor_type]
+    if not sizes or not all(sizes) or sizes[0] % block_size:
+        raise ValueError(f"the tensor {field.name} cannot have the sizes {sizes} in {tensor_type.name}")
+    return GgufTensor(field.name, tensor_type.name, tuple(reversed(sizes)), path, data_offset + offset)
+
+
+def _read(path: Path) -> Header:
+    reader = _Reader(path)
+    metadata = {key: field.contents() for key, field in reader.fields.items()}
+    tensors = {}
+    for field in reader.tensor_fields:
+        if field.name in tensors:
+            raise ValueError(f"the tensor {field.name} is there twice")
+        tensors[field.name] = _tensor_of(field, path, int(reader.data_offset))
+    return Header(metadata, tensors)
+
+
+def read_header(path: Path) -> Header:
+    """Read the header of the file at `path`. Refuse a file that is damaged, or too short for its tensors."""
+    try:
+        header = _read(path)
+    except LoadError as error:
+        raise LoadError(f"cannot read {path}: {error}") from error
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from error
+    except (EOFError, LookupError, OverflowError, ValueError, struct.error) as error:
+        raise LoadError(f"{path} is damaged, cut short or not a GGUF file. {describe(error)}") from error
+    size = path.stat().st_size
+    needed = max((tensor.offset + tensor.num_bytes for tensor in header.tensors.values()), default=0)
+    if size < needed:
+        raise LoadError(f"{path} is cut short: it has {size:,} bytes, and its tensors need {needed:,}")
+    return header
