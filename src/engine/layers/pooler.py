@@ -40,8 +40,20 @@ class Pooler:
         parts = [_pool(mode, hidden, starts, firsts, ends, upload) for mode in modes]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
-    def finish(self, pooling: Pooling, rows: Tensor) -> Tensor:
-        """Take the head's steps on pooled `rows`, cut them to size, and activate them."""
+    def finish(self, pooling: Pooling, rows: Tensor, row_counts: np.ndarray) -> Tensor:
+        """Take the head's steps on pooled `rows`, cut them to size, and activate them.
+
+        `row_counts` has each input's number of rows. On a CPU, an input gets the same bits in any batch.
+        """
+        # PyTorch's products and its sigmoid round by the number of rows, and by where they lie in memory.
+        has_sigmoid = pooling.is_activated and self.heads[pooling.task].activation == "sigmoid"
+        depends_on_batch = has_sigmoid or bool(self._steps.get(pooling.task))
+        if not (rows.is_cpu and depends_on_batch):
+            return self._finish(pooling, rows)
+        inputs = rows.split(row_counts.tolist())
+        return torch.cat([self._finish(pooling, own.clone()) for own in inputs])
+
+    def _finish(self, pooling: Pooling, rows: Tensor) -> Tensor:
         for step in self._steps.get(pooling.task, ()):
             rows = step(rows)
         if pooling.size:

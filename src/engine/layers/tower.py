@@ -165,6 +165,9 @@ class Encoder(nn.Module):
 
     host_inputs: ClassVar[tuple[str, ...]] = ()  # small ones that stay on the host, and arrive as lists
     kernel_obstacle: ClassVar[str | None] = None  # why it runs without our kernels and graphs, if it does
+    # Whether the PyTorch ops around its tower give an item the same bits in any batch. If not, a CPU encodes
+    # each item by itself, which costs little unless the items have only a few dozen rows.
+    is_batch_invariant: ClassVar[bool] = False
 
     def __init__(self, spec: DecoderSpec | None) -> None:
         super().__init__()

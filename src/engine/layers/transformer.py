@@ -122,6 +122,16 @@ class Mlp(nn.Module):
         return self.ops.activate(self.in_proj(x), self.spec.activation, self.spec.gated_mlp)
 
 
+class _Float32Method(UnpackedLinearMethod):
+    """Keeps a router's matrix in float32, and has the ops multiply by it as it is."""
+
+    def __init__(self, ops: Ops) -> None:
+        self._multiply = ops.multiply_unpacked
+
+    def apply(self, layer: Linear, x: Tensor) -> Tensor:
+        return self._multiply(x, layer.weight, layer.bias)
+
+
 class SparseMlp(nn.Module):
     """A mixture of experts: a router, the routed experts, and any shared ones."""
 
@@ -149,7 +159,7 @@ class SparseMlp(nn.Module):
         if self.router.is_sigmoid:  # such routers are trained in float32
             self.score_bias = empty_parameter(count, dtype=torch.float32)
             self.gate.weight = empty_parameter(count, spec.hidden_size, dtype=torch.float32)
-            self.gate.method = UnpackedLinearMethod()
+            self.gate.method = _Float32Method(ops)
 
     def forward(self, x: Tensor) -> Tensor:
         router = self.router

@@ -3,6 +3,8 @@
 The adapters in use sit in slots. A layer multiplies by the weights of all slots at once, and zeroes what is
 not a token's own. So a step's shapes do not depend on its adapters, and a CUDA graph can capture it. Where
 an adapter has a whole layer of its own, that runs on all rows, and the adapter's rows keep its result.
+
+A CPU's kernels multiply a row only by its own slot's B. That gives it the same bits in any slot and batch.
 """
 
 import math
@@ -15,6 +17,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from despina.engine.layers.linear import Linear
+from despina.engine.ops.interface import Ops
+from despina.engine.ops.reference import REFERENCE_OPS
 from despina.errors import LoadError
 
 _Copy = TypeVar("_Copy")
@@ -104,11 +108,13 @@ class Slots:
         num_slots: int,
         like: Tensor,
         min_rank: int = 0,
+        ops: Ops = REFERENCE_OPS,
     ) -> None:
         """`pairs` has the base model's, of rank 0, and then each adapter's.
 
         `min_rank` leaves room for the adapters that are added later.
         """
+        self.ops = ops
         self.stored: dict[int, LoRAWeights] = {}
         for number, pair in enumerate(pairs):
             if pair.rank:
@@ -118,7 +124,10 @@ class Slots:
         self.rank = math.ceil(needed_rank / _RANK_MULTIPLE) * _RANK_MULTIPLE
         base = pairs[0]
         self._a = like.new_zeros(num_slots, self.rank, base.in_size)
-        self._b = like.new_zeros(base.out_size, num_slots, self.rank)
+        if ops.add_lora:  # which reads the outputs side by side
+            self._b = like.new_zeros(num_slots, self.rank, base.out_size).permute(2, 0, 1)
+        else:
+            self._b = like.new_zeros(base.out_size, num_slots, self.rank)
 
     def fill(self, slot: int, adapter: int) -> None:
         """Copy the matrices of `adapter` into `slot`. If it has none for this layer, the slot holds zeros."""
@@ -133,7 +142,7 @@ class Slots:
     def add_product(self, output: Tensor, x: Tensor, selection: Selection) -> None:
         """Add to each row of `output` its adapter's product with that row of `x`."""
         all_a = self._a.flatten(0, 1)
-        low_rank = x @ all_a.T
+        low_rank = self.ops.multiply_unpacked(x, all_a, None)
         self._add(output, low_rank, selection)
 
     def add_look_up(self, output: Tensor, token_ids: Tensor, selection: Selection) -> None:
@@ -158,6 +167,9 @@ class Slots:
         """Multiply each row of `low_rank`, its product with every slot's A, by the B of its own slot."""
         num_slots = len(self._a)
         by_slot = low_rank.view(len(output), num_slots, self.rank)
+        if self.ops.add_lora:
+            self.ops.add_lora(output, by_slot, self._b.permute(1, 2, 0), selection.is_other_slot)
+            return
         by_slot.masked_fill_(selection.is_other_slot, 0)
         all_b = self._b.flatten(1)
         output.addmm_(by_slot.flatten(1), all_b.T)
@@ -197,7 +209,7 @@ class LoRALinear(_Wrapper):
         for adapter, change in enumerate(changes):
             for outputs, matrix in change.matrices:
                 replaced = self._matrices.setdefault(adapter, [])
-                replaced.append((outputs, matrix.to(like)))
+                replaced.append((outputs, matrix.to(like).contiguous()))
         # There is a row for each adapter, and a last one for all that are added later.
         bias_rows = [change.added_bias for change in changes]
         bias_rows.append(torch.zeros(base.out_size))
@@ -220,7 +232,7 @@ class LoRALinear(_Wrapper):
         for is_own, matrices in selection.each(self._matrices):
             for outputs, matrix in matrices:
                 own_bias = None if bias is None else bias[outputs].to(x.dtype)
-                own = F.linear(x, matrix, own_bias)
+                own = self.slots.ops.multiply_unpacked(x, matrix, own_bias)
                 output[:, outputs] = torch.where(is_own, own, output[:, outputs])
         if self.slots.rank:
             self.slots.add_product(output, x, selection)

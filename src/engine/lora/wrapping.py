@@ -84,7 +84,7 @@ def wrap_decoder(
         changes = [linear_change(linear, path, adapter) for adapter in by_number]
         pairs = [change.pair for change in changes]
         num_matrices = len(linear.matrices(path))
-        slots = Slots(pairs, num_slots, like, min_rank=later_rank * num_matrices)
+        slots = Slots(pairs, num_slots, like, min_rank=later_rank * num_matrices, ops=model.ops)
         wrappers[path] = LoRALinear(linear, slots, changes, mapping, like)
 
     # Embeddings of tokens.
@@ -95,7 +95,7 @@ def wrap_decoder(
             continue
         shape = shapes[f"{path}.weight"]
         pairs = [embedding_pair(table, path, adapter, shape) for adapter in by_number]
-        slots = Slots(pairs, num_slots, like, min_rank=later_rank)
+        slots = Slots(pairs, num_slots, like, min_rank=later_rank, ops=model.ops)
         wrappers[path] = LoRAEmbedding(table, slots, copies, mapping)
         is_also_the_head = targets.linears.get(targets.head) is table
         if is_also_the_head:  # which must not get the embeddings' wrapper

@@ -7,12 +7,14 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from despina.engine.ops.quantized_weight import QuantizedWeight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
 Product = Callable[[Tensor], Tensor]
+UnpackedProduct = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # takes what `F.linear` takes
 # Makes `cos_sin` in one call, from positions [tokens], float32 frequencies and their amplitude.
 RotaryTable = Callable[[Tensor, Tensor, float], Tensor]
 Upload = Callable[[np.ndarray], Tensor]  # copies an array to the device, without waiting for it
@@ -361,6 +363,17 @@ class RotateAndStore(Protocol):
 
         The `norms` come before the rotation, and keys and values are divided by `kv_scales` after it. The
         queries' heads may lie apart. Keys and values may have no heads, and then nothing is stored.
+        """
+
+
+class AddLoRA(Protocol):
+    """The second half of LoRA, for each row's own adapter. Only a CPU's ops have it."""
+
+    def __call__(self, output: Tensor, low_rank: Tensor, b: Tensor, is_other_slot: Tensor) -> None:
+        """Add to each row of `output` the product of its slot's part of `low_rank` with that slot's B.
+
+        `low_rank` is [rows, slots, rank], and `b` is a contiguous [slots, rank, outputs]. `is_other_slot` is
+        [rows, slots, 1], or has one row for all.
         """
 
 
@@ -718,6 +731,8 @@ class Ops:
     pack_quantized: Callable[[QuantizedWeight, Tensor | None], Product]  # returns its product, with the bias
     # Repacks a weight and a bias, and returns their faster product with [tokens, size]; None if it cannot.
     pack_linear: Callable[[Tensor, Tensor | None], Product | None] | None = None
+    multiply_unpacked: UnpackedProduct = F.linear
+    add_lora: AddLoRA | None = None
     fused_mlp: FusedMlp | None = None
     attend_in_place: AttendInPlace | None = None
     # Joins a product from `pack_quantized` and the gate after it, for 1 to MANY_ROWS rows; None if it cannot.
@@ -729,6 +744,7 @@ class Ops:
     outside_experts: tuple[OutsideExperts, ...] = ()
     precision: torch.dtype | None = None  # to which products and KV are rounded, if not the tensors' dtype
     capturable: bool = False  # no op waits for the device, so a step can be a CUDA graph
+    is_batch_invariant: bool = False  # a row's results have the same bits whatever other rows a call has
     record: Recorder | None = None  # for a CPU, in place of a CUDA graph
     attention_planner: Callable[[OpShapes], AttentionPlanner] | None = None
 

@@ -340,6 +340,28 @@ def _test_packed_products(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
     return results
 
 
+def _test_unpacked_products(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
+    """Multiply by a plain matrix, and add LoRA's second product. No size is a whole number of vectors."""
+    num_rows = 37
+    num_slots = 3
+    rank = 8
+    x = inputs.normal(num_rows, 70)
+    weight = inputs.normal(150, 70)
+    product = ops.multiply_unpacked(x, weight, inputs.normal(150))
+
+    output = product.clone()
+    low_rank = inputs.normal(num_rows, num_slots, rank)
+    b = inputs.normal(num_slots, rank, 150)
+    own_slots = torch.arange(num_rows) % (num_slots + 1)  # the last stands for the base model
+    is_other_slot = (own_slots[:, None] != torch.arange(num_slots))[..., None]
+    if ops.add_lora:
+        ops.add_lora(output, low_rank, b, is_other_slot)
+    else:
+        own = low_rank.masked_fill(is_other_slot, 0)
+        output += own.flatten(1) @ b.flatten(0, 1)
+    return [product, output]
+
+
 def _test_fused_mlp(ops: Ops, inputs: SeededInputs) -> list[Tensor]:
     width = 64 * torch.get_num_threads()  # a narrower MLP is not fused
     up_weight = inputs.normal(2 * width, 64) / 8
@@ -384,7 +406,7 @@ SELF_TESTS: dict[str, _Workload] = {
     "gated_norm": run_gated_norm,
     "sigmoid_gate": run_sigmoid_gate,
 }
-CPU_SELF_TESTS = ("pack_linear", "attend_in_place")  # of the ops that only a CPU has
+CPU_SELF_TESTS = ("pack_linear", "multiply_unpacked", "attend_in_place")  # of the ops that only a CPU has
 
 
 def run_self_test(name: str, ops: Ops, shapes: OpShapes) -> list[Tensor]:
@@ -395,6 +417,8 @@ def run_self_test(name: str, ops: Ops, shapes: OpShapes) -> list[Tensor]:
     inputs = SeededInputs(shapes)
     if name == "pack_linear":
         return _test_packed_products(ops, inputs) + _test_fused_mlp(ops, inputs)
+    if name == "multiply_unpacked":
+        return _test_unpacked_products(ops, inputs)
     if name == "attend_in_place":
         return _test_attend_in_place(ops, inputs)
     return SELF_TESTS[name](ops, inputs)

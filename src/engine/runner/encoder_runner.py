@@ -44,6 +44,20 @@ def _adapted(layers: Layers, variant: EncoderVariant) -> Layers:
         yield
 
 
+def _side_by_side(calls: list[Layers]) -> Layers:
+    """Run several calls of an encoder, a layer of each in turn, and join their outputs."""
+    outputs: dict[int, Tensor] = {}
+    while True:
+        for index, layers in enumerate(calls):
+            try:
+                next(layers)
+            except StopIteration as end:
+                outputs.setdefault(index, end.value)
+        if len(outputs) == len(calls):
+            return torch.cat([outputs[index] for index in range(len(calls))])
+        yield
+
+
 def can_join(first: MediaItem, second: MediaItem) -> bool:
     """Return whether two items can share a batch. A video's frames may differ from images in form."""
     if first.adapter != second.adapter:
@@ -99,6 +113,9 @@ class EncoderRunner:
 
     def start(self, items: Sequence[MediaItem], may_replay: bool = True) -> Layers:
         """Encode `items` together, pausing after each layer. A graph runs them all at once."""
+        if self._keeps_apart(items):
+            calls = [self.start([item], may_replay) for item in items]
+            return (yield from _side_by_side(calls))
         batch = [item.inputs for item in items]
         inputs = self._upload(batch)
         adapter = items[0].adapter
@@ -110,6 +127,12 @@ class EncoderRunner:
         if adapter:
             layers = _adapted(layers, self._variants[adapter])
         return (yield from layers)
+
+    def _keeps_apart(self, items: Sequence[MediaItem]) -> bool:
+        """Return whether each of `items` needs a call of its own, to get the bits that it gets alone."""
+        if len(items) == 1 or not self._model.ops.is_batch_invariant:
+            return False
+        return bool(items[0].adapter) or not self.encoder.is_batch_invariant
 
     def _replay(self, inputs: dict[str, Any]) -> Tensor | None:
         """Encode `inputs` by a graph, if there is one for their shape."""

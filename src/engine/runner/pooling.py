@@ -99,5 +99,5 @@ class RequestPooler:
             rows = self._pooler.pool(pooling.task, hidden, np.stack([starts, firsts, ends], 1), self._upload)
             has_one_row = bool(self._pooler.heads[pooling.task].modes)
             row_counts = np.ones_like(starts) if has_one_row else ends - firsts
-            results = self._pooler.finish(pooling, rows).contiguous()
+            results = self._pooler.finish(pooling, rows, row_counts).contiguous()
             self._batches.append(PooledBatch(req_indices.tolist(), row_counts, results))

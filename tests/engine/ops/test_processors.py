@@ -89,7 +89,8 @@ def check_the_fused_mlp(library):
             inner, output = torch.empty(len(x), 256), torch.empty(len(x), 70)
             wide = product(library, x, up, in_bfloat16, bias)
             rest = wide[:, 256:] if gated else None
-            call(library.activate, len(x), inner, wide, rest, 256, wide.stride(0), wide.stride(0), 1.0, 0.0)
+            strides = [wide.stride(0)] * 2
+            call(library.activate, len(x), inner, wide, rest, 256, *strides, 1.0, 0.0, 0)
             call(library.mlp, len(x), output, x, matrices[0], None, matrices[1], 0, gated, 1.0, 0.0)
             assert torch.equal(output, expected := product(library, inner, down, in_bfloat16))
             if gated:

@@ -92,6 +92,8 @@ def _as_decoder_rows(vectors: Tensor, text_spec: DecoderSpec) -> Tensor:
 class _ClipImageTower(ClipVitEncoder):
     """An image's vector is the projected state of its class token."""
 
+    is_batch_invariant = True
+
     def __init__(self, config: Any, ops: Ops, text_spec: DecoderSpec) -> None:
         vision = config.vision_config
         super().__init__(vision, ops)

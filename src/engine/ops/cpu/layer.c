@@ -74,13 +74,11 @@ void sandwich_norm(long num_tokens, float *total, const float *residual, const f
 }
 
 void activate(long num_tokens, float *output, const float *x, const float *rest, long size, long x_stride,
-              long rest_stride, float linear, float cubic) {
+              long rest_stride, float linear, float cubic, enum form form) {
 #pragma omp parallel for if (num_tokens * size > WORTH_THREADS)
     for (long token = 0; token < num_tokens; token++) {
-        const float *source = x + token * x_stride;
-        float *target = output + token * size;
-#pragma omp simd
-        for (long i = 0; i < size; i++) target[i] = times_sigmoid(source[i], linear, cubic);
+        float *target = memcpy(output + token * size, x + token * x_stride, 4 * size);
+        activate_values(target, size, form, linear, cubic);
         if (rest)
             for (long i = 0; i < size; i++) target[i] *= rest[token * rest_stride + i];
     }

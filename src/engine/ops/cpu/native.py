@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from despina.engine.ops import reference, sampling
-from despina.engine.ops.cpu import indexer
+from despina.engine.ops import sampling
+from despina.engine.ops.cpu import indexer, unpacked
 from despina.engine.ops.cpu.bindings import Kernels
 from despina.engine.ops.cpu.compiler import load_kernels
 from despina.engine.ops.cpu.latent import LatentKernels
@@ -127,17 +127,15 @@ def sandwich_norm(
 
 
 def activate(x: Tensor, activation: Activation, gated: bool, rest: Tensor | None = None) -> Tensor:
-    """Apply an activation. This kernel has only the sigmoid form, and the reference does the others."""
+    """Apply an activation, and multiply by the `rest` if it is gated."""
     form, linear, cubic = _ACTIVATION_FORMS[activation]
-    if form != _SIGMOID:
-        return reference.activate(x, activation, gated, rest)
     if gated and rest is None:
         x, rest = x.chunk(2, dim=1)
     num_tokens, size = x.shape
     strides = (x.stride(0), 0 if rest is None else rest.stride(0))
     output = x.new_empty((num_tokens, size))
     _kernels.activate(
-        num_tokens, output.data_ptr(), x.data_ptr(), _pointer(rest), size, *strides, linear, cubic
+        num_tokens, output.data_ptr(), x.data_ptr(), _pointer(rest), size, *strides, linear, cubic, form
     )
     return output
 
@@ -580,9 +578,12 @@ NATIVE_OPS = Ops(
     sigmoid_gate=sigmoid_gate,
     pack_quantized=PackedProduct,
     pack_linear=pack_linear,
+    multiply_unpacked=partial(unpacked.multiply_unpacked, _kernels),
+    add_lora=partial(unpacked.add_lora, _kernels),
     fused_mlp=fused_mlp,
     rotary_table=rotary_table,
     pack_experts=pack_experts,
+    is_batch_invariant=True,
     record=partial(record, _kernels.replay),
 )
 BFLOAT16_OPS = replace(

@@ -87,7 +87,8 @@ struct token {
 };
 
 // Advance the state `held` over one token, and return its result. `recalled` is the product of the token's key and the
-// state. It becomes that of the next key, so that the state is passed only once for each token.
+// state. It becomes that of the next key, so that the state is passed only once for each token. `scan` computes it for
+// a chunk's first token, and must round alike, or a result would depend on where the chunks end.
 INLINE struct strip advance(struct strip *restrict held, struct strip *recalled, struct token token, long key_size, int is_delta) {
     const float key_scale = is_delta ? inverse_length(token.key, key_size) : 1;
     const float query_scale = is_delta ? inverse_length(token.query, key_size) / sqrtf(key_size) : 1;
@@ -98,10 +99,10 @@ INLINE struct strip advance(struct strip *restrict held, struct strip *recalled,
         update[at] = token.rate * key_scale * change;
     }
     for (long i = 0; i < key_size; i++) FOR_EACH_PART {
-        const floats cells = token.decay * held[i].part[at] + token.key[i] * update[at];
+        const floats cells = multiply_add(splat(token.key[i]), update[at], token.decay * held[i].part[at]);
         held[i].part[at] = cells;
-        result[at] += token.query[i] * cells;
-        next[at] += token.next_key[i] * cells;
+        result[at] = multiply_add(splat(token.query[i]), cells, result[at]);
+        next[at] = multiply_add(splat(token.next_key[i]), cells, next[at]);
     }
     struct strip scaled;
     FOR_EACH_PART {
@@ -133,7 +134,8 @@ void scan(long num_seqs, float *output, const float *queries, const float *keys,
                 struct strip held[key_size], recalled = {0};
                 for (long i = 0; i < key_size; i++) {
                     held[i] = source ? load_strip(source + i * value_size, count) : (struct strip){0};
-                    FOR_EACH_PART recalled.part[at] += own_keys[start * key_stride + i] * held[i].part[at];
+                    const floats key = splat(own_keys[start * key_stride + i]);
+                    FOR_EACH_PART recalled.part[at] = multiply_add(key, held[i].part[at], recalled.part[at]);
                 }
                 for (long row = start; row < end; row++) {
                     const long own = row * num_heads + head, ahead = least(row + ROWS_AHEAD, end - 1);

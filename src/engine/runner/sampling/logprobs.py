@@ -7,9 +7,23 @@ from torch import Tensor
 from despina.engine.request import RankedToken
 
 
-def rank(logprobs: Tensor, token_ids: Tensor, num_likeliest: int) -> list[Tensor]:
+def _likeliest_ids(logprobs: Tensor, num_asked: np.ndarray) -> Tensor:
+    """Return each row's `num_asked` likeliest tokens. Any further columns mean nothing."""
+    most = int(num_asked.max())
+    counts = set(num_asked.tolist())
+    if len(counts) == 1 or not logprobs.is_cpu:
+        return logprobs.topk(most, dim=-1).indices
+    # The order of tokens that tie depends on how many are taken, so a neighbour must not decide that.
+    token_ids = torch.zeros(len(logprobs), most, dtype=torch.int64)
+    for count in counts:
+        rows = torch.from_numpy(num_asked == count)
+        token_ids[rows, :count] = logprobs[rows].topk(count, dim=-1).indices
+    return token_ids
+
+
+def rank(logprobs: Tensor, token_ids: Tensor, num_asked: np.ndarray) -> list[Tensor]:
     """Rank each row's chosen token and its likeliest ones. Return the three tensors for `ranked_tokens`."""
-    likeliest_ids = logprobs.topk(num_likeliest, dim=-1).indices
+    likeliest_ids = _likeliest_ids(logprobs, num_asked)
     ranked_ids = torch.cat([token_ids[:, None], likeliest_ids], dim=1)
     ranked_logprobs = logprobs.gather(1, ranked_ids)
     is_likelier = logprobs > ranked_logprobs[:, :1]

@@ -62,7 +62,7 @@ class PromptScorer:
             logprobs = self._logits(hidden[rows], req_indices).float().log_softmax(dim=-1)
             vocab_size = logprobs.shape[1]
             known_ids = token_ids[rows].clamp(max=vocab_size - 1)
-            rankings.append(rank(logprobs, known_ids, count))
+            rankings.append(rank(logprobs, known_ids, np.full(len(logprobs), count)))
         ranking = [torch.cat(parts) for parts in zip(*rankings, strict=True)]
         wait = self._transfer.download(ranking)
         self._started[req_index] = partial(_read, wait, targets, vocab_size, count)

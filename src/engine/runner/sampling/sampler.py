@@ -107,8 +107,8 @@ class Sampler:
 
         ranking = []
         if logprobs is not None:
-            num_likeliest = int(options["num_logprobs"].max())
-            ranking = rank(logprobs, token_ids[upload(logprob_rows)], num_likeliest)
+            num_asked = options["num_logprobs"][logprob_rows]
+            ranking = rank(logprobs, token_ids[upload(logprob_rows)], num_asked)
         return SamplerOutput(usable_ids, ranking, tuple(unprocessed.unsampled))
 
     def _apply_penalties(self, logits: Tensor, req_indices: np.ndarray, depths: np.ndarray) -> Tensor:
