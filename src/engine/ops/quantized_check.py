@@ -38,6 +38,8 @@ _EXPERTS_TOLERANCE = 0.08  # between their products, the rows are rounded to 8 b
 
 _passed: set[object] = set()  # the checks that have passed in this process
 
+LookUp = Callable[[Tensor], Tensor]  # gives a matrix's rows for a list of their ids
+
 
 class ExpertsForManyRows(NamedTuple):
     """An outside kernel with a layer's weights. It serves when the experts have `min_rows` on average."""
@@ -61,6 +63,7 @@ _TO_REFERENCE = _Fallback(
 )
 _TO_REFERENCE_EXPERTS = _TO_REFERENCE._replace(instead="the much slower reference op runs, without graphs")
 _TO_GATE_APART = _TO_REFERENCE._replace(instead="an MLP's gate takes a launch of its own")
+_TO_DENSE_TABLE = _TO_REFERENCE._replace(instead="the embeddings are also held unpacked")
 
 
 def _to_next_in_order(name: str) -> _Fallback:
@@ -188,6 +191,36 @@ def checked_product(ops: Ops, weight: QuantizedWeight, bias: Tensor | None, like
             note_fast_path(f"{kernel.name} from {kernel.min_rows} rows")
             return _ByRowCount(own, product, kernel.min_rows)
     return own
+
+
+def _rows_as(look_up: LookUp, dtype: torch.dtype, ids: Tensor) -> Tensor:
+    return look_up(ids).to(dtype)
+
+
+def _check_look_up(look_up: LookUp, weight: QuantizedWeight, like: Tensor) -> None:
+    """Check rows from both ends and the middle, out of order, and with one repeated."""
+    last = weight.shape[0] - 1
+    ids = [last, 0, last // 2, last // 3, last]
+    expected = []
+    for row in ids:
+        one_row = weight.map_rows(itemgetter(slice(row, row + 1)))
+        expected.append(one_row.dequantize(like.dtype))
+    actual = look_up(torch.tensor(ids).to(like.device))
+    _require_near(actual, torch.cat(expected), _PRODUCT_TOLERANCE)
+
+
+def checked_look_up(product: Product, weight: QuantizedWeight, like: Tensor) -> LookUp | None:
+    """Return what reads rows of `weight` from `product`, which is `checked_product`'s, in the dtype of `like`.
+
+    Return None if the product has no such kernel, or that fails its check. A graph can capture the result.
+    """
+    own = product.own if isinstance(product, _ByRowCount) else product
+    if not hasattr(own, "look_up"):
+        return None
+    look_up = partial(_rows_as, own.look_up, like.dtype)
+    key = (type(own), "look_up", weight.form)
+    check = partial(_check_look_up, look_up, weight, like)
+    return look_up if _passes(key, check, like, _TO_DENSE_TABLE) else None
 
 
 def _gated_sample_height(weight: QuantizedWeight) -> int:

@@ -376,6 +376,10 @@ class QuantizedProduct:
         output = matmul(rows, packed, self.bias, Groups())
         return output.unflatten(0, batch_shape)
 
+    def look_up(self, ids: Tensor) -> Tensor:
+        """Return these rows of the matrix, in float32."""
+        return dequantize(self.packed, torch.float32, ids.long().contiguous())
+
 
 def pack_quantized(weight: QuantizedWeight, bias: Tensor | None) -> Product:
     """Lay `weight` out for the kernel, and return the product of a linear layer with it."""

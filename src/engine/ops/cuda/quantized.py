@@ -47,9 +47,11 @@ def weight_arguments(weight: Tensor | PackedWeight) -> dict[str, Any]:
     }
 
 
-@triton.jit(do_not_specialize=["height"], do_not_specialize_on_alignment=["row_scales"])
+@triton.jit(do_not_specialize=["num_rows", "height"], do_not_specialize_on_alignment=["ids", "row_scales"])
 def dequantize_kernel(
     output: tl.tensor,
+    ids: tl.tensor,  # of the rows to unpack, or None for all
+    num_rows: tl.tensor,  # of the output
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -67,12 +69,17 @@ def dequantize_kernel(
     first_row = tl.program_id(0) * ROWS
     start = tl.program_id(1) * INPUTS
     rows = first_row + tl.arange(0, ROWS)
+    weight_rows = tl.minimum(rows, num_rows - 1)
+    if ids is not None:
+        # In 64 bits, as they may be far from `first_row`. No id leads outside the weights.
+        chosen = tl.load(ids + weight_rows).to(tl.int64)
+        weight_rows = tl.minimum(tl.maximum(chosen, 0), height - 1)
     values = load_weights(
         codes=codes,
         scales=scales,
         zeros=zeros,
         first_row=first_row,
-        rows=tl.minimum(rows, height - 1) - first_row,
+        rows=weight_rows - first_row,
         start=start,
         in_size=in_size,
         height=height,
@@ -84,19 +91,23 @@ def dequantize_kernel(
         dtype=output.dtype.element_ty,
     )
     if row_scales is not None:
-        values *= tl.load(row_scales + rows, rows < height, 0.0)[:, None]
+        values *= tl.load(row_scales + weight_rows)[:, None]
     inputs = start + tl.arange(0, INPUTS)[None, :]
-    is_weight = (rows < height)[:, None] & (inputs < in_size)
+    is_weight = (rows < num_rows)[:, None] & (inputs < in_size)
     output_rows = output + rows.to(tl.int64)[:, None] * in_size
     tl.store(output_rows + inputs, values, is_weight)
 
 
-def dequantize(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
-    """Return the values of `weight`, as a new matrix."""
-    output = weight.codes.new_empty(weight.shape, dtype=dtype)
+def dequantize(weight: PackedWeight, dtype: torch.dtype, ids: Tensor | None = None) -> Tensor:
+    """Return the values of `weight` as a new matrix: all its rows, or those with the contiguous `ids`."""
     height, in_size = weight.shape
-    grid = (triton.cdiv(height, _TILE_ROWS), triton.cdiv(in_size, _TILE_INPUTS))
-    dequantize_kernel[grid](output, **weight_arguments(weight), ROWS=_TILE_ROWS, INPUTS=_TILE_INPUTS)
+    num_rows = height if ids is None else len(ids)
+    output = weight.codes.new_empty((num_rows, in_size), dtype=dtype)
+    if not num_rows:
+        return output
+    grid = (triton.cdiv(num_rows, _TILE_ROWS), triton.cdiv(in_size, _TILE_INPUTS))
+    arguments = weight_arguments(weight)
+    dequantize_kernel[grid](output, ids, num_rows, **arguments, ROWS=_TILE_ROWS, INPUTS=_TILE_INPUTS)
     return output
 
 
