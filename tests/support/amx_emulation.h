@@ -8,7 +8,6 @@
 static __thread union {
     float floats[16];
     int32_t ints[16];
-    uint16_t halves[32];
     uint8_t bytes[64];
 } registers[8][16];
 static __thread struct {
@@ -18,23 +17,47 @@ static __thread struct {
 } shapes_;
 __attribute__((weak)) long num_amx_products;
 
-static inline float element(int tile, int row, int at) {
-    const uint32_t bits = (uint32_t)registers[tile][row].halves[at] << 16;
-    float value;
-    return memcpy(&value, &bits, 4), value;
+// The instruction reads and writes a subnormal number as 0.
+static inline __m512 flushed(__m512 x) {
+    const int subnormal = 0x20;
+    return _mm512_mask_and_ps(x, _mm512_fpclass_ps_mask(x, subnormal), x, _mm512_set1_ps(-0.0f));
+}
+
+// Return the even or the odd bfloat16 of each pair.
+static inline __m512 elements(__m512i pairs, int are_odd) {
+    const __m512i bits = are_odd ? _mm512_and_si512(pairs, _mm512_set1_epi32(0xFFFF0000)) : _mm512_slli_epi32(pairs, 16);
+    return flushed(_mm512_castsi512_ps(bits));
+}
+
+// The even and the odd elements are summed apart, from 0. Their total is then added to the old sum. So this rounds
+// differently from AVX512-BF16, which adds each product to the old sum.
+static inline void add_bfloat16_products(int c, int a, int b, int row) {
+    __m512 chains[2] = {0};
+    for (int pair = 0; pair < shapes_.num_rows[b]; pair++) {
+        const __m512i factors = _mm512_set1_epi32(registers[a][row].ints[pair]);
+        const __m512i terms = _mm512_loadu_si512(&registers[b][pair]);
+        for (int odd = 0; odd < 2; odd++)
+            chains[odd] = flushed(_mm512_fmadd_ps(elements(factors, odd), elements(terms, odd), chains[odd]));
+    }
+    const __m512 old = flushed(_mm512_loadu_ps(registers[c][row].floats));
+    const __mmask16 columns = (1 << shapes_.row_bytes[c] / 4) - 1;
+    _mm512_mask_storeu_ps(registers[c][row].floats, columns, flushed(old + flushed(chains[0] + chains[1])));
+}
+
+static inline void add_byte_products(int c, int a, int b, int row) {
+    for (int column = 0; column < shapes_.row_bytes[c] / 4; column++)
+        for (int at = 0; at < shapes_.row_bytes[a]; at++)
+            registers[c][row].ints[column] += (int8_t)registers[a][row].bytes[at] * registers[b][at / 4].bytes[4 * column + at % 4];
 }
 
 static inline void emulate(int c, int a, int b, int of_bytes) {
     const int depth = shapes_.row_bytes[a];
     if (shapes_.palette != 1 || depth != 4 * shapes_.num_rows[b] || shapes_.num_rows[a] != shapes_.num_rows[c]) abort();
     num_amx_products++;
-    for (int row = 0; row < shapes_.num_rows[c]; row++)
-        for (int column = 0; column < shapes_.row_bytes[c] / 4; column++) {
-            for (int at = 0; of_bytes && at < depth; at++)
-                registers[c][row].ints[column] += (int8_t)registers[a][row].bytes[at] * registers[b][at / 4].bytes[4 * column + at % 4];
-            for (int at = 0; !of_bytes && at < depth / 2; at++)
-                registers[c][row].floats[column] += element(a, row, at) * element(b, at / 2, 2 * column + at % 2);
-        }
+    for (int row = 0; row < shapes_.num_rows[c]; row++) {
+        if (of_bytes) add_byte_products(c, a, b, row);
+        else add_bfloat16_products(c, a, b, row);
+    }
 }
 
 #undef _tile_zero

@@ -75,6 +75,7 @@ def attention_inputs(
             max_keys=groups[index].kind.max_keys(bounds),
             plan=plans.get(index),
             long_chunks=bounds.long_chunks,
+            are_whole=groups[index].kind.lasts_one_step,
         )
         slots = getattr(arrays, "slots", _NO_SLOTS)
         inputs[index] = GroupInputs(slots, batch)

@@ -6,6 +6,7 @@ layer makes one attention call whatever the batch holds.
 
 import math
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -89,8 +90,8 @@ class TowerLayout(NamedTuple):
             ranges = _key_ranges(self.window_lengths, key_ends=None)
             windows = AttentionBatch.from_host(ranges, blocks, planner, upload)
         groups = {
-            _FULL_GROUP: GroupInputs(slots, full),
-            _WINDOW_GROUP: GroupInputs(slots, windows),
+            _FULL_GROUP: GroupInputs(slots, replace(full, are_whole=True)),
+            _WINDOW_GROUP: GroupInputs(slots, replace(windows, are_whole=True)),
         }
         return AttentionInputs(groups)
 

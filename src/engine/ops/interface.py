@@ -99,6 +99,9 @@ class AttentionBatch:
     max_keys: int  # an upper bound on key_ends
     plan: AttentionPlan | None = None  # for the ops that have a planner
     long_chunks: tuple[range, ...] = ()  # the positions of the last sequences, as in StepBounds
+    # Each sequence is here in full, as in an encoder, and its keys begin at its first query's `key_starts`.
+    # Otherwise they begin at 0. A CPU counts its tiles from there, so that a sequence's place changes no bit.
+    are_whole: bool = False
     memo: Any = field(default=None, repr=False)  # what an implementation derives once for all layers
 
     @classmethod

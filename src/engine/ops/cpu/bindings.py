@@ -32,7 +32,7 @@ class Kernels:
         self.rotary_table = self._kernel("rotary_table", "lppplf")
         self.rotate_and_store = self._kernel("rotate_and_store", "lppppppppppplllllllliffff")
         self.attend_decodes = self._kernel("attend_decodes", "lppppppppllllffpippl")
-        self.attend_prompts = self._kernel("attend_prompts", "lppppppppllllffpipplpllp")
+        self.attend_prompts = self._kernel("attend_prompts", "lppppppppllllffpipplpllpi")
         self.store_latents = self._kernel("store_latents", "lppppppplllllllii")
         self.attend_latent_decodes = self._kernel("attend_latent_decodes", "lppppppplllfi")
         self.store_index_keys = self._kernel("store_index_keys", "lppppppllllllllii")

@@ -35,30 +35,19 @@ void store_latents(long num_tokens, float *rotated, void *pool, const float *que
     }
 }
 
-// Attend `count` heads of one token to the keys from `start` to `end`. Each head is a lane, so all share the pool's rows.
+// Attend `count` heads of one token to the keys from `start` to `end`. They all share the pool's rows.
 static void attend_heads(float *output, float *log_sums, const float *queries, long count, const struct paged *kv,
                          long start, long end, float scale) {
-    const long size = kv->slot_size, num_sets = (count + ROWS - 1) / ROWS;
-    struct rows sets[SETS] = {0};
-    column memory[SETS][2][size] ALIGNED;
-    memset(memory, 0, num_sets * sizeof memory[0]);
-    for (long set = 0; set < SETS; set++) {
-        sets[set].queries = memory[set][0];
-        sets[set].sums = memory[set][1];
-    }
-    for (long head = 0; head < count; head++) {
-        struct rows *rows = sets + head / ROWS;
-        rows->starts[head % ROWS] = start;
-        rows->ends[head % ROWS] = end;
-        for (long dim = 0; dim < size; dim++) rows->queries[dim][head % ROWS] = queries[head * size + dim];
-    }
-    attend_sets(sets, kv, size, scale, 0);
-    for (long head = 0; head < count; head++) {
-        const struct rows *rows = sets + head / ROWS;
-        const float total = rows->total[head % ROWS], share = total ? 1 / total : 0;
-        for (long dim = 0; dim < size; dim++) output[head * size + dim] = rows->sums[dim][head % ROWS] * share;
-        if (log_sums) log_sums[head] = rows->top[head % ROWS] + logf(total);
-    }
+    struct row rows[MAX_ROWS];
+    for (long head = 0; head < count; head++)
+        rows[head] = (struct row){
+            .query = queries + head * kv->head_size,
+            .output = output + head * kv->head_size,
+            .log_sum = log_sums ? log_sums + head : NULL,
+            .start = start,
+            .end = end,
+        };
+    attend_rows(rows, count, kv, &(struct scoring){.scale = scale});
 }
 
 // Sum one head's results for its `num_splits` ranges of keys, which lie `stride` heads apart, by their shares of the softmax.
@@ -79,7 +68,8 @@ void attend_latent_decodes(long num_seqs, float *output, const float *queries, c
                            const int32_t *key_ends, const int32_t *block_ids, const int32_t *table_starts, long num_heads,
                            long size, long block_size, float scale, enum storage storage) {
     if (!num_seqs) return;
-    const long num_groups = (num_heads + SETS * ROWS - 1) / (SETS * ROWS), num_rows = num_seqs * num_heads;
+    const long num_groups = divide_up(num_heads, MAX_ROWS);
+    const long num_rows = num_seqs * num_heads;
     long longest = 0;
     for (long seq = 0; seq < num_seqs; seq++)
         if (key_ends[seq] - key_starts[seq] > longest) longest = key_ends[seq] - key_starts[seq];
@@ -91,13 +81,14 @@ void attend_latent_decodes(long num_seqs, float *output, const float *queries, c
 #pragma omp parallel for collapse(3) schedule(dynamic)
     for (long seq = 0; seq < num_seqs; seq++)
         for (long split = 0; split < num_splits; split++)
-            for (long first = 0; first < num_heads; first += SETS * ROWS) {
-                const struct paged kv = {pool, pool, block_ids + table_starts[seq], block_size, size, 0, storage};
+            for (long first = 0; first < num_heads; first += MAX_ROWS) {
+                const struct paged kv = {.keys = pool, .values = pool, .table = block_ids + table_starts[seq],
+                                         .block_size = block_size, .slot_size = size, .head_size = size, .storage = storage};
                 const long length = key_ends[seq] - key_starts[seq];
                 const long start = key_starts[seq] + length * split / num_splits;
                 const long end = key_starts[seq] + length * (split + 1) / num_splits;
                 const long row = seq * num_heads + first, part = split * num_rows + row;
-                const long count = num_heads - first < SETS * ROWS ? num_heads - first : SETS * ROWS;
+                const long count = least(num_heads - first, MAX_ROWS);
                 attend_heads((parts ? parts : output) + part * size, parts ? log_sums + part : NULL, queries + row * size,
                              count, &kv, start, end, scale);
             }

@@ -210,7 +210,7 @@ def attend(
     *,
     bias: RelativeBias | None = None,
 ) -> Tensor:
-    """Run paged attention, with one kernel for the decodes and another for the prompts that follow them."""
+    """Run paged attention, with one call for the decodes and another for the prompts that follow them."""
     _, block_size, num_kv_heads, head_size = cache.keys.shape
     num_heads = queries.shape[1]
     output = torch.empty_like(queries)

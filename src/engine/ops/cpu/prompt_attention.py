@@ -1,4 +1,4 @@
-"""The one call of the C kernel in prompt_attention.c. Its arguments are in the order of that function's."""
+"""The one call of `attend_prompts` in attention.c. Its arguments are in the order of that function's."""
 
 from torch import Tensor
 
@@ -65,4 +65,5 @@ def attend_prompts(
         queries.stride(0),
         kv_stride,
         None if log_sums is None else log_sums.data_ptr(),
+        batch.are_whole,
     )

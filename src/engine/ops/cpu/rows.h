@@ -1,22 +1,38 @@
-// Attention in which a vector lane is one row: a head of a token. prompt_attention.c computes it.
-#include "paged.h"
+// Attention's unit of work: rows of one sequence. A row is one head of one token.
+#include "storage.h"
 
-#define ROWS (2 * LANES)
-#define SETS 4   // of ROWS, that share each tile read from the pool
-#define ALIGNED __attribute__((aligned(64)))
+#define MAX_ROWS 192  // that share each tile read from the pool
 
-typedef float __attribute__((may_alias)) number;
-typedef number column[ROWS];  // a number for each row
-
-struct rows {
-    column top, total;
-    int32_t starts[ROWS], ends[ROWS];
-    column *queries, *sums;  // a column for each dimension
-    long start, end;         // of the keys that any row sees
-    long latest_start, earliest_end;  // of those that all rows see, and which so need no mask
-    struct bias bias;
-    long first_row;  // with a bias: the first row's position times the group's size, plus its head
+// The keys and the values of one sequence, located in the KV pool. Sizes count elements.
+struct paged {
+    const void *keys, *values;  // the whole pool's
+    const int32_t *table;
+    long block_size, slot_size, head_size;
+    long first_key;        // the index of the sequence's first key, from which tiles are counted
+    enum storage storage;  // float32, bfloat16 or FP8
 };
 
-// Attend `sets` to their ranges of keys. Afterwards a row's result is its sums over its total.
-void attend_sets(struct rows sets[SETS], const struct paged *kv, long head_size, float scale, float soft_cap);
+// How the product of a query and a key becomes a score.
+struct scoring {
+    float scale;
+    float soft_cap;   // 0 if there is none
+    long bias_reach;  // a greater distance has the bias of this one
+};
+
+struct row {
+    const float *query;
+    float *output;
+    float *log_sum;       // if not null, it gets the logarithm of the softmax's denominator
+    const float *sink;    // may be null
+    const float *biases;  // by a key's distance after `position`, which may be negative; null if there are none
+    long position;
+    long kv_head;
+    long start, end;  // of the keys that it sees
+};
+
+// Attend up to MAX_ROWS rows, which are in the order of their KV heads. No row's bits depend on the others.
+void attend_rows(const struct row *rows, long num_rows, const struct paged *kv, const struct scoring *scoring);
+
+INLINE long least(long a, long b) { return a < b ? a : b; }
+INLINE long greatest(long a, long b) { return a > b ? a : b; }
+INLINE long divide_up(long count, long unit) { return (count + unit - 1) / unit; }

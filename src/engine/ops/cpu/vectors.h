@@ -7,11 +7,14 @@
 
 #if defined(__AVX512F__)
 #define LANES 16
+#define LANE_NUMBERS ((words){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
 #pragma GCC target("prefer-vector-width=512")
 #elif defined(__AVX__)
 #define LANES 8
+#define LANE_NUMBERS ((words){0, 1, 2, 3, 4, 5, 6, 7})
 #else
 #define LANES 4
+#define LANE_NUMBERS ((words){0, 1, 2, 3})
 #endif
 #define WORTH_THREADS 16384  // elements; fewer are done before another thread has started
 #define INLINE static inline __attribute__((always_inline))
@@ -38,6 +41,31 @@ INLINE floats multiply_add(floats a, floats b, floats c) {
 #endif
 }
 
+// Keep `x` in a register. Otherwise GCC may load it again for each instruction that uses it.
+INLINE words in_register(words x) {
+#ifdef __x86_64__
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
+// Transpose a square of LANES by LANES words in place. Each round swaps the blocks that lie off the diagonal.
+INLINE void transpose_square(words rows[LANES]) {
+#pragma GCC unroll 4
+    for (uint32_t size = 1; size < LANES; size *= 2) {
+        const words is_right = (words)((LANE_NUMBERS & size) != 0);
+        const words left_blocks = LANE_NUMBERS + (is_right & (LANES - size));
+#pragma GCC unroll 16
+        for (int row = 0; row < LANES; row++) {
+            if (row & size) continue;
+            const words upper = rows[row];
+            const words lower = rows[row + size];
+            rows[row] = __builtin_shuffle(upper, lower, left_blocks);
+            rows[row + size] = __builtin_shuffle(upper, lower, left_blocks + size);
+        }
+    }
+}
+
 // Transpose a square of LANES by LANES words. The strides are in words. Each round interleaves two rows.
 INLINE void transpose(void *target, long target_stride, const void *source, long source_stride) {
     words rows[2][LANES], zip;
@@ -62,13 +90,6 @@ INLINE float exponential(float x) {
     power.bits = (power.bits + 127) << 23;
     float tail = 1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)));
     return power.value * (1 + r * (1 + r * (0.5f + r * (1 / 6.0f + r * tail))));
-}
-
-// The same for a vector of numbers from -87 to 0, as in a softmax.
-INLINE floats decayed(floats x) {
-    const floats shifted = x * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    const floats tail = 1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f));
-    return (floats)(((words)shifted + 127) << 23) * (1 + r * (1 + r * (0.5f + r * (1 / 6.0f + r * tail))));
 }
 
 // x * sigmoid(linear * x + cubic * x^3), which is SiLU, or the quick or tanh form of GELU.
