@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from despina.engine.ops.quantized_weight import FP8, QuantizedWeight, Scheme
+from tests.support.gguf_forms import GGUF_FORMS, SUPER_SIZE, random_gguf_weight
 
 
 class Form(NamedTuple):
@@ -37,7 +38,13 @@ RARE_FORMS = {
 
 
 def random_weight(form, height, width):
-    """Draw a matrix of `form`, which is a Form or the name of one. Its last group may be cut short."""
+    """Draw a matrix of `form`, which is a Form or the name of one. Its last group may be cut short.
+
+    The name may be that of a GGUF type. A width that is not whole super-groups is then a rank's share.
+    """
+    if form in GGUF_FORMS:
+        whole_width = math.ceil(width / SUPER_SIZE) * SUPER_SIZE
+        return random_gguf_weight(form, height, whole_width).columns(0, width)
     scheme, scale_dtype = FORMS.get(form, form)
     generator = torch.Generator().manual_seed(0)
     grid = (height, math.ceil(width / (scheme.group_size or width)))

@@ -210,7 +210,7 @@ def _check_look_up(look_up: LookUp, weight: QuantizedWeight, like: Tensor) -> No
 
 
 def checked_look_up(product: Product, weight: QuantizedWeight, like: Tensor) -> LookUp | None:
-    """Return what reads rows of `weight` from `product`, which is `checked_product`'s, in the dtype of `like`.
+    """Return what reads rows of `weight` from its `checked_product`, in the dtype of `like`.
 
     Return None if the product has no such kernel, or that fails its check. A graph can capture the result.
     """

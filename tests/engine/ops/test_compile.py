@@ -34,12 +34,12 @@ ATTENTION_CASES = {
     120: ["bfloat16-128", "bfloat16-256"],
 }
 FORMS = {
-    75: ["awq", "fp8"],
-    80: ["w8a8", "fp8_block"],
-    89: ["fp8_block", "w8a16"],
+    75: ["awq", "fp8", "Q5_K"],
+    80: ["w8a8", "fp8_block", "Q4_K"],
+    89: ["fp8_block", "w8a16", "Q6_K"],
     90: ["w4a16", "fp8"],
-    100: ["nvfp4"],
-    120: ["fp8"],
+    100: ["nvfp4", "Q5_K"],
+    120: ["fp8", "IQ4_NL"],
 }
 
 

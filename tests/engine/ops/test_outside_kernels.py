@@ -19,6 +19,7 @@ from despina.engine.ops.selection import select_ops
 from despina.engine.ops.slow_paths import PathRecord, recording_paths
 from despina.engine.quantization.random_codes import random_weight
 from tests.support.emulated_gpu import emulated_gpu
+from tests.support.gguf_forms import GGUF_FORMS, random_gguf_weight
 from tests.support.shapes import SMALL_SHAPES
 
 CUDA = torch.device("cuda", 0)
@@ -86,6 +87,15 @@ def test_scaled_mm_gives_the_product_eagerly_and_in_a_graph(scheme, rows, width,
     x.copy_(on_gpu(torch.randn(x.shape) * torch.rand(*rows, 1) * torch.linspace(0.1, 9, width)))
     assert worst_error(product(x), reference.pack_quantized(weight, bias)(x)) < 0.04
     assert torch.equal(replay(), product(x))
+
+
+@pytest.mark.parametrize("name", GGUF_FORMS)
+def test_no_outside_kernel_takes_a_gguf_type(name, h100):
+    weight = random_gguf_weight(name, 512, 256).to(CUDA)
+    assert [kernel for kernel in KERNEL_OPS.outside_products if kernel.pack(weight, None, like())] == []
+    up = ExpertWeights(weight, None, 1)
+    down = ExpertWeights(random_gguf_weight(name, 256, 256).to(CUDA), None, 1)
+    assert [kernel for kernel in KERNEL_OPS.outside_experts if kernel.pack(up, down, SILU, like())] == []
 
 
 def test_the_stand_in_gives_the_numbers_of_torchs_cpu_kernel():

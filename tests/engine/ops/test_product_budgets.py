@@ -2,6 +2,7 @@
 
 At 3 TB/s, each of 132 SMs gets 13 bytes in a cycle, and each of its four schedulers issues one instruction.
 So a warp has 320 instructions for 8,192 weights of 4 bits. FP8's budget is well within its 640 cycles.
+GGUF's types have 80 cycles for each bit that a weight takes in the file.
 """
 
 import math
@@ -19,6 +20,7 @@ from tests.support.quantized_forms import FORMS, RARE_FORMS, unfilled_weight
 from tests.support.shapes import H100
 
 BUDGETS = {"w4a16": 320, "awq": 320, "nvfp4": 320, "mxfp4": 320, "fp8": 450, "fp8_block": 450}
+GGUF_BITS = {"Q8_0": 8.5, "Q4_0": 4.5, "Q5_0": 5.5, "Q4_K": 4.5, "Q5_K": 5.5, "Q6_K": 6.5625}
 BYTES_IN_FLIGHT = 3e12 * 700e-9  # the bandwidth, times the latency of a busy memory
 SM_REGISTERS = 65536
 SM_SHARED_BYTES = 228 << 10
@@ -136,7 +138,7 @@ def count_resident_programs(kernel):
     return H100.num_processors * min(SM_REGISTERS // registers, SM_SHARED_BYTES // shared_bytes)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [*FORMS, "Q6_K"])
 def test_each_large_product_of_a_decode_step_has_a_program_for_each_sm(form):
     for product in products_of(form, LAYERS, range(1, 257)):
         assert product.count_working_programs() >= H100.num_processors, product
@@ -169,20 +171,49 @@ def test_other_layouts_of_int4_are_within_the_budget(name):
     assert_lean_loop(product, BUDGETS["w4a16"])
 
 
+def assert_enough_in_flight(product, bits):
+    kernel = product.launch.compile()
+    num_programs = min(product.count_working_programs(), count_resident_programs(kernel))
+    num_steps = min(count_steps_in_flight(kernel), product.steps_in_split)
+    bytes_in_step = product.weights_in_step * bits / 8
+    assert num_programs * num_steps * bytes_in_step >= BYTES_IN_FLIGHT, product
+
+
 @pytest.mark.parametrize("form", BUDGETS)
 def test_with_few_rows_the_loop_keeps_up_with_the_memory(form):
     for product in products_of(form, layers_to_compile(form), range(1, 17)):
         assert_lean_loop(product, BUDGETS[form])
-        kernel = product.launch.compile()
-        num_programs = min(product.count_working_programs(), count_resident_programs(kernel))
-        num_steps = min(count_steps_in_flight(kernel), product.steps_in_split)
-        bytes_in_step = product.weights_in_step * FORMS[form].scheme.bits // 8
-        assert num_programs * num_steps * bytes_in_step >= BYTES_IN_FLIGHT, product
+        assert_enough_in_flight(product, FORMS[form].scheme.bits)
+
+
+@pytest.mark.parametrize("name", GGUF_BITS)
+def test_so_does_that_of_ggufs_common_types(name):
+    (product,) = products_of(name, ["Llama 8B down"], [1])
+    assert_lean_loop(product, 80 * GGUF_BITS[name])
+    assert_enough_in_flight(product, GGUF_BITS[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "budget"),
+    [
+        ("Q2_K", "Llama 8B down", 480),
+        ("IQ4_NL", "Llama 8B down", 480),
+        ("Q4_K", "Qwen3-30B-A3B experts", 400),
+    ],
+)
+def test_loops_that_are_slower_than_the_memory_are_lean_all_the_same(name, layer, budget):
+    for product in products_of(name, [layer], [1]):
+        assert_lean_loop(product, budget)
 
 
 @pytest.mark.parametrize(
     ("form", "layer"),
-    [("w4a16", "Llama 8B down"), ("fp8_block", "Llama 8B down"), ("mxfp4", "gpt-oss-20b experts")],
+    [
+        ("w4a16", "Llama 8B down"),
+        ("fp8_block", "Llama 8B down"),
+        ("mxfp4", "gpt-oss-20b experts"),
+        ("Q6_K", "Llama 8B down"),
+    ],
 )
 def test_with_more_rows_nothing_spills_and_the_mmas_do_not_wait_for_each_other(form, layer):
     for product in products_of(form, [layer], [64, 256]):

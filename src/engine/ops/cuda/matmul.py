@@ -18,6 +18,7 @@ from torch import Tensor
 from despina.engine.ops.cuda.activation import activated
 from despina.engine.ops.cuda.matmul_plan import choose_tiling, count_splits, rounds_inputs
 from despina.engine.ops.cuda.packing import PackedWeight, pack_weight
+from despina.engine.ops.cuda.plane_unpacking import load_planes
 from despina.engine.ops.cuda.quantized import dequantize, round_rows, weight_arguments
 from despina.engine.ops.cuda.unpacking import load_columns, load_weights
 from despina.engine.ops.interface import MANY_ROWS, Gate, Product
@@ -107,9 +108,11 @@ def matmul_kernel(
     output: tl.tensor,  # [pairs, out_size]
     partial_sums: tl.tensor,  # [splits, pairs, 2 if GATED else 1, out_size]; None if it is never split
     x: tl.tensor,
-    x_scales: tl.tensor,  # this and the next eight, but for `codes`, may be None
+    x_scales: tl.tensor,  # this and the next ten, but for `codes`, may be None
     codes: tl.tensor,  # or the dense weights
+    high_codes: tl.tensor,
     scales: tl.tensor,
+    integer_scales: tl.tensor,
     zeros: tl.tensor,
     row_scales: tl.tensor,
     bias: tl.tensor,
@@ -129,6 +132,7 @@ def matmul_kernel(
     RUN_LENGTH: tl.constexpr,
     GROUP: tl.constexpr,
     ZEROS_BESIDE_SCALES: tl.constexpr,
+    LAYOUT: tl.constexpr,  # a PlaneLayout, or None
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
@@ -192,6 +196,24 @@ def matmul_kernel(
         values = tl.load(input_ptrs, is_input, 0.0)
         if KIND is None or x_scales is not None:
             weights = load_columns(codes, first_row, weight_rows, start, in_size, INPUTS)
+        elif LAYOUT is not None:
+            weights = load_planes(
+                codes=codes,
+                high_codes=high_codes,
+                factors=scales,
+                integer_scales=integer_scales,
+                first_row=first_row,
+                rows=weight_rows,
+                start=start,
+                in_size=in_size,
+                height=height,
+                KIND=KIND,
+                RUN_LENGTH=RUN_LENGTH,
+                GROUP=GROUP,
+                LAYOUT=LAYOUT,
+                INPUTS=INPUTS,
+                dtype=values.dtype,
+            )
         else:
             weights = load_weights(
                 codes=codes,

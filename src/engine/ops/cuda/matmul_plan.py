@@ -8,6 +8,7 @@ from torch import Tensor
 from despina.engine.ops.cuda import tiling
 from despina.engine.ops.cuda.fp8 import has_fp8
 from despina.engine.ops.cuda.packing import PackedWeight, has_warpgroups
+from despina.engine.ops.cuda.plane_packing import MIN_STEP
 
 FEW_ROWS = 16  # with no more for each matrix, reading the weights takes longer than multiplying
 _SOME_ROWS = 96
@@ -30,6 +31,8 @@ _FEW_DENSE = Tiling(rows=16, columns=64, inputs=128, num_warps=4, num_stages=4)
 _FEW_4_BITS = _FEW_DENSE._replace(inputs=256, num_stages=3, max_registers=128)
 _FEW_8_BITS = _FEW_DENSE._replace(num_stages=5, max_registers=128)
 _FEW_8_BITS_IN_HALF_BLOCKS = _FEW_8_BITS._replace(inputs=64, num_stages=8)
+
+_PLANES_WITHOUT_TENSOR_CORES = Tiling(rows=16, columns=32, inputs=MIN_STEP, num_warps=8, num_stages=2)
 
 
 def rounds_inputs(weight: Tensor | PackedWeight, x: Tensor, num_rows: float) -> bool:
@@ -73,13 +76,26 @@ def _for_rounded_inputs(weight: PackedWeight, device: torch.device, num_rows: fl
     return Tiling(rows=128, columns=128, inputs=128, num_warps=8, num_stages=3)
 
 
+def _for_planes(device: torch.device, num_rows: float) -> Tiling:
+    """Choose tiles whose steps are long enough for planes."""
+    if num_rows <= FEW_ROWS:
+        if tiling.gpu_of(device).capability == 90:
+            return _FEW_4_BITS
+        return _FEW_4_BITS._replace(max_registers=168)  # with fewer, the other architectures would spill
+    rows = 128 if num_rows > _SOME_ROWS and has_warpgroups(device) else 64  # or 128 would spill
+    return Tiling(rows, columns=128, inputs=MIN_STEP, num_warps=8, num_stages=3)
+
+
 def choose_tiling(x: Tensor, weight: Tensor | PackedWeight, num_rows: float) -> Tiling:
     """Choose the tiles for `num_rows` rows of `x` for each matrix.
 
     Each tiling is a variant to compile, so the load's checks have a number of rows for each.
     """
     capability = tiling.gpu_of(x.device).capability
-    if capability < 80 or x.dtype == torch.float32:
+    has_tensor_cores = capability >= 80 and x.dtype != torch.float32
+    if isinstance(weight, PackedWeight) and weight.layout is not None:
+        return _for_planes(x.device, num_rows) if has_tensor_cores else _PLANES_WITHOUT_TENSOR_CORES
+    if not has_tensor_cores:
         return _without_tensor_cores(weight, num_rows)
     if num_rows <= FEW_ROWS:
         return _for_few_rows(weight)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from despina.engine.ops.cuda import tiling
+from despina.engine.ops.cuda.plane_packing import PlaneLayout, needs_planes, pack_planes
 from despina.engine.ops.interface import ExpertWeights
 from despina.engine.ops.quantized_weight import Kind, QuantizedWeight
 
@@ -35,6 +36,10 @@ class PackedWeight:
     zeros: Tensor | None  # int32, for float32 scales
     row_scales: Tensor | None
     rounds_inputs: bool
+    # These are for a matrix in planes, whose `codes` are its first plane, and whose `scales` its factors.
+    layout: PlaneLayout | None = None
+    high_codes: Tensor | None = None
+    integer_scales: Tensor | None = None
 
     @property
     def pairs_groups(self) -> bool:
@@ -107,8 +112,30 @@ def _pair_with_zeros(weight: QuantizedWeight, scales: Tensor) -> Tensor:
     return _by_group(pairs).view(scales.dtype)
 
 
+def _pack_in_planes(weight: QuantizedWeight) -> PackedWeight:
+    run_length = _run_length(weight.codes.device)
+    planes = pack_planes(weight, run_length)
+    return PackedWeight(
+        kind=weight.kind,
+        shape=weight.shape,
+        codes=planes.low_codes,
+        run_length=run_length,
+        group_size=weight.group_size,
+        scales=planes.factors,
+        zeros_beside_scales=False,
+        zeros=None,
+        row_scales=weight.row_scales,
+        rounds_inputs=False,
+        layout=planes.layout,
+        high_codes=planes.high_codes,
+        integer_scales=planes.integer_scales,
+    )
+
+
 def pack_weight(weight: QuantizedWeight) -> PackedWeight:
     """Lay `weight` out anew, and leave it as it is. The result holds nothing that it has replaced."""
+    if needs_planes(weight):
+        return _pack_in_planes(weight)
     scales = weight.scales
     zeros = None
     zeros_beside_scales = False

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from despina.engine.ops.cuda.fp8 import narrow, readable
 from despina.engine.ops.cuda.packing import PackedWeight
+from despina.engine.ops.cuda.plane_unpacking import load_planes
 from despina.engine.ops.cuda.unpacking import load_weights
 from despina.engine.ops.quantized_weight import FP8
 
@@ -23,7 +24,9 @@ def weight_arguments(weight: Tensor | PackedWeight) -> dict[str, Any]:
     if isinstance(weight, Tensor):
         return {
             "codes": weight.contiguous(),
+            "high_codes": None,
             "scales": None,
+            "integer_scales": None,
             "zeros": None,
             "row_scales": None,
             "in_size": in_size,
@@ -32,10 +35,13 @@ def weight_arguments(weight: Tensor | PackedWeight) -> dict[str, Any]:
             "RUN_LENGTH": None,
             "GROUP": 0,
             "ZEROS_BESIDE_SCALES": None,
+            "LAYOUT": None,
         }
     return {
         "codes": readable(weight.codes),
+        "high_codes": weight.high_codes,
         "scales": weight.scales,
+        "integer_scales": weight.integer_scales,
         "zeros": weight.zeros,
         "row_scales": weight.row_scales,
         "in_size": in_size,
@@ -44,6 +50,7 @@ def weight_arguments(weight: Tensor | PackedWeight) -> dict[str, Any]:
         "RUN_LENGTH": weight.run_length,
         "GROUP": weight.group_size,
         "ZEROS_BESIDE_SCALES": weight.zeros_beside_scales,
+        "LAYOUT": weight.layout,
     }
 
 
@@ -53,7 +60,9 @@ def dequantize_kernel(
     ids: tl.tensor,  # of the rows to unpack, or None for all
     num_rows: tl.tensor,  # of the output
     codes: tl.tensor,
+    high_codes: tl.tensor,
     scales: tl.tensor,
+    integer_scales: tl.tensor,
     zeros: tl.tensor,
     row_scales: tl.tensor,
     in_size: tl.tensor,
@@ -62,6 +71,7 @@ def dequantize_kernel(
     RUN_LENGTH: tl.constexpr,
     GROUP: tl.constexpr,
     ZEROS_BESIDE_SCALES: tl.constexpr,
+    LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> None:
@@ -74,22 +84,41 @@ def dequantize_kernel(
         # In 64 bits, as they may be far from `first_row`. No id leads outside the weights.
         chosen = tl.load(ids + weight_rows).to(tl.int64)
         weight_rows = tl.minimum(tl.maximum(chosen, 0), height - 1)
-    values = load_weights(
-        codes=codes,
-        scales=scales,
-        zeros=zeros,
-        first_row=first_row,
-        rows=weight_rows - first_row,
-        start=start,
-        in_size=in_size,
-        height=height,
-        KIND=KIND,
-        RUN_LENGTH=RUN_LENGTH,
-        GROUP=GROUP,
-        ZEROS_BESIDE_SCALES=ZEROS_BESIDE_SCALES,
-        INPUTS=INPUTS,
-        dtype=output.dtype.element_ty,
-    )
+    if LAYOUT is not None:
+        values = load_planes(
+            codes=codes,
+            high_codes=high_codes,
+            factors=scales,
+            integer_scales=integer_scales,
+            first_row=first_row,
+            rows=weight_rows - first_row,
+            start=start,
+            in_size=in_size,
+            height=height,
+            KIND=KIND,
+            RUN_LENGTH=RUN_LENGTH,
+            GROUP=GROUP,
+            LAYOUT=LAYOUT,
+            INPUTS=INPUTS,
+            dtype=output.dtype.element_ty,
+        )
+    else:
+        values = load_weights(
+            codes=codes,
+            scales=scales,
+            zeros=zeros,
+            first_row=first_row,
+            rows=weight_rows - first_row,
+            start=start,
+            in_size=in_size,
+            height=height,
+            KIND=KIND,
+            RUN_LENGTH=RUN_LENGTH,
+            GROUP=GROUP,
+            ZEROS_BESIDE_SCALES=ZEROS_BESIDE_SCALES,
+            INPUTS=INPUTS,
+            dtype=output.dtype.element_ty,
+        )
     if row_scales is not None:
         values *= tl.load(row_scales + weight_rows)[:, None]
     inputs = start + tl.arange(0, INPUTS)[None, :]

@@ -12,7 +12,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _halves(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def split_halves(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Read each of `words` as two 16-bit floats, along a new last axis."""
     # ptxas sees that this split and the later joining cancel out, which it does not see of shifts.
     low, high = tl.inline_asm_elementwise(
@@ -78,7 +78,7 @@ def _unpack_nibbles(
     second = _neighbours(words, 1, KIND, HALF)
     fourth = _neighbours(words, 3, KIND, HALF)
     odd = tl.join(second, fourth)
-    dealt = _halves(tl.join(even, odd), HALF)
+    dealt = split_halves(tl.join(even, odd), HALF)
     # This undoes the dealing of the codes to four words. It only renames registers.
     TURNS: tl.constexpr = 8 // RUN_LENGTH
     by_word = tl.reshape(dealt, [ROWS, COLUMNS // 32, 4, TURNS, RUN_LENGTH])
@@ -103,15 +103,15 @@ def _unpack_bytes(pairs: tl.tensor, KIND: tl.constexpr, HALF: tl.constexpr) -> t
         pack=1,
     )
     if KIND == "int8":  # the low seven bits count upwards, and the eighth counts -128
-        low_bits = _halves(_add_offset(words, 127, HALF), HALF)
-        sign_bit = _halves(_add_offset(words, 128, HALF), HALF)
+        low_bits = split_halves(_add_offset(words, 127, HALF), HALF)
+        sign_bit = split_halves(_add_offset(words, 128, HALF), HALF)
         values = low_bits - sign_bit
     elif tl.bfloat16 == HALF:
         # FP8 is read as the low end of the float's range, where its subnormal numbers are the float's.
-        values = _halves((words << 4) & ~0x780F780F, HALF)
+        values = split_halves((words << 4) & ~0x780F780F, HALF)
         values *= tl.full([1, 1, 1], 2.0**120, HALF)
     else:
-        values = _halves((words << 7) & ~0x407F407F, HALF)
+        values = split_halves((words << 7) & ~0x407F407F, HALF)
         values *= tl.full([1, 1, 1], 2.0**8, HALF)
     ROWS: tl.constexpr = pairs.shape[0]
     COLUMNS: tl.constexpr = 2 * pairs.shape[1]
@@ -136,7 +136,7 @@ def load_columns(
 
 
 @triton.jit
-def _load_words(
+def load_words(
     table: tl.tensor,
     rows: tl.tensor,
     start: tl.tensor,
@@ -151,6 +151,24 @@ def _load_words(
     words = table.to(tl.pointer_type(tl.int32))
     offsets = places * height + rows[:, None]
     return tl.load(words + offsets, places * SPAN < in_size, 0)
+
+
+@triton.jit
+def _upper_half(bits: tl.tensor) -> tl.tensor:
+    """Cut the `bits` of float32 numbers down to bfloat16."""
+    return (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def _scale_in_two_parts(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Multiply 4-bit `codes` in bfloat16 by `scales` with float16's 11 bits, and round only the result.
+
+    bfloat16 holds a scale's first 8 bits. The other 3, times a code, fit it too.
+    """
+    leading = scales.to(tl.int32, bitcast=True) & ~0xFFFF
+    rest = scales - leading.to(tl.float32, bitcast=True)
+    small_products = codes * _upper_half(rest.to(tl.int32, bitcast=True))
+    return tl.fma(codes, _upper_half(leading), small_products)
 
 
 @triton.jit
@@ -191,19 +209,21 @@ def load_weights(
         STORED: tl.constexpr = scales.dtype.element_ty
         rows += first_row
         if tl.float32 == STORED:
-            scale_bits = _load_words(scales, rows, start, in_size, height, GROUP, INPUTS)
+            scale_bits = load_words(scales, rows, start, in_size, height, GROUP, INPUTS)
             scale = scale_bits.to(STORED, bitcast=True)
             if zeros is not None:
-                zero = _load_words(zeros, rows, start, in_size, height, GROUP, INPUTS)
+                zero = load_words(zeros, rows, start, in_size, height, GROUP, INPUTS)
         elif ZEROS_BESIDE_SCALES:
-            pairs = _load_words(scales, rows, start, in_size, height, GROUP, INPUTS)
+            pairs = load_words(scales, rows, start, in_size, height, GROUP, INPUTS)
             low_halves = pairs.to(tl.int16)
             scale = low_halves.to(STORED, bitcast=True).to(dtype)
             zero = pairs >> 16
         else:
-            pairs = _load_words(scales, rows, start, in_size, height, 2 * GROUP, INPUTS)
-            by_word = _halves(pairs, STORED)
-            scale = tl.reshape(by_word, [ROWS, COUNT]).to(dtype)
+            pairs = load_words(scales, rows, start, in_size, height, 2 * GROUP, INPUTS)
+            by_word = split_halves(pairs, STORED)
+            scale = tl.reshape(by_word, [ROWS, COUNT])
+            # bfloat16 would round a float16 scale, as GGUF's Q4_0 and Q8_0 have.
+            scale = scale.to(tl.float32 if tl.float16 == STORED and dtype == tl.bfloat16 else dtype)
         grouped = tl.reshape(values, [ROWS, COUNT, INPUTS // COUNT])
         if zeros is not None or ZEROS_BESIDE_SCALES:
             if KIND == "int4":
@@ -212,7 +232,9 @@ def load_weights(
             else:
                 zero = zero.to(tl.float32).to(HALF)
             grouped -= zero[:, :, None]
-        # Float32 scales may be too small for 16 bits, so their products are in float32.
-        scaled = grouped * scale[:, :, None]
+        if KIND == "int4" and tl.float16 == STORED and scale.dtype == tl.float32 and dtype == tl.bfloat16:
+            scaled = _scale_in_two_parts(grouped, scale[:, :, None])
+        else:  # float32 scales may be too small for 16 bits, so their products are in float32
+            scaled = grouped * scale[:, :, None]
         values = tl.reshape(scaled, [ROWS, INPUTS])
     return values.to(dtype)
