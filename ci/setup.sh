@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 extras=${1:-server,audio}
-checksum=$({ pwd; cat pyproject.toml constraints.txt tests/support/*.txt; } | cksum | cut -d' ' -f1)
+checksum=$({ pwd; cat pyproject.toml constraints.txt tests/support/*.txt ci/llama_cpp.sh; } | cksum | cut -d' ' -f1)
 stamp=.venv/.installed-$extras-$checksum
 [[ -e $stamp || -e .venv/.installed-dev-$checksum ]] && exit  # dev has all the other extras
 

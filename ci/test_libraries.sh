@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Installs the tests' format libraries and clients into folders of their own, in the given virtual environment.
+# Installs the tests' format libraries, clients and llama.cpp into folders of their own, in the given virtual environment.
 set -euo pipefail
 venv=$1
+"$(dirname "$0")/llama_cpp.sh" "$venv"
 lists=$(dirname "$0")/../tests/support
 install=("$venv/bin/pip" install --quiet --no-compile --no-deps --upgrade)
 grep -v auto-gptq "$lists/format_libraries.txt" | "${install[@]}" --target "$venv/formats" --requirement /dev/stdin

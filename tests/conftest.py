@@ -115,6 +115,14 @@ def oracle(tiny):
 
 
 @pytest.fixture(scope="session")
+def gguf_files(tmp_path_factory):
+    """Tiny models as GGUF files, from llama.cpp's own tools."""
+    from tests.support.gguf_models import GgufFiles
+
+    return GgufFiles(tmp_path_factory.mktemp("gguf"))
+
+
+@pytest.fixture(scope="session")
 def quantized(tmp_path_factory):
     """The folder of the checkpoints of tests.support.quantized_checkpoints, shared by the workers."""
     base = tmp_path_factory.getbasetemp()

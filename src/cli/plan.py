@@ -17,7 +17,7 @@ _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags of `despina plan` to `parser`."""
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face model id or a folder")
+    add("model", metavar="MODEL", help="a Hugging Face model id, a folder or a GGUF file")
     add("--gpu-memory", type=float, default=80, metavar="GIB", help="of each GPU (default: 80)")
     add("--ranks", type=int, default=1, metavar="N", help="`tensor_parallel_size` (default: 1)")
     add(
@@ -125,7 +125,7 @@ def _lines(arguments: argparse.Namespace) -> list[str]:
             "kv_cache_dtype": arguments.kv_cache_dtype,
         }
     )
-    family = load_family(Checkpoint.open(settings))
+    family = load_family(Checkpoint.open(settings, needs_weights=False))
     read_recipe(family, settings)  # which refuses the modules and heads that we lack
     check_cache_settings(family, settings)
     sizing = Sizing.of(family, settings)

@@ -3,7 +3,6 @@
 import glob
 import json
 import posixpath
-import re
 from copy import deepcopy
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
@@ -12,17 +11,19 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from despina.engine.config.gguf_source import Source, check_gguf_settings
 from despina.engine.config.hf_overrides import apply_overrides
 from despina.engine.config.hub import Snapshot
 from despina.engine.config.modules import Module, Obstacle, model_subfolder, read_modules
 from despina.engine.config.settings import Settings
+from despina.engine.gguf.folder import cached_folder
+from despina.engine.gguf.paths import GgufPaths
 from despina.errors import LoadError
 
-_GGUF = re.compile(r"(\.gguf|-gguf:\w+)$", re.IGNORECASE)  # a file, or a repository and its variant
-_NO_GGUF = "is in GGUF, which is not supported; use the 16-bit checkpoint, with `quantization` int8 or int4"
 _WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 _UNUSED_FILES = ["*/*", "*_results.json", "trainer_state.json"]
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "params.json"]
 _MODULE_CONFIGS = "[0-9]*_*/config.json"
 # A model would load without these, and answer wrongly. The last four are sentence-transformers'.
 _DECISIVE_FILES = [
@@ -112,17 +113,28 @@ def _fetch_module_files(snapshot: Snapshot, root: Path) -> None:
         snapshot.download(lacking, is_quiet=True)
 
 
-def _fetch_small_files(name: str, revision: str | None, download_dir: str | None) -> _Location:
-    """Find the folder `name`, or that of the hub's model `name`."""
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return _locate(folder.absolute(), snapshot=None)
-    snapshot = Snapshot.open(name, revision, download_dir)
+def _fetch_small_files(source: Source) -> _Location:
+    """Find a checkpoint's own folder, or the one that it has in the hub's cache."""
+    snapshot = source.snapshot
+    if snapshot is None:
+        return _locate(source.folder, snapshot=None)
     folder = snapshot.download(_SMALL_FILES, _UNUSED_FILES, may_lack=True, is_quiet=True)
     # An offline cache may lack some of the small files, but none of these.
     folder = snapshot.download(_DECISIVE_FILES, _superseded_files(folder), is_quiet=True)
     _fetch_module_files(snapshot, folder)
     return _locate(folder, snapshot)
+
+
+def _other_tokenizer(settings: Settings) -> _Location | None:
+    """Fetch the tokenizer, if the settings name another than the model's own."""
+    name = settings.tokenizer or settings.model
+    revision = settings.tokenizer_revision
+    if name == settings.model and revision in (None, settings.revision):
+        return None
+    source = Source.open(name, revision, settings.download_dir)
+    if source.choice:
+        raise LoadError(f"a tokenizer cannot be taken from another GGUF file than the model's: {name}")
+    return _fetch_small_files(source)
 
 
 @dataclass(frozen=True)
@@ -139,18 +151,28 @@ class Checkpoint:
     quantization: str | None = None  # the setting
     is_for_generation: bool = False  # the settings say so, whatever a modules.json suggests
     subfolder: str = ""  # the end of `folder`, if sentence-transformers has put the model below its own files
+    gguf: GgufPaths | None = None  # then `folder` is in our cache, and has what these files' metadata say
 
     @classmethod
-    def open(cls, settings: Settings) -> "Checkpoint":
-        """Fetch the config and tokenizer files only, so a model is refused before gigabytes arrive."""
-        if _GGUF.search(settings.model):
-            raise LoadError(f"{settings.model} {_NO_GGUF}")
-        model = _fetch_small_files(settings.model, settings.revision, settings.download_dir)
-        tokenizer = model
-        name = settings.tokenizer or settings.model
-        revision = settings.tokenizer_revision
-        if name != settings.model or revision not in (None, settings.revision):
-            tokenizer = _fetch_small_files(name, revision, settings.download_dir)
+    def open(cls, settings: Settings, needs_weights: bool = True) -> "Checkpoint":
+        """Fetch the config and tokenizer files only, so a model is refused before gigabytes arrive.
+
+        GGUF has them in one file with the weights, which is fetched whole if the caller `needs_weights`.
+        """
+        source = Source.open(settings.model, settings.revision, settings.download_dir)
+        is_gguf = source.holds_gguf(settings)
+        check_gguf_settings(settings, is_gguf)
+        tokenizer = _other_tokenizer(settings)
+        gguf = None
+        model_impl = settings.model_impl
+        if is_gguf:
+            gguf = source.gguf_paths(settings, needs_weights, has_own_tokenizer=tokenizer is None)
+            folder = cached_folder(gguf, has_own_tokenizer=tokenizer is None)
+            model = _Location(folder, "", source.snapshot)
+            model_impl = "despina"
+        else:
+            model = _fetch_small_files(source)
+        tokenizer = tokenizer or model
         return cls(
             name=settings.model,
             folder=model.folder,
@@ -158,10 +180,11 @@ class Checkpoint:
             tokenizer_folder=tokenizer.folder,
             snapshot=model.snapshot,
             tokenizer_snapshot=tokenizer.snapshot,
-            model_impl=settings.model_impl,
+            model_impl=model_impl,
             hf_overrides=settings.hf_overrides,
             quantization=settings.quantization,
             is_for_generation="generate" in (settings.runner, settings.task),
+            gguf=gguf,
         )
 
     def pin(self, settings: Settings) -> Settings:
@@ -182,12 +205,10 @@ class Checkpoint:
         draft = settings.speculation
         if draft is None or not draft.model:
             return None
-        if Path(draft.model).expanduser().is_dir():
-            return None
         is_the_target = draft.model == settings.model and draft.revision == settings.revision
         if is_the_target and self.snapshot:
             return self.snapshot
-        return Snapshot.open(draft.model, draft.revision, settings.download_dir)
+        return Source.open(draft.model, draft.revision, settings.download_dir).snapshot
 
     @property
     def root(self) -> Path:
@@ -202,13 +223,16 @@ class Checkpoint:
         """Return config.json with `hf_overrides` applied, and with transformers' name for its type."""
         config = self.read_json("config.json")
         if config is None:
-            if "gguf" in self.name.lower() or any(self.folder.glob("*.gguf")):
-                raise LoadError(f"{self.name} {_NO_GGUF}")
             raise LoadError(f"{self.name} has no config.json")
         if str(config.get("model_type")) in _BUILT_IN_TYPES:
             config["model_type"] = _BUILT_IN_TYPES[config["model_type"]]
         overrides = deepcopy(self.hf_overrides)  # transformers writes into its RoPE entries
         return apply_overrides(config, overrides)
+
+    @property
+    def may_take_media(self) -> bool:
+        """Whether it has a processor's files. Only its family knows for sure."""
+        return any((self.folder / name).is_file() for name in _PROCESSOR_FILES)
 
     @property
     def is_mistral_format(self) -> bool:

@@ -6,17 +6,26 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
 
-from huggingface_hub import hf_hub_download, model_info, resolve_revision, snapshot_download
+from huggingface_hub import (
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    model_info,
+    resolve_revision,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import (
     HfHubHTTPError,
     IncompleteSnapshotError,
     LocalEntryNotFoundError,
     OfflineModeIsEnabled,
 )
-from huggingface_hub.utils import filter_repo_objects, tqdm
+from huggingface_hub.utils import build_hf_headers, filter_repo_objects, hf_raise_for_status, tqdm
 
 from despina.errors import LoadError, describe
 
@@ -59,6 +68,20 @@ def _online_or_cached(download: Callable[..., _Result]) -> _Result:
         raise error
 
 
+def _read_range(url: str, headers: dict[str, str], start: int, stop: int) -> bytes:
+    session = get_session()
+    with session.stream("GET", url, headers=headers, follow_redirects=True, timeout=_ANSWER_SECONDS) as reply:
+        hf_raise_for_status(reply)
+        # A mirror may ignore the range, and send the file from its start.
+        skipped = start if reply.status_code == HTTPStatus.PARTIAL_CONTENT else 0
+        data = bytearray()
+        for chunk in reply.iter_bytes():
+            data += chunk
+            if skipped + len(data) >= stop:
+                break
+    return bytes(data[start - skipped : stop - skipped])
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """One commit of a repository."""
@@ -92,6 +115,23 @@ class Snapshot:
         if not isinstance(failure, OfflineModeIsEnabled):
             logger.warning("Using the files of %s that are in the cache. %s", name, describe(failure))
         return cls(name, commit, download_dir, files=None)
+
+    def cached_folder(self) -> Path:
+        """Return the commit's folder, with whatever the cache holds."""
+        return self.download([], may_lack=True, is_quiet=True)
+
+    def has_cached(self, file: str) -> bool:
+        found = try_to_load_from_cache(self.name, file, self.download_dir, revision=self.commit)
+        return isinstance(found, str)
+
+    def read_range(self, file: str, start: int, stop: int) -> bytes:
+        """Fetch these bytes of `file`, without keeping them. There are fewer if it ends before `stop`."""
+        url = hf_hub_url(self.name, file, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        try:
+            return _patiently(partial(_read_range, url, headers, start, stop))
+        except Exception as error:
+            raise LoadError(f"cannot download the files of {self.name}. {describe(error)}") from error
 
     def download(
         self,

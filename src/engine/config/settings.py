@@ -38,6 +38,7 @@ _Quantization = Literal[
     "modelopt",
     "modelopt_fp4",
     "mxfp4",
+    "gguf",
 ]
 _Task = Literal["auto", "generate", "transcription", "embed", "embedding", "classify", "score", "reward"]
 
@@ -45,6 +46,7 @@ _DEFAULT_MEDIA_LIMIT = 64
 _PATH_KEYS = (
     "model",
     "tokenizer",
+    "mmproj",
     "download_dir",
     "generation_config",
     "chat_template",
@@ -70,10 +72,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     model: Annotated[str, Meta(min_length=1)]
     tokenizer: str | None = None
+    mmproj: Annotated[str, Meta(min_length=1)] | None = None
     # The checkpoint's files say which format it is in, so "mistral" in these three changes nothing.
     tokenizer_mode: Literal["auto", "hf", "mistral"] = "auto"
     config_format: Literal["auto", "hf", "mistral"] = "auto"
-    load_format: Literal["auto", "safetensors", "pt", "mistral", "dummy"] = "auto"
+    load_format: Literal["auto", "safetensors", "pt", "mistral", "gguf", "dummy"] = "auto"
     model_impl: Literal["auto", "despina", "vllm", "transformers"] = "auto"
     hf_overrides: dict[str, Any] = {}
     revision: str | None = None
@@ -203,6 +206,9 @@ def _resolve_path(value: str, folder: Path) -> str:
     beside = folder / value
     if is_path(beside):
         return str(beside.absolute())
+    place, _, choice = value.rpartition(":")  # of a GGUF model in a folder
+    if place and is_path(folder / place):
+        return f"{(folder / place).absolute()}:{choice}"
     return value
 
 

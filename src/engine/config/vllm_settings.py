@@ -208,7 +208,7 @@ def translate_settings(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[
         if values.get(key) is not None:
             complaints.append(_translate_key(ours, key, values[key]))
     for key in ("quantization", "load_format"):
-        if ours.get(key) in ("bitsandbytes", "gguf"):
+        if ours.get(key) == "bitsandbytes":
             instead = "use the 16-bit checkpoint, with `quantization` int4"
             complaints.append(f"`{key}` cannot be {ours.pop(key)!r}: {instead}")
     _translate_values(ours)

@@ -1,6 +1,5 @@
 """An opened GGUF model, which may be split over several files."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,16 +8,13 @@ from typing import Any, Self
 from despina.engine.gguf.header import GgufTensor, Header, read_header
 from despina.errors import LoadError
 
-_SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
-
-def split_names(name: str) -> list[str]:
-    """Return the names of all the files of the model to which the file `name` belongs, in their order."""
-    match = _SPLIT.fullmatch(name)
-    if not match or not int(match["count"]):
-        return [name]
-    stem, count, suffix = match.groups()
-    return [f"{stem}-{number:05d}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+def _check_size(path: Path, header: Header) -> None:
+    size = path.stat().st_size
+    if size < header.file_size:
+        raise LoadError(
+            f"{path} is cut short: it has {size:,} bytes, and its tensors need {header.file_size:,}"
+        )
 
 
 def _check_splits(paths: Sequence[Path], headers: Sequence[Header]) -> None:
@@ -52,6 +48,7 @@ class GgufFile:
         _check_splits(paths, headers)
         tensors: dict[str, GgufTensor] = {}
         for path, header in zip(paths, headers, strict=True):
+            _check_size(path, header)
             if not tensors.keys().isdisjoint(header.tensors):
                 raise LoadError(f"{path} repeats tensors of the other split files")
             tensors |= header.tensors
@@ -66,11 +63,3 @@ class GgufFile:
         if key not in self.metadata:
             raise LoadError(f"{self.path} lacks the key `{key}`")
         return self.metadata[key]
-
-
-@dataclass(frozen=True)
-class GgufPaths:
-    """The files that a model is served from."""
-
-    model: tuple[Path, ...]
-    mmproj: Path | None = None  # a vision model's tower and projector

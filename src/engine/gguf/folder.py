@@ -1,4 +1,4 @@
-"""Writes what a GGUF model's metadata says as a transformers checkpoint's small files, in the user's cache."""
+"""Keeps what a GGUF model's metadata says in the user's cache, as a transformers checkpoint's small files."""
 
 import hashlib
 import json
@@ -10,30 +10,23 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from despina.engine.gguf.file import GgufFile, GgufPaths
+from despina.engine.gguf.paths import GgufPaths
 from despina.errors import LoadError
-
-Files = dict[str, Any]  # by relative path: text, or else what is written as JSON
-
-
-def _describe(paths: GgufPaths, has_own_tokenizer: bool) -> Files:
-    file = GgufFile.open(paths.model)
-    files: Files = {"config.json": {"model_type": file.architecture}}
-    return files
 
 
 def _key(paths: GgufPaths, has_own_tokenizer: bool) -> str:
     """Name the folder by all that its files depend on."""
-    identity: list[Any] = [version("despina"), version("transformers"), has_own_tokenizer]
+    identity: list[Any] = [version("despina"), version("tokenizers"), has_own_tokenizer]
     for path in filter(None, (*paths.model, paths.mmproj)):
         status = path.stat()
         identity += [os.fsencode(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
+    package = Path(__file__).parent
+    for source in sorted([*package.rglob("*.py"), *package.rglob("*.toml")]):
         identity.append(source.read_bytes())
     return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
 
-def _write(files: Files, folder: Path) -> None:
+def _write(files: dict[str, Any], folder: Path) -> None:
     """Fill a new folder and then move it, since another process may be doing the same."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -51,28 +44,31 @@ def _write(files: Files, folder: Path) -> None:
 
 
 @cache
-def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
+def temporary_cache() -> tempfile.TemporaryDirectory[str]:
     """Return a folder that lasts as long as this process."""
     return tempfile.TemporaryDirectory(prefix="despina-gguf-")
 
 
-def _caches() -> Iterator[Path]:
+def _caches(paths: GgufPaths) -> Iterator[Path]:
     """Yield the user's cache, and then a stand-in, since the home directory may be read-only or missing."""
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    if os.path.isabs(user_cache):
+    if os.path.isabs(user_cache) and not paths.are_headers:
         yield Path(user_cache, "despina", "gguf")
-    yield Path(_temporary_cache().name)
+    yield Path(temporary_cache().name)
 
 
 def cached_folder(paths: GgufPaths, has_own_tokenizer: bool = True) -> Path:
     """Return the folder of the model's config, tokenizer and chat template. The first call writes it."""
     key = _key(paths, has_own_tokenizer)
     files = None
-    for parent in _caches():
+    for parent in _caches(paths):
         folder = parent / key
         if os.path.isdir(folder):
             return folder
-        files = files or _describe(paths, has_own_tokenizer)
+        # Imported here, since the `gguf` library is needed only once for a file.
+        from despina.engine.gguf.small_files import small_files
+
+        files = files or small_files(paths, has_own_tokenizer)
         try:
             _write(files, folder)
         except OSError as error:

@@ -3,7 +3,7 @@
 import math
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
@@ -12,6 +12,10 @@ from despina.errors import LoadError, describe
 
 _ARRAY_START = struct.Struct("<IQ")  # the items' type, and their number
 _LENGTH = struct.Struct("<Q")  # of a string
+
+
+class BrokenHeader(LoadError):
+    """A file does not start with a whole header."""
 
 
 class GgufTensor(NamedTuple):
@@ -28,12 +32,36 @@ class GgufTensor(NamedTuple):
         block_size, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[self.type]]
         return math.prod(self.shape) // block_size * block_bytes
 
+    @property
+    def row_bytes(self) -> int:
+        return self.num_bytes // self.shape[0]
+
+    def part(self, start: int, stop: int) -> Self:
+        """Return these rows of a matrix, or these items of a vector."""
+        shape = (stop - start, *self.shape[1:])
+        return self._replace(shape=shape, offset=self.offset + start * self.row_bytes)
+
+    def item(self, index: int) -> Self:
+        """Return one expert's tensor from a stack."""
+        return self.part(index, index + 1)._replace(shape=self.shape[1:])
+
+    def float32_values(self) -> np.ndarray:
+        """Read a tensor of the type F32."""
+        if self.type != "F32":
+            raise LoadError(f"the tensor {self.name} of {self.file} is in {self.type}, and must be in F32")
+        return np.fromfile(self.file, np.float32, math.prod(self.shape), offset=self.offset)
+
 
 class Header(NamedTuple):
     """A file's metadata by key, as Python's values, and its tensors by name."""
 
     metadata: dict[str, Any]
     tensors: dict[str, GgufTensor]
+
+    @property
+    def file_size(self) -> int:
+        """The number of bytes up to the last tensor's end."""
+        return max((tensor.offset + tensor.num_bytes for tensor in self.tensors.values()), default=0)
 
 
 def _read_strings(data: memoryview, start: int, count: int) -> tuple[list[str], int]:
@@ -101,17 +129,12 @@ def _read(path: Path) -> Header:
 
 
 def read_header(path: Path) -> Header:
-    """Read the header of the file at `path`. Refuse a file that is damaged, or too short for its tensors."""
+    """Read the header of the file at `path`, which need not hold its tensors."""
     try:
-        header = _read(path)
+        return _read(path)
     except LoadError as error:
         raise LoadError(f"cannot read {path}: {error}") from error
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from error
     except (EOFError, LookupError, OverflowError, ValueError, struct.error) as error:
-        raise LoadError(f"{path} is damaged, cut short or not a GGUF file. {describe(error)}") from error
-    size = path.stat().st_size
-    needed = max((tensor.offset + tensor.num_bytes for tensor in header.tensors.values()), default=0)
-    if size < needed:
-        raise LoadError(f"{path} is cut short: it has {size:,} bytes, and its tensors need {needed:,}")
-    return header
+        raise BrokenHeader(f"{path} is damaged, cut short or not a GGUF file. {describe(error)}") from error

@@ -101,6 +101,7 @@ class PackedLinearMethod(LinearMethod):
     def __init__(self, product: Product) -> None:
         self.product = product
         self.with_gate: Product | None = None  # the product and the layer's `gate`, as one kernel
+        self.look_up: Product | None = getattr(product, "look_up", None)  # gives the matrix's rows by number
 
     def process_weights_after_loading(self, layer: "Linear", ops: Ops, keeps_weight: bool) -> None:
         pass
@@ -264,7 +265,7 @@ class VocabParallelEmbedding(Linear):
     def _look_up(self, rows: Tensor) -> Tensor:
         if hasattr(self, "weight"):
             return F.embedding(rows, self.weight)
-        return cast(Any, self.method).product.look_up(rows)  # the CPU's kernels read their packed form
+        return cast(Any, self.method).look_up(rows)  # the kernels read their packed form
 
     def join_ranks(self, output: Tensor) -> Tensor:
         num_ranks = self.shard.num_ranks

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -43,8 +44,10 @@ class Model(nn.Module):
         self.pooler = Pooler(recipe.heads, steps={})  # start-up replaces it by the checkpoint's own
         self.precision = ops.precision or like.dtype  # the `dtype` that the user sees
         self.is_quantized = False
+        self.is_batch_invariant = False  # a request gets the same bits in any batch; start-up finds out
         self.kv_dtype = self.precision
         self.proof: Proof | None = None  # if its back end wants the graphs checked
+        self._packed: WeakSet[nn.Module] = WeakSet()
 
     @property
     def weight_prefixes(self) -> list[str]:
@@ -73,11 +76,15 @@ class Model(nn.Module):
 
     def process_weights_after_loading(self) -> None:
         """Let each layer repack its weights into the form that its kernel reads."""
-        self._pack(self)
+        self.pack(self)
 
-    def _pack(self, module: nn.Module) -> None:
+    def pack(self, module: nn.Module) -> None:
+        """Repack the layers in `module`, unless that has been done. All its weights must have been loaded."""
+        if module in self._packed:
+            return
+        self._packed.add(module)
         for child in module.children():
-            self._pack(child)
+            self.pack(child)
         if isinstance(module, FusedExperts):
             module.pack(self.like)
             # Its kernel may have given way to the reference.
@@ -86,7 +93,7 @@ class Model(nn.Module):
         elif isinstance(module, Linear):
             # Embeddings are looked up in their plain weight. Only the CPU's kernels can read a packed one.
             keeps_weight = self.decoder.is_looked_up(module) and not self.ops.record
-            if keeps_weight and self.decoder.lm_head:
+            if keeps_weight and self.decoder.lm_head and hasattr(module, "weight"):
                 return  # they are not the head too, so nothing multiplies by them
             module.method.process_weights_after_loading(module, self.ops, keeps_weight=keeps_weight)
 

@@ -42,7 +42,10 @@ class Rotary:
         if layer_type:
             parameters = parameters[layer_type]
         rope_type = parameters["rope_type"]
-        if rope_type in _SCALED_TYPES:
+        is_fixed_longrope = (
+            rope_type == "longrope" and parameters["short_factor"] == parameters["long_factor"]
+        )
+        if rope_type in _SCALED_TYPES or is_fixed_longrope:
             frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=layer_type)
             return cls(tuple(frequencies.tolist()), amplitude)
         if rope_type not in _PLAIN_TYPES:

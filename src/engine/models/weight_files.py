@@ -6,17 +6,22 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from pickle import UnpicklingError
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 from tqdm import tqdm
 
+from despina.engine.gguf.paths import GgufPaths
 from despina.engine.models.family import Family
 from despina.engine.models.mapped_tensors import TensorInFile, locate_tensors
 from despina.engine.quantization.formats import Weights, read_quantized
 from despina.engine.quantization.stored_matrix import Matrix
 from despina.errors import LoadError
+
+if TYPE_CHECKING:
+    from despina.engine.models.gguf_weights import GgufWeights
 
 _KV_SCALE = re.compile(r".*\.(?P<of>k|v|kv)_scale")
 _DECODER_LAYER = re.compile(r"(?!.*(vis|audio|encoder|mtp|cross)).*\.(?:layers|h)\.(?P<index>\d+)\.")
@@ -56,7 +61,7 @@ def check_shape(name: str, shape: Sequence[int], implied: Sequence[int]) -> None
 
 
 class WeightFiles:
-    """A checkpoint's safetensors or .bin files. Their tensors are mapped, so only what is used is read."""
+    """A checkpoint's safetensors, .bin or GGUF files. Their tensors are mapped, and read as they are used."""
 
     def __init__(self, family: Family, view: tuple[tuple[str, str], ...] = ()) -> None:
         """List the tensors in the family's files. A `view` stands in for the family's `weight_view`."""
@@ -65,17 +70,30 @@ class WeightFiles:
         self._view = view or family.weight_view
         self._located: dict[str, TensorInFile] = {}
         self.names: dict[str, Path] = {}  # each tensor's file
-        for file in family.checkpoint.weight_files():
+        self._gguf: GgufWeights | None = None
+        if family.checkpoint.gguf:
+            self._list_gguf(family.checkpoint.gguf)
+        else:
+            self._list(family.checkpoint.weight_files())
+        self._in_view: dict[str, str] = {}  # each tensor's own name, by the one that the view gives it
+        for name in self.names:
+            if name_in_view := self._name_in_view(name):
+                self._in_view[name_in_view] = name
+
+    def _list(self, files: list[Path]) -> None:
+        for file in files:
             try:
                 self.names |= dict.fromkeys(self._names_in(file), file)
             except UnpicklingError as error:  # whose own words advise an unsafe load
                 raise LoadError(f"cannot read {file}: it is broken, or holds more than tensors") from error
             except (OSError, EOFError, RuntimeError, SafetensorError) as error:
                 raise LoadError(f"cannot read {file}: {error}") from error
-        self._in_view: dict[str, str] = {}  # each tensor's own name, by the one that the view gives it
-        for name in self.names:
-            if name_in_view := self._name_in_view(name):
-                self._in_view[name_in_view] = name
+
+    def _list_gguf(self, paths: GgufPaths) -> None:
+        from despina.engine.models.gguf_weights import GgufWeights  # only GGUF needs its library
+
+        self._gguf = GgufWeights(paths)
+        self.names = {name: weight.tensors[0].file for name, weight in self._gguf.by_name.items()}
 
     def _names_in(self, file: Path) -> list[str]:
         if file.suffix == ".bin":
@@ -95,6 +113,8 @@ class WeightFiles:
         return None
 
     def _read(self, name: str) -> Tensor:
+        if self._gguf:
+            return self._gguf.values(name)
         file = self.names[name]
         if file.suffix == ".bin":
             return self._read_pickled(file)[name]
@@ -111,15 +131,15 @@ class WeightFiles:
         progress = tqdm(desc="Loading weights", total=len(names), unit="tensor", mininterval=1)
         unseen = set(names)
 
-        def read(name: str) -> Tensor:
+        def read(name: str) -> Any:
             if name in unseen:
                 unseen.remove(name)
                 progress.update()
-            return self._read(name)
+            return self._gguf.read(name) if self._gguf else self._read(name)
 
         weights: Weights
         quantization = self._family.quantization
-        if quantization and quantization.method:
+        if quantization and quantization.method and not self._gguf:
             text_config = self._family.config.get_text_config(decoder=True)
             weights = read_quantized(names, read, quantization, text_config, device)
         else:

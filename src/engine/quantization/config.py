@@ -215,6 +215,10 @@ def _mxfp4(config: Config) -> Quantization:
     return Quantization("mxfp4", (scheme,), ignored=(all_but_experts,))
 
 
+def _gguf(config: Config) -> Quantization:
+    return Quantization("gguf", schemes=())  # each matrix has a type of its own
+
+
 _FORMATS: dict[str, Callable[[Config], Quantization]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
@@ -222,6 +226,7 @@ _FORMATS: dict[str, Callable[[Config], Quantization]] = {
     "gptq": _gptq,
     "modelopt": _modelopt,
     "mxfp4": _mxfp4,
+    "gguf": _gguf,
 }
 
 
@@ -243,7 +248,7 @@ def _stored_config(checkpoint: Checkpoint) -> Config | None:
 def _at_load(checkpoint: Checkpoint) -> Quantization | None:
     """Return what the setting `quantization` asks of a checkpoint that is not quantised."""
     wanted = checkpoint.quantization
-    if not wanted:
+    if not wanted or wanted == "gguf":  # a GGUF file may hold plain numbers
         return None
     if wanted not in AT_LOAD:
         name = checkpoint.name
@@ -261,6 +266,8 @@ def read_quantization(checkpoint: Checkpoint) -> Quantization | None:
     if not isinstance(config, dict):
         raise LoadError(f"the `quantization_config` of {name} is malformed: it is not an object")
     method = str(config.get("quant_method")).lower()
+    if method == "gguf" and not checkpoint.gguf:
+        raise LoadError(f"the config of {name} says that it is in GGUF; name the GGUF file as the model")
     try:
         _require(method in _FORMATS, f"{method}, unlike {', '.join(_FORMATS)},")
         found = _FORMATS[method](config)

@@ -24,9 +24,8 @@ from despina.engine.layers.linear import (
     frozen_parameter,
 )
 from despina.engine.ops.interface import Ops, Product
-from despina.engine.ops.quantized_check import checked_fused_gate, checked_product
+from despina.engine.ops.quantized_check import checked_fused_gate, checked_look_up, checked_product
 from despina.engine.ops.quantized_weight import QuantizedWeight, Scheme, stack
-from despina.engine.ops.slow_paths import report_unquantized
 from despina.engine.quantization.stored_matrix import Matrix, StoredMatrix, take_rows
 from despina.errors import LoadError
 
@@ -145,9 +144,6 @@ class QuantizedMethod(LinearMethod):
 
     def share_of(self, stored: StoredMatrix, matrix: MatrixShard) -> Matrix:
         """Read this rank's share of `stored`, and copy it to the device."""
-        if self._is_table and stored.is_quantized:  # only our own int8 can be looked up
-            report_unquantized("embeddings cannot be looked up in the checkpoint's codes")
-            stored = StoredMatrix.of(stored.values(self._like.dtype))
         if self._scheme:
             stored = stored.rounded(self._scheme, self._like.device)
         is_padded = matrix.rows.stop > matrix.shape[0]
@@ -203,14 +199,16 @@ class QuantizedMethod(LinearMethod):
             product = self._product(layer, ops, run, bias)
             products.append(product)
             start = end
-        if self._is_table and not hasattr(products[0], "look_up"):  # the kernel has failed its check
-            codes = cast(QuantizedWeight, runs[0])
-            layer.weight = frozen_parameter(codes.dequantize(self._like.dtype))
         if len(products) > 1:
             layer.method = PackedLinearMethod(partial(_side_by_side, products))
             return
         product = products[0]
         method = PackedLinearMethod(product)
+        if self._is_table:
+            codes = cast(QuantizedWeight, runs[0])
+            method.look_up = checked_look_up(product, codes, self._like)
+            if method.look_up is None:
+                layer.weight = frozen_parameter(codes.dequantize(self._like.dtype))
         if layer.gate:
             codes = cast(QuantizedWeight, runs[0])
             method.with_gate = checked_fused_gate(ops, product, codes, layer.bias, layer.gate, self._like)

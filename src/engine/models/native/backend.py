@@ -35,9 +35,16 @@ class NativeBackend(Backend[Family]):
 
     def size(self, dtype: torch.dtype, shard: Shard) -> ModelSize:
         spec = self.family.decoder_spec().sharded(shard)
+        weight_bytes = self._weight_bytes(dtype, Shard())
+        rank_weight_bytes = self._weight_bytes(dtype, shard)
+        quantization = self.family.quantization
+        if quantization and quantization.method == "gguf":  # its weights take what they take in the file
+            stored_bytes = self.family.config.quantization_config["weight_bytes"]
+            rank_weight_bytes = rank_weight_bytes * stored_bytes // weight_bytes
+            weight_bytes = stored_bytes
         return ModelSize(
-            weight_bytes=self._weight_bytes(dtype, Shard()),
-            rank_weight_bytes=self._weight_bytes(dtype, shard),
+            weight_bytes=weight_bytes,
+            rank_weight_bytes=rank_weight_bytes,
             layers=spec.attention_layers,
             states=spec.states,
         )

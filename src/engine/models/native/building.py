@@ -155,7 +155,7 @@ def build_model_to_fill(
         is_table = model.decoder.is_looked_up(layer)
         if isinstance(layer.method, UnpackedLinearMethod):
             continue
-        if is_table and not has_cpu_kernels:  # only they can look rows up in a packed matrix
+        if is_table and not (has_cpu_kernels or family.checkpoint.gguf):  # it stays a plain matrix
             continue
         if is_random and layer not in schemes and layer not in coded:
             continue

@@ -1,6 +1,7 @@
 """Gives each of a checkpoint's tensors our name for it, and loads it into the layer that it belongs to."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -19,6 +20,7 @@ HEAD_PREFIX = "decoder.lm_head."
 EMBEDDINGS_PREFIX = "decoder.embed_tokens."
 # Old checkpoints store these, though they follow from the config.
 _DERIVED = re.compile(r"\.(inv_freq|cos_cached|sin_cached|position_ids)$")
+_PACKED_ALONE = re.compile(r"(?P<path>decoder\.(layers\.\d+|embed_tokens\w*|lm_head))\.")
 
 Weight = Tensor | StoredMatrix
 
@@ -105,6 +107,27 @@ def _refuse_mismatch(family: Family, missing: list[str], left_over: list[str]) -
         )
 
 
+class _EarlyPacking:
+    """Packs each of a decoder's layers and tables as soon as it is full.
+
+    GGUF's codes of 2, 3, 5 and 6 bits take a whole byte each until then.
+    """
+
+    def __init__(self, model: Model, names: Iterable[str]) -> None:
+        self._model = model
+        parts = filter(None, map(_PACKED_ALONE.match, names))
+        self._num_lacking = Counter(part["path"] for part in parts)
+
+    def note_loaded(self, name: str) -> None:
+        part = _PACKED_ALONE.match(name)
+        if not part:
+            return
+        path = part["path"]
+        self._num_lacking[path] -= 1
+        if not self._num_lacking[path]:
+            self._model.pack(self._model.get_submodule(path))
+
+
 def fill_weights(
     model: Model | nn.ModuleDict,
     family: Family,
@@ -113,6 +136,9 @@ def fill_weights(
 ) -> None:
     """Load `weights` into `model`. Raise unless they fill each parameter exactly once, with none extra."""
     unfilled = weight_slots(model)
+    packing = None
+    if isinstance(model, Model) and family.quantization and family.quantization.method == "gguf":
+        packing = _EarlyPacking(model, unfilled)
     left_over = []
     lacks_encoder = isinstance(model, Model) and model.shard.rank > 0
     for stored_name, weight in weights:
@@ -131,4 +157,6 @@ def fill_weights(
             else:
                 check_shape(stored_name, tensor.shape, slot.stored_shape)
                 _load(slot, tensor)
+                if packing:
+                    packing.note_loaded(name)
     _refuse_mismatch(family, missing=list(unfilled), left_over=left_over)

@@ -64,10 +64,11 @@ class _StoredWeights:
                 yield self._full_name(name), weight
 
 
-def _loaded_matrix(layer: Linear) -> Matrix:
+def _loaded_matrix(layer: Linear) -> Matrix | None:
+    """Return none for a layer that has been packed already."""
     if isinstance(layer.method, QuantizedMethod):
         return next(iter(layer.method.parts.values()))
-    return layer.weight
+    return getattr(layer, "weight", None)
 
 
 def _head_equals_embeddings(decoder: Decoder) -> bool:
