@@ -4,8 +4,6 @@ The Gumbel noise depends only on a request's seed and on how many tokens it has 
 same in any batch and after a preemption, and no generator state is kept.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -14,7 +12,6 @@ from torch import Tensor
 from despina.engine.ops.interface import Upload
 
 GROUP_SIZE = 256  # tokens; see `draw`
-TopKTopP = Callable[[Tensor, Tensor, Tensor], None]
 
 
 def _unsigned_shift(x: Tensor, bits: int) -> Tensor:
@@ -90,9 +87,7 @@ def top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
     logits.masked_fill_(logits < last_kept, -torch.inf)
 
 
-def process_logits(
-    logits: Tensor, options: np.ndarray, upload: Upload, mask_tail: TopKTopP = top_k_top_p
-) -> Tensor:
+def process_logits(logits: Tensor, options: np.ndarray, upload: Upload) -> Tensor:
     """Apply each row's temperature, min-p, top-k and top-p to float32 `logits`."""
 
     def column(name: str) -> Tensor:
@@ -107,11 +102,11 @@ def process_logits(
     has_top_k = options["top_k"] < logits.shape[1]
     has_top_p = options["top_p"] < 1
     if (has_top_k | has_top_p).any():
-        mask_tail(logits, column("top_k"), column("top_p"))
+        top_k_top_p(logits, column("top_k"), column("top_p"))
     return logits
 
 
-def sample(logits: Tensor, options: np.ndarray, upload: Upload, mask_tail: TopKTopP = top_k_top_p) -> Tensor:
+def sample(logits: Tensor, options: np.ndarray, upload: Upload) -> Tensor:
     """Take each row's likeliest token, and then draw anew for the rows that have a temperature."""
     logits = logits.float()
     if logits.is_cpu:
@@ -123,7 +118,7 @@ def sample(logits: Tensor, options: np.ndarray, upload: Upload, mask_tail: TopKT
     (sampled,) = options["temperature"].nonzero()
     if len(sampled):
         rows = upload(sampled)
-        processed = process_logits(logits[rows], options[sampled], upload, mask_tail)
+        processed = process_logits(logits[rows], options[sampled], upload)
         seeds = upload(options["seed"][sampled])
         steps = upload(options["step"][sampled])
         token_ids[rows] = draw(processed, seeds, steps)

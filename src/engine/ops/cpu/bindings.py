@@ -37,7 +37,7 @@ class Kernels:
         self.attend_latent_decodes = self._kernel("attend_latent_decodes", "lppppppplllfi")
         self.store_index_keys = self._kernel("store_index_keys", "lppppppllllllllii")
         self.choose_keys = self._kernel("choose_keys", "lpppppppppllllllli")
-        self.top_k_top_p = self._kernel("top_k_top_p", "lpppppl")
+        self.sample = self._kernel("sample", "lpppl")
         self.route = self._kernel("route", "lppppplliillfli")
         self.experts = self._kernel("experts", "lppppppppllliiffff")
         self.convolve = self._kernel("convolve", "lpppppppppplpllli")

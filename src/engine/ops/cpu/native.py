@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from despina.engine.ops import sampling
 from despina.engine.ops.cpu import indexer, unpacked
 from despina.engine.ops.cpu.bindings import Kernels
 from despina.engine.ops.cpu.compiler import load_kernels
@@ -22,6 +22,7 @@ from despina.engine.ops.cpu.prompt_attention import attend_prompts, bias_argumen
 from despina.engine.ops.cpu.replay import record
 from despina.engine.ops.interface import (
     NO_NORMS,
+    SAMPLING_OPTIONS,
     Activation,
     AttentionBatch,
     DeltaGates,
@@ -37,6 +38,7 @@ from despina.engine.ops.interface import (
     Router,
     Sandwich,
     StateBatch,
+    Upload,
 )
 from despina.engine.ops.quantized_weight import QuantizedWeight
 
@@ -269,20 +271,14 @@ def attend_in_place(
     return output
 
 
-def top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> None:
-    """Do what `sampling.top_k_top_p` does, without a sort."""
+def sample(logits: Tensor, options: np.ndarray, upload: Upload) -> Tensor:
+    """Shape each row's logits and draw its token, in one call."""
+    logits = logits.float().contiguous()
+    options = np.ascontiguousarray(options, SAMPLING_OPTIONS)
     num_rows, vocab_size = logits.shape
-    probabilities = logits.exp()
-    ones = logits.new_ones(vocab_size)
-    _kernels.top_k_top_p(
-        num_rows,
-        logits.data_ptr(),
-        probabilities.data_ptr(),
-        ones.data_ptr(),
-        top_k.data_ptr(),
-        top_p.data_ptr(),
-        vocab_size,
-    )
+    token_ids = logits.new_empty(num_rows, dtype=torch.int64)
+    _kernels.sample(num_rows, token_ids.data_ptr(), logits.data_ptr(), options.ctypes.data, vocab_size)
+    return token_ids
 
 
 def route(
@@ -568,7 +564,7 @@ NATIVE_OPS = Ops(
     store_index_keys=partial(indexer.store_index_keys, _kernels),
     choose_keys=partial(indexer.choose_keys, _kernels),
     attend_chosen=partial(indexer.attend_chosen, _kernels),
-    sample=partial(sampling.sample, mask_tail=top_k_top_p),
+    sample=sample,
     route=route,
     experts=experts,
     convolve=convolve,

@@ -1,3 +1,5 @@
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,7 @@ from despina.engine.ops.sampling import draw
 from despina.engine.request import Prompt, Request, Sampling
 from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.request_table import RequestTable
-from despina.engine.runner.sampling.logprobs import ranked_tokens
+from despina.engine.runner.sampling.logprobs import rank, ranked_tokens
 from despina.engine.runner.sampling.sampler import Sampler, sampling_options
 from despina.engine.runner.transfer import Transfer
 from despina.engine.scheduler.output import Admission, SchedulerOutput
@@ -62,7 +64,12 @@ def cut_by_the_kernel(logits, options, upload):
 
 
 def cut_in_c(logits, options, _):
-    return reference.process_logits(logits.cpu(), options, torch.from_numpy, native.top_k_top_p)
+    logits = logits.cpu()
+    shaped, masses = torch.empty(2, *logits.shape)
+    for row in range(len(logits)):
+        arrays = (shaped[row].numpy(), masses[row].numpy(), logits[row].numpy(), options[row:])
+        native._kernels.library.shape_logits(*(array.ctypes for array in arrays), ctypes.c_long(VOCAB_SIZE))
+    return shaped
 
 
 @pytest.mark.parametrize("process", [reference.process_logits, cut_in_c, cut_by_the_kernel])
@@ -93,6 +100,7 @@ def test_the_kernels_keep_and_draw_the_references_tokens(dtype, size, mean):
     assert torch.equal(kept, reference.process_logits(logits[:-1].float(), options[:-1], upload).isfinite())
     tokens = KERNEL_OPS.sample(logits, options, upload).tolist()
     assert tokens == REFERENCE_OPS.sample(logits, options, upload).tolist() and tokens[-1] == 3
+    assert tokens == NATIVE_OPS.sample(logits.cpu(), options, torch.from_numpy).tolist()
 
 
 @pytest.mark.parametrize("varying", ["seeds", "steps"])
@@ -116,6 +124,15 @@ def test_a_row_does_not_depend_on_its_batch():
         sample(logits[row, None].clone(), *table_of([one]))[0].item() for row, one in enumerate(samplings)
     ]
     assert together[5:7] == logits[5:7].argmax(-1).tolist()
+
+
+def test_the_order_of_tokens_that_tie_does_not_depend_on_a_neighbour():
+    logprobs = random_logits(1).cpu().round().expand(2, -1)
+    chosen = torch.zeros(2, dtype=torch.int64)
+    for count in range(1, 20):
+        alone = rank(logprobs[:1], chosen[:1], np.array([count]))[0]
+        beside = rank(logprobs, chosen, np.array([count, 20]))[0]
+        assert alone[0].tolist() == beside[0, : 1 + count].tolist()
 
 
 def test_penalties_keep_each_rows_own_history():
