@@ -81,10 +81,15 @@ def _settle_ngram_sizes(parsed: dict[str, Any]) -> None:
         raise LoadError(f"{_SOURCE}: `prompt_lookup_min` is {low}, over `prompt_lookup_max` of {high}")
 
 
+def turns_speculation_off(values: Mapping[str, Any]) -> bool:
+    """Return whether `values` ask for no speculation, not even where it is the default."""
+    return str(values.get("num_speculative_tokens")) == "0"
+
+
 def parse_speculative_config(values: Mapping[str, Any]) -> SpeculativeConfig | None:
-    """Check `values`, and fill in what they imply. Return None if they turn speculation off."""
+    """Check `values`, and fill in what they imply. Return None if they ask for no proposer."""
     ours = {key: values[key] for key in values if key not in _IGNORED_KEYS}
-    is_off = str(ours.get("num_speculative_tokens")) == "0"
+    is_off = turns_speculation_off(ours)
     if not is_off:  # first, or the error would be about that method's own keys
         _refuse_unknown_method(ours.get("method"))
     types = field_types(SpeculativeConfig) | {"method": str}

@@ -102,7 +102,8 @@ class EngineCoreServer:
         model = core.runner.model
         is_alone_on_cpu = model.device.type == "cpu" and not core.leads_ranks
         cores = self._cores if is_alone_on_cpu else None
-        self._send(Ready(core.context_length, core.scheduler.limits, model.can_generate))
+        speculates = core.speculator is not None
+        self._send(Ready(core.context_length, core.scheduler.limits, model.can_generate, speculates))
         while self._wait_for_work(core, grammars, cores):
             if cores:
                 cores.work()

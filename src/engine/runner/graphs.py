@@ -145,6 +145,9 @@ class DecoderGraphs:
         padding = StepArrays.of_padding(size, pool)
         tensors = padding.send(self._transfer, self._buffer)
         inputs = step_inputs(tensors, pool, bounds, plans)
+        if self._is_on_host:  # attention takes each row as a sequence, even where recurrent layers do not
+            for group_inputs in inputs.groups.values():
+                group_inputs.batch.query_starts = torch.arange(size + 1, dtype=torch.int32)
 
         def step() -> None:
             hidden = self._hidden[:size]
@@ -174,6 +177,8 @@ class DecoderGraphs:
             token_ids = torch.from_numpy(arrays.token_ids)
             token_ids = self._device_tokens.resolve(token_ids)
             arrays = replace(arrays, token_ids=token_ids.numpy())
+        if self._is_on_host and layout.bounds.max_queries > 1:
+            arrays = arrays.with_a_table_for_each_row()
         padded = arrays.padded(key.num_rows, self._pool)
         packed, _ = padded.packed()
         self._transfer.upload(packed, self._buffer)

@@ -32,7 +32,7 @@ from despina.engine.runner.step import HiddenStates, SampledFrom, Step, StepResu
 from despina.engine.runner.step_arrays import step_inputs
 from despina.engine.runner.tentative_proposals import TentativeProposals
 from despina.engine.runner.transfer import Transfer
-from despina.engine.scheduler.output import Chunk, ModelRunnerOutput, SchedulerOutput
+from despina.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 
 
 class DecodedRows(NamedTuple):
@@ -95,10 +95,8 @@ class ModelRunner:
         self._scorer = PromptScorer(table, self.transfer, self._row_adapters.logits)
         self._pooler = RequestPooler(model.pooler, table, self.transfer.upload)
         self._planners = self._make_planners(block_size)
-        # A CPU records only decodes, so there each row of a short chunk is replayed as a decode.
-        self._max_split_rows = 0
-        if self.can_roll_back and not self._planners:
-            self._max_split_rows = max_speculative_rows
+        # A CPU records only decodes, and replays a step with proposals as one that has a decode for each row.
+        self._max_rows_as_decodes = 0 if self._planners else max_speculative_rows
 
         # What a step needs from the one before.
         self._last_layout: StepLayout | None = None
@@ -131,7 +129,7 @@ class ModelRunner:
             context_length=self.context_length,
             adapters=self.adapters,
             record=record,
-            max_decodes=max(self.max_num_reqs, self._max_split_rows),
+            max_decodes=max(self.max_num_reqs, self._max_rows_as_decodes),
         )
 
     def drop_graphs(self) -> None:
@@ -292,8 +290,6 @@ class ModelRunner:
         table = self.request_table
         if scheduled.unsettled and not self.can_roll_back:
             chunks = TokenShift.with_spare_rows(chunks, scheduled.unsettled)
-        if self.graphs and len(chunks) < self._max_split_rows:
-            chunks = self._split_for_replay(chunks)
         layout = None
         if self._last_layout:
             layout = self._last_layout.advanced(chunks, table)
@@ -301,21 +297,6 @@ class ModelRunner:
             layout = StepLayout(chunks, table, self.pool.layout.groups)
         self._last_layout = layout
         return layout
-
-    def _split_for_replay(self, chunks: list[Chunk]) -> list[Chunk]:
-        """Give each row a chunk of its own, if a CPU can then replay the step as one of decodes."""
-        table = self.request_table
-        num_rows = sum(end - start for _, start, end in chunks)
-        if not len(chunks) < num_rows <= self._max_split_rows:
-            return chunks
-        decodes = []
-        for req_index, start, end in chunks:
-            is_in_prompt = start < table.num_prompt_tokens[req_index]
-            if is_in_prompt or table.prompts[req_index].cross:
-                return chunks
-            for position in range(start, end):
-                decodes.append((req_index, position, position + 1))
-        return decodes
 
     def _shift(self, scheduled: SchedulerOutput, layout: StepLayout) -> Shift | None:
         """Return the correction for the chunks that follow proposals in flight, if there are any."""
@@ -340,7 +321,8 @@ class ModelRunner:
     ) -> Tensor:
         """Queue the decoder, as a graph if there is one for the step. Return these `rows`, or all."""
         has_prompts = bool(scheduled.admissions or layout.prompt_chunks)
-        is_mixed = has_prompts or layout.bounds.max_queries > 1
+        are_decodes = layout.bounds.max_queries == 1 or len(layout.row_requests) <= self._max_rows_as_decodes
+        is_mixed = has_prompts or not are_decodes
         graphs = self.graphs
         if graphs and not graphs.covers(layout, is_mixed):
             graphs = None

@@ -1,7 +1,7 @@
 """The decoder's inputs for one step: as host arrays, padded for a graph, and uploaded in one transfer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -63,6 +63,17 @@ class StepArrays:
         for target, array in zip(padded.flat[:-1], self.flat, strict=False):
             target[: len(array)] = array
         return padded
+
+    def with_a_table_for_each_row(self) -> "StepArrays":
+        """Return this step for attention that takes each row as a decode. A chunk's rows share its table."""
+        lengths = self.query_starts[1:] - self.query_starts[:-1]
+        groups = []
+        for arrays in self.groups:
+            if hasattr(arrays, "table_starts"):
+                groups.append(arrays._replace(table_starts=arrays.table_starts.repeat(lengths)))
+            else:
+                groups.append(arrays)
+        return replace(self, groups=groups)
 
     def key_ranges(self, group: int) -> KeyRanges:
         arrays = self.groups[group]

@@ -101,3 +101,4 @@ class Ready(NamedTuple):
     context_length: int
     limits: SchedulerLimits
     can_generate: bool = True
+    speculates: bool = False

@@ -1,6 +1,6 @@
 """Looks n-grams up on the device, where the tokens of the step in flight are known.
 
-The host's index can only predict those tokens, so it finds a new match a step late, and keeps to an old one
+The host's search can only predict those tokens, so it finds a new match a step late, and keeps to an old one
 for a step too long.
 """
 
@@ -18,7 +18,7 @@ from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.proposer import Drafter, Drafts
 from despina.engine.spec_decode.step_cost import StepCost
 
-_MAX_SEARCHED = 8192  # of a request's latest tokens; the host's index also has the earlier ones
+_MAX_SEARCHED = 8192  # of a request's latest tokens; the host's search also has the earlier ones
 _NO_TOKEN = -1
 
 

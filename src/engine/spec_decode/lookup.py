@@ -1,15 +1,14 @@
 """The proposers that need no model: n-grams, a request's predicted output, and a grammar's forced tokens."""
 
+import sys
 from collections.abc import Sequence as Tokens
 from typing import NamedTuple
 
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.spec_decode.proposer import Proposal, Proposer
 
-# Tokens that a step indexes, in all and at least for each request. So long prompts take several steps.
-_INDEXED_AT_ONCE = 1024
-_ALWAYS_INDEXED = 8
-_MAX_SIZES = 4  # of n-grams in an index
+_MAX_SIZES = 4  # of the n-grams that are looked for
+_NUM_CHARACTERS = sys.maxunicode + 1
 
 
 class _Match(NamedTuple):
@@ -19,77 +18,69 @@ class _Match(NamedTuple):
     size: int
 
 
-def _indexed_sizes(min_size: int, max_size: int) -> list[int]:
-    """Return a few sizes of n-grams, evenly spread, the largest first."""
+def _searched_sizes(min_size: int, max_size: int) -> list[int]:
+    """Return a few sizes of n-grams, evenly spread, the smallest first."""
     spread = max_size - min_size
     sizes = set()
     for step in range(_MAX_SIZES):
         sizes.add(min_size + step * spread // (_MAX_SIZES - 1))
-    return sorted(sizes, reverse=True)
+    return sorted(sizes)
 
 
-class _NgramIndex:
-    """Finds where a sequence's last tokens occur in a `text`, which may grow, in constant time."""
+def _as_characters(token_ids: Tokens[int]) -> str:
+    return "".join([chr(token_id % _NUM_CHARACTERS) for token_id in token_ids])
+
+
+class _NgramSearch:
+    """Finds where a sequence's last tokens occur in a `text`, which may grow.
+
+    It keeps the text as a string with a character for each token. One scan of that takes about a nanosecond
+    for each, which is far less than attention does. An index would take longer to build, and more memory.
+    """
 
     def __init__(self, text: Tokens[int], min_size: int, max_size: int, offset: int | None = None) -> None:
         self._text = text
-        self._sizes = _indexed_sizes(min_size, max_size)
-        self._ends: dict[int, int] = {}  # of each n-gram's latest occurrence, by its hash
-        self._num_indexed = 0
+        self._characters = ""
+        self._sizes = _searched_sizes(min_size, max_size)
         self._offset = offset  # from a position in the sequence to the one in the text that it last copied
 
     def find(self, tokens: list[int]) -> _Match | None:
         """Return the longest match of the end of `tokens` that has more text after it."""
-        text = self._text
-        # A copy goes on where it is, though the same n-gram may also occur elsewhere.
-        copy_end = None
+        self._characters += _as_characters(self._text[len(self._characters) :])
+        characters = self._characters
+        tail = _as_characters(tokens[-self._sizes[-1] :])
+        # A longer n-gram ends with the shorter one, so its search goes on from where that was found.
+        end = len(characters) - 1
+        size = 0
+        for longer in self._sizes:
+            start = characters.rfind(tail[-longer:], 0, end)
+            if start < 0 or longer > len(tail):
+                break
+            size = longer
+            end = start + size
+        if not size:
+            return None
+
+        # A copy goes on where it is, though the same n-gram may also occur later.
         if self._offset is not None:
             copy_end = len(tokens) + self._offset
-        for size in self._sizes:
-            tail = tuple(tokens[-size:])
-            latest_end = self._ends.get(hash(tail))
-            for end in (copy_end, latest_end):
-                if end is None or not size <= end < len(text):
-                    continue
-                if tuple(text[end - size : end]) == tail:
-                    self._offset = end - len(tokens)
-                    return _Match(end, size)
-        return None
-
-    def index_more(self, budget: int) -> int:
-        """Index further tokens, and return what is left of `budget`."""
-        start = self._num_indexed
-        stop = min(len(self._text), start + max(budget, _ALWAYS_INDEXED))
-        for size in self._sizes:
-            ends = range(max(size, start), stop)
-            # Zipping shifted slices gives the n-grams with no Python loop over the tokens.
-            columns = [self._text[ends.start - back : stop - back] for back in range(size, 0, -1)]
-            hashes = map(hash, zip(*columns, strict=False))
-            self._ends.update(zip(hashes, ends, strict=False))
-        self._num_indexed = stop
-        return budget - (stop - start)
+            if copy_end < end and characters.endswith(tail[-size:], 0, copy_end):
+                end = copy_end
+        self._offset = end - len(tokens)
+        return _Match(end, size)
 
 
-class _IndexProposer(Proposer):
-    """A proposer with an index for each request. The requests of a step share one budget for indexing."""
+class _SearchProposer(Proposer):
+    """A proposer with a text to search for each request."""
 
     def __init__(self) -> None:
-        self._indexes: dict[int, _NgramIndex] = {}
-        self._budget = _INDEXED_AT_ONCE
-
-    def begin_step(self) -> None:
-        self._budget = _INDEXED_AT_ONCE
+        self._searches: dict[int, _NgramSearch] = {}
 
     def free(self, req_index: int) -> None:
-        self._indexes.pop(req_index, None)
-
-    def _find(self, sequence: Sequence) -> _Match | None:
-        index = self._indexes[sequence.req_index]
-        self._budget = index.index_more(self._budget)
-        return index.find(sequence.token_ids)
+        self._searches.pop(req_index, None)
 
 
-class NgramProposer(_IndexProposer):
+class NgramProposer(_SearchProposer):
     """Proposes what followed the last tokens where they stood earlier, in the prompt or the output."""
 
     needs_premise = True  # after any other tokens, no n-gram of the least size has matched
@@ -101,10 +92,10 @@ class NgramProposer(_IndexProposer):
 
     def propose(self, sequence: Sequence, limit: int) -> Proposal | None:
         tokens = sequence.token_ids
-        if sequence.req_index not in self._indexes:
-            index = _NgramIndex(tokens, self._min_size, self._max_size)
-            self._indexes[sequence.req_index] = index
-        found = self._find(sequence)
+        if sequence.req_index not in self._searches:
+            search = _NgramSearch(tokens, self._min_size, self._max_size)
+            self._searches[sequence.req_index] = search
+        found = self._searches[sequence.req_index].find(sequence.token_ids)
         if found is None:
             return None
         following = tokens[found.end : found.end + limit]
@@ -113,19 +104,19 @@ class NgramProposer(_IndexProposer):
         return Proposal(repeated[:limit], f"{found.size}-gram", prior)
 
 
-class PredictionProposer(_IndexProposer):
+class PredictionProposer(_SearchProposer):
     """Proposes from a request's `prediction`, and finds its place there again after an edit."""
 
     def propose(self, sequence: Sequence, limit: int) -> Proposal | None:
         prediction = sequence.request.prediction
         if not prediction:
             return None
-        if sequence.req_index not in self._indexes:
+        if sequence.req_index not in self._searches:
             # At first, the output is expected to copy the prediction from its start.
             offset = -sequence.num_prompt_tokens
-            index = _NgramIndex(prediction, min_size=1, max_size=4, offset=offset)
-            self._indexes[sequence.req_index] = index
-        found = self._find(sequence)
+            search = _NgramSearch(prediction, min_size=1, max_size=4, offset=offset)
+            self._searches[sequence.req_index] = search
+        found = self._searches[sequence.req_index].find(sequence.token_ids)
         if found is None:
             return None
         following = list(prediction[found.end : found.end + limit])

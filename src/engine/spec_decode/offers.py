@@ -59,7 +59,7 @@ def best_lengths(
     num_tokens = float(step.num_requests)
     num_rows = float(step.num_rows)
     extra_seconds = cost.per_key * step.num_keys  # beside those for the rows: for keys, and for drafting
-    plain_seconds = cost.seconds[step.num_rows] + extra_seconds - cost.overlap_saves
+    plain_seconds = cost.seconds_for(step.num_rows) + extra_seconds - cost.overlap_saves
     best_speed = _MIN_GAIN * num_tokens / plain_seconds
     if step.overlaps:
         extra_seconds -= cost.overlap_saves
@@ -83,7 +83,7 @@ def best_lengths(
             draft_rows[depth] = after
             extra_seconds += draft_cost.seconds[after] - draft_cost.seconds[before]
             extra_seconds += draft_cost.per_key * num_keys * num_draft_rows
-        speed = num_tokens / (cost.seconds[round(num_rows)] + extra_seconds)
+        speed = num_tokens / (cost.seconds_for(round(num_rows)) + extra_seconds)
         if speed > best_speed:
             best_speed = speed
             num_chosen = count

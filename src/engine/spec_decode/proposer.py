@@ -38,9 +38,6 @@ class Proposer(ABC):
     def propose(self, sequence: Sequence, limit: int) -> Proposal | None:
         """Guess up to `limit` tokens that follow `sequence.token_ids`."""
 
-    def begin_step(self) -> None:  # noqa: B027
-        """Renew any budget that the requests of one step share."""
-
     def free(self, req_index: int) -> None:  # noqa: B027
         """Forget the request that has left `req_index`."""
 

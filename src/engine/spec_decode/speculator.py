@@ -20,6 +20,7 @@ from despina.engine.spec_decode.step_cost import StepCost
 _DRAFT_KIND = "draft"
 _DRAFT_PRIOR = 0.65
 _FULL_LOAD = 0.7  # a batch is full once one more row costs this share of an average one
+_FIRST_CHANCE = attrgetter("first_chance")
 
 
 class _Plan(NamedTuple):
@@ -136,6 +137,7 @@ class Speculator:
         in_flight: Mapping[int, list[int]] | None,
     ) -> _Plan:
         """Choose the proposals for a step. `in_flight` has those of the step before, unless it has ended."""
+        self.cost.begin_step(scheduled)
         plan = _Plan(looked_up={}, premises={}, wanted={})
         num_rows = scheduled.num_rows(can_roll_back=self._can_roll_back)
         if not self._has_room(scheduled, num_rows):
@@ -149,6 +151,8 @@ class Speculator:
                 ends[sequence] = end
 
         offers = self._offers(ends, in_flight)
+        if not offers:
+            return plan
         step = PlainStep(
             num_requests=len(ends),
             num_rows=num_rows,
@@ -177,16 +181,14 @@ class Speculator:
         count = len(scheduled.chunks)
         if count <= 1:
             return True
-        seconds = self.cost.seconds
-        one_more_row = seconds[count + 1] - seconds[count]
-        return one_more_row * count <= _FULL_LOAD * seconds[count]
+        seconds = self.cost.seconds_for(count)
+        one_more_row = self.cost.seconds_for(count + 1) - seconds
+        return one_more_row * count <= _FULL_LOAD * seconds
 
     def _offers(
         self, ends: Mapping[Sequence, int], in_flight: Mapping[int, list[int]] | None
     ) -> dict[Sequence, Offer]:
         """Return each sequence's best offer. `ends` has the end of each one's chunk."""
-        for proposer in self._proposers:
-            proposer.begin_step()
         offers = {}
         for sequence, end in ends.items():
             if in_flight is None:
@@ -243,4 +245,4 @@ class Speculator:
             rate = by_kind.get(_DRAFT_KIND, Acceptance()).rate(_DRAFT_PRIOR)
             num_draft_rows = max(1, max_in_flight)  # one for each outcome of the step in flight
             offers.append(Offer([DRAFTED] * limit, rate, rate, num_draft_rows))
-        return max(offers, key=attrgetter("first_chance"), default=None)
+        return max(offers, key=_FIRST_CHANCE, default=None)

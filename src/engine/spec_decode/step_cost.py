@@ -50,6 +50,13 @@ class StepCost:
         listed = np.interp(all_rows, rows, seconds) + last_slope * rows_past_last
         self.seconds: list[float] = listed.tolist()
 
+    def begin_step(self, scheduled: SchedulerOutput) -> None:
+        """Take note that `scheduled` is about to be planned. Costs that were measured at load ignore that."""
+
+    def seconds_for(self, num_rows: int) -> float:
+        """Return how long the step that is being planned takes with `num_rows`, but for its keys."""
+        return self.seconds[num_rows]
+
 
 class _Trial(NamedTuple):
     """Steps of one request that are timed together."""

@@ -6,6 +6,7 @@ import math
 import torch
 
 from despina.engine.config.settings import Settings
+from despina.engine.config.speculative import turns_speculation_off
 from despina.engine.kv_cache.pool import KVLayout
 from despina.engine.layers.model import Model
 from despina.engine.lora.manager import LoRAManager
@@ -22,6 +23,7 @@ _PREFILL_FLOPS = {"cpu": 1e11, "cuda": 2e13}
 _MIN_PREFILL_TOKENS = 512  # smaller matrix multiplications would not saturate the device
 _PREFILL_MULTIPLE = 128
 _CPU_SPECULATIVE_ROWS = 64
+_DEFAULT_SPECULATIVE_ROWS = 16  # a larger step is bound by arithmetic on most processors
 _MIN_GPU_SPECULATIVE_ROWS = 128
 _MAX_GPU_SPECULATIVE_ROWS = 512
 
@@ -40,6 +42,22 @@ def prefill_budget(model: Model, max_num_batched_tokens: int | None) -> int:
     affordable = int(_PREFILL_FLOPS[model.device.type] / model.flops_per_token)
     affordable -= affordable % _PREFILL_MULTIPLE
     return max(affordable, max_num_batched_tokens or _MIN_PREFILL_TOKENS)
+
+
+def speculates_by_default(settings: Settings, model: Model) -> bool:
+    """Return whether `model` gets n-gram speculation that `settings` do not ask for. It changes no bit."""
+    if settings.speculation or turns_speculation_off(settings.speculative_config):
+        return False
+    return model.is_batch_invariant and model.can_generate
+
+
+def speculative_rows(settings: Settings, model: Model, limits: SchedulerLimits) -> int:
+    """Return the most rows that a step of `model` has if it checks proposals, or 0 if none does."""
+    if speculates_by_default(settings, model):
+        return min(_DEFAULT_SPECULATIVE_ROWS, limits.token_budget)
+    if settings.speculation:
+        return max_speculative_rows(limits, model.device)
+    return 0
 
 
 def max_speculative_rows(limits: SchedulerLimits, device: torch.device) -> int:

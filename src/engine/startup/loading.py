@@ -12,17 +12,19 @@ from despina.engine.layers.spec import Shard
 from despina.engine.lora.manager import LoRAManager
 from despina.engine.models.family import Family
 from despina.engine.models.media_family import served_media
+from despina.engine.ops.slow_paths import note_fast_path
 from despina.engine.parallel.group import all_reduce_min
 from despina.engine.parallel.rank_runner import RankRunner
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.limits import SchedulerLimits
+from despina.engine.startup.batch_invariance import settle_batch_invariance
 from despina.engine.startup.capture import set_up_graphs
 from despina.engine.startup.encoder_settings import check_takes_adapters
 from despina.engine.startup.gpu_turn import GpuTurn
 from despina.engine.startup.limits import (
     fit_context,
-    max_speculative_rows,
     scheduler_limits,
+    speculative_rows,
     step_token_budget,
 )
 from despina.engine.startup.pool_size import OtherClaims, PoolSize, pool_setting, size_pool
@@ -107,7 +109,7 @@ def _build_runner(
     context_length = fit_context(limits, max_length, is_length_set, pool_setting(settings, device))
 
     # The runner and its graphs.
-    speculative_rows = max_speculative_rows(limits, device) if settings.speculation else 0
+    settle_batch_invariance(model)
     runner = runner_type(
         model,
         num_blocks,
@@ -115,10 +117,12 @@ def _build_runner(
         limits.max_num_reqs,
         context_length,
         lora,
-        max_speculative_rows=speculative_rows,
+        max_speculative_rows=speculative_rows(settings, model, limits),
         headroom=pool.headroom,
     )
     report_fusions(model)
+    if model.is_batch_invariant:
+        note_fast_path("the same bits in any batch")
     if served_media(family, settings):
         report_tower(model, is_adapted=bool(limits.encoder_adapters))
     report_other_ranks(min_of_ranks)

@@ -1,4 +1,4 @@
-"""Builds the speculator that `speculative_config` asks for."""
+"""Builds the speculator that `speculative_config` asks for, or the default one."""
 
 import logging
 from dataclasses import replace
@@ -12,6 +12,7 @@ from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.spec_decode.device_lookup import DeviceLookup
 from despina.engine.spec_decode.draft_model import DraftModel
 from despina.engine.spec_decode.draft_runner import DraftRunner
+from despina.engine.spec_decode.learned_cost import LearnedCost
 from despina.engine.spec_decode.lookup import GrammarProposer, NgramProposer, PredictionProposer
 from despina.engine.spec_decode.mtp_drafter import MtpDrafter
 from despina.engine.spec_decode.mtp_layer import MtpDecoder
@@ -20,10 +21,12 @@ from despina.engine.spec_decode.speculator import Speculator
 from despina.engine.spec_decode.step_cost import RunSteps, measure_step_cost
 from despina.engine.startup.capture import set_up_graphs
 from despina.engine.startup.draft_loading import DRAFT_TOKEN_BUDGET, Draft
-from despina.engine.startup.limits import max_speculative_rows
+from despina.engine.startup.limits import max_speculative_rows, speculates_by_default, speculative_rows
 from despina.engine.startup.reports import report_fusions
 
 logger = logging.getLogger(__name__)
+
+_OFF = '{"num_speculative_tokens": 0}'
 
 
 def build_speculator(
@@ -36,6 +39,8 @@ def build_speculator(
     """Measure what steps cost on the idle `runner`, through `run_on_ranks`, and build the proposers."""
     config = settings.speculation
     model = runner.model
+    if speculates_by_default(settings, model):
+        return _default_speculator(runner, speculative_rows(settings, model, limits))
     if config is None or not model.can_generate:
         return None
     # The draft comes first: from the first step on, the other ranks expect one within `max_step_seconds`.
@@ -63,6 +68,21 @@ def build_speculator(
         proposers=proposers,
         drafter=drafter,
         vocab_size=model.decoder.spec.vocab_size,
+        can_roll_back=runner.can_roll_back,
+    )
+
+
+def _default_speculator(runner: ModelRunner, max_rows: int) -> Speculator:
+    """Build the proposers that need no model. This runs no step, and takes no memory."""
+    config = SpeculativeConfig()
+    ngrams = NgramProposer(config.prompt_lookup_min, config.prompt_lookup_max)
+    logger.info('Speculating by ngram, the default; to turn it off, set "speculative_config": %s', _OFF)
+    return Speculator(
+        max_tokens=config.num_speculative_tokens,
+        cost=LearnedCost(max_rows),
+        proposers=[GrammarProposer(), PredictionProposer(), ngrams],
+        drafter=None,
+        vocab_size=runner.model.decoder.spec.vocab_size,
         can_roll_back=runner.can_roll_back,
     )
 

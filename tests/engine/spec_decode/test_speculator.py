@@ -1,10 +1,13 @@
 """The proposers that look tokens up, and the choice of how many to check."""
 
+import random
+
 import pytest
 
 from despina.engine.request import LogitsProcessors, Prompt, Request
 from despina.engine.scheduler.output import SchedulerOutput
 from despina.engine.scheduler.sequence import Sequence
+from despina.engine.spec_decode.learned_cost import LearnedCost
 from despina.engine.spec_decode.lookup import NgramProposer, PredictionProposer
 from despina.engine.spec_decode.speculator import Speculator
 from despina.engine.spec_decode.step_cost import StepCost
@@ -46,7 +49,7 @@ def test_a_copy_goes_on_where_it_is():
     assert bytes(proposer.propose(own, 3).token_ids) == b"123"
 
 
-def test_a_step_reads_a_bounded_part_of_a_long_prompt():
+def test_a_long_prompt_is_read_once_and_serves_at_once():
     class Counting(list):
         num_read = 0
 
@@ -54,21 +57,55 @@ def test_a_step_reads_a_bounded_part_of_a_long_prompt():
             Counting.num_read += len(found := super().__getitem__(at))
             return found
 
-    proposer, own, reads = NgramProposer(2, 5), sequence([]), []
-    own.token_ids = Counting([*range(50_000), 49_000, 49_001])
-    for _ in range(52):
-        proposer.begin_step()
-        Counting.num_read, proposal = 0, proposer.propose(own, 2)
-        reads.append(Counting.num_read)
-    assert proposal.token_ids == [49_002, 49_003]
-    assert max(reads) < 20_000 and reads[-1] < 50
+    proposer, own = NgramProposer(2, 5), sequence([])
+    own.token_ids = Counting([*range(2_000_000, 2_050_000), 2_049_000, 2_049_001])
+    for most_read in (50_050, 50):
+        Counting.num_read = 0
+        assert proposer.propose(own, 2).token_ids == [2_049_002, 2_049_003]
+        assert Counting.num_read < most_read
 
 
-def test_a_steps_requests_share_the_indexing():
-    proposer, batch = NgramProposer(2, 2), [sequence([*range(900), 800, 801], at) for at in range(3)]
-    for num_found in (1, 2, 3):
-        proposer.begin_step()
-        assert sum(proposer.propose(own, 1) is not None for own in batch) == num_found
+class TimedSteps:
+    """Plans steps with a `LearnedCost`, on a clock that runs as if each further row had a `row_cost`."""
+
+    def __init__(self):
+        self.now = 0
+        self.cost = LearnedCost(16, clock=lambda: self.now)
+        self.speculator = Speculator(4, self.cost, [NgramProposer(1, 1)], None, 10**6)
+        self.own = sequence(range(1000), max_tokens=10**6)
+        self.rng = random.Random(0)
+
+    def count_proposed(self, num_steps, row_cost):
+        """Half of the steps have an offer, and half of the offers are right."""
+        num_proposed = 0
+        tokens = self.own.token_ids
+        for _ in range(num_steps):
+            scheduled = SchedulerOutput(chunks=[(0, len(tokens) - 1, len(tokens))])
+            num_further = len(self.speculator.propose(scheduled, {0: self.own}).get(0, ()))
+            scheduled.chunks[0] = (0, len(tokens) - 1, len(tokens) + num_further)
+            self.now += 0.003 * (1 + row_cost * num_further)
+            num_proposed += num_further
+            is_copied = tokens[-1] < 999 and self.rng.random() < 0.5
+            unseen = 1000 + len(tokens)
+            other = self.rng.choice([unseen, self.rng.randrange(990)])
+            tokens.append(tokens[-1] + 1 if is_copied else other)
+        return num_proposed
+
+
+def test_the_default_learns_what_rows_cost_and_tries_again():
+    steps = TimedSteps()
+    assert steps.count_proposed(200, row_cost=0.05) > 150
+    assert steps.cost.seconds_for(2) == pytest.approx(1.05, abs=0.01)
+    steps.count_proposed(50, row_cost=0.9)
+    assert steps.count_proposed(200, row_cost=0.9) < 10
+    steps.count_proposed(600, row_cost=0.05)
+    assert steps.count_proposed(200, row_cost=0.05) > 150
+
+
+@pytest.mark.parametrize("count", [12, 16, 32])
+def test_the_default_looks_nothing_up_for_a_full_batch(count):
+    speculator = Speculator(4, LearnedCost(16), [None], None, 1000)
+    assert not proposed(speculator, [sequence([*range(20), *range(5)], at) for at in range(count)])
 
 
 def test_lengths_follow_the_cost_of_keys_and_of_lost_overlap():

@@ -93,6 +93,8 @@ def assert_slow_paths(core, caplog, causes, level=logging.WARNING):
 )
 def test_one_line_says_what_a_model_got(model_type, settings, fast_paths, saved, strict, caplog):
     core = load(saved(model_type), **settings)
+    if settings is not IN_TRANSFORMERS:
+        fast_paths += ", the same bits in any batch"
     assert summaries(caplog) == [f"Fast paths: CPU kernels, {fast_paths}, replayed decodes. Slow paths: 0"]
     assert_slow_paths(core, caplog, [])
 

@@ -149,7 +149,16 @@ void attend_decodes(long num_seqs, float *output, const float *queries, const vo
                     const int32_t *table_starts, long num_heads, long num_kv_heads, long head_size,
                     long block_size, float scale, float soft_cap, const float *sinks, enum storage storage,
                     const float *bias_table, const int32_t *positions, long bias_reach) {
-    attend_prompts(num_seqs, output, queries, keys, values, key_starts, key_ends, block_ids, table_starts, num_heads,
+    // Neighbours with one block table are a token and its proposals. As one sequence, they read their keys only once.
+    int32_t query_starts[num_seqs + 1], joined_tables[num_seqs + 1];
+    long num_joined = 0;
+    for (long seq = 0; seq < num_seqs; seq++) {
+        if (seq && table_starts[seq] == table_starts[seq - 1]) continue;
+        query_starts[num_joined] = seq;
+        joined_tables[num_joined++] = table_starts[seq];
+    }
+    query_starts[num_joined] = num_seqs;
+    attend_prompts(num_joined, output, queries, keys, values, key_starts, key_ends, block_ids, joined_tables, num_heads,
                    num_kv_heads, head_size, block_size, scale, soft_cap, sinks, storage, bias_table, positions, bias_reach,
-                   NULL, num_heads * head_size, num_kv_heads * head_size, NULL, 0);
+                   query_starts, num_heads * head_size, num_kv_heads * head_size, NULL, 0);
 }
