@@ -40,8 +40,6 @@ class TritonPythonModel:
         gc.disable()  # for a faster load; `freeze_gc` turns it on again
         instance = Instance(args)
         supervisor = Supervisor(MPClient())  # first, so that the two processes import side by side
-        from despina.engine.models.transformers.compat import skip_unused_imports
-
         with ThreadPoolExecutor(1) as pool:
             begun = pool.submit(
                 supervisor.begin,
@@ -49,11 +47,16 @@ class TritonPythonModel:
                 instance.device,
                 instance.adapters,
                 instance.num_on_device,
+                spares_torch=True,
             )
-            import torch  # noqa: F401  (while the hub answers)
+            # While the hub answers.
+            from despina.backend.service import Service
+            from despina.engine.models.transformers.compat import import_transformers, skip_unused_imports
         begun.result()
-        skip_unused_imports(supervisor.load.checkpoint)
-        from despina.backend.service import Service
+        if supervisor.load.asks_description:
+            import_transformers()  # for the tokenizer, while the engine process starts
+        else:
+            skip_unused_imports(supervisor.load.checkpoint)
 
         self._service = Service(instance, supervisor)
         unloads_itself = instance.is_on("ENABLE_VLLM_HEALTH_CHECK")

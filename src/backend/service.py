@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 import triton_python_backend_utils as pb_utils
 
 from despina.backend.adapters import AdapterChanges
@@ -34,8 +33,11 @@ class Service:
 
     def __init__(self, instance: Instance, supervisor: Supervisor) -> None:
         self._instance = instance
-        torch.set_num_threads(1)  # for the media processors here; the engine core needs the CPUs
         self._frontend = Frontend(supervisor, joins_tokens=True)
+        if self._frontend.input_processor.prompts.limits.media:
+            import torch  # a text model does without it
+
+            torch.set_num_threads(1)  # for the media processors here; the engine core needs the CPUs
         # The sender gives up the GIL in each call to Triton, and would wait 5 ms to get it back.
         sys.setswitchinterval(0.0005)
         self._sender = Sender()

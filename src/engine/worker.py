@@ -8,13 +8,15 @@ import socket
 import sys
 import threading
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from despina.engine.executor.core_channel import CoreChannel
-from despina.engine.executor.messages import Ended, FromCore, Log
+from despina.engine.executor.messages import Description, Ended, FromCore, Load, Log
 from despina.engine.models.transformers.compat import skip_unused_imports
 from despina.engine.scheduler.limits import Ready
-from despina.engine.system.lifetime import freeze_gc, raise_open_file_limit
+from despina.engine.system.channel import Channel
+from despina.engine.system.lifetime import die_with_parent, freeze_gc, raise_open_file_limit
 from despina.errors import describe
 
 if TYPE_CHECKING:
@@ -26,13 +28,61 @@ _REPORT_SECONDS = 0.05  # routers read the gauges this often
 
 
 class _LogForwarder(logging.Handler):
-    def __init__(self, channel: CoreChannel) -> None:
+    def __init__(self, channel: Channel) -> None:
         super().__init__()
         self._channel = channel
 
     def emit(self, record: logging.LogRecord) -> None:
         line = Log(record.name, record.levelno, self.format(record))
         self._channel.send(line)
+
+
+def _forward_logs(channel: Channel) -> None:
+    package_logger = logging.getLogger("despina")
+    package_logger.addHandler(_LogForwarder(channel))
+    package_logger.setLevel(logging.INFO)
+    package_logger.propagate = False
+
+
+def _describe_in_fork(load: Load, frontend: CoreChannel) -> threading.Thread:
+    """Have a fork describe the model, and return the thread that passes its answer on.
+
+    Call this before any other thread starts.
+    """
+    from despina.engine.frontend.description import describe_model
+
+    ours, theirs = socket.socketpair()
+    parent_id = os.getpid()
+    fork_id = os.fork()
+    if fork_id == 0:
+        try:
+            die_with_parent(parent_id)
+            frontend.socket.close()
+            ours.close()
+            channel = Channel(theirs)
+            _forward_logs(channel)
+            channel.send(describe_model(load))
+        finally:
+            os._exit(0)
+    theirs.close()
+    relay = threading.Thread(target=_relay, args=(fork_id, Channel(ours), frontend), daemon=True)
+    relay.start()
+    return relay
+
+
+def _relay(fork_id: int, fork: Channel, frontend: CoreChannel) -> None:
+    """Pass on the fork's log and its description. Without one, the frontend reads the checkpoint."""
+    description = Description()
+    with fork.socket, suppress(EOFError, OSError):
+        while True:
+            message = fork.receive()
+            if isinstance(message, Description):
+                description = message
+                break
+            frontend.send(message)
+    with suppress(OSError):  # `_listen` reports that the frontend is gone
+        frontend.send(description)
+    os.waitpid(fork_id, 0)
 
 
 def _listen(channel: CoreChannel, server: "EngineCoreServer") -> None:
@@ -87,12 +137,12 @@ def main() -> None:
     from despina.engine.startup.engine_core import load_requested_core
     from despina.engine.system.cores import CoreShare
 
-    package_logger = logging.getLogger("despina")
-    package_logger.addHandler(_LogForwarder(channel))
-    package_logger.setLevel(logging.INFO)
-    package_logger.propagate = False
+    relay = _describe_in_fork(load, channel) if load.asks_description else None
+    _forward_logs(channel)
 
     def send(message: FromCore) -> None:
+        if relay and isinstance(message, Ended):
+            relay.join()  # the frontend's own refusals come first
         channel.send(message)
         if isinstance(message, Ready):
             freeze_gc()

@@ -9,8 +9,7 @@ from despina.engine.chat.early_exits import with_early_exits
 from despina.engine.chat.formats import MARKERS_TEXT
 from despina.engine.chat.messages import Attachment, ChatMessage, EarlierCall, Part, Role, parts_of
 from despina.engine.config.settings import is_path
-from despina.engine.models.family import Family
-from despina.engine.models.media_family import MediaFamily
+from despina.engine.models.family_summary import PromptFamily
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest, LoadError, describe
 
@@ -40,17 +39,22 @@ class ChatTemplate:
     """A model's chat template. What a template accepts is found by trial, since none declares it."""
 
     def __init__(
-        self, family: Family, source: Any, tokenizer: Tokenizer, override: str | None, content_format: str
+        self,
+        family: PromptFamily,
+        source: Any,
+        tokenizer: Tokenizer,
+        override: str | None,
+        content_format: str,
     ) -> None:
         """Use `override`, a path or a text, or else the checkpoint's. `source` is transformers' tokenizer."""
         self._source = source
         self._escape = tokenizer.escape
         self._content_format = content_format
-        self._media_family = family if isinstance(family, MediaFamily) else None
+        self._media_family = family.media_family
 
         if override and is_path(Path(override)):
             override = Path(override).read_text(encoding="utf-8-sig")
-        own = _checkpoint_template(source, self._media_family)
+        own = _checkpoint_template(source, family)
         self.source_text: str | None = override or own
         self._tool_template: str | None = None
         if isinstance(own, dict) and not override:  # several templates, by name
@@ -304,11 +308,12 @@ class ChatTemplate:
         return not is_dumped and all(sample in text for sample in _SAMPLES)
 
 
-def _checkpoint_template(source: Any, family: MediaFamily | None) -> Any:
+def _checkpoint_template(source: Any, family: PromptFamily) -> Any:
     """Return the checkpoint's template, a dict of its templates by name, or None."""
     owners = [source]
-    if family:
-        owners = [family.processor, source, family.processor.tokenizer]
+    if family.media_family:
+        processor = family.media_family.processor
+        owners = [processor, source, processor.tokenizer]
     for owner in owners:
         if owner.chat_template:
             return owner.chat_template

@@ -12,6 +12,7 @@ from despina.engine.request import Abort, EngineCoreOutputs, Request, RequestBat
 from despina.engine.runner.commands import Command
 from despina.engine.scheduler.limits import Ready
 from despina.engine.structured_output.outer_grammar import OuterGrammar
+from despina.errors import DespinaError
 
 if TYPE_CHECKING:
     from despina.engine.config.checkpoint import Checkpoint
@@ -27,6 +28,14 @@ class Load(NamedTuple):
     num_instances: int  # of this model, that share the device's memory
     num_blocks: int | None = None  # of the KV pool, for a restart
     commands: list[Command] = []  # noqa: RUF012  (what a restarted core must redo before it serves)
+    asks_description: bool = False  # the engine process is to send a `Description`
+
+
+class Description(NamedTuple):
+    """What the frontend needs to know of the model. With neither field, it has to find that out itself."""
+
+    pickled: bytes = b""  # the engine process passes this on unread
+    refusal: DespinaError | None = None
 
 
 class Vocabulary(NamedTuple):
@@ -77,4 +86,4 @@ class Ended(NamedTuple):
 
 
 ToCore = Load | Vocabulary | Request | RequestBatch | Abort | Control | Stop
-FromCore = Ready | EngineCoreOutputs | Stats | Answer | Log | Ended
+FromCore = Description | Ready | EngineCoreOutputs | Stats | Answer | Log | Ended

@@ -9,7 +9,16 @@ from concurrent.futures import Future
 from despina.engine.config.settings import Settings
 from despina.engine.executor.control import Answer, ControlCalls
 from despina.engine.executor.core_client import EngineCoreClient, MPClient
-from despina.engine.executor.messages import Ended, FromCore, Load, Log, Stats, ToCore, Vocabulary
+from despina.engine.executor.messages import (
+    Description,
+    Ended,
+    FromCore,
+    Load,
+    Log,
+    Stats,
+    ToCore,
+    Vocabulary,
+)
 from despina.engine.request import EngineCoreOutputs
 from despina.engine.runner.commands import Command
 from despina.engine.scheduler.limits import Ready
@@ -17,6 +26,13 @@ from despina.engine.system.lifetime import RestartBudget
 from despina.errors import DespinaError, LoadError, describe
 
 logger = logging.getLogger(__name__)
+
+
+def as_load_error(error: Exception, settings: Settings) -> DespinaError:
+    """Return `error` if it is ours, or else a LoadError that names the model."""
+    if isinstance(error, DespinaError):
+        return error
+    return LoadError(f"cannot load {settings.model}: {describe(error)}")
 
 
 class Supervisor:
@@ -33,12 +49,22 @@ class Supervisor:
         self._calls = ControlCalls()
         self._client = client
         self._reader: threading.Thread | None = None
+        self._early_end: Ended | None = None  # if it came in place of the description
 
-    def begin(self, settings: Settings, device: str, adapters: Mapping[str, str], num_instances: int) -> None:
+    def begin(
+        self,
+        settings: Settings,
+        device: str,
+        adapters: Mapping[str, str],
+        num_instances: int,
+        spares_torch: bool = False,
+    ) -> None:
         """Open the checkpoint. If that fails, the supervisor is closed.
 
         A core in its own process starts to load at once. One on a thread waits for `start`, since its load
         could not be interrupted if the frontend's failed.
+
+        With `spares_torch`, the engine process describes a text model, so that this one needs no torch.
         """
         if settings.log_level:  # the engine core's lines pass through this process's loggers too
             logging.getLogger("despina").setLevel(settings.log_level)
@@ -48,14 +74,27 @@ class Supervisor:
 
             checkpoint = Checkpoint.open(settings)
             pinned = checkpoint.pin(settings)
-            self.load = Load(pinned, checkpoint, device, dict(adapters), num_instances)
+            asks = spares_torch and self._own_process and not checkpoint.may_take_media
+            self.load = Load(pinned, checkpoint, device, dict(adapters), num_instances, asks_description=asks)
         except BaseException as error:
             self.close()
             if isinstance(error, Exception) and not isinstance(error, DespinaError):
-                raise LoadError(f"cannot load {settings.model}: {describe(error)}") from error
+                raise as_load_error(error, settings) from error
             raise
         if self._own_process:
             self._client.send(self.load)
+
+    def await_description(self) -> Description:
+        """Return what the engine process says of the model. It is empty if that was not asked, or ended."""
+        if not self.load.asks_description:
+            return Description()
+        self.load = self.load._replace(asks_description=False)  # for a restart
+        answer = self._read_until_change()
+        if isinstance(answer, Description):
+            return answer
+        assert isinstance(answer, Ended)  # no core is ready before it has the vocabulary
+        self._early_end = answer
+        return Description()
 
     def start(self, vocabulary: Vocabulary, post: Callable[[EngineCoreOutputs | Ended], None]) -> Ready:
         """Finish the load. `post` then gets each step's outputs, and `Ended` whenever a core is lost."""
@@ -64,9 +103,10 @@ class Supervisor:
         if not self._own_process:
             self._client.send(self.load)
         self._client.send(vocabulary)
-        ready = self._read_until_change()
+        ready = self._early_end or self._read_until_change()
         if isinstance(ready, Ended):
             raise LoadError(ready.cause)
+        assert isinstance(ready, Ready)
         # Open requests were checked against this KV pool's size, so a restarted core must have the same.
         self.load = self.load._replace(num_blocks=ready.limits.num_blocks)
         self._reader = threading.Thread(target=self._watch, name="despina-supervisor", daemon=True)
@@ -93,8 +133,8 @@ class Supervisor:
         if self._reader and self._reader is not threading.current_thread():
             self._reader.join()
 
-    def _read_until_change(self) -> Ready | Ended:
-        """Pass the core's messages on, until it says that it has loaded or ended."""
+    def _read_until_change(self) -> Description | Ready | Ended:
+        """Pass the core's messages on, until it describes the model or says that it has loaded or ended."""
         while True:
             message = self._client.receive()
             if self.on_message:
@@ -120,6 +160,7 @@ class Supervisor:
                 logger.info("The engine has restarted")
                 ready_since = time.monotonic()
                 continue
+            assert isinstance(change, Ended)
             may_restart = self._own_process and restarts.allows_restart(ready_since)
             ready_since = None
             self.stats = Stats()

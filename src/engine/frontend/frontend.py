@@ -11,39 +11,48 @@ from queue import SimpleQueue
 from typing import Any
 
 from despina.engine.chat.reply_grammar import ReplyGrammar
+from despina.engine.config.recipe import Recipe
 from despina.engine.executor.messages import Vocabulary
-from despina.engine.executor.supervisor import Supervisor
+from despina.engine.executor.supervisor import Supervisor, as_load_error
 from despina.engine.frontend.adapters import AdapterRegistry
 from despina.engine.frontend.admission import AdmissionController
+from despina.engine.frontend.description import read_description
 from despina.engine.frontend.input_workers import EndRequest, InputWorkers, choose_pool, release_frames
 from despina.engine.frontend.output_processor import Event, OutputProcessor
-from despina.engine.frontend.prompt_builders import prompt_builder
 from despina.engine.frontend.request_log import log_request
 from despina.engine.inputs.input_processor import InputProcessor
 from despina.engine.inputs.job import InputJob
+from despina.engine.inputs.prompt_builder import PromptBuilder
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.inputs.tokenizer_request import answer_query
-from despina.engine.models.registry import load_family
+from despina.engine.models.family_summary import PromptFamily
 from despina.engine.outputs.output import Output, OutputCallback, answer_output
 from despina.engine.outputs.parent_request import MAX_OPEN_INPUTS, GenerationRequest
 from despina.engine.outputs.prompt_scores import ScoringCallback
 from despina.engine.outputs.writer import OutputWriter
-from despina.engine.pooling.checkpoint_recipe import read_recipe
 from despina.engine.pooling.inputs import PoolingCall, PoolingInputs
 from despina.engine.pooling.plan import abilities_of, tasks_of
 from despina.engine.pooling.request import PoolingRequest
 from despina.engine.transcription.request import TranscriptionRequest
-from despina.errors import (
-    DespinaError,
-    EngineUnavailable,
-    InvalidRequest,
-    LoadError,
-    as_despina_error,
-    describe,
-)
+from despina.errors import DespinaError, EngineUnavailable, InvalidRequest, as_despina_error
 
 _LARGE_RESULT_BYTES = 256 << 10
+
+
+def _open_model(supervisor: Supervisor) -> tuple[PromptFamily, PromptBuilder, Recipe]:
+    """Take the model from the engine process's description, or else read its checkpoint here."""
+    settings = supervisor.load.settings
+    described = read_description(supervisor.await_description())
+    if described:
+        return described.family, PromptBuilder(described.family, settings), described.recipe
+    # These import torch.
+    from despina.engine.frontend.prompt_builders import prompt_builder
+    from despina.engine.models.registry import load_family
+    from despina.engine.pooling.checkpoint_recipe import read_recipe
+
+    family = load_family(supervisor.load.checkpoint)
+    return family, prompt_builder(family, settings), read_recipe(family, settings)
 
 
 class Frontend:
@@ -62,17 +71,16 @@ class Frontend:
         self._events: SimpleQueue[Event] = SimpleQueue()
 
         try:
-            family = load_family(supervisor.load.checkpoint)
-            prompts = prompt_builder(family, settings)
+            family, prompts, recipe = _open_model(supervisor)
             self.input_processor = InputProcessor(family, settings, self.adapters.numbers, prompts)
-            self.pooling = PoolingInputs(family, read_recipe(family, settings), prompts)
+            self.pooling = PoolingInputs(family, recipe, prompts)
             end_token_ids = self.input_processor.defaults.end_token_ids
             vocabulary = Vocabulary(prompts.tokenizer.to_json(), end_token_ids, ReplyGrammar)
             self.core = supervisor.start(vocabulary, self._events.put)
         except BaseException as error:
             supervisor.close()
             if isinstance(error, Exception) and not isinstance(error, DespinaError):
-                raise LoadError(f"cannot load {settings.model}: {describe(error)}") from error
+                raise as_load_error(error, settings) from error
             raise
 
         self._family_generates = family.generates

@@ -7,7 +7,7 @@ from despina.engine.config.checkpoint import read_json
 from despina.engine.config.parsing import Count, PositiveCount, parse_fields
 from despina.engine.config.settings import Settings
 from despina.engine.inputs.sampling_params import PARAM_TYPES, SamplingParams
-from despina.engine.models.family import Family
+from despina.engine.models.family_summary import PromptFamily
 from despina.engine.request import Sampling, TokenFilter
 from despina.errors import LoadError
 
@@ -28,7 +28,7 @@ _OVERRIDE_TYPES = _CONFIG_TYPES | {"max_new_tokens": PositiveCount}
 class GenerationDefaults:
     """Fills in what a request leaves open: how it samples, which tokens end it, and which are banned."""
 
-    def __init__(self, family: Family, settings: Settings, tokenizer_eos_id: int | None) -> None:
+    def __init__(self, family: PromptFamily, settings: Settings, tokenizer_eos_id: int | None) -> None:
         values = _checkpoint_values(family, settings)
         overrides = parse_fields(
             settings.override_generation_config, _OVERRIDE_TYPES, "override_generation_config", LoadError
@@ -77,7 +77,7 @@ class GenerationDefaults:
         return own
 
 
-def _checkpoint_values(family: Family, settings: Settings) -> dict[str, Any]:
+def _checkpoint_values(family: PromptFamily, settings: Settings) -> dict[str, Any]:
     config = _read_config(family, settings)
     known = {key: config[key] for key in _CONFIG_TYPES if key in config}
     values = parse_fields(known, _CONFIG_TYPES, "generation_config.json", LoadError)
@@ -87,7 +87,7 @@ def _checkpoint_values(family: Family, settings: Settings) -> dict[str, Any]:
     return values
 
 
-def _read_config(family: Family, settings: Settings) -> dict[str, Any]:
+def _read_config(family: PromptFamily, settings: Settings) -> dict[str, Any]:
     config = family.checkpoint.read_json("generation_config.json")
     if settings.generation_config not in ("auto", "vllm"):
         path = Path(settings.generation_config) / "generation_config.json"
@@ -98,10 +98,7 @@ def _read_config(family: Family, settings: Settings) -> dict[str, Any]:
             )
     if config is not None:
         return config
-    eos_ids = getattr(family.config, "eos_token_id", None)
-    if eos_ids is None:
-        eos_ids = family.config.get_text_config().eos_token_id
-    return {"eos_token_id": eos_ids}
+    return {"eos_token_id": family.config_eos_ids}
 
 
 def _asks_for_sampling(params: SamplingParams) -> bool:

@@ -19,7 +19,7 @@ from despina.engine.inputs.logits_processors import make_logits_processors
 from despina.engine.inputs.prompt_builder import PromptBuilder
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.models.family import Family
+from despina.engine.models.family_summary import PromptFamily
 from despina.engine.request import LogitsProcessors, Prompt, Request, Sampling
 from despina.engine.scheduler.limits import Ready
 from despina.errors import ContextOverflow, InvalidRequest, UnknownLoRA
@@ -45,16 +45,15 @@ class InputProcessor:
     """Makes the engine core's requests, from a prompt builder's prompts and the sampling parameters."""
 
     def __init__(
-        self, family: Family, settings: Settings, adapters: Mapping[str, int], prompts: PromptBuilder
+        self, family: PromptFamily, settings: Settings, adapters: Mapping[str, int], prompts: PromptBuilder
     ) -> None:
         """`adapters` has the LoRA adapters' numbers by name. It changes as they load and unload."""
         self._adapters = adapters if settings.enable_lora else None
-        self._speculates = settings.speculation is not None
         self._takes_priority = settings.scheduling_policy == "priority"
         self._seeds = random.Random(settings.seed)
         self.prompts = prompts
         self.defaults = GenerationDefaults(family, settings, prompts.tokenizer.eos_id)
-        self._vocab_size = family.decoder_spec().vocab_size
+        self._vocab_size = family.vocab_size
 
     @property
     def adapter_names(self) -> list[str]:
@@ -112,7 +111,7 @@ class InputProcessor:
             # A salt of their own still lets the choices share their prompt's blocks.
             salt = os.urandom(16)
         prediction: tuple[int, ...] = ()
-        if self._speculates and params.prediction:
+        if core.speculates and params.prediction:
             predicted_ids = tokenizer.encode(params.prediction, add_special_tokens=False)
             prediction = tuple(predicted_ids[:context_length])
         # The cache serves a transcription, whose many windows have the same processors.

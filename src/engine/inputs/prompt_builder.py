@@ -20,8 +20,7 @@ from despina.engine.inputs.media_decoder import MediaDecoder, MediaReader
 from despina.engine.inputs.prompt_limits import PromptLimits, check_length
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.models.family import Family
-from despina.engine.models.media_family import MediaFamily
+from despina.engine.models.family_summary import PromptFamily
 from despina.engine.request import CacheScope, Prompt
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import DespinaError, EngineError, InvalidRequest, describe
@@ -35,15 +34,15 @@ _URL_IN_JSON = re.compile(rb'"\s{0,64}http', re.IGNORECASE)
 class PromptBuilder:
     """Builds prompts for a text-only model. Subclasses add media."""
 
-    def __init__(self, family: Family, settings: Settings) -> None:
+    def __init__(self, family: PromptFamily, settings: Settings) -> None:
         self.settings = settings
         self.tokenize = family.tokenize
         self.transcribes = family.transcribes
 
         source = family.load_tokenizer()
         placeholders = []
-        if isinstance(family, MediaFamily) and family.video:
-            placeholders.append(family.video.placeholder)
+        if family.media_family and family.media_family.video:
+            placeholders.append(family.media_family.video.placeholder)
         self.tokenizer = Tokenizer(source, placeholders)
         self.special_tokens: dict[str, Any] = source.special_tokens_map
         self.template = ChatTemplate(

@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from despina.engine.config.settings import Modality, Settings
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.models.family import Family
-from despina.engine.models.media_family import MediaFamily
-from despina.engine.models.transcriber import transcriber_of
+from despina.engine.models.family_summary import PromptFamily
 from despina.engine.request import Prompt
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import ContextOverflow, InvalidRequest
@@ -28,12 +26,12 @@ def check_length(num_tokens: int, context_length: int, is_partial: bool = False)
         )
 
 
-def _modalities(family: Family) -> list[Modality]:
+def _modalities(family: PromptFamily) -> list[Modality]:
     modalities: list[Modality] = []
     takes_video = family.transcribes  # Whisper takes a video's sound
-    if isinstance(family, MediaFamily):
-        modalities += family.modalities
-        if family.video:
+    if family.media_family:
+        modalities += family.media_family.modalities
+        if family.media_family.video:
             takes_video = True
     if takes_video:
         modalities.append("video")
@@ -43,15 +41,18 @@ def _modalities(family: Family) -> list[Modality]:
 class PromptLimits:
     """One model's limits. Each check raises InvalidRequest."""
 
-    def __init__(self, family: Family, settings: Settings, tokenizer: Tokenizer) -> None:
+    def __init__(self, family: PromptFamily, settings: Settings, tokenizer: Tokenizer) -> None:
         self._settings = settings
         self._tokenizer = tokenizer
-        transcriber = transcriber_of(family)
+        transcriber = None
+        if family.media_family:
+            from despina.engine.models.transcriber import transcriber_of  # it imports torch
+
+            transcriber = transcriber_of(family.media_family)
         self._transcribes = family.transcribes or transcriber is not None
         self._takes_context = transcriber.takes_context if transcriber else family.transcribes
         self._scores_prompts = not (family.transcribes or family.bidirectional_prompt)
-        spec = family.decoder_spec()
-        self.vocab_size = spec.vocab_size + spec.extra_embeddings
+        self.vocab_size = family.num_token_ids
         # The most items in a prompt, for each modality that the model takes.
         self.media = {modality: settings.media_limit(modality) for modality in _modalities(family)}
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig
@@ -13,12 +13,15 @@ from despina.engine.config.recipe import Recipe, last_token_recipe
 from despina.engine.layers.decoder import Decoder
 from despina.engine.layers.spec import ModelSpec
 from despina.engine.models.classifiers import classifier_recipe, is_classifier, unpooled_pad_id
+from despina.engine.models.text_rules import TextRules
 from despina.engine.models.unread_keys import check_any_model
 from despina.engine.quantization.config import read_quantization
 from despina.engine.tokenization.kimi import load_kimi_tokenizer, needs_tiktoken_file
 from despina.engine.tokenization.tekken import load_tekken
-from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import LoadError, describe
+
+if TYPE_CHECKING:
+    from despina.engine.models.media_family import MediaFamily
 
 # With mistral-common installed, transformers would prefer a tokenizer that has no `tokenizers` backend.
 LOADING_OPTIONS = {"trust_remote_code": False, "mistral_format": False}
@@ -33,8 +36,11 @@ def _add_eos_of_remote_code(tokenizer: Any, config: dict[str, Any]) -> None:
         tokenizer.add_eos_token = True
 
 
-class Family(ABC):
-    """What is particular to one architecture. The frontend makes one too, so it must be cheap to build."""
+class Family(TextRules, ABC):
+    """What is particular to one architecture.
+
+    The frontend makes one too, so it must be cheap to build. For a text model it may get a `FamilySummary`.
+    """
 
     # Applied in order to each of the checkpoint's weight names. Ours start with `decoder.` or `encoder.`.
     weight_renames: ClassVar[Renames] = (
@@ -48,6 +54,7 @@ class Family(ABC):
     backend_name: ClassVar[str] = "native"  # a key of the registry's back ends
     decoder_class: ClassVar[type[Decoder]] = Decoder  # that the native back end builds from the spec
     transcribes: ClassVar[bool] = False  # its prompts are Whisper's
+    refuses_last_pad = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -57,6 +64,33 @@ class Family(ABC):
 
     @abstractmethod
     def decoder_spec(self) -> ModelSpec: ...
+
+    @property
+    def media_family(self) -> "MediaFamily | None":
+        """The family itself, if it takes media."""
+        return None
+
+    @property
+    def model_type(self) -> str:
+        return self.config.model_type
+
+    @property
+    def vocab_size(self) -> int:
+        return self.decoder_spec().vocab_size
+
+    @property
+    def num_token_ids(self) -> int:
+        """The number of distinct tokens in prompts, with those that have an embedding but no logit."""
+        spec = self.decoder_spec()
+        return spec.vocab_size + spec.extra_embeddings
+
+    @property
+    def config_eos_ids(self) -> Any:
+        """The config's `eos_token_id`: a token, a list of them, or None."""
+        eos_ids = getattr(self.config, "eos_token_id", None)
+        if eos_ids is None:
+            return getattr(self.config.get_text_config(), "eos_token_id", None)
+        return eos_ids
 
     @property
     def is_recurrent(self) -> bool:
@@ -86,19 +120,8 @@ class Family(ABC):
         return last_token_recipe(self.state_size)
 
     @cached_property
-    def _unpooled_pad_id(self) -> int | None:
+    def unpooled_pad_id(self) -> int | None:
         return unpooled_pad_id(self.config, self.own_recipe())
-
-    def pooling_text(self, text: str, is_query: bool) -> str:
-        """Return a plain text as the model's own processor would write it, for a vector or a score."""
-        return text
-
-    def pooling_tokens(self, token_ids: list[int]) -> list[int]:
-        """Return what the model reads for a text's tokens, once those have been truncated."""
-        end = len(token_ids)
-        while end > 1 and token_ids[end - 1] == self._unpooled_pad_id:
-            end -= 1
-        return token_ids[:end]
 
     def load_config(self) -> Any:
         """Read the checkpoint's config with `hf_overrides`, as an object of transformers' class for it."""
@@ -120,9 +143,12 @@ class Family(ABC):
             ) from error
 
     def load_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer  # the engine process has no use for it
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast  # of no use to the engine process
 
         folder = self.checkpoint.tokenizer_folder
+        if self.checkpoint.gguf and folder == self.checkpoint.folder:
+            # For some model types, AutoTokenizer would put its own rules in place of the file's.
+            return PreTrainedTokenizerFast.from_pretrained(folder)
         has_usual_file = (folder / "tokenizer.json").is_file()
         if not has_usual_file and (folder / "tekken.json").is_file():
             return load_tekken(folder)
@@ -141,8 +167,3 @@ class Family(ABC):
         """Return what a `quantization_config` calls the decoder's matrix at `path`, which is `layers...`."""
         prefix = "model.language_model" if hasattr(self.config, "text_config") else "model"
         return f"{prefix}.{path}"
-
-    def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
-        """Tokenize `text`, adding the family's special tokens. A placeholder stays one token."""
-        has_bos = tokenizer.bos and text.startswith(tokenizer.bos)
-        return tokenizer.encode(text, add_special_tokens=not has_bos)

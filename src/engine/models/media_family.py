@@ -48,12 +48,19 @@ class MediaFamily(Family):
     max_items: ClassVar[int | None] = None  # in one prompt
     user_prefix: ClassVar[str | None] = None  # a user message's opening, if not the text before a placeholder
 
+    @property
+    def media_family(self) -> "MediaFamily":
+        return self
+
     @cached_property
     def processor(self) -> Any:
         # It imports torchvision and torch's compiler, which takes seconds.
         from transformers import AutoProcessor
 
-        return AutoProcessor.from_pretrained(self.checkpoint.folder, **LOADING_OPTIONS)
+        options: dict[str, Any] = dict(LOADING_OPTIONS)
+        if self.checkpoint.gguf:  # its folder has no tokenizer if the settings name another
+            options["tokenizer"] = super().load_tokenizer()
+        return AutoProcessor.from_pretrained(self.checkpoint.folder, **options)
 
     @cached_property
     def modalities(self) -> dict[Modality, "MediaFamily"]:

@@ -13,7 +13,7 @@ from despina.engine.inputs.media_decoder import MediaReader
 from despina.engine.inputs.prompt_builder import PromptBuilder
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.models.family import Family
+from despina.engine.models.family_summary import PromptFamily
 from despina.engine.pooling.media import MediaInputs
 from despina.engine.pooling.plan import Plan, Role, make_plan
 from despina.engine.pooling.templates import PoolingTemplate
@@ -82,7 +82,7 @@ class _RowBudget:
 class PoolingInputs:
     """Prepares one model's requests for vectors and scores. Any thread may use it."""
 
-    def __init__(self, family: Family, recipe: Recipe, prompts: PromptBuilder) -> None:
+    def __init__(self, family: PromptFamily, recipe: Recipe, prompts: PromptBuilder) -> None:
         self.recipe = recipe
         self._prompts = prompts
         template = PoolingTemplate(family, recipe, prompts) if recipe.uses_chat_template else None

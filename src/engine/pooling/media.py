@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 
@@ -9,30 +10,31 @@ from despina.engine.chat.message_reader import read_messages
 from despina.engine.chat.messages import Attachment, ChatMessage, Part, attachments_in, texts_in
 from despina.engine.config.recipe import Recipe
 from despina.engine.inputs.media_decoder import MediaReader
-from despina.engine.inputs.media_prompt import MediaPromptBuilder
 from despina.engine.inputs.prompt_builder import PromptBuilder
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
-from despina.engine.models.family import Family
-from despina.engine.models.media_family import MediaFamily
+from despina.engine.models.family_summary import PromptFamily
 from despina.engine.pooling.templates import PoolingTemplate
 from despina.engine.pooling.wire import Item
 from despina.engine.request import Prompt
 from despina.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from despina.engine.inputs.media_prompt import MediaPromptBuilder
 
 
 class MediaInputs:
     """Builds one model's prompts for items. Any thread may use it."""
 
     def __init__(
-        self, family: Family, recipe: Recipe, prompts: PromptBuilder, template: PoolingTemplate | None
+        self, family: PromptFamily, recipe: Recipe, prompts: PromptBuilder, template: PoolingTemplate | None
     ) -> None:
         self._family = family
         self._recipe = recipe
         self._prompts = prompts
         self._pair_template = template
         self._template = None if recipe.leaves_texts_bare else template
-        self._lone_image_prompt = family.lone_image_prompt if isinstance(family, MediaFamily) else None
+        self._lone_image_prompt = family.media_family.lone_image_prompt if family.media_family else None
 
     def new_reader(self, raw: RawInput) -> MediaReader:
         """Return a reader of files. The items that share one also share its limits on time."""
@@ -143,9 +145,9 @@ class MediaInputs:
         return self._media_prompts.written(RawInput((prompt or "") + item.text, item.images))
 
     @property
-    def _media_prompts(self) -> MediaPromptBuilder:
-        assert isinstance(self._prompts, MediaPromptBuilder)  # the limits of any other refuse an image
-        return self._prompts
+    def _media_prompts(self) -> "MediaPromptBuilder":
+        assert self._family.media_family  # the limits of any other refuse an image
+        return cast("MediaPromptBuilder", self._prompts)
 
     def _is_from_request(self, prompt: str | None) -> bool:
         """Return whether the client wrote `prompt`. The checkpoint's own applies only where it can."""

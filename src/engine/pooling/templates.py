@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from despina.engine.chat.messages import Part
 from despina.engine.config.recipe import Recipe, TokenLogits
 from despina.engine.inputs.prompt_builder import PromptBuilder
-from despina.engine.models.family import Family
+from despina.engine.models.family_summary import PromptFamily
 from despina.errors import InvalidRequest, describe
 
 Content = str | list[Part]  # a list may hold media
@@ -59,7 +59,7 @@ class _Form(NamedTuple):
 class PoolingTemplate:
     """Writes inputs for `Tokenizer.encode` without special tokens. The user's texts stay plain text."""
 
-    def __init__(self, family: Family, recipe: Recipe, prompts: PromptBuilder) -> None:
+    def __init__(self, family: PromptFamily, recipe: Recipe, prompts: PromptBuilder) -> None:
         self._template = prompts.template
         self._tokenizer = prompts.tokenizer
         self.variables = {"add_generation_prompt": False, **recipe.template_options}
@@ -69,7 +69,7 @@ class PoolingTemplate:
             self._pair_form = None  # it is a chat model's, and no reranker was trained on what it would write
         self._published = None
         if self._pair_form is None and self._answers_yes_or_no(recipe):
-            self._published = _PUBLISHED_PROMPTS.get(family.config.model_type)
+            self._published = _PUBLISHED_PROMPTS.get(family.model_type)
         self._reads_task = self._differs_by_task()
 
     def text(self, text: Content, prompt: str | None) -> str:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from despina.engine.config.recipe import Recipe
 from despina.engine.inputs.prompt_builder import PromptBuilder
-from despina.engine.models.family import Family
-from despina.engine.models.media_family import MediaFamily
+from despina.engine.models.family_summary import PromptFamily
 from despina.engine.pooling.lengths import keep, room_for_text, share_room, text_of_tokens, useful_part
 from despina.engine.pooling.plan import Plan, Role
 from despina.engine.pooling.templates import PoolingTemplate
@@ -22,7 +21,7 @@ class TextEncoder:
     """
 
     def __init__(
-        self, family: Family, recipe: Recipe, prompts: PromptBuilder, template: PoolingTemplate | None
+        self, family: PromptFamily, recipe: Recipe, prompts: PromptBuilder, template: PoolingTemplate | None
     ) -> None:
         self._family = family
         self._recipe = recipe
@@ -31,7 +30,7 @@ class TextEncoder:
         self._limits = prompts.limits
         self._second_type_offset = 0
         if family.num_segments > 1 and self._tokenizer.has_token_types:
-            self._second_type_offset = family.decoder_spec().vocab_size
+            self._second_type_offset = family.vocab_size
         self._num_before, self._num_after = self._count_special_tokens()
 
     def _count_special_tokens(self) -> tuple[int, int]:
@@ -150,7 +149,7 @@ class TextEncoder:
 
     def _template_tokens(self, text: str, plan: Plan) -> list[int]:
         """Tokenise a rendered template. A media model's processor adds the tokenizer's special tokens too."""
-        if plan.add_special_tokens and isinstance(self._family, MediaFamily):
+        if plan.add_special_tokens and self._family.media_family:
             return self._family.tokenize(text, self._tokenizer)
         return self._tokenizer.encode(text, add_special_tokens=False)
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from despina.engine.system.channel import Channel
+from despina.engine.system.lifetime import return_freed_memory
 from despina.errors import DespinaError, as_despina_error
 
 _PR_SET_PDEATHSIG = 1
@@ -189,4 +190,5 @@ def keep_workers(control: socket.socket) -> None:
     except Exception as error:
         service = as_despina_error(error)
     del arguments
+    return_freed_memory()
     _Keeper(service, control).run()

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from despina.engine.request import TokenFilter
+from despina.engine.request import MediaItem, Prompt, TokenFilter
 
+_FRAMES_PER_SECOND = 100  # of the log-mel features
 # All in seconds.
 _LONG_SILENCE = 1.2
 _LEAD = 0.2  # of silence that is kept ahead of a sound
@@ -72,3 +73,18 @@ class SpeechWindow(NamedTuple):
         if not (clip_begins_with_sound and has_room):
             return self
         return self._replace(start=-_LEAD, seconds=self.seconds + _LEAD, sounds=self.sounds + _LEAD)
+
+
+def prompt_from(prompt: Prompt, seconds: float) -> Prompt:
+    """Return a window's `prompt` without the first `seconds` of its audio."""
+    cut = round(seconds * _FRAMES_PER_SECOND)
+
+    def shifted(item: MediaItem) -> MediaItem:
+        rest = item.inputs["input_features"][..., cut:]
+        silence = max(rest.max() - 2, -1.5)  # where the feature extractor clips it
+        padding = [(0, 0), (0, 0), (0, cut)]  # after the last frame
+        features = np.pad(rest, padding, constant_values=silence)
+        key = item.key + b" from %d" % cut
+        return MediaItem(key, {"input_features": features}, item.positions)
+
+    return prompt.with_media(shifted)

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from despina.engine.models.native.whisper import prompt_from
 from despina.engine.outputs.joining import join_outputs
 from despina.engine.outputs.output import Output
 from despina.engine.outputs.request_state import RequestState
@@ -16,7 +15,7 @@ from despina.engine.outputs.writer import OutputWriter
 from despina.engine.request import LogitsProcessors, NewToken, PromptResult, RankedToken, Request, Sampling
 from despina.engine.transcription.language import LanguageGuess, choose_language
 from despina.engine.transcription.segments import SegmentWriter
-from despina.engine.transcription.speech_window import SpeechWindow
+from despina.engine.transcription.speech_window import SpeechWindow, prompt_from
 from despina.engine.transcription.window_decoding import Attempt, TimedTokens
 
 _TEMPERATURE_STEP = 0.2  # for each retry

@@ -89,7 +89,8 @@ def test_transformers_scans_its_models_once_and_indexes_them_as_it_would(cold_lo
 
 def test_the_frontend_imports_no_models_code(tiny):
     program = """
-from despina.engine.frontend.frontend import InputProcessor, prompt_builder
+from despina.engine.frontend.frontend import InputProcessor
+from despina.engine.frontend.prompt_builders import prompt_builder
 InputProcessor(family, settings, [], prompt_builder(family, settings))
 print("torchvision" in sys.modules, *(name for name in sys.modules if "modeling_idefics3" in name))
 """

@@ -57,12 +57,11 @@ class Llama(TwoWayFamily):
 class BidirectionalLlama(Llama):
     """NVIDIA's `llama_bidirec`, which transformers lacks: a Llama whose config also says how it pools."""
 
+    unpooled_pad_id = None  # its own code goes by the attention mask, and so pools pad tokens too
+
     def load_config(self) -> Any:
         values = self.checkpoint.read_config() | {"model_type": "llama", "is_causal": False}
         return CONFIG_MAPPING["llama"].from_dict(values)
-
-    def pooling_tokens(self, token_ids: list[int]) -> list[int]:
-        return token_ids  # its own code goes by the attention mask, and so pools pad tokens too
 
     def own_recipe(self) -> Recipe:
         config = self.config

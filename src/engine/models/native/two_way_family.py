@@ -2,11 +2,11 @@
 
 from abc import abstractmethod
 from dataclasses import replace
+from functools import cached_property
 
 from despina.engine.layers.spec import DecoderSpec
 from despina.engine.models.family import Family
 from despina.engine.models.unread_keys import attends_both_ways
-from despina.errors import InvalidRequest
 
 
 class TwoWayFamily(Family):
@@ -29,11 +29,7 @@ class TwoWayFamily(Family):
     def generates(self) -> bool:
         return super().generates and not attends_both_ways(self.config)
 
-    def pooling_tokens(self, token_ids: list[int]) -> list[int]:
+    @cached_property
+    def refuses_last_pad(self) -> bool:
         """A classifier reads the last token that is no pad. In both directions, the pads change that one."""
-        kept = super().pooling_tokens(token_ids)
-        if len(kept) < len(token_ids) and attends_both_ways(self.config):
-            raise InvalidRequest(
-                "it ends with the config's `pad_token_id`, which a bidirectional classifier does not support"
-            )
-        return kept
+        return attends_both_ways(self.config)

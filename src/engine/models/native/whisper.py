@@ -21,8 +21,6 @@ from despina.engine.models.processed_media import Options, PlacedMedia, Processe
 from despina.engine.ops.interface import NormStyle, Ops
 from despina.engine.request import CrossAttention, CrossView, MediaItem, Prompt
 
-_FRAMES_PER_SECOND = 100  # of the log-mel features
-
 
 class _Encoder(AudioEncoder):
     def __init__(self, config: Any, ops: Ops) -> None:
@@ -34,21 +32,6 @@ class _Encoder(AudioEncoder):
     def forward(self, attention: AttentionInputs, input_features: Tensor) -> Layers:
         (x,) = yield from self.tower(self.embed_frames(input_features), attention)
         return self.layer_norm(x)
-
-
-def prompt_from(prompt: Prompt, seconds: float) -> Prompt:
-    """Return a window's `prompt` without the first `seconds` of its audio."""
-    cut = round(seconds * _FRAMES_PER_SECOND)
-
-    def shifted(item: MediaItem) -> MediaItem:
-        rest = item.inputs["input_features"][..., cut:]
-        silence = max(rest.max() - 2, -1.5)  # where the feature extractor clips it
-        padding = [(0, 0), (0, 0), (0, cut)]  # after the last frame
-        features = np.pad(rest, padding, constant_values=silence)
-        key = item.key + b" from %d" % cut
-        return MediaItem(key, {"input_features": features}, item.positions)
-
-    return prompt.with_media(shifted)
 
 
 class Whisper(AudioFamily):

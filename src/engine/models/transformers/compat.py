@@ -79,16 +79,19 @@ MODEL_INDEX = Patch(
     names=("define_import_structure",),
     tested=("5.17", "5.27"),
 )
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "params.json")
 _UNUSED_PACKAGES = ("torchvision", "accelerate", "kernels")  # by a text model
 
 
 def skip_unused_imports(checkpoint: Checkpoint) -> None:
     """Import transformers for `checkpoint` alone. Call this only in a process that serves just that model."""
-    has_media = any((checkpoint.folder / name).is_file() for name in _PROCESSOR_FILES)
     is_too_late = any(name in sys.modules for name in ["transformers", *_UNUSED_PACKAGES])
-    if not (has_media or is_too_late):
+    if not (checkpoint.may_take_media or is_too_late):
         _try_shortcut(_hide_packages)
+    import_transformers()
+
+
+def import_transformers() -> None:
+    """Import transformers and the index of its models. Neither imports torch."""
     _try_shortcut(_import_model_index)
 
 
