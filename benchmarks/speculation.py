@@ -5,6 +5,7 @@ python -m benchmarks.speculation
 
 import argparse
 import itertools
+import random
 import statistics
 import time
 from pydoc_data.topics import topics
@@ -34,11 +35,14 @@ MANY = [
     for side in ("history", "science", "future", "dangers")
     for thing in _THINGS
 ]
+_WORDS = sorted(set(topics["types"].split()))
+RANDOM = [" ".join(random.Random(seed).choices(_WORDS, k=24)) for seed in range(32)]
 # The prompts, how many run at once, and the tokens of each answer.
 WORK = {
     "repeating with edits": (EDITS, 1, 128),
     "free writing": (FREE, 1, 48),
     "32 streams": (MANY, 32, 24),
+    "32 streams of random words": (RANDOM, 32, 24),
     "free writing after a long prompt": (AFTER_LONG, 1, 64),
 }
 _ids = itertools.count()
@@ -70,20 +74,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--methods", nargs="+", choices=["ngram", "draft"], default=["ngram", "draft"])
+    parser.add_argument("--methods", nargs="+", choices=["default", "ngram", "draft"], default=["default", "draft"])
+    parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--quantization")
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     model, sampling = peers_install.checkpoint(arguments.model), Sampling(arguments.temperature)
     tokenizer = AutoTokenizer.from_pretrained(model)
     for method in arguments.methods:
-        config = {"method": "ngram", "num_speculative_tokens": 5}
+        config = {}
+        if method == "ngram":
+            config = {"method": "ngram", "num_speculative_tokens": 5}
         if method == "draft":
             config = {"model": peers_install.checkpoint(arguments.draft), "num_speculative_tokens": 4}
-        settings = parse_settings({"model": model, "max_model_len": 4096, "speculative_config": config})
+        values = {"model": model, "max_model_len": 4096, "quantization": arguments.quantization}
+        settings = parse_settings(values | {"speculative_config": config})
         core = load_engine_core(load_family(Checkpoint.open(settings)), settings, "cpu")
         speculator, counts = core.speculator, core.scheduler.counts
-        for name, (texts, *sizes) in WORK.items():
+        for name in arguments.work:
+            texts, *sizes = WORK[name]
             if method == "draft" and texts in (EDITS, AFTER_LONG):
                 continue
             chats = [[{"role": "user", "content": text}] for text in texts]

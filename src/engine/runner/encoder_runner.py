@@ -89,6 +89,8 @@ class EncoderRunner:
         self._variants = variants
         self.graphs: dict[int, _Graph] = {}  # by the number of images, tiles or clips
         self.max_batch_rows = _MAX_BATCH_ROWS[model.device.type]
+        # Whether an item gets a call of its own, where PyTorch's ops would round it otherwise in a batch.
+        self.keeps_bits = model.ops.is_batch_invariant
         self._planner = None
         if model.encoder and model.encoder.spec:
             shapes = model.encoder.spec.op_shapes(model.device, model.dtype, BLOCK_SIZE)
@@ -130,7 +132,7 @@ class EncoderRunner:
 
     def _keeps_apart(self, items: Sequence[MediaItem]) -> bool:
         """Return whether each of `items` needs a call of its own, to get the bits that it gets alone."""
-        if len(items) == 1 or not self._model.ops.is_batch_invariant:
+        if len(items) == 1 or not self.keeps_bits:
             return False
         return bool(items[0].adapter) or not self.encoder.is_batch_invariant
 

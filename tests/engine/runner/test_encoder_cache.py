@@ -45,6 +45,7 @@ def test_items_of_one_shape_share_a_call(name, loaded, oracle):
     harness, calls = loaded(name), []
     harness.model.encoder.register_forward_hook(lambda *_: calls.append(1))
     core = harness.new_core()
+    core.runner.encoder_cache.runner.keeps_bits = False  # as on a GPU
     harness.check(core, alike(name), oracle(name), 3)
     assert (len(calls), core.runner.encoder_cache.num_encoded) == (1, 3)
 
@@ -74,6 +75,7 @@ def test_items_of_any_sizes_share_a_call_and_one_attention_for_each_layer(name, 
             module.register_forward_hook(lambda *_: attentions.append(1))
     core = harness.new_core(512, prefix_caching=False, token_budget=10_000)
     core.runner.encoder_cache.runner.max_batch_rows = 1 << 15
+    core.runner.encoder_cache.runner.keeps_bits = False  # as on a GPU
     harness.check(core, cases, oracle(name), 2)
     assert len(calls) == 1 < core.runner.encoder_cache.num_encoded and len(attentions) <= encoder.num_layers
 
@@ -101,10 +103,10 @@ def run_beside_a_stream(harness, core, cases):
     layers_by_step, step = [], core.step
     for module in harness.model.encoder.modules():
         if hasattr(module, "qkv_proj"):
-            module.register_forward_hook(lambda *_: layers_by_step[-1].append(1))
+            module.register_forward_hook(lambda layer, *_: layers_by_step[-1].add(layer))
 
     def watched_step():
-        layers_by_step.append([])
+        layers_by_step.append(set())
         output = step()
         assert len(layers_by_step) < 400
         assert len(layers_by_step) < 3 or not core.scheduler.has_work or output.rows[0][0] == -1
