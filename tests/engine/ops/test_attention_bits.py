@@ -88,10 +88,14 @@ class Chunk:
     tokens: slice
 
 
-def random_layer(rng, storage):
+def random_layer(rng, storage, is_wide):
     num_kv_heads = rng.choice([1, 2, 3])
     num_heads = num_kv_heads * rng.choice([1, 1, 3, 4, 7])
-    layer = Layer(num_kv_heads, num_heads, rng.choice([7, 24, 40, 64, 64, 72, 96, 128]), storage)
+    head_size = rng.choice([7, 24, 40, 64, 64, 72, 96, 128])
+    if is_wide:  # a slot exceeds a page of memory, and so the kernel fetches several heads together
+        head_size = 64
+        num_heads = num_kv_heads = 4096 // (head_size * storage.itemsize) + 1
+    layer = Layer(num_kv_heads, num_heads, head_size, storage)
     if rng.random() < 0.3:
         layer.soft_cap = 5.0
     if rng.random() < 0.3:
@@ -174,7 +178,7 @@ def test_a_query_has_the_same_bits_in_any_chunk_and_batch(build, storage):
     for seed in range(12):
         rng = random.Random(f"{storage} {seed}")
         torch.manual_seed(seed)
-        layer = random_layer(rng, storage)
+        layer = random_layer(rng, storage, is_wide=seed == 0 and storage.itemsize > 1)
         chunks = []
         alone = {}
         torch.set_num_threads(1)

@@ -10,7 +10,7 @@ struct batch {
     long num_seqs;
     float *output;
     const float *queries;
-    const int32_t *query_starts;  // null if each sequence has one query
+    const int32_t *query_starts;
     const int32_t *key_starts, *key_ends;
     const int32_t *block_ids, *table_starts;
     long num_heads, num_kv_heads;
@@ -24,10 +24,8 @@ struct batch {
     struct scoring scoring;
 };
 
-static long first_token(const struct batch *batch, long seq) { return batch->query_starts ? batch->query_starts[seq] : seq; }
-
 static long rows_per_kv_head(const struct batch *batch, long seq) {
-    const long num_tokens = first_token(batch, seq + 1) - first_token(batch, seq);
+    const long num_tokens = batch->query_starts[seq + 1] - batch->query_starts[seq];
     return num_tokens * (batch->num_heads / batch->num_kv_heads);
 }
 
@@ -54,14 +52,14 @@ static void attend_range(const struct batch *batch, long seq, long start, long e
     const int head_rows = rows_per_kv_head(batch, seq);
     struct paged kv = batch->pool;
     kv.table = batch->block_ids + batch->table_starts[seq];
-    kv.first_key = batch->are_whole ? batch->key_starts[first_token(batch, seq)] : 0;
+    kv.first_key = batch->are_whole ? batch->key_starts[batch->query_starts[seq]] : 0;
     struct row rows[MAX_ROWS];
     for (; start < end; start += MAX_ROWS) {
         const long num_rows = least(end - start, MAX_ROWS);
         for (int row = 0; row < num_rows; row++) {
             const int kv_head = (int)(start + row) / head_rows;
             const int within = (int)(start + row) % head_rows;
-            const long token = first_token(batch, seq) + within / group_size;
+            const long token = batch->query_starts[seq] + within / group_size;
             rows[row] = make_row(batch, token, kv_head * group_size + within % group_size, kv_head);
         }
         attend_rows(rows, num_rows, &kv, &batch->scoring);

@@ -1,23 +1,23 @@
-// Reads tiles of keys and values from the KV pool, into the layout in which attention multiplies them.
-//
-// A tile is a matrix whose rows are summed over: the dimensions of the keys, or the keys of the values. With
-// `in_pairs`, each of its words holds two bfloat16 of neighbouring rows. It is stored as strips of columns.
+// Finds a tile of keys in the KV pool, and fetches it into the processor's cache before it is needed.
+#pragma once
 #include "rows.h"
 
 #define TILE_KEYS 64
-#define STRIP_VECTORS 4
-#define STRIP (STRIP_VECTORS * LANES)
-#define KEY_FETCH 8
-#define VALUE_FETCH 2
 #define LINE 64  // bytes of a cache line
-
-typedef words strip_row[STRIP_VECTORS];
+#define SPARE_LINES 3  // that `list_lines` may write past the end of its list
 
 struct range {
     long start, end;
 };
 
 INLINE int is_empty(struct range range) { return range.start >= range.end; }
+
+// Return the least range that holds both.
+INLINE struct range joined(struct range a, struct range b) {
+    if (is_empty(a)) return b;
+    if (is_empty(b)) return a;
+    return (struct range){least(a.start, b.start), greatest(a.end, b.end)};
+}
 
 // Return the part of `keys` that lies in the tile at `first`, counted from there.
 INLINE struct range within_tile(struct range keys, long first) {
@@ -48,129 +48,52 @@ static void locate(const struct paged *kv, long first, struct range seen, long o
     for (long key = seen.end; key < TILE_KEYS; key++) offsets[key] = offsets[seen.end - 1];
 }
 
-// The cache lines of the next tile. They are fetched a few at a time, so that memory works while the processor does.
+// The cache lines that are needed next. They are fetched a few at a time, so that memory works while the processor does.
 struct ahead {
     const char **next, **end;
 };
 
-INLINE void fetch_two_lines(struct ahead *ahead) {
-    if (ahead->next >= ahead->end) return;
-    __builtin_prefetch(ahead->next[0], 0, 2);
-    __builtin_prefetch(ahead->next[1], 0, 2);
-    ahead->next += 2;
-}
+INLINE void fetch_line(const char *line) { __builtin_prefetch(line, 0, 2); }
 
+// Fetch the next `count` lines, if so many are left.
 INLINE void fetch_lines(struct ahead *ahead, long count) {
-    for (long line = 0; line < count; line += 2) fetch_two_lines(ahead);
+    if (ahead->end - ahead->next < count) return;
+    for (long line = 0; line < count; line++) fetch_line(ahead->next[line]);
+    ahead->next += count;
 }
 
-// List the lines of a head's keys and values at these `offsets`. `lines` has room for LINE more than those.
-static struct ahead list_lines(const char **lines, const struct paged *kv, long kv_head, const long *offsets,
-                               struct range seen) {
+// Some neighbouring KV heads of one tile.
+struct bundle {
+    long first;           // the tile's first key
+    const long *offsets;  // from `locate`
+    struct range keys;    // within the tile
+    struct range heads;
+};
+
+// List in `lines` one of the `num_parts` of a bundle's keys and values.
+static struct ahead list_lines(const char **lines, const struct paged *kv, const struct bundle *bundle, int part,
+                               int num_parts) {
     typedef long addresses __attribute__((vector_size(32), aligned(8), may_alias));
     const addresses steps = {0, LINE, 2 * LINE, 3 * LINE};
     const long head_bytes = bytes_of(kv->head_size, kv->storage);
-    const long num_lines = divide_up(head_bytes, LINE);
+    const long num_lines = divide_up((bundle->heads.end - bundle->heads.start) * head_bytes, LINE);
+    const int num_keys = greatest(bundle->keys.end - bundle->keys.start, 0);
+    const long first_key = bundle->keys.start + num_keys * part / num_parts;
+    const long end_key = bundle->keys.start + num_keys * (part + 1) / num_parts;
+    const long *offsets = bundle->offsets;
     const char *pools[] = {kv->keys, kv->values};
+    const int num_pools = kv->values == kv->keys ? 1 : 2;
     const char **end = lines;
-    for (int pool = 0; pool < 2; pool++)
-        for (long key = seen.start; key < seen.end; key++) {
-            const long head = (long)pools[pool] + offsets[key] + kv_head * head_bytes;
-            for (long line = 0; line < num_lines; line += 4) *(addresses *)(end + line) = head + line * LINE + steps;
+    for (int pool = 0; pool < num_pools; pool++) {
+        const addresses first_lines = (long)pools[pool] + bundle->heads.start * head_bytes + steps;
+        for (long key = first_key; key < end_key; key++) {
+            addresses four_lines = first_lines + offsets[key];
+            for (long line = 0; line < num_lines; line += 4) {
+                *(addresses *)(end + line) = four_lines;
+                four_lines += 4 * LINE;
+            }
             end += num_lines;
         }
+    }
     return (struct ahead){lines, end};
-}
-
-// Load the first `count` bytes of a vector. The rest are 0.
-INLINE words load_bytes(const char *bytes, long count) {
-#ifdef __AVX512BW__
-    return (words)_mm512_maskz_loadu_epi8(~0ull >> (64 - count), bytes);
-#else
-    words vector = {0};
-    memcpy(&vector, bytes, count);
-    return vector;
-#endif
-}
-
-// Load `count` elements as float32. The other lanes are 0.
-INLINE words load_elements(const char *elements, long count, enum storage storage) {
-    if (count == LANES) return (words)load_floats(elements, 0, storage);
-    const words padded = load_bytes(elements, bytes_of(count, storage));
-    return (words)load_floats(&padded, 0, storage);
-}
-
-// Load `count` bfloat16 as they are, two to a word. The rest are 0.
-INLINE words load_pairs(const char *elements, long count) {
-    return count == 2 * LANES ? *(const words *)elements : load_bytes(elements, 2 * count);
-}
-
-// Transpose `count` dimensions of LANES keys into the first vector of each of the `rows`.
-INLINE void turn_keys(strip_row *rows, const char *keys, const long *offsets, long count, enum storage storage,
-                      int in_pairs) {
-    words square[LANES];
-#pragma GCC unroll 16
-    for (int key = 0; key < LANES; key++) {
-        const char *elements = keys + offsets[key];
-        square[key] = storage == BFLOAT16 ? load_pairs(elements, count) : load_elements(elements, count, storage);
-    }
-    transpose_square(square);
-#pragma GCC unroll 16
-    for (int row = 0; row < LANES; row++) {
-        if (storage == BFLOAT16 && !in_pairs) {
-            rows[2 * row][0] = square[row] << 16;
-            rows[2 * row + 1][0] = square[row] & 0xFFFF0000;
-        } else {
-            rows[row][0] = square[row];
-        }
-    }
-}
-
-// Fill a tile, whose strips have `height` rows, with the keys in `copied`. A key is a column, and the others are 0.
-INLINE void copy_keys(strip_row *tile, long height, const char *keys, const long *offsets, struct range copied,
-                      long head_size, enum storage storage, int in_pairs, struct ahead *ahead) {
-    const long step = storage == BFLOAT16 ? 2 * LANES : LANES;
-    for (long key = 0; key < TILE_KEYS; key += LANES) {
-        strip_row *rows = (strip_row *)&tile[key / STRIP * height][key % STRIP / LANES];
-        if (key < copied.start || copied.end <= key) {
-            for (long row = 0; row < height; row++) rows[row][0] = (words){0};
-            continue;
-        }
-        for (long dim = 0; dim < head_size; dim += step) {
-            const char *elements = keys + bytes_of(dim, storage);
-            strip_row *target = rows + (dim >> in_pairs);
-            fetch_lines(ahead, KEY_FETCH);
-            if (dim + step <= head_size) turn_keys(target, elements, offsets + key, step, storage, in_pairs);
-            else turn_keys(target, elements, offsets + key, head_size - dim, storage, in_pairs);
-        }
-    }
-}
-
-// Return `count` dimensions of the value at the first of `offsets`, or their pairs with those of the second.
-INLINE words load_values(const char *values, const long *offsets, long count, enum storage storage, int in_pairs) {
-    const words first = load_elements(values + offsets[0], count, storage);
-    if (!in_pairs) return first;
-    return first >> 16 | load_elements(values + offsets[1], count, storage);
-}
-
-// Fill the rows of a tile for the keys in `copied` with their values. A dimension is a column.
-INLINE void copy_values(strip_row *tile, const char *values, const long *offsets, struct range copied, long head_size,
-                        enum storage storage, int in_pairs, struct ahead *ahead) {
-    const long height = TILE_KEYS >> in_pairs;
-    for (long key = copied.start; key < copied.end; key += 1 + in_pairs) {
-        strip_row *row = tile + (key >> in_pairs);
-        long dim = 0;
-        for (; dim + STRIP <= head_size; dim += STRIP, row += height) {
-            fetch_lines(ahead, VALUE_FETCH);
-#pragma GCC unroll 4
-            for (int vector = 0; vector < STRIP_VECTORS; vector++) {
-                const char *elements = values + bytes_of(dim + vector * LANES, storage);
-                (*row)[vector] = load_values(elements, offsets + key, LANES, storage, in_pairs);
-            }
-        }
-        for (words *vector = *row; dim < head_size; dim += LANES, vector++) {
-            const long count = least(head_size - dim, LANES);
-            *vector = load_values(values + bytes_of(dim, storage), offsets + key, count, storage, in_pairs);
-        }
-    }
 }

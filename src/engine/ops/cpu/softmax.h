@@ -5,14 +5,14 @@
 
 #define TILE_VECTORS (TILE_KEYS / LANES)
 #define LOG2_E 1.44269504f
-#define NO_TOP -1e30f          // of a row that has seen no key
-#define HEADROOM 8.0f          // by which an exponent may exceed the top, so that the sums are seldom rescaled
+#define NO_TOP -1e30f           // of a row that has seen no key
+#define HEADROOM 8.0f           // by which an exponent may exceed the top, so that the sums are seldom rescaled
 #define LEAST_EXPONENT -100.0f  // below it a weight is 0, which keeps clear of subnormal numbers
 
 struct softmax {
     floats totals;  // of the weights so far, in parts
     float top;      // a weight is 2 to the power of its exponent less this
-};
+} __attribute__((aligned(4 * LANES)));
 
 INLINE floats chosen(words mask, floats when_set, floats otherwise) {
     return (floats)((mask & (words)when_set) | (~mask & (words)otherwise));
@@ -123,7 +123,7 @@ INLINE struct softmax start_softmax(const float *sink) {
 
 // Make `top` the new top, and rescale all that was summed under the old one.
 INLINE void raise_top(struct softmax *softmax, float top, floats *sums, long num_vectors) {
-    const floats decay = power_of_two(splat(softmax->top - top), 0);
+    const floats decay = softmax->top == NO_TOP ? splat(0) : power_of_two(splat(softmax->top - top), 0);
     softmax->top = top;
     softmax->totals = multiply_add(softmax->totals, decay, splat(0));
     for (long vector = 0; vector < num_vectors; vector++) sums[vector] *= decay;

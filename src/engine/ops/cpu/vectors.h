@@ -66,20 +66,14 @@ INLINE void transpose_square(words rows[LANES]) {
     }
 }
 
-// Transpose a square of LANES by LANES words. The strides are in words. Each round interleaves two rows.
+// The same from `source` to `target`. The strides are in words.
 INLINE void transpose(void *target, long target_stride, const void *source, long source_stride) {
-    words rows[2][LANES], zip;
-    int now = 0;
+    words rows[LANES];
 #pragma GCC unroll 16
-    for (int lane = 0; lane < LANES; lane++)
-        zip[lane] = lane / 2 + lane % 2 * LANES, rows[0][lane] = *(const words *)((const word *)source + lane * source_stride);
-#pragma GCC unroll 4
-    for (int count = LANES / 2; count > 0; count /= 2, now ^= 1)
+    for (int row = 0; row < LANES; row++) rows[row] = *(const words *)((const word *)source + row * source_stride);
+    transpose_square(rows);
 #pragma GCC unroll 16
-        for (int row = 0; row < LANES; row++)
-            rows[!now][row] = __builtin_shuffle(rows[now][row / 2], rows[now][row / 2 + LANES / 2], zip + row % 2 * LANES / 2);
-#pragma GCC unroll 16
-    for (int lane = 0; lane < LANES; lane++) *(words *)((word *)target + lane * target_stride) = rows[now][lane];
+    for (int row = 0; row < LANES; row++) *(words *)((word *)target + row * target_stride) = rows[row];
 }
 
 // libm's expf is a call, which keeps a loop from being vectorised. This is 2^n times a Taylor series.
