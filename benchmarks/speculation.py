@@ -74,7 +74,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--methods", nargs="+", choices=["default", "ngram", "draft"], default=["default", "draft"])
+    parser.add_argument(
+        "--methods", nargs="+", choices=["default", "ngram", "draft"], default=["default", "draft"]
+    )
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--quantization")
     parser.add_argument("--temperature", type=float, default=0)

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -202,6 +203,6 @@ class DecoderGraphs:
         sizes = self._sizes(is_mixed)
         index = bisect_left(sizes, len(layout.arrays.token_ids))
         size = sizes[index] if index < len(sizes) else 0
-        has_lora = bool(layout.arrays.adapters.any())
+        has_lora = np.count_nonzero(layout.arrays.adapters) > 0
         has_cross_keys = layout.bounds.max_cross_keys > 0
         return _Key(size, is_mixed, has_lora, has_cross_keys)

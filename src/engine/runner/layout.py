@@ -1,8 +1,6 @@
 """Lays a step's chunks out as rows, and builds the decoder's inputs for them on the host."""
 
 from collections.abc import Sequence
-from copy import copy
-from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -150,27 +148,31 @@ class StepLayout:
         self.sampled_requests = self.sampled_requests[is_kept]
         self.depths = self.depths[is_kept]
 
-    def advanced(self, chunks: list[Chunk], table: RequestTable) -> "StepLayout | None":
-        """Derive the layout of `chunks` cheaply, if they only move this step's decodes on by a token."""
+    def advance(self, chunks: list[Chunk], table: RequestTable) -> bool:
+        """Become the layout of `chunks` if they only move this step's decodes on by a token, and say whether.
+
+        That is much cheaper than a new layout. It replaces the arrays that change, and writes to none.
+        """
         if not self._can_advance or table.version != self._version:
-            return None
+            return False
         if self.prompt_chunks or table.proposals or self.bounds.max_queries > 1:
-            return None
+            return False
         following = [(req_index, end, end + 1) for req_index, _, end, _ in self.chunks.tolist()]
-        if chunks != following or self.depths.any():
-            return None
+        if chunks != following or np.count_nonzero(self.depths):
+            return False
         requests = self.sampled_requests
         positions = self.arrays.positions + 1
         ends = positions + 1
         if table.num_tokens[requests].tolist() != ends.tolist():  # a chunk is not its request's last token
-            return None
+            return False
 
         group_arrays = []
         for group, arrays, tables in zip(self.groups, self.arrays.groups, table.block_tables, strict=True):
             group_arrays.append(group.kind.advanced(arrays, requests, positions, tables))
         token_ids = table.token_ids[requests, positions]
-        layout = copy(self)
-        layout.arrays = replace(self.arrays, token_ids=token_ids, positions=positions, groups=group_arrays)
-        layout.chunks = self.chunks + _ADVANCE
-        layout.bounds = self.bounds._replace(max_keys=self.bounds.max_keys + 1)
-        return layout
+        self.arrays.token_ids = token_ids
+        self.arrays.positions = positions
+        self.arrays.groups = group_arrays
+        self.chunks = self.chunks + _ADVANCE
+        self.bounds = self.bounds._replace(max_keys=self.bounds.max_keys + 1)
+        return True

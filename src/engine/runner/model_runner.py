@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -290,10 +291,8 @@ class ModelRunner:
         table = self.request_table
         if scheduled.unsettled and not self.can_roll_back:
             chunks = TokenShift.with_spare_rows(chunks, scheduled.unsettled)
-        layout = None
-        if self._last_layout:
-            layout = self._last_layout.advanced(chunks, table)
-        if layout is None:
+        layout = self._last_layout
+        if not (layout and layout.advance(chunks, table)):
             layout = StepLayout(chunks, table, self.pool.layout.groups)
         self._last_layout = layout
         return layout
@@ -407,8 +406,7 @@ class ModelRunner:
             proposals=table.proposals,
             max_num_reqs=self.max_num_reqs,
         )
-        newest = samples.newest(self.transfer.upload)
-        self._device_tokens.newest[: len(samples.requests)].copy_(newest)
+        self._device_tokens.set_newest(partial(samples.newest, self.transfer.upload))
         pending = PendingOutput(
             table,
             self.transfer,

@@ -1,7 +1,7 @@
 """A step's sampled tokens, and how many proposals they confirm. Nothing here waits for the device."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -9,12 +9,22 @@ from torch import Tensor
 from despina.engine.ops.interface import Upload
 from despina.engine.scheduler.output import NO_PROPOSAL
 
+_Array = TypeVar("_Array", np.ndarray, Tensor)
+
 
 class Outcome(NamedTuple):
     """What a step gave, on the device and by request index. Other requests' entries mean nothing."""
 
     token_ids: Tensor  # [requests, depths]: the request's new tokens, up to column `num_accepted`
     num_accepted: Tensor  # [requests]
+
+
+def _count_accepted(sampled: _Array, proposed: _Array) -> _Array:
+    """Count each request's accepted proposals. Both arrays are [requests, depths]."""
+    is_right = sampled[:, :-1] == proposed
+    has_next_token = sampled[:, 1:] >= 0
+    is_accepted = (is_right & has_next_token).cumprod(1)
+    return is_accepted.sum(1)
 
 
 class Samples:
@@ -63,9 +73,11 @@ class Samples:
             proposed = np.full_like(self.rows[:, 1:], NO_PROPOSAL)
             for req_index, token_ids in self.proposals.items():
                 proposed[req_index, : len(token_ids)] = token_ids
-            sampled = self.token_ids[upload(self.rows)]
-            is_right = sampled[:, :-1] == upload(proposed)
-            has_next_token = sampled[:, 1:] >= 0
-            is_accepted = (is_right & has_next_token).cumprod(dim=1)
-            self._outcome = Outcome(sampled, is_accepted.sum(dim=1))
+            if self.token_ids.is_cpu:  # where NumPy's calls are several times as quick
+                on_host = self.token_ids.numpy()[self.rows]
+                num_accepted = _count_accepted(on_host, proposed)
+                self._outcome = Outcome(upload(on_host), upload(num_accepted))
+            else:
+                sampled = self.token_ids[upload(self.rows)]
+                self._outcome = Outcome(sampled, _count_accepted(sampled, upload(proposed)))
         return self._outcome

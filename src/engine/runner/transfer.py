@@ -13,11 +13,20 @@ _MIN_PINNED_BYTES = 64 << 10  # a smaller array is copied to the staging buffer 
 _MAX_PINNED_BYTES = 1 << 30  # for all requests' media
 
 
+def _on_host(array: np.ndarray, into: Tensor | None) -> Tensor:
+    """Do an upload's work on a CPU, where each of PyTorch's calls costs more than the copy."""
+    if into is None:
+        return torch.from_numpy(array)
+    into.numpy()[: len(array)] = array
+    return into
+
+
 class Transfer:
     """Copies to and from the device. Steps alternate between two pinned buffers, as two may be in flight."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._is_on_host = device.type == "cpu"
         self._staging: list[Tensor] = []  # the first is this step's. A CPU needs none
         if device.type == "cuda":
             for _ in range(2):
@@ -51,6 +60,8 @@ class Transfer:
 
     def upload(self, array: np.ndarray, into: Tensor | None = None) -> Tensor:
         """Start copying `array` to the device. With `into`, copy to its start and return all of `into`."""
+        if self._is_on_host and not self._staging:
+            return _on_host(array, into)
         tensor = torch.from_numpy(array)
         if array.nbytes >= _MIN_PINNED_BYTES and array.ctypes.data in self._pinned_sizes:
             self._in_use[0].append(tensor)  # its request may end before the copy does
@@ -63,9 +74,10 @@ class Transfer:
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
         """Start copying `tensors` to the host. Return a function that awaits all work up to the copies."""
-        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        copies = tensors
         event = None
-        if self.device.type == "cuda":
+        if not self._is_on_host:
+            copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
             event = torch.cuda.current_stream().record_event()
 
         def wait() -> list[np.ndarray]:

@@ -11,21 +11,22 @@ from tests.support.harness import Harness, run_prompts
 
 @pytest.mark.parametrize("name", ["llama", "qwen2_5_vl", "mllama", "whisper", "gemma2", "qwen3_next"])
 def test_an_advanced_layout_is_the_one_that_would_have_been_built(name, tiny, monkeypatch):
-    harness, advance, num_advanced = Harness(tiny(name)), StepLayout.advanced, 0
+    harness, advance, num_advanced = Harness(tiny(name)), StepLayout.advance, 0
     core = harness.new_core(block_size=5, max_num_reqs=2, token_budget=24)
 
-    def checked(previous, chunks, table):
+    def checked(ours, chunks, table):
         nonlocal num_advanced
-        if ours := advance(previous, chunks, table):
+        has_advanced = advance(ours, chunks, table)
+        if has_advanced:
             built = StepLayout(chunks, table, core.runner.pool.layout.groups)
             assert all(map(np.array_equal, ours.arrays.flat, built.arrays.flat))
             assert ours.bounds == built.bounds
             for field in vars(built).keys() - {"arrays", "groups", "bounds"}:
                 assert np.array_equal(getattr(ours, field), getattr(built, field)), field
             num_advanced += 1
-        return ours
+        return has_advanced
 
-    monkeypatch.setattr(StepLayout, "advanced", checked)
+    monkeypatch.setattr(StepLayout, "advance", checked)
     run_prompts(core, [harness.prompt(case) for case in (CASES | MIXER_CASES)[name]], 17)
     assert (num_advanced > 0) == (name not in ("gemma2", "qwen3_next"))  # a window, and recurrent states
 

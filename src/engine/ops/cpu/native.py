@@ -22,7 +22,6 @@ from despina.engine.ops.cpu.prompt_attention import attend_prompts, bias_argumen
 from despina.engine.ops.cpu.replay import record
 from despina.engine.ops.interface import (
     NO_NORMS,
-    SAMPLING_OPTIONS,
     Activation,
     AttentionBatch,
     DeltaGates,
@@ -273,11 +272,11 @@ def attend_in_place(
 
 def sample(logits: Tensor, options: np.ndarray, upload: Upload) -> Tensor:
     """Shape each row's logits and draw its token, in one call."""
-    logits = logits.float().contiguous()
-    options = np.ascontiguousarray(options, SAMPLING_OPTIONS)
+    if logits.dtype != torch.float32 or not logits.is_contiguous():
+        logits = logits.float().contiguous()
     num_rows, vocab_size = logits.shape
-    token_ids = logits.new_empty(num_rows, dtype=torch.int64)
-    _kernels.sample(num_rows, token_ids.data_ptr(), logits.data_ptr(), options.ctypes.data, vocab_size)
+    token_ids = torch.from_numpy(np.empty(num_rows, np.int64))
+    _kernels.sample(num_rows, token_ids.data_ptr(), logits.data_ptr(), options.tobytes(), vocab_size)
     return token_ids
 
 
