@@ -19,10 +19,9 @@ from despina.engine.ops.interface import AttentionBatch, KeyRanges, PagedKV, Rel
 from tests.engine.ops.test_processors import BUILDS, FLAGS
 
 IS_X86 = platform.machine() == "x86_64"
-# Attention has no use for the instructions that multiply bytes.
-OTHER_BUILDS = [
-    name for name, (_, needs) in BUILDS.items() if IS_X86 and needs <= FLAGS and "vnni" not in name
-]
+# Attention multiplies no bytes, and where there is real AMX, the native build uses it.
+RUNNABLE_BUILDS = [name for name, (_, needs) in BUILDS.items() if IS_X86 and needs <= FLAGS]
+OTHER_BUILDS = [name for name in RUNNABLE_BUILDS if "vnni" not in name and name != "amx"]
 STORAGES = [torch.float32, torch.bfloat16, torch.float8_e4m3fn]
 
 
@@ -42,7 +41,6 @@ def build(request, tmp_path_factory):
         yield
         return
     options, _ = BUILDS[request.param]
-    # A processor's real tile registers were asked for when the native kernels were loaded.
     switch = tmp_path_factory.mktemp("attention") / "switch.c"
     switch.write_text("int has_amx = 1;")
     sources = [source for source in compiler._SOURCES if source.name.endswith(("attention.c", ".h"))]
