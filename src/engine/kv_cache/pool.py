@@ -196,8 +196,11 @@ class KVPool:
         # Left empty: on a CPU, the system then backs a page only when a request first writes to it.
         self.cells = torch.empty((num_cells, cell_size), device=device, dtype=layout.dtype)
 
-        # The strides are in cells. A plane lies in one piece, unless a state needs its block to.
-        if layout.states:
+        # Either each block or each plane lies in one piece. A state needs its block to. On a CPU, the blocks
+        # in use then fill their huge pages, where each plane would have one that is nearly empty.
+        self.has_whole_blocks = bool(layout.states) or (device.type == "cpu" and not layout.is_scratch)
+        # The strides are in cells.
+        if self.has_whole_blocks:
             self._plane_stride = 1
             self._block_stride = layout.num_planes
             by_block = self.cells.view(1, num_allocated, -1)

@@ -159,3 +159,13 @@ def test_a_model_with_no_cache_is_scheduled_and_laid_out():
     for _ in range(2):  # the second finds nothing to reuse
         assert list(rig.run(list(range(20)), max_tokens=3)) == list(range(22))
     assert rig.scheduler.counts.num_cached_tokens == 0
+
+
+def test_on_a_cpu_the_first_blocks_lie_together_at_the_start_of_the_pool():
+    """So a few requests touch few huge pages, however many layers there are."""
+    rig = Rig([FullAttention()] * 3, num_blocks=50, prefix_caching=False)
+    rig.run(list(range(2 * BLOCK_SIZE)), max_tokens=1)
+    is_written = ~rig.pool.cells.isnan().all(dim=1)
+    num_planes = rig.layout.num_planes
+    assert is_written[: 2 * num_planes].all()
+    assert not is_written[2 * num_planes : -num_planes].any()  # the padding writes to the last block

@@ -19,7 +19,7 @@ def _scratch_of(pool: KVPool) -> list[Region]:
     if pool.num_blocks == 1:  # In the warm-up and the profile run, all requests share this block.
         return [region_of(pool.cells)]
     # All padding rows of a graph write to the spare block, which is the last.
-    num_planes = 1 if pool.states else pool.layout.num_planes
+    num_planes = 1 if pool.has_whole_blocks else pool.layout.num_planes
     by_block = pool.cells.view(num_planes, pool.num_blocks + 1, -1)
     return [region_of(plane[-1]) for plane in by_block]
 
