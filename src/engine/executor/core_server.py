@@ -94,6 +94,7 @@ class EngineCoreServer:
                 vocabulary.end_token_ids,
                 on_compiled=self.inbox.put,
                 outer_type=vocabulary.outer_type,
+                is_lazy=self.core.runner.model.device.type == "cpu",  # where the model needs the same memory
             )
             with closing(grammars):
                 self._run(self.core, grammars)

@@ -70,12 +70,19 @@ class GrammarCompiler:
         end_token_ids: Collection[int],
         on_compiled: Callable[[Compilation], None],
         outer_type: type[OuterGrammar] | None = None,
+        is_lazy: bool = False,
     ) -> None:
+        """With `is_lazy`, the first grammar waits for the token trie to be built."""
         self._max_seconds = settings.max_grammar_seconds
         self._on_compiled = on_compiled
         self._settings = settings
         self._server = ForkServer(
-            GrammarService, tokenizer_json, end_token_ids, settings.max_grammar_bytes, outer_type
+            GrammarService,
+            tokenizer_json,
+            end_token_ids,
+            settings.max_grammar_bytes,
+            outer_type,
+            is_lazy=is_lazy,
         )
         self._recent: LRUCache[_GrammarKey, Grammar] = LRUCache(_NUM_RECENT)
         self._in_use = weakref.WeakValueDictionary[_GrammarKey, Grammar]()
@@ -85,7 +92,9 @@ class GrammarCompiler:
         # This bounds the processes. A request that has to wait for one could not have run yet anyway.
         self._processes = threading.Semaphore(settings.max_num_seqs + 2 * _NUM_RECENT)
         self._spare: list[Worker] = []
-        self._fork_spare_soon()
+        self._keeps_spare = threading.Lock()  # taken for good, by whoever asks for the first spare
+        if not is_lazy:
+            self._begin_to_keep_spare()
         # The pools get all the cores, since this thread may later be pinned to one.
         cores = os.sched_getaffinity(0)
         num_slow_threads = max(1, len(cores) // _CORES_PER_SLOW_THREAD)
@@ -217,7 +226,12 @@ class GrammarCompiler:
             self._fork_spare_soon()
             if not worker.has_news():
                 return worker
+        self._begin_to_keep_spare()
         return self._server.fork()
+
+    def _begin_to_keep_spare(self) -> None:
+        if self._keeps_spare.acquire(blocking=False):
+            self._fork_spare_soon()
 
     def _fork_spare_soon(self) -> None:
         """Keep a worker ready. A fork and its page faults take several times as long as a usual schema."""

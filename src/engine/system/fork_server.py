@@ -86,16 +86,25 @@ def wait_for_any(workers: list[Worker], seconds: float) -> list[Worker]:
 class ForkServer:
     """The near side of a fork server: starts its process, asks it for workers, and replaces it if it dies."""
 
-    def __init__(self, service: Callable[..., object], *arguments: Any) -> None:
-        """Start a process that builds `service(*arguments)`. If that raises, so does each worker's call."""
+    def __init__(self, service: Callable[..., object], *arguments: Any, is_lazy: bool = False) -> None:
+        """Start a process that builds `service(*arguments)`. If that raises, so does each worker's call.
+
+        With `is_lazy`, the process starts only when the first worker is needed.
+        """
         self._recipe = (service, arguments)
         self._lock = threading.Lock()
         self._is_closed = False
-        self._start()
+        self._has_started = False
+        if not is_lazy:
+            self._start()
 
     def fork(self) -> Worker:
         ours, theirs = socket.socketpair()
         with self._lock, theirs:
+            if not self._has_started:
+                if self._is_closed:
+                    return Worker(ours)  # whose first call reports that it is dead
+                self._start()
             if self._process.poll() is not None and not self._is_closed:  # such as by the kernel's OOM killer
                 self._stop()
                 self._start()
@@ -107,10 +116,12 @@ class ForkServer:
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            self._stop()
+            if self._has_started:
+                self._stop()
 
     def _start(self) -> None:
         self._process, self._socket = start_module(__name__, _ONE_THREAD)
+        self._has_started = True
         self._stop = weakref.finalize(self, _stop_server, self._process, self._socket)
         # A large recipe would wait until the process has started.
         self._sender = threading.Thread(target=_send, args=(self._socket, self._recipe), daemon=True)

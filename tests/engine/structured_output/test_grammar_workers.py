@@ -5,10 +5,14 @@ import time
 import psutil
 import pytest
 
-from despina import Engine
+from despina import Engine, InvalidRequest
 from despina.engine.structured_output import grammar
 from tests.support.harness import SMALL
 from tests.support.server import is_gone, running, wait_for
+
+
+def fork_servers_besides(others):
+    return running("despina.engine.system.fork_server", set(psutil.Process().children()) - others)
 
 
 @pytest.fixture(scope="module")
@@ -16,10 +20,20 @@ def served(tiny):
     """An engine, and the fork server of its grammars."""
     others = set(psutil.Process().children())
     with Engine(tiny("llama"), **SMALL) as engine:
-        (fork_server,) = running(
-            "despina.engine.system.fork_server", set(psutil.Process().children()) - others
-        )
+        with pytest.raises(InvalidRequest):  # this starts the fork server, and keeps no worker
+            engine.generate("the", structured_outputs={"regex": "("})
+        (fork_server,) = fork_servers_besides(others)
         yield engine, fork_server
+
+
+def test_on_a_cpu_no_process_holds_the_token_trie_until_a_grammar_comes(tiny):
+    others = set(psutil.Process().children())
+    with Engine(tiny("llama"), device="cpu", **SMALL) as engine:
+        engine.generate("the")
+        assert not fork_servers_besides(others)
+        engine.generate("the", structured_outputs={"regex": "first"})
+        (fork_server,) = fork_servers_besides(others)
+        wait_for(lambda: len(fork_server.children()) == 2, 30)  # the grammar's worker, and the spare
 
 
 def test_a_bloated_grammar_ends_with_its_last_request(served, monkeypatch):
