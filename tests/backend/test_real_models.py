@@ -34,6 +34,13 @@ def test_smollm2_gives_transformers_tokens(server, oracle, route, kind):
     check(server, route, "smollm2", case, oracle(SMOLLM2).answer(case, 10, ignore_eos=False), 10)
 
 
+def test_only_the_stub_of_a_model_with_media_loads_torch(server):
+    assert server.ask("smollm2", text_input="Hello", sampling={"max_tokens": 1})
+    for model, has_media in (("smollm2", False), ("smolvlm", True)):
+        (stub,) = server.stub_processes(model)
+        assert any("libtorch" in mapping.path for mapping in stub.memory_maps()) == has_media
+
+
 def test_a_bare_question_is_answered_and_the_answer_stops(server):
     responses = server.ask(
         "smolvlm", text_input="What animal is this?", image=[CAT], stream=True, return_finish_reason=True

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig
@@ -19,9 +19,6 @@ from despina.engine.quantization.config import read_quantization
 from despina.engine.tokenization.kimi import load_kimi_tokenizer, needs_tiktoken_file
 from despina.engine.tokenization.tekken import load_tekken
 from despina.errors import LoadError, describe
-
-if TYPE_CHECKING:
-    from despina.engine.models.media_family import MediaFamily
 
 # With mistral-common installed, transformers would prefer a tokenizer that has no `tokenizers` backend.
 LOADING_OPTIONS = {"trust_remote_code": False, "mistral_format": False}
@@ -66,8 +63,8 @@ class Family(TextRules, ABC):
     def decoder_spec(self) -> ModelSpec: ...
 
     @property
-    def media_family(self) -> "MediaFamily | None":
-        """The family itself, if it takes media."""
+    def media_family(self) -> Any:
+        """The family itself if it is a MediaFamily, and else None. Asking so imports no media's code."""
         return None
 
     @property

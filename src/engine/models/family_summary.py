@@ -6,6 +6,7 @@ A `Family` holds transformers' config, which imports torch. With a summary, the 
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from despina.engine.models.text_rules import TextRules
+from despina.engine.models.transformers.compat import drop_vocabulary_lists
 
 if TYPE_CHECKING:
     from despina.engine.models.family import Family
@@ -38,6 +39,7 @@ class FamilySummary(TextRules):
         self.unpooled_pad_id = family.unpooled_pad_id
         self.refuses_last_pad = family.refuses_last_pad
         self._tokenizer = family.load_tokenizer()
+        drop_vocabulary_lists(self._tokenizer)
 
     def load_tokenizer(self) -> Any:
         return self._tokenizer

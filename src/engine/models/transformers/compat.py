@@ -144,6 +144,16 @@ def _import_model_index() -> None:
         vars(import_utils)["define_import_structure"] = scan
 
 
+def drop_vocabulary_lists(tokenizer: Any) -> None:
+    """Free the Python lists that `tokenizer`'s class built its backend from. They are twice its size.
+
+    Only saving the tokenizer would read them again. If they have other names, they just stay.
+    """
+    if hasattr(tokenizer, "backend_tokenizer"):
+        for name in ("_vocab", "_vocab_scores", "_merges"):
+            vars(tokenizer).pop(name, None)
+
+
 # Configs, and building a model from one.
 
 IMPLEMENTATIONS = Patch(
