@@ -25,7 +25,7 @@ SLOW_PATHS = (
     # These load many models each.
     *(
         f"tests/engine/{folder}/"
-        for folder in ("models", "parallel", "spec_decode", "startup", "quantization")
+        for folder in ("models", "parallel", "spec_decode", "startup", "quantization", "gguf")
     ),
     "tests/engine/lora/test_peft_files.py",
     "tests/engine/transcription/test_real_speech.py",

@@ -13,6 +13,7 @@ from tests.support.gguf_tools import convert, quantize
 from tests.support.harness import run_prompts
 from tests.support.tokenizers import byte_level
 
+_tokenizer = partial(byte_level, ["<|endoftext|>"])  # which Qwen's tokenizer class would add
 # A K type's rows are multiples of 256.
 _SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
@@ -35,13 +36,13 @@ _GEMMA4 = {
     "sliding_window": 9,
     "final_logit_softcapping": 4.0,
     "global_head_dim": 128,
-    "vocab_size_per_layer_input": len(byte_level()),
+    "vocab_size_per_layer_input": len(_tokenizer()),
 }
 PROMPT_IDS = np.random.default_rng(0).integers(3, 250, 40).tolist()
 
 
 def _model(config_class, **options):
-    return partial(text_model, config_class, **_SIZES | options)
+    return partial(text_model, config_class, _tokenizer, **_SIZES | options)
 
 
 MODELS = {
@@ -96,7 +97,6 @@ MODELS = {
 }
 _CONVERTER_FLAGS = {
     "llama3": ["--fuse-qkv"],
-    "mixtral": ["--fuse-gate-up-exps"],
     "qwen3next": ["--no-mtp"],
     "qwen35": ["--no-mtp"],
     "qwen35moe": ["--no-mtp"],
@@ -160,9 +160,15 @@ def rewritten(source, target, metadata=None, tensors=None, **options):
     return target
 
 
-def model_of_file(path):
-    """Return transformers' own reading of a GGUF file."""
-    return hf.AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
+def model_of_file(path, checkpoint=None):
+    """Return transformers' own reading of a GGUF file.
+
+    It overlooks some of the metadata, such as the size of Qwen3's experts. A `checkpoint` gives the config.
+    """
+    options = {"gguf_file": path.name, "dtype": torch.float32}
+    if checkpoint:
+        options["config"] = hf.AutoConfig.from_pretrained(checkpoint)
+    return hf.AutoModelForCausalLM.from_pretrained(path.parent, **options)
 
 
 def model_of_checkpoint(folder):

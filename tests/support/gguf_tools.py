@@ -17,7 +17,9 @@ def tool(name):
 
 
 def run_tool(name, *arguments):
-    result = subprocess.run([tool(name), *map(str, arguments)], capture_output=True, text=True, errors="replace")
+    result = subprocess.run(
+        [tool(name), *map(str, arguments)], capture_output=True, text=True, errors="replace"
+    )
     assert result.returncode == 0, result.stderr[-2000:]
     return result.stdout
 

@@ -6,6 +6,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import huggingface_hub
+from huggingface_hub import constants
+
 
 def _digest(data):
     return hashlib.sha1(data).hexdigest()
@@ -44,6 +47,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps(tree).encode())
         if (data := files.get("/".join(parts))) is None:
             return self.reply(404, x_error_code="EntryNotFound", x_repo_commit=commit)
+        if wanted := self.headers.get("Range"):
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            hub.ranges.append(("/".join(parts), first, last))
+            return self.reply(206, data[first : last + 1])
         self.reply(200, data, etag=_digest(data), x_repo_commit=commit)
 
     do_HEAD = do_GET
@@ -57,6 +64,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.branches, self.commits, self.on_request = {}, {}, lambda request: None
+        self.ranges = []  # the file, first byte and last byte of each request for a part
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -66,6 +74,18 @@ class Hub(ThreadingHTTPServer):
         self.commits[commit] = files
         self.branches[name, branch] = commit
         return commit
+
+    def stand_in(self, monkeypatch, cache):
+        """Have this process ask no other hub, and keep its files in `cache`."""
+        template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", self.url)
+        # transformers keeps a client, with the endpoint that was set when it was first used.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
+        monkeypatch.setattr("time.sleep", lambda seconds: None)
 
     def __exit__(self, *_):
         self.shutdown()

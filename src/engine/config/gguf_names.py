@@ -75,6 +75,7 @@ def choose_mmproj(names: Sequence[str], model: str, is_one_model: bool) -> str |
     """Return the mmproj of `model`, beside it or in a folder above.
 
     It must have the model's name, unless the files are all of one model: `is_one_model`, or by their names.
+    Then it may have no name. If both say so, and there is no other mmproj, it may have any.
     """
     candidates = []
     for name in sorted(names):
@@ -82,10 +83,11 @@ def choose_mmproj(names: Sequence[str], model: str, is_one_model: bool) -> str |
         if is_mmproj(name) and is_in_reach:
             candidates.append(name)
     found = [name for name in candidates if _model_name(name) == _model_name(model)]
-    if not found and is_one_model:
-        found = candidates
-    elif not found and len(set(map(_model_name, models_among(names)))) == 1:
+    has_one_name = len(set(map(_model_name, models_among(names)))) == 1
+    if not found and (is_one_model or has_one_name):
         found = [name for name in candidates if _model_name(name) in ("", "model")]
+    if not found and is_one_model and has_one_name and len(set(map(_model_name, candidates))) == 1:
+        found = candidates
     by_type = (_tagged(found, tag) for tag in _MMPROJ_TAGS)
     best = next(filter(None, by_type), found)
     return best[0] if best else None

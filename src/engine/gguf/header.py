@@ -11,6 +11,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueTy
 from despina.errors import LoadError, describe
 
 _ARRAY_START = struct.Struct("<IQ")  # the items' type, and their number
+_MAX_AXES = 4
 _LENGTH = struct.Struct("<Q")  # of a string
 
 
@@ -99,6 +100,19 @@ class _Reader(GGUFReader):
             end = start + items.nbytes
         return end - orig_offs, [items], [0], [GGUFValueType.ARRAY]
 
+    def _get_str(self, offset: int) -> Any:
+        length, data = super()._get_str(offset)
+        if len(data) < length[0]:
+            raise EOFError("a string passes the file's end")
+        return length, data
+
+    def _get_tensor_info_field(self, orig_offs: int) -> ReaderField:
+        field = super()._get_tensor_info_field(orig_offs)
+        _, _, _, sizes, *_ = field.parts
+        if not 0 < len(sizes) <= _MAX_AXES:
+            raise ValueError(f"a tensor cannot have {len(sizes)} axes")
+        return field
+
     def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
         """Only note the tensors, so that a header can be read before the rest of its file is there."""
         self.tensor_fields = fields
@@ -112,7 +126,7 @@ def _tensor_of(field: ReaderField, path: Path, data_offset: int) -> GgufTensor:
         cause = f"its tensor {field.name} has the type number {type_number}, which is not supported"
         raise LoadError(cause) from None
     block_size, _ = GGML_QUANT_SIZES[tensor_type]
-    if not sizes or not all(sizes) or sizes[0] % block_size:
+    if not all(sizes) or sizes[0] % block_size:
         raise ValueError(f"the tensor {field.name} cannot have the sizes {sizes} in {tensor_type.name}")
     return GgufTensor(field.name, tensor_type.name, tuple(reversed(sizes)), path, data_offset + offset)
 

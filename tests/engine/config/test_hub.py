@@ -3,7 +3,6 @@ import json
 import threading
 from contextlib import nullcontext
 
-import huggingface_hub
 import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from transformers import AutoTokenizer
@@ -60,15 +59,7 @@ def load(settings=None, **values):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with Hub() as hub:
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
-        # transformers keeps a client, with the endpoint that was set when it was first used.
-        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
-        monkeypatch.setattr("time.sleep", lambda seconds: None)
+        hub.stand_in(monkeypatch, tmp_path / "cache")
         hub.push(NAME, version(1))
         yield hub
 

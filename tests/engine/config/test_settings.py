@@ -3,7 +3,6 @@ import json
 import pytest
 
 from despina import LoadError
-from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings, parse_settings, read_model_json
 from despina.engine.config.vllm_settings import FIXED_KEYS, IGNORED_KEYS, TRANSLATED_KEYS
 
@@ -41,7 +40,7 @@ def test_harmless_vllm_keys_are_accepted_with_one_log_line(caplog):
     [
         ({"model": None}, "`model` is missing"),
         ({"max_modle_len": 5}, "unknown key `max_modle_len`; did you mean `max_model_len`"),
-        ({"quantization": "gguf"}, "`quantization` cannot be 'gguf'"),
+        ({"quantization": "bitsandbytes"}, "`quantization` cannot be 'bitsandbytes'"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "`kv_cache_dtype` cannot be 'fp8_e5m2'"),
         ({"pipeline_parallel_size": 2}, "`pipeline_parallel_size` cannot be 2: use `tensor_parallel_size`"),
         ({"allowed_media_domains": ["https://localhost"]}, "`allowed_media_domains` cannot be"),
@@ -102,15 +101,6 @@ def test_one_load_names_all_bad_keys_and_no_secret():
     with pytest.raises(LoadError) as raised:
         parse_settings({"model": "m", **bad})
     assert all(f"`{key}`" in str(raised.value) for key in bad) and "hf_secret" not in str(raised.value)
-
-
-@pytest.mark.parametrize("name", ["/models/a.Q4_K_M.gguf", "org/name-GGUF:Q4_K_M", "a folder"])
-def test_gguf_is_refused_as_gguf(name, tmp_path):
-    (tmp_path / "weights.gguf").touch()
-    with pytest.raises(LoadError, match="is in GGUF"):
-        Checkpoint.open(
-            parse_settings({"model": str(tmp_path) if name == "a folder" else name})
-        ).read_config()
 
 
 def test_a_relative_path_is_tried_beside_the_file_first(tmp_path):
