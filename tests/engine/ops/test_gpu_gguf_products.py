@@ -11,6 +11,7 @@ from despina.engine.ops.cuda import packing, tiling
 from despina.engine.ops.cuda.kernels import KERNEL_OPS
 from despina.engine.ops.cuda.quantized import dequantize
 from despina.engine.ops.interface import ExpertWeights, Gate
+from despina.engine.quantization.gguf_blocks import in_common_form
 from tests.engine.ops.test_gpu_products import DTYPE, EPSILON, assert_near, check_product, draw
 from tests.support.gguf_forms import GGUF_FORMS, random_gguf_weight
 from tests.support.quantized_forms import random_weight
@@ -80,6 +81,13 @@ def test_so_it_is_in_a_ranks_columns(name, start, end):
     whole = with_any_factors(random_gguf_weight(name, 40, 512))
     expected = whole.dequantize(DTYPE)[:, start:end]
     assert torch.equal(unpacked(whole.columns(start, end), DTYPE), expected)
+
+
+@pytest.mark.parametrize(("name", "partner"), [("Q3_K", "Q4_K"), ("Q5_0", "Q6_K"), ("IQ4_NL", "Q4_K")])
+def test_so_it_is_in_the_form_that_two_types_share(name, partner):
+    """That has float32 scales. The first has offsets too, and the last has them with codes of 8 bits."""
+    weight = with_any_factors(random_gguf_weight(name, 40, 512))
+    assert torch.equal(unpacked(in_common_form(weight, [name, partner]), DTYPE), weight.dequantize(DTYPE))
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q5_K"])
@@ -165,3 +173,5 @@ def test_a_form_that_the_planes_cannot_hold_is_refused():
         packing.pack_weight(replace(weight, scales=weight.scales + 16))
     with pytest.raises(ValueError, match="no layout"):
         packing.pack_weight(replace(weight, super_scales=weight.super_scales.float()))
+    with pytest.raises(ValueError, match="rotated"):
+        packing.pack_weight(replace(weight, is_rotated=True))

@@ -134,6 +134,8 @@ def _pack_in_planes(weight: QuantizedWeight) -> PackedWeight:
 
 def pack_weight(weight: QuantizedWeight) -> PackedWeight:
     """Lay `weight` out anew, and leave it as it is. The result holds nothing that it has replaced."""
+    if weight.is_rotated:
+        raise ValueError("the GPU's kernels do not read a rotated matrix")
     if needs_planes(weight):
         return _pack_in_planes(weight)
     scales = weight.scales

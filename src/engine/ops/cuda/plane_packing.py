@@ -17,6 +17,7 @@ PLANE_BITS = {
     "int4": (4, 0),
     "int5": (4, 1),
     "int6": (4, 2),
+    "int8": (8, 0),
     "nl4": (4, 0),
 }
 MIN_STEP = 128  # columns, in a kernel's loop: in a plane of one bit, these fill a word for each thread
@@ -30,8 +31,9 @@ class PlaneLayout(NamedTuple):
     high_bits: int  # 0 without a second plane
     zero_point: int
     has_offsets: bool
-    factor_span: int  # the columns that share a float16 factor: a super-group, or else a group
-    pairs_factors: bool  # two neighbours share a word, where else a scale's and an offset's do
+    factor_span: int  # the columns that share a factor: a super-group, or else a group
+    factor_bits: int  # 16, or 32 where matrices of several types have been given one form
+    pairs_factors: bool  # two neighbours share a word. If not, a scale's is followed by its offset's
     integer_bits: int  # of the integer scales and offsets, or 0
 
 
@@ -88,6 +90,8 @@ def _code_plane(weight: QuantizedWeight, first_bit: int, bits: int, run_length: 
     for start in range(0, height, step):
         rows = slice(start, start + step)
         codes = weight.map_rows(itemgetter(rows)).unpacked()
+        if weight.kind == "int8":
+            codes = codes.view(torch.uint8) ^ 128
         fields = (codes >> first_bit) & ((1 << bits) - 1)
         plane[rows] = _plane(fields, bits, run_length)
     return plane
@@ -98,13 +102,15 @@ def _interleave(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _factor_words(scales: Tensor, offsets: Tensor | None, layout: PlaneLayout) -> Tensor:
-    if layout.pairs_factors:
-        halves = _pad_rows(scales, 2).contiguous()
-    elif offsets is None:
-        halves = _interleave(scales, torch.zeros_like(scales))
+    if offsets is not None:
+        factors = _interleave(scales, offsets)
+    elif layout.pairs_factors:
+        factors = _pad_rows(scales, 2).contiguous()
+    elif layout.factor_bits == 16:
+        factors = _interleave(scales, torch.zeros_like(scales))
     else:
-        halves = _interleave(scales, offsets)
-    return halves.view(torch.int32).T.contiguous()
+        factors = scales.contiguous()
+    return factors.view(torch.int32).T.contiguous()
 
 
 def _integer_words(scales: Tensor, offsets: Tensor | None, bits: int) -> Tensor:
@@ -121,7 +127,7 @@ def _integer_words(scales: Tensor, offsets: Tensor | None, bits: int) -> Tensor:
     return _fill_words(by_word, bits).T.contiguous()
 
 
-def _layout_of(weight: QuantizedWeight) -> PlaneLayout:
+def _layout_of(weight: QuantizedWeight, factor_bits: int) -> PlaneLayout:
     has_offsets = weight.offsets is not None
     if weight.super_scales is None:
         factor_span = weight.group_size
@@ -136,7 +142,8 @@ def _layout_of(weight: QuantizedWeight) -> PlaneLayout:
         zero_point=128 if weight.kind == "nl4" else weight.usual_zero,  # the kernel's table has 128 added
         has_offsets=has_offsets,
         factor_span=factor_span,
-        pairs_factors=not has_offsets and factor_span <= _MAX_PAIRED_SPAN,
+        factor_bits=factor_bits,
+        pairs_factors=factor_bits == 16 and not has_offsets and factor_span <= _MAX_PAIRED_SPAN,
         integer_bits=integer_bits,
     )
 
@@ -148,14 +155,15 @@ def pack_planes(weight: QuantizedWeight, run_length: int) -> Planes:
     if weight.super_scales is not None:
         scales = weight.super_scales
         offsets = weight.super_offsets
+    factor_dtypes = (torch.float16, torch.float32) if weight.super_scales is None else (torch.float16,)
     has_plain_codes = weight.kind in PLANE_BITS and weight.zeros is None
     has_small_groups = weight.scales is not None and weight.group_size <= 32
-    has_float16_factors = scales is not None and scales.dtype == torch.float16
-    if not (has_plain_codes and has_small_groups and has_float16_factors):
+    has_known_factors = scales is not None and scales.dtype in factor_dtypes
+    if not (has_plain_codes and has_small_groups and has_known_factors):
         raise ValueError(f"no GGUF type has the form {weight.form}, so the GPU has no layout for it")
     assert scales is not None and weight.scales is not None
 
-    layout = _layout_of(weight)
+    layout = _layout_of(weight, factor_bits=8 * scales.element_size())
     high_codes = None
     if layout.high_bits:
         high_codes = _code_plane(weight, layout.low_bits, layout.high_bits, run_length)

@@ -137,7 +137,14 @@ def _load_scales(
     ROWS: tl.constexpr = rows.shape[0]
     GROUPS: tl.constexpr = INPUTS // GROUP
     SPAN: tl.constexpr = LAYOUT.factor_span
-    if LAYOUT.pairs_factors:
+    if LAYOUT.factor_bits == 32 and LAYOUT.has_offsets:
+        words = load_words(factors, rows, start, in_size, height, SPAN // 2, INPUTS)
+        by_span = tl.reshape(words, [ROWS, INPUTS // SPAN, 2])
+        scales, offsets = tl.split(by_span.to(tl.float32, bitcast=True))
+    elif LAYOUT.factor_bits == 32:
+        words = load_words(factors, rows, start, in_size, height, SPAN, INPUTS)
+        scales = words.to(tl.float32, bitcast=True)
+    elif LAYOUT.pairs_factors:
         words = load_words(factors, rows, start, in_size, height, 2 * SPAN, INPUTS)
         by_word = split_halves(words, tl.float16).to(tl.float32)
         scales = tl.reshape(by_word, [ROWS, INPUTS // SPAN])
@@ -190,6 +197,8 @@ def load_planes(
     # This undoes the dealing of the codes to four threads. It only renames registers.
     by_thread = tl.reshape(_small_floats(words), [ROWS, INPUTS // 16, 4, 4 // RUN_LENGTH, RUN_LENGTH])
     small_codes = tl.reshape(tl.permute(by_thread, [0, 1, 3, 2, 4]), [ROWS, INPUTS])
+    if KIND == "int8":  # whose plane has 128 added
+        small_codes -= 128 / _SUBNORMAL_GAP
     scales, offsets = _load_scales(
         factors, integer_scales, first_row + rows, start, in_size, height, GROUP, LAYOUT, INPUTS
     )
