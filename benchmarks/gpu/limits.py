@@ -93,14 +93,13 @@ def start_core(settings: Settings) -> EngineCore:
 
 
 def load_core(name: str, scratch: Path, is_tiny: bool, num_blocks: int, **more: object) -> EngineCore:
-    settings = Settings(
-        model=str(write_checkpoint(name, scratch, is_tiny)),
-        load_format="dummy",
-        max_num_seqs=64,
-        num_gpu_blocks_override=512 if is_tiny else num_blocks,
-        **more,
-    )
-    return start_core(settings)
+    usual = {
+        "model": str(write_checkpoint(name, scratch, is_tiny)),
+        "load_format": "dummy",
+        "max_num_seqs": 64,
+        "num_gpu_blocks_override": 512 if is_tiny else num_blocks,
+    }
+    return start_core(Settings(**usual | more))
 
 
 def run(report: Report, scratch: Path) -> None:

@@ -28,7 +28,7 @@ EXPERTS = {
     ("gpt-oss-120b", "MXFP4"): ExpertSizes(count=128, top_k=4, hidden_size=2880, mlp_size=2880),
 }
 _TINY_EXPERTS = ExpertSizes(count=4, top_k=2, hidden_size=256, mlp_size=128)
-_PAST_THE_CACHE = 200 << 20  # bytes: four times an H100's L2
+PAST_THE_CACHE = 200 << 20  # bytes: four times an H100's L2
 _TOLERANCE = 0.1  # experts round their inputs to FP8 twice, and lose about 3% each time
 
 
@@ -107,7 +107,7 @@ def measure_peer(report: Report, peer: str, pack: Callable, race: Race) -> None:
 def _linear_races(report: Report, ops: Ops) -> list[Race]:
     shapes = {"qkv": (128, 256)} if report.is_tiny else LLAMA_SHAPES
     row_counts = [1, 20] if report.is_tiny else [1, 64, 256, 4096]
-    total_bytes = 1 << 16 if report.is_tiny else _PAST_THE_CACHE
+    total_bytes = 1 << 16 if report.is_tiny else PAST_THE_CACHE
     races = []
     for form in LINEAR_FORMS:
         for layer, shape in shapes.items():

@@ -17,7 +17,7 @@ from ci.gpu_check.results import LOG_VARIABLE
 _PR_SET_PDEATHSIG = 1
 _AGAINST_GENERATE = ("llama", "paligemma", "pixtral", "fuyu", "mllama")
 _TARGETS = ("attention", "latent", "limits", "tower", "stall", "experts", "quantized", "speculation")
-_QUANTIZED = ("qwen3_5", "gpt_oss", "gemma4", "products")
+_QUANTIZED = ("qwen3_5", "gpt_oss", "gemma4", "products", "gguf")
 GROUPS = {
     # Correctness from end to end and of each kernel, then every figure of the target table.
     "first": ("serve", "kernels", *_TARGETS),

@@ -9,9 +9,19 @@ from pathlib import Path
 
 from ci.gpu_check.environment import ROOT
 
-# Each is imported by this name. They go without their own dependencies: soxr's is NumPy, which torch's
-# images have, and num2words needs docopt, which has no wheel, only for its command line.
-PACKAGES = ("av", "cachetools", "llguidance", "msgspec", "num2words", "psutil", "pytest_reportlog", "soxr")
+# Each is imported by this name. They go without their own dependencies: soxr and gguf need NumPy and
+# PyYAML, as transformers does, and num2words needs docopt, which has no wheel, only for its command line.
+PACKAGES = (
+    "av",
+    "cachetools",
+    "gguf",
+    "llguidance",
+    "msgspec",
+    "num2words",
+    "psutil",
+    "pytest_reportlog",
+    "soxr",
+)
 MAX_BYTES = 60 << 20
 _PYTHONS = ("3.11", "3.12")
 # pip matches a manylinux_2_N tag exactly. It prefers the earlier ones, so the oldest glibc comes first.
