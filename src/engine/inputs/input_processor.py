@@ -25,6 +25,7 @@ from despina.engine.scheduler.limits import Ready
 from despina.errors import ContextOverflow, InvalidRequest, UnknownLoRA
 
 _RAW_PROMPT_MAX_TOKENS = 16  # vLLM's default
+_PREDICTED_CHARACTERS_PER_TOKEN = 8  # of a longer `prediction` than the context holds, the rest is not read
 CHILD_BITS = 32  # the low bits of a request id, which number a parent's children. The rest is the parent's id
 
 
@@ -112,7 +113,8 @@ class InputProcessor:
             salt = os.urandom(16)
         prediction: tuple[int, ...] = ()
         if core.speculates and params.prediction:
-            predicted_ids = tokenizer.encode(params.prediction, add_special_tokens=False)
+            usable_text = params.prediction[: _PREDICTED_CHARACTERS_PER_TOKEN * context_length]
+            predicted_ids = tokenizer.encode(usable_text, add_special_tokens=False)
             prediction = tuple(predicted_ids[:context_length])
         # The cache serves a transcription, whose many windows have the same processors.
         processors_for: Callable[..., LogitsProcessors | None]
