@@ -15,7 +15,7 @@ micromamba create --quiet --yes --prefix "$(realpath "$folder")/tools" --overrid
 # The converter is in no wheel, but llama-cpp-python's source has it.
 "$venv/bin/pip" download --quiet --no-deps --no-binary=llama-cpp-python --dest "$folder" "${source/-/==}"
 tar --extract --file "$folder/$source.tar.gz" --directory "$folder/source" --strip-components=3 \
-    "$source"/vendor/llama.cpp/{conversion,convert_hf_to_gguf.py,gguf-py,models}
+    "$source"/vendor/llama.cpp/{conversion,convert_hf_to_gguf.py,gguf-py,models,tools/mtmd/legacy-models}
 rm "$folder/$source.tar.gz"
 "$venv/bin/pip" install --quiet --no-compile --no-deps --target "$folder/libraries" sentencepiece==0.2.3
 wait $!

@@ -20,6 +20,7 @@ PROJECTORS: dict[str, type[Projector]] = {
 }
 # These describe the whole model, and transformers looks for them outside `text_config`.
 _OUTER_KEYS = ("dtype", "tie_word_embeddings", "transformers_version", "quantization_config")
+_NOT_INNER_KEYS = ("architectures", "quantization_config")
 
 
 def _projector_type(mmproj: GgufFile) -> str | None:
@@ -64,9 +65,8 @@ def vision_files(mmproj: GgufFile, model: GgufFile, text_config: Config) -> dict
     _check_pair(projector, model, text_config)
     vocabulary = Vocabulary(model.metadata)
     outer = {key: text_config[key] for key in _OUTER_KEYS if key in text_config}
-    inner = {key: text_config[key] for key in text_config.keys() - {"architectures", "quantization_config"}}
+    inner = {key: value for key, value in text_config.items() if key not in _NOT_INNER_KEYS}
     config = outer | {"text_config": inner} | projector.config(model, inner, vocabulary)
-    projector.weights()  # which refuses a tensor that it does not know
     return {"config.json": config, **projector.processor_files(vocabulary)}
 
 

@@ -14,6 +14,7 @@ _BOUNDARY_TOKENS = 32  # the most tokens that cutting a text into two chunks can
 _CHARACTERS_PER_TOKEN = 4  # in a usual text
 # The setting that limits each of these sampling parameters.
 _PARAMETER_LIMITS = {"n": "max_n", "logprobs": "max_logprobs", "prompt_logprobs": "max_logprobs"}
+_MMPROJ_HINT = "; a vision model in GGUF needs its mmproj file, beside it or named by the setting `mmproj`"
 
 
 def check_length(num_tokens: int, context_length: int, is_partial: bool = False) -> None:
@@ -55,6 +56,8 @@ class PromptLimits:
         self.vocab_size = family.num_token_ids
         # The most items in a prompt, for each modality that the model takes.
         self.media = {modality: settings.media_limit(modality) for modality in _modalities(family)}
+        gguf = family.checkpoint.gguf
+        self._lacks_mmproj = gguf is not None and gguf.mmproj is None
 
     def check_params(self, params: SamplingParams) -> None:
         for name, setting in _PARAMETER_LIMITS.items():
@@ -80,7 +83,8 @@ class PromptLimits:
                 raise InvalidRequest(closed_inputs[modality])
             limit = self.media.get(modality)
             if not limit:
-                raise InvalidRequest(f"this model takes no `{modality}` input")
+                hint = _MMPROJ_HINT if self._lacks_mmproj and modality != "audio" else ""
+                raise InvalidRequest(f"this model takes no `{modality}` input{hint}")
             if count > limit:
                 raise InvalidRequest(
                     f"`{modality}` has {count} items, but `limit_mm_per_prompt` allows {limit}"

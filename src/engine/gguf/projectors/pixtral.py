@@ -40,9 +40,12 @@ class Pixtral(Projector):
         "mm.2": f"{_PROJECTOR}.linear_2",
     }
 
-    def config(self, model: GgufFile, text_config: Config, vocabulary: Vocabulary) -> Config:
+    def __init__(self, file: GgufFile) -> None:
+        super().__init__(file)
         if "mm.patch_merger.weight" in self.file.tensors:
             raise self.refusal("merges patches, as Mistral Small 3.1 does")
+
+    def config(self, model: GgufFile, text_config: Config, vocabulary: Vocabulary) -> Config:
         self.token_id(vocabulary, "[IMG_BREAK]")
         self.token_id(vocabulary, "[IMG_END]")
         return {

@@ -168,15 +168,18 @@ class Llava(_Vit):
         "mm.2": f"{_PROJECTOR}.linear_2",
     }
 
+    def __init__(self, file: GgufFile) -> None:
+        super().__init__(file)
+        if self.get("image_grid_pinpoints") or "model.image_newline" in self.file.tensors:
+            raise self.refusal("cuts images into tiles, as LLaVA 1.6 does")
+        if "v.class_embd" not in self.file.tensors or "v.post_ln.weight" in self.file.tensors:
+            raise self.refusal("has LLaVA's projector after a tower other than CLIP's")
+
     def _placeholder(self, vocabulary: Vocabulary) -> str:
         """LLaVA's own checkpoints have no token for an image, so the unknown token stands in."""
         return "<image>" if "<image>" in vocabulary.ids else "<unk>"
 
     def config(self, model: GgufFile, text_config: Config, vocabulary: Vocabulary) -> Config:
-        if self.get("image_grid_pinpoints") or "model.image_newline" in self.file.tensors:
-            raise self.refusal("cuts images into tiles, as LLaVA 1.6 does")
-        if "v.class_embd" not in self.file.tensors or "v.post_ln.weight" in self.file.tensors:
-            raise self.refusal("has LLaVA's projector after a tower other than CLIP's")
         return {
             "architectures": ["LlavaForConditionalGeneration"],
             "model_type": "llava",
