@@ -10,7 +10,7 @@ from despina import LoadError
 from despina.engine.config.settings import parse_settings, read_model_json
 from despina.engine.request import Prompt, Request, Sampling
 from tests.support.adapters import adapted_oracle
-from tests.support.speculation import assert_same, load_core, run
+from tests.support.speculation import Scripted, assert_same, load_core, run
 
 REQUESTS = [Request(at, Prompt([5, 6, at]), 30, Sampling(at / 2, seed=at, num_logprobs=1)) for at in range(3)]
 
@@ -140,3 +140,17 @@ def test_the_two_pools_share_the_memory(tiny):
     pools = core.runner.pool, core.speculator.drafter.runner.pool
     assert pools[0].num_blocks == pools[1].num_blocks
     assert 0.95 * 2**20 < sum(pool.num_blocks * pool.layout.bytes_per_block for pool in pools) <= 2**20
+
+
+@pytest.mark.parametrize("name", ["nemotron_h", "glm_moe_dsa"])
+def test_a_cpu_replays_proposals_with_recurrent_states_and_with_an_indexer(name, tiny):
+    core, calls = load_core(tiny(name), {"method": "ngram"}), []
+    speculator, core.speculator = core.speculator, None
+    expected = run(core, REQUESTS)
+    speculator._proposers = [Scripted(expected)]
+    core.speculator = speculator
+    core.runner.model.decoder.register_forward_hook(lambda *_: calls.append(1))
+    for id_, answer in run(core, REQUESTS).items():
+        assert_same(answer, expected[id_])
+    assert 0 < core.scheduler.counts.num_accepted_tokens < core.scheduler.counts.num_draft_tokens
+    assert len(calls) <= 1  # the prompts
