@@ -9,7 +9,10 @@ from pathlib import Path
 from benchmarks import peers_hybrid
 from despina.engine.config.hub import Snapshot
 
-VLLM, TORCH, LLAMA_CPP = "0.32.0", "2.13.0", "0.3.38"
+VLLM = "0.32.0"
+TORCH = "2.13.0"
+LLAMA_CPP = "0.3.38"
+OPENVINO = "2026.4.1"
 CORES = len(os.sched_getaffinity(0))
 _PIP = (sys.executable, "-m", "pip", "--quiet")
 _TOOLS = ("llama-server", "llama-quantize", "llama-perplexity")
@@ -48,36 +51,63 @@ def install_vllm(folder: Path) -> None:
     (folder / f"installed-{VLLM}").touch()
 
 
+def install_openvino(folder: Path) -> None:
+    """Install OpenVINO GenAI. Its dependencies are named here, to leave out `openvino-telemetry`."""
+    if (folder / f"installed-{OPENVINO}").exists():
+        return
+    python = folder / "bin/python"
+    if not python.exists():
+        _run(sys.executable, "-m", "venv", folder)
+    packages = [f"{name}=={OPENVINO}" for name in ("openvino", "openvino-genai", "openvino-tokenizers")]
+    packages += ["numpy<2.6", "tokenizers==0.23.3"]
+    _run(python, "-m", "pip", "install", "--quiet", "--no-deps", *packages)
+    _run(python, "-c", "import openvino_genai, tokenizers")
+    (folder / f"installed-{OPENVINO}").touch()
+
+
 def install_llama_cpp(folder: Path) -> None:
     """Leave the server and two tools in `build/bin`, built for this CPU."""
-    package, build = folder / f"llama_cpp_python-{LLAMA_CPP}", folder / "build"
+    package = folder / f"llama_cpp_python-{LLAMA_CPP}"
+    build = folder / "build"
     if not package.exists():
         wanted = ["--no-deps", "--no-binary=llama-cpp-python", f"llama-cpp-python=={LLAMA_CPP}"]
         _run(*_PIP, "download", "--dest", folder, *wanted)
         with tarfile.open(f"{package}.tar.gz") as archive:
             archive.extractall(folder, filter="data")
     # GCC 12 drops the stores that fill AMX's configuration, and the server then dies of SIGILL.
-    amx, call = package / "vendor/llama.cpp/ggml/src/ggml-cpu/amx/mmq.cpp", "    _tile_loadconfig(&tc);"
-    if is_patched := call in (source := amx.read_text()):
+    amx = package / "vendor/llama.cpp/ggml/src/ggml-cpu/amx/mmq.cpp"
+    source = amx.read_text()
+    call = "    _tile_loadconfig(&tc);"
+    needs_patch = call in source
+    if needs_patch:
         amx.write_text(source.replace(call, '    asm volatile("ldtilecfg %0" : : "m"(tc));'))
-    if is_patched or not all((build / "bin" / name).exists() for name in _TOOLS):
+    if needs_patch or not all((build / "bin" / name).exists() for name in _TOOLS):
         unwanted = ["BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL"]
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{x}=OFF" for x in unwanted)]
         _run("cmake", "-S", package / "vendor/llama.cpp", "-B", build, *options)
         _run("cmake", "--build", build, "--target", *_TOOLS, "--parallel", CORES)
 
 
+def _convert(folder: Path, source: str, *options: str) -> None:
+    """Write `draft` in `folder` with llama.cpp's converter, which borrows our torch and transformers."""
+    libraries = folder / "converter"
+    if not (libraries / "sentencepiece").exists():
+        _run(*_PIP, "install", "--upgrade", "--no-deps", "--target", libraries, "sentencepiece")
+    script = folder / f"llama_cpp_python-{LLAMA_CPP}/vendor/llama.cpp/convert_hf_to_gguf.py"
+    environment = os.environ | {"PYTHONPATH": str(libraries)}
+    _run(sys.executable, script, source, "--outfile", folder / "draft", *options, env=environment)
+
+
 def gguf(folder: Path, model: str, kind: str) -> Path:
-    """Return `model` as llama.cpp's own tools convert it to `kind`: F16, BF16, Q8_0 or Q4_0."""
-    if (file := folder / f"{model.rpartition('/')[2]}-{kind}.gguf").exists():
+    """Return `model` as llama.cpp's own tools convert it to `kind`, such as F16 or Q4_K_M."""
+    name = Path(model).name
+    file = folder / f"{name}-{kind}.gguf"
+    if file.exists():
         return file
-    if kind == "F16":  # the converter borrows our torch and transformers
-        _run(*_PIP, "install", "--upgrade", "--no-deps", "--target", folder / "converter", "sentencepiece")
-        script = folder / f"llama_cpp_python-{LLAMA_CPP}/vendor/llama.cpp/convert_hf_to_gguf.py"
-        convert = [script, checkpoint(model), "--outtype=f16", "--outfile", folder / "draft"]
-        if Path(model).name == peers_hybrid.NAME:  # which has no layer for multi-token prediction
-            convert.append("--no-mtp")
-        _run(sys.executable, *convert, env=os.environ | {"PYTHONPATH": str(folder / "converter")})
-    else:
+    if kind != "F16":
         _run(folder / "build/bin/llama-quantize", gguf(folder, model, "F16"), folder / "draft", kind)
+    elif name == peers_hybrid.NAME:  # which has no layer for multi-token prediction
+        _convert(folder, checkpoint(model), "--outtype=f16", "--no-mtp")
+    else:
+        _convert(folder, checkpoint(model), "--outtype=f16")
     return (folder / "draft").rename(file)

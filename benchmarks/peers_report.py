@@ -2,93 +2,133 @@
 
 from pathlib import Path
 
-LABELS = {
-    "one-stream": "One stream, tok/s",
-    "32-streams": "32 streams, tok/s",
-    "prefill": "Prefill of 1,000, tok/s",
-    "new-image": "New images a second",
-    "start": "Start, s",
-    "pss": "GiB (PSS)",
-    "rss": "GiB (RSS)",
-}
-RACES = list(LABELS)[:4]
-# Ours: the peers whose best counts, the target, the bytes for each weight, and the arithmetic.
-TARGETS = {
-    "despina": (("vllm", "llama.cpp:F16", "llama.cpp:BF16"), 1.0, 2, ("float32", "bfloat16")),
-    "despina:int8": (("vllm", "llama.cpp:Q8_0"), 1.1, 1, ("int8",)),
-    "despina:int4": (("llama.cpp:Q4_0",), 1.0, 19 / 32, ("int8",)),
-}
-TITLES = {"135M": "SmolLM2-135M", "1.7B": "SmolLM2-1.7B", "hybrid": "Qwen3.5-0.8B"}
-# In the layers, and in the head.
-WEIGHTS = {"135M": (106.2e6, 28.3e6), "1.7B": (1610.6e6, 100.7e6), "hybrid": (498.1e6, 254.3e6)}
+from benchmarks.peers_engines import BYTES_PER_WEIGHT, Engine
+from benchmarks.peers_models import MODELS, Model
+from benchmarks.peers_record import Record, Results
+from benchmarks.peers_rows import ROWS
+
+_WEIGHINGS = {"start": "Start, s", "memory": "GiB", "beyond-kv": "GiB beyond the KV in use"}
+_LABELS = {name: row.label for name, row in ROWS.items()} | _WEIGHINGS
+_PLOTTED_ROWS = ("one-stream", "32-streams", "prefill")
+_BASES = {"turns": "", "trials": ", in trials", "heats": ", in another heat"}
+_START_TARGET = 1.3
 
 
-def _table(lines: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [lines[0], ["---"] * len(lines[0]), *lines[1:]])
+def _table(header: list[str], lines: list[list[str]]) -> str:
+    rule = ["---"] * len(header)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *lines])
 
 
-def _ratio(row: str, by_engine: dict[str, float], ours: str) -> str:
-    peers, target, *_ = TARGETS[ours]
-    if ours not in by_engine or not (best := max(by_engine.get(peer, 0) for peer in peers)):
+def _three_digits(figure: float) -> str:
+    rounded = float(f"{figure:.3g}")
+    return f"{rounded:,g}"
+
+
+def _figure_cell(results: Results, row: str, engine: Engine) -> str:
+    figure = results.figure(row, engine)
+    if figure is not None:
+        return _three_digits(figure)
+    trial = results.trial(row, engine)
+    return f"({_three_digits(trial)} in its trial)" if trial else ""
+
+
+def _figure_table(model: Model, results: Results) -> str:
+    rows = [row for row in _LABELS if results.engines(row)]
+    lines = []
+    for engine in results.engines():
+        lines.append([str(engine), *(_figure_cell(results, row, engine) for row in rows)])
+    return _table([model.title, *(_LABELS[row] for row in rows)], lines)
+
+
+def _ratio_cell(results: Results, row: str, ours: Engine) -> str:
+    ratio = results.ratio(row, ours)
+    if not ratio:
         return ""
-    lacking = [peer for peer in peers if peer not in by_engine and (peer == "vllm" or row != "new-image")]
-    ratio, note = by_engine[ours] / best, f" (without {', '.join(lacking)})" if lacking else ""
-    return f"{ratio:.2f}{note if ratio >= target else ' (missed)'}"
+    has_target = not ROWS[row].prompts
+    verdict = " missed" if has_target and ratio.value < ours.target else ""
+    return f"{ratio.value:.2f}{verdict} ({ratio.peer}{_BASES[ratio.basis]})"
 
 
-def _limits(record: dict, size: str, ours: str) -> dict[str, float]:
+def _ratio_table(results: Results) -> str:
+    rows = [row for row in ROWS if results.engines(row)]
+    lines = []
+    for engine in results.engines():
+        if engine.is_ours:
+            ratios = [_ratio_cell(results, row, engine) for row in rows]
+            lines.append([str(engine), str(engine.target), *ratios])
+    return _table(["Over the best peer", "Target", *rows], lines)
+
+
+def _limits(record: Record, model: Model, ours: Engine) -> dict[str, float]:
     """Return the tokens a second that the weights' bytes, or the layers' products alone, would allow."""
-    (layers, head), (*_, size_of_weight, precisions) = WEIGHTS[size], TARGETS[ours]
-    rate = max(record["rates"][name] for name in precisions)
-    num_bytes = layers * size_of_weight + head * max(size_of_weight, 1)
-    # With 32 streams, each output token has about one prompt token beside it.
+    if ours.weights:
+        rate = record.rates["int8"]
+    elif ours.is_float32:
+        rate = record.rates["float32"]
+    else:
+        rate = max(record.rates["float32"], record.rates["bfloat16"])
+    bytes_per_weight = BYTES_PER_WEIGHT[ours.weights]
+    num_bytes = model.layer_weights * bytes_per_weight + model.head_weights * max(bytes_per_weight, 1)
     return {
-        "one-stream": record["bandwidth"] / num_bytes,
-        "32-streams": rate / (4 * layers + 2 * head),
-        "prefill": rate / (2 * layers),
+        "one-stream": record.bandwidth / num_bytes,
+        "prefill": rate / (2 * model.layer_weights),
+        # Each output token has about one prompt token beside it.
+        "32-streams": rate / (4 * model.layer_weights + 2 * model.head_weights),
     }
 
 
-def tables(record: dict) -> str:
-    rates = ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in record["rates"].items())
-    parts = [
-        f"{record['machine']}\n{record['bandwidth'] / 1e9:.1f} GB/s; billions of operations a second: {rates}"
-    ]
-    for size, figures in record["figures"].items():
-        rows = [row for row in LABELS if figures.get(row)]
-        engines = dict.fromkeys(engine for row in rows for engine in figures[row])
-        lines = [[TITLES[size], *map(LABELS.get, rows)]]
-        for engine in engines:
-            cells = (figures[row].get(engine) for row in rows)
-            lines.append([engine, *("" if one is None else f"{float(f'{one:.3g}'):,g}" for one in cells)])
-        for ours in (engine for engine in engines if engine in TARGETS):
-            ratios = (_ratio(row, figures[row], ours) if row in RACES else "" for row in rows)
-            lines.append([f"{ours} over its peers (target {TARGETS[ours][1]})", *ratios])
-            limits = {
-                row: limit
-                for row, limit in _limits(record, size, ours).items()
-                if ours in figures.get(row, ())
-            }
-            shares = (f"{figures[row][ours] / limits[row]:.0%}" if row in limits else "" for row in rows)
-            lines.append([f"{ours}, share of the limit", *shares])
-        parts.append(_table(lines))
-    return "\n\n".join(parts)
+def _limit_table(record: Record, model: Model, results: Results) -> str:
+    lines = []
+    for engine in results.engines():
+        if engine.is_ours:
+            limits = _limits(record, model, engine)
+            cells = [str(engine)]
+            for row in _PLOTTED_ROWS:
+                figure = results.figure(row, engine)
+                cells.append(f"{figure / limits[row]:.0%}" if figure else "")
+            lines.append(cells)
+    return _table(["Share of the limit", *_PLOTTED_ROWS], lines)
 
 
-def plot(record: dict, path: Path) -> None:
+def _start_line(results: Results) -> str:
+    default = results.figure("start", Engine("despina"))
+    int4 = results.figure("start", Engine("despina", "int4"))
+    if not default or not int4:
+        return ""
+    verdict = ", missed" if int4 / default > _START_TARGET else ""
+    return f"int4 starts in {int4 / default:.2f} times the default's time (target {_START_TARGET}{verdict})."
+
+
+def tables(record: Record) -> str:
+    rates = ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in record.rates.items())
+    parts = [f"{record.machine}\n{record.bandwidth / 1e9:.1f} GB/s; billions of operations a second: {rates}"]
+    for size, results in record.by_size.items():
+        parts.append(_figure_table(MODELS[size], results))
+        parts.append(_ratio_table(results))
+        parts.append(_limit_table(record, MODELS[size], results))
+        parts.append(_start_line(results))
+    for engine, cause in record.errors.items():
+        parts.append(f"{engine} failed, so the ratios may lack it: {cause}")
+    return "\n\n".join(filter(None, parts))
+
+
+def plot(record: Record, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(5 * len(record["figures"]), 6.5), layout="constrained")
-    figure.suptitle(record["machine"].partition(":")[0])
-    columns = figure.subplots(3, len(record["figures"]), squeeze=False).T
-    for column, (size, figures) in zip(columns, record["figures"].items(), strict=True):
-        for axes, row in zip(column, RACES, strict=False):
-            by_engine = figures.get(row, {})
-            colours = ["tab:blue" if engine in TARGETS else "darkgrey" for engine in by_engine]
-            axes.bar_label(
-                axes.barh(list(by_engine), list(by_engine.values()), color=colours), fmt="{:.4g}", padding=3
+    most_engines = max(len(results.engines()) for results in record.by_size.values())
+    figure = Figure(figsize=(15, len(record.by_size) * (1 + 0.22 * most_engines)), layout="constrained")
+    figure.suptitle(record.machine.partition(":")[0])
+    grid = figure.subplots(len(record.by_size), len(_PLOTTED_ROWS), squeeze=False)
+    for line, (size, results) in zip(grid, record.by_size.items(), strict=True):
+        for axes, row in zip(line, _PLOTTED_ROWS, strict=True):
+            engines = [engine for engine in results.engines(row) if results.figure(row, engine)]
+            bars = axes.barh(
+                [str(engine) for engine in engines],
+                [results.figure(row, engine) for engine in engines],
+                color=["tab:blue" if engine.is_ours else "darkgrey" for engine in engines],
             )
-            axes.set_title(f"{TITLES[size]}: {LABELS[row]}", loc="left", fontsize=10)
+            axes.bar_label(bars, fmt=_three_digits, padding=3)
+            axes.set_title(f"{MODELS[size].title}: {_LABELS[row]}", loc="left", fontsize=10)
             axes.margins(x=0.2)
             axes.invert_yaxis()
     figure.savefig(path, dpi=100)

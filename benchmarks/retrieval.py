@@ -28,7 +28,7 @@ import numpy as np
 import psutil
 
 from benchmarks.peers_install import TORCH, checkpoint
-from benchmarks.peers_servers import free_ports, server_process
+from benchmarks.peers_process import free_ports, server_process
 from tests.support.isolation import bring_up_loopback
 
 MODELS = ["sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"]
