@@ -181,7 +181,8 @@ class ModelRunner:
             if table.logits_processors:
                 start_grammars(table, decoded.req_indices)
             decoded = self._shift_hidden_states(decoded, scheduled, previous)
-            decoded, logits = self._drop_withdrawn_rows(decoded, logits)
+            if table.proposals != scheduled.proposals:
+                decoded, logits = self._drop_withdrawn_rows(decoded, logits)
 
         return self._sample(decoded, logits, failures)
 
@@ -264,7 +265,8 @@ class ModelRunner:
 
         sampled_rows = None  # stands for all the rows, in order
         num_rows = len(layout.arrays.token_ids)
-        if scheduled.proposals or len(layout.sampled_rows) < num_rows:
+        is_reordered = scheduled.proposals and (shift or len(layout.chunks) > 1)
+        if is_reordered or len(layout.sampled_rows) < num_rows:
             sampled_rows = self.transfer.upload(layout.sampled_rows)
             if shift:
                 sampled_rows = shift.correct_sampled_rows(sampled_rows)

@@ -179,11 +179,7 @@ class Speculator:
         if not 0 < num_rows < self.cost.max_rows:
             return False
         count = len(scheduled.chunks)
-        if count <= 1:
-            return True
-        seconds = self.cost.seconds_for(count)
-        one_more_row = self.cost.seconds_for(count + 1) - seconds
-        return one_more_row * count <= _FULL_LOAD * seconds
+        return count <= 1 or self.cost.row_share(count) * count <= _FULL_LOAD
 
     def _offers(
         self, ends: Mapping[Sequence, int], in_flight: Mapping[int, list[int]] | None

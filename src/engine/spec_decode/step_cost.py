@@ -57,6 +57,10 @@ class StepCost:
         """Return how long the step that is being planned takes with `num_rows`, but for its keys."""
         return self.seconds[num_rows]
 
+    def row_share(self, num_requests: int) -> float:
+        """Return what one more row costs, as a share of a step that decodes `num_requests`."""
+        return self.seconds[num_requests + 1] / self.seconds[num_requests] - 1
+
 
 class _Trial(NamedTuple):
     """Steps of one request that are timed together."""

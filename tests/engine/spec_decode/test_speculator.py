@@ -83,7 +83,7 @@ class TimedSteps:
             scheduled = SchedulerOutput(chunks=[(0, len(tokens) - 1, len(tokens))])
             num_further = len(self.speculator.propose(scheduled, {0: self.own}).get(0, ()))
             scheduled.chunks[0] = (0, len(tokens) - 1, len(tokens) + num_further)
-            self.now += 0.003 * (1 + row_cost * num_further)
+            self.now += 0.3 * (1 + row_cost * num_further)
             num_proposed += num_further
             is_copied = tokens[-1] < 999 and self.rng.random() < 0.5
             unseen = 1000 + len(tokens)
@@ -95,7 +95,7 @@ class TimedSteps:
 def test_the_default_learns_what_rows_cost_and_tries_again():
     steps = TimedSteps()
     assert steps.count_proposed(200, row_cost=0.05) > 150
-    assert steps.cost.seconds_for(2) == pytest.approx(1.05, abs=0.01)
+    assert steps.cost.row_share(1) == pytest.approx(0.05, abs=0.01)
     steps.count_proposed(50, row_cost=0.9)
     assert steps.count_proposed(200, row_cost=0.9) < 10
     steps.count_proposed(600, row_cost=0.05)
