@@ -21,9 +21,10 @@ BYTES_PER_WEIGHT = {
 _GGUF_TYPES = ("F16", "BF16", "Q8_0", "Q4_0", "Q4_K_M")
 _PEER_WEIGHTS = {"": ("", "F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
 # What a program holds beside its weights and its KV cache. Builds of llama.cpp hold next to nothing.
-_BASE_GIB = {"despina": 1.0, "vllm": 2.3, "openvino": 0.6}
+_BASE_GIB = {"despina": 1.0, "vllm": 2.3, "openvino": 0.4}
 _KV_GIB = 2
 _KV_TOKENS = 10_240
+_KV_TOKENS_IN_USE = 4096  # OpenVINO keeps no finished request
 # In the order of the heats. In each precision, the peers that tend to lead come first.
 _ENGINES = (
     "despina",
@@ -114,15 +115,24 @@ class Engine:
             return False
         return has_images or peer.precision == self.precision
 
-    def gib(self, model: Model) -> float:
+    def _copies_of_weights(self, has_bfloat16: bool) -> int:
+        """Return how many times the size of its weights' file the engine was seen to hold."""
+        widens = self.is_float32 or not has_bfloat16
+        if self.program == "openvino" and self.weights == "F16":
+            return 4 if widens else 3
+        if self.program == "openvino" or (self.program == "vllm" and widens):
+            return 2
+        return 1
+
+    def gib(self, model: Model, has_bfloat16: bool) -> float:
         """Estimate the most memory that the engine holds in a race."""
-        weight_bytes = (model.layer_weights + model.head_weights) * BYTES_PER_WEIGHT[self.weights]
-        kv_gib = min(_KV_GIB, 2 * model.kv_values * _KV_TOKENS / 2**30)
+        file_bytes = (model.layer_weights + model.head_weights) * BYTES_PER_WEIGHT[self.weights]
+        weight_gib = self._copies_of_weights(has_bfloat16) * file_bytes / 2**30
+        kv_tokens = _KV_TOKENS_IN_USE if self.program == "openvino" else _KV_TOKENS
+        kv_gib = min(_KV_GIB, 2 * model.kv_values * kv_tokens / 2**30)
         if self.program == "vllm":
             kv_gib = _KV_GIB  # it fills its pool at the start
-            if self.is_float32:
-                weight_bytes *= 2
-        return _BASE_GIB.get(self.program, 0.1) + weight_bytes / 2**30 + kv_gib
+        return _BASE_GIB.get(self.program, 0.1) + weight_gib + kv_gib
 
 
 def every_engine(has_bfloat16: bool, other_builds: Iterable[str] = ()) -> list[Engine]:
@@ -143,19 +153,19 @@ def _rivals(peer: Engine, engines: Sequence[Engine]) -> list[Engine]:
     return in_float32 if peer.is_float32 and in_float32 else rivals
 
 
-def _fill_heats(engines: Sequence[Engine], model: Model) -> list[list[Engine]]:
+def _fill_heats(engines: Sequence[Engine], model: Model, has_bfloat16: bool) -> list[list[Engine]]:
     teams = [{peer, *_rivals(peer, engines)} for peer in engines if not peer.is_ours]
     teams += [{engine} for engine in engines if not any(engine in team for team in teams)]
     heats: list[set[Engine]] = [set()]
     for team in teams:
-        needed_gib = sum(engine.gib(model) for engine in heats[-1] | team)
+        needed_gib = sum(engine.gib(model, has_bfloat16) for engine in heats[-1] | team)
         if heats[-1] and needed_gib > HEAT_GIB:
             heats.append(set())
         heats[-1] |= team
     return [sorted(heat, key=engines.index) for heat in heats]
 
 
-def heats(engines: Sequence[Engine], model: Model) -> list[list[Engine]]:
+def heats(engines: Sequence[Engine], model: Model, has_bfloat16: bool) -> list[list[Engine]]:
     """Divide `engines` into heats of like precision that fit in memory.
 
     A peer is in one heat. An engine of ours is in the heat of each of its peers.
@@ -163,4 +173,4 @@ def heats(engines: Sequence[Engine], model: Model) -> list[list[Engine]]:
     by_precision: dict[str, list[Engine]] = {}
     for engine in engines:
         by_precision.setdefault(engine.precision, []).append(engine)
-    return [heat for alike in by_precision.values() for heat in _fill_heats(alike, model)]
+    return [heat for alike in by_precision.values() for heat in _fill_heats(alike, model, has_bfloat16)]

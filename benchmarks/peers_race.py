@@ -58,9 +58,9 @@ def plan_heats(plan: Plan, size: str, has_bfloat16: bool) -> list[Heat]:
         real_rows = []  # random weights write no real text
     seeing = [engine for engine in engines if not engine.reads_gguf]
     speculating = [engine for engine in engines if _speculates(engine, has_bfloat16)]
-    planned = [Heat(text_rows, heat) for heat in heats(engines, model)]
+    planned = [Heat(text_rows, heat) for heat in heats(engines, model, has_bfloat16)]
     planned.append(Heat(image_rows, seeing))
-    planned += [Heat(real_rows, heat) for heat in heats(speculating, model)]
+    planned += [Heat(real_rows, heat) for heat in heats(speculating, model, has_bfloat16)]
     return [heat for heat in planned if heat.rows and heat.engines]
 
 

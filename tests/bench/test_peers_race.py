@@ -19,11 +19,11 @@ from despina.bench.load import Run, Trace
 @pytest.mark.parametrize("has_bfloat16", [False, True])
 def test_each_peer_takes_turns_with_us_once_in_a_heat_that_fits(size, has_bfloat16):
     engines = every_engine(has_bfloat16, other_builds=["other"])
-    planned = heats(engines, MODELS[size])
+    planned = heats(engines, MODELS[size], has_bfloat16)
     counts = Counter(engine for heat in planned for engine in heat)
     assert set(counts) == set(engines)
     for heat in planned:
-        assert sum(engine.gib(MODELS[size]) for engine in heat) <= HEAT_GIB
+        assert sum(engine.gib(MODELS[size], has_bfloat16) for engine in heat) <= HEAT_GIB
         for peer in heat:
             if not peer.is_ours:
                 assert counts[peer] == 1
