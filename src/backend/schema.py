@@ -29,6 +29,9 @@ class TensorSpec(NamedTuple):
     def as_config(self, name: str) -> dict[str, Any]:
         return {"name": name, "data_type": self.data_type, "dims": [self.size] * self.num_dims}
 
+    def as_text(self, name: str) -> str:
+        return f'name: "{name}" data_type: {self.data_type} dims: {[self.size] * self.num_dims}'
+
 
 def _spec_of(output: Declaration) -> TensorSpec:
     data_type = _DATA_TYPES.get(output.type, "TYPE_STRING")
@@ -58,13 +61,30 @@ INPUTS = {
 OUTPUTS = {name: _spec_of(output) for name, output in declarations.OUTPUTS.items()}
 
 
+def declared_tensors() -> str:
+    """Return the lines of a config.pbtxt that `complete` would add to a bare one."""
+    closed = _closed_inputs()
+    lines = ["model_transaction_policy { decoupled: true }"]
+    for name, spec in INPUTS.items():
+        if name not in closed:
+            lines.append(f"input {{ {spec.as_text(name)} optional: true }}")
+    for name, spec in OUTPUTS.items():
+        lines.append(f"output {{ {spec.as_text(name)} }}")
+    return "\n".join(lines) + "\n"
+
+
+def _closed_inputs() -> set[str]:
+    gates = closed_gates()
+    for cause in gates.values():
+        logger.warning("%s; text still works", cause)
+    return set(gates)
+
+
 def complete(config: Any) -> Any:
     """Add to `config` only what it lacks, since Triton raises on any conflict with the user's entries."""
     given = config.as_dict()
     skipped = {tensor["name"] for tensor in given["input"] + given["output"]}
-    for name, cause in closed_gates().items():
-        logger.warning("%s; text still works", cause)
-        skipped.add(name)
+    skipped |= _closed_inputs()
 
     for name, spec in INPUTS.items():
         if name not in skipped:

@@ -8,6 +8,7 @@ import re
 import socket
 from pathlib import Path
 
+from despina.backend.schema import declared_tensors
 from despina.cli.model_flags import read_model_flags
 from despina.cli.triton_install import cache_folder
 from despina.engine.config.settings import parse_settings
@@ -17,6 +18,7 @@ from despina.gateway.flags import pop_words_after_keys
 
 _CONFIG = 'backend: "despina"\ninstance_group [{ count: 1, kind: %s }]\n'
 _WITH_METRICS = 'parameters { key: "REPORT_CUSTOM_METRICS" value: { string_value: "true" } }\n'
+_NO_AUTO_COMPLETE = "--disable-auto-complete-config"
 
 
 def _adapters(modules: list[str]) -> dict[str, str]:
@@ -63,6 +65,13 @@ def _private_ports(given: set[str]) -> list[str]:
     return flags
 
 
+def _without_auto_complete(given: set[str]) -> list[str]:
+    """Our config is complete, and Triton would take over a second to find that out. A `given` flag holds."""
+    if given.isdisjoint([_NO_AUTO_COMPLETE, "--strict-model-config"]):
+        return [_NO_AUTO_COMPLETE]
+    return []
+
+
 def prepare_model(arguments: argparse.Namespace, words: list[str]) -> list[str]:
     """Set the repository and the gateway in `arguments` from `words`, and return Triton's flags."""
     settings, flags = read_model_flags([*words, *pop_words_after_keys(arguments)])
@@ -89,7 +98,7 @@ def prepare_model(arguments: argparse.Namespace, words: list[str]) -> list[str]:
         settings["runtime_lora_dir"] = os.path.abspath(adapter_folder)
     parse_settings(settings)  # so that a bad flag fails at once
     given = {flag.partition("=")[0] for flag in flags}
-    config = _CONFIG % kind
+    config = _CONFIG % kind + declared_tensors()
     if "--metrics-port" in given:
         config += _WITH_METRICS
     files = {
@@ -103,4 +112,4 @@ def prepare_model(arguments: argparse.Namespace, words: list[str]) -> list[str]:
         arguments.openai_port = int(port)
     if not arguments.api_key and "VLLM_API_KEY" in os.environ:
         arguments.api_key = [os.environ["VLLM_API_KEY"]]
-    return [*_private_ports(given), *flags]
+    return [*_private_ports(given), *_without_auto_complete(given), *flags]

@@ -22,8 +22,8 @@ _CHANNEL_OPTIONS = {
     "grpc.max_receive_message_length": -1,
     "grpc.enable_http_proxy": 0,
     # Triton listens only once its models are loaded, and by then gRPC would wait minutes between tries.
-    "grpc.initial_reconnect_backoff_ms": 250,
-    "grpc.max_reconnect_backoff_ms": 250,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 100,
 }
 
 

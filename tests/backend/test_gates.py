@@ -1,11 +1,13 @@
 from importlib import metadata
 
 import pytest
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tritonclient.utils import InferenceServerException
 
-from despina.backend import gates
+from despina.backend import gates, schema
 from tests.support.cases import CASES, SQUARE
-from tests.support.server import MODEL_PY
+from tests.support.server import MODEL_PY, add_model
 
 NEEDS = [(name, *need) for name, needs in gates.GATES.items() for need in needs.items()]
 
@@ -38,6 +40,13 @@ def test_versions_are_compared_as_numbers_and_gates_are_apart(monkeypatch):
     assert gates.closed_gates() == {}
     pretend(monkeypatch, "torchvision", "0.9")
     assert gates.closed_gates().keys() == {"image", "video"}
+
+
+def test_the_declared_tensors_leave_out_a_closed_input_and_say_why(monkeypatch, caplog):
+    pretend(monkeypatch, "soxr", None)
+    config = text_format.Parse(schema.declared_tensors(), ModelConfig())
+    assert {tensor.name for tensor in config.input} == schema.INPUTS.keys() - {"audio"}
+    assert "the `audio` input is off" in caplog.text
 
 
 # The real auto-complete, with no model behind it.
@@ -83,3 +92,13 @@ def test_text_and_images_are_served_beside_closed_gates(server, tiny, oracle, tm
     with server.serving("old_av", tiny(name), backend="python", source=source, config=OWN_ENTRY) as model:
         assert_closed(server, model, "av", closed=["audio", "video"], still_open="image")
         server.check(model, CASES[name], oracle(name))
+
+
+def test_the_declared_tensors_are_those_that_auto_complete_adds(server):
+    add_model(server.repository, "bare", {}, backend="python", source=MODEL_PY + CONFIG_ALONE)
+    server.client.load_model("bare")
+    completed = server.client.get_model_config("bare").config
+    server.client.unload_model("bare")
+    declared = text_format.Parse(schema.declared_tensors(), ModelConfig())
+    assert (declared.input, declared.output) == (completed.input, completed.output)
+    assert declared.model_transaction_policy == completed.model_transaction_policy

@@ -82,6 +82,12 @@ def test_neutral_flags_and_a_recipes_tuning_are_taken():
     assert "KIND_CPU" in files["config.pbtxt"] and len(words) == len(read("m")[1])
 
 
+def test_one_model_needs_no_auto_complete_unless_a_flag_of_tritons_decides_that():
+    arguments, words = read("m")
+    assert "--disable-auto-complete-config" in words and "text_input" in written(arguments)["config.pbtxt"]
+    assert "--disable-auto-complete-config" not in read("m --strict-model-config=false")[1]
+
+
 def test_a_stored_key_that_cannot_be_met_opens_and_says_what_to_do(caplog):
     assert parse_settings({"model": "m", **dict.fromkeys(UNMET_KEYS, "on")}) == parse_settings({"model": "m"})
     assert len(caplog.messages) == len(UNMET_KEYS)

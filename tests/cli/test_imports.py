@@ -7,7 +7,7 @@ import pytest
 
 MODEL_LIBRARIES = {"torch", "transformers", "tokenizers", "huggingface_hub", "gguf"}
 UNUSED = {
-    "despina.cli.main, despina.cli.serve_model": MODEL_LIBRARIES | {"numpy", "grpc", "httpx"},
+    "despina.cli.main, despina.cli.serve_model": MODEL_LIBRARIES | {"grpc", "httpx"},
     "despina.gateway.app": MODEL_LIBRARIES,
 }
 

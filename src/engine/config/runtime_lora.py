@@ -3,12 +3,11 @@
 import math
 import os
 import stat
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from despina.errors import InvalidRequest, LoadError, UnknownLoRA
-
-if TYPE_CHECKING:
-    import numpy as np
 
 _VLLM_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _CONFIG_FILE = "adapter_config.json"
@@ -48,9 +47,7 @@ def _confine(real_path: bytes, root: bytes, shown: str) -> None:
 
 def _read_file(
     root: bytes, folder: bytes, name: str, shown_folder: str, max_bytes: float
-) -> "np.ndarray | None":
-    import numpy as np  # the settings import this file, and the `despina` command needs no NumPy
-
+) -> np.ndarray | None:
     shown = f"{name} in {shown_folder}"
     path = os.path.realpath(os.path.join(folder, name.encode()))
     _confine(path, root, shown)
@@ -79,7 +76,7 @@ def _read_file(
 
 def read_adapter_files(
     runtime_lora_dir: str, lora_path: str, max_bytes: float = math.inf
-) -> dict[str, "np.ndarray"]:
+) -> dict[str, np.ndarray]:
     """Return the bytes of the adapter at `lora_path`, by file. A relative path starts in the folder."""
     shown = f"`lora_path` {lora_path!r:.200}"
     try:
