@@ -101,10 +101,12 @@ class EngineCoreServer:
 
     def _run(self, core: EngineCore, grammars: GrammarCompiler) -> None:
         model = core.runner.model
-        is_alone_on_cpu = model.device.type == "cpu" and not core.leads_ranks
+        is_on_cpu = model.device.type == "cpu"
+        is_alone_on_cpu = is_on_cpu and not core.leads_ranks
         cores = self._cores if is_alone_on_cpu else None
         speculates = core.speculator is not None
-        self._send(Ready(core.context_length, core.scheduler.limits, model.can_generate, speculates))
+        limits = core.scheduler.limits
+        self._send(Ready(core.context_length, limits, model.can_generate, speculates, is_on_cpu))
         while self._wait_for_work(core, grammars, cores):
             if cores:
                 cores.work()
