@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from despina.engine.ops.cpu.native import PackedProduct
-from despina.engine.quantization.at_load import quantize
+from despina.engine.quantization.rounding import quantize
 from despina.engine.quantization.schemes import AT_LOAD
 
 _SETS = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "amx_int8")

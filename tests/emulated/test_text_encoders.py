@@ -8,7 +8,7 @@ import triton
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import parse_settings
 from despina.engine.models.registry import load_family
-from despina.engine.quantization.at_load import quantize
+from despina.engine.quantization.rounding import quantize
 from despina.engine.quantization.schemes import AT_LOAD
 from despina.engine.request import Pooling, Prompt, Request
 from despina.engine.startup.engine_core import load_engine_core

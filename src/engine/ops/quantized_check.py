@@ -24,7 +24,7 @@ from despina.engine.ops.interface import (
     Product,
 )
 from despina.engine.ops.outside import VARIABLE, in_order
-from despina.engine.ops.quantized_weight import QuantizedWeight
+from despina.engine.ops.quantized_weight import QuantizedWeight, rotate
 from despina.engine.ops.selection import report_fallback
 from despina.engine.ops.slow_paths import current_record, note_fast_path
 from despina.errors import LoadError, describe
@@ -133,6 +133,8 @@ def _check_own_product(ops: Ops, weight: QuantizedWeight, bias: Tensor | None, l
     _, width = weight.shape
     for count in _ROW_COUNTS:
         x = _exact_rows(count, width, like)
+        if weight.is_rotated:  # the kernel rotates them back
+            x = rotate(x)
         _require_near(product(x), reference_product(x), _PRODUCT_TOLERANCE)
 
 

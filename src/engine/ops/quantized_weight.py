@@ -14,6 +14,7 @@ from despina.errors import LoadError
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 MIN_GROUP = 16
+NESTED_SUPER_SIZE = 128  # or the largest power of two that divides a narrower row
 NIBBLE_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # so that one mask takes two neighbours out of a word
 NL4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # of GGUF's IQ4_NL
 # The fields of QuantizedWeight that have a number for each group, for each super-group, and that are by row.
@@ -39,6 +40,8 @@ class Scheme(NamedTuple):
     block_rows: int = 1  # the rows that share a scale; 0 is all
     has_zeros: bool = False  # it is asymmetric
     rounds_inputs: bool = False  # activations may be quantised too
+    is_rotated: bool = False  # the rows go through `rotate` before they are rounded
+    is_nested: bool = False  # as in QuantizedWeight
 
     @property
     def bits(self) -> int:
@@ -99,6 +102,20 @@ def fp4_values(codes: Tensor) -> Tensor:
     return (sign | magnitude).view(torch.float16) * 2**14
 
 
+def rotate(x: Tensor) -> Tensor:
+    """Mix each MIN_GROUP neighbours along the last axis by Hadamard's matrix, which is its own inverse.
+
+    Dot products stay the same, but an outlier is spread over its neighbours, so rounding loses less.
+    """
+    mixed = x.reshape(-1, MIN_GROUP) / math.sqrt(MIN_GROUP)
+    distance = 1
+    while distance < MIN_GROUP:
+        first, second = mixed.reshape(-1, 2, distance).unbind(1)
+        mixed = torch.stack([first + second, first - second], dim=1)
+        distance *= 2
+    return mixed.reshape(x.shape)
+
+
 def chunk_rows(matrix: Tensor, width: int) -> int:
     """Count the rows to convert at once: on a CPU, as many as stay in its cache."""
     num_weights = _CPU_CHUNK if matrix.is_cpu else _GPU_CHUNK
@@ -125,8 +142,10 @@ class QuantizedWeight:
     rounds_inputs: bool = False
     order: Tensor | None = None  # with activation order: which of the layer's inputs each column takes
     offsets: Tensor | None = None  # with the shape and dtype of `scales`. Such a matrix has no `zeros`
-    super_scales: Tensor | None = None  # float16 [rows, super-groups]
+    super_scales: Tensor | None = None  # [rows, super-groups] of 16-bit floats
     super_offsets: Tensor | None = None  # the same, if there are both `super_scales` and `offsets`
+    is_rotated: bool = False  # it holds the rows after `rotate`. Only a CPU's kernels read such a matrix
+    is_nested: bool = False  # each (code - zero point) * scale is an int8, which its super-group then scales
 
     @classmethod
     def of(
@@ -145,6 +164,7 @@ class QuantizedWeight:
             zeros=zeros,
             row_scales=None,
             rounds_inputs=scheme.rounds_inputs,
+            is_rotated=scheme.is_rotated,
         )
         if num_groups == 1 and zeros is None:
             row_scales = scales[:, 0].float().contiguous()
@@ -198,7 +218,8 @@ class QuantizedWeight:
         for name in _ROW_FIELDS:
             tensor = getattr(self, name)
             dtypes.append(None if tensor is None else tensor.dtype)
-        return self.kind, width, self.group_size, self.super_size, self.rounds_inputs, *dtypes
+        sizes = (width, self.group_size, self.super_size)
+        return self.kind, *sizes, self.rounds_inputs, self.is_rotated, self.is_nested, *dtypes
 
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> Self:
         """Apply `change` to each tensor that has a row for each of the matrix's rows."""
@@ -276,9 +297,18 @@ class QuantizedWeight:
             values *= _times_super(self.scales, self.super_scales)[..., None]
         if self.offsets is not None:
             values -= _times_super(self.offsets, self.super_offsets)[..., None]
+        if self.is_rotated:
+            values = rotate(values)
         if self.row_scales is not None:
             values *= self.row_scales[:, None, None]
         return values.flatten(1)
+
+
+def nested_weight(*, codes: Tensor, scales: Tensor, zeros: Tensor, super_scales: Tensor) -> QuantizedWeight:
+    """Build a matrix of int4 that is nested in int8, which is what `int4` at load makes on a CPU."""
+    return QuantizedWeight(
+        "int4", codes, scales, zeros, row_scales=None, super_scales=super_scales, is_nested=True
+    )
 
 
 def _times_super(by_group: Tensor, by_super_group: Tensor | None) -> Tensor:

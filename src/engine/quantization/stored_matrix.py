@@ -12,7 +12,7 @@ from torch import Tensor
 
 from despina.engine.ops.quantized_weight import MIN_GROUP, QuantizedWeight, Scheme
 from despina.engine.ops.slow_paths import report_unquantized
-from despina.engine.quantization.at_load import has_whole_groups, quantize
+from despina.engine.quantization.rounding import has_whole_groups, quantize
 
 ALL = slice(None)
 Matrix = Tensor | QuantizedWeight
@@ -103,7 +103,8 @@ class StoredMatrix:
         def read_part(rows: slice, columns: slice) -> Matrix:
             # A scale depends on all of its group. One group alone would get the form of a scale by row.
             is_aligned = columns.start % group_size == 0 and columns.stop % group_size == 0
-            if is_aligned and columns.stop - columns.start > group_size:
+            # A nested scheme's super-groups follow from the whole width.
+            if is_aligned and not scheme.is_nested and columns.stop - columns.start > group_size:
                 return quantize(self.read_part(rows, columns).to(device), scheme)  # type: ignore[arg-type]
             whole_rows = quantize(self.read(rows).to(device), scheme)  # type: ignore[arg-type]
             return cut(whole_rows, ALL, columns)

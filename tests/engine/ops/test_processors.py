@@ -5,26 +5,29 @@ import itertools
 import platform
 import subprocess
 import sys
-from functools import partial
 from operator import itemgetter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from despina.engine.ops.cpu import compiler
+from despina.engine.ops.cpu.bindings import Kernels
 from despina.engine.ops.cpu.packing import PackedMatrix
+from despina.engine.ops.cpu.rounding import round_weights
+from despina.engine.quantization.rounding import quantize
+from tests.support.cpu_forms import CPU_FORMS, SCHEMES_AT_LOAD, exact_rows
 from tests.support.media import ROOT
-from tests.support.quantized_forms import FORMS, random_weight
 
 FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 # On such a processor, the kernels that all other tests use are those for AVX2.
 IS_PLAIN_AVX2 = "avx2" in FLAGS and FLAGS.isdisjoint({"avx512f", "avx_vnni"})
-# gcc's options, and what a processor needs to run the result.
+# gcc's options, and what a processor needs to run the result. Two builds take AMD's numbers of panels.
 BUILDS = {
-    "sse2": (["-march=x86-64"], {"sse2"}),
+    "sse2": (["-march=x86-64", "-DROW_PANELS=1"], {"sse2"}),
     "avx2": ([] if IS_PLAIN_AVX2 else ["-march=haswell"], {"avx2"}),
-    "avx-vnni": (["-march=haswell", "-mavxvnni"], {"avx_vnni"}),
+    "avx-vnni": (["-march=haswell", "-mavxvnni", "-DROW_PANELS=2"], {"avx_vnni"}),
     "avx512": (["-march=skylake-avx512"], {"avx512bw"}),
     "amx": (["-march=sapphirerapids"], {"amx_bf16"}),
     "emulated amx": (
@@ -45,24 +48,64 @@ def call(kernel, *arguments):
     kernel(*(kinds[type(one)](one) for one in arguments))
 
 
-def product(library, x, weight, in_bfloat16=False, bias=None):
-    matrix, output = PackedMatrix(library, weight, bias, 1, in_bfloat16), torch.empty(len(x), weight.shape[0])
+def multiply(library, x, matrix):
+    output = torch.empty(len(x), matrix.out_size)
     call(library.linear, len(x), output, x, matrix)
     return output
+
+
+def product(library, x, weight, in_bfloat16=False, bias=None):
+    return multiply(library, x, PackedMatrix(library, weight, bias, 1, in_bfloat16))
 
 
 def values_of(weight):
     return weight.float() if torch.is_tensor(weight) else weight.dequantize(torch.float32)
 
 
-def check_long_rows(library):
-    """Many long rows are multiplied in slices, each of which adds to the results of the one before."""
-    x = torch.randint(-127, 128, (211, 4416)).float().index_fill(1, torch.arange(0, 4416, 16), 127)
-    dense, bias = torch.randn(70, 4416).bfloat16(), torch.randn(70) * 1000
-    for weight, in_bfloat16 in [(dense, True), (dense, False), (random_weight("w8a8", 70, 4416), False)]:
-        expected = x @ values_of(weight).T + bias
-        error = product(library, x, weight, in_bfloat16, bias) - expected
-        assert error.abs().max() < 1e-5 * expected.abs().max()
+def every_weight(height, width):
+    """Return a matrix of each form by its name, with whether it is multiplied in bfloat16."""
+    dense = torch.randn(height, width).bfloat16()
+    weights = {
+        "bfloat16": (dense, True),
+        "widened bfloat16": (dense, False),
+        "float16": (torch.randn(height, width).half(), False),
+        "float32": (dense.float() / 3, False),
+    }
+    return weights | {name: (make(height, width), False) for name, make in CPU_FORMS.items()}
+
+
+def check_products(library, width, num_rows, counts):
+    """The results are right, and a row has the same bits among `num_rows` as among each of `counts`."""
+    bias = torch.randn(70) * 1000
+    for name, (weight, in_bfloat16) in every_weight(70, width).items():
+        x = exact_rows(num_rows, weight)
+        expected = x @ values_of(weight).T
+        error = product(library, x, weight, in_bfloat16) - expected
+        assert error.abs().max() < 1e-5 * expected.abs().max(), name
+
+        matrix = PackedMatrix(library, weight, bias, 1, in_bfloat16)
+        error = multiply(library, x, matrix) - (expected + bias)
+        assert error.abs().max() < 1e-5 * (expected + bias).abs().max(), name
+
+        x = torch.randn(num_rows, width) * 1000
+        together = multiply(library, x, matrix)
+        for count in counts:
+            assert torch.equal(multiply(library, x[-count:], matrix), together[-count:]), (name, count)
+
+
+def check_rounding_at_load(library, monkeypatch):
+    """The kernels make PyTorch's codes, also of rows that are zeros, lopsided or views."""
+    monkeypatch.setenv("DESPINA_OPS", "reference")
+    kernels = SimpleNamespace()
+    for name, signature in {"round_to_int8": "lppplli", "round_to_nested": "lpppppllli"}.items():
+        setattr(kernels, name, Kernels._function(SimpleNamespace(library=library), name, signature))
+    matrix = torch.randn(40, 1152) * torch.logspace(-6, 2, 40)[:, None]
+    matrix[0] = 0
+    matrix[1] = matrix[1].abs()
+    matrix[2] = -1
+    matrix[3, ::50] *= 100
+    for scheme, rows in itertools.product(SCHEMES_AT_LOAD.values(), (matrix, matrix.bfloat16()[:, 32:608])):
+        assert torch.equal(values_of(round_weights(kernels, rows, scheme)), values_of(quantize(rows, scheme)))
 
 
 def check_the_fused_mlp(library):
@@ -70,7 +113,7 @@ def check_the_fused_mlp(library):
     forms = [
         (torch.randn, False),
         (torch.randn, True),
-        *((partial(random_weight, one), False) for one in FORMS),
+        *((make, False) for make in CPU_FORMS.values()),
     ]
     for (make, in_bfloat16), gated in itertools.product(forms, (0, 1)):
         up, down, bias = make(256 << gated, 256), make(70, 256), torch.randn(256 << gated)
@@ -114,22 +157,11 @@ def test_products(build, monkeypatch):
         return
     library = compiler.load_kernels()
     torch.manual_seed(0)
-    # No form rounds these inputs.
-    x = torch.randint(-127, 128, (211, 256)).float().index_fill(1, torch.arange(0, 256, 16), 127)
-    dense = torch.randn(70, 256).bfloat16()
-    weights = [
-        (dense, True),
-        (dense, False),
-        (torch.randn(70, 256).half(), False),
-        (dense.float() / 3, False),
-    ]
-    for weight, in_bfloat16 in weights + [(random_weight(form, 70, 256), False) for form in FORMS]:
-        for rows in (x[:1], x[:7], x[:59], x):
-            expected = rows @ values_of(weight).T
-            assert (
-                product(library, rows, weight, in_bfloat16) - expected
-            ).abs().max() < 1e-5 * expected.abs().max()
-    check_long_rows(library)
+    check_products(library, width=256, num_rows=59, counts=[*range(1, 18), 33])
+    check_products(library, width=48, num_rows=40, counts=[1, 7])
+    # Many long rows are multiplied in slices or pieces, each of which goes on from the sums of the one before.
+    check_products(library, width=4416, num_rows=100, counts=[1, 7])
+    check_rounding_at_load(library, monkeypatch)
     check_the_fused_mlp(library)
     assert build != "emulated amx" or ctypes.c_long.in_dll(library, "num_amx_products").value > 0
 
@@ -139,7 +171,7 @@ import sys, pytest
 from despina.engine.ops.cpu import compiler
 compiler._COMMAND += ("-march=haswell",)
 files = [f"tests/engine/ops/test_{name}.py" for name in ("ops", "mixers", "quantized")]
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", "test_cpu_ or test_pack or int8_head"]))
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", "test_cpu_ or test_pack"]))
 """
 
 if "avx2" in FLAGS and not IS_PLAIN_AVX2:

@@ -18,12 +18,14 @@ from despina.engine.ops.quantized_weight import FP8
 from despina.engine.ops.self_test import compare_with_reference
 from despina.engine.quantization.formats import read_quantized
 from despina.engine.quantization.schemes import Quantization
+from tests.support.cpu_forms import CPU_FORMS, exact_rows
 from tests.support.emulated_gpu import emulated_kernels
 from tests.support.quantized_forms import FORMS, random_weight
 from tests.support.shapes import DEVICE, SMALL_SHAPES
 
 pytestmark = pytest.mark.device
 every_form = pytest.mark.parametrize("form", FORMS)
+every_cpu_form = pytest.mark.parametrize("form", CPU_FORMS)
 
 
 def assert_near(actual, expected, share):
@@ -41,19 +43,17 @@ def check_product(ops, weight, counts, like, share):
         assert_near(product(x).cpu(), expected, share)
 
 
-@every_form
+@every_cpu_form
 def test_cpu_products(form):
     """Close on any rows, and exact on rows that rounding to 8 bits does not change."""
-    check_product(NATIVE_OPS, weight := random_weight(form, 70, 384), [1, 300], torch.empty(0), 0.02)
+    check_product(NATIVE_OPS, weight := CPU_FORMS[form](70, 384), [1, 300], torch.empty(0), 0.02)
     for count in range(1, 15):
-        x = torch.randint(-127, 128, (count, 384)).float().index_fill(1, torch.arange(0, 384, 16), 127)
+        x = exact_rows(count, weight)
         assert_near(NATIVE_OPS.pack_quantized(weight, None)(x), x @ weight.dequantize(x.dtype).T, 1e-5)
     x = torch.ones(2, 384)
     x[0, 7] = torch.nan
-    assert NATIVE_OPS.pack_quantized(random_weight(form, 5, 384), None)(x).isnan().sum(dim=1).tolist() == [
-        5,
-        0,
-    ]
+    output = NATIVE_OPS.pack_quantized(CPU_FORMS[form](5, 384), None)(x)
+    assert output.isnan().sum(dim=1).tolist() == [5, 0]
 
 
 @pytest.fixture
@@ -92,13 +92,13 @@ GPU_EXPERT_FORMS = ("awq", "nvfp4", "fp8_block", "w8a8") if DEVICE.type == "cpu"
 
 @pytest.mark.parametrize(
     ("form", "ops", "dtype"),
-    [(form, NATIVE_OPS, torch.float32) for form in FORMS]
+    [(form, NATIVE_OPS, torch.float32) for form in CPU_FORMS]
     + [(form, KERNEL_OPS, torch.float16) for form in GPU_EXPERT_FORMS],
 )
 def test_experts(form, ops, dtype):
     torch.manual_seed(0)
     device = DEVICE if ops is KERNEL_OPS else torch.device("cpu")
-    weights = [ExpertWeights(random_weight(form, 3 * rows, 128).to(device), None, 3) for rows in (256, 128)]
+    weights = [ExpertWeights(CPU_FORMS[form](3 * rows, 128).to(device), None, 3) for rows in (256, 128)]
     for count in (1, 37):
         x, scores = torch.randn(count, 128).to(device, dtype), torch.rand(count, 2, device=device)
         inputs = x, torch.rand(count, 4, device=device).topk(2).indices.int(), scores
@@ -117,8 +117,9 @@ def test_the_fp8_cache(name, shapes, generation):
         compare_with_reference(name, ops, replace(shapes, device=torch.device("cpu"), dtype=torch.float32))
 
 
-def test_embeddings_are_read_from_an_int8_head():
-    weight, ids = random_weight("w8a8", 70, 64), torch.tensor([69, 0, 33])
+@every_cpu_form
+def test_cpu_embeddings_are_read_from_their_codes(form):
+    weight, ids = CPU_FORMS[form](70, 256), torch.tensor([69, 0, 33])
     assert torch.equal(
         NATIVE_OPS.pack_quantized(weight, None).look_up(ids), weight.dequantize(torch.float32)[ids]
     )

@@ -10,9 +10,11 @@ from transformers import AutoConfig
 
 from despina import LoadError
 from despina.engine.layers import experts
-from despina.engine.ops.quantized_weight import FP8
+from despina.engine.ops.cpu.native import NATIVE_OPS
+from despina.engine.ops.quantized_weight import FP8, Scheme
 from despina.engine.quantization import method
-from despina.engine.quantization.at_load import quantize
+from despina.engine.quantization.at_load import on_device
+from despina.engine.quantization.rounding import quantize
 from despina.engine.quantization.schemes import AT_LOAD
 from despina.engine.runner.recorder import cuda_recorder
 from tests.support.cases import CASES, MIXER_CASES, TEXT_CASES
@@ -37,13 +39,28 @@ def edited_weights(folder, target, change):
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("int8", 0.01), ("fp8", 0.03), ("int4", 0.085)])
-def test_rounding_loses_what_the_bits_imply(kind, limit):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_rounding_loses_what_the_bits_imply(kind, limit, device):
     matrix = torch.randn(70, 256, generator=torch.Generator().manual_seed(0))
     matrix *= torch.logspace(-4, 2, 70)[:, None]
     matrix[3] = 0
-    values = quantize(matrix, AT_LOAD[kind]).dequantize(torch.float32)
+    values = quantize(matrix, on_device(AT_LOAD[kind], torch.device(device))).dequantize(torch.float32)
     errors = ((values - matrix).norm(dim=1) / matrix.norm(dim=1)).nan_to_num(0)
     assert limit / 3 < errors.mean() < limit and errors.max() < 1.5 * limit and not values[3].any()
+
+
+def test_int8_on_a_cpu_loses_less_than_q8_0_where_inputs_have_outliers():
+    generator = torch.Generator().manual_seed(0)
+    matrix = torch.randn(64, 1024, generator=generator)
+    x = torch.randn(50, 1024, generator=generator)
+    x[:, ::100] *= 50
+    matrix[:, ::100] /= 50
+
+    def error(scheme):
+        return (NATIVE_OPS.pack_quantized(quantize(matrix, scheme), None)(x) - x @ matrix.T).norm()
+
+    ours = error(on_device(AT_LOAD["int8"], torch.device("cpu")))
+    assert ours < error(Scheme("int8", group_size=32)) < error(AT_LOAD["int8"])
 
 
 def quantized_rows(folder, **settings):
@@ -108,9 +125,8 @@ def test_a_model_is_that_of_its_rounded_weights(name, kind, way, tiny, tmp_path,
         for key, weight in weights.items():
             is_head = key == "lm_head.weight"
             if is_head or key.endswith("_proj.weight"):
-                codes = quantize(
-                    weight, AT_LOAD["int8" if is_head or (kind == "int4" and key in ends) else kind]
-                )
+                scheme = AT_LOAD["int8" if is_head or (kind == "int4" and key in ends) else kind]
+                codes = quantize(weight, on_device(scheme, DEVICE))
                 weights[key] = weight if codes is weight else codes.dequantize(torch.float32)
 
     rounded = Oracle(edited_weights(tiny(name), tmp_path, round_matrices))

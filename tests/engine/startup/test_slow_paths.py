@@ -19,7 +19,7 @@ from despina.engine.models.transformers.waits import ignoring_waits, noting_wait
 from despina.engine.models.weight_files import WeightFiles
 from despina.engine.ops import quantized_check, selection, slow_paths
 from despina.engine.ops.quantized_weight import QuantizedWeight
-from despina.engine.quantization.at_load import quantize
+from despina.engine.quantization.rounding import quantize
 from despina.engine.quantization.schemes import HEAD_SCHEME
 from despina.engine.quantization.stored_matrix import StoredMatrix
 from despina.engine.runner import encoder_runner, graphs

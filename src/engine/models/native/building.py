@@ -114,7 +114,6 @@ def _schemes_at_load(model: Model, family: Family) -> dict[nn.Module, Scheme]:
         experts=list(_experts(decoder).values()),
         head=decoder.head if family.generates else decoder.lm_head,
         towers=tower_layers(model),
-        is_encoder=not decoder.spec.has_kv_cache,
     )
     return choose_schemes(parts, quantization.scheme_at_load, model.device)
 

@@ -18,9 +18,10 @@ from despina.engine.models.native.building import build_model_to_fill, empty_enc
 from despina.engine.models.native.filling import EMBEDDINGS_PREFIX, HEAD_PREFIX, fill_weights, rename_weight
 from despina.engine.models.weight_files import WeightFiles
 from despina.engine.ops.interface import Ops
-from despina.engine.quantization.at_load import ModelParts, choose_schemes, quantize
+from despina.engine.quantization.at_load import ModelParts, choose_schemes, on_device
 from despina.engine.quantization.formats import Weights
 from despina.engine.quantization.method import QuantizedMethod, product_of
+from despina.engine.quantization.rounding import quantize
 from despina.engine.quantization.schemes import HEAD_SCHEME
 from despina.engine.quantization.stored_matrix import Matrix, StoredMatrix
 
@@ -88,7 +89,7 @@ def quantize_tied_head(model: Model, family: Family) -> None:
     decoder = cast(Decoder, model.decoder)
     table = decoder.embed_tokens
     if decoder.lm_head is None and hasattr(table, "weight"):
-        codes = quantize(table.weight, HEAD_SCHEME)
+        codes = quantize(table.weight, on_device(HEAD_SCHEME, model.device))
         product = product_of(model.ops, codes, None, model.like)
         table.method = PackedLinearMethod(product)
 

@@ -14,7 +14,8 @@ from despina.engine.models.transformers.fusers.experts import fusable_experts
 from despina.engine.models.transformers.stored_weights import keep_on_host
 from despina.engine.ops.quantized_weight import Scheme
 from despina.engine.ops.slow_paths import report_unquantized
-from despina.engine.quantization.at_load import ModelParts, choose_schemes, has_whole_groups
+from despina.engine.quantization.at_load import ModelParts, choose_schemes
+from despina.engine.quantization.rounding import has_whole_groups
 
 ROUTER_AND_HEAD_NAMES = ("gate", "router", "head")  # the ends of their paths
 _IN_A_LIST = re.compile(r"\.\d+\.")
@@ -62,7 +63,7 @@ def quantize_at_load(
     parts = _parts_of(model, experts, replaced_tower)
     if is_encoder:  # ELECTRA and ALBERT project their embeddings, and every later number carries that error
         in_layers = {path: layer for path, layer in parts.decoder.items() if _IN_A_LIST.search(path)}
-        parts = replace(parts, decoder=in_layers, is_encoder=True)
+        parts = replace(parts, decoder=in_layers)
     schemes = choose_schemes(parts, scheme, device)
     for path, module in model.named_modules():
         if path in experts:

@@ -24,6 +24,8 @@ class Kernels:
         self.linear = self._kernel("linear", "lppp")
         self.mlp = self._kernel("mlp", "lpppppiiff")
         self.look_up = self._kernel("look_up", "lppp")
+        self.round_to_int8 = self._function("round_to_int8", "lppplli")
+        self.round_to_nested = self._function("round_to_nested", "lpppppllli")
         self.multiply_unpacked = self._kernel("multiply_unpacked", "lppppll")
         self.add_lora = self._kernel("add_lora", "lpppplllll")
         self.norm = self._kernel("norm", "lpppppplllfif")

@@ -58,6 +58,7 @@ struct block {
 // Multiply each block by its expert's weights. All the threads of a parallel region call this.
 static void grouped_product(const struct block *blocks, long num_blocks, float *output, const float *x, long x_stride,
                             const struct matrix *matrix) {
+    const long output_stride = spread_stride(matrix->out_size);
     const long count = num_panels(matrix);
 #pragma omp for collapse(2) schedule(guided, 4)
     for (long index = 0; index < num_blocks; index++) {
@@ -65,18 +66,20 @@ static void grouped_product(const struct block *blocks, long num_blocks, float *
             const struct block block = blocks[index];
             const long own = block.expert * count + panel;
             const long next = panel + 1 < count ? own + 1 : blocks[(index + 1) % num_blocks].expert * count;
-            const struct operands operands = {output + block.first_row * matrix->out_size + panel * PANEL, x + block.first_row * x_stride,
-                                              matrix->out_size, x_stride, block.num_rows, 0, matrix->in_size};
+            const struct operands operands = {output + block.first_row * output_stride + panel * PANEL, x + block.first_row * x_stride,
+                                              output_stride, x_stride, block.num_rows, 0, matrix->in_size};
             multiply_panel(matrix, own, next, operands);
         }
     }
 }
 
 // `rows` and `inner` are scratch for the two products' results, with the (token, expert) pairs sorted by expert.
+// Their rows have a `spread_stride`.
 void experts(long num_tokens, float *output, float *rows, float *inner, const float *x, const int32_t *ids,
              const float *scores, const struct matrix *up, const struct matrix *down, long top_k, long first_expert,
              long num_experts, enum form form, int gated, float limit, float up_offset, float linear, float cubic) {
-    const long num_pairs = num_tokens * top_k, size = up->in_size, up_size = up->out_size, width = down->in_size;
+    const long num_pairs = num_tokens * top_k, size = up->in_size, width = down->in_size;
+    const long row_stride = spread_stride(size), inner_stride = spread_stride(up->out_size);
     const long block_rows = size > width ? rows_in_block(up, size) : rows_in_block(down, width);
     struct block blocks[num_experts + num_pairs / block_rows];
     long next_rows[num_experts], num_blocks = 0, num_rows = 0, *row_of = malloc(num_pairs * sizeof(long));
@@ -97,12 +100,12 @@ void experts(long num_tokens, float *output, float *rows, float *inner, const fl
 #pragma omp for
         for (long pair = 0; pair < num_pairs; pair++) {
             if (row_of[pair] < 0) continue;
-            round_inputs(up, rows + row_of[pair] * size, x + pair / top_k * size, 0, size);
+            round_inputs(up, rows + row_of[pair] * row_stride, x + pair / top_k * size, 0, size);
         }
-        grouped_product(blocks, num_blocks, inner, rows, size, up);
+        grouped_product(blocks, num_blocks, inner, rows, row_stride, up);
 #pragma omp for
         for (long row = 0; row < num_rows; row++) {
-            float *own = inner + row * up_size;
+            float *own = inner + row * inner_stride;
             for (long i = 0; i < width; i++) own[i] = own[i] > limit ? limit : own[i];
             activate_values(own, width, form, linear, cubic);
             for (long i = 0; gated && i < width; i++) {
@@ -112,12 +115,12 @@ void experts(long num_tokens, float *output, float *rows, float *inner, const fl
             float unrounded[width];
             if (down->rounds_rows) round_inputs(down, own, memcpy(unrounded, own, 4 * width), 0, width);
         }
-        grouped_product(blocks, num_blocks, rows, inner, up_size, down);
+        grouped_product(blocks, num_blocks, rows, inner, inner_stride, down);
 #pragma omp for
         for (long token = 0; token < num_tokens; token++) {
             float *sum = memset(output + token * size, 0, 4 * size);
             for (long pair = token * top_k; pair < (token + 1) * top_k; pair++)
-                for (long i = 0; row_of[pair] >= 0 && i < size; i++) sum[i] += scores[pair] * rows[row_of[pair] * size + i];
+                for (long i = 0; row_of[pair] >= 0 && i < size; i++) sum[i] += scores[pair] * rows[row_of[pair] * row_stride + i];
         }
     }
     free(row_of);

@@ -5,12 +5,13 @@
 #include "tile.h"
 
 #define MAX_SLICE 2048  // inputs; a block of longer rows and their panel would not fit the cache
-#define STRIP 64        // an MLP's inner columns that one task makes
+#define MIN_STRIP 64    // an MLP's inner columns that one task makes; they are whole blocks of the next matrix
+#define MAX_STRIP 128
 
 struct product {
     struct matrix matrix;
     long num_rows, num_blocks, num_slices, slice_size, stride;
-    int looks_ahead, is_one_row;
+    int is_one_row;
     float *x;  // the rows as the matrix takes them
 };
 
@@ -26,21 +27,15 @@ struct task {
 
 static struct product plan(const struct matrix *matrix, long num_rows, int may_slice) {
     struct product product = {*matrix, num_rows};
-#ifdef __AMX_BF16__
-    // With many rows, scaling each block's sums would cost more than AMX gains by bytes.
-    product.matrix.widens = has_amx && num_rows >= 96 && matrix->storage == INT8 && !matrix->scales && matrix->in_size % 32 == 0;
-#endif
     const long size = matrix->in_size;
-    const int is_sliced = may_slice && num_rows > rows_in_block(matrix, size) && !multiplies_bytes(&product.matrix) && matrix->storage != FP8;
+    const int is_sliced = may_slice && num_rows > rows_in_block(matrix, size) && !multiplies_bytes(matrix) && matrix->storage != FP8;
     const long num_slices = is_sliced ? (size + MAX_SLICE - 1) / MAX_SLICE : 1;
     product.slice_size = num_slices > 1 ? ((size + num_slices - 1) / num_slices + 63) & -64 : size;
     product.num_slices = (size + product.slice_size - 1) / product.slice_size;
     const long block_rows = rows_in_block(matrix, product.slice_size);
     product.num_blocks = (num_rows + block_rows - 1) / block_rows;
-    // An odd number of cache lines, so that a tile's rows do not compete for the same sets.
-    product.stride = matrix->rounds_rows ? (((size / 2 + 15) / 16) | 1) * 16 : size;
-    product.looks_ahead = !(PREFETCHES_BY_ITSELF && num_rows <= 2 && bits_of(matrix->storage) >= 8);
-    product.is_one_row = num_rows == 1 && matrix->storage != FP8;  // whose arithmetic is the limit
+    product.stride = spread_stride(matrix->rounds_rows ? size / 2 : size);
+    product.is_one_row = num_rows == 1 && has_row_kernel(matrix);
     return product;
 }
 
@@ -54,8 +49,14 @@ static void round_row(const struct product *product, const float *x, long row) {
 // Give `product` the rows `x`. Return whether `round_rows` has yet to round them.
 static int take_rows(struct product *product, const float *x) {
     const long size = product->matrix.in_size;
-    product->x = product->matrix.rounds_rows ? new_rows(product->num_rows, product->stride) : (float *)x;
-    if (product->x == x || product->num_rows * size > WORTH_THREADS) return product->x != x;
+    const int are_crowded = product->num_rows > 6 && size % 256 == 0;  // in a few of the L1 cache's sets
+    if (!product->matrix.rounds_rows && !are_crowded) {
+        product->x = (float *)x;
+        product->stride = size;
+        return 0;
+    }
+    product->x = new_rows(product->num_rows, product->stride);
+    if (product->num_rows * size > WORTH_THREADS) return 1;
     for (long row = 0; row < product->num_rows; row++) round_row(product, x, row);
     return 0;
 }
@@ -87,22 +88,21 @@ static int next_task(struct task *task, struct run *runs, long num_runs, const s
     return 0;
 }
 
-// Count the tasks of a block of rows. One row's have several panels each, and divide evenly among the threads.
-static long num_tasks(const struct product *product, long num_runs) {
-    const long count = num_panels(&product->matrix), unit = ROW_PANELS * num_runs;
-    return product->is_one_row ? (count + unit - 1) / unit * num_runs : count;
+// Count the tasks of a block of rows. One row's have several panels each, which are this far apart. So a thread that
+// goes from task to task reads several unbroken streams.
+static long num_tasks(const struct product *product) {
+    const long count = num_panels(&product->matrix);
+    const long num_threads = omp_get_max_threads();
+    const long unit = ROW_PANELS * num_threads;
+    return product->is_one_row ? (count + unit - 1) / unit * num_threads : count;
 }
 
 // All the threads of a parallel region call this. `runs` has a set for each slice.
 static void multiply(const struct product *product, float *output, struct run *runs, long num_runs) {
     const struct matrix *matrix = &product->matrix;
-    const long count = num_tasks(product, num_runs);
-    for (struct task task = {0}; product->is_one_row && next_task(&task, runs, num_runs, product, count);) {
-        const long first = task.index * num_panels(matrix) / count, end = (task.index + 1) * num_panels(matrix) / count;
-        long panels[ROW_PANELS];
-        for (long at = 0; at < ROW_PANELS; at++) panels[at] = first + at;
-        if (first < end) multiply_row(matrix, panels, end - first, output + first * PANEL, product->x);
-    }
+    const long count = num_tasks(product);
+    for (struct task task = {0}; product->is_one_row && next_task(&task, runs, num_runs, product, count);)
+        if (task.index < num_panels(matrix)) multiply_row(matrix, task.index, count, output, product->x);
     if (product->is_one_row) return;
     for (long first = 0; first < matrix->in_size; first += product->slice_size, runs += num_runs) {
         if (first) {
@@ -113,7 +113,7 @@ static void multiply(const struct product *product, float *output, struct run *r
             const struct operands operands = {output + task.first_row * matrix->out_size + task.index * PANEL,
                                               product->x + task.first_row * product->stride,
                                               matrix->out_size, product->stride, task.num_rows, first, size};
-            multiply_panel(matrix, task.index, (task.index + (product->looks_ahead && !task.is_last)) % count, operands);
+            multiply_panel(matrix, task.index, (task.index + !task.is_last) % count, operands);
         }
     }
 }
@@ -124,7 +124,7 @@ void linear(long num_rows, float *output, const float *x, const struct matrix *m
     struct product product = plan(matrix, num_rows, 1);
     const long num_runs = omp_get_max_threads(), is_unrounded = take_rows(&product, x);
     struct run runs[product.num_slices * num_runs];
-    deal(runs, product.num_slices, num_runs, product.num_blocks * num_tasks(&product, num_runs));
+    deal(runs, product.num_slices, num_runs, product.num_blocks * num_tasks(&product));
 #pragma omp parallel
     {
         if (is_unrounded) round_rows(&product, x);
@@ -133,50 +133,100 @@ void linear(long num_rows, float *output, const float *x, const struct matrix *m
     if (product.x != x) free(product.x);
 }
 
-// Make one strip of `down`'s rows. `sums` is scratch for the gate's results, and then the rest's: [rows, 2, STRIP].
+// An MLP's activation. If it has a rest, that follows the activated values and multiplies them.
+struct gate {
+    enum form form;
+    int has_rest;
+    float linear, cubic;
+};
+
+static void apply_gate(float *values, long count, struct gate gate) {
+    activate_values(values, count, gate.form, gate.linear, gate.cubic);
+    for (long i = 0; gate.has_rest && i < count; i++) values[i] *= values[count + i];
+}
+
+// Count the columns of a strip, for an MLP whose last matrix is `down`.
+int strip_size(const struct matrix *down) {
+    return multiplies_bytes(down) && block_size(down) > MIN_STRIP ? MAX_STRIP : MIN_STRIP;
+}
+
+// Make one strip of `down`'s rows. `sums` is scratch for the gate's results, and then the rest's: [rows, 2, strip].
 // The rest is the second half of `up`, or the matrix `rest`.
 static void make_strip(const struct product *up, const struct matrix *rest, const struct product *down, struct task task,
-                       float *sums, enum form form, int gated, float linear, float cubic) {
-    const long half = down->matrix.in_size / PANEL, width = STRIP / PANEL, first = task.index * width, count = width << gated;
+                       float *sums, struct gate gate) {
+    const long strip = strip_size(&down->matrix);
+    const long half = down->matrix.in_size / PANEL;
+    const long width = strip / PANEL;
+    const long first = task.index * width;
+    const long count = width << gate.has_rest;
     const struct matrix *matrices[] = {&up->matrix, rest ? rest : &up->matrix};
-    const long together = rest && width < ROW_PANELS ? width : count < ROW_PANELS ? count : ROW_PANELS;
-    long panels[2 * STRIP / PANEL + 1];
+    long panels[2 * MAX_STRIP / PANEL + 1];
     for (long at = 0; at < count; at++) panels[at] = (rest ? 0 : at / width * half) + first + at % width;
     panels[count] = task.is_last ? panels[count - 1] : (first + width) % half;  // only to prefetch
-    for (long at = 0; up->is_one_row && at < count; at += together)
-        multiply_row(matrices[at / width], panels + at, together, sums + at * PANEL, up->x);
-    for (long at = 0; !up->is_one_row && at < count; at++) {
+    for (long at = 0; at < count; at++) {
         const struct operands operands = {sums + at * PANEL, up->x + task.first_row * up->stride,
-                                          2 * STRIP, up->stride, task.num_rows, 0, up->matrix.in_size};
+                                          2 * strip, up->stride, task.num_rows, 0, up->matrix.in_size};
         // A panel prefetches only from its own matrix.
         const long next = rest && at == width - 1 ? panels[count] : panels[at + 1];
-        multiply_panel(matrices[at / width], panels[at], up->looks_ahead ? next : panels[at], operands);
+        multiply_panel(matrices[at / width], panels[at], next, operands);
     }
-    for (long row = task.first_row; row < task.first_row + task.num_rows; row++, sums += 2 * STRIP) {
-        activate_values(sums, STRIP, form, linear, cubic);
-        for (int i = 0; gated && i < STRIP; i++) sums[i] *= sums[STRIP + i];
-        round_inputs(&down->matrix, down->x + row * down->stride, sums, task.index * STRIP, STRIP);
+    for (long row = task.first_row; row < task.first_row + task.num_rows; row++, sums += 2 * strip) {
+        apply_gate(sums, strip, gate);
+        round_inputs(&down->matrix, down->x + row * down->stride, sums, task.index * strip, strip);
     }
 }
 
+// One row is not made in strips, which would break the streams of weights. Each thread activates all of it for itself.
+static void mlp_of_one_row(float *output, const struct product *up, const struct matrix *rest_matrix, struct product down, struct gate gate) {
+    const long num_runs = omp_get_max_threads();
+    const long width = down.matrix.in_size;
+    struct product rest = *up;
+    if (rest_matrix) rest.matrix = *rest_matrix;
+    struct run runs[3 * num_runs];
+    deal(runs, 2, num_runs, num_tasks(up));
+    deal(runs + 2 * num_runs, 1, num_runs, num_tasks(&down));
+    float *wide = aligned_alloc(64, 4 * 2 * width);
+#pragma omp parallel firstprivate(down)
+    {
+        multiply(up, wide, runs, num_runs);
+        if (rest_matrix) multiply(&rest, wide + width, runs + num_runs, num_runs);
+        float *own = aligned_alloc(64, 4 * 3 * width);
+        down.x = own + 2 * width;
+#pragma omp barrier
+        memcpy(own, wide, 4 * width << gate.has_rest);
+        apply_gate(own, width, gate);
+        round_row(&down, own, 0);
+        multiply(&down, output, runs + 2 * num_runs, num_runs);
+        free(own);
+    }
+    free(wide);
+}
+
 // `linear`, `activate` and `linear` in one, so that the wide rows reach memory only once, rounded.
-// The inner size is a multiple of STRIP. `rest_matrix`, if any, has the form of `up_matrix`, which is then only the gate.
+// The inner size is a multiple of MIN_STRIP. `rest_matrix`, if any, has the form of `up_matrix`, which is then only the gate.
 void mlp(long num_rows, float *output, const float *x, const struct matrix *up_matrix, const struct matrix *rest_matrix,
          const struct matrix *down_matrix, enum form form, int gated, float linear, float cubic) {
     if (!num_rows) return;
     struct product up = plan(up_matrix, num_rows, 0), down = plan(down_matrix, num_rows, 1);
-    const struct matrix rest = rest_matrix ? plan(rest_matrix, num_rows, 0).matrix : up.matrix;
-    const long num_runs = omp_get_max_threads(), is_unrounded = take_rows(&up, x), num_strips = down_matrix->in_size / STRIP;
+    const long num_runs = omp_get_max_threads(), is_unrounded = take_rows(&up, x);
+    const long num_strips = down_matrix->in_size / strip_size(down_matrix);
+    const struct gate gate = {form, gated, linear, cubic};
+    if (up.is_one_row && down.is_one_row) {
+        if (is_unrounded) round_row(&up, x, 0);
+        mlp_of_one_row(output, &up, rest_matrix, down, gate);
+        if (up.x != x) free(up.x);
+        return;
+    }
     struct run runs[(1 + down.num_slices) * num_runs];
     deal(runs, 1, num_runs, up.num_blocks * num_strips);
-    deal(runs + num_runs, down.num_slices, num_runs, down.num_blocks * num_tasks(&down, num_runs));
+    deal(runs + num_runs, down.num_slices, num_runs, down.num_blocks * num_tasks(&down));
     down.x = new_rows(num_rows, down.stride);
 #pragma omp parallel
     {
         if (is_unrounded) round_rows(&up, x);
-        float *sums = aligned_alloc(64, 4 * 2 * STRIP * (num_rows / up.num_blocks + 2 * ROW_UNIT));
+        float *sums = aligned_alloc(64, 4 * 2 * MAX_STRIP * (num_rows / up.num_blocks + 2 * ROW_UNIT));
         for (struct task task = {0}; next_task(&task, runs, num_runs, &up, num_strips);)
-            make_strip(&up, rest_matrix ? &rest : NULL, &down, task, sums, form, gated, linear, cubic);
+            make_strip(&up, rest_matrix, &down, task, sums, gate);
         free(sums);
 #pragma omp barrier
         multiply(&down, output, runs + num_runs, num_runs);

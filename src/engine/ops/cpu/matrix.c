@@ -1,8 +1,9 @@
 // Reads a packed matrix: a panel's product, by the kernel for its storage, and the rows of a table.
-#include "tile.h"
+#include "codes.h"
 
 int panel_width(void) { return PANEL; }
 int reads_float16(void) { return READS_FLOAT16; }
+int has_vnni(void) { return HAS_VNNI; }
 int multiplies_bfloat16(void) { return MULTIPLIES_BFLOAT16; }
 
 void round_inputs(const struct matrix *matrix, float *rounded, const float *inputs, long start, long count) {
@@ -10,11 +11,31 @@ void round_inputs(const struct matrix *matrix, float *rounded, const float *inpu
     store_floats(rounded, start, inputs, count, matrix->rounds_rows ? BFLOAT16 : FLOAT32);
 }
 
+// Return `matrix` with its arrays moved on to this `panel`.
+INLINE struct matrix panel_of(const struct matrix *matrix, long panel) {
+    struct matrix own = *matrix;
+    const long inputs_before = panel * PANEL * matrix->in_size;
+    own.weights += inputs_before * bits_of(matrix->storage) / 8;
+    if (own.row_scales) own.row_scales += panel * PANEL;
+    if (own.bias) own.bias += panel * PANEL;
+    if (!own.scales) return own;
+    const long groups_before = inputs_before / matrix->group_size;
+    const long scale_bytes = groups_before * bits_of(matrix->scale_storage) / 8;
+    own.scales += scale_bytes;
+    if (own.offsets) own.offsets += scale_bytes;
+    if (own.zeros) own.zeros += groups_before;
+    if (!own.super_scales) return own;
+    const long super_bytes = inputs_before / matrix->super_size * bits_of(matrix->super_storage) / 8;
+    own.super_scales += super_bytes;
+    if (own.super_offsets) own.super_offsets += super_bytes;
+    return own;
+}
+
 INLINE struct tile tile_of(const struct matrix *matrix, long panel, long next, struct operands operands) {
-    const long input_bytes = PANEL * bits_of(matrix->storage) / 8, first = operands.first_input;
-    const long num_scales = matrix->in_size / matrix->group_size * PANEL;
+    const long input_bytes = PANEL * bits_of(matrix->storage) / 8;
+    const long first = operands.first_input;
     struct tile tile = {
-        .panel = *matrix,
+        .panel = panel_of(matrix, panel),
         .output = operands.output,
         .x = operands.x + (matrix->rounds_rows ? first / 2 : first),
         .next = matrix->weights + (next * matrix->in_size + first) * input_bytes,
@@ -22,41 +43,68 @@ INLINE struct tile tile_of(const struct matrix *matrix, long panel, long next, s
         .output_stride = operands.output_stride,
         .x_stride = operands.x_stride,
         .num_columns = matrix->out_size - panel % num_panels(matrix) * PANEL,
-        .adds = first > 0,
+        .continues = first > 0,
     };
+    // Only dense matrices are sliced. The last slice adds the bias.
     tile.panel.in_size = operands.num_inputs;
-    tile.panel.weights += (panel * matrix->in_size + first) * input_bytes;
-    if (matrix->scales) tile.panel.scales += panel * num_scales * bits_of(matrix->scale_storage) / 8;
-    if (matrix->zeros) tile.panel.zeros += panel * num_scales;
-    if (matrix->row_scales) tile.panel.row_scales += panel * PANEL;
-    if (matrix->bias) tile.panel.bias = first ? NULL : matrix->bias + panel * PANEL;
+    tile.panel.weights += first * input_bytes;
+    if (first + operands.num_inputs < matrix->in_size) tile.panel.bias = NULL;
     return tile;
 }
 
-void multiply_row(const struct matrix *matrix, const long *panels, long count, float *output, const float *x) {
+// FP8 has none, since its arithmetic is the limit.
+int has_row_kernel(const struct matrix *matrix) { return matrix->storage != FP8 && !is_for_amx(matrix); }
+
+void multiply_row(const struct matrix *matrix, long first, long distance, float *output, const float *x) {
     struct tile tiles[ROW_PANELS];
-    for (long at = 0; at < count; at++)
-        tiles[at] = tile_of(matrix, panels[at], panels[at], (struct operands){output + at * PANEL, x, 0, 0, 1, 0, matrix->in_size});
+    long count = 0;
+    for (long panel = first; panel < num_panels(matrix); panel += distance)
+        tiles[count++] = tile_of(matrix, panel, panel, (struct operands){output + panel * PANEL, x, 0, 0, 1, 0, matrix->in_size});
     (multiplies_bytes(matrix) ? multiply_row_bytes : matrix->rounds_rows ? multiply_row_bfloat16 : multiply_row_floats)(tiles, count);
 }
 
 void multiply_panel(const struct matrix *matrix, long panel, long next, struct operands operands) {
-    const struct tile tile = tile_of(matrix, panel, next, operands);
+    struct tile tile = tile_of(matrix, panel, next, operands);
+    // A few rows pass over a panel just once, so it need not wait in the cache. One unbroken stream is read much faster.
+    if (NUM_STREAMS == 1 && operands.num_rows <= FEW_ROWS) tile.next = tile.panel.weights + FEW_ROWS_LEAD;
     (multiplies_bytes(matrix) ? multiply_bytes : matrix->rounds_rows ? multiply_bfloat16 : multiply_floats)(tile, operands.num_rows);
 }
 
-// Copy the rows `ids` of a matrix that is dense, or int8 with a scale for each row: a tied head's embeddings.
+// Read the codes of one `column` of a `panel`, less the usual zero point.
+static void read_codes(float *values, const struct matrix *panel, long column) {
+    for (long chunk = 0; chunk < panel->in_size / CHUNK; chunk++) {
+        words vectors[CHUNK_VECTORS];
+        unpack_chunks(vectors, panel, chunk, 1, NULL);
+        const uint8_t *bytes = (const uint8_t *)vectors + 4 * column;
+        for (int i = 0; i < CHUNK; i++) values[chunk * CHUNK + i] = bytes[i / 4 * 4 * PANEL + i % 4] - panel->usual_zero;
+    }
+}
+
+static void read_floats(float *values, const struct matrix *panel, long column) {
+    const long in_word = panel->storage == BFLOAT16 ? 2 : 1;
+    for (long input = 0; input < panel->in_size; input++) {
+        const long at = (input & -in_word) * PANEL + column * in_word + (input & (in_word - 1));
+        values[input] = load_float(panel->weights, at, panel->storage);
+    }
+}
+
+// Copy the rows `ids` of a matrix as float32: embeddings, which may be a tied head too.
 void look_up(long num_rows, float *output, const int32_t *ids, const struct matrix *matrix) {
-    const long size = matrix->in_size, in_word = matrix->storage == BFLOAT16 ? 2 : matrix->storage == INT8 ? 4 : 1;
+    const long size = matrix->in_size;
 #pragma omp parallel for if (num_rows > 4)
     for (long row = 0; row < num_rows; row++) {
         const long id = ids[row] < 0 ? 0 : ids[row] < matrix->out_size ? ids[row] : matrix->out_size - 1;
-        const long first = id / PANEL * PANEL * size + id % PANEL * in_word;
-        for (long input = 0; input < size; input++) {
-            const long at = first + (input & -in_word) * PANEL + (input & (in_word - 1));
-            output[row * size + input] = matrix->storage == INT8
-                                             ? ((uint8_t)matrix->weights[at] - 128) * matrix->row_scales[id]
-                                             : load_float(matrix->weights, at, matrix->storage);
+        const struct matrix panel = panel_of(matrix, id / PANEL);
+        const long column = id % PANEL;
+        float *values = output + row * size;
+        (multiplies_bytes(matrix) ? read_codes : read_floats)(values, &panel, column);
+        for (long start = 0; panel.scales && start < size; start += CHUNK) {
+            const struct group group = group_at(&panel, start);
+            const float scale = group.scales[column / LANES][column % LANES];
+            const float offset = group.offsets[column / LANES][column % LANES];
+            for (long i = start; i < start + CHUNK; i++) values[i] = values[i] * scale - offset;
         }
+        if (panel.is_rotated) rotate(values, values, size);
+        for (long i = 0; panel.row_scales && i < size; i++) values[i] *= panel.row_scales[column];
     }
 }

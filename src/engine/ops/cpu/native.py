@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from despina.engine.ops.cpu import indexer, unpacked
+from despina.engine.ops.cpu import indexer, rounding, unpacked
 from despina.engine.ops.cpu.bindings import Kernels
 from despina.engine.ops.cpu.compiler import load_kernels
 from despina.engine.ops.cpu.latent import LatentKernels
@@ -62,10 +62,12 @@ _ACTIVATION_FORMS: dict[Activation, _ActivationForm] = {
     "relu2": _ActivationForm(3),
 }
 _SPARE_ROWS = 15  # as in matrix.h
-_STRIP = 64  # as in linear.c
+_SPARE_COLUMNS = 32  # the most that its `spread_stride` adds
+_STRIP = 64  # MIN_STRIP in linear.c
 
 _kernels = Kernels(load_kernels())
 _latent = LatentKernels(_kernels)
+round_weights = partial(rounding.round_weights, _kernels)
 
 
 def _pointer(tensor: Tensor | None) -> int | None:
@@ -322,8 +324,8 @@ def experts(
     output = torch.empty_like(x)
     # The kernel's working memory has a row for each (token, expert) pair.
     num_rows = num_tokens * top_k + _SPARE_ROWS
-    rows = x.new_empty(num_rows, down.weight.out_size)
-    inner = x.new_empty(num_rows, up.weight.out_size)
+    rows = x.new_empty(num_rows, down.weight.out_size + _SPARE_COLUMNS)
+    inner = x.new_empty(num_rows, up.weight.out_size + _SPARE_COLUMNS)
     form = _ACTIVATION_FORMS[gate.activation]
     _kernels.experts(
         num_tokens,
@@ -469,6 +471,7 @@ class PackedProduct:
         self._address = ctypes.addressof(self._matrix)
         self._out_size, self._in_size = weight.shape
         self._form = self._matrix.form
+        self._strip = _kernels.library.strip_size(ctypes.byref(self._matrix))
 
     def __call__(self, x: Tensor) -> Tensor:
         x = self._checked(x)
@@ -484,7 +487,7 @@ class PackedProduct:
         return x.contiguous()
 
     def look_up(self, ids: Tensor) -> Tensor:
-        """Return these rows of a matrix that is dense, or int8 with a scale for each row."""
+        """Return these rows of the matrix, in float32."""
         ids = ids.int().contiguous()
         num_rows = len(ids)
         output = ids.new_empty((num_rows, self._in_size), dtype=torch.float32)
@@ -521,7 +524,7 @@ def fused_mlp(
     """Run an MLP as one kernel, whose threads each take strips of its width. Return None if it cannot."""
     if mlp_obstacle(up, down, gated, rest):
         return None
-    if down._in_size < _STRIP * torch.get_num_threads():  # some threads would have no strip
+    if down._in_size < down._strip * torch.get_num_threads():  # some threads would have no strip
         return None
     x = up._checked(x)
     num_rows = x.numel() // up._in_size

@@ -2,7 +2,6 @@
 #include "tile.h"
 
 #ifdef __AMX_BF16__
-#include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -11,29 +10,23 @@ int has_amx;
 // Linux lends a process the tile registers only if it asks (ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
 __attribute__((constructor)) static void ask_for_amx(void) { has_amx = !syscall(SYS_arch_prctl, 0x1023, 18); }
 
-// Return a panel of int8 weights as bfloat16, which holds each exactly. The caller frees it.
-static words *widened(const struct matrix *panel) {
-    words *pairs = aligned_alloc(64, 2 * PANEL * panel->in_size);
-    for (long at = 0; at < panel->in_size / 2; at++) {  // four inputs of half a panel
-        words values[4];
-        for (int input = 0; input < 4; input++)
-            values[input] = (words)((floats)((((const words *)panel->weights)[at] >> 8 * input & 255) | 0x4B000000) - (0x1p23f + 128));
-        for (int pair = 0; pair < 2; pair++) pairs[at / 2 * 4 + 2 * pair + at % 2] = values[2 * pair] >> 16 | values[2 * pair + 1];
-    }
-    return pairs;
+// Have the tile registers go on from the sums in the output. `sums` is scratch.
+static void load_first_sums(const struct tile *tile, floats sums[32][2], long num_rows) {
+    for (int row = 0; row < 32; row++)
+        for (int half = 0; half < 2; half++) sums[row][half] = row < num_rows ? first_sums(tile, row, half) : (floats){0};
+    load_sums(sums, sizeof sums[0], num_rows > 16);
 }
 
 static void multiply_by_amx(struct tile tile, long num_rows) {
-    const int is_plain = tile.num_columns >= PANEL && !tile.panel.bias && !tile.panel.row_scales && !tile.adds;
+    const int is_plain = tile.num_columns >= PANEL && !tile.panel.bias;
     const long num_passes = (num_rows + 31) / 32;
-    words *own = tile.panel.widens ? widened(&tile.panel) : NULL;
-    if (own) tile.panel.weights = (const char *)own;
     floats sums[32][2] __attribute__((aligned(64)));
     tile.ahead_step = (2 * bits_of(tile.panel.storage) + num_passes - 1) / num_passes * 64;
     shape_registers(64);
     for (; num_rows > 0; num_rows -= 32, tile.output += 32 * tile.output_stride, tile.x += 32 * tile.x_stride) {
         fetch_output(&tile, num_rows < 32 ? num_rows : 32);
-        clear_sums();
+        if (tile.continues) load_first_sums(&tile, sums, num_rows);
+        else clear_sums();
         for (long pair = 0; pair < tile.panel.in_size / 2; pair += 16) {
             fetch_ahead(&tile);
             ADD_STEP(_tile_dpbf16ps, tile.x + pair, 4 * tile.x_stride, tile.panel.weights + pair * 4 * PANEL, num_rows > 16);
@@ -45,35 +38,41 @@ static void multiply_by_amx(struct tile tile, long num_rows) {
         store_sums(sums, sizeof sums[0], num_rows > 16);
         for (int row = 0; row < 32 && row < num_rows; row++) store_row(&tile, row, sums[row][0], sums[row][1]);
     }
-    free(own);
 }
 #endif
 
 #ifdef __AVX512BF16__
-INLINE void multiply_tile(const struct tile *tile, int num_rows, long num_pairs) {
+INLINE void multiply_tile(int num_rows, const struct tile *tile, long num_pairs) {
     const words *weights = (const words *)tile->panel.weights;
+    struct row_pointers rows = point_at_rows(tile->x, tile->x_stride);
     long ahead = tile->ahead;
-    floats sums[TILE_ROWS][2] = {0};
-    if (num_rows == TILE_ROWS) fetch_output(tile, num_rows);
-    for (long pair = 0; pair < num_pairs; pair++, weights += 2, ahead += tile->ahead_step) {
+    floats sums[TILE_ROWS][2];
+    if (num_rows >= 6) fetch_output(tile, num_rows);
+    UNROLLED for (int row = 0; row < num_rows; row++)
+        UNROLLED for (int half = 0; half < 2; half++) sums[row][half] = first_sums(tile, row, half);
+
+    for (const words *end = weights + 2 * num_pairs; weights < end; weights += 2) {
         __builtin_prefetch(ahead_of(tile, ahead), 0, 2);
         __builtin_prefetch(ahead_of(tile, ahead) + 64, 0, 2);
-        if (num_rows == TILE_ROWS) __builtin_prefetch(weights + 16), __builtin_prefetch(weights + 17);  // from L2
-#pragma GCC unroll 6
-        for (int row = 0; row < num_rows; row++) {
-            const word inputs = ((const word *)tile->x)[row * tile->x_stride + pair];
+        ahead += tile->ahead_step;
+        if (num_rows >= 6) {  // from the L2 cache
+            __builtin_prefetch(weights + 16);
+            __builtin_prefetch(weights + 17);
+        }
+        UNROLLED for (int row = 0; row < num_rows; row++) {
+            const word inputs = input_of(&rows, row, 0);
             sums[row][0] = add_pairs(sums[row][0], weights[0], inputs);
             sums[row][1] = add_pairs(sums[row][1], weights[1], inputs);
         }
+        advance(&rows, 1);
     }
-#pragma GCC unroll 6
-    for (int row = 0; row < num_rows; row++) store_row(tile, row, sums[row][0], sums[row][1]);
+    UNROLLED for (int row = 0; row < num_rows; row++) store_row(tile, row, sums[row][0], sums[row][1]);
 }
 #endif
 
 void multiply_bfloat16(struct tile tile, long num_rows) {
 #ifdef __AMX_BF16__
-    if (has_amx && tile.panel.in_size % 32 == 0 && (num_rows >= AMX_MIN_ROWS || tile.panel.widens)) return multiply_by_amx(tile, num_rows);
+    if (is_for_amx(&tile.panel)) return multiply_by_amx(tile, num_rows);
 #endif
 #ifdef __AVX512BF16__
     FOR_EACH_TILE(multiply_tile, TILE_ROWS, tile.panel.in_size / 2, tile.panel.in_size / 2);

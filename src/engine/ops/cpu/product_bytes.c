@@ -1,254 +1,219 @@
-// A panel's product for weights of 8 or 4 bits, with rows that were rounded to 8 bits, by VNNI or AVX2.
-#include <math.h>
-#include <stdlib.h>
+// A panel's product for integer weights and several rows, which were rounded to 8 bits: by AMX, VNNI or AVX2.
+// A piece of the panel is unpacked once, and all rows are then multiplied by it.
+#include "dots.h"
 
-#include "tile.h"
-
-typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
-
-#if defined(__AVX512BW__)
-#define BYTEWISE(name, a, b) ((ints)_mm512_##name((__m512i)(a), (__m512i)(b)))
-#define EXTEND(bytes) _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)(bytes))))
-#define MAX_ROWS TILE_ROWS
-#elif defined(__AVX2__) && LANES == 8
-#define BYTEWISE(name, a, b) ((ints)_mm256_##name((__m256i)(a), (__m256i)(b)))
-#define EXTEND(bytes) _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)(bytes))))
-#define MAX_ROWS 4
+#ifdef BYTEWISE
+#define MAX_ROWS (LANES == 16 ? 6 : HAS_VNNI ? 5 : 4)
 #else
-typedef uint8_t narrow __attribute__((vector_size(LANES), aligned(1), may_alias));
-#define EXTEND(bytes) __builtin_convertvector(*(const narrow *)(bytes), floats)
 #define MAX_ROWS 1
 #endif
+#define PIECE 2048          // inputs
+#define UNPACKED_PIECE 512  // inputs, whose codes stay in the L1 cache once they are unpacked
 
-// Add to each lane the dot product of its four unsigned `codes` with the four signed bytes of `inputs`.
-INLINE ints add_dots(ints sums, ints codes, int32_t inputs, int are_small) {
-    const ints all = inputs + (ints){0};
-#if defined(__AVX512VNNI__)
-    return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)all);
-#elif defined(__AVXVNNI__) && LANES == 8
-    return (ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, (__m256i)all);
-#elif defined(BYTEWISE)
-    // Sums of two products must fit 16 bits, so a whole byte takes one pass for each half.
-    if (!are_small)
-        sums += BYTEWISE(madd_epi16, BYTEWISE(maddubs_epi16, (codes >> 4) & 0x0F0F0F0F, all), 0x100010 + (ints){0});
-    if (!are_small) codes &= 0x0F0F0F0F;
-    return sums + BYTEWISE(madd_epi16, BYTEWISE(maddubs_epi16, codes, all), 0x10001 + (ints){0});
-#else
-    for (int shift = 0; shift < 32; shift += 8) sums += ((codes >> shift) & 255) * ((all << (24 - shift)) >> 24);
-    return sums;
-#endif
-}
+typedef float vector __attribute__((vector_size(4 * LANES)));  // which aliases nothing, and so stays in a register
 
-// Turn each FP4 code into 12 plus twice its value.
-INLINE ints from_fp4(ints codes) {
-#define FP4_TABLE 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
-    static const uint8_t table[64] = {FP4_TABLE, FP4_TABLE, FP4_TABLE, FP4_TABLE};
-#ifdef BYTEWISE
-    return BYTEWISE(shuffle_epi8, *(const ints *)table, codes);
-#else
-    for (uint8_t *code = (uint8_t *)&codes; code < (uint8_t *)(&codes + 1); code++) *code = table[*code];
-    return codes;
-#endif
-}
-
-// A rounded row is its bytes, and then one of these for each block of inputs that share a scale.
-struct __attribute__((may_alias)) block {
-    float scale, sum;
-    int32_t offset;  // what the usual zero point takes away from a sum of codes times bytes
+struct piece {
+    const words *codes;          // unpacked
+    const struct group *groups;  // for each block
+    long first_input, num_blocks, block_size;
+    int is_first, is_last;
 };
 
-// 64 inputs are one step of AMX. Longer blocks would be faster, but an outlier then coarsens too many inputs.
-static inline long block_size(const struct matrix *matrix) {
-    return matrix->group_size % 32 ? 16 : matrix->group_size % 64 || matrix->scales ? 32 : 64;
+INLINE struct block block_of(const struct row_pointers *blocks, int row) {
+    const union bits scale = {.word = input_of(blocks, row, 0)};
+    const union bits negated_sum = {.word = input_of(blocks, row, 1)};
+    return (struct block){scale.value, negated_sum.value, input_of(blocks, row, 2)};
 }
 
-INLINE int usual_zero(enum storage storage) { return storage == INT8 ? 128 : storage == INT4 ? 8 : 12; }
-
-INLINE void round_blocks(const struct matrix *matrix, float *restrict rounded, const float *restrict row, long first,
-                         long count, int size) {
-    struct block *block = (struct block *)(rounded + matrix->in_size / 4) + first / size;
-    for (long start = 0; start < count; start += size) {
-        uint32_t largest = 0;  // compared as bits, by which a NaN wins, and so reaches the result
-        int sum = 0;
-#pragma omp simd reduction(max : largest)
-        for (int i = 0; i < size; i++) {
-            const uint32_t own = ((const word *)row)[start + i] & INT32_MAX;
-            largest = own > largest ? own : largest;
+// Add a chunk's products to `sums`, and prefetch `ahead_step` bytes of the next panel from `ahead` on.
+INLINE void add_chunk(int num_rows, ints sums[][2], const words *codes, const struct row_pointers *rows, const struct tile *tile,
+                      long ahead, long ahead_step, enum method method) {
+    const long step_bytes = 2 * sizeof(words);
+    UNROLLED for (int step = 0; step < CHUNK_VECTORS / 2; step++) {
+        if (!step || ahead_step > step_bytes)
+            UNROLLED for (long at = 0; at < step_bytes; at += 64) __builtin_prefetch(ahead_of(tile, ahead + step * step_bytes + at), 0, 2);
+        const words low = codes[2 * step];
+        const words high = codes[2 * step + 1];
+        UNROLLED for (int row = 0; row < num_rows; row++) {
+            const word inputs = input_of(rows, row, step);
+            sums[row][0] = add_dots(sums[row][0], low, inputs, method);
+            sums[row][1] = add_dots(sums[row][1], high, inputs, method);
         }
-        const float peak = (union bits){.word = largest}.value + 1e-30f, factor = 127 / peak;
-#pragma omp simd reduction(+ : sum)
-        for (int i = 0; i < size; i++) {
-            const int code = (int)rintf(row[start + i] * factor);
-            ((int8_t *)rounded)[first + start + i] = code, sum += code;
-        }
-        *block++ = (struct block){peak / 127, peak / 127 * sum, -usual_zero(matrix->storage) * sum};
     }
 }
 
-void round_to_bytes(const struct matrix *matrix, float *rounded, const float *inputs, long start, long count) {
-    switch (block_size(matrix)) {
-        case 16: return round_blocks(matrix, rounded, inputs, start, count, 16);
-        case 32: return round_blocks(matrix, rounded, inputs, start, count, 32);
-        default: return round_blocks(matrix, rounded, inputs, start, count, 64);
-    }
-}
-
-// With 4 bits, the high halves of a word's bytes are the next four inputs' codes.
-INLINE ints unpack(ints codes, int part, enum storage storage) {
-    if (storage != INT8) codes = (codes >> 4 * part) & 0x0F0F0F0F;
-    return storage == FP4 ? from_fp4(codes) : codes;
-}
-
-INLINE void load_group(const struct matrix *panel, long group, floats scales[2], floats zeros[2]) {
-    if (panel->scales) load_scales(panel, group, scales);
-    for (int half = 0; panel->zeros && half < 2; half++) zeros[half] = EXTEND(panel->zeros + group * PANEL + half * LANES);
-}
-
-INLINE void multiply_tile(const struct tile *tile, int num_rows, enum storage storage, int has_groups) {
-    const struct matrix *panel = &tile->panel;
-    const long size = block_size(panel), stride = tile->x_stride, num_parts = storage == INT8 ? 1 : 2;
-    const ints *codes = (const ints *)panel->weights;
+// Multiply the rows from `first_row` on by a piece. Between pieces, their totals wait in `kept`.
+INLINE void multiply_tile(int num_rows, struct tile *tile, const struct piece *piece, long first_row, floats kept[][2],
+                          enum method method, enum numbers numbers) {
+    const long size = piece->block_size;
+    const words *codes = piece->codes;
+    const words *end = codes + piece->num_blocks * size / CHUNK * CHUNK_VECTORS;
+    const struct group *next_group = piece->groups;
+    const long ahead_step = tile->ahead_step;
     long ahead = tile->ahead;
-    const floats usual = (float)usual_zero(storage) + (floats){0}, one = 1 + (floats){0};
-    floats totals[MAX_ROWS][2] = {0}, scales[2] = {one, one}, zeros[2] = {usual, usual};
-    const struct block *blocks = (const struct block *)(tile->x + panel->in_size / 4);
-    if (num_rows == MAX_ROWS) fetch_output(tile, num_rows);
-#define BLOCK(row) ((const struct block *)((const float *)blocks + (row) * stride))
-    for (long start = 0, group = 0; start < panel->in_size; start += size, blocks++) {
-        ints sums[MAX_ROWS][2];
-#pragma GCC unroll 6
-        for (int row = 0; row < num_rows; row++) sums[row][0] = sums[row][1] = (has_groups ? 0 : BLOCK(row)->offset) + (ints){0};
-#pragma GCC unroll 1
-        for (long at = start / 4; at < (start + size) / 4; at += num_parts, codes += 2, ahead += tile->ahead_step) {
-            __builtin_prefetch(ahead_of(tile, ahead), 0, 2);
-            if (LANES == 16 && num_rows < MAX_ROWS) __builtin_prefetch(ahead_of(tile, ahead) + 64, 0, 2);
-#pragma GCC unroll 2
-            for (int part = 0; part < num_parts; part++) {
-                const ints own[2] = {unpack(codes[0], part, storage), unpack(codes[1], part, storage)};
-#pragma GCC unroll 6
-                for (int row = 0; row < num_rows; row++) {
-                    const int32_t inputs = ((const word *)tile->x)[row * stride + at + part];
-                    sums[row][0] = add_dots(sums[row][0], own[0], inputs, storage != INT8);
-                    sums[row][1] = add_dots(sums[row][1], own[1], inputs, storage != INT8);
-                }
-            }
+    const float *x = tile->x + first_row * tile->x_stride;
+    struct row_pointers rows = point_at_rows(x + piece->first_input / 4, tile->x_stride);
+    long to_blocks = (const char *)(blocks_of(&tile->panel, x) + (piece->first_input >> __builtin_ctzl(size))) - rows.first;
+
+    vector totals[MAX_ROWS][2] = {0};
+    UNROLLED for (int row = 0; row < num_rows; row++)
+        UNROLLED for (int half = 0; half < 2; half++) {
+            if (!piece->is_first) totals[row][half] = kept[first_row + row][half];
+            if (piece->is_last) __builtin_prefetch(tile->output + (first_row + row) * tile->output_stride + half * LANES, 1, 2);
         }
-        if (has_groups && start == group * panel->group_size) load_group(panel, group++, scales, zeros);
-#pragma GCC unroll 6
-        for (int row = 0; row < num_rows; row++)
-#pragma GCC unroll 2
-            for (int half = 0; half < 2; half++) {
-                const floats product = __builtin_convertvector(sums[row][half], floats) * BLOCK(row)->scale;
-                if (has_groups) totals[row][half] += scales[half] * (product - zeros[half] * BLOCK(row)->sum);
-                else totals[row][half] += product;
-            }
+    do {
+        ints sums[MAX_ROWS][2];
+        struct row_pointers blocks = moved(rows, to_blocks);
+        UNROLLED for (int row = 0; row < num_rows; row++) {
+            const struct block block = block_of(&blocks, row);
+            sums[row][0] = sums[row][1] = first_dots(&block, method);
+        }
+        long left = size;
+        do {
+            add_chunk(num_rows, sums, codes, &rows, tile, ahead, ahead_step, method);
+            advance(&rows, CHUNK / 4);
+            ahead += ahead_step;
+            codes += CHUNK_VECTORS;
+        } while (left -= CHUNK);
+
+        to_blocks -= size;
+        blocks = moved(rows, to_blocks);
+        to_blocks += sizeof(struct block);
+        const struct group group = numbers == BY_ROW ? (struct group){0} : *next_group++;
+        UNROLLED for (int row = 0; row < num_rows; row++) {
+            const struct block block = block_of(&blocks, row);
+            UNROLLED for (int half = 0; half < 2; half++)
+                totals[row][half] = add_block(totals[row][half], whole_dots(sums[row][half], &block, method), &block, &group, half, numbers);
+        }
+    } while (codes < end);
+
+    tile->ahead = ahead;
+    if (piece->is_last && tile->num_columns >= PANEL) {
+        UNROLLED for (int row = 0; row < num_rows; row++) store_row(tile, first_row + row, totals[row][0], totals[row][1]);
+        return;
     }
-#pragma GCC unroll 6
-    for (int row = 0; row < num_rows; row++) store_row(tile, row, totals[row][0], totals[row][1]);
+    UNROLLED for (int row = 0; row < num_rows; row++)
+        UNROLLED for (int half = 0; half < 2; half++) kept[first_row + row][half] = totals[row][half];
+    for (long row = first_row; piece->is_last && row < first_row + num_rows; row++) store_row(tile, row, kept[row][0], kept[row][1]);
+}
+
+INLINE void multiply_rows(struct tile *tile, const struct piece *piece, floats kept[][2], long num_rows, enum method method) {
+    const enum numbers numbers = numbers_of(&tile->panel);
+    for (long first = 0, rows; first < num_rows; first += rows) {
+        rows = next_tile_rows(num_rows - first, MAX_ROWS);
+        if (numbers == BY_ROW) WITH_CONSTANT_ROWS(multiply_tile, rows, MAX_ROWS, tile, piece, first, kept, method, BY_ROW);
+        else if (numbers == SCALES) WITH_CONSTANT_ROWS(multiply_tile, rows, MAX_ROWS, tile, piece, first, kept, method, SCALES);
+        else WITH_CONSTANT_ROWS(multiply_tile, rows, MAX_ROWS, tile, piece, first, kept, method, SCALES_AND_OFFSETS);
+    }
+}
+
+static __attribute__((noinline)) void multiply_piece(struct tile *tile, const struct piece *piece, floats kept[][2], long num_rows) {
+    const enum method method = method_for(tile->panel.storage);
+    if (method == BY_SIGNS) multiply_rows(tile, piece, kept, num_rows, BY_SIGNS);
+    else if (method == IN_HALVES) multiply_rows(tile, piece, kept, num_rows, IN_HALVES);
+    else multiply_rows(tile, piece, kept, num_rows, DIRECT);
 }
 
 #ifdef __AMX_BF16__
+#define AMX_STEP 64  // inputs, at most
+
+INLINE long amx_step(long size) { return size < AMX_STEP ? size : AMX_STEP; }
+
 // Multiply up to 32 rows. A block's sums are scaled while AMX makes the next one's.
-INLINE void multiply_by_amx(struct tile *tile, const char *codes, long num_rows, int has_groups) {
-    const struct matrix *panel = &tile->panel;
-    const long size = block_size(panel), stride = tile->x_stride, count = panel->in_size / size;
-    const floats usual = (float)usual_zero(panel->storage) + (floats){0}, one = 1 + (floats){0};
-    floats totals[32][2] __attribute__((aligned(64))) = {0}, scales[2] = {one, one}, zeros[2] = {usual, usual};
+INLINE void multiply_tile_by_amx(struct tile *tile, const struct piece *piece, const float *x, floats totals[][2], long num_rows,
+                                 enum numbers numbers) {
+    const long size = piece->block_size;
+    const long x_stride = tile->x_stride;
+    const struct block *blocks = blocks_of(&tile->panel, x) + piece->first_input / size;
+    const char *inputs = (const char *)x + piece->first_input;
     ints sums[2][32][2] __attribute__((aligned(64)));
-    const struct block *blocks = (const struct block *)(tile->x + panel->in_size / 4);
-    fetch_output(tile, num_rows);
-    for (long index = 0, group = 0; index <= count; index++) {
-        if (index < count) {
+    for (long index = 0; index <= piece->num_blocks; index++) {
+        if (index < piece->num_blocks) {
             clear_sums();
-            fetch_ahead(tile);
-            ADD_STEP(_tile_dpbsud, tile->x + index * size / 4, 4 * stride, codes + index * size * PANEL, num_rows > 16);
+            for (long chunk = 0; chunk < size / CHUNK; chunk++) fetch_ahead(tile);
+            for (long at = index * size; at < (index + 1) * size; at += amx_step(size))
+                ADD_STEP(_tile_dpbsud, inputs + at, 4 * x_stride, (const char *)piece->codes + at * PANEL, num_rows > 16);
         }
-        if (has_groups && (index - 1) * size == group * panel->group_size) load_group(panel, group++, scales, zeros);
-        for (int row = 0; index && row < num_rows; row++)
-#pragma GCC unroll 2
-            for (int half = 0; half < 2; half++) {
-                const ints own = sums[~index & 1][row][half] + (has_groups ? 0 : BLOCK(row)->offset);
-                const floats product = __builtin_convertvector(own, floats) * BLOCK(row)->scale;
-                if (has_groups) totals[row][half] += scales[half] * (product - zeros[half] * BLOCK(row)->sum);
-                else totals[row][half] += product;
+        for (int row = 0; index && row < num_rows; row++) {
+            const struct block block = *(const struct block *)((const float *)(blocks + index - 1) + row * x_stride);
+            UNROLLED for (int half = 0; half < 2; half++) {
+                const ints dots = sums[~index & 1][row][half] + block.zero_term;
+                totals[row][half] = add_block(totals[row][half], dots, &block, piece->groups + index - 1, half, numbers);
             }
-        blocks += index > 0;
-        if (index < count) store_sums(sums[index & 1], sizeof sums[0][0], num_rows > 16);
+        }
+        if (index < piece->num_blocks) store_sums(sums[index & 1], sizeof sums[0][0], num_rows > 16);
     }
-    for (int row = 0; row < num_rows; row++) store_row(tile, row, totals[row][0], totals[row][1]);
 }
 
-static void multiply_rows_by_amx(struct tile tile, long num_rows) {
-    const struct matrix *panel = &tile.panel;
-    const long step = block_size(panel), num_passes = (num_rows + 31) / 32;
-    const long num_unpacked = panel->storage == INT8 ? 0 : panel->in_size / 2;
-    ints *unpacked = num_unpacked ? aligned_alloc(64, 64 * num_unpacked) : NULL;
-    for (long at = 0; at < num_unpacked; at++)
-        unpacked[at] = unpack(((const ints *)panel->weights)[at / 4 * 2 + at % 2], at / 2 % 2, panel->storage);
-    const char *codes = unpacked ? (const char *)unpacked : panel->weights;
-    tile.ahead_step = (step * bits_of(panel->storage) / 16 + num_passes - 1) / num_passes * 64;
-    shape_registers(step);
-    for (; num_rows > 0; num_rows -= 32, tile.output += 32 * tile.output_stride, tile.x += 32 * tile.x_stride) {
-        if (unpacked || panel->scales) multiply_by_amx(&tile, codes, num_rows < 32 ? num_rows : 32, 1);
-        else multiply_by_amx(&tile, codes, num_rows < 32 ? num_rows : 32, 0);
+static void multiply_piece_by_amx(struct tile *tile, const struct piece *piece, floats totals[][2], long num_rows) {
+    const enum numbers numbers = numbers_of(&tile->panel);
+    if (piece->is_first) memset(totals, 0, num_rows * sizeof totals[0]);
+    for (long first = 0; first < num_rows; first += 32) {
+        const long rows = num_rows - first < 32 ? num_rows - first : 32;
+        const float *x = tile->x + first * tile->x_stride;
+        if (numbers == BY_ROW) multiply_tile_by_amx(tile, piece, x, totals + first, rows, BY_ROW);
+        else if (numbers == SCALES) multiply_tile_by_amx(tile, piece, x, totals + first, rows, SCALES);
+        else multiply_tile_by_amx(tile, piece, x, totals + first, rows, SCALES_AND_OFFSETS);
     }
-    free(unpacked);
+    for (long row = 0; piece->is_last && row < num_rows; row++) store_row(tile, row, totals[row][0], totals[row][1]);
 }
 #endif
+
+INLINE void unpack_chunks_of(words *restrict bytes, const struct matrix *own_panel, long first, long count, struct tile *own_tile,
+                             enum storage storage) {
+    // These copies stay in registers, though the bytes that are written could alias anything.
+    const struct matrix panel = *own_panel;
+    struct tile tile = own_tile ? *own_tile : (struct tile){0};
+    for (long index = first; index < first + count; index++, bytes += CHUNK_VECTORS) {
+        fetch_ahead(&tile);
+        const struct chunk chunk = chunk_at(&panel, index, storage);
+        UNROLLED for (int vector = 0; vector < CHUNK_VECTORS; vector++) bytes[vector] = unpack(&chunk, vector, storage);
+    }
+    if (own_tile) own_tile->ahead = tile.ahead;
+}
+
+void unpack_chunks(words *bytes, const struct matrix *panel, long first, long count, struct tile *tile) {
+    WITH_CONSTANT_STORAGE(unpack_chunks_of, panel->storage, bytes, panel, first, count, tile);
+}
 
 void multiply_bytes(struct tile tile, long num_rows) {
+    const struct matrix *panel = &tile.panel;
+    const long size = block_size(panel);
+    const int is_packed = panel->storage != INT8;
+    void (*multiply)(struct tile *, const struct piece *, floats[][2], long) = multiply_piece;
+    long num_passes = count_tiles(num_rows, MAX_ROWS);
 #ifdef __AMX_BF16__
-    if (has_amx && num_rows > (tile.panel.scales ? 4 : 2) * MAX_ROWS) return multiply_rows_by_amx(tile, num_rows);
-#endif
-    const long num_words = tile.panel.in_size * bits_of(tile.panel.storage) / 32;
-    if (tile.panel.storage == FP4) FOR_EACH_TILE(multiply_tile, MAX_ROWS, num_words, FP4, 1);
-    else if (tile.panel.storage == INT4) FOR_EACH_TILE(multiply_tile, MAX_ROWS, num_words, INT4, 1);
-    else if (tile.panel.scales) FOR_EACH_TILE(multiply_tile, MAX_ROWS, num_words, INT8, 1);
-    else FOR_EACH_TILE(multiply_tile, MAX_ROWS, num_words, INT8, 0);
-}
-
-// The same sums as `multiply_tile` makes.
-INLINE void multiply_panels(const struct tile *tiles, long count, enum storage storage, int has_groups) {
-    const long size = block_size(&tiles->panel), in_size = tiles->panel.in_size, num_parts = storage == INT8 ? 1 : 2;
-    const floats usual = (float)usual_zero(storage) + (floats){0}, one = 1 + (floats){0};
-    const struct block *block = (const struct block *)(tiles->x + in_size / 4);
-    floats totals[ROW_PANELS][2] = {0};
-    for (long start = 0, group = 0; start < in_size; start += size, block++) {
-        ints sums[ROW_PANELS][2];
-#pragma GCC unroll 4
-        for (int at = 0; at < ROW_PANELS; at++) sums[at][0] = sums[at][1] = (has_groups ? 0 : block->offset) + (ints){0};
-#pragma GCC unroll 1
-        for (long step = start / 4 / num_parts; step < (start + size) / 4 / num_parts; step++) {
-            FOR_EACH_PANEL {
-                const ints *codes = (const ints *)tiles[at].panel.weights + 2 * step;
-                fetch_stream(codes, 2 * sizeof(ints));
-#pragma GCC unroll 2
-                for (int part = 0; part < num_parts; part++) {
-                    const int32_t inputs = ((const word *)tiles->x)[step * num_parts + part];
-                    sums[at][0] = add_dots(sums[at][0], unpack(codes[0], part, storage), inputs, storage != INT8);
-                    sums[at][1] = add_dots(sums[at][1], unpack(codes[1], part, storage), inputs, storage != INT8);
-                }
-            }
-        }
-        group += start == (group + 1) * tiles->panel.group_size;
-        FOR_EACH_PANEL {
-            floats scales[2] = {one, one}, zeros[2] = {usual, usual};
-            if (has_groups) load_group(&tiles[at].panel, group, scales, zeros);
-            if (has_groups) __builtin_prefetch(tiles[at].panel.scales + (group + 4) * PANEL * bits_of(tiles->panel.scale_storage) / 8);
-#pragma GCC unroll 2
-            for (int half = 0; half < 2; half++) {
-                const floats product = __builtin_convertvector(sums[at][half], floats) * block->scale;
-                if (has_groups) totals[at][half] += scales[half] * (product - zeros[half] * block->sum);
-                else totals[at][half] += product;
-            }
-        }
+    if (has_amx && num_rows > (size < AMX_STEP ? 24 : 12)) {
+        shape_registers(amx_step(size));
+        multiply = multiply_piece_by_amx;
+        num_passes = (num_rows + 31) / 32;
     }
-    FOR_EACH_PANEL store_row(tiles + at, 0, totals[at][0], totals[at][1]);
-}
+#endif
+    num_passes += is_packed;
+    const long chunk_bytes = bits_of(panel->storage) * sizeof(words);
+    tile.ahead_step = (chunk_bytes + num_passes - 1) / num_passes;
 
-void multiply_row_bytes(const struct tile *tiles, long count) {
-    if (tiles->panel.storage == FP4) multiply_panels(tiles, count, FP4, 1);
-    else if (tiles->panel.storage == INT4) multiply_panels(tiles, count, INT4, 1);
-    else if (tiles->panel.scales) multiply_panels(tiles, count, INT8, 1);
-    else multiply_panels(tiles, count, INT8, 0);
+    const long length = is_packed ? UNPACKED_PIECE : PIECE;
+    words codes[UNPACKED_PIECE / CHUNK * CHUNK_VECTORS] __attribute__((aligned(64)));
+    struct group groups[PIECE / CHUNK] __attribute__((aligned(64)));
+    floats totals[num_rows][2] __attribute__((aligned(64)));
+    for (long first = 0, count; first < panel->in_size; first += count) {
+        // The last two pieces share what is left, so that neither is very short.
+        const long left = panel->in_size - first;
+        count = left <= length ? left : left < 2 * length ? (left / 2 + size - 1) & -size : length;
+        const struct piece piece = {
+            .codes = is_packed ? codes : (const words *)(panel->weights + first * PANEL),
+            .groups = groups,
+            .first_input = first,
+            .num_blocks = count / size,
+            .block_size = size,
+            .is_first = first == 0,
+            .is_last = count == left,
+        };
+        if (is_packed) unpack_chunks(codes, panel, first / CHUNK, count / CHUNK, &tile);
+        for (long index = 0; panel->scales && index < piece.num_blocks; index++) groups[index] = group_at(panel, first + index * size);
+        // The arrays go on into the next panel.
+        for (long index = 0; panel->scales && index < piece.num_blocks; index++) fetch_numbers(panel, first + count + index * size, size);
+        multiply(&tile, &piece, totals, num_rows);
+    }
 }

@@ -1,61 +1,81 @@
 // A panel's product in float32. Narrower weights are widened in registers.
 #include "tile.h"
 
-// Load the weights of the inputs `input + which` for a panel, where `input` is even.
-INLINE void widen(const char *weights, long input, int which, enum storage storage, floats wide[2]) {
-    for (int half = 0; half < 2; half++) {
-        if (storage == BFLOAT16) {
-            // The second of each pair is read two bytes on. Masking it would take AVX2's last register.
-            wide[half] = (floats)(((const words *)(weights + 2 * which))[input + half] << 16);
-        } else {
-            wide[half] = load_floats(weights, (input + which) * PANEL + half * LANES, storage);
-        }
-    }
+#define FP8_ROWS 6      // its scales and its widening need registers too
+#define WEIGHT_LEAD 512  // bytes, by which a tile of many rows brings its weights from the L2 cache
+
+// Return the first or the second bfloat16 of each word.
+INLINE floats of_pairs(const words *pairs, int which) {
+#if defined(__AVX2__) && LANES == 8
+    // On an Intel core, a shift takes the place of a multiplication, and these do not. No register is free for their constants.
+#define LOW_HALVES 0x01008080, 0x05048080, 0x09088080, 0x0D0C8080
+    static const words low_halves = {LOW_HALVES, LOW_HALVES};
+    static const words high_halves = 0xFFFF0000 + (words){0};
+    floats result;
+    if (which) __asm__("vpand %2, %1, %0" : "=x"(result) : "x"(*pairs), "m"(high_halves));
+    else __asm__("vpshufb %2, %1, %0" : "=x"(result) : "x"(*pairs), "m"(low_halves));
+    return result;
+#else
+    if (which) return (floats)(*pairs & 0xFFFF0000);
+    return (floats)(*pairs << 16);
+#endif
 }
 
-INLINE void multiply_tile(const struct tile *tile, int num_rows, enum storage storage) {
-    const long in_size = tile->panel.in_size, group_size = storage == FP8 ? tile->panel.group_size : in_size;
-    // A few rows have too few sums to hide an addition's latency, so even and odd inputs are summed apart.
-    // FP8 is slow enough without. Its sums are then the same in any batch, which its int8 head would magnify.
-    const int apart = num_rows <= TILE_ROWS / 2 && storage != FP8 ? num_rows : 0;
-    const int is_one_line = 2 * PANEL * bits_of(storage) <= 512;  // of two inputs' weights
+// Load half of a panel's weights for the first or the second of the two inputs at `pair`.
+INLINE floats widened(const char *pair, int which, int half, enum storage storage) {
+    if (storage == BFLOAT16) return of_pairs((const words *)pair + half, which);
+    return load_floats(pair, which * PANEL + half * LANES, storage);
+}
+
+INLINE void multiply_tile(int num_rows, const struct tile *tile, enum storage storage) {
+    const struct matrix *panel = &tile->panel;
+    const long pair_bytes = 2 * PANEL * bits_of(storage) / 8;
+    const long group_size = storage == FP8 ? panel->group_size : panel->in_size;
+    const char *pair = panel->weights;
+    struct row_pointers rows = point_at_rows(tile->x, tile->x_stride);
     long ahead = tile->ahead;
-    const float *x = tile->x;
-    const long stride = tile->x_stride;
-    if (num_rows == TILE_ROWS) fetch_output(tile, num_rows);
-    floats sums[TILE_ROWS][2] = {0}, scales[2] = {1 + (floats){0}, 1 + (floats){0}};
-    for (long start = 0, group = 0; start < in_size; start += group_size, group++) {
-        if (storage == FP8 && tile->panel.scales) load_scales(&tile->panel, group, scales);
-        for (long input = start; input < start + group_size; input += 2) {
-#pragma GCC unroll 2
-            for (int which = 0; which < 2; which++) {
-                if (!which || !is_one_line) __builtin_prefetch(ahead_of(tile, ahead), 0, 2), ahead += tile->ahead_step << is_one_line;
+    floats sums[TILE_ROWS][2];
+    floats scales[2] = {splat(1), splat(1)};
+    if (num_rows >= 6) fetch_output(tile, num_rows);
+    UNROLLED for (int row = 0; row < num_rows; row++)
+        UNROLLED for (int half = 0; half < 2; half++) sums[row][half] = first_sums(tile, row, half);
+
+    for (long group = 0; group < panel->in_size / group_size; group++) {
+        if (storage == FP8 && panel->scales)
+            UNROLLED for (int half = 0; half < 2; half++)
+                scales[half] = load_numbers(panel->scales, group * PANEL + half * LANES, panel->scale_storage);
+        for (const char *end = pair + group_size / 2 * pair_bytes; pair < end; pair += pair_bytes) {
+            // With several tiles, each has to prefetch at most half as much as it reads.
+            const char *next = ahead_of(tile, ahead);
+            UNROLLED for (long at = 0; at < pair_bytes >> (num_rows == 12); at += 64) __builtin_prefetch(next + at, 0, 2);
+            UNROLLED for (long at = 0; num_rows >= 8 && at < pair_bytes; at += 64) __builtin_prefetch(pair + WEIGHT_LEAD + at);
+            ahead += tile->ahead_step;
+            UNROLLED for (int which = 0; which < 2; which++) {
                 if (LANES < 16) __asm__ volatile("" ::: "memory");  // or GCC loads early, and spills a sum
                 floats weights[2];
-                widen(tile->panel.weights, input, which, storage, weights);
-                if (storage == FP8) weights[0] *= scales[0], weights[1] *= scales[1];
-#pragma GCC unroll 6
-                for (int row = 0; row < num_rows; row++) {
-                    const float value = (x + input)[row * stride + which];
-                    sums[which * apart + row][0] += value * weights[0];
-                    sums[which * apart + row][1] += value * weights[1];
+                UNROLLED for (int half = 0; half < 2; half++) {
+                    weights[half] = widened(pair, which, half, storage);
+                    if (storage == FP8) weights[half] *= scales[half];
+                }
+                UNROLLED for (int row = 0; row < num_rows; row++) {
+                    const floats value = (floats)(input_of(&rows, row, which) + (words){0});
+                    sums[row][0] = multiply_add(value, weights[0], sums[row][0]);
+                    sums[row][1] = multiply_add(value, weights[1], sums[row][1]);
                 }
             }
+            advance(&rows, 2);
         }
     }
-#pragma GCC unroll 6
-    for (int row = 0; row < num_rows; row++) {
-        if (apart) sums[row][0] += sums[row + apart][0], sums[row][1] += sums[row + apart][1];
-        store_row(tile, row, sums[row][0], sums[row][1]);
-    }
+    UNROLLED for (int row = 0; row < num_rows; row++) store_row(tile, row, sums[row][0], sums[row][1]);
 }
 
 void multiply_floats(struct tile tile, long num_rows) {
+    const long num_pairs = tile.panel.in_size / 2;
     switch (tile.panel.storage) {
-        case BFLOAT16: FOR_EACH_TILE(multiply_tile, TILE_ROWS, tile.panel.in_size, BFLOAT16); break;
-        case FLOAT16: FOR_EACH_TILE(multiply_tile, TILE_ROWS, tile.panel.in_size, FLOAT16); break;
-        case FP8: FOR_EACH_TILE(multiply_tile, TILE_ROWS, tile.panel.in_size, FP8); break;
-        default: FOR_EACH_TILE(multiply_tile, TILE_ROWS, tile.panel.in_size, FLOAT32);
+        case BFLOAT16: FOR_EACH_TILE(multiply_tile, TILE_ROWS, num_pairs, BFLOAT16); break;
+        case FLOAT16: FOR_EACH_TILE(multiply_tile, TILE_ROWS, num_pairs, FLOAT16); break;
+        case FP8: FOR_EACH_TILE(multiply_tile, FP8_ROWS, num_pairs, FP8); break;
+        default: FOR_EACH_TILE(multiply_tile, TILE_ROWS, num_pairs, FLOAT32);
     }
 }
 
@@ -64,12 +84,12 @@ INLINE void multiply_panels(const struct tile *tiles, long count, enum storage s
     floats sums[ROW_PANELS][2] = {0};
     for (long input = 0; input < tiles->panel.in_size; input += 2) {
         FOR_EACH_PANEL {
-            fetch_stream(tiles[at].panel.weights + input * input_bytes, 2 * input_bytes);
-#pragma GCC unroll 2
-            for (int which = 0; which < 2; which++) {
-                floats weights[2];
-                widen(tiles[at].panel.weights, input, which, storage, weights);
-                sums[at][0] += tiles->x[input + which] * weights[0], sums[at][1] += tiles->x[input + which] * weights[1];
+            const char *pair = tiles[at].panel.weights + input * input_bytes;
+            fetch_stream(pair, 2 * input_bytes);
+            UNROLLED for (int which = 0; which < 2; which++) {
+                const floats value = splat(tiles->x[input + which]);
+                UNROLLED for (int half = 0; half < 2; half++)
+                    sums[at][half] = multiply_add(value, widened(pair, which, half, storage), sums[at][half]);
             }
         }
     }

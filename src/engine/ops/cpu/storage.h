@@ -1,9 +1,13 @@
 // The forms in which weights and KV are stored, and their conversions from and to float32.
 #include "vectors.h"
 
-enum storage { FLOAT32, BFLOAT16, FLOAT16, FP8, INT8, INT4, FP4 };
+// NESTED is int4 whose groups' scales and offsets turn its codes into int8 as they are unpacked.
+enum storage { FLOAT32, BFLOAT16, FLOAT16, FP8, INT8, INT6, INT5, INT4, INT3, INT2, FP4, NL4, NESTED };
 
-INLINE long bits_of(enum storage storage) { return storage == FLOAT32 ? 32 : storage < FP8 ? 16 : storage < INT4 ? 8 : 4; }
+INLINE long bits_of(enum storage storage) {
+    static const uint8_t bits[] = {32, 16, 16, 8, 8, 6, 5, 4, 3, 2, 4, 4, 4};
+    return bits[storage];
+}
 
 typedef uint16_t bits16 __attribute__((may_alias));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
