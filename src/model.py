@@ -47,7 +47,7 @@ class TritonPythonModel:
                 instance.device,
                 instance.adapters,
                 instance.num_on_device,
-                spares_torch=True,
+                for_server=True,
             )
             # While the hub answers.
             from despina.backend.service import Service

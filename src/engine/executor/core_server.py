@@ -15,6 +15,7 @@ import torch
 
 from despina.engine.executor.control import Answer, Control
 from despina.engine.executor.core import IDLE_STEP_SECONDS, EngineCore
+from despina.engine.executor.held_steps import HOLD_SECONDS, HeldSteps
 from despina.engine.executor.messages import Ended, FromCore, Load, Stop, ToCore, Vocabulary
 from despina.engine.request import Abort, EngineCoreOutputs, Request, RequestBatch
 from despina.engine.scheduler.limits import Ready
@@ -88,38 +89,41 @@ class EngineCoreServer:
             vocabulary = self.inbox.get()
             if not isinstance(vocabulary, Vocabulary):
                 return
+            is_on_cpu = self.core.runner.model.device.type == "cpu"
             grammars = GrammarCompiler(
                 load.settings,
                 vocabulary.tokenizer_json,
                 vocabulary.end_token_ids,
                 on_compiled=self.inbox.put,
                 outer_type=vocabulary.outer_type,
-                is_lazy=self.core.runner.model.device.type == "cpu",  # where the model needs the same memory
+                is_lazy=is_on_cpu,  # where the model needs the same memory
             )
+            held = HeldSteps(self._send, HOLD_SECONDS if load.holds_steps and is_on_cpu else 0.0)
             with closing(grammars):
-                self._run(self.core, grammars)
+                self._run(self.core, grammars, held)
 
-    def _run(self, core: EngineCore, grammars: GrammarCompiler) -> None:
+    def _run(self, core: EngineCore, grammars: GrammarCompiler, held: HeldSteps) -> None:
         model = core.runner.model
-        is_on_cpu = model.device.type == "cpu"
-        is_alone_on_cpu = is_on_cpu and not core.leads_ranks
+        is_alone_on_cpu = model.device.type == "cpu" and not core.leads_ranks
         cores = self._cores if is_alone_on_cpu else None
         speculates = core.speculator is not None
-        limits = core.scheduler.limits
-        self._send(Ready(core.context_length, limits, model.can_generate, speculates, is_on_cpu))
-        while self._wait_for_work(core, grammars, cores):
+        self._send(Ready(core.context_length, core.scheduler.limits, model.can_generate, speculates))
+        while self._wait_for_work(core, grammars, cores, held):
             if cores:
                 cores.work()
-            self.step_start = time.monotonic()
+            start = time.monotonic()
+            self.step_start = start
             output = core.step()
             self.step_start = None
-            if output.rows or output.failures or output.block_events:
-                self._send(output)
+            held.add(output, time.monotonic() - start)
 
-    def _wait_for_work(self, core: EngineCore, grammars: GrammarCompiler, cores: CoreShare | None) -> bool:
+    def _wait_for_work(
+        self, core: EngineCore, grammars: GrammarCompiler, cores: CoreShare | None, held: HeldSteps
+    ) -> bool:
         """Handle messages until a step is due. Return False if the core is to stop instead."""
         timeout = IDLE_STEP_SECONDS if core.leads_ranks else None
         while not (core.scheduler.has_work and self.inbox.empty()):
+            held.flush()  # a new request's prompt may make the next step long
             if cores and not core.scheduler.has_work:
                 cores.rest()
             try:

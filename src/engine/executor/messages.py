@@ -29,6 +29,7 @@ class Load(NamedTuple):
     num_blocks: int | None = None  # of the KV pool, for a restart
     commands: list[Command] = []  # noqa: RUF012  (what a restarted core must redo before it serves)
     asks_description: bool = False  # the engine process is to send a `Description`
+    holds_steps: bool = False  # on a CPU, the outputs of quick steps may come together as `Steps`
 
 
 class Description(NamedTuple):
@@ -47,6 +48,12 @@ class Vocabulary(NamedTuple):
     tokenizer_json: str
     end_token_ids: frozenset[int]
     outer_type: type[OuterGrammar]  # the class that describes a chat reply's grammar
+
+
+class Steps(NamedTuple):
+    """The outputs of several steps, oldest first."""
+
+    outputs: list[EngineCoreOutputs]
 
 
 class Stop(NamedTuple):
@@ -86,4 +93,4 @@ class Ended(NamedTuple):
 
 
 ToCore = Load | Vocabulary | Request | RequestBatch | Abort | Control | Stop
-FromCore = Description | Ready | EngineCoreOutputs | Stats | Answer | Log | Ended
+FromCore = Description | Ready | EngineCoreOutputs | Steps | Stats | Answer | Log | Ended

@@ -16,6 +16,7 @@ from despina.engine.executor.messages import (
     Load,
     Log,
     Stats,
+    Steps,
     ToCore,
     Vocabulary,
 )
@@ -57,14 +58,15 @@ class Supervisor:
         device: str,
         adapters: Mapping[str, str],
         num_instances: int,
-        spares_torch: bool = False,
+        for_server: bool = False,
     ) -> None:
         """Open the checkpoint. If that fails, the supervisor is closed.
 
         A core in its own process starts to load at once. One on a thread waits for `start`, since its load
         could not be interrupted if the frontend's failed.
 
-        With `spares_torch`, the engine process describes a text model, so that this one needs no torch.
+        With `for_server`, the engine process describes a text model, so that this one needs no torch. And
+        on a CPU it sends the outputs of quick steps together.
         """
         if settings.log_level:  # the engine core's lines pass through this process's loggers too
             logging.getLogger("despina").setLevel(settings.log_level)
@@ -74,8 +76,16 @@ class Supervisor:
 
             checkpoint = Checkpoint.open(settings)
             pinned = checkpoint.pin(settings)
-            asks = spares_torch and self._own_process and not checkpoint.may_take_media
-            self.load = Load(pinned, checkpoint, device, dict(adapters), num_instances, asks_description=asks)
+            asks = for_server and self._own_process and not checkpoint.may_take_media
+            self.load = Load(
+                pinned,
+                checkpoint,
+                device,
+                dict(adapters),
+                num_instances,
+                asks_description=asks,
+                holds_steps=for_server,
+            )
         except BaseException as error:
             self.close()
             if isinstance(error, Exception) and not isinstance(error, DespinaError):
@@ -142,6 +152,8 @@ class Supervisor:
             match message:
                 case EngineCoreOutputs():
                     self._post(message)
+                case Steps(outputs):
+                    self._post_each(outputs)
                 case Stats():
                     self.stats = message
                 case Answer():
@@ -150,6 +162,12 @@ class Supervisor:
                     logging.getLogger(logger_name).log(level, "%s", text)
                 case _:
                     return message
+
+    def _post_each(self, outputs: list[EngineCoreOutputs]) -> None:
+        for output in outputs:
+            if self.on_message:
+                self.on_message(output)
+            self._post(output)
 
     def _watch(self) -> None:
         restarts = RestartBudget()

@@ -95,7 +95,6 @@ class Frontend:
             admission=self.admission,
             adapters=self.adapters,
             joins_tokens=joins_tokens,
-            shares_cores=joins_tokens and self.core.is_on_cpu,
         )
 
     @property

@@ -25,12 +25,6 @@ Event = ParentRequest | NewInput | EndRequest | EngineCoreOutputs | Ended | Stop
 # Between two deliveries. A shorter pause is not worth making.
 _MIN_PAUSE_SECONDS = 0.001
 _MAX_PAUSE_SECONDS = 0.02
-# On a CPU, each response takes half a millisecond from the model's threads, a fifth of a quick step.
-_CPU_PAUSE_SECONDS = 0.008
-
-
-def _starts_or_ends_a_request(step: EngineCoreOutputs) -> bool:
-    return bool(step.prompts or step.failures) or any(token.finish_reason for token in step.tokens)
 
 
 class OutputProcessor:
@@ -43,11 +37,8 @@ class OutputProcessor:
         workers: InputWorkers,
         admission: AdmissionController,
         adapters: AdapterRegistry,
-        *,
         joins_tokens: bool,
-        shares_cores: bool = False,
     ) -> None:
-        """With `shares_cores`, quick steps are delivered together, but for a request's first and last."""
         self._events = events
         self._core = core
         self._workers = workers
@@ -58,8 +49,6 @@ class OutputProcessor:
         self.parents: dict[int, ParentRequest] = {}  # the open ones, by id
         self._steps: list[EngineCoreOutputs] = []  # not yet delivered
         self._next_delivery = 0.0
-        self._routine_pause = _CPU_PAUSE_SECONDS if shares_cores else 0.0
-        self._next_routine_delivery = 0.0  # of steps that only continue requests
         self._thread = threading.Thread(target=self._run, name="despina-output", daemon=True)
         self._thread.start()
 
@@ -73,7 +62,7 @@ class OutputProcessor:
         while True:
             timeout = None
             if self._steps:
-                timeout = max(0, self._delivery_time - time.monotonic())
+                timeout = max(0, self._next_delivery - time.monotonic())
             # Take all the events that are there, or else wait for one.
             num_events = max(1, self._events.qsize())
             try:
@@ -82,20 +71,14 @@ class OutputProcessor:
                         return
             except Empty:
                 pass
-            if self._steps and time.monotonic() >= self._delivery_time:
+            if self._steps and time.monotonic() >= self._next_delivery:
                 self._deliver()
-
-    @property
-    def _delivery_time(self) -> float:
-        return max(self._next_delivery, self._next_routine_delivery)
 
     def _handle(self, event: Event) -> bool:
         """Act on `event`, and return whether to go on."""
         match event:
             case EngineCoreOutputs():
                 self._steps.append(event)
-                if self._routine_pause and _starts_or_ends_a_request(event):
-                    self._next_routine_delivery = 0.0
             case ParentRequest():
                 self.parents[event.job.parent_id] = event
             case NewInput(parent_id, child_input) if parent_id in self.parents:
@@ -128,7 +111,6 @@ class OutputProcessor:
     def _deliver(self) -> None:
         """Deliver the pending steps' tokens, then schedule a pause that leaves the GIL to sending threads."""
         start = time.thread_time()
-        self._next_routine_delivery = time.monotonic() + self._routine_pause
         steps = self._steps
         self._steps = []
         for parent in self._hand_out(steps):

@@ -102,4 +102,3 @@ class Ready(NamedTuple):
     limits: SchedulerLimits
     can_generate: bool = True
     speculates: bool = False
-    is_on_cpu: bool = False

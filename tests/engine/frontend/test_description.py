@@ -46,7 +46,7 @@ from functools import partialmethod
 from despina import Engine
 from despina.engine.executor.supervisor import Supervisor
 
-Supervisor.begin = partialmethod(Supervisor.begin, spares_torch=True)  # as in Triton
+Supervisor.begin = partialmethod(Supervisor.begin, for_server=True)  # as in Triton
 settings, messages, tools, requests = json.loads(sys.argv[1])
 with Engine(own_process=True, **settings) as engine:
     exec(requests)

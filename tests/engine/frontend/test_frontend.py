@@ -1,7 +1,6 @@
 """What an output callback gets when the frontend has fallen behind the engine core."""
 
 import threading
-import time
 from contextlib import closing
 
 import pytest
@@ -9,7 +8,6 @@ import pytest
 from despina.engine.config.settings import parse_settings
 from despina.engine.executor.core_client import InprocClient
 from despina.engine.executor.supervisor import Supervisor
-from despina.engine.frontend import output_processor
 from despina.engine.frontend.frontend import Frontend
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
@@ -40,25 +38,3 @@ def test_waiting_tokens_are_joined_only_on_request(tiny, oracle, joins_tokens):
         wait_for(lambda: deltas and deltas[-1].finish_reason)
     assert len(deltas) <= 3 if joins_tokens else len(deltas) == 12
     assert_output_matches(join_outputs(deltas), oracle("llama").answer(case, 12))
-
-
-@pytest.mark.parametrize("joins_tokens", [True, False])
-def test_a_server_on_a_cpu_holds_quick_steps_but_never_a_first_or_last_token(tiny, monkeypatch, joins_tokens):
-    monkeypatch.setattr(output_processor, "_CPU_PAUSE_SECONDS", 3600)
-    settings = parse_settings({"model": str(tiny("llama")), **SMALL})
-    supervisor = Supervisor(InprocClient(load_requested_core))
-    supervisor.begin(settings, "cpu", {}, 1)
-    deltas = []
-
-    def let_the_frontend_keep_up(message):
-        if isinstance(message, EngineCoreOutputs) and not message.prompts:
-            wait_for(lambda: deltas, 30)
-            time.sleep(0.01)
-
-    supervisor.on_message = let_the_frontend_keep_up
-    with closing(Frontend(supervisor, joins_tokens=joins_tokens)) as frontend:
-        for _ in range(2):  # the second starts within the pause that follows the first
-            deltas.clear()
-            frontend.submit(RawInput("the"), SamplingParams(max_tokens=6, ignore_eos=True), deltas.append)
-            wait_for(lambda: deltas and deltas[-1].finish_reason, 30)
-            assert [len(delta.token_ids) for delta in deltas] == ([1, 5] if joins_tokens else [1] * 6)
