@@ -51,7 +51,6 @@ class Family(TextRules, ABC):
     backend_name: ClassVar[str] = "native"  # a key of the registry's back ends
     decoder_class: ClassVar[type[Decoder]] = Decoder  # that the native back end builds from the spec
     transcribes: ClassVar[bool] = False  # its prompts are Whisper's
-    refuses_last_pad = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

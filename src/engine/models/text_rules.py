@@ -1,5 +1,7 @@
 """How a family turns texts into tokens. The frontend applies these rules, so they need no torch."""
 
+from functools import cached_property
+
 from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import InvalidRequest
 
@@ -7,8 +9,15 @@ from despina.errors import InvalidRequest
 class TextRules:
     """The rules of most families."""
 
-    unpooled_pad_id: int | None  # the token that is dropped from the end of an input to pool
-    refuses_last_pad: bool  # an input that ends with that token is refused instead
+    @cached_property
+    def unpooled_pad_id(self) -> int | None:
+        """The token that is dropped from the end of an input to pool, if any."""
+        return None
+
+    @cached_property
+    def refuses_last_pad(self) -> bool:
+        """Whether an input that ends with that token is refused instead."""
+        return False
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> list[int]:
         """Tokenize `text`, adding the family's special tokens. A placeholder stays one token."""
