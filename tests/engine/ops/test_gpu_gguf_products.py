@@ -173,5 +173,7 @@ def test_a_form_that_the_planes_cannot_hold_is_refused():
         packing.pack_weight(replace(weight, scales=weight.scales + 16))
     with pytest.raises(ValueError, match="no layout"):
         packing.pack_weight(replace(weight, super_scales=weight.super_scales.float()))
+    with pytest.raises(ValueError, match="no layout"):
+        packing.pack_weight(replace(weight, zeros=weight.scales, is_nested=True))
     with pytest.raises(ValueError, match="rotated"):
         packing.pack_weight(replace(weight, is_rotated=True))
