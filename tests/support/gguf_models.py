@@ -1,5 +1,6 @@
 """Tiny random models as GGUF files, and what transformers computes with them."""
 
+from contextlib import ExitStack
 from functools import cache, partial
 
 import gguf
@@ -188,3 +189,35 @@ def logprob_errors(token_ids, logprobs, model):
     logits = model(torch.tensor([PROMPT_IDS + token_ids[:-1]])).logits[0, len(PROMPT_IDS) - 1 :]
     steps = zip(logprobs, logits.log_softmax(dim=-1), strict=True)
     return torch.cat([torch.tensor([*own.values()]) - row[[*own]] for own, row in steps]).abs()
+
+
+def _round_to_8_bits(module, inputs):
+    (x,) = inputs
+    scales = x.abs().amax(dim=-1, keepdim=True) / 127
+    return (x / scales).round() * scales
+
+
+@torch.no_grad()
+def assert_within_rounding(token_ids, logprobs, model, prompt_ids=PROMPT_IDS):
+    """Our error must be under twice that of `model` itself, with its activations in 8 bits.
+
+    The medians are compared, since any rounding may send a token to another expert.
+    """
+    inputs = torch.tensor([prompt_ids + token_ids[:-1]])
+
+    def model_logprobs():
+        return model(inputs).logits[0, len(prompt_ids) - 1 :].log_softmax(dim=-1)
+
+    exact = model_logprobs()
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, torch.nn.Linear):
+                hooks.enter_context(module.register_forward_pre_hook(_round_to_8_bits))
+        rounded = model_logprobs()
+    own_errors = []
+    rounding_errors = []
+    for step, own in enumerate(logprobs):
+        expected = exact[step, [*own]]
+        own_errors.append(torch.tensor([*own.values()]) - expected)
+        rounding_errors.append(rounded[step, [*own]] - expected)
+    assert torch.cat(own_errors).abs().median() < 2 * torch.cat(rounding_errors).abs().median()

@@ -11,6 +11,7 @@ TESTS = Path(__file__).parents[1]
 SHARING_FILES = {
     "shipped_models": [
         "backend/test_real_models.py",
+        "backend/test_gguf.py",
         "backend/test_whisper.py",
         "gateway/test_pdfs.py",
         "gateway/test_speculation.py",

@@ -12,6 +12,7 @@ from tests.support.adapters import save_adapter
 from tests.support.gguf_models import (
     PROMPT_IDS,
     answer_of,
+    assert_within_rounding,
     logprob_errors,
     model_of_checkpoint,
     model_of_file,
@@ -20,17 +21,15 @@ from tests.support.gguf_models import (
 from tests.support.harness import SMALL, Harness
 from tests.support.ranks import engine_on_ranks
 
-MEAN_ERROR = 0.03  # the kernels round activations to 8 bits
-
 
 def generate(engine, **options):
-    options = {"max_tokens": 4, "ignore_eos": True, "logprobs": 20, "temperature": 0} | options
+    options = {"max_tokens": 12, "ignore_eos": True, "logprobs": 20, "temperature": 0} | options
     return engine.generate(prompt_token_ids=PROMPT_IDS, **options)
 
 
-def errors_of(output, model):
+def tokens_and_logprobs(output):
     logprobs = [{token_id: entry.logprob for token_id, entry in step.items()} for step in output.logprobs]
-    return logprob_errors(output.token_ids, logprobs, model)
+    return output.token_ids, logprobs
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen35moe"])
@@ -38,7 +37,7 @@ def test_two_ranks_cut_the_blocks_of_a_k_type_in_half(name, gguf_files):
     path = gguf_files.quantized(name, "Q4_K_M")
     model = model_of_file(path)
     with engine_on_ranks(path) as engine:
-        assert errors_of(generate(engine), model).mean() < MEAN_ERROR
+        assert_within_rounding(*tokens_and_logprobs(generate(engine)), model)
 
 
 def test_an_adapter_for_the_checkpoint_fits_the_files_reordered_rows(gguf_files, tmp_path):
@@ -46,16 +45,16 @@ def test_an_adapter_for_the_checkpoint_fits_the_files_reordered_rows(gguf_files,
     adapted = save_adapter(model_of_file(path), tmp_path / "adapter", seed=1)
     with Engine(path, enable_lora=True, runtime_lora_dir=str(tmp_path), **SMALL) as engine:
         engine.load_lora_adapter("adapter", tmp_path / "adapter")
-        assert errors_of(generate(engine, lora_name="adapter"), adapted).mean() < MEAN_ERROR
-        assert errors_of(generate(engine), adapted).mean() > 3 * MEAN_ERROR
+        assert_within_rounding(*tokens_and_logprobs(generate(engine, lora_name="adapter")), adapted)
+        assert logprob_errors(*tokens_and_logprobs(generate(engine)), adapted).mean() > 1
 
 
 def test_a_file_drafts_for_another(gguf_files):
     target = gguf_files.converted("llama")
     draft = {"model": str(gguf_files.quantized("llama", "Q4_K_M")), "num_speculative_tokens": 3}
     with Engine(target, speculative_config=draft, **SMALL) as engine:
-        output = generate(engine, max_tokens=12)
-    assert errors_of(output, model_of_file(target)).max() < 1e-3
+        output = generate(engine)
+    assert logprob_errors(*tokens_and_logprobs(output), model_of_file(target)).max() < 1e-3
 
 
 def test_a_file_in_16_bits_is_quantised_at_load_as_its_checkpoint_is(gguf_files):
