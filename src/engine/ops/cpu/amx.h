@@ -3,7 +3,6 @@
 #ifdef __AMX_BF16__
 extern int has_amx;
 
-#define AMX_MIN_ROWS 4
 // GCC does not know which memory these instructions touch.
 #define TOUCH(memory) __asm__ volatile("" : : "r"(memory) : "memory")
 
