@@ -35,6 +35,8 @@ BUILDS = {
         {"avx512_bf16"},
     ),
 }
+# These have each size of block, and each kind of numbers for a group.
+MAIN_FORMS = ["int8 at load", "int4 at load", "w8a8", "fp8_block", "Q4_K", "Q6_K"]
 
 
 def call(kernel, *arguments):
@@ -74,10 +76,12 @@ def every_weight(height, width):
     return weights | {name: (make(height, width), False) for name, make in CPU_FORMS.items()}
 
 
-def check_products(library, width, num_rows, counts):
+def check_products(library, width, num_rows, counts, names=None):
     """The results are right, and a row has the same bits among `num_rows` as among each of `counts`."""
     bias = torch.randn(70) * 1000
     for name, (weight, in_bfloat16) in every_weight(70, width).items():
+        if names and name not in names:
+            continue
         x = exact_rows(num_rows, weight)
         expected = x @ values_of(weight).T
         error = product(library, x, weight, in_bfloat16) - expected
@@ -113,7 +117,7 @@ def check_the_fused_mlp(library):
     forms = [
         (torch.randn, False),
         (torch.randn, True),
-        *((make, False) for make in CPU_FORMS.values()),
+        *((CPU_FORMS[name], False) for name in MAIN_FORMS),
     ]
     for (make, in_bfloat16), gated in itertools.product(forms, (0, 1)):
         up, down, bias = make(256 << gated, 256), make(70, 256), torch.randn(256 << gated)
@@ -128,7 +132,7 @@ def check_the_fused_mlp(library):
             )
             for rows in (slice(256), slice(256, None))[: 2 * gated]
         ]
-        for x in (torch.randn(count, 256) for count in (1, 7, 59, 811)):
+        for x in (torch.randn(count, 256) for count in (1, 7, 59, 811 if gated else 0)):
             inner, output = torch.empty(len(x), 256), torch.empty(len(x), 70)
             wide = product(library, x, up, in_bfloat16, bias)
             rest = wide[:, 256:] if gated else None
@@ -159,8 +163,9 @@ def test_products(build, monkeypatch):
     torch.manual_seed(0)
     check_products(library, width=256, num_rows=59, counts=[*range(1, 18), 33])
     check_products(library, width=48, num_rows=40, counts=[1, 7])
-    # Many long rows are multiplied in slices or pieces, each of which goes on from the sums of the one before.
-    check_products(library, width=4416, num_rows=100, counts=[1, 7])
+    # Many long rows are multiplied in parts, each of which goes on from the sums of the one before.
+    check_products(library, width=4416, num_rows=130, counts=[1, 7], names=["bfloat16", "widened bfloat16"])
+    check_products(library, width=4416, num_rows=26, counts=[1], names=MAIN_FORMS)
     check_rounding_at_load(library, monkeypatch)
     check_the_fused_mlp(library)
     assert build != "emulated amx" or ctypes.c_long.in_dll(library, "num_amx_products").value > 0

@@ -22,7 +22,7 @@ static void multiply_by_amx(struct tile tile, long num_rows) {
     const long num_passes = (num_rows + 31) / 32;
     floats sums[32][2] __attribute__((aligned(64)));
     tile.ahead_step = (2 * bits_of(tile.panel.storage) + num_passes - 1) / num_passes * 64;
-    shape_registers(64);
+    shape_pass(64, num_rows < 32 ? num_rows : 32);
     for (; num_rows > 0; num_rows -= 32, tile.output += 32 * tile.output_stride, tile.x += 32 * tile.x_stride) {
         fetch_output(&tile, num_rows < 32 ? num_rows : 32);
         if (tile.continues) load_first_sums(&tile, sums, num_rows);

@@ -9,8 +9,9 @@ INLINE floats of_pairs(const words *pairs, int which) {
 #if defined(__AVX2__) && LANES == 8
     // On an Intel core, a shift takes the place of a multiplication, and these do not. No register is free for their constants.
 #define LOW_HALVES 0x01008080, 0x05048080, 0x09088080, 0x0D0C8080
+#define HIGH_HALVES 0xFFFF0000, 0xFFFF0000, 0xFFFF0000, 0xFFFF0000
     static const words low_halves = {LOW_HALVES, LOW_HALVES};
-    static const words high_halves = 0xFFFF0000 + (words){0};
+    static const words high_halves = {HIGH_HALVES, HIGH_HALVES};
     floats result;
     if (which) __asm__("vpand %2, %1, %0" : "=x"(result) : "x"(*pairs), "m"(high_halves));
     else __asm__("vpshufb %2, %1, %0" : "=x"(result) : "x"(*pairs), "m"(low_halves));

@@ -147,7 +147,7 @@ INLINE long next_tile_rows(long left, long max_rows) {
     if (max_rows >= 8 && (left >= 12 || left == 8)) return 8;
     const long largest = max_rows < 6 ? max_rows : 6;
     if (left <= largest) return left;
-    return left <= largest + 2 ? (left + 1) / 2 : largest;
+    return largest >= 3 && left <= largest + 2 ? (left + 1) / 2 : largest;
 }
 
 INLINE long count_tiles(long num_rows, long max_rows) {
