@@ -165,16 +165,20 @@ def test_a_block_that_each_rank_computes_whole_is_counted(model_type, whole):
     assert record.num_failures == 0
 
 
-def test_codes_that_no_product_takes_are_counted(saved, strict, monkeypatch, caplog):
-    folder = saved.llama()
+@pytest.mark.parametrize(("matrix", "causes"), [("embed_tokens", []), ("conv1d", ["no quantised product"])])
+def test_only_codes_that_no_kernel_takes_are_counted(matrix, causes, saved, strict, monkeypatch, caplog):
+    folder = saved("qwen3_5_text", linear_conv_kernel_dim=16) if causes else saved.llama()
     read = WeightFiles.stored
 
-    def with_quantised_embeddings(files, device):
+    def with_quantised_matrix(files, device):
         for name, weight in read(files, device):
-            yield name, StoredMatrix.of(quantize(weight, HEAD_SCHEME)) if "embed_tokens" in name else weight
+            yield (
+                name,
+                StoredMatrix.of(quantize(weight.flatten(1), HEAD_SCHEME)) if matrix in name else weight,
+            )
 
-    monkeypatch.setattr(WeightFiles, "stored", with_quantised_embeddings)
-    assert_slow_paths(load(folder), caplog, ["embeddings cannot be looked up"])
+    monkeypatch.setattr(WeightFiles, "stored", with_quantised_matrix)
+    assert_slow_paths(load(folder), caplog, causes)
 
 
 def test_the_reference_ops_count_once_with_all_that_follows_from_them(saved, monkeypatch, caplog):
