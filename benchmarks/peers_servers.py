@@ -15,6 +15,7 @@ from pathlib import Path
 from benchmarks.peers_engines import Engine
 from benchmarks.peers_install import CORES, checkpoint, gguf
 from benchmarks.peers_process import Server, free_ports, server_process
+from despina.backend.schema import declared_tensors
 from despina.bench.load import Client
 from despina.bench.openai_client import OpenAIClient
 from despina.bench.triton_client import TritonClient
@@ -109,9 +110,10 @@ def _despina(launch: Launch) -> Iterator[Started]:
         version.mkdir(parents=True)
         (version / "model.json").write_text(json.dumps(_despina_settings(launch)))
         config = 'backend: "despina"\ninstance_group [{ kind: KIND_CPU }]\n'
-        (version.parent / "config.pbtxt").write_text(config)
+        (version.parent / "config.pbtxt").write_text(config + declared_tensors())
         command = [Path(sys.executable).parent / "despina", "serve", "--model-repository", repository]
         command += [f"--http-port={http}", f"--grpc-port={grpc}", f"--metrics-port={metrics}"]
+        command.append("--disable-auto-complete-config")  # as `despina serve MODEL` does; it saves a second
         ready_url = f"http://127.0.0.1:{http}/v2/models/model/ready"
         with server_process(command, ready_url, launch.log) as server:
             yield TritonClient(f"127.0.0.1:{grpc}"), server
