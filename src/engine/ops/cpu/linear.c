@@ -34,6 +34,9 @@ static struct product plan(const struct matrix *matrix, long num_rows, int may_s
     product.num_slices = (size + product.slice_size - 1) / product.slice_size;
     const long block_rows = rows_in_block(matrix, product.slice_size);
     product.num_blocks = (num_rows + block_rows - 1) / block_rows;
+    // With as many blocks for each thread, a thread multiplies the rows that it has just written.
+    const long num_threads = omp_get_max_threads();
+    if (num_rows >= MIN_BLOCK_ROWS * num_threads) product.num_blocks = (product.num_blocks + num_threads - 1) / num_threads * num_threads;
     product.stride = spread_stride(matrix->rounds_rows ? size / 2 : size);
     product.is_one_row = num_rows == 1 && has_row_kernel(matrix);
     return product;
@@ -72,10 +75,12 @@ static void deal(struct run *runs, long count, long num_runs, long num_tasks) {
         runs[at] = (struct run){at % num_runs * num_tasks / num_runs, (at % num_runs + 1) * num_tasks / num_runs};
 }
 
+// Count the runs that a thread takes from: its own and its neighbour's, or all if some runs have no thread.
+static long num_visits(long num_runs) { return omp_get_num_threads() < num_runs || num_runs < 2 ? num_runs : 2; }
+
 // Move `task` on to this thread's next, if there is one. Each block of rows has `count` tasks.
 static int next_task(struct task *task, struct run *runs, long num_runs, const struct product *product, long count) {
-    const long num_visits = omp_get_num_threads() < num_runs || num_runs < 2 ? num_runs : 2;
-    for (; task->visit < num_visits; task->visit++) {
+    for (; task->visit < num_visits(num_runs); task->visit++) {
         struct run *run = runs + (omp_get_thread_num() + task->visit) % num_runs;
         const long at = __atomic_fetch_add(&run->next, 1, __ATOMIC_RELAXED), block = at / count;
         if (at >= run->end) continue;
@@ -97,13 +102,26 @@ static long num_tasks(const struct product *product) {
     return product->is_one_row ? (count + unit - 1) / unit * num_threads : count;
 }
 
+// A thread claims half of what is left of a run at once, since each claim stalls its prefetches.
+static void multiply_one_row(const struct product *product, float *output, struct run *runs, long num_runs) {
+    const long count = num_tasks(product);
+    const long last = num_panels(&product->matrix) - 1;
+    for (long visit = 0; visit < num_visits(num_runs); visit++) {
+        struct run *run = runs + (omp_get_thread_num() + visit) % num_runs;
+        for (long left; (left = run->end - __atomic_load_n(&run->next, __ATOMIC_RELAXED)) > 0;) {
+            const long share = (left + 1) / 2;
+            const long first = __atomic_fetch_add(&run->next, share, __ATOMIC_RELAXED);
+            for (long index = first; index < first + share && index < run->end && index <= last; index++)
+                multiply_row(&product->matrix, index, count, output, product->x);
+        }
+    }
+}
+
 // All the threads of a parallel region call this. `runs` has a set for each slice.
 static void multiply(const struct product *product, float *output, struct run *runs, long num_runs) {
     const struct matrix *matrix = &product->matrix;
     const long count = num_tasks(product);
-    for (struct task task = {0}; product->is_one_row && next_task(&task, runs, num_runs, product, count);)
-        if (task.index < num_panels(matrix)) multiply_row(matrix, task.index, count, output, product->x);
-    if (product->is_one_row) return;
+    if (product->is_one_row) return multiply_one_row(product, output, runs, num_runs);
     for (long first = 0; first < matrix->in_size; first += product->slice_size, runs += num_runs) {
         if (first) {
 #pragma omp barrier

@@ -52,8 +52,7 @@ INLINE void multiply_tile(int num_rows, const struct tile *tile, long num_pairs)
         UNROLLED for (int half = 0; half < 2; half++) sums[row][half] = first_sums(tile, row, half);
 
     for (const words *end = weights + 2 * num_pairs; weights < end; weights += 2) {
-        __builtin_prefetch(ahead_of(tile, ahead), 0, 2);
-        __builtin_prefetch(ahead_of(tile, ahead) + 64, 0, 2);
+        fetch_lines(ahead_of(tile, ahead), 2 * sizeof(words));
         ahead += tile->ahead_step;
         if (num_rows >= 6) {  // from the L2 cache
             __builtin_prefetch(weights + 16);

@@ -30,8 +30,8 @@ INLINE void add_chunk(int num_rows, ints sums[][2], const words *codes, const st
                       long ahead, long ahead_step, enum method method) {
     const long step_bytes = 2 * sizeof(words);
     UNROLLED for (int step = 0; step < CHUNK_VECTORS / 2; step++) {
-        if (!step || ahead_step > step_bytes)
-            UNROLLED for (long at = 0; at < step_bytes; at += 64) __builtin_prefetch(ahead_of(tile, ahead + step * step_bytes + at), 0, 2);
+        if (ahead_step > step_bytes) fetch_lines(ahead_of(tile, ahead + step * step_bytes), step_bytes);
+        else if (!step) fetch_lines(tile->next + ahead, step_bytes);  // with many tiles, one stream is fast enough
         const words low = codes[2 * step];
         const words high = codes[2 * step + 1];
         UNROLLED for (int row = 0; row < num_rows; row++) {

@@ -28,6 +28,16 @@ INLINE floats widened(const char *pair, int which, int half, enum storage storag
     return load_floats(pair, which * PANEL + half * LANES, storage);
 }
 
+// Do what `multiply_add` does. The sum keeps its register, where GCC would move the sums about, and spill one.
+INLINE floats add_in_place(floats sum, floats a, floats b) {
+#ifdef __FMA__
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return multiply_add(a, b, sum);
+#endif
+}
+
 INLINE void multiply_tile(int num_rows, const struct tile *tile, enum storage storage) {
     const struct matrix *panel = &tile->panel;
     const long pair_bytes = 2 * PANEL * bits_of(storage) / 8;
@@ -46,13 +56,11 @@ INLINE void multiply_tile(int num_rows, const struct tile *tile, enum storage st
             UNROLLED for (int half = 0; half < 2; half++)
                 scales[half] = load_numbers(panel->scales, group * PANEL + half * LANES, panel->scale_storage);
         for (const char *end = pair + group_size / 2 * pair_bytes; pair < end; pair += pair_bytes) {
-            // With several tiles, each has to prefetch at most half as much as it reads.
-            const char *next = ahead_of(tile, ahead);
-            UNROLLED for (long at = 0; at < pair_bytes >> (num_rows == 12); at += 64) __builtin_prefetch(next + at, 0, 2);
+            // With more than a few rows, arithmetic is the limit, and one stream is fast enough.
+            fetch_lines(num_rows > FEW_ROWS ? tile->next + ahead : ahead_of(tile, ahead), pair_bytes);
             UNROLLED for (long at = 0; num_rows >= 8 && at < pair_bytes; at += 64) __builtin_prefetch(pair + WEIGHT_LEAD + at);
             ahead += tile->ahead_step;
             UNROLLED for (int which = 0; which < 2; which++) {
-                if (LANES < 16) __asm__ volatile("" ::: "memory");  // or GCC loads early, and spills a sum
                 floats weights[2];
                 UNROLLED for (int half = 0; half < 2; half++) {
                     weights[half] = widened(pair, which, half, storage);
@@ -60,8 +68,8 @@ INLINE void multiply_tile(int num_rows, const struct tile *tile, enum storage st
                 }
                 UNROLLED for (int row = 0; row < num_rows; row++) {
                     const floats value = (floats)(input_of(&rows, row, which) + (words){0});
-                    sums[row][0] = multiply_add(value, weights[0], sums[row][0]);
-                    sums[row][1] = multiply_add(value, weights[1], sums[row][1]);
+                    sums[row][0] = add_in_place(sums[row][0], value, weights[0]);
+                    sums[row][1] = add_in_place(sums[row][1], value, weights[1]);
                 }
             }
             advance(&rows, 2);

@@ -124,6 +124,10 @@ INLINE const char *ahead_of(const struct tile *tile, unsigned long done) {
 // Repeat a statement for each `at` of one row's `count` panels, unrolled so that their sums are in registers.
 #define FOR_EACH_PANEL _Pragma("GCC unroll 4") for (int at = 0; at < ROW_PANELS; at++) if (at < count)
 
+INLINE void fetch_lines(const char *start, long bytes) {
+    UNROLLED for (long at = 0; at < bytes; at += 64) __builtin_prefetch(start + at, 0, 2);
+}
+
 // Prefetch a little ahead of `bytes` that one row is about to be multiplied by.
 INLINE void fetch_stream(const void *weights, long bytes) {
     UNROLLED for (long at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)weights + STREAM_LEAD + at, 0, IS_AMD ? 3 : 2);
