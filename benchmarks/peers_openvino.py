@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 _KV_GB = 2
-# Prompts are read sooner than with the default of 256.
+# With a KV cache of 16 bits, this was faster than the defaults: 256 tokens and 8 bits.
 _BATCHED_TOKENS = 1024
 _ACTIVATION_GROUP = 32
 
@@ -34,7 +34,7 @@ def open_pipeline(arguments: argparse.Namespace) -> genai.ContinuousBatchingPipe
         "INFERENCE_NUM_THREADS": arguments.threads,
         "INFERENCE_PRECISION_HINT": arguments.precision,
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": _ACTIVATION_GROUP,  # only integer weights heed it
-        # The default of 8 bits is slower, and less precise than the other engines' caches.
+        # The default of 8 bits is less precise than the other engines' caches.
         "KV_CACHE_PRECISION": "bf16" if arguments.precision == "bf16" else "f16",
     }
     if arguments.proposed_tokens:
