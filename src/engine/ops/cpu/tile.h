@@ -144,14 +144,15 @@ INLINE void fetch_output(const struct tile *tile, long num_rows) {
     for (long at = 0; at < 2 * num_rows; at++) __builtin_prefetch(tile->output + at / 2 * tile->output_stride + at % 2 * LANES, 1, 2);
 }
 
-// Choose how many of the `left` rows the next tile takes. There is code for 1 to 6, 8 and 12. A last tile of one or
-// two rows would wait for its own sums, so the one before it is made smaller.
+// Choose how many of the `left` rows the next tile takes. There is code for 1 to 6, 8 and 12. A tile of very few
+// rows would wait for its own sums, so the small tiles share the rows evenly.
 INLINE long next_tile_rows(long left, long max_rows) {
     if (max_rows >= 12 && (left >= 16 || left == 12)) return 12;
     if (max_rows >= 8 && (left >= 12 || left == 8)) return 8;
     const long largest = max_rows < 6 ? max_rows : 6;
-    if (left <= largest) return left;
-    return largest >= 3 && left <= largest + 2 ? (left + 1) / 2 : largest;
+    if (left > largest * largest) return largest;
+    const uint32_t num_tiles = (left + largest - 1) / largest;
+    return (uint32_t)(left + num_tiles - 1) / num_tiles;
 }
 
 INLINE long count_tiles(long num_rows, long max_rows) {
