@@ -133,7 +133,7 @@ def _other_tokenizer(settings: Settings) -> _Location | None:
         return None
     source = Source.open(name, revision, settings.download_dir)
     if source.choice:
-        raise LoadError(f"a tokenizer cannot be taken from another GGUF file than the model's: {name}")
+        raise LoadError(f"`tokenizer` must be a folder or a repository, and not a file of one: {name}")
     return _fetch_small_files(source)
 
 

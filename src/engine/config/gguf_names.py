@@ -24,9 +24,16 @@ def is_mmproj(name: str) -> bool:
 
 
 def models_among(names: Sequence[str]) -> list[str]:
-    """Return the first file of each model."""
+    """Return the first file of each model. One that is there both whole and split counts once."""
     parts = [name for name in names if is_gguf(name) and not _NOT_A_MODEL.search(posixpath.basename(name))]
-    return sorted({split_names(name)[0] for name in parts})
+    first_files = {split_names(name)[0] for name in parts}
+    return sorted(name for name in first_files if _joined_name(name) not in first_files)
+
+
+def _joined_name(name: str) -> str | None:
+    """Return the name that a split model has as one file. Qwen publishes some in both forms."""
+    split = SPLIT.fullmatch(name)
+    return split["stem"] + split["suffix"] if split else None
 
 
 def _stem(name: str) -> str:

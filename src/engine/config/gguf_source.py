@@ -41,8 +41,10 @@ def _split_name(name: str) -> tuple[str, str | None]:
 
 
 def _names_in(folder: Path, patterns: Sequence[str]) -> list[str]:
+    """List the files, without those that macOS puts beside each one that it copies."""
     paths = (path for pattern in patterns for path in folder.glob(pattern))
-    return [str(path.relative_to(folder)) for path in paths if path.is_file()]
+    files = (path for path in paths if path.is_file() and not path.name.startswith("._"))
+    return [str(path.relative_to(folder)) for path in files]
 
 
 class Source(NamedTuple):
@@ -76,8 +78,10 @@ class Source(NamedTuple):
             return list(self.snapshot.files)
         if self.snapshot:
             return _names_in(self.folder, ["**/*"])
-        is_by_tag = self.choice and not os.path.isfile(self.folder / self.choice)
-        return _names_in(self.folder, ["*", "*/*"] if is_by_tag else ["*"])
+        names = _names_in(self.folder, ["*"])
+        if self.choice and self.choice not in names:  # a tag, or a file one folder down
+            names += _names_in(self.folder, ["*/*"])
+        return names
 
     def holds_gguf(self, settings: Settings) -> bool:
         """Say whether GGUF is meant. Unless it is asked for, a checkpoint beside it comes first."""

@@ -41,6 +41,10 @@ def _sizes(keys: Keys) -> Config:
     """Read what every decoder has, and has alike in all its layers."""
     keys.expect("attention.causal", True)  # noqa: FBT003
     keys.expect("pooling_type", PoolingType.NONE, PoolingType.LAST)
+    keys.expect("tensor_data_layout", "Meta AI original pth")
+    # Converters have copied these into files whose architecture has no use for them.
+    keys.get("use_parallel_residual", None)
+    keys.get("attention.layer_norm_epsilon", None)
     hidden_size = keys.count("embedding_length")
     num_heads = keys.count("attention.head_count")
     head_size = keys.count("attention.key_length", hidden_size // num_heads)

@@ -16,7 +16,7 @@ from despina.errors import LoadError
 
 def _key(paths: GgufPaths, has_own_tokenizer: bool) -> str:
     """Name the folder by all that its files depend on."""
-    identity: list[Any] = [version("despina"), version("tokenizers"), has_own_tokenizer]
+    identity: list[Any] = [version("tokenizers"), has_own_tokenizer]
     for path in filter(None, (*paths.model, paths.mmproj)):
         status = path.stat()
         identity += [os.fsencode(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]

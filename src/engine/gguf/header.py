@@ -131,9 +131,16 @@ def _tensor_of(field: ReaderField, path: Path, data_offset: int) -> GgufTensor:
     return GgufTensor(field.name, tensor_type.name, tuple(reversed(sizes)), path, data_offset + offset)
 
 
+def _value_of(field: ReaderField) -> Any:
+    """A text need not be UTF-8: llama.cpp writes paths as they come, and cuts long ones."""
+    if field.types == [GGUFValueType.STRING]:
+        return field.parts[-1].tobytes().decode(errors="replace")
+    return field.contents()
+
+
 def _read(path: Path) -> Header:
     reader = _Reader(path)
-    metadata = {key: field.contents() for key, field in reader.fields.items()}
+    metadata = {key: _value_of(field) for key, field in reader.fields.items()}
     tensors = {}
     for field in reader.tensor_fields:
         if field.name in tensors:

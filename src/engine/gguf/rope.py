@@ -14,7 +14,9 @@ _UNROTATED = 1e20  # a larger divisor stands for a frequency of zero
 
 def _yarn(keys: Keys, factor: float, original_length: int, truncates: bool) -> dict[str, Any]:
     keys.expect("rope.scaling.yarn_ext_factor", 1.0, -1.0)
-    parameters = {
+    # The converter writes either YaRN's whole scale here, or a factor for it. llama.cpp reads neither.
+    keys.get("rope.scaling.yarn_attn_factor", None)
+    return {
         "rope_type": "yarn",
         "factor": factor,
         "original_max_position_embeddings": original_length,
@@ -22,10 +24,6 @@ def _yarn(keys: Keys, factor: float, original_length: int, truncates: bool) -> d
         "beta_slow": keys.number("rope.scaling.yarn_beta_slow", 1.0),
         "truncate": bool(keys.get("rope.scaling.yarn_truncate", truncates)),
     }
-    attention_factor = keys.number("rope.scaling.yarn_attn_factor", 0.0)
-    if attention_factor:
-        parameters["attention_factor"] = attention_factor
-    return parameters
 
 
 def read_rope(keys: Keys, truncates: bool = True) -> dict[str, Any]:

@@ -23,6 +23,8 @@ _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")  # as the file's reader keeps it
 _PHI3_NAME = re.compile("phi-?3", re.IGNORECASE)
 _PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")  # its other added tokens swallow the spaces after them
+# Jinja drops the line's end after a comment. So the rest starts a line, and is stripped as it was before.
+_TEMPLATE_BOS = "{{ bos_token }}{# as the file asks #}\n"
 
 _Merges = list[tuple[str, str]]
 
@@ -52,6 +54,7 @@ def word_rules() -> dict[str, _WordRules]:
 def tokenizer_files(file: GgufFile) -> dict[str, Any]:
     """Return the text of tokenizer.json, and tokenizer_config.json, which has the chat templates."""
     vocabulary = Vocabulary(file.metadata)
+    tokenizer = _build(vocabulary)
     config: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,
@@ -59,12 +62,20 @@ def tokenizer_files(file: GgufFile) -> dict[str, Any]:
     }
     for name, role in _ROLES.items():
         config[name] = vocabulary.token_of(role)
-    templates = chat_templates(file.metadata)
+    templates = {name: _with_bos(text, vocabulary) for name, text in chat_templates(file.metadata).items()}
     if templates.keys() == {"default"}:
         config["chat_template"] = templates["default"]
     elif templates:
         config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
-    return {"tokenizer.json": _build(vocabulary).to_str(), "tokenizer_config.json": config}
+    return {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": config}
+
+
+def _with_bos(template: str, vocabulary: Vocabulary) -> str:
+    """Give BOS to a template that leaves it out. llama.cpp adds it to chats too, and Unsloth relies on it."""
+    bos = vocabulary.token_of("bos")
+    if not bos or not _adds_bos(vocabulary) or bos in template or "bos_token" in template:
+        return template
+    return _TEMPLATE_BOS + template
 
 
 def special_token_ids(file: GgufFile) -> dict[str, Any]:
@@ -93,15 +104,12 @@ def _build(vocabulary: Vocabulary) -> Tokenizer:
     if _STRAY_BYTE.search("".join(vocabulary.tokens)):
         raise LoadError(f"the GGUF file has a token that is not UTF-8; {ADVICE}")
 
-    adds_bos = True
     if vocabulary.kind == "gpt2":
-        rules = _rules_of(vocabulary)
-        adds_bos = rules.adds_bos
-        tokenizer = _byte_level(vocabulary, rules)
+        tokenizer = _byte_level(vocabulary, _rules_of(vocabulary))
     else:
         tokenizer = _sentencepiece(vocabulary)
     tokenizer.add_tokens(_added_tokens(vocabulary))
-    tokenizer.post_processor = _frame(vocabulary, adds_bos)
+    tokenizer.post_processor = _frame(vocabulary)
     return tokenizer
 
 
@@ -233,14 +241,18 @@ def _added_tokens(vocabulary: Vocabulary) -> list[AddedToken]:
     return added
 
 
-def _frame(vocabulary: Vocabulary, adds_bos: bool) -> processors.TemplateProcessing:
-    """Return the step that puts BOS before a text and EOS after it, as far as the file asks for them."""
-    adds_bos = vocabulary.get("add_bos_token", adds_bos)
+def _adds_bos(vocabulary: Vocabulary) -> bool:
     if vocabulary.kind == "gemma4":  # early files say no, but the model needs it
-        adds_bos = True
+        return True
+    by_default = vocabulary.kind != "gpt2" or _rules_of(vocabulary).adds_bos
+    return bool(vocabulary.get("add_bos_token", by_default))
+
+
+def _frame(vocabulary: Vocabulary) -> processors.TemplateProcessing:
+    """Return the step that puts BOS before a text and EOS after it, as far as the file asks for them."""
     special_tokens = []
     template = ["$A"]
-    if adds_bos:
+    if _adds_bos(vocabulary):
         special_tokens.append(_framing_token(vocabulary, "bos"))
         template.insert(0, "bos")
     if vocabulary.get("add_eos_token"):

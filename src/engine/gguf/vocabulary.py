@@ -1,5 +1,6 @@
 """The tokens that a GGUF file lists: their types, their roles, and which of them end a reply."""
 
+import re
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any
@@ -44,6 +45,7 @@ _END_TEXTS = frozenset(
     ]
 )
 _CALL_ENDS = ("<|call|>", "<|calls|>")  # beside these, <|end|> ends only a part of a reply, as in gpt-oss
+_MARKER = re.compile(r"<\|?[a-z_]+\|?>")  # which SentencePiece would never learn as one piece
 # These are special in Gemma 4's tokenizer. The converter demotes them, so that llama.cpp's parser sees them.
 _GEMMA4_MARKERS = (
     "<|channel>",
@@ -132,5 +134,8 @@ class Vocabulary:
         texts = [text for text in _END_TEXTS if text in templates]
         if self.kind == "gemma4":
             texts += _GEMMA4_MARKERS
+        if self.kind == "llama":  # some exports of Gemma 3 have <start_of_turn> as a normal token
+            markers = self.ids.keys() & _MARKER.findall(templates)
+            texts += [text for text in markers if self.types[self.ids[text]] == TokenType.NORMAL]
         for text in self.ids.keys() & texts:
             self.types[self.ids[text]] = TokenType.CONTROL

@@ -205,6 +205,12 @@ def test_an_early_file_has_its_mlps_names_swapped(converted, tmp_path):
     files.check(CASES, mmproj=str(rewritten(files.mmproj, tmp_path / "early.gguf", tensors=tensors)))
 
 
+def test_an_early_qwen_file_has_a_table_of_positions_that_nothing_reads(converted, tmp_path):
+    files = converted("qwen2vl")
+    tensors = {"v.position_embd.weight": np.zeros((10, 10), np.float32)}
+    files.check(QWEN_CASES[:1], mmproj=str(rewritten(files.mmproj, tmp_path / "early.gguf", tensors=tensors)))
+
+
 @pytest.mark.parametrize(("name", "token"), [("gemma3", "<image_soft_token>"), ("llava", "<image>")])
 def test_a_vocabulary_may_lack_the_token_that_embeddings_replace(name, token, converted, tmp_path):
     files = converted(name)

@@ -38,6 +38,7 @@ def test_a_header_reads_as_with_the_librarys_own_reader(llama):
         ("general.type", "adapter", "is not a model"),
         ("general.sampling.mirostat", 2, "general.sampling.mirostat"),
         ("prism.hadamard.version", 1, "prism.hadamard.version"),
+        ("llama.tensor_data_layout", "other", "llama.tensor_data_layout"),
         ("llama.logit_scale", 0.5, "llama.logit_scale"),
         ("llama.attention.sliding_window", 8, "llama.attention.sliding_window"),
         ("llama.attention.causal", False, "`llama.attention.causal` of False"),
@@ -75,6 +76,18 @@ def test_a_key_that_we_would_not_honour(key, value, message, llama, tmp_path):
 def test_a_tensor_that_does_not_fit(name, values, message, llama, tmp_path):
     with pytest.raises(LoadError, match=message):
         Harness(rewritten(llama, tmp_path / "edited.gguf", tensors={name: values}))
+
+
+def test_keys_that_llama_cpp_does_not_compute_by_change_nothing(gguf_files, tmp_path):
+    source = gguf_files.converted("qwen3")
+    keys = {
+        "qwen3.tensor_data_layout": "Meta AI original pth",
+        "qwen3.use_parallel_residual": True,
+        "qwen3.attention.layer_norm_epsilon": 0.5,
+        "qwen3.rope.scaling.yarn_attn_factor": 0.878,  # as DeepSeek-R1-0528-Qwen3-8B has it
+        "quantize.imatrix.file": "/模型".encode()[:-1],
+    }
+    assert opened(rewritten(source, tmp_path / "a.gguf", keys)).read_config() == opened(source).read_config()
 
 
 def test_another_type(gguf_files):

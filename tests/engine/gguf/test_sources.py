@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from importlib.metadata import Distribution
 
 import pytest
 from huggingface_hub import constants
@@ -14,6 +15,7 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.gguf_names import choose_mmproj, choose_model
 from despina.engine.config.settings import parse_settings, read_model_json
 from despina.engine.gguf import small_files
+from despina.engine.gguf.paths import GgufPaths
 from tests.support.gguf_models import answer_of, rewritten
 from tests.support.gguf_tools import split
 from tests.support.harness import Harness
@@ -25,6 +27,8 @@ PUBLISHED = [
     "Model-F16.gguf",
     "Model-Q4_K_M.gguf",
     "Model-Q6_K.gguf",
+    "Model-Q6_K-00001-of-00002.gguf",
+    "Model-Q6_K-00002-of-00002.gguf",
     "Model-Q6_K_L.gguf",
     "Model-UD-Q4_K_M.gguf",
     "Model-UD-Q8_K_XL.gguf",
@@ -83,6 +87,7 @@ def downloaded(tmp_path):
         ("Q8_K_XL", "Model-UD-Q8_K_XL.gguf"),
         ("F16", "Model-F16.gguf"),
         ("Q6_K", "Model-Q6_K.gguf"),
+        ("Model-Q6_K-00002-of-00002.gguf", "Model-Q6_K-00001-of-00002.gguf"),
         ("IQ4_NL", "Model.IQ4_NL.gguf"),
         ("Q4_0", "model_q4_0.gguf"),
         ("Q8_0", "Q8_0/Model-Q8_0-00001-of-00002.gguf"),
@@ -121,7 +126,7 @@ def test_in_a_folder_an_mmproj_serves_only_the_model_that_it_must_belong_to(othe
 def test_split_files_are_one_model_by_any_of_their_names(whole, parts):
     assert len(parts) == 3
     folder = parts[0].parent
-    for name in (*parts, folder, f"{folder}:Q5_0"):
+    for name in (*parts, folder, f"{folder}:Q5_0", f"{folder.parent}:{folder.name}/{parts[0].name}"):
         assert opened(name).gguf.model == tuple(parts)
     assert answer_of(Harness(parts[1])) == answer_of(Harness(whole))
 
@@ -167,6 +172,22 @@ def test_model_json_finds_files_beside_itself(name, whole, tmp_path):
     (tmp_path / "model.json").write_text(json.dumps({"model": name}))
     (path,) = opened(**read_model_json(tmp_path / "model.json")).gguf.model
     assert path.samefile(whole)
+
+
+def test_a_folder_may_have_any_name_and_what_macos_leaves_in_it(whole, tmp_path):
+    folder = tmp_path / "my models: [new]"
+    folder.mkdir()
+    path = shutil.copy(whole, folder / "a b-Q4_K_M.gguf")
+    for name in (path.name, "mmproj-a b-F16.gguf"):
+        (folder / f"._{name}").touch()
+    for name in (path, folder, f"{folder}:Q4_K_M"):
+        assert opened(name).gguf == GgufPaths((path,))
+
+
+def test_the_package_need_not_be_installed(whole, monkeypatch):
+    find = Distribution.from_name
+    monkeypatch.setattr(Distribution, "from_name", lambda name: find(name.replace("despina", "absent")))
+    assert opened(whole).gguf
 
 
 def test_the_metadata_are_read_once_for_each_version_of_a_file(whole, tmp_path, monkeypatch):

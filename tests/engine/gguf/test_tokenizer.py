@@ -308,6 +308,33 @@ def test_a_named_template_serves_requests_with_tools(with_vocabulary):
     assert "<tools>" in builder.tokenizer.decode(build(builder, QUESTION, tools=TOOLS).prompt.token_ids)
 
 
+@pytest.mark.parametrize(
+    ("start", "adds_bos", "expected"),
+    [
+        ("", True, "<s>"),
+        ("  {% set role = 1 %}\n", True, "<s>"),
+        ("\n", True, "<s>\n"),
+        ("{{ bos_token }}", True, "<s>"),
+        ("<s>", True, "<s>"),
+        ("", False, ""),
+    ],
+)
+def test_a_chat_starts_with_one_bos_if_the_file_adds_it(start, adds_bos, expected, unsplit, with_vocabulary):
+    metadata = metadata_like(unsplit, pre="gpt-2", bos_token_id=0, add_bos_token=adds_bos)
+    template = start + "{% for message in messages %}{{ message.content }}{% endfor %}"
+    path = with_vocabulary(metadata | {"tokenizer.chat_template": template})
+    token_ids = build(new_builder(path, hf_overrides={"vocab_size": 3000}), QUESTION).prompt.token_ids
+    assert list(token_ids) == unsplit.encode(expected + "Weather?").ids
+
+
+def test_a_templates_markers_are_one_token_though_the_file_calls_them_normal():
+    tokens = ["<unk>", "<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>", "<b>", "<", "b", ">"]
+    types = dict.fromkeys(tokens[:3], TokenType.CONTROL)
+    metadata = metadata_of(tokens, types, "llama", scores=[0.0] * len(tokens), add_space_prefix=False)
+    metadata["tokenizer.chat_template"] = "<start_of_turn>{{ messages }}<end_of_turn>"
+    assert rebuilt(metadata).encode("<start_of_turn><b><end_of_turn>").ids == [1, 3, 6, 7, 8, 4]
+
+
 @pytest.mark.parametrize("name", ["qwen3", "gemma4", "gptoss", "mistral_medium_3_5"])
 def test_tool_calls_are_prompted_and_read_as_with_the_original(name, with_vocabulary, tiny, tmp_path):
     tokenizer = new_tokenizer(name)

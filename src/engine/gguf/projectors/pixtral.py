@@ -18,7 +18,7 @@ _BREAK_EMBEDDING = "v.token_embd.img_break"  # a copy of one of the text model's
 class Pixtral(Projector):
     """A tower that takes an image at its own size."""
 
-    text_types = ("llama", "mistral3")
+    text_types = ("llama",)
     output_tensor = "mm.2.weight"
     gelu = "gelu"
     layers_prefix = f"{_TOWER}.transformer.layers"

@@ -57,6 +57,7 @@ class _Qwen(Projector):
     image_tokens: ClassVar[tuple[int, int]] = (4, 16384)
     video_tokens: ClassVar[tuple[int, int]] = (4, 16384)
     rope_entries: ClassVar[Config] = {}
+    unused_tensors: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def model_names(self, model: GgufFile) -> tuple[str, str]:
@@ -127,9 +128,10 @@ class _Qwen(Projector):
     def weights(self) -> list[Weight]:
         frames = (self.tensor(_FIRST_FRAME), self.tensor(_SECOND_FRAME))
         weights = [Weight(f"{_TOWER}.patch_embed.proj.weight", frames, restore=_stack_frames)]
-        return weights + [
-            self.weight(tensor) for tensor in self.file.tensors.values() if tensor not in frames
-        ]
+        for name, tensor in self.file.tensors.items():
+            if tensor not in frames and name not in self.unused_tensors:
+                weights.append(self.weight(tensor))
+        return weights
 
 
 class Qwen2VL(_Qwen):
@@ -138,6 +140,7 @@ class Qwen2VL(_Qwen):
     text_types = ("qwen2vl",)
     output_tensor = "mm.2.weight"
     processor_class = "Qwen2VLProcessor"
+    unused_tensors = ("v.position_embd.weight",)  # early files have zeros there, as llama.cpp once needed
     layer_names: ClassVar = _ATTENTION_NAMES | {"ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}
     other_names: ClassVar = {
         "v.post_ln": f"{_TOWER}.merger.ln_q",
