@@ -21,12 +21,7 @@ from despina.engine.startup.batch_invariance import settle_batch_invariance
 from despina.engine.startup.capture import set_up_graphs
 from despina.engine.startup.encoder_settings import check_takes_adapters
 from despina.engine.startup.gpu_turn import GpuTurn
-from despina.engine.startup.limits import (
-    fit_context,
-    scheduler_limits,
-    speculative_rows,
-    step_token_budget,
-)
+from despina.engine.startup.limits import fit_context, scheduler_limits, speculative_rows, step_token_budget
 from despina.engine.startup.pool_size import OtherClaims, PoolSize, pool_setting, size_pool
 from despina.engine.startup.reports import report_fusions, report_other_ranks, report_tower
 from despina.engine.startup.warm_up import warm_up
