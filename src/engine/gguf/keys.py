@@ -10,6 +10,8 @@ from despina.errors import LoadError
 _REQUIRED: Any = object()
 # Outside the architecture's own keys, llama.cpp computes by those that start so.
 _COMPUTING_PREFIXES = ("adapter.", "prism.", "general.tensor_extra.")
+# Some of Gemma 3's files describe the tower so. We go by the mmproj, as llama.cpp does.
+_TOWER_PREFIXES = ("vision.", "mm.")
 
 
 def shortest_float(value: float) -> float:
@@ -75,7 +77,9 @@ class Keys:
 
     def refuse_unread(self) -> None:
         prefixes = (self._prefix, *_COMPUTING_PREFIXES)
-        unread = [key for key in self.file.metadata if key.startswith(prefixes) and key not in self._read]
+        of_tower = tuple(self._prefix + prefix for prefix in _TOWER_PREFIXES)
+        computing = [key for key in self.file.metadata if key.startswith(prefixes)]
+        unread = [key for key in computing if key not in self._read and not key.startswith(of_tower)]
         if unread:
             listed = ", ".join(f"`{key}`" for key in unread)
             raise LoadError(f"{self.file.path} has keys that are not supported: {listed}")

@@ -83,6 +83,8 @@ def test_keys_that_llama_cpp_does_not_compute_by_change_nothing(gguf_files, tmp_
     keys = {
         "qwen3.tensor_data_layout": "Meta AI original pth",
         "qwen3.use_parallel_residual": True,
+        "qwen3.vision.block_count": 27,
+        "qwen3.mm.tokens_per_image": 256,
         "qwen3.attention.layer_norm_epsilon": 0.5,
         "qwen3.rope.scaling.yarn_attn_factor": 0.878,  # as DeepSeek-R1-0528-Qwen3-8B has it
         "quantize.imatrix.file": "/模型".encode()[:-1],
