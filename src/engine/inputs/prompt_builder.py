@@ -31,6 +31,18 @@ logger = logging.getLogger(__name__)
 _URL_IN_JSON = re.compile(rb'"\s{0,64}http', re.IGNORECASE)
 
 
+def _warn_if_without_vocabulary(source: Any) -> None:
+    """Without a vocabulary's files, transformers builds a tokenizer that has only its special tokens."""
+    backend = source.backend_tokenizer
+    added = backend.get_added_tokens_decoder()
+    num_tokens = backend.get_vocab_size(with_added_tokens=False)
+    if all(token_id in added for token_id in range(num_tokens)):
+        logger.warning(
+            "The tokenizer has no vocabulary, so the model gets none of a request's text. "
+            "Add the checkpoint's tokenizer.json, or set `tokenizer` to a model that has it"
+        )
+
+
 class PromptBuilder:
     """Builds prompts for a text-only model. Subclasses add media."""
 
@@ -44,6 +56,7 @@ class PromptBuilder:
         if family.media_family and family.media_family.video:
             placeholders.append(family.media_family.video.placeholder)
         self.tokenizer = Tokenizer(source, placeholders)
+        _warn_if_without_vocabulary(source)
         self.special_tokens: dict[str, Any] = source.special_tokens_map
         self.template = ChatTemplate(
             family,
