@@ -50,9 +50,29 @@ static inline void add_byte_products(int c, int a, int b, int row) {
             registers[c][row].ints[column] += (int8_t)registers[a][row].bytes[at] * registers[b][at / 4].bytes[4 * column + at % 4];
 }
 
+// Where the processor would fault, this aborts. New shapes also clear all the registers.
+static inline void load_shapes(const void *shapes) {
+    memcpy(&shapes_, shapes, 64);
+    if (shapes_.palette != 1) abort();
+    for (int at = 0; at < sizeof shapes_.unused; at++)
+        if (shapes_.unused[at]) abort();
+    for (int tile = 0; tile < 16; tile++) {
+        const int num_rows = shapes_.num_rows[tile];
+        const int row_bytes = shapes_.row_bytes[tile];
+        if (num_rows > (tile < 8 ? 16 : 0) || row_bytes > 64 || (num_rows == 0) != (row_bytes == 0)) abort();
+    }
+    memset(registers, 0, sizeof registers);
+}
+
+// Return the number of rows of a register, which must have a shape of whole words.
+static inline int rows_of(int tile) {
+    if (!shapes_.num_rows[tile] || shapes_.row_bytes[tile] % 4) abort();
+    return shapes_.num_rows[tile];
+}
+
 static inline void emulate(int c, int a, int b, int of_bytes) {
-    const int depth = shapes_.row_bytes[a];
-    if (shapes_.palette != 1 || depth != 4 * shapes_.num_rows[b] || shapes_.num_rows[a] != shapes_.num_rows[c]) abort();
+    if (c == a || c == b || a == b) abort();
+    if (shapes_.row_bytes[a] != 4 * rows_of(b) || rows_of(a) != rows_of(c) || shapes_.row_bytes[b] != shapes_.row_bytes[c]) abort();
     num_amx_products++;
     for (int row = 0; row < shapes_.num_rows[c]; row++) {
         if (of_bytes) add_byte_products(c, a, b, row);
@@ -68,9 +88,9 @@ static inline void emulate(int c, int a, int b, int of_bytes) {
 #undef _tile_dpbsud
 #define __AMX_BF16__ 1
 #define syscall(...) 0
-#define EACH_ROW(tile) for (int row_ = 0; row_ < shapes_.num_rows[tile]; row_++)
-#define _tile_loadconfig(config) memcpy(&shapes_, config, 64)
-#define _tile_zero(tile) memset(registers[tile], 0, 1024)
+#define EACH_ROW(tile) for (int row_ = 0; row_ < rows_of(tile); row_++)
+#define _tile_loadconfig(config) load_shapes(config)
+#define _tile_zero(tile) EACH_ROW(tile) memset(&registers[tile][row_], 0, 64)
 #define _tile_loadd(tile, base, stride) \
     EACH_ROW(tile) memcpy(&registers[tile][row_], (const char *)(base) + row_ * (stride), shapes_.row_bytes[tile])
 #define _tile_stream_loadd _tile_loadd

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 import platform
 import subprocess
 import sys
@@ -97,6 +98,26 @@ def check_products(library, width, num_rows, counts, names=None):
             assert torch.equal(multiply(library, x[-count:], matrix), together[-count:]), (name, count)
 
 
+def check_any_number_of_threads(library):
+    """No task is lost, though some threads have none, and the bits are those of one thread."""
+    up = PackedMatrix(library, CPU_FORMS["int8 at load"](2 * 192, 64), None)
+    down = PackedMatrix(library, torch.randn(300, 192), None)
+
+    def results(x, num_threads):
+        torch.set_num_threads(num_threads)
+        output = torch.full((len(x), 300), torch.nan)
+        call(library.mlp, len(x), output, x, up, None, down, 0, 1, 1.0, 0.0)
+        return torch.cat([output, multiply(library, x, up)], dim=1)
+
+    usual_threads = torch.get_num_threads()
+    try:
+        for num_rows, num_threads in itertools.product((1, 5, 300), (3, 7)):
+            x = torch.randn(num_rows, 64)
+            assert torch.equal(results(x, num_threads), results(x, 1)), (num_rows, num_threads)
+    finally:
+        torch.set_num_threads(usual_threads)
+
+
 def check_rounding_at_load(library, monkeypatch):
     """The kernels make PyTorch's codes, also of rows that are zeros, lopsided or views."""
     monkeypatch.setenv("DESPINA_OPS", "reference")
@@ -149,16 +170,18 @@ def check_the_fused_mlp(library):
 def test_products(build, monkeypatch):
     options, needs = BUILDS[build]
     monkeypatch.setattr(compiler, "_COMMAND", (*compiler._COMMAND, *options))
-    if build != "avx2":  # the whole of that library is needed anyway
-        others = ("attention.c", "latent.c", "recurrent.c", "experts.c")
-        sources = [source for source in compiler._SOURCES if not source.name.endswith(others)]
-        monkeypatch.setattr(compiler, "_SOURCES", sources)
     if not needs <= FLAGS:
         # This build cannot run here, and optimising it would take many times as long.
         monkeypatch.setattr(compiler, "_COMMAND", (*compiler._COMMAND, "-O0"))
         monkeypatch.setattr(ctypes, "CDLL", Path)  # its constructor would run
         assert compiler.load_kernels().stat().st_size > 10_000
         return
+    if build != "avx2":  # the whole of that library is needed anyway
+        others = ("attention.c", "latent.c", "recurrent.c", "experts.c")
+        sources = [source for source in compiler._SOURCES if not source.name.endswith(others)]
+        # As a source, the emulator's text is part of the cached library's name.
+        emulation = [Path(option) for option in options if option.endswith(".h")]
+        monkeypatch.setattr(compiler, "_SOURCES", sources + emulation)
     library = compiler.load_kernels()
     torch.manual_seed(0)
     check_products(library, width=256, num_rows=59, counts=[*range(1, 18), 33])
@@ -166,6 +189,7 @@ def test_products(build, monkeypatch):
     # Many long rows are multiplied in parts, each of which goes on from the sums of the one before.
     check_products(library, width=4416, num_rows=130, counts=[1, 7], names=["bfloat16", "widened bfloat16"])
     check_products(library, width=4416, num_rows=26, counts=[1], names=MAIN_FORMS)
+    check_any_number_of_threads(library)
     check_rounding_at_load(library, monkeypatch)
     check_the_fused_mlp(library)
     assert build != "emulated amx" or ctypes.c_long.in_dll(library, "num_amx_products").value > 0
@@ -182,4 +206,6 @@ sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", "test_cpu_ o
 if "avx2" in FLAGS and not IS_PLAIN_AVX2:
 
     def test_every_op_without_avx512():
-        subprocess.run([sys.executable, "-c", WITHOUT_AVX512], cwd=ROOT, check=True)
+        # With a list, OpenMP reports another number of threads inside a parallel region than outside it.
+        environment = os.environ | {"OMP_NUM_THREADS": "1,5"}
+        subprocess.run([sys.executable, "-c", WITHOUT_AVX512], cwd=ROOT, env=environment, check=True)

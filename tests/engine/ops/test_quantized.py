@@ -1,6 +1,8 @@
 """Products with quantised weights, and the FP8 cache, against the reference."""
 
 import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -54,6 +56,19 @@ def test_cpu_products(form):
     x[0, 7] = torch.nan
     output = NATIVE_OPS.pack_quantized(CPU_FORMS[form](5, 384), None)(x)
     assert output.isnan().sum(dim=1).tolist() == [5, 0]
+
+
+def test_cpu_products_of_many_short_rows_need_little_stack():
+    weight = CPU_FORMS["Q8_0"](5, 16)
+    product = NATIVE_OPS.pack_quantized(weight, None)
+    x = exact_rows(24_000, weight)
+    usual_size = threading.stack_size(1 << 20)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            output = pool.submit(product, x).result()
+    finally:
+        threading.stack_size(usual_size)
+    assert_near(output, x @ weight.dequantize(x.dtype).T, 1e-4)
 
 
 @pytest.fixture

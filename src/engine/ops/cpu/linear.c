@@ -11,6 +11,7 @@
 struct product {
     struct matrix matrix;
     long num_rows, num_blocks, num_slices, slice_size, stride;
+    long num_tasks;  // of a block of rows
     int is_one_row;
     float *x;  // the rows as the matrix takes them
 };
@@ -39,6 +40,10 @@ static struct product plan(const struct matrix *matrix, long num_rows, int may_s
     if (num_rows >= MIN_BLOCK_ROWS * num_threads) product.num_blocks = (product.num_blocks + num_threads - 1) / num_threads * num_threads;
     product.stride = spread_stride(matrix->rounds_rows ? size / 2 : size);
     product.is_one_row = num_rows == 1 && has_row_kernel(matrix);
+    // One row's tasks have several panels each, which are `num_tasks` apart. So a thread that goes from task to task
+    // reads several unbroken streams.
+    const long unit = ROW_PANELS * num_threads;
+    product.num_tasks = product.is_one_row ? (num_panels(matrix) + unit - 1) / unit * num_threads : num_panels(matrix);
     return product;
 }
 
@@ -93,18 +98,9 @@ static int next_task(struct task *task, struct run *runs, long num_runs, const s
     return 0;
 }
 
-// Count the tasks of a block of rows. One row's have several panels each, which are this far apart. So a thread that
-// goes from task to task reads several unbroken streams.
-static long num_tasks(const struct product *product) {
-    const long count = num_panels(&product->matrix);
-    const long num_threads = omp_get_max_threads();
-    const long unit = ROW_PANELS * num_threads;
-    return product->is_one_row ? (count + unit - 1) / unit * num_threads : count;
-}
-
 // A thread claims half of what is left of a run at once, since each claim stalls its prefetches.
 static void multiply_one_row(const struct product *product, float *output, struct run *runs, long num_runs) {
-    const long count = num_tasks(product);
+    const long count = product->num_tasks;
     const long last = num_panels(&product->matrix) - 1;
     for (long visit = 0; visit < num_visits(num_runs); visit++) {
         struct run *run = runs + (omp_get_thread_num() + visit) % num_runs;
@@ -120,7 +116,7 @@ static void multiply_one_row(const struct product *product, float *output, struc
 // All the threads of a parallel region call this. `runs` has a set for each slice.
 static void multiply(const struct product *product, float *output, struct run *runs, long num_runs) {
     const struct matrix *matrix = &product->matrix;
-    const long count = num_tasks(product);
+    const long count = product->num_tasks;
     if (product->is_one_row) return multiply_one_row(product, output, runs, num_runs);
     for (long first = 0; first < matrix->in_size; first += product->slice_size, runs += num_runs) {
         if (first) {
@@ -142,7 +138,7 @@ void linear(long num_rows, float *output, const float *x, const struct matrix *m
     struct product product = plan(matrix, num_rows, 1);
     const long num_runs = omp_get_max_threads(), is_unrounded = take_rows(&product, x);
     struct run runs[product.num_slices * num_runs];
-    deal(runs, product.num_slices, num_runs, product.num_blocks * num_tasks(&product));
+    deal(runs, product.num_slices, num_runs, product.num_blocks * product.num_tasks);
 #pragma omp parallel
     {
         if (is_unrounded) round_rows(&product, x);
@@ -201,8 +197,8 @@ static void mlp_of_one_row(float *output, const struct product *up, const struct
     struct product rest = *up;
     if (rest_matrix) rest.matrix = *rest_matrix;
     struct run runs[3 * num_runs];
-    deal(runs, 2, num_runs, num_tasks(up));
-    deal(runs + 2 * num_runs, 1, num_runs, num_tasks(&down));
+    deal(runs, 2, num_runs, up->num_tasks);
+    deal(runs + 2 * num_runs, 1, num_runs, down.num_tasks);
     float *wide = aligned_alloc(64, 4 * 2 * width);
 #pragma omp parallel firstprivate(down)
     {
@@ -237,7 +233,7 @@ void mlp(long num_rows, float *output, const float *x, const struct matrix *up_m
     }
     struct run runs[(1 + down.num_slices) * num_runs];
     deal(runs, 1, num_runs, up.num_blocks * num_strips);
-    deal(runs + num_runs, down.num_slices, num_runs, down.num_blocks * num_tasks(&down));
+    deal(runs + num_runs, down.num_slices, num_runs, down.num_blocks * down.num_tasks);
     down.x = new_rows(num_rows, down.stride);
 #pragma omp parallel
     {

@@ -21,8 +21,9 @@
 #ifndef ROW_PANELS  // the tests set it, to run other processors' forms
 #define ROW_PANELS (!IS_AMD ? 4 : LANES == 16 ? 1 : 2)
 #endif
-#define MIN_BLOCK_ROWS 96  // fewer would read the weights too often
-#define SPARE_ROWS 15  // past the last of the rounded rows, which AMX may read
+#define MIN_BLOCK_ROWS 96    // fewer would read the weights too often
+#define MAX_BLOCK_ROWS 3072  // a panel's sums for all of them are on the stack
+#define SPARE_ROWS 15        // past the last of the rounded rows, which AMX may read
 
 // Each array is a list of panels, in which the PANEL results' numbers lie together. All but `weights` may be null.
 // A word of bfloat16 weights is two inputs' for one result. codes.h has the layout of integers, and
@@ -53,6 +54,7 @@ static inline long block_size(const struct matrix *matrix) {
 // Count the rows, of `num_inputs` each, that are multiplied by all panels before the next ones are.
 static inline long rows_in_block(const struct matrix *matrix, long num_inputs) {
     const long count = BLOCK_BYTES / (num_inputs * (matrix->rounds_rows ? 2 : 4)) / ROW_UNIT * ROW_UNIT;
+    if (count > MAX_BLOCK_ROWS) return MAX_BLOCK_ROWS;
     return count < MIN_BLOCK_ROWS ? MIN_BLOCK_ROWS : count;
 }
 
