@@ -31,6 +31,9 @@ _INT4_MAX = 15
 # The parts of one step of int8. Nested codes are found from whole numbers of them, so all sums are exact.
 _FINE_STEPS = 8
 _LARGEST_NESTED_SCALE = 16
+# The largest weight as int8. That leaves room to round it up by half of the largest step.
+_NESTED_PEAK = 119
+_LEAST_IMPORTANCE = 200  # in fine steps. An error counts by this plus its weight's size
 
 
 class _Rounded(NamedTuple):
@@ -104,19 +107,21 @@ def _try_nested_scales(groups: Tensor, middles: Tensor, scales: Tensor) -> _Nest
     most_above = (_INT8_MAX // scales).clamp(max=_INT4_MAX)
     zeros = (_INT4_MAX / 2 - middles / step).round().clamp(_INT4_MAX - most_above, most_below)
     steps = (groups / step).round().clamp(-zeros, _INT4_MAX - zeros)
-    errors = (groups - steps * step).square().sum(dim=1, keepdim=True)
+    squares = (groups - steps * step).square().long()
+    importances = (_LEAST_IMPORTANCE + groups.abs()).long()
+    errors = (squares * importances).sum(dim=1, keepdim=True)
     return _NestedGroups(steps, scales, zeros, errors)
 
 
 def _round_to_nested(rows: Tensor, group_size: int) -> QuantizedWeight:
     """Round to int4 that is nested in int8.
 
-    A group gets the better of the two scales nearest to its range. Zero keeps a code of its own, since
-    the weights of a model's few huge activations are often tiny.
+    A group gets the better of the two scales nearest to its range. Two things keep a model's outputs close:
+    zero has a code of its own, and errors in large weights count for more.
     """
     height, width = rows.shape
     super_groups = rows.unflatten(1, (-1, math.gcd(width, NESTED_SUPER_SIZE)))
-    fine_steps = _symmetric_scales(super_groups, _INT8_MAX) / _FINE_STEPS
+    fine_steps = _symmetric_scales(super_groups, _NESTED_PEAK) / _FINE_STEPS
     super_groups = (super_groups / fine_steps).round()
 
     groups = super_groups.reshape(-1, group_size)

@@ -6,6 +6,8 @@
 #define NESTED_GROUP 32
 #define FINE_STEPS 8
 #define LARGEST_NESTED_SCALE 16
+#define NESTED_PEAK 119
+#define LEAST_IMPORTANCE 200
 
 INLINE ints larger_ints(ints a, ints b) {
     for (int lane = 0; lane < LANES; lane++) a[lane] = a[lane] > b[lane] ? a[lane] : b[lane];
@@ -84,9 +86,9 @@ INLINE void read_weights(float *values, const void *weights, long at, long count
     for (long i = 0; i < count; i += LANES) *(floats *)(values + i) = load_numbers(weights, at + i, storage);
 }
 
-INLINE float int8_scale(const float *values, long count) {
+INLINE float symmetric_scale(const float *values, long count, float largest_code) {
     const float peak = peak_of(values, count)[0];
-    return (peak < SMALLEST_RANGE ? SMALLEST_RANGE : peak) / 127;
+    return (peak < SMALLEST_RANGE ? SMALLEST_RANGE : peak) / largest_code;
 }
 
 // Rotate each row of `weights`, and round it to int8 with a scale of its own. The `stride` is in elements.
@@ -96,7 +98,7 @@ void round_to_int8(long height, int8_t *codes, float *scales, const void *weight
         float values[width];
         read_weights(values, weights, row * stride, width, storage);
         rotate(values, values, width);
-        const float scale = int8_scale(values, width);
+        const float scale = symmetric_scale(values, width, 127);
         for (long i = 0; i < width; i += LANES)
             store_bytes(codes + row * width + i, __builtin_convertvector(nearest(*(floats *)(values + i) / scale), ints));
         scales[row] = scale;
@@ -107,7 +109,7 @@ void round_to_int8(long height, int8_t *codes, float *scales, const void *weight
 struct nested {
     words codes[NESTED_GROUP / 8];
     floats scale, zero;
-    floats error;     // the sum of the errors' squares
+    ints error;       // the errors' squares, each times its value's importance
     floats squares;   // of the rounded values, as int8
     floats products;  // of those and the true values
 };
@@ -129,8 +131,9 @@ INLINE struct nested round_groups(const floats columns[NESTED_GROUP], floats mid
             const floats steps = clamped(nearest(value / step), -groups.zero, 15 - groups.zero);
             const floats rounded = steps * groups.scale;
             const floats error = value - FINE_STEPS * rounded;
+            const floats importance = LEAST_IMPORTANCE + larger_of(value, -value);
             groups.codes[at / 8] |= (words)__builtin_convertvector(steps + groups.zero, ints) << nibble_shifts[i];
-            groups.error += error * error;
+            groups.error += __builtin_convertvector(error * error, ints) * __builtin_convertvector(importance, ints);
             groups.squares += rounded * rounded;
             groups.products += rounded * value;
         }
@@ -182,7 +185,7 @@ void round_to_nested(long height, word *codes, int8_t *scales, int8_t *zeros, bi
         read_weights(values, weights, index * stride, width, storage);
         for (long super = 0; super < num_supers; super++) {
             float *own = values + super * super_size;
-            fine_steps[super] = int8_scale(own, super_size) / FINE_STEPS;
+            fine_steps[super] = symmetric_scale(own, super_size, NESTED_PEAK) / FINE_STEPS;
             for (long i = 0; i < super_size; i += LANES) *(floats *)(own + i) = nearest(*(floats *)(own + i) / fine_steps[super]);
         }
         for (long first = 0; first < num_groups; first += LANES)
