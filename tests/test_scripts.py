@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from packaging.requirements import Requirement
 
 from benchmarks.gpu.against_generate import jobs_for
@@ -153,11 +154,9 @@ def test_the_fetched_wheels_install_with_no_index(python, fetched, tmp_path):
     ]
     context = {"python_version": python, "extra": ""}
     lacking = {need.name for need in needs if not need.marker or need.marker.evaluate(context)}
-    assert lacking - set(wheels.PACKAGES) == {
-        "docopt",
-        "numpy",
-        "pytest",
-    }  # the next test imports them without docopt
+    in_every_image = {"numpy", "pytest", "pyyaml", "tqdm"}  # transformers needs the last two
+    never_imported = {"docopt", "requests"}  # as the next test shows
+    assert lacking - set(wheels.PACKAGES) == in_every_image | never_imported
 
 
 def test_a_bare_python_imports_the_fetched_wheels(fetched, tmp_path):
@@ -175,6 +174,7 @@ def test_a_bare_python_imports_the_fetched_wheels(fetched, tmp_path):
     target.mkdir()
     (target / "numpy").symlink_to(numpy_folder := Path(np.__file__).parent)
     (target / "numpy.libs").symlink_to(numpy_folder.with_name("numpy.libs"))
+    (target / "yaml").symlink_to(Path(yaml.__file__).parent)
     assert run(python, "-c", program, fetched, target) == "two\n"
 
 

@@ -66,6 +66,6 @@ def test_while_its_model_loads_it_is_live_and_scraped_but_not_ready(tmp_path):
             assert server.wait(TIMEOUT) == 0
         finally:
             server.kill()
-    triton_flags = dict(word.split("=", 1) for word in (tmp_path / "flags").read_text().split())
+    triton_flags = dict(word.partition("=")[::2] for word in (tmp_path / "flags").read_text().split())
     assert triton_flags.keys().isdisjoint(FLAGS)  # a flag that Despina does not know would go to Triton
     assert triton_flags["--exit-timeout-secs"] == FLAGS["--shutdown-timeout"]

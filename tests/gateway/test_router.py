@@ -81,7 +81,8 @@ def chat_until(is_over, client, streams):
 
 
 def test_chat_is_spread_over_two_servers_and_a_drain_fails_no_request(tiny, tmp_path):
-    add_model(tmp_path, "tiny", SMALL | {"model": tiny("llama"), "chat_template": TEMPLATE})
+    slowly = {"speculative_config": {"num_speculative_tokens": 0}}  # so that a long stream stays open
+    add_model(tmp_path, "tiny", SMALL | slowly | {"model": tiny("llama"), "chat_template": TEMPLATE})
     ports = free_ports(2)
     urls = [f"http://127.0.0.1:{port}" for port in ports]
     with ExitStack() as stack:

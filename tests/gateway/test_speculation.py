@@ -9,19 +9,21 @@ from tests.support.real_models import SMOLLM2
 from tests.support.server import wait_for
 
 COPY = "Repeat this list three times: red fox, blue whale, green frog, grey wolf, brown bear."
-PLAIN = "smollm2"
+PLAIN = "plain"
 MODELS = [PLAIN, "fast"]
 
 
 @pytest.fixture(scope="module")
 def served(server):
     settings = SMALL | {"speculative_config": {"method": "ngram", "num_speculative_tokens": 5}}
+    without = SMALL | {"speculative_config": {"num_speculative_tokens": 0}}
     with (
+        server.serving(PLAIN, SMOLLM2, without, config=parameter("REPORT_CUSTOM_METRICS")),
         server.serving("fast", SMOLLM2, settings, config=parameter("REPORT_CUSTOM_METRICS")),
         openai.OpenAI(base_url=server.openai_url, api_key="unused", max_retries=5) as client,
     ):
         yield server, client
-    wait_for(lambda: not server.client.is_model_ready("fast"))
+    wait_for(lambda: not any(map(server.client.is_model_ready, MODELS)))
 
 
 def ask(client, model, text, **options):
@@ -40,7 +42,6 @@ def counts(server, model):
 
 def test_answers_and_metrics_are_as_without_it(served):
     server, client = served
-    num_earlier = counts(server, PLAIN)[0]
     schema = {
         "type": "object",
         "properties": {"name_of_the_first_animal": {"enum": ["red fox", "grey wolf"]}},
@@ -55,7 +56,7 @@ def test_answers_and_metrics_are_as_without_it(served):
         plain, fast = (ask(client, model, COPY, max_tokens=45, **options) for model in MODELS)
         assert plain == fast
     wait_for(lambda: counts(server, "fast")[2] > 0, 20)
-    wait_for(lambda: counts(server, "fast")[0] == counts(server, PLAIN)[0] - num_earlier, 20)
+    wait_for(lambda: counts(server, "fast")[0] == counts(server, PLAIN)[0], 20)
     assert counts(server, "fast")[1] >= counts(server, "fast")[2] and counts(server, PLAIN)[1:] == [0, 0]
 
 

@@ -28,7 +28,6 @@ from tests.support.mixer_models import DEEPSTACK, DELTA_NET, EXPERTS, QWEN3_TOWE
 from tests.support.oracle import Case, Oracle, assert_matches
 from tests.support.tokenizers import byte_level
 
-pytestmark = pytest.mark.device
 STEPS = 4
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 CASES = [Case("Compare", (WIDE, SQUARE), is_bare=True), Case("no picture")]

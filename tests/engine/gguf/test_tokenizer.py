@@ -351,7 +351,6 @@ def test_tool_calls_are_prompted_and_read_as_with_the_original(name, with_vocabu
     assert calls[:1] == PARIS
 
 
-@pytest.mark.device
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_structured_output(kind, gguf_files, tmp_path):
     path = gguf_files.converted("qwen2")
