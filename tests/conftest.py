@@ -148,9 +148,11 @@ def kernels_run_anywhere():
 def kernels(monkeypatch):
     """Engines use the GPU kernels, even on a CPU, and a slow path fails their load."""
     from despina.engine.ops import selection
+    from despina.engine.quantization import at_load
     from despina.engine.startup import device
 
     monkeypatch.setenv("DESPINA_OPS", "kernels")
+    monkeypatch.setattr(at_load, "_ON_A_CPU", {})
     monkeypatch.setattr(selection, "checked_cpu_kernels", selection.checked_kernels)
     monkeypatch.setattr(device, "cpu_kernels", lambda: None)
 

@@ -117,6 +117,7 @@ def measure_load(folder, rank, num_ranks, dtype=torch.bfloat16, **settings):
 
 def _serve(connection, store_file, rank, num_ranks):
     os.environ |= {"HF_DEACTIVATE_ASYNC_LOAD": "1", "GLOO_SOCKET_IFNAME": "lo"}  # a meter sees one thread
+    os.environ["DESPINA_OPS"] = "reference"  # nor can it see what the kernels in C read
     torch.set_num_threads(1)
     # The checks of kernels and masks take a few MB whatever the model, which would outweigh a tiny one.
     quantized_check._ROW_COUNTS = (1,)

@@ -14,13 +14,13 @@ from despina.errors import LoadError
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 MIN_GROUP = 16
-NESTED_SUPER_SIZE = 128  # or the largest power of two that divides a narrower row
 NIBBLE_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # so that one mask takes two neighbours out of a word
 NL4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # of GGUF's IQ4_NL
 # The fields of QuantizedWeight that have a number for each group, for each super-group, and that are by row.
 _GROUP_FIELDS = ("scales", "zeros", "offsets")
 _SUPER_FIELDS = ("super_scales", "super_offsets")
 _ROW_FIELDS = ("codes", "row_scales", *_GROUP_FIELDS, *_SUPER_FIELDS)
+_MAX_NESTED_SUPER_SIZE = 128
 _MAX_GROUP = 1 << 20
 _CPU_CHUNK = 1 << 18  # weights
 _GPU_CHUNK = 1 << 25
@@ -302,6 +302,11 @@ class QuantizedWeight:
         if self.row_scales is not None:
             values *= self.row_scales[:, None, None]
         return values.flatten(1)
+
+
+def nested_super_size(width: int) -> int:
+    """Count the columns in a super-group of nested rows of this `width`."""
+    return math.gcd(width, _MAX_NESTED_SUPER_SIZE)
 
 
 def nested_weight(*, codes: Tensor, scales: Tensor, zeros: Tensor, super_scales: Tensor) -> QuantizedWeight:

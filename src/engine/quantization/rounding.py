@@ -3,7 +3,6 @@
 The CPU's kernels make the very same codes for the rotated and the nested scheme, many times faster.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -12,10 +11,10 @@ from torch import Tensor
 from despina.engine.ops.quantized_weight import (
     FP8_MAX,
     MIN_GROUP,
-    NESTED_SUPER_SIZE,
     QuantizedWeight,
     Scheme,
     chunk_rows,
+    nested_super_size,
     nested_weight,
     rotate,
     stack,
@@ -33,6 +32,7 @@ _FINE_STEPS = 8
 _LARGEST_NESTED_SCALE = 16
 # The largest weight as int8. That leaves room to round it up by half of the largest step.
 _NESTED_PEAK = 119
+_NESTED_COPIES = 12  # of a chunk, about, that nested rounding holds at once
 _LEAST_IMPORTANCE = 200  # in fine steps. An error counts by this plus its weight's size
 
 
@@ -120,7 +120,7 @@ def _round_to_nested(rows: Tensor, group_size: int) -> QuantizedWeight:
     zero has a code of its own, and errors in large weights count for more.
     """
     height, width = rows.shape
-    super_groups = rows.unflatten(1, (-1, math.gcd(width, NESTED_SUPER_SIZE)))
+    super_groups = rows.unflatten(1, (-1, nested_super_size(width)))
     fine_steps = _symmetric_scales(super_groups, _NESTED_PEAK) / _FINE_STEPS
     super_groups = (super_groups / fine_steps).round()
 
@@ -176,5 +176,6 @@ def quantize(matrix: Tensor, scheme: Scheme) -> QuantizedWeight | Tensor:
     kernels = cpu_kernels() if has_kernel else None
     if kernels:
         return kernels.round_weights(matrix, scheme)
-    chunks = matrix.split(chunk_rows(matrix, width))
+    scratch_width = _NESTED_COPIES * width if scheme.is_nested else width
+    chunks = matrix.split(chunk_rows(matrix, scratch_width))
     return stack([_round_rows(rows, scheme) for rows in chunks])

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from despina.engine.ops.quantized_weight import MIN_GROUP, QuantizedWeight, Scheme
+from despina.engine.ops.quantized_weight import MIN_GROUP, QuantizedWeight, Scheme, nested_super_size
 from despina.engine.ops.slow_paths import report_unquantized
 from despina.engine.quantization.rounding import has_whole_groups, quantize
 
@@ -98,18 +98,25 @@ class StoredMatrix:
         width = self.shape[1]
         if self.is_quantized or not has_whole_groups(width, scheme):
             return self
-        group_size = scheme.group_size or width
 
         def read_part(rows: slice, columns: slice) -> Matrix:
-            # A scale depends on all of its group. One group alone would get the form of a scale by row.
-            is_aligned = columns.start % group_size == 0 and columns.stop % group_size == 0
-            # A nested scheme's super-groups follow from the whole width.
-            if is_aligned and not scheme.is_nested and columns.stop - columns.start > group_size:
+            if _is_rounded_alike(columns, width, scheme):
                 return quantize(self.read_part(rows, columns).to(device), scheme)  # type: ignore[arg-type]
             whole_rows = quantize(self.read(rows).to(device), scheme)  # type: ignore[arg-type]
             return cut(whole_rows, ALL, columns)
 
         return replace(self, read_part=read_part, is_quantized=True)
+
+
+def _is_rounded_alike(columns: slice, width: int, scheme: Scheme) -> bool:
+    """Return whether these `columns` alone get the codes and the form that they have in rows of `width`."""
+    num_columns = columns.stop - columns.start
+    if scheme.is_nested:
+        super_size = nested_super_size(width)
+        return columns.start % super_size == 0 and nested_super_size(num_columns) == super_size
+    # A scale depends on all of its group. One group alone would get the form of a scale by row.
+    group_size = scheme.group_size or width
+    return columns.start % group_size == 0 and num_columns % group_size == 0 and num_columns > group_size
 
 
 def take_rows(matrix: Matrix, indices: Tensor) -> Matrix:

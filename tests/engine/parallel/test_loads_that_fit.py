@@ -18,6 +18,7 @@ from despina.engine.quantization.schemes import AT_LOAD
 from despina.engine.quantization.stored_matrix import StoredMatrix, cut
 from tests.support.attention_models import ATTENTION_MODELS
 from tests.support.cases import TEXT_CASES
+from tests.support.cpu_forms import SCHEMES_AT_LOAD
 from tests.support.harness import Harness
 from tests.support.load_meter import measuring_ranks
 from tests.support.oracle import Oracle, assert_output_matches
@@ -182,6 +183,7 @@ def test_a_part_of_a_format_is_read_as_it_is_in_the_whole(name, quantized):
     assert_parts_are_those_of_the_whole(last)
 
 
-@pytest.mark.parametrize("scheme", AT_LOAD.values())
-def test_a_part_is_rounded_as_it_is_in_the_whole(scheme):
-    assert_parts_are_those_of_the_whole(StoredMatrix.of(torch.randn(40, 128)).rounded(scheme, CPU))
+@pytest.mark.parametrize("scheme", [*AT_LOAD.values(), *SCHEMES_AT_LOAD.values()])
+@pytest.mark.parametrize("width", [128, 192, 256])
+def test_a_part_is_rounded_as_it_is_in_the_whole(scheme, width):
+    assert_parts_are_those_of_the_whole(StoredMatrix.of(torch.randn(40, width)).rounded(scheme, CPU))

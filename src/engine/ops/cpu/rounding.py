@@ -1,13 +1,11 @@
 """The calls of the kernels in rounding.c that quantise weights at load."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from despina.engine.ops.cpu.bindings import Kernels
 from despina.engine.ops.cpu.packing import STORAGES
-from despina.engine.ops.quantized_weight import NESTED_SUPER_SIZE, QuantizedWeight, Scheme, nested_weight
+from despina.engine.ops.quantized_weight import QuantizedWeight, Scheme, nested_super_size, nested_weight
 
 
 def round_weights(kernels: Kernels, matrix: Tensor, scheme: Scheme) -> QuantizedWeight:
@@ -25,7 +23,7 @@ def round_weights(kernels: Kernels, matrix: Tensor, scheme: Scheme) -> Quantized
         kernels.round_to_int8(height, codes.data_ptr(), scales.data_ptr(), *source, storage)
         return QuantizedWeight.of(scheme, codes, scales)
 
-    super_size = math.gcd(width, NESTED_SUPER_SIZE)
+    super_size = nested_super_size(width)
     codes = matrix.new_empty((height, width // 8), dtype=torch.int32)
     scales = matrix.new_empty((height, width // scheme.group_size), dtype=torch.int8)
     zeros = torch.empty_like(scales)
